@@ -1,0 +1,1 @@
+"""What Kimo sells."""

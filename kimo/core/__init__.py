@@ -1,0 +1,1 @@
+"""What every app uses: state machines and their traces, ids, errors, and the API's conventions."""

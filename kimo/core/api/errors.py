@@ -1,0 +1,63 @@
+"""Every failure leaves as {"error": {"code", "message", "fields"?}}."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from django.core.exceptions import SuspiciousOperation
+from django.http import Http404, HttpRequest, JsonResponse
+from django.views.decorators.csrf import csrf_exempt
+from rest_framework import exceptions
+from rest_framework.settings import api_settings
+
+from kimo.core import errors
+from kimo.core.database import OUTAGE
+
+BY_STATUS: dict[int, type[errors.KimoError]] = {
+    kind.status: kind
+    for kind in (errors.Unauthenticated, errors.Forbidden, errors.NotFound, errors.MethodNotAllowed)
+}
+
+
+def error_response(error: errors.KimoError) -> JsonResponse:
+    return JsonResponse(error.body, status=error.status, headers=error.headers)
+
+
+def handle_exception(exception: Exception, context: dict[str, Any]) -> JsonResponse | None:
+    match exception:
+        case errors.KimoError():
+            return error_response(exception)
+        case exceptions.ValidationError():
+            return error_response(invalid(exception.detail))
+        case exceptions.NotAuthenticated():
+            return error_response(errors.Unauthenticated("Send an API key: Authorization: Bearer <key>."))
+        case exceptions.APIException():
+            return error_response(BY_STATUS.get(exception.status_code, errors.Invalid)(str(exception.detail)))
+        case Http404():
+            return error_response(errors.NotFound("There is no such object, or this key cannot see it."))
+        case SuspiciousOperation():
+            return error_response(errors.Invalid(str(exception)))
+    return error_response(errors.DatabaseUnavailable()) if isinstance(exception, OUTAGE) else None
+
+
+def invalid(detail: Any) -> errors.Invalid:
+    fields: dict[str, list[str]] = {}
+    for path, message in _flatten(detail, ()):
+        fields.setdefault(".".join(path) or "body", []).append(message)
+    summary = " ".join(f"{name}: {messages[0]}" for name, messages in list(fields.items())[:5])
+    return errors.Invalid(summary, fields)
+
+
+def _flatten(detail: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], str]]:
+    if isinstance(detail, dict):
+        for key, inner in detail.items():
+            yield from _flatten(inner, path if key == api_settings.NON_FIELD_ERRORS_KEY else (*path, str(key)))
+    elif isinstance(detail, list):
+        for index, inner in enumerate(detail):
+            yield from _flatten(inner, path if isinstance(inner, str) else (*path, str(index)))
+    else:
+        yield path, str(detail)
+
+
+@csrf_exempt
+def no_such_route(request: HttpRequest) -> JsonResponse:
+    return error_response(errors.NotFound("There is no such route. They are listed at /api/v1/docs."))

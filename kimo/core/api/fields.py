@@ -1,0 +1,88 @@
+"""Input that is strict about meaning and easy about spelling."""
+
+import difflib
+import re
+import unicodedata
+from typing import Any
+
+from drf_spectacular.utils import extend_schema_field
+from rest_framework import serializers
+
+from kimo.core.durations import parse_duration
+
+YEAR_S = 365 * 86400
+
+
+class Input(serializers.Serializer):
+    """Refuses a field that it does not know, which is most often a typing mistake."""
+
+    def to_internal_value(self, data: Any) -> Any:
+        if isinstance(data, dict) and (unknown := [name for name in data if name not in self.fields]):
+            raise serializers.ValidationError({name[:100]: [self._hint(name)] for name in unknown[:20]})
+        return super().to_internal_value(data)
+
+    def _hint(self, name: str) -> str:
+        close = difflib.get_close_matches(name[:100].lower(), list(self.fields), n=1)
+        return f"Unknown field. Did you mean {close[0]}?" if close else "Unknown field."
+
+
+class NameField(serializers.CharField):
+    """A name for people, in any script."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(max_length=100, **kwargs)
+
+    def to_internal_value(self, data: Any) -> str:
+        name = unicodedata.normalize("NFC", super().to_internal_value(data))
+        if any(unicodedata.category(character) == "Cc" for character in name):
+            raise serializers.ValidationError("A name cannot hold line breaks or control characters.")
+        return name
+
+
+class LabelField(serializers.CharField):
+    """A name that may become part of a host name. Two hyphens in a row are kept for Kimo's use."""
+
+    def to_internal_value(self, data: Any) -> str:
+        label = super().to_internal_value(data).lower()
+        if not re.fullmatch(r"[a-z0-9]+(-[a-z0-9]+)*", label):
+            raise serializers.ValidationError("Use letters and digits, with single hyphens between them.")
+        return label
+
+
+class ChoiceField(serializers.ChoiceField):
+    def to_internal_value(self, data: Any) -> Any:
+        for spelling, choice in self.choice_strings_to_values.items():
+            if spelling.lower() == str(data).strip().lower():
+                return choice
+        raise serializers.ValidationError(f"Choose one of: {', '.join(self.choice_strings_to_values)}.")
+
+
+@extend_schema_field({"oneOf": [{"type": "number"}, {"type": "string"}], "example": "1h30m"})
+class DurationField(serializers.Field):
+    """Seconds."""
+
+    def __init__(self, *, least: float = 1, most: float = YEAR_S, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.least, self.most = least, most
+
+    def to_internal_value(self, data: Any) -> float:
+        try:
+            seconds = parse_duration(data)
+        except ValueError as error:
+            raise serializers.ValidationError(str(error)) from None
+        if not self.least <= seconds <= self.most:
+            raise serializers.ValidationError(f"Must be from {self.least} to {self.most} seconds.")
+        return float(seconds)
+
+    def to_representation(self, value: float) -> float:
+        return value
+
+
+class VerbatimField(serializers.CharField):
+    """Text in which white space counts."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(allow_blank=True, trim_whitespace=False, **kwargs)
+
+    def to_internal_value(self, data: Any) -> str:
+        return str(data).lower() if isinstance(data, bool) else super().to_internal_value(data)

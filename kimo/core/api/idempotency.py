@@ -1,0 +1,44 @@
+"""A POST with an Idempotency-Key takes effect once."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+from django.db import transaction
+from rest_framework.request import Request
+from rest_framework.response import Response
+from rest_framework.utils.encoders import JSONEncoder
+
+from kimo.core import crypto
+from kimo.core.errors import Invalid
+from kimo.core.models import IdempotentRequest
+
+HEADER = "Idempotency-Key"
+MAX_LENGTH = 255
+
+
+def once(request: Request, handle: Callable[[], Response]) -> Response:
+    """The record commits together with the work, so a crash or a refusal leaves neither.
+
+    A simultaneous repeat waits at the primary key until the first has committed.
+    """
+    key = request.headers[HEADER].strip()
+    if not 0 < len(key) <= MAX_LENGTH:
+        raise Invalid.field(HEADER, f"Must be 1 to {MAX_LENGTH} characters long.")
+    # An answer may hold a new secret. Sealed with the caller's own, it is of no use to a reader of the table.
+    context = f"{request.headers['Authorization'].split()[-1]}\n{key}"
+    fingerprint = crypto.digest(json.dumps([context, request.path.rstrip("/"), request.data], sort_keys=True))
+    with transaction.atomic():
+        record, is_first = IdempotentRequest.objects.get_or_create(
+            key_digest=crypto.digest(context), defaults={"fingerprint": fingerprint}
+        )
+        if is_first:
+            response = handle()
+            answer: Any = [response.status_code, json.dumps(response.data, cls=JSONEncoder)]
+            record.sealed_answer = crypto.seal(answer, context)
+            record.save(update_fields=["sealed_answer"])
+            return response
+    if record.fingerprint != fingerprint:
+        raise Invalid.field(HEADER, "This key was already used for a different request.")
+    status, body = crypto.unseal(record.sealed_answer, context)
+    return Response(json.loads(body), status=status, headers={"Idempotent-Replayed": "true"})

@@ -1,0 +1,48 @@
+"""Django spools a whole body before any view sees it, so the limit on size stands in front of Django."""
+
+import json
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+from kimo.core.errors import TooLarge
+
+MAX_BODY_BYTES = 2 * 2**20
+
+Message = Mapping[str, Any]
+Receive = Callable[[], Awaitable[Message]]
+Send = Callable[[Message], Awaitable[None]]
+Application = Callable[[dict[str, Any], Receive, Send], Awaitable[None]]
+
+
+def limit_bodies(application: Application) -> Application:
+    async def limited(scope: dict[str, Any], receive: Receive, send: Send) -> None:
+        if int(dict(scope["headers"]).get(b"content-length", 0)) > MAX_BODY_BYTES:
+            return await _refuse(send)
+        body, more = bytearray(), True
+        while more:
+            message = await receive()
+            if message["type"] != "http.request":
+                return None
+            body += message.get("body", b"")
+            more = message.get("more_body", False)
+            if len(body) > MAX_BODY_BYTES:
+                return await _refuse(send)
+        # DRF takes a body with no Content-Length, as a chunked one comes, for an empty one.
+        headers = [pair for pair in scope["headers"] if pair[0] not in (b"content-length", b"transfer-encoding")]
+        unread = [{"type": "http.request", "body": bytes(body)}]
+
+        async def replay() -> Message:
+            return unread.pop() if unread else await receive()
+
+        length = (b"content-length", b"%d" % len(body))
+        return await application({**scope, "headers": [*headers, length]}, replay, send)
+
+    return limited
+
+
+async def _refuse(send: Send) -> None:
+    error = TooLarge(f"A request's body can be {MAX_BODY_BYTES // 2**20} MiB at most.")
+    body = json.dumps(error.body).encode()
+    headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+    await send({"type": "http.response.start", "status": error.status, "headers": headers})
+    await send({"type": "http.response.body", "body": body})

@@ -1,0 +1,52 @@
+"""Adds the conventions to each operation of the OpenAPI document."""
+
+from typing import Any
+
+from drf_spectacular import openapi
+from drf_spectacular.utils import OpenApiParameter
+from rest_framework import serializers
+
+from kimo.core.api import idempotency
+from kimo.core.api.views import StateMachineViewSet, WaitQuery
+
+
+class ErrorDetail(serializers.Serializer):
+    def get_fields(self) -> dict[str, serializers.Field]:
+        messages = serializers.ListField(child=serializers.CharField())
+        return {
+            "code": serializers.CharField(),
+            "message": serializers.CharField(),
+            "fields": serializers.DictField(child=messages, required=False),
+        }
+
+
+class Error(serializers.Serializer):
+    error = ErrorDetail()
+
+
+class AutoSchema(openapi.AutoSchema):
+    def get_override_parameters(self) -> list[Any]:
+        parameters: list[Any] = []
+        if isinstance(self.view, StateMachineViewSet) and self.view.action not in ("list", "trace", "logs"):
+            parameters.append(WaitQuery)
+        if self.method == "POST":
+            description = "A repeat within 24 hours returns the first result."
+            parameters.append(OpenApiParameter(idempotency.HEADER, str, "header", description=description))
+        return parameters
+
+    def get_operation_id(self) -> str:
+        action = getattr(self.view, "action", None)
+        name = f"{getattr(self.view, 'basename', '')}_{action}"
+        is_second_method = self.method == "GET" and action in getattr(self.view, "repeatable", ())
+        return f"{name}_by_get" if is_second_method else name
+
+    def _get_response_bodies(self, direction: Any = "response") -> Any:
+        bodies = super()._get_response_bodies(direction)
+        if "204" in bodies:  # DELETE answers with the object.
+            bodies = {"200": self._get_response_for_code(self.get_response_serializers(), "200")}
+        error = self.resolve_serializer(Error(), "response").ref
+        return {**bodies, "default": {"description": "", "content": {"application/json": {"schema": error}}}}
+
+
+def drop_optional_slash(endpoints: list[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
+    return [(path.rstrip("/"), *rest) for path, *rest in endpoints]

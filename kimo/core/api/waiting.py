@@ -1,0 +1,98 @@
+"""`?wait=N`. The views are synchronous, so the waiting happens around them, with no connection held."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+from django.http import HttpRequest, HttpResponseBase
+from django.utils.decorators import async_only_middleware
+
+from kimo.core import bus
+from kimo.core.api.errors import error_response
+from kimo.core.database import in_thread
+from kimo.core.errors import KimoError
+
+MAX_WAIT_S = 60
+REREAD_S = 2
+
+# Few threads, so that a crowd of waiters cannot take every connection from the API.
+readers = ThreadPoolExecutor(2, "wait")
+
+
+@dataclass(frozen=True)
+class Hold:
+    """A view sets this on its response, as `hold`, to have the answer kept back."""
+
+    subject: str
+    seconds: float
+    look_again: Callable[[], tuple[HttpResponseBase, bool]]
+    """Gives the answer as of now, and whether it is still worth waiting."""
+
+
+class Doorbells:
+    """One subscription for all waiters of this process."""
+
+    def __init__(self) -> None:
+        self.by_subject: dict[str, set[asyncio.Event]] = defaultdict(set)
+        self.listener: asyncio.Task[None] | None = None
+
+    def ring(self, subject: str) -> None:
+        for bell in self.by_subject.get(subject, ()):
+            bell.set()
+
+    @contextmanager
+    def bell_for(self, subject: str) -> Iterator[asyncio.Event]:
+        bell = asyncio.Event()
+        self.by_subject[subject].add(bell)
+        try:
+            yield bell
+        finally:
+            self.by_subject[subject].discard(bell)
+            if not self.by_subject[subject]:
+                del self.by_subject[subject]
+
+    def listen(self) -> None:
+        if self.listener is None or self.listener.done():
+            self.listener = asyncio.create_task(bus.listen(self.ring))
+
+
+@async_only_middleware
+def waiting_middleware(
+    get_response: Callable[[HttpRequest], Awaitable[HttpResponseBase]],
+) -> Callable[[HttpRequest], Awaitable[HttpResponseBase]]:
+    doorbells = Doorbells()
+
+    async def middleware(request: HttpRequest) -> HttpResponseBase:
+        if "wait=" in request.META.get("QUERY_STRING", ""):
+            doorbells.listen()
+        first = await get_response(request)
+        if not (hold := getattr(first, "hold", None)):
+            return first
+        with doorbells.bell_for(hold.subject) as bell:
+            last = await _wait(hold, bell) or first
+        for name, value in first.items():
+            if name not in ("Content-Length", "Retry-After"):
+                last.setdefault(name, value)
+        return last
+
+    return middleware
+
+
+async def _wait(hold: Hold, bell: asyncio.Event) -> HttpResponseBase | None:
+    clock = asyncio.get_running_loop().time
+    deadline, response, passing = clock() + hold.seconds, None, True
+    while True:
+        bell.clear()
+        try:
+            response, passing = await in_thread(readers, hold.look_again)
+        except KimoError as error:
+            # What was asked for has happened: an outage now must not make it look refused.
+            if error.status < 500:
+                return error_response(error)
+        if not passing or clock() >= deadline:
+            return response
+        with suppress(TimeoutError):
+            await asyncio.wait_for(bell.wait(), min(REREAD_S, deadline - clock()))

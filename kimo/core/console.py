@@ -1,0 +1,112 @@
+"""What the console's pages share. They show state and offer actions; no form edits a state."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+from django.contrib import messages
+from django.db.models import Model
+from django.forms import Form
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import get_object_or_404
+from django.template.loader import render_to_string
+from django.urls import reverse
+from unfold.admin import ModelAdmin
+from unfold.decorators import action, display
+from unfold.enums import ActionVariant
+
+from kimo.core.errors import KimoError
+from kimo.core.machine import StateMachine
+
+TRACE_LENGTH = 50
+STATE_COLOURS = {
+    **dict.fromkeys(["active", "ready", "enabled"], "success"),
+    **dict.fromkeys(["starting", "building"], "info"),
+    **dict.fromkeys(["failed", "disabled"], "danger"),
+}
+
+
+def actor_of(request: HttpRequest) -> str:
+    return f"user:{request.user.get_username()}"
+
+
+def page_of(instance: Model) -> str:
+    return reverse(f"admin:{instance._meta.app_label}_{instance._meta.model_name}_change", args=[instance.pk])
+
+
+class ReadOnlyAdmin(ModelAdmin):
+    """Objects change through lifecycle functions only, which `console_action` calls."""
+
+    ordering = ["-created_at"]
+    show_full_result_count = False
+
+    def has_add_permission(self, request: HttpRequest) -> bool:
+        return False
+
+    def has_change_permission(self, request: HttpRequest, obj: Model | None = None) -> bool:
+        return False
+
+    def has_delete_permission(self, request: HttpRequest, obj: Model | None = None) -> bool:
+        return False
+
+    def has_act_permission(self, request: HttpRequest, object_id: str | None = None) -> bool:
+        return super().has_change_permission(request)
+
+    def get_actions_detail(self, request: HttpRequest, object_id: str) -> list[Any]:
+        """Only the buttons that make sense for the object as it is now."""
+        offered = super().get_actions_detail(request, object_id)
+        instance = self.get_object(request, object_id)
+        return [each for each in offered if instance and each.method.applies(instance)]
+
+
+class StateMachineAdmin(ReadOnlyAdmin):
+    @display(description="State", ordering="state", label=STATE_COLOURS)
+    def state_label(self, instance: StateMachine) -> str:
+        return instance.state
+
+    def render_change_form(self, request: HttpRequest, context: dict[str, Any], **kwargs: Any) -> Any:
+        context["trace"] = list(kwargs["obj"].trace.reverse()[:TRACE_LENGTH])[::-1]
+        return super().render_change_form(request, context, **kwargs)
+
+    change_form_outer_after_template = "console/trace.html"
+
+
+def console_action(
+    label: str,
+    question: str,
+    *,
+    when: Callable[[Any], bool],
+    danger: bool = False,
+    form: type[Form] | None = None,
+) -> Callable[[Callable[..., str | None]], Any]:
+    """A button on an object's page that asks first, then posts.
+
+    The method gets the object, the actor and the form's fields. It may return where to go next.
+    """
+
+    def decorate(perform: Callable[..., str | None]) -> Any:
+        @wraps(perform)
+        def view(admin: ReadOnlyAdmin, request: HttpRequest, answers: Form, object_id: str) -> HttpResponse:
+            instance = get_object_or_404(admin.get_queryset(request), pk=object_id)
+            fields = {name: value for name, value in answers.cleaned_data.items() if name[0] != "_"}
+            destination = None
+            try:
+                destination = perform(admin, instance, actor_of(request), **fields)
+            except KimoError as error:
+                messages.error(request, error.message)
+            return HttpResponse(headers={"HX-Redirect": destination or page_of(instance)})
+
+        view.applies = when  # type: ignore[attr-defined]
+        return action(
+            description=label,
+            url_path=perform.__name__,
+            permissions=["act"],
+            variant=ActionVariant.DANGER if danger else ActionVariant.DEFAULT,
+            dialog={"title": label, "description": question, "form_class": form, "form_submit_text": label},
+        )(view)
+
+    return decorate
+
+
+def preformatted(text: str) -> str:
+    return render_to_string("console/preformatted.html", {"text": text})

@@ -1,0 +1,74 @@
+"""Refusals. Each carries the status and code that the API and the gateway answer with."""
+
+from typing import Any
+
+
+class KimoError(Exception):
+    status = 400
+    code = "invalid_request"
+    retry_after_s: int | None = None
+
+    def __init__(self, message: str, fields: dict[str, list[str]] | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.fields = fields
+
+    @property
+    def body(self) -> dict[str, Any]:
+        error = {"code": self.code, "message": self.message}
+        return {"error": {**error, "fields": self.fields} if self.fields else error}
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return {"Retry-After": str(self.retry_after_s)} if self.retry_after_s else {}
+
+
+class Invalid(KimoError):
+    @classmethod
+    def field(cls, name: str, message: str) -> "Invalid":
+        return cls(f"{name}: {message}", {name: [message]})
+
+
+class Unauthenticated(KimoError):
+    status = 401
+    code = "unauthenticated"
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return {"WWW-Authenticate": "Bearer"}
+
+
+class Forbidden(KimoError):
+    status = 403
+    code = "forbidden"
+
+
+class NotFound(KimoError):
+    status = 404
+    code = "not_found"
+
+
+class MethodNotAllowed(KimoError):
+    status = 405
+    code = "method_not_allowed"
+
+
+class InvalidTransition(KimoError):
+    status = 409
+    code = "invalid_state_transition"
+
+
+class TooLarge(KimoError):
+    status = 413
+    code = "too_large"
+
+
+class Unavailable(KimoError):
+    status = 503
+    code = "unavailable"
+    retry_after_s: int | None = 2
+
+
+class DatabaseUnavailable(Unavailable):
+    def __init__(self) -> None:
+        super().__init__("Kimo's database cannot be reached.")

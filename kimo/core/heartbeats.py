@@ -1,0 +1,23 @@
+"""Background processes say that they work by keeping a key alive."""
+
+from contextlib import suppress
+
+from redis import RedisError
+
+from kimo.core import redis
+
+TICK = "tick"
+WATCH = "watch"
+LIFETIME_S = 4
+
+
+def beat(name: str) -> None:
+    with suppress(RedisError):
+        redis.client().set(f"kimo:heartbeat:{name}", 1, ex=LIFETIME_S)
+
+
+def is_beating(name: str) -> bool:
+    try:
+        return bool(redis.client().exists(f"kimo:heartbeat:{name}"))
+    except RedisError:
+        return False

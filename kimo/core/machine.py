@@ -1,0 +1,105 @@
+"""State machines: django-fsm names the arrows, and the database picks the winner."""
+
+import copy
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
+
+from django.db import models, transaction
+from django.db.models import Exists, Q
+from django.utils import timezone
+from django_fsm import TransitionNotAllowed
+
+from kimo.core import bus
+from kimo.core.errors import InvalidTransition
+from kimo.core.models import Change, Resource
+
+# What a transition method returns: the columns that change together with the state.
+Columns = dict[str, Any]
+Condition = Q | Exists
+
+
+class StateMachine(Resource):
+    """A subclass declares `state` as an FSMField, and its arrows with @transition."""
+
+    passing_states: ClassVar[tuple[str, ...]] = ()
+
+    state: Any
+    reason = models.TextField(blank=True, editable=False)
+    changed_at = models.DateTimeField(default=timezone.now, editable=False)
+
+    class Meta:
+        abstract = True
+
+    def save(self, **kwargs: Any) -> None:
+        if not self._state.adding and "state" in (kwargs.get("update_fields") or ["state"]):
+            raise TypeError("save() would overwrite the state: name other update_fields, or use move().")
+        super().save(**kwargs)
+
+    @property
+    def passing(self) -> bool:
+        """Whether `?wait` should go on waiting."""
+        return self.state in self.passing_states
+
+    @property
+    def trace(self) -> models.QuerySet[Change]:
+        return Change.objects.filter(subject=self.pk).order_by("id")
+
+    def fence(self) -> Q:
+        """What must be as it was read for a write to count. The state alone may have left and come back."""
+        return Q(state=self.state)
+
+    def begin(self, *, reason: str, actor: str) -> Self:
+        """Insert the object, with the first entry of its trace."""
+        self.reason = reason
+        with transaction.atomic():
+            self.save()
+            self._record(None, actor)
+        return self
+
+    def move(
+        self, arrow: Callable[..., Columns | None], *where: Condition, reason: str, actor: str, **facts: Any
+    ) -> bool:
+        """Take an arrow, passing it `facts`. False means that another writer came first."""
+        source, moved = self.state, copy.copy(self)
+        try:
+            columns = arrow(moved, **facts) or {}
+        except TransitionNotAllowed:
+            message = f"Cannot {arrow.__name__} this {self._meta.verbose_name}: it is {source}."
+            raise InvalidTransition(message) from None
+        with transaction.atomic():
+            won = self.amend(*where, state=moved.state, reason=reason, changed_at=timezone.now(), **columns)
+            if won:
+                self._record(source, actor)
+        return won
+
+    def insist(self, attempt: Callable[[], bool]) -> None:
+        """For a caller who is owed an answer: after a lost race, read again and decide again."""
+        for _ in range(10):
+            if attempt():
+                return
+            self.refresh_from_db()
+        raise InvalidTransition(f"This {self._meta.verbose_name} keeps changing. Try again.")
+
+    def amend(self, *where: Condition, **columns: Any) -> bool:
+        """Write columns if the fence and `where` hold, and tell the other processes.
+
+        A condition on another table must be an Exists. Given a join, Django moves the whole
+        WHERE into a subquery, which PostgreSQL does not test again after waiting for the row.
+        """
+        if not type(self)._default_manager.filter(self.fence(), *where, pk=self.pk).update(**columns):
+            return False
+        for name, value in columns.items():
+            setattr(self, name, value)
+        bus.announce(self.pk)
+        return True
+
+    def _record(self, source: str | None, actor: str) -> None:
+        Change.objects.create(
+            kind=str(self._meta.model_name),
+            subject=self.pk,
+            source=source,
+            target=self.state,
+            at=self.changed_at,
+            reason=self.reason,
+            actor=actor,
+        )

@@ -1,0 +1,61 @@
+"""Keeping child processes from outliving a parent that was killed outright."""
+
+import ctypes
+import os
+import signal
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+PR_SET_PDEATHSIG = 1
+
+
+def die_with_parent(signum: signal.Signals) -> Callable[[], object] | None:
+    """A `preexec_fn`. Only Linux has this; elsewhere the Ledger cleans up at the next start."""
+    if sys.platform != "linux":
+        return None
+    prctl = ctypes.CDLL(None).prctl
+    return lambda: prctl(PR_SET_PDEATHSIG, int(signum))
+
+
+class Ledger:
+    """A file for each process group that was started and has not been seen to end."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        folder.mkdir(parents=True, exist_ok=True)
+
+    def add(self, pid: int) -> None:
+        with suppress(psutil.NoSuchProcess):
+            (self.folder / str(pid)).write_text(_birth(psutil.Process(pid)))
+
+    def remove(self, pid: int) -> None:
+        (self.folder / str(pid)).unlink(missing_ok=True)
+
+    def end_leftovers(self, patience_s: float = 5) -> None:
+        leftovers = []
+        for entry in self.folder.iterdir():
+            with suppress(psutil.Error):
+                process = psutil.Process(int(entry.name))
+                # The id alone proves nothing: it may have gone to another process since.
+                if _birth(process) == entry.read_text() and process.status() != psutil.STATUS_ZOMBIE:
+                    signal_group(process.pid, signal.SIGTERM)
+                    leftovers.append(process)
+            entry.unlink()
+        for process in psutil.wait_procs(leftovers, patience_s)[1]:
+            signal_group(process.pid, signal.SIGKILL)
+        psutil.wait_procs(leftovers, 1)
+
+
+def signal_group(leader: int, signum: signal.Signals) -> None:
+    if leader <= 1:
+        raise ValueError(f"Process group {leader} would reach far more than one child.")
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, signum)
+
+
+def _birth(process: psutil.Process) -> str:
+    return f"{process.create_time():.2f}"

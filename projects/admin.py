@@ -1,0 +1,83 @@
+from django import forms
+from django.contrib import admin
+from django.contrib.auth import admin as auth_admin
+from django.contrib.auth.models import Group, User
+from unfold import forms as unfold_forms
+from unfold.admin import ModelAdmin
+from unfold.widgets import UnfoldAdminTextInputWidget
+
+from kimo.core.console import ReadOnlyAdmin, StateMachineAdmin, console_action
+from projects import lifecycle
+from projects.models import ApiKey, Member, Organization, Project
+
+
+class ReasonForm(unfold_forms.BaseDialogForm):
+    reason = forms.CharField(required=False, max_length=500, widget=UnfoldAdminTextInputWidget)
+
+
+@admin.register(Project)
+class ProjectAdmin(StateMachineAdmin):
+    list_display = ["name", "organization", "state_label", "created_at"]
+    list_filter = ["state"]
+    list_select_related = ["organization"]
+    search_fields = ["name", "=id", "organization__name"]
+    fields = ["id", "name", "organization", "state_label", "reason", "created_at"]
+    readonly_fields = fields
+    actions_detail = ["disable", "enable"]
+
+    @console_action(
+        "Disable",
+        "Everything in this project stops, and nothing starts until it is enabled. Its data stays.",
+        when=lambda project: project.enabled,
+        danger=True,
+        form=ReasonForm,
+    )
+    def disable(self, project: Project, actor: str, reason: str) -> None:
+        lifecycle.disable_project(project, actor=actor, reason=reason)
+
+    @console_action("Enable", "Its environments wake on their next request.", when=lambda p: not p.enabled)
+    def enable(self, project: Project, actor: str) -> None:
+        lifecycle.enable_project(project, actor=actor)
+
+
+@admin.register(Organization)
+class OrganizationAdmin(ReadOnlyAdmin):
+    list_display = fields = readonly_fields = ["name", "id", "created_at"]
+    search_fields = ["name", "=id"]
+
+
+@admin.register(Member)
+class MemberAdmin(ReadOnlyAdmin):
+    list_display = fields = readonly_fields = ["user", "organization", "role", "created_at"]
+    list_select_related = ["user", "organization"]
+    search_fields = ["user__username", "organization__name"]
+
+
+@admin.register(ApiKey)
+class ApiKeyAdmin(ReadOnlyAdmin):
+    list_display = ["name", "hint", "organization", "project", "staff", "created_at", "revoked_at"]
+    list_select_related = ["organization", "project"]
+    search_fields = ["name", "=id", "organization__name"]
+    fields = readonly_fields = ["id", "member", *list_display]
+    actions_detail = ["revoke"]
+
+    @console_action(
+        "Revoke", "The key stops working at once, for good.", when=lambda key: not key.revoked_at, danger=True
+    )
+    def revoke(self, key: ApiKey, actor: str) -> None:
+        lifecycle.revoke_keys(ApiKey.objects.filter(pk=key.pk))
+
+
+admin.site.unregister([User, Group])
+
+
+@admin.register(User)
+class UserAdmin(auth_admin.UserAdmin, ModelAdmin):
+    form = unfold_forms.UserChangeForm
+    add_form = unfold_forms.UserCreationForm
+    change_password_form = unfold_forms.AdminPasswordChangeForm
+
+
+@admin.register(Group)
+class GroupAdmin(auth_admin.GroupAdmin, ModelAdmin):
+    pass

@@ -1,0 +1,151 @@
+from dataclasses import replace
+from typing import Any
+
+from django.shortcuts import get_object_or_404
+from drf_spectacular.utils import extend_schema, extend_schema_view
+from rest_framework.mixins import ListModelMixin, RetrieveModelMixin
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from kimo.core.api.views import StateMachineViewSet, verb
+from kimo.core.errors import Forbidden
+from projects import lifecycle, serializers
+from projects.auth import HasKey, IsOwner, IsStaff, ProjectKeysOnlyRead, ScopedViewSet
+from projects.models import ApiKey, Member, Organization, Project
+
+
+class Me(ScopedViewSet):
+    @extend_schema(responses=serializers.MeSerializer)
+    def retrieve(self, request: Request) -> Response:
+        """The key that is asking."""
+        return Response(serializers.MeSerializer(self.key).data)
+
+
+class Organizations(ListModelMixin, RetrieveModelMixin, ScopedViewSet):
+    """Tenants. Each owns members, keys, templates and projects."""
+
+    queryset = Organization.objects.all()
+    serializer_class = serializers.OrganizationSerializer
+    organization_column = "pk"
+    project_column = None
+
+    def get_permissions(self) -> list[HasKey]:
+        return [{"create": IsStaff, "partial_update": IsOwner}.get(self.action, HasKey)()]
+
+    @extend_schema(request=serializers.OrganizationInput)
+    def create(self, request: Request) -> Response:
+        name = self.body(serializers.OrganizationInput)["name"]
+        return self.answer(lifecycle.create_organization(name, actor=self.scope.actor), 201)
+
+    @extend_schema(request=serializers.OrganizationInput)
+    def partial_update(self, request: Request, id: str) -> Response:
+        organization = self.get_object()
+        organization.name = self.body(serializers.OrganizationInput, partial=True).get("name", organization.name)
+        organization.save(update_fields=["name"])
+        return self.answer(organization)
+
+
+class OwnersViewSet(ListModelMixin, RetrieveModelMixin, ScopedViewSet):
+    permission_classes = [IsOwner]
+    project_column = None
+
+    def organization(self, body: dict[str, Any]) -> Organization:
+        visible = self.scope.limit(Organization.objects.all(), "pk", None)
+        return get_object_or_404(visible, pk=body.get("organization", self.key.organization_id))
+
+
+class Members(OwnersViewSet):
+    """The people of an organization."""
+
+    queryset = Member.objects.select_related("user")
+    serializer_class = serializers.MemberSerializer
+
+    @extend_schema(request=serializers.MemberInput)
+    def create(self, request: Request) -> Response:
+        body = self.body(serializers.MemberInput)
+        return self.answer(lifecycle.add_member(self.organization(body), body["email"], body["role"]), 201)
+
+    @extend_schema(request=serializers.RoleInput)
+    def partial_update(self, request: Request, id: str) -> Response:
+        member = self.get_object()
+        lifecycle.change_role(member, self.body(serializers.RoleInput)["role"])
+        return self.answer(member)
+
+    def destroy(self, request: Request, id: str) -> Response:
+        """Remove the member, and revoke their keys."""
+        member = self.get_object()
+        lifecycle.remove_member(member)
+        return self.answer(member)
+
+
+class Keys(OwnersViewSet):
+    """API keys. Only a hash of each secret is stored."""
+
+    queryset = ApiKey.objects.select_related("member")
+    serializer_class = serializers.KeySerializer
+
+    def get_queryset(self) -> Any:
+        keys = super().get_queryset()
+        return keys if self.key.staff else keys.filter(staff=False)
+
+    @extend_schema(request=serializers.KeyInput, responses={201: serializers.NewKeySerializer})
+    def create(self, request: Request) -> Response:
+        body = self.body(serializers.KeyInput)
+        if body["staff"] and not self.key.staff:
+            raise Forbidden("Only a staff key may make another.")
+        key: Any = ApiKey(name=body["name"], organization=self.organization(body), staff=body["staff"])
+        if body.get("project"):
+            key.project = replace(self.scope, organization_id=key.organization_id).project(body["project"])
+        if "member" in body:
+            key.member = get_object_or_404(key.organization.members, pk=body["member"])
+        key.secret = lifecycle.create_key(key)
+        return Response(serializers.NewKeySerializer(key).data, status=201)
+
+    def destroy(self, request: Request, id: str) -> Response:
+        """Revoke the key, and with it the browser logins that it made."""
+        lifecycle.revoke_keys(self.get_queryset().filter(pk=id))
+        return self.answer(self.get_object())
+
+
+@extend_schema_view(list=extend_schema(parameters=[serializers.ProjectQuery]))
+class Projects(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineViewSet):
+    """Groups of workloads. A project's name can stand in for its id."""
+
+    queryset = Project.objects.all()
+    serializer_class = serializers.ProjectSerializer
+    permission_classes = [ProjectKeysOnlyRead]
+    project_column = "pk"
+
+    def get_object(self) -> Project:
+        return self.scope.project(self.kwargs["id"])
+
+    def filter_queryset(self, queryset: Any) -> Any:
+        if (enabled := self.query(serializers.ProjectQuery).get("enabled")) is None:
+            return queryset
+        return queryset.filter(state=Project.State.ENABLED if enabled else Project.State.DISABLED)
+
+    @extend_schema(request=serializers.ProjectInput)
+    def create(self, request: Request) -> Response:
+        body = self.body(serializers.ProjectInput)
+        return self.answer(lifecycle.create_project(self.key.organization, actor=self.scope.actor, **body), 201)
+
+    @extend_schema(request=serializers.ProjectUpdate)
+    def partial_update(self, request: Request, id: str) -> Response:
+        project = self.get_object()
+        if name := self.body(serializers.ProjectUpdate, partial=True).get("name"):
+            lifecycle.rename_project(project, name)
+        return self.answer(project)
+
+    @verb(serializers.ReasonInput, permission_classes=[IsStaff])
+    def disable(self, request: Request, id: str) -> Response:
+        """Stop everything in the project, and let nothing start. Its data stays."""
+        project = self.get_object()
+        lifecycle.disable_project(project, actor=self.scope.actor, **self.body(serializers.ReasonInput))
+        return self.answer(project)
+
+    @verb(serializers.ReasonInput, permission_classes=[IsStaff])
+    def enable(self, request: Request, id: str) -> Response:
+        """Let work start again. Environments wake on their next request."""
+        project = self.get_object()
+        lifecycle.enable_project(project, actor=self.scope.actor, **self.body(serializers.ReasonInput))
+        return self.answer(project)

@@ -1,0 +1,80 @@
+"""API keys as DRF sees them."""
+
+from typing import Any
+
+from django.contrib.auth.models import AnonymousUser
+from drf_spectacular.extensions import OpenApiAuthenticationExtension
+from rest_framework.authentication import BaseAuthentication
+from rest_framework.permissions import SAFE_METHODS, BasePermission
+from rest_framework.request import Request
+
+from kimo.core.api.views import ViewSet
+from kimo.core.errors import Unauthenticated
+from projects.access import Scope, find_key
+from projects.models import ApiKey, Member
+
+
+class KeyAuthentication(BaseAuthentication):
+    def authenticate(self, request: Request) -> tuple[AnonymousUser, ApiKey] | None:
+        match request.headers.get("Authorization", "").split():
+            case [scheme, secret] if scheme.lower() == "bearer":
+                if key := find_key(secret):
+                    return AnonymousUser(), key
+                raise Unauthenticated("This API key is unknown or has been revoked.")
+        return None
+
+
+class KeyScheme(OpenApiAuthenticationExtension):
+    target_class = KeyAuthentication
+    name = "ApiKey"
+
+    def get_security_definition(self, auto_schema: Any) -> dict[str, str]:
+        return {"type": "http", "scheme": "bearer"}
+
+
+class HasKey(BasePermission):
+    def has_permission(self, request: Request, view: Any) -> bool:
+        return isinstance(request.auth, ApiKey) and self.allows(request.auth, request.method in SAFE_METHODS)
+
+    def allows(self, key: ApiKey, only_reading: bool) -> bool:
+        return True
+
+
+class IsStaff(HasKey):
+    message = "Only a staff key may do this."
+
+    def allows(self, key: ApiKey, only_reading: bool) -> bool:
+        return key.staff
+
+
+class IsOwner(HasKey):
+    message = "Only an owner's key may do this."
+
+    def allows(self, key: ApiKey, only_reading: bool) -> bool:
+        return key.role == Member.Role.OWNER
+
+
+class ProjectKeysOnlyRead(HasKey):
+    message = "A key for one project cannot change what the whole organization shares."
+
+    def allows(self, key: ApiKey, only_reading: bool) -> bool:
+        return only_reading or key.project_id is None
+
+
+class ScopedViewSet(ViewSet):
+    """Sees only the rows that the key may see."""
+
+    organization_column = "organization"
+    project_column: str | None = "project"
+
+    @property
+    def key(self) -> ApiKey:
+        assert isinstance(self.request.auth, ApiKey)
+        return self.request.auth
+
+    @property
+    def scope(self) -> Scope:
+        return Scope.of(self.key)
+
+    def get_queryset(self) -> Any:
+        return self.scope.limit(super().get_queryset(), self.organization_column, self.project_column)

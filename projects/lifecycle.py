@@ -1,0 +1,103 @@
+"""What can be done to organizations, members, keys and projects."""
+
+import secrets
+
+from django.contrib.auth.models import User
+from django.db import transaction
+from django.db.models import QuerySet
+from django.utils import timezone
+
+from kimo.core import bus, crypto
+from kimo.core.database import refusing_duplicates
+from kimo.core.errors import Invalid
+from projects import signals
+from projects.models import DEFAULT_PROJECT, ApiKey, Member, Organization, Project
+
+KEY_PREFIX = "kimo_"
+NAME_TAKEN = {"project_name": Invalid.field("name", "The organization has a project of this name.")}
+
+
+@transaction.atomic
+def create_organization(name: str, *, actor: str) -> Organization:
+    organization = Organization.objects.create(name=name)
+    create_project(organization, DEFAULT_PROJECT, actor=actor)
+    return organization
+
+
+def create_project(organization: Organization, name: str, *, actor: str, template: str = "") -> Project:
+    with refusing_duplicates(NAME_TAKEN):
+        project = Project(organization=organization, name=name).begin(reason="Created", actor=actor)
+        if template:
+            signals.template_requested.send(Project, project=project, template=template, actor=actor)
+    return project
+
+
+def rename_project(project: Project, name: str) -> None:
+    if project.name == DEFAULT_PROJECT != name:
+        raise Invalid.field("name", "The default project keeps its name.")
+    with refusing_duplicates(NAME_TAKEN):
+        project.name = name
+        project.save(update_fields=["name"])
+
+
+def disable_project(project: Project, *, actor: str, reason: str = "") -> None:
+    reason = reason or "Disabled by staff"
+    project.insist(lambda: not project.enabled or project.move(Project.disable, reason=reason, actor=actor))
+    transaction.on_commit(lambda: signals.project_disabled.send_robust(Project, project=project, actor=actor))
+
+
+def enable_project(project: Project, *, actor: str, reason: str = "") -> None:
+    reason = reason or "Enabled by staff"
+    project.insist(lambda: project.enabled or project.move(Project.enable, reason=reason, actor=actor))
+
+
+def create_key(key: ApiKey, secret: str = "") -> str:
+    """Save the key and return its secret, which is not kept."""
+    if key.staff and (key.project or key.member):
+        raise Invalid.field("staff", "A staff key cannot be limited to a project or a member.")
+    for field in ("project", "member"):
+        if (owner := getattr(key, field)) and owner.organization_id != key.organization_id:
+            raise Invalid.field(field, "It belongs to another organization than the key.")
+    if not secret:
+        secret = KEY_PREFIX + secrets.token_hex(24)
+        key.hint = secret[: len(KEY_PREFIX) + 4]
+    key.digest = crypto.digest(secret)
+    key.save()
+    return secret
+
+
+def revoke_keys(keys: QuerySet[ApiKey]) -> None:
+    ids = list(keys.filter(revoked_at=None).values_list("pk", flat=True))
+    ApiKey.objects.filter(pk__in=ids, revoked_at=None).update(revoked_at=timezone.now())
+    for key_id in ids:
+        bus.announce(f"key:{key_id}")
+
+
+def add_member(organization: Organization, email: str, role: str) -> Member:
+    with refusing_duplicates({"member_once": Invalid.field("email", "This person is a member already.")}):
+        email = email.lower()
+        user, _ = User.objects.get_or_create(username=email, defaults={"email": email, "password": "!"})
+        return Member.objects.create(organization=organization, user=user, role=role)
+
+
+@transaction.atomic
+def change_role(member: Member, role: str) -> None:
+    if role != Member.Role.OWNER:
+        _keep_an_owner(member)
+    member.role = role
+    Member.objects.filter(pk=member.pk).update(role=role)
+
+
+@transaction.atomic
+def remove_member(member: Member) -> None:
+    _keep_an_owner(member)
+    # Locked, so that no key can be made for the member between the next two statements.
+    leaving = Member.objects.select_for_update().filter(pk=member.pk)
+    revoke_keys(ApiKey.objects.filter(member__in=list(leaving)))
+    leaving.delete()
+
+
+def _keep_an_owner(leaving: Member) -> None:
+    owners = Member.objects.filter(organization=leaving.organization_id, role=Member.Role.OWNER)
+    if list(owners.select_for_update().order_by("pk")) == [leaving]:
+        raise Invalid("This is the organization's last owner. Make another member an owner first.")

@@ -1,0 +1,90 @@
+from rest_framework import serializers
+
+from kimo.core.api.fields import ChoiceField, Input, NameField
+from projects.models import ApiKey, Member, Organization, Project
+
+
+class OrganizationInput(Input):
+    name = NameField()
+
+
+class OrganizationSerializer(serializers.ModelSerializer):
+    class Meta:
+        model = Organization
+        fields = read_only_fields = ("id", "name", "created_at")
+
+
+class RoleInput(Input):
+    role = ChoiceField(Member.Role.values)
+
+
+class MemberInput(Input):
+    email = serializers.EmailField(max_length=150)
+    role = ChoiceField(Member.Role.values, default=Member.Role.MEMBER)
+    organization = serializers.CharField(required=False, help_text="Staff only.")
+
+
+class MemberSerializer(serializers.ModelSerializer):
+    email = serializers.CharField(source="user.email")
+
+    class Meta:
+        model = Member
+        fields = ("id", "organization", "email", "role", "created_at")
+
+
+class KeyInput(Input):
+    name = NameField(default="unnamed")
+    organization = serializers.CharField(required=False, help_text="Staff only.")
+    project = NameField(required=False, allow_null=True, help_text="Limits the key to one project.")
+    member = serializers.CharField(required=False, help_text="The key has their role, and ends with them.")
+    staff = serializers.BooleanField(default=False, help_text="Staff only.")
+
+
+class KeySerializer(serializers.ModelSerializer):
+    role = serializers.ChoiceField(Member.Role.choices)
+
+    class Meta:
+        model = ApiKey
+        fields: tuple[str, ...] = (
+            *("id", "name", "organization", "project", "member", "role", "staff"),
+            *("hint", "created_at", "revoked_at"),
+        )
+
+
+class NewKeySerializer(KeySerializer):
+    secret = serializers.CharField(help_text="Shown this once.")
+
+    class Meta(KeySerializer.Meta):
+        fields = (*KeySerializer.Meta.fields, "secret")
+
+
+class MeSerializer(serializers.Serializer):
+    key = serializers.CharField(source="id")
+    organization = serializers.CharField(source="organization_id")
+    project = serializers.CharField(source="project_id", allow_null=True)
+    role = serializers.ChoiceField(Member.Role.choices)
+    staff = serializers.BooleanField()
+
+
+class ProjectUpdate(Input):
+    name = NameField()
+
+
+class ProjectInput(ProjectUpdate):
+    template = serializers.CharField(required=False, help_text="Also makes the project's first environment.")
+
+
+class ReasonInput(Input):
+    reason = serializers.CharField(default="", allow_blank=True, max_length=500)
+
+
+class ProjectQuery(serializers.Serializer):
+    enabled = serializers.BooleanField(required=False)
+
+
+class ProjectSerializer(serializers.ModelSerializer):
+    enabled = serializers.BooleanField()
+
+    class Meta:
+        model = Project
+        fields = ("id", "organization", "name", "enabled", "reason", "created_at")

@@ -1,0 +1,9 @@
+"""How this app tells the layers above it, which it does not import."""
+
+from django.dispatch import Signal
+
+# With `project` and `actor`, after the commit. A receiver may never run, so a sweep must finish its work.
+project_disabled = Signal()
+
+# With `project`, `template` and `actor`, inside the transaction: a receiver's refusal undoes the project.
+template_requested = Signal()
