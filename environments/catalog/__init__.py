@@ -1,0 +1,1 @@
+"""Templates: one catalog for every kind of workload."""

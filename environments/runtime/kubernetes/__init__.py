@@ -1,0 +1,1 @@
+"""The production runtime. Nothing else imports the Kubernetes client."""

@@ -1,0 +1,1 @@
+"""The runtime for one machine: a node process that runs process trees under bubblewrap."""

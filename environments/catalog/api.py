@@ -1,0 +1,40 @@
+from typing import Any
+
+from drf_spectacular.utils import extend_schema, extend_schema_view
+from rest_framework.mixins import ListModelMixin, RetrieveModelMixin
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from environments.catalog import lifecycle
+from environments.catalog.models import Template
+from environments.catalog.serializers import TemplateInput, TemplateQuery, TemplateSerializer
+from kimo.core.api.views import StateMachineViewSet, verb
+from projects.auth import ProjectKeysOnlyRead, ScopedViewSet
+
+
+@extend_schema_view(list=extend_schema(parameters=[TemplateQuery]))
+class Templates(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineViewSet):
+    """What a workload runs. Each object is one version, and never changes."""
+
+    queryset = Template.objects.all()
+    serializer_class = TemplateSerializer
+    permission_classes = [ProjectKeysOnlyRead]
+    project_column = None
+
+    def filter_queryset(self, queryset: Any) -> Any:
+        return queryset.filter(**self.query(TemplateQuery)) if self.action == "list" else queryset
+
+    @extend_schema(request=TemplateInput, responses={200: TemplateSerializer, 201: TemplateSerializer})
+    def create(self, request: Request) -> Response:
+        """A changed definition makes a new version of the name. The same one answers 200."""
+        body = self.body(TemplateInput)
+        template, is_new = lifecycle.register(self.key.organization, actor=self.scope.actor, **body)
+        return self.answer(template, 201 if is_new else 200)
+
+    @verb()
+    def deprecate(self, request: Request, id: str) -> Response:
+        """The name stops resolving to this version. Whoever pins its digest can still run it."""
+        template = self.get_object()
+        self.body()
+        lifecycle.deprecate(template, actor=self.scope.actor)
+        return self.answer(template)

@@ -1,0 +1,66 @@
+"""What a template says, as it is stored and digested.
+
+Defaults are left out of both, so a field added later changes no digest. It follows that a default
+can never change.
+"""
+
+import hashlib
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+FORMAT = 1
+
+
+class Port(Struct, frozen=True):
+    name: str
+    port: int
+    protocol: str = "http"
+    activity: str = "app"
+
+
+class Readiness(Struct, frozen=True):
+    path: str | None = None
+    port: str | None = None
+    period_s: int = 1
+
+
+class Definition(Struct, frozen=True):
+    image: str | None = None
+    command: tuple[str, ...] = ()
+    files: dict[str, str] = {}
+    env: dict[str, str] = {}
+    ports: list[Port] = []
+    readiness: Readiness | None = None
+    quiet_paths: list[str] = []
+    tier: int = 1
+    egress: bool | tuple[str, ...] = False
+    unhealthy_threshold: int = 3
+    pool_size: int = 0
+    pool_for: str = "sessions"
+    ttl: float = 1800.0
+    max_ttl: float = 86400.0
+    max_instances: int | None = None
+
+    @property
+    def http_ports(self) -> list[Port]:
+        return [port for port in self.ports if port.protocol == "http"]
+
+    def stored(self) -> dict[str, Any]:
+        return {"format": FORMAT, **_without_defaults(self)}
+
+    def digest(self) -> str:
+        return "sha256:" + hashlib.sha256(msgspec.json.encode(self.stored(), order="sorted")).hexdigest()
+
+
+def _without_defaults(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return [_without_defaults(item) for item in value]
+    if not isinstance(value, Struct):
+        return value
+    return {
+        field.name: _without_defaults(getattr(value, field.name))
+        for field in msgspec.structs.fields(value)
+        if getattr(value, field.name) not in (field.default, {}, [])
+    }

@@ -1,0 +1,110 @@
+"""The parts of a definition that need more checking than their type."""
+
+import posixpath
+import re
+from ipaddress import ip_network
+from typing import Any
+
+from drf_spectacular.utils import extend_schema_field
+from rest_framework import serializers
+from rest_framework.serializers import ValidationError
+
+from kimo.core.api.fields import VerbatimField
+
+MAX_VARIABLES = 256
+MAX_TEXT_BYTES = 64 * 2**10
+MAX_FILES = 1000
+MAX_FILES_BYTES = 512 * 2**10
+MAX_NETWORKS = 100
+STRINGS = {"type": "array", "items": {"type": "string"}}
+
+
+def _bound(texts: list[str], most_bytes: int) -> None:
+    if sum(len(text.encode()) for text in texts) > most_bytes:
+        raise ValidationError(f"Can be {most_bytes // 2**10} KiB at most, all together.")
+
+
+class VariablesField(serializers.DictField):
+    child = VerbatimField()
+
+    def to_internal_value(self, data: Any) -> dict[str, str]:
+        if isinstance(data, dict) and len(data) > MAX_VARIABLES:
+            raise ValidationError(f"There can be {MAX_VARIABLES} variables at most.")
+        variables = super().to_internal_value(data)
+        for name in variables:
+            if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,199}", name):
+                raise ValidationError(f"{name[:50]!r} is no name for a variable: use letters, digits and _.")
+            if name in ("PORT", "WORKSPACE") or name.startswith("PORT_"):
+                raise ValidationError(f"{name} is set by Kimo.")
+        _bound([*variables, *variables.values()], MAX_TEXT_BYTES)
+        return variables
+
+
+class FilesField(serializers.DictField):
+    child = VerbatimField()
+
+    def to_internal_value(self, data: Any) -> dict[str, str]:
+        if isinstance(data, dict) and len(data) > MAX_FILES:
+            raise ValidationError(f"There can be {MAX_FILES} files at most.")
+        files: dict[str, str] = {}
+        for given, text in super().to_internal_value(data).items():
+            path = posixpath.normpath(given)
+            if path.split("/")[0] in ("", ".", "..") or given.endswith("/"):
+                raise ValidationError(f"{given[:100]!r} does not name a file inside the workspace.")
+            if len(path.encode()) > 1024 or any(len(part.encode()) > 255 for part in path.split("/")):
+                raise ValidationError(f"{given[:100]!r} is too long: 255 bytes for a name, 1024 for a path.")
+            if path in files:
+                raise ValidationError(f"{path!r} is given twice.")
+            files[path] = text
+        _bound([*files, *files.values()], MAX_FILES_BYTES)
+        folders = {path[:end] for path in files for end, character in enumerate(path) if character == "/"}
+        if clashes := folders & files.keys():
+            raise ValidationError(f"{min(clashes)!r} cannot be both a file and a folder.")
+        return files
+
+
+@extend_schema_field({"oneOf": [{"type": "string"}, STRINGS]})
+class CommandField(serializers.ListField):
+    """A list of arguments, or one string for the shell."""
+
+    child = VerbatimField()
+
+    def to_internal_value(self, data: Any) -> list[str]:
+        if isinstance(data, str):
+            data = ["sh", "-c", data.replace("\r\n", "\n")] if data.strip() else []
+        if isinstance(data, list) and len(data) > 1000:
+            raise ValidationError("There can be 1000 arguments at most.")
+        words = super().to_internal_value(data)
+        if words and not words[0].strip():
+            raise ValidationError("The first word names the program, and cannot be empty.")
+        _bound(words, MAX_TEXT_BYTES)
+        return words
+
+
+@extend_schema_field({"oneOf": [{"type": "boolean"}, STRINGS]})
+class EgressField(serializers.Field):
+    def to_internal_value(self, data: Any) -> bool | list[str]:
+        if not isinstance(data, list):
+            return serializers.BooleanField(error_messages=self.hint).to_internal_value(data)
+        if len(data) > MAX_NETWORKS:
+            raise ValidationError(f"There can be {MAX_NETWORKS} networks at most.")
+        try:
+            return sorted({str(ip_network(str(cidr).strip()[:64], strict=False)) for cidr in data}) or False
+        except ValueError as error:
+            raise ValidationError(f"{error}.") from None
+
+    def to_representation(self, value: Any) -> Any:
+        return value
+
+    hint: Any = {"invalid": "Must be true, false, or a list of CIDRs."}
+
+
+class PathField(serializers.CharField):
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(max_length=500, **kwargs)
+
+    def to_internal_value(self, data: Any) -> str:
+        path = super().to_internal_value(data)
+        if "://" in path or not re.fullmatch(r"[!-~]+", path):
+            raise ValidationError("Must be a path such as /health, with other characters percent-encoded.")
+        return "/" + path.removeprefix("/")

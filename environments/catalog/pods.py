@@ -1,0 +1,45 @@
+"""From a template to a pod, in the same way for every kind of workload."""
+
+from django.conf import settings
+
+from billing.tiers import get_tier
+from environments.catalog.definition import Readiness
+from environments.catalog.models import Template
+from environments.runtime.spec import Limits, Mount, PodRef, PodSpec, Port, Probe, RegistryLogin
+from kimo.core import crypto
+
+IDLE = ("sh", "-c", "while sleep 3600; do :; done")
+
+
+def pod_spec(
+    template: Template, ref: PodRef, workspace: Mount, env: dict[str, str], secret_env: dict[str, str] | None
+) -> PodSpec:
+    definition, probe, login = template.definition, None, None
+    if definition.ports:
+        readiness = definition.readiness or Readiness()
+        port = readiness.port or definition.ports[0].name
+        probe = Probe(port, readiness.path, readiness.period_s, definition.unhealthy_threshold)
+    if template.sealed_registry_auth:
+        login = RegistryLogin(**crypto.unseal(template.sealed_registry_auth, template.organization_id))
+    return PodSpec(
+        ref=ref,
+        image=definition.image or settings.DEFAULT_IMAGE,
+        command=definition.command or (() if definition.image else IDLE),
+        limits=Limits(*get_tier(definition.tier)),
+        env=definition.env | env,
+        secret_env=secret_env,
+        ports=tuple(Port(port.name, port.port, public=port.protocol == "tcp") for port in definition.ports),
+        probe=probe,
+        mounts=(workspace,),
+        egress=definition.egress,
+        registry_login=login,
+    )
+
+
+def runtime_notice() -> str | None:
+    if settings.RUNTIME != "local":
+        return None
+    return (
+        "The local runtime pulls no image: it runs the command with this machine's own programs, "
+        "on ports that it chooses, and on this machine's network."
+    )

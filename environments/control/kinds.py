@@ -1,0 +1,44 @@
+"""The few things that shared code asks of a kind of workload. Each kind registers its answers."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from environments.runtime.pod import Pod
+
+
+@dataclass(frozen=True)
+class Description:
+    """A pod's owner, for a person."""
+
+    name: str
+    state: str
+    organization: str
+    project_name: str
+    page: str
+    keep_alive: dict[str, float | None] = field(default_factory=dict)
+
+
+class Kind(Protocol):
+    def reconcile(self, owner_id: str, actor: str) -> None:
+        """Bring the object and its pods into line. It can run twice, late, or in two places at once."""
+
+    def claim_due(self, *, polling: bool) -> Iterable[str]:
+        """Whose deadline has come. While `polling`, also whoever waits on the watch."""
+
+    def suspects(self, pods: Collection[Pod]) -> Iterable[str]:
+        """Given all pods of this kind, who might be out of line."""
+
+    def finished(self, owner_ids: Collection[str]) -> Iterable[str]:
+        """Of these, who is unknown or will never have a pod again."""
+
+    def describe(self, owner_ids: Collection[str]) -> dict[str, Description]: ...
+
+    def timer_owner(self, expired_key: str) -> str | None:
+        """Whose timer this Redis key was, if one of this kind's and worth a look."""
+
+    def forgive_timers(self) -> None:
+        """Redis was out of reach, so activity may have gone unrecorded."""
+
+
+registry: dict[str, Kind] = {}

@@ -1,0 +1,58 @@
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from celery import shared_task
+
+from environments.control.kinds import registry
+from environments.runtime import current
+from kimo.core import heartbeats
+from kimo.core.database import unit_of_work
+from kimo.core.errors import Unavailable
+from kimo.core.tasks import enqueue
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def postponed_by_outages(work: str) -> Iterator[None]:
+    """Rows keep their deadlines, so whatever an outage cuts short is taken up again."""
+    try:
+        with unit_of_work():
+            yield
+    except Unavailable as outage:
+        log.warning("%s must wait: %s", work, outage)
+
+
+@shared_task
+def reconcile(kind: str, owner_id: str, actor: str = "worker") -> None:
+    with postponed_by_outages(owner_id):
+        registry[kind].reconcile(owner_id, actor)
+
+
+@shared_task
+def tick() -> None:
+    """Each second: queue what is due."""
+    with postponed_by_outages("The tick"):
+        polling = not heartbeats.is_beating(heartbeats.WATCH)
+        for name, kind in registry.items():
+            for owner_id in kind.claim_due(polling=polling):
+                enqueue(reconcile, name, owner_id)
+        heartbeats.beat(heartbeats.TICK)
+
+
+@shared_task
+def sweep() -> None:
+    """The net under everything else. It only finds what is out of line: `reconcile` decides."""
+    with postponed_by_outages("The sweep"):
+        runtime = current.workloads()
+        attachments, pods = runtime.attachments(), runtime.list()
+        names_in_use = {pod.ref.name for pod in pods}
+        for name, kind in registry.items():
+            for owner_id in set(kind.suspects([pod for pod in pods if pod.ref.owner.kind == name])):
+                enqueue(reconcile, name, owner_id, "sweep")
+            unused = [ref for ref in attachments if ref.owner.kind == name and ref.name not in names_in_use]
+            finished = set(kind.finished({ref.owner.id for ref in unused}))
+            for ref in unused:
+                if ref.owner.id in finished:
+                    runtime.release(ref)

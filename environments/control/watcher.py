@@ -1,0 +1,117 @@
+"""Turns pod events and expired timers into calls of `reconcile`. It decides nothing itself."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from contextlib import closing, suppress
+
+from redis import RedisError, ResponseError
+
+from environments.control import tasks
+from environments.control.kinds import registry
+from environments.control.workqueue import WorkQueue
+from environments.runtime import current
+from environments.runtime.pod import Phase, Pod
+from kimo.core import heartbeats, redis
+from kimo.core.database import unit_of_work
+from kimo.core.errors import Unavailable
+
+RETRY_S = 0.5
+SILENT_AFTER_S = 10
+
+log = logging.getLogger(__name__)
+
+
+class Watcher:
+    def __init__(self) -> None:
+        self.stopping = threading.Event()
+        self.reconciles = WorkQueue(lambda kind, id: tasks.reconcile(kind, id, "watcher"), threads=4)
+        self.sweeps = WorkQueue(tasks.sweep, threads=1)
+        self.heard_at = -float("inf")
+        self.redis_was_lost = False
+
+    def run(self) -> None:
+        for follow in (self.follow_pods, self.follow_timers):
+            threading.Thread(target=self._persist, args=[follow], daemon=True).start()
+        while not self.stopping.wait(1):
+            self._beat()
+        self.reconciles.close()
+        self.sweeps.close()
+
+    def follow_pods(self) -> None:
+        with unit_of_work():
+            runtime = current.workloads()
+        try:
+            with closing(runtime.watch()) as notices:
+                for notice in notices:
+                    self.heard_at = time.monotonic()
+                    if self.stopping.is_set():
+                        return
+                    if notice.after_gap:
+                        self._beat()
+                        self.sweeps.add()
+                        continue
+                    for pod in filter(_is_news, notice.pods):
+                        self.reconciles.add(pod.ref.owner.kind, pod.ref.owner.id)
+        finally:
+            self.heard_at = -float("inf")
+
+    def follow_timers(self) -> None:
+        client = redis.client()
+        try:
+            with client.pubsub() as expiries:
+                expiries.subscribe(f"__keyevent@{client.get_connection_kwargs().get('db', 0)}__:expired")
+                _check_notifications()
+                if self.redis_was_lost:
+                    with unit_of_work():
+                        for kind in registry.values():
+                            kind.forgive_timers()
+                    self.redis_was_lost = False
+                self.sweeps.add()
+                while not self.stopping.is_set():
+                    if (message := expiries.get_message(timeout=2)) is None:
+                        expiries.ping()
+                    elif message["type"] == "message":
+                        self._on_expiry(message["data"])
+        except RedisError:
+            self.redis_was_lost = True
+            raise
+
+    def _on_expiry(self, key: str) -> None:
+        for name, kind in registry.items():
+            if owner_id := kind.timer_owner(key):
+                self.reconciles.add(name, owner_id)
+
+    def _beat(self) -> None:
+        if time.monotonic() - self.heard_at < SILENT_AFTER_S:
+            heartbeats.beat(heartbeats.WATCH)
+
+    def _persist(self, follow: Callable[[], None]) -> None:
+        last_complaint = ""
+        while not self.stopping.is_set():
+            try:
+                follow()
+            except (Unavailable, RedisError) as outage:
+                if str(outage) != last_complaint:
+                    log.warning("Trying again until this passes: %s", outage)
+                last_complaint = str(outage)
+            except Exception:
+                log.exception("%s failed", follow.__name__)
+            self.stopping.wait(RETRY_S)
+
+
+def _is_news(pod: Pod) -> bool:
+    """The first events of every start say only that it has begun."""
+    is_routine = pod.phase == Phase.PENDING and not (pod.in_trouble or pod.gone or pod.ip)
+    return pod.ref.owner.kind in registry and not is_routine
+
+
+def _check_notifications() -> None:
+    with suppress(ResponseError):  # Hosted servers often hide their configuration.
+        flags = redis.client().config_get("notify-keyspace-events").get("notify-keyspace-events") or ""
+        if "E" not in flags or not {"x", "A"} & set(flags):
+            log.warning(
+                "Redis does not announce expired keys, so idle environments wait for the sweep. "
+                "Add `notify-keyspace-events Ex` to its configuration."
+            )

@@ -1,0 +1,51 @@
+"""Activity is noted in memory, and written to the timers in batches."""
+
+import asyncio
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+from redis import RedisError
+
+from environments.gateway.targets import Timer
+from environments.workspaces import timers
+
+FLUSH_S = 0.2
+
+
+class Activity:
+    def __init__(self) -> None:
+        self.pending: set[Timer] = set()
+        self._safe_until: dict[Timer, float] = {}
+        self._work = asyncio.Event()
+        self._next_flush: asyncio.Future[None] = asyncio.Future()
+        self._thread = ThreadPoolExecutor(1, "activity")
+
+    def can_wait(self, timer: Timer, now: float) -> bool:
+        """Whether the timer is sure to outlast the next batch."""
+        return self._safe_until.get(timer, 0) > now
+
+    async def write_now(self, timer: Timer) -> None:
+        self.pending.add(timer)
+        self._work.set()
+        await asyncio.shield(self._next_flush)
+
+    async def run(self) -> None:
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(FLUSH_S):
+                    await self._work.wait()
+            self._work.clear()
+            batch, self.pending = self.pending, set()
+            done, self._next_flush = self._next_flush, asyncio.Future()
+            if batch:
+                await self._flush(batch)
+            done.set_result(None)
+
+    async def _flush(self, batch: set[Timer]) -> None:
+        now = time.monotonic()
+        # Without Redis nothing is suspended, and requests must not queue up behind it.
+        with suppress(RedisError):
+            await asyncio.get_running_loop().run_in_executor(self._thread, timers.extend, batch)
+        self._safe_until = {timer: until for timer, until in self._safe_until.items() if until > now}
+        self._safe_until.update({timer: now + min(timer.ttl_s / 2, 10) for timer in batch})

@@ -1,0 +1,52 @@
+"""What the gateway bounds, and how it says no."""
+
+from kimo.core.errors import KimoError, Unavailable
+
+MAX_HEAD_BYTES = 64 * 2**10
+MAX_UNSENT_BYTES = 64 * 2**10
+MAX_HELD_PER_WORKLOAD = 1024
+MAX_HELD = 4096
+
+HEAD_S = 15
+KEEPALIVE_S = 75
+BODY_S = 60
+SILENCE_S = 3600
+HOLD_S = 120
+CONNECT_S = 5
+# How long a pod that Kubernetes calls ready may refuse connections.
+REFUSED_S = 5
+# How long a pod that is being replaced has to finish its answers.
+DRAIN_S = 6
+LINGER_S = 2
+
+
+class HeadTooLarge(KimoError):
+    status = 431
+    code = "too_large"
+
+    def __init__(self) -> None:
+        super().__init__(f"A request's address and headers can be {MAX_HEAD_BYTES // 2**10} KiB at most.")
+
+
+class TooSlow(KimoError):
+    status = 408
+    code = "request_timeout"
+
+
+class BadGateway(KimoError):
+    status = 502
+    code = "bad_gateway"
+
+
+class NoAnswer(KimoError):
+    status = 504
+    code = "gateway_timeout"
+
+
+class Crowded(Unavailable):
+    code = "too_many_waiting"
+
+
+class Failed(Unavailable):
+    code = "environment_failed"
+    retry_after_s = 5

@@ -1,0 +1,27 @@
+"""The runtime that the settings choose."""
+
+from functools import cache
+
+from django.conf import settings
+
+from environments.runtime.storage import Storage
+from environments.runtime.workloads import Workloads
+from kimo.core.models import installation_label
+
+
+@cache
+def workloads() -> Workloads:
+    # Imported here, so that a process loads only the client that it uses.
+    if settings.RUNTIME == "kubernetes":
+        from environments.runtime.kubernetes.manifests import Site
+        from environments.runtime.kubernetes.workloads import KubernetesWorkloads
+
+        return KubernetesWorkloads(Site(installation=installation_label(), **settings.KUBERNETES))
+
+    from environments.runtime.local.workloads import LocalWorkloads
+
+    return LocalWorkloads(settings.NODE_SOCKET)
+
+
+def storage() -> Storage:
+    return Storage(settings.HELPER_IMAGE)

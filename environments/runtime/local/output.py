@@ -1,0 +1,48 @@
+import asyncio
+import os
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+
+from environments.runtime.workloads import MAX_LOG_BYTES
+
+BYTES_PER_S = 8 * 2**20
+
+
+class Output:
+    """The end of what a pod has written."""
+
+    _draining: asyncio.Task[None]
+
+    def __init__(self) -> None:
+        self.kept = bytearray()
+
+    @contextmanager
+    def pipe(self) -> Iterator[int]:
+        """A descriptor to hand to one run of the command."""
+        readable, writable = os.pipe()
+        with suppress(OSError):
+            os.fchmod(writable, 0o666)  # Programs open /dev/stdout anew, and may do so as another user.
+        self._draining = asyncio.create_task(self._drain(readable))
+        try:
+            yield writable
+        finally:
+            os.close(writable)
+
+    async def settle(self) -> None:
+        """Take in the last words of a run that has ended."""
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._draining, 1)
+
+    def tail(self, lines: int) -> str:
+        return b"".join(self.kept.splitlines(keepends=True)[-lines:]).decode(errors="replace")
+
+    async def _drain(self, descriptor: int) -> None:
+        stream = asyncio.StreamReader()
+        transport, _ = await asyncio.get_running_loop().connect_read_pipe(
+            lambda: asyncio.StreamReaderProtocol(stream), os.fdopen(descriptor, "rb", 0)
+        )
+        with closing(transport):
+            while chunk := await stream.read(2**16):
+                self.kept += chunk
+                del self.kept[:-MAX_LOG_BYTES]
+                await asyncio.sleep(len(chunk) / BYTES_PER_S)  # One noisy pod must not take the node's time.

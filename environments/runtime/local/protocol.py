@@ -1,0 +1,33 @@
+"""What is said on the node's socket: one line of JSON to ask, and one (for a watch, many) to answer."""
+
+from msgspec import Struct
+
+from environments.runtime.spec import PodSpec
+
+MAX_LINE_BYTES = 8 * 2**20
+KEEPALIVE_S = 2
+
+
+class Create(Struct, tag=True):
+    spec: PodSpec
+
+
+class List(Struct, tag=True):
+    owner_id: str | None
+
+
+class Delete(Struct, tag=True):
+    uid: str
+    force: bool
+
+
+class Logs(Struct, tag=True):
+    uid: str
+    lines: int
+
+
+class Watch(Struct, tag=True):
+    pass
+
+
+Request = Create | List | Delete | Logs | Watch

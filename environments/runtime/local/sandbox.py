@@ -1,0 +1,92 @@
+"""How a command is confined on this machine."""
+
+import logging
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+NOBODY = 65534
+SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/opt", "/nix/store")
+# Not all of /etc: it may hold this user's secrets.
+SYSTEM_SETTINGS = (
+    *("alternatives", "ca-certificates", "fonts", "gai.conf", "group", "hosts", "ld.so.cache", "localtime"),
+    *("mime.types", "nsswitch.conf", "os-release", "passwd", "pki/ca-trust", "pki/tls/certs", "protocols"),
+    *("resolv.conf", "services", "ssl/certs", "ssl/openssl.cnf", "terminfo"),
+)
+PATH = os.pathsep.join([str(Path(sys.executable).parent), "/usr/local/bin", "/usr/bin", "/bin"])
+LEAVE_ROOT = (
+    *("setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"),
+    *("--inh-caps=-all", "--bounding-set=-all", "--no-new-privs"),
+)
+
+log = logging.getLogger(__name__)
+
+
+class Bind(NamedTuple):
+    variable: str
+    source: Path
+    folder: str
+    read_only: bool
+
+
+@dataclass(frozen=True)
+class Sandbox:
+    bwrap: str | None
+    hidden: Path
+    """Kimo's data, which must stay out of sight even if it lies under a system folder."""
+
+    @classmethod
+    def detect(cls, bwrap: str | None, hidden: Path) -> "Sandbox":
+        sandbox, problem = cls(bwrap or shutil.which("bwrap"), hidden), "it is not installed"
+        if sandbox.bwrap:
+            trial = subprocess.run(sandbox.shell([], 1), input=b"true", capture_output=True, env={"PATH": PATH})
+            if trial.returncode == 0:
+                return sandbox
+            problem = trial.stderr.decode(errors="replace").strip()
+        log.warning("Bubblewrap cannot be used (%s). Workloads run as plain processes, NOT ISOLATED.", problem)
+        return replace(sandbox, bwrap=None)
+
+    def hand_over(self, path: Path) -> None:
+        if self.bwrap and os.geteuid() == 0:
+            os.chown(path, NOBODY, NOBODY)
+
+    def shell(self, binds: list[Bind], disk_mib: int) -> list[str]:
+        """A confined shell that reads `script` from its input."""
+        if not self.bwrap:
+            return ["/bin/sh", "-s"]
+        arguments = [self.bwrap, "--die-with-parent", "--unshare-pid", "--unshare-ipc", "--unshare-uts"]
+        arguments += ["--proc", "/proc", "--dev", "/dev", "--cap-drop", "ALL"]
+        for scratch in ("/tmp", "/dev/shm"):
+            arguments += ["--perms", "1777", "--size", str(disk_mib * 2**20), "--tmpfs", scratch]
+        arguments += self._system()
+        for bind in binds:
+            arguments += ["--ro-bind" if bind.read_only else "--bind", str(bind.source), bind.folder]
+        arguments += ["--remount-ro", "/", "--chdir", "/"]
+        if os.geteuid() == 0:
+            # Root can mount what only root can reach. These last until it has become nobody.
+            arguments += [word for cap in ("SETUID", "SETGID", "SETPCAP") for word in ("--cap-add", f"CAP_{cap}")]
+            arguments += LEAVE_ROOT
+        return [*arguments, "/bin/sh", "-s"]
+
+    def script(self, command: tuple[str, ...], env: dict[str, str], binds: list[Bind]) -> bytes:
+        """Variables go this way, so that none shows in `ps`, or reaches a program that is still root."""
+        places = {bind.variable: bind.folder if self.bwrap else str(bind.source) for bind in binds}
+        home = places[binds[0].variable] if binds else "/tmp"
+        variables = {"HOME": home, "LANG": "C.UTF-8", **env, **places}
+        steps = [["cd", home], ["export", *map("=".join, variables.items())], ["exec", *command]]
+        return f"{' && '.join(map(shlex.join, steps))} </dev/null\n".encode()
+
+    def _system(self) -> Iterator[str]:
+        shown = sorted({*SYSTEM, sys.prefix, sys.base_prefix} - {"/"})
+        for path in (*shown, *(f"/etc/{name}" for name in SYSTEM_SETTINGS)):
+            for parent in reversed(Path(path).parents[:-1]):
+                yield from ("--dir", str(parent))  # Bubblewrap would make it private to root.
+            yield from ("--ro-bind-try", path, path)
+        if any(self.hidden.resolve().is_relative_to(path) for path in shown):
+            yield from ("--tmpfs", str(self.hidden.resolve()))

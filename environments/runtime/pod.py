@@ -1,0 +1,90 @@
+"""What a runtime says of a pod. The words are Kubernetes's on both runtimes."""
+
+from datetime import datetime
+from enum import StrEnum
+
+from msgspec import Struct
+
+from environments.runtime.spec import PodRef
+
+IMAGE_ERRORS = {"ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull"}
+CRASHES = {"Error", "OOMKilled", "Completed", "StartError", "ContainerCannotRun"}
+ROUTINE = {"", "ContainerCreating", "PodInitializing"}
+
+
+class Phase(StrEnum):
+    PENDING = "Pending"
+    RUNNING = "Running"
+    SUCCEEDED = "Succeeded"
+    FAILED = "Failed"
+
+
+class Pod(Struct, frozen=True, kw_only=True):
+    ref: PodRef
+    uid: str
+    created_at: datetime
+    phase: Phase = Phase.PENDING
+    node: str = ""
+    ip: str = ""
+    ports: dict[str, int] = {}
+    shares_ip: bool = False
+    """Whether pods are told apart by their ports alone."""
+    ready: bool = False
+    restarts: int = 0
+    reason: str = ""
+    message: str = ""
+    exit_code: int | None = None
+    """Of the last run that ended, as is `out_of_memory`."""
+    out_of_memory: bool = False
+    terminating_since: datetime | None = None
+
+    @property
+    def ended(self) -> bool:
+        return self.phase in (Phase.SUCCEEDED, Phase.FAILED)
+
+    @property
+    def gone(self) -> bool:
+        return self.ended or self.terminating_since is not None
+
+    @property
+    def serving(self) -> bool:
+        return self.ready and bool(self.ip) and not self.gone
+
+    @property
+    def in_trouble(self) -> bool:
+        return not self.ready and (self.reason not in ROUTINE or self.restarts > 0)
+
+    @property
+    def lacks_image(self) -> bool:
+        return self.reason in IMAGE_ERRORS
+
+    @property
+    def crash_looping(self) -> bool:
+        # Between two back-offs a kubelet names the exit, not the loop.
+        return self.reason == "CrashLoopBackOff" or (self.reason in CRASHES and self.restarts > 0)
+
+    def holds(self, ip: str, ports: dict[str, int]) -> bool:
+        """Whether traffic sent to this address could end up here."""
+        return self.ip == ip and not (self.shares_ip and set(ports.values()).isdisjoint(self.ports.values()))
+
+    def explain(self) -> str:
+        """One sentence on how the pod is doing, for a person."""
+        cause = ": ".join(filter(None, [self.reason, self.message]))
+        if self.terminating_since:
+            return "The pod is terminating"
+        if self.ready:
+            return "The pod is ready"
+        if self.lacks_image:
+            return f"The image cannot be pulled ({cause})"
+        if self.reason == "Unschedulable":
+            return f"No node can take the pod ({cause})"
+        if self.out_of_memory:
+            return "The command ran out of memory (OOMKilled)"
+        if self.exit_code is not None and self.reason in {"", "CrashLoopBackOff", *CRASHES}:
+            loop = " and keeps doing so (CrashLoopBackOff)" if self.crash_looping else ""
+            return f"The command exited with code {self.exit_code}{loop}"
+        if self.in_trouble or self.ended:
+            return f"The pod {'has ended' if self.ended else 'is not running'} ({cause or self.phase})"
+        if self.phase == Phase.RUNNING:
+            return "The command runs, but does not pass its readiness check yet"
+        return "The pod is being set up"

@@ -1,0 +1,95 @@
+"""Workspaces on the shared volume, which Kimo's own processes never mount.
+
+Each job is the spec of a helper pod, so it is the same on every runtime, nobody waits for it, and a link
+in a workspace leads no further than that pod's mounts. Each may be cut off, or run twice.
+
+Layout 1: `v1/<owner id>/<revision>/`. A revision appears whole, by a rename.
+"""
+
+import io
+import tarfile
+import time
+from dataclasses import dataclass
+
+from environments.runtime.spec import Limits, Mount, Owner, PodRef, PodSpec
+
+LAYOUT = "v1"
+FIRST_REVISION = 1
+HELPER_LIMITS = Limits(cpu=0.5, memory_mib=256, disk_mib=64)
+
+# A workload may have taken the permissions off its own folders.
+PRELUDE = """set -eu
+discard() { [ ! -e "$1" ] || { chmod -R u+rwX "$1" || true; rm -rf "$1"; }; }
+"""
+SEED = """mkdir -p "$1" && cd "$1"
+[ ! -d "$2" ] || exit 0
+discard "$2.part" && mkdir "$2.part"
+tar -xzf "$FILES/seed.tar.gz" -C "$2.part"
+mv "$2.part" "$2"
+"""
+COPY = """[ ! -d "$1" ] || exit 0
+discard "$1.part" && mkdir "$1.part"
+cp -RPp "$SOURCE/." "$1.part"
+mv "$1.part" "$1"
+"""
+PRUNE = """for entry in [0-9]*; do
+    if [ -e "$entry" ] && [ "$entry" != "$1" ] && [ "${entry%.part}" -le "$2" ]; then discard "$entry"; fi
+done
+"""
+REMOVE = 'discard "$1"'
+
+
+def workspace(owner_id: str, revision: int) -> Mount:
+    return Mount("WORKSPACE", f"{LAYOUT}/{owner_id}/{revision}")
+
+
+@dataclass(frozen=True)
+class Storage:
+    helper_image: str
+
+    def seed(self, owner: Owner, files: dict[str, str]) -> PodSpec:
+        """Make the first revision."""
+        arguments = [f"{LAYOUT}/{owner.id}", FIRST_REVISION]
+        archive = {"seed.tar.gz": _archive(files)}
+        return self._job(PodRef(owner, "seed"), SEED, arguments, Mount("STORE", ""), files=archive)
+
+    def copy(self, owner: Owner, revision: int, source: Mount) -> PodSpec:
+        """Make a revision from another workspace."""
+        origin = Mount("SOURCE", source.path, read_only=True)
+        return self._job(PodRef(owner, "copy", revision), COPY, [revision], _revisions(owner), origin)
+
+    def prune(self, owner: Owner, *, keep: int, up_to: int) -> PodSpec:
+        return self._job(PodRef(owner, "prune", up_to), PRUNE, [keep, up_to], _revisions(owner))
+
+    def remove(self, owner: Owner) -> PodSpec:
+        return self._job(PodRef(owner, "remove"), REMOVE, [f"{LAYOUT}/{owner.id}"], Mount("STORE", ""))
+
+    def _job(
+        self, ref: PodRef, script: str, arguments: list, *mounts: Mount, files: dict[str, bytes] | None = None
+    ) -> PodSpec:
+        return PodSpec(
+            ref=ref,
+            image=self.helper_image,
+            command=("sh", "-c", PRELUDE + script, ref.role, *map(str, arguments)),
+            limits=HELPER_LIMITS,
+            mounts=mounts,
+            files=files or {},
+            restart=False,
+            grace_s=1,
+        )
+
+
+def _revisions(owner: Owner) -> Mount:
+    return Mount("REVISIONS", f"{LAYOUT}/{owner.id}")
+
+
+def _archive(files: dict[str, str]) -> bytes:
+    packed = io.BytesIO()
+    with tarfile.open(fileobj=packed, mode="w:gz", format=tarfile.GNU_FORMAT) as archive:
+        for path, text in files.items():
+            content = text.encode()
+            entry = tarfile.TarInfo(path)
+            entry.size, entry.mtime = len(content), int(time.time())
+            entry.mode = 0o755 if text.startswith("#!") else 0o644
+            archive.addfile(entry, io.BytesIO(content))
+    return packed.getvalue()

@@ -1,0 +1,55 @@
+"""The interface that both runtimes implement, and one contract suite tests."""
+
+from collections.abc import Generator, Sequence
+from typing import Protocol
+
+from msgspec import Struct
+
+from environments.runtime.pod import Pod
+from environments.runtime.spec import PodRef, PodSpec
+from kimo.core.errors import Invalid, Unavailable
+
+MAX_LOG_BYTES = 2**20
+
+
+class RuntimeUnavailable(Unavailable):
+    """The runtime did not answer, or not now. This proves nothing about any pod."""
+
+    code = "runtime_unavailable"
+
+
+class Rejected(Invalid):
+    """The pod cannot be made as specified, and asking again will not help."""
+
+
+class Notice(Struct, frozen=True):
+    """Pods that changed. With none, it says only that the watch still works."""
+
+    pods: list[Pod] = []
+    after_gap: bool = False
+    """Changes may have been missed before this notice."""
+
+
+class Workloads(Protocol):
+    """Any call may raise RuntimeUnavailable, and any may be repeated."""
+
+    def create(self, spec: PodSpec) -> None:
+        """Make the pod, after what it needs. A pod that already has the name is left as it is."""
+
+    def list(self, owner_id: str | None = None) -> Sequence[Pod]:
+        """This installation's pods, or one owner's, as they are now, in one call."""
+
+    def delete(self, pod: Pod, *, force: bool = False) -> None:
+        """End this very pod, never a later one of its name. `force` does not wait for its node."""
+
+    def logs(self, pod: Pod, lines: int) -> str:
+        """The end of its output, or nothing if it has not run."""
+
+    def watch(self) -> Generator[Notice, None, None]:
+        """Yield at least every ten seconds. A pod that has vanished is reported as terminating."""
+
+    def attachments(self) -> Sequence[PodRef]:
+        """For whom the runtime keeps things that outlive a pod, such as a policy and secrets."""
+
+    def release(self, ref: PodRef) -> None:
+        """Remove those things. Only for a name that will not have a pod again soon."""

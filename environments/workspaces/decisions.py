@@ -1,0 +1,54 @@
+"""State, pod and time in; the next step out."""
+
+from datetime import datetime, timedelta
+from enum import Enum, auto
+
+from environments.runtime.pod import Pod
+from environments.workspaces.models import Environment
+
+REPLACE_CRASHING_AFTER = timedelta(seconds=60)
+# A node that rejects every pod at once must not be sent new ones as fast.
+REPLACE_ENDED_AFTER = timedelta(seconds=5)
+# A healthy start may outlast a very short TTL.
+PATIENCE = timedelta(seconds=10)
+
+
+class Step(Enum):
+    NOTHING = auto()
+    WAIT = auto()
+    ACTIVATE = auto()
+    FAIL = auto()
+    REPLACE = auto()
+    ROUTE = auto()
+    RECOVER = auto()
+    SUSPEND_IDLE = auto()
+    SUSPEND_DISABLED = auto()
+
+
+def next_step(environment: Environment, pod: Pod | None, *, wanted: bool, now: datetime) -> Step:
+    """`pod` is the one of the current generation, if it exists. `wanted` means that a timer is alive."""
+    if not environment.running:
+        return Step.NOTHING
+    if not environment.project.enabled:
+        return Step.SUSPEND_DISABLED
+    if environment.state == Environment.State.STARTING:
+        return _while_starting(environment, pod, wanted, now)
+    if not wanted:
+        return Step.SUSPEND_IDLE
+    return Step.RECOVER if pod is None or pod.gone or pod.crash_looping else Step.ROUTE
+
+
+def _while_starting(environment: Environment, pod: Pod | None, wanted: bool, now: datetime) -> Step:
+    if environment.recovering and not wanted:
+        return Step.SUSPEND_IDLE
+    if pod and pod.serving:
+        return Step.ACTIVATE
+    if pod and pod.lacks_image:
+        return Step.FAIL
+    if not wanted and (now - environment.changed_at > PATIENCE or (pod and pod.in_trouble)):
+        return Step.SUSPEND_IDLE
+    if pod and not pod.terminating_since:
+        age = now - pod.created_at
+        if (pod.crash_looping and age > REPLACE_CRASHING_AFTER) or (pod.ended and age > REPLACE_ENDED_AFTER):
+            return Step.REPLACE
+    return Step.WAIT

@@ -1,0 +1,122 @@
+"""Work on an environment's workspace: seed, copy, prune and remove, one helper pod at a time."""
+
+import logging
+from collections.abc import Sequence
+from datetime import timedelta
+
+from django.db import transaction
+from django.db.models import Q
+from django.utils import timezone
+
+from environments.control import pods as pod_steps
+from environments.runtime import current
+from environments.runtime.pod import Phase, Pod
+from environments.runtime.spec import MAIN, PodRef, PodSpec
+from environments.runtime.storage import FIRST_REVISION, workspace
+from environments.workspaces.models import Environment, Publication, soon
+from projects.models import project_is_enabled
+
+COPY_DEADLINE = timedelta(minutes=30)
+# A helper that failed to clean up stays this long for the operator to see, and is then tried again.
+RETRY_CLEANING_AFTER = timedelta(seconds=60)
+State = Environment.State
+
+log = logging.getLogger(__name__)
+
+
+def next_job(environment: Environment, pods: Sequence[Pod]) -> PodSpec | None:
+    storage, owner = current.storage(), environment.owner
+    if environment.state == State.DELETED:
+        is_unused = all(pod.ref.role == "remove" for pod in pods)
+        return storage.remove(owner) if environment.revision and is_unused else None
+    if not environment.revision:
+        is_needed = environment.running or environment.receiving
+        return storage.seed(owner, environment.started_template.definition.files) if is_needed else None
+    if environment.receiving and (publication := environment.publication):
+        source = workspace(publication.source_id, publication.source_revision)
+        return storage.copy(owner, publication.revision, source)
+    in_use = PodRef(owner, MAIN, environment.generation) if environment.running else None
+    if has_leftovers(environment) and all(pod.ref == in_use or pod.ref.role == "prune" for pod in pods):
+        return storage.prune(owner, keep=environment.revision, up_to=environment.last_revision)
+    return None
+
+
+def has_leftovers(environment: Environment) -> bool:
+    if environment.state == State.DELETED:
+        return environment.revision > 0
+    return environment.revision > 0 and environment.pruned_revision < environment.last_revision
+
+
+def record_outcome(environment: Environment, pods: Sequence[Pod], actor: str) -> None:
+    """If the current job has ended, write down what that means."""
+    if environment.state == State.DELETED:
+        _fail_publication(environment, "The environment was deleted", actor)
+        if not environment.revision and any(pod.ref.role != "remove" for pod in pods):
+            environment.amend(revision=FIRST_REVISION)  # A pod made late has brought the folder back.
+    elif environment.publication and timezone.now() - environment.publication.created_at > COPY_DEADLINE:
+        _fail_publication(environment, "The copy did not finish in time", actor)
+    job = next_job(environment, pods)
+    helper = next((pod for pod in pods if job and pod.ref == job.ref and not pod.terminating_since), None)
+    if helper is None:
+        return
+    if helper.phase == Phase.SUCCEEDED:
+        _record_success(environment, helper.ref, actor)
+    elif helper.ended or helper.lacks_image:
+        record_failure(environment, helper.ref, helper.explain(), pod_steps.last_words(helper), actor)
+        if helper.ref.role in ("prune", "remove") and timezone.now() - helper.created_at > RETRY_CLEANING_AFTER:
+            pod_steps.remove(helper)
+    elif helper.in_trouble and environment.state == State.STARTING and helper.explain() != environment.reason:
+        environment.amend(reason=helper.explain())
+
+
+def record_failure(environment: Environment, job: PodRef, cause: str, logs: str, actor: str) -> None:
+    if job.role in ("prune", "remove"):
+        log.warning("Cannot %s the files of %s: %s %s", job.role, environment.pk, cause, logs)
+        return
+    _fail_publication(environment, f"The copy failed. {cause}. {logs}".strip(), actor)
+    if job.role == "seed" and environment.state == State.STARTING:
+        environment.move(Environment.fail, reason=f"Its workspace cannot be made. {cause}", actor=actor, last_logs=logs)
+
+
+def _record_success(environment: Environment, job: PodRef, actor: str) -> None:
+    match job.role:
+        case "seed":
+            environment.amend(Q(revision=0), revision=FIRST_REVISION)
+        case "copy":
+            _finish_publication(environment, actor)
+        case "prune":
+            environment.amend(Q(pruned_revision__lt=job.generation), pruned_revision=job.generation)
+        case "remove":
+            current.workloads().release(PodRef(environment.owner))
+            environment.amend(revision=0)
+
+
+def _finish_publication(environment: Environment, actor: str) -> None:
+    publication = environment.publication
+    assert publication
+    source = Environment.objects.get(pk=publication.source_id)
+    # Files are only ever removed after one of these facts has been committed.
+    if source.state == State.DELETED or source.revision != publication.source_revision:
+        _fail_publication(environment, f"{source} was deleted or replaced during the copy", actor)
+        return
+    reason = f"Published from {source}"
+    with transaction.atomic():
+        # This write also holds the row, so the state cannot change under the next two.
+        if not environment.amend(Q(publication=publication), due_at=soon()):
+            return
+        if not publication.move(Publication.finish, reason=reason, actor=actor):
+            return
+        environment.amend(revision=publication.revision)
+        if environment.state == State.STARTING:
+            environment.amend(**environment.next_generation())
+        elif environment.state == State.ACTIVE and not environment.move(
+            Environment.restart, project_is_enabled(), reason=reason, actor=actor
+        ):
+            environment.move(Environment.suspend, reason="Its project was disabled", actor=actor)
+
+
+def _fail_publication(environment: Environment, reason: str, actor: str) -> None:
+    if environment.receiving and (publication := environment.publication):
+        with transaction.atomic():
+            environment.amend(due_at=soon())  # Wakes whoever waits for the environment.
+            publication.move(Publication.fail, reason=reason, actor=actor)

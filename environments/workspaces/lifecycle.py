@@ -1,0 +1,209 @@
+"""What can be done to an environment. Each function commits a fact, and `reconcile` makes the pods follow."""
+
+import unicodedata
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from django.db import transaction
+from django.db.models import Q
+from django.utils.text import slugify
+from redis import RedisError
+
+from environments.catalog import lifecycle as catalog
+from environments.control import pods as pod_steps
+from environments.control import tasks
+from environments.runtime import current
+from environments.runtime.spec import MAIN
+from environments.workspaces import addresses, reconciler, timers
+from environments.workspaces.models import KIND, LIVE, Environment, Publication, environments, soon
+from kimo.core import crypto
+from kimo.core.database import refusing_duplicates
+from kimo.core.errors import Invalid, InvalidTransition, KimoError, Unavailable
+from kimo.core.ids import new_id, random_label
+from kimo.core.machine import Columns
+from kimo.core.tasks import enqueue
+from projects.models import Project, project_is_enabled
+
+State = Environment.State
+DUPLICATES = {
+    "environment_name": Invalid.field("name", "The project has an environment of this name."),
+    "environment_host": Invalid.field("host", "Another environment has this host."),
+}
+
+
+class NotReady(Unavailable):
+    code = "not_ready"
+    retry_after_s = 1
+
+
+class Failed(KimoError):
+    status = 409
+    code = "environment_failed"
+
+
+def create(project: Project, template: str, *, actor: str, name: str = "", **settings: Any) -> Environment:
+    project.admit()
+    version = catalog.resolve(project.organization_id, template)
+    environment = Environment(
+        id=new_id(Environment.id_prefix),
+        organization_id=project.organization_id,
+        project=project,
+        name=name or f"{version.name}-{random_label(4)}",
+        template=version,
+        started_template=version,
+    )
+    stem = slugify(unicodedata.normalize("NFKD", name or version.name).replace("_", "-"))[:24].strip("-")
+    settings.setdefault("host", f"{stem or 'env'}-{random_label(10)}")
+    for column, value in _columns(environment, settings).items():
+        setattr(environment, column, value)
+    timers.start(environment)
+    with refusing_duplicates(DUPLICATES):
+        environment.begin(reason="Created", actor=actor)
+        _hurry(environment)
+    return environment
+
+
+def update(environment: Environment, **settings: Any) -> None:
+    """What shapes the pod counts from the next start. The name, host, `public` and TTLs count at once."""
+    if "template" in settings:
+        settings["template"] = catalog.resolve(environment.organization_id, settings["template"])
+
+    def attempt() -> bool:
+        _refuse_deleted(environment)
+        return not settings or environment.amend(**_columns(environment, settings))
+
+    with refusing_duplicates(DUPLICATES):
+        environment.insist(attempt)
+    timers.shorten(environment)
+
+
+def wake(environment: Environment, *, actor: str) -> None:
+    _start(environment, Environment.wake, "Woken on request", actor)
+
+
+def restart(environment: Environment, *, actor: str) -> None:
+    _start(environment, Environment.restart, "Restarted on request", actor)
+
+
+def retry(environment: Environment, *, actor: str) -> None:
+    _start(environment, Environment.retry, "Retried on request", actor)
+
+
+def suspend(environment: Environment, *, actor: str) -> None:
+    environment.insist(lambda: environment.move(Environment.suspend, reason="Suspended on request", actor=actor))
+    _hurry(environment)
+
+
+def delete(environment: Environment, *, actor: str) -> None:
+    environment.insist(lambda: environment.move(Environment.remove, reason="Deleted on request", actor=actor))
+    _hurry(environment)
+
+
+def suspend_project(project: Project, *, actor: str) -> None:
+    for environment in project.environments.filter(state__in=Environment.running_states):
+        reconciler.suspend_for_disable(environment, actor)
+        _hurry(environment)  # If that move lost a race, this decides again.
+
+
+def publish(source: Environment, to: str, *, actor: str) -> Environment:
+    """Begin to copy the workspace to a sibling, and return the sibling."""
+    _refuse_deleted(source)
+    source.project.admit()
+    target = environments().filter(LIVE, Q(name__iexact=to) | Q(pk=to), project=source.project_id).first()
+    if target is None or target == source:
+        raise Invalid.field("to", f"The project has no other environment named {to!r}.")
+    if not source.revision:
+        raise InvalidTransition(f"{source} has no workspace until it has started once.")
+
+    @transaction.atomic
+    def attempt() -> bool:
+        _refuse_deleted(target)
+        if target.receiving:
+            raise InvalidTransition(f"A copy to {target} is under way. Wait for it to end.")
+        if not target.amend(Q(last_revision=target.last_revision), last_revision=target.last_revision + 1):
+            return False
+        copy = Publication(source=source, source_revision=source.revision, target=target)
+        copy.revision = target.last_revision
+        return target.amend(publication=copy.begin(reason=f"Copying from {source}", actor=actor), due_at=soon())
+
+    target.insist(attempt)
+    _hurry(target)
+    return target
+
+
+def keep_alive(environment: Environment, activity: str, *, actor: str) -> None:
+    """Activity that did not pass through the gateway. Like any other, it wakes."""
+    _refuse_deleted(environment)
+    environment.project.admit()
+    try:
+        timers.extend([(environment.pk, activity, environment.ttl_s(activity))])
+    except RedisError:
+        raise Unavailable("Redis cannot be reached. Nothing is suspended until it can.") from None
+    _wake_if_suspended(environment, actor)
+
+
+def ensure(environment: Environment, activity: str, *, actor: str, doubt: bool = False) -> None:
+    """Return only if the environment can be routed to now, and otherwise get it going.
+
+    With `doubt`, a call to the cached address has failed, so the pod is read in any case.
+    """
+    _refuse_deleted(environment)
+    environment.project.admit()
+    if environment.running:
+        with suppress(RedisError):
+            timers.extend([(environment.pk, activity, environment.ttl_s(activity))])
+        if doubt or not environment.pod_ip:
+            reconciler.reconcile(environment.pk, actor)
+            environment.refresh_from_db()
+    _wake_if_suspended(environment, actor)
+    if environment.state == State.FAILED:
+        raise Failed(f"{environment.reason}. Mend that, then retry it.")
+    if not environment.pod_ip:
+        raise NotReady(f"The environment is not ready yet. {environment.reason}.")
+
+
+def logs(environment: Environment, lines: int) -> str:
+    """From the pod, or what was kept of the last one that crashed."""
+    runtime = current.workloads()
+    pod = next((pod for pod in runtime.list(environment.pk) if pod.ref.role == MAIN), None)
+    text = runtime.logs(pod, lines) if pod else ""
+    return pod_steps.redact(text, (environment.secret_env or {}).values()) or environment.last_logs
+
+
+def _wake_if_suspended(environment: Environment, actor: str) -> None:
+    def attempt() -> bool:
+        return environment.state != State.SUSPENDED or _try_start(environment, Environment.wake, "Accessed", actor)
+
+    environment.insist(attempt)
+
+
+def _start(environment: Environment, arrow: Callable[..., Columns], reason: str, actor: str) -> None:
+    environment.insist(lambda: _try_start(environment, arrow, reason, actor))
+
+
+def _try_start(environment: Environment, arrow: Callable[..., Columns], reason: str, actor: str) -> bool:
+    environment.project.admit()
+    with transaction.atomic():
+        if won := environment.move(arrow, project_is_enabled(), reason=reason, actor=actor):
+            timers.start(environment)  # Before the commit, so that nobody sees it starting and unwanted.
+            _hurry(environment)
+    return won
+
+
+def _hurry(environment: Environment) -> None:
+    enqueue(tasks.reconcile, KIND, environment.pk)
+
+
+def _refuse_deleted(environment: Environment) -> None:
+    if environment.state == State.DELETED:
+        raise InvalidTransition("This environment has been deleted.")
+
+
+def _columns(environment: Environment, settings: dict[str, Any]) -> Columns:
+    columns = dict(settings)
+    if "host" in columns:
+        addresses.check_host(columns["host"])
+    if "secret_env" in columns:
+        columns["sealed_secret_env"] = crypto.seal(columns.pop("secret_env"), environment.pk)
+    return columns

@@ -1,0 +1,202 @@
+from datetime import datetime, timedelta
+
+from django.db import models
+from django.db.models import Q
+from django.utils import timezone
+from django_fsm import FSMField, transition
+
+from environments.catalog.models import Template
+from environments.runtime.pod import Pod
+from environments.runtime.spec import Owner
+from kimo.core import crypto
+from kimo.core.machine import Columns, StateMachine
+from projects.models import Organization, Project
+
+KIND = "environment"
+DEFAULT_TTL_S = 900.0
+LEASE = timedelta(seconds=3)
+LIVE = ~Q(state="deleted")
+
+
+def soon() -> datetime:
+    """When the tick takes over work that its task or its process did not finish."""
+    return timezone.now() + LEASE
+
+
+class Environment(StateMachine):
+    class State(models.TextChoices):
+        STARTING = "starting"
+        ACTIVE = "active"
+        SUSPENDED = "suspended"
+        FAILED = "failed"
+        DELETED = "deleted"
+
+    id_prefix = "env"
+    passing_states = (State.STARTING,)
+    running_states = (State.STARTING, State.ACTIVE)
+
+    organization = models.ForeignKey(Organization, models.PROTECT, related_name="+", db_index=False)
+    project = models.ForeignKey(Project, models.PROTECT, related_name="environments", db_index=False)
+    name = models.CharField(max_length=100)
+    host = models.CharField(max_length=63)
+    public = models.BooleanField(default=False)
+    template = models.ForeignKey(Template, models.PROTECT, related_name="+")
+    env = models.JSONField(default=dict)
+    sealed_secret_env = models.TextField(blank=True)
+    agent_ttl_s = models.FloatField(default=DEFAULT_TTL_S)
+    app_ttl_s = models.FloatField(default=DEFAULT_TTL_S)
+
+    state = FSMField(choices=State, default=State.STARTING, editable=False)
+    generation = models.PositiveIntegerField(default=1)
+    started_template = models.ForeignKey(Template, models.PROTECT, related_name="+")
+    """What this generation runs. `template` is for the next."""
+    recovering = models.BooleanField(default=False)
+    """Nobody asked for this start, so it earns no time on the timers."""
+    last_logs = models.TextField(blank=True)
+    due_at = models.DateTimeField(null=True, default=soon)
+    """When to look at it again. Empty while everything is as it should be."""
+
+    # Only a routing cache: the runtime alone knows about pods.
+    pod_ip = models.CharField(max_length=45, blank=True)
+    pod_ports = models.JSONField(default=dict)
+
+    revision = models.PositiveIntegerField(default=0)
+    """Of the workspace that is in use. 0 before it is made, and after it is removed."""
+    last_revision = models.PositiveIntegerField(default=1)
+    pruned_revision = models.PositiveIntegerField(default=1)
+    """Up to here, no revision but the one in use is left on the volume."""
+    publication = models.ForeignKey("Publication", models.PROTECT, null=True, related_name="+")
+    """The latest one into this environment."""
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(fields=["host"], condition=LIVE, name="environment_host"),
+            models.UniqueConstraint(
+                "project", models.functions.Upper("name"), condition=LIVE, name="environment_name"
+            ),
+        ]
+        # Partial or led by the state, so that deleted rows cost nothing however many there are.
+        indexes = [
+            models.Index(fields=["-created_at", "-id"], condition=LIVE, name="environment_list"),
+            models.Index(fields=["organization", "-created_at", "-id"], condition=LIVE, name="environment_by_org"),
+            models.Index(fields=["project", "-created_at", "-id"], condition=LIVE, name="environment_by_project"),
+            models.Index(fields=["state", "-created_at", "-id"], name="environment_by_state"),
+            models.Index(fields=["due_at"], condition=Q(due_at__isnull=False), name="environment_due"),
+            models.Index(fields=["pod_ip"], condition=Q(state="active"), name="environment_address"),
+        ]
+
+    def __str__(self) -> str:
+        return self.name
+
+    @transition(state, source=State.SUSPENDED, target=State.STARTING)
+    def wake(self) -> Columns:
+        return self.next_generation()
+
+    @transition(state, source=State.STARTING, target=State.ACTIVE)
+    def activate(self, pod: Pod) -> Columns:
+        return {"pod_ip": pod.ip, "pod_ports": pod.ports, "last_logs": ""}
+
+    @transition(state, source=State.STARTING, target=State.FAILED)
+    def fail(self, last_logs: str = "") -> Columns:
+        return {**self._unrouted(), "last_logs": last_logs}
+
+    @transition(state, source=[State.STARTING, State.ACTIVE], target=State.SUSPENDED)
+    def suspend(self) -> Columns:
+        return self._unrouted()
+
+    @transition(state, source=State.ACTIVE, target=State.STARTING)
+    def restart(self) -> Columns:
+        return self.next_generation()
+
+    @transition(state, source=State.ACTIVE, target=State.STARTING)
+    def recover(self, last_logs: str) -> Columns:
+        return {**self.next_generation(), "recovering": True, "last_logs": last_logs}
+
+    @transition(state, source=State.FAILED, target=State.STARTING)
+    def retry(self) -> Columns:
+        return self.next_generation()
+
+    @transition(state, source=[State.STARTING, State.ACTIVE, State.SUSPENDED, State.FAILED], target=State.DELETED)
+    def remove(self) -> Columns:
+        # A seed may be under way, so there may be something to remove.
+        return {**self._unrouted(), "sealed_secret_env": "", "revision": max(self.revision, 1)}
+
+    def next_generation(self) -> Columns:
+        return {
+            **self._unrouted(),
+            "generation": self.generation + 1,
+            "started_template_id": self.template_id,
+            "recovering": False,
+            "last_logs": "",
+        }
+
+    def _unrouted(self) -> Columns:
+        return {"pod_ip": "", "pod_ports": {}, "due_at": soon()}
+
+    def fence(self) -> Q:
+        return Q(state=self.state, generation=self.generation)
+
+    def ttl_s(self, activity: str) -> float:
+        return {"agent": self.agent_ttl_s, "app": self.app_ttl_s}[activity]
+
+    @property
+    def passing(self) -> bool:
+        return super().passing or self.receiving
+
+    @property
+    def running(self) -> bool:
+        """Whether it should have a pod."""
+        return self.state in self.running_states
+
+    @property
+    def receiving(self) -> bool:
+        return self.publication is not None and self.publication.passing
+
+    @property
+    def owner(self) -> Owner:
+        return Owner(KIND, self.pk, self.project_id)
+
+    @property
+    def secret_env(self) -> dict[str, str] | None:
+        return crypto.unseal(self.sealed_secret_env, self.pk) if self.sealed_secret_env else None
+
+
+class Publication(StateMachine):
+    """One copy of a workspace to a sibling, as a new revision there."""
+
+    class State(models.TextChoices):
+        COPYING = "copying"
+        DONE = "done"
+        FAILED = "failed"
+
+    id_prefix = "pub"
+    passing_states = (State.COPYING,)
+
+    state = FSMField(choices=State, default=State.COPYING, editable=False)
+    source = models.ForeignKey(Environment, models.PROTECT, related_name="+")
+    source_revision = models.PositiveIntegerField()
+    target = models.ForeignKey(Environment, models.PROTECT, related_name="publications")
+    revision = models.PositiveIntegerField()
+
+    @transition(state, source=State.COPYING, target=State.DONE)
+    def finish(self) -> None: ...
+
+    @transition(state, source=State.COPYING, target=State.FAILED)
+    def fail(self) -> None: ...
+
+
+class LoginLink(models.Model):
+    """Lets one browser in, once."""
+
+    digest = models.CharField(primary_key=True, max_length=64, db_collation="C")
+    environment = models.ForeignKey(Environment, models.CASCADE, related_name="+")
+    actor = models.TextField()
+    expires_at = models.DateTimeField(db_index=True)
+
+    def __str__(self) -> str:
+        return f"Login to {self.environment_id}"
+
+
+def environments() -> models.QuerySet[Environment]:
+    """With the rows that nearly every caller goes on to read."""
+    return Environment.objects.select_related("project", "publication")

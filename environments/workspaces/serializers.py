@@ -1,0 +1,112 @@
+from typing import Any
+
+from drf_spectacular.utils import extend_schema_field
+from rest_framework import serializers
+
+from environments.catalog.fields import VariablesField
+from environments.workspaces import addresses, timers
+from environments.workspaces.models import Environment, Publication
+from kimo.core.api.fields import ChoiceField, DurationField, Input, LabelField, NameField
+
+# With a port's name and the separator, it still fits in one label of a host name.
+MAX_HOST = 46
+
+
+class EnvironmentUpdate(Input):
+    name = NameField(required=False)
+    template = serializers.CharField(max_length=200, help_text="A name, or name@<digest>.")
+    public = serializers.BooleanField(required=False)
+    host = LabelField(max_length=MAX_HOST, required=False)
+    env = VariablesField(required=False)
+    secret_env = VariablesField(required=False, help_text="Stored encrypted, and never shown.")
+    agent_ttl_s = DurationField(required=False)
+    app_ttl_s = DurationField(required=False)
+
+
+class EnvironmentInput(EnvironmentUpdate):
+    project = NameField(required=False)
+
+
+class KeepAliveSerializer(serializers.Serializer):
+    agent_s = serializers.FloatField(allow_null=True)
+    app_s = serializers.FloatField(allow_null=True)
+
+
+class PublicationSerializer(serializers.ModelSerializer):
+    class Meta:
+        model = Publication
+        fields = ("source", "state", "reason", "created_at", "changed_at")
+
+
+class EnvironmentSerializer(serializers.ModelSerializer):
+    status = serializers.ChoiceField(Environment.State.choices, source="state")
+    template = serializers.CharField(source="template.name")
+    template_digest = serializers.CharField(source="template.digest")
+    url = serializers.SerializerMethodField()
+    urls = serializers.SerializerMethodField()
+    keep_alive = serializers.SerializerMethodField()
+    publication = PublicationSerializer(allow_null=True)
+
+    class Meta:
+        model = Environment
+        fields = (
+            *("id", "organization", "project", "name", "status", "reason", "last_logs", "generation"),
+            *("template", "template_digest", "public", "host", "url", "urls", "env"),
+            *("agent_ttl_s", "app_ttl_s", "keep_alive", "publication", "created_at", "changed_at"),
+        )
+
+    def get_url(self, environment: Environment) -> str:
+        return addresses.url(environment)
+
+    def get_urls(self, environment: Environment) -> dict[str, str]:
+        return addresses.urls(environment)
+
+    @extend_schema_field(KeepAliveSerializer)
+    def get_keep_alive(self, environment: Environment) -> dict[str, Any]:
+        if not environment.running:
+            return {"agent_s": 0.0, "app_s": 0.0}
+        if "time_left" not in self.context:  # One round trip for a whole page.
+            page: Any = self.parent.instance if self.parent else [environment]
+            self.context["time_left"] = timers.time_left([each.pk for each in page if each.running])
+        return self.context["time_left"][environment.pk]
+
+
+class EnvironmentQuery(serializers.Serializer):
+    status = ChoiceField(Environment.State.values, required=False, help_text="All but deleted, unless given.")
+    project = NameField(required=False)
+    name = NameField(required=False)
+    host = LabelField(required=False)
+
+
+class PublishInput(Input):
+    to = NameField(help_text="The name of another environment in the same project.")
+
+
+class KeepAliveInput(Input):
+    kind = ChoiceField(list(timers.PREFIXES), default="agent")
+
+
+class PortInput(Input):
+    port = LabelField(required=False, help_text="The name of an HTTP port. The first, unless given.")
+
+
+class PortQuery(serializers.Serializer):
+    port = LabelField(required=False)
+
+
+class LoginSerializer(serializers.Serializer):
+    url = serializers.URLField()
+    expires_at = serializers.DateTimeField()
+
+
+class UpstreamSerializer(serializers.Serializer):
+    status = serializers.CharField()
+    upstream = serializers.URLField(help_text="Also in the header Kimo-Upstream.")
+
+
+class LogsQuery(serializers.Serializer):
+    lines = serializers.IntegerField(min_value=1, max_value=10000, default=200)
+
+
+class LogsSerializer(serializers.Serializer):
+    logs = serializers.CharField()

@@ -1,0 +1,77 @@
+"""The two keep-alive timers of an environment. Activity extends one, and it sleeps when both have run out."""
+
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from itertools import islice
+
+from redis import RedisError
+
+from environments.workspaces.models import Environment
+from kimo.core import redis
+
+PREFIXES = {"agent": "kimo:timeout:", "app": "kimo:app-timeout:"}
+# Never expires, so its absence tells an emptied Redis from timers that ran out.
+MARKER = "kimo:timers-kept"
+
+
+def extend(timers: Iterable[tuple[str, str, float]], *, only_missing: bool = False) -> None:
+    """Set each (environment's id, activity, seconds). Raises RedisError."""
+    with redis.client().pipeline(transaction=False) as batch:
+        for environment_id, activity, ttl_s in timers:
+            batch.set(PREFIXES[activity] + environment_id, 1, px=round(ttl_s * 1000), nx=only_missing)
+        batch.execute()
+
+
+def both(environment: Environment) -> list[tuple[str, str, float]]:
+    return [(environment.pk, activity, environment.ttl_s(activity)) for activity in PREFIXES]
+
+
+def start(environment: Environment) -> None:
+    """Without Redis the start goes ahead: nothing is suspended until it is back and has fresh timers."""
+    with suppress(RedisError):
+        extend(both(environment))
+
+
+def shorten(environment: Environment) -> None:
+    """Cut each timer down to its TTL, which may have been lowered."""
+    left = time_left([environment.pk])[environment.pk]
+    with suppress(RedisError):
+        extend((id, activity, ttl) for id, activity, ttl in both(environment) if (left[f"{activity}_s"] or 0) > ttl)
+
+
+def lapsed(environment_ids: Collection[str]) -> set[str]:
+    """Those whose timers have both run out for certain. An outage proves nothing."""
+    try:
+        keys = [prefix + each for each in environment_ids for prefix in PREFIXES.values()]
+        marker, *values = redis.client().mget(MARKER, *keys)
+        if marker is None:
+            renew_all()
+            return set()
+    except RedisError:
+        return set()
+    alive = iter(values)
+    return {each for each in environment_ids if not any(list(islice(alive, len(PREFIXES))))}
+
+
+def renew_all() -> None:
+    running = Environment.objects.filter(state__in=Environment.running_states).only("agent_ttl_s", "app_ttl_s")
+    extend((timer for environment in running for timer in both(environment)), only_missing=True)
+    redis.client().set(MARKER, 1)
+
+
+def time_left(environment_ids: Collection[str]) -> dict[str, dict[str, float | None]]:
+    """Seconds on each timer, or None where Redis cannot say."""
+    timers = [(each, activity) for each in environment_ids for activity in PREFIXES]
+    seconds: list[float | None] = [None] * len(timers)
+    with suppress(RedisError), redis.client().pipeline(transaction=False) as batch:
+        for each, activity in timers:
+            batch.pttl(PREFIXES[activity] + each)
+        seconds = [max(milliseconds, 0) / 1000 for milliseconds in batch.execute()]
+    result: dict[str, dict[str, float | None]] = {each: {} for each in environment_ids}
+    for (each, activity), left in zip(timers, seconds, strict=True):
+        result[each][f"{activity}_s"] = left
+    return result
+
+
+def owner_of(key: str) -> str | None:
+    return next((key.removeprefix(prefix) for prefix in PREFIXES.values() if key.startswith(prefix)), None)
