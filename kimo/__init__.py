@@ -1,0 +1,1 @@
+"""Kimo's wiring: settings, routes, processes and the `kimo` command."""

@@ -26,7 +26,9 @@ class Scope:
         return cls(f"key:{key.id}", key.organization_id, key.project_id, key.staff)
 
     def covers(self, organization_id: str, project_id: str) -> bool:
-        return self.staff or (self.organization_id == organization_id and self.project_id in (None, project_id))
+        return self.staff or (
+            self.organization_id == organization_id and self.project_id in (None, project_id)
+        )
 
     def limit(self, rows: Rows, organization: str = "organization", project: str | None = "project") -> Rows:
         """Narrow a query, given the names of its owner columns. With no project column, rows are shared."""
@@ -61,5 +63,7 @@ def scopes_of(actors: Collection[str]) -> dict[str, Scope]:
     keys = live_keys().filter(pk__in=[name for kind, _, name in named if kind == "key"])
     users = User.objects.filter(username__in=[name for kind, _, name in named if kind == "user"])
     scopes = [Scope.of(key) for key in keys]
-    scopes += [Scope(f"user:{user}", None, staff=True) for user in users.filter(is_active=True, is_staff=True)]
+    scopes += [
+        Scope(f"user:{user}", None, staff=True) for user in users.filter(is_active=True, is_staff=True)
+    ]
     return {scope.actor: scope for scope in scopes}

@@ -10,8 +10,9 @@ from rest_framework.response import Response
 from kimo.core.api.views import StateMachineViewSet, verb
 from kimo.core.errors import Forbidden
 from projects import lifecycle, serializers
-from projects.auth import HasKey, IsOwner, IsStaff, ProjectKeysOnlyRead, ScopedViewSet
+from projects.auth import HasKey, IsOwner, IsStaff, ProjectKeysOnlyRead
 from projects.models import ApiKey, Member, Organization, Project
+from projects.views import ScopedViewSet
 
 
 class Me(ScopedViewSet):
@@ -40,7 +41,9 @@ class Organizations(ListModelMixin, RetrieveModelMixin, ScopedViewSet):
     @extend_schema(request=serializers.OrganizationInput)
     def partial_update(self, request: Request, id: str) -> Response:
         organization = self.get_object()
-        organization.name = self.body(serializers.OrganizationInput, partial=True).get("name", organization.name)
+        organization.name = self.body(serializers.OrganizationInput, partial=True).get(
+            "name", organization.name
+        )
         organization.save(update_fields=["name"])
         return self.answer(organization)
 
@@ -127,7 +130,9 @@ class Projects(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineVi
     @extend_schema(request=serializers.ProjectInput)
     def create(self, request: Request) -> Response:
         body = self.body(serializers.ProjectInput)
-        return self.answer(lifecycle.create_project(self.key.organization, actor=self.scope.actor, **body), 201)
+        return self.answer(
+            lifecycle.create_project(self.key.organization, actor=self.scope.actor, **body), 201
+        )
 
     @extend_schema(request=serializers.ProjectUpdate)
     def partial_update(self, request: Request, id: str) -> Response:

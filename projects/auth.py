@@ -8,9 +8,8 @@ from rest_framework.authentication import BaseAuthentication
 from rest_framework.permissions import SAFE_METHODS, BasePermission
 from rest_framework.request import Request
 
-from kimo.core.api.views import ViewSet
 from kimo.core.errors import Unauthenticated
-from projects.access import Scope, find_key
+from projects.access import find_key
 from projects.models import ApiKey, Member
 
 
@@ -59,22 +58,3 @@ class ProjectKeysOnlyRead(HasKey):
 
     def allows(self, key: ApiKey, only_reading: bool) -> bool:
         return only_reading or key.project_id is None
-
-
-class ScopedViewSet(ViewSet):
-    """Sees only the rows that the key may see."""
-
-    organization_column = "organization"
-    project_column: str | None = "project"
-
-    @property
-    def key(self) -> ApiKey:
-        assert isinstance(self.request.auth, ApiKey)
-        return self.request.auth
-
-    @property
-    def scope(self) -> Scope:
-        return Scope.of(self.key)
-
-    def get_queryset(self) -> Any:
-        return self.scope.limit(super().get_queryset(), self.organization_column, self.project_column)

@@ -99,7 +99,9 @@ class ApiKey(Resource):
     class Meta:
         verbose_name = "API key"
         constraints = [
-            models.CheckConstraint(condition=Q(staff=False) | Q(project=None), name="staff_key_has_no_project")
+            models.CheckConstraint(
+                condition=Q(staff=False) | Q(project=None), name="staff_key_has_no_project"
+            )
         ]
 
     def __str__(self) -> str:

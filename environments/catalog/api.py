@@ -9,7 +9,8 @@ from environments.catalog import lifecycle
 from environments.catalog.models import Template
 from environments.catalog.serializers import TemplateInput, TemplateQuery, TemplateSerializer
 from kimo.core.api.views import StateMachineViewSet, verb
-from projects.auth import ProjectKeysOnlyRead, ScopedViewSet
+from projects.auth import ProjectKeysOnlyRead
+from projects.views import ScopedViewSet
 
 
 @extend_schema_view(list=extend_schema(parameters=[TemplateQuery]))

@@ -41,7 +41,10 @@ def _add_version(
     organization: Organization, name: str, definition: Definition, previous: Template | None, actor: str
 ) -> Template:
     template = Template(
-        organization=organization, name=name, digest=definition.digest(), stored_definition=definition.stored()
+        organization=organization,
+        name=name,
+        digest=definition.digest(),
+        stored_definition=definition.stored(),
     )
     template.begin(reason="Created", actor=actor)
     if previous:

@@ -31,7 +31,9 @@ class Template(StateMachine):
 
     class Meta:
         constraints = [
-            models.UniqueConstraint(fields=["organization", "name"], condition=Q(state="ready"), name="one_ready")
+            models.UniqueConstraint(
+                fields=["organization", "name"], condition=Q(state="ready"), name="one_ready"
+            )
         ]
         indexes = [
             models.Index(fields=["organization", "name", "digest"], name="template_version"),

@@ -49,7 +49,10 @@ class DefinitionSerializer(Input):
     egress = fields.EgressField(required=False)
     unhealthy_threshold = serializers.IntegerField(min_value=1, max_value=100, required=False)
     pool_size = serializers.IntegerField(
-        min_value=0, max_value=0, required=False, error_messages={"max_value": "Kimo keeps no warm pools yet."}
+        min_value=0,
+        max_value=0,
+        required=False,
+        error_messages={"max_value": "Kimo keeps no warm pools yet."},
     )
     pool_for = ChoiceField(["environments", "instances", "sessions"], required=False)
     ttl = DurationField(required=False)
@@ -75,7 +78,9 @@ class TemplateInput(DefinitionSerializer):
 
     def validate(self, data: dict[str, Any]) -> dict[str, Any]:
         if readiness := data.get("readiness"):
-            names = {str(port[key]): port["name"] for port in data.get("ports", []) for key in ("port", "name")}
+            names = {
+                str(port[key]): port["name"] for port in data.get("ports", []) for key in ("port", "name")
+            }
             if not names:
                 raise ValidationError({"readiness": "It needs a port to check: add one to `ports`."})
             if (wanted := readiness.get("port")) and wanted not in names:

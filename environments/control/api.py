@@ -1,11 +1,10 @@
-from django.utils import timezone
 from drf_spectacular.utils import extend_schema
 from rest_framework import serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
 
 from environments.control.overview import Entry, read_pods
-from projects.auth import ScopedViewSet
+from projects.views import ScopedViewSet
 
 
 class PodSerializer(serializers.Serializer):
@@ -25,11 +24,8 @@ class PodSerializer(serializers.Serializer):
     node = serializers.CharField(source="pod.node")
     ip = serializers.CharField(source="pod.ip")
     created_at = serializers.DateTimeField(source="pod.created_at")
-    age_s = serializers.SerializerMethodField()
+    age_s = serializers.IntegerField(source="age.total_seconds")
     keep_alive = serializers.DictField(source="owner.keep_alive", allow_null=True)
-
-    def get_age_s(self, entry: Entry) -> float:
-        return round((timezone.now() - entry.pod.created_at).total_seconds(), 1)
 
 
 class PodQuery(serializers.Serializer):

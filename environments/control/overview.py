@@ -1,6 +1,9 @@
 """The pods view: what the runtime says now, joined to who owns it."""
 
 from dataclasses import dataclass
+from datetime import timedelta
+
+from django.utils import timezone
 
 from environments.control.kinds import Description, registry
 from environments.runtime import current
@@ -13,6 +16,10 @@ class Entry:
     pod: Pod
     owner: Description | None
     """None for a pod that the sweep has yet to remove."""
+
+    @property
+    def age(self) -> timedelta:
+        return timedelta(seconds=max(int((timezone.now() - self.pod.created_at).total_seconds()), 0))
 
 
 def read_pods(*, helpers: bool) -> list[Entry]:

@@ -38,7 +38,9 @@ class LiveCache(Generic[V]):
     """One read is in flight at a time, so an old answer cannot overwrite a newer one, nor a crowd flood SQL."""
 
     def __init__(
-        self, load: Callable[[Collection[str]], Awaitable[Mapping[str, V]]], subjects: Callable[[V], tuple[str, ...]]
+        self,
+        load: Callable[[Collection[str]], Awaitable[Mapping[str, V]]],
+        subjects: Callable[[V], tuple[str, ...]],
     ) -> None:
         self.entries: dict[str, Entry[V]] = {}
         self._load, self._subjects = load, subjects

@@ -72,7 +72,9 @@ class Client(asyncio.Protocol):
     def on_headers_complete(self) -> None:
         parser = self.parser
         request = Request(parser.get_method(), self.url, parser.get_http_version(), self.headers)
-        self.exchanges.append(Exchange(self, request, keep_alive=request.is_1_1 and parser.should_keep_alive()))
+        self.exchanges.append(
+            Exchange(self, request, keep_alive=request.is_1_1 and parser.should_keep_alive())
+        )
         self.url, self.headers, self.unparsed = b"", [], 0
 
     def on_body(self, part: bytes) -> None:

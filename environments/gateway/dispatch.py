@@ -6,11 +6,11 @@ import asyncio
 import logging
 import re
 from collections import Counter
-from collections.abc import Awaitable, Callable, Collection, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import lru_cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 from urllib.parse import parse_qs
 
 from django.conf import settings
@@ -54,7 +54,9 @@ class Dispatcher:
         self.routes: LiveCache[Target] = LiveCache(
             partial(in_thread, readers, targets.load), lambda target: (target.id, target.project)
         )
-        self.credentials = LiveCache(partial(in_thread, readers, access.load_scopes), lambda scope: (scope.actor,))
+        self.credentials = LiveCache(
+            partial(in_thread, readers, access.load_scopes), lambda scope: (scope.actor,)
+        )
         self._held: Counter[str] = Counter()
         self._calls: dict[tuple[object, str], asyncio.Future[None]] = {}
 
@@ -84,7 +86,9 @@ class Dispatcher:
             self._admit(exchange, Admission(route, credential))
         except KimoError:
             return None
-        return target if not exchange.timer or self.activity.can_wait(exchange.timer, self.gateway.now) else None
+        return (
+            target if not exchange.timer or self.activity.can_wait(exchange.timer, self.gateway.now) else None
+        )
 
     def _admit(self, exchange: Exchange, admission: Admission) -> Target:
         target = admission.check()
@@ -174,7 +178,9 @@ class Dispatcher:
         if target.state == State.FAILED:
             return pages.refusal(limits.Failed(f"{target.reason}. Mend that, then retry the environment."))
         if not exchange.timer:
-            return pages.refusal(NotReady(f"The environment is {target.state}, and this path does not wake it."))
+            return pages.refusal(
+                NotReady(f"The environment is {target.state}, and this path does not wake it.")
+            )
         if self.gateway.now > deadline:
             return pages.refusal(NotReady(f"The environment is not ready yet. {target.reason}."))
         return None
@@ -212,7 +218,9 @@ class Dispatcher:
         key = (call, target.id)
         if key not in self._calls:
             self._calls[key] = asyncio.ensure_future(in_thread(self._actors, call, target))
-            self._calls[key].add_done_callback(lambda done: (self._calls.pop(key), done.cancelled() or done.exception()))
+            self._calls[key].add_done_callback(
+                lambda done: (self._calls.pop(key), done.cancelled() or done.exception())
+            )
         await asyncio.shield(self._calls[key])
 
     @contextmanager

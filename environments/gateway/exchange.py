@@ -112,7 +112,10 @@ class Exchange:
         if self.client.paused and not self.upstream and self.dispatched:
             return  # It is being held, which has a deadline of its own.
         silence = now - self.moved_at
-        if not (self.body_ended or self.answering or self.client.paused or self.task) and silence > limits.BODY_S:
+        if (
+            not (self.body_ended or self.answering or self.client.paused or self.task)
+            and silence > limits.BODY_S
+        ):
             self.client.refuse(limits.TooSlow(f"The request's body stood still for {limits.BODY_S} s."))
         elif silence > limits.SILENCE_S:
             self.client.refuse(limits.NoAnswer(f"The app said nothing for {limits.SILENCE_S} s."))

@@ -36,7 +36,9 @@ def refusal(error: KimoError, *, as_html: bool = False) -> Page:
     if as_html:
         context = {"title": HTTPStatus(error.status).phrase, "message": error.message}
         return _html(error.status, error.headers, "gateway/refusal.html", context)
-    return Page(error.status, {**error.headers, "Content-Type": "application/json"}, json.dumps(error.body).encode())
+    return Page(
+        error.status, {**error.headers, "Content-Type": "application/json"}, json.dumps(error.body).encode()
+    )
 
 
 def waiting(target: Target, url: str) -> Page:

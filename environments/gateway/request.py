@@ -20,7 +20,18 @@ KIMO_KEY = re.compile(rb"bearer\s+" + KEY_PREFIX.encode(), re.IGNORECASE)
 
 
 class Request:
-    __slots__ = ("aside", "chunked", "headers", "host", "is_1_1", "lines", "method", "replayable", "url", "websocket")
+    __slots__ = (
+        "aside",
+        "chunked",
+        "headers",
+        "host",
+        "is_1_1",
+        "lines",
+        "method",
+        "replayable",
+        "url",
+        "websocket",
+    )
 
     def __init__(self, method: bytes, url: bytes, version: str, headers: list[tuple[bytes, bytes]]) -> None:
         self.method, self.url, self.headers, self.is_1_1 = method, url, headers, version == "1.1"
@@ -58,10 +69,15 @@ class Request:
         return self.method == b"GET" and not self.websocket and "text/html" in self.header(b"accept").lower()
 
     def header(self, name: bytes) -> str:
-        return next((value.decode("latin-1").strip() for key, value in self.headers if key.lower() == name), "")
+        return next(
+            (value.decode("latin-1").strip() for key, value in self.headers if key.lower() == name), ""
+        )
 
     def login_cookies(self) -> list[str]:
-        pairs = (pair.strip().partition("=") for pair in self.aside.get(b"cookie", b"").decode("latin-1").split(";"))
+        pairs = (
+            pair.strip().partition("=")
+            for pair in self.aside.get(b"cookie", b"").decode("latin-1").split(";")
+        )
         return [value for name, _, value in pairs if name == LOGIN_COOKIE]
 
     def head(self, peer: bytes, scheme: bytes, *, trusted: bool) -> bytes:

@@ -28,10 +28,17 @@ class Gateway:
         self.dispatcher = Dispatcher(self)
 
     async def serve(self, host: str, port: int, stopping: asyncio.Event) -> None:
-        server = await asyncio.get_running_loop().create_server(lambda: Client(self), host, port, backlog=4096)
+        server = await asyncio.get_running_loop().create_server(
+            lambda: Client(self), host, port, backlog=4096
+        )
         caches = (self.dispatcher.routes, self.dispatcher.credentials)
         async with asyncio.TaskGroup() as group:
-            chores = [self._make_rounds(), self.activity.run(), bus.listen(self._hear), *(c.run() for c in caches)]
+            chores = [
+                self._make_rounds(),
+                self.activity.run(),
+                bus.listen(self._hear),
+                *(c.run() for c in caches),
+            ]
             tasks = [group.create_task(chore) for chore in chores]
             await stopping.wait()
             server.close()

@@ -87,7 +87,9 @@ def _surface(template_id: str) -> tuple[list[Port], frozenset[str]]:
 def _target(environment: Environment, port: Port, quiet_paths: frozenset[str]) -> Target:
     pod = None
     if environment.pod_ip:
-        pod = Pod(environment.pk, environment.generation, (environment.pod_ip, environment.pod_ports[port.name]))
+        pod = Pod(
+            environment.pk, environment.generation, (environment.pod_ip, environment.pod_ports[port.name])
+        )
     return Target(
         id=environment.pk,
         organization=environment.organization_id,

@@ -114,7 +114,10 @@ class Upstream(asyncio.Protocol):
     def on_headers_complete(self) -> None:
         exchange, status, noted = self.exchange, self.parser.get_status_code(), self.noted
         assert exchange
-        request, head = exchange.request, b"HTTP/1.1 %d %b\r\n%b" % (status, self.phrase, b"".join(self.lines))
+        request, head = (
+            exchange.request,
+            b"HTTP/1.1 %d %b\r\n%b" % (status, self.phrase, b"".join(self.lines)),
+        )
         self.unparsed, self.interim = 0, status < 200
         if status == 101:
             if not (request.websocket and self.parser.should_upgrade()):
@@ -155,7 +158,9 @@ class Upstream(asyncio.Protocol):
 
     def _plants_cookie(self, value: bytes) -> bool:
         """A workload must not set Kimo's cookies, for itself or for the domain."""
-        return bool(self.exchange and self.exchange.sent_to) and value.lstrip(b"= \t").startswith(COOKIE_PREFIX)
+        return bool(self.exchange and self.exchange.sent_to) and value.lstrip(b"= \t").startswith(
+            COOKIE_PREFIX
+        )
 
     def _finish(self, exchange: Exchange) -> None:
         self.exchange = exchange.upstream = None

@@ -64,7 +64,9 @@ class EnvironmentAdmin(StateMachineAdmin):
     def last_publication(self, environment: Environment) -> str:
         return f"{copy.state}: {copy.reason}" if (copy := environment.publication) else ""
 
-    @console_action("Open", "This signs you in to the app, and wakes it.", when=lambda e: e.state != State.DELETED)
+    @console_action(
+        "Open", "This signs you in to the app, and wakes it.", when=lambda e: e.state != State.DELETED
+    )
     def open(self, environment: Environment, actor: str) -> str:
         return logins.issue(environment, None, actor=actor)[0]
 
@@ -94,7 +96,10 @@ class EnvironmentAdmin(StateMachineAdmin):
         return page_of(lifecycle.publish(environment, to, actor=actor))
 
     @console_action(
-        "Delete", "Its pod and its files are removed, for good.", when=lambda e: e.state != State.DELETED, danger=True
+        "Delete",
+        "Its pod and its files are removed, for good.",
+        when=lambda e: e.state != State.DELETED,
+        danger=True,
     )
     def remove(self, environment: Environment, actor: str) -> None:
         lifecycle.delete(environment, actor=actor)

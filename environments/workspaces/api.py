@@ -10,7 +10,7 @@ from rest_framework.response import Response
 from environments.workspaces import addresses, lifecycle, logins, serializers
 from environments.workspaces.models import LIVE, environments
 from kimo.core.api.views import StateMachineViewSet, verb
-from projects.auth import ScopedViewSet
+from projects.views import ScopedViewSet
 
 
 @extend_schema_view(list=extend_schema(parameters=[serializers.EnvironmentQuery]))
@@ -74,20 +74,26 @@ class Environments(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachi
     def publish(self, request: Request, id: str) -> Response:
         """Copy the workspace to a sibling, and restart that. Answers with the sibling."""
         source = self.get_object()
-        return self.answer(lifecycle.publish(source, self.body(serializers.PublishInput)["to"], actor=self.scope.actor))
+        return self.answer(
+            lifecycle.publish(source, self.body(serializers.PublishInput)["to"], actor=self.scope.actor)
+        )
 
     @verb(serializers.KeepAliveInput)
     def keep_alive(self, request: Request, id: str) -> Response:
         """Report activity that the gateway did not see."""
         environment = self.get_object()
-        lifecycle.keep_alive(environment, self.body(serializers.KeepAliveInput)["kind"], actor=self.scope.actor)
+        lifecycle.keep_alive(
+            environment, self.body(serializers.KeepAliveInput)["kind"], actor=self.scope.actor
+        )
         return self.answer(environment)
 
     @verb(serializers.PortInput, serializers.LoginSerializer)
     def login(self, request: Request, id: str) -> Response:
         """A link that lets one browser in."""
         environment = self.get_object()
-        url, link = logins.issue(environment, self.body(serializers.PortInput).get("port"), actor=self.scope.actor)
+        url, link = logins.issue(
+            environment, self.body(serializers.PortInput).get("port"), actor=self.scope.actor
+        )
         return Response(serializers.LoginSerializer({"url": url, "expires_at": link.expires_at}).data)
 
     @extend_schema(parameters=[serializers.PortQuery])

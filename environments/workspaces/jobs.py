@@ -63,7 +63,10 @@ def record_outcome(environment: Environment, pods: Sequence[Pod], actor: str) ->
         _record_success(environment, helper.ref, actor)
     elif helper.ended or helper.lacks_image:
         record_failure(environment, helper.ref, helper.explain(), pod_steps.last_words(helper), actor)
-        if helper.ref.role in ("prune", "remove") and timezone.now() - helper.created_at > RETRY_CLEANING_AFTER:
+        if (
+            helper.ref.role in ("prune", "remove")
+            and timezone.now() - helper.created_at > RETRY_CLEANING_AFTER
+        ):
             pod_steps.remove(helper)
     elif helper.in_trouble and environment.state == State.STARTING and helper.explain() != environment.reason:
         environment.amend(reason=helper.explain())
@@ -75,7 +78,9 @@ def record_failure(environment: Environment, job: PodRef, cause: str, logs: str,
         return
     _fail_publication(environment, f"The copy failed. {cause}. {logs}".strip(), actor)
     if job.role == "seed" and environment.state == State.STARTING:
-        environment.move(Environment.fail, reason=f"Its workspace cannot be made. {cause}", actor=actor, last_logs=logs)
+        environment.move(
+            Environment.fail, reason=f"Its workspace cannot be made. {cause}", actor=actor, last_logs=logs
+        )
 
 
 def _record_success(environment: Environment, job: PodRef, actor: str) -> None:

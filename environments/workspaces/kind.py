@@ -25,7 +25,11 @@ class Environments:
     def claim_due(self, *, polling: bool) -> Iterable[str]:
         due = Environment.objects.filter(due_at__lte=timezone.now()).order_by("due_at")
         with transaction.atomic():
-            ids = set(due.select_for_update(skip_locked=True, no_key=True).values_list("pk", flat=True)[:MOST_PER_TICK])
+            ids = set(
+                due.select_for_update(skip_locked=True, no_key=True).values_list("pk", flat=True)[
+                    :MOST_PER_TICK
+                ]
+            )
             if ids:
                 Environment.objects.filter(pk__in=ids).update(due_at=soon())
         if polling:
@@ -39,8 +43,14 @@ class Environments:
         running = list(environments().filter(state__in=Environment.running_states))
         yield from timers.lapsed([environment.pk for environment in running])
         for environment in running:
-            seen = [(pod.ref.role, pod.ref.generation, pod.serving, pod.ip) for pod in by_owner.pop(environment.pk, [])]
-            if seen != [(MAIN, environment.generation, True, environment.pod_ip)] or not environment.project.enabled:
+            seen = [
+                (pod.ref.role, pod.ref.generation, pod.serving, pod.ip)
+                for pod in by_owner.pop(environment.pk, [])
+            ]
+            if (
+                seen != [(MAIN, environment.generation, True, environment.pod_ip)]
+                or not environment.project.enabled
+            ):
                 yield environment.pk
         yield from by_owner
 

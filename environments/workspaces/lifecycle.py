@@ -91,7 +91,9 @@ def retry(environment: Environment, *, actor: str) -> None:
 
 
 def suspend(environment: Environment, *, actor: str) -> None:
-    environment.insist(lambda: environment.move(Environment.suspend, reason="Suspended on request", actor=actor))
+    environment.insist(
+        lambda: environment.move(Environment.suspend, reason="Suspended on request", actor=actor)
+    )
     _hurry(environment)
 
 
@@ -125,7 +127,9 @@ def publish(source: Environment, to: str, *, actor: str) -> Environment:
             return False
         copy = Publication(source=source, source_revision=source.revision, target=target)
         copy.revision = target.last_revision
-        return target.amend(publication=copy.begin(reason=f"Copying from {source}", actor=actor), due_at=soon())
+        return target.amend(
+            publication=copy.begin(reason=f"Copying from {source}", actor=actor), due_at=soon()
+        )
 
     target.insist(attempt)
     _hurry(target)
@@ -173,7 +177,9 @@ def logs(environment: Environment, lines: int) -> str:
 
 def _wake_if_suspended(environment: Environment, actor: str) -> None:
     def attempt() -> bool:
-        return environment.state != State.SUSPENDED or _try_start(environment, Environment.wake, "Accessed", actor)
+        return environment.state != State.SUSPENDED or _try_start(
+            environment, Environment.wake, "Accessed", actor
+        )
 
     environment.insist(attempt)
 

@@ -78,8 +78,12 @@ class Environment(StateMachine):
         # Partial or led by the state, so that deleted rows cost nothing however many there are.
         indexes = [
             models.Index(fields=["-created_at", "-id"], condition=LIVE, name="environment_list"),
-            models.Index(fields=["organization", "-created_at", "-id"], condition=LIVE, name="environment_by_org"),
-            models.Index(fields=["project", "-created_at", "-id"], condition=LIVE, name="environment_by_project"),
+            models.Index(
+                fields=["organization", "-created_at", "-id"], condition=LIVE, name="environment_by_org"
+            ),
+            models.Index(
+                fields=["project", "-created_at", "-id"], condition=LIVE, name="environment_by_project"
+            ),
             models.Index(fields=["state", "-created_at", "-id"], name="environment_by_state"),
             models.Index(fields=["due_at"], condition=Q(due_at__isnull=False), name="environment_due"),
             models.Index(fields=["pod_ip"], condition=Q(state="active"), name="environment_address"),
@@ -116,7 +120,9 @@ class Environment(StateMachine):
     def retry(self) -> Columns:
         return self.next_generation()
 
-    @transition(state, source=[State.STARTING, State.ACTIVE, State.SUSPENDED, State.FAILED], target=State.DELETED)
+    @transition(
+        state, source=[State.STARTING, State.ACTIVE, State.SUSPENDED, State.FAILED], target=State.DELETED
+    )
     def remove(self) -> Columns:
         # A seed may be under way, so there may be something to remove.
         return {**self._unrouted(), "sealed_secret_env": "", "revision": max(self.revision, 1)}

@@ -37,7 +37,8 @@ def reconcile(environment_id: str, actor: str) -> None:
         # Such a pod may be newer than the row. Against a row read after it, unwanted means for good.
         earlier, environment = environment, environments().get(pk=environment_id)
         if earlier.fence() != environment.fence():
-            return reconcile(environment_id, actor)
+            reconcile(environment_id, actor)
+            return
     _take_step(environment, pods, actor)
     jobs.record_outcome(environment, pods, actor)
     is_settled = _align_pods(environment, pods, actor)
@@ -73,7 +74,9 @@ def _take_step(environment: Environment, pods: Sequence[Pod], actor: str) -> Non
             environment.move(Environment.fail, reason=cause, actor=actor)
         case Step.RECOVER:
             logs = _last_words(environment, pod)
-            environment.move(Environment.recover, project_is_enabled(), reason=cause, actor=actor, last_logs=logs)
+            environment.move(
+                Environment.recover, project_is_enabled(), reason=cause, actor=actor, last_logs=logs
+            )
         case Step.REPLACE:
             kept = {"recovering": environment.recovering, "last_logs": environment.last_logs}
             environment.amend(**environment.next_generation() | kept)
@@ -132,7 +135,9 @@ def _align_pods(environment: Environment, pods: Sequence[Pod], actor: str) -> bo
         try:
             runtime.create(_spec(environment))
         except (Invalid, Unreadable) as refusal:
-            environment.move(Environment.fail, reason=f"The pod cannot be made: {refusal.message}", actor=actor)
+            environment.move(
+                Environment.fail, reason=f"The pod cannot be made: {refusal.message}", actor=actor
+            )
             return False
     is_waiting = environment.running and not environment.pod_ip
     return not (is_waiting or job or unwanted or jobs.has_leftovers(environment))
@@ -140,4 +145,6 @@ def _align_pods(environment: Environment, pods: Sequence[Pod], actor: str) -> bo
 
 def _spec(environment: Environment) -> PodSpec:
     mount = workspace(environment.pk, environment.revision)
-    return pod_spec(environment.started_template, _ref(environment), mount, environment.env, environment.secret_env)
+    return pod_spec(
+        environment.started_template, _ref(environment), mount, environment.env, environment.secret_env
+    )

@@ -36,7 +36,11 @@ def shorten(environment: Environment) -> None:
     """Cut each timer down to its TTL, which may have been lowered."""
     left = time_left([environment.pk])[environment.pk]
     with suppress(RedisError):
-        extend((id, activity, ttl) for id, activity, ttl in both(environment) if (left[f"{activity}_s"] or 0) > ttl)
+        extend(
+            (id, activity, ttl)
+            for id, activity, ttl in both(environment)
+            if (left[f"{activity}_s"] or 0) > ttl
+        )
 
 
 def lapsed(environment_ids: Collection[str]) -> set[str]:
@@ -54,7 +58,9 @@ def lapsed(environment_ids: Collection[str]) -> set[str]:
 
 
 def renew_all() -> None:
-    running = Environment.objects.filter(state__in=Environment.running_states).only("agent_ttl_s", "app_ttl_s")
+    running = Environment.objects.filter(state__in=Environment.running_states).only(
+        "agent_ttl_s", "app_ttl_s"
+    )
     extend((timer for environment in running for timer in both(environment)), only_missing=True)
     redis.client().set(MARKER, 1)
 

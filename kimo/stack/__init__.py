@@ -1,0 +1,1 @@
+"""The embedded stack: PostgreSQL, Redis and every Kimo process, under one supervisor."""

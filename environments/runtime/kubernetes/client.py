@@ -79,7 +79,9 @@ class Client:
                 body=body,
                 auth_settings=["BearerToken"],
             )
-            response = self._api.call_api(*request, _request_timeout=(CONNECT_TIMEOUT_S, READ_TIMEOUT_S)).response
+            response = self._api.call_api(
+                *request, _request_timeout=(CONNECT_TIMEOUT_S, READ_TIMEOUT_S)
+            ).response
             if response.status >= 300:
                 raise Refused(response.status, response.data)
             yield response

@@ -75,7 +75,9 @@ class KubernetesWorkloads:
     def _follow(self, version: str) -> Generator[Notice, None, None]:
         query = {"watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": WATCH_S}
         while True:
-            for event in self.client.stream(self.pods, labelSelector=self.ours, resourceVersion=version, **query):
+            for event in self.client.stream(
+                self.pods, labelSelector=self.ours, resourceVersion=version, **query
+            ):
                 item = event["object"]
                 if event["type"] == "ERROR":
                     raise Refused(item.get("code", 500), json.dumps(item).encode())

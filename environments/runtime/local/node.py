@@ -44,7 +44,9 @@ class Node:
         stopping = asyncio.Event()
         for signum in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(signum, stopping.set)
-        server = await asyncio.start_unix_server(self._converse, path, limit=protocol.MAX_LINE_BYTES, backlog=1024)
+        server = await asyncio.start_unix_server(
+            self._converse, path, limit=protocol.MAX_LINE_BYTES, backlog=1024
+        )
         path.chmod(0o600)
         policing = asyncio.create_task(self._police_memory())
         await stopping.wait()

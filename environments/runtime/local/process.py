@@ -82,7 +82,9 @@ class LocalPod:
         return ""
 
     def _prepare(self, files: Path) -> list[Bind]:
-        binds = [Bind(m.variable, self.machine.store / m.path, m.folder, m.read_only) for m in self.spec.mounts]
+        binds = [
+            Bind(m.variable, self.machine.store / m.path, m.folder, m.read_only) for m in self.spec.mounts
+        ]
         if self.spec.files:
             files.mkdir()
             self.machine.sandbox.hand_over(files)

@@ -45,11 +45,15 @@ class Sandbox:
     def detect(cls, bwrap: str | None, hidden: Path) -> "Sandbox":
         sandbox, problem = cls(bwrap or shutil.which("bwrap"), hidden), "it is not installed"
         if sandbox.bwrap:
-            trial = subprocess.run(sandbox.shell([], 1), input=b"true", capture_output=True, env={"PATH": PATH})
+            trial = subprocess.run(
+                sandbox.shell([], 1), input=b"true", capture_output=True, env={"PATH": PATH}
+            )
             if trial.returncode == 0:
                 return sandbox
             problem = trial.stderr.decode(errors="replace").strip()
-        log.warning("Bubblewrap cannot be used (%s). Workloads run as plain processes, NOT ISOLATED.", problem)
+        log.warning(
+            "Bubblewrap cannot be used (%s). Workloads run as plain processes, NOT ISOLATED.", problem
+        )
         return replace(sandbox, bwrap=None)
 
     def hand_over(self, path: Path) -> None:
@@ -70,7 +74,9 @@ class Sandbox:
         arguments += ["--remount-ro", "/", "--chdir", "/"]
         if os.geteuid() == 0:
             # Root can mount what only root can reach. These last until it has become nobody.
-            arguments += [word for cap in ("SETUID", "SETGID", "SETPCAP") for word in ("--cap-add", f"CAP_{cap}")]
+            arguments += [
+                word for cap in ("SETUID", "SETGID", "SETPCAP") for word in ("--cap-add", f"CAP_{cap}")
+            ]
             arguments += LEAVE_ROOT
         return [*arguments, "/bin/sh", "-s"]
 

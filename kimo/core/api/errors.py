@@ -50,7 +50,9 @@ def invalid(detail: Any) -> errors.Invalid:
 def _flatten(detail: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], str]]:
     if isinstance(detail, dict):
         for key, inner in detail.items():
-            yield from _flatten(inner, path if key == api_settings.NON_FIELD_ERRORS_KEY else (*path, str(key)))
+            yield from _flatten(
+                inner, path if key == api_settings.NON_FIELD_ERRORS_KEY else (*path, str(key))
+            )
     elif isinstance(detail, list):
         for index, inner in enumerate(detail):
             yield from _flatten(inner, path if isinstance(inner, str) else (*path, str(index)))

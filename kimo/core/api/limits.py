@@ -28,7 +28,9 @@ def limit_bodies(application: Application) -> Application:
             if len(body) > MAX_BODY_BYTES:
                 return await _refuse(send)
         # DRF takes a body with no Content-Length, as a chunked one comes, for an empty one.
-        headers = [pair for pair in scope["headers"] if pair[0] not in (b"content-length", b"transfer-encoding")]
+        headers = [
+            pair for pair in scope["headers"] if pair[0] not in (b"content-length", b"transfer-encoding")
+        ]
         unread = [{"type": "http.request", "body": bytes(body)}]
 
         async def replay() -> Message:

@@ -7,7 +7,9 @@ from drf_spectacular.utils import OpenApiParameter
 from rest_framework import serializers
 
 from kimo.core.api import idempotency
-from kimo.core.api.views import StateMachineViewSet, WaitQuery
+from kimo.core.api.waiting import WaitQuery
+
+NEVER_WAIT = ("list", "trace", "logs", "login", "ensure", "failure")
 
 
 class ErrorDetail(serializers.Serializer):
@@ -27,7 +29,7 @@ class Error(serializers.Serializer):
 class AutoSchema(openapi.AutoSchema):
     def get_override_parameters(self) -> list[Any]:
         parameters: list[Any] = []
-        if isinstance(self.view, StateMachineViewSet) and self.view.action not in ("list", "trace", "logs"):
+        if hasattr(self.view, "trace") and getattr(self.view, "action", None) not in NEVER_WAIT:
             parameters.append(WaitQuery)
         if self.method == "POST":
             description = "A repeat within 24 hours returns the first result."

@@ -11,19 +11,13 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from kimo.core.api import idempotency
-from kimo.core.api.fields import DurationField, Input
+from kimo.core.api.fields import Input
 from kimo.core.api.pagination import OldestFirst
 from kimo.core.api.parsing import check_text
-from kimo.core.api.waiting import MAX_WAIT_S, Hold
+from kimo.core.api.waiting import MAX_WAIT_S, Hold, WaitQuery
 from kimo.core.database import release_connection
 from kimo.core.errors import NotFound
 from kimo.core.machine import StateMachine
-
-
-class WaitQuery(serializers.Serializer):
-    wait = DurationField(
-        least=0, default=0, help_text=f"Hold the answer until the object settles, {MAX_WAIT_S} s at most."
-    )
 
 
 def verb(
@@ -41,6 +35,7 @@ def verb(
 
 class ViewSet(viewsets.GenericViewSet):
     lookup_field = "id"
+    http_method_names = ["get", "post", "patch", "delete", "head"]
     # Actions that are safe to repeat as they are, and whose answer must be fresh.
     repeatable: ClassVar[tuple[str, ...]] = ()
     wait_s: float = 0
@@ -96,7 +91,9 @@ class StateMachineViewSet(ViewSet):
 
     def finalize_response(self, request: Request, response: Any, *args: Any, **kwargs: Any) -> Response:
         if self.wait_s and response.status_code < 300 and (subject := response.data.get("id")):
-            response.hold = Hold(subject, self.wait_s, partial(self._look_again, subject, response.status_code))
+            response.hold = Hold(
+                subject, self.wait_s, partial(self._look_again, subject, response.status_code)
+            )
         return super().finalize_response(request, response, *args, **kwargs)
 
     def _look_again(self, subject: str, status: int) -> tuple[HttpResponseBase, bool]:

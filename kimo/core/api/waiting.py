@@ -9,9 +9,11 @@ from dataclasses import dataclass
 
 from django.http import HttpRequest, HttpResponseBase
 from django.utils.decorators import async_only_middleware
+from rest_framework import serializers
 
 from kimo.core import bus
 from kimo.core.api.errors import error_response
+from kimo.core.api.fields import DurationField
 from kimo.core.database import in_thread
 from kimo.core.errors import KimoError
 
@@ -20,6 +22,12 @@ REREAD_S = 2
 
 # Few threads, so that a crowd of waiters cannot take every connection from the API.
 readers = ThreadPoolExecutor(2, "wait")
+
+
+class WaitQuery(serializers.Serializer):
+    wait = DurationField(
+        least=0, default=0, help_text=f"Hold the answer until the object settles, {MAX_WAIT_S} s at most."
+    )
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,3 @@
+from kimo.cli import main
+
+main(prog_name="kimo")

@@ -1,0 +1,133 @@
+"""The environment's KIMO_ variables, checked. The supervisor reads them too, so Django is not imported."""
+
+import os
+import re
+from collections.abc import Callable
+from ipaddress import ip_network
+from pathlib import Path
+from typing import Any, TypeVar
+from urllib.parse import SplitResult, urlsplit
+
+from psycopg import ProgrammingError
+from psycopg.conninfo import conninfo_to_dict
+
+from kimo.core.durations import parse_duration
+from kimo.stack.home import Home, default_home
+
+T = TypeVar("T")
+DEFAULT_TIERS = "0.5:512:2048, 1:2048:4096, 2:4096:8192, 4:8192:16384, 8:16384:32768"
+
+
+class BadSetting(SystemExit):
+    """Ends the process with one line, where a traceback would help nobody."""
+
+
+def text(name: str, default: str = "") -> str:
+    return os.environ.get(name, "").strip() or default
+
+
+def parsed(name: str, default: str, parse: Callable[[str], T], expected: str) -> T:
+    try:
+        return parse(text(name, default))
+    except ValueError:
+        # The value is left out: a URL may hold a password.
+        raise BadSetting(f"{name} is not valid. It must be {expected}.") from None
+
+
+def home() -> Home:
+    return Home(Path(text("KIMO_HOME") or default_home()).expanduser().resolve())
+
+
+def runtime() -> str:
+    return choice("KIMO_RUNTIME", "local", "kubernetes")
+
+
+def choice(name: str, *choices: str) -> str:
+    return parsed(name, choices[0], lambda value: choices[choices.index(value.lower())], " or ".join(choices))
+
+
+def bind() -> tuple[str, int]:
+    return text("KIMO_BIND", "127.0.0.1"), parsed("KIMO_PORT", "8080", _port, "a number from 1 to 65535")
+
+
+def domain() -> str:
+    return text("KIMO_DOMAIN", "localhost").lower().strip(".")
+
+
+def public_url() -> SplitResult:
+    return urlsplit(_url("KIMO_PUBLIC_URL", f"http://localhost:{bind()[1]}", "http", "https"))
+
+
+def database() -> dict[str, Any]:
+    """As libpq itself reads the URL, so that all of its options work."""
+
+    def parse(value: str) -> dict[str, Any]:
+        try:
+            return conninfo_to_dict(value)
+        except ProgrammingError:
+            raise ValueError from None
+
+    return parsed("KIMO_DATABASE_URL", home().database_url, parse, "a URL that begins with postgresql://")
+
+
+def redis_url() -> str:
+    return _url("KIMO_REDIS_URL", f"unix://{home().redis_socket}", "redis", "rediss", "unix")
+
+
+def web_address() -> tuple[str, int] | str:
+    def parse(value: str) -> tuple[str, int] | str:
+        host, _, port = value.rpartition(":")
+        return value if value.startswith("/") else (host or "127.0.0.1", _port(port))
+
+    return parsed(
+        "KIMO_WEB_ADDRESS", str(home().sockets / "web"), parse, "host:port, or the path of a socket"
+    )
+
+
+def first_key() -> str:
+    def parse(value: str) -> str:
+        if not re.fullmatch(r"[!-~]*", value):
+            raise ValueError
+        return value
+
+    return parsed("KIMO_API_KEY", "", parse, "fit for a header: ASCII with no spaces")
+
+
+def seconds(name: str, default: str) -> float:
+    return max(parsed(name, default, parse_duration, 'a duration, such as 90 or "2m"'), 1)
+
+
+def networks(name: str) -> tuple[str, ...]:
+    def parse(value: str) -> tuple[str, ...]:
+        return tuple(str(ip_network(cidr, strict=False)) for cidr in value.replace(",", " ").split())
+
+    return parsed(name, "", parse, "CIDRs with commas between them")
+
+
+def tiers() -> list[tuple[float, int, int]]:
+    def parse(value: str) -> list[tuple[float, int, int]]:
+        rows = [tier.split(":") for tier in value.split(",")]
+        sizes = [(float(cpu), int(memory), int(disk)) for cpu, memory, disk in rows]
+        if not all(0 < number < 2**31 for size in sizes for number in size):
+            raise ValueError
+        return sizes
+
+    return parsed(
+        "KIMO_TIERS", DEFAULT_TIERS, parse, f"cpu:memory MiB:disk MiB for each tier, as in {DEFAULT_TIERS}"
+    )
+
+
+def _port(value: str) -> int:
+    if not 0 < int(value) < 2**16:
+        raise ValueError
+    return int(value)
+
+
+def _url(name: str, default: str, *schemes: str) -> str:
+    def parse(value: str) -> str:
+        parts = urlsplit(value)
+        if parts.scheme not in schemes or parts.port == 0:
+            raise ValueError
+        return value.rstrip("/")
+
+    return parsed(name, default, parse, f"a URL that begins with {schemes[0]}://")

@@ -1,0 +1,18 @@
+from django.http import HttpRequest, HttpResponse
+from django.utils.deprecation import MiddlewareMixin
+
+from kimo.core.api.errors import error_response
+from kimo.core.database import OUTAGE
+from kimo.core.errors import DatabaseUnavailable, Invalid
+
+
+class ClearRefusals(MiddlewareMixin):
+    """For the console's pages, which would answer 500 in these two cases."""
+
+    def process_request(self, request: HttpRequest) -> HttpResponse | None:
+        if any("\0" in text for text in (request.path, *request.GET.dict().values())):  # type: ignore[operator]
+            return error_response(Invalid("Text cannot hold a NUL character."))
+        return None
+
+    def process_exception(self, request: HttpRequest, exception: Exception) -> HttpResponse | None:
+        return error_response(DatabaseUnavailable()) if isinstance(exception, OUTAGE) else None

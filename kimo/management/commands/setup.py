@@ -1,0 +1,71 @@
+import json
+import secrets
+from typing import Any
+
+import psycopg
+from django.conf import settings
+from django.contrib.auth.models import User
+from django.core.management import BaseCommand, CommandError, call_command
+from django.db import connection, transaction
+
+from environments.catalog import lifecycle as catalog
+from environments.workspaces import addresses
+from environments.workspaces import lifecycle as environments
+from environments.workspaces.models import LIVE, Environment
+from kimo import config
+from kimo.core.models import Installation, installation_label
+from projects import lifecycle as projects
+from projects.models import ApiKey, Organization
+
+ACTOR = "setup"
+ADMIN = "admin"
+DEMO = "demo"
+DEMO_TTL_S = 60
+
+
+class Command(BaseCommand):
+    help = "Migrate the database. The first time, also make a login, an API key and a demo environment."
+    requires_system_checks: Any = []
+
+    def add_arguments(self, parser: Any) -> None:
+        parser.add_argument("--json", action="store_true", dest="as_json")
+
+    def handle(self, *, as_json: bool, **options: Any) -> None:
+        try:
+            # Not through the pool, which would hide the cause behind a time-out.
+            psycopg.connect(**connection.get_connection_params()).close()
+        except psycopg.Error as error:
+            raise CommandError(f"PostgreSQL cannot be reached. {error}") from None
+        call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
+        installation_label()
+        facts = {"Console": f"{settings.PUBLIC_URL.geturl()}/admin/"}
+        with transaction.atomic():
+            Installation.objects.select_for_update().get()  # Two first starts take turns.
+            if not Organization.objects.exists():
+                facts |= _first_start()
+        first = Organization.objects.earliest("created_at")
+        if demo := Environment.objects.filter(LIVE, organization=first, name=DEMO).first():
+            facts["Demo"] = addresses.url(demo)
+        self.stdout.write(json.dumps(facts) if as_json else "\n".join(map(": ".join, facts.items())))
+
+
+def _first_start() -> dict[str, str]:
+    password = config.text("KIMO_ADMIN_PASSWORD") or secrets.token_urlsafe(12)
+    if not User.objects.filter(username=ADMIN).exists():
+        User.objects.create_superuser(ADMIN, password=password)
+    else:
+        password = "(as it was)"
+    organization = projects.create_organization("Kimo", actor=ACTOR)
+    organization.members.create(user=User.objects.get(username=ADMIN), role="owner")
+    key = projects.create_key(ApiKey(name="first", organization=organization, staff=True), config.first_key())
+    catalog.register(
+        organization,
+        DEMO,
+        actor=ACTOR,
+        command=["python3", "app.py"],
+        files={"app.py": (settings.ASSETS / "examples/notes/app.py").read_text()},
+        ports=[{"name": "web", "port": 8000}],
+    )
+    ttls = {"agent_ttl_s": DEMO_TTL_S, "app_ttl_s": DEMO_TTL_S}
+    environments.create(organization.projects.get(), DEMO, name=DEMO, public=True, actor=ACTOR, **ttls)
+    return {"Login": f"{ADMIN} / {password}", "API key": key}

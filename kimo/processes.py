@@ -1,0 +1,124 @@
+"""Kimo's processes. Each imports what it needs only once it starts, and so carries no other's weight."""
+
+import asyncio
+import logging
+import os
+import resource
+import signal
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from kimo import config
+from kimo.stack.checks import require_free_port
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+def web() -> None:
+    import uvicorn
+
+    address = config.web_address()
+    place: dict[str, Any]
+    if isinstance(address, str):
+        config.home().prepare()
+        place = {"uds": address}
+    else:
+        place = {"host": address[0], "port": address[1]}
+    uvicorn.run(
+        "kimo.asgi:application",
+        **place,
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        timeout_graceful_shutdown=2,
+    )
+
+
+def gateway() -> None:
+    import uvloop
+
+    _set_up_django()
+    from environments.gateway.server import Gateway
+
+    async def serve() -> None:
+        stopping = asyncio.Event()
+        for signum in STOP_SIGNALS:
+            asyncio.get_running_loop().add_signal_handler(signum, stopping.set)
+        await Gateway().serve(*config.bind(), stopping)
+
+    require_free_port(*config.bind())
+    uvloop.run(serve())
+
+
+def worker() -> None:
+    _celery(
+        "worker",
+        "--pool=threads",
+        "--concurrency=6",
+        "--without-gossip",
+        "--without-mingle",
+        "--without-heartbeat",
+    )
+
+
+def beat() -> None:
+    # Due times live in rows, so the schedule needs no file.
+    _celery("beat", "--scheduler=celery.beat.Scheduler")
+
+
+def watcher() -> None:
+    _set_up_django()
+    from environments.control.watcher import Watcher
+
+    process = Watcher()
+    for signum in STOP_SIGNALS:
+        signal.signal(signum, lambda *_: process.stopping.set())
+    process.run()
+
+
+def node() -> None:
+    from environments.runtime.local.node import Node
+    from environments.runtime.local.sandbox import Sandbox
+    from kimo.stack import programs
+
+    logging.basicConfig(format="%(asctime)s %(levelname)s node: %(message)s")
+    home = config.home()
+    with home.locked("node"):
+        sandbox = Sandbox.detect(programs.bubblewrap(), hidden=home.path)
+        asyncio.run(Node(sandbox, home.workspaces, home.folder("node")).serve(home.node_socket))
+
+
+PROCESSES: dict[str, Callable[[], None]] = {
+    process.__name__: process for process in (web, gateway, worker, beat, watcher, node)
+}
+
+
+def run(name: str) -> None:
+    with suppress(ValueError, OSError):  # The usual 1024 sockets are too few for a proxy.
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65536) if most > 0 else 10240, most))
+    os.environ.setdefault("DJANGO_SETTINGS_MODULE", "kimo.settings")
+    PROCESSES[name]()
+
+
+def _set_up_django() -> None:
+    import django
+
+    django.setup()
+
+
+def _celery(*arguments: str) -> None:
+    from celery.signals import setup_logging
+
+    from kimo.celery import app
+
+    setup_logging.connect(lambda **_: None, weak=False)  # Django's settings say how to log.
+    # The danger to a worker that runs as root is pickle, and Kimo's accepts only JSON.
+    os.environ.setdefault("C_FORCE_ROOT", "1")
+    warnings.filterwarnings("ignore", "You're running the worker with superuser privileges")
+    app.start(["--quiet", *arguments])

@@ -1,0 +1,202 @@
+"""Everything that an operator sets comes from the environment. See docs/settings.md."""
+
+import warnings
+from pathlib import Path
+
+from django.urls import reverse_lazy
+
+from kimo import config
+
+PACKAGE = Path(__file__).parent
+# A wheel carries these inside the package.
+ASSETS = PACKAGE if (PACKAGE / "templates").is_dir() else PACKAGE.parent
+HOME = config.home()
+
+SECRET_KEY = config.text("KIMO_SECRET_KEY") or HOME.secret_key()
+PUBLIC_URL = config.public_url()
+DOMAIN = config.domain()
+WEB_ADDRESS = config.web_address()
+TIERS = config.tiers()
+
+RUNTIME = config.runtime()
+NODE_SOCKET = HOME.node_socket
+DEFAULT_IMAGE = config.text("KIMO_DEFAULT_IMAGE", "python:3.13-slim")
+HELPER_IMAGE = config.text("KIMO_HELPER_IMAGE", DEFAULT_IMAGE)
+FORCE_DELETE_AFTER_S = config.seconds("KIMO_FORCE_DELETE_AFTER_S", "120")
+KUBERNETES = {
+    "kubeconfig": config.text(
+        "KUBECONFIG", "" if config.text("KUBERNETES_SERVICE_HOST") else "~/.kube/config"
+    ),
+    "namespace": config.text("KIMO_NAMESPACE", "default"),
+    "workspace_claim": config.text("KIMO_WORKSPACE_CLAIM", "kimo-workspaces"),
+    "runtime_class": config.text("KIMO_RUNTIME_CLASS"),
+    "gateway_namespace": config.text("KIMO_GATEWAY_NAMESPACE"),
+    "gateway_networks": config.networks("KIMO_GATEWAY_NETWORKS"),
+    "cluster_networks": config.networks("KIMO_CLUSTER_NETWORKS"),
+}
+
+_database = {"connect_timeout": 3, "tcp_user_timeout": 10_000, **config.database()}
+_pool = {"min_size": 1, "max_size": 10, "timeout": 3, "max_idle": 30, "reconnect_timeout": 2}
+DATABASES = {
+    "default": {
+        "ENGINE": "kimo.core.postgres",
+        "NAME": _database.pop("dbname", "kimo"),
+        "OPTIONS": {**_database, "pool": _pool},
+    }
+}
+DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
+
+REDIS_URL = config.redis_url()
+CELERY_BROKER_URL = REDIS_URL.replace("unix://", "redis+socket://").replace("?db=", "?virtual_host=")
+CELERY_BROKER_CONNECTION_MAX_RETRIES = None
+CELERY_BROKER_CONNECTION_RETRY_ON_STARTUP = True
+CELERY_BROKER_TRANSPORT_OPTIONS = {"socket_connect_timeout": 1, "socket_timeout": 3}
+CELERY_TASK_IGNORE_RESULT = True
+CELERY_WORKER_ENABLE_REMOTE_CONTROL = False
+# With a limit, a pool of threads stalls for seconds whenever it has been reached.
+CELERY_WORKER_PREFETCH_MULTIPLIER = 0
+CELERY_BEAT_SCHEDULE = {
+    name: {"task": task, "schedule": every_s, "options": {"expires": 2 * every_s}}
+    for name, task, every_s in [
+        ("tick", "environments.control.tasks.tick", 1.0),
+        ("sweep", "environments.control.tasks.sweep", config.seconds("KIMO_SWEEP_S", "60")),
+        ("forget", "kimo.core.tasks.forget_expired", 3600.0),
+    ]
+}
+
+INSTALLED_APPS = [
+    "unfold",
+    "django.contrib.admin",
+    "django.contrib.auth",
+    "django.contrib.contenttypes",
+    "django.contrib.messages",
+    "django.contrib.sessions",
+    "django.contrib.staticfiles",
+    "rest_framework",
+    "drf_spectacular",
+    "drf_spectacular_sidecar",
+    "kimo",
+    "kimo.core",
+    "projects",
+    "environments.catalog",
+    "environments.control",
+    "environments.workspaces",
+]
+MIDDLEWARE = [
+    "kimo.core.api.waiting.waiting_middleware",
+    "django.middleware.security.SecurityMiddleware",
+    "whitenoise.middleware.WhiteNoiseMiddleware",
+    "django.contrib.sessions.middleware.SessionMiddleware",
+    "django.middleware.common.CommonMiddleware",
+    "django.middleware.csrf.CsrfViewMiddleware",
+    "django.contrib.auth.middleware.AuthenticationMiddleware",
+    "django.contrib.messages.middleware.MessageMiddleware",
+    "django.middleware.clickjacking.XFrameOptionsMiddleware",
+    "kimo.core.middleware.ClearRefusals",
+]
+ROOT_URLCONF = "kimo.urls"
+TEMPLATES = [
+    {
+        "BACKEND": "django.template.backends.django.DjangoTemplates",
+        "DIRS": [ASSETS / "templates"],
+        "APP_DIRS": True,
+        "OPTIONS": {
+            "context_processors": [
+                "django.template.context_processors.request",
+                "django.contrib.auth.context_processors.auth",
+                "django.contrib.messages.context_processors.messages",
+            ]
+        },
+    }
+]
+TIME_ZONE = "UTC"
+USE_I18N = False
+
+# Proxies call Kimo by many names, and a Host is only ever echoed to whoever sent it.
+ALLOWED_HOSTS = ["*"]
+SECURE_PROXY_SSL_HEADER = ("HTTP_X_FORWARDED_PROTO", "https")
+# The gateway keeps cookies that begin with kimo_ from workloads.
+SESSION_COOKIE_NAME = "kimo_session"
+CSRF_COOKIE_NAME = "kimo_csrf"
+SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = PUBLIC_URL.scheme == "https"
+MESSAGE_STORAGE = "django.contrib.messages.storage.session.SessionStorage"
+LOGIN_REDIRECT_URL = "admin:index"
+AUTH_PASSWORD_VALIDATORS = [
+    {"NAME": f"django.contrib.auth.password_validation.{name}Validator"}
+    for name in ("MinimumLength", "CommonPassword")
+]
+
+STATIC_URL = "/static/"
+WHITENOISE_USE_FINDERS = True
+warnings.filterwarnings("ignore", "StreamingHttpResponse must consume synchronous iterators")
+
+REST_FRAMEWORK = {
+    "DEFAULT_AUTHENTICATION_CLASSES": ["projects.auth.KeyAuthentication"],
+    "DEFAULT_PERMISSION_CLASSES": ["projects.auth.HasKey"],
+    "DEFAULT_PARSER_CLASSES": ["kimo.core.api.parsing.JSONParser"],
+    "DEFAULT_RENDERER_CLASSES": ["rest_framework.renderers.JSONRenderer"],
+    "DEFAULT_CONTENT_NEGOTIATION_CLASS": "kimo.core.api.parsing.AlwaysJSON",
+    "DEFAULT_PAGINATION_CLASS": "kimo.core.api.pagination.NewestFirst",
+    "DEFAULT_SCHEMA_CLASS": "kimo.core.api.schema.AutoSchema",
+    "DEFAULT_METADATA_CLASS": None,
+    "EXCEPTION_HANDLER": "kimo.core.api.errors.handle_exception",
+}
+SPECTACULAR_SETTINGS = {
+    "TITLE": "Kimo",
+    "DESCRIPTION": "On-demand compute on Kubernetes.",
+    "VERSION": "1",
+    "SCHEMA_PATH_PREFIX": "/api/v1",
+    "SERVE_INCLUDE_SCHEMA": False,
+    "SERVE_AUTHENTICATION": [],
+    "SWAGGER_UI_DIST": "SIDECAR",
+    "SWAGGER_UI_FAVICON_HREF": "SIDECAR",
+    "SWAGGER_UI_SETTINGS": {"deepLinking": True, "validatorUrl": None},
+    "PREPROCESSING_HOOKS": ["kimo.core.api.schema.drop_optional_slash"],
+    "POSTPROCESSING_HOOKS": [],
+}
+
+_PAGES = {
+    "Workloads": [
+        ("Environments", "web", "admin:workspaces_environment_changelist"),
+        ("Pods", "deployed_code", "pods"),
+        ("Templates", "description", "admin:catalog_template_changelist"),
+    ],
+    "Tenants": [
+        ("Projects", "folder", "admin:projects_project_changelist"),
+        ("Organizations", "apartment", "admin:projects_organization_changelist"),
+        ("Members", "group", "admin:projects_member_changelist"),
+        ("API keys", "key", "admin:projects_apikey_changelist"),
+    ],
+    "Staff": [
+        ("Users", "person", "admin:auth_user_changelist"),
+        ("Groups", "badge", "admin:auth_group_changelist"),
+        ("API reference", "api", "api-docs"),
+    ],
+}
+UNFOLD = {
+    "SITE_TITLE": "Kimo",
+    "SITE_HEADER": "Kimo",
+    "SITE_SYMBOL": "bedtime",
+    "SITE_URL": None,
+    "SHOW_HISTORY": False,
+    "SIDEBAR": {
+        "navigation": [
+            {"title": group, "items": [{"title": t, "icon": i, "link": reverse_lazy(n)} for t, i, n in pages]}
+            for group, pages in _PAGES.items()
+        ]
+    },
+}
+
+LOGGING = {
+    "version": 1,
+    "disable_existing_loggers": False,
+    "formatters": {"plain": {"format": "%(asctime)s %(levelname)s %(name)s: %(message)s"}},
+    "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "plain"}},
+    "root": {
+        "handlers": ["stderr"],
+        "level": config.choice("KIMO_LOG_LEVEL", "warning", "info", "error").upper(),
+    },
+    # A refusal, or a 503 that means "not yet", is no fault of Kimo's.
+    "filters": {"crashes": {"()": "django.utils.log.CallbackFilter", "callback": lambda r: r.exc_info}},
+    "loggers": {"django.request": {"filters": ["crashes"]}, "psycopg.pool": {"level": "ERROR"}},
+}

@@ -1,0 +1,86 @@
+"""`kimo up`."""
+
+import http.client
+import json
+import signal
+import sys
+from contextlib import closing, suppress
+
+from kimo import config
+from kimo.core.orphans import Ledger
+from kimo.stack import programs, servers
+from kimo.stack.checks import require_free_port
+from kimo.stack.supervisor import Service, Supervisor
+
+KIMO = (sys.executable, "-m", "kimo")
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+READY_S = 45
+
+
+class Stop(BaseException):
+    pass
+
+
+def up() -> None:
+    home, is_local = config.home(), config.runtime() == "local"
+    with home.locked("up"), suppress(Stop), Supervisor(Ledger(home.folder("pids"))) as supervisor:
+        require_free_port(*config.bind())
+        for signum in STOP_SIGNALS:
+            if signum != signal.SIGHUP or signal.getsignal(signum) != signal.SIG_IGN:  # As nohup leaves it.
+                signal.signal(signum, _stop)
+        print(f"Starting Kimo, with its data in {home.path}", file=sys.stderr)
+        if is_local:
+            programs.bubblewrap()
+        if not config.text("KIMO_REDIS_URL"):
+            servers.start_redis(supervisor, home)
+        if not config.text("KIMO_DATABASE_URL"):
+            servers.start_postgres(supervisor, home)
+        facts = json.loads(supervisor.run_once(Service("setup", [*KIMO, "manage", "setup", "--json"])))
+        try:
+            if is_local:
+                supervisor.start(_process("node"))
+            supervisor.start(*map(_process, ("worker", "beat", "watcher", "web", "gateway")))
+            is_ready = supervisor.wait_until(lambda: not _not_working(), READY_S)
+            print(
+                "\nKimo is ready."
+                if is_ready
+                else f"\nKimo is still waiting for: {', '.join(_not_working())}."
+            )
+        finally:
+            _show(facts)  # Whatever happens: the secrets cannot be shown again.
+        supervisor.wait_until(lambda: False, float("inf"))
+
+
+def _process(name: str) -> Service:
+    return Service(name, [*KIMO, "serve", name])
+
+
+def _stop(*_: object) -> None:
+    for signum in STOP_SIGNALS:
+        signal.signal(signum, signal.SIG_IGN)
+    raise Stop
+
+
+def _not_working() -> list[str]:
+    host, port = config.bind()
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    try:
+        with closing(http.client.HTTPConnection(host, port, timeout=5)) as connection:
+            connection.request("GET", "/readyz")
+            checks = json.load(connection.getresponse())
+    except (OSError, ValueError, http.client.HTTPException):
+        return ["gateway"]
+    return (
+        ["web"]
+        if "error" in checks
+        else [name.replace("_", " ") for name, works in checks.items() if not works]
+    )
+
+
+def _show(facts: dict[str, str]) -> None:
+    lines = [f"  {label + ':':<9} {value}" for label, value in facts.items()]
+    if "API key" in facts:
+        advice = "Keep the password and the key: they are shown this once."
+    else:
+        advice = "For a new password or key: `kimo manage changepassword admin`, `kimo manage createkey`."
+    print("", *lines, "", advice, "Ctrl-C stops everything.", sep="\n", flush=True)

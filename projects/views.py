@@ -1,0 +1,24 @@
+from typing import Any
+
+from kimo.core.api.views import ViewSet
+from projects.access import Scope
+from projects.models import ApiKey
+
+
+class ScopedViewSet(ViewSet):
+    """Sees only the rows that the key may see."""
+
+    organization_column = "organization"
+    project_column: str | None = "project"
+
+    @property
+    def key(self) -> ApiKey:
+        assert isinstance(self.request.auth, ApiKey)
+        return self.request.auth
+
+    @property
+    def scope(self) -> Scope:
+        return Scope.of(self.key)
+
+    def get_queryset(self) -> Any:
+        return self.scope.limit(super().get_queryset(), self.organization_column, self.project_column)
