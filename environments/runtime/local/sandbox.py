@@ -70,7 +70,7 @@ class Sandbox:
             arguments += ["--perms", "1777", "--size", str(disk_mib * 2**20), "--tmpfs", scratch]
         arguments += self._system()
         for bind in binds:
-            arguments += ["--ro-bind" if bind.read_only else "--bind", str(bind.source), bind.folder]
+            arguments += _mount("--ro-bind" if bind.read_only else "--bind", str(bind.source), bind.folder)
         arguments += ["--remount-ro", "/", "--chdir", "/"]
         if os.geteuid() == 0:
             # Root can mount what only root can reach. These last until it has become nobody.
@@ -91,8 +91,12 @@ class Sandbox:
     def _system(self) -> Iterator[str]:
         shown = sorted({*SYSTEM, sys.prefix, sys.base_prefix} - {"/"})
         for path in (*shown, *(f"/etc/{name}" for name in SYSTEM_SETTINGS)):
-            for parent in reversed(Path(path).parents[:-1]):
-                yield from ("--dir", str(parent))  # Bubblewrap would make it private to root.
-            yield from ("--ro-bind-try", path, path)
+            yield from _mount("--ro-bind-try", path, path)
         if any(self.hidden.resolve().is_relative_to(path) for path in shown):
             yield from ("--tmpfs", str(self.hidden.resolve()))
+
+
+def _mount(option: str, source: str, folder: str) -> Iterator[str]:
+    for parent in reversed(Path(folder).parents[:-1]):
+        yield from ("--dir", str(parent))  # Left to itself, bubblewrap makes these private to root.
+    yield from (option, source, folder)

@@ -1,0 +1,132 @@
+"""Starts the test cluster, and prepares a namespace in it (or in any other) as an operator would."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+from kimo.core.orphans import die_with_parent, signal_group
+from kimo.core.ids import random_label
+from kimo.stack import programs
+from tests.support.waiting import ROOT, eventually, free_port
+
+PACKAGES = ("kubernetes-server=1.34", "kubernetes-client=1.34", "etcd", "openssl")
+
+
+def unavailable():
+    """Why the test cluster cannot run on this machine, if it cannot."""
+    if sys.platform != "linux":
+        return "The test cluster needs Linux"
+    trial = [programs.bubblewrap(), "--unshare-user", "--unshare-net", "--dev-bind", "/", "/", "true"]
+    if subprocess.run(trial, capture_output=True).returncode:
+        return "The test cluster needs unprivileged user namespaces"
+    return None
+
+
+class Cluster:
+    """Any cluster, through an administrator's kubeconfig."""
+
+    is_stand_in = False
+
+    def __init__(self, folder, kubeconfig):
+        self.folder, self.kubeconfig, self.programs = Path(folder), kubeconfig, programs.fetch(*PACKAGES)
+
+    def kubectl(self, *arguments, stdin=None):
+        command = [self.programs / "kubectl", f"--kubeconfig={self.kubeconfig}", f"--cache-dir={self.folder}/cache"]
+        done = subprocess.run([*command, *arguments], input=stdin, capture_output=True, text=True, timeout=90)
+        if done.returncode:
+            raise RuntimeError(done.stderr)
+        return done.stdout
+
+    def namespace(self):
+        return Namespace(self)
+
+
+class TestCluster(Cluster):
+    __test__ = False
+    is_stand_in = True
+
+    def __init__(self, folder, **delays):
+        super().__init__(folder, Path(folder, "kubeconfig"))
+        self.delays, self.processes = delays, {}
+
+    def __enter__(self):
+        try:
+            script = Path(__file__).with_name("control-plane")
+            self._start("control-plane", script, self.folder, free_port(run_of=3))
+            eventually((self.folder / "ready").exists, 90)
+            self.add_node("node-1")
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        for name in reversed(list(self.processes)):
+            self.kill(name)
+
+    def add_node(self, name):
+        options = [f"--{option.replace('_', '-')}={value}" for option, value in self.delays.items()]
+        node = [sys.executable, "-m", "tests.cluster.node", self.folder, name, f"--bwrap={programs.bubblewrap()}"]
+        self._start(name, *node, *options)
+        eventually(lambda: not json.loads(self.kubectl("get", "node", name, "-ojson"))["spec"].get("taints"))
+
+    def kill(self, name):
+        process = self.processes.pop(name)
+        signal_group(process.pid, signal.SIGKILL)
+        process.wait()
+
+    def _start(self, name, *command):
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with (self.folder / f"{name}.log").open("w") as log:
+            self.processes[name] = subprocess.Popen(
+                list(map(str, command)),
+                cwd=ROOT,
+                env=os.environ | {"PATH": f"{self.programs}{os.pathsep}{os.environ['PATH']}"},
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+                preexec_fn=die_with_parent(signal.SIGTERM),
+            )
+
+
+class Namespace:
+    """Under Pod Security `restricted`, with a kubeconfig that has only the Role that Kimo ships."""
+
+    def __init__(self, cluster):
+        self.cluster, self.name = cluster, f"kimo-test-{random_label(6)}"
+        cluster.kubectl("create", "namespace", self.name)
+        cluster.kubectl("label", "namespace", self.name, "pod-security.kubernetes.io/enforce=restricted")
+        self.kubectl("apply", "-f", ROOT / "deploy/kubernetes/workloads.yaml")
+        if cluster.is_stand_in:
+            self.kubectl("wait", "--for=jsonpath={.status.phase}=Bound", "pvc/kimo-workspaces")
+        self.token = self.kubectl("create", "token", "kimo", "--duration=12h").strip()
+        view = json.loads(cluster.kubectl("config", "view", "--minify", "--flatten", "-ojson"))
+        self.server = view["clusters"][0]["cluster"]
+        self.kubeconfig = self.write_kubeconfig("direct", self.server)
+        self.store = cluster.folder / "volumes" / self.name / "kimo-workspaces"
+
+    def kubectl(self, *arguments, stdin=None):
+        return self.cluster.kubectl(f"--namespace={self.name}", *arguments, stdin=stdin)
+
+    def get(self, kind, *arguments):
+        return json.loads(self.kubectl("get", kind, "-ojson", *arguments))["items"]
+
+    def write_kubeconfig(self, name, server):
+        config = {
+            "current-context": "kimo",
+            "clusters": [{"name": "test", "cluster": server}],
+            "users": [{"name": "kimo", "user": {"token": self.token}}],
+            "contexts": [{"name": "kimo", "context": {"cluster": "test", "user": "kimo"}}],
+        }
+        path = self.cluster.folder / f"{self.name}-{name}.kubeconfig"
+        path.write_text(json.dumps(config))
+        return path
+
+    def settings(self):
+        return {"KIMO_RUNTIME": "kubernetes", "KUBECONFIG": str(self.kubeconfig), "KIMO_NAMESPACE": self.name}
+
+    def delete(self):
+        self.cluster.kubectl("delete", "namespace", self.name, "--wait=false")

@@ -1,0 +1,121 @@
+import argparse
+import asyncio
+import socket
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+from tests.cluster.node import endpoints
+from tests.cluster.node.api import Api
+from tests.cluster.node.container import now
+from tests.cluster.node.pod import Pod
+from tests.cluster.node.relay import Relay
+
+CAPACITY = {"cpu": "64", "memory": "256Gi", "ephemeral-storage": "1Ti", "pods": "250"}
+
+
+class Node:
+    def __init__(self, cluster, name, bwrap, start_delay_s, stop_delay_s):
+        self.cluster, self.name, self.bwrap = cluster, name, bwrap
+        self.start_delay_s, self.stop_delay_s = start_delay_s, stop_delay_s
+        self.folder = cluster / "nodes" / name
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.pods, self.node_ports, self.addresses = {}, {}, set()
+
+    async def run(self):
+        self.api, self.subnet = Api(self.cluster / "kubeconfig"), self._claim_subnet()
+        port = await endpoints.serve(self, self.cluster)
+        async with asyncio.TaskGroup() as self.tasks:
+            self.tasks.create_task(self._beat(port))
+            mine = f"spec.nodeName={self.name}"
+            self.tasks.create_task(self.api.follow("/api/v1/pods", self._on_pod, fieldSelector=mine))
+            self.tasks.create_task(self.api.follow("/api/v1/persistentvolumeclaims", self._on_claim))
+            self.tasks.create_task(self.api.follow("/api/v1/services", self._on_service))
+
+    @contextmanager
+    def address(self):
+        """The lowest that is free, so that addresses are reused as soon as they can be."""
+        ip = next(ip for host in range(1, 255) if (ip := f"{self.subnet}.{host}") not in self.addresses)
+        self.addresses.add(ip)
+        yield ip
+        self.addresses.remove(ip)
+
+    def claim_folder(self, namespace, name):
+        folder = self.cluster / "volumes" / namespace / name
+        folder.mkdir(parents=True, exist_ok=True)
+        return folder
+
+    def _claim_subnet(self):
+        self._subnet_lock = socket.socket(socket.AF_UNIX)
+        for third in range(256):
+            with suppress(OSError):
+                self._subnet_lock.bind(f"\0stand-in-node-127.1.{third}")
+                return f"127.1.{third}"
+        raise SystemExit("Too many stand-in nodes are running.")
+
+    async def _beat(self, port):
+        labels = {"kubernetes.io/hostname": self.name, "kubernetes.io/os": "linux"}
+        await self.api.call("POST", "/api/v1/nodes", {"metadata": {"name": self.name, "labels": labels}})
+        while True:
+            status = {
+                "capacity": CAPACITY,
+                "allocatable": CAPACITY,
+                "addresses": [{"type": "InternalIP", "address": "127.0.0.1"}],
+                "daemonEndpoints": {"kubeletEndpoint": {"Port": port}},
+                "conditions": [{"type": "Ready", "status": "True", "lastHeartbeatTime": now()}],
+            }
+            await self.api.call("PATCH", f"/api/v1/nodes/{self.name}/status", {"status": status})
+            await asyncio.sleep(2)
+
+    async def _on_pod(self, manifest, gone):
+        uid = manifest["metadata"]["uid"]
+        if gone:
+            if pod := self.pods.pop(uid, None):
+                pod.deleted.set()
+                pod.removed.set()
+            return
+        if uid not in self.pods:
+            self.pods[uid] = Pod(self, manifest)
+            self.tasks.create_task(self.pods[uid].live())
+        self.pods[uid].update(manifest)
+
+    async def _on_claim(self, claim, gone):
+        if gone or claim["spec"].get("volumeName"):
+            return
+        owner = {key: claim["metadata"][key] for key in ("namespace", "name", "uid")}
+        spec = {
+            "capacity": claim["spec"]["resources"]["requests"],
+            "accessModes": claim["spec"]["accessModes"],
+            "hostPath": {"path": str(self.claim_folder(owner["namespace"], owner["name"]))},
+            "claimRef": owner,
+        }
+        await self.api.call("POST", "/api/v1/persistentvolumes", {"metadata": {"name": owner["uid"]}, "spec": spec})
+
+    async def _on_service(self, service, gone):
+        for relay in self.node_ports.pop(service["metadata"]["uid"], []):
+            relay.close()
+        for port in [] if gone else service["spec"].get("ports", []):
+            with suppress(OSError, KeyError):  # Another node has the port, or this one is no node port.
+                relay = await Relay(partial(self._reach, service, port)).listen("127.0.0.1", port["nodePort"])
+                self.node_ports.setdefault(service["metadata"]["uid"], []).append(relay)
+
+    async def _reach(self, service, port):
+        selector = ",".join(map("=".join, service["spec"]["selector"].items()))
+        path = f"/api/v1/namespaces/{service['metadata']['namespace']}/pods"
+        for pod in (await self.api.call("GET", path, labelSelector=selector))["items"]:
+            conditions = {each["type"]: each["status"] for each in pod["status"].get("conditions", [])}
+            if conditions.get("Ready") == "True" and "deletionTimestamp" not in pod["metadata"]:
+                declared = [each for container in pod["spec"]["containers"] for each in container.get("ports", [])]
+                named = {each.get("name"): each["containerPort"] for each in declared}
+                number = named.get(port["targetPort"], port["targetPort"])
+                return await asyncio.open_connection(pod["status"]["podIP"], number)
+        raise ConnectionRefusedError
+
+
+parser = argparse.ArgumentParser(description="A stand-in node of the test cluster.")
+parser.add_argument("cluster", type=Path, help="the control plane's folder")
+parser.add_argument("name")
+parser.add_argument("--bwrap", default="bwrap")
+parser.add_argument("--start-delay-s", type=float, default=0.3)
+parser.add_argument("--stop-delay-s", type=float, default=0.9)
+asyncio.run(Node(**vars(parser.parse_args())).run())

@@ -1,0 +1,209 @@
+"""One container: its configuration, its runs, its back-off and its readiness."""
+
+import asyncio
+import base64
+import itertools
+import json
+import os
+import re
+from contextlib import closing, suppress
+from datetime import UTC, datetime
+
+from kubernetes.utils import parse_quantity
+
+from tests.cluster.node import images
+from tests.cluster.node.images import CannotStart
+from tests.cluster.node.sandbox import reader_of
+
+FIRST_BACKOFF_S, LONGEST_BACKOFF_S = 10, 300
+MAX_LOG_BYTES = 10 * 2**20
+
+
+def now():
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def expand(text, env):
+    return re.sub(r"\$\$|\$\((\w+)\)", lambda found: env.get(found[1], found[0]) if found[1] else "$", text)
+
+
+class Container:
+    def __init__(self, pod, name):
+        self.pod, self.name, self.process = pod, name, None
+        self.log, self.previous_log = bytearray(), None
+        self.status = {"name": name, "image": self.spec["image"], "imageID": "", "ready": False, "restartCount": 0}
+        self.status["state"] = {"waiting": {"reason": "ContainerCreating"}}
+
+    @property
+    def spec(self):
+        return next(each for each in self.pod.spec["containers"] if each["name"] == self.name)
+
+    def report(self, **changes):
+        if self.status != self.status | changes:
+            self.status |= changes
+            self.pod.changed.set()
+
+    async def live(self):
+        if not await self._configure():
+            return
+        policy, backoff_s = self.pod.spec["restartPolicy"], 0
+        for restarts in itertools.count():
+            ending = await self._run(restarts)
+            self.report(state={"terminated": ending}, ready=False)
+            if policy == "Never" or (policy == "OnFailure" and not ending["exitCode"]) or await self.pod.rest(0.3):
+                return
+            if backoff_s:
+                message = f"back-off {backoff_s}s restarting failed container={self.name}"
+                waiting = {"reason": "CrashLoopBackOff", "message": message}
+                self.report(state={"waiting": waiting}, lastState={"terminated": ending})
+                if await self.pod.rest(backoff_s):
+                    return
+            self.status["lastState"] = {"terminated": ending}
+            backoff_s = min(backoff_s * 2 or FIRST_BACKOFF_S, LONGEST_BACKOFF_S)
+
+    async def execute(self, command, stdin, stdout, stderr):
+        return await self.pod.sandbox.spawn([*self.launcher, "--", *command], stdin, stdout, stderr)
+
+    async def _configure(self):
+        while True:
+            try:
+                image = await images.pull(self.spec["image"], await self._logins(), self.pod.node.folder)
+                self.env = image.env | await self._variables()
+                self.launcher = await self._launcher(image)
+            except CannotStart as problem:
+                self.report(state={"waiting": {"reason": problem.reason, "message": problem.message}})
+                if problem.reason == "ErrImagePull" and not await self.pod.rest(1):
+                    message = f'Back-off pulling image "{self.spec["image"]}": {problem.message}'
+                    self.report(state={"waiting": {"reason": "ImagePullBackOff", "message": message}})
+                if await self.pod.rest(FIRST_BACKOFF_S):
+                    return False
+            else:
+                given = {key: [expand(word, self.env) for word in self.spec.get(key, [])] for key in ("command", "args")}
+                default_args = [] if given["command"] else image.cmd
+                self.command = (given["command"] or image.entrypoint) + (given["args"] or default_args)
+                return not self.pod.deleted.is_set()
+
+    async def _logins(self):
+        logins = {}
+        for reference in self.pod.spec.get("imagePullSecrets", []):
+            logins |= json.loads((await self._data("secrets", reference["name"]))[".dockerconfigjson"])["auths"]
+        return logins
+
+    async def _data(self, collection, name):
+        found = await self.pod.node.api.call("GET", f"/api/v1/namespaces/{self.pod.namespace}/{collection}/{name}")
+        if not found:
+            raise CannotStart("CreateContainerConfigError", f'{collection[:-1]} "{name}" not found')
+        decode = base64.b64decode if collection == "secrets" else str.encode
+        return {key: decode(value) for key, value in found.get("data", {}).items()}
+
+    async def _variables(self):
+        env = {"HOSTNAME": self.pod.name}
+        for source in self.spec.get("envFrom", []):
+            ((kind, reference),) = source.items()
+            data = await self._data("secrets" if kind == "secretRef" else "configmaps", reference["name"])
+            env |= {key: value.decode() for key, value in data.items()}
+        for variable in self.spec.get("env", []):
+            env[variable["name"]] = expand(variable.get("value", ""), env)
+        return env
+
+    async def _launcher(self, image):
+        security = self.pod.spec.get("securityContext", {})
+        if security.get("runAsNonRoot") and not security.get("runAsUser"):
+            raise CannotStart("CreateContainerConfigError", "container has runAsNonRoot and image will run as root")
+        scratch = self.pod.folder / f"tmp-{self.name}"
+        scratch.mkdir(exist_ok=True)
+        words = [self.pod.node.bwrap, "--die-with-parent", "--unshare-user", "--cap-drop", "ALL", "--clearenv"]
+        words += ["--uid", str(security.get("runAsUser", 0)), "--gid", str(security.get("runAsGroup", 0))]
+        shared = self.pod.spec.get("shareProcessNamespace")
+        words += ["--bind", "/proc", "/proc"] if shared else ["--unshare-pid", "--proc", "/proc"]
+        words += ["--dev", "/dev", "--bind", str(scratch), "/tmp", *image.mounts]
+        for mount in self.spec.get("volumeMounts", []):
+            source = await self._volume(mount["name"]) / mount.get("subPath", "")
+            if not source.exists():
+                source.mkdir(parents=True, exist_ok=True)
+            words += ["--ro-bind" if mount.get("readOnly") else "--bind", str(source), mount["mountPath"]]
+        words += ["--chdir", self.spec.get("workingDir", "/")]
+        return words + [word for pair in self.env.items() for word in ("--setenv", *pair)]
+
+    async def _volume(self, name):
+        volume = next(each for each in self.pod.spec["volumes"] if each["name"] == name)
+        if claim := volume.get("persistentVolumeClaim"):
+            return self.pod.node.claim_folder(self.pod.namespace, claim["claimName"])
+        folder, data = self.pod.folder / f"volume-{name}", {}
+        folder.mkdir(exist_ok=True)
+        if "secret" in volume:
+            data = await self._data("secrets", volume["secret"]["secretName"])
+        elif "configMap" in volume:
+            data = await self._data("configmaps", volume["configMap"]["name"])
+        for key, content in data.items():
+            (folder / key).write_bytes(content)
+        return folder
+
+    async def _run(self, restarts):
+        self.previous_log, self.log = (self.log if restarts else None), bytearray()
+        output, theirs = os.pipe()
+        with open(os.devnull) as nothing:  # noqa: PTH123
+            self.process = await self.execute(self.command, nothing.fileno(), theirs, theirs)
+        os.close(theirs)
+        started_at, self.out_of_memory, probe = now(), False, self.spec.get("readinessProbe")
+        self.report(state={"running": {"startedAt": started_at}}, restartCount=restarts, ready=not probe)
+        logging = asyncio.create_task(self._keep_log(output))
+        chores = [self._watch_memory(), self._stop_when_deleted(), *([self._probe(probe)] if probe else [])]
+        chores = list(map(asyncio.create_task, chores))
+        code = await self.process.exit
+        self.process.kill()
+        for chore in chores:
+            chore.cancel()
+        await asyncio.wait([logging], timeout=1)
+        reason = "OOMKilled" if self.out_of_memory else "Error" if code else "Completed"
+        return {"exitCode": code, "reason": reason, "startedAt": started_at, "finishedAt": now()}
+
+    async def _keep_log(self, descriptor):
+        log, reader = self.log, await reader_of(descriptor)
+        while chunk := await reader.read(2**16):
+            log += chunk
+            del log[:-MAX_LOG_BYTES]
+
+    async def _stop_when_deleted(self):
+        await self.pod.deleted.wait()
+        while not self.process.programs():
+            await asyncio.sleep(0.02)
+        self.process.terminate()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.pod.removed.wait(), self.pod.spec["terminationGracePeriodSeconds"])
+        self.process.kill()
+
+    async def _watch_memory(self):
+        while limit := self.spec.get("resources", {}).get("limits", {}).get("memory"):
+            await asyncio.sleep(0.5)
+            if self.process.memory() > parse_quantity(limit):
+                self.out_of_memory = True
+                self.process.kill()
+
+    async def _probe(self, probe):
+        await asyncio.sleep(probe.get("initialDelaySeconds", 0))
+        failures = 0
+        while True:
+            passed = False
+            with suppress(OSError, ValueError, IndexError):
+                passed = await asyncio.wait_for(self._passes(probe), probe["timeoutSeconds"])
+            failures = 0 if passed else failures + 1
+            if passed or failures >= probe["failureThreshold"]:
+                self.report(ready=passed)
+            await asyncio.sleep(probe["periodSeconds"])
+
+    async def _passes(self, probe):
+        if "exec" in probe:
+            with open(os.devnull, "r+") as nothing:  # noqa: PTH123
+                process = await self.execute(probe["exec"]["command"], *[nothing.fileno()] * 3)
+            return await asyncio.shield(process.exit) == 0
+        check = probe.get("httpGet") or probe["tcpSocket"]
+        named = {port.get("name"): port["containerPort"] for port in self.spec.get("ports", [])}
+        port = named.get(check["port"], check["port"])
+        reader, writer = await self.pod.sandbox.connect(port)
+        with closing(writer):
+            if "tcpSocket" in probe:
+                return True
+            writer.write(f"GET {check['path']} HTTP/1.1\r\nHost: {self.pod.ip}:{port}\r\n".encode())
+            writer.write(b"User-Agent: kube-probe/1.34\r\nConnection: close\r\n\r\n")
+            return 200 <= int((await reader.read(10240)).split()[1]) < 400

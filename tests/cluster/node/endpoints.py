@@ -1,0 +1,84 @@
+"""What the API server asks of a kubelet: logs, exec and the list of pods."""
+
+import asyncio
+import json
+import os
+import ssl
+
+from aiohttp import web
+
+from tests.cluster.node.sandbox import reader_of
+
+STDIN, STDOUT, STDERR, STATUS, CLOSE = 0, 1, 2, 3, 255
+
+
+async def serve(node, certificates):
+    """Returns the port."""
+
+    def container_of(request):
+        where = request.match_info
+        for pod in reversed(node.pods.values()):
+            if (pod.namespace, pod.name) == (where["namespace"], where["pod"]):
+                if not (container := pod.containers[where["container"]]).process:
+                    raise web.HTTPBadRequest(text=f'container "{container.name}" is waiting to start')
+                return container
+        raise web.HTTPNotFound(text="pod does not exist")
+
+    async def logs(request):
+        container, query = container_of(request), request.query
+        log = container.previous_log if query.get("previous") == "true" else container.log
+        if log is None:
+            raise web.HTTPBadRequest(text="previous terminated container not found")
+        text = b"".join(log.splitlines(keepends=True)[-int(query.get("tailLines", 0)) :])
+        return web.Response(body=text[: int(query.get("limitBytes", len(text)))])
+
+    async def execute(request):
+        container = container_of(request)
+        socket = web.WebSocketResponse(protocols=["v5.channel.k8s.io", "v4.channel.k8s.io"])
+        await socket.prepare(request)
+        await asyncio.sleep(node.start_delay_s / 5)
+        await _execute(container, request.query.getall("command"), socket, has_input=request.query.get("input"))
+        return socket
+
+    async def pods(request):
+        return web.json_response({"kind": "PodList", "items": [pod.manifest for pod in node.pods.values()]})
+
+    app = web.Application()
+    app.router.add_get("/containerLogs/{namespace}/{pod}/{container}", logs)
+    app.router.add_route("*", "/exec/{namespace}/{pod}/{container}", execute)
+    app.router.add_get("/pods", pods)
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    context.load_cert_chain(certificates / "api.crt", certificates / "api.key")
+    runner = web.AppRunner(app)
+    await runner.setup()
+    await web.TCPSite(runner, "127.0.0.1", 0, ssl_context=context).start()
+    return runner.addresses[0][1]
+
+
+async def _execute(container, command, socket, *, has_input):
+    (their_stdin, stdin), (stdout, their_stdout), (stderr, their_stderr) = os.pipe(), os.pipe(), os.pipe()
+    process = await container.execute(command, their_stdin, their_stdout, their_stderr)
+    for descriptor in (their_stdin, their_stdout, their_stderr):
+        os.close(descriptor)
+    feed, _ = await asyncio.get_running_loop().connect_write_pipe(asyncio.Protocol, os.fdopen(stdin, "wb"))
+
+    async def take_input():
+        async for message in socket:
+            data = message.data if isinstance(message.data, bytes) else message.data.encode()
+            feed.close() if data == bytes([CLOSE, STDIN]) else feed.write(data[1:] if data[0] == STDIN else b"")
+
+    async def send(channel, descriptor):
+        reader = await reader_of(descriptor)
+        while chunk := await reader.read(2**15):
+            await socket.send_bytes(bytes([channel]) + chunk)
+
+    if not has_input:
+        feed.close()
+    taking = asyncio.create_task(take_input())
+    code, *_ = await asyncio.gather(process.exit, send(STDOUT, stdout), send(STDERR, stderr))
+    causes = [{"reason": "ExitCode", "message": str(code)}]
+    failure = {"status": "Failure", "reason": "NonZeroExitCode", "details": {"causes": causes}}
+    await socket.send_bytes(bytes([STATUS]) + json.dumps(failure if code else {"status": "Success"}).encode())
+    await socket.close()
+    taking.cancel()
+    feed.close()

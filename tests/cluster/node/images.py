@@ -1,0 +1,83 @@
+"""One name stands for the machine's programs, one for busybox alone, and a loopback registry is really pulled."""
+
+import base64
+import io
+import re
+import shutil
+import subprocess
+import sys
+import tarfile
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import aiohttp
+
+MACHINE = "python:3.13-slim"
+BUSYBOX = "busybox:1.37"
+MANIFEST = "application/vnd.oci.image.manifest.v1+json"
+NAME = re.compile(r"([a-z0-9.-]+(:\d+)?/)?[a-z0-9]+([._/-]+[a-z0-9]+)*(:\w[\w.-]*)?(@sha256:[0-9a-f]{64})?")
+
+
+class CannotStart(Exception):
+    def __init__(self, reason, message):
+        self.reason, self.message = reason, message
+
+
+@dataclass
+class Image:
+    mounts: list
+    env: dict = field(default_factory=lambda: {"PATH": "/usr/local/bin:/usr/bin:/bin"})
+    entrypoint: list = field(default_factory=list)
+    cmd: list = field(default_factory=lambda: ["sh"])
+
+
+async def pull(name, logins, cache):
+    if not NAME.fullmatch(name):
+        raise CannotStart("InvalidImageName", f'Failed to apply default image tag "{name}": invalid reference format')
+    if name == MACHINE:
+        folders = {"/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc/alternatives", sys.prefix, sys.base_prefix}
+        folders.add("/etc/ld.so.cache")
+        mounts = [word for folder in sorted(folders) for word in ("--ro-bind-try", folder, folder)]
+        return Image(mounts, {"PATH": f"{Path(sys.executable).parent}:/usr/bin:/bin", "LANG": "C.UTF-8"})
+    if name == BUSYBOX and shutil.which("busybox"):
+        if not (cache / "busybox").exists():
+            build_busybox_root(cache / "busybox")
+        return Image(_mounts(cache / "busybox"))
+    if match := re.fullmatch(r"(127\.0\.0\.1:\d+)/([^:@]+)[:@]?(.*)", name):
+        try:
+            return await _download(match[1], match[2], match[3] or "latest", logins.get(match[1]), cache)
+        except aiohttp.ClientError as error:
+            raise CannotStart("ErrImagePull", f'failed to pull and unpack image "{name}": {error}') from None
+    raise CannotStart("ErrImagePull", f'failed to pull and unpack image "{name}": not found')
+
+
+def build_busybox_root(root):
+    (root / "bin").mkdir(parents=True)
+    shutil.copy(shutil.which("busybox"), root / "bin")
+    for applet in set(subprocess.check_output(["busybox", "--list"], text=True).split()) - {"busybox"}:
+        (root / "bin" / applet).symlink_to("busybox")
+
+
+async def _download(registry, repository, reference, login, cache):
+    headers = {"Accept": MANIFEST}
+    if login:
+        token = base64.b64encode(f"{login['username']}:{login['password']}".encode()).decode()
+        headers["Authorization"] = f"Basic {token}"
+    async with aiohttp.ClientSession(f"http://{registry}/v2/{repository}/", headers=headers) as session:
+
+        async def get(path):
+            return await session.get(path, raise_for_status=True)
+
+        manifest = await (await get(f"manifests/{reference}")).json(content_type=None)
+        config = (await (await get(f"blobs/{manifest['config']['digest']}")).json(content_type=None))["config"]
+        root = Path(tempfile.mkdtemp(dir=cache))
+        for layer in manifest["layers"]:
+            with tarfile.open(fileobj=io.BytesIO(await (await get(f"blobs/{layer['digest']}")).read())) as archive:
+                archive.extractall(root, filter="data")
+    env = dict(pair.split("=", 1) for pair in config.get("Env", []))
+    return Image(_mounts(root), env, config.get("Entrypoint", []), config.get("Cmd", []))
+
+
+def _mounts(root):
+    return [word for entry in root.iterdir() for word in ("--ro-bind", str(entry), f"/{entry.name}")]

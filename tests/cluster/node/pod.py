@@ -1,0 +1,94 @@
+"""One pod, from its binding to this node until its object is gone."""
+
+import asyncio
+import shutil
+from contextlib import suppress
+from functools import partial
+
+from tests.cluster.node.container import Container, now
+from tests.cluster.node.fields import not_understood
+from tests.cluster.node.relay import Relay
+from tests.cluster.node.sandbox import Sandbox
+
+
+class Pod:
+    def __init__(self, node, manifest):
+        metadata = manifest["metadata"]
+        self.node, self.manifest, self.ip, self.refusal = node, manifest, None, None
+        self.namespace, self.name, self.uid = metadata["namespace"], metadata["name"], metadata["uid"]
+        self.path = f"/api/v1/namespaces/{self.namespace}/pods/{self.name}"
+        self.folder = node.folder / self.uid
+        self.changed, self.deleted, self.removed = asyncio.Event(), asyncio.Event(), asyncio.Event()
+        self.containers = {each["name"]: Container(self, each["name"]) for each in self.spec["containers"]}
+        self.started_at, self.ended = now(), False
+
+    @property
+    def spec(self):
+        return self.manifest["spec"]
+
+    def update(self, manifest):
+        if manifest["spec"] != self.spec:
+            self.changed.set()
+        self.manifest = manifest
+        if "deletionTimestamp" in manifest["metadata"]:
+            self.deleted.set()
+
+    async def rest(self, seconds):
+        """Sleep, and say whether the pod has been deleted meanwhile."""
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.deleted.wait(), seconds)
+        return self.deleted.is_set()
+
+    async def live(self):
+        reporting = asyncio.create_task(self._keep_reporting())
+        self.changed.set()
+        if unknown := list(not_understood(self.spec)):
+            self.refusal = f"The stand-in node does not understand {', '.join(unknown)}"
+        elif not await self.rest(self.node.start_delay_s):
+            await self._run()
+        self.ended = True
+        self.changed.set()
+        await self.deleted.wait()
+        await asyncio.sleep(self.node.stop_delay_s)
+        reporting.cancel()
+        shutil.rmtree(self.folder, ignore_errors=True)
+        options = {"gracePeriodSeconds": 0, "preconditions": {"uid": self.uid}}
+        await self.node.api.call("DELETE", self.path, options)
+
+    async def _run(self):
+        self.folder.mkdir(exist_ok=True)
+        with self.node.address() as self.ip:
+            self.sandbox = Sandbox(self.node.bwrap, self.ip)
+            await self.sandbox.start(shared_pids=self.spec.get("shareProcessNamespace"))
+            ports = {port["containerPort"] for each in self.spec["containers"] for port in each.get("ports", [])}
+            relays = [await Relay(partial(self.sandbox.connect, port)).listen(self.ip, port) for port in ports]
+            await asyncio.gather(*(container.live() for container in self.containers.values()))
+            for relay in relays:
+                relay.close()
+            await self.sandbox.stop()
+
+    async def _keep_reporting(self):
+        while await self.changed.wait():
+            self.changed.clear()
+            patch = {"metadata": {"uid": self.uid}, "status": self._status()}
+            await self.node.api.call("PATCH", f"{self.path}/status", patch)
+
+    def _status(self):
+        if self.refusal:
+            return {"phase": "Failed", "reason": "UnsupportedField", "message": self.refusal}
+        statuses = [each.status | {"resources": each.spec.get("resources")} for each in self.containers.values()]
+        ready = str(all(status["ready"] for status in statuses))
+        if self.ended:
+            codes = [status["state"].get("terminated", {}).get("exitCode", 1) for status in statuses]
+            phase = "Failed" if any(codes) else "Succeeded"
+        else:
+            phase = "Running" if all(each.process for each in self.containers.values()) else "Pending"
+        conditions = {"PodScheduled": "True", "Initialized": "True", "ContainersReady": ready, "Ready": ready}
+        return {
+            "phase": phase,
+            "hostIP": "127.0.0.1",
+            "startTime": self.started_at,
+            "containerStatuses": statuses,
+            "conditions": [{"type": name, "status": value} for name, value in conditions.items()],
+            **({"podIP": self.ip, "podIPs": [{"ip": self.ip}]} if self.ip else {}),
+        }

@@ -1,0 +1,67 @@
+"""Stands between Kimo and the real API server, and fails on cue."""
+
+import asyncio
+import base64
+import json
+import ssl
+import threading
+from contextlib import contextmanager, suppress
+
+import aiohttp
+from aiohttp import web
+
+EXPIRED = {"type": "ERROR", "object": {"kind": "Status", "code": 410, "message": "too old resource version"}}
+
+
+class FaultProxy:
+    def __init__(self, namespace):
+        self.fault, self.calls = None, []
+        self.loop = asyncio.new_event_loop()
+        threading.Thread(target=self.loop.run_forever, daemon=True).start()
+        port = asyncio.run_coroutine_threadsafe(self._start(namespace.server), self.loop).result()
+        self.kubeconfig = namespace.write_kubeconfig(f"proxy-{port}", {"server": f"http://127.0.0.1:{port}"})
+
+    @contextmanager
+    def failing(self, fault):
+        """ "error": every answer is 500. "silence": watches stay open and say nothing. "expired": they get 410."""
+        self.fault = fault
+        try:
+            yield
+        finally:
+            self.fault = None
+
+    def close(self):
+        for closing in (self.session.close(), self.runner.cleanup()):
+            asyncio.run_coroutine_threadsafe(closing, self.loop).result()
+        self.loop.call_soon_threadsafe(self.loop.stop)
+
+    async def _start(self, server):
+        trust = ssl.create_default_context(cadata=base64.b64decode(server["certificate-authority-data"]).decode())
+        self.session = aiohttp.ClientSession(server["server"], connector=aiohttp.TCPConnector(ssl=trust))
+        self.runner = web.ServerRunner(web.Server(self._handle, handler_cancellation=True), shutdown_timeout=0.1)
+        await self.runner.setup()
+        await web.TCPSite(self.runner, "127.0.0.1", 0).start()
+        return self.runner.addresses[0][1]
+
+    async def _handle(self, request):
+        is_watch = "watch" in request.query
+        self.calls.append(("WATCH" if is_watch else request.method, request.path))
+        if self.fault == "error":
+            return web.json_response({"kind": "Status", "code": 500, "message": "etcd is unwell"}, status=500)
+        if is_watch and self.fault == "expired":
+            return web.Response(text=json.dumps(EXPIRED) + "\n")
+        headers = {name: request.headers[name] for name in ("Authorization", "Content-Type")}
+        body = await request.content.read() or None
+        async with self.session.request(request.method, request.rel_url, data=body, headers=headers) as real:
+            response = web.StreamResponse(status=real.status)
+            with suppress(ConnectionError):
+                await response.prepare(request)
+                async for chunk in real.content.iter_any():
+                    await self._hang_if_silenced(is_watch)
+                    await response.write(chunk)
+                await self._hang_if_silenced(is_watch)
+            return response
+
+    async def _hang_if_silenced(self, is_watch):
+        if is_watch and self.fault == "silence":
+            await asyncio.Future()  # Until the client gives up.

@@ -1,0 +1,56 @@
+import os
+import random
+import socket
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+
+def eventually(condition, seconds=30):
+    """The first truthy result. Until the deadline, an exception counts as not yet."""
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        with suppress(Exception):
+            if result := condition():
+                return result
+        time.sleep(0.05)
+    result = condition()
+    assert result, f"Still {result!r} after {seconds} s"
+    return result
+
+
+def throughout(condition, seconds):
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        assert condition()
+        time.sleep(0.1)
+
+
+def at_once(*calls):
+    """Run each on its own thread, from one barrier. An exception is returned as a result."""
+    barrier = threading.Barrier(len(calls))
+
+    def run(call):
+        barrier.wait()
+        try:
+            return call()
+        except Exception as error:
+            return error
+
+    with ThreadPoolExecutor(len(calls)) as threads:
+        return list(threads.map(run, calls))
+
+
+def free_port(run_of=1):
+    """Below the ranges of the kernel and the local node, and apart for each test process."""
+    first = 10000 + 1000 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw9")[2:]) % 10)
+    while True:
+        port = first + random.randrange(990)
+        with suppress(OSError), ExitStack() as trials:
+            for offset in range(run_of):
+                trials.enter_context(socket.socket()).bind(("127.0.0.1", port + offset))
+            return port
