@@ -106,7 +106,7 @@ class Namespace:
         view = json.loads(cluster.kubectl("config", "view", "--minify", "--flatten", "-ojson"))
         self.server = view["clusters"][0]["cluster"]
         self.kubeconfig = self.write_kubeconfig("direct", self.server)
-        self.store = cluster.folder / "volumes" / self.name / "kimo-workspaces"
+        self.store = cluster.folder / "volumes" / self.name / "kimo-workspaces" if cluster.is_stand_in else None
 
     def kubectl(self, *arguments, stdin=None):
         return self.cluster.kubectl(f"--namespace={self.name}", *arguments, stdin=stdin)

@@ -1,0 +1,159 @@
+import os
+import shutil
+from contextlib import closing
+
+import psycopg
+import pytest
+from django.conf import settings as django_settings
+from playwright.sync_api import sync_playwright
+
+from environments.runtime import current
+from environments.workspaces import timers
+from kimo.core import redis
+from kimo.core.orphans import Ledger
+from kimo.stack import servers
+from kimo.stack.supervisor import Supervisor
+from projects.lifecycle import create_key, create_organization
+from projects.models import ApiKey
+from tests.cluster.cluster import Cluster, TestCluster, unavailable
+from tests.cluster.proxy import FaultProxy
+from tests.support.api import Api
+from tests.support.needs import need
+from tests.support.runtimes import KubernetesRuntime, LocalRuntime
+from tests.support.stack import Stack
+from tests.support.waiting import eventually
+
+RUNTIMES = ["local", "kubernetes"]
+QUIET_BROWSER = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+QUIET_BROWSER += ["--host-resolver-rules=MAP *.localhost 127.0.0.1, MAP localhost 127.0.0.1, MAP * ~NOTFOUND"]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One test process gets the cluster and the other the rest, so that each server starts once."""
+    for item in items:
+        parameters = getattr(item, "callspec", None) and item.callspec.params.values()
+        needs_cluster = "cluster" in item.fixturenames or "kubernetes" in list(parameters or [])
+        item.add_marker(pytest.mark.xdist_group("cluster" if needs_cluster else "machine"))
+
+
+@pytest.fixture(scope="session")
+def django_db_modify_db_settings():
+    """A real PostgreSQL and Redis, started as `kimo up` starts them."""
+    home = django_settings.HOME
+    home.prepare()
+    with Supervisor(Ledger(home.folder("pids"))) as supervisor:
+        servers.start_redis(supervisor, home)
+        servers.start_postgres(supervisor, home)
+        with psycopg.connect(home.database_url, autocommit=True) as connection:
+            connection.execute("ALTER SYSTEM SET fsync = off")
+            connection.execute("SELECT pg_reload_conf()")
+        yield
+
+
+@pytest.fixture
+def organization(transactional_db):
+    redis.client().flushall()
+    redis.client().set(timers.MARKER, 1)
+    return create_organization("First", actor="test")
+
+
+@pytest.fixture
+def staff(organization):
+    """The API in this process. No worker runs, so pods change only when a test reconciles."""
+    return Api.in_process(create_key(ApiKey(name="staff", organization=organization, staff=True)))
+
+
+@pytest.fixture
+def api(staff):
+    return staff.with_new_key()
+
+
+@pytest.fixture
+def stranger(staff):
+    return staff.with_new_key(organization=staff.create("organizations", name="Second")["id"])
+
+
+@pytest.fixture(scope="session")
+def cluster(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cluster")
+    if kubeconfig := os.environ.get("KIMO_TEST_KUBECONFIG"):
+        yield Cluster(folder, kubeconfig)
+    else:
+        need(not (reason := unavailable()), reason)
+        with TestCluster(folder) as started:
+            yield started
+
+
+@pytest.fixture
+def stand_in(cluster):
+    if not cluster.is_stand_in:
+        pytest.skip("It reaches into the test cluster's nodes")
+    return cluster
+
+
+@pytest.fixture(scope="session")
+def local_runtime(django_db_modify_db_settings):
+    with closing(LocalRuntime(django_settings.HOME)) as runtime:
+        yield runtime
+
+
+@pytest.fixture(scope="session")
+def kubernetes_runtime(cluster):
+    with closing(KubernetesRuntime(cluster.namespace())) as runtime:
+        yield runtime
+
+
+@pytest.fixture(params=RUNTIMES)
+def runtime(request, settings, organization):
+    """Each runtime in turn, as the one that this process uses."""
+    chosen = request.getfixturevalue(f"{request.param}_runtime")
+    chosen.configure(settings)
+    current.workloads.cache_clear()
+    yield chosen
+    current.workloads.cache_clear()
+    chosen.configure(settings)
+    for pod in current.workloads().list():
+        current.workloads().delete(pod, force=True)
+    eventually(lambda: not current.workloads().list())
+    current.workloads.cache_clear()
+
+
+@pytest.fixture(scope="session")
+def local_stack(tmp_path_factory):
+    with Stack(tmp_path_factory.mktemp("home")) as stack:
+        yield stack
+
+
+@pytest.fixture(scope="session")
+def kubernetes_stack(cluster, tmp_path_factory):
+    namespace = cluster.namespace()
+    with closing(FaultProxy(namespace)) as proxy:
+        settings = namespace.settings() | {"KUBECONFIG": str(proxy.kubeconfig), "KIMO_FORCE_DELETE_AFTER_S": "8"}
+        with Stack(tmp_path_factory.mktemp("home"), **settings) as stack:
+            stack.namespace, stack.proxy = namespace, proxy
+            yield stack
+    namespace.delete()
+
+
+@pytest.fixture(params=RUNTIMES)
+def stack(request):
+    """`kimo up` on each runtime in turn."""
+    running = request.getfixturevalue(f"{request.param}_stack")
+    with running.kept_clean():
+        yield running
+
+
+@pytest.fixture
+def page():
+    chromium = os.environ.get("KIMO_TEST_CHROMIUM") or shutil.which("chromium") or shutil.which("google-chrome")
+    need(chromium, "Browser tests need chromium on PATH, or in KIMO_TEST_CHROMIUM")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=QUIET_BROWSER)
+        yield browser.new_page(viewport={"width": 1440, "height": 900})
+        browser.close()
+
+
+@pytest.fixture
+def busybox():
+    need(shutil.which("busybox"), "The test cluster's busybox image needs a static busybox on PATH")

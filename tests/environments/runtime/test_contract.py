@@ -1,0 +1,180 @@
+"""What both runtimes must do alike."""
+
+import json
+from contextlib import closing
+
+import httpx
+import pytest
+from msgspec.structs import replace
+
+from environments.runtime import current
+from environments.runtime.pod import Phase
+from environments.runtime.spec import Limits, Owner, PodRef, PodSpec, Port, Probe
+from environments.runtime.storage import workspace
+from kimo.core.ids import new_id
+from tests.cluster.node.images import MACHINE
+from tests.support.waiting import at_once, eventually
+
+SERVER = ("sh", "-c", 'exec python3 -m http.server --bind "$HOST" "$PORT"')
+
+
+@pytest.fixture
+def workloads(runtime):
+    return current.workloads()
+
+
+@pytest.fixture
+def owner():
+    return Owner("test", new_id("tst"), "prj-1")
+
+
+def spec(owner, *command, **fields):
+    defaults = {"ref": PodRef(owner, generation=1), "image": MACHINE, "limits": Limits(0.1, 256, 64), "grace_s": 1}
+    return PodSpec(command=command or ("sleep", "600"), **defaults | fields)
+
+
+def until(ref, condition):
+    pods = lambda: current.workloads().list(ref.owner.id)  # noqa: E731
+    return eventually(lambda: next(pod for pod in pods() if pod.ref == ref and condition(pod)))
+
+
+def run(job, phase=Phase.SUCCEEDED):
+    """Run a pod to its end, and return its output."""
+    workloads = current.workloads()
+    workloads.create(replace(job, restart=False))
+    pod = until(job.ref, lambda pod: pod.ended)
+    output = workloads.logs(pod, 1000)
+    assert pod.phase == phase, output
+    workloads.delete(pod, force=True)
+    eventually(lambda: job.ref not in [pod.ref for pod in workloads.list(job.ref.owner.id)])
+    return output
+
+
+def in_workspace(owner, script, revision=1):
+    return run(spec(owner, "sh", "-ec", script, mounts=(workspace(owner.id, revision),)))
+
+
+def test_a_pod_is_ready_when_its_port_answers(workloads, owner):
+    wanted = spec(owner, *SERVER, ports=(Port("web", 8000),), probe=Probe("web", "/"))
+    workloads.create(wanted)
+    pod = until(wanted.ref, lambda pod: pod.serving)
+    assert httpx.get(f"http://{pod.ip}:{pod.ports['web']}/", trust_env=False).status_code == 200
+    assert (pod.restarts, pod.phase, bool(pod.node)) == (0, Phase.RUNNING, True)
+    assert workloads.list("tst-other") == []
+
+
+def test_readiness_is_lost_and_found(workloads, owner):
+    script = 'cd /tmp; (touch ok; sleep 3; rm ok; sleep 3; touch ok) & exec "$@"'
+    wanted = spec(owner, "sh", "-c", script, "-", *SERVER, ports=(Port("web", 8080),), probe=Probe("web", "/ok", 1, 1))
+    workloads.create(wanted)
+    for ready in (True, False, True):
+        assert until(wanted.ref, lambda pod, ready=ready: pod.ready is ready).restarts == 0
+
+
+def test_creators_agree_on_one_pod(workloads, owner):
+    assert at_once(*[lambda: workloads.create(spec(owner, secret_env={"A": "b"}))] * 5) == [None] * 5
+    workloads.create(spec(owner, ref=PodRef(owner, generation=2)))
+    assert [pod.ref.generation for pod in workloads.list()] == [1]
+
+
+def test_a_late_delete_does_not_hit_the_next_pod(workloads, owner):
+    wanted = spec(owner)
+    workloads.create(wanted)
+    first = until(wanted.ref, lambda pod: pod.ready)
+    workloads.delete(first)
+    eventually(lambda: not workloads.list())
+    workloads.delete(first)
+    workloads.create(wanted)
+    workloads.delete(first, force=True)
+    (second,) = workloads.list()
+    assert second.uid != first.uid
+    assert not second.gone
+
+
+def test_a_command_gets_sigterm_and_then_its_grace(workloads, owner):
+    wanted = spec(owner, "sh", "-c", "trap 'echo asked' TERM; echo up; while :; do sleep 0.1; done", grace_s=3)
+    workloads.create(wanted)
+    pod = until(wanted.ref, lambda pod: "up" in workloads.logs(pod, 9))
+    workloads.delete(pod)
+    assert until(wanted.ref, lambda pod: "asked" in workloads.logs(pod, 9)).terminating_since
+    eventually(lambda: not workloads.list())
+
+
+def test_a_crash_loop_keeps_its_exit_code_and_output(workloads, owner):
+    wanted = spec(owner, "sh", "-c", "echo first; echo broken >/dev/stderr; exit 3")
+    workloads.create(wanted)
+    pod = until(wanted.ref, lambda pod: pod.reason == "CrashLoopBackOff")
+    assert (pod.crash_looping, pod.exit_code, pod.gone) == (True, 3, False)
+    assert workloads.logs(pod, 1) == "broken\n"
+
+
+def test_too_much_memory_is_named(workloads, owner):
+    greedy = "import time; held = b'x' * 120 * 2**20; time.sleep(20)"
+    wanted = spec(owner, "python3", "-c", greedy, limits=Limits(0.1, 48, 64), restart=False)
+    workloads.create(wanted)
+    assert "out of memory" in until(wanted.ref, lambda pod: pod.ended).explain()
+
+
+def test_too_much_cpu_is_named(workloads, owner):
+    wanted = spec(owner, limits=Limits(1000, 64, 64))
+    workloads.create(wanted)
+    assert "Insufficient cpu" in until(wanted.ref, lambda pod: pod.reason == "Unschedulable").explain()
+
+
+def test_text_reaches_the_command_as_it_is_and_nothing_of_kimos_does(workloads, owner):
+    awkward = "$(HOME) $$ $HOME `id` 'a' \"b\" \\n\né"
+    show = "import json, os, sys; print(json.dumps([sys.argv[1], dict(os.environ), os.getuid()]))"
+    job = spec(owner, "python3", "-c", show, awkward, env={"A": awkward, "B": "plain"}, secret_env={"B": awkward})
+    argument, env, uid = json.loads(run(job))
+    assert argument == env["A"] == env["B"] == awkward
+    assert not [name for name in env if name.startswith(("KIMO", "DJANGO", "KUBECONFIG", "PYTEST"))]
+    assert uid != 0
+
+
+def test_the_watch_tells_of_a_pods_whole_life(workloads, owner):
+    with closing(workloads.watch()) as notices:
+        assert next(notices).after_gap
+        workloads.create(spec(owner))
+        pods = (pod for notice in notices for pod in notice.pods)
+        ready = next(pod for pod in pods if pod.ready)
+        workloads.delete(ready)
+        assert next(pod for pod in pods if pod.gone).uid == ready.uid
+
+
+def test_a_workspace_is_seeded_once_and_outlives_its_pods(runtime, owner):
+    seed = current.storage().seed(owner, {"a b/é.txt": "x\r\n", "run": "#!/bin/sh\necho ran", "-rf": ""})
+    run(seed)
+    assert in_workspace(owner, 'test "$PWD" = "$WORKSPACE"; ./run; od -An -c a\\ b/*; echo kept >run').split() == [
+        *("ran", "x", "\\r", "\\n")
+    ]
+    run(seed)
+    assert in_workspace(owner, "cat run") == "kept\n"
+
+
+def test_a_pod_sees_only_its_own_workspace(runtime, owner, settings):
+    other = Owner("test", new_id("tst"), "prj-2")
+    run(current.storage().seed(other, {"theirs": ""}))
+    run(current.storage().seed(owner, {}))
+    script = f"""ls -A; test ! -e {settings.HOME.path}; test ! -e ../../{other.id}; test ! -e {runtime.store}
+        test ! -e /var/run/secrets; test ! -w /usr/bin; grep CapEff /proc/self/status"""
+    assert in_workspace(owner, script).split() == ["CapEff:", "0" * 16]
+
+
+def test_copy_prune_and_remove_follow_no_link(runtime, owner):
+    storage, source = current.storage(), Owner("test", new_id("tst"), "prj-1")
+    run(storage.seed(source, {"file": "new"}))
+    run(storage.seed(owner, {"old": ""}))
+    in_workspace(source, "mkdir empty; chmod 750 file; ln -s /revisions/1 link")
+    in_workspace(owner, f"mkdir shut; touch shut/a; chmod 0 shut; ln -s /store/v1/{source.id} trap")
+    for _ in range(2):
+        run(storage.copy(owner, 2, workspace(source.id, 1)))
+    run(storage.prune(owner, keep=2, up_to=2))
+    assert in_workspace(owner, "ls; stat -c %a file; readlink link", 2).split() == [
+        *("empty", "file", "link", "750", "/revisions/1")
+    ]
+    assert in_workspace(owner, f"ln -s /store/v1/{source.id} trap", 2) == ""
+    assert run(replace(storage.prune(owner, keep=2, up_to=2), command=("ls",))) == "2\n"
+    run(storage.remove(owner))
+    left = run(replace(storage.remove(owner), command=("ls", "v1")))
+    assert owner.id not in left
+    assert in_workspace(source, "cat file") == "new"

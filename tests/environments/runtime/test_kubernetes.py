@@ -1,0 +1,167 @@
+"""What only the Kubernetes runtime has."""
+
+import json
+from contextlib import closing
+
+import pytest
+
+from environments.runtime import current
+from environments.runtime.kubernetes import egress
+from environments.runtime.workloads import RuntimeUnavailable
+from environments.workspaces.models import Environment
+from environments.workspaces.reconciler import reconcile
+from tests.cluster.node.images import BUSYBOX
+from tests.cluster.proxy import FaultProxy
+from tests.support.api import refusal
+from tests.support.needs import on_kubernetes
+from tests.support.registry import registry
+from tests.support.waiting import eventually
+
+PORTS = [{"name": "web", "port": 8000}, {"name": "raw", "port": 9000, "protocol": "tcp"}]
+HTTPD = ["sh", "-c", "exec httpd -f -p $PORT"]
+
+
+@pytest.fixture
+def proxy(runtime, settings):
+    with closing(FaultProxy(runtime.namespace)) as proxy:
+        runtime.configure(settings, proxy.kubeconfig)
+        current.workloads.cache_clear()
+        yield proxy
+
+
+def objects(runtime, kind, environment):
+    return runtime.namespace.get(kind, f"-lkimo.dev/owner={environment.id}")
+
+
+@on_kubernetes
+def test_a_pod_is_locked_down_and_its_secrets_are_elsewhere(api, runtime):
+    environment = runtime.settle(api.environment({"ports": PORTS}, secret_env={"TOKEN": "hush-hush"}), "active")
+    (pod,), (policy,) = objects(runtime, "pods", environment), objects(runtime, "networkpolicies", environment)
+    assert "hush-hush" not in json.dumps(pod)
+    assert pod["spec"]["automountServiceAccountToken"] is False
+    assert pod["spec"]["containers"][0]["resources"]["limits"]["memory"] == "512Mi"
+    assert int(policy["metadata"]["resourceVersion"]) < int(pod["metadata"]["resourceVersion"])
+    assert policy["spec"]["podSelector"]["matchLabels"].items() <= pod["metadata"]["labels"].items()
+    assert policy["spec"]["policyTypes"] == ["Ingress", "Egress"]
+    assert "egress" not in policy["spec"]
+    from_kimo, from_anyone = policy["spec"]["ingress"]
+    assert from_kimo["from"][0]["podSelector"] == {"matchLabels": {"app.kubernetes.io/name": "kimo"}}
+    assert [port["port"] for port in from_kimo["ports"]] == [8000]
+    assert from_anyone == {"ports": [{"port": 9000, "protocol": "TCP"}]}
+
+
+@on_kubernetes
+def test_policy_and_secrets_follow_changes_and_go_with_the_environment(api, runtime):
+    environment = runtime.settle(api.environment({"egress": True}, secret_env={"TOKEN": "hush-hush"}), "active")
+    dns, addresses = objects(runtime, "networkpolicies", environment)[0]["spec"]["egress"]
+    assert {port["port"] for port in dns["ports"]} == {53}
+    assert {"10.0.0.0/8", "169.254.0.0/16"} <= set(addresses["to"][0]["ipBlock"]["except"])
+    environment.patch(template=api.template()["name"], secret_env={})
+    environment.do("restart")
+    runtime.settle(environment, "active")
+    assert "egress" not in objects(runtime, "networkpolicies", environment)[0]["spec"]
+    eventually(lambda: [secret.get("data") for secret in objects(runtime, "secrets", environment)] == [None])
+    environment.delete()
+    runtime.settle(environment, "deleted")
+    eventually(lambda: not objects(runtime, "pods,networkpolicies,secrets", environment))
+
+
+def test_a_list_of_networks_never_opens_link_local_or_cluster_ranges():
+    blocks = egress.blocks(("10.0.0.0/8", "169.254.0.0/24", "128.0.0.0/1", "10.96.1.0/24"), ["10.96.0.0/12"])
+    assert blocks == [
+        {"cidr": "10.0.0.0/8", "except": ["10.96.0.0/12"]},
+        {"cidr": "128.0.0.0/1", "except": ["169.254.0.0/16"]},
+    ]
+
+
+@on_kubernetes
+def test_a_pod_that_the_cluster_refuses_fails_the_environment(api, runtime, settings):
+    environment = runtime.settle(api.environment(), "active")
+    settings.KUBERNETES = settings.KUBERNETES | {"runtime_class": "absent"}
+    current.workloads.cache_clear()
+    environment.do("restart")
+    assert 'RuntimeClass "absent" not found' in runtime.settle(environment, "failed")["reason"]
+
+
+@on_kubernetes
+@pytest.mark.parametrize(("image", "cause"), [("nowhere/nothing:1", "ErrImagePull|BackOff"), ("NO:NO:", "Invalid")])
+def test_a_wrong_image_fails_until_it_is_mended_and_retried(api, runtime, image, cause):
+    environment = runtime.settle(api.environment({"image": image}), "failed")
+    assert image in environment["reason"]
+    assert any(word in environment["reason"] for word in cause.split("|"))
+    assert refusal(api.post(f"{environment.path}:ensure")) == (409, "environment_failed")
+    assert not runtime.pod(environment)
+    environment.patch(template=api.template()["name"])
+    environment.do("retry")
+    assert runtime.settle(environment, "active").states() == ["starting", "failed", "starting", "active"]
+
+
+@on_kubernetes
+def test_a_private_image_needs_its_login(api, runtime, stand_in, tmp_path):
+    with registry(tmp_path) as (image, login):
+        definition = {"image": image, "command": [], "files": {"index.html": "hello"}}
+        assert "401" in runtime.settle(api.environment(definition), "failed")["reason"]
+        environment = runtime.settle(api.environment({**definition, "registry_auth": login}), "active")
+    assert login["password"] not in json.dumps(objects(runtime, "pods", environment))
+
+
+@on_kubernetes
+def test_helpers_and_apps_need_no_more_than_busybox(api, runtime, settings, busybox):
+    settings.HELPER_IMAGE = BUSYBOX
+    source, target = (api.environment({"image": BUSYBOX, "command": HTTPD}, name=name) for name in "ab")
+    runtime.settle(source, "active").do("publish", to="b")
+    assert runtime.settle(target, "active")["publication"]["state"] == "done"
+    target.delete()
+    runtime.settle(target, "deleted")
+
+
+@on_kubernetes
+def test_an_api_server_that_answers_500_flips_nothing(api, runtime, proxy):
+    active, starting = runtime.settle(api.environment(), "active"), api.environment()
+    before = list(Environment.objects.order_by("pk").values())
+    with proxy.failing("error"):
+        for environment in (active, starting):
+            with pytest.raises(RuntimeUnavailable):
+                reconcile(environment.id, "test")
+        for response in (api.post(f"{active.path}:failure"), api.post(f"{starting.path}:ensure"), api.get("pods")):
+            assert refusal(response) == (503, "runtime_unavailable")
+            assert response.headers["Retry-After"]
+        calls = len(proxy.calls)
+        assert active.do("ensure")["upstream"]
+        assert len(proxy.calls) == calls
+    assert list(Environment.objects.order_by("pk").values()) == before
+
+
+@on_kubernetes
+def test_the_pods_view_is_one_list_call(api, runtime, proxy):
+    for _ in range(2):
+        runtime.settle(api.environment(), "active")
+    proxy.calls.clear()
+    assert len(api.all("pods")) == 2
+    assert [method for method, _ in proxy.calls] == ["GET"]
+
+
+@on_kubernetes
+def test_kimo_uses_every_verb_of_its_role(api, runtime, proxy):
+    """That it needs no other is shown by every test, since they all run under this Role."""
+    environment = runtime.settle(api.environment(), "active")
+    api.read(f"{environment.path}/logs")
+    with closing(current.workloads().watch()) as notices:
+        next(notices), environment.delete(), reconcile(environment.id, "test"), next(notices)
+    runtime.settle(environment, "deleted")
+    current.workloads().attachments()
+    verbs = {"POST": ["create"], "PATCH": ["create", "patch"], "DELETE": ["delete"], "WATCH": ["watch"]}
+    used = set()
+    for method, path in proxy.calls:
+        resource, *rest = path.partition(f"/{runtime.namespace.name}/")[2].split("/")
+        used |= {("/".join([resource, *rest[1:]]), verb) for verb in verbs.get(method, ["get" if rest else "list"])}
+    (role,) = runtime.namespace.get("roles")
+    assert used == {(each, verb) for rule in role["rules"] for each in rule["resources"] for verb in rule["verbs"]}
+
+
+@on_kubernetes
+def test_two_installations_share_a_namespace(api, runtime):
+    ours = runtime.settle(api.environment(), "active")
+    runtime.namespace.kubectl("label", "pod", f"kimo-{ours.id}", "kimo.dev/installation=other", "--overwrite")
+    assert current.workloads().list() == []
+    runtime.namespace.kubectl("delete", "pod", f"kimo-{ours.id}")

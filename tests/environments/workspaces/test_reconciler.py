@@ -1,0 +1,236 @@
+"""Each step of the lifecycle, taken by hand on real pods."""
+
+from datetime import timedelta
+
+import httpx
+import pytest
+import time_machine
+from django.utils import timezone
+
+from environments.control import tasks
+from environments.runtime import current
+from environments.workspaces import reconciler, timers
+from environments.workspaces.models import Environment
+from environments.workspaces.reconciler import reconcile
+from kimo.core import redis
+from projects.models import Project
+from tests.support.api import refusal
+from tests.support.waiting import eventually
+
+CRASHES = {"command": ["sh", "-c", 'echo "no config for $TOKEN"; exit 1']}
+NEVER_READY = {"command": ["sleep", "600"]}
+
+
+def call(environment, path="/", method="GET", **options):
+    return httpx.request(method, environment.do("ensure")["upstream"] + path, trust_env=False, **options)
+
+
+def lapse(environment, *activities):
+    redis.client().delete(*(timers.PREFIXES[each] + environment.id for each in activities or timers.PREFIXES))
+
+
+def later(seconds):
+    return time_machine.travel(timezone.now() + timedelta(seconds=seconds))
+
+
+@pytest.fixture
+def active(api, runtime):
+    return runtime.settle(api.environment(), "active")
+
+
+@pytest.fixture
+def sweep(monkeypatch):
+    monkeypatch.setattr(tasks, "enqueue", lambda task, *args: task(*args))
+    return tasks.sweep
+
+
+def test_ensure_goes_from_not_yet_to_an_upstream(api, runtime):
+    environment = api.environment(env={"A": "1"}, secret_env={"B": "2"})
+    response = api.post(f"{environment.path}:ensure")
+    assert (*refusal(response), response.headers["Retry-After"]) == (503, "not_ready", "1")
+    response = eventually(lambda: api.get(f"{environment.path}:ensure").raise_for_status())
+    assert response.headers["Kimo-Upstream"] == response.json()["upstream"]
+    answer = call(environment).json()
+    assert (answer["env"]["A"], answer["env"]["B"], answer["env"]["PORT_WEB"]) == ("1", "2", answer["env"]["PORT"])
+    assert api.read(f"{environment.path}/logs") == {"logs": f"Listening as {answer['boot']}\n"}
+
+
+def test_changes_count_from_the_next_start_and_files_stay(active, runtime):
+    call(active, "/file?name=kept", "PUT", content=b"yes")
+    active.patch(env={"A": "new"}, secret_env={"B": "new"})
+    assert "A" not in call(runtime.settle(active, "active")).json()["env"]
+    active.do("restart")
+    env = call(runtime.settle(active, "active")).json()["env"]
+    assert (env["A"], env["B"], call(active, "/file?name=kept").text) == ("new", "new", "yes")
+
+
+def test_only_a_pod_of_this_generation_activates(active, runtime):
+    old = runtime.pod(active)
+    active.do("suspend"), active.do("wake")
+    reconcile(active.id, "test")
+    assert active["status"] == "starting"
+    runtime.settle(active, "active")
+    assert runtime.pod(active).ref.generation == old.ref.generation + 1
+
+
+def test_a_reconcile_that_comes_late_leaves_the_next_pod(active, runtime, monkeypatch):
+    """It read the row as suspended, and lists the pods only after a wake has finished."""
+    active.do("suspend")
+    workloads = current.workloads()
+
+    def overtaken(owner_id):
+        monkeypatch.undo()
+        active.do("wake")
+        runtime.settle(active, "active")
+        return workloads.list(owner_id)
+
+    monkeypatch.setattr(workloads, "list", overtaken)
+    reconcile(active.id, "test")
+    assert runtime.pod(active).serving
+
+
+def test_failure_repairs_the_cache_or_replaces_the_pod(active, runtime):
+    upstream = active.do("ensure")["upstream"]
+    Environment.objects.update(pod_ip="127.0.0.9")
+    assert active.do("failure")["upstream"] == upstream
+    Environment.objects.update(pod_ip="")
+    assert active.do("ensure")["upstream"] == upstream
+    runtime.lose_pod(active)
+    active.do("failure", 503)
+    assert runtime.settle(active, "active").states() == ["starting", "active", "starting", "active"]
+
+
+def test_recovery_extends_no_timer(active, runtime):
+    lapse(active, "agent")
+    redis.client().expire(timers.PREFIXES["app"] + active.id, 100)
+    runtime.lose_pod(active)
+    left = runtime.settle(active, "active")["keep_alive"]
+    assert left["agent_s"] == 0 < left["app_s"] <= 100
+
+
+def test_with_both_timers_lapsed_a_lost_pod_is_not_replaced(active, runtime):
+    runtime.lose_pod(active)
+    lapse(active)
+    assert runtime.settle(active, "suspended").states() == ["starting", "active", "suspended"]
+
+
+def test_a_disable_that_lands_during_recovery_wins(active, runtime, monkeypatch):
+    runtime.lose_pod(active)
+    monkeypatch.setattr(reconciler, "_last_words", lambda *_: Project.objects.update(state="disabled") and "")
+    reconcile(active.id, "test")
+    assert (active.states(), runtime.pod(active)) == (["starting", "active"], None)
+
+
+def test_it_sleeps_only_when_both_timers_are_gone(active, runtime):
+    lapse(active, "app")
+    runtime.settle(active, "active")
+    lapse(active, "agent")
+    runtime.settle(active, "suspended")
+    assert not runtime.pod(active)
+
+
+def test_an_emptied_redis_gives_fresh_timers(active, runtime):
+    redis.client().flushall()
+    assert min(runtime.settle(active, "active")["keep_alive"].values()) > 890
+
+
+def test_a_start_that_nobody_wants_is_given_up(api, runtime):
+    environment = api.environment(NEVER_READY)
+    runtime.reconcile_until(environment, lambda: "readiness" in environment["reason"])
+    lapse(environment)
+    with later(11):
+        reconcile(environment.id, "test")
+    assert "before it became ready" in runtime.settle(environment, "suspended")["reason"]
+
+
+def test_a_crash_loop_is_named_and_after_a_minute_replaced(api, runtime):
+    environment = api.environment(CRASHES, secret_env={"TOKEN": "hush-hush"})
+    runtime.reconcile_until(environment, lambda: "CrashLoopBackOff" in environment["reason"])
+    assert "exited with code 1" in environment["reason"]
+    assert environment["last_logs"] == "no config for [secret]\n"
+    first = runtime.pod(environment)
+    with later(61):
+        runtime.reconcile_until(environment, lambda: environment["generation"] == 2)
+    runtime.reconcile_until(environment, lambda: runtime.pod(environment).uid != first.uid)
+    assert environment.states() == ["starting"]
+
+
+def test_an_active_environment_that_runs_out_of_memory_starts_again(api, runtime):
+    greedy = "import time; time.sleep(2); held = b'x' * 120 * 2**20; time.sleep(20)"
+    environment = api.environment({"command": ["python3", "-S", "-c", greedy], "ports": [], "tier": 4})
+    runtime.reconcile_until(environment, lambda: len(environment.trace()) > 2)
+    assert environment.states()[:3] == ["starting", "active", "starting"]
+    assert "out of memory" in environment.trace()[2]["reason"]
+
+
+def test_publish_replaces_the_siblings_files_and_restarts_it(api, runtime, active):
+    production = runtime.settle(api.environment(name="Production"), "active")
+    call(active, "/file?name=new", "PUT", content=b"v2"), call(production, "/file?name=old", "PUT", content=b"v1")
+    assert active.do("publish", to="production")["publication"]["state"] == "copying"
+    active.do("publish", 409, to="production")
+    runtime.settle(production, "active")
+    assert (call(production, "/file?name=new").text, call(production, "/file?name=old").status_code) == ("v2", 404)
+    assert production.states() == ["starting", "active", "starting", "active"]
+    assert active.states() == ["starting", "active"]
+    assert runtime.revisions(production) in (["2"], None)
+
+
+@pytest.mark.parametrize("mishap", ["unreadable file", "source deleted"])
+def test_if_the_copy_fails_the_sibling_keeps_what_it_had(api, runtime, mishap):
+    production = runtime.settle(api.environment(name="production"), "active")
+    boot = call(production).json()["boot"]
+    script = "touch shut; chmod 0 shut; " * (mishap == "unreadable file") + "exec python3 app.py"
+    source = runtime.settle(api.environment({"command": script}), "active")
+    source.do("publish", to="production")
+    if mishap == "source deleted":
+        source.delete()
+    publication = runtime.settle(production, "active")["publication"]
+    assert publication["state"] == "failed"
+    assert ("Permission denied" if mishap == "unreadable file" else "was deleted") in publication["reason"]
+    assert call(production).json()["boot"] == boot
+    assert runtime.revisions(production) in (["1"], None)
+
+
+def test_delete_leaves_no_pod_and_no_file(active, runtime):
+    active.delete()
+    runtime.settle(active, "deleted")
+    assert current.workloads().list() == []
+    assert runtime.revisions(active) in ([], None)
+
+
+def test_the_sweep_mends_what_nobody_saw(api, runtime, sweep):
+    api.create("projects", name="other")
+    lost, idle, orphan, asleep = (api.environment() for _ in range(4))
+    disabled = api.environment(project="other")
+    for environment in (lost, idle, orphan, asleep, disabled):
+        runtime.settle(environment, "active")
+    unstarted = api.environment()
+    runtime.lose_pod(lost)
+    lapse(idle)
+    Environment.objects.filter(pk=orphan.id).delete()
+    Environment.objects.filter(pk=asleep.id).update(state="suspended", pod_ip="")
+    Project.objects.filter(name="other").update(state="disabled")
+    expected = {lost: "active", unstarted: "active", idle: "suspended", disabled: "suspended"}
+
+    def is_mended():
+        sweep()
+        assert {each: each["status"] for each in expected} == expected
+        assert {pod.ref.owner.id for pod in current.workloads().list()} == {lost.id, unstarted.id}
+        return orphan.id not in {ref.owner.id for ref in current.workloads().attachments()}
+
+    eventually(is_mended)
+    assert lost.states() == ["starting", "active", "starting", "active"]
+
+
+def test_the_tick_takes_over_when_a_task_is_lost(api, monkeypatch):
+    environment, queued = api.environment(), []
+    monkeypatch.setattr(tasks, "enqueue", lambda task, kind, id: queued.append(id))
+    redis.client().set("kimo:heartbeat:watch", 1)
+    tasks.tick()
+    assert queued == []
+    with later(4):
+        tasks.tick(), tasks.tick()
+    assert queued == [environment.id]
+    redis.client().delete("kimo:heartbeat:watch")
+    tasks.tick()
+    assert queued == [environment.id] * 2, "With the watch down, starts are polled"

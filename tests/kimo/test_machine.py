@@ -1,0 +1,98 @@
+"""The rules that every state machine follows, and each machine's arrows."""
+
+from datetime import UTC, datetime
+from itertools import product
+
+import pytest
+from django.db import connection
+
+from environments.catalog.models import Template
+from environments.runtime.pod import Pod
+from environments.runtime.spec import Owner, PodRef
+from environments.workspaces.models import Environment, Publication
+from kimo.core.errors import InvalidTransition
+from kimo.core.models import Change
+from projects.models import Project, project_is_enabled
+from tests.support.waiting import at_once
+
+ARROWS = {
+    Environment: {
+        ("suspended", "starting"),
+        ("starting", "active"),
+        ("starting", "failed"),
+        ("starting", "suspended"),
+        ("active", "starting"),
+        ("active", "suspended"),
+        ("failed", "starting"),
+        ("starting", "deleted"),
+        ("active", "deleted"),
+        ("suspended", "deleted"),
+        ("failed", "deleted"),
+    },
+    Template: {("building", "ready"), ("building", "failed"), ("ready", "deprecated")},
+    Project: {("enabled", "disabled"), ("disabled", "enabled")},
+    Publication: {("copying", "done"), ("copying", "failed")},
+}
+POD = Pod(ref=PodRef(Owner("", "", "")), uid="", created_at=datetime.now(UTC), ip="127.0.0.1", ports={"web": 1})
+BY = {"reason": "because", "actor": "test"}
+
+
+@pytest.mark.parametrize("model", ARROWS)
+def test_every_pair_of_states(model):
+    for source, target in product(model.State.values, repeat=2):
+        reachable = {arrow.target for arrow in model(state=source).get_available_state_transitions()}
+        assert (target in reachable) == ((source, target) in ARROWS[model]), (source, target)
+
+
+@pytest.fixture
+def row(api):
+    return Environment.objects.get(pk=api.environment().id)
+
+
+def test_a_move_is_recorded_with_time_reason_and_actor(row):
+    assert row.move(Environment.suspend, **BY)
+    change = row.trace.last()
+    assert (change.source, change.target, change.reason, change.actor) == ("starting", "suspended", "because", "test")
+    assert change.at == Environment.objects.get().changed_at
+
+
+def test_another_arrow_is_refused(row):
+    with pytest.raises(InvalidTransition, match="Cannot retry this environment: it is starting"):
+        row.move(Environment.retry, **BY)
+
+
+def test_of_simultaneous_writers_one_wins(row):
+    def suspend(copy):
+        try:
+            return copy.move(Environment.suspend, **BY)
+        finally:
+            connection.close()
+
+    copies = [Environment.objects.get() for _ in range(8)]
+    assert sorted(at_once(*(lambda copy=copy: suspend(copy) for copy in copies))) == [False] * 7 + [True]
+    assert row.trace.filter(target="suspended").count() == 1
+
+
+def test_a_state_that_left_and_came_back_is_not_the_same(row):
+    late = Environment.objects.get()
+    row.move(Environment.suspend, **BY)
+    row.move(Environment.wake, **BY)
+    assert not late.move(Environment.activate, pod=POD, **BY)
+    assert (late.state, Environment.objects.get().state) == ("starting", "starting")
+
+
+def test_a_further_condition_is_part_of_the_update(row):
+    row.project.move(Project.disable, **BY)
+    assert not row.move(Environment.activate, project_is_enabled(), pod=POD, **BY)
+
+
+def test_no_change_without_its_record(row, monkeypatch):
+    monkeypatch.setattr(Change, "save", lambda *_, **__: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        row.move(Environment.suspend, **BY)
+    assert Environment.objects.get().state == "starting"
+
+
+def test_save_cannot_write_a_state(row):
+    with pytest.raises(TypeError, match="would overwrite the state"):
+        row.save()

@@ -1,0 +1,112 @@
+import json
+
+import pytest
+
+from projects.models import ApiKey
+from tests.support.api import expect, refusal
+
+FORBIDDEN, NOT_FOUND = (403, "forbidden"), (404, "not_found")
+
+
+def test_an_organization_is_born_with_a_default_project(stranger):
+    assert [project["name"] for project in stranger.all("projects")] == ["default"]
+    assert [each["id"] for each in stranger.all("organizations")] == [stranger.read("me")["organization"]]
+
+
+def test_a_secret_is_shown_once_and_stored_hashed(api):
+    made = api.create("keys", name="ci")
+    assert "secret" not in api.read(f"keys/{made['id']}")
+    assert made["secret"] not in json.dumps(list(ApiKey.objects.values()), default=str)
+
+
+def test_a_revoked_key_stops_working(api):
+    doomed = api.with_new_key()
+    assert expect(api.delete(f"keys/{doomed.key_id}"), 200)["revoked_at"]
+    assert doomed.get("me").status_code == 401
+
+
+def test_another_organization_sees_nothing(api, stranger):
+    environment, project = api.environment(), api.read("projects/default")["id"]
+    (template,) = api.all("templates")
+    for path in (environment.path, f"projects/{project}", f"templates/{template['id']}"):
+        assert refusal(stranger.get(path)) == refusal(stranger.get(f"{path}/trace")) == NOT_FOUND
+    for verb in ("wake", "suspend", "restart", "retry", "publish", "keep-alive", "login", "ensure", "failure"):
+        assert refusal(stranger.post(f"{environment.path}:{verb}")) == NOT_FOUND
+    assert refusal(stranger.delete(environment.path)) == refusal(stranger.patch(environment.path)) == NOT_FOUND
+    assert refusal(stranger.get(f"{environment.path}/logs")) == NOT_FOUND
+    assert refusal(stranger.delete(f"keys/{api.key_id}")) == NOT_FOUND
+    assert stranger.all("environments") == stranger.all("templates") == []
+    for reference in (template["name"], template["id"]):
+        assert stranger.post("environments", json={"template": reference}).status_code == 400
+    own = stranger.template()["name"]
+    assert refusal(stranger.post("environments", json={"template": own, "project": project})) == NOT_FOUND
+
+
+def test_a_project_key_sees_one_project(api):
+    elsewhere, project = api.environment(), api.create("projects", name="Shop")
+    narrow = api.with_new_key(project="shop")
+    mine = narrow.environment(template=elsewhere["template"])
+    assert mine["project"] == project["id"]
+    assert [each["id"] for each in narrow.all("environments")] == [mine.id]
+    assert refusal(narrow.get(elsewhere.path)) == NOT_FOUND
+    for collection in ("keys", "projects", "templates", "members"):
+        assert refusal(narrow.post(collection, json={"name": "x"})) == FORBIDDEN
+
+
+def test_staff_act_everywhere_and_create_at_home(staff, stranger):
+    theirs = stranger.environment()
+    assert expect(staff.post(f"{theirs.path}:suspend"), 200)["status"] == "suspended"
+    assert staff.environment()["organization"] == staff.read("me")["organization"]
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [("organizations", {"name": "x"}), ("keys", {"staff": True}), ("projects/default:disable", {})],
+)
+def test_only_staff_may(api, path, body):
+    assert refusal(api.post(path, json=body)) == FORBIDDEN
+
+
+def test_an_owner_cannot_touch_staff_keys_or_make_keys_elsewhere(api, staff, stranger):
+    assert refusal(api.delete(f"keys/{staff.read('me')['key']}")) == NOT_FOUND
+    assert refusal(api.post("keys", json={"organization": stranger.read("me")["organization"]})) == NOT_FOUND
+
+
+def test_a_members_key_has_their_role_and_ends_with_them(api):
+    api.create("members", email="owner@example.com", role="Owner")
+    member = api.create("members", email="Member@Example.com")
+    theirs = api.with_new_key(member=member["id"])
+    assert refusal(theirs.post("keys")) == FORBIDDEN
+    expect(api.patch(f"members/{member['id']}", json={"role": "owner"}), 200)
+    assert theirs.post("keys").status_code == 201
+    expect(api.delete(f"members/{member['id']}"), 200)
+    assert theirs.get("me").status_code == 401
+
+
+def test_the_last_owner_stays(api):
+    owner = api.create("members", email="owner@example.com", role="owner")
+    assert "last owner" in api.delete(f"members/{owner['id']}").json()["error"]["message"]
+
+
+def test_project_names_are_unique_whatever_their_case(api):
+    api.create("projects", name="Équipe")
+    assert api.post("projects", json={"name": "équipe"}).json()["error"]["fields"].keys() == {"name"}
+
+
+def test_a_project_with_a_template_gets_its_first_environment_or_is_not_made(api):
+    project = api.create("projects", name="a", template=api.template()["name"])
+    assert [each["status"] for each in api.all("environments", project=project["id"])] == ["starting"]
+    assert api.post("projects", json={"name": "b", "template": "unknown"}).status_code == 400
+    assert refusal(api.get("projects/b")) == NOT_FOUND
+
+
+def test_disable_and_enable(api, staff):
+    environment = api.environment()
+    assert expect(staff.post("projects/default:disable", json={"reason": "Unpaid"}), 200)["enabled"] is False
+    assert environment["status"] == "suspended"
+    for verb in ("wake", "ensure", "keep-alive", "login"):
+        assert refusal(api.post(f"{environment.path}:{verb}")) == (403, "project_disabled")
+    assert refusal(api.post("environments", json={"template": environment["template"]})) == (403, "project_disabled")
+    assert expect(staff.post("projects/default:enable"), 200)["enabled"] is True
+    assert environment.do("wake")["status"] == "starting"
+    assert [change["reason"] for change in api.all("projects/default/trace")][1] == "Unpaid"

@@ -1,0 +1,18 @@
+"""Kimo's settings, on a home of this test process's own."""
+
+import atexit
+import os
+import shutil
+import tempfile
+
+for name in [name for name in os.environ if name.startswith("KIMO_") and not name.startswith("KIMO_TEST_")]:
+    if name != "KIMO_CACHE":
+        del os.environ[name]
+os.environ["KIMO_HOME"] = tempfile.mkdtemp(prefix="kimo-test-")
+# An ordinary tier, one for JupyterLab, one that no node has room for, and one that is easily outgrown.
+os.environ["KIMO_TIERS"] = "0.1:512:256, 1:2048:4096, 1000:512:256, 0.1:48:256"
+atexit.register(shutil.rmtree, os.environ["KIMO_HOME"], ignore_errors=True)
+
+from kimo.settings import *  # noqa: E402, F403
+
+PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]

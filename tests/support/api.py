@@ -1,0 +1,89 @@
+from pathlib import Path
+
+import httpx
+from django.core.handlers.wsgi import WSGIHandler
+
+from kimo.core.ids import random_label
+from tests.support.waiting import eventually
+
+APP = {
+    "command": ["python3", "-S", "app.py"],
+    "files": {"app.py": Path(__file__).with_name("app.py").read_text()},
+    "ports": [{"name": "web", "port": 8000}],
+}
+
+
+class Api(httpx.Client):
+    def __init__(self, origin, key, transport=None):
+        headers = {"Authorization": f"Bearer {key}"}
+        super().__init__(base_url=f"{origin}/api/v1/", headers=headers, transport=transport, timeout=70, trust_env=False)
+        self.origin, self.key, self.given_transport = origin, key, transport
+
+    @classmethod
+    def in_process(cls, key):
+        return cls("http://localhost", key, httpx.WSGITransport(WSGIHandler()))
+
+    def with_new_key(self, **body):
+        made = self.create("keys", **body)
+        api = Api(self.origin, made["secret"], self.given_transport)
+        api.key_id = made["id"]
+        return api
+
+    def create(self, collection, **body):
+        return expect(self.post(collection, json=body), 201)
+
+    def read(self, path, **query):
+        return expect(self.get(path, params=query), 200)
+
+    def all(self, path, **query):
+        return self.read(path, **query)["results"]
+
+    def template(self, **definition):
+        return self.create("templates", **{"name": f"t{random_label(8)}", **APP, **definition})
+
+    def environment(self, definition=None, **body):
+        if "template" not in body:
+            body["template"] = self.template(**definition or {})["name"]
+        return Environment(self, self.create("environments", **body))
+
+
+class Environment:
+    def __init__(self, api, body):
+        self.api, self.id, self.url, self.path = api, body["id"], body["url"], f"environments/{body['id']}"
+
+    def __getitem__(self, field):
+        return self.api.read(self.path)[field]
+
+    def do(self, verb, status=200, **body):
+        return expect(self.api.post(f"{self.path}:{verb}", json=body), status)
+
+    def patch(self, **body):
+        return expect(self.api.patch(self.path, json=body), 200)
+
+    def delete(self):
+        return expect(self.api.delete(self.path), 200)
+
+    def becomes(self, status, seconds=30):
+        try:
+            eventually(lambda: self["status"] == status, seconds)
+        except AssertionError:
+            raise AssertionError(f"Not {status}: {self.api.read(self.path)}, after {self.trace()}") from None
+        return self
+
+    def trace(self):
+        return self.api.all(f"{self.path}/trace")
+
+    def states(self):
+        return [change["to"] for change in self.trace()]
+
+    def pods(self, **query):
+        return self.api.all("pods", owner=self.id, **query)
+
+
+def expect(response, status):
+    assert response.status_code == status, response.text
+    return response.json()
+
+
+def refusal(response):
+    return response.status_code, response.json()["error"]["code"]

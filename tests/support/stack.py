@@ -1,0 +1,147 @@
+"""A whole Kimo, started by `kimo up` and used from outside."""
+
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import httpx
+import psutil
+import redis
+from websockets.sync.client import connect
+
+from environments.runtime.local.workloads import LocalWorkloads
+from kimo.core.orphans import die_with_parent
+from kimo.stack.home import Home
+from tests.support.api import Api
+from tests.support.waiting import eventually, free_port
+
+
+class Stack:
+    namespace = proxy = None
+
+    def __init__(self, folder, command=(sys.executable, "-m", "kimo", "up"), options=None, **settings):
+        self.home, self.log, self.port = Home(Path(folder, "kimo")), Path(folder, "kimo.log"), free_port()
+        self.command, self.options = command, options or {}
+        self.origin = f"http://localhost:{self.port}"
+        self.environ = {name: value for name, value in os.environ.items() if name != "DJANGO_SETTINGS_MODULE"}
+        # The sweep is out of reach, so that no test passes thanks to it.
+        self.environ |= {"KIMO_HOME": str(self.home.path), "KIMO_PORT": str(self.port), "KIMO_SWEEP_S": "1h"}
+        self.environ |= settings
+        self.http = httpx.Client(timeout=60, trust_env=False, limits=httpx.Limits(max_connections=None))
+
+    def __enter__(self):
+        self.facts = self.start()
+        self.api = Api(self.origin, self.facts["API key"])
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+
+    def start(self):
+        """Returns what it printed for the user."""
+        with self.log.open("a") as log:
+            offset = log.tell()
+            self.up = subprocess.Popen(
+                self.command,
+                env=self.environ,
+                stdout=log,
+                stderr=log,
+                preexec_fn=die_with_parent(signal.SIGTERM),
+                **self.options,
+            )
+        eventually(lambda: "Ctrl-C" in self.said(offset) or self.up.poll() is not None, 200)
+        assert "Kimo is ready" in self.said(offset), self.said(offset)
+        return dict(re.findall(r"^  (\w[\w ]+): +(.+)$", self.said(offset), re.M))
+
+    def stop(self):
+        self.up.send_signal(signal.SIGINT)
+        return self.up.wait(60)
+
+    def said(self, offset=0):
+        return self.log.read_bytes()[offset:].decode(errors="replace")
+
+    def is_ready(self):
+        return self.http.get(f"{self.origin}/readyz").status_code == 200
+
+    @contextmanager
+    def kept_clean(self):
+        """Leave nothing running for the next test, and fail if any process crashed."""
+        offset = self.log.stat().st_size
+        yield
+        print(self.said(offset))
+        eventually(self.is_ready)
+        for environment in self.api.all("environments", limit=1000):
+            if environment["url"] != self.facts["Demo"]:
+                self.api.delete(f"environments/{environment['id']}")
+        assert not re.search(r"Traceback.*\n(  .*\n)*?  File .*/(environments|projects|kimo/core)/", self.said(offset))
+
+    def processes(self):
+        return [root := psutil.Process(self.up.pid), *root.children(recursive=True)]
+
+    def process(self, name):
+        """One of the supervisor's children: a Kimo process, "postgres" or "redis"."""
+        for child in psutil.Process(self.up.pid).children():
+            with suppress(psutil.Error, IndexError):
+                program = child.name().replace("valkey", "redis").removesuffix("-server")
+                if name in (program, child.cmdline()[-1]):
+                    return child
+        return None
+
+    def kill(self, name):
+        """Returns once the supervisor has started another."""
+        old = self.process(name)
+        old.kill()
+        eventually(lambda: self.process(name) not in (None, old))
+
+    @contextmanager
+    def frozen(self, *names):
+        processes = list(map(self.process, names))
+        for process in processes:
+            process.suspend()
+        try:
+            yield
+        finally:
+            for process in processes:
+                process.resume()
+
+    def redis(self):
+        return redis.Redis(unix_socket_path=str(self.home.redis_socket))
+
+    def delete_pod(self, environment):
+        """From outside, as an administrator or an eviction would."""
+        if self.namespace:
+            self.namespace.kubectl("delete", "pod", f"kimo-{environment.id}", "--wait=false")
+        else:
+            node = LocalWorkloads(self.home.node_socket)
+            node.delete(node.list(environment.id)[0])
+
+    def environment(self, definition=None, *, ttl=None, **body):
+        ttls = {"agent_ttl_s": ttl, "app_ttl_s": ttl} if ttl else {}
+        return self.api.environment(definition, **{"public": True, **ttls, **body})
+
+    def sleeping(self, definition=None, **body):
+        environment = self.environment(definition, **body).becomes("active")
+        environment.do("suspend")
+        eventually(lambda: not environment.pods())
+        return environment
+
+    def address(self, url, path="/", headers=None):
+        """Arguments for httpx. Not every resolver knows that *.localhost is this machine."""
+        host = httpx.URL(getattr(url, "url", url)).netloc.decode()
+        return {"url": f"http://127.0.0.1:{self.port}{path}", "headers": {"Host": host, **(headers or {})}}
+
+    def request(self, environment, path="/", method="GET", headers=None, **options):
+        response = self.http.request(method, **self.address(environment, path, headers), **options)
+        self.http.cookies.clear()
+        return response
+
+    def connect(self):
+        return socket.create_connection(("127.0.0.1", self.port), timeout=30)
+
+    def websocket(self, environment, **options):
+        return connect(environment.url.replace("http", "ws") + "/socket", sock=self.connect(), proxy=None, **options)
