@@ -6,4 +6,4 @@ from kimo.core.api.limits import limit_bodies
 
 os.environ.setdefault("DJANGO_SETTINGS_MODULE", "kimo.settings")
 
-application = limit_bodies(get_asgi_application())
+application = limit_bodies(get_asgi_application())  # type: ignore[arg-type]

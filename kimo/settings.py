@@ -2,6 +2,7 @@
 
 import warnings
 from pathlib import Path
+from typing import Any
 
 from django.urls import reverse_lazy
 
@@ -23,7 +24,7 @@ NODE_SOCKET = HOME.node_socket
 DEFAULT_IMAGE = config.text("KIMO_DEFAULT_IMAGE", "python:3.13-slim")
 HELPER_IMAGE = config.text("KIMO_HELPER_IMAGE", DEFAULT_IMAGE)
 FORCE_DELETE_AFTER_S = config.seconds("KIMO_FORCE_DELETE_AFTER_S", "120")
-KUBERNETES = {
+KUBERNETES: dict[str, Any] = {
     "kubeconfig": config.text(
         "KUBECONFIG", "" if config.text("KUBERNETES_SERVICE_HOST") else "~/.kube/config"
     ),

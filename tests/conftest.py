@@ -129,7 +129,10 @@ def local_stack(tmp_path_factory):
 def kubernetes_stack(cluster, tmp_path_factory):
     namespace = cluster.namespace()
     with closing(FaultProxy(namespace)) as proxy:
-        settings = namespace.settings() | {"KUBECONFIG": str(proxy.kubeconfig), "KIMO_FORCE_DELETE_AFTER_S": "8"}
+        settings = namespace.settings() | {
+            "KUBECONFIG": str(proxy.kubeconfig),
+            "KIMO_FORCE_DELETE_AFTER_S": "8",
+        }
         with Stack(tmp_path_factory.mktemp("home"), **settings) as stack:
             stack.namespace, stack.proxy = namespace, proxy
             yield stack
@@ -146,7 +149,9 @@ def stack(request):
 
 @pytest.fixture
 def page():
-    chromium = os.environ.get("KIMO_TEST_CHROMIUM") or shutil.which("chromium") or shutil.which("google-chrome")
+    chromium = (
+        os.environ.get("KIMO_TEST_CHROMIUM") or shutil.which("chromium") or shutil.which("google-chrome")
+    )
     need(chromium, "Browser tests need chromium on PATH, or in KIMO_TEST_CHROMIUM")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=QUIET_BROWSER)

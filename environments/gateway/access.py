@@ -26,7 +26,7 @@ class Admission(NamedTuple):
 
     def check(self) -> Target:
         """Raise unless the door is open now."""
-        target, scope = self.route.value, self.credential and self.credential.value
+        target, scope = self.route.value, self.credential.value if self.credential else None
         self.route.unused_for = 0
         if self.credential:
             self.credential.unused_for = 0

@@ -35,7 +35,7 @@ class Entry(Generic[V]):
 
 
 class LiveCache(Generic[V]):
-    """One read is in flight at a time, so an old answer cannot overwrite a newer one, nor a crowd flood SQL."""
+    """One read runs at a time, so an old answer cannot overwrite a newer one, nor a crowd flood SQL."""
 
     def __init__(
         self,

@@ -113,7 +113,8 @@ class Dispatcher:
     async def _forward(self, exchange: Exchange) -> Page | None:
         request, label = exchange.request, label_of(exchange.request.host)
         if label is None:
-            return await self._to_web(exchange)
+            await self._to_web(exchange)
+            return None
         route = await self.routes.get(label)
         if not (route and (target := route.value)):
             raise NotFound(access.NO_SUCH_HOST)
@@ -186,7 +187,7 @@ class Dispatcher:
         return None
 
     async def _after_loss(self, exchange: Exchange, *, reused: bool) -> Page | None:
-        """Send again only what is safe to repeat, and only if the fault was the connection's or the old pod's."""
+        """Send again only what is safe to repeat, and only if an old connection or pod was at fault."""
         target, label = exchange.sent_to, label_of(exchange.request.host)
         can_repeat = exchange.request.replayable and exchange.attempts < MOST_ATTEMPTS
         if target and label and exchange.admission and not (reused and can_repeat):

@@ -82,7 +82,7 @@ class Gateway:
                 exchange.upstream_lost(reused=False)
 
     async def _drain(self) -> None:
-        """Let answers finish, for a while. Streams are closed, so that their clients can come back elsewhere."""
+        """Let answers finish, for a while. Streams are closed, so their clients can come back elsewhere."""
         deadline = time.monotonic() + STOP_S
         while any(client.exchanges for client in self.clients) and time.monotonic() < deadline:
             for exchange in [client.exchanges[0] for client in self.clients if client.exchanges]:

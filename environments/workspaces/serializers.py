@@ -1,3 +1,4 @@
+from functools import cached_property
 from typing import Any
 
 from drf_spectacular.utils import extend_schema_field
@@ -65,10 +66,13 @@ class EnvironmentSerializer(serializers.ModelSerializer):
     def get_keep_alive(self, environment: Environment) -> dict[str, Any]:
         if not environment.running:
             return {"agent_s": 0.0, "app_s": 0.0}
-        if "time_left" not in self.context:  # One round trip for a whole page.
-            page: Any = self.parent.instance if self.parent else [environment]
-            self.context["time_left"] = timers.time_left([each.pk for each in page if each.running])
-        return self.context["time_left"][environment.pk]
+        return self._time_left[environment.pk]
+
+    @cached_property
+    def _time_left(self) -> dict[str, Any]:
+        """One round trip for a whole page."""
+        page: Any = self.parent.instance if self.parent else [self.instance]
+        return timers.time_left([each.pk for each in page if each.running])
 
 
 class EnvironmentQuery(serializers.Serializer):

@@ -16,12 +16,16 @@ PAGE = """<!doctype html>
 <style>
   :root {{ color-scheme: light dark; font: 16px/1.5 system-ui, sans-serif }}
   body {{ max-width: 36rem; margin: 15vh auto; padding: 0 1rem; overflow-wrap: anywhere }}
-  form {{ display: flex; gap: .5rem }} input {{ flex: 1 }} input, button {{ font: inherit; padding: .4rem .8rem }}
+  form {{ display: flex; gap: .5rem }}
+  input {{ flex: 1 }}
+  input, button {{ font: inherit; padding: .4rem .8rem }}
 </style>
 <h1>Notes</h1>
 <p>This pod has run for {age} s. Write a note and leave the page alone for a minute: Kimo deletes the pod.
 Reload, and a new pod has your note.</p>
-<form method="post"><input name="note" aria-label="Note" maxlength="500" required autofocus><button>Save</button></form>
+<form method="post">
+  <input name="note" aria-label="Note" maxlength="500" required autofocus><button>Save</button>
+</form>
 <ul>{notes}</ul>
 """
 

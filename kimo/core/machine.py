@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 from django.db import models, transaction
-from django.db.models import Exists, Q
+from django.db.models import Q
+from django.db.models.expressions import Combinable
 from django.utils import timezone
 from django_fsm import TransitionNotAllowed
 
@@ -15,7 +16,7 @@ from kimo.core.models import Change, Resource
 
 # What a transition method returns: the columns that change together with the state.
 Columns = dict[str, Any]
-Condition = Q | Exists
+Condition = Q | Combinable
 
 
 class StateMachine(Resource):

@@ -10,7 +10,7 @@ class ClearRefusals(MiddlewareMixin):
     """For the console's pages, which would answer 500 in these two cases."""
 
     def process_request(self, request: HttpRequest) -> HttpResponse | None:
-        if any("\0" in text for text in (request.path, *request.GET.dict().values())):  # type: ignore[operator]
+        if any("\0" in text for text in (request.path, *request.GET.dict().values())):
             return error_response(Invalid("Text cannot hold a NUL character."))
         return None
 

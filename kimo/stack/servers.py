@@ -1,4 +1,4 @@
-"""The embedded PostgreSQL and Redis. Local workloads share the network, so both listen on Unix sockets only."""
+"""The embedded PostgreSQL and Redis. Local workloads share the network, so both use Unix sockets only."""
 
 import locale
 import os

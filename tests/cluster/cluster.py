@@ -7,8 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from kimo.core.orphans import die_with_parent, signal_group
 from kimo.core.ids import random_label
+from kimo.core.orphans import die_with_parent, signal_group
 from kimo.stack import programs
 from tests.support.waiting import ROOT, eventually, free_port
 
@@ -34,7 +34,11 @@ class Cluster:
         self.folder, self.kubeconfig, self.programs = Path(folder), kubeconfig, programs.fetch(*PACKAGES)
 
     def kubectl(self, *arguments, stdin=None):
-        command = [self.programs / "kubectl", f"--kubeconfig={self.kubeconfig}", f"--cache-dir={self.folder}/cache"]
+        command = [
+            self.programs / "kubectl",
+            f"--kubeconfig={self.kubeconfig}",
+            f"--cache-dir={self.folder}/cache",
+        ]
         done = subprocess.run([*command, *arguments], input=stdin, capture_output=True, text=True, timeout=90)
         if done.returncode:
             raise RuntimeError(done.stderr)
@@ -69,7 +73,14 @@ class TestCluster(Cluster):
 
     def add_node(self, name):
         options = [f"--{option.replace('_', '-')}={value}" for option, value in self.delays.items()]
-        node = [sys.executable, "-m", "tests.cluster.node", self.folder, name, f"--bwrap={programs.bubblewrap()}"]
+        node = [
+            sys.executable,
+            "-m",
+            "tests.cluster.node",
+            self.folder,
+            name,
+            f"--bwrap={programs.bubblewrap()}",
+        ]
         self._start(name, *node, *options)
         eventually(lambda: not json.loads(self.kubectl("get", "node", name, "-ojson"))["spec"].get("taints"))
 
@@ -106,7 +117,9 @@ class Namespace:
         view = json.loads(cluster.kubectl("config", "view", "--minify", "--flatten", "-ojson"))
         self.server = view["clusters"][0]["cluster"]
         self.kubeconfig = self.write_kubeconfig("direct", self.server)
-        self.store = cluster.folder / "volumes" / self.name / "kimo-workspaces" if cluster.is_stand_in else None
+        self.store = (
+            cluster.folder / "volumes" / self.name / "kimo-workspaces" if cluster.is_stand_in else None
+        )
 
     def kubectl(self, *arguments, stdin=None):
         return self.cluster.kubectl(f"--namespace={self.name}", *arguments, stdin=stdin)

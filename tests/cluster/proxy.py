@@ -23,7 +23,7 @@ class FaultProxy:
 
     @contextmanager
     def failing(self, fault):
-        """ "error": every answer is 500. "silence": watches stay open and say nothing. "expired": they get 410."""
+        """On "error" every answer is 500. On "silence" watches hang, and on "expired" they get 410."""
         self.fault = fault
         try:
             yield
@@ -36,9 +36,13 @@ class FaultProxy:
         self.loop.call_soon_threadsafe(self.loop.stop)
 
     async def _start(self, server):
-        trust = ssl.create_default_context(cadata=base64.b64decode(server["certificate-authority-data"]).decode())
+        trust = ssl.create_default_context(
+            cadata=base64.b64decode(server["certificate-authority-data"]).decode()
+        )
         self.session = aiohttp.ClientSession(server["server"], connector=aiohttp.TCPConnector(ssl=trust))
-        self.runner = web.ServerRunner(web.Server(self._handle, handler_cancellation=True), shutdown_timeout=0.1)
+        self.runner = web.ServerRunner(
+            web.Server(self._handle, handler_cancellation=True), shutdown_timeout=0.1
+        )
         await self.runner.setup()
         await web.TCPSite(self.runner, "127.0.0.1", 0).start()
         return self.runner.addresses[0][1]

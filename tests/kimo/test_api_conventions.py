@@ -57,7 +57,9 @@ def test_bad_input_names_its_cause(api, body, cause):
     assert cause in response.json()["error"]["message"]
 
 
-@pytest.mark.parametrize("query", ["limit=0", "limit=x", "cursor=x", "cursor=cD14", "wait=x", "status=x", "name=%00"])
+@pytest.mark.parametrize(
+    "query", ["limit=0", "limit=x", "cursor=x", "cursor=cD14", "wait=x", "status=x", "name=%00"]
+)
 def test_bad_queries(api, query):
     assert refusal(api.get(f"environments?{query}")) == INVALID
 
@@ -84,14 +86,18 @@ def test_a_repeat_returns_the_first_result(api):
 def test_simultaneous_repeats_take_effect_once(api):
     body = {"template": api.template()["name"]}
     answers = at_once(*[lambda: api.post("environments", json=body, headers={"Idempotency-Key": "1"})] * 6)
-    assert {expect(answer, 201)["id"] for answer in answers} == {each["id"] for each in api.all("environments")}
+    assert {expect(answer, 201)["id"] for answer in answers} == {
+        each["id"] for each in api.all("environments")
+    }
     assert len(api.all("environments")) == 1
 
 
 def test_an_idempotency_key_is_the_callers_own_and_a_refusal_does_not_spend_it(api, stranger):
     once = {"Idempotency-Key": "1"}
     assert refusal(api.post("projects", json={"name": "default"}, headers=once)) == INVALID
-    ours, theirs = (expect(each.post("projects", json={"name": "a"}, headers=once), 201) for each in (api, stranger))
+    ours, theirs = (
+        expect(each.post("projects", json={"name": "a"}, headers=once), 201) for each in (api, stranger)
+    )
     assert ours["id"] != theirs["id"]
 
 

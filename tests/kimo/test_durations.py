@@ -11,7 +11,9 @@ def test_ordinary_spellings(text, seconds):
     assert parse_duration(text) == seconds
 
 
-@pytest.mark.parametrize("text", ["", "soon", "1 fortnight", "P1M", "1h30", "1e999", True, None, [], "9" * 100])
+@pytest.mark.parametrize(
+    "text", ["", "soon", "1 fortnight", "P1M", "1h30", "1e999", True, None, [], "9" * 100]
+)
 def test_what_is_no_duration(text):
     with pytest.raises(ValueError, match="is not a duration"):
         parse_duration(text)

@@ -33,7 +33,9 @@ ARROWS = {
     Project: {("enabled", "disabled"), ("disabled", "enabled")},
     Publication: {("copying", "done"), ("copying", "failed")},
 }
-POD = Pod(ref=PodRef(Owner("", "", "")), uid="", created_at=datetime.now(UTC), ip="127.0.0.1", ports={"web": 1})
+POD = Pod(
+    ref=PodRef(Owner("", "", "")), uid="", created_at=datetime.now(UTC), ip="127.0.0.1", ports={"web": 1}
+)
 BY = {"reason": "because", "actor": "test"}
 
 
@@ -52,7 +54,12 @@ def row(api):
 def test_a_move_is_recorded_with_time_reason_and_actor(row):
     assert row.move(Environment.suspend, **BY)
     change = row.trace.last()
-    assert (change.source, change.target, change.reason, change.actor) == ("starting", "suspended", "because", "test")
+    assert (change.source, change.target, change.reason, change.actor) == (
+        "starting",
+        "suspended",
+        "because",
+        "test",
+    )
     assert change.at == Environment.objects.get().changed_at
 
 

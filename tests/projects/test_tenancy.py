@@ -30,9 +30,21 @@ def test_another_organization_sees_nothing(api, stranger):
     (template,) = api.all("templates")
     for path in (environment.path, f"projects/{project}", f"templates/{template['id']}"):
         assert refusal(stranger.get(path)) == refusal(stranger.get(f"{path}/trace")) == NOT_FOUND
-    for verb in ("wake", "suspend", "restart", "retry", "publish", "keep-alive", "login", "ensure", "failure"):
+    for verb in (
+        "wake",
+        "suspend",
+        "restart",
+        "retry",
+        "publish",
+        "keep-alive",
+        "login",
+        "ensure",
+        "failure",
+    ):
         assert refusal(stranger.post(f"{environment.path}:{verb}")) == NOT_FOUND
-    assert refusal(stranger.delete(environment.path)) == refusal(stranger.patch(environment.path)) == NOT_FOUND
+    assert (
+        refusal(stranger.delete(environment.path)) == refusal(stranger.patch(environment.path)) == NOT_FOUND
+    )
     assert refusal(stranger.get(f"{environment.path}/logs")) == NOT_FOUND
     assert refusal(stranger.delete(f"keys/{api.key_id}")) == NOT_FOUND
     assert stranger.all("environments") == stranger.all("templates") == []
@@ -106,7 +118,10 @@ def test_disable_and_enable(api, staff):
     assert environment["status"] == "suspended"
     for verb in ("wake", "ensure", "keep-alive", "login"):
         assert refusal(api.post(f"{environment.path}:{verb}")) == (403, "project_disabled")
-    assert refusal(api.post("environments", json={"template": environment["template"]})) == (403, "project_disabled")
+    assert refusal(api.post("environments", json={"template": environment["template"]})) == (
+        403,
+        "project_disabled",
+    )
     assert expect(staff.post("projects/default:enable"), 200)["enabled"] is True
     assert environment.do("wake")["status"] == "starting"
     assert [change["reason"] for change in api.all("projects/default/trace")][1] == "Unpaid"

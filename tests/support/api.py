@@ -16,7 +16,9 @@ APP = {
 class Api(httpx.Client):
     def __init__(self, origin, key, transport=None):
         headers = {"Authorization": f"Bearer {key}"}
-        super().__init__(base_url=f"{origin}/api/v1/", headers=headers, transport=transport, timeout=70, trust_env=False)
+        super().__init__(
+            base_url=f"{origin}/api/v1/", headers=headers, transport=transport, timeout=70, trust_env=False
+        )
         self.origin, self.key, self.given_transport = origin, key, transport
 
     @classmethod

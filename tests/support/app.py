@@ -66,7 +66,9 @@ class App(BaseHTTPRequestHandler):
 
     def on_range(self):
         first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
-        self.answer(bytes(range(256))[first : last + 1], 206, [("Content-Range", f"bytes {first}-{last}/256")])
+        self.answer(
+            bytes(range(256))[first : last + 1], 206, [("Content-Range", f"bytes {first}-{last}/256")]
+        )
 
     def on_events(self):
         self.close_connection = True

@@ -32,7 +32,9 @@ def registry(folder):
     (folder / "config.yml").write_text(json.dumps(config))
     with subprocess.Popen(["docker-registry", "serve", folder / "config.yml"]) as server:
         try:
-            client = httpx.Client(base_url=f"http://{address}/v2/", auth=tuple(LOGIN.values()), trust_env=False)
+            client = httpx.Client(
+                base_url=f"http://{address}/v2/", auth=tuple(LOGIN.values()), trust_env=False
+            )
             eventually(lambda: client.get("").is_success)
             _push(client, folder / "root")
             yield f"{address}/private:1", LOGIN

@@ -78,7 +78,9 @@ class Stack:
         for environment in self.api.all("environments", limit=1000):
             if environment["url"] != self.facts["Demo"]:
                 self.api.delete(f"environments/{environment['id']}")
-        assert not re.search(r"Traceback.*\n(  .*\n)*?  File .*/(environments|projects|kimo/core)/", self.said(offset))
+        assert not re.search(
+            r"Traceback.*\n(  .*\n)*?  File .*/(environments|projects|kimo/core)/", self.said(offset)
+        )
 
     def processes(self):
         return [root := psutil.Process(self.up.pid), *root.children(recursive=True)]
@@ -144,4 +146,6 @@ class Stack:
         return socket.create_connection(("127.0.0.1", self.port), timeout=30)
 
     def websocket(self, environment, **options):
-        return connect(environment.url.replace("http", "ws") + "/socket", sock=self.connect(), proxy=None, **options)
+        return connect(
+            environment.url.replace("http", "ws") + "/socket", sock=self.connect(), proxy=None, **options
+        )

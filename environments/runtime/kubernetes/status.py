@@ -21,13 +21,15 @@ def read_pod(manifest: Manifest) -> Pod:
     metadata, spec, status = manifest["metadata"], manifest["spec"], manifest.get("status", {})
     conditions = {condition["type"]: condition for condition in status.get("conditions", [])}
     # An admission webhook may have added containers of its own.
-    container = next((each for each in status.get("containerStatuses", []) if each["name"] == MAIN), {})
-    declared = next((each.get("ports", []) for each in spec["containers"] if each["name"] == MAIN), [])
+    container: Manifest = next(
+        (each for each in status.get("containerStatuses", []) if each["name"] == MAIN), {}
+    )
+    declared: list = next((each.get("ports", []) for each in spec["containers"] if each["name"] == MAIN), [])
     names = metadata.get("annotations", {}).get(manifests.PORT_NAMES, "").split(",")
     state = container.get("state", {})
     last_exit = state.get("terminated") or container.get("lastState", {}).get("terminated") or {}
     causes = [status, state.get("waiting"), state.get("terminated"), conditions.get("PodScheduled")]
-    cause = next((each for each in causes if each and each.get("reason")), {})
+    cause: Manifest = next((each for each in causes if each and each.get("reason")), {})
     return Pod(
         ref=read_ref(manifest),
         uid=metadata["uid"],

@@ -89,7 +89,9 @@ class Node:
             "hostPath": {"path": str(self.claim_folder(owner["namespace"], owner["name"]))},
             "claimRef": owner,
         }
-        await self.api.call("POST", "/api/v1/persistentvolumes", {"metadata": {"name": owner["uid"]}, "spec": spec})
+        await self.api.call(
+            "POST", "/api/v1/persistentvolumes", {"metadata": {"name": owner["uid"]}, "spec": spec}
+        )
 
     async def _on_service(self, service, gone):
         for relay in self.node_ports.pop(service["metadata"]["uid"], []):
@@ -105,7 +107,9 @@ class Node:
         for pod in (await self.api.call("GET", path, labelSelector=selector))["items"]:
             conditions = {each["type"]: each["status"] for each in pod["status"].get("conditions", [])}
             if conditions.get("Ready") == "True" and "deletionTimestamp" not in pod["metadata"]:
-                declared = [each for container in pod["spec"]["containers"] for each in container.get("ports", [])]
+                declared = [
+                    each for container in pod["spec"]["containers"] for each in container.get("ports", [])
+                ]
                 named = {each.get("name"): each["containerPort"] for each in declared}
                 number = named.get(port["targetPort"], port["targetPort"])
                 return await asyncio.open_connection(pod["status"]["podIP"], number)

@@ -31,7 +31,13 @@ class Container:
     def __init__(self, pod, name):
         self.pod, self.name, self.process = pod, name, None
         self.log, self.previous_log = bytearray(), None
-        self.status = {"name": name, "image": self.spec["image"], "imageID": "", "ready": False, "restartCount": 0}
+        self.status = {
+            "name": name,
+            "image": self.spec["image"],
+            "imageID": "",
+            "ready": False,
+            "restartCount": 0,
+        }
         self.status["state"] = {"waiting": {"reason": "ContainerCreating"}}
 
     @property
@@ -50,7 +56,11 @@ class Container:
         for restarts in itertools.count():
             ending = await self._run(restarts)
             self.report(state={"terminated": ending}, ready=False)
-            if policy == "Never" or (policy == "OnFailure" and not ending["exitCode"]) or await self.pod.rest(0.3):
+            if (
+                policy == "Never"
+                or (policy == "OnFailure" and not ending["exitCode"])
+                or await self.pod.rest(0.3)
+            ):
                 return
             if backoff_s:
                 message = f"back-off {backoff_s}s restarting failed container={self.name}"
@@ -78,7 +88,10 @@ class Container:
                 if await self.pod.rest(FIRST_BACKOFF_S):
                     return False
             else:
-                given = {key: [expand(word, self.env) for word in self.spec.get(key, [])] for key in ("command", "args")}
+                given = {
+                    key: [expand(word, self.env) for word in self.spec.get(key, [])]
+                    for key in ("command", "args")
+                }
                 default_args = [] if given["command"] else image.cmd
                 self.command = (given["command"] or image.entrypoint) + (given["args"] or default_args)
                 return not self.pod.deleted.is_set()
@@ -86,11 +99,15 @@ class Container:
     async def _logins(self):
         logins = {}
         for reference in self.pod.spec.get("imagePullSecrets", []):
-            logins |= json.loads((await self._data("secrets", reference["name"]))[".dockerconfigjson"])["auths"]
+            logins |= json.loads((await self._data("secrets", reference["name"]))[".dockerconfigjson"])[
+                "auths"
+            ]
         return logins
 
     async def _data(self, collection, name):
-        found = await self.pod.node.api.call("GET", f"/api/v1/namespaces/{self.pod.namespace}/{collection}/{name}")
+        found = await self.pod.node.api.call(
+            "GET", f"/api/v1/namespaces/{self.pod.namespace}/{collection}/{name}"
+        )
         if not found:
             raise CannotStart("CreateContainerConfigError", f'{collection[:-1]} "{name}" not found')
         decode = base64.b64decode if collection == "secrets" else str.encode
@@ -109,10 +126,19 @@ class Container:
     async def _launcher(self, image):
         security = self.pod.spec.get("securityContext", {})
         if security.get("runAsNonRoot") and not security.get("runAsUser"):
-            raise CannotStart("CreateContainerConfigError", "container has runAsNonRoot and image will run as root")
+            raise CannotStart(
+                "CreateContainerConfigError", "container has runAsNonRoot and image will run as root"
+            )
         scratch = self.pod.folder / f"tmp-{self.name}"
         scratch.mkdir(exist_ok=True)
-        words = [self.pod.node.bwrap, "--die-with-parent", "--unshare-user", "--cap-drop", "ALL", "--clearenv"]
+        words = [
+            self.pod.node.bwrap,
+            "--die-with-parent",
+            "--unshare-user",
+            "--cap-drop",
+            "ALL",
+            "--clearenv",
+        ]
         words += ["--uid", str(security.get("runAsUser", 0)), "--gid", str(security.get("runAsGroup", 0))]
         shared = self.pod.spec.get("shareProcessNamespace")
         words += ["--bind", "/proc", "/proc"] if shared else ["--unshare-pid", "--proc", "/proc"]

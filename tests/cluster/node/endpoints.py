@@ -37,7 +37,9 @@ async def serve(node, certificates):
         socket = web.WebSocketResponse(protocols=["v5.channel.k8s.io", "v4.channel.k8s.io"])
         await socket.prepare(request)
         await asyncio.sleep(node.start_delay_s / 5)
-        await _execute(container, request.query.getall("command"), socket, has_input=request.query.get("input"))
+        await _execute(
+            container, request.query.getall("command"), socket, has_input=request.query.get("input")
+        )
         return socket
 
     async def pods(request):
@@ -65,7 +67,9 @@ async def _execute(container, command, socket, *, has_input):
     async def take_input():
         async for message in socket:
             data = message.data if isinstance(message.data, bytes) else message.data.encode()
-            feed.close() if data == bytes([CLOSE, STDIN]) else feed.write(data[1:] if data[0] == STDIN else b"")
+            feed.close() if data == bytes([CLOSE, STDIN]) else feed.write(
+                data[1:] if data[0] == STDIN else b""
+            )
 
     async def send(channel, descriptor):
         reader = await reader_of(descriptor)

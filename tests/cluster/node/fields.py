@@ -29,7 +29,13 @@ CONTAINER = some(
 POD = some(
     # These are for the scheduler and the API server.
     *("nodeName", "nodeSelector", "affinity", "tolerations", "schedulerName", "priority", "preemptionPolicy"),
-    *("serviceAccount", "serviceAccountName", "dnsPolicy", "enableServiceLinks", "automountServiceAccountToken"),
+    *(
+        "serviceAccount",
+        "serviceAccountName",
+        "dnsPolicy",
+        "enableServiceLinks",
+        "automountServiceAccountToken",
+    ),
     *("restartPolicy", "terminationGracePeriodSeconds", "shareProcessNamespace"),
     containers=CONTAINER,
     imagePullSecrets=some("name"),
@@ -57,4 +63,6 @@ def not_understood(value, shape=POD, path="spec"):
         yield from [] if value in shape else [f"{path}={value}"]
     else:
         for name, inner in value.items():
-            yield from not_understood(inner, shape[name], f"{path}.{name}") if name in shape else [f"{path}.{name}"]
+            yield from (
+                not_understood(inner, shape[name], f"{path}.{name}") if name in shape else [f"{path}.{name}"]
+            )

@@ -1,4 +1,4 @@
-"""One name stands for the machine's programs, one for busybox alone, and a loopback registry is really pulled."""
+"""One name stands for the machine's programs and one for busybox. A loopback registry is really pulled."""
 
 import base64
 import io
@@ -34,9 +34,20 @@ class Image:
 
 async def pull(name, logins, cache):
     if not NAME.fullmatch(name):
-        raise CannotStart("InvalidImageName", f'Failed to apply default image tag "{name}": invalid reference format')
+        raise CannotStart(
+            "InvalidImageName", f'Failed to apply default image tag "{name}": invalid reference format'
+        )
     if name == MACHINE:
-        folders = {"/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc/alternatives", sys.prefix, sys.base_prefix}
+        folders = {
+            "/usr",
+            "/bin",
+            "/sbin",
+            "/lib",
+            "/lib64",
+            "/etc/alternatives",
+            sys.prefix,
+            sys.base_prefix,
+        }
         folders.add("/etc/ld.so.cache")
         mounts = [word for folder in sorted(folders) for word in ("--ro-bind-try", folder, folder)]
         return Image(mounts, {"PATH": f"{Path(sys.executable).parent}:/usr/bin:/bin", "LANG": "C.UTF-8"})
@@ -70,10 +81,14 @@ async def _download(registry, repository, reference, login, cache):
             return await session.get(path, raise_for_status=True)
 
         manifest = await (await get(f"manifests/{reference}")).json(content_type=None)
-        config = (await (await get(f"blobs/{manifest['config']['digest']}")).json(content_type=None))["config"]
+        config = (await (await get(f"blobs/{manifest['config']['digest']}")).json(content_type=None))[
+            "config"
+        ]
         root = Path(tempfile.mkdtemp(dir=cache))
         for layer in manifest["layers"]:
-            with tarfile.open(fileobj=io.BytesIO(await (await get(f"blobs/{layer['digest']}")).read())) as archive:
+            with tarfile.open(
+                fileobj=io.BytesIO(await (await get(f"blobs/{layer['digest']}")).read())
+            ) as archive:
                 archive.extractall(root, filter="data")
     env = dict(pair.split("=", 1) for pair in config.get("Env", []))
     return Image(_mounts(root), env, config.get("Entrypoint", []), config.get("Cmd", []))

@@ -60,8 +60,12 @@ class Pod:
         with self.node.address() as self.ip:
             self.sandbox = Sandbox(self.node.bwrap, self.ip)
             await self.sandbox.start(shared_pids=self.spec.get("shareProcessNamespace"))
-            ports = {port["containerPort"] for each in self.spec["containers"] for port in each.get("ports", [])}
-            relays = [await Relay(partial(self.sandbox.connect, port)).listen(self.ip, port) for port in ports]
+            ports = {
+                port["containerPort"] for each in self.spec["containers"] for port in each.get("ports", [])
+            }
+            relays = [
+                await Relay(partial(self.sandbox.connect, port)).listen(self.ip, port) for port in ports
+            ]
             await asyncio.gather(*(container.live() for container in self.containers.values()))
             for relay in relays:
                 relay.close()
@@ -76,7 +80,9 @@ class Pod:
     def _status(self):
         if self.refusal:
             return {"phase": "Failed", "reason": "UnsupportedField", "message": self.refusal}
-        statuses = [each.status | {"resources": each.spec.get("resources")} for each in self.containers.values()]
+        statuses = [
+            each.status | {"resources": each.spec.get("resources")} for each in self.containers.values()
+        ]
         ready = str(all(status["ready"] for status in statuses))
         if self.ended:
             codes = [status["state"].get("terminated", {}).get("exitCode", 1) for status in statuses]

@@ -68,7 +68,16 @@ class Sandbox:
         self.line.setblocking(False)
         with theirs:
             self.first = await asyncio.create_subprocess_exec(
-                *(self.bwrap, "--die-with-parent", "--unshare-user", "--uid", "1", "--gid", "1", "--unshare-net"),
+                *(
+                    self.bwrap,
+                    "--die-with-parent",
+                    "--unshare-user",
+                    "--uid",
+                    "1",
+                    "--gid",
+                    "1",
+                    "--unshare-net",
+                ),
                 *("--dev-bind", "/", "/", *(("--unshare-pid", "--proc", "/proc") if shared_pids else ())),
                 *(sys.executable, "-IS", Path(__file__).with_name("first.py"), str(theirs.fileno())),
                 pass_fds=[theirs.fileno()],

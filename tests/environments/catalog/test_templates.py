@@ -28,7 +28,14 @@ def test_digests_are_stable():
 def test_the_same_definition_in_other_words_is_the_same_version(api):
     first = api.create("templates", name="a", command="run\r\nthis", ports=WEB)
     ports = [{"name": "WEB", "port": "80", "protocol": "HTTP"}]
-    again = {"name": " A", "command": ["sh", "-c", "run\nthis"], "ports": ports, "tier": 1, "ttl": "30 min", "env": {}}
+    again = {
+        "name": " A",
+        "command": ["sh", "-c", "run\nthis"],
+        "ports": ports,
+        "tier": 1,
+        "ttl": "30 min",
+        "env": {},
+    }
     assert expect(api.post("templates", json=again), 200) == first
 
 
@@ -48,7 +55,9 @@ def test_a_deprecated_name_no_longer_resolves(api):
 
 
 def test_versions_posted_at_once_leave_one_ready(api):
-    answers = at_once(*(lambda v=v: api.post("templates", json={"name": "a", "env": {"V": v}}) for v in "12345"))
+    answers = at_once(
+        *(lambda v=v: api.post("templates", json={"name": "a", "env": {"V": v}}) for v in "12345")
+    )
     assert [answer.status_code for answer in answers] == [201] * 5
     assert len(api.all("templates", state="ready")) == 1
 
@@ -57,7 +66,9 @@ def test_a_registry_password_is_write_only_and_rotates_in_place(api):
     body = {"name": "a", "image": "registry.example/a"}
     first = api.create("templates", **body, registry_auth={"username": "u", "password": "first-password"})
     sealed = Template.objects.get().sealed_registry_auth
-    again = api.post("templates", json={**body, "registry_auth": {"username": "u", "password": "second-password"}})
+    again = api.post(
+        "templates", json={**body, "registry_auth": {"username": "u", "password": "second-password"}}
+    )
     assert expect(again, 200) == first
     assert Template.objects.get().sealed_registry_auth != sealed
     assert "-password" not in json.dumps([first, list(Template.objects.values())], default=str)

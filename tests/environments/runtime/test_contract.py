@@ -29,7 +29,12 @@ def owner():
 
 
 def spec(owner, *command, **fields):
-    defaults = {"ref": PodRef(owner, generation=1), "image": MACHINE, "limits": Limits(0.1, 256, 64), "grace_s": 1}
+    defaults = {
+        "ref": PodRef(owner, generation=1),
+        "image": MACHINE,
+        "limits": Limits(0.1, 256, 64),
+        "grace_s": 1,
+    }
     return PodSpec(command=command or ("sleep", "600"), **defaults | fields)
 
 
@@ -65,7 +70,9 @@ def test_a_pod_is_ready_when_its_port_answers(workloads, owner):
 
 def test_readiness_is_lost_and_found(workloads, owner):
     script = 'cd /tmp; (touch ok; sleep 3; rm ok; sleep 3; touch ok) & exec "$@"'
-    wanted = spec(owner, "sh", "-c", script, "-", *SERVER, ports=(Port("web", 8080),), probe=Probe("web", "/ok", 1, 1))
+    wanted = spec(
+        owner, "sh", "-c", script, "-", *SERVER, ports=(Port("web", 8080),), probe=Probe("web", "/ok", 1, 1)
+    )
     workloads.create(wanted)
     for ready in (True, False, True):
         assert until(wanted.ref, lambda pod, ready=ready: pod.ready is ready).restarts == 0
@@ -92,7 +99,9 @@ def test_a_late_delete_does_not_hit_the_next_pod(workloads, owner):
 
 
 def test_a_command_gets_sigterm_and_then_its_grace(workloads, owner):
-    wanted = spec(owner, "sh", "-c", "trap 'echo asked' TERM; echo up; while :; do sleep 0.1; done", grace_s=3)
+    wanted = spec(
+        owner, "sh", "-c", "trap 'echo asked' TERM; echo up; while :; do sleep 0.1; done", grace_s=3
+    )
     workloads.create(wanted)
     pod = until(wanted.ref, lambda pod: "up" in workloads.logs(pod, 9))
     workloads.delete(pod)
@@ -124,7 +133,9 @@ def test_too_much_cpu_is_named(workloads, owner):
 def test_text_reaches_the_command_as_it_is_and_nothing_of_kimos_does(workloads, owner):
     awkward = "$(HOME) $$ $HOME `id` 'a' \"b\" \\n\né"
     show = "import json, os, sys; print(json.dumps([sys.argv[1], dict(os.environ), os.getuid()]))"
-    job = spec(owner, "python3", "-c", show, awkward, env={"A": awkward, "B": "plain"}, secret_env={"B": awkward})
+    job = spec(
+        owner, "python3", "-c", show, awkward, env={"A": awkward, "B": "plain"}, secret_env={"B": awkward}
+    )
     argument, env, uid = json.loads(run(job))
     assert argument == env["A"] == env["B"] == awkward
     assert not [name for name in env if name.startswith(("KIMO", "DJANGO", "KUBECONFIG", "PYTEST"))]
@@ -144,9 +155,9 @@ def test_the_watch_tells_of_a_pods_whole_life(workloads, owner):
 def test_a_workspace_is_seeded_once_and_outlives_its_pods(runtime, owner):
     seed = current.storage().seed(owner, {"a b/é.txt": "x\r\n", "run": "#!/bin/sh\necho ran", "-rf": ""})
     run(seed)
-    assert in_workspace(owner, 'test "$PWD" = "$WORKSPACE"; ./run; od -An -c a\\ b/*; echo kept >run').split() == [
-        *("ran", "x", "\\r", "\\n")
-    ]
+    assert in_workspace(
+        owner, 'test "$PWD" = "$WORKSPACE"; ./run; od -An -c a\\ b/*; echo kept >run'
+    ).split() == [*("ran", "x", "\\r", "\\n")]
     run(seed)
     assert in_workspace(owner, "cat run") == "kept\n"
 

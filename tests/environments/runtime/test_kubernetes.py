@@ -35,8 +35,13 @@ def objects(runtime, kind, environment):
 
 @on_kubernetes
 def test_a_pod_is_locked_down_and_its_secrets_are_elsewhere(api, runtime):
-    environment = runtime.settle(api.environment({"ports": PORTS}, secret_env={"TOKEN": "hush-hush"}), "active")
-    (pod,), (policy,) = objects(runtime, "pods", environment), objects(runtime, "networkpolicies", environment)
+    environment = runtime.settle(
+        api.environment({"ports": PORTS}, secret_env={"TOKEN": "hush-hush"}), "active"
+    )
+    (pod,), (policy,) = (
+        objects(runtime, "pods", environment),
+        objects(runtime, "networkpolicies", environment),
+    )
     assert "hush-hush" not in json.dumps(pod)
     assert pod["spec"]["automountServiceAccountToken"] is False
     assert pod["spec"]["containers"][0]["resources"]["limits"]["memory"] == "512Mi"
@@ -52,7 +57,9 @@ def test_a_pod_is_locked_down_and_its_secrets_are_elsewhere(api, runtime):
 
 @on_kubernetes
 def test_policy_and_secrets_follow_changes_and_go_with_the_environment(api, runtime):
-    environment = runtime.settle(api.environment({"egress": True}, secret_env={"TOKEN": "hush-hush"}), "active")
+    environment = runtime.settle(
+        api.environment({"egress": True}, secret_env={"TOKEN": "hush-hush"}), "active"
+    )
     dns, addresses = objects(runtime, "networkpolicies", environment)[0]["spec"]["egress"]
     assert {port["port"] for port in dns["ports"]} == {53}
     assert {"10.0.0.0/8", "169.254.0.0/16"} <= set(addresses["to"][0]["ipBlock"]["except"])
@@ -84,7 +91,9 @@ def test_a_pod_that_the_cluster_refuses_fails_the_environment(api, runtime, sett
 
 
 @on_kubernetes
-@pytest.mark.parametrize(("image", "cause"), [("nowhere/nothing:1", "ErrImagePull|BackOff"), ("NO:NO:", "Invalid")])
+@pytest.mark.parametrize(
+    ("image", "cause"), [("nowhere/nothing:1", "ErrImagePull|BackOff"), ("NO:NO:", "Invalid")]
+)
 def test_a_wrong_image_fails_until_it_is_mended_and_retried(api, runtime, image, cause):
     environment = runtime.settle(api.environment({"image": image}), "failed")
     assert image in environment["reason"]
@@ -123,7 +132,11 @@ def test_an_api_server_that_answers_500_flips_nothing(api, runtime, proxy):
         for environment in (active, starting):
             with pytest.raises(RuntimeUnavailable):
                 reconcile(environment.id, "test")
-        for response in (api.post(f"{active.path}:failure"), api.post(f"{starting.path}:ensure"), api.get("pods")):
+        for response in (
+            api.post(f"{active.path}:failure"),
+            api.post(f"{starting.path}:ensure"),
+            api.get("pods"),
+        ):
             assert refusal(response) == (503, "runtime_unavailable")
             assert response.headers["Retry-After"]
         calls = len(proxy.calls)
@@ -154,9 +167,13 @@ def test_kimo_uses_every_verb_of_its_role(api, runtime, proxy):
     used = set()
     for method, path in proxy.calls:
         resource, *rest = path.partition(f"/{runtime.namespace.name}/")[2].split("/")
-        used |= {("/".join([resource, *rest[1:]]), verb) for verb in verbs.get(method, ["get" if rest else "list"])}
+        used |= {
+            ("/".join([resource, *rest[1:]]), verb) for verb in verbs.get(method, ["get" if rest else "list"])
+        }
     (role,) = runtime.namespace.get("roles")
-    assert used == {(each, verb) for rule in role["rules"] for each in rule["resources"] for verb in rule["verbs"]}
+    assert used == {
+        (each, verb) for rule in role["rules"] for each in rule["resources"] for verb in rule["verbs"]
+    }
 
 
 @on_kubernetes

@@ -12,7 +12,11 @@ CONFLICT = (409, "invalid_state_transition")
 
 
 def test_a_new_environment(api):
-    ports = [{"name": "web", "port": 1}, {"name": "ide", "port": 2}, {"name": "db", "port": 3, "protocol": "tcp"}]
+    ports = [
+        {"name": "web", "port": 1},
+        {"name": "ide", "port": 2},
+        {"name": "db", "port": 3, "protocol": "tcp"},
+    ]
     environment = api.environment({"ports": ports}, name="Ma Boutique", host="Shop", app_ttl_s="1h")
     body = api.read(environment.path)
     assert (body["status"], body["public"], body["url"]) == ("starting", False, "http://shop.localhost:8080")
@@ -41,7 +45,9 @@ def test_names_and_hosts_are_unique_until_deleted(api, stranger):
 
 def test_secrets_are_write_only_and_encrypted(api):
     environment = api.environment(secret_env={"TOKEN": "hush-hush"})
-    assert "hush-hush" not in json.dumps([api.read(environment.path), *Environment.objects.values()], default=str)
+    assert "hush-hush" not in json.dumps(
+        [api.read(environment.path), *Environment.objects.values()], default=str
+    )
     assert Environment.objects.get().secret_env == {"TOKEN": "hush-hush"}
     environment.delete()
     assert Environment.objects.get().secret_env is None
@@ -68,7 +74,11 @@ def test_other_arrows_answer_409(api, state, allowed):
 def test_nothing_changes_once_deleted(api):
     environment, _ = api.environment(), api.environment(name="b")
     assert environment.delete()["status"] == "deleted"
-    assert refusal(api.delete(environment.path)) == refusal(api.patch(environment.path, json={"name": "x"})) == CONFLICT
+    assert (
+        refusal(api.delete(environment.path))
+        == refusal(api.patch(environment.path, json={"name": "x"}))
+        == CONFLICT
+    )
     for verb, body in {"ensure": {}, "login": {}, "keep-alive": {}, "publish": {"to": "b"}}.items():
         assert refusal(api.post(f"{environment.path}:{verb}", json=body)) == CONFLICT
 
@@ -111,5 +121,9 @@ def test_access_wakes(api, verb):
 @pytest.mark.parametrize(("to", "status"), [("a", 400), ("nobody", 400), ("elsewhere", 400), ("b", 409)])
 def test_publish_needs_a_sibling_and_a_workspace(api, to, status):
     api.create("projects", name="other")
-    source, *_ = api.environment(name="a"), api.environment(name="b"), api.environment(name="elsewhere", project="other")
+    source, *_ = (
+        api.environment(name="a"),
+        api.environment(name="b"),
+        api.environment(name="elsewhere", project="other"),
+    )
     source.do("publish", status, to=to)

@@ -51,7 +51,11 @@ def test_ensure_goes_from_not_yet_to_an_upstream(api, runtime):
     response = eventually(lambda: api.get(f"{environment.path}:ensure").raise_for_status())
     assert response.headers["Kimo-Upstream"] == response.json()["upstream"]
     answer = call(environment).json()
-    assert (answer["env"]["A"], answer["env"]["B"], answer["env"]["PORT_WEB"]) == ("1", "2", answer["env"]["PORT"])
+    assert (answer["env"]["A"], answer["env"]["B"], answer["env"]["PORT_WEB"]) == (
+        "1",
+        "2",
+        answer["env"]["PORT"],
+    )
     assert api.read(f"{environment.path}/logs") == {"logs": f"Listening as {answer['boot']}\n"}
 
 
@@ -165,11 +169,17 @@ def test_an_active_environment_that_runs_out_of_memory_starts_again(api, runtime
 
 def test_publish_replaces_the_siblings_files_and_restarts_it(api, runtime, active):
     production = runtime.settle(api.environment(name="Production"), "active")
-    call(active, "/file?name=new", "PUT", content=b"v2"), call(production, "/file?name=old", "PUT", content=b"v1")
+    (
+        call(active, "/file?name=new", "PUT", content=b"v2"),
+        call(production, "/file?name=old", "PUT", content=b"v1"),
+    )
     assert active.do("publish", to="production")["publication"]["state"] == "copying"
     active.do("publish", 409, to="production")
     runtime.settle(production, "active")
-    assert (call(production, "/file?name=new").text, call(production, "/file?name=old").status_code) == ("v2", 404)
+    assert (call(production, "/file?name=new").text, call(production, "/file?name=old").status_code) == (
+        "v2",
+        404,
+    )
     assert production.states() == ["starting", "active", "starting", "active"]
     assert active.states() == ["starting", "active"]
     assert runtime.revisions(production) in (["2"], None)

@@ -1,0 +1,15 @@
+import argparse
+import tempfile
+from pathlib import Path
+
+from benchmarks import gateway, memory, wake
+
+BENCHMARKS = {"wake": wake.run, "gateway": gateway.run, "memory": memory.run}
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks")
+parser.add_argument("name", nargs="?", choices=list(BENCHMARKS), help="all of them, unless given")
+chosen = parser.parse_args().name
+for name in [chosen] if chosen else BENCHMARKS:
+    with tempfile.TemporaryDirectory() as folder:
+        print(f"\n{name}")
+        BENCHMARKS[name](Path(folder))

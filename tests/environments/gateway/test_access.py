@@ -1,0 +1,153 @@
+import re
+from datetime import timedelta
+
+import pytest
+from django.db.backends.utils import CursorWrapper
+from django.utils import timezone
+
+from environments.gateway import cache
+from environments.workspaces import timers
+from environments.workspaces.models import Environment, LoginLink
+from kimo.core import redis
+from projects.models import ApiKey
+from tests.environments.gateway.conftest import request, status
+from tests.support.waiting import eventually
+
+
+@pytest.fixture
+def private(environment):
+    environment.patch(public=False)
+    return environment
+
+
+def link(environment):
+    return "GET " + environment.do("login")["url"].removeprefix(environment.url)
+
+
+def cookie(send, environment):
+    return "Cookie: " + re.search(rb"Set-Cookie: ([^;]+)", send(request(link(environment))))[1].decode()
+
+
+def test_a_private_environment_takes_only_its_owners_keys(private, send, api, staff, stranger):
+    api.create("projects", name="other")
+    keys = {
+        api.key: 200,
+        staff.key: 200,
+        stranger.key: 404,
+        api.with_new_key(project="other").key: 404,
+        "no": 401,
+    }
+    assert {key: status(send(request("GET /", f"Kimo-Token: {key}"))) for key in keys} == keys
+    assert status(send(request())) == 401
+
+
+def test_a_refused_request_wakes_nothing_and_feeds_no_timer(private, send):
+    private.do("suspend")
+    redis.client().delete(timers.PREFIXES["app"] + private.id)
+    assert status(send(request())) == 401
+    assert private["status"] == "suspended"
+    assert not redis.client().exists(timers.PREFIXES["app"] + private.id)
+
+
+def test_kimos_credentials_never_reach_a_workload(private, send, api, staff, upstream):
+    login = cookie(send, private)
+    headers = [
+        f"Kimo-Token: {api.key}",
+        f"Authorization: bearer {staff.key}",
+        f"{login}; a=1",
+        "Cookie: kimo_session=s",
+    ]
+    assert status(send(request("GET /", *headers, "X-Forwarded-Host: forged"))) == 200
+    assert not re.search(rb"kimo|forged", upstream.received, re.IGNORECASE)
+    send(request("GET /", login, "Authorization: Bearer its-own"))
+    assert b"Cookie: a=1\r\n" in upstream.received
+    assert b"Authorization: Bearer its-own" in upstream.received
+
+
+def test_a_workload_cannot_set_kimos_cookies(send, upstream):
+    upstream.answer = (
+        b"HTTP/1.1 204 OK\r\nSet-Cookie: kimo_session=x; Domain=localhost\r\nSet-Cookie: a=1\r\n\r\n"
+    )
+    assert re.findall(rb"Set-Cookie: (.*)\r", send(request())) == [b"a=1"]
+
+
+def test_a_login_link_works_once_for_a_while_and_for_its_own_host(private, send, api):
+    line = link(private)
+    first = send(request(line))
+    assert (status(first), b"HttpOnly" in first, status(send(request(line)))) == (303, True, 401)
+    assert status(send(request(link(api.environment())))) == 401
+    line = link(private)
+    LoginLink.objects.update(expires_at=timezone.now() - timedelta(seconds=1))
+    assert status(send(request(line))) == 401
+
+
+def test_a_cookie_opens_one_environment_to_its_own_pages(private, send, api):
+    api.environment(host="other")
+    login = cookie(send, private)
+    assert status(send(request("POST /", login, "Origin: http://app.localhost"))) == 200
+    assert status(send(request("POST /", login, "Origin: http://other.localhost"))) == 403
+    assert status(send(request("GET /", login).replace(b"app.", b"other."))) == 401
+    assert status(send(request("GET /", login[:-1]))) == 401
+
+
+def test_revoking_a_key_ends_its_logins(private, send, api, staff):
+    login = cookie(send, private)
+    assert status(send(request("GET /", login))) == 200
+    staff.delete(f"keys/{api.key_id}")
+    eventually(lambda: status(send(request("GET /", login))) == 401)
+
+
+def test_a_change_is_heard_by_message(environment, send, monkeypatch):
+    monkeypatch.setattr(cache, "REREAD_S", 3600)
+    eventually(lambda: redis.client().pubsub_numsub("kimo:changes")[0][1])
+    for public, expected in [(False, 401), (True, 200)] * 3:
+        environment.patch(public=public)
+        eventually(lambda expected=expected: status(send(request())) == expected)
+
+
+def test_a_change_with_no_message_is_found_by_reading_again(private, send, api):
+    authorized = request("GET /", f"Kimo-Token: {api.key}")
+    assert status(send(authorized)) == 200
+    ApiKey.objects.update(revoked_at=timezone.now())
+    eventually(lambda: status(send(authorized)) == 401)
+    Environment.objects.update(state="deleted")
+    eventually(lambda: status(send(authorized)) == 404)
+
+
+def test_the_fast_path_asks_the_database_nothing(private, send, api, monkeypatch):
+    authorized, queries, execute = request("GET /", f"Kimo-Token: {api.key}"), [], CursorWrapper.execute
+    send(authorized)
+    monkeypatch.setattr(cache, "REREAD_S", 3600)
+    monkeypatch.setattr(CursorWrapper, "execute", lambda *args: queries.append(args[1]) or execute(*args))
+    assert {status(send(authorized)) for _ in range(100)} == {200}
+    assert len(queries) <= 3  # One last periodic read.
+
+
+def test_a_quiet_path_neither_counts_nor_wakes(environment, send):
+    key = timers.PREFIXES["app"] + environment.id
+    redis.client().expire(key, 100)
+    assert status(send(request("GET /health?x=1"))) == 200
+    environment.do("suspend")
+    eventually(lambda: status(send(request("GET /health"))) == 503)
+    assert (environment["status"], redis.client().ttl(key) <= 100) == ("suspended", True)
+
+
+def test_traffic_does_not_retry_but_the_pages_button_does(environment, send):
+    Environment.objects.update(state="failed", pod_ip="", reason="<script>", last_logs="<img>")
+    assert b"environment_failed" in send(request())
+    page = send(request("GET /a?b=1", "Accept: text/html"))
+    assert (b"&lt;script&gt;" in page, b"&lt;img&gt;" in page, environment["status"]) == (
+        True,
+        True,
+        "failed",
+    )
+    action = re.search(rb'action="([^"]+)"', page)[1].decode()
+    assert b"Location: /a?b=1\r\n" in send(request(f"POST {action}"))
+    assert environment["status"] == "starting"
+    assert b"Location: /\r\n" in send(request("POST /.kimo/retry?next=//elsewhere.example"))
+
+
+def test_an_unknown_host_or_port(send):
+    assert status(send(request().replace(b"app.", b"none."))) == 404
+    assert status(send(request().replace(b"app.", b"none--app."))) == 404
+    assert status(send(request().replace(b"app.", b"web--app."))) == 200

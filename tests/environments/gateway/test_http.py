@@ -1,0 +1,162 @@
+"""Framing and limits, from both sides."""
+
+import pytest
+
+from environments.gateway import limits
+from environments.gateway.frames import Frames
+from tests.environments.gateway.conftest import OK, request, status
+from tests.support.waiting import eventually
+
+CHUNKED = b"2\r\nhi\r\n0\r\n\r\n"
+AMBIGUOUS = {
+    "length and chunks": request("POST /", "Content-Length: 4", "Transfer-Encoding: chunked", body=CHUNKED),
+    "chunks and length": request("POST /", "Transfer-Encoding: chunked", "Content-Length: 4", body=CHUNKED),
+    "two lengths": request("POST /", "Content-Length: 1", "Content-Length: 2", body=b"hi"),
+    "a list of lengths": request("POST /", "Content-Length: 2, 2", body=b"hi"),
+    "a signed length": request("POST /", "Content-Length: +2", body=b"hi"),
+    "another coding": request("POST /", "Transfer-Encoding: gzip, chunked", body=CHUNKED),
+    "chunked twice": request(
+        "POST /", "Transfer-Encoding: chunked", "Transfer-Encoding: chunked", body=CHUNKED
+    ),
+    "an empty coding": request("POST /", "Transfer-Encoding:", "Content-Length: 2", body=b"hi"),
+    "a space before the colon": request("POST /", "Transfer-Encoding : chunked", body=CHUNKED),
+    "a folded header": request("POST /", "A: b", " Transfer-Encoding: chunked"),
+    "a bare line feed": request("POST /", "A: b\nContent-Length: 2", body=b"hi"),
+    "a bad chunk size": request("POST /", "Transfer-Encoding: chunked", body=b"0x2\r\nhi\r\n0\r\n\r\n"),
+    "chunks in 1.0": request("POST /", "Transfer-Encoding: chunked", body=CHUNKED).replace(b"1.1", b"1.0"),
+    "two hosts": request("GET /", "Host: other.localhost"),
+    "no host": b"GET / HTTP/1.1\r\n\r\n",
+    "a tunnel": request("CONNECT app.localhost:1"),
+    "no HTTP": b"\x16\x03\x01\x02\x00",
+}
+
+
+def test_ambiguous_framing_is_refused_and_nothing_is_forwarded(send, upstream):
+    assert {name: status(send(data)) for name, data in AMBIGUOUS.items()} == dict.fromkeys(AMBIGUOUS, 400)
+    assert upstream.received == b""
+
+
+def test_a_head_is_bounded_whether_it_ends_or_not(send):
+    assert status(send(request("GET /", "A: " + "a" * 60_000))) == 200
+    assert status(send(request("GET /", "A: " + "a" * 70_000))) == 431
+    assert status(send(b"GET / HTTP/1.1\r\nA: " + b"a" * 10**6)) == 431
+
+
+@pytest.mark.parametrize(
+    ("limit", "data", "expected"),
+    [
+        ("HEAD_S", b"GET / HT", b"HTTP/1.1 408"),
+        ("KEEPALIVE_S", b"", b""),
+        ("BODY_S", request("POST /", "Content-Length: 9", body=b"hi"), b"HTTP/1.1 408"),
+        ("SILENCE_S", request(), b"HTTP/1.1 504"),
+    ],
+    ids=["head", "between requests", "body", "answer"],
+)
+def test_idle_time_is_bounded(send, upstream, monkeypatch, limit, data, expected):
+    monkeypatch.setattr(limits, limit, 0.5)
+    upstream.answer = b""
+    assert send(data)[:12] == expected
+
+
+def test_held_requests_are_bounded_in_number_and_time(environment, gateway, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_HELD_PER_WORKLOAD", 3)
+    monkeypatch.setattr(limits, "HOLD_S", 2)
+    monkeypatch.setattr("environments.gateway.targets.wake", lambda target: None)
+    environment.do("restart")
+    connections = [gateway() for _ in range(5)]
+    for connection in connections:
+        connection.sendall(request())
+    answers = [connection.makefile("rb").read() for connection in connections]
+    assert {status(answer) for answer in answers} == {503}
+    assert sorted(b"too_many_waiting" in answer for answer in answers) == [False] * 3 + [True] * 2
+
+
+def test_pipelined_requests_are_answered_in_order(send, upstream):
+    answers = send(request("GET /1", close=False) + request("GET /2"))
+    assert answers.count(b"200 OK") == 2
+    assert upstream.received.index(b"/1") < upstream.received.index(b"/2")
+
+
+def test_trailers_cannot_pass_for_headers(send, upstream):
+    first = request(
+        "POST /", "Transfer-Encoding: chunked", body=b"2\r\nhi\r\n0\r\nEvil: 1\r\n\r\n", close=False
+    )
+    assert send(first + request()).count(b"200 OK") == 2
+    assert CHUNKED in upstream.received
+    assert b"Evil" not in upstream.received
+
+
+def test_an_offer_of_h2c_is_declined_and_the_body_kept(send, upstream):
+    offer = ("Connection: Upgrade, close", "Upgrade: h2c", "Content-Length: 2")
+    assert status(send(request("POST /", *offer, body=b"hi", close=False))) == 200
+    eventually(lambda: upstream.received.endswith(b"\r\n\r\nhi"))
+    assert b"Upgrade" not in upstream.received
+
+
+def test_what_follows_a_refused_upgrade_is_not_forwarded(send, upstream):
+    upgrade = request("GET /", "Connection: Upgrade", "Upgrade: websocket", close=False)
+    assert status(send(upgrade + request("GET /smuggled"))) == 200
+    assert b"smuggled" not in upstream.received
+
+
+def test_an_absolute_address_and_http_1_0(send, upstream):
+    upstream.answer = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n" + CHUNKED
+    assert send(b"GET http://APP.localhost:1/a?b HTTP/1.0\r\n\r\n").endswith(b"Connection: close\r\n\r\nhi")
+    assert upstream.received.startswith(b"GET /a?b HTTP/1.1\r\n")
+
+
+def test_head_interim_and_empty_answers(send, upstream):
+    upstream.answer = b"HTTP/1.1 200 OK\r\nContent-Length: 99\r\n\r\n"
+    assert send(request("HEAD /", close=False) + request("HEAD /")).count(b"Content-Length: 99") == 2
+    upstream.answer = b"HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 204 No Content\r\n\r\n"
+    assert send(request()) == upstream.answer[:-2] + b"Connection: close\r\n\r\n"
+
+
+def test_a_workload_cannot_answer_for_the_next_request(send, upstream):
+    upstream.answer = OK + b"HTTP/1.1 302 Planted\r\nContent-Length: 0\r\n\r\n"
+    answers = send(request(close=False) + request())
+    assert (answers.count(b"200 OK"), answers.count(b"Planted")) == (2, 0)
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        b"",
+        b"nonsense\r\n\r\n",
+        b"HTTP/1.1 200 OK\r\nA: " + b"a" * 10**6,
+        b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\nTransfer-Encoding: chunked\r\n\r\n",
+        b"HTTP/1.1 101 Unasked\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n",
+    ],
+    ids=["nothing", "nonsense", "endless head", "ambiguous", "upgrade"],
+)
+def test_a_bad_answer_is_a_502_and_the_request_was_sent_once(send, upstream, answer):
+    upstream.answer, upstream.closes = answer, True
+    assert status(send(request("POST /"))) == status(send(request())) == 502
+    assert upstream.received.count(b"Host: app") - upstream.received.count(b"-Host: app") == 2
+
+
+def test_a_broken_answer_does_not_look_whole(send, upstream):
+    upstream.answer, upstream.closes = (
+        b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n2\r\nhi\r\n",
+        True,
+    )
+    assert send(request(close=False)).endswith(b"2\r\nhi\r\n")
+
+
+def test_an_answer_that_ends_with_its_connection_is_chunked(send, upstream):
+    upstream.answer, upstream.closes = b"HTTP/1.0 200 OK\r\n\r\nhi", True
+    assert send(request(close=False) + request()).count(CHUNKED) == 2
+
+
+@pytest.mark.parametrize("step", [1, 3, 1000, 10**6])
+def test_frames_are_told_apart_however_they_are_cut(step):
+    ping, text = b"\x89\x84mask\x81\x81\x81\x81", b"\x82\x7f" + (70_000).to_bytes(8) + b"\x89" * 70_000
+    frames = Frames()
+    for data, is_data in [
+        (ping * 3, False),
+        (text, True),
+        (ping, False),
+        (b"\x81\x7e\x00\x80" + bytes(128), True),
+    ]:
+        found = [frames.carries_data(data[start : start + step]) for start in range(0, len(data), step)]
+        assert (any(found), frames.can_close) == (is_data, True)

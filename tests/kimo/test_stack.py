@@ -1,0 +1,156 @@
+"""`kimo up` and `kimo serve`, as an operator meets them."""
+
+import os
+import pwd
+import shutil
+import signal
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+import psutil
+import pytest
+from django.conf import settings
+
+from kimo.core.orphans import die_with_parent
+from kimo.stack import programs
+from tests.support.api import Api
+from tests.support.needs import need, only_local
+from tests.support.stack import Stack
+from tests.support.waiting import ROOT, eventually, free_port
+
+KIMO = [sys.executable, "-m", "kimo"]
+
+
+def complaint(environ, **changes):
+    done = subprocess.run([*KIMO, "up"], env=environ | changes, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 1
+    assert "Traceback" not in done.stderr
+    return done.stderr
+
+
+def survivors(processes):
+    return [each for each in processes if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
+
+
+def test_a_stop_leaves_no_process_and_the_next_start_has_all_the_data(tmp_path):
+    folder = tmp_path / ("a long name with spaces, " * 4)
+    folder.mkdir()
+    with Stack(folder, KIMO_API_KEY="chosen-key", KIMO_ADMIN_PASSWORD="chosen password") as stack:
+        assert (stack.facts["API key"], stack.facts["Login"]) == ("chosen-key", "admin / chosen password")
+        environment = stack.environment(secret_env={"TOKEN": "hush-hush"})
+        stack.request(environment, "/file?name=kept", "PUT", content=b"yes")
+        processes = stack.processes()
+        listening = [
+            each.laddr for process in processes[:9] for each in process.net_connections() if not each.raddr
+        ]
+        assert stack.stop() == 0
+        assert not survivors(processes)
+        assert ("127.0.0.1", stack.port) in listening
+        assert {address.ip for address in listening} == {"127.0.0.1"}
+
+        assert stack.start().keys() == {"Console", "Demo"}
+        assert stack.request(environment, "/file?name=kept").text == "yes"
+        assert stack.request(environment).json()["env"]["TOKEN"] == "hush-hush"
+        processes = stack.processes()
+        stack.up.kill()
+        eventually(lambda: not survivors(processes))
+    assert "hush-hush" not in stack.said()
+    shutil.rmtree(stack.home.sockets)
+
+
+@only_local
+def test_a_second_copy_and_a_busy_port(stack, tmp_path):
+    assert f"Another Kimo (process {stack.up.pid}) is already running" in complaint(stack.environ)
+    assert f"Port {stack.port} is already in use" in complaint(stack.environ, KIMO_HOME=str(tmp_path))
+    assert stack.is_ready()
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ({"KIMO_PORT": "eighty"}, "KIMO_PORT is not valid"),
+        ({"KIMO_RUNTIME": "docker"}, "local or kubernetes"),
+        ({"KIMO_HOME": "/dev/null/kimo"}, "cannot keep its data"),
+        ({"KIMO_DATABASE_URL": "mysql://a:password@b"}, "KIMO_DATABASE_URL is not valid"),
+        ({"KIMO_DATABASE_URL": "postgresql:///kimo?host=/nonexistent"}, "PostgreSQL cannot be reached"),
+    ],
+)
+def test_a_bad_setting_is_named(tmp_path, setting, message):
+    assert message in complaint(Stack(tmp_path).environ, **setting)
+
+
+def test_data_of_a_later_format_is_left_alone(tmp_path):
+    (tmp_path / "format").write_text("2")
+    assert "Upgrade Kimo" in complaint(Stack(tmp_path).environ, KIMO_HOME=str(tmp_path))
+
+
+def test_each_process_starts_alone_against_outside_servers(organization, tmp_path):
+    stack = Stack(
+        tmp_path,
+        KIMO_DATABASE_URL=settings.HOME.database_url,
+        KIMO_REDIS_URL=f"{settings.REDIS_URL}?db=3",
+        KIMO_WEB_ADDRESS=f"127.0.0.1:{free_port()}",
+    )
+    manage = [sys.executable, ROOT / "manage.py"]
+    assert "API key: kimo_" in subprocess.check_output([*manage, "setup"], env=stack.environ, text=True)
+    key = subprocess.check_output([*manage, "createkey"], env=stack.environ, text=True).strip()
+    stack.api = Api(stack.origin, key)
+    with ExitStack() as running:
+        for name in ("gateway", "watcher", "beat", "worker", "web", "node"):
+            command = [*KIMO, "serve", name]
+            process = subprocess.Popen(command, env=stack.environ, preexec_fn=die_with_parent(signal.SIGTERM))
+            running.enter_context(process), running.callback(process.terminate)
+        eventually(stack.is_ready, 60)
+        environment = stack.environment(ttl=2)
+        assert stack.request(environment).is_success
+        environment.becomes("suspended")
+    assert not (stack.home.path / "postgres").exists()
+
+
+def test_a_wheel_runs_for_an_ordinary_user_with_fetched_servers():
+    """Root hands it to another user. Either way, nothing of the checkout is in reach."""
+    python, options = sys.executable, {}
+    if os.geteuid() == 0:
+        python, user = f"/usr/bin/python3.{sys.version_info.minor}", pwd.getpwnam("nobody")
+        need(Path(python).exists(), f"To run as another user, it needs {python}")
+        options = {"user": user.pw_uid, "group": user.pw_gid, "extra_groups": []}
+    with tempfile.TemporaryDirectory() as name:
+        folder, packages = Path(name), Path(name, "packages")
+        subprocess.run([sys.executable, "-m", "build", "--no-isolation", "-o", folder, ROOT], check=True)
+        (wheel,) = folder.glob("*.whl")
+        subprocess.run(
+            [sys.executable, "-m", "pip", "install", "--no-deps", "-t", packages, wheel], check=True
+        )
+        libraries = sysconfig.get_path("purelib")
+        if options:
+            subprocess.run(["cp", "-a", libraries, libraries := str(folder / "libraries")], check=True)
+            os.chown(folder, options["user"], options["group"])
+        fetched = [
+            programs.fetch(each) for each in (f"postgresql={programs.POSTGRES_VERSION}", "valkey-server")
+        ]
+        path = os.pathsep.join(map(str, [*fetched, Path(programs.bubblewrap() or ".").parent, os.defpath]))
+        environ = {"PYTHONPATH": f"{packages}:{libraries}", "PATH": path, "HOME": name}
+        with Stack(
+            folder, [python, packages / "bin/kimo", "up"], {"cwd": "/", **options}, **environ
+        ) as stack:
+            assert "Notes" in stack.request(stack.facts["Demo"]).text
+            assert stack.request("http://none.localhost", headers={"Accept": "text/html"}).text.startswith(
+                "<!doctype"
+            )
+            for page in ("admin/login/", "static/unfold/css/styles.css", "api/v1/docs"):
+                assert stack.http.get(f"{stack.origin}/{page}").status_code == 200
+            assert "NOT ISOLATED" not in stack.said()
+
+
+def test_without_bubblewrap_it_warns_and_runs_plain_processes(tmp_path):
+    (tmp_path / "bwrap").write_text('#!/bin/sh\n[ "$1" = --version ] && echo bubblewrap 0.11 || exit 1\n')
+    (tmp_path / "bwrap").chmod(0o755)
+    with Stack(tmp_path, PATH=f"{tmp_path}:{os.environ['PATH']}") as stack:
+        assert "Notes" in stack.request(stack.facts["Demo"]).text
+        processes = stack.processes()
+    assert "NOT ISOLATED" in stack.said()
+    assert not survivors(processes)
