@@ -24,7 +24,7 @@ class PodSerializer(serializers.Serializer):
     node = serializers.CharField(source="pod.node")
     ip = serializers.CharField(source="pod.ip")
     created_at = serializers.DateTimeField(source="pod.created_at")
-    age_s = serializers.IntegerField(source="age.total_seconds")
+    age_s = serializers.IntegerField()
     keep_alive = serializers.DictField(source="owner.keep_alive", allow_null=True)
 
 

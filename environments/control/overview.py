@@ -18,8 +18,12 @@ class Entry:
     """None for a pod that the sweep has yet to remove."""
 
     @property
+    def age_s(self) -> int:
+        return max(int((timezone.now() - self.pod.created_at).total_seconds()), 0)
+
+    @property
     def age(self) -> timedelta:
-        return timedelta(seconds=max(int((timezone.now() - self.pod.created_at).total_seconds()), 0))
+        return timedelta(seconds=self.age_s)
 
 
 def read_pods(*, helpers: bool) -> list[Entry]:
