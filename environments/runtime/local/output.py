@@ -9,16 +9,17 @@ BYTES_PER_S = 8 * 2**20
 
 
 class Output:
-    """The end of what a pod has written."""
+    """The end of what a pod's current run has written, or the run before if it has been silent so far."""
 
     _draining: asyncio.Task[None]
 
     def __init__(self) -> None:
-        self.kept = bytearray()
+        self.kept, self.previous = bytearray(), bytearray()
 
     @contextmanager
     def pipe(self) -> Iterator[int]:
         """A descriptor to hand to one run of the command."""
+        self.kept, self.previous = bytearray(), self.kept
         readable, writable = os.pipe()
         with suppress(OSError):
             os.fchmod(writable, 0o666)  # Programs open /dev/stdout anew, and may do so as another user.
@@ -34,7 +35,8 @@ class Output:
             await asyncio.wait_for(self._draining, 1)
 
     def tail(self, lines: int) -> str:
-        return b"".join(self.kept.splitlines(keepends=True)[-lines:]).decode(errors="replace")
+        output = self.kept or self.previous
+        return b"".join(output.splitlines(keepends=True)[-lines:]).decode(errors="replace")
 
     async def _drain(self, descriptor: int) -> None:
         stream = asyncio.StreamReader()

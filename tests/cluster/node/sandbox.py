@@ -12,6 +12,8 @@ from pathlib import Path
 
 import psutil
 
+from kimo.core.orphans import signal_group
+
 
 class Process:
     def __init__(self, pid, status):
@@ -24,7 +26,8 @@ class Process:
         return int(await (await reader_of(status)).read() or 137)
 
     def tree(self):
-        found = [self.root] if self.root else []
+        # Once it has ended, its id may be another's.
+        found = [self.root] if self.root and self.root.is_running() else []
         for process in found:
             with suppress(OSError, psutil.Error):
                 for children in Path(f"/proc/{process.pid}/task").glob("*/children"):
@@ -47,9 +50,8 @@ class Process:
         for process in self.tree():
             with suppress(psutil.Error):
                 process.kill()
-        if self.root and not self.root.is_running():
-            with suppress(ProcessLookupError):
-                os.killpg(self.root.pid, signal.SIGKILL)
+        if self.root and not psutil.pid_exists(self.root.pid):
+            signal_group(self.root.pid, signal.SIGKILL)  # What it left behind in a shared pid namespace.
 
     def memory(self):
         total = 0
