@@ -31,7 +31,8 @@ class Entry(Generic[V]):
 
     async def changed(self, seconds: float) -> None:
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._changed.wait(), seconds)
+            async with asyncio.timeout(seconds):
+                await self._changed.wait()
 
 
 class LiveCache(Generic[V]):

@@ -27,11 +27,14 @@ def announce(subject: str) -> None:
 
 async def listen(on_change: Callable[[str], None]) -> None:
     """Call back with each announced id, until cancelled."""
-    while True:
+    task = asyncio.current_task()
+    assert task
+    # Before Python 3.12, the Redis client can swallow a cancellation that lands as a write ends.
+    while not task.cancelling():
         try:
             async with redis.async_client() as client, client.pubsub() as subscription:
                 await subscription.subscribe(CHANNEL)
-                while True:
+                while not task.cancelling():
                     message = await subscription.get_message(timeout=30)
                     if message is None:
                         await subscription.ping()  # Finds a connection that died in silence.

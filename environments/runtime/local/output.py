@@ -32,7 +32,8 @@ class Output:
     async def settle(self) -> None:
         """Take in the last words of a run that has ended."""
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._draining, 1)
+            async with asyncio.timeout(1):
+                await self._draining
 
     def tail(self, lines: int) -> str:
         output = self.kept or self.previous

@@ -110,7 +110,8 @@ class LocalPod:
             delay, crashes = BACKOFF_S[min(crashes, len(BACKOFF_S) - 1)], crashes + 1
             self._update(reason="CrashLoopBackOff" if delay else reason, **ending)
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._deleted.wait(), delay)
+                async with asyncio.timeout(delay):
+                    await self._deleted.wait()
 
     async def _run(self, binds: list[Bind], restarts: int) -> int:
         spec, sandbox = self.spec, self.machine.sandbox

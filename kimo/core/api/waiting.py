@@ -103,4 +103,5 @@ async def _wait(hold: Hold, bell: asyncio.Event) -> HttpResponseBase | None:
         if not passing or clock() >= deadline:
             return response
         with suppress(TimeoutError):
-            await asyncio.wait_for(bell.wait(), min(REREAD_S, deadline - clock()))
+            async with asyncio.timeout(min(REREAD_S, deadline - clock())):
+                await bell.wait()
