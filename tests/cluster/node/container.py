@@ -71,8 +71,9 @@ class Container:
             self.status["lastState"] = {"terminated": ending}
             backoff_s = min(backoff_s * 2 or FIRST_BACKOFF_S, LONGEST_BACKOFF_S)
 
-    async def execute(self, command, stdin, stdout, stderr):
-        return await self.pod.sandbox.spawn([*self.launcher, "--", *command], stdin, stdout, stderr)
+    async def execute(self, command, *streams, is_container=False):
+        argv = [*self.launcher, "--", *command]
+        return await self.pod.sandbox.spawn(argv, *streams, is_container=is_container)
 
     async def _configure(self):
         while True:
@@ -169,7 +170,7 @@ class Container:
         self.previous_log, self.log = (self.log if restarts else None), bytearray()
         output, theirs = os.pipe()
         with open(os.devnull) as nothing:  # noqa: PTH123
-            self.process = await self.execute(self.command, nothing.fileno(), theirs, theirs)
+            self.process = await self.execute(self.command, nothing.fileno(), theirs, theirs, is_container=True)
         os.close(theirs)
         started_at, self.out_of_memory, probe = now(), False, self.spec.get("readinessProbe")
         self.report(state={"running": {"startedAt": started_at}}, restartCount=restarts, ready=not probe)
@@ -177,7 +178,6 @@ class Container:
         chores = [self._watch_memory(), self._stop_when_deleted(), *([self._probe(probe)] if probe else [])]
         chores = list(map(asyncio.create_task, chores))
         code = await self.process.exit
-        self.process.kill()
         for chore in chores:
             chore.cancel()
         await asyncio.wait([logging], timeout=1)

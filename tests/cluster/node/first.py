@@ -1,31 +1,68 @@
-"""The first process in a pod's namespaces. It makes sockets and starts programs there, for the node."""
+"""The first process in a pod's namespaces. For the node, it starts programs there and relays connections.
+
+Each request has a Unix connection to itself. Only bytes go back, so the namespaces end with this process.
+"""
 
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
-import threading
+from contextlib import suppress
+from threading import Thread
 
 
-def report_exit(process, status):
+def run(node, descriptors, argv, is_container):
+    """Answers with the process's id, and later with its exit code."""
+    stdin, stdout, stderr = descriptors
+    try:
+        process = subprocess.Popen(argv, stdin=stdin, stdout=stdout, stderr=stderr, start_new_session=True)
+    finally:
+        for descriptor in descriptors:
+            os.close(descriptor)
+    node.sendall(b"%d\n" % process.pid)
+    if is_container:  # It takes along what it left behind. Until it is reaped, its id is no one else's.
+        os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
+        os.killpg(process.pid, signal.SIGKILL)
     code = process.wait()
-    os.write(status, str(code if code >= 0 else 128 - code).encode())
-    os.close(status)
+    node.sendall(b"%d\n" % (code if code >= 0 else 128 - code))
 
 
-def spawn(argv, stdin, stdout, stderr, status):
-    process = subprocess.Popen(argv, stdin=stdin, stdout=stdout, stderr=stderr, start_new_session=True)
-    handle = os.pidfd_open(process.pid)
-    for descriptor in (stdin, stdout, stderr):
-        os.close(descriptor)
-    threading.Thread(target=report_exit, args=(process, status), daemon=True).start()
-    return handle
+def relay(node, address):
+    with socket.socket() as app:
+        app.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        app.connect(address)
+        node.sendall(b"connected\n")
+        inward = Thread(target=copy, args=(node, app), daemon=True)
+        inward.start()
+        copy(app, node)
+        inward.join()
 
 
-node = socket.socket(fileno=int(sys.argv[1]))
-while (message := socket.recv_fds(node, 2**18, 4))[0]:
-    argv = json.loads(message[0])
-    made = spawn(argv, *message[1]) if argv else socket.socket().detach()
-    socket.send_fds(node, [b"."], [made])
-    os.close(made)
+def copy(source, target):
+    with suppress(OSError):
+        while data := source.recv(2**18):
+            target.sendall(data)
+    with suppress(OSError):
+        target.shutdown(socket.SHUT_WR)
+
+
+def serve(node):
+    with node, suppress(OSError):
+        message, descriptors, *_ = socket.recv_fds(node, 2**16, 3)
+        while not message.endswith(b"\n") and (more := node.recv(2**16)):
+            message += more
+        if descriptors:
+            run(node, descriptors, *json.loads(message))
+        elif message:
+            relay(node, tuple(json.loads(message)))
+
+
+def accept(listener):
+    while True:
+        Thread(target=serve, args=(listener.accept()[0],), daemon=True).start()
+
+
+Thread(target=accept, args=(socket.socket(fileno=int(sys.argv[1])),), daemon=True).start()
+sys.stdin.read()  # The node closes it to end the pod.

@@ -4,39 +4,40 @@ import asyncio
 import json
 import os
 import re
-import signal
 import socket
 import sys
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
-from kimo.core.orphans import signal_group
+KILLED = 137
+
+
+def family_of(root):
+    """A process and its descendants, oldest first. psutil would read all of /proc for this."""
+    found = [root] if root and root.is_running() else []  # Once it has ended, its id may be another's.
+    for process in found:
+        for children in Path(f"/proc/{process.pid}/task").glob("*/children"):
+            with suppress(OSError, psutil.Error):
+                found.extend(psutil.Process(int(pid)) for pid in children.read_text().split())
+    return found
 
 
 class Process:
-    def __init__(self, pid, status):
-        self.root = None
-        with suppress(psutil.Error, ValueError):  # It may have ended already.
-            self.root = psutil.Process(pid)
-        self.exit = asyncio.ensure_future(self._wait(status))
+    def __init__(self, root, reader, writer):
+        self.root, self.exit = root, asyncio.ensure_future(self._wait(reader, writer))
 
-    async def _wait(self, status):
-        return int(await (await reader_of(status)).read() or 137)
-
-    def tree(self):
-        # Once it has ended, its id may be another's.
-        found = [self.root] if self.root and self.root.is_running() else []
-        for process in found:
-            with suppress(OSError, psutil.Error):
-                for children in Path(f"/proc/{process.pid}/task").glob("*/children"):
-                    found.extend(psutil.Process(int(pid)) for pid in children.read_text().split())
-        return found
+    async def _wait(self, reader, writer):
+        try:
+            return int(await reader.readline() or KILLED)
+        finally:
+            writer.close()
 
     def programs(self):
         found = []
-        for process in self.tree():
+        for process in family_of(self.root):
             with suppress(psutil.Error):
                 found += [process] if process.name() != "bwrap" else []
         return found
@@ -47,11 +48,9 @@ class Process:
                 main.terminate()
 
     def kill(self):
-        for process in self.tree():
+        for process in family_of(self.root):
             with suppress(psutil.Error):
                 process.kill()
-        if self.root and not psutil.pid_exists(self.root.pid):
-            signal_group(self.root.pid, signal.SIGKILL)  # What it left behind in a shared pid namespace.
 
     def memory(self):
         total = 0
@@ -63,69 +62,64 @@ class Process:
 
 class Sandbox:
     def __init__(self, bwrap, ip):
-        self.bwrap, self.ip, self.turn = bwrap, ip, asyncio.Lock()
+        self.bwrap, self.ip = bwrap, ip
 
     async def start(self, *, shared_pids):
-        self.line, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        self.line.setblocking(False)
-        with theirs:
+        self.folder = tempfile.TemporaryDirectory()  # The pod's own is too deep for a socket's path.
+        self.path = f"{self.folder.name}/first"
+        with socket.socket(socket.AF_UNIX) as listener:
+            listener.bind(self.path)
+            listener.listen(4096)
             self.first = await asyncio.create_subprocess_exec(
-                *(
-                    self.bwrap,
-                    "--die-with-parent",
-                    "--unshare-user",
-                    "--uid",
-                    "1",
-                    "--gid",
-                    "1",
-                    "--unshare-net",
-                ),
-                *("--dev-bind", "/", "/", *(("--unshare-pid", "--proc", "/proc") if shared_pids else ())),
-                *(sys.executable, "-IS", Path(__file__).with_name("first.py"), str(theirs.fileno())),
-                pass_fds=[theirs.fileno()],
+                *(self.bwrap, "--die-with-parent", "--unshare-user", "--uid", "1", "--gid", "1"),
+                *("--unshare-net", "--dev-bind", "/", "/"),
+                *(("--unshare-pid", "--proc", "/proc") if shared_pids else ()),
+                *(sys.executable, "-IS", Path(__file__).with_name("first.py"), str(listener.fileno())),
+                stdin=asyncio.subprocess.PIPE,
+                pass_fds=[listener.fileno()],
                 env={},
             )
+        self.root = psutil.Process(self.first.pid)
 
     async def stop(self):
-        async with self.turn:
-            self.line.close()
+        self.first.stdin.close()
         await self.first.wait()
+        self.folder.cleanup()
 
-    async def spawn(self, argv, stdin, stdout, stderr):
-        status, theirs = os.pipe()
-        try:
-            handle = await self._ask(argv, [stdin, stdout, stderr, theirs])
-        finally:
-            os.close(theirs)
-        # The first process knows it by another number, if the pod has its own pid namespace.
-        pid = int(re.search(r"^Pid:\s*(-?\d+)", Path(f"/proc/self/fdinfo/{handle}").read_text(), re.M)[1])
-        os.close(handle)
-        return Process(pid, status)
+    async def spawn(self, argv, stdin, stdout, stderr, *, is_container):
+        pid, reader, writer = await self._ask([argv, is_container], stdin, stdout, stderr)
+        return Process(self._find(int(pid)), reader, writer)
 
     async def connect(self, port):
         """To the pod's own address, so that an app which listens only on 127.0.0.1 is out of reach."""
-        inside = socket.socket(fileno=await asyncio.shield(self._ask([], [])))
-        inside.setblocking(False)
-        try:
-            await asyncio.get_running_loop().sock_connect(inside, (self.ip, port))
-        except BaseException:
-            inside.close()
-            raise
-        return await asyncio.open_connection(sock=inside)
+        return (await self._ask([self.ip, port]))[1:]
 
-    async def _ask(self, argv, descriptors):
-        loop = asyncio.get_running_loop()
-        async with self.turn:
-            socket.send_fds(self.line, [json.dumps(argv).encode()], descriptors)
-            readable = asyncio.Event()
-            loop.add_reader(self.line, readable.set)
-            try:
-                await readable.wait()
-            finally:
-                loop.remove_reader(self.line)
-            if not (made := socket.recv_fds(self.line, 1, 1)[1]):
-                raise ConnectionResetError("The pod's first process has gone")
-            return made[0]
+    async def _ask(self, request, *descriptors):
+        message, line = json.dumps(request).encode() + b"\n", socket.socket(socket.AF_UNIX)
+        try:
+            line.connect(self.path)
+            sent = socket.send_fds(line, [message[:1]], descriptors) if descriptors else 0
+        except OSError:
+            line.close()
+            raise
+        reader, writer = await asyncio.open_unix_connection(sock=line)
+        try:
+            writer.write(message[sent:])
+            if not (answer := await reader.readline()):
+                raise ConnectionRefusedError
+        except BaseException:
+            writer.close()
+            raise
+        return answer, reader, writer
+
+    def _find(self, inner_pid):
+        """The first process knows it by another number, if the pod has its own pid namespace."""
+        for process in family_of(self.root):
+            with suppress(OSError):
+                status = Path(f"/proc/{process.pid}/status").read_text()
+                if int(re.search(r"^NSpid:.*\s(\d+)$", status, re.M)[1]) == inner_pid:
+                    return process
+        return None  # It has ended already.
 
 
 async def reader_of(descriptor):
