@@ -170,7 +170,9 @@ class Container:
         self.previous_log, self.log = (self.log if restarts else None), bytearray()
         output, theirs = os.pipe()
         with open(os.devnull) as nothing:  # noqa: PTH123
-            self.process = await self.execute(self.command, nothing.fileno(), theirs, theirs, is_container=True)
+            self.process = await self.execute(
+                self.command, nothing.fileno(), theirs, theirs, is_container=True
+            )
         os.close(theirs)
         started_at, self.out_of_memory, probe = now(), False, self.spec.get("readinessProbe")
         self.report(state={"running": {"startedAt": started_at}}, restartCount=restarts, ready=not probe)
