@@ -68,6 +68,8 @@ def update(environment: Environment, **settings: Any) -> None:
     """What shapes the pod counts from the next start. The name, host, `public` and TTLs count at once."""
     if "template" in settings:
         settings["template"] = catalog.resolve(environment.organization_id, settings["template"])
+    if settings.keys() & {"agent_ttl_s", "app_ttl_s"}:
+        settings["due_at"] = soon()  # A gateway may yet write a timer with the old TTL.
 
     def attempt() -> bool:
         _refuse_deleted(environment)

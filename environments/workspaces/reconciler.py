@@ -62,6 +62,8 @@ def _take_step(environment: Environment, pods: Sequence[Pod], actor: str) -> Non
     pod = next((pod for pod in pods if pod.ref == _ref(environment)), None)
     if pod and pod.ip and not pod.gone and (pod.ip, pod.ports) != (environment.pod_ip, environment.pod_ports):
         _take_address(pod)
+    if environment.state == State.ACTIVE and environment.due_at:
+        timers.shorten(environment)
     wanted = environment.running and not timers.lapsed([environment.pk])
     step = next_step(environment, pod, wanted=wanted, now=timezone.now())
     cause = pod.explain() if pod else "Its pod is gone"

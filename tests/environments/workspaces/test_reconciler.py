@@ -133,6 +133,13 @@ def test_it_sleeps_only_when_both_timers_are_gone(active, runtime):
     assert not runtime.pod(active)
 
 
+def test_a_lowered_ttl_holds_against_a_gateway_that_still_had_the_old_one(active):
+    active.patch(app_ttl_s=30)
+    timers.extend([(active.id, "app", 900)])
+    reconcile(active.id, "test")
+    assert 0 < active["keep_alive"]["app_s"] <= 30
+
+
 def test_an_emptied_redis_gives_fresh_timers(active, runtime):
     redis.client().flushall()
     assert min(runtime.settle(active, "active")["keep_alive"].values()) > 890
