@@ -1,6 +1,7 @@
 import json
 
 from django.contrib import admin
+from django.utils.html import format_html_join
 
 from environments.catalog import lifecycle
 from environments.catalog.models import Template
@@ -13,13 +14,20 @@ class TemplateAdmin(StateMachineAdmin):
     list_filter = ["state"]
     list_select_related = ["organization"]
     search_fields = ["name", "=id"]
-    fields = ["id", "name", "digest", "organization", "state_label", "reason", "contents", "created_at"]
-    readonly_fields = fields
+    readonly_fields = fields = [
+        *("id", "name", "digest", "organization", "state_label", "reason"),
+        *("contents", "files", "created_at"),
+    ]
     actions_detail = ["deprecate"]
 
     @admin.display(description="Definition")
     def contents(self, template: Template) -> str:
-        return preformatted(json.dumps(template.stored_definition, indent=2, ensure_ascii=False))
+        shown = {name: value for name, value in template.stored_definition.items() if name != "files"}
+        return preformatted(json.dumps(shown, indent=2, ensure_ascii=False))
+
+    def files(self, template: Template) -> str:
+        files = ((path, preformatted(text)) for path, text in sorted(template.definition.files.items()))
+        return format_html_join("", "<details><summary>{}</summary>{}</details>", files) or "None"
 
     @console_action(
         "Deprecate",

@@ -145,7 +145,7 @@ def test_with_the_runtime_down_the_pods_view_says_so(stack, page, console):
 
 
 @only_local
-def test_jupyterlab_runs_a_cell_and_keeps_the_notebook(stack, page):
+def test_jupyterlab_runs_a_cell_and_keeps_its_files(stack, page):
     template = stack.api.create("templates", **json.loads((ROOT / "examples/jupyterlab.json").read_text()))
     environment = stack.api.environment(template=template["name"])
     page.goto(environment.do("login")["url"])
