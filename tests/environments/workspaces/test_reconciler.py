@@ -93,6 +93,23 @@ def test_a_reconcile_that_comes_late_leaves_the_next_pod(active, runtime, monkey
     assert runtime.pod(active).serving
 
 
+def test_a_stale_list_of_pods_does_not_pass_for_a_loss(active, runtime, monkeypatch):
+    """It listed the old pod, and reads the row again only after a wake has finished."""
+    active.do("suspend")
+    workloads = current.workloads()
+
+    def overtaken(owner_id):
+        monkeypatch.undo()
+        stale = workloads.list(owner_id)
+        active.do("wake")
+        runtime.settle(active, "active")
+        return stale
+
+    monkeypatch.setattr(workloads, "list", overtaken)
+    reconcile(active.id, "test")
+    assert active.states() == ["starting", "active", "suspended", "starting", "active"]
+
+
 def test_failure_repairs_the_cache_or_replaces_the_pod(active, runtime):
     upstream = active.do("ensure")["upstream"]
     Environment.objects.update(pod_ip="127.0.0.9")

@@ -1,0 +1,23 @@
+import threading
+
+from django.db import connection
+
+from environments.workspaces import logins
+from kimo.core.database import unit_of_work
+from tests.support.waiting import at_once
+
+
+def test_of_browsers_that_use_a_link_together_one_gets_in(api):
+    environment = api.environment()
+    token, all_have_read = environment.do("login")["url"].partition("token=")[2], threading.Barrier(4)
+
+    def pause_before_deleting(execute, sql, *rest):
+        if sql.startswith("DELETE"):
+            all_have_read.wait(30)
+        return execute(sql, *rest)
+
+    def redeem():
+        with unit_of_work(), connection.execute_wrapper(pause_before_deleting):
+            return logins.redeem(environment.id, token)
+
+    assert [actor for actor in at_once(*[redeem] * 4) if actor] == [f"key:{api.key_id}"]
