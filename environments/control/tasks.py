@@ -25,9 +25,12 @@ def postponed_by_outages(work: str) -> Iterator[None]:
 
 
 @shared_task
-def reconcile(kind: str, owner_id: str, actor: str = "worker") -> None:
+def reconcile(kind: str, owner_id: str, actor: str = "worker") -> bool:
+    """Returns whether it got through, as `sweep` does."""
     with postponed_by_outages(owner_id):
         registry[kind].reconcile(owner_id, actor)
+        return True
+    return False
 
 
 @shared_task
@@ -42,7 +45,7 @@ def tick() -> None:
 
 
 @shared_task
-def sweep() -> None:
+def sweep() -> bool:
     """The net under everything else. It only finds what is out of line: `reconcile` decides."""
     with postponed_by_outages("The sweep"):
         runtime = current.workloads()
@@ -56,3 +59,5 @@ def sweep() -> None:
             for ref in unused:
                 if ref.owner.id in finished:
                     runtime.release(ref)
+        return True
+    return False

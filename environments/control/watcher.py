@@ -36,6 +36,8 @@ class Watcher:
             threading.Thread(target=self._persist, args=[follow], daemon=True).start()
         while not self.stopping.wait(1):
             self._beat()
+            self.reconciles.retry()
+            self.sweeps.retry()
         self.reconciles.close()
         self.sweeps.close()
 
@@ -72,7 +74,10 @@ class Watcher:
                 while not self.stopping.is_set():
                     if (message := expiries.get_message(timeout=2)) is None:
                         expiries.ping()
-                    elif message["type"] == "message":
+                        message = expiries.get_message(timeout=redis.TIMEOUT_S)
+                    if message is None:
+                        raise RedisError("Redis does not answer.")
+                    if message["type"] == "message":
                         self._on_expiry(message["data"])
         except RedisError:
             self.redis_was_lost = True

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -9,13 +10,16 @@ from redis import RedisError
 
 from environments.gateway.targets import Timer
 from environments.workspaces import timers
+from kimo.core.database import in_thread
+from kimo.core.errors import DatabaseUnavailable
 
 FLUSH_S = 0.2
 
 
 class Activity:
-    def __init__(self) -> None:
+    def __init__(self, doubt_route: Callable[[str], None]) -> None:
         self.pending: set[Timer] = set()
+        self._doubt_route = doubt_route
         self._safe_until: dict[Timer, float] = {}
         self._work = asyncio.Event()
         self._next_flush: asyncio.Future[None] = asyncio.Future()
@@ -44,8 +48,11 @@ class Activity:
 
     async def _flush(self, batch: set[Timer]) -> None:
         now = time.monotonic()
-        # Without Redis nothing is suspended, and requests must not queue up behind it.
-        with suppress(RedisError):
-            await asyncio.get_running_loop().run_in_executor(self._thread, timers.extend, batch)
+        # In an outage nothing is suspended, and requests must not queue up behind it.
+        try:
+            for owner_id in await in_thread(self._thread, timers.record_activity, batch):
+                self._doubt_route(owner_id)
+        except (RedisError, DatabaseUnavailable):
+            self.pending |= batch
         self._safe_until = {timer: until for timer, until in self._safe_until.items() if until > now}
         self._safe_until.update({timer: now + min(timer.ttl_s / 2, 10) for timer in batch})

@@ -226,7 +226,9 @@ class Dispatcher:
 
     @contextmanager
     def _holding(self, target: Target) -> Iterator[None]:
-        if self._held[target.id] >= limits.MAX_HELD_PER_WORKLOAD or self._held[""] >= limits.MAX_HELD:
+        is_full = self._held[""] >= limits.MAX_HELD
+        most = limits.ALWAYS_HELD_PER_WORKLOAD if is_full else limits.MAX_HELD_PER_WORKLOAD
+        if self._held[target.id] >= most:
             raise limits.Crowded("Too many requests are waiting for environments to start.")
         self._held.update([target.id, ""])
         try:

@@ -55,6 +55,8 @@ class Exchange:
         self.upstream, self.sent_to, self.task = upstream, target, None
         self.attempts += 1
         self.moved_at = self.gateway.now
+        if self.client.congested:  # From an earlier attempt, so it will not be said again.
+            upstream.transport.pause_reading()
         upstream.begin(self, self.request.head(self.client.peer, self.gateway.scheme, trusted=target is None))
 
     def flush(self) -> bool:

@@ -6,6 +6,8 @@ MAX_HEAD_BYTES = 64 * 2**10
 MAX_UNSENT_BYTES = 64 * 2**10
 MAX_HELD_PER_WORKLOAD = 1024
 MAX_HELD = 4096
+# These are held even past MAX_HELD, so that one tenant's crowd cannot keep another's app asleep.
+ALWAYS_HELD_PER_WORKLOAD = 8
 
 HEAD_S = 15
 KEEPALIVE_S = 75

@@ -24,7 +24,7 @@ class Gateway:
         """As of the last round, which is exact enough and costs a request nothing."""
         self.scheme = settings.PUBLIC_URL.scheme.encode()
         self.clients: set[Client] = set()
-        self.activity = Activity()
+        self.activity = Activity(self._hear)
         self.dispatcher = Dispatcher(self)
 
     async def serve(self, host: str, port: int, stopping: asyncio.Event) -> None:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 Address = tuple[str, int] | str
 SET_ASIDE = HOP_BY_HOP | {b"transfer-encoding"}
 NOTED = SET_ASIDE | {b"content-length", b"set-cookie"}
+INTERIM = (100, 102, 103)
 # Many servers close an idle connection after five seconds, and some after two.
 IDLE_S = 4
 IDLE_S_WITHOUT_REPLAY = 1
@@ -124,6 +125,8 @@ class Upstream(asyncio.Protocol):
                 raise ValueError("Only a WebSocket that was asked for is let through.")
             head += b"Connection: Upgrade\r\nUpgrade: websocket\r\n"
         elif self.interim:
+            if status not in INTERIM or noted.keys() & {b"content-length", b"transfer-encoding"}:
+                raise ValueError("The client would take this one's body for another answer.")
             self.out.append(head + b"\r\n" if request.is_1_1 else b"")
             return
         else:

@@ -8,7 +8,8 @@ from msgspec import Struct
 from environments.runtime.spec import PodRef
 
 IMAGE_ERRORS = {"ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull"}
-CRASHES = {"Error", "OOMKilled", "Completed", "StartError", "ContainerCannotRun"}
+NEVER_RAN = {"StartError", "ContainerCannotRun"}
+CRASHES = {"Error", "OOMKilled", "Completed", "RunContainerError", *NEVER_RAN}
 ROUTINE = {"", "ContainerCreating", "PodInitializing"}
 
 
@@ -34,7 +35,8 @@ class Pod(Struct, frozen=True, kw_only=True):
     reason: str = ""
     message: str = ""
     exit_code: int | None = None
-    """Of the last run that ended, as is `out_of_memory`."""
+    """Of the last run that ended, as are the next two."""
+    start_error: str = ""
     out_of_memory: bool = False
     terminating_since: datetime | None = None
 
@@ -59,6 +61,12 @@ class Pod(Struct, frozen=True, kw_only=True):
         return self.reason in IMAGE_ERRORS
 
     @property
+    def hopeless(self) -> bool:
+        """Other errors in making a container, such as a time-out, may pass."""
+        lacks_command = self.reason == "CreateContainerError" and "no command specified" in self.message
+        return self.lacks_image or lacks_command
+
+    @property
     def crash_looping(self) -> bool:
         # Between two back-offs a kubelet names the exit, not the loop.
         return self.reason == "CrashLoopBackOff" or (self.reason in CRASHES and self.restarts > 0)
@@ -78,6 +86,8 @@ class Pod(Struct, frozen=True, kw_only=True):
             return f"The image cannot be pulled ({cause})"
         if self.reason == "Unschedulable":
             return f"No node can take the pod ({cause})"
+        if self.start_error:
+            return f"The command cannot be started ({self.start_error})"
         if self.out_of_memory:
             return "The command ran out of memory (OOMKilled)"
         if self.exit_code is not None and self.reason in {"", "CrashLoopBackOff", *CRASHES}:

@@ -18,6 +18,10 @@ class RuntimeUnavailable(Unavailable):
     code = "runtime_unavailable"
 
 
+class Declined(RuntimeUnavailable):
+    """The runtime will not make the pod until its operator acts, as with a full quota."""
+
+
 class Rejected(Invalid):
     """The pod cannot be made as specified, and asking again will not help."""
 
@@ -36,8 +40,8 @@ class Workloads(Protocol):
     def create(self, spec: PodSpec) -> None:
         """Make the pod, after what it needs. A pod that already has the name is left as it is."""
 
-    def list(self, owner_id: str | None = None) -> Sequence[Pod]:
-        """This installation's pods, or one owner's, as they are now, in one call."""
+    def list(self, owner_id: str | None = None, *, ip: str | None = None) -> Sequence[Pod]:
+        """This installation's pods, or those of one owner or address, as they are now, in one call."""
 
     def delete(self, pod: Pod, *, force: bool = False) -> None:
         """End this very pod, never a later one of its name. `force` does not wait for its node."""

@@ -43,7 +43,7 @@ def _while_starting(environment: Environment, pod: Pod | None, wanted: bool, now
         return Step.SUSPEND_IDLE
     if pod and pod.serving:
         return Step.ACTIVATE
-    if pod and pod.lacks_image:
+    if pod and pod.hopeless:
         return Step.FAIL
     if not wanted and (now - environment.changed_at > PATIENCE or (pod and pod.in_trouble)):
         return Step.SUSPEND_IDLE

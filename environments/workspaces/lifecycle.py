@@ -143,7 +143,7 @@ def keep_alive(environment: Environment, activity: str, *, actor: str) -> None:
     _refuse_deleted(environment)
     environment.project.admit()
     try:
-        timers.extend([(environment.pk, activity, environment.ttl_s(activity))])
+        _record_activity(environment, activity)
     except RedisError:
         raise Unavailable("Redis cannot be reached. Nothing is suspended until it can.") from None
     _wake_if_suspended(environment, actor)
@@ -158,7 +158,7 @@ def ensure(environment: Environment, activity: str, *, actor: str, doubt: bool =
     environment.project.admit()
     if environment.running:
         with suppress(RedisError):
-            timers.extend([(environment.pk, activity, environment.ttl_s(activity))])
+            _record_activity(environment, activity)
         if doubt or not environment.pod_ip:
             reconciler.reconcile(environment.pk, actor)
             environment.refresh_from_db()
@@ -175,6 +175,11 @@ def logs(environment: Environment, lines: int) -> str:
     pod = next((pod for pod in runtime.list(environment.pk) if pod.ref.role == MAIN), None)
     text = runtime.logs(pod, lines) if pod else ""
     return pod_steps.redact(text, (environment.secret_env or {}).values()) or environment.last_logs
+
+
+def _record_activity(environment: Environment, activity: str) -> None:
+    if timers.record_activity([(environment.pk, activity, environment.ttl_s(activity))]):
+        environment.refresh_from_db()
 
 
 def _wake_if_suspended(environment: Environment, actor: str) -> None:

@@ -6,6 +6,7 @@ from datetime import timedelta
 
 from django.db import transaction
 from django.utils import timezone
+from msgspec.structs import replace
 
 from environments.catalog.pods import pod_spec
 from environments.control import pods as pod_steps
@@ -13,7 +14,7 @@ from environments.runtime import current
 from environments.runtime.pod import Pod
 from environments.runtime.spec import MAIN, PodRef, PodSpec
 from environments.runtime.storage import workspace
-from environments.runtime.workloads import Rejected
+from environments.runtime.workloads import Declined, Rejected
 from environments.workspaces import jobs, timers
 from environments.workspaces.decisions import Step, next_step
 from environments.workspaces.models import Environment, environments, soon
@@ -41,7 +42,13 @@ def reconcile(environment_id: str, actor: str) -> None:
             return
     _take_step(environment, pods, actor)
     jobs.record_outcome(environment, pods, actor)
-    is_settled = _align_pods(environment, pods, actor)
+    try:
+        is_settled = _align_pods(environment, pods, actor)
+    except Declined as refusal:
+        if environment.state != State.STARTING:
+            raise
+        is_settled = False
+        _note(environment, reason=f"The cluster does not take the pod yet: {refusal.message}")
     due_at = None if is_settled else timezone.now() + RECHECK
     if due_at != environment.due_at:
         # Whoever changed the deadline meanwhile has left more to do.
@@ -62,6 +69,8 @@ def _take_step(environment: Environment, pods: Sequence[Pod], actor: str) -> Non
     pod = next((pod for pod in pods if pod.ref == _ref(environment)), None)
     if pod and pod.ip and not pod.gone and (pod.ip, pod.ports) != (environment.pod_ip, environment.pod_ports):
         _take_address(pod)
+        if environment.state == State.ACTIVE and _is_contested(pod):
+            pod = replace(pod, ready=False, reason="AddressConflict", message="another pod reports its IP")
     if environment.state == State.ACTIVE and environment.due_at:
         timers.shorten(environment)
     wanted = environment.running and not timers.lapsed([environment.pk])
@@ -86,7 +95,9 @@ def _take_step(environment: Environment, pods: Sequence[Pod], actor: str) -> Non
             reason = "Both timers ran out"
             if environment.state == State.STARTING:
                 reason += f" before it became ready. {cause if pod else environment.reason}"
-            environment.move(Environment.suspend, reason=reason, actor=actor)
+            with transaction.atomic():  # The last look is taken with the row held: see `record_activity`.
+                if environment.amend(due_at=soon()) and timers.lapsed([environment.pk]):
+                    environment.move(Environment.suspend, reason=reason, actor=actor)
         case Step.SUSPEND_DISABLED:
             suspend_for_disable(environment, actor)
         case Step.ROUTE if pod:
@@ -109,6 +120,12 @@ def _take_address(pod: Pod) -> None:
     for other in others.only("state", "generation", "pod_ip", "pod_ports"):
         if pod.holds(other.pod_ip, other.pod_ports):
             other.amend(pod_ip="", pod_ports={}, due_at=timezone.now())
+
+
+def _is_contested(pod: Pod) -> bool:
+    """One of two such reports is stale, and only their nodes know which."""
+    neighbours = current.workloads().list(ip=pod.ip)
+    return any(each.uid != pod.uid and not each.gone and each.holds(pod.ip, pod.ports) for each in neighbours)
 
 
 def _last_words(environment: Environment, pod: Pod | None) -> str:
@@ -135,7 +152,7 @@ def _align_pods(environment: Environment, pods: Sequence[Pod], actor: str) -> bo
             return False
     if main and main.name not in taken and environment.state == State.STARTING:
         try:
-            runtime.create(_spec(environment))
+            _create_main(environment)
         except (Invalid, Unreadable) as refusal:
             environment.move(
                 Environment.fail, reason=f"The pod cannot be made: {refusal.message}", actor=actor
@@ -143,6 +160,13 @@ def _align_pods(environment: Environment, pods: Sequence[Pod], actor: str) -> bo
             return False
     is_waiting = environment.running and not environment.pod_ip
     return not (is_waiting or job or unwanted or jobs.has_leftovers(environment))
+
+
+def _create_main(environment: Environment) -> None:
+    current.workloads().create(_spec(environment))
+    latest = environments().get(pk=environment.pk)
+    if latest.running and latest.generation != environment.generation:
+        _create_main(latest)  # This call came late, and may have put back an old policy or old secrets.
 
 
 def _spec(environment: Environment) -> PodSpec:

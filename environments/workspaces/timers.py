@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 from itertools import islice
 
+from django.db import transaction
 from redis import RedisError
 
 from environments.workspaces.models import Environment
@@ -20,6 +21,23 @@ def extend(timers: Iterable[tuple[str, str, float]], *, only_missing: bool = Fal
         for environment_id, activity, ttl_s in timers:
             batch.set(PREFIXES[activity] + environment_id, 1, px=round(ttl_s * 1000), nx=only_missing)
         batch.execute()
+
+
+def record_activity(timers: Collection[tuple[str, str, float]]) -> set[str]:
+    """Extend timers, and return the environments that this may have come too late for. Raises RedisError.
+
+    A suspension holds the row while it looks at the timers. So whoever sets a timer and then gets
+    the row, still active, knows that no suspension is under way.
+    """
+    with redis.client().pipeline(transaction=False) as batch:
+        for environment_id, activity, ttl_s in timers:
+            batch.set(PREFIXES[activity] + environment_id, 1, px=round(ttl_s * 1000), get=True)
+        revived = {timer[0] for timer, before in zip(timers, batch.execute(), strict=True) if before is None}
+    if not revived:
+        return revived
+    with transaction.atomic():
+        active = Environment.objects.filter(pk__in=revived, state=Environment.State.ACTIVE).order_by("pk")
+        return revived - set(active.select_for_update(no_key=True).values_list("pk", flat=True))
 
 
 def both(environment: Environment) -> list[tuple[str, str, float]]:

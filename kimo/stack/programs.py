@@ -18,6 +18,7 @@ from kimo import config
 POSTGRES_VERSION = 17
 OLDEST_POSTGRES = 14
 POSTGRES_PLACES = ("/usr/lib/postgresql/*/bin", "/usr/pgsql-*/bin", "/opt/homebrew/opt/postgresql*/bin")
+OLDEST_REDIS = (6, 2)
 OLDEST_BUBBLEWRAP = (0, 7)
 
 
@@ -32,7 +33,9 @@ def postgres(major: int | None) -> Path:
 
 def redis() -> Path:
     found = shutil.which("valkey-server") or shutil.which("redis-server")
-    return Path(found) if found else fetch("valkey-server") / "valkey-server"
+    if found and _version(Path(found)) >= OLDEST_REDIS:
+        return Path(found)
+    return fetch("valkey-server") / "valkey-server"
 
 
 def bubblewrap() -> str | None:

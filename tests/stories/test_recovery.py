@@ -2,6 +2,7 @@ import signal
 from contextlib import suppress
 
 import psutil
+import psycopg
 import pytest
 
 from tests.support.api import refusal
@@ -73,6 +74,24 @@ def test_the_watch_survives_silence_and_410(stack):
             )
     stack.delete_pod(environment)
     eventually(lambda: len(environment.trace()) == 8)
+
+
+def test_a_loss_seen_while_postgres_is_down_is_mended_when_it_is_back(stack):
+    environment = stack.environment().becomes("active")
+    eventually(lambda: len(environment.pods(helpers=True)) == 1)
+    with psycopg.connect(stack.home.database_url, autocommit=True) as database:
+        pending = "SELECT FROM workspaces_environment WHERE id = %s AND due_at IS NOT NULL"
+        eventually(lambda: not database.execute(pending, [environment.id]).rowcount)
+    postgres, supervisor, offset = stack.process("postgres"), stack.processes()[0], stack.log.stat().st_size
+    supervisor.suspend()
+    try:
+        postgres.send_signal(signal.SIGINT)
+        eventually(lambda: postgres.status() == psutil.STATUS_ZOMBIE)
+        stack.delete_pod(environment)
+        eventually(lambda: stack.said(offset).count(f"{environment.id} must wait") >= 3)
+    finally:
+        supervisor.resume()
+    eventually(lambda: environment.states() == RECOVERED)
 
 
 @only_kubernetes

@@ -4,7 +4,7 @@ from datetime import datetime, timedelta
 
 from environments.runtime.kubernetes import manifests
 from environments.runtime.kubernetes.manifests import Manifest
-from environments.runtime.pod import Phase, Pod
+from environments.runtime.pod import NEVER_RAN, Phase, Pod
 from environments.runtime.spec import MAIN, Owner, PodRef
 
 MAX_MESSAGE = 500
@@ -43,6 +43,9 @@ def read_pod(manifest: Manifest) -> Pod:
         reason=cause.get("reason", ""),
         message=cause.get("message", "")[:MAX_MESSAGE],
         exit_code=last_exit.get("exitCode"),
+        start_error=last_exit.get("message", "")[:MAX_MESSAGE]
+        if last_exit.get("reason") in NEVER_RAN
+        else "",
         out_of_memory=last_exit.get("reason") == "OOMKilled",
         terminating_since=_terminating_since(metadata),
     )

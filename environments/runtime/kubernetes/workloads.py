@@ -10,7 +10,7 @@ from environments.runtime.kubernetes.manifests import Manifest, Site
 from environments.runtime.kubernetes.status import read_pod, read_ref
 from environments.runtime.pod import Pod
 from environments.runtime.spec import MAIN, PodRef, PodSpec
-from environments.runtime.workloads import MAX_LOG_BYTES, Notice, Rejected
+from environments.runtime.workloads import MAX_LOG_BYTES, Declined, Notice, Rejected
 
 # The server ends each watch before the client's read would time out, so silence means a dead connection.
 WATCH_S = 5
@@ -38,11 +38,14 @@ class KubernetesWorkloads:
             is_lasting = refusal.http_status == 403 and any(words in refusal.detail for words in LASTING_403)
             if is_lasting or refusal.http_status in (400, 413, 422):
                 raise Rejected(refusal.detail) from None
+            if refusal.http_status == 403:
+                raise Declined(refusal.detail) from None
             raise
 
-    def list(self, owner_id: str | None = None) -> Sequence[Pod]:
+    def list(self, owner_id: str | None = None, *, ip: str | None = None) -> Sequence[Pod]:
         selector = self.ours if owner_id is None else f"{self.ours},{manifests.OWNER}={owner_id}"
-        return [read_pod(item) for item in self._list(self.pods, selector)["items"]]
+        fields = {"fieldSelector": f"status.podIP={ip}"} if ip else {}
+        return [read_pod(item) for item in self._list(self.pods, selector, **fields)["items"]]
 
     def delete(self, pod: Pod, *, force: bool = False) -> None:
         options = {"preconditions": {"uid": pod.uid}, **({"gracePeriodSeconds": 0} if force else {})}
@@ -88,8 +91,8 @@ class KubernetesWorkloads:
                     yield Notice([read_pod(item)])
             yield Notice()
 
-    def _list(self, collection: str, selector: str) -> Manifest:
-        return json.loads(self.client.call("GET", collection, labelSelector=selector))
+    def _list(self, collection: str, selector: str, **query: str) -> Manifest:
+        return json.loads(self.client.call("GET", collection, labelSelector=selector, **query))
 
     def _apply(self, collection: str, manifest: Manifest) -> Manifest:
         path = f"{collection}/{manifest['metadata']['name']}"

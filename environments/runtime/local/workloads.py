@@ -22,8 +22,8 @@ class LocalWorkloads:
         if refusal := self._ask(protocol.Create(spec), str | None):
             raise Rejected(refusal)
 
-    def list(self, owner_id: str | None = None) -> Sequence[Pod]:
-        return self._ask(protocol.List(owner_id), Sequence[Pod])
+    def list(self, owner_id: str | None = None, *, ip: str | None = None) -> Sequence[Pod]:
+        return [pod for pod in self._ask(protocol.List(owner_id), Sequence[Pod]) if ip in (None, pod.ip)]
 
     def delete(self, pod: Pod, *, force: bool = False) -> None:
         self._ask(protocol.Delete(pod.uid, force), None)

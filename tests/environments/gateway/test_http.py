@@ -3,9 +3,11 @@
 import pytest
 
 from environments.gateway import limits
+from environments.gateway.exchange import Exchange
 from environments.gateway.frames import Frames
+from environments.workspaces.models import Environment
 from tests.environments.gateway.conftest import OK, request, status
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, throughout
 
 CHUNKED = b"2\r\nhi\r\n0\r\n\r\n"
 AMBIGUOUS = {
@@ -71,6 +73,13 @@ def test_held_requests_are_bounded_in_number_and_time(environment, gateway, monk
     assert sorted(b"too_many_waiting" in answer for answer in answers) == [False] * 3 + [True] * 2
 
 
+def test_a_full_gateway_still_wakes_another_environment(environment, send, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_HELD", 0)
+    environment.do("suspend")
+    assert b"is starting" in send(request("GET /", "Accept: text/html"))
+    assert environment["status"] == "starting"
+
+
 def test_pipelined_requests_are_answered_in_order(send, upstream):
     answers = send(request("GET /1", close=False) + request("GET /2"))
     assert answers.count(b"200 OK") == 2
@@ -118,6 +127,26 @@ def test_a_workload_cannot_answer_for_the_next_request(send, upstream):
     assert (answers.count(b"200 OK"), answers.count(b"Planted")) == (2, 0)
 
 
+@pytest.mark.parametrize("code", [204, 304])
+def test_an_answer_that_has_no_body_cannot_carry_one(send, upstream, code):
+    upstream.answer = b"HTTP/1.1 %d None\r\nContent-Length: %d\r\n\r\n%b" % (code, len(OK), OK)
+    assert b"200 OK" not in send(request())
+
+
+def test_a_request_sent_again_is_read_no_faster_than_its_client_reads(gateway, upstream, monkeypatch):
+    """Interim answers fill the client's buffers, and still leave the request fit to be sent again."""
+    attached, attach = [], Exchange.attach
+    monkeypatch.setattr(Exchange, "attach", lambda *args: attached.append(args[:2]) or attach(*args))
+    monkeypatch.setattr(limits, "DRAIN_S", 0)
+    upstream.answer = b"HTTP/1.1 103 Hints\r\nLink: %b\r\n\r\n" % bytes(b"a" * 2**15) * 1000
+    with gateway() as client:
+        client.sendall(request())
+        eventually(lambda: attached[0][0].client.congested)
+        Environment.objects.update(generation=2)
+        eventually(lambda: len(attached) == 2)
+        throughout(lambda: attached[0][0].client.transport.get_write_buffer_size() < 2**20, 1)
+
+
 @pytest.mark.parametrize(
     "answer",
     [
@@ -126,8 +155,10 @@ def test_a_workload_cannot_answer_for_the_next_request(send, upstream):
         b"HTTP/1.1 200 OK\r\nA: " + b"a" * 10**6,
         b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\nTransfer-Encoding: chunked\r\n\r\n",
         b"HTTP/1.1 101 Unasked\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n",
+        b"HTTP/1.1 199 Interim\r\nContent-Length: %d\r\n\r\n%b" % (len(OK), OK * 2),
+        b"HTTP/1.1 103 Hints\r\nContent-Length: %d\r\n\r\n%b" % (len(OK), OK * 2),
     ],
-    ids=["nothing", "nonsense", "endless head", "ambiguous", "upgrade"],
+    ids=["nothing", "nonsense", "endless head", "ambiguous", "upgrade", "odd interim", "interim with a body"],
 )
 def test_a_bad_answer_is_a_502_and_the_request_was_sent_once(send, upstream, answer):
     upstream.answer, upstream.closes = answer, True

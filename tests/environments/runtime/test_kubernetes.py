@@ -7,6 +7,7 @@ import pytest
 
 from environments.runtime import current
 from environments.runtime.kubernetes import egress
+from environments.runtime.kubernetes.status import read_pod
 from environments.runtime.workloads import RuntimeUnavailable
 from environments.workspaces.models import Environment
 from environments.workspaces.reconciler import reconcile
@@ -73,11 +74,80 @@ def test_policy_and_secrets_follow_changes_and_go_with_the_environment(api, runt
     eventually(lambda: not objects(runtime, "pods,networkpolicies,secrets", environment))
 
 
+@on_kubernetes
+def test_a_start_that_comes_late_does_not_bring_back_an_old_policy(api, runtime, monkeypatch):
+    environment, workloads = runtime.settle(api.environment({"egress": True}), "active"), current.workloads()
+    environment.do("restart")
+    runtime.lose_pod(environment)
+
+    def overtaken(spec):
+        monkeypatch.undo()
+        environment.patch(template=api.template()["name"])
+        environment.do("suspend"), environment.do("wake")
+        runtime.settle(environment, "active")
+        workloads.create(spec)
+
+    monkeypatch.setattr(workloads, "create", overtaken)
+    reconcile(environment.id, "test")
+    assert "egress" not in objects(runtime, "networkpolicies", environment)[0]["spec"]
+
+
+@on_kubernetes
+def test_an_address_that_two_pods_report_is_routed_to_neither(api, runtime, stand_in):
+    a, b = (runtime.settle(api.environment(), "active") for _ in "ab")
+
+    def report(environment, ip):
+        status = json.dumps({"status": {"podIP": ip, "podIPs": [{"ip": ip}]}})
+        patch = ("--subresource=status", "--type=merge", "-p", status)
+        runtime.namespace.kubectl("patch", "pod", f"kimo-{environment.id}", *patch)
+
+    own = runtime.pod(a).ip
+    report(a, runtime.pod(b).ip)
+    for environment in (a, b, a):
+        assert refusal(api.post(f"{environment.path}:failure")) == (503, "not_ready")
+        assert "another pod reports its IP" in environment["reason"]
+    report(a, own)
+    assert a.do("ensure")["upstream"] != b.do("ensure")["upstream"]
+
+
+@on_kubernetes
+def test_a_full_quota_is_named_and_waited_out(api, runtime):
+    kubectl = runtime.namespace.kubectl
+    kubectl("create", "quota", "none", "--hard=pods=0")
+    try:
+        kubectl("wait", "--for=jsonpath={.status.used.pods}", "quota/none")
+        environment = api.environment()
+        runtime.reconcile_until(environment, lambda: "exceeded quota" in environment["reason"])
+    finally:
+        kubectl("delete", "quota", "none")
+    assert runtime.settle(environment, "active").states() == ["starting", "active"]
+
+
+def test_what_a_container_runtime_says_of_a_command_that_cannot_start():
+    """The stand-in node has no such runtime, so these statuses are written out."""
+
+    def pod(**container):
+        metadata = {"uid": "1", "labels": {}, "creationTimestamp": "2026-01-01T00:00:00Z"}
+        status = {"containerStatuses": [{"name": "main", **container}]}
+        return read_pod({"metadata": metadata, "spec": {"containers": []}, "status": status})
+
+    def waiting(reason, message=""):
+        return {"waiting": {"reason": reason, "message": message}}
+
+    ending = {"reason": "StartError", "exitCode": 128, "message": '"pyhton": executable file not found'}
+    mistyped = pod(state=waiting("CrashLoopBackOff"), lastState={"terminated": ending})
+    assert ending["message"] in mistyped.explain()
+    assert pod(
+        state=waiting("CreateContainerError", "failed to generate spec: no command specified")
+    ).hopeless
+    assert not pod(state=waiting("CreateContainerError", "context deadline exceeded")).hopeless
+
+
 def test_a_list_of_networks_never_opens_link_local_or_cluster_ranges():
     blocks = egress.blocks(("10.0.0.0/8", "169.254.0.0/24", "128.0.0.0/1", "10.96.1.0/24"), ["10.96.0.0/12"])
     assert blocks == [
         {"cidr": "10.0.0.0/8", "except": ["10.96.0.0/12"]},
-        {"cidr": "128.0.0.0/1", "except": ["169.254.0.0/16"]},
+        {"cidr": "128.0.0.0/1", "except": ["169.254.0.0/16", "168.63.129.16/32"]},
     ]
 
 

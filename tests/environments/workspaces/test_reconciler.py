@@ -1,5 +1,6 @@
 """Each step of the lifecycle, taken by hand on real pods."""
 
+import threading
 from datetime import timedelta
 
 import httpx
@@ -10,12 +11,13 @@ from django.utils import timezone
 from environments.control import tasks
 from environments.runtime import current
 from environments.workspaces import reconciler, timers
+from environments.workspaces.decisions import next_step
 from environments.workspaces.models import Environment
 from environments.workspaces.reconciler import reconcile
 from kimo.core import redis
 from projects.models import Project
 from tests.support.api import refusal
-from tests.support.waiting import eventually
+from tests.support.waiting import at_once, eventually
 
 CRASHES = {"command": ["sh", "-c", 'echo "no config for $TOKEN"; exit 1']}
 NEVER_READY = {"command": ["sleep", "600"]}
@@ -94,20 +96,19 @@ def test_a_reconcile_that_comes_late_leaves_the_next_pod(active, runtime, monkey
 
 
 def test_a_stale_list_of_pods_does_not_pass_for_a_loss(active, runtime, monkeypatch):
-    """It listed the old pod, and reads the row again only after a wake has finished."""
-    active.do("suspend")
+    """It listed the old pod, and reads the row again only after the restart has finished."""
+    active.do("restart")
     workloads = current.workloads()
 
     def overtaken(owner_id):
         monkeypatch.undo()
         stale = workloads.list(owner_id)
-        active.do("wake")
         runtime.settle(active, "active")
         return stale
 
     monkeypatch.setattr(workloads, "list", overtaken)
     reconcile(active.id, "test")
-    assert active.states() == ["starting", "active", "suspended", "starting", "active"]
+    assert active.states() == ["starting", "active", "starting", "active"]
 
 
 def test_failure_repairs_the_cache_or_replaces_the_pod(active, runtime):
@@ -148,6 +149,35 @@ def test_it_sleeps_only_when_both_timers_are_gone(active, runtime):
     lapse(active, "agent")
     runtime.settle(active, "suspended")
     assert not runtime.pod(active)
+
+
+def test_activity_that_lands_before_the_flip_prevents_it(active, monkeypatch):
+    def overtaken(*args, **facts):
+        active.do("ensure")
+        return next_step(*args, **facts)
+
+    lapse(active)
+    monkeypatch.setattr(reconciler, "next_step", overtaken)
+    reconcile(active.id, "test")
+    assert active["status"] == "active"
+
+
+def test_activity_that_lands_during_the_flip_is_not_sent_to_the_old_pod(api, active, monkeypatch):
+    has_decided, move = threading.Event(), Environment.move
+
+    def slow_move(*args, **facts):
+        has_decided.set()
+        eventually(lambda: redis.client().exists(timers.PREFIXES["app"] + active.id))
+        return move(*args, **facts)
+
+    lapse(active)
+    monkeypatch.setattr(Environment, "move", slow_move)
+    _, answer = at_once(
+        lambda: tasks.reconcile("environment", active.id),
+        lambda: has_decided.wait(30) and api.post(f"{active.path}:ensure"),
+    )
+    assert refusal(answer) == (503, "not_ready")
+    assert active.states() == ["starting", "active", "suspended", "starting"]
 
 
 def test_a_lowered_ttl_holds_against_a_gateway_that_still_had_the_old_one(active):
