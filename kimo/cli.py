@@ -31,6 +31,10 @@ def serve(process: str) -> None:
 def manage(arguments: tuple[str, ...]) -> None:
     """Run a Django command, such as setup, createkey or changepassword."""
     from django.core.management import execute_from_command_line
+    from django.db import OperationalError
 
     os.environ.setdefault("DJANGO_SETTINGS_MODULE", "kimo.settings")
-    execute_from_command_line(["kimo manage", *arguments])
+    try:
+        execute_from_command_line(["kimo manage", *arguments])
+    except OperationalError as error:
+        raise SystemExit(f"PostgreSQL failed ({error}). Is Kimo running, with these settings?") from None

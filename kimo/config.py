@@ -51,7 +51,13 @@ def bind() -> tuple[str, int]:
 
 
 def domain() -> str:
-    return text("KIMO_DOMAIN", "localhost").lower().strip(".")
+    def parse(value: str) -> str:
+        name = value.removeprefix("*").strip(".").lower().encode("idna").decode()
+        if not re.fullmatch(r"[a-z0-9.-]+", name):
+            raise ValueError
+        return name
+
+    return parsed("KIMO_DOMAIN", "localhost", parse, "a domain such as example.com, with no scheme or port")
 
 
 def public_url() -> SplitResult:

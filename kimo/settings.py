@@ -198,6 +198,11 @@ LOGGING = {
         "level": config.choice("KIMO_LOG_LEVEL", "warning", "info", "error").upper(),
     },
     # A refusal, or a 503 that means "not yet", is no fault of Kimo's.
-    "filters": {"crashes": {"()": "django.utils.log.CallbackFilter", "callback": lambda r: r.exc_info}},
+    "filters": {
+        "crashes": {
+            "()": "django.utils.log.CallbackFilter",
+            "callback": lambda record: record.exc_info and record.levelname == "ERROR",
+        }
+    },
     "loggers": {"django.request": {"filters": ["crashes"]}, "psycopg.pool": {"level": "ERROR"}},
 }

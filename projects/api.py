@@ -81,6 +81,7 @@ class Members(OwnersViewSet):
         return self.answer(member)
 
 
+@extend_schema_view(list=extend_schema(parameters=[serializers.KeyQuery]))
 class Keys(OwnersViewSet):
     """API keys. Only a hash of each secret is stored."""
 
@@ -90,6 +91,10 @@ class Keys(OwnersViewSet):
     def get_queryset(self) -> Any:
         keys = super().get_queryset()
         return keys if self.key.staff else keys.filter(staff=False)
+
+    def filter_queryset(self, queryset: Any) -> Any:
+        project = self.query(serializers.KeyQuery).get("project")
+        return queryset.filter(project=self.scope.project(project)) if project else queryset
 
     @extend_schema(request=serializers.KeyInput, responses={201: serializers.NewKeySerializer})
     def create(self, request: Request) -> Response:

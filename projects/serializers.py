@@ -40,6 +40,10 @@ class KeyInput(Input):
     staff = serializers.BooleanField(default=False, help_text="Staff only.")
 
 
+class KeyQuery(serializers.Serializer):
+    project = NameField(required=False)
+
+
 class KeySerializer(serializers.ModelSerializer):
     role = serializers.ChoiceField(Member.Role.choices)
 

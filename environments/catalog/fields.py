@@ -24,6 +24,14 @@ def _bound(texts: list[str], most_bytes: int) -> None:
         raise ValidationError(f"Can be {most_bytes // 2**10} KiB at most, all together.")
 
 
+def _runnable(text: str) -> str:
+    """A script that was saved on Windows cannot start as it is. Other files stay as they came."""
+    script = text.removeprefix("\ufeff")
+    if not script.startswith("#!"):
+        return text
+    return script.replace("\r\n", "\n") if script.partition("\n")[0].endswith("\r") else script
+
+
 class VariablesField(serializers.DictField):
     child = VerbatimField()
 
@@ -55,7 +63,7 @@ class FilesField(serializers.DictField):
                 raise ValidationError(f"{given[:100]!r} is too long: 255 bytes for a name, 1024 for a path.")
             if path in files:
                 raise ValidationError(f"{path!r} is given twice.")
-            files[path] = text
+            files[path] = _runnable(text)
         _bound([*files, *files.values()], MAX_FILES_BYTES)
         folders = {path[:end] for path in files for end, character in enumerate(path) if character == "/"}
         if clashes := folders & files.keys():

@@ -1,3 +1,4 @@
+import math
 from typing import Any
 
 from rest_framework import serializers
@@ -23,7 +24,10 @@ class PortSerializer(Input):
 class ReadinessSerializer(Input):
     path = fields.PathField(required=False, allow_null=True, help_text="Without one, a TCP connection.")
     port = LabelField(required=False, allow_null=True, help_text="A port's name or number.")
-    period_s = serializers.IntegerField(min_value=1, max_value=300, required=False)
+    period_s = DurationField(most=300, required=False)
+
+    def validate_period_s(self, seconds: float) -> int:
+        return math.ceil(seconds)  # Kubernetes takes whole seconds.
 
 
 class RegistryAuthSerializer(Input):

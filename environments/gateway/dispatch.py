@@ -20,6 +20,7 @@ from environments.gateway.access import Admission
 from environments.gateway.cache import LiveCache
 from environments.gateway.exchange import Exchange
 from environments.gateway.pages import Page
+from environments.gateway.ramp import Ramp
 from environments.gateway.targets import State, Target
 from environments.gateway.upstream import Pools, Upstream
 from environments.workspaces import logins
@@ -57,6 +58,7 @@ class Dispatcher:
         self.credentials = LiveCache(
             partial(in_thread, readers, access.load_scopes), lambda scope: (scope.actor,)
         )
+        self._ramp = Ramp()
         self._held: Counter[str] = Counter()
         self._calls: dict[tuple[object, str], asyncio.Future[None]] = {}
 
@@ -136,14 +138,17 @@ class Dispatcher:
             raise Unavailable("Kimo's web process cannot be reached.") from None
 
     async def _to_workload(self, exchange: Exchange, admission: Admission, label: str) -> Page | None:
-        deadline, refused_since = self.gateway.now + limits.HOLD_S, None
+        deadline, refused_since, was_held = self.gateway.now + limits.HOLD_S, None, False
         while True:
+            if was_held and (pod := admission.check().pod):
+                await self._ramp.wait_for_turn(pod, exchange)
             if not admission.route.fresh:
                 await self.routes.reread(label)
             target = admission.check()
             if upstream := await self._connect(exchange, target, admission):
                 exchange.attach(upstream, target)
                 return None
+            was_held = True
             with self._holding(target):
                 if target.pod:
                     refused_since = refused_since or self.gateway.now

@@ -81,6 +81,10 @@ class EnvironmentQuery(serializers.Serializer):
     name = NameField(required=False)
     host = LabelField(required=False)
 
+    def to_internal_value(self, data: Any) -> Any:
+        # Other lists call it `state`. Ignored here, that filter would select everything.
+        return super().to_internal_value({"status": data["state"], **data} if "state" in data else data)
+
 
 class PublishInput(Input):
     to = NameField(help_text="The name of another environment in the same project.")

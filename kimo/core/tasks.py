@@ -24,7 +24,7 @@ def enqueue(task: Task, *args: Any) -> None:
         except OperationalError as error:
             log.warning("Could not queue %s, so it waits for the tick: %s", task.name, error)
 
-    transaction.on_commit(send)
+    transaction.on_commit(send, robust=True)
 
 
 @shared_task

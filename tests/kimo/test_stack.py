@@ -1,24 +1,19 @@
 """`kimo up` and `kimo serve`, as an operator meets them."""
 
 import os
-import pwd
 import shutil
 import signal
 import subprocess
 import sys
-import sysconfig
-import tempfile
 from contextlib import ExitStack
-from pathlib import Path
 
 import psutil
 import pytest
 from django.conf import settings
 
 from kimo.core.orphans import die_with_parent
-from kimo.stack import programs
 from tests.support.api import Api
-from tests.support.needs import need, only_local
+from tests.support.needs import only_local
 from tests.support.stack import Stack
 from tests.support.waiting import ROOT, eventually, free_port
 
@@ -49,6 +44,7 @@ def test_a_stop_leaves_no_process_and_the_next_start_has_all_the_data(tmp_path):
         ]
         assert stack.stop() == 0
         assert not survivors(processes)
+        assert "Traceback" not in stack.said()
         assert ("127.0.0.1", stack.port) in listening
         assert {address.ip for address in listening} == {"127.0.0.1"}
 
@@ -73,6 +69,7 @@ def test_a_second_copy_and_a_busy_port(stack, tmp_path):
     ("setting", "message"),
     [
         ({"KIMO_PORT": "eighty"}, "KIMO_PORT is not valid"),
+        ({"KIMO_DOMAIN": "https://example.com/"}, "KIMO_DOMAIN is not valid"),
         ({"KIMO_RUNTIME": "docker"}, "local or kubernetes"),
         ({"KIMO_HOME": "/dev/null/kimo"}, "cannot keep its data"),
         ({"KIMO_DATABASE_URL": "mysql://a:password@b"}, "KIMO_DATABASE_URL is not valid"),
@@ -81,6 +78,12 @@ def test_a_second_copy_and_a_busy_port(stack, tmp_path):
 )
 def test_a_bad_setting_is_named(tmp_path, setting, message):
     assert message in complaint(Stack(tmp_path).environ, **setting)
+
+
+def test_a_command_says_when_kimo_is_not_running(tmp_path):
+    done = subprocess.run([*KIMO, "manage", "createkey"], env=Stack(tmp_path).environ, capture_output=True)
+    assert (done.returncode, done.stderr.count(b"\n")) == (1, 1)
+    assert b"Is Kimo running" in done.stderr
 
 
 def test_data_of_a_later_format_is_left_alone(tmp_path):
@@ -109,41 +112,6 @@ def test_each_process_starts_alone_against_outside_servers(organization, tmp_pat
         assert stack.request(environment).is_success
         environment.becomes("suspended")
     assert not (stack.home.path / "postgres").exists()
-
-
-def test_a_wheel_runs_for_an_ordinary_user_with_fetched_servers():
-    """Root hands it to another user. Either way, nothing of the checkout is in reach."""
-    python, options = sys.executable, {}
-    if os.geteuid() == 0:
-        python, user = f"/usr/bin/python3.{sys.version_info.minor}", pwd.getpwnam("nobody")
-        need(Path(python).exists(), f"To run as another user, it needs {python}")
-        options = {"user": user.pw_uid, "group": user.pw_gid, "extra_groups": []}
-    with tempfile.TemporaryDirectory() as name:
-        folder, packages = Path(name), Path(name, "packages")
-        subprocess.run([sys.executable, "-m", "build", "--no-isolation", "-o", folder, ROOT], check=True)
-        (wheel,) = folder.glob("*.whl")
-        subprocess.run(
-            [sys.executable, "-m", "pip", "install", "--no-deps", "-t", packages, wheel], check=True
-        )
-        libraries = sysconfig.get_path("purelib")
-        if options:
-            subprocess.run(["cp", "-a", libraries, libraries := str(folder / "libraries")], check=True)
-            os.chown(folder, options["user"], options["group"])
-        fetched = [
-            programs.fetch(each) for each in (f"postgresql={programs.POSTGRES_VERSION}", "valkey-server")
-        ]
-        path = os.pathsep.join(map(str, [*fetched, Path(programs.bubblewrap() or ".").parent, os.defpath]))
-        environ = {"PYTHONPATH": f"{packages}:{libraries}", "PATH": path, "HOME": name}
-        with Stack(
-            folder, [python, packages / "bin/kimo", "up"], {"cwd": "/", **options}, **environ
-        ) as stack:
-            assert "Notes" in stack.request(stack.facts["Demo"]).text
-            assert stack.request("http://none.localhost", headers={"Accept": "text/html"}).text.startswith(
-                "<!doctype"
-            )
-            for page in ("admin/login/", "static/unfold/css/styles.css", "api/v1/docs"):
-                assert stack.http.get(f"{stack.origin}/{page}").status_code == 200
-            assert "NOT ISOLATED" not in stack.said()
 
 
 def test_without_bubblewrap_it_warns_and_runs_plain_processes(tmp_path):

@@ -65,6 +65,11 @@ def test_a_project_key_sees_one_project(api):
         assert refusal(narrow.post(collection, json={"name": "x"})) == FORBIDDEN
 
 
+def test_keys_are_filtered_by_project(api):
+    limited = api.with_new_key(project="default")
+    assert [key["id"] for key in api.all("keys", project="default")] == [limited.key_id]
+
+
 def test_staff_act_everywhere_and_create_at_home(staff, stranger):
     theirs = stranger.environment()
     assert expect(staff.post(f"{theirs.path}:suspend"), 200)["status"] == "suspended"

@@ -39,7 +39,8 @@ def test_a_browser_waits_and_then_gets_the_page_that_it_asked_for(stack, page):
 
 
 def test_fifty_requests_make_one_pod_and_get_fifty_answers(stack):
-    environment, bodies = stack.sleeping(), [bytes([number]) * (number * 4000 + 1) for number in range(50)]
+    environment = stack.sleeping(env={"BACKLOG": "5"})  # As Python's own servers have it.
+    bodies = [bytes([number]) * (number * 4000 + 1) for number in range(50)]
     calls = [
         lambda body=body: stack.request(environment, f"/{body[0]}", "POST", content=body) for body in bodies
     ]

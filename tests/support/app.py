@@ -103,6 +103,6 @@ class App(BaseHTTPRequestHandler):
 
 if __name__ == "__main__":
     print("Listening as", BOOT, flush=True)
-    ThreadingHTTPServer.request_queue_size = 1024
+    ThreadingHTTPServer.request_queue_size = int(os.environ.get("BACKLOG", 1024))
     ThreadingHTTPServer.handle_error = lambda *_: None
     ThreadingHTTPServer((os.environ["HOST"], int(os.environ["PORT"])), App).serve_forever()

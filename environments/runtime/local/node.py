@@ -57,7 +57,8 @@ class Node:
         await asyncio.gather(*self.lives)
 
     async def _converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with closing(writer), suppress(ConnectionError, msgspec.DecodeError):
+        # Python 3.11 logs a handler that is cancelled at exit as a crash.
+        with closing(writer), suppress(ConnectionError, msgspec.DecodeError, asyncio.CancelledError):
             request = msgspec.json.decode(await reader.readline(), type=protocol.Request)
             if isinstance(request, protocol.Watch):
                 await self._watch(reader, writer)

@@ -39,6 +39,15 @@ def test_the_same_definition_in_other_words_is_the_same_version(api):
     assert expect(api.post("templates", json=again), 200) == first
 
 
+def test_a_script_from_windows_is_made_fit_to_run(api):
+    files = {"run": "\ufeff#!/bin/sh\r\ntrue\r\n", "notes.txt": "\ufeffa\r\n"}
+    assert api.create("templates", name="a", files=files)["files"] == files | {"run": "#!/bin/sh\ntrue\n"}
+
+
+def test_a_probes_period_is_a_duration_in_whole_seconds(api):
+    assert api.template(readiness={"period_s": "1.5s"})["readiness"]["period_s"] == 2
+
+
 def test_a_change_makes_a_version_and_the_old_one_can_be_pinned(api):
     old, new = (api.create("templates", name="a", env={"V": version}) for version in "12")
     assert api.read(f"templates/{old['id']}")["state"] == "deprecated"

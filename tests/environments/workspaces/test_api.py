@@ -97,6 +97,11 @@ def test_lists_filter_and_hide_what_is_deleted(api):
         assert [each["id"] for each in api.all("environments", **query)] == [each.id for each in expected]
 
 
+def test_state_filters_as_status_does(api):
+    api.environment()
+    assert [len(api.all("environments", state=state)) for state in ("starting", "suspended")] == [1, 0]
+
+
 def test_keep_alive_feeds_one_timer_and_reading_feeds_none(api):
     environment = api.environment()
     for key in redis.client().keys("kimo:*timeout:*"):

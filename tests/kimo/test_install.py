@@ -1,0 +1,55 @@
+"""Each way to install, into an environment of its own: the tests' libraries would hide a missing one."""
+
+import os
+import pwd
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from kimo.stack import programs
+from tests.support.needs import need
+from tests.support.stack import Stack
+from tests.support.waiting import ROOT
+
+
+def run(*command):
+    subprocess.run(command, check=True)
+
+
+def assert_works(stack):
+    assert "Notes" in stack.request(stack.facts["Demo"]).text
+    refusal = stack.request("http://none.localhost", headers={"Accept": "text/html"})
+    assert refusal.text.startswith("<!doctype")
+    for page in ("admin/login/", "static/unfold/css/styles.css", "api/v1/docs", "api/v1/schema"):
+        assert stack.http.get(f"{stack.origin}/{page}").status_code == 200
+    assert "Traceback" not in stack.said()
+
+
+def test_scripts_up_in_a_fresh_checkout(tmp_path):
+    shutil.copytree(ROOT, tmp_path / "checkout", ignore=shutil.ignore_patterns(".*", "__pycache__"))
+    with Stack(tmp_path, [tmp_path / "checkout/scripts/up"], {"cwd": "/"}, PYTHON=sys.executable) as stack:
+        assert_works(stack)
+
+
+def test_a_wheel_runs_for_an_ordinary_user_with_fetched_servers():
+    """Root hands it to another user. Either way, nothing of the checkout is in reach."""
+    python, options = sys.executable, {}
+    if os.geteuid() == 0:
+        python, user = f"/usr/bin/python3.{sys.version_info.minor}", pwd.getpwnam("nobody")
+        need(Path(python).exists(), f"To run as another user, it needs {python}")
+        options = {"user": user.pw_uid, "group": user.pw_gid, "extra_groups": []}
+    with tempfile.TemporaryDirectory() as name:
+        folder, venv = Path(name), Path(name, "venv")
+        run(sys.executable, "-m", "build", "--no-isolation", "-o", folder, ROOT)
+        run(python, "-m", "venv", "--without-pip", venv)
+        (wheel,) = folder.glob("*.whl")
+        run(sys.executable, "-m", "pip", "--python", venv, "install", "-c", ROOT / "requirements.txt", wheel)
+        if options:
+            os.chown(folder, options["user"], options["group"])
+        fetched = map(programs.fetch, (f"postgresql={programs.POSTGRES_VERSION}", "valkey-server"))
+        path = os.pathsep.join(map(str, [*fetched, Path(programs.bubblewrap() or ".").parent, os.defpath]))
+        with Stack(folder, [venv / "bin/kimo", "up"], {"cwd": "/", **options}, PATH=path, HOME=name) as stack:
+            assert_works(stack)
+            assert "NOT ISOLATED" not in stack.said()
