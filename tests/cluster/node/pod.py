@@ -59,7 +59,7 @@ class Pod:
         self.folder.mkdir(exist_ok=True)
         with self.node.address() as self.ip:
             self.sandbox = Sandbox(self.node.bwrap, self.ip)
-            await self.sandbox.start(shared_pids=self.spec.get("shareProcessNamespace"))
+            await self.sandbox.start(self.folder, shared_pids=self.spec.get("shareProcessNamespace"))
             ports = {
                 port["containerPort"] for each in self.spec["containers"] for port in each.get("ports", [])
             }

@@ -6,7 +6,6 @@ import os
 import re
 import socket
 import sys
-import tempfile
 from contextlib import suppress
 from pathlib import Path
 
@@ -64,9 +63,9 @@ class Sandbox:
     def __init__(self, bwrap, ip):
         self.bwrap, self.ip = bwrap, ip
 
-    async def start(self, *, shared_pids):
-        self.folder = tempfile.TemporaryDirectory()  # The pod's own is too deep for a socket's path.
-        self.path = f"{self.folder.name}/first"
+    async def start(self, folder, *, shared_pids):
+        self.folder = os.open(folder, os.O_RDONLY)  # Its own path is too long for a socket's.
+        self.path = f"/proc/self/fd/{self.folder}/first"
         with socket.socket(socket.AF_UNIX) as listener:
             listener.bind(self.path)
             listener.listen(4096)
@@ -84,7 +83,8 @@ class Sandbox:
     async def stop(self):
         self.first.stdin.close()
         await self.first.wait()
-        self.folder.cleanup()
+        os.close(self.folder)
+        self.path = ""  # The number may go to another pod's folder.
 
     async def spawn(self, argv, stdin, stdout, stderr, *, is_container):
         pid, reader, writer = await self._ask([argv, is_container], stdin, stdout, stderr)
