@@ -72,7 +72,7 @@ def _take_step(environment: Environment, pods: Sequence[Pod], actor: str) -> Non
         if environment.state == State.ACTIVE and _is_contested(pod):
             pod = replace(pod, ready=False, reason="AddressConflict", message="another pod reports its IP")
     if environment.state == State.ACTIVE and environment.due_at:
-        timers.shorten(environment)
+        timers.shorten(environment)  # A gateway may have written one with a TTL that was since lowered.
     wanted = environment.running and not timers.lapsed([environment.pk])
     step = next_step(environment, pod, wanted=wanted, now=timezone.now())
     cause = pod.explain() if pod else "Its pod is gone"

@@ -15,12 +15,12 @@ PREFIXES = {"agent": "kimo:timeout:", "app": "kimo:app-timeout:"}
 MARKER = "kimo:timers-kept"
 
 
-def extend(timers: Iterable[tuple[str, str, float]], *, only_missing: bool = False) -> None:
-    """Set each (environment's id, activity, seconds). Raises RedisError."""
+def extend(timers: Iterable[tuple[str, str, float]], *, nx: bool = False, get: bool = False) -> list[object]:
+    """Set each (environment's id, activity, seconds), with SET's options and replies. Raises RedisError."""
     with redis.client().pipeline(transaction=False) as batch:
         for environment_id, activity, ttl_s in timers:
-            batch.set(PREFIXES[activity] + environment_id, 1, px=round(ttl_s * 1000), nx=only_missing)
-        batch.execute()
+            batch.set(PREFIXES[activity] + environment_id, 1, px=round(ttl_s * 1000), nx=nx, get=get)
+        return batch.execute()
 
 
 def record_activity(timers: Collection[tuple[str, str, float]]) -> set[str]:
@@ -29,10 +29,8 @@ def record_activity(timers: Collection[tuple[str, str, float]]) -> set[str]:
     A suspension holds the row while it looks at the timers. So whoever sets a timer and then gets
     the row, still active, knows that no suspension is under way.
     """
-    with redis.client().pipeline(transaction=False) as batch:
-        for environment_id, activity, ttl_s in timers:
-            batch.set(PREFIXES[activity] + environment_id, 1, px=round(ttl_s * 1000), get=True)
-        revived = {timer[0] for timer, before in zip(timers, batch.execute(), strict=True) if before is None}
+    earlier = extend(timers, get=True)
+    revived = {timer[0] for timer, value in zip(timers, earlier, strict=True) if value is None}
     if not revived:
         return revived
     with transaction.atomic():
@@ -79,7 +77,7 @@ def renew_all() -> None:
     running = Environment.objects.filter(state__in=Environment.running_states).only(
         "agent_ttl_s", "app_ttl_s"
     )
-    extend((timer for environment in running for timer in both(environment)), only_missing=True)
+    extend((timer for environment in running for timer in both(environment)), nx=True)
     redis.client().set(MARKER, 1)
 
 

@@ -28,6 +28,7 @@ def read_pod(manifest: Manifest) -> Pod:
     names = metadata.get("annotations", {}).get(manifests.PORT_NAMES, "").split(",")
     state = container.get("state", {})
     last_exit = state.get("terminated") or container.get("lastState", {}).get("terminated") or {}
+    start_error = last_exit.get("message", "") if last_exit.get("reason") in NEVER_RAN else ""
     causes = [status, state.get("waiting"), state.get("terminated"), conditions.get("PodScheduled")]
     cause: Manifest = next((each for each in causes if each and each.get("reason")), {})
     return Pod(
@@ -43,9 +44,7 @@ def read_pod(manifest: Manifest) -> Pod:
         reason=cause.get("reason", ""),
         message=cause.get("message", "")[:MAX_MESSAGE],
         exit_code=last_exit.get("exitCode"),
-        start_error=last_exit.get("message", "")[:MAX_MESSAGE]
-        if last_exit.get("reason") in NEVER_RAN
-        else "",
+        start_error=start_error[:MAX_MESSAGE],
         out_of_memory=last_exit.get("reason") == "OOMKilled",
         terminating_since=_terminating_since(metadata),
     )
