@@ -3,10 +3,10 @@
 import os
 import re
 from collections.abc import Callable
-from ipaddress import ip_network
+from ipaddress import ip_address, ip_network
 from pathlib import Path
 from typing import Any, TypeVar
-from urllib.parse import SplitResult, urlsplit
+from urllib.parse import SplitResult, unquote, urlsplit
 
 from psycopg import ProgrammingError
 from psycopg.conninfo import conninfo_to_dict
@@ -108,6 +108,47 @@ def networks(name: str) -> tuple[str, ...]:
         return tuple(str(ip_network(cidr, strict=False)) for cidr in value.replace(",", " ").split())
 
     return parsed(name, "", parse, "CIDRs with commas between them")
+
+
+def allowed_users() -> tuple[int, ...]:
+    def parse(value: str) -> tuple[int, ...]:
+        return tuple(0 if word == "root" else int(word) for word in value.lower().replace(",", " ").split())
+
+    return parsed("KIMO_ALLOWED_USERS", "", parse, "users' numbers with commas between them")
+
+
+def allowed_capabilities() -> tuple[str, ...]:
+    def parse(value: str) -> tuple[str, ...]:
+        names = tuple(word.removeprefix("CAP_") for word in value.upper().replace(",", " ").split())
+        if not all(re.fullmatch(r"[A-Z_]+", name) for name in names):
+            raise ValueError
+        return names
+
+    return parsed("KIMO_ALLOWED_CAPABILITIES", "", parse, "names such as SETUID, with commas between them")
+
+
+def tcp_host() -> str:
+    def parse(value: str) -> str:
+        host = value.strip("[]").lower()
+        return host if re.fullmatch(r"[a-z0-9._-]*", host) else str(ip_address(host))
+
+    return parsed("KIMO_TCP_HOST", "", parse, "a host's name or address, with no scheme or port")
+
+
+def email() -> dict[str, Any]:
+    """Django's settings for it. With no server, each message is written to the log."""
+    if not text("KIMO_EMAIL_URL"):
+        return {"EMAIL_BACKEND": "django.core.mail.backends.console.EmailBackend"}
+    ports = {"smtp": 25, "smtp+tls": 587, "smtps": 465}
+    url = urlsplit(_url("KIMO_EMAIL_URL", "", *ports))
+    return {
+        "EMAIL_HOST": url.hostname,
+        "EMAIL_PORT": url.port or ports[url.scheme],
+        "EMAIL_HOST_USER": unquote(url.username or ""),
+        "EMAIL_HOST_PASSWORD": unquote(url.password or ""),
+        "EMAIL_USE_TLS": url.scheme == "smtp+tls",
+        "EMAIL_USE_SSL": url.scheme == "smtps",
+    }
 
 
 def tiers() -> list[tuple[float, int, int]]:

@@ -15,6 +15,7 @@ def ready(request: HttpRequest) -> JsonResponse:
         "database": _database_answers(),
         "redis": _redis_answers(),
         "beat_and_worker": heartbeats.is_beating(heartbeats.TICK),
+        "courier": heartbeats.is_beating(heartbeats.COURIER),
         "watcher_and_runtime": heartbeats.is_beating(heartbeats.WATCH),
     }
     return JsonResponse(checks, status=200 if all(checks.values()) else 503)

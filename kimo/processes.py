@@ -5,6 +5,7 @@ import logging
 import os
 import resource
 import signal
+import threading
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
@@ -56,14 +57,18 @@ def gateway() -> None:
 
 
 def worker() -> None:
-    _celery(
-        "worker",
-        "--pool=threads",
-        "--concurrency=6",
-        "--without-gossip",
-        "--without-mingle",
-        "--without-heartbeat",
-    )
+    _celery_worker("celery", threads=6)
+
+
+def courier() -> None:
+    from celery.signals import worker_ready
+
+    from kimo.core import heartbeats
+
+    pulse = threading.Thread(target=heartbeats.keep_beating, args=[heartbeats.COURIER], daemon=True)
+    worker_ready.connect(lambda **_: pulse.start(), weak=False)
+    # A webhook takes one thread at most, and a thread is made only when all others are busy.
+    _celery_worker("courier", threads=200)
 
 
 def beat() -> None:
@@ -90,11 +95,12 @@ def node() -> None:
     home = config.home()
     with home.locked("node"):
         sandbox = Sandbox.detect(programs.bubblewrap(), hidden=home.path)
-        asyncio.run(Node(sandbox, home.workspaces, home.folder("node")).serve(home.node_socket))
+        process = Node(sandbox, home.workspaces, home.folder("node"), public_host=config.bind()[0])
+        asyncio.run(process.serve(home.node_socket))
 
 
 PROCESSES: dict[str, Callable[[], None]] = {
-    process.__name__: process for process in (web, gateway, worker, beat, watcher, node)
+    process.__name__: process for process in (web, gateway, worker, courier, beat, watcher, node)
 }
 
 
@@ -110,6 +116,11 @@ def _set_up_django() -> None:
     import django
 
     django.setup()
+
+
+def _celery_worker(queue: str, *, threads: int) -> None:
+    alone = ("--without-gossip", "--without-mingle", "--without-heartbeat")
+    _celery("worker", f"--queues={queue}", "--pool=threads", f"--concurrency={threads}", *alone)
 
 
 def _celery(*arguments: str) -> None:

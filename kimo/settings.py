@@ -18,12 +18,21 @@ PUBLIC_URL = config.public_url()
 DOMAIN = config.domain()
 WEB_ADDRESS = config.web_address()
 TIERS = config.tiers()
+TCP_HOST = config.tcp_host()
+ALLOWED_USERS = config.allowed_users()
+ALLOWED_CAPABILITIES = config.allowed_capabilities()
+WEBHOOK_ALLOWED_NETWORKS = config.networks("KIMO_WEBHOOK_ALLOWED_NETWORKS")
+
+vars().update(config.email())
+EMAIL_TIMEOUT = 15
+DEFAULT_FROM_EMAIL = config.text("KIMO_EMAIL_FROM", f"Kimo <kimo@{PUBLIC_URL.hostname}>")
 
 RUNTIME = config.runtime()
 NODE_SOCKET = HOME.node_socket
 DEFAULT_IMAGE = config.text("KIMO_DEFAULT_IMAGE", "python:3.13-slim")
 HELPER_IMAGE = config.text("KIMO_HELPER_IMAGE", DEFAULT_IMAGE)
 FORCE_DELETE_AFTER_S = config.seconds("KIMO_FORCE_DELETE_AFTER_S", "120")
+START_DEADLINE_S = config.seconds("KIMO_START_DEADLINE_S", "5m")
 KUBERNETES: dict[str, Any] = {
     "kubeconfig": config.text(
         "KUBECONFIG", "" if config.text("KUBERNETES_SERVICE_HOST") else "~/.kube/config"
@@ -56,12 +65,17 @@ CELERY_TASK_IGNORE_RESULT = True
 CELERY_WORKER_ENABLE_REMOTE_CONTROL = False
 # With a limit, a pool of threads stalls for seconds whenever it has been reached.
 CELERY_WORKER_PREFETCH_MULTIPLIER = 0
+CELERY_IMPORTS = ["kimo.core.mail"]
+# What waits for strangers' servers has a queue and a process of its own, so that it delays no start.
+CELERY_TASK_ROUTES = {name: {"queue": "courier"} for name in ("projects.webhooks.*", "kimo.core.mail.*")}
 CELERY_BEAT_SCHEDULE = {
     name: {"task": task, "schedule": every_s, "options": {"expires": 2 * every_s}}
     for name, task, every_s in [
         ("tick", "environments.control.tasks.tick", 1.0),
         ("sweep", "environments.control.tasks.sweep", config.seconds("KIMO_SWEEP_S", "60")),
         ("forget", "kimo.core.tasks.forget_expired", 3600.0),
+        ("forget events", "projects.webhooks.tasks.forget_old_events", 3600.0),
+        ("mail", "kimo.core.mail.send_due", 60.0),
     ]
 }
 
@@ -79,9 +93,12 @@ INSTALLED_APPS = [
     "kimo",
     "kimo.core",
     "projects",
+    "projects.webhooks",
     "environments.catalog",
     "environments.control",
+    "environments.pools",
     "environments.workspaces",
+    "environments.challenges",
 ]
 MIDDLEWARE = [
     "kimo.core.api.waiting.waiting_middleware",
@@ -159,8 +176,15 @@ SPECTACULAR_SETTINGS = {
 _PAGES = {
     "Workloads": [
         ("Environments", "web", "admin:workspaces_environment_changelist"),
+        ("Instances", "flag", "admin:challenges_instance_changelist"),
+        ("Pools", "local_fire_department", "admin:pools_pool_changelist"),
         ("Pods", "deployed_code", "pods"),
         ("Templates", "description", "admin:catalog_template_changelist"),
+    ],
+    "Events": [
+        ("Events", "history", "admin:webhooks_event_changelist"),
+        ("Webhooks", "webhook", "admin:webhooks_webhook_changelist"),
+        ("Deliveries", "outbox", "admin:webhooks_delivery_changelist"),
     ],
     "Tenants": [
         ("Projects", "folder", "admin:projects_project_changelist"),

@@ -3,27 +3,34 @@ from django.urls import include, path, re_path
 from django.views.generic import RedirectView
 from drf_spectacular.views import SpectacularJSONAPIView, SpectacularSwaggerView
 
-from environments.catalog.api import Templates
+from environments.challenges.api import Flags, Instances
 from environments.control.api import Pods
 from environments.control.console import pods_page
+from environments.pools.api import PooledTemplates
 from environments.workspaces.api import Environments
 from kimo import health
 from kimo.core.api.errors import no_such_route
 from kimo.core.api.routing import Router
 from projects import api as tenants
+from projects.webhooks.api import Deliveries, Events, Webhooks
 
 router = Router()
 router.register("organizations", tenants.Organizations, "organization")
 router.register("members", tenants.Members, "member")
 router.register("keys", tenants.Keys, "key")
 router.register("projects", tenants.Projects, "project")
-router.register("templates", Templates, "template")
+router.register("templates", PooledTemplates, "template")
 router.register("environments", Environments, "environment")
+router.register("instances", Instances, "instance")
 router.register("pods", Pods, "pod")
+router.register("events", Events, "event")
+router.register("webhooks", Webhooks, "webhook")
+router.register("deliveries", Deliveries, "delivery")
 
 api = [
     *router.urls,
     re_path(r"^me/?$", tenants.Me.as_view({"get": "retrieve"}, basename="me")),
+    re_path(r"^flags:check/?$", Flags.as_view({"post": "check"}, basename="flag")),
     re_path(r"^schema/?$", SpectacularJSONAPIView.as_view(), name="schema"),
     re_path(r"^docs/?$", SpectacularSwaggerView.as_view(), name="api-docs"),
 ]

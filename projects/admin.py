@@ -21,7 +21,16 @@ class ProjectAdmin(StateMachineAdmin):
     list_filter = ["state"]
     list_select_related = ["organization"]
     search_fields = ["name", "=id", "organization__name"]
-    fields = ["id", "name", "organization", "state_label", "reason", "created_at"]
+    fields = [
+        "id",
+        "name",
+        "organization",
+        "state_label",
+        "reason",
+        "max_instances_per_team",
+        "closes_at",
+        "created_at",
+    ]
     readonly_fields = fields
     actions_detail = ["disable", "enable"]
 

@@ -142,8 +142,8 @@ class Projects(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineVi
     @extend_schema(request=serializers.ProjectUpdate)
     def partial_update(self, request: Request, id: str) -> Response:
         project = self.get_object()
-        if name := self.body(serializers.ProjectUpdate, partial=True).get("name"):
-            lifecycle.rename_project(project, name)
+        settings = self.body(serializers.ProjectUpdate, partial=True)
+        lifecycle.update_project(project, actor=self.scope.actor, **settings)
         return self.answer(project)
 
     @verb(serializers.ReasonInput, permission_classes=[IsStaff])

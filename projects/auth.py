@@ -58,3 +58,10 @@ class ProjectKeysOnlyRead(HasKey):
 
     def allows(self, key: ApiKey, only_reading: bool) -> bool:
         return only_reading or key.project_id is None
+
+
+class NoProjectKeys(HasKey):
+    message = "A key for one project cannot do this."
+
+    def allows(self, key: ApiKey, only_reading: bool) -> bool:
+        return key.project_id is None

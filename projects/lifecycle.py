@@ -1,6 +1,7 @@
 """What can be done to organizations, members, keys and projects."""
 
 import secrets
+from typing import Any
 
 from django.contrib.auth.models import User
 from django.db import transaction
@@ -24,20 +25,25 @@ def create_organization(name: str, *, actor: str) -> Organization:
     return organization
 
 
-def create_project(organization: Organization, name: str, *, actor: str, template: str = "") -> Project:
+def create_project(
+    organization: Organization, name: str, *, actor: str, template: str = "", **limits: Any
+) -> Project:
     with refusing_duplicates(NAME_TAKEN):
-        project = Project(organization=organization, name=name).begin(reason="Created", actor=actor)
+        project = Project(organization=organization, name=name, **limits).begin(reason="Created", actor=actor)
         if template:
             signals.template_requested.send(Project, project=project, template=template, actor=actor)
     return project
 
 
-def rename_project(project: Project, name: str) -> None:
-    if project.name == DEFAULT_PROJECT != name:
+def update_project(project: Project, *, actor: str, **settings: Any) -> None:
+    if project.name == DEFAULT_PROJECT != settings.get("name", DEFAULT_PROJECT):
         raise Invalid.field("name", "The default project keeps its name.")
     with refusing_duplicates(NAME_TAKEN):
-        project.name = name
-        project.save(update_fields=["name"])
+        project.insist(lambda: not settings or project.amend(**settings))
+    if "closes_at" in settings:
+        transaction.on_commit(
+            lambda: signals.closing_time_moved.send_robust(Project, project=project, actor=actor)
+        )
 
 
 def disable_project(project: Project, *, actor: str, reason: str = "") -> None:

@@ -1,7 +1,10 @@
+from typing import Any
+
 from django.conf import settings
 from django.db import models
 from django.db.models import Exists, OuterRef, Q
 from django.db.models.functions import Upper
+from django.utils import timezone
 from django_fsm import FSMField, transition
 
 from kimo.core.errors import Forbidden
@@ -16,6 +19,15 @@ class ProjectDisabled(Forbidden):
 
     def __init__(self) -> None:
         super().__init__("The project has been disabled by staff, so nothing in it starts.")
+
+
+class ProjectClosed(Forbidden):
+    code = "project_closed"
+
+    def __init__(self, project: "Project") -> None:
+        super().__init__(
+            f"The project closed at {project.closes_at:%Y-%m-%d %H:%M:%S} UTC, so no instance starts."
+        )
 
 
 class Organization(Resource):
@@ -55,6 +67,9 @@ class Project(StateMachine):
     organization = models.ForeignKey(Organization, models.PROTECT, related_name="projects")
     name = models.CharField(max_length=100)
     state = FSMField(choices=State, default=State.ENABLED, editable=False)
+    max_instances_per_team = models.PositiveIntegerField(null=True, blank=True)
+    closes_at = models.DateTimeField(null=True, blank=True)
+    """When its instances end, at the latest."""
 
     class Meta:
         constraints = [models.UniqueConstraint("organization", Upper("name"), name="project_name")]
@@ -67,6 +82,18 @@ class Project(StateMachine):
 
     @transition(state, source=State.DISABLED, target=State.ENABLED)
     def enable(self) -> None: ...
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "organization": self.organization_id,
+            "project": self.pk,
+            "name": self.name,
+            "enabled": self.enabled,
+        }
+
+    @property
+    def closed(self) -> bool:
+        return self.closes_at is not None and self.closes_at <= timezone.now()
 
     @property
     def enabled(self) -> bool:

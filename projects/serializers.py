@@ -1,6 +1,6 @@
 from rest_framework import serializers
 
-from kimo.core.api.fields import ChoiceField, Input, NameField
+from kimo.core.api.fields import ChoiceField, Input, MomentField, NameField
 from projects.models import ApiKey, Member, Organization, Project
 
 
@@ -72,6 +72,12 @@ class MeSerializer(serializers.Serializer):
 
 class ProjectUpdate(Input):
     name = NameField()
+    max_instances_per_team = serializers.IntegerField(
+        min_value=1, max_value=10**6, required=False, allow_null=True
+    )
+    closes_at = MomentField(
+        required=False, allow_null=True, help_text="When its instances end, at the latest."
+    )
 
 
 class ProjectInput(ProjectUpdate):
@@ -91,4 +97,13 @@ class ProjectSerializer(serializers.ModelSerializer):
 
     class Meta:
         model = Project
-        fields = ("id", "organization", "name", "enabled", "reason", "created_at")
+        fields = (
+            "id",
+            "organization",
+            "name",
+            "enabled",
+            "reason",
+            "max_instances_per_team",
+            "closes_at",
+            "created_at",
+        )

@@ -4,6 +4,7 @@ from django.dispatch import Signal
 
 # With `project` and `actor`, after the commit. A receiver may never run, so a sweep must finish its work.
 project_disabled = Signal()
+closing_time_moved = Signal()
 
 # With `project`, `template` and `actor`, inside the transaction: a receiver's refusal undoes the project.
 template_requested = Signal()

@@ -1,4 +1,7 @@
+from collections.abc import Callable
 from typing import Any
+
+from rest_framework.response import Response
 
 from kimo.core.api.views import ViewSet
 from projects.access import Scope
@@ -19,6 +22,13 @@ class ScopedViewSet(ViewSet):
     @property
     def scope(self) -> Scope:
         return Scope.of(self.key)
+
+    def act(self, action: Callable[..., None]) -> Response:
+        """Call a lifecycle function that takes only the object, and answer with the object."""
+        instance = self.get_object()
+        self.body()
+        action(instance, actor=self.scope.actor)
+        return self.answer(instance)
 
     def get_queryset(self) -> Any:
         return self.scope.limit(super().get_queryset(), self.organization_column, self.project_column)

@@ -1,12 +1,13 @@
 import os
 import shutil
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import psycopg
 import pytest
 from django.conf import settings as django_settings
 from playwright.sync_api import sync_playwright
 
+from environments.control import tasks
 from environments.runtime import current
 from environments.workspaces import timers
 from kimo.core import redis
@@ -19,6 +20,7 @@ from tests.cluster.cluster import Cluster, TestCluster, unavailable
 from tests.cluster.proxy import FaultProxy
 from tests.support.api import Api
 from tests.support.needs import need
+from tests.support.receiver import Receiver
 from tests.support.runtimes import KubernetesRuntime, LocalRuntime
 from tests.support.stack import Stack
 from tests.support.waiting import eventually
@@ -113,9 +115,10 @@ def runtime(request, settings, organization):
     yield chosen
     current.workloads.cache_clear()
     chosen.configure(settings)
-    for pod in current.workloads().list():
-        current.workloads().delete(pod, force=True)
-    eventually(lambda: not current.workloads().list())
+    workloads = current.workloads()
+    for ref in workloads.attachments():
+        workloads.withdraw(ref), workloads.release(ref)
+    eventually(lambda: not [workloads.delete(pod, force=True) for pod in workloads.list()])
     current.workloads.cache_clear()
 
 
@@ -157,6 +160,19 @@ def page():
         browser = playwright.chromium.launch(executable_path=chromium, args=QUIET_BROWSER)
         yield browser.new_page(viewport={"width": 1440, "height": 900})
         browser.close()
+
+
+@pytest.fixture
+def sweep(monkeypatch):
+    monkeypatch.setattr(tasks, "enqueue", lambda task, *args: task(*args))
+    return tasks.sweep
+
+
+@pytest.fixture
+def receiver():
+    """Makes servers that take webhooks."""
+    with ExitStack() as running:
+        yield lambda **options: running.enter_context(Receiver(**options))
 
 
 @pytest.fixture

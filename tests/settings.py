@@ -11,6 +11,7 @@ for name in [name for name in os.environ if name.startswith("KIMO_") and not nam
 os.environ["KIMO_HOME"] = tempfile.mkdtemp(prefix="kimo-test-")
 # An ordinary tier, one for JupyterLab, one that no node has room for, and one that is easily outgrown.
 os.environ["KIMO_TIERS"] = "0.1:512:256, 1:2048:4096, 1000:512:256, 0.1:48:256"
+os.environ["KIMO_WEBHOOK_ALLOWED_NETWORKS"] = "127.0.0.1/32"
 atexit.register(shutil.rmtree, os.environ["KIMO_HOME"], ignore_errors=True)
 
 from kimo.settings import *  # noqa: E402, F403

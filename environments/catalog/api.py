@@ -25,7 +25,7 @@ class Templates(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineV
     def filter_queryset(self, queryset: Any) -> Any:
         return queryset.filter(**self.query(TemplateQuery)) if self.action == "list" else queryset
 
-    @extend_schema(request=TemplateInput, responses={200: TemplateSerializer, 201: TemplateSerializer})
+    @extend_schema(request=TemplateInput)
     def create(self, request: Request) -> Response:
         """A changed definition makes a new version of the name. The same one answers 200."""
         body = self.body(TemplateInput)
@@ -35,7 +35,4 @@ class Templates(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineV
     @verb()
     def deprecate(self, request: Request, id: str) -> Response:
         """The name stops resolving to this version. Whoever pins its digest can still run it."""
-        template = self.get_object()
-        self.body()
-        lifecycle.deprecate(template, actor=self.scope.actor)
-        return self.answer(template)
+        return self.act(lifecycle.deprecate)

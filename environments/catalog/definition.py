@@ -26,6 +26,21 @@ class Readiness(Struct, frozen=True):
     period_s: int = 1
 
 
+class ServiceReadiness(Struct, frozen=True):
+    path: str | None = None
+    port: int | None = None
+    period_s: int = 1
+
+
+class Service(Struct, frozen=True):
+    name: str
+    image: str | None = None
+    command: tuple[str, ...] = ()
+    env: dict[str, str] = {}
+    port: int | None = None
+    readiness: ServiceReadiness | None = None
+
+
 class Definition(Struct, frozen=True):
     image: str | None = None
     command: tuple[str, ...] = ()
@@ -42,6 +57,15 @@ class Definition(Struct, frozen=True):
     ttl: float = 1800.0
     max_ttl: float = 86400.0
     max_instances: int | None = None
+    services: list[Service] = []
+    user: int | None = None
+    capabilities: tuple[str, ...] = ()
+    flag_file: str | None = None
+    flag_prefix: str = "flag"
+
+    @property
+    def tcp_ports(self) -> list[Port]:
+        return [port for port in self.ports if port.protocol == "tcp"]
 
     @property
     def http_ports(self) -> list[Port]:

@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+from collections.abc import Collection
 from ipaddress import ip_network
 from typing import Any
 
@@ -9,6 +10,7 @@ from drf_spectacular.utils import extend_schema_field
 from rest_framework import serializers
 from rest_framework.serializers import ValidationError
 
+from environments.runtime.spec import WORKSPACE_FOLDER
 from kimo.core.api.fields import VerbatimField
 
 MAX_VARIABLES = 256
@@ -16,6 +18,8 @@ MAX_TEXT_BYTES = 64 * 2**10
 MAX_FILES = 1000
 MAX_FILES_BYTES = 512 * 2**10
 MAX_NETWORKS = 100
+FOLDERS = (WORKSPACE_FOLDER, "/bin", "/dev", "/etc", "/kimo", "/lib", "/proc", "/sys", "/tmp", "/usr")
+KEPT_TREES = ("/dev/", "/kimo/", "/proc/", "/sys/")
 STRINGS = {"type": "array", "items": {"type": "string"}}
 
 
@@ -30,6 +34,21 @@ def _runnable(text: str) -> str:
     if not script.startswith("#!"):
         return text
     return script.replace("\r\n", "\n") if script.partition("\n")[0].endswith("\r") else script
+
+
+def _inner_path(given: str) -> str:
+    path = posixpath.normpath(given)
+    if path.split("/")[0] in ("", ".", "..") or given.endswith("/"):
+        raise ValidationError(f"{given[:100]!r} does not name a file inside the workspace.")
+    if len(path.encode()) > 1024 or any(len(part.encode()) > 255 for part in path.split("/")):
+        raise ValidationError(f"{given[:100]!r} is too long: 255 bytes for a name, 1024 for a path.")
+    return path
+
+
+def refuse_clashes(paths: Collection[str]) -> None:
+    folders = {path[:end] for path in paths for end, character in enumerate(path) if character == "/"}
+    if clashes := folders.intersection(paths):
+        raise ValidationError(f"{min(clashes)!r} cannot be both a file and a folder.")
 
 
 class VariablesField(serializers.DictField):
@@ -56,19 +75,39 @@ class FilesField(serializers.DictField):
             raise ValidationError(f"There can be {MAX_FILES} files at most.")
         files: dict[str, str] = {}
         for given, text in super().to_internal_value(data).items():
-            path = posixpath.normpath(given)
-            if path.split("/")[0] in ("", ".", "..") or given.endswith("/"):
-                raise ValidationError(f"{given[:100]!r} does not name a file inside the workspace.")
-            if len(path.encode()) > 1024 or any(len(part.encode()) > 255 for part in path.split("/")):
-                raise ValidationError(f"{given[:100]!r} is too long: 255 bytes for a name, 1024 for a path.")
-            if path in files:
+            if (path := _inner_path(given)) in files:
                 raise ValidationError(f"{path!r} is given twice.")
             files[path] = _runnable(text)
         _bound([*files, *files.values()], MAX_FILES_BYTES)
-        folders = {path[:end] for path in files for end, character in enumerate(path) if character == "/"}
-        if clashes := folders & files.keys():
-            raise ValidationError(f"{min(clashes)!r} cannot be both a file and a folder.")
+        refuse_clashes(files)
         return files
+
+
+class FlagFileField(serializers.CharField):
+    """A path in the workspace is kept relative, however it was written."""
+
+    def to_internal_value(self, data: Any) -> str:
+        given = re.sub(r"^/+", "/", super().to_internal_value(data))
+        path = posixpath.normpath(given).removeprefix(f"{WORKSPACE_FOLDER}/") + "/" * given.endswith("/")
+        if not path.startswith("/"):
+            return _inner_path(path)
+        if path.endswith("/") or path in FOLDERS or path.startswith(KEPT_TREES) or ":" in path:
+            raise ValidationError(f"{given[:100]!r} is no place for a file. Try /flag.txt, or flag.txt.")
+        return "/" + _inner_path(path[1:])
+
+
+class UserField(serializers.IntegerField):
+    default_error_messages = {"invalid": "Must be a user's number, or root."}
+
+    def to_internal_value(self, data: Any) -> int:
+        return super().to_internal_value(0 if str(data).strip().lower() == "root" else data)
+
+
+class CapabilitiesField(serializers.ListField):
+    child = serializers.CharField(max_length=40)
+
+    def to_internal_value(self, data: Any) -> list[str]:
+        return sorted({name.upper().removeprefix("CAP_") for name in super().to_internal_value(data)})
 
 
 @extend_schema_field({"oneOf": [{"type": "string"}, STRINGS]})

@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 from django.db import transaction
+from django.db.models import Q
 
 from environments.catalog.definition import Definition
 from environments.catalog.models import Template
@@ -57,9 +58,9 @@ def deprecate(template: Template, *, actor: str) -> None:
     template.insist(lambda: template.move(Template.deprecate, reason="Deprecated on request", actor=actor))
 
 
-def resolve(organization_id: str, reference: str) -> Template:
+def resolve(organization_id: str, reference: str, *, even_building: bool = False) -> Template:
     """From `name`, `name@<digest>` or an id, to a version that can run."""
-    name, pinned, digest = (part.strip() for part in reference.lower().partition("@"))
+    name, pinned, digest = _parse(reference)
     ours = Template.objects.filter(organization=organization_id).order_by("-created_at")
     versions = ours.filter(name=name)
     if pinned:
@@ -68,10 +69,27 @@ def resolve(organization_id: str, reference: str) -> Template:
             raise Invalid.field("template", f"Give at least {SHORTEST_DIGEST} digits of the digest.")
         found = versions.filter(digest__startswith=f"sha256:{digest}").first()
     else:
-        found = versions.filter(state=State.READY).first() or ours.filter(pk=name).first()
+        found = (
+            versions.filter(state=State.READY).first()
+            or versions.filter(state=State.BUILDING).first()
+            or ours.filter(pk=name).first()
+        )
     if found is None:
         problem = "has no such version" if pinned else "is deprecated: pin a version as name@<digest>"
         raise Invalid.field("template", f"{name!r} {problem if versions.exists() else 'is not a template'}.")
-    if found.state not in (State.READY, State.DEPRECATED):
+    if found.state == State.FAILED or (found.state == State.BUILDING and not even_building):
         raise InvalidTransition(f"The template {found} is {found.state}.")
     return found
+
+
+def name_of(organization_id: str, reference: str) -> str:
+    """For any version, even if none can run any more."""
+    name = _parse(reference)[0]
+    matches = Template.objects.filter(Q(name=name) | Q(pk=name), organization=organization_id)
+    if found := matches.values_list("name", flat=True).first():
+        return found
+    raise Invalid.field("template", f"{name!r} is not a template.")
+
+
+def _parse(reference: str) -> list[str]:
+    return [part.strip() for part in reference.lower().partition("@")]

@@ -1,4 +1,5 @@
 from functools import cached_property
+from typing import Any
 
 import msgspec
 from django.db import models
@@ -51,6 +52,9 @@ class Template(StateMachine):
 
     @transition(state, source=State.READY, target=State.DEPRECATED)
     def deprecate(self) -> None: ...
+
+    def summary(self) -> dict[str, Any]:
+        return {"organization": self.organization_id, "name": self.name, "digest": self.digest}
 
     @cached_property
     def definition(self) -> Definition:

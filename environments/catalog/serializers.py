@@ -5,13 +5,15 @@ from rest_framework import serializers
 from rest_framework.serializers import ValidationError
 
 from billing.tiers import get_tier
-from environments.catalog import fields
+from environments.catalog import fields, grants
 from environments.catalog.definition import Definition
 from environments.catalog.models import Template
 from environments.catalog.pods import runtime_notice
 from kimo.core.api.fields import ChoiceField, DurationField, Input, LabelField, VerbatimField
 
 DEFAULTS = Definition()
+MAX_POOL_SIZE = 200
+MAX_SERVICES = 8
 
 
 class PortSerializer(Input):
@@ -35,7 +37,7 @@ class RegistryAuthSerializer(Input):
     password = VerbatimField(max_length=16384)
 
 
-class DefinitionSerializer(Input):
+class ProgramSerializer(Input):
     image = serializers.RegexField(
         r"^\S+\Z",
         max_length=512,
@@ -44,24 +46,58 @@ class DefinitionSerializer(Input):
         error_messages={"invalid": "An image's name has no spaces."},
     )
     command = fields.CommandField(required=False)
-    files = fields.FilesField(required=False)
     env = fields.VariablesField(required=False)
+
+
+class ServiceReadinessSerializer(ReadinessSerializer):
+    port: Any = serializers.IntegerField(min_value=1, max_value=65535, required=False, allow_null=True)
+
+
+class ServiceSerializer(ProgramSerializer):
+    name = LabelField(max_length=15)
+    port = serializers.IntegerField(
+        min_value=1,
+        max_value=65535,
+        required=False,
+        allow_null=True,
+        help_text="The pod has it in $PORT_<NAME>.",
+    )
+    readiness = ServiceReadinessSerializer(required=False, allow_null=True)
+
+    def validate(self, data: dict[str, Any]) -> dict[str, Any]:
+        if not (data.get("image") or data.get("command")):
+            raise ValidationError("A service needs an `image` or a `command`.")
+        if (readiness := data.get("readiness")) is not None:
+            if not (readiness.get("port") or data.get("port")):
+                raise ValidationError({"readiness": "It needs a port to check: give the service a `port`."})
+            if readiness.get("port") == data.get("port"):
+                readiness["port"] = None
+        return data
+
+
+class DefinitionSerializer(ProgramSerializer):
+    files = fields.FilesField(required=False)
     ports = serializers.ListField(child=PortSerializer(), max_length=16, required=False)
     readiness = ReadinessSerializer(required=False, allow_null=True)
     quiet_paths = serializers.ListField(child=fields.PathField(), max_length=32, required=False)
     tier = serializers.IntegerField(required=False)
     egress = fields.EgressField(required=False)
     unhealthy_threshold = serializers.IntegerField(min_value=1, max_value=100, required=False)
-    pool_size = serializers.IntegerField(
-        min_value=0,
-        max_value=0,
-        required=False,
-        error_messages={"max_value": "Kimo keeps no warm pools yet."},
-    )
+    pool_size = serializers.IntegerField(min_value=0, max_value=MAX_POOL_SIZE, required=False)
     pool_for = ChoiceField(["environments", "instances", "sessions"], required=False)
     ttl = DurationField(required=False)
     max_ttl = DurationField(required=False)
     max_instances = serializers.IntegerField(min_value=1, max_value=10**6, required=False, allow_null=True)
+    services = serializers.ListField(child=ServiceSerializer(), max_length=MAX_SERVICES, required=False)
+    user = fields.UserField(min_value=0, max_value=2**31 - 1, required=False, allow_null=True)
+    capabilities = fields.CapabilitiesField(max_length=64, required=False)
+    flag_file = fields.FlagFileField(max_length=1024, required=False, allow_null=True)
+    flag_prefix = serializers.RegexField(
+        r"^[A-Za-z0-9_-]+\Z",
+        max_length=32,
+        required=False,
+        error_messages={"invalid": "Use letters, digits, - and _. Kimo adds the braces."},
+    )
 
 
 class TemplateInput(DefinitionSerializer):
@@ -90,12 +126,36 @@ class TemplateInput(DefinitionSerializer):
             if (wanted := readiness.get("port")) and wanted not in names:
                 raise ValidationError({"readiness": f"There is no port {wanted[:50]!r} in `ports`."})
             readiness["port"] = names.get(wanted)
+        self._check_services(data)
+        self._check_pool(data)
+        grants.check(data.get("user"), data.get("capabilities", ()))
+        if flag_file := data.get("flag_file"):
+            try:
+                fields.refuse_clashes({*data.get("files", ()), flag_file})
+            except ValidationError as clash:
+                raise ValidationError({"flag_file": clash.detail}) from None
         if "registry_auth" in data and not data.get("image"):
             raise ValidationError({"registry_auth": "It needs an `image` to log in for."})
         max_ttl = data.get("max_ttl", DEFAULTS.max_ttl)
         if data.setdefault("ttl", min(DEFAULTS.ttl, max_ttl)) > max_ttl:
             raise ValidationError({"ttl": "It is longer than max_ttl."})
         return data
+
+    def _check_services(self, data: dict[str, Any]) -> None:
+        listeners = [*data.get("ports", []), *data.get("services", [])]
+        for field in ("name", "port"):
+            values = [each[field] for each in listeners if each.get(field)]
+            if len(set(values)) < len(values):
+                raise ValidationError(
+                    {"services": f"One has the same {field} as another, or as one of `ports`."}
+                )
+
+    def _check_pool(self, data: dict[str, Any]) -> None:
+        pool_for = data.get("pool_for", DEFAULTS.pool_for)
+        if data.get("pool_size") and pool_for == "sessions":
+            raise ValidationError({"pool_for": "Say what the spares are for: environments or instances."})
+        if data.get("pool_size") and pool_for == "environments":
+            grants.check_lasting_workspace(data.get("user"))
 
 
 class TemplateSerializer(DefinitionSerializer):

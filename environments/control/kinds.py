@@ -4,6 +4,8 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from django.db.models import QuerySet
+
 from environments.runtime.pod import Pod
 
 
@@ -33,6 +35,12 @@ class Kind(Protocol):
         """Of these, who is unknown or will never have a pod again."""
 
     def describe(self, owner_ids: Collection[str]) -> dict[str, Description]: ...
+
+    def routed(self) -> QuerySet:
+        """Those that may have a route."""
+
+    def keep_time(self, actor: str) -> None:
+        """Take the arrows whose time has come and that must not be late. It never calls the runtime."""
 
     def timer_owner(self, expired_key: str) -> str | None:
         """Whose timer this Redis key was, if one of this kind's and worth a look."""

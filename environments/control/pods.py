@@ -1,19 +1,33 @@
 """Steps with pods that every kind takes in the same way."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from datetime import timedelta
 
 from django.conf import settings
 from django.utils import timezone
+from msgspec.structs import replace
 
 from environments.runtime import current
 from environments.runtime.pod import Pod
+from environments.runtime.spec import MAIN, Owner, PodRef
 from environments.runtime.workloads import RuntimeUnavailable
 
+CRASH_LOOP_LIMIT = timedelta(seconds=60)
+# A node that rejects every pod at once must not be sent new ones as fast.
+REPLACE_ENDED_AFTER = timedelta(seconds=5)
 LAST_LINES = 20
 LAST_CHARACTERS = 4000
 SHORTEST_SECRET = 4
+
+
+def read(owner: Owner) -> Sequence[Pod]:
+    """Its pods. One that began as a spare is given its project's label on the way."""
+    pods = current.workloads().list(owner.id)
+    for pod in pods:
+        if pod.ref.owner != owner and not pod.gone:
+            current.workloads().assign(pod, owner.project)
+    return [replace(pod, ref=replace(pod.ref, owner=owner)) for pod in pods]
 
 
 def remove(pod: Pod) -> None:
@@ -24,12 +38,37 @@ def remove(pod: Pod) -> None:
         current.workloads().delete(pod, force=True)
 
 
+def dismiss(pod: Pod) -> None:
+    """Remove a pod that is done for good. A helper takes its policy and secrets with it."""
+    if pod.ref.role != MAIN:
+        current.workloads().release(pod.ref)
+    remove(pod)
+
+
+def remove_remains(pods: Iterable[Pod]) -> None:
+    """What a deployment leaves lying, or waits for in vain: evicted pods, and those on a dead node."""
+    for pod in pods:
+        if pod.terminating_since or (pod.ended and timezone.now() - pod.created_at > REPLACE_ENDED_AFTER):
+            remove(pod)
+
+
+def undeploy(ref: PodRef, pods: Sequence[Pod]) -> bool:
+    """The policy goes last, so that no pod is without one. Returns whether nothing is left."""
+    # A pod that is deleted in the instant after its Deployment is replaced all the same.
+    if not current.workloads().withdraw(ref):
+        for pod in pods:
+            remove(pod)
+    if not pods:
+        current.workloads().release(ref)
+    return not pods
+
+
 def last_words(pod: Pod, secrets: Iterable[str] = ()) -> str:
     """The end of the pod's output, fit to store and to show."""
     text = ""
     if pod.exit_code is not None:
         with suppress(RuntimeUnavailable):
-            text = current.workloads().logs(pod, LAST_LINES)
+            text = current.workloads().logs(pod, LAST_LINES, pod.service)
     return redact(text, secrets).replace("\0", "")[-LAST_CHARACTERS:]
 
 

@@ -1,27 +1,9 @@
-import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 from celery import shared_task
 
 from environments.control.kinds import registry
 from environments.runtime import current
-from kimo.core import heartbeats
-from kimo.core.database import unit_of_work
-from kimo.core.errors import Unavailable
-from kimo.core.tasks import enqueue
-
-log = logging.getLogger(__name__)
-
-
-@contextmanager
-def postponed_by_outages(work: str) -> Iterator[None]:
-    """Rows keep their deadlines, so whatever an outage cuts short is taken up again."""
-    try:
-        with unit_of_work():
-            yield
-    except Unavailable as outage:
-        log.warning("%s must wait: %s", work, outage)
+from kimo.core import heartbeats, signals
+from kimo.core.tasks import enqueue, postponed_by_outages
 
 
 @shared_task
@@ -39,8 +21,10 @@ def tick() -> None:
     with postponed_by_outages("The tick"):
         polling = not heartbeats.is_beating(heartbeats.WATCH)
         for name, kind in registry.items():
+            kind.keep_time("tick")
             for owner_id in kind.claim_due(polling=polling):
                 enqueue(reconcile, name, owner_id)
+        signals.ticked.send_robust(None)
         heartbeats.beat(heartbeats.TICK)
 
 
@@ -58,6 +42,7 @@ def sweep() -> bool:
             finished = set(kind.finished({ref.owner.id for ref in unused}))
             for ref in unused:
                 if ref.owner.id in finished:
+                    runtime.withdraw(ref)
                     runtime.release(ref)
         return True
     return False

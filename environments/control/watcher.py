@@ -1,4 +1,4 @@
-"""Turns pod events and expired timers into calls of `reconcile`. It decides nothing itself."""
+"""Turns pod events, expired timers and the time into calls on the kinds. It decides nothing itself."""
 
 import logging
 import threading
@@ -18,6 +18,7 @@ from kimo.core.database import unit_of_work
 from kimo.core.errors import Unavailable
 
 RETRY_S = 0.5
+CLOCK_S = 0.25
 SILENT_AFTER_S = 10
 
 log = logging.getLogger(__name__)
@@ -32,7 +33,7 @@ class Watcher:
         self.redis_was_lost = False
 
     def run(self) -> None:
-        for follow in (self.follow_pods, self.follow_timers):
+        for follow in (self.follow_pods, self.follow_timers, self.follow_clock):
             threading.Thread(target=self._persist, args=[follow], daemon=True).start()
         while not self.stopping.wait(1):
             self._beat()
@@ -82,6 +83,13 @@ class Watcher:
         except RedisError:
             self.redis_was_lost = True
             raise
+
+    def follow_clock(self) -> None:
+        """The tick does this too, but it may have to queue behind a crowd of starts."""
+        while not self.stopping.wait(CLOCK_S):
+            with unit_of_work():
+                for kind in registry.values():
+                    kind.keep_time("watcher")
 
     def _on_expiry(self, key: str) -> None:
         for name, kind in registry.items():

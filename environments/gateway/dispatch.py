@@ -25,6 +25,7 @@ from environments.gateway.targets import State, Target
 from environments.gateway.upstream import Pools, Upstream
 from environments.workspaces import logins
 from environments.workspaces.lifecycle import NotReady
+from environments.workspaces.models import Environment
 from kimo.core.database import in_thread
 from kimo.core.errors import KimoError, NotFound, Unauthenticated, Unavailable
 
@@ -120,12 +121,13 @@ class Dispatcher:
         route = await self.routes.get(label)
         if not (route and (target := route.value)):
             raise NotFound(access.NO_SUCH_HOST)
-        if request.path == logins.PATH and request.method == b"GET":
+        has_own_paths = target.kind == Environment.kind
+        if has_own_paths and request.path == logins.PATH and request.method == b"GET":
             return await self._log_in(target, _parameter(request.url, "token"))
         name = None if target.public else access.credential_of(request, target)
         admission = Admission(route, await self.credentials.get(name) if name else None)
         self._admit(exchange, admission)
-        if request.path == pages.RETRY_PATH and request.method == b"POST":
+        if has_own_paths and request.path == pages.RETRY_PATH and request.method == b"POST":
             return await self._retry(exchange, admission, label)
         if exchange.timer and not self.activity.can_wait(exchange.timer, self.gateway.now):
             await self.activity.write_now(exchange.timer)
@@ -179,16 +181,19 @@ class Dispatcher:
         return None
 
     def _give_up(self, exchange: Exchange, target: Target, deadline: float) -> Page | None:
-        if exchange.request.is_from_browser and exchange.timer:
+        is_quiet = target.timer and not exchange.timer
+        if exchange.request.is_from_browser and not is_quiet:
             return pages.waiting(target, exchange.request.url.decode("latin-1"))
         if target.state == State.FAILED:
             return pages.refusal(limits.Failed(f"{target.reason}. Mend that, then retry the environment."))
-        if not exchange.timer:
+        if target.state == State.UNHEALTHY:
+            return pages.refusal(NotReady(f"{target.reason}."))
+        if is_quiet:
             return pages.refusal(
                 NotReady(f"The environment is {target.state}, and this path does not wake it.")
             )
         if self.gateway.now > deadline:
-            return pages.refusal(NotReady(f"The environment is not ready yet. {target.reason}."))
+            return pages.refusal(NotReady(f"The {target.kind} is not ready yet. {target.reason}."))
         return None
 
     async def _after_loss(self, exchange: Exchange, *, reused: bool) -> Page | None:

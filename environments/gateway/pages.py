@@ -11,6 +11,7 @@ from environments.gateway.targets import State, Target
 from kimo.core.errors import KimoError
 
 RETRY_PATH = "/.kimo/retry"
+HEADLINES = {State.FAILED: "could not start", State.UNHEALTHY: "is down"}
 HTML = {
     "Content-Type": "text/html; charset=utf-8",
     "Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'; img-src data:",
@@ -44,7 +45,8 @@ def refusal(error: KimoError, *, as_html: bool = False) -> Page:
 def waiting(target: Target, url: str) -> Page:
     """It is served at the address that was asked for, so reloading it leads there."""
     failed = target.state == State.FAILED
-    context = {"target": target, "failed": failed, "retry_path": RETRY_PATH, "url": url}
+    news = HEADLINES.get(target.state, "is starting")
+    context = {"target": target, "news": news, "failed": failed, "retry_path": RETRY_PATH, "url": url}
     return _html(503, {"Retry-After": "5" if failed else "1"}, "gateway/waiting.html", context)
 
 

@@ -68,12 +68,13 @@ class Gateway:
         except KimoError as refusal:
             exchange.client.refuse(refusal)
             return
-        if exchange.timer:
+        if exchange.timer and target.timer:
             exchange.timer = target.timer
             if not exchange.answering:  # From then on only data counts.
                 self.activity.pending.add(target.timer)
         sent_to, upstream = exchange.sent_to, exchange.upstream
-        if upstream and sent_to and (target.state, target.generation) != (State.ACTIVE, sent_to.generation):
+        has_pod = target.state in (State.ACTIVE, State.UNHEALTHY)
+        if upstream and sent_to and not (has_pod and target.generation == sent_to.generation):
             # A pod on a dead node never closes its connections.
             exchange.superseded_at = exchange.superseded_at or self.now
             if self.now - exchange.superseded_at > limits.DRAIN_S:

@@ -16,7 +16,8 @@ def workloads() -> Workloads:
         from environments.runtime.kubernetes.manifests import Site
         from environments.runtime.kubernetes.workloads import KubernetesWorkloads
 
-        return KubernetesWorkloads(Site(installation=installation_label(), **settings.KUBERNETES))
+        site = Site(installation_label(), helper_image=settings.HELPER_IMAGE, **settings.KUBERNETES)
+        return KubernetesWorkloads(site)
 
     from environments.runtime.local.workloads import LocalWorkloads
 

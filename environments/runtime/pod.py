@@ -1,9 +1,11 @@
 """What a runtime says of a pod. The words are Kubernetes's on both runtimes."""
 
+from collections.abc import Sequence
 from datetime import datetime
 from enum import StrEnum
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from environments.runtime.spec import PodRef
 
@@ -23,14 +25,19 @@ class Phase(StrEnum):
 class Pod(Struct, frozen=True, kw_only=True):
     ref: PodRef
     uid: str
+    name: str = ""
+    """That of its ref, with a suffix if the runtime made it for a deployment."""
     created_at: datetime
     phase: Phase = Phase.PENDING
     node: str = ""
+    node_address: str = ""
     ip: str = ""
     ports: dict[str, int] = {}
     shares_ip: bool = False
     """Whether pods are told apart by their ports alone."""
     ready: bool = False
+    service: str = ""
+    """The service that the fields below are about. Empty for the main command."""
     restarts: int = 0
     reason: str = ""
     message: str = ""
@@ -77,6 +84,11 @@ class Pod(Struct, frozen=True, kw_only=True):
 
     def explain(self) -> str:
         """One sentence on how the pod is doing, for a person."""
+        return self._explain() + (
+            f", in the service {self.service}" if self.service and not self.ready else ""
+        )
+
+    def _explain(self) -> str:
         cause = ": ".join(filter(None, [self.reason, self.message]))
         if self.terminating_since:
             return "The pod is terminating"
@@ -98,3 +110,9 @@ class Pod(Struct, frozen=True, kw_only=True):
         if self.phase == Phase.RUNNING:
             return "The command runs, but does not pass its readiness check yet"
         return "The pod is being set up"
+
+
+def combine(views: Sequence[Pod]) -> Pod:
+    """From a view of a pod for each of its containers, the main one first, to the one that says most."""
+    worst = max(views, key=lambda view: (view.hopeless, view.in_trouble, not view.ready, view.restarts))
+    return replace(worst, ready=all(view.ready for view in views))

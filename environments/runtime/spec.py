@@ -5,12 +5,16 @@ from msgspec import Struct
 MAIN = "main"
 FILES_VARIABLE = "FILES"
 FILES_FOLDER = "/kimo/files"
+WORKSPACE_VARIABLE = "WORKSPACE"
+WORKSPACE_FOLDER = "/workspace"
+USER_ID = 1000
 
 
 class Owner(Struct, frozen=True):
     kind: str
     id: str
     project: str
+    """Empty for a spare."""
 
 
 class PodRef(Struct, frozen=True):
@@ -30,14 +34,20 @@ class Port(Struct, frozen=True):
     number: int
     public: bool = False
     """Open to anyone, where other ports admit only Kimo."""
+    outside: int | None = None
+    """The number at which the world has been told to find it, which is kept if it can be."""
 
 
 class Probe(Struct, frozen=True):
-    port: str
+    port: str | int
+    """A port's name, or a number that no runtime changes."""
     path: str | None = None
     """None asks only for a TCP connection."""
     period_s: int = 1
     failure_threshold: int = 3
+
+    def number(self, numbers: dict[str, int]) -> int:
+        return self.port if isinstance(self.port, int) else numbers[self.port]
 
 
 class Mount(Struct, frozen=True):
@@ -63,6 +73,26 @@ class RegistryLogin(Struct, frozen=True):
     password: str
 
 
+class Service(Struct, frozen=True, kw_only=True):
+    """Runs beside the main command, with its limits, secrets and workspace. Nothing outside reaches it."""
+
+    name: str
+    image: str
+    command: tuple[str, ...]
+    env: dict[str, str] = {}
+    port: int | None = None
+    """Known to the whole pod by the service's name."""
+    probe: Probe | None = None
+
+
+class SecretFile(Struct, frozen=True):
+    """Read-only, for the main command, and outside the workspace."""
+
+    variable: str
+    path: str
+    content: str
+
+
 class PodSpec(Struct, frozen=True, kw_only=True):
     ref: PodRef
     image: str
@@ -76,14 +106,30 @@ class PodSpec(Struct, frozen=True, kw_only=True):
     probe: Probe | None = None
     mounts: tuple[Mount, ...] = ()
     """The first is $HOME, and the command starts there."""
+    scratch: dict[str, str] | None = None
+    """In place of mounts: a workspace that ends with the pod, and begins as these files."""
     files: dict[str, bytes] = {}
     """Read-only, in $FILES."""
+    secret_file: SecretFile | None = None
+    services: tuple[Service, ...] = ()
+    user: int | None = None
+    capabilities: tuple[str, ...] = ()
     egress: bool | tuple[str, ...] = False
     registry_login: RegistryLogin | None = None
     restart: bool = True
     grace_s: int = 5
 
+    @property
+    def main(self) -> Service:
+        """The main command, in the shape of those beside it. It has no name."""
+        return Service(name="", image=self.image, command=self.command, env=self.env, probe=self.probe)
 
-def port_variables(numbers: dict[str, int]) -> dict[str, str]:
-    named = {f"PORT_{name.upper().replace('-', '_')}": str(number) for name, number in numbers.items()}
-    return {"PORT": next(iter(named.values())), **named} if named else {}
+    @property
+    def port_numbers(self) -> dict[str, int]:
+        inner = {service.name: service.port for service in self.services if service.port}
+        return {port.name: port.number for port in self.ports} | inner
+
+    def port_variables(self, program: Service, numbers: dict[str, int]) -> dict[str, str]:
+        named = {f"PORT_{name.upper().replace('-', '_')}": str(number) for name, number in numbers.items()}
+        own = program.name or next((port.name for port in self.ports), "")
+        return {"PORT": str(numbers[own]), **named} if own in numbers else named

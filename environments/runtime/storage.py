@@ -6,12 +6,10 @@ in a workspace leads no further than that pod's mounts. Each may be cut off, or 
 Layout 1: `v1/<owner id>/<revision>/`. A revision appears whole, by a rename.
 """
 
-import io
-import tarfile
-import time
 from dataclasses import dataclass
 
-from environments.runtime.spec import Limits, Mount, Owner, PodRef, PodSpec
+from environments.runtime.seeds import archive
+from environments.runtime.spec import WORKSPACE_VARIABLE, Limits, Mount, Owner, PodRef, PodSpec
 
 LAYOUT = "v1"
 FIRST_REVISION = 1
@@ -40,7 +38,7 @@ REMOVE = 'discard "$1"'
 
 
 def workspace(owner_id: str, revision: int) -> Mount:
-    return Mount("WORKSPACE", f"{LAYOUT}/{owner_id}/{revision}")
+    return Mount(WORKSPACE_VARIABLE, f"{LAYOUT}/{owner_id}/{revision}")
 
 
 @dataclass(frozen=True)
@@ -50,8 +48,8 @@ class Storage:
     def seed(self, owner: Owner, files: dict[str, str]) -> PodSpec:
         """Make the first revision."""
         arguments = [f"{LAYOUT}/{owner.id}", FIRST_REVISION]
-        archive = {"seed.tar.gz": _archive(files)}
-        return self._job(PodRef(owner, "seed"), SEED, arguments, Mount("STORE", ""), files=archive)
+        packed = {"seed.tar.gz": archive(files)}
+        return self._job(PodRef(owner, "seed"), SEED, arguments, Mount("STORE", ""), files=packed)
 
     def copy(self, owner: Owner, revision: int, source: Mount) -> PodSpec:
         """Make a revision from another workspace."""
@@ -81,15 +79,3 @@ class Storage:
 
 def _revisions(owner: Owner) -> Mount:
     return Mount("REVISIONS", f"{LAYOUT}/{owner.id}")
-
-
-def _archive(files: dict[str, str]) -> bytes:
-    packed = io.BytesIO()
-    with tarfile.open(fileobj=packed, mode="w:gz", format=tarfile.GNU_FORMAT) as archive:
-        for path, text in files.items():
-            content = text.encode()
-            entry = tarfile.TarInfo(path)
-            entry.size, entry.mtime = len(content), int(time.time())
-            entry.mode = 0o755 if text.startswith("#!") else 0o644
-            archive.addfile(entry, io.BytesIO(content))
-    return packed.getvalue()

@@ -40,20 +40,32 @@ class Workloads(Protocol):
     def create(self, spec: PodSpec) -> None:
         """Make the pod, after what it needs. A pod that already has the name is left as it is."""
 
+    def deploy(self, spec: PodSpec) -> dict[str, int]:
+        """Keep one such pod until `withdraw`. A later generation replaces it, and an earlier one does not.
+
+        Returns the number at which each public port is reached on the pod's node.
+        """
+
+    def withdraw(self, ref: PodRef) -> bool:
+        """Undo `deploy`. Its pod ends, and no other takes its place. Returns whether it was deployed."""
+
+    def assign(self, pod: Pod, project: str) -> None:
+        """Label a running pod with the project that has claimed it."""
+
     def list(self, owner_id: str | None = None, *, ip: str | None = None) -> Sequence[Pod]:
         """This installation's pods, or those of one owner or address, as they are now, in one call."""
 
     def delete(self, pod: Pod, *, force: bool = False) -> None:
         """End this very pod, never a later one of its name. `force` does not wait for its node."""
 
-    def logs(self, pod: Pod, lines: int) -> str:
-        """The end of its output, or nothing if it has not run."""
+    def logs(self, pod: Pod, lines: int, service: str = "") -> str:
+        """The end of its output or a service's, or nothing if it has not run."""
 
     def watch(self) -> Generator[Notice, None, None]:
         """Yield at least every ten seconds. A pod that has vanished is reported as terminating."""
 
     def attachments(self) -> Sequence[PodRef]:
-        """For whom the runtime keeps things that outlive a pod, such as a policy and secrets."""
+        """For whom the runtime keeps things that outlive a pod, such as a policy or a deployment."""
 
     def release(self, ref: PodRef) -> None:
         """Remove those things. Only for a name that will not have a pod again soon."""

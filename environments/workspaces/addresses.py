@@ -1,12 +1,11 @@
-"""Where an environment is reached: `<host>.<domain>`, and each further port at `<port>--<host>.<domain>`."""
+"""An environment's host and ports."""
 
 from django.conf import settings
 
 from environments.catalog.definition import Port
+from environments.control import addresses
 from environments.workspaces.models import Environment
 from kimo.core.errors import Invalid
-
-PORT_SEPARATOR = "--"
 
 
 def find_port(environment: Environment, name: str | None) -> Port:
@@ -17,21 +16,19 @@ def find_port(environment: Environment, name: str | None) -> Port:
 
 
 def url(environment: Environment, port_name: str = "") -> str:
-    label = f"{port_name}{PORT_SEPARATOR}{environment.host}" if port_name else environment.host
-    public = settings.PUBLIC_URL
-    return f"{public.scheme}://{label}.{settings.DOMAIN}" + (f":{public.port}" if public.port else "")
+    return addresses.url(environment.host, port_name)
 
 
 def urls(environment: Environment) -> dict[str, str]:
-    ports = environment.started_template.definition.http_ports
-    return {port.name: url(environment, port.name if index else "") for index, port in enumerate(ports)}
+    return addresses.urls(environment.host, environment.started_template.definition)
 
 
 def upstream(environment: Environment, port: Port) -> str:
-    ip = f"[{environment.pod_ip}]" if ":" in environment.pod_ip else environment.pod_ip
-    return f"http://{ip}:{environment.pod_ports[port.name]}"
+    return f"http://{addresses.join(environment.pod_ip, environment.pod_ports[port.name])}"
 
 
 def check_host(host: str) -> None:
     if f"{host}.{settings.DOMAIN}" == settings.PUBLIC_URL.hostname:
         raise Invalid.field("host", "This is Kimo's own address.")
+    if addresses.SECRET_HOST.fullmatch(host):
+        raise Invalid.field("host", "Hosts of this form are kept for instances.")

@@ -1,4 +1,3 @@
-from collections.abc import Callable
 from typing import Any
 
 from drf_spectacular.utils import extend_schema, extend_schema_view
@@ -7,6 +6,7 @@ from rest_framework.mixins import ListModelMixin, RetrieveModelMixin
 from rest_framework.request import Request
 from rest_framework.response import Response
 
+from environments.control.serializers import LogsQuery, LogsSerializer
 from environments.workspaces import addresses, lifecycle, logins, serializers
 from environments.workspaces.models import LIVE, environments
 from kimo.core.api.views import StateMachineViewSet, verb
@@ -48,27 +48,27 @@ class Environments(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachi
 
     def destroy(self, request: Request, id: str) -> Response:
         """Remove the pod and the workspace, for good."""
-        return self._do(lifecycle.delete)
+        return self.act(lifecycle.delete)
 
     @verb()
     def wake(self, request: Request, id: str) -> Response:
         """Start a suspended environment."""
-        return self._do(lifecycle.wake)
+        return self.act(lifecycle.wake)
 
     @verb()
     def suspend(self, request: Request, id: str) -> Response:
         """Delete the pod and keep the workspace."""
-        return self._do(lifecycle.suspend)
+        return self.act(lifecycle.suspend)
 
     @verb()
     def restart(self, request: Request, id: str) -> Response:
         """Replace the pod of an active environment."""
-        return self._do(lifecycle.restart)
+        return self.act(lifecycle.restart)
 
     @verb()
     def retry(self, request: Request, id: str) -> Response:
         """Start a failed environment."""
-        return self._do(lifecycle.retry)
+        return self.act(lifecycle.retry)
 
     @verb(serializers.PublishInput)
     def publish(self, request: Request, id: str) -> Response:
@@ -108,17 +108,11 @@ class Environments(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachi
         """For a proxy whose call to the upstream failed: check the pod, then answer as `ensure` does."""
         return self._route(doubt=True)
 
-    @extend_schema(parameters=[serializers.LogsQuery], responses=serializers.LogsSerializer)
+    @extend_schema(parameters=[LogsQuery], responses=LogsSerializer)
     @action(["get"], detail=True, url_path="/logs")
     def logs(self, request: Request, id: str) -> Response:
         """The end of the pod's output."""
-        return Response({"logs": lifecycle.logs(self.get_object(), **self.query(serializers.LogsQuery))})
-
-    def _do(self, act: Callable[..., None]) -> Response:
-        environment = self.get_object()
-        self.body()
-        act(environment, actor=self.scope.actor)
-        return self.answer(environment)
+        return Response({"logs": lifecycle.logs(self.get_object(), **self.query(LogsQuery))})
 
     def _route(self, *, doubt: bool) -> Response:
         environment, actor = self.get_object(), self.scope.actor

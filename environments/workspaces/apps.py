@@ -5,9 +5,10 @@ class WorkspacesConfig(AppConfig):
     name = "environments.workspaces"
 
     def ready(self) -> None:
-        from environments.control.kinds import registry
-        from environments.workspaces import receivers  # noqa: F401
+        from environments.pools.kind import register
+        from environments.pools.recipes import Recipe
+        from environments.workspaces import receivers, reconciler  # noqa: F401
         from environments.workspaces.kind import Environments
-        from environments.workspaces.models import KIND
+        from environments.workspaces.models import Environment
 
-        registry[KIND] = Environments()
+        register(Environments(), Recipe(Environment, reconciler.spare_spec))

@@ -3,12 +3,10 @@
 from datetime import datetime, timedelta
 from enum import Enum, auto
 
+from environments.control.pods import CRASH_LOOP_LIMIT, REPLACE_ENDED_AFTER
 from environments.runtime.pod import Pod
 from environments.workspaces.models import Environment
 
-REPLACE_CRASHING_AFTER = timedelta(seconds=60)
-# A node that rejects every pod at once must not be sent new ones as fast.
-REPLACE_ENDED_AFTER = timedelta(seconds=5)
 # A healthy start may outlast a very short TTL.
 PATIENCE = timedelta(seconds=10)
 
@@ -49,6 +47,6 @@ def _while_starting(environment: Environment, pod: Pod | None, wanted: bool, now
         return Step.SUSPEND_IDLE
     if pod and not pod.terminating_since:
         age = now - pod.created_at
-        if (pod.crash_looping and age > REPLACE_CRASHING_AFTER) or (pod.ended and age > REPLACE_ENDED_AFTER):
+        if (pod.crash_looping and age > CRASH_LOOP_LIMIT) or (pod.ended and age > REPLACE_ENDED_AFTER):
             return Step.REPLACE
     return Step.WAIT

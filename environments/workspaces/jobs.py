@@ -13,7 +13,8 @@ from environments.runtime import current
 from environments.runtime.pod import Phase, Pod
 from environments.runtime.spec import MAIN, PodRef, PodSpec
 from environments.runtime.storage import FIRST_REVISION, workspace
-from environments.workspaces.models import Environment, Publication, soon
+from environments.workspaces.models import Environment, Publication
+from kimo.core.deadlines import soon
 from projects.models import project_is_enabled
 
 COPY_DEADLINE = timedelta(minutes=30)

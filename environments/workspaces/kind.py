@@ -3,18 +3,16 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 
-from django.db import transaction
-from django.db.models import Q
-from django.utils import timezone
+from django.db.models import Q, QuerySet
 
 from environments.control.kinds import Description
 from environments.runtime.pod import Pod
 from environments.runtime.spec import MAIN
 from environments.workspaces import reconciler, timers
-from environments.workspaces.models import Environment, environments, soon
+from environments.workspaces.models import Environment, environments
+from kimo.core import deadlines
 from kimo.core.console import page_of
 
-MOST_PER_TICK = 500
 State = Environment.State
 
 
@@ -23,15 +21,7 @@ class Environments:
         reconciler.reconcile(owner_id, actor)
 
     def claim_due(self, *, polling: bool) -> Iterable[str]:
-        due = Environment.objects.filter(due_at__lte=timezone.now()).order_by("due_at")
-        with transaction.atomic():
-            ids = set(
-                due.select_for_update(skip_locked=True, no_key=True).values_list("pk", flat=True)[
-                    :MOST_PER_TICK
-                ]
-            )
-            if ids:
-                Environment.objects.filter(pk__in=ids).update(due_at=soon())
+        ids = deadlines.claim_due(Environment.objects.all())
         if polling:
             ids.update(Environment.objects.filter(state=State.STARTING).values_list("pk", flat=True))
         return ids
@@ -66,6 +56,12 @@ class Environments:
             )
             for each in environments().filter(pk__in=owner_ids)
         }
+
+    def routed(self) -> QuerySet:
+        return Environment.objects.filter(state=State.ACTIVE)
+
+    def keep_time(self, actor: str) -> None:
+        pass  # An environment's time is in its timers.
 
     def timer_owner(self, expired_key: str) -> str | None:
         return timers.owner_of(expired_key)

@@ -10,15 +10,21 @@ from django.db.models import Q
 from django.utils.text import slugify
 from redis import RedisError
 
+from environments.catalog import grants
 from environments.catalog import lifecycle as catalog
+from environments.catalog.models import Template
 from environments.control import pods as pod_steps
 from environments.control import tasks
+from environments.control.models import route_to
+from environments.pools import lifecycle as pools
 from environments.runtime import current
 from environments.runtime.spec import MAIN
+from environments.runtime.storage import FIRST_REVISION
 from environments.workspaces import addresses, reconciler, timers
-from environments.workspaces.models import KIND, LIVE, Environment, Publication, environments, soon
+from environments.workspaces.models import LIVE, Environment, Publication, environments
 from kimo.core import crypto
 from kimo.core.database import refusing_duplicates
+from kimo.core.deadlines import soon
 from kimo.core.errors import Invalid, InvalidTransition, KimoError, Unavailable
 from kimo.core.ids import new_id, random_label
 from kimo.core.machine import Columns
@@ -44,7 +50,7 @@ class Failed(KimoError):
 
 def create(project: Project, template: str, *, actor: str, name: str = "", **settings: Any) -> Environment:
     project.admit()
-    version = catalog.resolve(project.organization_id, template)
+    version = _resolve(project.organization_id, template)
     environment = Environment(
         id=new_id(Environment.id_prefix),
         organization_id=project.organization_id,
@@ -55,11 +61,16 @@ def create(project: Project, template: str, *, actor: str, name: str = "", **set
     )
     stem = slugify(unicodedata.normalize("NFKD", name or version.name).replace("_", "-"))[:24].strip("-")
     settings.setdefault("host", f"{stem or 'env'}-{random_label(10)}")
-    for column, value in _columns(environment, settings).items():
-        setattr(environment, column, value)
-    timers.start(environment)
+    # A spare's command is running already, so no variable can reach it.
+    can_be_warm = not (settings.get("env") or settings.get("secret_env"))
     with refusing_duplicates(DUPLICATES):
-        environment.begin(reason="Created", actor=actor)
+        if spare := pools.claim(version, Environment.kind) if can_be_warm else None:
+            environment.id, environment.state = spare.id, State.ACTIVE
+            settings |= {"warm": True, "revision": FIRST_REVISION, **route_to(spare.pod)}
+        for column, value in _columns(environment, settings).items():
+            setattr(environment, column, value)
+        timers.start(environment)
+        environment.begin(reason="Claimed from the pool" if spare else "Created", actor=actor)
         _hurry(environment)
     return environment
 
@@ -67,7 +78,7 @@ def create(project: Project, template: str, *, actor: str, name: str = "", **set
 def update(environment: Environment, **settings: Any) -> None:
     """What shapes the pod counts from the next start. The name, host, `public` and TTLs count at once."""
     if "template" in settings:
-        settings["template"] = catalog.resolve(environment.organization_id, settings["template"])
+        settings["template"] = _resolve(environment.organization_id, settings["template"])
     if settings.keys() & {"agent_ttl_s", "app_ttl_s"}:
         settings["due_at"] = soon()  # A gateway may yet write a timer with the old TTL.
 
@@ -177,6 +188,12 @@ def logs(environment: Environment, lines: int) -> str:
     return pod_steps.redact(text, (environment.secret_env or {}).values()) or environment.last_logs
 
 
+def _resolve(organization_id: str, reference: str) -> Template:
+    template = catalog.resolve(organization_id, reference)
+    grants.check_lasting_workspace(template.definition.user)
+    return template
+
+
 def _record_activity(environment: Environment, activity: str) -> None:
     if timers.record_activity([(environment.pk, activity, environment.ttl_s(activity))]):
         environment.refresh_from_db()
@@ -205,7 +222,7 @@ def _try_start(environment: Environment, arrow: Callable[..., Columns], reason: 
 
 
 def _hurry(environment: Environment) -> None:
-    enqueue(tasks.reconcile, KIND, environment.pk)
+    enqueue(tasks.reconcile, Environment.kind, environment.pk)
 
 
 def _refuse_deleted(environment: Environment) -> None:

@@ -1,29 +1,23 @@
-from datetime import datetime, timedelta
+from typing import Any
 
 from django.db import models
 from django.db.models import Q
-from django.utils import timezone
 from django_fsm import FSMField, transition
 
 from environments.catalog.models import Template
+from environments.control import addresses
+from environments.control.models import Workload, route_to
 from environments.runtime.pod import Pod
-from environments.runtime.spec import Owner
 from kimo.core import crypto
+from kimo.core.deadlines import soon
 from kimo.core.machine import Columns, StateMachine
 from projects.models import Organization, Project
 
-KIND = "environment"
 DEFAULT_TTL_S = 900.0
-LEASE = timedelta(seconds=3)
 LIVE = ~Q(state="deleted")
 
 
-def soon() -> datetime:
-    """When the tick takes over work that its task or its process did not finish."""
-    return timezone.now() + LEASE
-
-
-class Environment(StateMachine):
+class Environment(Workload):
     class State(models.TextChoices):
         STARTING = "starting"
         ACTIVE = "active"
@@ -32,6 +26,7 @@ class Environment(StateMachine):
         DELETED = "deleted"
 
     id_prefix = "env"
+    kind = "environment"
     passing_states = (State.STARTING,)
     running_states = (State.STARTING, State.ACTIVE)
 
@@ -47,18 +42,10 @@ class Environment(StateMachine):
     app_ttl_s = models.FloatField(default=DEFAULT_TTL_S)
 
     state = FSMField(choices=State, default=State.STARTING, editable=False)
-    generation = models.PositiveIntegerField(default=1)
     started_template = models.ForeignKey(Template, models.PROTECT, related_name="+")
     """What this generation runs. `template` is for the next."""
     recovering = models.BooleanField(default=False)
     """Nobody asked for this start, so it earns no time on the timers."""
-    last_logs = models.TextField(blank=True)
-    due_at = models.DateTimeField(null=True, default=soon)
-    """When to look at it again. Empty while everything is as it should be."""
-
-    # Only a routing cache: the runtime alone knows about pods.
-    pod_ip = models.CharField(max_length=45, blank=True)
-    pod_ports = models.JSONField(default=dict)
 
     revision = models.PositiveIntegerField(default=0)
     """Of the workspace that is in use. 0 before it is made, and after it is removed."""
@@ -98,7 +85,7 @@ class Environment(StateMachine):
 
     @transition(state, source=State.STARTING, target=State.ACTIVE)
     def activate(self, pod: Pod) -> Columns:
-        return {"pod_ip": pod.ip, "pod_ports": pod.ports, "last_logs": ""}
+        return {**route_to(pod), "last_logs": ""}
 
     @transition(state, source=State.STARTING, target=State.FAILED)
     def fail(self, last_logs: str = "") -> Columns:
@@ -137,10 +124,11 @@ class Environment(StateMachine):
         }
 
     def _unrouted(self) -> Columns:
-        return {"pod_ip": "", "pod_ports": {}, "due_at": soon()}
+        return {**route_to(None), "due_at": soon()}
 
-    def fence(self) -> Q:
-        return Q(state=self.state, generation=self.generation)
+    def summary(self) -> dict[str, Any]:
+        about = {"name": self.name, "status": self.state, "template": self.started_template.name}
+        return super().summary() | about | {"url": addresses.url(self.host)}
 
     def ttl_s(self, activity: str) -> float:
         return {"agent": self.agent_ttl_s, "app": self.app_ttl_s}[activity]
@@ -157,10 +145,6 @@ class Environment(StateMachine):
     @property
     def receiving(self) -> bool:
         return self.publication is not None and self.publication.passing
-
-    @property
-    def owner(self) -> Owner:
-        return Owner(KIND, self.pk, self.project_id)
 
     @property
     def secret_env(self) -> dict[str, str] | None:
@@ -189,6 +173,10 @@ class Publication(StateMachine):
 
     @transition(state, source=State.COPYING, target=State.FAILED)
     def fail(self) -> None: ...
+
+    def summary(self) -> dict[str, Any]:
+        owners = {"organization": self.target.organization_id, "project": self.target.project_id}
+        return owners | {"source": self.source_id, "target": self.target_id}
 
 
 class LoginLink(models.Model):

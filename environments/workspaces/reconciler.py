@@ -2,39 +2,40 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from datetime import timedelta
 
 from django.db import transaction
 from django.utils import timezone
-from msgspec.structs import replace
 
+from environments.catalog.models import Template
 from environments.catalog.pods import pod_spec
 from environments.control import pods as pod_steps
+from environments.control import routes
+from environments.control.models import route_to
 from environments.runtime import current
 from environments.runtime.pod import Pod
 from environments.runtime.spec import MAIN, PodRef, PodSpec
-from environments.runtime.storage import workspace
+from environments.runtime.storage import FIRST_REVISION, workspace
 from environments.runtime.workloads import Declined, Rejected
 from environments.workspaces import jobs, timers
 from environments.workspaces.decisions import Step, next_step
-from environments.workspaces.models import Environment, environments, soon
+from environments.workspaces.models import Environment, environments
+from kimo.core import deadlines
 from kimo.core.crypto import Unreadable
 from kimo.core.errors import Invalid
 from projects.models import project_is_enabled
 
-RECHECK = timedelta(seconds=5)
 State = Environment.State
 
 
 def reconcile(environment_id: str, actor: str) -> None:
     # The row is read before the pods, so that an active one cannot look podless for having just started.
     environment = environments().filter(pk=environment_id).first()
-    pods = current.workloads().list(environment_id)
     if environment is None:
-        for pod in pods:
+        for pod in current.workloads().list(environment_id):
             pod_steps.remove(pod)
         return
-    if any(pod.ref != _ref(environment) for pod in pods):
+    pods = pod_steps.read(environment.owner)
+    if any(pod.ref != environment.ref for pod in pods):
         # Such a pod may be newer than the row. Against a row read after it, unwanted means for good.
         earlier, environment = environment, environments().get(pk=environment_id)
         if earlier.fence() != environment.fence():
@@ -48,11 +49,8 @@ def reconcile(environment_id: str, actor: str) -> None:
         if environment.state != State.STARTING:
             raise
         is_settled = False
-        _note(environment, reason=f"The cluster does not take the pod yet: {refusal.message}")
-    due_at = None if is_settled else timezone.now() + RECHECK
-    if due_at != environment.due_at:
-        # Whoever changed the deadline meanwhile has left more to do.
-        Environment.objects.filter(pk=environment.pk, due_at=environment.due_at).update(due_at=due_at)
+        environment.note(reason=f"The cluster does not take the pod yet: {refusal.message}")
+    deadlines.reschedule(environment, is_settled=is_settled)
 
 
 def suspend_for_disable(environment: Environment, actor: str) -> bool:
@@ -61,16 +59,13 @@ def suspend_for_disable(environment: Environment, actor: str) -> bool:
     )
 
 
-def _ref(environment: Environment) -> PodRef:
-    return PodRef(environment.owner, MAIN, environment.generation)
+def spare_spec(template: Template, ref: PodRef, secret_env: dict[str, str] | None) -> PodSpec:
+    return pod_spec(template, ref, workspace(ref.owner.id, FIRST_REVISION), {}, secret_env)
 
 
 def _take_step(environment: Environment, pods: Sequence[Pod], actor: str) -> None:
-    pod = next((pod for pod in pods if pod.ref == _ref(environment)), None)
-    if pod and pod.ip and not pod.gone and (pod.ip, pod.ports) != (environment.pod_ip, environment.pod_ports):
-        _take_address(pod)
-        if environment.state == State.ACTIVE and _is_contested(pod):
-            pod = replace(pod, ready=False, reason="AddressConflict", message="another pod reports its IP")
+    pod = next((pod for pod in pods if pod.ref == environment.ref), None)
+    pod = routes.vet(environment, pod, has_served=environment.state == State.ACTIVE)
     if environment.state == State.ACTIVE and environment.due_at:
         timers.shorten(environment)  # A gateway may have written one with a TTL that was since lowered.
     wanted = environment.running and not timers.lapsed([environment.pk])
@@ -96,36 +91,15 @@ def _take_step(environment: Environment, pods: Sequence[Pod], actor: str) -> Non
             if environment.state == State.STARTING:
                 reason += f" before it became ready. {cause if pod else environment.reason}"
             with transaction.atomic():  # The last look is taken with the row held: see `record_activity`.
-                if environment.amend(due_at=soon()) and timers.lapsed([environment.pk]):
+                if environment.amend(due_at=deadlines.soon()) and timers.lapsed([environment.pk]):
                     environment.move(Environment.suspend, reason=reason, actor=actor)
         case Step.SUSPEND_DISABLED:
             suspend_for_disable(environment, actor)
         case Step.ROUTE if pod:
-            ip, ports = (pod.ip, pod.ports) if pod.serving else ("", {})
-            _note(environment, pod_ip=ip, pod_ports=ports, reason=cause)
+            environment.note(**route_to(pod), reason=cause)
         case Step.WAIT if pod and (pod.in_trouble or not environment.last_logs):
             # A pod that replaces a crashing one has nothing to add until it crashes, too.
-            _note(environment, reason=cause, last_logs=_last_words(environment, pod) or environment.last_logs)
-
-
-def _note(environment: Environment, **columns: object) -> None:
-    if any(getattr(environment, name) != value for name, value in columns.items()):
-        environment.amend(**columns, due_at=soon())
-
-
-@transaction.atomic
-def _take_address(pod: Pod) -> None:
-    """Another environment that is routed to this address has lost its pod unnoticed."""
-    others = Environment.objects.filter(state=State.ACTIVE, pod_ip=pod.ip).exclude(pk=pod.ref.owner.id)
-    for other in others.only("state", "generation", "pod_ip", "pod_ports"):
-        if pod.holds(other.pod_ip, other.pod_ports):
-            other.amend(pod_ip="", pod_ports={}, due_at=timezone.now())
-
-
-def _is_contested(pod: Pod) -> bool:
-    """One of two such reports is stale, and only their nodes know which."""
-    neighbours = current.workloads().list(ip=pod.ip)
-    return any(each.uid != pod.uid and not each.gone and each.holds(pod.ip, pod.ports) for each in neighbours)
+            environment.note(reason=cause, last_logs=_last_words(environment, pod) or environment.last_logs)
 
 
 def _last_words(environment: Environment, pod: Pod | None) -> str:
@@ -137,7 +111,7 @@ def _last_words(environment: Environment, pod: Pod | None) -> str:
 def _align_pods(environment: Environment, pods: Sequence[Pod], actor: str) -> bool:
     """Delete and create pods. Returns whether there is nothing left to wait for."""
     runtime, job = current.workloads(), jobs.next_job(environment, pods)
-    main = _ref(environment) if environment.running and environment.revision else None
+    main = environment.ref if environment.running and environment.revision else None
     unwanted = [pod for pod in pods if pod.ref not in (main, job and job.ref) or pod.terminating_since]
     for pod in unwanted:
         if pod.ref.role != MAIN and not (job and job.ref.name == pod.ref.name):
@@ -172,5 +146,5 @@ def _create_main(environment: Environment) -> None:
 def _spec(environment: Environment) -> PodSpec:
     mount = workspace(environment.pk, environment.revision)
     return pod_spec(
-        environment.started_template, _ref(environment), mount, environment.env, environment.secret_env
+        environment.started_template, environment.ref, mount, environment.env, environment.secret_env
     )

@@ -5,6 +5,7 @@ from drf_spectacular.utils import extend_schema_field
 from rest_framework import serializers
 
 from environments.catalog.fields import VariablesField
+from environments.control.serializers import StartField
 from environments.workspaces import addresses, timers
 from environments.workspaces.models import Environment, Publication
 from kimo.core.api.fields import ChoiceField, DurationField, Input, LabelField, NameField
@@ -43,6 +44,7 @@ class EnvironmentSerializer(serializers.ModelSerializer):
     status = serializers.ChoiceField(Environment.State.choices, source="state")
     template = serializers.CharField(source="template.name")
     template_digest = serializers.CharField(source="template.digest")
+    start = StartField()
     url = serializers.SerializerMethodField()
     urls = serializers.SerializerMethodField()
     keep_alive = serializers.SerializerMethodField()
@@ -51,7 +53,17 @@ class EnvironmentSerializer(serializers.ModelSerializer):
     class Meta:
         model = Environment
         fields = (
-            *("id", "organization", "project", "name", "status", "reason", "last_logs", "generation"),
+            *(
+                "id",
+                "organization",
+                "project",
+                "name",
+                "status",
+                "reason",
+                "start",
+                "last_logs",
+                "generation",
+            ),
             *("template", "template_digest", "public", "host", "url", "urls", "env"),
             *("agent_ttl_s", "app_ttl_s", "keep_alive", "publication", "created_at", "changed_at"),
         )
@@ -110,11 +122,3 @@ class LoginSerializer(serializers.Serializer):
 class UpstreamSerializer(serializers.Serializer):
     status = serializers.CharField()
     upstream = serializers.URLField(help_text="Also in the header Kimo-Upstream.")
-
-
-class LogsQuery(serializers.Serializer):
-    lines = serializers.IntegerField(min_value=1, max_value=10000, default=200)
-
-
-class LogsSerializer(serializers.Serializer):
-    logs = serializers.CharField()

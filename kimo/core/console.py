@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
+from django import forms
 from django.contrib import messages
 from django.db.models import Model
 from django.forms import Form
@@ -14,16 +15,31 @@ from django.urls import reverse
 from unfold.admin import ModelAdmin
 from unfold.decorators import action, display
 from unfold.enums import ActionVariant
+from unfold.widgets import UnfoldAdminTextInputWidget
 
+from kimo.core.durations import parse_duration
 from kimo.core.errors import KimoError
 from kimo.core.machine import StateMachine
 
 TRACE_LENGTH = 50
 STATE_COLOURS = {
-    **dict.fromkeys(["active", "ready", "enabled"], "success"),
-    **dict.fromkeys(["starting", "building"], "info"),
-    **dict.fromkeys(["failed", "disabled"], "danger"),
+    **dict.fromkeys(["active", "ready", "enabled", "Running", "succeeded"], "success"),
+    **dict.fromkeys(["starting", "building", "Pending", "Creating", "pending"], "info"),
+    **dict.fromkeys(["Unhealthy", "Expiring"], "warning"),
+    **dict.fromkeys(["failed", "disabled", "Failed"], "danger"),
 }
+
+
+class DurationField(forms.CharField):
+    """Seconds, from any spelling that the API takes."""
+
+    widget = UnfoldAdminTextInputWidget
+
+    def clean(self, value: Any) -> float:
+        try:
+            return parse_duration(super().clean(value))
+        except ValueError as error:
+            raise forms.ValidationError(str(error)) from None
 
 
 def actor_of(request: HttpRequest) -> str:

@@ -35,6 +35,10 @@ async def in_thread(executor: Executor | None, work: Callable[..., T], *args: ob
     return await asyncio.get_running_loop().run_in_executor(executor, unit_of_work()(work), *args)
 
 
+def broken_constraint(error: IntegrityError) -> str:
+    return getattr(getattr(error.__cause__, "diag", None), "constraint_name", "")
+
+
 @contextmanager
 def refusing_duplicates(refusals: Mapping[str, KimoError]) -> Iterator[None]:
     """A transaction in which a broken unique constraint, by its name, becomes a refusal."""
@@ -42,7 +46,6 @@ def refusing_duplicates(refusals: Mapping[str, KimoError]) -> Iterator[None]:
         with transaction.atomic():
             yield
     except IntegrityError as error:
-        constraint = getattr(getattr(error.__cause__, "diag", None), "constraint_name", "")
-        if refusal := refusals.get(constraint):
+        if refusal := refusals.get(broken_constraint(error)):
             raise copy.copy(refusal) from None
         raise

@@ -63,6 +63,11 @@ class TooLarge(KimoError):
     code = "too_large"
 
 
+class QuotaExceeded(KimoError):
+    status = 429
+    code = "quota_exceeded"
+
+
 class Unavailable(KimoError):
     status = 503
     code = "unavailable"

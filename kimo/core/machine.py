@@ -10,7 +10,7 @@ from django.db.models.expressions import Combinable
 from django.utils import timezone
 from django_fsm import TransitionNotAllowed
 
-from kimo.core import bus
+from kimo.core import bus, signals
 from kimo.core.errors import InvalidTransition
 from kimo.core.models import Change, Resource
 
@@ -48,6 +48,10 @@ class StateMachine(Resource):
     def fence(self) -> Q:
         """What must be as it was read for a write to count. The state alone may have left and come back."""
         return Q(state=self.state)
+
+    def summary(self) -> dict[str, Any] | None:
+        """What its events say of it, `organization` included. None if its changes make no events."""
+        raise NotImplementedError
 
     def begin(self, *, reason: str, actor: str) -> Self:
         """Insert the object, with the first entry of its trace."""
@@ -95,7 +99,7 @@ class StateMachine(Resource):
         return True
 
     def _record(self, source: str | None, actor: str) -> None:
-        Change.objects.create(
+        change = Change.objects.create(
             kind=str(self._meta.model_name),
             subject=self.pk,
             source=source,
@@ -104,3 +108,4 @@ class StateMachine(Resource):
             reason=self.reason,
             actor=actor,
         )
+        signals.changed.send(type(self), instance=self, change=change)

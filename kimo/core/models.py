@@ -55,6 +55,29 @@ class IdempotentRequest(models.Model):
         return self.key_digest
 
 
+class Counter(models.Model):
+    """How many of something there are, where that has a limit."""
+
+    name = models.TextField(primary_key=True, db_collation="C")
+    used = models.PositiveIntegerField()
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class Email(models.Model):
+    """One that has yet to be sent."""
+
+    to = models.TextField()
+    subject = models.TextField()
+    body = models.TextField()
+    created_at = models.DateTimeField(default=timezone.now)
+    due_at = models.DateTimeField(default=timezone.now)
+
+    def __str__(self) -> str:
+        return self.subject
+
+
 class Installation(models.Model):
     """One row. Its label marks this database's pods, so that two Kimos can share a namespace."""
 

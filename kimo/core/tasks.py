@@ -1,4 +1,6 @@
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -8,6 +10,8 @@ from django.db import transaction
 from django.utils import timezone
 from kombu.exceptions import OperationalError
 
+from kimo.core.database import unit_of_work
+from kimo.core.errors import Unavailable
 from kimo.core.models import IdempotentRequest
 
 IDEMPOTENCY_WINDOW = timedelta(hours=24)
@@ -25,6 +29,16 @@ def enqueue(task: Task, *args: Any) -> None:
             log.warning("Could not queue %s, so it waits for the tick: %s", task.name, error)
 
     transaction.on_commit(send, robust=True)
+
+
+@contextmanager
+def postponed_by_outages(work: str) -> Iterator[None]:
+    """Rows keep their deadlines, so whatever an outage cuts short is taken up again."""
+    try:
+        with unit_of_work():
+            yield
+    except Unavailable as outage:
+        log.warning("%s must wait: %s", work, outage)
 
 
 @shared_task

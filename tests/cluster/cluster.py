@@ -109,7 +109,7 @@ class Namespace:
     def __init__(self, cluster):
         self.cluster, self.name = cluster, f"kimo-test-{random_label(6)}"
         cluster.kubectl("create", "namespace", self.name)
-        cluster.kubectl("label", "namespace", self.name, "pod-security.kubernetes.io/enforce=restricted")
+        self.enforce("restricted")
         self.kubectl("apply", "-f", ROOT / "deploy/kubernetes/workloads.yaml")
         if cluster.is_stand_in:
             self.kubectl("wait", "--for=jsonpath={.status.phase}=Bound", "pvc/kimo-workspaces")
@@ -124,8 +124,16 @@ class Namespace:
     def kubectl(self, *arguments, stdin=None):
         return self.cluster.kubectl(f"--namespace={self.name}", *arguments, stdin=stdin)
 
+    def enforce(self, level):
+        label = f"pod-security.kubernetes.io/enforce={level}"
+        self.cluster.kubectl("label", "namespace", self.name, label, "--overwrite")
+
     def get(self, kind, *arguments):
         return json.loads(self.kubectl("get", kind, "-ojson", *arguments))["items"]
+
+    def objects(self, owner_id):
+        kinds = "deployments,replicasets,pods,services,networkpolicies,secrets"
+        return self.get(kinds, f"-lkimo.dev/owner={owner_id}")
 
     def write_kubeconfig(self, name, server):
         config = {

@@ -7,12 +7,14 @@ import pytest
 from django.db import connection
 
 from environments.catalog.models import Template
+from environments.challenges.models import Instance
 from environments.runtime.pod import Pod
 from environments.runtime.spec import Owner, PodRef
 from environments.workspaces.models import Environment, Publication
 from kimo.core.errors import InvalidTransition
 from kimo.core.models import Change
 from projects.models import Project, project_is_enabled
+from projects.webhooks.models import Delivery, Webhook
 from tests.support.waiting import at_once
 
 ARROWS = {
@@ -29,6 +31,24 @@ ARROWS = {
         ("suspended", "deleted"),
         ("failed", "deleted"),
     },
+    Instance: {
+        ("Pending", "Creating"),
+        ("Creating", "Running"),
+        ("Running", "Unhealthy"),
+        ("Unhealthy", "Running"),
+        ("Running", "Expiring"),
+        ("Unhealthy", "Expiring"),
+        ("Expiring", "Running"),
+        ("Expiring", "Expired"),
+        *product(["Pending", "Creating", "Running", "Unhealthy", "Expiring"], ["Failed", "Deleted"]),
+    },
+    Webhook: {
+        ("enabled", "disabled"),
+        ("disabled", "enabled"),
+        ("enabled", "deleted"),
+        ("disabled", "deleted"),
+    },
+    Delivery: {("pending", "succeeded"), ("pending", "failed")},
     Template: {("building", "ready"), ("building", "failed"), ("ready", "deprecated")},
     Project: {("enabled", "disabled"), ("disabled", "enabled")},
     Publication: {("copying", "done"), ("copying", "failed")},

@@ -48,10 +48,15 @@ class Api(httpx.Client):
             body["template"] = self.template(**definition or {})["name"]
         return Environment(self, self.create("environments", **body))
 
+    def instance(self, definition=None, *, team="alpha", **body):
+        if "template" not in body:
+            body["template"] = self.template(**definition or {})["name"]
+        return Instance(self, self.create("instances", team=team, **body))
 
-class Environment:
+
+class Workload:
     def __init__(self, api, body):
-        self.api, self.id, self.url, self.path = api, body["id"], body["url"], f"environments/{body['id']}"
+        self.api, self.id, self.path = api, body["id"], f"{self.collection}/{body['id']}"
 
     def __getitem__(self, field):
         return self.api.read(self.path)[field]
@@ -67,7 +72,7 @@ class Environment:
 
     def becomes(self, status, seconds=30):
         try:
-            eventually(lambda: self["status"] == status, seconds)
+            eventually(lambda: self[self.state_field] == status, seconds)
         except AssertionError:
             raise AssertionError(f"Not {status}: {self.api.read(self.path)}, after {self.trace()}") from None
         return self
@@ -80,6 +85,25 @@ class Environment:
 
     def pods(self, **query):
         return self.api.all("pods", owner=self.id, **query)
+
+
+class Environment(Workload):
+    collection, state_field = "environments", "status"
+
+    def __init__(self, api, body):
+        super().__init__(api, body)
+        self.url = body["url"]
+
+
+class Instance(Workload):
+    collection, state_field = "instances", "phase"
+
+    @property
+    def url(self):
+        return self["endpoint"]
+
+    def extend(self, ttl, status=200):
+        return expect(self.api.patch(f"{self.path}/extend", json={"ttl": ttl}), status)
 
 
 def expect(response, status):

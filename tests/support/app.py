@@ -13,6 +13,7 @@ from urllib.parse import parse_qsl
 BOOT = os.urandom(6).hex()
 COMPRESSED = gzip.compress(b"squeeze me " * 500, mtime=0)
 seen = []
+sick_until = [0]
 
 
 class App(BaseHTTPRequestHandler):
@@ -59,6 +60,16 @@ class App(BaseHTTPRequestHandler):
         if self.command == "PUT":
             file.write_bytes(b"".join(self.body()))
         self.answer(file.read_bytes()) if file.exists() else self.answer(b"", 404)
+
+    def on_sicken(self):
+        sick_until[0] = time.monotonic() + float(self.query["seconds"])
+        self.answer(b"")
+
+    def on_health(self):
+        self.answer(b"", 500 if time.monotonic() < sick_until[0] else 200)
+
+    def on_exit(self):
+        os._exit(1)
 
     def on_gzip(self):
         cookies = [("Set-Cookie", "a=1; Expires=Wed, 01 Jan 2031 00:00:00 GMT"), ("Set-Cookie", "b=2")]

@@ -3,40 +3,72 @@
 import signal
 import subprocess
 import sys
+from contextlib import contextmanager, nullcontext
 
+from environments.control import tasks
+from environments.control.kinds import registry
+from environments.pools import lifecycle as pools
+from environments.pools.models import Spare, spares
+from environments.pools.recipes import recipes
 from environments.runtime import current
-from environments.workspaces.models import Environment
-from environments.workspaces.reconciler import reconcile
 from kimo.core.orphans import die_with_parent
 from tests.support.waiting import eventually
 
 
+def reconcile(workload):
+    registry[workload.collection.removesuffix("s")].reconcile(workload.id, "test")
+
+
+def tend_pools():
+    pools.refill_all()
+    for spare in spares():
+        tasks.reconcile(spare.pool.kind, spare.pk)
+
+
 class Runtime:
-    def settle(self, environment, status):
+    def settle(self, workload, status):
         """Reconcile until it has this status, with nothing left to do."""
 
         def is_settled():
-            reconcile(environment.id, "test")
-            row = Environment.objects.get(pk=environment.id)
+            reconcile(workload)
+            row = recipes[workload.collection.removesuffix("s")].model.objects.get(pk=workload.id)
             assert (row.state, row.due_at) == (status, None), (row.reason, row.last_logs)
             return True
 
         eventually(is_settled)
         return environment
 
-    def reconcile_until(self, environment, condition):
-        return eventually(lambda: reconcile(environment.id, "test") or condition())
+    def reconcile_until(self, workload, condition):
+        return eventually(lambda: reconcile(workload) or condition())
 
-    def pod(self, environment, role="main"):
-        return next((pod for pod in current.workloads().list(environment.id) if pod.ref.role == role), None)
+    def fill_pools(self, size):
+        """Returns the ids of the spares, once there are so many, all ready."""
+        eventually(
+            lambda: (
+                tend_pools() or list(Spare.objects.values_list("state", "due_at")) == [("ready", None)] * size
+            ),
+            60,
+        )
+        return set(Spare.objects.values_list("pk", flat=True))
 
-    def revisions(self, environment):
+    def leftovers(self, owner_id):
+        """All that the runtime has of it."""
+        workloads = current.workloads()
+        return [
+            *workloads.list(owner_id),
+            *(ref for ref in workloads.attachments() if ref.owner.id == owner_id),
+        ]
+
+    def pod(self, workload, role="main"):
+        return next((pod for pod in current.workloads().list(workload.id) if pod.ref.role == role), None)
+
+    def revisions(self, workload):
         """What the volume holds of its workspace, or None on a cluster whose volume is out of reach."""
-        return sorted(path.name for path in self.store.glob(f"v1/{environment.id}/*")) if self.store else None
+        return sorted(path.name for path in self.store.glob(f"v1/{workload.id}/*")) if self.store else None
 
-    def lose_pod(self, environment):
-        current.workloads().delete(self.pod(environment), force=True)
-        eventually(lambda: not self.pod(environment))
+    def lose_pod(self, workload):
+        current.workloads().delete(self.pod(workload), force=True)
+        eventually(lambda: not self.pod(workload))
 
 
 class LocalRuntime(Runtime):
@@ -47,6 +79,9 @@ class LocalRuntime(Runtime):
         command = [sys.executable, "-m", "kimo", "serve", "node"]
         self.node = subprocess.Popen(command, preexec_fn=die_with_parent(signal.SIGTERM))
         eventually(home.node_socket.exists, 120)
+
+    def allowing_root(self):
+        return nullcontext()
 
     def configure(self, settings):
         settings.RUNTIME = "local"
@@ -65,6 +100,17 @@ class KubernetesRuntime(Runtime):
     def configure(self, settings, kubeconfig=None):
         place = {"kubeconfig": str(kubeconfig or self.namespace.kubeconfig), "namespace": self.namespace.name}
         settings.RUNTIME, settings.KUBERNETES = "kubernetes", settings.KUBERNETES | place
+
+    @contextmanager
+    def allowing_root(self):
+        self.namespace.enforce("baseline")
+        try:
+            yield
+        finally:
+            self.namespace.enforce("restricted")
+
+    def leftovers(self, owner_id):
+        return self.namespace.objects(owner_id)
 
     def close(self):
         self.namespace.delete()

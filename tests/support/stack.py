@@ -31,7 +31,7 @@ class Stack:
         self.environ = {name: value for name, value in os.environ.items() if name != "DJANGO_SETTINGS_MODULE"}
         # The sweep is out of reach, so that no test passes thanks to it.
         self.environ |= {"KIMO_HOME": str(self.home.path), "KIMO_PORT": str(self.port), "KIMO_SWEEP_S": "1h"}
-        self.environ |= settings
+        self.environ |= {"KIMO_WEBHOOK_ALLOWED_NETWORKS": "127.0.0.1/32", **settings}
         self.http = httpx.Client(timeout=60, trust_env=False, limits=httpx.Limits(max_connections=None))
 
     def __enter__(self):
@@ -78,6 +78,13 @@ class Stack:
         for environment in self.api.all("environments", limit=1000):
             if environment["url"] != self.facts["Demo"]:
                 self.api.delete(f"environments/{environment['id']}")
+        for instance in self.api.all("instances", live=True, limit=1000):
+            self.api.delete(f"instances/{instance['id']}")
+        for template in self.api.all("templates", state="ready", limit=1000):
+            if template["pool_size"]:
+                self.api.post(f"templates/{template['id']}:deprecate")
+        for webhook in self.api.all("webhooks"):
+            self.api.delete(f"webhooks/{webhook['id']}")
         assert not re.search(
             r"Traceback.*\n(  .*\n)*?  File .*/(environments|projects|kimo/core)/", self.said(offset)
         )
@@ -117,10 +124,17 @@ class Stack:
     def delete_pod(self, environment):
         """From outside, as an administrator or an eviction would."""
         if self.namespace:
-            self.namespace.kubectl("delete", "pod", f"kimo-{environment.id}", "--wait=false")
+            self.namespace.kubectl("delete", "pod", f"-lkimo.dev/owner={environment.id}", "--wait=false")
         else:
             node = LocalWorkloads(self.home.node_socket)
             node.delete(node.list(environment.id)[0])
+
+    def leftovers(self, owner_id):
+        """All that the runtime has of it."""
+        if self.namespace:
+            return self.namespace.objects(owner_id)
+        node = LocalWorkloads(self.home.node_socket)
+        return [*node.list(owner_id), *(ref for ref in node.attachments() if ref.owner.id == owner_id)]
 
     def environment(self, definition=None, *, ttl=None, **body):
         ttls = {"agent_ttl_s": ttl, "app_ttl_s": ttl} if ttl else {}

@@ -7,6 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+import time_machine
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -28,6 +30,11 @@ def throughout(condition, seconds):
     while time.monotonic() < deadline:
         assert condition()
         time.sleep(0.1)
+
+
+def later(seconds):
+    """Within this, the clock of this process is so far ahead, and runs on."""
+    return time_machine.travel(time.time() + seconds)
 
 
 def at_once(*calls):

@@ -59,6 +59,15 @@ class Client:
         with self._open(method, path, body, query) as response:
             return response.data
 
+    def apply(self, path: str, manifest: Any) -> bytes:
+        query = {"fieldManager": "kimo", "force": "true"}
+        with self._open("PATCH", path, manifest, query, "application/apply-patch+yaml") as response:
+            return response.data
+
+    def merge(self, path: str, patch: Any) -> bytes:
+        with self._open("PATCH", path, patch, {}, "application/merge-patch+json") as response:
+            return response.data
+
     def stream(self, path: str, **query: Any) -> Iterator[Any]:
         with self._open("GET", path, None, query) as response:
             try:
@@ -68,8 +77,9 @@ class Client:
                 raise
 
     @contextmanager
-    def _open(self, method: str, path: str, body: Any, query: dict[str, Any]) -> Iterator[BaseHTTPResponse]:
-        content_type = "application/apply-patch+yaml" if method == "PATCH" else "application/json"
+    def _open(
+        self, method: str, path: str, body: Any, query: dict[str, Any], content_type: str = "application/json"
+    ) -> Iterator[BaseHTTPResponse]:
         try:
             request = self._api.param_serialize(
                 method,

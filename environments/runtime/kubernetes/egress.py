@@ -4,13 +4,7 @@ from collections.abc import Iterable
 from ipaddress import ip_network
 from typing import Any
 
-EVERYWHERE = ("0.0.0.0/0", "2000::/3")
-# Where clouds serve a node's credentials: link-local ranges, and one address each of AWS and Azure.
-METADATA = ("169.254.0.0/16", "fe80::/10", "fd00:ec2::254/128", "168.63.129.16/32")
-PRIVATE = (
-    *("0.0.0.0/8", "10.0.0.0/8", "100.64.0.0/10", "127.0.0.0/8", "172.16.0.0/12"),
-    *("192.0.0.0/24", "192.168.0.0/16", "198.18.0.0/15", "224.0.0.0/3"),
-)
+from kimo.core.networks import EVERYWHERE, METADATA, PRIVATE
 
 
 def blocks(allowed: bool | tuple[str, ...], cluster_networks: Iterable[str]) -> list[dict[str, Any]]:

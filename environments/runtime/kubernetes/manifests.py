@@ -3,12 +3,10 @@
 import base64
 import json
 from dataclasses import dataclass
-from typing import Any
 
-from environments.runtime.kubernetes import egress
-from environments.runtime.spec import FILES_FOLDER, FILES_VARIABLE, MAIN, PodRef, PodSpec, port_variables
-
-Manifest = dict[str, Any]
+from environments.runtime.kubernetes import containers, egress
+from environments.runtime.kubernetes.containers import Manifest, present
+from environments.runtime.spec import USER_ID, PodRef, PodSpec
 
 INSTALLATION = "kimo.dev/installation"
 KIND = "kimo.dev/kind"
@@ -18,8 +16,6 @@ ROLE = "kimo.dev/role"
 GENERATION = "kimo.dev/generation"
 PORT_NAMES = "kimo.dev/port-names"
 
-USER_ID = 1000
-
 
 @dataclass(frozen=True)
 class Site:
@@ -28,6 +24,7 @@ class Site:
     installation: str
     namespace: str
     workspace_claim: str
+    helper_image: str
     gateway_namespace: str = ""
     gateway_networks: tuple[str, ...] = ()
     cluster_networks: tuple[str, ...] = ()
@@ -41,7 +38,6 @@ def labels(ref: PodRef, site: Site) -> dict[str, str]:
         INSTALLATION: site.installation,
         KIND: ref.owner.kind,
         OWNER: ref.owner.id,
-        PROJECT: ref.owner.project,
         ROLE: ref.role,
     }
 
@@ -50,24 +46,29 @@ def pod(spec: PodSpec, site: Site) -> Manifest:
     volumes: list[Manifest] = []
     if spec.mounts:
         volumes.append({"name": "store", "persistentVolumeClaim": {"claimName": site.workspace_claim}})
-    if spec.files:
+    if spec.scratch is not None:
+        volumes.append({"name": "scratch", "emptyDir": {}})
+    if spec.files or spec.scratch or spec.secret_file:
         volumes.append({"name": "files", "secret": {"secretName": f"{spec.ref.name}-files"}})
     optional = {
+        "initContainers": spec.scratch and [containers.seeder(spec, site.helper_image)],
         "volumes": volumes,
         "runtimeClassName": site.runtime_class,
         "imagePullSecrets": spec.registry_login and [{"name": f"{spec.ref.name}-registry"}],
     }
+    user = USER_ID if spec.user is None else spec.user
+    varying = {PROJECT: spec.ref.owner.project, GENERATION: str(spec.ref.generation)}
     return {
         "apiVersion": "v1",
         "kind": "Pod",
         "metadata": {
             "name": spec.ref.name,
-            "labels": {**labels(spec.ref, site), GENERATION: str(spec.ref.generation)},
+            "labels": labels(spec.ref, site) | varying,
             # Kubernetes has narrower rules for a port's name than Kimo has.
             "annotations": {PORT_NAMES: ",".join(port.name for port in spec.ports)},
         },
         "spec": {
-            "containers": [_container(spec)],
+            "containers": [containers.container(spec, each) for each in (spec.main, *spec.services)],
             "restartPolicy": "Always" if spec.restart else "Never",
             "terminationGracePeriodSeconds": spec.grace_s,
             "automountServiceAccountToken": False,
@@ -75,57 +76,49 @@ def pod(spec: PodSpec, site: Site) -> Manifest:
             # The command is then not process 1, so SIGTERM ends it even if it has no handler.
             "shareProcessNamespace": True,
             "securityContext": {
-                "runAsNonRoot": True,
-                "runAsUser": USER_ID,
-                "runAsGroup": USER_ID,
+                "runAsNonRoot": user != 0,
+                "runAsUser": user,
+                "runAsGroup": user,
                 "fsGroup": USER_ID,
                 "fsGroupChangePolicy": "OnRootMismatch",
                 "seccompProfile": {"type": "RuntimeDefault"},
             },
-            **_present(optional),
+            **present(optional),
         },
     }
 
 
-def _container(spec: PodSpec) -> Manifest:
-    numbers = {port.name: port.number for port in spec.ports}
-    home = spec.mounts[0].folder if spec.mounts else "/tmp"
-    # A plain variable would hide a secret of the same name.
-    plain = {"HOST": "0.0.0.0", "HOME": home, **spec.env}.items()
-    env = {name: value for name, value in plain if name not in (spec.secret_env or {})}
-    env |= port_variables(numbers) | {mount.variable: mount.folder for mount in spec.mounts}
-    mounts = [
-        _present({"name": "store", "mountPath": m.folder, "subPath": m.path, "readOnly": m.read_only})
-        for m in spec.mounts
+def deployment(spec: PodSpec, site: Site, policy_uid: str) -> Manifest:
+    template = pod(spec, site)
+    del template["metadata"]["name"]
+    return {
+        "apiVersion": "apps/v1",
+        "kind": "Deployment",
+        "metadata": _attached(spec.ref, site, policy_uid),
+        "spec": {
+            "replicas": 1,
+            "strategy": {"type": "Recreate"},
+            "revisionHistoryLimit": 0,
+            "selector": {"matchLabels": _selector(spec.ref)},
+            "template": {"metadata": template["metadata"], "spec": template["spec"]},
+        },
+    }
+
+
+def service(spec: PodSpec, site: Site, policy_uid: str) -> Manifest:
+    """A NodePort Service opens every port that it lists, so that one lists no HTTP port."""
+    public = [port for port in spec.ports if port.public]
+    ports = [
+        present({"name": f"port-{port.number}", "port": port.number, "nodePort": port.outside})
+        for port in public or spec.ports
     ]
-    if spec.files:
-        env[FILES_VARIABLE] = FILES_FOLDER
-        mounts.append({"name": "files", "mountPath": FILES_FOLDER, "readOnly": True})
-    limits = {
-        "cpu": f"{round(spec.limits.cpu * 1000)}m",
-        "memory": f"{spec.limits.memory_mib}Mi",
-        "ephemeral-storage": f"{spec.limits.disk_mib}Mi",
+    kind = {"type": "NodePort"} if public else {"clusterIP": "None"}
+    return {
+        "apiVersion": "v1",
+        "kind": "Service",
+        "metadata": _attached(spec.ref, site, policy_uid),
+        "spec": present({**kind, "selector": _selector(spec.ref), "ports": ports}),
     }
-    container = {
-        "name": MAIN,
-        "image": spec.image,
-        "command": [_literal(word) for word in spec.command],
-        "workingDir": home,
-        "env": [{"name": name, "value": _literal(value)} for name, value in env.items()],
-        "envFrom": spec.secret_env and [{"secretRef": {"name": f"{spec.ref.name}-env"}}],
-        "ports": [{"containerPort": number} for number in numbers.values()],
-        "volumeMounts": mounts,
-        "resources": {"requests": limits, "limits": limits},
-        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
-    }
-    if probe := spec.probe:
-        port = {"port": numbers[probe.port]}
-        container["readinessProbe"] = {
-            **({"httpGet": {**port, "path": probe.path}} if probe.path else {"tcpSocket": port}),
-            "periodSeconds": probe.period_s,
-            "failureThreshold": probe.failure_threshold,
-        }
-    return _present(container)
 
 
 def network_policy(spec: PodSpec, site: Site) -> Manifest:
@@ -142,9 +135,9 @@ def network_policy(spec: PodSpec, site: Site) -> Manifest:
         "kind": "NetworkPolicy",
         "metadata": {"name": spec.ref.name, "labels": labels(spec.ref, site)},
         "spec": {
-            "podSelector": {"matchLabels": {OWNER: spec.ref.owner.id, ROLE: spec.ref.role}},
+            "podSelector": {"matchLabels": _selector(spec.ref)},
             "policyTypes": ["Ingress", "Egress"],
-            **_present({"ingress": ingress, "egress": _egress(spec.egress, site)}),
+            **present({"ingress": ingress, "egress": _egress(spec.egress, site)}),
         },
     }
 
@@ -162,23 +155,16 @@ def _egress(allowed: bool | tuple[str, ...], site: Site) -> list[Manifest]:
 
 
 def secrets(spec: PodSpec, site: Site, policy_uid: str) -> list[Manifest]:
-    """They belong to the policy, so that Kubernetes removes them with it."""
-    owner = {"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "name": spec.ref.name}
-
     def secret(suffix: str, data: dict[str, bytes], kind: str = "Opaque") -> Manifest:
         return {
             "apiVersion": "v1",
             "kind": "Secret",
             "type": kind,
-            "metadata": {
-                "name": f"{spec.ref.name}-{suffix}",
-                "labels": labels(spec.ref, site),
-                "ownerReferences": [{**owner, "uid": policy_uid}],
-            },
+            "metadata": _attached(spec.ref, site, policy_uid) | {"name": f"{spec.ref.name}-{suffix}"},
             "data": {key: base64.b64encode(value).decode() for key, value in data.items()},
         }
 
-    made = [secret("files", spec.files)] if spec.files else []
+    made = [secret("files", files)] if (files := containers.files(spec)) else []
     if spec.secret_env is not None:
         made.append(secret("env", {name: value.encode() for name, value in spec.secret_env.items()}))
     if login := spec.registry_login:
@@ -188,6 +174,21 @@ def secrets(spec: PodSpec, site: Site, policy_uid: str) -> list[Manifest]:
     return made
 
 
+def _attached(ref: PodRef, site: Site, policy_uid: str) -> Manifest:
+    """Metadata for what belongs to the policy, so that Kubernetes removes it with the policy."""
+    owner = {
+        "apiVersion": "networking.k8s.io/v1",
+        "kind": "NetworkPolicy",
+        "name": ref.name,
+        "uid": policy_uid,
+    }
+    return {"name": ref.name, "labels": labels(ref, site), "ownerReferences": [owner]}
+
+
+def _selector(ref: PodRef) -> dict[str, str]:
+    return {OWNER: ref.owner.id, ROLE: ref.role}
+
+
 def _registry(image: str) -> str:
     first, slash, _ = image.partition("/")
     return first if slash and ("." in first or ":" in first or first == "localhost") else "docker.io"
@@ -195,12 +196,3 @@ def _registry(image: str) -> str:
 
 def _namespace(name: str) -> Manifest:
     return {"matchLabels": {"kubernetes.io/metadata.name": name}}
-
-
-def _literal(text: str) -> str:
-    """The kubelet expands $(NAME) and turns $$ into $."""
-    return text.replace("$", "$$")
-
-
-def _present(fields: Manifest) -> Manifest:
-    return {name: value for name, value in fields.items() if value}

@@ -2,9 +2,11 @@
 
 from datetime import datetime, timedelta
 
+from msgspec.structs import replace
+
 from environments.runtime.kubernetes import manifests
-from environments.runtime.kubernetes.manifests import Manifest
-from environments.runtime.pod import NEVER_RAN, Phase, Pod
+from environments.runtime.kubernetes.containers import SEEDER, SERVICE_PREFIX, Manifest
+from environments.runtime.pod import NEVER_RAN, Phase, Pod, combine
 from environments.runtime.spec import MAIN, Owner, PodRef
 
 MAX_MESSAGE = 500
@@ -20,33 +22,52 @@ def read_ref(manifest: Manifest) -> PodRef:
 def read_pod(manifest: Manifest) -> Pod:
     metadata, spec, status = manifest["metadata"], manifest["spec"], manifest.get("status", {})
     conditions = {condition["type"]: condition for condition in status.get("conditions", [])}
-    # An admission webhook may have added containers of its own.
-    container: Manifest = next(
-        (each for each in status.get("containerStatuses", []) if each["name"] == MAIN), {}
-    )
     declared: list = next((each.get("ports", []) for each in spec["containers"] if each["name"] == MAIN), [])
     names = metadata.get("annotations", {}).get(manifests.PORT_NAMES, "").split(",")
-    state = container.get("state", {})
-    last_exit = state.get("terminated") or container.get("lastState", {}).get("terminated") or {}
-    start_error = last_exit.get("message", "") if last_exit.get("reason") in NEVER_RAN else ""
-    causes = [status, state.get("waiting"), state.get("terminated"), conditions.get("PodScheduled")]
-    cause: Manifest = next((each for each in causes if each and each.get("reason")), {})
-    return Pod(
+    pod = Pod(
         ref=read_ref(manifest),
         uid=metadata["uid"],
+        name=metadata.get("name", ""),
         created_at=datetime.fromisoformat(metadata["creationTimestamp"]),
         phase=Phase(status["phase"]) if status.get("phase") in list(Phase) else Phase.PENDING,
         node=spec.get("nodeName", ""),
+        node_address=status.get("hostIP", ""),
         ip=status.get("podIP", ""),
         ports={name: port["containerPort"] for name, port in zip(names, declared, strict=False)},
-        ready=conditions.get("Ready", {}).get("status") == "True",
+        terminating_since=_terminating_since(metadata),
+    )
+    views = [_view(pod, status, each, conditions.get("PodScheduled")) for each in _containers(status)]
+    return replace(combine(views), ready=conditions.get("Ready", {}).get("status") == "True")
+
+
+def _containers(status: Manifest) -> list[Manifest]:
+    """Kimo's, with the main one first. An admission webhook may have added others."""
+    by_name = {each["name"]: each for each in status.get("containerStatuses", [])}
+    services = [each for name, each in by_name.items() if name.startswith(SERVICE_PREFIX)]
+    seeding = [
+        each
+        for each in status.get("initContainerStatuses", [])
+        if each["name"] == SEEDER and each.get("state", {}).get("terminated", {}).get("exitCode") != 0
+    ]
+    return [by_name.get(MAIN, {}), *services, *seeding]
+
+
+def _view(pod: Pod, status: Manifest, container: Manifest, scheduling: Manifest | None) -> Pod:
+    name, state = container.get("name", ""), container.get("state", {})
+    last_exit = state.get("terminated") or container.get("lastState", {}).get("terminated") or {}
+    start_error = last_exit.get("message", "") if last_exit.get("reason") in NEVER_RAN else ""
+    causes = [status, state.get("waiting"), state.get("terminated"), scheduling]
+    cause: Manifest = next((each for each in causes if each and each.get("reason")), {})
+    return replace(
+        pod,
+        ready=container.get("ready", False),
+        service=name.removeprefix(SERVICE_PREFIX) if name.startswith(SERVICE_PREFIX) else "",
         restarts=container.get("restartCount", 0),
         reason=cause.get("reason", ""),
         message=cause.get("message", "")[:MAX_MESSAGE],
         exit_code=last_exit.get("exitCode"),
         start_error=start_error[:MAX_MESSAGE],
         out_of_memory=last_exit.get("reason") == "OOMKilled",
-        terminating_since=_terminating_since(metadata),
     )
 
 

@@ -1,44 +1,48 @@
 """The node process. Its pods end with it, and Kimo then recovers them as it would on a cluster."""
 
 import asyncio
-import itertools
-import random
-import shutil
 import signal
-import socket
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
 from environments.runtime.local import memory, protocol
-from environments.runtime.local.process import LocalPod, Machine
+from environments.runtime.local.pod import LocalPod, discard
+from environments.runtime.local.ports import Ports
+from environments.runtime.local.process import Machine
 from environments.runtime.local.sandbox import Sandbox
 from environments.runtime.pod import Pod
 from environments.runtime.spec import PodSpec
 from environments.runtime.workloads import Notice
 from kimo.core.orphans import Ledger
 
-# Below the range from which the kernel picks ports for outgoing connections.
-PORTS = range(20000, 32000)
 MEMORY_CHECK_S = 0.5
 MAX_UNREAD_BYTES = 16 * 2**20
 
 
+class Deployment(NamedTuple):
+    spec: PodSpec
+    ports: dict[str, int]
+
+
 class Node:
-    def __init__(self, sandbox: Sandbox, store: Path, state: Path) -> None:
-        self.machine = Machine(sandbox, store, state / "files", Ledger(state / "pids"), self._report)
+    def __init__(self, sandbox: Sandbox, store: Path, state: Path, public_host: str) -> None:
+        self.machine = Machine(
+            sandbox, store, state / "files", Ledger(state / "pids"), self._report, public_host
+        )
         self.pods: dict[str, LocalPod] = {}
+        self.deployments: dict[str, Deployment] = {}
         self.lives: set[asyncio.Task[None]] = set()
         self.watchers: set[asyncio.StreamWriter] = set()
-        # In rotation, so that a route which is out of date meets a closed port rather than another pod.
-        self.ports = itertools.islice(itertools.cycle(PORTS), random.randrange(len(PORTS)), None)
+        self.ports = Ports()
 
     async def serve(self, path: Path) -> None:
         self.machine.ledger.end_leftovers()
-        shutil.rmtree(self.machine.scratch, ignore_errors=True)
-        self.machine.scratch.mkdir()
+        discard(self.machine.scratch)
+        self.machine.scratch.mkdir(exist_ok=True)
         self.machine.store.mkdir(parents=True, exist_ok=True)
         self.machine.sandbox.hand_over(self.machine.store)
         stopping = asyncio.Event()
@@ -52,6 +56,7 @@ class Node:
         await stopping.wait()
         server.close()
         policing.cancel()
+        self.deployments.clear()
         for pod in self.pods.values():
             pod.delete(force=False)
         await asyncio.gather(*self.lives)
@@ -67,28 +72,54 @@ class Node:
 
     def _answer(self, request: protocol.Request) -> object:
         match request:
-            case protocol.Create(spec):
-                return self._create(spec)
+            case protocol.Create(spec) | protocol.Deploy(spec) if not all(
+                program.command for program in (spec.main, *spec.services)
+            ):
+                return (
+                    "The local runtime does not pull images, so the template and each service need a command"
+                )
+            case protocol.Create(spec) if spec.ref.name not in self.pods:
+                self._start(spec, self._choose_ports(spec))
+            case protocol.Deploy(spec):
+                return self._deploy(spec)
+            case protocol.Withdraw(ref):
+                return self._withdraw(ref.name)
+            case protocol.Deployments():
+                return [each.spec.ref for each in self.deployments.values()]
+            case protocol.Assign(uid, project):
+                for pod in self._with_uid(uid):
+                    pod.assign(project)
             case protocol.List(owner_id):
                 return [pod.status for pod in self.pods.values() if owner_id in (None, pod.spec.ref.owner.id)]
             case protocol.Delete(uid, force):
                 for pod in self._with_uid(uid):
                     pod.delete(force=force)
-            case protocol.Logs(uid, lines):
-                return "".join(pod.output.tail(lines) for pod in self._with_uid(uid))
+            case protocol.Logs(uid, lines, service):
+                return "".join(pod.logs(lines, service) for pod in self._with_uid(uid))
         return None
 
-    def _create(self, spec: PodSpec) -> str | None:
-        """Returns why not, if the pod can never be made."""
-        if not spec.command:
-            return "The local runtime does not pull images, so the template needs a command"
-        if spec.ref.name not in self.pods:
-            ports = {port.name: self._free_port() for port in spec.ports}
-            pod = self.pods[spec.ref.name] = LocalPod(spec, ports, self.machine)
-            life = asyncio.create_task(self._host(pod))
-            self.lives.add(life)
-            life.add_done_callback(self.lives.discard)
-        return None
+    def _deploy(self, spec: PodSpec) -> dict[str, int]:
+        name = spec.ref.name
+        old = self.deployments.get(name)
+        if old is None or old.spec.ref.generation < spec.ref.generation:
+            self.deployments[name] = Deployment(spec, old.ports if old else self._choose_ports(spec))
+            if pod := self.pods.get(name):
+                pod.delete(force=False)
+            else:
+                self._start(*self.deployments[name])
+        return {port.name: self.deployments[name].ports[port.name] for port in spec.ports if port.public}
+
+    def _withdraw(self, name: str) -> bool:
+        was_deployed = self.deployments.pop(name, None) is not None
+        if was_deployed and (pod := self.pods.get(name)):
+            pod.delete(force=False)
+        return was_deployed
+
+    def _start(self, spec: PodSpec, ports: dict[str, int]) -> None:
+        pod = self.pods[spec.ref.name] = LocalPod(spec, ports, self.machine)
+        life = asyncio.create_task(self._host(pod))
+        self.lives.add(life)
+        life.add_done_callback(self.lives.discard)
 
     async def _host(self, pod: LocalPod) -> None:
         try:
@@ -96,18 +127,16 @@ class Node:
         finally:
             del self.pods[pod.spec.ref.name]
             self._report(pod.status)
+        if deployment := self.deployments.get(pod.spec.ref.name):
+            self._start(*deployment)
 
     def _with_uid(self, uid: str) -> Iterator[LocalPod]:
         return (pod for pod in self.pods.values() if pod.status.uid == uid)
 
-    def _free_port(self) -> int:
+    def _choose_ports(self, spec: PodSpec) -> dict[str, int]:
         given = {number for pod in self.pods.values() for number in pod.ports.values()}
-        for number in itertools.islice(self.ports, len(PORTS)):
-            with socket.socket() as trial, suppress(OSError):
-                trial.bind(("", number))
-                if number not in given:
-                    return number
-        raise OSError(f"Every port from {PORTS.start} to {PORTS.stop} is taken.")
+        known = {port.name: port.outside for port in spec.ports}
+        return {name: self.ports.take(given, known.get(name)) for name in spec.port_numbers}
 
     async def _watch(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         _send(writer, Notice([pod.status for pod in self.pods.values()], after_gap=True))
@@ -126,8 +155,10 @@ class Node:
     async def _police_memory(self) -> None:
         while True:
             await asyncio.sleep(MEMORY_CHECK_S)
-            if running := {pod.pid: pod for pod in self.pods.values() if pod.pid}:
-                limits = {pid: pod.spec.limits.memory_mib for pid, pod in running.items()}
+            if running := {
+                each.pid: each for pod in self.pods.values() for each in pod.processes if each.pid
+            }:
+                limits = {pid: each.spec.limits.memory_mib for pid, each in running.items()}
                 for pid in await asyncio.to_thread(memory.over_limit, limits):
                     if running[pid].pid == pid:
                         running[pid].kill_for_memory()

@@ -1,26 +1,22 @@
-"""One pod on the local node: runs its command, restarts it, probes it and ends it."""
+"""One command of a local pod: runs it, restarts it, probes it and ends it."""
 
 import asyncio
 import itertools
-import shutil
 import signal
-import socket
-import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from pathlib import Path
+from signal import Signals
 from typing import Any
 
 import psutil
-from msgspec.structs import replace
 
 from environments.runtime.local import probes
 from environments.runtime.local.output import Output
 from environments.runtime.local.sandbox import PATH, Bind, Sandbox
 from environments.runtime.pod import Phase, Pod
-from environments.runtime.spec import FILES_FOLDER, FILES_VARIABLE, PodSpec, Probe, port_variables
+from environments.runtime.spec import PodSpec, Probe, Service
 from kimo.core.orphans import Ledger, signal_group
 
 LOOPBACK = "127.0.0.1"
@@ -37,70 +33,36 @@ class Machine:
     scratch: Path
     ledger: Ledger
     report: Callable[[Pod], None]
+    public_host: str
+    """Where a pod with a public port is to listen."""
 
 
-class LocalPod:
-    def __init__(self, spec: PodSpec, ports: dict[str, int], machine: Machine) -> None:
-        self.spec, self.ports, self.machine = spec, ports, machine
-        self.status = Pod(ref=spec.ref, uid=str(uuid.uuid4()), created_at=datetime.now(UTC), shares_ip=True)
+class Process:
+    def __init__(
+        self,
+        spec: PodSpec,
+        program: Service,
+        ports: dict[str, int],
+        machine: Machine,
+        deleted: asyncio.Event,
+        on_change: Callable[[], None],
+    ) -> None:
+        self.spec, self.program, self.ports, self.machine = spec, program, ports, machine
+        self._deleted, self._on_change = deleted, on_change
+        self.status: dict[str, Any] = {"service": program.name}
+        """The fields of a Pod that are about one container."""
         self.output = Output()
         self.pid: int | None = None
-        self._deleted = asyncio.Event()
         self._killed_for_memory = False
 
-    async def live(self) -> None:
-        """Returns once the pod has been deleted and its processes have ended."""
-        files = self.machine.scratch / self.status.uid
-        try:
-            if shortage := self._shortage():
-                self._update(reason="Unschedulable", message=shortage)
-            else:
-                self._update(node=socket.gethostname(), ip=LOOPBACK, ports=self.ports)
-                await self._supervise(self._prepare(files))
-        except OSError as error:
-            self._update(phase=Phase.FAILED, ready=False, reason="CreateContainerError", message=str(error))
-        await self._deleted.wait()
-        shutil.rmtree(files, ignore_errors=True)
-
-    def delete(self, *, force: bool) -> None:
-        if force:
-            self._signal(signal.SIGKILL)
-        if not self._deleted.is_set():
-            self._update(terminating_since=datetime.now(UTC), ready=False)
-            self._deleted.set()
-
-    def kill_for_memory(self) -> None:
-        self._killed_for_memory = True
-        self._signal(signal.SIGKILL)
-
-    def _shortage(self) -> str:
-        cpus, memory_mib = psutil.cpu_count() or 1, psutil.virtual_memory().total // 2**20
-        if self.spec.limits.cpu > cpus:
-            return f"Insufficient cpu: it needs {self.spec.limits.cpu:g}, and this machine has {cpus}"
-        if self.spec.limits.memory_mib > memory_mib:
-            return f"Insufficient memory: it needs {self.spec.limits.memory_mib} MiB of {memory_mib}"
-        return ""
-
-    def _prepare(self, files: Path) -> list[Bind]:
-        binds = [
-            Bind(m.variable, self.machine.store / m.path, m.folder, m.read_only) for m in self.spec.mounts
-        ]
-        if self.spec.files:
-            files.mkdir()
-            self.machine.sandbox.hand_over(files)
-            for name, content in self.spec.files.items():
-                (files / name).write_bytes(content)
-                self.machine.sandbox.hand_over(files / name)
-            binds.append(Bind(FILES_VARIABLE, files, FILES_FOLDER, read_only=True))
-        return binds
-
-    async def _supervise(self, binds: list[Bind]) -> None:
+    async def supervise(self, binds: list[Bind], host: str, ip: str) -> None:
+        """The command is told to listen on `host`, and probed at `ip`."""
         clock, crashes = asyncio.get_running_loop().time, 0
         for restarts in itertools.count():
             if self._deleted.is_set():
                 return
             began, self._killed_for_memory = clock(), False
-            code = await self._run(binds, restarts)
+            code = await self._run(binds, host, ip, restarts)
             reason = "OOMKilled" if self._killed_for_memory else "Error" if code else "Completed"
             ending = {"ready": False, "exit_code": code, "out_of_memory": self._killed_for_memory}
             if not self.spec.restart:
@@ -113,56 +75,11 @@ class LocalPod:
                 async with asyncio.timeout(delay):
                     await self._deleted.wait()
 
-    async def _run(self, binds: list[Bind], restarts: int) -> int:
-        spec, sandbox = self.spec, self.machine.sandbox
-        env = {"HOST": LOOPBACK, **spec.env, **(spec.secret_env or {}), **port_variables(self.ports)}
-        with self.output.pipe() as output:
-            process = await asyncio.create_subprocess_exec(
-                *sandbox.shell(binds, spec.limits.disk_mib),
-                stdin=asyncio.subprocess.PIPE,
-                stdout=output,
-                stderr=output,
-                env={"PATH": PATH},
-                start_new_session=True,
-            )
-        assert process.stdin
-        self.pid = process.pid
-        self.machine.ledger.add(process.pid)
-        process.stdin.write(sandbox.script(spec.command, env, binds))
-        process.stdin.close()
-        self._update(phase=Phase.RUNNING, reason="", restarts=restarts, ready=spec.restart and not spec.probe)
-        chores = [asyncio.create_task(self._stop_when_deleted())]
-        if spec.probe:
-            chores.append(asyncio.create_task(self._probe(spec.probe)))
-        code = await process.wait()
-        signal_group(process.pid, signal.SIGKILL)  # With no pid namespace, children outlive the command.
-        self.machine.ledger.remove(process.pid)
-        self.pid = None
-        for chore in chores:
-            chore.cancel()
-        await self.output.settle()
-        return code if code >= 0 else 128 - code
+    def kill_for_memory(self) -> None:
+        self._killed_for_memory = True
+        self.signal(signal.SIGKILL)
 
-    async def _probe(self, probe: Probe) -> None:
-        failures, pause = 0, 0.01
-        while not self._deleted.is_set():
-            passed = await probes.passes(LOOPBACK, self.ports[probe.port], probe.path)
-            failures = 0 if passed else failures + 1
-            if (passed or failures >= probe.failure_threshold) and not self._deleted.is_set():
-                self._update(ready=passed)
-            # Someone is waiting for a new pod, so its first probes come quickly.
-            pause = probe.period_s if passed else min(pause * 1.1, probe.period_s)
-            await asyncio.sleep(pause)
-
-    async def _stop_when_deleted(self) -> None:
-        await self._deleted.wait()
-        deadline = asyncio.get_running_loop().time() + self.spec.grace_s
-        while not self._signal(signal.SIGTERM):  # Bubblewrap may not have started the command yet.
-            await asyncio.sleep(0.02)
-        await asyncio.sleep(deadline - asyncio.get_running_loop().time())
-        self._signal(signal.SIGKILL)
-
-    def _signal(self, signum: signal.Signals) -> bool:
+    def signal(self, signum: Signals) -> bool:
         """Signal each process by its id, and say whether there was any."""
         tree = []
         with suppress(psutil.Error):
@@ -175,7 +92,61 @@ class LocalPod:
                 process.send_signal(signum)
         return bool(tree)
 
+    async def _run(self, binds: list[Bind], host: str, ip: str, restarts: int) -> int:
+        spec, program, sandbox = self.spec, self.program, self.machine.sandbox
+        env = {"HOST": host, **program.env, **(spec.secret_env or {})}
+        env |= spec.port_variables(program, self.ports)
+        with self.output.pipe() as output:
+            process = await asyncio.create_subprocess_exec(
+                *sandbox.shell(binds, spec.limits.disk_mib, spec.user, spec.capabilities),
+                stdin=asyncio.subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                env={"PATH": PATH},
+                start_new_session=True,
+            )
+        assert process.stdin
+        self.pid = process.pid
+        self.machine.ledger.add(process.pid)
+        process.stdin.write(sandbox.script(program.command, env, binds))
+        process.stdin.close()
+        self._update(
+            phase=Phase.RUNNING, reason="", restarts=restarts, ready=spec.restart and not program.probe
+        )
+        chores = [asyncio.create_task(self._stop_when_deleted())]
+        if program.probe:
+            chores.append(asyncio.create_task(self._probe(program.probe, ip)))
+        try:
+            code = await process.wait()
+        finally:
+            signal_group(process.pid, signal.SIGKILL)  # With no pid namespace, children outlive the command.
+            self.machine.ledger.remove(process.pid)
+            self.pid = None
+            for chore in chores:
+                chore.cancel()
+        await self.output.settle()
+        return code if code >= 0 else 128 - code
+
+    async def _probe(self, probe: Probe, ip: str) -> None:
+        failures, pause = 0, 0.01
+        while not self._deleted.is_set():
+            passed = await probes.passes(ip, probe.number(self.ports), probe.path)
+            failures = 0 if passed else failures + 1
+            if passed or failures >= probe.failure_threshold:
+                self._update(ready=passed)
+            # Someone is waiting for a new pod, so its first probes come quickly.
+            pause = probe.period_s if passed else min(pause * 1.1, probe.period_s)
+            await asyncio.sleep(pause)
+
+    async def _stop_when_deleted(self) -> None:
+        await self._deleted.wait()
+        deadline = asyncio.get_running_loop().time() + self.spec.grace_s
+        while not self.signal(signal.SIGTERM):  # Bubblewrap may not have started the command yet.
+            await asyncio.sleep(0.02)
+        await asyncio.sleep(deadline - asyncio.get_running_loop().time())
+        self.signal(signal.SIGKILL)
+
     def _update(self, **changes: Any) -> None:
-        if (status := replace(self.status, **changes)) != self.status:
-            self.status = status
-            self.machine.report(status)
+        if self.status != self.status | changes:
+            self.status |= changes
+            self._on_change()

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from environments.runtime.spec import PodSpec
+from environments.runtime.spec import PodRef, PodSpec
 
 MAX_LINE_BYTES = 8 * 2**20
 KEEPALIVE_S = 2
@@ -10,6 +10,23 @@ KEEPALIVE_S = 2
 
 class Create(Struct, tag=True):
     spec: PodSpec
+
+
+class Deploy(Struct, tag=True):
+    spec: PodSpec
+
+
+class Withdraw(Struct, tag=True):
+    ref: PodRef
+
+
+class Deployments(Struct, tag=True):
+    pass
+
+
+class Assign(Struct, tag=True):
+    uid: str
+    project: str
 
 
 class List(Struct, tag=True):
@@ -24,10 +41,11 @@ class Delete(Struct, tag=True):
 class Logs(Struct, tag=True):
     uid: str
     lines: int
+    service: str
 
 
 class Watch(Struct, tag=True):
     pass
 
 
-Request = Create | List | Delete | Logs | Watch
+Request = Create | Deploy | Withdraw | Deployments | Assign | List | Delete | Logs | Watch

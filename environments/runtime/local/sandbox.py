@@ -11,6 +11,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
+from environments.runtime.spec import USER_ID
+
 NOBODY = 65534
 SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/opt", "/nix/store")
 # Not all of /etc: it may hold this user's secrets.
@@ -60,7 +62,9 @@ class Sandbox:
         if self.bwrap and os.geteuid() == 0:
             os.chown(path, NOBODY, NOBODY)
 
-    def shell(self, binds: list[Bind], disk_mib: int) -> list[str]:
+    def shell(
+        self, binds: list[Bind], disk_mib: int, user: int | None = None, capabilities: tuple[str, ...] = ()
+    ) -> list[str]:
         """A confined shell that reads `script` from its input."""
         if not self.bwrap:
             return ["/bin/sh", "-s"]
@@ -78,6 +82,8 @@ class Sandbox:
                 word for cap in ("SETUID", "SETGID", "SETPCAP") for word in ("--cap-add", f"CAP_{cap}")
             ]
             arguments += LEAVE_ROOT
+        if user is not None or capabilities:
+            arguments += _posing_as(USER_ID if user is None else user, capabilities)
         return [*arguments, "/bin/sh", "-s"]
 
     def script(self, command: tuple[str, ...], env: dict[str, str], binds: list[Bind]) -> bytes:
@@ -94,6 +100,15 @@ class Sandbox:
             yield from _mount("--ro-bind-try", path, path)
         if any(self.hidden.resolve().is_relative_to(path) for path in shown):
             yield from ("--tmpfs", str(self.hidden.resolve()))
+
+
+def _posing_as(user: int, capabilities: tuple[str, ...]) -> list[str]:
+    """In a user namespace of its own, so that neither gives any right over the machine."""
+    kept = ",".join(["-all", *(f"+{name.lower()}" for name in capabilities)])
+    return [
+        *("unshare", f"--map-user={user}", f"--map-group={user}", "--keep-caps"),
+        *("setpriv", f"--inh-caps={kept}", f"--ambient-caps={kept}", f"--bounding-set={kept}"),
+    ]
 
 
 def _mount(option: str, source: str, folder: str) -> Iterator[str]:

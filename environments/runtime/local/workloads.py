@@ -22,23 +22,35 @@ class LocalWorkloads:
         if refusal := self._ask(protocol.Create(spec), str | None):
             raise Rejected(refusal)
 
+    def deploy(self, spec: PodSpec) -> dict[str, int]:
+        answer = self._ask(protocol.Deploy(spec), dict[str, int] | str)
+        if isinstance(answer, str):
+            raise Rejected(answer)
+        return answer
+
+    def withdraw(self, ref: PodRef) -> bool:
+        return self._ask(protocol.Withdraw(ref), bool)
+
+    def assign(self, pod: Pod, project: str) -> None:
+        self._ask(protocol.Assign(pod.uid, project), None)
+
     def list(self, owner_id: str | None = None, *, ip: str | None = None) -> Sequence[Pod]:
         return [pod for pod in self._ask(protocol.List(owner_id), Sequence[Pod]) if ip in (None, pod.ip)]
 
     def delete(self, pod: Pod, *, force: bool = False) -> None:
         self._ask(protocol.Delete(pod.uid, force), None)
 
-    def logs(self, pod: Pod, lines: int) -> str:
-        return self._ask(protocol.Logs(pod.uid, lines), str)
+    def logs(self, pod: Pod, lines: int, service: str = "") -> str:
+        return self._ask(protocol.Logs(pod.uid, lines, service), str)
 
     def watch(self) -> Generator[Notice, None, None]:
         return self._answers(protocol.Watch(), Notice)
 
     def attachments(self) -> Sequence[PodRef]:
-        return []  # The node keeps nothing of a pod that has gone.
+        return self._ask(protocol.Deployments(), Sequence[PodRef])
 
     def release(self, ref: PodRef) -> None:
-        pass
+        pass  # The node keeps no policy and no secrets.
 
     def _ask(self, request: protocol.Request, shape: Any) -> Any:
         with closing(self._answers(request, shape)) as answers:

@@ -6,7 +6,7 @@ import django.utils.timezone
 import django_fsm
 from django.db import migrations, models
 
-import environments.workspaces.models
+import kimo.core.deadlines
 
 
 class Migration(migrations.Migration):
@@ -55,7 +55,7 @@ class Migration(migrations.Migration):
                 ("generation", models.PositiveIntegerField(default=1)),
                 ("recovering", models.BooleanField(default=False)),
                 ("last_logs", models.TextField(blank=True)),
-                ("due_at", models.DateTimeField(default=environments.workspaces.models.soon, null=True)),
+                ("due_at", models.DateTimeField(default=kimo.core.deadlines.soon, null=True)),
                 ("pod_ip", models.CharField(blank=True, max_length=45)),
                 ("pod_ports", models.JSONField(default=dict)),
                 ("revision", models.PositiveIntegerField(default=0)),

@@ -3,6 +3,7 @@
 import difflib
 import re
 import unicodedata
+from datetime import UTC, datetime
 from typing import Any
 
 from drf_spectacular.utils import extend_schema_field
@@ -76,6 +77,19 @@ class DurationField(serializers.Field):
 
     def to_representation(self, value: float) -> float:
         return value
+
+
+class MomentField(serializers.DateTimeField):
+    """RFC 3339 or a looser form of it, in UTC unless it says otherwise; or seconds since 1970."""
+
+    default_error_messages = {"invalid": "Must be a date and time, such as 2030-01-31T18:00:00Z."}
+
+    def to_internal_value(self, value: Any) -> datetime:
+        text = str(value).strip().upper().removesuffix("UTC").removesuffix("GMT").strip()
+        if re.fullmatch(r"\d{9,10}(\.\d+)?", text):
+            return datetime.fromtimestamp(float(text), UTC)
+        moment = super().to_internal_value(re.sub(r" +(?=[Z+-])", "", text))
+        return moment if 1970 <= moment.year < 9000 else self.fail("invalid")
 
 
 class VerbatimField(serializers.CharField):

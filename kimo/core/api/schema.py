@@ -9,7 +9,7 @@ from rest_framework import serializers
 from kimo.core.api import idempotency
 from kimo.core.api.waiting import WaitQuery
 
-NEVER_WAIT = ("list", "trace", "logs", "login", "ensure", "failure")
+NEVER_WAIT = ("list", "trace", "logs", "login", "ensure", "failure", "deliveries")
 
 
 class ErrorDetail(serializers.Serializer):

@@ -17,7 +17,6 @@ from kimo.core.api.parsing import check_text
 from kimo.core.api.waiting import MAX_WAIT_S, Hold, WaitQuery
 from kimo.core.database import release_connection
 from kimo.core.errors import NotFound
-from kimo.core.machine import StateMachine
 
 
 def verb(
@@ -96,8 +95,12 @@ class StateMachineViewSet(ViewSet):
             )
         return super().finalize_response(request, response, *args, **kwargs)
 
+    def read_again(self, subject: str) -> Any:
+        """A serializer of the object that is being waited for, as it is now."""
+        if instance := self.get_queryset().filter(pk=subject).first():
+            return self.get_serializer(instance)
+        raise NotFound("The object is gone.")
+
     def _look_again(self, subject: str, status: int) -> tuple[HttpResponseBase, bool]:
-        instance: StateMachine | None = self.get_queryset().filter(pk=subject).first()
-        if instance is None:
-            raise NotFound("The object is gone.")
-        return JsonResponse(self.get_serializer(instance).data, status=status), instance.passing
+        serializer = self.read_again(subject)
+        return JsonResponse(serializer.data, status=status), serializer.instance.passing

@@ -9,6 +9,7 @@ from django.core.management import BaseCommand, CommandError, call_command
 from django.db import connection, transaction
 
 from environments.catalog import lifecycle as catalog
+from environments.catalog.serializers import TemplateInput
 from environments.workspaces import addresses
 from environments.workspaces import lifecycle as environments
 from environments.workspaces.models import LIVE, Environment
@@ -24,7 +25,7 @@ DEMO_TTL_S = 60
 
 
 class Command(BaseCommand):
-    help = "Migrate the database. The first time, also make a login, an API key and a demo environment."
+    help = "Migrate the database. The first time, also make a login, an API key and the demos."
     requires_system_checks: Any = []
 
     def add_arguments(self, parser: Any) -> None:
@@ -52,7 +53,7 @@ class Command(BaseCommand):
 def _first_start() -> dict[str, str]:
     password = config.text("KIMO_ADMIN_PASSWORD") or secrets.token_urlsafe(12)
     if not User.objects.filter(username=ADMIN).exists():
-        User.objects.create_superuser(ADMIN, password=password)
+        User.objects.create_superuser(ADMIN, config.text("KIMO_ADMIN_EMAIL"), password=password)
     else:
         password = "(as it was)"
     organization = projects.create_organization("Kimo", actor=ACTOR)
@@ -66,6 +67,11 @@ def _first_start() -> dict[str, str]:
         files={"app.py": (settings.ASSETS / "examples/notes/app.py").read_text()},
         ports=[{"name": "web", "port": 8000}],
     )
+    for challenge in sorted((settings.ASSETS / "examples/challenges").iterdir()):
+        definition = json.loads((challenge / "template.json").read_text())
+        checked = TemplateInput(data={**definition, "files": {"app.py": (challenge / "app.py").read_text()}})
+        checked.is_valid(raise_exception=True)
+        catalog.register(organization, actor=ACTOR, **checked.validated_data)
     ttls = {"agent_ttl_s": DEMO_TTL_S, "app_ttl_s": DEMO_TTL_S}
     environments.create(organization.projects.get(), DEMO, name=DEMO, public=True, actor=ACTOR, **ttls)
     return {"Login": f"{ADMIN} / {password}", "API key": key}

@@ -28,8 +28,8 @@ def expand(text, env):
 
 
 class Container:
-    def __init__(self, pod, name):
-        self.pod, self.name, self.process = pod, name, None
+    def __init__(self, pod, name, group):
+        self.pod, self.name, self.group, self.process = pod, name, group, None
         self.log, self.previous_log = bytearray(), None
         self.status = {
             "name": name,
@@ -38,11 +38,12 @@ class Container:
             "ready": False,
             "restartCount": 0,
         }
-        self.status["state"] = {"waiting": {"reason": "ContainerCreating"}}
+        reason = "PodInitializing" if "initContainers" in pod.spec else "ContainerCreating"
+        self.status["state"] = {"waiting": {"reason": reason}}
 
     @property
     def spec(self):
-        return next(each for each in self.pod.spec["containers"] if each["name"] == self.name)
+        return next(each for each in self.pod.spec[self.group] if each["name"] == self.name)
 
     def report(self, **changes):
         if self.status != self.status | changes:
@@ -53,6 +54,8 @@ class Container:
         if not await self._configure():
             return
         policy, backoff_s = self.pod.spec["restartPolicy"], 0
+        if self.group == "initContainers" and policy == "Always":
+            policy = "OnFailure"
         for restarts in itertools.count():
             ending = await self._run(restarts)
             self.report(state={"terminated": ending}, ready=False)
@@ -141,6 +144,9 @@ class Container:
             "--clearenv",
         ]
         words += ["--uid", str(security.get("runAsUser", 0)), "--gid", str(security.get("runAsGroup", 0))]
+        for capability in self.spec.get("securityContext", {}).get("capabilities", {}).get("add", []):
+            # A container runtime sets no ambient capabilities, so only root has any use of them.
+            words += [] if security.get("runAsUser") else ["--cap-add", f"CAP_{capability}"]
         shared = self.pod.spec.get("shareProcessNamespace")
         words += ["--bind", "/proc", "/proc"] if shared else ["--unshare-pid", "--proc", "/proc"]
         words += ["--dev", "/dev", "--bind", str(scratch), "/tmp", *image.mounts]
@@ -163,7 +169,8 @@ class Container:
         elif "configMap" in volume:
             data = await self._data("configmaps", volume["configMap"]["name"])
         for key, content in data.items():
-            (folder / key).write_bytes(content)
+            if not (folder / key).exists():  # Another container may be reading it.
+                (folder / key).write_bytes(content)
         return folder
 
     async def _run(self, restarts):

@@ -24,7 +24,7 @@ CONTAINER = some(
     volumeMounts=some("name", "mountPath", "subPath", "readOnly"),
     resources=some(requests=RESOURCES, limits=RESOURCES),
     readinessProbe=PROBE,
-    securityContext=some(allowPrivilegeEscalation={False}, capabilities=some(drop={"ALL"})),
+    securityContext=some(allowPrivilegeEscalation={False}, capabilities=some("add", drop={"ALL"})),
 )
 POD = some(
     # These are for the scheduler and the API server.
@@ -38,6 +38,7 @@ POD = some(
     ),
     *("restartPolicy", "terminationGracePeriodSeconds", "shareProcessNamespace"),
     containers=CONTAINER,
+    initContainers=CONTAINER,
     imagePullSecrets=some("name"),
     securityContext=some(
         *("runAsUser", "runAsGroup", "runAsNonRoot", "fsGroup", "fsGroupChangePolicy"),

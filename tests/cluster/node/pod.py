@@ -19,7 +19,10 @@ class Pod:
         self.path = f"/api/v1/namespaces/{self.namespace}/pods/{self.name}"
         self.folder = node.folder / self.uid
         self.changed, self.deleted, self.removed = asyncio.Event(), asyncio.Event(), asyncio.Event()
-        self.containers = {each["name"]: Container(self, each["name"]) for each in self.spec["containers"]}
+        self.init_containers, self.containers = (
+            {each["name"]: Container(self, each["name"], group) for each in self.spec.get(group, [])}
+            for group in ("initContainers", "containers")
+        )
         self.started_at, self.ended = now(), False
 
     @property
@@ -66,10 +69,18 @@ class Pod:
             relays = [
                 await Relay(partial(self.sandbox.connect, port)).listen(self.ip, port) for port in ports
             ]
-            await asyncio.gather(*(container.live() for container in self.containers.values()))
+            if await self._initialize():
+                await asyncio.gather(*(container.live() for container in self.containers.values()))
             for relay in relays:
                 relay.close()
             await self.sandbox.stop()
+
+    async def _initialize(self):
+        for container in self.init_containers.values():
+            await container.live()
+            if container.status["state"].get("terminated", {}).get("exitCode") != 0:
+                return False
+        return True
 
     async def _keep_reporting(self):
         while await self.changed.wait():
@@ -94,6 +105,7 @@ class Pod:
             "phase": phase,
             "hostIP": "127.0.0.1",
             "startTime": self.started_at,
+            "initContainerStatuses": [each.status for each in self.init_containers.values()],
             "containerStatuses": statuses,
             "conditions": [{"type": name, "status": value} for name, value in conditions.items()],
             **({"podIP": self.ip, "podIPs": [{"ip": self.ip}]} if self.ip else {}),

@@ -233,7 +233,14 @@ def test_kimo_uses_every_verb_of_its_role(api, runtime, proxy):
         next(notices), environment.delete(), reconcile(environment.id, "test"), next(notices)
     runtime.settle(environment, "deleted")
     current.workloads().attachments()
-    verbs = {"POST": ["create"], "PATCH": ["create", "patch"], "DELETE": ["delete"], "WATCH": ["watch"]}
+    template = api.template(pool_size=1, pool_for="instances")
+    runtime.fill_pools(1)
+    instance = runtime.settle(api.instance(template=template["name"]), "Running")
+    instance.do("restart")
+    runtime.settle(instance, "Running").delete()
+    runtime.settle(instance, "Deleted")
+    verbs = {"POST": ["create"], "PATCH": ["create", "patch"], "PUT": ["update"]}
+    verbs |= {"DELETE": ["delete"], "WATCH": ["watch"]}
     used = set()
     for method, path in proxy.calls:
         resource, *rest = path.partition(f"/{runtime.namespace.name}/")[2].split("/")

@@ -1,12 +1,9 @@
 """Each step of the lifecycle, taken by hand on real pods."""
 
 import threading
-from datetime import timedelta
 
 import httpx
 import pytest
-import time_machine
-from django.utils import timezone
 
 from environments.control import tasks
 from environments.runtime import current
@@ -17,7 +14,7 @@ from environments.workspaces.reconciler import reconcile
 from kimo.core import redis
 from projects.models import Project
 from tests.support.api import refusal
-from tests.support.waiting import at_once, eventually
+from tests.support.waiting import at_once, eventually, later
 
 CRASHES = {"command": ["sh", "-c", 'echo "no config for $TOKEN"; exit 1']}
 NEVER_READY = {"command": ["sleep", "600"]}
@@ -31,19 +28,9 @@ def lapse(environment, *activities):
     redis.client().delete(*(timers.PREFIXES[each] + environment.id for each in activities or timers.PREFIXES))
 
 
-def later(seconds):
-    return time_machine.travel(timezone.now() + timedelta(seconds=seconds))
-
-
 @pytest.fixture
 def active(api, runtime):
     return runtime.settle(api.environment(), "active")
-
-
-@pytest.fixture
-def sweep(monkeypatch):
-    monkeypatch.setattr(tasks, "enqueue", lambda task, *args: task(*args))
-    return tasks.sweep
 
 
 def test_ensure_goes_from_not_yet_to_an_upstream(api, runtime):

@@ -1,0 +1,1 @@
+"""Challenge instances: one team's copy of a challenge, until its time runs out."""

@@ -1,0 +1,29 @@
+"""Each instance has its own flag, which tells whose it was for good."""
+
+import secrets
+from typing import NamedTuple
+
+from environments.catalog.models import Template
+from environments.challenges.models import Instance
+from kimo.core import crypto
+from projects.models import Project
+
+VARIABLE = "FLAG"
+
+
+class Verdict(NamedTuple):
+    correct: bool
+    shared_from: str | None
+
+
+def new_secrets(template: Template) -> dict[str, str]:
+    return {VARIABLE: f"{template.definition.flag_prefix}{{{secrets.token_hex(16)}}}"}
+
+
+def check(project: Project, template_name: str, team: str, flag: str) -> Verdict:
+    holders = Instance.objects.filter(project=project, flag_digest=crypto.digest(flag))
+    if not (holder := holders.select_related("seat").first()):
+        return Verdict(correct=False, shared_from=None)
+    if holder.seat.team != team:
+        return Verdict(correct=False, shared_from=holder.seat.team)
+    return Verdict(correct=holder.seat.template_name == template_name, shared_from=None)

@@ -1,0 +1,60 @@
+"""What shared code asks of instances."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+
+from django.db.models import QuerySet
+
+from environments.challenges import clock, lifecycle, reconciler
+from environments.challenges.models import LIVE, Instance, instances
+from environments.control.kinds import Description
+from environments.runtime.pod import Pod
+from kimo.core import deadlines
+from kimo.core.console import page_of
+
+
+class Instances:
+    def reconcile(self, owner_id: str, actor: str) -> None:
+        reconciler.reconcile(owner_id, actor)
+
+    def claim_due(self, *, polling: bool) -> Iterable[str]:
+        ids = deadlines.claim_due(Instance.objects.all())
+        if polling:
+            ids.update(Instance.objects.filter(LIVE, pod_ip="").values_list("pk", flat=True))
+        return ids
+
+    def suspects(self, pods: Collection[Pod]) -> Iterator[str]:
+        seen = defaultdict(list)
+        for pod in pods:
+            seen[pod.ref.owner.id].append((pod.ref, pod.serving, pod.ip))
+        for each in Instance.objects.filter(LIVE).select_related("project").prefetch_related("template"):
+            is_served = seen.pop(each.pk, []) == [(each.ref, True, each.pod_ip)]
+            if not (is_served and each.project.enabled and each.expires_at == each.end_after(each.ttl)):
+                yield each.pk
+        yield from seen
+
+    def finished(self, owner_ids: Collection[str]) -> Iterable[str]:
+        return set(owner_ids) - set(
+            Instance.objects.filter(LIVE, pk__in=owner_ids).values_list("pk", flat=True)
+        )
+
+    def describe(self, owner_ids: Collection[str]) -> dict[str, Description]:
+        return {
+            each.pk: Description(
+                str(each), each.state, each.organization_id, each.project.name, page_of(each)
+            )
+            for each in instances().filter(pk__in=owner_ids).defer("template__stored_definition")
+        }
+
+    def routed(self) -> QuerySet:
+        return Instance.objects.filter(LIVE)
+
+    def keep_time(self, actor: str) -> None:
+        for instance in clock.overdue()[: deadlines.MOST_PER_TICK]:
+            lifecycle.keep_time(instance, actor)
+
+    def timer_owner(self, expired_key: str) -> str | None:
+        return None
+
+    def forgive_timers(self) -> None:
+        pass  # An instance's time is in its row.

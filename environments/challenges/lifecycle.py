@@ -1,0 +1,172 @@
+"""What can be done to an instance. Each function commits a fact, and `reconcile` makes the pods follow."""
+
+from django.db import IntegrityError, transaction
+from django.db.models import Q
+from django.utils import timezone
+
+from environments.catalog import lifecycle as catalog
+from environments.catalog.models import Template
+from environments.challenges import clock, flags, reconciler, seats
+from environments.challenges.models import LIVE, STARTED_STATES, Instance, Seat, instances
+from environments.control import tasks
+from environments.pools import lifecycle as pools
+from environments.runtime import current
+from kimo.core import counters, crypto
+from kimo.core.database import broken_constraint
+from kimo.core.deadlines import soon
+from kimo.core.errors import Invalid, InvalidTransition, QuotaExceeded
+from kimo.core.ids import new_id
+from kimo.core.tasks import enqueue
+from projects.models import Project, ProjectClosed
+
+State = Instance.State
+MOST_TRIES = 10
+
+
+def launch(
+    project: Project, template: str, team: str, *, actor: str, ttl_override: float | None = None
+) -> tuple[Instance, bool]:
+    """Returns the team's live instance of this challenge, and whether this call made it."""
+    project.admit()
+    if project.closed:
+        raise ProjectClosed(project)
+    version = catalog.resolve(project.organization_id, template, even_building=True)
+    _check_ttl("ttl_override", ttl_override, version)
+    seat = seats.seat_for(project, version.name, team)
+    for _ in range(MOST_TRIES):
+        if instance := instances().filter(LIVE, seat=seat).first():
+            keep_time(instance, actor)  # One whose time is up is not the team's answer.
+            if instance.live:
+                return instance, False
+        try:
+            return _begin(project, seat, version, ttl_override, actor), True
+        except IntegrityError as error:
+            if broken_constraint(error) != "one_live_instance":
+                raise
+    raise InvalidTransition("This team's instance keeps changing. Try again.")
+
+
+def extend(instance: Instance, ttl: float, *, actor: str) -> None:
+    """`ttl` is the total from the start."""
+
+    @transaction.atomic
+    def attempt() -> bool:
+        _refuse_ended(instance, "extend")
+        _check_ttl("ttl", ttl, instance.template)
+        if ttl < instance.ttl:
+            problem = (
+                f"It is the total from the start, and cannot be less than the present {instance.ttl:g} s."
+            )
+            raise Invalid.field("ttl", problem)
+        has_time_left = Q(expires_at=None) | Q(expires_at__gt=timezone.now())
+        if won := instance.amend(
+            has_time_left, ttl_override=ttl, expires_at=instance.end_after(ttl), due_at=soon()
+        ):
+            clock.catch_up(instance, actor)
+        return won
+
+    instance.insist(attempt)
+
+
+def restart(instance: Instance, *, actor: str) -> None:
+    """Replace its pod, and so its files. The flag, endpoint and expiry stay."""
+
+    def attempt() -> bool:
+        _refuse_ended(instance, "restart")
+        instance.project.admit()
+        if instance.state not in STARTED_STATES:
+            raise InvalidTransition(f"Cannot restart this instance: it is {instance.state}.")
+        fresh = {"restarting": True, "crashing_since": None, "health_changed_at": timezone.now()}
+        return instance.amend(
+            **instance.rerouted(None) | fresh,
+            generation=instance.generation + 1,
+            reason=f"Restarted by {actor}",
+        )
+
+    instance.insist(attempt)
+    _hurry(instance)
+
+
+def delete(instance: Instance, *, actor: str) -> None:
+    instance.insist(lambda: instance.move(Instance.remove, reason="Deleted on request", actor=actor))
+    _hurry(instance)
+
+
+def keep_time(instance: Instance, actor: str) -> None:
+    clock.catch_up(instance, actor)
+    if not instance.live:
+        _hurry(instance)
+
+
+def review_project(project: Project, *, actor: str) -> None:
+    """It has been disabled, or its closing time has moved."""
+    for instance in instances().filter(LIVE, project=project):
+        reconciler.heed_facts(instance, actor)
+        _hurry(instance)  # If that lost a race, this decides again.
+
+
+def logs(instance: Instance, lines: int, service: str = "") -> str:
+    """From the pod, or what was kept when it failed."""
+    if service and service not in {each.name for each in instance.template.definition.services}:
+        raise Invalid.field("service", f"Its template has no service named {service!r}.")
+    if not instance.live:
+        return "".join(instance.last_logs.splitlines(keepends=True)[-lines:])
+    runtime = current.workloads()
+    pod = max(runtime.list(instance.pk), key=lambda pod: (pod.ref.generation, not pod.gone), default=None)
+    return runtime.logs(pod, lines, service) if pod else ""
+
+
+@transaction.atomic
+def _begin(
+    project: Project, seat: Seat, template: Template, ttl_override: float | None, actor: str
+) -> Instance:
+    spare = pools.claim(template, Instance.kind)
+    instance_id = spare.id if spare else new_id(Instance.id_prefix)
+    flag = ((spare and spare.secret_env) or flags.new_secrets(template))[flags.VARIABLE]
+    instance = Instance(
+        id=instance_id,
+        organization_id=project.organization_id,
+        project=project,
+        seat=seat,
+        template=template,
+        ttl_override=ttl_override,
+        sealed_flag=crypto.seal(flag, instance_id),
+        flag_digest=crypto.digest(flag),
+        warm=spare is not None,
+        public_ports=spare.public_ports if spare else {},
+    ).begin(reason="Launched", actor=actor)
+    if template.state != Template.State.BUILDING:
+        instance.move(Instance.create, reason="Its template is ready", actor=actor)
+    if spare:
+        instance.move(Instance.run, reason="Claimed from the pool", actor=actor, pod=spare.pod)
+        clock.catch_up(instance, actor)
+    _take_places(instance)  # Last, because every launch of the template waits here for the one before.
+    _hurry(instance)
+    return instance
+
+
+def _take_places(instance: Instance) -> None:
+    if not counters.take(instance.team_counter, limit := instance.project.max_instances_per_team):
+        raise QuotaExceeded(
+            f"The team has as many live instances as its project allows ({limit}). End one first."
+        )
+    if not counters.take(instance.template_counter, limit := instance.template.definition.max_instances):
+        raise QuotaExceeded(f"{instance.template.name} has as many live instances as it may ({limit}).")
+
+
+def _check_ttl(field: str, ttl: float | None, template: Template) -> None:
+    if ttl and ttl > template.definition.max_ttl:
+        raise Invalid.field(
+            field, f"It is longer than the template's max_ttl, {template.definition.max_ttl:g} s."
+        )
+
+
+def _refuse_ended(instance: Instance, act: str) -> None:
+    if not instance.live:
+        raise InvalidTransition(f"Cannot {act} this instance: it is {instance.state}. Launch another.")
+    if instance.expires_at and instance.expires_at <= timezone.now():
+        raise InvalidTransition(f"Cannot {act} this instance: its time has run out. Launch another.")
+
+
+def _hurry(instance: Instance) -> None:
+    enqueue(tasks.reconcile, Instance.kind, instance.pk)

@@ -1,0 +1,215 @@
+from collections.abc import Callable
+from datetime import datetime, timedelta
+from typing import Any
+
+from django.conf import settings
+from django.db import models, transaction
+from django.db.models import Q
+from django.utils import timezone
+from django_fsm import FSMField, transition
+
+from environments.catalog.models import Template
+from environments.control import addresses
+from environments.control.models import Workload, route_to
+from environments.runtime.pod import Pod
+from kimo.core import counters, crypto
+from kimo.core.deadlines import soon
+from kimo.core.machine import Columns, Condition
+from projects.models import Organization, Project
+
+MAX_TEAM = 256
+WARNING = timedelta(seconds=60)
+STARTED_STATES = ("Running", "Unhealthy", "Expiring")
+LIVE_STATES = ("Pending", "Creating", *STARTED_STATES)
+LIVE = Q(state__in=LIVE_STATES)
+
+
+class Seat(models.Model):
+    """One team at one challenge. Its name is theirs for good, and means their newest instance."""
+
+    project = models.ForeignKey(Project, models.PROTECT, related_name="+", db_index=False)
+    template_name = models.CharField(max_length=40)
+    team = models.CharField(max_length=MAX_TEAM, db_collation="C")
+    name = models.CharField(max_length=100)
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(fields=["project", "team", "template_name"], name="seat_once"),
+            models.UniqueConstraint(fields=["project", "name"], name="seat_name"),
+        ]
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class Instance(Workload):
+    class State(models.TextChoices):
+        PENDING = "Pending"
+        CREATING = "Creating"
+        RUNNING = "Running"
+        UNHEALTHY = "Unhealthy"
+        EXPIRING = "Expiring"
+        EXPIRED = "Expired"
+        FAILED = "Failed"
+        DELETED = "Deleted"
+
+    id_prefix = "ins"
+    kind = "instance"
+    passing_states = (State.PENDING, State.CREATING)
+
+    organization = models.ForeignKey(Organization, models.PROTECT, related_name="+", db_index=False)
+    project = models.ForeignKey(Project, models.PROTECT, related_name="instances", db_index=False)
+    seat = models.ForeignKey(Seat, models.PROTECT, related_name="instances")
+    template = models.ForeignKey(Template, models.PROTECT, related_name="+")
+    sealed_flag = models.TextField()
+    flag_digest = models.CharField(max_length=64, unique=True, db_collation="C")
+
+    state = FSMField(choices=State, default=State.PENDING, editable=False)
+    ttl_override = models.FloatField(null=True)
+    started_at = models.DateTimeField(null=True)
+    expires_at = models.DateTimeField(null=True)
+
+    host = models.CharField(max_length=63, unique=True, default=addresses.secret_host, db_collation="C")
+    node_address = models.TextField(blank=True)
+    """Of its first pod's node. Any node reaches a public port, so it need not follow the pod."""
+    public_ports = models.JSONField(default=dict)
+
+    restarting = models.BooleanField(default=False)
+    health_changed_at = models.DateTimeField(default=timezone.now)
+    """When it last gained or lost its route."""
+    crashing_since = models.DateTimeField(null=True)
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["seat"], condition=LIVE, name="one_live_instance")]
+        indexes = [
+            models.Index(fields=["-created_at", "-id"], name="instance_list"),
+            models.Index(fields=["organization", "-created_at", "-id"], name="instance_by_org"),
+            models.Index(fields=["project", "-created_at", "-id"], name="instance_by_project"),
+            models.Index(fields=["state", "-created_at", "-id"], name="instance_by_state"),
+            models.Index(fields=["state", "expires_at"], condition=LIVE, name="instance_clock"),
+            models.Index(fields=["due_at"], condition=Q(due_at__isnull=False), name="instance_due"),
+            models.Index(fields=["pod_ip"], condition=LIVE, name="instance_address"),
+        ]
+
+    def __str__(self) -> str:
+        return self.seat.name
+
+    @transition(state, source=State.PENDING, target=State.CREATING)
+    def create(self) -> Columns:
+        return {"due_at": soon()}
+
+    @transition(state, source=State.CREATING, target=State.RUNNING)
+    def run(self, pod: Pod) -> Columns:
+        self.started_at = timezone.now()
+        clock = {"started_at": self.started_at, "expires_at": self.end_after(self.ttl)}
+        return {**self.rerouted(pod), **clock, "node_address": pod.node_address}
+
+    @transition(state, source=State.RUNNING, target=State.UNHEALTHY)
+    def sicken(self) -> Columns:
+        return self.rerouted(None)
+
+    @transition(state, source=State.UNHEALTHY, target=State.RUNNING)
+    def recover(self, pod: Pod) -> Columns:
+        return self.rerouted(pod)
+
+    @transition(state, source=[State.RUNNING, State.UNHEALTHY], target=State.EXPIRING)
+    def warn(self) -> None: ...
+
+    @transition(state, source=State.EXPIRING, target=State.RUNNING)
+    def reprieve(self) -> Columns:
+        return {"due_at": soon()}  # Its health has gone unreported while it was expiring.
+
+    @transition(state, source=State.EXPIRING, target=State.EXPIRED)
+    def expire(self) -> Columns:
+        return self.rerouted(None)
+
+    @transition(state, source=list(LIVE_STATES), target=State.FAILED)
+    def fail(self, last_logs: str = "") -> Columns:
+        return {**self.rerouted(None), "last_logs": last_logs}
+
+    @transition(state, source=list(LIVE_STATES), target=State.DELETED)
+    def remove(self) -> Columns:
+        return self.rerouted(None)
+
+    def move(
+        self, arrow: Callable[..., Columns | None], *where: Condition, reason: str, actor: str, **facts: Any
+    ) -> bool:
+        """Whichever arrow ends it also frees its places, so that happens exactly once."""
+        with transaction.atomic():
+            won = super().move(arrow, *where, reason=reason, actor=actor, **facts)
+            if won and not self.live:
+                counters.give_back(self.team_counter)
+                counters.give_back(self.template_counter)
+        return won
+
+    def fence(self) -> Q:
+        return super().fence() & Q(ttl_override=self.ttl_override, expires_at=self.expires_at)
+
+    def rerouted(self, pod: Pod | None) -> Columns:
+        columns = {**route_to(pod), "due_at": soon()}
+        if bool(columns["pod_ip"]) != bool(self.pod_ip):
+            columns["health_changed_at"] = timezone.now()
+        return columns | ({"restarting": False} if columns["pod_ip"] else {})
+
+    def end_after(self, ttl_s: float) -> datetime | None:
+        """The TTL counts from the start, and the project's closing time cuts it short."""
+        if self.started_at is None:
+            return None
+        return min(filter(None, [self.started_at + timedelta(seconds=ttl_s), self.project.closes_at]))
+
+    def summary(self) -> dict[str, Any]:
+        """Not the flag: an event goes to more places than a flag should."""
+        return super().summary() | {
+            "name": self.seat.name,
+            "template": self.seat.template_name,
+            "team": self.seat.team,
+            "phase": self.state,
+            "endpoint": self.endpoint,
+            "endpoints": self.endpoints,
+            "started_at": self.started_at,
+            "expires_at": self.expires_at,
+        }
+
+    @property
+    def live(self) -> bool:
+        return self.state in LIVE_STATES
+
+    @property
+    def passing(self) -> bool:
+        return super().passing or (self.live and self.restarting)
+
+    @property
+    def ttl(self) -> float:
+        return self.ttl_override or self.template.definition.ttl
+
+    @property
+    def flag(self) -> str:
+        return crypto.unseal(self.sealed_flag, self.pk)
+
+    @property
+    def endpoints(self) -> dict[str, str]:
+        """By the name of the port, in the template's order."""
+        if self.state not in STARTED_STATES:
+            return {}
+        definition, tcp_host = self.template.definition, settings.TCP_HOST or self.node_address
+        known = addresses.urls(self.host, definition)
+        known |= {name: addresses.join(tcp_host, number) for name, number in self.public_ports.items()}
+        return {port.name: known[port.name] for port in definition.ports}
+
+    @property
+    def endpoint(self) -> str | None:
+        return next(iter(self.endpoints.values()), None)
+
+    @property
+    def team_counter(self) -> str:
+        return f"instances/{self.project_id}/{self.seat.team}"
+
+    @property
+    def template_counter(self) -> str:
+        """Over all versions and projects, or a new version would double the limit."""
+        return f"instances/{self.organization_id}/{self.seat.template_name}"
+
+
+def instances() -> models.QuerySet[Instance]:
+    """With the rows that nearly every caller goes on to read."""
+    return Instance.objects.select_related("project", "seat", "template")

@@ -1,0 +1,33 @@
+"""Where a workload is reached: `<host>.<domain>`, and each further port at `<port>--<host>.<domain>`."""
+
+import re
+
+from django.conf import settings
+
+from environments.catalog.definition import Definition
+from kimo.core.ids import random_label
+
+PORT_SEPARATOR = "--"
+# Nobody can choose a host of this form, so nobody can take one over when its workload has ended.
+SECRET_HOST = re.compile(r"i-[a-z0-9]{26}")
+
+
+def secret_host() -> str:
+    """Hard enough to guess (128 bits) that it needs no login."""
+    return f"i-{random_label(26)}"
+
+
+def url(host: str, port_name: str = "") -> str:
+    label = f"{port_name}{PORT_SEPARATOR}{host}" if port_name else host
+    public = settings.PUBLIC_URL
+    return f"{public.scheme}://{label}.{settings.DOMAIN}" + (f":{public.port}" if public.port else "")
+
+
+def urls(host: str, definition: Definition) -> dict[str, str]:
+    return {
+        port.name: url(host, port.name if index else "") for index, port in enumerate(definition.http_ports)
+    }
+
+
+def join(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

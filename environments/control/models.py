@@ -1,0 +1,61 @@
+from typing import Any, ClassVar
+
+from django.db import models
+from django.db.models import Q
+
+from environments.runtime.pod import Pod
+from environments.runtime.spec import MAIN, Owner, PodRef
+from kimo.core.deadlines import soon
+from kimo.core.machine import Columns, StateMachine
+
+
+class Workload(StateMachine):
+    """What every kind has. A subclass adds `organization` and `project`."""
+
+    kind: ClassVar[str]
+    organization_id: str
+    project_id: str
+
+    generation = models.PositiveIntegerField(default=1)
+    """Raised whenever the pod is to be replaced. Only a pod of this generation counts."""
+    warm = models.BooleanField(default=False)
+    """Whether its first pod came from a pool."""
+    last_logs = models.TextField(blank=True)
+    due_at = models.DateTimeField(null=True, default=soon)
+    """When to look at it again. Empty while everything is as it should be."""
+
+    # Only a routing cache: the runtime alone knows about pods.
+    pod_ip = models.CharField(max_length=45, blank=True)
+    pod_ports = models.JSONField(default=dict)
+
+    class Meta:
+        abstract = True
+
+    def fence(self) -> Q:
+        return Q(state=self.state, generation=self.generation)
+
+    def summary(self) -> dict[str, Any]:
+        return {"organization": self.organization_id, "project": self.project_id, "start": self.start}
+
+    def note(self, **columns: Any) -> None:
+        """Write what has been seen, if it is news."""
+        if any(getattr(self, name) != value for name, value in columns.items()):
+            self.amend(**columns, due_at=soon())
+
+    @property
+    def start(self) -> str:
+        return "warm" if self.warm else "cold"
+
+    @property
+    def owner(self) -> Owner:
+        return Owner(self.kind, self.pk, self.project_id)
+
+    @property
+    def ref(self) -> PodRef:
+        return PodRef(self.owner, MAIN, self.generation)
+
+
+def route_to(pod: Pod | None) -> Columns:
+    return (
+        {"pod_ip": pod.ip, "pod_ports": pod.ports} if pod and pod.serving else {"pod_ip": "", "pod_ports": {}}
+    )

@@ -1,0 +1,1 @@
+"""Warm pools: spares that run before anyone asks, for every kind of workload."""

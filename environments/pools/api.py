@@ -1,0 +1,34 @@
+"""A pool has no routes of its own: it shows in its template."""
+
+from django.db.models import Prefetch
+from drf_spectacular.utils import extend_schema, extend_schema_serializer, extend_schema_view
+from rest_framework import serializers
+
+from environments.catalog.api import Templates
+from environments.catalog.models import Template
+from environments.catalog.serializers import TemplateSerializer
+from environments.pools.models import Spare
+
+
+@extend_schema_serializer(component_name="Template")
+class PooledTemplateSerializer(TemplateSerializer):
+    spares = serializers.SerializerMethodField(help_text="How many are ready now.")
+    pool_problem = serializers.CharField(
+        source="pool.problem", allow_null=True, help_text="Why the last spare did not start, if it did not."
+    )
+
+    def get_spares(self, template: Template) -> int:
+        pool = getattr(template, "pool", None)
+        if pool is None or template.state != Template.State.READY:
+            return 0
+        return sum(spare.state == Spare.State.READY for spare in pool.spares.all())
+
+
+@extend_schema_view(create=extend_schema(responses=dict.fromkeys([200, 201], PooledTemplateSerializer)))
+class PooledTemplates(Templates):
+    __doc__ = Templates.__doc__
+
+    queryset = Template.objects.prefetch_related(
+        Prefetch("pool__spares", Spare.objects.only("pool", "state"))
+    )
+    serializer_class = PooledTemplateSerializer

@@ -1,0 +1,93 @@
+"""What can be done to a pool: claim a spare, and refill it."""
+
+from contextlib import suppress
+from datetime import timedelta
+from typing import NamedTuple
+
+from django.db import transaction
+from django.db.models import F, Q, QuerySet
+from django.utils import timezone
+
+from environments.catalog.models import Template
+from environments.control import tasks
+from environments.pools.models import Pool, Spare, pools_with_levels
+from environments.pools.recipes import recipes
+from environments.runtime import current
+from environments.runtime.pod import Pod
+from environments.runtime.workloads import RuntimeUnavailable
+from kimo.core import crypto
+from kimo.core.ids import new_id
+from kimo.core.tasks import enqueue
+
+MOST_WARMING = 8
+# While someone waits for a start, and after a failure.
+FEWEST_WARMING = 1
+RECENT_START = timedelta(seconds=10)
+State = Spare.State
+
+
+class Claim(NamedTuple):
+    id: str
+    pod: Pod
+    secret_env: dict[str, str] | None
+    public_ports: dict[str, int]
+
+
+def claim(template: Template, kind: str) -> Claim | None:
+    """Call it in the transaction that makes the owner: if that fails, the spare is back in the pool."""
+    if not template.definition.pool_size or template.state != Template.State.READY:
+        return None
+    pool = Pool.objects.filter(template=template, kind=kind)
+    ready = Spare.objects.filter(pool__in=pool, state=State.READY).order_by("created_at")
+    with suppress(RuntimeUnavailable):  # A cold start can wait for the runtime.
+        while spare := ready.select_for_update(skip_locked=True).first():
+            # The watch may not have told of a loss yet.
+            if pod := next(filter(spare.is_intact_in, current.workloads().list(spare.pk)), None):
+                taken = Claim(spare.pk, pod, spare.secret_env, spare.public_ports)
+                spare.delete()
+                return taken
+            spare.amend(state=State.DROPPED, due_at=timezone.now())
+    return None
+
+
+def open_pool(template: Template) -> None:
+    definition = template.definition
+    if definition.pool_size:
+        kind = definition.pool_for.removesuffix("s")
+        Pool.objects.create(template=template, kind=kind, size=definition.pool_size)
+
+
+def refill_all() -> None:
+    is_short = Q(size__gt=F("warming") + F("ready"), resting_until__lte=timezone.now())
+    uneven = pools_with_levels().filter(is_short | ~Q(template__state=Template.State.READY))
+    for pool_id in uneven.values_list("pk", flat=True):
+        refill(pool_id)
+
+
+@transaction.atomic
+def refill(pool_id: str) -> None:
+    # Whoever holds the row is counting the same spares.
+    pool = Pool.objects.select_for_update(skip_locked=True, no_key=True).filter(pk=pool_id).first()
+    if pool is None:
+        return
+    if pool.template.state != Template.State.READY:
+        _drain(pool)
+        return
+    recipe, levels = recipes[pool.kind], pools_with_levels().get(pk=pool_id)
+    owners: QuerySet = recipe.model._default_manager.all()
+    starts = owners.filter(
+        state__in=recipe.model.passing_states, changed_at__gt=timezone.now() - RECENT_START
+    )
+    at_once = FEWEST_WARMING if pool.failures or starts.exists() else MOST_WARMING
+    for _ in range(min(pool.size - levels.ready, at_once) - levels.warming):
+        spare = Spare(id=new_id(recipe.model.id_prefix), pool=pool)
+        if secrets := recipe.secrets(pool.template):
+            spare.sealed_secret_env = crypto.seal(secrets, spare.pk)
+        spare.save(force_insert=True)
+        enqueue(tasks.reconcile, pool.kind, spare.pk)
+
+
+def _drain(pool: Pool) -> None:
+    pool.spares.exclude(state=State.DROPPED).update(state=State.DROPPED, due_at=timezone.now())
+    if not pool.spares.exists():
+        pool.delete()

@@ -1,0 +1,86 @@
+from typing import Any
+
+from django.db import models
+from django.db.models import Count, Q
+from django.utils import timezone
+
+from environments.catalog.models import Template
+from environments.runtime.pod import Pod
+from environments.runtime.spec import MAIN, Owner, PodRef
+from kimo.core import crypto
+from kimo.core.deadlines import soon
+from kimo.core.models import Resource
+
+
+class Pool(Resource):
+    """It lasts from when its template is ready until that is deprecated and the last spare is gone."""
+
+    id_prefix = "pol"
+
+    template = models.OneToOneField(Template, models.PROTECT, related_name="pool")
+    kind = models.CharField(max_length=32)
+    size = models.PositiveIntegerField()
+    failures = models.PositiveIntegerField(default=0)
+    """How many spares in a row did not become ready."""
+    problem = models.TextField(blank=True)
+    resting_until = models.DateTimeField(default=timezone.now)
+
+    def __str__(self) -> str:
+        return str(self.template)
+
+
+class Spare(Resource):
+    """A pod with no owner yet. It has the id that its owner will have, and its row goes when it is claimed.
+
+    It keeps no trace, because that of its owner begins with the claim.
+    """
+
+    class State(models.TextChoices):
+        WARMING = "warming"
+        READY = "ready"
+        DROPPED = "dropped"
+
+    pool = models.ForeignKey(Pool, models.PROTECT, related_name="spares")
+    state = models.CharField(max_length=16, choices=State, default=State.WARMING)
+    sealed_secret_env = models.TextField(blank=True)
+    public_ports = models.JSONField(default=dict)
+    is_seeded = models.BooleanField(default=False)
+    is_wiped = models.BooleanField(default=False)
+    run = models.TextField(blank=True)
+    """Which run of which pod became ready. Any other is not handed out."""
+    due_at = models.DateTimeField(null=True, default=soon, db_index=True)
+
+    def __str__(self) -> str:
+        return self.pk
+
+    def amend(self, **columns: Any) -> bool:
+        """False means that it has been claimed or has changed state since it was read."""
+        if won := bool(Spare.objects.filter(pk=self.pk, state=self.state).update(**columns)):
+            for name, value in columns.items():
+                setattr(self, name, value)
+        return won
+
+    def is_intact_in(self, pod: Pod) -> bool:
+        return pod.serving and run_of(pod) == self.run
+
+    @property
+    def ref(self) -> PodRef:
+        return PodRef(Owner(self.pool.kind, self.pk, ""), MAIN, 1)
+
+    @property
+    def secret_env(self) -> dict[str, str] | None:
+        return crypto.unseal(self.sealed_secret_env, self.pk) if self.sealed_secret_env else None
+
+
+def run_of(pod: Pod) -> str:
+    return f"{pod.uid}/{pod.restarts}"
+
+
+def spares() -> models.QuerySet[Spare]:
+    return Spare.objects.select_related("pool__template")
+
+
+def pools_with_levels() -> models.QuerySet[Any]:
+    """Each with a count of its spares in each state, under that state's name."""
+    levels = {state: Count("spares", filter=Q(spares__state=state)) for state in Spare.State.values}
+    return Pool.objects.annotate(**levels)

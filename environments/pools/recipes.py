@@ -1,0 +1,23 @@
+"""What a pool needs to know of a kind of workload. Each kind that can be pooled registers its recipe."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from environments.catalog.models import Template
+from environments.control.models import Workload
+from environments.runtime.spec import PodRef, PodSpec
+
+Secrets = dict[str, str] | None
+
+
+@dataclass(frozen=True)
+class Recipe:
+    model: type[Workload]
+    pod_spec: Callable[[Template, PodRef, Secrets], PodSpec]
+    secrets: Callable[[Template], Secrets] = lambda template: None
+    """What a spare is born with."""
+    is_deployed: bool = False
+    """A deployment with a scratch workspace, and not a bare pod with a workspace on the shared volume."""
+
+
+recipes: dict[str, Recipe] = {}

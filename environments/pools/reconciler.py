@@ -1,0 +1,115 @@
+"""Warms a spare, watches over it, and clears it away.
+
+A spare may be claimed while this runs. So its main pod is deleted only once it is dropped, which a
+claimed one can never be.
+"""
+
+from collections.abc import Sequence
+from datetime import timedelta
+
+from django.conf import settings
+from django.db.models import F
+from django.utils import timezone
+
+from environments.control import pods as pod_steps
+from environments.control import routes
+from environments.pools.models import Pool, Spare, run_of
+from environments.pools.recipes import recipes
+from environments.runtime import current
+from environments.runtime.pod import Phase, Pod
+from environments.runtime.spec import MAIN, PodSpec
+from environments.runtime.workloads import Declined
+from kimo.core import deadlines
+from kimo.core.crypto import Unreadable
+from kimo.core.errors import Invalid
+
+LONGEST_REST_S = 300
+RETRY_WIPING_AFTER = timedelta(seconds=60)
+State = Spare.State
+
+
+class DidNotStart(Exception):
+    pass
+
+
+def reconcile(spare: Spare) -> None:
+    pods = current.workloads().list(spare.pk)
+    for pod in pods:
+        if pod.ref.role == MAIN and pod.ip and not pod.gone:
+            routes.take_address(pod)
+    if spare.state == State.WARMING:
+        try:
+            _warm(spare, pods)
+        except (DidNotStart, Declined, Invalid, Unreadable) as problem:
+            _give_up(spare, str(problem))
+    elif spare.state == State.READY and not any(map(spare.is_intact_in, pods)):
+        spare.amend(state=State.DROPPED)
+    if spare.state == State.DROPPED and _clear(spare, pods):
+        Spare.objects.filter(pk=spare.pk).delete()
+        return
+    helpers = [pod for pod in pods if pod.ref.role == "seed" and spare.is_seeded]
+    for helper in helpers:
+        pod_steps.dismiss(helper)
+    deadlines.reschedule(spare, is_settled=spare.state == State.READY and not helpers)
+
+
+def _warm(spare: Spare, pods: Sequence[Pod]) -> None:
+    recipe, runtime, template = recipes[spare.pool.kind], current.workloads(), spare.pool.template
+    pod = next((pod for pod in pods if pod.ref.role == MAIN and not pod.terminating_since), None)
+    spec = recipe.pod_spec(template, spare.ref, spare.secret_env)
+    lacks_ports = recipe.is_deployed and any(port.public for port in spec.ports) and not spare.public_ports
+    if pod and pod.serving and not lacks_ports:
+        if spare.amend(state=State.READY, run=run_of(pod)):
+            Pool.objects.filter(pk=spare.pool_id, failures__gt=0).update(failures=0, problem="")
+        return
+    age = timezone.now() - spare.created_at
+    if pod and (pod.hopeless or pod.ended or (pod.crash_looping and age > pod_steps.CRASH_LOOP_LIMIT)):
+        raise DidNotStart(pod.explain())
+    if age > timedelta(seconds=settings.START_DEADLINE_S):
+        raise DidNotStart(f"It did not become ready in time. {pod.explain() if pod else 'It got no pod'}")
+    if pod and not lacks_ports:
+        return
+    if recipe.is_deployed:
+        spare.amend(public_ports=runtime.deploy(spec))
+    elif spare.is_seeded or _seed(spare, pods):
+        runtime.create(spec)
+
+
+def _seed(spare: Spare, pods: Sequence[Pod]) -> bool:
+    helper = _run(current.storage().seed(spare.ref.owner, spare.pool.template.definition.files), pods)
+    if helper and (helper.phase == Phase.FAILED or helper.lacks_image):
+        raise DidNotStart(f"Its workspace cannot be made. {helper.explain()}")
+    return helper is not None and helper.phase == Phase.SUCCEEDED and spare.amend(is_seeded=True)
+
+
+def _give_up(spare: Spare, problem: str) -> None:
+    if spare.amend(state=State.DROPPED):
+        rest = timedelta(seconds=min(5 * 2 ** min(spare.pool.failures, 10), LONGEST_REST_S))
+        Pool.objects.filter(pk=spare.pool_id).update(
+            failures=F("failures") + 1, problem=problem, resting_until=timezone.now() + rest
+        )
+
+
+def _clear(spare: Spare, pods: Sequence[Pod]) -> bool:
+    """Returns whether nothing is left."""
+    if recipes[spare.pool.kind].is_deployed:
+        return pod_steps.undeploy(spare.ref, pods)
+    others = [pod for pod in pods if pod.ref.role != "remove"]
+    if not (spare.is_wiped or others) and (helper := _run(current.storage().remove(spare.ref.owner), pods)):
+        if helper.phase == Phase.SUCCEEDED:
+            spare.amend(is_wiped=True)
+        elif helper.ended and timezone.now() - helper.created_at > RETRY_WIPING_AFTER:
+            pod_steps.remove(helper)
+    for pod in pods if spare.is_wiped else others:
+        pod_steps.dismiss(pod)
+    if is_clear := spare.is_wiped and not pods:
+        current.workloads().release(spare.ref)
+    return is_clear
+
+
+def _run(job: PodSpec, pods: Sequence[Pod]) -> Pod | None:
+    """The helper pod of this job. If there is none, one is made."""
+    helper = next((pod for pod in pods if pod.ref.role == job.ref.role), None)
+    if helper is None:
+        current.workloads().create(job)
+    return helper

@@ -1,0 +1,118 @@
+"""From a spec to the containers of its pod, as pure functions."""
+
+from typing import Any
+
+from environments.runtime import seeds
+from environments.runtime.spec import (
+    FILES_FOLDER,
+    FILES_VARIABLE,
+    MAIN,
+    WORKSPACE_FOLDER,
+    WORKSPACE_VARIABLE,
+    PodSpec,
+    Probe,
+    Service,
+)
+
+Manifest = dict[str, Any]
+
+SERVICE_PREFIX = "service-"
+SEEDER = "seed"
+SEED_KEY = "scratch.tar.gz"
+SECRET_FILE_KEY = "secret-file"
+SCRATCH_MOUNT = {"name": "scratch", "mountPath": WORKSPACE_FOLDER}
+FILES_MOUNT = {"name": "files", "mountPath": FILES_FOLDER, "readOnly": True}
+
+
+def name_of(service: str) -> str:
+    return SERVICE_PREFIX + service if service else MAIN
+
+
+def files(spec: PodSpec) -> dict[str, bytes]:
+    """What the volume named "files" holds."""
+    seed = {SEED_KEY: seeds.archive(spec.scratch)} if spec.scratch else {}
+    secret = {SECRET_FILE_KEY: spec.secret_file.content.encode()} if spec.secret_file else {}
+    return spec.files | seed | secret
+
+
+def container(spec: PodSpec, program: Service) -> Manifest:
+    is_main = not program.name
+    places = {mount.variable: mount.folder for mount in spec.mounts}
+    mounts: list[Manifest] = [
+        present({"name": "store", "mountPath": m.folder, "subPath": m.path, "readOnly": m.read_only})
+        for m in spec.mounts
+    ]
+    if spec.scratch is not None:
+        places[WORKSPACE_VARIABLE] = WORKSPACE_FOLDER
+        mounts.append(SCRATCH_MOUNT)
+    home = next(iter(places.values()), "/tmp")
+    if spec.files:
+        places[FILES_VARIABLE] = FILES_FOLDER
+        mounts.append(FILES_MOUNT)
+    if is_main and (file := spec.secret_file):
+        places[file.variable] = file.path
+        mounts.append(FILES_MOUNT | {"mountPath": file.path, "subPath": SECRET_FILE_KEY})
+    # A plain variable would hide a secret of the same name.
+    plain = {"HOST": "0.0.0.0", "HOME": home, **program.env}.items()
+    env = {name: value for name, value in plain if name not in (spec.secret_env or {})}
+    env |= spec.port_variables(program, spec.port_numbers) | places
+    # An image that brings both its command and its files also knows where it must start.
+    starts_at_home = program.command or (is_main and spec.scratch != {})
+    return present(
+        {
+            "name": name_of(program.name),
+            "image": program.image,
+            "command": [_literal(word) for word in program.command],
+            "workingDir": starts_at_home and home,
+            "env": [{"name": name, "value": _literal(value)} for name, value in env.items()],
+            "envFrom": spec.secret_env and [{"secretRef": {"name": f"{spec.ref.name}-env"}}],
+            "ports": is_main and [{"containerPort": port.number} for port in spec.ports],
+            "volumeMounts": mounts,
+            "readinessProbe": program.probe and _probe(program.probe, spec.port_numbers),
+            **_confinement(spec, spec.capabilities),
+        }
+    )
+
+
+def seeder(spec: PodSpec, image: str) -> Manifest:
+    """Fills a scratch workspace before the others start."""
+    return {
+        "name": SEEDER,
+        "image": image,
+        "command": ["tar", "-xozf", f"{FILES_FOLDER}/{SEED_KEY}", "-C", WORKSPACE_FOLDER],
+        "volumeMounts": [SCRATCH_MOUNT, FILES_MOUNT],
+        **_confinement(spec, ()),
+    }
+
+
+def present(fields: Manifest) -> Manifest:
+    return {name: value for name, value in fields.items() if value}
+
+
+def _confinement(spec: PodSpec, capabilities: tuple[str, ...]) -> Manifest:
+    limits = {
+        "cpu": f"{round(spec.limits.cpu * 1000)}m",
+        "memory": f"{spec.limits.memory_mib}Mi",
+        "ephemeral-storage": f"{spec.limits.disk_mib}Mi",
+    }
+    return {
+        "resources": {"requests": limits, "limits": limits},
+        "securityContext": {
+            "allowPrivilegeEscalation": False,
+            "capabilities": present({"drop": ["ALL"], "add": list(capabilities)}),
+        },
+    }
+
+
+def _probe(probe: Probe, numbers: dict[str, int]) -> Manifest:
+    port = {"port": probe.number(numbers)}
+    return {
+        **({"httpGet": {**port, "path": probe.path}} if probe.path else {"tcpSocket": port}),
+        "periodSeconds": probe.period_s,
+        "failureThreshold": probe.failure_threshold,
+    }
+
+
+def _literal(text: str) -> str:
+    """The kubelet expands $(NAME) and turns $$ into $."""
+    return text.replace("$", "$$")

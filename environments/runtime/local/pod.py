@@ -1,0 +1,144 @@
+"""One pod on the local node: its folders, its processes, and what they add up to."""
+
+import asyncio
+import shutil
+import signal
+import socket
+import subprocess
+import uuid
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import psutil
+from msgspec.structs import replace
+
+from environments.runtime import seeds
+from environments.runtime.local.process import LOOPBACK, Machine, Process
+from environments.runtime.local.sandbox import Bind
+from environments.runtime.pod import Phase, Pod, combine
+from environments.runtime.spec import (
+    FILES_FOLDER,
+    FILES_VARIABLE,
+    WORKSPACE_FOLDER,
+    WORKSPACE_VARIABLE,
+    PodSpec,
+)
+
+EVERY_ADDRESS = ("0.0.0.0", "::")
+
+
+class LocalPod:
+    def __init__(self, spec: PodSpec, ports: dict[str, int], machine: Machine) -> None:
+        self.spec, self.ports, self.machine = spec, ports, machine
+        self._deleted = asyncio.Event()
+        self._host = machine.public_host if any(port.public for port in spec.ports) else LOOPBACK
+        self.processes = [
+            Process(spec, program, ports, machine, self._deleted, self._report)
+            for program in (spec.main, *spec.services)
+        ]
+        self.status = self._shared = Pod(
+            ref=spec.ref,
+            uid=str(uuid.uuid4()),
+            name=spec.ref.name,
+            created_at=datetime.now(UTC),
+            shares_ip=True,
+        )
+
+    async def live(self) -> None:
+        """Returns once the pod has been deleted and its processes have ended."""
+        folder = self.machine.scratch / self.status.uid
+        try:
+            if shortage := self._shortage():
+                self._update(reason="Unschedulable", message=shortage)
+            else:
+                await self._run(folder)
+        except* OSError as errors:
+            self._update(phase=Phase.FAILED, reason="CreateContainerError", message=str(errors.exceptions[0]))
+        await self._deleted.wait()
+        await asyncio.to_thread(discard, folder)
+
+    def delete(self, *, force: bool) -> None:
+        for process in self.processes if force else ():
+            process.signal(signal.SIGKILL)
+        if not self._deleted.is_set():
+            self._deleted.set()
+            self._update(terminating_since=datetime.now(UTC))
+
+    def assign(self, project: str) -> None:
+        self._update(ref=replace(self.spec.ref, owner=replace(self.spec.ref.owner, project=project)))
+
+    def logs(self, lines: int, service: str) -> str:
+        return "".join(each.output.tail(lines) for each in self.processes if each.program.name == service)
+
+    async def _run(self, folder: Path) -> None:
+        name, is_everywhere = socket.gethostname(), self._host in EVERY_ADDRESS
+        ip = LOOPBACK if is_everywhere else self._host
+        ports = {port.name: self.ports[port.name] for port in self.spec.ports}
+        self._update(node=name, node_address=name if is_everywhere else ip, ip=ip, ports=ports)
+        (main, *services), binds = self.processes, self._prepare(folder)
+        async with asyncio.TaskGroup() as group:
+            group.create_task(main.supervise([*binds, *self._secret_binds(folder)], self._host, ip))
+            for service in services:
+                group.create_task(service.supervise(binds, LOOPBACK, LOOPBACK))
+
+    def _shortage(self) -> str:
+        cpus, memory_mib = psutil.cpu_count() or 1, psutil.virtual_memory().total // 2**20
+        if self.spec.limits.cpu > cpus:
+            return f"Insufficient cpu: it needs {self.spec.limits.cpu:g}, and this machine has {cpus}"
+        if self.spec.limits.memory_mib > memory_mib:
+            return f"Insufficient memory: it needs {self.spec.limits.memory_mib} MiB of {memory_mib}"
+        return ""
+
+    def _prepare(self, folder: Path) -> list[Bind]:
+        spec = self.spec
+        binds = [Bind(m.variable, self.machine.store / m.path, m.folder, m.read_only) for m in spec.mounts]
+        if spec.scratch is not None:
+            files = {path: (text.encode(), seeds.mode_of(text)) for path, text in spec.scratch.items()}
+            source = self._fill(folder / "workspace", files)
+            binds.append(Bind(WORKSPACE_VARIABLE, source, WORKSPACE_FOLDER, read_only=False))
+        if spec.files:
+            source = self._fill(folder / "files", {name: (data, 0o644) for name, data in spec.files.items()})
+            binds.append(Bind(FILES_VARIABLE, source, FILES_FOLDER, read_only=True))
+        return binds
+
+    def _secret_binds(self, folder: Path) -> list[Bind]:
+        if not (file := self.spec.secret_file):
+            return []
+        source = self._fill(folder / "secret", {"file": (file.content.encode(), 0o644)})
+        return [Bind(file.variable, source / "file", file.path, read_only=True)]
+
+    def _fill(self, root: Path, files: dict[str, tuple[bytes, int]]) -> Path:
+        """Only before the pod has run, when no link can be in the way."""
+        root.mkdir(parents=True)
+        for path, (content, mode) in files.items():
+            (root / path).parent.mkdir(parents=True, exist_ok=True)
+            (root / path).write_bytes(content)
+            (root / path).chmod(mode)
+        for each in (root, *root.rglob("*")):
+            self.machine.sandbox.hand_over(each)
+        return root
+
+    def _update(self, **changes: Any) -> None:
+        self._shared = replace(self._shared, **changes)
+        self._report()
+
+    def _report(self) -> None:
+        status = self._shared
+        if not status.reason:
+            status = combine([replace(status, **process.status) for process in self.processes])
+        if self._deleted.is_set():
+            status = replace(status, ready=False)
+        if status != self.status:
+            self.status = status
+            self.machine.report(status)
+
+
+def discard(folder: Path) -> None:
+    """Neither step follows a link."""
+    if folder.exists():
+        try:
+            shutil.rmtree(folder)
+        except (OSError, RecursionError):  # The workload has shut its own folders, or nested them deeply.
+            for command in (["chmod", "-R", "u+rwX"], ["rm", "-rf"]):
+                subprocess.run([*command, folder], capture_output=True)

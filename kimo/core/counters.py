@@ -1,0 +1,23 @@
+"""Limits that hold under any race. Call these in the transaction that starts or ends what is counted."""
+
+from django.db import connection
+from django.db.models import F
+
+from kimo.core.models import Counter
+
+TAKE = """
+INSERT INTO core_counter AS counter (name, used) VALUES (%(name)s, 1)
+ON CONFLICT (name) DO UPDATE SET used = counter.used + 1
+WHERE %(limit)s::integer IS NULL OR counter.used < %(limit)s
+"""
+
+
+def take(name: str, limit: int | None) -> bool:
+    """It counts even with no limit, since one may be set later. A limit is at least 1."""
+    with connection.cursor() as cursor:
+        cursor.execute(TAKE, {"name": name, "limit": limit})
+        return cursor.rowcount == 1
+
+
+def give_back(name: str) -> None:
+    Counter.objects.filter(name=name).update(used=F("used") - 1)

@@ -1,0 +1,45 @@
+"""An event as a request, by the Standard Webhooks specification."""
+
+import base64
+import hmac
+import json
+import secrets
+import time
+from collections.abc import Iterable
+
+from rest_framework import serializers
+
+from projects.webhooks.models import Event
+
+SECRET_PREFIX = "whsec_"
+
+
+class EventSerializer(serializers.ModelSerializer):
+    timestamp = serializers.DateTimeField(source="created_at")
+
+    class Meta:
+        model = Event
+        fields: tuple[str, ...] = ("id", "type", "timestamp", "sequence", "data")
+
+
+def new_secret() -> str:
+    return SECRET_PREFIX + base64.b64encode(secrets.token_bytes(24)).decode()
+
+
+def body(event: Event) -> str:
+    return json.dumps(EventSerializer(event).data, separators=(",", ":"))
+
+
+def headers(event_id: str, content: str, signing_secrets: Iterable[str]) -> dict[str, str]:
+    """The id is the event's, so it is the same in every attempt and every replay."""
+    timestamp = str(int(time.time()))
+    signed = f"{event_id}.{timestamp}.{content}".encode()
+    keys = (base64.b64decode(secret.removeprefix(SECRET_PREFIX)) for secret in signing_secrets)
+    signatures = (base64.b64encode(hmac.digest(key, signed, "sha256")).decode() for key in keys)
+    return {
+        "content-type": "application/json",
+        "user-agent": "Kimo",
+        "webhook-id": event_id,
+        "webhook-timestamp": timestamp,
+        "webhook-signature": " ".join(f"v1,{signature}" for signature in signatures),
+    }

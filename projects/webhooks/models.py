@@ -1,0 +1,202 @@
+from contextlib import suppress
+from datetime import timedelta
+from fnmatch import fnmatchcase
+from typing import Any
+
+from django.db import models
+from django.db.models import Func, Q, Value
+from django.utils import timezone
+from django_fsm import FSMField, transition
+from rest_framework.utils.encoders import JSONEncoder
+
+from kimo.core import crypto
+from kimo.core.machine import Columns, StateMachine
+from kimo.core.models import Resource
+from projects.models import Organization, Project
+
+KEPT_FOR = timedelta(days=30)
+PING = "webhook.ping"
+
+
+class Event(Resource):
+    """Written in the transaction of its change, and never changed."""
+
+    id_prefix = "evt"
+
+    sequence = models.BigIntegerField(
+        db_default=Func(Value("event_sequence"), function="nextval"), unique=True
+    )
+    """Drawn while the subject's row is held, so the events of one subject are in order."""
+    organization = models.ForeignKey(Organization, models.PROTECT, related_name="+", db_index=False)
+    project = models.ForeignKey(Project, models.PROTECT, null=True, related_name="+", db_index=False)
+    subject = models.CharField(max_length=32, db_collation="C")
+    type = models.CharField(max_length=64)
+    data = models.JSONField(encoder=JSONEncoder)
+
+    class Meta:
+        indexes = [
+            models.Index(fields=["organization", "sequence"], name="event_by_org"),
+            models.Index(fields=["project", "sequence"], name="event_by_project"),
+            models.Index(fields=["subject", "sequence"], name="event_by_subject"),
+            models.Index(fields=["created_at"], name="event_age"),
+        ]
+
+    def __str__(self) -> str:
+        return self.type
+
+
+class Webhook(StateMachine):
+    """An endpoint of an organization's, and which events it wants."""
+
+    class State(models.TextChoices):
+        ENABLED = "enabled"
+        DISABLED = "disabled"
+        DELETED = "deleted"
+
+    id_prefix = "whk"
+
+    organization = models.ForeignKey(Organization, models.PROTECT, related_name="webhooks")
+    project = models.ForeignKey(Project, models.PROTECT, null=True, blank=True, related_name="+")
+    url = models.TextField("URL")
+    events = models.JSONField()
+    description = models.TextField(blank=True)
+    state = FSMField(choices=State, default=State.ENABLED, editable=False)
+    sealed_secret = models.TextField()
+    sealed_old_secret = models.TextField(blank=True)
+    old_secret_until = models.DateTimeField(null=True)
+    leased_until = models.DateTimeField(default=timezone.now)
+    """One worker at a time sends to it, so that it can tie up no more than one."""
+
+    def __str__(self) -> str:
+        return self.url
+
+    @transition(state, source=State.ENABLED, target=State.DISABLED)
+    def disable(self) -> None: ...
+
+    @transition(state, source=State.DISABLED, target=State.ENABLED)
+    def enable(self) -> None: ...
+
+    @transition(state, source=[State.ENABLED, State.DISABLED], target=State.DELETED)
+    def remove(self) -> Columns:
+        return {"sealed_secret": "", "sealed_old_secret": "", "old_secret_until": None}
+
+    def summary(self) -> dict[str, Any]:
+        """Not the URL, which may hold a token."""
+        return {
+            "organization": self.organization_id,
+            "description": self.description,
+            "enabled": self.enabled,
+        }
+
+    def wants(self, event: Event) -> bool:
+        is_in_scope = self.project_id in (None, event.project_id) and event.subject != self.pk
+        return (
+            is_in_scope and event.type != PING and any(fnmatchcase(event.type, each) for each in self.events)
+        )
+
+    @property
+    def enabled(self) -> bool:
+        return self.state == self.State.ENABLED
+
+    @property
+    def secrets(self) -> list[str]:
+        """Those that sign now, the newest first."""
+        overlaps = self.old_secret_until and self.old_secret_until > timezone.now()
+        signing = [crypto.unseal(self.sealed_secret, self.pk)]
+        with suppress(crypto.Unreadable):  # Rotating is how a lost KIMO_SECRET_KEY is got over.
+            signing += [crypto.unseal(self.sealed_old_secret, self.pk)] if overlaps else []
+        return signing
+
+
+class Delivery(StateMachine):
+    """One event on its way to one webhook."""
+
+    class State(models.TextChoices):
+        PENDING = "pending"
+        SUCCEEDED = "succeeded"
+        FAILED = "failed"
+
+    id_prefix = "dlv"
+    passing_states = (State.PENDING,)
+
+    webhook = models.ForeignKey(Webhook, models.PROTECT, related_name="deliveries", db_index=False)
+    event = models.ForeignKey(Event, models.CASCADE, related_name="deliveries")
+    state = FSMField(choices=State, default=State.PENDING, editable=False)
+    attempt_count = models.PositiveIntegerField("attempts", default=0)
+    due_at = models.DateTimeField("next attempt", null=True, default=timezone.now)
+    counts = models.BooleanField(default=True)
+    """For or against its webhook. A ping does not, nor one that was cut short."""
+
+    class Meta:
+        verbose_name_plural = "deliveries"
+        indexes = [
+            models.Index(fields=["webhook", "-created_at", "-id"], name="delivery_list"),
+            models.Index(fields=["due_at"], condition=Q(state="pending"), name="delivery_due"),
+            models.Index(fields=["webhook", "due_at"], condition=Q(state="pending"), name="delivery_queue"),
+            models.Index(fields=["webhook", "state", "changed_at"], name="delivery_record"),
+        ]
+
+    def __str__(self) -> str:
+        return self.pk
+
+    @transition(state, source=State.PENDING, target=State.SUCCEEDED)
+    def succeed(self) -> Columns:
+        return {"due_at": None, "attempt_count": self.attempt_count + 1}
+
+    @transition(state, source=State.PENDING, target=State.FAILED)
+    def fail(self) -> Columns:
+        return {"due_at": None, "attempt_count": self.attempt_count + 1}
+
+    @transition(state, source=State.PENDING, target=State.FAILED)
+    def abandon(self) -> Columns:
+        return {"due_at": None, "counts": False}
+
+    def fence(self) -> Q:
+        return Q(state=self.state, attempt_count=self.attempt_count)
+
+    def summary(self) -> None:
+        return None
+
+
+class Attempt(models.Model):
+    """One request and its answer. The request's body is the event."""
+
+    delivery = models.ForeignKey(Delivery, models.CASCADE, related_name="attempts")
+    at = models.DateTimeField(default=timezone.now)
+    url = models.TextField()
+    request_headers = models.JSONField(default=dict)
+    status = models.PositiveSmallIntegerField(null=True)
+    response_headers = models.JSONField(default=dict)
+    response_body = models.TextField(blank=True)
+    error = models.TextField(blank=True)
+    duration_ms = models.PositiveIntegerField(default=0)
+
+    class Meta:
+        ordering = ["id"]
+
+    def __str__(self) -> str:
+        return self.error or f"It answered {self.status}"
+
+    @property
+    def request(self) -> str:
+        return _as_text(f"POST {self.url}", self.request_headers)
+
+    @property
+    def answer(self) -> str:
+        return (
+            f"{_as_text(str(self.status), self.response_headers)}\n\n{self.response_body}"
+            if self.status
+            else ""
+        )
+
+    @property
+    def succeeded(self) -> bool:
+        return self.status is not None and 200 <= self.status < 300
+
+
+def _as_text(first_line: str, headers: dict[str, str]) -> str:
+    return "\n".join([first_line, *map(": ".join, sorted(headers.items()))])
+
+
+def due_deliveries() -> models.QuerySet[Delivery]:
+    return Delivery.objects.filter(state=Delivery.State.PENDING, due_at__lte=timezone.now())

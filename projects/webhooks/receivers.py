@@ -1,0 +1,22 @@
+from typing import Any
+
+from django.dispatch import receiver
+
+from kimo.core import signals
+from kimo.core.machine import StateMachine
+from kimo.core.models import Change
+from projects.webhooks import lifecycle, tasks
+
+
+@receiver(signals.changed)
+def make_event(instance: StateMachine, change: Change, **_: Any) -> None:
+    if (summary := instance.summary()) is not None:
+        arrow = {"state": change.target, "previous_state": change.source, "reason": change.reason}
+        lifecycle.emit(
+            f"{change.kind}.{change.target.lower()}", change.subject, summary | arrow, at=change.at
+        )
+
+
+@receiver(signals.ticked)
+def queue_due_deliveries(**_: Any) -> None:
+    tasks.queue_due()

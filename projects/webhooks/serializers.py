@@ -1,0 +1,152 @@
+import re
+from contextlib import suppress
+from typing import Any
+from urllib.parse import urlsplit
+
+from rest_framework import serializers
+from rest_framework.serializers import ValidationError
+
+from kimo.core.api.fields import ChoiceField, DurationField, Input, MomentField, NameField
+from projects.webhooks import guard
+from projects.webhooks.lifecycle import OVERLAP_S
+from projects.webhooks.messages import EventSerializer
+from projects.webhooks.models import Attempt, Delivery, Webhook
+
+
+class UrlField(serializers.CharField):
+    default_error_messages = {
+        "invalid": "Must be a URL that begins with https:// or http://, with no spaces."
+    }
+
+    def to_internal_value(self, data: Any) -> str:
+        url = super().to_internal_value(data)
+        try:
+            parts = urlsplit(url)
+            host = (parts.hostname or "").encode("idna").decode()
+            is_valid = parts.scheme in ("http", "https") and host and parts.port != 0
+        except ValueError:
+            is_valid = False
+        if not is_valid or not url.isprintable() or " " in url or "\\" in parts.netloc:
+            self.fail("invalid")
+        if parts.username is not None:
+            raise ValidationError("It cannot hold a user or a password. Check the signature instead.")
+        try:
+            with suppress(ValueError):  # A name is checked when it is connected to.
+                guard.check(host)
+        except guard.Blocked as refusal:
+            raise ValidationError(f"{refusal}.") from None
+        return url
+
+
+class PatternField(serializers.CharField):
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(max_length=64, **kwargs)
+
+    def to_internal_value(self, data: Any) -> str:
+        pattern = super().to_internal_value(data).lower()
+        if not re.fullmatch(r"\*|[a-z_*]+\.[a-z_*]+", pattern):
+            raise ValidationError("Must be a type or a pattern, such as instance.expired, instance.* or *.")
+        return pattern
+
+
+class PatternsField(serializers.ListField):
+    child = PatternField()
+
+    def to_internal_value(self, data: Any) -> list[str]:
+        words = data.replace(",", " ").split() if isinstance(data, str) else data
+        return list(dict.fromkeys(super().to_internal_value(words)))
+
+
+class WebhookInput(Input):
+    url = UrlField(max_length=2000)
+    events = PatternsField(min_length=1, max_length=100, default=["*"])
+    project = NameField(required=False, allow_null=True, help_text="Only this project's events.")
+    description = serializers.CharField(max_length=500, required=False, allow_blank=True)
+
+
+class WebhookUpdate(WebhookInput):
+    enabled = serializers.BooleanField(required=False)
+
+
+class WebhookSerializer(serializers.ModelSerializer):
+    enabled = serializers.BooleanField()
+    events = serializers.ListField(child=serializers.CharField())
+
+    class Meta:
+        model = Webhook
+        fields: tuple[str, ...] = (
+            *("id", "organization", "project", "url", "events", "description"),
+            *("enabled", "state", "reason", "old_secret_until", "created_at", "changed_at"),
+        )
+
+
+class WebhookSecretSerializer(WebhookSerializer):
+    secret = serializers.CharField(help_text="Shown this once.")
+
+    class Meta(WebhookSerializer.Meta):
+        fields = (*WebhookSerializer.Meta.fields, "secret")
+
+
+class WebhookQuery(serializers.Serializer):
+    state = ChoiceField(Webhook.State.values, required=False, help_text="All but deleted, unless given.")
+    enabled = serializers.BooleanField(required=False)
+    project = NameField(required=False)
+
+
+class RotateInput(Input):
+    overlap_s = DurationField(
+        least=0, most=7 * 86400, default=OVERLAP_S, help_text="How long the old one signs too."
+    )
+
+
+class ReplayMissedInput(Input):
+    since = MomentField()
+
+
+class ReplayedSerializer(serializers.Serializer):
+    replayed = serializers.IntegerField()
+    more = serializers.BooleanField(help_text="Call again for the rest.")
+
+
+class AttemptSerializer(serializers.ModelSerializer):
+    class Meta:
+        model = Attempt
+        fields = (
+            *("at", "url", "request_headers", "status", "response_headers", "response_body"),
+            *("error", "duration_ms"),
+        )
+
+
+class DeliverySerializer(serializers.ModelSerializer):
+    type = serializers.CharField(source="event.type")
+    attempts = AttemptSerializer(many=True)
+    next_attempt_at = serializers.DateTimeField(source="due_at", allow_null=True)
+
+    class Meta:
+        model = Delivery
+        fields = (
+            *("id", "webhook", "event", "type", "state", "reason"),
+            *("attempts", "next_attempt_at", "created_at", "changed_at"),
+        )
+
+
+class DeliveryQuery(serializers.Serializer):
+    state = ChoiceField(Delivery.State.values, required=False)
+    event = serializers.CharField(required=False)
+
+
+class EventQuery(serializers.Serializer):
+    subject = serializers.CharField(required=False, help_text="An object's id.")
+    type = PatternField(required=False)
+    project = NameField(required=False)
+
+
+class ReplayInput(Input):
+    webhook = serializers.CharField(required=False, help_text="Each that wants the event, unless given.")
+
+
+class ReplaySerializer(EventSerializer):
+    deliveries = DeliverySerializer(many=True, source="new_deliveries")
+
+    class Meta(EventSerializer.Meta):
+        fields = (*EventSerializer.Meta.fields, "deliveries")

@@ -1,0 +1,190 @@
+"""Pools on real pods, with each step taken by hand."""
+
+from contextlib import suppress
+
+import httpx
+import pytest
+
+from environments.challenges.models import Instance
+from environments.pools import lifecycle, reconciler
+from environments.pools.models import Pool, Spare, spares
+from environments.runtime import current
+from environments.runtime.workloads import RuntimeUnavailable
+from kimo.core.database import unit_of_work
+from tests.support.api import Environment, expect
+from tests.support.needs import on_local
+from tests.support.runtimes import tend_pools
+from tests.support.waiting import at_once, eventually, later
+
+both_kinds = pytest.mark.parametrize("kind", ["environments", "instances"])
+
+
+def start(api, kind, **body):
+    return (
+        api.environment(template="a", **body)
+        if kind == "environments"
+        else api.instance(template="a", **body)
+    )
+
+
+def call(pod, path="/"):
+    return httpx.get(f"http://{pod.ip}:{pod.ports['web']}{path}", trust_env=False)
+
+
+def pod_of(spare_id):
+    (pod,) = current.workloads().list(spare_id)
+    return pod
+
+
+def test_a_new_project_claims_its_first_environment_in_one_flip(api, runtime):
+    template = api.template(name="a", pool_size=1, pool_for="environments")
+    (spare,) = runtime.fill_pools(1)
+    assert api.read(f"templates/{template['id']}")["spares"] == 1
+    before = pod_of(spare)
+    project = api.create("projects", name="shop", template="a")
+    environment = Environment(api, api.all("environments", project="shop")[0])
+    assert (environment.id, environment["start"], environment.states()) == (spare, "warm", ["active"])
+    assert environment["keep_alive"]["app_s"] > 0
+    runtime.settle(environment, "active")
+    assert [(pod["uid"], pod["project"]) for pod in environment.pods()] == [(before.uid, project["id"])]
+    httpx.put(environment.do("ensure")["upstream"] + "/file?name=kept", content=b"yes", trust_env=False)
+    environment.do("restart")
+    assert call(runtime.pod(runtime.settle(environment, "active")), "/file?name=kept").text == "yes"
+    assert runtime.fill_pools(1) != {spare}
+
+
+def test_a_claimed_instance_records_every_phase_and_has_its_spares_flag_and_port(api, runtime):
+    api.template(name="a", pool_size=1, pool_for="instances", ports=[{"port": 9000, "protocol": "tcp"}])
+    (spare,) = runtime.fill_pools(1)
+    uid = pod_of(spare).uid
+    with later(600):
+        instance = api.instance(template="a")
+        assert (instance.id, instance["start"], instance.states()) == (
+            spare,
+            "warm",
+            ["Pending", "Creating", "Running"],
+        )
+        assert instance["started_at"] >= instance["created_at"], "Its time as a spare does not count"
+    assert (
+        httpx.get(f"http://{instance['endpoint']}", trust_env=False).json()["env"]["FLAG"] == instance["flag"]
+    )
+    assert [(pod["uid"], pod["project"]) for pod in runtime.settle(instance, "Running").pods()] == [
+        (uid, instance["project"])
+    ]
+    instance.do("restart")
+    assert runtime.settle(instance, "Running").pods()[0]["project"] == instance["project"]
+    instance.delete()
+    runtime.settle(instance, "Deleted")
+    assert spare not in runtime.fill_pools(1), "A used one never goes back"
+
+
+@both_kinds
+def test_callers_at_once_never_get_the_same_spare(api, runtime, kind):
+    api.template(name="a", pool_size=3, pool_for=kind)
+    ready = runtime.fill_pools(3)
+    bodies = [{"team": str(n)} if kind == "instances" else {} for n in range(8)]
+    made = at_once(*(lambda body=body: start(api, kind, **body) for body in bodies))
+    assert sorted(each.id for each in made if each["start"] == "warm") == sorted(ready)
+    assert len({each.id for each in made}) == 8
+
+
+@on_local
+def test_what_a_spare_cannot_be_starts_cold_and_a_refusal_spends_none(api, runtime):
+    api.template(name="a", pool_size=1, pool_for="environments")
+    ready = runtime.fill_pools(1)
+    cold = [api.environment(template="a", name="taken", env={"A": "1"}), api.instance(template="a")]
+    cold.append(api.environment(template="a", secret_env={"A": "1"}))
+    assert [each["start"] for each in cold] == ["cold"] * 3
+    expect(api.post("environments", json={"template": "a", "name": "taken"}), 400)
+    assert {api.environment(template="a", host="chosen").id} == ready
+
+
+@on_local
+def test_with_the_runtime_down_a_start_is_cold_and_the_spare_is_kept(api, runtime, monkeypatch):
+    def down(*_):
+        raise RuntimeUnavailable("down")
+
+    api.template(name="a", pool_size=1, pool_for="instances")
+    ready = runtime.fill_pools(1)
+    with monkeypatch.context() as patch:
+        patch.setattr(current.workloads(), "list", down)
+        assert api.instance(template="a")["start"] == "cold"
+    assert {api.instance(template="a", team="beta").id} == ready
+
+
+@both_kinds
+def test_a_spare_that_is_deleted_or_crashes_is_never_handed_out(api, runtime, kind):
+    api.template(name="a", pool_size=2, pool_for=kind)
+    deleted, crashed = lost = runtime.fill_pools(2)
+    current.workloads().delete(pod_of(deleted))
+    with suppress(httpx.TransportError):
+        call(pod_of(crashed), "/exit")
+    eventually(lambda: pod_of(crashed).restarts and pod_of(crashed).serving)
+    assert start(api, kind)["start"] == "cold", "Even though no watcher has told of it"
+    assert not runtime.fill_pools(2) & lost
+    for spare in lost:
+        eventually(lambda spare=spare: not runtime.leftovers(spare))
+        assert not runtime.store or not (runtime.store / "v1" / spare).exists()
+
+
+def test_a_new_version_leaves_instances_alone_and_replaces_the_spares(api, runtime):
+    old = api.template(name="a", pool_size=1, pool_for="instances", env={"VERSION": "1"})
+    runtime.fill_pools(1)
+    running = [api.instance(template="a", team=str(team)) for team in range(10)]
+    for instance in running:
+        runtime.reconcile_until(instance, lambda: True)
+    pods = [runtime.pod(runtime.settle(instance, "Running")).uid for instance in running]
+    (old_spare,) = runtime.fill_pools(1)
+    api.template(name="a", pool_size=1, pool_for="instances", env={"VERSION": "2"})
+    assert api.instance(template=f"a@{old['digest']}", team="pinned")["start"] == "cold"
+    (new_spare,) = runtime.fill_pools(1)
+    assert api.instance(template="a", team="new").id == new_spare
+    assert call(pod_of(new_spare)).json()["env"]["VERSION"] == "2"
+    assert [runtime.pod(runtime.settle(instance, "Running")).uid for instance in running] == pods
+    running[0].do("restart")
+    assert call(runtime.pod(runtime.settle(running[0], "Running"))).json()["env"]["VERSION"] == "1"
+    eventually(lambda: not runtime.leftovers(old_spare))
+    assert not Pool.objects.filter(template=old["id"]).exists()
+
+
+@on_local
+def test_a_spare_that_is_claimed_while_it_is_looked_at_keeps_its_pod(api, runtime):
+    api.template(name="a", pool_size=1, pool_for="instances")
+    runtime.fill_pools(1)
+    stale, instance = spares().get(), api.instance(template="a")
+    instance.do("restart")
+    uid = runtime.pod(runtime.settle(instance, "Running")).uid
+    reconciler.reconcile(stale)
+    assert [(pod["uid"], pod["ready"]) for pod in instance.pods()] == [(uid, True)]
+
+
+def test_the_sweep_leaves_spares_alone_and_finds_a_lost_one(api, runtime, sweep, stranger):
+    api.template(name="a", pool_size=2, pool_for="environments")
+    stays, lost = runtime.fill_pools(2)
+    uid = pod_of(stays).uid
+    assert (len(api.all("pods")), stranger.all("pods")) == (2, [])
+    current.workloads().delete(pod_of(lost), force=True)
+    eventually(lambda: sweep() and not Spare.objects.filter(pk=lost).exists())
+    assert (pod_of(stays).uid, pod_of(stays).serving) == (uid, True)
+
+
+@on_local
+def test_a_pool_whose_spares_cannot_start_says_why_and_slows_down(api, runtime):
+    template = api.template(pool_size=3, pool_for="instances", command="exit 4")
+    eventually(lambda: tend_pools() or sum(pod.crash_looping for pod in current.workloads().list()) == 3)
+    with later(61):
+        eventually(lambda: tend_pools() or not Spare.objects.exists())
+        assert "exited with code 4" in api.read(f"templates/{template['id']}")["pool_problem"]
+    with later(61 + 300):
+        lifecycle.refill_all()
+    assert Spare.objects.count() == 1
+
+
+def test_refills_at_once_make_no_more_than_the_size_and_wait_behind_real_starts(api):
+    api.template(name="a", pool_size=5, pool_for="instances")
+    api.instance(template="a")
+    lifecycle.refill_all(), lifecycle.refill_all()
+    assert Spare.objects.count() == 1
+    Instance.objects.update(state="Running")
+    assert at_once(*[unit_of_work()(lifecycle.refill_all)] * 8) == [None] * 8
+    assert Spare.objects.count() == 5
