@@ -36,7 +36,7 @@ class Runtime:
             return True
 
         eventually(is_settled)
-        return environment
+        return workload
 
     def reconcile_until(self, workload, condition):
         return eventually(lambda: reconcile(workload) or condition())

@@ -116,7 +116,8 @@ class Stack:
             yield
         finally:
             for process in processes:
-                process.resume()
+                with suppress(psutil.NoSuchProcess):
+                    process.resume()
 
     def redis(self):
         return redis.Redis(unix_socket_path=str(self.home.redis_socket))
