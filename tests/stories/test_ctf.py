@@ -17,7 +17,7 @@ HEALTH = {"readiness": {"path": "/health"}, "unhealthy_threshold": 2}
 
 def is_correct(stack, instance, flag):
     body = {"template": instance["template"], "team": instance["team"], "flag": flag}
-    return expect(stack.api.post("flags:check", json=body), 200)["correct"]
+    return expect(stack.api.post("/flags:check", json=body), 200)["correct"]
 
 
 def test_the_web_demo_is_launched_extended_with_curl_and_solved(stack):

@@ -53,7 +53,8 @@ def test_with_workers_killed_at_random_every_event_arrives_and_a_repeat_has_its_
 @only_local
 def test_a_retry_hours_away_outlives_its_worker_and_redis_and_happens_once(stack, receiver):
     scoreboard = receiver(status=500)
-    path = f"webhooks/{stack.api.create('webhooks', url=scoreboard.url, events=['template.ready'])['id']}/deliveries"
+    webhook = stack.api.create("webhooks", url=scoreboard.url, events=["template.ready"])
+    path = f"webhooks/{webhook['id']}/deliveries"
 
     def skip_ahead(change):
         with psycopg.connect(stack.home.database_url) as database:

@@ -42,7 +42,7 @@ def launch(api, template, team, **body):
 
 def check(api, template, team, flag, **body):
     return expect(
-        api.post("flags:check", json={"template": template, "team": team, "flag": flag, **body}), 200
+        api.post("/flags:check", json={"template": template, "team": team, "flag": flag, **body}), 200
     )
 
 
@@ -153,7 +153,7 @@ def test_flags_are_each_teams_own_and_outlive_their_instances(api):
     assert check(api, "a", "alpha", theirs["flag"]) == {"correct": False, "shared_from": "Beta"}
     for wrong in (other["flag"], "ctf{guess}", ""):
         assert check(api, "a", "alpha", wrong) == {"correct": False, "shared_from": None}
-    expect(api.post("flags:check", json={"template": "none", "team": "alpha", "flag": "x"}), 400)
+    expect(api.post("/flags:check", json={"template": "none", "team": "alpha", "flag": "x"}), 400)
     assert old["flag"] not in str([list(Instance.objects.values()), api.all("events")])
 
 

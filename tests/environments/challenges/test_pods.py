@@ -191,7 +191,7 @@ def test_the_sweep_ends_what_nobody_saw(api, runtime, sweep):
         runtime.settle(api.instance(ttl_override=ttl), "Running") for ttl in (100, 900, 900)
     )
     Instance.objects.filter(pk=orphan.id).delete()
-    Instance.objects.filter(pk=overdue.id).update(ttl_override=1)
+    Instance.objects.filter(pk=overdue.id).update(ttl_override=0.001)
     eventually(lambda: sweep() and not runtime.leftovers(overdue.id) + runtime.leftovers(orphan.id))
     assert (overdue["phase"], stays["phase"], runtime.pod(stays).serving) == ("Expired", "Running", True)
 
