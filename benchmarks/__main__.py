@@ -2,9 +2,15 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import gateway, memory, wake
+from benchmarks import ctf, gateway, memory, pool, wake
 
-BENCHMARKS = {"wake": wake.run, "gateway": gateway.run, "memory": memory.run}
+BENCHMARKS = {
+    "wake": wake.run,
+    "pool": pool.run,
+    "ctf": ctf.run,
+    "gateway": gateway.run,
+    "memory": memory.run,
+}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("name", nargs="?", choices=list(BENCHMARKS), help="all of them, unless given")

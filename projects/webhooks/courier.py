@@ -1,6 +1,7 @@
 """Sends what is due to one webhook, and writes down what came of it."""
 
 import random
+import threading
 import time
 from datetime import timedelta
 
@@ -29,14 +30,14 @@ class Courier:
         self.under_way: dict[str, Delivery] = {}
         """By subject. Its next event waits, so that first attempts arrive in order."""
 
-    def take_turn(self) -> bool:
+    def take_turn(self, stopping: threading.Event) -> bool:
         """Returns False if another worker has the webhook. If this one is killed, its lease runs out."""
         self.lease = soon()
         if not self.webhook.filter(leased_until__lte=timezone.now()).update(leased_until=self.lease):
             return False
         ends_at = time.monotonic() + TURN_S
         with Transport() as transport:
-            while self._keep_lease():
+            while self._keep_lease() and not stopping.is_set():
                 found_work = time.monotonic() < ends_at and self._start_more(transport)
                 if self.under_way:
                     release_connection()

@@ -1,4 +1,7 @@
+import threading
+
 from celery import shared_task
+from celery.signals import worker_shutting_down
 from django.db import transaction
 from django.utils import timezone
 
@@ -8,6 +11,10 @@ from projects.webhooks.models import KEPT_FOR, Delivery, Event, due_deliveries
 
 FORGOTTEN_AT_ONCE = 1000
 
+# A worker that is asked to stop does not wait for a slow receiver. The attempt is made again.
+stopping = threading.Event()
+worker_shutting_down.connect(lambda **_: stopping.set(), weak=False)
+
 
 @shared_task
 def send(webhook_id: str) -> None:
@@ -15,7 +22,7 @@ def send(webhook_id: str) -> None:
     from projects.webhooks.courier import Courier
 
     with postponed_by_outages(webhook_id):
-        if _has_due(webhook_id) and Courier(webhook_id).take_turn() and _has_due(webhook_id):
+        if _has_due(webhook_id) and Courier(webhook_id).take_turn(stopping) and _has_due(webhook_id):
             enqueue(send, webhook_id)
 
 
