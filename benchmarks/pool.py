@@ -16,7 +16,8 @@ SERVER = "exec python3 -m http.server $PORT"
 def run(folder: Path) -> None:
     # With the node's delays off, a cold start is as quick as it can be.
     with TestCluster(folder / "cluster", start_delay_s=0, stop_delay_s=0) as cluster:
-        with Stack(folder, **cluster.namespace().settings()) as stack:
+        namespace = cluster.namespace()
+        with Stack(folder, **namespace.settings()) as stack:
             stack.api.delete(f"environments/{stack.api.all('environments')[0]['id']}")
             for kind in ("instances", "environments"):
                 for label, boot in BOOTS.items():

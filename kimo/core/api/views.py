@@ -1,3 +1,4 @@
+import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any, ClassVar
@@ -11,12 +12,17 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from kimo.core.api import idempotency
+from kimo.core.api.errors import error_response
 from kimo.core.api.fields import Input
 from kimo.core.api.pagination import OldestFirst
 from kimo.core.api.parsing import check_text
 from kimo.core.api.waiting import MAX_WAIT_S, Hold, WaitQuery
 from kimo.core.database import release_connection
-from kimo.core.errors import NotFound
+from kimo.core.errors import NotFound, Unavailable
+
+# A crowd queues here. At the pool of connections, a wait of seconds would pass for an outage.
+turns = threading.BoundedSemaphore(8)
+LONGEST_QUEUE_S = 30
 
 
 def verb(
@@ -40,10 +46,13 @@ class ViewSet(viewsets.GenericViewSet):
     wait_s: float = 0
 
     def dispatch(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponseBase:
+        if not turns.acquire(timeout=LONGEST_QUEUE_S):
+            return error_response(Unavailable("Kimo has more requests than it can answer now."))
         try:
             return super().dispatch(request, *args, **kwargs)
         finally:
             release_connection()
+            turns.release()
 
     def initial(self, request: Request, *args: Any, **kwargs: Any) -> None:
         super().initial(request, *args, **kwargs)
