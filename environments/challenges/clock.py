@@ -1,17 +1,31 @@
 """The arrows that time takes. They ask nothing of the runtime, so they are on time even if it is down."""
 
-from django.db.models import Q, QuerySet
+from django.db import transaction
+from django.db.models import Q
 from django.utils import timezone
 
-from environments.challenges.models import STARTED_STATES, WARNING, Instance, instances
+from environments.challenges.models import STARTED_STATES, WARNING, Instance
 
+MOST_AT_ONCE = 200
 State = Instance.State
 
 
-def overdue() -> QuerySet[Instance]:
-    now = timezone.now()
+def catch_up_all(actor: str) -> list[Instance]:
+    """Returns those that it ended. A whole event may be due at once, so they go in batches."""
+    now, ended = timezone.now(), []
     unwarned = Q(state__in=[State.RUNNING, State.UNHEALTHY], expires_at__lte=now + WARNING)
-    return instances().filter(unwarned | Q(state=State.EXPIRING, expires_at__lte=now)).order_by("expires_at")
+    overdue = Instance.objects.filter(unwarned | Q(state=State.EXPIRING, expires_at__lte=now))
+    for template in overdue.values_list("template", flat=True).distinct():
+        with transaction.atomic():
+            rows = overdue.filter(template=template).select_for_update(
+                of=["self"], skip_locked=True, no_key=True
+            )
+            batch = rows.select_related("project", "seat").prefetch_related("template")[:MOST_AT_ONCE]
+            # In one order, because two such batches may give back to the same teams' counters.
+            for instance in sorted(batch, key=lambda each: each.team_counter):
+                catch_up(instance, actor)
+                ended += [] if instance.live else [instance]
+    return ended
 
 
 def catch_up(instance: Instance, actor: str) -> None:

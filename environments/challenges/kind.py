@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 from django.db.models import QuerySet
 
-from environments.challenges import clock, lifecycle, reconciler
+from environments.challenges import lifecycle, reconciler
 from environments.challenges.models import LIVE, Instance, instances
 from environments.control.kinds import Description
 from environments.runtime.pod import Pod
@@ -50,8 +50,7 @@ class Instances:
         return Instance.objects.filter(LIVE)
 
     def keep_time(self, actor: str) -> None:
-        for instance in clock.overdue()[: deadlines.MOST_PER_TICK]:
-            lifecycle.keep_time(instance, actor)
+        lifecycle.keep_time(actor)
 
     def timer_owner(self, expired_key: str) -> str | None:
         return None

@@ -21,6 +21,7 @@ from projects.models import Project, ProjectClosed
 
 State = Instance.State
 MOST_TRIES = 10
+CROWD = 10
 
 
 def launch(
@@ -35,7 +36,7 @@ def launch(
     seat = seats.seat_for(project, version.name, team)
     for _ in range(MOST_TRIES):
         if instance := instances().filter(LIVE, seat=seat).first():
-            keep_time(instance, actor)  # One whose time is up is not the team's answer.
+            clock.catch_up(instance, actor)  # One whose time is up is not the team's answer.
             if instance.live:
                 return instance, False
         try:
@@ -92,10 +93,11 @@ def delete(instance: Instance, *, actor: str) -> None:
     _hurry(instance)
 
 
-def keep_time(instance: Instance, actor: str) -> None:
-    clock.catch_up(instance, actor)
-    if not instance.live:
-        _hurry(instance)
+def keep_time(actor: str) -> None:
+    ended = clock.catch_up_all(actor)
+    if len(ended) <= CROWD:  # A crowd's pods wait seconds for the tick, so that its events go out first.
+        for instance in ended:
+            _hurry(instance)
 
 
 def review_project(project: Project, *, actor: str) -> None:
@@ -146,12 +148,12 @@ def _begin(
 
 
 def _take_places(instance: Instance) -> None:
+    if not counters.take(instance.template_counter, limit := instance.template.definition.max_instances):
+        raise QuotaExceeded(f"{instance.template.name} has as many live instances as it may ({limit}).")
     if not counters.take(instance.team_counter, limit := instance.project.max_instances_per_team):
         raise QuotaExceeded(
             f"The team has as many live instances as its project allows ({limit}). End one first."
         )
-    if not counters.take(instance.template_counter, limit := instance.template.definition.max_instances):
-        raise QuotaExceeded(f"{instance.template.name} has as many live instances as it may ({limit}).")
 
 
 def _check_ttl(field: str, ttl: float | None, template: Template) -> None:

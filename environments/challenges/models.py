@@ -1,9 +1,8 @@
-from collections.abc import Callable
 from datetime import datetime, timedelta
 from typing import Any
 
 from django.conf import settings
-from django.db import models, transaction
+from django.db import models
 from django.db.models import Q
 from django.utils import timezone
 from django_fsm import FSMField, transition
@@ -14,7 +13,7 @@ from environments.control.models import Workload, route_to
 from environments.runtime.pod import Pod
 from kimo.core import counters, crypto
 from kimo.core.deadlines import soon
-from kimo.core.machine import Columns, Condition
+from kimo.core.machine import Columns
 from projects.models import Organization, Project
 
 MAX_TEAM = 256
@@ -131,16 +130,10 @@ class Instance(Workload):
     def remove(self) -> Columns:
         return self.rerouted(None)
 
-    def move(
-        self, arrow: Callable[..., Columns | None], *where: Condition, reason: str, actor: str, **facts: Any
-    ) -> bool:
-        """Whichever arrow ends it also frees its places, so that happens exactly once."""
-        with transaction.atomic():
-            won = super().move(arrow, *where, reason=reason, actor=actor, **facts)
-            if won and not self.live:
-                counters.give_back(self.team_counter)
-                counters.give_back(self.template_counter)
-        return won
+    def arrived(self) -> None:
+        if not self.live:
+            counters.give_back(self.template_counter)  # Always this one first, or two would deadlock.
+            counters.give_back(self.team_counter)
 
     def fence(self) -> Q:
         return super().fence() & Q(ttl_override=self.ttl_override, expires_at=self.expires_at)

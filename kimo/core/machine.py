@@ -56,7 +56,7 @@ class StateMachine(Resource):
     def begin(self, *, reason: str, actor: str) -> Self:
         """Insert the object, with the first entry of its trace."""
         self.reason = reason
-        with transaction.atomic():
+        with transaction.atomic(savepoint=False):
             self.save()
             self._record(None, actor)
         return self
@@ -71,11 +71,15 @@ class StateMachine(Resource):
         except TransitionNotAllowed:
             message = f"Cannot {arrow.__name__} this {self._meta.verbose_name}: it is {source}."
             raise InvalidTransition(message) from None
-        with transaction.atomic():
+        with transaction.atomic(savepoint=False):
             won = self.amend(*where, state=moved.state, reason=reason, changed_at=timezone.now(), **columns)
             if won:
                 self._record(source, actor)
+                self.arrived()
         return won
+
+    def arrived(self) -> None:
+        """Called in the transaction of each arrow, for its one winner. The place to free what was held."""
 
     def insist(self, attempt: Callable[[], bool]) -> None:
         """For a caller who is owed an answer: after a lost race, read again and decide again."""

@@ -1,12 +1,13 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
 from celery import Task, shared_task
 from django.core.management import call_command
-from django.db import transaction
+from django.db import connection, transaction
 from django.utils import timezone
 from kombu.exceptions import OperationalError
 
@@ -19,16 +20,25 @@ IDEMPOTENCY_WINDOW = timedelta(hours=24)
 log = logging.getLogger(__name__)
 
 
-def enqueue(task: Task, *args: Any) -> None:
-    """Queue a task after the commit. It only hurries work along that a row already says is due."""
+@dataclass(frozen=True)
+class Message:
+    task: Task
+    args: tuple[Any, ...]
 
-    def send() -> None:
+    def __call__(self) -> None:
         try:
-            task.apply_async(args, retry=False)
+            self.task.apply_async(self.args, retry=False)
         except OperationalError as error:
-            log.warning("Could not queue %s, so it waits for the tick: %s", task.name, error)
+            log.warning("Could not queue %s, so it waits for the tick: %s", self.task.name, error)
+        except Exception:  # What has been committed must not look as if it had failed.
+            log.exception("Could not queue %s", self.task.name)
 
-    transaction.on_commit(send, robust=True)
+
+def enqueue(task: Task, *args: Any) -> None:
+    """Queue a task after the commit, once. It only hurries work along that a row already says is due."""
+    message = Message(task, args)
+    if not any(waiting == message for _, waiting, _ in connection.run_on_commit):
+        transaction.on_commit(message)
 
 
 @contextmanager

@@ -18,6 +18,8 @@ from projects.webhooks.transport import Transport
 RETRY_AFTER_S = (10, 30, 2 * 60, 10 * 60, 3600, 6 * 3600, 17 * 3600)
 JITTER = 0.1
 AT_ONCE = 8
+READ_AHEAD = 64
+REREAD_S = 0.5
 # Then the webhook goes to the back of the queue, however much it has waiting.
 TURN_S = 20
 ACTOR = "courier"
@@ -27,6 +29,8 @@ class Courier:
     def __init__(self, webhook_id: str) -> None:
         self.webhook = Webhook.objects.filter(pk=webhook_id)
         self.webhook_id = webhook_id
+        self.waiting: list[Delivery] = []
+        self.read_at = 0.0
         self.under_way: dict[str, Delivery] = {}
         """By subject. Its next event waits, so that first attempts arrive in order."""
 
@@ -41,8 +45,7 @@ class Courier:
                 found_work = time.monotonic() < ends_at and self._start_more(transport)
                 if self.under_way:
                     release_connection()
-                    for attempt in transport.collect(seconds=1):
-                        record(self.under_way.pop(attempt.delivery.event.subject), attempt)
+                    self._write_down(transport.collect(seconds=REREAD_S))
                 elif not found_work:
                     break
             self.webhook.filter(leased_until=self.lease).update(leased_until=timezone.now())
@@ -55,14 +58,19 @@ class Courier:
         return bool(self.webhook.filter(leased_until=held).update(leased_until=self.lease))
 
     def _start_more(self, transport: Transport) -> bool:
-        if len(self.under_way) >= AT_ONCE:
-            return False
-        due = due_deliveries().filter(webhook=self.webhook_id).exclude(event__subject__in=self.under_way)
-        waiting = list(due.select_related("event", "webhook").order_by("due_at")[: 2 * AT_ONCE])
-        for delivery in waiting:
+        """Returns whether anything was due."""
+        if not self.waiting or time.monotonic() - self.read_at > REREAD_S:
+            busy = [delivery.pk for delivery in self.under_way.values()]
+            due = due_deliveries().filter(webhook=self.webhook_id).exclude(pk__in=busy)
+            self.waiting = list(due.select_related("event", "webhook").order_by("due_at")[:READ_AHEAD])
+            self.read_at = time.monotonic()
+        due_now, self.waiting = self.waiting, []
+        for delivery in due_now:
             if len(self.under_way) < AT_ONCE and delivery.event.subject not in self.under_way:
                 self._start(delivery, transport)
-        return bool(waiting)
+            else:
+                self.waiting.append(delivery)
+        return bool(due_now)
 
     def _start(self, delivery: Delivery, transport: Transport) -> None:
         webhook, event = delivery.webhook, delivery.event
@@ -74,23 +82,32 @@ class Courier:
             attempt.request_headers = messages.headers(event.pk, body, webhook.secrets)
         except Unreadable as problem:
             attempt.error = f"{problem.message} Rotate the webhook's secret"
-            record(delivery, attempt)
+            record(attempt)
         else:
             self.under_way[event.subject] = delivery
             transport.start(attempt, body)
 
+    def _write_down(self, attempts: list[Attempt]) -> None:
+        if attempts:
+            record(*attempts)
+        for attempt in attempts:
+            del self.under_way[attempt.delivery.event.subject]
 
-def record(delivery: Delivery, attempt: Attempt) -> None:
-    made, reason = delivery.attempt_count, str(attempt)
-    with transaction.atomic():
-        if attempt.succeeded:
-            won = delivery.move(Delivery.succeed, reason=reason, actor=ACTOR)
-        elif made >= len(RETRY_AFTER_S) or delivery.event.type == PING:
-            won = delivery.move(Delivery.fail, reason=reason, actor=ACTOR)
-        else:
-            pause = timedelta(seconds=RETRY_AFTER_S[made] * random.uniform(1 - JITTER, 1 + JITTER))
-            won = delivery.amend(attempt_count=made + 1, due_at=timezone.now() + pause, reason=reason)
-        if won:
-            attempt.save()
-        if won and not delivery.passing and delivery.counts:
-            breaker.review(delivery.webhook)
+
+@transaction.atomic
+def record(*attempts: Attempt) -> None:
+    """All for one webhook. One that another courier has already written down is dropped."""
+    kept = Attempt.objects.bulk_create(filter(_advance, attempts))
+    if ended := [each.delivery for each in kept if each.delivery.counts and not each.delivery.passing]:
+        breaker.review(ended[0].webhook)
+
+
+def _advance(attempt: Attempt) -> bool:
+    delivery, reason = attempt.delivery, str(attempt)
+    made = delivery.attempt_count
+    if attempt.succeeded:
+        return delivery.move(Delivery.succeed, reason=reason, actor=ACTOR)
+    if made >= len(RETRY_AFTER_S) or delivery.event.type == PING:
+        return delivery.move(Delivery.fail, reason=reason, actor=ACTOR)
+    pause = timedelta(seconds=RETRY_AFTER_S[made] * random.uniform(1 - JITTER, 1 + JITTER))
+    return delivery.amend(attempt_count=made + 1, due_at=timezone.now() + pause, reason=reason)

@@ -22,12 +22,16 @@ class EventSerializer(serializers.ModelSerializer):
         fields: tuple[str, ...] = ("id", "type", "timestamp", "sequence", "data")
 
 
+# Made once: that costs more than using it.
+_describe = EventSerializer().to_representation
+
+
 def new_secret() -> str:
     return SECRET_PREFIX + base64.b64encode(secrets.token_bytes(24)).decode()
 
 
 def body(event: Event) -> str:
-    return json.dumps(EventSerializer(event).data, separators=(",", ":"))
+    return json.dumps(_describe(event), separators=(",", ":"))
 
 
 def headers(event_id: str, content: str, signing_secrets: Iterable[str]) -> dict[str, str]:

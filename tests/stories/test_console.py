@@ -1,54 +1,13 @@
-"""In a real browser. Set KIMO_TEST_SCREENSHOTS to a folder to keep a picture of each page."""
+"""In a real browser."""
 
 import json
-import os
 import re
 
-import pytest
 from playwright.sync_api import expect
 
+from tests.support.browser import act, picture
 from tests.support.needs import only_local
 from tests.support.waiting import ROOT, eventually
-
-expect.set_options(timeout=30_000)
-
-
-def picture(page, name):
-    if folder := os.environ.get("KIMO_TEST_SCREENSHOTS"):
-        page.screenshot(path=f"{folder}/{name}.png", animations="disabled")
-
-
-@pytest.fixture
-def console(stack, page):
-    """Signed in. Any request that fails, or leaves Kimo, fails the test."""
-    trouble = []
-    page.on(
-        "request", lambda request: f"localhost:{stack.port}" in request.url or trouble.append(request.url)
-    )
-    page.on(
-        "response",
-        lambda answer: answer.status == 404 and "/static/" in answer.url and trouble.append(answer.url),
-    )
-    page.goto(stack.facts["Console"])
-    picture(page, "login")
-    username, password = stack.facts["Login"].split(" / ")
-    page.get_by_label("Username").fill(username)
-    page.locator("input[type=password]").fill(password)
-    page.get_by_role("button", name="Log in").click()
-    page.wait_for_url(stack.facts["Console"])
-    yield lambda path: page.goto(stack.facts["Console"] + path)
-    assert not [url for url in trouble if url.startswith("http")]
-
-
-def act(page, label, **fields):
-    page.get_by_role("link", name=label, exact=True).click()
-    for name, value in fields.items():
-        page.locator(f"input[name={name}]").fill(value)
-    button = page.get_by_role("button", name=label, exact=True)
-    expect(button).to_be_visible()
-    picture(page, f"dialog-{label}")
-    with page.expect_navigation():
-        button.click()
 
 
 def test_each_cause_is_named_in_the_api_the_console_and_the_waiting_page(stack, page, console):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from environments.runtime.local import memory, protocol
+from environments.runtime.local import protocol, trees
 from environments.runtime.local.pod import LocalPod, discard
 from environments.runtime.local.ports import Ports
 from environments.runtime.local.process import Machine
@@ -159,7 +159,7 @@ class Node:
                 each.pid: each for pod in self.pods.values() for each in pod.processes if each.pid
             }:
                 limits = {pid: each.spec.limits.memory_mib for pid, each in running.items()}
-                for pid in await asyncio.to_thread(memory.over_limit, limits):
+                for pid in await asyncio.to_thread(trees.over_limit, limits):
                     if running[pid].pid == pid:
                         running[pid].kill_for_memory()
 

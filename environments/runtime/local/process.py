@@ -15,6 +15,7 @@ import psutil
 from environments.runtime.local import probes
 from environments.runtime.local.output import Output
 from environments.runtime.local.sandbox import PATH, Bind, Sandbox
+from environments.runtime.local.trees import tree_of
 from environments.runtime.pod import Phase, Pod
 from environments.runtime.spec import PodSpec, Probe, Service
 from kimo.core.orphans import Ledger, signal_group
@@ -81,10 +82,7 @@ class Process:
 
     def signal(self, signum: Signals) -> bool:
         """Signal each process by its id, and say whether there was any."""
-        tree = []
-        with suppress(psutil.Error):
-            if self.pid:
-                tree = [root := psutil.Process(self.pid), *root.children(recursive=True)]
+        tree = tree_of(self.pid) if self.pid else []
         if self.machine.sandbox.bwrap and signum == signal.SIGTERM:
             tree = tree[2:]  # Bubblewrap's own two would take the command down without its grace.
         for process in tree:

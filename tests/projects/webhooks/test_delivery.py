@@ -115,7 +115,7 @@ def test_an_attempt_that_is_written_down_late_changes_nothing(hook, happen, send
     stale = Delivery.objects.get()
     send_due()
     before = server.deliveries()
-    courier.record(stale, Attempt(delivery=stale, status=500))
+    courier.record(Attempt(delivery=stale, status=500))
     assert server.deliveries() == before
 
 

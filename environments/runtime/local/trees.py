@@ -1,0 +1,53 @@
+"""A process with all of its descendants, and the memory that they use."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+KERNEL_LISTS_CHILDREN = Path("/proc/thread-self/children").exists()
+
+
+def tree_of(pid: int) -> list[psutil.Process]:
+    """Parents come before their children."""
+    tree: list[psutil.Process] = []
+    with suppress(psutil.Error):
+        tree.append(psutil.Process(pid))
+        if not KERNEL_LISTS_CHILDREN:
+            return tree + tree[0].children(recursive=True)  # This reads every process on the machine.
+    for process in tree:
+        for child in _children_of(process.pid):
+            with suppress(psutil.Error):
+                tree.append(psutil.Process(child))
+    return tree
+
+
+def over_limit(limits_mib: dict[int, int]) -> list[int]:
+    """Of these processes, those whose trees use more than they may. It needs no cgroup: it only looks."""
+    trees = {pid: tree_of(pid) for pid in limits_mib}
+    # RSS is cheap to read, but counts a shared page once for each process.
+    return [
+        pid
+        for pid, limit_mib in limits_mib.items()
+        if all(_memory(trees[pid], exact=exact) > limit_mib * 2**20 for exact in (False, True))
+    ]
+
+
+def _children_of(pid: int) -> list[int]:
+    children: list[int] = []
+    with suppress(OSError):
+        for thread in Path(f"/proc/{pid}/task").iterdir():
+            with suppress(OSError):
+                children += map(int, (thread / "children").read_text().split())
+    return children
+
+
+def _memory(tree: list[psutil.Process], *, exact: bool) -> int:
+    total = 0
+    for process in tree:
+        with suppress(psutil.Error):
+            size = process.memory_info().rss
+            with suppress(psutil.AccessDenied, AttributeError):
+                size = process.memory_full_info().pss if exact else size
+            total += size
+    return total

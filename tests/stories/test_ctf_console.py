@@ -1,0 +1,98 @@
+"""An organiser's pages and a player's, in a real browser."""
+
+import re
+
+from playwright.sync_api import expect
+
+from tests.support.browser import act, picture
+from tests.support.needs import only_local
+from tests.support.waiting import eventually
+
+TEAM = "<b>Équipe</b> 🚩"
+
+
+@only_local
+def test_an_instance_counts_down_and_is_extended_restarted_and_deleted(stack, page, console):
+    instance = stack.api.instance(template="demo-web", team=TEAM).becomes("Running")
+    stack.api.instance(template="demo-tcp", team="beta", ttl_override=50).becomes("Expiring")
+    console("challenges/instance/?q=Équipe")
+    timer = page.locator("tr", has_text=TEAM).get_by_role("timer")
+    expect(timer).to_have_text(re.compile(r"0:29:\d\d"))
+    expect(timer).not_to_have_text(timer.inner_text())
+    console("challenges/instance/")
+    picture(page, "instances")
+    page.get_by_role("link", name=instance["name"]).click()
+    expect(page.locator("body")).to_contain_text(instance.url)
+    act(page, "Extend", ttl="1 min")
+    expect(page.locator("body")).to_contain_text("cannot be less than the present 1800 s")
+    act(page, "Extend", ttl="2H")
+    expect(page.get_by_role("timer")).to_have_text(re.compile(r"1:59:\d\d"))
+    picture(page, "instance")
+    act(page, "Restart")
+    assert instance["generation"] == 2
+    act(page, "Delete")
+    assert instance.trace()[-1]["actor"] == "user:admin"
+
+
+@only_local
+def test_a_player_sees_the_challenge_and_never_its_output(stack, page):
+    demo = stack.api.instance(template="demo-web").becomes("Running")
+    page.goto(demo.url)
+    page.get_by_label("Title").fill("' OR 1=1--")
+    page.get_by_role("button").click()
+    expect(page.locator("ul")).to_contain_text(demo["flag"])
+    picture(page, "demo-web")
+    dying = stack.api.instance({"command": 'echo "$FLAG"; [ ! -e ran ] && touch ran && exec python3 app.py'})
+    stack.request(dying.becomes("Running"), "/exit")
+    assert page.goto(dying.becomes("Unhealthy").url).status == 503
+    expect(page.get_by_role("heading")).to_contain_text("is down")
+    assert dying["flag"] not in page.content()
+    picture(page, "instance-down")
+
+
+@only_local
+def test_a_pool_shows_its_level(stack, page, console):
+    template = stack.api.template(name="warm-one", pool_size=2, pool_for="instances")
+    eventually(lambda: stack.api.read(f"templates/{template['id']}")["spares"] == 2)
+    console("pools/pool/")
+    expect(page.locator("#result_list tr", has_text="warm-one")).to_contain_text("2 of 2")
+    picture(page, "pools")
+    console("pods/")
+    picture(page, "pods-spares")
+    page.get_by_role("link", name="Spare of warm-one").first.click()
+    expect(page.locator("#spares tbody tr")).to_have_count(2)
+    picture(page, "pool")
+
+
+@only_local
+def test_a_webhook_shows_each_attempt_and_replays(stack, page, console, receiver):
+    scoreboard = receiver(status=500, answer=b"<script>document.title = 'owned'</script>")
+    webhook = stack.api.create(
+        "webhooks", url=scoreboard.url, events=["template.ready"], description="Scoreboard"
+    )
+    stack.api.template()
+    eventually(lambda: stack.api.all(f"webhooks/{webhook['id']}/deliveries")[0]["attempts"])
+    console("webhooks/webhook/?state__exact=enabled")
+    picture(page, "webhooks")
+    page.get_by_role("link", name=scoreboard.url).click()
+    picture(page, "webhook")
+    page.get_by_role("link", name="template.ready").click()
+    request = scoreboard.requests[0]
+    for text in (request.body.decode(), request.headers["webhook-signature"], scoreboard.answer.decode()):
+        expect(page.locator("body")).to_contain_text(text)
+    picture(page, "delivery")
+    scoreboard.status = 200
+    act(page, "Replay")
+    eventually(lambda: scoreboard.types() == ["template.ready"] * 2)
+    console(f"webhooks/event/{request.event['id']}/change/")
+    expect(page.locator("#deliveries tbody tr")).to_have_count(2)
+    picture(page, "event")
+    page.get_by_role("link", name="All deliveries").click()
+    expect(page.locator("#result_list tbody tr")).to_have_count(2)
+    picture(page, "deliveries")
+    for label in ("Disable", "Enable", "Ping"):
+        console(f"webhooks/webhook/{webhook['id']}/change/")
+        act(page, label)
+    eventually(lambda: "webhook.ping" in scoreboard.types())
+    console("webhooks/event/")
+    picture(page, "events")
