@@ -129,6 +129,7 @@ TEMPLATES = [
 ]
 TIME_ZONE = "UTC"
 USE_I18N = False
+FORMAT_MODULE_PATH = "kimo.formats"
 
 # Proxies call Kimo by many names, and a Host is only ever echoed to whoever sent it.
 ALLOWED_HOSTS = ["*"]

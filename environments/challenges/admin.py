@@ -23,7 +23,7 @@ class InstanceAdmin(StateMachineAdmin):
     search_fields = ["seat__name", "seat__team", "=id", "project__name"]
     readonly_fields = fields = [
         *("id", "team", "template", "project", "state_label", "reason", "time_left", "addresses"),
-        *("its_flag", "output", "warm", "started_at", "expires_at"),
+        *("its_flag", "output", "start", "started_at", "expires_at"),
     ]
     actions_detail = ["extend", "restart", "remove"]
 

@@ -8,11 +8,11 @@ from projects.views import ScopedViewSet
 
 
 class PodSerializer(serializers.Serializer):
-    name = serializers.CharField(source="pod.ref.name")
+    name = serializers.CharField(source="pod.name")
     uid = serializers.CharField(source="pod.uid")
     kind = serializers.CharField(source="pod.ref.owner.kind")
     owner = serializers.CharField(source="pod.ref.owner.id")
-    project = serializers.CharField(source="pod.ref.owner.project")
+    project = serializers.CharField(source="pod.ref.owner.project", help_text="Empty for a spare.")
     role = serializers.CharField(source="pod.ref.role")
     generation = serializers.IntegerField(source="pod.ref.generation")
     phase = serializers.CharField(source="pod.phase")

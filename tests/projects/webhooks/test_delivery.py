@@ -235,7 +235,7 @@ def test_a_ping_goes_to_one_webhook_once_even_if_it_is_disabled_and_does_not_cou
     send_due()
     assert [each["state"] for each in server.deliveries()] == ["failed"] * 6
     assert (api.read(server.path)["enabled"], other.requests) == (True, [])
-    server.status = 204
+    server.status, server.answer = 204, b""
     api.post(f"{server.path}:disable")
     answer, _ = at_once(
         lambda: api.post(f"{server.path}:ping?wait=20"),
