@@ -32,11 +32,13 @@ QUIET_BROWSER += ["--host-resolver-rules=MAP *.localhost 127.0.0.1, MAP localhos
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """One test process gets the cluster and the other the rest, so that each server starts once."""
+    """Most tests wait more than they work. Four groups run side by side, and each starts its servers once."""
     for item in items:
         parameters = getattr(item, "callspec", None) and item.callspec.params.values()
         needs_cluster = "cluster" in item.fixturenames or "kubernetes" in list(parameters or [])
-        item.add_marker(pytest.mark.xdist_group("cluster" if needs_cluster else "machine"))
+        needs_stack = "stack" in item.fixturenames
+        group = ("cluster" if needs_cluster else "machine") + ("-stack" if needs_stack else "")
+        item.add_marker(pytest.mark.xdist_group(group))
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 from typing import Any
 
+from django.shortcuts import get_object_or_404
 from drf_spectacular.utils import extend_schema, extend_schema_view
 from rest_framework.mixins import ListModelMixin, RetrieveModelMixin
 from rest_framework.request import Request
@@ -15,12 +16,19 @@ from projects.views import ScopedViewSet
 
 @extend_schema_view(list=extend_schema(parameters=[TemplateQuery]))
 class Templates(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineViewSet):
-    """What a workload runs. Each object is one version, and never changes."""
+    """What a workload runs. Each object is one version, and never changes. A name means the ready one."""
 
     queryset = Template.objects.all()
     serializer_class = TemplateSerializer
     permission_classes = [ProjectKeysOnlyRead]
     project_column = None
+
+    def get_object(self) -> Template:
+        """A name stands for its ready version."""
+        named = {"organization": self.key.organization_id, "name": self.kwargs["id"].lower()}
+        visible = self.get_queryset()
+        by_id = visible.filter(pk=self.kwargs["id"]).first()
+        return by_id or get_object_or_404(visible, **named, state=Template.State.READY)
 
     def filter_queryset(self, queryset: Any) -> Any:
         return queryset.filter(**self.query(TemplateQuery)) if self.action == "list" else queryset

@@ -88,6 +88,7 @@ class FlagFileField(serializers.CharField):
 
     def to_internal_value(self, data: Any) -> str:
         given = re.sub(r"^/+", "/", super().to_internal_value(data))
+        given = re.sub(r"^(~|\$HOME|\$WORKSPACE)/", f"{WORKSPACE_FOLDER}/", given)
         path = posixpath.normpath(given).removeprefix(f"{WORKSPACE_FOLDER}/") + "/" * given.endswith("/")
         if not path.startswith("/"):
             return _inner_path(path)

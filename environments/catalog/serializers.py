@@ -138,7 +138,7 @@ class TemplateInput(DefinitionSerializer):
             raise ValidationError({"registry_auth": "It needs an `image` to log in for."})
         max_ttl = data.get("max_ttl", DEFAULTS.max_ttl)
         if data.setdefault("ttl", min(DEFAULTS.ttl, max_ttl)) > max_ttl:
-            raise ValidationError({"ttl": "It is longer than max_ttl."})
+            raise ValidationError({"ttl": f"It is longer than max_ttl, which is {max_ttl:g} s."})
         return data
 
     def _check_services(self, data: dict[str, Any]) -> None:

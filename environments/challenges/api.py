@@ -44,6 +44,7 @@ class Instances(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineV
         if "live" in query:
             queryset = queryset.filter(LIVE if query.pop("live") else ~LIVE)
         columns = {"phase": "state", "team": "seat__team", "template": "seat__template_name"}
+        columns["name"] = "seat__name__iexact"
         return queryset.filter(**{columns.get(name, name): value for name, value in query.items()})
 
     @extend_schema(

@@ -44,5 +44,5 @@ def catch_up(instance: Instance, actor: str) -> None:
     if instance.state != State.EXPIRING:
         instance.move(Instance.warn, reason="A minute or less is left", actor=actor)
     if instance.state == State.EXPIRING and left.total_seconds() <= 0:
-        reason = "Its project has closed" if end == instance.project.closes_at else "Its time ran out"
+        reason = "Its project has closed" if instance.project.closed else "Its time ran out"
         instance.move(Instance.expire, reason=reason, actor=actor)

@@ -29,16 +29,20 @@ def launch(
 ) -> tuple[Instance, bool]:
     """Returns the team's live instance of this challenge, and whether this call made it."""
     project.admit()
-    if project.closed:
-        raise ProjectClosed(project)
-    version = catalog.resolve(project.organization_id, template, even_building=True)
-    _check_ttl("ttl_override", ttl_override, version)
-    seat = seats.seat_for(project, version.name, team)
+    template_name = catalog.name_of(project.organization_id, template)
+    theirs = instances().filter(
+        LIVE, seat__project=project, seat__template_name=template_name, seat__team=team
+    )
     for _ in range(MOST_TRIES):
-        if instance := instances().filter(LIVE, seat=seat).first():
+        if instance := theirs.first():
             clock.catch_up(instance, actor)  # One whose time is up is not the team's answer.
             if instance.live:
                 return instance, False
+        if project.closed:
+            raise ProjectClosed(project)
+        version = catalog.resolve(project.organization_id, template, even_building=True)
+        _check_ttl("ttl_override", ttl_override, version)
+        seat = seats.seat_for(project, version.name, team)
         try:
             return _begin(project, seat, version, ttl_override, actor), True
         except IntegrityError as error:
@@ -64,9 +68,12 @@ def extend(instance: Instance, ttl: float, *, actor: str) -> None:
             has_time_left, ttl_override=ttl, expires_at=instance.end_after(ttl), due_at=soon()
         ):
             clock.catch_up(instance, actor)
+            _refuse_ended(instance, "extend")  # Its project has just closed.
         return won
 
     instance.insist(attempt)
+    if not instance.pod_ip:
+        _hurry(instance)  # It may have fallen ill while it was expiring.
 
 
 def restart(instance: Instance, *, actor: str) -> None:
@@ -141,8 +148,10 @@ def _begin(
         instance.move(Instance.create, reason="Its template is ready", actor=actor)
     if spare:
         instance.move(Instance.run, reason="Claimed from the pool", actor=actor, pod=spare.pod)
-        clock.catch_up(instance, actor)
     _take_places(instance)  # Last, because every launch of the template waits here for the one before.
+    clock.catch_up(instance, actor)
+    if project.closed:  # Meanwhile. This undoes all of it.
+        raise ProjectClosed(project)
     _hurry(instance)
     return instance
 

@@ -70,7 +70,7 @@ class Instance(Workload):
 
     host = models.CharField(max_length=63, unique=True, default=addresses.secret_host, db_collation="C")
     node_address = models.TextField(blank=True)
-    """Of its first pod's node. Any node reaches a public port, so it need not follow the pod."""
+    """Any node reaches a public port, so it follows the pod only after a loss, which may be the node's."""
     public_ports = models.JSONField(default=dict)
 
     restarting = models.BooleanField(default=False)
@@ -109,7 +109,7 @@ class Instance(Workload):
 
     @transition(state, source=State.UNHEALTHY, target=State.RUNNING)
     def recover(self, pod: Pod) -> Columns:
-        return self.rerouted(pod)
+        return self.rerouted(pod) | ({} if self.restarting else {"node_address": pod.node_address})
 
     @transition(state, source=[State.RUNNING, State.UNHEALTHY], target=State.EXPIRING)
     def warn(self) -> None: ...
@@ -148,7 +148,8 @@ class Instance(Workload):
         """The TTL counts from the start, and the project's closing time cuts it short."""
         if self.started_at is None:
             return None
-        return min(filter(None, [self.started_at + timedelta(seconds=ttl_s), self.project.closes_at]))
+        end = min(filter(None, [self.started_at + timedelta(seconds=ttl_s), self.project.closes_at]))
+        return max(end, self.started_at)
 
     def summary(self) -> dict[str, Any]:
         """Not the flag: an event goes to more places than a flag should."""

@@ -20,9 +20,7 @@ def challenge_spec(template: Template, ref: PodRef, secret_env: dict[str, str] |
     if path.startswith("/"):
         return replace(spec, secret_file=SecretFile(FILE_VARIABLE, path, content))
     # Not a mount, whose way there the challenge could turn into a link.
-    return replace(
-        spec, scratch={**(spec.scratch or {}), path: content}, env=spec.env | {FILE_VARIABLE: path}
-    )
+    return replace(spec, scratch={**(spec.scratch or {}), path: content}, paths={FILE_VARIABLE: path})
 
 
 def instance_spec(instance: Instance) -> PodSpec:

@@ -17,7 +17,7 @@ from environments.control import routes
 from environments.runtime import current
 from environments.runtime.pod import Pod
 from environments.runtime.spec import Owner, PodRef
-from environments.runtime.workloads import Declined, RuntimeUnavailable
+from environments.runtime.workloads import RuntimeUnavailable
 from kimo.core import deadlines
 from kimo.core.crypto import Unreadable
 from kimo.core.errors import Invalid
@@ -83,7 +83,7 @@ def _tend(instance: Instance, pods: Sequence[Pod], actor: str) -> None:
         try:
             if not _deploy(instance):
                 return
-        except Declined as refusal:
+        except RuntimeUnavailable as refusal:  # It did list the pods, so the deadline still counts.
             pod, cause = None, f"The cluster does not take the pod yet: {refusal.message}"
         except (Invalid, Unreadable) as refusal:
             instance.move(Instance.fail, reason=f"The pod cannot be made: {refusal.message}", actor=actor)

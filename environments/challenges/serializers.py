@@ -4,7 +4,7 @@ from rest_framework import serializers
 
 from environments.challenges.models import MAX_TEAM, Instance
 from environments.control.serializers import LogsQuery, StartField
-from kimo.core.api.fields import ChoiceField, DurationField, Input, LabelField, NameField
+from kimo.core.api.fields import ChoiceField, DurationField, Filters, Input, LabelField, NameField
 from kimo.core.crypto import Unreadable
 
 
@@ -73,12 +73,13 @@ class InstanceSerializer(serializers.ModelSerializer):
             return None
 
 
-class InstanceQuery(serializers.Serializer):
+class InstanceQuery(Filters):
     phase = ChoiceField(Instance.State.values, required=False)
     state = ChoiceField(Instance.State.values, required=False, help_text="The same as `phase`.")
     live = serializers.BooleanField(required=False, help_text="Only those that have not ended, or that have.")
     project = NameField(required=False)
-    template = LabelField(required=False)
+    name = serializers.CharField(required=False)
+    template = LabelField(required=False, help_text="A name, for all of its versions.")
     team = TeamField(required=False)
 
 

@@ -13,9 +13,11 @@ from environments.pools.models import Spare
 @extend_schema_serializer(component_name="Template")
 class PooledTemplateSerializer(TemplateSerializer):
     spares = serializers.SerializerMethodField(help_text="How many are ready now.")
-    pool_problem = serializers.CharField(
-        source="pool.problem", allow_null=True, help_text="Why the last spare did not start, if it did not."
-    )
+    pool_problem = serializers.SerializerMethodField(help_text="Why its spares fail, if they do.")
+
+    def get_pool_problem(self, template: Template) -> str | None:
+        pool = getattr(template, "pool", None)
+        return pool.problem if pool and pool.problem else None
 
     def get_spares(self, template: Template) -> int:
         pool = getattr(template, "pool", None)

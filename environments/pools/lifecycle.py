@@ -8,6 +8,7 @@ from django.db import transaction
 from django.db.models import F, Q, QuerySet
 from django.utils import timezone
 
+from environments.catalog import grants
 from environments.catalog.models import Template
 from environments.control import tasks
 from environments.pools.models import Pool, Spare, pools_with_levels
@@ -16,6 +17,7 @@ from environments.runtime import current
 from environments.runtime.pod import Pod
 from environments.runtime.workloads import RuntimeUnavailable
 from kimo.core import crypto
+from kimo.core.errors import Invalid
 from kimo.core.ids import new_id
 from kimo.core.tasks import enqueue
 
@@ -41,12 +43,19 @@ def claim(template: Template, kind: str) -> Claim | None:
     ready = Spare.objects.filter(pool__in=pool, state=State.READY).order_by("created_at")
     with suppress(RuntimeUnavailable):  # A cold start can wait for the runtime.
         while spare := ready.select_for_update(skip_locked=True).first():
-            # The watch may not have told of a loss yet.
-            if pod := next(filter(spare.is_intact_in, current.workloads().list(spare.pk)), None):
-                taken = Claim(spare.pk, pod, spare.secret_env, spare.public_ports)
+            if taken := _inspect(spare, template):
                 spare.delete()
                 return taken
             spare.amend(state=State.DROPPED, due_at=timezone.now())
+    return None
+
+
+def _inspect(spare: Spare, template: Template) -> Claim | None:
+    """The watch may not have told of a loss yet, and the settings may have changed since it started."""
+    with suppress(Invalid, crypto.Unreadable):
+        grants.check(template.definition.user, template.definition.capabilities)
+        if pod := next(filter(spare.is_intact_in, current.workloads().list(spare.pk)), None):
+            return Claim(spare.pk, pod, spare.secret_env, spare.public_ports)
     return None
 
 
@@ -79,7 +88,9 @@ def refill(pool_id: str) -> None:
         state__in=recipe.model.passing_states, changed_at__gt=timezone.now() - RECENT_START
     )
     at_once = FEWEST_WARMING if pool.failures or starts.exists() else MOST_WARMING
-    for _ in range(min(pool.size - levels.ready, at_once) - levels.warming):
+    # Spares that cannot be cleared away must not pile up.
+    room = 2 * pool.size + 1 - levels.dropped - levels.ready
+    for _ in range(min(pool.size - levels.ready, at_once, room) - levels.warming):
         spare = Spare(id=new_id(recipe.model.id_prefix), pool=pool)
         if secrets := recipe.secrets(pool.template):
             spare.sealed_secret_env = crypto.seal(secrets, spare.pk)

@@ -21,7 +21,7 @@ class Pool(Resource):
     kind = models.CharField(max_length=32)
     size = models.PositiveIntegerField()
     failures = models.PositiveIntegerField(default=0)
-    """How many spares in a row did not become ready."""
+    """How many rounds of spares in a row did not start, or did not last."""
     problem = models.TextField(blank=True)
     resting_until = models.DateTimeField(default=timezone.now)
 
@@ -48,6 +48,7 @@ class Spare(Resource):
     is_wiped = models.BooleanField(default=False)
     run = models.TextField(blank=True)
     """Which run of which pod became ready. Any other is not handed out."""
+    ready_at = models.DateTimeField(null=True)
     due_at = models.DateTimeField(null=True, default=soon, db_index=True)
 
     def __str__(self) -> str:

@@ -4,12 +4,14 @@ A spare may be claimed while this runs. So its main pod is deleted only once it 
 claimed one can never be.
 """
 
+import logging
 from collections.abc import Sequence
 from datetime import timedelta
 
 from django.conf import settings
 from django.db.models import F
 from django.utils import timezone
+from msgspec.structs import replace
 
 from environments.control import pods as pod_steps
 from environments.control import routes
@@ -18,14 +20,17 @@ from environments.pools.recipes import recipes
 from environments.runtime import current
 from environments.runtime.pod import Phase, Pod
 from environments.runtime.spec import MAIN, PodSpec
-from environments.runtime.workloads import Declined
+from environments.runtime.workloads import Declined, Rejected
 from kimo.core import deadlines
 from kimo.core.crypto import Unreadable
 from kimo.core.errors import Invalid
 
 LONGEST_REST_S = 300
+PROVEN_AFTER = timedelta(seconds=60)
 RETRY_WIPING_AFTER = timedelta(seconds=60)
 State = Spare.State
+
+log = logging.getLogger(__name__)
 
 
 class DidNotStart(Exception):
@@ -42,15 +47,17 @@ def reconcile(spare: Spare) -> None:
             _warm(spare, pods)
         except (DidNotStart, Declined, Invalid, Unreadable) as problem:
             _give_up(spare, str(problem))
-    elif spare.state == State.READY and not any(map(spare.is_intact_in, pods)):
-        spare.amend(state=State.DROPPED)
+    elif spare.state == State.READY:
+        _watch_over(spare, pods)
     if spare.state == State.DROPPED and _clear(spare, pods):
         Spare.objects.filter(pk=spare.pk).delete()
         return
     helpers = [pod for pod in pods if pod.ref.role == "seed" and spare.is_seeded]
     for helper in helpers:
         pod_steps.dismiss(helper)
-    deadlines.reschedule(spare, is_settled=spare.state == State.READY and not helpers)
+    deadlines.reschedule(
+        spare, is_settled=spare.state == State.READY and not (helpers or spare.pool.failures)
+    )
 
 
 def _warm(spare: Spare, pods: Sequence[Pod]) -> None:
@@ -59,11 +66,12 @@ def _warm(spare: Spare, pods: Sequence[Pod]) -> None:
     spec = recipe.pod_spec(template, spare.ref, spare.secret_env)
     lacks_ports = recipe.is_deployed and any(port.public for port in spec.ports) and not spare.public_ports
     if pod and pod.serving and not lacks_ports:
-        if spare.amend(state=State.READY, run=run_of(pod)):
-            Pool.objects.filter(pk=spare.pool_id, failures__gt=0).update(failures=0, problem="")
+        spare.amend(state=State.READY, run=run_of(pod), ready_at=timezone.now())
         return
     age = timezone.now() - spare.created_at
-    if pod and (pod.hopeless or pod.ended or (pod.crash_looping and age > pod_steps.CRASH_LOOP_LIMIT)):
+    # Its age includes the pull, so the crashes are counted too.
+    keeps_crashing = pod and pod.crash_looping and pod.restarts >= 3 and age > pod_steps.CRASH_LOOP_LIMIT
+    if pod and (pod.hopeless or pod.ended or keeps_crashing):
         raise DidNotStart(pod.explain())
     if age > timedelta(seconds=settings.START_DEADLINE_S):
         raise DidNotStart(f"It did not become ready in time. {pod.explain() if pod else 'It got no pod'}")
@@ -73,6 +81,17 @@ def _warm(spare: Spare, pods: Sequence[Pod]) -> None:
         spare.amend(public_ports=runtime.deploy(spec))
     elif spare.is_seeded or _seed(spare, pods):
         runtime.create(spec)
+
+
+def _watch_over(spare: Spare, pods: Sequence[Pod]) -> None:
+    has_lasted = spare.ready_at and timezone.now() - spare.ready_at > PROVEN_AFTER
+    if any(map(spare.is_intact_in, pods)):
+        if has_lasted and spare.pool.failures:
+            Pool.objects.filter(pk=spare.pool_id).update(failures=0, problem="")
+    elif not has_lasted and (pod := next((p for p in pods if p.uid in spare.run and not p.gone), None)):
+        _give_up(spare, f"It did not stay up. {replace(pod, ready=False).explain()}")
+    else:
+        spare.amend(state=State.DROPPED)
 
 
 def _seed(spare: Spare, pods: Sequence[Pod]) -> bool:
@@ -85,7 +104,8 @@ def _seed(spare: Spare, pods: Sequence[Pod]) -> bool:
 def _give_up(spare: Spare, problem: str) -> None:
     if spare.amend(state=State.DROPPED):
         rest = timedelta(seconds=min(5 * 2 ** min(spare.pool.failures, 10), LONGEST_REST_S))
-        Pool.objects.filter(pk=spare.pool_id).update(
+        # Those that were started together count as one.
+        Pool.objects.filter(pk=spare.pool_id, resting_until__lte=spare.created_at).update(
             failures=F("failures") + 1, problem=problem, resting_until=timezone.now() + rest
         )
 
@@ -95,16 +115,29 @@ def _clear(spare: Spare, pods: Sequence[Pod]) -> bool:
     if recipes[spare.pool.kind].is_deployed:
         return pod_steps.undeploy(spare.ref, pods)
     others = [pod for pod in pods if pod.ref.role != "remove"]
-    if not (spare.is_wiped or others) and (helper := _run(current.storage().remove(spare.ref.owner), pods)):
-        if helper.phase == Phase.SUCCEEDED:
-            spare.amend(is_wiped=True)
-        elif helper.ended and timezone.now() - helper.created_at > RETRY_WIPING_AFTER:
-            pod_steps.remove(helper)
+    if not (spare.is_wiped or others):
+        _wipe(spare, pods)
     for pod in pods if spare.is_wiped else others:
         pod_steps.dismiss(pod)
     if is_clear := spare.is_wiped and not pods:
         current.workloads().release(spare.ref)
     return is_clear
+
+
+def _wipe(spare: Spare, pods: Sequence[Pod]) -> None:
+    try:
+        helper = _run(current.storage().remove(spare.ref.owner), pods)
+    except Rejected as refusal:
+        log.warning("Cannot remove the files of %s: %s", spare.pk, refusal)
+        return
+    if helper and helper.phase == Phase.SUCCEEDED:
+        spare.amend(is_wiped=True)
+    elif (
+        helper
+        and (helper.ended or helper.lacks_image)
+        and timezone.now() - helper.created_at > RETRY_WIPING_AFTER
+    ):
+        pod_steps.remove(helper)
 
 
 def _run(job: PodSpec, pods: Sequence[Pod]) -> Pod | None:

@@ -10,6 +10,8 @@ from msgspec.structs import replace
 from environments.runtime.spec import PodRef
 
 IMAGE_ERRORS = {"ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull"}
+# A crowd of starts runs into the limits of the kubelet and the registry. The kubelet tries again.
+PULL_LIMITS = ("qps exceeded", "toomanyrequests", "too many requests")
 NEVER_RAN = {"StartError", "ContainerCannotRun"}
 CRASHES = {"Error", "OOMKilled", "Completed", "RunContainerError", *NEVER_RAN}
 ROUTINE = {"", "ContainerCreating", "PodInitializing"}
@@ -71,7 +73,8 @@ class Pod(Struct, frozen=True, kw_only=True):
     def hopeless(self) -> bool:
         """Other errors in making a container, such as a time-out, may pass."""
         lacks_command = self.reason == "CreateContainerError" and "no command specified" in self.message
-        return self.lacks_image or lacks_command
+        is_throttled = any(words in self.message.lower() for words in PULL_LIMITS)
+        return (self.lacks_image and not is_throttled) or lacks_command
 
     @property
     def crash_looping(self) -> bool:
@@ -108,7 +111,7 @@ class Pod(Struct, frozen=True, kw_only=True):
         if self.in_trouble or self.ended:
             return f"The pod {'has ended' if self.ended else 'is not running'} ({cause or self.phase})"
         if self.phase == Phase.RUNNING:
-            return "The command runs, but does not pass its readiness check yet"
+            return "The command runs, but does not pass its readiness check"
         return "The pod is being set up"
 
 

@@ -108,6 +108,8 @@ class PodSpec(Struct, frozen=True, kw_only=True):
     """The first is $HOME, and the command starts there."""
     scratch: dict[str, str] | None = None
     """In place of mounts: a workspace that ends with the pod, and begins as these files."""
+    paths: dict[str, str] = {}
+    """Variables that hold the whole path of a file, given here from the workspace."""
     files: dict[str, bytes] = {}
     """Read-only, in $FILES."""
     secret_file: SecretFile | None = None

@@ -58,6 +58,11 @@ class Webhooks(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineVi
     serializer_class = serializers.WebhookSerializer
     permission_classes = [NoProjectKeys]
 
+    def initial(self, request: Request, *args: Any, **kwargs: Any) -> None:
+        super().initial(request, *args, **kwargs)
+        if self.action in ("create", "rotate"):
+            self.wait_s = 0  # A second look would not show the secret.
+
     def filter_queryset(self, queryset: Any) -> Any:
         if self.action != "list":
             return queryset
@@ -140,7 +145,7 @@ class Webhooks(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineVi
         return fields
 
     def _with_secret(self, webhook: Any, secret: str, status: int) -> Response:
-        self.wait_s, webhook.secret = 0, secret  # A second look would not show it.
+        webhook.secret = secret
         return Response(serializers.WebhookSecretSerializer(webhook).data, status=status)
 
 

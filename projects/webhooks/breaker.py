@@ -30,17 +30,18 @@ def review(webhook: Webhook) -> None:
         return
     reason = f"{failed} of the {total} deliveries that ended in the last hour failed"
     if webhook.move(Webhook.disable, Q(changed_at=webhook.changed_at), reason=reason, actor="breaker"):
-        lifecycle.abandon_pending(webhook)
-        _tell_owners(webhook, failures.latest("changed_at").reason, failures.earliest("created_at"))
+        lifecycle.hurry_pending(webhook)
+        _tell_owners(webhook, failures.latest("changed_at").reason)
 
 
-def _tell_owners(webhook: Webhook, last_error: str, first_failure: Delivery) -> None:
+def _tell_owners(webhook: Webhook, last_error: str) -> None:
+    missed = webhook.deliveries.filter(state=Delivery.State.FAILED).earliest("event__created_at").event
     host = urlsplit(webhook.url).hostname  # The rest may hold a token.
     context = {
         "webhook": webhook,
         "host": host,
         "last_error": last_error,
-        "since": f"{first_failure.event.created_at:%Y-%m-%dT%H:%M:%SZ}",
+        "since": f"{missed.created_at:%Y-%m-%dT%H:%M:%SZ}",
         "address": f"{settings.PUBLIC_URL.geturl()}/api/v1/webhooks/{webhook.pk}",
     }
     owners = webhook.organization.members.filter(role=Member.Role.OWNER, user__is_active=True)

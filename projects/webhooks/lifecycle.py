@@ -78,18 +78,18 @@ def disable(webhook: Webhook, *, actor: str) -> None:
             or webhook.move(Webhook.disable, reason="Disabled on request", actor=actor)
         )
     )
-    abandon_pending(webhook)
+    hurry_pending(webhook)
 
 
 @transaction.atomic
 def delete(webhook: Webhook, *, actor: str) -> None:
     webhook.insist(lambda: webhook.move(Webhook.remove, reason="Deleted on request", actor=actor))
     counters.give_back(f"webhooks/{webhook.organization_id}")
-    abandon_pending(webhook)
+    hurry_pending(webhook)
 
 
-def abandon_pending(webhook: Webhook) -> None:
-    """The courier ends each one. One that it is writing to right now ends at its next attempt."""
+def hurry_pending(webhook: Webhook) -> None:
+    """Make each due now. The courier then sends it, or fails it if the webhook is off."""
     pending = webhook.deliveries.filter(state=Delivery.State.PENDING, due_at__gt=timezone.now())
     unlocked = pending.select_for_update(skip_locked=True, no_key=True)
     Delivery.objects.filter(pk__in=unlocked.values("pk")).update(due_at=timezone.now())
@@ -135,6 +135,7 @@ def replay(event: Event, webhook: Webhook | None = None, *, actor: str) -> list[
 def replay_missed(webhook: Webhook, since: datetime, *, actor: str) -> tuple[int, bool]:
     """What it wants but has not had, oldest first. Returns how many, and whether more remain."""
     _refuse_disabled(webhook)
+    hurry_pending(webhook)
     had = webhook.deliveries.filter(event=OuterRef("pk")).exclude(state=Delivery.State.FAILED)
     events = Event.objects.filter(
         ~Exists(had),

@@ -1,16 +1,20 @@
+import fnmatch
 import re
 from contextlib import suppress
+from difflib import get_close_matches
 from typing import Any
 from urllib.parse import urlsplit
 
+from django.apps import apps
 from rest_framework import serializers
 from rest_framework.serializers import ValidationError
 
-from kimo.core.api.fields import ChoiceField, DurationField, Input, MomentField, NameField
+from kimo.core.api.fields import ChoiceField, DurationField, Filters, Input, MomentField, NameField
+from kimo.core.machine import StateMachine
 from projects.webhooks import guard
 from projects.webhooks.lifecycle import OVERLAP_S
 from projects.webhooks.messages import EventSerializer
-from projects.webhooks.models import Attempt, Delivery, Webhook
+from projects.webhooks.models import PING, Attempt, Delivery, Webhook
 
 
 class UrlField(serializers.CharField):
@@ -38,6 +42,16 @@ class UrlField(serializers.CharField):
         return url
 
 
+def event_types() -> list[str]:
+    machines: list[Any] = [
+        each for each in apps.get_models() if issubclass(each, StateMachine) and each is not Delivery
+    ]
+    return [
+        PING,
+        *(f"{each._meta.model_name}.{state.lower()}" for each in machines for state in each.State.values),
+    ]
+
+
 class PatternField(serializers.CharField):
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(max_length=64, **kwargs)
@@ -46,6 +60,16 @@ class PatternField(serializers.CharField):
         pattern = super().to_internal_value(data).lower()
         if not re.fullmatch(r"\*|[a-z_*]+\.[a-z_*]+", pattern):
             raise ValidationError("Must be a type or a pattern, such as instance.expired, instance.* or *.")
+        known = event_types()
+        near = [
+            *known,
+            *{f"{each.partition('.')[0]}.*" for each in known},
+            *{f"*.{each.partition('.')[2]}" for each in known},
+        ]
+        if not fnmatch.filter(known, pattern) and (
+            close := get_close_matches(pattern, near, n=1, cutoff=0.8)
+        ):
+            raise ValidationError(f"No event is of the type {pattern}. Did you mean {close[0]}?")
         return pattern
 
 
@@ -87,7 +111,7 @@ class WebhookSecretSerializer(WebhookSerializer):
         fields = (*WebhookSerializer.Meta.fields, "secret")
 
 
-class WebhookQuery(serializers.Serializer):
+class WebhookQuery(Filters):
     state = ChoiceField(Webhook.State.values, required=False, help_text="All but deleted, unless given.")
     enabled = serializers.BooleanField(required=False)
     project = NameField(required=False)
@@ -130,13 +154,14 @@ class DeliverySerializer(serializers.ModelSerializer):
         )
 
 
-class DeliveryQuery(serializers.Serializer):
+class DeliveryQuery(Filters):
     state = ChoiceField(Delivery.State.values, required=False)
-    event = serializers.CharField(required=False)
+    event = serializers.CharField(required=False, help_text="An event's id.")
 
 
-class EventQuery(serializers.Serializer):
+class EventQuery(Filters):
     subject = serializers.CharField(required=False, help_text="An object's id.")
+    since = MomentField(required=False, source="created_at__gte")
     type = PatternField(required=False)
     project = NameField(required=False)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from kimo.core.ids import random_label
 from kimo.core.orphans import die_with_parent, signal_group
 from kimo.stack import programs
-from tests.support.waiting import ROOT, eventually, free_port
+from tests.support.waiting import ROOT, eventually, free_port, process_number
 
 PACKAGES = ("kubernetes-server=1.34", "kubernetes-client=1.34", "etcd", "openssl")
 
@@ -59,7 +59,8 @@ class TestCluster(Cluster):
     def __enter__(self):
         try:
             script = Path(__file__).with_name("control-plane")
-            self._start("control-plane", script, self.folder, free_port(run_of=3))
+            first = 32000 + 70 * process_number()  # Past the local node's ports, and apart for each process.
+            self._start("control-plane", script, self.folder, free_port(run_of=3), f"{first}-{first + 69}")
             eventually((self.folder / "ready").exists, 90)
             self.add_node("node-1")
         except BaseException:

@@ -40,7 +40,10 @@ def test_a_stop_leaves_no_process_and_the_next_start_has_all_the_data(tmp_path):
         stack.request(environment, "/file?name=kept", "PUT", content=b"yes")
         processes = stack.processes()
         listening = [
-            each.laddr for process in processes[:9] for each in process.net_connections() if not each.raddr
+            each.laddr
+            for process in psutil.Process(stack.up.pid).children()
+            for each in process.net_connections()
+            if not each.raddr
         ]
         assert stack.stop() == 0
         assert not survivors(processes)
@@ -71,6 +74,7 @@ def test_a_second_copy_and_a_busy_port(stack, tmp_path):
         ({"KIMO_PORT": "eighty"}, "KIMO_PORT is not valid"),
         ({"KIMO_DOMAIN": "https://example.com/"}, "KIMO_DOMAIN is not valid"),
         ({"KIMO_RUNTIME": "docker"}, "local or kubernetes"),
+        ({"KIMO_TCP_HOST": "play.example:1337"}, "KIMO_TCP_HOST is not valid"),
         ({"KIMO_HOME": "/dev/null/kimo"}, "cannot keep its data"),
         ({"KIMO_DATABASE_URL": "mysql://a:password@b"}, "KIMO_DATABASE_URL is not valid"),
         ({"KIMO_DATABASE_URL": "postgresql:///kimo?host=/nonexistent"}, "PostgreSQL cannot be reached"),
@@ -103,7 +107,7 @@ def test_each_process_starts_alone_against_outside_servers(organization, tmp_pat
     key = subprocess.check_output([*manage, "createkey"], env=stack.environ, text=True).strip()
     stack.api = Api(stack.origin, key)
     with ExitStack() as running:
-        for name in ("gateway", "watcher", "beat", "worker", "web", "node"):
+        for name in ("gateway", "watcher", "beat", "worker", "courier", "web", "node"):
             command = [*KIMO, "serve", name]
             process = subprocess.Popen(command, env=stack.environ, preexec_fn=die_with_parent(signal.SIGTERM))
             running.enter_context(process), running.callback(process.terminate)

@@ -63,7 +63,8 @@ def test_a_retry_hours_away_outlives_its_worker_and_redis_and_happens_once(stack
     stack.api.template()
     (delivery,) = eventually(lambda: [each for each in stack.api.all(path) if each["attempts"]])
     skip_ahead("attempt_count = 5, due_at = now()")
-    (delivery,) = eventually(lambda: [each for each in stack.api.all(path) if len(each["attempts"]) == 2])
+    eventually(lambda: len(stack.api.all(path)[0]["attempts"]) == 2)
+    (delivery,) = stack.api.all(path)
     pause = datetime.fromisoformat(delivery["next_attempt_at"]) - datetime.fromisoformat(
         delivery["attempts"][1]["at"]
     )

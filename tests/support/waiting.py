@@ -52,9 +52,13 @@ def at_once(*calls):
         return list(threads.map(run, calls))
 
 
+def process_number():
+    return int(os.environ.get("PYTEST_XDIST_WORKER", "gw9")[2:]) % 10
+
+
 def free_port(run_of=1):
     """Below the ranges of the kernel and the local node, and apart for each test process."""
-    first = 10000 + 1000 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw9")[2:]) % 10)
+    first = 10000 + 1000 * process_number()
     while True:
         port = first + random.randrange(990)
         with suppress(OSError), ExitStack() as trials:

@@ -4,6 +4,8 @@ Its generated model classes are left out: importing them costs every process a s
 """
 
 import json
+import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
@@ -11,12 +13,18 @@ from typing import Any
 
 from kubernetes import client, config
 from urllib3 import BaseHTTPResponse
-from urllib3.exceptions import HTTPError
+from urllib3.exceptions import HTTPError, NewConnectionError
+from urllib3.exceptions import TimeoutError as Silence
 
 from environments.runtime.workloads import RuntimeUnavailable
 
 CONNECT_TIMEOUT_S = 3
 READ_TIMEOUT_S = 8
+SUSPECT_FOR_S = 15
+
+
+class TimedOut(RuntimeUnavailable):
+    pass
 
 
 class Refused(RuntimeUnavailable):
@@ -41,6 +49,8 @@ def accepting(*statuses: int) -> Iterator[None]:
 class Client:
     def __init__(self, kubeconfig: str) -> None:
         self.kubeconfig = kubeconfig
+        self._suspect_until = 0.0
+        self._scout = threading.Lock()
 
     @cached_property
     def _api(self) -> Any:
@@ -56,16 +66,22 @@ class Client:
         return client.ApiClient(settings)
 
     def call(self, method: str, path: str, body: Any = None, **query: Any) -> bytes:
-        with self._open(method, path, body, query) as response:
+        with self._sparingly(), self._open(method, path, body, query) as response:
             return response.data
 
     def apply(self, path: str, manifest: Any) -> bytes:
         query = {"fieldManager": "kimo", "force": "true"}
-        with self._open("PATCH", path, manifest, query, "application/apply-patch+yaml") as response:
+        with (
+            self._sparingly(),
+            self._open("PATCH", path, manifest, query, "application/apply-patch+yaml") as response,
+        ):
             return response.data
 
     def merge(self, path: str, patch: Any) -> bytes:
-        with self._open("PATCH", path, patch, {}, "application/merge-patch+json") as response:
+        with (
+            self._sparingly(),
+            self._open("PATCH", path, patch, {}, "application/merge-patch+json") as response,
+        ):
             return response.data
 
     def stream(self, path: str, **query: Any) -> Iterator[Any]:
@@ -75,6 +91,22 @@ class Client:
             except BaseException:
                 response.close()  # Half read, the connection is of no use to the next call.
                 raise
+
+    @contextmanager
+    def _sparingly(self) -> Iterator[None]:
+        """After a time-out, one call at a time finds out whether it is back, or all threads would hang."""
+        is_suspect = time.monotonic() < self._suspect_until
+        if is_suspect and not self._scout.acquire(timeout=0.1):
+            raise RuntimeUnavailable("Kubernetes cannot be reached: it has stopped answering.")
+        try:
+            yield
+            self._suspect_until = 0
+        except TimedOut:
+            self._suspect_until = time.monotonic() + SUSPECT_FOR_S
+            raise
+        finally:
+            if is_suspect:
+                self._scout.release()
 
     @contextmanager
     def _open(
@@ -96,4 +128,7 @@ class Client:
                 raise Refused(response.status, response.data)
             yield response
         except (HTTPError, OSError, json.JSONDecodeError, client.ApiException) as error:
-            raise RuntimeUnavailable(f"Kubernetes cannot be reached: {error}") from None
+            is_silent = isinstance(error, Silence) and not isinstance(error, NewConnectionError)
+            raise (TimedOut if is_silent else RuntimeUnavailable)(
+                f"Kubernetes cannot be reached: {error}"
+            ) from None

@@ -46,6 +46,7 @@ def container(spec: PodSpec, program: Service) -> Manifest:
         places[WORKSPACE_VARIABLE] = WORKSPACE_FOLDER
         mounts.append(SCRATCH_MOUNT)
     home = next(iter(places.values()), "/tmp")
+    places |= {variable: f"{home}/{path}" for variable, path in spec.paths.items()}
     if spec.files:
         places[FILES_VARIABLE] = FILES_FOLDER
         mounts.append(FILES_MOUNT)

@@ -43,9 +43,10 @@ class KubernetesWorkloads:
             policy_uid = self._prepare(spec)
             service = self._expose(spec, policy_uid)
             deployed = self._get(self.deployments, spec.ref.name)
-            if deployed is None or read_ref(deployed["spec"]["template"]).generation < spec.ref.generation:
+            if deployed is None:
                 # A Deployment is accepted whatever its pods are, and then fails to make them in silence.
                 self.client.call("POST", self.pods, manifests.pod(spec, self.site), dryRun="All")
+            if deployed is None or read_ref(deployed["spec"]["template"]).generation < spec.ref.generation:
                 self._write(self.deployments, manifests.deployment(spec, self.site, policy_uid), deployed)
         outside = {port["port"]: port.get("nodePort") for port in service["spec"].get("ports", [])}
         return {port.name: outside[port.number] for port in spec.ports if port.public}

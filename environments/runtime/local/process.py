@@ -106,7 +106,7 @@ class Process:
         assert process.stdin
         self.pid = process.pid
         self.machine.ledger.add(process.pid)
-        process.stdin.write(sandbox.script(program.command, env, binds))
+        process.stdin.write(sandbox.script(program.command, env, binds, spec.paths))
         process.stdin.close()
         self._update(
             phase=Phase.RUNNING, reason="", restarts=restarts, ready=spec.restart and not program.probe

@@ -86,10 +86,13 @@ class Sandbox:
             arguments += _posing_as(USER_ID if user is None else user, capabilities)
         return [*arguments, "/bin/sh", "-s"]
 
-    def script(self, command: tuple[str, ...], env: dict[str, str], binds: list[Bind]) -> bytes:
+    def script(
+        self, command: tuple[str, ...], env: dict[str, str], binds: list[Bind], paths: dict[str, str]
+    ) -> bytes:
         """Variables go this way, so that none shows in `ps`, or reaches a program that is still root."""
         places = {bind.variable: bind.folder if self.bwrap else str(bind.source) for bind in binds}
         home = places[binds[0].variable] if binds else "/tmp"
+        places |= {variable: f"{home}/{path}" for variable, path in paths.items()}
         variables = {"HOME": home, "LANG": "C.UTF-8", **env, **places}
         steps = [["cd", home], ["export", *map("=".join, variables.items())], ["exec", *command]]
         return f"{' && '.join(map(shlex.join, steps))} </dev/null\n".encode()

@@ -23,8 +23,21 @@ class Input(serializers.Serializer):
         return super().to_internal_value(data)
 
     def _hint(self, name: str) -> str:
-        close = difflib.get_close_matches(name[:100].lower(), list(self.fields), n=1)
+        known, typed = list(self.fields.keys()), name[:100].lower()
+        close = [each for each in known if each.startswith(f"{typed}_")] + difflib.get_close_matches(
+            typed, known
+        )
         return f"Unknown field. Did you mean {close[0]}?" if close else "Unknown field."
+
+
+class Filters(serializers.Serializer):
+    """Query parameters. Others may stand beside them, but a misspelt filter must not select everything."""
+
+    def to_internal_value(self, data: Any) -> Any:
+        for name in data.keys() - self.fields.keys():
+            if close := difflib.get_close_matches(name[:100].lower(), list(self.fields), n=1, cutoff=0.75):
+                raise serializers.ValidationError({name[:100]: [f"Unknown filter. Did you mean {close[0]}?"]})
+        return super().to_internal_value(data)
 
 
 class NameField(serializers.CharField):
@@ -82,11 +95,13 @@ class DurationField(serializers.Field):
 class MomentField(serializers.DateTimeField):
     """RFC 3339 or a looser form of it, in UTC unless it says otherwise; or seconds since 1970."""
 
-    default_error_messages = {"invalid": "Must be a date and time, such as 2030-01-31T18:00:00Z."}
+    default_error_messages = {
+        "invalid": "Must be a date and time from 1970 to 8999, such as 2030-01-31T18:00:00Z."
+    }
 
     def to_internal_value(self, value: Any) -> datetime:
         text = str(value).strip().upper().removesuffix("UTC").removesuffix("GMT").strip()
-        if re.fullmatch(r"\d{9,10}(\.\d+)?", text):
+        if re.fullmatch(r"0|\d{9,10}(\.\d+)?", text):
             return datetime.fromtimestamp(float(text), UTC)
         moment = super().to_internal_value(re.sub(r" +(?=[Z+-])", "", text))
         return moment if 1970 <= moment.year < 9000 else self.fail("invalid")

@@ -63,6 +63,12 @@ def test_a_deprecated_name_no_longer_resolves(api):
     assert "deprecated" in expect(api.post("environments", json={"template": "a"}), 400)["error"]["message"]
 
 
+def test_a_name_stands_for_its_ready_version(api, stranger):
+    *_, new = (api.create("templates", name="a", env={"V": version}) for version in "12")
+    assert refusal(stranger.get("templates/a")) == (404, "not_found")
+    assert expect(api.post("templates/A:deprecate"), 200)["id"] == new["id"]
+
+
 def test_versions_posted_at_once_leave_one_ready(api):
     answers = at_once(
         *(lambda v=v: api.post("templates", json={"name": "a", "env": {"V": v}}) for v in "12345")

@@ -13,6 +13,7 @@ from environments.control.kinds import registry
 from environments.runtime.pod import Pod
 from kimo.core.database import unit_of_work
 from kimo.core.models import Counter
+from projects.models import Project
 from tests.support.api import expect, refusal
 from tests.support.waiting import at_once, later
 
@@ -123,6 +124,8 @@ def test_a_team_is_whatever_was_typed(api):
     made = [expect(answer, 201) for answer in answers]
     assert [api.read(f"instances/{each['name']}")["team"] for each in made] == teams
     assert [each["team"] for each in api.all("instances", team="alpha ")] == ["alpha "]
+    assert [each["team"] for each in api.all("instances", name=made[0]["name"])] == teams[:1]
+    assert "Did you mean team?" in expect(api.get("instances?teem=alpha"), 400)["error"]["message"]
     assert expect(launch(api, "a", 7), 201)["name"] == "a-7"
     for team, cause in [(" ", "blank"), ("x" * 257, "256 characters"), (None, "null")]:
         assert cause in expect(launch(api, "a", team), 400)["error"]["message"]
@@ -222,7 +225,7 @@ def test_an_extension_in_the_instant_of_expiry_is_never_granted_and_lost(api, fi
 
 
 def test_extensions_race_the_real_clock(api):
-    api.template(name="a", ttl=1)
+    api.template(name="a", ttl=2)
     racers = [start(api.instance(template="a", team=str(team))) for team in range(8)]
     ends = [datetime.fromisoformat(each["expires_at"]) for each in racers]
     done = threading.Event()
@@ -235,13 +238,14 @@ def test_extensions_race_the_real_clock(api):
         while not done.is_set():
             unit_of_work()(keep_time)()
 
-    threading.Thread(target=run_clock).start()
+    ticking = threading.Thread(target=run_clock)
+    ticking.start()
     calls = [
-        (each, end - timedelta(milliseconds=5 * n))
+        (each, end - timedelta(milliseconds=2 ** (n + 2)))
         for n, (each, end) in enumerate(zip(racers, ends, strict=True))
     ]
     statuses = at_once(*(lambda call=call: extend(*call) for call in calls))
-    done.set(), keep_time()
+    done.set(), ticking.join(), keep_time()
     assert {(status, each["phase"]) for status, each in zip(statuses, racers, strict=True)} <= {
         *((200, "Expiring"), (409, "Expired"))
     }
@@ -289,6 +293,20 @@ def test_a_closing_time_that_is_none(api, spelling):
         "closes_at"
         in expect(api.post("projects", json={"name": "a", "closes_at": spelling}), 400)["error"]["fields"]
     )
+
+
+def test_an_extension_after_a_closing_that_it_has_not_heard_of_is_refused(api):
+    instance = start(api.instance())
+    Project.objects.update(closes_at=timezone.now())
+    instance.extend("1h", 409)
+
+
+def test_a_team_gets_its_live_instance_even_of_a_deprecated_template(api):
+    template = api.template(name="a")
+    instance = api.instance(template="a")
+    api.post(f"templates/{template['id']}:deprecate")
+    assert expect(launch(api, "a", "alpha"), 200)["id"] == instance.id
+    assert "deprecated" in expect(launch(api, "a", "beta"), 400)["error"]["message"]
 
 
 def test_disabling_a_project_fails_its_instances(api, staff):

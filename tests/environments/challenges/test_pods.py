@@ -3,6 +3,7 @@
 import json
 import socket
 from contextlib import closing
+from unittest.mock import Mock
 
 import httpx
 import pytest
@@ -11,6 +12,7 @@ from environments.catalog.models import Template
 from environments.challenges.models import Instance, instances
 from environments.challenges.pods import instance_spec
 from environments.runtime import current
+from environments.runtime.workloads import RuntimeUnavailable
 from environments.workspaces.models import Environment
 from tests.support.api import APP, expect
 from tests.support.needs import on_kubernetes, on_local
@@ -97,6 +99,15 @@ def test_one_that_never_becomes_ready_fails_at_its_deadline(api, runtime):
     assert api.read(f"{instance.path}/logs") == {"logs": "waiting\n"}
 
 
+@on_local
+def test_one_that_the_runtime_keeps_refusing_fails_at_its_deadline(api, runtime, monkeypatch):
+    monkeypatch.setattr(current.workloads(), "deploy", Mock(side_effect=RuntimeUnavailable("no webhook")))
+    instance = api.instance()
+    with later(301):
+        reconcile(instance)
+    assert (instance["phase"], "no webhook" in instance["reason"]) == ("Failed", True)
+
+
 def test_one_that_comes_up_between_its_crashes_still_fails(api, runtime):
     instance = api.instance({"command": "sleep 1.5; exit 1", "ports": []})
     runtime.reconcile_until(
@@ -151,7 +162,7 @@ def test_an_environment_has_its_services_too(api, runtime):
 
 @pytest.mark.parametrize("path", ["/srv/secret/flag.txt", "/workspace/hidden/flag"])
 def test_the_flag_is_put_in_its_file(api, runtime, path):
-    instance, lines = output_of(api, runtime, f'cat {path} "$FLAG_FILE"', flag_file=path)
+    instance, lines = output_of(api, runtime, f'cd /; cat {path} "$FLAG_FILE"', flag_file=path)
     assert lines == [instance["flag"]] * 2
 
 
@@ -248,6 +259,21 @@ def test_what_can_never_start_fails_at_once(api, runtime, settings, definition, 
     instance = runtime.settle(api.instance(definition), "Failed")
     assert cause in instance["reason"]
     eventually(lambda: not runtime.leftovers(instance.id))
+
+
+@on_kubernetes
+def test_a_full_quota_delays_a_launch_but_not_a_restart(api, runtime):
+    first, kubectl = runtime.settle(api.instance(), "Running"), runtime.namespace.kubectl
+    kubectl("create", "quota", "one", "--hard=pods=1")
+    try:
+        kubectl("wait", "--for=jsonpath={.status.used.pods}=1", "quota/one")
+        second = api.instance()
+        runtime.reconcile_until(second, lambda: "exceeded quota" in second["reason"])
+        first.do("restart")
+        runtime.reconcile_until(first, lambda: not first["restarting"])
+    finally:
+        kubectl("delete", "quota", "one")
+    runtime.settle(second, "Running")
 
 
 @on_kubernetes

@@ -1,5 +1,6 @@
 """Pools on real pods, with each step taken by hand."""
 
+import time
 from contextlib import suppress
 
 import httpx
@@ -11,6 +12,7 @@ from environments.pools.models import Pool, Spare, spares
 from environments.runtime import current
 from environments.runtime.workloads import RuntimeUnavailable
 from kimo.core.database import unit_of_work
+from kimo.core.models import Counter
 from tests.support.api import Environment, expect
 from tests.support.needs import on_local
 from tests.support.runtimes import tend_pools
@@ -178,6 +180,53 @@ def test_a_pool_whose_spares_cannot_start_says_why_and_slows_down(api, runtime):
     with later(61 + 300):
         lifecycle.refill_all()
     assert Spare.objects.count() == 1
+
+
+@on_local
+def test_spares_that_start_and_then_die_slow_the_pool_down_until_one_lasts(api, runtime):
+    path = f"templates/{api.template(pool_size=2, pool_for='instances')['id']}"
+    for spare in runtime.fill_pools(2):
+        with suppress(httpx.TransportError):
+            call(pod_of(spare), "/exit")
+        eventually(lambda spare=spare: pod_of(spare).restarts)
+    tend_pools()
+    assert (Pool.objects.get().failures, "did not stay up" in api.read(path)["pool_problem"]) == (1, True)
+    with later(6):
+        eventually(lambda: tend_pools() or api.read(path)["spares"] == 2)
+    assert api.read(path)["pool_problem"]
+    with later(120):
+        tend_pools()
+    assert not api.read(path)["pool_problem"]
+
+
+@on_local
+@pytest.mark.parametrize("change", [{"SECRET_KEY": "another"}, {"ALLOWED_USERS": ()}], ids=["key", "users"])
+def test_a_spare_from_before_a_change_of_settings_is_not_handed_out(api, runtime, settings, change):
+    settings.ALLOWED_USERS = (33,)
+    api.template(name="a", pool_size=1, pool_for="instances", user=33)
+    runtime.fill_pools(1)
+    for name, value in change.items():
+        setattr(settings, name, value)
+    assert (api.instance(template="a")["start"], Spare.objects.get().state) == ("cold", "dropped")
+
+
+@on_local
+def test_a_claim_in_the_instant_of_closing_is_refused_and_undone(api, runtime, monkeypatch):
+    api.template(name="a", pool_size=1, pool_for="instances")
+    ready, inspect = runtime.fill_pools(1), lifecycle._inspect
+    api.patch("projects/default", json={"closes_at": time.time() + 600})
+    with later(0) as clock:
+        monkeypatch.setattr(lifecycle, "_inspect", lambda *args: clock.shift(601) or inspect(*args))
+        expect(api.post("instances", json={"template": "a", "team": "alpha"}), 403)
+    assert (runtime.fill_pools(1), Counter.objects.count()) == (ready, 0)
+
+
+def test_spares_that_cannot_be_cleared_away_do_not_pile_up(api):
+    api.template(pool_size=2, pool_for="environments")
+    for _ in range(10):
+        lifecycle.refill_all()
+        Spare.objects.update(state="dropped")
+    assert Spare.objects.count() == 5
 
 
 def test_refills_at_once_make_no_more_than_the_size_and_wait_behind_real_starts(api):

@@ -1,12 +1,15 @@
 """What only the Kubernetes runtime has."""
 
 import json
+import socket
+from collections import Counter
 from contextlib import closing
+from functools import partial
 
 import pytest
 
 from environments.runtime import current
-from environments.runtime.kubernetes import egress
+from environments.runtime.kubernetes import client, egress
 from environments.runtime.kubernetes.status import read_pod
 from environments.runtime.workloads import RuntimeUnavailable
 from environments.workspaces.models import Environment
@@ -16,7 +19,7 @@ from tests.cluster.proxy import FaultProxy
 from tests.support.api import refusal
 from tests.support.needs import on_kubernetes
 from tests.support.registry import registry
-from tests.support.waiting import eventually
+from tests.support.waiting import at_once, eventually
 
 PORTS = [{"name": "web", "port": 8000}, {"name": "raw", "port": 9000, "protocol": "tcp"}]
 HTTPD = ["sh", "-c", "exec httpd -f -p $PORT"]
@@ -141,6 +144,20 @@ def test_what_a_container_runtime_says_of_a_command_that_cannot_start():
         state=waiting("CreateContainerError", "failed to generate spec: no command specified")
     ).hopeless
     assert not pod(state=waiting("CreateContainerError", "context deadline exceeded")).hopeless
+    assert pod(state=waiting("ErrImagePull", "not found")).hopeless
+    assert not pod(state=waiting("ErrImagePull", "pull QPS exceeded")).hopeless
+
+
+def test_a_silent_api_server_holds_up_one_caller_at_a_time(tmp_path, monkeypatch):
+    monkeypatch.setattr(client, "READ_TIMEOUT_S", 2)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        cluster = {"name": "a", "cluster": {"server": f"http://127.0.0.1:{silent.getsockname()[1]}"}}
+        context = {"name": "a", "context": {"cluster": "a"}}
+        config = {"current-context": "a", "clusters": [cluster], "contexts": [context]}
+        (tmp_path / "config").write_text(json.dumps(config))
+        call = partial(client.Client(str(tmp_path / "config")).call, "GET", "/api")
+        outcomes = [*at_once(call), *at_once(*[call] * 6)]
+    assert Counter(map(type, outcomes)) == {client.TimedOut: 2, RuntimeUnavailable: 5}
 
 
 def test_a_list_of_networks_never_opens_link_local_or_cluster_ranges():

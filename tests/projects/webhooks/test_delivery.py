@@ -216,6 +216,14 @@ def test_once_enabled_again_it_starts_afresh_and_can_be_sent_what_it_missed(api,
     assert (api.read(server.path)["enabled"], len(server.requests)) == (True, 7)
 
 
+def test_a_replay_does_not_leave_retries_waiting(api, hook, happen, send_due):
+    server, since = hook(status=500), {"since": time.time()}
+    happen(), send_due()
+    server.status = 200
+    api.post(f"{server.path}:replay", json=since), send_due()
+    assert [each["state"] for each in server.deliveries()] == ["succeeded"]
+
+
 @pytest.mark.parametrize("act", ["disable", "delete"])
 def test_what_waits_for_a_webhook_that_is_switched_off_fails_unsent(api, hook, happen, send_due, act):
     server = hook(status=500)

@@ -39,6 +39,7 @@ def test_an_event_says_how_things_stood_at_the_time(api):
     assert wanted.items() <= creating["data"].items()
     assert api.read(f"events/{creating['id']}") == creating
     assert api.all("events", type="Instance.*ing") == [creating, pending]
+    assert api.all("events", since=deleted["timestamp"]) == [deleted]
 
 
 def test_no_change_without_its_event(api, monkeypatch):
@@ -119,6 +120,8 @@ def test_old_events_are_forgotten_unless_they_are_on_their_way(api, hook, send_d
         ({"url": "https://user:password@scoreboard.example"}, "a user or a password"),
         ({"url": "http://127.0.0.2/"}, "KIMO_WEBHOOK_ALLOWED_NETWORKS"),
         ({"events": ["instance"]}, "such as instance.expired"),
+        ({"events": ["instances.*"]}, "Did you mean instance.*?"),
+        ({"events": ["instance.runing"]}, "Did you mean instance.running?"),
         ({"events": []}, "at least 1"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -126,6 +129,12 @@ def test_old_events_are_forgotten_unless_they_are_on_their_way(api, hook, send_d
 def test_a_bad_webhook_names_its_cause(api, body, cause):
     response = api.post("webhooks", json={"url": "https://scoreboard.example", **body})
     assert cause in expect(response, 400)["error"]["message"]
+
+
+def test_a_repeat_that_waits_still_shows_the_secret(api):
+    request = {"json": {"url": "https://scoreboard.example"}, "headers": {"Idempotency-Key": "1"}}
+    first, again = (expect(api.post("webhooks?wait=5", **request), 201) for _ in range(2))
+    assert first["secret"] == again["secret"]
 
 
 def test_patterns_in_other_words(api):
