@@ -32,13 +32,14 @@ QUIET_BROWSER += ["--host-resolver-rules=MAP *.localhost 127.0.0.1, MAP localhos
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Most tests wait more than they work. Four groups run side by side, and each starts its servers once."""
+    """Most tests wait more than they work. Four groups each start their servers once, and the rest fill in."""
     for item in items:
         parameters = getattr(item, "callspec", None) and item.callspec.params.values()
         needs_cluster = "cluster" in item.fixturenames or "kubernetes" in list(parameters or [])
         needs_stack = "stack" in item.fixturenames
         group = ("cluster" if needs_cluster else "machine") + ("-stack" if needs_stack else "")
-        item.add_marker(pytest.mark.xdist_group(group))
+        if needs_cluster or needs_stack or "runtime" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group(group))
 
 
 @pytest.fixture(scope="session")

@@ -17,16 +17,15 @@ def test_each_cause_is_named_in_the_api_the_console_and_the_waiting_page(stack, 
         causes[stack.environment({"image": "nowhere/nothing"}, name="mistyped")] = "image cannot be pulled"
     for environment, cause in causes.items():
         eventually(lambda each=environment, cause=cause: cause in each["reason"])
-        pages = {
-            "waiting": environment.url,
-            "environment": f"{stack.origin}/admin/workspaces/environment/{environment.id}/",
-        }
-        for name, url in pages.items():
-            page.goto(url)
-            expect(page.locator("body")).to_contain_text(cause)
-            if environment is crashing:
-                expect(page.locator("pre")).to_have_text("<b>no config</b>")
-            picture(page, f"{name}-{environment['name']}")
+        # A tab of its own, because the waiting page's reload would cut off the way to the next page.
+        with page.context.browser.new_page() as visitor:
+            visitor.goto(environment.url)
+            console(f"workspaces/environment/{environment.id}/")
+            for name, tab in {"waiting": visitor, "environment": page}.items():
+                expect(tab.locator("body")).to_contain_text(cause)
+                if environment is crashing:
+                    expect(tab.locator("pre")).to_have_text("<b>no config</b>")
+                picture(tab, f"{name}-{environment['name']}")
     stack.environment(name="healthy").becomes("active")
     console("pods/")
     picture(page, "pods")

@@ -46,7 +46,7 @@ def test_a_player_sees_the_challenge_and_never_its_output(stack, page):
     stack.request(dying.becomes("Running"), "/exit")
     assert page.goto(dying.becomes("Unhealthy").url).status == 503
     expect(page.get_by_role("heading")).to_contain_text("is down")
-    assert dying["flag"] not in page.content()
+    assert dying["flag"] not in stack.request(dying, headers={"Accept": "text/html"}).text
     picture(page, "instance-down")
 
 

@@ -8,54 +8,15 @@ from django.db import connection
 from environments.control import tasks
 from environments.gateway import targets
 from environments.workspaces.models import Environment
+from tests.support.cost import cost, multiply
 from tests.support.needs import on_local
-
-HISTORY = ("workspaces_environment", "core_change")
-
-
-def rows_read(plan):
-    own = (
-        plan["Actual Rows"] + plan.get("Rows Removed by Filter", 0)
-        if plan.get("Relation Name") in HISTORY
-        else 0
-    )
-    return own * plan["Actual Loops"] + sum(map(rows_read, plan.get("Plans", [])))
-
-
-def cost(work):
-    queries = []
-
-    def note(execute, sql, parameters, *rest):
-        queries.append((sql, parameters))
-        return execute(sql, parameters, *rest)
-
-    with connection.execute_wrapper(note):
-        work()
-    rows = 0
-    with connection.cursor() as cursor:
-        for sql, parameters in (query for query in queries if query[0].startswith("SELECT")):
-            cursor.execute(f"EXPLAIN (ANALYZE, FORMAT JSON) {sql}", parameters)
-            rows += rows_read(cursor.fetchone()[0][0]["Plan"])
-    return len(queries), rows
 
 
 def add_history(model_id):
     """Newer than the live rows, so that a list would have to pass over it."""
-    changed = {
-        "id": "'env-' || n",
-        "state": "'deleted'",
-        "created_at": "now()",
-        "due_at": "NULL",
-        "revision": "0",
-    }
-    columns = [field.column for field in Environment._meta.concrete_fields]
+    deleted = {"state": "'deleted'", "due_at": "NULL", "revision": "0"}
+    multiply(Environment(pk=model_id), id="'env-' || n", created_at="now()", **deleted)
     with connection.cursor() as cursor:
-        cursor.execute(
-            f"""INSERT INTO workspaces_environment ({", ".join(columns)})
-            SELECT {", ".join(changed.get(name, name) for name in columns)}
-            FROM workspaces_environment, generate_series(1, 100000) n WHERE id = %s""",
-            [model_id],
-        )
         cursor.execute(
             """INSERT INTO core_change (kind, subject, target, at, reason, actor)
             SELECT 'environment', 'env-' || n / 10, 'active', now(), '', ''

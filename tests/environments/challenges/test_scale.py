@@ -1,0 +1,43 @@
+from functools import partial
+
+from environments.challenges.models import Instance
+from environments.control import tasks
+from environments.gateway import targets
+from projects.webhooks.models import Delivery, Event
+from tests.support.cost import cost, multiply
+from tests.support.needs import on_local
+
+
+@on_local
+def test_past_instances_events_and_deliveries_cost_nothing(api, runtime):
+    webhook = api.create("webhooks", url="https://scoreboard.example")["id"]
+    past = api.instance(team="past")
+    past.delete()
+    live = runtime.settle(api.instance(template=past["template"]), "Running")
+    seat = {"template": live["template"], "team": "alpha"}
+    paths = ["instances?live=true", "instances?phase=Running", f"instances/{live['name']}", "pods"]
+    paths += [f"{path}?limit=1" for path in ("instances", "events", f"webhooks/{webhook}/deliveries")]
+    work = {path: partial(api.get, path) for path in [*paths, f"events?subject={live.id}"]}
+    work |= {
+        "launch": partial(api.post, "instances", json=seat),
+        "check": partial(api.post, "/flags:check", json={**seat, "flag": live["flag"]}),
+        "route": partial(targets.load, [Instance.objects.get(pk=live.id).host]),
+        "tick": tasks.tick,
+        "sweep": tasks.sweep,
+    }
+    copies = {"id": "'copy-' || n", "created_at": "now()"}
+    multiply(Instance(pk=past.id), **copies, host="'h' || n", flag_digest="'f' || n", due_at="NULL")
+    multiply(Event.objects.first(), **copies, sequence="n + 1000000000", subject="'copy-' || n")
+    multiply(Delivery.objects.first(), **copies, state="'succeeded'", due_at="NULL")
+    for name, each in work.items():
+        assert getattr(each(), "status_code", 200) == 200, name
+        assert cost(each)[1] < 50, name
+    assert cost(lambda: Instance.objects.filter(reason="none").count())[1] >= 100_000, "The count can fail"
+
+
+def test_a_list_makes_no_query_for_each_row(api):
+    def queries():
+        api.instance({"pool_size": 1, "pool_for": "instances"})
+        return [cost(partial(api.all, path))[0] for path in ("instances", "events", "templates")]
+
+    assert queries() == queries() == queries()
