@@ -32,7 +32,7 @@ QUIET_BROWSER += ["--host-resolver-rules=MAP *.localhost 127.0.0.1, MAP localhos
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Most tests wait more than they work. Four groups each start their servers once, and the rest fill in."""
+    """Most tests wait more than they work. Four groups each start their servers once; the rest fill in."""
     for item in items:
         parameters = getattr(item, "callspec", None) and item.callspec.params.values()
         needs_cluster = "cluster" in item.fixturenames or "kubernetes" in list(parameters or [])

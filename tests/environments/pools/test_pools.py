@@ -12,6 +12,7 @@ from environments.pools.models import Pool, Spare, spares
 from environments.runtime import current
 from environments.runtime.workloads import RuntimeUnavailable
 from kimo.core.database import unit_of_work
+from kimo.core.ids import new_id
 from kimo.core.models import Counter
 from tests.support.api import Environment, expect
 from tests.support.needs import on_local
@@ -229,11 +230,12 @@ def test_spares_that_cannot_be_cleared_away_do_not_pile_up(api):
     assert Spare.objects.count() == 5
 
 
-def test_refills_at_once_make_no_more_than_the_size_and_wait_behind_real_starts(api):
+def test_refills_at_once_make_no_more_than_the_size_and_wait_behind_real_starts(api, monkeypatch):
     api.template(name="a", pool_size=5, pool_for="instances")
     api.instance(template="a")
     lifecycle.refill_all(), lifecycle.refill_all()
     assert Spare.objects.count() == 1
     Instance.objects.update(state="Running")
+    monkeypatch.setattr(lifecycle, "new_id", lambda prefix: time.sleep(0.1) or new_id(prefix))
     assert at_once(*[unit_of_work()(lifecycle.refill_all)] * 8) == [None] * 8
     assert Spare.objects.count() == 5
