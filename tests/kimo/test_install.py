@@ -10,6 +10,7 @@ from pathlib import Path
 
 from kimo.stack import programs
 from tests.support.needs import need
+from tests.support.receiver import Receiver
 from tests.support.stack import Stack
 from tests.support.waiting import ROOT
 
@@ -22,7 +23,18 @@ def assert_works(stack):
     assert "Notes" in stack.request(stack.facts["Demo"]).text
     refusal = stack.request("http://none.localhost", headers={"Accept": "text/html"})
     assert refusal.text.startswith("<!doctype")
-    for page in ("admin/login/", "static/unfold/css/styles.css", "api/v1/docs", "api/v1/schema"):
+    instance = stack.api.instance(template="demo-web").becomes("Running")
+    assert "The Library" in stack.request(instance).text
+    with Receiver() as scoreboard:
+        webhook = stack.api.create("webhooks", url=scoreboard.url)["id"]
+        assert stack.api.post(f"webhooks/{webhook}:ping?wait=30").json()["state"] == "succeeded"
+    for page in (
+        "admin/login/",
+        "static/kimo/countdown.js",
+        "static/unfold/css/styles.css",
+        "api/v1/docs",
+        "api/v1/schema",
+    ):
         assert stack.http.get(f"{stack.origin}/{page}").status_code == 200
     assert "Traceback" not in stack.said()
 
@@ -50,6 +62,10 @@ def test_a_wheel_runs_for_an_ordinary_user_with_fetched_servers():
             os.chown(folder, options["user"], options["group"])
         fetched = map(programs.fetch, (f"postgresql={programs.POSTGRES_VERSION}", "valkey-server"))
         path = os.pathsep.join(map(str, [*fetched, Path(programs.bubblewrap() or ".").parent, os.defpath]))
-        with Stack(folder, [venv / "bin/kimo", "up"], {"cwd": "/", **options}, PATH=path, HOME=name) as stack:
+        settings = {"PATH": path, "HOME": name, "KIMO_ALLOWED_USERS": "root"}
+        with Stack(folder, [venv / "bin/kimo", "up"], {"cwd": "/", **options}, **settings) as stack:
             assert_works(stack)
+            rooted = {"user": 0, "flag_file": "/flag", "command": "[ $(id -u) = 0 ] && exec python3 app.py"}
+            instance = stack.api.instance(rooted).becomes("Running")
+            assert stack.request(instance, "/file?name=/flag").text == instance["flag"] + "\n"
             assert "NOT ISOLATED" not in stack.said()

@@ -123,6 +123,9 @@ def test_without_bubblewrap_it_warns_and_runs_plain_processes(tmp_path):
     (tmp_path / "bwrap").chmod(0o755)
     with Stack(tmp_path, PATH=f"{tmp_path}:{os.environ['PATH']}") as stack:
         assert "Notes" in stack.request(stack.facts["Demo"]).text
+        instance = stack.api.instance({"flag_file": "/flag"}).becomes("Running")
+        path = stack.request(instance).json()["env"]["FLAG_FILE"]
+        assert stack.request(instance, f"/file?name={path}").text == instance["flag"] + "\n"
         processes = stack.processes()
     assert "NOT ISOLATED" in stack.said()
     assert not survivors(processes)
