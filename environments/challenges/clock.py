@@ -1,7 +1,9 @@
 """The arrows that time takes. They ask nothing of the runtime, so they are on time even if it is down."""
 
+from datetime import timedelta
+
 from django.db import transaction
-from django.db.models import Q
+from django.db.models import Q, QuerySet
 from django.utils import timezone
 
 from environments.challenges.models import STARTED_STATES, WARNING, Instance
@@ -10,11 +12,15 @@ MOST_AT_ONCE = 200
 State = Instance.State
 
 
+def due_within(span: timedelta) -> QuerySet[Instance]:
+    then = timezone.now() + span
+    unwarned = Q(state__in=[State.RUNNING, State.UNHEALTHY], expires_at__lte=then + WARNING)
+    return Instance.objects.filter(unwarned | Q(state=State.EXPIRING, expires_at__lte=then))
+
+
 def catch_up_all(actor: str) -> list[Instance]:
     """Returns those that it ended. A whole event may be due at once, so they go in batches."""
-    now, ended = timezone.now(), []
-    unwarned = Q(state__in=[State.RUNNING, State.UNHEALTHY], expires_at__lte=now + WARNING)
-    overdue = Instance.objects.filter(unwarned | Q(state=State.EXPIRING, expires_at__lte=now))
+    overdue, ended = due_within(timedelta(0)), []
     for template in overdue.values_list("template", flat=True).distinct():
         with transaction.atomic():
             rows = overdue.filter(template=template).select_for_update(

@@ -2,15 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
+from datetime import timedelta
 
 from django.db.models import QuerySet
 
-from environments.challenges import lifecycle, reconciler
+from environments.challenges import clock, lifecycle, reconciler
 from environments.challenges.models import LIVE, Instance, instances
 from environments.control.kinds import Description
 from environments.runtime.pod import Pod
 from kimo.core import deadlines
 from kimo.core.console import page_of
+
+LOOK_AHEAD = timedelta(seconds=1.5)
 
 
 class Instances:
@@ -49,8 +52,10 @@ class Instances:
     def routed(self) -> QuerySet:
         return Instance.objects.filter(LIVE)
 
-    def keep_time(self, actor: str) -> None:
-        lifecycle.keep_time(actor)
+    def keep_time(self, actor: str) -> bool:
+        if is_near := clock.due_within(LOOK_AHEAD).exists():
+            lifecycle.keep_time(actor)
+        return is_near
 
     def timer_owner(self, expired_key: str) -> str | None:
         return None

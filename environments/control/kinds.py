@@ -39,8 +39,8 @@ class Kind(Protocol):
     def routed(self) -> QuerySet:
         """Those that may have a route."""
 
-    def keep_time(self, actor: str) -> None:
-        """Take the arrows whose time has come and that must not be late. It never calls the runtime."""
+    def keep_time(self, actor: str) -> bool:
+        """Take the arrows that must not be late, never calling the runtime. Returns whether more are near."""
 
     def timer_owner(self, expired_key: str) -> str | None:
         """Whose timer this Redis key was, if one of this kind's and worth a look."""

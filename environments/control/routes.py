@@ -1,6 +1,5 @@
 """Addresses are reused, so a route that is out of date could lead into another tenant's pod."""
 
-from django.db import transaction
 from django.utils import timezone
 from msgspec.structs import replace
 
@@ -19,7 +18,6 @@ def vet(workload: Workload, pod: Pod | None, *, has_served: bool) -> Pod | None:
     return pod
 
 
-@transaction.atomic
 def take_address(pod: Pod) -> None:
     """Another workload that is routed to this address has lost its pod unnoticed."""
     for kind in registry.values():

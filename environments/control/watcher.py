@@ -18,7 +18,7 @@ from kimo.core.database import unit_of_work
 from kimo.core.errors import Unavailable
 
 RETRY_S = 0.5
-CLOCK_S = 0.25
+CLOCK_S = 0.2
 SILENT_AFTER_S = 10
 
 log = logging.getLogger(__name__)
@@ -86,10 +86,10 @@ class Watcher:
 
     def follow_clock(self) -> None:
         """The tick does this too, but it may have to queue behind a crowd of starts."""
-        while not self.stopping.wait(CLOCK_S):
+        are_near = [True]
+        while not self.stopping.wait(CLOCK_S if any(are_near) else 1):
             with unit_of_work():
-                for kind in registry.values():
-                    kind.keep_time("watcher")
+                are_near = [kind.keep_time("watcher") for kind in registry.values()]
 
     def _on_expiry(self, key: str) -> None:
         for name, kind in registry.items():

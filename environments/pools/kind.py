@@ -26,7 +26,7 @@ class Pooled:
         self.name, self.owners = name, owners
 
     def reconcile(self, owner_id: str, actor: str) -> None:
-        if spare := spares().filter(pk=owner_id).first():
+        if spare := Spare.objects.in_bulk([owner_id]).get(owner_id):
             reconciler.reconcile(spare)
         else:
             self.owners.reconcile(owner_id, actor)
@@ -62,8 +62,8 @@ class Pooled:
     def routed(self) -> QuerySet:
         return self.owners.routed()
 
-    def keep_time(self, actor: str) -> None:
-        self.owners.keep_time(actor)
+    def keep_time(self, actor: str) -> bool:
+        return self.owners.keep_time(actor)
 
     def timer_owner(self, expired_key: str) -> str | None:
         return self.owners.timer_owner(expired_key)

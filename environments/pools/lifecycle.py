@@ -67,6 +67,8 @@ def open_pool(template: Template) -> None:
 
 
 def refill_all() -> None:
+    if not Pool.objects.exists():  # Much cheaper than the query below, for each idle second.
+        return
     is_short = Q(size__gt=F("warming") + F("ready"), resting_until__lte=timezone.now())
     uneven = pools_with_levels().filter(is_short | ~Q(template__state=Template.State.READY))
     for pool_id in uneven.values_list("pk", flat=True):

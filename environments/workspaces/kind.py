@@ -60,8 +60,8 @@ class Environments:
     def routed(self) -> QuerySet:
         return Environment.objects.filter(state=State.ACTIVE)
 
-    def keep_time(self, actor: str) -> None:
-        pass  # An environment's time is in its timers.
+    def keep_time(self, actor: str) -> bool:
+        return False  # An environment's time is in its timers.
 
     def timer_owner(self, expired_key: str) -> str | None:
         return timers.owner_of(expired_key)

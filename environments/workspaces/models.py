@@ -127,7 +127,8 @@ class Environment(Workload):
         return {**route_to(None), "due_at": soon()}
 
     def summary(self) -> dict[str, Any]:
-        about = {"name": self.name, "status": self.state, "template": self.started_template.name}
+        template = Template.objects.filter(pk=self.started_template_id).values_list("name", flat=True)
+        about = {"name": self.name, "status": self.state, "template": template.get()}
         return super().summary() | about | {"url": addresses.url(self.host)}
 
     def ttl_s(self, activity: str) -> float:

@@ -17,15 +17,14 @@ def soon() -> datetime:
     return timezone.now() + LEASE
 
 
-@transaction.atomic
 def claim_due(rows: QuerySet) -> set[str]:
     """The ids of those that are due. They come due again soon, unless the work gets done."""
-    due = rows.filter(due_at__lte=timezone.now()).order_by("due_at")
-    ids = set(
-        due.select_for_update(skip_locked=True, no_key=True).values_list("pk", flat=True)[:MOST_PER_TICK]
-    )
-    if ids:
-        rows.filter(pk__in=ids).update(due_at=soon())
+    due = rows.filter(due_at__lte=timezone.now()).order_by("due_at").values_list("pk", flat=True)
+    ids = set(due[:MOST_PER_TICK])
+    if ids:  # Most ticks find nothing, and need no transaction.
+        with transaction.atomic():
+            ids = set(due.filter(pk__in=ids).select_for_update(skip_locked=True, no_key=True))
+            rows.filter(pk__in=ids).update(due_at=soon())
     return ids
 
 
