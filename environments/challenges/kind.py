@@ -7,7 +7,7 @@ from datetime import timedelta
 from django.db.models import QuerySet
 
 from environments.challenges import clock, lifecycle, reconciler
-from environments.challenges.models import LIVE, Instance, instances
+from environments.challenges.models import LIVE, Instance
 from environments.control.kinds import Description
 from environments.runtime.pod import Pod
 from kimo.core import deadlines
@@ -46,7 +46,7 @@ class Instances:
             each.pk: Description(
                 str(each), each.state, each.organization_id, each.project.name, page_of(each)
             )
-            for each in instances().filter(pk__in=owner_ids).defer("template__stored_definition")
+            for each in Instance.objects.filter(pk__in=owner_ids).select_related("project", "seat")
         }
 
     def routed(self) -> QuerySet:

@@ -144,11 +144,10 @@ def _begin(
         warm=spare is not None,
         public_ports=spare.public_ports if spare else {},
     ).begin(reason="Launched", actor=actor)
-    if template.state != Template.State.BUILDING:
-        instance.move(Instance.create, reason="Its template is ready", actor=actor)
+    reconciler.follow_template(instance, actor)
     if spare:
         instance.move(Instance.run, reason="Claimed from the pool", actor=actor, pod=spare.pod)
-    _take_places(instance)  # Last, because every launch of the template waits here for the one before.
+    _take_places(instance)  # Late, because every launch of the template waits here for the one before.
     clock.catch_up(instance, actor)
     if project.closed:  # Meanwhile. This undoes all of it.
         raise ProjectClosed(project)

@@ -1,7 +1,6 @@
 """Reads what is, compares it with what should be, and writes the difference."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from datetime import timedelta
 
 from django.conf import settings
@@ -58,12 +57,12 @@ def heed_facts(instance: Instance, actor: str) -> None:
     elif instance.state in Instance.passing_states and instance.project.closed:
         instance.move(Instance.fail, reason="Its project closed before it had started", actor=actor)
     elif instance.state == State.PENDING:
-        _follow_template(instance, actor)
+        follow_template(instance, actor)
     else:
         clock.catch_up(instance, actor)
 
 
-def _follow_template(instance: Instance, actor: str) -> None:
+def follow_template(instance: Instance, actor: str) -> None:
     template = instance.template
     if template.state == Template.State.FAILED:
         instance.move(Instance.fail, reason=f"Its template failed. {template.reason}", actor=actor)
@@ -131,7 +130,4 @@ def _take_step(instance: Instance, pod: Pod | None, cause: str, actor: str) -> N
 
 
 def _logs_to_keep(pod: Pod | None) -> str:
-    with suppress(RuntimeUnavailable):
-        text = current.workloads().logs(pod, KEPT_LINES, pod.service) if pod else ""
-        return text.replace("\0", "")[-KEPT_CHARACTERS:]
-    return ""
+    return pod_steps.tail(pod, KEPT_LINES, KEPT_CHARACTERS) if pod else ""

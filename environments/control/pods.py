@@ -16,6 +16,7 @@ from environments.runtime.workloads import RuntimeUnavailable
 CRASH_LOOP_LIMIT = timedelta(seconds=60)
 # A node that rejects every pod at once must not be sent new ones as fast.
 REPLACE_ENDED_AFTER = timedelta(seconds=5)
+RETRY_CLEANING_AFTER = timedelta(seconds=60)
 LAST_LINES = 20
 LAST_CHARACTERS = 4000
 SHORTEST_SECRET = 4
@@ -63,13 +64,23 @@ def undeploy(ref: PodRef, pods: Sequence[Pod]) -> bool:
     return not pods
 
 
+def retry_cleaning(helper: Pod) -> None:
+    """A helper that failed to clean up stays a while for the operator to see, and is then replaced."""
+    if timezone.now() - helper.created_at > RETRY_CLEANING_AFTER:
+        remove(helper)
+
+
 def last_words(pod: Pod, secrets: Iterable[str] = ()) -> str:
-    """The end of the pod's output, fit to store and to show."""
+    """What a pod said before its command exited, if it has."""
+    return "" if pod.exit_code is None else tail(pod, LAST_LINES, LAST_CHARACTERS, secrets)
+
+
+def tail(pod: Pod, lines: int, characters: int, secrets: Iterable[str] = ()) -> str:
+    """The end of the output of the command or service at fault, fit to store and to show."""
     text = ""
-    if pod.exit_code is not None:
-        with suppress(RuntimeUnavailable):
-            text = current.workloads().logs(pod, LAST_LINES, pod.service)
-    return redact(text, secrets).replace("\0", "")[-LAST_CHARACTERS:]
+    with suppress(RuntimeUnavailable):
+        text = current.workloads().logs(pod, lines, pod.service)
+    return redact(text, secrets).replace("\0", "")[-characters:]
 
 
 def redact(text: str, secrets: Iterable[str]) -> str:

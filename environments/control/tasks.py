@@ -1,6 +1,7 @@
 from celery import shared_task
 
 from environments.control.kinds import registry
+from environments.control.pods import undeploy
 from environments.runtime import current
 from kimo.core import heartbeats, signals
 from kimo.core.tasks import enqueue, postponed_by_outages
@@ -42,7 +43,6 @@ def sweep() -> bool:
             finished = set(kind.finished({ref.owner.id for ref in unused}))
             for ref in unused:
                 if ref.owner.id in finished:
-                    runtime.withdraw(ref)
-                    runtime.release(ref)
+                    undeploy(ref, pods=[])
         return True
     return False

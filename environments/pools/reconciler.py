@@ -27,7 +27,6 @@ from kimo.core.errors import Invalid
 
 LONGEST_REST_S = 300
 PROVEN_AFTER = timedelta(seconds=60)
-RETRY_WIPING_AFTER = timedelta(seconds=60)
 State = Spare.State
 
 log = logging.getLogger(__name__)
@@ -132,12 +131,8 @@ def _wipe(spare: Spare, pods: Sequence[Pod]) -> None:
         return
     if helper and helper.phase == Phase.SUCCEEDED:
         spare.amend(is_wiped=True)
-    elif (
-        helper
-        and (helper.ended or helper.lacks_image)
-        and timezone.now() - helper.created_at > RETRY_WIPING_AFTER
-    ):
-        pod_steps.remove(helper)
+    elif helper and (helper.ended or helper.lacks_image):
+        pod_steps.retry_cleaning(helper)
 
 
 def _run(job: PodSpec, pods: Sequence[Pod]) -> Pod | None:

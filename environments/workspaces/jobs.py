@@ -18,8 +18,6 @@ from kimo.core.deadlines import soon
 from projects.models import project_is_enabled
 
 COPY_DEADLINE = timedelta(minutes=30)
-# A helper that failed to clean up stays this long for the operator to see, and is then tried again.
-RETRY_CLEANING_AFTER = timedelta(seconds=60)
 State = Environment.State
 
 log = logging.getLogger(__name__)
@@ -64,11 +62,8 @@ def record_outcome(environment: Environment, pods: Sequence[Pod], actor: str) ->
         _record_success(environment, helper.ref, actor)
     elif helper.ended or helper.lacks_image:
         record_failure(environment, helper.ref, helper.explain(), pod_steps.last_words(helper), actor)
-        if (
-            helper.ref.role in ("prune", "remove")
-            and timezone.now() - helper.created_at > RETRY_CLEANING_AFTER
-        ):
-            pod_steps.remove(helper)
+        if helper.ref.role in ("prune", "remove"):
+            pod_steps.retry_cleaning(helper)
     elif helper.in_trouble and environment.state == State.STARTING and helper.explain() != environment.reason:
         environment.amend(reason=helper.explain())
 

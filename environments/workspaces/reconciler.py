@@ -13,7 +13,7 @@ from environments.control import routes
 from environments.control.models import route_to
 from environments.runtime import current
 from environments.runtime.pod import Pod
-from environments.runtime.spec import MAIN, PodRef, PodSpec
+from environments.runtime.spec import PodRef, PodSpec
 from environments.runtime.storage import FIRST_REVISION, workspace
 from environments.runtime.workloads import Declined, Rejected
 from environments.workspaces import jobs, timers
@@ -114,9 +114,10 @@ def _align_pods(environment: Environment, pods: Sequence[Pod], actor: str) -> bo
     main = environment.ref if environment.running and environment.revision else None
     unwanted = [pod for pod in pods if pod.ref not in (main, job and job.ref) or pod.terminating_since]
     for pod in unwanted:
-        if pod.ref.role != MAIN and not (job and job.ref.name == pod.ref.name):
-            runtime.release(pod.ref)
-        pod_steps.remove(pod)
+        if job and job.ref.name == pod.ref.name:
+            pod_steps.remove(pod)  # The next helper needs the same policy.
+        else:
+            pod_steps.dismiss(pod)
     taken = {pod.ref.name for pod in pods}
     if job and job.ref.name not in taken:
         try:

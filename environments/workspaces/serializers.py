@@ -53,17 +53,8 @@ class EnvironmentSerializer(serializers.ModelSerializer):
     class Meta:
         model = Environment
         fields = (
-            *(
-                "id",
-                "organization",
-                "project",
-                "name",
-                "status",
-                "reason",
-                "start",
-                "last_logs",
-                "generation",
-            ),
+            *("id", "organization", "project", "name", "status", "reason"),
+            *("start", "last_logs", "generation"),
             *("template", "template_digest", "public", "host", "url", "urls", "env"),
             *("agent_ttl_s", "app_ttl_s", "keep_alive", "publication", "created_at", "changed_at"),
         )

@@ -41,12 +41,10 @@ def emit(type: str, subject: str, data: dict[str, Any], *, at: datetime | None =
 @transaction.atomic
 def create(organization: Organization, *, actor: str, **settings: Any) -> tuple[Webhook, str]:
     """Returns it with its secret, which is not shown again."""
-    if not counters.take(f"webhooks/{organization.pk}", MAX_WEBHOOKS):
+    webhook = Webhook(id=new_id(Webhook.id_prefix), organization=organization, **settings)
+    if not counters.take(webhook.counter, MAX_WEBHOOKS):
         raise QuotaExceeded(f"An organization can have {MAX_WEBHOOKS} webhooks. Delete one first.")
-    webhook, secret = (
-        Webhook(id=new_id(Webhook.id_prefix), organization=organization, **settings),
-        messages.new_secret(),
-    )
+    secret = messages.new_secret()
     webhook.sealed_secret = crypto.seal(secret, webhook.pk)
     return webhook.begin(reason="Created", actor=actor), secret
 
@@ -84,7 +82,6 @@ def disable(webhook: Webhook, *, actor: str) -> None:
 @transaction.atomic
 def delete(webhook: Webhook, *, actor: str) -> None:
     webhook.insist(lambda: webhook.move(Webhook.remove, reason="Deleted on request", actor=actor))
-    counters.give_back(f"webhooks/{webhook.organization_id}")
     hurry_pending(webhook)
 
 

@@ -9,7 +9,7 @@ from django.utils import timezone
 from django_fsm import FSMField, transition
 from rest_framework.utils.encoders import JSONEncoder
 
-from kimo.core import crypto
+from kimo.core import counters, crypto
 from kimo.core.machine import Columns, StateMachine
 from kimo.core.models import Resource
 from projects.models import Organization, Project
@@ -88,11 +88,19 @@ class Webhook(StateMachine):
             "enabled": self.enabled,
         }
 
+    def arrived(self) -> None:
+        if self.state == self.State.DELETED:
+            counters.give_back(self.counter)
+
     def wants(self, event: Event) -> bool:
         is_in_scope = self.project_id in (None, event.project_id) and event.subject != self.pk
         return (
             is_in_scope and event.type != PING and any(fnmatchcase(event.type, each) for each in self.events)
         )
+
+    @property
+    def counter(self) -> str:
+        return f"webhooks/{self.organization_id}"
 
     @property
     def enabled(self) -> bool:

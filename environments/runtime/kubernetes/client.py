@@ -21,6 +21,7 @@ from environments.runtime.workloads import RuntimeUnavailable
 CONNECT_TIMEOUT_S = 3
 READ_TIMEOUT_S = 8
 SUSPECT_FOR_S = 15
+JSON = "application/json"
 
 
 class TimedOut(RuntimeUnavailable):
@@ -66,23 +67,14 @@ class Client:
         return client.ApiClient(settings)
 
     def call(self, method: str, path: str, body: Any = None, **query: Any) -> bytes:
-        with self._sparingly(), self._open(method, path, body, query) as response:
-            return response.data
+        return self._read(method, path, body, query)
 
     def apply(self, path: str, manifest: Any) -> bytes:
         query = {"fieldManager": "kimo", "force": "true"}
-        with (
-            self._sparingly(),
-            self._open("PATCH", path, manifest, query, "application/apply-patch+yaml") as response,
-        ):
-            return response.data
+        return self._read("PATCH", path, manifest, query, "application/apply-patch+yaml")
 
     def merge(self, path: str, patch: Any) -> bytes:
-        with (
-            self._sparingly(),
-            self._open("PATCH", path, patch, {}, "application/merge-patch+json") as response,
-        ):
-            return response.data
+        return self._read("PATCH", path, patch, {}, "application/merge-patch+json")
 
     def stream(self, path: str, **query: Any) -> Iterator[Any]:
         with self._open("GET", path, None, query) as response:
@@ -91,6 +83,12 @@ class Client:
             except BaseException:
                 response.close()  # Half read, the connection is of no use to the next call.
                 raise
+
+    def _read(
+        self, method: str, path: str, body: Any, query: dict[str, Any], content_type: str = JSON
+    ) -> bytes:
+        with self._sparingly(), self._open(method, path, body, query, content_type) as response:
+            return response.data
 
     @contextmanager
     def _sparingly(self) -> Iterator[None]:
@@ -110,7 +108,7 @@ class Client:
 
     @contextmanager
     def _open(
-        self, method: str, path: str, body: Any, query: dict[str, Any], content_type: str = "application/json"
+        self, method: str, path: str, body: Any, query: dict[str, Any], content_type: str = JSON
     ) -> Iterator[BaseHTTPResponse]:
         try:
             request = self._api.param_serialize(
