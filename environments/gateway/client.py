@@ -103,7 +103,7 @@ class Client(asyncio.Protocol):
 
     def done_with(self, exchange: Exchange) -> None:
         self.since = self.gateway.now
-        if exchange.keep_alive and exchange.body_ended:
+        if exchange.keep_alive:
             self.exchanges.popleft()
             if self.exchanges or self.paused:
                 self.advance()

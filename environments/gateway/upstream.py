@@ -134,6 +134,7 @@ class Upstream(asyncio.Protocol):
             self.reusable = not (self.done or request.websocket) and self.parser.should_keep_alive()
             if b"content-length" not in noted and not (self.done or status in (204, 304)):
                 head += self._frame_body(exchange)
+            exchange.keep_alive &= exchange.body_ended  # Decided now, while the client can still be told.
             if not exchange.keep_alive:
                 head += b"Connection: close\r\n"
         exchange.answering = True

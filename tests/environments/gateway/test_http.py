@@ -86,6 +86,12 @@ def test_pipelined_requests_are_answered_in_order(send, upstream):
     assert upstream.received.index(b"/1") < upstream.received.index(b"/2")
 
 
+@pytest.mark.parametrize("framing", ["Content-Length: 100", "Transfer-Encoding: chunked"])
+def test_an_answer_ahead_of_the_body_says_that_the_connection_ends(send, framing):
+    answer = send(request("POST /", framing, body=b"2\r\nab\r\n", close=False))
+    assert answer.endswith(b"Connection: close\r\n\r\nok")
+
+
 def test_trailers_cannot_pass_for_headers(send, upstream):
     first = request(
         "POST /", "Transfer-Encoding: chunked", body=b"2\r\nhi\r\n0\r\nEvil: 1\r\n\r\n", close=False
