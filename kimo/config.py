@@ -50,6 +50,15 @@ def bind() -> tuple[str, int]:
     return text("KIMO_BIND", "127.0.0.1"), parsed("KIMO_PORT", "8080", _port, "a number from 1 to 65535")
 
 
+def local_ports() -> range:
+    def parse(value: str) -> range:
+        first, last = sorted(map(_port, re.split(r"[-:]", value)))
+        return range(first, last + 1)
+
+    # Below the range from which the kernel picks ports for outgoing connections.
+    return parsed("KIMO_LOCAL_PORTS", "20000-31999", parse, "a first and a last port, as in 20000-31999")
+
+
 def domain() -> str:
     def parse(value: str) -> str:
         name = value.removeprefix("*").strip(".").lower().encode("idna").decode()

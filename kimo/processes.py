@@ -95,7 +95,7 @@ def node() -> None:
     home = config.home()
     with home.locked("node"):
         sandbox = Sandbox.detect(programs.bubblewrap(), hidden=home.path)
-        process = Node(sandbox, home.workspaces, home.folder("node"), public_host=config.bind()[0])
+        process = Node(sandbox, home.workspaces, home.folder("node"), config.bind()[0], config.local_ports())
         asyncio.run(process.serve(home.node_socket))
 
 

@@ -5,6 +5,8 @@ import os
 import shutil
 import tempfile
 
+from tests.support.waiting import process_number
+
 for name in [name for name in os.environ if name.startswith("KIMO_") and not name.startswith("KIMO_TEST_")]:
     if name != "KIMO_CACHE":
         del os.environ[name]
@@ -12,6 +14,9 @@ os.environ["KIMO_HOME"] = tempfile.mkdtemp(prefix="kimo-test-")
 # An ordinary tier, one for JupyterLab, one that no node has room for, and one that is easily outgrown.
 os.environ["KIMO_TIERS"] = "0.1:512:256, 1:2048:4096, 1000:512:256, 0.1:48:256"
 os.environ["KIMO_WEBHOOK_ALLOWED_NETWORKS"] = "127.0.0.1/32"
+# Apart for each test process: a pod binds its port some time after its node has found it free.
+_first_port = 20000 + 1200 * process_number()
+os.environ["KIMO_LOCAL_PORTS"] = f"{_first_port}-{_first_port + 1199}"
 atexit.register(shutil.rmtree, os.environ["KIMO_HOME"], ignore_errors=True)
 
 from kimo.settings import *  # noqa: E402, F403

@@ -49,7 +49,7 @@ def reconcile(environment_id: str, actor: str) -> None:
         if environment.state != State.STARTING:
             raise
         is_settled = False
-        environment.note(reason=f"The cluster does not take the pod yet: {refusal.message}")
+        environment.note(reason=f"The runtime does not take the pod yet: {refusal.message}")
     deadlines.reschedule(environment, is_settled=is_settled)
 
 

@@ -30,6 +30,7 @@ def up() -> None:
                 signal.signal(signum, _stop)
         print(f"Starting Kimo, with its data in {home.path}", file=sys.stderr)
         if is_local:
+            config.local_ports()  # A bad range is named now, and not by a node that keeps exiting.
             programs.bubblewrap()
         if not config.text("KIMO_REDIS_URL"):
             servers.start_redis(supervisor, home)

@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -72,6 +73,7 @@ def test_a_second_copy_and_a_busy_port(stack, tmp_path):
     ("setting", "message"),
     [
         ({"KIMO_PORT": "eighty"}, "KIMO_PORT is not valid"),
+        ({"KIMO_LOCAL_PORTS": "20000"}, "KIMO_LOCAL_PORTS is not valid"),
         ({"KIMO_DOMAIN": "https://example.com/"}, "KIMO_DOMAIN is not valid"),
         ({"KIMO_RUNTIME": "docker"}, "local or kubernetes"),
         ({"KIMO_TCP_HOST": "play.example:1337"}, "KIMO_TCP_HOST is not valid"),
@@ -116,6 +118,19 @@ def test_each_process_starts_alone_against_outside_servers(organization, tmp_pat
         assert stack.request(environment).is_success
         environment.becomes("suspended")
     assert not (stack.home.path / "postgres").exists()
+
+
+def test_a_start_waits_for_a_port_in_the_local_range(tmp_path):
+    ports = range(first := free_port(run_of=5), first + 5)
+    taken = [socket.create_server(("127.0.0.1", port)) for port in ports]
+    with Stack(tmp_path, KIMO_LOCAL_PORTS=f"{ports[0]} - {ports[-1]}") as stack:
+        environment, instance = stack.environment(), stack.api.instance()
+        eventually(lambda: all("KIMO_LOCAL_PORTS" in each["reason"] for each in (environment, instance)))
+        for listener in taken:
+            listener.close()
+        for workload in (environment.becomes("active"), instance.becomes("Running")):
+            assert int(stack.request(workload).json()["env"]["PORT"]) in ports
+    assert "Traceback" not in stack.said()
 
 
 def test_without_bubblewrap_it_warns_and_runs_plain_processes(tmp_path):

@@ -1,3 +1,4 @@
+import itertools
 import os
 import random
 import socket
@@ -10,6 +11,8 @@ from pathlib import Path
 import time_machine
 
 ROOT = Path(__file__).parents[2]
+# In rotation, because a port that was handed out may not be bound yet.
+_port_turns = itertools.count(random.randrange(990))
 
 
 def eventually(condition, seconds=30):
@@ -60,7 +63,8 @@ def free_port(run_of=1):
     """Below the ranges of the kernel and the local node, and apart for each test process."""
     first = 10000 + 1000 * process_number()
     while True:
-        port = first + random.randrange(990)
+        turn, *_ = itertools.islice(_port_turns, run_of)
+        port = first + turn % 990
         with suppress(OSError), ExitStack() as trials:
             for offset in range(run_of):
                 trials.enter_context(socket.socket()).bind(("127.0.0.1", port + offset))

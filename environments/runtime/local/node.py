@@ -11,7 +11,7 @@ import msgspec
 
 from environments.runtime.local import protocol, trees
 from environments.runtime.local.pod import LocalPod, discard
-from environments.runtime.local.ports import Ports
+from environments.runtime.local.ports import NoFreePort, Ports
 from environments.runtime.local.process import Machine
 from environments.runtime.local.sandbox import Sandbox
 from environments.runtime.pod import Pod
@@ -29,7 +29,7 @@ class Deployment(NamedTuple):
 
 
 class Node:
-    def __init__(self, sandbox: Sandbox, store: Path, state: Path, public_host: str) -> None:
+    def __init__(self, sandbox: Sandbox, store: Path, state: Path, public_host: str, ports: range) -> None:
         self.machine = Machine(
             sandbox, store, state / "files", Ledger(state / "pids"), self._report, public_host
         )
@@ -37,7 +37,7 @@ class Node:
         self.deployments: dict[str, Deployment] = {}
         self.lives: set[asyncio.Task[None]] = set()
         self.watchers: set[asyncio.StreamWriter] = set()
-        self.ports = Ports()
+        self.ports = Ports(ports)
 
     async def serve(self, path: Path) -> None:
         self.machine.ledger.end_leftovers()
@@ -67,8 +67,11 @@ class Node:
             request = msgspec.json.decode(await reader.readline(), type=protocol.Request)
             if isinstance(request, protocol.Watch):
                 await self._watch(reader, writer)
-            else:
+                return
+            try:
                 _send(writer, self._answer(request))
+            except NoFreePort:
+                _send(writer, protocol.NO_FREE_PORT)
 
     def _answer(self, request: protocol.Request) -> object:
         match request:

@@ -5,6 +5,7 @@ from msgspec import Struct
 from environments.runtime.spec import PodRef, PodSpec
 
 MAX_LINE_BYTES = 8 * 2**20
+NO_FREE_PORT = "Every port in KIMO_LOCAL_PORTS is taken"
 KEEPALIVE_S = 2
 
 

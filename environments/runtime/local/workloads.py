@@ -9,7 +9,7 @@ import msgspec
 from environments.runtime.local import protocol
 from environments.runtime.pod import Pod
 from environments.runtime.spec import PodRef, PodSpec
-from environments.runtime.workloads import Notice, Rejected, RuntimeUnavailable
+from environments.runtime.workloads import Declined, Notice, Rejected, RuntimeUnavailable
 
 TIMEOUT_S = 5
 
@@ -20,12 +20,12 @@ class LocalWorkloads:
 
     def create(self, spec: PodSpec) -> None:
         if refusal := self._ask(protocol.Create(spec), str | None):
-            raise Rejected(refusal)
+            raise _error(refusal)
 
     def deploy(self, spec: PodSpec) -> dict[str, int]:
         answer = self._ask(protocol.Deploy(spec), dict[str, int] | str)
         if isinstance(answer, str):
-            raise Rejected(answer)
+            raise _error(answer)
         return answer
 
     def withdraw(self, ref: PodRef) -> bool:
@@ -67,3 +67,7 @@ class LocalWorkloads:
         except (OSError, msgspec.DecodeError) as error:
             raise RuntimeUnavailable(f"The local node cannot be reached: {error}") from None
         raise RuntimeUnavailable("The local node hung up.")
+
+
+def _error(refusal: str) -> Declined | Rejected:
+    return Declined(refusal) if refusal == protocol.NO_FREE_PORT else Rejected(refusal)
