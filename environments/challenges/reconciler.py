@@ -83,7 +83,7 @@ def _tend(instance: Instance, pods: Sequence[Pod], actor: str) -> None:
             if not _deploy(instance):
                 return
         except RuntimeUnavailable as refusal:  # It did list the pods, so the deadline still counts.
-            pod, cause = None, f"The cluster does not take the pod yet: {refusal.message}"
+            pod, cause = None, f"The runtime does not take the pod yet: {refusal.message}"
         except (Invalid, Unreadable) as refusal:
             instance.move(Instance.fail, reason=f"The pod cannot be made: {refusal.message}", actor=actor)
             return
