@@ -147,6 +147,7 @@ def test_a_new_version_leaves_instances_alone_and_replaces_the_spares(api, runti
     running[0].do("restart")
     assert call(runtime.pod(runtime.settle(running[0], "Running"))).json()["env"]["VERSION"] == "1"
     eventually(lambda: not runtime.leftovers(old_spare))
+    tend_pools()  # A pool goes in the round after its last spare.
     assert not Pool.objects.filter(template=old["id"]).exists()
 
 
