@@ -92,16 +92,14 @@ class TestCluster(Cluster):
 
     def _start(self, name, *command):
         self.folder.mkdir(parents=True, exist_ok=True)
-        with (self.folder / f"{name}.log").open("w") as log:
-            self.processes[name] = subprocess.Popen(
-                list(map(str, command)),
-                cwd=ROOT,
-                env=os.environ | {"PATH": f"{self.programs}{os.pathsep}{os.environ['PATH']}"},
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-                preexec_fn=die_with_parent(signal.SIGTERM),
-            )
+        # Its output is this process's, so that a crash shows beside the first test that it fails.
+        self.processes[name] = subprocess.Popen(
+            list(map(str, command)),
+            cwd=ROOT,
+            env=os.environ | {"PATH": f"{self.programs}{os.pathsep}{os.environ['PATH']}"},
+            start_new_session=True,
+            preexec_fn=die_with_parent(signal.SIGTERM),
+        )
 
 
 class Namespace:

@@ -11,17 +11,14 @@ from pathlib import Path
 
 import psutil
 
+from environments.runtime.local.trees import tree_of
+
 KILLED = 137
 
 
 def family_of(root):
-    """A process and its descendants, oldest first. psutil would read all of /proc for this."""
-    found = [root] if root and root.is_running() else []  # Once it has ended, its id may be another's.
-    for process in found:
-        for children in Path(f"/proc/{process.pid}/task").glob("*/children"):
-            with suppress(OSError, psutil.Error):
-                found.extend(psutil.Process(int(pid)) for pid in children.read_text().split())
-    return found
+    # Once it has ended, its id may be another's.
+    return tree_of(root.pid) if root and root.is_running() else []
 
 
 class Process:
