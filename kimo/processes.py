@@ -79,11 +79,12 @@ def beat() -> None:
 def watcher() -> None:
     _set_up_django()
     from environments.control.watcher import Watcher
+    from environments.runs.follower import follow_runs
 
     process = Watcher()
     for signum in STOP_SIGNALS:
         signal.signal(signum, lambda *_: process.stopping.set())
-    process.run()
+    process.run(follow_runs)
 
 
 def node() -> None:

@@ -31,6 +31,7 @@ RUNTIME = config.runtime()
 NODE_SOCKET = HOME.node_socket
 DEFAULT_IMAGE = config.text("KIMO_DEFAULT_IMAGE", "python:3.13-slim")
 HELPER_IMAGE = config.text("KIMO_HELPER_IMAGE", DEFAULT_IMAGE)
+GUEST_IMAGE = config.text("KIMO_GUEST_IMAGE", "python:3.13-slim")
 FORCE_DELETE_AFTER_S = config.seconds("KIMO_FORCE_DELETE_AFTER_S", "120")
 START_DEADLINE_S = config.seconds("KIMO_START_DEADLINE_S", "5m")
 KUBERNETES: dict[str, Any] = {
@@ -39,6 +40,7 @@ KUBERNETES: dict[str, Any] = {
     ),
     "namespace": config.text("KIMO_NAMESPACE", "default"),
     "workspace_claim": config.text("KIMO_WORKSPACE_CLAIM", "kimo-workspaces"),
+    "volume_class": config.text("KIMO_VOLUME_CLASS"),
     "runtime_class": config.text("KIMO_RUNTIME_CLASS"),
     "gateway_namespace": config.text("KIMO_GATEWAY_NAMESPACE"),
     "gateway_networks": config.networks("KIMO_GATEWAY_NETWORKS"),
@@ -55,6 +57,19 @@ DATABASES = {
     }
 }
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
+
+STORAGES = {
+    "default": {
+        "BACKEND": "django.core.files.storage.FileSystemStorage",
+        "OPTIONS": {
+            "location": Path(config.text("KIMO_OBJECTS") or HOME.path / "objects").expanduser(),
+            "allow_overwrite": True,
+            "file_permissions_mode": 0o600,
+            "directory_permissions_mode": 0o700,
+        },
+    },
+    "staticfiles": {"BACKEND": "django.contrib.staticfiles.storage.StaticFilesStorage"},
+}
 
 REDIS_URL = config.redis_url()
 CELERY_BROKER_URL = REDIS_URL.replace("unix://", "redis+socket://").replace("?db=", "?virtual_host=")
@@ -75,6 +90,8 @@ CELERY_BEAT_SCHEDULE = {
         ("sweep", "environments.control.tasks.sweep", config.seconds("KIMO_SWEEP_S", "60")),
         ("forget", "kimo.core.tasks.forget_expired", 3600.0),
         ("forget events", "projects.webhooks.tasks.forget_old_events", 3600.0),
+        ("forget runs", "environments.runs.tasks.forget_old_runs", 3600.0),
+        ("forget sessions", "environments.sandboxes.tasks.forget_old_sessions", 3600.0),
         ("mail", "kimo.core.mail.send_due", 60.0),
     ]
 }
@@ -96,9 +113,13 @@ INSTALLED_APPS = [
     "projects.webhooks",
     "environments.catalog",
     "environments.control",
+    "environments.nodes",
     "environments.pools",
+    "environments.runs",
+    "environments.volumes",
     "environments.workspaces",
     "environments.challenges",
+    "environments.sandboxes",
 ]
 MIDDLEWARE = [
     "kimo.core.api.waiting.waiting_middleware",
@@ -178,8 +199,12 @@ _PAGES = {
     "Workloads": [
         ("Environments", "web", "admin:workspaces_environment_changelist"),
         ("Instances", "flag", "admin:challenges_instance_changelist"),
+        ("Sessions", "terminal", "admin:sandboxes_session_changelist"),
+        ("Runs", "play_arrow", "admin:runs_run_changelist"),
+        ("Volumes", "hard_drive", "admin:volumes_volume_changelist"),
         ("Pools", "local_fire_department", "admin:pools_pool_changelist"),
         ("Pods", "deployed_code", "pods"),
+        ("Nodes", "dns", "admin:nodes_node_changelist"),
         ("Templates", "description", "admin:catalog_template_changelist"),
     ],
     "Events": [

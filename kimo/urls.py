@@ -6,7 +6,11 @@ from drf_spectacular.views import SpectacularJSONAPIView, SpectacularSwaggerView
 from environments.challenges.api import Flags, Instances
 from environments.control.api import Pods
 from environments.control.console import pods_page
+from environments.nodes.api import Nodes
 from environments.pools.api import PooledTemplates
+from environments.runs.api import Runs
+from environments.sandboxes.api import Sessions
+from environments.volumes.api import Volumes
 from environments.workspaces.api import Environments
 from kimo import health
 from kimo.core.api.errors import no_such_route
@@ -22,6 +26,10 @@ router.register("projects", tenants.Projects, "project")
 router.register("templates", PooledTemplates, "template")
 router.register("environments", Environments, "environment")
 router.register("instances", Instances, "instance")
+router.register("sessions", Sessions, "session")
+router.register("runs", Runs, "run")
+router.register("volumes", Volumes, "volume")
+router.register("nodes", Nodes, "node")
 router.register("pods", Pods, "pod")
 router.register("events", Events, "event")
 router.register("webhooks", Webhooks, "webhook")

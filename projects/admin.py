@@ -28,6 +28,7 @@ class ProjectAdmin(StateMachineAdmin):
         "state_label",
         "reason",
         "max_instances_per_team",
+        "max_sessions",
         "closes_at",
         "created_at",
     ]
@@ -51,7 +52,7 @@ class ProjectAdmin(StateMachineAdmin):
 
 @admin.register(Organization)
 class OrganizationAdmin(ReadOnlyAdmin):
-    list_display = fields = readonly_fields = ["name", "id", "created_at"]
+    list_display = fields = readonly_fields = ["name", "id", "max_sessions", "created_at"]
     search_fields = ["name", "=id"]
 
 

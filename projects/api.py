@@ -35,16 +35,16 @@ class Organizations(ListModelMixin, RetrieveModelMixin, ScopedViewSet):
 
     @extend_schema(request=serializers.OrganizationInput)
     def create(self, request: Request) -> Response:
-        name = self.body(serializers.OrganizationInput)["name"]
-        return self.answer(lifecycle.create_organization(name, actor=self.scope.actor), 201)
+        body = self.body(serializers.OrganizationInput)
+        return self.answer(lifecycle.create_organization(actor=self.scope.actor, **body), 201)
 
     @extend_schema(request=serializers.OrganizationInput)
     def partial_update(self, request: Request, id: str) -> Response:
         organization = self.get_object()
-        organization.name = self.body(serializers.OrganizationInput, partial=True).get(
-            "name", organization.name
-        )
-        organization.save(update_fields=["name"])
+        settings = self.body(serializers.OrganizationInput, partial=True)
+        if "max_sessions" in settings and not self.key.staff:
+            raise Forbidden("Only a staff key may set an organization's max_sessions.")
+        lifecycle.update_organization(organization, actor=self.scope.actor, **settings)
         return self.answer(organization)
 
 
@@ -149,13 +149,9 @@ class Projects(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineVi
     @verb(serializers.ReasonInput, permission_classes=[IsStaff])
     def disable(self, request: Request, id: str) -> Response:
         """Stop everything in the project, and let nothing start. Its data stays."""
-        project = self.get_object()
-        lifecycle.disable_project(project, actor=self.scope.actor, **self.body(serializers.ReasonInput))
-        return self.answer(project)
+        return self.act(lifecycle.disable_project, serializers.ReasonInput)
 
     @verb(serializers.ReasonInput, permission_classes=[IsStaff])
     def enable(self, request: Request, id: str) -> Response:
         """Let work start again. Environments wake on their next request."""
-        project = self.get_object()
-        lifecycle.enable_project(project, actor=self.scope.actor, **self.body(serializers.ReasonInput))
-        return self.answer(project)
+        return self.act(lifecycle.enable_project, serializers.ReasonInput)

@@ -19,10 +19,18 @@ NAME_TAKEN = {"project_name": Invalid.field("name", "The organization has a proj
 
 
 @transaction.atomic
-def create_organization(name: str, *, actor: str) -> Organization:
-    organization = Organization.objects.create(name=name)
+def create_organization(name: str, *, actor: str, **limits: Any) -> Organization:
+    organization = Organization.objects.create(name=name, **limits)
     create_project(organization, DEFAULT_PROJECT, actor=actor)
     return organization
+
+
+def update_organization(organization: Organization, *, actor: str, **settings: Any) -> None:
+    for column, value in settings.items():
+        setattr(organization, column, value)
+    organization.save(update_fields=list(settings))
+    if "max_sessions" in settings:
+        _announce_quota(organization.pk, actor)
 
 
 def create_project(
@@ -40,6 +48,8 @@ def update_project(project: Project, *, actor: str, **settings: Any) -> None:
         raise Invalid.field("name", "The default project keeps its name.")
     with refusing_duplicates(NAME_TAKEN):
         project.insist(lambda: not settings or project.amend(**settings))
+    if "max_sessions" in settings:
+        _announce_quota(project.organization_id, actor)
     if "closes_at" in settings:
         transaction.on_commit(
             lambda: signals.closing_time_moved.send_robust(Project, project=project, actor=actor)
@@ -101,6 +111,12 @@ def remove_member(member: Member) -> None:
     leaving = Member.objects.select_for_update().filter(pk=member.pk)
     revoke_keys(ApiKey.objects.filter(member__in=list(leaving)))
     leaving.delete()
+
+
+def _announce_quota(organization_id: str, actor: str) -> None:
+    transaction.on_commit(
+        lambda: signals.quota_changed.send_robust(Organization, organization_id=organization_id, actor=actor)
+    )
 
 
 def _keep_an_owner(leaving: Member) -> None:

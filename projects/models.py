@@ -34,6 +34,7 @@ class Organization(Resource):
     id_prefix = "org"
 
     name = models.CharField(max_length=100)
+    max_sessions = models.PositiveIntegerField(null=True, blank=True)
 
     def __str__(self) -> str:
         return self.name
@@ -68,6 +69,7 @@ class Project(StateMachine):
     name = models.CharField(max_length=100)
     state = FSMField(choices=State, default=State.ENABLED, editable=False)
     max_instances_per_team = models.PositiveIntegerField(null=True, blank=True)
+    max_sessions = models.PositiveIntegerField(null=True, blank=True)
     closes_at = models.DateTimeField(null=True, blank=True)
     """When its instances end, at the latest."""
 

@@ -1,17 +1,25 @@
+from typing import Any
+
 from rest_framework import serializers
 
-from kimo.core.api.fields import ChoiceField, Input, MomentField, NameField
+from kimo.core.api.fields import ChoiceField, Filters, Input, MomentField, NameField
 from projects.models import ApiKey, Member, Organization, Project
+
+
+class MaxSessionsField(serializers.IntegerField):
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(min_value=0, max_value=10**6, required=False, allow_null=True, **kwargs)
 
 
 class OrganizationInput(Input):
     name = NameField()
+    max_sessions = MaxSessionsField(help_text="How many may be live at once. Staff only.")
 
 
 class OrganizationSerializer(serializers.ModelSerializer):
     class Meta:
         model = Organization
-        fields = read_only_fields = ("id", "name", "created_at")
+        fields = read_only_fields = ("id", "name", "max_sessions", "created_at")
 
 
 class RoleInput(Input):
@@ -40,7 +48,7 @@ class KeyInput(Input):
     staff = serializers.BooleanField(default=False, help_text="Staff only.")
 
 
-class KeyQuery(serializers.Serializer):
+class KeyQuery(Filters):
     project = NameField(required=False)
 
 
@@ -75,6 +83,7 @@ class ProjectUpdate(Input):
     max_instances_per_team = serializers.IntegerField(
         min_value=1, max_value=10**6, required=False, allow_null=True
     )
+    max_sessions = MaxSessionsField(help_text="How many may be live at once.")
     closes_at = MomentField(
         required=False, allow_null=True, help_text="When its instances end, at the latest."
     )
@@ -88,7 +97,7 @@ class ReasonInput(Input):
     reason = serializers.CharField(default="", allow_blank=True, max_length=500)
 
 
-class ProjectQuery(serializers.Serializer):
+class ProjectQuery(Filters):
     enabled = serializers.BooleanField(required=False)
 
 
@@ -104,6 +113,7 @@ class ProjectSerializer(serializers.ModelSerializer):
             "enabled",
             "reason",
             "max_instances_per_team",
+            "max_sessions",
             "closes_at",
             "created_at",
         )

@@ -6,5 +6,8 @@ from django.dispatch import Signal
 project_disabled = Signal()
 closing_time_moved = Signal()
 
+# With `organization_id` and `actor`, after the commit, when its `max_sessions` or a project's has been set.
+quota_changed = Signal()
+
 # With `project`, `template` and `actor`, inside the transaction: a receiver's refusal undoes the project.
 template_requested = Signal()

@@ -3,6 +3,7 @@ from typing import Any
 
 from rest_framework.response import Response
 
+from kimo.core.api.fields import Filters, Input
 from kimo.core.api.views import ViewSet
 from projects.access import Scope
 from projects.models import ApiKey
@@ -23,12 +24,16 @@ class ScopedViewSet(ViewSet):
     def scope(self) -> Scope:
         return Scope.of(self.key)
 
-    def act(self, action: Callable[..., None]) -> Response:
-        """Call a lifecycle function that takes only the object, and answer with the object."""
+    def act(self, action: Callable[..., None], shape: type[Input] = Input) -> Response:
+        """Call a lifecycle function with the object and the body's fields, and answer with the object."""
         instance = self.get_object()
-        self.body()
-        action(instance, actor=self.scope.actor)
+        action(instance, actor=self.scope.actor, **self.body(shape))
         return self.answer(instance)
+
+    def filters(self, shape: type[Filters]) -> dict[str, Any]:
+        """From the query, with any `project` looked up."""
+        query = self.query(shape)
+        return query | {"project": self.scope.project(query["project"])} if "project" in query else query
 
     def get_queryset(self) -> Any:
         return self.scope.limit(super().get_queryset(), self.organization_column, self.project_column)

@@ -61,7 +61,7 @@ class VariablesField(serializers.DictField):
         for name in variables:
             if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,199}", name):
                 raise ValidationError(f"{name[:50]!r} is no name for a variable: use letters, digits and _.")
-            if name in ("PORT", "WORKSPACE") or name.startswith("PORT_"):
+            if name in ("PORT", "WORKSPACE", "VOLUME") or name.startswith("PORT_"):
                 raise ValidationError(f"{name} is set by Kimo.")
         _bound([*variables, *variables.values()], MAX_TEXT_BYTES)
         return variables

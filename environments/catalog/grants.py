@@ -21,4 +21,6 @@ def check(user: int | None, capabilities: Iterable[str]) -> None:
 def check_lasting_workspace(user: int | None) -> None:
     """Helper pods could neither copy nor remove another user's files."""
     if user not in (None, USER_ID):
-        raise Invalid.field("template", f"An environment runs as user {USER_ID}. `user` is for instances.")
+        raise Invalid.field(
+            "template", f"An environment runs as user {USER_ID}. `user` is for instances and sessions."
+        )

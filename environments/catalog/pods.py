@@ -10,7 +10,8 @@ from environments.catalog.models import Template
 from environments.runtime.spec import Limits, Mount, PodRef, PodSpec, Port, Probe, RegistryLogin, Service
 from kimo.core import crypto
 
-IDLE = ("sh", "-c", "while sleep 3600; do :; done")
+# It outlasts a command that kills every `sleep` or every `tail`.
+IDLE = ("sh", "-c", "while :; do tail -f /dev/null || sleep 1; done")
 
 
 def pod_spec(

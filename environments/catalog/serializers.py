@@ -9,7 +9,8 @@ from environments.catalog import fields, grants
 from environments.catalog.definition import Definition
 from environments.catalog.models import Template
 from environments.catalog.pods import runtime_notice
-from kimo.core.api.fields import ChoiceField, DurationField, Input, LabelField, VerbatimField
+from environments.runtime.spec import GUEST_PORT
+from kimo.core.api.fields import ChoiceField, DurationField, Filters, Input, LabelField, VerbatimField
 
 DEFAULTS = Definition()
 MAX_POOL_SIZE = 200
@@ -149,11 +150,11 @@ class TemplateInput(DefinitionSerializer):
                 raise ValidationError(
                     {"services": f"One has the same {field} as another, or as one of `ports`."}
                 )
+        if any(each.get("port") == GUEST_PORT for each in listeners):
+            raise ValidationError({"ports": f"Port {GUEST_PORT} is kept for Kimo's guest."})
 
     def _check_pool(self, data: dict[str, Any]) -> None:
         pool_for = data.get("pool_for", DEFAULTS.pool_for)
-        if data.get("pool_size") and pool_for == "sessions":
-            raise ValidationError({"pool_for": "Say what the spares are for: environments or instances."})
         if data.get("pool_size") and pool_for == "environments":
             grants.check_lasting_workspace(data.get("user"))
 
@@ -179,6 +180,6 @@ class TemplateSerializer(DefinitionSerializer):
         return runtime_notice()
 
 
-class TemplateQuery(serializers.Serializer):
+class TemplateQuery(Filters):
     state = ChoiceField(Template.State.values, required=False)
     name = LabelField(required=False)

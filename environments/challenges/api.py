@@ -38,9 +38,7 @@ class Instances(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineV
         raise NotFound(f"No instance has this id, or this name in the project {project.name!r}.")
 
     def filter_queryset(self, queryset: Any) -> Any:
-        query = self.query(serializers.InstanceQuery)
-        if "project" in query:
-            query["project"] = self.scope.project(query["project"])
+        query = self.filters(serializers.InstanceQuery)
         if "live" in query:
             queryset = queryset.filter(LIVE if query.pop("live") else ~LIVE)
         columns = {"phase": "state", "team": "seat__team", "template": "seat__template_name"}

@@ -8,7 +8,7 @@ from django.db.models import QuerySet
 
 from environments.challenges import clock, lifecycle, reconciler
 from environments.challenges.models import LIVE, Instance
-from environments.control.kinds import Description
+from environments.control.kinds import Description, Kind
 from environments.runtime.pod import Pod
 from kimo.core import deadlines
 from kimo.core.console import page_of
@@ -16,7 +16,7 @@ from kimo.core.console import page_of
 LOOK_AHEAD = timedelta(seconds=1.5)
 
 
-class Instances:
+class Instances(Kind):
     def reconcile(self, owner_id: str, actor: str) -> None:
         reconciler.reconcile(owner_id, actor)
 
@@ -56,9 +56,3 @@ class Instances:
         if is_near := clock.due_within(LOOK_AHEAD).exists():
             lifecycle.keep_time(actor)
         return is_near
-
-    def timer_owner(self, expired_key: str) -> str | None:
-        return None
-
-    def forgive_timers(self) -> None:
-        pass  # An instance's time is in its row.

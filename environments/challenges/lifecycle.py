@@ -8,7 +8,6 @@ from environments.catalog import lifecycle as catalog
 from environments.catalog.models import Template
 from environments.challenges import clock, flags, reconciler, seats
 from environments.challenges.models import LIVE, STARTED_STATES, Instance, Seat, instances
-from environments.control import tasks
 from environments.pools import lifecycle as pools
 from environments.runtime import current
 from kimo.core import counters, crypto
@@ -16,7 +15,6 @@ from kimo.core.database import broken_constraint
 from kimo.core.deadlines import soon
 from kimo.core.errors import Invalid, InvalidTransition, QuotaExceeded
 from kimo.core.ids import new_id
-from kimo.core.tasks import enqueue
 from projects.models import Project, ProjectClosed
 
 State = Instance.State
@@ -73,7 +71,7 @@ def extend(instance: Instance, ttl: float, *, actor: str) -> None:
 
     instance.insist(attempt)
     if not instance.pod_ip:
-        _hurry(instance)  # It may have fallen ill while it was expiring.
+        instance.hurry()  # It may have fallen ill while it was expiring.
 
 
 def restart(instance: Instance, *, actor: str) -> None:
@@ -92,26 +90,26 @@ def restart(instance: Instance, *, actor: str) -> None:
         )
 
     instance.insist(attempt)
-    _hurry(instance)
+    instance.hurry()
 
 
 def delete(instance: Instance, *, actor: str) -> None:
     instance.insist(lambda: instance.move(Instance.remove, reason="Deleted on request", actor=actor))
-    _hurry(instance)
+    instance.hurry()
 
 
 def keep_time(actor: str) -> None:
     ended = clock.catch_up_all(actor)
     if len(ended) <= CROWD:  # A crowd's pods wait seconds for the tick, so that its events go out first.
         for instance in ended:
-            _hurry(instance)
+            instance.hurry()
 
 
 def review_project(project: Project, *, actor: str) -> None:
     """It has been disabled, or its closing time has moved."""
     for instance in instances().filter(LIVE, project=project):
         reconciler.heed_facts(instance, actor)
-        _hurry(instance)  # If that lost a race, this decides again.
+        instance.hurry()  # If that lost a race, this decides again.
 
 
 def logs(instance: Instance, lines: int, service: str = "") -> str:
@@ -151,7 +149,7 @@ def _begin(
     clock.catch_up(instance, actor)
     if project.closed:  # Meanwhile. This undoes all of it.
         raise ProjectClosed(project)
-    _hurry(instance)
+    instance.hurry()
     return instance
 
 
@@ -176,7 +174,3 @@ def _refuse_ended(instance: Instance, act: str) -> None:
         raise InvalidTransition(f"Cannot {act} this instance: it is {instance.state}. Launch another.")
     if instance.expires_at and instance.expires_at <= timezone.now():
         raise InvalidTransition(f"Cannot {act} this instance: its time has run out. Launch another.")
-
-
-def _hurry(instance: Instance) -> None:
-    enqueue(tasks.reconcile, Instance.kind, instance.pk)

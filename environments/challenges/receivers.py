@@ -5,9 +5,7 @@ from django.dispatch import receiver
 from environments.catalog.models import Template
 from environments.challenges import lifecycle
 from environments.challenges.models import Instance
-from environments.control import tasks
 from kimo.core.signals import changed
-from kimo.core.tasks import enqueue
 from projects import signals
 from projects.models import Project
 
@@ -20,4 +18,4 @@ def review_instances(project: Project, actor: str, **_: Any) -> None:
 @receiver(changed, sender=Template)
 def hurry_pending_instances(instance: Template, **_: Any) -> None:
     for waiting in Instance.objects.filter(state=Instance.State.PENDING, template=instance):
-        enqueue(tasks.reconcile, Instance.kind, waiting.pk)
+        waiting.hurry()

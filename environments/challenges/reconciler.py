@@ -13,6 +13,7 @@ from environments.challenges.models import Instance, instances
 from environments.challenges.pods import instance_spec
 from environments.control import pods as pod_steps
 from environments.control import routes
+from environments.nodes.models import draining
 from environments.runtime import current
 from environments.runtime.pod import Pod
 from environments.runtime.spec import Owner, PodRef
@@ -76,6 +77,9 @@ def _tend(instance: Instance, pods: Sequence[Pod], actor: str) -> None:
     pod_steps.remove_remains(pods)
     candidates = [pod for pod in pods if pod.ref == instance.ref and not pod.gone]
     pod = max(candidates, key=lambda pod: pod.serving, default=None)
+    if pod and (node := draining(pod.node)) and node.is_past_deadline:
+        instance.move(Instance.fail, reason=node.why_it_ends_work, actor=actor)
+        return
     cause = pod.explain() if pod else _without_pod(instance, pods)
     lacks_ports = instance.template.definition.tcp_ports and not instance.public_ports
     if pod is None or lacks_ports:

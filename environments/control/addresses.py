@@ -4,12 +4,14 @@ import re
 
 from django.conf import settings
 
-from environments.catalog.definition import Definition
+from environments.catalog.definition import Definition, Port
+from kimo.core.errors import Invalid
 from kimo.core.ids import random_label
 
 PORT_SEPARATOR = "--"
-# Nobody can choose a host of this form, so nobody can take one over when its workload has ended.
+# Nobody can choose a host of these forms, so nobody can take one over when its workload has ended.
 SECRET_HOST = re.compile(r"i-[a-z0-9]{26}")
+SESSION_HOST = re.compile(r"ses-[a-z0-9]{20}")
 
 
 def secret_host() -> str:
@@ -27,6 +29,13 @@ def urls(host: str, definition: Definition) -> dict[str, str]:
     return {
         port.name: url(host, port.name if index else "") for index, port in enumerate(definition.http_ports)
     }
+
+
+def find_port(definition: Definition, name: str | None) -> Port:
+    for port in definition.http_ports:
+        if name in (None, port.name):
+            return port
+    raise Invalid.field("port", f"Its template has no HTTP port{f' named {name!r}' if name else ''}.")
 
 
 def join(host: str, port: int) -> str:

@@ -4,6 +4,7 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from environments.control.overview import Entry, read_pods
+from kimo.core.api.fields import Filters
 from projects.views import ScopedViewSet
 
 
@@ -28,7 +29,7 @@ class PodSerializer(serializers.Serializer):
     keep_alive = serializers.DictField(source="owner.keep_alive", allow_null=True)
 
 
-class PodQuery(serializers.Serializer):
+class PodQuery(Filters):
     project = serializers.CharField(required=False)
     owner = serializers.CharField(required=False)
     helpers = serializers.BooleanField(default=False, help_text="Also the pods that work on workspaces.")

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
-from typing import Protocol
 
 from django.db.models import QuerySet
 
@@ -21,32 +20,44 @@ class Description:
     keep_alive: dict[str, float | None] = field(default_factory=dict)
 
 
-class Kind(Protocol):
+class Kind:
+    """Runs, volumes and nodes are kept in line in the same way, and leave out what they have no use for."""
+
     def reconcile(self, owner_id: str, actor: str) -> None:
         """Bring the object and its pods into line. It can run twice, late, or in two places at once."""
+        raise NotImplementedError
 
     def claim_due(self, *, polling: bool) -> Iterable[str]:
         """Whose deadline has come. While `polling`, also whoever waits on the watch."""
+        return ()
 
     def suspects(self, pods: Collection[Pod]) -> Iterable[str]:
         """Given all pods of this kind, who might be out of line."""
+        return {pod.ref.owner.id for pod in pods}
 
     def finished(self, owner_ids: Collection[str]) -> Iterable[str]:
         """Of these, who is unknown or will never have a pod again."""
+        return owner_ids
 
-    def describe(self, owner_ids: Collection[str]) -> dict[str, Description]: ...
+    def describe(self, owner_ids: Collection[str]) -> dict[str, Description]:
+        return {}
 
-    def routed(self) -> QuerySet:
+    def routed(self) -> QuerySet | None:
         """Those that may have a route."""
+        return None
 
     def keep_time(self, actor: str) -> bool:
         """Take the arrows that must not be late, never calling the runtime. Returns whether more are near."""
+        return False
 
     def timer_owner(self, expired_key: str) -> str | None:
         """Whose timer this Redis key was, if one of this kind's and worth a look."""
+        return None
 
     def forgive_timers(self) -> None:
         """Redis was out of reach, so activity may have gone unrecorded."""
 
+
+NODES = "node"
 
 registry: dict[str, Kind] = {}

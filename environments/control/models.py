@@ -3,10 +3,12 @@ from typing import Any, ClassVar
 from django.db import models
 from django.db.models import Q
 
+from environments.control import tasks
 from environments.runtime.pod import Pod
 from environments.runtime.spec import MAIN, Owner, PodRef
 from kimo.core.deadlines import soon
 from kimo.core.machine import Columns, StateMachine
+from kimo.core.tasks import enqueue
 
 
 class Workload(StateMachine):
@@ -42,6 +44,9 @@ class Workload(StateMachine):
         if any(getattr(self, name) != value for name, value in columns.items()):
             self.amend(**columns, due_at=soon())
 
+    def hurry(self) -> None:
+        enqueue(tasks.reconcile, self.kind, self.pk)
+
     @property
     def start(self) -> str:
         return "warm" if self.warm else "cold"
@@ -53,6 +58,18 @@ class Workload(StateMachine):
     @property
     def ref(self) -> PodRef:
         return PodRef(self.owner, MAIN, self.generation)
+
+
+class LoginLink(models.Model):
+    """Lets one browser into a private workload, once."""
+
+    digest = models.CharField(primary_key=True, max_length=64, db_collation="C")
+    workload_id = models.CharField(max_length=32, db_collation="C")
+    actor = models.TextField()
+    expires_at = models.DateTimeField(db_index=True)
+
+    def __str__(self) -> str:
+        return f"Login to {self.workload_id}"
 
 
 def route_to(pod: Pod | None) -> Columns:

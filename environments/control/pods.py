@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from environments.runtime import current
 from environments.runtime.pod import Pod
-from environments.runtime.spec import MAIN, Owner, PodRef
+from environments.runtime.spec import MAIN, Owner, PodRef, PodSpec
 from environments.runtime.workloads import RuntimeUnavailable
 
 CRASH_LOOP_LIMIT = timedelta(seconds=60)
@@ -59,6 +59,23 @@ def undeploy(ref: PodRef, pods: Sequence[Pod]) -> bool:
     if not current.workloads().withdraw(ref):
         for pod in pods:
             remove(pod)
+    if not pods:
+        current.workloads().release(ref)
+    return not pods
+
+
+def run_helper(job: PodSpec, pods: Iterable[Pod]) -> Pod | None:
+    """The helper pod of this job. If there is none, one is made."""
+    helper = next((pod for pod in pods if pod.ref.role == job.ref.role), None)
+    if helper is None:
+        current.workloads().create(job)
+    return helper
+
+
+def clear(ref: PodRef, pods: Sequence[Pod]) -> bool:
+    """Remove a bare pod for good, and then its policy. Returns whether nothing is left."""
+    for pod in pods:
+        dismiss(pod)
     if not pods:
         current.workloads().release(ref)
     return not pods

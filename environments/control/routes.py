@@ -20,9 +20,11 @@ def vet(workload: Workload, pod: Pod | None, *, has_served: bool) -> Pod | None:
 
 def take_address(pod: Pod) -> None:
     """Another workload that is routed to this address has lost its pod unnoticed."""
-    for kind in registry.values():
-        others = kind.routed().filter(pod_ip=pod.ip).exclude(pk=pod.ref.owner.id)
-        for other in others.only("state", "generation", "pod_ip", "pod_ports"):
+    for routed in (kind.routed() for kind in registry.values()):
+        if routed is None:
+            continue
+        others = routed.filter(pod_ip=pod.ip).exclude(pk=pod.ref.owner.id)
+        for other in others:
             if pod.holds(other.pod_ip, other.pod_ports):
                 other.amend(**route_to(None), due_at=timezone.now())
 

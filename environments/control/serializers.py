@@ -2,10 +2,21 @@
 
 from rest_framework import serializers
 
+from kimo.core.api.fields import Input, LabelField
+
 
 class StartField(serializers.ChoiceField):
     def __init__(self) -> None:
         super().__init__(["warm", "cold"], help_text="Whether its first pod came from a pool.")
+
+
+class PortInput(Input):
+    port = LabelField(required=False, help_text="The name of an HTTP port. The first, unless given.")
+
+
+class LoginSerializer(serializers.Serializer):
+    url = serializers.URLField()
+    expires_at = serializers.DateTimeField()
 
 
 class LogsQuery(serializers.Serializer):

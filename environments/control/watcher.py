@@ -1,4 +1,4 @@
-"""Turns pod events, expired timers and the time into calls on the kinds. It decides nothing itself."""
+"""Turns the runtime's events, expired timers and the time into calls on the kinds. It decides nothing."""
 
 import logging
 import threading
@@ -9,7 +9,7 @@ from contextlib import closing, suppress
 from redis import RedisError, ResponseError
 
 from environments.control import tasks
-from environments.control.kinds import registry
+from environments.control.kinds import NODES, registry
 from environments.control.workqueue import WorkQueue
 from environments.runtime import current
 from environments.runtime.pod import Phase, Pod
@@ -32,8 +32,8 @@ class Watcher:
         self.heard_at = -float("inf")
         self.redis_was_lost = False
 
-    def run(self) -> None:
-        for follow in (self.follow_pods, self.follow_timers, self.follow_clock):
+    def run(self, *others: Callable[[], None]) -> None:
+        for follow in (self.follow_pods, self.follow_nodes, self.follow_timers, self.follow_clock, *others):
             threading.Thread(target=self._persist, args=[follow], daemon=True).start()
         while not self.stopping.wait(1):
             self._beat()
@@ -59,6 +59,16 @@ class Watcher:
                         self.reconciles.add(pod.ref.owner.kind, pod.ref.owner.id)
         finally:
             self.heard_at = -float("inf")
+
+    def follow_nodes(self) -> None:
+        with unit_of_work():
+            nodes = current.nodes()
+        with closing(nodes.watch()) as names:
+            for name in names:
+                if self.stopping.is_set():
+                    return
+                if name:
+                    self.reconciles.add(NODES, name)
 
     def follow_timers(self) -> None:
         client = redis.client()

@@ -35,7 +35,7 @@ class Admission(NamedTuple):
         if not target.public:
             if scope is None:
                 raise Unauthenticated(
-                    "This environment is private. Open it with a login link, or send a key as Kimo-Token."
+                    f"This {target.kind} is private. Open it with a login link, or send a key as Kimo-Token."
                 )
             if not scope.covers(target.organization, target.project):
                 raise NotFound(NO_SUCH_HOST)

@@ -8,8 +8,7 @@ from contextlib import suppress
 
 from redis import RedisError
 
-from environments.gateway.targets import Timer
-from environments.workspaces import timers
+from environments.gateway.targets import Timer, record_activity
 from kimo.core.database import in_thread
 from kimo.core.errors import DatabaseUnavailable
 
@@ -50,7 +49,7 @@ class Activity:
         now = time.monotonic()
         # In an outage nothing is suspended, and requests must not queue up behind it.
         try:
-            for owner_id in await in_thread(self._thread, timers.record_activity, batch):
+            for owner_id in await in_thread(self._thread, record_activity, batch):
                 self._doubt_route(owner_id)
         except (RedisError, DatabaseUnavailable):
             self.pending |= batch

@@ -15,6 +15,8 @@ from urllib.parse import parse_qs
 
 from django.conf import settings
 
+from environments.challenges.models import Instance
+from environments.control import logins
 from environments.gateway import access, limits, pages, targets
 from environments.gateway.access import Admission
 from environments.gateway.cache import LiveCache
@@ -23,11 +25,9 @@ from environments.gateway.pages import Page
 from environments.gateway.ramp import Ramp
 from environments.gateway.targets import State, Target
 from environments.gateway.upstream import Pools, Upstream
-from environments.workspaces import logins
-from environments.workspaces.lifecycle import NotReady
 from environments.workspaces.models import Environment
 from kimo.core.database import in_thread
-from kimo.core.errors import KimoError, NotFound, Unauthenticated, Unavailable
+from kimo.core.errors import KimoError, NotFound, NotReady, Unauthenticated, Unavailable
 
 if TYPE_CHECKING:
     from environments.gateway.server import Gateway
@@ -121,13 +121,13 @@ class Dispatcher:
         route = await self.routes.get(label)
         if not (route and (target := route.value)):
             raise NotFound(access.NO_SUCH_HOST)
-        has_own_paths = target.kind == Environment.kind
+        has_own_paths = target.kind != Instance.kind
         if has_own_paths and request.path == logins.PATH and request.method == b"GET":
             return await self._log_in(target, _parameter(request.url, "token"))
         name = None if target.public else access.credential_of(request, target)
         admission = Admission(route, await self.credentials.get(name) if name else None)
         self._admit(exchange, admission)
-        if has_own_paths and request.path == pages.RETRY_PATH and request.method == b"POST":
+        if target.kind == Environment.kind and request.path == pages.RETRY_PATH and request.method == b"POST":
             return await self._retry(exchange, admission, label)
         if exchange.timer and not self.activity.can_wait(exchange.timer, self.gateway.now):
             await self.activity.write_now(exchange.timer)
@@ -186,11 +186,11 @@ class Dispatcher:
             return pages.waiting(target, exchange.request.url.decode("latin-1"))
         if target.state == State.FAILED:
             return pages.refusal(limits.Failed(f"{target.reason}. Mend that, then retry the environment."))
-        if target.state == State.UNHEALTHY:
+        if target.state in (State.UNHEALTHY, State.PAUSED):
             return pages.refusal(NotReady(f"{target.reason}."))
         if is_quiet:
             return pages.refusal(
-                NotReady(f"The environment is {target.state}, and this path does not wake it.")
+                NotReady(f"The {target.kind} is {target.state}, and this path does not wake it.")
             )
         if self.gateway.now > deadline:
             return pages.refusal(NotReady(f"The {target.kind} is not ready yet. {target.reason}."))

@@ -11,7 +11,7 @@ from environments.gateway.targets import State, Target
 from kimo.core.errors import KimoError
 
 RETRY_PATH = "/.kimo/retry"
-HEADLINES = {State.FAILED: "could not start", State.UNHEALTHY: "is down"}
+HEADLINES = {State.FAILED: "could not start", State.UNHEALTHY: "is down", State.PAUSED: "is paused"}
 HTML = {
     "Content-Type": "text/html; charset=utf-8",
     "Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'; img-src data:",

@@ -14,12 +14,15 @@ from environments.catalog.models import Template
 from environments.challenges.models import STARTED_STATES, Instance
 from environments.control import addresses
 from environments.control.kinds import registry
-from environments.workspaces import lifecycle
+from environments.sandboxes import clock
+from environments.sandboxes.models import Session
+from environments.workspaces import lifecycle, timers
 from environments.workspaces.models import LIVE, Environment, environments
 from kimo.core import heartbeats
-from kimo.core.errors import InvalidTransition
+from kimo.core.errors import InvalidTransition, NotReady
 
 ACTOR = "gateway"
+SESSION_ACTIVITY = "session"
 
 
 class State(StrEnum):
@@ -29,6 +32,7 @@ class State(StrEnum):
     ACTIVE = auto()
     UNHEALTHY = auto()
     SUSPENDED = auto()
+    PAUSED = auto()
     FAILED = auto()
 
 
@@ -69,29 +73,42 @@ def load(labels: Collection[str]) -> dict[str, Target]:
     """By the first label of their host names."""
     wanted = {label: label.rpartition(addresses.PORT_SEPARATOR) for label in labels}
     hosts = {host for _, _, host in wanted.values()}
-    secret = set(filter(addresses.SECRET_HOST.fullmatch, hosts))
-    by_host: dict[str, Any] = {row.host: row for row in environments().filter(LIVE, host__in=hosts - secret)}
+    secret, ids = (
+        set(filter(form.fullmatch, hosts)) for form in (addresses.SECRET_HOST, addresses.SESSION_HOST)
+    )
+    chosen = environments().filter(LIVE, host__in=hosts - secret - ids)
+    by_host: dict[str, Any] = {row.host: row for row in chosen}
     # Its door shuts on time, even if nothing is there to end it.
     open_now = Instance.objects.filter(state__in=STARTED_STATES, expires_at__gt=timezone.now())
     by_host |= {row.host: row for row in open_now.filter(host__in=secret).select_related("project", "seat")}
+    in_time = Session.objects.select_related("project").exclude(expires_at__lte=timezone.now())
+    by_host |= {row.pk: row for row in in_time.filter(pk__in=ids) if row.takes_runs}
     found = {}
     for label, (port_name, _, host) in wanted.items():
         if row := by_host.get(host):
-            ports, quiet_paths = _surface(row.template_id if host in secret else row.started_template_id)
+            ports, quiet_paths = _surface(getattr(row, "started_template_id", row.template_id))
             if port := next((port for port in ports if port_name in ("", port.name)), None):
-                found[label] = (
-                    _instance(row, port) if host in secret else _environment(row, port, quiet_paths)
-                )
+                found[label] = VIEWS[row.kind](row, port, quiet_paths)
     return found
 
 
 def wake(target: Target) -> None:
     """Get it going. Whether that worked shows in the next `load`."""
+    if target.kind != Environment.kind:
+        return  # No request starts any other kind.
     if target.state == State.STARTING and heartbeats.is_beating(heartbeats.WATCH):
         return  # Readiness comes from the watch.
     assert target.timer
-    with suppress(lifecycle.NotReady, lifecycle.Failed, InvalidTransition):
+    with suppress(NotReady, lifecycle.Failed, InvalidTransition):
         lifecycle.ensure(environments().get(pk=target.id), target.timer.activity, actor=ACTOR)
+
+
+def record_activity(batch: Collection[Timer]) -> set[str]:
+    """Returns the workloads that this may have come too late for."""
+    clock.record_activity(
+        [(each.owner_id, each.ttl_s) for each in batch if each.activity == SESSION_ACTIVITY]
+    )
+    return timers.record_activity([each for each in batch if each.activity != SESSION_ACTIVITY])
 
 
 def report_failure(target: Target) -> None:
@@ -122,7 +139,7 @@ def _environment(environment: Environment, port: Port, quiet_paths: frozenset[st
     )
 
 
-def _instance(instance: Instance, port: Port) -> Target:
+def _instance(instance: Instance, port: Port, quiet_paths: frozenset[str]) -> Target:
     """Its visitors are players, so they are told neither causes nor output."""
     state, reason = State.ACTIVE, ""
     if instance.restarting and instance.state != Instance.State.UNHEALTHY:
@@ -134,7 +151,29 @@ def _instance(instance: Instance, port: Port) -> Target:
     )
 
 
-def _common(row: Environment | Instance, port: Port) -> dict[str, Any]:
+def _session(session: Session, port: Port, quiet_paths: frozenset[str]) -> Target:
+    state, reason, common = State.ACTIVE, "", _common(session, port)
+    if session.state == Session.State.PAUSED:
+        state, reason = State.PAUSED, "The session is paused. Resume it"
+    elif not (session.is_up and session.pod_ip):
+        state, reason = State.STARTING, session.reason
+    if state != State.ACTIVE:
+        common["pod"] = None
+    return Target(
+        **common,
+        name=session.pk,
+        public=False,
+        state=state,
+        reason=reason,
+        timer=Timer(session.pk, SESSION_ACTIVITY, session.idle_timeout_s),
+        quiet_paths=quiet_paths,
+    )
+
+
+VIEWS: dict[str, Any] = {Environment.kind: _environment, Instance.kind: _instance, Session.kind: _session}
+
+
+def _common(row: Environment | Instance | Session, port: Port) -> dict[str, Any]:
     return {
         "kind": row.kind,
         "id": row.pk,

@@ -19,7 +19,7 @@ def register(kind: Kind, recipe: Recipe) -> None:
     kinds.registry[recipe.model.kind] = Pooled(recipe.model.kind, kind)
 
 
-class Pooled:
+class Pooled(Kind):
     """Spares are always read before owners. A claim is one transaction, so none is missed between the two."""
 
     def __init__(self, name: str, owners: Kind) -> None:
@@ -59,7 +59,7 @@ class Pooled:
             for each in spares().filter(pk__in=owner_ids)
         } | self.owners.describe(owner_ids)
 
-    def routed(self) -> QuerySet:
+    def routed(self) -> QuerySet | None:
         return self.owners.routed()
 
     def keep_time(self, actor: str) -> bool:

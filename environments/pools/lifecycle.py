@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from datetime import timedelta
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from django.db import transaction
 from django.db.models import F, Q, QuerySet
@@ -11,6 +11,7 @@ from django.utils import timezone
 from environments.catalog import grants
 from environments.catalog.models import Template
 from environments.control import tasks
+from environments.nodes.models import is_closed
 from environments.pools.models import Pool, Spare, pools_with_levels
 from environments.pools.recipes import recipes
 from environments.runtime import current
@@ -33,6 +34,7 @@ class Claim(NamedTuple):
     pod: Pod
     secret_env: dict[str, str] | None
     public_ports: dict[str, int]
+    guest_contact: dict[str, Any] | None
 
 
 def claim(template: Template, kind: str) -> Claim | None:
@@ -54,8 +56,9 @@ def _inspect(spare: Spare, template: Template) -> Claim | None:
     """The watch may not have told of a loss yet, and the settings may have changed since it started."""
     with suppress(Invalid, crypto.Unreadable):
         grants.check(template.definition.user, template.definition.capabilities)
-        if pod := next(filter(spare.is_intact_in, current.workloads().list(spare.pk)), None):
-            return Claim(spare.pk, pod, spare.secret_env, spare.public_ports)
+        pod = next(filter(spare.is_intact_in, current.workloads().list(spare.pk)), None)
+        if pod and not is_closed(pod.node):
+            return Claim(spare.pk, pod, spare.secret_env, spare.public_ports, spare.guest_contact)
     return None
 
 

@@ -48,6 +48,7 @@ class Spare(Resource):
     is_wiped = models.BooleanField(default=False)
     run = models.TextField(blank=True)
     """Which run of which pod became ready. Any other is not handed out."""
+    guest_contact = models.JSONField(null=True)
     ready_at = models.DateTimeField(null=True)
     due_at = models.DateTimeField(null=True, default=soon, db_index=True)
 

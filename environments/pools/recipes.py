@@ -17,7 +17,10 @@ class Recipe:
     secrets: Callable[[Template], Secrets] = lambda template: None
     """What a spare is born with."""
     is_deployed: bool = False
-    """A deployment with a scratch workspace, and not a bare pod with a workspace on the shared volume."""
+    """A deployment, and not a bare pod."""
+    has_lasting_workspace: bool = False
+    """On the shared volume, where helper pods make and remove it."""
+    needs_guest: bool = False
 
 
 recipes: dict[str, Recipe] = {}

@@ -6,6 +6,7 @@ claimed one can never be.
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import timedelta
 
 from django.conf import settings
@@ -13,13 +14,14 @@ from django.db.models import F
 from django.utils import timezone
 from msgspec.structs import replace
 
+from environments.control import guests, routes
 from environments.control import pods as pod_steps
-from environments.control import routes
+from environments.nodes.models import is_closed
 from environments.pools.models import Pool, Spare, run_of
 from environments.pools.recipes import recipes
 from environments.runtime import current
 from environments.runtime.pod import Phase, Pod
-from environments.runtime.spec import MAIN, PodSpec
+from environments.runtime.spec import MAIN
 from environments.runtime.workloads import Declined, Rejected
 from kimo.core import deadlines
 from kimo.core.crypto import Unreadable
@@ -41,10 +43,12 @@ def reconcile(spare: Spare) -> None:
     for pod in pods:
         if pod.ref.role == MAIN and pod.ip and not pod.gone:
             routes.take_address(pod)
+    if spare.state != State.DROPPED and any(is_closed(pod.node) for pod in pods if pod.ref.role == MAIN):
+        spare.amend(state=State.DROPPED)
     if spare.state == State.WARMING:
         try:
             _warm(spare, pods)
-        except (DidNotStart, Declined, Invalid, Unreadable) as problem:
+        except (DidNotStart, Declined, Invalid, Unreadable, guests.CannotStart) as problem:
             _give_up(spare, str(problem))
     elif spare.state == State.READY:
         _watch_over(spare, pods)
@@ -54,9 +58,9 @@ def reconcile(spare: Spare) -> None:
     helpers = [pod for pod in pods if pod.ref.role == "seed" and spare.is_seeded]
     for helper in helpers:
         pod_steps.dismiss(helper)
-    deadlines.reschedule(
-        spare, is_settled=spare.state == State.READY and not (helpers or spare.pool.failures)
-    )
+    is_settled = spare.state == State.READY and not (helpers or spare.pool.failures)
+    is_up = spare.state == State.WARMING and any(pod.serving for pod in pods)
+    deadlines.reschedule(spare, is_settled=is_settled, after=guests.RETRY if is_up else deadlines.RECHECK)
 
 
 def _warm(spare: Spare, pods: Sequence[Pod]) -> None:
@@ -65,8 +69,10 @@ def _warm(spare: Spare, pods: Sequence[Pod]) -> None:
     spec = recipe.pod_spec(template, spare.ref, spare.secret_env)
     lacks_ports = recipe.is_deployed and any(port.public for port in spec.ports) and not spare.public_ports
     if pod and pod.serving and not lacks_ports:
-        spare.amend(state=State.READY, run=run_of(pod), ready_at=timezone.now())
-        return
+        with suppress(guests.NotYet):
+            contact = guests.start(pod) if recipe.needs_guest else None
+            spare.amend(state=State.READY, run=run_of(pod), guest_contact=contact, ready_at=timezone.now())
+            return
     age = timezone.now() - spare.created_at
     # Its age includes the pull, so the crashes are counted too.
     keeps_crashing = pod and pod.crash_looping and pod.restarts >= 3 and age > pod_steps.CRASH_LOOP_LIMIT
@@ -78,7 +84,7 @@ def _warm(spare: Spare, pods: Sequence[Pod]) -> None:
         return
     if recipe.is_deployed:
         spare.amend(public_ports=runtime.deploy(spec))
-    elif spare.is_seeded or _seed(spare, pods):
+    elif not recipe.has_lasting_workspace or spare.is_seeded or _seed(spare, pods):
         runtime.create(spec)
 
 
@@ -94,7 +100,9 @@ def _watch_over(spare: Spare, pods: Sequence[Pod]) -> None:
 
 
 def _seed(spare: Spare, pods: Sequence[Pod]) -> bool:
-    helper = _run(current.storage().seed(spare.ref.owner, spare.pool.template.definition.files), pods)
+    helper = pod_steps.run_helper(
+        current.storage().seed(spare.ref.owner, spare.pool.template.definition.files), pods
+    )
     if helper and (helper.phase == Phase.FAILED or helper.lacks_image):
         raise DidNotStart(f"Its workspace cannot be made. {helper.explain()}")
     return helper is not None and helper.phase == Phase.SUCCEEDED and spare.amend(is_seeded=True)
@@ -111,21 +119,23 @@ def _give_up(spare: Spare, problem: str) -> None:
 
 def _clear(spare: Spare, pods: Sequence[Pod]) -> bool:
     """Returns whether nothing is left."""
-    if recipes[spare.pool.kind].is_deployed:
+    recipe = recipes[spare.pool.kind]
+    if recipe.is_deployed:
         return pod_steps.undeploy(spare.ref, pods)
-    others = [pod for pod in pods if pod.ref.role != "remove"]
-    if not (spare.is_wiped or others):
-        _wipe(spare, pods)
-    for pod in pods if spare.is_wiped else others:
-        pod_steps.dismiss(pod)
-    if is_clear := spare.is_wiped and not pods:
-        current.workloads().release(spare.ref)
-    return is_clear
+    if recipe.has_lasting_workspace and not spare.is_wiped:
+        others = [pod for pod in pods if pod.ref.role != "remove"]
+        for pod in others:
+            pod_steps.dismiss(pod)
+        if not others:
+            _wipe(spare, pods)
+        if not spare.is_wiped:
+            return False
+    return pod_steps.clear(spare.ref, pods)
 
 
 def _wipe(spare: Spare, pods: Sequence[Pod]) -> None:
     try:
-        helper = _run(current.storage().remove(spare.ref.owner), pods)
+        helper = pod_steps.run_helper(current.storage().remove(spare.ref.owner), pods)
     except Rejected as refusal:
         log.warning("Cannot remove the files of %s: %s", spare.pk, refusal)
         return
@@ -133,11 +143,3 @@ def _wipe(spare: Spare, pods: Sequence[Pod]) -> None:
         spare.amend(is_wiped=True)
     elif helper and (helper.ended or helper.lacks_image):
         pod_steps.retry_cleaning(helper)
-
-
-def _run(job: PodSpec, pods: Sequence[Pod]) -> Pod | None:
-    """The helper pod of this job. If there is none, one is made."""
-    helper = next((pod for pod in pods if pod.ref.role == job.ref.role), None)
-    if helper is None:
-        current.workloads().create(job)
-    return helper

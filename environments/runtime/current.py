@@ -4,7 +4,9 @@ from functools import cache
 
 from django.conf import settings
 
+from environments.runtime.nodes import Nodes
 from environments.runtime.storage import Storage
+from environments.runtime.volumes import Volumes
 from environments.runtime.workloads import Workloads
 from kimo.core.models import installation_label
 
@@ -22,6 +24,14 @@ def workloads() -> Workloads:
     from environments.runtime.local.workloads import LocalWorkloads
 
     return LocalWorkloads(settings.NODE_SOCKET)
+
+
+def nodes() -> Nodes:
+    return workloads().nodes
+
+
+def volumes() -> Volumes:
+    return workloads().volumes
 
 
 def storage() -> Storage:

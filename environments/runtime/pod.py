@@ -37,7 +37,11 @@ class Pod(Struct, frozen=True, kw_only=True):
     ports: dict[str, int] = {}
     shares_ip: bool = False
     """Whether pods are told apart by their ports alone."""
+    shares_pids: bool = False
+    """Whether its processes can see those of the machine."""
+    frozen: bool = False
     ready: bool = False
+    services: tuple[str, ...] = ()
     service: str = ""
     """The service that the fields below are about. Empty for the main command."""
     restarts: int = 0
@@ -64,6 +68,15 @@ class Pod(Struct, frozen=True, kw_only=True):
     @property
     def in_trouble(self) -> bool:
         return not self.ready and (self.reason not in ROUTINE or self.restarts > 0)
+
+    @property
+    def evicted(self) -> bool:
+        return self.reason == "Evicted"
+
+    @property
+    def out_of_disk(self) -> bool:
+        """Past its own limit, where another eviction is for what its node lacks."""
+        return self.evicted and "local" in self.message and "storage" in self.message
 
     @property
     def lacks_image(self) -> bool:
@@ -101,6 +114,8 @@ class Pod(Struct, frozen=True, kw_only=True):
             return f"The image cannot be pulled ({cause})"
         if self.reason == "Unschedulable":
             return f"No node can take the pod ({cause})"
+        if self.evicted:
+            return f"The pod was evicted ({self.message})"
         if self.start_error:
             return f"The command cannot be started ({self.start_error})"
         if self.out_of_memory:

@@ -8,6 +8,7 @@ FILES_FOLDER = "/kimo/files"
 WORKSPACE_VARIABLE = "WORKSPACE"
 WORKSPACE_FOLDER = "/workspace"
 USER_ID = 1000
+GUEST_PORT = 49983
 
 
 class Owner(Struct, frozen=True):
@@ -36,6 +37,8 @@ class Port(Struct, frozen=True):
     """Open to anyone, where other ports admit only Kimo."""
     outside: int | None = None
     """The number at which the world has been told to find it, which is kept if it can be."""
+    hidden: bool = False
+    """Kimo's own, which no variable names."""
 
 
 class Probe(Struct, frozen=True):
@@ -56,10 +59,12 @@ class Mount(Struct, frozen=True):
     variable: str
     path: str
     read_only: bool = False
+    volume: str = ""
+    """The id of a volume, to mount that in place of the shared one."""
 
     @property
     def folder(self) -> str:
-        return f"/{self.variable.lower()}"
+        return "/" + self.variable.lower().replace("_", "/")
 
 
 class Limits(Struct, frozen=True):
@@ -105,9 +110,9 @@ class PodSpec(Struct, frozen=True, kw_only=True):
     ports: tuple[Port, ...] = ()
     probe: Probe | None = None
     mounts: tuple[Mount, ...] = ()
-    """The first is $HOME, and the command starts there."""
+    """Without `scratch`, the first is $HOME, and the command starts there."""
     scratch: dict[str, str] | None = None
-    """In place of mounts: a workspace that ends with the pod, and begins as these files."""
+    """A workspace that ends with the pod, and begins as these files."""
     paths: dict[str, str] = {}
     """Variables that hold the whole path of a file, given here from the workspace."""
     files: dict[str, bytes] = {}
@@ -119,6 +124,7 @@ class PodSpec(Struct, frozen=True, kw_only=True):
     egress: bool | tuple[str, ...] = False
     registry_login: RegistryLogin | None = None
     restart: bool = True
+    allows_exec: bool = False
     grace_s: int = 5
 
     @property
@@ -132,6 +138,8 @@ class PodSpec(Struct, frozen=True, kw_only=True):
         return {port.name: port.number for port in self.ports} | inner
 
     def port_variables(self, program: Service, numbers: dict[str, int]) -> dict[str, str]:
+        hidden = {port.name for port in self.ports if port.hidden}
+        numbers = {name: number for name, number in numbers.items() if name not in hidden}
         named = {f"PORT_{name.upper().replace('-', '_')}": str(number) for name, number in numbers.items()}
         own = program.name or next((port.name for port in self.ports), "")
         return {"PORT": str(numbers[own]), **named} if own in numbers else named

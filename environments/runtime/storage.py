@@ -13,6 +13,7 @@ from environments.runtime.spec import WORKSPACE_VARIABLE, Limits, Mount, Owner, 
 
 LAYOUT = "v1"
 FIRST_REVISION = 1
+GUEST_KITS = "guest"
 HELPER_LIMITS = Limits(cpu=0.5, memory_mib=256, disk_mib=64)
 
 # A workload may have taken the permissions off its own folders.
@@ -35,10 +36,15 @@ PRUNE = """for entry in [0-9]*; do
 done
 """
 REMOVE = 'discard "$1"'
+TRY_OUT = ": >.kimo-trial && rm .kimo-trial"
 
 
 def workspace(owner_id: str, revision: int) -> Mount:
     return Mount(WORKSPACE_VARIABLE, f"{LAYOUT}/{owner_id}/{revision}")
+
+
+def volume(volume_id: str) -> Mount:
+    return Mount("VOLUME", "", volume=volume_id)
 
 
 @dataclass(frozen=True)
@@ -61,6 +67,10 @@ class Storage:
 
     def remove(self, owner: Owner) -> PodSpec:
         return self._job(PodRef(owner, "remove"), REMOVE, [f"{LAYOUT}/{owner.id}"], Mount("STORE", ""))
+
+    def try_out(self, owner: Owner) -> PodSpec:
+        """Write to a new volume. Most storage classes make one only when a pod first asks for it."""
+        return self._job(PodRef(owner, "trial"), TRY_OUT, [], volume(owner.id))
 
     def _job(
         self, ref: PodRef, script: str, arguments: list, *mounts: Mount, files: dict[str, bytes] | None = None

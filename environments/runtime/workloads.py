@@ -5,11 +5,15 @@ from typing import Protocol
 
 from msgspec import Struct
 
+from environments.runtime.nodes import Nodes
 from environments.runtime.pod import Pod
 from environments.runtime.spec import PodRef, PodSpec
+from environments.runtime.volumes import Volumes
 from kimo.core.errors import Invalid, Unavailable
 
 MAX_LOG_BYTES = 2**20
+MAX_EXEC_BYTES = 2**16
+EXEC_S = 15
 
 
 class RuntimeUnavailable(Unavailable):
@@ -34,8 +38,16 @@ class Notice(Struct, frozen=True):
     """Changes may have been missed before this notice."""
 
 
+class Outcome(Struct, frozen=True):
+    succeeded: bool
+    output: str
+
+
 class Workloads(Protocol):
     """Any call may raise RuntimeUnavailable, and any may be repeated."""
+
+    nodes: Nodes
+    volumes: Volumes
 
     def create(self, spec: PodSpec) -> None:
         """Make the pod, after what it needs. A pod that already has the name is left as it is."""
@@ -52,14 +64,22 @@ class Workloads(Protocol):
     def assign(self, pod: Pod, project: str) -> None:
         """Label a running pod with the project that has claimed it."""
 
-    def list(self, owner_id: str | None = None, *, ip: str | None = None) -> Sequence[Pod]:
-        """This installation's pods, or those of one owner or address, as they are now, in one call."""
+    def list(self, owner_id: str | None = None, *, ip: str = "", node: str = "") -> Sequence[Pod]:
+        """This installation's pods, or those of one owner, address or node, as they are now, in one call."""
 
     def delete(self, pod: Pod, *, force: bool = False) -> None:
         """End this very pod, never a later one of its name. `force` does not wait for its node."""
 
     def logs(self, pod: Pod, lines: int, service: str = "") -> str:
         """The end of its output or a service's, or nothing if it has not run."""
+
+    def execute(self, pod: Pod, command: Sequence[str], line: str) -> Outcome:
+        """Run a brief command beside the main one, with a line for its input. The spec must allow it."""
+
+    def freeze(self, pod: Pod) -> None:
+        """Take its CPU away, as far as the runtime can, in a way that the pod cannot undo."""
+
+    def thaw(self, pod: Pod, cpu: float) -> None: ...
 
     def watch(self) -> Generator[Notice, None, None]:
         """Yield at least every ten seconds. A pod that has vanished is reported as terminating."""

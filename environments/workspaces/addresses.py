@@ -9,10 +9,7 @@ from kimo.core.errors import Invalid
 
 
 def find_port(environment: Environment, name: str | None) -> Port:
-    for port in environment.started_template.definition.http_ports:
-        if name in (None, port.name):
-            return port
-    raise Invalid.field("port", f"Its template has no HTTP port{f' named {name!r}' if name else ''}.")
+    return addresses.find_port(environment.started_template.definition, name)
 
 
 def url(environment: Environment, port_name: str = "") -> str:
@@ -30,5 +27,5 @@ def upstream(environment: Environment, port: Port) -> str:
 def check_host(host: str) -> None:
     if f"{host}.{settings.DOMAIN}" == settings.PUBLIC_URL.hostname:
         raise Invalid.field("host", "This is Kimo's own address.")
-    if addresses.SECRET_HOST.fullmatch(host):
-        raise Invalid.field("host", "Hosts of this form are kept for instances.")
+    if addresses.SECRET_HOST.fullmatch(host) or addresses.SESSION_HOST.fullmatch(host):
+        raise Invalid.field("host", "Hosts of this form are kept for instances and sessions.")

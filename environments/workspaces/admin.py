@@ -8,7 +8,7 @@ from unfold.forms import BaseDialogForm
 from unfold.widgets import UnfoldAdminTextInputWidget
 
 from environments.catalog.pods import runtime_notice
-from environments.workspaces import addresses, lifecycle, logins, timers
+from environments.workspaces import addresses, lifecycle, timers
 from environments.workspaces.models import LIVE, Environment
 from kimo.core.console import StateMachineAdmin, console_action, page_of, preformatted
 
@@ -68,7 +68,7 @@ class EnvironmentAdmin(StateMachineAdmin):
         "Open", "This signs you in to the app, and wakes it.", when=lambda e: e.state != State.DELETED
     )
     def open(self, environment: Environment, actor: str) -> str:
-        return logins.issue(environment, None, actor=actor)[0]
+        return lifecycle.log_in(environment, actor=actor).url
 
     @console_action("Wake", "It gets a new pod.", when=lambda e: e.state == State.SUSPENDED)
     def wake(self, environment: Environment, actor: str) -> None:

@@ -6,27 +6,28 @@ from rest_framework.mixins import ListModelMixin, RetrieveModelMixin
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from environments.control.serializers import LogsQuery, LogsSerializer
-from environments.workspaces import addresses, lifecycle, logins, serializers
+from environments.control.serializers import LoginSerializer, LogsQuery, LogsSerializer, PortInput
+from environments.runs.workplace_api import WorkplaceViewSet
+from environments.workspaces import addresses, lifecycle, serializers
 from environments.workspaces.models import LIVE, environments
-from kimo.core.api.views import StateMachineViewSet, verb
-from projects.views import ScopedViewSet
+from kimo.core.api.views import verb
 
 
 @extend_schema_view(list=extend_schema(parameters=[serializers.EnvironmentQuery]))
-class Environments(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineViewSet):
+class Environments(ListModelMixin, RetrieveModelMixin, WorkplaceViewSet):
     """Web apps with a workspace that lasts. They sleep when idle, and wake on a request."""
 
     queryset = environments()
     serializer_class = serializers.EnvironmentSerializer
     repeatable = ("ensure", "failure")
 
+    def enter(self, workplace: Any) -> None:
+        lifecycle.enter(workplace, actor=self.scope.actor)
+
     def filter_queryset(self, queryset: Any) -> Any:
         if self.action != "list":
             return queryset
-        query = self.query(serializers.EnvironmentQuery)
-        if "project" in query:
-            query["project"] = self.scope.project(query["project"])
+        query = self.filters(serializers.EnvironmentQuery)
         columns = {"status": "state", "name": "name__iexact"}
         queryset = queryset.filter(**{columns.get(name, name): value for name, value in query.items()})
         return (queryset if "status" in query else queryset.filter(LIVE)).prefetch_related(
@@ -87,23 +88,20 @@ class Environments(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachi
         )
         return self.answer(environment)
 
-    @verb(serializers.PortInput, serializers.LoginSerializer)
+    @verb(PortInput, LoginSerializer)
     def login(self, request: Request, id: str) -> Response:
         """A link that lets one browser in."""
-        environment = self.get_object()
-        url, link = logins.issue(
-            environment, self.body(serializers.PortInput).get("port"), actor=self.scope.actor
-        )
-        return Response(serializers.LoginSerializer({"url": url, "expires_at": link.expires_at}).data)
+        login = lifecycle.log_in(self.get_object(), **self.body(PortInput), actor=self.scope.actor)
+        return Response(LoginSerializer(login).data)
 
     @extend_schema(parameters=[serializers.PortQuery])
-    @verb(serializers.PortInput, serializers.UpstreamSerializer, methods=("get", "post"))
+    @verb(PortInput, serializers.UpstreamSerializer, methods=("get", "post"))
     def ensure(self, request: Request, id: str) -> Response:
         """For a proxy, before it forwards: wake the environment, and say where it is. 503 means not yet."""
         return self._route(doubt=False)
 
     @extend_schema(parameters=[serializers.PortQuery])
-    @verb(serializers.PortInput, serializers.UpstreamSerializer, methods=("get", "post"))
+    @verb(PortInput, serializers.UpstreamSerializer, methods=("get", "post"))
     def failure(self, request: Request, id: str) -> Response:
         """For a proxy whose call to the upstream failed: check the pod, then answer as `ensure` does."""
         return self._route(doubt=True)
@@ -116,7 +114,7 @@ class Environments(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachi
 
     def _route(self, *, doubt: bool) -> Response:
         environment, actor = self.get_object(), self.scope.actor
-        name = (self.query(serializers.PortQuery) | self.body(serializers.PortInput)).get("port")
+        name = (self.query(serializers.PortQuery) | self.body(PortInput)).get("port")
         activity = addresses.find_port(environment, name).activity
 
         def locate(doubt: bool = False) -> dict[str, str]:

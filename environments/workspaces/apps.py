@@ -11,4 +11,4 @@ class WorkspacesConfig(AppConfig):
         from environments.workspaces.kind import Environments
         from environments.workspaces.models import Environment
 
-        register(Environments(), Recipe(Environment, reconciler.spare_spec))
+        register(Environments(), Recipe(Environment, reconciler.spare_spec, has_lasting_workspace=True))

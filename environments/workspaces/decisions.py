@@ -19,20 +19,25 @@ class Step(Enum):
     REPLACE = auto()
     ROUTE = auto()
     RECOVER = auto()
+    MOVE = auto()
     SUSPEND_IDLE = auto()
     SUSPEND_DISABLED = auto()
 
 
-def next_step(environment: Environment, pod: Pod | None, *, wanted: bool, now: datetime) -> Step:
+def next_step(
+    environment: Environment, pod: Pod | None, *, wanted: bool, drained: bool, now: datetime
+) -> Step:
     """`pod` is the one of the current generation, if it exists. `wanted` means that a timer is alive."""
     if not environment.running:
         return Step.NOTHING
     if not environment.project.enabled:
         return Step.SUSPEND_DISABLED
     if environment.state == Environment.State.STARTING:
-        return _while_starting(environment, pod, wanted, now)
+        return Step.REPLACE if drained else _while_starting(environment, pod, wanted, now)
     if not wanted:
         return Step.SUSPEND_IDLE
+    if drained:
+        return Step.MOVE
     return Step.RECOVER if pod is None or pod.gone or pod.crash_looping else Step.ROUTE
 
 

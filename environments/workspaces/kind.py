@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 from django.db.models import Q, QuerySet
 
-from environments.control.kinds import Description
+from environments.control.kinds import Description, Kind
 from environments.runtime.pod import Pod
 from environments.runtime.spec import MAIN
 from environments.workspaces import reconciler, timers
@@ -16,7 +16,7 @@ from kimo.core.console import page_of
 State = Environment.State
 
 
-class Environments:
+class Environments(Kind):
     def reconcile(self, owner_id: str, actor: str) -> None:
         reconciler.reconcile(owner_id, actor)
 
@@ -59,9 +59,6 @@ class Environments:
 
     def routed(self) -> QuerySet:
         return Environment.objects.filter(state=State.ACTIVE)
-
-    def keep_time(self, actor: str) -> bool:
-        return False  # An environment's time is in its timers.
 
     def timer_owner(self, expired_key: str) -> str | None:
         return timers.owner_of(expired_key)

@@ -13,8 +13,8 @@ from redis import RedisError
 from environments.catalog import grants
 from environments.catalog import lifecycle as catalog
 from environments.catalog.models import Template
+from environments.control import logins
 from environments.control import pods as pod_steps
-from environments.control import tasks
 from environments.control.models import route_to
 from environments.pools import lifecycle as pools
 from environments.runtime import current
@@ -25,10 +25,9 @@ from environments.workspaces.models import LIVE, Environment, Publication, envir
 from kimo.core import crypto
 from kimo.core.database import refusing_duplicates
 from kimo.core.deadlines import soon
-from kimo.core.errors import Invalid, InvalidTransition, KimoError, Unavailable
+from kimo.core.errors import Invalid, InvalidTransition, KimoError, NotReady, Unavailable
 from kimo.core.ids import new_id, random_label
 from kimo.core.machine import Columns
-from kimo.core.tasks import enqueue
 from projects.models import Project, project_is_enabled
 
 State = Environment.State
@@ -36,11 +35,6 @@ DUPLICATES = {
     "environment_name": Invalid.field("name", "The project has an environment of this name."),
     "environment_host": Invalid.field("host", "Another environment has this host."),
 }
-
-
-class NotReady(Unavailable):
-    code = "not_ready"
-    retry_after_s = 1
 
 
 class Failed(KimoError):
@@ -71,7 +65,7 @@ def create(project: Project, template: str, *, actor: str, name: str = "", **set
             setattr(environment, column, value)
         timers.start(environment)
         environment.begin(reason="Claimed from the pool" if spare else "Created", actor=actor)
-        _hurry(environment)
+        environment.hurry()
     return environment
 
 
@@ -107,18 +101,18 @@ def suspend(environment: Environment, *, actor: str) -> None:
     environment.insist(
         lambda: environment.move(Environment.suspend, reason="Suspended on request", actor=actor)
     )
-    _hurry(environment)
+    environment.hurry()
 
 
 def delete(environment: Environment, *, actor: str) -> None:
     environment.insist(lambda: environment.move(Environment.remove, reason="Deleted on request", actor=actor))
-    _hurry(environment)
+    environment.hurry()
 
 
 def suspend_project(project: Project, *, actor: str) -> None:
     for environment in project.environments.filter(state__in=Environment.running_states):
         reconciler.suspend_for_disable(environment, actor)
-        _hurry(environment)  # If that move lost a race, this decides again.
+        environment.hurry()  # If that move lost a race, this decides again.
 
 
 def publish(source: Environment, to: str, *, actor: str) -> Environment:
@@ -145,7 +139,7 @@ def publish(source: Environment, to: str, *, actor: str) -> Environment:
         )
 
     target.insist(attempt)
-    _hurry(target)
+    target.hurry()
     return target
 
 
@@ -174,10 +168,26 @@ def ensure(environment: Environment, activity: str, *, actor: str, doubt: bool =
             reconciler.reconcile(environment.pk, actor)
             environment.refresh_from_db()
     _wake_if_suspended(environment, actor)
-    if environment.state == State.FAILED:
-        raise Failed(f"{environment.reason}. Mend that, then retry it.")
+    _refuse_failed(environment)
     if not environment.pod_ip:
         raise NotReady(f"The environment is not ready yet. {environment.reason}.")
+
+
+def enter(environment: Environment, *, actor: str) -> None:
+    """Before a run, a file or a terminal, which is activity and wakes it."""
+    _refuse_deleted(environment)
+    environment.project.admit()
+    with suppress(RedisError):
+        _record_activity(environment, "agent")
+    _wake_if_suspended(environment, actor)
+    _refuse_failed(environment)
+
+
+def log_in(environment: Environment, port: str | None = None, *, actor: str) -> logins.Login:
+    _refuse_deleted(environment)
+    environment.project.admit()
+    base = addresses.urls(environment)[addresses.find_port(environment, port).name]
+    return logins.issue(environment.pk, base, actor=actor)
 
 
 def logs(environment: Environment, lines: int) -> str:
@@ -217,17 +227,18 @@ def _try_start(environment: Environment, arrow: Callable[..., Columns], reason: 
     with transaction.atomic():
         if won := environment.move(arrow, project_is_enabled(), reason=reason, actor=actor):
             timers.start(environment)  # Before the commit, so that nobody sees it starting and unwanted.
-            _hurry(environment)
+            environment.hurry()
     return won
-
-
-def _hurry(environment: Environment) -> None:
-    enqueue(tasks.reconcile, Environment.kind, environment.pk)
 
 
 def _refuse_deleted(environment: Environment) -> None:
     if environment.state == State.DELETED:
         raise InvalidTransition("This environment has been deleted.")
+
+
+def _refuse_failed(environment: Environment) -> None:
+    if environment.state == State.FAILED:
+        raise Failed(f"{environment.reason}. Mend that, then retry it.")
 
 
 def _columns(environment: Environment, settings: dict[str, Any]) -> Columns:

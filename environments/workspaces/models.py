@@ -6,7 +6,8 @@ from django_fsm import FSMField, transition
 
 from environments.catalog.models import Template
 from environments.control import addresses
-from environments.control.models import Workload, route_to
+from environments.control.models import route_to
+from environments.runs.models import Workplace
 from environments.runtime.pod import Pod
 from kimo.core import crypto
 from kimo.core.deadlines import soon
@@ -17,7 +18,7 @@ DEFAULT_TTL_S = 900.0
 LIVE = ~Q(state="deleted")
 
 
-class Environment(Workload):
+class Environment(Workplace):
     class State(models.TextChoices):
         STARTING = "starting"
         ACTIVE = "active"
@@ -28,7 +29,9 @@ class Environment(Workload):
     id_prefix = "env"
     kind = "environment"
     passing_states = (State.STARTING,)
-    running_states = (State.STARTING, State.ACTIVE)
+    running_states = queue_states = (State.STARTING, State.ACTIVE)
+    run_states = (State.ACTIVE,)
+    outlives_guest = True
 
     organization = models.ForeignKey(Organization, models.PROTECT, related_name="+", db_index=False)
     project = models.ForeignKey(Project, models.PROTECT, related_name="environments", db_index=False)
@@ -124,7 +127,7 @@ class Environment(Workload):
         }
 
     def _unrouted(self) -> Columns:
-        return {**route_to(None), "due_at": soon()}
+        return {**route_to(None), **self.without_guest(), "due_at": soon()}
 
     def summary(self) -> dict[str, Any]:
         template = Template.objects.filter(pk=self.started_template_id).values_list("name", flat=True)
@@ -133,6 +136,10 @@ class Environment(Workload):
 
     def ttl_s(self, activity: str) -> float:
         return {"agent": self.agent_ttl_s, "app": self.app_ttl_s}[activity]
+
+    @property
+    def idle_s(self) -> float:
+        return self.agent_ttl_s
 
     @property
     def passing(self) -> bool:
@@ -178,18 +185,6 @@ class Publication(StateMachine):
     def summary(self) -> dict[str, Any]:
         owners = {"organization": self.target.organization_id, "project": self.target.project_id}
         return owners | {"source": self.source_id, "target": self.target_id}
-
-
-class LoginLink(models.Model):
-    """Lets one browser in, once."""
-
-    digest = models.CharField(primary_key=True, max_length=64, db_collation="C")
-    environment = models.ForeignKey(Environment, models.CASCADE, related_name="+")
-    actor = models.TextField()
-    expires_at = models.DateTimeField(db_index=True)
-
-    def __str__(self) -> str:
-        return f"Login to {self.environment_id}"
 
 
 def environments() -> models.QuerySet[Environment]:

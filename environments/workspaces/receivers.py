@@ -2,7 +2,9 @@ from typing import Any
 
 from django.dispatch import receiver
 
-from environments.workspaces import lifecycle
+from environments.runs.signals import used
+from environments.workspaces import lifecycle, timers
+from environments.workspaces.models import Environment
 from projects import signals
 from projects.models import Project
 
@@ -12,6 +14,11 @@ FIRST_NAME = "main"
 @receiver(signals.project_disabled)
 def suspend_environments(project: Project, actor: str, **_: Any) -> None:
     lifecycle.suspend_project(project, actor=actor)
+
+
+@receiver(used, sender=Environment)
+def feed_agent_timer(workplace: Environment, **_: Any) -> None:
+    timers.feed_agent(workplace)
 
 
 @receiver(signals.template_requested)

@@ -10,7 +10,11 @@ from environments.catalog.models import Template
 from environments.catalog.pods import pod_spec
 from environments.control import pods as pod_steps
 from environments.control import routes
+from environments.control.guests import RETRY, CannotStart
 from environments.control.models import route_to
+from environments.guest import kit
+from environments.nodes.models import Node, draining, open_nodes
+from environments.runs import guests
 from environments.runtime import current
 from environments.runtime.pod import Pod
 from environments.runtime.spec import PodRef, PodSpec
@@ -50,7 +54,10 @@ def reconcile(environment_id: str, actor: str) -> None:
             raise
         is_settled = False
         environment.note(reason=f"The runtime does not take the pod yet: {refusal.message}")
-    deadlines.reschedule(environment, is_settled=is_settled)
+    if environment.guest_wanted_since:
+        deadlines.reschedule(environment, is_settled=False, after=RETRY)
+    else:
+        deadlines.reschedule(environment, is_settled=is_settled)
 
 
 def suspend_for_disable(environment: Environment, actor: str) -> bool:
@@ -60,7 +67,7 @@ def suspend_for_disable(environment: Environment, actor: str) -> bool:
 
 
 def spare_spec(template: Template, ref: PodRef, secret_env: dict[str, str] | None) -> PodSpec:
-    return pod_spec(template, ref, workspace(ref.owner.id, FIRST_REVISION), {}, secret_env)
+    return kit.equip(pod_spec(template, ref, workspace(ref.owner.id, FIRST_REVISION), {}, secret_env))
 
 
 def _take_step(environment: Environment, pods: Sequence[Pod], actor: str) -> None:
@@ -68,8 +75,9 @@ def _take_step(environment: Environment, pods: Sequence[Pod], actor: str) -> Non
     pod = routes.vet(environment, pod, has_served=environment.state == State.ACTIVE)
     if environment.state == State.ACTIVE and environment.due_at:
         timers.shorten(environment)  # A gateway may have written one with a TTL that was since lowered.
-    wanted = environment.running and not timers.lapsed([environment.pk])
-    step = next_step(environment, pod, wanted=wanted, now=timezone.now())
+    wanted = environment.running and _is_wanted(environment)
+    drain = _drain_to_heed(pod)
+    step = next_step(environment, pod, wanted=wanted, drained=bool(drain), now=timezone.now())
     cause = pod.explain() if pod else "Its pod is gone"
     match step:
         case Step.ACTIVATE:
@@ -83,6 +91,11 @@ def _take_step(environment: Environment, pods: Sequence[Pod], actor: str) -> Non
             environment.move(
                 Environment.recover, project_is_enabled(), reason=cause, actor=actor, last_logs=logs
             )
+        case Step.MOVE:
+            reason = f"Its node, {drain}, is being drained"
+            environment.move(
+                Environment.recover, project_is_enabled(), reason=reason, actor=actor, last_logs=""
+            )
         case Step.REPLACE:
             kept = {"recovering": environment.recovering, "last_logs": environment.last_logs}
             environment.amend(**environment.next_generation() | kept)
@@ -91,15 +104,38 @@ def _take_step(environment: Environment, pods: Sequence[Pod], actor: str) -> Non
             if environment.state == State.STARTING:
                 reason += f" before it became ready. {cause if pod else environment.reason}"
             with transaction.atomic():  # The last look is taken with the row held: see `record_activity`.
-                if environment.amend(due_at=deadlines.soon()) and timers.lapsed([environment.pk]):
+                if environment.amend(due_at=deadlines.soon()) and not _is_wanted(environment):
                     environment.move(Environment.suspend, reason=reason, actor=actor)
         case Step.SUSPEND_DISABLED:
             suspend_for_disable(environment, actor)
         case Step.ROUTE if pod:
             environment.note(**route_to(pod), reason=cause)
+            _tend_guest(environment, pod, actor)
         case Step.WAIT if pod and (pod.in_trouble or not environment.last_logs):
             # A pod that replaces a crashing one has nothing to add until it crashes, too.
             environment.note(reason=cause, last_logs=_last_words(environment, pod) or environment.last_logs)
+
+
+def _is_wanted(environment: Environment) -> bool:
+    if not timers.lapsed([environment.pk]):
+        return True
+    if is_busy := environment.state == State.ACTIVE and environment.unfinished_runs().exists():
+        timers.feed_agent(environment)
+    return is_busy
+
+
+def _drain_to_heed(pod: Pod | None) -> Node | None:
+    """With nowhere else to go, it stays for as long as it may."""
+    node = draining(pod.node) if pod and pod.node and not pod.gone else None
+    return node if node and (node.is_past_deadline or open_nodes().exists()) else None
+
+
+def _tend_guest(environment: Environment, pod: Pod, actor: str) -> None:
+    try:
+        if contact := guests.answer_want(environment, pod):
+            guests.adopt(environment, contact, pod, actor)
+    except CannotStart as problem:
+        guests.give_up(environment, problem.message, actor)
 
 
 def _last_words(environment: Environment, pod: Pod | None) -> str:
@@ -146,6 +182,5 @@ def _create_main(environment: Environment) -> None:
 
 def _spec(environment: Environment) -> PodSpec:
     mount = workspace(environment.pk, environment.revision)
-    return pod_spec(
-        environment.started_template, environment.ref, mount, environment.env, environment.secret_env
-    )
+    template, secret_env = environment.started_template, environment.secret_env
+    return kit.equip(pod_spec(template, environment.ref, mount, environment.env, secret_env))

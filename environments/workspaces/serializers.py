@@ -8,7 +8,7 @@ from environments.catalog.fields import VariablesField
 from environments.control.serializers import StartField
 from environments.workspaces import addresses, timers
 from environments.workspaces.models import Environment, Publication
-from kimo.core.api.fields import ChoiceField, DurationField, Input, LabelField, NameField
+from kimo.core.api.fields import ChoiceField, DurationField, Filters, Input, LabelField, NameField
 
 # With a port's name and the separator, it still fits in one label of a host name.
 MAX_HOST = 46
@@ -78,15 +78,16 @@ class EnvironmentSerializer(serializers.ModelSerializer):
         return timers.time_left([each.pk for each in page if each.running])
 
 
-class EnvironmentQuery(serializers.Serializer):
+class EnvironmentQuery(Filters):
     status = ChoiceField(Environment.State.values, required=False, help_text="All but deleted, unless given.")
     project = NameField(required=False)
     name = NameField(required=False)
     host = LabelField(required=False)
 
     def to_internal_value(self, data: Any) -> Any:
-        # Other lists call it `state`. Ignored here, that filter would select everything.
-        return super().to_internal_value({"status": data["state"], **data} if "state" in data else data)
+        if "state" in data:  # As other lists call it.
+            data = {"status": data.pop("state"), **data}
+        return super().to_internal_value(data)
 
 
 class PublishInput(Input):
@@ -97,17 +98,8 @@ class KeepAliveInput(Input):
     kind = ChoiceField(list(timers.PREFIXES), default="agent")
 
 
-class PortInput(Input):
-    port = LabelField(required=False, help_text="The name of an HTTP port. The first, unless given.")
-
-
 class PortQuery(serializers.Serializer):
     port = LabelField(required=False)
-
-
-class LoginSerializer(serializers.Serializer):
-    url = serializers.URLField()
-    expires_at = serializers.DateTimeField()
 
 
 class UpstreamSerializer(serializers.Serializer):

@@ -48,6 +48,11 @@ def start(environment: Environment) -> None:
         extend(both(environment))
 
 
+def feed_agent(environment: Environment) -> None:
+    with suppress(RedisError):
+        extend([(environment.pk, "agent", environment.agent_ttl_s)])
+
+
 def shorten(environment: Environment) -> None:
     """Cut each timer down to its TTL, which may have been lowered."""
     left = time_left([environment.pk])[environment.pk]

@@ -12,21 +12,27 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404
 from django.template.loader import render_to_string
 from django.urls import reverse
+from django.utils.html import format_html
 from unfold.admin import ModelAdmin
 from unfold.decorators import action, display
 from unfold.enums import ActionVariant
 from unfold.widgets import UnfoldAdminTextInputWidget
 
-from kimo.core.durations import parse_duration
+from kimo.core.durations import YEAR_S, parse_duration
 from kimo.core.errors import KimoError
 from kimo.core.machine import StateMachine
 
 TRACE_LENGTH = 50
 STATE_COLOURS = {
-    **dict.fromkeys(["active", "ready", "enabled", "Running", "succeeded"], "success"),
-    **dict.fromkeys(["starting", "building", "Pending", "Creating", "pending"], "info"),
-    **dict.fromkeys(["Unhealthy", "Expiring"], "warning"),
-    **dict.fromkeys(["failed", "disabled", "Failed"], "danger"),
+    **dict.fromkeys(
+        ["active", "ready", "enabled", "Running", "succeeded", "running", "available", "attached"], "success"
+    ),
+    **dict.fromkeys(
+        ["starting", "building", "Pending", "Creating", "pending", "provisioning", "queued", "creating"],
+        "info",
+    ),
+    **dict.fromkeys(["Unhealthy", "Expiring", "paused", "stopping", "cordoned", "draining"], "warning"),
+    **dict.fromkeys(["failed", "disabled", "Failed", "timed_out", "error", "unhealthy"], "danger"),
 }
 
 
@@ -37,9 +43,12 @@ class DurationField(forms.CharField):
 
     def clean(self, value: Any) -> float:
         try:
-            return parse_duration(super().clean(value))
+            seconds = parse_duration(super().clean(value))
         except ValueError as error:
             raise forms.ValidationError(str(error)) from None
+        if not 0 <= seconds <= YEAR_S:
+            raise forms.ValidationError("Must be from nothing to a year.")
+        return seconds
 
 
 def actor_of(request: HttpRequest) -> str:
@@ -122,6 +131,14 @@ def console_action(
         )(view)
 
     return decorate
+
+
+def link_to(table: str, object_id: str) -> str:
+    """For an id that is kept without a foreign key."""
+    if not object_id:
+        return "-"
+    address = reverse(f"admin:{table}_change", args=[object_id])
+    return format_html('<a class="text-primary-600" href="{}">{}</a>', address, object_id)
 
 
 def preformatted(text: str) -> str:

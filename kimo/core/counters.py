@@ -13,7 +13,9 @@ WHERE %(limit)s::integer IS NULL OR counter.used < %(limit)s
 
 
 def take(name: str, limit: int | None) -> bool:
-    """It counts even with no limit, since one may be set later. A limit is at least 1."""
+    """It counts even with no limit, since one may be set later."""
+    if limit == 0:
+        return False
     with connection.cursor() as cursor:
         cursor.execute(TAKE, {"name": name, "limit": limit})
         return cursor.rowcount == 1

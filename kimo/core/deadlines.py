@@ -28,8 +28,8 @@ def claim_due(rows: QuerySet) -> set[str]:
     return ids
 
 
-def reschedule(row: Any, *, is_settled: bool) -> None:
+def reschedule(row: Any, *, is_settled: bool, after: timedelta = RECHECK) -> None:
     """End a reconcile. Whoever changed the deadline meanwhile has left more to do, and theirs stands."""
-    read, due_at = row.due_at, None if is_settled else timezone.now() + RECHECK
+    read, due_at = row.due_at, None if is_settled else timezone.now() + after
     if due_at != read:
         type(row)._default_manager.filter(pk=row.pk, due_at=read).update(due_at=due_at)

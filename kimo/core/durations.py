@@ -1,6 +1,7 @@
 import math
 import re
 
+YEAR_S = 365 * 86400
 UNITS = {
     **dict.fromkeys(["ms", "millisecond", "milliseconds"], 0.001),
     **dict.fromkeys(["s", "sec", "secs", "second", "seconds"], 1),

@@ -74,6 +74,11 @@ class Unavailable(KimoError):
     retry_after_s: int | None = 2
 
 
+class NotReady(Unavailable):
+    code = "not_ready"
+    retry_after_s = 1
+
+
 class DatabaseUnavailable(Unavailable):
     def __init__(self) -> None:
         super().__init__("Kimo's database cannot be reached.")

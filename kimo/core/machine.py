@@ -1,7 +1,7 @@
 """State machines: django-fsm names the arrows, and the database picks the winner."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, ClassVar, Self
 
 from django.db import models, transaction
@@ -23,6 +23,8 @@ class StateMachine(Resource):
     """A subclass declares `state` as an FSMField, and its arrows with @transition."""
 
     passing_states: ClassVar[tuple[str, ...]] = ()
+    notices: ClassVar[tuple[str, ...]] = ()
+    """The events that it makes without a change of state."""
 
     state: Any
     reason = models.TextField(blank=True, editable=False)
@@ -57,7 +59,7 @@ class StateMachine(Resource):
         """Insert the object, with the first entry of its trace."""
         self.reason = reason
         with transaction.atomic(savepoint=False):
-            self.save()
+            self.save(force_insert=True)
             self._record(None, actor)
         return self
 
@@ -101,6 +103,13 @@ class StateMachine(Resource):
             setattr(self, name, value)
         bus.announce(self.pk)
         return True
+
+    @classmethod
+    def forget(cls, ids: Collection[str]) -> None:
+        """Remove objects that have ended, with their traces."""
+        with transaction.atomic():
+            Change.objects.filter(subject__in=ids).delete()
+            cls._default_manager.filter(pk__in=ids).delete()
 
     def _record(self, source: str | None, actor: str) -> None:
         change = Change.objects.create(

@@ -27,7 +27,10 @@ class Event(Resource):
         db_default=Func(Value("event_sequence"), function="nextval"), unique=True
     )
     """Drawn while the subject's row is held, so the events of one subject are in order."""
-    organization = models.ForeignKey(Organization, models.PROTECT, related_name="+", db_index=False)
+    organization = models.ForeignKey(
+        Organization, models.PROTECT, null=True, related_name="+", db_index=False
+    )
+    """None for one that only staff see."""
     project = models.ForeignKey(Project, models.PROTECT, null=True, related_name="+", db_index=False)
     subject = models.CharField(max_length=32, db_collation="C")
     type = models.CharField(max_length=64)

@@ -48,7 +48,11 @@ def event_types() -> list[str]:
     ]
     return [
         PING,
-        *(f"{each._meta.model_name}.{state.lower()}" for each in machines for state in each.State.values),
+        *(
+            f"{each._meta.model_name}.{name.lower()}"
+            for each in machines
+            for name in (*each.State.values, *each.notices)
+        ),
     ]
 
 

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 from kimo.core.ids import random_label
@@ -72,8 +73,22 @@ class TestCluster(Cluster):
         for name in reversed(list(self.processes)):
             self.kill(name)
 
-    def add_node(self, name):
-        options = [f"--{option.replace('_', '-')}={value}" for option, value in self.delays.items()]
+    @contextmanager
+    def with_node(self, name, **options):
+        """A further node, for a while. Afterwards the first is as it was."""
+        self.add_node(name, **options)
+        try:
+            yield
+        finally:
+            if name in self.processes:
+                self.kill(name)
+            self.kubectl("delete", "node", name, "--ignore-not-found")
+            self.kubectl("uncordon", "node-1")
+
+    def add_node(self, name, **habits):
+        options = [
+            f"--{option.replace('_', '-')}={value}" for option, value in (self.delays | habits).items()
+        ]
         node = [
             sys.executable,
             "-m",
@@ -110,6 +125,9 @@ class Namespace:
         cluster.kubectl("create", "namespace", self.name)
         self.enforce("restricted")
         self.kubectl("apply", "-f", ROOT / "deploy/kubernetes/workloads.yaml")
+        nodes = (ROOT / "deploy/kubernetes/nodes.yaml").read_text()
+        nodes = nodes.replace("kimo-nodes", self.name).replace("namespace: kimo", f"namespace: {self.name}")
+        cluster.kubectl("apply", "-f-", stdin=nodes)
         if cluster.is_stand_in:
             self.kubectl("wait", "--for=jsonpath={.status.phase}=Bound", "pvc/kimo-workspaces")
         self.token = self.kubectl("create", "token", "kimo", "--duration=12h").strip()
@@ -149,4 +167,4 @@ class Namespace:
         return {"KIMO_RUNTIME": "kubernetes", "KUBECONFIG": str(self.kubeconfig), "KIMO_NAMESPACE": self.name}
 
     def delete(self):
-        self.cluster.kubectl("delete", "namespace", self.name, "--wait=false")
+        self.cluster.kubectl("delete", "namespace,clusterrole,clusterrolebinding", self.name, "--wait=false")

@@ -54,6 +54,8 @@ class FaultProxy:
             return web.json_response({"kind": "Status", "code": 500, "message": "etcd is unwell"}, status=500)
         if is_watch and self.fault == "expired":
             return web.Response(text=json.dumps(EXPIRED) + "\n")
+        if "Upgrade" in request.headers:
+            return await self._relay_socket(request)
         headers = {name: request.headers[name] for name in ("Authorization", "Content-Type")}
         body = await request.content.read() or None
         async with self.session.request(request.method, request.rel_url, data=body, headers=headers) as real:
@@ -65,6 +67,28 @@ class FaultProxy:
                     await response.write(chunk)
                 await self._hang_if_silenced(is_watch)
             return response
+
+    async def _relay_socket(self, request):
+        protocols = [request.headers["Sec-WebSocket-Protocol"]]
+        headers, ours = (
+            {"Authorization": request.headers["Authorization"]},
+            web.WebSocketResponse(protocols=protocols),
+        )
+
+        async def copy(source, target):
+            with suppress(ConnectionError):
+                async for message in source:
+                    if message.type == aiohttp.WSMsgType.BINARY:
+                        await target.send_bytes(message.data)
+            await target.close()
+
+        try:
+            async with self.session.ws_connect(request.rel_url, protocols=protocols, headers=headers) as real:
+                await ours.prepare(request)
+                await asyncio.gather(copy(ours, real), copy(real, ours))
+        except aiohttp.WSServerHandshakeError as refusal:
+            return web.Response(status=refusal.status, text=refusal.message)
+        return ours
 
     async def _hang_if_silenced(self, is_watch):
         if is_watch and self.fault == "silence":

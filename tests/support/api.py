@@ -1,4 +1,5 @@
 from pathlib import Path
+from urllib.parse import quote
 
 import httpx
 from django.core.handlers.wsgi import WSGIHandler
@@ -53,6 +54,16 @@ class Api(httpx.Client):
             body["template"] = self.template(**definition or {})["name"]
         return Instance(self, self.create("instances", team=team, **body))
 
+    def session(self, definition=None, **body):
+        if not body.keys() & {"template", "restart_of"}:
+            body["template"] = self.create("templates", name=f"t{random_label(8)}", **definition or {})[
+                "name"
+            ]
+        return Session(self, self.create("sessions", **body))
+
+    def volume(self, **body):
+        return Volume(self, self.create("volumes", **body))
+
 
 class Workload:
     def __init__(self, api, body):
@@ -87,7 +98,51 @@ class Workload:
         return self.api.all("pods", owner=self.id, **query)
 
 
-class Environment(Workload):
+class Workplace(Workload):
+    def start(self, command, **body):
+        return Run(self.api, self.api.create(f"{self.path}/runs", command=command, **body))
+
+    def run(self, command, **body):
+        """To its end. It takes a whole stack."""
+        return self.api.create(f"{self.path}/runs?wait=60", command=command, **body)
+
+    def output(self, command, **body):
+        result = self.run(command, **body)
+        assert result["state"] == "succeeded", result
+        return result["stdout"]
+
+    def file(self, path):
+        return f"{self.path}/files/{quote(path)}"
+
+
+class Session(Workplace):
+    collection, state_field = "sessions", "state"
+
+    @property
+    def url(self):
+        return next(iter(self["urls"].values()))
+
+    def ending(self):
+        return self["state"], self["state_reason"]
+
+
+class Run(Workload):
+    collection, state_field = "runs", "state"
+
+
+class Volume(Workload):
+    collection, state_field = "volumes", "state"
+
+
+class Node(Workload):
+    collection, state_field = "nodes", "state"
+
+    @classmethod
+    def named(cls, api, name):
+        return cls(api, eventually(lambda: api.read(f"nodes/{name}")))
+
+
+class Environment(Workplace):
     collection, state_field = "environments", "status"
 
     def __init__(self, api, body):

@@ -80,6 +80,8 @@ class Stack:
                 self.api.delete(f"environments/{environment['id']}")
         for instance in self.api.all("instances", live=True, limit=1000):
             self.api.delete(f"instances/{instance['id']}")
+        for session in self.api.all("sessions", live=True, limit=1000):
+            self.api.delete(f"sessions/{session['id']}")
         for template in self.api.all("templates", state="ready", limit=1000):
             if template["pool_size"]:
                 self.api.post(f"templates/{template['id']}:deprecate")
@@ -119,6 +121,15 @@ class Stack:
                 with suppress(psutil.NoSuchProcess):
                     process.resume()
 
+    @contextmanager
+    def supervisor_frozen(self):
+        """So that nothing is started again."""
+        psutil.Process(self.up.pid).suspend()
+        try:
+            yield
+        finally:
+            psutil.Process(self.up.pid).resume()
+
     def redis(self):
         return redis.Redis(unix_socket_path=str(self.home.redis_socket))
 
@@ -140,6 +151,9 @@ class Stack:
     def environment(self, definition=None, *, ttl=None, **body):
         ttls = {"agent_ttl_s": ttl, "app_ttl_s": ttl} if ttl else {}
         return self.api.environment(definition, **{"public": True, **ttls, **body})
+
+    def session(self, definition=None, **body):
+        return self.api.session(definition, **body).becomes("running")
 
     def sleeping(self, definition=None, **body):
         environment = self.environment(definition, **body).becomes("active")

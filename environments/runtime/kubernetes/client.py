@@ -4,24 +4,32 @@ Its generated model classes are left out: importing them costs every process a s
 """
 
 import json
+import ssl
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any
+from urllib.parse import urlencode
 
+import websocket
 from kubernetes import client, config
 from urllib3 import BaseHTTPResponse
 from urllib3.exceptions import HTTPError, NewConnectionError
 from urllib3.exceptions import TimeoutError as Silence
 
-from environments.runtime.workloads import RuntimeUnavailable
+from environments.runtime.workloads import Declined, Rejected, RuntimeUnavailable
 
 CONNECT_TIMEOUT_S = 3
 READ_TIMEOUT_S = 8
 SUSPECT_FOR_S = 15
+# The server ends each watch before the client's read would time out, so silence means a dead connection.
+WATCH_S = 5
 JSON = "application/json"
+# Other answers of 403 (a full quota, a missing permission) are the operator's to mend, and pass.
+LASTING_403 = ("violates PodSecurity", "RuntimeClass", "usage per ", "denied")
+NO_NODE_PORT = "range is full"
 
 
 class TimedOut(RuntimeUnavailable):
@@ -45,6 +53,19 @@ def accepting(*statuses: int) -> Iterator[None]:
     except Refused as refusal:
         if refusal.http_status not in statuses:
             raise
+
+
+@contextmanager
+def naming_refusals() -> Iterator[None]:
+    try:
+        yield
+    except Refused as refusal:
+        is_lasting = refusal.http_status == 403 and any(words in refusal.detail for words in LASTING_403)
+        if is_lasting or refusal.http_status in (400, 413, 422):
+            raise Rejected(refusal.detail) from None
+        if refusal.http_status == 403 or NO_NODE_PORT in refusal.detail:
+            raise Declined(refusal.detail) from None
+        raise
 
 
 class Client:
@@ -76,7 +97,57 @@ class Client:
     def merge(self, path: str, patch: Any) -> bytes:
         return self._read("PATCH", path, patch, {}, "application/merge-patch+json")
 
-    def stream(self, path: str, **query: Any) -> Iterator[Any]:
+    def merge_by_name(self, path: str, patch: Any) -> bytes:
+        return self._read("PATCH", path, patch, {}, "application/strategic-merge-patch+json")
+
+    def items(self, collection: str, **query: str) -> Any:
+        return json.loads(self.call("GET", collection, **query))
+
+    def follow(self, collection: str, version: str, **selectors: str) -> Iterator[tuple[Any, bool] | None]:
+        """Each object that changes after that version, and whether it is gone. None says: still there."""
+        query = {"watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": WATCH_S, **selectors}
+        while True:
+            for event in self._stream(collection, resourceVersion=version, **query):
+                item = event["object"]
+                if event["type"] == "ERROR":
+                    raise Refused(item.get("code", 500), json.dumps(item).encode())
+                version = item["metadata"]["resourceVersion"]
+                if event["type"] != "BOOKMARK":
+                    yield item, event["type"] == "DELETED"
+            yield None
+
+    @contextmanager
+    def socket(self, path: str, query: list[tuple[str, str]], protocol: str) -> Iterator[websocket.WebSocket]:
+        """Not through `kubernetes.stream`, which patches a shared client, and has no time-out."""
+        _, url, headers, *_ = self._api.param_serialize("GET", path, auth_settings=["BearerToken"])
+        settings = self._api.configuration
+        tls = {
+            "ca_certs": settings.ssl_ca_cert,
+            "certfile": settings.cert_file,
+            "keyfile": settings.key_file,
+            "server_hostname": settings.tls_server_name,
+        }
+        trust = {} if settings.verify_ssl else {"cert_reqs": ssl.CERT_NONE, "check_hostname": False}
+        try:
+            connection = websocket.create_connection(
+                f"ws{url.removeprefix('http')}?{urlencode(query)}",
+                timeout=READ_TIMEOUT_S,
+                header={name: value for name, value in headers.items() if name.lower() == "authorization"},
+                subprotocols=[protocol],
+                suppress_origin=True,
+                sslopt={name: value for name, value in tls.items() if value} | trust,
+                http_no_proxy=["*"],
+            )
+            try:
+                yield connection
+            finally:
+                connection.shutdown()
+        except websocket.WebSocketBadStatusException as error:
+            raise Refused(error.status_code, error.resp_body or b"") from None
+        except (websocket.WebSocketException, OSError) as error:
+            raise RuntimeUnavailable(f"Kubernetes cannot be reached: {error}") from None
+
+    def _stream(self, path: str, **query: Any) -> Iterator[Any]:
         with self._open("GET", path, None, query) as response:
             try:
                 yield from map(json.loads, response)

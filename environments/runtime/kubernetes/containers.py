@@ -9,6 +9,7 @@ from environments.runtime.spec import (
     MAIN,
     WORKSPACE_FOLDER,
     WORKSPACE_VARIABLE,
+    Mount,
     PodSpec,
     Probe,
     Service,
@@ -20,12 +21,21 @@ SERVICE_PREFIX = "service-"
 SEEDER = "seed"
 SEED_KEY = "scratch.tar.gz"
 SECRET_FILE_KEY = "secret-file"
+FROZEN_CPU = "10m"  # The least that the kernel can keep to: 1 ms in each 100.
 SCRATCH_MOUNT = {"name": "scratch", "mountPath": WORKSPACE_FOLDER}
 FILES_MOUNT = {"name": "files", "mountPath": FILES_FOLDER, "readOnly": True}
 
 
 def name_of(service: str) -> str:
     return SERVICE_PREFIX + service if service else MAIN
+
+
+def volume_of(mount: Mount) -> str:
+    return mount.volume or "store"
+
+
+def millicores(cpu: float) -> str:
+    return f"{round(cpu * 1000)}m"
 
 
 def files(spec: PodSpec) -> dict[str, bytes]:
@@ -39,11 +49,11 @@ def container(spec: PodSpec, program: Service) -> Manifest:
     is_main = not program.name
     places = {mount.variable: mount.folder for mount in spec.mounts}
     mounts: list[Manifest] = [
-        present({"name": "store", "mountPath": m.folder, "subPath": m.path, "readOnly": m.read_only})
+        present({"name": volume_of(m), "mountPath": m.folder, "subPath": m.path, "readOnly": m.read_only})
         for m in spec.mounts
     ]
     if spec.scratch is not None:
-        places[WORKSPACE_VARIABLE] = WORKSPACE_FOLDER
+        places = {WORKSPACE_VARIABLE: WORKSPACE_FOLDER, **places}
         mounts.append(SCRATCH_MOUNT)
     home = next(iter(places.values()), "/tmp")
     places |= {variable: f"{home}/{path}" for variable, path in spec.paths.items()}
@@ -92,7 +102,7 @@ def present(fields: Manifest) -> Manifest:
 
 def _confinement(spec: PodSpec, capabilities: tuple[str, ...]) -> Manifest:
     limits = {
-        "cpu": f"{round(spec.limits.cpu * 1000)}m",
+        "cpu": millicores(spec.limits.cpu),
         "memory": f"{spec.limits.memory_mib}Mi",
         "ephemeral-storage": f"{spec.limits.disk_mib}Mi",
     }

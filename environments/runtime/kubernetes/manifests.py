@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from environments.runtime.kubernetes import containers, egress
 from environments.runtime.kubernetes.containers import Manifest, present
-from environments.runtime.spec import USER_ID, PodRef, PodSpec
+from environments.runtime.pod import Pod
+from environments.runtime.spec import USER_ID, Owner, PodRef, PodSpec
 
 INSTALLATION = "kimo.dev/installation"
 KIND = "kimo.dev/kind"
@@ -29,6 +30,7 @@ class Site:
     gateway_networks: tuple[str, ...] = ()
     cluster_networks: tuple[str, ...] = ()
     runtime_class: str = ""
+    volume_class: str = ""
     kubeconfig: str = ""
 
 
@@ -43,9 +45,13 @@ def labels(ref: PodRef, site: Site) -> dict[str, str]:
 
 
 def pod(spec: PodSpec, site: Site) -> Manifest:
-    volumes: list[Manifest] = []
-    if spec.mounts:
-        volumes.append({"name": "store", "persistentVolumeClaim": {"claimName": site.workspace_claim}})
+    claims = {
+        containers.volume_of(mount): claim_name(mount.volume) if mount.volume else site.workspace_claim
+        for mount in spec.mounts
+    }
+    volumes: list[Manifest] = [
+        {"name": name, "persistentVolumeClaim": {"claimName": claim}} for name, claim in claims.items()
+    ]
     if spec.scratch is not None:
         volumes.append({"name": "scratch", "emptyDir": {}})
     if spec.files or spec.scratch or spec.secret_file:
@@ -84,6 +90,33 @@ def pod(spec: PodSpec, site: Site) -> Manifest:
                 "seccompProfile": {"type": "RuntimeDefault"},
             },
             **present(optional),
+        },
+    }
+
+
+def resize(pod: Pod, cpu: str) -> Manifest:
+    """Requests stay equal to limits, since a resize cannot change a pod's class of service."""
+    resources = {"requests": {"cpu": cpu}, "limits": {"cpu": cpu}}
+    resized = [{"name": containers.name_of(each), "resources": resources} for each in ("", *pod.services)]
+    return {"metadata": {"uid": pod.uid}, "spec": {"containers": resized}}
+
+
+def claim_name(volume_id: str) -> str:
+    return f"kimo-{volume_id}"
+
+
+def claim(volume_id: str, size_gib: int, site: Site) -> Manifest:
+    return {
+        "apiVersion": "v1",
+        "kind": "PersistentVolumeClaim",
+        "metadata": {
+            "name": claim_name(volume_id),
+            "labels": labels(PodRef(Owner("volume", volume_id, "")), site),
+        },
+        "spec": {
+            "accessModes": ["ReadWriteOnce"],
+            "resources": {"requests": {"storage": f"{size_gib}Gi"}},
+            **present({"storageClassName": site.volume_class}),
         },
     }
 

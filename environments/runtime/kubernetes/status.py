@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 from msgspec.structs import replace
 
 from environments.runtime.kubernetes import manifests
-from environments.runtime.kubernetes.containers import SEEDER, SERVICE_PREFIX, Manifest
+from environments.runtime.kubernetes.containers import FROZEN_CPU, SEEDER, SERVICE_PREFIX, Manifest
 from environments.runtime.pod import NEVER_RAN, Phase, Pod, combine
 from environments.runtime.spec import MAIN, Owner, PodRef
 
@@ -22,7 +22,9 @@ def read_ref(manifest: Manifest) -> PodRef:
 def read_pod(manifest: Manifest) -> Pod:
     metadata, spec, status = manifest["metadata"], manifest["spec"], manifest.get("status", {})
     conditions = {condition["type"]: condition for condition in status.get("conditions", [])}
-    declared: list = next((each.get("ports", []) for each in spec["containers"] if each["name"] == MAIN), [])
+    by_name = {each["name"]: each for each in spec["containers"]}
+    main = by_name.get(MAIN, {})
+    declared = main.get("ports", [])
     names = metadata.get("annotations", {}).get(manifests.PORT_NAMES, "").split(",")
     pod = Pod(
         ref=read_ref(manifest),
@@ -34,6 +36,10 @@ def read_pod(manifest: Manifest) -> Pod:
         node_address=status.get("hostIP", ""),
         ip=status.get("podIP", ""),
         ports={name: port["containerPort"] for name, port in zip(names, declared, strict=False)},
+        frozen=main.get("resources", {}).get("limits", {}).get("cpu") == FROZEN_CPU,
+        services=tuple(
+            name.removeprefix(SERVICE_PREFIX) for name in by_name if name.startswith(SERVICE_PREFIX)
+        ),
         terminating_since=_terminating_since(metadata),
     )
     views = [_view(pod, status, each, conditions.get("PodScheduled")) for each in _containers(status)]

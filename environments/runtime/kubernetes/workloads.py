@@ -1,30 +1,29 @@
 import json
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Generator, Sequence
 from datetime import UTC, datetime
 
 from msgspec.structs import replace
 
-from environments.runtime.kubernetes import containers, manifests
-from environments.runtime.kubernetes.client import Client, Refused, accepting
+from environments.runtime.kubernetes import containers, execs, manifests
+from environments.runtime.kubernetes.client import Client, accepting, naming_refusals
 from environments.runtime.kubernetes.containers import Manifest
 from environments.runtime.kubernetes.manifests import Site
+from environments.runtime.kubernetes.nodes import KubernetesNodes
 from environments.runtime.kubernetes.status import read_pod, read_ref
+from environments.runtime.kubernetes.volumes import KubernetesVolumes
+from environments.runtime.nodes import Nodes
 from environments.runtime.pod import Pod
 from environments.runtime.spec import PodRef, PodSpec
-from environments.runtime.workloads import MAX_LOG_BYTES, Declined, Notice, Rejected
-
-# The server ends each watch before the client's read would time out, so silence means a dead connection.
-WATCH_S = 5
-# Other answers of 403 (a full quota, a missing permission) are the operator's to mend, and pass.
-LASTING_403 = ("violates PodSecurity", "RuntimeClass", "usage per Container", "usage per Pod", "denied")
-NO_NODE_PORT = "range is full"
+from environments.runtime.volumes import Volumes
+from environments.runtime.workloads import MAX_LOG_BYTES, Notice, Outcome
 
 
 class KubernetesWorkloads:
     def __init__(self, site: Site) -> None:
         self.site = site
         self.client = Client(site.kubeconfig)
+        self.nodes: Nodes = KubernetesNodes(self.client)
+        self.volumes: Volumes = KubernetesVolumes(self.client, site)
         self.pods = f"/api/v1/namespaces/{site.namespace}/pods"
         self.secrets = f"/api/v1/namespaces/{site.namespace}/secrets"
         self.services = f"/api/v1/namespaces/{site.namespace}/services"
@@ -33,13 +32,13 @@ class KubernetesWorkloads:
         self.ours = f"{manifests.INSTALLATION}={site.installation}"
 
     def create(self, spec: PodSpec) -> None:
-        with _naming_refusals():
+        with naming_refusals():
             self._prepare(spec)
             with accepting(409):
                 self.client.call("POST", self.pods, manifests.pod(spec, self.site))
 
     def deploy(self, spec: PodSpec) -> dict[str, int]:
-        with _naming_refusals():
+        with naming_refusals():
             policy_uid = self._prepare(spec)
             service = self._expose(spec, policy_uid)
             deployed = self._get(self.deployments, spec.ref.name)
@@ -64,10 +63,11 @@ class KubernetesWorkloads:
         with accepting(404, 409, 422):  # It is gone, and its name may be another's.
             self.client.merge(f"{self.pods}/{pod.name}", patch)
 
-    def list(self, owner_id: str | None = None, *, ip: str | None = None) -> Sequence[Pod]:
+    def list(self, owner_id: str | None = None, *, ip: str = "", node: str = "") -> Sequence[Pod]:
         selector = self.ours if owner_id is None else f"{self.ours},{manifests.OWNER}={owner_id}"
-        fields = {"fieldSelector": f"status.podIP={ip}"} if ip else {}
-        return [read_pod(item) for item in self._list(self.pods, selector, **fields)["items"]]
+        fields = {"status.podIP": ip, "spec.nodeName": node}
+        where = ",".join(f"{field}={value}" for field, value in fields.items() if value)
+        return [read_pod(item) for item in self._list(self.pods, selector, fieldSelector=where)["items"]]
 
     def delete(self, pod: Pod, *, force: bool = False) -> None:
         options = {"preconditions": {"uid": pod.uid}, **({"gracePeriodSeconds": 0} if force else {})}
@@ -83,12 +83,26 @@ class KubernetesWorkloads:
                 output = self.client.call("GET", path, **query, previous="true")
         return output.decode(errors="replace")
 
+    def execute(self, pod: Pod, command: Sequence[str], line: str) -> Outcome:
+        return execs.execute(self.client, f"{self.pods}/{pod.name}/exec", command, line)
+
+    def freeze(self, pod: Pod) -> None:
+        with accepting(
+            403
+        ):  # A LimitRange may set a floor. The guest has stopped its processes all the same.
+            self._resize(pod, containers.FROZEN_CPU)
+
+    def thaw(self, pod: Pod, cpu: float) -> None:
+        self._resize(pod, containers.millicores(cpu))
+
     def watch(self) -> Generator[Notice, None, None]:
         while True:
             listing = self._list(self.pods, self.ours)
             yield Notice([read_pod(item) for item in listing["items"]], after_gap=True)
             with accepting(410):  # The server has forgotten where this watch was.
-                yield from self._follow(listing["metadata"]["resourceVersion"])
+                version = listing["metadata"]["resourceVersion"]
+                for event in self.client.follow(self.pods, version, labelSelector=self.ours):
+                    yield Notice([_pod_of(*event)] if event else [])
 
     def attachments(self) -> Sequence[PodRef]:
         return [read_ref(item) for item in self._list(self.policies, self.ours)["items"]]
@@ -97,24 +111,12 @@ class KubernetesWorkloads:
         with accepting(404):
             self.client.call("DELETE", f"{self.policies}/{ref.name}")
 
-    def _follow(self, version: str) -> Generator[Notice, None, None]:
-        query = {"watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": WATCH_S}
-        while True:
-            for event in self.client.stream(
-                self.pods, labelSelector=self.ours, resourceVersion=version, **query
-            ):
-                item = event["object"]
-                if event["type"] == "ERROR":
-                    raise Refused(item.get("code", 500), json.dumps(item).encode())
-                version = item["metadata"]["resourceVersion"]
-                if event["type"] == "DELETED":
-                    yield Notice([replace(read_pod(item), terminating_since=datetime.now(UTC))])
-                elif event["type"] != "BOOKMARK":
-                    yield Notice([read_pod(item)])
-            yield Notice()
-
     def _list(self, collection: str, selector: str, **query: str) -> Manifest:
-        return json.loads(self.client.call("GET", collection, labelSelector=selector, **query))
+        return self.client.items(collection, labelSelector=selector, **query)
+
+    def _resize(self, pod: Pod, cpu: str) -> None:
+        with accepting(404, 409, 422):  # It is gone, or the cluster cannot resize it.
+            self.client.merge_by_name(f"{self.pods}/{pod.name}/resize", manifests.resize(pod, cpu))
 
     def _apply(self, collection: str, manifest: Manifest) -> Manifest:
         path = f"{collection}/{manifest['metadata']['name']}"
@@ -148,14 +150,6 @@ class KubernetesWorkloads:
         return self._apply(self.services, manifests.service(anywhere, self.site, policy_uid))
 
 
-@contextmanager
-def _naming_refusals() -> Iterator[None]:
-    try:
-        yield
-    except Refused as refusal:
-        is_lasting = refusal.http_status == 403 and any(words in refusal.detail for words in LASTING_403)
-        if is_lasting or refusal.http_status in (400, 413, 422):
-            raise Rejected(refusal.detail) from None
-        if refusal.http_status == 403 or NO_NODE_PORT in refusal.detail:
-            raise Declined(refusal.detail) from None
-        raise
+def _pod_of(item: Manifest, is_gone: bool) -> Pod:
+    pod = read_pod(item)
+    return replace(pod, terminating_since=datetime.now(UTC)) if is_gone else pod

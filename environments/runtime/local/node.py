@@ -9,17 +9,19 @@ from typing import NamedTuple
 
 import msgspec
 
-from environments.runtime.local import protocol, trees
-from environments.runtime.local.pod import LocalPod, discard
+from environments.runtime.local import police, protocol
+from environments.runtime.local.disks import VolumeFolders, discard
+from environments.runtime.local.door import Door
+from environments.runtime.local.machine import Machine
+from environments.runtime.local.pod import LocalPod
 from environments.runtime.local.ports import NoFreePort, Ports
-from environments.runtime.local.process import Machine
 from environments.runtime.local.sandbox import Sandbox
 from environments.runtime.pod import Pod
 from environments.runtime.spec import PodSpec
+from environments.runtime.storage import GUEST_KITS
 from environments.runtime.workloads import Notice
 from kimo.core.orphans import Ledger
 
-MEMORY_CHECK_S = 0.5
 MAX_UNREAD_BYTES = 16 * 2**20
 
 
@@ -31,7 +33,14 @@ class Deployment(NamedTuple):
 class Node:
     def __init__(self, sandbox: Sandbox, store: Path, state: Path, public_host: str, ports: range) -> None:
         self.machine = Machine(
-            sandbox, store, state / "files", Ledger(state / "pids"), self._report, public_host
+            sandbox=sandbox,
+            store=store,
+            volumes=VolumeFolders(store.with_name("volumes"), sandbox.hand_over),
+            scratch=state / "files",
+            ledger=Ledger(state / "pids"),
+            door=Door(state / "cordoned"),
+            report=self._report,
+            public_host=public_host,
         )
         self.pods: dict[str, LocalPod] = {}
         self.deployments: dict[str, Deployment] = {}
@@ -43,8 +52,9 @@ class Node:
         self.machine.ledger.end_leftovers()
         discard(self.machine.scratch)
         self.machine.scratch.mkdir(exist_ok=True)
-        self.machine.store.mkdir(parents=True, exist_ok=True)
-        self.machine.sandbox.hand_over(self.machine.store)
+        for folder in (self.machine.store, self.machine.store / GUEST_KITS):
+            folder.mkdir(parents=True, exist_ok=True)
+            self.machine.sandbox.hand_over(folder)
         stopping = asyncio.Event()
         for signum in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(signum, stopping.set)
@@ -52,10 +62,14 @@ class Node:
             self._converse, path, limit=protocol.MAX_LINE_BYTES, backlog=1024
         )
         path.chmod(0o600)
-        policing = asyncio.create_task(self._police_memory())
+        policing = [
+            asyncio.create_task(watch(self.pods.values()))
+            for watch in (police.watch_memory, police.watch_disks)
+        ]
         await stopping.wait()
         server.close()
-        policing.cancel()
+        for each in policing:
+            each.cancel()
         self.deployments.clear()
         for pod in self.pods.values():
             pod.delete(force=False)
@@ -69,11 +83,11 @@ class Node:
                 await self._watch(reader, writer)
                 return
             try:
-                _send(writer, self._answer(request))
+                _send(writer, await self._answer(request))
             except NoFreePort:
                 _send(writer, protocol.NO_FREE_PORT)
 
-    def _answer(self, request: protocol.Request) -> object:
+    async def _answer(self, request: protocol.Request) -> object:
         match request:
             case protocol.Create(spec) | protocol.Deploy(spec) if not all(
                 program.command for program in (spec.main, *spec.services)
@@ -99,6 +113,22 @@ class Node:
                     pod.delete(force=force)
             case protocol.Logs(uid, lines, service):
                 return "".join(pod.logs(lines, service) for pod in self._with_uid(uid))
+            case protocol.Execute(uid, command, line):
+                for pod in self._with_uid(uid):
+                    return await pod.processes[0].execute(command, line)
+            case protocol.Freeze(uid, frozen):
+                for pod in self._with_uid(uid):
+                    pod.freeze(frozen)
+            case protocol.Describe():
+                return self.machine.describe()
+            case protocol.Cordon(closed, lasting):
+                self.machine.door.set(closed=closed, lasting=lasting)
+            case protocol.CreateVolume(id, size_gib):
+                return self.machine.volumes.create(id, size_gib)
+            case protocol.DeleteVolume(id):
+                self.machine.volumes.delete(id)
+            case protocol.ListVolumes():
+                return self.machine.volumes.ids()
         return None
 
     def _deploy(self, spec: PodSpec) -> dict[str, int]:
@@ -154,17 +184,6 @@ class Node:
     def _report(self, status: Pod) -> None:
         for writer in self.watchers:
             _send(writer, Notice([status]))
-
-    async def _police_memory(self) -> None:
-        while True:
-            await asyncio.sleep(MEMORY_CHECK_S)
-            if running := {
-                each.pid: each for pod in self.pods.values() for each in pod.processes if each.pid
-            }:
-                limits = {pid: each.spec.limits.memory_mib for pid, each in running.items()}
-                for pid in await asyncio.to_thread(trees.over_limit, limits):
-                    if running[pid].pid == pid:
-                        running[pid].kill_for_memory()
 
 
 def _send(writer: asyncio.StreamWriter, message: object) -> None:

@@ -1,20 +1,19 @@
 """One pod on the local node: its folders, its processes, and what they add up to."""
 
 import asyncio
-import shutil
 import signal
 import socket
-import subprocess
 import uuid
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-import psutil
 from msgspec.structs import replace
 
 from environments.runtime import seeds
-from environments.runtime.local.process import LOOPBACK, Machine, Process
+from environments.runtime.local.disks import discard
+from environments.runtime.local.machine import NAME, Machine
+from environments.runtime.local.process import LOOPBACK, Process
 from environments.runtime.local.sandbox import Bind
 from environments.runtime.pod import Phase, Pod, combine
 from environments.runtime.spec import (
@@ -31,10 +30,10 @@ EVERY_ADDRESS = ("0.0.0.0", "::")
 class LocalPod:
     def __init__(self, spec: PodSpec, ports: dict[str, int], machine: Machine) -> None:
         self.spec, self.ports, self.machine = spec, ports, machine
-        self._deleted = asyncio.Event()
+        self._deleted, self._stopping = asyncio.Event(), asyncio.Event()
         self._host = machine.public_host if any(port.public for port in spec.ports) else LOOPBACK
         self.processes = [
-            Process(spec, program, ports, machine, self._deleted, self._report)
+            Process(spec, program, ports, machine, self._stopping, self._report)
             for program in (spec.main, *spec.services)
         ]
         self.status = self._shared = Pod(
@@ -43,27 +42,39 @@ class LocalPod:
             name=spec.ref.name,
             created_at=datetime.now(UTC),
             shares_ip=True,
+            shares_pids=not machine.sandbox.bwrap,
+            services=tuple(service.name for service in spec.services),
         )
+        self.folder = machine.scratch / self.status.uid
 
     async def live(self) -> None:
         """Returns once the pod has been deleted and its processes have ended."""
-        folder = self.machine.scratch / self.status.uid
         try:
             if shortage := self._shortage():
                 self._update(reason="Unschedulable", message=shortage)
-            else:
-                await self._run(folder)
+            elif await self._let_in():
+                await self._run(self.folder)
         except* OSError as errors:
             self._update(phase=Phase.FAILED, reason="CreateContainerError", message=str(errors.exceptions[0]))
         await self._deleted.wait()
-        await asyncio.to_thread(discard, folder)
+        await asyncio.to_thread(discard, self.folder)
 
     def delete(self, *, force: bool) -> None:
-        for process in self.processes if force else ():
-            process.signal(signal.SIGKILL)
+        self._stop(force=force or self.status.frozen)
         if not self._deleted.is_set():
             self._deleted.set()
             self._update(terminating_since=datetime.now(UTC))
+
+    def evict_for_disk(self) -> None:
+        message = f"Pod ephemeral local storage usage exceeds its limit of {self.spec.limits.disk_mib}Mi"
+        self._update(phase=Phase.FAILED, reason="Evicted", message=message)
+        self._stop(force=True)
+
+    def freeze(self, frozen: bool) -> None:
+        if not self._stopping.is_set():
+            for process in self.processes:
+                process.freeze() if frozen else process.thaw()
+            self._update(frozen=frozen)
 
     def assign(self, project: str) -> None:
         self._update(ref=replace(self.spec.ref, owner=replace(self.spec.ref.owner, project=project)))
@@ -71,11 +82,26 @@ class LocalPod:
     def logs(self, lines: int, service: str) -> str:
         return "".join(each.output.tail(lines) for each in self.processes if each.program.name == service)
 
+    def _stop(self, *, force: bool) -> None:
+        self._stopping.set()
+        for process in self.processes if force else ():
+            process.signal(signal.SIGKILL)
+
+    async def _let_in(self) -> bool:
+        opened = self.machine.door.opened
+        if not opened.is_set():
+            self._update(reason="Unschedulable", message="This machine is cordoned")
+            waits = [asyncio.create_task(event.wait()) for event in (opened, self._deleted)]
+            for unneeded in (await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED))[1]:
+                unneeded.cancel()
+            self._update(reason="", message="")
+        return not self._deleted.is_set()
+
     async def _run(self, folder: Path) -> None:
         name, is_everywhere = socket.gethostname(), self._host in EVERY_ADDRESS
         ip = LOOPBACK if is_everywhere else self._host
         ports = {port.name: self.ports[port.name] for port in self.spec.ports}
-        self._update(node=name, node_address=name if is_everywhere else ip, ip=ip, ports=ports)
+        self._update(node=NAME, node_address=name if is_everywhere else ip, ip=ip, ports=ports)
         (main, *services), binds = self.processes, self._prepare(folder)
         async with asyncio.TaskGroup() as group:
             group.create_task(main.supervise([*binds, *self._secret_binds(folder)], self._host, ip))
@@ -83,7 +109,8 @@ class LocalPod:
                 group.create_task(service.supervise(binds, LOOPBACK, LOOPBACK))
 
     def _shortage(self) -> str:
-        cpus, memory_mib = psutil.cpu_count() or 1, psutil.virtual_memory().total // 2**20
+        host = self.machine.describe()
+        cpus, memory_mib = host.cpu, host.memory_mib
         if self.spec.limits.cpu > cpus:
             return f"Insufficient cpu: it needs {self.spec.limits.cpu:g}, and this machine has {cpus}"
         if self.spec.limits.memory_mib > memory_mib:
@@ -92,11 +119,11 @@ class LocalPod:
 
     def _prepare(self, folder: Path) -> list[Bind]:
         spec = self.spec
-        binds = [Bind(m.variable, self.machine.store / m.path, m.folder, m.read_only) for m in spec.mounts]
+        binds = [Bind(m.variable, self.machine.source_of(m), m.folder, m.read_only) for m in spec.mounts]
         if spec.scratch is not None:
             files = {path: (text.encode(), seeds.mode_of(text)) for path, text in spec.scratch.items()}
             source = self._fill(folder / "workspace", files)
-            binds.append(Bind(WORKSPACE_VARIABLE, source, WORKSPACE_FOLDER, read_only=False))
+            binds.insert(0, Bind(WORKSPACE_VARIABLE, source, WORKSPACE_FOLDER, read_only=False))
         if spec.files:
             source = self._fill(folder / "files", {name: (data, 0o644) for name, data in spec.files.items()})
             binds.append(Bind(FILES_VARIABLE, source, FILES_FOLDER, read_only=True))
@@ -132,13 +159,3 @@ class LocalPod:
         if status != self.status:
             self.status = status
             self.machine.report(status)
-
-
-def discard(folder: Path) -> None:
-    """Neither step follows a link."""
-    if folder.exists():
-        try:
-            shutil.rmtree(folder)
-        except (OSError, RecursionError):  # The workload has shut its own folders, or nested them deeply.
-            for command in (["chmod", "-R", "u+rwX"], ["rm", "-rf"]):
-                subprocess.run([*command, folder], capture_output=True)

@@ -3,39 +3,28 @@
 import asyncio
 import itertools
 import signal
-from collections.abc import Callable
+import socket
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from pathlib import Path
 from signal import Signals
 from typing import Any
 
 import psutil
 
 from environments.runtime.local import probes
+from environments.runtime.local.machine import Machine
 from environments.runtime.local.output import Output
-from environments.runtime.local.sandbox import PATH, Bind, Sandbox
-from environments.runtime.local.trees import tree_of
-from environments.runtime.pod import Phase, Pod
-from environments.runtime.spec import PodSpec, Probe, Service
-from kimo.core.orphans import Ledger, signal_group
+from environments.runtime.local.sandbox import PATH, Bind
+from environments.runtime.local.shell import LEAVE_BEHIND, Shell
+from environments.runtime.local.trees import is_awake, send, tree_of
+from environments.runtime.pod import Phase
+from environments.runtime.spec import MAIN, PodSpec, Probe, Service
+from environments.runtime.workloads import Outcome
+from kimo.core.orphans import signal_group
 
 LOOPBACK = "127.0.0.1"
 BACKOFF_S = (0, 1, 2, 5, 10, 30)
 STABLE_AFTER_S = 60
-
-
-@dataclass(frozen=True)
-class Machine:
-    """What the node lends to each pod."""
-
-    sandbox: Sandbox
-    store: Path
-    scratch: Path
-    ledger: Ledger
-    report: Callable[[Pod], None]
-    public_host: str
-    """Where a pod with a public port is to listen."""
 
 
 class Process:
@@ -55,15 +44,18 @@ class Process:
         self.output = Output()
         self.pid: int | None = None
         self._killed_for_memory = False
+        self._binds: list[Bind] = []
+        self._shell: Shell | None = None
+        self._stopped: list[psutil.Process] = []
 
     async def supervise(self, binds: list[Bind], host: str, ip: str) -> None:
         """The command is told to listen on `host`, and probed at `ip`."""
-        clock, crashes = asyncio.get_running_loop().time, 0
+        self._binds, clock, crashes = binds, asyncio.get_running_loop().time, 0
         for restarts in itertools.count():
             if self._deleted.is_set():
                 return
             began, self._killed_for_memory = clock(), False
-            code = await self._run(binds, host, ip, restarts)
+            code = await self._run(host, ip, restarts)
             reason = "OOMKilled" if self._killed_for_memory else "Error" if code else "Completed"
             ending = {"ready": False, "exit_code": code, "out_of_memory": self._killed_for_memory}
             if not self.spec.restart:
@@ -76,41 +68,58 @@ class Process:
                 async with asyncio.timeout(delay):
                     await self._deleted.wait()
 
+    async def execute(self, command: Sequence[str], line: str) -> Outcome | None:
+        words = [self.machine.sandbox.locate(word, self._binds) for word in command]
+        return await self._shell.execute(words, line) if self._shell else None
+
+    def freeze(self) -> None:
+        """From outside, so that nothing in it is left to undo this."""
+        while awake := [each for each in self._tree() if each not in self._stopped and is_awake(each)]:
+            send(signal.SIGSTOP, awake)
+            self._stopped += awake
+
+    def thaw(self) -> None:
+        send(signal.SIGCONT, reversed(self._stopped))
+        self._stopped = []
+
     def kill_for_memory(self) -> None:
         self._killed_for_memory = True
         self.signal(signal.SIGKILL)
 
     def signal(self, signum: Signals) -> bool:
         """Signal each process by its id, and say whether there was any."""
-        tree = tree_of(self.pid) if self.pid else []
+        tree = self._tree()
         if self.machine.sandbox.bwrap and signum == signal.SIGTERM:
             tree = tree[2:]  # Bubblewrap's own two would take the command down without its grace.
-        for process in tree:
-            with suppress(psutil.Error):
-                process.send_signal(signum)
+        send(signum, tree)
         return bool(tree)
 
-    async def _run(self, binds: list[Bind], host: str, ip: str, restarts: int) -> int:
-        spec, program, sandbox = self.spec, self.program, self.machine.sandbox
+    def _tree(self) -> list[psutil.Process]:
+        return tree_of(self.pid) if self.pid else []
+
+    async def _run(self, host: str, ip: str, restarts: int) -> int:
+        spec, program, sandbox, binds = self.spec, self.program, self.machine.sandbox, self._binds
+        ours, theirs = socket.socketpair()
+        shell, allows_exec = await Shell.on(ours), spec.allows_exec and not program.name
         env = {"HOST": host, **program.env, **(spec.secret_env or {})}
         env |= spec.port_variables(program, self.ports)
-        with self.output.pipe() as output:
+        with theirs, self.output.pipe() as output:
             process = await asyncio.create_subprocess_exec(
                 *sandbox.shell(binds, spec.limits.disk_mib, spec.user, spec.capabilities),
-                stdin=asyncio.subprocess.PIPE,
+                stdin=theirs.fileno(),
                 stdout=output,
                 stderr=output,
                 env={"PATH": PATH},
                 start_new_session=True,
             )
-        assert process.stdin
-        self.pid = process.pid
+        self.pid, self._shell = process.pid, shell if allows_exec else None
         self.machine.ledger.add(process.pid)
-        process.stdin.write(sandbox.script(program.command, env, binds, spec.paths))
-        process.stdin.close()
-        self._update(
-            phase=Phase.RUNNING, reason="", restarts=restarts, ready=spec.restart and not program.probe
-        )
+        prelude = LEAVE_BEHIND if allows_exec else ":"
+        shell.writer.write(sandbox.script(program.command, env, binds, spec.paths, prelude))
+        if not allows_exec:
+            shell.writer.close()
+        is_ready = spec.ref.role == MAIN and not program.probe
+        self._update(phase=Phase.RUNNING, reason="", restarts=restarts, ready=is_ready)
         chores = [asyncio.create_task(self._stop_when_deleted())]
         if program.probe:
             chores.append(asyncio.create_task(self._probe(program.probe, ip)))
@@ -119,7 +128,8 @@ class Process:
         finally:
             signal_group(process.pid, signal.SIGKILL)  # With no pid namespace, children outlive the command.
             self.machine.ledger.remove(process.pid)
-            self.pid = None
+            self.pid = self._shell = None
+            shell.writer.close()
             for chore in chores:
                 chore.cancel()
         await self.output.settle()

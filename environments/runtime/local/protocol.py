@@ -49,4 +49,39 @@ class Watch(Struct, tag=True):
     pass
 
 
-Request = Create | Deploy | Withdraw | Deployments | Assign | List | Delete | Logs | Watch
+class Execute(Struct, tag=True):
+    uid: str
+    command: list[str]
+    line: str
+
+
+class Freeze(Struct, tag=True):
+    uid: str
+    frozen: bool
+
+
+class Describe(Struct, tag=True):
+    pass
+
+
+class Cordon(Struct, tag=True):
+    closed: bool
+    lasting: bool
+
+
+class CreateVolume(Struct, tag=True):
+    id: str
+    size_gib: int
+
+
+class DeleteVolume(Struct, tag=True):
+    id: str
+
+
+class ListVolumes(Struct, tag=True):
+    pass
+
+
+AboutPods = Create | Deploy | Withdraw | Deployments | Assign | List | Delete | Logs | Execute | Freeze
+AboutTheMachine = Describe | Cordon | CreateVolume | DeleteVolume | ListVolumes
+Request = AboutPods | AboutTheMachine | Watch

@@ -87,15 +87,28 @@ class Sandbox:
         return [*arguments, "/bin/sh", "-s"]
 
     def script(
-        self, command: tuple[str, ...], env: dict[str, str], binds: list[Bind], paths: dict[str, str]
+        self,
+        command: tuple[str, ...],
+        env: dict[str, str],
+        binds: list[Bind],
+        paths: dict[str, str],
+        prelude: str,
     ) -> bytes:
         """Variables go this way, so that none shows in `ps`, or reaches a program that is still root."""
-        places = {bind.variable: bind.folder if self.bwrap else str(bind.source) for bind in binds}
+        places = {bind.variable: self.locate(bind.folder, binds) for bind in binds}
         home = places[binds[0].variable] if binds else "/tmp"
         places |= {variable: f"{home}/{path}" for variable, path in paths.items()}
         variables = {"HOME": home, "LANG": "C.UTF-8", **env, **places}
-        steps = [["cd", home], ["export", *map("=".join, variables.items())], ["exec", *command]]
-        return f"{' && '.join(map(shlex.join, steps))} </dev/null\n".encode()
+        steps = [["cd", home], ["export", *map("=".join, variables.items())]]
+        start = f"exec {shlex.join(command)} </dev/null"
+        return f"{' && '.join(map(shlex.join, steps))} && {prelude} && {start}\n".encode()
+
+    def locate(self, path: str, binds: list[Bind]) -> str:
+        """With no bubblewrap nothing is mounted, so each folder is where it is on the machine."""
+        for bind in [] if self.bwrap else binds:
+            if f"{path}/".startswith(f"{bind.folder}/"):
+                return str(bind.source) + path.removeprefix(bind.folder)
+        return path
 
     def _system(self) -> Iterator[str]:
         shown = sorted({*SYSTEM, sys.prefix, sys.base_prefix} - {"/"})

@@ -1,5 +1,6 @@
 """A process with all of its descendants, and the memory that they use."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,6 +21,18 @@ def tree_of(pid: int) -> list[psutil.Process]:
             with suppress(psutil.Error):
                 tree.append(psutil.Process(child))
     return tree
+
+
+def send(signum: int, processes: Iterable[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.Error):
+            process.send_signal(signum)
+
+
+def is_awake(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return process.status() not in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE)
+    return False
 
 
 def over_limit(limits_mib: dict[int, int]) -> list[int]:

@@ -1,72 +1,107 @@
-import socket
-from collections.abc import Generator, Sequence
+from collections.abc import Collection, Generator, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import Any
-
-import msgspec
 
 from environments.runtime.local import protocol
+from environments.runtime.local.client import Client
+from environments.runtime.nodes import Host, Nodes
 from environments.runtime.pod import Pod
 from environments.runtime.spec import PodRef, PodSpec
-from environments.runtime.workloads import Declined, Notice, Rejected, RuntimeUnavailable
-
-TIMEOUT_S = 5
+from environments.runtime.volumes import Volumes
+from environments.runtime.workloads import EXEC_S, Declined, Notice, Outcome, Rejected, RuntimeUnavailable
 
 
 class LocalWorkloads:
     def __init__(self, node_socket: Path) -> None:
-        self.node_socket = node_socket
+        self.node = Client(node_socket)
+        self.nodes: Nodes = LocalNodes(self.node)
+        self.volumes: Volumes = LocalVolumes(self.node)
 
     def create(self, spec: PodSpec) -> None:
-        if refusal := self._ask(protocol.Create(spec), str | None):
+        if refusal := self.node.ask(protocol.Create(spec), str | None):
             raise _error(refusal)
 
     def deploy(self, spec: PodSpec) -> dict[str, int]:
-        answer = self._ask(protocol.Deploy(spec), dict[str, int] | str)
+        answer = self.node.ask(protocol.Deploy(spec), dict[str, int] | str)
         if isinstance(answer, str):
             raise _error(answer)
         return answer
 
     def withdraw(self, ref: PodRef) -> bool:
-        return self._ask(protocol.Withdraw(ref), bool)
+        return self.node.ask(protocol.Withdraw(ref), bool)
 
     def assign(self, pod: Pod, project: str) -> None:
-        self._ask(protocol.Assign(pod.uid, project), None)
+        self.node.ask(protocol.Assign(pod.uid, project), None)
 
-    def list(self, owner_id: str | None = None, *, ip: str | None = None) -> Sequence[Pod]:
-        return [pod for pod in self._ask(protocol.List(owner_id), Sequence[Pod]) if ip in (None, pod.ip)]
+    def list(self, owner_id: str | None = None, *, ip: str = "", node: str = "") -> Sequence[Pod]:
+        pods = self.node.ask(protocol.List(owner_id), Sequence[Pod])
+        return [pod for pod in pods if ip in ("", pod.ip) and node in ("", pod.node)]
 
     def delete(self, pod: Pod, *, force: bool = False) -> None:
-        self._ask(protocol.Delete(pod.uid, force), None)
+        self.node.ask(protocol.Delete(pod.uid, force), None)
 
     def logs(self, pod: Pod, lines: int, service: str = "") -> str:
-        return self._ask(protocol.Logs(pod.uid, lines, service), str)
+        return self.node.ask(protocol.Logs(pod.uid, lines, service), str)
+
+    def execute(self, pod: Pod, command: Sequence[str], line: str) -> Outcome:
+        if outcome := self.node.ask(protocol.Execute(pod.uid, [*command], line), Outcome | None, EXEC_S + 1):
+            return outcome
+        raise RuntimeUnavailable("The exec ended without a result.")
+
+    def freeze(self, pod: Pod) -> None:
+        self.node.ask(protocol.Freeze(pod.uid, frozen=True), None)
+
+    def thaw(self, pod: Pod, cpu: float) -> None:
+        self.node.ask(protocol.Freeze(pod.uid, frozen=False), None)
 
     def watch(self) -> Generator[Notice, None, None]:
-        return self._answers(protocol.Watch(), Notice)
+        return self.node.answers(protocol.Watch(), Notice)
 
     def attachments(self) -> Sequence[PodRef]:
-        return self._ask(protocol.Deployments(), Sequence[PodRef])
+        return self.node.ask(protocol.Deployments(), Sequence[PodRef])
 
     def release(self, ref: PodRef) -> None:
         pass  # The node keeps no policy and no secrets.
 
-    def _ask(self, request: protocol.Request, shape: Any) -> Any:
-        with closing(self._answers(request, shape)) as answers:
-            return next(answers)
 
-    def _answers(self, request: protocol.Request, shape: Any) -> Generator[Any, None, None]:
-        try:
-            with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rb") as lines:
-                connection.settimeout(TIMEOUT_S)
-                connection.connect(str(self.node_socket))
-                connection.sendall(msgspec.json.encode(request) + b"\n")
-                for line in lines:
-                    yield msgspec.json.decode(line, type=shape)
-        except (OSError, msgspec.DecodeError) as error:
-            raise RuntimeUnavailable(f"The local node cannot be reached: {error}") from None
-        raise RuntimeUnavailable("The local node hung up.")
+class LocalNodes:
+    """There is one: this machine."""
+
+    def __init__(self, node: Client) -> None:
+        self.node = node
+
+    def list(self, name: str = "") -> Sequence[Host]:
+        host = self.node.ask(protocol.Describe(), Host)
+        return [host] if name in ("", host.name) else []
+
+    def cordon(self, host: Host, *, closed: bool) -> None:
+        self.node.ask(protocol.Cordon(closed, lasting=True), None)
+
+    def retire(self, host: Host) -> None:
+        self.node.ask(protocol.Cordon(closed=True, lasting=False), None)
+
+    def watch(self) -> Generator[str | None, None, None]:
+        """It changes only when Kimo says so, or when it starts again, which ends this watch."""
+        with closing(self.node.answers(protocol.Watch(), Notice)) as notices:
+            for notice in notices:
+                yield self.list()[0].name if notice.after_gap else None
+
+
+class LocalVolumes:
+    def __init__(self, node: Client) -> None:
+        self.node = node
+
+    def create(self, volume_id: str, size_gib: int) -> None:
+        if refusal := self.node.ask(protocol.CreateVolume(volume_id, size_gib), str | None):
+            raise Rejected(refusal)
+
+    def delete(self, volume_id: str) -> None:
+        self.node.ask(protocol.DeleteVolume(volume_id), None)
+
+    def list(self, volume_id: str = "") -> Collection[str]:
+        return {
+            each for each in self.node.ask(protocol.ListVolumes(), Sequence[str]) if volume_id in ("", each)
+        }
 
 
 def _error(refusal: str) -> Declined | Rejected:

@@ -9,9 +9,7 @@ from typing import Any
 from drf_spectacular.utils import extend_schema_field
 from rest_framework import serializers
 
-from kimo.core.durations import parse_duration
-
-YEAR_S = 365 * 86400
+from kimo.core.durations import YEAR_S, parse_duration
 
 
 class Input(serializers.Serializer):
@@ -105,6 +103,16 @@ class MomentField(serializers.DateTimeField):
             return datetime.fromtimestamp(float(text), UTC)
         moment = super().to_internal_value(re.sub(r" +(?=[Z+-])", "", text))
         return moment if 1970 <= moment.year < 9000 else self.fail("invalid")
+
+
+class OrNullField(serializers.CharField):
+    """For a column that is blank where the API says null."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(allow_null=True, **kwargs)
+
+    def to_representation(self, value: Any) -> Any:
+        return str(value) or None
 
 
 class VerbatimField(serializers.CharField):

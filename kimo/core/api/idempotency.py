@@ -17,7 +17,7 @@ HEADER = "Idempotency-Key"
 MAX_LENGTH = 255
 
 
-def once(request: Request, handle: Callable[[], Response]) -> Response:
+def once(request: Request, handle: Callable[[], Any]) -> Response:
     """The record commits together with the work, so a crash or a refusal leaves neither.
 
     A simultaneous repeat waits at the primary key until the first has committed.
@@ -33,7 +33,8 @@ def once(request: Request, handle: Callable[[], Response]) -> Response:
             key_digest=crypto.digest(context), defaults={"fingerprint": fingerprint}
         )
         if is_first:
-            response = handle()
+            if not isinstance(response := handle(), Response):
+                raise Invalid.field(HEADER, "This call is carried out in the pod, and cannot take one.")
             answer: Any = [response.status_code, json.dumps(response.data, cls=JSONEncoder)]
             record.sealed_answer = crypto.seal(answer, context)
             record.save(update_fields=["sealed_answer"])

@@ -1,10 +1,14 @@
-"""Django spools a whole body before any view sees it, so the limit on size stands in front of Django."""
+"""Django spools a whole body before any view sees it, so the limit on size stands in front of Django.
 
+A PUT is an upload. Django sees it with no body, and its view reads that from `scope["body"]`, if at all.
+"""
+
+import asyncio
 import json
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any
 
-from kimo.core.errors import TooLarge
+from kimo.core.errors import Invalid, TooLarge
 
 MAX_BODY_BYTES = 2 * 2**20
 
@@ -16,6 +20,8 @@ Application = Callable[[dict[str, Any], Receive, Send], Awaitable[None]]
 
 def limit_bodies(application: Application) -> Application:
     async def limited(scope: dict[str, Any], receive: Receive, send: Send) -> None:
+        if scope["method"] == "PUT":
+            return await _stream(application, scope, receive, send)
         if int(dict(scope["headers"]).get(b"content-length", 0)) > MAX_BODY_BYTES:
             return await _refuse(send)
         body, more = bytearray(), True
@@ -40,6 +46,26 @@ def limit_bodies(application: Application) -> Application:
         return await application({**scope, "headers": [*headers, length]}, replay, send)
 
     return limited
+
+
+async def _stream(application: Application, scope: dict[str, Any], receive: Receive, send: Send) -> None:
+    unread, body_ended = [{"type": "http.request"}], asyncio.Event()
+
+    async def body() -> AsyncIterator[bytes]:
+        while not body_ended.is_set():
+            if (message := await receive())["type"] != "http.request":
+                raise Invalid("The upload was cut off.")
+            yield message.get("body", b"")
+            if not message.get("more_body"):
+                body_ended.set()
+
+    async def rest() -> Message:
+        if unread:
+            return unread.pop()
+        await body_ended.wait()
+        return await receive()
+
+    await application({**scope, "body": body()}, rest, send)
 
 
 async def _refuse(send: Send) -> None:

@@ -1,5 +1,6 @@
 """Adds the conventions to each operation of the OpenAPI document."""
 
+import re
 from typing import Any
 
 from drf_spectacular import openapi
@@ -9,7 +10,7 @@ from rest_framework import serializers
 from kimo.core.api import idempotency
 from kimo.core.api.waiting import WaitQuery
 
-NEVER_WAIT = ("list", "trace", "logs", "login", "ensure", "failure", "deliveries")
+NEVER_WAIT = re.compile(r"list.*|trace|logs|login|ensure|failure|deliveries|std(out|err)|.*(file|terminal).*")
 
 
 class ErrorDetail(serializers.Serializer):
@@ -29,7 +30,7 @@ class Error(serializers.Serializer):
 class AutoSchema(openapi.AutoSchema):
     def get_override_parameters(self) -> list[Any]:
         parameters: list[Any] = []
-        if hasattr(self.view, "trace") and getattr(self.view, "action", None) not in NEVER_WAIT:
+        if hasattr(self.view, "trace") and not NEVER_WAIT.fullmatch(getattr(self.view, "action", "")):
             parameters.append(WaitQuery)
         if self.method == "POST":
             description = "A repeat within 24 hours returns the first result."

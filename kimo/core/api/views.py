@@ -40,7 +40,7 @@ def verb(
 
 class ViewSet(viewsets.GenericViewSet):
     lookup_field = "id"
-    http_method_names = ["get", "post", "patch", "delete", "head"]
+    http_method_names = ["get", "post", "put", "patch", "delete", "head"]
     # Actions that are safe to repeat as they are, and whose answer must be fresh.
     repeatable: ClassVar[tuple[str, ...]] = ()
     wait_s: float = 0
@@ -98,10 +98,12 @@ class StateMachineViewSet(ViewSet):
         return self.get_paginated_response(ChangeSerializer(page, many=True).data)
 
     def finalize_response(self, request: Request, response: Any, *args: Any, **kwargs: Any) -> Response:
-        if self.wait_s and response.status_code < 300 and (subject := response.data.get("id")):
-            response.hold = Hold(
-                subject, self.wait_s, partial(self._look_again, subject, response.status_code)
-            )
+        data: Any = getattr(response, "data", {})
+        if self.wait_s and response.status_code < 300 and (subject := data.get("id")):
+            shown = data.serializer.instance if hasattr(data, "serializer") else None
+            if shown is None or shown.passing:  # A replayed answer is always read again.
+                look_again = partial(self._look_again, subject, response.status_code)
+                response.hold = Hold(subject, self.wait_s, look_again)
         return super().finalize_response(request, response, *args, **kwargs)
 
     def read_again(self, subject: str) -> Any:

@@ -12,6 +12,7 @@ from django.utils.decorators import async_only_middleware
 from rest_framework import serializers
 
 from kimo.core import bus
+from kimo.core.api.deferred import Deferred
 from kimo.core.api.errors import error_response
 from kimo.core.api.fields import DurationField
 from kimo.core.database import in_thread
@@ -67,20 +68,24 @@ class Doorbells:
             self.listener = asyncio.create_task(bus.listen(self.ring))
 
 
+doorbells = Doorbells()
+
+
 @async_only_middleware
 def waiting_middleware(
     get_response: Callable[[HttpRequest], Awaitable[HttpResponseBase]],
 ) -> Callable[[HttpRequest], Awaitable[HttpResponseBase]]:
-    doorbells = Doorbells()
-
     async def middleware(request: HttpRequest) -> HttpResponseBase:
         if "wait=" in request.META.get("QUERY_STRING", ""):
             doorbells.listen()
         first = await get_response(request)
-        if not (hold := getattr(first, "hold", None)):
+        if isinstance(first, Deferred):
+            last = await first.finish()
+        elif hold := getattr(first, "hold", None):
+            with doorbells.bell_for(hold.subject) as bell:
+                last = await _wait(hold, bell) or first
+        else:
             return first
-        with doorbells.bell_for(hold.subject) as bell:
-            last = await _wait(hold, bell) or first
         for name, value in first.items():
             if name not in ("Content-Length", "Retry-After"):
                 last.setdefault(name, value)
@@ -102,6 +107,11 @@ async def _wait(hold: Hold, bell: asyncio.Event) -> HttpResponseBase | None:
                 return error_response(error)
         if not passing or clock() >= deadline:
             return response
-        with suppress(TimeoutError):
-            async with asyncio.timeout(min(REREAD_S, deadline - clock())):
-                await bell.wait()
+        await rung(bell, deadline - clock())
+
+
+async def rung(bell: asyncio.Event, seconds: float = REREAD_S) -> None:
+    """Return when it rings, or when it is time to look anyway."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(min(REREAD_S, seconds)):
+            await bell.wait()

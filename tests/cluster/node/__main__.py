@@ -5,6 +5,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
+from environments.runtime.local.disks import discard, used_mib
 from tests.cluster.node import endpoints
 from tests.cluster.node.api import Api
 from tests.cluster.node.container import now
@@ -15,8 +16,8 @@ CAPACITY = {"cpu": "64", "memory": "256Gi", "ephemeral-storage": "1Ti", "pods": 
 
 
 class Node:
-    def __init__(self, cluster, name, bwrap, start_delay_s, stop_delay_s):
-        self.cluster, self.name, self.bwrap = cluster, name, bwrap
+    def __init__(self, cluster, name, bwrap, start_delay_s, stop_delay_s, oom_kills):
+        self.cluster, self.name, self.bwrap, self.oom_kills = cluster, name, bwrap, oom_kills
         self.start_delay_s, self.stop_delay_s = start_delay_s, stop_delay_s
         self.folder = cluster / "nodes" / name
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -27,6 +28,7 @@ class Node:
         port = await endpoints.serve(self, self.cluster)
         async with asyncio.TaskGroup() as self.tasks:
             self.tasks.create_task(self._beat(port))
+            self.tasks.create_task(self._watch_disks())
             mine = f"spec.nodeName={self.name}"
             self.tasks.create_task(self.api.follow("/api/v1/pods", self._on_pod, fieldSelector=mine))
             self.tasks.create_task(self.api.follow("/api/v1/persistentvolumeclaims", self._on_claim))
@@ -67,6 +69,13 @@ class Node:
             await self.api.call("PATCH", f"/api/v1/nodes/{self.name}/status", {"status": status})
             await asyncio.sleep(2)
 
+    async def _watch_disks(self):
+        while True:
+            await asyncio.sleep(3)
+            if running := {pod.folder: pod for pod in self.pods.values() if pod.ip and not pod.ended}:
+                for folder, mib in (await asyncio.to_thread(used_mib, running)).items():
+                    running[folder].check_disk(mib)
+
     async def _on_pod(self, manifest, gone):
         uid = manifest["metadata"]["uid"]
         if gone:
@@ -80,9 +89,13 @@ class Node:
         self.pods[uid].update(manifest)
 
     async def _on_claim(self, claim, gone):
-        if gone or claim["spec"].get("volumeName"):
-            return
+        """It provisions the default class alone, and reclaims by deleting."""
         owner = {key: claim["metadata"][key] for key in ("namespace", "name", "uid")}
+        if gone:
+            await asyncio.to_thread(discard, self.claim_folder(owner["namespace"], owner["name"]))
+            await self.api.call("DELETE", f"/api/v1/persistentvolumes/{owner['uid']}")
+        if gone or claim["spec"].get("volumeName") or claim["spec"].get("storageClassName"):
+            return
         spec = {
             "capacity": claim["spec"]["resources"]["requests"],
             "accessModes": claim["spec"]["accessModes"],
@@ -122,4 +135,7 @@ parser.add_argument("name")
 parser.add_argument("--bwrap", default="bwrap")
 parser.add_argument("--start-delay-s", type=float, default=0.3)
 parser.add_argument("--stop-delay-s", type=float, default=0.9)
+parser.add_argument(
+    "--oom-kills", choices=["container", "process"], default="container", help="cgroup v2 or v1"
+)
 asyncio.run(Node(**vars(parser.parse_args())).run())

@@ -6,11 +6,14 @@ import itertools
 import json
 import os
 import re
+import signal
 from contextlib import closing, suppress
 from datetime import UTC, datetime
 
+import psutil
 from kubernetes.utils import parse_quantity
 
+from environments.runtime.local.trees import send
 from tests.cluster.node import images
 from tests.cluster.node.images import CannotStart
 from tests.cluster.node.sandbox import reader_of
@@ -31,6 +34,11 @@ class Container:
     def __init__(self, pod, name, group):
         self.pod, self.name, self.group, self.process = pod, name, group, None
         self.log, self.previous_log = bytearray(), None
+        self.scratch, self.oom_control, self.oom_kills = (
+            pod.folder / f"tmp-{name}",
+            pod.folder / f"oom-{name}",
+            0,
+        )
         self.status = {
             "name": name,
             "image": self.spec["image"],
@@ -61,6 +69,7 @@ class Container:
             self.report(state={"terminated": ending}, ready=False)
             if (
                 policy == "Never"
+                or self.pod.refusal
                 or (policy == "OnFailure" and not ending["exitCode"])
                 or await self.pod.rest(0.3)
             ):
@@ -73,6 +82,14 @@ class Container:
                     return
             self.status["lastState"] = {"terminated": ending}
             backoff_s = min(backoff_s * 2 or FIRST_BACKOFF_S, LONGEST_BACKOFF_S)
+
+    def limit(self, resource):
+        return parse_quantity(self.spec.get("resources", {}).get("limits", {}).get(resource, 0))
+
+    def kill(self):
+        if self.process:
+            send(signal.SIGKILL, self.pod.sandbox.members(self.scratch))
+            self.process.kill()
 
     async def execute(self, command, *streams, is_container=False):
         argv = [*self.launcher, "--", *command]
@@ -133,8 +150,7 @@ class Container:
             raise CannotStart(
                 "CreateContainerConfigError", "container has runAsNonRoot and image will run as root"
             )
-        scratch = self.pod.folder / f"tmp-{self.name}"
-        scratch.mkdir(exist_ok=True)
+        self.scratch.mkdir(exist_ok=True)
         words = [
             self.pod.node.bwrap,
             "--die-with-parent",
@@ -149,7 +165,10 @@ class Container:
             words += [] if security.get("runAsUser") else ["--cap-add", f"CAP_{capability}"]
         shared = self.pod.spec.get("shareProcessNamespace")
         words += ["--bind", "/proc", "/proc"] if shared else ["--unshare-pid", "--proc", "/proc"]
-        words += ["--dev", "/dev", "--bind", str(scratch), "/tmp", *image.mounts]
+        words += ["--dev", "/dev", "--bind", str(self.scratch), "/tmp", *image.mounts]
+        if self.pod.node.oom_kills == "process":
+            self._count_oom_kills()
+            words += ["--ro-bind", str(self.oom_control), "/sys/fs/cgroup/memory/memory.oom_control"]
         for mount in self.spec.get("volumeMounts", []):
             source = await self._volume(mount["name"]) / mount.get("subPath", "")
             if not source.exists():
@@ -189,6 +208,7 @@ class Container:
         code = await self.process.exit
         for chore in chores:
             chore.cancel()
+        self.kill()
         await asyncio.wait([logging], timeout=1)
         reason = "OOMKilled" if self.out_of_memory else "Error" if code else "Completed"
         return {"exitCode": code, "reason": reason, "startedAt": started_at, "finishedAt": now()}
@@ -206,14 +226,26 @@ class Container:
         self.process.terminate()
         with suppress(TimeoutError):
             await asyncio.wait_for(self.pod.removed.wait(), self.pod.spec["terminationGracePeriodSeconds"])
-        self.process.kill()
+        self.kill()
 
     async def _watch_memory(self):
-        while limit := self.spec.get("resources", {}).get("limits", {}).get("memory"):
+        while limit := self.limit("memory"):
             await asyncio.sleep(0.5)
-            if self.process.memory() > parse_quantity(limit):
-                self.out_of_memory = True
-                self.process.kill()
+            sizes = {}
+            for process in self.pod.sandbox.members(self.scratch):
+                with suppress(psutil.Error):
+                    sizes[process] = process.memory_info().rss
+            if sum(sizes.values()) > limit:
+                self.out_of_memory, self.oom_kills = True, self.oom_kills + 1
+                if self.pod.node.oom_kills == "process":
+                    self._count_oom_kills()
+                    send(signal.SIGKILL, [max(sizes, key=sizes.get)])
+                else:
+                    self.kill()
+
+    def _count_oom_kills(self):
+        """A plain file, in the words of cgroup v1."""
+        self.oom_control.write_text(f"oom_kill_disable 0\nunder_oom 0\noom_kill {self.oom_kills}\n")
 
     async def _probe(self, probe):
         await asyncio.sleep(probe.get("initialDelaySeconds", 0))

@@ -34,6 +34,8 @@ async def serve(node, certificates):
 
     async def execute(request):
         container = container_of(request)
+        if "running" not in container.status["state"]:
+            raise web.HTTPInternalServerError(text=f'container not found ("{container.name}")')
         socket = web.WebSocketResponse(protocols=["v5.channel.k8s.io", "v4.channel.k8s.io"])
         await socket.prepare(request)
         await asyncio.sleep(node.start_delay_s / 5)

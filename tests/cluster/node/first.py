@@ -10,23 +10,45 @@ import socket
 import subprocess
 import sys
 from contextlib import suppress
-from threading import Thread
+from threading import Condition, Thread
+
+children, children_changed = {}, Condition()
 
 
 def run(node, descriptors, argv, is_container):
     """Answers with the process's id, and later with its exit code."""
     stdin, stdout, stderr = descriptors
-    try:
-        process = subprocess.Popen(argv, stdin=stdin, stdout=stdout, stderr=stderr, start_new_session=True)
-    finally:
-        for descriptor in descriptors:
-            os.close(descriptor)
-    node.sendall(b"%d\n" % process.pid)
-    if is_container:  # It takes along what it left behind. Until it is reaped, its id is no one else's.
-        os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
-        os.killpg(process.pid, signal.SIGKILL)
-    code = process.wait()
-    node.sendall(b"%d\n" % (code if code >= 0 else 128 - code))
+    with children_changed:
+        try:
+            child = subprocess.Popen(argv, stdin=stdin, stdout=stdout, stderr=stderr, start_new_session=True)
+        finally:
+            for descriptor in descriptors:
+                os.close(descriptor)
+        children[child.pid] = child, is_container
+        children_changed.notify_all()
+    node.sendall(b"%d\n" % child.pid)
+    with children_changed:
+        children_changed.wait_for(lambda: child.returncode is not None)
+    node.sendall(b"%d\n" % (child.returncode if child.returncode >= 0 else 128 - child.returncode))
+
+
+def reap():
+    """Orphans too, as the pause container does."""
+    while True:
+        try:
+            pid = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT).si_pid
+        except ChildProcessError:
+            with children_changed:
+                children_changed.wait_for(lambda: children)
+            continue
+        with children_changed, suppress(ChildProcessError):
+            child, is_container = children.pop(pid, (None, False))
+            if (
+                is_container
+            ):  # It takes along what it left behind. Until it is reaped, its id is no one else's.
+                os.killpg(pid, signal.SIGKILL)
+            child.wait() if child else os.waitpid(pid, 0)
+            children_changed.notify_all()
 
 
 def relay(node, address):
@@ -64,5 +86,6 @@ def accept(listener):
         Thread(target=serve, args=(listener.accept()[0],), daemon=True).start()
 
 
+Thread(target=reap, daemon=True).start()
 Thread(target=accept, args=(socket.socket(fileno=int(sys.argv[1])),), daemon=True).start()
 sys.stdin.read()  # The node closes it to end the pod.

@@ -36,6 +36,14 @@ class Pod:
         if "deletionTimestamp" in manifest["metadata"]:
             self.deleted.set()
 
+    def check_disk(self, used_mib):
+        limit = sum(container.limit("ephemeral-storage") for container in self.containers.values())
+        if limit and used_mib * 2**20 > limit:
+            message = f"Pod ephemeral local storage usage exceeds the total limit of containers {limit}. "
+            self.refusal = "Evicted", message
+            for container in self.containers.values():
+                container.kill()
+
     async def rest(self, seconds):
         """Sleep, and say whether the pod has been deleted meanwhile."""
         with suppress(TimeoutError):
@@ -46,7 +54,7 @@ class Pod:
         reporting = asyncio.create_task(self._keep_reporting())
         self.changed.set()
         if unknown := list(not_understood(self.spec)):
-            self.refusal = f"The stand-in node does not understand {', '.join(unknown)}"
+            self.refusal = "UnsupportedField", f"The stand-in node does not understand {', '.join(unknown)}"
         elif not await self.rest(self.node.start_delay_s):
             await self._run()
         self.ended = True
@@ -90,7 +98,7 @@ class Pod:
 
     def _status(self):
         if self.refusal:
-            return {"phase": "Failed", "reason": "UnsupportedField", "message": self.refusal}
+            return {"phase": "Failed", "reason": self.refusal[0], "message": self.refusal[1]}
         statuses = [
             each.status | {"resources": each.spec.get("resources")} for each in self.containers.values()
         ]

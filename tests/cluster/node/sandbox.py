@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import re
+import signal
 import socket
 import sys
 from contextlib import suppress
@@ -11,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from environments.runtime.local.trees import tree_of
+from environments.runtime.local.trees import send, tree_of
 
 KILLED = 137
 
@@ -44,16 +45,7 @@ class Process:
                 main.terminate()
 
     def kill(self):
-        for process in family_of(self.root):
-            with suppress(psutil.Error):
-                process.kill()
-
-    def memory(self):
-        total = 0
-        for process in self.programs():
-            with suppress(psutil.Error):
-                total += process.memory_info().rss
-        return total
+        send(signal.SIGKILL, family_of(self.root))
 
 
 class Sandbox:
@@ -69,7 +61,8 @@ class Sandbox:
             self.first = await asyncio.create_subprocess_exec(
                 *(self.bwrap, "--die-with-parent", "--unshare-user", "--uid", "1", "--gid", "1"),
                 *("--unshare-net", "--dev-bind", "/", "/"),
-                *(("--unshare-pid", "--proc", "/proc") if shared_pids else ()),
+                # As process 1 it cannot be stopped from inside, where a real pod has no such process at all.
+                *(("--unshare-pid", "--as-pid-1", "--proc", "/proc") if shared_pids else ()),
                 *(sys.executable, "-IS", Path(__file__).with_name("first.py"), str(listener.fileno())),
                 stdin=asyncio.subprocess.PIPE,
                 pass_fds=[listener.fileno()],
@@ -86,6 +79,14 @@ class Sandbox:
     async def spawn(self, argv, stdin, stdout, stderr, *, is_container):
         pid, reader, writer = await self._ask([argv, is_container], stdin, stdout, stderr)
         return Process(self._find(int(pid)), reader, writer)
+
+    def members(self, scratch):
+        """What a cgroup would hold: all that has this container's /tmp, execs and their daemons too."""
+        found = []
+        for process in family_of(self.root):
+            with suppress(OSError):
+                found += [process] if scratch.samefile(f"/proc/{process.pid}/root/tmp") else []
+        return found
 
     async def connect(self, port):
         """To the pod's own address, so that an app which listens only on 127.0.0.1 is out of reach."""

@@ -1,0 +1,12 @@
+from django.apps import AppConfig
+
+
+class ControlConfig(AppConfig):
+    name = "environments.control"
+
+    def ready(self) -> None:
+        from environments.control.guests import Kits
+        from environments.control.kinds import registry
+        from environments.guest import kit
+
+        registry[kit.KIND] = Kits()

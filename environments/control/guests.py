@@ -1,0 +1,96 @@
+"""Starting the guest in a pod, and reaching it, in the same way for every kind of workload."""
+
+import asyncio
+import json
+import re
+from datetime import timedelta
+from typing import Any
+
+from django.conf import settings
+from django.utils.crypto import salted_hmac
+
+from environments.control import pods as pod_steps
+from environments.control.kinds import Kind
+from environments.guest import kit
+from environments.guest.client import Guest
+from environments.guest.link import Unreachable, plain
+from environments.runtime import current
+from environments.runtime.pod import Phase, Pod
+from environments.runtime.spec import PodRef
+from environments.runtime.workloads import Rejected, RuntimeUnavailable
+from kimo.core.errors import KimoError, NotReady
+from kimo.core.models import installation_label
+
+RETRY = timedelta(seconds=0.5)
+HELLO_S = 2
+NO_KIT = re.compile(r"no such file|not found", re.IGNORECASE)
+
+# Where a guest listens, and its `boot`. No pod but its own can answer there: see `wire`.
+Contact = dict[str, Any]
+
+
+class NotYet(NotReady):
+    """Nothing says that the guest cannot be started."""
+
+
+class CannotStart(KimoError):
+    status = 409
+    code = "guest_failed"
+
+
+def reach(ref: PodRef, contact: Contact) -> Guest:
+    return Guest(contact["host"], contact["port"], _token(ref))
+
+
+def start(pod: Pod) -> Contact:
+    """By one exec. A guest that already runs is left as it is."""
+    if kit.PORT.name not in pod.ports:
+        raise CannotStart("The pod was made without a guest. Restart it")
+    place = {"host": pod.ip, "port": pod.ports[kit.PORT.name]}
+    line = json.dumps({**place, "token": _token(pod.ref), "whole_pod": not pod.shares_pids})
+    try:
+        outcome = current.workloads().execute(pod, kit.start_command(settings.GUEST_IMAGE), line)
+        if outcome.succeeded:
+            return {**place, "boot": asyncio.run(reach(pod.ref, place).within(HELLO_S).hello())}
+        if NO_KIT.search(outcome.output):
+            raise _pack_kit()
+    except (RuntimeUnavailable, Unreachable) as outage:
+        raise NotYet(outage.message.rstrip(".")) from None
+    raise CannotStart(f"The guest cannot be started ({plain(outcome.output[-300:])})")
+
+
+def _pack_kit() -> NotYet | CannotStart:
+    """The first pod to miss it has it made. So there is no record of it that could be wrong."""
+    job = kit.packing_job(settings.GUEST_IMAGE, installation_label())
+    try:
+        helper = pod_steps.run_helper(job, current.workloads().list(job.ref.owner.id))
+    except Rejected as refusal:
+        return CannotStart(f"The guest cannot be installed: {refusal.message}")
+    if helper and _tidy(helper):
+        cause = f"{helper.explain()}. {pod_steps.last_words(helper)[-300:]}".strip(". \n")
+        return CannotStart(f"The guest cannot be installed from KIMO_GUEST_IMAGE. {cause}")
+    return NotYet(
+        "The guest is being installed" + (f". {helper.explain()}" if helper and helper.in_trouble else "")
+    )
+
+
+def _tidy(helper: Pod) -> bool:
+    """Returns whether it has failed."""
+    if helper.phase == Phase.SUCCEEDED or helper.terminating_since:
+        pod_steps.dismiss(helper)
+    elif helper.ended or helper.hopeless:
+        pod_steps.retry_cleaning(helper)
+        return True
+    return False
+
+
+def _token(ref: PodRef) -> str:
+    return salted_hmac("kimo.guest", f"{ref.owner.id}/{ref.generation}", algorithm="sha256").hexdigest()
+
+
+class Kits(Kind):
+    """The pods that pack a kit belong to nobody."""
+
+    def reconcile(self, owner_id: str, actor: str) -> None:
+        for helper in current.workloads().list(owner_id):
+            _tidy(helper)

@@ -1,0 +1,36 @@
+"""One-time links that let a browser into a private workload."""
+
+import secrets
+from datetime import datetime, timedelta
+from typing import NamedTuple
+
+from django.utils import timezone
+
+from environments.control.models import LoginLink
+from kimo.core import crypto
+
+PATH = "/.kimo/login"
+LIFETIME = timedelta(minutes=5)
+
+
+class Login(NamedTuple):
+    url: str
+    expires_at: datetime
+
+
+def issue(workload_id: str, base: str, *, actor: str) -> Login:
+    token, now = secrets.token_urlsafe(32), timezone.now()
+    LoginLink.objects.filter(expires_at__lt=now).delete()
+    link = LoginLink.objects.create(
+        digest=crypto.digest(token), workload_id=workload_id, actor=actor, expires_at=now + LIFETIME
+    )
+    return Login(f"{base}{PATH}?token={token}", link.expires_at)
+
+
+def redeem(workload_id: str, token: str) -> str | None:
+    """The actor who asked for the link, to whoever uses it first."""
+    links = LoginLink.objects.filter(
+        digest=crypto.digest(token), workload_id=workload_id, expires_at__gt=timezone.now()
+    )
+    link = links.first()
+    return link.actor if link and links.delete()[0] else None

@@ -1,0 +1,73 @@
+"""What a guest says, in the only shapes that Kimo accepts. A workload may have taken its place."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+Count = Annotated[int, Meta(ge=0, lt=2**63)]
+Small = Annotated[int, Meta(ge=0, lt=2**31)]
+Label = Annotated[str, Meta(pattern=r"\A[a-z0-9-]{1,32}\Z")]
+Quoted = Annotated[str, Meta(pattern=r"\A[\x21-\x7e]{0,765}\Z")]
+
+
+class Answer(Struct, frozen=True):
+    error: str = ""
+    message: str = ""
+
+
+class Hello(Struct, frozen=True):
+    boot: Label
+
+
+class Ending(Struct, frozen=True):
+    cause: Literal["", "timeout", "oom", "start_error"]
+    exit_code: Small | None = None
+    message: str = ""
+
+
+class Reading(Struct, frozen=True):
+    spans: tuple[tuple[Count, Count], tuple[Count, Count]]
+    truncated: bool
+    ending: Ending | None
+
+
+class Piece(Struct, frozen=True):
+    offset: int
+    data: bytes
+
+
+class Progress(Struct, frozen=True):
+    stdout: Piece
+    stderr: Piece
+    truncated: bool
+    ending: Ending | None
+    """Given only with the last of the output."""
+
+
+class Process(Struct, frozen=True):
+    id: Label
+    pid: Small | None
+    argv: list[str]
+    size: tuple[Small, Small] | None
+    """A terminal's columns and rows."""
+    output_bytes: Count
+    ending: Ending | None
+
+
+class Processes(Struct, frozen=True):
+    processes: list[Process]
+
+
+class Entry(Struct, frozen=True):
+    name: Quoted
+    type: Literal["file", "folder", "link", "other"]
+    size: Count
+    mode: Small
+    modified: Annotated[float, Meta(ge=0, le=2**37)]
+
+
+class Found(Struct, frozen=True):
+    entry: Entry
+    entries: list[Entry] = []
+    last: Quoted = ""
+    """Where a folder's next page begins, if it has one."""

@@ -1,0 +1,122 @@
+"""The calls that a guest takes. Each has a connection of its own, so any number can run side by side."""
+
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Sequence
+from contextlib import asynccontextmanager, closing, suppress
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, NamedTuple, TypeVar
+
+from environments.guest.answers import Answer, Found, Hello, Piece, Process, Processes, Progress, Reading
+from environments.guest.link import Link, Unreachable
+from environments.guest.program.wire import PIECE_BYTES
+
+T = TypeVar("T")
+DISK_S = 60
+
+
+@dataclass(frozen=True)
+class Command:
+    id: str
+    argv: list[str]
+    env: dict[str, str]
+    cwd: str
+    limit: int
+    """How much of each stream the guest keeps."""
+    timeout_s: float | None = None
+    size: tuple[int, int] | None = None
+    """Columns and rows, for a terminal."""
+
+
+class Location(NamedTuple):
+    root: str
+    """The variable that names a folder."""
+    path: str
+    """Percent-encoded."""
+
+
+@dataclass(frozen=True)
+class Guest:
+    host: str
+    port: int
+    token: str = field(repr=False)
+    patience_s: float = 5
+
+    def within(self, patience_s: float) -> "Guest":
+        return replace(self, patience_s=patience_s)
+
+    async def hello(self) -> str:
+        """Its boot: a name that no other guest has, before or after it."""
+        return (await self._call("hello", Hello))[0].boot
+
+    async def start(self, boot: str, command: Command, stdin: bytes = b"", linger_s: float = 0) -> Progress:
+        arguments = {**asdict(command), "boot": boot, "linger_s": linger_s}
+        return _progress(*await self._call("start", Reading, stdin, linger_s, **arguments))
+
+    async def read(self, id: str, offsets: Sequence[int], wait_s: float = 0, linger_s: float = 0) -> Progress:
+        """Attach from these offsets of its two streams."""
+        arguments = {"id": id, "offsets": offsets, "wait_s": wait_s, "linger_s": linger_s}
+        return _progress(*await self._call("read", Reading, b"", wait_s + linger_s, **arguments))
+
+    async def write(self, id: str, data: bytes) -> Process:
+        return (await self._call("write", Process, data, id=id))[0]
+
+    async def resize(self, id: str, size: tuple[int, int]) -> Process:
+        return (await self._call("resize", Process, id=id, size=size))[0]
+
+    async def signal(self, id: str, name: str) -> Process:
+        return (await self._call("signal", Process, id=id, name=name))[0]
+
+    async def describe(self, id: str) -> Process:
+        return (await self._call("describe", Process, id=id))[0]
+
+    async def processes(self) -> list[Process]:
+        return (await self._call("processes", Processes))[0].processes
+
+    async def discard(self, id: str) -> None:
+        await self._call("discard", Answer, id=id)
+
+    async def freeze(self, turn: int, *, frozen: bool) -> None:
+        await self._call("freeze", Answer, turn=turn, frozen=frozen)
+
+    async def get_file(self, at: Location, after: str, limit: int) -> AsyncGenerator[Found | bytes, None]:
+        """Yields what it is, and then a file's bytes: as many as that said, or it raises."""
+        async with self._asking("get_file", **at._asdict(), after=after, limit=limit) as link:
+            found, _ = await link.receive(Found, DISK_S)
+            yield found
+            left = found.entry.size if found.entry.type == "file" else 0
+            while left:
+                if not (piece := (await link.receive(Answer, DISK_S))[1][:left]):
+                    raise Unreachable("The file shrank while it was being read.")
+                left -= len(piece)
+                yield piece
+
+    async def put_file(self, at: Location, content: AsyncIterable[bytes], mode: int | None) -> Found:
+        async with self.within(DISK_S)._asking("put_file", **at._asdict(), mode=mode) as link:
+            await link.receive(Answer)
+            with suppress(Unreachable):  # The guest may have said why it hung up.
+                async for chunk in content:
+                    for start in range(0, len(chunk), PIECE_BYTES):
+                        await link.send({}, chunk[start : start + PIECE_BYTES])
+                await link.send({})
+            return (await link.receive(Found))[0]
+
+    async def delete_file(self, at: Location) -> Found:
+        return (await self._call("delete_file", Found, b"", DISK_S, **at._asdict()))[0]
+
+    async def _call(
+        self, call: str, shape: type[T], data: bytes = b"", takes_s: float = 0, /, **arguments: Any
+    ) -> tuple[T, bytes]:
+        async with self._asking(call, data, **arguments) as link:
+            return await link.receive(shape, takes_s)
+
+    @asynccontextmanager
+    async def _asking(self, call: str, data: bytes = b"", /, **arguments: Any) -> AsyncIterator[Link]:
+        with closing(Link(self.patience_s)) as link:
+            await link.open(self.host, self.port, self.token)
+            await link.send({"call": call, **arguments}, data)
+            yield link
+
+
+def _progress(reading: Reading, data: bytes) -> Progress:
+    (out_at, out_size), (err_at, _) = reading.spans
+    stdout, stderr = Piece(out_at, data[:out_size]), Piece(err_at, data[out_size:])
+    return Progress(stdout, stderr, reading.truncated, reading.ending)

@@ -1,0 +1,113 @@
+"""What Kimo can ask of a guest. Each public method is one call, and any may be repeated or come late."""
+
+import os
+import threading
+from collections import deque
+
+from . import files, trees
+from .link import Link
+from .process import Process
+from .wire import Refusal
+
+MAX_TERMINALS = 16
+REMEMBERED = 10_000
+
+
+class Calls:
+    get_file = staticmethod(files.get)
+    put_file = staticmethod(files.put)
+    delete_file = staticmethod(files.delete)
+
+    def __init__(self, *, whole_pod: bool) -> None:
+        self._boot = os.urandom(8).hex()
+        self._whole_pod = whole_pod
+        self._environment = trees.first_environment()
+        self._lock = threading.Lock()
+        self._processes: dict[str, Process] = {}
+        self._discarded: deque[str] = deque(maxlen=REMEMBERED)
+        self._turn, self._frozen, self._stopped = 0, False, list[int]()
+
+    def hello(self, link: Link) -> None:
+        link.send({"boot": self._boot})
+
+    def start(
+        self,
+        link: Link,
+        data: bytes = b"",
+        *,
+        boot: str,
+        id: str,
+        argv: list[str],
+        env: dict[str, str],
+        cwd: str,
+        timeout_s: float | None,
+        limit: int,
+        size: list[int] | None,
+        linger_s: float,
+    ) -> None:
+        """At most once for each id. Another guest may have had it, so the caller names the one it means."""
+        if boot != self._boot:
+            raise Refusal("unknown_process", "The guest has been started again.")
+        with self._lock:
+            if id not in self._processes and id not in self._discarded:
+                if self._frozen:
+                    raise Refusal("busy", "The pod is frozen.")
+                if size:
+                    self._make_room_for_terminal()
+                process, home = Process(id, argv, limit, size), self._environment.get("WORKSPACE", "/")
+                process.start(self._environment | env, os.path.join(home, cwd), data, timeout_s)
+                self._processes[id] = process
+        self.read(link, id, [0, 0], 0, linger_s)
+
+    def read(self, link: Link, id: str, offsets: list[int], wait_s: float, linger_s: float) -> None:
+        link.send(*self._find(id).read(offsets, wait_s, linger_s))
+
+    def write(self, link: Link, id: str, data: bytes = b"") -> None:
+        self._find(id).write(data)
+        self.describe(link, id)
+
+    def resize(self, link: Link, id: str, size: list[int]) -> None:
+        self._find(id).resize(size)
+        self.describe(link, id)
+
+    def signal(self, link: Link, id: str, name: str) -> None:
+        self._find(id).signal(name)
+        self.describe(link, id)
+
+    def describe(self, link: Link, id: str) -> None:
+        link.send(self._find(id).describe())
+
+    def processes(self, link: Link) -> None:
+        link.send({"processes": [process.describe() for process in list(self._processes.values())]})
+
+    def discard(self, link: Link, id: str) -> None:
+        """Kill it if it runs, forget it, and never start it."""
+        with self._lock:
+            if process := self._processes.pop(id, None):
+                process.kill()
+            self._discarded.append(id)
+        link.send({})
+
+    def freeze(self, link: Link, turn: int, frozen: bool) -> None:
+        """Turns rise with each pause and each resume, so that a late call cannot undo a later one."""
+        with self._lock:
+            if turn >= self._turn:
+                self._turn, self._frozen = turn, frozen
+                if frozen:
+                    self._stopped += trees.stop_all(whole_pod=self._whole_pod)
+                else:
+                    trees.continue_all(self._stopped)
+                    self._stopped.clear()
+        link.send({})
+
+    def _find(self, id: str) -> Process:
+        if process := self._processes.get(id):
+            return process
+        raise Refusal("unknown_process", "There is no such process.")
+
+    def _make_room_for_terminal(self) -> None:
+        terminals = [process for process in self._processes.values() if process.size]
+        if len(terminals) >= MAX_TERMINALS:
+            if not (ended := next((each for each in terminals if each.ending), None)):
+                raise Refusal("invalid", f"There can be {MAX_TERMINALS} terminals at once. Delete one first.")
+            del self._processes[ended.id]

@@ -1,0 +1,106 @@
+"""Files under a root, which is the workspace or the volume. Paths are percent-encoded, so any name fits.
+
+The sandbox is the boundary: the guest sees only what its commands see. The checks here keep a
+caller from following a link to a file that it did not mean.
+"""
+
+import heapq
+import os
+import shutil
+import stat
+from contextlib import suppress
+from urllib.parse import quote, unquote_to_bytes
+
+from .link import Link
+from .wire import PIECE_BYTES, Head, Refusal
+
+ROOTS = ("WORKSPACE", "VOLUME")
+DRAFT_PREFIX = b".kimo-upload-"
+TYPES = {stat.S_IFREG: "file", stat.S_IFDIR: "folder", stat.S_IFLNK: "link"}
+
+
+def get(link: Link, root: str, path: str, after: str, limit: int) -> None:
+    """A folder's entries, or a file's entry and then its bytes."""
+    place = _resolve(root, path)
+    descriptor = os.open(place, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)  # A FIFO would block.
+    try:
+        entry = _entry(place, os.fstat(descriptor))
+        if entry["type"] == "folder":
+            link.send({"entry": entry, **_list(place, unquote_to_bytes(after), limit)})
+            return
+        if entry["type"] != "file":
+            raise Refusal("invalid", "It is neither a file nor a folder.")
+        link.send({"entry": entry})
+        left = entry["size"]
+        while left and (piece := os.read(descriptor, min(left, PIECE_BYTES))):
+            link.send({}, piece)
+            left -= len(piece)
+        link.send({})
+    finally:
+        os.close(descriptor)
+
+
+def put(link: Link, root: str, path: str, mode: int | None) -> None:
+    """The bytes go to a draft, which takes the name only once the last of them has come."""
+    place = _resolve(root, path)
+    if os.path.isdir(place):
+        raise Refusal("invalid", "It is a folder.")
+    with suppress(FileExistsError):  # Opening the draft then says what is in the way.
+        os.makedirs(os.path.dirname(place), exist_ok=True)
+    with suppress(FileNotFoundError):
+        mode = stat.S_IMODE(os.stat(place).st_mode) if mode is None else mode
+    draft = os.path.join(os.path.dirname(place), DRAFT_PREFIX + os.urandom(8).hex().encode())
+    with open(draft, "xb") as file:
+        try:
+            link.send({})
+            while piece := link.receive()[1]:
+                file.write(piece)
+            file.flush()
+            os.fchmod(file.fileno(), 0o644 if mode is None else mode)
+            os.replace(draft, place)
+        except BaseException:
+            os.unlink(draft)
+            raise
+        link.send({"entry": _entry(place, os.fstat(file.fileno()))})
+
+
+def delete(link: Link, root: str, path: str) -> None:
+    """A folder goes with all that it holds. A link goes, and not what it leads to."""
+    folder, _, name = path.rpartition("/")
+    if not name:
+        raise Refusal("invalid", f"The {root.lower()} itself cannot be deleted.")
+    place = os.path.join(_resolve(root, folder), unquote_to_bytes(name))
+    entry = _entry(place, os.lstat(place))
+    shutil.rmtree(place) if entry["type"] == "folder" else os.unlink(place)
+    link.send({"entry": entry})
+
+
+def _resolve(root: str, path: str) -> bytes:
+    roots = {name: os.path.realpath(os.environb[name.encode()]) for name in ROOTS if name in os.environ}
+    if root not in roots:
+        raise Refusal("invalid", f"There is no {root.lower()} here.")
+    place = os.path.realpath(os.path.join(roots[root], unquote_to_bytes(path)))
+    if not any((place + b"/").startswith(each + b"/") for each in roots.values()):
+        raise Refusal("invalid", f"A link leads out of the {root.lower()}.")
+    return place
+
+
+def _list(folder: bytes, after: bytes, limit: int) -> Head:
+    with os.scandir(folder) as listing:
+        later = (each.name for each in listing if each.name > after)
+        names = heapq.nsmallest(limit + 1, (name for name in later if not name.startswith(DRAFT_PREFIX)))
+    entries = []
+    for name in names[:limit]:
+        with suppress(FileNotFoundError):
+            entries.append(_entry(name, os.lstat(os.path.join(folder, name))))
+    return {"entries": entries, "last": quote(names[limit - 1]) if len(names) > limit else ""}
+
+
+def _entry(place: bytes, status: os.stat_result) -> Head:
+    return {
+        "name": quote(os.path.basename(place)),
+        "type": TYPES.get(stat.S_IFMT(status.st_mode), "other"),
+        "size": status.st_size,
+        "mode": stat.S_IMODE(status.st_mode),
+        "modified": min(max(status.st_mtime, 0), 2**37),
+    }

@@ -1,0 +1,42 @@
+"""The guest's end of a connection."""
+
+import hmac
+import json
+import os
+import socket
+
+from . import wire
+
+GREETING_S = 10
+SILENCE_S = 3600
+
+
+class Link:
+    def __init__(self, connection: socket.socket) -> None:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._connection = connection
+
+    def admit(self, token: str) -> None:
+        self._connection.settimeout(GREETING_S)
+        if self._read(len(wire.GREETING)) != wire.GREETING:
+            raise ConnectionError("not Kimo")
+        theirs, ours = self._read(wire.NONCE_BYTES), os.urandom(wire.NONCE_BYTES)
+        self._connection.sendall(wire.proof(token, b"guest", theirs) + ours)
+        if not hmac.compare_digest(self._read(wire.PROOF_BYTES), wire.proof(token, b"kimo", ours)):
+            raise ConnectionError("not this pod's token")
+        self._connection.settimeout(SILENCE_S)
+
+    def receive(self) -> tuple[wire.Head, bytes]:
+        head, data = wire.lengths(self._read(wire.LENGTHS.size))
+        return json.loads(self._read(head)), self._read(data)
+
+    def send(self, head: wire.Head, data: bytes = b"") -> None:
+        self._connection.sendall(wire.frame(head, data))
+
+    def _read(self, size: int) -> bytes:
+        data = bytearray()
+        while len(data) < size:
+            if not (more := self._connection.recv(size - len(data))):
+                raise ConnectionError("hung up")
+            data += more
+        return bytes(data)

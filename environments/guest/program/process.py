@@ -1,0 +1,251 @@
+"""One command or terminal, with its output. It runs and is timed whether or not anyone is attached."""
+
+import fcntl
+import os
+import select
+import signal
+import struct
+import subprocess
+import termios
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from . import trees
+from .wire import PIECE_BYTES, Head, Refusal
+
+WRITE_S = 3
+MAX_PIPE_BYTES = 2**20
+
+
+class Output:
+    """A stream's bytes from `start` on. A run keeps its first `limit`, and a terminal its last."""
+
+    def __init__(self, limit: int, *, keeps_last: bool) -> None:
+        self.limit, self.keeps_last = limit, keeps_last
+        self.start, self.data, self.truncated = 0, bytearray(), False
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.data)
+
+    def add(self, data: bytes) -> None:
+        if self.keeps_last:
+            self.data += data
+            self._drop_before(self.end - self.limit)
+        else:
+            self.truncated |= self.end + len(data) > self.limit
+            self.data += data[: self.limit - self.end]
+
+    def read(self, offset: int) -> tuple[int, bytes]:
+        """Kimo asks for a run's output from where it has stored it, so what is before that can go."""
+        offset = min(max(offset, self.start), self.end)
+        if not self.keeps_last:
+            self._drop_before(offset)
+        return offset, bytes(self.data[offset - self.start : offset - self.start + 2 * PIECE_BYTES])
+
+    def _drop_before(self, offset: int) -> None:
+        if offset > self.start:
+            del self.data[: offset - self.start]
+            self.start = offset
+
+
+class Process:
+    def __init__(self, id: str, argv: list[str], limit: int, size: list[int] | None) -> None:
+        self.id, self.argv, self.size = id, argv, size
+        self.outputs = [Output(limit, keeps_last=bool(size)) for _ in ("stdout", "stderr")]
+        self.pid: int | None = None
+        self.ending: Head | None = None
+        self._news = threading.Condition()
+        self._input: int | None = None
+        self._input_lock = threading.Lock()
+        self._timed_out = False
+
+    def start(self, env: dict[str, str], cwd: str, stdin: bytes, timeout_s: float | None) -> None:
+        oom_kills = trees.oom_kills()
+        try:
+            child, readable = self._spawn(env | {trees.MARK: self.id}, cwd)
+        except (OSError, ValueError, subprocess.SubprocessError) as error:
+            culprit = getattr(error, "filename", None) or self.argv[0]
+            self._end(cause="start_error", message=f"{culprit}: {getattr(error, 'strerror', None) or error}")
+            return
+        self.pid = child.pid
+        trees.offer_to_oom_killer(child.pid)
+        exited, tell_exit = os.pipe()
+        _in_background(lambda: _close_after(child, tell_exit))
+        _in_background(lambda: self._attend(child, readable, exited, timeout_s, oom_kills))
+        if stdin:
+            _in_background(lambda: self._feed(stdin))
+        elif not self.size:
+            self._close_input()
+
+    def read(self, offsets: list[int], wait_s: float, linger_s: float) -> tuple[Head, bytes]:
+        """Wait for news, and then linger for more, so that a trickle does not cost a call for each line."""
+
+        def has(amount: int) -> bool:
+            unread = (output.end - offset for output, offset in zip(self.outputs, offsets, strict=True))
+            return self.ending is not None or max(unread) >= amount
+
+        with self._news:
+            self._news.wait_for(lambda: has(1), wait_s)
+            self._news.wait_for(lambda: has(PIECE_BYTES), linger_s)
+            pieces = [output.read(offset) for output, offset in zip(self.outputs, offsets, strict=True)]
+            is_all = [start + len(data) for start, data in pieces] == [each.end for each in self.outputs]
+            head = {
+                "spans": [[start, len(data)] for start, data in pieces],
+                "truncated": any(output.truncated for output in self.outputs),
+                "ending": self.ending if is_all else None,
+            }
+        return head, b"".join(data for _, data in pieces)
+
+    def write(self, data: bytes, patience_s: float | None = WRITE_S) -> None:
+        with self._input_lock:
+            while data:
+                if self._input is None or self.ending:
+                    raise Refusal("invalid", "It has ended.")
+                if _ready([self._input], time.monotonic() + (patience_s or 1), select.POLLOUT):
+                    with suppress(BlockingIOError):
+                        data = data[os.write(self._input, data[:PIECE_BYTES]) :]
+                elif patience_s:
+                    raise Refusal("invalid", "It is not reading its input.")
+
+    def resize(self, size: list[int]) -> None:
+        with self._input_lock:
+            if self._input is None:
+                raise Refusal("invalid", "It has ended.")
+            _set_size(self._input, size)
+            self.size = size
+
+    def signal(self, name: str) -> None:
+        if self.pid and not self.ending:
+            os.killpg(self.pid, signal.Signals[name])
+
+    def kill(self) -> None:
+        """One that has ended is left alone, and so are the daemons that it started."""
+        if self.pid and not self.ending:
+            trees.kill_tree(self.pid, self.id)
+
+    def describe(self) -> Head:
+        known = {"id": self.id, "pid": self.pid, "argv": self.argv, "size": self.size}
+        return known | {"output_bytes": self.outputs[0].end, "ending": self.ending}
+
+    def _spawn(self, env: dict[str, str], cwd: str) -> tuple[subprocess.Popen[bytes], dict[int, Output]]:
+        if self.size:
+            master, slave = os.openpty()
+            _set_size(master, self.size)
+            ours, theirs = [master, os.dup(master)], [slave] * 3
+        else:
+            stdin, stdout, stderr = os.pipe(), os.pipe(), os.pipe()
+            ours, theirs = [stdin[1], stdout[0], stderr[0]], [stdin[0], stdout[1], stderr[1]]
+        try:
+            child = subprocess.Popen(
+                self.argv,
+                stdin=theirs[0],
+                stdout=theirs[1],
+                stderr=theirs[2],
+                env=env,
+                cwd=cwd,
+                start_new_session=True,
+                preexec_fn=_take_terminal if self.size else None,
+            )
+        except BaseException:
+            _close(ours)
+            raise
+        finally:
+            _close(theirs)
+        for descriptor in ours:
+            os.set_blocking(descriptor, False)
+        self._input, *readable = ours
+        return child, dict(zip(readable, self.outputs, strict=False))
+
+    def _attend(
+        self,
+        child: subprocess.Popen[bytes],
+        readable: dict[int, Output],
+        exited: int,
+        timeout_s: float | None,
+        oom_kills: int,
+    ) -> None:
+        deadline = timeout_s and time.monotonic() + timeout_s
+        while exited not in (ready := _ready([exited, *readable], deadline)):
+            for descriptor in ready:
+                self._take(descriptor, readable)
+            if deadline and time.monotonic() >= deadline:
+                self._timed_out, deadline = True, None
+                self.kill()
+        os.close(exited)
+        # A daemon may hold the pipes open for good, so the output ends with what is in them now.
+        for descriptor in list(readable):
+            left = MAX_PIPE_BYTES
+            while left > 0 and (taken := self._take(descriptor, readable)):
+                left -= taken
+        code = child.returncode if child.returncode >= 0 else 128 - child.returncode
+        is_oom = code and trees.oom_kills() > oom_kills
+        self._end(exit_code=code, cause="timeout" if self._timed_out else "oom" if is_oom else "")
+        self._close_input()
+        while readable:  # With nobody reading, a daemon's next line would be its last.
+            for descriptor in _ready(list(readable), None):
+                self._take(descriptor, readable)
+
+    def _take(self, descriptor: int, readable: dict[int, Output]) -> int:
+        try:
+            data = os.read(descriptor, 2**16)
+        except BlockingIOError:
+            return 0
+        except OSError:  # This is how a terminal ends.
+            data = b""
+        if not data:
+            del readable[descriptor]
+            os.close(descriptor)
+        elif not self.ending:
+            with self._news:
+                readable[descriptor].add(data)
+                self._news.notify_all()
+        return len(data)
+
+    def _feed(self, stdin: bytes) -> None:
+        with suppress(OSError, Refusal):  # It need not read all of it.
+            self.write(stdin, None)
+        self._close_input()
+
+    def _close_input(self) -> None:
+        with self._input_lock:
+            _close([] if self._input is None else [self._input])
+            self._input = None
+
+    def _end(self, **ending: object) -> None:
+        with self._news:
+            self.ending = ending
+            self._news.notify_all()
+
+
+def _ready(descriptors: list[int], deadline: float | None, event: int = select.POLLIN) -> list[int]:
+    poll = select.poll()
+    for descriptor in descriptors:
+        poll.register(descriptor, event)
+    timeout_ms = deadline and min(max(deadline - time.monotonic(), 0), 3600) * 1000
+    return [descriptor for descriptor, _ in poll.poll(timeout_ms)]
+
+
+def _take_terminal() -> None:
+    fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+
+
+def _set_size(terminal: int, size: list[int]) -> None:
+    columns, rows = size
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("HHHH", rows, columns, 0, 0))
+
+
+def _close_after(child: subprocess.Popen[bytes], descriptor: int) -> None:
+    child.wait()
+    os.close(descriptor)
+
+
+def _close(descriptors: list[int]) -> None:
+    for descriptor in set(descriptors):
+        os.close(descriptor)
+
+
+def _in_background(work: Callable[[], object]) -> None:
+    threading.Thread(target=work, daemon=True).start()

@@ -1,0 +1,68 @@
+from typing import Any
+
+from drf_spectacular.utils import extend_schema, extend_schema_view
+from rest_framework import serializers
+from rest_framework.mixins import ListModelMixin, RetrieveModelMixin
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from environments.nodes import lifecycle
+from environments.nodes.models import Node, find
+from kimo.core.api.fields import ChoiceField, DurationField, Filters, Input
+from kimo.core.api.views import StateMachineViewSet, verb
+from projects.auth import IsStaff
+from projects.views import ScopedViewSet
+
+
+class NodeSerializer(serializers.ModelSerializer):
+    class Meta:
+        model = Node
+        fields = (
+            *("id", "name", "state", "reason", "problem", "cpu", "memory_mib"),
+            *("notice_until", "deadline", "created_at", "changed_at"),
+        )
+
+
+class NodeQuery(Filters):
+    state = ChoiceField(Node.State.values, required=False)
+    name = serializers.CharField(required=False)
+
+
+class DrainInput(Input):
+    deadline_s = DurationField(least=0, default=lifecycle.DEADLINE_S, help_text="Until all work on it ends.")
+    notice_s = DurationField(least=0, default=lifecycle.NOTICE_S, help_text="Until preemptible sessions end.")
+
+
+@extend_schema_view(list=extend_schema(parameters=[NodeQuery]))
+class Nodes(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineViewSet):
+    """The machines that pods run on, for staff. A node's name can stand in for its id."""
+
+    queryset = Node.objects.all()
+    serializer_class = NodeSerializer
+    permission_classes = [IsStaff]
+
+    def get_object(self) -> Node:
+        return find(self.kwargs["id"]) or super().get_object()
+
+    def filter_queryset(self, queryset: Any) -> Any:
+        return queryset.filter(**self.query(NodeQuery))
+
+    @verb()
+    def cordon(self, request: Request, id: str) -> Response:
+        """Keep new work off it. What runs there goes on."""
+        return self.act(lifecycle.cordon)
+
+    @verb()
+    def uncordon(self, request: Request, id: str) -> Response:
+        """Let it take work again, and call off any drain."""
+        return self.act(lifecycle.uncordon)
+
+    @verb(DrainInput)
+    def drain(self, request: Request, id: str) -> Response:
+        """Empty it, for maintenance."""
+        return self.act(lifecycle.drain, DrainInput)
+
+    @verb()
+    def retire(self, request: Request, id: str) -> Response:
+        """Be done with a node that is provisioning, unhealthy or in maintenance."""
+        return self.act(lifecycle.retire)

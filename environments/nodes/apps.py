@@ -1,0 +1,12 @@
+from django.apps import AppConfig
+
+
+class NodesConfig(AppConfig):
+    name = "environments.nodes"
+
+    def ready(self) -> None:
+        from environments.control.kinds import registry
+        from environments.nodes.kind import Nodes
+        from environments.nodes.models import Node
+
+        registry[Node.kind] = Nodes()

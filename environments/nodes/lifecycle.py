@@ -1,0 +1,53 @@
+"""What staff can do to a node. Each commits what was asked, and tells the runtime before it returns."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
+
+from django.db import transaction
+from django.utils import timezone
+
+from environments.nodes import reconciler
+from environments.nodes.models import Node
+from kimo.core.errors import Unavailable
+
+DEADLINE_S = 3600.0
+NOTICE_S = 120.0
+
+
+def cordon(node: Node, *, actor: str) -> None:
+    _ask(node, lambda: node.move(Node.cordon, reason="Cordoned on request", actor=actor))
+
+
+def uncordon(node: Node, *, actor: str) -> None:
+    _ask(node, lambda: node.move(Node.uncordon, reason="Uncordoned on request", actor=actor))
+
+
+def retire(node: Node, *, actor: str) -> None:
+    _ask(node, lambda: node.move(Node.retire, reason="Retired on request", actor=actor))
+
+
+def drain(node: Node, *, actor: str, deadline_s: float = DEADLINE_S, notice_s: float = NOTICE_S) -> None:
+    """A notice that is longer than the deadline ends with it."""
+    now = timezone.now()
+    deadline = now + timedelta(seconds=deadline_s)
+    times = {"deadline": deadline, "notice_until": min(now + timedelta(seconds=notice_s), deadline)}
+
+    def attempt() -> bool:
+        if node.state == Node.State.UNHEALTHY:  # It goes straight to maintenance, once it is empty.
+            return node.amend(**node.asked(closed=True, **times))
+        return node.move(
+            Node.drain, reason=f"Drained on request, within {deadline_s:g} s", actor=actor, **times
+        )
+
+    _ask(node, attempt)
+
+
+def _ask(node: Node, attempt: Callable[[], bool]) -> None:
+    def apply() -> None:
+        with suppress(Unavailable):  # The row stays due.
+            reconciler.apply(node)
+        reconciler.hurry(node)
+
+    node.insist(attempt)
+    transaction.on_commit(apply)

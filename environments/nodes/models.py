@@ -1,0 +1,128 @@
+from datetime import datetime
+from typing import Any
+
+from django.db import models
+from django.db.models import Q
+from django.utils import timezone
+from django_fsm import FSMField, transition
+
+from environments.control.kinds import NODES
+from kimo.core.deadlines import soon
+from kimo.core.machine import Columns, StateMachine
+
+LIVE = ~Q(state="retired")
+
+
+class Node(StateMachine):
+    class State(models.TextChoices):
+        PROVISIONING = "provisioning"
+        READY = "ready"
+        CORDONED = "cordoned"
+        DRAINING = "draining"
+        UNHEALTHY = "unhealthy"
+        MAINTENANCE = "maintenance"
+        RETIRED = "retired"
+
+    id_prefix = "nod"
+    kind = NODES
+    passing_states = (State.PROVISIONING, State.DRAINING)
+    serving_states = (State.READY, State.CORDONED, State.DRAINING)
+
+    name = models.TextField(db_index=True)
+    state = FSMField(choices=State, default=State.PROVISIONING, editable=False)
+    due_at = models.DateTimeField(null=True, default=soon)
+
+    # As the runtime last said.
+    uid = models.TextField()
+    cpu = models.FloatField("CPU")
+    memory_mib = models.BigIntegerField("memory (MiB)")
+    problem = models.TextField(blank=True)
+    problem_since = models.DateTimeField(null=True)
+
+    # What operators have asked for. It outlasts a time of being unhealthy.
+    closed = models.BooleanField(default=False)
+    is_applied = models.BooleanField(default=True)
+    """Whether the runtime has been told. From then on, a difference was made from outside, and stands."""
+    notice_until = models.DateTimeField(null=True)
+    deadline = models.DateTimeField(null=True)
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["name"], condition=LIVE, name="node_name")]
+        indexes = [models.Index(fields=["due_at"], condition=Q(due_at__isnull=False), name="node_due")]
+
+    def __str__(self) -> str:
+        return self.name
+
+    @transition(state, source=[State.PROVISIONING, State.UNHEALTHY], target=State.READY)
+    def admit(self) -> None: ...
+
+    @transition(state, source=State.READY, target=State.CORDONED)
+    def cordon(self) -> Columns:
+        return self.asked(closed=True)
+
+    @transition(state, source=[State.CORDONED, State.DRAINING, State.MAINTENANCE], target=State.READY)
+    def uncordon(self) -> Columns:
+        return self.asked(closed=False)
+
+    @transition(state, source=[State.READY, State.CORDONED], target=State.DRAINING)
+    def drain(self, notice_until: datetime, deadline: datetime) -> Columns:
+        return self.asked(closed=True, notice_until=notice_until, deadline=deadline)
+
+    @transition(state, source=list(serving_states), target=State.UNHEALTHY)
+    def sicken(self) -> None: ...
+
+    @transition(state, source=State.UNHEALTHY, target=State.CORDONED)
+    def recover_cordoned(self) -> None: ...
+
+    @transition(state, source=[State.DRAINING, State.UNHEALTHY], target=State.MAINTENANCE)
+    def empty(self) -> Columns:
+        return {"notice_until": None, "deadline": None}
+
+    @transition(state, source=[State.PROVISIONING, State.UNHEALTHY, State.MAINTENANCE], target=State.RETIRED)
+    def retire(self) -> Columns:
+        return self.asked(closed=True)
+
+    def asked(self, *, closed: bool, **drain: datetime) -> Columns:
+        plain = {"notice_until": None, "deadline": None, "is_applied": False, "due_at": soon()}
+        return {**plain, "closed": closed, **drain}
+
+    def fence(self) -> Q:
+        return super().fence() & Q(changed_at=self.changed_at, closed=self.closed, deadline=self.deadline)
+
+    def summary(self) -> dict[str, Any]:
+        return {"organization": None, "name": self.name, "deadline": self.deadline}
+
+    @property
+    def is_past_deadline(self) -> bool:
+        return self.deadline is not None and self.deadline <= timezone.now()
+
+    @property
+    def why_it_ends_work(self) -> str:
+        return f"Its node, {self.name}, was drained for maintenance"
+
+
+def find(name: str) -> Node | None:
+    return Node.objects.filter(name=name).order_by("-created_at").first() if name else None
+
+
+def draining(name: str) -> Node | None:
+    return Node.objects.filter(name=name, deadline__isnull=False).first() if name else None
+
+
+def is_closed(name: str) -> bool:
+    """One that Kimo has yet to hear of, or to hear is ready, counts as open."""
+    node = find(name)
+    return node is not None and node.state not in (Node.State.PROVISIONING, Node.State.READY)
+
+
+def open_nodes() -> models.QuerySet[Node]:
+    return Node.objects.filter(state=Node.State.READY)
+
+
+def shortage(cpu: float, memory_mib: int) -> str:
+    """Why no node could take this much even if it were empty. The scheduler knows the rest."""
+    if open_nodes().filter(cpu__gte=cpu, memory_mib__gte=memory_mib).exists() or not Node.objects.exists():
+        return ""
+    if open_nodes().exists():
+        return f"No node is large enough for {cpu:g} CPU and {memory_mib} MiB. Choose a smaller tier"
+    return "No node takes new work now. Try again later"

@@ -1,0 +1,121 @@
+"""Takes a node's health from the runtime, gives the runtime what was asked, and tells those on the node."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from django.db import IntegrityError, transaction
+from django.utils import timezone
+
+from environments.control import tasks
+from environments.control.kinds import registry
+from environments.nodes.models import Node, find
+from environments.runtime import current
+from environments.runtime.nodes import Host
+from environments.runtime.pod import Pod
+from kimo.core import deadlines
+from kimo.core.machine import Columns
+from kimo.core.tasks import enqueue
+
+GONE = "It has left the cluster."
+State = Node.State
+
+
+def reconcile(name: str, actor: str) -> None:
+    # The row is read first, so that what the runtime says is newer than anything the row calls applied.
+    node = find(name)
+    if node and not node.is_applied:
+        apply(node)
+    host = next(iter(current.nodes().list(name)), None)
+    if node:
+        _tend(node, host if host and host.uid == node.uid else None, actor)
+    if host and (node is None or _has_been_replaced(node, host)):
+        with suppress(IntegrityError), transaction.atomic():  # Another process has found it, too.
+            node = Node(name=name, uid=host.uid, cpu=host.cpu, memory_mib=host.memory_mib)
+            _follow_health(node.begin(reason="Found in the runtime", actor=actor), host, actor)
+            _follow_cordon(node, host, actor)
+
+
+def hurry(node: Node) -> None:
+    enqueue(tasks.reconcile, Node.kind, node.name)
+
+
+def apply(node: Node) -> None:
+    """Tell the runtime whether the node takes new pods."""
+    for host in current.nodes().list(node.name):
+        if host.uid == node.uid and node.state == State.RETIRED:
+            current.nodes().retire(host)
+        elif host.uid == node.uid:
+            current.nodes().cordon(host, closed=node.closed)
+    if not node.amend(is_applied=True):  # This came late, and may have undone what was asked since.
+        Node.objects.filter(pk=node.pk).update(is_applied=False, due_at=timezone.now())
+
+
+def _has_been_replaced(node: Node, host: Host) -> bool:
+    was_put_back = node.is_applied and not host.cordoned
+    return node.state == State.RETIRED and (host.uid != node.uid or was_put_back)
+
+
+def _tend(node: Node, host: Host | None, actor: str) -> None:
+    if node.state != State.RETIRED:
+        _follow_health(node, host, actor)
+    if host and node.state != State.RETIRED:
+        _follow_cordon(node, host, actor)
+    pods = [pod for pod in current.workloads().list(node=node.name) if not pod.ended]
+    if node.deadline and _is_empty(node, pods):
+        node.move(Node.empty, reason="Nothing of Kimo's runs on it", actor=actor)
+    for owner in {pod.ref.owner for pod in pods if pod.ref.owner.kind in registry}:
+        enqueue(tasks.reconcile, owner.kind, owner.id)
+    _reschedule(node, pods)
+
+
+def _follow_health(node: Node, host: Host | None, actor: str) -> None:
+    problem = host.problem if host else GONE
+    seen: Columns = {
+        "problem": problem,
+        "problem_since": (node.problem_since or timezone.now()) if problem else None,
+    }
+    seen |= {"cpu": host.cpu, "memory_mib": host.memory_mib} if host else {}
+    if any(getattr(node, name) != value for name, value in seen.items()) and not node.amend(**seen):
+        return
+    if problem and node.state in Node.serving_states:
+        node.move(Node.sicken, reason=problem, actor=actor)
+    if host is None and node.state not in Node.serving_states:
+        node.move(Node.retire, reason=GONE, actor=actor)
+    elif not problem and node.state in (State.PROVISIONING, State.UNHEALTHY):
+        _recover(node, actor)
+
+
+@transaction.atomic
+def _recover(node: Node, actor: str) -> None:
+    was_cordoned = node.closed and node.state == State.UNHEALTHY
+    won = node.move(
+        Node.recover_cordoned if was_cordoned else Node.admit, reason="It is healthy", actor=actor
+    )
+    if won and node.deadline:
+        times = {"notice_until": node.notice_until, "deadline": node.deadline}
+        node.move(Node.drain, reason="Its drain goes on", actor=actor, **times)
+
+
+def _follow_cordon(node: Node, host: Host, actor: str) -> None:
+    """Someone may have used kubectl."""
+    if not node.is_applied or host.cordoned == node.closed:
+        return
+    if node.state == State.READY:
+        node.move(Node.cordon, reason="Cordoned from outside", actor=actor)
+    elif node.state in (State.CORDONED, State.DRAINING, State.MAINTENANCE):
+        node.move(Node.uncordon, reason="Uncordoned from outside", actor=actor)
+    else:
+        return  # It is taken up when the node is healthy.
+    node.amend(is_applied=True)
+
+
+def _is_empty(node: Node, pods: Sequence[Pod]) -> bool:
+    """A dead node never finishes with its terminating pods."""
+    return all(pod.gone for pod in pods) if node.state == State.UNHEALTHY else not pods
+
+
+def _reschedule(node: Node, pods: Sequence[Pod]) -> None:
+    now = timezone.now()
+    ahead = [moment - now for moment in (node.notice_until, node.deadline) if moment and moment > now]
+    after = min([deadlines.RECHECK / 5 if all(pod.gone for pod in pods) else deadlines.RECHECK, *ahead])
+    deadlines.reschedule(node, is_settled=node.is_applied and not node.deadline, after=after)

@@ -1,0 +1,79 @@
+from collections.abc import AsyncIterator
+from typing import Any
+
+from django.http import HttpResponseBase
+from drf_spectacular.utils import extend_schema, extend_schema_view
+from rest_framework.decorators import action
+from rest_framework.mixins import ListModelMixin, RetrieveModelMixin
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from environments.runs import lifecycle, serializers
+from environments.runs.models import Run, without_output
+from environments.runs.output import Stream
+from kimo.core.api.deferred import BYTES_ANSWER, raw_bytes
+from kimo.core.api.views import StateMachineViewSet
+from kimo.core.api.waiting import doorbells, readers, rung
+from kimo.core.database import in_thread
+from projects.views import ScopedViewSet
+
+raw_output = extend_schema(parameters=[serializers.OutputQuery], responses=BYTES_ANSWER)
+
+
+@extend_schema_view(list=extend_schema(parameters=[serializers.RunQuery]))
+class Runs(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineViewSet):
+    """Commands, with their results. They are made at a session or an environment. A list has no output."""
+
+    queryset = Run.objects.all()
+
+    def get_serializer_class(self) -> Any:
+        return serializers.RunSummarySerializer if self.action == "list" else serializers.RunSerializer
+
+    def filter_queryset(self, queryset: Any) -> Any:
+        if self.action != "list":
+            return queryset
+        return without_output(queryset.filter(**self.filters(serializers.RunQuery)))
+
+    def destroy(self, request: Request, id: str) -> Response:
+        """Cancel it, and kill all that it has started."""
+        return self.act(lifecycle.cancel)
+
+    @raw_output
+    @action(["get"], detail=True, url_path="/stdout")
+    def stdout(self, request: Request, id: str) -> HttpResponseBase:
+        """Byte for byte."""
+        return self._output("stdout")
+
+    @raw_output
+    @action(["get"], detail=True, url_path="/stderr")
+    def stderr(self, request: Request, id: str) -> HttpResponseBase:
+        """Byte for byte."""
+        return self._output("stderr")
+
+    def _output(self, name: str) -> HttpResponseBase:
+        stream, query = Stream(self.get_object(), name), self.query(serializers.OutputQuery)
+        if query["follow"]:
+            return raw_bytes(_follow(stream, query["offset"]))
+        return raw_bytes(
+            _read(stream, query["offset"]), {"Content-Length": max(stream.size - query["offset"], 0)}
+        )
+
+
+async def _read(stream: Stream, offset: int) -> AsyncIterator[bytes]:
+    while data := await in_thread(readers, stream.read, offset):
+        offset += len(data)
+        yield data
+
+
+async def _follow(stream: Stream, offset: int) -> AsyncIterator[bytes]:
+    doorbells.listen()
+    with doorbells.bell_for(stream.run.pk) as bell:
+        while True:
+            bell.clear()
+            await in_thread(readers, stream.run.refresh_from_db)
+            async for data in _read(stream, offset):
+                offset += len(data)
+                yield data
+            if not stream.run.passing:
+                return
+            await rung(bell)

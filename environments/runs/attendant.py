@@ -1,0 +1,163 @@
+"""Takes a run that has a slot to its end, one call to the guest at a time.
+
+The guest owns the process and its output, so any number of attendants can work on one run, and any
+can be killed. The web process attends for the first moments, and the watcher from then on.
+"""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+from django.db import transaction
+from django.db.models import Q
+from django.utils import timezone
+
+from environments.guest.answers import Ending, Progress
+from environments.guest.client import Command
+from environments.guest.link import UnknownProcess, Unreachable, plain
+from environments.runs import output, queue
+from environments.runs.models import Run, Workplace
+from kimo.core import crypto
+from kimo.core.deadlines import soon
+from kimo.core.errors import KimoError
+from kimo.core.machine import Columns
+
+# The guest keeps a run's time. This is for one that a workload has subverted.
+OVERDUE = timedelta(seconds=30)
+BRIEF_CALLS = 3
+State = Run.State
+
+Reply = Progress | KimoError | None
+
+
+class Attendant:
+    def __init__(self, run: Run, workplace: Workplace, actor: str, patience_s: float = 5) -> None:
+        self.run, self.workplace, self.actor = run, workplace, actor
+        self.guest = workplace.guest and workplace.guest.within(patience_s)
+        self.has_more = bool(self.guest and run.boot)
+
+    @classmethod
+    def of(cls, run_id: str, actor: str) -> "Attendant | None":
+        run = Run.objects.filter(pk=run_id).first()
+        return cls(run, run.workplaces().get(), actor) if run else None
+
+    def attend_briefly(self, linger_s: float = 0) -> None:
+        """For a few calls, while the guest has something ready."""
+        with asyncio.Runner() as runner:
+            for _ in range(BRIEF_CALLS):
+                if not (self.has_more and self.note(runner.run(self.ask(0, linger_s)))):
+                    return
+
+    async def ask(self, wait_s: float, linger_s: float) -> Reply:
+        """It makes no query, so that an event loop can wait here for thousands of runs."""
+        run, guest = self.run, self.guest
+        assert guest
+        try:
+            if run.state != State.RUNNING:
+                await guest.discard(run.pk)
+                return None
+            if run.sealed_input:
+                return await guest.start(run.boot, *self._command(), linger_s)
+            return await guest.read(run.pk, [each.size for each in output.streams(run)], wait_s, linger_s)
+        except UnknownProcess:
+            return await self._why_unknown()
+        except KimoError as error:
+            return error
+
+    def note(self, reply: Reply) -> bool:
+        """Write down what it means. Returns whether asking again at once would be of use."""
+        match reply:
+            case Progress():
+                return self._record(reply)
+            case None:
+                self.has_more = False
+                if self.run.due_at:
+                    Run.objects.filter(pk=self.run.pk).update(due_at=None)
+            case _:
+                self.has_more = False
+                self._trouble(reply)
+        return False
+
+    async def _why_unknown(self) -> KimoError:
+        assert self.guest
+        with suppress(KimoError):
+            if await self.guest.hello() == self.run.boot:
+                return UnknownProcess("The guest has lost track of it")
+        return Unreachable("Another guest has taken its place.")
+
+    def _command(self) -> tuple[Command, bytes]:
+        run = self.run
+        env, stdin = crypto.unseal(run.sealed_input, run.pk)
+        env = self.workplace.run_variables | env
+        return Command(
+            run.pk, run.argv, env, run.cwd, output.CAP_BYTES, run.timeout_ms / 1000
+        ), stdin.encode()
+
+    def _record(self, progress: Progress) -> bool:
+        run = self.run
+        columns, blocks = self._news(progress)
+        # What is appended to must be as it was read: another attendant may have the same bytes.
+        unchanged = Q(stdout_bytes=run.stdout_bytes, stderr_bytes=run.stderr_bytes)
+        is_overdue = run.deadline and timezone.now() > run.deadline + OVERDUE and not columns
+        if not (columns or progress.ending or is_overdue):
+            return False
+        with transaction.atomic():
+            if progress.ending:
+                arrow, outcome = _outcome(progress.ending, run)
+                won = queue.end(run, arrow, unchanged, actor=self.actor, **outcome, **columns)
+            elif is_overdue:
+                won = queue.end(run, Run.time_out, actor=self.actor, **_timeout(run), due_at=soon())
+            else:
+                won = run.amend(unchanged, **columns)
+            if won:
+                output.store(blocks)
+        if not won:
+            run.refresh_from_db()
+        return bool(blocks) or run.state != State.RUNNING
+
+    def _news(self, progress: Progress) -> tuple[Columns, output.Blocks]:
+        run = self.run
+        columns: Columns = {"sealed_input": ""} if run.sealed_input else {}
+        columns |= {"output_capped": True} if progress.truncated and not run.output_capped else {}
+        blocks: output.Blocks = {}
+        for stream, piece in zip(output.streams(run), (progress.stdout, progress.stderr), strict=True):
+            if piece.offset > stream.size:  # Another attendant is ahead, so this write will lose.
+                columns[f"{stream.name}_bytes"] = stream.size
+                continue
+            more_columns, more_blocks = stream.with_more(piece.data[stream.size - piece.offset :])
+            columns, blocks = columns | more_columns, blocks | more_blocks
+        return columns, blocks
+
+    def _trouble(self, error: KimoError) -> None:
+        if isinstance(error, Unreachable):
+            self.workplace.want_guest()  # Whether it has died, and of what, is for the workplace to find out.
+        elif self.run.state == State.RUNNING:
+            reason = "guest_panic" if isinstance(error, UnknownProcess) else "start_error"
+            queue.end(
+                self.run, Run.fail, reason=reason, detail=error.message, actor=self.actor, due_at=soon()
+            )
+
+
+def _outcome(ending: Ending, run: Run) -> tuple[Callable[..., Columns], dict[str, Any]]:
+    code = {"exit_code": ending.exit_code}
+    match ending.cause:
+        case "timeout":
+            return Run.time_out, _timeout(run)
+        case "oom":
+            return Run.fail, {"reason": "oom", "detail": "It ran out of memory. Choose a larger tier", **code}
+        case "start_error":
+            return Run.fail, {
+                "reason": "start_error",
+                "detail": f"It cannot be started. {plain(ending.message)}",
+            }
+    arrow = Run.succeed if ending.exit_code == 0 else Run.fail
+    return arrow, {"reason": "exited", "detail": f"It exited with code {ending.exit_code}", **code}
+
+
+def _timeout(run: Run) -> dict[str, Any]:
+    return {
+        "reason": "timeout",
+        "detail": f"It was killed after {run.timeout_ms} ms, with all that it started",
+    }

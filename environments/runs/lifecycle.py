@@ -1,0 +1,87 @@
+"""What can be done to a run."""
+
+from contextlib import suppress
+
+from django.db import transaction
+from django.db.models import QuerySet
+
+from environments.runs import follower, output, queue, reconciler
+from environments.runs.attendant import Attendant
+from environments.runs.models import Run, Workplace
+from kimo.core import crypto
+from kimo.core.database import OUTAGE
+from kimo.core.errors import InvalidTransition, QuotaExceeded, Unavailable
+from kimo.core.ids import new_id
+
+DEFAULT_TIMEOUT_MS = 3600_000
+MAX_UNFINISHED = 1000
+# Most commands end within this, and then never need another process.
+LINGER_S = 0.03
+FORGOTTEN_AT_ONCE = 500
+
+
+def create(
+    workplace: Workplace,
+    command: list[str],
+    *,
+    actor: str,
+    env: dict[str, str] | None = None,
+    cwd: str = "",
+    stdin: str = "",
+    timeout_ms: int = DEFAULT_TIMEOUT_MS,
+    is_awaited: bool = False,
+) -> Run:
+    run = Run(
+        id=new_id(Run.id_prefix),
+        organization_id=workplace.organization_id,
+        project_id=workplace.project_id,
+        workplace_kind=workplace.kind,
+        workplace_id=workplace.pk,
+        argv=command,
+        cwd=cwd,
+        timeout_ms=timeout_ms,
+    )
+    run.sealed_input = crypto.seal([env or {}, stdin], run.pk)
+    boot = reconciler.living_boot(workplace)
+    with transaction.atomic():
+        workplace = queue.hold(run)
+        if not workplace.takes_runs:
+            raise InvalidTransition(f"This {workplace.kind} takes no runs: it is {workplace.state}.")
+        if len(line := queue.line_at(workplace)) >= MAX_UNFINISHED:
+            raise QuotaExceeded(f"There can be {MAX_UNFINISHED} unfinished runs in one {workplace.kind}.")
+        run.begin(reason="queued", actor=actor)
+        queue.take_slot(run, workplace, line | {run.pk: None}, boot=boot, actor=actor)
+        if run.boot:
+            transaction.on_commit(lambda: _attend(run, workplace, actor, LINGER_S if is_awaited else 0))
+        elif run.due_at:
+            run.hurry()
+    return run
+
+
+def cancel(run: Run, *, actor: str) -> None:
+    """Its processes are killed, and the output that Kimo has stays."""
+    outcome = {"reason": "client_delete", "detail": "Cancelled on request", "actor": actor}
+    run.insist(lambda: queue.end(run, Run.cancel, **outcome))
+    transaction.on_commit(lambda: _attend(run, run.workplaces().get(), actor))
+
+
+def kill_cancelled(workplace: Workplace, actor: str) -> None:
+    """Before a pause, after which its guest may not answer."""
+    for run in Run.objects.filter(workplace_id=workplace.pk, state=Run.State.CANCELLED, due_at__isnull=False):
+        Attendant(run, workplace, actor, reconciler.PATIENCE_S).attend_briefly()
+
+
+def forget(runs: QuerySet[Run]) -> None:
+    """Their output goes first, so that none is left with no row to lead to it."""
+    while ids := list(runs.values_list("pk", flat=True)[:FORGOTTEN_AT_ONCE]):
+        for run_id in ids:
+            output.remove(run_id)
+        Run.forget(ids)
+
+
+def _attend(run: Run, workplace: Workplace, actor: str, linger_s: float = 0) -> None:
+    """What has been committed must not look as if it had failed. The run stays due."""
+    with suppress(Unavailable, *OUTAGE):
+        Attendant(run, workplace, actor, reconciler.PATIENCE_S).attend_briefly(linger_s)
+    if run.passing:
+        follower.ask_to_follow(run.pk)

@@ -1,0 +1,199 @@
+from datetime import datetime, timedelta
+from functools import cache
+from typing import Any, ClassVar
+
+from django.apps import apps
+from django.db import models
+from django.db.models import Q
+from django.utils import timezone
+from django_fsm import FSMField, transition
+
+from environments.control import guests, tasks
+from environments.control.models import Workload
+from environments.guest.client import Guest
+from environments.runs import signals
+from kimo.core.deadlines import soon
+from kimo.core.machine import Columns, StateMachine
+from kimo.core.tasks import enqueue
+from projects.models import Organization, Project
+
+KEPT_FOR = timedelta(days=90)
+DEFAULT_SLOTS = 4
+UNFINISHED_STATES = ("queued", "running")
+UNFINISHED = Q(state__in=UNFINISHED_STATES)
+
+
+class Workplace(Workload):
+    """A workload in which commands can be run."""
+
+    run_states: ClassVar[tuple[str, ...]]
+    """An arrow to any other state cancels the runs that have started."""
+    queue_states: ClassVar[tuple[str, ...]]
+    """An arrow to any other state cancels those that are queued, too."""
+    outlives_guest: ClassVar[bool] = False
+    run_slots: Any = DEFAULT_SLOTS
+
+    guest_contact = models.JSONField(null=True)
+    guest_wanted_since = models.DateTimeField(null=True)
+    """Someone needs a guest, and there is none or it does not answer."""
+    guest_problem = models.TextField(blank=True)
+
+    class Meta:
+        abstract = True
+
+    def without_guest(self) -> Columns:
+        return {"guest_contact": None, "guest_wanted_since": None, "guest_problem": ""}
+
+    def unfinished_runs(self) -> models.QuerySet["Run"]:
+        return Run.objects.filter(UNFINISHED, workplace_id=self.pk).order_by("created_at", "id")
+
+    def touch(self) -> None:
+        signals.used.send(type(self), workplace=self)
+
+    def want_guest(self) -> None:
+        if self.is_up and self.amend(
+            Q(guest_wanted_since=None), guest_wanted_since=timezone.now(), due_at=soon()
+        ):
+            self.hurry()
+
+    @property
+    def guest(self) -> Guest | None:
+        return guests.reach(self.ref, self.guest_contact) if self.guest_contact else None
+
+    @property
+    def is_up(self) -> bool:
+        """Whether its pod takes commands now."""
+        return self.state in self.run_states
+
+    @property
+    def takes_runs(self) -> bool:
+        return self.state in self.queue_states
+
+    @property
+    def run_variables(self) -> dict[str, str]:
+        """For each run, besides those of the pod."""
+        return {}
+
+    @property
+    def room_bytes(self) -> int | None:
+        """What its workspace can hold, if that has a limit."""
+        return None
+
+    @property
+    def idle_s(self) -> float:
+        """How long it stays up after it was last used."""
+        raise NotImplementedError
+
+
+class Run(StateMachine):
+    class State(models.TextChoices):
+        QUEUED = "queued"
+        RUNNING = "running"
+        SUCCEEDED = "succeeded"
+        FAILED = "failed"
+        TIMED_OUT = "timed_out"
+        CANCELLED = "cancelled"
+
+    id_prefix = "run"
+    kind = "run"
+    passing_states = UNFINISHED_STATES
+
+    organization = models.ForeignKey(Organization, models.PROTECT, related_name="+", db_index=False)
+    project = models.ForeignKey(Project, models.PROTECT, related_name="+", db_index=False)
+    workplace_kind = models.CharField(max_length=32)
+    workplace_id = models.CharField(max_length=32, db_collation="C")
+    argv = models.JSONField()
+    cwd = models.TextField("folder", blank=True)
+    timeout_ms = models.BigIntegerField()
+    sealed_input = models.TextField(blank=True)
+    """Its variables and stdin, until the guest is known to have them."""
+
+    state = FSMField(choices=State, default=State.QUEUED, editable=False)
+    detail = models.TextField(blank=True)
+    slot = models.PositiveSmallIntegerField(null=True)
+    boot = models.CharField(max_length=32, blank=True)
+    """Of the one guest that may start it."""
+    exit_code = models.IntegerField(null=True)
+    started_at = models.DateTimeField(null=True)
+    ended_at = models.DateTimeField(null=True)
+    due_at = models.DateTimeField(null=True, default=soon)
+    """Once it has ended, this says that its processes have yet to be killed."""
+
+    # See `output`.
+    stdout_head, stderr_head = models.BinaryField(default=bytes), models.BinaryField(default=bytes)
+    stdout_tail, stderr_tail = models.BinaryField(default=bytes), models.BinaryField(default=bytes)
+    stdout_bytes, stderr_bytes = models.IntegerField(default=0), models.IntegerField(default=0)
+    output_capped = models.BooleanField(default=False)
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(
+                fields=["workplace_id", "slot"], condition=Q(state="running"), name="run_slot"
+            )
+        ]
+        indexes = [
+            models.Index(fields=["-created_at", "-id"], name="run_list"),
+            models.Index(fields=["organization", "-created_at", "-id"], name="run_by_org"),
+            models.Index(fields=["workplace_id", "-created_at", "-id"], name="run_by_workplace"),
+            models.Index(fields=["workplace_id", "created_at"], condition=UNFINISHED, name="run_queue"),
+            models.Index(fields=["due_at"], condition=Q(due_at__isnull=False), name="run_due"),
+        ]
+
+    def __str__(self) -> str:
+        return self.pk
+
+    @transition(state, source=State.QUEUED, target=State.RUNNING)
+    def start(self, slot: int, boot: str) -> Columns:
+        return {"slot": slot, "boot": boot, "started_at": timezone.now(), "due_at": soon()}
+
+    @transition(state, source=State.RUNNING, target=State.SUCCEEDED)
+    def succeed(self, **outcome: Any) -> Columns:
+        return self._ended(outcome)
+
+    @transition(state, source=State.RUNNING, target=State.FAILED)
+    def fail(self, **outcome: Any) -> Columns:
+        return self._ended(outcome)
+
+    @transition(state, source=State.RUNNING, target=State.TIMED_OUT)
+    def time_out(self, **outcome: Any) -> Columns:
+        return self._ended(outcome)
+
+    @transition(state, source=list(UNFINISHED_STATES), target=State.CANCELLED)
+    def cancel(self, **outcome: Any) -> Columns:
+        return self._ended({"due_at": soon() if self.boot else None, **outcome})
+
+    def _ended(self, outcome: Columns) -> Columns:
+        return {"ended_at": timezone.now(), "sealed_input": "", "due_at": None, **outcome}
+
+    def summary(self) -> dict[str, Any]:
+        """Not the command, which may hold a secret."""
+        owners = {"organization": self.organization_id, "project": self.project_id}
+        return owners | {
+            self.workplace_kind: self.workplace_id,
+            "exit_code": self.exit_code,
+            "detail": self.detail,
+        }
+
+    def hurry(self) -> None:
+        enqueue(tasks.reconcile, self.kind, self.pk)
+
+    def workplaces(self) -> models.QuerySet[Workplace]:
+        """Its own, alone."""
+        return workplace_models()[self.workplace_kind]._default_manager.filter(pk=self.workplace_id)
+
+    @property
+    def command(self) -> str | list[str]:
+        return self.argv[2] if len(self.argv) == 3 and self.argv[:2] == ["sh", "-c"] else self.argv
+
+    @property
+    def deadline(self) -> datetime | None:
+        return self.started_at and self.started_at + timedelta(milliseconds=self.timeout_ms)
+
+
+@cache
+def workplace_models() -> dict[str, type[Workplace]]:
+    return {model.kind: model for model in apps.get_models() if issubclass(model, Workplace)}
+
+
+def without_output(runs: models.QuerySet[Run]) -> models.QuerySet[Run]:
+    return runs.defer("stdout_head", "stderr_head", "stdout_tail", "stderr_tail", "sealed_input")

@@ -1,0 +1,71 @@
+"""Terminals. They are the guest's alone: no row, no slot, and they last as long as the pod."""
+
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from typing import TypeVar
+
+from environments.guest.answers import Piece, Process
+from environments.guest.client import Command, Guest
+from environments.guest.link import UnknownProcess, plain
+from environments.runs.models import Workplace
+from environments.runs.visits import visit
+from kimo.core.errors import Invalid, NotFound
+from kimo.core.ids import new_id
+
+T = TypeVar("T")
+ID_PREFIX = "ter"
+SCROLLBACK_BYTES = 256 * 2**10
+SHELL = ["sh", "-c", 'exec "$(command -v bash || echo sh)" -i']
+WAIT_S = 20
+
+
+async def create(
+    workplace: Workplace, *, size: tuple[int, int], command: list[str], env: dict[str, str], cwd: str
+) -> Process:
+    env = {"TERM": "xterm-256color"} | workplace.run_variables | env
+    terminal = Command(new_id(ID_PREFIX), command or SHELL, env, cwd, SCROLLBACK_BYTES, size=size)
+    async with visit(workplace) as guest:
+        ending = (await guest.start(await guest.hello(), terminal)).ending
+        if ending and ending.cause == "start_error":
+            await guest.discard(terminal.id)
+            raise Invalid.field("command", f"It cannot be started. {plain(ending.message)}.")
+        return await guest.describe(terminal.id)
+
+
+async def list_all(workplace: Workplace) -> list[Process]:
+    async with visit(workplace, is_activity=False) as guest:
+        return [process for process in reversed(await guest.processes()) if process.size]
+
+
+async def use(workplace: Workplace, call: Callable[[Guest], Awaitable[T]], *, is_activity: bool = True) -> T:
+    async with _visit(workplace, is_activity) as guest:
+        return await call(guest)
+
+
+async def delete(workplace: Workplace, terminal_id: str) -> Process:
+    async with _visit(workplace, is_activity=True) as guest:
+        last = await guest.describe(terminal_id)
+        await guest.discard(terminal_id)
+        return last
+
+
+async def read(
+    workplace: Workplace, terminal_id: str, offset: int, *, follow: bool
+) -> AsyncGenerator[Piece, None]:
+    """The first piece comes at once, even if it is empty. A screen that redraws itself is not activity."""
+    async with _visit(workplace, is_activity=False) as guest:
+        progress = await guest.read(terminal_id, [offset, 0])
+        yield progress.stdout
+        while follow and not progress.ending:
+            offset = progress.stdout.offset + len(progress.stdout.data)
+            progress = await guest.read(terminal_id, [offset, 0], WAIT_S, linger_s=0.002)
+            yield progress.stdout
+
+
+@asynccontextmanager
+async def _visit(workplace: Workplace, is_activity: bool) -> AsyncIterator[Guest]:
+    try:
+        async with visit(workplace, is_activity=is_activity) as guest:
+            yield guest
+    except UnknownProcess:
+        raise NotFound(f"This {workplace.kind} has no such terminal.") from None

@@ -1,0 +1,51 @@
+"""Folders that workloads fill: the node's volumes, and how much any of them holds."""
+
+import asyncio
+import os
+import shutil
+import subprocess
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+
+class VolumeFolders:
+    def __init__(self, root: Path, hand_over: Callable[[Path], None]) -> None:
+        self.root, self._hand_over = root, hand_over
+        self._removals: dict[str, asyncio.Task[None]] = {}
+
+    def create(self, volume_id: str, size_gib: int) -> str | None:
+        """Returns why not, if it cannot."""
+        try:
+            self.root.mkdir(exist_ok=True)
+            if size_gib > (whole_gib := shutil.disk_usage(self.root).total / 2**30):
+                return f"This machine's disk has only {whole_gib:.0f} GiB"
+            (self.root / volume_id).mkdir(exist_ok=True)
+            self._hand_over(self.root / volume_id)
+        except OSError as error:
+            return str(error)
+        return None
+
+    def delete(self, volume_id: str) -> None:
+        if volume_id not in self._removals:
+            self._removals[volume_id] = asyncio.create_task(asyncio.to_thread(discard, self.root / volume_id))
+            self._removals[volume_id].add_done_callback(lambda _: self._removals.pop(volume_id))
+
+    def ids(self) -> list[str]:
+        return [folder.name for folder in self.root.glob("*")]
+
+
+def used_mib(folders: Collection[Path]) -> dict[Path, float]:
+    """It follows no link."""
+    listing = subprocess.run(["du", "-sk", *folders], capture_output=True).stdout
+    pairs = (line.split(b"\t", 1) for line in listing.splitlines())
+    return {Path(os.fsdecode(folder)): int(kib) / 1024 for kib, folder in pairs}
+
+
+def discard(folder: Path) -> None:
+    """Neither step follows a link."""
+    if folder.exists():
+        try:
+            shutil.rmtree(folder)
+        except (OSError, RecursionError):  # The workload has shut its own folders, or nested them deeply.
+            for command in (["chmod", "-R", "u+rwX"], ["rm", "-rf"]):
+                subprocess.run([*command, folder], capture_output=True)

@@ -1,0 +1,38 @@
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from environments.runtime.local.disks import VolumeFolders
+from environments.runtime.local.door import Door
+from environments.runtime.local.sandbox import Sandbox
+from environments.runtime.nodes import Host
+from environments.runtime.pod import Pod
+from environments.runtime.spec import Mount
+from kimo.core.orphans import Ledger
+
+# Not the machine's own name, which changes as a laptop moves between networks.
+NAME = "local"
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What the node lends to each pod."""
+
+    sandbox: Sandbox
+    store: Path
+    volumes: VolumeFolders
+    scratch: Path
+    ledger: Ledger
+    door: Door
+    report: Callable[[Pod], None]
+    public_host: str
+    """Where a pod with a public port is to listen."""
+
+    def describe(self) -> Host:
+        cpus, memory_mib = psutil.cpu_count() or 1, psutil.virtual_memory().total // 2**20
+        return Host(NAME, NAME, "", not self.door.opened.is_set(), cpus, memory_mib)
+
+    def source_of(self, mount: Mount) -> Path:
+        return (self.volumes.root / mount.volume if mount.volume else self.store) / mount.path

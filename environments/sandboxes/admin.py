@@ -1,0 +1,109 @@
+from typing import Any
+
+from django.contrib import admin
+from django.http import HttpRequest
+from django.utils.html import format_html_join
+
+from billing.tiers import get_tier
+from environments.runs.admin import command_line
+from environments.runs.models import Run
+from environments.runs.output import streams
+from environments.sandboxes import lifecycle
+from environments.sandboxes.models import Session
+from kimo.core.console import StateMachineAdmin, console_action, link_to, preformatted
+from kimo.core.errors import Invalid
+from projects.admin import ReasonForm
+
+SHOWN_RUNS = 20
+State = Session.State
+
+
+@admin.register(Session)
+class SessionAdmin(StateMachineAdmin):
+    list_display = ["id", "project", "template", "state_label", "ended_by", "start", "created_at"]
+    list_filter = ["state", "state_reason", "warm", "preemptible"]
+    list_select_related = ["project", "template"]
+    search_fields = ["=id", "project__name", "template__name"]
+    fieldsets = [
+        (
+            None,
+            {
+                "fields": [
+                    ("project", "template", "size"),
+                    ("state_label", "ended_by", "start"),
+                    "state_detail",
+                    ("idle_at", "expires_at", "evict_at"),
+                    ("volume", "restart", "preemptible"),
+                    ("addresses", "labels", "last_output"),
+                ]
+            },
+        )
+    ]
+    actions_detail = ["open", "pause", "resume", "terminate", "kill"]
+    change_form_outer_after_template = "console/session.html"
+
+    def render_change_form(self, request: HttpRequest, context: dict[str, Any], **kwargs: Any) -> Any:
+        session = kwargs["obj"]
+        latest = Run.objects.filter(workplace_id=session.pk).defer("stdout_tail", "stderr_tail")
+        if request.user.has_perm("runs.view_run"):
+            context["runs"] = [
+                {"run": run, "command": command_line(run), "streams": streams(run)}
+                for run in latest.order_by("-created_at")[:SHOWN_RUNS]
+            ][::-1]
+        return super().render_change_form(request, context, **kwargs)
+
+    @admin.display(description="Reason", ordering="state_reason")
+    def ended_by(self, session: Session) -> str:
+        return session.state_reason or "-"
+
+    def size(self, session: Session) -> str:
+        try:
+            return "Tier {}: {:g} CPU, {} MiB, {} MiB of disk".format(session.tier, *get_tier(session.tier))
+        except Invalid:  # The operator has removed it since.
+            return f"Tier {session.tier}"
+
+    @admin.display(description="Restart of")
+    def restart(self, session: Session) -> str:
+        return link_to("sandboxes_session", session.restart_of)
+
+    def addresses(self, session: Session) -> str:
+        return format_html_join("", "<p>{}: {}</p>", session.urls.items()) or "-"
+
+    @admin.display(description="Metadata")
+    def labels(self, session: Session) -> str:
+        return format_html_join("", "<p>{}: {}</p>", session.metadata.items()) or "-"
+
+    def last_output(self, session: Session) -> str:
+        return preformatted(session.last_logs) if session.last_logs else "-"
+
+    @console_action("Open", "This signs you in to its first port.", when=lambda s: s.is_up and bool(s.urls))
+    def open(self, session: Session, actor: str) -> str:
+        return lifecycle.log_in(session, actor=actor).url
+
+    @console_action("Pause", "Its unfinished runs are cancelled.", when=lambda s: s.state == State.RUNNING)
+    def pause(self, session: Session, actor: str) -> None:
+        lifecycle.pause(session, actor=actor)
+
+    @console_action("Resume", "It goes on where it was.", when=lambda s: s.state == State.PAUSED)
+    def resume(self, session: Session, actor: str) -> None:
+        lifecycle.resume(session, actor=actor)
+
+    @console_action(
+        "Terminate",
+        "It ends with operator_terminated. Its owner sees the reason.",
+        when=lambda session: session.takes_runs,
+        form=ReasonForm,
+        danger=True,
+    )
+    def terminate(self, session: Session, actor: str, reason: str) -> None:
+        lifecycle.terminate(session, actor=actor, reason=reason)
+
+    @console_action(
+        "Kill",
+        "It ends with policy_violation. Its owner sees the reason.",
+        when=lambda session: session.takes_runs,
+        form=ReasonForm,
+        danger=True,
+    )
+    def kill(self, session: Session, actor: str, reason: str) -> None:
+        lifecycle.kill(session, actor=actor, reason=reason)

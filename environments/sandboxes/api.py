@@ -1,0 +1,83 @@
+from typing import Any
+
+from drf_spectacular.utils import extend_schema, extend_schema_view
+from rest_framework.decorators import action
+from rest_framework.mixins import ListModelMixin, RetrieveModelMixin
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from environments.control.serializers import LoginSerializer, LogsQuery, LogsSerializer, PortInput
+from environments.runs.workplace_api import WorkplaceViewSet
+from environments.sandboxes import lifecycle, serializers
+from environments.sandboxes.models import LIVE, sessions
+from kimo.core.api.views import verb
+from projects.auth import IsStaff
+from projects.serializers import ReasonInput
+
+
+@extend_schema_view(list=extend_schema(parameters=[serializers.SessionQuery]))
+class Sessions(ListModelMixin, RetrieveModelMixin, WorkplaceViewSet):
+    """Sandboxes for running code. One lasts until it is deleted, idle or too old."""
+
+    queryset = sessions()
+    serializer_class = serializers.SessionSerializer
+
+    def enter(self, workplace: Any) -> None:
+        # A run keeps it from idling by being there.
+        lifecycle.enter(workplace, actor=self.scope.actor, touch=self.action != "run")
+
+    def filter_queryset(self, queryset: Any) -> Any:
+        if self.action != "list":
+            return queryset
+        query = self.filters(serializers.SessionQuery)
+        if "live" in query:
+            queryset = queryset.filter(LIVE if query.pop("live") else ~LIVE)
+        return queryset.filter(**query).select_related(None).prefetch_related("template")
+
+    @extend_schema(request=serializers.SessionInput)
+    def create(self, request: Request) -> Response:
+        body = self.body(serializers.SessionInput)
+        old = self.get_queryset().filter(pk=body["restart_of"]).first() if "restart_of" in body else None
+        project = self.scope.project(body.pop("project", old and old.project_id), own=True)
+        return self.answer(lifecycle.create(project, actor=self.scope.actor, **body), 201)
+
+    def destroy(self, request: Request, id: str) -> Response:
+        """End it. Its workspace goes, and its runs and their output stay."""
+        return self.act(lifecycle.delete)
+
+    @verb()
+    def pause(self, request: Request, id: str) -> Response:
+        """Freeze it, for an hour at most. Memory and files stay, and unfinished runs are cancelled."""
+        return self.act(lifecycle.pause)
+
+    @verb()
+    def resume(self, request: Request, id: str) -> Response:
+        """Let a paused session go on."""
+        return self.act(lifecycle.resume)
+
+    @verb()
+    def keep_alive(self, request: Request, id: str) -> Response:
+        """Count as a use, so that its idle timeout starts again."""
+        return self.act(lifecycle.keep_alive)
+
+    @verb(ReasonInput, permission_classes=[IsStaff])
+    def terminate(self, request: Request, id: str) -> Response:
+        """End it with `operator_terminated`. Its owner sees the reason."""
+        return self.act(lifecycle.terminate, ReasonInput)
+
+    @verb(ReasonInput, permission_classes=[IsStaff])
+    def kill(self, request: Request, id: str) -> Response:
+        """End it with `policy_violation`. Its owner sees the reason."""
+        return self.act(lifecycle.kill, ReasonInput)
+
+    @verb(PortInput, LoginSerializer)
+    def login(self, request: Request, id: str) -> Response:
+        """A link that lets one browser in."""
+        login = lifecycle.log_in(self.get_object(), **self.body(PortInput), actor=self.scope.actor)
+        return Response(LoginSerializer(login).data)
+
+    @extend_schema(parameters=[LogsQuery], responses=LogsSerializer)
+    @action(["get"], detail=True, url_path="/logs")
+    def logs(self, request: Request, id: str) -> Response:
+        """The end of the output of its template's command."""
+        return Response({"logs": lifecycle.logs(self.get_object(), **self.query(LogsQuery))})

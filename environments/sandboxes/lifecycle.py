@@ -1,0 +1,178 @@
+"""What can be done to a session. Each function commits a fact, and `reconcile` makes the pod follow."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from django.db import transaction
+from django.db.models import QuerySet
+
+from billing.tiers import get_tier
+from environments.catalog import lifecycle as catalog
+from environments.control import addresses, logins
+from environments.control import pods as pod_steps
+from environments.nodes import models as nodes
+from environments.pools import lifecycle as pools
+from environments.runs import lifecycle as runs
+from environments.runs.models import Run
+from environments.runtime import current
+from environments.sandboxes import clock, pausing, quotas, reconciler
+from environments.sandboxes.endings import end
+from environments.sandboxes.models import Cause, Reason, Session
+from environments.sandboxes.pods import runs_nothing
+from environments.volumes import lifecycle as volumes
+from kimo.core import crypto
+from kimo.core.errors import Invalid, InvalidTransition, Unavailable
+from kimo.core.ids import new_id
+from kimo.core.machine import Columns, Condition
+from projects.models import Project, project_is_enabled
+
+INHERITED = (
+    *("tier", "volume_id", "env", "metadata"),
+    *("idle_timeout_s", "max_lifetime_s", "preemptible", "run_slots"),
+)
+State = Session.State
+
+
+@transaction.atomic
+def create(project: Project, *, actor: str, **settings: Any) -> Session:
+    """It is admitted and placed in one transaction, so a crash cannot leave it pending."""
+    project.admit()
+    if settings.get("restart_of"):
+        settings = _settings_of(project, settings["restart_of"]) | settings
+    secret_env = settings.pop("secret_env", None)
+    session = _draft(project, **settings)
+    tier = get_tier(session.tier)
+    shortage = nodes.shortage(tier.cpu, tier.memory_mib)
+    spare = pools.claim(session.template, Session.kind) if _can_be_warm(session, secret_env) else None
+    session.id, session.warm = spare.id if spare else new_id(Session.id_prefix), spare is not None
+    session.sealed_secret_env = crypto.seal(secret_env, session.pk) if secret_env else ""
+    quotas.take_slots(session)
+    if session.volume:
+        volumes.attach(session.volume, session.pk, actor=actor)
+    session.begin(reason="Admitted", actor=actor)
+    if spare:
+        session.move(Session.place, reason="Claimed from the pool", actor=actor)
+        session.move(
+            Session.run, reason="The guest answers", actor=actor, pod=spare.pod, guest=spare.guest_contact
+        )
+    elif shortage:
+        end(session, Cause(Reason.CAPACITY_UNAVAILABLE, shortage), actor=actor)
+    else:
+        session.move(Session.place, reason="Its pod is being made", actor=actor)
+    if not spare:  # A spare's pod lacks only its project's label, which can wait for the tick.
+        session.hurry()
+    return session
+
+
+def pause(session: Session, *, actor: str) -> None:
+    _turn(session, Session.pause, "Paused on request", actor)
+
+
+def resume(session: Session, *, actor: str) -> None:
+    _turn(session, Session.resume, "Resumed on request", actor, project_is_enabled())
+
+
+def keep_alive(session: Session, *, actor: str) -> None:
+    enter(session, actor=actor)
+    session.refresh_from_db()
+
+
+def enter(session: Session, *, actor: str, touch: bool = True) -> None:
+    """Before a run, a file or a terminal. One whose time is up is not used once more."""
+    session.project.admit()
+    clock.catch_up(session, actor)
+    if not session.takes_runs:
+        raise InvalidTransition(f"This session is {session.state} ({session.reason}). Start another.")
+    if touch:
+        session.touch()
+
+
+def delete(session: Session, *, actor: str) -> None:
+    _end(session, Cause(Reason.CLIENT_DELETE, "Deleted on request"), actor)
+
+
+def terminate(session: Session, *, actor: str, reason: str = "") -> None:
+    _end(session, Cause(Reason.OPERATOR_TERMINATED, reason or "Terminated by staff"), actor)
+
+
+def kill(session: Session, *, actor: str, reason: str = "") -> None:
+    _end(session, Cause(Reason.POLICY_VIOLATION, reason or "Staff found that it broke a policy"), actor)
+
+
+def review(affected: QuerySet[Session], *, actor: str) -> None:
+    """Their project has been disabled, or a quota has changed."""
+    for session in affected.order_by("-created_at"):
+        reconciler.heed_facts(session, actor)
+        session.hurry()  # If that lost a race, this decides again.
+
+
+def log_in(session: Session, port: str | None = None, *, actor: str) -> logins.Login:
+    enter(session, actor=actor)
+    base = session.urls[addresses.find_port(session.template.definition, port).name]
+    return logins.issue(session.pk, base, actor=actor)
+
+
+def logs(session: Session, lines: int) -> str:
+    """Of its template's command: from the pod, or what was kept when that exited."""
+    pod = next(iter(current.workloads().list(session.pk)), None) if session.takes_runs else None
+    text = current.workloads().logs(pod, lines) if pod else ""
+    return pod_steps.redact(text, (session.secret_env or {}).values()) or session.last_logs
+
+
+def forget(session_id: str) -> None:
+    runs.forget(Run.objects.filter(workplace_id=session_id))
+    Session.forget([session_id])
+
+
+def _draft(project: Project, template: str = "", volume_id: str | None = None, **settings: Any) -> Session:
+    if not template:
+        raise Invalid.field("template", "This field is required.")
+    version = catalog.resolve(project.organization_id, template)
+    settings.setdefault("tier", version.definition.tier)
+    volume = volumes.resolve(project, volume_id) if volume_id else None
+    return Session(
+        organization=project.organization, project=project, template=version, volume=volume, **settings
+    )
+
+
+def _settings_of(project: Project, session_id: str) -> dict[str, Any]:
+    if not (old := project.sessions.filter(pk=session_id).first()):
+        raise Invalid.field("restart_of", f"The project {project.name!r} has no such session.")
+    if old.live:
+        raise InvalidTransition(f"{old} is {old.state}. Only one that has ended can be restarted.")
+    return {"template": old.template_id, **{name: getattr(old, name) for name in INHERITED}}
+
+
+def _can_be_warm(session: Session, secret_env: dict[str, str] | None) -> bool:
+    definition = session.template.definition
+    needs_variables = (session.env or secret_env) and not runs_nothing(definition)
+    return session.tier == definition.tier and not (session.volume or needs_variables)
+
+
+def _turn(
+    session: Session, arrow: Callable[..., Columns], reason: str, actor: str, *where: Condition
+) -> None:
+    def attempt() -> bool:
+        session.project.admit()
+        clock.catch_up(session, actor)
+        return session.move(arrow, *where, reason=reason, actor=actor)
+
+    def align() -> None:
+        with suppress(Unavailable):  # It stays due.
+            for pod in current.workloads().list(session.pk):
+                pausing.align(session, pod, actor)
+        session.hurry()
+
+    session.insist(attempt)
+    transaction.on_commit(align)
+
+
+def _end(session: Session, cause: Cause, actor: str) -> None:
+    def attempt() -> bool:
+        clock.catch_up(session, actor)
+        if not session.takes_runs:
+            raise InvalidTransition(f"Cannot end this session: it is {session.state} ({session.reason}).")
+        return end(session, cause, actor=actor)
+
+    session.insist(attempt)

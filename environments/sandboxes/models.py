@@ -1,0 +1,252 @@
+from datetime import datetime, timedelta
+from typing import Any, NamedTuple
+
+from django.db import models
+from django.db.models import Q
+from django.db.models.functions import Least
+from django.utils import timezone
+from django_fsm import FSMField, transition
+
+from billing.tiers import get_tier
+from environments.catalog.models import Template
+from environments.control import addresses
+from environments.control.guests import Contact
+from environments.control.models import route_to
+from environments.runs.models import DEFAULT_SLOTS, Workplace
+from environments.runtime.pod import Pod
+from environments.volumes.models import Volume
+from kimo.core import counters, crypto
+from kimo.core.deadlines import soon
+from kimo.core.machine import Columns
+from projects.models import Organization, Project
+
+DEFAULT_IDLE_S = 900.0
+DEFAULT_LIFETIME_S = 86400.0
+LONGEST_PAUSE = timedelta(hours=1)
+STARTING_STATES = ("pending", "provisioning")
+STARTED_STATES = ("running", "paused", "snapshotting")
+LIVE_STATES = (*STARTING_STATES, *STARTED_STATES, "stopping")
+LIVE = Q(state__in=LIVE_STATES)
+STARTED = Q(state__in=STARTED_STATES)
+
+
+class Reason(models.TextChoices):
+    CLIENT_DELETE = "client_delete"
+    IDLE_TIMEOUT = "idle_timeout"
+    MAX_LIFETIME = "max_lifetime"
+    HOST_FAILURE = "host_failure"
+    HOST_MAINTENANCE = "host_maintenance"
+    OOM = "oom"
+    GUEST_PANIC = "guest_panic"
+    POLICY_VIOLATION = "policy_violation"
+    SPEND_CAP = "spend_cap"
+    QUOTA_EXCEEDED = "quota_exceeded"
+    PROVISION_TIMEOUT = "provision_timeout"
+    CAPACITY_UNAVAILABLE = "capacity_unavailable"
+    OPERATOR_TERMINATED = "operator_terminated"
+
+
+class Cause(NamedTuple):
+    """Why a session ends."""
+
+    reason: Reason
+    detail: str
+
+    def __str__(self) -> str:
+        return f"{self.reason}: {self.detail}"
+
+    @property
+    def is_failure(self) -> bool:
+        """Something gave out, so there is nothing left to stop."""
+        return self.reason in (Reason.HOST_FAILURE, Reason.OOM, Reason.GUEST_PANIC)
+
+
+class Session(Workplace):
+    class State(models.TextChoices):
+        PENDING = "pending"
+        PROVISIONING = "provisioning"
+        RUNNING = "running"
+        PAUSED = "paused"
+        SNAPSHOTTING = "snapshotting"
+        STOPPING = "stopping"
+        STOPPED = "stopped"
+        FAILED = "failed"
+        EXPIRED = "expired"
+
+    id_prefix = "ses"
+    kind = "session"
+    passing_states = (*STARTING_STATES, State.SNAPSHOTTING, State.STOPPING)
+    run_states = (State.RUNNING, State.SNAPSHOTTING)
+    queue_states = (*STARTING_STATES, *run_states)
+    notices = ("drain_notice",)
+
+    organization = models.ForeignKey(Organization, models.PROTECT, related_name="+", db_index=False)
+    project = models.ForeignKey(Project, models.PROTECT, related_name="sessions", db_index=False)
+    template = models.ForeignKey(Template, models.PROTECT, related_name="+")
+    tier = models.PositiveSmallIntegerField()
+    volume = models.ForeignKey(Volume, models.PROTECT, null=True, related_name="+", db_index=False)
+    env = models.JSONField(default=dict)
+    sealed_secret_env = models.TextField(blank=True)
+    metadata = models.JSONField(default=dict)
+    idle_timeout_s = models.FloatField(default=DEFAULT_IDLE_S)
+    max_lifetime_s = models.FloatField(default=DEFAULT_LIFETIME_S)
+    preemptible = models.BooleanField(default=False)
+    run_slots = models.PositiveSmallIntegerField(default=DEFAULT_SLOTS)
+    restart_of = models.CharField(max_length=32, blank=True)
+    """An id, which stays when that session has been removed."""
+
+    state = FSMField(choices=State, default=State.PENDING, editable=False)
+    state_reason = models.CharField(max_length=32, choices=Reason, blank=True)
+    started_at = models.DateTimeField(null=True)
+    ended_at = models.DateTimeField(null=True)
+    idle_at = models.DateTimeField(null=True)
+    """While it is paused, the end of the hour."""
+    expires_at = models.DateTimeField(null=True)
+    evict_at = models.DateTimeField(null=True)
+
+    turn = models.PositiveIntegerField(default=0)
+    """Raised by each pause and each resume."""
+    applied_turn = models.IntegerField(default=0)
+    """The last that its pod is known to have followed."""
+
+    class Meta:
+        indexes = [
+            models.Index(fields=["-created_at", "-id"], name="session_list"),
+            models.Index(fields=["organization", "-created_at", "-id"], name="session_by_org"),
+            models.Index(fields=["project", "-created_at", "-id"], name="session_by_project"),
+            models.Index(fields=["state", "-created_at", "-id"], name="session_by_state"),
+            models.Index(Least("idle_at", "expires_at", "evict_at"), condition=STARTED, name="session_clock"),
+            models.Index(fields=["due_at"], condition=Q(due_at__isnull=False), name="session_due"),
+            models.Index(fields=["pod_ip"], condition=STARTED, name="session_address"),
+        ]
+
+    def __str__(self) -> str:
+        return self.pk
+
+    @transition(state, source=State.PENDING, target=State.PROVISIONING)
+    def place(self) -> None: ...
+
+    @transition(state, source=State.PROVISIONING, target=State.RUNNING)
+    def run(self, pod: Pod, guest: Contact) -> Columns:
+        now = timezone.now()
+        clock = {"started_at": now, "expires_at": now + timedelta(seconds=self.max_lifetime_s)}
+        return {**route_to(pod), **clock, "idle_at": self.idle_from_now(), "guest_contact": guest}
+
+    @transition(state, source=State.RUNNING, target=State.PAUSED)
+    def pause(self) -> Columns:
+        return self._next_turn(idle_at=timezone.now() + LONGEST_PAUSE)
+
+    @transition(state, source=State.PAUSED, target=State.RUNNING)
+    def resume(self) -> Columns:
+        return self._next_turn(idle_at=self.idle_from_now())
+
+    @transition(state, source=State.RUNNING, target=State.SNAPSHOTTING)
+    def snapshot(self) -> None: ...
+
+    @transition(state, source=State.SNAPSHOTTING, target=State.RUNNING)
+    def finish_capture(self) -> None: ...
+
+    @transition(state, source=[State.RUNNING, State.PAUSED], target=State.STOPPING)
+    def stop(self, cause: Cause) -> Columns:
+        return self._closed(cause)
+
+    @transition(state, source=State.STOPPING, target=State.STOPPED)
+    def finish(self) -> Columns:
+        return {"ended_at": timezone.now()}
+
+    @transition(state, source=State.RUNNING, target=State.EXPIRED)
+    def expire(self, cause: Cause) -> Columns:
+        return {**self._closed(cause), "ended_at": self.expires_at}
+
+    @transition(
+        state,
+        source=[*STARTING_STATES, State.RUNNING, State.SNAPSHOTTING, State.STOPPING],
+        target=State.FAILED,
+    )
+    def fail(self, cause: Cause) -> Columns:
+        return {**self._closed(cause), "ended_at": timezone.now()}
+
+    def _next_turn(self, idle_at: datetime) -> Columns:
+        return {"turn": self.turn + 1, "idle_at": idle_at, "guest_wanted_since": None, "due_at": soon()}
+
+    def _closed(self, cause: Cause) -> Columns:
+        cut_off = {**route_to(None), **self.without_guest(), "sealed_secret_env": "", "idle_at": None}
+        return {**cut_off, "state_reason": cause.reason, "due_at": soon()}
+
+    def arrived(self) -> None:
+        if not self.live:
+            for counter in self.counters:
+                counters.give_back(counter)
+
+    def fence(self) -> Q:
+        return super().fence() & Q(turn=self.turn)
+
+    def idle_from_now(self) -> datetime:
+        return timezone.now() + timedelta(seconds=self.idle_timeout_s)
+
+    def summary(self) -> dict[str, Any]:
+        why = {"state_reason": self.state_reason or None, "state_detail": self.state_detail}
+        return (
+            super().summary()
+            | why
+            | {"tier": self.tier, "metadata": self.metadata, "evict_at": self.evict_at}
+        )
+
+    @property
+    def state_detail(self) -> str:
+        return self.reason.removeprefix(f"{self.state_reason}: ")
+
+    @property
+    def live(self) -> bool:
+        return self.state in LIVE_STATES
+
+    @property
+    def started(self) -> bool:
+        return self.state in STARTED_STATES
+
+    @property
+    def is_turning(self) -> bool:
+        """Whether its pod has yet to follow a pause or a resume."""
+        return self.started and self.applied_turn != self.turn
+
+    @property
+    def passing(self) -> bool:
+        return super().passing or self.is_turning
+
+    @property
+    def is_up(self) -> bool:
+        return super().is_up and not self.is_turning
+
+    @property
+    def takes_runs(self) -> bool:
+        return super().takes_runs or self.state == self.State.PAUSED
+
+    @property
+    def run_variables(self) -> dict[str, str]:
+        return self.env | (self.secret_env or {})
+
+    @property
+    def room_bytes(self) -> int:
+        return get_tier(self.tier).disk_mib * 2**20
+
+    @property
+    def idle_s(self) -> float:
+        return self.idle_timeout_s
+
+    @property
+    def secret_env(self) -> dict[str, str] | None:
+        return crypto.unseal(self.sealed_secret_env, self.pk) if self.sealed_secret_env else None
+
+    @property
+    def urls(self) -> dict[str, str]:
+        return addresses.urls(self.pk, self.template.definition) if self.live else {}
+
+    @property
+    def counters(self) -> tuple[str, str]:
+        """Always taken and given back in this order, or two transactions would deadlock."""
+        return f"sessions/{self.organization_id}", f"sessions/{self.project_id}"
+
+
+def sessions() -> models.QuerySet[Session]:
+    """With the rows that nearly every caller goes on to read."""
+    return Session.objects.select_related("project", "template")

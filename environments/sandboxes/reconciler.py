@@ -1,0 +1,198 @@
+"""Reads what is, compares it with what should be, and writes the difference."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import timedelta
+
+from django.db import transaction
+from django.db.models import Q
+from django.utils import timezone
+from msgspec.structs import replace
+
+from environments.control import guests, routes
+from environments.control import pods as pod_steps
+from environments.control.models import route_to
+from environments.nodes import models as nodes
+from environments.nodes.models import Node
+from environments.runs import guests as wants
+from environments.runtime import current
+from environments.runtime.pod import Pod
+from environments.runtime.spec import Owner, PodRef
+from environments.runtime.workloads import RuntimeUnavailable
+from environments.sandboxes import clock, decisions, pausing, quotas
+from environments.sandboxes.endings import end
+from environments.sandboxes.models import STARTING_STATES, Cause, Reason, Session, sessions
+from environments.sandboxes.pods import session_spec
+from environments.volumes import lifecycle as volumes
+from kimo.core import deadlines
+from kimo.core.crypto import Unreadable
+from kimo.core.errors import Invalid, KimoError
+from projects.models import project_is_enabled
+from projects.webhooks.lifecycle import emit
+
+TEARDOWN_DEADLINE = timedelta(seconds=60)
+State = Session.State
+
+
+def reconcile(session_id: str, actor: str) -> None:
+    session = sessions().filter(pk=session_id).first()
+    if session is None:
+        pod_steps.clear(PodRef(Owner(Session.kind, session_id, "")), current.workloads().list(session_id))
+        return
+    heed_facts(session, actor)
+    try:
+        pods = pod_steps.read(session.owner)
+    except RuntimeUnavailable as outage:
+        if session.state == State.PROVISIONING:
+            _wait_or_give_up(session, None, outage.message, actor)
+        raise
+    pod = next(iter(pods), None)
+    node = nodes.find(pod.node) if pod else None
+    if session.state == State.PROVISIONING:
+        _provision(session, pod, node, actor)
+    if session.started:
+        _watch_over(session, pod, node, actor)
+    if session.started or session.state in STARTING_STATES:
+        is_pressing = (
+            session.is_turning or session.guest_wanted_since or (not session.started and pod and pod.serving)
+        )
+        is_settled = session.started and bool(session.pod_ip) and not (is_pressing or (node and node.problem))
+        deadlines.reschedule(
+            session, is_settled=is_settled, after=guests.RETRY if is_pressing else deadlines.RECHECK
+        )
+    else:
+        deadlines.reschedule(session, is_settled=_tear_down(session, pods, node, actor))
+
+
+def heed_facts(session: Session, actor: str) -> None:
+    """Take the arrows that follow from its project, its quotas and the time."""
+    is_starting = session.state in STARTING_STATES
+    if (is_starting or session.started) and not session.project.enabled:
+        cause = Cause(Reason.OPERATOR_TERMINATED, "Its project was disabled")
+        end(session, cause, ~project_is_enabled(), actor=actor)
+    elif is_starting and (excess := quotas.excess(session)):
+        end(session, Cause(Reason.QUOTA_EXCEEDED, excess), actor=actor)
+    else:
+        clock.catch_up(session, actor)
+
+
+def _provision(session: Session, pod: Pod | None, node: Node | None, actor: str) -> None:
+    try:
+        if pod is None:
+            _create_pod(session)
+        elif cause := decisions.loss(pod, node) or _node_failure(session, node):
+            _end_with_last_words(session, cause, pod, actor)
+            return
+        elif pod.serving:
+            routes.take_address(pod)
+            by = {"reason": "The guest answers", "actor": actor}
+            session.move(Session.run, project_is_enabled(), pod=pod, guest=guests.start(pod), **by)
+            return
+        progress = pod.explain() if pod else session.reason
+    except (guests.NotYet, RuntimeUnavailable) as delay:
+        progress = delay.message
+    except (guests.CannotStart, Invalid, Unreadable) as refusal:
+        end(session, Cause(Reason.GUEST_PANIC, refusal.message.rstrip(".")), actor=actor)
+        return
+    _wait_or_give_up(session, pod, progress, actor)
+
+
+def _create_pod(session: Session) -> None:
+    current.workloads().create(session_spec(session))
+    if not session.amend(due_at=deadlines.soon()):  # This call may have come after its end.
+        Session.objects.filter(pk=session.pk).update(due_at=timezone.now())
+
+
+def _wait_or_give_up(session: Session, pod: Pod | None, progress: str, actor: str) -> None:
+    if cause := decisions.lateness(session, pod, progress, timezone.now()):
+        end(session, cause, actor=actor)
+    else:
+        session.note(reason=progress)
+
+
+def _watch_over(session: Session, pod: Pod | None, node: Node | None, actor: str) -> None:
+    if cause := decisions.loss(pod, node) or _node_failure(session, node):
+        _end_with_last_words(session, cause, pod, actor)
+        return
+    assert pod
+    # Readiness counts only at the start: a run may stop and start what listens on a port.
+    session.note(**route_to(routes.vet(session, replace(pod, ready=True), has_served=True)))
+    _heed_drain(session, node)
+    pausing.align(session, pod, actor)
+    if session.state != State.PAUSED:
+        _check_guest(session, pod, actor)
+
+
+def _node_failure(session: Session, node: Node | None) -> Cause | None:
+    if not (node and node.problem):
+        return None
+    if not decisions.is_surely_down(node, timezone.now()):
+        if not (guest := session.guest):
+            return None
+        with suppress(KimoError):
+            asyncio.run(guest.within(guests.HELLO_S).hello())
+            return None
+    return decisions.host_failure(node)
+
+
+def _heed_drain(session: Session, node: Node | None) -> None:
+    evict_at = node and (node.notice_until if session.preemptible else node.deadline)
+    if evict_at != session.evict_at:
+        with transaction.atomic():
+            if (
+                session.amend(Q(evict_at=session.evict_at), evict_at=evict_at)
+                and evict_at
+                and session.preemptible
+            ):
+                emit("session.drain_notice", session.pk, session.summary() | {"state": session.state})
+
+
+def _check_guest(session: Session, pod: Pod, actor: str) -> None:
+    try:
+        contact = wants.answer_want(session, pod)
+    except guests.CannotStart as problem:
+        # An exec also fails in a pod that is ending, and the runtime may be about to say why.
+        if session.guest_wanted_since and timezone.now() - session.guest_wanted_since > deadlines.RECHECK:
+            end(session, Cause(Reason.GUEST_PANIC, problem.message), actor=actor)
+        return
+    if contact and contact != session.guest_contact:
+        end(session, Cause(Reason.GUEST_PANIC, "Its guest died. A command may have killed it"), actor=actor)
+    elif contact:
+        wants.adopt(session, contact, pod, actor)
+
+
+def _end_with_last_words(session: Session, cause: Cause, pod: Pod | None, actor: str) -> None:
+    with suppress(Unreadable):
+        if pod and cause.reason == Reason.GUEST_PANIC:
+            session.note(last_logs=pod_steps.last_words(pod, (session.secret_env or {}).values()))
+    end(session, cause, actor=actor)
+
+
+def _tear_down(session: Session, pods: Sequence[Pod], node: Node | None, actor: str) -> bool:
+    """Returns whether nothing is left."""
+    trouble = ""
+    try:
+        if pod_steps.clear(session.ref, pods):
+            _finish(session, actor)
+            return True
+        if any(
+            timezone.now() - (pod.terminating_since or timezone.now()) > TEARDOWN_DEADLINE for pod in pods
+        ):
+            trouble = "It is still terminating"
+    except RuntimeUnavailable as refusal:  # It did list the pods, so this is no outage.
+        trouble = refusal.message.rstrip(".")
+    if session.state == State.STOPPING:
+        if node and node.problem:
+            end(session, decisions.host_failure(node), actor=actor)
+        elif trouble and timezone.now() - session.changed_at > TEARDOWN_DEADLINE:
+            end(session, Cause(Reason.HOST_FAILURE, f"Its pod could not be removed. {trouble}"), actor=actor)
+    return False
+
+
+@transaction.atomic
+def _finish(session: Session, actor: str) -> None:
+    if session.state == State.STOPPING:
+        session.move(Session.finish, reason=session.reason, actor=actor)
+    if session.volume_id:
+        volumes.detach(session.volume_id, session.pk, actor=actor)

@@ -1,0 +1,74 @@
+import json
+from typing import Any
+
+from rest_framework import serializers
+
+from environments.catalog.fields import VariablesField
+from environments.control.serializers import StartField
+from environments.sandboxes.models import Reason, Session
+from kimo.core.api.fields import (
+    ChoiceField,
+    DurationField,
+    Filters,
+    Input,
+    LabelField,
+    NameField,
+    OrNullField,
+)
+
+MAX_METADATA_BYTES = 16 * 2**10
+MAX_LIFETIME_S = 30 * 86400
+MAX_RUN_SLOTS = 32
+
+
+class SessionInput(Input):
+    project = NameField(required=False)
+    template = serializers.CharField(max_length=200, required=False, help_text="A name, or name@<digest>.")
+    tier = serializers.IntegerField(required=False, help_text="The template's, unless given.")
+    volume_id = NameField(required=False, allow_null=True, help_text="A volume's id or name.")
+    env = VariablesField(required=False)
+    secret_env = VariablesField(required=False, help_text="Stored encrypted until the end, and never shown.")
+    idle_timeout_s = DurationField(most=MAX_LIFETIME_S, required=False)
+    max_lifetime_s = DurationField(most=MAX_LIFETIME_S, required=False)
+    preemptible = serializers.BooleanField(required=False)
+    run_slots = serializers.IntegerField(min_value=1, max_value=MAX_RUN_SLOTS, required=False)
+    restart_of = NameField(required=False, help_text="An ended session, whose settings are the defaults.")
+    metadata = serializers.DictField(required=False)
+
+    def validate_metadata(self, metadata: dict[str, Any]) -> dict[str, Any]:
+        try:
+            size = len(json.dumps(metadata, ensure_ascii=False, allow_nan=False).encode())
+        except ValueError:
+            raise serializers.ValidationError("A number in it is too large.") from None
+        if size > MAX_METADATA_BYTES:
+            raise serializers.ValidationError(f"Can be {MAX_METADATA_BYTES // 2**10} KiB at most.")
+        return metadata
+
+
+class SessionSerializer(serializers.ModelSerializer):
+    template = serializers.CharField(source="template.name")
+    template_digest = serializers.CharField(source="template.digest")
+    state_reason = OrNullField(help_text=f"Why it ends: one of {', '.join(Reason.values)}.")
+    state_detail = serializers.CharField()
+    start = StartField()
+    urls = serializers.DictField(child=serializers.CharField())
+    volume_id = OrNullField()
+    restart_of = OrNullField()
+
+    class Meta:
+        model = Session
+        fields = (
+            *("id", "organization", "project", "template", "template_digest", "tier", "volume_id"),
+            *("state", "state_reason", "state_detail", "start", "urls", "env", "metadata", "restart_of"),
+            *("idle_timeout_s", "max_lifetime_s", "preemptible", "run_slots", "last_logs"),
+            *("created_at", "started_at", "idle_at", "expires_at", "evict_at", "ended_at", "changed_at"),
+        )
+
+
+class SessionQuery(Filters):
+    state = ChoiceField(Session.State.values, required=False)
+    state_reason = ChoiceField(Reason.values, required=False)
+    live = serializers.BooleanField(required=False, help_text="Only those that have not ended, or that have.")
+    project = NameField(required=False)
+    template = LabelField(required=False, source="template__name")
+    volume_id = NameField(required=False)

@@ -1,0 +1,1 @@
+"""Disks that outlive sessions, and serve one at a time."""

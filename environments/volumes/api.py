@@ -1,0 +1,66 @@
+from typing import Any
+
+from drf_spectacular.utils import extend_schema, extend_schema_view
+from rest_framework import serializers
+from rest_framework.mixins import ListModelMixin, RetrieveModelMixin
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from environments.volumes import lifecycle
+from environments.volumes.models import Volume
+from kimo.core.api.fields import ChoiceField, Filters, Input, NameField, OrNullField
+from kimo.core.api.views import StateMachineViewSet
+from projects.views import ScopedViewSet
+
+MAX_SIZE_GIB = 16384
+
+
+class VolumeInput(Input):
+    project = NameField(required=False)
+    name = NameField(required=False)
+    size_gib = serializers.IntegerField(min_value=1, max_value=MAX_SIZE_GIB, default=1)
+
+
+class VolumeSerializer(serializers.ModelSerializer):
+    session_id = OrNullField(help_text="The session that it is attached to.")
+
+    class Meta:
+        model = Volume
+        fields = (
+            *("id", "organization", "project", "name", "size_gib", "state", "reason"),
+            *("session_id", "created_at", "changed_at"),
+        )
+
+
+class VolumeQuery(Filters):
+    state = ChoiceField(Volume.State.values, required=False, help_text="All but deleted, unless given.")
+    project = NameField(required=False)
+    name = NameField(required=False, source="name__iexact")
+
+
+@extend_schema_view(list=extend_schema(parameters=[VolumeQuery]))
+class Volumes(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineViewSet):
+    """Disks that outlive sessions. One session at a time has one, at $VOLUME."""
+
+    queryset = Volume.objects.all()
+    serializer_class = VolumeSerializer
+
+    def filter_queryset(self, queryset: Any) -> Any:
+        if self.action != "list":
+            return queryset
+        query = self.filters(VolumeQuery)
+        return (
+            queryset.filter(**query)
+            if "state" in query
+            else queryset.filter(**query).exclude(state="deleted")
+        )
+
+    @extend_schema(request=VolumeInput)
+    def create(self, request: Request) -> Response:
+        body = self.body(VolumeInput)
+        project = self.scope.project(body.pop("project", None), own=True)
+        return self.answer(lifecycle.create(project, actor=self.scope.actor, **body), 201)
+
+    def destroy(self, request: Request, id: str) -> Response:
+        """Remove its data, for good. It must be available."""
+        return self.act(lifecycle.delete)

@@ -1,0 +1,64 @@
+"""What can be done to a volume."""
+
+from django.db.models import Q
+
+from environments.control import tasks
+from environments.volumes.models import LIVE, Volume
+from kimo.core import counters
+from kimo.core.database import refusing_duplicates
+from kimo.core.errors import Invalid, InvalidTransition, QuotaExceeded
+from kimo.core.ids import random_label
+from kimo.core.tasks import enqueue
+from projects.models import Project
+
+MAX_VOLUMES = 1000
+NAME_TAKEN = {"volume_name": Invalid.field("name", "The project has a volume of this name.")}
+
+
+def create(project: Project, *, size_gib: int, actor: str, name: str = "") -> Volume:
+    project.admit()
+    name = name or f"volume-{random_label(6)}"
+    volume = Volume(organization_id=project.organization_id, project=project, name=name, size_gib=size_gib)
+    with refusing_duplicates(NAME_TAKEN):
+        if not counters.take(volume.counter, MAX_VOLUMES):
+            raise QuotaExceeded(f"An organization can have {MAX_VOLUMES} volumes. Delete one first.")
+        volume.begin(reason="Created", actor=actor)
+        enqueue(tasks.reconcile, Volume.kind, volume.pk)
+    return volume
+
+
+def delete(volume: Volume, *, actor: str) -> None:
+    def attempt() -> bool:
+        _refuse_unless_available(volume, "deleted")
+        return volume.move(Volume.delete_data, reason="Deleted on request", actor=actor)
+
+    volume.insist(attempt)
+    enqueue(tasks.reconcile, Volume.kind, volume.pk)
+
+
+def resolve(project: Project, name_or_id: str) -> Volume:
+    if volume := project.volumes.filter(Q(pk=name_or_id) | (Q(name__iexact=name_or_id) & LIVE)).first():
+        return volume
+    raise Invalid.field("volume_id", f"The project {project.name!r} has no such volume.")
+
+
+def attach(volume: Volume, session_id: str, *, actor: str) -> None:
+    def attempt() -> bool:
+        _refuse_unless_available(volume, "attached")
+        return volume.move(
+            Volume.attach, reason=f"Attached to {session_id}", actor=actor, session_id=session_id
+        )
+
+    volume.insist(attempt)
+
+
+def detach(volume_id: str, session_id: str, *, actor: str) -> None:
+    """Once the session has ended and its pod is gone."""
+    for volume in Volume.objects.filter(pk=volume_id, session_id=session_id):
+        volume.move(Volume.detach, reason=f"{session_id} has ended", actor=actor)
+
+
+def _refuse_unless_available(volume: Volume, done: str) -> None:
+    if volume.state != Volume.State.AVAILABLE:
+        how = f"in use by {volume.session_id}, until that has ended" if volume.session_id else volume.state
+        raise InvalidTransition(f"The volume cannot be {done}: it is {how}.")

@@ -1,0 +1,91 @@
+from typing import Any
+
+from django.db import models
+from django.db.models import Q
+from django_fsm import FSMField, transition
+
+from environments.runtime.spec import Owner
+from kimo.core import counters
+from kimo.core.deadlines import soon
+from kimo.core.machine import Columns, StateMachine
+from projects.models import Organization, Project
+
+ENDED_STATES = ("deleted", "error")
+LIVE = ~Q(state__in=ENDED_STATES)
+
+
+class Volume(StateMachine):
+    class State(models.TextChoices):
+        CREATING = "creating"
+        AVAILABLE = "available"
+        ATTACHED = "attached"
+        DELETING = "deleting"
+        DELETED = "deleted"
+        ERROR = "error"
+
+    id_prefix = "vol"
+    kind = "volume"
+    passing_states = (State.CREATING, State.DELETING)
+
+    organization = models.ForeignKey(Organization, models.PROTECT, related_name="+", db_index=False)
+    project = models.ForeignKey(Project, models.PROTECT, related_name="volumes", db_index=False)
+    name = models.CharField(max_length=100)
+    size_gib = models.PositiveIntegerField("size (GiB)")
+    state = FSMField(choices=State, default=State.CREATING, editable=False)
+    session_id = models.CharField("session", max_length=32, blank=True)
+    due_at = models.DateTimeField(null=True, default=soon)
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(
+                "project", models.functions.Upper("name"), condition=LIVE, name="volume_name"
+            )
+        ]
+        indexes = [
+            models.Index(fields=["organization", "-created_at", "-id"], name="volume_by_org"),
+            models.Index(fields=["due_at"], condition=Q(due_at__isnull=False), name="volume_due"),
+        ]
+
+    def __str__(self) -> str:
+        return self.name
+
+    @transition(state, source=State.CREATING, target=State.AVAILABLE)
+    def finish(self) -> None: ...
+
+    @transition(state, source=State.CREATING, target=State.ERROR)
+    def fail(self) -> Columns:
+        return {"due_at": soon()}
+
+    @transition(state, source=State.AVAILABLE, target=State.ATTACHED)
+    def attach(self, session_id: str) -> Columns:
+        return {"session_id": session_id}
+
+    @transition(state, source=State.ATTACHED, target=State.AVAILABLE)
+    def detach(self) -> Columns:
+        return {"session_id": ""}
+
+    @transition(state, source=State.AVAILABLE, target=State.DELETING)
+    def delete_data(self) -> Columns:
+        return {"due_at": soon()}
+
+    @transition(state, source=State.DELETING, target=State.DELETED)
+    def vanish(self) -> None: ...
+
+    def arrived(self) -> None:
+        if self.state in ENDED_STATES:
+            counters.give_back(self.counter)
+
+    def fence(self) -> Q:
+        return super().fence() & Q(session_id=self.session_id)
+
+    def summary(self) -> dict[str, Any]:
+        about = {"name": self.name, "size_gib": self.size_gib, "session_id": self.session_id or None}
+        return {"organization": self.organization_id, "project": self.project_id, **about}
+
+    @property
+    def counter(self) -> str:
+        return f"volumes/{self.organization_id}"
+
+    @property
+    def owner(self) -> Owner:
+        return Owner(self.kind, self.pk, self.project_id)
