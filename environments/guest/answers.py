@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-Count = Annotated[int, Meta(ge=0, lt=2**63)]
+Count = Annotated[int, Meta(ge=0, lt=2**62)]
 Small = Annotated[int, Meta(ge=0, lt=2**31)]
 Label = Annotated[str, Meta(pattern=r"\A[a-z0-9-]{1,32}\Z")]
 Quoted = Annotated[str, Meta(pattern=r"\A[\x21-\x7e]{0,765}\Z")]

@@ -26,6 +26,7 @@ from kimo.core.machine import Columns
 
 # The guest keeps a run's time. This is for one that a workload has subverted.
 OVERDUE = timedelta(seconds=30)
+LONGEST_UNHEARD = timedelta(minutes=3)
 BRIEF_CALLS = 3
 State = Run.State
 
@@ -120,6 +121,7 @@ class Attendant:
     def _news(self, progress: Progress) -> tuple[Columns, output.Blocks]:
         run = self.run
         columns: Columns = {"sealed_input": ""} if run.sealed_input else {}
+        columns |= {"unheard_since": None} if run.unheard_since else {}
         columns |= {"output_capped": True} if progress.truncated and not run.output_capped else {}
         blocks: output.Blocks = {}
         for stream, piece in zip(output.streams(run), (progress.stdout, progress.stderr), strict=True):
@@ -131,13 +133,13 @@ class Attendant:
         return columns, blocks
 
     def _trouble(self, error: KimoError) -> None:
-        if isinstance(error, Unreachable):
+        run, now = self.run, timezone.now()
+        if isinstance(error, Unreachable) and now - (run.unheard_since or now) < LONGEST_UNHEARD:
+            Run.objects.filter(pk=run.pk, state=State.RUNNING, unheard_since=None).update(unheard_since=now)
             self.workplace.want_guest()  # Whether it has died, and of what, is for the workplace to find out.
-        elif self.run.state == State.RUNNING:
-            reason = "guest_panic" if isinstance(error, UnknownProcess) else "start_error"
-            queue.end(
-                self.run, Run.fail, reason=reason, detail=error.message, actor=self.actor, due_at=soon()
-            )
+        elif run.state == State.RUNNING:
+            reason = "guest_panic" if isinstance(error, Unreachable | UnknownProcess) else "start_error"
+            queue.end(run, Run.fail, reason=reason, detail=error.message, actor=self.actor, due_at=soon())
 
 
 def _outcome(ending: Ending, run: Run) -> tuple[Callable[..., Columns], dict[str, Any]]:

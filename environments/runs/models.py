@@ -116,6 +116,8 @@ class Run(StateMachine):
     exit_code = models.IntegerField(null=True)
     started_at = models.DateTimeField(null=True)
     ended_at = models.DateTimeField(null=True)
+    unheard_since = models.DateTimeField(null=True)
+    """Since when each question about it has failed."""
     due_at = models.DateTimeField(null=True, default=soon)
     """Once it has ended, this says that its processes have yet to be killed."""
 

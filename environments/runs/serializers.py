@@ -112,7 +112,7 @@ class RunQuery(Filters):
 
 
 class OutputQuery(Filters):
-    offset = serializers.IntegerField(min_value=0, max_value=2**62, default=0)
+    offset = serializers.IntegerField(min_value=0, max_value=2**53, default=0)
     follow = serializers.BooleanField(default=False, help_text="Go on until it has ended.")
 
 
