@@ -2,12 +2,13 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import ctf, gateway, memory, pool, wake
+from benchmarks import ctf, gateway, memory, pool, sandbox, wake
 
 BENCHMARKS = {
     "wake": wake.run,
     "pool": pool.run,
     "ctf": ctf.run,
+    "sandbox": sandbox.run,
     "gateway": gateway.run,
     "memory": memory.run,
 }

@@ -122,6 +122,8 @@ def runtime(request, settings, organization):
     for ref in workloads.attachments():
         workloads.withdraw(ref), workloads.release(ref)
     eventually(lambda: not [workloads.delete(pod, force=True) for pod in workloads.list()])
+    for volume_id in workloads.volumes.list():
+        workloads.volumes.delete(volume_id)
     current.workloads.cache_clear()
 
 

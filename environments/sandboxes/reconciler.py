@@ -51,6 +51,8 @@ def reconcile(session_id: str, actor: str) -> None:
     node = nodes.find(pod.node) if pod else None
     if session.state == State.PROVISIONING:
         _provision(session, pod, node, actor)
+        if not (pod or session.live):  # It may have got a pod just before it was given up.
+            pods = pod_steps.read(session.owner)
     if session.started:
         _watch_over(session, pod, node, actor)
     if session.started or session.state in STARTING_STATES:

@@ -22,6 +22,8 @@ def reconcile(volume_id: str, actor: str) -> None:
     volume, pods = Volume.objects.filter(pk=volume_id).first(), current.workloads().list(volume_id)
     if volume and volume.state == State.CREATING:
         _make(volume, pods, actor)
+        if not pods and volume.state != State.CREATING:  # It may have got one just before it was given up.
+            pods = current.workloads().list(volume_id)
     for pod in pods if volume is None or volume.state != State.CREATING else ():
         pod_steps.dismiss(pod)
     if volume is None:

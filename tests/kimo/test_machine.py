@@ -8,8 +8,12 @@ from django.db import connection
 
 from environments.catalog.models import Template
 from environments.challenges.models import Instance
+from environments.nodes.models import Node
+from environments.runs.models import Run
 from environments.runtime.pod import Pod
 from environments.runtime.spec import Owner, PodRef
+from environments.sandboxes.models import Session
+from environments.volumes.models import Volume
 from environments.workspaces.models import Environment, Publication
 from kimo.core.errors import InvalidTransition
 from kimo.core.models import Change
@@ -41,6 +45,44 @@ ARROWS = {
         ("Expiring", "Running"),
         ("Expiring", "Expired"),
         *product(["Pending", "Creating", "Running", "Unhealthy", "Expiring"], ["Failed", "Deleted"]),
+    },
+    Session: {
+        ("pending", "provisioning"),
+        ("pending", "failed"),
+        ("provisioning", "running"),
+        ("provisioning", "failed"),
+        ("running", "paused"),
+        ("paused", "running"),
+        ("paused", "stopping"),
+        ("running", "snapshotting"),
+        ("snapshotting", "running"),
+        ("snapshotting", "failed"),
+        ("running", "stopping"),
+        ("running", "failed"),
+        ("running", "expired"),
+        ("stopping", "stopped"),
+        ("stopping", "failed"),
+    },
+    Run: {
+        ("queued", "running"),
+        ("queued", "cancelled"),
+        *product(["running"], ["succeeded", "failed", "timed_out", "cancelled"]),
+    },
+    Volume: {
+        ("creating", "available"),
+        ("creating", "error"),
+        ("available", "attached"),
+        ("attached", "available"),
+        ("available", "deleting"),
+        ("deleting", "deleted"),
+    },
+    Node: {
+        *product(["provisioning"], ["ready", "retired"]),
+        *product(["ready"], ["cordoned", "draining", "unhealthy"]),
+        *product(["cordoned"], ["ready", "draining", "unhealthy"]),
+        *product(["draining"], ["maintenance", "ready", "unhealthy"]),
+        *product(["unhealthy"], ["ready", "cordoned", "maintenance", "retired"]),
+        *product(["maintenance"], ["ready", "retired"]),
     },
     Webhook: {
         ("enabled", "disabled"),

@@ -9,7 +9,18 @@ import pytest
 from tests.support.api import expect, refusal
 from tests.support.waiting import eventually
 
-NAMES = ["a b", "ünï/çode", "100%", "%2e%2e", "q?x=1#y", "-rf", "$(id);'\"", "new\nline\n", "x:pause", "files/runs"]
+NAMES = [
+    "a b",
+    "ünï/çode",
+    "100%",
+    "%2e%2e",
+    "q?x=1#y",
+    "-rf",
+    "$(id);'\"",
+    "new\nline\n",
+    "x:pause",
+    "files/runs",
+]
 NAMES += ["back\\slash", "...", " ", "n" * 255]
 
 
@@ -68,11 +79,23 @@ def test_mistakes_are_named(stack, session):
 
 def test_no_path_or_link_leads_out(stack, session):
     api, secret = stack.api, stack.home.path / "secret-key"
-    session.output(f"echo in >in; ln -s in near; ln -s {secret} far; ln -s / root; ln -s .. up; ln -s /tmp/x new")
+    session.output(
+        f"echo in >in; ln -s in near; ln -s {secret} far; ln -s / root; ln -s .. up; ln -s /tmp/x new"
+    )
     assert api.get(session.file("near")).text == "in\n"
-    for path in ["far", "root/etc/passwd", "up/tmp", "new", "%2e%2e/x", "a/%2E%2E/%2E%2E/x", "%2Fetc%2Fpasswd"]:
+    for path in [
+        "far",
+        "root/etc/passwd",
+        "up/tmp",
+        "new",
+        "%2e%2e/x",
+        "a/%2E%2E/%2E%2E/x",
+        "%2Fetc%2Fpasswd",
+    ]:
         for method in ("GET", "PUT"):
-            assert refusal(api.request(method, f"{session.path}/files/{path}")) == (400, "invalid_request"), path
+            assert refusal(api.request(method, f"{session.path}/files/{path}")) == (400, "invalid_request"), (
+                path
+            )
     session.output("echo kept >/tmp/x")
     assert refusal(api.delete(session.file("root/tmp/x"))) == (400, "invalid_request")
     assert [expect(api.delete(session.file(name)), 200)["type"] for name in ("root", "new")] == ["link"] * 2
@@ -80,7 +103,12 @@ def test_no_path_or_link_leads_out(stack, session):
 
     other = api.with_new_key(organization=api.create("organizations", name="Other")["id"])
     run = session.run("true")
-    for path in [session.file("in"), f"{session.path}/runs", f"{session.path}/terminals", f"runs/{run['id']}/stdout"]:
+    for path in [
+        session.file("in"),
+        f"{session.path}/runs",
+        f"{session.path}/terminals",
+        f"runs/{run['id']}/stdout",
+    ]:
         assert refusal(other.get(path)) == (404, "not_found")
 
 
@@ -90,7 +118,9 @@ def test_a_broken_upload_leaves_the_old_file(stack, session):
 
     def begin(framing, body):
         connection = stack.connect()
-        head = f"PUT /api/v1/{session.file('file')} HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {api.key}\r\n"
+        head = (
+            f"PUT /api/v1/{session.file('file')} HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {api.key}\r\n"
+        )
         connection.sendall(f"{head}{framing}\r\n\r\n".encode() + body)
         return connection
 

@@ -148,7 +148,11 @@ def test_a_root_with_only_busybox(stack, busybox):
     session = stack.session({"image": BUSYBOX})
     assert session.run("command -v python3 python || ls /usr /lib")["state"] == "failed"
     expect(stack.api.put(session.file("hello.sh"), content="echo hello $1", params={"mode": "755"}), 200)
-    assert session.output("./hello.sh you | tee said") == stack.api.get(session.file("said")).text == "hello you\n"
+    assert (
+        session.output("./hello.sh you | tee said")
+        == stack.api.get(session.file("said")).text
+        == "hello you\n"
+    )
     terminal = stack.api.create(f"{session.path}/terminals", command="tty")
     output = stack.api.get(f"{session.path}/terminals/{terminal['id']}/output?follow=true")
     assert output.text.startswith("/dev/pts/")
@@ -178,10 +182,15 @@ def test_a_terminal_can_be_left_and_attached_again(stack, session):
     assert b"20 50" in screen
     assert b"Stopped" not in screen
     assert api.get(f"{path}/output").content.startswith(screen)
-    assert [(each["id"], each["exit_code"]) for each in api.all(f"{session.path}/terminals")] == [(terminal["id"], None)]
+    assert [(each["id"], each["exit_code"]) for each in api.all(f"{session.path}/terminals")] == [
+        (terminal["id"], None)
+    ]
     expect(api.post(f"{path}:signal", json={"signal": "kill"}), 200)
     eventually(lambda: api.read(path)["exit_code"] == 137)
     assert refusal(api.post(f"{path}:write", json={"text": "x"})) == (400, "invalid_request")
     expect(api.delete(path), 200)
     assert refusal(api.get(path)) == (404, "not_found")
-    assert refusal(api.post(f"{session.path}/terminals", json={"command": ["nope"]})) == (400, "invalid_request")
+    assert refusal(api.post(f"{session.path}/terminals", json={"command": ["nope"]})) == (
+        400,
+        "invalid_request",
+    )

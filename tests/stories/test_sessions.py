@@ -41,7 +41,14 @@ def test_a_paused_daemon_uses_no_cpu_and_goes_on_with_its_memory(stack):
     eventually(lambda: int(session.output("cat state").removeprefix(secret)) > int(count))
     assert cpu_limit(stack, session) in (None, "100m")
     session.do("pause"), session.delete()
-    assert session.becomes("stopped").states()[2:] == ["running", "paused", "running", "paused", "stopping", "stopped"]
+    assert session.becomes("stopped").states()[2:] == [
+        "running",
+        "paused",
+        "running",
+        "paused",
+        "stopping",
+        "stopped",
+    ]
     eventually(lambda: not (stack.leftovers(session.id) or daemon.is_running()))
 
 
@@ -54,7 +61,11 @@ def cpu_limit(stack, session):
 
 def test_each_way_to_outgrow_or_break_a_sandbox_is_named(stack):
     causes = {
-        "python3 -Sc 'import time; held = b\"x\" * 80 * 2**20; time.sleep(30)'": ("failed", "oom", "more memory"),
+        "python3 -Sc 'import time; held = b\"x\" * 80 * 2**20; time.sleep(30)'": (
+            "failed",
+            "oom",
+            "more memory",
+        ),
         "head -c 260m /dev/zero >large; sleep 30": ("stopped", "policy_violation", "more disk"),
         "kill -9 $PPID; sleep 30": ("failed", "guest_panic", "guest died"),
     }
@@ -72,7 +83,9 @@ def test_its_ports_are_private_and_traffic_keeps_it_from_idling(stack):
     assert stack.request(session.url).status_code == 401
     throughout(lambda: stack.request(session.url, headers=key).status_code == 200, 4)
     login = stack.request(session.url, session.do("login")["url"].partition(str(stack.port))[2])
-    assert stack.request(session.url, headers={"Cookie": login.headers["Set-Cookie"].split(";")[0]}).is_success
+    assert stack.request(
+        session.url, headers={"Cookie": login.headers["Set-Cookie"].split(";")[0]}
+    ).is_success
 
     url = session.url
     session.do("pause")
@@ -105,7 +118,11 @@ def test_the_local_node_is_a_host_that_can_fail(stack):
     running, paused = stack.session(), stack.session()
     paused.do("pause")
     stack.kill("node")
-    assert running.becomes("failed")["state_reason"] == paused.becomes("failed")["state_reason"] == "host_failure"
+    assert (
+        running.becomes("failed")["state_reason"]
+        == paused.becomes("failed")["state_reason"]
+        == "host_failure"
+    )
     assert paused.states()[-3:] == ["paused", "stopping", "failed"]
 
 

@@ -5,6 +5,8 @@ from django.db import connection
 HISTORY = (
     "workspaces_environment",
     "challenges_instance",
+    "sandboxes_session",
+    "runs_run",
     "core_change",
     "webhooks_event",
     "webhooks_delivery",

@@ -5,18 +5,28 @@ import subprocess
 import sys
 from contextlib import contextmanager, nullcontext
 
+from django.apps import apps
+
 from environments.control import tasks
 from environments.control.kinds import registry
 from environments.pools import lifecycle as pools
 from environments.pools.models import Spare, spares
-from environments.pools.recipes import recipes
 from environments.runtime import current
 from kimo.core.orphans import die_with_parent
+from tests.support.api import Node
 from tests.support.waiting import eventually
 
 
 def reconcile(workload):
-    registry[workload.collection.removesuffix("s")].reconcile(workload.id, "test")
+    kind = workload.collection.removesuffix("s")
+    registry[kind].reconcile(workload["name"] if kind == "node" else workload.id, "test")
+
+
+def row_of(workload):
+    name = workload.collection.removesuffix("s")
+    return next(each for each in apps.get_models() if getattr(each, "kind", "") == name).objects.get(
+        pk=workload.id
+    )
 
 
 def tend_pools():
@@ -31,8 +41,8 @@ class Runtime:
 
         def is_settled():
             reconcile(workload)
-            row = recipes[workload.collection.removesuffix("s")].model.objects.get(pk=workload.id)
-            assert (row.state, row.due_at) == (status, None), (row.reason, row.last_logs)
+            row = row_of(workload)
+            assert (row.state, row.due_at) == (status, None), (row.reason, getattr(row, "last_logs", ""))
             return True
 
         eventually(is_settled)
@@ -40,6 +50,13 @@ class Runtime:
 
     def reconcile_until(self, workload, condition):
         return eventually(lambda: reconcile(workload) or condition())
+
+    def session(self, api, definition=None, **body):
+        return self.settle(api.session(definition, **body), "running")
+
+    def node(self, staff, name=None):
+        registry["node"].reconcile(name := name or self.node_name, "test")
+        return Node.named(staff, name)
 
     def fill_pools(self, size):
         """Returns the ids of the spares, once there are so many, all ready."""
@@ -72,12 +89,12 @@ class Runtime:
 
 
 class LocalRuntime(Runtime):
-    name = "local"
+    name = node_name = "local"
 
     def __init__(self, home):
         self.store, self.environ = home.workspaces, {"KIMO_RUNTIME": "local"}
         command = [sys.executable, "-m", "kimo", "serve", "node"]
-        self.node = subprocess.Popen(command, preexec_fn=die_with_parent(signal.SIGTERM))
+        self.process = subprocess.Popen(command, preexec_fn=die_with_parent(signal.SIGTERM))
         eventually(home.node_socket.exists, 120)
 
     def allowing_root(self):
@@ -87,12 +104,12 @@ class LocalRuntime(Runtime):
         settings.RUNTIME = "local"
 
     def close(self):
-        self.node.terminate()
-        self.node.wait()
+        self.process.terminate()
+        self.process.wait()
 
 
 class KubernetesRuntime(Runtime):
-    name = "kubernetes"
+    name, node_name = "kubernetes", "node-1"
 
     def __init__(self, namespace):
         self.namespace, self.store, self.environ = namespace, namespace.store, namespace.settings()

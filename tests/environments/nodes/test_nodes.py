@@ -1,0 +1,134 @@
+"""Nodes, with the tests playing the background processes. tests/stories has two of them under a whole Kimo."""
+
+import json
+
+import pytest
+
+from environments.control.kinds import registry
+from environments.pools.models import Spare
+from environments.runtime import current
+from tests.support.api import expect, refusal
+from tests.support.needs import on_kubernetes, on_local
+from tests.support.runtimes import reconcile
+from tests.support.waiting import later
+
+CONFLICT = (409, "invalid_state_transition")
+
+
+@pytest.fixture
+def node(staff, runtime, request):
+    if runtime.name == "kubernetes":
+        request.getfixturevalue("stand_in")
+    yield runtime.node(staff)
+    for host in current.nodes().list(runtime.node_name):
+        current.nodes().cordon(host, closed=False)
+
+
+def test_a_cordon_keeps_all_new_work_off_and_lets_the_rest_go_on(api, runtime, node):
+    assert (node.states(), node["cpu"] >= 1, node["memory_mib"] > 100) == (
+        ["provisioning", "ready"],
+        True,
+        True,
+    )
+    pooled = api.create("templates", name="pooled", pool_size=1)["name"]
+    runtime.fill_pools(1)
+    session = runtime.session(api)
+
+    assert node.do("cordon")["state"] == "cordoned"
+    refused, environment = api.session(template=pooled), api.environment()
+    assert (*refused.ending(), Spare.objects.get().state) == ("failed", "capacity_unavailable", "dropped")
+    runtime.reconcile_until(environment, lambda: "No node can take" in environment["reason"])
+    assert runtime.settle(session.start("true"), "succeeded")
+    node.do("cordon", 409), node.do("retire", 409), node.do("uncordon")
+    runtime.settle(environment, "active")
+
+
+def test_a_drain_gives_notice_and_ends_each_kind_in_its_time(api, staff, runtime, node):
+    work = api.session(preemptible=True), api.session(), api.environment(), api.instance()
+    for each in work:
+        reconcile(each)
+    states = ("running", "running", "active", "Running")
+    preemptible, patient, environment, instance = map(runtime.settle, work, states)
+
+    def states_after(seconds):
+        with later(seconds):
+            for each in (node, *work):
+                reconcile(each)
+        return [each[each.state_field] for each in work]
+
+    node.do("drain", notice_s=10), states_after(0), node.do("uncordon"), states_after(0)
+    assert (states_after(11), preemptible["evict_at"]) == (list(states), None)
+
+    node.do("drain", deadline_s=50, notice_s="30s")
+    assert states_after(0) == states_after(1) == list(states)
+    notices = api.all("events", type="session.drain_notice")
+    assert [event["data"]["id"] for event in notices] == [preemptible.id] * 2
+    assert notices[0]["data"]["evict_at"][:19] == preemptible["evict_at"][:19] == node["notice_until"][:19]
+    assert states_after(31) == ["stopping", *states[1:]]
+    assert states_after(51)[1:] == ["stopping", "starting", "Failed"]
+    assert {preemptible["state_reason"], patient["state_reason"]} == {"host_maintenance"}
+    assert "drained" in instance["reason"]
+    assert "drained" in environment.trace()[-1]["reason"]
+    runtime.reconcile_until(node, lambda: states_after(0) and node["state"] == "maintenance")
+
+    assert node.do("retire")["state"] == "retired"
+    node.do("uncordon", 409), reconcile(node)
+    assert (len(staff.all("nodes")), current.nodes().list(node["name"])[0].cordoned) == (1, True)
+    assert staff.all("events", type="node.retired")
+    assert not api.all("events", type="node.*")
+
+    current.nodes().cordon(current.nodes().list(node["name"])[0], closed=False)
+    assert runtime.node(staff).id != node.id
+    assert [each["state"] for each in staff.all("nodes")] == ["ready", "retired"]
+
+
+@on_kubernetes
+def test_health_and_kubectl_are_followed(staff, runtime, stand_in):
+    kubectl, name = stand_in.kubectl, "paper"
+
+    def report(ready):
+        status = {
+            "status": {"conditions": [{"type": "Ready", "status": ready, "message": "As the test says"}]}
+        }
+        kubectl("patch", "node", name, "--subresource=status", "-p", json.dumps(status))
+        return runtime.node(staff, name)["state"]
+
+    # With no room for a pod, so that nothing is scheduled on it.
+    kubectl(
+        "create", "-f-", stdin=json.dumps({"apiVersion": "v1", "kind": "Node", "metadata": {"name": name}})
+    )
+    try:
+        node = runtime.node(staff, name)
+        assert [node["state"], report("True"), report("False"), report("True")] == [
+            *("provisioning", "ready", "unhealthy", "ready")
+        ]
+        kubectl("cordon", name)
+        assert [report("True"), report("Unknown"), report("True")] == ["cordoned", "unhealthy", "cordoned"]
+        kubectl("uncordon", name)
+        assert [report("True"), report("False"), node["problem"]] == [
+            "ready",
+            "unhealthy",
+            "As the test says",
+        ]
+        assert refusal(staff.post(f"{node.path}:cordon")) == CONFLICT
+        node.do("drain")
+        assert [report("False"), report("True"), node.do("uncordon")["state"]] == ["maintenance"] * 2 + [
+            "ready"
+        ]
+    finally:
+        kubectl("delete", "node", name)
+    assert list(registry["node"].suspects([])).count(name) == 1
+    reconcile(node)
+    assert node.states()[-3:] == ["ready", "unhealthy", "retired"]
+
+
+@on_local
+def test_what_was_asked_in_an_outage_is_applied_after_it(staff, runtime, node, settings, tmp_path):
+    socket, settings.NODE_SOCKET = settings.NODE_SOCKET, tmp_path / "absent"
+    current.workloads.cache_clear()
+    assert expect(staff.post("nodes/local:cordon"), 200)["state"] == "cordoned"
+    settings.NODE_SOCKET = socket
+    current.workloads.cache_clear()
+    assert not current.nodes().list()[0].cordoned
+    assert runtime.settle(node, "cordoned")
+    assert current.nodes().list()[0].cordoned

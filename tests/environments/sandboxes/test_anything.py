@@ -1,0 +1,215 @@
+"""API calls, pod events, crashes and time, in a seeded order, against real pods."""
+
+import time
+from collections import Counter as Tally
+from contextlib import contextmanager, suppress
+from itertools import chain, count, pairwise
+
+import time_machine
+from django.db import connection
+from django.db.models import Count
+from hypothesis import HealthCheck, Phase, seed, settings, stateful
+from hypothesis import strategies as st
+from hypothesis.stateful import invariant, rule
+
+from environments.control import tasks
+from environments.control.kinds import registry
+from environments.runs.models import UNFINISHED, Run
+from environments.runtime import current
+from environments.sandboxes.models import LIVE, Session
+from environments.volumes.models import Volume
+from kimo.core.models import Change, Counter
+from tests.kimo.test_machine import ARROWS
+
+QUOTA = 4
+MODELS = {model.kind: model for model in (Session, Run, Volume)}
+which = st.integers(0, 2)
+crashes = st.sampled_from([None] * 24 + list(range(1, 17)))
+
+
+class Crash(BaseException):
+    pass
+
+
+@contextmanager
+def dying_at(query):
+    """The process dies just before its query of this number, if it makes so many."""
+    numbers = count(1)
+
+    def execute_or_die(execute, *arguments):
+        if query and next(numbers) >= query:
+            raise Crash
+        return execute(*arguments)
+
+    with suppress(Crash), connection.execute_wrapper(execute_or_die):
+        yield
+
+
+def recent(rows, number):
+    ids = list(rows.order_by("-created_at").values_list("pk", flat=True)[:3])
+    return ids[number % len(ids)] if ids else "none"
+
+
+class Kimo(stateful.RuleBasedStateMachine):
+    """No rule depends on what exists, so the steps are the same however fast the pods are."""
+
+    def __init__(self, staff, organization, clock):
+        super().__init__()
+        self.api, self.organization, self.clock = staff, organization, clock
+        self.first_change = Change.objects.latest("id").pk
+        self.set_quota(QUOTA)
+        self.api.volume()
+        self.create(volume=False, lifetime=9000, starts=True, crash=None)
+        self.work_until(lambda: not Volume.objects.filter(state="creating").exists())
+        self.create(volume=True, lifetime=200, starts=True, crash=None)
+        self.run(0, ["sleep 60", "true"], crash=None)
+
+    def call(self, method, path, crash=None, **body):
+        with dying_at(crash):
+            answer = self.api.request(method, path, json=body)
+            assert answer.status_code in (200, 201, 400, 403, 404, 409, 429), answer.text
+
+    def session(self, number):
+        return recent(Session.objects.filter(LIVE), number)
+
+    @rule(volume=st.booleans(), lifetime=st.sampled_from([200, 9000]), starts=st.booleans(), crash=crashes)
+    def create(self, volume, lifetime, starts, crash):
+        volume_id = recent(Volume.objects.all(), 0) if volume else None
+        body = {"volume_id": volume_id, "idle_timeout_s": 300, "max_lifetime_s": lifetime, "run_slots": 1}
+        self.call("POST", "sessions", crash, template="plain", **body)
+        if starts:
+            self.work_until(lambda: not Session.objects.filter(state="provisioning").exists())
+
+    @rule(
+        number=which,
+        commands=st.lists(st.sampled_from(["true", "false", "sleep 60"]), min_size=1, max_size=3),
+        crash=crashes,
+    )
+    def run(self, number, commands, crash):
+        for command in commands:
+            self.call("POST", f"sessions/{self.session(number)}/runs", crash, command=command)
+
+    @rule(
+        number=which,
+        verbs=st.sampled_from([["pause"], ["resume"], ["pause", "resume"], ["kill"]]),
+        crash=crashes,
+    )
+    def act(self, number, verbs, crash):
+        for verb in verbs:
+            self.call("POST", f"sessions/{self.session(number)}:{verb}", crash)
+
+    @rule(kind=st.sampled_from(list(MODELS)), number=which, crash=crashes)
+    def delete(self, kind, number, crash):
+        self.call("DELETE", f"{kind}s/{recent(MODELS[kind].objects.all(), number)}", crash)
+
+    @rule(limit=st.sampled_from([1, QUOTA, QUOTA]))
+    def set_quota(self, limit):
+        self.call("PATCH", f"organizations/{self.organization.pk}", max_sessions=limit)
+
+    @rule(number=which, event=st.sampled_from(["evict", "lose", "kill guest", "disable"]), crash=crashes)
+    def mishap(self, number, event, crash):
+        if event == "kill guest":
+            self.call("POST", f"sessions/{self.session(number)}/runs", command="kill -9 $PPID")
+        elif event == "disable":
+            self.call("POST", "projects/default:disable", crash), self.call("POST", "projects/default:enable")
+        else:
+            for pod in current.workloads().list(self.session(number)):
+                current.workloads().delete(pod, force=event == "lose")
+
+    @rule(seconds=st.sampled_from([5, 5, 100, 250, 3700]), crash=crashes)
+    def wait(self, seconds, crash):
+        self.clock.shift(seconds)
+        with dying_at(crash and 5 * crash):
+            tasks.tick()
+
+    @rule(kind=st.sampled_from(list(MODELS)), number=which, crash=crashes)
+    def reconcile(self, kind, number, crash):
+        owner_id = recent(MODELS[kind].objects.all(), number)
+        with dying_at(crash):
+            registry[kind].reconcile(owner_id, "test")
+
+    @invariant()
+    def only_listed_arrows_occur(self):
+        changes = list(
+            Change.objects.filter(kind__in=MODELS, pk__gt=self.first_change).order_by("subject", "id")
+        )
+        for change in changes:
+            assert change.source is None or (change.source, change.target) in ARROWS[MODELS[change.kind]]
+        for earlier, change in pairwise(changes):
+            assert earlier.subject != change.subject or change.source == earlier.target
+        last = {change.subject: change.target for change in changes}
+        rows = (each.objects.filter(pk__in=last).values_list("pk", "state") for each in MODELS.values())
+        assert dict(chain(*rows)) == last
+
+    @invariant()
+    def slots_in_use_equal_live_sessions(self):
+        used = set(Counter.objects.filter(name__startswith="sessions/").values_list("used", flat=True)) or {0}
+        assert used == {live := Session.objects.filter(LIVE).count()}
+        assert live <= QUOTA
+        assert not Session.objects.filter(~LIVE, state_reason="").exists()
+
+    @invariant()
+    def no_run_outlives_its_session(self):
+        states = dict(Session.objects.values_list("pk", "state"))
+        unfinished = Tally(Run.objects.filter(UNFINISHED).values_list("workplace_id", "state"))
+        for (session_id, state), number in unfinished.items():
+            if state == "running":
+                assert (states[session_id], number) == ("running", 1)
+            else:
+                assert states[session_id] in ("provisioning", "running", "paused")
+
+    @invariant()
+    def a_volume_serves_one_session(self):
+        users = Session.objects.filter(LIVE).exclude(volume=None).values_list("pk", "volume__session_id")
+        assert all(user == holder for user, holder in users)
+
+    def teardown(self):
+        """Left alone, everything ends by itself."""
+        self.clock.shift(10_000)
+
+        def is_all_over():
+            pods = [pod for pod in current.workloads().list() if pod.ref.owner.kind in MODELS]
+            busy = [each.objects.exclude(due_at=None).exists() for each in MODELS.values()]
+            if Session.objects.filter(LIVE).exists():
+                self.clock.shift(10_000)
+                return False
+            return not (pods or any(busy) or Volume.objects.filter(state="attached").exists())
+
+        self.work_until(is_all_over)
+        assert not Run.objects.filter(UNFINISHED).exists()
+        assert not [ref for ref in current.workloads().attachments() if ref.owner.kind in MODELS]
+        for check in (self.only_listed_arrows_occur, self.slots_in_use_equal_live_sessions):
+            check()
+
+    def work_until(self, condition):
+        """By the tick alone: no message arrives, and no sweep runs."""
+        deadline = time.monotonic() + 60
+        while not condition():
+            assert time.monotonic() < deadline, [
+                list(each.objects.exclude(due_at=None).values_list("pk", "state", "reason"))
+                for each in MODELS.values()
+            ]
+            self.clock.shift(1)
+            tasks.tick()
+            time.sleep(0.05)
+
+
+def test_whatever_happens(staff, organization, runtime, sweep):
+    staff.create("templates", name="plain")
+    examples = {"local": 12, "kubernetes": 4}[runtime.name]
+    options = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+    with time_machine.travel(time.time()) as clock:
+        machine = seed(12)(lambda: Kimo(staff, organization, clock))
+        stateful.run_state_machine_as_test(
+            machine,
+            settings=settings(
+                max_examples=examples, stateful_step_count=40, phases=[Phase.generate], **options
+            ),
+        )
+    print(
+        Change.objects.filter(kind__in=MODELS)
+        .values("kind", "source", "target")
+        .annotate(n=Count("id"))
+        .order_by("kind")
+        .values_list("kind", "source", "target", "n")[::1]
+    )

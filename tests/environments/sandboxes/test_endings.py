@@ -1,0 +1,209 @@
+"""Each way for a session to end, by its real cause. The tests play the background processes."""
+
+import json
+
+from django.conf import settings as django_settings
+
+from environments.control.kinds import registry
+from environments.runs.models import Run
+from environments.runs.tasks import forget_old_runs
+from environments.sandboxes.models import Session
+from environments.sandboxes.tasks import forget_old_sessions
+from kimo.core.models import Change, Counter
+from tests.cluster.node.images import BUSYBOX
+from tests.support.api import APP, expect, refusal
+from tests.support.needs import on_kubernetes, on_local
+from tests.support.runtimes import reconcile
+from tests.support.waiting import at_once, later
+
+
+def keep_time():
+    registry["session"].keep_time("test")
+
+
+def settle_all(runtime, endings):
+    for session in endings:
+        reconcile(session)
+    for session, ending in endings.items():
+        assert runtime.settle(session, ending[0]).ending() == ending
+        assert runtime.leftovers(session.id) == []
+    assert not Counter.objects.filter(name__startswith="sessions/", used__gt=0).exists()
+
+
+def start_all(runtime, *sessions):
+    for session in sessions:
+        reconcile(session)
+    return [runtime.settle(session, "running") for session in sessions]
+
+
+def test_time(api, runtime):
+    idle, busy, kept, old, paused, old_and_paused = start_all(
+        runtime,
+        *(api.session(idle_timeout_s=100) for _ in range(3)),
+        api.session(max_lifetime_s=150),
+        api.session(idle_timeout_s=100),
+        api.session(max_lifetime_s=150),
+    )
+    run = busy.start("sleep 100")
+    paused.do("pause"), old_and_paused.do("pause")
+    with later(90):
+        kept.do("keep-alive"), api.read(idle.path)
+    with later(160):
+        keep_time()
+        assert [each["state"] for each in (idle, busy, kept, old, paused, old_and_paused)] == [
+            *("stopping", "running", "running", "expired", "paused", "stopping")
+        ]
+        assert old["ended_at"] == old["expires_at"]
+        run.delete()
+    with later(250):
+        assert refusal(api.post(f"{kept.path}/runs", json={"command": "true"})) == (
+            409,
+            "invalid_state_transition",
+        )
+        keep_time()
+        assert busy["state"] == "running"
+    with later(3601):
+        keep_time()
+    endings = dict.fromkeys([idle, busy, kept, paused], ("stopped", "idle_timeout"))
+    settle_all(
+        runtime, endings | {old: ("expired", "max_lifetime"), old_and_paused: ("stopped", "max_lifetime")}
+    )
+    assert "paused for an hour" in paused["state_detail"]
+
+
+def test_people_and_lost_pods(api, staff, runtime):
+    deleted, terminated, killed, lost, disabled = start_all(runtime, *(api.session() for _ in range(5)))
+    assert (deleted.delete()["state"], runtime.pod(deleted).ref.owner.project) == (
+        "stopping",
+        deleted["project"],
+    )
+    assert refusal(api.post(f"{deleted.path}:pause")) == (409, "invalid_state_transition")
+    expect(staff.post(f"{terminated.path}:terminate"), 200)
+    assert (
+        expect(staff.post(f"{killed.path}:kill", json={"reason": "Mining"}), 200)["state_detail"] == "Mining"
+    )
+    runtime.lose_pod(lost), reconcile(lost)
+    disabled.do("pause"), staff.post("projects/default:disable")
+    settle_all(
+        runtime,
+        {
+            deleted: ("stopped", "client_delete"),
+            terminated: ("stopped", "operator_terminated"),
+            killed: ("stopped", "policy_violation"),
+            lost: ("failed", "host_failure"),
+            disabled: ("stopped", "operator_terminated"),
+        },
+    )
+    assert deleted.states() == ["pending", "provisioning", "running", "stopping", "stopped"]
+
+
+def test_starts_that_fail(api, staff, runtime):
+    crashing = api.session(APP | {"command": "echo token is $TOKEN; exit 3"}, secret_env={"TOKEN": "hush"})
+    deaf, huge = api.session(APP | {"command": "sleep 100"}), api.session(tier=3)
+    runtime.reconcile_until(huge, lambda: "No node can take" in huge["state_detail"])
+    runtime.reconcile_until(deaf, lambda: "readiness" in deaf["state_detail"])
+    runtime.settle(crashing, "failed")
+    assert (crashing["state_detail"], crashing["last_logs"]) == (
+        "The command exited with code 3",
+        "token is [secret]\n",
+    )
+    with later(django_settings.START_DEADLINE_S + 1):
+        reconcile(deaf), reconcile(huge)
+
+    runtime.node(staff)
+    known_huge = api.session(tier=3)
+    assert (known_huge.states(), "smaller tier" in known_huge["state_detail"]) == (
+        ["pending", "failed"],
+        True,
+    )
+    endings = dict.fromkeys([huge, known_huge], ("failed", "capacity_unavailable"))
+    settle_all(
+        runtime, endings | {crashing: ("failed", "guest_panic"), deaf: ("failed", "provision_timeout")}
+    )
+
+
+@on_kubernetes
+def test_eviction_a_wrong_image_and_a_pod_that_will_not_go(api, runtime):
+    wrong = api.session({"image": "nope:1"})
+    evicted, stuck = start_all(runtime, api.session(), api.session())
+    kubectl, eviction = runtime.namespace.kubectl, {"apiVersion": "policy/v1", "kind": "Eviction"}
+    kubectl("patch", "pod", f"kimo-{stuck.id}", "-p", '{"metadata": {"finalizers": ["example.com/hold"]}}')
+    kubectl("patch", "pod", f"kimo-{evicted.id}", "-p", '{"metadata": {"finalizers": ["example.com/hold"]}}')
+    address = f"/api/v1/namespaces/{runtime.namespace.name}/pods/kimo-{evicted.id}/eviction"
+    kubectl(
+        "create",
+        "--raw",
+        address,
+        "-f-",
+        stdin=json.dumps(eviction | {"metadata": {"name": f"kimo-{evicted.id}"}}),
+    )
+    stuck.delete(), reconcile(stuck), reconcile(evicted)
+    with later(65):
+        reconcile(stuck)
+    for session in (stuck, evicted):
+        kubectl(
+            "patch", "pod", f"kimo-{session.id}", "--type=merge", "-p", '{"metadata": {"finalizers": null}}'
+        )
+    endings = {evicted: ("stopped", "host_maintenance"), stuck: ("failed", "host_failure")}
+    settle_all(runtime, endings | {wrong: ("failed", "guest_panic")})
+    assert "image cannot be pulled" in wrong["state_detail"]
+    assert stuck.states()[-2:] == ["stopping", "failed"]
+
+
+@on_kubernetes
+def test_a_guest_that_cannot_be_installed_says_why(api, runtime, settings, busybox):
+    settings.GUEST_IMAGE = BUSYBOX
+    session = runtime.settle(api.session(), "failed")
+    assert (session["state_reason"], "KIMO_GUEST_IMAGE" in session["state_detail"]) == ("guest_panic", True)
+
+
+@on_kubernetes
+def test_a_tier_is_in_the_manifest_and_no_port_is_public(api, runtime):
+    session = api.session({"ports": [{"port": 9000, "protocol": "tcp"}]}, tier=2)
+    reconcile(session)
+    objects = {each["kind"]: each["spec"] for each in runtime.leftovers(session.id)}
+    limits = {"cpu": "1", "memory": "2Gi", "ephemeral-storage": "4Gi"}
+    assert objects["Pod"]["containers"][0]["resources"] == {"requests": limits, "limits": limits}
+    assert all(rule["from"] for rule in objects["NetworkPolicy"]["ingress"])
+    assert objects.keys() == {"Pod", "NetworkPolicy"}
+
+
+def test_when_a_start_is_warm(api, runtime):
+    template = api.template(pool_size=1)["name"]
+    (spare,) = runtime.fill_pools(1)
+    volume = runtime.settle(api.volume(), "available")
+    for body in ({"tier": 4}, {"env": {"A": "1"}}, {"secret_env": {"A": "1"}}, {"volume_id": volume.id}):
+        assert api.session(template=template, **body)["start"] == "cold"
+    warm, cold = sorted(
+        at_once(*[lambda: api.session(template=template)] * 2), key=lambda each: each.id != spare
+    )
+    assert (warm.id, warm.states(), cold["start"]) == (spare, ["pending", "provisioning", "running"], "cold")
+    assert runtime.settle(warm.start("ls"), "succeeded")["stdout"] == "app.py\n"
+
+
+@on_local
+def test_a_guest_that_has_been_silenced_ends_its_session(api, runtime):
+    session = runtime.session(api)
+    run = session.start("kill -STOP $PPID; sleep 100")
+    runtime.reconcile_until(run, lambda: Session.objects.get().guest_wanted_since)
+    reconcile(session)
+    assert session["state"] == "running"
+    with later(95):
+        reconcile(session)
+    assert (*session.ending(), run["state"]) == ("failed", "guest_panic", "cancelled")
+
+
+@on_local
+def test_ninety_days_later_all_of_it_is_gone(api, runtime):
+    session, environment = runtime.session(api), runtime.settle(api.environment(), "active")
+    runs = [each.start("head -c 400000 /dev/zero") for each in (session, environment)]
+    for run in runs:
+        runtime.reconcile_until(environment, lambda run=run: reconcile(run) or run["state"] == "succeeded")
+    session.delete(), runtime.settle(session, "stopped")
+    stored = django_settings.HOME.path / "objects/runs/v1"
+    for days, left in [(89, 2), (91, 0)]:
+        with later(days * 86400):
+            forget_old_sessions(), forget_old_runs()
+        assert Run.objects.count() == sum((stored / run.id).exists() for run in runs) == left
+    assert refusal(api.get(session.path)) == (404, "not_found")
+    assert not Change.objects.filter(kind__in=["session", "run"]).exists()

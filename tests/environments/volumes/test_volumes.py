@@ -1,0 +1,60 @@
+from environments.runtime import current
+from environments.volumes.models import Volume
+from tests.support.api import Session, expect, refusal
+from tests.support.needs import on_kubernetes, on_local
+from tests.support.runtimes import reconcile
+from tests.support.waiting import at_once, later
+
+CONFLICT = (409, "invalid_state_transition")
+
+
+def test_one_session_at_a_time_until_its_pod_is_gone(api, runtime):
+    volume, template = api.volume(name="Data", size_gib=2), api.create("templates", name="plain")["name"]
+    body = {"template": template, "volume_id": "data"}
+    assert refusal(api.post("sessions", json=body)) == refusal(api.delete(volume.path)) == CONFLICT
+    assert refusal(api.post("volumes", json={"name": "DATA"})) == (400, "invalid_request")
+    runtime.settle(volume, "available")
+
+    answers = at_once(*[lambda: api.post("sessions", json=body)] * 6)
+    assert sorted(answer.status_code for answer in answers) == [201] + [409] * 5
+    winner = Session(api, *api.all("sessions"))
+    assert winner.id in expect(api.delete(volume.path), 409)["error"]["message"]
+    winner.delete(), reconcile(winner)
+
+    session = runtime.session(api, **body, max_lifetime_s=100)
+    with later(101):
+        reconcile(session)
+    assert (session["state"], volume["state"]) == ("expired", "attached")
+    runtime.settle(session, "expired")
+    assert current.volumes().list(volume.id) == {volume.id}
+
+    volume.delete()
+    assert runtime.settle(volume, "deleted").states() == [
+        *("creating", "available", "attached", "available", "attached", "available", "deleting", "deleted")
+    ]
+    assert not current.volumes().list(volume.id)
+    assert runtime.leftovers(volume.id) == api.all("volumes") == []
+    api.volume(name="data")
+
+
+@on_kubernetes
+def test_a_claim_that_nothing_provisions_is_an_error_and_is_removed(api, runtime, settings):
+    settings.KUBERNETES = settings.KUBERNETES | {"volume_class": "absent"}
+    volume = api.volume(size_gib=3)
+    runtime.reconcile_until(volume, lambda: "unbound" in volume["reason"])
+    (claim,) = runtime.namespace.get("pvc", f"-lkimo.dev/owner={volume.id}")
+    assert (claim["spec"]["resources"]["requests"], claim["spec"]["accessModes"]) == (
+        {"storage": "3Gi"},
+        ["ReadWriteOnce"],
+    )
+    with later(301):
+        reconcile(volume)
+    assert "not made in time" in runtime.settle(volume, "error")["reason"]
+    assert not current.volumes().list(volume.id)
+
+
+@on_local
+def test_one_that_is_larger_than_the_disk_is_an_error(api, runtime):
+    volume = api.volume()
+    Volume.objects.update(size_gib=2**30)  # Past the API's limit, since a disk may be larger than that.
+    assert "disk has only" in runtime.settle(volume, "error")["reason"]
