@@ -57,7 +57,7 @@ class StateMachine(Resource):
 
     def begin(self, *, reason: str, actor: str) -> Self:
         """Insert the object, with the first entry of its trace."""
-        self.reason = reason
+        self.reason, self.changed_at = reason, timezone.now()
         with transaction.atomic(savepoint=False):
             self.save(force_insert=True)
             self._record(None, actor)

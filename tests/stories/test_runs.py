@@ -164,8 +164,9 @@ def test_a_terminal_can_be_left_and_attached_again(stack, session):
     path, screen = f"{session.path}/terminals/{terminal['id']}", bytearray()
 
     def type_until(text, expected):
-        with api.stream("GET", f"{path}/output", params={"follow": True, "offset": len(screen)}) as attached:
-            assert attached.headers["Kimo-Offset"] == str(start := len(screen))
+        start = len(screen)
+        with api.stream("GET", f"{path}/output", params={"follow": True, "offset": start}) as attached:
+            assert attached.headers["Kimo-Offset"] == str(start)
             expect(api.post(f"{path}:write", json={"text": text}), 200)
             for chunk in attached.iter_raw():
                 screen.extend(chunk)

@@ -5,9 +5,10 @@ import pytest
 from django.db.backends.utils import CursorWrapper
 from django.utils import timezone
 
+from environments.control.models import LoginLink
 from environments.gateway import cache
 from environments.workspaces import timers
-from environments.workspaces.models import Environment, LoginLink
+from environments.workspaces.models import Environment
 from kimo.core import redis
 from projects.models import ApiKey
 from tests.environments.gateway.conftest import request, status

@@ -1,4 +1,4 @@
-"""Nodes, with the tests playing the background processes. tests/stories has two of them under a whole Kimo."""
+"""Nodes. The tests play the background processes."""
 
 import json
 

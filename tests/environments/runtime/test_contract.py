@@ -7,10 +7,12 @@ import httpx
 import pytest
 from msgspec.structs import replace
 
+from environments.control.guests import NO_KIT
 from environments.runtime import current
 from environments.runtime.pod import Phase
 from environments.runtime.spec import Limits, Owner, PodRef, PodSpec, Port, Probe
 from environments.runtime.storage import workspace
+from environments.runtime.workloads import Outcome
 from kimo.core.ids import new_id
 from tests.cluster.node.images import MACHINE
 from tests.support.waiting import at_once, eventually
@@ -189,3 +191,28 @@ def test_copy_prune_and_remove_follow_no_link(runtime, owner):
     left = run(replace(storage.remove(owner), command=("ls", "v1")))
     assert owner.id not in left
     assert in_workspace(source, "cat file") == "new"
+
+
+def test_an_exec_shares_the_pods_files_and_variables_and_may_leave_a_daemon(workloads, owner):
+    main = spec(owner, "sh", "-c", "echo main >/tmp/a; sleep 600", env={"A": "1"}, allows_exec=True)
+    workloads.create(main)
+    pod = until(main.ref, lambda pod: pod.ready)
+
+    def shell(script, line=""):
+        return workloads.execute(pod, ["sh", "-c", script], line)
+
+    eventually(lambda: shell("cat /tmp/a").succeeded)
+    lines = [f"it's $line {number}" for number in range(8)]
+    outcomes = at_once(*(lambda line=line: shell('read -r line; echo "$A $line"', line) for line in lines))
+    assert outcomes == [Outcome(True, f"1 {line}\n") for line in lines]
+    assert shell("(sleep 0.2; echo later >/tmp/b) >/dev/null 2>&1 & echo no >&2; exit 3") == Outcome(
+        False, "no\n"
+    )
+    eventually(lambda: shell("cat /tmp/b").output == "later\n")
+    assert NO_KIT.search(workloads.execute(pod, ["/no/program"], "").output)
+
+    workloads.freeze(pod)
+    until(main.ref, lambda pod: pod.frozen)
+    workloads.thaw(pod, 0.1)
+    assert until(main.ref, lambda pod: not pod.frozen).uid == workloads.list(node=pod.node)[0].uid
+    assert shell("true").succeeded

@@ -256,14 +256,18 @@ def test_kimo_uses_every_verb_of_its_role(api, runtime, proxy):
     instance.do("restart")
     runtime.settle(instance, "Running").delete()
     runtime.settle(instance, "Deleted")
+    runtime.session(api).do("pause")
+    volume = runtime.settle(api.volume(), "available")
+    volume.delete(), runtime.settle(volume, "deleted")
     verbs = {"POST": ["create"], "PATCH": ["create", "patch"], "PUT": ["update"]}
     verbs |= {"DELETE": ["delete"], "WATCH": ["watch"]}
-    used = set()
-    for method, path in proxy.calls:
+    used = {("pods/exec", "create")}  # Newer API servers ask for this too, though a WebSocket is a GET.
+    for method, path in (call for call in proxy.calls if "/nodes" not in call[1]):
         resource, *rest = path.partition(f"/{runtime.namespace.name}/")[2].split("/")
         used |= {
             ("/".join([resource, *rest[1:]]), verb) for verb in verbs.get(method, ["get" if rest else "list"])
         }
+    used.remove(("pods/resize", "create"))  # Only an apply can create.
     (role,) = runtime.namespace.get("roles")
     assert used == {
         (each, verb) for rule in role["rules"] for each in rule["resources"] for verb in rule["verbs"]

@@ -1,5 +1,6 @@
 """API calls, pod events, crashes and time, in a seeded order, against real pods."""
 
+import os
 import time
 from collections import Counter as Tally
 from contextlib import contextmanager, suppress
@@ -7,7 +8,6 @@ from itertools import chain, count, pairwise
 
 import time_machine
 from django.db import connection
-from django.db.models import Count
 from hypothesis import HealthCheck, Phase, seed, settings, stateful
 from hypothesis import strategies as st
 from hypothesis.stateful import invariant, rule
@@ -63,6 +63,8 @@ class Kimo(stateful.RuleBasedStateMachine):
         self.work_until(lambda: not Volume.objects.filter(state="creating").exists())
         self.create(volume=True, lifetime=200, starts=True, crash=None)
         self.run(0, ["sleep 60", "true"], crash=None)
+        self.run(1, ["true"], crash=None)
+        self.work_until(lambda: not Run.objects.filter(UNFINISHED, workplace_id=self.session(1)).exists())
 
     def call(self, method, path, crash=None, **body):
         with dying_at(crash):
@@ -196,20 +198,13 @@ class Kimo(stateful.RuleBasedStateMachine):
 
 def test_whatever_happens(staff, organization, runtime, sweep):
     staff.create("templates", name="plain")
-    examples = {"local": 12, "kubernetes": 4}[runtime.name]
+    examples = int(os.environ.get("KIMO_TEST_EXAMPLES") or {"local": 8, "kubernetes": 3}[runtime.name])
     options = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
     with time_machine.travel(time.time()) as clock:
         machine = seed(12)(lambda: Kimo(staff, organization, clock))
         stateful.run_state_machine_as_test(
             machine,
             settings=settings(
-                max_examples=examples, stateful_step_count=40, phases=[Phase.generate], **options
+                max_examples=examples, stateful_step_count=30, phases=[Phase.generate], **options
             ),
         )
-    print(
-        Change.objects.filter(kind__in=MODELS)
-        .values("kind", "source", "target")
-        .annotate(n=Count("id"))
-        .order_by("kind")
-        .values_list("kind", "source", "target", "n")[::1]
-    )

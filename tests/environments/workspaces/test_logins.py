@@ -2,7 +2,7 @@ import threading
 
 from django.db import connection
 
-from environments.workspaces import logins
+from environments.control import logins
 from kimo.core.database import unit_of_work
 from tests.support.waiting import at_once
 

@@ -1,0 +1,68 @@
+"""The pages for sessions, runs, volumes and nodes, in a real browser."""
+
+from playwright.sync_api import expect
+
+from tests.support.api import APP, Node
+from tests.support.browser import act, picture
+from tests.support.needs import only_local
+
+MARKUP = "<b>bold</b> & <script>alert(1)</script>"
+
+
+@only_local
+def test_a_session_shows_its_timeline_beside_its_runs(stack, page, console):
+    volume = stack.api.volume(name="datasets").becomes("available")
+    session = stack.session(APP, volume_id=volume.id, metadata={"task": MARKUP})
+    session.run(["echo", MARKUP]), session.run("ls -l; cat missing"), session.run("sleep 9", timeout_ms=100)
+    long = session.start("echo working; sleep 100")
+    console(f"runs/run/{long.id}/change/")
+    picture(page, "run")
+    act(page, "Cancel run")
+    page.get_by_role("link", name=session.id).click()
+    act(page, "Pause"), act(page, "Resume")
+    expect(page.locator("#trace li")).to_contain_text(
+        ["pending", "provisioning", "running", "paused", "running"]
+    )
+    expect(page.locator("#runs article")).to_contain_text([MARKUP, "No such file", "timed_out", "cancelled"])
+    timeline, runs = (page.locator(part).bounding_box() for part in ("#trace", "#runs"))
+    assert timeline["x"] + timeline["width"] <= runs["x"]
+    page.set_viewport_size({"width": 1440, "height": 1500})
+    picture(page, "session")
+    page.set_viewport_size({"width": 1440, "height": 900})
+
+    act(page, "Open")
+    assert page.url == f"{session.url}/"
+    session.do("pause"), page.reload()
+    expect(page.locator("h1")).to_contain_text("is paused")
+    picture(page, "paused")
+
+    for name in ("volumes/volume", "runs/run"):
+        console(name + "/"), picture(page, name.partition("/")[0])
+    console(f"sandboxes/session/{session.id}/change/")
+    act(page, "Kill", reason="Mining")
+    assert (session.becomes("stopped")["state_reason"], session["state_detail"]) == (
+        "policy_violation",
+        "Mining",
+    )
+    console("sandboxes/session/"), picture(page, "sessions")
+    console(f"volumes/volume/{volume.id}/change/"), picture(page, "volume")
+    act(page, "Delete")
+    volume.becomes("deleted")
+
+
+@only_local
+def test_a_node_is_cordoned_and_uncordoned(stack, page, console):
+    node = Node.named(stack.api, "local")
+    console("nodes/node/"), picture(page, "nodes")
+    page.get_by_role("link", name="local", exact=True).click()
+    try:
+        act(page, "Cordon")
+        act(page, "Drain", notice_s="5 min", deadline_s="2H")
+        picture(page, "node")
+    finally:
+        act(page, "Uncordon")
+    assert {"cordoned", "draining"} < set(node.states())
+    assert node["state"] == "ready"
+    console("webhooks/event/?q=" + node.id)
+    page.get_by_role("link", name="node.draining").click()
+    expect(page.locator("body")).to_contain_text("within 7200 s")
