@@ -10,8 +10,8 @@ from environments.catalog.models import Template
 from environments.runtime.spec import Limits, Mount, PodRef, PodSpec, Port, Probe, RegistryLogin, Service
 from kimo.core import crypto
 
-# It outlasts a command that kills every `sleep` or every `tail`.
-IDLE = ("sh", "-c", "while :; do tail -f /dev/null || sleep 1; done")
+# The empty quotes keep `pkill -f tail` and `pkill -f sleep` from matching the shell, and ending the pod.
+IDLE = ("sh", "-c", "while :; do ta''il -f /dev/null || sle''ep 1; done")
 
 
 def pod_spec(

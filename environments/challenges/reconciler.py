@@ -78,7 +78,7 @@ def _tend(instance: Instance, pods: Sequence[Pod], actor: str) -> None:
     candidates = [pod for pod in pods if pod.ref == instance.ref and not pod.gone]
     pod = max(candidates, key=lambda pod: pod.serving, default=None)
     if pod and (node := draining(pod.node)) and node.is_past_deadline:
-        instance.move(Instance.fail, reason=node.why_it_ends_work, actor=actor)
+        instance.move(Instance.fail, reason=f"Its node, {node}, was drained for maintenance", actor=actor)
         return
     cause = pod.explain() if pod else _without_pod(instance, pods)
     lacks_ports = instance.template.definition.tcp_ports and not instance.public_ports

@@ -13,7 +13,7 @@ from environments.control import pods as pod_steps
 from environments.control.kinds import Kind
 from environments.guest import kit
 from environments.guest.client import Guest
-from environments.guest.link import Unreachable, plain
+from environments.guest.link import plain
 from environments.runtime import current
 from environments.runtime.pod import Phase, Pod
 from environments.runtime.spec import PodRef
@@ -22,7 +22,7 @@ from kimo.core.errors import KimoError, NotReady
 from kimo.core.models import installation_label
 
 RETRY = timedelta(seconds=0.5)
-HELLO_S = 2
+HELLO_S = 1
 NO_KIT = re.compile(r"no such file|not found", re.IGNORECASE)
 
 # Where a guest listens, and its `boot`. No pod but its own can answer there: see `wire`.
@@ -50,13 +50,20 @@ def start(pod: Pod) -> Contact:
     line = json.dumps({**place, "token": _token(pod.ref), "whole_pod": not pod.shares_pids})
     try:
         outcome = current.workloads().execute(pod, kit.start_command(settings.GUEST_IMAGE), line)
-        if outcome.succeeded:
-            return {**place, "boot": asyncio.run(reach(pod.ref, place).within(HELLO_S).hello())}
-        if NO_KIT.search(outcome.output):
+        if not outcome.succeeded and NO_KIT.search(outcome.output):
             raise _pack_kit()
-    except (RuntimeUnavailable, Unreachable) as outage:
+    except RuntimeUnavailable as outage:
         raise NotYet(outage.message.rstrip(".")) from None
-    raise CannotStart(f"The guest cannot be started ({plain(outcome.output[-300:])})")
+    if not outcome.succeeded:
+        raise CannotStart(f"The guest cannot be started ({plain(outcome.output[-300:])})")
+    if boot := probe(reach(pod.ref, place)):
+        return {**place, "boot": boot}
+    raise NotYet("The guest does not answer. Something has stopped it, or Kimo cannot reach the pod")
+
+
+def probe(guest: Guest | None, patience_s: float = HELLO_S) -> str | None:
+    """Its boot, if it answers."""
+    return asyncio.run(guest.within(patience_s).boot_if_any()) if guest else None
 
 
 def _pack_kit() -> NotYet | CannotStart:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 from environments.guest.answers import Answer, Found, Hello, Piece, Process, Processes, Progress, Reading
 from environments.guest.link import Link, Unreachable
 from environments.guest.program.wire import PIECE_BYTES
+from kimo.core.errors import KimoError
 
 T = TypeVar("T")
 DISK_S = 60
@@ -47,6 +48,11 @@ class Guest:
         """Its boot: a name that no other guest has, before or after it."""
         return (await self._call("hello", Hello))[0].boot
 
+    async def boot_if_any(self) -> str | None:
+        with suppress(KimoError):
+            return await self.hello()
+        return None
+
     async def start(self, boot: str, command: Command, stdin: bytes = b"", linger_s: float = 0) -> Progress:
         arguments = {**asdict(command), "boot": boot, "linger_s": linger_s}
         return _progress(*await self._call("start", Reading, stdin, linger_s, **arguments))
@@ -56,14 +62,14 @@ class Guest:
         arguments = {"id": id, "offsets": offsets, "wait_s": wait_s, "linger_s": linger_s}
         return _progress(*await self._call("read", Reading, b"", wait_s + linger_s, **arguments))
 
-    async def write(self, id: str, data: bytes) -> Process:
-        return (await self._call("write", Process, data, id=id))[0]
+    async def write(self, id: str, data: bytes, once: str = "") -> Process:
+        return (await self._call("write", Process, data, id=id, once=once))[0]
 
     async def resize(self, id: str, size: tuple[int, int]) -> Process:
         return (await self._call("resize", Process, id=id, size=size))[0]
 
-    async def signal(self, id: str, name: str) -> Process:
-        return (await self._call("signal", Process, id=id, name=name))[0]
+    async def signal(self, id: str, name: str, once: str = "") -> Process:
+        return (await self._call("signal", Process, id=id, name=name, once=once))[0]
 
     async def describe(self, id: str) -> Process:
         return (await self._call("describe", Process, id=id))[0]

@@ -96,10 +96,6 @@ class Node(StateMachine):
     def is_past_deadline(self) -> bool:
         return self.deadline is not None and self.deadline <= timezone.now()
 
-    @property
-    def why_it_ends_work(self) -> str:
-        return f"Its node, {self.name}, was drained for maintenance"
-
 
 def find(name: str) -> Node | None:
     return Node.objects.filter(name=name).order_by("-created_at").first() if name else None

@@ -1,4 +1,5 @@
 from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from django.http import HttpResponseBase
@@ -13,10 +14,11 @@ from environments.runs.models import Run, without_output
 from environments.runs.output import Stream
 from kimo.core.api.deferred import BYTES_ANSWER, raw_bytes
 from kimo.core.api.views import StateMachineViewSet
-from kimo.core.api.waiting import doorbells, readers, rung
+from kimo.core.api.waiting import doorbells, rung
 from kimo.core.database import in_thread
 from projects.views import ScopedViewSet
 
+readers = ThreadPoolExecutor(2, "output")
 raw_output = extend_schema(parameters=[serializers.OutputQuery], responses=BYTES_ANSWER)
 
 
@@ -67,10 +69,10 @@ async def _read(stream: Stream, offset: int) -> AsyncIterator[bytes]:
 
 async def _follow(stream: Stream, offset: int) -> AsyncIterator[bytes]:
     doorbells.listen()
-    with doorbells.bell_for(stream.run.pk) as bell:
+    with doorbells.bell_for(stream.run.output_subject) as bell:
         while True:
             bell.clear()
-            await in_thread(readers, stream.run.refresh_from_db)
+            await in_thread(readers, stream.refresh)
             async for data in _read(stream, offset):
                 offset += len(data)
                 yield data

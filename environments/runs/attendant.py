@@ -6,7 +6,6 @@ can be killed. The web process attends for the first moments, and the watcher fr
 
 import asyncio
 from collections.abc import Callable
-from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -21,7 +20,7 @@ from environments.runs import output, queue
 from environments.runs.models import Run, Workplace
 from kimo.core import crypto
 from kimo.core.deadlines import soon
-from kimo.core.errors import KimoError
+from kimo.core.errors import KimoError, Unavailable
 from kimo.core.machine import Columns
 
 # The guest keeps a run's time. This is for one that a workload has subverted.
@@ -29,6 +28,8 @@ OVERDUE = timedelta(seconds=30)
 LONGEST_UNHEARD = timedelta(minutes=3)
 BRIEF_CALLS = 3
 State = Run.State
+
+REASONS = {Unreachable: "guest_panic", UnknownProcess: "guest_panic", output.StorageError: "storage_error"}
 
 Reply = Progress | KimoError | None
 
@@ -61,7 +62,7 @@ class Attendant:
                 return None
             if run.sealed_input:
                 return await guest.start(run.boot, *self._command(), linger_s)
-            return await guest.read(run.pk, [each.size for each in output.streams(run)], wait_s, linger_s)
+            return await guest.read(run.pk, self._sizes(), wait_s, linger_s)
         except UnknownProcess:
             return await self._why_unknown()
         except KimoError as error:
@@ -71,7 +72,11 @@ class Attendant:
         """Write down what it means. Returns whether asking again at once would be of use."""
         match reply:
             case Progress():
-                return self._record(reply)
+                try:
+                    return self._record(reply)
+                except Unavailable as trouble:
+                    self.run.refresh_from_db()
+                    return self.note(trouble)
             case None:
                 self.has_more = False
                 if self.run.due_at:
@@ -83,9 +88,8 @@ class Attendant:
 
     async def _why_unknown(self) -> KimoError:
         assert self.guest
-        with suppress(KimoError):
-            if await self.guest.hello() == self.run.boot:
-                return UnknownProcess("The guest has lost track of it")
+        if await self.guest.boot_if_any() == self.run.boot:
+            return UnknownProcess("The guest has lost track of it")
         return Unreachable("Another guest has taken its place.")
 
     def _command(self) -> tuple[Command, bytes]:
@@ -97,11 +101,16 @@ class Attendant:
         ), stdin.encode()
 
     def _record(self, progress: Progress) -> bool:
-        run = self.run
+        run, sizes = self.run, self._sizes()
+        if progress.stdout.offset > sizes[0] or progress.stderr.offset > sizes[1]:
+            run.refresh_from_db()  # Another attendant is ahead, or the guest is lying.
+            if sizes == self._sizes():
+                raise Unreachable("The guest has lost part of its output.")
+            return True
         columns, blocks = self._news(progress)
         # What is appended to must be as it was read: another attendant may have the same bytes.
-        unchanged = Q(stdout_bytes=run.stdout_bytes, stderr_bytes=run.stderr_bytes)
-        is_overdue = run.deadline and timezone.now() > run.deadline + OVERDUE and not columns
+        unchanged = Q(stdout_bytes=sizes[0], stderr_bytes=sizes[1])
+        is_overdue = run.deadline and timezone.now() > run.deadline + OVERDUE and not blocks
         if not (columns or progress.ending or is_overdue):
             return False
         with transaction.atomic():
@@ -111,12 +120,15 @@ class Attendant:
             elif is_overdue:
                 won = queue.end(run, Run.time_out, actor=self.actor, **_timeout(run), due_at=soon())
             else:
-                won = run.amend(unchanged, **columns)
+                won = run.amend(unchanged, announce=run.output_subject, **columns)
             if won:
                 output.store(blocks)
         if not won:
             run.refresh_from_db()
         return bool(blocks) or run.state != State.RUNNING
+
+    def _sizes(self) -> list[int]:
+        return [each.size for each in output.streams(self.run)]
 
     def _news(self, progress: Progress) -> tuple[Columns, output.Blocks]:
         run = self.run
@@ -125,20 +137,17 @@ class Attendant:
         columns |= {"output_capped": True} if progress.truncated and not run.output_capped else {}
         blocks: output.Blocks = {}
         for stream, piece in zip(output.streams(run), (progress.stdout, progress.stderr), strict=True):
-            if piece.offset > stream.size:  # Another attendant is ahead, so this write will lose.
-                columns[f"{stream.name}_bytes"] = stream.size
-                continue
             more_columns, more_blocks = stream.with_more(piece.data[stream.size - piece.offset :])
             columns, blocks = columns | more_columns, blocks | more_blocks
         return columns, blocks
 
     def _trouble(self, error: KimoError) -> None:
         run, now = self.run, timezone.now()
-        if isinstance(error, Unreachable) and now - (run.unheard_since or now) < LONGEST_UNHEARD:
+        if isinstance(error, Unavailable) and now - (run.unheard_since or now) < LONGEST_UNHEARD:
             Run.objects.filter(pk=run.pk, state=State.RUNNING, unheard_since=None).update(unheard_since=now)
             self.workplace.want_guest()  # Whether it has died, and of what, is for the workplace to find out.
         elif run.state == State.RUNNING:
-            reason = "guest_panic" if isinstance(error, Unreachable | UnknownProcess) else "start_error"
+            reason = REASONS.get(type(error), "start_error")
             queue.end(run, Run.fail, reason=reason, detail=error.message, actor=self.actor, due_at=soon())
 
 
@@ -148,7 +157,7 @@ def _outcome(ending: Ending, run: Run) -> tuple[Callable[..., Columns], dict[str
         case "timeout":
             return Run.time_out, _timeout(run)
         case "oom":
-            return Run.fail, {"reason": "oom", "detail": "It ran out of memory. Choose a larger tier", **code}
+            return Run.fail, {"reason": "oom", "detail": "A process was killed for lack of memory", **code}
         case "start_error":
             return Run.fail, {
                 "reason": "start_error",

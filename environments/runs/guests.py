@@ -1,7 +1,5 @@
 """What a workplace's reconciler does when someone wants its guest."""
 
-import asyncio
-from contextlib import suppress
 from datetime import timedelta
 
 from django.db import transaction
@@ -12,22 +10,24 @@ from environments.control.guests import CannotStart, Contact, NotYet
 from environments.runs import queue
 from environments.runs.models import Run, Workplace, without_output
 from environments.runtime.pod import Pod
-from kimo.core.errors import KimoError
+from kimo.core import deadlines
 
 # Longer than Kubernetes takes to notice a dead node, which would be the truer cause.
 LONGEST_SILENCE = timedelta(seconds=90)
+
+
+def next_look(workplace: Workplace) -> timedelta:
+    """Soon at first. Each look at a silent guest holds a worker, so a workload must not be able to force many."""
+    since = workplace.guest_wanted_since
+    return guests.RETRY if since and timezone.now() - since < deadlines.LEASE else deadlines.RECHECK
 
 
 def answer_want(workplace: Workplace, pod: Pod) -> Contact | None:
     """The guest that answers now, started if need be. None while that is not wanted, or not known."""
     if not workplace.guest_wanted_since:
         return None
-    if guest := workplace.guest:
-        with suppress(KimoError):
-            return {
-                **(workplace.guest_contact or {}),
-                "boot": asyncio.run(guest.within(guests.HELLO_S).hello()),
-            }
+    if boot := guests.probe(workplace.guest):
+        return {**workplace.guest_contact, "boot": boot}
     try:
         return guests.start(pod)
     except NotYet as delay:

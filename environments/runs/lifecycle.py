@@ -1,6 +1,8 @@
 """What can be done to a run."""
 
+import time
 from contextlib import suppress
+from itertools import takewhile
 
 from django.db import transaction
 from django.db.models import QuerySet
@@ -10,7 +12,7 @@ from environments.runs.attendant import Attendant
 from environments.runs.models import Run, Workplace
 from kimo.core import crypto
 from kimo.core.database import OUTAGE
-from kimo.core.errors import InvalidTransition, QuotaExceeded, Unavailable
+from kimo.core.errors import InvalidTransition, QuotaExceeded
 from kimo.core.ids import new_id
 
 DEFAULT_TIMEOUT_MS = 3600_000
@@ -66,8 +68,10 @@ def cancel(run: Run, *, actor: str) -> None:
 
 
 def kill_cancelled(workplace: Workplace, actor: str) -> None:
-    """Before a pause, after which its guest may not answer."""
-    for run in Run.objects.filter(workplace_id=workplace.pk, state=Run.State.CANCELLED, due_at__isnull=False):
+    """Before a pause, after which its guest may not answer. What is left over is killed at the resume."""
+    alive = Run.objects.filter(workplace_id=workplace.pk, state=Run.State.CANCELLED, due_at__isnull=False)
+    deadline = time.monotonic() + reconciler.PATIENCE_S
+    for run in takewhile(lambda _: time.monotonic() < deadline, alive):
         Attendant(run, workplace, actor, reconciler.PATIENCE_S).attend_briefly()
 
 
@@ -81,7 +85,8 @@ def forget(runs: QuerySet[Run]) -> None:
 
 def _attend(run: Run, workplace: Workplace, actor: str, linger_s: float = 0) -> None:
     """What has been committed must not look as if it had failed. The run stays due."""
-    with suppress(Unavailable, *OUTAGE):
-        Attendant(run, workplace, actor, reconciler.PATIENCE_S).attend_briefly(linger_s)
-    if run.passing:
+    attendant = Attendant(run, workplace, actor, reconciler.PATIENCE_S)
+    with suppress(*OUTAGE):
+        attendant.attend_briefly(linger_s)
+    if run.passing or attendant.has_more:
         follower.ask_to_follow(run.pk)

@@ -12,6 +12,7 @@ from environments.control import guests, tasks
 from environments.control.models import Workload
 from environments.guest.client import Guest
 from environments.runs import signals
+from kimo.core import bus
 from kimo.core.deadlines import soon
 from kimo.core.machine import Columns, StateMachine
 from kimo.core.tasks import enqueue
@@ -33,7 +34,7 @@ class Workplace(Workload):
     outlives_guest: ClassVar[bool] = False
     run_slots: Any = DEFAULT_SLOTS
 
-    guest_contact = models.JSONField(null=True)
+    guest_contact: Any = models.JSONField(null=True)
     guest_wanted_since = models.DateTimeField(null=True)
     """Someone needs a guest, and there is none or it does not answer."""
     guest_problem = models.TextField(blank=True)
@@ -51,9 +52,8 @@ class Workplace(Workload):
         signals.used.send(type(self), workplace=self)
 
     def want_guest(self) -> None:
-        if self.is_up and self.amend(
-            Q(guest_wanted_since=None), guest_wanted_since=timezone.now(), due_at=soon()
-        ):
+        wanted = {"guest_wanted_since": timezone.now(), "due_at": soon()}
+        if self.is_up and self.amend(Q(guest_wanted_since=None), **wanted):
             self.hurry()
 
     @property
@@ -167,6 +167,10 @@ class Run(StateMachine):
     def _ended(self, outcome: Columns) -> Columns:
         return {"ended_at": timezone.now(), "sealed_input": "", "due_at": None, **outcome}
 
+    def arrived(self) -> None:
+        if not self.passing:
+            bus.announce(self.output_subject)
+
     def summary(self) -> dict[str, Any]:
         """Not the command, which may hold a secret."""
         owners = {"organization": self.organization_id, "project": self.project_id}
@@ -182,6 +186,11 @@ class Run(StateMachine):
     def workplaces(self) -> models.QuerySet[Workplace]:
         """Its own, alone."""
         return workplace_models()[self.workplace_kind]._default_manager.filter(pk=self.workplace_id)
+
+    @property
+    def output_subject(self) -> str:
+        """Apart from its id, so that each line does not wake those who wait only for its end."""
+        return f"{self.pk}/output"
 
     @property
     def command(self) -> str | list[str]:

@@ -23,6 +23,10 @@ BLOCK_BYTES = 256 * 2**10
 Blocks = dict[str, bytes]
 
 
+class StorageError(Unavailable):
+    pass
+
+
 @dataclass(frozen=True)
 class Stream:
     run: Run
@@ -35,6 +39,11 @@ class Stream:
     @property
     def text(self) -> str:
         return self._column("head").decode(errors="replace")
+
+    def refresh(self) -> None:
+        self.run.refresh_from_db(
+            fields=["state", *(f"{self.name}_{part}" for part in ("head", "tail", "bytes"))]
+        )
 
     def with_more(self, data: bytes) -> tuple[Columns, Blocks]:
         """What to write so that it has this as well."""
@@ -61,7 +70,7 @@ class Stream:
             with default_storage.open(self._key(number)) as block:
                 return block.read()[inside:]
         except OSError as error:
-            raise Unavailable(f"Object storage cannot be read: {error.strerror}.") from None
+            raise StorageError(f"Object storage cannot be read: {error.strerror}.") from None
 
     @property
     def _blocks(self) -> int:
@@ -84,7 +93,7 @@ def store(blocks: Blocks) -> None:
         for key, block in blocks.items():
             default_storage.save(key, ContentFile(block))
     except OSError as error:
-        raise Unavailable(f"Object storage cannot be written: {error.strerror}.") from None
+        raise StorageError(f"Object storage cannot be written: {error.strerror}.") from None
 
 
 def remove(run_id: str) -> None:

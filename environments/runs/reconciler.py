@@ -1,15 +1,12 @@
 """Starts a queued run when it is its turn, and sees that someone attends one that has started."""
 
-import asyncio
-from contextlib import suppress
-
 from django.db import transaction
 
+from environments.control import guests
 from environments.runs import follower, queue
 from environments.runs.attendant import Attendant
 from environments.runs.models import Run, Workplace
 from kimo.core import deadlines, heartbeats
-from kimo.core.errors import KimoError
 
 # A guest that is silent must not hold a worker, or one of the API's turns, for long.
 PATIENCE_S = 0.5
@@ -36,10 +33,10 @@ def reconcile(run_id: str, actor: str) -> None:
 
 def living_boot(workplace: Workplace) -> str | None:
     """The guest to give a run to. Where a dead one would be replaced, the run must not be lost with it."""
-    if workplace.is_up and (guest := workplace.guest):
-        boot = (workplace.guest_contact or {})["boot"]
-        with suppress(KimoError):
-            if not workplace.outlives_guest or asyncio.run(guest.within(PATIENCE_S).hello()) == boot:
-                return boot
-    workplace.want_guest()
-    return None
+    boot = workplace.guest_contact["boot"] if workplace.is_up and workplace.guest_contact else None
+    if boot and workplace.outlives_guest:
+        is_alive = not workplace.guest_wanted_since and guests.probe(workplace.guest, PATIENCE_S) == boot
+        boot = boot if is_alive else None
+    if boot is None:
+        workplace.want_guest()
+    return boot

@@ -1,5 +1,6 @@
 """Terminals. They are the guest's alone: no row, no slot, and they last as long as the pod."""
 
+import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import TypeVar
@@ -20,11 +21,18 @@ WAIT_S = 20
 
 
 async def create(
-    workplace: Workplace, *, size: tuple[int, int], command: list[str], env: dict[str, str], cwd: str
+    workplace: Workplace,
+    *,
+    size: tuple[int, int],
+    command: list[str],
+    env: dict[str, str],
+    cwd: str,
+    once: str,
 ) -> Process:
     env = {"TERM": "xterm-256color"} | workplace.run_variables | env
-    terminal = Command(new_id(ID_PREFIX), command or SHELL, env, cwd, SCROLLBACK_BYTES, size=size)
-    async with visit(workplace) as guest:
+    terminal_id = f"{ID_PREFIX}-{once[:20]}" if once else new_id(ID_PREFIX)
+    terminal = Command(terminal_id, command or SHELL, env, cwd, SCROLLBACK_BYTES, size=size)
+    async with _visit(workplace, is_activity=True) as guest:
         ending = (await guest.start(await guest.hello(), terminal)).ending
         if ending and ending.cause == "start_error":
             await guest.discard(terminal.id)
@@ -60,6 +68,10 @@ async def read(
             offset = progress.stdout.offset + len(progress.stdout.data)
             progress = await guest.read(terminal_id, [offset, 0], WAIT_S, linger_s=0.002)
             yield progress.stdout
+            if not (
+                progress.stdout.data or progress.ending
+            ):  # A hostile guest need not wait as it was asked to.
+                await asyncio.sleep(0.1)
 
 
 @asynccontextmanager

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import aclosing
-from typing import Any
+from typing import Any, ClassVar
 from urllib.parse import unquote_to_bytes
 
 from django.core.handlers.asgi import ASGIRequest
@@ -19,6 +19,7 @@ from environments.runs import files, lifecycle, serializers, terminals
 from environments.runs.models import Run, without_output
 from environments.runs.serializers import EntrySerializer, RunSerializer, TerminalSerializer
 from kimo.core.api.deferred import BYTES, BYTES_ANSWER, Deferred, raw_bytes
+from kimo.core.api.idempotency import fingerprint
 from kimo.core.api.views import StateMachineViewSet
 from projects.views import ScopedViewSet
 
@@ -113,11 +114,19 @@ class FilesViewSet(RunsViewSet):
 
 
 class WorkplaceViewSet(FilesViewSet):
+    # No transaction reaches into a pod, so the guest keeps their Idempotency-Keys.
+    repeatable: ClassVar[tuple[str, ...]] = (
+        "open_terminal",
+        "write_terminal",
+        "resize_terminal",
+        "signal_terminal",
+    )
+
     @extend_schema(request=serializers.TerminalInput, responses={201: TerminalSerializer})
     @action(["post"], detail=True, url_path="/terminals")
     def open_terminal(self, request: Request, id: str) -> Deferred:
         """Start a command on a terminal. It goes on whether or not anyone is attached."""
-        body = self.body(serializers.TerminalInput)
+        body = self.body(serializers.TerminalInput) | {"once": fingerprint(request)}
         workplace, size = self.entered(), (body.pop("cols"), body.pop("rows"))
         return _terminal(lambda: terminals.create(workplace, size=size, **body), 201)
 
@@ -164,8 +173,8 @@ class WorkplaceViewSet(FilesViewSet):
     @action(["post"], detail=True, url_path=f"{TERMINAL}:write")
     def write_terminal(self, request: Request, id: str, terminal: str) -> Deferred:
         """Type."""
-        keys = self.body(serializers.KeysInput)["data"]
-        return self._on_terminal(lambda guest: guest.write(terminal, keys))
+        keys, once = self.body(serializers.KeysInput)["data"], fingerprint(request)
+        return self._on_terminal(lambda guest: guest.write(terminal, keys, once))
 
     @extend_schema(request=serializers.SizeInput, responses=TerminalSerializer)
     @action(["post"], detail=True, url_path=f"{TERMINAL}:resize")
@@ -177,8 +186,8 @@ class WorkplaceViewSet(FilesViewSet):
     @action(["post"], detail=True, url_path=f"{TERMINAL}:signal")
     def signal_terminal(self, request: Request, id: str, terminal: str) -> Deferred:
         """To its command's process group."""
-        name = self.body(serializers.SignalInput)["signal"]
-        return self._on_terminal(lambda guest: guest.signal(terminal, name))
+        name, once = self.body(serializers.SignalInput)["signal"], fingerprint(request)
+        return self._on_terminal(lambda guest: guest.signal(terminal, name, once))
 
     def _on_terminal(self, call: Callable[[Guest], Awaitable[Process]]) -> Deferred:
         workplace = self.get_object()

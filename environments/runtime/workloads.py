@@ -76,10 +76,11 @@ class Workloads(Protocol):
     def execute(self, pod: Pod, command: Sequence[str], line: str) -> Outcome:
         """Run a brief command beside the main one, with a line for its input. The spec must allow it."""
 
-    def freeze(self, pod: Pod) -> None:
-        """Take its CPU away, as far as the runtime can, in a way that the pod cannot undo."""
+    def freeze(self, pod: Pod) -> bool:
+        """Take its CPU away, in a way that the pod cannot undo. Returns whether that is all of it."""
 
-    def thaw(self, pod: Pod, cpu: float) -> None: ...
+    def thaw(self, pod: Pod, cpu: float) -> None:
+        """The pod stays `frozen` until its node has room."""
 
     def watch(self) -> Generator[Notice, None, None]:
         """Yield at least every ten seconds. A pod that has vanished is reported as terminating."""

@@ -24,23 +24,22 @@ class SessionAdmin(StateMachineAdmin):
     list_filter = ["state", "state_reason", "warm", "preemptible"]
     list_select_related = ["project", "template"]
     search_fields = ["=id", "project__name", "template__name"]
-    fieldsets = [
-        (
-            None,
-            {
-                "fields": [
-                    ("project", "template", "size"),
-                    ("state_label", "ended_by", "start"),
-                    "state_detail",
-                    ("idle_at", "expires_at", "evict_at"),
-                    ("volume", "restart", "preemptible"),
-                    ("addresses", "labels", "last_output"),
-                ]
-            },
-        )
+    fields = [
+        ("project", "template"),
+        ("state_label", "state_detail"),
+        ("size", "node"),
+        ("start", "preemptible"),
+        ("idle_at", "expires_at"),
+        *("ended_by", "evict_at", "volume", "restart", "addresses", "labels", "last_output"),
     ]
     actions_detail = ["open", "pause", "resume", "terminate", "kill"]
     change_form_outer_after_template = "console/session.html"
+
+    def get_fields(self, request: HttpRequest, obj: Any = None) -> list[Any]:
+        shown = {"ended_by": obj.state_reason, "evict_at": obj.evict_at, "volume": obj.volume_id}
+        shown |= {"restart": obj.restart_of, "addresses": obj.urls, "labels": obj.metadata}
+        shown["last_output"] = obj.last_logs
+        return [row for row in self.fields if shown.get(str(row), True)]
 
     def render_change_form(self, request: HttpRequest, context: dict[str, Any], **kwargs: Any) -> Any:
         session = kwargs["obj"]
@@ -67,14 +66,14 @@ class SessionAdmin(StateMachineAdmin):
         return link_to("sandboxes_session", session.restart_of)
 
     def addresses(self, session: Session) -> str:
-        return format_html_join("", "<p>{}: {}</p>", session.urls.items()) or "-"
+        return format_html_join("", "<p>{}: {}</p>", session.urls.items())
 
     @admin.display(description="Metadata")
     def labels(self, session: Session) -> str:
-        return format_html_join("", "<p>{}: {}</p>", session.metadata.items()) or "-"
+        return format_html_join("", "<p>{}: {}</p>", session.metadata.items())
 
     def last_output(self, session: Session) -> str:
-        return preformatted(session.last_logs) if session.last_logs else "-"
+        return preformatted(session.last_logs)
 
     @console_action("Open", "This signs you in to its first port.", when=lambda s: s.is_up and bool(s.urls))
     def open(self, session: Session, actor: str) -> str:

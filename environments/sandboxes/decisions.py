@@ -14,6 +14,8 @@ DOUBTFUL_NODE = timedelta(seconds=30)
 
 def loss(pod: Pod | None, node: Node | None) -> Cause | None:
     """What has become of a pod that the session had."""
+    if pod is None and node and node.closed and not node.problem:  # An eviction takes only a second or two.
+        return Cause(Reason.HOST_MAINTENANCE, f"Its pod was removed from {node}, which is cordoned")
     if pod is None:
         return Cause(
             Reason.HOST_FAILURE, "Its pod is gone: the host was restarted, or the pod removed by force"

@@ -15,6 +15,7 @@ from environments.nodes import models as nodes
 from environments.pools import lifecycle as pools
 from environments.runs import lifecycle as runs
 from environments.runs.models import Run
+from environments.runs.reconciler import PATIENCE_S
 from environments.runtime import current
 from environments.sandboxes import clock, pausing, quotas, reconciler
 from environments.sandboxes.endings import end
@@ -161,7 +162,7 @@ def _turn(
     def align() -> None:
         with suppress(Unavailable):  # It stays due.
             for pod in current.workloads().list(session.pk):
-                pausing.align(session, pod, actor)
+                pausing.align(session, pod, actor, PATIENCE_S)
         session.hurry()
 
     session.insist(attempt)

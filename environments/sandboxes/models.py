@@ -108,6 +108,9 @@ class Session(Workplace):
     """Raised by each pause and each resume."""
     applied_turn = models.IntegerField(default=0)
     """The last that its pod is known to have followed."""
+    troubled_since = models.DateTimeField(null=True)
+    """Since when its pod has failed to follow its last arrow."""
+    node = models.TextField(blank=True)
 
     class Meta:
         indexes = [
@@ -130,7 +133,8 @@ class Session(Workplace):
     def run(self, pod: Pod, guest: Contact) -> Columns:
         now = timezone.now()
         clock = {"started_at": now, "expires_at": now + timedelta(seconds=self.max_lifetime_s)}
-        return {**route_to(pod), **clock, "idle_at": self.idle_from_now(), "guest_contact": guest}
+        place = {**route_to(pod), "node": pod.node, "guest_contact": guest}
+        return {**place, **clock, "idle_at": self.idle_from_now()}
 
     @transition(state, source=State.RUNNING, target=State.PAUSED)
     def pause(self) -> Columns:
@@ -167,11 +171,14 @@ class Session(Workplace):
         return {**self._closed(cause), "ended_at": timezone.now()}
 
     def _next_turn(self, idle_at: datetime) -> Columns:
-        return {"turn": self.turn + 1, "idle_at": idle_at, "guest_wanted_since": None, "due_at": soon()}
+        return {"turn": self.turn + 1, "idle_at": idle_at, "guest_wanted_since": None, **self._fresh_start()}
 
     def _closed(self, cause: Cause) -> Columns:
         cut_off = {**route_to(None), **self.without_guest(), "sealed_secret_env": "", "idle_at": None}
-        return {**cut_off, "state_reason": cause.reason, "due_at": soon()}
+        return {**cut_off, "state_reason": cause.reason, **self._fresh_start()}
+
+    def _fresh_start(self) -> Columns:
+        return {"troubled_since": None, "due_at": soon()}
 
     def arrived(self) -> None:
         if not self.live:

@@ -1,6 +1,5 @@
 """Reads what is, compares it with what should be, and writes the difference."""
 
-import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import timedelta
@@ -27,7 +26,7 @@ from environments.sandboxes.pods import session_spec
 from environments.volumes import lifecycle as volumes
 from kimo.core import deadlines
 from kimo.core.crypto import Unreadable
-from kimo.core.errors import Invalid, KimoError
+from kimo.core.errors import Invalid
 from projects.models import project_is_enabled
 from projects.webhooks.lifecycle import emit
 
@@ -48,21 +47,20 @@ def reconcile(session_id: str, actor: str) -> None:
             _wait_or_give_up(session, None, outage.message, actor)
         raise
     pod = next(iter(pods), None)
-    node = nodes.find(pod.node) if pod else None
+    node = nodes.find(pod.node if pod else session.node)
     if session.state == State.PROVISIONING:
         _provision(session, pod, node, actor)
         if not (pod or session.live):  # It may have got a pod just before it was given up.
             pods = pod_steps.read(session.owner)
     if session.started:
         _watch_over(session, pod, node, actor)
-    if session.started or session.state in STARTING_STATES:
-        is_pressing = (
-            session.is_turning or session.guest_wanted_since or (not session.started and pod and pod.serving)
-        )
-        is_settled = session.started and bool(session.pod_ip) and not (is_pressing or (node and node.problem))
-        deadlines.reschedule(
-            session, is_settled=is_settled, after=guests.RETRY if is_pressing else deadlines.RECHECK
-        )
+    if session.started:
+        is_in_doubt = session.is_turning or session.guest_wanted_since or (node and node.problem)
+        is_settled = bool(session.pod_ip) and not (is_in_doubt or session.evict_at)
+        deadlines.reschedule(session, is_settled=is_settled, after=wants.next_look(session))
+    elif session.state in STARTING_STATES:
+        after = guests.RETRY if pod and pod.serving else deadlines.RECHECK
+        deadlines.reschedule(session, is_settled=False, after=after)
     else:
         deadlines.reschedule(session, is_settled=_tear_down(session, pods, node, actor))
 
@@ -129,13 +127,13 @@ def _watch_over(session: Session, pod: Pod | None, node: Node | None, actor: str
 def _node_failure(session: Session, node: Node | None) -> Cause | None:
     if not (node and node.problem):
         return None
-    if not decisions.is_surely_down(node, timezone.now()):
-        if not (guest := session.guest):
-            return None
-        with suppress(KimoError):
-            asyncio.run(guest.within(guests.HELLO_S).hello())
-            return None
-    return decisions.host_failure(node)
+    if not decisions.is_surely_down(node, timezone.now()) and (
+        not session.guest or guests.probe(session.guest)
+    ):
+        return None
+    # The row may be older than an outage in which the node recovered.
+    is_well = any(host.uid == node.uid and not host.problem for host in current.nodes().list(node.name))
+    return None if is_well else decisions.host_failure(node)
 
 
 def _heed_drain(session: Session, node: Node | None) -> None:
@@ -173,22 +171,21 @@ def _end_with_last_words(session: Session, cause: Cause, pod: Pod | None, actor:
 
 def _tear_down(session: Session, pods: Sequence[Pod], node: Node | None, actor: str) -> bool:
     """Returns whether nothing is left."""
-    trouble = ""
+    trouble = "It is still terminating"
     try:
         if pod_steps.clear(session.ref, pods):
             _finish(session, actor)
             return True
-        if any(
-            timezone.now() - (pod.terminating_since or timezone.now()) > TEARDOWN_DEADLINE for pod in pods
-        ):
-            trouble = "It is still terminating"
     except RuntimeUnavailable as refusal:  # It did list the pods, so this is no outage.
         trouble = refusal.message.rstrip(".")
     if session.state == State.STOPPING:
-        if node and node.problem:
-            end(session, decisions.host_failure(node), actor=actor)
-        elif trouble and timezone.now() - session.changed_at > TEARDOWN_DEADLINE:
+        since = session.troubled_since or timezone.now()
+        if cause := _node_failure(session, node):
+            end(session, cause, actor=actor)
+        elif timezone.now() - since > TEARDOWN_DEADLINE:
             end(session, Cause(Reason.HOST_FAILURE, f"Its pod could not be removed. {trouble}"), actor=actor)
+        elif not session.troubled_since:
+            session.amend(troubled_since=since)
     return False
 
 

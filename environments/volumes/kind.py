@@ -1,10 +1,12 @@
 """What shared code asks of volumes."""
 
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 
 from environments.control.kinds import Description, Kind
 from environments.runtime import current
 from environments.runtime.pod import Pod
+from environments.runtime.workloads import Declined
 from environments.volumes import reconciler
 from environments.volumes.models import LIVE, Volume
 from kimo.core import deadlines
@@ -20,7 +22,10 @@ class Volumes(Kind):
 
     def suspects(self, pods: Collection[Pod]) -> Iterator[str]:
         yield from super().suspects(pods)
-        yield from Volume.objects.filter(~LIVE, pk__in=current.volumes().list()).values_list("pk", flat=True)
+        with suppress(Declined):  # A missing permission must not keep the other kinds from being swept.
+            yield from Volume.objects.filter(~LIVE, pk__in=current.volumes().list()).values_list(
+                "pk", flat=True
+            )
 
     def finished(self, owner_ids: Collection[str]) -> Iterable[str]:
         creating = Volume.objects.filter(pk__in=owner_ids, state=Volume.State.CREATING)

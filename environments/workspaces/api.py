@@ -19,7 +19,7 @@ class Environments(ListModelMixin, RetrieveModelMixin, WorkplaceViewSet):
 
     queryset = environments()
     serializer_class = serializers.EnvironmentSerializer
-    repeatable = ("ensure", "failure")
+    repeatable = (*WorkplaceViewSet.repeatable, "ensure", "failure")
 
     def enter(self, workplace: Any) -> None:
         lifecycle.enter(workplace, actor=self.scope.actor)

@@ -10,7 +10,7 @@ from environments.catalog.models import Template
 from environments.catalog.pods import pod_spec
 from environments.control import pods as pod_steps
 from environments.control import routes
-from environments.control.guests import RETRY, CannotStart
+from environments.control.guests import CannotStart
 from environments.control.models import route_to
 from environments.guest import kit
 from environments.nodes.models import Node, draining, open_nodes
@@ -55,7 +55,7 @@ def reconcile(environment_id: str, actor: str) -> None:
         is_settled = False
         environment.note(reason=f"The runtime does not take the pod yet: {refusal.message}")
     if environment.guest_wanted_since:
-        deadlines.reschedule(environment, is_settled=False, after=RETRY)
+        deadlines.reschedule(environment, is_settled=False, after=guests.next_look(environment))
     else:
         deadlines.reschedule(environment, is_settled=is_settled)
 

@@ -141,6 +141,11 @@ def test_without_bubblewrap_it_warns_and_runs_plain_processes(tmp_path):
         instance = stack.api.instance({"flag_file": "/flag"}).becomes("Running")
         path = stack.request(instance).json()["env"]["FLAG_FILE"]
         assert stack.request(instance, f"/file?name={path}").text == instance["flag"] + "\n"
-        processes = stack.processes()
+        session = stack.session()
+        daemon = psutil.Process(int(session.output("setsid sleep 100 >/dev/null & echo $!")))
+        session.do("pause")
+        eventually(lambda: daemon.status() == psutil.STATUS_STOPPED)
+        session.do("resume")
+        processes = [daemon, psutil.Process(int(session.output("echo $PPID"))), *stack.processes()]
     assert "NOT ISOLATED" in stack.said()
     assert not survivors(processes)

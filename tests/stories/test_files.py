@@ -70,7 +70,6 @@ def test_mistakes_are_named(stack, session):
         (api.put(session.file("file"), params={"mode": "rw"}), 400, "octal"),
         (api.delete(session.file("")), 400, "itself"),
         (api.get(session.file("file"), params={"at": "volume"}), 400, "no volume"),
-        (api.post(f"{session.path}/terminals", headers={"Idempotency-Key": "1"}), 400, "cannot take one"),
     ]:
         assert (answer.status_code, words in answer.json()["error"]["message"]) == (status, True), answer.text
     session.do("pause")

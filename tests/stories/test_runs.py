@@ -1,6 +1,7 @@
 """Commands in a session, through a whole Kimo."""
 
 import hashlib
+import re
 import time
 
 import pytest
@@ -36,6 +37,15 @@ def test_a_command_gets_what_it_was_given(session):
         result = session.run(**body)
         assert (result["state"], result["reason"], result["exit_code"]) == ("failed", "start_error", None)
         assert f"{culprit}: No such file" in result["detail"]
+    innocent = "for each in /proc/[0-9]*; do [ $each = /proc/$$ ] || tr '\\0' ' ' <$each/cmdline; echo; done"
+    lasting = [
+        line for line in session.output(innocent).splitlines() if "kimo-guest" in line or "while" in line
+    ]
+    assert lasting
+    assert not re.search(
+        "python|server|main|sleep|tail", "".join(each for each in lasting if "bwrap" not in each)
+    )
+    assert session.output("kill $PPID; echo unmoved") == "unmoved\n"
     variables = session.output("env")
     assert "SECRET" not in variables
     assert session.api.key not in variables
@@ -160,14 +170,18 @@ def test_a_root_with_only_busybox(stack, busybox):
 
 def test_a_terminal_can_be_left_and_attached_again(stack, session):
     api = stack.api
-    terminal = api.create(f"{session.path}/terminals", cols=100, rows=30)
+    request = {"json": {"cols": 100, "rows": 30}, "headers": {"Idempotency-Key": "once"}}
+    terminal, _ = (expect(api.post(f"{session.path}/terminals", **request), 201) for _ in range(2))
     path, screen = f"{session.path}/terminals/{terminal['id']}", bytearray()
 
     def type_until(text, expected):
         start = len(screen)
         with api.stream("GET", f"{path}/output", params={"follow": True, "offset": start}) as attached:
             assert attached.headers["Kimo-Offset"] == str(start)
-            expect(api.post(f"{path}:write", json={"text": text}), 200)
+            for _ in range(2):
+                expect(
+                    api.post(f"{path}:write", json={"text": text}, headers={"Idempotency-Key": "key"}), 200
+                )
             for chunk in attached.iter_raw():
                 screen.extend(chunk)
                 if expected in screen[start:]:
@@ -180,7 +194,7 @@ def test_a_terminal_can_be_left_and_attached_again(stack, session):
     session.do("pause"), session.do("resume")
     type_until("\x03", b"^C")
     type_until("echo $kept $TOKEN\n", b"42 hush")
-    assert b"20 50" in screen
+    assert screen.count(b"20 50") == screen.count(b"30 100") == 1
     assert b"Stopped" not in screen
     assert api.get(f"{path}/output").content.startswith(screen)
     assert [(each["id"], each["exit_code"]) for each in api.all(f"{session.path}/terminals")] == [

@@ -16,6 +16,7 @@ django.setup()
 from django.db import connection
 from django.db.backends.base.base import BaseDatabaseWrapper
 
+from environments.control import tasks
 from environments.runtime import current
 from environments.workspaces import lifecycle, timers
 from environments.workspaces.reconciler import reconcile
@@ -44,7 +45,7 @@ def start(template, fatal_step):
     (
         count(BaseDatabaseWrapper, "commit"),
         count(timers, "extend"),
-        count(lifecycle.tasks.reconcile, "apply_async"),
+        count(tasks.reconcile, "apply_async"),
     )
     with connection.execute_wrapper(count_writes):
         environment = lifecycle.create(Project.objects.get(), template, actor="test")

@@ -25,6 +25,7 @@ class Calls:
         self._lock = threading.Lock()
         self._processes: dict[str, Process] = {}
         self._discarded: deque[str] = deque(maxlen=REMEMBERED)
+        self._keys: deque[str] = deque(maxlen=REMEMBERED)
         self._turn, self._frozen, self._stopped = 0, False, list[int]()
 
     def hello(self, link: Link) -> None:
@@ -55,23 +56,25 @@ class Calls:
                 if size:
                     self._make_room_for_terminal()
                 process, home = Process(id, argv, limit, size), self._environment.get("WORKSPACE", "/")
-                process.start(self._environment | env, os.path.join(home, cwd), data, timeout_s)
                 self._processes[id] = process
+                process.start(self._environment | env, os.path.join(home, cwd), data, timeout_s)
         self.read(link, id, [0, 0], 0, linger_s)
 
     def read(self, link: Link, id: str, offsets: list[int], wait_s: float, linger_s: float) -> None:
         link.send(*self._find(id).read(offsets, wait_s, linger_s))
 
-    def write(self, link: Link, id: str, data: bytes = b"") -> None:
-        self._find(id).write(data)
+    def write(self, link: Link, id: str, once: str, data: bytes = b"") -> None:
+        if self._is_first(once):
+            self._find(id).write(data)
         self.describe(link, id)
 
     def resize(self, link: Link, id: str, size: list[int]) -> None:
         self._find(id).resize(size)
         self.describe(link, id)
 
-    def signal(self, link: Link, id: str, name: str) -> None:
-        self._find(id).signal(name)
+    def signal(self, link: Link, id: str, name: str, once: str) -> None:
+        if self._is_first(once):
+            self._find(id).signal(name)
         self.describe(link, id)
 
     def describe(self, link: Link, id: str) -> None:
@@ -99,6 +102,13 @@ class Calls:
                     trees.continue_all(self._stopped)
                     self._stopped.clear()
         link.send({})
+
+    def _is_first(self, key: str) -> bool:
+        """For a call that is not safe to repeat. One with no key always is."""
+        with self._lock:
+            if is_first := not key or key not in self._keys:
+                self._keys.extend([key] if key else [])
+            return is_first
 
     def _find(self, id: str) -> Process:
         if process := self._processes.get(id):

@@ -18,6 +18,8 @@ ROOTS = ("WORKSPACE", "VOLUME")
 DRAFT_PREFIX = b".kimo-upload-"
 TYPES = {stat.S_IFREG: "file", stat.S_IFDIR: "folder", stat.S_IFLNK: "link"}
 
+open_drafts: set[bytes] = set()
+
 
 def get(link: Link, root: str, path: str, after: str, limit: int) -> None:
     """A folder's entries, or a file's entry and then its bytes."""
@@ -49,8 +51,9 @@ def put(link: Link, root: str, path: str, mode: int | None) -> None:
         os.makedirs(os.path.dirname(place), exist_ok=True)
     with suppress(FileNotFoundError):
         mode = stat.S_IMODE(os.stat(place).st_mode) if mode is None else mode
-    draft = os.path.join(os.path.dirname(place), DRAFT_PREFIX + os.urandom(8).hex().encode())
-    with open(draft, "xb") as file:
+    name = DRAFT_PREFIX + os.urandom(8).hex().encode()
+    with open(draft := os.path.join(os.path.dirname(place), name), "xb") as file:
+        open_drafts.add(name)
         try:
             link.send({})
             while piece := link.receive()[1]:
@@ -61,6 +64,8 @@ def put(link: Link, root: str, path: str, mode: int | None) -> None:
         except BaseException:
             os.unlink(draft)
             raise
+        finally:
+            open_drafts.remove(name)
         link.send({"entry": _entry(place, os.fstat(file.fileno()))})
 
 
@@ -88,7 +93,7 @@ def _resolve(root: str, path: str) -> bytes:
 def _list(folder: bytes, after: bytes, limit: int) -> Head:
     with os.scandir(folder) as listing:
         later = (each.name for each in listing if each.name > after)
-        names = heapq.nsmallest(limit + 1, (name for name in later if not name.startswith(DRAFT_PREFIX)))
+        names = heapq.nsmallest(limit + 1, (name for name in later if name not in open_drafts))
     entries = []
     for name in names[:limit]:
         with suppress(FileNotFoundError):

@@ -14,17 +14,18 @@ import sys
 import tempfile
 from pathlib import Path
 
-from . import server
+from . import resident
 
-LOADER = "kimo-guest"  # With neither named for Python, `pkill python` leaves the guest alone.
+# The guest's command line has no word that a `pkill -f` is likely to look for, such as "python".
+LOADER = "kimo-guest"
 INTERPRETER = "interpreter"
 KEPT_KITS = 3
 # What the interpreter imports by itself, when it needs it.
 LATE_IMPORTS = ("encodings.ascii", "encodings.latin_1", "encodings.utf_8")
 
 
-def command(kit: str, statement: str = "server.main()") -> list[str]:
-    code = f"from kimo_guest import server; {statement}"
+def command(kit: str, statement: str = "resident.stay()") -> list[str]:
+    code = f"from kimo_guest import resident; {statement}"
     loader = [f"{kit}/{LOADER}", "--library-path", f"{kit}/lib"]
     return [*loader, f"{kit}/{INTERPRETER}", "-I", "-S", "-X", "utf8", "-c", code]
 
@@ -49,8 +50,8 @@ def main(kit: Path) -> None:
 
 
 def _copy_modules(lib: Path) -> list[str]:
-    """All that has been imported, which includes what the server needs. Returns those that are binary."""
-    for name in (server.__name__, *LATE_IMPORTS):
+    """All that has been imported, which includes what the guest needs. Returns those that are binary."""
+    for name in (resident.__name__, *LATE_IMPORTS):
         importlib.import_module(name)
     binaries = []
     for module in list(sys.modules.values()):

@@ -72,13 +72,19 @@ class Process:
             return
         self.pid = child.pid
         trees.offer_to_oom_killer(child.pid)
-        exited, tell_exit = os.pipe()
-        _in_background(lambda: _close_after(child, tell_exit))
-        _in_background(lambda: self._attend(child, readable, exited, timeout_s, oom_kills))
-        if stdin:
-            _in_background(lambda: self._feed(stdin))
-        elif not self.size:
+        try:
+            exited, tell_exit = os.pipe()
+            _in_background(lambda: _close_after(child, tell_exit))
+            if stdin:
+                _in_background(lambda: self._feed(stdin))
+            elif not self.size:
+                self._close_input()
+            _in_background(lambda: self._attend(child, readable, exited, timeout_s, oom_kills))
+        except (OSError, RuntimeError) as error:  # The pod has no descriptor or thread to spare.
+            self.kill()
+            self._end(cause="start_error", message=str(error))
             self._close_input()
+            _close(list(readable))
 
     def read(self, offsets: list[int], wait_s: float, linger_s: float) -> tuple[Head, bytes]:
         """Wait for news, and then linger for more, so that a trickle does not cost a call for each line."""

@@ -36,7 +36,7 @@ def read_pod(manifest: Manifest) -> Pod:
         node_address=status.get("hostIP", ""),
         ip=status.get("podIP", ""),
         ports={name: port["containerPort"] for name, port in zip(names, declared, strict=False)},
-        frozen=main.get("resources", {}).get("limits", {}).get("cpu") == FROZEN_CPU,
+        frozen=any(map(_is_frozen, (main, _containers(status)[0]))),
         services=tuple(
             name.removeprefix(SERVICE_PREFIX) for name in by_name if name.startswith(SERVICE_PREFIX)
         ),
@@ -56,6 +56,11 @@ def _containers(status: Manifest) -> list[Manifest]:
         if each["name"] == SEEDER and each.get("state", {}).get("terminated", {}).get("exitCode") != 0
     ]
     return [by_name.get(MAIN, {}), *services, *seeding]
+
+
+def _is_frozen(container: Manifest) -> bool:
+    """By its spec, which is what was asked for, or by its status, which is what its node has done."""
+    return (container.get("resources") or {}).get("limits", {}).get("cpu") == FROZEN_CPU
 
 
 def _view(pod: Pod, status: Manifest, container: Manifest, scheduling: Manifest | None) -> Pod:

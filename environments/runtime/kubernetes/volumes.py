@@ -22,7 +22,6 @@ class KubernetesVolumes:
     def list(self, volume_id: str = "") -> Collection[str]:
         selector = f"{manifests.INSTALLATION}={self.site.installation}"
         selector += f",{manifests.OWNER}={volume_id}" if volume_id else ""
-        return {
-            read_ref(item).owner.id
-            for item in self.client.items(self.claims, labelSelector=selector)["items"]
-        }
+        with naming_refusals():
+            listing = self.client.items(self.claims, labelSelector=selector)
+        return {read_ref(item).owner.id for item in listing["items"]}

@@ -86,11 +86,12 @@ class KubernetesWorkloads:
     def execute(self, pod: Pod, command: Sequence[str], line: str) -> Outcome:
         return execs.execute(self.client, f"{self.pods}/{pod.name}/exec", command, line)
 
-    def freeze(self, pod: Pod) -> None:
+    def freeze(self, pod: Pod) -> bool:
         with accepting(
             403
         ):  # A LimitRange may set a floor. The guest has stopped its processes all the same.
             self._resize(pod, containers.FROZEN_CPU)
+        return False
 
     def thaw(self, pod: Pod, cpu: float) -> None:
         self._resize(pod, containers.millicores(cpu))

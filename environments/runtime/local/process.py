@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import secrets
 import signal
 import socket
 from collections.abc import Callable, Sequence
@@ -16,7 +17,7 @@ from environments.runtime.local.machine import Machine
 from environments.runtime.local.output import Output
 from environments.runtime.local.sandbox import PATH, Bind
 from environments.runtime.local.shell import LEAVE_BEHIND, Shell
-from environments.runtime.local.trees import is_awake, send, tree_of
+from environments.runtime.local.trees import is_awake, marked, send, tree_of
 from environments.runtime.pod import Phase
 from environments.runtime.spec import MAIN, PodSpec, Probe, Service
 from environments.runtime.workloads import Outcome
@@ -25,6 +26,7 @@ from kimo.core.orphans import signal_group
 LOOPBACK = "127.0.0.1"
 BACKOFF_S = (0, 1, 2, 5, 10, 30)
 STABLE_AFTER_S = 60
+MARK = "KIMO_POD"
 
 
 class Process:
@@ -44,6 +46,7 @@ class Process:
         self.output = Output()
         self.pid: int | None = None
         self._killed_for_memory = False
+        self._mark = secrets.token_hex(16)
         self._binds: list[Bind] = []
         self._shell: Shell | None = None
         self._stopped: list[psutil.Process] = []
@@ -95,14 +98,15 @@ class Process:
         return bool(tree)
 
     def _tree(self) -> list[psutil.Process]:
-        return tree_of(self.pid) if self.pid else []
+        tree = tree_of(self.pid) if self.pid else []
+        return tree if self.machine.sandbox.bwrap else list(dict.fromkeys(tree + marked(MARK, self._mark)))
 
     async def _run(self, host: str, ip: str, restarts: int) -> int:
         spec, program, sandbox, binds = self.spec, self.program, self.machine.sandbox, self._binds
         ours, theirs = socket.socketpair()
         shell, allows_exec = await Shell.on(ours), spec.allows_exec and not program.name
         env = {"HOST": host, **program.env, **(spec.secret_env or {})}
-        env |= spec.port_variables(program, self.ports)
+        env |= spec.port_variables(program, self.ports) | ({} if sandbox.bwrap else {MARK: self._mark})
         with theirs, self.output.pipe() as output:
             process = await asyncio.create_subprocess_exec(
                 *sandbox.shell(binds, spec.limits.disk_mib, spec.user, spec.capabilities),
@@ -129,6 +133,7 @@ class Process:
             signal_group(process.pid, signal.SIGKILL)  # With no pid namespace, children outlive the command.
             self.machine.ledger.remove(process.pid)
             self.pid = self._shell = None
+            self.signal(signal.SIGKILL)
             shell.writer.close()
             for chore in chores:
                 chore.cancel()

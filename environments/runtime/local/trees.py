@@ -23,6 +23,12 @@ def tree_of(pid: int) -> list[psutil.Process]:
     return tree
 
 
+def marked(variable: str, value: str) -> list[psutil.Process]:
+    """With no pid namespace, a daemon is known as a pod's only by what it has inherited."""
+    found = psutil.process_iter(["environ"], ad_value=None)
+    return [each for each in found if (each.info["environ"] or {}).get(variable) == value]
+
+
 def send(signum: int, processes: Iterable[psutil.Process]) -> None:
     for process in processes:
         with suppress(psutil.Error):

@@ -48,8 +48,9 @@ class LocalWorkloads:
             return outcome
         raise RuntimeUnavailable("The exec ended without a result.")
 
-    def freeze(self, pod: Pod) -> None:
+    def freeze(self, pod: Pod) -> bool:
         self.node.ask(protocol.Freeze(pod.uid, frozen=True), None)
+        return True
 
     def thaw(self, pod: Pod, cpu: float) -> None:
         self.node.ask(protocol.Freeze(pod.uid, frozen=False), None)

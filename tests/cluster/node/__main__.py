@@ -16,6 +16,8 @@ CAPACITY = {"cpu": "64", "memory": "256Gi", "ephemeral-storage": "1Ti", "pods": 
 
 
 class Node:
+    cpus = int(CAPACITY["cpu"])
+
     def __init__(self, cluster, name, bwrap, start_delay_s, stop_delay_s, oom_kills):
         self.cluster, self.name, self.bwrap, self.oom_kills = cluster, name, bwrap, oom_kills
         self.start_delay_s, self.stop_delay_s = start_delay_s, stop_delay_s

@@ -39,6 +39,7 @@ class Container:
             pod.folder / f"oom-{name}",
             0,
         )
+        self.resources = self.spec.get("resources", {})
         self.status = {
             "name": name,
             "image": self.spec["image"],

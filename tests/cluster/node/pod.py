@@ -5,6 +5,8 @@ import shutil
 from contextlib import suppress
 from functools import partial
 
+from kubernetes.utils import parse_quantity
+
 from tests.cluster.node.container import Container, now
 from tests.cluster.node.fields import not_understood
 from tests.cluster.node.relay import Relay
@@ -59,6 +61,9 @@ class Pod:
             await self._run()
         self.ended = True
         self.changed.set()
+        for pod in self.node.pods.values():  # There may be room for a resize now.
+            if any(each.resources != each.spec.get("resources", {}) for each in pod.containers.values()):
+                pod.changed.set()
         await self.deleted.wait()
         await asyncio.sleep(self.node.stop_delay_s)
         reporting.cancel()
@@ -96,12 +101,27 @@ class Pod:
             patch = {"metadata": {"uid": self.uid}, "status": self._status()}
             await self.node.api.call("PATCH", f"{self.path}/status", patch)
 
+    def _resize(self):
+        """It is deferred while the node has no room for it."""
+        others = [
+            each
+            for pod in self.node.pods.values()
+            if pod is not self and not pod.ended
+            for each in pod.containers.values()
+        ]
+        asked = [each.spec.get("resources", {}) for each in self.containers.values()]
+        requests = (
+            resources.get("requests", {}) for resources in (*asked, *(each.resources for each in others))
+        )
+        if sum(parse_quantity(each.get("cpu", 0)) for each in requests) <= self.node.cpus:
+            for container, resources in zip(self.containers.values(), asked, strict=True):
+                container.resources = resources
+
     def _status(self):
         if self.refusal:
             return {"phase": "Failed", "reason": self.refusal[0], "message": self.refusal[1]}
-        statuses = [
-            each.status | {"resources": each.spec.get("resources")} for each in self.containers.values()
-        ]
+        self._resize()
+        statuses = [each.status | {"resources": each.resources} for each in self.containers.values()]
         ready = str(all(status["ready"] for status in statuses))
         if self.ended:
             codes = [status["state"].get("terminated", {}).get("exitCode", 1) for status in statuses]

@@ -113,7 +113,7 @@ def test_a_registry_password_is_write_only_and_rotates_in_place(api):
         ({"egress": {}}, "list of CIDRs"),
         ({"ttl": "2h", "max_ttl": "1h"}, "longer than max_ttl"),
         ({"registry_auth": {"username": "a", "password": "b"}}, "needs an `image`"),
-        ({"pool_size": 1}, "what the spares are for"),
+        ({"ports": [{"port": 49983}]}, "kept for Kimo's guest"),
         ({"pool_size": 201, "pool_for": "instances"}, "200"),
         ({"user": "root"}, "KIMO_ALLOWED_USERS"),
         ({"user": "www-data"}, "a user's number"),

@@ -12,6 +12,7 @@ from environments.guest.client import Command
 from environments.guest.link import UnknownProcess, Unreachable
 from environments.guest.program import wire
 from environments.guest.program.link import Link
+from environments.runs.models import Run
 from environments.runs.output import CAP_BYTES
 from environments.sandboxes.models import Session
 from tests.support.needs import on_local
@@ -117,7 +118,7 @@ NOTHING = {"spans": [[0, 0], [0, 0]], "truncated": False, "ending": None}
     ("head", "state", "reason"),
     [
         (NOTHING, "timed_out", "timeout"),
-        ({**NOTHING, "spans": [[9, 0], [0, 0]]}, "timed_out", "timeout"),
+        ({**NOTHING, "spans": [[9, 0], [0, 0]]}, "failed", "guest_panic"),
         ({**NOTHING, "ending": {"cause": "", "exit_code": 2**40}}, "failed", "guest_panic"),
         (
             {**NOTHING, "ending": {"cause": "start_error", "message": "\0\x1b" * 9999}},
@@ -134,6 +135,28 @@ def test_nothing_that_a_guest_says_keeps_a_run_from_ending(session, guest, head,
         with later(200):
             reconcile(run)
     assert (run["state"], run["reason"], len(run["detail"]) < 400) == (state, reason, True)
+
+
+def test_a_trickle_does_not_put_off_the_timeout(session, guest):
+    def trickle(request):
+        return {**NOTHING, "spans": [[request.get("offsets", [0])[0], 1], [0, 0]]}
+
+    with replaced(answering(guest.token, trickle, b"x")):
+        run = session.start("true", timeout_ms=1000)
+        with later(40):
+            reconcile(run)
+    assert run["state"] == "timed_out"
+
+
+def test_a_run_whose_output_cannot_be_stored_says_so(session, settings, tmp_path):
+    (tmp_path / "file").touch()
+    broken = {**settings.STORAGES["default"], "OPTIONS": {"location": tmp_path / "file"}}
+    settings.STORAGES = settings.STORAGES | {"default": broken}
+    run = session.start("head -c 1000000 /dev/zero")
+    eventually(lambda: reconcile(run) or Run.objects.get().unheard_since)
+    with later(200):
+        reconcile(run)
+    assert (run["state"], run["reason"]) == ("failed", "storage_error")
 
 
 def test_kimo_keeps_to_the_cap_if_the_guest_does_not(session, guest):

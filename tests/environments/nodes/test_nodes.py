@@ -3,8 +3,10 @@
 import json
 
 import pytest
+from django.utils import timezone
 
 from environments.control.kinds import registry
+from environments.nodes.models import Node
 from environments.pools.models import Spare
 from environments.runtime import current
 from tests.support.api import expect, refusal
@@ -120,6 +122,17 @@ def test_health_and_kubectl_are_followed(staff, runtime, stand_in):
     assert list(registry["node"].suspects([])).count(name) == 1
     reconcile(node)
     assert node.states()[-3:] == ["ready", "unhealthy", "retired"]
+
+
+def test_old_news_of_a_failure_ends_no_session(api, runtime, node):
+    session = runtime.session(api)
+    Node.objects.update(state="unhealthy", problem="Before an outage", problem_since=timezone.now())
+    with later(60):
+        reconcile(session)
+    assert session["state"] == "running"
+
+    reconcile(node), node.do("cordon"), runtime.lose_pod(session)
+    assert runtime.settle(session, "stopped")["state_reason"] == "host_maintenance"
 
 
 @on_local

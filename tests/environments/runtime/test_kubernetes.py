@@ -55,7 +55,7 @@ def test_a_pod_is_locked_down_and_its_secrets_are_elsewhere(api, runtime):
     assert "egress" not in policy["spec"]
     from_kimo, from_anyone = policy["spec"]["ingress"]
     assert from_kimo["from"][0]["podSelector"] == {"matchLabels": {"app.kubernetes.io/name": "kimo"}}
-    assert [port["port"] for port in from_kimo["ports"]] == [8000]
+    assert [port["port"] for port in from_kimo["ports"]] == [8000, 49983]
     assert from_anyone == {"ports": [{"port": 9000, "protocol": "TCP"}]}
 
 

@@ -151,6 +151,39 @@ def test_eviction_a_wrong_image_and_a_pod_that_will_not_go(api, runtime):
 
 
 @on_kubernetes
+def test_a_resume_waits_for_its_cpu_but_not_for_good(api, runtime, settings, stand_in):
+    settings.TIERS = [(40, 512, 256)]  # A node has room for one of these.
+    first = runtime.session(api)
+    first.do("pause"), runtime.settle(first, "paused")
+    second = runtime.session(api)
+    first.do("resume")
+    run = first.start("true")
+    reconcile(first), reconcile(run)
+    assert (first["state_detail"], run["state"]) == ("Its node has yet to give its CPU back", "queued")
+
+    second.do("pause"), runtime.settle(second, "paused"), runtime.lose_pod(second)
+    assert runtime.settle(first, "running")["state_detail"] == "Resumed on request"
+    runtime.settle(run, "succeeded")
+
+    first.do("pause"), runtime.settle(first, "paused"), runtime.session(api), first.do("resume")
+    with later(django_settings.START_DEADLINE_S + 1):
+        reconcile(first)
+    assert first.ending() == ("stopping", "capacity_unavailable")
+
+
+@on_kubernetes
+def test_a_pause_that_the_guest_ignores_is_not_taken_for_done(api, runtime):
+    session = runtime.session(api)
+    run = session.start("kill -STOP $PPID; sleep 100")
+    runtime.reconcile_until(run, lambda: Session.objects.get().guest_wanted_since)
+    assert "cannot pause" in session.do("pause")["state_detail"]
+    assert runtime.pod(session).frozen
+    with later(95):
+        reconcile(session)
+    assert session.ending() == ("failed", "guest_panic")
+
+
+@on_kubernetes
 def test_a_guest_that_cannot_be_installed_says_why(api, runtime, settings, busybox):
     settings.GUEST_IMAGE = BUSYBOX
     session = runtime.settle(api.session(), "failed")

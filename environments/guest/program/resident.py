@@ -17,7 +17,7 @@ from .wire import Refusal
 CODES = {errno.ENOENT: "not_found", errno.ENOSPC: "full", errno.EDQUOT: "full"}
 
 
-def main() -> None:
+def stay() -> None:
     settings = json.loads(sys.stdin.readline())
     family = socket.AF_INET6 if ":" in settings["host"] else socket.AF_INET
     try:
@@ -41,8 +41,8 @@ def _detach() -> None:
     nothing = os.open(os.devnull, os.O_RDWR)
     for stream in (0, 1, 2):
         os.dup2(nothing, stream)
-    # Handled, and not ignored, since commands would inherit that.
-    for signum in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+    # It ends with its pod. These are handled, and not ignored, since commands would inherit that.
+    for signum in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM):
         signal.signal(signum, lambda *_: None)
 
 
