@@ -120,7 +120,7 @@ class Attendant:
             elif is_overdue:
                 won = queue.end(run, Run.time_out, actor=self.actor, **_timeout(run), due_at=soon())
             else:
-                won = run.amend(unchanged, announce=run.output_subject, **columns)
+                won = run.add_output(unchanged, columns)
             if won:
                 output.store(blocks)
         if not won:

@@ -17,7 +17,7 @@ LONGEST_SILENCE = timedelta(seconds=90)
 
 
 def next_look(workplace: Workplace) -> timedelta:
-    """Soon at first. Each look at a silent guest holds a worker, so a workload must not be able to force many."""
+    """Soon at first. A look at a silent guest holds a worker, so a workload must not force many."""
     since = workplace.guest_wanted_since
     return guests.RETRY if since and timezone.now() - since < deadlines.LEASE else deadlines.RECHECK
 

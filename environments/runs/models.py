@@ -167,6 +167,13 @@ class Run(StateMachine):
     def _ended(self, outcome: Columns) -> Columns:
         return {"ended_at": timezone.now(), "sealed_input": "", "due_at": None, **outcome}
 
+    def add_output(self, unchanged: Q, columns: Columns) -> bool:
+        """As `amend` does, but without waking those who wait only for its end."""
+        if won := bool(Run.objects.filter(self.fence(), unchanged, pk=self.pk).update(**columns)):
+            vars(self).update(columns)
+            bus.announce(self.output_subject)
+        return won
+
     def arrived(self) -> None:
         if not self.passing:
             bus.announce(self.output_subject)
@@ -189,7 +196,7 @@ class Run(StateMachine):
 
     @property
     def output_subject(self) -> str:
-        """Apart from its id, so that each line does not wake those who wait only for its end."""
+        """What is announced when it has more output, or has ended."""
         return f"{self.pk}/output"
 
     @property

@@ -126,9 +126,9 @@ class WorkplaceViewSet(FilesViewSet):
     @action(["post"], detail=True, url_path="/terminals")
     def open_terminal(self, request: Request, id: str) -> Deferred:
         """Start a command on a terminal. It goes on whether or not anyone is attached."""
-        body = self.body(serializers.TerminalInput) | {"once": fingerprint(request)}
+        body, once = self.body(serializers.TerminalInput), fingerprint(request)
         workplace, size = self.entered(), (body.pop("cols"), body.pop("rows"))
-        return _terminal(lambda: terminals.create(workplace, size=size, **body), 201)
+        return _terminal(lambda: terminals.create(workplace, size=size, once=once, **body), 201)
 
     @extend_schema(responses=TerminalSerializer(many=True))
     @open_terminal.mapping.get

@@ -91,8 +91,8 @@ class StateMachine(Resource):
             self.refresh_from_db()
         raise InvalidTransition(f"This {self._meta.verbose_name} keeps changing. Try again.")
 
-    def amend(self, *where: Condition, announce: str = "", **columns: Any) -> bool:
-        """Write columns if the fence and `where` hold, and tell the other processes, by its id unless given.
+    def amend(self, *where: Condition, **columns: Any) -> bool:
+        """Write columns if the fence and `where` hold, and tell the other processes.
 
         A condition on another table must be an Exists. Given a join, Django moves the whole
         WHERE into a subquery, which PostgreSQL does not test again after waiting for the row.
@@ -101,7 +101,7 @@ class StateMachine(Resource):
             return False
         for name, value in columns.items():
             setattr(self, name, value)
-        bus.announce(announce or self.pk)
+        bus.announce(self.pk)
         return True
 
     @classmethod
