@@ -24,7 +24,7 @@ def take_address(pod: Pod) -> None:
         if routed is None:
             continue
         others = routed.filter(pod_ip=pod.ip).exclude(pk=pod.ref.owner.id)
-        for other in others:
+        for other in others.only("state", "generation", "pod_ip", "pod_ports"):
             if pod.holds(other.pod_ip, other.pod_ports):
                 other.amend(**route_to(None), due_at=timezone.now())
 
