@@ -7,12 +7,11 @@ import time
 import pytest
 
 from tests.cluster.node.images import BUSYBOX
-from tests.support.api import Run, expect, refusal
+from tests.support.api import SLEEPERS, Run, expect, refusal
 from tests.support.needs import only_kubernetes
 from tests.support.waiting import at_once, eventually, throughout
 
 KIMO = ("web", "gateway", "worker", "courier", "beat", "watcher")
-SLEEPERS = "grep -l '^sleep.10[0]' /proc/[0-9]*/cmdline | wc -l"
 
 
 @pytest.fixture
@@ -57,7 +56,7 @@ def test_a_timeout_or_a_cancel_kills_the_whole_tree_and_an_exit_leaves_daemons(s
     assert session.output(SLEEPERS) == "0\n"
 
     run = session.start("sleep 100 & (setsid sleep 100 &); echo begun; wait")
-    eventually(lambda: run["stdout"] == "begun\n")
+    eventually(lambda: (run["stdout"], session.output(SLEEPERS)) == ("begun\n", "2\n"))
     assert (run.delete()["state"], run["reason"], run["stdout"]) == ("cancelled", "client_delete", "begun\n")
     eventually(lambda: session.output(SLEEPERS) == "0\n")
     assert refusal(session.api.delete(run.path)) == (409, "invalid_state_transition")

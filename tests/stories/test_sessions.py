@@ -2,7 +2,7 @@
 
 import psutil
 
-from tests.support.api import APP, expect, refusal
+from tests.support.api import APP, SLEEPERS, expect, refusal
 from tests.support.needs import only_kubernetes, only_local
 from tests.support.waiting import eventually, throughout
 
@@ -25,6 +25,7 @@ def test_a_paused_daemon_uses_no_cpu_and_goes_on_with_its_memory(stack):
     session.output(f"python3 -S counter.py {session.id} &")
     secret = eventually(lambda: session.output("cat state").split()[0])
     running, daemon = session.start("sleep 100").becomes("running"), find_process(session.id)
+    eventually(lambda: session.output(SLEEPERS) == "1\n")
 
     assert session.do("pause")["state"] == "paused"
     assert (running["state"], running["reason"]) == ("cancelled", "session_ended")
@@ -32,12 +33,12 @@ def test_a_paused_daemon_uses_no_cpu_and_goes_on_with_its_memory(stack):
     used = daemon.cpu_times()
     throughout(lambda: daemon.cpu_times() == used, 1)
     assert cpu_limit(stack, session) in (None, "10m")
-    queued = session.start("cat state; echo; grep -l '^sleep.10[0]' /proc/[0-9]*/cmdline")
+    queued = session.start(f"cat state; echo; {SLEEPERS}")
     assert queued["state"] == "queued"
 
     assert session.do("resume")["state"] == "running"
-    _, count, *sleepers = queued.becomes("failed")["stdout"].split()
-    assert not sleepers
+    _, count, sleepers = queued.becomes("succeeded")["stdout"].split()
+    assert sleepers == "0"
     eventually(lambda: int(session.output("cat state").removeprefix(secret)) > int(count))
     assert cpu_limit(stack, session) in (None, "100m")
     session.do("pause"), session.delete()

@@ -13,6 +13,11 @@ APP = {
     "ports": [{"name": "web", "port": 8000}],
 }
 
+# A command that counts the processes which are `sleep 100`.
+SLEEPERS = (
+    r"for each in /proc/[0-9]*; do tr '\0' ' ' <$each/cmdline; echo; done | grep -x 'sleep 100 ' | wc -l"
+)
+
 
 class Api(httpx.Client):
     def __init__(self, origin, key, transport=None):

@@ -12,6 +12,7 @@ from environments.guest.client import Command
 from environments.guest.link import UnknownProcess, Unreachable
 from environments.guest.program import wire
 from environments.guest.program.link import Link
+from environments.runs.attendant import Attendant
 from environments.runs.models import Run
 from environments.runs.output import CAP_BYTES
 from environments.sandboxes.models import Session
@@ -74,6 +75,17 @@ def test_a_command_starts_at_most_once(guest):
     with pytest.raises(UnknownProcess):
         start(guest, "c", "echo meant for another guest >>count", boot="other")
     assert start(guest, "d", "cat count") == b"x\n"
+
+
+def test_an_attendant_that_is_behind_cannot_undo_what_another_has_stored(session):
+    run = session.start("for x in a b c; do until [ -e $x ]; do sleep 0.02; done; printf $x; done")
+    behind = Attendant.of(run.id, "test")
+    session.start("touch a")
+    old_news = asyncio.run(behind.ask(10, 0))
+    session.start("touch b")
+    eventually(lambda: reconcile(run) or run["stdout"] == "ab")
+    behind.note(old_news)
+    assert run["stdout"] == "ab"
 
 
 def test_a_late_freeze_does_not_undo_a_resume(guest):

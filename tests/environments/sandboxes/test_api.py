@@ -1,11 +1,13 @@
 """What needs no pod: admission, input and rights."""
 
+import time
 from datetime import timedelta
 
 import pytest
 from django.utils import timezone
 
 from environments.control import tasks
+from environments.runs import queue
 from environments.runs.models import Run
 from environments.sandboxes.models import Session
 from kimo.core.models import Counter
@@ -40,6 +42,14 @@ def test_a_crowd_gets_exactly_the_quota_and_each_slot_is_freed_once(api, staff, 
     assert sorted(answer.status_code for answer in at_once(*endings * 2)) == [200] + [409] * 5
     assert slots() == {2}
     api.session(template=template)
+
+
+def test_no_run_slips_in_as_its_session_ends(api, template, monkeypatch):
+    session, line_at = api.session(template=template), queue.line_at
+    monkeypatch.setattr(queue, "line_at", lambda workplace: time.sleep(0.3) or line_at(workplace))
+    run, _ = at_once(lambda: session.start("true"), lambda: time.sleep(0.15) or session.delete())
+    assert session["state"] == "failed"
+    assert isinstance(run, AssertionError) or run["state"] == "cancelled"
 
 
 def test_a_project_has_a_quota_of_its_own(api, template):
