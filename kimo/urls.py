@@ -8,7 +8,7 @@ from environments.control.api import Pods
 from environments.control.console import pods_page
 from environments.nodes.api import Nodes
 from environments.pools.api import PooledTemplates
-from environments.runs.api import Runs
+from environments.runs.api.runs import Runs
 from environments.sandboxes.api import Sessions
 from environments.volumes.api import Volumes
 from environments.workspaces.api import Environments

@@ -116,6 +116,7 @@ class CommandField(serializers.ListField):
     """A list of arguments, or one string for the shell."""
 
     child = VerbatimField()
+    default_error_messages = {"not_a_list": "Must be a string for the shell, or a list of arguments."}
 
     def to_internal_value(self, data: Any) -> list[str]:
         if isinstance(data, str):

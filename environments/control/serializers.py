@@ -2,7 +2,7 @@
 
 from rest_framework import serializers
 
-from kimo.core.api.fields import Input, LabelField
+from kimo.core.api.fields import Filters, Input, LabelField
 
 
 class StartField(serializers.ChoiceField):
@@ -19,7 +19,7 @@ class LoginSerializer(serializers.Serializer):
     expires_at = serializers.DateTimeField()
 
 
-class LogsQuery(serializers.Serializer):
+class LogsQuery(Filters):
     lines = serializers.IntegerField(min_value=1, max_value=10000, default=200)
 
 

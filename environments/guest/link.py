@@ -11,7 +11,7 @@ import msgspec
 
 from environments.guest.answers import Answer
 from environments.guest.program import wire
-from kimo.core.errors import Invalid, KimoError, NotFound, TooLarge, Unavailable
+from kimo.core.errors import Invalid, InvalidTransition, KimoError, NotFound, TooLarge, Unavailable
 
 T = TypeVar("T")
 MAX_MESSAGE = 300
@@ -30,6 +30,7 @@ class UnknownProcess(NotFound):
 
 REFUSALS: dict[str, type[KimoError]] = {
     "not_found": NotFound,
+    "conflict": InvalidTransition,
     "full": TooLarge,
     "unknown_process": UnknownProcess,
     "busy": Unreachable,

@@ -4,6 +4,7 @@ Of each stream, the first 64 KiB are in the run's row. The rest is in object sto
 `runs/v1/<run>/<stream>-<number>`, and what does not yet fill a block is in the row again.
 """
 
+import codecs
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -38,7 +39,9 @@ class Stream:
 
     @property
     def text(self) -> str:
-        return self._column("head").decode(errors="replace")
+        """Of its head, without a last character that is cut in half."""
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        return decoder.decode(self._column("head"), final=self.size <= HEAD_BYTES)
 
     def refresh(self) -> None:
         self.run.refresh_from_db(

@@ -36,7 +36,7 @@ async def create(
         ending = (await guest.start(await guest.hello(), terminal)).ending
         if ending and ending.cause == "start_error":
             await guest.discard(terminal.id)
-            raise Invalid.field("command", f"It cannot be started. {plain(ending.message)}.")
+            raise Invalid(f"It cannot be started. {plain(ending.message)}.")
         return await guest.describe(terminal.id)
 
 

@@ -18,7 +18,8 @@ def loss(pod: Pod | None, node: Node | None) -> Cause | None:
         return Cause(Reason.HOST_MAINTENANCE, f"Its pod was removed from {node}, which is cordoned")
     if pod is None:
         return Cause(
-            Reason.HOST_FAILURE, "Its pod is gone: the host was restarted, or the pod removed by force"
+            Reason.HOST_FAILURE,
+            "Its pod is gone: its host or the local runtime was restarted, or it was deleted",
         )
     if node and node.problem and pod.gone:
         return host_failure(node)

@@ -133,7 +133,7 @@ class Session(Workplace):
     def run(self, pod: Pod, guest: Contact) -> Columns:
         now = timezone.now()
         clock = {"started_at": now, "expires_at": now + timedelta(seconds=self.max_lifetime_s)}
-        place = {**route_to(pod), "node": pod.node, "guest_contact": guest}
+        place = {**route_to(pod), "node": pod.node, "guest_contact": guest, "troubled_since": None}
         return {**place, **clock, "idle_at": self.idle_from_now()}
 
     @transition(state, source=State.RUNNING, target=State.PAUSED)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 from django.db import transaction
 from django.db.models import Q
@@ -22,7 +22,7 @@ from environments.runtime.workloads import RuntimeUnavailable
 from environments.sandboxes import clock, decisions, pausing, quotas
 from environments.sandboxes.endings import end
 from environments.sandboxes.models import STARTING_STATES, Cause, Reason, Session, sessions
-from environments.sandboxes.pods import session_spec
+from environments.sandboxes.pods import runs_nothing, session_spec
 from environments.volumes import lifecycle as volumes
 from kimo.core import deadlines
 from kimo.core.crypto import Unreadable
@@ -31,6 +31,7 @@ from projects.models import project_is_enabled
 from projects.webhooks.lifecycle import emit
 
 TEARDOWN_DEADLINE = timedelta(seconds=60)
+STATUS_LAG = timedelta(seconds=3)
 State = Session.State
 
 
@@ -92,8 +93,14 @@ def _provision(session: Session, pod: Pod | None, node: Node | None, actor: str)
         progress = pod.explain() if pod else session.reason
     except (guests.NotYet, RuntimeUnavailable) as delay:
         progress = delay.message
-    except (guests.CannotStart, Invalid, Unreadable) as refusal:
-        end(session, Cause(Reason.GUEST_PANIC, refusal.message.rstrip(".")), actor=actor)
+    except guests.CannotStart as problem:
+        if _has_lasted(session.troubled_since):
+            end(session, Cause(Reason.GUEST_PANIC, problem.message), actor=actor)
+        else:
+            session.note(troubled_since=session.troubled_since or timezone.now())
+        return
+    except (Invalid, Unreadable) as refusal:
+        end(session, Cause(Reason.GUEST_PANIC, f"Its pod cannot be made: {refusal.message}"), actor=actor)
         return
     _wait_or_give_up(session, pod, progress, actor)
 
@@ -152,8 +159,7 @@ def _check_guest(session: Session, pod: Pod, actor: str) -> None:
     try:
         contact = wants.answer_want(session, pod)
     except guests.CannotStart as problem:
-        # An exec also fails in a pod that is ending, and the runtime may be about to say why.
-        if session.guest_wanted_since and timezone.now() - session.guest_wanted_since > deadlines.RECHECK:
+        if _has_lasted(session.guest_wanted_since):
             end(session, Cause(Reason.GUEST_PANIC, problem.message), actor=actor)
         return
     if contact and contact != session.guest_contact:
@@ -162,10 +168,19 @@ def _check_guest(session: Session, pod: Pod, actor: str) -> None:
         wants.adopt(session, contact, pod, actor)
 
 
+def _has_lasted(failing_since: datetime | None) -> bool:
+    """An exec also fails in a pod that is ending, and the runtime may be about to say why."""
+    return failing_since is not None and timezone.now() - failing_since > STATUS_LAG
+
+
 def _end_with_last_words(session: Session, cause: Cause, pod: Pod | None, actor: str) -> None:
-    with suppress(Unreadable):
-        if pod and cause.reason == Reason.GUEST_PANIC:
+    if pod and cause.reason == Reason.GUEST_PANIC:
+        with suppress(Unreadable):
             session.note(last_logs=pod_steps.last_words(pod, (session.secret_env or {}).values()))
+        if session.started and runs_nothing(session.template.definition):
+            cause = cause._replace(
+                detail="Its first process, an idle `sh`, was killed. A run may have done that"
+            )
     end(session, cause, actor=actor)
 
 

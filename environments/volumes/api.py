@@ -1,5 +1,6 @@
 from typing import Any
 
+from django.shortcuts import get_object_or_404
 from drf_spectacular.utils import extend_schema, extend_schema_view
 from rest_framework import serializers
 from rest_framework.mixins import ListModelMixin, RetrieveModelMixin
@@ -7,7 +8,7 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from environments.volumes import lifecycle
-from environments.volumes.models import Volume
+from environments.volumes.models import LIVE, Volume
 from kimo.core.api.fields import ChoiceField, Filters, Input, NameField, OrNullField
 from kimo.core.api.views import StateMachineViewSet
 from projects.views import ScopedViewSet
@@ -40,10 +41,18 @@ class VolumeQuery(Filters):
 
 @extend_schema_view(list=extend_schema(parameters=[VolumeQuery]))
 class Volumes(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineViewSet):
-    """Disks that outlive sessions. One session at a time has one, at $VOLUME."""
+    """Disks that outlive sessions. One session at a time has one, at $VOLUME. A name can stand in for an id."""
 
     queryset = Volume.objects.all()
     serializer_class = VolumeSerializer
+
+    def get_object(self) -> Volume:
+        """A name is looked up in `?project=`, or the key's default project."""
+        visible, wanted = self.get_queryset(), self.kwargs["id"]
+        if volume := visible.filter(pk=wanted).first():
+            return volume
+        project = self.scope.project(self.request.query_params.get("project"))
+        return get_object_or_404(visible, LIVE, project=project, name__iexact=wanted)
 
     def filter_queryset(self, queryset: Any) -> Any:
         if self.action != "list":

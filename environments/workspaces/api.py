@@ -7,7 +7,7 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from environments.control.serializers import LoginSerializer, LogsQuery, LogsSerializer, PortInput
-from environments.runs.workplace_api import WorkplaceViewSet
+from environments.runs.api.workplace import WorkplaceViewSet
 from environments.workspaces import addresses, lifecycle, serializers
 from environments.workspaces.models import LIVE, environments
 from kimo.core.api.views import verb

@@ -68,4 +68,7 @@ def test_a_wheel_runs_for_an_ordinary_user_with_fetched_servers():
             rooted = {"user": 0, "flag_file": "/flag", "command": "[ $(id -u) = 0 ] && exec python3 app.py"}
             instance = stack.api.instance(rooted).becomes("Running")
             assert stack.request(instance, "/file?name=/flag").text == instance["flag"] + "\n"
+            session = stack.session()
+            session.do("pause"), session.do("resume")
+            assert session.output("echo ran >note; cat note") == "ran\n"
             assert "NOT ISOLATED" not in stack.said()

@@ -51,6 +51,8 @@ def test_any_bytes_under_any_name(stack, session):
     ]
     for entry in entries:
         assert expect(api.delete(f"{session.path}/files/{entry['href']}"), 200)["type"] == entry["type"]
+    session.output("mkdir -p cache/shut; touch cache/shut/file; chmod -R a-w cache")
+    expect(api.delete(session.file("cache")), 200)
     assert session.output("ls -A") == ""
 
 
@@ -64,6 +66,7 @@ def test_mistakes_are_named(stack, session):
         (api.get(session.file("pipe")), 400, "neither a file nor a folder"),
         (api.get(session.file("loop")), 400, "symbolic links"),
         (api.put(session.file("folder")), 400, "is a folder"),
+        (api.put(session.file("new/")), 400, "names a folder"),
         (api.put(session.file("file/below")), 400, "Not a directory"),
         (api.put(session.file("n" * 256)), 400, "255 bytes"),
         (api.put(session.file("nul\0")), 400, "NUL"),

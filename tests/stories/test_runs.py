@@ -31,6 +31,7 @@ def test_a_command_gets_what_it_was_given(session):
     assert session.output("pwd", cwd="a/b").endswith("workspace/a/b\n")
     assert session.output("wc -c", stdin="é" * 200_000) == "400000\n"
     assert session.output("cat") == session.output("true", stdin="x" * 500_000) == ""
+    assert session.output("echo $PATH", env={"PATH": "/nope"}, cwd=None, stdin=None) == "/nope\n"
     assert session.run("kill -9 $$")["exit_code"] == 137
     for body, culprit in [({"command": ["nope"]}, "nope"), ({"command": "true", "cwd": "gone"}, "gone")]:
         result = session.run(**body)
@@ -90,7 +91,8 @@ def test_output_is_followed_live_and_kept_byte_for_byte(stack, session):
         assert b"".join(chunks) == data
     session.delete(), session.becomes("stopped")
     assert (run["state"], run["truncated"], run["output_capped"]) == ("succeeded", True, False)
-    assert run["stdout"] == (b"first\n" + data)[: 2**16].decode(errors="replace")
+    head = (b"first\n" + data)[: 2**16].decode(errors="replace")
+    assert run["stdout"] in (head, head[:-1])
     for offset in (0, 6, 2**16, 2**16 + 2**18 + 1, 999_000, 1_000_006, 2**40):
         assert stack.api.get(f"{run.path}/stdout?offset={offset}").content == (b"first\n" + data)[offset:]
     assert stack.api.get(f"{run.path}/stderr").content == b"\xff\0"
@@ -192,7 +194,9 @@ def test_a_terminal_can_be_left_and_attached_again(stack, session):
     type_until("stty size; sh -c 'echo wait$((1+1)); exec sleep 100'\n", b"wait2")
     session.do("pause"), session.do("resume")
     type_until("\x03", b"^C")
-    type_until("echo $kept $TOKEN\n", b"42 hush")
+    type_until("sh -c 'echo wait$((1+2)); exec sleep 100'\n", b"wait3")
+    expect(api.post(f"{path}:signal", json={"signal": "term"}), 200)
+    type_until("sleep 100 & echo $kept $TOKEN\n", b"42 hush")
     assert screen.count(b"20 50") == screen.count(b"30 100") == 1
     assert b"Stopped" not in screen
     assert api.get(f"{path}/output").content.startswith(screen)
@@ -201,8 +205,10 @@ def test_a_terminal_can_be_left_and_attached_again(stack, session):
     ]
     expect(api.post(f"{path}:signal", json={"signal": "kill"}), 200)
     eventually(lambda: api.read(path)["exit_code"] == 137)
-    assert refusal(api.post(f"{path}:write", json={"text": "x"})) == (400, "invalid_request")
+    assert refusal(api.post(f"{path}:write", json={"text": "x"})) == (409, "invalid_state_transition")
+    eventually(lambda: session.output(SLEEPERS) == "1\n")
     expect(api.delete(path), 200)
+    assert session.output(SLEEPERS) == "0\n"
     assert refusal(api.get(path)) == (404, "not_found")
     assert refusal(api.post(f"{session.path}/terminals", json={"command": ["nope"]})) == (
         400,

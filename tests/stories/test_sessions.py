@@ -78,6 +78,13 @@ def test_each_way_to_outgrow_or_break_a_sandbox_is_named(stack):
         eventually(lambda session=session: not stack.leftovers(session.id))
 
 
+def test_a_command_that_exits_at_once_is_not_blamed_on_the_guest(stack):
+    for session in [stack.api.session({"command": f"echo boom; sleep 0.0{n}; exit 2"}) for n in (0, 2, 5, 9)]:
+        assert (session.becomes("failed")["state_detail"], session["last_logs"]) == (
+            *("The command exited with code 2", "boom\n"),
+        )
+
+
 def test_its_ports_are_private_and_traffic_keeps_it_from_idling(stack):
     session = stack.session(APP, idle_timeout_s=3)
     key = {"Kimo-Token": stack.api.key}

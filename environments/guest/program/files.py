@@ -76,8 +76,20 @@ def delete(link: Link, root: str, path: str) -> None:
         raise Refusal("invalid", f"The {root.lower()} itself cannot be deleted.")
     place = os.path.join(_resolve(root, folder), unquote_to_bytes(name))
     entry = _entry(place, os.lstat(place))
-    shutil.rmtree(place) if entry["type"] == "folder" else os.unlink(place)
+    _remove_folder(place) if entry["type"] == "folder" else os.unlink(place)
     link.send({"entry": entry})
+
+
+def _remove_folder(place: bytes) -> None:
+    try:
+        shutil.rmtree(place)
+    except PermissionError:  # Some tools make their folders read-only.
+        os.chmod(place, 0o700)
+        for parent, names, _ in os.walk(place):
+            for folder in (os.path.join(parent, name) for name in names):
+                if not os.path.islink(folder):
+                    os.chmod(folder, 0o700)
+        shutil.rmtree(place)
 
 
 def _resolve(root: str, path: str) -> bytes:

@@ -15,6 +15,7 @@ from contextlib import suppress
 from . import trees
 from .wire import PIECE_BYTES, Head, Refusal
 
+SHELL = "/bin/sh"  # Whatever a caller has made of $PATH.
 WRITE_S = 3
 MAX_PIPE_BYTES = 2**20
 
@@ -106,35 +107,39 @@ class Process:
         return head, b"".join(data for _, data in pieces)
 
     def write(self, data: bytes, patience_s: float | None = WRITE_S) -> None:
+        sent, began = 0, time.monotonic()
         with self._input_lock:
-            while data:
-                if self._input is None or self.ending:
-                    raise Refusal("invalid", "It has ended.")
-                if _ready([self._input], time.monotonic() + (patience_s or 1), select.POLLOUT):
+            while sent < len(data):
+                if patience_s and time.monotonic() - began > patience_s:
+                    raise Refusal("conflict", f"It is not reading its input, and took only {sent} bytes.")
+                if _ready([self._open_input()], time.monotonic() + 0.2, select.POLLOUT):
                     with suppress(BlockingIOError):
-                        data = data[os.write(self._input, data[:PIECE_BYTES]) :]
-                elif patience_s:
-                    raise Refusal("invalid", "It is not reading its input.")
+                        sent += os.write(self._open_input(), data[sent : sent + PIECE_BYTES])
 
     def resize(self, size: list[int]) -> None:
         with self._input_lock:
-            if self._input is None:
-                raise Refusal("invalid", "It has ended.")
-            _set_size(self._input, size)
+            _set_size(self._open_input(), size)
             self.size = size
 
     def signal(self, name: str) -> None:
-        if self.pid and not self.ending:
-            os.killpg(self.pid, signal.Signals[name])
+        """To the job in a terminal's foreground, as a key would."""
+        with self._input_lock:
+            if (group := os.tcgetpgrp(self._open_input())) > 1:
+                os.killpg(group, signal.Signals[name])
 
     def kill(self) -> None:
-        """One that has ended is left alone, and so are the daemons that it started."""
-        if self.pid and not self.ending:
-            trees.kill_tree(self.pid, self.id)
+        """The daemons of a run that has ended are left alone."""
+        if self.size or not self.ending:
+            trees.kill_tree(None if self.ending else self.pid, self.id)
 
     def describe(self) -> Head:
         known = {"id": self.id, "pid": self.pid, "argv": self.argv, "size": self.size}
         return known | {"output_bytes": self.outputs[0].end, "ending": self.ending}
+
+    def _open_input(self) -> int:
+        if self._input is None or self.ending:
+            raise Refusal("conflict", "It has ended.")
+        return self._input
 
     def _spawn(self, env: dict[str, str], cwd: str) -> tuple[subprocess.Popen[bytes], dict[int, Output]]:
         if self.size:
@@ -147,6 +152,7 @@ class Process:
         try:
             child = subprocess.Popen(
                 self.argv,
+                executable=SHELL if self.argv[0] == "sh" and os.path.exists(SHELL) else None,
                 stdin=theirs[0],
                 stdout=theirs[1],
                 stderr=theirs[2],

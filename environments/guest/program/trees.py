@@ -20,7 +20,7 @@ class Entry(NamedTuple):
     session: int
 
 
-def kill_tree(root: int, mark: str) -> None:
+def kill_tree(root: int | None, mark: str) -> None:
     """The root leads a session. What has left that is found by its parent or its mark."""
     tag = f"{MARK}={mark}\0".encode()
     for _ in range(MOST_ROUNDS):
@@ -31,7 +31,8 @@ def kill_tree(root: int, mark: str) -> None:
             break
         time.sleep(0.002)
     with suppress(OSError):
-        os.killpg(root, signal.SIGKILL)  # All that can be done where there is no /proc.
+        if root:
+            os.killpg(root, signal.SIGKILL)  # All that can be done where there is no /proc.
 
 
 def stop_all(*, whole_pod: bool) -> list[int]:

@@ -26,7 +26,7 @@ Head = dict[str, Any]
 
 
 class Refusal(Exception):
-    """With one of these codes: invalid, not_found, full, busy, unknown_process."""
+    """With one of these codes: invalid, not_found, conflict, full, busy, unknown_process."""
 
     def __init__(self, code: str, message: str) -> None:
         super().__init__(message)

@@ -13,18 +13,22 @@ from kimo.core.durations import YEAR_S, parse_duration
 
 
 class Input(serializers.Serializer):
-    """Refuses a field that it does not know, which is most often a typing mistake."""
+    # Refuses a field that it does not know, most often a typing mistake. (A docstring would go into the schema.)
 
     def to_internal_value(self, data: Any) -> Any:
         if isinstance(data, dict) and (unknown := [name for name in data if name not in self.fields]):
             raise serializers.ValidationError({name[:100]: [self._hint(name)] for name in unknown[:20]})
+        if isinstance(data, dict) and not self.root.partial:
+            data = {name: value for name, value in data.items() if not self._means_default(name, value)}
         return super().to_internal_value(data)
+
+    def _means_default(self, name: str, value: Any) -> bool:
+        return value is None and not (self.fields[name].required or self.fields[name].allow_null)
 
     def _hint(self, name: str) -> str:
         known, typed = list(self.fields.keys()), name[:100].lower()
-        close = [each for each in known if each.startswith(f"{typed}_")] + difflib.get_close_matches(
-            typed, known
-        )
+        long_forms = re.compile(rf"{re.escape(typed)}_.*|{'.*'.join(map(re.escape, typed[:4]))}")
+        close = [*filter(long_forms.fullmatch, known), *difflib.get_close_matches(typed, known)]
         return f"Unknown field. Did you mean {close[0]}?" if close else "Unknown field."
 
 

@@ -9,12 +9,11 @@ from dataclasses import dataclass
 
 from django.http import HttpRequest, HttpResponseBase
 from django.utils.decorators import async_only_middleware
-from rest_framework import serializers
 
 from kimo.core import bus
 from kimo.core.api.deferred import Deferred
 from kimo.core.api.errors import error_response
-from kimo.core.api.fields import DurationField
+from kimo.core.api.fields import DurationField, Filters
 from kimo.core.database import in_thread
 from kimo.core.errors import KimoError
 
@@ -25,7 +24,7 @@ REREAD_S = 2
 readers = ThreadPoolExecutor(2, "wait")
 
 
-class WaitQuery(serializers.Serializer):
+class WaitQuery(Filters):
     wait = DurationField(
         least=0, default=0, help_text=f"Hold the answer until the object settles, {MAX_WAIT_S} s at most."
     )

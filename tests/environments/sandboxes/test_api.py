@@ -124,6 +124,7 @@ def test_bad_input_is_named(api, template):
     ]:
         answer = api.post(f"{session.path}/runs", json={"command": "true", **body})
         assert list(expect(answer, 400)["error"]["fields"]) == [field]
+    assert "Did you mean command?" in api.post(f"{session.path}/runs", json={"cmd": "true"}).text
     timeouts = [
         session.start("true", timeout_ms=each)["timeout_ms"] for each in (1500, "1500", "1.5 S", "1500ms")
     ]
@@ -131,7 +132,7 @@ def test_bad_input_is_named(api, template):
 
 
 @pytest.mark.parametrize(
-    "misspelt", ["sessions?stat=x", "environments?statuz=x", "templates?nam=x", "pods?ownr=x"]
+    "misspelt", ["sessions?stat=x", "environments?statuz=x", "templates?nam=x", "pods?ownr=x", "runs?wiat=1"]
 )
 def test_a_misspelt_filter_does_not_select_everything(api, misspelt):
     assert "Did you mean" in expect(api.get(misspelt), 400)["error"]["message"]

@@ -13,7 +13,7 @@ def test_one_session_at_a_time_until_its_pod_is_gone(api, runtime):
     body = {"template": template, "volume_id": "data"}
     assert refusal(api.post("sessions", json=body)) == refusal(api.delete(volume.path)) == CONFLICT
     assert refusal(api.post("volumes", json={"name": "DATA"})) == (400, "invalid_request")
-    runtime.settle(volume, "available")
+    assert runtime.settle(volume, "available").id == api.read("volumes/data")["id"]
 
     answers = at_once(*[lambda: api.post("sessions", json=body)] * 6)
     assert sorted(answer.status_code for answer in answers) == [201] + [409] * 5

@@ -1,3 +1,5 @@
+"""The routes under /runs."""
+
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -9,7 +11,8 @@ from rest_framework.mixins import ListModelMixin, RetrieveModelMixin
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from environments.runs import lifecycle, serializers
+from environments.runs import lifecycle
+from environments.runs.api import serializers
 from environments.runs.models import Run, without_output
 from environments.runs.output import Stream
 from kimo.core.api.deferred import BYTES_ANSWER, raw_bytes

@@ -1,0 +1,45 @@
+"""Making runs, at a session or an environment."""
+
+from typing import Any
+
+from drf_spectacular.utils import extend_schema
+from rest_framework.decorators import action
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from environments.runs import lifecycle
+from environments.runs.api.serializers import RunInput, RunQuery, RunSerializer, RunSummarySerializer
+from environments.runs.models import Run, without_output
+from kimo.core.api.views import StateMachineViewSet
+from projects.views import ScopedViewSet
+
+
+class RunsViewSet(ScopedViewSet, StateMachineViewSet):
+    def enter(self, workplace: Any) -> None:
+        """Refuse, or get it going."""
+        raise NotImplementedError
+
+    def entered(self) -> Any:
+        self.enter(workplace := self.get_object())
+        return workplace
+
+    @extend_schema(request=RunInput, responses={201: RunSerializer})
+    @action(["post"], detail=True, url_path="/runs")
+    def run(self, request: Request, id: str) -> Response:
+        """Queue a command. With `?wait`, the answer has its result."""
+        body = self.body(RunInput)
+        run = lifecycle.create(self.entered(), actor=self.scope.actor, is_awaited=bool(self.wait_s), **body)
+        return Response(RunSerializer(run).data, status=201)
+
+    @extend_schema(parameters=[RunQuery], responses=RunSummarySerializer(many=True))
+    @run.mapping.get
+    def list_runs(self, request: Request, id: str) -> Response:
+        """Without their output."""
+        runs = Run.objects.filter(workplace_id=self.get_object().pk).filter(**self.filters(RunQuery))
+        page = self.paginate_queryset(without_output(runs))
+        return self.get_paginated_response(RunSummarySerializer(page, many=True).data)
+
+    def read_again(self, subject: str) -> Any:
+        if self.action == "run":
+            return RunSerializer(Run.objects.get(pk=subject))
+        return super().read_again(subject)

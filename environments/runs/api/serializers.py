@@ -1,0 +1,106 @@
+import re
+from contextlib import suppress
+from typing import Any
+
+from drf_spectacular.utils import extend_schema_field
+from rest_framework import serializers
+
+from environments.catalog.fields import STRINGS, CommandField, VariablesField
+from environments.runs import lifecycle, output
+from environments.runs.models import Run
+from kimo.core.api.fields import ChoiceField, DurationField, Filters, Input, NameField, VerbatimField
+from kimo.core.durations import parse_duration
+
+MAX_STDIN_BYTES = 2**20
+MAX_TIMEOUT_MS = 30 * 86400_000
+
+
+class MillisecondsField(DurationField):
+    """A bare number is milliseconds. Text with a unit means what it says."""
+
+    def to_internal_value(self, data: Any) -> int:
+        text = str(data).strip()
+        with suppress(ValueError):
+            milliseconds = parse_duration(text) * (1 if re.fullmatch(r"[\d.eE+]+", text) else 1000)
+            if 1 <= milliseconds <= MAX_TIMEOUT_MS:
+                return round(milliseconds)
+        raise serializers.ValidationError(
+            f'Must be 1 to {MAX_TIMEOUT_MS} milliseconds, or text such as "30s".'
+        )
+
+
+class ProcessInput(Input):
+    env = VariablesField(default=dict)
+    cwd = VerbatimField(max_length=4096, default="", help_text="From the workspace, unless it begins with /.")
+
+
+class RunInput(ProcessInput):
+    command = CommandField(help_text="A string for `sh -c`, or a list of arguments.")
+    stdin = VerbatimField(default="")
+    timeout_ms = MillisecondsField(default=lifecycle.DEFAULT_TIMEOUT_MS)
+
+    def validate_command(self, command: list[str]) -> list[str]:
+        if not command:
+            raise serializers.ValidationError("It cannot be empty.")
+        return command
+
+    def validate_stdin(self, stdin: str) -> str:
+        if len(stdin.encode()) > MAX_STDIN_BYTES:
+            raise serializers.ValidationError("Can be 1 MiB at most. Upload a file, and read that.")
+        return stdin
+
+
+class RunSummarySerializer(serializers.ModelSerializer):
+    session = serializers.SerializerMethodField()
+    environment = serializers.SerializerMethodField()
+    command = serializers.SerializerMethodField()
+    truncated = serializers.SerializerMethodField(
+        help_text="Whether there is more than `stdout` and `stderr` show."
+    )
+
+    class Meta:
+        model = Run
+        fields: tuple[str, ...] = (
+            *("id", "organization", "project", "session", "environment", "command", "cwd", "timeout_ms"),
+            *("state", "reason", "detail", "exit_code", "truncated", "stdout_bytes", "stderr_bytes"),
+            *("output_capped", "created_at", "started_at", "ended_at"),
+        )
+
+    def get_session(self, run: Run) -> str | None:
+        return run.workplace_id if run.workplace_kind == "session" else None
+
+    def get_environment(self, run: Run) -> str | None:
+        return run.workplace_id if run.workplace_kind == "environment" else None
+
+    @extend_schema_field({"oneOf": [{"type": "string"}, STRINGS]})
+    def get_command(self, run: Run) -> str | list[str]:
+        return run.command
+
+    def get_truncated(self, run: Run) -> bool:
+        return max(run.stdout_bytes, run.stderr_bytes) > output.HEAD_BYTES
+
+
+class RunSerializer(RunSummarySerializer):
+    stdout = serializers.SerializerMethodField(help_text="The first 64 KiB, as text.")
+    stderr = serializers.SerializerMethodField(help_text="The first 64 KiB, as text.")
+
+    class Meta(RunSummarySerializer.Meta):
+        fields = (*RunSummarySerializer.Meta.fields, "stdout", "stderr")
+
+    def get_stdout(self, run: Run) -> str:
+        return output.Stream(run, "stdout").text
+
+    def get_stderr(self, run: Run) -> str:
+        return output.Stream(run, "stderr").text
+
+
+class RunQuery(Filters):
+    state = ChoiceField(Run.State.values, required=False)
+    project = NameField(required=False)
+    session = serializers.CharField(required=False, source="workplace_id")
+    environment = serializers.CharField(required=False, source="workplace_id")
+
+
+class OutputQuery(Filters):
+    offset = serializers.IntegerField(min_value=0, max_value=2**53, default=0)
+    follow = serializers.BooleanField(default=False, help_text="Go on until it has ended.")
