@@ -41,7 +41,7 @@ class VolumeQuery(Filters):
 
 @extend_schema_view(list=extend_schema(parameters=[VolumeQuery]))
 class Volumes(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineViewSet):
-    """Disks that outlive sessions. One session at a time has one, at $VOLUME. A name can stand in for an id."""
+    """Disks that outlive sessions, and serve one at a time, at $VOLUME. A name can stand in for an id."""
 
     queryset = Volume.objects.all()
     serializer_class = VolumeSerializer

@@ -13,7 +13,7 @@ from kimo.core.durations import YEAR_S, parse_duration
 
 
 class Input(serializers.Serializer):
-    # Refuses a field that it does not know, most often a typing mistake. (A docstring would go into the schema.)
+    # Refuses an unknown field, which is most often a typing mistake. A docstring would go into the schema.
 
     def to_internal_value(self, data: Any) -> Any:
         if isinstance(data, dict) and (unknown := [name for name in data if name not in self.fields]):
