@@ -23,7 +23,7 @@ from kimo.core.deadlines import soon
 from kimo.core.errors import KimoError, Unavailable
 from kimo.core.machine import Columns
 
-# The guest keeps a run's time. This is for one that a workload has subverted.
+# The guest keeps a run's time. These two are for one that a workload has subverted.
 OVERDUE = timedelta(seconds=30)
 LONGEST_UNHEARD = timedelta(minutes=3)
 BRIEF_CALLS = 3
@@ -96,9 +96,8 @@ class Attendant:
         run = self.run
         env, stdin = crypto.unseal(run.sealed_input, run.pk)
         env = self.workplace.run_variables | env
-        return Command(
-            run.pk, run.argv, env, run.cwd, output.CAP_BYTES, run.timeout_ms / 1000
-        ), stdin.encode()
+        command = Command(run.pk, run.argv, env, run.cwd, output.CAP_BYTES, run.timeout_ms / 1000)
+        return command, stdin.encode()
 
     def _record(self, progress: Progress) -> bool:
         run, sizes = self.run, self._sizes()
@@ -159,10 +158,8 @@ def _outcome(ending: Ending, run: Run) -> tuple[Callable[..., Columns], dict[str
         case "oom":
             return Run.fail, {"reason": "oom", "detail": "A process was killed for lack of memory", **code}
         case "start_error":
-            return Run.fail, {
-                "reason": "start_error",
-                "detail": f"It cannot be started. {plain(ending.message)}",
-            }
+            detail = f"It cannot be started. {plain(ending.message)}"
+            return Run.fail, {"reason": "start_error", "detail": detail}
     arrow = Run.succeed if ending.exit_code == 0 else Run.fail
     return arrow, {"reason": "exited", "detail": f"It exited with code {ending.exit_code}", **code}
 

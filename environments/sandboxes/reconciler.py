@@ -134,9 +134,8 @@ def _watch_over(session: Session, pod: Pod | None, node: Node | None, actor: str
 def _node_failure(session: Session, node: Node | None) -> Cause | None:
     if not (node and node.problem):
         return None
-    if not decisions.is_surely_down(node, timezone.now()) and (
-        not session.guest or guests.probe(session.guest)
-    ):
+    is_doubtful = not decisions.is_surely_down(node, timezone.now())
+    if is_doubtful and (not session.guest or guests.probe(session.guest)):
         return None
     # The row may be older than an outage in which the node recovered.
     is_well = any(host.uid == node.uid and not host.problem for host in current.nodes().list(node.name))
@@ -147,11 +146,8 @@ def _heed_drain(session: Session, node: Node | None) -> None:
     evict_at = node and (node.notice_until if session.preemptible else node.deadline)
     if evict_at != session.evict_at:
         with transaction.atomic():
-            if (
-                session.amend(Q(evict_at=session.evict_at), evict_at=evict_at)
-                and evict_at
-                and session.preemptible
-            ):
+            won = session.amend(Q(evict_at=session.evict_at), evict_at=evict_at)
+            if won and evict_at and session.preemptible:
                 emit("session.drain_notice", session.pk, session.summary() | {"state": session.state})
 
 
