@@ -68,10 +68,8 @@ async def read(
             offset = progress.stdout.offset + len(progress.stdout.data)
             progress = await guest.read(terminal_id, [offset, 0], WAIT_S, linger_s=0.002)
             yield progress.stdout
-            if not (
-                progress.stdout.data or progress.ending
-            ):  # A hostile guest need not wait as it was asked to.
-                await asyncio.sleep(0.1)
+            if not (progress.stdout.data or progress.ending):
+                await asyncio.sleep(0.1)  # A hostile guest need not wait as it was asked to.
 
 
 @asynccontextmanager

@@ -20,15 +20,20 @@ State = Volume.State
 def reconcile(volume_id: str, actor: str) -> None:
     # A disk with no row is left alone: after a restore from backup it may be someone's only copy.
     volume, pods = Volume.objects.filter(pk=volume_id).first(), current.workloads().list(volume_id)
-    if volume and volume.state == State.CREATING:
+    if volume is None:
+        for pod in pods:
+            pod_steps.dismiss(pod)
+        return
+    if volume.state == State.CREATING:
         _make(volume, pods, actor)
         if not pods and volume.state != State.CREATING:  # It may have got one just before it was given up.
             pods = current.workloads().list(volume_id)
-    for pod in pods if volume is None or volume.state != State.CREATING else ():
-        pod_steps.dismiss(pod)
-    if volume is None:
+    if volume.state == State.CREATING:
+        deadlines.reschedule(volume, is_settled=False)
         return
-    is_settled = volume.state != State.CREATING and not pods
+    for pod in pods:
+        pod_steps.dismiss(pod)
+    is_settled = not pods
     if volume.state in (State.DELETING, *ENDED_STATES):
         is_settled &= _remove(volume, actor)
     is_fresh = volume.state == State.DELETING and timezone.now() - volume.changed_at < deadlines.RECHECK

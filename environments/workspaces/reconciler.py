@@ -54,10 +54,8 @@ def reconcile(environment_id: str, actor: str) -> None:
             raise
         is_settled = False
         environment.note(reason=f"The runtime does not take the pod yet: {refusal.message}")
-    if environment.guest_wanted_since:
-        deadlines.reschedule(environment, is_settled=False, after=guests.next_look(environment))
-    else:
-        deadlines.reschedule(environment, is_settled=is_settled)
+    is_settled &= not environment.guest_wanted_since
+    deadlines.reschedule(environment, is_settled=is_settled, after=guests.next_look(environment))
 
 
 def suspend_for_disable(environment: Environment, actor: str) -> bool:
