@@ -146,6 +146,10 @@ def test_a_run_wakes_an_environment_and_keeps_it_awake(stack):
     environment.becomes("suspended")
     assert stack.api.get(environment.file("note")).text == "kept\n"
     environment.patch(agent_ttl_s=60)
+    terminal = stack.api.create(f"{environment.path}/terminals", command="cat note")
+    assert (
+        stack.api.get(f"{environment.path}/terminals/{terminal['id']}/output?follow=true").text == "kept\r\n"
+    )
 
     assert environment.run("kill -9 $PPID; sleep 100")["reason"] == "guest_panic"
     run = environment.start("echo again; sleep 100")

@@ -78,6 +78,14 @@ def test_each_way_to_outgrow_or_break_a_sandbox_is_named(stack):
         eventually(lambda session=session: not stack.leftovers(session.id))
 
 
+def test_a_running_commands_log_is_read_and_an_instance_is_held_to_its_disk_too(stack):
+    instance = stack.api.instance({"command": "head -c 260m /dev/zero >large; exec python3 -S app.py"})
+    session = stack.session({"command": "echo token is $TOKEN; sleep 100"}, secret_env={"TOKEN": "hush"})
+    eventually(lambda: stack.api.read(f"{session.path}/logs")["logs"] == "token is [secret]\n")
+    first = eventually(instance.pods)[0]["uid"]
+    eventually(lambda: {pod["uid"] for pod in instance.pods()} - {first})
+
+
 def test_a_command_that_exits_at_once_is_not_blamed_on_the_guest(stack):
     for session in [stack.api.session({"command": f"echo boom; sleep 0.0{n}; exit 2"}) for n in (0, 2, 5, 9)]:
         assert (session.becomes("failed")["state_detail"], session["last_logs"]) == (
