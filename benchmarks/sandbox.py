@@ -19,7 +19,7 @@ from tests.support.waiting import eventually
 ROUNDS = 25
 CALLS_PER_ROUND = 8
 FILE_MIB = 1024
-KIMO = ("web", "gateway", "worker", "courier", "beat", "watcher", "node")
+KIMO = ("web", "gateway", "worker", "courier", "porter", "beat", "watcher", "node")
 
 
 def run(folder: Path) -> None:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from ipaddress import ip_address, ip_network
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import SplitResult, unquote, urlsplit
 
 from psycopg import ProgrammingError
@@ -16,10 +16,18 @@ from kimo.stack.home import Home, default_home
 
 T = TypeVar("T")
 DEFAULT_TIERS = "0.5:512:2048, 1:2048:4096, 2:4096:8192, 4:8192:16384, 8:16384:32768"
+REGISTRY_PREFIX = r"(localhost|[a-z0-9-]+(\.[a-z0-9-]+)+|[a-z0-9-]+(?=:))(:\d+)?(/[a-z0-9][a-z0-9._-]*)*"
 
 
 class BadSetting(SystemExit):
     """Ends the process with one line, where a traceback would help nobody."""
+
+
+class Registry(NamedTuple):
+    prefix: str
+    """A host, and any path."""
+    plain_http: bool
+    login: tuple[str, str] | None = None
 
 
 def text(name: str, default: str = "") -> str:
@@ -32,6 +40,14 @@ def parsed(name: str, default: str, parse: Callable[[str], T], expected: str) ->
     except ValueError:
         # The value is left out: a URL may hold a password.
         raise BadSetting(f"{name} is not valid. It must be {expected}.") from None
+
+
+def words(name: str) -> tuple[str, ...]:
+    return tuple(text(name).lower().replace(",", " ").split())
+
+
+def path(name: str) -> Path | None:
+    return Path(text(name)).expanduser().resolve() if text(name) else None
 
 
 def home() -> Home:
@@ -161,16 +177,92 @@ def email() -> dict[str, Any]:
 
 
 def tiers() -> list[tuple[float, int, int]]:
-    def parse(value: str) -> list[tuple[float, int, int]]:
-        rows = [tier.split(":") for tier in value.split(",")]
-        sizes = [(float(cpu), int(memory), int(disk)) for cpu, memory, disk in rows]
-        if not all(0 < number < 2**31 for size in sizes for number in size):
-            raise ValueError
-        return sizes
+    expected = f"cpu:memory MiB:disk MiB for each tier, as in {DEFAULT_TIERS}"
+    return parsed("KIMO_TIERS", DEFAULT_TIERS, lambda value: list(map(_size, value.split(","))), expected)
+
+
+def build_size() -> tuple[float, int, int]:
+    return parsed("KIMO_BUILD_SIZE", "1:2048:20480", _size, "cpu:memory MiB:disk MiB, as in 1:2048:20480")
+
+
+def object_storage() -> dict[str, Any]:
+    """An entry of Django's STORAGES."""
+    url = urlsplit(text("KIMO_OBJECTS")) if "://" in text("KIMO_OBJECTS") else None
+    if url is None:
+        folder = {"location": path("KIMO_OBJECTS") or home().path / "objects", "allow_overwrite": True}
+        modes = {"file_permissions_mode": 0o600, "directory_permissions_mode": 0o700}
+        return {"BACKEND": "kimo.core.objects.DurableFolder", "OPTIONS": folder | modes}
+    if url.scheme != "s3" or not url.netloc or "@" in url.netloc:
+        raise BadSetting("KIMO_OBJECTS is not valid. It must be a folder, or s3://bucket/prefix.")
+    endpoint = _url("KIMO_S3_ENDPOINT", "", "https", "http") if text("KIMO_S3_ENDPOINT") else None
+    options = {"bucket_name": url.netloc, "location": url.path.strip("/"), "endpoint_url": endpoint}
+    return {"BACKEND": "kimo.core.s3.Bucket", "OPTIONS": options}
+
+
+def registry() -> Registry | None:
+    expected = "a host and a path, as in user:password@registry.example.com/kimo"
+    return parsed("KIMO_REGISTRY", "", lambda value: _registry(value) if value else None, expected)
+
+
+def source_registries() -> tuple[Registry, ...]:
+    def parse(value: str) -> tuple[Registry, ...]:
+        return tuple(map(_registry, value.replace(",", " ").split()))
 
     return parsed(
-        "KIMO_TIERS", DEFAULT_TIERS, parse, f"cpu:memory MiB:disk MiB for each tier, as in {DEFAULT_TIERS}"
+        "KIMO_SOURCE_REGISTRIES", "", parse, "hosts with commas between them, as in docker.io, ghcr.io"
     )
+
+
+def login(name: str) -> tuple[str, str] | None:
+    def parse(value: str) -> tuple[str, str] | None:
+        username, password = value.split(":", 1) if value else ("", "")
+        return (username, password) if value else None
+
+    return parsed(name, "", parse, "user:password")
+
+
+def signing_key() -> str:
+    """A file, or cosign's address of a key in a key service."""
+    return (
+        text("KIMO_SIGNING_KEY") if "://" in text("KIMO_SIGNING_KEY") else str(path("KIMO_SIGNING_KEY") or "")
+    )
+
+
+def trusted_keys() -> Path | None:
+    if text("KIMO_SIGNING_KEY") and not text("KIMO_TRUSTED_KEYS"):
+        raise BadSetting("KIMO_SIGNING_KEY needs KIMO_TRUSTED_KEYS: a file with its public key.")
+    if (file := path("KIMO_TRUSTED_KEYS")) and not file.is_file():
+        raise BadSetting(
+            "KIMO_TRUSTED_KEYS is not valid. It must be a file of public keys, such as cosign.pub."
+        )
+    return file
+
+
+def required_steps() -> frozenset[str]:
+    steps = frozenset(
+        "sign" if word in ("signature", "signing") else word for word in words("KIMO_REQUIRED_STEPS")
+    )
+    if not steps <= {"scan", "sign"}:
+        raise BadSetting("KIMO_REQUIRED_STEPS is not valid. It must be scan, sign, or both with a comma.")
+    return steps
+
+
+def _size(value: str) -> tuple[float, int, int]:
+    cpu, memory, disk = value.split(":")
+    size = float(cpu), int(memory), int(disk)
+    if not all(0 < number < 2**31 for number in size):
+        raise ValueError
+    return size
+
+
+def _registry(value: str) -> Registry:
+    url = urlsplit(value if "://" in value else f"//{value}")
+    prefix = (url.netloc.rpartition("@")[2] + url.path.rstrip("/")).lower()
+    if url.scheme not in ("", "http", "https") or not re.fullmatch(REGISTRY_PREFIX, prefix) or url.port == 0:
+        raise ValueError
+    is_loopback = url.hostname in ("localhost", "127.0.0.1")
+    account = (unquote(url.username), unquote(url.password or "")) if url.username else None
+    return Registry(prefix, url.scheme == "http" or (is_loopback and not url.scheme), account)
 
 
 def _port(value: str) -> int:

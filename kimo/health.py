@@ -16,6 +16,7 @@ def ready(request: HttpRequest) -> JsonResponse:
         "redis": _redis_answers(),
         "beat_and_worker": heartbeats.is_beating(heartbeats.TICK),
         "courier": heartbeats.is_beating(heartbeats.COURIER),
+        "porter": heartbeats.is_beating(heartbeats.PORTER),
         "watcher_and_runtime": heartbeats.is_beating(heartbeats.WATCH),
     }
     return JsonResponse(checks, status=200 if all(checks.values()) else 503)

@@ -61,14 +61,14 @@ def worker() -> None:
 
 
 def courier() -> None:
-    from celery.signals import worker_ready
-
-    from kimo.core import heartbeats
-
-    pulse = threading.Thread(target=heartbeats.keep_beating, args=[heartbeats.COURIER], daemon=True)
-    worker_ready.connect(lambda **_: pulse.start(), weak=False)
+    _beat_once_ready("courier")
     # A webhook takes one thread at most, and a thread is made only when all others are busy.
     _celery_worker("courier", threads=200)
+
+
+def porter() -> None:
+    _beat_once_ready("porter")
+    _celery_worker("porter", threads=20)
 
 
 def beat() -> None:
@@ -101,7 +101,7 @@ def node() -> None:
 
 
 PROCESSES: dict[str, Callable[[], None]] = {
-    process.__name__: process for process in (web, gateway, worker, courier, beat, watcher, node)
+    process.__name__: process for process in (web, gateway, worker, courier, porter, beat, watcher, node)
 }
 
 
@@ -117,6 +117,15 @@ def _set_up_django() -> None:
     import django
 
     django.setup()
+
+
+def _beat_once_ready(name: str) -> None:
+    from celery.signals import worker_ready
+
+    from kimo.core import heartbeats
+
+    pulse = threading.Thread(target=heartbeats.keep_beating, args=[name], daemon=True)
+    worker_ready.connect(lambda **_: pulse.start(), weak=False)
 
 
 def _celery_worker(queue: str, *, threads: int) -> None:

@@ -34,6 +34,22 @@ HELPER_IMAGE = config.text("KIMO_HELPER_IMAGE", DEFAULT_IMAGE)
 GUEST_IMAGE = config.text("KIMO_GUEST_IMAGE", "python:3.13-slim")
 FORCE_DELETE_AFTER_S = config.seconds("KIMO_FORCE_DELETE_AFTER_S", "120")
 START_DEADLINE_S = config.seconds("KIMO_START_DEADLINE_S", "5m")
+
+REGISTRY = config.registry()
+REGISTRY_PULL_LOGIN = config.login("KIMO_REGISTRY_PULL_LOGIN")
+SOURCE_REGISTRIES = config.source_registries()
+BUILD_IMAGE = config.text("KIMO_BUILD_IMAGE", "quay.io/buildah/stable:v1")
+BUILD_SIZE = config.build_size()
+BUILD_NETWORKS = config.networks("KIMO_BUILD_NETWORKS")
+BUILD_DEADLINE_S = config.seconds("KIMO_BUILD_DEADLINE_S", "30m")
+ADVISORIES = config.path("KIMO_ADVISORIES")
+SCAN_FAILS_ON = config.choice("KIMO_SCAN_FAILS_ON", "high", "critical", "medium", "low", "unknown", "never")
+SCAN_IGNORES = config.words("KIMO_SCAN_IGNORES")
+SIGNING_KEY = config.signing_key()
+SIGNING_PASSWORD = config.text("KIMO_SIGNING_PASSWORD")
+TRUSTED_KEYS = config.trusted_keys()
+REQUIRED_STEPS = config.required_steps()
+
 KUBERNETES: dict[str, Any] = {
     "kubeconfig": config.text(
         "KUBECONFIG", "" if config.text("KUBERNETES_SERVICE_HOST") else "~/.kube/config"
@@ -42,6 +58,7 @@ KUBERNETES: dict[str, Any] = {
     "workspace_claim": config.text("KIMO_WORKSPACE_CLAIM", "kimo-workspaces"),
     "volume_class": config.text("KIMO_VOLUME_CLASS"),
     "runtime_class": config.text("KIMO_RUNTIME_CLASS"),
+    "user_namespaces": config.choice("KIMO_BUILD_ISOLATION", "user-namespace", "none") != "none",
     "gateway_namespace": config.text("KIMO_GATEWAY_NAMESPACE"),
     "gateway_networks": config.networks("KIMO_GATEWAY_NETWORKS"),
     "cluster_networks": config.networks("KIMO_CLUSTER_NETWORKS"),
@@ -58,16 +75,9 @@ DATABASES = {
 }
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 
+SPOOL = config.path("KIMO_SPOOL") or HOME.path / "spool"
 STORAGES = {
-    "default": {
-        "BACKEND": "django.core.files.storage.FileSystemStorage",
-        "OPTIONS": {
-            "location": Path(config.text("KIMO_OBJECTS") or HOME.path / "objects").expanduser(),
-            "allow_overwrite": True,
-            "file_permissions_mode": 0o600,
-            "directory_permissions_mode": 0o700,
-        },
-    },
+    "default": config.object_storage(),
     "staticfiles": {"BACKEND": "django.contrib.staticfiles.storage.StaticFilesStorage"},
 }
 
@@ -83,6 +93,8 @@ CELERY_WORKER_PREFETCH_MULTIPLIER = 0
 CELERY_IMPORTS = ["kimo.core.mail"]
 # What waits for strangers' servers has a queue and a process of its own, so that it delays no start.
 CELERY_TASK_ROUTES = {name: {"queue": "courier"} for name in ("projects.webhooks.*", "kimo.core.mail.*")}
+# So has what moves gigabytes.
+CELERY_TASK_ROUTES |= {f"environments.{app}.*": {"queue": "porter"} for app in ("snapshots", "builds")}
 CELERY_BEAT_SCHEDULE = {
     name: {"task": task, "schedule": every_s, "options": {"expires": 2 * every_s}}
     for name, task, every_s in [
@@ -92,6 +104,8 @@ CELERY_BEAT_SCHEDULE = {
         ("forget events", "projects.webhooks.tasks.forget_old_events", 3600.0),
         ("forget runs", "environments.runs.tasks.forget_old_runs", 3600.0),
         ("forget sessions", "environments.sandboxes.tasks.forget_old_sessions", 3600.0),
+        ("forget snapshots", "environments.snapshots.tasks.forget_old_snapshots", 3600.0),
+        ("forget contexts", "environments.builds.tasks.forget_unused_contexts", 3600.0),
         ("mail", "kimo.core.mail.send_due", 60.0),
     ]
 }
@@ -114,12 +128,14 @@ INSTALLED_APPS = [
     "environments.catalog",
     "environments.control",
     "environments.nodes",
+    "environments.snapshots",
     "environments.pools",
     "environments.runs",
     "environments.volumes",
     "environments.workspaces",
     "environments.challenges",
     "environments.sandboxes",
+    "environments.builds",
 ]
 MIDDLEWARE = [
     "kimo.core.api.waiting.waiting_middleware",
@@ -201,6 +217,7 @@ _PAGES = {
         ("Instances", "flag", "admin:challenges_instance_changelist"),
         ("Sessions", "terminal", "admin:sandboxes_session_changelist"),
         ("Runs", "play_arrow", "admin:runs_run_changelist"),
+        ("Snapshots", "photo_camera", "admin:snapshots_snapshot_changelist"),
         ("Volumes", "hard_drive", "admin:volumes_volume_changelist"),
         ("Pools", "local_fire_department", "admin:pools_pool_changelist"),
         ("Pods", "deployed_code", "pods"),

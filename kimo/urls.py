@@ -3,6 +3,7 @@ from django.urls import include, path, re_path
 from django.views.generic import RedirectView
 from drf_spectacular.views import SpectacularJSONAPIView, SpectacularSwaggerView
 
+from environments.catalog.api import Contexts
 from environments.challenges.api import Flags, Instances
 from environments.control.api import Pods
 from environments.control.console import pods_page
@@ -10,6 +11,7 @@ from environments.nodes.api import Nodes
 from environments.pools.api import PooledTemplates
 from environments.runs.api.runs import Runs
 from environments.sandboxes.api import Sessions
+from environments.snapshots.api import Snapshots
 from environments.volumes.api import Volumes
 from environments.workspaces.api import Environments
 from kimo import health
@@ -28,6 +30,7 @@ router.register("environments", Environments, "environment")
 router.register("instances", Instances, "instance")
 router.register("sessions", Sessions, "session")
 router.register("runs", Runs, "run")
+router.register("snapshots", Snapshots, "snapshot")
 router.register("volumes", Volumes, "volume")
 router.register("nodes", Nodes, "node")
 router.register("pods", Pods, "pod")
@@ -39,6 +42,7 @@ api = [
     *router.urls,
     re_path(r"^me/?$", tenants.Me.as_view({"get": "retrieve"}, basename="me")),
     re_path(r"^flags:check/?$", Flags.as_view({"post": "check"}, basename="flag")),
+    re_path(r"^contexts/?$", Contexts.as_view({"put": "upload"}, basename="context")),
     re_path(r"^schema/?$", SpectacularJSONAPIView.as_view(), name="schema"),
     re_path(r"^docs/?$", SpectacularSwaggerView.as_view(), name="api-docs"),
 ]

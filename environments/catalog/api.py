@@ -1,17 +1,26 @@
 from typing import Any
 
-from django.shortcuts import get_object_or_404
+from django.core.handlers.asgi import ASGIRequest
+from django.http import HttpResponse, HttpResponseBase, JsonResponse
+from drf_spectacular.types import OpenApiTypes
 from drf_spectacular.utils import extend_schema, extend_schema_view
+from rest_framework.decorators import action
 from rest_framework.mixins import ListModelMixin, RetrieveModelMixin
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from environments.catalog import lifecycle
-from environments.catalog.models import Template
+from environments.catalog import contexts, lifecycle, logs, serializers
+from environments.catalog.models import BUILT, Template
 from environments.catalog.serializers import TemplateInput, TemplateQuery, TemplateSerializer
+from kimo.core import objects
+from kimo.core.api.deferred import BYTES, Deferred, raw_bytes
+from kimo.core.api.pagination import OldestFirst
 from kimo.core.api.views import StateMachineViewSet, verb
+from kimo.core.errors import NotFound
 from projects.auth import ProjectKeysOnlyRead
 from projects.views import ScopedViewSet
+
+OF_A_BUILD = ("logs", "findings", "cancel", "rebuild")
 
 
 @extend_schema_view(list=extend_schema(parameters=[TemplateQuery]))
@@ -24,11 +33,18 @@ class Templates(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineV
     project_column = None
 
     def get_object(self) -> Template:
-        """A name stands for its ready version."""
-        named = {"organization": self.key.organization_id, "name": self.kwargs["id"].lower()}
+        """A name stands for its ready version. Where a build is meant, or none is ready, for its newest."""
         visible = self.get_queryset()
-        by_id = visible.filter(pk=self.kwargs["id"]).first()
-        return by_id or get_object_or_404(visible, **named, state=Template.State.READY)
+        versions = visible.filter(organization=self.key.organization_id, name=self.kwargs["id"].lower())
+        ready = (
+            versions.filter(state=Template.State.READY) if self.action not in OF_A_BUILD else versions.none()
+        )
+        if found := visible.filter(pk=self.kwargs["id"]).first() or ready.first():
+            return found
+        newest = versions.order_by("created_at").last()
+        if not newest or (newest.state == Template.State.DEPRECATED and self.action not in OF_A_BUILD):
+            raise NotFound("There is no such template.")
+        return newest
 
     def filter_queryset(self, queryset: Any) -> Any:
         return queryset.filter(**self.query(TemplateQuery)) if self.action == "list" else queryset
@@ -37,10 +53,69 @@ class Templates(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineV
     def create(self, request: Request) -> Response:
         """A changed definition makes a new version of the name. The same one answers 200."""
         body = self.body(TemplateInput)
-        template, is_new = lifecycle.register(self.key.organization, actor=self.scope.actor, **body)
+        template, is_new = lifecycle.register(
+            self.key.organization, actor=self.scope.actor, by_staff=self.key.staff, **body
+        )
         return self.answer(template, 201 if is_new else 200)
 
     @verb()
     def deprecate(self, request: Request, id: str) -> Response:
         """The name stops resolving to this version. Whoever pins its digest can still run it."""
         return self.act(lifecycle.deprecate)
+
+    @verb()
+    def cancel(self, request: Request, id: str) -> Response:
+        """End its build. It fails, and the version before it stays ready."""
+        return self.act(lifecycle.cancel)
+
+    @verb()
+    def rebuild(self, request: Request, id: str) -> Response:
+        """Make a new version of the same definition, which is built, resolved and scanned afresh."""
+        self.body()
+        return self.answer(
+            lifecycle.rebuild(self.get_object(), actor=self.scope.actor, by_staff=self.key.staff), 201
+        )
+
+    @extend_schema(parameters=[serializers.BuildLogQuery], responses=serializers.BuildLogSerializer)
+    @action(["get"], detail=True, url_path="/logs")
+    def logs(self, request: Request, id: str) -> HttpResponseBase:
+        """What its steps have said so far."""
+        template, query = self.get_object(), self.query(serializers.BuildLogQuery)
+        if query["follow"]:
+            return raw_bytes(logs.follow(template.pk))
+        return Response({"logs": "".join(logs.text(template).splitlines(True)[-query.get("lines", 0) :])})
+
+    @extend_schema(responses=serializers.FindingSerializer(many=True))
+    @action(["get"], detail=True, url_path="/findings", pagination_class=OldestFirst)
+    def findings(self, request: Request, id: str) -> Response:
+        """What its scan has found, the worst first."""
+        page = self.paginate_queryset(self.get_object().findings.all())
+        return self.get_paginated_response(serializers.FindingSerializer(page, many=True).data)
+
+    @extend_schema(parameters=[serializers.SbomQuery], responses=OpenApiTypes.OBJECT)
+    @action(["get"], detail=True, url_path="/sbom")
+    def sbom(self, request: Request, id: str) -> HttpResponseBase:
+        """The packages in its image, as CycloneDX."""
+        template = self.get_object()
+        image = template.images.get(
+            self.query(serializers.SbomQuery).get("image", template.definition.image or BUILT)
+        )
+        if not (image and image.sbom):
+            raise NotFound("No SBOM has been made of that image. The template's `steps` say why.")
+        return HttpResponse(objects.get(image.sbom), content_type="application/vnd.cyclonedx+json")
+
+
+class Contexts(ScopedViewSet):
+    permission_classes = [ProjectKeysOnlyRead]
+
+    @extend_schema(request=BYTES, responses=serializers.ContextSerializer)
+    def upload(self, request: Request) -> Deferred:
+        """A tar archive for a Containerfile to copy from. It is kept for a day, or as long as a template."""
+        assert isinstance(request._request, ASGIRequest)
+        organization_id, body = self.key.organization_id, request._request.scope["body"]
+        contexts.check_room(organization_id, int(request.headers.get("Content-Length") or 0))
+
+        async def work() -> HttpResponseBase:
+            return JsonResponse(serializers.ContextSerializer(await contexts.add(organization_id, body)).data)
+
+        return Deferred(work)

@@ -5,6 +5,7 @@ can never change.
 """
 
 import hashlib
+from collections.abc import Collection
 from typing import Any
 
 import msgspec
@@ -62,6 +63,23 @@ class Definition(Struct, frozen=True):
     capabilities: tuple[str, ...] = ()
     flag_file: str | None = None
     flag_prefix: str = "flag"
+    containerfile: str | None = None
+    context: str | None = None
+    setup: tuple[str, ...] = ()
+
+    @property
+    def has_image(self) -> bool:
+        """Of its own, where the operator's default would do otherwise."""
+        return bool(self.image or self.containerfile)
+
+    @property
+    def runs_nothing(self) -> bool:
+        """As a session, that is: it then only waits for runs."""
+        return not (self.command or self.services or (self.has_image and self.ports))
+
+    @property
+    def given_images(self) -> list[str]:
+        return sorted({image for image in (self.image, *(each.image for each in self.services)) if image})
 
     @property
     def tcp_ports(self) -> list[Port]:
@@ -74,8 +92,9 @@ class Definition(Struct, frozen=True):
     def stored(self) -> dict[str, Any]:
         return {"format": FORMAT, **_without_defaults(self)}
 
-    def digest(self) -> str:
-        return "sha256:" + hashlib.sha256(msgspec.json.encode(self.stored(), order="sorted")).hexdigest()
+    def digest(self, pinned_images: Collection[str] = ()) -> str:
+        known = self.stored() | ({"pinned_images": sorted(pinned_images)} if pinned_images else {})
+        return "sha256:" + hashlib.sha256(msgspec.json.encode(known, order="sorted")).hexdigest()
 
 
 def _without_defaults(value: Any) -> Any:

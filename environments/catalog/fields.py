@@ -97,6 +97,23 @@ class FlagFileField(serializers.CharField):
         return "/" + _inner_path(path[1:])
 
 
+class ContainerfileField(VerbatimField):
+    def to_internal_value(self, data: Any) -> str:
+        text = super().to_internal_value(data).removeprefix("\ufeff").replace("\r\n", "\n")
+        _bound([text], MAX_TEXT_BYTES)
+        if not re.search(r"^[ \t]*FROM\b", text, re.IGNORECASE | re.MULTILINE):
+            raise ValidationError("It has no FROM line. Give the file's text, and not its name.")
+        return text
+
+
+class DigestField(serializers.CharField):
+    def to_internal_value(self, data: Any) -> str:
+        digits = super().to_internal_value(data).lower().removeprefix("sha256:")
+        if not re.fullmatch(r"[0-9a-f]{64}", digits):
+            raise ValidationError("Must be the `digest` that PUT /contexts has answered with.")
+        return f"sha256:{digits}"
+
+
 class UserField(serializers.IntegerField):
     default_error_messages = {"invalid": "Must be a user's number, or root."}
 

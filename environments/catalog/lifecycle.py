@@ -4,53 +4,107 @@ from typing import Any
 
 import msgspec
 from django.db import transaction
-from django.db.models import Q
+from django.db.models import Q, QuerySet
 
+from environments.catalog import contexts, plans
 from environments.catalog.definition import Definition
 from environments.catalog.models import Template
 from kimo.core import crypto
-from kimo.core.errors import Invalid, InvalidTransition
+from kimo.core.deadlines import soon
+from kimo.core.errors import Invalid, InvalidTransition, QuotaExceeded
 from projects.models import Organization
 
 State = Template.State
 SHORTEST_DIGEST = 12
+MAX_BUILDING = 10
 
 
 @transaction.atomic
 def register(
-    organization: Organization, name: str, *, actor: str, registry_auth: dict | None = None, **fields: Any
+    organization: Organization,
+    name: str,
+    *,
+    actor: str,
+    by_staff: bool = False,
+    registry_auth: dict | None = None,
+    **fields: Any,
 ) -> tuple[Template, bool]:
-    """Returns the name's ready version, and whether this call made it."""
+    """Returns the name's newest version, and whether this call made it."""
     definition = msgspec.convert(fields, Definition)
-    # Versions of a name replace each other, so two that arrive together take turns.
-    Organization.objects.select_for_update(no_key=True).get(pk=organization.pk)
-    current = organization.templates.filter(name=name, state=State.READY).first()
-    is_new = current is None or current.digest != definition.digest()
-    template = _add_version(organization, name, definition, current, actor) if is_new else current
-    assert template
-    if registry_auth:
-        # A password is rotated without a new version, and also for what runs an older one.
-        same_image = {"stored_definition__image": definition.image}
-        template.sealed_registry_auth = crypto.seal(registry_auth, organization.pk)
-        organization.templates.filter(name=name, **same_image).update(
-            sealed_registry_auth=template.sealed_registry_auth
-        )
-    return template, is_new
-
-
-def _add_version(
-    organization: Organization, name: str, definition: Definition, previous: Template | None, actor: str
-) -> Template:
-    template = Template(
-        organization=organization,
-        name=name,
-        digest=definition.digest(),
-        stored_definition=definition.stored(),
+    _take_turn(organization.pk)
+    versions = organization.templates.filter(name=name)
+    newest = (
+        versions.filter(state__in=(State.BUILDING, State.READY), is_outdated=False)
+        .order_by("created_at")
+        .last()
     )
-    template.begin(reason="Created", actor=actor)
-    if previous:
-        previous.move(Template.deprecate, reason=f"Replaced by {template}", actor=actor)
-    template.move(Template.finish, reason="Used as given. Skipped: build, scan, signature, boot", actor=actor)
+    sealed = crypto.seal(registry_auth, organization.pk) if registry_auth else ""
+    if sealed:
+        # A password is rotated without a new version, and also for what runs an older one.
+        versions.filter(stored_definition__image=definition.image).update(sealed_registry_auth=sealed)
+    if newest and newest.definition_digest == definition.digest():
+        return newest, False
+    draft = Template(organization=organization, name=name, by_staff=by_staff, sealed_registry_auth=sealed)
+    return _add_version(draft, definition, "Created", actor), True
+
+
+@transaction.atomic
+def rebuild(template: Template, *, actor: str, by_staff: bool) -> Template:
+    """A new version of the same definition, for a tag that has moved or advisories that have come."""
+    _take_turn(template.organization_id)
+    kept = {name: getattr(template, name) for name in ("organization_id", "name", "sealed_registry_auth")}
+    return _add_version(
+        Template(**kept, by_staff=by_staff and template.by_staff),
+        template.definition,
+        f"Rebuilt from {template.pk}",
+        actor,
+    )
+
+
+@transaction.atomic
+def finish(template: Template, *, actor: str) -> bool:
+    """It replaces the ready version, unless a later one has overtaken it."""
+    _take_turn(template.organization_id)
+    template.hold_row()
+    template.refresh_from_db(fields=["is_outdated"])
+    versions = Template.objects.filter(organization=template.organization_id, name=template.name)
+    if not template.is_outdated:
+        versions.filter(state=State.BUILDING, created_at__lt=template.created_at).update(is_outdated=True)
+        for previous in versions.filter(state=State.READY).select_for_update(no_key=True):
+            previous.move(Template.deprecate, reason=f"Replaced by {template}", actor=actor)
+    won = template.move(Template.finish, reason=plans.outcome(template.steps), actor=actor)
+    if template.is_outdated:
+        template.move(Template.deprecate, reason="A later version was ready before it", actor=actor)
+    return won
+
+
+def cancel(template: Template, *, actor: str) -> None:
+    template.insist(
+        lambda: template.move(Template.fail, reason="Cancelled on request", actor=actor, cause="Cancelled")
+    )
+
+
+def _take_turn(organization_id: str) -> None:
+    """Versions of a name replace each other, so two that arrive together take turns."""
+    Organization.objects.select_for_update(no_key=True).get(pk=organization_id)
+
+
+def _add_version(template: Template, definition: Definition, reason: str, actor: str) -> Template:
+    template.stored_definition = definition.stored()
+    template.digest = template.definition_digest = definition.digest()
+    template.stored_steps = msgspec.to_builtins(plans.make(template))
+    if definition.context:
+        contexts.keep(template.organization_id, definition.context)
+    has_work = template.next_step is not None
+    building = Template.objects.filter(organization=template.organization_id, state=State.BUILDING)
+    if has_work and building.count() >= MAX_BUILDING:
+        raise QuotaExceeded(
+            f"An organization can build {MAX_BUILDING} templates at once. Wait, or cancel one."
+        )
+    template.due_at = soon() if has_work else None
+    template.begin(reason=reason, actor=actor)
+    if not has_work:
+        finish(template, actor=actor)
     return template
 
 
@@ -67,18 +121,20 @@ def resolve(organization_id: str, reference: str, *, even_building: bool = False
         digest = digest.removeprefix("sha256:")
         if len(digest) < SHORTEST_DIGEST:
             raise Invalid.field("template", f"Give at least {SHORTEST_DIGEST} digits of the digest.")
-        found = versions.filter(digest__startswith=f"sha256:{digest}").first()
+        found = _pinned(versions, f"sha256:{digest}")
     else:
         found = (
             versions.filter(state=State.READY).first()
-            or versions.filter(state=State.BUILDING).first()
+            or versions.filter(state=State.BUILDING, is_outdated=False).first()
             or ours.filter(pk=name).first()
         )
+    if found is None and not pinned and (last := versions.first()) and last.state == State.FAILED:
+        found = last
     if found is None:
         problem = "has no such version" if pinned else "is deprecated: pin a version as name@<digest>"
         raise Invalid.field("template", f"{name!r} {problem if versions.exists() else 'is not a template'}.")
     if found.state == State.FAILED or (found.state == State.BUILDING and not even_building):
-        raise InvalidTransition(f"The template {found} is {found.state}.")
+        raise InvalidTransition(f"The template {found} is {found.state} ({found.reason}).")
     return found
 
 
@@ -89,6 +145,12 @@ def name_of(organization_id: str, reference: str) -> str:
     if found := matches.values_list("name", flat=True).first():
         return found
     raise Invalid.field("template", f"{name!r} is not a template.")
+
+
+def _pinned(versions: QuerySet[Template], digest: str) -> Template | None:
+    """The digest that it had while it was building names it too. A rebuild takes over once it is done."""
+    matches = versions.filter(Q(digest__startswith=digest) | Q(definition_digest__startswith=digest))
+    return matches.filter(state__in=(State.READY, State.DEPRECATED)).first() or matches.first()
 
 
 def _parse(reference: str) -> list[str]:

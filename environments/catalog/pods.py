@@ -1,14 +1,16 @@
 """From a template to a pod, in the same way for every kind of workload."""
 
 from django.conf import settings
+from msgspec.structs import replace
 
 from billing.tiers import get_tier
-from environments.catalog import grants
-from environments.catalog.definition import Definition, Readiness
+from environments.catalog import grants, registries, trust
+from environments.catalog.definition import Readiness
 from environments.catalog.definition import Service as ServiceDefinition
-from environments.catalog.models import Template
-from environments.runtime.spec import Limits, Mount, PodRef, PodSpec, Port, Probe, RegistryLogin, Service
-from kimo.core import crypto
+from environments.catalog.models import BUILT, Template
+from environments.guest import kit
+from environments.runtime import current
+from environments.runtime.spec import Built, Limits, Mount, Owner, PodRef, PodSpec, Port, Probe, Service
 
 # The empty quotes keep `pkill -f tail` and `pkill -f sleep` from matching the shell, and ending the pod.
 IDLE = ("sh", "-c", "while :; do ta''il -f /dev/null || sle''ep 1; done")
@@ -22,18 +24,17 @@ def pod_spec(
     secret_env: dict[str, str] | None,
 ) -> PodSpec:
     """With no `workspace`, it gets one that lasts as long as the pod."""
-    definition, probe, login = template.definition, None, None
-    grants.check(definition.user, definition.capabilities)  # The operator may have taken one back.
+    definition, probe = template.definition, None
+    check_allowed(template)
     if definition.ports:
         readiness = definition.readiness or Readiness()
         port = readiness.port or definition.ports[0].name
         probe = Probe(port, readiness.path, readiness.period_s, definition.unhealthy_threshold)
-    if template.sealed_registry_auth:
-        login = RegistryLogin(**crypto.unseal(template.sealed_registry_auth, template.organization_id))
-    return PodSpec(
+    image = _image(template, definition.image)
+    spec = PodSpec(
         ref=ref,
-        image=definition.image or settings.DEFAULT_IMAGE,
-        command=definition.command or (() if definition.image else IDLE),
+        image=image,
+        command=definition.command or (() if definition.has_image else IDLE),
         limits=Limits(*get_tier(definition.tier)),
         env=definition.env | env,
         secret_env=secret_env,
@@ -41,23 +42,46 @@ def pod_spec(
         probe=probe,
         mounts=(workspace,) if workspace else (),
         scratch=None if workspace else definition.files,
-        services=tuple(_service(service, definition) for service in definition.services),
+        services=tuple(_service(service, template) for service in definition.services),
         user=definition.user,
         capabilities=definition.capabilities,
         egress=definition.egress,
-        registry_login=login,
+        registry_login=registries.pull_login(template),
+        built=Built(registries.is_plain_http(image)) if definition.containerfile else None,
     )
+    has_start = template.starting_snapshot_id and not workspace
+    return kit.begin_as(spec, template.starting_snapshot_id) if has_start else spec
 
 
-def _service(service: ServiceDefinition, definition: Definition) -> Service:
-    probe, readiness = None, service.readiness
+def check_allowed(template: Template) -> None:
+    """Before each use, since the operator may have taken back a grant or a key."""
+    grants.check(template.definition.user, template.definition.capabilities)
+    trust.check(template)
+
+
+def seed_job(template: Template, owner: Owner) -> PodSpec:
+    """The helper pod that makes a lasting workspace."""
+    if not template.starting_snapshot_id:
+        return current.storage().seed(owner, template.definition.files)
+    job = kit.begin_as(current.storage().seed(owner, None), template.starting_snapshot_id)
+    return replace(job, limits=replace(job.limits, disk_mib=get_tier(template.definition.tier).disk_mib))
+
+
+def _image(template: Template, given: str | None) -> str:
+    """By its digest, if that is known."""
+    image = template.images.get(given or BUILT)
+    return image.pinned if image else given or settings.DEFAULT_IMAGE
+
+
+def _service(service: ServiceDefinition, template: Template) -> Service:
+    definition, probe, readiness = template.definition, None, service.readiness
     if service.port or readiness:
         fixed = readiness and readiness.port
         path, period_s = (readiness.path, readiness.period_s) if readiness else (None, 1)
         probe = Probe(fixed or service.name, path, period_s, definition.unhealthy_threshold)
     return Service(
         name=service.name,
-        image=service.image or definition.image or settings.DEFAULT_IMAGE,
+        image=_image(template, service.image or definition.image),
         command=service.command,
         env=service.env | ({"PORT": str(readiness.port)} if readiness and readiness.port else {}),
         port=service.port,
@@ -65,10 +89,15 @@ def _service(service: ServiceDefinition, definition: Definition) -> Service:
     )
 
 
-def runtime_notice() -> str | None:
+def runtime_notice(template: Template) -> str | None:
     if settings.RUNTIME != "local":
         return None
+    if template.definition.containerfile:
+        return (
+            "The local runtime runs the image read-only, on ports that it chooses, and on this machine's "
+            "network. Without bubblewrap, it runs the command with this machine's own programs."
+        )
     return (
-        "The local runtime pulls no image: it runs the command with this machine's own programs, "
-        "on ports that it chooses, and on this machine's network."
+        "The local runtime runs only images that Kimo built. It runs this command with this machine's own "
+        "programs, on ports that it chooses, and on this machine's network."
     )

@@ -7,10 +7,18 @@ from rest_framework.serializers import ValidationError
 from billing.tiers import get_tier
 from environments.catalog import fields, grants
 from environments.catalog.definition import Definition
-from environments.catalog.models import Template
+from environments.catalog.models import Finding, Step, Template
 from environments.catalog.pods import runtime_notice
 from environments.runtime.spec import GUEST_PORT
-from kimo.core.api.fields import ChoiceField, DurationField, Filters, Input, LabelField, VerbatimField
+from kimo.core.api.fields import (
+    ChoiceField,
+    DurationField,
+    Filters,
+    Input,
+    LabelField,
+    OrNullField,
+    VerbatimField,
+)
 
 DEFAULTS = Definition()
 MAX_POOL_SIZE = 200
@@ -77,6 +85,15 @@ class ServiceSerializer(ProgramSerializer):
 
 
 class DefinitionSerializer(ProgramSerializer):
+    containerfile = fields.ContainerfileField(
+        required=False, allow_null=True, help_text="In place of `image`."
+    )
+    context: Any = fields.DigestField(
+        required=False, allow_null=True, help_text="An archive for the build, in place of `files`."
+    )
+    setup = fields.CommandField(
+        required=False, help_text="Run once. Each workspace begins as it left its own."
+    )
     files = fields.FilesField(required=False)
     ports = serializers.ListField(child=PortSerializer(), max_length=16, required=False)
     readiness = ReadinessSerializer(required=False, allow_null=True)
@@ -135,6 +152,10 @@ class TemplateInput(DefinitionSerializer):
                 fields.refuse_clashes({*data.get("files", ()), flag_file})
             except ValidationError as clash:
                 raise ValidationError({"flag_file": clash.detail}) from None
+        if data.get("image") and data.get("containerfile"):
+            raise ValidationError({"containerfile": "Give this or an `image`, and not both."})
+        if data.get("context") and not data.get("containerfile"):
+            raise ValidationError({"context": "It needs a `containerfile` to be built with."})
         if "registry_auth" in data and not data.get("image"):
             raise ValidationError({"registry_auth": "It needs an `image` to log in for."})
         max_ttl = data.get("max_ttl", DEFAULTS.max_ttl)
@@ -159,13 +180,29 @@ class TemplateInput(DefinitionSerializer):
             grants.check_lasting_workspace(data.get("user"))
 
 
+class StepSerializer(serializers.Serializer):
+    name = serializers.CharField()
+    state = serializers.ChoiceField(Step.State.choices)
+    detail = serializers.CharField()
+
+
+class ImageSerializer(serializers.Serializer):
+    given = OrNullField(help_text="Null for the one that Kimo built.")
+    pinned = serializers.CharField(help_text="What pods run.")
+    scanned = serializers.BooleanField()
+    signed = serializers.BooleanField()
+
+
 class TemplateSerializer(DefinitionSerializer):
     id = serializers.CharField()
     organization = serializers.CharField(source="organization_id")
     name = serializers.CharField()
     state = serializers.ChoiceField(Template.State.choices)
     reason = serializers.CharField()
-    digest = serializers.CharField()
+    digest = serializers.CharField(help_text="Of its definition, and once they are known, of its images too.")
+    steps = StepSerializer(many=True)
+    images = ImageSerializer(many=True, source="images.values")
+    starting_snapshot_id = OrNullField()
     notice = serializers.SerializerMethodField(help_text="Where this runtime departs from the definition.")
     created_at = serializers.DateTimeField()
 
@@ -177,9 +214,47 @@ class TemplateSerializer(DefinitionSerializer):
         return all_fields
 
     def get_notice(self, template: Template) -> str | None:
-        return runtime_notice()
+        return runtime_notice(template)
 
 
 class TemplateQuery(Filters):
     state = ChoiceField(Template.State.values, required=False)
     name = LabelField(required=False)
+
+
+class FindingSerializer(serializers.ModelSerializer):
+    fixed_in = OrNullField()
+
+    class Meta:
+        model = Finding
+        fields = (
+            "advisory",
+            "severity",
+            "blocks",
+            "package",
+            "version",
+            "fixed_in",
+            "ecosystem",
+            "summary",
+            "image",
+        )
+
+
+class BuildLogQuery(Filters):
+    lines = serializers.IntegerField(min_value=1, required=False, help_text="Only the last so many.")
+    follow = serializers.BooleanField(default=False, help_text="As a stream of bytes, until the build ends.")
+
+
+class BuildLogSerializer(serializers.Serializer):
+    logs = serializers.CharField()
+
+
+class SbomQuery(Filters):
+    image = serializers.CharField(
+        required=False, help_text="A service's, as given. The template's, unless given."
+    )
+
+
+class ContextSerializer(serializers.Serializer):
+    digest = serializers.CharField(help_text="For a template's `context`.")
+    size_bytes = serializers.IntegerField()

@@ -18,6 +18,7 @@ from environments.runtime import current
 from environments.runtime.pod import Pod
 from environments.runtime.spec import Owner, PodRef
 from environments.runtime.workloads import RuntimeUnavailable
+from environments.snapshots import lifecycle as snapshots
 from kimo.core import deadlines
 from kimo.core.crypto import Unreadable
 from kimo.core.errors import Invalid
@@ -75,6 +76,7 @@ def follow_template(instance: Instance, actor: str) -> None:
 
 def _tend(instance: Instance, pods: Sequence[Pod], actor: str) -> None:
     pod_steps.remove_remains(pods)
+    snapshots.serve(pods)
     candidates = [pod for pod in pods if pod.ref == instance.ref and not pod.gone]
     pod = max(candidates, key=lambda pod: pod.serving, default=None)
     if pod and (node := draining(pod.node)) and node.is_past_deadline:

@@ -7,7 +7,6 @@ from datetime import timedelta
 from typing import Any
 
 from django.conf import settings
-from django.utils.crypto import salted_hmac
 
 from environments.control import pods as pod_steps
 from environments.control.kinds import Kind
@@ -39,18 +38,22 @@ class CannotStart(KimoError):
 
 
 def reach(ref: PodRef, contact: Contact) -> Guest:
-    return Guest(contact["host"], contact["port"], _token(ref))
+    return Guest(contact["host"], contact["port"], kit.token(ref))
 
 
-def start(pod: Pod) -> Contact:
-    """By one exec. A guest that already runs is left as it is."""
+def place_in(pod: Pod) -> Contact:
+    return {"host": pod.ip, "port": pod.ports[kit.PORT.name]}
+
+
+def start(pod: Pod, *, alone: bool = False) -> Contact:
+    """By one exec. A guest that already runs is left as it is. For `alone`, see `kit.equip_alone`."""
     if kit.PORT.name not in pod.ports:
         raise CannotStart("The pod was made without a guest. Restart it")
-    place = {"host": pod.ip, "port": pod.ports[kit.PORT.name]}
-    line = json.dumps({**place, "token": _token(pod.ref), "whole_pod": not pod.shares_pids})
+    place = place_in(pod)
+    line = json.dumps({**place, "token": kit.token(pod.ref), "whole_pod": not pod.shares_pids})
     try:
-        outcome = current.workloads().execute(pod, kit.start_command(settings.GUEST_IMAGE), line)
-        if not outcome.succeeded and NO_KIT.search(outcome.output):
+        outcome = current.workloads().execute(pod, kit.start_command(settings.GUEST_IMAGE, alone=alone), line)
+        if not (outcome.succeeded or alone) and NO_KIT.search(outcome.output):
             raise _pack_kit()
     except RuntimeUnavailable as outage:
         raise NotYet(outage.message.rstrip(".")) from None
@@ -89,10 +92,6 @@ def _tidy(helper: Pod) -> bool:
         pod_steps.retry_cleaning(helper)
         return True
     return False
-
-
-def _token(ref: PodRef) -> str:
-    return salted_hmac("kimo.guest", f"{ref.owner.id}/{ref.generation}", algorithm="sha256").hexdigest()
 
 
 class Kits(Kind):

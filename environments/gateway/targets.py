@@ -155,7 +155,7 @@ def _session(session: Session, port: Port, quiet_paths: frozenset[str]) -> Targe
     state, reason, common = State.ACTIVE, "", _common(session, port)
     if session.state == Session.State.PAUSED:
         state, reason = State.PAUSED, "The session is paused. Resume it"
-    elif not (session.is_up and session.pod_ip):
+    elif not (session.is_serving and session.pod_ip):
         state, reason = State.STARTING, session.reason
     if state != State.ACTIVE:
         common["pod"] = None

@@ -4,6 +4,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from environments.guest.program.wire import MAX_DEPTH
+
 Count = Annotated[int, Meta(ge=0, lt=2**62)]
 Small = Annotated[int, Meta(ge=0, lt=2**31)]
 Label = Annotated[str, Meta(pattern=r"\A[a-z0-9-]{1,32}\Z")]
@@ -71,3 +73,23 @@ class Found(Struct, frozen=True):
     entries: list[Entry] = []
     last: Quoted = ""
     """Where a folder's next page begins, if it has one."""
+
+
+class TreeEntry(Struct, frozen=True, array_like=True):
+    """Snapshots are stored as these, so a field can only be added, at the end and with a default."""
+
+    depth: Annotated[int, Meta(ge=0, lt=MAX_DEPTH)]
+    name: Quoted
+    type: Literal["file", "folder", "link", "twin"]
+    mode: Annotated[int, Meta(ge=0, le=0o7777)]
+    modified_ns: Annotated[int, Meta(ge=0)]
+    size: Count
+    target: Annotated[str, Meta(pattern=r"\A[\x21-\x7e]{0,12285}\Z")]
+    twin: Small
+    """Files with several names are numbered. A twin is a further name for the one with its number."""
+
+
+class TreePart(Struct, frozen=True):
+    entries: list[TreeEntry] = []
+    is_last: bool = False
+    frozen_ms: Small = 0

@@ -5,7 +5,17 @@ from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
-from environments.guest.answers import Answer, Found, Hello, Piece, Process, Processes, Progress, Reading
+from environments.guest.answers import (
+    Answer,
+    Found,
+    Hello,
+    Piece,
+    Process,
+    Processes,
+    Progress,
+    Reading,
+    TreePart,
+)
 from environments.guest.link import Link, Unreachable
 from environments.guest.program.wire import PIECE_BYTES
 from kimo.core.errors import KimoError
@@ -107,6 +117,28 @@ class Guest:
 
     async def delete_file(self, at: Location) -> Found:
         return (await self._call("delete_file", Found, b"", DISK_S, **at._asdict()))[0]
+
+    async def capture(self) -> AsyncGenerator[tuple[TreePart, bytes], None]:
+        """The workspace, as a tree. The pod is frozen until the last part, or until the caller stops."""
+        async with self._asking("capture") as link:
+            while True:
+                part, data = await link.receive(TreePart, DISK_S)
+                yield part, data
+                if part.is_last:
+                    return
+
+    async def begin_filling(self, snapshot_id: str) -> Link:
+        """Only a pod's intake takes this call. The caller sends a tree, awaits an answer, and closes."""
+        link = Link(self.patience_s)
+        try:
+            await link.open(self.host, self.port, self.token)
+            await link.send({"snapshot": snapshot_id})
+            await link.receive(Answer)
+        except BaseException:
+            link.close()
+            raise
+        link.patience_s = DISK_S
+        return link
 
     async def _call(
         self, call: str, shape: type[T], data: bytes = b"", takes_s: float = 0, /, **arguments: Any

@@ -6,48 +6,90 @@ import zipfile
 from functools import cache
 from pathlib import Path
 
+from django.conf import settings
+from django.utils.crypto import salted_hmac
 from msgspec.structs import replace
 
 from environments.guest.program import pack
-from environments.runtime.spec import GUEST_PORT, Mount, Owner, PodRef, PodSpec, Port
+from environments.runtime.spec import (
+    GUEST_PORT,
+    WORKSPACE_FOLDER,
+    Mount,
+    Owner,
+    PodRef,
+    PodSpec,
+    Port,
+    Prelude,
+)
 from environments.runtime.storage import GUEST_KITS, HELPER_LIMITS
 
 KIND = "guest"
 # Of all kits, so that one which is packed later shows in a pod that already runs.
 MOUNT = Mount("KIMO_GUEST", GUEST_KITS, read_only=True)
 PORT = Port("_guest", GUEST_PORT, hidden=True)
-PACK = """import os, pathlib, sys
+OWN_KIT = ".kimo/kit"
+FROM_SOURCE = """import os, pathlib, sys
 sys.path.insert(0, os.environ["FILES"] + "/guest.zip")
-from kimo_guest import pack
-pack.main(pathlib.Path(os.environ["STORE"], sys.argv[1]))
 """
+PACK = "from kimo_guest import pack; pack.main(pathlib.Path(os.environ[sys.argv[1]], sys.argv[2]))"
+INTAKE = "from kimo_guest import intake; intake.main()"
+
+
+def token(ref: PodRef) -> str:
+    return salted_hmac("kimo.guest", f"{ref.owner.id}/{ref.generation}", algorithm="sha256").hexdigest()
 
 
 def equip(spec: PodSpec) -> PodSpec:
     """Give a pod what a guest needs. Until one is started, that costs it nothing."""
-    return replace(spec, mounts=(*spec.mounts, MOUNT), ports=(*spec.ports, PORT), allows_exec=True)
+    return replace(_with_port(spec), mounts=(*spec.mounts, MOUNT), allows_exec=True)
 
 
-def start_command(image: str) -> list[str]:
-    return pack.command(f"{MOUNT.folder}/{_version(image)}")
+def equip_alone(spec: PodSpec) -> PodSpec:
+    """For a pod that must not mount the shared volume: it packs a kit of its own."""
+    prelude = Prelude(settings.GUEST_IMAGE, _python(PACK, "WORKSPACE", OWN_KIT), {"guest.zip": _zipped()})
+    return replace(_with_port(spec), prelude=prelude, allows_exec=True)
+
+
+def begin_as(spec: PodSpec, snapshot_id: str) -> PodSpec:
+    """Nothing in the pod starts until Kimo has sent it that snapshot, as its workspace."""
+    files = {"guest.zip": _zipped(), "token": token(spec.ref).encode()}
+    prelude = Prelude(settings.GUEST_IMAGE, _python(INTAKE), files, PORT.name, awaits=snapshot_id)
+    return replace(_with_port(spec), scratch={}, prelude=prelude)
+
+
+def start_command(image: str, *, alone: bool = False) -> list[str]:
+    return pack.command(f"{WORKSPACE_FOLDER}/{OWN_KIT}" if alone else f"{MOUNT.folder}/{_version(image)}")
 
 
 def packing_job(image: str, installation: str) -> PodSpec:
     """`image` has a Python, 3.11 or later."""
-    packed = io.BytesIO()
-    with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as archive:
-        for name, source in _sources().items():
-            archive.writestr(f"kimo_guest/{name}", source)
     return PodSpec(
         ref=PodRef(Owner(KIND, f"{KIND}-{installation}-{_version(image)}", ""), "pack"),
         image=image,
-        command=("python3", "-I", "-S", "-c", PACK, f"{GUEST_KITS}/{_version(image)}"),
+        command=_python(PACK, "STORE", f"{GUEST_KITS}/{_version(image)}"),
         limits=HELPER_LIMITS,
         mounts=(Mount("STORE", ""),),
-        files={"guest.zip": packed.getvalue()},
+        files={"guest.zip": _zipped()},
         restart=False,
         grace_s=1,
     )
+
+
+def _with_port(spec: PodSpec) -> PodSpec:
+    return spec if PORT in spec.ports else replace(spec, ports=(*spec.ports, PORT))
+
+
+def _python(statement: str, *arguments: str) -> tuple[str, ...]:
+    return ("python3", "-I", "-S", "-c", FROM_SOURCE + statement, *arguments)
+
+
+@cache
+def _zipped() -> bytes:
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w") as archive:
+        for name, source in _sources().items():
+            archive.writestr(zipfile.ZipInfo(f"kimo_guest/{name}"), source, zipfile.ZIP_DEFLATED)
+    return packed.getvalue()
 
 
 @cache

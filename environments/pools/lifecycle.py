@@ -8,8 +8,8 @@ from django.db import transaction
 from django.db.models import F, Q, QuerySet
 from django.utils import timezone
 
-from environments.catalog import grants
 from environments.catalog.models import Template
+from environments.catalog.pods import check_allowed
 from environments.control import tasks
 from environments.nodes.models import is_closed
 from environments.pools.models import Pool, Spare, pools_with_levels
@@ -55,7 +55,7 @@ def claim(template: Template, kind: str) -> Claim | None:
 def _inspect(spare: Spare, template: Template) -> Claim | None:
     """The watch may not have told of a loss yet, and the settings may have changed since it started."""
     with suppress(Invalid, crypto.Unreadable):
-        grants.check(template.definition.user, template.definition.capabilities)
+        check_allowed(template)
         pod = next(filter(spare.is_intact_in, current.workloads().list(spare.pk)), None)
         if pod and not is_closed(pod.node):
             return Claim(spare.pk, pod, spare.secret_env, spare.public_ports, spare.guest_contact)

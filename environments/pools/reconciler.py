@@ -14,6 +14,7 @@ from django.db.models import F
 from django.utils import timezone
 from msgspec.structs import replace
 
+from environments.catalog.pods import seed_job
 from environments.control import guests, routes
 from environments.control import pods as pod_steps
 from environments.nodes.models import is_closed
@@ -23,6 +24,7 @@ from environments.runtime import current
 from environments.runtime.pod import Phase, Pod
 from environments.runtime.spec import MAIN
 from environments.runtime.workloads import Declined, Rejected
+from environments.snapshots import lifecycle as snapshots
 from kimo.core import deadlines
 from kimo.core.crypto import Unreadable
 from kimo.core.errors import Invalid
@@ -46,6 +48,7 @@ def reconcile(spare: Spare) -> None:
     if spare.state != State.DROPPED and any(is_closed(pod.node) for pod in pods if pod.ref.role == MAIN):
         spare.amend(state=State.DROPPED)
     if spare.state == State.WARMING:
+        snapshots.serve(pods)
         try:
             _warm(spare, pods)
         except (DidNotStart, Declined, Invalid, Unreadable, guests.CannotStart) as problem:
@@ -100,9 +103,7 @@ def _watch_over(spare: Spare, pods: Sequence[Pod]) -> None:
 
 
 def _seed(spare: Spare, pods: Sequence[Pod]) -> bool:
-    helper = pod_steps.run_helper(
-        current.storage().seed(spare.ref.owner, spare.pool.template.definition.files), pods
-    )
+    helper = pod_steps.run_helper(seed_job(spare.pool.template, spare.ref.owner), pods)
     if helper and (helper.phase == Phase.FAILED or helper.lacks_image):
         raise DidNotStart(f"Its workspace cannot be made. {helper.explain()}")
     return helper is not None and helper.phase == Phase.SUCCEEDED and spare.amend(is_seeded=True)

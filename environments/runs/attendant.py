@@ -22,6 +22,7 @@ from kimo.core import crypto
 from kimo.core.deadlines import soon
 from kimo.core.errors import KimoError, Unavailable
 from kimo.core.machine import Columns
+from kimo.core.objects import StorageError
 
 # The guest keeps a run's time. These two are for one that a workload has subverted.
 OVERDUE = timedelta(seconds=30)
@@ -29,7 +30,7 @@ LONGEST_UNHEARD = timedelta(minutes=3)
 BRIEF_CALLS = 3
 State = Run.State
 
-REASONS = {Unreachable: "guest_panic", UnknownProcess: "guest_panic", output.StorageError: "storage_error"}
+REASONS = {Unreachable: "guest_panic", UnknownProcess: "guest_panic", StorageError: "storage_error"}
 
 Reply = Progress | KimoError | None
 

@@ -5,14 +5,10 @@ Of each stream, the first 64 KiB are in the run's row. The rest is in object sto
 """
 
 import codecs
-from contextlib import suppress
 from dataclasses import dataclass
 
-from django.core.files.base import ContentFile
-from django.core.files.storage import default_storage
-
 from environments.runs.models import Run
-from kimo.core.errors import Unavailable
+from kimo.core import objects
 from kimo.core.machine import Columns
 
 LAYOUT = "runs/v1"
@@ -22,10 +18,6 @@ HEAD_BYTES = 64 * 2**10
 BLOCK_BYTES = 256 * 2**10
 
 Blocks = dict[str, bytes]
-
-
-class StorageError(Unavailable):
-    pass
 
 
 @dataclass(frozen=True)
@@ -69,11 +61,7 @@ class Stream:
         number, inside = divmod(offset - HEAD_BYTES, BLOCK_BYTES)
         if number >= self._blocks:
             return self._column("tail")[inside:] if number == self._blocks else b""
-        try:
-            with default_storage.open(self._key(number)) as block:
-                return block.read()[inside:]
-        except OSError as error:
-            raise StorageError(f"Object storage cannot be read: {error.strerror}.") from None
+        return objects.get(self._key(number))[inside:]
 
     @property
     def _blocks(self) -> int:
@@ -92,15 +80,9 @@ def streams(run: Run) -> list[Stream]:
 
 def store(blocks: Blocks) -> None:
     """With the run's row held, and before the commit, so that no reader meets half a block."""
-    try:
-        for key, block in blocks.items():
-            default_storage.save(key, ContentFile(block))
-    except OSError as error:
-        raise StorageError(f"Object storage cannot be written: {error.strerror}.") from None
+    for key, block in blocks.items():
+        objects.put(key, block)
 
 
 def remove(run_id: str) -> None:
-    with suppress(FileNotFoundError):
-        for name in default_storage.listdir(folder := f"{LAYOUT}/{run_id}")[1]:
-            default_storage.delete(f"{folder}/{name}")
-        default_storage.delete(folder)
+    objects.delete_folder(f"{LAYOUT}/{run_id}")

@@ -40,6 +40,9 @@ class Pod(Struct, frozen=True, kw_only=True):
     shares_pids: bool = False
     """Whether its processes can see those of the machine."""
     frozen: bool = False
+    awaits: str = ""
+    """What its prelude is waiting for now."""
+    prelude_error: str = ""
     ready: bool = False
     services: tuple[str, ...] = ()
     service: str = ""
@@ -87,7 +90,7 @@ class Pod(Struct, frozen=True, kw_only=True):
         """Other errors in making a container, such as a time-out, may pass."""
         lacks_command = self.reason == "CreateContainerError" and "no command specified" in self.message
         is_throttled = any(words in self.message.lower() for words in PULL_LIMITS)
-        return (self.lacks_image and not is_throttled) or lacks_command
+        return (self.lacks_image and not is_throttled) or lacks_command or bool(self.prelude_error)
 
     @property
     def crash_looping(self) -> bool:
@@ -116,6 +119,8 @@ class Pod(Struct, frozen=True, kw_only=True):
             return f"No node can take the pod ({cause})"
         if self.evicted:
             return f"The pod was evicted ({self.message})"
+        if self.prelude_error:
+            return f"Its workspace cannot be prepared: {self.prelude_error}"
         if self.start_error:
             return f"The command cannot be started ({self.start_error})"
         if self.out_of_memory:
@@ -127,7 +132,14 @@ class Pod(Struct, frozen=True, kw_only=True):
             return f"The pod {'has ended' if self.ended else 'is not running'} ({cause or self.phase})"
         if self.phase == Phase.RUNNING:
             return "The command runs, but does not pass its readiness check"
-        return "The pod is being set up"
+        return (
+            f"Its files are being restored from {self.awaits}" if self.awaits else "The pod is being set up"
+        )
+
+
+def prelude_error(output: str, exit_code: int) -> str:
+    """The last line that it wrote."""
+    return output.strip().rpartition("\n")[2][-500:].rstrip(".") or f"It exited with code {exit_code}"
 
 
 def combine(views: Sequence[Pod]) -> Pod:

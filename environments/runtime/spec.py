@@ -9,6 +9,10 @@ WORKSPACE_VARIABLE = "WORKSPACE"
 WORKSPACE_FOLDER = "/workspace"
 USER_ID = 1000
 GUEST_PORT = 49983
+BUILDER_CAPABILITIES = (
+    *("AUDIT_WRITE", "CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "MKNOD", "NET_BIND_SERVICE"),
+    *("SETFCAP", "SETGID", "SETPCAP", "SETUID", "SYS_ADMIN", "SYS_CHROOT"),
+)
 
 
 class Owner(Struct, frozen=True):
@@ -76,6 +80,27 @@ class Limits(Struct, frozen=True):
 class RegistryLogin(Struct, frozen=True):
     username: str
     password: str
+    repository: str = ""
+    """If given, the login is good for no other on its registry."""
+
+
+class Built(Struct, frozen=True):
+    """Says that Kimo built a pod's image, and so that every runtime can run it."""
+
+    plain_http: bool
+
+
+class Prelude(Struct, frozen=True):
+    """Runs to its end in the scratch workspace, before the pod's programs start."""
+
+    image: str
+    command: tuple[str, ...]
+    files: dict[str, bytes]
+    """Read-only, in $FILES."""
+    port: str = ""
+    """The name of the pod's port that it has in $PORT."""
+    awaits: str = ""
+    """What it waits to be sent. The pod's status repeats this for as long as it runs."""
 
 
 class Service(Struct, frozen=True, kw_only=True):
@@ -113,6 +138,7 @@ class PodSpec(Struct, frozen=True, kw_only=True):
     """Without `scratch`, the first is $HOME, and the command starts there."""
     scratch: dict[str, str] | None = None
     """A workspace that ends with the pod, and begins as these files."""
+    prelude: Prelude | None = None
     paths: dict[str, str] = {}
     """Variables that hold the whole path of a file, given here from the workspace."""
     files: dict[str, bytes] = {}
@@ -122,7 +148,11 @@ class PodSpec(Struct, frozen=True, kw_only=True):
     user: int | None = None
     capabilities: tuple[str, ...] = ()
     egress: bool | tuple[str, ...] = False
+    further_egress: tuple[str, ...] = ()
     registry_login: RegistryLogin | None = None
+    built: Built | None = None
+    is_builder: bool = False
+    """Root in a user namespace of its own, with what buildah needs there."""
     restart: bool = True
     allows_exec: bool = False
     grace_s: int = 5
@@ -137,9 +167,21 @@ class PodSpec(Struct, frozen=True, kw_only=True):
         inner = {service.name: service.port for service in self.services if service.port}
         return {port.name: port.number for port in self.ports} | inner
 
+    def runs_built(self, program: Service) -> bool:
+        return self.built is not None and program.image == self.image
+
+    def starts_at_home(self, program: Service) -> bool:
+        """An image that brings both its command and its files also knows where it must start."""
+        return bool(program.command or (not program.name and (self.scratch != {} or self.prelude)))
+
     def port_variables(self, program: Service, numbers: dict[str, int]) -> dict[str, str]:
         hidden = {port.name for port in self.ports if port.hidden}
         numbers = {name: number for name, number in numbers.items() if name not in hidden}
         named = {f"PORT_{name.upper().replace('-', '_')}": str(number) for name, number in numbers.items()}
         own = program.name or next((port.name for port in self.ports), "")
         return {"PORT": str(numbers[own]), **named} if own in numbers else named
+
+
+def registry_of(image: str) -> str:
+    first, slash, _ = image.partition("/")
+    return first if slash and ("." in first or ":" in first or first == "localhost") else "docker.io"

@@ -20,10 +20,10 @@ HELPER_LIMITS = Limits(cpu=0.5, memory_mib=256, disk_mib=64)
 PRELUDE = """set -eu
 discard() { [ ! -e "$1" ] || { chmod -R u+rwX "$1" || true; rm -rf "$1"; }; }
 """
-SEED = """mkdir -p "$1" && cd "$1"
+SEED = """mkdir -p "$STORE/$1" && cd "$STORE/$1"
 [ ! -d "$2" ] || exit 0
 discard "$2.part" && mkdir "$2.part"
-tar -xzf "$FILES/seed.tar.gz" -C "$2.part"
+if [ "$3" = files ]; then tar -xzf "$FILES/seed.tar.gz" -C "$2.part"; else cp -a "$WORKSPACE/." "$2.part"; fi
 mv "$2.part" "$2"
 """
 COPY = """[ ! -d "$1" ] || exit 0
@@ -51,10 +51,10 @@ def volume(volume_id: str) -> Mount:
 class Storage:
     helper_image: str
 
-    def seed(self, owner: Owner, files: dict[str, str]) -> PodSpec:
-        """Make the first revision."""
-        arguments = [f"{LAYOUT}/{owner.id}", FIRST_REVISION]
-        packed = {"seed.tar.gz": archive(files)}
+    def seed(self, owner: Owner, files: dict[str, str] | None) -> PodSpec:
+        """Make the first revision. With no `files`, from a scratch workspace that the caller adds."""
+        arguments = [f"{LAYOUT}/{owner.id}", FIRST_REVISION, "scratch" if files is None else "files"]
+        packed = None if files is None else {"seed.tar.gz": archive(files)}
         return self._job(PodRef(owner, "seed"), SEED, arguments, Mount("STORE", ""), files=packed)
 
     def copy(self, owner: Owner, revision: int, source: Mount) -> PodSpec:

@@ -82,6 +82,9 @@ class Workloads(Protocol):
     def thaw(self, pod: Pod, cpu: float) -> None:
         """The pod stays `frozen` until its node has room."""
 
+    def confines_builders(self) -> bool:
+        """Whether a builder's pod gets a user namespace. Without one, its root is the machine's."""
+
     def watch(self) -> Generator[Notice, None, None]:
         """Yield at least every ten seconds. A pod that has vanished is reported as terminating."""
 

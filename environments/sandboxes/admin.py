@@ -8,9 +8,10 @@ from billing.tiers import get_tier
 from environments.runs.admin import command_line
 from environments.runs.models import Run
 from environments.runs.output import streams
-from environments.sandboxes import lifecycle
+from environments.sandboxes import lifecycle, saving
 from environments.sandboxes.models import Session
-from kimo.core.console import StateMachineAdmin, console_action, link_to, preformatted
+from environments.snapshots.admin import snapshots_table
+from kimo.core.console import StateMachineAdmin, console_action, link_to, page_of, preformatted
 from kimo.core.errors import Invalid
 from projects.admin import ReasonForm
 
@@ -30,15 +31,26 @@ class SessionAdmin(StateMachineAdmin):
         ("size", "node"),
         ("start", "preemptible"),
         ("idle_at", "expires_at"),
-        *("ended_by", "evict_at", "volume", "restart", "addresses", "labels", "last_output"),
+        *(
+            "ended_by",
+            "evict_at",
+            "volume",
+            "restart",
+            "began_as",
+            "snapshots",
+            "addresses",
+            "labels",
+            "last_output",
+        ),
     ]
-    actions_detail = ["open", "pause", "resume", "terminate", "kill"]
+    actions_detail = ["open", "pause", "resume", "snapshot", "terminate", "kill"]
     change_form_outer_after_template = "console/session.html"
 
     def get_fields(self, request: HttpRequest, obj: Any = None) -> list[Any]:
         shown = {"ended_by": obj.state_reason, "evict_at": obj.evict_at, "volume": obj.volume_id}
         shown |= {"restart": obj.restart_of, "addresses": obj.urls, "labels": obj.metadata}
-        shown["last_output"] = obj.last_logs
+        shown |= {"last_output": obj.last_logs, "began_as": obj.snapshot_id}
+        shown["snapshots"] = obj.last_snapshot_id or obj.final_snapshot_id
         return [row for row in self.fields if shown.get(str(row), True)]
 
     def render_change_form(self, request: HttpRequest, context: dict[str, Any], **kwargs: Any) -> Any:
@@ -65,6 +77,12 @@ class SessionAdmin(StateMachineAdmin):
     def restart(self, session: Session) -> str:
         return link_to("sandboxes_session", session.restart_of)
 
+    def began_as(self, session: Session) -> str:
+        return link_to("snapshots_snapshot", session.snapshot_id)
+
+    def snapshots(self, session: Session) -> str:
+        return snapshots_table(source_id=session.pk)
+
     def addresses(self, session: Session) -> str:
         return format_html_join("", "<p>{}: {}</p>", session.urls.items())
 
@@ -86,6 +104,12 @@ class SessionAdmin(StateMachineAdmin):
     @console_action("Resume", "It goes on where it was.", when=lambda s: s.state == State.PAUSED)
     def resume(self, session: Session, actor: str) -> None:
         lifecycle.resume(session, actor=actor)
+
+    @console_action(
+        "Snapshot", "It is frozen while its files are read.", when=lambda s: s.state == State.RUNNING
+    )
+    def snapshot(self, session: Session, actor: str) -> str:
+        return page_of(saving.take(session, actor=actor))
 
     @console_action(
         "Terminate",

@@ -1,3 +1,4 @@
+from functools import partial
 from typing import Any
 
 from drf_spectacular.utils import extend_schema, extend_schema_view
@@ -8,9 +9,12 @@ from rest_framework.response import Response
 
 from environments.control.serializers import LoginSerializer, LogsQuery, LogsSerializer, PortInput
 from environments.runs.api.workplace import WorkplaceViewSet
-from environments.sandboxes import lifecycle, serializers
+from environments.sandboxes import lifecycle, saving, serializers
 from environments.sandboxes.models import LIVE, sessions
+from environments.snapshots.models import Snapshot
+from environments.snapshots.serializers import SnapshotInput, SnapshotSerializer
 from kimo.core.api.views import verb
+from kimo.core.errors import Invalid
 from projects.auth import IsStaff
 from projects.serializers import ReasonInput
 
@@ -38,12 +42,28 @@ class Sessions(ListModelMixin, RetrieveModelMixin, WorkplaceViewSet):
     def create(self, request: Request) -> Response:
         body = self.body(serializers.SessionInput)
         old = self.get_queryset().filter(pk=body["restart_of"]).first() if "restart_of" in body else None
-        project = self.scope.project(body.pop("project", old and old.project_id), own=True)
-        return self.answer(lifecycle.create(project, actor=self.scope.actor, **body), 201)
+        snapshot = self._snapshot(body.pop("snapshot_id", old and old.snapshot_id))
+        origin = old or snapshot
+        project = self.scope.project(body.pop("project", origin and origin.project_id), own=True)
+        return self.answer(lifecycle.create(project, actor=self.scope.actor, snapshot=snapshot, **body), 201)
 
+    @extend_schema(parameters=[serializers.EndingQuery])
     def destroy(self, request: Request, id: str) -> Response:
         """End it. Its workspace goes, and its runs and their output stay."""
-        return self.act(lifecycle.delete)
+        return self.act(
+            partial(lifecycle.delete, **self.query(serializers.EndingQuery)), serializers.EndingInput
+        )
+
+    @verb(SnapshotInput, {201: SnapshotSerializer})
+    def snapshot(self, request: Request, id: str) -> Response:
+        """Save its workspace. It is frozen only while the files are read."""
+        snapshot = saving.take(self.get_object(), **self.body(SnapshotInput), actor=self.scope.actor)
+        return Response(SnapshotSerializer(snapshot).data, status=201)
+
+    @extend_schema(exclude=True)
+    @action(["post"], detail=True, url_path="/snapshot")
+    def snapshot_by_path(self, request: Request, id: str) -> Response:
+        return self.snapshot(request, id)
 
     @verb()
     def pause(self, request: Request, id: str) -> Response:
@@ -81,3 +101,15 @@ class Sessions(ListModelMixin, RetrieveModelMixin, WorkplaceViewSet):
     def logs(self, request: Request, id: str) -> Response:
         """The end of the output of its template's command."""
         return Response({"logs": lifecycle.logs(self.get_object(), **self.query(LogsQuery))})
+
+    def read_again(self, subject: str) -> Any:
+        if subject.startswith(Snapshot.id_prefix):
+            return SnapshotSerializer(Snapshot.objects.get(pk=subject))
+        return super().read_again(subject)
+
+    def _snapshot(self, snapshot_id: str | None) -> Snapshot | None:
+        """Blocks never cross organizations, not even for staff."""
+        ours = self.scope.limit(Snapshot.objects.filter(organization=self.key.organization_id))
+        if snapshot_id and not (found := ours.filter(pk=snapshot_id).first()):
+            raise Invalid.field("snapshot_id", "This key's organization or project has no such snapshot.")
+        return found if snapshot_id else None

@@ -8,7 +8,7 @@ from django.db.models import F, Q, QuerySet, Value
 from django.db.models.functions import Greatest, Least
 from django.utils import timezone
 
-from environments.sandboxes.endings import end
+from environments.sandboxes.endings import close, end
 from environments.sandboxes.models import STARTED, Cause, Reason, Session
 
 State = Session.State
@@ -47,7 +47,7 @@ def _expire(session: Session, actor: str) -> None:
     cause = Cause(Reason.MAX_LIFETIME, f"It reached its max_lifetime_s, {session.max_lifetime_s:g} s")
     if session.state == State.PAUSED:
         end(session, cause, actor=actor)
-    elif session.move(Session.expire, reason=str(cause), actor=actor, cause=cause):
+    elif close(session, Session.expire, cause, actor=actor):
         session.hurry()
 
 

@@ -28,6 +28,8 @@ def loss(pod: Pod | None, node: Node | None) -> Cause | None:
     if pod.evicted or pod.terminating_since:
         how = pod.explain() if pod.evicted else "Its pod was evicted, or deleted from outside"
         return Cause(Reason.HOST_MAINTENANCE, how)
+    if pod.prelude_error:
+        return Cause(Reason.HOST_FAILURE, pod.explain())
     if pod.out_of_memory:
         return Cause(Reason.OOM, "It used more memory than its tier has. Choose a larger tier")
     if pod.reason in CRASHES or pod.hopeless:

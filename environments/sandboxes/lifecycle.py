@@ -17,10 +17,10 @@ from environments.runs import lifecycle as runs
 from environments.runs.models import Run
 from environments.runs.reconciler import PATIENCE_S
 from environments.runtime import current
-from environments.sandboxes import clock, pausing, quotas, reconciler
+from environments.sandboxes import clock, pausing, quotas, reconciler, saving
 from environments.sandboxes.endings import end
 from environments.sandboxes.models import Cause, Reason, Session
-from environments.sandboxes.pods import runs_nothing
+from environments.snapshots.models import Snapshot
 from environments.volumes import lifecycle as volumes
 from kimo.core import crypto
 from kimo.core.errors import Invalid, InvalidTransition, Unavailable
@@ -30,17 +30,18 @@ from projects.models import Project, project_is_enabled
 
 INHERITED = (
     *("tier", "volume_id", "env", "metadata"),
-    *("idle_timeout_s", "max_lifetime_s", "preemptible", "run_slots"),
+    *("idle_timeout_s", "max_lifetime_s", "preemptible", "run_slots", "final_snapshot"),
 )
 State = Session.State
 
 
 @transaction.atomic
-def create(project: Project, *, actor: str, **settings: Any) -> Session:
+def create(project: Project, *, actor: str, snapshot: Snapshot | None = None, **settings: Any) -> Session:
     """It is admitted and placed in one transaction, so a crash cannot leave it pending."""
     project.admit()
-    if settings.get("restart_of"):
-        settings = _settings_of(project, settings["restart_of"]) | settings
+    inherited = _settings_of(project, settings["restart_of"]) if settings.get("restart_of") else {}
+    saved: Columns = {"template": snapshot.template_id, "tier": snapshot.tier} if snapshot else {}
+    settings = saved | inherited | settings | {"snapshot_id": snapshot.pk if snapshot else ""}
     secret_env = settings.pop("secret_env", None)
     session = _draft(project, **settings)
     tier = get_tier(session.tier)
@@ -48,6 +49,8 @@ def create(project: Project, *, actor: str, **settings: Any) -> Session:
     spare = pools.claim(session.template, Session.kind) if _can_be_warm(session, secret_env) else None
     session.id, session.warm = spare.id if spare else new_id(Session.id_prefix), spare is not None
     session.sealed_secret_env = crypto.seal(secret_env, session.pk) if secret_env else ""
+    if snapshot:
+        saving.begin_from(snapshot, session)
     quotas.take_slots(session)
     if session.volume:
         volumes.attach(session.volume, session.pk, actor=actor)
@@ -89,7 +92,9 @@ def enter(session: Session, *, actor: str, touch: bool = True) -> None:
         session.touch()
 
 
-def delete(session: Session, *, actor: str) -> None:
+def delete(session: Session, *, actor: str, final_snapshot: bool | None = None) -> None:
+    if final_snapshot is not None:
+        session.insist(lambda: not session.takes_runs or session.amend(final_snapshot=final_snapshot))
     _end(session, Cause(Reason.CLIENT_DELETE, "Deleted on request"), actor)
 
 
@@ -128,7 +133,7 @@ def forget(session_id: str) -> None:
 
 def _draft(project: Project, template: str = "", volume_id: str | None = None, **settings: Any) -> Session:
     if not template:
-        raise Invalid.field("template", "This field is required.")
+        raise Invalid.field("template", "Give this, or a `snapshot_id`.")
     version = catalog.resolve(project.organization_id, template)
     settings.setdefault("tier", version.definition.tier)
     volume = volumes.resolve(project, volume_id) if volume_id else None
@@ -147,8 +152,8 @@ def _settings_of(project: Project, session_id: str) -> dict[str, Any]:
 
 def _can_be_warm(session: Session, secret_env: dict[str, str] | None) -> bool:
     definition = session.template.definition
-    needs_variables = (session.env or secret_env) and not runs_nothing(definition)
-    return session.tier == definition.tier and not (session.volume or needs_variables)
+    needs_variables = (session.env or secret_env) and not definition.runs_nothing
+    return session.tier == definition.tier and not (session.volume or session.snapshot_id or needs_variables)
 
 
 def _turn(

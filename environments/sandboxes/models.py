@@ -14,6 +14,7 @@ from environments.control.guests import Contact
 from environments.control.models import route_to
 from environments.runs.models import DEFAULT_SLOTS, Workplace
 from environments.runtime.pod import Pod
+from environments.snapshots import lifecycle as snapshots
 from environments.volumes.models import Volume
 from kimo.core import counters, crypto
 from kimo.core.deadlines import soon
@@ -93,7 +94,10 @@ class Session(Workplace):
     preemptible = models.BooleanField(default=False)
     run_slots = models.PositiveSmallIntegerField(default=DEFAULT_SLOTS)
     restart_of = models.CharField(max_length=32, blank=True)
-    """An id, which stays when that session has been removed."""
+    """An id, which stays when that session has been removed. So do those of snapshots."""
+    snapshot_id = models.CharField(max_length=32, blank=True)
+    """What it began as."""
+    final_snapshot = models.BooleanField(default=False)
 
     state = FSMField(choices=State, default=State.PENDING, editable=False)
     state_reason = models.CharField(max_length=32, choices=Reason, blank=True)
@@ -111,6 +115,11 @@ class Session(Workplace):
     troubled_since = models.DateTimeField(null=True)
     """Since when its pod has failed to follow its last arrow."""
     node = models.TextField(blank=True)
+
+    last_snapshot_id = models.CharField(max_length=32, blank=True)
+    final_snapshot_id = models.CharField(max_length=32, blank=True)
+    pending_end = models.JSONField(null=True)
+    """The cause of an end that waits for a capture."""
 
     class Meta:
         indexes = [
@@ -145,22 +154,24 @@ class Session(Workplace):
         return self._next_turn(idle_at=self.idle_from_now())
 
     @transition(state, source=State.RUNNING, target=State.SNAPSHOTTING)
-    def snapshot(self) -> None: ...
+    def snapshot(self, snapshot_id: str) -> Columns:
+        return {"last_snapshot_id": snapshot_id}
 
     @transition(state, source=State.SNAPSHOTTING, target=State.RUNNING)
-    def finish_capture(self) -> None: ...
+    def finish_capture(self, last_snapshot_id: str) -> Columns:
+        return {"last_snapshot_id": last_snapshot_id, "idle_at": self.idle_from_now(), "due_at": soon()}
 
     @transition(state, source=[State.RUNNING, State.PAUSED], target=State.STOPPING)
-    def stop(self, cause: Cause) -> Columns:
-        return self._closed(cause)
+    def stop(self, cause: Cause, final_snapshot_id: str = "") -> Columns:
+        return {**self._closed(cause), "final_snapshot_id": final_snapshot_id}
 
     @transition(state, source=State.STOPPING, target=State.STOPPED)
     def finish(self) -> Columns:
         return {"ended_at": timezone.now()}
 
     @transition(state, source=State.RUNNING, target=State.EXPIRED)
-    def expire(self, cause: Cause) -> Columns:
-        return {**self._closed(cause), "ended_at": self.expires_at}
+    def expire(self, cause: Cause, final_snapshot_id: str = "") -> Columns:
+        return {**self._closed(cause), "final_snapshot_id": final_snapshot_id, "ended_at": self.expires_at}
 
     @transition(
         state,
@@ -181,12 +192,14 @@ class Session(Workplace):
         return {"troubled_since": None, "due_at": soon()}
 
     def arrived(self) -> None:
+        if self.snapshot_id and self.state not in STARTING_STATES:
+            snapshots.let_go(self.pk)
         if not self.live:
             for counter in self.counters:
                 counters.give_back(counter)
 
     def fence(self) -> Q:
-        return super().fence() & Q(turn=self.turn)
+        return super().fence() & Q(turn=self.turn, last_snapshot_id=self.last_snapshot_id)
 
     def idle_from_now(self) -> datetime:
         return timezone.now() + timedelta(seconds=self.idle_timeout_s)
@@ -197,6 +210,7 @@ class Session(Workplace):
             super().summary()
             | why
             | {"tier": self.tier, "metadata": self.metadata, "evict_at": self.evict_at}
+            | {"final_snapshot_id": self.final_snapshot_id or None}
         )
 
     @property
@@ -222,7 +236,23 @@ class Session(Workplace):
 
     @property
     def is_up(self) -> bool:
-        return super().is_up and not self.is_turning
+        """A command or a file that comes after a snapshot was asked for waits, and so is not in it."""
+        return self.is_serving and self.state != self.State.SNAPSHOTTING
+
+    @property
+    def is_serving(self) -> bool:
+        return self.state in self.run_states and not self.is_turning
+
+    @property
+    def lineage(self) -> dict[str, Any]:
+        """What a snapshot of it is told of where it comes from."""
+        parent_id = self.last_snapshot_id or self.snapshot_id or self.template.starting_snapshot_id
+        return {
+            "project_id": self.project_id,
+            "source_id": self.pk,
+            "tier": self.tier,
+            "parent_id": parent_id,
+        }
 
     @property
     def takes_runs(self) -> bool:

@@ -3,7 +3,6 @@
 from msgspec.structs import replace
 
 from billing.tiers import get_tier
-from environments.catalog.definition import Definition
 from environments.catalog.models import Template
 from environments.catalog.pods import IDLE, pod_spec
 from environments.guest import kit
@@ -14,11 +13,6 @@ from environments.sandboxes.models import Session
 GRACE_S = 1
 
 
-def runs_nothing(definition: Definition) -> bool:
-    """Then only runs need a session's variables."""
-    return not (definition.command or definition.services or (definition.image and definition.ports))
-
-
 def sandbox_spec(
     template: Template, ref: PodRef, secret_env: dict[str, str] | None, env: dict[str, str] | None = None
 ) -> PodSpec:
@@ -27,7 +21,7 @@ def sandbox_spec(
     private = tuple(replace(port, public=False) for port in spec.ports)
     # With no port to serve, an image's own command is most often a prompt, which would exit at once.
     command = spec.command if definition.command or definition.ports else IDLE
-    probe = spec.probe if definition.command or definition.image else None  # A run may open its ports.
+    probe = spec.probe if definition.command or definition.has_image else None  # A run may open its ports.
     return kit.equip(
         replace(spec, command=command, ports=private, probe=probe, restart=False, grace_s=GRACE_S)
     )
@@ -35,7 +29,8 @@ def sandbox_spec(
 
 def session_spec(session: Session) -> PodSpec:
     template = session.template
-    secret_env, env = (None, {}) if runs_nothing(template.definition) else (session.secret_env, session.env)
+    secret_env, env = (None, {}) if template.definition.runs_nothing else (session.secret_env, session.env)
     spec = sandbox_spec(template, session.ref, secret_env, env)
+    spec = kit.begin_as(spec, session.snapshot_id) if session.snapshot_id else spec
     mounts = (*spec.mounts, volume(session.volume_id)) if session.volume_id else spec.mounts
     return replace(spec, limits=Limits(*get_tier(session.tier)), mounts=mounts)

@@ -19,10 +19,12 @@ from environments.runtime import current
 from environments.runtime.pod import Pod
 from environments.runtime.spec import Owner, PodRef
 from environments.runtime.workloads import RuntimeUnavailable
-from environments.sandboxes import clock, decisions, pausing, quotas
+from environments.sandboxes import clock, decisions, pausing, quotas, saving
 from environments.sandboxes.endings import end
 from environments.sandboxes.models import STARTING_STATES, Cause, Reason, Session, sessions
-from environments.sandboxes.pods import runs_nothing, session_spec
+from environments.sandboxes.pods import session_spec
+from environments.snapshots import lifecycle as snapshots
+from environments.snapshots.models import Snapshot
 from environments.volumes import lifecycle as volumes
 from kimo.core import deadlines
 from kimo.core.crypto import Unreadable
@@ -90,6 +92,7 @@ def _provision(session: Session, pod: Pod | None, node: Node | None, actor: str)
             by = {"reason": "The guest answers", "actor": actor}
             session.move(Session.run, project_is_enabled(), pod=pod, guest=guests.start(pod), **by)
             return
+        snapshots.serve([pod] if pod else [])
         progress = pod.explain() if pod else session.reason
     except (guests.NotYet, RuntimeUnavailable) as delay:
         progress = delay.message
@@ -173,7 +176,7 @@ def _end_with_last_words(session: Session, cause: Cause, pod: Pod | None, actor:
     if pod and cause.reason == Reason.GUEST_PANIC:
         with suppress(Unreadable):
             session.note(last_logs=pod_steps.last_words(pod, (session.secret_env or {}).values()))
-        if session.started and runs_nothing(session.template.definition):
+        if session.started and session.template.definition.runs_nothing:
             cause = cause._replace(
                 detail="Its first process, an idle `sh`, was killed. A run may have done that"
             )
@@ -182,11 +185,13 @@ def _end_with_last_words(session: Session, cause: Cause, pod: Pod | None, actor:
 
 def _tear_down(session: Session, pods: Sequence[Pod], node: Node | None, actor: str) -> bool:
     """Returns whether nothing is left."""
-    trouble = "It is still terminating"
+    trouble, final = "It is still terminating", saving.final_of(session)
+    if final and final.state == Snapshot.State.CREATING:
+        saving.make_way(session, pods)
+        return False
     try:
         if pod_steps.clear(session.ref, pods):
-            _finish(session, actor)
-            return True
+            return _finish(session, final, actor)
     except RuntimeUnavailable as refusal:  # It did list the pods, so this is no outage.
         trouble = refusal.message.rstrip(".")
     if session.state == State.STOPPING:
@@ -201,8 +206,13 @@ def _tear_down(session: Session, pods: Sequence[Pod], node: Node | None, actor: 
 
 
 @transaction.atomic
-def _finish(session: Session, actor: str) -> None:
-    if session.state == State.STOPPING:
+def _finish(session: Session, final: Snapshot | None, actor: str) -> bool:
+    """It is `stopped` only once its final snapshot can be used. Returns whether that wait is over."""
+    is_waiting = bool(final and final.state == Snapshot.State.UPLOADING)
+    if session.state == State.STOPPING and final and final.state == Snapshot.State.ERROR:
+        end(session, Cause(Reason.HOST_FAILURE, f"Its final snapshot failed. {final.reason}"), actor=actor)
+    elif session.state == State.STOPPING and not is_waiting:
         session.move(Session.finish, reason=session.reason, actor=actor)
     if session.volume_id:
         volumes.detach(session.volume_id, session.pk, actor=actor)
+    return not is_waiting

@@ -24,6 +24,9 @@ MAX_RUN_SLOTS = 32
 class SessionInput(Input):
     project = NameField(required=False)
     template = serializers.CharField(max_length=200, required=False, help_text="A name, or name@<digest>.")
+    snapshot_id = NameField(
+        required=False, help_text="What its workspace begins as. It gives a template and a tier."
+    )
     tier = serializers.IntegerField(required=False, help_text="The template's, unless given.")
     volume_id = NameField(required=False, allow_null=True, help_text="A volume's id or name.")
     env = VariablesField(required=False)
@@ -31,6 +34,9 @@ class SessionInput(Input):
     idle_timeout_s = DurationField(most=MAX_LIFETIME_S, required=False)
     max_lifetime_s = DurationField(most=MAX_LIFETIME_S, required=False)
     preemptible = serializers.BooleanField(required=False)
+    final_snapshot = serializers.BooleanField(
+        required=False, help_text="Take a snapshot when it stops or expires."
+    )
     run_slots = serializers.IntegerField(min_value=1, max_value=MAX_RUN_SLOTS, required=False)
     restart_of = NameField(required=False, help_text="An ended session, whose settings are the defaults.")
     metadata = serializers.DictField(required=False)
@@ -45,6 +51,14 @@ class SessionInput(Input):
         return metadata
 
 
+class EndingInput(Input):
+    final_snapshot = serializers.BooleanField(required=False, help_text="As it was made, unless given.")
+
+
+class EndingQuery(Filters):
+    final_snapshot = serializers.BooleanField(required=False, help_text="As it was made, unless given.")
+
+
 class SessionSerializer(serializers.ModelSerializer):
     template = serializers.CharField(source="template.name")
     template_digest = serializers.CharField(source="template.digest")
@@ -54,6 +68,8 @@ class SessionSerializer(serializers.ModelSerializer):
     urls = serializers.DictField(child=serializers.CharField())
     volume_id = OrNullField()
     restart_of = OrNullField()
+    snapshot_id = OrNullField()
+    final_snapshot_id = OrNullField()
 
     class Meta:
         model = Session
@@ -61,6 +77,7 @@ class SessionSerializer(serializers.ModelSerializer):
             *("id", "organization", "project", "template", "template_digest", "tier", "volume_id"),
             *("state", "state_reason", "state_detail", "start", "urls", "env", "metadata", "restart_of"),
             *("idle_timeout_s", "max_lifetime_s", "preemptible", "run_slots", "last_logs"),
+            *("snapshot_id", "final_snapshot", "final_snapshot_id"),
             *("created_at", "started_at", "idle_at", "expires_at", "evict_at", "ended_at", "changed_at"),
         )
 
@@ -72,3 +89,4 @@ class SessionQuery(Filters):
     project = NameField(required=False)
     template = LabelField(required=False, source="template__name")
     volume_id = NameField(required=False)
+    snapshot_id = NameField(required=False)

@@ -50,7 +50,9 @@ class EnvironmentAdmin(StateMachineAdmin):
 
     def address(self, environment: Environment) -> str:
         link = '<a class="text-primary-600" href="{0}" rel="noreferrer">{0}</a><p class="text-subtle">{1}</p>'
-        return format_html(link, addresses.url(environment), runtime_notice() or "")
+        return format_html(
+            link, addresses.url(environment), runtime_notice(environment.started_template) or ""
+        )
 
     def keep_alive(self, environment: Environment) -> str:
         left = timers.time_left([environment.pk])[environment.pk]

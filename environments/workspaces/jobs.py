@@ -8,6 +8,7 @@ from django.db import transaction
 from django.db.models import Q
 from django.utils import timezone
 
+from environments.catalog.pods import seed_job
 from environments.control import pods as pod_steps
 from environments.runtime import current
 from environments.runtime.pod import Phase, Pod
@@ -30,7 +31,7 @@ def next_job(environment: Environment, pods: Sequence[Pod]) -> PodSpec | None:
         return storage.remove(owner) if environment.revision and is_unused else None
     if not environment.revision:
         is_needed = environment.running or environment.receiving
-        return storage.seed(owner, environment.started_template.definition.files) if is_needed else None
+        return seed_job(environment.started_template, owner) if is_needed else None
     if environment.receiving and (publication := environment.publication):
         source = workspace(publication.source_id, publication.source_revision)
         return storage.copy(owner, publication.revision, source)

@@ -20,6 +20,7 @@ from environments.runtime.pod import Pod
 from environments.runtime.spec import PodRef, PodSpec
 from environments.runtime.storage import FIRST_REVISION, workspace
 from environments.runtime.workloads import Declined, Rejected
+from environments.snapshots import lifecycle as snapshots
 from environments.workspaces import jobs, timers
 from environments.workspaces.decisions import Step, next_step
 from environments.workspaces.models import Environment, environments
@@ -47,6 +48,7 @@ def reconcile(environment_id: str, actor: str) -> None:
             return
     _take_step(environment, pods, actor)
     jobs.record_outcome(environment, pods, actor)
+    snapshots.serve(pods)
     try:
         is_settled = _align_pods(environment, pods, actor)
     except Declined as refusal:

@@ -28,7 +28,18 @@ STATE_COLOURS = {
         ["active", "ready", "enabled", "Running", "succeeded", "running", "available", "attached"], "success"
     ),
     **dict.fromkeys(
-        ["starting", "building", "Pending", "Creating", "pending", "provisioning", "queued", "creating"],
+        [
+            "starting",
+            "building",
+            "Pending",
+            "Creating",
+            "pending",
+            "provisioning",
+            "queued",
+            "creating",
+            "uploading",
+            "snapshotting",
+        ],
         "info",
     ),
     **dict.fromkeys(["Unhealthy", "Expiring", "paused", "stopping", "cordoned", "draining"], "warning"),

@@ -10,6 +10,10 @@ INSERT INTO core_counter AS counter (name, used) VALUES (%(name)s, 1)
 ON CONFLICT (name) DO UPDATE SET used = counter.used + 1
 WHERE %(limit)s::integer IS NULL OR counter.used < %(limit)s
 """
+HOLD = """
+INSERT INTO core_counter AS counter (name, used) VALUES (%s, 0)
+ON CONFLICT (name) DO UPDATE SET used = counter.used
+"""
 
 
 def take(name: str, limit: int | None) -> bool:
@@ -23,3 +27,9 @@ def take(name: str, limit: int | None) -> bool:
 
 def give_back(name: str) -> None:
     Counter.objects.filter(name=name).update(used=F("used") - 1)
+
+
+def hold(name: str) -> None:
+    """Until this transaction ends, any other that asks for the same name waits."""
+    with connection.cursor() as cursor:
+        cursor.execute(HOLD, [name])

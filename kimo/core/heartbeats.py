@@ -10,6 +10,7 @@ from kimo.core import redis
 TICK = "tick"
 WATCH = "watch"
 COURIER = "courier"
+PORTER = "porter"
 LIFETIME_S = 4
 
 

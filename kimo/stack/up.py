@@ -40,7 +40,9 @@ def up() -> None:
         try:
             if is_local:
                 supervisor.start(_process("node"))
-            supervisor.start(*map(_process, ("worker", "courier", "beat", "watcher", "web", "gateway")))
+            supervisor.start(
+                *map(_process, ("worker", "courier", "porter", "beat", "watcher", "web", "gateway"))
+            )
             is_ready = supervisor.wait_until(lambda: not _not_working(), READY_S)
             print(
                 "\nKimo is ready."

@@ -109,7 +109,7 @@ def test_each_process_starts_alone_against_outside_servers(organization, tmp_pat
     key = subprocess.check_output([*manage, "createkey"], env=stack.environ, text=True).strip()
     stack.api = Api(stack.origin, key)
     with ExitStack() as running:
-        for name in ("gateway", "watcher", "beat", "worker", "courier", "web", "node"):
+        for name in ("gateway", "watcher", "beat", "worker", "courier", "porter", "web", "node"):
             command = [*KIMO, "serve", name]
             process = subprocess.Popen(command, env=stack.environ, preexec_fn=die_with_parent(signal.SIGTERM))
             running.enter_context(process), running.callback(process.terminate)

@@ -11,7 +11,7 @@ from tests.support.api import SLEEPERS, Run, expect, refusal
 from tests.support.needs import only_kubernetes
 from tests.support.waiting import at_once, eventually, throughout
 
-KIMO = ("web", "gateway", "worker", "courier", "beat", "watcher")
+KIMO = ("web", "gateway", "worker", "courier", "porter", "beat", "watcher")
 
 
 @pytest.fixture

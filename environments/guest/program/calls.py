@@ -2,15 +2,19 @@
 
 import os
 import threading
+import time
 from collections import deque
 
 from . import files, trees
+from .capture import Sender
 from .link import Link
 from .process import Process
 from .wire import Refusal
 
 MAX_TERMINALS = 16
 REMEMBERED = 10_000
+# If Kimo stops reading a capture, the pod is thawed after this long.
+CAPTURE_SILENCE_S = 20
 
 
 class Calls:
@@ -27,6 +31,7 @@ class Calls:
         self._discarded: deque[str] = deque(maxlen=REMEMBERED)
         self._keys: deque[str] = deque(maxlen=REMEMBERED)
         self._turn, self._frozen, self._stopped = 0, False, list[int]()
+        self._is_capturing = False
 
     def hello(self, link: Link) -> None:
         link.send({"boot": self._boot})
@@ -51,7 +56,7 @@ class Calls:
             raise Refusal("unknown_process", "The guest has been started again.")
         with self._lock:
             if id not in self._processes and id not in self._discarded:
-                if self._frozen:
+                if self._frozen or self._is_capturing:
                     raise Refusal("busy", "The pod is frozen.")
                 if size:
                     self._make_room_for_terminal()
@@ -96,12 +101,32 @@ class Calls:
         with self._lock:
             if turn >= self._turn:
                 self._turn, self._frozen = turn, frozen
-                if frozen:
-                    self._stopped += trees.stop_all(whole_pod=self._whole_pod)
-                else:
-                    trees.continue_all(self._stopped)
-                    self._stopped.clear()
+                self._stop_or_continue()
         link.send({})
+
+    def capture(self, link: Link) -> None:
+        """Send the workspace with every process stopped. However this call ends, they go on."""
+        link.wait_at_most(CAPTURE_SILENCE_S)
+        with files.stillness:
+            began = time.monotonic()
+            try:
+                self._set_capturing(True)
+                Sender(link).send_tree(os.path.realpath(os.environb[b"WORKSPACE"]))
+            finally:
+                self._set_capturing(False)
+        link.send({"is_last": True, "frozen_ms": round((time.monotonic() - began) * 1000)})
+
+    def _set_capturing(self, is_capturing: bool) -> None:
+        with self._lock:
+            self._is_capturing = is_capturing
+            self._stop_or_continue()
+
+    def _stop_or_continue(self) -> None:
+        if self._frozen or self._is_capturing:
+            self._stopped += trees.stop_all(whole_pod=self._whole_pod)
+        else:
+            trees.continue_all(self._stopped)
+            self._stopped.clear()
 
     def _is_first(self, key: str) -> bool:
         """For a call that is not safe to repeat. One with no key always is."""

@@ -8,6 +8,7 @@ import heapq
 import os
 import shutil
 import stat
+import threading
 from contextlib import suppress
 from urllib.parse import quote, unquote_to_bytes
 
@@ -19,6 +20,8 @@ DRAFT_PREFIX = b".kimo-upload-"
 TYPES = {stat.S_IFREG: "file", stat.S_IFDIR: "folder", stat.S_IFLNK: "link"}
 
 open_drafts: set[bytes] = set()
+# A capture holds it, since the guest's own writes are not frozen with the processes.
+stillness = threading.Lock()
 
 
 def get(link: Link, root: str, path: str, after: str, limit: int) -> None:
@@ -60,7 +63,8 @@ def put(link: Link, root: str, path: str, mode: int | None) -> None:
                 file.write(piece)
             file.flush()
             os.fchmod(file.fileno(), 0o644 if mode is None else mode)
-            os.replace(draft, place)
+            with stillness:
+                os.replace(draft, place)
         except BaseException:
             os.unlink(draft)
             raise
@@ -76,11 +80,12 @@ def delete(link: Link, root: str, path: str) -> None:
         raise Refusal("invalid", f"The {root.lower()} itself cannot be deleted.")
     place = os.path.join(_resolve(root, folder), unquote_to_bytes(name))
     entry = _entry(place, os.lstat(place))
-    _remove_folder(place) if entry["type"] == "folder" else os.unlink(place)
+    with stillness:
+        remove_folder(place) if entry["type"] == "folder" else os.unlink(place)
     link.send({"entry": entry})
 
 
-def _remove_folder(place: bytes) -> None:
+def remove_folder(place: bytes) -> None:
     try:
         shutil.rmtree(place)
     except PermissionError:  # Some tools make their folders read-only.

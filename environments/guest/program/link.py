@@ -26,17 +26,21 @@ class Link:
             raise ConnectionError("not this pod's token")
         self._connection.settimeout(SILENCE_S)
 
+    def wait_at_most(self, seconds: float) -> None:
+        self._connection.settimeout(seconds)
+
     def receive(self) -> tuple[wire.Head, bytes]:
         head, data = wire.lengths(self._read(wire.LENGTHS.size))
         return json.loads(self._read(head)), self._read(data)
 
-    def send(self, head: wire.Head, data: bytes = b"") -> None:
+    def send(self, head: wire.Head, data: bytes | bytearray = b"") -> None:
         self._connection.sendall(wire.frame(head, data))
 
     def _read(self, size: int) -> bytes:
-        data = bytearray()
-        while len(data) < size:
-            if not (more := self._connection.recv(size - len(data))):
+        pieces = []
+        while size:
+            if not (piece := self._connection.recv(size)):
                 raise ConnectionError("hung up")
-            data += more
-        return bytes(data)
+            pieces.append(piece)
+            size -= len(piece)
+        return b"".join(pieces)

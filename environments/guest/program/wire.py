@@ -7,6 +7,10 @@ Addresses are reused, so each side proves that it has the pod's token before the
     Kimo:   its proof, and a request
 
 A request or an answer is a frame: two lengths, a JSON object, and raw bytes.
+
+A tree, in either direction, is a row of frames, of which the last has `is_last`. Their `entries` go depth
+first, and by name within a folder. Their bytes are the contents of the files, one after another, and never
+come before the entry that announces them.
 """
 
 import hmac
@@ -21,6 +25,9 @@ LENGTHS = struct.Struct(">II")
 MAX_HEAD_BYTES = 2 * 2**20
 MAX_DATA_BYTES = 2 * 2**20
 PIECE_BYTES = 2**18
+TREE_HEAD_BYTES = 2**17
+TREE_PIECE_BYTES = 2**20
+MAX_DEPTH = 128
 
 Head = dict[str, Any]
 
@@ -37,7 +44,7 @@ def proof(token: str, side: bytes, nonce: bytes) -> bytes:
     return hmac.digest(token.encode(), side + nonce, "sha256")
 
 
-def frame(head: Head, data: bytes = b"") -> bytes:
+def frame(head: Head, data: bytes | bytearray = b"") -> bytes:
     text = json.dumps(head).encode()
     return LENGTHS.pack(len(text), len(data)) + text + data
 

@@ -11,6 +11,7 @@ from environments.runtime.spec import (
     WORKSPACE_VARIABLE,
     Mount,
     PodSpec,
+    Prelude,
     Probe,
     Service,
 )
@@ -19,6 +20,7 @@ Manifest = dict[str, Any]
 
 SERVICE_PREFIX = "service-"
 SEEDER = "seed"
+PRELUDE = "prelude"
 SEED_KEY = "scratch.tar.gz"
 SECRET_FILE_KEY = "secret-file"
 FROZEN_CPU = "10m"  # The least that the kernel can keep to: 1 ms in each 100.
@@ -42,7 +44,7 @@ def files(spec: PodSpec) -> dict[str, bytes]:
     """What the volume named "files" holds."""
     seed = {SEED_KEY: seeds.archive(spec.scratch)} if spec.scratch else {}
     secret = {SECRET_FILE_KEY: spec.secret_file.content.encode()} if spec.secret_file else {}
-    return spec.files | seed | secret
+    return spec.files | seed | secret | (spec.prelude.files if spec.prelude else {})
 
 
 def container(spec: PodSpec, program: Service) -> Manifest:
@@ -67,20 +69,18 @@ def container(spec: PodSpec, program: Service) -> Manifest:
     plain = {"HOST": "0.0.0.0", "HOME": home, **program.env}.items()
     env = {name: value for name, value in plain if name not in (spec.secret_env or {})}
     env |= spec.port_variables(program, spec.port_numbers) | places
-    # An image that brings both its command and its files also knows where it must start.
-    starts_at_home = program.command or (is_main and spec.scratch != {})
     return present(
         {
             "name": name_of(program.name),
             "image": program.image,
             "command": [_literal(word) for word in program.command],
-            "workingDir": starts_at_home and home,
+            "workingDir": spec.starts_at_home(program) and home,
             "env": [{"name": name, "value": _literal(value)} for name, value in env.items()],
             "envFrom": spec.secret_env and [{"secretRef": {"name": f"{spec.ref.name}-env"}}],
             "ports": is_main and [{"containerPort": port.number} for port in spec.ports],
             "volumeMounts": mounts,
             "readinessProbe": program.probe and _probe(program.probe, spec.port_numbers),
-            **_confinement(spec, spec.capabilities),
+            **_confinement(spec, spec.capabilities, can_mount=spec.is_builder),
         }
     )
 
@@ -96,11 +96,25 @@ def seeder(spec: PodSpec, image: str) -> Manifest:
     }
 
 
+def prelude(spec: PodSpec, program: Prelude) -> Manifest:
+    env = {"HOST": "0.0.0.0", WORKSPACE_VARIABLE: WORKSPACE_FOLDER, FILES_VARIABLE: FILES_FOLDER}
+    env |= {"PORT": str(spec.port_numbers[program.port])} if program.port else {}
+    return {
+        "name": PRELUDE,
+        "image": program.image,
+        "command": [_literal(word) for word in program.command],
+        "env": [{"name": name, "value": value} for name, value in env.items()],
+        "volumeMounts": [SCRATCH_MOUNT, FILES_MOUNT],
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        **_confinement(spec, ()),
+    }
+
+
 def present(fields: Manifest) -> Manifest:
     return {name: value for name, value in fields.items() if value}
 
 
-def _confinement(spec: PodSpec, capabilities: tuple[str, ...]) -> Manifest:
+def _confinement(spec: PodSpec, capabilities: tuple[str, ...], *, can_mount: bool = False) -> Manifest:
     limits = {
         "cpu": millicores(spec.limits.cpu),
         "memory": f"{spec.limits.memory_mib}Mi",
@@ -111,6 +125,8 @@ def _confinement(spec: PodSpec, capabilities: tuple[str, ...]) -> Manifest:
         "securityContext": {
             "allowPrivilegeEscalation": False,
             "capabilities": present({"drop": ["ALL"], "add": list(capabilities)}),
+            # The container runtimes' own AppArmor profile forbids every mount.
+            **({"appArmorProfile": {"type": "Unconfined"}} if can_mount else {}),
         },
     }
 

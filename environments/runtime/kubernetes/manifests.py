@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from environments.runtime.kubernetes import containers, egress
 from environments.runtime.kubernetes.containers import Manifest, present
 from environments.runtime.pod import Pod
-from environments.runtime.spec import USER_ID, Owner, PodRef, PodSpec
+from environments.runtime.spec import USER_ID, Owner, PodRef, PodSpec, registry_of
 
 INSTALLATION = "kimo.dev/installation"
 KIND = "kimo.dev/kind"
@@ -16,6 +16,7 @@ PROJECT = "kimo.dev/project"
 ROLE = "kimo.dev/role"
 GENERATION = "kimo.dev/generation"
 PORT_NAMES = "kimo.dev/port-names"
+AWAITS = "kimo.dev/awaits"
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Site:
     cluster_networks: tuple[str, ...] = ()
     runtime_class: str = ""
     volume_class: str = ""
+    user_namespaces: bool = True
     kubeconfig: str = ""
 
 
@@ -54,10 +56,13 @@ def pod(spec: PodSpec, site: Site) -> Manifest:
     ]
     if spec.scratch is not None:
         volumes.append({"name": "scratch", "emptyDir": {}})
-    if spec.files or spec.scratch or spec.secret_file:
+    if spec.files or spec.scratch or spec.secret_file or spec.prelude:
         volumes.append({"name": "files", "secret": {"secretName": f"{spec.ref.name}-files"}})
     optional = {
-        "initContainers": spec.scratch and [containers.seeder(spec, site.helper_image)],
+        "initContainers": [
+            *([containers.seeder(spec, site.helper_image)] if spec.scratch else []),
+            *([containers.prelude(spec, spec.prelude)] if spec.prelude else []),
+        ],
         "volumes": volumes,
         "runtimeClassName": site.runtime_class,
         "imagePullSecrets": spec.registry_login and [{"name": f"{spec.ref.name}-registry"}],
@@ -71,7 +76,8 @@ def pod(spec: PodSpec, site: Site) -> Manifest:
             "name": spec.ref.name,
             "labels": labels(spec.ref, site) | varying,
             # Kubernetes has narrower rules for a port's name than Kimo has.
-            "annotations": {PORT_NAMES: ",".join(port.name for port in spec.ports)},
+            "annotations": {PORT_NAMES: ",".join(port.name for port in spec.ports)}
+            | present({AWAITS: spec.prelude and spec.prelude.awaits}),
         },
         "spec": {
             "containers": [containers.container(spec, each) for each in (spec.main, *spec.services)],
@@ -90,6 +96,7 @@ def pod(spec: PodSpec, site: Site) -> Manifest:
                 "seccompProfile": {"type": "RuntimeDefault"},
             },
             **present(optional),
+            **({"hostUsers": False} if spec.is_builder and site.user_namespaces else {}),
         },
     }
 
@@ -170,7 +177,12 @@ def network_policy(spec: PodSpec, site: Site) -> Manifest:
         "spec": {
             "podSelector": {"matchLabels": _selector(spec.ref)},
             "policyTypes": ["Ingress", "Egress"],
-            **present({"ingress": ingress, "egress": _egress(spec.egress, site)}),
+            **present(
+                {
+                    "ingress": ingress,
+                    "egress": _egress(spec.egress, site) + _egress(spec.further_egress, site),
+                }
+            ),
         },
     }
 
@@ -201,7 +213,14 @@ def secrets(spec: PodSpec, site: Site, policy_uid: str) -> list[Manifest]:
     if spec.secret_env is not None:
         made.append(secret("env", {name: value.encode() for name, value in spec.secret_env.items()}))
     if login := spec.registry_login:
-        config = {"auths": {_registry(spec.image): {"username": login.username, "password": login.password}}}
+        config = {
+            "auths": {
+                login.repository or registry_of(spec.image): {
+                    "username": login.username,
+                    "password": login.password,
+                }
+            }
+        }
         data = {".dockerconfigjson": json.dumps(config).encode()}
         made.append(secret("registry", data, "kubernetes.io/dockerconfigjson"))
     return made
@@ -220,11 +239,6 @@ def _attached(ref: PodRef, site: Site, policy_uid: str) -> Manifest:
 
 def _selector(ref: PodRef) -> dict[str, str]:
     return {OWNER: ref.owner.id, ROLE: ref.role}
-
-
-def _registry(image: str) -> str:
-    first, slash, _ = image.partition("/")
-    return first if slash and ("." in first or ":" in first or first == "localhost") else "docker.io"
 
 
 def _namespace(name: str) -> Manifest:

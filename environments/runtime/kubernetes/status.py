@@ -5,8 +5,8 @@ from datetime import datetime, timedelta
 from msgspec.structs import replace
 
 from environments.runtime.kubernetes import manifests
-from environments.runtime.kubernetes.containers import FROZEN_CPU, SEEDER, SERVICE_PREFIX, Manifest
-from environments.runtime.pod import NEVER_RAN, Phase, Pod, combine
+from environments.runtime.kubernetes.containers import FROZEN_CPU, PRELUDE, SEEDER, SERVICE_PREFIX, Manifest
+from environments.runtime.pod import NEVER_RAN, Phase, Pod, combine, prelude_error
 from environments.runtime.spec import MAIN, Owner, PodRef
 
 MAX_MESSAGE = 500
@@ -42,6 +42,7 @@ def read_pod(manifest: Manifest) -> Pod:
         ),
         terminating_since=_terminating_since(metadata),
     )
+    pod = _with_prelude(pod, manifest)
     views = [_view(pod, status, each, conditions.get("PodScheduled")) for each in _containers(status)]
     return replace(combine(views), ready=conditions.get("Ready", {}).get("status") == "True")
 
@@ -53,9 +54,23 @@ def _containers(status: Manifest) -> list[Manifest]:
     seeding = [
         each
         for each in status.get("initContainerStatuses", [])
-        if each["name"] == SEEDER and each.get("state", {}).get("terminated", {}).get("exitCode") != 0
+        if each["name"] in (SEEDER, PRELUDE)
+        and each.get("state", {}).get("terminated", {}).get("exitCode") != 0
     ]
     return [by_name.get(MAIN, {}), *services, *seeding]
+
+
+def _with_prelude(pod: Pod, manifest: Manifest) -> Pod:
+    prelude = next(
+        (each for each in _containers(manifest.get("status", {})) if each.get("name") == PRELUDE), {}
+    )
+    state = prelude.get("state", {})
+    if "running" in state:
+        return replace(pod, awaits=manifest["metadata"].get("annotations", {}).get(manifests.AWAITS, ""))
+    ending = state.get("terminated") or prelude.get("lastState", {}).get("terminated")
+    if not ending or pod.terminating_since:
+        return pod
+    return replace(pod, prelude_error=prelude_error(ending.get("message", ""), ending["exitCode"]))
 
 
 def _is_frozen(container: Manifest) -> bool:

@@ -96,6 +96,9 @@ class KubernetesWorkloads:
     def thaw(self, pod: Pod, cpu: float) -> None:
         self._resize(pod, containers.millicores(cpu))
 
+    def confines_builders(self) -> bool:
+        return self.site.user_namespaces
+
     def watch(self) -> Generator[Notice, None, None]:
         while True:
             listing = self._list(self.pods, self.ours)

@@ -6,6 +6,7 @@ import psutil
 
 from environments.runtime.local.disks import VolumeFolders
 from environments.runtime.local.door import Door
+from environments.runtime.local.images import Images
 from environments.runtime.local.sandbox import Sandbox
 from environments.runtime.nodes import Host
 from environments.runtime.pod import Pod
@@ -23,6 +24,7 @@ class Machine:
     sandbox: Sandbox
     store: Path
     volumes: VolumeFolders
+    images: Images
     scratch: Path
     ledger: Ledger
     door: Door

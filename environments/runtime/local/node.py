@@ -12,6 +12,7 @@ import msgspec
 from environments.runtime.local import police, protocol
 from environments.runtime.local.disks import VolumeFolders, discard
 from environments.runtime.local.door import Door
+from environments.runtime.local.images import Images
 from environments.runtime.local.machine import Machine
 from environments.runtime.local.pod import LocalPod
 from environments.runtime.local.ports import NoFreePort, Ports
@@ -23,6 +24,9 @@ from environments.runtime.workloads import Notice
 from kimo.core.orphans import Ledger
 
 MAX_UNREAD_BYTES = 16 * 2**20
+NEEDS_COMMAND = (
+    "The local runtime runs only images that Kimo built, so the template and each service need a command"
+)
 
 
 class Deployment(NamedTuple):
@@ -36,6 +40,7 @@ class Node:
             sandbox=sandbox,
             store=store,
             volumes=VolumeFolders(store.with_name("volumes"), sandbox.hand_over),
+            images=Images(state / "images", sandbox, self._images_in_use),
             scratch=state / "files",
             ledger=Ledger(state / "pids"),
             door=Door(state / "cordoned"),
@@ -90,11 +95,9 @@ class Node:
     async def _answer(self, request: protocol.Request) -> object:
         match request:
             case protocol.Create(spec) | protocol.Deploy(spec) if not all(
-                program.command for program in (spec.main, *spec.services)
+                program.command or spec.runs_built(program) for program in (spec.main, *spec.services)
             ):
-                return (
-                    "The local runtime does not pull images, so the template and each service need a command"
-                )
+                return NEEDS_COMMAND
             case protocol.Create(spec) if spec.ref.name not in self.pods:
                 self._start(spec, self._choose_ports(spec))
             case protocol.Deploy(spec):
@@ -121,6 +124,8 @@ class Node:
                     pod.freeze(frozen)
             case protocol.Describe():
                 return self.machine.describe()
+            case protocol.ConfinesBuilders():
+                return self.machine.sandbox.has_user_namespaces
             case protocol.Cordon(closed, lasting):
                 self.machine.door.set(closed=closed, lasting=lasting)
             case protocol.CreateVolume(id, size_gib):
@@ -162,6 +167,9 @@ class Node:
             self._report(pod.status)
         if deployment := self.deployments.get(pod.spec.ref.name):
             self._start(*deployment)
+
+    def _images_in_use(self) -> list[str]:
+        return [pod.spec.image for pod in self.pods.values()]
 
     def _with_uid(self, uid: str) -> Iterator[LocalPod]:
         return (pod for pod in self.pods.values() if pod.status.uid == uid)

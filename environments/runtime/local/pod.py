@@ -4,6 +4,7 @@ import asyncio
 import signal
 import socket
 import uuid
+from collections.abc import Coroutine
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -12,16 +13,19 @@ from msgspec.structs import replace
 
 from environments.runtime import seeds
 from environments.runtime.local.disks import discard
+from environments.runtime.local.images import CannotPull
 from environments.runtime.local.machine import NAME, Machine
 from environments.runtime.local.process import LOOPBACK, Process
 from environments.runtime.local.sandbox import Bind
-from environments.runtime.pod import Phase, Pod, combine
+from environments.runtime.pod import Phase, Pod, combine, prelude_error
 from environments.runtime.spec import (
     FILES_FOLDER,
     FILES_VARIABLE,
     WORKSPACE_FOLDER,
     WORKSPACE_VARIABLE,
     PodSpec,
+    Prelude,
+    Service,
 )
 
 EVERY_ADDRESS = ("0.0.0.0", "::")
@@ -36,6 +40,7 @@ class LocalPod:
             Process(spec, program, ports, machine, self._stopping, self._report)
             for program in (spec.main, *spec.services)
         ]
+        self._prelude: Process | None = None
         self.status = self._shared = Pod(
             ref=spec.ref,
             uid=str(uuid.uuid4()),
@@ -54,6 +59,8 @@ class LocalPod:
                 self._update(reason="Unschedulable", message=shortage)
             elif await self._let_in():
                 await self._run(self.folder)
+        except* CannotPull as errors:
+            self._update(reason="ErrImagePull", message=str(errors.exceptions[0]))
         except* OSError as errors:
             self._update(phase=Phase.FAILED, reason="CreateContainerError", message=str(errors.exceptions[0]))
         await self._deleted.wait()
@@ -84,18 +91,52 @@ class LocalPod:
 
     def _stop(self, *, force: bool) -> None:
         self._stopping.set()
-        for process in self.processes if force else ():
+        for process in filter(None, [*self.processes, self._prelude]) if force else ():
             process.signal(signal.SIGKILL)
 
     async def _let_in(self) -> bool:
         opened = self.machine.door.opened
         if not opened.is_set():
             self._update(reason="Unschedulable", message="This machine is cordoned")
-            waits = [asyncio.create_task(event.wait()) for event in (opened, self._deleted)]
-            for unneeded in (await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED))[1]:
-                unneeded.cancel()
+            await self._unless_deleted(opened.wait())
             self._update(reason="", message="")
         return not self._deleted.is_set()
+
+    async def _unless_deleted(self, work: Coroutine[Any, Any, object]) -> None:
+        waits = [asyncio.create_task(each) for each in (work, self._deleted.wait())]
+        done, unneeded = await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+        for each in unneeded:
+            each.cancel()
+        for each in done:
+            each.result()
+
+    async def _fetch_image(self) -> None:
+        image = await self.machine.images.get(self.spec)
+        for process in self.processes:
+            process.image = image if self.spec.runs_built(process.program) else None
+
+    async def _run_prelude(self, prelude: Prelude, workspace: Bind, ip: str) -> bool:
+        """Returns whether the rest can start."""
+        source = self._fill(
+            self.folder / "prelude", {name: (data, 0o644) for name, data in prelude.files.items()}
+        )
+        env = {"PORT": str(self.ports[prelude.port])} if prelude.port else {}
+        program = Service(name="_prelude", image=prelude.image, command=prelude.command, env=env)
+        once = replace(self.spec, restart=False, secret_env=None)
+        self._prelude = Process(once, program, self.ports, self.machine, self._stopping, lambda: None)
+        self._update(awaits=prelude.awaits)
+        await self._prelude.supervise(
+            [workspace, Bind(FILES_VARIABLE, source, FILES_FOLDER, read_only=True)], ip, ip
+        )
+        self._update(awaits="")
+        if (code := self._prelude.status.get("exit_code")) and not self._stopping.is_set():
+            error = prelude_error(self._prelude.output.tail(1), code)
+            self._update(
+                phase=Phase.PENDING if self.spec.restart else Phase.FAILED,
+                reason="Error",
+                prelude_error=error,
+            )
+        return code == 0
 
     async def _run(self, folder: Path) -> None:
         name, is_everywhere = socket.gethostname(), self._host in EVERY_ADDRESS
@@ -103,6 +144,10 @@ class LocalPod:
         ports = {port.name: self.ports[port.name] for port in self.spec.ports}
         self._update(node=NAME, node_address=name if is_everywhere else ip, ip=ip, ports=ports)
         (main, *services), binds = self.processes, self._prepare(folder)
+        if self.spec.built:
+            await self._unless_deleted(self._fetch_image())
+        if self.spec.prelude and not await self._run_prelude(self.spec.prelude, binds[0], ip):
+            return
         async with asyncio.TaskGroup() as group:
             group.create_task(main.supervise([*binds, *self._secret_binds(folder)], self._host, ip))
             for service in services:

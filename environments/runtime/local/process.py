@@ -13,11 +13,12 @@ from typing import Any
 import psutil
 
 from environments.runtime.local import probes
+from environments.runtime.local.images import Image
 from environments.runtime.local.machine import Machine
 from environments.runtime.local.output import Output
 from environments.runtime.local.sandbox import PATH, Bind
 from environments.runtime.local.shell import LEAVE_BEHIND, Shell
-from environments.runtime.local.trees import is_awake, marked, send, tree_of
+from environments.runtime.local.trees import is_awake, is_named, marked, send, tree_of
 from environments.runtime.pod import Phase
 from environments.runtime.spec import MAIN, PodSpec, Probe, Service
 from environments.runtime.workloads import Outcome
@@ -27,6 +28,7 @@ LOOPBACK = "127.0.0.1"
 BACKOFF_S = (0, 1, 2, 5, 10, 30)
 STABLE_AFTER_S = 60
 MARK = "KIMO_POD"
+NO_COMMAND = ("/bin/sh", "-c", "echo Neither the template nor its image has a command >&2; exit 127")
 
 
 class Process:
@@ -44,6 +46,7 @@ class Process:
         self.status: dict[str, Any] = {"service": program.name}
         """The fields of a Pod that are about one container."""
         self.output = Output()
+        self.image: Image | None = None
         self.pid: int | None = None
         self._killed_for_memory = False
         self._mark = secrets.token_hex(16)
@@ -93,7 +96,8 @@ class Process:
         """Signal each process by its id, and say whether there was any."""
         tree = self._tree()
         if self.machine.sandbox.bwrap and signum == signal.SIGTERM:
-            tree = tree[2:]  # Bubblewrap's own two would take the command down without its grace.
+            # Bubblewrap's own would take the command down without its grace.
+            tree = [each for each in tree[2:] if not is_named(each, "bwrap")]
         send(signum, tree)
         return bool(tree)
 
@@ -105,11 +109,19 @@ class Process:
         spec, program, sandbox, binds = self.spec, self.program, self.machine.sandbox, self._binds
         ours, theirs = socket.socketpair()
         shell, allows_exec = await Shell.on(ours), spec.allows_exec and not program.name
-        env = {"HOST": host, **program.env, **(spec.secret_env or {})}
+        image = self.image
+        env = {**(image.env if image else {}), "HOST": host, **program.env, **(spec.secret_env or {})}
         env |= spec.port_variables(program, self.ports) | ({} if sandbox.bwrap else {MARK: self._mark})
         with theirs, self.output.pipe() as output:
             process = await asyncio.create_subprocess_exec(
-                *sandbox.shell(binds, spec.limits.disk_mib, spec.user, spec.capabilities),
+                *sandbox.shell(
+                    binds,
+                    spec.limits.disk_mib,
+                    spec.user,
+                    spec.capabilities,
+                    root=image.root if image else None,
+                    is_builder=spec.is_builder,
+                ),
                 stdin=theirs.fileno(),
                 stdout=output,
                 stderr=output,
@@ -118,8 +130,14 @@ class Process:
             )
         self.pid, self._shell = process.pid, shell if allows_exec else None
         self.machine.ledger.add(process.pid)
-        prelude = LEAVE_BEHIND if allows_exec else ":"
-        shell.writer.write(sandbox.script(program.command, env, binds, spec.paths, prelude))
+        command, folder = program.command, ""
+        if image and not command:
+            command, folder = (
+                image.command,
+                "" if spec.starts_at_home(program) else image.config.working_dir or "/",
+            )
+        before = LEAVE_BEHIND if allows_exec else ":"
+        shell.writer.write(sandbox.script(command or NO_COMMAND, env, binds, spec.paths, before, folder))
         if not allows_exec:
             shell.writer.close()
         is_ready = spec.ref.role == MAIN and not program.probe

@@ -64,6 +64,10 @@ class Describe(Struct, tag=True):
     pass
 
 
+class ConfinesBuilders(Struct, tag=True):
+    pass
+
+
 class Cordon(Struct, tag=True):
     closed: bool
     lasting: bool
@@ -83,5 +87,5 @@ class ListVolumes(Struct, tag=True):
 
 
 AboutPods = Create | Deploy | Withdraw | Deployments | Assign | List | Delete | Logs | Execute | Freeze
-AboutTheMachine = Describe | Cordon | CreateVolume | DeleteVolume | ListVolumes
+AboutTheMachine = Describe | ConfinesBuilders | Cordon | CreateVolume | DeleteVolume | ListVolumes
 Request = AboutPods | AboutTheMachine | Watch

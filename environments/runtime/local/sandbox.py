@@ -8,9 +8,11 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from environments.runtime.local import pretend_root, roots
 from environments.runtime.spec import USER_ID
 
 NOBODY = 65534
@@ -62,19 +64,36 @@ class Sandbox:
         if self.bwrap and os.geteuid() == 0:
             os.chown(path, NOBODY, NOBODY)
 
+    @cached_property
+    def has_user_namespaces(self) -> bool:
+        trial = subprocess.run(
+            self.shell([], 1, user=0), input=b"true", capture_output=True, env={"PATH": PATH}
+        )
+        return bool(self.bwrap) and trial.returncode == 0
+
     def shell(
-        self, binds: list[Bind], disk_mib: int, user: int | None = None, capabilities: tuple[str, ...] = ()
+        self,
+        binds: list[Bind],
+        disk_mib: int,
+        user: int | None = None,
+        capabilities: tuple[str, ...] = (),
+        *,
+        root: Path | None = None,
+        is_builder: bool = False,
     ) -> list[str]:
-        """A confined shell that reads `script` from its input."""
+        """A confined shell that reads `script` from its input. With a `root`, it is that image's shell."""
         if not self.bwrap:
             return ["/bin/sh", "-s"]
         arguments = [self.bwrap, "--die-with-parent", "--unshare-pid", "--unshare-ipc", "--unshare-uts"]
-        arguments += ["--proc", "/proc", "--dev", "/dev", "--cap-drop", "ALL"]
+        arguments += ["--proc", "/proc", "--dev", "/dev", "--dir", "/sys", "--cap-drop", "ALL"]
         for scratch in ("/tmp", "/dev/shm"):
             arguments += ["--perms", "1777", "--size", str(disk_mib * 2**20), "--tmpfs", scratch]
         arguments += self._system()
         for bind in binds:
             arguments += _mount("--ro-bind" if bind.read_only else "--bind", str(bind.source), bind.folder)
+        if root:
+            arguments += _mount("--ro-bind", str(root), roots.IMAGE_FOLDER)
+            arguments += self._own_files()
         arguments += ["--remount-ro", "/", "--chdir", "/"]
         if os.geteuid() == 0:
             # Root can mount what only root can reach. These last until it has become nobody.
@@ -82,8 +101,22 @@ class Sandbox:
                 word for cap in ("SETUID", "SETGID", "SETPCAP") for word in ("--cap-add", f"CAP_{cap}")
             ]
             arguments += LEAVE_ROOT
-        if user is not None or capabilities:
-            arguments += _posing_as(USER_ID if user is None else user, capabilities)
+        posing_user = USER_ID if user is None else user
+        if root:
+            arguments += [
+                str(Path(self.bwrap).resolve()),
+                "--die-with-parent",
+                "--unshare-user",
+                "--cap-drop",
+                "ALL",
+            ]
+            arguments += [word for name in capabilities for word in ("--cap-add", f"CAP_{name}")]
+            arguments += ["--uid", str(posing_user), "--gid", str(posing_user)]
+            arguments += roots.arguments(root, [bind.folder for bind in binds])
+        elif user is not None or capabilities:
+            arguments += _posing_as(posing_user, capabilities)
+        if is_builder:
+            arguments += pretending_root()
         return [*arguments, "/bin/sh", "-s"]
 
     def script(
@@ -92,16 +125,17 @@ class Sandbox:
         env: dict[str, str],
         binds: list[Bind],
         paths: dict[str, str],
-        prelude: str,
+        before: str,
+        folder: str = "",
     ) -> bytes:
         """Variables go this way, so that none shows in `ps`, or reaches a program that is still root."""
         places = {bind.variable: self.locate(bind.folder, binds) for bind in binds}
         home = places[binds[0].variable] if binds else "/tmp"
         places |= {variable: f"{home}/{path}" for variable, path in paths.items()}
         variables = {"HOME": home, "LANG": "C.UTF-8", **env, **places}
-        steps = [["cd", home], ["export", *map("=".join, variables.items())]]
+        steps = [["cd", folder or home], ["export", *map("=".join, variables.items())]]
         start = f"exec {shlex.join(command)} </dev/null"
-        return f"{' && '.join(map(shlex.join, steps))} && {prelude} && {start}\n".encode()
+        return f"{' && '.join(map(shlex.join, steps))} && {before} && {start}\n".encode()
 
     def locate(self, path: str, binds: list[Bind]) -> str:
         """With no bubblewrap nothing is mounted, so each folder is where it is on the machine."""
@@ -110,12 +144,24 @@ class Sandbox:
                 return str(bind.source) + path.removeprefix(bind.folder)
         return path
 
+    def _own_files(self) -> Iterator[str]:
+        """Bubblewrap itself, which may have been fetched with its libraries."""
+        assert self.bwrap
+        program = Path(self.bwrap).resolve()
+        if not any(program.is_relative_to(folder) for folder in SYSTEM):
+            for path in (program, program.parent.with_name("lib")):
+                yield from _mount("--ro-bind-try", str(path), str(path))
+
     def _system(self) -> Iterator[str]:
         shown = sorted({*SYSTEM, sys.prefix, sys.base_prefix} - {"/"})
         for path in (*shown, *(f"/etc/{name}" for name in SYSTEM_SETTINGS)):
             yield from _mount("--ro-bind-try", path, path)
         if any(self.hidden.resolve().is_relative_to(path) for path in shown):
             yield from ("--tmpfs", str(self.hidden.resolve()))
+
+
+def pretending_root() -> list[str]:
+    return [sys.executable, "-I", "-S", "-c", Path(pretend_root.__file__).read_text()]
 
 
 def _posing_as(user: int, capabilities: tuple[str, ...]) -> list[str]:

@@ -41,6 +41,12 @@ def is_awake(process: psutil.Process) -> bool:
     return False
 
 
+def is_named(process: psutil.Process, name: str) -> bool:
+    with suppress(psutil.Error):
+        return process.name() == name
+    return False
+
+
 def over_limit(limits_mib: dict[int, int]) -> list[int]:
     """Of these processes, those whose trees use more than they may. It needs no cgroup: it only looks."""
     trees = {pid: tree_of(pid) for pid in limits_mib}

@@ -55,6 +55,9 @@ class LocalWorkloads:
     def thaw(self, pod: Pod, cpu: float) -> None:
         self.node.ask(protocol.Freeze(pod.uid, frozen=False), None)
 
+    def confines_builders(self) -> bool:
+        return self.node.ask(protocol.ConfinesBuilders(), bool)
+
     def watch(self) -> Generator[Notice, None, None]:
         return self.node.answers(protocol.Watch(), Notice)
 

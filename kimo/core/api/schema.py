@@ -10,7 +10,9 @@ from rest_framework import serializers
 from kimo.core.api import idempotency
 from kimo.core.api.waiting import WaitQuery
 
-NEVER_WAIT = re.compile(r"list.*|trace|logs|login|ensure|failure|deliveries|std(out|err)|.*(file|terminal).*")
+NEVER_WAIT = re.compile(
+    r"list.*|trace|logs|login|ensure|failure|deliveries|findings|sbom|std(out|err)|.*(file|terminal).*"
+)
 
 
 class ErrorDetail(serializers.Serializer):

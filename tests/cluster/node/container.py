@@ -13,6 +13,7 @@ from datetime import UTC, datetime
 import psutil
 from kubernetes.utils import parse_quantity
 
+from environments.runtime.local.sandbox import pretending_root
 from environments.runtime.local.trees import send
 from tests.cluster.node import images
 from tests.cluster.node.images import CannotStart
@@ -93,7 +94,9 @@ class Container:
             self.process.kill()
 
     async def execute(self, command, *streams, is_container=False):
-        argv = [*self.launcher, "--", *command]
+        # A kubelet gives such a pod 65536 users. Here it has one, and can only seem to have more.
+        many_users = pretending_root() if self.pod.spec.get("hostUsers") is False else []
+        argv = [*self.launcher, "--", *many_users, *command]
         return await self.pod.sandbox.spawn(argv, *streams, is_container=is_container)
 
     async def _configure(self):
@@ -166,7 +169,7 @@ class Container:
             words += [] if security.get("runAsUser") else ["--cap-add", f"CAP_{capability}"]
         shared = self.pod.spec.get("shareProcessNamespace")
         words += ["--bind", "/proc", "/proc"] if shared else ["--unshare-pid", "--proc", "/proc"]
-        words += ["--dev", "/dev", "--bind", str(self.scratch), "/tmp", *image.mounts]
+        words += ["--dev", "/dev", "--dir", "/sys", "--bind", str(self.scratch), "/tmp", *image.mounts]
         if self.pod.node.oom_kills == "process":
             self._count_oom_kills()
             words += ["--ro-bind", str(self.oom_control), "/sys/fs/cgroup/memory/memory.oom_control"]
@@ -175,7 +178,7 @@ class Container:
             if not source.exists():
                 source.mkdir(parents=True, exist_ok=True)
             words += ["--ro-bind" if mount.get("readOnly") else "--bind", str(source), mount["mountPath"]]
-        words += ["--chdir", self.spec.get("workingDir", "/")]
+        words += ["--chdir", self.spec.get("workingDir", image.working_dir)]
         return words + [word for pair in self.env.items() for word in ("--setenv", *pair)]
 
     async def _volume(self, name):
@@ -212,7 +215,9 @@ class Container:
         self.kill()
         await asyncio.wait([logging], timeout=1)
         reason = "OOMKilled" if self.out_of_memory else "Error" if code else "Completed"
-        return {"exitCode": code, "reason": reason, "startedAt": started_at, "finishedAt": now()}
+        ending = {"exitCode": code, "reason": reason, "startedAt": started_at, "finishedAt": now()}
+        tells_why = code and self.spec.get("terminationMessagePolicy") == "FallbackToLogsOnError"
+        return ending | ({"message": self.log[-2048:].decode(errors="replace")} if tells_why else {})
 
     async def _keep_log(self, descriptor):
         log, reader = self.log, await reader_of(descriptor)

@@ -24,7 +24,11 @@ CONTAINER = some(
     volumeMounts=some("name", "mountPath", "subPath", "readOnly"),
     resources=some(requests=RESOURCES, limits=RESOURCES),
     readinessProbe=PROBE,
-    securityContext=some(allowPrivilegeEscalation={False}, capabilities=some("add", drop={"ALL"})),
+    securityContext=some(
+        allowPrivilegeEscalation={False},
+        capabilities=some("add", drop={"ALL"}),
+        appArmorProfile=some(type={"Unconfined"}),
+    ),
 )
 POD = some(
     # These are for the scheduler and the API server.
@@ -37,6 +41,7 @@ POD = some(
         "automountServiceAccountToken",
     ),
     *("restartPolicy", "terminationGracePeriodSeconds", "shareProcessNamespace"),
+    hostUsers={False},
     containers=CONTAINER,
     initContainers=CONTAINER,
     imagePullSecrets=some("name"),

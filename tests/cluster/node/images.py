@@ -1,4 +1,4 @@
-"""One name stands for the machine's programs and one for busybox. A loopback registry is really pulled."""
+"""Two names stand for the machine's programs and one for busybox. A loopback registry is really pulled."""
 
 import base64
 import io
@@ -14,6 +14,7 @@ from pathlib import Path
 import aiohttp
 
 MACHINE = "python:3.13-slim"
+BUILDAH = "quay.io/buildah/stable:v1"
 BUSYBOX = "busybox:1.37"
 MANIFEST = "application/vnd.oci.image.manifest.v1+json"
 NAME = re.compile(r"([a-z0-9.-]+(:\d+)?/)?[a-z0-9]+([._/-]+[a-z0-9]+)*(:\w[\w.-]*)?(@sha256:[0-9a-f]{64})?")
@@ -30,6 +31,7 @@ class Image:
     env: dict = field(default_factory=lambda: {"PATH": "/usr/local/bin:/usr/bin:/bin"})
     entrypoint: list = field(default_factory=list)
     cmd: list = field(default_factory=lambda: ["sh"])
+    working_dir: str = "/"
 
 
 async def pull(name, logins, cache):
@@ -37,7 +39,7 @@ async def pull(name, logins, cache):
         raise CannotStart(
             "InvalidImageName", f'Failed to apply default image tag "{name}": invalid reference format'
         )
-    if name == MACHINE:
+    if name in (MACHINE, BUILDAH):
         folders = {
             "/usr",
             "/bin",
@@ -56,8 +58,10 @@ async def pull(name, logins, cache):
             build_busybox_root(cache / "busybox")
         return Image(_mounts(cache / "busybox"))
     if match := re.fullmatch(r"(127\.0\.0\.1:\d+)/([^:@]+)[:@]?(.*)", name):
+        # As for a kubelet, a login is for each image whose name begins with its key.
+        login = next((login for key, login in logins.items() if name.startswith(key)), None)
         try:
-            return await _download(match[1], match[2], match[3] or "latest", logins.get(match[1]), cache)
+            return await _download(match[1], match[2], match[3] or "latest", login, cache)
         except aiohttp.ClientError as error:
             raise CannotStart("ErrImagePull", f'failed to pull and unpack image "{name}": {error}') from None
     raise CannotStart("ErrImagePull", f'failed to pull and unpack image "{name}": not found')
@@ -91,8 +95,15 @@ async def _download(registry, repository, reference, login, cache):
             ) as archive:
                 archive.extractall(root, filter="data")
     env = dict(pair.split("=", 1) for pair in config.get("Env", []))
-    return Image(_mounts(root), env, config.get("Entrypoint", []), config.get("Cmd", []))
+    return Image(
+        _mounts(root),
+        env,
+        config.get("Entrypoint", []),
+        config.get("Cmd", []),
+        config.get("WorkingDir") or "/",
+    )
 
 
 def _mounts(root):
-    return [word for entry in root.iterdir() for word in ("--ro-bind", str(entry), f"/{entry.name}")]
+    shown = (entry for entry in root.iterdir() if entry.name not in ("dev", "proc", "sys", "tmp"))
+    return [word for entry in shown for word in ("--ro-bind", str(entry), f"/{entry.name}")]

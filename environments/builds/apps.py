@@ -1,0 +1,13 @@
+from django.apps import AppConfig
+
+
+class BuildsConfig(AppConfig):
+    name = "environments.builds"
+
+    def ready(self) -> None:
+        from environments.builds import receivers  # noqa: F401
+        from environments.builds.kind import Builds
+        from environments.catalog.models import Template
+        from environments.control.kinds import registry
+
+        registry[Template.kind] = Builds()

@@ -1,0 +1,38 @@
+# Runs in a builder's pod, in a folder with `Containerfile` and `context.tar`. Leaves `image.tar`.
+set -eu
+
+if [ "$1" = confined ] && grep -Eq '^ *0 +0 +4294967295' /proc/self/uid_map; then
+    echo "This pod has no user namespace of its own, so only staff may build here." >&2
+    exit 1
+fi
+if [ "$#" = 1 ] && unshare --mount true 2>/dev/null; then
+    exec unshare --mount sh "$0" "$1" own-mounts
+fi
+
+mkdir context tmp
+tar --no-same-owner -xf context.tar -C context
+rm context.tar
+export TMPDIR="$PWD/tmp"
+echo '{"default": [{"type": "insecureAcceptAnything"}]}' >policy.json
+set -- ${2:+--volume=/dev/apt.conf:/etc/apt/apt.conf.d/99kimo:ro}
+
+if [ "$#" = 1 ]; then
+    # buildah remounts /dev, which a user namespace may do only to a mount of its own.
+    mkdir dev && mount -t tmpfs -o mode=755 dev dev
+    for device in full null random tty urandom zero; do
+        : >"dev/$device" && mount --bind "/dev/$device" "dev/$device"
+    done
+    mkdir dev/pts && mount --bind /dev/pts dev/pts
+    mkdir dev/shm && mount -t tmpfs shm dev/shm
+    cp -P /dev/fd /dev/stdin /dev/stdout /dev/stderr dev && ln -s pts/ptmx dev/ptmx
+    mount --rbind dev /dev
+    # apt checks that it has become another user, and there may be no other.
+    echo 'APT::Sandbox::User root;' >/dev/apt.conf
+fi
+
+# With no storage.conf of the image's, whose options are for another driver.
+printf '[storage]\ndriver = "vfs"\n' >storage.conf
+export CONTAINERS_STORAGE_CONF="$PWD/storage.conf"
+exec buildah --root "$PWD/store" --runroot "$PWD/run" --storage-driver vfs build --isolation chroot \
+    --registries-conf registries.conf --signature-policy policy.json "$@" \
+    --file Containerfile --tag "oci-archive:$PWD/image.tar" context

@@ -1,0 +1,78 @@
+"""The steps that read or sign an image in a registry."""
+
+import base64
+import hashlib
+import os
+import shutil
+
+from django.conf import settings
+from msgspec.structs import replace
+
+from environments.builds import layouts, packages, tools
+from environments.builds.outcomes import Done, Failed, with_images
+from environments.catalog import registries, trust
+from environments.catalog.models import Image, Template
+from kimo.core import objects
+
+SYFT_SETTINGS = {"SYFT_CHECK_FOR_APP_UPDATE": "false", "SYFT_FILE_METADATA_SELECTION": "none"}
+# Signatures stay in the registry, in the form that admission controllers read. No public log hears of them.
+SIGNING = ("--yes", "--use-signing-config=false", "--new-bundle-format=false", "--tlog-upload=false")
+KEY_SERVICES = ("AWS_", "AZURE_", "GOOGLE_", "VAULT_")
+
+
+def resolve(template: Template) -> Done:
+    images, said = list(template.images.values()), []
+    with tools.bench(template) as bench:
+        for given in template.definition.given_images:
+            if (name := registries.parse(given)) and registries.is_readable(given):
+                manifest = bench.read("inspect", "--raw", f"docker://{''.join(name)}", given=given)
+                images.append(Image(given, f"{name[0]}@sha256:{hashlib.sha256(manifest).hexdigest()}"))
+                said.append(f"{given} is {images[-1].pinned.partition('@')[2]}")
+            else:
+                said.append(f"{given} is taken as given, since it is not in KIMO_SOURCE_REGISTRIES")
+    digest = template.definition.digest([image.pinned for image in images])
+    return Done(". ".join(said), {**with_images(images), "digest": digest})
+
+
+def list_packages(template: Template) -> Done:
+    """From the registry, so that it is of the very image that pods will run."""
+    images, count = [], 0
+    with tools.bench(template) as bench:
+        for number, image in enumerate(template.images.values()):
+            bench.read("copy", f"docker://{image.pinned}", "oci:image", given=image.given)
+            layouts.check(bench.folder / "image")
+            sbom = bench.run(
+                "syft",
+                "scan",
+                "oci-dir:image",
+                "--output=cyclonedx-json",
+                f"--source-name={image.pinned}",
+                env=SYFT_SETTINGS,
+            )
+            objects.put(key := f"sboms/v1/{template.pk}/{number}.cdx.json", sbom)
+            images.append(replace(image, sbom=key))
+            count += len(packages.listed_in(sbom))
+            shutil.rmtree(bench.folder / "image")
+    return Done(f"{count} packages", with_images(images))
+
+
+def sign(template: Template) -> Done:
+    if not (settings.REGISTRY and settings.SIGNING_KEY):
+        raise Failed("KIMO_REGISTRY or KIMO_SIGNING_KEY is no longer set")
+    images, repository = [], registries.repository_of(template)
+    env = {name: value for name, value in os.environ.items() if name.startswith(KEY_SERVICES)}
+    env |= {"COSIGN_PASSWORD": settings.SIGNING_PASSWORD, "COSIGN_REPOSITORY": repository}
+    with tools.bench(template) as bench:
+        for image in template.images.values():
+            bench.log_in(as_tenant=bool(image.given), as_kimo=True)
+            is_plain = any(map(registries.is_plain_http, (image.pinned, repository)))
+            options = [f"--key={settings.SIGNING_KEY}", f"--allow-http-registry={is_plain}"]
+            options += ["--output-payload=payload", "--output-signature=signature"]
+            bench.run("cosign", "sign", *SIGNING, *options, image.pinned, env=env)
+            payload = base64.b64encode((bench.folder / "payload").read_bytes()).decode()
+            images.append(replace(image, payload=payload, signature=(bench.folder / "signature").read_text()))
+            if not trust.verifies(images[-1]):
+                raise Failed(
+                    "The signature does not verify: KIMO_TRUSTED_KEYS lacks the signing key's public half"
+                )
+    return Done(f"Signed, and verified. The signature is in {repository}", with_images(images))

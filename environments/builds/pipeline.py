@@ -1,0 +1,102 @@
+"""Takes a template through its steps, and clears its pods away."""
+
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+
+import msgspec
+from django.conf import settings
+from django.db import transaction
+
+from environments.builds import builder, images, scanner, tools, trials, workshop
+from environments.builds.outcomes import Done, Failed, Waiting
+from environments.catalog import lifecycle, logs
+from environments.catalog.models import Step, Template
+from environments.control import pods as pod_steps
+from environments.runtime import current
+from environments.runtime.pod import Pod
+from environments.runtime.spec import MAIN
+from environments.snapshots import lifecycle as snapshots
+from environments.snapshots.models import Snapshot
+from kimo.core import deadlines, spool
+from kimo.core.errors import KimoError, Unavailable
+from kimo.core.leases import LeaseLost
+
+ACTOR = "porter"
+NEXT_LOOK = timedelta()
+STEPS: dict[str, Callable[[Template], Done]] = {
+    "build": builder.build,
+    "resolve": images.resolve,
+    "sbom": images.list_packages,
+    "scan": scanner.scan,
+    "sign": images.sign,
+    "setup": trials.set_up,
+    "boot": trials.boot,
+}
+ROLES = {"build": builder.ROLE, "setup": trials.SETUP_ROLE, "boot": MAIN}
+State = Template.State
+
+
+def reconcile(template: Template) -> None:
+    """With its lease held."""
+    try:
+        while template.passing and (step := template.next_step):
+            _take(template, step)
+        if template.passing:
+            lifecycle.finish(template, actor=ACTOR)
+    except Waiting as delay:
+        if str(delay) != template.reason:
+            template.amend(reason=str(delay))
+        deadlines.reschedule(template, is_settled=False, after=NEXT_LOOK)
+        return
+    except Failed as failure:
+        with transaction.atomic():
+            logs.say(template, reason := f"{step and step.name} failed: {failure}")
+            template.move(Template.fail, reason=f"The step {reason}", actor=ACTOR, cause=str(failure))
+    spool.remove(template.pk)
+    is_clear = pod_steps.clear(workshop.ref(template, MAIN), current.workloads().list(template.pk))
+    deadlines.reschedule(template, is_settled=_drop_unused_snapshots(template) and is_clear)
+
+
+def _take(template: Template, step: Step) -> None:
+    if tools.is_overdue(template):
+        raise Failed(f"It was not done after {settings.BUILD_DEADLINE_S:g} s. {template.reason}")
+    if step.state == Step.State.PENDING:
+        _record(template, step, Done("", state=Step.State.RUNNING), f"{step.name} has begun")
+    try:
+        _dismiss_others(current.workloads().list(template.pk), ROLES.get(step.name))
+        done = STEPS[step.name](template)
+    except Unavailable as outage:
+        raise Waiting(outage.message.rstrip(".")) from None
+    except KimoError as refusal:
+        raise Failed(refusal.message.rstrip(".")) from None
+    except OSError as error:
+        raise Failed(f"Kimo cannot work in KIMO_SPOOL: {error.strerror}") from None
+    _record(template, step, done, f"{step.name} {done.state}: {done.detail}")
+
+
+@transaction.atomic
+def _record(template: Template, step: Step, done: Done, line: str) -> None:
+    steps = [
+        Step(step.name, done.state, done.detail) if each.name == step.name else each
+        for each in template.steps
+    ]
+    logs.say(template, line)
+    if not template.amend(
+        stored_steps=msgspec.to_builtins(steps), progress={}, reason=f"The step {line}", **done.columns
+    ):
+        raise LeaseLost
+
+
+def _dismiss_others(pods: Sequence[Pod], role: str | None) -> None:
+    for pod in pods:
+        if pod.ref.role != role:
+            pod_steps.dismiss(pod)
+
+
+def _drop_unused_snapshots(template: Template) -> bool:
+    """Returns whether none is left that has yet to be dropped."""
+    kept = template.starting_snapshot_id if template.state != State.FAILED else ""
+    unused = Snapshot.objects.filter(source_id=template.pk).exclude(pk=kept)
+    for snapshot in unused.filter(state=Snapshot.State.READY):
+        snapshots.discard(snapshot, reason="Its template has no use for it", actor=ACTOR)
+    return not unused.filter(state__in=(Snapshot.State.CREATING, Snapshot.State.UPLOADING)).exists()

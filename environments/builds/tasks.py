@@ -1,0 +1,29 @@
+from contextlib import suppress
+
+from celery import shared_task
+
+from environments.catalog import contexts
+from environments.catalog.models import Template
+from environments.control import pods as pod_steps
+from environments.runtime import current
+from kimo.core.leases import NoRoom
+from kimo.core.tasks import postponed_by_outages
+
+
+@shared_task
+def advance(template_id: str) -> None:
+    from environments.builds.pipeline import reconcile  # Late, so that only the porter carries it.
+
+    with postponed_by_outages(template_id), suppress(NoRoom):
+        if not (template := Template.objects.filter(pk=template_id).first()):
+            for pod in current.workloads().list(template_id):
+                pod_steps.dismiss(pod)
+        elif template.take_lease():
+            with template.renewing_lease():
+                reconcile(template)
+
+
+@shared_task
+def forget_unused_contexts() -> None:
+    with postponed_by_outages("The removal of contexts"):
+        contexts.forget_unused()

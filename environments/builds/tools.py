@@ -1,0 +1,130 @@
+"""Runs skopeo, syft, osv-scanner and cosign: each in a scratch folder, with only what it needs to know."""
+
+import base64
+import json
+import os
+import resource
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+
+from django.conf import settings
+from django.utils import timezone
+
+from environments.builds import layouts
+from environments.builds.outcomes import Failed
+from environments.catalog import registries
+from environments.catalog.models import Template
+from environments.guest.link import plain
+from environments.runtime.spec import registry_of
+from kimo.core import spool
+from kimo.core.leases import Slots
+
+INHERITED = ("PATH", "SSL_CERT_FILE", "SSL_CERT_DIR", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
+MAX_ANSWER_BYTES = 64 * 2**20
+
+benches = Slots(2)
+
+
+@dataclass(frozen=True)
+class Bench:
+    template: Template
+    folder: Path
+
+    def run(self, *command: str, env: dict[str, str] | None = None, fine: tuple[int, ...] = (0,)) -> bytes:
+        """Returns its output. It is killed if the build is cancelled or out of time."""
+        inherited = {name: value for name, value in os.environ.items() if name.upper() in INHERITED}
+        places = dict.fromkeys(("HOME", "TMPDIR", "DOCKER_CONFIG"), str(self.folder))
+        with (self.folder / "stdout").open("wb") as stdout, (self.folder / "stderr").open("wb") as stderr:
+            try:
+                process = subprocess.Popen(
+                    command,
+                    cwd=self.folder,
+                    env=inherited | places | (env or {}),
+                    stdin=subprocess.DEVNULL,
+                    stdout=stdout,
+                    stderr=stderr,
+                )
+            except FileNotFoundError:
+                raise Failed(f"{command[0]} is not installed where the porter runs") from None
+        with suppress(AttributeError, OSError):  # Only Linux has this.
+            resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (layouts.MAX_BYTES,) * 2)
+        try:
+            self._wait(process)
+        finally:
+            process.kill()
+            process.wait()
+        if process.returncode not in fine:
+            last_line = self.complaints.strip().rpartition("\n")[2]
+            raise Failed(
+                f"{command[0]}: {plain(last_line.rpartition(' msg=')[2][-300:]) or process.returncode}"
+            )
+        if (self.folder / "stdout").stat().st_size > MAX_ANSWER_BYTES:
+            raise Failed(f"{command[0]} answered with more than {MAX_ANSWER_BYTES // 2**20} MiB")
+        return (self.folder / "stdout").read_bytes()
+
+    @property
+    def complaints(self) -> str:
+        """Of the last tool that ran."""
+        return (self.folder / "stderr").read_text(errors="replace")
+
+    def read(self, verb: str, *arguments: str, given: str) -> bytes:
+        """With skopeo. An image that a tenant has named is never read with Kimo's own login."""
+        self.log_in(as_tenant=bool(given), as_kimo=not given)
+        side = "" if verb == "inspect" else "src-"
+        return self._skopeo(verb, side, given or registries.repository_of(self.template), *arguments)
+
+    def push(self, layout: str, repository: str, tag: str) -> str:
+        """Returns the image's name by its digest."""
+        self.log_in(as_tenant=False, as_kimo=True)
+        self._skopeo(
+            "copy",
+            "dest-",
+            repository,
+            "--digestfile=digest",
+            f"oci:{layout}",
+            f"docker://{repository}:{tag}",
+        )
+        return f"{repository}@{(self.folder / 'digest').read_text()}"
+
+    def log_in(self, *, as_tenant: bool, as_kimo: bool) -> None:
+        accounts, image = {}, self.template.definition.image
+        if as_tenant and image and (login := registries.tenants_login(self.template)):
+            accounts[registry_of(image)] = login.username, login.password
+        if as_kimo and settings.REGISTRY and settings.REGISTRY.login:
+            accounts[settings.REGISTRY.prefix.partition("/")[0]] = settings.REGISTRY.login
+        auths = {
+            host: {"auth": base64.b64encode(":".join(pair).encode()).decode()}
+            for host, pair in accounts.items()
+        }
+        (self.folder / "config.json").write_text(json.dumps({"auths": auths}))
+
+    def _skopeo(self, verb: str, side: str, image: str, *arguments: str) -> bytes:
+        options = [
+            f"--{side}tls-verify={not registries.is_plain_http(image)}",
+            f"--{side}authfile=config.json",
+        ]
+        return self.run(
+            "skopeo", "--insecure-policy", "--tmpdir=.", verb, "--retry-times=2", *options, *arguments
+        )
+
+    def _wait(self, process: subprocess.Popen[bytes]) -> None:
+        while process.poll() is None:
+            self.template.carry_on()
+            if is_overdue(self.template):
+                raise Failed(f"It was not done after {settings.BUILD_DEADLINE_S:g} s")
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(0.5)
+
+
+@contextmanager
+def bench(template: Template) -> Iterator[Bench]:
+    with benches.one(), spool.scratch(template.pk) as folder:
+        yield Bench(template, folder)
+
+
+def is_overdue(template: Template) -> bool:
+    return timezone.now() - template.created_at > timedelta(seconds=settings.BUILD_DEADLINE_S)

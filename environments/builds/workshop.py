@@ -1,0 +1,132 @@
+"""A pod that a step has to itself, and a command in it whose output goes to the build log."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from django.conf import settings
+from django.db import transaction
+from django.utils import timezone
+
+from environments.builds.outcomes import Failed, Waiting
+from environments.catalog import logs
+from environments.catalog.models import Template
+from environments.control import guests, routes
+from environments.control import pods as pod_steps
+from environments.guest.answers import Ending
+from environments.guest.client import Command, Guest
+from environments.guest.link import Unreachable, plain
+from environments.runtime import current
+from environments.runtime.pod import CRASHES, Phase, Pod
+from environments.runtime.spec import Owner, PodRef, PodSpec
+from environments.snapshots import lifecycle as snapshots
+from kimo.core.leases import LeaseLost
+
+MOST_PODS = 3
+OUTPUT_BYTES = 16 * 2**20
+READS_PER_LOOK = 8
+LINGER_S = 0.3
+LAST_CHARACTERS = 1000
+
+
+def ref(template: Template, role: str) -> PodRef:
+    return PodRef(Owner(Template.kind, template.pk, ""), role)
+
+
+def note(template: Template, **progress: Any) -> None:
+    if not template.amend(progress=template.progress | progress):
+        raise LeaseLost
+
+
+def running_pod(template: Template, spec: PodSpec) -> Pod:
+    """It is made if need be. One that its node has lost is made again, and the step begins afresh."""
+    pod = next((pod for pod in current.workloads().list(template.pk) if pod.ref == spec.ref), None)
+    if pod is None:
+        _create(template, spec)
+        raise Waiting("Its pod is being made")
+    if template.progress.get("pod") != pod.uid:
+        note(template, pod=pod.uid)
+    if not pod.terminating_since and (
+        pod.hopeless or pod.out_of_disk or pod.out_of_memory or pod.reason in CRASHES
+    ):
+        logs.add_output(template, pod_steps.last_words(pod).encode())
+        raise Failed(pod.explain())
+    if pod.gone:
+        pod_steps.remove(pod)
+        raise Waiting(pod.explain())
+    if pod.ip:
+        routes.take_address(pod)
+    snapshots.serve([pod])
+    if pod.phase != Phase.RUNNING:
+        raise Waiting(pod.explain())
+    return pod
+
+
+def run(
+    template: Template,
+    spec: PodSpec,
+    argv: Sequence[str],
+    prepare: Callable[[Guest], None] = lambda guest: None,
+) -> Guest:
+    """Returns once the command has succeeded. The guest keeps it, so any porter can take it further."""
+    pod, alone = running_pod(template, spec), spec.is_builder
+    if "guest" not in template.progress:
+        note(template, guest=guests.start(pod, alone=alone))
+    contact = template.progress["guest"]
+    guest = guests.reach(pod.ref, contact)
+    try:
+        if "offsets" not in template.progress:
+            prepare(guest)
+            left_s = settings.BUILD_DEADLINE_S - (timezone.now() - template.created_at).total_seconds()
+            # Into one stream, so that the log has both in their order.
+            merged = ["sh", "-c", 'exec "$@" 2>&1', "sh", *argv]
+            asyncio.run(
+                guest.start(contact["boot"], Command("step", merged, {}, "", OUTPUT_BYTES, max(left_s, 1)))
+            )
+            note(template, offsets=[0, 0])
+        ending = _follow(template, guest)
+    except Unreachable:
+        if guests.start(pod, alone=alone) != contact:
+            raise Failed("Kimo's guest in its pod died. The command may have killed it") from None
+        raise
+    if ending.exit_code != 0:
+        raise Failed(_cause(ending, template.progress.get("tail", "")))
+    return guest
+
+
+def _create(template: Template, spec: PodSpec) -> None:
+    if "pod" in template.progress:
+        if (lost := template.progress.get("lost", 0) + 1) >= MOST_PODS:
+            raise Failed(f"Its pod was lost {lost} times")
+        with transaction.atomic():
+            logs.say(template, "Its pod was lost, so this step begins again")
+            template.amend(progress={"lost": lost})
+    current.workloads().create(spec)
+
+
+def _follow(template: Template, guest: Guest) -> Ending:
+    for _ in range(READS_PER_LOOK):
+        template.carry_on()
+        progress = asyncio.run(guest.read("step", template.progress["offsets"], LINGER_S, LINGER_S))
+        if data := progress.stdout.data:
+            tail = template.progress.get("tail", "") + data[-LAST_CHARACTERS:].decode(
+                errors="replace"
+            ).replace("\0", "")
+            with transaction.atomic():
+                logs.add_output(template, data)
+                note(template, offsets=[progress.stdout.offset + len(data), 0], tail=tail[-LAST_CHARACTERS:])
+        if progress.ending:
+            return progress.ending
+    raise Waiting("Its command is running")
+
+
+def _cause(ending: Ending, tail: str) -> str:
+    match ending.cause:
+        case "timeout":
+            return f"It was not done after {settings.BUILD_DEADLINE_S:g} s"
+        case "oom":
+            return "It ran out of memory"
+        case "start_error":
+            return f"It cannot be started. {plain(ending.message)}"
+    last_line = plain(tail.strip().rpartition("\n")[2][-300:])
+    return f"It exited with code {ending.exit_code}" + (f" ({last_line})" if last_line else "")

@@ -1,0 +1,87 @@
+"""Archives for builds. Kimo only stores them: a builder's pod unpacks them."""
+
+import asyncio
+import hashlib
+from collections.abc import AsyncIterable
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+from pathlib import Path
+
+from django.db.models import QuerySet
+from django.utils import timezone
+
+from environments.catalog.models import Context
+from kimo.core import objects, spool
+from kimo.core.database import in_thread
+from kimo.core.errors import Invalid, QuotaExceeded, TooLarge, Unavailable
+from kimo.core.ids import new_id
+
+MAX_BYTES = 512 * 2**20
+MAX_UNUSED = 20
+KEPT_UNUSED = timedelta(days=1)
+TOO_LARGE = f"A context can be {MAX_BYTES // 2**20} MiB at most."
+# Where gzip, bzip2, xz and tar have their marks.
+MARKS = {b"\x1f\x8b": 0, b"BZh": 0, b"\xfd7zXZ": 0, b"ustar": 257}
+
+threads = ThreadPoolExecutor(2, "contexts")
+
+
+def check_room(organization_id: str, announced_bytes: int) -> None:
+    if announced_bytes > MAX_BYTES:
+        raise TooLarge(TOO_LARGE)
+    if Context.objects.filter(organization=organization_id).exclude(unused_since=None).count() >= MAX_UNUSED:
+        raise QuotaExceeded(
+            f"An organization can have {MAX_UNUSED} contexts that no template uses. Each goes after a day."
+        )
+
+
+async def add(organization_id: str, content: AsyncIterable[bytes]) -> Context:
+    digest = hashlib.sha256()
+    try:
+        with spool.scratch(new_id("ctx")) as folder, (folder / "archive").open("wb") as file:
+            async for piece in content:
+                if file.tell() + len(piece) > MAX_BYTES:
+                    raise TooLarge(TOO_LARGE)
+                digest.update(piece)
+                await asyncio.to_thread(file.write, piece)
+            file.flush()
+            return await in_thread(
+                threads, _store, organization_id, f"sha256:{digest.hexdigest()}", folder / "archive"
+            )
+    except OSError as error:
+        raise Unavailable(f"Kimo has no room for it on the way, in KIMO_SPOOL: {error.strerror}.") from None
+
+
+def find(organization_id: str, digest: str) -> QuerySet[Context]:
+    return Context.objects.filter(organization=organization_id, digest=digest, is_stored=True)
+
+
+def keep(organization_id: str, digest: str) -> None:
+    if not find(organization_id, digest).update(unused_since=None):
+        raise Invalid.field("context", "There is no such context. Send the archive with PUT /contexts first.")
+
+
+def forget_unused() -> None:
+    old = Context.objects.filter(unused_since__lt=timezone.now() - KEPT_UNUSED)
+    old.update(is_stored=False)  # From here on, no template can name one.
+    for context in old.filter(is_stored=False):
+        objects.delete(context.key)
+        context.delete()
+
+
+def _store(organization_id: str, digest: str, archive: Path) -> Context:
+    with archive.open("rb") as file:
+        head = file.read(512)
+        if not any(head.startswith(mark, offset) for mark, offset in MARKS.items()):
+            raise Invalid("The body must be a tar archive, plain or compressed with gzip, bzip2 or xz.")
+        known = find(organization_id, digest)
+        known.exclude(unused_since=None).update(unused_since=timezone.now())
+        if context := known.first():
+            return context
+        context = Context.objects.create(
+            organization_id=organization_id, digest=digest, size_bytes=archive.stat().st_size
+        )
+        file.seek(0)
+        objects.put(context.key, file)
+    Context.objects.filter(pk=context.pk).update(is_stored=True)
+    return context

@@ -1,0 +1,75 @@
+"""A session's side of its snapshots."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from django.db import transaction
+
+from billing.tiers import get_tier
+from environments.runtime import current
+from environments.runtime.pod import Pod
+from environments.sandboxes import clock
+from environments.sandboxes.endings import end
+from environments.sandboxes.models import Cause, Reason, Session
+from environments.snapshots import lifecycle as snapshots
+from environments.snapshots.models import Snapshot
+from kimo.core.errors import Invalid
+from kimo.core.ids import new_id
+
+State = Snapshot.State
+
+
+def take(session: Session, *, actor: str, **settings: Any) -> Snapshot:
+    snapshot_id = new_id(Snapshot.id_prefix)
+
+    def attempt() -> bool:
+        session.project.admit()
+        clock.catch_up(session, actor)
+        with transaction.atomic():
+            columns = {"id": snapshot_id, **session.lineage, **settings}
+            reason = f"{snapshot_id} is being captured"
+            if won := session.move(Session.snapshot, reason=reason, actor=actor, snapshot_id=snapshot_id):
+                snapshots.begin(session.template, reason="Asked for", actor=actor, **columns)
+        return won
+
+    session.insist(attempt)
+    return Snapshot.objects.get(pk=snapshot_id)
+
+
+def follow(snapshot: Snapshot, actor: str) -> None:
+    """In the transaction of its arrow, so that no session is left in `snapshotting`."""
+    rows = Session.objects.select_for_update(no_key=True).filter(pk=snapshot.source_id)
+    for session in rows.filter(final_snapshot_id=snapshot.pk):
+        session.hurry()
+    for session in rows.filter(state=Session.State.SNAPSHOTTING, last_snapshot_id=snapshot.pk):
+        if snapshot.guest_failed:
+            end(session, Cause(Reason.HOST_FAILURE, f"Its snapshot failed. {snapshot.reason}"), actor=actor)
+            continue
+        is_lost, pending = snapshot.state == State.ERROR, session.pending_end
+        reason = f"{snapshot.pk} failed. {snapshot.reason}" if is_lost else f"{snapshot.pk} has been captured"
+        last_id = snapshot.parent_id if is_lost else snapshot.pk
+        session.move(Session.finish_capture, reason=reason, actor=actor, last_snapshot_id=last_id)
+        clock.catch_up(session, actor)
+        if pending and session.started:
+            end(session, Cause(Reason(pending[0]), pending[1]), actor=actor)
+
+
+def final_of(session: Session) -> Snapshot | None:
+    return (
+        Snapshot.objects.filter(pk=session.final_snapshot_id).first() if session.final_snapshot_id else None
+    )
+
+
+def make_way(session: Session, pods: Sequence[Pod]) -> None:
+    """For the final snapshot of one that was paused. Its guest keeps its processes stopped."""
+    for pod in pods:
+        if pod.frozen and not pod.gone:
+            current.workloads().thaw(pod, get_tier(session.tier).cpu)
+            snapshots.hurry(session.final_snapshot_id)
+
+
+def begin_from(snapshot: Snapshot, session: Session) -> None:
+    snapshots.hold(snapshot, session.pk)
+    if (snapshot.size_bytes or 0) > session.room_bytes:
+        size = f"{(snapshot.size_bytes or 0) / 2**20:.0f} MiB"
+        raise Invalid.field("tier", f"The snapshot has {size} of files, which is more than this tier's disk.")

@@ -1,0 +1,1 @@
+"""Saved workspaces, in blocks that the snapshots of one organization share."""

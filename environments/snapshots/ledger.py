@@ -1,0 +1,94 @@
+"""Which blocks there are, who uses them, and who pays. It touches rows only.
+
+Each change holds its organization's ledger, so that an upload and a removal never decide about one block at
+once: a block that is used is never doomed, and a doomed one is never used again.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+
+from django.db import transaction
+from django.db.models import Case, Exists, OuterRef, QuerySet, Subquery, Sum, When
+
+from environments.snapshots.models import KEPT, Block, Snapshot, Use
+from kimo.core import counters
+
+State = Block.State
+
+
+def enter(snapshot: Snapshot, stream: str, first: int, chunks: Sequence[tuple[str, int]]) -> list[Block]:
+    """Give these (digest, length) their places. Returns the blocks that have yet to be written."""
+    with _ledger_of(snapshot):
+        stored = _ours(snapshot).filter(state=State.STORED, digest__in=dict(chunks))
+        blocks = {block.digest: block for block in stored}
+        new = Block.objects.bulk_create(
+            Block(organization_id=snapshot.organization_id, digest=digest, length=length, payer=snapshot)
+            for digest, length in dict(chunks).items()
+            if digest not in blocks
+        )
+        blocks |= {block.digest: block for block in new}
+        uses = (
+            Use(snapshot=snapshot, stream=stream, position=position, block=blocks[digest])
+            for position, (digest, _) in enumerate(chunks, first)
+        )
+        place = ["snapshot", "stream", "position"]
+        Use.objects.bulk_create(uses, update_conflicts=True, unique_fields=place, update_fields=["block"])
+    return new
+
+
+def confirm(snapshot: Snapshot, written: Collection[Block]) -> None:
+    """Of two with the same content, the first to be stored stays, unless it has been found damaged."""
+    with _ledger_of(snapshot):
+        rivals = _ours(snapshot).filter(KEPT, digest__in=[block.digest for block in written])
+        by_digest = {block.digest: block for block in rivals}
+        for block in written:
+            block.state = State.STORED
+            if rival := by_digest.get(block.digest):
+                loser, winner = (rival, block) if rival.state == State.DAMAGED else (block, rival)
+                Use.objects.filter(block=loser).update(block=winner)
+                loser.state = State.DOOMED
+                Block.objects.filter(pk=loser.pk).update(state=State.DOOMED, payer=snapshot)
+        Block.objects.bulk_update(written, ["state", "stored_bytes"])
+
+
+def abandon_unconfirmed(snapshot: Snapshot) -> None:
+    """What an earlier attempt was writing may be half there."""
+    with _ledger_of(snapshot):
+        snapshot.uses.filter(block__state=State.WRITING).delete()
+        snapshot.blocks.filter(state=State.WRITING).update(state=State.DOOMED)
+
+
+def release(snapshot: Snapshot) -> None:
+    """Each of its blocks goes to the oldest other snapshot that uses it, a ready one first, or is doomed."""
+    with _ledger_of(snapshot):
+        snapshot.uses.all().delete()
+        users = Use.objects.filter(block=OuterRef("pk"))
+        heirs = users.order_by(
+            Case(When(snapshot__state=Snapshot.State.READY, then=0), default=1), "snapshot__created_at"
+        )
+        snapshot.blocks.filter(Exists(users)).update(payer=Subquery(heirs.values("snapshot")[:1]))
+        snapshot.blocks.update(state=State.DOOMED)
+
+
+def report_damage(block: Block) -> bool:
+    """No later snapshot will rely on it. False means that it has been replaced meanwhile."""
+    with transaction.atomic():
+        counters.hold(f"blocks/{block.organization_id}")
+        return bool(Block.objects.filter(KEPT, pk=block.pk).update(state=State.DAMAGED))
+
+
+def stored_bytes(snapshot: Snapshot) -> int:
+    used = Block.objects.filter(pk__in=snapshot.uses.values("block"))
+    return used.aggregate(total=Sum("stored_bytes", default=0))["total"]
+
+
+@contextmanager
+def _ledger_of(snapshot: Snapshot) -> Iterator[None]:
+    with transaction.atomic():
+        counters.hold(f"blocks/{snapshot.organization_id}")
+        snapshot.hold_row()
+        yield
+
+
+def _ours(snapshot: Snapshot) -> QuerySet[Block]:
+    return Block.objects.filter(organization=snapshot.organization_id)

@@ -1,0 +1,197 @@
+from functools import cached_property
+from typing import Any
+
+from django.db import models
+from django.db.models import OuterRef, Q, Subquery, Sum
+from django.db.models.functions import Coalesce
+from django.utils import timezone
+from django_fsm import FSMField, transition
+
+from environments.catalog.models import Template
+from kimo.core import counters
+from kimo.core.deadlines import soon
+from kimo.core.leases import Leased
+from kimo.core.machine import Columns
+from projects.models import Organization, Project
+
+FORMAT = 1
+ENDED_STATES = ("deleted", "error")
+
+
+class Snapshot(Leased):
+    class State(models.TextChoices):
+        CREATING = "creating"
+        UPLOADING = "uploading"
+        READY = "ready"
+        ERROR = "error"
+        DELETING = "deleting"
+        DELETED = "deleted"
+
+    id_prefix = "snp"
+    kind = "snapshot"
+    passing_states = (State.CREATING, State.UPLOADING, State.DELETING)
+
+    organization = models.ForeignKey(Organization, models.PROTECT, related_name="+", db_index=False)
+    project = models.ForeignKey(Project, models.PROTECT, null=True, related_name="+", db_index=False)
+    """None for the starting snapshot of a template."""
+    template = models.ForeignKey(Template, models.PROTECT, related_name="+")
+    tier = models.PositiveSmallIntegerField()
+    name = models.CharField(max_length=100, blank=True)
+    # These two are ids, which stay when what they name has been removed.
+    source_id = models.CharField(max_length=32, db_collation="C")
+    parent_id = models.CharField(max_length=32, blank=True, db_collation="C")
+    expires_at = models.DateTimeField(null=True)
+
+    state = FSMField(choices=State, default=State.CREATING, editable=False)
+    format = models.PositiveSmallIntegerField(default=FORMAT)
+    size_bytes = models.BigIntegerField(null=True)
+    entries = models.IntegerField(null=True)
+    frozen_ms = models.IntegerField(null=True)
+    stored_bytes = models.BigIntegerField(default=0)
+    """Of all the blocks that it uses, compressed, whoever is charged for them."""
+
+    spooled = models.JSONField(null=True)
+    """Until it is uploaded: the folder that its capture is in, and the checksum of each stream there."""
+    troubled_since = models.DateTimeField(null=True)
+    guest_failed = models.BooleanField(default=False)
+    """Its capture failed because the pod or the guest gave out, and not for what the workspace holds."""
+
+    class Meta:
+        indexes = [
+            models.Index(fields=["-created_at", "-id"], name="snapshot_list"),
+            models.Index(fields=["organization", "-created_at", "-id"], name="snapshot_by_org"),
+            models.Index(fields=["source_id"], name="snapshot_by_source"),
+            models.Index(fields=["parent_id"], name="snapshot_by_parent"),
+            models.Index(fields=["due_at"], condition=Q(due_at__isnull=False), name="snapshot_due"),
+        ]
+
+    def __str__(self) -> str:
+        return self.name or self.pk
+
+    @transition(state, source=State.CREATING, target=State.UPLOADING)
+    def upload(self, **capture: Any) -> Columns:
+        return {**capture, "troubled_since": None}
+
+    @transition(state, source=State.UPLOADING, target=State.READY)
+    def finish(self, stored_bytes: int) -> Columns:
+        return {
+            "stored_bytes": stored_bytes,
+            "spooled": None,
+            "troubled_since": None,
+            "due_at": self.expires_at,
+        }
+
+    @transition(state, source=[State.CREATING, State.UPLOADING], target=State.ERROR)
+    def fail(self, guest_failed: bool = False) -> Columns:
+        return {"guest_failed": guest_failed, "spooled": None, "due_at": soon()}
+
+    @transition(state, source=State.READY, target=State.DELETING)
+    def delete_data(self) -> Columns:
+        return {"due_at": soon()}
+
+    @transition(state, source=State.DELETING, target=State.DELETED)
+    def vanish(self) -> Columns:
+        return {"stored_bytes": 0, "due_at": None}
+
+    def arrived(self) -> None:
+        if self.state in ENDED_STATES:
+            counters.give_back(self.counter)
+
+    def summary(self) -> dict[str, Any]:
+        about = {"name": self.name or None, "session_id": self.session_id, "size_bytes": self.size_bytes}
+        return {"organization": self.organization_id, "project": self.project_id, **about}
+
+    def has_expired(self) -> bool:
+        return self.expires_at is not None and self.expires_at <= timezone.now()
+
+    @property
+    def session_id(self) -> str | None:
+        return self.source_id if self.project_id else None
+
+    @property
+    def counter(self) -> str:
+        return f"snapshots/{self.organization_id}"
+
+    @cached_property
+    def billed_bytes(self) -> int:
+        """`with_charges` fills this in for many at once."""
+        return self.blocks.filter(KEPT).aggregate(total=Sum("stored_bytes", default=0))["total"]
+
+    @property
+    def shared_bytes(self) -> int:
+        """What it uses and another snapshot is charged for."""
+        return max(self.stored_bytes - self.billed_bytes, 0)
+
+
+class Block(models.Model):
+    """One object in storage. Its row is written before it, and removed after it."""
+
+    class State(models.TextChoices):
+        WRITING = "writing"
+        STORED = "stored"
+        DAMAGED = "damaged"
+        DOOMED = "doomed"
+
+    organization = models.ForeignKey(Organization, models.PROTECT, related_name="+", db_index=False)
+    digest = models.CharField(max_length=64, db_collation="C")
+    """SHA-256 of its content, before compression."""
+    length = models.IntegerField()
+    stored_bytes = models.IntegerField(default=0)
+    state = models.CharField(max_length=8, choices=State, default=State.WRITING)
+    payer = models.ForeignKey(Snapshot, models.PROTECT, related_name="blocks")
+    """One of those that use it. For a doomed block, the one that has yet to remove it."""
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(
+                fields=["organization", "digest"],
+                condition=Q(state__in=["stored", "damaged"]),
+                name="one_block",
+            )
+        ]
+
+    def __str__(self) -> str:
+        return self.digest
+
+    @property
+    def key(self) -> str:
+        """With the row's number, so that a late removal cannot hit the same content, stored again."""
+        return f"blocks/v{FORMAT}/{self.organization_id}/{self.digest[:2]}/{self.digest}-{self.pk}"
+
+
+KEPT = Q(state__in=[Block.State.STORED, Block.State.DAMAGED])
+
+
+class Use(models.Model):
+    """A block's place in one of a snapshot's two streams."""
+
+    class Stream(models.TextChoices):
+        ENTRIES = "entries"
+        CONTENT = "content"
+
+    snapshot = models.ForeignKey(Snapshot, models.PROTECT, related_name="uses", db_index=False)
+    stream = models.CharField(max_length=8, choices=Stream)
+    position = models.IntegerField()
+    block = models.ForeignKey(Block, models.DO_NOTHING, related_name="uses")
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["snapshot", "stream", "position"], name="one_use")]
+
+    def __str__(self) -> str:
+        return f"{self.snapshot_id}: {self.stream} {self.position}"
+
+
+class Hold(models.Model):
+    """A session that is starting from a snapshot. Its blocks stay for as long as one does."""
+
+    holder_id = models.CharField(primary_key=True, max_length=32, db_collation="C")
+    snapshot = models.ForeignKey(Snapshot, models.PROTECT, related_name="holds")
+
+    def __str__(self) -> str:
+        return self.holder_id
+
+
+def with_charges(snapshots: models.QuerySet[Snapshot]) -> models.QuerySet[Any]:
+    charged = Block.objects.filter(KEPT, payer=OuterRef("pk")).values("payer")
+    total = Subquery(charged.annotate(total=Sum("stored_bytes")).values("total"))
+    return snapshots.annotate(billed_bytes=Coalesce(total, 0))  # type: ignore[no-redef]

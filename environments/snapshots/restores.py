@@ -1,0 +1,72 @@
+"""Sends a snapshot to a pod that waits for it. That is the same for every kind, and needs no record.
+
+A pod's status says what it awaits, and its intake takes one transfer at a time. So whoever sees such a pod
+asks for a transfer, and one that was cut off is begun again at the next look.
+"""
+
+import asyncio
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+
+import msgspec
+
+from environments.control import guests
+from environments.guest.answers import Answer, TreePart
+from environments.guest.client import Guest
+from environments.guest.link import Link, Unreachable
+from environments.runtime import current
+from environments.snapshots import blocks, trees
+from environments.snapshots.models import FORMAT, Snapshot, Use
+from kimo.core.database import release_connection
+from kimo.core.errors import InvalidTransition
+from kimo.core.leases import Slots
+
+LISTENS_WITHIN_S = 3
+SLOT_WAIT_S = 2
+RESTORABLE = (Snapshot.State.READY, Snapshot.State.DELETING)
+
+transfers = Slots(4)
+
+
+def send(owner_id: str) -> None:
+    for pod in current.workloads().list(owner_id):
+        if pod.awaits and pod.ip and not pod.gone:
+            with transfers.one(SLOT_WAIT_S), suppress(InvalidTransition):  # Another transfer is under way.
+                _send(pod.awaits, guests.reach(pod.ref, guests.place_in(pod)))
+
+
+def _send(snapshot_id: str, intake: Guest) -> None:
+    snapshot = Snapshot.objects.filter(pk=snapshot_id, state__in=RESTORABLE).first()
+    with asyncio.Runner() as runner:
+        link = runner.run(_connect(intake, snapshot_id))
+        try:
+            # The event loop runs only for each frame, so that reading blocks can use the database.
+            for part, data in _parts(snapshot):
+                runner.run(link.send(msgspec.to_builtins(part), data))
+            runner.run(link.receive(Answer))
+        finally:
+            link.close()
+
+
+async def _connect(intake: Guest, snapshot_id: str) -> Link:
+    """Its pod says that it runs a moment before it listens."""
+    deadline = time.monotonic() + LISTENS_WITHIN_S
+    while time.monotonic() < deadline:
+        with suppress(Unreachable):
+            return await intake.begin_filling(snapshot_id)
+        await asyncio.sleep(0.03)
+    return await intake.begin_filling(snapshot_id)
+
+
+def _parts(snapshot: Snapshot | None) -> Iterator[tuple[TreePart | Answer, bytes]]:
+    """An Answer tells the intake why there is no more, and that ends its pod with those words."""
+    if snapshot is None or snapshot.format > FORMAT:
+        yield Answer("invalid", "Its snapshot is gone, or was made by a later version of Kimo."), b""
+        return
+    streams = [blocks.read(snapshot, stream) for stream in (Use.Stream.ENTRIES, Use.Stream.CONTENT)]
+    release_connection()
+    try:
+        yield from trees.parts(*streams)
+    except blocks.Damaged as damage:
+        yield Answer("invalid", damage.message), b""

@@ -1,0 +1,62 @@
+from datetime import datetime, timedelta
+from typing import Any
+
+from django.utils import timezone
+from rest_framework import serializers
+
+from environments.snapshots.models import Snapshot
+from kimo.core.api.fields import (
+    ChoiceField,
+    DurationField,
+    Filters,
+    Input,
+    MomentField,
+    NameField,
+    OrNullField,
+)
+
+
+class SnapshotInput(Input):
+    name = NameField(required=False, allow_blank=True)
+    ttl = DurationField(required=False, help_text="Another way to give `expires_at`: from now.")
+    expires_at = MomentField(
+        required=False, allow_null=True, help_text="It is deleted then. Never, unless given."
+    )
+
+    def validate_expires_at(self, moment: datetime | None) -> datetime | None:
+        if moment and moment <= timezone.now():
+            raise serializers.ValidationError("That time has passed.")
+        return moment
+
+    def validate(self, data: dict[str, Any]) -> dict[str, Any]:
+        if "ttl" in data:
+            if data.get("expires_at"):
+                raise serializers.ValidationError({"ttl": "Give this or `expires_at`, and not both."})
+            data["expires_at"] = timezone.now() + timedelta(seconds=data.pop("ttl"))
+        return data
+
+
+class SnapshotSerializer(serializers.ModelSerializer):
+    name = OrNullField()
+    session_id = OrNullField(help_text="Null for the starting snapshot of a template.")
+    parent_id = OrNullField(help_text="The last snapshot of its session, or the one that this began as.")
+    template = serializers.CharField(source="template.name")
+    template_digest = serializers.CharField(source="template.digest")
+    billed_bytes = serializers.IntegerField(help_text="The compressed blocks that are charged to it.")
+    shared_bytes = serializers.IntegerField(help_text="Those that it uses, and another is charged for.")
+
+    class Meta:
+        model = Snapshot
+        fields = (
+            *("id", "organization", "project", "name", "session_id", "parent_id", "template"),
+            *("template_digest", "tier", "state", "reason", "size_bytes", "billed_bytes", "shared_bytes"),
+            *("entries", "frozen_ms", "created_at", "expires_at", "changed_at"),
+        )
+
+
+class SnapshotQuery(Filters):
+    state = ChoiceField(Snapshot.State.values, required=False, help_text="All but deleted, unless given.")
+    project = NameField(required=False)
+    name = NameField(required=False, source="name__iexact")
+    session_id = NameField(required=False, source="source_id")
+    parent_id = NameField(required=False)

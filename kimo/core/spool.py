@@ -1,0 +1,45 @@
+"""Room on this machine's disk for large things that are on their way to object storage or a registry."""
+
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from django.conf import settings
+
+from kimo.core.ids import random_label
+
+ABANDONED_AFTER_S = 12 * 3600
+
+
+def path(owner_id: str, name: str) -> Path:
+    return settings.SPOOL / owner_id / name
+
+
+def make(owner_id: str, name: str) -> Path:
+    """An empty folder. Whatever an earlier attempt left for this owner goes."""
+    remove(owner_id)
+    settings.SPOOL.mkdir(mode=0o700, parents=True, exist_ok=True)
+    path(owner_id, name).mkdir(parents=True)
+    return path(owner_id, name)
+
+
+def remove(owner_id: str) -> None:
+    shutil.rmtree(settings.SPOOL / owner_id, ignore_errors=True)
+
+
+@contextmanager
+def scratch(owner_id: str) -> Iterator[Path]:
+    try:
+        yield make(owner_id, random_label(8))
+    finally:
+        remove(owner_id)
+
+
+def remove_abandoned() -> None:
+    """Left by a process that was killed, when another machine finished its work."""
+    for folder in settings.SPOOL.glob("*-*"):
+        with suppress(FileNotFoundError):
+            if time.time() - folder.stat().st_mtime > ABANDONED_AFTER_S:
+                remove(folder.name)
