@@ -24,6 +24,7 @@ from tests.support.receiver import Receiver
 from tests.support.runtimes import KubernetesRuntime, LocalRuntime
 from tests.support.stack import Stack
 from tests.support.waiting import eventually
+from tests.support.workbench import Workbench
 
 RUNTIMES = ["local", "kubernetes"]
 QUIET_BROWSER = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
@@ -60,6 +61,8 @@ def django_db_modify_db_settings():
 def organization(transactional_db):
     redis.client().flushall()
     redis.client().set(timers.MARKER, 1)
+    for folder in ("objects", "spool"):
+        shutil.rmtree(django_settings.HOME.path / folder, ignore_errors=True)
     return create_organization("First", actor="test")
 
 
@@ -128,18 +131,26 @@ def runtime(request, settings, organization):
 
 
 @pytest.fixture(scope="session")
-def local_stack(tmp_path_factory):
-    with Stack(tmp_path_factory.mktemp("home")) as stack:
+def workbench(tmp_path_factory):
+    """All that templates are built, scanned and signed with, or None on a machine that lacks a part."""
+    with ExitStack() as running:
+        yield None if Workbench.lacking() else running.enter_context(Workbench(tmp_path_factory.mktemp("bench")))
+
+
+@pytest.fixture(scope="session")
+def local_stack(tmp_path_factory, workbench):
+    with Stack(tmp_path_factory.mktemp("home"), **workbench.environ if workbench else {}) as stack:
         yield stack
 
 
 @pytest.fixture(scope="session")
-def kubernetes_stack(cluster, tmp_path_factory):
+def kubernetes_stack(cluster, tmp_path_factory, workbench):
     namespace = cluster.namespace()
     with closing(FaultProxy(namespace)) as proxy:
         settings = namespace.settings() | {
             "KUBECONFIG": str(proxy.kubeconfig),
             "KIMO_FORCE_DELETE_AFTER_S": "8",
+            **(workbench.environ if workbench else {}),
         }
         with Stack(tmp_path_factory.mktemp("home"), **settings) as stack:
             stack.namespace, stack.proxy = namespace, proxy

@@ -42,7 +42,7 @@ def _send(snapshot_id: str, intake: Guest) -> None:
         link = runner.run(_connect(intake, snapshot_id))
         try:
             # The event loop runs only for each frame, so that reading blocks can use the database.
-            for part, data in _parts(snapshot):
+            for part, data in frames_of(snapshot):
                 runner.run(link.send(msgspec.to_builtins(part), data))
             runner.run(link.receive(Answer))
         finally:
@@ -59,7 +59,7 @@ async def _connect(intake: Guest, snapshot_id: str) -> Link:
     return await intake.begin_filling(snapshot_id)
 
 
-def _parts(snapshot: Snapshot | None) -> Iterator[tuple[TreePart | Answer, bytes]]:
+def frames_of(snapshot: Snapshot | None) -> Iterator[tuple[TreePart | Answer, bytes]]:
     """An Answer tells the intake why there is no more, and that ends its pod with those words."""
     if snapshot is None or snapshot.format > FORMAT:
         yield Answer("invalid", "Its snapshot is gone, or was made by a later version of Kimo."), b""

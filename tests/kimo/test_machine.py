@@ -13,6 +13,7 @@ from environments.runs.models import Run
 from environments.runtime.pod import Pod
 from environments.runtime.spec import Owner, PodRef
 from environments.sandboxes.models import Session
+from environments.snapshots.models import Snapshot
 from environments.volumes.models import Volume
 from environments.workspaces.models import Environment, Publication
 from kimo.core.errors import InvalidTransition
@@ -74,6 +75,14 @@ ARROWS = {
         ("available", "attached"),
         ("attached", "available"),
         ("available", "deleting"),
+        ("deleting", "deleted"),
+    },
+    Snapshot: {
+        ("creating", "uploading"),
+        ("creating", "error"),
+        ("uploading", "ready"),
+        ("uploading", "error"),
+        ("ready", "deleting"),
         ("deleting", "deleted"),
     },
     Node: {

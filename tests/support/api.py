@@ -49,6 +49,10 @@ class Api(httpx.Client):
     def template(self, **definition):
         return self.create("templates", **{"name": f"t{random_label(8)}", **APP, **definition})
 
+    def version(self, **definition):
+        """A template that has only what is given, and may have steps to take."""
+        return Version(self, self.create("templates", **{"name": f"t{random_label(8)}", **definition}))
+
     def environment(self, definition=None, **body):
         if "template" not in body:
             body["template"] = self.template(**definition or {})["name"]
@@ -60,7 +64,7 @@ class Api(httpx.Client):
         return Instance(self, self.create("instances", team=team, **body))
 
     def session(self, definition=None, **body):
-        if not body.keys() & {"template", "restart_of"}:
+        if not body.keys() & {"template", "restart_of", "snapshot_id"}:
             body["template"] = self.create("templates", name=f"t{random_label(8)}", **definition or {})[
                 "name"
             ]
@@ -129,6 +133,23 @@ class Session(Workplace):
 
     def ending(self):
         return self["state"], self["state_reason"]
+
+    def snapshot(self, **body):
+        return Snapshot(self.api, self.do("snapshot", 201, **body))
+
+
+class Snapshot(Workload):
+    collection, state_field = "snapshots", "state"
+
+
+class Version(Workload):
+    collection, state_field = "templates", "state"
+
+    def steps(self):
+        return {step["name"]: step["state"] for step in self["steps"]}
+
+    def log(self):
+        return self.api.read(f"{self.path}/logs")["logs"]
 
 
 class Run(Workload):

@@ -1,5 +1,7 @@
 """The two runtimes, for tests that play the part of Kimo's background processes themselves."""
 
+import base64
+import json
 import signal
 import subprocess
 import sys
@@ -12,14 +14,25 @@ from environments.control.kinds import registry
 from environments.pools import lifecycle as pools
 from environments.pools.models import Spare, spares
 from environments.runtime import current
+from kimo.celery import app as celery
+from kimo.core import redis
 from kimo.core.orphans import die_with_parent
 from tests.support.api import Node
 from tests.support.waiting import eventually
 
 
-def reconcile(workload):
+def reconcile(workload, *, porter=True):
     kind = workload.collection.removesuffix("s")
     registry[kind].reconcile(workload["name"] if kind == "node" else workload.id, "test")
+    if porter:
+        play_porter()
+
+
+def play_porter():
+    """Do what has been queued for it."""
+    while queued := redis.client().rpop("porter"):
+        message = json.loads(queued)
+        celery.tasks[message["headers"]["task"]](*json.loads(base64.b64decode(message["body"]))[0])
 
 
 def row_of(workload):
@@ -33,10 +46,11 @@ def tend_pools():
     pools.refill_all()
     for spare in spares():
         tasks.reconcile(spare.pool.kind, spare.pk)
+    play_porter()
 
 
 class Runtime:
-    def settle(self, workload, status):
+    def settle(self, workload, status, seconds=30):
         """Reconcile until it has this status, with nothing left to do."""
 
         def is_settled():
@@ -45,7 +59,7 @@ class Runtime:
             assert (row.state, row.due_at) == (status, None), (row.reason, getattr(row, "last_logs", ""))
             return True
 
-        eventually(is_settled)
+        eventually(is_settled, seconds)
         return workload
 
     def reconcile_until(self, workload, condition):
@@ -53,6 +67,18 @@ class Runtime:
 
     def session(self, api, definition=None, **body):
         return self.settle(api.session(definition, **body), "running")
+
+    def snapshot(self, session, **body):
+        return self.settle(session.snapshot(**body), "ready")
+
+    def template(self, api, state="ready", **definition):
+        return self.settle(api.version(**definition), state, seconds=120)
+
+    def output(self, workplace, command):
+        run = workplace.start(command)
+        eventually(lambda: reconcile(workplace) or reconcile(run) or run["ended_at"])
+        assert run["state"] == "succeeded", run.api.read(run.path)
+        return run["stdout"]
 
     def node(self, staff, name=None):
         registry["node"].reconcile(name := name or self.node_name, "test")
@@ -97,7 +123,7 @@ class LocalRuntime(Runtime):
         self.process = subprocess.Popen(command, preexec_fn=die_with_parent(signal.SIGTERM))
         eventually(home.node_socket.exists, 120)
 
-    def allowing_root(self):
+    def allowing_root(self, level=None):
         return nullcontext()
 
     def configure(self, settings):
@@ -119,8 +145,8 @@ class KubernetesRuntime(Runtime):
         settings.RUNTIME, settings.KUBERNETES = "kubernetes", settings.KUBERNETES | place
 
     @contextmanager
-    def allowing_root(self):
-        self.namespace.enforce("baseline")
+    def allowing_root(self, level="baseline"):
+        self.namespace.enforce(level)
         try:
             yield
         finally:

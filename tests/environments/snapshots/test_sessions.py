@@ -1,0 +1,236 @@
+"""Snapshots of real pods. The tests play the worker and the porter, so they choose what happens when."""
+
+import asyncio
+import time
+
+import pytest
+
+from environments.guest.program.wire import MAX_DEPTH
+from environments.sandboxes.models import Session
+from environments.snapshots import tasks
+from environments.snapshots.models import Block, Hold
+from environments.snapshots.models import Snapshot as SnapshotRow
+from kimo.core import objects
+from tests.environments.snapshots.folders import saved, stored_objects
+from tests.support.api import Snapshot, expect, refusal
+from tests.support.needs import on_local
+from tests.support.runtimes import reconcile
+from tests.support.waiting import eventually, later
+
+ODDITIES = r"""
+mkdir -p empty deep/er shut && echo hi >deep/er/file && echo secret >shut/file && chmod 0 shut/file shut
+printf x >"$(printf 'odd\377 name')" && printf '#!/bin/sh\n' >run && chmod 750 run && chmod 555 deep
+ln -s /etc/passwd out && ln -s nowhere dangling && ln run twin && mkfifo pipe
+head -c 3000000 /dev/urandom >large && rm given
+"""
+LISTING = r"""
+stat -c %a shut && chmod u+rx shut && stat -c %a shut/file && cat deep/er/file && cksum large
+find . -mindepth 1 ! -type p -printf '%y %m %n %T@ %l %p\n' | sort | od -c
+"""
+TICKER = "(while :; do date +%s%N >>ticks; sleep 0.02; done) >/dev/null 2>&1 &"
+
+
+def final_of(session):
+    return Snapshot(session.api, {"id": session["final_snapshot_id"]})
+
+
+def test_a_fork_has_the_same_files_modes_links_and_empty_folders(api, runtime):
+    session = runtime.session(api, {"files": {"given": "by the template"}})
+    runtime.output(session, ODDITIES)
+    snapshot = runtime.snapshot(session, name="First")
+    assert snapshot.states() == ["creating", "uploading", "ready"]
+    assert session.states()[-3:] == ["running", "snapshotting", "running"]
+    assert snapshot["size_bytes"] == 3_000_021 < snapshot["billed_bytes"] == sum(stored_objects().values())
+    fork = runtime.session(api, snapshot_id=snapshot.id)
+    assert (fork["template"], fork["start"], Hold.objects.count()) == (session["template"], "cold", 0)
+    again = runtime.snapshot(fork)
+    assert (again["parent_id"], again["billed_bytes"]) == (snapshot.id, 0)
+    assert runtime.output(fork, LISTING) == runtime.output(session, LISTING)
+
+
+def test_the_command_starts_only_once_the_files_are_there(api, runtime):
+    session = runtime.session(api, {"command": "cat note; exec sleep 100"})
+    runtime.output(session, "echo restored >note")
+    fork = runtime.session(api, snapshot_id=runtime.snapshot(session).id)
+    eventually(lambda: api.read(f"{fork.path}/logs")["logs"] == "restored\n")
+
+
+def test_the_guest_is_frozen_only_while_it_is_read_and_thaws_if_kimo_goes_away(api, runtime):
+    session = runtime.session(api)
+    runtime.output(session, f"head -c 100000000 /dev/zero >large; {TICKER}")
+
+    async def read_a_little():
+        parts = guest.capture()
+        await anext(parts)
+        began = time.time_ns()
+        await asyncio.sleep(1)
+        ended = time.time_ns()
+        await parts.aclose()
+        return began, ended
+
+    guest = Session.objects.get().guest
+    began, ended = asyncio.run(read_a_little())
+    ticks = eventually(lambda: (seen := [*map(int, runtime.output(session, "cat ticks").split())])[-1] > ended and seen)
+    assert not [tick for tick in ticks if began < tick < ended]
+
+
+def test_a_run_goes_on_through_a_snapshot_and_a_later_one_waits_for_it(api, runtime):
+    session = runtime.session(api)
+    early = session.start("until [ -e late ]; do sleep 0.05; done; echo survived")
+    snapshot, late = session.snapshot(), session.start("touch late")
+    assert (session["state"], late["state"]) == ("snapshotting", "queued")
+    assert refusal(api.post(f"{session.path}:pause")) == (409, "invalid_state_transition")
+    assert refusal(api.post(f"{session.path}/snapshot")) == (409, "invalid_state_transition")
+    assert runtime.settle(snapshot, "ready")["entries"] == 0
+    runtime.settle(late, "succeeded"), runtime.settle(early, "succeeded")
+
+
+def test_a_stop_during_a_capture_happens_after_it_and_the_upload_needs_no_pod(api, runtime, monkeypatch):
+    session = runtime.session(api, {"files": {"note": "kept"}})
+    snapshot = session.snapshot()
+    assert session.delete()["state"] == "snapshotting"
+    with monkeypatch.context() as patch:
+        patch.setattr(objects, "put", lambda *_: (_ for _ in ()).throw(objects.StorageError("Away")))
+        runtime.settle(session, "stopped")
+    assert session.states()[-4:] == ["snapshotting", "running", "stopping", "stopped"]
+    assert (session["state_reason"], snapshot["state"], runtime.pod(session)) == ("client_delete", "uploading", None)
+    assert runtime.settle(snapshot, "ready")["size_bytes"] == 4
+
+
+def test_a_pod_that_is_lost_in_a_capture_fails_its_session_and_leaves_no_snapshot(api, runtime):
+    session = runtime.session(api)
+    snapshot = session.snapshot()
+    runtime.lose_pod(session)
+    runtime.settle(snapshot, "error")
+    assert session.ending() == ("failed", "host_failure")
+    assert session.states()[-2:] == ["snapshotting", "failed"]
+
+
+@on_local
+def test_a_guest_that_stays_silent_fails_its_session(api, runtime):
+    session = runtime.session(api)
+    session.start("kill -9 $PPID")
+    reconcile(snapshot := session.snapshot())
+    assert (snapshot["state"], session["state"]) == ("creating", "snapshotting")
+    with later(30):
+        runtime.settle(snapshot, "error")
+    assert session.ending() == ("failed", "host_failure")
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [("truncate -s 1T sparse", "larger than its tier's disk"), (f"mkdir -p {'d/' * (MAX_DEPTH + 1)}", "nested")],
+    ids=["size", "depth"],
+)
+@on_local
+def test_a_workspace_past_a_limit_gets_no_snapshot_and_loses_nothing(api, runtime, settings, command, cause):
+    session = runtime.session(api)
+    runtime.output(session, command)
+    assert cause in runtime.settle(session.snapshot(), "error")["reason"]
+    assert (session["state"], list(settings.SPOOL.iterdir())) == ("running", [])
+    runtime.output(session, "rm -r *")
+    assert runtime.snapshot(session)["parent_id"] is None
+
+
+@pytest.mark.parametrize("ending", ["deleted while paused", "expired"])
+def test_a_final_snapshot(api, runtime, ending):
+    session = runtime.session(api, final_snapshot=ending == "expired", max_lifetime_s=100)
+    runtime.output(session, "echo last >words")
+    if ending == "expired":
+        with later(101):
+            runtime.settle(session, "expired")
+    else:
+        session.do("pause"), runtime.settle(session, "paused")
+        expect(api.delete(session.path, params={"final_snapshot": "true"}), 200)
+        runtime.settle(session, "stopped")
+    assert (final_of(session)["state"], final_of(session)["size_bytes"]) == ("ready", 5)
+    eventually(lambda: not runtime.leftovers(session.id))
+
+
+@on_local
+def test_a_session_is_stopped_only_once_its_final_snapshot_is_ready_and_fails_with_it(api, runtime, monkeypatch):
+    session = runtime.session(api, {"files": {"a": "b"}}, final_snapshot=True)
+    monkeypatch.setattr(objects, "put", lambda *_: (_ for _ in ()).throw(objects.StorageError("Away")))
+    session.delete()
+    runtime.reconcile_until(session, lambda: not runtime.pod(session)), reconcile(session)
+    assert (session["state"], final_of(session)["state"]) == ("stopping", "uploading")
+    with later(200):
+        runtime.settle(final_of(session), "error"), runtime.settle(session, "failed")
+    assert session["state_detail"] == "Its final snapshot failed. Away"
+
+
+@on_local
+def test_a_policy_kill_takes_no_final_snapshot(api, staff, runtime):
+    session = runtime.session(api, final_snapshot=True)
+    expect(staff.post(f"{session.path}:kill"), 200)
+    assert runtime.settle(session, "stopped")["final_snapshot_id"] is None
+
+
+def test_a_session_from_a_damaged_snapshot_fails_and_names_the_block(api, runtime, tmp_path):
+    (tmp_path / "file").write_text("content")
+    snapshot = saved(api, tmp_path)
+    objects.put((block := Block.objects.get(uses__stream="content")).key, b"rubbish")
+    fork = runtime.settle(api.session(snapshot_id=snapshot.pk), "failed")
+    assert fork["state_reason"] == "host_failure"
+    assert f"{snapshot.pk} is damaged: block {block.digest[:16]} does not match" in fork["state_detail"]
+    assert not Hold.objects.exists()
+
+
+def test_a_restore_that_is_cut_off_begins_again_and_its_snapshot_outlasts_a_delete(api, runtime, tmp_path, monkeypatch):
+    (tmp_path / "file").write_text("content")
+    snapshot, get, reads = Snapshot(api, {"id": saved(api, tmp_path).pk}), objects.get, []
+    content_key = Block.objects.get(uses__stream="content").key
+
+    def flaky(key):
+        reads.append(key)
+        if key == content_key and reads.count(key) == 1:
+            raise objects.StorageError("Away")
+        return get(key)
+
+    monkeypatch.setattr(objects, "get", flaky)
+    fork = api.session(snapshot_id=snapshot.id)
+    snapshot.delete(), reconcile(snapshot)
+    assert snapshot["state"] == "deleting"
+    assert refusal(api.post("sessions", json={"snapshot_id": snapshot.id})) == (409, "invalid_state_transition")
+    assert runtime.output(runtime.settle(fork, "running"), "ls -A; cat file") == "file\ncontent"
+    assert reads.count(content_key) == 2
+    runtime.settle(snapshot, "deleted")
+    assert (stored_objects(), snapshot["billed_bytes"], api.all("snapshots")) == ({}, 0, [])
+
+
+def test_a_snapshot_expires_and_is_forgotten(api, tmp_path):
+    snapshot = Snapshot(api, {"id": saved(api, tmp_path).pk})
+    assert snapshot.patch(ttl="1h", name="Mine")["expires_at"]
+    assert SnapshotRow.objects.get().due_at == SnapshotRow.objects.get().expires_at
+    assert snapshot.patch(expires_at=None)["expires_at"] is SnapshotRow.objects.get().due_at is None
+    snapshot.patch(ttl="90 min")
+    with later(3600):
+        reconcile(snapshot)
+    assert snapshot["state"] == "ready"
+    with later(5401):
+        assert "past its expires_at" in api.post("sessions", json={"snapshot_id": snapshot.id}).text
+        reconcile(snapshot)
+    assert [change["reason"] for change in snapshot.trace()][-2] == "It has expired"
+    assert [event["type"] for event in api.all("events", subject=snapshot.id)][0] == "snapshot.deleted"
+    with later(91 * 86400):
+        tasks.forget_old_snapshots()
+    assert refusal(api.get(snapshot.path)) == (404, "not_found")
+
+
+def test_only_its_owners_see_or_use_a_snapshot(api, staff, stranger, tmp_path):
+    ours, theirs = saved(api, tmp_path).pk, saved(stranger, tmp_path).pk
+    neighbour = api.with_new_key(project=api.create("projects", name="other")["id"])
+    for key, snapshot_id in ((stranger, ours), (neighbour, ours), (staff, theirs)):
+        assert "no such snapshot" in expect(key.post("sessions", json={"snapshot_id": snapshot_id}), 400)["error"]["message"]
+    for key in (stranger, neighbour):
+        assert refusal(key.delete(f"snapshots/{ours}")) == (404, "not_found")
+
+
+def test_bad_requests_name_their_cause(api, tmp_path):
+    snapshot = saved(api, tmp_path)
+    for body, cause in [({"expires_at": "2001-01-01"}, "has passed"), ({"ttl": 1, "expires_at": "2999-01-01"}, "not both")]:
+        assert cause in expect(api.patch(f"snapshots/{snapshot.pk}", json=body), 400)["error"]["message"]
+    SnapshotRow.objects.update(size_bytes=2**30)
+    assert "more than this tier's disk" in api.post("sessions", json={"snapshot_id": snapshot.pk}).text
+    assert not Hold.objects.exists()
+    assert "snapshot_id" in expect(api.post("sessions", json={}), 400)["error"]["message"]

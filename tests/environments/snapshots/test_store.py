@@ -1,0 +1,326 @@
+"""The block store, on real storage, with folders in place of pods."""
+
+import os
+import random
+import shutil
+import stat
+import tempfile
+from pathlib import Path
+
+import pytest
+from django.core.files.storage import default_storage
+from django.db import transaction
+from hypothesis import HealthCheck, given
+from hypothesis import settings as hypothesis_settings
+from hypothesis import strategies as st
+
+from environments.guest.answers import TreeEntry, TreePart
+from environments.guest.program.wire import Refusal
+from environments.snapshots import blocks, ledger, lifecycle, tasks, trees
+from environments.snapshots.models import Block, Snapshot, Use
+from kimo import config
+from kimo.core import objects, spool
+from kimo.core.errors import KimoError
+from kimo.core.leases import LeaseLost
+from tests.environments.snapshots.folders import (
+    advanced,
+    captured,
+    charged_bytes,
+    description,
+    restored,
+    saved,
+    stored_objects,
+)
+from tests.support.s3 import s3_server
+from tests.support.waiting import at_once, later
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.fixture(autouse=True)
+def small_blocks(monkeypatch):
+    """So that a few kilobytes make many blocks, and several batches."""
+    monkeypatch.setattr(blocks, "CUTS", {"avg_size": 2048, "min_size": 512, "max_size": 8192})
+    monkeypatch.setattr(blocks, "BATCH", 4)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "first").mkdir()
+    (tmp_path / "first/data").write_bytes(random.Random(1).randbytes(60_000))
+    return tmp_path / "first"
+
+
+def delete(snapshot):
+    lifecycle.delete(Snapshot.objects.get(pk=snapshot.pk), actor="test")
+    return advanced(snapshot)
+
+
+def assert_accounted_for():
+    assert stored_objects() == {block.key: block.stored_bytes for block in Block.objects.all()}
+    assert charged_bytes() == sum(stored_objects().values())
+    assert not Block.objects.exclude(payer__state="ready").exists()
+
+
+def failing_puts(patch, after, error):
+    """The one that fails leaves half an object."""
+    put, calls = objects.put, iter(range(10**6))
+
+    def flaky(key, content):
+        is_fine = next(calls) < after
+        put(key, content if is_fine else content[:5])
+        if not is_fine:
+            raise error
+
+    patch.setattr(objects, "put", flaky)
+
+
+names = st.binary(min_size=1, max_size=12).filter(lambda name: not {*b"/\0"} & {*name} and name.strip(b"."))
+# Made of a few pieces, so that files and snapshots have much in common.
+contents = st.lists(st.integers(0, 5), max_size=4).map(lambda seeds: b"".join(random.Random(n).randbytes(3000 * n) for n in seeds))
+modes = st.sampled_from([0o644, 0o755, 0o400, 0o4750])
+leaves = st.tuples(st.just("file"), contents, modes) | st.tuples(st.sampled_from(["link", "twin"]), names, modes)
+folders = st.recursive(st.dictionaries(names, leaves, max_size=4), lambda inner: st.dictionaries(names, leaves | inner, max_size=4), max_leaves=8)
+steps = st.lists(st.tuples(st.sampled_from(["save", "save", "cut off", "delete"]), folders, st.integers(0, 7)), min_size=3, max_size=8)
+
+
+def plant(tree, folder, files):
+    folder.mkdir()
+    for name, entry in tree.items():
+        path = folder / os.fsdecode(name)
+        match entry:
+            case dict():
+                plant(entry, path, files)
+            case "file", content, mode:
+                path.write_bytes(content), path.chmod(mode), files.append(path)
+            case "twin", _, _ if files:
+                path.hardlink_to(files[-1])
+            case _, target, _:
+                path.symlink_to(os.fsdecode(b"/nowhere/" + target))
+
+
+@hypothesis_settings(max_examples=int(os.environ.get("KIMO_TEST_EXAMPLES", 15)), deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@given(steps=steps)
+def test_any_order_of_snapshots_and_deletions_keeps_every_survivor_and_the_books(api, steps):
+    alive = {}
+    with tempfile.TemporaryDirectory() as name:
+        try:
+            for number, (verb, tree, choice) in enumerate(steps):
+                plant(tree, folder := Path(name, str(number)), [])
+                if verb == "delete" and alive:
+                    del alive[doomed := list(alive)[choice % len(alive)]]
+                    assert delete(doomed).state == "deleted"
+                else:
+                    snapshot = captured(api, folder)
+                    with pytest.MonkeyPatch.context() as patch:
+                        failing_puts(patch, choice if verb == "cut off" else 10**6, objects.StorageError("Cut"))
+                        advanced(snapshot)
+                    alive[advanced(snapshot)] = description(folder)
+                assert_accounted_for()
+                for snapshot, expected in alive.items():
+                    assert restored(snapshot, Path(name, f"{number}-{snapshot.pk}")) == expected
+        finally:
+            for snapshot in Snapshot.objects.filter(state="ready"):
+                delete(snapshot)
+    assert (stored_objects(), Block.objects.count(), Use.objects.count()) == ({}, 0, 0)
+
+
+def test_bytes_put_in_the_middle_of_a_file_cost_only_the_blocks_around_them(api, folder):
+    first, content = saved(api, folder), (folder / "data").read_bytes()
+    (folder / "data").write_bytes(content[:30_000] + b"shifted" + content[30_000:])
+    second = saved(api, folder)
+    assert second.billed_bytes < first.billed_bytes / 4 < second.shared_bytes
+    delete(first)
+    second = Snapshot.objects.get(pk=second.pk)
+    assert (second.billed_bytes, second.shared_bytes) == (second.stored_bytes, 0)
+
+
+def test_organizations_share_no_block(api, stranger, folder):
+    ours, theirs = saved(api, folder), saved(stranger, folder)
+    assert ours.billed_bytes == theirs.billed_bytes == sum(stored_objects().values()) / 2
+
+
+@pytest.mark.parametrize("harm", ["flipped", "cut", "swapped", "missing"])
+def test_a_damaged_block_gives_no_file_and_is_mended_by_the_next_snapshot_that_has_it(api, folder, tmp_path, harm):
+    snapshot = saved(api, folder)
+    block = snapshot.uses.get(stream="content", position=5).block
+    packed, other = objects.get(block.key), blocks.zstandard.compress(os.urandom(block.length))
+    objects.put(block.key, {"flipped": packed[:-9] + bytes([packed[-9] ^ 1]) + packed[-8:], "cut": packed[:3]}.get(harm, other))
+    if harm == "missing":
+        objects.delete(block.key)
+    with pytest.raises(Refusal, match=f"{snapshot.pk} is damaged: block {block.digest[:16]}"):
+        restored(snapshot, tmp_path / "copy")
+    assert not (tmp_path / "copy/data").exists()
+    saved(api, folder)
+    assert restored(snapshot, tmp_path / "copy") == description(folder)
+    assert_accounted_for()
+
+
+def test_an_upload_that_was_killed_goes_on_and_writes_nothing_twice(api, folder, tmp_path, monkeypatch):
+    snapshot = captured(api, folder)
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        failing_puts(patch, 13, Killed())
+        advanced(snapshot)
+    kept = {block.key for block in Block.objects.filter(state="stored")}
+    assert kept and Block.objects.filter(state="writing").exists()
+    assert restored(advanced(snapshot), tmp_path / "copy") == description(folder)
+    assert kept < set(stored_objects())
+    assert_accounted_for()
+
+
+@pytest.mark.parametrize(("trouble", "cause"), [("storage", "No space"), ("lost", "is lost"), ("changed", "was damaged")])
+def test_an_upload_that_cannot_go_on_ends_in_error_and_leaves_nothing(api, folder, monkeypatch, settings, trouble, cause):
+    snapshot = captured(api, folder)
+    with monkeypatch.context() as patch:
+        failing_puts(patch, 13, objects.StorageError("No space"))
+        assert advanced(snapshot).state == "uploading"
+        if trouble != "storage":
+            patch.undo()
+            spooled = spool.path(snapshot.pk, snapshot.spooled["folder"])
+            shutil.rmtree(spooled) if trouble == "lost" else os.truncate(spooled / "content", 50_000)
+        with later(200):
+            snapshot = advanced(snapshot)
+    assert (snapshot.state, snapshot.due_at) == ("error", None)
+    assert cause in snapshot.reason
+    assert (stored_objects(), Block.objects.count(), list(settings.SPOOL.iterdir())) == ({}, 0, [])
+
+
+def test_an_upload_that_has_been_given_up_takes_back_what_it_wrote_late(api, folder, monkeypatch):
+    snapshot, enter = captured(api, folder), ledger.enter
+
+    def stall(*arguments):
+        new = enter(*arguments)
+        monkeypatch.undo()
+        with later(7 * 3600):
+            assert advanced(snapshot).state == "error"
+        return new
+
+    monkeypatch.setattr(ledger, "enter", stall)
+    advanced(snapshot)
+    assert (stored_objects(), Block.objects.count()) == ({}, 0)
+
+
+def test_a_porter_whose_lease_has_passed_on_writes_nothing(api, folder):
+    snapshot = captured(api, folder)
+    assert snapshot.take_lease()
+    assert advanced(snapshot).state == "uploading"
+    with later(11):
+        assert Snapshot.objects.get().take_lease()
+    with pytest.raises(LeaseLost):
+        ledger.abandon_unconfirmed(snapshot)
+
+
+def test_a_deletion_spares_the_blocks_that_an_upload_has_begun_to_rely_on(api, folder, tmp_path, monkeypatch):
+    parent, child, enter = saved(api, folder), captured(api, folder), ledger.enter
+
+    def delete_midway(snapshot, stream, first, chunks):
+        if first == 8:
+            assert delete(parent).state == "deleted"
+        return enter(snapshot, stream, first, chunks)
+
+    monkeypatch.setattr(ledger, "enter", delete_midway)
+    assert restored(advanced(child), tmp_path / "copy") == description(folder)
+    assert Snapshot.objects.get(pk=parent.pk).state == "deleted"
+    assert_accounted_for()
+
+
+def test_uploads_and_deletions_of_the_same_blocks_at_once(api, folder, tmp_path):
+    old = [saved(api, folder)]
+    for round in range(6):
+        new = [captured(api, folder) for _ in range(2)]
+        for snapshot in old:
+            lifecycle.delete(Snapshot.objects.get(pk=snapshot.pk), actor="test")
+        assert at_once(*(lambda each=each: tasks.advance(each.pk) for each in old + new)) == [None] * len(old + new)
+        for snapshot in (old := new):
+            assert restored(snapshot, tmp_path / f"{round}-{snapshot.pk}") == description(folder)
+        assert_accounted_for()
+
+
+def test_a_deletion_waits_for_a_restore(api, folder, tmp_path):
+    snapshot = saved(api, folder)
+    with transaction.atomic():
+        lifecycle.hold(snapshot, "ses-y")
+    assert delete(snapshot).state == "deleting"
+    assert restored(snapshot, tmp_path / "copy") == description(folder)
+    lifecycle.let_go("ses-y")
+    assert (advanced(snapshot).state, stored_objects()) == ("deleted", {})
+
+
+def test_what_a_workspace_has_already_stays_and_no_link_is_followed(api, folder, tmp_path):
+    (outside := tmp_path / "outside").mkdir()
+    (folder / "a").symlink_to(outside), (folder / "b").mkdir(), (folder / "b/file").touch()
+    (copy := tmp_path / "copy").mkdir()
+    (copy / "a").mkdir(), (copy / "b").symlink_to(outside), (copy / "data").write_text("the flag")
+    found = restored(saved(api, folder), copy)
+    assert (found[b"data"][2], found[b"a"][0][0], list(outside.iterdir())) == (b"the flag", "d", [])
+
+
+def entry(name, type="file", depth=0, size=0, target="", twin=0):
+    return TreeEntry(depth, name, type, 0o644, 0, size, target, twin)
+
+
+@pytest.mark.parametrize(
+    ("entries", "data", "cause"),
+    [
+        ([entry("..", "folder")], b"", "no folder can have"),
+        ([entry("a%2Fb")], b"", "no folder can have"),
+        ([entry("a%00")], b"", "no folder can have"),
+        ([entry("")], b"", "no folder can have"),
+        ([entry("a", "link", target="/etc"), entry("passwd", depth=1)], b"", "no folder can have"),
+        ([entry("a", "link", target="/etc"), entry("%61", "folder")], b"", "no folder can have"),
+        ([entry("a", "link")], b"", "no folder can have"),
+        ([entry("a", "twin", twin=1)], b"", "no folder can have"),
+        ([entry("a", "folder", size=1)], b"x", "no folder can have"),
+        ([entry("a", size=1)], b"xy", "not those that it announced"),
+        ([entry("a", size=2)], b"x", "not those that it announced"),
+        ([entry("a", size=2**40)], b"", "larger than its tier's disk"),
+        ([entry(name) for name in "abcd"], b"", "more than 3 files"),
+    ],
+)
+def test_what_no_honest_guest_sends_is_refused(entries, data, cause, monkeypatch):
+    monkeypatch.setattr(trees, "MAX_ENTRIES", 3)
+    with pytest.raises(KimoError, match=cause):
+        trees.Inspector(2**20).admit(TreePart(entries, is_last=True), data)
+
+
+def test_format_1_can_still_be_read(api, tmp_path):
+    """Stored snapshots are made of such lines, and of plain zstd frames under these keys."""
+    snapshot, lines = captured(api, tmp_path), b'[0,"d","folder",493,5,0,"",0]\n[1,"a%20b","file",420,7,2,"",0]\n'
+    for stream, content in (("entries", lines), ("content", b"hi")):
+        digest = blocks.hashlib.sha256(content).hexdigest()
+        block = snapshot.blocks.create(organization=snapshot.organization, digest=digest, length=len(content))
+        snapshot.uses.create(stream=stream, position=0, block=block)
+        key = f"blocks/v1/{snapshot.organization_id}/{digest[:2]}/{digest}-{block.pk}"
+        objects.put(key, blocks.zstandard.compress(content))
+    assert restored(snapshot, tmp_path / "copy")[b"d/a b"][:3] == (stat.filemode(0o100644), 7, b"hi")
+
+
+def test_it_works_on_s3(api, folder, tmp_path, settings, monkeypatch):
+    def connect(**variables):
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        settings.STORAGES = settings.STORAGES | {"default": config.object_storage()}
+
+    (tmp_path / "s3").mkdir()
+    with s3_server(tmp_path / "s3") as variables:
+        connect(**variables | {"AWS_SECRET_ACCESS_KEY": "wrong"})
+        first = advanced(captured(api, folder))
+        assert (first.state, first.reason) == ("uploading", "Object storage cannot be written: SignatureDoesNotMatch")
+        connect(**variables)
+        first = advanced(first)
+        (folder / "more").write_bytes(os.urandom(9000))
+        second = saved(api, folder)
+        assert type(default_storage._wrapped).__name__ == "Bucket"
+        assert 0 < second.billed_bytes < first.billed_bytes
+        delete(first), assert_accounted_for()
+        assert restored(second, tmp_path / "copy") == description(folder)
+        objects.delete(second.uses.last().block.key)
+        with pytest.raises(Refusal, match="missing from object storage"):
+            restored(second, tmp_path / "other")
+        delete(second)
+        assert stored_objects() == {}
+        objects.put("runs/v1/run-a/stdout-0", b"output"), objects.put("runs/v1/run-ab/stdout-0", b"other")
+        objects.delete_folder("runs/v1/run-a")
+        assert stored_objects("runs") == {"runs/v1/run-ab/stdout-0": 5}

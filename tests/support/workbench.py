@@ -1,0 +1,95 @@
+"""Real registries on loopback, the real tools, a signing key, and advisories of the tests' own."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from contextlib import ExitStack
+
+from kimo import config
+from kimo.stack import programs
+from tests.support.needs import need
+from tests.support.registry import registry
+
+TOOLS = ("cosign=3", "osv-scanner=2", "skopeo", "syft=1")
+CRITICAL = "CVSS:3.1/AV:N/AC:L/PR:N/UI:N/S:U/C:H/I:H/A:H"
+LOW = "CVSS:3.1/AV:L/AC:H/PR:H/UI:R/S:U/C:L/I:N/A:N"
+ADVISORIES = {
+    "TEST-1": ("PyPI", "leaky", CRITICAL, "1.1"),
+    "TEST-2": ("PyPI", "creaky", LOW, None),
+    "TEST-3": ("Debian:12", "glibc", CRITICAL, None),
+    "TEST-4": ("Debian:11", "bash", CRITICAL, None),
+}
+
+
+class Workbench(ExitStack):
+    def __init__(self, folder):
+        super().__init__()
+        self.folder = folder
+
+    @staticmethod
+    def lacking():
+        tools = [tool for tool in ("buildah", "docker-registry", "busybox") if not shutil.which(tool)]
+        return tools if sys.platform == "linux" else ["Linux"]
+
+    def __enter__(self):
+        for name in ("private", "public", "bin"):
+            (self.folder / name).mkdir()
+        self.private_image, self.login = self.enter_context(registry(self.folder / "private"))
+        self.base, _ = self.enter_context(registry(self.folder / "public", is_private=False))
+        self.hosts = [image.partition("/")[0] for image in (self.private_image, self.base)]
+        for tool in (spec.partition("=")[0] for spec in TOOLS):
+            (self.folder / "bin" / tool).symlink_to(programs.fetch(*TOOLS) / tool)
+        self.environ = {
+            "PATH": f"{self.folder / 'bin'}{os.pathsep}{os.environ['PATH']}",
+            "KIMO_REGISTRY": "{username}:{password}@{host}/kimo".format(**self.login, host=self.hosts[0]),
+            "KIMO_SOURCE_REGISTRIES": ", ".join(self.hosts),
+            "KIMO_ADVISORIES": str(self._write_advisories()),
+            "KIMO_SIGNING_KEY": str(self.new_key("cosign").with_suffix(".key")),
+            "KIMO_SIGNING_PASSWORD": "key-password",
+            "KIMO_TRUSTED_KEYS": str(self.folder / "cosign.pub"),
+            "KIMO_BUILD_SIZE": "0.1:1024:1024",
+        }
+        return self
+
+    def configure(self, settings, monkeypatch):
+        for name, value in self.environ.items():
+            monkeypatch.setenv(name, value)
+        settings.REGISTRY, settings.SOURCE_REGISTRIES = config.registry(), config.source_registries()
+        settings.ADVISORIES, settings.BUILD_SIZE = config.path("KIMO_ADVISORIES"), config.build_size()
+        settings.SIGNING_KEY, settings.TRUSTED_KEYS = config.signing_key(), config.trusted_keys()
+        settings.SIGNING_PASSWORD = self.environ["KIMO_SIGNING_PASSWORD"]
+
+    def cosign(self, *arguments):
+        env = {"COSIGN_PASSWORD": "key-password", "HOME": str(self.folder)}
+        return subprocess.run([self.folder / "bin/cosign", *arguments], cwd=self.folder, env=env, capture_output=True, text=True)
+
+    def new_key(self, name):
+        """Returns the public half."""
+        if not (self.folder / f"{name}.pub").exists():
+            self.cosign("generate-key-pair", f"--output-key-prefix={name}").check_returncode()
+        return self.folder / f"{name}.pub"
+
+    def with_package(self, name, version="1.0"):
+        """A Containerfile for an image in which pip seems to have installed that."""
+        folder = f"/usr/lib/python3/site-packages/{name}-{version}.dist-info"
+        metadata = rf"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
+        return f"FROM {self.base}\nRUN mkdir -p {folder} && printf '{metadata}' >{folder}/METADATA\n"
+
+    def _write_advisories(self):
+        for name, (ecosystem, package, vector, fix) in ADVISORIES.items():
+            events = [{"introduced": "0"}, *([{"fixed": fix}] if fix else [])]
+            affected = {"package": {"ecosystem": ecosystem, "name": package}, "ranges": [{"type": "ECOSYSTEM", "events": events}]}
+            advisory = {"id": name, "modified": "2026-01-01T00:00:00Z", "summary": f"<b>A fault</b> in {package}"}
+            advisory |= {"severity": [{"type": "CVSS_V3", "score": vector}], "affected": [affected]}
+            (folder := self.folder / "advisories/osv-scanner" / ecosystem.partition(":")[0]).mkdir(parents=True, exist_ok=True)
+            with zipfile.ZipFile(folder / "all.zip", "a") as archive:
+                archive.writestr(f"{name}.json", json.dumps(advisory))
+        return self.folder / "advisories"
+
+
+def needed(workbench):
+    need(workbench, f"Builds need {', '.join(Workbench.lacking())}")
+    return workbench
