@@ -21,7 +21,7 @@ KEY_SERVICES = ("AWS_", "AZURE_", "GOOGLE_", "VAULT_")
 
 
 def resolve(template: Template) -> Done:
-    images, said = list(template.images.values()), []
+    images, said = template.image_list, []
     with tools.bench(template) as bench:
         for given in template.definition.given_images:
             if (name := registries.parse(given)) and registries.is_readable(given):
@@ -38,7 +38,7 @@ def list_packages(template: Template) -> Done:
     """From the registry, so that it is of the very image that pods will run."""
     images, count = [], 0
     with tools.bench(template) as bench:
-        for number, image in enumerate(template.images.values()):
+        for number, image in enumerate(template.image_list):
             bench.read("copy", f"docker://{image.pinned}", "oci:image", given=image.given)
             layouts.check(bench.folder / "image")
             sbom = bench.run(
@@ -63,7 +63,7 @@ def sign(template: Template) -> Done:
     env = {name: value for name, value in os.environ.items() if name.startswith(KEY_SERVICES)}
     env |= {"COSIGN_PASSWORD": settings.SIGNING_PASSWORD, "COSIGN_REPOSITORY": repository}
     with tools.bench(template) as bench:
-        for image in template.images.values():
+        for image in template.image_list:
             bench.log_in(as_tenant=bool(image.given), as_kimo=True)
             is_plain = any(map(registries.is_plain_http, (image.pinned, repository)))
             options = [f"--key={settings.SIGNING_KEY}", f"--allow-http-registry={is_plain}"]

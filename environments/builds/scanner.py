@@ -28,7 +28,7 @@ def scan(template: Template) -> Done:
     findings: list[Finding] = []
     checked, unchecked, databases = set[Package](), set[Package](), _databases()
     with tools.bench(template) as bench:
-        for image in template.images.values():
+        for image in template.image_list:
             listed = set(packages.listed_in(objects.get(image.sbom)))
             known = {each for each in listed if each.version and each.database in databases}
             checked, unchecked = checked | known, unchecked | (listed - known)
@@ -58,7 +58,7 @@ def _outcome(template: Template, found: int, checked: set[Package], unchecked: s
     ]
     said += [f"{len(unchecked)} not checked" + (gap and f": {gap}")] if unchecked else []
     return Done(
-        ". ".join(said), with_images([replace(each, scanned=not gap) for each in template.images.values()])
+        ". ".join(said), with_images([replace(each, scanned=not gap) for each in template.image_list])
     )
 
 

@@ -49,7 +49,7 @@ class TemplateAdmin(StateMachineAdmin):
 
     def runs(self, template: Template) -> str:
         images = (
-            (image.pinned, "signed" if image.signed else "not signed") for image in template.images.values()
+            (image.pinned, "signed" if image.signed else "not signed") for image in template.image_list
         )
         return format_html_join("", '<p style="overflow-wrap: anywhere">{} ({})</p>', images)
 

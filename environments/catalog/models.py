@@ -142,7 +142,11 @@ class Template(Leased):
     @property
     def images(self) -> dict[str, Image]:
         """Those whose digest is known, by the name that the definition has for each."""
-        return {image.given: image for image in msgspec.convert(self.stored_images, list[Image])}
+        return {image.given: image for image in self.image_list}
+
+    @property
+    def image_list(self) -> list[Image]:
+        return msgspec.convert(self.stored_images, list[Image])
 
 
 class LogPiece(models.Model):

@@ -201,7 +201,7 @@ class TemplateSerializer(DefinitionSerializer):
     reason = serializers.CharField()
     digest = serializers.CharField(help_text="Of its definition, and once they are known, of its images too.")
     steps = StepSerializer(many=True)
-    images = ImageSerializer(many=True, source="images.values")
+    images = ImageSerializer(many=True, source="image_list")
     starting_snapshot_id = OrNullField()
     notice = serializers.SerializerMethodField(help_text="Where this runtime departs from the definition.")
     created_at = serializers.DateTimeField()

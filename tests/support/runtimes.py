@@ -109,9 +109,9 @@ class Runtime:
         """What the volume holds of its workspace, or None on a cluster whose volume is out of reach."""
         return sorted(path.name for path in self.store.glob(f"v1/{workload.id}/*")) if self.store else None
 
-    def lose_pod(self, workload):
-        current.workloads().delete(self.pod(workload), force=True)
-        eventually(lambda: not self.pod(workload))
+    def lose_pod(self, workload, role="main"):
+        current.workloads().delete(self.pod(workload, role), force=True)
+        eventually(lambda: not self.pod(workload, role))
 
 
 class LocalRuntime(Runtime):

@@ -1,0 +1,149 @@
+"""From a Containerfile or an image's name to a pod, with the real tools and registries."""
+
+import base64
+import json
+
+import pytest
+
+from environments.catalog.models import Template
+from environments.runtime import current
+from tests.support.api import expect, refusal
+from tests.support.needs import on_kubernetes, on_local
+from tests.support.runtimes import reconcile
+from tests.support.waiting import eventually, later
+
+
+@pytest.fixture
+def no_scan(bench, monkeypatch, tmp_path):
+    """syft is the slowest step, and most tests are about another."""
+    for tool in ("skopeo", "cosign"):
+        (tmp_path / tool).symlink_to(bench.folder / "bin" / tool)
+    monkeypatch.setenv("PATH", bench.environ["PATH"].replace(str(bench.folder / "bin"), str(tmp_path)))
+
+
+def test_an_image_with_a_package_in_an_advisory_fails_and_names_it(api, builds, bench):
+    good = api.create("templates", name="app")
+    version = builds.template(api, "failed", name="app", containerfile=bench.with_package("leaky"))
+    assert version["reason"] == "The step scan failed: It has leaky 1.0 (TEST-1, critical)"
+    assert list(version.steps().values()) == ["passed", "skipped", "passed", "failed", *["skipped"] * 3]
+    (finding,) = api.all(f"{version.path}/findings")
+    assert (finding["package"], finding["fixed_in"], finding["blocks"]) == ("leaky", "1.1", True)
+    assert "pkg:pypi/leaky@1.0" in [each.get("purl") for each in api.read(f"{version.path}/sbom")["components"]]
+    assert api.read("templates/app")["id"] == good["id"]
+    pinned = {"template": f"app@{version['digest']}"}
+    assert refusal(api.post("sessions", json=pinned)) == (409, "invalid_state_transition")
+    eventually(lambda: not builds.leftovers(version.id))
+
+
+def test_an_image_whose_signature_does_not_verify_is_not_run(api, builds, bench, no_scan, settings):
+    server = 'WORKDIR /srv\nRUN echo built >index.html\nCMD exec httpd -f -p "$PORT"'
+    definition = {"containerfile": f"FROM {bench.base}\n{server}", "ports": [{"port": 8000}], "readiness": {"path": "/"}}
+    version = builds.template(api, **definition, pool_size=1)
+    (image,), name = version["images"], version["name"]
+    (bench.folder / ".docker").mkdir(exist_ok=True)
+    bench.cosign("login", bench.hosts[0], "-u", bench.login["username"], "-p", bench.login["password"])
+    options = ("--key=cosign.pub", "--insecure-ignore-tlog", "--new-bundle-format=false")
+    assert bench.cosign("verify", *options, image["pinned"]).returncode == 0
+    builds.fill_pools(1)
+
+    settings.TRUSTED_KEYS = bench.new_key("other")
+    session, instance, environment = api.session(template=name), api.instance(template=name), api.environment(template=name)
+    for workload, state in ((session, "failed"), (instance, "Failed"), (environment, "failed")):
+        builds.settle(workload, state)
+        assert "does not verify" in workload.trace()[-1]["reason"]
+        assert not builds.pod(workload)
+
+    settings.TRUSTED_KEYS = bench.folder / "cosign.pub"
+    assert builds.settle(api.instance(template=name), "Running")
+    (stored,) = Template.objects.get().stored_images
+    Template.objects.update(stored_images=[stored | {"pinned": f"{bench.base.rpartition(':')[0]}@sha256:{'0' * 64}"}])
+    assert "does not verify" in builds.settle(api.session(template=name), "failed")["state_detail"]
+
+
+def test_a_build_has_no_credential_and_says_why_it_fails(api, builds, bench, settings):
+    look = "RUN env; cat /proc/*/environ /proc/*/cmdline; ls -R /proc/*/root/kimo/guest; id -u; exit 7"
+    version = builds.template(api, "failed", containerfile=f"FROM {bench.base}\n{look}")
+    assert "The step build failed" in version["reason"]
+    assert "exit status 7" in version["reason"]
+    log = version.log()
+    assert "STEP 2/2" in log and "\n0\n" in log and "WORKSPACE=" in log
+    for secret in (bench.login["password"], "key-password", settings.SECRET_KEY, str(settings.HOME.path), "/kimo/guest:"):
+        assert secret not in log.replace("ls: /proc/*/root/kimo/guest:", "")
+
+
+@on_local
+def test_a_build_is_cancelled_or_runs_out_of_time_and_leaves_no_pod(api, builds, bench, settings):
+    endless = {"containerfile": f"FROM {bench.base}\nRUN echo begun && sleep 1000"}
+    cancelled, late = api.version(**endless), api.version(**endless)
+    waiting = api.instance(template=cancelled["name"])
+    assert refusal(api.post("sessions", json={"template": late["name"]})) == (409, "invalid_state_transition")
+    for version in (cancelled, late):
+        builds.reconcile_until(version, lambda version=version: "\nbegun" in version.log())
+    cancelled.do("cancel")
+    assert "Cancelled" in builds.settle(waiting, "Failed")["reason"]
+    with later(settings.BUILD_DEADLINE_S):
+        assert "not done after 1800 s" in builds.settle(late, "failed")["reason"]
+    for version in (builds.settle(cancelled, "failed"), late):
+        assert (version.steps()["build"], builds.leftovers(version.id)) == ("failed", [])
+
+
+@on_local
+def test_no_link_in_an_image_leads_a_mount_out_of_it(api, builds, bench, no_scan, tmp_path):
+    traps = f"ln -s /oldroot{tmp_path}/made /srv/flag && ln -s {tmp_path} /machine && ln -s /oldroot{tmp_path} /kimo"
+    containerfile = f"FROM {bench.base}\nRUN mkdir /srv && echo kept >/srv/note && {traps}"
+    command = "cat /srv/flag /srv/note; ls /machine/ 2>&1; id -u; exec sleep 100"
+    version = builds.template(api, containerfile=containerfile, command=command, flag_file="/srv/flag")
+    instance = builds.settle(api.instance(template=version["name"]), "Running")
+    expected = f"{instance['flag']}\nkept\nls: /machine/: No such file or directory\n1000\n"
+    eventually(lambda: api.read(f"{instance.path}/logs")["logs"] == expected)
+    builds.session(api, template=version["name"])
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["cosign", "skopeo"]
+
+
+@on_kubernetes
+def test_a_builder_has_a_user_namespace_and_no_shared_volume_and_needs_the_namespace_to_admit_it(api, runtime, bench):
+    refused = runtime.template(api, "failed", containerfile=f"FROM {bench.base}")
+    assert "violates PodSecurity" in refused["reason"]
+    with runtime.allowing_root("privileged"):
+        reconcile(version := api.version(containerfile=f"FROM {bench.base}"))
+    (pod,) = runtime.namespace.get("pods", f"-lkimo.dev/owner={version.id}")
+    assert (pod["spec"]["hostUsers"], pod["spec"]["automountServiceAccountToken"]) == (False, False)
+    assert "persistentVolumeClaim" not in json.dumps(pod["spec"])
+    assert "imagePullSecrets" not in pod["spec"]
+
+
+@on_kubernetes
+def test_a_given_image_is_pinned_and_pulled_with_its_owners_login_alone(api, runtime, bench, no_scan):
+    refused = runtime.template(api, "failed", image=bench.private_image)
+    assert refused["reason"].startswith("The step resolve failed: skopeo:")
+    version = api.version(image=bench.private_image, registry_auth=bench.login)
+    first_digest = version["digest"]
+    (image,) = runtime.settle(version, "ready")["images"]
+    assert (image["given"], image["signed"], image["scanned"]) == (bench.private_image, True, False)
+    assert version["digest"] != first_digest
+    assert {"name": "sbom", "state": "skipped", "detail": "Install syft"} in version["steps"]
+    session = runtime.session(api, template=f"{version['name']}@{first_digest}")
+    (pod,) = runtime.namespace.get("pods", f"-lkimo.dev/owner={session.id}")
+    assert pod["spec"]["containers"][0]["image"] == image["pinned"]
+    assert "@sha256:" in image["pinned"]
+    assert base64.b64encode(bench.login["password"].encode()).decode() not in json.dumps(api.read(version.path))
+
+
+@on_local
+def test_a_rebuild_meets_new_advisories_and_new_rules(api, builds, bench, settings):
+    first = builds.template(api, containerfile=bench.with_package("creaky"))
+    assert "1 findings, of which none blocks" in first.log()
+    assert [each["severity"] for each in api.all(f"{first.path}/findings")] == ["low"]
+    again = api.post("templates", json={"name": first["name"], "containerfile": first["containerfile"]})
+    assert expect(again, 200)["id"] == first.id
+    settings.SCAN_FAILS_ON = "low"
+    second = builds.settle(type(first)(api, first.do("rebuild", 201)), "failed", 120)
+    assert ("creaky" in second["reason"], first["state"]) == (True, "ready")
+
+
+def test_without_a_user_namespace_only_staff_may_build(api, staff, bench, runtime, settings, monkeypatch):
+    assert current.workloads().confines_builders()
+    monkeypatch.setattr(type(current.workloads()), "confines_builders", lambda _: False)
+    body = {"name": "a", "containerfile": "FROM scratch"}
+    assert refusal(api.post("templates", json=body)) == (403, "forbidden")
+    assert expect(staff.post("templates", json=body), 201)["state"] == "building"
