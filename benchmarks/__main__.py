@@ -2,13 +2,14 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import ctf, gateway, memory, pool, sandbox, wake
+from benchmarks import ctf, gateway, memory, pool, sandbox, snapshot, wake
 
 BENCHMARKS = {
     "wake": wake.run,
     "pool": pool.run,
     "ctf": ctf.run,
     "sandbox": sandbox.run,
+    "snapshot": snapshot.run,
     "gateway": gateway.run,
     "memory": memory.run,
 }

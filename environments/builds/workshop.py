@@ -16,6 +16,7 @@ from environments.control import pods as pod_steps
 from environments.guest.answers import Ending
 from environments.guest.client import Command, Guest
 from environments.guest.link import Unreachable, plain
+from environments.guest.program.wire import PIECE_BYTES
 from environments.runtime import current
 from environments.runtime.pod import CRASHES, Phase, Pod
 from environments.runtime.spec import Owner, PodRef, PodSpec
@@ -25,7 +26,7 @@ from kimo.core.leases import LeaseLost
 MOST_PODS = 3
 OUTPUT_BYTES = 16 * 2**20
 READS_PER_LOOK = 8
-LINGER_S = 0.3
+LINGER_S = 0.2
 LAST_CHARACTERS = 1000
 
 
@@ -117,6 +118,8 @@ def _follow(template: Template, guest: Guest) -> Ending:
                 note(template, offsets=[progress.stdout.offset + len(data), 0], tail=tail[-LAST_CHARACTERS:])
         if progress.ending:
             return progress.ending
+        if len(data) < PIECE_BYTES:  # The next tick looks again. Meanwhile this thread is free.
+            break
     raise Waiting("Its command is running")
 
 

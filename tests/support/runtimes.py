@@ -72,7 +72,7 @@ class Runtime:
         return self.settle(session.snapshot(**body), "ready")
 
     def template(self, api, state="ready", **definition):
-        return self.settle(api.version(**definition), state, seconds=120)
+        return self.settle(api.version(**definition), state, seconds=60)
 
     def output(self, workplace, command):
         run = workplace.start(command)

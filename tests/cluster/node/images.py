@@ -50,7 +50,7 @@ async def pull(name, logins, cache):
             sys.prefix,
             sys.base_prefix,
         }
-        folders.add("/etc/ld.so.cache")
+        folders |= {"/etc/ld.so.cache", *(["/etc/passwd"] if name == BUILDAH else [])}
         mounts = [word for folder in sorted(folders) for word in ("--ro-bind-try", folder, folder)]
         return Image(mounts, {"PATH": f"{Path(sys.executable).parent}:/usr/bin:/bin", "LANG": "C.UTF-8"})
     if name == BUSYBOX and shutil.which("busybox"):

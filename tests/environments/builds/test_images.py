@@ -1,11 +1,15 @@
 """From a Containerfile or an image's name to a pod, with the real tools and registries."""
 
+import asyncio
 import base64
 import json
 
 import pytest
 
+from environments.builds import builder, workshop
 from environments.catalog.models import Template
+from environments.control import guests
+from environments.guest.client import Command
 from environments.runtime import current
 from tests.support.api import expect, refusal
 from tests.support.needs import on_kubernetes, on_local
@@ -61,14 +65,20 @@ def test_an_image_whose_signature_does_not_verify_is_not_run(api, builds, bench,
 
 
 def test_a_build_has_no_credential_and_says_why_it_fails(api, builds, bench, settings):
-    look = "RUN env; cat /proc/*/environ /proc/*/cmdline; ls -R /proc/*/root/kimo/guest; id -u; exit 7"
-    version = builds.template(api, "failed", containerfile=f"FROM {bench.base}\n{look}")
-    assert "The step build failed" in version["reason"]
-    assert "exit status 7" in version["reason"]
-    log = version.log()
-    assert "STEP 2/2" in log and "\n0\n" in log and "WORKSPACE=" in log
-    for secret in (bench.login["password"], "key-password", settings.SECRET_KEY, str(settings.HOME.path), "/kimo/guest:"):
-        assert secret not in log.replace("ls: /proc/*/root/kimo/guest:", "")
+    version = api.version(containerfile=f"FROM {bench.base}\nRUN echo begun; sleep 100")
+    # As one that has left buildah's chroot would see it.
+    guest = builds.reconcile_until(version, lambda: Template.objects.get().progress.get("guest"))
+    look = f"cat /proc/*/environ *.*; env; ls {settings.HOME.path} /kimo/guest {bench.folder} 2>&1; cat /proc/self/uid_map"
+    command = Command("look", ["sh", "-c", look], {}, "", 2**20)
+    reached = guests.reach(workshop.ref(Template.objects.get(), builder.ROLE), guest)
+    seen = asyncio.run(reached.start(guest["boot"], command, linger_s=5)).stdout.data.decode(errors="replace")
+    assert seen.count("No such file or directory") == 3
+    assert not [secret for secret in (bench.login["password"], "key-password", "KIMO_REGISTRY") if secret in seen]
+    assert seen.split()[-1] == "1"
+    version.do("cancel")
+    failed = builds.template(api, "failed", containerfile=f"FROM {bench.base}\nRUN echo why >&2; exit 7")
+    assert "exit status 7" in failed["reason"]
+    assert "STEP 2/2: RUN echo why >&2; exit 7\nwhy\n" in failed.log()
 
 
 @on_local

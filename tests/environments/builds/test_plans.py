@@ -1,0 +1,211 @@
+"""What is decided before any pod is made, and what is made of a builder's archive and an SBOM."""
+
+import gzip
+import hashlib
+import io
+import json
+import os
+import subprocess
+import tarfile
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from environments.builds import builder, layouts, packages, scanner
+from environments.builds.outcomes import Failed
+from environments.catalog import lifecycle, registries
+from environments.catalog.models import Image, Template
+from environments.catalog.pods import check_allowed
+from kimo import config
+from kimo.core import objects
+from kimo.core.errors import Invalid
+from tests.support.api import expect, refusal
+from tests.support.needs import need
+
+
+def message(api, status=400, **definition):
+    return expect(api.post("templates", json={"name": "a", **definition}), status)["error"]["message"]
+
+
+def test_without_the_tools_a_plain_template_works_and_a_containerfile_says_what_to_install(api, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setattr("environments.catalog.plans.SANDBOX_PATH", "")
+    version = api.version(image="nginx")
+    assert (version["state"], set(version.steps().values()), version["images"]) == ("ready", {"skipped"}, [])
+    assert "KIMO_SOURCE_REGISTRIES" in version["steps"][1]["detail"]
+    assert (version.log(), refusal(api.get(f"{version.path}/sbom"))) == ("", (404, "not_found"))
+    said = message(api, containerfile="FROM scratch")
+    assert all(word in said for word in ("Install buildah", "Install skopeo", "Set KIMO_REGISTRY"))
+
+
+@pytest.mark.parametrize("step", ["scan", "sign"])
+def test_a_required_step_cannot_be_got_around(api, bench, settings, step):
+    api.version(name="old", image="nginx")
+    settings.REQUIRED_STEPS = {step}
+    with pytest.raises(Invalid, match="which the operator requires"):
+        check_allowed(Template.objects.get())
+    assert "nginx is not in a registry" in message(api, image="nginx")
+    assert "redis is not in a registry" in message(api, image=bench.base, services=[{"name": "db", "image": "redis"}])
+    assert api.version()["state"] == "ready"
+    settings.ADVISORIES = settings.SIGNING_KEY = None
+    assert f"requires the step `{step}`" in message(api, image=bench.base)
+
+
+def test_another_organizations_image_cannot_be_named(api, stranger, bench):
+    theirs = f"{bench.hosts[0]}/kimo/{stranger.read('me')['organization']}/app@sha256:{'0' * 64}"
+    assert "another organization" in message(api, image=theirs)
+    assert "another organization" in message(api, services=[{"name": "db", "image": theirs}])
+    assert stranger.version(image=theirs)["state"] == "building"
+
+
+def test_builds_at_once_have_a_limit(api):
+    for _ in range(lifecycle.MAX_BUILDING):
+        version = api.version(setup="true")
+    assert "10 templates at once" in message(api, 429, setup="true")
+    version.do("cancel")
+    assert api.version(setup="true")["state"] == "building"
+
+
+@pytest.mark.parametrize(
+    ("definition", "cause"),
+    [
+        ({"containerfile": "./Dockerfile"}, "no FROM line"),
+        ({"containerfile": "FROM a", "image": "a"}, "not both"),
+        ({"context": "0" * 64}, "needs a `containerfile`"),
+        ({"containerfile": "FROM a", "context": "app.tar"}, "PUT /contexts"),
+    ],
+)
+def test_a_bad_definition_names_its_cause(api, definition, cause):
+    assert cause in message(api, **definition)
+
+
+def test_a_containerfile_from_windows_is_the_same_version_and_a_context_must_exist(staff, bench):
+    first = staff.version(name="a", containerfile="from scratch\nCOPY . /\n")
+    again = staff.post("templates", json={"name": "a", "containerfile": "\ufefffrom scratch\r\nCOPY . /\r\n"})
+    assert expect(again, 200)["id"] == first.id
+    assert "no such context" in message(staff, containerfile="FROM a", context="0" * 64)
+
+
+@pytest.mark.parametrize(
+    ("image", "parsed", "is_readable"),
+    [
+        ("python", ("docker.io/library/python", ":latest"), True),
+        ("index.docker.io/a/b:1", ("docker.io/a/b", ":1"), True),
+        (f"ghcr.io/ours/b:1@sha256:{'a' * 64}", ("ghcr.io/ours/b", f"@sha256:{'a' * 64}"), True),
+        ("ghcr.io/ours-not/b", ("ghcr.io/ours-not/b", ":latest"), False),
+        ("docker.io.example/a", ("docker.io.example/a", ":latest"), False),
+        ("ghcr.io/ours/../theirs", None, False),
+        ("--help", None, False),
+    ],
+)
+def test_only_a_listed_registry_is_read(settings, monkeypatch, image, parsed, is_readable):
+    monkeypatch.setenv("KIMO_SOURCE_REGISTRIES", "Docker.io, https://ghcr.io/ours/")
+    settings.SOURCE_REGISTRIES = config.source_registries()
+    assert (registries.parse(image), registries.is_readable(image)) == (parsed, is_readable)
+
+
+def test_the_build_script_refuses_a_tenant_where_the_cluster_has_ignored_host_users(tmp_path):
+    uid_map = Path("/proc/self/uid_map")
+    need(uid_map.exists() and uid_map.read_text().split() == ["0", "0", str(2**32 - 1)], "It needs the first user namespace")
+    done = subprocess.run(["sh", builder.SCRIPT, "confined"], cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, "only staff may build" in done.stderr, os.listdir(tmp_path)) == (1, True, [])
+
+
+def archive_of(folder, layer=b"layer", descriptor=None, extra=None):
+    def blob(content):
+        files[f"blobs/sha256/{hashlib.sha256(content).hexdigest()}"] = content
+        return {"digest": f"sha256:{hashlib.sha256(content).hexdigest()}"}
+
+    files = {}
+    manifest = {"config": blob(b"{}"), "layers": [blob(layer) | (descriptor or {})]}
+    files["index.json"] = json.dumps({"manifests": [blob(json.dumps(manifest).encode())]}).encode()
+    with tarfile.open(folder / "image.tar", "w") as archive:
+        for name, content in files.items():
+            (member := tarfile.TarInfo(name)).size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+        if extra:
+            member = tarfile.TarInfo()
+            for name, value in extra.items():
+                setattr(member, name, value)
+            archive.addfile(member)
+    return folder / "image.tar"
+
+
+@pytest.mark.parametrize(
+    ("oddity", "cause"),
+    [
+        ({"extra": {"name": "../outside"}}, "no image has"),
+        ({"extra": {"name": "oci-layout", "type": tarfile.SYMTYPE, "linkname": "/etc/passwd"}}, "no image has"),
+        ({"extra": {"name": "oci-layout", "pax_headers": {"comment": "x" * 2**17}}}, "header is too long"),
+        ({"descriptor": {"digest": "sha256:../../../x"}}, "not an image that Kimo takes"),
+        ({"descriptor": {"urls": ["http://127.0.0.1:1/"]}}, "not an image that Kimo takes"),
+        ({"descriptor": {"digest": "sha256:" + "0" * 64}}, "is missing"),
+        ({"layer": gzip.compress(bytes(2**21))}, "is larger than"),
+        ({"layer": gzip.compress(b"layer")[:-5]}, "not an image that Kimo takes"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_only_an_image_comes_out_of_a_builder(tmp_path, monkeypatch, oddity, cause):
+    monkeypatch.setattr(layouts, "MAX_BYTES", 2**20)
+    layouts.unpack(archive_of(tmp_path), tmp_path / "sound")
+    with pytest.raises(Failed, match=cause):
+        layouts.unpack(archive_of(tmp_path, **oddity), tmp_path / "odd")
+    assert sorted(os.listdir(tmp_path))[-2:] == ["odd", "sound"]
+    assert not (tmp_path / "outside").exists()
+
+
+def sbom_of(*purls):
+    return json.dumps({"components": [{"purl": purl} for purl in purls]}).encode()
+
+
+@pytest.mark.parametrize(
+    ("purl", "package"),
+    [
+        ("pkg:deb/debian/bash@5.2-2%2Bb1?distro=debian-12.5&upstream=bash%405.2-2", ("bash", "5.2-2", "Debian:12")),
+        ("pkg:deb/ubuntu/zlib1g@1%3A1.2?distro=ubuntu-24.04&upstream=zlib", ("zlib", "1:1.2", "Ubuntu:24.04:LTS")),
+        ("pkg:apk/alpine/libssl3@3.1-r0?distro=alpine-3.19.1&upstream=openssl", ("openssl", "3.1-r0", "Alpine:v3.19")),
+        ("pkg:deb/debian/bash@5?distro=debian", ("debian/bash", "5", "deb")),
+        ("pkg:npm/%40scope/left@1.0.0", ("@scope/left", "1.0.0", "npm")),
+        ("pkg:maven/org.apache/log4j@2.0", ("org.apache:log4j", "2.0", "Maven")),
+        ("pkg:golang/stdlib@go1.22.1", ("stdlib", "1.22.1", "Go")),
+    ],
+)
+def test_a_package_is_named_as_advisories_name_it(purl, package):
+    assert packages.listed_in(sbom_of(purl)) == [package]
+
+
+@pytest.fixture
+def scan(api, bench):
+    def run(*purls):
+        objects.put("sbom", sbom_of(*purls))
+        template = Template.objects.get(pk=api.version(setup="true").id)
+        template.stored_images = msgspec.to_builtins([Image("", "image", sbom="sbom")])
+        return scanner.scan(template)
+
+    return run
+
+
+def test_a_distributions_package_is_looked_up_by_its_source_in_its_release(scan, settings):
+    purls = ("pkg:deb/debian/libc6@2.36-9?distro=debian-12&upstream=glibc", "pkg:deb/debian/bash@5?distro=debian-12")
+    with pytest.raises(Failed, match=r"^It has glibc 2.36-9 \(TEST-3, critical\)$"):
+        scan(*purls)
+    for settings.SCAN_IGNORES in (("test-3",), ("unfixed",)):
+        assert scan(*purls).state == "passed"
+    with pytest.raises(Failed, match="leaky"):
+        scan("pkg:pypi/leaky@1.0")
+    assert scan("pkg:pypi/leaky@1.1").detail == "1 packages checked. No finding"
+
+
+def test_what_could_not_be_looked_up_is_not_shown_as_passed(scan, settings, tmp_path):
+    assert scan("pkg:npm/left@1")[::2] == ("KIMO_ADVISORIES has none for npm", "skipped")
+    partly = scan("pkg:npm/left@1", "pkg:pypi/sound@1")
+    assert partly.detail.endswith("1 not checked: KIMO_ADVISORIES has none for npm")
+    assert not partly.columns["stored_images"][0]["scanned"]
+    settings.REQUIRED_STEPS = {"scan"}
+    with pytest.raises(Failed, match="requires a scan"):
+        scan("pkg:npm/left@1", "pkg:pypi/sound@1")
+    (tmp_path / "osv-scanner/PyPI").mkdir(parents=True), (tmp_path / "osv-scanner/PyPI/all.zip").write_text("half")
+    settings.ADVISORIES = tmp_path
+    with pytest.raises(Failed):
+        scan("pkg:pypi/sound@1")
