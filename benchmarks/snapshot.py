@@ -17,7 +17,6 @@ import psutil
 
 from tests.support.api import Session, Snapshot
 from tests.support.stack import Stack
-from tests.support.waiting import eventually
 
 ROUNDS = 3
 MIB = 2**20
@@ -74,10 +73,16 @@ def _fill(workspace: Path) -> None:
 
     (workspace / "changed.bin").write_bytes(chance.randbytes(left := 2**30 // 100))
     left, number = 2**30 - left, 0
-    for third, make, sizes in [(3, text, (200, 40_000)), (2, text, (MIB, 30 * MIB)), (1, chance.randbytes, (MIB, 60 * MIB))]:
+    for third, make, sizes in [
+        (3, text, (200, 40_000)),
+        (2, text, (MIB, 30 * MIB)),
+        (1, chance.randbytes, (MIB, 60 * MIB)),
+    ]:
         share = left // third
         while share > 0:
-            (path := workspace / f"{third}/{number // 100}/{number}").parent.mkdir(parents=True, exist_ok=True)
+            (path := workspace / f"{third}/{number // 100}/{number}").parent.mkdir(
+                parents=True, exist_ok=True
+            )
             written = path.write_bytes(make(min(chance.randint(*sizes), share)) or b"\n")
             share, left, number = share - written, left - written, number + 1
 
@@ -87,7 +92,9 @@ def _snapshot(session: Session) -> Snapshot:
 
 
 def _fork(snapshot: Snapshot) -> Session:
-    return Session(snapshot.api, snapshot.api.create("sessions?wait=60", snapshot_id=snapshot.id)).becomes("running")
+    return Session(snapshot.api, snapshot.api.create("sessions?wait=60", snapshot_id=snapshot.id)).becomes(
+        "running"
+    )
 
 
 def _restic(folder: Path, workspace: Path, timed: Callable[[str, Callable[[], Any]], Any]) -> int:
@@ -95,7 +102,13 @@ def _restic(folder: Path, workspace: Path, timed: Callable[[str, Callable[[], An
     place = folder / "restic"
 
     def restic(*arguments: Any) -> None:
-        command = ["restic", "--quiet", f"--repo={place}/repository", f"--cache-dir={place}/cache", *arguments]
+        command = [
+            "restic",
+            "--quiet",
+            f"--repo={place}/repository",
+            f"--cache-dir={place}/cache",
+            *arguments,
+        ]
         subprocess.run(command, env=os.environ | {"RESTIC_PASSWORD": "x"}, check=True, capture_output=True)
 
     restic("init")
@@ -109,7 +122,11 @@ def _restic(folder: Path, workspace: Path, timed: Callable[[str, Callable[[], An
 @contextmanager
 def _peak_memory(stack: Stack) -> Iterator[dict[str, float]]:
     """Resident MiB of the porter, and of the largest of Kimo's programs in a pod."""
-    peaks, done, porter, node = {"porter": 0.0, "in the pod": 0.0}, threading.Event(), *map(stack.process, ("porter", "node"))
+    peaks, done, porter, node = (
+        {"porter": 0.0, "in the pod": 0.0},
+        threading.Event(),
+        *map(stack.process, ("porter", "node")),
+    )
 
     def watch() -> None:
         while not done.wait(0.2):

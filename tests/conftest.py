@@ -134,7 +134,11 @@ def runtime(request, settings, organization):
 def workbench(tmp_path_factory):
     """All that templates are built, scanned and signed with, or None on a machine that lacks a part."""
     with ExitStack() as running:
-        yield None if Workbench.lacking() else running.enter_context(Workbench(tmp_path_factory.mktemp("bench")))
+        yield (
+            None
+            if Workbench.lacking()
+            else running.enter_context(Workbench(tmp_path_factory.mktemp("bench")))
+        )
 
 
 @pytest.fixture(scope="session")

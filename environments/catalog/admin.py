@@ -48,9 +48,7 @@ class TemplateAdmin(StateMachineAdmin):
         return super().render_change_form(request, context, **kwargs)
 
     def runs(self, template: Template) -> str:
-        images = (
-            (image.pinned, "signed" if image.signed else "not signed") for image in template.image_list
-        )
+        images = ((image.pinned, "signed" if image.signed else "not signed") for image in template.image_list)
         return format_html_join("", '<p style="overflow-wrap: anywhere">{} ({})</p>', images)
 
     def begins_as(self, template: Template) -> str:

@@ -22,7 +22,9 @@ def end(session: Session, cause: Cause, *where: Condition, actor: str) -> bool:
     if session.state in STARTING_STATES or (cause.is_failure and session.state != State.PAUSED):
         won = session.move(Session.fail, *where, **by)
     elif session.state == State.SNAPSHOTTING:
-        return bool(session.pending_end) or session.amend(*where, Q(pending_end__isnull=True), pending_end=cause)
+        return bool(session.pending_end) or session.amend(
+            *where, Q(pending_end__isnull=True), pending_end=cause
+        )
     elif (won := close(session, Session.stop, cause, *where, actor=actor)) and cause.is_failure:
         session.move(Session.fail, **by)
     if won:

@@ -1,13 +1,15 @@
 """Snapshots and builds with a whole Kimo."""
 
-import io
-import tarfile
 from contextlib import contextmanager
 
+from django.template.defaultfilters import filesizeformat
+from playwright.sync_api import expect as sees
+
 from tests.support.api import Session, Snapshot, expect, refusal
+from tests.support.browser import act, picture
 from tests.support.needs import only_local
 from tests.support.waiting import eventually
-from tests.support.workbench import needed
+from tests.support.workbench import FROM_BUSYBOX, installing, needed
 
 
 @contextmanager
@@ -17,6 +19,14 @@ def admitting_builders(stack):
         yield
     finally:
         stack.namespace and stack.namespace.enforce("restricted")
+
+
+def stored_bytes(stack):
+    return sum(block.stat().st_size for block in stack.home.path.glob("objects/blocks/*/*/*/*"))
+
+
+def billed_bytes(stack):
+    return sum(snapshot["billed_bytes"] for snapshot in stack.api.all("snapshots"))
 
 
 def test_ten_rounds_of_write_pause_resume_snapshot_and_restore(stack):
@@ -35,31 +45,28 @@ def test_ten_rounds_of_write_pause_resume_snapshot_and_restore(stack):
     assert (stopped["state"], final["state"], final["billed_bytes"]) == ("stopped", "ready", 0)
     parent.delete()
     final.patch(ttl=1), final.becomes("deleted"), parent.becomes("deleted")
-    assert not list(stack.home.path.glob("objects/blocks/*/*/*/*"))
+    assert stored_bytes(stack) == billed_bytes(stack)
 
 
 @only_local
 def test_a_porter_that_is_killed_in_an_upload_goes_on(stack):
     session = stack.session()
     checksum = session.output("head -c 150000000 /dev/urandom >large; cksum large")
-    snapshot, blocks = session.snapshot(), lambda: list(stack.home.path.glob("objects/blocks/*/*/*/*"))
-    eventually(blocks)
+    before, snapshot = stored_bytes(stack), session.snapshot()
+    eventually(lambda: stored_bytes(stack) > before)
     stack.kill("porter")
     assert (snapshot["state"], session["state"]) == ("uploading", "running")
     snapshot.becomes("ready", 60)
-    assert sum(block.stat().st_size for block in blocks()) == snapshot["billed_bytes"]
+    assert stored_bytes(stack) == billed_bytes(stack) > 150_000_000
     assert stack.session(snapshot_id=snapshot.id).output("cksum large") == checksum
     snapshot.delete(), snapshot.becomes("deleted")
 
 
 def test_a_containerfile_becomes_a_session_that_sees_the_images_files(stack, workbench):
-    api, base = stack.api, needed(workbench).base
-    with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w:gz") as archive:
-        (member := tarfile.TarInfo("app/greeting")).size = 5
-        archive.addfile(member, io.BytesIO(b"hello"))
+    api = stack.api
     assert refusal(api.put("contexts", content=b"PK not a tar")) == (400, "invalid_request")
-    context = expect(api.put("contexts", content=packed.getvalue()), 200)["digest"]
-    lines = [f"FROM {base}", "COPY app /app", "RUN echo ' world' >>/app/greeting && rm /bin/vi", "ENV TONE=kind"]
+    context = expect(api.put("contexts", content=needed(workbench).busybox_context()), 200)["digest"]
+    lines = [FROM_BUSYBOX, "RUN mkdir /app && echo hello world >/app/greeting && rm /bin/vi", "ENV TONE=kind"]
     with admitting_builders(stack):
         version = api.version(containerfile="\n".join(lines), context=context, setup="cp /app/greeting .")
         with api.stream("GET", f"{version.path}/logs?follow=true") as answer:
@@ -68,6 +75,36 @@ def test_a_containerfile_becomes_a_session_that_sees_the_images_files(stack, wor
     assert [line for line, _ in followed] == version.log().splitlines()
     assert version["reason"] == "Passed: build, sbom, scan, sign, setup, boot. Skipped: resolve"
     session = stack.session(template=version["name"])
-    seen = session.output("cat /app/greeting greeting; echo $TONE; id -u; ls /bin/vi /usr/bin/python3 2>&1 | grep -c such")
+    seen = session.output(
+        "cat /app/greeting greeting; echo $TONE; id -u; ls /bin/vi /usr/bin/python3 2>&1 | grep -c such"
+    )
     assert seen == "hello world\nhello world\nkind\n1000\n2\n"
     eventually(lambda: not stack.leftovers(version.id))
+
+
+@only_local
+def test_the_console_shows_versions_logs_findings_and_snapshots(stack, workbench, page, console):
+    first, base = stack.api.version(name="shown", setup="head -c 3000000 /dev/urandom >data"), needed(workbench).base
+    lines = [f"FROM {base}", "RUN echo '<b>working</b>'", installing("leaky"), installing("creaky")]
+    second = stack.api.version(name="shown", containerfile="\n".join(lines))
+    page.set_viewport_size({"width": 1440, "height": 2200})
+    console(f"catalog/template/{second.id}/change/")
+    sees(page.locator("#findings tbody tr")).to_contain_text(["critical, blocks", "<b>A fault</b> in creaky"], timeout=90_000)
+    sees(page.locator("#log")).to_contain_text("\n<b>working</b>")
+    sees(page.locator("#versions tbody tr")).to_contain_text(["failed", "ready"])
+    page.reload(), picture(page, "template-failed")
+    page.locator("#versions a").click(), picture(page, "template-ready")
+
+    session = stack.session(template="shown")
+    session.output("head -c 1000000 /dev/urandom >more")
+    page.set_viewport_size({"width": 1440, "height": 1300})
+    console(f"sandboxes/session/{session.id}/change/"), act(page, "Snapshot")
+    snapshot = Snapshot(stack.api, stack.api.all("snapshots", session_id=session.id)[0]).becomes("ready")
+    page.get_by_role("link", name=first["starting_snapshot_id"]).click()
+    sees(page.locator("#snapshots tbody tr")).to_contain_text([snapshot.id])
+    picture(page, "snapshot")
+    console(f"sandboxes/session/{session.id}/change/"), picture(page, "session-snapshots")
+    console("snapshots/snapshot/"), picture(page, "snapshots")
+    sees(page.locator("#result_list tbody tr").first).to_contain_text(filesizeformat(snapshot["shared_bytes"]))
+    page.get_by_role("link", name=snapshot.id).click(), act(page, "Delete")
+    snapshot.becomes("deleted")

@@ -34,7 +34,9 @@ def registry(folder, *, is_private=True):
         **({"auth": {"htpasswd": {"realm": "test", "path": str(folder / "htpasswd")}}} if is_private else {}),
     }
     (folder / "config.yml").write_text(json.dumps(config))
-    with subprocess.Popen(["docker-registry", "serve", folder / "config.yml"], preexec_fn=die_with_parent(signal.SIGKILL)) as server:
+    with subprocess.Popen(
+        ["docker-registry", "serve", folder / "config.yml"], preexec_fn=die_with_parent(signal.SIGKILL)
+    ) as server:
         try:
             client = httpx.Client(
                 base_url=f"http://{address}/v2/", auth=tuple(LOGIN.values()), trust_env=False

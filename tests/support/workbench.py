@@ -1,10 +1,12 @@
 """Real registries on loopback, the real tools, a signing key, and advisories of the tests' own."""
 
+import io
 import json
 import os
 import shutil
 import subprocess
 import sys
+import tarfile
 import zipfile
 from contextlib import ExitStack
 
@@ -14,6 +16,7 @@ from tests.support.needs import need
 from tests.support.registry import registry
 
 TOOLS = ("cosign=3", "osv-scanner=2", "skopeo", "syft=1")
+FROM_BUSYBOX = "FROM scratch\nCOPY bin /bin"
 CRITICAL = "CVSS:3.1/AV:N/AC:L/PR:N/UI:N/S:U/C:H/I:H/A:H"
 LOW = "CVSS:3.1/AV:L/AC:H/PR:H/UI:R/S:U/C:L/I:N/A:N"
 ADVISORIES = {
@@ -64,7 +67,9 @@ class Workbench(ExitStack):
 
     def cosign(self, *arguments):
         env = {"COSIGN_PASSWORD": "key-password", "HOME": str(self.folder)}
-        return subprocess.run([self.folder / "bin/cosign", *arguments], cwd=self.folder, env=env, capture_output=True, text=True)
+        return subprocess.run(
+            [self.folder / "bin/cosign", *arguments], cwd=self.folder, env=env, capture_output=True, text=True
+        )
 
     def new_key(self, name):
         """Returns the public half."""
@@ -72,22 +77,37 @@ class Workbench(ExitStack):
             self.cosign("generate-key-pair", f"--output-key-prefix={name}").check_returncode()
         return self.folder / f"{name}.pub"
 
-    def with_package(self, name, version="1.0"):
-        """A Containerfile for an image in which pip seems to have installed that."""
-        folder = f"/usr/lib/python3/site-packages/{name}-{version}.dist-info"
-        metadata = rf"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
-        return f"FROM {self.base}\nRUN mkdir -p {folder} && printf '{metadata}' >{folder}/METADATA\n"
+    def busybox_context(self):
+        """For FROM_BUSYBOX. The test cluster's pods have no network, so they can pull no base."""
+        with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w:gz", compresslevel=1) as archive:
+            archive.add(self.folder / "public/root/bin", "bin")
+        return packed.getvalue()
 
     def _write_advisories(self):
         for name, (ecosystem, package, vector, fix) in ADVISORIES.items():
             events = [{"introduced": "0"}, *([{"fixed": fix}] if fix else [])]
-            affected = {"package": {"ecosystem": ecosystem, "name": package}, "ranges": [{"type": "ECOSYSTEM", "events": events}]}
-            advisory = {"id": name, "modified": "2026-01-01T00:00:00Z", "summary": f"<b>A fault</b> in {package}"}
+            affected = {
+                "package": {"ecosystem": ecosystem, "name": package},
+                "ranges": [{"type": "ECOSYSTEM", "events": events}],
+            }
+            advisory = {
+                "id": name,
+                "modified": "2026-01-01T00:00:00Z",
+                "summary": f"<b>A fault</b> in {package}",
+            }
             advisory |= {"severity": [{"type": "CVSS_V3", "score": vector}], "affected": [affected]}
-            (folder := self.folder / "advisories/osv-scanner" / ecosystem.partition(":")[0]).mkdir(parents=True, exist_ok=True)
+            (folder := self.folder / "advisories/osv-scanner" / ecosystem.partition(":")[0]).mkdir(
+                parents=True, exist_ok=True
+            )
             with zipfile.ZipFile(folder / "all.zip", "a") as archive:
                 archive.writestr(f"{name}.json", json.dumps(advisory))
         return self.folder / "advisories"
+
+
+def installing(name):
+    """A Containerfile's line, after which pip seems to have installed version 1.0 of that."""
+    folder, metadata = f"/usr/lib/python3/site-packages/{name}-1.0.dist-info", rf"Name: {name}\nVersion: 1.0\n"
+    return f"RUN mkdir -p {folder} && printf '{metadata}' >{folder}/METADATA"
 
 
 def needed(workbench):

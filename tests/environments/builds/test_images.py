@@ -6,15 +6,19 @@ import json
 
 import pytest
 
-from environments.builds import builder, workshop
-from environments.catalog.models import Template
+from environments.builds import builder, tasks, workshop
+from environments.catalog import contexts
+from environments.catalog.models import Context, Template
 from environments.control import guests
 from environments.guest.client import Command
 from environments.runtime import current
+from kimo.core import objects
+from tests.environments.snapshots.folders import stored_objects
 from tests.support.api import expect, refusal
 from tests.support.needs import on_kubernetes, on_local
 from tests.support.runtimes import reconcile
 from tests.support.waiting import eventually, later
+from tests.support.workbench import FROM_BUSYBOX, installing
 
 
 @pytest.fixture
@@ -25,23 +29,38 @@ def no_scan(bench, monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", bench.environ["PATH"].replace(str(bench.folder / "bin"), str(tmp_path)))
 
 
-def test_an_image_with_a_package_in_an_advisory_fails_and_names_it(api, builds, bench):
+@pytest.fixture
+def busybox_and(api, bench):
+    async def pieces():
+        yield bench.busybox_context()
+
+    context = asyncio.run(contexts.add(api.read("me")["organization"], pieces())).digest
+    return lambda lines: {"containerfile": f"{FROM_BUSYBOX}\n{lines}", "context": context}
+
+
+def test_an_image_with_a_package_in_an_advisory_fails_and_names_it(api, builds, busybox_and):
     good = api.create("templates", name="app")
-    version = builds.template(api, "failed", name="app", containerfile=bench.with_package("leaky"))
+    version = builds.template(api, "failed", name="app", **busybox_and(installing("leaky")))
     assert version["reason"] == "The step scan failed: It has leaky 1.0 (TEST-1, critical)"
     assert list(version.steps().values()) == ["passed", "skipped", "passed", "failed", *["skipped"] * 3]
     (finding,) = api.all(f"{version.path}/findings")
     assert (finding["package"], finding["fixed_in"], finding["blocks"]) == ("leaky", "1.1", True)
-    assert "pkg:pypi/leaky@1.0" in [each.get("purl") for each in api.read(f"{version.path}/sbom")["components"]]
+    assert "pkg:pypi/leaky@1.0" in [
+        each.get("purl") for each in api.read(f"{version.path}/sbom")["components"]
+    ]
     assert api.read("templates/app")["id"] == good["id"]
     pinned = {"template": f"app@{version['digest']}"}
     assert refusal(api.post("sessions", json=pinned)) == (409, "invalid_state_transition")
     eventually(lambda: not builds.leftovers(version.id))
 
 
-def test_an_image_whose_signature_does_not_verify_is_not_run(api, builds, bench, no_scan, settings):
+def test_an_image_whose_signature_does_not_verify_is_not_run(api, builds, bench, busybox_and, no_scan, settings):
     server = 'WORKDIR /srv\nRUN echo built >index.html\nCMD exec httpd -f -p "$PORT"'
-    definition = {"containerfile": f"FROM {bench.base}\n{server}", "ports": [{"port": 8000}], "readiness": {"path": "/"}}
+    definition = {
+        **busybox_and(server),
+        "ports": [{"port": 8000}],
+        "readiness": {"path": "/"},
+    }
     version = builds.template(api, **definition, pool_size=1)
     (image,), name = version["images"], version["name"]
     (bench.folder / ".docker").mkdir(exist_ok=True)
@@ -51,7 +70,11 @@ def test_an_image_whose_signature_does_not_verify_is_not_run(api, builds, bench,
     builds.fill_pools(1)
 
     settings.TRUSTED_KEYS = bench.new_key("other")
-    session, instance, environment = api.session(template=name), api.instance(template=name), api.environment(template=name)
+    session, instance, environment = (
+        api.session(template=name),
+        api.instance(template=name),
+        api.environment(template=name),
+    )
     for workload, state in ((session, "failed"), (instance, "Failed"), (environment, "failed")):
         builds.settle(workload, state)
         assert "does not verify" in workload.trace()[-1]["reason"]
@@ -60,12 +83,14 @@ def test_an_image_whose_signature_does_not_verify_is_not_run(api, builds, bench,
     settings.TRUSTED_KEYS = bench.folder / "cosign.pub"
     assert builds.settle(api.instance(template=name), "Running")
     (stored,) = Template.objects.get().stored_images
-    Template.objects.update(stored_images=[stored | {"pinned": f"{bench.base.rpartition(':')[0]}@sha256:{'0' * 64}"}])
+    Template.objects.update(
+        stored_images=[stored | {"pinned": f"{bench.base.rpartition(':')[0]}@sha256:{'0' * 64}"}]
+    )
     assert "does not verify" in builds.settle(api.session(template=name), "failed")["state_detail"]
 
 
-def test_a_build_has_no_credential_and_says_why_it_fails(api, builds, bench, settings):
-    version = api.version(containerfile=f"FROM {bench.base}\nRUN echo begun; sleep 100")
+def test_a_build_has_no_credential_and_says_why_it_fails(api, builds, bench, busybox_and, settings):
+    version = api.version(**busybox_and("RUN sleep 100"))
     # As one that has left buildah's chroot would see it.
     guest = builds.reconcile_until(version, lambda: Template.objects.get().progress.get("guest"))
     look = f"cat /proc/*/environ *.*; env; ls {settings.HOME.path} /kimo/guest {bench.folder} 2>&1; cat /proc/self/uid_map"
@@ -73,12 +98,14 @@ def test_a_build_has_no_credential_and_says_why_it_fails(api, builds, bench, set
     reached = guests.reach(workshop.ref(Template.objects.get(), builder.ROLE), guest)
     seen = asyncio.run(reached.start(guest["boot"], command, linger_s=5)).stdout.data.decode(errors="replace")
     assert seen.count("No such file or directory") == 3
-    assert not [secret for secret in (bench.login["password"], "key-password", "KIMO_REGISTRY") if secret in seen]
+    assert not [
+        secret for secret in (bench.login["password"], "key-password", "KIMO_REGISTRY") if secret in seen
+    ]
     assert seen.split()[-1] == "1"
     version.do("cancel")
-    failed = builds.template(api, "failed", containerfile=f"FROM {bench.base}\nRUN echo why >&2; exit 7")
+    failed = builds.template(api, "failed", **busybox_and("RUN echo why >&2; exit 7"))
     assert "exit status 7" in failed["reason"]
-    assert "STEP 2/2: RUN echo why >&2; exit 7\nwhy\n" in failed.log()
+    assert "STEP 3/3: RUN echo why >&2; exit 7\nwhy\n" in failed.log()
 
 
 @on_local
@@ -111,7 +138,9 @@ def test_no_link_in_an_image_leads_a_mount_out_of_it(api, builds, bench, no_scan
 
 
 @on_kubernetes
-def test_a_builder_has_a_user_namespace_and_no_shared_volume_and_needs_the_namespace_to_admit_it(api, runtime, bench):
+def test_a_builder_has_a_user_namespace_and_no_shared_volume_and_needs_the_namespace_to_admit_it(
+    api, runtime, bench
+):
     refused = runtime.template(api, "failed", containerfile=f"FROM {bench.base}")
     assert "violates PodSecurity" in refused["reason"]
     with runtime.allowing_root("privileged"):
@@ -136,12 +165,14 @@ def test_a_given_image_is_pinned_and_pulled_with_its_owners_login_alone(api, run
     (pod,) = runtime.namespace.get("pods", f"-lkimo.dev/owner={session.id}")
     assert pod["spec"]["containers"][0]["image"] == image["pinned"]
     assert "@sha256:" in image["pinned"]
-    assert base64.b64encode(bench.login["password"].encode()).decode() not in json.dumps(api.read(version.path))
+    assert base64.b64encode(bench.login["password"].encode()).decode() not in json.dumps(
+        api.read(version.path)
+    )
 
 
 @on_local
 def test_a_rebuild_meets_new_advisories_and_new_rules(api, builds, bench, settings):
-    first = builds.template(api, containerfile=bench.with_package("creaky"))
+    first = builds.template(api, containerfile=f"FROM {bench.base}\n{installing('creaky')}")
     assert "1 findings, of which none blocks" in first.log()
     assert [each["severity"] for each in api.all(f"{first.path}/findings")] == ["low"]
     again = api.post("templates", json={"name": first["name"], "containerfile": first["containerfile"]})
@@ -157,3 +188,12 @@ def test_without_a_user_namespace_only_staff_may_build(api, staff, bench, runtim
     body = {"name": "a", "containerfile": "FROM scratch"}
     assert refusal(api.post("templates", json=body)) == (403, "forbidden")
     assert expect(staff.post("templates", json=body), 201)["state"] == "building"
+
+
+def test_a_context_is_kept_for_a_day_or_as_long_as_a_template(staff, bench, busybox_and):
+    staff.version(**busybox_and(""))
+    unused = Context.objects.create(organization=Context.objects.get().organization, size_bytes=1, is_stored=True)
+    objects.put(unused.key, b"x")
+    with later(86401):
+        tasks.forget_unused_contexts()
+    assert list(stored_objects("contexts")) == [Context.objects.get().key] != [unused.key]

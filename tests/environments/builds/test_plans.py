@@ -46,7 +46,9 @@ def test_a_required_step_cannot_be_got_around(api, bench, settings, step):
     with pytest.raises(Invalid, match="which the operator requires"):
         check_allowed(Template.objects.get())
     assert "nginx is not in a registry" in message(api, image="nginx")
-    assert "redis is not in a registry" in message(api, image=bench.base, services=[{"name": "db", "image": "redis"}])
+    assert "redis is not in a registry" in message(
+        api, image=bench.base, services=[{"name": "db", "image": "redis"}]
+    )
     assert api.version()["state"] == "ready"
     settings.ADVISORIES = settings.SIGNING_KEY = None
     assert f"requires the step `{step}`" in message(api, image=bench.base)
@@ -107,7 +109,10 @@ def test_only_a_listed_registry_is_read(settings, monkeypatch, image, parsed, is
 
 def test_the_build_script_refuses_a_tenant_where_the_cluster_has_ignored_host_users(tmp_path):
     uid_map = Path("/proc/self/uid_map")
-    need(uid_map.exists() and uid_map.read_text().split() == ["0", "0", str(2**32 - 1)], "It needs the first user namespace")
+    need(
+        uid_map.exists() and uid_map.read_text().split() == ["0", "0", str(2**32 - 1)],
+        "It needs the first user namespace",
+    )
     done = subprocess.run(["sh", builder.SCRIPT, "confined"], cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, "only staff may build" in done.stderr, os.listdir(tmp_path)) == (1, True, [])
 
@@ -136,7 +141,10 @@ def archive_of(folder, layer=b"layer", descriptor=None, extra=None):
     ("oddity", "cause"),
     [
         ({"extra": {"name": "../outside"}}, "no image has"),
-        ({"extra": {"name": "oci-layout", "type": tarfile.SYMTYPE, "linkname": "/etc/passwd"}}, "no image has"),
+        (
+            {"extra": {"name": "oci-layout", "type": tarfile.SYMTYPE, "linkname": "/etc/passwd"}},
+            "no image has",
+        ),
         ({"extra": {"name": "oci-layout", "pax_headers": {"comment": "x" * 2**17}}}, "header is too long"),
         ({"descriptor": {"digest": "sha256:../../../x"}}, "not an image that Kimo takes"),
         ({"descriptor": {"urls": ["http://127.0.0.1:1/"]}}, "not an image that Kimo takes"),
@@ -162,9 +170,18 @@ def sbom_of(*purls):
 @pytest.mark.parametrize(
     ("purl", "package"),
     [
-        ("pkg:deb/debian/bash@5.2-2%2Bb1?distro=debian-12.5&upstream=bash%405.2-2", ("bash", "5.2-2", "Debian:12")),
-        ("pkg:deb/ubuntu/zlib1g@1%3A1.2?distro=ubuntu-24.04&upstream=zlib", ("zlib", "1:1.2", "Ubuntu:24.04:LTS")),
-        ("pkg:apk/alpine/libssl3@3.1-r0?distro=alpine-3.19.1&upstream=openssl", ("openssl", "3.1-r0", "Alpine:v3.19")),
+        (
+            "pkg:deb/debian/bash@5.2-2%2Bb1?distro=debian-12.5&upstream=bash%405.2-2",
+            ("bash", "5.2-2", "Debian:12"),
+        ),
+        (
+            "pkg:deb/ubuntu/zlib1g@1%3A1.2?distro=ubuntu-24.04&upstream=zlib",
+            ("zlib", "1:1.2", "Ubuntu:24.04:LTS"),
+        ),
+        (
+            "pkg:apk/alpine/libssl3@3.1-r0?distro=alpine-3.19.1&upstream=openssl",
+            ("openssl", "3.1-r0", "Alpine:v3.19"),
+        ),
         ("pkg:deb/debian/bash@5?distro=debian", ("debian/bash", "5", "deb")),
         ("pkg:npm/%40scope/left@1.0.0", ("@scope/left", "1.0.0", "npm")),
         ("pkg:maven/org.apache/log4j@2.0", ("org.apache:log4j", "2.0", "Maven")),
@@ -187,7 +204,10 @@ def scan(api, bench):
 
 
 def test_a_distributions_package_is_looked_up_by_its_source_in_its_release(scan, settings):
-    purls = ("pkg:deb/debian/libc6@2.36-9?distro=debian-12&upstream=glibc", "pkg:deb/debian/bash@5?distro=debian-12")
+    purls = (
+        "pkg:deb/debian/libc6@2.36-9?distro=debian-12&upstream=glibc",
+        "pkg:deb/debian/bash@5?distro=debian-12",
+    )
     with pytest.raises(Failed, match=r"^It has glibc 2.36-9 \(TEST-3, critical\)$"):
         scan(*purls)
     for settings.SCAN_IGNORES in (("test-3",), ("unfixed",)):
@@ -205,7 +225,10 @@ def test_what_could_not_be_looked_up_is_not_shown_as_passed(scan, settings, tmp_
     settings.REQUIRED_STEPS = {"scan"}
     with pytest.raises(Failed, match="requires a scan"):
         scan("pkg:npm/left@1", "pkg:pypi/sound@1")
-    (tmp_path / "osv-scanner/PyPI").mkdir(parents=True), (tmp_path / "osv-scanner/PyPI/all.zip").write_text("half")
+    (
+        (tmp_path / "osv-scanner/PyPI").mkdir(parents=True),
+        (tmp_path / "osv-scanner/PyPI/all.zip").write_text("half"),
+    )
     settings.ADVISORIES = tmp_path
     with pytest.raises(Failed):
         scan("pkg:pypi/sound@1")

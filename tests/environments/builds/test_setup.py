@@ -31,7 +31,9 @@ def test_every_kind_begins_as_setup_left_the_workspace(api, runtime):
     instance = runtime.settle(api.instance(template=name), "Running")
     environment = runtime.settle(api.environment(template=name), "active")
     for workload, made in ((instance, "flag\nresult"), (environment, "result")):
-        assert api.read(f"{workload.path}/logs")["logs"].startswith(f"{result}.:\napp.py\ninput\nmade\n\nmade:\n{made}\n")
+        assert api.read(f"{workload.path}/logs")["logs"].startswith(
+            f"{result}.:\napp.py\ninput\nmade\n\nmade:\n{made}\n"
+        )
     start = Snapshot(api, {"id": version["starting_snapshot_id"]})
     assert runtime.snapshot(session)["parent_id"] == start.id
     assert refusal(api.delete(start.path)) == (409, "invalid_state_transition")
@@ -42,7 +44,11 @@ def test_every_kind_begins_as_setup_left_the_workspace(api, runtime):
     ("definition", "reason", "logged"),
     [
         ({"setup": "echo no disk >&2; exit 3"}, "setup failed: It exited with code 3 (no disk)", "no disk"),
-        ({"setup": "touch a", "command": "echo no config; exit 4"}, "boot failed: The command exited with code 4", "no config"),
+        (
+            {"setup": "touch a", "command": "echo no config; exit 4"},
+            "boot failed: The command exited with code 4",
+            "no config",
+        ),
     ],
     ids=["setup", "boot"],
 )
@@ -58,7 +64,9 @@ def test_a_version_that_fails_says_why_and_leaves_nothing(api, runtime, definiti
 @on_local
 def test_a_command_that_never_listens_does_not_boot(api, runtime, settings):
     settings.START_DEADLINE_S = 1
-    version = runtime.template(api, "failed", setup="true", command="echo lost; sleep 100", ports=[{"port": 80}])
+    version = runtime.template(
+        api, "failed", setup="true", command="echo lost; sleep 100", ports=[{"port": 80}]
+    )
     assert "does not pass its readiness check" in version["reason"]
 
 

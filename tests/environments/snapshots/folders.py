@@ -33,7 +33,11 @@ def captured(api, folder):
     Sender(wire := Wire()).send_tree(os.fsencode(folder))
     wire.send({"is_last": True})
     template = Template.objects.get(pk=api.post("templates", json={"name": "plain"}).json()["id"])
-    source = {"project": Project.objects.get(organization=template.organization), "source_id": "ses-x", "tier": 1}
+    source = {
+        "project": Project.objects.get(organization=template.organization),
+        "source_id": "ses-x",
+        "tier": 1,
+    }
     snapshot = lifecycle.begin(template, reason="", actor="test", **source)
     assert snapshot.move(Snapshot.upload, reason="", actor="test", **capture.take(snapshot, wire))
     return snapshot
@@ -62,7 +66,12 @@ def description(folder):
     for path in sorted(folder.rglob("*")):
         status, name = path.lstat(), os.fsencode(path.relative_to(folder))
         content = os.fsencode(path.readlink()) if path.is_symlink() else path.is_file() and path.read_bytes()
-        found[name] = stat.filemode(status.st_mode), status.st_mtime_ns, content, first_names.setdefault(status.st_ino, name)
+        found[name] = (
+            stat.filemode(status.st_mode),
+            status.st_mtime_ns,
+            content,
+            first_names.setdefault(status.st_ino, name),
+        )
     return found
 
 

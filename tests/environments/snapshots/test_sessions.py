@@ -70,7 +70,9 @@ def test_the_guest_is_frozen_only_while_it_is_read_and_thaws_if_kimo_goes_away(a
 
     guest = Session.objects.get().guest
     began, ended = asyncio.run(read_a_little())
-    ticks = eventually(lambda: (seen := [*map(int, runtime.output(session, "cat ticks").split())])[-1] > ended and seen)
+    ticks = eventually(
+        lambda: (seen := [*map(int, runtime.output(session, "cat ticks").split())])[-1] > ended and seen
+    )
     assert not [tick for tick in ticks if began < tick < ended]
 
 
@@ -93,7 +95,11 @@ def test_a_stop_during_a_capture_happens_after_it_and_the_upload_needs_no_pod(ap
         patch.setattr(objects, "put", lambda *_: (_ for _ in ()).throw(objects.StorageError("Away")))
         runtime.settle(session, "stopped")
     assert session.states()[-4:] == ["snapshotting", "running", "stopping", "stopped"]
-    assert (session["state_reason"], snapshot["state"], runtime.pod(session)) == ("client_delete", "uploading", None)
+    assert (session["state_reason"], snapshot["state"], runtime.pod(session)) == (
+        "client_delete",
+        "uploading",
+        None,
+    )
     assert runtime.settle(snapshot, "ready")["size_bytes"] == 4
 
 
@@ -119,7 +125,10 @@ def test_a_guest_that_stays_silent_fails_its_session(api, runtime):
 
 @pytest.mark.parametrize(
     ("command", "cause"),
-    [("truncate -s 1T sparse", "larger than its tier's disk"), (f"mkdir -p {'d/' * (MAX_DEPTH + 1)}", "nested")],
+    [
+        ("truncate -s 1T sparse", "larger than its tier's disk"),
+        (f"mkdir -p {'d/' * (MAX_DEPTH + 1)}", "nested"),
+    ],
     ids=["size", "depth"],
 )
 @on_local
@@ -148,7 +157,9 @@ def test_a_final_snapshot(api, runtime, ending):
 
 
 @on_local
-def test_a_session_is_stopped_only_once_its_final_snapshot_is_ready_and_fails_with_it(api, runtime, monkeypatch):
+def test_a_session_is_stopped_only_once_its_final_snapshot_is_ready_and_fails_with_it(
+    api, runtime, monkeypatch
+):
     session = runtime.session(api, {"files": {"a": "b"}}, final_snapshot=True)
     monkeypatch.setattr(objects, "put", lambda *_: (_ for _ in ()).throw(objects.StorageError("Away")))
     session.delete()
@@ -176,7 +187,9 @@ def test_a_session_from_a_damaged_snapshot_fails_and_names_the_block(api, runtim
     assert not Hold.objects.exists()
 
 
-def test_a_restore_that_is_cut_off_begins_again_and_its_snapshot_outlasts_a_delete(api, runtime, tmp_path, monkeypatch):
+def test_a_restore_that_is_cut_off_begins_again_and_its_snapshot_outlasts_a_delete(
+    api, runtime, tmp_path, monkeypatch
+):
     (tmp_path / "file").write_text("content")
     snapshot, get, reads = Snapshot(api, {"id": saved(api, tmp_path).pk}), objects.get, []
     content_key = Block.objects.get(uses__stream="content").key
@@ -191,7 +204,10 @@ def test_a_restore_that_is_cut_off_begins_again_and_its_snapshot_outlasts_a_dele
     fork = api.session(snapshot_id=snapshot.id)
     snapshot.delete(), reconcile(snapshot)
     assert snapshot["state"] == "deleting"
-    assert refusal(api.post("sessions", json={"snapshot_id": snapshot.id})) == (409, "invalid_state_transition")
+    assert refusal(api.post("sessions", json={"snapshot_id": snapshot.id})) == (
+        409,
+        "invalid_state_transition",
+    )
     assert runtime.output(runtime.settle(fork, "running"), "ls -A; cat file") == "file\ncontent"
     assert reads.count(content_key) == 2
     runtime.settle(snapshot, "deleted")
@@ -221,14 +237,20 @@ def test_only_its_owners_see_or_use_a_snapshot(api, staff, stranger, tmp_path):
     ours, theirs = saved(api, tmp_path).pk, saved(stranger, tmp_path).pk
     neighbour = api.with_new_key(project=api.create("projects", name="other")["id"])
     for key, snapshot_id in ((stranger, ours), (neighbour, ours), (staff, theirs)):
-        assert "no such snapshot" in expect(key.post("sessions", json={"snapshot_id": snapshot_id}), 400)["error"]["message"]
+        assert (
+            "no such snapshot"
+            in expect(key.post("sessions", json={"snapshot_id": snapshot_id}), 400)["error"]["message"]
+        )
     for key in (stranger, neighbour):
         assert refusal(key.delete(f"snapshots/{ours}")) == (404, "not_found")
 
 
 def test_bad_requests_name_their_cause(api, tmp_path):
     snapshot = saved(api, tmp_path)
-    for body, cause in [({"expires_at": "2001-01-01"}, "has passed"), ({"ttl": 1, "expires_at": "2999-01-01"}, "not both")]:
+    for body, cause in [
+        ({"expires_at": "2001-01-01"}, "has passed"),
+        ({"ttl": 1, "expires_at": "2999-01-01"}, "not both"),
+    ]:
         assert cause in expect(api.patch(f"snapshots/{snapshot.pk}", json=body), 400)["error"]["message"]
     SnapshotRow.objects.update(size_bytes=2**30)
     assert "more than this tier's disk" in api.post("sessions", json={"snapshot_id": snapshot.pk}).text

@@ -79,11 +79,23 @@ def failing_puts(patch, after, error):
 
 names = st.binary(min_size=1, max_size=12).filter(lambda name: not {*b"/\0"} & {*name} and name.strip(b"."))
 # Made of a few pieces, so that files and snapshots have much in common.
-contents = st.lists(st.integers(0, 5), max_size=4).map(lambda seeds: b"".join(random.Random(n).randbytes(3000 * n) for n in seeds))
+contents = st.lists(st.integers(0, 5), max_size=4).map(
+    lambda seeds: b"".join(random.Random(n).randbytes(3000 * n) for n in seeds)
+)
 modes = st.sampled_from([0o644, 0o755, 0o400, 0o4750])
-leaves = st.tuples(st.just("file"), contents, modes) | st.tuples(st.sampled_from(["link", "twin"]), names, modes)
-folders = st.recursive(st.dictionaries(names, leaves, max_size=4), lambda inner: st.dictionaries(names, leaves | inner, max_size=4), max_leaves=8)
-steps = st.lists(st.tuples(st.sampled_from(["save", "save", "cut off", "delete"]), folders, st.integers(0, 7)), min_size=3, max_size=8)
+leaves = st.tuples(st.just("file"), contents, modes) | st.tuples(
+    st.sampled_from(["link", "twin"]), names, modes
+)
+folders = st.recursive(
+    st.dictionaries(names, leaves, max_size=4),
+    lambda inner: st.dictionaries(names, leaves | inner, max_size=4),
+    max_leaves=8,
+)
+steps = st.lists(
+    st.tuples(st.sampled_from(["save", "save", "cut off", "delete"]), folders, st.integers(0, 7)),
+    min_size=3,
+    max_size=8,
+)
 
 
 def plant(tree, folder, files):
@@ -101,7 +113,12 @@ def plant(tree, folder, files):
                 path.symlink_to(os.fsdecode(b"/nowhere/" + target))
 
 
-@hypothesis_settings(max_examples=int(os.environ.get("KIMO_TEST_EXAMPLES", 15)), deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@hypothesis_settings(
+    max_examples=int(os.environ.get("KIMO_TEST_EXAMPLES", 15)),
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
 @given(steps=steps)
 def test_any_order_of_snapshots_and_deletions_keeps_every_survivor_and_the_books(api, steps):
     alive = {}
@@ -115,7 +132,9 @@ def test_any_order_of_snapshots_and_deletions_keeps_every_survivor_and_the_books
                 else:
                     snapshot = captured(api, folder)
                     with pytest.MonkeyPatch.context() as patch:
-                        failing_puts(patch, choice if verb == "cut off" else 10**6, objects.StorageError("Cut"))
+                        failing_puts(
+                            patch, choice if verb == "cut off" else 10**6, objects.StorageError("Cut")
+                        )
                         advanced(snapshot)
                     alive[advanced(snapshot)] = description(folder)
                 assert_accounted_for()
@@ -143,11 +162,16 @@ def test_organizations_share_no_block(api, stranger, folder):
 
 
 @pytest.mark.parametrize("harm", ["flipped", "cut", "swapped", "missing"])
-def test_a_damaged_block_gives_no_file_and_is_mended_by_the_next_snapshot_that_has_it(api, folder, tmp_path, harm):
+def test_a_damaged_block_gives_no_file_and_is_mended_by_the_next_snapshot_that_has_it(
+    api, folder, tmp_path, harm
+):
     snapshot = saved(api, folder)
     block = snapshot.uses.get(stream="content", position=5).block
     packed, other = objects.get(block.key), blocks.zstandard.compress(os.urandom(block.length))
-    objects.put(block.key, {"flipped": packed[:-9] + bytes([packed[-9] ^ 1]) + packed[-8:], "cut": packed[:3]}.get(harm, other))
+    objects.put(
+        block.key,
+        {"flipped": packed[:-9] + bytes([packed[-9] ^ 1]) + packed[-8:], "cut": packed[:3]}.get(harm, other),
+    )
     if harm == "missing":
         objects.delete(block.key)
     with pytest.raises(Refusal, match=f"{snapshot.pk} is damaged: block {block.digest[:16]}"):
@@ -170,8 +194,12 @@ def test_an_upload_that_was_killed_goes_on_and_writes_nothing_twice(api, folder,
     assert_accounted_for()
 
 
-@pytest.mark.parametrize(("trouble", "cause"), [("storage", "No space"), ("lost", "is lost"), ("changed", "was damaged")])
-def test_an_upload_that_cannot_go_on_ends_in_error_and_leaves_nothing(api, folder, monkeypatch, settings, trouble, cause):
+@pytest.mark.parametrize(
+    ("trouble", "cause"), [("storage", "No space"), ("lost", "is lost"), ("changed", "was damaged")]
+)
+def test_an_upload_that_cannot_go_on_ends_in_error_and_leaves_nothing(
+    api, folder, monkeypatch, settings, trouble, cause
+):
     snapshot = captured(api, folder)
     with monkeypatch.context() as patch:
         failing_puts(patch, 13, objects.StorageError("No space"))
@@ -232,7 +260,9 @@ def test_uploads_and_deletions_of_the_same_blocks_at_once(api, folder, tmp_path)
         new = [captured(api, folder) for _ in range(2)]
         for snapshot in old:
             lifecycle.delete(Snapshot.objects.get(pk=snapshot.pk), actor="test")
-        assert at_once(*(lambda each=each: tasks.advance(each.pk) for each in old + new)) == [None] * len(old + new)
+        assert at_once(*(lambda each=each: tasks.advance(each.pk) for each in old + new)) == [None] * len(
+            old + new
+        )
         for snapshot in (old := new):
             assert restored(snapshot, tmp_path / f"{round}-{snapshot.pk}") == description(folder)
         assert_accounted_for()
@@ -287,7 +317,10 @@ def test_what_no_honest_guest_sends_is_refused(entries, data, cause, monkeypatch
 
 def test_format_1_can_still_be_read(api, tmp_path):
     """Stored snapshots are made of such lines, and of plain zstd frames under these keys."""
-    snapshot, lines = captured(api, tmp_path), b'[0,"d","folder",493,5,0,"",0]\n[1,"a%20b","file",420,7,2,"",0]\n'
+    snapshot, lines = (
+        captured(api, tmp_path),
+        b'[0,"d","folder",493,5,0,"",0]\n[1,"a%20b","file",420,7,2,"",0]\n',
+    )
     for stream, content in (("entries", lines), ("content", b"hi")):
         digest = blocks.hashlib.sha256(content).hexdigest()
         block = snapshot.blocks.create(organization=snapshot.organization, digest=digest, length=len(content))
@@ -307,7 +340,10 @@ def test_it_works_on_s3(api, folder, tmp_path, settings, monkeypatch):
     with s3_server(tmp_path / "s3") as variables:
         connect(**variables | {"AWS_SECRET_ACCESS_KEY": "wrong"})
         first = advanced(captured(api, folder))
-        assert (first.state, first.reason) == ("uploading", "Object storage cannot be written: SignatureDoesNotMatch")
+        assert (first.state, first.reason) == (
+            "uploading",
+            "Object storage cannot be written: SignatureDoesNotMatch",
+        )
         connect(**variables)
         first = advanced(first)
         (folder / "more").write_bytes(os.urandom(9000))
