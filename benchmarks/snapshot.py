@@ -1,4 +1,4 @@
-"""A snapshot and a restore of 1 GiB of mixed files, against restic's backup and restore of the same folder."""
+"""A snapshot and a restore of 1 GiB of mixed files, against restic's of the same folder."""
 
 import os
 import random

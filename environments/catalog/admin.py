@@ -23,14 +23,14 @@ class TemplateAdmin(StateMachineAdmin):
     search_fields = ["name", "=id"]
     readonly_fields = fields = [
         *("id", "name", "digest", "organization", "state_label", "reason"),
-        *("runs", "begins_as", "contents", "containerfile", "files", "created_at"),
+        *("pinned_images", "begins_as", "contents", "containerfile", "files", "created_at"),
     ]
     actions_detail = ["rebuild", "cancel", "deprecate"]
     change_form_outer_after_template = "console/template.html"
 
     def get_fields(self, request: HttpRequest, obj: Any = None) -> list[Any]:
         shown = {
-            "runs": obj.images,
+            "pinned_images": obj.images,
             "begins_as": obj.starting_snapshot_id,
             "containerfile": obj.definition.containerfile,
         }
@@ -47,7 +47,8 @@ class TemplateAdmin(StateMachineAdmin):
         }
         return super().render_change_form(request, context, **kwargs)
 
-    def runs(self, template: Template) -> str:
+    @admin.display(description="Images")
+    def pinned_images(self, template: Template) -> str:
         images = ((image.pinned, "signed" if image.signed else "not signed") for image in template.image_list)
         return format_html_join("", '<p style="overflow-wrap: anywhere">{} ({})</p>', images)
 

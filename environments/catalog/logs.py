@@ -22,7 +22,7 @@ def add_output(template: Template, data: bytes) -> None:
 
 
 def say(template: Template, line: str) -> None:
-    _add(template, f"--> {line}\n".encode())
+    _add(template, f"==> {line}\n".encode())
 
 
 def text(template: Template) -> str:

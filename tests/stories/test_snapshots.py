@@ -71,7 +71,7 @@ def test_a_containerfile_becomes_a_session_that_sees_the_images_files(stack, wor
         version = api.version(containerfile="\n".join(lines), context=context, setup="cp /app/greeting .")
         with api.stream("GET", f"{version.path}/logs?follow=true") as answer:
             followed = [(line, version["state"]) for line in answer.iter_lines()]
-    assert followed[0] == ("--> build has begun", "building")
+    assert followed[0] == ("==> build has begun", "building")
     assert [line for line, _ in followed] == version.log().splitlines()
     assert version["reason"] == "Passed: build, sbom, scan, sign, setup, boot. Skipped: resolve"
     session = stack.session(template=version["name"])
@@ -84,12 +84,17 @@ def test_a_containerfile_becomes_a_session_that_sees_the_images_files(stack, wor
 
 @only_local
 def test_the_console_shows_versions_logs_findings_and_snapshots(stack, workbench, page, console):
-    first, base = stack.api.version(name="shown", setup="head -c 3000000 /dev/urandom >data"), needed(workbench).base
+    first, base = (
+        stack.api.version(name="shown", setup="head -c 3000000 /dev/urandom >data"),
+        needed(workbench).base,
+    )
     lines = [f"FROM {base}", "RUN echo '<b>working</b>'", installing("leaky"), installing("creaky")]
     second = stack.api.version(name="shown", containerfile="\n".join(lines))
     page.set_viewport_size({"width": 1440, "height": 2200})
     console(f"catalog/template/{second.id}/change/")
-    sees(page.locator("#findings tbody tr")).to_contain_text(["critical, blocks", "<b>A fault</b> in creaky"], timeout=90_000)
+    sees(page.locator("#findings tbody tr")).to_contain_text(
+        ["critical, blocks", "<b>A fault</b> in creaky"], timeout=90_000
+    )
     sees(page.locator("#log")).to_contain_text("\n<b>working</b>")
     sees(page.locator("#versions tbody tr")).to_contain_text(["failed", "ready"])
     page.reload(), picture(page, "template-failed")
@@ -105,6 +110,8 @@ def test_the_console_shows_versions_logs_findings_and_snapshots(stack, workbench
     picture(page, "snapshot")
     console(f"sandboxes/session/{session.id}/change/"), picture(page, "session-snapshots")
     console("snapshots/snapshot/"), picture(page, "snapshots")
-    sees(page.locator("#result_list tbody tr").first).to_contain_text(filesizeformat(snapshot["shared_bytes"]))
+    sees(page.locator("#result_list tbody tr").first).to_contain_text(
+        filesizeformat(snapshot["shared_bytes"])
+    )
     page.get_by_role("link", name=snapshot.id).click(), act(page, "Delete")
     snapshot.becomes("deleted")

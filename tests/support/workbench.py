@@ -106,7 +106,10 @@ class Workbench(ExitStack):
 
 def installing(name):
     """A Containerfile's line, after which pip seems to have installed version 1.0 of that."""
-    folder, metadata = f"/usr/lib/python3/site-packages/{name}-1.0.dist-info", rf"Name: {name}\nVersion: 1.0\n"
+    folder, metadata = (
+        f"/usr/lib/python3/site-packages/{name}-1.0.dist-info",
+        rf"Name: {name}\nVersion: 1.0\n",
+    )
     return f"RUN mkdir -p {folder} && printf '{metadata}' >{folder}/METADATA"
 
 

@@ -54,7 +54,9 @@ def test_an_image_with_a_package_in_an_advisory_fails_and_names_it(api, builds, 
     eventually(lambda: not builds.leftovers(version.id))
 
 
-def test_an_image_whose_signature_does_not_verify_is_not_run(api, builds, bench, busybox_and, no_scan, settings):
+def test_an_image_whose_signature_does_not_verify_is_not_run(
+    api, builds, bench, busybox_and, no_scan, settings
+):
     server = 'WORKDIR /srv\nRUN echo built >index.html\nCMD exec httpd -f -p "$PORT"'
     definition = {
         **busybox_and(server),
@@ -93,7 +95,8 @@ def test_a_build_has_no_credential_and_says_why_it_fails(api, builds, bench, bus
     version = api.version(**busybox_and("RUN sleep 100"))
     # As one that has left buildah's chroot would see it.
     guest = builds.reconcile_until(version, lambda: Template.objects.get().progress.get("guest"))
-    look = f"cat /proc/*/environ *.*; env; ls {settings.HOME.path} /kimo/guest {bench.folder} 2>&1; cat /proc/self/uid_map"
+    hidden = f"{settings.HOME.path} /kimo/guest {bench.folder}"
+    look = f"cat /proc/*/environ *.*; env; ls {hidden} 2>&1; cat /proc/self/uid_map"
     command = Command("look", ["sh", "-c", look], {}, "", 2**20)
     reached = guests.reach(workshop.ref(Template.objects.get(), builder.ROLE), guest)
     seen = asyncio.run(reached.start(guest["boot"], command, linger_s=5)).stdout.data.decode(errors="replace")
@@ -126,7 +129,8 @@ def test_a_build_is_cancelled_or_runs_out_of_time_and_leaves_no_pod(api, builds,
 
 @on_local
 def test_no_link_in_an_image_leads_a_mount_out_of_it(api, builds, bench, no_scan, tmp_path):
-    traps = f"ln -s /oldroot{tmp_path}/made /srv/flag && ln -s {tmp_path} /machine && ln -s /oldroot{tmp_path} /kimo"
+    links = {"/srv/flag": f"/oldroot{tmp_path}/made", "/machine": tmp_path, "/kimo": f"/oldroot{tmp_path}"}
+    traps = " && ".join(f"ln -s {target} {link}" for link, target in links.items())
     containerfile = f"FROM {bench.base}\nRUN mkdir /srv && echo kept >/srv/note && {traps}"
     command = "cat /srv/flag /srv/note; ls /machine/ 2>&1; id -u; exec sleep 100"
     version = builds.template(api, containerfile=containerfile, command=command, flag_file="/srv/flag")
@@ -192,7 +196,9 @@ def test_without_a_user_namespace_only_staff_may_build(api, staff, bench, runtim
 
 def test_a_context_is_kept_for_a_day_or_as_long_as_a_template(staff, bench, busybox_and):
     staff.version(**busybox_and(""))
-    unused = Context.objects.create(organization=Context.objects.get().organization, size_bytes=1, is_stored=True)
+    unused = Context.objects.create(
+        organization=Context.objects.get().organization, size_bytes=1, is_stored=True
+    )
     objects.put(unused.key, b"x")
     with later(86401):
         tasks.forget_unused_contexts()

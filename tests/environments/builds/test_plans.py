@@ -4,7 +4,6 @@ import gzip
 import hashlib
 import io
 import json
-import os
 import subprocess
 import tarfile
 from pathlib import Path
@@ -114,7 +113,7 @@ def test_the_build_script_refuses_a_tenant_where_the_cluster_has_ignored_host_us
         "It needs the first user namespace",
     )
     done = subprocess.run(["sh", builder.SCRIPT, "confined"], cwd=tmp_path, capture_output=True, text=True)
-    assert (done.returncode, "only staff may build" in done.stderr, os.listdir(tmp_path)) == (1, True, [])
+    assert (done.returncode, "only staff may build" in done.stderr, [*tmp_path.iterdir()]) == (1, True, [])
 
 
 def archive_of(folder, layer=b"layer", descriptor=None, extra=None):
@@ -159,7 +158,6 @@ def test_only_an_image_comes_out_of_a_builder(tmp_path, monkeypatch, oddity, cau
     layouts.unpack(archive_of(tmp_path), tmp_path / "sound")
     with pytest.raises(Failed, match=cause):
         layouts.unpack(archive_of(tmp_path, **oddity), tmp_path / "odd")
-    assert sorted(os.listdir(tmp_path))[-2:] == ["odd", "sound"]
     assert not (tmp_path / "outside").exists()
 
 

@@ -86,7 +86,7 @@ def test_the_log_is_capped_and_the_cause_is_still_named(api, runtime, monkeypatc
     assert len(version.log()) < 11_000
     assert "is cut off" in version.log()
     assert version["reason"].endswith("(the \ufffdend)")
-    assert api.read(f"{version.path}/logs", lines=1)["logs"].startswith("--> setup failed")
+    assert api.read(f"{version.path}/logs", lines=1)["logs"].startswith("==> setup failed")
 
 
 @on_local

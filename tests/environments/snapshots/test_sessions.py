@@ -227,7 +227,7 @@ def test_a_snapshot_expires_and_is_forgotten(api, tmp_path):
         assert "past its expires_at" in api.post("sessions", json={"snapshot_id": snapshot.id}).text
         reconcile(snapshot)
     assert [change["reason"] for change in snapshot.trace()][-2] == "It has expired"
-    assert [event["type"] for event in api.all("events", subject=snapshot.id)][0] == "snapshot.deleted"
+    assert api.all("events", subject=snapshot.id)[0]["type"] == "snapshot.deleted"
     with later(91 * 86400):
         tasks.forget_old_snapshots()
     assert refusal(api.get(snapshot.path)) == (404, "not_found")

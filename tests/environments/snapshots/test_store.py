@@ -184,11 +184,13 @@ def test_a_damaged_block_gives_no_file_and_is_mended_by_the_next_snapshot_that_h
 
 def test_an_upload_that_was_killed_goes_on_and_writes_nothing_twice(api, folder, tmp_path, monkeypatch):
     snapshot = captured(api, folder)
-    with monkeypatch.context() as patch, pytest.raises(Killed):
+    with monkeypatch.context() as patch:
         failing_puts(patch, 13, Killed())
-        advanced(snapshot)
+        with pytest.raises(Killed):
+            advanced(snapshot)
     kept = {block.key for block in Block.objects.filter(state="stored")}
-    assert kept and Block.objects.filter(state="writing").exists()
+    assert kept
+    assert Block.objects.filter(state="writing").exists()
     assert restored(advanced(snapshot), tmp_path / "copy") == description(folder)
     assert kept < set(stored_objects())
     assert_accounted_for()
