@@ -1,8 +1,10 @@
 """The environment's KIMO_ variables, checked. The supervisor reads them too, so Django is not imported."""
 
 import os
+import platform
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from ipaddress import ip_address, ip_network
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -206,11 +208,31 @@ def registry() -> Registry | None:
 
 def source_registries() -> tuple[Registry, ...]:
     def parse(value: str) -> tuple[Registry, ...]:
+        if "@" in value:
+            raise ValueError
         return tuple(map(_registry, value.replace(",", " ").split()))
 
     return parsed(
-        "KIMO_SOURCE_REGISTRIES", "", parse, "hosts with commas between them, as in docker.io, ghcr.io"
+        "KIMO_SOURCE_REGISTRIES",
+        "",
+        parse,
+        "hosts with no login and commas between them, as in docker.io, ghcr.io",
     )
+
+
+def architecture() -> str:
+    """As images name it."""
+    name = text("KIMO_ARCHITECTURE", platform.machine()).lower()
+    return {"x86_64": "amd64", "aarch64": "arm64"}.get(name, name)
+
+
+def private_paths() -> list[Path]:
+    """What no local workload may see. The folders are made, since only what exists can be covered."""
+    folders = [path(name) for name in ("KIMO_OBJECTS", "KIMO_SPOOL") if "://" not in text(name)]
+    for folder in filter(None, folders):
+        with suppress(OSError):
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return [home().path, *filter(None, [*folders, path("KIMO_SIGNING_KEY")])]
 
 
 def login(name: str) -> tuple[str, str] | None:

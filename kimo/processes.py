@@ -68,7 +68,7 @@ def courier() -> None:
 
 def porter() -> None:
     _beat_once_ready("porter")
-    _celery_worker("porter", threads=20)
+    _celery_worker("porter", threads=40)
 
 
 def beat() -> None:
@@ -95,7 +95,7 @@ def node() -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s node: %(message)s")
     home = config.home()
     with home.locked("node"):
-        sandbox = Sandbox.detect(programs.bubblewrap(), hidden=home.path)
+        sandbox = Sandbox.detect(programs.bubblewrap(), hidden=config.private_paths())
         process = Node(sandbox, home.workspaces, home.folder("node"), config.bind()[0], config.local_ports())
         asyncio.run(process.serve(home.node_socket))
 

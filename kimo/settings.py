@@ -38,6 +38,7 @@ START_DEADLINE_S = config.seconds("KIMO_START_DEADLINE_S", "5m")
 REGISTRY = config.registry()
 REGISTRY_PULL_LOGIN = config.login("KIMO_REGISTRY_PULL_LOGIN")
 SOURCE_REGISTRIES = config.source_registries()
+ARCHITECTURE = config.architecture()
 BUILD_IMAGE = config.text("KIMO_BUILD_IMAGE", "quay.io/buildah/stable:v1")
 BUILD_SIZE = config.build_size()
 BUILD_NETWORKS = config.networks("KIMO_BUILD_NETWORKS")
@@ -58,6 +59,7 @@ KUBERNETES: dict[str, Any] = {
     "workspace_claim": config.text("KIMO_WORKSPACE_CLAIM", "kimo-workspaces"),
     "volume_class": config.text("KIMO_VOLUME_CLASS"),
     "runtime_class": config.text("KIMO_RUNTIME_CLASS"),
+    "build_namespace": config.text("KIMO_BUILD_NAMESPACE"),
     "user_namespaces": config.choice("KIMO_BUILD_ISOLATION", "user-namespace", "none") != "none",
     "gateway_namespace": config.text("KIMO_GATEWAY_NAMESPACE"),
     "gateway_networks": config.networks("KIMO_GATEWAY_NETWORKS"),

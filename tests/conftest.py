@@ -124,7 +124,7 @@ def runtime(request, settings, organization):
     workloads = current.workloads()
     for ref in workloads.attachments():
         workloads.withdraw(ref), workloads.release(ref)
-    eventually(lambda: not [workloads.delete(pod, force=True) for pod in workloads.list()])
+    eventually(lambda: not [workloads.delete(pod, force=True) for pod in workloads.list(builders=True)])
     for volume_id in workloads.volumes.list():
         workloads.volumes.delete(volume_id)
     current.workloads.cache_clear()

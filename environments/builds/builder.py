@@ -15,11 +15,9 @@ from environments.catalog.pods import IDLE
 from environments.guest import kit
 from environments.guest.client import Guest, Location
 from environments.runtime import seeds
-from environments.runtime.spec import BUILDER_CAPABILITIES, Limits, PodSpec
+from environments.runtime.spec import BUILDER, BUILDER_CAPABILITIES, Limits, PodSpec
 from kimo.core import objects
-from kimo.core.leases import LeaseLost
 
-ROLE = "build"
 SCRIPT = Path(__file__).with_name("build.sh")
 
 
@@ -29,9 +27,9 @@ def build(template: Template) -> Done:
     argv = ["sh", SCRIPT.name, "unconfined" if template.by_staff else "confined"]
     guest = workshop.run(template, spec(template), argv, lambda guest: _send_sources(template, guest))
     with tools.bench(template) as bench:
-        template.carry_on()
-        asyncio.run(_fetch(template, guest, archive := bench.folder / "image.tar"))
+        asyncio.run(_fetch(bench, guest, archive := bench.folder / "image.tar"))
         layouts.unpack(archive, bench.folder / "image")
+        layouts.check(bench.folder / "image", bench.carry_on)
         pinned = bench.push("image", registries.repository_of(template), template.pk)
     return Done(
         f"Pushed as {pinned}",
@@ -42,14 +40,13 @@ def build(template: Template) -> Done:
 def spec(template: Template) -> PodSpec:
     return kit.equip_alone(
         PodSpec(
-            ref=workshop.ref(template, ROLE),
+            ref=workshop.ref(template, BUILDER),
             image=settings.BUILD_IMAGE,
             command=IDLE,
             limits=Limits(*settings.BUILD_SIZE),
             scratch={},
             user=0,
             capabilities=BUILDER_CAPABILITIES,
-            is_builder=True,
             egress=True,
             further_egress=settings.BUILD_NETWORKS,
             restart=False,
@@ -90,12 +87,11 @@ async def _streamed(pieces: Iterable[bytes]) -> AsyncIterator[bytes]:
         yield piece
 
 
-async def _fetch(template: Template, guest: Guest, archive: Path) -> None:
+async def _fetch(bench: tools.Bench, guest: Guest, archive: Path) -> None:
     async with aclosing(guest.get_file(Location("WORKSPACE", "image.tar"), "", 1)) as parts:
         with archive.open("wb") as file:
             async for part in parts:
-                if template.is_lost or tools.is_overdue(template):
-                    raise LeaseLost
+                bench.carry_on()
                 if isinstance(part, bytes):
                     file.write(part)
                 elif part.entry.size > layouts.MAX_BYTES:

@@ -25,8 +25,7 @@ def resolve(template: Template) -> Done:
     with tools.bench(template) as bench:
         for given in template.definition.given_images:
             if (name := registries.parse(given)) and registries.is_readable(given):
-                manifest = bench.read("inspect", "--raw", f"docker://{''.join(name)}", given=given)
-                images.append(Image(given, f"{name[0]}@sha256:{hashlib.sha256(manifest).hexdigest()}"))
+                images.append(Image(given, _pin(bench, given, *name)))
                 said.append(f"{given} is {images[-1].pinned.partition('@')[2]}")
             else:
                 said.append(f"{given} is taken as given, since it is not in KIMO_SOURCE_REGISTRIES")
@@ -40,7 +39,7 @@ def list_packages(template: Template) -> Done:
     with tools.bench(template) as bench:
         for number, image in enumerate(template.image_list):
             bench.read("copy", f"docker://{image.pinned}", "oci:image", given=image.given)
-            layouts.check(bench.folder / "image")
+            layouts.check(bench.folder / "image", bench.carry_on)
             sbom = bench.run(
                 "syft",
                 "scan",
@@ -76,3 +75,17 @@ def sign(template: Template) -> Done:
                     "The signature does not verify: KIMO_TRUSTED_KEYS lacks the signing key's public half"
                 )
     return Done(f"Signed, and verified. The signature is in {repository}", with_images(images))
+
+
+def _pin(bench: tools.Bench, given: str, repository: str, tag: str) -> str:
+    """To the image for one platform, since each node must run what has been scanned."""
+    document = bench.read("inspect", "--raw", f"docker://{repository}{tag}", given=given)
+    if (choices := layouts.parse(document, layouts.Choice).manifests) is not None:
+        wanted = layouts.Platform("linux", settings.ARCHITECTURE)
+        if not (chosen := next((each for each in choices if each.platform == wanted), None)):
+            raise Failed(f"{given} has no image for linux/{settings.ARCHITECTURE}")
+        document = bench.read("inspect", "--raw", f"docker://{repository}@{chosen.digest}", given=given)
+    manifest = layouts.parse(document, layouts.Manifest)
+    if sum(layer.size for layer in manifest.layers) > layouts.MAX_BYTES:
+        raise Failed(layouts.TOO_LARGE)
+    return f"{repository}@sha256:{hashlib.sha256(document).hexdigest()}"

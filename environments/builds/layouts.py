@@ -1,35 +1,55 @@
 """An image as a folder in the OCI layout. It is untrusted, so it is checked before any tool reads it."""
 
 import gzip
+import io
+import json
 import re
 import shutil
 import tarfile
 import zlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Annotated, Any
+from typing import Annotated, Any, TypeVar, cast
 
 import msgspec
 import zstandard
 from msgspec import Meta, Struct
 
 from environments.builds.outcomes import Failed
+from environments.guest.link import plain
 
+T = TypeVar("T")
 MAX_BYTES = 10 * 2**30
 MAX_FILES = 500
 MAX_JSON_BYTES = 4 * 2**20
 TOO_LARGE = f"The image is larger than {MAX_BYTES // 2**30} GiB"
+NO_IMAGE = "It is not an image that Kimo takes"
+CHECKED_KEYS = {"config", "digest", "layers", "manifests", "size", "urls"}
 FILE = re.compile(r"oci-layout|index\.json|blobs/sha256/[0-9a-f]{64}")
 FOLDERS = (".", "blobs", "blobs/sha256")
+
+
+class Platform(Struct):
+    os: str = ""
+    architecture: str = ""
 
 
 class Descriptor(Struct):
     digest: Annotated[str, Meta(pattern=r"\Asha256:[0-9a-f]{64}\Z")]
     urls: Annotated[list[str], Meta(max_length=0)] = []
     """Whoever reads the image would fetch these."""
+    size: Annotated[int, Meta(ge=0)] = 0
+    platform: Platform | None = None
 
 
 class Index(Struct):
     manifests: tuple[Descriptor]
+
+
+class Choice(Struct):
+    """What a tag leads to: images for several platforms, or with none of those, one image."""
+
+    manifests: list[Descriptor] | None = None
 
 
 class Manifest(Struct):
@@ -41,9 +61,12 @@ class PlainHeader(tarfile.TarInfo):
     """An extended header is read into memory whole, whatever size it claims."""
 
     def _proc_member(self, archive: tarfile.TarFile) -> Any:
-        if not self.isfile() and self.size > 2**16:
+        if self.type == tarfile.GNUTYPE_SPARSE or (not self.isfile() and self.size > 2**16):
             raise tarfile.ReadError("a header is too long")
         return super()._proc_member(archive)  # type: ignore[misc]
+
+    def _proc_gnusparse_10(self, *_: Any) -> None:
+        raise tarfile.ReadError("it has a sparse file")
 
 
 def unpack(archive: Path, folder: Path) -> None:
@@ -62,49 +85,65 @@ def unpack(archive: Path, folder: Path) -> None:
     except (tarfile.TarError, RecursionError) as error:
         raise Failed(f"The builder's archive cannot be read: {error}") from None
     archive.unlink()
-    check(folder)
 
 
-def check(folder: Path) -> None:
+def check(folder: Path, carry_on: Callable[[], None]) -> None:
     """It is one image, all of it is here, and it is not too large once it is decompressed."""
     try:
-        (entry,) = _read(folder / "index.json", Index).manifests
-        manifest, room = _read(_blob(folder, entry), Manifest), MAX_BYTES
-        _read(_blob(folder, manifest.config), dict)
+        (entry,) = parse(_read(folder / "index.json"), Index).manifests
+        manifest, room = parse(_read(_blob(folder, entry)), Manifest), MAX_BYTES
+        _blob(folder, manifest.config).stat()
+        if sum(_blob(folder, layer).stat().st_size for layer in manifest.layers) > MAX_BYTES:
+            raise Failed(TOO_LARGE)
         for layer in manifest.layers:
-            with _blob(folder, layer).open("rb") as file:
-                content = _decompressed(file)
-                while piece := content.read(2**20):
-                    if (room := room - len(piece)) < 0:
-                        raise Failed(TOO_LARGE)
+            for piece in _content(_blob(folder, layer), carry_on):
+                if (room := room - len(piece)) < 0:
+                    raise Failed(TOO_LARGE)
     except FileNotFoundError:
         raise Failed("A part of the image is missing") from None
-    except (
-        msgspec.DecodeError,
-        RecursionError,
-        gzip.BadGzipFile,
-        EOFError,
-        zlib.error,
-        zstandard.ZstdError,
-    ) as error:
-        raise Failed(f"It is not an image that Kimo takes: {error}") from None
+    except (gzip.BadGzipFile, EOFError, zlib.error, zstandard.ZstdError) as error:
+        raise Failed(f"{NO_IMAGE}: {error}") from None
 
 
-def _read(path: Path, shape: Any) -> Any:
+def parse(document: bytes, shape: type[T]) -> T:
+    try:
+        return msgspec.convert(json.loads(document[:MAX_JSON_BYTES], object_pairs_hook=_unambiguous), shape)
+    except (msgspec.ValidationError, ValueError, RecursionError) as error:
+        raise Failed(f"{NO_IMAGE}: {plain(str(error))}") from None
+
+
+def _unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """The tools are written in Go, whose JSON reads "URLs" as "urls", and merges a repeated key."""
+    checked = [key for key, _ in pairs if key.casefold() in CHECKED_KEYS]
+    if len(CHECKED_KEYS.intersection(checked)) < len(checked):
+        raise ValueError("a key is there twice, or in another case")
+    return dict(pairs)
+
+
+def _read(path: Path) -> bytes:
     with path.open("rb") as file:
-        return msgspec.json.decode(file.read(MAX_JSON_BYTES), type=shape)
+        return file.read(MAX_JSON_BYTES)
 
 
 def _blob(folder: Path, descriptor: Descriptor) -> Path:
     return folder / "blobs" / descriptor.digest.replace(":", "/")
 
 
-def _decompressed(file: IO[bytes]) -> Any:
-    mark = file.read(6)
-    file.seek(0)
-    if mark.startswith((b"BZh", b"\xfd7zXZ")):
-        raise Failed("A layer of the image is compressed with neither gzip nor zstd")
-    if mark.startswith(b"\x1f\x8b"):
-        return gzip.GzipFile(fileobj=file)
-    is_zstd = mark.startswith(zstandard.FRAME_HEADER)
-    return zstandard.ZstdDecompressor().stream_reader(file, read_across_frames=True) if is_zstd else file
+def _content(layer: Path, carry_on: Callable[[], None]) -> Iterator[bytes]:
+    class Watched(io.FileIO):
+        """Padding can keep a decompressor busy for hours in which it gives nothing back."""
+
+        def readinto(self, buffer: Any) -> int | None:
+            carry_on()
+            return super().readinto(buffer)
+
+    with io.BufferedReader(Watched(layer), 2**20) as file:
+        mark, content = file.peek(6), cast(Any, file)
+        if mark.startswith((b"BZh", b"\xfd7zXZ")):
+            raise Failed("A layer of the image is compressed with neither gzip nor zstd")
+        if mark.startswith(b"\x1f\x8b"):
+            content = gzip.GzipFile(fileobj=file)
+        elif mark.startswith(zstandard.FRAME_HEADER):
+            content = zstandard.ZstdDecompressor().stream_reader(file, read_across_frames=True)
+        while piece := content.read(2**20):
+            yield piece

@@ -12,9 +12,8 @@ from environments.builds.outcomes import Done, Failed, Waiting
 from environments.catalog import lifecycle, logs
 from environments.catalog.models import Step, Template
 from environments.control import pods as pod_steps
-from environments.runtime import current
 from environments.runtime.pod import Pod
-from environments.runtime.spec import MAIN
+from environments.runtime.spec import BUILDER, MAIN
 from environments.snapshots import lifecycle as snapshots
 from environments.snapshots.models import Snapshot
 from kimo.core import deadlines, spool
@@ -32,7 +31,7 @@ STEPS: dict[str, Callable[[Template], Done]] = {
     "setup": trials.set_up,
     "boot": trials.boot,
 }
-ROLES = {"build": builder.ROLE, "setup": trials.SETUP_ROLE, "boot": MAIN}
+ROLES = {"build": BUILDER, "setup": trials.SETUP_ROLE, "boot": MAIN}
 State = Template.State
 
 
@@ -53,7 +52,7 @@ def reconcile(template: Template) -> None:
             logs.say(template, reason := f"{step and step.name} failed: {failure}")
             template.move(Template.fail, reason=f"The step {reason}", actor=ACTOR, cause=str(failure))
     spool.remove(template.pk)
-    is_clear = pod_steps.clear(workshop.ref(template, MAIN), current.workloads().list(template.pk))
+    is_clear = pod_steps.clear(workshop.ref(template, MAIN), workshop.pods_of(template.pk))
     deadlines.reschedule(template, is_settled=_drop_unused_snapshots(template) and is_clear)
 
 
@@ -63,8 +62,10 @@ def _take(template: Template, step: Step) -> None:
     if step.state == Step.State.PENDING:
         _record(template, step, Done("", state=Step.State.RUNNING), f"{step.name} has begun")
     try:
-        _dismiss_others(current.workloads().list(template.pk), ROLES.get(step.name))
+        _dismiss_others(workshop.pods_of(template.pk), ROLES.get(step.name))
         done = STEPS[step.name](template)
+    except spool.Full as shortage:
+        raise Failed(shortage.message.rstrip(".")) from None
     except Unavailable as outage:
         raise Waiting(outage.message.rstrip(".")) from None
     except KimoError as refusal:

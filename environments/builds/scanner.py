@@ -48,9 +48,11 @@ def _outcome(template: Template, found: int, checked: set[Package], unchecked: s
     """What could not be looked up is never shown as having passed."""
     lacking = sorted({plain(each.database[:20]) for each in unchecked if each.version} - {UNLISTED})
     gap = f"KIMO_ADVISORIES has none for {', '.join(lacking)}" if lacking else ""
+    if not (gap or checked):
+        gap = "It lists no package that an advisory could name"
     if gap and "scan" in settings.REQUIRED_STEPS:
-        raise Failed(f"The operator requires a scan, and {gap}")
-    if gap and not checked:
+        raise Failed(f"The operator requires a scan. {gap}")
+    if not checked:
         return Done(gap, state=Step.State.SKIPPED)
     said = [
         f"{len(checked)} packages checked",

@@ -16,7 +16,7 @@ def advance(template_id: str) -> None:
 
     with postponed_by_outages(template_id), suppress(NoRoom):
         if not (template := Template.objects.filter(pk=template_id).first()):
-            for pod in current.workloads().list(template_id):
+            for pod in current.workloads().list(template_id, builders=True):
                 pod_steps.dismiss(pod)
         elif template.take_lease():
             with template.renewing_lease():

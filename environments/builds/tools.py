@@ -21,12 +21,15 @@ from environments.catalog.models import Template
 from environments.guest.link import plain
 from environments.runtime.spec import registry_of
 from kimo.core import spool
-from kimo.core.leases import Slots
+from kimo.core.database import release_connection
+from kimo.core.leases import LeaseLost, Slots
 
 INHERITED = ("PATH", "SSL_CERT_FILE", "SSL_CERT_DIR", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
+# The one name for it that every tool knows.
+DOCKER_HUB = "https://index.docker.io/v1/"
 MAX_ANSWER_BYTES = 64 * 2**20
 
-benches = Slots(2)
+benches = Slots(2, each=1)
 
 
 @dataclass(frozen=True)
@@ -93,9 +96,13 @@ class Bench:
     def log_in(self, *, as_tenant: bool, as_kimo: bool) -> None:
         accounts, image = {}, self.template.definition.image
         if as_tenant and image and (login := registries.tenants_login(self.template)):
-            accounts[registry_of(image)] = login.username, login.password
+            host = registry_of(image)
+            accounts[DOCKER_HUB if host.removeprefix("index.") == "docker.io" else host] = (
+                login.username,
+                login.password,
+            )
         if as_kimo and settings.REGISTRY and settings.REGISTRY.login:
-            accounts[settings.REGISTRY.prefix.partition("/")[0]] = settings.REGISTRY.login
+            accounts[registries.repository_of(self.template)] = settings.REGISTRY.login
         auths = {
             host: {"auth": base64.b64encode(":".join(pair).encode()).decode()}
             for host, pair in accounts.items()
@@ -111,18 +118,25 @@ class Bench:
             "skopeo", "--insecure-policy", "--tmpdir=.", verb, "--retry-times=2", *options, *arguments
         )
 
+    def carry_on(self) -> None:
+        """Long work calls this often. It makes no query."""
+        if self.template.is_lost:
+            raise LeaseLost
+        if is_overdue(self.template):
+            raise Failed(f"It was not done after {settings.BUILD_DEADLINE_S:g} s")
+        spool.check_room()
+
     def _wait(self, process: subprocess.Popen[bytes]) -> None:
+        release_connection()
         while process.poll() is None:
-            self.template.carry_on()
-            if is_overdue(self.template):
-                raise Failed(f"It was not done after {settings.BUILD_DEADLINE_S:g} s")
+            self.carry_on()
             with suppress(subprocess.TimeoutExpired):
                 process.wait(0.5)
 
 
 @contextmanager
 def bench(template: Template) -> Iterator[Bench]:
-    with benches.one(), spool.scratch(template.pk) as folder:
+    with benches.one(template.organization_id), spool.scratch(template.pk) as folder:
         yield Bench(template, folder)
 
 

@@ -48,10 +48,12 @@ def set_up(template: Template) -> Done:
 def boot(template: Template) -> Done:
     """As an instance if it has something to run, so that it has a flag, and else as a session."""
     definition, now = template.definition, timezone.now().timestamp()
-    recipe = recipes["session" if definition.runs_nothing else "instance"]
+    has_command = definition.command or (definition.has_image and definition.ports)
+    recipe = recipes["instance" if has_command else "session"]
     spec = recipe.pod_spec(template, workshop.ref(template, MAIN), recipe.secrets(template))
+    restart = spec.restart and bool(spec.services)  # A command may exit until its database is up.
     spec = replace(
-        spec, ports=tuple(replace(port, public=False) for port in spec.ports), restart=False, grace_s=1
+        spec, ports=tuple(replace(port, public=False) for port in spec.ports), restart=restart, grace_s=1
     )
     if "since" not in template.progress:
         workshop.note(template, since=now)

@@ -34,6 +34,10 @@ def ref(template: Template, role: str) -> PodRef:
     return PodRef(Owner(Template.kind, template.pk, ""), role)
 
 
+def pods_of(template_id: str) -> Sequence[Pod]:
+    return current.workloads().list(template_id, builders=True)
+
+
 def note(template: Template, **progress: Any) -> None:
     if not template.amend(progress=template.progress | progress):
         raise LeaseLost
@@ -41,14 +45,14 @@ def note(template: Template, **progress: Any) -> None:
 
 def running_pod(template: Template, spec: PodSpec) -> Pod:
     """It is made if need be. One that its node has lost is made again, and the step begins afresh."""
-    pod = next((pod for pod in current.workloads().list(template.pk) if pod.ref == spec.ref), None)
+    pod = next((pod for pod in pods_of(template.pk) if pod.ref == spec.ref), None)
     if pod is None:
         _create(template, spec)
         raise Waiting("Its pod is being made")
     if template.progress.get("pod") != pod.uid:
         note(template, pod=pod.uid)
     if not pod.terminating_since and (
-        pod.hopeless or pod.out_of_disk or pod.out_of_memory or pod.reason in CRASHES
+        pod.hopeless or pod.out_of_disk or pod.out_of_memory or (pod.reason in CRASHES and not spec.restart)
     ):
         logs.add_output(template, pod_steps.last_words(pod).encode())
         raise Failed(pod.explain())

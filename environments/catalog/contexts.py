@@ -7,13 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
 
-from django.db.models import QuerySet
+from django.db.models import Exists, OuterRef, QuerySet
+from django.db.models.fields.json import KT
 from django.utils import timezone
 
-from environments.catalog.models import Context
+from environments.catalog.models import Context, Template
 from kimo.core import objects, spool
 from kimo.core.database import in_thread
-from kimo.core.errors import Invalid, QuotaExceeded, TooLarge, Unavailable
+from kimo.core.errors import Invalid, QuotaExceeded, TooLarge
 from kimo.core.ids import new_id
 
 MAX_BYTES = 512 * 2**20
@@ -29,7 +30,7 @@ threads = ThreadPoolExecutor(2, "contexts")
 def check_room(organization_id: str, announced_bytes: int) -> None:
     if announced_bytes > MAX_BYTES:
         raise TooLarge(TOO_LARGE)
-    if Context.objects.filter(organization=organization_id).exclude(unused_since=None).count() >= MAX_UNUSED:
+    if _unused().filter(organization=organization_id).count() >= MAX_UNUSED:
         raise QuotaExceeded(
             f"An organization can have {MAX_UNUSED} contexts that no template uses. Each goes after a day."
         )
@@ -37,19 +38,15 @@ def check_room(organization_id: str, announced_bytes: int) -> None:
 
 async def add(organization_id: str, content: AsyncIterable[bytes]) -> Context:
     digest = hashlib.sha256()
-    try:
-        with spool.scratch(new_id("ctx")) as folder, (folder / "archive").open("wb") as file:
+    with spool.naming_shortage(), spool.scratch(new_id("ctx")) as folder:
+        with (archive := folder / "archive").open("wb") as file:
             async for piece in content:
                 if file.tell() + len(piece) > MAX_BYTES:
                     raise TooLarge(TOO_LARGE)
+                spool.check_room()
                 digest.update(piece)
                 await asyncio.to_thread(file.write, piece)
-            file.flush()
-            return await in_thread(
-                threads, _store, organization_id, f"sha256:{digest.hexdigest()}", folder / "archive"
-            )
-    except OSError as error:
-        raise Unavailable(f"Kimo has no room for it on the way, in KIMO_SPOOL: {error.strerror}.") from None
+        return await in_thread(threads, _store, organization_id, f"sha256:{digest.hexdigest()}", archive)
 
 
 def find(organization_id: str, digest: str) -> QuerySet[Context]:
@@ -57,16 +54,26 @@ def find(organization_id: str, digest: str) -> QuerySet[Context]:
 
 
 def keep(organization_id: str, digest: str) -> None:
-    if not find(organization_id, digest).update(unused_since=None):
+    if not find(organization_id, digest).update(touched_at=timezone.now()):
         raise Invalid.field("context", "There is no such context. Send the archive with PUT /contexts first.")
 
 
 def forget_unused() -> None:
-    old = Context.objects.filter(unused_since__lt=timezone.now() - KEPT_UNUSED)
+    old = _unused().filter(touched_at__lt=timezone.now() - KEPT_UNUSED)
     old.update(is_stored=False)  # From here on, no template can name one.
     for context in old.filter(is_stored=False):
         objects.delete(context.key)
         context.delete()
+
+
+def _unused() -> QuerySet[Context]:
+    """A version that has failed keeps none."""
+    versions = Template.objects.exclude(state=Template.State.FAILED).alias(
+        context=KT("stored_definition__context")
+    )
+    return Context.objects.filter(
+        ~Exists(versions.filter(organization=OuterRef("organization"), context=OuterRef("digest")))
+    )
 
 
 def _store(organization_id: str, digest: str, archive: Path) -> Context:
@@ -75,7 +82,7 @@ def _store(organization_id: str, digest: str, archive: Path) -> Context:
         if not any(head.startswith(mark, offset) for mark, offset in MARKS.items()):
             raise Invalid("The body must be a tar archive, plain or compressed with gzip, bzip2 or xz.")
         known = find(organization_id, digest)
-        known.exclude(unused_since=None).update(unused_since=timezone.now())
+        known.update(touched_at=timezone.now())
         if context := known.first():
             return context
         context = Context.objects.create(

@@ -148,9 +148,14 @@ def name_of(organization_id: str, reference: str) -> str:
 
 
 def _pinned(versions: QuerySet[Template], digest: str) -> Template | None:
-    """The digest that it had while it was building names it too. A rebuild takes over once it is done."""
-    matches = versions.filter(Q(digest__startswith=digest) | Q(definition_digest__startswith=digest))
-    return matches.filter(state__in=(State.READY, State.DEPRECATED)).first() or matches.first()
+    """The digest that it had while it was building names it too, and stays with it through a rebuild."""
+    by_digest, by_definition = (
+        versions.filter(digest__startswith=digest),
+        versions.filter(definition_digest__startswith=digest),
+    )
+    usable = Q(state__in=(State.READY, State.DEPRECATED))
+    choices = (by_digest.filter(usable), by_definition.filter(usable).reverse(), by_digest | by_definition)
+    return next(filter(None, (each.first() for each in choices)), None)
 
 
 def _parse(reference: str) -> list[str]:

@@ -106,7 +106,6 @@ class Template(Leased):
 
     @transition(state, source=State.BUILDING, target=State.FAILED)
     def fail(self, cause: str = "") -> Columns:
-        """It takes the lease away, which stops whatever is at work on it."""
         failed = self.next_step
 
         def closed(step: Step) -> Step:
@@ -119,7 +118,7 @@ class Template(Leased):
             )
 
         steps = msgspec.to_builtins([closed(step) for step in self.steps])
-        return {"stored_steps": steps, "due_at": soon(), "lease": self.lease + 1, "leased_until": None}
+        return {"stored_steps": steps, "due_at": soon(), **self.without_lease()}
 
     @transition(state, source=State.READY, target=State.DEPRECATED)
     def deprecate(self) -> None: ...
@@ -189,8 +188,8 @@ class Context(models.Model):
     digest = models.CharField(max_length=71)
     size_bytes = models.BigIntegerField()
     is_stored = models.BooleanField(default=False)
-    unused_since = models.DateTimeField(null=True, default=timezone.now)
-    """Empty once a template has named it."""
+    touched_at = models.DateTimeField(default=timezone.now)
+    """When it was last sent, or named by a new version."""
 
     class Meta:
         indexes = [models.Index(fields=["organization", "digest"], name="context_by_digest")]

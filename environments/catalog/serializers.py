@@ -57,6 +57,12 @@ class ProgramSerializer(Input):
     command = fields.CommandField(required=False)
     env = fields.VariablesField(required=False)
 
+    def validate_image(self, image: str | None) -> str | None:
+        """A node would look such a name up among all of its images, whoever they belong to."""
+        if image and image.lower().startswith(("sha256:", "sha384:", "sha512:")):
+            raise ValidationError("Name its repository too, as in python@sha256:….")
+        return image
+
 
 class ServiceReadinessSerializer(ReadinessSerializer):
     port: Any = serializers.IntegerField(min_value=1, max_value=65535, required=False, allow_null=True)

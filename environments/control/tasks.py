@@ -34,7 +34,7 @@ def sweep() -> bool:
     """The net under everything else. It only finds what is out of line: `reconcile` decides."""
     with postponed_by_outages("The sweep"):
         runtime = current.workloads()
-        attachments, pods = runtime.attachments(), runtime.list()
+        attachments, pods = runtime.attachments(), runtime.list(builders=True)
         names_in_use = {pod.ref.name for pod in pods}
         for name, kind in registry.items():
             for owner_id in set(kind.suspects([pod for pod in pods if pod.ref.owner.kind == name])):

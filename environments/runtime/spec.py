@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 MAIN = "main"
+BUILDER = "build"
 FILES_VARIABLE = "FILES"
 FILES_FOLDER = "/kimo/files"
 WORKSPACE_VARIABLE = "WORKSPACE"
@@ -151,8 +152,6 @@ class PodSpec(Struct, frozen=True, kw_only=True):
     further_egress: tuple[str, ...] = ()
     registry_login: RegistryLogin | None = None
     built: Built | None = None
-    is_builder: bool = False
-    """Root in a user namespace of its own, with what buildah needs there."""
     restart: bool = True
     allows_exec: bool = False
     grace_s: int = 5
@@ -161,6 +160,11 @@ class PodSpec(Struct, frozen=True, kw_only=True):
     def main(self) -> Service:
         """The main command, in the shape of those beside it. It has no name."""
         return Service(name="", image=self.image, command=self.command, env=self.env, probe=self.probe)
+
+    @property
+    def is_builder(self) -> bool:
+        """It is then root in a user namespace of its own, with what buildah needs there."""
+        return self.ref.role == BUILDER
 
     @property
     def port_numbers(self) -> dict[str, int]:

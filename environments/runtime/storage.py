@@ -23,7 +23,12 @@ discard() { [ ! -e "$1" ] || { chmod -R u+rwX "$1" || true; rm -rf "$1"; }; }
 SEED = """mkdir -p "$STORE/$1" && cd "$STORE/$1"
 [ ! -d "$2" ] || exit 0
 discard "$2.part" && mkdir "$2.part"
-if [ "$3" = files ]; then tar -xzf "$FILES/seed.tar.gz" -C "$2.part"; else cp -a "$WORKSPACE/." "$2.part"; fi
+if [ "$3" = files ]; then
+    tar -xzf "$FILES/seed.tar.gz" -C "$2.part"
+else
+    chmod -R u+rX "$WORKSPACE" 2>/dev/null || true
+    cp -a "$WORKSPACE/." "$2.part"
+fi
 mv "$2.part" "$2"
 """
 COPY = """[ ! -d "$1" ] || exit 0

@@ -1,6 +1,7 @@
 """The interface that both runtimes implement, and one contract suite tests."""
 
 from collections.abc import Generator, Sequence
+from contextlib import AbstractContextManager
 from typing import Protocol
 
 from msgspec import Struct
@@ -64,8 +65,13 @@ class Workloads(Protocol):
     def assign(self, pod: Pod, project: str) -> None:
         """Label a running pod with the project that has claimed it."""
 
-    def list(self, owner_id: str | None = None, *, ip: str = "", node: str = "") -> Sequence[Pod]:
-        """This installation's pods, or those of one owner, address or node, as they are now, in one call."""
+    def list(
+        self, owner_id: str | None = None, *, ip: str = "", node: str = "", builders: bool = False
+    ) -> Sequence[Pod]:
+        """This installation's pods, or those of one owner, address or node, as they are now, in one call.
+
+        Builders may be kept apart, where no watch sees them, and it takes another call to be sure of them.
+        """
 
     def delete(self, pod: Pod, *, force: bool = False) -> None:
         """End this very pod, never a later one of its name. `force` does not wait for its node."""
@@ -81,6 +87,9 @@ class Workloads(Protocol):
 
     def thaw(self, pod: Pod, cpu: float) -> None:
         """The pod stays `frozen` until its node has room."""
+
+    def holding_services(self, pod: Pod) -> AbstractContextManager[None]:
+        """Keeps still what the pod's guest cannot stop itself, until the block or this process ends."""
 
     def confines_builders(self) -> bool:
         """Whether a builder's pod gets a user namespace. Without one, its root is the machine's."""

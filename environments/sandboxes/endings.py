@@ -22,6 +22,8 @@ def end(session: Session, cause: Cause, *where: Condition, actor: str) -> bool:
     if session.state in STARTING_STATES or (cause.is_failure and session.state != State.PAUSED):
         won = session.move(Session.fail, *where, **by)
     elif session.state == State.SNAPSHOTTING:
+        if cause.reason == Reason.POLICY_VIOLATION:
+            return session.amend(*where, pending_end=cause)
         return bool(session.pending_end) or session.amend(
             *where, Q(pending_end__isnull=True), pending_end=cause
         )

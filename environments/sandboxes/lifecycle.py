@@ -103,7 +103,9 @@ def terminate(session: Session, *, actor: str, reason: str = "") -> None:
 
 
 def kill(session: Session, *, actor: str, reason: str = "") -> None:
-    _end(session, Cause(Reason.POLICY_VIOLATION, reason or "Staff found that it broke a policy"), actor)
+    if session.takes_runs or not saving.call_off(session, actor):
+        _end(session, Cause(Reason.POLICY_VIOLATION, reason or "Staff found that it broke a policy"), actor)
+        saving.call_off(session, actor)
 
 
 def review(affected: QuerySet[Session], *, actor: str) -> None:

@@ -115,7 +115,9 @@ def _create_pod(session: Session) -> None:
 
 
 def _wait_or_give_up(session: Session, pod: Pod | None, progress: str, actor: str) -> None:
-    if cause := decisions.lateness(session, pod, progress, timezone.now()):
+    if cause := decisions.lateness(
+        session, pod, progress, timezone.now() - saving.restore_allowance(session)
+    ):
         end(session, cause, actor=actor)
     else:
         session.note(reason=progress)
@@ -194,7 +196,7 @@ def _tear_down(session: Session, pods: Sequence[Pod], node: Node | None, actor: 
             return _finish(session, final, actor)
     except RuntimeUnavailable as refusal:  # It did list the pods, so this is no outage.
         trouble = refusal.message.rstrip(".")
-    if session.state == State.STOPPING:
+    if session.state == State.STOPPING and (pods or not (final and final.passing)):
         since = session.troubled_since or timezone.now()
         if cause := _node_failure(session, node):
             end(session, cause, actor=actor)

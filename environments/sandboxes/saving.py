@@ -1,6 +1,7 @@
 """A session's side of its snapshots."""
 
 from collections.abc import Sequence
+from datetime import timedelta
 from typing import Any
 
 from django.db import transaction
@@ -16,6 +17,7 @@ from environments.snapshots.models import Snapshot
 from kimo.core.errors import Invalid
 from kimo.core.ids import new_id
 
+SLOWEST_RESTORE = 4 * 2**20  # Bytes a second, with its waits for a turn.
 State = Snapshot.State
 
 
@@ -49,9 +51,24 @@ def follow(snapshot: Snapshot, actor: str) -> None:
         reason = f"{snapshot.pk} failed. {snapshot.reason}" if is_lost else f"{snapshot.pk} has been captured"
         last_id = snapshot.parent_id if is_lost else snapshot.pk
         session.move(Session.finish_capture, reason=reason, actor=actor, last_snapshot_id=last_id)
-        clock.catch_up(session, actor)
+        if not (pending and pending[0] == Reason.POLICY_VIOLATION):
+            clock.catch_up(session, actor)
         if pending and session.started:
             end(session, Cause(Reason(pending[0]), pending[1]), actor=actor)
+
+
+def call_off(session: Session, actor: str) -> bool:
+    """A hostile guest could drag a capture out. Returns whether there was one."""
+    snapshot_id = session.final_snapshot_id or session.last_snapshot_id
+    if was_capturing := snapshots.call_off(snapshot_id, reason="Staff killed its session", actor=actor):
+        session.refresh_from_db()
+    return was_capturing
+
+
+def restore_allowance(session: Session) -> timedelta:
+    """On top of the time that any start has."""
+    begins_as = Snapshot.objects.filter(pk=session.snapshot_id or session.template.starting_snapshot_id)
+    return timedelta(seconds=(begins_as.values_list("size_bytes", flat=True).first() or 0) / SLOWEST_RESTORE)
 
 
 def final_of(session: Session) -> Snapshot | None:

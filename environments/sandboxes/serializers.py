@@ -25,7 +25,9 @@ class SessionInput(Input):
     project = NameField(required=False)
     template = serializers.CharField(max_length=200, required=False, help_text="A name, or name@<digest>.")
     snapshot_id = NameField(
-        required=False, help_text="What its workspace begins as. It gives a template and a tier."
+        required=False,
+        allow_null=True,
+        help_text="What its workspace begins as. It gives a template and a tier.",
     )
     tier = serializers.IntegerField(required=False, help_text="The template's, unless given.")
     volume_id = NameField(required=False, allow_null=True, help_text="A volume's id or name.")

@@ -23,7 +23,7 @@ from kimo.core.objects import Missing, StorageError
 CUTS = {"avg_size": 2**19, "min_size": 2**17, "max_size": 2**21}
 BATCH = 16
 READ_AHEAD = 6
-REMOVED_AT_ONCE = 200
+REMOVED_AT_ONCE = 24
 
 # The hash, the compression and the storage all let other threads run.
 threads = ThreadPoolExecutor(6, "blocks")

@@ -49,6 +49,8 @@ def confirm(snapshot: Snapshot, written: Collection[Block]) -> None:
                 loser.state = State.DOOMED
                 Block.objects.filter(pk=loser.pk).update(state=State.DOOMED, payer=snapshot)
         Block.objects.bulk_update(written, ["state", "stored_bytes"])
+        if snapshot.troubled_since:
+            snapshot.amend(troubled_since=None)
 
 
 def abandon_unconfirmed(snapshot: Snapshot) -> None:

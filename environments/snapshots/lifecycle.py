@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from datetime import datetime
 from typing import Any
 
+from django.db import transaction
+
 from environments.catalog.models import Template
 from environments.runtime.pod import Pod
 from environments.snapshots import tasks
@@ -48,6 +50,18 @@ def delete(snapshot: Snapshot, *, actor: str) -> None:
 def discard(snapshot: Snapshot, *, reason: str, actor: str) -> None:
     snapshot.insist(lambda: snapshot.move(Snapshot.delete_data, reason=reason, actor=actor))
     hurry(snapshot.pk)
+
+
+def call_off(snapshot_id: str, *, reason: str, actor: str) -> bool:
+    """Returns whether it was being captured. Never with its session's row held: this takes that second."""
+    with transaction.atomic():
+        creating = Snapshot.objects.select_for_update(no_key=True).filter(
+            pk=snapshot_id, state=State.CREATING
+        )
+        for snapshot in creating:
+            hurry(snapshot_id)
+            return snapshot.move(Snapshot.fail, reason=reason, actor=actor, from_outside=True)
+    return False
 
 
 def hold(snapshot: Snapshot, holder_id: str) -> None:

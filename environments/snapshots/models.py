@@ -53,6 +53,8 @@ class Snapshot(Leased):
     spooled = models.JSONField(null=True)
     """Until it is uploaded: the folder that its capture is in, and the checksum of each stream there."""
     troubled_since = models.DateTimeField(null=True)
+    unseen_since = models.DateTimeField(null=True)
+    """Since when each porter that has looked for its capture has lacked it."""
     guest_failed = models.BooleanField(default=False)
     """Its capture failed because the pod or the guest gave out, and not for what the workspace holds."""
 
@@ -82,8 +84,9 @@ class Snapshot(Leased):
         }
 
     @transition(state, source=[State.CREATING, State.UPLOADING], target=State.ERROR)
-    def fail(self, guest_failed: bool = False) -> Columns:
-        return {"guest_failed": guest_failed, "spooled": None, "due_at": soon()}
+    def fail(self, guest_failed: bool = False, *, from_outside: bool = False) -> Columns:
+        lease = self.without_lease() if from_outside else {}
+        return {"guest_failed": guest_failed, "spooled": None, "due_at": soon(), **lease}
 
     @transition(state, source=State.READY, target=State.DELETING)
     def delete_data(self) -> Columns:

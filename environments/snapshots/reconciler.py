@@ -1,95 +1,117 @@
 """Takes a snapshot from state to state. It runs in the porter. Any step can be cut off and begun again."""
 
 from datetime import timedelta
+from pathlib import Path
 
 from django.db.models import Q
 from django.utils import timezone
 
 from environments.control import guests
 from environments.runtime import current
+from environments.runtime.pod import Pod
 from environments.snapshots import blocks, capture, ledger
 from environments.snapshots.models import Snapshot, Use
 from kimo.core import deadlines, spool
-from kimo.core.errors import DatabaseUnavailable, KimoError, Unavailable
+from kimo.core.errors import KimoError, Unavailable
 from kimo.core.leases import Slots
+from kimo.core.objects import StorageError
 
 ACTOR = "porter"
-# How long a step may keep failing, and how long it may take in all.
-CAPTURE_RETRIES, CAPTURE_DEADLINE = timedelta(seconds=20), timedelta(minutes=15)
-UPLOAD_RETRIES, UPLOAD_DEADLINE = timedelta(minutes=2), timedelta(hours=6)
+CAPTURE_DEADLINE = timedelta(minutes=15)
+UPLOAD_DEADLINE = timedelta(hours=6)
+# For how long each of these may keep failing.
+GUEST_PATIENCE = timedelta(seconds=20)
+STORAGE_PATIENCE = timedelta(minutes=10)
+SPOOL_PATIENCE = timedelta(minutes=2)
+# For one organization. Its next capture waits, so that it cannot fill the spool.
+MOST_SPOOLED = 4
 State = Snapshot.State
 
-captures, uploads = Slots(4), Slots(2)
+captures, uploads, removals = Slots(4, each=2), Slots(2, each=1), Slots(2, each=1)
 
 
 def reconcile(snapshot: Snapshot) -> None:
     """With its lease held."""
     if snapshot.state == State.CREATING:
-        _capture(snapshot)
+        _tend_capture(snapshot)
     if snapshot.state == State.UPLOADING:
-        _upload(snapshot)
+        _tend_upload(snapshot)
     if snapshot.state not in (State.CREATING, State.UPLOADING):
         spool.remove(snapshot.pk)
     if snapshot.state == State.READY and snapshot.has_expired():
         unchanged = Q(expires_at=snapshot.expires_at)
         snapshot.move(Snapshot.delete_data, unchanged, reason="It has expired", actor=ACTOR)
-    if snapshot.state in (State.DELETING, State.ERROR) and not snapshot.holds.exists():
-        _remove(snapshot)
+    if snapshot.state in (State.DELETING, State.ERROR) and snapshot.due_at and not snapshot.holds.exists():
+        with removals.one(snapshot.organization_id):
+            _remove(snapshot)
 
 
-def _capture(snapshot: Snapshot) -> None:
+def _tend_capture(snapshot: Snapshot) -> None:
     if timezone.now() - snapshot.created_at > CAPTURE_DEADLINE:
         _fail(snapshot, f"It was not captured in time. {snapshot.reason}")
         return
-    pods = current.workloads().list(snapshot.source_id)
-    if not (pod := next((pod for pod in pods if not pod.gone), None)):
+    pod = next((pod for pod in current.workloads().list(snapshot.source_id) if not pod.gone), None)
+    spooled = Snapshot.objects.filter(organization=snapshot.organization_id, state=State.UPLOADING)
+    if pod is None:
         _fail(snapshot, "Its pod ended before it was captured", guest_failed=True)
-    elif not pod.frozen:  # Its owner is about to thaw it.
-        try:
-            with captures.one():
-                captured = capture.take(snapshot, guests.reach(pod.ref, guests.place_in(pod)))
-        except Unavailable as silence:
-            _retry(snapshot, silence, CAPTURE_RETRIES, guest_failed=True)
-        except KimoError as refusal:
-            _fail(snapshot, f"It cannot be captured. {refusal.message}")
+    elif spooled.count() >= MOST_SPOOLED:
+        snapshot.amend(reason="It waits for its organization's other uploads")
+    elif not pod.frozen:  # If it is, its owner is about to thaw it.
+        with captures.one(snapshot.organization_id):
+            _capture(snapshot, pod)
+
+
+def _capture(snapshot: Snapshot, pod: Pod) -> None:
+    try:
+        with current.workloads().holding_services(pod):
+            captured = capture.take(snapshot, guests.reach(pod.ref, guests.place_in(pod)))
+    except spool.Full as shortage:
+        spool.remove(snapshot.pk)
+        if Snapshot.objects.filter(state=State.UPLOADING).exists():  # That will make room.
+            snapshot.amend(reason=shortage.message.rstrip("."), due_at=timezone.now() + GUEST_PATIENCE)
         else:
-            snapshot.move(Snapshot.upload, reason="Captured", actor=ACTOR, **captured)
+            _fail(snapshot, shortage.message)
+    except Unavailable as silence:
+        if _has_lasted(snapshot, "troubled_since", silence.message, GUEST_PATIENCE):
+            _fail(snapshot, silence.message, guest_failed=True)
+    except KimoError as refusal:
+        _fail(snapshot, f"It cannot be captured. {refusal.message}")
+    else:
+        snapshot.move(Snapshot.upload, reason="Captured", actor=ACTOR, **captured)
 
 
-def _upload(snapshot: Snapshot) -> None:
+def _tend_upload(snapshot: Snapshot) -> None:
+    folder = spool.path(snapshot.pk, snapshot.spooled["folder"])
     if timezone.now() - snapshot.changed_at > UPLOAD_DEADLINE:
         _fail(snapshot, "It was not uploaded in time")
-        return
-    try:
-        is_intact = _store(snapshot)
-    except DatabaseUnavailable:
-        raise
-    except Unavailable as outage:
-        _retry(snapshot, outage, UPLOAD_RETRIES)
-        return
-    if is_intact:
-        stored = {"stored_bytes": ledger.stored_bytes(snapshot)}
-        # If its expiry has been moved meanwhile, the next attempt has nothing left to write.
-        unchanged = Q(expires_at=snapshot.expires_at)
-        snapshot.move(Snapshot.finish, unchanged, reason="Every block is stored", actor=ACTOR, **stored)
-    else:
-        _fail(snapshot, "Its capture was damaged in KIMO_SPOOL, before it was uploaded")
+    elif not all((folder / stream).is_file() for stream in Use.Stream.values):
+        if _has_lasted(
+            snapshot, "unseen_since", "It waits for the porter that has its capture", SPOOL_PATIENCE
+        ):
+            _fail(snapshot, "Its capture is lost, with the machine or the folder that held it")
+    elif not snapshot.unseen_since or snapshot.amend(unseen_since=None):
+        try:
+            with uploads.one(snapshot.organization_id):
+                _upload(snapshot, folder)
+        except StorageError as outage:
+            if _has_lasted(snapshot, "troubled_since", outage.message, STORAGE_PATIENCE):
+                _fail(snapshot, outage.message)
 
 
-def _store(snapshot: Snapshot) -> bool:
+def _upload(snapshot: Snapshot, folder: Path) -> None:
     """Blocks that an earlier attempt has stored are found again, and not written twice."""
-    folder, checksums = spool.path(snapshot.pk, snapshot.spooled["folder"]), {}
-    try:
-        folder.stat()
-        with uploads.one():
-            ledger.abandon_unconfirmed(snapshot)
-            for stream in Use.Stream.values:
-                with (folder / stream).open("rb") as source:
-                    checksums[stream] = blocks.write(snapshot, stream, source)
-    except OSError:
-        raise Unavailable("Its capture is lost, with the machine or the folder that held it.") from None
+    ledger.abandon_unconfirmed(snapshot)
+    checksums = {}
+    for stream in Use.Stream.values:
+        with (folder / stream).open("rb") as source:
+            checksums[stream] = blocks.write(snapshot, stream, source)
     blocks.collect(snapshot)
-    return checksums == snapshot.spooled["checksums"]
+    if checksums != snapshot.spooled["checksums"]:
+        _fail(snapshot, "Its capture was damaged in KIMO_SPOOL, before it was uploaded")
+        return
+    # If its expiry has been moved meanwhile, the next attempt has nothing left to write.
+    unchanged, size = Q(expires_at=snapshot.expires_at), ledger.stored_bytes(snapshot)
+    snapshot.move(Snapshot.finish, unchanged, reason="Every block is stored", actor=ACTOR, stored_bytes=size)
 
 
 def _remove(snapshot: Snapshot) -> None:
@@ -101,14 +123,11 @@ def _remove(snapshot: Snapshot) -> None:
         deadlines.reschedule(snapshot, is_settled=True)
 
 
-def _retry(
-    snapshot: Snapshot, trouble: KimoError, patience: timedelta, *, guest_failed: bool = False
-) -> None:
-    since = snapshot.troubled_since or timezone.now()
-    if timezone.now() - since > patience:
-        _fail(snapshot, trouble.message, guest_failed=guest_failed)
-    else:
-        snapshot.amend(troubled_since=since, reason=trouble.message.rstrip("."))
+def _has_lasted(snapshot: Snapshot, clock: str, trouble: str, patience: timedelta) -> bool:
+    """Notes the trouble, and in the column `clock` since when there has been any."""
+    since = getattr(snapshot, clock) or timezone.now()
+    snapshot.amend(reason=trouble.rstrip("."), **{clock: since})
+    return timezone.now() - since > patience
 
 
 def _fail(snapshot: Snapshot, reason: str, *, guest_failed: bool = False) -> None:

@@ -23,21 +23,23 @@ from kimo.core.errors import InvalidTransition
 from kimo.core.leases import Slots
 
 LISTENS_WITHIN_S = 3
-SLOT_WAIT_S = 2
 RESTORABLE = (Snapshot.State.READY, Snapshot.State.DELETING)
 
-transfers = Slots(4)
+transfers = Slots(6, each=4)
 
 
 def send(owner_id: str) -> None:
     for pod in current.workloads().list(owner_id):
         if pod.awaits and pod.ip and not pod.gone:
-            with transfers.one(SLOT_WAIT_S), suppress(InvalidTransition):  # Another transfer is under way.
-                _send(pod.awaits, guests.reach(pod.ref, guests.place_in(pod)))
+            snapshot = Snapshot.objects.filter(pk=pod.awaits, state__in=RESTORABLE).first()
+            with (
+                transfers.one(snapshot.organization_id if snapshot else ""),
+                suppress(InvalidTransition),  # Another transfer is under way.
+            ):
+                _send(snapshot, pod.awaits, guests.reach(pod.ref, guests.place_in(pod)))
 
 
-def _send(snapshot_id: str, intake: Guest) -> None:
-    snapshot = Snapshot.objects.filter(pk=snapshot_id, state__in=RESTORABLE).first()
+def _send(snapshot: Snapshot | None, snapshot_id: str, intake: Guest) -> None:
     with asyncio.Runner() as runner:
         link = runner.run(_connect(intake, snapshot_id))
         try:

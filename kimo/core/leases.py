@@ -11,10 +11,11 @@ from django.utils import timezone
 
 from kimo.core.database import release_connection, unit_of_work
 from kimo.core.errors import Unavailable
-from kimo.core.machine import StateMachine
+from kimo.core.machine import Columns, StateMachine
 
 TERM = timedelta(seconds=10)
 RENEW_S = 2
+SLOT_WAIT_S = 2
 
 
 class LeaseLost(Exception):
@@ -38,6 +39,10 @@ class Leased(StateMachine):
 
     def fence(self) -> Q:
         return super().fence() & Q(lease=self.lease)
+
+    def without_lease(self) -> Columns:
+        """For an arrow that calls off whatever is at work on it."""
+        return {"lease": self.lease + 1, "leased_until": None}
 
     def carry_on(self) -> None:
         """Long work calls this often. It also lets go of the connection, of which there are few."""
@@ -82,16 +87,31 @@ class Leased(StateMachine):
 
 
 class Slots:
-    """Bounds what one process spends on one kind of work, so that no kind takes all of its threads."""
+    """Bounds what one process spends on one kind of work, and on `each` tenant's part of it."""
 
-    def __init__(self, count: int) -> None:
-        self._free = threading.BoundedSemaphore(count)
+    def __init__(self, count: int, *, each: int) -> None:
+        self._count, self._each = count, each
+        self._room = count  # For those who wait briefly, so that a crowd of small jobs needs no tick.
+        self._holders: list[str] = []
+        self._changed = threading.Condition()
 
     @contextmanager
-    def one(self, wait_s: float = 0) -> Iterator[None]:
-        if not self._free.acquire(timeout=wait_s):
-            raise NoRoom
+    def one(self, tenant: str) -> Iterator[None]:
+        def is_free() -> bool:
+            return len(self._holders) < self._count and self._holders.count(tenant) < self._each
+
+        release_connection()
+        with self._changed:
+            if not is_free() and self._room:
+                self._room -= 1
+                self._changed.wait_for(is_free, SLOT_WAIT_S)
+                self._room += 1
+            if not is_free():
+                raise NoRoom
+            self._holders.append(tenant)
         try:
             yield
         finally:
-            self._free.release()
+            with self._changed:
+                self._holders.remove(tenant)
+                self._changed.notify_all()

@@ -6,11 +6,12 @@ from boto3.exceptions import Boto3Error
 from boto3.s3.transfer import TransferConfig
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
+from s3transfer.exceptions import RetriesExceededError, S3DownloadFailedError
 from storages.backends.s3 import S3Storage
 
 
 class Bucket(S3Storage):
-    errors = (Boto3Error, BotoCoreError, ClientError)
+    errors = (Boto3Error, BotoCoreError, ClientError, RetriesExceededError, S3DownloadFailedError)
 
     def get_default_settings(self) -> dict[str, Any]:
         patience = {

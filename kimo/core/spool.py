@@ -8,9 +8,17 @@ from pathlib import Path
 
 from django.conf import settings
 
+from kimo.core.errors import Unavailable
 from kimo.core.ids import random_label
 
 ABANDONED_AFTER_S = 12 * 3600
+# The database may be on the same disk.
+RESERVE_BYTES = 256 * 2**20
+
+
+class Full(Unavailable):
+    def __init__(self, cause: str | None) -> None:
+        super().__init__(f"Kimo has no room for it on the way, in KIMO_SPOOL: {cause}.")
 
 
 def path(owner_id: str, name: str) -> Path:
@@ -25,16 +33,32 @@ def make(owner_id: str, name: str) -> Path:
     return path(owner_id, name)
 
 
+def check_room() -> None:
+    if shutil.disk_usage(settings.SPOOL).free < RESERVE_BYTES:
+        raise Full("its disk is nearly full")
+
+
+@contextmanager
+def naming_shortage() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Full(error.strerror) from None
+
+
 def remove(owner_id: str) -> None:
     shutil.rmtree(settings.SPOOL / owner_id, ignore_errors=True)
 
 
 @contextmanager
 def scratch(owner_id: str) -> Iterator[Path]:
+    folder = make(owner_id, random_label(8))
     try:
-        yield make(owner_id, random_label(8))
+        yield folder
     finally:
-        remove(owner_id)
+        shutil.rmtree(folder, ignore_errors=True)
+        with suppress(OSError):  # A later attempt may have a folder beside it.
+            folder.parent.rmdir()
 
 
 def remove_abandoned() -> None:

@@ -128,6 +128,13 @@ class Namespace:
         nodes = (ROOT / "deploy/kubernetes/nodes.yaml").read_text()
         nodes = nodes.replace("kimo-nodes", self.name).replace("namespace: kimo", f"namespace: {self.name}")
         cluster.kubectl("apply", "-f-", stdin=nodes)
+        self.for_builds = f"{self.name}-builds"
+        builds = (
+            (ROOT / "deploy/kubernetes-builds.yaml")
+            .read_text()
+            .replace("namespace: kimo\n", f"namespace: {self.name}\n")
+        )
+        cluster.kubectl("apply", "-f-", stdin=builds.replace("kimo-builds", self.for_builds))
         if cluster.is_stand_in:
             self.kubectl("wait", "--for=jsonpath={.status.phase}=Bound", "pvc/kimo-workspaces")
         self.token = self.kubectl("create", "token", "kimo", "--duration=12h").strip()
@@ -150,7 +157,7 @@ class Namespace:
 
     def objects(self, owner_id):
         kinds = "deployments,replicasets,pods,services,networkpolicies,secrets"
-        return self.get(kinds, f"-lkimo.dev/owner={owner_id}")
+        return self.get(kinds, f"-lkimo.dev/owner={owner_id}", "--all-namespaces")
 
     def write_kubeconfig(self, name, server):
         config = {
@@ -164,7 +171,13 @@ class Namespace:
         return path
 
     def settings(self):
-        return {"KIMO_RUNTIME": "kubernetes", "KUBECONFIG": str(self.kubeconfig), "KIMO_NAMESPACE": self.name}
+        return {
+            "KIMO_RUNTIME": "kubernetes",
+            "KUBECONFIG": str(self.kubeconfig),
+            "KIMO_NAMESPACE": self.name,
+            "KIMO_BUILD_NAMESPACE": self.for_builds,
+        }
 
     def delete(self):
         self.cluster.kubectl("delete", "namespace,clusterrole,clusterrolebinding", self.name, "--wait=false")
+        self.cluster.kubectl("delete", "namespace", self.for_builds, "--wait=false")

@@ -1,7 +1,5 @@
 """Snapshots and builds with a whole Kimo."""
 
-from contextlib import contextmanager
-
 from django.template.defaultfilters import filesizeformat
 from playwright.sync_api import expect as sees
 
@@ -10,15 +8,6 @@ from tests.support.browser import act, picture
 from tests.support.needs import only_local
 from tests.support.waiting import eventually
 from tests.support.workbench import FROM_BUSYBOX, installing, needed
-
-
-@contextmanager
-def admitting_builders(stack):
-    stack.namespace and stack.namespace.enforce("privileged")
-    try:
-        yield
-    finally:
-        stack.namespace and stack.namespace.enforce("restricted")
 
 
 def stored_bytes(stack):
@@ -67,10 +56,10 @@ def test_a_containerfile_becomes_a_session_that_sees_the_images_files(stack, wor
     assert refusal(api.put("contexts", content=b"PK not a tar")) == (400, "invalid_request")
     context = expect(api.put("contexts", content=needed(workbench).busybox_context()), 200)["digest"]
     lines = [FROM_BUSYBOX, "RUN mkdir /app && echo hello world >/app/greeting && rm /bin/vi", "ENV TONE=kind"]
-    with admitting_builders(stack):
-        version = api.version(containerfile="\n".join(lines), context=context, setup="cp /app/greeting .")
-        with api.stream("GET", f"{version.path}/logs?follow=true") as answer:
-            followed = [(line, version["state"]) for line in answer.iter_lines()]
+    lines.append(installing("sound"))
+    version = api.version(containerfile="\n".join(lines), context=context, setup="cp /app/greeting .")
+    with api.stream("GET", f"{version.path}/logs?follow=true") as answer:
+        followed = [(line, version["state"]) for line in answer.iter_lines()]
     assert followed[0] == ("==> build has begun", "building")
     assert [line for line, _ in followed] == version.log().splitlines()
     assert version["reason"] == "Passed: build, sbom, scan, sign, setup, boot. Skipped: resolve"

@@ -123,7 +123,7 @@ class LocalRuntime(Runtime):
         self.process = subprocess.Popen(command, preexec_fn=die_with_parent(signal.SIGTERM))
         eventually(home.node_socket.exists, 120)
 
-    def allowing_root(self, level=None):
+    def allowing_root(self):
         return nullcontext()
 
     def configure(self, settings):
@@ -142,11 +142,12 @@ class KubernetesRuntime(Runtime):
 
     def configure(self, settings, kubeconfig=None):
         place = {"kubeconfig": str(kubeconfig or self.namespace.kubeconfig), "namespace": self.namespace.name}
+        place["build_namespace"] = self.namespace.for_builds
         settings.RUNTIME, settings.KUBERNETES = "kubernetes", settings.KUBERNETES | place
 
     @contextmanager
-    def allowing_root(self, level="baseline"):
-        self.namespace.enforce(level)
+    def allowing_root(self):
+        self.namespace.enforce("baseline")
         try:
             yield
         finally:

@@ -35,7 +35,7 @@ class Migration(migrations.Migration):
                 ("digest", models.CharField(max_length=71)),
                 ("size_bytes", models.BigIntegerField()),
                 ("is_stored", models.BooleanField(default=False)),
-                ("unused_since", models.DateTimeField(default=django.utils.timezone.now, null=True)),
+                ("touched_at", models.DateTimeField(default=django.utils.timezone.now)),
             ],
         ),
         migrations.CreateModel(

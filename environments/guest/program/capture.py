@@ -64,7 +64,7 @@ class Sender:
     def _add_content(self, file: int, left: int) -> None:
         while left:
             if not (piece := os.read(file, min(left, TREE_PIECE_BYTES - len(self._data)))):
-                raise Refusal("busy", "A file shrank while it was being read.")
+                raise Refusal("invalid", "A file shrank while it was being read.")
             left -= len(piece)
             self._data += piece
             if len(self._data) == TREE_PIECE_BYTES:

@@ -32,6 +32,7 @@ class Site:
     cluster_networks: tuple[str, ...] = ()
     runtime_class: str = ""
     volume_class: str = ""
+    build_namespace: str = ""
     user_namespaces: bool = True
     kubeconfig: str = ""
 

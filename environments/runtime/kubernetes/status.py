@@ -68,7 +68,7 @@ def _with_prelude(pod: Pod, manifest: Manifest) -> Pod:
     if "running" in state:
         return replace(pod, awaits=manifest["metadata"].get("annotations", {}).get(manifests.AWAITS, ""))
     ending = state.get("terminated") or prelude.get("lastState", {}).get("terminated")
-    if not ending or pod.terminating_since:
+    if not (ending and ending["exitCode"]) or pod.terminating_since:
         return pod
     return replace(pod, prelude_error=prelude_error(ending.get("message", ""), ending["exitCode"]))
 

@@ -1,5 +1,7 @@
+import dataclasses
 import json
 from collections.abc import Generator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from datetime import UTC, datetime
 
 from msgspec.structs import replace
@@ -13,7 +15,7 @@ from environments.runtime.kubernetes.status import read_pod, read_ref
 from environments.runtime.kubernetes.volumes import KubernetesVolumes
 from environments.runtime.nodes import Nodes
 from environments.runtime.pod import Pod
-from environments.runtime.spec import PodRef, PodSpec
+from environments.runtime.spec import BUILDER, PodRef, PodSpec
 from environments.runtime.volumes import Volumes
 from environments.runtime.workloads import MAX_LOG_BYTES, Notice, Outcome
 
@@ -30,12 +32,17 @@ class KubernetesWorkloads:
         self.deployments = f"/apis/apps/v1/namespaces/{site.namespace}/deployments"
         self.policies = f"/apis/networking.k8s.io/v1/namespaces/{site.namespace}/networkpolicies"
         self.ours = f"{manifests.INSTALLATION}={site.installation}"
+        self.builders = self
+        if site.build_namespace not in ("", site.namespace):
+            kimo_is_in = site.gateway_namespace or site.namespace
+            apart = dataclasses.replace(site, namespace=site.build_namespace, gateway_namespace=kimo_is_in)
+            self.builders = KubernetesWorkloads(apart)
 
     def create(self, spec: PodSpec) -> None:
         with naming_refusals():
-            self._prepare(spec)
+            (home := self._home_of(spec.ref))._prepare(spec)
             with accepting(409):
-                self.client.call("POST", self.pods, manifests.pod(spec, self.site))
+                self.client.call("POST", home.pods, manifests.pod(spec, self.site))
 
     def deploy(self, spec: PodSpec) -> dict[str, int]:
         with naming_refusals():
@@ -63,19 +70,26 @@ class KubernetesWorkloads:
         with accepting(404, 409, 422):  # It is gone, and its name may be another's.
             self.client.merge(f"{self.pods}/{pod.name}", patch)
 
-    def list(self, owner_id: str | None = None, *, ip: str = "", node: str = "") -> Sequence[Pod]:
+    def list(
+        self, owner_id: str | None = None, *, ip: str = "", node: str = "", builders: bool = False
+    ) -> Sequence[Pod]:
         selector = self.ours if owner_id is None else f"{self.ours},{manifests.OWNER}={owner_id}"
         fields = {"status.podIP": ip, "spec.nodeName": node}
         where = ",".join(f"{field}={value}" for field, value in fields.items() if value)
-        return [read_pod(item) for item in self._list(self.pods, selector, fieldSelector=where)["items"]]
+        paths = {self.pods, self.builders.pods if builders else self.pods}
+        return [
+            read_pod(item)
+            for path in paths
+            for item in self._list(path, selector, fieldSelector=where)["items"]
+        ]
 
     def delete(self, pod: Pod, *, force: bool = False) -> None:
         options = {"preconditions": {"uid": pod.uid}, **({"gracePeriodSeconds": 0} if force else {})}
         with accepting(404, 409):
-            self.client.call("DELETE", f"{self.pods}/{pod.name}", options)
+            self.client.call("DELETE", self._path_of(pod), options)
 
     def logs(self, pod: Pod, lines: int, service: str = "") -> str:
-        path, output = f"{self.pods}/{pod.name}/log", b""
+        path, output = f"{self._path_of(pod)}/log", b""
         query = {"container": containers.name_of(service), "tailLines": lines, "limitBytes": MAX_LOG_BYTES}
         with accepting(400, 404):  # It has not started, or is gone.
             output = self.client.call("GET", path, **query)
@@ -84,7 +98,7 @@ class KubernetesWorkloads:
         return output.decode(errors="replace")
 
     def execute(self, pod: Pod, command: Sequence[str], line: str) -> Outcome:
-        return execs.execute(self.client, f"{self.pods}/{pod.name}/exec", command, line)
+        return execs.execute(self.client, f"{self._path_of(pod)}/exec", command, line)
 
     def freeze(self, pod: Pod) -> bool:
         with accepting(
@@ -95,6 +109,9 @@ class KubernetesWorkloads:
 
     def thaw(self, pod: Pod, cpu: float) -> None:
         self._resize(pod, containers.millicores(cpu))
+
+    def holding_services(self, pod: Pod) -> AbstractContextManager[None]:
+        return nullcontext()  # They share the guest's process namespace.
 
     def confines_builders(self) -> bool:
         return self.site.user_namespaces
@@ -109,11 +126,18 @@ class KubernetesWorkloads:
                     yield Notice([_pod_of(*event)] if event else [])
 
     def attachments(self) -> Sequence[PodRef]:
-        return [read_ref(item) for item in self._list(self.policies, self.ours)["items"]]
+        paths = {self.policies, self.builders.policies}
+        return [read_ref(item) for path in paths for item in self._list(path, self.ours)["items"]]
 
     def release(self, ref: PodRef) -> None:
         with accepting(404):
-            self.client.call("DELETE", f"{self.policies}/{ref.name}")
+            self.client.call("DELETE", f"{self._home_of(ref).policies}/{ref.name}")
+
+    def _home_of(self, ref: PodRef) -> "KubernetesWorkloads":
+        return self.builders if ref.role == BUILDER else self
+
+    def _path_of(self, pod: Pod) -> str:
+        return f"{self._home_of(pod.ref).pods}/{pod.name}"
 
     def _list(self, collection: str, selector: str, **query: str) -> Manifest:
         return self.client.items(collection, labelSelector=selector, **query)

@@ -3,7 +3,7 @@
 import asyncio
 import signal
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -86,6 +86,9 @@ class Node:
             request = msgspec.json.decode(await reader.readline(), type=protocol.Request)
             if isinstance(request, protocol.Watch):
                 await self._watch(reader, writer)
+                return
+            if isinstance(request, protocol.HoldServices):
+                await self._hold_services(request.uid, reader, writer)
                 return
             try:
                 _send(writer, await self._answer(request))
@@ -188,6 +191,15 @@ class Node:
                 _send(writer, Notice())
         finally:
             self.watchers.discard(writer)
+
+    async def _hold_services(
+        self, uid: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
+        with ExitStack() as holds:
+            for pod in self._with_uid(uid):
+                holds.enter_context(pod.services_held())
+            _send(writer, None)
+            await reader.read()
 
     def _report(self, status: Pod) -> None:
         for writer in self.watchers:

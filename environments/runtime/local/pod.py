@@ -4,7 +4,8 @@ import asyncio
 import signal
 import socket
 import uuid
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -41,6 +42,7 @@ class LocalPod:
             for program in (spec.main, *spec.services)
         ]
         self._prelude: Process | None = None
+        self._holds = 0
         self.status = self._shared = Pod(
             ref=spec.ref,
             uid=str(uuid.uuid4()),
@@ -82,6 +84,18 @@ class LocalPod:
             for process in self.processes:
                 process.freeze() if frozen else process.thaw()
             self._update(frozen=frozen)
+
+    @contextmanager
+    def services_held(self) -> Iterator[None]:
+        self._holds += 1
+        try:
+            for service in self.processes[1:]:
+                service.freeze()
+            yield
+        finally:
+            self._holds -= 1
+            for service in () if self._holds or self.status.frozen else self.processes[1:]:
+                service.thaw()
 
     def assign(self, project: str) -> None:
         self._update(ref=replace(self.spec.ref, owner=replace(self.spec.ref.owner, project=project)))

@@ -171,10 +171,12 @@ class Process:
 
     async def _stop_when_deleted(self) -> None:
         await self._deleted.wait()
-        deadline = asyncio.get_running_loop().time() + self.spec.grace_s
-        while not self.signal(signal.SIGTERM):  # Bubblewrap may not have started the command yet.
+        clock = asyncio.get_running_loop().time
+        deadline = clock() + self.spec.grace_s
+        # Bubblewrap may not have started the command yet.
+        while clock() < deadline and not self.signal(signal.SIGTERM):
             await asyncio.sleep(0.02)
-        await asyncio.sleep(deadline - asyncio.get_running_loop().time())
+        await asyncio.sleep(deadline - clock())
         self.signal(signal.SIGKILL)
 
     def _update(self, **changes: Any) -> None:

@@ -60,6 +60,12 @@ class Freeze(Struct, tag=True):
     frozen: bool
 
 
+class HoldServices(Struct, tag=True):
+    """It lasts as long as the connection."""
+
+    uid: str
+
+
 class Describe(Struct, tag=True):
     pass
 
@@ -88,4 +94,4 @@ class ListVolumes(Struct, tag=True):
 
 AboutPods = Create | Deploy | Withdraw | Deployments | Assign | List | Delete | Logs | Execute | Freeze
 AboutTheMachine = Describe | ConfinesBuilders | Cordon | CreateVolume | DeleteVolume | ListVolumes
-Request = AboutPods | AboutTheMachine | Watch
+Request = AboutPods | AboutTheMachine | Watch | HoldServices

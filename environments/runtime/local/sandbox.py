@@ -6,7 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -42,11 +42,11 @@ class Bind(NamedTuple):
 @dataclass(frozen=True)
 class Sandbox:
     bwrap: str | None
-    hidden: Path
+    hidden: Sequence[Path]
     """Kimo's data, which must stay out of sight even if it lies under a system folder."""
 
     @classmethod
-    def detect(cls, bwrap: str | None, hidden: Path) -> "Sandbox":
+    def detect(cls, bwrap: str | None, hidden: Sequence[Path]) -> "Sandbox":
         sandbox, problem = cls(bwrap or shutil.which("bwrap"), hidden), "it is not installed"
         if sandbox.bwrap:
             trial = subprocess.run(
@@ -156,8 +156,11 @@ class Sandbox:
         shown = sorted({*SYSTEM, sys.prefix, sys.base_prefix} - {"/"})
         for path in (*shown, *(f"/etc/{name}" for name in SYSTEM_SETTINGS)):
             yield from _mount("--ro-bind-try", path, path)
-        if any(self.hidden.resolve().is_relative_to(path) for path in shown):
-            yield from ("--tmpfs", str(self.hidden.resolve()))
+        for secret in self.hidden:
+            is_covered = any(secret != other and secret.is_relative_to(other) for other in self.hidden)
+            if any(secret.is_relative_to(path) for path in shown) and secret.exists() and not is_covered:
+                yield from ("--tmpfs",) if secret.is_dir() else ("--ro-bind", os.devnull)
+                yield str(secret)
 
 
 def pretending_root() -> list[str]:

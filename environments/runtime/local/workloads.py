@@ -1,5 +1,5 @@
-from collections.abc import Collection, Generator, Sequence
-from contextlib import closing
+from collections.abc import Collection, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from environments.runtime.local import protocol
@@ -33,7 +33,9 @@ class LocalWorkloads:
     def assign(self, pod: Pod, project: str) -> None:
         self.node.ask(protocol.Assign(pod.uid, project), None)
 
-    def list(self, owner_id: str | None = None, *, ip: str = "", node: str = "") -> Sequence[Pod]:
+    def list(
+        self, owner_id: str | None = None, *, ip: str = "", node: str = "", builders: bool = False
+    ) -> Sequence[Pod]:
         pods = self.node.ask(protocol.List(owner_id), Sequence[Pod])
         return [pod for pod in pods if ip in ("", pod.ip) and node in ("", pod.node)]
 
@@ -54,6 +56,12 @@ class LocalWorkloads:
 
     def thaw(self, pod: Pod, cpu: float) -> None:
         self.node.ask(protocol.Freeze(pod.uid, frozen=False), None)
+
+    @contextmanager
+    def holding_services(self, pod: Pod) -> Iterator[None]:
+        with closing(self.node.answers(protocol.HoldServices(pod.uid), None)) as hold:
+            next(hold)
+            yield
 
     def confines_builders(self) -> bool:
         return self.node.ask(protocol.ConfinesBuilders(), bool)

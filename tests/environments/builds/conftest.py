@@ -8,9 +8,3 @@ def bench(workbench, settings, monkeypatch):
     """This process, set up to build, scan and sign."""
     needed(workbench).configure(settings, monkeypatch)
     return workbench
-
-
-@pytest.fixture
-def builds(runtime, bench):
-    with runtime.allowing_root("privileged"):
-        yield runtime

@@ -4,15 +4,18 @@ import asyncio
 import base64
 import json
 
+import httpx
 import pytest
 
-from environments.builds import builder, tasks, workshop
+from environments.builds import tasks, workshop
 from environments.catalog import contexts
 from environments.catalog.models import Context, Template
 from environments.control import guests
 from environments.guest.client import Command
 from environments.runtime import current
+from environments.runtime.spec import BUILDER
 from kimo.core import objects
+from tests.cluster.node.images import MANIFEST
 from tests.environments.snapshots.folders import stored_objects
 from tests.support.api import expect, refusal
 from tests.support.needs import on_kubernetes, on_local
@@ -38,9 +41,9 @@ def busybox_and(api, bench):
     return lambda lines: {"containerfile": f"{FROM_BUSYBOX}\n{lines}", "context": context}
 
 
-def test_an_image_with_a_package_in_an_advisory_fails_and_names_it(api, builds, busybox_and):
+def test_an_image_with_a_package_in_an_advisory_fails_and_names_it(api, runtime, busybox_and):
     good = api.create("templates", name="app")
-    version = builds.template(api, "failed", name="app", **busybox_and(installing("leaky")))
+    version = runtime.template(api, "failed", name="app", **busybox_and(installing("leaky")))
     assert version["reason"] == "The step scan failed: It has leaky 1.0 (TEST-1, critical)"
     assert list(version.steps().values()) == ["passed", "skipped", "passed", "failed", *["skipped"] * 3]
     (finding,) = api.all(f"{version.path}/findings")
@@ -51,11 +54,11 @@ def test_an_image_with_a_package_in_an_advisory_fails_and_names_it(api, builds, 
     assert api.read("templates/app")["id"] == good["id"]
     pinned = {"template": f"app@{version['digest']}"}
     assert refusal(api.post("sessions", json=pinned)) == (409, "invalid_state_transition")
-    eventually(lambda: not builds.leftovers(version.id))
+    eventually(lambda: not runtime.leftovers(version.id))
 
 
 def test_an_image_whose_signature_does_not_verify_is_not_run(
-    api, builds, bench, busybox_and, no_scan, settings
+    api, runtime, bench, busybox_and, no_scan, settings
 ):
     server = 'WORKDIR /srv\nRUN echo built >index.html\nCMD exec httpd -f -p "$PORT"'
     definition = {
@@ -63,13 +66,13 @@ def test_an_image_whose_signature_does_not_verify_is_not_run(
         "ports": [{"port": 8000}],
         "readiness": {"path": "/"},
     }
-    version = builds.template(api, **definition, pool_size=1)
+    version = runtime.template(api, **definition, pool_size=1)
     (image,), name = version["images"], version["name"]
     (bench.folder / ".docker").mkdir(exist_ok=True)
     bench.cosign("login", bench.hosts[0], "-u", bench.login["username"], "-p", bench.login["password"])
     options = ("--key=cosign.pub", "--insecure-ignore-tlog", "--new-bundle-format=false")
     assert bench.cosign("verify", *options, image["pinned"]).returncode == 0
-    builds.fill_pools(1)
+    runtime.fill_pools(1)
 
     settings.TRUSTED_KEYS = bench.new_key("other")
     session, instance, environment = (
@@ -78,27 +81,27 @@ def test_an_image_whose_signature_does_not_verify_is_not_run(
         api.environment(template=name),
     )
     for workload, state in ((session, "failed"), (instance, "Failed"), (environment, "failed")):
-        builds.settle(workload, state)
+        runtime.settle(workload, state)
         assert "does not verify" in workload.trace()[-1]["reason"]
-        assert not builds.pod(workload)
+        assert not runtime.pod(workload)
 
     settings.TRUSTED_KEYS = bench.folder / "cosign.pub"
-    assert builds.settle(api.instance(template=name), "Running")
+    assert runtime.settle(api.instance(template=name), "Running")
     (stored,) = Template.objects.get().stored_images
     Template.objects.update(
         stored_images=[stored | {"pinned": f"{bench.base.rpartition(':')[0]}@sha256:{'0' * 64}"}]
     )
-    assert "does not verify" in builds.settle(api.session(template=name), "failed")["state_detail"]
+    assert "does not verify" in runtime.settle(api.session(template=name), "failed")["state_detail"]
 
 
-def test_a_build_has_no_credential_and_says_why_it_fails(api, builds, bench, busybox_and, settings):
+def test_a_build_has_no_credential_and_says_why_it_fails(api, runtime, bench, busybox_and, settings):
     version = api.version(**busybox_and("RUN sleep 100"))
     # As one that has left buildah's chroot would see it.
-    guest = builds.reconcile_until(version, lambda: Template.objects.get().progress.get("guest"))
+    guest = runtime.reconcile_until(version, lambda: Template.objects.get().progress.get("guest"))
     hidden = f"{settings.HOME.path} /kimo/guest {bench.folder}"
     look = f"cat /proc/*/environ *.*; env; ls {hidden} 2>&1; cat /proc/self/uid_map"
     command = Command("look", ["sh", "-c", look], {}, "", 2**20)
-    reached = guests.reach(workshop.ref(Template.objects.get(), builder.ROLE), guest)
+    reached = guests.reach(workshop.ref(Template.objects.get(), BUILDER), guest)
     seen = asyncio.run(reached.start(guest["boot"], command, linger_s=5)).stdout.data.decode(errors="replace")
     assert seen.count("No such file or directory") == 3
     assert not [
@@ -106,53 +109,59 @@ def test_a_build_has_no_credential_and_says_why_it_fails(api, builds, bench, bus
     ]
     assert seen.split()[-1] == "1"
     version.do("cancel")
-    failed = builds.template(api, "failed", **busybox_and("RUN echo why >&2; exit 7"))
+    failed = runtime.template(api, "failed", **busybox_and("RUN echo why >&2; exit 7"))
     assert "exit status 7" in failed["reason"]
     assert "STEP 3/3: RUN echo why >&2; exit 7\nwhy\n" in failed.log()
 
 
 @on_local
-def test_a_build_is_cancelled_or_runs_out_of_time_and_leaves_no_pod(api, builds, bench, settings):
+def test_a_build_is_cancelled_or_runs_out_of_time_and_leaves_no_pod(api, runtime, bench, settings):
     endless = {"containerfile": f"FROM {bench.base}\nRUN echo begun && sleep 1000"}
     cancelled, late = api.version(**endless), api.version(**endless)
     waiting = api.instance(template=cancelled["name"])
     assert refusal(api.post("sessions", json={"template": late["name"]})) == (409, "invalid_state_transition")
     for version in (cancelled, late):
-        builds.reconcile_until(version, lambda version=version: "\nbegun" in version.log())
+        runtime.reconcile_until(version, lambda version=version: "\nbegun" in version.log())
     cancelled.do("cancel")
-    assert "Cancelled" in builds.settle(waiting, "Failed")["reason"]
+    assert "Cancelled" in runtime.settle(waiting, "Failed")["reason"]
     with later(settings.BUILD_DEADLINE_S):
-        assert "not done after 1800 s" in builds.settle(late, "failed")["reason"]
-    for version in (builds.settle(cancelled, "failed"), late):
-        assert (version.steps()["build"], builds.leftovers(version.id)) == ("failed", [])
+        assert "not done after 1800 s" in runtime.settle(late, "failed")["reason"]
+    for version in (runtime.settle(cancelled, "failed"), late):
+        assert (version.steps()["build"], runtime.leftovers(version.id)) == ("failed", [])
 
 
 @on_local
-def test_no_link_in_an_image_leads_a_mount_out_of_it(api, builds, bench, no_scan, tmp_path):
+def test_no_link_in_an_image_leads_a_mount_out_of_it(api, runtime, bench, no_scan, tmp_path):
     links = {"/srv/flag": f"/oldroot{tmp_path}/made", "/machine": tmp_path, "/kimo": f"/oldroot{tmp_path}"}
     traps = " && ".join(f"ln -s {target} {link}" for link, target in links.items())
     containerfile = f"FROM {bench.base}\nRUN mkdir /srv && echo kept >/srv/note && {traps}"
     command = "cat /srv/flag /srv/note; ls /machine/ 2>&1; id -u; exec sleep 100"
-    version = builds.template(api, containerfile=containerfile, command=command, flag_file="/srv/flag")
-    instance = builds.settle(api.instance(template=version["name"]), "Running")
+    version = runtime.template(api, containerfile=containerfile, command=command, flag_file="/srv/flag")
+    instance = runtime.settle(api.instance(template=version["name"]), "Running")
     expected = f"{instance['flag']}\nkept\nls: /machine/: No such file or directory\n1000\n"
     eventually(lambda: api.read(f"{instance.path}/logs")["logs"] == expected)
-    builds.session(api, template=version["name"])
+    runtime.session(api, template=version["name"])
     assert sorted(path.name for path in tmp_path.iterdir()) == ["cosign", "skopeo"]
 
 
 @on_kubernetes
-def test_a_builder_has_a_user_namespace_and_no_shared_volume_and_needs_the_namespace_to_admit_it(
-    api, runtime, bench
+def test_a_builder_has_a_user_namespace_no_shared_volume_and_a_namespace_that_admits_it(
+    api, runtime, bench, settings
 ):
-    refused = runtime.template(api, "failed", containerfile=f"FROM {bench.base}")
-    assert "violates PodSecurity" in refused["reason"]
-    with runtime.allowing_root("privileged"):
-        reconcile(version := api.version(containerfile=f"FROM {bench.base}"))
-    (pod,) = runtime.namespace.get("pods", f"-lkimo.dev/owner={version.id}")
+    reconcile(version := api.version(containerfile=f"FROM {bench.base}"))
+    (pod,) = runtime.namespace.get("pods", f"-lkimo.dev/owner={version.id}", "--all-namespaces")
+    assert pod["metadata"]["namespace"] == runtime.namespace.for_builds
     assert (pod["spec"]["hostUsers"], pod["spec"]["automountServiceAccountToken"]) == (False, False)
     assert "persistentVolumeClaim" not in json.dumps(pod["spec"])
     assert "imagePullSecrets" not in pod["spec"]
+    (policy,) = runtime.namespace.get("networkpolicies", f"-lkimo.dev/owner={version.id}", "--all-namespaces")
+    assert (
+        runtime.namespace.name
+        in policy["spec"]["ingress"][0]["from"][0]["namespaceSelector"]["matchLabels"].values()
+    )
+    settings.KUBERNETES = settings.KUBERNETES | {"build_namespace": ""}
+    current.workloads.cache_clear()
+    assert "violates PodSecurity" in runtime.template(api, "failed", containerfile="FROM scratch")["reason"]
 
 
 @on_kubernetes
@@ -175,14 +184,14 @@ def test_a_given_image_is_pinned_and_pulled_with_its_owners_login_alone(api, run
 
 
 @on_local
-def test_a_rebuild_meets_new_advisories_and_new_rules(api, builds, bench, settings):
-    first = builds.template(api, containerfile=f"FROM {bench.base}\n{installing('creaky')}")
+def test_a_rebuild_meets_new_advisories_and_new_rules(api, runtime, bench, settings):
+    first = runtime.template(api, containerfile=f"FROM {bench.base}\n{installing('creaky')}")
     assert "1 findings, of which none blocks" in first.log()
     assert [each["severity"] for each in api.all(f"{first.path}/findings")] == ["low"]
     again = api.post("templates", json={"name": first["name"], "containerfile": first["containerfile"]})
     assert expect(again, 200)["id"] == first.id
     settings.SCAN_FAILS_ON = "low"
-    second = builds.settle(type(first)(api, first.do("rebuild", 201)), "failed", 120)
+    second = runtime.settle(type(first)(api, first.do("rebuild", 201)), "failed", 120)
     assert ("creaky" in second["reason"], first["state"]) == (True, "ready")
 
 
@@ -195,7 +204,7 @@ def test_without_a_user_namespace_only_staff_may_build(api, staff, bench, runtim
 
 
 def test_a_context_is_kept_for_a_day_or_as_long_as_a_template(staff, bench, busybox_and):
-    staff.version(**busybox_and(""))
+    version = staff.version(**busybox_and(""))
     unused = Context.objects.create(
         organization=Context.objects.get().organization, size_bytes=1, is_stored=True
     )
@@ -203,3 +212,30 @@ def test_a_context_is_kept_for_a_day_or_as_long_as_a_template(staff, bench, busy
     with later(86401):
         tasks.forget_unused_contexts()
     assert list(stored_objects("contexts")) == [Context.objects.get().key] != [unused.key]
+    version.do("cancel")
+    with later(86401):
+        tasks.forget_unused_contexts()
+    assert stored_objects("contexts") == {}
+
+
+@on_local
+def test_an_image_for_several_platforms_is_pinned_to_one(api, runtime, bench, no_scan, settings):
+    with httpx.Client(base_url=f"http://{bench.hosts[1]}/v2/private/manifests/", trust_env=False) as registry:
+        one = registry.get("1", headers={"Accept": MANIFEST})
+        entry = {
+            "mediaType": MANIFEST,
+            "digest": one.headers["Docker-Content-Digest"],
+            "size": len(one.content),
+        }
+        index = {
+            "schemaVersion": 2,
+            "manifests": [entry | {"platform": {"os": "linux", "architecture": settings.ARCHITECTURE}}],
+        }
+        registry.put(
+            "many", json=index, headers={"Content-Type": "application/vnd.oci.image.index.v1+json"}
+        ).raise_for_status()
+    image = f"{bench.hosts[1]}/private:many"
+    version = runtime.template(api, image=image, services=[{"name": "db", "command": "sleep 100"}])
+    assert version["images"][0]["pinned"].endswith(entry["digest"])
+    settings.ARCHITECTURE = "riscv64"
+    assert "no image for linux/riscv64" in runtime.template(api, "failed", image=image)["reason"]

@@ -73,6 +73,7 @@ def test_builds_at_once_have_a_limit(api):
     [
         ({"containerfile": "./Dockerfile"}, "no FROM line"),
         ({"containerfile": "FROM a", "image": "a"}, "not both"),
+        ({"services": [{"name": "db", "image": "sha256:a3"}]}, "Name its repository"),
         ({"context": "0" * 64}, "needs a `containerfile`"),
         ({"containerfile": "FROM a", "context": "app.tar"}, "PUT /contexts"),
     ],
@@ -147,6 +148,7 @@ def archive_of(folder, layer=b"layer", descriptor=None, extra=None):
         ({"extra": {"name": "oci-layout", "pax_headers": {"comment": "x" * 2**17}}}, "header is too long"),
         ({"descriptor": {"digest": "sha256:../../../x"}}, "not an image that Kimo takes"),
         ({"descriptor": {"urls": ["http://127.0.0.1:1/"]}}, "not an image that Kimo takes"),
+        ({"descriptor": {"URLs": ["http://127.0.0.1:1/"]}}, "in another case"),
         ({"descriptor": {"digest": "sha256:" + "0" * 64}}, "is missing"),
         ({"layer": gzip.compress(bytes(2**21))}, "is larger than"),
         ({"layer": gzip.compress(b"layer")[:-5]}, "not an image that Kimo takes"),
@@ -155,10 +157,23 @@ def archive_of(folder, layer=b"layer", descriptor=None, extra=None):
 )
 def test_only_an_image_comes_out_of_a_builder(tmp_path, monkeypatch, oddity, cause):
     monkeypatch.setattr(layouts, "MAX_BYTES", 2**20)
-    layouts.unpack(archive_of(tmp_path), tmp_path / "sound")
+    take_in(archive_of(tmp_path), tmp_path / "sound")
     with pytest.raises(Failed, match=cause):
-        layouts.unpack(archive_of(tmp_path, **oddity), tmp_path / "odd")
+        take_in(archive_of(tmp_path, **oddity), tmp_path / "odd")
     assert not (tmp_path / "outside").exists()
+
+
+def test_a_layer_that_is_all_padding_can_be_called_off(tmp_path):
+    looks = iter(range(2))
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        take_in(
+            archive_of(tmp_path, gzip.compress(b"x") + bytes(2**22)), tmp_path / "image", lambda: next(looks)
+        )
+
+
+def take_in(archive, folder, carry_on=lambda: None):
+    layouts.unpack(archive, folder)
+    layouts.check(folder, carry_on)
 
 
 def sbom_of(*purls):
@@ -217,6 +232,7 @@ def test_a_distributions_package_is_looked_up_by_its_source_in_its_release(scan,
 
 def test_what_could_not_be_looked_up_is_not_shown_as_passed(scan, settings, tmp_path):
     assert scan("pkg:npm/left@1")[::2] == ("KIMO_ADVISORIES has none for npm", "skipped")
+    assert scan("pkg:generic/busybox@1").state == scan().state == "skipped"
     partly = scan("pkg:npm/left@1", "pkg:pypi/sound@1")
     assert partly.detail.endswith("1 not checked: KIMO_ADVISORIES has none for npm")
     assert not partly.columns["stored_images"][0]["scanned"]

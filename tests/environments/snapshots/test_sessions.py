@@ -10,8 +10,9 @@ from environments.sandboxes.models import Session
 from environments.snapshots import tasks
 from environments.snapshots.models import Block, Hold
 from environments.snapshots.models import Snapshot as SnapshotRow
-from kimo.core import objects
-from tests.environments.snapshots.folders import saved, stored_objects
+from environments.snapshots.trees import Inspector
+from kimo.core import objects, spool
+from tests.environments.snapshots.folders import captured, saved, stored_objects
 from tests.support.api import Snapshot, expect, refusal
 from tests.support.needs import on_local
 from tests.support.runtimes import reconcile
@@ -32,6 +33,13 @@ TICKER = "(while :; do date +%s%N >>ticks; sleep 0.02; done) >/dev/null 2>&1 &"
 
 def final_of(session):
     return Snapshot(session.api, {"id": session["final_snapshot_id"]})
+
+
+def ticks_up_to(moment, runtime, session):
+    """Once the ticker has gone on past that."""
+    return eventually(
+        lambda: (seen := [*map(int, runtime.output(session, "cat ticks").split())])[-1] > moment and seen
+    )
 
 
 def test_a_fork_has_the_same_files_modes_links_and_empty_folders(api, runtime):
@@ -70,10 +78,7 @@ def test_the_guest_is_frozen_only_while_it_is_read_and_thaws_if_kimo_goes_away(a
 
     guest = Session.objects.get().guest
     began, ended = asyncio.run(read_a_little())
-    ticks = eventually(
-        lambda: (seen := [*map(int, runtime.output(session, "cat ticks").split())])[-1] > ended and seen
-    )
-    assert not [tick for tick in ticks if began < tick < ended]
+    assert not [tick for tick in ticks_up_to(ended, runtime, session) if began < tick < ended]
 
 
 def test_a_run_goes_on_through_a_snapshot_and_a_later_one_waits_for_it(api, runtime):
@@ -165,16 +170,57 @@ def test_a_session_is_stopped_only_once_its_final_snapshot_is_ready_and_fails_wi
     session.delete()
     runtime.reconcile_until(session, lambda: not runtime.pod(session)), reconcile(session)
     assert (session["state"], final_of(session)["state"]) == ("stopping", "uploading")
-    with later(200):
+    with later(700):
         runtime.settle(final_of(session), "error"), runtime.settle(session, "failed")
     assert session["state_detail"] == "Its final snapshot failed. Away"
 
 
 @on_local
-def test_a_policy_kill_takes_no_final_snapshot(api, staff, runtime):
-    session = runtime.session(api, final_snapshot=True)
-    expect(staff.post(f"{session.path}:kill"), 200)
+def test_a_policy_kill_waits_for_no_capture_and_takes_no_final_snapshot(api, staff, runtime):
+    session, stopping = (runtime.session(api, final_snapshot=True) for _ in range(2))
+    snapshot = session.snapshot()
+    session.delete(), stopping.delete()
+    assert expect(staff.post(f"{session.path}:kill"), 200)["state"] == "stopping"
+    expect(staff.post(f"{stopping.path}:kill"), 200)
+    assert (snapshot["state"], final_of(stopping)["state"]) == ("error", "error")
     assert runtime.settle(session, "stopped")["final_snapshot_id"] is None
+    assert session["state_reason"] == "policy_violation"
+    assert not runtime.pod(runtime.settle(stopping, "failed"))
+
+
+@on_local
+def test_a_capture_waits_for_room_in_the_spool_if_an_upload_will_make_some(
+    api, runtime, tmp_path, monkeypatch
+):
+    others, session = [captured(api, tmp_path) for _ in range(4)], runtime.session(api)
+    snapshot = session.snapshot()
+    tasks.advance(snapshot.id)
+    assert (snapshot["state"], snapshot["reason"]) == (
+        "creating",
+        "It waits for its organization's other uploads",
+    )
+    monkeypatch.setattr(spool, "RESERVE_BYTES", 2**60)
+    tasks.advance(others.pop().pk), tasks.advance(snapshot.id)
+    assert (snapshot["state"], "nearly full" in snapshot["reason"]) == ("creating", True)
+    for each in others:
+        tasks.advance(each.pk)
+    assert "nearly full" in runtime.settle(snapshot, "error")["reason"]
+    assert session["state"] == "running"
+
+
+def test_a_service_is_frozen_for_the_capture_too(api, runtime, monkeypatch):
+    session = runtime.session(api, {"services": [{"name": "db", "command": f"{TICKER} wait"}]})
+    admit, span = Inspector.admit, []
+
+    def slowly(inspector, part, data):
+        if not span:
+            span.append(time.time_ns()), time.sleep(0.5), span.append(time.time_ns())
+        return admit(inspector, part, data)
+
+    runtime.output(session, "head -c 100000000 /dev/zero >large")
+    monkeypatch.setattr(Inspector, "admit", slowly)
+    runtime.snapshot(session)
+    assert not [tick for tick in ticks_up_to(span[1], runtime, session) if span[0] < tick < span[1]]
 
 
 def test_a_session_from_a_damaged_snapshot_fails_and_names_the_block(api, runtime, tmp_path):

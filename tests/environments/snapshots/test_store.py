@@ -16,12 +16,12 @@ from hypothesis import strategies as st
 
 from environments.guest.answers import TreeEntry, TreePart
 from environments.guest.program.wire import Refusal
-from environments.snapshots import blocks, ledger, lifecycle, tasks, trees
+from environments.snapshots import blocks, ledger, lifecycle, reconciler, tasks, trees
 from environments.snapshots.models import Block, Snapshot, Use
 from kimo import config
 from kimo.core import objects, spool
 from kimo.core.errors import KimoError
-from kimo.core.leases import LeaseLost
+from kimo.core.leases import LeaseLost, NoRoom, Slots
 from tests.environments.snapshots.folders import (
     advanced,
     captured,
@@ -210,11 +210,41 @@ def test_an_upload_that_cannot_go_on_ends_in_error_and_leaves_nothing(
             patch.undo()
             spooled = spool.path(snapshot.pk, snapshot.spooled["folder"])
             shutil.rmtree(spooled) if trouble == "lost" else os.truncate(spooled / "content", 50_000)
-        with later(200):
+            advanced(snapshot)
+        with later(700):
             snapshot = advanced(snapshot)
     assert (snapshot.state, snapshot.due_at) == ("error", None)
     assert cause in snapshot.reason
     assert (stored_objects(), Block.objects.count(), list(settings.SPOOL.iterdir())) == ({}, 0, [])
+
+
+def test_an_upload_that_makes_headway_between_outages_is_not_given_up(api, folder, monkeypatch):
+    snapshot = captured(api, folder)
+    for hours in range(3):
+        with monkeypatch.context() as patch, later(hours * 3600):
+            failing_puts(patch, 6, objects.StorageError("Slow down"))
+            assert advanced(snapshot).state == "uploading"
+    assert advanced(snapshot).state == "ready"
+
+
+def test_a_porter_that_lacks_the_capture_leaves_it_to_a_busy_one_that_has_it(api, folder, settings, tmp_path):
+    snapshot, ours = captured(api, folder), settings.SPOOL
+    for minutes, settings.SPOOL in enumerate([tmp_path, ours, tmp_path, ours, tmp_path]):
+        with later(minutes * 60), pytest.MonkeyPatch.context() as patch:
+            patch.setattr(reconciler, "uploads", Slots(0, each=0))
+            assert advanced(snapshot).state == "uploading"
+    settings.SPOOL = ours
+    assert advanced(snapshot).state == "ready"
+
+
+def test_one_tenant_cannot_take_every_slot(monkeypatch):
+    monkeypatch.setattr("kimo.core.leases.SLOT_WAIT_S", 0)
+    slots = Slots(2, each=1)
+    with slots.one("a"):
+        with pytest.raises(NoRoom), slots.one("a"):
+            pass
+        with slots.one("b"), pytest.raises(NoRoom), slots.one("c"):
+            pass
 
 
 def test_an_upload_that_has_been_given_up_takes_back_what_it_wrote_late(api, folder, monkeypatch):
@@ -256,7 +286,9 @@ def test_a_deletion_spares_the_blocks_that_an_upload_has_begun_to_rely_on(api, f
     assert_accounted_for()
 
 
-def test_uploads_and_deletions_of_the_same_blocks_at_once(api, folder, tmp_path):
+def test_uploads_and_deletions_of_the_same_blocks_at_once(api, folder, tmp_path, monkeypatch):
+    for work in ("uploads", "removals"):  # As with several porters.
+        monkeypatch.setattr(reconciler, work, Slots(4, each=4))
     old = [saved(api, folder)]
     for round in range(6):
         new = [captured(api, folder) for _ in range(2)]
