@@ -5,6 +5,8 @@ from contextlib import ExitStack, closing
 import psycopg
 import pytest
 from django.conf import settings as django_settings
+from django.contrib.contenttypes.management import create_contenttypes
+from django.db.models.signals import post_migrate
 from playwright.sync_api import sync_playwright
 
 from environments.control import tasks
@@ -46,6 +48,9 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session")
 def django_db_modify_db_settings():
     """A real PostgreSQL and Redis, started as `kimo up` starts them."""
+    # After each test, these would take longer than most tests do.
+    post_migrate.disconnect(dispatch_uid="django.contrib.auth.management.create_permissions")
+    post_migrate.disconnect(create_contenttypes)
     home = django_settings.HOME
     home.prepare()
     with Supervisor(Ledger(home.folder("pids"))) as supervisor:

@@ -1,4 +1,6 @@
 import pytest
+from django.apps import apps
+from django.contrib.auth.management import create_permissions
 from django.contrib.auth.models import Permission, User
 from django.test import Client
 
@@ -20,6 +22,7 @@ def test_pages_need_a_login_and_a_permission(organization, client, path):
 
 
 def test_an_action_needs_the_right_to_change(client, disable):
+    create_permissions(apps.get_app_config("projects"), verbosity=0)
     user = User.objects.create_user("helper", is_staff=True)
     user.user_permissions.add(Permission.objects.get(codename="view_project"))
     client.force_login(user)

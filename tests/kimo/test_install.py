@@ -41,7 +41,11 @@ def assert_works(stack):
 
 def test_scripts_up_in_a_fresh_checkout(tmp_path):
     shutil.copytree(ROOT, tmp_path / "checkout", ignore=shutil.ignore_patterns(".*", "__pycache__"))
-    with Stack(tmp_path, [tmp_path / "checkout/scripts/up"], {"cwd": "/"}, PYTHON=sys.executable) as stack:
+    variables = {
+        "PYTHON": sys.executable,
+        "PIP_COMPILE": "false",
+    }  # Most of what it installs is never imported.
+    with Stack(tmp_path, [tmp_path / "checkout/scripts/up"], {"cwd": "/"}, **variables) as stack:
         assert_works(stack)
 
 

@@ -1,3 +1,4 @@
+from functools import cache
 from pathlib import Path
 from urllib.parse import quote
 
@@ -19,6 +20,9 @@ SLEEPERS = (
 )
 
 
+handler = cache(WSGIHandler)
+
+
 class Api(httpx.Client):
     def __init__(self, origin, key, transport=None):
         headers = {"Authorization": f"Bearer {key}"}
@@ -29,7 +33,7 @@ class Api(httpx.Client):
 
     @classmethod
     def in_process(cls, key):
-        return cls("http://localhost", key, httpx.WSGITransport(WSGIHandler()))
+        return cls("http://localhost", key, httpx.WSGITransport(handler()))
 
     def with_new_key(self, **body):
         made = self.create("keys", **body)

@@ -17,12 +17,12 @@ _port_turns = itertools.count(random.randrange(990))
 
 def eventually(condition, seconds=30):
     """The first truthy result. Until the deadline, an exception counts as not yet."""
-    deadline = time.monotonic() + seconds
-    while time.monotonic() < deadline:
+    began = time.monotonic()
+    while (waited := time.monotonic() - began) < seconds:
         with suppress(Exception):
             if result := condition():
                 return result
-        time.sleep(0.05)
+        time.sleep(min(0.05 + waited / 8, 0.4))  # Asking takes the CPU from what is being waited for.
     result = condition()
     assert result, f"Still {result!r} after {seconds} s"
     return result

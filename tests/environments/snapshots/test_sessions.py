@@ -192,7 +192,7 @@ def test_a_policy_kill_waits_for_no_capture_and_takes_no_final_snapshot(api, sta
 def test_a_capture_waits_for_room_in_the_spool_if_an_upload_will_make_some(
     api, runtime, tmp_path, monkeypatch
 ):
-    others, session = [captured(api, tmp_path) for _ in range(4)], runtime.session(api)
+    session, others = runtime.session(api), [captured(api, tmp_path) for _ in range(4)]
     snapshot = session.snapshot()
     tasks.advance(snapshot.id)
     assert (snapshot["state"], snapshot["reason"]) == (
