@@ -52,7 +52,7 @@ def list_packages(template: Template) -> Done:
             images.append(replace(image, sbom=key))
             count += len(packages.listed_in(sbom))
             shutil.rmtree(bench.folder / "image")
-    return Done(f"{count} packages", with_images(images))
+    return Done(f"Packages listed: {count}", with_images(images))
 
 
 def sign(template: Template) -> Done:

@@ -12,6 +12,7 @@ from environments.builds.outcomes import Done, Failed, Waiting
 from environments.catalog import lifecycle, logs
 from environments.catalog.models import Step, Template
 from environments.control import pods as pod_steps
+from environments.runtime import current
 from environments.runtime.pod import Pod
 from environments.runtime.spec import BUILDER, MAIN
 from environments.snapshots import lifecycle as snapshots
@@ -52,8 +53,11 @@ def reconcile(template: Template) -> None:
             logs.say(template, reason := f"{step and step.name} failed: {failure}")
             template.move(Template.fail, reason=f"The step {reason}", actor=ACTOR, cause=str(failure))
     spool.remove(template.pk)
-    is_clear = pod_steps.clear(workshop.ref(template, MAIN), workshop.pods_of(template.pk))
-    deadlines.reschedule(template, is_settled=_drop_unused_snapshots(template) and is_clear)
+    pods = workshop.pods_of(template.pk)
+    _dismiss_others(pods, None)
+    for role in () if pods else ROLES.values():  # Also for a pod that was lost.
+        current.workloads().release(workshop.ref(template, role))
+    deadlines.reschedule(template, is_settled=_drop_unused_snapshots(template) and not pods)
 
 
 def _take(template: Template, step: Step) -> None:

@@ -43,6 +43,11 @@ def note(template: Template, **progress: Any) -> None:
         raise LeaseLost
 
 
+def keep_last_words(template: Template, pod: Pod) -> None:
+    if words := pod_steps.tail(pod, pod_steps.LAST_LINES, pod_steps.LAST_CHARACTERS).rstrip():
+        logs.add_output(template, f"{words}\n".encode())
+
+
 def running_pod(template: Template, spec: PodSpec) -> Pod:
     """It is made if need be. One that its node has lost is made again, and the step begins afresh."""
     pod = next((pod for pod in pods_of(template.pk) if pod.ref == spec.ref), None)
@@ -54,7 +59,7 @@ def running_pod(template: Template, spec: PodSpec) -> Pod:
     if not pod.terminating_since and (
         pod.hopeless or pod.out_of_disk or pod.out_of_memory or (pod.reason in CRASHES and not spec.restart)
     ):
-        logs.add_output(template, pod_steps.last_words(pod).encode())
+        keep_last_words(template, pod)
         raise Failed(pod.explain())
     if pod.gone:
         pod_steps.remove(pod)

@@ -186,7 +186,7 @@ def test_a_given_image_is_pinned_and_pulled_with_its_owners_login_alone(api, run
 @on_local
 def test_a_rebuild_meets_new_advisories_and_new_rules(api, runtime, bench, settings):
     first = runtime.template(api, containerfile=f"FROM {bench.base}\n{installing('creaky')}")
-    assert "1 findings, of which none blocks" in first.log()
+    assert "Findings: 1, none blocking" in first.log()
     assert [each["severity"] for each in api.all(f"{first.path}/findings")] == ["low"]
     again = api.post("templates", json={"name": first["name"], "containerfile": first["containerfile"]})
     assert expect(again, 200)["id"] == first.id

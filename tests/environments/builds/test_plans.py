@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from environments.builds import builder, layouts, packages, scanner
+from environments.builds import builder, layouts, osv, packages, scanner
 from environments.builds.outcomes import Failed
 from environments.catalog import lifecycle, registries
 from environments.catalog.models import Image, Template
@@ -227,14 +227,27 @@ def test_a_distributions_package_is_looked_up_by_its_source_in_its_release(scan,
         assert scan(*purls).state == "passed"
     with pytest.raises(Failed, match="leaky"):
         scan("pkg:pypi/leaky@1.0")
-    assert scan("pkg:pypi/leaky@1.1").detail == "1 packages checked. No finding"
+    assert scan("pkg:pypi/leaky@1.1").detail == "Packages checked: 1. No finding"
+
+
+@pytest.mark.parametrize(
+    ("name", "advisory", "severity"),
+    [
+        ("GHSA-1", {"database_specific": {"severity": "MODERATE"}}, "medium"),
+        ("UBUNTU-1", {"severity": [{"type": "Ubuntu", "score": "high"}]}, "high"),
+        ("MAL-1", {}, "critical"),
+        ("DSA-1", {}, "unknown"),
+    ],
+)
+def test_a_fault_with_no_score_has_its_authors_rating(name, advisory, severity):
+    assert osv.Fault(osv.Named(), osv.Group([name]), [osv.Advisory(name, **advisory)]).severity == severity
 
 
 def test_what_could_not_be_looked_up_is_not_shown_as_passed(scan, settings, tmp_path):
     assert scan("pkg:npm/left@1")[::2] == ("KIMO_ADVISORIES has none for npm", "skipped")
     assert scan("pkg:generic/busybox@1").state == scan().state == "skipped"
     partly = scan("pkg:npm/left@1", "pkg:pypi/sound@1")
-    assert partly.detail.endswith("1 not checked: KIMO_ADVISORIES has none for npm")
+    assert partly.detail.endswith("Not checked: 1. KIMO_ADVISORIES has none for npm")
     assert not partly.columns["stored_images"][0]["scanned"]
     settings.REQUIRED_STEPS = {"scan"}
     with pytest.raises(Failed, match="requires a scan"):

@@ -17,12 +17,15 @@ from environments.control.kinds import registry
 from environments.runs.models import UNFINISHED, Run
 from environments.runtime import current
 from environments.sandboxes.models import LIVE, Session
+from environments.snapshots.models import Block, Hold, Snapshot
 from environments.volumes.models import Volume
 from kimo.core.models import Change, Counter
+from tests.environments.snapshots.folders import stored_objects
 from tests.kimo.test_machine import ARROWS
+from tests.support.runtimes import play_porter
 
 QUOTA = 4
-MODELS = {model.kind: model for model in (Session, Run, Volume)}
+MODELS = {model.kind: model for model in (Session, Run, Volume, Snapshot)}
 which = st.integers(0, 2)
 crashes = st.sampled_from([None] * 24 + list(range(1, 17)))
 
@@ -100,6 +103,22 @@ class Kimo(stateful.RuleBasedStateMachine):
         for verb in verbs:
             self.call("POST", f"sessions/{self.session(number)}:{verb}", crash)
 
+    @rule(number=which, final=st.booleans(), crash=crashes)
+    def snapshot(self, number, final, crash):
+        self.call("POST", f"sessions/{self.session(number)}:snapshot", crash, ttl=1000)
+        if final:
+            self.call("DELETE", f"sessions/{self.session(number)}", crash, final_snapshot=True)
+
+    @rule(number=which, crash=crashes)
+    def fork(self, number, crash):
+        self.carry(None)
+        self.call("POST", "sessions", crash, snapshot_id=recent(Snapshot.objects.all(), number), run_slots=1)
+
+    @rule(crash=crashes)
+    def carry(self, crash):
+        with dying_at(crash and 3 * crash):
+            play_porter()
+
     @rule(kind=st.sampled_from(list(MODELS)), number=which, crash=crashes)
     def delete(self, kind, number, crash):
         self.call("DELETE", f"{kind}s/{recent(MODELS[kind].objects.all(), number)}", crash)
@@ -156,9 +175,9 @@ class Kimo(stateful.RuleBasedStateMachine):
         unfinished = Tally(Run.objects.filter(UNFINISHED).values_list("workplace_id", "state"))
         for (session_id, state), number in unfinished.items():
             if state == "running":
-                assert (states[session_id], number) == ("running", 1)
+                assert (states[session_id] in Session.run_states, number) == (True, 1)
             else:
-                assert states[session_id] in ("provisioning", "running", "paused")
+                assert states[session_id] in ("provisioning", "running", "snapshotting", "paused")
 
     @invariant()
     def a_volume_serves_one_session(self):
@@ -172,19 +191,23 @@ class Kimo(stateful.RuleBasedStateMachine):
         def is_all_over():
             pods = [pod for pod in current.workloads().list() if pod.ref.owner.kind in MODELS]
             busy = [each.objects.exclude(due_at=None).exists() for each in MODELS.values()]
+            for snapshot in Snapshot.objects.filter(state="ready"):
+                self.call("DELETE", f"snapshots/{snapshot.pk}")
             if Session.objects.filter(LIVE).exists():
                 self.clock.shift(10_000)
                 return False
+            busy.append(Snapshot.objects.filter(state="ready").exists())
             return not (pods or any(busy) or Volume.objects.filter(state="attached").exists())
 
         self.work_until(is_all_over)
         assert not Run.objects.filter(UNFINISHED).exists()
+        assert (Block.objects.count(), Hold.objects.count(), stored_objects()) == (0, 0, {})
         assert not [ref for ref in current.workloads().attachments() if ref.owner.kind in MODELS]
         for check in (self.only_listed_arrows_occur, self.slots_in_use_equal_live_sessions):
             check()
 
     def work_until(self, condition):
-        """By the tick alone: no message arrives, and no sweep runs."""
+        """By the tick alone: no message arrives but the porter's, and no sweep runs."""
         deadline = time.monotonic() + 60
         while not condition():
             assert time.monotonic() < deadline, [
@@ -192,12 +215,12 @@ class Kimo(stateful.RuleBasedStateMachine):
                 for each in MODELS.values()
             ]
             self.clock.shift(1)
-            tasks.tick()
+            tasks.tick(), play_porter()
             time.sleep(0.05)
 
 
 def test_whatever_happens(staff, organization, runtime, sweep):
-    staff.create("templates", name="plain")
+    staff.create("templates", name="plain", files={"note": "for snapshots"})
     examples = int(os.environ.get("KIMO_TEST_EXAMPLES") or {"local": 8, "kubernetes": 3}[runtime.name])
     options = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
     with time_machine.travel(time.time()) as clock:
