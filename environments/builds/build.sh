@@ -10,7 +10,12 @@ if [ "$#" = 1 ] && unshare --mount true 2>/dev/null; then
 fi
 
 mkdir context tmp
-tar --no-same-owner -xf context.tar -C context
+if ! tar --no-same-owner -xf context.tar -C context 2>/dev/null; then
+    # A root file system has devices, which a user namespace cannot make. Any other fault shows again.
+    tar -tvf context.tar | cut -c1 >kinds
+    tar -tf context.tar | paste kinds - | sed -n 's/^[bc]\t//p' >devices
+    tar --no-same-owner --anchored --no-wildcards --exclude-from=devices -xf context.tar -C context
+fi
 rm context.tar
 export TMPDIR="$PWD/tmp"
 echo '{"default": [{"type": "insecureAcceptAnything"}]}' >policy.json

@@ -33,6 +33,7 @@ STEPS: dict[str, Callable[[Template], Done]] = {
     "boot": trials.boot,
 }
 ROLES = {"build": BUILDER, "setup": trials.SETUP_ROLE, "boot": MAIN}
+UNDROPPED_STATES = (Snapshot.State.CREATING, Snapshot.State.UPLOADING, Snapshot.State.READY)
 State = Template.State
 
 
@@ -44,8 +45,8 @@ def reconcile(template: Template) -> None:
         if template.passing:
             lifecycle.finish(template, actor=ACTOR)
     except Waiting as delay:
-        if str(delay) != template.reason:
-            template.amend(reason=str(delay))
+        if (reason := f"The step {step and step.name} is under way. {delay}") != template.reason:
+            template.amend(reason=reason)
         deadlines.reschedule(template, is_settled=False, after=NEXT_LOOK)
         return
     except Failed as failure:
@@ -103,5 +104,6 @@ def _drop_unused_snapshots(template: Template) -> bool:
     kept = template.starting_snapshot_id if template.state != State.FAILED else ""
     unused = Snapshot.objects.filter(source_id=template.pk).exclude(pk=kept)
     for snapshot in unused.filter(state=Snapshot.State.READY):
-        snapshots.discard(snapshot, reason="Its template has no use for it", actor=ACTOR)
-    return not unused.filter(state__in=(Snapshot.State.CREATING, Snapshot.State.UPLOADING)).exists()
+        snapshot.move(Snapshot.delete_data, reason="Its template has no use for it", actor=ACTOR)
+        snapshots.hurry(snapshot.pk)
+    return not unused.filter(state__in=UNDROPPED_STATES).exists()

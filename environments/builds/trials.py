@@ -38,7 +38,9 @@ def set_up(template: Template) -> Done:
         raise Waiting("Its starting snapshot is being made")
     if snapshot.state != Snapshot.State.READY:
         raise Failed(f"Its starting snapshot cannot be made. {snapshot.reason}")
-    return Done(f"Its starting snapshot is {snapshot.pk}", {"starting_snapshot_id": snapshot.pk})
+    return Done(
+        f"Its starting snapshot is {snapshot.pk}{_caveat(template)}", {"starting_snapshot_id": snapshot.pk}
+    )
 
 
 def boot(template: Template) -> Done:
@@ -56,12 +58,17 @@ def boot(template: Template) -> Done:
         raise Failed(f"It was not ready after {settings.START_DEADLINE_S:g} s. {delay}") from None
     if spec.allows_exec:
         guests.start(pod)
-        return Done("It started, and takes commands")
+        return Done(f"It started, and takes commands{_caveat(template)}")
     if not spec.probe:
         workshop.note(template, ready_at=template.progress.get("ready_at", now))
         if now - template.progress["ready_at"] < STEADY_S:
             raise Waiting("Its command runs")
-    return Done("It started, and became ready")
+    return Done(f"It started, and became ready{_caveat(template)}")
+
+
+def _caveat(template: Template) -> str:
+    is_unused = settings.RUNTIME == "local" and template.definition.image
+    return ". The local runtime used this machine's programs, and not the image" if is_unused else ""
 
 
 def _boot_spec(template: Template) -> PodSpec:

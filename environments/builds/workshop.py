@@ -43,9 +43,10 @@ def note(template: Template, **progress: Any) -> None:
         raise LeaseLost
 
 
-def keep_last_words(template: Template, pod: Pod) -> None:
+def keep_last_words(template: Template, pod: Pod) -> str:
     if words := pod_steps.tail(pod, pod_steps.LAST_LINES, pod_steps.LAST_CHARACTERS).rstrip():
         logs.add_output(template, f"{words}\n".encode())
+    return words
 
 
 def running_pod(template: Template, spec: PodSpec) -> Pod:
@@ -59,8 +60,7 @@ def running_pod(template: Template, spec: PodSpec) -> Pod:
     if not pod.terminating_since and (
         pod.hopeless or pod.out_of_disk or pod.out_of_memory or (pod.reason in CRASHES and not spec.restart)
     ):
-        keep_last_words(template, pod)
-        raise Failed(pod.explain())
+        raise Failed(pod.explain() + _last_line(keep_last_words(template, pod)))
     if pod.gone:
         pod_steps.remove(pod)
         raise Waiting(pod.explain())
@@ -140,5 +140,9 @@ def _cause(ending: Ending, tail: str) -> str:
             return "It ran out of memory"
         case "start_error":
             return f"It cannot be started. {plain(ending.message)}"
-    last_line = plain(tail.strip().rpartition("\n")[2][-300:])
-    return f"It exited with code {ending.exit_code}" + (f" ({last_line})" if last_line else "")
+    return f"It exited with code {ending.exit_code}{_last_line(tail)}"
+
+
+def _last_line(output: str) -> str:
+    line = plain(output.strip().rpartition("\n")[2][-300:])
+    return f" ({line})" if line else ""

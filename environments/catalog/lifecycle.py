@@ -79,9 +79,12 @@ def finish(template: Template, *, actor: str) -> bool:
 
 
 def cancel(template: Template, *, actor: str) -> None:
-    template.insist(
-        lambda: template.move(Template.fail, reason="Cancelled on request", actor=actor, cause="Cancelled")
-    )
+    def attempt() -> bool:
+        if template.state != State.BUILDING:
+            raise InvalidTransition(f"There is no build to cancel: {template} is {template.state}.")
+        return template.move(Template.fail, reason="Cancelled on request", actor=actor, cause="Cancelled")
+
+    template.insist(attempt)
 
 
 def _take_turn(organization_id: str) -> None:

@@ -42,6 +42,7 @@ def pod_spec(
         probe=probe,
         mounts=(workspace,) if workspace else (),
         scratch=None if workspace else definition.files,
+        has_template_files=bool(definition.files or definition.setup),
         services=tuple(_service(service, template) for service in definition.services),
         user=definition.user,
         capabilities=definition.capabilities,

@@ -26,18 +26,16 @@ def check(template: Template) -> None:
     definition, images = template.definition, template.images
     for name in [*definition.given_images, *([BUILT] if definition.containerfile else [])]:
         image = images.get(name) or Image(name, name)
+        # A visitor may read these words, so they leave out where the image is.
         if "scan" in settings.REQUIRED_STEPS and not image.scanned:
-            raise Untrusted(
-                f"{image.pinned} was not scanned, which the operator requires. Rebuild {template}."
-            )
+            raise Untrusted(f"An image of {template} was not scanned, which the operator requires")
         if "sign" in settings.REQUIRED_STEPS and not image.signed:
-            raise Untrusted(f"{image.pinned} is not signed, which the operator requires. Rebuild {template}.")
-        if (
-            image.signed
-            and (settings.TRUSTED_KEYS or "sign" in settings.REQUIRED_STEPS)
-            and not verifies(image)
-        ):
-            raise Untrusted(f"The signature of {image.pinned} does not verify against KIMO_TRUSTED_KEYS.")
+            raise Untrusted(f"An image of {template} is not signed, which the operator requires")
+        has_keys = settings.TRUSTED_KEYS or "sign" in settings.REQUIRED_STEPS
+        if image.signed and has_keys and not verifies(image):
+            raise Untrusted(
+                f"The signature of an image of {template} does not verify against KIMO_TRUSTED_KEYS"
+            )
 
 
 def verifies(image: Image) -> bool:

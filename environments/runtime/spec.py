@@ -140,6 +140,8 @@ class PodSpec(Struct, frozen=True, kw_only=True):
     scratch: dict[str, str] | None = None
     """A workspace that ends with the pod, and begins as these files."""
     prelude: Prelude | None = None
+    has_template_files: bool = False
+    """Even if they come by the prelude, and not in `scratch`."""
     paths: dict[str, str] = {}
     """Variables that hold the whole path of a file, given here from the workspace."""
     files: dict[str, bytes] = {}
@@ -176,7 +178,8 @@ class PodSpec(Struct, frozen=True, kw_only=True):
 
     def starts_at_home(self, program: Service) -> bool:
         """An image that brings both its command and its files also knows where it must start."""
-        return bool(program.command or (not program.name and (self.scratch != {} or self.prelude)))
+        has_files = self.scratch != {} or self.has_template_files
+        return bool(program.command) or (has_files and not program.name and not self.built)
 
     def port_variables(self, program: Service, numbers: dict[str, int]) -> dict[str, str]:
         hidden = {port.name for port in self.ports if port.hidden}

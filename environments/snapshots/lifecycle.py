@@ -9,7 +9,7 @@ from django.db import transaction
 from environments.catalog.models import Template
 from environments.runtime.pod import Pod
 from environments.snapshots import tasks
-from environments.snapshots.models import Hold, Snapshot
+from environments.snapshots.models import ENDED_STATES, Hold, Snapshot
 from kimo.core import counters
 from kimo.core.deadlines import soon
 from kimo.core.errors import InvalidTransition, QuotaExceeded
@@ -43,12 +43,14 @@ def change(snapshot: Snapshot, **columns: str | datetime | None) -> None:
 
 
 def delete(snapshot: Snapshot, *, actor: str) -> None:
-    _refuse_if_a_templates(snapshot)
-    discard(snapshot, reason="Deleted on request", actor=actor)
+    def attempt() -> bool:
+        _refuse_if_a_templates(snapshot)
+        if snapshot.state != State.READY:
+            why = "Nothing of it is stored" if snapshot.state in ENDED_STATES else "Only a ready one can"
+            raise InvalidTransition(f"This snapshot cannot be deleted: it is {snapshot.state}. {why}.")
+        return snapshot.move(Snapshot.delete_data, reason="Deleted on request", actor=actor)
 
-
-def discard(snapshot: Snapshot, *, reason: str, actor: str) -> None:
-    snapshot.insist(lambda: snapshot.move(Snapshot.delete_data, reason=reason, actor=actor))
+    snapshot.insist(attempt)
     hurry(snapshot.pk)
 
 

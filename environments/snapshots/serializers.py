@@ -17,8 +17,10 @@ from kimo.core.api.fields import (
 
 
 class SnapshotInput(Input):
-    name = NameField(required=False, allow_blank=True)
-    ttl = DurationField(required=False, help_text="Another way to give `expires_at`: from now.")
+    name = NameField(required=False, allow_blank=True, allow_null=True)
+    ttl = DurationField(
+        required=False, allow_null=True, help_text="Another way to give `expires_at`: from now."
+    )
     expires_at = MomentField(
         required=False, allow_null=True, help_text="It is deleted then. Never, unless given."
     )
@@ -29,7 +31,11 @@ class SnapshotInput(Input):
         return moment
 
     def validate(self, data: dict[str, Any]) -> dict[str, Any]:
-        if "ttl" in data:
+        if "name" in data:
+            data["name"] = data["name"] or ""
+        if "ttl" in data and data["ttl"] is None:
+            data.setdefault("expires_at", data.pop("ttl"))
+        elif "ttl" in data:
             if data.get("expires_at"):
                 raise serializers.ValidationError({"ttl": "Give this or `expires_at`, and not both."})
             data["expires_at"] = timezone.now() + timedelta(seconds=data.pop("ttl"))

@@ -23,7 +23,7 @@ def test_ten_rounds_of_write_pause_resume_snapshot_and_restore(stack):
     for round in range(10):
         expect(api.put(session.file(f"rounds/{round}"), content=f"{round}\n"), 200)
         session.do("pause"), session.do("resume")
-        snapshot = api.create(f"{session.path}:snapshot?wait=60")
+        snapshot = api.create(f"{session.path}:snapshot?wait")
         assert (snapshot["state"], snapshot["parent_id"]) == ("ready", parent and parent.id)
         session.delete(), parent and parent.delete()
         parent = Snapshot(api, snapshot)

@@ -81,6 +81,8 @@ class Workbench(ExitStack):
         """For FROM_BUSYBOX. The test cluster's pods have no network, so they can pull no base."""
         with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w:gz", compresslevel=1) as archive:
             archive.add(self.folder / "public/root/bin", "bin")
+            (device := tarfile.TarInfo("./dev/null")).type = tarfile.CHRTYPE  # As a root file system has.
+            archive.addfile(device)
         return packed.getvalue()
 
     def _write_advisories(self):

@@ -28,7 +28,11 @@ class Input(serializers.Serializer):
     def _hint(self, name: str) -> str:
         known, typed = list(self.fields.keys()), name[:100].lower()
         long_forms = re.compile(rf"{re.escape(typed)}_.*|{'.*'.join(map(re.escape, typed[:4]))}")
-        close = [*filter(long_forms.fullmatch, known), *difflib.get_close_matches(typed, known)]
+        close = [
+            *{typed} & {*known},
+            *filter(long_forms.fullmatch, known),
+            *difflib.get_close_matches(typed, known),
+        ]
         return f"Unknown field. Did you mean {close[0]}?" if close else "Unknown field."
 
 

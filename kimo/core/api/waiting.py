@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from typing import Any
 
 from django.http import HttpRequest, HttpResponseBase
 from django.utils.decorators import async_only_middleware
@@ -28,6 +29,9 @@ class WaitQuery(Filters):
     wait = DurationField(
         least=0, default=0, help_text=f"Hold the answer until the object settles, {MAX_WAIT_S} s at most."
     )
+
+    def to_internal_value(self, data: Any) -> Any:
+        return super().to_internal_value(data | {"wait": MAX_WAIT_S} if data.get("wait") == "" else data)
 
 
 @dataclass(frozen=True)
@@ -75,7 +79,7 @@ def waiting_middleware(
     get_response: Callable[[HttpRequest], Awaitable[HttpResponseBase]],
 ) -> Callable[[HttpRequest], Awaitable[HttpResponseBase]]:
     async def middleware(request: HttpRequest) -> HttpResponseBase:
-        if "wait=" in request.META.get("QUERY_STRING", ""):
+        if "wait" in request.META.get("QUERY_STRING", ""):
             doorbells.listen()
         first = await get_response(request)
         if isinstance(first, Deferred):

@@ -66,7 +66,7 @@ def test_an_image_whose_signature_does_not_verify_is_not_run(
         "ports": [{"port": 8000}],
         "readiness": {"path": "/"},
     }
-    version = runtime.template(api, **definition, pool_size=1)
+    version = runtime.template(api, **definition, pool_size=1, files={"other": ""})
     (image,), name = version["images"], version["name"]
     (bench.folder / ".docker").mkdir(exist_ok=True)
     bench.cosign("login", bench.hosts[0], "-u", bench.login["username"], "-p", bench.login["password"])

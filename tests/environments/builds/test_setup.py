@@ -46,7 +46,7 @@ def test_every_kind_begins_as_setup_left_the_workspace(api, runtime):
         ({"setup": "echo no disk >&2; exit 3"}, "setup failed: It exited with code 3 (no disk)", "no disk"),
         (
             {"setup": "touch a", "command": "echo no config; exit 4"},
-            "boot failed: The command exited with code 4",
+            "boot failed: The command exited with code 4 (no config)",
             "no config",
         ),
     ],

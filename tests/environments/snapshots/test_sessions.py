@@ -265,6 +265,8 @@ def test_a_snapshot_expires_and_is_forgotten(api, tmp_path):
     assert snapshot.patch(ttl="1h", name="Mine")["expires_at"]
     assert SnapshotRow.objects.get().due_at == SnapshotRow.objects.get().expires_at
     assert snapshot.patch(expires_at=None)["expires_at"] is SnapshotRow.objects.get().due_at is None
+    snapshot.patch(ttl=60)
+    assert [snapshot.patch(ttl=None, name=None)[field] for field in ("expires_at", "name")] == [None, None]
     snapshot.patch(ttl="90 min")
     with later(3600):
         reconcile(snapshot)
