@@ -29,7 +29,12 @@ from tests.support.waiting import eventually
 from tests.support.workbench import Workbench
 
 RUNTIMES = ["local", "kubernetes"]
-QUIET_BROWSER = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+QUIET_BROWSER = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-quic",
+    "--disable-gpu",
+]
 QUIET_BROWSER += ["--host-resolver-rules=MAP *.localhost 127.0.0.1, MAP localhost 127.0.0.1, MAP * ~NOTFOUND"]
 
 

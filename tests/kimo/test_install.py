@@ -61,9 +61,10 @@ def test_a_wheel_runs_for_an_ordinary_user_with_fetched_servers():
         run(sys.executable, "-m", "build", "--no-isolation", "-o", folder, ROOT)
         run(python, "-m", "venv", "--without-pip", venv)
         (wheel,) = folder.glob("*.whl")
-        run(sys.executable, "-m", "pip", "--python", venv, "install", "-c", ROOT / "requirements.txt", wheel)
+        pip = (sys.executable, "-m", "pip", "--python", venv)
+        run(*pip, "install", "--no-compile", "-c", ROOT / "requirements.txt", wheel)
         if options:
-            os.chown(folder, options["user"], options["group"])
+            run("chown", "-hR", f"{options['user']}:{options['group']}", folder)
         fetched = map(programs.fetch, (f"postgresql={programs.POSTGRES_VERSION}", "valkey-server"))
         path = os.pathsep.join(map(str, [*fetched, Path(programs.bubblewrap() or ".").parent, os.defpath]))
         settings = {"PATH": path, "HOME": name, "KIMO_ALLOWED_USERS": "root"}

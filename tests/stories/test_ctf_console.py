@@ -83,7 +83,9 @@ def test_a_webhook_shows_each_attempt_and_replays(stack, page, console, receiver
     picture(page, "delivery")
     scoreboard.status = 200
     act(page, "Replay")
-    eventually(lambda: scoreboard.types() == ["template.ready"] * 2)
+    # The first delivery may have been tried again meanwhile, so the requests cannot be counted.
+    eventually(lambda: stack.api.all(f"webhooks/{webhook['id']}/deliveries")[0]["state"] == "succeeded")
+    assert set(scoreboard.types()) == {"template.ready"}
     console(f"webhooks/event/{request.event['id']}/change/")
     expect(page.locator("#deliveries tbody tr")).to_have_count(2)
     picture(page, "event")

@@ -262,7 +262,7 @@ def test_kimo_uses_every_verb_of_its_role(api, runtime, proxy):
     verbs = {"POST": ["create"], "PATCH": ["create", "patch"], "PUT": ["update"]}
     verbs |= {"DELETE": ["delete"], "WATCH": ["watch"]}
     used = {("pods/exec", "create")}  # Newer API servers ask for this too, though a WebSocket is a GET.
-    for method, path in (call for call in proxy.calls if "/nodes" not in call[1]):
+    for method, path in (call for call in proxy.calls if f"/{runtime.namespace.name}/" in call[1]):
         resource, *rest = path.partition(f"/{runtime.namespace.name}/")[2].split("/")
         used |= {
             ("/".join([resource, *rest[1:]]), verb) for verb in verbs.get(method, ["get" if rest else "list"])
