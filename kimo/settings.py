@@ -7,6 +7,7 @@ from typing import Any
 from django.urls import reverse_lazy
 
 from kimo import config
+from kimo.config import builds
 
 PACKAGE = Path(__file__).parent
 # A wheel carries these inside the package.
@@ -35,21 +36,21 @@ GUEST_IMAGE = config.text("KIMO_GUEST_IMAGE", "python:3.13-slim")
 FORCE_DELETE_AFTER_S = config.seconds("KIMO_FORCE_DELETE_AFTER_S", "120")
 START_DEADLINE_S = config.seconds("KIMO_START_DEADLINE_S", "5m")
 
-REGISTRY = config.registry()
-REGISTRY_PULL_LOGIN = config.login("KIMO_REGISTRY_PULL_LOGIN")
-SOURCE_REGISTRIES = config.source_registries()
-ARCHITECTURE = config.architecture()
+REGISTRY = builds.registry()
+REGISTRY_PULL_LOGIN = builds.login("KIMO_REGISTRY_PULL_LOGIN")
+SOURCE_REGISTRIES = builds.source_registries()
+ARCHITECTURE = builds.architecture()
 BUILD_IMAGE = config.text("KIMO_BUILD_IMAGE", "quay.io/buildah/stable:v1")
-BUILD_SIZE = config.build_size()
+BUILD_SIZE = builds.pod_size()
 BUILD_NETWORKS = config.networks("KIMO_BUILD_NETWORKS")
 BUILD_DEADLINE_S = config.seconds("KIMO_BUILD_DEADLINE_S", "30m")
 ADVISORIES = config.path("KIMO_ADVISORIES")
 SCAN_FAILS_ON = config.choice("KIMO_SCAN_FAILS_ON", "high", "critical", "medium", "low", "unknown", "never")
 SCAN_IGNORES = config.words("KIMO_SCAN_IGNORES")
-SIGNING_KEY = config.signing_key()
+SIGNING_KEY = builds.signing_key()
 SIGNING_PASSWORD = config.text("KIMO_SIGNING_PASSWORD")
-TRUSTED_KEYS = config.trusted_keys()
-REQUIRED_STEPS = config.required_steps()
+TRUSTED_KEYS = builds.trusted_keys()
+REQUIRED_STEPS = builds.required_steps()
 
 KUBERNETES: dict[str, Any] = {
     "kubeconfig": config.text(

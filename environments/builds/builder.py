@@ -7,9 +7,9 @@ from pathlib import Path
 
 from django.conf import settings
 
-from environments.builds import layouts, tools, workshop
+from environments.builds import layouts, skopeo, tools, workshop
 from environments.builds.outcomes import Done, Failed, with_images
-from environments.catalog import contexts, registries
+from environments.catalog import contexts
 from environments.catalog.models import BUILT, Image, Template
 from environments.catalog.pods import IDLE
 from environments.guest import kit
@@ -30,7 +30,7 @@ def build(template: Template) -> Done:
         asyncio.run(_fetch(bench, guest, archive := bench.folder / "image.tar"))
         layouts.unpack(archive, bench.folder / "image")
         layouts.check(bench.folder / "image", bench.carry_on)
-        pinned = bench.push("image", registries.repository_of(template), template.pk)
+        pinned = skopeo.push(bench, "image")
     return Done(
         f"Pushed as {pinned}",
         {**with_images([Image(BUILT, pinned)]), "digest": template.definition.digest([pinned])},

@@ -8,12 +8,13 @@ import shutil
 from django.conf import settings
 from msgspec.structs import replace
 
-from environments.builds import layouts, packages, tools
+from environments.builds import layouts, packages, skopeo, tools
 from environments.builds.outcomes import Done, Failed, with_images
 from environments.catalog import registries, trust
 from environments.catalog.models import Image, Template
 from kimo.core import objects
 
+SYFT = ("syft", "scan", "oci-dir:image", "--output=cyclonedx-json")
 SYFT_SETTINGS = {"SYFT_CHECK_FOR_APP_UPDATE": "false", "SYFT_FILE_METADATA_SELECTION": "none"}
 # Signatures stay in the registry, in the form that admission controllers read. No public log hears of them.
 SIGNING = ("--yes", "--use-signing-config=false", "--new-bundle-format=false", "--tlog-upload=false")
@@ -38,16 +39,9 @@ def list_packages(template: Template) -> Done:
     images, count = [], 0
     with tools.bench(template) as bench:
         for number, image in enumerate(template.image_list):
-            bench.read("copy", f"docker://{image.pinned}", "oci:image", given=image.given)
+            skopeo.read(bench, "copy", f"docker://{image.pinned}", "oci:image", given=image.given)
             layouts.check(bench.folder / "image", bench.carry_on)
-            sbom = bench.run(
-                "syft",
-                "scan",
-                "oci-dir:image",
-                "--output=cyclonedx-json",
-                f"--source-name={image.pinned}",
-                env=SYFT_SETTINGS,
-            )
+            sbom = bench.run(*SYFT, f"--source-name={image.pinned}", env=SYFT_SETTINGS)
             objects.put(key := f"sboms/v1/{template.pk}/{number}.cdx.json", sbom)
             images.append(replace(image, sbom=key))
             count += len(packages.listed_in(sbom))
@@ -63,7 +57,7 @@ def sign(template: Template) -> Done:
     env |= {"COSIGN_PASSWORD": settings.SIGNING_PASSWORD, "COSIGN_REPOSITORY": repository}
     with tools.bench(template) as bench:
         for image in template.image_list:
-            bench.log_in(as_tenant=bool(image.given), as_kimo=True)
+            skopeo.log_in(bench, as_tenant=bool(image.given), as_kimo=True)
             is_plain = any(map(registries.is_plain_http, (image.pinned, repository)))
             options = [f"--key={settings.SIGNING_KEY}", f"--allow-http-registry={is_plain}"]
             options += ["--output-payload=payload", "--output-signature=signature"]
@@ -79,12 +73,14 @@ def sign(template: Template) -> Done:
 
 def _pin(bench: tools.Bench, given: str, repository: str, tag: str) -> str:
     """To the image for one platform, since each node must run what has been scanned."""
-    document = bench.read("inspect", "--raw", f"docker://{repository}{tag}", given=given)
+    document = skopeo.read(bench, "inspect", "--raw", f"docker://{repository}{tag}", given=given)
     if (choices := layouts.parse(document, layouts.Choice).manifests) is not None:
         wanted = layouts.Platform("linux", settings.ARCHITECTURE)
         if not (chosen := next((each for each in choices if each.platform == wanted), None)):
             raise Failed(f"{given} has no image for linux/{settings.ARCHITECTURE}")
-        document = bench.read("inspect", "--raw", f"docker://{repository}@{chosen.digest}", given=given)
+        document = skopeo.read(
+            bench, "inspect", "--raw", f"docker://{repository}@{chosen.digest}", given=given
+        )
     manifest = layouts.parse(document, layouts.Manifest)
     if sum(layer.size for layer in manifest.layers) > layouts.MAX_BYTES:
         raise Failed(layouts.TOO_LARGE)

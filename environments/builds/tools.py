@@ -1,7 +1,5 @@
 """Runs skopeo, syft, osv-scanner and cosign: each in a scratch folder, with only what it needs to know."""
 
-import base64
-import json
 import os
 import resource
 import subprocess
@@ -16,17 +14,13 @@ from django.utils import timezone
 
 from environments.builds import layouts
 from environments.builds.outcomes import Failed
-from environments.catalog import registries
 from environments.catalog.models import Template
 from environments.guest.link import plain
-from environments.runtime.spec import registry_of
 from kimo.core import spool
 from kimo.core.database import release_connection
 from kimo.core.leases import LeaseLost, Slots
 
 INHERITED = ("PATH", "SSL_CERT_FILE", "SSL_CERT_DIR", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
-# The one name for it that every tool knows.
-DOCKER_HUB = "https://index.docker.io/v1/"
 MAX_ANSWER_BYTES = 64 * 2**20
 
 benches = Slots(2, each=1)
@@ -73,50 +67,6 @@ class Bench:
     def complaints(self) -> str:
         """Of the last tool that ran."""
         return (self.folder / "stderr").read_text(errors="replace")
-
-    def read(self, verb: str, *arguments: str, given: str) -> bytes:
-        """With skopeo. An image that a tenant has named is never read with Kimo's own login."""
-        self.log_in(as_tenant=bool(given), as_kimo=not given)
-        side = "" if verb == "inspect" else "src-"
-        return self._skopeo(verb, side, given or registries.repository_of(self.template), *arguments)
-
-    def push(self, layout: str, repository: str, tag: str) -> str:
-        """Returns the image's name by its digest."""
-        self.log_in(as_tenant=False, as_kimo=True)
-        self._skopeo(
-            "copy",
-            "dest-",
-            repository,
-            "--digestfile=digest",
-            f"oci:{layout}",
-            f"docker://{repository}:{tag}",
-        )
-        return f"{repository}@{(self.folder / 'digest').read_text()}"
-
-    def log_in(self, *, as_tenant: bool, as_kimo: bool) -> None:
-        accounts, image = {}, self.template.definition.image
-        if as_tenant and image and (login := registries.tenants_login(self.template)):
-            host = registry_of(image)
-            accounts[DOCKER_HUB if host.removeprefix("index.") == "docker.io" else host] = (
-                login.username,
-                login.password,
-            )
-        if as_kimo and settings.REGISTRY and settings.REGISTRY.login:
-            accounts[registries.repository_of(self.template)] = settings.REGISTRY.login
-        auths = {
-            host: {"auth": base64.b64encode(":".join(pair).encode()).decode()}
-            for host, pair in accounts.items()
-        }
-        (self.folder / "config.json").write_text(json.dumps({"auths": auths}))
-
-    def _skopeo(self, verb: str, side: str, image: str, *arguments: str) -> bytes:
-        options = [
-            f"--{side}tls-verify={not registries.is_plain_http(image)}",
-            f"--{side}authfile=config.json",
-        ]
-        return self.run(
-            "skopeo", "--insecure-policy", "--tmpdir=.", verb, "--retry-times=2", *options, *arguments
-        )
 
     def carry_on(self) -> None:
         """Long work calls this often. It makes no query."""

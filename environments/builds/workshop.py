@@ -57,9 +57,8 @@ def running_pod(template: Template, spec: PodSpec) -> Pod:
         raise Waiting("Its pod is being made")
     if template.progress.get("pod") != pod.uid:
         note(template, pod=pod.uid)
-    if not pod.terminating_since and (
-        pod.hopeless or pod.out_of_disk or pod.out_of_memory or (pod.reason in CRASHES and not spec.restart)
-    ):
+    has_crashed = pod.out_of_disk or pod.out_of_memory or (pod.reason in CRASHES and not spec.restart)
+    if (pod.hopeless or has_crashed) and not pod.terminating_since:
         raise Failed(pod.explain() + _last_line(keep_last_words(template, pod)))
     if pod.gone:
         pod_steps.remove(pod)
@@ -90,9 +89,8 @@ def run(
             left_s = settings.BUILD_DEADLINE_S - (timezone.now() - template.created_at).total_seconds()
             # Into one stream, so that the log has both in their order.
             merged = ["sh", "-c", 'exec "$@" 2>&1', "sh", *argv]
-            asyncio.run(
-                guest.start(contact["boot"], Command("step", merged, {}, "", OUTPUT_BYTES, max(left_s, 1)))
-            )
+            command = Command("step", merged, {}, "", OUTPUT_BYTES, max(left_s, 1))
+            asyncio.run(guest.start(contact["boot"], command))
             note(template, offsets=[0, 0])
         ending = _follow(template, guest)
     except Unreachable:
@@ -119,9 +117,8 @@ def _follow(template: Template, guest: Guest) -> Ending:
         template.carry_on()
         progress = asyncio.run(guest.read("step", template.progress["offsets"], LINGER_S, LINGER_S))
         if data := progress.stdout.data:
-            tail = template.progress.get("tail", "") + data[-LAST_CHARACTERS:].decode(
-                errors="replace"
-            ).replace("\0", "")
+            text = data[-LAST_CHARACTERS:].decode(errors="replace").replace("\0", "")
+            tail = template.progress.get("tail", "") + text
             with transaction.atomic():
                 logs.add_output(template, data)
                 note(template, offsets=[progress.stdout.offset + len(data), 0], tail=tail[-LAST_CHARACTERS:])

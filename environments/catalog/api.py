@@ -9,7 +9,7 @@ from rest_framework.mixins import ListModelMixin, RetrieveModelMixin
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from environments.catalog import contexts, lifecycle, logs, serializers
+from environments.catalog import contexts, lifecycle, logs, reports
 from environments.catalog.models import BUILT, Template
 from environments.catalog.serializers import TemplateInput, TemplateQuery, TemplateSerializer
 from kimo.core import objects
@@ -34,17 +34,15 @@ class Templates(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineV
 
     def get_object(self) -> Template:
         """A name stands for its ready version. Where a build is meant, or none is ready, for its newest."""
-        visible = self.get_queryset()
+        visible, is_build = self.get_queryset(), self.action in OF_A_BUILD
+        if by_id := visible.filter(pk=self.kwargs["id"]).first():
+            return by_id
         versions = visible.filter(organization=self.key.organization_id, name=self.kwargs["id"].lower())
-        ready = (
-            versions.filter(state=Template.State.READY) if self.action not in OF_A_BUILD else versions.none()
-        )
-        if found := visible.filter(pk=self.kwargs["id"]).first() or ready.first():
-            return found
-        newest = versions.order_by("created_at").last()
-        if not newest or (newest.state == Template.State.DEPRECATED and self.action not in OF_A_BUILD):
+        ready = None if is_build else versions.filter(state=Template.State.READY).first()
+        found = ready or versions.order_by("created_at").last()
+        if not found or (found.state == Template.State.DEPRECATED and not is_build):
             raise NotFound("There is no such template.")
-        return newest
+        return found
 
     def filter_queryset(self, queryset: Any) -> Any:
         return queryset.filter(**self.query(TemplateQuery)) if self.action == "list" else queryset
@@ -76,29 +74,29 @@ class Templates(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineV
             lifecycle.rebuild(self.get_object(), actor=self.scope.actor, by_staff=self.key.staff), 201
         )
 
-    @extend_schema(parameters=[serializers.BuildLogQuery], responses=serializers.BuildLogSerializer)
+    @extend_schema(parameters=[reports.BuildLogQuery], responses=reports.BuildLogSerializer)
     @action(["get"], detail=True, url_path="/logs")
     def logs(self, request: Request, id: str) -> HttpResponseBase:
         """What its steps have said so far."""
-        template, query = self.get_object(), self.query(serializers.BuildLogQuery)
+        template, query = self.get_object(), self.query(reports.BuildLogQuery)
         if query["follow"]:
             return raw_bytes(logs.follow(template.pk))
         return Response({"logs": "".join(logs.text(template).splitlines(True)[-query.get("lines", 0) :])})
 
-    @extend_schema(responses=serializers.FindingSerializer(many=True))
+    @extend_schema(responses=reports.FindingSerializer(many=True))
     @action(["get"], detail=True, url_path="/findings", pagination_class=OldestFirst)
     def findings(self, request: Request, id: str) -> Response:
         """What its scan has found, the worst first."""
         page = self.paginate_queryset(self.get_object().findings.all())
-        return self.get_paginated_response(serializers.FindingSerializer(page, many=True).data)
+        return self.get_paginated_response(reports.FindingSerializer(page, many=True).data)
 
-    @extend_schema(parameters=[serializers.SbomQuery], responses=OpenApiTypes.OBJECT)
+    @extend_schema(parameters=[reports.SbomQuery], responses=OpenApiTypes.OBJECT)
     @action(["get"], detail=True, url_path="/sbom")
     def sbom(self, request: Request, id: str) -> HttpResponseBase:
         """The packages in its image, as CycloneDX."""
         template = self.get_object()
         image = template.images.get(
-            self.query(serializers.SbomQuery).get("image", template.definition.image or BUILT)
+            self.query(reports.SbomQuery).get("image", template.definition.image or BUILT)
         )
         if not (image and image.sbom):
             raise NotFound("No SBOM has been made of that image. The template's `steps` say why.")
@@ -108,7 +106,7 @@ class Templates(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineV
 class Contexts(ScopedViewSet):
     permission_classes = [ProjectKeysOnlyRead]
 
-    @extend_schema(request=BYTES, responses=serializers.ContextSerializer)
+    @extend_schema(request=BYTES, responses=reports.ContextSerializer)
     def upload(self, request: Request) -> Deferred:
         """A tar archive for a Containerfile to copy from. It is kept for a day, or as long as a template."""
         assert isinstance(request._request, ASGIRequest)
@@ -116,6 +114,6 @@ class Contexts(ScopedViewSet):
         contexts.check_room(organization_id, int(request.headers.get("Content-Length") or 0))
 
         async def work() -> HttpResponseBase:
-            return JsonResponse(serializers.ContextSerializer(await contexts.add(organization_id, body)).data)
+            return JsonResponse(reports.ContextSerializer(await contexts.add(organization_id, body)).data)
 
         return Deferred(work)

@@ -33,11 +33,8 @@ def register(
     definition = msgspec.convert(fields, Definition)
     _take_turn(organization.pk)
     versions = organization.templates.filter(name=name)
-    newest = (
-        versions.filter(state__in=(State.BUILDING, State.READY), is_outdated=False)
-        .order_by("created_at")
-        .last()
-    )
+    contenders = versions.filter(state__in=(State.BUILDING, State.READY), is_outdated=False)
+    newest = contenders.order_by("created_at").last()
     sealed = crypto.seal(registry_auth, organization.pk) if registry_auth else ""
     if sealed:
         # A password is rotated without a new version, and also for what runs an older one.
@@ -53,16 +50,12 @@ def rebuild(template: Template, *, actor: str, by_staff: bool) -> Template:
     """A new version of the same definition, for a tag that has moved or advisories that have come."""
     _take_turn(template.organization_id)
     kept = {name: getattr(template, name) for name in ("organization_id", "name", "sealed_registry_auth")}
-    return _add_version(
-        Template(**kept, by_staff=by_staff and template.by_staff),
-        template.definition,
-        f"Rebuilt from {template.pk}",
-        actor,
-    )
+    draft = Template(**kept, by_staff=by_staff and template.by_staff)
+    return _add_version(draft, template.definition, f"Rebuilt from {template.pk}", actor)
 
 
 @transaction.atomic
-def finish(template: Template, *, actor: str) -> bool:
+def finish(template: Template, *, actor: str) -> None:
     """It replaces the ready version, unless a later one has overtaken it."""
     _take_turn(template.organization_id)
     template.hold_row()
@@ -72,10 +65,9 @@ def finish(template: Template, *, actor: str) -> bool:
         versions.filter(state=State.BUILDING, created_at__lt=template.created_at).update(is_outdated=True)
         for previous in versions.filter(state=State.READY).select_for_update(no_key=True):
             previous.move(Template.deprecate, reason=f"Replaced by {template}", actor=actor)
-    won = template.move(Template.finish, reason=plans.outcome(template.steps), actor=actor)
+    template.move(Template.finish, reason=plans.outcome(template.steps), actor=actor)
     if template.is_outdated:
         template.move(Template.deprecate, reason="A later version was ready before it", actor=actor)
-    return won
 
 
 def cancel(template: Template, *, actor: str) -> None:
@@ -152,10 +144,8 @@ def name_of(organization_id: str, reference: str) -> str:
 
 def _pinned(versions: QuerySet[Template], digest: str) -> Template | None:
     """The digest that it had while it was building names it too, and stays with it through a rebuild."""
-    by_digest, by_definition = (
-        versions.filter(digest__startswith=digest),
-        versions.filter(definition_digest__startswith=digest),
-    )
+    by_digest = versions.filter(digest__startswith=digest)
+    by_definition = versions.filter(definition_digest__startswith=digest)
     usable = Q(state__in=(State.READY, State.DEPRECATED))
     choices = (by_digest.filter(usable), by_definition.filter(usable).reverse(), by_digest | by_definition)
     return next(filter(None, (each.first() for each in choices)), None)

@@ -7,8 +7,9 @@ from rest_framework.serializers import ValidationError
 from billing.tiers import get_tier
 from environments.catalog import fields, grants
 from environments.catalog.definition import Definition
-from environments.catalog.models import Finding, Step, Template
+from environments.catalog.models import Template
 from environments.catalog.pods import runtime_notice
+from environments.catalog.reports import ImageSerializer, StepSerializer
 from environments.runtime.spec import GUEST_PORT
 from kimo.core.api.fields import (
     ChoiceField,
@@ -186,19 +187,6 @@ class TemplateInput(DefinitionSerializer):
             grants.check_lasting_workspace(data.get("user"))
 
 
-class StepSerializer(serializers.Serializer):
-    name = serializers.CharField()
-    state = serializers.ChoiceField(Step.State.choices)
-    detail = serializers.CharField()
-
-
-class ImageSerializer(serializers.Serializer):
-    given = OrNullField(help_text="Null for the one that Kimo built.")
-    pinned = serializers.CharField(help_text="What pods run.")
-    scanned = serializers.BooleanField()
-    signed = serializers.BooleanField()
-
-
 class TemplateSerializer(DefinitionSerializer):
     id = serializers.CharField()
     organization = serializers.CharField(source="organization_id")
@@ -226,41 +214,3 @@ class TemplateSerializer(DefinitionSerializer):
 class TemplateQuery(Filters):
     state = ChoiceField(Template.State.values, required=False)
     name = LabelField(required=False)
-
-
-class FindingSerializer(serializers.ModelSerializer):
-    fixed_in = OrNullField()
-
-    class Meta:
-        model = Finding
-        fields = (
-            "advisory",
-            "severity",
-            "blocks",
-            "package",
-            "version",
-            "fixed_in",
-            "ecosystem",
-            "summary",
-            "image",
-        )
-
-
-class BuildLogQuery(Filters):
-    lines = serializers.IntegerField(min_value=1, required=False, help_text="Only the last so many.")
-    follow = serializers.BooleanField(default=False, help_text="As a stream of bytes, until the build ends.")
-
-
-class BuildLogSerializer(serializers.Serializer):
-    logs = serializers.CharField()
-
-
-class SbomQuery(Filters):
-    image = serializers.CharField(
-        required=False, help_text="A service's, as given. The template's, unless given."
-    )
-
-
-class ContextSerializer(serializers.Serializer):
-    digest = serializers.CharField(help_text="For a template's `context`.")
-    size_bytes = serializers.IntegerField()

@@ -11,6 +11,7 @@ import zipfile
 from contextlib import ExitStack
 
 from kimo import config
+from kimo.config import builds
 from kimo.stack import programs
 from tests.support.needs import need
 from tests.support.registry import registry
@@ -60,9 +61,9 @@ class Workbench(ExitStack):
     def configure(self, settings, monkeypatch):
         for name, value in self.environ.items():
             monkeypatch.setenv(name, value)
-        settings.REGISTRY, settings.SOURCE_REGISTRIES = config.registry(), config.source_registries()
-        settings.ADVISORIES, settings.BUILD_SIZE = config.path("KIMO_ADVISORIES"), config.build_size()
-        settings.SIGNING_KEY, settings.TRUSTED_KEYS = config.signing_key(), config.trusted_keys()
+        settings.REGISTRY, settings.SOURCE_REGISTRIES = builds.registry(), builds.source_registries()
+        settings.ADVISORIES, settings.BUILD_SIZE = config.path("KIMO_ADVISORIES"), builds.pod_size()
+        settings.SIGNING_KEY, settings.TRUSTED_KEYS = builds.signing_key(), builds.trusted_keys()
         settings.SIGNING_PASSWORD = self.environ["KIMO_SIGNING_PASSWORD"]
 
     def cosign(self, *arguments):

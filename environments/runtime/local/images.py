@@ -88,6 +88,8 @@ class Images:
             self._sandbox.hand_over(draft / "content")
             description = await self._unpack(spec, draft / "content")
             _config(description)
+            if (draft / "content/root").is_symlink():  # The node would mount whatever it leads to.
+                raise CannotPull("Its root is a link")
             (draft / "config.json").write_bytes(description)
             await asyncio.to_thread(os.sync)  # What has the name must be whole, also after a power cut.
             draft.rename(place)

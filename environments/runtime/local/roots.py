@@ -13,8 +13,14 @@ SHARED = ("/proc", "/dev", "/sys", "/tmp", "/etc/resolv.conf", "/etc/hosts")
 MOST_ENTRIES = 1000
 
 
-def arguments(root: Path, mounts: Collection[str]) -> Iterator[str]:
+def arguments(root: Path, mounts: Collection[str], user: int, capabilities: Collection[str]) -> Iterator[str]:
     """For bubblewrap. `mounts` are the places that show what the first sandbox has there."""
+    yield from ("--die-with-parent", "--unshare-user", "--uid", str(user), "--gid", str(user))
+    yield from (
+        "--cap-drop",
+        "ALL",
+        *(word for name in capabilities for word in ("--cap-add", f"CAP_{name}")),
+    )
     places = [*SHARED, *mounts]
     yield from _show(root, PurePosixPath("/"), {PurePosixPath(place) for place in places})
     for place in places:

@@ -103,16 +103,8 @@ class Sandbox:
             arguments += LEAVE_ROOT
         posing_user = USER_ID if user is None else user
         if root:
-            arguments += [
-                str(Path(self.bwrap).resolve()),
-                "--die-with-parent",
-                "--unshare-user",
-                "--cap-drop",
-                "ALL",
-            ]
-            arguments += [word for name in capabilities for word in ("--cap-add", f"CAP_{name}")]
-            arguments += ["--uid", str(posing_user), "--gid", str(posing_user)]
-            arguments += roots.arguments(root, [bind.folder for bind in binds])
+            arguments += [str(Path(self.bwrap).resolve())]
+            arguments += roots.arguments(root, [bind.folder for bind in binds], posing_user, capabilities)
         elif user is not None or capabilities:
             arguments += _posing_as(posing_user, capabilities)
         if is_builder:

@@ -17,6 +17,7 @@ from environments.catalog import lifecycle, registries
 from environments.catalog.models import Image, Template
 from environments.catalog.pods import check_allowed
 from kimo import config
+from kimo.config import builds
 from kimo.core import objects
 from kimo.core.errors import Invalid
 from tests.support.api import expect, refusal
@@ -103,7 +104,7 @@ def test_a_containerfile_from_windows_is_the_same_version_and_a_context_must_exi
 )
 def test_only_a_listed_registry_is_read(settings, monkeypatch, image, parsed, is_readable):
     monkeypatch.setenv("KIMO_SOURCE_REGISTRIES", "Docker.io, https://ghcr.io/ours/")
-    settings.SOURCE_REGISTRIES = config.source_registries()
+    settings.SOURCE_REGISTRIES = builds.source_registries()
     assert (registries.parse(image), registries.is_readable(image)) == (parsed, is_readable)
 
 
@@ -259,3 +260,21 @@ def test_what_could_not_be_looked_up_is_not_shown_as_passed(scan, settings, tmp_
     settings.ADVISORIES = tmp_path
     with pytest.raises(Failed):
         scan("pkg:pypi/sound@1")
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "read"),
+    [
+        ("KIMO_REGISTRY", "user:hunter2@", builds.registry),
+        ("KIMO_REGISTRY", "user:hunter2@kimo/images", builds.registry),
+        ("KIMO_SOURCE_REGISTRIES", "user:hunter2@docker.io", builds.source_registries),
+        ("KIMO_SIGNING_KEY", "cosign.key", builds.trusted_keys),
+        ("KIMO_REQUIRED_STEPS", "scan, boot", builds.required_steps),
+        ("KIMO_OBJECTS", "s3://key:hunter2@bucket", config.object_storage),
+    ],
+)
+def test_a_bad_setting_is_named_and_not_shown(monkeypatch, variable, value, read):
+    monkeypatch.setenv(variable, value)
+    with pytest.raises(config.BadSetting, match=variable) as refused:
+        read()
+    assert "hunter2" not in str(refused.value)
