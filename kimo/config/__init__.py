@@ -1,13 +1,12 @@
 """The environment's KIMO_ variables, checked. The supervisor reads them too, so Django is not imported."""
 
 import os
-import platform
 import re
 from collections.abc import Callable
 from contextlib import suppress
 from ipaddress import ip_address, ip_network
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 from urllib.parse import SplitResult, unquote, urlsplit
 
 from psycopg import ProgrammingError
