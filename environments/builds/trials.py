@@ -12,6 +12,7 @@ from environments.catalog.pods import IDLE, pod_spec
 from environments.control import guests
 from environments.guest import kit
 from environments.pools.recipes import recipes
+from environments.runtime import current
 from environments.runtime.spec import MAIN, PodSpec
 from environments.snapshots import lifecycle as snapshots
 from environments.snapshots.models import Snapshot
@@ -67,7 +68,10 @@ def boot(template: Template) -> Done:
 
 
 def _caveat(template: Template) -> str:
-    is_unused = settings.RUNTIME == "local" and template.definition.image
+    is_unused = settings.RUNTIME == "local" and (
+        template.definition.image
+        or (template.definition.containerfile and not current.workloads().confines_builders())
+    )
     return ". The local runtime used this machine's programs, and not the image" if is_unused else ""
 
 

@@ -1,5 +1,6 @@
 """What can be done to a pool: claim a spare, and refill it."""
 
+import time
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -25,6 +26,7 @@ from kimo.core.tasks import enqueue
 MOST_WARMING = 8
 # While someone waits for a start, and after a failure.
 FEWEST_WARMING = 1
+HELD_LOOKS, HELD_PAUSE_S = 10, 0.02
 RECENT_START = timedelta(seconds=10)
 State = Spare.State
 
@@ -44,11 +46,20 @@ def claim(template: Template, kind: str) -> Claim | None:
     pool = Pool.objects.filter(template=template, kind=kind)
     ready = Spare.objects.filter(pool__in=pool, state=State.READY).order_by("created_at")
     with suppress(RuntimeUnavailable):  # A cold start can wait for the runtime.
-        while spare := ready.select_for_update(skip_locked=True).first():
+        while spare := _hold_first(ready):
             if taken := _inspect(spare, template):
                 spare.delete()
                 return taken
             spare.amend(state=State.DROPPED, due_at=timezone.now())
+    return None
+
+
+def _hold_first(ready: QuerySet[Spare]) -> Spare | None:
+    """A row may be held by another claim, which is not waited for, or for a moment by its own reconciler."""
+    for _ in range(HELD_LOOKS):
+        if (spare := ready.select_for_update(skip_locked=True).first()) or not ready.exists():
+            return spare
+        time.sleep(HELD_PAUSE_S)
     return None
 
 

@@ -2,9 +2,12 @@
 
 import time
 from contextlib import suppress
+from types import SimpleNamespace
 
 import httpx
+import psycopg
 import pytest
+from django.db import connection
 
 from environments.challenges.models import Instance
 from environments.pools import lifecycle, reconciler
@@ -240,3 +243,13 @@ def test_refills_at_once_make_no_more_than_the_size_and_wait_behind_real_starts(
     monkeypatch.setattr(lifecycle, "new_id", lambda prefix: time.sleep(0.1) or new_id(prefix))
     assert at_once(*[unit_of_work()(lifecycle.refill_all)] * 8) == [None] * 8
     assert Spare.objects.count() == 5
+
+
+@on_local
+def test_a_spare_whose_row_is_being_written_is_still_claimed(api, runtime, monkeypatch):
+    name = api.create("templates", name="a", pool_size=1)["name"]
+    runtime.fill_pools(1)
+    with psycopg.connect(**connection.get_connection_params()) as reconciler:
+        reconciler.execute("UPDATE pools_spare SET due_at = NULL")
+        monkeypatch.setattr(lifecycle, "time", SimpleNamespace(sleep=lambda _: reconciler.commit()))
+        assert api.session(template=name)["start"] == "warm"
