@@ -56,8 +56,8 @@ def sign(template: Template) -> Done:
     env = {name: value for name, value in os.environ.items() if name.startswith(KEY_SERVICES)}
     env |= {"COSIGN_PASSWORD": settings.SIGNING_PASSWORD, "COSIGN_REPOSITORY": repository}
     with tools.bench(template) as bench:
+        skopeo.log_in(bench)
         for image in template.image_list:
-            skopeo.log_in(bench, as_tenant=bool(image.given), as_kimo=True)
             is_plain = any(map(registries.is_plain_http, (image.pinned, repository)))
             options = [f"--key={settings.SIGNING_KEY}", f"--allow-http-registry={is_plain}"]
             options += ["--output-payload=payload", "--output-signature=signature"]

@@ -1,4 +1,4 @@
-"""Reading and pushing images, each time with the one login that it takes."""
+"""Reading and pushing images, and the logins for that, in Docker's format, which cosign reads too."""
 
 import base64
 import json
@@ -14,35 +14,33 @@ DOCKER_HUB = "https://index.docker.io/v1/"
 
 
 def read(bench: Bench, verb: str, *arguments: str, given: str) -> bytes:
-    """An image that a tenant has named is never read with Kimo's own login."""
-    log_in(bench, as_tenant=bool(given), as_kimo=not given)
     side = "" if verb == "inspect" else "src-"
     return _run(bench, verb, side, given or registries.repository_of(bench.template), *arguments)
 
 
 def push(bench: Bench, layout: str) -> str:
     """Returns the image's name by its digest."""
-    log_in(bench, as_tenant=False, as_kimo=True)
     repository = registries.repository_of(bench.template)
     target = f"docker://{repository}:{bench.template.pk}"
     _run(bench, "copy", "dest-", repository, "--digestfile=digest", f"oci:{layout}", target)
     return f"{repository}@{(bench.folder / 'digest').read_text()}"
 
 
-def log_in(bench: Bench, *, as_tenant: bool, as_kimo: bool) -> None:
-    """In Docker's format, which cosign reads too."""
+def log_in(bench: Bench) -> None:
+    """Kimo's own login is good for this template's repository alone, whatever image a tenant names."""
     template, pairs = bench.template, {}
-    if as_tenant and template.definition.image and (login := registries.tenants_login(template)):
+    if template.definition.image and (login := registries.tenants_login(template)):
         host = registry_of(template.definition.image)
         is_hub = host.removeprefix("index.") == "docker.io"
         pairs[DOCKER_HUB if is_hub else host] = f"{login.username}:{login.password}"
-    if as_kimo and settings.REGISTRY and settings.REGISTRY.login:
+    if settings.REGISTRY and settings.REGISTRY.login:
         pairs[registries.repository_of(template)] = ":".join(settings.REGISTRY.login)
     auths = {place: {"auth": base64.b64encode(pair.encode()).decode()} for place, pair in pairs.items()}
     (bench.folder / "config.json").write_text(json.dumps({"auths": auths}))
 
 
 def _run(bench: Bench, verb: str, side: str, image: str, *arguments: str) -> bytes:
+    log_in(bench)
     options = ["--retry-times=2", f"--{side}authfile=config.json"]
     options.append(f"--{side}tls-verify={not registries.is_plain_http(image)}")
     return bench.run("skopeo", "--insecure-policy", "--tmpdir=.", verb, *options, *arguments)

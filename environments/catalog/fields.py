@@ -97,7 +97,10 @@ class FlagFileField(serializers.CharField):
         return "/" + _inner_path(path[1:])
 
 
-class ContainerfileField(VerbatimField):
+class ContainerfileField(serializers.CharField):
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(trim_whitespace=False, **kwargs)
+
     def to_internal_value(self, data: Any) -> str:
         text = super().to_internal_value(data).removeprefix("\ufeff").replace("\r\n", "\n")
         _bound([text], MAX_TEXT_BYTES)

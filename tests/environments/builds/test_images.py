@@ -132,7 +132,7 @@ def test_a_build_is_cancelled_or_runs_out_of_time_and_leaves_no_pod(api, runtime
 
 @on_local
 def test_no_link_in_an_image_leads_a_mount_out_of_it(api, runtime, bench, no_scan, tmp_path):
-    links = {"/srv/flag": f"/oldroot{tmp_path}/made", "/machine": tmp_path, "/kimo": f"/oldroot{tmp_path}"}
+    links = {"/srv/flag": f"/oldroot{tmp_path}/made", "/machine": tmp_path, "/kimo": tmp_path}
     traps = " && ".join(f"ln -s {target} {link}" for link, target in links.items())
     containerfile = f"FROM {bench.base}\nRUN mkdir /srv && echo kept >/srv/note && {traps}"
     command = "cat /srv/flag /srv/note; ls /machine/ 2>&1; id -u; exec sleep 100"
@@ -140,7 +140,7 @@ def test_no_link_in_an_image_leads_a_mount_out_of_it(api, runtime, bench, no_sca
     instance = runtime.settle(api.instance(template=version["name"]), "Running")
     expected = f"{instance['flag']}\nkept\nls: /machine/: No such file or directory\n1000\n"
     eventually(lambda: api.read(f"{instance.path}/logs")["logs"] == expected)
-    runtime.session(api, template=version["name"])
+    assert runtime.output(runtime.session(api, template=version["name"]), "ls /kimo") == "guest\n"
     assert sorted(path.name for path in tmp_path.iterdir()) == ["cosign", "skopeo"]
 
 

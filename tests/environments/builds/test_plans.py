@@ -72,6 +72,7 @@ def test_builds_at_once_have_a_limit(api):
 @pytest.mark.parametrize(
     ("definition", "cause"),
     [
+        ({"containerfile": ""}, "may not be blank"),
         ({"containerfile": "./Dockerfile"}, "no FROM line"),
         ({"containerfile": "FROM a", "image": "a"}, "not both"),
         ({"services": [{"name": "db", "image": "sha256:a3"}]}, "Name its repository"),
