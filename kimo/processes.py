@@ -68,7 +68,8 @@ def courier() -> None:
 
 def porter() -> None:
     _beat_once_ready("porter")
-    _celery_worker("porter", threads=40)
+    # Its `Slots` bound the work. This is enough for all that hold one or wait for one.
+    _celery_worker("porter", threads=100)
 
 
 def beat() -> None:

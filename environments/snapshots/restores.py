@@ -7,7 +7,7 @@ asks for a transfer, and one that was cut off is begun again at the next look.
 import asyncio
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import msgspec
 
@@ -40,15 +40,11 @@ def send(owner_id: str) -> None:
 
 
 def _send(snapshot: Snapshot | None, snapshot_id: str, intake: Guest) -> None:
-    with asyncio.Runner() as runner:
-        link = runner.run(_connect(intake, snapshot_id))
-        try:
-            # The event loop runs only for each frame, so that reading blocks can use the database.
-            for part, data in frames_of(snapshot):
-                runner.run(link.send(msgspec.to_builtins(part), data))
-            runner.run(link.receive(Answer))
-        finally:
-            link.close()
+    # The event loop runs only for each frame, so that reading blocks can use the database.
+    with asyncio.Runner() as runner, closing(runner.run(_connect(intake, snapshot_id))) as link:
+        for part, data in frames_of(snapshot):
+            runner.run(link.send(msgspec.to_builtins(part), data))
+        runner.run(link.receive(Answer))
 
 
 async def _connect(intake: Guest, snapshot_id: str) -> Link:

@@ -15,6 +15,8 @@ from kimo.core.machine import Columns, StateMachine
 
 TERM = timedelta(seconds=10)
 RENEW_S = 2
+# So many wait briefly for a slot, so that a crowd of small jobs need not wait for the tick.
+MOST_WAITING = 16
 SLOT_WAIT_S = 2
 
 
@@ -91,7 +93,7 @@ class Slots:
 
     def __init__(self, count: int, *, each: int) -> None:
         self._count, self._each = count, each
-        self._room = count  # For those who wait briefly, so that a crowd of small jobs needs no tick.
+        self._room = MOST_WAITING
         self._holders: list[str] = []
         self._changed = threading.Condition()
 

@@ -20,14 +20,14 @@ USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 KEPT_UNUSED_S = 7 * 86400
 POLICY = {"default": [{"type": "insecureAcceptAnything"}]}  # Kimo has checked the signature of this digest.
 UNPACK = """set -eu
-mkdir work && export TMPDIR="$PWD/work"
-buildah() { command buildah --root "$PWD/work/store" --runroot "$PWD/work/run" --storage-driver vfs "$@"; }
-printf %s "$POLICY" >work/policy.json && printf %s "$AUTH" >work/auth.json
-name=$(buildah from -q --signature-policy work/policy.json --authfile work/auth.json --tls-verify="$2" "$1")
+mkdir tmp && export TMPDIR="$PWD/tmp"
+buildah() { command buildah --root "$PWD/tmp/store" --runroot "$PWD/tmp/run" --storage-driver vfs "$@"; }
+printf %s "$POLICY" >tmp/policy.json && printf %s "$AUTH" >tmp/auth.json
+name=$(buildah from -q --signature-policy tmp/policy.json --authfile tmp/auth.json --tls-verify="$2" "$1")
 root=$(buildah mount "$name")
 chmod u+rwx "$root" && mv "$root" root
 buildah inspect --format '{{printf "%s" .Config}}' "$name"
-rm -rf work
+rm -rf tmp
 """
 
 
