@@ -9,7 +9,7 @@ from django.conf import settings
 
 from environments.builds import layouts, skopeo, tools, workshop
 from environments.builds.outcomes import Done, Failed, with_images
-from environments.catalog import contexts
+from environments.catalog import contexts, registries
 from environments.catalog.models import BUILT, Image, Template
 from environments.catalog.pods import IDLE
 from environments.guest import kit
@@ -76,8 +76,7 @@ def _send_sources(template: Template, guest: Guest) -> None:
 
 def _registries_conf() -> str:
     """A short name means Docker Hub, as it does for Docker and Kubernetes."""
-    known = filter(None, [settings.REGISTRY, *settings.SOURCE_REGISTRIES])
-    hosts = sorted({each.prefix.partition("/")[0] for each in known if each.plain_http})
+    hosts = sorted(registries.plain_http_hosts())
     plain = "".join(f'[[registry]]\nlocation = "{host}"\ninsecure = true\n' for host in hosts)
     return f'unqualified-search-registries = ["docker.io"]\n{plain}'
 

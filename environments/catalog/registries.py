@@ -32,9 +32,13 @@ def is_readable(image: str) -> bool:
     return bool(name and any(name[0].startswith(f"{each.prefix}/") for each in settings.SOURCE_REGISTRIES))
 
 
-def is_plain_http(image: str) -> bool:
+def plain_http_hosts() -> set[str]:
     known = filter(None, [settings.REGISTRY, *settings.SOURCE_REGISTRIES])
-    return any(each.plain_http and each.prefix.partition("/")[0] == registry_of(image) for each in known)
+    return {each.prefix.partition("/")[0] for each in known if each.plain_http}
+
+
+def is_plain_http(image: str) -> bool:
+    return registry_of(image) in plain_http_hosts()
 
 
 def repository_of(template: Template) -> str:

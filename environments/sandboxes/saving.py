@@ -67,8 +67,10 @@ def call_off(session: Session, actor: str) -> bool:
 
 def restore_allowance(session: Session) -> timedelta:
     """On top of the time that any start has."""
-    begins_as = Snapshot.objects.filter(pk=session.snapshot_id or session.template.starting_snapshot_id)
-    return timedelta(seconds=(begins_as.values_list("size_bytes", flat=True).first() or 0) / SLOWEST_RESTORE)
+    if not (begins_as := session.snapshot_id or session.template.starting_snapshot_id):
+        return timedelta()
+    size_bytes = Snapshot.objects.filter(pk=begins_as).values_list("size_bytes", flat=True).first()
+    return timedelta(seconds=(size_bytes or 0) / SLOWEST_RESTORE)
 
 
 def final_of(session: Session) -> Snapshot | None:

@@ -132,10 +132,8 @@ class Process:
         self.machine.ledger.add(process.pid)
         command, folder = program.command, ""
         if image and not command:
-            command, folder = (
-                image.command,
-                "" if spec.starts_at_home(program) else image.config.working_dir or "/",
-            )
+            command = image.command
+            folder = "" if spec.starts_at_home(program) else image.config.working_dir or "/"
         before = LEAVE_BEHIND if allows_exec else ":"
         shell.writer.write(sandbox.script(command or NO_COMMAND, env, binds, spec.paths, before, folder))
         if not allows_exec:
