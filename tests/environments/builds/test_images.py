@@ -96,13 +96,15 @@ def test_an_image_whose_signature_does_not_verify_is_not_run(
 
 def test_a_build_has_no_credential_and_says_why_it_fails(api, runtime, bench, busybox_and, settings):
     version = api.version(**busybox_and("RUN sleep 100"))
+    runtime.reconcile_until(version, lambda: "STEP 3/3" in version.log())
     # As one that has left buildah's chroot would see it.
-    guest = runtime.reconcile_until(version, lambda: Template.objects.get().progress.get("guest"))
+    guest = Template.objects.get().progress["guest"]
     hidden = f"{settings.HOME.path} /kimo/guest {bench.folder}"
     look = f"cat /proc/*/environ *.*; env; ls {hidden} 2>&1; cat /proc/self/uid_map"
     command = Command("look", ["sh", "-c", look], {}, "", 2**20)
     reached = guests.reach(workshop.ref(Template.objects.get(), BUILDER), guest)
     seen = asyncio.run(reached.start(guest["boot"], command, linger_s=5)).stdout.data.decode(errors="replace")
+    assert "unqualified-search-registries" in seen
     assert seen.count("No such file or directory") == 3
     assert not [
         secret for secret in (bench.login["password"], "key-password", "KIMO_REGISTRY") if secret in seen
