@@ -42,7 +42,7 @@ def test_a_porter_that_is_killed_in_an_upload_goes_on(stack):
     session = stack.session()
     checksum = session.output("head -c 150000000 /dev/urandom >large; cksum large")
     before, snapshot = stored_bytes(stack), session.snapshot()
-    eventually(lambda: stored_bytes(stack) > before)
+    eventually(lambda: stored_bytes(stack) > before, longest_pause_s=0.01)  # The upload takes a second.
     stack.kill("porter")
     assert (snapshot["state"], session["state"]) == ("uploading", "running")
     snapshot.becomes("ready", 60)

@@ -15,14 +15,15 @@ ROOT = Path(__file__).parents[2]
 _port_turns = itertools.count(random.randrange(990))
 
 
-def eventually(condition, seconds=30):
+def eventually(condition, seconds=30, longest_pause_s=0.4):
     """The first truthy result. Until the deadline, an exception counts as not yet."""
     began = time.monotonic()
     while (waited := time.monotonic() - began) < seconds:
         with suppress(Exception):
             if result := condition():
                 return result
-        time.sleep(min(0.05 + waited / 8, 0.4))  # Asking takes the CPU from what is being waited for.
+        # Asking takes the CPU from what is being waited for.
+        time.sleep(min(0.05 + waited / 8, longest_pause_s))
     result = condition()
     assert result, f"Still {result!r} after {seconds} s"
     return result

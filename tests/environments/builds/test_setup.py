@@ -2,13 +2,15 @@
 
 import pytest
 
+from environments.builds import trials
 from environments.catalog import logs
 from environments.pools.models import Spare
+from environments.runtime.pod import Phase
 from tests.environments.snapshots.folders import stored_objects
 from tests.support.api import APP, Snapshot, refusal
 from tests.support.needs import on_local
 from tests.support.runtimes import reconcile, tend_pools
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, later
 
 
 def test_every_kind_begins_as_setup_left_the_workspace(api, runtime):
@@ -52,7 +54,10 @@ def test_every_kind_begins_as_setup_left_the_workspace(api, runtime):
     ],
     ids=["setup", "boot"],
 )
-def test_a_version_that_fails_says_why_and_leaves_nothing(api, runtime, definition, reason, logged):
+def test_a_version_that_fails_says_why_and_leaves_nothing(
+    api, runtime, monkeypatch, definition, reason, logged
+):
+    monkeypatch.setattr(trials, "STEADY_S", 60)  # On a busy machine, the news of an exit can be slow.
     version = runtime.template(api, "failed", **definition)
     assert version["reason"] == f"The step {reason}"
     assert logged in version.log()
@@ -63,11 +68,10 @@ def test_a_version_that_fails_says_why_and_leaves_nothing(api, runtime, definiti
 
 @on_local
 def test_a_command_that_never_listens_does_not_boot(api, runtime, settings):
-    settings.START_DEADLINE_S = 1
-    version = runtime.template(
-        api, "failed", setup="true", command="echo lost; sleep 100", ports=[{"port": 80}]
-    )
-    assert "does not pass its readiness check" in version["reason"]
+    version = api.version(setup="true", command="echo lost; sleep 100", ports=[{"port": 80}])
+    runtime.reconcile_until(version, lambda: runtime.pod(version).phase == Phase.RUNNING)
+    with later(settings.START_DEADLINE_S + 1):
+        assert "does not pass its readiness check" in runtime.settle(version, "failed")["reason"]
 
 
 @on_local

@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+from environments.control import guests
 from environments.guest.program.wire import MAX_DEPTH
 from environments.sandboxes.models import Session
 from environments.snapshots import tasks
@@ -121,6 +122,7 @@ def test_a_pod_that_is_lost_in_a_capture_fails_its_session_and_leaves_no_snapsho
 def test_a_guest_that_stays_silent_fails_its_session(api, runtime):
     session = runtime.session(api)
     session.start("kill -9 $PPID")
+    eventually(lambda: not guests.probe(Session.objects.get().guest, patience_s=10))
     reconcile(snapshot := session.snapshot())
     assert (snapshot["state"], session["state"]) == ("creating", "snapshotting")
     with later(30):
