@@ -4,10 +4,9 @@ from collections.abc import Callable, Sequence
 from datetime import timedelta
 
 import msgspec
-from django.conf import settings
 from django.db import transaction
 
-from environments.builds import builder, images, scanner, tools, trials, workshop
+from environments.builds import builder, deadline, images, scanner, trials, workshop
 from environments.builds.outcomes import Done, Failed, Waiting
 from environments.catalog import lifecycle, logs
 from environments.catalog.models import Step, Template
@@ -19,7 +18,6 @@ from environments.snapshots import lifecycle as snapshots
 from environments.snapshots.models import Snapshot
 from kimo.core import deadlines, spool
 from kimo.core.errors import KimoError, Unavailable
-from kimo.core.leases import LeaseLost
 
 ACTOR = "porter"
 NEXT_LOOK = timedelta()
@@ -62,8 +60,8 @@ def reconcile(template: Template) -> None:
 
 
 def _take(template: Template, step: Step) -> None:
-    if tools.is_overdue(template):
-        raise Failed(f"It was not done after {settings.BUILD_DEADLINE_S:g} s. {template.reason}")
+    if deadline.has_passed(template):
+        raise Failed(f"{deadline.complaint()}. {template.reason}")
     if step.state == Step.State.PENDING:
         _record(template, step, Done("", state=Step.State.RUNNING), f"{step.name} has begun")
     try:
@@ -87,10 +85,9 @@ def _record(template: Template, step: Step, done: Done, line: str) -> None:
         for each in template.steps
     ]
     logs.say(template, line)
-    if not template.amend(
+    template.amend_leased(
         stored_steps=msgspec.to_builtins(steps), progress={}, reason=f"The step {line}", **done.columns
-    ):
-        raise LeaseLost
+    )
 
 
 def _dismiss_others(pods: Sequence[Pod], role: str | None) -> None:

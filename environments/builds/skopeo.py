@@ -1,13 +1,11 @@
-"""Reading and pushing images, and the logins for that, in Docker's format, which cosign reads too."""
-
-import base64
-import json
+"""Reading and pushing images, and the logins for that, which cosign uses too."""
 
 from django.conf import settings
 
 from environments.builds.tools import Bench
 from environments.catalog import registries
-from environments.runtime.spec import registry_of
+from environments.runtime.logins import docker_config
+from environments.runtime.spec import RegistryLogin, registry_of
 
 # The one name for it that every tool knows.
 DOCKER_HUB = "https://index.docker.io/v1/"
@@ -28,15 +26,14 @@ def push(bench: Bench, layout: str) -> str:
 
 def log_in(bench: Bench) -> None:
     """Kimo's own login is good for this template's repository alone, whatever image a tenant names."""
-    template, pairs = bench.template, {}
+    template, logins = bench.template, {}
     if template.definition.image and (login := registries.tenants_login(template)):
         host = registry_of(template.definition.image)
         is_hub = host.removeprefix("index.") == "docker.io"
-        pairs[DOCKER_HUB if is_hub else host] = f"{login.username}:{login.password}"
+        logins[DOCKER_HUB if is_hub else host] = login
     if settings.REGISTRY and settings.REGISTRY.login:
-        pairs[registries.repository_of(template)] = ":".join(settings.REGISTRY.login)
-    auths = {place: {"auth": base64.b64encode(pair.encode()).decode()} for place, pair in pairs.items()}
-    (bench.folder / "config.json").write_text(json.dumps({"auths": auths}))
+        logins[registries.repository_of(template)] = RegistryLogin(*settings.REGISTRY.login)
+    (bench.folder / "config.json").write_text(docker_config(logins))
 
 
 def _run(bench: Bench, verb: str, side: str, image: str, *arguments: str) -> bytes:

@@ -6,13 +6,9 @@ import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from datetime import timedelta
 from pathlib import Path
 
-from django.conf import settings
-from django.utils import timezone
-
-from environments.builds import layouts
+from environments.builds import deadline, layouts
 from environments.builds.outcomes import Failed
 from environments.catalog.models import Template
 from environments.guest.link import plain
@@ -72,8 +68,8 @@ class Bench:
         """Long work calls this often. It makes no query."""
         if self.template.is_lost:
             raise LeaseLost
-        if is_overdue(self.template):
-            raise Failed(f"It was not done after {settings.BUILD_DEADLINE_S:g} s")
+        if deadline.has_passed(self.template):
+            raise Failed(deadline.complaint())
         spool.check_room()
 
     def _wait(self, process: subprocess.Popen[bytes]) -> None:
@@ -88,7 +84,3 @@ class Bench:
 def bench(template: Template) -> Iterator[Bench]:
     with benches.one(template.organization_id), spool.scratch(template.pk) as folder:
         yield Bench(template, folder)
-
-
-def is_overdue(template: Template) -> bool:
-    return timezone.now() - template.created_at > timedelta(seconds=settings.BUILD_DEADLINE_S)

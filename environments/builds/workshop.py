@@ -4,10 +4,9 @@ import asyncio
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from django.conf import settings
 from django.db import transaction
-from django.utils import timezone
 
+from environments.builds import deadline
 from environments.builds.outcomes import Failed, Waiting
 from environments.catalog import logs
 from environments.catalog.models import Template
@@ -21,7 +20,6 @@ from environments.runtime import current
 from environments.runtime.pod import CRASHES, Phase, Pod
 from environments.runtime.spec import Owner, PodRef, PodSpec
 from environments.snapshots import lifecycle as snapshots
-from kimo.core.leases import LeaseLost
 
 MOST_PODS = 3
 OUTPUT_BYTES = 16 * 2**20
@@ -39,8 +37,7 @@ def pods_of(template_id: str) -> Sequence[Pod]:
 
 
 def note(template: Template, **progress: Any) -> None:
-    if not template.amend(progress=template.progress | progress):
-        raise LeaseLost
+    template.amend_leased(progress=template.progress | progress)
 
 
 def keep_last_words(template: Template, pod: Pod) -> str:
@@ -86,10 +83,9 @@ def run(
     try:
         if "offsets" not in template.progress:
             prepare(guest)
-            left_s = settings.BUILD_DEADLINE_S - (timezone.now() - template.created_at).total_seconds()
             # Into one stream, so that the log has both in their order.
             merged = ["sh", "-c", 'exec "$@" 2>&1', "sh", *argv]
-            command = Command("step", merged, {}, "", OUTPUT_BYTES, max(left_s, 1))
+            command = Command("step", merged, {}, "", OUTPUT_BYTES, max(deadline.left_s(template), 1))
             asyncio.run(guest.start(contact["boot"], command))
             note(template, offsets=[0, 0])
         ending = _follow(template, guest)
@@ -132,7 +128,7 @@ def _follow(template: Template, guest: Guest) -> Ending:
 def _cause(ending: Ending, tail: str) -> str:
     match ending.cause:
         case "timeout":
-            return f"It was not done after {settings.BUILD_DEADLINE_S:g} s"
+            return deadline.complaint()
         case "oom":
             return "It ran out of memory"
         case "start_error":

@@ -8,7 +8,6 @@ from django.db import transaction
 from environments.catalog.models import LogPiece, Template
 from kimo.core.api.waiting import doorbells, rung
 from kimo.core.database import in_thread
-from kimo.core.leases import LeaseLost
 
 CAP_BYTES = 4 * 2**20
 CUT = f"\n[The output is cut off here, at {CAP_BYTES // 2**20} MiB.]\n".encode()
@@ -45,8 +44,7 @@ async def follow(template_id: str) -> AsyncIterator[bytes]:
 
 @transaction.atomic
 def _add(template: Template, data: bytes) -> None:
-    if not template.amend(log_bytes=template.log_bytes + len(data)):
-        raise LeaseLost
+    template.amend_leased(log_bytes=template.log_bytes + len(data))
     LogPiece.objects.create(template=template, data=data)
 
 

@@ -86,6 +86,11 @@ class Pod(Struct, frozen=True, kw_only=True):
         return self.reason in IMAGE_ERRORS
 
     @property
+    def can_be_filled(self) -> bool:
+        """Its prelude awaits something, at an address where that can be sent."""
+        return bool(self.awaits and self.ip) and not self.gone
+
+    @property
     def hopeless(self) -> bool:
         """Other errors in making a container, such as a time-out, may pass."""
         lacks_command = self.reason == "CreateContainerError" and "no command specified" in self.message

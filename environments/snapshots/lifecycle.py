@@ -83,7 +83,7 @@ def let_go(holder_id: str) -> None:
 def serve(pods: Iterable[Pod]) -> None:
     """For a reconciler, which looks again for as long as a pod is not ready."""
     for pod in pods:
-        if pod.awaits and pod.ip and not pod.gone:
+        if pod.can_be_filled:
             enqueue(tasks.restore, pod.ref.owner.id)
 
 

@@ -30,7 +30,7 @@ transfers = Slots(6, each=4)
 
 def send(owner_id: str) -> None:
     for pod in current.workloads().list(owner_id):
-        if pod.awaits and pod.ip and not pod.gone:
+        if pod.can_be_filled:
             snapshot = Snapshot.objects.filter(pk=pod.awaits, state__in=RESTORABLE).first()
             with (
                 transfers.one(snapshot.organization_id if snapshot else ""),

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from typing import Any
 
 from django.db import models
 from django.db.models import Q
@@ -50,6 +51,11 @@ class Leased(StateMachine):
         """Long work calls this often. It also lets go of the connection, of which there are few."""
         release_connection()
         if self.is_lost:
+            raise LeaseLost
+
+    def amend_leased(self, **columns: Any) -> None:
+        """For work that must end if its write does not count."""
+        if not self.amend(**columns):
             raise LeaseLost
 
     def hold_row(self) -> None:

@@ -1,7 +1,6 @@
 """The images that Kimo has built, unpacked for this node's pods. buildah does that, in a sandbox."""
 
 import asyncio
-import base64
 import json
 import os
 import time
@@ -13,6 +12,7 @@ from msgspec import Struct
 
 from environments.runtime.local.disks import discard
 from environments.runtime.local.sandbox import PATH, Bind, Sandbox
+from environments.runtime.logins import docker_config
 from environments.runtime.spec import BUILDER_CAPABILITIES, PodSpec, registry_of
 
 PULL_S = 1800
@@ -104,11 +104,9 @@ class Images:
 
     async def _unpack(self, spec: PodSpec, folder: Path) -> bytes:
         assert spec.built
-        auths, binds = {}, [Bind("WORKSPACE", folder, "/workspace", read_only=False)]
-        if login := spec.registry_login:
-            pair = base64.b64encode(f"{login.username}:{login.password}".encode()).decode()
-            auths[registry_of(spec.image)] = {"auth": pair}
-        env = {"POLICY": json.dumps(POLICY), "AUTH": json.dumps({"auths": auths})}
+        binds = [Bind("WORKSPACE", folder, "/workspace", read_only=False)]
+        logins = {registry_of(spec.image): spec.registry_login} if spec.registry_login else {}
+        env = {"POLICY": json.dumps(POLICY), "AUTH": docker_config(logins)}
         command = ("sh", "-c", UNPACK, "unpack", spec.image, str(not spec.built.plain_http).lower())
         process = await asyncio.create_subprocess_exec(
             *self._sandbox.shell(binds, 64, 0, BUILDER_CAPABILITIES, is_builder=True),
