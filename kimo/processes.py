@@ -8,11 +8,16 @@ import signal
 import threading
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
-from typing import Any
+from contextlib import closing, suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from kimo import config
+from kimo.config import billing
 from kimo.stack.checks import require_free_port
+
+if TYPE_CHECKING:
+    from environments.meter.service import Setup
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -89,7 +94,9 @@ def watcher() -> None:
 
 
 def node() -> None:
-    from environments.runtime.local.node import Node
+    from environments.meter.service import Service
+    from environments.runtime.local.machine import NAME
+    from environments.runtime.local.node import LOOK_S, Node
     from environments.runtime.local.sandbox import Sandbox
     from kimo.stack import programs
 
@@ -98,11 +105,32 @@ def node() -> None:
     with home.locked("node"):
         sandbox = Sandbox.detect(programs.bubblewrap(), hidden=config.private_paths())
         process = Node(sandbox, home.workspaces, home.folder("node"), config.bind()[0], config.local_ports())
-        asyncio.run(process.serve(home.node_socket))
+        with closing(Service(_meter_setup(), NAME, process.running, LOOK_S).start()):
+            asyncio.run(process.serve(home.node_socket))
+
+
+def meter() -> None:
+    """On Kubernetes: of the node that it is on, or with no KIMO_NODE_NAME, of all."""
+    from environments.meter import fleet
+    from environments.meter.service import Service
+    from environments.runtime.kubernetes import kubelet
+
+    logging.basicConfig(format="%(asctime)s %(levelname)s meter: %(message)s")
+    stopping = threading.Event()
+    for signum in STOP_SIGNALS:
+        signal.signal(signum, lambda *_: stopping.set())
+    with config.home().locked("meter"):
+        if not (name := config.text("KIMO_NODE_NAME")):
+            fleet.run(_meter_setup(), config.kubeconfig(), config.namespace(), stopping)
+            return
+        see = partial(kubelet.running, kubelet.directly(*billing.kubelet()), config.namespace())
+        with closing(Service(_meter_setup(), name, see, kubelet.LOOK_S).start()):
+            stopping.wait()
 
 
 PROCESSES: dict[str, Callable[[], None]] = {
-    process.__name__: process for process in (web, gateway, worker, courier, porter, beat, watcher, node)
+    process.__name__: process
+    for process in (web, gateway, worker, courier, porter, beat, watcher, node, meter)
 }
 
 
@@ -118,6 +146,14 @@ def _set_up_django() -> None:
     import django
 
     django.setup()
+
+
+def _meter_setup() -> "Setup":
+    from environments.meter.link import Link
+    from environments.meter.service import Setup
+
+    link = Link(billing.meter_destination(), billing.meter_token())
+    return Setup(config.home().folder("meter"), link, billing.meter_interval_s())
 
 
 def _beat_once_ready(name: str) -> None:

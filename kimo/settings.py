@@ -7,14 +7,14 @@ from typing import Any
 from django.urls import reverse_lazy
 
 from kimo import config
-from kimo.config import builds
+from kimo.config import billing, builds
 
 PACKAGE = Path(__file__).parent
 # A wheel carries these inside the package.
 ASSETS = PACKAGE if (PACKAGE / "templates").is_dir() else PACKAGE.parent
 HOME = config.home()
 
-SECRET_KEY = config.text("KIMO_SECRET_KEY") or HOME.secret_key()
+SECRET_KEY = config.secret_key()
 PUBLIC_URL = config.public_url()
 DOMAIN = config.domain()
 WEB_ADDRESS = config.web_address()
@@ -52,11 +52,17 @@ SIGNING_PASSWORD = config.text("KIMO_SIGNING_PASSWORD")
 TRUSTED_KEYS = builds.trusted_keys()
 REQUIRED_STEPS = builds.required_steps()
 
+CURRENCY = billing.currency()
+SELLER = config.text("KIMO_SELLER", "Kimo").replace("\\n", "\n")
+PAYMENT_TERM_S = config.seconds("KIMO_PAYMENT_TERM_S", "14d")
+PDF_FONT = config.path("KIMO_PDF_FONT")
+STRIPE = billing.stripe()
+METER_TOKEN = billing.meter_token()
+METER_SILENCE_S = config.seconds("KIMO_METER_SILENCE_S", "60")
+
 KUBERNETES: dict[str, Any] = {
-    "kubeconfig": config.text(
-        "KUBECONFIG", "" if config.text("KUBERNETES_SERVICE_HOST") else "~/.kube/config"
-    ),
-    "namespace": config.text("KIMO_NAMESPACE", "default"),
+    "kubeconfig": config.kubeconfig(),
+    "namespace": config.namespace(),
     "workspace_claim": config.text("KIMO_WORKSPACE_CLAIM", "kimo-workspaces"),
     "volume_class": config.text("KIMO_VOLUME_CLASS"),
     "runtime_class": config.text("KIMO_RUNTIME_CLASS"),
@@ -95,14 +101,17 @@ CELERY_WORKER_ENABLE_REMOTE_CONTROL = False
 CELERY_WORKER_PREFETCH_MULTIPLIER = 0
 CELERY_IMPORTS = ["kimo.core.mail"]
 # What waits for strangers' servers has a queue and a process of its own, so that it delays no start.
-CELERY_TASK_ROUTES = {name: {"queue": "courier"} for name in ("projects.webhooks.*", "kimo.core.mail.*")}
-# So has what moves gigabytes.
-CELERY_TASK_ROUTES |= {f"environments.{app}.*": {"queue": "porter"} for app in ("snapshots", "builds")}
+_COURIER = ("projects.webhooks", "billing.payments", "kimo.core.mail")
+# So has what moves gigabytes, or adds up a million rows.
+_PORTER = ("environments.snapshots", "environments.builds", "billing.tasks")
+CELERY_TASK_ROUTES = {f"{name}.*": {"queue": "courier"} for name in _COURIER}
+CELERY_TASK_ROUTES |= {f"{name}.*": {"queue": "porter"} for name in _PORTER}
 CELERY_BEAT_SCHEDULE = {
     name: {"task": task, "schedule": every_s, "options": {"expires": 2 * every_s}}
     for name, task, every_s in [
         ("tick", "environments.control.tasks.tick", 1.0),
         ("sweep", "environments.control.tasks.sweep", config.seconds("KIMO_SWEEP_S", "60")),
+        ("books", "billing.tasks.keep_books", 5.0),
         ("forget", "kimo.core.tasks.forget_expired", 3600.0),
         ("forget events", "projects.webhooks.tasks.forget_old_events", 3600.0),
         ("forget runs", "environments.runs.tasks.forget_old_runs", 3600.0),
@@ -128,6 +137,8 @@ INSTALLED_APPS = [
     "kimo.core",
     "projects",
     "projects.webhooks",
+    "billing",
+    "billing.payments",
     "environments.catalog",
     "environments.control",
     "environments.nodes",
@@ -231,6 +242,13 @@ _PAGES = {
         ("Events", "history", "admin:webhooks_event_changelist"),
         ("Webhooks", "webhook", "admin:webhooks_webhook_changelist"),
         ("Deliveries", "outbox", "admin:webhooks_delivery_changelist"),
+    ],
+    "Billing": [
+        ("Spend", "bar_chart", "spend"),
+        ("Invoices", "receipt_long", "admin:billing_invoice_changelist"),
+        ("Credits", "redeem", "admin:billing_credit_changelist"),
+        ("Prices", "sell", "admin:billing_price_changelist"),
+        ("Card charges", "credit_card", "admin:payments_charge_changelist"),
     ],
     "Tenants": [
         ("Projects", "folder", "admin:projects_project_changelist"),

@@ -3,11 +3,14 @@ from django.urls import include, path, re_path
 from django.views.generic import RedirectView
 from drf_spectacular.views import SpectacularJSONAPIView, SpectacularSwaggerView
 
+from billing import api as billing
+from billing.payments import api as payments
+from billing.spend_page import spend_page
 from environments.catalog.api import Contexts
 from environments.challenges.api import Flags, Instances
 from environments.control.api import Pods
 from environments.control.console import pods_page
-from environments.nodes.api import Nodes
+from environments.nodes.api import Meters, Nodes
 from environments.pools.api import PooledTemplates
 from environments.runs.api.runs import Runs
 from environments.sandboxes.api import Sessions
@@ -37,12 +40,22 @@ router.register("pods", Pods, "pod")
 router.register("events", Events, "event")
 router.register("webhooks", Webhooks, "webhook")
 router.register("deliveries", Deliveries, "delivery")
+router.register("usage", billing.UsageSums, "usage")
+router.register("invoices", billing.Invoices, "invoice")
+router.register("credits", billing.Credits, "credit")
+router.register("prices", billing.Prices, "price")
+router.register("charges", payments.Charges, "charge")
 
 api = [
     *router.urls,
     re_path(r"^me/?$", tenants.Me.as_view({"get": "retrieve"}, basename="me")),
     re_path(r"^flags:check/?$", Flags.as_view({"post": "check"}, basename="flag")),
     re_path(r"^contexts/?$", Contexts.as_view({"put": "upload"}, basename="context")),
+    re_path(r"^meter/?$", Meters.as_view({"post": "report"})),
+    re_path(r"^balance/?$", billing.Balance.as_view({"get": "retrieve"}, basename="balance")),
+    re_path(r"^card/?$", payments.Cards.as_view({"get": "retrieve", "delete": "destroy"}, basename="card")),
+    re_path(r"^card:save/?$", payments.Cards.as_view({"post": "save"}, basename="card")),
+    re_path(r"^stripe/webhook/?$", payments.StripeEvents.as_view({"post": "receive"})),
     re_path(r"^schema/?$", SpectacularJSONAPIView.as_view(), name="schema"),
     re_path(r"^docs/?$", SpectacularSwaggerView.as_view(), name="api-docs"),
 ]
@@ -50,6 +63,8 @@ api = [
 urlpatterns = [
     path("", RedirectView.as_view(pattern_name="admin:index")),
     path("admin/pods/", admin.site.admin_view(pods_page), name="pods"),
+    path("admin/spend/", admin.site.admin_view(spend_page), name="spend"),
+    path("card/<outcome>", payments.back_from_stripe, name="back-from-stripe"),
     path("admin/", admin.site.urls),
     path("api/v1/", include(api)),
     re_path(r"^api/", no_such_route),

@@ -1,4 +1,7 @@
+from decimal import Decimal
+
 from django import forms
+from django.conf import settings
 from django.contrib import admin
 from django.contrib.auth import admin as auth_admin
 from django.contrib.auth.models import Group, User
@@ -6,7 +9,8 @@ from unfold import forms as unfold_forms
 from unfold.admin import ModelAdmin
 from unfold.widgets import UnfoldAdminTextInputWidget
 
-from kimo.core.console import ReadOnlyAdmin, StateMachineAdmin, console_action
+from kimo.core import money
+from kimo.core.console import MoneyField, ReadOnlyAdmin, StateMachineAdmin, console_action
 from projects import lifecycle
 from projects.models import ApiKey, Member, Organization, Project
 
@@ -15,8 +19,31 @@ class ReasonForm(unfold_forms.BaseDialogForm):
     reason = forms.CharField(required=False, max_length=500, widget=UnfoldAdminTextInputWidget)
 
 
+class CapForm(unfold_forms.BaseDialogForm):
+    spend_cap = MoneyField(required=False, min_value=0)
+
+
+class CappedAdmin(ReadOnlyAdmin):
+    @admin.display(description="Spend cap", ordering="spend_cap")
+    def cap(self, owner: Organization | Project) -> str:
+        cap = "None" if owner.spend_cap is None else f"{money.written(owner.spend_cap)} {settings.CURRENCY}"
+        return f"{cap}. {owner.halt}" if isinstance(owner, Project) and owner.capped else cap
+
+    @console_action(
+        "Set spend cap",
+        "For each month. When it is reached, all work stops. Leave it empty for no cap.",
+        when=lambda _: True,
+        form=CapForm,
+    )
+    def set_cap(self, owner: Organization | Project, actor: str, spend_cap: Decimal | None) -> None:
+        if isinstance(owner, Project):
+            lifecycle.update_project(owner, actor=actor, spend_cap=spend_cap)
+        else:
+            lifecycle.update_organization(owner, actor=actor, spend_cap=spend_cap)
+
+
 @admin.register(Project)
-class ProjectAdmin(StateMachineAdmin):
+class ProjectAdmin(CappedAdmin, StateMachineAdmin):
     list_display = ["name", "organization", "state_label", "created_at"]
     list_filter = ["state"]
     list_select_related = ["organization"]
@@ -29,11 +56,12 @@ class ProjectAdmin(StateMachineAdmin):
         "reason",
         "max_instances_per_team",
         "max_sessions",
+        "cap",
         "closes_at",
         "created_at",
     ]
     readonly_fields = fields
-    actions_detail = ["disable", "enable"]
+    actions_detail = ["set_cap", "disable", "enable"]
 
     @console_action(
         "Disable",
@@ -51,8 +79,10 @@ class ProjectAdmin(StateMachineAdmin):
 
 
 @admin.register(Organization)
-class OrganizationAdmin(ReadOnlyAdmin):
-    list_display = fields = readonly_fields = ["name", "id", "max_sessions", "created_at"]
+class OrganizationAdmin(CappedAdmin):
+    list_display = ["name", "id", "max_sessions", "cap", "created_at"]
+    fields = readonly_fields = [*list_display, "billing_details"]
+    actions_detail = ["set_cap"]
     search_fields = ["name", "=id"]
 
 

@@ -52,10 +52,6 @@ class OwnersViewSet(ListModelMixin, RetrieveModelMixin, ScopedViewSet):
     permission_classes = [IsOwner]
     project_column = None
 
-    def organization(self, body: dict[str, Any]) -> Organization:
-        visible = self.scope.limit(Organization.objects.all(), "pk", None)
-        return get_object_or_404(visible, pk=body.get("organization", self.key.organization_id))
-
 
 class Members(OwnersViewSet):
     """The people of an organization."""

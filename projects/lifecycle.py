@@ -12,7 +12,7 @@ from kimo.core import bus, crypto
 from kimo.core.database import refusing_duplicates
 from kimo.core.errors import Invalid
 from projects import signals
-from projects.models import DEFAULT_PROJECT, ApiKey, Member, Organization, Project
+from projects.models import DEFAULT_PROJECT, ApiKey, Member, Organization, Project, hold_organization
 
 KEY_PREFIX = "kimo_"
 NAME_TAKEN = {"project_name": Invalid.field("name", "The organization has a project of this name.")}
@@ -25,10 +25,13 @@ def create_organization(name: str, *, actor: str, **limits: Any) -> Organization
     return organization
 
 
+@transaction.atomic
 def update_organization(organization: Organization, *, actor: str, **settings: Any) -> None:
     for column, value in settings.items():
         setattr(organization, column, value)
     organization.save(update_fields=list(settings))
+    if "spend_cap" in settings:
+        signals.spend_cap_set.send(Organization, organization_id=organization.pk, actor=actor)
     if "max_sessions" in settings:
         _announce_quota(organization.pk, actor)
 
@@ -37,7 +40,9 @@ def create_project(
     organization: Organization, name: str, *, actor: str, template: str = "", **limits: Any
 ) -> Project:
     with refusing_duplicates(NAME_TAKEN):
+        hold_organization(organization.pk)
         project = Project(organization=organization, name=name, **limits).begin(reason="Created", actor=actor)
+        project.refresh_from_db()  # It may be over a cap from the start.
         if template:
             signals.template_requested.send(Project, project=project, template=template, actor=actor)
     return project
@@ -47,7 +52,11 @@ def update_project(project: Project, *, actor: str, **settings: Any) -> None:
     if project.name == DEFAULT_PROJECT != settings.get("name", DEFAULT_PROJECT):
         raise Invalid.field("name", "The default project keeps its name.")
     with refusing_duplicates(NAME_TAKEN):
+        hold_organization(project.organization_id)
         project.insist(lambda: not settings or project.amend(**settings))
+        if "spend_cap" in settings:
+            signals.spend_cap_set.send(Project, organization_id=project.organization_id, actor=actor)
+            project.refresh_from_db()
     if "max_sessions" in settings:
         _announce_quota(project.organization_id, actor)
     if "closes_at" in settings:
@@ -59,7 +68,11 @@ def update_project(project: Project, *, actor: str, **settings: Any) -> None:
 def disable_project(project: Project, *, actor: str, reason: str = "") -> None:
     reason = reason or "Disabled by staff"
     project.insist(lambda: not project.enabled or project.move(Project.disable, reason=reason, actor=actor))
-    transaction.on_commit(lambda: signals.project_disabled.send_robust(Project, project=project, actor=actor))
+    announce_halt(project, actor=actor)
+
+
+def announce_halt(project: Project, *, actor: str) -> None:
+    transaction.on_commit(lambda: signals.project_halted.send_robust(Project, project=project, actor=actor))
 
 
 def enable_project(project: Project, *, actor: str, reason: str = "") -> None:

@@ -1,3 +1,4 @@
+from enum import StrEnum
 from typing import Any
 
 from django.conf import settings
@@ -7,11 +8,13 @@ from django.db.models.functions import Upper
 from django.utils import timezone
 from django_fsm import FSMField, transition
 
-from kimo.core.errors import Forbidden
+from kimo.core import money
+from kimo.core.errors import Forbidden, KimoError, SpendCapReached
 from kimo.core.machine import StateMachine
 from kimo.core.models import Resource
 
 DEFAULT_PROJECT = "default"
+SPEND_NOTICES = ("spend_warning", "spend_cap_reached")
 
 
 class ProjectDisabled(Forbidden):
@@ -30,14 +33,45 @@ class ProjectClosed(Forbidden):
         )
 
 
+class Halt(StrEnum):
+    """Why nothing may run in a project, as the trace of what it stops says."""
+
+    DISABLED = "Its project was disabled"
+    ORGANIZATION_CAP = "Its organization has reached its spend_cap for this month"
+    PROJECT_CAP = "Its project has reached its spend_cap for this month"
+
+    def refusal(self) -> KimoError:
+        if self == Halt.DISABLED:
+            return ProjectDisabled()
+        whose = "project" if self == Halt.PROJECT_CAP else "organization"
+        return SpendCapReached(
+            f"The {whose} has reached its spend_cap. Nothing starts until that is raised, or the month ends."
+        )
+
+
 class Organization(Resource):
     id_prefix = "org"
+    notices = SPEND_NOTICES
 
     name = models.CharField(max_length=100)
     max_sessions = models.PositiveIntegerField(null=True, blank=True)
+    spend_cap = models.DecimalField(
+        max_digits=money.DIGITS, decimal_places=money.PLACES, null=True, blank=True
+    )
+    billing_details = models.TextField(blank=True)
+    """What its invoices say under its name, such as an address and a tax number."""
 
     def __str__(self) -> str:
         return self.name
+
+    def owners_emails(self) -> list[str]:
+        owners = self.members.filter(role=Member.Role.OWNER, user__is_active=True)
+        return list(owners.values_list("user__email", flat=True))
+
+
+def hold_organization(organization_id: str) -> Organization:
+    """Whatever changes what it owes or may spend does this first in its transaction, and so takes turns."""
+    return Organization.objects.select_for_update(no_key=True).get(pk=organization_id)
 
 
 class Member(Resource):
@@ -64,6 +98,7 @@ class Project(StateMachine):
         DISABLED = "disabled"
 
     id_prefix = "prj"
+    notices = SPEND_NOTICES
 
     organization = models.ForeignKey(Organization, models.PROTECT, related_name="projects")
     name = models.CharField(max_length=100)
@@ -72,6 +107,12 @@ class Project(StateMachine):
     max_sessions = models.PositiveIntegerField(null=True, blank=True)
     closes_at = models.DateTimeField(null=True, blank=True)
     """When its instances end, at the latest."""
+    spend_cap = models.DecimalField(
+        max_digits=money.DIGITS, decimal_places=money.PLACES, null=True, blank=True
+    )
+    capped_by = models.CharField(max_length=16, blank=True, editable=False)
+    """Whose cap has been reached: "organization" or "project". Billing writes it, with the next."""
+    capped_until = models.DateTimeField(null=True, editable=False)
 
     class Meta:
         constraints = [models.UniqueConstraint("organization", Upper("name"), name="project_name")]
@@ -101,15 +142,26 @@ class Project(StateMachine):
     def enabled(self) -> bool:
         return self.state == self.State.ENABLED
 
+    @property
+    def capped(self) -> bool:
+        return self.capped_until is not None and self.capped_until > timezone.now()
+
+    @property
+    def halt(self) -> Halt | None:
+        if not self.enabled:
+            return Halt.DISABLED
+        return Halt[f"{self.capped_by.upper()}_CAP"] if self.capped else None
+
     def admit(self) -> None:
         """Raise unless work may start here."""
-        if not self.enabled:
-            raise ProjectDisabled
+        if halt := self.halt:
+            raise halt.refusal()
 
 
-def project_is_enabled() -> Exists:
+def project_admits() -> Exists:
     """For the WHERE of an update to anything that has a `project`."""
-    return Exists(Project.objects.filter(pk=OuterRef("project_id"), state=Project.State.ENABLED))
+    enabled = Project.objects.filter(pk=OuterRef("project_id"), state=Project.State.ENABLED)
+    return Exists(enabled.exclude(capped_until__gt=timezone.now()))
 
 
 class ApiKey(Resource):

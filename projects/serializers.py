@@ -2,7 +2,7 @@ from typing import Any
 
 from rest_framework import serializers
 
-from kimo.core.api.fields import ChoiceField, Filters, Input, MomentField, NameField
+from kimo.core.api.fields import ChoiceField, Filters, Input, MomentField, MoneyField, NameField
 from projects.models import ApiKey, Member, Organization, Project
 
 
@@ -11,15 +11,26 @@ class MaxSessionsField(serializers.IntegerField):
         super().__init__(min_value=0, max_value=10**6, required=False, allow_null=True, **kwargs)
 
 
+class SpendCapField(MoneyField):
+    def __init__(self) -> None:
+        super().__init__(required=False, allow_null=True, help_text="For each month. At it, all work stops.")
+
+
 class OrganizationInput(Input):
     name = NameField()
     max_sessions = MaxSessionsField(help_text="How many may be live at once. Staff only.")
+    spend_cap = SpendCapField()
+    billing_details = serializers.CharField(
+        required=False, allow_blank=True, max_length=1000, help_text="For invoices: an address, a tax number."
+    )
 
 
 class OrganizationSerializer(serializers.ModelSerializer):
+    spend_cap = SpendCapField()
+
     class Meta:
         model = Organization
-        fields = read_only_fields = ("id", "name", "max_sessions", "created_at")
+        fields = ("id", "name", "max_sessions", "spend_cap", "billing_details", "created_at")
 
 
 class RoleInput(Input):
@@ -84,6 +95,7 @@ class ProjectUpdate(Input):
         min_value=1, max_value=10**6, required=False, allow_null=True
     )
     max_sessions = MaxSessionsField(help_text="How many may be live at once.")
+    spend_cap = SpendCapField()
     closes_at = MomentField(
         required=False, allow_null=True, help_text="When its instances end, at the latest."
     )
@@ -103,6 +115,10 @@ class ProjectQuery(Filters):
 
 class ProjectSerializer(serializers.ModelSerializer):
     enabled = serializers.BooleanField()
+    spend_cap = SpendCapField()
+    capped = serializers.BooleanField(
+        help_text="Whether its spend cap or its organization's has been reached."
+    )
 
     class Meta:
         model = Project
@@ -114,6 +130,8 @@ class ProjectSerializer(serializers.ModelSerializer):
             "reason",
             "max_instances_per_team",
             "max_sessions",
+            "spend_cap",
+            "capped",
             "closes_at",
             "created_at",
         )

@@ -3,11 +3,14 @@
 from django.dispatch import Signal
 
 # With `project` and `actor`, after the commit. A receiver may never run, so a sweep must finish its work.
-project_disabled = Signal()
+project_halted = Signal()
 closing_time_moved = Signal()
 
 # With `organization_id` and `actor`, after the commit, when its `max_sessions` or a project's has been set.
 quota_changed = Signal()
+
+# With `organization_id` and `actor`, inside the transaction that has set its `spend_cap` or a project's.
+spend_cap_set = Signal()
 
 # With `project`, `template` and `actor`, inside the transaction: a receiver's refusal undoes the project.
 template_requested = Signal()

@@ -1,12 +1,13 @@
 from collections.abc import Callable
 from typing import Any
 
+from django.shortcuts import get_object_or_404
 from rest_framework.response import Response
 
 from kimo.core.api.fields import Filters, Input
 from kimo.core.api.views import ViewSet
 from projects.access import Scope
-from projects.models import ApiKey
+from projects.models import ApiKey, Organization
 
 
 class ScopedViewSet(ViewSet):
@@ -23,6 +24,11 @@ class ScopedViewSet(ViewSet):
     @property
     def scope(self) -> Scope:
         return Scope.of(self.key)
+
+    def organization(self, given: dict[str, Any]) -> Organization:
+        """The key's own, unless a body or a query names one."""
+        visible = self.scope.limit(Organization.objects.all(), "pk", None)
+        return get_object_or_404(visible, pk=given.get("organization", self.key.organization_id))
 
     def act(self, action: Callable[..., None], shape: type[Input] = Input) -> Response:
         """Call a lifecycle function with the object and the body's fields, and answer with the object."""

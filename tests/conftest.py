@@ -6,7 +6,9 @@ import psycopg
 import pytest
 from django.conf import settings as django_settings
 from django.contrib.contenttypes.management import create_contenttypes
+from django.db import connection, transaction
 from django.db.models.signals import post_migrate
+from django.test import TransactionTestCase
 from playwright.sync_api import sync_playwright
 
 from environments.control import tasks
@@ -28,6 +30,9 @@ from tests.support.stack import Stack
 from tests.support.waiting import eventually
 from tests.support.workbench import Workbench
 
+USED_TABLES = """SELECT relname, pg_relation_size(oid) FROM pg_class
+WHERE relnamespace = 'public'::regnamespace AND relkind = 'r' AND relname <> 'django_migrations'
+AND pg_relation_size(oid) > 0"""
 RUNTIMES = ["local", "kubernetes"]
 QUIET_BROWSER = [
     "--disable-background-networking",
@@ -53,7 +58,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session")
 def django_db_modify_db_settings():
     """A real PostgreSQL and Redis, started as `kimo up` starts them."""
-    # After each test, these would take longer than most tests do.
+    # A test that needs these rows makes them, since the one before it has removed them.
     post_migrate.disconnect(dispatch_uid="django.contrib.auth.management.create_permissions")
     post_migrate.disconnect(create_contenttypes)
     home = django_settings.HOME
@@ -64,6 +69,25 @@ def django_db_modify_db_settings():
         with psycopg.connect(home.database_url, autocommit=True) as connection:
             connection.execute("ALTER SYSTEM SET fsync = off")
             connection.execute("SELECT pg_reload_conf()")
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_flush():
+    """Django empties the tables with TRUNCATE, which for a few rows takes longer than most tests do."""
+
+    def flush(*_, **__):
+        with transaction.atomic(), connection.cursor() as cursor:
+            cursor.execute("SET LOCAL session_replication_role = replica")  # No triggers, no foreign keys.
+            cursor.execute(USED_TABLES)
+            sizes = dict(cursor.fetchall())
+            if max(sizes.values(), default=0) > 2**19:
+                cursor.execute(f"TRUNCATE {', '.join(sizes)} CASCADE")
+            else:
+                cursor.execute(";".join(f"DELETE FROM {table}" for table in sizes))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(TransactionTestCase, "_fixture_teardown", flush)
         yield
 
 

@@ -3,9 +3,10 @@ from django.utils import timezone
 from django.utils.html import format_html, format_html_join
 from unfold.forms import BaseDialogForm
 
+from billing.costs import MeteredAdmin
 from environments.challenges import lifecycle
 from environments.challenges.models import STARTED_STATES, Instance
-from kimo.core.console import DurationField, StateMachineAdmin, console_action, preformatted
+from kimo.core.console import DurationField, console_action, preformatted
 from kimo.core.errors import KimoError
 
 LOG_LINES = 50
@@ -16,14 +17,14 @@ class ExtendForm(BaseDialogForm):
 
 
 @admin.register(Instance)
-class InstanceAdmin(StateMachineAdmin):
+class InstanceAdmin(MeteredAdmin):
     list_display = ["__str__", "team", "project", "state_label", "time_left", "reason", "created_at"]
     list_filter = ["state", "warm"]
     list_select_related = ["project", "seat"]
     search_fields = ["seat__name", "seat__team", "=id", "project__name"]
     readonly_fields = fields = [
         *("id", "team", "template", "project", "state_label", "reason", "time_left", "addresses"),
-        *("its_flag", "output", "start", "started_at", "expires_at"),
+        *("its_flag", "output", "start", "cost", "started_at", "expires_at"),
     ]
     actions_detail = ["extend", "restart", "remove"]
 

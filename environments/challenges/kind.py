@@ -32,7 +32,7 @@ class Instances(Kind):
             seen[pod.ref.owner.id].append((pod.ref, pod.serving, pod.ip))
         for each in Instance.objects.filter(LIVE).select_related("project").prefetch_related("template"):
             is_served = seen.pop(each.pk, []) == [(each.ref, True, each.pod_ip)]
-            if not (is_served and each.project.enabled and each.expires_at == each.end_after(each.ttl)):
+            if not is_served or each.project.halt or each.expires_at != each.end_after(each.ttl):
                 yield each.pk
         yield from seen
 

@@ -106,7 +106,7 @@ def keep_time(actor: str) -> None:
 
 
 def review_project(project: Project, *, actor: str) -> None:
-    """It has been disabled, or its closing time has moved."""
+    """It has been halted, or its closing time has moved."""
     for instance in instances().filter(LIVE, project=project):
         reconciler.heed_facts(instance, actor)
         instance.hurry()  # If that lost a race, this decides again.

@@ -7,6 +7,7 @@ from django.db.models import Q
 from django.utils import timezone
 from django_fsm import FSMField, transition
 
+from billing.metered import Rate
 from environments.catalog.models import Template
 from environments.control import addresses
 from environments.control.models import Workload, route_to
@@ -55,6 +56,8 @@ class Instance(Workload):
     id_prefix = "ins"
     kind = "instance"
     passing_states = (State.PENDING, State.CREATING)
+    billed_states = STARTED_STATES
+    rate_columns = ("restarting", "expires_at")
 
     organization = models.ForeignKey(Organization, models.PROTECT, related_name="+", db_index=False)
     project = models.ForeignKey(Project, models.PROTECT, related_name="instances", db_index=False)
@@ -137,6 +140,11 @@ class Instance(Workload):
 
     def fence(self) -> Q:
         return super().fence() & Q(ttl_override=self.ttl_override, expires_at=self.expires_at)
+
+    def rate(self) -> Rate | None:
+        """A restart is a start, and free, unless it drags on."""
+        is_starting = self.restarting and self.state != self.State.UNHEALTHY
+        return None if is_starting else self.compute_rate(self.template.definition.tier, self.expires_at)
 
     def rerouted(self, pod: Pod | None) -> Columns:
         columns = {**route_to(pod), "due_at": soon()}

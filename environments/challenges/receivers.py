@@ -10,7 +10,7 @@ from projects import signals
 from projects.models import Project
 
 
-@receiver([signals.project_disabled, signals.closing_time_moved])
+@receiver([signals.project_halted, signals.closing_time_moved])
 def review_instances(project: Project, actor: str, **_: Any) -> None:
     lifecycle.review_project(project, actor=actor)
 

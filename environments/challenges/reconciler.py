@@ -22,7 +22,7 @@ from environments.snapshots import lifecycle as snapshots
 from kimo.core import deadlines
 from kimo.core.crypto import Unreadable
 from kimo.core.errors import Invalid
-from projects.models import project_is_enabled
+from projects.models import project_admits
 
 TEMPLATE_DEADLINE = timedelta(hours=1)
 KEPT_LINES = 200
@@ -54,8 +54,8 @@ def reconcile(instance_id: str, actor: str) -> None:
 
 def heed_facts(instance: Instance, actor: str) -> None:
     """Take the arrows that follow from its project, its template and the time."""
-    if instance.live and not instance.project.enabled:
-        instance.move(Instance.fail, ~project_is_enabled(), reason="Its project was disabled", actor=actor)
+    if instance.live and (halt := instance.project.halt):
+        instance.move(Instance.fail, ~project_admits(), reason=halt, actor=actor)
     elif instance.state in Instance.passing_states and instance.project.closed:
         instance.move(Instance.fail, reason="Its project closed before it had started", actor=actor)
     elif instance.state == State.PENDING:
@@ -119,7 +119,7 @@ def _take_step(instance: Instance, pod: Pod | None, cause: str, actor: str) -> N
     instance.note(crashing_since=decisions.crashing_since(instance, pod, now))
     match decisions.next_step(instance, pod, now):
         case Step.RUN:
-            instance.move(Instance.run, project_is_enabled(), reason=cause, actor=actor, pod=pod)
+            instance.move(Instance.run, project_admits(), reason=cause, actor=actor, pod=pod)
         case Step.SICKEN:
             instance.move(Instance.sicken, reason=cause, actor=actor)
         case Step.RECOVER:

@@ -2,6 +2,7 @@ from typing import Any
 
 from rest_framework import serializers
 
+from billing.costs import CostField
 from environments.challenges.models import MAX_TEAM, Instance
 from environments.control.serializers import LogsQuery, StartField
 from kimo.core.api.fields import ChoiceField, DurationField, Filters, Input, LabelField, NameField
@@ -47,6 +48,7 @@ class VerdictSerializer(serializers.Serializer):
 
 
 class InstanceSerializer(serializers.ModelSerializer):
+    cost = CostField()
     name = serializers.CharField(source="seat.name")
     team = serializers.CharField(source="seat.team")
     template = serializers.CharField(source="template.name")
@@ -63,7 +65,7 @@ class InstanceSerializer(serializers.ModelSerializer):
         fields = (
             *("id", "organization", "project", "name", "team", "template", "template_digest"),
             *("phase", "reason", "start", "generation", "restarting", "endpoint", "endpoints", "flag"),
-            *("ttl", "ttl_override", "started_at", "expires_at", "created_at", "changed_at"),
+            *("ttl", "ttl_override", "cost", "started_at", "expires_at", "created_at", "changed_at"),
         )
 
     def get_flag(self, instance: Instance) -> str | None:

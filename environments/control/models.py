@@ -1,21 +1,23 @@
+from datetime import datetime
 from typing import Any, ClassVar
 
 from django.db import models
 from django.db.models import Q
 
+from billing import meters
+from billing.metered import Metered, Rate
 from environments.control import tasks
 from environments.runtime.pod import Pod
 from environments.runtime.spec import MAIN, Owner, PodRef
 from kimo.core.deadlines import soon
-from kimo.core.machine import Columns, StateMachine
+from kimo.core.machine import Columns
 from kimo.core.tasks import enqueue
 
 
-class Workload(StateMachine):
+class Workload(Metered):
     """What every kind has. A subclass adds `organization` and `project`."""
 
     kind: ClassVar[str]
-    organization_id: str
     project_id: str
 
     generation = models.PositiveIntegerField(default=1)
@@ -38,6 +40,9 @@ class Workload(StateMachine):
 
     def summary(self) -> dict[str, Any]:
         return {"organization": self.organization_id, "project": self.project_id, "start": self.start}
+
+    def compute_rate(self, tier: int, ends_by: datetime | None = None) -> Rate:
+        return Rate(meters.compute(tier, self.kind), generation=self.generation, ends_by=ends_by)
 
     def note(self, **columns: Any) -> None:
         """Write what has been seen, if it is news."""

@@ -14,7 +14,6 @@ from environments.gateway.targets import Target
 from kimo.core import crypto
 from kimo.core.errors import Forbidden, NotFound, Unauthenticated
 from projects.access import Scope, live_keys, scopes_of
-from projects.models import ProjectDisabled
 
 LOGIN_S = 12 * 3600
 NO_SUCH_HOST = "Nothing is at this address."
@@ -39,8 +38,8 @@ class Admission(NamedTuple):
                 )
             if not scope.covers(target.organization, target.project):
                 raise NotFound(NO_SUCH_HOST)
-        if not target.enabled:
-            raise ProjectDisabled
+        if target.halt:
+            raise target.halt.refusal()
         return target
 
 

@@ -20,6 +20,7 @@ from environments.workspaces import lifecycle, timers
 from environments.workspaces.models import LIVE, Environment, environments
 from kimo.core import heartbeats
 from kimo.core.errors import InvalidTransition, NotReady
+from projects.models import Halt
 
 ACTOR = "gateway"
 SESSION_ACTIVITY = "session"
@@ -57,7 +58,7 @@ class Target:
     organization: str
     project: str
     name: str
-    enabled: bool
+    halt: Halt | None
     public: bool
     state: State
     generation: int
@@ -179,7 +180,7 @@ def _common(row: Environment | Instance | Session, port: Port) -> dict[str, Any]
         "id": row.pk,
         "organization": row.organization_id,
         "project": row.project_id,
-        "enabled": row.project.enabled,
+        "halt": row.project.halt,
         "generation": row.generation,
         "pod": Pod(row.pk, row.generation, (row.pod_ip, row.pod_ports[port.name])) if row.pod_ip else None,
     }

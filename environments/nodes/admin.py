@@ -15,14 +15,18 @@ class DrainForm(BaseDialogForm):
 
 @admin.register(Node)
 class NodeAdmin(StateMachineAdmin):
-    list_display = ["name", "state_label", "reason", "cpu", "memory_mib", "deadline", "changed_at"]
+    list_display = ["name", "state_label", "reason", "cpu", "memory_mib", "meter", "deadline", "changed_at"]
     list_filter = ["state"]
     search_fields = ["name", "=id"]
     readonly_fields = fields = [
         *("id", "name", "state_label", "reason", "problem", "cpu", "memory_mib"),
-        *("notice_until", "deadline", "created_at"),
+        *("meter", "notice_until", "deadline", "created_at"),
     ]
     actions_detail = ["cordon", "uncordon", "drain", "retire"]
+
+    def meter(self, node: Node) -> str:
+        heard = f"heard at {node.meter_heard_at:%Y-%m-%d %H:%M:%S}" if node.meter_heard_at else "never heard"
+        return f"Silent: {heard}" if node.meter_is_silent else heard.capitalize()
 
     @console_action(
         "Cordon", "It takes no new work. What runs goes on.", when=lambda n: n.state == State.READY

@@ -1,15 +1,21 @@
+import time
 from typing import Any
 
+import msgspec
+from django.conf import settings
+from django.utils.crypto import constant_time_compare
 from drf_spectacular.utils import extend_schema, extend_schema_view
 from rest_framework import serializers
 from rest_framework.mixins import ListModelMixin, RetrieveModelMixin
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from environments.nodes import lifecycle
+from environments.meter.wire import Receipt, Report
+from environments.nodes import lifecycle, metering
 from environments.nodes.models import Node, find
 from kimo.core.api.fields import ChoiceField, DurationField, Filters, Input
-from kimo.core.api.views import StateMachineViewSet, verb
+from kimo.core.api.views import StateMachineViewSet, ViewSet, verb
+from kimo.core.errors import Invalid, Unauthenticated
 from projects.auth import IsStaff
 from projects.views import ScopedViewSet
 
@@ -19,7 +25,7 @@ class NodeSerializer(serializers.ModelSerializer):
         model = Node
         fields = (
             *("id", "name", "state", "reason", "problem", "cpu", "memory_mib"),
-            *("notice_until", "deadline", "created_at", "changed_at"),
+            *("meter_heard_at", "meter_is_silent", "notice_until", "deadline", "created_at", "changed_at"),
         )
 
 
@@ -66,3 +72,24 @@ class Nodes(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineViewS
     def retire(self, request: Request, id: str) -> Response:
         """Be done with a node that is provisioning, unhealthy or in maintenance."""
         return self.act(lifecycle.retire)
+
+
+@extend_schema(exclude=True)
+class Meters(ViewSet):
+    """The one route that a meter's token opens. No API key does."""
+
+    authentication_classes = permission_classes = ()
+    repeatable = ("report",)
+
+    def report(self, request: Request) -> Response:
+        received_at = time.time()
+        if not constant_time_compare(
+            request.headers.get("Authorization", ""), f"Bearer {settings.METER_TOKEN}"
+        ):
+            raise Unauthenticated("This takes a meter's token, which `kimo manage metertoken` prints.")
+        try:
+            report = msgspec.convert(request.data, Report)
+        except msgspec.ValidationError as error:
+            raise Invalid(f"This is not a meter's report: {error}.") from None
+        metering.receive(report)
+        return Response(msgspec.to_builtins(Receipt(received_at, time.time())))

@@ -6,6 +6,7 @@ class NodesConfig(AppConfig):
 
     def ready(self) -> None:
         from environments.control.kinds import registry
+        from environments.nodes import receivers  # noqa: F401
         from environments.nodes.kind import Nodes
         from environments.nodes.models import Node
 

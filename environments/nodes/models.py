@@ -26,6 +26,7 @@ class Node(StateMachine):
     id_prefix = "nod"
     kind = NODES
     passing_states = (State.PROVISIONING, State.DRAINING)
+    notices = ("meter_silent", "meter_heard")
     serving_states = (State.READY, State.CORDONED, State.DRAINING)
 
     name = models.TextField(db_index=True)
@@ -38,6 +39,9 @@ class Node(StateMachine):
     memory_mib = models.BigIntegerField("memory (MiB)")
     problem = models.TextField(blank=True)
     problem_since = models.DateTimeField(null=True)
+
+    meter_heard_at = models.DateTimeField(null=True)
+    meter_is_silent = models.BooleanField(default=False)
 
     # What operators have asked for. It outlasts a time of being unhealthy.
     closed = models.BooleanField(default=False)

@@ -142,6 +142,15 @@ class Pod(Struct, frozen=True, kw_only=True):
         )
 
 
+class Running(Struct, frozen=True):
+    """A main command that a node sees running now."""
+
+    process: str
+    """It differs after any restart."""
+    owner_id: str
+    generation: int
+
+
 def prelude_error(output: str, exit_code: int) -> str:
     """The last line that it wrote."""
     return output.strip().rpartition("\n")[2][-500:].rstrip(".") or f"It exited with code {exit_code}"

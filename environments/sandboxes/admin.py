@@ -4,6 +4,7 @@ from django.contrib import admin
 from django.http import HttpRequest
 from django.utils.html import format_html_join
 
+from billing.costs import MeteredAdmin
 from billing.tiers import get_tier
 from environments.runs.admin import command_line
 from environments.runs.models import Run
@@ -11,7 +12,7 @@ from environments.runs.output import streams
 from environments.sandboxes import lifecycle, saving
 from environments.sandboxes.models import Session
 from environments.snapshots.admin import snapshots_table
-from kimo.core.console import StateMachineAdmin, console_action, link_to, page_of, preformatted
+from kimo.core.console import console_action, link_to, page_of, preformatted
 from kimo.core.errors import Invalid
 from projects.admin import ReasonForm
 
@@ -20,7 +21,7 @@ State = Session.State
 
 
 @admin.register(Session)
-class SessionAdmin(StateMachineAdmin):
+class SessionAdmin(MeteredAdmin):
     list_display = ["id", "project", "template", "state_label", "ended_by", "start", "created_at"]
     list_filter = ["state", "state_reason", "warm", "preemptible"]
     list_select_related = ["project", "template"]
@@ -32,6 +33,7 @@ class SessionAdmin(StateMachineAdmin):
         ("start", "preemptible"),
         ("idle_at", "expires_at"),
         *(
+            "cost",
             "ended_by",
             "evict_at",
             "volume",

@@ -34,7 +34,7 @@ class Sessions(Kind):
             )
         for each in Session.objects.filter(LIVE).select_related("project"):
             expected = (each.ref, False, each.pod_ip, each.state == Session.State.PAUSED)
-            if seen.pop(each.pk, []) != [expected] or not each.project.enabled:
+            if seen.pop(each.pk, []) != [expected] or each.project.halt:
                 yield each.pk
         yield from seen
 

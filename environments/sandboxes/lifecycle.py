@@ -26,7 +26,7 @@ from kimo.core import crypto
 from kimo.core.errors import Invalid, InvalidTransition, Unavailable
 from kimo.core.ids import new_id
 from kimo.core.machine import Columns, Condition
-from projects.models import Project, project_is_enabled
+from projects.models import Project, project_admits
 
 INHERITED = (
     *("tier", "volume_id", "env", "metadata"),
@@ -74,7 +74,7 @@ def pause(session: Session, *, actor: str) -> None:
 
 
 def resume(session: Session, *, actor: str) -> None:
-    _turn(session, Session.resume, "Resumed on request", actor, project_is_enabled())
+    _turn(session, Session.resume, "Resumed on request", actor, project_admits())
 
 
 def keep_alive(session: Session, *, actor: str) -> None:
@@ -109,7 +109,7 @@ def kill(session: Session, *, actor: str, reason: str = "") -> None:
 
 
 def review(affected: QuerySet[Session], *, actor: str) -> None:
-    """Their project has been disabled, or a quota has changed."""
+    """Their project has been halted, or a quota has changed."""
     for session in affected.order_by("-created_at"):
         reconciler.heed_facts(session, actor)
         session.hurry()  # If that lost a race, this decides again.

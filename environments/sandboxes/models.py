@@ -1,3 +1,4 @@
+from contextlib import suppress
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
@@ -7,6 +8,8 @@ from django.db.models.functions import Least
 from django.utils import timezone
 from django_fsm import FSMField, transition
 
+from billing import meters
+from billing.metered import Rate
 from billing.tiers import get_tier
 from environments.catalog.models import Template
 from environments.control import addresses
@@ -18,6 +21,7 @@ from environments.snapshots import lifecycle as snapshots
 from environments.volumes.models import Volume
 from kimo.core import counters, crypto
 from kimo.core.deadlines import soon
+from kimo.core.errors import Invalid
 from kimo.core.machine import Columns
 from projects.models import Organization, Project
 
@@ -80,6 +84,8 @@ class Session(Workplace):
     run_states = (State.RUNNING, State.SNAPSHOTTING)
     queue_states = (*STARTING_STATES, *run_states)
     notices = ("drain_notice",)
+    billed_states = STARTED_STATES
+    rate_columns = ("applied_turn",)
 
     organization = models.ForeignKey(Organization, models.PROTECT, related_name="+", db_index=False)
     project = models.ForeignKey(Project, models.PROTECT, related_name="sessions", db_index=False)
@@ -200,6 +206,20 @@ class Session(Workplace):
 
     def fence(self) -> Q:
         return super().fence() & Q(turn=self.turn, last_snapshot_id=self.last_snapshot_id)
+
+    def rate(self) -> Rate | None:
+        """After a resume, compute counts from when the pod has followed."""
+        if self.state != self.State.PAUSED:
+            return None if self.is_turning else self.compute_rate(self.tier, self.expires_at)
+        with suppress(Invalid):  # The operator has removed its tier.
+            tier = get_tier(self.tier)
+            ends_by = min(filter(None, [self.idle_at, self.expires_at]))
+            return Rate(meters.PAUSED, (tier.memory_mib + tier.disk_mib) * 2**20, self.generation, ends_by)
+        return None
+
+    @property
+    def name_on_bill(self) -> str:
+        return self.template.name
 
     def idle_from_now(self) -> datetime:
         return timezone.now() + timedelta(seconds=self.idle_timeout_s)

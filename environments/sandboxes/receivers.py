@@ -12,7 +12,7 @@ from projects import signals
 from projects.models import Project
 
 
-@receiver(signals.project_disabled)
+@receiver(signals.project_halted)
 def end_sessions(project: Project, actor: str, **_: Any) -> None:
     lifecycle.review(sessions().filter(LIVE, project=project), actor=actor)
 

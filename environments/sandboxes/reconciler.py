@@ -29,7 +29,7 @@ from environments.volumes import lifecycle as volumes
 from kimo.core import deadlines
 from kimo.core.crypto import Unreadable
 from kimo.core.errors import Invalid
-from projects.models import project_is_enabled
+from projects.models import Halt, project_admits
 from projects.webhooks.lifecycle import emit
 
 TEARDOWN_DEADLINE = timedelta(seconds=60)
@@ -71,9 +71,9 @@ def reconcile(session_id: str, actor: str) -> None:
 def heed_facts(session: Session, actor: str) -> None:
     """Take the arrows that follow from its project, its quotas and the time."""
     is_starting = session.state in STARTING_STATES
-    if (is_starting or session.started) and not session.project.enabled:
-        cause = Cause(Reason.OPERATOR_TERMINATED, "Its project was disabled")
-        end(session, cause, ~project_is_enabled(), actor=actor)
+    if (is_starting or session.started) and (halt := session.project.halt):
+        cause = Cause(Reason.OPERATOR_TERMINATED if halt == Halt.DISABLED else Reason.SPEND_CAP, halt)
+        end(session, cause, ~project_admits(), actor=actor)
     elif is_starting and (excess := quotas.excess(session)):
         end(session, Cause(Reason.QUOTA_EXCEEDED, excess), actor=actor)
     else:
@@ -90,7 +90,7 @@ def _provision(session: Session, pod: Pod | None, node: Node | None, actor: str)
         elif pod.serving:
             routes.take_address(pod)
             by = {"reason": "The guest answers", "actor": actor}
-            session.move(Session.run, project_is_enabled(), pod=pod, guest=guests.start(pod), **by)
+            session.move(Session.run, project_admits(), pod=pod, guest=guests.start(pod), **by)
             return
         snapshots.serve([pod] if pod else [])
         progress = pod.explain() if pod else session.reason

@@ -3,6 +3,7 @@ from typing import Any
 
 from rest_framework import serializers
 
+from billing.costs import CostField
 from environments.catalog.fields import VariablesField
 from environments.control.serializers import StartField
 from environments.sandboxes.models import Reason, Session
@@ -62,6 +63,7 @@ class EndingQuery(Filters):
 
 
 class SessionSerializer(serializers.ModelSerializer):
+    cost = CostField()
     template = serializers.CharField(source="template.name")
     template_digest = serializers.CharField(source="template.digest")
     state_reason = OrNullField(help_text=f"Why it ends: one of {', '.join(Reason.values)}.")
@@ -78,7 +80,7 @@ class SessionSerializer(serializers.ModelSerializer):
         fields = (
             *("id", "organization", "project", "template", "template_digest", "tier", "volume_id"),
             *("state", "state_reason", "state_detail", "start", "urls", "env", "metadata", "restart_of"),
-            *("idle_timeout_s", "max_lifetime_s", "preemptible", "run_slots", "last_logs"),
+            *("idle_timeout_s", "max_lifetime_s", "preemptible", "run_slots", "last_logs", "cost"),
             *("snapshot_id", "final_snapshot", "final_snapshot_id"),
             *("created_at", "started_at", "idle_at", "expires_at", "evict_at", "ended_at", "changed_at"),
         )

@@ -6,9 +6,10 @@ from django.http import HttpRequest
 from django.template.defaultfilters import filesizeformat
 from django.template.loader import render_to_string
 
+from billing.costs import MeteredAdmin
 from environments.snapshots import lifecycle
 from environments.snapshots.models import Snapshot, with_charges
-from kimo.core.console import StateMachineAdmin, console_action, link_to
+from kimo.core.console import console_action, link_to
 
 MOST_IN_A_TABLE = 50
 
@@ -19,14 +20,14 @@ def snapshots_table(**chosen: str) -> str:
 
 
 @admin.register(Snapshot)
-class SnapshotAdmin(StateMachineAdmin):
+class SnapshotAdmin(MeteredAdmin):
     list_display = ["__str__", "project", "state_label", "parent", "size", "own", "shared", "created_at"]
     list_filter = ["state"]
     list_select_related = ["project"]
     search_fields = ["name", "=id", "=source_id", "project__name"]
     readonly_fields = fields = [
         *("id", "project", "template", "state_label", "reason", "session", "parent"),
-        *("size", "own", "shared", "frozen", "created_at", "expires_at", "children"),
+        *("size", "own", "shared", "frozen", "cost", "created_at", "expires_at", "children"),
     ]
     actions_detail = ["remove"]
 

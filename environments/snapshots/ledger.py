@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 from django.db import transaction
 from django.db.models import Case, Exists, OuterRef, QuerySet, Subquery, Sum, When
+from django.utils import timezone
 
 from environments.snapshots.models import KEPT, Block, Snapshot, Use
 from kimo.core import counters
@@ -49,6 +50,7 @@ def confirm(snapshot: Snapshot, written: Collection[Block]) -> None:
                 loser.state = State.DOOMED
                 Block.objects.filter(pk=loser.pk).update(state=State.DOOMED, payer=snapshot)
         Block.objects.bulk_update(written, ["state", "stored_bytes"])
+        _follow_charges({rival.payer_id for rival in by_digest.values() if rival.state == State.DOOMED})
         if snapshot.troubled_since:
             snapshot.amend(troubled_since=None)
 
@@ -68,8 +70,11 @@ def release(snapshot: Snapshot) -> None:
         heirs = users.order_by(
             Case(When(snapshot__state=Snapshot.State.READY, then=0), default=1), "snapshot__created_at"
         )
-        snapshot.blocks.filter(Exists(users)).update(payer=Subquery(heirs.values("snapshot")[:1]))
+        shared, heir = snapshot.blocks.filter(Exists(users)), Subquery(heirs.values("snapshot")[:1])
+        payers = set(shared.values_list(heir, flat=True).distinct())
+        shared.update(payer=heir)
         snapshot.blocks.update(state=State.DOOMED)
+        _follow_charges(payers)
 
 
 def report_damage(block: Block) -> bool:
@@ -90,6 +95,12 @@ def _ledger_of(snapshot: Snapshot) -> Iterator[None]:
         counters.hold(f"blocks/{snapshot.organization_id}")
         snapshot.hold_row()
         yield
+
+
+def _follow_charges(payers: Collection[str]) -> None:
+    """What these are charged for has changed, by no arrow of their own."""
+    for payer in Snapshot.objects.filter(pk__in=payers).select_for_update(no_key=True).order_by("pk"):
+        payer.follow_rate(timezone.now())
 
 
 def _ours(snapshot: Snapshot) -> QuerySet[Block]:

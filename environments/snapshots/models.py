@@ -7,6 +7,8 @@ from django.db.models.functions import Coalesce
 from django.utils import timezone
 from django_fsm import FSMField, transition
 
+from billing import meters
+from billing.metered import Metered, Rate
 from environments.catalog.models import Template
 from kimo.core import counters
 from kimo.core.deadlines import soon
@@ -18,7 +20,7 @@ FORMAT = 1
 ENDED_STATES = ("deleted", "error")
 
 
-class Snapshot(Leased):
+class Snapshot(Metered, Leased):
     class State(models.TextChoices):
         CREATING = "creating"
         UPLOADING = "uploading"
@@ -30,6 +32,8 @@ class Snapshot(Leased):
     id_prefix = "snp"
     kind = "snapshot"
     passing_states = (State.CREATING, State.UPLOADING, State.DELETING)
+    billed_states = (State.READY,)
+    rate_columns = ("expires_at",)
 
     organization = models.ForeignKey(Organization, models.PROTECT, related_name="+", db_index=False)
     project = models.ForeignKey(Project, models.PROTECT, null=True, related_name="+", db_index=False)
@@ -104,6 +108,13 @@ class Snapshot(Leased):
         about = {"name": self.name or None, "session_id": self.session_id, "size_bytes": self.size_bytes}
         return {"organization": self.organization_id, "project": self.project_id, **about}
 
+    def rate(self) -> Rate | None:
+        """A template's starting snapshot is free."""
+        return Rate(meters.SNAPSHOT, self._own_bytes(), ends_by=self.expires_at) if self.project_id else None
+
+    def _own_bytes(self) -> int:
+        return self.blocks.filter(KEPT).aggregate(total=Sum("stored_bytes", default=0))["total"]
+
     def has_expired(self) -> bool:
         return self.expires_at is not None and self.expires_at <= timezone.now()
 
@@ -118,7 +129,7 @@ class Snapshot(Leased):
     @cached_property
     def billed_bytes(self) -> int:
         """`with_charges` fills this in for many at once."""
-        return self.blocks.filter(KEPT).aggregate(total=Sum("stored_bytes", default=0))["total"]
+        return self._own_bytes()
 
     @property
     def shared_bytes(self) -> int:

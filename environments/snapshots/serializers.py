@@ -4,6 +4,7 @@ from typing import Any
 from django.utils import timezone
 from rest_framework import serializers
 
+from billing.costs import CostField
 from environments.snapshots.models import Snapshot
 from kimo.core.api.fields import (
     ChoiceField,
@@ -43,6 +44,7 @@ class SnapshotInput(Input):
 
 
 class SnapshotSerializer(serializers.ModelSerializer):
+    cost = CostField()
     name = OrNullField()
     session_id = OrNullField(help_text="Null for the starting snapshot of a template.")
     parent_id = OrNullField(help_text="The last snapshot of its session, or the one that this began as.")
@@ -56,7 +58,7 @@ class SnapshotSerializer(serializers.ModelSerializer):
         fields = (
             *("id", "organization", "project", "name", "session_id", "parent_id", "template"),
             *("template_digest", "tier", "state", "reason", "size_bytes", "billed_bytes", "shared_bytes"),
-            *("entries", "frozen_ms", "created_at", "expires_at", "changed_at"),
+            *("entries", "frozen_ms", "cost", "created_at", "expires_at", "changed_at"),
         )
 
 

@@ -1,17 +1,18 @@
 from django.contrib import admin
 
+from billing.costs import MeteredAdmin
 from environments.volumes import lifecycle
 from environments.volumes.models import Volume
-from kimo.core.console import StateMachineAdmin, console_action, link_to
+from kimo.core.console import console_action, link_to
 
 
 @admin.register(Volume)
-class VolumeAdmin(StateMachineAdmin):
+class VolumeAdmin(MeteredAdmin):
     list_display = ["name", "project", "state_label", "size_gib", "session", "reason", "created_at"]
     list_filter = ["state"]
     list_select_related = ["project"]
     search_fields = ["name", "=id", "project__name"]
-    readonly_fields = fields = ["id", *list_display]
+    readonly_fields = fields = ["id", *list_display, "cost"]
     actions_detail = ["remove"]
 
     def session(self, volume: Volume) -> str:

@@ -7,6 +7,7 @@ from rest_framework.mixins import ListModelMixin, RetrieveModelMixin
 from rest_framework.request import Request
 from rest_framework.response import Response
 
+from billing.costs import CostField
 from environments.volumes import lifecycle
 from environments.volumes.models import LIVE, Volume
 from kimo.core.api.fields import ChoiceField, Filters, Input, NameField, OrNullField
@@ -23,13 +24,14 @@ class VolumeInput(Input):
 
 
 class VolumeSerializer(serializers.ModelSerializer):
+    cost = CostField()
     session_id = OrNullField(help_text="The session that it is attached to.")
 
     class Meta:
         model = Volume
         fields = (
             *("id", "organization", "project", "name", "size_gib", "state", "reason"),
-            *("session_id", "created_at", "changed_at"),
+            *("session_id", "cost", "created_at", "changed_at"),
         )
 
 

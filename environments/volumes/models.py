@@ -4,17 +4,19 @@ from django.db import models
 from django.db.models import Q
 from django_fsm import FSMField, transition
 
+from billing import meters
+from billing.metered import Metered, Rate
 from environments.runtime.spec import Owner
 from kimo.core import counters
 from kimo.core.deadlines import soon
-from kimo.core.machine import Columns, StateMachine
+from kimo.core.machine import Columns
 from projects.models import Organization, Project
 
 ENDED_STATES = ("deleted", "error")
 LIVE = ~Q(state__in=ENDED_STATES)
 
 
-class Volume(StateMachine):
+class Volume(Metered):
     class State(models.TextChoices):
         CREATING = "creating"
         AVAILABLE = "available"
@@ -26,6 +28,7 @@ class Volume(StateMachine):
     id_prefix = "vol"
     kind = "volume"
     passing_states = (State.CREATING, State.DELETING)
+    billed_states = (State.AVAILABLE, State.ATTACHED)
 
     organization = models.ForeignKey(Organization, models.PROTECT, related_name="+", db_index=False)
     project = models.ForeignKey(Project, models.PROTECT, related_name="volumes", db_index=False)
@@ -77,6 +80,9 @@ class Volume(StateMachine):
 
     def fence(self) -> Q:
         return super().fence() & Q(session_id=self.session_id)
+
+    def rate(self) -> Rate:
+        return Rate(meters.VOLUME, self.size_gib * meters.GIB)
 
     def summary(self) -> dict[str, Any]:
         about = {"name": self.name, "size_gib": self.size_gib, "session_id": self.session_id or None}

@@ -7,10 +7,11 @@ from django.utils.html import format_html
 from unfold.forms import BaseDialogForm
 from unfold.widgets import UnfoldAdminTextInputWidget
 
+from billing.costs import MeteredAdmin
 from environments.catalog.pods import runtime_notice
 from environments.workspaces import addresses, lifecycle, timers
 from environments.workspaces.models import LIVE, Environment
-from kimo.core.console import StateMachineAdmin, console_action, page_of, preformatted
+from kimo.core.console import console_action, page_of, preformatted
 
 State = Environment.State
 
@@ -30,14 +31,14 @@ class StateFilter(admin.SimpleListFilter):
 
 
 @admin.register(Environment)
-class EnvironmentAdmin(StateMachineAdmin):
+class EnvironmentAdmin(MeteredAdmin):
     list_display = ["name", "project", "state_label", "reason", "public", "changed_at"]
     list_filter = [StateFilter, "public"]
     list_select_related = ["project"]
     search_fields = ["name", "=id", "=host", "project__name"]
     readonly_fields = fields = [
         *("id", "name", "project", "state_label", "reason", "last_output", "address", "public"),
-        *("template", "keep_alive", "last_publication", "created_at"),
+        *("template", "cost", "keep_alive", "last_publication", "created_at"),
     ]
     actions_detail = ["open", "wake", "retry", "restart", "suspend", "publish", "remove"]
 

@@ -21,7 +21,7 @@ class Step(Enum):
     RECOVER = auto()
     MOVE = auto()
     SUSPEND_IDLE = auto()
-    SUSPEND_DISABLED = auto()
+    SUSPEND_HALTED = auto()
 
 
 def next_step(
@@ -30,8 +30,8 @@ def next_step(
     """`pod` is the one of the current generation, if it exists. `wanted` means that a timer is alive."""
     if not environment.running:
         return Step.NOTHING
-    if not environment.project.enabled:
-        return Step.SUSPEND_DISABLED
+    if environment.project.halt:
+        return Step.SUSPEND_HALTED
     if environment.state == Environment.State.STARTING:
         return Step.REPLACE if drained else _while_starting(environment, pod, wanted, now)
     if not wanted:

@@ -16,7 +16,7 @@ from environments.runtime.spec import MAIN, PodRef, PodSpec
 from environments.runtime.storage import FIRST_REVISION, workspace
 from environments.workspaces.models import Environment, Publication
 from kimo.core.deadlines import soon
-from projects.models import project_is_enabled
+from projects.models import project_admits
 
 COPY_DEADLINE = timedelta(minutes=30)
 State = Environment.State
@@ -112,7 +112,7 @@ def _finish_publication(environment: Environment, actor: str) -> None:
         if environment.state == State.STARTING:
             environment.amend(**environment.next_generation())
         elif environment.state == State.ACTIVE and not environment.move(
-            Environment.restart, project_is_enabled(), reason=reason, actor=actor
+            Environment.restart, project_admits(), reason=reason, actor=actor
         ):
             environment.move(Environment.suspend, reason="Its project was disabled", actor=actor)
 

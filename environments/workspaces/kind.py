@@ -37,10 +37,7 @@ class Environments(Kind):
                 (pod.ref.role, pod.ref.generation, pod.serving, pod.ip)
                 for pod in by_owner.pop(environment.pk, [])
             ]
-            if (
-                seen != [(MAIN, environment.generation, True, environment.pod_ip)]
-                or not environment.project.enabled
-            ):
+            if seen != [(MAIN, environment.generation, True, environment.pod_ip)] or environment.project.halt:
                 yield environment.pk
         yield from by_owner
 

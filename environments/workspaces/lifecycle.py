@@ -28,7 +28,7 @@ from kimo.core.deadlines import soon
 from kimo.core.errors import Invalid, InvalidTransition, KimoError, NotReady, Unavailable
 from kimo.core.ids import new_id, random_label
 from kimo.core.machine import Columns
-from projects.models import Project, project_is_enabled
+from projects.models import Project, project_admits
 
 State = Environment.State
 DUPLICATES = {
@@ -111,7 +111,7 @@ def delete(environment: Environment, *, actor: str) -> None:
 
 def suspend_project(project: Project, *, actor: str) -> None:
     for environment in project.environments.filter(state__in=Environment.running_states):
-        reconciler.suspend_for_disable(environment, actor)
+        reconciler.suspend_for_halt(environment, actor)
         environment.hurry()  # If that move lost a race, this decides again.
 
 
@@ -225,7 +225,7 @@ def _start(environment: Environment, arrow: Callable[..., Columns], reason: str,
 def _try_start(environment: Environment, arrow: Callable[..., Columns], reason: str, actor: str) -> bool:
     environment.project.admit()
     with transaction.atomic():
-        if won := environment.move(arrow, project_is_enabled(), reason=reason, actor=actor):
+        if won := environment.move(arrow, project_admits(), reason=reason, actor=actor):
             timers.start(environment)  # Before the commit, so that nobody sees it starting and unwanted.
             environment.hurry()
     return won

@@ -4,6 +4,7 @@ from django.db import models
 from django.db.models import Q
 from django_fsm import FSMField, transition
 
+from billing.metered import Rate
 from environments.catalog.models import Template
 from environments.control import addresses
 from environments.control.models import route_to
@@ -30,7 +31,7 @@ class Environment(Workplace):
     kind = "environment"
     passing_states = (State.STARTING,)
     running_states = queue_states = (State.STARTING, State.ACTIVE)
-    run_states = (State.ACTIVE,)
+    run_states = billed_states = (State.ACTIVE,)
     outlives_guest = True
 
     organization = models.ForeignKey(Organization, models.PROTECT, related_name="+", db_index=False)
@@ -133,6 +134,9 @@ class Environment(Workplace):
         template = Template.objects.filter(pk=self.started_template_id).values_list("name", flat=True)
         about = {"name": self.name, "status": self.state, "template": template.get()}
         return super().summary() | about | {"url": addresses.url(self.host)}
+
+    def rate(self) -> Rate:
+        return self.compute_rate(self.started_template.definition.tier)
 
     def ttl_s(self, activity: str) -> float:
         return {"agent": self.agent_ttl_s, "app": self.app_ttl_s}[activity]

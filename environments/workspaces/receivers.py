@@ -11,7 +11,7 @@ from projects.models import Project
 FIRST_NAME = "main"
 
 
-@receiver(signals.project_disabled)
+@receiver(signals.project_halted)
 def suspend_environments(project: Project, actor: str, **_: Any) -> None:
     lifecycle.suspend_project(project, actor=actor)
 

@@ -27,7 +27,7 @@ from environments.workspaces.models import Environment, environments
 from kimo.core import deadlines
 from kimo.core.crypto import Unreadable
 from kimo.core.errors import Invalid
-from projects.models import project_is_enabled
+from projects.models import project_admits
 
 State = Environment.State
 
@@ -60,10 +60,9 @@ def reconcile(environment_id: str, actor: str) -> None:
     deadlines.reschedule(environment, is_settled=is_settled, after=guests.next_look(environment))
 
 
-def suspend_for_disable(environment: Environment, actor: str) -> bool:
-    return environment.move(
-        Environment.suspend, ~project_is_enabled(), reason="Its project was disabled", actor=actor
-    )
+def suspend_for_halt(environment: Environment, actor: str) -> None:
+    if halt := environment.project.halt:
+        environment.move(Environment.suspend, ~project_admits(), reason=halt, actor=actor)
 
 
 def spare_spec(template: Template, ref: PodRef, secret_env: dict[str, str] | None) -> PodSpec:
@@ -83,19 +82,15 @@ def _take_step(environment: Environment, pods: Sequence[Pod], actor: str) -> Non
         case Step.ACTIVATE:
             if not environment.recovering:
                 timers.start(environment)  # Idle time counts from when the app is up.
-            environment.move(Environment.activate, project_is_enabled(), reason=cause, actor=actor, pod=pod)
+            environment.move(Environment.activate, project_admits(), reason=cause, actor=actor, pod=pod)
         case Step.FAIL:
             environment.move(Environment.fail, reason=cause, actor=actor)
         case Step.RECOVER:
             logs = _last_words(environment, pod)
-            environment.move(
-                Environment.recover, project_is_enabled(), reason=cause, actor=actor, last_logs=logs
-            )
+            environment.move(Environment.recover, project_admits(), reason=cause, actor=actor, last_logs=logs)
         case Step.MOVE:
             reason = f"Its node, {drain}, is being drained"
-            environment.move(
-                Environment.recover, project_is_enabled(), reason=reason, actor=actor, last_logs=""
-            )
+            environment.move(Environment.recover, project_admits(), reason=reason, actor=actor, last_logs="")
         case Step.REPLACE:
             kept = {"recovering": environment.recovering, "last_logs": environment.last_logs}
             environment.amend(**environment.next_generation() | kept)
@@ -106,8 +101,8 @@ def _take_step(environment: Environment, pods: Sequence[Pod], actor: str) -> Non
             with transaction.atomic():  # The last look is taken with the row held: see `record_activity`.
                 if environment.amend(due_at=deadlines.soon()) and not _is_wanted(environment):
                     environment.move(Environment.suspend, reason=reason, actor=actor)
-        case Step.SUSPEND_DISABLED:
-            suspend_for_disable(environment, actor)
+        case Step.SUSPEND_HALTED:
+            suspend_for_halt(environment, actor)
         case Step.ROUTE if pod:
             environment.note(**route_to(pod), reason=cause)
             _tend_guest(environment, pod, actor)

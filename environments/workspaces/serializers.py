@@ -4,6 +4,7 @@ from typing import Any
 from drf_spectacular.utils import extend_schema_field
 from rest_framework import serializers
 
+from billing.costs import CostField
 from environments.catalog.fields import VariablesField
 from environments.control.serializers import StartField
 from environments.workspaces import addresses, timers
@@ -41,6 +42,7 @@ class PublicationSerializer(serializers.ModelSerializer):
 
 
 class EnvironmentSerializer(serializers.ModelSerializer):
+    cost = CostField()
     status = serializers.ChoiceField(Environment.State.choices, source="state")
     template = serializers.CharField(source="template.name")
     template_digest = serializers.CharField(source="template.digest")
@@ -54,7 +56,7 @@ class EnvironmentSerializer(serializers.ModelSerializer):
         model = Environment
         fields = (
             *("id", "organization", "project", "name", "status", "reason"),
-            *("start", "last_logs", "generation"),
+            *("start", "last_logs", "generation", "cost"),
             *("template", "template_digest", "public", "host", "url", "urls", "env"),
             *("agent_ttl_s", "app_ttl_s", "keep_alive", "publication", "created_at", "changed_at"),
         )

@@ -47,8 +47,21 @@ def home() -> Home:
     return Home(Path(text("KIMO_HOME") or default_home()).expanduser().resolve())
 
 
+def secret_key() -> str:
+    return text("KIMO_SECRET_KEY") or home().secret_key()
+
+
 def runtime() -> str:
     return choice("KIMO_RUNTIME", "local", "kubernetes")
+
+
+def kubeconfig() -> str:
+    """Empty means the credentials of the pod that this runs in."""
+    return text("KUBECONFIG", "" if text("KUBERNETES_SERVICE_HOST") else "~/.kube/config")
+
+
+def namespace() -> str:
+    return text("KIMO_NAMESPACE", "default")
 
 
 def choice(name: str, *choices: str) -> str:
@@ -79,7 +92,7 @@ def domain() -> str:
 
 
 def public_url() -> SplitResult:
-    return urlsplit(_url("KIMO_PUBLIC_URL", f"http://localhost:{bind()[1]}", "http", "https"))
+    return urlsplit(url("KIMO_PUBLIC_URL", f"http://localhost:{bind()[1]}", "http", "https"))
 
 
 def database() -> dict[str, Any]:
@@ -95,7 +108,7 @@ def database() -> dict[str, Any]:
 
 
 def redis_url() -> str:
-    return _url("KIMO_REDIS_URL", f"unix://{home().redis_socket}", "redis", "rediss", "unix")
+    return url("KIMO_REDIS_URL", f"unix://{home().redis_socket}", "redis", "rediss", "unix")
 
 
 def web_address() -> tuple[str, int] | str:
@@ -158,14 +171,14 @@ def email() -> dict[str, Any]:
     if not text("KIMO_EMAIL_URL"):
         return {"EMAIL_BACKEND": "django.core.mail.backends.console.EmailBackend"}
     ports = {"smtp": 25, "smtp+tls": 587, "smtps": 465}
-    url = urlsplit(_url("KIMO_EMAIL_URL", "", *ports))
+    server = urlsplit(url("KIMO_EMAIL_URL", "", *ports))
     return {
-        "EMAIL_HOST": url.hostname,
-        "EMAIL_PORT": url.port or ports[url.scheme],
-        "EMAIL_HOST_USER": unquote(url.username or ""),
-        "EMAIL_HOST_PASSWORD": unquote(url.password or ""),
-        "EMAIL_USE_TLS": url.scheme == "smtp+tls",
-        "EMAIL_USE_SSL": url.scheme == "smtps",
+        "EMAIL_HOST": server.hostname,
+        "EMAIL_PORT": server.port or ports[server.scheme],
+        "EMAIL_HOST_USER": unquote(server.username or ""),
+        "EMAIL_HOST_PASSWORD": unquote(server.password or ""),
+        "EMAIL_USE_TLS": server.scheme == "smtp+tls",
+        "EMAIL_USE_SSL": server.scheme == "smtps",
     }
 
 
@@ -176,15 +189,15 @@ def tiers() -> list[tuple[float, int, int]]:
 
 def object_storage() -> dict[str, Any]:
     """An entry of Django's STORAGES."""
-    url = urlsplit(text("KIMO_OBJECTS")) if "://" in text("KIMO_OBJECTS") else None
-    if url is None:
+    place = urlsplit(text("KIMO_OBJECTS")) if "://" in text("KIMO_OBJECTS") else None
+    if place is None:
         folder = {"location": path("KIMO_OBJECTS") or home().path / "objects", "allow_overwrite": True}
         modes = {"file_permissions_mode": 0o600, "directory_permissions_mode": 0o700}
         return {"BACKEND": "kimo.core.objects.DurableFolder", "OPTIONS": folder | modes}
-    if url.scheme != "s3" or not url.netloc or "@" in url.netloc:
+    if place.scheme != "s3" or not place.netloc or "@" in place.netloc:
         raise BadSetting("KIMO_OBJECTS is not valid. It must be a folder, or s3://bucket/prefix.")
-    endpoint = _url("KIMO_S3_ENDPOINT", "", "https", "http") if text("KIMO_S3_ENDPOINT") else None
-    options = {"bucket_name": url.netloc, "location": url.path.strip("/"), "endpoint_url": endpoint}
+    endpoint = url("KIMO_S3_ENDPOINT", "", "https", "http") if text("KIMO_S3_ENDPOINT") else None
+    options = {"bucket_name": place.netloc, "location": place.path.strip("/"), "endpoint_url": endpoint}
     return {"BACKEND": "kimo.core.s3.Bucket", "OPTIONS": options}
 
 
@@ -211,7 +224,7 @@ def _port(value: str) -> int:
     return int(value)
 
 
-def _url(name: str, default: str, *schemes: str) -> str:
+def url(name: str, default: str, *schemes: str) -> str:
     def parse(value: str) -> str:
         parts = urlsplit(value)
         if parts.scheme not in schemes or parts.port == 0:

@@ -18,6 +18,7 @@ from unfold.decorators import action, display
 from unfold.enums import ActionVariant
 from unfold.widgets import UnfoldAdminTextInputWidget
 
+from kimo.core import money
 from kimo.core.durations import YEAR_S, parse_duration
 from kimo.core.errors import KimoError
 from kimo.core.machine import StateMachine
@@ -27,6 +28,7 @@ STATE_COLOURS = {
     **dict.fromkeys(
         ["active", "ready", "enabled", "Running", "succeeded", "running", "available", "attached"], "success"
     ),
+    "paid": "success",
     **dict.fromkeys(
         [
             "starting",
@@ -39,11 +41,16 @@ STATE_COLOURS = {
             "creating",
             "uploading",
             "snapshotting",
+            "draft",
         ],
         "info",
     ),
-    **dict.fromkeys(["Unhealthy", "Expiring", "paused", "stopping", "cordoned", "draining"], "warning"),
-    **dict.fromkeys(["failed", "disabled", "Failed", "timed_out", "error", "unhealthy"], "danger"),
+    **dict.fromkeys(
+        ["Unhealthy", "Expiring", "paused", "stopping", "cordoned", "draining", "finalized"], "warning"
+    ),
+    **dict.fromkeys(
+        ["failed", "disabled", "Failed", "timed_out", "error", "unhealthy", "past_due"], "danger"
+    ),
 }
 
 
@@ -60,6 +67,13 @@ class DurationField(forms.CharField):
         if not 0 <= seconds <= YEAR_S:
             raise forms.ValidationError("Must be from nothing to a year.")
         return seconds
+
+
+class MoneyField(forms.DecimalField):
+    widget = UnfoldAdminTextInputWidget
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(max_digits=money.DIGITS, decimal_places=money.PLACES, **kwargs)
 
 
 def actor_of(request: HttpRequest) -> str:
@@ -114,10 +128,12 @@ def console_action(
     when: Callable[[Any], bool],
     danger: bool = False,
     form: type[Form] | None = None,
+    permission: str = "act",
 ) -> Callable[[Callable[..., str | None]], Any]:
     """A button on an object's page that asks first, then posts.
 
     The method gets the object, the actor and the form's fields. It may return where to go next.
+    The admin's `has_<permission>_permission` says who may press it.
     """
 
     def decorate(perform: Callable[..., str | None]) -> Any:
@@ -136,7 +152,7 @@ def console_action(
         return action(
             description=label,
             url_path=perform.__name__,
-            permissions=["act"],
+            permissions=[permission],
             variant=ActionVariant.DANGER if danger else ActionVariant.DEFAULT,
             dialog={"title": label, "description": question, "form_class": form, "form_submit_text": label},
         )(view)

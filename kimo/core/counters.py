@@ -29,6 +29,12 @@ def give_back(name: str) -> None:
     Counter.objects.filter(name=name).update(used=F("used") - 1)
 
 
+def next_number(name: str) -> int:
+    """From 1 on. Unlike a sequence, it leaves no gap when its transaction is undone."""
+    take(name, None)
+    return Counter.objects.get(name=name).used
+
+
 def hold(name: str) -> None:
     """Until this transaction ends, any other that asks for the same name waits."""
     with connection.cursor() as cursor:

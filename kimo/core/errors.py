@@ -38,6 +38,11 @@ class Unauthenticated(KimoError):
         return {"WWW-Authenticate": "Bearer"}
 
 
+class SpendCapReached(KimoError):
+    status = 402
+    code = "spend_cap"
+
+
 class Forbidden(KimoError):
     status = 403
     code = "forbidden"

@@ -7,6 +7,7 @@ import sys
 from contextlib import closing, suppress
 
 from kimo import config
+from kimo.config import billing
 from kimo.core.orphans import Ledger
 from kimo.stack import programs, servers
 from kimo.stack.checks import require_free_port
@@ -29,6 +30,7 @@ def up() -> None:
             if signum != signal.SIGHUP or signal.getsignal(signum) != signal.SIG_IGN:  # As nohup leaves it.
                 signal.signal(signum, _stop)
         print(f"Starting Kimo, with its data in {home.path}", file=sys.stderr)
+        billing.meter_interval_s(), billing.meter_destination()
         if is_local:
             config.local_ports()  # A bad range is named now, and not by a node that keeps exiting.
             programs.bubblewrap()
@@ -38,8 +40,7 @@ def up() -> None:
             servers.start_postgres(supervisor, home)
         facts = json.loads(supervisor.run_once(Service("setup", [*KIMO, "manage", "setup", "--json"])))
         try:
-            if is_local:
-                supervisor.start(_process("node"))
+            supervisor.start(_process("node" if is_local else "meter"))
             supervisor.start(
                 *map(_process, ("worker", "courier", "porter", "beat", "watcher", "web", "gateway"))
             )

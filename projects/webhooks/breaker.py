@@ -9,7 +9,6 @@ from django.template.loader import render_to_string
 from django.utils import timezone
 
 from kimo.core import mail
-from projects.models import Member
 from projects.webhooks import lifecycle
 from projects.webhooks.models import Delivery, Webhook
 
@@ -44,9 +43,8 @@ def _tell_owners(webhook: Webhook, last_error: str) -> None:
         "since": f"{missed.created_at:%Y-%m-%dT%H:%M:%SZ}",
         "address": f"{settings.PUBLIC_URL.geturl()}/api/v1/webhooks/{webhook.pk}",
     }
-    owners = webhook.organization.members.filter(role=Member.Role.OWNER, user__is_active=True)
     mail.post(
-        owners.values_list("user__email", flat=True),
+        webhook.organization.owners_emails(),
         f"Kimo has switched off your webhook to {host}",
         render_to_string("email/webhook_disabled.txt", context),
     )

@@ -11,6 +11,7 @@ from rest_framework.serializers import ValidationError
 
 from kimo.core.api.fields import ChoiceField, DurationField, Filters, Input, MomentField, NameField
 from kimo.core.machine import StateMachine
+from projects.models import Organization
 from projects.webhooks import guard
 from projects.webhooks.lifecycle import OVERLAP_S
 from projects.webhooks.messages import EventSerializer
@@ -48,6 +49,7 @@ def event_types() -> list[str]:
     ]
     return [
         PING,
+        *(f"organization.{name}" for name in Organization.notices),
         *(
             f"{each._meta.model_name}.{name.lower()}"
             for each in machines

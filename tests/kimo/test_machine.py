@@ -6,6 +6,8 @@ from itertools import product
 import pytest
 from django.db import connection
 
+from billing.models import Invoice
+from billing.payments.models import Charge
 from environments.catalog.models import Template
 from environments.challenges.models import Instance
 from environments.nodes.models import Node
@@ -18,7 +20,7 @@ from environments.volumes.models import Volume
 from environments.workspaces.models import Environment, Publication
 from kimo.core.errors import InvalidTransition
 from kimo.core.models import Change
-from projects.models import Project, project_is_enabled
+from projects.models import Project, project_admits
 from projects.webhooks.models import Delivery, Webhook
 from tests.support.waiting import at_once
 
@@ -99,6 +101,12 @@ ARROWS = {
         ("enabled", "deleted"),
         ("disabled", "deleted"),
     },
+    Invoice: {
+        ("draft", "finalized"),
+        *product(["finalized"], ["paid", "past_due", "void"]),
+        ("past_due", "paid"),
+    },
+    Charge: {("pending", "succeeded"), ("pending", "failed")},
     Delivery: {("pending", "succeeded"), ("pending", "failed")},
     Template: {("building", "ready"), ("building", "failed"), ("ready", "deprecated")},
     Project: {("enabled", "disabled"), ("disabled", "enabled")},
@@ -161,7 +169,7 @@ def test_a_state_that_left_and_came_back_is_not_the_same(row):
 
 def test_a_further_condition_is_part_of_the_update(row):
     row.project.move(Project.disable, **BY)
-    assert not row.move(Environment.activate, project_is_enabled(), pod=POD, **BY)
+    assert not row.move(Environment.activate, project_admits(), pod=POD, **BY)
 
 
 def test_no_change_without_its_record(row, monkeypatch):

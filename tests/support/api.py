@@ -1,3 +1,5 @@
+import csv
+import io
 from functools import cache
 from pathlib import Path
 from urllib.parse import quote
@@ -107,6 +109,9 @@ class Workload:
     def states(self):
         return [change["to"] for change in self.trace()]
 
+    def usage(self):
+        return {each["meter"]: float(each["quantity"]) for each in self.api.all("usage", subject=self.id)}
+
     def pods(self, **query):
         return self.api.all("pods", owner=self.id, **query)
 
@@ -154,6 +159,24 @@ class Version(Workload):
 
     def log(self):
         return self.api.read(f"{self.path}/logs")["logs"]
+
+
+class Invoice(Workload):
+    collection, state_field = "invoices", "state"
+
+    @classmethod
+    def draft(cls, api, **query):
+        return cls(api, api.all("invoices", state="draft", **query)[-1])
+
+    def lines(self):
+        return [
+            (line["meter"], line["quantity"], line["unit_price"], line["amount"]) for line in self["lines"]
+        ]
+
+    def rows(self):
+        answer = self.api.get(f"{self.path}/csv")
+        assert answer.status_code == 200, answer.text
+        return list(csv.DictReader(io.StringIO(answer.text)))
 
 
 class Run(Workload):

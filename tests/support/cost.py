@@ -8,6 +8,8 @@ HISTORY = (
     "sandboxes_session",
     "runs_run",
     "core_change",
+    "billing_stretch",
+    "billing_usage",
     "webhooks_event",
     "webhooks_delivery",
 )
@@ -39,14 +41,14 @@ def cost(work):
     return len(queries), rows
 
 
-def multiply(row, **changed):
-    """Add 100,000 copies of a row. `changed` holds SQL, in which `n` is the copy's number."""
+def multiply(row, copies=100_000, **changed):
+    """Add copies of a row. `changed` holds SQL, in which `n` is the copy's number."""
     table, columns = row._meta.db_table, [field.column for field in row._meta.concrete_fields]
     with connection.cursor() as cursor:
         cursor.execute(
             f"""INSERT INTO {table} ({", ".join(columns)})
             SELECT {", ".join(changed.get(name, name) for name in columns)}
-            FROM {table}, generate_series(1, 100000) n WHERE id = %s""",
+            FROM {table}, generate_series(1, {copies}) n WHERE id = %s""",
             [row.pk],
         )
         cursor.execute(f"ANALYZE {table}")

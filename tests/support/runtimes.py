@@ -29,8 +29,12 @@ def reconcile(workload, *, porter=True):
 
 
 def play_porter():
-    """Do what has been queued for it."""
-    while queued := redis.client().rpop("porter"):
+    play("porter")
+
+
+def play(queue):
+    """Do what has been queued for that process."""
+    while queued := redis.client().rpop(queue):
         message = json.loads(queued)
         celery.tasks[message["headers"]["task"]](*json.loads(base64.b64decode(message["body"]))[0])
 

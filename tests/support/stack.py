@@ -103,6 +103,13 @@ class Stack:
                     return child
         return None
 
+    def node_process(self):
+        return (
+            psutil.Process(self.namespace.cluster.processes["node-1"].pid)
+            if self.namespace
+            else self.process("node")
+        )
+
     def kill(self, name):
         """Returns once the supervisor has started another."""
         old = self.process(name)

@@ -17,12 +17,14 @@ from environments.runtime.local.machine import Machine
 from environments.runtime.local.pod import LocalPod
 from environments.runtime.local.ports import NoFreePort, Ports
 from environments.runtime.local.sandbox import Sandbox
-from environments.runtime.pod import Pod
-from environments.runtime.spec import PodSpec
+from environments.runtime.local.trees import is_alive
+from environments.runtime.pod import Pod, Running
+from environments.runtime.spec import MAIN, PodSpec
 from environments.runtime.storage import GUEST_KITS
 from environments.runtime.workloads import Notice
 from kimo.core.orphans import Ledger
 
+LOOK_S = 0.25
 MAX_UNREAD_BYTES = 16 * 2**20
 NEEDS_COMMAND = (
     "The local runtime runs only images that Kimo built, so the template and each service need a command"
@@ -79,6 +81,15 @@ class Node:
         for pod in self.pods.values():
             pod.delete(force=False)
         await asyncio.gather(*self.lives)
+
+    def running(self) -> set[Running]:
+        """For the meter's thread. It asks the kernel, since this loop may be late to hear of an exit."""
+        mains = ((pod.spec.ref, pod.status.uid, pod.processes[0].pid) for pod in list(self.pods.values()))
+        return {
+            Running(f"{uid}/{pid}", ref.owner.id, ref.generation)
+            for ref, uid, pid in mains
+            if pid and ref.role == MAIN and is_alive(pid)
+        }
 
     async def _converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         # Python 3.11 logs a handler that is cancelled at exit as a crash.

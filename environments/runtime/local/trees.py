@@ -35,6 +35,13 @@ def send(signum: int, processes: Iterable[psutil.Process]) -> None:
             process.send_signal(signum)
 
 
+def is_alive(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
 def is_awake(process: psutil.Process) -> bool:
     with suppress(psutil.Error):
         return process.status() not in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE)

@@ -4,11 +4,13 @@ import difflib
 import re
 import unicodedata
 from datetime import UTC, datetime
+from decimal import Decimal
 from typing import Any
 
 from drf_spectacular.utils import extend_schema_field
 from rest_framework import serializers
 
+from kimo.core import money
 from kimo.core.durations import YEAR_S, parse_duration
 
 
@@ -111,6 +113,21 @@ class MomentField(serializers.DateTimeField):
             return datetime.fromtimestamp(float(text), UTC)
         moment = super().to_internal_value(re.sub(r" +(?=[Z+-])", "", text))
         return moment if 1970 <= moment.year < 9000 else self.fail("invalid")
+
+
+class MoneyField(serializers.DecimalField):
+    """A decimal string, or on the way in also a number."""
+
+    def __init__(self, *, least: Decimal | None = Decimal(0), **kwargs: Any) -> None:
+        super().__init__(money.DIGITS, money.PLACES, min_value=least, **kwargs)
+
+    def to_internal_value(self, data: Any) -> Decimal:
+        text = str(data).strip()
+        has_thousands = re.fullmatch(r"-?[1-9]\d{0,2}([, ]\d{3})+(\.\d*)?", text)
+        return super().to_internal_value(re.sub("[, ]", "", text) if has_thousands else text) + 0
+
+    def to_representation(self, value: Any) -> str:
+        return money.written(value)
 
 
 class OrNullField(serializers.CharField):

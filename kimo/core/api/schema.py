@@ -11,7 +11,7 @@ from kimo.core.api import idempotency
 from kimo.core.api.waiting import WaitQuery
 
 NEVER_WAIT = re.compile(
-    r"list.*|trace|logs|login|ensure|failure|deliveries|findings|sbom|std(out|err)|.*(file|terminal).*"
+    r"list.*|trace|logs|login|ensure|failure|deliveries|findings|sbom|html|pdf|csv|std(out|err)|.*(file|terminal).*"
 )
 
 

@@ -4,10 +4,13 @@ from typing import Any
 
 import psycopg
 from django.conf import settings
-from django.contrib.auth.models import User
+from django.contrib.auth.models import Group, Permission, User
 from django.core.management import BaseCommand, CommandError, call_command
 from django.db import connection, transaction
+from django.db.models import Q
 
+from billing import prices
+from billing.lifecycle import open_books
 from environments.catalog import lifecycle as catalog
 from environments.catalog.serializers import TemplateInput
 from environments.workspaces import addresses
@@ -42,12 +45,23 @@ class Command(BaseCommand):
         facts = {"Console": f"{settings.PUBLIC_URL.geturl()}/admin/"}
         with transaction.atomic():
             Installation.objects.select_for_update().get()  # Two first starts take turns.
+            prices.add_examples()
+            _make_billing_group()
+            for organization in Organization.objects.filter(invoices=None):
+                open_books(organization.pk)
             if not Organization.objects.exists():
                 facts |= _first_start()
         first = Organization.objects.earliest("created_at")
         if demo := Environment.objects.filter(LIVE, organization=first, name=DEMO).first():
             facts["Demo"] = addresses.url(demo)
         self.stdout.write(json.dumps(facts) if as_json else "\n".join(map(": ".join, facts.items())))
+
+
+def _make_billing_group() -> None:
+    group, is_new = Group.objects.get_or_create(name="Billing staff")
+    if is_new:
+        rights = Q(content_type__app_label__in=["billing", "payments"]) | Q(codename="view_organization")
+        group.permissions.set(Permission.objects.filter(rights))
 
 
 def _first_start() -> dict[str, str]:

@@ -196,6 +196,9 @@ class Container:
                 (folder / key).write_bytes(content)
         return folder
 
+    def is_alive(self):
+        return "running" in self.status["state"] and self.process.is_alive()
+
     async def _run(self, restarts):
         self.previous_log, self.log = (self.log if restarts else None), bytearray()
         output, theirs = os.pipe()

@@ -45,12 +45,26 @@ async def serve(node, certificates):
         return socket
 
     async def pods(request):
+        """With their status as it has come back from the API server."""
         return web.json_response({"kind": "PodList", "items": [pod.manifest for pod in node.pods.values()]})
+
+    async def running_pods(request):
+        """Only what a container runtime knows: no labels, and no status."""
+        items = [
+            {
+                "metadata": {"name": pod.name, "namespace": pod.namespace, "uid": pod.uid},
+                "spec": {"containers": alive},
+            }
+            for pod in node.pods.values()
+            if (alive := [{"name": name} for name, each in pod.containers.items() if each.is_alive()])
+        ]
+        return web.json_response({"kind": "PodList", "items": items or None})
 
     app = web.Application()
     app.router.add_get("/containerLogs/{namespace}/{pod}/{container}", logs)
     app.router.add_route("*", "/exec/{namespace}/{pod}/{container}", execute)
     app.router.add_get("/pods", pods)
+    app.router.add_get("/runningpods/", running_pods)
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     context.load_cert_chain(certificates / "api.crt", certificates / "api.key")
     runner = web.AppRunner(app)

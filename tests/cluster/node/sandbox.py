@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from environments.runtime.local.trees import send, tree_of
+from environments.runtime.local.trees import is_alive, send, tree_of
 
 KILLED = 137
 
@@ -31,6 +31,9 @@ class Process:
             return int(await reader.readline() or KILLED)
         finally:
             writer.close()
+
+    def is_alive(self):
+        return bool(self.root) and self.root.is_running() and is_alive(self.root.pid)
 
     def programs(self):
         found = []

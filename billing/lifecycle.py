@@ -1,0 +1,116 @@
+"""What can be done to an invoice. Each function holds the organization, and so sees all of its usage."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from itertools import islice
+
+from django.conf import settings
+from django.db import transaction
+from django.template.loader import render_to_string
+from django.utils import timezone
+
+from billing import rating
+from billing.drafts import ACTOR, Drafts
+from billing.models import Invoice, Line, Stretch
+from billing.statements import COPIED, statement_of
+from kimo.core import counters, mail, money
+from kimo.core.errors import Invalid, InvalidTransition
+from projects.models import Organization, hold_organization
+
+SETTLED_AT_ONCE = 500
+
+
+@transaction.atomic
+def open_books(organization_id: str) -> None:
+    Drafts(hold_organization(organization_id)).taking(timezone.now())
+
+
+def finalize(invoice: Invoice, *, actor: str, reason: str = "") -> None:
+    """Close its period, now if that has not ended. Whatever is reported later goes on the next."""
+    with holding(invoice) as organization:
+        if not invoice.is_draft:
+            raise InvalidTransition(f"Cannot finalize this invoice: it is {invoice.state}.")
+        _settle_all(organization)
+        statement = statement_of(invoice)
+        Line.objects.bulk_create(statement.lines)
+        # Last, since every organization's closing waits here for the one before.
+        number, now = counters.next_number("invoices"), timezone.now()
+        invoice.move(
+            Invoice.finalize,
+            reason=reason or "Closed on request",
+            actor=actor,
+            number=number,
+            finalized_at=now,
+            period_end=min(invoice.period_end, max(now, invoice.period_start + timedelta(microseconds=1))),
+            project_names=dict(organization.projects.values_list("pk", "name")),
+            **{name: getattr(statement, name) for name in (*COPIED, "total")},
+        )
+        Drafts(organization).taking(max(now, invoice.period_end))
+        if invoice.credits:
+            used = {"amount": -invoice.credits, "reason": f"Used for {invoice}"}
+            organization.credits.create(**used, invoice=invoice, actor=actor)
+        if invoice.total:
+            _tell_owners(invoice, f"{invoice} from Kimo")
+        elif invoice.credits:
+            invoice.move(Invoice.pay, reason="Settled by credit", actor=actor)
+
+
+def pay(invoice: Invoice, *, actor: str, reason: str = "") -> None:
+    with holding(invoice):
+        invoice.move(Invoice.pay, reason=reason or "Staff recorded its payment", actor=actor)
+
+
+def void(invoice: Invoice, *, actor: str, reason: str) -> None:
+    """Its number and its usage stay with it. The credit that it used goes back."""
+    if not reason.strip():
+        raise Invalid.field("reason", "Say why it is void.")
+    with holding(invoice) as organization:
+        invoice.move(Invoice.void, reason=reason, actor=actor)
+        if invoice.credits:
+            back = {"amount": invoice.credits, "reason": f"{invoice} is void"}
+            organization.credits.create(**back, invoice=invoice, actor=actor)
+
+
+def lapse(invoice: Invoice, *, actor: str, reason: str) -> None:
+    with holding(invoice):
+        if invoice.state == Invoice.State.FINALIZED:
+            invoice.move(Invoice.lapse, reason=reason, actor=actor)
+            _tell_owners(invoice, f"{invoice} from Kimo is past due")
+
+
+def catch_up(invoice: Invoice) -> None:
+    """Take the arrow that follows from the time."""
+    with holding(invoice):
+        if not invoice.due_at or invoice.due_at > timezone.now():
+            return
+        if invoice.is_draft:
+            finalize(invoice, actor=ACTOR, reason="Its period has ended")
+        elif invoice.total:
+            lapse(invoice, actor=ACTOR, reason=f"It was not paid by {invoice.pay_by:%Y-%m-%d}")
+        else:
+            pay(invoice, actor=ACTOR, reason="Nothing was owed")
+
+
+@contextmanager
+def holding(invoice: Invoice) -> Iterator[Organization]:
+    with transaction.atomic():
+        organization = hold_organization(invoice.organization_id)
+        invoice.refresh_from_db()
+        invoice.organization = organization
+        yield organization
+
+
+def _settle_all(organization: Organization) -> None:
+    unsettled = Stretch.objects.filter(organization=organization, due_at__isnull=False).iterator()
+    while stretches := list(islice(unsettled, SETTLED_AT_ONCE)):
+        rating.settle(organization, stretches)
+
+
+def _tell_owners(invoice: Invoice, subject: str) -> None:
+    context = {
+        "invoice": invoice,
+        "total": f"{money.written(invoice.total)} {invoice.currency}",
+        "address": f"{settings.PUBLIC_URL.geturl()}/api/v1/invoices/{invoice.pk}",
+    }
+    mail.post(invoice.organization.owners_emails(), subject, render_to_string("email/invoice.txt", context))

@@ -1,0 +1,12 @@
+"""Invoices, caps and storage go by the calendar month in UTC."""
+
+from datetime import UTC, datetime, timedelta
+
+
+def start_of(moment: datetime) -> datetime:
+    return moment.astimezone(UTC).replace(day=1, hour=0, minute=0, second=0, microsecond=0)
+
+
+def end_of(moment: datetime) -> datetime:
+    """The first instant of the next."""
+    return start_of(start_of(moment) + timedelta(days=32))

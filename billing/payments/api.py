@@ -1,0 +1,163 @@
+"""Stripe's SDK is loaded by the first request that needs it."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+from django.core.validators import URLValidator
+from django.http import Http404, HttpRequest, HttpResponse
+from django.shortcuts import get_object_or_404, render
+from drf_spectacular.utils import extend_schema, extend_schema_view
+from rest_framework import serializers
+from rest_framework.mixins import ListModelMixin, RetrieveModelMixin
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from billing.api import BillingViewSet
+from billing.models import Invoice
+from billing.payments import lifecycle
+from billing.payments.models import Charge, Customer
+from billing.serializers import OrganizationQuery
+from kimo.core.api.fields import ChoiceField, Filters, Input, MoneyField, NameField, OrNullField
+from kimo.core.api.views import StateMachineViewSet, ViewSet
+from projects.auth import IsOwner
+
+BACK_FROM_STRIPE = {
+    "saved": {"title": "Your card has been saved", "message": "Invoices are charged to it from now on."},
+    "cancelled": {"title": "No card was saved", "message": "Nothing has changed."},
+}
+
+
+class CardInput(Input):
+    organization = NameField(required=False, help_text="Staff only.")
+    return_url = serializers.CharField(
+        default="",
+        max_length=2000,
+        validators=[URLValidator(["http", "https"])],
+        help_text="Where Stripe sends the browser afterwards.",
+    )
+
+
+class CardPageSerializer(serializers.Serializer):
+    url = serializers.URLField()
+
+
+class CardSerializer(serializers.Serializer):
+    brand = serializers.CharField(allow_null=True)
+    last4 = serializers.CharField(allow_null=True)
+    exp_month = serializers.IntegerField(allow_null=True)
+    exp_year = serializers.IntegerField(allow_null=True)
+
+
+class SavedCardSerializer(serializers.Serializer):
+    organization = serializers.CharField()
+    card = CardSerializer(allow_null=True)
+
+
+class ChargeInput(Input):
+    invoice = NameField()
+
+
+class ChargeQuery(Filters):
+    invoice = NameField(required=False)
+    state = ChoiceField(Charge.State.values, required=False)
+
+
+class ChargeSerializer(serializers.ModelSerializer):
+    amount = MoneyField(source="invoice.total")
+    currency = serializers.CharField(source="invoice.currency")
+    payment_intent = OrNullField()
+
+    class Meta:
+        model = Charge
+        fields = (
+            "id",
+            "invoice",
+            "state",
+            "reason",
+            "amount",
+            "currency",
+            "payment_intent",
+            "created_at",
+            "changed_at",
+        )
+
+
+class Cards(BillingViewSet):
+    permission_classes = [IsOwner]
+    repeatable = ("save",)
+
+    @extend_schema(parameters=[OrganizationQuery], responses=SavedCardSerializer)
+    def retrieve(self, request: Request) -> Response:
+        """The card that invoices are charged to."""
+        organization = self.organization(self.query(OrganizationQuery))
+        customer = Customer.objects.filter(organization=organization).first()
+        return Response({"organization": organization.pk, "card": customer and customer.card})
+
+    @extend_schema(request=CardInput, responses=CardPageSerializer)
+    def save(self, request: Request) -> Response:
+        """Stripe's page for entering a card, which replaces any other."""
+        lifecycle.require_stripe()
+        from billing.payments import cards
+
+        body = self.body(CardInput)
+        return Response({"url": cards.page_to_save(self.organization(body), body["return_url"])})
+
+    @extend_schema(parameters=[OrganizationQuery], responses={200: SavedCardSerializer})
+    def destroy(self, request: Request) -> Response:
+        """Remove the card."""
+        lifecycle.require_stripe()
+        from billing.payments import cards
+
+        cards.remove(self.organization(self.query(OrganizationQuery)))
+        return self.retrieve(request)
+
+
+@extend_schema_view(list=extend_schema(parameters=[ChargeQuery]))
+class Charges(ListModelMixin, RetrieveModelMixin, BillingViewSet, StateMachineViewSet):
+    """Attempts to collect an invoice by card. One is made when it is finalized, and when a card is saved."""
+
+    queryset = Charge.objects.select_related("invoice")
+    serializer_class = ChargeSerializer
+    permission_classes = [IsOwner]
+    organization_column = "invoice__organization"
+
+    def filter_queryset(self, queryset: Any) -> Any:
+        return queryset.filter(**self.query(ChargeQuery))
+
+    @extend_schema(request=ChargeInput)
+    def create(self, request: Request) -> Response:
+        """Try the card again."""
+        visible = self.scope.limit(Invoice.objects.all(), project=None)
+        invoice = get_object_or_404(visible, pk=self.body(ChargeInput)["invoice"])
+        return self.answer(lifecycle.charge(invoice, actor=self.scope.actor), 201)
+
+
+@extend_schema(exclude=True)
+class StripeEvents(ViewSet):
+    """An event only says where to look, so it may come twice, late or out of order. Stripe repeats a 503."""
+
+    authentication_classes = permission_classes = ()
+    repeatable = ("receive",)
+
+    def receive(self, request: Request) -> Response:
+        lifecycle.require_stripe()
+        from billing.payments import cards, provider
+
+        match provider.read_event(request.body, request.headers.get("Stripe-Signature", "")):
+            case {"data": {"object": {"object": "payment_intent", "id": str(intent)}}}:
+                lifecycle.hurry(intent)
+            case {"type": "payment_method.detached", "data": {"object": {"id": str(method)}}}:
+                cards.forget(method)
+            case {
+                "type": "checkout.session.completed",
+                "created": int(created),
+                "data": {"object": {"mode": "setup", "customer": str(customer), "setup_intent": str(intent)}},
+            }:
+                cards.take(customer, intent, datetime.fromtimestamp(created, UTC))
+        return Response({"received": True})
+
+
+def back_from_stripe(request: HttpRequest, outcome: str) -> HttpResponse:
+    if outcome not in BACK_FROM_STRIPE:
+        raise Http404
+    return render(request, "gateway/refusal.html", BACK_FROM_STRIPE[outcome])

@@ -1,0 +1,70 @@
+from typing import Any
+
+from django.db import models
+from django.db.models import Q
+from django.utils import timezone
+from django_fsm import FSMField, transition
+
+from billing.models import Invoice
+from kimo.core import money
+from kimo.core.machine import Columns, StateMachine
+from projects.models import Organization
+
+
+class Customer(models.Model):
+    """An organization as Stripe knows it. Kimo never sees a card's number."""
+
+    organization = models.OneToOneField(Organization, models.PROTECT, primary_key=True, related_name="+")
+    stripe_id = models.TextField(unique=True)
+    payment_method = models.TextField(blank=True)
+    card: Any = models.JSONField(null=True)
+    """Its brand, last digits and expiry."""
+    card_changed_at = models.DateTimeField(null=True)
+
+    def __str__(self) -> str:
+        return self.stripe_id
+
+
+class Charge(StateMachine):
+    """One attempt to collect an invoice. It is one PaymentIntent, which can take money only once."""
+
+    class State(models.TextChoices):
+        PENDING = "pending"
+        SUCCEEDED = "succeeded"
+        FAILED = "failed"
+
+    id_prefix = "chg"
+    passing_states = (State.PENDING,)
+
+    invoice = models.ForeignKey(Invoice, models.PROTECT, related_name="charges")
+    state = FSMField(choices=State, default=State.PENDING, editable=False)
+    payment_method = models.TextField()
+    payment_intent = models.TextField(blank=True, db_index=True)
+    """It is stored before it is confirmed. So while this is empty, no money can have moved."""
+    round = models.PositiveIntegerField(default=0)
+    """Part of each idempotency key. Stripe repeats even its own error for a key, so one raises this."""
+    due_at = models.DateTimeField(null=True, default=timezone.now)
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(fields=["invoice"], condition=~Q(state="failed"), name="one_charge")
+        ]
+        indexes = [models.Index(fields=["due_at"], condition=Q(due_at__isnull=False), name="charge_due")]
+
+    def __str__(self) -> str:
+        return self.pk
+
+    @transition(state, source=State.PENDING, target=State.SUCCEEDED)
+    def succeed(self) -> Columns:
+        return {"due_at": None}
+
+    @transition(state, source=State.PENDING, target=State.FAILED)
+    def fail(self) -> Columns:
+        return {"due_at": None}
+
+    def fence(self) -> Q:
+        return super().fence() & Q(payment_intent=self.payment_intent)
+
+    def summary(self) -> dict[str, Any]:
+        owed = {"amount": money.written(self.invoice.total), "currency": self.invoice.currency}
+        return {"organization": self.invoice.organization_id, "invoice": self.invoice_id, **owed}

@@ -1,0 +1,157 @@
+"""What a meter knows. Wherever it is in doubt about a time, it reports the shorter one."""
+
+import logging
+import secrets
+import threading
+import time
+from collections.abc import Callable
+from itertools import islice
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from environments.meter.clock import Offset
+from environments.meter.log import Log
+from environments.meter.wire import MOST_SIGHTINGS, Receipt, Report, Sighting
+from environments.runtime.pod import Running
+
+# So much of what Kimo has acknowledged is said again, which closes the seams between reports.
+OVERLAP_S = 60
+# While Kimo is out of reach, the log is written afresh after so many records.
+MOST_RECORDS = 100
+LONGEST_BLINK_S = 5
+
+log = logging.getLogger(__name__)
+
+
+class Run(Struct, frozen=True):
+    """A pod that was seen running at each look from `since` to `until`, by the node's clock."""
+
+    id: str
+    pod: Running
+    boot: str
+    offset: Offset | None
+    since: float
+    until: float
+    has_ended: bool = False
+
+    def sighting(self) -> Sighting:
+        assert self.offset
+        since, until = self.offset.latest(self.since), self.offset.earliest(self.until)
+        return Sighting(self.pod.owner_id, self.pod.generation, since, until)
+
+
+class Meter:
+    """One thread may look while another delivers."""
+
+    def __init__(
+        self,
+        node: str,
+        wal: Log,
+        boot: str,
+        clock: Callable[[], float] = time.monotonic,
+        *,
+        is_on_node: bool = True,
+    ) -> None:
+        self._is_on_node = is_on_node
+        self.node, self._wal, self._boot, self._clock = node, wal, boot, clock
+        self._lock = threading.RLock()
+        self._runs = self._recover()
+        self._logged: dict[str, Run] = {}
+        self._records = 0
+        self._offset = next((run.offset for run in self._runs.values() if not run.has_ended), None)
+        self.can_see, self._looked_at = False, 0.0
+        self._trim()
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._runs
+
+    @property
+    def has_news(self) -> bool:
+        """Whether there is an end that Kimo has not acknowledged."""
+        with self._lock:
+            return any(run.has_ended for run in self._runs.values())
+
+    def look(self, see: Callable[[], set[Running]]) -> None:
+        """A process that was there at the last look that worked, and is there now, has run in between.
+
+        From another machine that does not hold, since the node may have stood still meanwhile.
+        """
+        before = self._clock()
+        try:
+            pods = see()
+        except Exception:
+            self.can_see = False
+            raise
+        after = self._clock()
+        with self._lock:
+            is_unbroken = self._is_on_node or (self.can_see and before - self._looked_at < LONGEST_BLINK_S)
+            self.can_see, self._looked_at = True, before
+            going = {run.pod: run for run in self._runs.values() if not run.has_ended}
+            same = pods & going.keys() if is_unbroken else set()
+            for pod, run in going.items():
+                self._runs[run.id] = (
+                    replace(run, until=before) if pod in same else replace(run, has_ended=True)
+                )
+            for pod in pods - same:
+                run = Run(secrets.token_hex(8), pod, self._boot, self._offset, since=after, until=after)
+                self._runs[run.id] = run
+
+    def record(self) -> None:
+        with self._lock:
+            if not (news := [run for run in self._runs.values() if run != self._logged.get(run.id)]):
+                return
+            if self._records >= MOST_RECORDS:
+                self._trim()
+            elif self._write(lambda: self._wal.append(msgspec.json.encode(news))):
+                self._logged, self._records = dict(self._runs), self._records + 1
+
+    def deliver(self, send: Callable[[Report], Receipt]) -> None:
+        """If `send` raises, all of it is sent again next time."""
+        with self._lock:
+            self.record()
+            runs = list(islice((run for run in self._runs.values() if run.offset), MOST_SIGHTINGS))
+        report, before = Report(1, self.node, self.can_see, [run.sighting() for run in runs]), self._clock()
+        receipt, after = send(report), self._clock()
+        with self._lock:
+            for sent in runs:
+                run = self._runs.pop(sent.id)  # It goes to the back, so that the next report has the others.
+                if not sent.has_ended:
+                    self._runs[run.id] = replace(run, since=max(run.since, sent.until - OVERLAP_S))
+            self._set_clock(Offset(after, receipt.answered_at - after, receipt.received_at - before))
+            if runs:
+                self._trim()
+
+    def _set_clock(self, heard: Offset) -> None:
+        agreed = self._offset.narrowed(heard) if self._offset else heard
+        self._offset = agreed or heard
+        for run in self._runs.values():
+            if run.offset is None or (agreed and not run.has_ended):
+                self._runs[run.id] = replace(run, offset=self._offset)
+            elif not run.has_ended:  # Its past is in the old time, and its future in the new.
+                self._runs[run.id] = replace(run, has_ended=True)
+
+    def _recover(self) -> dict[str, Run]:
+        """A run from before a reboot has ended. If Kimo had never told the time, it cannot be placed."""
+        records = (msgspec.json.decode(record, type=list[Run]) for record in self._wal.read())
+        runs = {run.id: run for record in records for run in record}
+        return {
+            run.id: run if run.boot == self._boot else replace(run, has_ended=True)
+            for run in runs.values()
+            if run.offset or run.boot == self._boot
+        }
+
+    def _trim(self) -> None:
+        records = [msgspec.json.encode([run]) for run in self._runs.values()]
+        if self._write(lambda: self._wal.replace(records)):
+            self._logged, self._records = dict(self._runs), 0
+
+    def _write(self, write: Callable[[], None]) -> bool:
+        try:
+            write()
+        except OSError as error:
+            log.warning("The meter's log cannot be written, so a crash would lose usage: %s", error)
+            return False
+        return True

@@ -1,0 +1,66 @@
+"""The settings for meters, invoices and payments."""
+
+import hmac
+import re
+from pathlib import Path
+
+from kimo import config
+
+# Stripe counts these in neither whole units nor plain hundredths.
+UNSUPPORTED = {"BHD", "IQD", "ISK", "JOD", "KWD", "LYD", "OMR", "TND", "UGX"}
+SHORTEST_TOKEN = 20
+SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+
+
+def currency() -> str:
+    def parse(value: str) -> str:
+        if not re.fullmatch(r"[A-Z]{3}", code := value.upper()) or code in UNSUPPORTED:
+            raise ValueError
+        return code
+
+    expected = f"a currency's code, such as EUR, and none of {', '.join(sorted(UNSUPPORTED))}"
+    return config.parsed("KIMO_CURRENCY", "USD", parse, expected)
+
+
+def meter_token() -> str:
+    """It opens one route, and tells nothing of the key that it is derived from."""
+    if token := config.text("KIMO_METER_TOKEN"):
+        if not re.fullmatch(rf"[!-~]{{{SHORTEST_TOKEN},}}", token):
+            raise config.BadSetting(
+                f"KIMO_METER_TOKEN is not valid. It must be {SHORTEST_TOKEN} or more characters, no spaces."
+            )
+        return token
+    return "meter_" + hmac.digest(config.secret_key().encode(), b"kimo.meter", "sha256").hex()
+
+
+def meter_interval_s() -> float:
+    return config.seconds("KIMO_METER_INTERVAL_S", "2")
+
+
+def meter_destination() -> str:
+    """Beside Kimo, that is the web process itself."""
+    if config.text("KIMO_METER_URL"):
+        return config.url("KIMO_METER_URL", "", "https", "http")
+    address = config.web_address()
+    return address if isinstance(address, str) else "http://{}:{}".format(*address)
+
+
+def kubelet() -> tuple[str, Path, Path | None]:
+    """Its address, and the files of the token for it and of the authority behind its certificate."""
+    host = config.text("KIMO_NODE_IP", "127.0.0.1")
+    url = config.url("KIMO_KUBELET_URL", f"https://{f'[{host}]' if ':' in host else host}:10250", "https")
+    authority = config.path("KIMO_KUBELET_CA") or SERVICE_ACCOUNT / "ca.crt"
+    is_checked = config.text("KIMO_KUBELET_CA").lower() != "none"
+    return (
+        url,
+        config.path("KIMO_KUBELET_TOKEN_FILE") or SERVICE_ACCOUNT / "token",
+        authority if is_checked else None,
+    )
+
+
+def stripe() -> dict[str, str] | None:
+    key, secret = config.text("KIMO_STRIPE_KEY"), config.text("KIMO_STRIPE_WEBHOOK_SECRET")
+    if bool(key) != bool(secret):
+        raise config.BadSetting("Set both KIMO_STRIPE_KEY and KIMO_STRIPE_WEBHOOK_SECRET, or neither.")
+    url = config.url("KIMO_STRIPE_URL", "https://api.stripe.com", "https", "http")
+    return {"key": key, "webhook_secret": secret, "url": url} if key else None

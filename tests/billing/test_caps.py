@@ -1,0 +1,119 @@
+import pytest
+
+from environments.challenges.models import Instance
+from environments.sandboxes.models import Session
+from environments.workspaces.models import Environment
+from kimo.core.models import Email
+from projects import signals
+from projects.models import Project, project_admits
+from tests.billing.conftest import APRIL, BY, POD
+from tests.support.api import expect, refusal
+from tests.support.runtimes import row_of
+
+CAPPED = (402, "spend_cap")
+
+
+@pytest.fixture(params=["organization", "project"])
+def owner(request, api, organization):
+    """The path of each in turn, with a cap of 1.00."""
+    owner_id = organization.pk if request.param == "organization" else organization.projects.get().pk
+    path = f"{request.param}s/{owner_id}"
+    assert expect(api.patch(path, json={"spend_cap": " 1 "}), 200)["spend_cap"] == "1.00"
+    return path
+
+
+def notices(api):
+    return [each["type"] for each in api.all("events") if ".spend" in each["type"]][::-1]
+
+
+def test_a_warning_comes_first_then_all_work_stops_until_the_cap_is_raised(owner, books, api, stranger):
+    api.create("members", email="owner@example.org", role="owner")
+    noun = owner.partition("s/")[0]
+    session, paused, starting, others = (
+        books.session(),
+        books.session(),
+        api.session(),
+        books.session(stranger),
+    )
+    books.turn(paused, Session.pause)
+    environment, instance = api.environment(), api.instance()
+    (
+        row_of(environment).move(Environment.activate, pod=POD, **BY),
+        row_of(instance).move(Instance.run, pod=POD, **BY),
+    )
+
+    books.run_for(session, 79)
+    assert notices(api) == []
+    books.run_for(session, 1), books.run_for(session, 19)
+    assert (notices(api), session["state"]) == ([f"{noun}.spend_warning"], "running")
+
+    books.run_for(session, 1)
+    assert notices(api) == [f"{noun}.spend_warning", f"{noun}.spend_cap_reached"]
+    assert [each.ending() for each in (session, paused, starting, others)] == [
+        *(("stopping", "spend_cap"), ("stopping", "spend_cap"), ("failed", "spend_cap"), ("running", None))
+    ]
+    assert (environment["status"], instance["phase"]) == ("suspended", "Failed")
+    assert all(f"Its {noun} has reached its spend_cap" in each["reason"] for each in (environment, instance))
+    assert ["has reached" in each.subject for each in Email.objects.order_by("pk")] == [False, True]
+    template = {"template": session["template"]}
+    for path, body in [
+        *(("sessions", template), ("environments", template), ("instances", template | {"team": "b"})),
+        *(("volumes", {}), (f"{environment.path}:wake", {}), (f"{environment.path}:ensure", {})),
+    ]:
+        assert refusal(api.post(path, json=body)) == CAPPED
+    assert api.read("projects/default")["capped"]
+
+    api.patch(owner, json={"spend_cap": 2})
+    assert environment.do("wake")["status"] == "starting"
+    books.run_for(books.session(), 100)
+    assert len(notices(api)) == 4
+    api.patch(owner, json={"spend_cap": None})
+    assert api.session()["state"] == "provisioning"
+
+
+def test_lowering_it_stops_work_at_once_and_a_new_month_frees_it(owner, books, clock, api):
+    session = books.run_for(books.session(), 50)
+
+    api.patch(owner, json={"spend_cap": "0.5"})
+    assert session.ending() == ("stopping", "spend_cap")
+
+    clock.set(APRIL)
+    assert books.run_for(books.session(), 10)["state"] == "running"
+    api.patch(owner, json={"spend_cap": 0}), clock.wait(90 * 86400)
+    assert refusal(api.post("volumes")) == CAPPED
+
+
+def test_a_projects_cap_leaves_the_others_and_an_organizations_takes_in_new_ones(books, api, organization):
+    api.create("projects", name="lab", spend_cap="0.10")
+    bystander = books.session()
+    assert (books.run_for(books.session(project="lab"), 10)["state"], bystander["state"]) == (
+        "stopping",
+        "running",
+    )
+
+    api.patch(f"organizations/{organization.pk}", json={"spend_cap": "0.10"})
+
+    assert api.create("projects", name="loophole")["capped"]
+    assert refusal(api.post("volumes", json={"project": "loophole"})) == CAPPED
+    assert refusal(api.with_new_key(project="lab").patch("projects/lab", json={"spend_cap": 9})) == (
+        403,
+        "forbidden",
+    )
+
+
+def test_work_that_missed_the_news_is_stopped_by_the_next_report(owner, books, monkeypatch):
+    session = books.session()
+    with monkeypatch.context() as crash:
+        crash.setattr(signals.project_halted, "send_robust", lambda *_, **__: None)
+        assert books.run_for(session, 100)["state"] == "running"
+
+    assert books.run_for(session, 2).ending() == ("stopping", "spend_cap")
+
+
+def test_a_start_that_read_the_project_before_the_cap_cannot_finish(api, monkeypatch):
+    late = row_of(api.session())
+    monkeypatch.setattr(signals.project_halted, "send_robust", lambda *_, **__: None)
+    api.patch("projects/default", json={"spend_cap": 0})
+
+    assert Project.objects.get().capped
+    assert not late.move(Session.run, project_admits(), pod=POD, guest=None, **BY)

@@ -1,0 +1,184 @@
+"""Through Stripe's own SDK, against a local server."""
+
+import pytest
+
+from billing.payments import collector
+from billing.payments.models import Charge
+from kimo.core.database import unit_of_work
+from tests.support.api import Invoice, expect, refusal
+from tests.support.runtimes import play
+from tests.support.stripe import DECLINED, GOOD, NEEDS_APPROVAL, SLOW, Stripe
+from tests.support.waiting import at_once
+
+TWELVE = [(1200, "usd")]
+
+
+@pytest.fixture
+def stripe(settings):
+    with Stripe() as server:
+        settings.STRIPE = server.settings
+        yield server
+
+
+@pytest.fixture
+def save_card(stripe, api, clock):
+    def save(last4, *, deliver=True):
+        clock.wait(1)
+        event = stripe.enter_card(expect(api.post("/card:save"), 200)["url"], last4)
+        if deliver:
+            expect(stripe.deliver(api, event), 200)
+        return event
+
+    return save
+
+
+@pytest.fixture
+def invoice(books, staff):
+    books.end(books.run_for(books.session(), 1200))
+    return Invoice.draft(staff)
+
+
+@pytest.fixture
+def retry(books, clock):
+    return lambda seconds=3600: (clock.wait(seconds), books.keep(), play("courier"))
+
+
+def test_without_keys_staff_record_payments(invoice, api):
+    invoice.do("finalize")
+
+    for path, body in [("/card:save", {}), ("charges", {"invoice": invoice.id}), ("stripe/webhook", {})]:
+        assert refusal(api.post(path, json=body)) == (409, "payments_not_set_up")
+    assert (api.read("card")["card"], invoice.do("pay")["state"]) == (None, "paid")
+
+
+def test_a_saved_card_is_charged_once_whatever_stripe_says_afterwards(
+    invoice, save_card, stripe, api, stranger
+):
+    save_card(GOOD)
+    assert api.read("card")["card"] == {"brand": "visa", "last4": GOOD, "exp_month": 12, "exp_year": 2040}
+
+    invoice.do("finalize"), play("courier")
+    for event in [*reversed(stripe.events), *stripe.events]:
+        expect(stripe.deliver(api, event), 200), play("courier")
+
+    assert (invoice.states(), stripe.taken) == (["draft", "finalized", "paid"], TWELVE)
+    assert [(each["state"], each["amount"]) for each in api.all("charges")] == [("succeeded", "12.00")]
+    assert (stranger.all("charges"), stranger.read("card")["card"]) == ([], None)
+    assert api.post("charges", json={"invoice": invoice.id}).status_code == 409
+    assert stranger.post("charges", json={"invoice": invoice.id}).status_code == 404
+
+
+@pytest.mark.parametrize("card", [DECLINED, NEEDS_APPROVAL])
+def test_a_decline_makes_it_past_due_and_the_next_card_pays(invoice, save_card, stripe, api, card):
+    save_card(card), invoice.do("finalize"), play("courier")
+    assert (invoice["state"], "declined" in invoice["reason"]) == ("past_due", True)
+    failure = stripe.events[-1]
+    api.create("charges", invoice=invoice.id), play("courier")
+
+    save_card(GOOD), play("courier"), stripe.deliver(api, failure), play("courier")
+
+    assert (invoice.states()[-2:], stripe.taken) == (["past_due", "paid"], TWELVE)
+    assert sorted(each["state"] for each in api.all("charges")) == ["failed", "failed", "succeeded"]
+
+
+def test_the_last_card_counts_in_any_order_and_a_removed_one_stays_removed(save_card, stripe, api):
+    first, second = save_card(DECLINED, deliver=False), save_card(GOOD)
+    stripe.deliver(api, first)
+    assert api.read("card")["card"]["last4"] == GOOD
+
+    assert expect(api.delete("card"), 200)["card"] is None
+    detached = stripe.events[-1]
+    stripe.deliver(api, second)
+    assert (api.read("card")["card"], api.delete("card").status_code) == (None, 404)
+    save_card(SLOW), stripe.deliver(api, detached)
+    assert api.read("card")["card"]["last4"] == SLOW
+
+
+def test_an_event_must_be_signed_and_fresh(save_card, stripe, api):
+    event = save_card(GOOD, deliver=False)
+
+    for answer in (
+        stripe.deliver(api, event, secret="whsec_other"),
+        stripe.deliver(api, event, age_s=301),
+        api.post("stripe/webhook", json=event),
+        api.post("stripe/webhook", content=b"\xff", headers={"Stripe-Signature": "t=x,v1"}),
+    ):
+        assert refusal(answer) == (400, "invalid_request")
+    assert api.read("card")["card"] is None
+
+
+@pytest.mark.parametrize("call", ["payment_intents", "confirm"])
+@pytest.mark.parametrize("fault", ["error", "hang up"])
+def test_a_fault_at_any_call_takes_the_money_once(invoice, save_card, stripe, retry, call, fault):
+    stripe.faults[call] = fault
+    save_card(GOOD), invoice.do("finalize"), play("courier")
+    assert (invoice["state"], stripe.faults) == ("finalized", {})
+
+    retry()
+
+    assert (invoice["state"], stripe.taken) == ("paid", TWELVE)
+    assert sum(each["object"] == "payment_intent" for each in stripe.objects.values()) == 1
+
+
+def test_an_answer_that_is_lost_for_longer_than_stripe_keeps_its_keys(invoice, save_card, stripe, retry):
+    stripe.faults["confirm"] = "hang up"
+    save_card(GOOD), invoice.do("finalize"), play("courier")
+
+    stripe.replies.clear(), retry(2 * 86400)
+
+    assert (invoice["state"], stripe.taken) == ("paid", TWELVE)
+
+
+def test_several_couriers_at_once_take_it_once(invoice, save_card, stripe):
+    save_card(GOOD), invoice.do("finalize")
+
+    assert (
+        at_once(*(unit_of_work()(lambda: collector.collect(Charge.objects.get())) for _ in range(4)))
+        == [None] * 4
+    )
+    assert (invoice.states()[-1], stripe.taken) == ("paid", TWELVE)
+
+
+def test_staff_cannot_settle_it_while_money_may_be_on_its_way(invoice, save_card, stripe, api):
+    save_card(SLOW), invoice.do("finalize"), play("courier")
+    for verb in ("pay", "void"):
+        assert "being charged" in invoice.do(verb, 409, reason="Now")["error"]["message"]
+
+    stripe.deliver(api, stripe.settle(Charge.objects.get().payment_intent)), play("courier")
+
+    assert invoice.states() == ["draft", "finalized", "paid"]
+
+
+def test_a_void_before_stripe_has_been_asked_calls_the_charge_off(invoice, save_card, stripe):
+    save_card(GOOD), invoice.do("finalize")
+    late = Charge.objects.get()
+
+    invoice.do("void", reason="A mistake"), collector.collect(late), play("courier")
+
+    assert (Charge.objects.get().state, stripe.taken) == ("failed", [])
+
+
+def test_a_card_that_is_removed_in_the_middle_fails_the_charge(invoice, save_card, stripe, api):
+    save_card(GOOD), invoice.do("finalize"), api.delete("card"), play("courier")
+
+    assert stripe.objects[Charge.objects.get().payment_intent]["status"] == "canceled"
+    assert (invoice["state"], "detached" in invoice["reason"]) == ("past_due", True)
+
+
+def test_too_small_an_amount_is_no_decline(books, staff, save_card):
+    save_card(GOOD), books.run_for(books.session(), 20)
+    (invoice := Invoice.draft(staff)).do("finalize"), play("courier")
+
+    assert (invoice["state"], "at least" in staff.all("charges")[0]["reason"]) == ("finalized", True)
+
+
+def test_a_wrong_key_is_named_and_not_quoted(invoice, save_card, stripe, settings, api, retry):
+    save_card(GOOD)
+    settings.STRIPE = stripe.settings | {"key": "sk_test_wrong"}
+    invoice.do("finalize"), play("courier")
+
+    for text in (api.post("/card:save").text, api.all("charges")[0]["reason"]):
+        assert ("KIMO_STRIPE_KEY" in text, "sk_test" in text) == (True, False)
+    settings.STRIPE = stripe.settings
+    retry()
+    assert invoice["state"] == "paid"

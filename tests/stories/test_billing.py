@@ -1,0 +1,148 @@
+"""Real pods, real meters and a whole Kimo."""
+
+import time
+from datetime import datetime
+from itertools import pairwise
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.support.api import Invoice, refusal
+from tests.support.browser import act, picture
+from tests.support.meters import metered
+from tests.support.needs import only_local
+from tests.support.waiting import eventually
+
+SESSION = "tier1.session_s"
+
+
+@pytest.fixture
+def tenant(stack):
+    organization = stack.api.create("organizations", name="Lab <b>one</b>")
+    api = stack.api.with_new_key(organization=organization["id"])
+    api.organization = organization["id"]
+    return api
+
+
+@pytest.fixture
+def metered_stack(stack, request):
+    if stack.namespace:
+        request.getfixturevalue("stand_in")
+    return stack
+
+
+def stretches(workload, state):
+    pairs = pairwise(workload.trace())
+    return [(one["at"], other["at"]) for one, other in pairs if one["to"] == state]
+
+
+def seconds(start, end):
+    return (datetime.fromisoformat(end) - datetime.fromisoformat(start)).total_seconds()
+
+
+def test_a_session_that_runs_pauses_and_resumes_is_charged_what_its_trace_says(
+    metered_stack, tenant, tmp_path
+):
+    with metered(metered_stack, tmp_path) as log:
+        session = tenant.session().becomes("running")
+        time.sleep(2), session.do("pause"), time.sleep(2)
+        asked_at = time.monotonic()
+        tenant.post(f"{session.path}:resume?wait=30")
+        thaw_s = time.monotonic() - asked_at  # It is free, and on a busy machine may be long.
+        time.sleep(2), session.delete(), session.becomes("stopped")
+        eventually(lambda: session.id.encode() not in log.read_bytes())
+
+    rows = Invoice.draft(tenant).rows()
+    charged = sorted((row["started_at"], row["ended_at"]) for row in rows if row["meter"] == SESSION)
+    for (start, end), (since, until), free_s in zip(
+        stretches(session, "running"), charged, (0, thaw_s), strict=True
+    ):
+        assert min(seconds(start, since), seconds(until, end)) >= 0
+        assert seconds(since, until) >= seconds(start, end) - max(1, free_s + 0.6)
+    assert [(row["started_at"], row["ended_at"]) for row in rows if row["meter"] != SESSION] == stretches(
+        session, "paused"
+    )
+    assert float(session["cost"]) == pytest.approx(sum(float(row["amount"]) for row in rows))
+
+
+def test_at_the_cap_every_kind_stops_and_a_higher_one_lets_it_start(metered_stack, tenant, tmp_path):
+    stack, organization = metered_stack, f"organizations/{tenant.organization}"
+    with metered(stack, tmp_path, on_node=False):
+        work = session, environment, instance = (
+            tenant.session(),
+            tenant.environment(public=True),
+            tenant.instance(),
+        )
+        volume = tenant.volume()
+        eventually(lambda: all(float(each["cost"]) for each in (*work, volume)))
+
+        tenant.patch(organization, json={"spend_cap": f"{float(tenant.read('balance')['spend']) + 2e-5:.9f}"})
+
+        assert session.becomes("stopped")["state_reason"] == "spend_cap"
+    environment.becomes("suspended"), instance.becomes("Failed")
+    eventually(lambda: not tenant.all("pods"))
+    assert refusal(stack.request(environment)) == (402, "spend_cap")
+    tenant.patch(organization, json={"spend_cap": 100})
+    assert eventually(lambda: stack.request(environment).status_code == 200)
+    volume.delete()
+
+
+def test_a_node_that_stands_still_while_its_session_dies_adds_nothing(metered_stack, tenant, tmp_path):
+    stack = metered_stack
+    with metered(stack, tmp_path) as log:
+        session = tenant.session({"command": ["sleep", "987"]})
+        session.becomes("running"), eventually(session.usage)
+        node = stack.node_process()
+        main = eventually(
+            lambda: [each for each in node.children(recursive=True) if each.cmdline() == ["sleep", "987"]]
+        )
+        node.suspend()
+        try:
+            for process in main:
+                process.kill()
+            died_at = time.time()
+            time.sleep(3)
+        finally:
+            node.resume()
+        session.becomes("failed"), eventually(lambda: session.id.encode() not in log.read_bytes())
+
+    assert 0 < session.usage()[SESSION] <= died_at - datetime.fromisoformat(session["started_at"]).timestamp()
+
+
+@only_local
+def test_the_console_shows_spend_and_takes_an_invoice_from_draft_to_void(stack, tenant, page, console):
+    tenant.create("projects", name="research")
+    console("billing/price/?q=tier4.session"), page.get_by_role("link", name="tier4.session_s").click()
+    act(page, "Change price", unit_price="0.25")
+    console("billing/price/"), picture(page, "prices")
+    sessions = [tenant.session(tier=4, project=project) for project in ("default", "research")]
+    console(f"projects/organization/{tenant.organization}/change/")
+    act(page, "Give credit", amount="0.10", reason="Welcome"), act(page, "Set spend cap", spend_cap="500")
+    picture(page, "organization")
+    eventually(lambda: all(float(each["cost"]) > 0.25 for each in sessions))
+    for each in sessions:
+        each.delete()
+
+    console(f"spend/?organization={tenant.organization}")
+    assert sorted(page.locator("#parts td.wraps").all_inner_texts()) == ["default", "research"]
+    assert page.locator("#chart [role=img]").last.bounding_box()["height"] > 0
+    picture(page, "spend")
+    (
+        page.get_by_label("By", exact=True).select_option("meter"),
+        page.get_by_role("button", name="Show").click(),
+    )
+    expect(page.locator("#parts td.wraps")).to_have_text(["tier4.session_s"])
+
+    page.get_by_role("link", name="The open draft").click()
+    expect(page.locator("#invoice")).to_contain_text("Lab <b>one</b>")
+    invoice = Invoice.draft(tenant)
+    act(page, "Finalize"), picture(page, "invoice")
+    for label, start in [("PDF", b"%PDF"), ("CSV of its usage", b"meter,")]:
+        with page.expect_download() as download:
+            page.get_by_role("link", name=label).click()
+        assert download.value.path().read_bytes().startswith(start)
+    act(page, "Void", reason="A trial")
+    assert (invoice["state"], invoice["reason"], invoice["credits"]) == ("void", "A trial", "0.10")
+    for name in ("billing/invoice", "billing/credit", "payments/charge"):
+        assert console(f"{name}/").ok
+        picture(page, name.partition("/")[2] + "s")

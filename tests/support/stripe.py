@@ -1,0 +1,181 @@
+"""A local server that answers as Stripe's API reference says, for the calls that Kimo makes."""
+
+import hmac
+import json
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qsl, urlsplit
+
+from stripe import params
+
+from kimo.core.ids import random_label
+
+KEY, WEBHOOK_SECRET = "sk_test_local", "whsec_local"
+GOOD, DECLINED, NEEDS_APPROVAL, SLOW = "4242", "0341", "3184", "0077"
+SMALLEST_AMOUNT = 50
+# The SDK's own lists of what each call takes.
+TAKES = {
+    "customers": params.CustomerCreateParams,
+    "checkout/sessions": params.checkout.SessionCreateParams,
+    "payment_intents": params.PaymentIntentCreateParams,
+    "confirm": params.PaymentIntentConfirmParams,
+}
+
+
+def error(status, kind, message, **more):
+    return status, {"error": {"type": kind, "message": message, **more}}
+
+
+class Stripe(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.settings = {"key": KEY, "webhook_secret": WEBHOOK_SECRET, "url": self.url}
+        self.objects, self.replies, self.events, self.taken = {}, {}, [], []
+        self.faults, self.lock = {}, threading.Lock()
+        """By a path's last word, once: "error" is a 500 with nothing done, and "hang up" loses the answer."""
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self.shutdown(), self.server_close()
+
+    def enter_card(self, page_url, last4):
+        """What a customer does on the hosted page. Returns the event."""
+        session = self.objects[page_url.rpartition("/")[2]]
+        card = {"brand": "visa", "last4": last4, "exp_month": 12, "exp_year": 2040}
+        method = self._make("pm", "payment_method", type="card", card=card, customer=session["customer"])
+        intent = self._make("seti", "setup_intent", status="succeeded", payment_method=method["id"])
+        session |= {"status": "complete", "setup_intent": intent["id"]}
+        return self._emit("checkout.session.completed", session)
+
+    def settle(self, intent_id):
+        intent = self.objects[intent_id]
+        intent["status"] = "succeeded"
+        self.taken.append((intent["amount"], intent["currency"]))
+        return self._emit("payment_intent.succeeded", intent)
+
+    def deliver(self, api, event, secret=WEBHOOK_SECRET, age_s=0):
+        body, at = json.dumps(event, indent=2), int(time.time()) - age_s
+        signature = hmac.digest(secret.encode(), f"{at}.{body}".encode(), "sha256").hex()
+        headers = {"Stripe-Signature": f"t={at},v1={signature}", "Authorization": ""}
+        return api.post("stripe/webhook", content=body, headers=headers)
+
+    def answer(self, method, path, form, key):
+        if key in self.replies:
+            asked, reply = self.replies[key]
+            return reply if asked == (path, form) else error(400, "idempotency_error", "Other parameters.")
+        if self.faults.get(last := path.rpartition("/")[2]) == "error":
+            del self.faults[last]
+            reply = error(500, "api_error", "Something went wrong.")
+        elif (takes := TAKES.get(path, TAKES.get(last))) and (
+            unknown := {name.partition("[")[0] for name in form} - takes.__annotations__.keys()
+        ):
+            return error(400, "invalid_request_error", f"Received unknown parameter: {unknown}")
+        else:
+            reply = json.loads(json.dumps(self._perform(method, path.split("/"), form)))
+        if key:
+            self.replies[key] = (path, form), reply
+        return reply
+
+    def _perform(self, method, path, form):
+        match method, path:
+            case "POST", ["customers"]:
+                return 200, self._make("cus", "customer", name=form["name"])
+            case "POST", ["checkout", "sessions"]:
+                session = self._make("cs", "checkout.session", status="open", setup_intent=None, **form)
+                return 200, session | {"url": f"{self.url}/pay/{session['id']}"}
+            case "POST", ["payment_intents"] if int(form["amount"]) < SMALLEST_AMOUNT:
+                return error(
+                    400, "invalid_request_error", "Amount must be at least $0.50 usd", code="amount_too_small"
+                )
+            case "POST", ["payment_intents"]:
+                fields = form | {"amount": int(form["amount"]), "last_payment_error": None}
+                return 200, self._make("pi", "payment_intent", status="requires_confirmation", **fields)
+            case _, [_, unknown, *_] if unknown not in self.objects:
+                return error(
+                    404, "invalid_request_error", f"No such object: {unknown}", code="resource_missing"
+                )
+            case "POST", ["payment_intents", intent, "confirm"]:
+                return self._confirm(self.objects[intent], form)
+            case "POST", ["payment_intents", intent, "cancel"] if (
+                self.objects[intent]["status"] != "succeeded"
+            ):
+                self.objects[intent]["status"] = "canceled"
+                return 200, self.objects[intent]
+            case "POST", ["payment_methods", card, "detach"]:
+                self.objects[card]["customer"] = None
+                return 200, self._emit("payment_method.detached", self.objects[card])["data"]["object"]
+            case "GET", [_, wanted]:
+                found = self.objects[wanted]
+                return 200, found | {name: self.objects[found[name]] for name in form.values()}
+        return error(400, "invalid_request_error", "That cannot be done.")
+
+    def _confirm(self, intent, form):
+        if intent["status"] != "requires_confirmation":
+            return error(
+                400,
+                "invalid_request_error",
+                f"It has a status of {intent['status']}.",
+                code="payment_intent_unexpected_state",
+            )
+        card = self.objects[intent["payment_method"]]
+        if card["customer"] != intent["customer"]:
+            return error(400, "invalid_request_error", "The PaymentMethod was detached from its Customer.")
+        code = {DECLINED: "card_declined", NEEDS_APPROVAL: "authentication_required"}.get(
+            card["card"]["last4"]
+        )
+        if code == "authentication_required" and form.get("off_session") != "true":
+            intent["status"] = "requires_action"
+        elif code:
+            problem = {"type": "card_error", "code": code, "message": f"Your card was declined ({code})."}
+            intent |= {
+                "status": "requires_payment_method",
+                "payment_method": None,
+                "last_payment_error": problem,
+            }
+            self._emit("payment_intent.payment_failed", intent)
+            return 402, {"error": problem | {"payment_intent": intent}}
+        elif card["card"]["last4"] == SLOW:
+            intent["status"] = "processing"
+            self._emit("payment_intent.processing", intent)
+        else:
+            self.settle(intent["id"])
+        return 200, intent
+
+    def _make(self, prefix, kind, **fields):
+        made = {"id": f"{prefix}_{random_label(14)}", "object": kind, "created": int(time.time()), **fields}
+        self.objects[made["id"]] = made
+        return made
+
+    def _emit(self, kind, subject):
+        self.events.append(self._make("evt", "event", type=kind, data={"object": dict(subject)}))
+        return self.events[-1]
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        url, stripe = urlsplit(self.path), self.server
+        form = dict(
+            parse_qsl(url.query or self.rfile.read(int(self.headers["Content-Length"] or 0)).decode())
+        )
+        with stripe.lock:
+            if self.headers["Authorization"] != f"Bearer {KEY}":
+                status, body = error(
+                    401, "invalid_request_error", f"Invalid API Key: {self.headers['Authorization']}"
+                )
+            else:
+                key = self.headers["Idempotency-Key"]
+                status, body = stripe.answer(self.command, url.path.removeprefix("/v1/"), form, key)
+            if stripe.faults.get(last := url.path.rpartition("/")[2]) == "hang up":
+                del stripe.faults[last]
+                return
+        self.send_response(status), self.end_headers(), self.wfile.write(json.dumps(body).encode())
+
+    do_GET = do_POST
+
+    def log_message(self, *_):
+        pass
