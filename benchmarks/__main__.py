@@ -2,7 +2,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import ctf, gateway, memory, pool, sandbox, snapshot, wake
+from benchmarks import ctf, gateway, invoice, memory, pool, sandbox, snapshot, wake
 
 BENCHMARKS = {
     "wake": wake.run,
@@ -10,6 +10,7 @@ BENCHMARKS = {
     "ctf": ctf.run,
     "sandbox": sandbox.run,
     "snapshot": snapshot.run,
+    "invoice": invoice.run,
     "gateway": gateway.run,
     "memory": memory.run,
 }

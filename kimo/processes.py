@@ -113,18 +113,24 @@ def meter() -> None:
     """On Kubernetes: of the node that it is on, or with no KIMO_NODE_NAME, of all."""
     from environments.meter import fleet
     from environments.meter.service import Service
-    from environments.runtime.kubernetes import kubelet
+    from environments.runtime.kubernetes.client import Client
+    from environments.runtime.kubernetes.kubelet import LOOK_S, Kubelet
+    from environments.runtime.kubernetes.nodes import KubernetesNodes
 
     logging.basicConfig(format="%(asctime)s %(levelname)s meter: %(message)s")
     stopping = threading.Event()
     for signum in STOP_SIGNALS:
         signal.signal(signum, lambda *_: stopping.set())
+    client = Client(config.kubeconfig())
+    kubelet_at = partial(
+        Kubelet, client, authority=config.text("KIMO_KUBELET_CA"), namespace=config.namespace()
+    )
     with config.home().locked("meter"):
         if not (name := config.text("KIMO_NODE_NAME")):
-            fleet.run(_meter_setup(), config.kubeconfig(), config.namespace(), stopping)
+            fleet.run(_meter_setup(), KubernetesNodes(client), kubelet_at, stopping)
             return
-        see = partial(kubelet.running, kubelet.directly(*billing.kubelet()), config.namespace())
-        with closing(Service(_meter_setup(), name, see, kubelet.LOOK_S).start()):
+        see = kubelet_at(billing.kubelet_url()).running
+        with closing(Service(_meter_setup(), name, see, LOOK_S).start()):
             stopping.wait()
 
 

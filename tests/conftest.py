@@ -187,6 +187,7 @@ def kubernetes_stack(cluster, tmp_path_factory, workbench):
     with closing(FaultProxy(namespace)) as proxy:
         settings = namespace.settings() | {
             "KUBECONFIG": str(proxy.kubeconfig),
+            "KIMO_KUBELET_CA": str(cluster.folder / "api.crt") if cluster.is_stand_in else "none",
             "KIMO_FORCE_DELETE_AFTER_S": "8",
             **(workbench.environ if workbench else {}),
         }

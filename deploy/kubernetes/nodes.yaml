@@ -7,6 +7,10 @@ rules:
   - apiGroups: [""]
     resources: [nodes]
     verbs: [list, patch, watch]
+  # For the meters that `kimo up` runs. With a meter on each node, leave it out.
+  - apiGroups: [""]
+    resources: [nodes/pods]
+    verbs: [get]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -2,14 +2,12 @@
 
 import hmac
 import re
-from pathlib import Path
 
 from kimo import config
 
 # Stripe counts these in neither whole units nor plain hundredths.
 UNSUPPORTED = {"BHD", "IQD", "ISK", "JOD", "KWD", "LYD", "OMR", "TND", "UGX"}
 SHORTEST_TOKEN = 20
-SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 
 
 def currency() -> str:
@@ -45,17 +43,9 @@ def meter_destination() -> str:
     return address if isinstance(address, str) else "http://{}:{}".format(*address)
 
 
-def kubelet() -> tuple[str, Path, Path | None]:
-    """Its address, and the files of the token for it and of the authority behind its certificate."""
+def kubelet_url() -> str:
     host = config.text("KIMO_NODE_IP", "127.0.0.1")
-    url = config.url("KIMO_KUBELET_URL", f"https://{f'[{host}]' if ':' in host else host}:10250", "https")
-    authority = config.path("KIMO_KUBELET_CA") or SERVICE_ACCOUNT / "ca.crt"
-    is_checked = config.text("KIMO_KUBELET_CA").lower() != "none"
-    return (
-        url,
-        config.path("KIMO_KUBELET_TOKEN_FILE") or SERVICE_ACCOUNT / "token",
-        authority if is_checked else None,
-    )
+    return config.url("KIMO_KUBELET_URL", f"https://{f'[{host}]' if ':' in host else host}:10250", "https")
 
 
 def stripe() -> dict[str, str] | None:

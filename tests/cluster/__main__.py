@@ -8,8 +8,6 @@ from tests.cluster.cluster import TestCluster
 
 signal.signal(signal.SIGTERM, signal.default_int_handler)
 with suppress(KeyboardInterrupt), tempfile.TemporaryDirectory() as folder, TestCluster(folder) as cluster:
-    namespace = cluster.namespace()
-    namespace.allow_metering_from_afar()
-    settings = " ".join(map("=".join, namespace.settings().items()))
+    settings = " ".join(map("=".join, cluster.namespace().settings().items()))
     print(f"{settings} scripts/up\n\nThe administrator's kubeconfig is {cluster.kubeconfig}", flush=True)
     signal.pause()

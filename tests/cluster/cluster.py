@@ -159,11 +159,6 @@ class Namespace:
         kinds = "deployments,replicasets,pods,services,networkpolicies,secrets"
         return self.get(kinds, f"-lkimo.dev/owner={owner_id}", "--all-namespaces")
 
-    def allow_metering_from_afar(self):
-        rule = {"apiGroups": [""], "resources": ["nodes/proxy"], "verbs": ["get"]}
-        patch = json.dumps([{"op": "add", "path": "/rules/-", "value": rule}])
-        self.cluster.kubectl("patch", "clusterrole", self.name, "--type=json", "-p", patch)
-
     def write_kubeconfig(self, name, server):
         config = {
             "current-context": "kimo",

@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 
 from tests.support.api import Invoice, refusal
 from tests.support.browser import act, picture
-from tests.support.meters import metered
+from tests.support.meters import meter_on_node
 from tests.support.needs import only_local
 from tests.support.waiting import eventually
 
@@ -25,10 +25,9 @@ def tenant(stack):
 
 
 @pytest.fixture
-def metered_stack(stack, request):
+def stand_ins(stack, request):
     if stack.namespace:
         request.getfixturevalue("stand_in")
-    return stack
 
 
 def stretches(workload, state):
@@ -41,9 +40,9 @@ def seconds(start, end):
 
 
 def test_a_session_that_runs_pauses_and_resumes_is_charged_what_its_trace_says(
-    metered_stack, tenant, tmp_path
+    stack, stand_ins, tenant, tmp_path
 ):
-    with metered(metered_stack, tmp_path) as log:
+    with meter_on_node(stack, tmp_path) as log:
         session = tenant.session().becomes("running")
         time.sleep(2), session.do("pause"), time.sleep(2)
         asked_at = time.monotonic()
@@ -65,20 +64,19 @@ def test_a_session_that_runs_pauses_and_resumes_is_charged_what_its_trace_says(
     assert float(session["cost"]) == pytest.approx(sum(float(row["amount"]) for row in rows))
 
 
-def test_at_the_cap_every_kind_stops_and_a_higher_one_lets_it_start(metered_stack, tenant, tmp_path):
-    stack, organization = metered_stack, f"organizations/{tenant.organization}"
-    with metered(stack, tmp_path, on_node=False):
-        work = session, environment, instance = (
-            tenant.session(),
-            tenant.environment(public=True),
-            tenant.instance(),
-        )
-        volume = tenant.volume()
-        eventually(lambda: all(float(each["cost"]) for each in (*work, volume)))
+def test_at_the_cap_every_kind_stops_and_a_higher_one_lets_it_start(stack, tenant):
+    organization = f"organizations/{tenant.organization}"
+    work = session, environment, instance = (
+        tenant.session(),
+        tenant.environment(public=True),
+        tenant.instance(),
+    )
+    volume = tenant.volume()
+    eventually(lambda: all(float(each["cost"]) for each in (*work, volume)))
 
-        tenant.patch(organization, json={"spend_cap": f"{float(tenant.read('balance')['spend']) + 2e-5:.9f}"})
+    tenant.patch(organization, json={"spend_cap": f"{float(tenant.read('balance')['spend']) + 2e-5:.9f}"})
 
-        assert session.becomes("stopped")["state_reason"] == "spend_cap"
+    assert session.becomes("stopped")["state_reason"] == "spend_cap"
     environment.becomes("suspended"), instance.becomes("Failed")
     eventually(lambda: not tenant.all("pods"))
     assert refusal(stack.request(environment)) == (402, "spend_cap")
@@ -87,9 +85,8 @@ def test_at_the_cap_every_kind_stops_and_a_higher_one_lets_it_start(metered_stac
     volume.delete()
 
 
-def test_a_node_that_stands_still_while_its_session_dies_adds_nothing(metered_stack, tenant, tmp_path):
-    stack = metered_stack
-    with metered(stack, tmp_path) as log:
+def test_a_node_that_stands_still_while_its_session_dies_adds_nothing(stack, stand_ins, tenant, tmp_path):
+    with meter_on_node(stack, tmp_path) as log:
         session = tenant.session({"command": ["sleep", "987"]})
         session.becomes("running"), eventually(session.usage)
         node = stack.node_process()
@@ -107,6 +104,23 @@ def test_a_node_that_stands_still_while_its_session_dies_adds_nothing(metered_st
         session.becomes("failed"), eventually(lambda: session.id.encode() not in log.read_bytes())
 
     assert 0 < session.usage()[SESSION] <= died_at - datetime.fromisoformat(session["started_at"]).timestamp()
+
+
+def test_what_ran_while_kimo_was_away_is_charged_from_the_log_by_the_next_meter(stack, tenant):
+    session, name = tenant.session().becomes("running"), "meter" if stack.namespace else "node"
+    eventually(session.usage)
+
+    with stack.supervisor_frozen():
+        stack.process("web").kill()
+        began_at = time.time()
+        logs = stack.home.path / "meter"
+        eventually(
+            lambda: any(each.read_bytes().count(session.id.encode()) > 4 for each in logs.glob("*.log"))
+        )
+        stack.process(name).kill()
+
+    started_at = datetime.fromisoformat(eventually(lambda: session["started_at"])).timestamp()
+    eventually(lambda: session.usage()[SESSION] > began_at + 1 - started_at)
 
 
 @only_local

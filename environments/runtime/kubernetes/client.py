@@ -116,23 +116,27 @@ class Client:
                     yield item, event["type"] == "DELETED"
             yield None
 
-    @contextmanager
-    def socket(self, path: str, query: list[tuple[str, str]], protocol: str) -> Iterator[websocket.WebSocket]:
-        """Not through `kubernetes.stream`, which patches a shared client, and has no time-out."""
-        _, url, headers, *_ = self._api.param_serialize("GET", path, auth_settings=["BearerToken"])
+    def credentials(self) -> tuple[dict[str, str], dict[str, str | None]]:
+        """Headers and TLS settings, as they are now, for a connection that the client does not make."""
+        _, _, headers, *_ = self._api.param_serialize("GET", "/", auth_settings=["BearerToken"])
         settings = self._api.configuration
-        tls = {
+        return {name: value for name, value in headers.items() if name.lower() == "authorization"}, {
             "ca_certs": settings.ssl_ca_cert,
             "certfile": settings.cert_file,
             "keyfile": settings.key_file,
             "server_hostname": settings.tls_server_name,
         }
+
+    @contextmanager
+    def socket(self, path: str, query: list[tuple[str, str]], protocol: str) -> Iterator[websocket.WebSocket]:
+        """Not through `kubernetes.stream`, which patches a shared client, and has no time-out."""
+        (headers, tls), settings = self.credentials(), self._api.configuration
         trust = {} if settings.verify_ssl else {"cert_reqs": ssl.CERT_NONE, "check_hostname": False}
         try:
             connection = websocket.create_connection(
-                f"ws{url.removeprefix('http')}?{urlencode(query)}",
+                f"ws{settings.host.removeprefix('http')}{path}?{urlencode(query)}",
                 timeout=READ_TIMEOUT_S,
-                header={name: value for name, value in headers.items() if name.lower() == "authorization"},
+                header=headers,
                 subprotocols=[protocol],
                 suppress_origin=True,
                 sslopt={name: value for name, value in tls.items() if value} | trust,

@@ -22,6 +22,20 @@ class KubernetesNodes:
             listing = self.client.items(NODES, fieldSelector=f"metadata.name={name}" if name else "")
         return [read_host(item) for item in listing["items"]]
 
+    def kubelets(self) -> dict[str, str]:
+        """The address of each that has one, by its node's name."""
+        urls = {}
+        for node in self.client.items(NODES)["items"]:
+            status = node.get("status", {})
+            ip = next(
+                (each["address"] for each in status.get("addresses", []) if each["type"] == "InternalIP"), ""
+            )
+            if ip and (port := status.get("daemonEndpoints", {}).get("kubeletEndpoint", {}).get("Port")):
+                urls[node["metadata"]["name"]] = (
+                    f"https://[{ip}]:{port}" if ":" in ip else f"https://{ip}:{port}"
+                )
+        return urls
+
     def cordon(self, host: Host, *, closed: bool) -> None:
         patch = {"metadata": {"uid": host.uid}, "spec": {"unschedulable": closed}}
         with accepting(404, 409, 422):  # It is gone, and its name may be another's.

@@ -1,0 +1,97 @@
+"""Closing a period of a million rows of usage, against one of 100,000."""
+
+import os
+import statistics
+import time
+import tracemalloc
+from multiprocessing import get_context
+from pathlib import Path
+
+import django
+import psutil
+from django.core.management import call_command
+from django.db import connection, transaction
+
+from kimo import config
+from kimo.core.orphans import Ledger
+from kimo.stack import servers
+from kimo.stack.supervisor import Supervisor
+
+SIZES = (100_000, 1_000_000)
+ROUNDS = 7
+COMMON = "organization_id, project_id, subject, name, meter, size_bytes, started_at, ended_at"
+FILL = f"""
+WITH stretches AS (
+    INSERT INTO billing_stretch ({COMMON}, generation)
+    SELECT %(organization)s, %(project)s, 'ses-' || left(md5(n::text), 20), 'sandbox',
+        'tier' || mod(n, 5) + 1 || '.session_s', 0, start, start + interval '1 s', 1
+    FROM generate_series(1, %(rows)s) n, LATERAL (SELECT %(start)s + n * interval '1 ms') moment (start)
+    RETURNING *
+)
+INSERT INTO billing_usage ({COMMON}, stretch_id, invoice_id, node, quantity, unit_price)
+SELECT {COMMON}, id, %(invoice)s, 'local', 1, 0.000014 FROM stretches
+"""
+
+
+def run(folder: Path) -> None:
+    medians = []
+    for rows in SIZES:
+        with get_context("spawn").Pool(1) as alone:  # Each size has a database and a Django of its own.
+            medians.append(alone.apply(measure, [folder / str(rows), rows]))
+    print(f"  ten times the rows take {medians[1] / medians[0]:.1f} times as long")
+
+
+def measure(folder: Path, rows: int) -> float:
+    os.environ |= {
+        "KIMO_HOME": str(folder),
+        "DJANGO_SETTINGS_MODULE": "kimo.settings",
+        "KIMO_LOG_LEVEL": "error",
+    }
+    django.setup()
+    from billing.lifecycle import finalize
+    from projects.lifecycle import create_organization
+
+    with Supervisor(Ledger(config.home().folder("pids"))) as supervisor:
+        servers.start_redis(supervisor, config.home())
+        servers.start_postgres(supervisor, config.home())
+        call_command("migrate", verbosity=0)
+        organization = create_organization("Large", actor="benchmark")
+        draft, cursor = organization.invoices.get(), connection.cursor()
+        owners = {"organization": organization.pk, "project": organization.projects.get().pk}
+        cursor.execute(FILL, owners | {"invoice": draft.pk, "start": draft.period_start, "rows": rows})
+        cursor.execute("VACUUM ANALYZE")
+        (
+            connection.close(),
+            connection.close_pool(),
+            connection.ensure_connection(),
+        )  # One that has filled nothing.
+        backend = psutil.Process(connection.connection.info.backend_pid)
+
+        def close() -> float:
+            """It is undone, so that each round has the same to do."""
+            with transaction.atomic():
+                began = time.perf_counter()
+                finalize(draft, actor="benchmark")
+                took_s = time.perf_counter() - began
+                assert sum(line.quantity for line in draft.lines.all()) == rows
+                transaction.set_rollback(True)
+            return took_s
+
+        close()
+        times = sorted(close() for _ in range(ROUNDS))
+        tracemalloc.start()
+        close()
+        peak_kib, own_mib = tracemalloc.get_traced_memory()[1] / 2**10, _private_mib(backend)
+        connection.close_pool()
+    spread = f"{times[0] * 1000:.0f} to {times[-1] * 1000:.0f}"
+    print(
+        f"  {rows:>9,} rows: {statistics.median(times) * 1000:.0f} ms ({spread}); "
+        f"Python allocates {peak_kib:.0f} KiB at most, and the backend has {own_mib:.0f} MiB of its own",
+        flush=True,
+    )
+    return statistics.median(times)
+
+
+def _private_mib(process: psutil.Process) -> float:
+    memory = process.memory_info()
+    return (memory.rss - memory.shared) / 2**20
