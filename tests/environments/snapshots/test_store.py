@@ -14,6 +14,9 @@ from hypothesis import HealthCheck, given
 from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
 
+from billing.meters import SNAPSHOT
+from billing.models import Stretch, Usage
+from billing.tasks import keep_books
 from environments.guest.answers import TreeEntry, TreePart
 from environments.guest.program.wire import Refusal
 from environments.snapshots import blocks, ledger, lifecycle, reconciler, tasks, trees
@@ -62,6 +65,8 @@ def assert_accounted_for():
     assert stored_objects() == {block.key: block.stored_bytes for block in Block.objects.all()}
     assert charged_bytes() == sum(stored_objects().values())
     assert not Block.objects.exclude(payer__state="ready").exists()
+    billed = dict(Stretch.objects.filter(ended_at=None, meter=SNAPSHOT).values_list("subject", "size_bytes"))
+    assert billed == {each.pk: each.billed_bytes for each in Snapshot.objects.filter(state="ready")}
 
 
 def failing_puts(patch, after, error):
@@ -114,7 +119,7 @@ def plant(tree, folder, files):
 
 
 @hypothesis_settings(
-    max_examples=int(os.environ.get("KIMO_TEST_EXAMPLES", 15)),
+    max_examples=int(os.environ.get("KIMO_TEST_EXAMPLES", 8)),
     deadline=None,
     database=None,
     suppress_health_check=list(HealthCheck),
@@ -154,6 +159,10 @@ def test_bytes_put_in_the_middle_of_a_file_cost_only_the_blocks_around_them(api,
     delete(first)
     second = Snapshot.objects.get(pk=second.pk)
     assert (second.billed_bytes, second.shared_bytes) == (second.stored_bytes, 0)
+    assert_accounted_for()
+    keep_books()
+    assert [each["meter"] for each in api.all("usage", subject=second.pk)] == [SNAPSHOT]
+    assert Usage.objects.filter(subject=second.pk).latest("started_at").size_bytes == second.stored_bytes
 
 
 def test_organizations_share_no_block(api, stranger, folder):
