@@ -124,7 +124,7 @@ CELERY_BEAT_SCHEDULE = {
 
 INSTALLED_APPS = [
     "unfold",
-    "django.contrib.admin",
+    "django.contrib.admin.apps.SimpleAdminConfig",  # kimo.urls finds the pages, so no worker carries them.
     "django.contrib.auth",
     "django.contrib.contenttypes",
     "django.contrib.messages",

@@ -23,6 +23,8 @@ from kimo.core.api.routing import Router
 from projects import api as tenants
 from projects.webhooks.api import Deliveries, Events, Webhooks
 
+admin.autodiscover()
+
 router = Router()
 router.register("organizations", tenants.Organizations, "organization")
 router.register("members", tenants.Members, "member")
