@@ -14,7 +14,7 @@ from billing import caps, credits, documents, lifecycle, months, prices, reports
 from billing.models import Credit, Invoice, Price, Usage
 from kimo.core.api.views import StateMachineViewSet, verb
 from projects.auth import HasKey, IsStaff, NoProjectKeys
-from projects.serializers import ReasonInput
+from projects.serializers import ReasonInput, RequiredReasonInput
 from projects.views import ScopedViewSet
 
 
@@ -75,10 +75,10 @@ class Invoices(ListModelMixin, RetrieveModelMixin, BillingViewSet, StateMachineV
         """Record that it has been paid. The reason is the place for a reference."""
         return self.act(lifecycle.pay, ReasonInput)
 
-    @verb(serializers.VoidInput, permission_classes=[IsStaff])
+    @verb(RequiredReasonInput, permission_classes=[IsStaff])
     def void(self, request: Request, id: str) -> Response:
         """Cancel a finalized invoice. Its usage is not charged again, and its credit goes back."""
-        return self.act(lifecycle.void, serializers.VoidInput)
+        return self.act(lifecycle.void, RequiredReasonInput)
 
     @extend_schema(responses={(200, "text/html"): OpenApiTypes.STR})
     @action(["get"], detail=True, url_path="/html")

@@ -3,6 +3,7 @@
 A charge is a set of instants. Adding to a set twice, late or in another order gives the same set.
 """
 
+import random
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from datetime import datetime
@@ -53,7 +54,9 @@ def confirm(node: str, sightings: Collection[Sighting]) -> None:
         Q(ended_at=None) | Q(ended_at__gt=min(each.since for each in sightings)),
         subject__in={each.subject for each in sightings},
     )
-    for organization_id in set(touched.values_list("organization", flat=True)):
+    # In any order, so that one whose books fail does not hold up the same others each time.
+    organization_ids = list(set(touched.values_list("organization", flat=True)))
+    for organization_id in random.sample(organization_ids, len(organization_ids)):
         with transaction.atomic():
             organization = hold_organization(organization_id)
             claims = [

@@ -116,10 +116,6 @@ class InvoiceQuery(OrganizationQuery):
     state = ChoiceField(Invoice.State.values, required=False)
 
 
-class VoidInput(Input):
-    reason = serializers.CharField(max_length=500)
-
-
 class CreditInput(Input):
     organization = NameField(required=False, help_text="The key's own, unless given.")
     amount = MoneyField(least=None, help_text="Negative to take back.")

@@ -58,7 +58,7 @@ PAYMENT_TERM_S = config.seconds("KIMO_PAYMENT_TERM_S", "14d")
 PDF_FONT = config.path("KIMO_PDF_FONT")
 STRIPE = billing.stripe()
 METER_TOKEN = billing.meter_token()
-METER_SILENCE_S = config.seconds("KIMO_METER_SILENCE_S", "60")
+METER_SILENCE_S = billing.meter_silence_s()
 
 KUBERNETES: dict[str, Any] = {
     "kubeconfig": config.kubeconfig(),

@@ -5,6 +5,8 @@ from rest_framework import serializers
 from kimo.core.api.fields import ChoiceField, Filters, Input, MomentField, MoneyField, NameField
 from projects.models import ApiKey, Member, Organization, Project
 
+MOST_DETAIL_LINES = 20
+
 
 class MaxSessionsField(serializers.IntegerField):
     def __init__(self, **kwargs: Any) -> None:
@@ -23,6 +25,11 @@ class OrganizationInput(Input):
     billing_details = serializers.CharField(
         required=False, allow_blank=True, max_length=1000, help_text="For invoices: an address, a tax number."
     )
+
+    def validate_billing_details(self, text: str) -> str:
+        if len(lines := text.splitlines()) > MOST_DETAIL_LINES:
+            raise serializers.ValidationError(f"Can have {MOST_DETAIL_LINES} lines at most.")
+        return "\n".join(lines)
 
 
 class OrganizationSerializer(serializers.ModelSerializer):
@@ -107,6 +114,10 @@ class ProjectInput(ProjectUpdate):
 
 class ReasonInput(Input):
     reason = serializers.CharField(default="", allow_blank=True, max_length=500)
+
+
+class RequiredReasonInput(Input):
+    reason = serializers.CharField(max_length=500)
 
 
 class ProjectQuery(Filters):

@@ -16,9 +16,9 @@ CREATE TRIGGER closed_is_unchanged BEFORE UPDATE ON billing_invoice FOR EACH ROW
 WHEN (OLD.state <> 'draft' AND (
     to_jsonb(NEW) - '{state, reason, changed_at, due_at}'::text[]
         <> to_jsonb(OLD) - '{state, reason, changed_at, due_at}'::text[]
-    OR (OLD.state, NEW.state) NOT IN (
-        ('finalized', 'finalized'), ('finalized', 'paid'), ('finalized', 'past_due'), ('finalized', 'void'),
-        ('past_due', 'past_due'), ('past_due', 'paid')
+    OR (OLD.state, OLD.reason, OLD.changed_at) <> (NEW.state, NEW.reason, NEW.changed_at)
+    AND (OLD.state, NEW.state) NOT IN (
+        ('finalized', 'paid'), ('finalized', 'past_due'), ('finalized', 'void'), ('past_due', 'paid')
     )
 ))
 EXECUTE FUNCTION billing_refuse('A closed invoice cannot be changed.');

@@ -18,11 +18,15 @@ from billing.payments import lifecycle
 from billing.payments.models import Charge, Customer
 from billing.serializers import OrganizationQuery
 from kimo.core.api.fields import ChoiceField, Filters, Input, MoneyField, NameField, OrNullField
-from kimo.core.api.views import StateMachineViewSet, ViewSet
-from projects.auth import IsOwner
+from kimo.core.api.views import StateMachineViewSet, ViewSet, verb
+from projects.auth import IsOwner, IsStaff
+from projects.serializers import RequiredReasonInput
 
 BACK_FROM_STRIPE = {
-    "saved": {"title": "Your card has been saved", "message": "Invoices are charged to it from now on."},
+    "saved": {
+        "title": "Thank you",
+        "message": "Stripe tells Kimo of your card within moments. GET /api/v1/card then shows it.",
+    },
     "cancelled": {"title": "No card was saved", "message": "Nothing has changed."},
 }
 
@@ -130,6 +134,11 @@ class Charges(ListModelMixin, RetrieveModelMixin, BillingViewSet, StateMachineVi
         visible = self.scope.limit(Invoice.objects.all(), project=None)
         invoice = get_object_or_404(visible, pk=self.body(ChargeInput)["invoice"])
         return self.answer(lifecycle.charge(invoice, actor=self.scope.actor), 201)
+
+    @verb(RequiredReasonInput, permission_classes=[IsStaff])
+    def abandon(self, request: Request, id: str) -> Response:
+        """Stop following one whose outcome Kimo cannot learn. Look at it in Stripe first."""
+        return self.act(lifecycle.abandon, RequiredReasonInput)
 
 
 @extend_schema(exclude=True)

@@ -19,14 +19,17 @@ NO_CARD = {"payment_method": "", "card": None}
 
 
 def page_to_save(organization: Organization, return_url: str = "") -> str:
-    customer = Customer.objects.filter(organization=organization).first()
-    if customer is None:  # Of two that race, one leaves Stripe a customer that is never used.
-        made = {"stripe_id": provider.create_customer(organization)}
-        customer, _ = Customer.objects.get_or_create(made, organization=organization)
     success_url, cancel_url = (
         return_url or settings.PUBLIC_URL.geturl() + reverse("back-from-stripe", args=[outcome])
         for outcome in ("saved", "cancelled")
     )
+    if customer := Customer.objects.filter(organization=organization).first():
+        with suppress(provider.NoSuchCustomer):
+            return provider.card_page(customer.stripe_id, success_url, cancel_url)
+        Customer.objects.filter(stripe_id=customer.stripe_id).delete()
+    # Of two that race, one leaves Stripe a customer that is never used.
+    made = {"stripe_id": provider.create_customer(organization)}
+    customer, _ = Customer.objects.get_or_create(made, organization=organization)
     return provider.card_page(customer.stripe_id, success_url, cancel_url)
 
 

@@ -2,37 +2,33 @@
 
 from contextlib import suppress
 
-from django.conf import settings
-
 from billing import lifecycle as invoices
-from billing.payments import provider
+from billing.payments import lifecycle, provider
 from billing.payments.models import Charge, Customer
 from kimo.core import money
-from kimo.core.errors import Unavailable
+from kimo.core.errors import KimoError
 
 ACTOR = "stripe"
 
 
 def collect(charge: Charge) -> None:
-    if not settings.STRIPE:
-        _fail(charge, "Stripe's keys have been removed. Its dashboard shows whether this was paid")
-        return
+    """Once there is an intent, only its status ends the charge. Anything else could let a second begin."""
     try:
+        lifecycle.require_stripe()
         if charge.payment_intent or _create_intent(charge):
             _follow_intent(charge)
-    except provider.Refused as refusal:
-        _fail(charge, refusal.message)
-    except Unavailable as outage:
-        charge.amend(
-            reason=outage.message.rstrip("."), round=charge.round + isinstance(outage, provider.Faltered)
-        )
+    except KimoError as trouble:
+        if isinstance(trouble, provider.Refused) and not charge.payment_intent:
+            _fail(charge, trouble.message, is_too_small=isinstance(trouble, provider.TooSmall))
+        else:
+            has_faltered = isinstance(trouble, provider.Faltered)
+            charge.amend(reason=trouble.message.rstrip("."), round=charge.round + has_faltered)
 
 
 def _create_intent(charge: Charge) -> bool:
     """False if the charge has been called off meanwhile. Then the intent is never confirmed."""
-    customer = Customer.objects.get(organization=charge.invoice.organization_id)
     smallest_units = int(charge.invoice.total.scaleb(money.places(charge.invoice.currency)))
-    intent_id = provider.create_intent(charge, customer.stripe_id, smallest_units)
+    intent_id = provider.create_intent(charge, smallest_units)
     return charge.amend(payment_intent=intent_id, reason="Stripe has been asked")
 
 
@@ -52,7 +48,7 @@ def _follow_intent(charge: Charge) -> None:
     if intent.status == "succeeded":
         _succeed(charge)
     elif intent.status in ("requires_payment_method", "canceled"):
-        _fail(charge, intent.problem or refusal or "It was cancelled at Stripe", is_declined=True)
+        _fail(charge, intent.problem or refusal or "It was cancelled at Stripe")
     else:
         charge.amend(reason=f"Stripe says: {intent.status}")
 
@@ -63,7 +59,14 @@ def _succeed(charge: Charge) -> None:
             invoices.pay(charge.invoice, reason=f"Paid by card, {charge.payment_intent}", actor=ACTOR)
 
 
-def _fail(charge: Charge, reason: str, *, is_declined: bool = False) -> None:
-    with invoices.holding(charge.invoice):
-        if charge.move(Charge.fail, reason=reason.rstrip("."), actor=ACTOR) and is_declined:
-            invoices.lapse(charge.invoice, reason=f"Its charge failed. {charge.reason}", actor=ACTOR)
+def _fail(charge: Charge, reason: str, *, is_too_small: bool = False) -> None:
+    with invoices.holding(invoice := charge.invoice) as organization:
+        if not charge.move(Charge.fail, reason=reason.rstrip("."), actor=ACTOR):
+            return
+        cards = Customer.objects.filter(organization=organization)
+        if is_too_small:  # Its customer cannot pay it, so it waits for staff and is never past due.
+            invoice.amend(due_at=None)
+        elif cards.exclude(payment_method__in=["", charge.payment_method]).exists():
+            lifecycle.charge_if_possible(invoice, actor=ACTOR)  # Another card has been saved meanwhile.
+        else:
+            invoices.lapse(invoice, reason=f"Its charge failed. {charge.reason}", actor=ACTOR)

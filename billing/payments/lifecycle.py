@@ -36,9 +36,9 @@ def charge(invoice: Invoice, *, actor: str) -> Charge:
             raise InvalidTransition("No card has been saved. POST /card:save gives the page for that.")
         if invoice.charges.filter(state=State.PENDING).exists():
             raise InvalidTransition("This invoice is being charged already.")
-        made = Charge(invoice=invoice, payment_method=customer.payment_method).begin(
-            reason="Queued", actor=actor
-        )
+        made = Charge(
+            invoice=invoice, stripe_customer=customer.stripe_id, payment_method=customer.payment_method
+        ).begin(reason="Queued", actor=actor)
         enqueue(tasks.collect, made.pk)
     return made
 
@@ -57,6 +57,12 @@ def call_off(invoice: Invoice, *, actor: str) -> None:
             raise InvalidTransition(
                 f"Its card is being charged ({pending.reason}). Try again once that has ended."
             )
+
+
+def abandon(pending: Charge, *, actor: str, reason: str) -> None:
+    """For staff who have seen at Stripe what Kimo cannot."""
+    with holding(pending.invoice):
+        pending.insist(lambda: pending.move(Charge.fail, reason=reason, actor=actor))
 
 
 def hurry(payment_intent: str) -> None:

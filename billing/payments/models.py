@@ -38,6 +38,7 @@ class Charge(StateMachine):
 
     invoice = models.ForeignKey(Invoice, models.PROTECT, related_name="charges")
     state = FSMField(choices=State, default=State.PENDING, editable=False)
+    stripe_customer = models.TextField()
     payment_method = models.TextField()
     payment_intent = models.TextField(blank=True, db_index=True)
     """It is stored before it is confirmed. So while this is empty, no money can have moved."""

@@ -13,7 +13,7 @@ from kimo.core.database import release_connection
 from kimo.core.errors import Invalid, InvalidTransition, Unavailable
 from projects.models import Organization
 
-TIMEOUT_S = 20
+TIMEOUT_S = 10
 
 stripe.enable_telemetry = False
 
@@ -22,6 +22,14 @@ class Refused(InvalidTransition):
     """Stripe has done nothing, and asking again will not help."""
 
     code = "payment_refused"
+
+
+class NoSuchCustomer(Refused):
+    """It has been deleted, or was made with the keys of another account or mode."""
+
+
+class TooSmall(Refused):
+    pass
 
 
 class Faltered(Unavailable):
@@ -87,14 +95,14 @@ def detach(payment_method: str) -> None:
         api.payment_methods.detach(payment_method)
 
 
-def create_intent(charge: Charge, customer_id: str, smallest_units: int) -> str:
+def create_intent(charge: Charge, smallest_units: int) -> str:
     invoice = charge.invoice
     with _calling() as api:
         intent = api.payment_intents.create(
             {
                 "amount": smallest_units,
                 "currency": invoice.currency.lower(),
-                "customer": customer_id,
+                "customer": charge.stripe_customer,
                 "payment_method": charge.payment_method,
                 "allowed_payment_method_types": ["card"],
                 "description": str(invoice),
@@ -130,7 +138,9 @@ def _calling() -> Iterator[Any]:
     try:
         yield _client(settings.STRIPE["key"], settings.STRIPE["url"]).v1
     except (stripe.CardError, stripe.InvalidRequestError) as error:
-        raise Refused(f"Stripe refused: {error.user_message}") from None
+        is_missing = (error.code, getattr(error, "param", None)) == ("resource_missing", "customer")
+        kind = NoSuchCustomer if is_missing else TooSmall if error.code == "amount_too_small" else Refused
+        raise kind(f"Stripe refused: {error.user_message}") from None
     except (stripe.AuthenticationError, stripe.PermissionError):
         raise Unavailable("Stripe does not accept KIMO_STRIPE_KEY for this.") from None
     except stripe.StripeError as error:

@@ -7,6 +7,8 @@ from msgspec import Struct
 
 # How much faster than the other one of two clocks may run. Quartz stays well within it.
 DRIFT = 1e-4
+# Two of Kimo's own machines may differ by this much. Then either may be right.
+DISAGREEMENT_S = 1
 
 
 class Offset(Struct, frozen=True):
@@ -23,10 +25,10 @@ class Offset(Struct, frozen=True):
         return moment + self.most + DRIFT * abs(moment - self.at)
 
     def narrowed(self, by: "Offset") -> "Offset | None":
-        """None if both cannot be true: a clock has been set, or the machine has slept."""
+        """None if they are far apart: a clock has been set, or the machine has slept."""
         least = max(by.least, self.earliest(by.at) - by.at)
         most = min(by.most, self.latest(by.at) - by.at)
-        return Offset(by.at, least, most) if least <= most else None
+        return Offset(by.at, min(least, most), max(least, most)) if least <= most + DISAGREEMENT_S else None
 
 
 def boot_id() -> str:

@@ -42,6 +42,14 @@ class Run(Struct, frozen=True):
         return Sighting(self.pod.owner_id, self.pod.generation, since, until)
 
 
+class Record(Struct, frozen=True):
+    """In the log. Of one run, and of the clock, the last word counts."""
+
+    boot: str
+    offset: Offset | None
+    runs: list[Run]
+
+
 class Meter:
     """One thread may look while another delivers."""
 
@@ -57,10 +65,9 @@ class Meter:
         self._is_on_node = is_on_node
         self.node, self._wal, self._boot, self._clock = node, wal, boot, clock
         self._lock = threading.RLock()
-        self._runs = self._recover()
+        self._offset, self._runs = self._recover()
         self._logged: dict[str, Run] = {}
         self._records = 0
-        self._offset = next((run.offset for run in self._runs.values() if not run.has_ended), None)
         self.can_see, self._looked_at = False, 0.0
         self._trim()
 
@@ -105,7 +112,7 @@ class Meter:
                 return
             if self._records >= MOST_RECORDS:
                 self._trim()
-            elif self._write(lambda: self._wal.append(msgspec.json.encode(news))):
+            elif self._write(lambda: self._wal.append(self._encoded(news))):
                 self._logged, self._records = dict(self._runs), self._records + 1
 
     def deliver(self, send: Callable[[Report], Receipt]) -> None:
@@ -121,8 +128,7 @@ class Meter:
                 if not sent.has_ended:
                     self._runs[run.id] = replace(run, since=max(run.since, sent.until - OVERLAP_S))
             self._set_clock(Offset(after, receipt.answered_at - after, receipt.received_at - before))
-            if runs:
-                self._trim()
+            self._trim()
 
     def _set_clock(self, heard: Offset) -> None:
         agreed = self._offset.narrowed(heard) if self._offset else heard
@@ -133,20 +139,24 @@ class Meter:
             elif not run.has_ended:  # Its past is in the old time, and its future in the new.
                 self._runs[run.id] = replace(run, has_ended=True)
 
-    def _recover(self) -> dict[str, Run]:
+    def _recover(self) -> tuple[Offset | None, dict[str, Run]]:
         """A run from before a reboot has ended. If Kimo had never told the time, it cannot be placed."""
-        records = (msgspec.json.decode(record, type=list[Run]) for record in self._wal.read())
-        runs = {run.id: run for record in records for run in record}
-        return {
+        records = [msgspec.json.decode(record, type=Record) for record in self._wal.read()]
+        runs = {run.id: run for record in records for run in record.runs}
+        offset = records[-1].offset if records and records[-1].boot == self._boot else None
+        return offset, {
             run.id: run if run.boot == self._boot else replace(run, has_ended=True)
             for run in runs.values()
             if run.offset or run.boot == self._boot
         }
 
     def _trim(self) -> None:
-        records = [msgspec.json.encode([run]) for run in self._runs.values()]
+        records = [self._encoded([run]) for run in self._runs.values()] or [self._encoded([])]
         if self._write(lambda: self._wal.replace(records)):
             self._logged, self._records = dict(self._runs), 0
+
+    def _encoded(self, runs: list[Run]) -> bytes:
+        return msgspec.json.encode(Record(self._boot, self._offset, runs))
 
     def _write(self, write: Callable[[], None]) -> bool:
         try:

@@ -85,7 +85,7 @@ class Session(Workplace):
     queue_states = (*STARTING_STATES, *run_states)
     notices = ("drain_notice",)
     billed_states = STARTED_STATES
-    rate_columns = ("applied_turn",)
+    rate_columns = ("thawed_turn",)
 
     organization = models.ForeignKey(Organization, models.PROTECT, related_name="+", db_index=False)
     project = models.ForeignKey(Project, models.PROTECT, related_name="sessions", db_index=False)
@@ -118,6 +118,8 @@ class Session(Workplace):
     """Raised by each pause and each resume."""
     applied_turn = models.IntegerField(default=0)
     """The last that its pod is known to have followed."""
+    thawed_turn = models.PositiveIntegerField(default=0)
+    """The last resume for which its pod has had its CPU back, whatever its guest made of that."""
     troubled_since = models.DateTimeField(null=True)
     """Since when its pod has failed to follow its last arrow."""
     node = models.TextField(blank=True)
@@ -208,9 +210,9 @@ class Session(Workplace):
         return super().fence() & Q(turn=self.turn, last_snapshot_id=self.last_snapshot_id)
 
     def rate(self) -> Rate | None:
-        """After a resume, compute counts from when the pod has followed."""
+        """After a resume, compute counts from when the pod has its CPU back."""
         if self.state != self.State.PAUSED:
-            return None if self.is_turning else self.compute_rate(self.tier, self.expires_at)
+            return self.compute_rate(self.tier, self.expires_at) if self.thawed_turn == self.turn else None
         with suppress(Invalid):  # The operator has removed its tier.
             tier = get_tier(self.tier)
             ends_by = min(filter(None, [self.idle_at, self.expires_at]))

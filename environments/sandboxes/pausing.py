@@ -52,6 +52,7 @@ def _thaw(session: Session, pod: Pod, patience_s: float) -> Cause | None:
         cause = f"Its CPU cannot be given back ({refusal.message})"
     if any(each.frozen for each in runtime.list(session.pk)):
         return Cause(Reason.CAPACITY_UNAVAILABLE, cause)
+    session.amend(thawed_turn=session.turn)
     return _tell_guest(session, patience_s, frozen=False)
 
 

@@ -114,7 +114,8 @@ def _finish_publication(environment: Environment, actor: str) -> None:
         elif environment.state == State.ACTIVE and not environment.move(
             Environment.restart, project_admits(), reason=reason, actor=actor
         ):
-            environment.move(Environment.suspend, reason="Its project was disabled", actor=actor)
+            environment.project.refresh_from_db()
+            environment.move(Environment.suspend, reason=environment.project.halt or reason, actor=actor)
 
 
 def _fail_publication(environment: Environment, reason: str, actor: str) -> None:

@@ -8,6 +8,7 @@ from kimo import config
 # Stripe counts these in neither whole units nor plain hundredths.
 UNSUPPORTED = {"BHD", "IQD", "ISK", "JOD", "KWD", "LYD", "OMR", "TND", "UGX"}
 SHORTEST_TOKEN = 20
+SHORTEST_SILENCE_S = 20  # An idle meter reports a little more often than this.
 
 
 def currency() -> str:
@@ -33,6 +34,14 @@ def meter_token() -> str:
 
 def meter_interval_s() -> float:
     return config.seconds("KIMO_METER_INTERVAL_S", "2")
+
+
+def meter_silence_s() -> float:
+    if (seconds := config.seconds("KIMO_METER_SILENCE_S", "60")) < SHORTEST_SILENCE_S:
+        raise config.BadSetting(
+            f"KIMO_METER_SILENCE_S is not valid. It must be {SHORTEST_SILENCE_S} s or more."
+        )
+    return seconds
 
 
 def meter_destination() -> str:

@@ -50,7 +50,7 @@ class Books:
     def turn(self, session, arrow, *, followed=True):
         (row := row_of(session)).move(arrow, **BY)
         if followed:
-            row.amend(applied_turn=row.turn)
+            row.amend(applied_turn=row.turn, thawed_turn=row.turn)
 
     def end(self, session, reason=Reason.CLIENT_DELETE):
         end(row_of(session), Cause(reason, "By hand"), actor="test")

@@ -195,8 +195,9 @@ def test_numbers_have_no_gaps_through_races_and_failures(staff, monkeypatch):
         patch.setattr(lifecycle, "Drafts", lambda _: 1 / 0)
         lifecycle.finalize(drafts[0], actor="test")
 
-    at_once(*(lambda each=each: staff.post(f"invoices/{each.pk}:finalize") for each in drafts * 2))
+    answers = at_once(*(lambda each=each: staff.post(f"invoices/{each.pk}:finalize") for each in drafts * 2))
 
+    assert sorted(each.status_code for each in answers) == [200] * 6 + [409] * 6
     assert sorted(each["number"] for each in staff.all("invoices", state="finalized")) == [1, 2, 3, 4, 5, 6]
 
 
@@ -214,6 +215,7 @@ def test_the_database_itself_refuses_to_change_what_has_been_billed(invoice, sta
         "subtotal = 2, total = 1",
         "customer_name = 'X'",
         "number = 7",
+        "reason = 'Another'",
         "state = 'draft', number = NULL",
     ):
         refuses(f"UPDATE billing_invoice SET {change} WHERE number = 1")

@@ -75,7 +75,7 @@ def test_a_decline_makes_it_past_due_and_the_next_card_pays(invoice, save_card, 
     failure = stripe.events[-1]
     api.create("charges", invoice=invoice.id), play("courier")
 
-    save_card(GOOD), play("courier"), stripe.deliver(api, failure), play("courier")
+    save_card(GOOD), play("courier"), expect(stripe.deliver(api, failure), 200), play("courier")
 
     assert (invoice.states()[-2:], stripe.taken) == (["past_due", "paid"], TWELVE)
     assert sorted(each["state"] for each in api.all("charges")) == ["failed", "failed", "succeeded"]
@@ -83,14 +83,14 @@ def test_a_decline_makes_it_past_due_and_the_next_card_pays(invoice, save_card, 
 
 def test_the_last_card_counts_in_any_order_and_a_removed_one_stays_removed(save_card, stripe, api):
     first, second = save_card(DECLINED, deliver=False), save_card(GOOD)
-    stripe.deliver(api, first)
+    expect(stripe.deliver(api, first), 200)
     assert api.read("card")["card"]["last4"] == GOOD
 
     assert expect(api.delete("card"), 200)["card"] is None
     detached = stripe.events[-1]
-    stripe.deliver(api, second)
+    expect(stripe.deliver(api, second), 200)
     assert (api.read("card")["card"], api.delete("card").status_code) == (None, 404)
-    save_card(SLOW), stripe.deliver(api, detached)
+    save_card(SLOW), expect(stripe.deliver(api, detached), 200)
     assert api.read("card")["card"]["last4"] == SLOW
 
 
@@ -108,7 +108,7 @@ def test_an_event_must_be_signed_and_fresh(save_card, stripe, api):
 
 
 @pytest.mark.parametrize("call", ["payment_intents", "confirm"])
-@pytest.mark.parametrize("fault", ["error", "hang up"])
+@pytest.mark.parametrize("fault", ["error", "late error", "hang up"])
 def test_a_fault_at_any_call_takes_the_money_once(invoice, save_card, stripe, retry, call, fault):
     stripe.faults[call] = fault
     save_card(GOOD), invoice.do("finalize"), play("courier")
@@ -117,7 +117,10 @@ def test_a_fault_at_any_call_takes_the_money_once(invoice, save_card, stripe, re
     retry()
 
     assert (invoice["state"], stripe.taken) == ("paid", TWELVE)
-    assert sum(each["object"] == "payment_intent" for each in stripe.objects.values()) == 1
+    is_one_left_unused = (call, fault) == ("payment_intents", "late error")
+    assert (
+        sum(each["object"] == "payment_intent" for each in stripe.objects.values()) == 1 + is_one_left_unused
+    )
 
 
 def test_an_answer_that_is_lost_for_longer_than_stripe_keeps_its_keys(invoice, save_card, stripe, retry):
@@ -158,16 +161,60 @@ def test_a_void_before_stripe_has_been_asked_calls_the_charge_off(invoice, save_
     assert (Charge.objects.get().state, stripe.taken) == ("failed", [])
 
 
-def test_a_card_that_is_removed_in_the_middle_fails_the_charge(invoice, save_card, stripe, api):
-    save_card(GOOD), invoice.do("finalize"), api.delete("card"), play("courier")
+@pytest.mark.parametrize("has_intent", [False, True])
+def test_a_card_that_is_removed_in_the_middle_fails_the_charge(
+    invoice, save_card, stripe, api, retry, has_intent
+):
+    stripe.faults["confirm" if has_intent else "payment_intents"] = "error"
+    save_card(GOOD), invoice.do("finalize"), play("courier"), api.delete("card"), retry()
 
-    assert stripe.objects[Charge.objects.get().payment_intent]["status"] == "canceled"
-    assert (invoice["state"], "detached" in invoice["reason"]) == ("past_due", True)
+    intents = [each["status"] for each in stripe.objects.values() if each["object"] == "payment_intent"]
+    assert (invoice["state"], "detached" in invoice["reason"], intents) == (
+        "past_due",
+        True,
+        ["canceled"] * has_intent,
+    )
 
 
-def test_too_small_an_amount_is_no_decline(books, staff, save_card):
+def test_a_card_that_is_saved_during_a_charge_is_tried_when_that_fails(invoice, save_card, stripe):
+    save_card(DECLINED), invoice.do("finalize"), save_card(GOOD), play("courier")
+
+    assert (invoice.states(), stripe.taken) == (["draft", "finalized", "paid"], TWELVE)
+
+
+@pytest.mark.parametrize("cause", ["no keys", "another account"])
+def test_a_charge_whose_outcome_is_unknown_blocks_another_until_staff_abandon_it(
+    invoice, save_card, stripe, settings, api, staff, retry, cause
+):
+    stripe.faults["confirm"] = "hang up"
+    save_card(GOOD), invoice.do("finalize"), play("courier")
+    if cause == "no keys":
+        settings.STRIPE = None
+    else:
+        stripe.objects.clear()
+    retry()
+    settings.STRIPE = stripe.settings
+
+    assert api.post("charges", json={"invoice": invoice.id}).status_code == 409
+    path = f"charges/{Charge.objects.get().pk}:abandon"
+    assert [each.post(path, json={"reason": "It shows as paid"}).status_code for each in (api, staff)] == [
+        403,
+        200,
+    ]
+    assert (invoice.do("pay")["state"], stripe.taken) == ("paid", TWELVE)
+
+
+def test_a_customer_that_stripe_no_longer_has_is_made_again(save_card, stripe, api):
+    save_card(DECLINED), stripe.objects.clear()
+
+    save_card(GOOD)
+
+    assert api.read("card")["card"]["last4"] == GOOD
+
+
+def test_too_small_an_amount_is_never_past_due(books, staff, save_card, retry):
     save_card(GOOD), books.run_for(books.session(), 20)
-    (invoice := Invoice.draft(staff)).do("finalize"), play("courier")
+    (invoice := Invoice.draft(staff)).do("finalize"), play("courier"), retry(15 * 86400)
 
     assert (invoice["state"], "at least" in staff.all("charges")[0]["reason"]) == ("finalized", True)
 

@@ -39,11 +39,11 @@ def test_only_what_is_both_billed_and_seen_is_charged(books, clock, api):
     assert [each["cost"] for each in api.all("sessions")] == ["0.20"]
 
 
-def test_a_pause_costs_storage_and_a_resume_counts_once_the_pod_has_followed(books, clock):
+def test_a_pause_costs_storage_and_a_resume_counts_once_the_pod_has_its_cpu(books, clock):
     session = books.session()
     clock.wait(10), books.turn(session, Session.pause)
     clock.wait(600), books.turn(session, Session.resume, followed=False)
-    clock.wait(7), (row := row_of(session)).amend(applied_turn=row.turn)
+    clock.wait(7), (row := row_of(session)).amend(thawed_turn=row.turn)
     books.run_for(session, 3)
 
     gib_months = (512 + 256) / 1024 * 600 / (31 * 86400)
@@ -54,7 +54,7 @@ def test_an_old_copy_of_the_row_does_not_end_the_charge(books, clock):
     session = books.session()
     books.turn(session, Session.pause), books.turn(session, Session.resume, followed=False)
     old, fresh = row_of(session), row_of(session)
-    fresh.amend(applied_turn=fresh.turn)
+    fresh.amend(thawed_turn=fresh.turn)
 
     old.move(Session.snapshot, snapshot_id="snp-1", **BY)
 
@@ -175,7 +175,7 @@ def test_a_volume_costs_its_size_for_each_calendar_month_and_needs_no_meter(book
 def test_a_new_price_leaves_the_past_as_it_was(books, clock, staff):
     session = books.session()
     staff.create("prices", meter=" TIER1.Session_S", unit_price=0.5, starts_at=at(10).isoformat())
-    coming = staff.create("prices", meter=SESSION, unit_price="1,000", starts_at=at(15).isoformat())
+    coming = staff.create("prices", meter=SESSION, unit_price="1,000.0", starts_at=at(15).isoformat())
     assert (coming["unit_price"], staff.delete(f"prices/{coming['id']}").status_code) == ("1000.00", 200)
     clock.wait(20), staff.create("prices", meter=SESSION, unit_price="1e-12")
 
@@ -193,7 +193,7 @@ def test_a_new_price_leaves_the_past_as_it_was(books, clock, staff):
         ({"unit_price": "-1"}, "greater than or equal to 0"),
         ({"unit_price": "NaN"}, "valid number"),
         ({"unit_price": "1e99"}, "digits"),
-        ({"unit_price": "1,5"}, "valid number"),
+        ({"unit_price": "1,500"}, "two things"),
         ({"meter": "tier9.session_s"}, "Choose one of"),
     ],
 )

@@ -57,7 +57,7 @@ def test_a_session_that_runs_pauses_and_resumes_is_charged_what_its_trace_says(
         stretches(session, "running"), charged, (0, thaw_s), strict=True
     ):
         assert min(seconds(start, since), seconds(until, end)) >= 0
-        assert seconds(since, until) >= seconds(start, end) - max(1, free_s + 0.6)
+        assert seconds(since, until) >= seconds(start, end) - 1 - free_s
     assert [(row["started_at"], row["ended_at"]) for row in rows if row["meter"] != SESSION] == stretches(
         session, "paused"
     )

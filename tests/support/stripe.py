@@ -34,7 +34,7 @@ class Stripe(ThreadingHTTPServer):
         self.settings = {"key": KEY, "webhook_secret": WEBHOOK_SECRET, "url": self.url}
         self.objects, self.replies, self.events, self.taken = {}, {}, [], []
         self.faults, self.lock = {}, threading.Lock()
-        """By a path's last word, once: "error" is a 500 with nothing done, and "hang up" loses the answer."""
+        """By a path's last word, once: a 500 before ("error") or after ("late error"), or "hang up"."""
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
@@ -77,6 +77,9 @@ class Stripe(ThreadingHTTPServer):
             return error(400, "invalid_request_error", f"Received unknown parameter: {unknown}")
         else:
             reply = json.loads(json.dumps(self._perform(method, path.split("/"), form)))
+        if self.faults.get(last) == "late error":
+            del self.faults[last]
+            reply = error(500, "api_error", "Something went wrong.")
         if key:
             self.replies[key] = (path, form), reply
         return reply
@@ -85,6 +88,18 @@ class Stripe(ThreadingHTTPServer):
         match method, path:
             case "POST", ["customers"]:
                 return 200, self._make("cus", "customer", name=form["name"])
+            case "POST", _ if "customer" in form and form["customer"] not in self.objects:
+                return error(
+                    400,
+                    "invalid_request_error",
+                    "No such customer",
+                    code="resource_missing",
+                    param="customer",
+                )
+            case "POST", ["payment_intents"] if not self.objects[form["payment_method"]]["customer"]:
+                return error(
+                    400, "invalid_request_error", "The PaymentMethod was detached from its Customer."
+                )
             case "POST", ["checkout", "sessions"]:
                 session = self._make("cs", "checkout.session", status="open", setup_intent=None, **form)
                 return 200, session | {"url": f"{self.url}/pay/{session['id']}"}

@@ -41,9 +41,8 @@ class Kubelet:
     def _read(self, pod: Manifest) -> Running | None:
         metadata, statuses = pod["metadata"], pod.get("status", {}).get("containerStatuses", [])
         main: Manifest = next((each for each in statuses if each["name"] == MAIN), {})
-        is_ours = metadata.get("namespace") == self._namespace and manifests.OWNER in metadata.get(
-            "labels", {}
-        )
+        owner = metadata.get("labels", {}).get(manifests.OWNER)
+        is_ours = owner and metadata.get("namespace") == self._namespace
         if is_ours and "running" in main.get("state", {}) and (ref := read_ref(pod)).role == MAIN:
             return Running(f"{metadata['uid']}/{main.get('restartCount', 0)}", ref.owner.id, ref.generation)
         return None

@@ -123,6 +123,8 @@ class MoneyField(serializers.DecimalField):
 
     def to_internal_value(self, data: Any) -> Decimal:
         text = str(data).strip()
+        if re.fullmatch(r"-?\d*,\d+", text):
+            raise serializers.ValidationError("That comma could mean two things. Write 1500 or 1.5.")
         has_thousands = re.fullmatch(r"-?[1-9]\d{0,2}([, ]\d{3})+(\.\d*)?", text)
         return super().to_internal_value(re.sub("[, ]", "", text) if has_thousands else text) + 0
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 import pytest
 
 from environments.meter import meter as meter_module
-from environments.meter.log import HEADER, Log
+from environments.meter.log import Log
 from environments.meter.meter import Meter
 from environments.meter.wire import Receipt
 from environments.runtime.pod import Running
@@ -72,7 +72,12 @@ def test_a_damaged_record_costs_no_other_and_a_later_format_is_refused(tmp_path)
 def test_a_record_of_format_1_is_read(bench):
     pod = b'"pod":{"process":"uid/0","owner_id":"ses-1","generation":1}'
     times = b'"offset":{"at":0,"least":1000000,"most":1000000},"since":3,"until":9,"has_ended":false'
-    bench.log.replace([b'[{"id":"a","boot":"earlier",%s,%s}]' % (pod, times)]), bench.restart()
+    (
+        bench.log.replace(
+            [b'{"boot":"earlier","offset":null,"runs":[{"id":"a","boot":"earlier",%s,%s}]}' % (pod, times)]
+        ),
+        bench.restart(),
+    )
 
     assert bench.deliver() == [(3, 9)]
 
@@ -87,7 +92,11 @@ def test_it_is_on_the_disk_before_it_is_sent_and_leaves_once_acknowledged(bench,
     assert steps == ["sync", "send"]
 
     bench.restart()
-    assert (bench.deliver(), bench.log.path.read_bytes(), bench.deliver()) == ([(1, 2)], HEADER, [])
+    assert (bench.deliver(), b"ses-1" in bench.log.path.read_bytes(), bench.deliver()) == (
+        [(1, 2)],
+        False,
+        [],
+    )
 
 
 def test_the_log_stays_small_while_kimo_is_away(bench, monkeypatch):
@@ -145,6 +154,20 @@ def test_what_was_seen_before_kimo_first_answered_is_placed_unless_the_node_has_
         bench.see(POD), bench.see(POD), bench.see(), bench.restart(boot)
 
         assert (bench.deliver(), bench.deliver()) == ([], placed)
+
+
+def test_an_idle_meter_that_restarts_still_knows_the_time(bench):
+    bench.restart(), bench.see(POD), bench.see(POD, after_s=599), bench.restart("second")
+
+    assert bench.deliver() == [(1, 600)]
+
+
+def test_two_copies_of_kimo_whose_clocks_differ_a_little_break_no_run(bench):
+    for turn in range(20):
+        bench.ahead_s = KIMO_AHEAD_S + turn % 2 * 0.3
+        bench.see(POD), bench.deliver()
+
+    assert bench.deliver() == [(1, 20)]
 
 
 def test_a_disk_that_cannot_be_written_stops_no_report(bench, caplog):
