@@ -23,7 +23,9 @@ SETTLED_AT_ONCE = 500
 
 @transaction.atomic
 def open_books(organization_id: str) -> None:
-    Drafts(hold_organization(organization_id)).taking(timezone.now())
+    """Its first draft. Each closing opens the next."""
+    if not (organization := hold_organization(organization_id)).invoices.exists():
+        Drafts(organization).taking(timezone.now())
 
 
 def finalize(invoice: Invoice, *, actor: str, reason: str = "") -> None:

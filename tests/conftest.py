@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from contextlib import ExitStack, closing
@@ -29,6 +30,8 @@ from tests.support.runtimes import KubernetesRuntime, LocalRuntime
 from tests.support.stack import Stack
 from tests.support.waiting import eventually
 from tests.support.workbench import Workbench
+
+gc.set_threshold(50_000)  # Collecting less often saves CPU, of which the tests are short.
 
 USED_TABLES = """SELECT relname, pg_relation_size(oid) FROM pg_class
 WHERE relnamespace = 'public'::regnamespace AND relkind = 'r' AND relname <> 'django_migrations'

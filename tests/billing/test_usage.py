@@ -267,7 +267,7 @@ def test_past_usage_costs_a_report_and_a_round_of_the_books_nothing(books, clock
 
     before = cost.cost(work)
     for model in (Stretch, Usage):
-        cost.multiply(model.objects.get(subject=old.id), copies=20_000, id="-n", subject="'ses-' || n")
+        cost.multiply(model.objects.get(subject=old.id), id="-n", subject="'ses-' || n")
 
     queries, rows = cost.cost(work)
     assert (queries, rows <= before[1]) == (before[0], True), rows

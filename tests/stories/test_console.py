@@ -89,7 +89,7 @@ def test_every_other_page_opens(stack, page, console):
         assert page.goto(stack.origin + page.locator("#result_list tbody a").last.get_attribute("href")).ok
         picture(page, path.replace("/", "-"))
     page.goto(f"{stack.origin}/api/v1/docs")
-    expect(page.get_by_text("/api/v1/deliveries/{id}").first).to_be_visible()
+    expect(page.get_by_text("/api/v1/balance").first).to_be_visible()
     picture(page, "api-docs")
 
 

@@ -41,7 +41,7 @@ def cost(work):
     return len(queries), rows
 
 
-def multiply(row, copies=100_000, **changed):
+def multiply(row, copies=20_000, **changed):
     """Add copies of a row. `changed` holds SQL, in which `n` is the copy's number."""
     table, columns = row._meta.db_table, [field.column for field in row._meta.concrete_fields]
     with connection.cursor() as cursor:

@@ -15,7 +15,7 @@ from tests.support.needs import on_local
 def add_history(model_id):
     """Newer than the live rows, so that a list would have to pass over it."""
     deleted = {"state": "'deleted'", "due_at": "NULL", "revision": "0"}
-    multiply(Environment(pk=model_id), id="'env-' || n", created_at="now()", **deleted)
+    multiply(Environment(pk=model_id), 100_000, id="'env-' || n", created_at="now()", **deleted)
     with connection.cursor() as cursor:
         cursor.execute(
             """INSERT INTO core_change (kind, subject, target, at, reason, actor)

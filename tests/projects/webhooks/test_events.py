@@ -22,9 +22,11 @@ def test_every_recorded_change_of_every_kind_is_an_event(api, staff, hook):
     assert [(each["type"], each["data"]["id"]) for each in events] == [
         (f"{change.kind}.{change.target.lower()}", change.subject) for change in changes
     ]
-    kinds = {"project", "webhook", "template", "environment", "publication", "instance"}
+    kinds = {"invoice", "project", "webhook", "template", "environment", "publication", "instance"}
     assert {each["type"].partition(".")[0] for each in events} == kinds
-    assert Delivery.objects.count() == len(events) - 2, "All but the first project, and its own making"
+    assert Delivery.objects.count() == len(events) - 3, (
+        "All but the first project and draft, and its own making"
+    )
 
 
 def test_an_event_says_how_things_stood_at_the_time(api):
