@@ -32,7 +32,9 @@ class UsageSums(ScopedViewSet):
     @extend_schema(parameters=[serializers.UsageQuery])
     def list(self, request: Request) -> Response:
         """What has been used, added up. There is one page."""
-        query = self.filters(serializers.UsageQuery)
+        query = self.query(serializers.UsageQuery)
+        if "project" in query:
+            query["project"] = self.scope.within(self.organization(query)).project(query["project"])
         is_bounded = query.keys() & {"to", "subject", "invoice"}
         start = query.pop("from", None if is_bounded else months.start_of(timezone.now()))
         by, end = query.pop("group_by"), query.pop("to", None)
@@ -41,15 +43,21 @@ class UsageSums(ScopedViewSet):
 
 
 class Balance(BillingViewSet):
-    @extend_schema(parameters=[serializers.OrganizationQuery], responses=serializers.BalanceSerializer)
+    @extend_schema(parameters=[serializers.BalanceQuery], responses=serializers.BalanceSerializer)
     def retrieve(self, request: Request) -> Response:
         """This month's spend, and the credit that is left."""
-        organization = self.organization(self.query(serializers.OrganizationQuery))
+        organization = self.organization(query := self.query(serializers.BalanceQuery))
+        project = (
+            self.scope.within(organization).project(query["project"], own=True)
+            if "project" in query
+            else None
+        )
         balance = {
             "organization": organization.pk,
+            "project": project and project.pk,
             "currency": settings.CURRENCY,
-            "spend": caps.spent(organization.pk),
-            "spend_cap": organization.spend_cap,
+            "spend": caps.spent((project or organization).pk),
+            "spend_cap": (project or organization).spend_cap,
             "credits": credits.balance(organization.pk),
         }
         return Response(serializers.BalanceSerializer(balance).data)

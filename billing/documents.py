@@ -30,12 +30,14 @@ def wording(invoice: Invoice) -> dict[str, Any]:
     statement = statement_of(invoice)
     facts = {"Period (UTC)": f"{invoice.period_start:{MOMENT}} to {invoice.period_end:{MOMENT}}"}
     if not invoice.is_draft:
-        facts |= {"Issued": f"{invoice.finalized_at:%Y-%m-%d}", "Pay by": f"{invoice.pay_by:%Y-%m-%d}"}
-    state = invoice.get_state_display()
-    facts |= {"State": f"{state}: {invoice.reason}" if invoice.state == Invoice.State.VOID else state}
+        facts["Issued"] = f"{invoice.finalized_at:%Y-%m-%d}"
+    if invoice.is_owed:
+        facts["Pay by"] = f"{invoice.pay_by:%Y-%m-%d}"
+    state, is_void = invoice.get_state_display(), invoice.state == Invoice.State.VOID
+    facts |= {"State": f"{state}: {invoice.reason}" if is_void else state}
     sums = {"Subtotal": statement.subtotal, "Credits": 0 - statement.credits, "Total": statement.total}
     return {
-        "title": str(invoice),
+        "title": f"{invoice} (void)" if is_void else str(invoice),
         "parties": {
             "From": statement.seller,
             "To": f"{statement.customer_name}\n{statement.customer_details}".strip(),

@@ -21,6 +21,11 @@ class Drafts:
     def __contains__(self, invoice_id: str) -> bool:
         return any(draft.pk == invoice_id for draft in self._open)
 
+    @property
+    def start(self) -> datetime | None:
+        """Usage from before this is late."""
+        return self._open[0].period_start if self._open else None
+
     def taking(self, moment: datetime) -> Invoice:
         """That of the moment's own period, or the next if that has been closed."""
         while not self._open or self._open[-1].period_end <= moment:

@@ -7,10 +7,12 @@ from itertools import islice
 
 from django.conf import settings
 from django.db import transaction
+from django.db.models import F, Sum
+from django.db.models.functions import TruncMonth
 from django.template.loader import render_to_string
 from django.utils import timezone
 
-from billing import rating
+from billing import caps, rating
 from billing.drafts import ACTOR, Drafts
 from billing.models import Invoice, Line, Stretch
 from billing.statements import COPIED, statement_of
@@ -64,11 +66,15 @@ def pay(invoice: Invoice, *, actor: str, reason: str = "") -> None:
 
 
 def void(invoice: Invoice, *, actor: str, reason: str) -> None:
-    """Its number and its usage stay with it. The credit that it used goes back."""
+    """Its number and its usage stay with it. Its credit goes back, and it counts against no cap."""
     if not reason.strip():
         raise Invalid.field("reason", "Say why it is void.")
     with holding(invoice) as organization:
         invoice.move(Invoice.void, reason=reason, actor=actor)
+        by_month = invoice.usage.annotate(month=TruncMonth("started_at")).values_list("project", "month")
+        sums = by_month.annotate(less=-Sum(F("quantity") * F("unit_price")))
+        caps.add(organization, {(project_id, month): less for project_id, month, less in sums})
+        caps.review(organization, actor=actor)
         if invoice.credits:
             back = {"amount": invoice.credits, "reason": f"{invoice} is void"}
             organization.credits.create(**back, invoice=invoice, actor=actor)

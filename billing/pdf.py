@@ -21,7 +21,8 @@ FONT = "Text"
 # ReportLab's own font has only Western European letters.
 WIDER_FONT, OWN_FONT = Path("/usr/share/fonts/truetype/dejavu/DejaVuSans.ttf"), "Vera.ttf"
 # Readers of PDF bring these along. Each has what its encoding has.
-READERS_FONTS = {"STSong-Light": "gbk", "HeiseiKakuGo-W5": "shift_jis", "HYGothic-Medium": "euc_kr"}
+# The one that has most of a text leads.
+READERS_FONTS = {"HeiseiKakuGo-W5": "shift_jis", "STSong-Light": "gbk", "HYGothic-Medium": "euc_kr"}
 MARGIN = 50
 WIDTH = A4[0] - 2 * MARGIN - 12
 PLAIN = [("FONT", (0, 0), (-1, -1), FONT, 8.5), ("VALIGN", (0, 0), (-1, -1), "TOP")]
@@ -62,17 +63,20 @@ def draw(
 def _text(text: str, size: float = 8.5) -> Paragraph:
     """A Paragraph reads markup, which can name files. So the text is escaped."""
     _font()
-    runs = (f'<font name="{font}">{escape("".join(run))}</font>' for font, run in groupby(text, _font_for))
+    others = sorted(READERS_FONTS, key=lambda name: -len(text.encode(READERS_FONTS[name], "ignore")))
+    runs = (
+        f'<font name="{font}">{escape("".join(run))}</font>'
+        for font, run in groupby(text, lambda character: _font_for(character, others))
+    )
     style = ParagraphStyle("text", fontName=FONT, fontSize=size, leading=size * 1.35)
     return Paragraph("".join(runs).replace("\n", "<br/>"), style)
 
 
-def _font_for(character: str) -> str:
+def _font_for(character: str, others: list[str]) -> str:
     if ord(character) in _font().face.charToGlyph or character.isspace():
         return FONT
     return next(
-        (_readers_font(name) for name, codec in READERS_FONTS.items() if character.encode(codec, "ignore")),
-        FONT,
+        (_readers_font(name) for name in others if character.encode(READERS_FONTS[name], "ignore")), FONT
     )
 
 

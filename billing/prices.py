@@ -54,12 +54,12 @@ class Tariff:
             self._prices[price.meter].append(price)
 
     def split(
-        self, meter: str, start: datetime, end: datetime
+        self, meter: str, start: datetime, end: datetime, also_at: datetime | None
     ) -> Iterator[tuple[datetime, datetime, Decimal]]:
         """Into parts that each lie in one month and have one price."""
         while start < end:
             past = [price.unit_price for price in self._prices[meter] if price.starts_at <= start]
-            coming = [price.starts_at for price in self._prices[meter] if price.starts_at > start]
-            stop = min(end, months.end_of(start), *coming)
+            cuts = [end, months.end_of(start), also_at, *(price.starts_at for price in self._prices[meter])]
+            stop = min(cut for cut in cuts if cut and cut > start)
             yield start, stop, past[-1] if past else Decimal(0)
             start = stop

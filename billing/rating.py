@@ -94,7 +94,7 @@ def _charge(organization: Organization, claims: Sequence[Claim], now: datetime |
         rows[stretch.pk] += [
             Usage(**copied, invoice=drafts.taking(a), started_at=a, ended_at=b, unit_price=price)
             for gap in _gaps(start, end, rows[stretch.pk])
-            for a, b, price in tariff.split(stretch.meter, *gap)
+            for a, b, price in tariff.split(stretch.meter, *gap, also_at=drafts.start)
         ]
     after = [row for stretch in stretches for row in _tidied(rows[stretch.pk], stretch, drafts)]
 
@@ -127,7 +127,12 @@ def _tidied(rows: Iterable[Usage], stretch: Stretch, drafts: Drafts) -> list[Usa
             row.ended_at = min(row.ended_at, stretch.ended_at)
         if row.ended_at <= row.started_at:
             continue
-        if is_open and kept and kept[-1].ended_at == row.started_at and _terms(kept[-1]) == _terms(row):
+        if (
+            is_open
+            and kept
+            and kept[-1].ended_at == row.started_at != drafts.start
+            and _terms(kept[-1]) == _terms(row)
+        ):
             kept[-1].ended_at = row.ended_at
         else:
             kept.append(row)

@@ -62,8 +62,13 @@ class UsageSerializer(serializers.Serializer):
     amount = MoneyField()
 
 
+class BalanceQuery(OrganizationQuery):
+    project = NameField(required=False, help_text="For its spend and cap, in place of the organization's.")
+
+
 class BalanceSerializer(serializers.Serializer):
     organization = serializers.CharField()
+    project = serializers.CharField(allow_null=True)
     currency = serializers.CharField()
     spend = MoneyField(help_text="In this month, before credits.")
     spend_cap = MoneyField(allow_null=True)
@@ -114,10 +119,11 @@ class InvoiceSerializer(serializers.ModelSerializer):
 
 class InvoiceQuery(OrganizationQuery):
     state = ChoiceField(Invoice.State.values, required=False)
+    number = serializers.IntegerField(required=False)
 
 
 class CreditInput(Input):
-    organization = NameField(required=False, help_text="The key's own, unless given.")
+    organization = NameField(help_text="Its id.")
     amount = MoneyField(least=None, help_text="Negative to take back.")
     reason = serializers.CharField(max_length=500)
 

@@ -1,7 +1,7 @@
 """What a credential may see."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from django.contrib.auth.models import User
@@ -9,7 +9,7 @@ from django.db.models import Q, QuerySet
 
 from kimo.core import crypto
 from kimo.core.errors import NotFound
-from projects.models import DEFAULT_PROJECT, ApiKey, Project
+from projects.models import DEFAULT_PROJECT, ApiKey, Organization, Project
 
 Rows = TypeVar("Rows", bound=QuerySet)
 
@@ -24,6 +24,10 @@ class Scope:
     @classmethod
     def of(cls, key: ApiKey) -> "Scope":
         return cls(f"key:{key.id}", key.organization_id, key.project_id, key.staff)
+
+    def within(self, organization: Organization) -> "Scope":
+        """For looking up names in one that it can see."""
+        return replace(self, organization_id=organization.pk)
 
     def covers(self, organization_id: str, project_id: str) -> bool:
         return self.staff or (

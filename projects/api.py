@@ -1,4 +1,3 @@
-from dataclasses import replace
 from typing import Any
 
 from django.shortcuts import get_object_or_404
@@ -99,7 +98,7 @@ class Keys(OwnersViewSet):
             raise Forbidden("Only a staff key may make another.")
         key: Any = ApiKey(name=body["name"], organization=self.organization(body), staff=body["staff"])
         if body.get("project"):
-            key.project = replace(self.scope, organization_id=key.organization_id).project(body["project"])
+            key.project = self.scope.within(key.organization).project(body["project"])
         if "member" in body:
             key.member = get_object_or_404(key.organization.members, pk=body["member"])
         key.secret = lifecycle.create_key(key)

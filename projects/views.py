@@ -1,11 +1,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from django.shortcuts import get_object_or_404
 from rest_framework.response import Response
 
 from kimo.core.api.fields import Filters, Input
 from kimo.core.api.views import ViewSet
+from kimo.core.errors import NotFound
 from projects.access import Scope
 from projects.models import ApiKey, Organization
 
@@ -28,7 +28,9 @@ class ScopedViewSet(ViewSet):
     def organization(self, given: dict[str, Any]) -> Organization:
         """The key's own, unless a body or a query names one."""
         visible = self.scope.limit(Organization.objects.all(), "pk", None)
-        return get_object_or_404(visible, pk=given.get("organization", self.key.organization_id))
+        if found := visible.filter(pk=given.get("organization", self.key.organization_id)).first():
+            return found
+        raise NotFound("organization: This key can see none with that id.")
 
     def act(self, action: Callable[..., None], shape: type[Input] = Input) -> Response:
         """Call a lifecycle function with the object and the body's fields, and answer with the object."""

@@ -19,6 +19,7 @@ def owner(request, api, organization):
     owner_id = organization.pk if request.param == "organization" else organization.projects.get().pk
     path = f"{request.param}s/{owner_id}"
     assert expect(api.patch(path, json={"spend_cap": " 1 "}), 200)["spend_cap"] == "1.00"
+    assert api.patch(path, json={"spend_cap": ""}).status_code == 400
     return path
 
 

@@ -149,6 +149,27 @@ def test_late_usage_goes_on_the_next_invoice_at_the_price_of_its_time(books, clo
     assert [row["late"] for each in (first, second) for row in each.rows()] == ["false", "true"]
 
 
+def test_a_row_is_late_for_all_of_its_time_or_for_none(books, clock, staff):
+    session = books.session()
+    clock.wait(5), Invoice.draft(staff).do("finalize"), books.run_for(session, 2), books.run_for(session, 1)
+
+    assert [(row["quantity"], row["late"]) for row in Invoice.draft(staff).rows()] == [
+        ("5", "true"),
+        ("3", "false"),
+    ]
+
+
+def test_a_void_invoice_says_so_and_no_longer_counts_against_a_cap(invoice, staff):
+    staff.patch("projects/default", json={"spend_cap": 10}), invoice.do("finalize")
+    assert staff.read("balance", project="default")["spend"] == "12.00"
+
+    invoice.do("void", reason="A mistyped price")
+
+    assert (staff.read("projects/default")["capped"], staff.read("balance")["spend"]) == (False, "0.00")
+    assert "Invoice 000001 (void)" in staff.get(f"{invoice.path}/html").text
+    assert [each["id"] for each in staff.all("invoices", number="000001")] == [invoice.id]
+
+
 def test_ten_thousand_seconds_at_a_fraction_of_a_cent_are_rounded_once_for_each_line(
     books, clock, staff, organization
 ):
@@ -202,7 +223,7 @@ def test_numbers_have_no_gaps_through_races_and_failures(staff, monkeypatch):
 
 
 def test_the_database_itself_refuses_to_change_what_has_been_billed(invoice, staff):
-    staff.create("credits", amount=1, reason="Welcome")
+    staff.create("credits", organization=invoice["organization"], amount=1, reason="Welcome")
     invoice.do("finalize")
     draft, before = Invoice.draft(staff), (staff.read(invoice.path), invoice.rows())
     usage = ", ".join(field.column for field in Usage._meta.concrete_fields[1:])
@@ -271,15 +292,16 @@ def test_it_is_the_same_after_its_sessions_are_removed_and_all_else_has_changed(
 
 
 def test_credit_is_used_up_by_invoices_and_comes_back_from_a_void_one(invoice, books, staff, api):
-    staff.create("credits", amount="5", reason="Welcome")
+    ours = {"organization": invoice["organization"]}
+    staff.create("credits", **ours, amount="5", reason="Welcome")
     invoice.do("finalize")
     assert [invoice[name] for name in ("subtotal", "credits", "total")] == [
         "12.00",
         "5.00",
         "7.00",
     ]
-    assert staff.post("credits", json={"amount": -1, "reason": "Back"}).status_code == 400
-    assert staff.post("credits", json={"amount": "0.001", "reason": "Dust"}).status_code == 400
+    assert staff.post("credits", json=ours | {"amount": -1, "reason": "Back"}).status_code == 400
+    assert staff.post("credits", json=ours | {"amount": "0.001", "reason": "Dust"}).status_code == 400
     invoice.do("void", reason="A mistake")
 
     books.run_for(books.session(), 300)

@@ -213,7 +213,7 @@ def test_every_meter_has_an_example_price_until_someone_sets_one(organization):
     assert found["tier2.instance_s"] == Decimal("0.00002")
 
 
-def test_usage_is_grouped_and_cut_to_the_times_asked_for(books, clock, api, stranger):
+def test_usage_is_grouped_and_cut_to_the_times_asked_for(books, clock, api, stranger, staff):
     lab = api.create("projects", name="lab")
     first, second = books.session(), books.session(project="lab", tier=2)
     books.run_for(first, 86400), books.run_for(second, 0), books.run_for(books.session(stranger), 1)
@@ -229,6 +229,8 @@ def test_usage_is_grouped_and_cut_to_the_times_asked_for(books, clock, api, stra
     assert sums(subject=first.id, **{"from": "2031-03-10T23:59:50Z", "to": "2031-03-11"}) == [
         (SESSION, "10", "0.10")
     ]
+    theirs = stranger.read("me")["organization"]
+    assert sums(staff, organization=theirs, project="default") == [(SESSION, "1", "0.01")]
     assert sums(stranger, subject=first.id) == []
     assert sums(api.with_new_key(project="lab")) == [("tier2.session_s", "86400", "864.00")]
     for bad in (

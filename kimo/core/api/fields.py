@@ -121,10 +121,16 @@ class MoneyField(serializers.DecimalField):
     def __init__(self, *, least: Decimal | None = Decimal(0), **kwargs: Any) -> None:
         super().__init__(money.DIGITS, money.PLACES, min_value=least, **kwargs)
 
+    def validate_empty_values(self, data: Any) -> Any:
+        """Empty text is more often a slip than a null."""
+        return serializers.Field.validate_empty_values(self, data)
+
     def to_internal_value(self, data: Any) -> Decimal:
         text = str(data).strip()
         if re.fullmatch(r"-?\d*,\d+", text):
-            raise serializers.ValidationError("That comma could mean two things. Write 1500 or 1.5.")
+            raise serializers.ValidationError(
+                "A comma could mean two things. Use a point for decimals, as in 1500.25."
+            )
         has_thousands = re.fullmatch(r"-?[1-9]\d{0,2}([, ]\d{3})+(\.\d*)?", text)
         return super().to_internal_value(re.sub("[, ]", "", text) if has_thousands else text) + 0
 
