@@ -20,6 +20,7 @@ from environments.runtime.pod import Running
 OVERLAP_S = 60
 # While Kimo is out of reach, the log is written afresh after so many records.
 MOST_RECORDS = 100
+# From another machine, two looks that are further apart are not joined.
 LONGEST_BLINK_S = 5
 
 log = logging.getLogger(__name__)
@@ -51,7 +52,7 @@ class Record(Struct, frozen=True):
 
 
 class Meter:
-    """One thread may look while another delivers."""
+    """Looking, recording and delivering may each have a thread. A look never waits for the disk."""
 
     def __init__(
         self,
@@ -64,12 +65,12 @@ class Meter:
     ) -> None:
         self._is_on_node = is_on_node
         self.node, self._wal, self._boot, self._clock = node, wal, boot, clock
-        self._lock = threading.RLock()
+        self._lock, self._writing = threading.Lock(), threading.Lock()
         self._offset, self._runs = self._recover()
         self._logged: dict[str, Run] = {}
         self._records = 0
         self.can_see, self._looked_at = False, 0.0
-        self._trim()
+        self.record(afresh=True)
 
     @property
     def is_empty(self) -> bool:
@@ -106,20 +107,31 @@ class Meter:
                 run = Run(secrets.token_hex(8), pod, self._boot, self._offset, since=after, until=after)
                 self._runs[run.id] = run
 
-    def record(self) -> None:
-        with self._lock:
-            if not (news := [run for run in self._runs.values() if run != self._logged.get(run.id)]):
-                return
-            if self._records >= MOST_RECORDS:
-                self._trim()
-            elif self._write(lambda: self._wal.append(self._encoded(news))):
-                self._logged, self._records = dict(self._runs), self._records + 1
+    def record(self, *, afresh: bool = False) -> None:
+        with self._writing:
+            with self._lock:
+                runs, offset = dict(self._runs), self._offset
+            news = [run for run in runs.values() if run != self._logged.get(run.id)]
+            try:
+                if afresh or self._records >= MOST_RECORDS:
+                    groups = [[run] for run in runs.values()] or [[]]
+                    self._wal.replace(
+                        msgspec.json.encode(Record(self._boot, offset, each)) for each in groups
+                    )
+                    self._records = 0
+                elif news:
+                    self._wal.append(msgspec.json.encode(Record(self._boot, offset, news)))
+                    self._records += 1
+            except OSError as error:
+                log.warning("The meter's log cannot be written, so a crash would lose usage: %s", error)
+            else:
+                self._logged = runs
 
     def deliver(self, send: Callable[[Report], Receipt]) -> None:
         """If `send` raises, all of it is sent again next time."""
         with self._lock:
-            self.record()
             runs = list(islice((run for run in self._runs.values() if run.offset), MOST_SIGHTINGS))
+        self.record()
         report, before = Report(1, self.node, self.can_see, [run.sighting() for run in runs]), self._clock()
         receipt, after = send(report), self._clock()
         with self._lock:
@@ -128,7 +140,7 @@ class Meter:
                 if not sent.has_ended:
                     self._runs[run.id] = replace(run, since=max(run.since, sent.until - OVERLAP_S))
             self._set_clock(Offset(after, receipt.answered_at - after, receipt.received_at - before))
-            self._trim()
+        self.record(afresh=True)
 
     def _set_clock(self, heard: Offset) -> None:
         agreed = self._offset.narrowed(heard) if self._offset else heard
@@ -149,19 +161,3 @@ class Meter:
             for run in runs.values()
             if run.offset or run.boot == self._boot
         }
-
-    def _trim(self) -> None:
-        records = [self._encoded([run]) for run in self._runs.values()] or [self._encoded([])]
-        if self._write(lambda: self._wal.replace(records)):
-            self._logged, self._records = dict(self._runs), 0
-
-    def _encoded(self, runs: list[Run]) -> bytes:
-        return msgspec.json.encode(Record(self._boot, self._offset, runs))
-
-    def _write(self, write: Callable[[], None]) -> bool:
-        try:
-            write()
-        except OSError as error:
-            log.warning("The meter's log cannot be written, so a crash would lose usage: %s", error)
-            return False
-        return True

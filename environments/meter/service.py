@@ -1,4 +1,4 @@
-"""Keeps meters at work. Looking and delivering each have a thread, so that neither waits for the other."""
+"""Keeps a meter at work. Neither a slow disk nor a slow Kimo delays a look."""
 
 import logging
 import threading
@@ -42,12 +42,12 @@ class Service:
     ) -> None:
         self.meter = Meter(node, Log(setup.folder / f"{node}.log"), boot_id(), is_on_node=is_on_node)
         self._setup, self._see, self._look_s = setup, see, look_s
-        self._stopping, self._report_due = threading.Event(), threading.Event()
+        self._stopping, self._news, self._report_due = (threading.Event() for _ in range(3))
         self._troubled_since: dict[str, float] = {}
-        self._recorded_at = self._delivered_at = -float("inf")
+        self._delivered_at = -float("inf")
 
     def start(self) -> "Service":
-        for loop in (self._keep_looking, self._keep_delivering):
+        for loop in (self._keep_looking, self._keep_recording, self._keep_delivering):
             threading.Thread(target=loop, daemon=True).start()
         return self
 
@@ -61,15 +61,19 @@ class Service:
         while not self._stopping.is_set():
             with self._persisting("look"):
                 self.meter.look(self._see)
-            now, has_news = time.monotonic(), self.meter.has_news
-            # Twice in an interval, so that a crash loses less than one.
-            if has_news or now - self._recorded_at >= self._setup.interval_s / 2:
-                self.meter.record()
-                self._recorded_at = now
-            pause_s = IDLE_REPORT_S if self.meter.is_empty else self._setup.interval_s
-            if has_news or now - self._delivered_at >= pause_s:
-                self._report_due.set()
+            if self.meter.has_news:
+                self._news.set()
             self._stopping.wait(self._look_s)
+
+    def _keep_recording(self) -> None:
+        step_s = self._setup.interval_s / 2  # So that a crash loses less than an interval.
+        while not self._stopping.is_set():
+            self._news.clear()
+            self.meter.record()
+            pause_s = IDLE_REPORT_S if self.meter.is_empty else self._setup.interval_s
+            if self.meter.has_news or time.monotonic() + step_s - self._delivered_at > pause_s:
+                self._report_due.set()
+            self._news.wait(step_s)
 
     def _keep_delivering(self) -> None:
         while not self._stopping.is_set() and self._report_due.wait():

@@ -1,5 +1,6 @@
 """Real pods, real meters and a whole Kimo."""
 
+import re
 import time
 from datetime import datetime
 from itertools import pairwise
@@ -106,21 +107,23 @@ def test_a_node_that_stands_still_while_its_session_dies_adds_nothing(stack, sta
     assert 0 < session.usage()[SESSION] <= died_at - datetime.fromisoformat(session["started_at"]).timestamp()
 
 
-def test_what_ran_while_kimo_was_away_is_charged_from_the_log_by_the_next_meter(stack, tenant):
+def test_what_ran_while_kimo_was_away_is_charged_from_the_log_by_the_next_meter(stack, stand_ins, tenant):
     session, name = tenant.session().becomes("running"), "meter" if stack.namespace else "node"
     eventually(session.usage)
 
     with stack.supervisor_frozen():
         stack.process("web").kill()
-        began_at = time.time()
-        logs = stack.home.path / "meter"
+        away_since, by_the_node = time.time(), time.monotonic()
+        log = stack.home.path / "meter" / ("node-1.log" if stack.namespace else "local.log")
         eventually(
-            lambda: any(each.read_bytes().count(session.id.encode()) > 4 for each in logs.glob("*.log"))
+            lambda: max(map(float, re.findall(r'"until":([\d.]+)', log.read_text()))) > by_the_node + 3
         )
         stack.process(name).kill()
 
-    started_at = datetime.fromisoformat(eventually(lambda: session["started_at"])).timestamp()
-    eventually(lambda: session.usage()[SESSION] > began_at + 1 - started_at)
+    def charged_until():
+        return max(datetime.fromisoformat(row["ended_at"]) for row in Invoice.draft(tenant).rows())
+
+    eventually(lambda: charged_until().timestamp() > away_since + 2, 60)
 
 
 @only_local

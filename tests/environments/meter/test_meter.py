@@ -175,3 +175,11 @@ def test_a_disk_that_cannot_be_written_stops_no_report(bench, caplog):
     bench.see(POD), bench.see(POD)
 
     assert (bench.deliver(), "cannot be written" in caplog.text) == ([(1, 2)], True)
+
+
+def test_a_look_does_not_wait_for_the_disk(bench, monkeypatch):
+    bench.see(POD)
+    bench.now += 5
+    monkeypatch.setattr(bench.log, "replace", lambda _: bench.meter.look(lambda: {POD}))
+
+    assert (bench.deliver(), bench.deliver()) == ([(1, 1)], [(1, 6)])
