@@ -36,6 +36,8 @@ gc.set_threshold(50_000)  # Collecting less often saves CPU, of which the tests 
 USED_TABLES = """SELECT relname, pg_relation_size(oid) FROM pg_class
 WHERE relnamespace = 'public'::regnamespace AND relkind = 'r' AND relname <> 'django_migrations'
 AND pg_relation_size(oid) > 0"""
+SERVERS_OF_A_GROUP = ("cluster", "local_stack")
+started_servers = []
 RUNTIMES = ["local", "kubernetes"]
 QUIET_BROWSER = [
     "--disable-background-networking",
@@ -56,6 +58,21 @@ def pytest_collection_modifyitems(items):
         group = ("cluster" if needs_cluster else "machine") + ("-stack" if needs_stack else "")
         if needs_cluster or needs_stack or "runtime" in item.fixturenames:
             item.add_marker(pytest.mark.xdist_group(group))
+
+
+def pytest_fixture_setup(fixturedef, request):
+    if fixturedef.argname in SERVERS_OF_A_GROUP:
+        started_servers.append((fixturedef, request))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(nextitem):
+    """A process whose group is done goes on with other tests. Its idle servers would take their CPU."""
+    yield
+    if nextitem and "PYTEST_XDIST_WORKER" in os.environ and not nextitem.get_closest_marker("xdist_group"):
+        while started_servers:
+            fixturedef, request = started_servers.pop()
+            fixturedef.finish(request)
 
 
 @pytest.fixture(scope="session")

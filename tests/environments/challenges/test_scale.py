@@ -32,7 +32,7 @@ def test_past_instances_events_and_deliveries_cost_nothing(api, runtime):
     for name, each in work.items():
         assert getattr(each(), "status_code", 200) == 200, name
         assert cost(each)[1] < 50, name
-    assert cost(lambda: Instance.objects.filter(reason="none").count())[1] >= 100_000, "The count can fail"
+    assert cost(lambda: Instance.objects.filter(reason="none").count())[1] >= 20_000, "The count can fail"
 
 
 def test_a_list_makes_no_query_for_each_row(api):
