@@ -37,6 +37,7 @@ USED_TABLES = """SELECT relname, pg_relation_size(oid) FROM pg_class
 WHERE relnamespace = 'public'::regnamespace AND relkind = 'r' AND relname <> 'django_migrations'
 AND pg_relation_size(oid) > 0"""
 SERVERS_OF_A_GROUP = ("cluster", "local_stack")
+LONG_TESTS = ("test_install.py", "test_stack.py")
 started_servers = []
 RUNTIMES = ["local", "kubernetes"]
 QUIET_BROWSER = [
@@ -58,6 +59,7 @@ def pytest_collection_modifyitems(items):
         group = ("cluster" if needs_cluster else "machine") + ("-stack" if needs_stack else "")
         if needs_cluster or needs_stack or "runtime" in item.fixturenames:
             item.add_marker(pytest.mark.xdist_group(group))
+    items.sort(key=lambda item: item.path.name not in LONG_TESTS)  # Or one process ends them alone.
 
 
 def pytest_fixture_setup(fixturedef, request):
