@@ -70,6 +70,8 @@ urlpatterns = [
     path("admin/", admin.site.urls),
     path("api/v1/", include(api)),
     re_path(r"^api/", no_such_route),
+    path("ctfd/", include("environments.compat.ctfd.urls")),
+    path("e2b/", include("environments.compat.e2b.urls")),
     re_path(r"^healthz/?$", health.alive),
     re_path(r"^readyz/?$", health.ready),
 ]
