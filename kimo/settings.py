@@ -150,6 +150,7 @@ INSTALLED_APPS = [
     "environments.challenges",
     "environments.sandboxes",
     "environments.builds",
+    "environments.compat.ctfd",
 ]
 MIDDLEWARE = [
     "kimo.core.api.waiting.waiting_middleware",
