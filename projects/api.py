@@ -15,6 +15,8 @@ from projects.views import ScopedViewSet
 
 
 class Me(ScopedViewSet):
+    open_to = tuple(ApiKey.Only)
+
     @extend_schema(responses=serializers.MeSerializer)
     def retrieve(self, request: Request) -> Response:
         """The key that is asking."""
@@ -96,7 +98,9 @@ class Keys(OwnersViewSet):
         body = self.body(serializers.KeyInput)
         if body["staff"] and not self.key.staff:
             raise Forbidden("Only a staff key may make another.")
-        key: Any = ApiKey(name=body["name"], organization=self.organization(body), staff=body["staff"])
+        key: Any = ApiKey(
+            name=body["name"], organization=self.organization(body), staff=body["staff"], only=body["only"]
+        )
         if body.get("project"):
             key.project = self.scope.within(key.organization).project(body["project"])
         if "member" in body:

@@ -8,7 +8,7 @@ from rest_framework.authentication import BaseAuthentication
 from rest_framework.permissions import SAFE_METHODS, BasePermission
 from rest_framework.request import Request
 
-from kimo.core.errors import Unauthenticated
+from kimo.core.errors import Forbidden, Unauthenticated
 from projects.access import find_key
 from projects.models import ApiKey, Member
 
@@ -32,8 +32,14 @@ class KeyScheme(OpenApiAuthenticationExtension):
 
 
 class HasKey(BasePermission):
+    """A key with an `only` is refused, unless the view names that in its `open_to`."""
+
     def has_permission(self, request: Request, view: Any) -> bool:
-        return isinstance(request.auth, ApiKey) and self.allows(request.auth, request.method in SAFE_METHODS)
+        if not isinstance(key := request.auth, ApiKey):
+            return False
+        if key.only and key.only not in getattr(view, "open_to", ()):
+            raise Forbidden(f"This key is only for its project's {key.only}.")
+        return self.allows(key, request.method in SAFE_METHODS)
 
     def allows(self, key: ApiKey, only_reading: bool) -> bool:
         return True

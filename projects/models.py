@@ -165,6 +165,9 @@ def project_admits() -> Exists:
 
 
 class ApiKey(Resource):
+    class Only(models.TextChoices):
+        INSTANCES = "instances"
+
     id_prefix = "key"
 
     organization = models.ForeignKey(Organization, models.PROTECT, related_name="keys")
@@ -172,6 +175,8 @@ class ApiKey(Resource):
     member = models.ForeignKey(Member, models.SET_NULL, null=True, blank=True, related_name="keys")
     name = models.CharField(max_length=100)
     staff = models.BooleanField(default=False)
+    only = models.CharField(max_length=16, choices=Only, blank=True)
+    """The one thing in its project that it may work with, if it is so limited."""
     digest = models.CharField(max_length=64, unique=True, editable=False, db_collation="C")
     hint = models.CharField(max_length=16, blank=True, editable=False)
     """How a generated secret begins. Empty if the operator chose the secret."""
@@ -182,7 +187,8 @@ class ApiKey(Resource):
         constraints = [
             models.CheckConstraint(
                 condition=Q(staff=False) | Q(project=None), name="staff_key_has_no_project"
-            )
+            ),
+            models.CheckConstraint(condition=Q(only="") | ~Q(project=None), name="limited_key_has_project"),
         ]
 
     def __str__(self) -> str:

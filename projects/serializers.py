@@ -62,8 +62,14 @@ class KeyInput(Input):
     name = NameField(default="unnamed")
     organization = serializers.CharField(required=False, help_text="Staff only.")
     project = NameField(required=False, allow_null=True, help_text="Limits the key to one project.")
+    only = ChoiceField(["", *ApiKey.Only.values], default="", help_text="Limits it to this in its `project`.")
     member = serializers.CharField(required=False, help_text="The key has their role, and ends with them.")
     staff = serializers.BooleanField(default=False, help_text="Staff only.")
+
+    def validate(self, key: dict[str, Any]) -> dict[str, Any]:
+        if key["only"] and not key.get("project"):
+            raise serializers.ValidationError({"project": f"Name the project whose {key['only']} it is for."})
+        return key
 
 
 class KeyQuery(Filters):
@@ -72,11 +78,12 @@ class KeyQuery(Filters):
 
 class KeySerializer(serializers.ModelSerializer):
     role = serializers.ChoiceField(Member.Role.choices)
+    only = serializers.ChoiceField(["", *ApiKey.Only.values])
 
     class Meta:
         model = ApiKey
         fields: tuple[str, ...] = (
-            *("id", "name", "organization", "project", "member", "role", "staff"),
+            *("id", "name", "organization", "project", "only", "member", "role", "staff"),
             *("hint", "created_at", "revoked_at"),
         )
 
@@ -92,6 +99,7 @@ class MeSerializer(serializers.Serializer):
     key = serializers.CharField(source="id")
     organization = serializers.CharField(source="organization_id")
     project = serializers.CharField(source="project_id", allow_null=True)
+    only = serializers.ChoiceField(["", *ApiKey.Only.values])
     role = serializers.ChoiceField(Member.Role.choices)
     staff = serializers.BooleanField()
 

@@ -1,4 +1,4 @@
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from rest_framework.response import Response
@@ -15,6 +15,7 @@ class ScopedViewSet(ViewSet):
 
     organization_column = "organization"
     project_column: str | None = "project"
+    open_to: Collection[ApiKey.Only] = ()
 
     @property
     def key(self) -> ApiKey:

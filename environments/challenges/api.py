@@ -12,6 +12,7 @@ from environments.challenges.models import LIVE, Instance
 from environments.control.serializers import LogsSerializer
 from kimo.core.api.views import StateMachineViewSet, verb
 from kimo.core.errors import NotFound
+from projects.models import ApiKey
 from projects.views import ScopedViewSet
 
 by_name = extend_schema(parameters=[serializers.ProjectQuery])
@@ -26,6 +27,7 @@ class Instances(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineV
 
     queryset = Instance.objects.select_related("project", "seat").prefetch_related("template")
     serializer_class = serializers.InstanceSerializer
+    open_to = (ApiKey.Only.INSTANCES,)
 
     def get_object(self) -> Instance:
         wanted, visible = self.kwargs["id"].strip().lower(), self.get_queryset()
@@ -83,6 +85,7 @@ class Instances(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineV
 
 class Flags(ScopedViewSet):
     repeatable = ("check",)
+    open_to = (ApiKey.Only.INSTANCES,)
 
     @extend_schema(request=serializers.FlagInput, responses=serializers.VerdictSerializer)
     def check(self, request: Request) -> Response:

@@ -65,6 +65,21 @@ def test_a_project_key_sees_one_project(api):
         assert refusal(narrow.post(collection, json={"name": "x"})) == FORBIDDEN
 
 
+def test_a_key_can_be_limited_to_one_projects_instances(api):
+    elsewhere, project = api.instance(), api.create("projects", name="Finals")
+    narrow = api.with_new_key(project="finals", only=" Instances")
+    assert narrow.read("me")["only"] == api.read(f"keys/{narrow.key_id}")["only"] == "instances"
+    mine = narrow.instance(template=elsewhere["template"])
+    assert mine["project"] == project["id"]
+    guess = {field: mine[field] for field in ("template", "team", "flag")}
+    assert expect(narrow.post("/flags:check", json=guess), 200)["correct"]
+    assert refusal(narrow.get(elsewhere.path)) == NOT_FOUND
+    for collection in ("keys", "environments", "sessions", "templates", "events"):
+        assert refusal(narrow.get(collection)) == refusal(narrow.post(collection)) == FORBIDDEN
+    assert api.post("keys", json={"only": "instances"}).json()["error"]["fields"].keys() == {"project"}
+    assert api.create("keys", only="")["only"] == ""
+
+
 def test_keys_are_filtered_by_project(api):
     limited = api.with_new_key(project="default")
     assert [key["id"] for key in api.all("keys", project="default")] == [limited.key_id]
