@@ -15,11 +15,16 @@ from projects.models import ApiKey, Member
 
 class KeyAuthentication(BaseAuthentication):
     def authenticate(self, request: Request) -> tuple[AnonymousUser, ApiKey] | None:
+        if not (secret := self.secret_of(request)):
+            return None
+        if key := find_key(secret):
+            return AnonymousUser(), key
+        raise Unauthenticated("This API key is unknown or has been revoked.")
+
+    def secret_of(self, request: Request) -> str | None:
         match request.headers.get("Authorization", "").split():
             case [scheme, secret] if scheme.lower() == "bearer":
-                if key := find_key(secret):
-                    return AnonymousUser(), key
-                raise Unauthenticated("This API key is unknown or has been revoked.")
+                return secret
         return None
 
 

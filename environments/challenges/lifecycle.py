@@ -1,5 +1,7 @@
 """What can be done to an instance. Each function commits a fact, and `reconcile` makes the pods follow."""
 
+from datetime import datetime
+
 from django.db import IntegrityError, transaction
 from django.db.models import Q
 from django.utils import timezone
@@ -23,7 +25,13 @@ CROWD = 10
 
 
 def launch(
-    project: Project, template: str, team: str, *, actor: str, ttl_override: float | None = None
+    project: Project,
+    template: str,
+    team: str,
+    *,
+    actor: str,
+    ttl_override: float | None = None,
+    ends_by: datetime | None = None,
 ) -> tuple[Instance, bool]:
     """Returns the team's live instance of this challenge, and whether this call made it."""
     project.admit()
@@ -40,9 +48,11 @@ def launch(
             raise ProjectClosed(project)
         version = catalog.resolve(project.organization_id, template, even_building=True)
         _check_ttl("ttl_override", ttl_override, version)
+        if ends_by and ends_by <= timezone.now():
+            raise Invalid.field("ends_by", "That time has passed.")
         seat = seats.seat_for(project, version.name, team)
         try:
-            return _begin(project, seat, version, ttl_override, actor), True
+            return _begin(project, seat, version, ttl_override, ends_by, actor), True
         except IntegrityError as error:
             if broken_constraint(error) != "one_live_instance":
                 raise
@@ -72,6 +82,21 @@ def extend(instance: Instance, ttl: float, *, actor: str) -> None:
     instance.insist(attempt)
     if not instance.pod_ip:
         instance.hurry()  # It may have fallen ill while it was expiring.
+
+
+def retime(instance: Instance, ttl: float, ends_by: datetime | None, *, actor: str) -> None:
+    """For when the organiser changes the rules. Unlike `extend`, this can shorten it, or end it at once."""
+    _check_ttl("ttl", ttl, instance.template)
+
+    @transaction.atomic
+    def attempt() -> bool:
+        if instance.is_over:
+            return True
+        if won := instance.amend(ttl_override=ttl, ends_by=ends_by, due_at=soon()):
+            clock.catch_up(instance, actor)
+        return won
+
+    instance.insist(attempt)
 
 
 def restart(instance: Instance, *, actor: str) -> None:
@@ -125,7 +150,12 @@ def logs(instance: Instance, lines: int, service: str = "") -> str:
 
 @transaction.atomic
 def _begin(
-    project: Project, seat: Seat, template: Template, ttl_override: float | None, actor: str
+    project: Project,
+    seat: Seat,
+    template: Template,
+    ttl_override: float | None,
+    ends_by: datetime | None,
+    actor: str,
 ) -> Instance:
     spare = pools.claim(template, Instance.kind)
     instance_id = spare.id if spare else new_id(Instance.id_prefix)
@@ -137,6 +167,7 @@ def _begin(
         seat=seat,
         template=template,
         ttl_override=ttl_override,
+        ends_by=ends_by,
         sealed_flag=crypto.seal(flag, instance_id),
         flag_digest=crypto.digest(flag),
         warm=spare is not None,
@@ -172,5 +203,5 @@ def _check_ttl(field: str, ttl: float | None, template: Template) -> None:
 def _refuse_ended(instance: Instance, act: str) -> None:
     if not instance.live:
         raise InvalidTransition(f"Cannot {act} this instance: it is {instance.state}. Launch another.")
-    if instance.expires_at and instance.expires_at <= timezone.now():
+    if instance.is_over:
         raise InvalidTransition(f"Cannot {act} this instance: its time has run out. Launch another.")

@@ -68,6 +68,8 @@ class Instance(Workload):
 
     state = FSMField(choices=State, default=State.PENDING, editable=False)
     ttl_override = models.FloatField(null=True)
+    ends_by = models.DateTimeField(null=True)
+    """A closing time of its own, beside its project's."""
     started_at = models.DateTimeField(null=True)
     expires_at = models.DateTimeField(null=True)
 
@@ -139,7 +141,9 @@ class Instance(Workload):
             counters.give_back(self.team_counter)
 
     def fence(self) -> Q:
-        return super().fence() & Q(ttl_override=self.ttl_override, expires_at=self.expires_at)
+        return super().fence() & Q(
+            ttl_override=self.ttl_override, ends_by=self.ends_by, expires_at=self.expires_at
+        )
 
     def rate(self) -> Rate | None:
         """A restart is a start, and free, unless it drags on."""
@@ -153,11 +157,11 @@ class Instance(Workload):
         return columns | ({"restarting": False} if columns["pod_ip"] else {})
 
     def end_after(self, ttl_s: float) -> datetime | None:
-        """The TTL counts from the start, and the project's closing time cuts it short."""
+        """The TTL counts from the start, and a closing time cuts it short."""
         if self.started_at is None:
             return None
-        end = min(filter(None, [self.started_at + timedelta(seconds=ttl_s), self.project.closes_at]))
-        return max(end, self.started_at)
+        ends = [self.started_at + timedelta(seconds=ttl_s), self.ends_by, self.project.closes_at]
+        return max(min(filter(None, ends)), self.started_at)
 
     def summary(self) -> dict[str, Any]:
         """Not the flag: an event goes to more places than a flag should."""
@@ -175,6 +179,11 @@ class Instance(Workload):
     @property
     def live(self) -> bool:
         return self.state in LIVE_STATES
+
+    @property
+    def is_over(self) -> bool:
+        """Also in the moment between its expiry and the tick that sees it."""
+        return not self.live or bool(self.expires_at and self.expires_at <= timezone.now())
 
     @property
     def passing(self) -> bool:

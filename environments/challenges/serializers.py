@@ -5,7 +5,15 @@ from rest_framework import serializers
 from billing.costs import CostField
 from environments.challenges.models import MAX_TEAM, Instance
 from environments.control.serializers import LogsQuery, StartField
-from kimo.core.api.fields import ChoiceField, DurationField, Filters, Input, LabelField, NameField
+from kimo.core.api.fields import (
+    ChoiceField,
+    DurationField,
+    Filters,
+    Input,
+    LabelField,
+    MomentField,
+    NameField,
+)
 from kimo.core.crypto import Unreadable
 
 
@@ -32,6 +40,7 @@ class SeatInput(Input):
 
 class InstanceInput(SeatInput):
     ttl_override = DurationField(required=False, allow_null=True, help_text="In place of the template's ttl.")
+    ends_by = MomentField(required=False, allow_null=True, help_text="It ends then, whatever its ttl.")
 
 
 class ExtendInput(Input):
@@ -65,7 +74,16 @@ class InstanceSerializer(serializers.ModelSerializer):
         fields = (
             *("id", "organization", "project", "name", "team", "template", "template_digest"),
             *("phase", "reason", "start", "generation", "restarting", "endpoint", "endpoints", "flag"),
-            *("ttl", "ttl_override", "cost", "started_at", "expires_at", "created_at", "changed_at"),
+            *(
+                "ttl",
+                "ttl_override",
+                "ends_by",
+                "cost",
+                "started_at",
+                "expires_at",
+                "created_at",
+                "changed_at",
+            ),
         )
 
     def get_flag(self, instance: Instance) -> str | None:

@@ -23,20 +23,26 @@ def error_response(error: errors.KimoError) -> JsonResponse:
 
 
 def handle_exception(exception: Exception, context: dict[str, Any]) -> JsonResponse | None:
+    refuse = getattr(context.get("view"), "refuse", error_response)
+    return refuse(refusal) if (refusal := as_refusal(exception)) else None
+
+
+def as_refusal(exception: Exception) -> errors.KimoError | None:
+    """None for a fault of Kimo's."""
     match exception:
         case errors.KimoError():
-            return error_response(exception)
+            return exception
         case exceptions.ValidationError():
-            return error_response(invalid(exception.detail))
+            return invalid(exception.detail)
         case exceptions.NotAuthenticated():
-            return error_response(errors.Unauthenticated("Send an API key: Authorization: Bearer <key>."))
+            return errors.Unauthenticated("Send an API key: Authorization: Bearer <key>.")
         case exceptions.APIException():
-            return error_response(BY_STATUS.get(exception.status_code, errors.Invalid)(str(exception.detail)))
+            return BY_STATUS.get(exception.status_code, errors.Invalid)(str(exception.detail))
         case Http404():
-            return error_response(errors.NotFound("There is no such object, or this key cannot see it."))
+            return errors.NotFound("There is no such object, or this key cannot see it.")
         case SuspiciousOperation():
-            return error_response(errors.Invalid(str(exception)))
-    return error_response(errors.DatabaseUnavailable()) if isinstance(exception, OUTAGE) else None
+            return errors.Invalid(str(exception))
+    return errors.DatabaseUnavailable() if isinstance(exception, OUTAGE) else None
 
 
 def invalid(detail: Any) -> errors.Invalid:

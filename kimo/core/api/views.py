@@ -18,7 +18,7 @@ from kimo.core.api.pagination import OldestFirst
 from kimo.core.api.parsing import check_text
 from kimo.core.api.waiting import MAX_WAIT_S, Hold, WaitQuery
 from kimo.core.database import release_connection
-from kimo.core.errors import NotFound, Unavailable
+from kimo.core.errors import KimoError, NotFound, Unavailable
 
 # A crowd queues here. At the pool of connections, a wait of seconds would pass for an outage.
 turns = threading.BoundedSemaphore(8)
@@ -47,12 +47,16 @@ class ViewSet(viewsets.GenericViewSet):
 
     def dispatch(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponseBase:
         if not turns.acquire(timeout=LONGEST_QUEUE_S):
-            return error_response(Unavailable("Kimo has more requests than it can answer now."))
+            return self.refuse(Unavailable("Kimo has more requests than it can answer now."))
         try:
             return super().dispatch(request, *args, **kwargs)
         finally:
             release_connection()
             turns.release()
+
+    def refuse(self, error: KimoError) -> JsonResponse:
+        """An adapter overrides this, to give every refusal its own protocol's shape."""
+        return error_response(error)
 
     def initial(self, request: Request, *args: Any, **kwargs: Any) -> None:
         super().initial(request, *args, **kwargs)

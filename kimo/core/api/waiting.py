@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
+from asgiref.sync import SyncToAsync
 from django.http import HttpRequest, HttpResponseBase
 from django.utils.decorators import async_only_middleware
 
@@ -85,6 +86,8 @@ def waiting_middleware(
         if isinstance(first, Deferred):
             last = await first.finish()
         elif hold := getattr(first, "hold", None):
+            doorbells.listen()
+            _dismiss_thread()
             with doorbells.bell_for(hold.subject) as bell:
                 last = await _wait(hold, bell) or first
         else:
@@ -95,6 +98,13 @@ def waiting_middleware(
         return last
 
     return middleware
+
+
+def _dismiss_thread() -> None:
+    """Django keeps a request's thread until it has answered. It starts another if it needs one."""
+    context = SyncToAsync.thread_sensitive_context.get(None)
+    if context and (thread := SyncToAsync.context_to_thread_executor.pop(context, None)):
+        thread.shutdown(wait=False)
 
 
 async def _wait(hold: Hold, bell: asyncio.Event) -> HttpResponseBase | None:

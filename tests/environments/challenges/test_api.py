@@ -337,3 +337,11 @@ def test_no_environment_can_take_an_instances_host(api):
     host = instance.url.removeprefix("http://").partition(".")[0]
     body = {"template": instance["template"], "host": host}
     assert "kept for instances" in expect(api.post("environments", json=body), 400)["error"]["message"]
+
+
+def test_an_instance_can_have_a_closing_time_of_its_own(api):
+    ends_by = (datetime.now(UTC) + timedelta(minutes=10)).strftime("%Y-%m-%dT%H:%M:%SZ")
+    instance = start(api.instance(ends_by=ends_by))
+    assert instance.extend("2h")["expires_at"] == ends_by
+    late = launch(api, instance["template"], "late", ends_by="2020-01-01")
+    assert expect(late, 400)["error"]["fields"] == {"ends_by": ["That time has passed."]}
