@@ -7,4 +7,5 @@ from kimo.core.api.limits import limit_bodies
 
 os.environ.setdefault("DJANGO_SETTINGS_MODULE", "kimo.settings")
 
-application = cut_failed_streams(limit_bodies(get_asgi_application()))  # type: ignore[arg-type]
+limited = limit_bodies(get_asgi_application(), uploads=("/e2b/sandbox/",))  # type: ignore[arg-type]
+application = cut_failed_streams(limited)

@@ -17,6 +17,7 @@ from projects.models import Organization
 State = Template.State
 SHORTEST_DIGEST = 12
 MAX_BUILDING = 10
+BASE = "base"
 
 
 @transaction.atomic
@@ -43,6 +44,17 @@ def register(
         return newest, False
     draft = Template(organization=organization, name=name, by_staff=by_staff, sealed_registry_auth=sealed)
     return _add_version(draft, definition, "Created", actor), True
+
+
+def add_base(organization_id: str) -> None:
+    """The default image, with a way out to the internet. A `base` of the organization's own is left alone."""
+    versions = Template.objects.filter(organization=organization_id, name=BASE)
+    if not versions.exists():
+        with transaction.atomic():
+            _take_turn(organization_id)
+            if not versions.exists():
+                draft = Template(organization_id=organization_id, name=BASE)
+                _add_version(draft, Definition(egress=True), "Every organization has it", "kimo")
 
 
 @transaction.atomic
@@ -110,6 +122,8 @@ def deprecate(template: Template, *, actor: str) -> None:
 def resolve(organization_id: str, reference: str, *, even_building: bool = False) -> Template:
     """From `name`, `name@<digest>` or an id, to a version that can run."""
     name, pinned, digest = _parse(reference)
+    if name == BASE:
+        add_base(organization_id)
     ours = Template.objects.filter(organization=organization_id).order_by("-created_at")
     versions = ours.filter(name=name)
     if pinned:

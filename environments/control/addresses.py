@@ -12,6 +12,8 @@ PORT_SEPARATOR = "--"
 # Nobody can choose a host of these forms, so nobody can take one over when its workload has ended.
 SECRET_HOST = re.compile(r"i-[a-z0-9]{26}")
 SESSION_HOST = re.compile(r"ses-[a-z0-9]{20}")
+NUMBERED_HOST = re.compile(rf"(\d{{1,5}})-({SESSION_HOST.pattern})")
+"""A port of a session, whether or not its template declares it."""
 
 
 def secret_host() -> str:
@@ -19,10 +21,14 @@ def secret_host() -> str:
     return f"i-{random_label(26)}"
 
 
+def domain() -> str:
+    """What follows the first label of a workload's address."""
+    return settings.DOMAIN + (f":{settings.PUBLIC_URL.port}" if settings.PUBLIC_URL.port else "")
+
+
 def url(host: str, port_name: str = "") -> str:
     label = f"{port_name}{PORT_SEPARATOR}{host}" if port_name else host
-    public = settings.PUBLIC_URL
-    return f"{public.scheme}://{label}.{settings.DOMAIN}" + (f":{public.port}" if public.port else "")
+    return f"{settings.PUBLIC_URL.scheme}://{label}.{domain()}"
 
 
 def urls(host: str, definition: Definition) -> dict[str, str]:

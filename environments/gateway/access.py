@@ -65,7 +65,7 @@ def check_origin(request: Request) -> None:
 
 def load_scopes(credentials: Collection[str]) -> dict[str, Scope]:
     digests = [name.removeprefix("digest:") for name in credentials if name.startswith("digest:")]
-    keys = live_keys().filter(digest__in=digests)
+    keys = live_keys().filter(digest__in=digests, only="")
     return {f"digest:{key.digest}": Scope.of(key) for key in keys} | scopes_of(credentials)
 
 

@@ -16,14 +16,14 @@ from urllib.parse import parse_qs
 from django.conf import settings
 
 from environments.challenges.models import Instance
-from environments.control import logins
+from environments.control import addresses, logins
 from environments.gateway import access, limits, pages, targets
 from environments.gateway.access import Admission
 from environments.gateway.cache import LiveCache
 from environments.gateway.exchange import Exchange
 from environments.gateway.pages import Page
 from environments.gateway.ramp import Ramp
-from environments.gateway.targets import State, Target
+from environments.gateway.targets import State, Target, Tunnel
 from environments.gateway.upstream import Pools, Upstream
 from environments.workspaces.models import Environment
 from kimo.core.database import in_thread
@@ -45,6 +45,8 @@ def label_of(host: bytes) -> str | None:
     """The workload's part of a Host header, or None if it names Kimo itself."""
     name = host.decode().lower().partition(":")[0].rstrip(".")
     label, _, domain = name.partition(".")
+    if numbered := addresses.NUMBERED_HOST.fullmatch(label):
+        label = targets.ANY_PORT + addresses.PORT_SEPARATOR + numbered[2]
     return label if domain == settings.DOMAIN and name != settings.PUBLIC_URL.hostname else None
 
 
@@ -156,7 +158,8 @@ class Dispatcher:
                     refused_since = refused_since or self.gateway.now
                     if self.gateway.now - refused_since > limits.REFUSED_S:
                         raise limits.BadGateway("The app does not accept connections on this port.")
-                    await self._report_failure(target, label)
+                    if not isinstance(target.pod.address, Tunnel):  # There, a closed port is no news.
+                        await self._report_failure(target, label)
                 else:
                     refused_since = None
                     if exchange.timer and target.state != State.FAILED:
@@ -172,13 +175,19 @@ class Dispatcher:
         if not target.pod:
             return None
         try:
-            upstream = await self.pools.connect(target.pod, target.pod.address)
-        except OSError:
+            upstream = await self._open(exchange, target.pod)
+        except (OSError, KimoError):
             return None
         if admission.route.value and admission.route.value.pod == target.pod:
             return upstream
         upstream.discard()  # The address may have gone to another pod in the meantime.
         return None
+
+    async def _open(self, exchange: Exchange, pod: targets.Pod) -> Upstream:
+        if not isinstance(pod.address, Tunnel):
+            return await self.pools.connect(pod, pod.address)
+        key = (pod, port := int(exchange.request.host.partition(b"-")[0]))
+        return self.pools.take(key, exchange) or await self.pools.connect(key, await pod.address.open(port))
 
     def _give_up(self, exchange: Exchange, target: Target, deadline: float) -> Page | None:
         is_quiet = target.timer and not exchange.timer

@@ -1,5 +1,6 @@
 """All that the gateway asks of the rest of Kimo. These calls block, so they run on threads."""
 
+import socket
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from environments.catalog.models import Template
 from environments.challenges.models import STARTED_STATES, Instance
 from environments.control import addresses
 from environments.control.kinds import registry
+from environments.guest.client import Guest
 from environments.sandboxes import clock
 from environments.sandboxes.models import Session
 from environments.workspaces import lifecycle, timers
@@ -24,6 +26,8 @@ from projects.models import Halt
 
 ACTOR = "gateway"
 SESSION_ACTIVITY = "session"
+# In the place of a port's name, where no template can put it. One route serves all numbers.
+ANY_PORT = "*"
 
 
 class State(StrEnum):
@@ -43,10 +47,19 @@ class Timer(NamedTuple):
     ttl_s: float
 
 
+class Tunnel(NamedTuple):
+    guest: Guest
+    renumbered: tuple[tuple[int, int], ...]
+    """Each declared port, and the number that the runtime has given it."""
+
+    async def open(self, port: int) -> socket.socket:
+        return await self.guest.tunnel(dict(self.renumbered).get(port, port))
+
+
 class Pod(NamedTuple):
     owner_id: str
     generation: int
-    address: tuple[str, int]
+    address: tuple[str, int] | Tunnel
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,7 +101,9 @@ def load(labels: Collection[str]) -> dict[str, Target]:
     for label, (port_name, _, host) in wanted.items():
         if row := by_host.get(host):
             ports, quiet_paths = _surface(getattr(row, "started_template_id", row.template_id))
-            if port := next((port for port in ports if port_name in ("", port.name)), None):
+            if port_name == ANY_PORT and row.kind == Session.kind:
+                found[label] = _session(row, None, quiet_paths)
+            elif port := next((port for port in ports if port_name in ("", port.name)), None):
                 found[label] = VIEWS[row.kind](row, port, quiet_paths)
     return found
 
@@ -152,7 +167,7 @@ def _instance(instance: Instance, port: Port, quiet_paths: frozenset[str]) -> Ta
     )
 
 
-def _session(session: Session, port: Port, quiet_paths: frozenset[str]) -> Target:
+def _session(session: Session, port: Port | None, quiet_paths: frozenset[str]) -> Target:
     state, reason, common = State.ACTIVE, "", _common(session, port)
     if session.state == Session.State.PAUSED:
         state, reason = State.PAUSED, "The session is paused. Resume it"
@@ -160,10 +175,14 @@ def _session(session: Session, port: Port, quiet_paths: frozenset[str]) -> Targe
         state, reason = State.STARTING, session.reason
     if state != State.ACTIVE:
         common["pod"] = None
+    elif not port and (guest := session.guest):
+        declared = _surface(session.template_id)[0]
+        renumbered = tuple((each.port, session.pod_ports[each.name]) for each in declared)
+        common["pod"] = Pod(session.pk, session.generation, Tunnel(guest, renumbered))
     return Target(
         **common,
         name=session.pk,
-        public=False,
+        public=session.public,
         state=state,
         reason=reason,
         timer=Timer(session.pk, SESSION_ACTIVITY, session.idle_timeout_s),
@@ -174,7 +193,8 @@ def _session(session: Session, port: Port, quiet_paths: frozenset[str]) -> Targe
 VIEWS: dict[str, Any] = {Environment.kind: _environment, Instance.kind: _instance, Session.kind: _session}
 
 
-def _common(row: Environment | Instance | Session, port: Port) -> dict[str, Any]:
+def _common(row: Environment | Instance | Session, port: Port | None) -> dict[str, Any]:
+    address = (row.pod_ip, row.pod_ports[port.name]) if port and row.pod_ip else None
     return {
         "kind": row.kind,
         "id": row.pk,
@@ -182,5 +202,5 @@ def _common(row: Environment | Instance | Session, port: Port) -> dict[str, Any]
         "project": row.project_id,
         "halt": row.project.halt,
         "generation": row.generation,
-        "pod": Pod(row.pk, row.generation, (row.pod_ip, row.pod_ports[port.name])) if row.pod_ip else None,
+        "pod": Pod(row.pk, row.generation, address) if address else None,
     }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import socket
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +16,7 @@ from environments.gateway.request import COOKIE_PREFIX, HOP_BY_HOP
 if TYPE_CHECKING:
     from environments.gateway.exchange import Exchange
 
-Address = tuple[str, int] | str
+Address = tuple[str, int] | str | socket.socket
 SET_ASIDE = HOP_BY_HOP | {b"transfer-encoding"}
 NOTED = SET_ASIDE | {b"content-length", b"set-cookie"}
 INTERIM = (100, 102, 103)
@@ -202,6 +203,8 @@ class Pools:
         async with asyncio.timeout(limits.CONNECT_S):
             if isinstance(address, str):
                 await loop.create_unix_connection(lambda: upstream, address)
+            elif isinstance(address, socket.socket):
+                await loop.create_connection(lambda: upstream, sock=address)
             else:
                 await loop.create_connection(lambda: upstream, *address)
         if upstream.transport.is_closing():

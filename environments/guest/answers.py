@@ -10,6 +10,8 @@ Count = Annotated[int, Meta(ge=0, lt=2**62)]
 Small = Annotated[int, Meta(ge=0, lt=2**31)]
 Label = Annotated[str, Meta(pattern=r"\A[a-z0-9-]{1,32}\Z")]
 Quoted = Annotated[str, Meta(pattern=r"\A[\x21-\x7e]{0,765}\Z")]
+QuotedPath = Annotated[str, Meta(pattern=r"\A[\x21-\x7e]{0,12285}\Z")]
+FileType = Literal["file", "folder", "link", "other"]
 
 
 class Answer(Struct, frozen=True):
@@ -46,6 +48,14 @@ class Progress(Struct, frozen=True):
     """Given only with the last of the output."""
 
 
+class Job(Struct, frozen=True):
+    """How a process was asked for, where no row says so."""
+
+    env: dict[str, str]
+    cwd: str
+    tag: str
+
+
 class Process(Struct, frozen=True):
     id: Label
     pid: Small | None
@@ -54,6 +64,7 @@ class Process(Struct, frozen=True):
     """A terminal's columns and rows."""
     output_bytes: Count
     ending: Ending | None
+    job: Job | None = None
 
 
 class Processes(Struct, frozen=True):
@@ -62,10 +73,35 @@ class Processes(Struct, frozen=True):
 
 class Entry(Struct, frozen=True):
     name: Quoted
-    type: Literal["file", "folder", "link", "other"]
+    type: FileType
     size: Count
     mode: Small
     modified: Annotated[float, Meta(ge=0, le=2**37)]
+
+
+class Details(Entry, frozen=True):
+    path: QuotedPath
+    owner: Label
+    group: Label
+    labels: dict[Quoted, QuotedPath]
+    target: QuotedPath | None = None
+    target_type: FileType | None = None
+    """None also for a link that leads nowhere."""
+
+
+class Listing(Struct, frozen=True):
+    entries: list[Details]
+
+
+class Change(Struct, frozen=True):
+    kind: Literal["create", "write", "remove", "rename", "chmod"]
+    path: QuotedPath
+    """From the folder that is watched."""
+    entry: Details | None = None
+
+
+class Changes(Struct, frozen=True):
+    changes: list[Change]
 
 
 class Found(Struct, frozen=True):
@@ -84,7 +120,7 @@ class TreeEntry(Struct, frozen=True, array_like=True):
     mode: Annotated[int, Meta(ge=0, le=0o7777)]
     modified_ns: Annotated[int, Meta(ge=0)]
     size: Count
-    target: Annotated[str, Meta(pattern=r"\A[\x21-\x7e]{0,12285}\Z")]
+    target: QuotedPath
     twin: Small
     """Files with several names are numbered. A twin is a further name for the one with its number."""
 

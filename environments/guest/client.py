@@ -1,14 +1,22 @@
 """The calls that a guest takes. Each has a connection of its own, so any number can run side by side."""
 
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Sequence
+import socket
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
+import msgspec
+
 from environments.guest.answers import (
     Answer,
+    Change,
+    Changes,
+    Details,
     Found,
     Hello,
+    Job,
+    Listing,
     Piece,
     Process,
     Processes,
@@ -18,10 +26,14 @@ from environments.guest.answers import (
 )
 from environments.guest.link import Link, Unreachable
 from environments.guest.program.wire import PIECE_BYTES
-from kimo.core.errors import KimoError
+from kimo.core.errors import KimoError, TooLarge
 
 T = TypeVar("T")
 DISK_S = 60
+WRITE_S = 3
+LISTEN_S = 30
+# Of an answer in many frames, which a hostile guest would never end.
+MAX_LIST_BYTES = 32 * 2**20
 
 
 @dataclass(frozen=True)
@@ -72,10 +84,26 @@ class Guest:
         arguments = {"id": id, "offsets": offsets, "wait_s": wait_s, "linger_s": linger_s}
         return _progress(*await self._call("read", Reading, b"", wait_s + linger_s, **arguments))
 
-    async def write(self, id: str, data: bytes, once: str = "") -> Process:
-        return (await self._call("write", Process, data, id=id, once=once))[0]
+    def start_job(
+        self, command: Command, job: Job, *, has_input: bool
+    ) -> AsyncGenerator[Process | Progress, None]:
+        """As `listen`, from its first byte on. A job has no record, and is known by its pid."""
+        return self._listen("start_job", **asdict(command), job=msgspec.to_builtins(job), has_input=has_input)
 
-    async def resize(self, id: str, size: tuple[int, int]) -> Process:
+    def listen(self, pid: int) -> AsyncGenerator[Process | Progress, None]:
+        """Yields the job, and then all that it writes from now on. It waits for a caller who is slow."""
+        return self._listen("listen", id=pid)
+
+    async def write(self, id: str | int, data: bytes, once: str = "", wait_s: float = WRITE_S) -> Process:
+        return (await self._call("write", Process, data, wait_s, id=id, once=once, wait_s=wait_s))[0]
+
+    async def close_input(self, pid: int) -> None:
+        await self._call("close_input", Answer, id=pid)
+
+    async def kill(self, pid: int) -> None:
+        await self._call("kill", Answer, id=pid)
+
+    async def resize(self, id: str | int, size: tuple[int, int]) -> Process:
         return (await self._call("resize", Process, id=id, size=size))[0]
 
     async def signal(self, id: str, name: str, once: str = "") -> Process:
@@ -85,7 +113,13 @@ class Guest:
         return (await self._call("describe", Process, id=id))[0]
 
     async def processes(self) -> list[Process]:
-        return (await self._call("processes", Processes))[0].processes
+        return await self._collect("processes", Processes, lambda part: part.processes)
+
+    async def tunnel(self, port: int) -> socket.socket:
+        """A connection to what listens on that port, if that is one of the pod's own processes."""
+        async with self._asking("tunnel", port=port) as link:
+            await link.receive(Answer)
+            return link.unframed()
 
     async def discard(self, id: str) -> None:
         await self._call("discard", Answer, id=id)
@@ -105,8 +139,15 @@ class Guest:
                 left -= len(piece)
                 yield piece
 
-    async def put_file(self, at: Location, content: AsyncIterable[bytes], mode: int | None) -> Found:
-        async with self.within(DISK_S)._asking("put_file", **at._asdict(), mode=mode) as link:
+    async def put_file(
+        self,
+        at: Location,
+        content: AsyncIterable[bytes],
+        mode: int | None,
+        labels: dict[str, str] | None = None,
+    ) -> Found:
+        arguments = {**at._asdict(), "mode": mode, "labels": labels or {}}
+        async with self.within(DISK_S)._asking("put_file", **arguments) as link:
             await link.receive(Answer)
             with suppress(Unreachable):  # The guest may have said why it hung up.
                 async for chunk in content:
@@ -117,6 +158,30 @@ class Guest:
 
     async def delete_file(self, at: Location) -> Found:
         return (await self._call("delete_file", Found, b"", DISK_S, **at._asdict()))[0]
+
+    async def inspect(self, path: str) -> Details:
+        return (await self._call("inspect", Details, path=path))[0]
+
+    async def walk(self, path: str, depth: int) -> list[Details]:
+        return await self._collect("walk", Listing, lambda part: part.entries, DISK_S, path=path, depth=depth)
+
+    async def move(self, path: str, to: str) -> Details:
+        return (await self._call("move", Details, b"", DISK_S, path=path, to=to))[0]
+
+    async def make_folder(self, path: str) -> Details:
+        return (await self._call("make_folder", Details, b"", DISK_S, path=path))[0]
+
+    async def watch(self, id: str, path: str, *, recursive: bool, with_entries: bool) -> None:
+        arguments = {"id": id, "path": path, "recursive": recursive, "with_entries": with_entries}
+        await self._call("watch", Answer, b"", DISK_S, **arguments)
+
+    async def changes(self, id: str, wait_s: float = 0) -> list[Change]:
+        return await self._collect(
+            "changes", Changes, lambda part: part.changes, wait_s, id=id, wait_s=wait_s
+        )
+
+    async def unwatch(self, id: str) -> None:
+        await self._call("unwatch", Answer, id=id)
 
     async def capture(self) -> AsyncGenerator[tuple[TreePart, bytes], None]:
         """The workspace, as a tree. The pod is frozen until the last part, or until the caller stops."""
@@ -145,6 +210,31 @@ class Guest:
     ) -> tuple[T, bytes]:
         async with self._asking(call, data, **arguments) as link:
             return await link.receive(shape, takes_s)
+
+    async def _collect(
+        self,
+        call: str,
+        shape: type[T],
+        items: Callable[[T], list[Any]],
+        takes_s: float = 0,
+        /,
+        **arguments: Any,
+    ) -> list[Any]:
+        found = []
+        async with self._asking(call, **arguments) as link:
+            while part := items((await link.receive(shape, takes_s))[0]):
+                found += part
+                if link.received_bytes > MAX_LIST_BYTES:
+                    raise TooLarge(f"The list is longer than {MAX_LIST_BYTES // 2**20} MiB. Ask for less.")
+        return found
+
+    async def _listen(self, call: str, **arguments: Any) -> AsyncGenerator[Process | Progress, None]:
+        async with self._asking(call, **arguments) as link:
+            yield (await link.receive(Process))[0]
+            while True:
+                yield (progress := _progress(*await link.receive(Reading, LISTEN_S)))
+                if progress.ending:
+                    return
 
     @asynccontextmanager
     async def _asking(self, call: str, data: bytes = b"", /, **arguments: Any) -> AsyncIterator[Link]:

@@ -3,6 +3,7 @@
 import asyncio
 import hmac
 import os
+import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import TypeVar
@@ -28,9 +29,14 @@ class UnknownProcess(NotFound):
     pass
 
 
+class Exists(InvalidTransition):
+    pass
+
+
 REFUSALS: dict[str, type[KimoError]] = {
     "not_found": NotFound,
     "conflict": InvalidTransition,
+    "exists": Exists,
     "full": TooLarge,
     "unknown_process": UnknownProcess,
     "busy": Unreachable,
@@ -40,6 +46,7 @@ REFUSALS: dict[str, type[KimoError]] = {
 class Link:
     _reader: asyncio.StreamReader
     _writer: asyncio.StreamWriter | None = None
+    received_bytes = 0
 
     def __init__(self, patience_s: float) -> None:
         self.patience_s = patience_s
@@ -64,9 +71,15 @@ class Link:
         async with self._patiently(wait_s):
             sizes = wire.lengths(await self._reader.readexactly(wire.LENGTHS.size))
             head, data = [await self._reader.readexactly(size) for size in sizes]
+            self.received_bytes += sum(sizes)
             if (answer := msgspec.json.decode(head, type=Answer)).error:
                 raise REFUSALS.get(answer.error, Invalid)(plain(answer.message))
             return msgspec.json.decode(head, type=shape), data
+
+    def unframed(self) -> socket.socket:
+        """For a call that goes on in bare bytes. It outlasts `close`."""
+        assert self._writer
+        return self._writer.get_extra_info("socket").dup()
 
     def close(self) -> None:
         if self._writer:

@@ -8,6 +8,7 @@ FILES_VARIABLE = "FILES"
 FILES_FOLDER = "/kimo/files"
 WORKSPACE_VARIABLE = "WORKSPACE"
 WORKSPACE_FOLDER = "/workspace"
+ALIAS_VARIABLE = "WORKSPACE_ALIAS"
 USER_ID = 1000
 GUEST_PORT = 49983
 BUILDER_CAPABILITIES = (
@@ -139,6 +140,8 @@ class PodSpec(Struct, frozen=True, kw_only=True):
     """Without `scratch`, the first is $HOME, and the command starts there."""
     scratch: dict[str, str] | None = None
     """A workspace that ends with the pod, and begins as these files."""
+    scratch_alias: str = ""
+    """Another place at which that workspace is found."""
     prelude: Prelude | None = None
     has_template_files: bool = False
     """Even if they come by the prelude, and not in `scratch`."""

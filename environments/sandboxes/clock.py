@@ -45,9 +45,10 @@ def record_activity(timeouts_s: Collection[tuple[str, float]]) -> None:
 
 def _expire(session: Session, actor: str) -> None:
     cause = Cause(Reason.MAX_LIFETIME, f"It reached its max_lifetime_s, {session.max_lifetime_s:g} s")
+    unchanged = Q(expires_at=session.expires_at)
     if session.state == State.PAUSED:
-        end(session, cause, actor=actor)
-    elif close(session, Session.expire, cause, actor=actor):
+        end(session, cause, unchanged, actor=actor)
+    elif close(session, Session.expire, cause, unchanged, actor=actor):
         session.hurry()
 
 

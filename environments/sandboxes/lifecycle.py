@@ -2,10 +2,13 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from datetime import timedelta
 from typing import Any
 
+from django.conf import settings as site
 from django.db import transaction
-from django.db.models import QuerySet
+from django.db.models import Q, QuerySet
+from django.utils import timezone
 
 from billing.tiers import get_tier
 from environments.catalog import lifecycle as catalog
@@ -19,7 +22,7 @@ from environments.runs.reconciler import PATIENCE_S
 from environments.runtime import current
 from environments.sandboxes import clock, pausing, quotas, reconciler, saving
 from environments.sandboxes.endings import end
-from environments.sandboxes.models import Cause, Reason, Session
+from environments.sandboxes.models import MAX_LIFETIME_S, Cause, Reason, Session
 from environments.snapshots.models import Snapshot
 from environments.volumes import lifecycle as volumes
 from kimo.core import crypto
@@ -31,6 +34,7 @@ from projects.models import Project, project_admits
 INHERITED = (
     *("tier", "volume_id", "env", "metadata"),
     *("idle_timeout_s", "max_lifetime_s", "preemptible", "run_slots", "final_snapshot"),
+    *("public", "offline"),
 )
 State = Session.State
 
@@ -80,6 +84,23 @@ def resume(session: Session, *, actor: str) -> None:
 def keep_alive(session: Session, *, actor: str) -> None:
     enter(session, actor=actor)
     session.refresh_from_db()
+
+
+def end_in(session: Session, seconds: float, *, actor: str, at_least: bool = False) -> None:
+    """Move the end of its lifetime to that far from now. With `at_least`, never to an earlier time."""
+
+    def attempt() -> bool:
+        enter(session, actor=actor, touch=False)
+        now = timezone.now()
+        lifetime_s = (now - (session.started_at or now)).total_seconds() + seconds
+        lifetime_s = max(lifetime_s, session.max_lifetime_s) if at_least else lifetime_s
+        if lifetime_s > MAX_LIFETIME_S:
+            raise Invalid(f"A session can last {MAX_LIFETIME_S // 86400} days from its start at most.")
+        end_at = session.started_at and session.started_at + timedelta(seconds=lifetime_s)
+        unchanged = Q(max_lifetime_s=session.max_lifetime_s) & ~Q(expires_at__lte=now)
+        return session.amend(unchanged, max_lifetime_s=lifetime_s, expires_at=end_at)
+
+    session.insist(attempt)
 
 
 def enter(session: Session, *, actor: str, touch: bool = True) -> None:
@@ -136,6 +157,8 @@ def forget(session_id: str) -> None:
 def _draft(project: Project, template: str = "", volume_id: str | None = None, **settings: Any) -> Session:
     if not template:
         raise Invalid.field("template", "Give this, or a `snapshot_id`.")
+    if settings.get("offline") and site.RUNTIME == "local":
+        raise Invalid("The local runtime cannot take a session offline: it shares this machine's network.")
     version = catalog.resolve(project.organization_id, template)
     settings.setdefault("tier", version.definition.tier)
     volume = volumes.resolve(project, volume_id) if volume_id else None
@@ -155,7 +178,8 @@ def _settings_of(project: Project, session_id: str) -> dict[str, Any]:
 def _can_be_warm(session: Session, secret_env: dict[str, str] | None) -> bool:
     definition = session.template.definition
     needs_variables = (session.env or secret_env) and not definition.runs_nothing
-    return session.tier == definition.tier and not (session.volume or session.snapshot_id or needs_variables)
+    is_special = session.volume or session.snapshot_id or (session.offline and definition.egress)
+    return session.tier == definition.tier and not (is_special or needs_variables)
 
 
 def _turn(

@@ -27,6 +27,7 @@ from projects.models import Organization, Project
 
 DEFAULT_IDLE_S = 900.0
 DEFAULT_LIFETIME_S = 86400.0
+MAX_LIFETIME_S = 30 * 86400
 LONGEST_PAUSE = timedelta(hours=1)
 STARTING_STATES = ("pending", "provisioning")
 STARTED_STATES = ("running", "paused", "snapshotting")
@@ -85,7 +86,7 @@ class Session(Workplace):
     queue_states = (*STARTING_STATES, *run_states)
     notices = ("drain_notice",)
     billed_states = STARTED_STATES
-    rate_columns = ("thawed_turn",)
+    rate_columns = ("thawed_turn", "expires_at")
 
     organization = models.ForeignKey(Organization, models.PROTECT, related_name="+", db_index=False)
     project = models.ForeignKey(Project, models.PROTECT, related_name="sessions", db_index=False)
@@ -98,6 +99,10 @@ class Session(Workplace):
     idle_timeout_s = models.FloatField(default=DEFAULT_IDLE_S)
     max_lifetime_s = models.FloatField(default=DEFAULT_LIFETIME_S)
     preemptible = models.BooleanField(default=False)
+    public = models.BooleanField(default=False)
+    """Whether its ports take visitors who have no key."""
+    offline = models.BooleanField(default=False)
+    """Whether it goes without its template's egress."""
     run_slots = models.PositiveSmallIntegerField(default=DEFAULT_SLOTS)
     restart_of = models.CharField(max_length=32, blank=True)
     """An id, which stays when that session has been removed. So do those of snapshots."""

@@ -11,6 +11,8 @@ from environments.runtime.storage import volume
 from environments.sandboxes.models import Session
 
 GRACE_S = 1
+# Where programs written for E2B keep their files. An image of the template's own may have its own there.
+E2B_HOME = "/home/user"
 
 
 def sandbox_spec(
@@ -22,6 +24,7 @@ def sandbox_spec(
     # With no port to serve, an image's own command is most often a prompt, which would exit at once.
     command = spec.command if definition.command or definition.ports else IDLE
     probe = spec.probe if definition.command or definition.has_image else None  # A run may open its ports.
+    spec = replace(spec, scratch_alias="" if definition.has_image else E2B_HOME)
     return kit.equip(
         replace(spec, command=command, ports=private, probe=probe, restart=False, grace_s=GRACE_S)
     )
@@ -33,4 +36,5 @@ def session_spec(session: Session) -> PodSpec:
     spec = sandbox_spec(template, session.ref, secret_env, env)
     spec = kit.begin_as(spec, session.snapshot_id) if session.snapshot_id else spec
     mounts = (*spec.mounts, volume(session.volume_id)) if session.volume_id else spec.mounts
+    spec = replace(spec, egress=False) if session.offline else spec
     return replace(spec, limits=Limits(*get_tier(session.tier)), mounts=mounts)

@@ -90,7 +90,8 @@ def _provision(session: Session, pod: Pod | None, node: Node | None, actor: str)
         elif pod.serving:
             routes.take_address(pod)
             by = {"reason": "The guest answers", "actor": actor}
-            session.move(Session.run, project_admits(), pod=pod, guest=guests.start(pod), **by)
+            unchanged = Q(max_lifetime_s=session.max_lifetime_s)
+            session.move(Session.run, project_admits(), unchanged, pod=pod, guest=guests.start(pod), **by)
             return
         snapshots.serve([pod] if pod else [])
         progress = pod.explain() if pod else session.reason

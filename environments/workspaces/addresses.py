@@ -27,5 +27,6 @@ def upstream(environment: Environment, port: Port) -> str:
 def check_host(host: str) -> None:
     if f"{host}.{settings.DOMAIN}" == settings.PUBLIC_URL.hostname:
         raise Invalid.field("host", "This is Kimo's own address.")
-    if addresses.SECRET_HOST.fullmatch(host) or addresses.SESSION_HOST.fullmatch(host):
+    reserved = (addresses.SECRET_HOST, addresses.SESSION_HOST, addresses.NUMBERED_HOST)
+    if any(form.fullmatch(host) for form in reserved):
         raise Invalid.field("host", "Hosts of this form are kept for instances and sessions.")

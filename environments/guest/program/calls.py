@@ -5,22 +5,34 @@ import threading
 import time
 from collections import deque
 
-from . import files, trees
+from . import files, folders, trees, tunnels, watches
 from .capture import Sender
+from .clock import clock
 from .link import Link
 from .process import Process
-from .wire import Refusal
+from .wire import Head, Refusal
 
 MAX_TERMINALS = 16
+MAX_JOBS = 256
 REMEMBERED = 10_000
 # If Kimo stops reading a capture, the pod is thawed after this long.
 CAPTURE_SILENCE_S = 20
+# A listener that takes nothing for this long is dropped, so that its process can go on.
+LISTENER_SILENCE_S = 30
+KEEPALIVE_S = 10
 
 
 class Calls:
     get_file = staticmethod(files.get)
     put_file = staticmethod(files.put)
     delete_file = staticmethod(files.delete)
+    inspect = staticmethod(folders.inspect)
+    walk = staticmethod(folders.walk)
+    move = staticmethod(folders.move)
+    make_folder = staticmethod(folders.make)
+    watch = staticmethod(watches.begin)
+    changes = staticmethod(watches.changes)
+    unwatch = staticmethod(watches.end)
 
     def __init__(self, *, whole_pod: bool) -> None:
         self._boot = os.urandom(8).hex()
@@ -56,24 +68,61 @@ class Calls:
             raise Refusal("unknown_process", "The guest has been started again.")
         with self._lock:
             if id not in self._processes and id not in self._discarded:
-                if self._frozen or self._is_capturing:
-                    raise Refusal("busy", "The pod is frozen.")
-                if size:
-                    self._make_room_for_terminal()
                 process, home = Process(id, argv, limit, size), self._environment.get("WORKSPACE", "/")
-                self._processes[id] = process
+                self._admit(process)
                 process.start(self._environment | env, os.path.join(home, cwd), data, timeout_s)
         self.read(link, id, [0, 0], 0, linger_s)
+
+    def start_job(
+        self,
+        link: Link,
+        *,
+        id: str,
+        argv: list[str],
+        env: dict[str, str],
+        cwd: str,
+        timeout_s: float | None,
+        limit: int,
+        size: list[int] | None,
+        job: Head,
+        has_input: bool,
+    ) -> None:
+        """Start it, and go on as `listen` does. A job is known by its pid, for as long as it runs."""
+        process, base = Process(id, argv, limit, size, job), dict(self._environment)
+        base["PWD"] = os.fsdecode(files.absolute(os.fsencode(cwd)))
+        if base.get("HOME") == base.get("WORKSPACE"):
+            base["HOME"] = os.fsdecode(files.home())
+        with process.listened_to() as offsets:
+            with self._lock:
+                self._admit(process)
+                process.start(base | env, base["PWD"], None if has_input else b"", timeout_s)
+            _relay(link, process, offsets)
+
+    def listen(self, link: Link, id: int) -> None:
+        """Describe it, and then send all that it writes from now on, until it ends."""
+        with (process := self._find(id)).listened_to() as offsets:
+            _relay(link, process, offsets)
 
     def read(self, link: Link, id: str, offsets: list[int], wait_s: float, linger_s: float) -> None:
         link.send(*self._find(id).read(offsets, wait_s, linger_s))
 
-    def write(self, link: Link, id: str, once: str, data: bytes = b"") -> None:
+    def write(self, link: Link, id: str | int, once: str, wait_s: float, data: bytes = b"") -> None:
+        process = self._find(id)
         if self._is_first(once):
-            self._find(id).write(data)
-        self.describe(link, id)
+            process.write(data, wait_s)
+        link.send(process.describe())
 
-    def resize(self, link: Link, id: str, size: list[int]) -> None:
+    def close_input(self, link: Link, id: int) -> None:
+        self._find(id).close_input()
+        link.send({})
+
+    def kill(self, link: Link, id: int) -> None:
+        (process := self._find(id)).kill()
+        with self._lock:
+            self._processes.pop(process.id, None)
+        link.send({})
+
+    def resize(self, link: Link, id: str | int, size: list[int]) -> None:
         self._find(id).resize(size)
         self.describe(link, id)
 
@@ -82,11 +131,17 @@ class Calls:
             self._find(id).signal(name)
         self.describe(link, id)
 
-    def describe(self, link: Link, id: str) -> None:
+    def describe(self, link: Link, id: str | int) -> None:
         link.send(self._find(id).describe())
 
     def processes(self, link: Link) -> None:
-        link.send({"processes": [process.describe() for process in list(self._processes.values())]})
+        """One to a frame, since a command can be long. An empty frame ends them."""
+        for process in list(self._processes.values()):
+            link.send({"processes": [process.describe()]})
+        link.send({"processes": []})
+
+    def tunnel(self, link: Link, port: int) -> None:
+        tunnels.join(link, port, whole_pod=self._whole_pod)
 
     def discard(self, link: Link, id: str) -> None:
         """Kill it if it runs, forget it, and never start it."""
@@ -101,6 +156,7 @@ class Calls:
         with self._lock:
             if turn >= self._turn:
                 self._turn, self._frozen = turn, frozen
+                clock.set_stopped(frozen)
                 self._stop_or_continue()
         link.send({})
 
@@ -135,10 +191,23 @@ class Calls:
                 self._keys.extend([key] if key else [])
             return is_first
 
-    def _find(self, id: str) -> Process:
-        if process := self._processes.get(id):
-            return process
+    def _find(self, id: str | int) -> Process:
+        """By its id, or a job by its pid."""
+        for process in list(self._processes.values()):
+            if process.id == id or (process.job and process.pid == id and not process.ending):
+                return process
         raise Refusal("unknown_process", "There is no such process.")
+
+    def _admit(self, process: Process) -> None:
+        if self._frozen or self._is_capturing:
+            raise Refusal("busy", "The pod is frozen.")
+        for ended in [each for each in self._processes.values() if each.job and each.ending]:
+            del self._processes[ended.id]
+        if process.size:
+            self._make_room_for_terminal()
+        if process.job and sum(bool(each.job) for each in self._processes.values()) >= MAX_JOBS:
+            raise Refusal("invalid", f"There can be {MAX_JOBS} commands running at once. Kill one first.")
+        self._processes[process.id] = process
 
     def _make_room_for_terminal(self) -> None:
         terminals = [process for process in self._processes.values() if process.size]
@@ -146,3 +215,12 @@ class Calls:
             if not (ended := next((each for each in terminals if each.ending), None)):
                 raise Refusal("invalid", f"There can be {MAX_TERMINALS} terminals at once. Delete one first.")
             del self._processes[ended.id]
+
+
+def _relay(link: Link, process: Process, offsets: list[int]) -> None:
+    link.wait_at_most(LISTENER_SILENCE_S)
+    link.send(process.describe())
+    head: Head = {"ending": None}
+    while not head["ending"]:
+        head, data = process.read_on(offsets, KEEPALIVE_S)
+        link.send(head, data)

@@ -1,7 +1,8 @@
 """Files under a root, which is the workspace or the volume. Paths are percent-encoded, so any name fits.
 
 The sandbox is the boundary: the guest sees only what its commands see. The checks here keep a
-caller from following a link to a file that it did not mean.
+caller from following a link to a file that it did not mean. One who names ANYWHERE as the root goes
+without them, as a command does.
 """
 
 import heapq
@@ -13,9 +14,10 @@ from contextlib import suppress
 from urllib.parse import quote, unquote_to_bytes
 
 from .link import Link
-from .wire import PIECE_BYTES, Head, Refusal
+from .wire import ANYWHERE, PIECE_BYTES, Head, Refusal
 
 ROOTS = ("WORKSPACE", "VOLUME")
+LABEL_PREFIX = "user.kimo."
 DRAFT_PREFIX = b".kimo-upload-"
 TYPES = {stat.S_IFREG: "file", stat.S_IFDIR: "folder", stat.S_IFLNK: "link"}
 
@@ -29,12 +31,16 @@ def get(link: Link, root: str, path: str, after: str, limit: int) -> None:
     place = _resolve(root, path)
     descriptor = os.open(place, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)  # A FIFO would block.
     try:
-        entry = _entry(place, os.fstat(descriptor))
+        entry = entry_of(place, os.fstat(descriptor))
         if entry["type"] == "folder":
             link.send({"entry": entry, **_list(place, unquote_to_bytes(after), limit)})
             return
         if entry["type"] != "file":
             raise Refusal("invalid", "It is neither a file nor a folder.")
+        if not entry["size"] and (content := _read_unsized(descriptor)):
+            link.send({"entry": entry | {"size": len(content)}})
+            link.send({}, content)
+            return
         link.send({"entry": entry})
         left = entry["size"]
         while left and (piece := os.read(descriptor, min(left, PIECE_BYTES))):
@@ -45,7 +51,7 @@ def get(link: Link, root: str, path: str, after: str, limit: int) -> None:
         os.close(descriptor)
 
 
-def put(link: Link, root: str, path: str, mode: int | None) -> None:
+def put(link: Link, root: str, path: str, mode: int | None, labels: dict[str, str]) -> None:
     """The bytes go to a draft, which takes the name only once the last of them has come."""
     place = _resolve(root, path)
     if os.path.isdir(place):
@@ -58,6 +64,8 @@ def put(link: Link, root: str, path: str, mode: int | None) -> None:
     with open(draft := os.path.join(os.path.dirname(place), name), "xb") as file:
         open_drafts.add(name)
         try:
+            for label, value in labels.items():
+                os.setxattr(file.fileno(), LABEL_PREFIX + label, value.encode())
             link.send({})
             while piece := link.receive()[1]:
                 file.write(piece)
@@ -70,16 +78,19 @@ def put(link: Link, root: str, path: str, mode: int | None) -> None:
             raise
         finally:
             open_drafts.remove(name)
-        link.send({"entry": _entry(place, os.fstat(file.fileno()))})
+        link.send({"entry": entry_of(place, os.fstat(file.fileno()))})
 
 
 def delete(link: Link, root: str, path: str) -> None:
     """A folder goes with all that it holds. A link goes, and not what it leads to."""
     folder, _, name = path.rpartition("/")
-    if not name:
+    if root == ANYWHERE:
+        place = removable(path)
+    elif name:
+        place = os.path.join(_resolve(root, folder), unquote_to_bytes(name))
+    else:
         raise Refusal("invalid", f"The {root.lower()} itself cannot be deleted.")
-    place = os.path.join(_resolve(root, folder), unquote_to_bytes(name))
-    entry = _entry(place, os.lstat(place))
+    entry = entry_of(place, os.lstat(place))
     with stillness:
         remove_folder(place) if entry["type"] == "folder" else os.unlink(place)
     link.send({"entry": entry})
@@ -97,7 +108,39 @@ def remove_folder(place: bytes) -> None:
         shutil.rmtree(place)
 
 
+def home() -> bytes:
+    """The workspace, by its other name if it has one."""
+    return os.environb.get(b"WORKSPACE_ALIAS") or os.environb[b"WORKSPACE"]
+
+
+def absolute(path: bytes) -> bytes:
+    """As a shell at home would take it."""
+    if path == b"~" or path.startswith(b"~/"):
+        path = b"." + path[1:]
+    return os.path.normpath(os.path.join(home(), path))
+
+
+def removable(path: str) -> bytes:
+    place = absolute(unquote_to_bytes(path))
+    if not os.path.islink(place) and any(
+        (os.path.realpath(kept) + b"/").startswith(os.path.realpath(place).rstrip(b"/") + b"/")
+        for kept in (home(), os.environb[b"WORKSPACE"])
+    ):
+        raise Refusal("invalid", "The workspace itself cannot be moved or deleted.")
+    return place
+
+
+def _read_unsized(descriptor: int) -> bytes:
+    """A file in /proc says that it is empty."""
+    content = b""
+    while len(content) < 4 * PIECE_BYTES and (piece := os.read(descriptor, PIECE_BYTES)):
+        content += piece
+    return content
+
+
 def _resolve(root: str, path: str) -> bytes:
+    if root == ANYWHERE:
+        return os.path.realpath(absolute(unquote_to_bytes(path)))
     roots = {name: os.path.realpath(os.environb[name.encode()]) for name in ROOTS if name in os.environ}
     if root not in roots:
         raise Refusal("invalid", f"There is no {root.lower()} here.")
@@ -114,11 +157,11 @@ def _list(folder: bytes, after: bytes, limit: int) -> Head:
     entries = []
     for name in names[:limit]:
         with suppress(FileNotFoundError):
-            entries.append(_entry(name, os.lstat(os.path.join(folder, name))))
+            entries.append(entry_of(name, os.lstat(os.path.join(folder, name))))
     return {"entries": entries, "last": quote(names[limit - 1]) if len(names) > limit else ""}
 
 
-def _entry(place: bytes, status: os.stat_result) -> Head:
+def entry_of(place: bytes, status: os.stat_result) -> Head:
     return {
         "name": quote(os.path.basename(place)),
         "type": TYPES.get(stat.S_IFMT(status.st_mode), "other"),

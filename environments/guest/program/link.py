@@ -29,6 +29,10 @@ class Link:
     def wait_at_most(self, seconds: float) -> None:
         self._connection.settimeout(seconds)
 
+    def unframed(self) -> socket.socket:
+        """For a call that goes on in bare bytes."""
+        return self._connection
+
     def receive(self) -> tuple[wire.Head, bytes]:
         head, data = wire.lengths(self._read(wire.LENGTHS.size))
         return json.loads(self._read(head)), self._read(data)

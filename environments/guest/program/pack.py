@@ -20,8 +20,8 @@ from . import resident
 LOADER = "kimo-guest"
 INTERPRETER = "interpreter"
 KEPT_KITS = 3
-# What the interpreter imports by itself, when it needs it.
-LATE_IMPORTS = ("encodings.ascii", "encodings.latin_1", "encodings.utf_8")
+# What is imported only when it is needed.
+LATE_IMPORTS = ("ctypes", "encodings.ascii", "encodings.latin_1", "encodings.utf_8")
 
 
 def command(kit: str, statement: str = "resident.stay()") -> list[str]:

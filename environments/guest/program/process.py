@@ -9,61 +9,36 @@ import subprocess
 import termios
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 from . import trees
+from .clock import clock
+from .output import Output
 from .wire import PIECE_BYTES, Head, Refusal
 
 SHELL = "/bin/sh"  # Whatever a caller has made of $PATH.
-WRITE_S = 3
 MAX_PIPE_BYTES = 2**20
-
-
-class Output:
-    """A stream's bytes from `start` on. A run keeps its first `limit`, and a terminal its last."""
-
-    def __init__(self, limit: int, *, keeps_last: bool) -> None:
-        self.limit, self.keeps_last = limit, keeps_last
-        self.start, self.data, self.truncated = 0, bytearray(), False
-
-    @property
-    def end(self) -> int:
-        return self.start + len(self.data)
-
-    def add(self, data: bytes) -> None:
-        if self.keeps_last:
-            self.data += data
-            self._drop_before(self.end - self.limit)
-        else:
-            self.truncated |= self.end + len(data) > self.limit
-            self.data += data[: self.limit - self.end]
-
-    def read(self, offset: int) -> tuple[int, bytes]:
-        """Kimo asks for a run's output from where it has stored it, so what is before that can go."""
-        offset = min(max(offset, self.start), self.end)
-        if not self.keeps_last:
-            self._drop_before(offset)
-        return offset, bytes(self.data[offset - self.start : offset - self.start + 2 * PIECE_BYTES])
-
-    def _drop_before(self, offset: int) -> None:
-        if offset > self.start:
-            del self.data[: offset - self.start]
-            self.start = offset
+READ_BYTES = 2**16
 
 
 class Process:
-    def __init__(self, id: str, argv: list[str], limit: int, size: list[int] | None) -> None:
-        self.id, self.argv, self.size = id, argv, size
-        self.outputs = [Output(limit, keeps_last=bool(size)) for _ in ("stdout", "stderr")]
+    def __init__(
+        self, id: str, argv: list[str], limit: int, size: list[int] | None, job: Head | None = None
+    ) -> None:
+        """`job` is what Kimo wants to be told again of a process that it has no record of."""
+        self.id, self.argv, self.size, self.job = id, argv, size, job
+        self.outputs = [Output(limit, keeps_last=bool(size or job)) for _ in ("stdout", "stderr")]
         self.pid: int | None = None
         self.ending: Head | None = None
         self._news = threading.Condition()
         self._input: int | None = None
         self._input_lock = threading.Lock()
         self._timed_out = False
+        self._listeners: dict[object, list[int]] = {}
 
-    def start(self, env: dict[str, str], cwd: str, stdin: bytes, timeout_s: float | None) -> None:
+    def start(self, env: dict[str, str], cwd: str, stdin: bytes | None, timeout_s: float | None) -> None:
+        """With None for `stdin`, its input stays open."""
         oom_kills = trees.oom_kills()
         try:
             child, readable = self._spawn(env | {trees.MARK: self.id}, cwd)
@@ -78,7 +53,7 @@ class Process:
             _in_background(lambda: _close_after(child, tell_exit))
             if stdin:
                 _in_background(lambda: self._feed(stdin))
-            elif not self.size:
+            elif not (self.size or stdin is None):
                 self._close_input()
             _in_background(lambda: self._attend(child, readable, exited, timeout_s, oom_kills))
         except (OSError, RuntimeError) as error:  # The pod has no descriptor or thread to spare.
@@ -106,17 +81,43 @@ class Process:
             }
         return head, b"".join(data for _, data in pieces)
 
-    def write(self, data: bytes, patience_s: float | None = WRITE_S) -> None:
+    @contextmanager
+    def listened_to(self) -> Iterator[list[int]]:
+        """Gives offsets for `read_on`. Until the caller leaves, the process cannot outrun them."""
+        with self._news:
+            offsets = self._listeners[key := object()] = [output.end for output in self.outputs]
+        try:
+            yield offsets
+        finally:
+            with self._news:
+                del self._listeners[key]
+                self._news.notify_all()
+
+    def read_on(self, offsets: list[int], wait_s: float) -> tuple[Head, bytes]:
+        with self._news:
+            head, data = self.read(offsets, wait_s, 0.002)
+            offsets[:] = map(sum, head["spans"])
+            self._news.notify_all()
+        return head, data
+
+    def write(self, data: bytes, patience_s: float | None) -> None:
         sent, began = 0, time.monotonic()
         with self._input_lock:
             while sent < len(data):
                 if patience_s and time.monotonic() - began > patience_s:
                     raise Refusal("conflict", f"It is not reading its input, and took only {sent} bytes.")
-                if _ready([self._open_input()], time.monotonic() + 0.2, select.POLLOUT):
+                if _ready([self._open_input()], 0.2, select.POLLOUT):
                     with suppress(BlockingIOError):
                         sent += os.write(self._open_input(), data[sent : sent + PIECE_BYTES])
 
+    def close_input(self) -> None:
+        if self.size:
+            raise Refusal("invalid", "A terminal's input cannot be closed. Type Ctrl-D.")
+        self._close_input()
+
     def resize(self, size: list[int]) -> None:
+        if not self.size:
+            raise Refusal("invalid", "It has no terminal.")
         with self._input_lock:
             _set_size(self._open_input(), size)
             self.size = size
@@ -134,11 +135,11 @@ class Process:
 
     def describe(self) -> Head:
         known = {"id": self.id, "pid": self.pid, "argv": self.argv, "size": self.size}
-        return known | {"output_bytes": self.outputs[0].end, "ending": self.ending}
+        return known | {"output_bytes": self.outputs[0].end, "ending": self.ending, "job": self.job}
 
     def _open_input(self) -> int:
         if self._input is None or self.ending:
-            raise Refusal("conflict", "It has ended.")
+            raise Refusal("conflict", "It has ended." if self.ending else "Its input is closed.")
         return self._input
 
     def _spawn(self, env: dict[str, str], cwd: str) -> tuple[subprocess.Popen[bytes], dict[int, Output]]:
@@ -179,12 +180,12 @@ class Process:
         timeout_s: float | None,
         oom_kills: int,
     ) -> None:
-        deadline = timeout_s and time.monotonic() + timeout_s
-        while exited not in (ready := _ready([exited, *readable], deadline)):
+        deadline = clock.now() + (timeout_s or float("inf"))
+        while exited not in (ready := _ready([exited, *readable], max(deadline - clock.now(), 0.01))):
             for descriptor in ready:
-                self._take(descriptor, readable)
-            if deadline and time.monotonic() >= deadline:
-                self._timed_out, deadline = True, None
+                self._take(descriptor, readable, patience_s=0.2)
+            if clock.now() >= deadline:
+                self._timed_out, deadline = True, float("inf")
                 self.kill()
         os.close(exited)
         # A daemon may hold the pipes open for good, so the output ends with what is in them now.
@@ -197,12 +198,15 @@ class Process:
         self._end(exit_code=code, cause="timeout" if self._timed_out else "oom" if is_oom else "")
         self._close_input()
         while readable:  # With nobody reading, a daemon's next line would be its last.
-            for descriptor in _ready(list(readable), None):
+            for descriptor in _ready(list(readable), 3600):
                 self._take(descriptor, readable)
 
-    def _take(self, descriptor: int, readable: dict[int, Output]) -> int:
+    def _take(self, descriptor: int, readable: dict[int, Output], patience_s: float | None = None) -> int:
+        with self._news:
+            if not self._news.wait_for(lambda: self.ending or self._has_room(), patience_s):
+                return 0
         try:
-            data = os.read(descriptor, 2**16)
+            data = os.read(descriptor, READ_BYTES)
         except BlockingIOError:
             return 0
         except OSError:  # This is how a terminal ends.
@@ -215,6 +219,13 @@ class Process:
                 readable[descriptor].add(data)
                 self._news.notify_all()
         return len(data)
+
+    def _has_room(self) -> bool:
+        return all(
+            output.end - offset + READ_BYTES <= output.limit
+            for offsets in self._listeners.values()
+            for output, offset in zip(self.outputs, offsets, strict=True)
+        )
 
     def _feed(self, stdin: bytes) -> None:
         with suppress(OSError, Refusal):  # It need not read all of it.
@@ -232,12 +243,11 @@ class Process:
             self._news.notify_all()
 
 
-def _ready(descriptors: list[int], deadline: float | None, event: int = select.POLLIN) -> list[int]:
+def _ready(descriptors: list[int], wait_s: float, event: int = select.POLLIN) -> list[int]:
     poll = select.poll()
     for descriptor in descriptors:
         poll.register(descriptor, event)
-    timeout_ms = deadline and min(max(deadline - time.monotonic(), 0), 3600) * 1000
-    return [descriptor for descriptor, _ in poll.poll(timeout_ms)]
+    return [descriptor for descriptor, _ in poll.poll(min(wait_s, 3600) * 1000)]
 
 
 def _take_terminal() -> None:

@@ -37,9 +37,9 @@ def kill_tree(root: int | None, mark: str) -> None:
 
 def stop_all(*, whole_pod: bool) -> list[int]:
     """Returns those that it stopped, parents first. A shell that saw its child stop would disown the job."""
-    tag, stopped = f"{MARK}=".encode(), []
+    stopped: list[int] = []
     for _ in range(MOST_ROUNDS):
-        chosen = _with_descendants(lambda entry: whole_pod or tag in _environment(entry.pid))
+        chosen = _of_pod(whole_pod)
         awake = {entry.pid: entry for entry in chosen if entry.state not in "Tt" and entry.pid not in stopped}
         if not awake:
             break
@@ -52,6 +52,17 @@ def stop_all(*, whole_pod: bool) -> list[int]:
 def continue_all(stopped: list[int]) -> None:
     for pid in reversed(stopped):
         _signal(pid, signal.SIGCONT)
+
+
+def open_files(*, whole_pod: bool) -> set[str]:
+    """Of the pod's processes, and not of the guest."""
+    names = set()
+    for pid in [*(entry.pid for entry in _of_pod(whole_pod)), *([1] if whole_pod else [])]:
+        with suppress(OSError):
+            for descriptor in os.listdir(f"/proc/{pid}/fd"):
+                with suppress(OSError):
+                    names.add(os.readlink(f"/proc/{pid}/fd/{descriptor}"))
+    return names
 
 
 def oom_kills() -> int:
@@ -73,6 +84,10 @@ def first_environment() -> dict[str, str]:
     """Without what Python added to it at its start."""
     pairs = (os.fsdecode(pair).partition("=") for pair in _read("/proc/self/environ").split(b"\0") if pair)
     return {name: value for name, _, value in pairs} or dict(os.environ)
+
+
+def _of_pod(whole_pod: bool) -> list[Entry]:
+    return _with_descendants(lambda entry: whole_pod or f"{MARK}=".encode() in _environment(entry.pid))
 
 
 def _with_descendants(is_chosen: Callable[[Entry], bool]) -> list[Entry]:

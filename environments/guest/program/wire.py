@@ -28,12 +28,13 @@ PIECE_BYTES = 2**18
 TREE_HEAD_BYTES = 2**17
 TREE_PIECE_BYTES = 2**20
 MAX_DEPTH = 128
+ANYWHERE = "ANYWHERE"
 
 Head = dict[str, Any]
 
 
 class Refusal(Exception):
-    """With one of these codes: invalid, not_found, conflict, full, busy, unknown_process."""
+    """With one of these codes: invalid, not_found, conflict, exists, full, busy, unknown_process."""
 
     def __init__(self, code: str, message: str) -> None:
         super().__init__(message)

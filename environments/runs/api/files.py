@@ -1,7 +1,6 @@
 """The routes for files."""
 
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import aclosing
+from collections.abc import Awaitable, Callable, Mapping
 from datetime import UTC, datetime
 from typing import Any
 from urllib.parse import unquote, unquote_to_bytes
@@ -79,7 +78,9 @@ class FilesViewSet(RunsViewSet):
             found = await anext(parts)
             assert isinstance(found, Found)
             if found.entry.type == "file":
-                return raw_bytes(_closing(parts), {"Content-Length": found.entry.size, "Kimo-Type": "file"})
+                return raw_bytes(
+                    files.content_of(parts), {"Content-Length": found.entry.size, "Kimo-Type": "file"}
+                )
             await anext(parts, None)
             more = replace_query_param(url, "cursor", found.last) if found.last else None
             page = {"results": EntrySerializer(found.entries, many=True).data, "next": more}
@@ -126,9 +127,3 @@ def _entry(work: Callable[[], Awaitable[Found]]) -> Deferred:
         return JsonResponse(EntrySerializer((await work()).entry).data)
 
     return Deferred(answer)
-
-
-async def _closing(parts: AsyncGenerator[Any, None]) -> AsyncIterator[bytes]:
-    async with aclosing(parts):
-        async for part in parts:
-            yield part

@@ -4,6 +4,7 @@ from typing import Any
 
 from environments.runtime import seeds
 from environments.runtime.spec import (
+    ALIAS_VARIABLE,
     FILES_FOLDER,
     FILES_VARIABLE,
     MAIN,
@@ -57,6 +58,9 @@ def container(spec: PodSpec, program: Service) -> Manifest:
     if spec.scratch is not None:
         places = {WORKSPACE_VARIABLE: WORKSPACE_FOLDER, **places}
         mounts.append(SCRATCH_MOUNT)
+    if spec.scratch_alias:
+        places[ALIAS_VARIABLE] = spec.scratch_alias
+        mounts.append(SCRATCH_MOUNT | {"mountPath": spec.scratch_alias})
     home = next(iter(places.values()), "/tmp")
     places |= {variable: f"{home}/{path}" for variable, path in spec.paths.items()}
     if spec.files:

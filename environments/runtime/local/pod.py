@@ -17,9 +17,10 @@ from environments.runtime.local.disks import discard
 from environments.runtime.local.images import CannotPull
 from environments.runtime.local.machine import NAME, Machine
 from environments.runtime.local.process import LOOPBACK, Process
-from environments.runtime.local.sandbox import Bind
+from environments.runtime.local.sandbox import Bind, holds_python
 from environments.runtime.pod import Phase, Pod, combine, prelude_error
 from environments.runtime.spec import (
+    ALIAS_VARIABLE,
     FILES_FOLDER,
     FILES_VARIABLE,
     WORKSPACE_FOLDER,
@@ -183,6 +184,8 @@ class LocalPod:
             files = {path: (text.encode(), seeds.mode_of(text)) for path, text in spec.scratch.items()}
             source = self._fill(folder / "workspace", files)
             binds.insert(0, Bind(WORKSPACE_VARIABLE, source, WORKSPACE_FOLDER, read_only=False))
+            if spec.scratch_alias and not holds_python(spec.scratch_alias):
+                binds.append(Bind(ALIAS_VARIABLE, source, spec.scratch_alias, read_only=False))
         if spec.files:
             source = self._fill(folder / "files", {name: (data, 0o644) for name, data in spec.files.items()})
             binds.append(Bind(FILES_VARIABLE, source, FILES_FOLDER, read_only=True))

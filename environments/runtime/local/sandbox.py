@@ -155,6 +155,11 @@ class Sandbox:
                 yield str(secret)
 
 
+def holds_python(folder: str) -> bool:
+    """A mount there would hide the Python that workloads are given."""
+    return any(Path(prefix).is_relative_to(folder) for prefix in (sys.prefix, sys.base_prefix))
+
+
 def pretending_root() -> list[str]:
     return [sys.executable, "-I", "-S", "-c", Path(pretend_root.__file__).read_text()]
 

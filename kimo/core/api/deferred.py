@@ -26,15 +26,19 @@ BYTES_ANSWER = {(200, RAW["Content-Type"]): OpenApiTypes.BINARY}
 class Deferred(HttpResponse):
     """The middleware puts what `work` returns in its place, with no turn and no connection held."""
 
-    def __init__(self, work: Callable[[], Awaitable[HttpResponseBase]]) -> None:
+    def __init__(
+        self,
+        work: Callable[[], Awaitable[HttpResponseBase]],
+        refuse: Callable[[KimoError], HttpResponseBase] = error_response,
+    ) -> None:
         super().__init__()
-        self._work = work
+        self._work, self._refuse = work, refuse
 
     async def finish(self) -> HttpResponseBase:
         try:
             return await self._work()
         except KimoError as error:
-            return error_response(error)
+            return self._refuse(error)
 
 
 def raw_bytes(content: AsyncIterator[bytes], headers: dict[str, Any] | None = None) -> StreamingHttpResponse:

@@ -1,6 +1,7 @@
 """Django spools a whole body before any view sees it, so the limit on size stands in front of Django.
 
-A PUT is an upload. Django sees it with no body, and its view reads that from `scope["body"]`, if at all.
+A PUT is an upload, and so is a POST under an `uploads` prefix. Django sees it with no body, and its view
+reads that from `scope["body"]`, if at all.
 """
 
 import asyncio
@@ -18,9 +19,9 @@ Send = Callable[[Message], Awaitable[None]]
 Application = Callable[[dict[str, Any], Receive, Send], Awaitable[None]]
 
 
-def limit_bodies(application: Application) -> Application:
+def limit_bodies(application: Application, uploads: tuple[str, ...] = ()) -> Application:
     async def limited(scope: dict[str, Any], receive: Receive, send: Send) -> None:
-        if scope["method"] == "PUT":
+        if scope["method"] == "PUT" or (scope["method"] == "POST" and scope["path"].startswith(uploads)):
             return await _stream(application, scope, receive, send)
         if int(dict(scope["headers"]).get(b"content-length", 0)) > MAX_BODY_BYTES:
             return await _refuse(send)

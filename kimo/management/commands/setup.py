@@ -51,6 +51,8 @@ class Command(BaseCommand):
                 open_books(organization.pk)
             if not Organization.objects.exists():
                 facts |= _first_start()
+            for organization in Organization.objects.exclude(templates__name=catalog.BASE):
+                catalog.add_base(organization.pk)
         first = Organization.objects.earliest("created_at")
         if demo := Environment.objects.filter(LIVE, organization=first, name=DEMO).first():
             facts["Demo"] = addresses.url(demo)

@@ -5,17 +5,22 @@ import socket
 import threading
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
+from environments.guest.answers import Job
 from environments.guest.client import Command
 from environments.guest.link import UnknownProcess, Unreachable
 from environments.guest.program import wire
+from environments.guest.program.clock import Clock
 from environments.guest.program.link import Link
 from environments.runs.attendant import Attendant
 from environments.runs.models import Run
 from environments.runs.output import CAP_BYTES
 from environments.sandboxes.models import Session
+from kimo.core.errors import TooLarge
+from kimo.core.ids import random_label
 from tests.support.needs import on_local
 from tests.support.runtimes import reconcile
 from tests.support.waiting import at_once, eventually, later
@@ -94,6 +99,63 @@ def test_a_late_freeze_does_not_undo_a_resume(guest):
         start(guest, "a", "true")
     asyncio.run(guest.freeze(2, frozen=False)), asyncio.run(guest.freeze(1, frozen=True))
     assert start(guest, "b", "echo awake") == b"awake\n"
+
+
+def job(guest, script, timeout_s=None):
+    command = Command("job", ["sh", "-c", script], {}, "", 2**18, timeout_s)
+    return guest.start_job(command, Job({}, "", ""), has_input=False)
+
+
+def test_a_job_waits_for_a_listener_who_is_slow_and_not_for_one_who_has_left(guest):
+    async def listen():
+        news, heard = (
+            job(guest, "head -c 50000000 /dev/zero; touch half; yes | head -c 50000000; touch all"),
+            0,
+        )
+        await anext(news)
+        await asyncio.sleep(1)
+        assert await guest.walk("", 1) == []
+        while heard < 50_000_000:
+            piece = (await anext(news)).stdout
+            assert piece.offset == heard
+            heard += len(piece.data)
+        await news.aclose()
+
+    asyncio.run(listen())
+    eventually(lambda: start(guest, random_label(8), "ls") == b"all\nhalf\n")
+
+
+def test_a_pause_uses_up_none_of_a_timeout(guest, monkeypatch):
+    now, clock = 100, Clock()
+    monkeypatch.setattr("environments.guest.program.clock.time", SimpleNamespace(monotonic=lambda: now))
+    clock.set_stopped(True)
+    now = 500
+    clock.set_stopped(True)
+    assert clock.now() == 100
+    clock.set_stopped(False)
+    now = 507
+    assert clock.now() == 107
+
+    async def outlast():
+        await anext(news := job(guest, "until [ -e go ]; do sleep 0.05; done", timeout_s=3))
+        await guest.freeze(1, frozen=True)
+        await asyncio.sleep(3)
+        await guest.make_folder("go")
+        await guest.freeze(2, frozen=False)
+        return [progress.ending async for progress in news][-1]
+
+    assert asyncio.run(outlast()).exit_code == 0
+
+
+def test_a_list_that_never_ends_is_cut_off(guest):
+    def serve(connection):
+        link = Link(connection)
+        link.admit(guest.token)
+        while True:
+            link.send({"changes": [{"kind": "write", "path": "x" * 10_000}] * 100})
+
+    with replaced(serve), pytest.raises(TooLarge):
+        asyncio.run(Session.objects.get().guest.changes("any"))
 
 
 def test_it_answers_only_to_its_own_pods_token(api, runtime, guest):

@@ -1,0 +1,137 @@
+"""What the SDK sends to E2B_API_URL."""
+
+from typing import Any
+from urllib.parse import parse_qsl, unquote
+
+from django.conf import settings
+from rest_framework import serializers
+
+from environments.catalog.fields import VariablesField
+from environments.catalog.lifecycle import BASE
+from environments.compat.e2b.control import INSTEAD
+from environments.compat.e2b.errors import Unsupported
+from environments.sandboxes.models import MAX_LIFETIME_S
+from environments.sandboxes.serializers import SessionInput
+from kimo.core.api.fields import ChoiceField, DurationField, Filters, Input, MomentField, NameField
+from kimo.core.api.parsing import check_text
+from kimo.core.errors import Invalid
+
+DEFAULT_TIMEOUT_S = 300
+# By the name that is sent: what the SDK calls it, and what to do instead.
+OPTIONS = {
+    "autoPause": ("`on_timeout` = pause", "Call pause() before the timeout."),
+    "autoResume": ("`auto_resume`", "Call connect()."),
+    "pausedRetentionSeconds": ("`paused_retention`", INSTEAD["paused-retention"]),
+    "volumeMounts": ("`volume_mounts`", INSTEAD["volumes"]),
+    "allowOut": ("`allow_out`", INSTEAD["network"]),
+    "denyOut": ("`deny_out`", INSTEAD["network"]),
+    "cpuCount": ("a change of size", "Take a snapshot, and create a larger sandbox from that."),
+    "memoryMB": ("a change of size", "Take a snapshot, and create a larger sandbox from that."),
+}
+
+
+class Options(Input):
+    """An option that Kimo lacks may be sent, so long as it asks for nothing."""
+
+    def to_internal_value(self, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return super().to_internal_value(data)
+        for name in data.keys() - self.fields.keys():
+            if any(data[name].values()) if isinstance(data[name], dict) else data[name]:
+                raise Unsupported(*OPTIONS.get(name, (f"the option `{name[:100]}`",)))
+        return super().to_internal_value({name: data[name] for name in data.keys() & self.fields.keys()})
+
+
+class TimeoutField(DurationField):
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(most=MAX_LIFETIME_S, **kwargs)
+
+
+class NetworkInput(Options):
+    allowPublicTraffic = serializers.BooleanField(default=True)
+    exposeLocalhostPorts = serializers.BooleanField(default=True)
+
+    def validate_exposeLocalhostPorts(self, is_exposed: bool) -> bool:
+        if not is_exposed:
+            raise Unsupported("`expose_localhost_ports` = False", "Set `allow_public_traffic` to False.")
+        return is_exposed
+
+
+class SandboxInput(Options):
+    templateID = serializers.CharField(max_length=200, default=BASE)
+    timeout = TimeoutField(default=DEFAULT_TIMEOUT_S)
+    metadata = serializers.DictField(default=dict)
+    envVars = VariablesField(default=dict)
+    cpuCount = serializers.IntegerField(min_value=1, default=0)
+    memoryMB = serializers.IntegerField(min_value=1, default=0)
+    allow_internet_access = serializers.BooleanField(default=None, allow_null=True)
+    network = NetworkInput(default={"allowPublicTraffic": True})
+
+    validate_metadata = SessionInput.validate_metadata
+
+    def validate(self, data: dict[str, Any]) -> dict[str, Any]:
+        cpus, memory_mib = data.pop("cpuCount"), data.pop("memoryMB")
+        return data | {"size": {"tier": _smallest_tier(cpus, memory_mib)} if cpus or memory_mib else {}}
+
+
+class TimeoutInput(Options):
+    timeout = TimeoutField(least=0)
+
+
+class KeepsMemory(Options):
+    memory = serializers.BooleanField(default=True)
+
+    def validate_memory(self, is_kept: bool) -> bool:
+        if not is_kept:
+            raise Unsupported("a pause that drops memory", "Take a snapshot, which has only the files.")
+        return is_kept
+
+
+class PauseInput(KeepsMemory):
+    requireHealthyGuest = serializers.BooleanField(default=False)
+
+
+class ConnectInput(KeepsMemory):
+    timeout = TimeoutField(default=DEFAULT_TIMEOUT_S)
+
+
+class SnapshotInput(Options):
+    name = NameField(default="")
+    memory = serializers.BooleanField(default=False)
+
+    def validate_memory(self, is_kept: bool) -> bool:
+        if is_kept:
+            raise Unsupported("a snapshot of memory", "Its snapshots have the workspace's files.")
+        return is_kept
+
+
+class PageQuery(Filters):
+    limit = serializers.IntegerField(min_value=1, max_value=1000, default=100)
+    nextToken = NameField(required=False)
+
+
+class SandboxQuery(PageQuery):
+    metadata = serializers.CharField(required=False)
+    state = serializers.RegexField(r"\A(running|paused)(,(running|paused))*\Z", default="running,paused")
+    template = NameField(required=False)
+    startedAfter = MomentField(required=False)
+    order = ChoiceField(["asc", "desc"], required=False)
+
+    def validate_metadata(self, query: str) -> dict[str, str]:
+        """A query within the query, whose names and values are quoted once more."""
+        wanted = {unquote(name): unquote(value) for name, value in parse_qsl(query, keep_blank_values=True)}
+        check_text([*wanted, *wanted.values()])
+        return wanted
+
+
+class SnapshotQuery(PageQuery):
+    sandboxID = NameField(required=False)
+    name = NameField(required=False)
+
+
+def _smallest_tier(cpus: int, memory_mib: int) -> int:
+    tiers = [(memory, cpu, number) for number, (cpu, memory, _) in enumerate(settings.TIERS, 1)]
+    if fitting := [tier for tier in tiers if tier[0] >= memory_mib and tier[1] >= cpus]:
+        return min(fitting)[2]
+    sizes = "; ".join(f"{cpu:g} CPUs and {memory} MiB" for memory, cpu, _ in tiers)
+    raise Invalid(f"No tier is that large. They have {sizes}.")

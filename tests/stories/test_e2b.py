@@ -1,0 +1,352 @@
+"""The E2B SDK, as it comes from PyPI, against a whole Kimo."""
+
+import asyncio
+import gzip
+import hashlib
+import io
+import json
+import os
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime, timedelta
+
+import e2b
+import pytest
+from e2b import AsyncSandbox, FileType, PtySize, Sandbox, SandboxQuery, SandboxState
+
+from tests.support.api import SLEEPERS, Session
+from tests.support.needs import only_kubernetes, only_local
+from tests.support.waiting import eventually, free_port
+
+
+@pytest.fixture
+def api(stack, monkeypatch):
+    """Of a new organization, to which the SDK is pointed."""
+    api = stack.api.with_new_key(organization=stack.api.create("organizations", name="Agents")["id"])
+    monkeypatch.setenv("E2B_API_URL", f"{stack.origin}/e2b")
+    monkeypatch.setenv("E2B_SANDBOX_URL", f"{stack.origin}/e2b/sandbox")
+    monkeypatch.setenv("E2B_API_KEY", api.key)
+    monkeypatch.setenv("NO_PROXY", "localhost")
+    return api
+
+
+@pytest.fixture
+def sandbox(api):
+    return Sandbox.create(envs={"GREETING": "hello"}, metadata={"user": "a&b=c ü%20"})
+
+
+def session_of(api, sandbox):
+    return Session(api, {"id": sandbox.sandbox_id})
+
+
+def seconds_left(sandbox):
+    return (sandbox.get_info().end_at - datetime.now(UTC)).total_seconds()
+
+
+def visit(stack, sandbox, port, path="/", **options):
+    return stack.request(f"http://{sandbox.get_host(port)}", path, **options)
+
+
+def test_commands_and_terminals(sandbox):
+    run = sandbox.commands.run
+    assert (
+        run("echo $GREETING $MORE; pwd; echo ~", envs={"MORE": "ü"}).stdout
+        == "hello ü\n/home/user\n/home/user\n"
+    )
+    assert run("pwd; cat", cwd="/tmp").stdout == "/tmp\n"
+    with pytest.raises(e2b.CommandExitException) as failure:
+        run("echo out; echo err >&2; exit 3")
+    assert (failure.value.exit_code, failure.value.stdout, failure.value.stderr) == (3, "out\n", "err\n")
+    with pytest.raises(e2b.InvalidArgumentException, match="nowhere: No such file"):
+        run("true", cwd="/nowhere")
+
+    # It can end only if its first line has come while it ran.
+    answer = lambda line: sandbox.files.write("heard", line)  # noqa: E731
+    assert (
+        run("echo first; until [ -e heard ]; do sleep 0.05; done; cat heard", on_stdout=answer).stdout
+        == "first\nfirst\n"
+    )
+    assert run("seq 3000000").stdout == "".join(f"{n}\n" for n in range(1, 3_000_001))
+
+    cat = run("cat; echo done", background=True, stdin=True, envs={"A": "b"})
+    [listed] = sandbox.commands.list()
+    assert (listed.pid, listed.args[-1], listed.envs) == (cat.pid, "cat; echo done", {"A": "b"})
+    cat.disconnect()
+    again = sandbox.commands.connect(cat.pid)
+    again.send_stdin("one ")
+    sandbox.commands.stream_input(cat.pid, ["two ", b"three "])
+    again.close_stdin()
+    assert again.wait().stdout == "one two three done\n"
+
+    sleeper = run("sleep 100 & sleep 100", background=True)
+    with pytest.raises(e2b.SandboxException, match="input is closed"):
+        sleeper.send_stdin("x")
+    assert (sleeper.kill(), sleeper.kill(), sandbox.commands.list()) == (True, False, [])
+    with pytest.raises(e2b.CommandExitException):
+        sleeper.wait()
+    with pytest.raises(e2b.NotFoundException):
+        sandbox.commands.connect(sleeper.pid)
+    with pytest.raises(e2b.TimeoutException):
+        run("sleep 100 & sleep 100", timeout=0.5)
+    eventually(lambda: run(SLEEPERS).stdout == "0\n")
+
+    terminal, screen = sandbox.pty.create(PtySize(rows=24, cols=80)), []
+    sandbox.pty.resize(terminal.pid, PtySize(rows=30, cols=100))
+    sandbox.pty.send_stdin(terminal.pid, b"echo $(stty size) $GREETING; exit\n")
+    assert terminal.wait(on_pty=screen.append).exit_code == 0
+    assert b"30 100 hello\r\n" in b"".join(screen)
+    assert sandbox.pty.kill(sandbox.pty.create(PtySize(rows=24, cols=80)).pid)
+
+
+def test_files(sandbox):
+    files, run, large = sandbox.files, sandbox.commands.run, os.urandom(5 * 2**20)
+    written = files.write("a b/ü.txt", "text\r\n", metadata={"Kind": "note"})
+    assert (written.name, written.path, written.type) == ("ü.txt", "/home/user/a b/ü.txt", FileType.FILE)
+    assert run("cat '/workspace/a b/ü.txt'").stdout == files.read("~/a b/ü.txt") == "text\r\n"
+    info = files.get_info("/home/user/a b/ü.txt")
+    assert (info.size, info.mode, info.permissions, info.metadata) == (
+        6,
+        0o644,
+        "-rw-r--r--",
+        {"kind": "note"},
+    )
+    assert abs(info.modified_time - datetime.now(UTC)) < timedelta(minutes=5)
+
+    several = {"/tmp/deep/er/large": large, 'tree/"quoted\\"': b"--\r\n", "tree/in/empty": b""}
+    files.write_files([{"path": path, "data": data} for path, data in several.items()])
+    assert {path: files.read(path, format="bytes") for path in several} == several
+    files.write("streamed", io.BytesIO(large)), files.write("zipped", large + bytes(2**22), gzip=True)
+    assert run("sha1sum <streamed").stdout.split()[0] == hashlib.sha1(large).hexdigest()
+    assert b"".join(files.read("zipped", format="stream")) == large + bytes(2**22)
+    assert "MemTotal" in files.read("/proc/meminfo")
+
+    assert (files.make_dir("tree/new/er"), files.make_dir("tree/new")) == (True, False)
+    run("ln -s in tree/link")
+    assert files.rename('tree/"quoted\\"', "tree/made/moved").path == "/home/user/tree/made/moved"
+    assert [(each.name, each.type) for each in files.list("tree")] == [
+        *[("in", FileType.DIR), ("link", FileType.SYMLINK), ("made", FileType.DIR), ("new", FileType.DIR)]
+    ]
+    assert [each.name for each in files.list("tree", depth=2)] == [
+        "in",
+        "empty",
+        "link",
+        "made",
+        "moved",
+        "new",
+        "er",
+    ]
+    assert files.get_info("tree/link").symlink_target == "/home/user/tree/in"
+    files.remove("tree/link"), files.remove("tree/made"), files.remove("never-there")
+    assert [files.exists(path) for path in ("tree/in/empty", "tree/made", "tree/link")] == [
+        True,
+        False,
+        False,
+    ]
+
+    for missing in (
+        files.read,
+        files.list,
+        files.get_info,
+        files.watch_dir,
+        lambda path: files.rename(path, "x"),
+    ):
+        with pytest.raises(e2b.FileNotFoundException, match="gone"):
+            missing("gone")
+    for wrong in (files.read, files.remove, lambda path: files.write(path, "x")):
+        with pytest.raises(e2b.InvalidArgumentException, match=r"folder|workspace itself"):
+            wrong("/home/user")
+
+    watch, seen = files.watch_dir("tree", recursive=True, include_entry=True), {}
+    files.write("tree/in/up", "loaded")
+    run("cd tree; mkdir -p x/y; echo >x/y/z; chmod 600 in/up; mv in/empty new; rm -r new/er")
+    wanted = {
+        "write in/up",
+        "create x/y/z",
+        "chmod in/up",
+        "rename in/empty",
+        "create new/empty",
+        "remove new/er",
+    }
+
+    def has_seen_all():
+        seen.update({f"{each.type.value} {each.name}": each.entry for each in watch.get_new_events()})
+        return wanted <= seen.keys()
+
+    eventually(has_seen_all)
+    assert (seen["write in/up"].size, [name for name in seen if "kimo" in name]) == (6, [])
+    watch.stop()
+
+
+def test_a_sandbox_from_its_start_to_its_end(stack, api, sandbox):
+    session, port, info = session_of(api, sandbox), free_port(), sandbox.get_info()
+    assert (info.template_id, info.state, info.metadata) == (
+        "base",
+        SandboxState.RUNNING,
+        {"user": "a&b=c ü%20"},
+    )
+    assert "hello" not in str(api.read(session.path))
+    assert 200 < seconds_left(sandbox) <= 300
+    sandbox.set_timeout(1000), Sandbox.connect(sandbox.sandbox_id, timeout=20)
+    assert 900 < seconds_left(sandbox) <= 1000
+
+    sandbox.files.write("index.html", "kept")
+    server = sandbox.commands.run(f"python3 -m http.server {port} -b 127.0.0.1", background=True, timeout=0)
+    eventually(lambda: visit(stack, sandbox, port).text == "kept")
+    assert (sandbox.pause(), sandbox.pause(), sandbox.is_running()) == (True, False, False)
+    assert visit(stack, sandbox, port).status_code == 503
+    for refused in (
+        server.wait,
+        lambda: sandbox.commands.run("true"),
+        lambda: sandbox.files.read("index.html"),
+    ):
+        with pytest.raises(e2b.SandboxNotRunningException, match="paused"):
+            refused()
+    [paused] = Sandbox.list(SandboxQuery(state=[SandboxState.PAUSED])).next_items()
+    assert paused.paused_expires_at > datetime.now(UTC) + timedelta(minutes=55)
+
+    sandbox = Sandbox.connect(sandbox.sandbox_id, timeout=200)
+    assert (visit(stack, sandbox, port).text, sandbox.is_running()) == ("kept", True)
+    assert [each.pid for each in sandbox.commands.list()] == [server.pid]
+    assert 100 < seconds_left(sandbox) <= 200
+
+    snapshot = sandbox.create_snapshot("saved")
+    assert sandbox.list_snapshots().next_items() == [snapshot]
+    fork = Sandbox.create(
+        snapshot.snapshot_id, metadata={"user": "other"}, network={"allow_public_traffic": False}
+    )
+    assert fork.files.read("index.html") == "kept"
+    assert visit(stack, fork, port).status_code == 401
+    pages = Sandbox.list(limit=1)
+    assert [each.sandbox_id for _ in "12" for each in pages.next_items()] == [
+        fork.sandbox_id,
+        sandbox.sandbox_id,
+    ]
+    assert not pages.has_next
+    assert [each.sandbox_id for each in Sandbox.list(SandboxQuery(metadata=info.metadata)).next_items()] == [
+        session.id
+    ]
+    assert (Sandbox.delete_snapshot("saved"), Sandbox.delete_snapshot(snapshot.snapshot_id)) == (True, False)
+
+    fork.set_timeout(1)
+    waiting = sandbox.commands.run("sleep 100", background=True)
+    assert (sandbox.kill(), sandbox.kill(), sandbox.is_running()) == (True, False, False)
+    with pytest.raises(e2b.SandboxNotRunningException):
+        waiting.wait()
+    with pytest.raises(e2b.SandboxNotFoundException):
+        Sandbox.connect(sandbox.sandbox_id)
+    session_of(api, fork).becomes("expired"), session.becomes("stopped")
+    assert session.states()[2:] == [
+        "running",
+        "paused",
+        "running",
+        "snapshotting",
+        "running",
+        "stopping",
+        "stopped",
+    ]
+    eventually(lambda: "tier1.session_s" in {each["meter"] for each in api.all("usage", subject=session.id)})
+
+
+def test_the_async_client(api):
+    async def story():
+        async with await AsyncSandbox.create() as sandbox:
+            events, lines, screen = asyncio.Queue(), [], []
+            watch = await sandbox.files.watch_dir("/home/user", events.put_nowait)
+            await sandbox.files.write("note", "text")
+            assert (await asyncio.wait_for(events.get(), 30)).name == "note"
+            await watch.stop()
+
+            cat = await sandbox.commands.run(
+                "cat note -", background=True, stdin=True, on_stdout=lines.append
+            )
+            await cat.send_stdin(" typed")
+            await cat.close_stdin()
+            assert (await cat.wait()).stdout == "".join(lines) == "text typed"
+            results = await asyncio.gather(*(sandbox.commands.run(f"echo {n}") for n in range(10)))
+            assert [int(each.stdout) for each in results] == list(range(10))
+
+            assert await sandbox.pause()
+            await sandbox.connect()
+            terminal = await sandbox.pty.create(PtySize(rows=24, cols=80), screen.append)
+            await sandbox.pty.send_stdin(terminal.pid, b"echo $((6 * 7)); exit\n")
+            await terminal.wait()
+            assert b"42\r\n" in b"".join(screen)
+        assert await AsyncSandbox.list().next_items() == []
+
+    with ThreadPoolExecutor(1) as thread:  # Playwright may have left a loop on this one.
+        thread.submit(asyncio.run, story()).result()
+
+
+@only_local
+def test_what_is_refused(stack, api, sandbox):
+    for call, words in [
+        (sandbox.get_metrics, "/api/v1/usage"),
+        (sandbox.fork, "Take a snapshot"),
+        (lambda: sandbox.pause(mode="filesystem"), "drops memory"),
+        (lambda: sandbox.create_snapshot(mode="full"), "snapshot of memory"),
+        (lambda: sandbox.commands.run("id", user="root"), "the user 'root'"),
+        (lambda: sandbox.files.read("x", user="root"), "the user 'root'"),
+        (lambda: Sandbox.create(lifecycle={"on_timeout": "pause"}), "on_timeout"),
+        (lambda: Sandbox.create(network={"deny_out": ["0.0.0.0/0"]}), "deny_out"),
+        (lambda: Sandbox.create(allow_internet_access=False), "shares this machine's network"),
+        (lambda: Sandbox.create(memory_mb=2**20), "No tier is that large"),
+        (lambda: Sandbox.create("nothing"), "'nothing' is not a template"),
+        (lambda: Sandbox.create(api.template(command="exit 3")["name"]), "guest_panic"),
+    ]:
+        with pytest.raises(e2b.SandboxException, match=words):
+            call()
+    api.patch("projects/" + api.all("projects")[0]["id"], json={"max_sessions": 1})
+    with pytest.raises(e2b.RateLimitException, match="max_sessions"):
+        Sandbox.create()
+
+    with socket.create_server(("127.0.0.1", 0)) as machines_own:
+        assert visit(stack, sandbox, machines_own.getsockname()[1]).status_code == 502
+        machines_own.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            machines_own.accept()
+
+    assert Sandbox.list(api_key=stack.api.key).next_items() == []
+    waiting = sandbox.commands.run("sleep 100", background=True)
+    stack.api.delete(f"keys/{api.key_id}")
+    for refused in (waiting.wait, lambda: sandbox.files.read("x"), sandbox.get_info):
+        with pytest.raises(e2b.AuthenticationException, match="revoked"):
+            refused()
+
+
+@only_local
+def test_a_call_that_is_malformed_changes_nothing(stack, sandbox):
+    def post(path, content, **headers):
+        access = {"E2b-Sandbox-Id": sandbox.sandbox_id, "X-Access-Token": sandbox._envd_access_token}
+        headers = access | {name.replace("_", "-"): value for name, value in headers.items()}
+        return stack.http.post(f"{stack.origin}/e2b/sandbox/{path}", content=content, headers=headers)
+
+    sandbox.files.write("kept", "old")
+    part = b'--b\r\nContent-Disposition: form-data; name="file"; filename="kept"\r\n\r\nnew'
+    for answer, words in [
+        (post("files", part, Content_Type="multipart/form-data; boundary=b"), "not valid multipart"),
+        (post("files", part, Content_Type="multipart/form-data"), "not valid multipart"),
+        (post("files?path=kept", gzip.compress(b"new")[:-4], Content_Encoding="gzip"), "cut short"),
+        (post("files?path=" + "x" * 300, b"new"), "A name can be 255 bytes"),
+        (post("filesystem.Filesystem/Remove", b'{"path": "kept\\u0000"}'), "NUL"),
+        (post("filesystem.Filesystem/Remove", b'{"path": 1}'), "not valid"),
+        (post("filesystem.Filesystem/Remove", b'{"x":' + b"[" * 100_000), "not valid"),
+        (post("filesystem.Filesystem/Remove", b"{}"), "workspace itself"),
+        (post("filesystem.Filesystem/Remove", b" " * 300_000), "256 KiB at most"),
+        (post("filesystem.Filesystem/Format", b"{}"), "does not support"),
+        (post("process.Process/Start", b"\0\0\0\0\x09{", Content_Type="application/connect+json"), "middle"),
+    ]:
+        assert words in answer.text
+    assert [(each.name, each.size) for each in sandbox.files.list("")] == [("kept", 3)]
+    assert sandbox.files.read("kept") == "old"
+
+
+@only_kubernetes
+def test_a_sandbox_can_go_without_the_internet(stack, api, sandbox):
+    def egress(sandbox):
+        policy = stack.namespace.kubectl("get", "networkpolicy", f"kimo-{sandbox.sandbox_id}", "-ojson")
+        return json.loads(policy)["spec"].get("egress")
+
+    assert egress(sandbox)
+    assert not egress(Sandbox.create(allow_internet_access=False))
+    with pytest.raises(e2b.SandboxException, match="has no `egress`"):
+        Sandbox.create(api.template()["name"], allow_internet_access=True)
