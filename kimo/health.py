@@ -1,9 +1,10 @@
-from django.db import connection
+from django.db import DatabaseError, connection
 from django.http import HttpRequest, JsonResponse
 from redis import RedisError
 
 from kimo.core import heartbeats, redis
 from kimo.core.database import OUTAGE
+from projects.access import find_key
 
 
 def alive(request: HttpRequest) -> JsonResponse:
@@ -11,6 +12,8 @@ def alive(request: HttpRequest) -> JsonResponse:
 
 
 def ready(request: HttpRequest) -> JsonResponse:
+    if "verbose" in request.GET:
+        return _report(request)
     checks = {
         "database": _database_answers(),
         "redis": _redis_answers(),
@@ -20,6 +23,28 @@ def ready(request: HttpRequest) -> JsonResponse:
         "watcher_and_runtime": heartbeats.is_beating(heartbeats.WATCH),
     }
     return JsonResponse(checks, status=200 if all(checks.values()) else 503)
+
+
+def _report(request: HttpRequest) -> JsonResponse:
+    """For `kimo doctor`. Causes name hosts and paths, so only staff are told them."""
+    from kimo import checkup
+
+    database_answers = _database_answers()
+    is_staff = database_answers and _is_staff(request)
+    if is_staff:
+        checks = checkup.examine()
+    else:
+        checks = checkup.glance(database_answers=database_answers, redis_answers=_redis_answers())
+    report = {"complete": is_staff, "checks": [check._asdict() for check in checks]}
+    return JsonResponse(report, status=503 if any(check.status == "failed" for check in checks) else 200)
+
+
+def _is_staff(request: HttpRequest) -> bool:
+    try:
+        key = find_key(request.headers.get("Authorization", "").rpartition(" ")[2])
+    except DatabaseError:  # It has no tables yet.
+        return False
+    return bool(key and key.staff)
 
 
 def _database_answers() -> bool:

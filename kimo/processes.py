@@ -62,6 +62,7 @@ def gateway() -> None:
 
 
 def worker() -> None:
+    _beat_once_ready("worker")
     _celery_worker("celery", threads=6)
 
 

@@ -1,5 +1,6 @@
 """The runtime that the settings choose."""
 
+from collections.abc import Iterator
 from functools import cache
 
 from django.conf import settings
@@ -8,6 +9,7 @@ from environments.runtime.nodes import Nodes
 from environments.runtime.storage import Storage
 from environments.runtime.volumes import Volumes
 from environments.runtime.workloads import Workloads
+from kimo.core.checkup import Check
 from kimo.core.models import installation_label
 
 
@@ -24,6 +26,19 @@ def workloads() -> Workloads:
     from environments.runtime.local.workloads import LocalWorkloads
 
     return LocalWorkloads(settings.NODE_SOCKET)
+
+
+def examine() -> Iterator[Check]:
+    """Without the database, which may be what is broken."""
+    if settings.RUNTIME == "kubernetes":
+        from environments.runtime.kubernetes import checkup as cluster
+        from environments.runtime.kubernetes.manifests import Site
+
+        return cluster.examine(Site("", helper_image=settings.HELPER_IMAGE, **settings.KUBERNETES))
+
+    from environments.runtime.local import checkup as machine
+
+    return machine.examine(settings.NODE_SOCKET)
 
 
 def nodes() -> Nodes:

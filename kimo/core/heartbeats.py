@@ -9,6 +9,7 @@ from kimo.core import redis
 
 TICK = "tick"
 WATCH = "watch"
+WORKER = "worker"
 COURIER = "courier"
 PORTER = "porter"
 LIFETIME_S = 4

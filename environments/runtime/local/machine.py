@@ -1,3 +1,4 @@
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,6 +8,7 @@ import psutil
 from environments.runtime.local.disks import VolumeFolders
 from environments.runtime.local.door import Door
 from environments.runtime.local.images import Images
+from environments.runtime.local.protocol import Rights
 from environments.runtime.local.sandbox import Sandbox
 from environments.runtime.nodes import Host
 from environments.runtime.pod import Pod
@@ -35,6 +37,15 @@ class Machine:
     def describe(self) -> Host:
         cpus, memory_mib = psutil.cpu_count() or 1, psutil.virtual_memory().total // 2**20
         return Host(NAME, NAME, "", not self.door.opened.is_set(), cpus, memory_mib)
+
+    def rights(self) -> Rights:
+        isolates = bool(self.sandbox.bwrap)
+        try:
+            with tempfile.TemporaryFile(dir=self.store, buffering=0) as trial:
+                trial.write(b".")
+        except OSError as error:
+            return Rights(isolates, cannot_write=f"{self.store}: {error.strerror}.")
+        return Rights(isolates, cannot_write="")
 
     def source_of(self, mount: Mount) -> Path:
         return (self.volumes.root / mount.volume if mount.volume else self.store) / mount.path

@@ -138,6 +138,8 @@ class Node:
                     pod.freeze(frozen)
             case protocol.Describe():
                 return self.machine.describe()
+            case protocol.Examine():
+                return self.machine.rights()
             case protocol.ConfinesBuilders():
                 return self.machine.sandbox.has_user_namespaces
             case protocol.Cordon(closed, lasting):

@@ -74,6 +74,17 @@ class ConfinesBuilders(Struct, tag=True):
     pass
 
 
+class Examine(Struct, tag=True):
+    pass
+
+
+class Rights(Struct):
+    """The answer to it."""
+
+    isolates: bool
+    cannot_write: str
+
+
 class Cordon(Struct, tag=True):
     closed: bool
     lasting: bool
@@ -93,5 +104,5 @@ class ListVolumes(Struct, tag=True):
 
 
 AboutPods = Create | Deploy | Withdraw | Deployments | Assign | List | Delete | Logs | Execute | Freeze
-AboutTheMachine = Describe | ConfinesBuilders | Cordon | CreateVolume | DeleteVolume | ListVolumes
+AboutTheMachine = Describe | Examine | ConfinesBuilders | Cordon | CreateVolume | DeleteVolume | ListVolumes
 Request = AboutPods | AboutTheMachine | Watch | HoldServices

@@ -1,3 +1,5 @@
+"""The commands that run Kimo itself."""
+
 import os
 
 import click
@@ -5,28 +7,25 @@ import click
 from kimo import processes
 
 
-@click.group()
-@click.version_option(package_name="kimo")
-def main() -> None:
-    """On-demand compute on Kubernetes. Settings come from KIMO_ variables."""
-
-
-@main.command()
+@click.command()
 def up() -> None:
-    """Run all of Kimo in the foreground, with its own PostgreSQL and Redis."""
+    """Run all of Kimo in the foreground, with its own PostgreSQL and Redis.
+
+    Settings come from KIMO_ variables.
+    """
     from kimo.stack.up import up
 
     up()
 
 
-@main.command()
+@click.command()
 @click.argument("process", type=click.Choice(list(processes.PROCESSES), case_sensitive=False))
 def serve(process: str) -> None:
     """Run one process."""
     processes.run(process)
 
 
-@main.command(context_settings={"ignore_unknown_options": True}, add_help_option=False)
+@click.command(context_settings={"ignore_unknown_options": True}, add_help_option=False)
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
 def manage(arguments: tuple[str, ...]) -> None:
     """Run a Django command, such as setup, createkey or changepassword."""

@@ -1,0 +1,104 @@
+"""`kimo logs`."""
+
+import codecs
+import json
+import sys
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+
+import click
+
+from kimo.cli import output, targets, text
+from kimo.cli.client import Api, patiently
+from kimo.cli.kinds import KINDS, Kind
+from kimo.cli.parsing import json_option, project_option, wants_json
+from kimo.cli.relay import relay
+from kimo.cli.targets import Target
+from kimo.cli.waiting import state_of
+
+POLL_S = 0.5
+LINES = 200
+WINDOW_LINES = 5000
+ENDED = ("stopped", "failed", "expired", "deleted")
+
+
+def logs_of(among: Sequence[Kind]) -> click.Command:
+    @click.command()
+    @click.argument("target", nargs=-1, required=True, metavar="TARGET")
+    @click.option("--follow", "-f", is_flag=True, help="Go on until it has ended.")
+    @click.option(
+        "--lines", "--tail", "-n", type=click.IntRange(1, 10000), help=f"A workload's last {LINES}."
+    )
+    @click.option("--service", metavar="NAME", help="One of an instance's services.")
+    @project_option
+    @json_option
+    def logs(target: tuple[str, ...], follow: bool, lines: int | None, service: str, project: str) -> None:
+        """Show the output of a workload's command, of a run, or of a template's build."""
+        api = Api()
+        found = targets.find(api, "/".join(target), among, project)
+        path = f"{found.path}/logs"
+        if service and found.kind.name != "instances":
+            raise click.UsageError("--service is for instances.")
+        if found.kind.name == "runs":
+            _of_a_run(api, found, follow)
+        elif not follow:
+            answer = api.get(path, lines=lines, service=service)
+            output.as_json(answer) if wants_json() else write([answer["logs"]])
+        elif found.kind.name == "templates":
+            write(build_log(api, found.id))
+        else:
+            write(_poll(api, found, lines or LINES, service))
+
+    return logs
+
+
+logs = logs_of([kind for kind in KINDS.values() if kind.has_logs])
+
+
+def build_log(api: Api, template_id: str) -> Iterator[str]:
+    return codecs.iterdecode(api.stream(f"templates/{template_id}/logs", follow=True), "utf-8", "replace")
+
+
+def write(parts: Iterable[str], *, err: bool = False) -> None:
+    """A visitor can write to a server's log, so a terminal is sent no escapes but those for colours."""
+    stream = sys.stderr if err else sys.stdout
+    for part in filter(None, parts):
+        if wants_json() and not err:
+            part = json.dumps({"logs": part}) + "\n"
+        click.echo(text.printable_log(part) if stream.isatty() else part, nl=False, err=err, color=True)
+
+
+def news(old: str, new: str) -> str:
+    """What is in one look at the end of a log, and was not in the look before."""
+    start = 0
+    while old and start >= 0:
+        if new.startswith(old[start:]):
+            return new[len(old) - start :]
+        start = old.find(new[: new.find("\n") + 1 or None], start + 1)
+    return new
+
+
+def _poll(api: Api, workload: Target, lines: int, service: str) -> Iterator[str]:
+    """The API gives only the end of a pod's log."""
+    look = partial(api.get, f"{workload.path}/logs", lines=max(lines, WINDOW_LINES), service=service)
+    seen = look()["logs"]
+    yield "".join(seen.splitlines(keepends=True)[-lines:])
+    while True:
+        # The state first, so that nothing is written after the last look.
+        has_ended = state_of(patiently(partial(api.get, workload.path))).lower() in ENDED
+        if latest := patiently(look)["logs"]:
+            yield news(seen, latest)
+            seen = latest
+        if has_ended:
+            return
+        time.sleep(POLL_S)
+
+
+def _of_a_run(api: Api, run: Target, follow: bool) -> None:
+    if wants_json():
+        while follow and not patiently(partial(api.get, run.path, wait=60))["ended_at"]:
+            pass
+        output.as_json({name: value for name, value in api.get(run.path).items() if name.startswith("std")})
+    else:
+        relay(api, run.id, follow=follow)

@@ -1,0 +1,198 @@
+"""Files and folders, streamed both ways. No name that a sandbox gives may lead out of the destination."""
+
+import os
+import posixpath
+import stat
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import BinaryIO
+from urllib.parse import quote, unquote_to_bytes
+
+from kimo.cli import output
+from kimo.cli.client import PIECE_BYTES, Api, Json, pieces
+from kimo.cli.errors import Failure, Refusal
+from kimo.cli.progress import Progress
+
+STREAM = "-"
+
+
+@dataclass(frozen=True)
+class Place:
+    """A path in a session or an environment."""
+
+    workplace: str
+    path: str = ""
+    at: str = "workspace"
+
+    @property
+    def route(self) -> str:
+        return f"{self.workplace}/files/{quote(os.fsencode(self.path))}"
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self.path)
+
+    def joined(self, name: str) -> "Place":
+        return replace(self, path=posixpath.join(self.path, name))
+
+
+@dataclass
+class Tally:
+    files: int = 0
+    bytes: int = 0
+    skipped: list[str] = field(default_factory=list)
+
+
+class Transfer:
+    def __init__(self, api: Api) -> None:
+        self.api, self.tally, self.progress = api, Tally(), Progress("Copying")
+
+    def __enter__(self) -> "Transfer":
+        self.progress.__enter__()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.progress.__exit__()
+        for path in self.tally.skipped:
+            output.note(f"Left out {path}: it is a link, or neither a file nor a folder.")
+
+    def is_folder(self, place: Place) -> bool:
+        try:
+            with self.api.open("GET", place.route, {"at": place.at, "limit": 1}) as answer:
+                return answer.headers.get("Kimo-Type") == "folder"
+        except Refusal:  # If it is more than a missing file, the upload will say so.
+            return False
+
+    def send(self, source: Path, place: Place) -> None:
+        if str(source) == STREAM:
+            return self._put(sys.stdin.buffer, place, None, None)
+        if not source.is_dir():
+            return self._put_file(source, place)
+        files, empty_folders = self._survey(source)
+        self.progress.total_bytes = self.progress.done_bytes + sum(path.stat().st_size for path in files)
+        for path in files:
+            self._put_file(path, place.joined(str(path.relative_to(source))))
+        for path in empty_folders:  # The API makes a folder only for a file.
+            marker = place.joined(str(path.relative_to(source) / f".kimo-{os.urandom(6).hex()}"))
+            self.api.upload(marker.route, [], 0, at=marker.at)
+            self.api.call("DELETE", marker.route, at=marker.at)
+        return None
+
+    def fetch(self, place: Place, destination: Path, *, is_chosen: bool) -> None:
+        """A destination that the user has chosen may be a link or a device. Below it, none is followed."""
+        if self.is_folder(place):
+            if str(destination) == STREAM:
+                raise Failure(f"{place.path or 'The workspace'} is a folder. Copy it to a folder.")
+            self._get_folder(place, destination.resolve() if is_chosen else destination)
+        elif str(destination) == STREAM:
+            self._get(place, sys.stdout.buffer)
+        elif is_chosen and destination.exists() and not destination.is_file():
+            with destination.open("wb") as device:
+                self._get(place, device)
+        else:
+            self._get_file(place, destination.resolve() if is_chosen else destination, self._mode_of(place))
+
+    def _survey(self, folder: Path) -> tuple[list[Path], list[Path]]:
+        files, empty_folders, unseen = [], [], [folder]
+        while unseen:
+            paths = sorted((parent := unseen.pop()).iterdir())
+            kept = [path for path in paths if not path.is_symlink() and (path.is_dir() or path.is_file())]
+            self.tally.skipped += map(str, sorted({*paths} - {*kept}))
+            unseen += filter(Path.is_dir, kept)
+            files += filter(Path.is_file, kept)
+            empty_folders += [] if kept else [parent]
+        return files, empty_folders
+
+    def _put_file(self, path: Path, place: Place) -> None:
+        with path.open("rb") as file:
+            status = os.fstat(file.fileno())
+            size = status.st_size if stat.S_ISREG(status.st_mode) and status.st_size else None
+            self._put(file, place, size, f"{status.st_mode & 0o777:03o}")
+
+    def _put(self, file: BinaryIO, place: Place, size: int | None, mode: str | None) -> None:
+        def content() -> Iterator[bytes]:
+            left = sys.maxsize if size is None else size  # A file that grows is sent as it was.
+            while left and (piece := file.read(min(left, PIECE_BYTES))):
+                left -= len(piece)
+                yield piece
+            if size and left:
+                raise Failure(f"{file.name} has shrunk while it was being copied.")
+
+        with _naming(place):
+            self.api.upload(place.route, self._counted(content(), place, size), size, at=place.at, mode=mode)
+
+    def _get_folder(self, top: Place, destination: Path) -> None:
+        unseen = [(top, destination)]
+        while unseen:
+            place, folder = unseen.pop()
+            if folder.is_symlink():
+                raise Failure(f"{folder} is a link here, and nothing is written through one.")
+            folder.mkdir(parents=True, exist_ok=True)
+            with _naming(place):
+                entries = list(self.api.each(place.route, at=place.at))
+            for entry in entries:
+                name = _checked_name(entry)
+                if entry["type"] == "folder":
+                    unseen.append((place.joined(name), folder / name))
+                elif entry["type"] == "file":
+                    self._get_file(place.joined(name), folder / name, int(entry["mode"], 8))
+                else:
+                    self.tally.skipped.append(place.joined(name).path)
+
+    def _get_file(self, place: Place, path: Path, mode: int) -> None:
+        """It takes the name once it is whole, and so replaces a link rather than follows it."""
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_name(f".kimo-{os.urandom(6).hex()}")
+        try:
+            with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode & 0o777), "wb") as file:
+                self._get(place, file)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def _get(self, place: Place, file: BinaryIO) -> None:
+        with _naming(place), self.api.open("GET", place.route, {"at": place.at}) as answer:
+            if answer.headers.get("Kimo-Type") != "file":
+                raise Failure(f"{place.path} has become a folder while it was being copied.")
+            file.writelines(self._counted(pieces(answer), place, answer.length_remaining))
+            file.flush()
+
+    def _mode_of(self, place: Place) -> int:
+        with _naming(place):
+            for entry in self.api.each(replace(place, path=posixpath.dirname(place.path)).route, at=place.at):
+                if entry["type"] == "file" and _checked_name(entry) == place.name:
+                    return int(entry["mode"], 8)
+        return 0o644
+
+    def _counted(self, content: Iterable[bytes], place: Place, size: int | None) -> Iterator[bytes]:
+        self.progress.message = f"Copying {place.path}"
+        if size:
+            self.progress.total_bytes = max(self.progress.total_bytes or 0, self.progress.done_bytes + size)
+        for piece in content:
+            self.progress.done_bytes = self.tally.bytes = self.tally.bytes + len(piece)
+            yield piece
+        self.tally.files += 1
+
+
+def name_of(source: str) -> str:
+    """What it is called in the folder that it goes into. `.` has no name: what it holds is copied."""
+    name = posixpath.basename(source.rstrip("/"))
+    return "" if name in (".", "..") else name
+
+
+@contextmanager
+def _naming(place: Place) -> Iterator[None]:
+    try:
+        yield
+    except Refusal as refusal:
+        raise Failure(f"{place.workplace.partition('/')[2]}:{place.path}: {refusal.message}") from None
+
+
+def _checked_name(entry: Json) -> str:
+    name = os.fsdecode(unquote_to_bytes(entry["href"]))
+    if name in ("", ".", "..") or "/" in name or "\0" in name:
+        raise Failure(f"The sandbox has listed {name[:100]!r}, which is no name for a file.")
+    return name
