@@ -57,13 +57,12 @@ def _database() -> Check:
         # Not through the pool, which would hide the cause behind a time-out.
         with psycopg.connect(**connection.get_connection_params()) as direct:
             version = direct.info.server_version // 10_000
-            is_read_only = direct.execute("SHOW transaction_read_only").fetchone() == ("on",)
+            if direct.execute("SHOW transaction_read_only").fetchone() == ("on",):
+                return failed("database", "It takes no writes.", "Point KIMO_DATABASE_URL at the primary.")
         migrations = MigrationExecutor(connection)
         missing = migrations.migration_plan(migrations.loader.graph.leaf_nodes())
     except (psycopg.Error, DatabaseError) as error:
         return failed("database", f"PostgreSQL cannot be used: {error}", MEND_DATABASE)
-    if is_read_only:
-        return failed("database", "It takes no writes.", "Point KIMO_DATABASE_URL at the primary.")
     if missing:
         return failed(
             "database", f"It lacks {len(missing)} of Kimo's migrations.", "Run `kimo manage setup`."

@@ -67,11 +67,9 @@ def _key(api: Api) -> Check:
         return skipped("key", "KIMO_API_KEY is not set.")
     try:
         me = api.get("me")
-    except Refusal as refusal:
-        return failed(
-            "key", refusal.message, "`kimo keys create` or `kimo manage createkey` makes a new one."
-        )
     except Failure as failure:
+        if isinstance(failure, Refusal) and failure.status == 401:
+            return failed("key", failure.message, "`kimo manage createkey` makes a new one.")
         return skipped("key", failure.message)
     return passed("key", f"{me['key']}, {'staff' if me['staff'] else 'not staff'}, of {me['organization']}.")
 

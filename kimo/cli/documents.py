@@ -157,6 +157,8 @@ class Composer:
             yield self._node(event, depth + 1)
 
     def _scalar(self, event: Any, line: int) -> Node:
+        if "\0" in event.value:
+            raise Fault(line, "Text cannot hold a NUL character.")
         is_bare = not (event.style or event.tag)
         if is_bare and not event.value:
             rest = "".join(self.rows[line - 1 : line])[event.end_mark.column :]

@@ -32,6 +32,7 @@ FIELDS: dict[str, tuple[str, dict[str, Any]]] = {
     "max_sessions": ("How many sessions can be live at once.", LIMIT),
     "metadata": ("A label of your own. Repeat it for more.", PAIRS),
     "notice_s": ("The notice that a preemptible session gets.", DURATION),
+    "only": ("Limit it to this in its project: instances.", {}),
     "overlap_s": ("How long the old secret also signs.", DURATION),
     "pool_size": ("How many spares to keep warm.", NUMBER),
     "preemptible": ("Let a drain end it early.", SWITCH),

@@ -203,11 +203,11 @@ _KINDS = [
         "keys",
         "key",
         "API keys.",
-        "id name hint role staff project revoked_at",
+        "id name hint role staff project only revoked_at",
         "project",
         {
             "create": create(
-                "Make one. Its secret is shown this once.", "NAME project member organization staff"
+                "Make one. Its secret is shown this once.", "NAME project only member organization staff"
             ),
             "delete": delete("Revoke it."),
         },

@@ -16,7 +16,9 @@ JSON_TOKEN = re.compile(
     re.DOTALL | re.VERBOSE,
 )
 OPENS_A_BLOCK = re.compile(r"[^#]*(^|[:-])\s+(&\S+\s+)?[|>][+-]?\s*(#.*)?")
+FENCED = re.compile(r"(\s*)```\w*+ *(\n.*)```", re.DOTALL)
 NO_BREAK_SPACE = "\xa0"
+NO_BREAK_AFTER_KEY = re.compile(r"^((?:- +)?[\w.-]+:|-) *\xa0[ \xa0]*")
 
 
 class Fault(Exception):
@@ -26,6 +28,8 @@ class Fault(Exception):
 
 def as_yaml(raw: bytes) -> str:
     text = decoded(raw)
+    if fenced := FENCED.fullmatch(text.rstrip()):  # As it is copied from a page or a chat.
+        text = fenced[1] + fenced[2]
     return _from_json(text) if LOOKS_LIKE_JSON.match(text) else _reindented(text)
 
 
@@ -84,6 +88,7 @@ def _reindented(text: str) -> str:
             raise Fault(index + 1, "This line is indented with a tab, and others with spaces. Use spaces.")
         else:
             keys_begin = len(_spaces(indent)) + len(content) - len(re.sub(r"^(- +)+(?![|>])", "", content))
+            line = indent + (content := NO_BREAK_AFTER_KEY.sub(r"\1 ", content))
             block_opener, block_indent = keys_begin if OPENS_A_BLOCK.fullmatch(content) else None, ""
         lines[index] = _spaces(indent) + line[len(indent) :]
     return "\n".join(lines).removesuffix("\n") + "\n"

@@ -18,6 +18,7 @@ from kubernetes import client, config
 from urllib3 import BaseHTTPResponse
 from urllib3.exceptions import HTTPError, NewConnectionError
 from urllib3.exceptions import TimeoutError as Silence
+from yaml import YAMLError
 
 from environments.runtime.workloads import Declined, Rejected, RuntimeUnavailable
 
@@ -82,7 +83,7 @@ class Client:
                 config.load_kube_config(self.kubeconfig, client_configuration=settings, persist_config=False)
             else:
                 config.load_incluster_config(client_configuration=settings)
-        except (config.ConfigException, OSError) as error:
+        except (config.ConfigException, OSError, YAMLError) as error:
             raise RuntimeUnavailable(f"No credentials for Kubernetes. Set KUBECONFIG. ({error})") from None
         settings.retries, settings.connection_pool_maxsize = False, 16
         return client.ApiClient(settings)

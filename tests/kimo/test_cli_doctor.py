@@ -1,0 +1,172 @@
+"""`kimo doctor`, with each part broken in turn."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import yaml
+from django.db import connection
+from django.db.migrations.recorder import MigrationRecorder
+
+from environments.runtime import current
+from environments.runtime.kubernetes import checkup as cluster
+from environments.runtime.local import checkup as machine
+from environments.runtime.local.protocol import Rights
+from kimo import checkup
+from kimo.core import heartbeats, redis
+from tests.support.api import handler
+from tests.support.cli import Cli, serving
+from tests.support.needs import on_kubernetes, on_local
+from tests.support.waiting import ROOT, free_port
+
+
+@pytest.fixture
+def kimo(staff, runtime, monkeypatch):
+    """With only an address and a key, and every process at work."""
+    monkeypatch.setattr(heartbeats, "LIFETIME_S", 600)
+    for heartbeat, _ in checkup.PROCESSES.values():
+        heartbeats.beat(heartbeat)
+    with serving(handler()) as url:
+        yield Cli(url, staff.key, KIMO_HOME=None)
+
+
+def failure(kimo, name):
+    """What it says of the one check that has failed."""
+    (check,) = [each for each in kimo.json("doctor", code=1)["checks"] if each["status"] == "failed"]
+    assert check["name"] == name
+    return f"{check['detail']} {check['mend']}"
+
+
+def test_all_is_well_until_no_node_takes_pods(kimo):
+    assert {check["status"] for check in kimo.json("doctor")["checks"]} == {"ok"}
+    hosts = current.nodes().list()
+    try:
+        for host in hosts:
+            current.nodes().cordon(host, closed=True)
+        assert "kimo nodes uncordon" in failure(kimo, "runtime")
+    finally:
+        for host in hosts:
+            current.nodes().cordon(host, closed=host.cordoned)
+
+
+@on_local
+def test_a_silent_process_is_named_to_any_key(kimo, api):
+    kimo = kimo.but(KIMO_API_KEY=api.key)
+    for name, (heartbeat, _) in checkup.PROCESSES.items():
+        redis.client().delete(f"kimo:heartbeat:{heartbeat}")
+        assert f"kimo serve {name}" in failure(kimo, name)
+        heartbeats.beat(heartbeat)
+    redis.client().delete(f"kimo:heartbeat:{heartbeats.WORKER}", f"kimo:heartbeat:{heartbeats.TICK}")
+    assert "To mend it: Start `kimo up`, or `kimo serve worker`" in kimo("doctor", code=1).stdout
+    assert failure(kimo, "worker")
+
+
+@on_local
+def test_only_staff_and_those_with_the_settings_are_told_the_causes(kimo, api, settings, tmp_path):
+    settings.NODE_SOCKET = tmp_path / "gone"
+    assert "kimo serve node" in failure(kimo, "runtime")
+    assert "kimo serve node" in failure(
+        kimo.but(KIMO_API_KEY=None, KIMO_HOME=str(settings.HOME.path)), "runtime"
+    )
+    for key in (api.key, None):
+        assert "skipped  runtime        That takes a staff key" in kimo.but(KIMO_API_KEY=key)("doctor").stdout
+    assert "createkey" in failure(kimo.but(KIMO_API_KEY="wrong"), "key")
+
+
+@on_local
+def test_redis_without_notifications_or_out_of_reach(kimo, settings):
+    redis.client().config_set("notify-keyspace-events", "")
+    try:
+        assert "notify-keyspace-events Ex" in failure(kimo, "notifications")
+    finally:
+        redis.client().config_set("notify-keyspace-events", "Ex")
+    settings.REDIS_URL = f"redis://:hush@127.0.0.1:{free_port()}"
+    redis.client.cache_clear()
+    try:
+        assert "KIMO_REDIS_URL" in (said := failure(kimo, "redis"))
+        assert "hush" not in said
+    finally:
+        redis.client.cache_clear()
+
+
+@on_local
+def test_a_database_that_is_behind_or_a_replica(kimo, monkeypatch):
+    newest = MigrationRecorder(connection).migration_qs.filter(app="sessions").latest("pk")
+    newest.delete()
+    try:
+        assert "kimo manage setup" in failure(kimo, "database")
+    finally:
+        newest.save()
+    replica = connection.get_connection_params() | {"options": "-c default_transaction_read_only=on"}
+    monkeypatch.setattr(connection, "get_connection_params", lambda: replica)
+    assert "takes no writes" in checkup.examine()[0].detail
+
+
+@on_local
+def test_a_node_that_cannot_write_or_isolate(kimo, runtime):
+    aside = runtime.store.rename(runtime.store.with_name("aside"))
+    try:
+        assert f"cannot write its workspaces: {runtime.store}" in failure(kimo, "permissions")
+    finally:
+        aside.rename(runtime.store)
+    assert machine._permissions(Rights(isolates=False, cannot_write="")).status == "warning"
+
+
+@on_kubernetes
+def test_a_cluster_that_withholds_rights_a_claim_or_any_answer(kimo, runtime, settings, tmp_path):
+    namespace, right = runtime.namespace, settings.KUBERNETES
+    settings.KUBERNETES = right | {"namespace": namespace.for_builds}  # Its Role is smaller.
+    said = failure(kimo, "permissions")
+    assert f"In {namespace.for_builds}, Kimo may not: patch pods, watch pods, patch pods/resize," in said
+    assert "update deployments.apps" in said
+    assert "create pods," not in said
+    assert "apply -f deploy/kubernetes/workloads.yaml" in said
+
+    settings.KUBERNETES = right | {"workspace_claim": "missing"}
+    assert "KIMO_WORKSPACE_CLAIM" in failure(kimo, "workspaces")
+
+    (stale := tmp_path / "kubeconfig").write_text(
+        namespace.kubeconfig.read_text().replace(namespace.token, "old")
+    )
+    settings.KUBERNETES = right | {"kubeconfig": str(stale)}
+    assert "Renew the credentials" in failure(kimo, "runtime")
+    stale.write_text("not: [a kubeconfig")
+    assert "KUBECONFIG" in failure(kimo, "runtime")
+    settings.KUBERNETES = right
+
+
+@pytest.mark.parametrize(
+    ("manifest", "asked"),
+    [
+        ("kubernetes/workloads.yaml", cluster.FOR_WORKLOADS),
+        ("kubernetes/nodes.yaml", cluster.FOR_NODES | cluster.FOR_METERS),
+        ("kubernetes-builds.yaml", cluster.FOR_BUILDS),
+    ],
+)
+def test_the_rights_that_it_asks_about_are_those_that_are_shipped(manifest, asked):
+    rules = [
+        rule
+        for each in yaml.safe_load_all((ROOT / "deploy" / manifest).read_text())
+        for rule in each.get("rules", [])
+    ]
+    assert asked == {
+        f"{resource}.{rule['apiGroups'][0]}".rstrip("."): " ".join(rule["verbs"])
+        for rule in rules
+        for resource in rule["resources"]
+    }
+
+
+@pytest.mark.parametrize(
+    ("setting", "broken"),
+    [({}, ["api", "database", "redis", "runtime"]), ({"KIMO_RUNTIME": "docker"}, ["api", "settings"])],
+)
+def test_it_works_while_kimo_is_down(tmp_path, setting, broken):
+    environ = {"PATH": os.defpath, "KIMO_HOME": str(tmp_path), "KIMO_PORT": str(free_port()), **setting}
+    done = subprocess.run(
+        [sys.executable, "-m", "kimo", "doctor", "--json"], env=environ, capture_output=True
+    )
+    assert (done.returncode, done.stderr) == (1, b"")
+    failed = [check for check in json.loads(done.stdout)["checks"] if check["status"] == "failed"]
+    assert [check["name"] for check in failed if check["mend"]] == broken
