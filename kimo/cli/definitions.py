@@ -55,7 +55,7 @@ def _variables(document: Document) -> dict[str, str]:
 
 
 def _files(document: Document) -> dict[str, str]:
-    files, room = {}, MAX_FILES_BYTES
+    files, room = dict[str, str](), MAX_FILES_BYTES
     for field, name, path in _listed_files(document):
         room -= path.stat().st_size
         if room < 0 or len(files) >= MAX_FILES:

@@ -13,7 +13,7 @@ from kimo.cli.progress import Progress
 from kimo.core.checkup import Check, failed, passed, skipped
 from kimo.stack.home import default_home
 
-ANSWER_S = 40
+ANSWER_S = 25
 # Whoever sets one of these means the servers that it names.
 SERVER_SETTINGS = ("KIMO_DATABASE_URL", "KIMO_REDIS_URL", "KIMO_RUNTIME")
 COLOURS = {"ok": "green", "warning": "yellow", "failed": "red"}

@@ -101,4 +101,4 @@ def _of_a_run(api: Api, run: Target, follow: bool) -> None:
             pass
         output.as_json({name: value for name, value in api.get(run.path).items() if name.startswith("std")})
     else:
-        relay(api, run.id, follow=follow)
+        relay(api, run.id, follow=follow, as_log=True)

@@ -1,30 +1,42 @@
-"""A run's output, byte for byte, on this process's own two streams."""
+"""A run's output, on this process's own two streams."""
 
+import codecs
 import sys
 import threading
 from collections.abc import Iterable
-from contextlib import suppress
+from queue import SimpleQueue
 from typing import TextIO
 
+from kimo.cli import text
 from kimo.cli.client import Api
-from kimo.cli.errors import Failure
 
 
-def relay(api: Api, run_id: str, *, follow: bool = True) -> None:
-    read = api.follow if follow else api.stream
+def relay(api: Api, run_id: str, *, follow: bool = True, as_log: bool = False) -> None:
+    """Byte for byte, unless it is a log and goes to a terminal. Trouble with either stream ends both."""
+    endings: SimpleQueue[Exception | None] = SimpleQueue()
 
-    def relay_errors() -> None:
-        with suppress(Failure, OSError):  # The other stream meets the same trouble, and reports it.
-            pour(read(f"runs/{run_id}/stderr"), sys.stderr)
+    def carry(name: str, stream: TextIO) -> None:
+        try:
+            pieces = (api.follow if follow else api.stream)(f"runs/{run_id}/{name}")
+            if as_log and stream.isatty():
+                parts = codecs.iterdecode(pieces, "utf-8", "replace")
+                pieces = (text.printable_log(part).encode() for part in parts)
+            pour(pieces, stream)
+        except Exception as trouble:
+            endings.put(trouble)
+        else:
+            endings.put(None)
 
-    errors = threading.Thread(target=relay_errors, daemon=True)
-    errors.start()
-    pour(read(f"runs/{run_id}/stdout"), sys.stdout)
-    errors.join()
+    streams = {name: stream for name in ("stdout", "stderr") if (stream := getattr(sys, name))}
+    for name, stream in streams.items():
+        threading.Thread(target=carry, args=[name, stream], daemon=True).start()
+    for _ in streams:
+        if trouble := endings.get():
+            raise trouble
 
 
 def pour(pieces: Iterable[bytes], stream: TextIO) -> None:
-    """Unbuffered, so that it shows at once, and no thread holds the stream's lock when the process ends."""
+    """Past the stream's own buffer, whose lock no thread may hold when the process ends."""
     with open(stream.fileno(), "wb", closefd=False) as sink:
         for piece in pieces:
             sink.write(piece)

@@ -34,7 +34,7 @@ class Target(NamedTuple):
 def find(api: Api, typed: str, among: Sequence[Kind], project: str | None = None) -> Target:
     """Where kinds share a name, the first of them has it."""
     word, _, name = (typed := typed.strip()).partition("/")
-    if name and (kind := kinds.named(word.lower())) in among:
+    if name and (kind := kinds.named(word.lower())) and kind in among:
         among, typed = [kind], name
     wanted = " or ".join(kind.singular for kind in among) if len(among) <= 3 else "such object"
     if kind := kinds.of_id(typed.lower()):

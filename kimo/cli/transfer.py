@@ -96,7 +96,7 @@ class Transfer:
             self._get_file(place, destination.resolve() if is_chosen else destination, self._mode_of(place))
 
     def _survey(self, folder: Path) -> tuple[list[Path], list[Path]]:
-        files, empty_folders, unseen = [], [], [folder]
+        files, empty_folders, unseen = list[Path](), list[Path](), [folder]
         while unseen:
             paths = sorted((parent := unseen.pop()).iterdir())
             kept = [path for path in paths if not path.is_symlink() and (path.is_dir() or path.is_file())]

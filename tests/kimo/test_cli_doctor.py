@@ -39,8 +39,10 @@ def failure(kimo, name):
     return f"{check['detail']} {check['mend']}"
 
 
-def test_all_is_well_until_no_node_takes_pods(kimo):
+def test_all_is_well_until_no_node_takes_pods(kimo, runtime, request):
     assert {check["status"] for check in kimo.json("doctor")["checks"]} == {"ok"}
+    if runtime.name == "kubernetes":
+        request.getfixturevalue("stand_in")
     hosts = current.nodes().list()
     try:
         for host in hosts:
@@ -73,6 +75,7 @@ def test_only_staff_and_those_with_the_settings_are_told_the_causes(kimo, api, s
     for key in (api.key, None):
         assert "skipped  runtime        That takes a staff key" in kimo.but(KIMO_API_KEY=key)("doctor").stdout
     assert "createkey" in failure(kimo.but(KIMO_API_KEY="wrong"), "key")
+    settings.NODE_SOCKET = settings.HOME.node_socket
 
 
 @on_local

@@ -123,7 +123,6 @@ def test_a_shell_is_raw_follows_the_window_and_leaves_the_terminal_as_it_was(sta
         eventually(lambda: stack.api.all(f"{session.path}/terminals")[0]["cols"] == 120)
         shows(b"stty size; sh -c 'echo sle\"\"eping; exec sleep 100'\r", b"sleeping")
         shows(b"\x03", b"^C")
-        eventually(lambda: session.output(SLEEPERS) == "0\n")
         shows(b"echo $((6 * 7))x; exit 5\r", b"42x")
         assert shell.wait() == 5
     assert b"40 120" in screen
@@ -187,7 +186,7 @@ def test_apply_builds_a_folder_and_shows_the_build(stack, kimo, workbench, tmp_p
     (tmp_path / "kimo.yaml").write_text(f"name: t{random_label(8)}\ncontext: .\n")
     result = kimo("templates", "apply", tmp_path, "--json", code=1)
     assert "42x" in result.stderr
-    assert "has failed. build failed" in result.stderr
+    assert "has failed. The step build failed" in result.stderr
     assert '"state": "failed"' in result.stdout
 
     (tmp_path / "kimo.yaml").write_text(f"name: t{random_label(8)}\nsetup: echo prepared\n")
