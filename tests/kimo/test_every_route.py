@@ -1,0 +1,140 @@
+"""Walks every route that the URL resolver has, with keys that must get nothing from it.
+
+A route with an object in its path is walked as soon as `Tenant.request` can fill it in. One without must
+be in `ANYONES` or `EACH_ITS_OWN`. Until then the test fails.
+"""
+
+import re
+from typing import NamedTuple
+
+from django.apps import apps
+from django.db import connection
+from django.urls import URLResolver, get_resolver, resolve
+from django.utils.regex_helper import normalize
+
+from tests.support.needs import on_local
+from tests.support.tenant import REFERENCES
+
+# Each place that is walked, with the headers that carry a key there.
+PLACES = {
+    "/api/v1/": lambda key: {"Authorization": f"Bearer {key}"},
+    "/ctfd/": lambda key: {"Authorization": f"Bearer {key}"},
+}
+# What these answer to anyone, since they take no API key.
+ANYONES = {
+    "/api/v1/schema": 200,
+    "/api/v1/docs": 200,
+    "/api/v1/meter": 401,
+    "/api/v1/stripe/webhook": 400,
+    "/ctfd/": 404,
+}
+# These list or make the caller's own.
+EACH_ITS_OWN = {
+    *(f"/api/v1/{name}" for name in ("me", "organizations", "members", "keys", "projects", "templates")),
+    *(
+        f"/api/v1/{name}"
+        for name in ("environments", "instances", "sessions", "runs", "snapshots", "volumes")
+    ),
+    *(f"/api/v1/{name}" for name in ("nodes", "pods", "events", "webhooks", "contexts", "flags:check")),
+    *(f"/api/v1/{name}" for name in ("usage", "invoices", "credits", "prices", "charges", "balance")),
+    *("/api/v1/card", "/api/v1/card:save"),
+    *("/ctfd/healthcheck", "/ctfd/api/v1/challenge", "/ctfd/api/v1/instance"),
+}
+SHARED_BY_ALL = {("GET", "/api/v1/prices/{id}")}
+OPEN_TO_INSTANCE_KEYS = re.compile(r"/api/v1/(me|flags:check|instances.*)|/ctfd/.*")
+ID = re.compile(r"\b(?!prc-)[a-z]{3}-[a-z0-9]{20}\b")
+
+
+class Call(NamedTuple):
+    method: str
+    route: str
+    path: str
+    body: dict | bytes
+
+    def send(self, api, key, **query):
+        headers = next(PLACES[place] for place in PLACES if self.route.startswith(place))(key)
+        body = {"content" if isinstance(self.body, bytes) else "json": self.body}
+        request = api.build_request(self.method, api.origin + self.path, params=query, **body)
+        del request.headers["Authorization"]
+        request.headers.update(headers if key else {})
+        return api.send(request)
+
+
+def routes(resolver=None, prefix="/"):
+    for each in (resolver or get_resolver()).url_patterns:
+        route = prefix + re.sub(r"%\((\w+)\)s", r"{\1}", normalize(each.pattern.regex.pattern)[0][0])
+        if isinstance(each, URLResolver):
+            yield from routes(each, route)
+        elif route.startswith(tuple(PLACES)):
+            methods = getattr(each.callback, "actions", {"get": None}).keys() - {"head"}
+            yield from ((method.upper(), route, each.callback) for method in sorted(methods))
+
+
+def call_of(tenant, method, route, view):
+    parts, body = tenant.request(method, route)
+    path = route.format(**parts)
+    assert resolve(path).func is view, "Or a 404 would prove nothing"
+    return Call(method, route, path, body)
+
+
+def references(schema, method, route):
+    """The filters, and the fields of the body, that can name an object."""
+    operation = schema["paths"].get(route, {}).get(method.lower(), {})
+    filters = {each["name"] for each in operation.get("parameters", [])}
+    shape = re.search(r"schemas/(\w+)", str(operation.get("requestBody")))
+    fields = schema["components"]["schemas"][shape[1]].get("properties", {}) if shape else {}
+    return sorted(REFERENCES.keys() & filters), sorted(REFERENCES.keys() & fields)
+
+
+def rows():
+    tables = [model._meta.db_table for model in apps.get_models()]
+    with connection.cursor() as cursor:
+        cursor.execute(" UNION ALL ".join(f"SELECT '{name}' || t::text FROM {name} t" for name in tables))
+        return {row for (row,) in cursor.fetchall()}
+
+
+@on_local
+def test_no_route_shows_or_changes_an_organization_for_an_outsider(tenant_of, staff, request):
+    first, known = tenant_of(request.getfixturevalue("api")), list(routes())
+    assert {route for _, route, _ in known if "{" not in route} == EACH_ITS_OWN | ANYONES.keys()
+    calls = [call_of(first, *each) for each in known]
+    theirs = {name: first[collection] for name, collection in REFERENCES.items()}
+    narrow = first.api.with_new_key(project="default", only="instances")
+    private = {*ID.findall(" ".join(rows())), first.api.read(f"instances/{first['instances']}")["flag"]}
+    private -= {staff.read("me")["key"]}  # It makes the second organization, and is in that one's traces.
+
+    second, schema = tenant_of(request.getfixturevalue("stranger")), staff.read("schema")
+    probes = []
+    for each in known:
+        filters, fields = references(schema, *each[:2])
+        if filters or fields or each[1] in EACH_ITS_OWN:
+            own = call_of(second, *each)
+            probes += [(own, {}), *((own, {name: theirs[name]}) for name in filters)]
+            probes += [(own._replace(body=own.body | {name: theirs[name]}), {}) for name in fields]
+
+    def rows_of_the_first():
+        return {row for row in rows() if private & {*ID.findall(row)}}
+
+    def status(call, key, **query):
+        answer = call.send(second.api, key, **query)
+        shown = {word for word in private if word in answer.text and word not in str((call, query))}
+        assert not shown, (call, query)
+        return answer.status_code
+
+    before = rows_of_the_first()
+    for call in calls:
+        if call.route in ANYONES:
+            assert status(call, None) == status(call, second.api.key) == ANYONES[call.route], call
+            continue
+        assert status(call, None) == 401, call
+        if not OPEN_TO_INSTANCE_KEYS.fullmatch(call.route):
+            assert status(call, narrow.key) == 403, call
+        if "{" in call.route and call[:2] not in SHARED_BY_ALL:
+            assert status(call, second.api.key) in (403, 404), call
+        elif ID.search(str(call.body)):
+            assert status(call, second.api.key) in (400, 403, 404), call
+    for call, query in probes:
+        is_refused = status(call, second.api.key, **query) in range(400, 500)
+        assert is_refused or not private & {*ID.findall(str(call.body))}, call
+    assert rows_of_the_first() == before
+    assert first.api.get(f"sessions/{first['sessions']}/files/notes").content == b"private"

@@ -1,0 +1,36 @@
+"""Kimo in this process as the web process serves it. Uploads and files need that, and WSGI will not do."""
+
+import asyncio
+import threading
+
+import httpx
+
+from kimo.asgi import application
+
+
+class AsgiTransport(httpx.BaseTransport):
+    def __enter__(self):
+        self.inner, self.loop = httpx.ASGITransport(application), asyncio.new_event_loop()
+        self.thread = threading.Thread(target=self.loop.run_forever, daemon=True)
+        self.thread.start()
+        return self
+
+    def __exit__(self, *_):
+        asyncio.run_coroutine_threadsafe(self._cancel_the_rest(), self.loop).result()
+        self.loop.call_soon_threadsafe(self.loop.stop)
+        self.thread.join()
+        self.loop.close()
+
+    def handle_request(self, request):
+        request.read()
+        return asyncio.run_coroutine_threadsafe(self._exchange(request), self.loop).result()
+
+    async def _exchange(self, request):
+        response = await self.inner.handle_async_request(request)
+        return httpx.Response(response.status_code, headers=response.headers, content=await response.aread())
+
+    async def _cancel_the_rest(self):
+        rest = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in rest:
+            task.cancel()
+        await asyncio.gather(*rest, return_exceptions=True)
