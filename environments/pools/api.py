@@ -26,7 +26,10 @@ class PooledTemplateSerializer(TemplateSerializer):
         return sum(spare.state == Spare.State.READY for spare in pool.spares.all())
 
 
-@extend_schema_view(create=extend_schema(responses=dict.fromkeys([200, 201], PooledTemplateSerializer)))
+@extend_schema_view(
+    create=extend_schema(responses=dict.fromkeys([200, 201], PooledTemplateSerializer)),
+    rebuild=extend_schema(responses={201: PooledTemplateSerializer}),
+)
 class PooledTemplates(Templates):
     __doc__ = Templates.__doc__
 

@@ -11,4 +11,4 @@ def tenant_of(staff, runtime, settings):
     """Makes a `Tenant` of a key. No worker runs, so nothing is built, delivered or mailed."""
     with AsgiTransport() as transport, Stripe() as stripe:
         settings.STRIPE = stripe.settings
-        yield lambda api: Tenant(Api(api.origin, api.key, transport), staff, runtime)
+        yield lambda api: Tenant(Api(api.origin, api.key, transport), staff, runtime, stripe)

@@ -27,7 +27,8 @@ class AsgiTransport(httpx.BaseTransport):
 
     async def _exchange(self, request):
         response = await self.inner.handle_async_request(request)
-        return httpx.Response(response.status_code, headers=response.headers, content=await response.aread())
+        body = httpx.ByteStream(b"".join([part async for part in response.stream]))
+        return httpx.Response(response.status_code, headers=response.headers, stream=body)
 
     async def _cancel_the_rest(self):
         rest = asyncio.all_tasks() - {asyncio.current_task()}

@@ -15,6 +15,7 @@ from kimo.core.ids import random_label
 from projects.models import Project
 from tests.support import api as support
 from tests.support.api import expect
+from tests.support.stripe import GOOD
 
 NOBODY = "http://127.0.0.1:9/"
 # The fields and filters that name an object, with its collection.
@@ -57,8 +58,9 @@ BODIES = {
 class Tenant:
     """`tenant["sessions"]` is the id of one. It is made when it is first asked for."""
 
-    def __init__(self, api, staff, runtime):
-        self.api, self.staff, self.runtime, self.ids, self.states = api, staff, runtime, {}, {}
+    def __init__(self, api, staff, runtime, stripe):
+        self.api, self.staff, self.runtime, self.stripe = api, staff, runtime, stripe
+        self.ids, self.states = {}, {}
 
     def __getitem__(self, collection):
         if collection not in self.ids:
@@ -74,6 +76,8 @@ class Tenant:
     def request(self, method, route):
         """The parts of the path, and the body as JSON or bytes."""
         collection = route.split("/")[3] if route.startswith("/api/") else None
+        if collection == "card":
+            self["card"]
         parts = {
             "id": lambda: self[collection],
             "path": lambda: self.file(collection),
@@ -120,7 +124,7 @@ class Tenant:
         return self.api.environment(name=random_label(8))["name"]
 
     def make_sessions(self):
-        return self._with_guest(self.api.session(), "running")
+        return self._with_guest(self.api.session(template=self.api.template()["id"]), "running")
 
     def make_instances(self):
         return self.runtime.settle(self.api.instance(), "Running").id
@@ -181,11 +185,16 @@ class Tenant:
         keep_books()
         return support.Invoice.draft(self.api).id
 
+    def make_card(self):
+        entered = self.stripe.enter_card(expect(self.api.post("/card:save"), 200)["url"], GOOD)
+        expect(self.stripe.deliver(self.api, entered), 200)
+        return GOOD
+
     def make_charges(self):
         invoice = Invoice.objects.get(pk=self.make_invoices())
         expect(self.staff.post(f"invoices/{invoice.pk}:finalize"), 200)
         invoice.refresh_from_db()
-        return Charge(invoice=invoice).begin(reason="Queued", actor="test").pk
+        return (invoice.charges.first() or Charge(invoice=invoice).begin(reason="Queued", actor="test")).pk
 
     def _session(self):
         self.replace_if_used("sessions")

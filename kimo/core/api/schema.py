@@ -8,6 +8,7 @@ from drf_spectacular.utils import OpenApiParameter
 from rest_framework import serializers
 
 from kimo.core.api import idempotency
+from kimo.core.api.fields import Input
 from kimo.core.api.waiting import WaitQuery
 
 NEVER_WAIT = re.compile(
@@ -44,6 +45,10 @@ class AutoSchema(openapi.AutoSchema):
         name = f"{getattr(self.view, 'basename', '')}_{action}"
         is_second_method = self.method == "GET" and action in getattr(self.view, "repeatable", ())
         return f"{name}_by_get" if is_second_method else name
+
+    def _map_basic_serializer(self, serializer: Any, direction: Any) -> Any:
+        schema = super()._map_basic_serializer(serializer, direction)
+        return schema | {"additionalProperties": False} if isinstance(serializer, Input) else schema
 
     def _get_response_bodies(self, direction: Any = "response") -> Any:
         bodies = super()._get_response_bodies(direction)

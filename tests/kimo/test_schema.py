@@ -1,0 +1,41 @@
+"""No request, right or wrong, gets a 500 or an answer that the OpenAPI document does not describe."""
+
+import os
+
+from hypothesis.internal.conjecture import providers
+
+from environments.runs import visits
+from environments.runtime import current
+from kimo.core.api import views
+from tests.support.fuzz import Fuzzer
+from tests.support.needs import on_local
+
+NEVER_FOUND = {"GET /api/v1/templates/{id}/sbom"}  # That takes an image, and a scanner.
+
+
+@on_local
+def test_every_answer_is_as_the_schema_says(tenant_of, staff, runtime, monkeypatch):
+    for module in (views, visits):  # No worker runs, so no wait would end early.
+        monkeypatch.setattr(module, "MAX_WAIT_S", 0.01)
+    # Hypothesis mixes in the literals of whichever modules are loaded, and so would differ from run to run.
+    monkeypatch.setattr(providers, "_get_local_constants", providers.Constants)
+    fuzzer = Fuzzer(
+        tenant_of(staff),
+        seed=os.environ.get("KIMO_TEST_SEED", "1"),
+        examples=int(os.environ.get("KIMO_TEST_EXAMPLES", 2)),
+    )
+    try:
+        fuzzer.run()
+    finally:
+        for host in current.nodes().list(runtime.node_name):
+            current.nodes().cordon(host, closed=False)
+    if os.environ.get("DBG"):
+        import collections
+
+        print(collections.Counter(s for v in fuzzer.statuses.values() for s in v))
+        for k, v in fuzzer.statuses.items():
+            if min(v) >= 300 or 503 in v:
+                print("NO2XX", k, v[:9])
+    assert not fuzzer.faults, "\n\n".join(f"{where} {fault}" for where, fault in fuzzer.faults.items())
+    unreached = {label for label, statuses in fuzzer.statuses.items() if statuses[0] not in (200, 201, 409)}
+    assert unreached == NEVER_FOUND
