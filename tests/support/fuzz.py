@@ -38,8 +38,9 @@ class Fuzzer:
         dice, media_type = random.Random(f"{self.seed} {operation.label}"), next(iter(operation.body), None)
         body = {"body": valid, "media_type": media_type.media_type} if media_type else {}
         self.send(operation.Case(path_parameters=parts, **body))
-        can_be_wrong = len(operation.query) or (media_type and isinstance(valid, dict))
-        for mode in GenerationMode if can_be_wrong else [GenerationMode.POSITIVE]:
+        has_own_query = {each.name for each in operation.query} - {"wait", "cursor", "limit"}
+        has_fields = media_type and isinstance(valid, dict)
+        for mode in GenerationMode if has_own_query or has_fields else [GenerationMode.POSITIVE]:
             for case in self.generate(operation, mode):
                 if mode.is_positive or dice.random() < 0.8:
                     kept = {"path"} if mode.is_positive and dice.random() < 0.5 else set()
