@@ -13,7 +13,7 @@ from environments.catalog import contexts, lifecycle, logs, reports
 from environments.catalog.models import BUILT, Template
 from environments.catalog.serializers import TemplateInput, TemplateQuery, TemplateSerializer
 from kimo.core import objects
-from kimo.core.api.deferred import BYTES, Deferred, raw_bytes
+from kimo.core.api.deferred import BYTES, BYTES_ANSWER, Deferred, raw_bytes
 from kimo.core.api.pagination import OldestFirst
 from kimo.core.api.views import StateMachineViewSet, verb
 from kimo.core.errors import NotFound
@@ -21,6 +21,7 @@ from projects.auth import ProjectKeysOnlyRead
 from projects.views import ScopedViewSet
 
 OF_A_BUILD = ("logs", "findings", "cancel", "rebuild")
+CYCLONEDX = "application/vnd.cyclonedx+json"
 
 
 @extend_schema_view(list=extend_schema(parameters=[TemplateQuery]))
@@ -74,7 +75,10 @@ class Templates(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineV
             lifecycle.rebuild(self.get_object(), actor=self.scope.actor, by_staff=self.key.staff), 201
         )
 
-    @extend_schema(parameters=[reports.BuildLogQuery], responses=reports.BuildLogSerializer)
+    @extend_schema(
+        parameters=[reports.BuildLogQuery],
+        responses={(200, "application/json"): reports.BuildLogSerializer, **BYTES_ANSWER},
+    )
     @action(["get"], detail=True, url_path="/logs")
     def logs(self, request: Request, id: str) -> HttpResponseBase:
         """What its steps have said so far."""
@@ -90,7 +94,7 @@ class Templates(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineV
         page = self.paginate_queryset(self.get_object().findings.all())
         return self.get_paginated_response(reports.FindingSerializer(page, many=True).data)
 
-    @extend_schema(parameters=[reports.SbomQuery], responses=OpenApiTypes.OBJECT)
+    @extend_schema(parameters=[reports.SbomQuery], responses={(200, CYCLONEDX): OpenApiTypes.OBJECT})
     @action(["get"], detail=True, url_path="/sbom")
     def sbom(self, request: Request, id: str) -> HttpResponseBase:
         """The packages in its image, as CycloneDX."""
@@ -100,7 +104,7 @@ class Templates(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineV
         )
         if not (image and image.sbom):
             raise NotFound("No SBOM has been made of that image. The template's `steps` say why.")
-        return HttpResponse(objects.get(image.sbom), content_type="application/vnd.cyclonedx+json")
+        return HttpResponse(objects.get(image.sbom), content_type=CYCLONEDX)
 
 
 class Contexts(ScopedViewSet):

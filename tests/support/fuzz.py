@@ -48,6 +48,8 @@ class Fuzzer:
                 case.query = self.mix({}, case.query, dice)
                 if isinstance(case.body, dict) and isinstance(valid, dict):
                     case.body = self.mix(valid, case.body, dice)
+                if case.path_parameters != parts or "terminal" in parts:
+                    case.query.pop("follow", None)  # It might never end.
                 self.pin(case)
                 self.send(case)
 
@@ -76,7 +78,6 @@ class Fuzzer:
 
     def pin(self, case):
         """A generated template never runs either, since `mix` lets no request name one."""
-        case.query.pop("follow", None)
         if case.method == "POST" and (command := COMMANDS.get(case.path.rpartition("/")[2])):
             case.body = (case.body if isinstance(case.body, dict) else {}) | {"command": command}
 

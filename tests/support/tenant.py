@@ -171,8 +171,8 @@ class Tenant:
         ]
 
     def make_invoices(self):
-        """A draft with a line."""
-        self.staff.create("prices", meter="tier1.session_s", unit_price="1000")
+        """A draft with a line. The price leaves every cost with more places than a currency has."""
+        self.staff.create("prices", meter="tier1.session_s", unit_price="999.999999999999")
         seen = {
             "subject": self._session().id,
             "generation": 1,

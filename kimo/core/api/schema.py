@@ -4,11 +4,12 @@ import re
 from typing import Any
 
 from drf_spectacular import openapi
+from drf_spectacular.extensions import OpenApiSerializerFieldExtension
 from drf_spectacular.utils import OpenApiParameter
 from rest_framework import serializers
 
 from kimo.core.api import idempotency
-from kimo.core.api.fields import Input
+from kimo.core.api.fields import Input, MoneyField
 from kimo.core.api.waiting import WaitQuery
 
 NEVER_WAIT = re.compile(
@@ -28,6 +29,22 @@ class ErrorDetail(serializers.Serializer):
 
 class Error(serializers.Serializer):
     error = ErrorDetail()
+
+
+class MoneySchema(OpenApiSerializerFieldExtension):
+    """An answer can have more places than a request may give, since nothing is rounded before the invoice."""
+
+    target_class = MoneyField
+    match_subclasses = True
+
+    def map_serializer_field(self, auto_schema: Any, direction: Any) -> dict[str, Any]:
+        text = {
+            "type": "string",
+            "format": "decimal",
+            "pattern": r"^-?[0-9]+(\.[0-9]+)?$",
+            "example": "12.50",
+        }
+        return text if direction == "response" else {"oneOf": [text, {"type": "number"}]}
 
 
 class AutoSchema(openapi.AutoSchema):
