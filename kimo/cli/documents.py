@@ -115,12 +115,14 @@ class Composer:
     def documents(self) -> list[Node]:
         try:
             starts = (event for event in self.events if isinstance(event, yaml.DocumentStartEvent))
-            return [self._node(next(self.events), 0) for _ in starts]
+            found = [self._node(next(self.events), 0) for _ in starts]
         except yaml.MarkedYAMLError as error:
             raise self._fault(error) from None
         except yaml.reader.ReaderError as error:
             line = self.text.count("\n", 0, self.text.find(chr(max(error.character, 0)))) + 1
             raise Fault(line, f"It holds the control character U+{error.character:04X}. Remove it.") from None
+        self.values_left = MAX_VALUES  # `plain` counts them again.
+        return found
 
     def plain(self, node: Node, path: tuple[str, ...], lines: dict[str, int]) -> Any:
         """With each alias written out, and so counted."""
@@ -135,7 +137,7 @@ class Composer:
 
     def _node(self, event: Any, depth: int) -> Node:
         line = event.start_mark.line + 1
-        self._count(line, 0, 0, depth)
+        self._count(line, 1, 0, depth)
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self.anchors:
                 raise Fault(line, f"There is no &{event.anchor} for this alias. If it is text: {QUOTE_IT}")

@@ -12,7 +12,7 @@ JSON_TOKEN = re.compile(
     |(?P<comment>{JSON_COMMENT}|\#[^\n]*)
     |(?P<open>["']|/\*)
     |(?P<space>[^\S\n])
-    |\w(?:[\w./@-]|:/+)*""",
+    |\w(?:[\w./@\#-]|:/+)*""",
     re.DOTALL | re.VERBOSE,
 )
 OPENS_A_BLOCK = re.compile(r"[^#]*(^|[:-])\s+(&\S+\s+)?[|>][+-]?\s*(#.*)?")
@@ -41,7 +41,7 @@ def decoded(raw: bytes) -> str:
         line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
         raise Fault(line, f"This is not {error.encoding.upper()} text. Save the file as UTF-8.") from None
     # Ctrl-Z is how DOS ended a file, and a BOM begins each of several that were joined.
-    return re.sub(r"\r+\n|\r", "\n", text).replace("\n\ufeff", "\n").lstrip("\ufeff").rstrip("\x1a")
+    return re.sub(r"\r\r?\n|\r", "\n", text).replace("\n\ufeff", "\n").lstrip("\ufeff").rstrip("\x1a")
 
 
 def _from_json(text: str) -> str:

@@ -4,6 +4,7 @@ import json
 import shutil
 import sys
 from collections.abc import Iterator, Sequence
+from decimal import Decimal
 from typing import Any
 
 import click
@@ -69,6 +70,8 @@ def _cell(field: str, value: Any) -> str:
         return text.from_now(value)
     if value and field == "digest":
         return value.removeprefix("sha256:")[:12]
+    if value and field in ("cost", "amount"):
+        return f"{Decimal(value):.4f}"
     return text.printable(text.written(field, value)) or "-"
 
 

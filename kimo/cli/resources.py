@@ -97,7 +97,7 @@ def _verb(kind: Kind, name: str, verb: Verb) -> click.Command:
         answers = []
         try:
             for path in paths:
-                with Progress(f"Waiting for {kind.singular} {name}") as progress:
+                with Progress(f"Waiting for the {kind.singular}") as progress:
                     answer = _send(api, method, path, body, file, wait)
                     answers.append(waiting.settle(api, answer, progress) if wait else answer)
         finally:

@@ -4,9 +4,12 @@ import os
 import posixpath
 import stat
 import sys
-from collections.abc import Iterable, Iterator
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 from urllib.parse import quote, unquote_to_bytes
@@ -17,6 +20,7 @@ from kimo.cli.errors import Failure, Refusal
 from kimo.cli.progress import Progress
 
 STREAM = "-"
+AT_ONCE = 4
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,7 @@ class Tally:
 class Transfer:
     def __init__(self, api: Api) -> None:
         self.api, self.tally, self.progress = api, Tally(), Progress("Copying")
+        self._counting, self._is_given_up = threading.Lock(), False
 
     def __enter__(self) -> "Transfer":
         self.progress.__enter__()
@@ -60,10 +65,12 @@ class Transfer:
             output.note(f"Left out {path}: it is a link, or neither a file nor a folder.")
 
     def is_folder(self, place: Place) -> bool:
+        if not place.path:
+            return True
         try:
             with self.api.open("GET", place.route, {"at": place.at, "limit": 1}) as answer:
                 return answer.headers.get("Kimo-Type") == "folder"
-        except Refusal:  # If it is more than a missing file, the upload will say so.
+        except Refusal:  # If it is more than a missing file, the copy will say so.
             return False
 
     def send(self, source: Path, place: Place) -> None:
@@ -72,9 +79,10 @@ class Transfer:
         if not source.is_dir():
             return self._put_file(source, place)
         files, empty_folders = self._survey(source)
-        self.progress.total_bytes = self.progress.done_bytes + sum(path.stat().st_size for path in files)
-        for path in files:
-            self._put_file(path, place.joined(str(path.relative_to(source))))
+        self._together(
+            [partial(self._put_file, path, place.joined(str(path.relative_to(source)))) for path in files],
+            sum(path.stat().st_size for path in files),
+        )
         for path in empty_folders:  # The API makes a folder only for a file.
             marker = place.joined(str(path.relative_to(source) / f".kimo-{os.urandom(6).hex()}"))
             self.api.upload(marker.route, [], 0, at=marker.at)
@@ -125,7 +133,7 @@ class Transfer:
             self.api.upload(place.route, self._counted(content(), place, size), size, at=place.at, mode=mode)
 
     def _get_folder(self, top: Place, destination: Path) -> None:
-        unseen = [(top, destination)]
+        unseen, copies, size = [(top, destination)], list[Callable[[], None]](), 0
         while unseen:
             place, folder = unseen.pop()
             if folder.is_symlink():
@@ -138,16 +146,30 @@ class Transfer:
                 if entry["type"] == "folder":
                     unseen.append((place.joined(name), folder / name))
                 elif entry["type"] == "file":
-                    self._get_file(place.joined(name), folder / name, int(entry["mode"], 8))
+                    copies.append(partial(self._get_file, place.joined(name), folder / name, _mode(entry)))
+                    size += entry["size"]
                 else:
                     self.tally.skipped.append(place.joined(name).path)
+        self._together(copies, size)
+
+    def _together(self, copies: list[Callable[[], None]], size: int) -> None:
+        self.progress.total_bytes = self.progress.done_bytes + size
+        threads = ThreadPoolExecutor(AT_ONCE)
+        try:
+            for copy in [*map(threads.submit, copies)]:
+                copy.result()
+        except BaseException:
+            self._is_given_up = True  # Those under way stop at their next piece, and remove their drafts.
+            raise
+        finally:
+            threads.shutdown(cancel_futures=True)
 
     def _get_file(self, place: Place, path: Path, mode: int) -> None:
         """It takes the name once it is whole, and so replaces a link rather than follows it."""
         path.parent.mkdir(parents=True, exist_ok=True)
         draft = path.with_name(f".kimo-{os.urandom(6).hex()}")
         try:
-            with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode & 0o777), "wb") as file:
+            with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
                 self._get(place, file)
             draft.replace(path)
         finally:
@@ -164,7 +186,7 @@ class Transfer:
         with _naming(place):
             for entry in self.api.each(replace(place, path=posixpath.dirname(place.path)).route, at=place.at):
                 if entry["type"] == "file" and _checked_name(entry) == place.name:
-                    return int(entry["mode"], 8)
+                    return _mode(entry)
         return 0o644
 
     def _counted(self, content: Iterable[bytes], place: Place, size: int | None) -> Iterator[bytes]:
@@ -172,9 +194,13 @@ class Transfer:
         if size:
             self.progress.total_bytes = max(self.progress.total_bytes or 0, self.progress.done_bytes + size)
         for piece in content:
-            self.progress.done_bytes = self.tally.bytes = self.tally.bytes + len(piece)
+            if self._is_given_up:
+                raise Failure("The copy has been given up.")
+            with self._counting:
+                self.progress.done_bytes = self.tally.bytes = self.tally.bytes + len(piece)
             yield piece
-        self.tally.files += 1
+        with self._counting:
+            self.tally.files += 1
 
 
 def name_of(source: str) -> str:
@@ -189,6 +215,11 @@ def _naming(place: Place) -> Iterator[None]:
         yield
     except Refusal as refusal:
         raise Failure(f"{place.workplace.partition('/')[2]}:{place.path}: {refusal.message}") from None
+
+
+def _mode(entry: Json) -> int:
+    """With no setuid bit."""
+    return int(entry["mode"], 8) & 0o777
 
 
 def _checked_name(entry: Json) -> str:

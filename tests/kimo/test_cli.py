@@ -244,7 +244,7 @@ def listing(*entries):
         begin("200 OK", [("Kimo-Type", "folder" if is_folder else "file")])
         found = [("inner", "file")] if request["PATH_INFO"].endswith("/sub") else entries
         page = {
-            "results": [{"href": href, "type": kind, "mode": "6755"} for href, kind in found],
+            "results": [{"href": href, "type": kind, "mode": "6755", "size": 7} for href, kind in found],
             "next": None,
         }
         return [json.dumps(page).encode() if is_folder else b"planted"]
@@ -264,10 +264,10 @@ def test_a_sandbox_cannot_name_a_file_outside_the_destination(tmp_path, href):
 def test_nothing_is_written_through_a_link_and_no_link_is_made(tmp_path):
     (into := tmp_path / "into").mkdir(), (outside := tmp_path / "outside").mkdir()
     (into / "file").symlink_to(outside / "victim"), (into / "sub").symlink_to(outside)
-    with listing(("file", "file"), ("%1B[2Jlink", "link"), ("sub", "folder")) as url:
-        said = Cli(url, "key").error("cp", f"ses-{'a' * 20}:", into)
-    assert r"Left out \x1b[2Jlink" in said
-    assert "sub is a link here" in said
+    with listing(("file", "file"), ("%1B[2Jlink", "link")) as url:
+        assert r"Left out \x1b[2Jlink" in Cli(url, "key")("cp", f"ses-{'a' * 20}:", into).stderr
+    with listing(("sub", "folder")) as url:
+        assert "sub is a link here" in Cli(url, "key").error("cp", f"ses-{'a' * 20}:", into)
     assert not list(outside.iterdir())
     assert sorted(path.name for path in into.iterdir()) == ["file", "sub"]
     assert (into / "file").lstat().st_mode & 0o177700 == 0o100700
