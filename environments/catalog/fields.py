@@ -53,6 +53,7 @@ def refuse_clashes(paths: Collection[str]) -> None:
 
 class VariablesField(serializers.DictField):
     child = VerbatimField()
+    reserved = re.compile(r"PORT(_.*)?|WORKSPACE(_ALIAS)?|VOLUME")
 
     def to_internal_value(self, data: Any) -> dict[str, str]:
         if isinstance(data, dict) and len(data) > MAX_VARIABLES:
@@ -61,7 +62,7 @@ class VariablesField(serializers.DictField):
         for name in variables:
             if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,199}", name):
                 raise ValidationError(f"{name[:50]!r} is no name for a variable: use letters, digits and _.")
-            if name in ("PORT", "WORKSPACE", "VOLUME") or name.startswith("PORT_"):
+            if self.reserved.fullmatch(name):
                 raise ValidationError(f"{name} is set by Kimo.")
         _bound([*variables, *variables.values()], MAX_TEXT_BYTES)
         return variables

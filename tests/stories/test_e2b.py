@@ -32,7 +32,7 @@ def api(stack, monkeypatch):
 
 @pytest.fixture
 def sandbox(api):
-    return Sandbox.create(envs={"GREETING": "hello"}, metadata={"user": "a&b=c ü%20"})
+    return Sandbox.create(envs={"GREETING": "hello", "PORT": "3000"}, metadata={"user": "a&b=c ü%20"})
 
 
 def session_of(api, sandbox):
@@ -66,6 +66,7 @@ def test_commands_and_terminals(sandbox):
         run("echo first; until [ -e heard ]; do sleep 0.05; done; cat heard", on_stdout=answer).stdout
         == "first\nfirst\n"
     )
+    assert run("exec > >(sleep 0.1; cat); echo late").stdout == "late\n"
     assert run("seq 3000000").stdout == "".join(f"{n}\n" for n in range(1, 3_000_001))
 
     cat = run("cat; echo done", background=True, stdin=True, envs={"A": "b"})
@@ -77,6 +78,12 @@ def test_commands_and_terminals(sandbox):
     sandbox.commands.stream_input(cat.pid, ["two ", b"three "])
     again.close_stdin()
     assert again.wait().stdout == "one two three done\n"
+
+    deaf = run("sleep 100", background=True, stdin=True)
+    with ThreadPoolExecutor(1) as thread:
+        sending = thread.submit(deaf.send_stdin, bytes(2**20))
+        deaf.close_stdin(), deaf.kill()
+        assert isinstance(sending.exception(), e2b.SandboxException)
 
     sleeper = run("sleep 100 & sleep 100", background=True)
     with pytest.raises(e2b.SandboxException, match="input is closed"):
@@ -118,6 +125,13 @@ def test_files(sandbox):
     files.write("streamed", io.BytesIO(large)), files.write("zipped", large + bytes(2**22), gzip=True)
     assert run("sha1sum <streamed").stdout.split()[0] == hashlib.sha1(large).hexdigest()
     assert b"".join(files.read("zipped", format="stream")) == large + bytes(2**22)
+    run("ln streamed twin")
+    files.write("streamed", "in place"), files.rename("/tmp/deep/er/large", "large")
+    assert (files.read("twin"), files.get_info("large").size, files.exists("twin/x")) == (
+        "in place",
+        len(large),
+        False,
+    )
     assert "MemTotal" in files.read("/proc/meminfo")
 
     assert (files.make_dir("tree/new/er"), files.make_dir("tree/new")) == (True, False)
@@ -136,6 +150,8 @@ def test_files(sandbox):
         "er",
     ]
     assert files.get_info("tree/link").symlink_target == "/home/user/tree/in"
+    run("ln -s tree/in short")
+    assert files.get_info("short/../made").path == "/home/user/tree/made"
     files.remove("tree/link"), files.remove("tree/made"), files.remove("never-there")
     assert [files.exists(path) for path in ("tree/in/empty", "tree/made", "tree/link")] == [
         True,
@@ -290,6 +306,7 @@ def test_what_is_refused(stack, api, sandbox):
         (lambda: Sandbox.create(network={"deny_out": ["0.0.0.0/0"]}), "deny_out"),
         (lambda: Sandbox.create(allow_internet_access=False), "shares this machine's network"),
         (lambda: Sandbox.create(memory_mb=2**20), "No tier is that large"),
+        (lambda: Sandbox.create(api.template()["name"], envs={"PORT": "1"}), "PORT is set by Kimo"),
         (lambda: Sandbox.create("nothing"), "'nothing' is not a template"),
         (lambda: Sandbox.create(api.template(command="exit 3")["name"]), "guest_panic"),
     ]:
@@ -325,6 +342,7 @@ def test_a_call_that_is_malformed_changes_nothing(stack, sandbox):
     for answer, words in [
         (post("files", part, Content_Type="multipart/form-data; boundary=b"), "not valid multipart"),
         (post("files", part, Content_Type="multipart/form-data"), "not valid multipart"),
+        (post("files?path=kept", b"new", Content_Type="text/plain; charset*=bogus''%41"), "Content-Type"),
         (post("files?path=kept", gzip.compress(b"new")[:-4], Content_Encoding="gzip"), "cut short"),
         (post("files?path=" + "x" * 300, b"new"), "A name can be 255 bytes"),
         (post("filesystem.Filesystem/Remove", b'{"path": "kept\\u0000"}'), "NUL"),

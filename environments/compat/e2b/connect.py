@@ -4,6 +4,7 @@ A procedure is a function of a `Call`. If it is a generator, its answer is a str
 """
 
 import asyncio
+import itertools
 import struct
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import aclosing, suppress
@@ -17,7 +18,7 @@ from environments.guest.link import Exists
 from environments.runs import visits
 from environments.sandboxes.models import Session
 from kimo.core.api.deferred import raw_bytes
-from kimo.core.api.waiting import doorbells, rung
+from kimo.core.api.waiting import REREAD_S, doorbells
 from kimo.core.database import in_thread
 from kimo.core.errors import Invalid, KimoError, TooLarge, Unavailable
 
@@ -29,6 +30,7 @@ Procedure = Callable[["Call"], Awaitable[Reply] | Stream]
 STREAM_TYPE = "application/connect+json"
 PREFIX = struct.Struct(">BI")
 LAST = 2
+RECHECK_S = 60
 MAX_MESSAGE_BYTES = 256 * 2**10
 CODES = {
     400: "invalid_argument",
@@ -52,6 +54,7 @@ class Message(msgspec.Struct, rename="camel", kw_only=True):
 @dataclass(frozen=True)
 class Call:
     session: Session
+    actor: str
     headers: Mapping[str, str]
     body: Any
     check_again: Callable[[], None]
@@ -113,10 +116,12 @@ async def _frames(replies: Stream) -> AsyncIterator[bytes]:
 
 async def _while_allowed(replies: Stream, call: Call) -> Stream:
     """A pause, an end or a revoked key cuts a stream, however quiet that is."""
-    tasks: list[asyncio.Future[Any]] = [asyncio.create_task(_keep_checking(call))]
+    tasks: list[asyncio.Future[Any]] = [
+        asyncio.create_task(_keep_checking(call, subject)) for subject in (call.session.pk, call.actor)
+    ]
     try:
         while True:
-            tasks[1:] = [asyncio.ensure_future(anext(replies, None))]
+            tasks[2:] = [asyncio.ensure_future(anext(replies, None))]
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             if (reply := next(task for task in tasks if task.done()).result()) is None:
                 return
@@ -128,11 +133,13 @@ async def _while_allowed(replies: Stream, call: Call) -> Stream:
         await replies.aclose()
 
 
-async def _keep_checking(call: Call) -> None:
+async def _keep_checking(call: Call, subject: str) -> None:
+    """Soon at first, for a change that came before the bell was there."""
     doorbells.listen()
-    with doorbells.bell_for(call.session.pk) as bell:
-        while True:
-            await rung(bell)
+    with doorbells.bell_for(subject) as bell:
+        for wait_s in itertools.chain([REREAD_S], itertools.repeat(RECHECK_S)):
+            with suppress(TimeoutError):
+                await asyncio.wait_for(bell.wait(), wait_s)
             bell.clear()
             with suppress(Unavailable):
                 await in_thread(visits.threads, call.check_again)

@@ -1,5 +1,6 @@
 """Looking at files, moving them and watching them."""
 
+import asyncio
 import stat
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
@@ -104,6 +105,7 @@ async def watch(call: Call) -> Stream:
                 ]
                 for reply in replies or [{"keepalive": {}}]:
                     yield reply
+                await asyncio.sleep(0.01 if replies else 0.1)  # A hostile guest need not wait as it should.
         finally:
             with suppress(KimoError):  # The guest drops one that is abandoned when it needs the room.
                 await guest.within(0.5).unwatch(watch_id)

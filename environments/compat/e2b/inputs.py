@@ -1,5 +1,6 @@
 """What the SDK sends to E2B_API_URL."""
 
+import re
 from typing import Any
 from urllib.parse import parse_qsl, unquote
 
@@ -8,6 +9,7 @@ from rest_framework import serializers
 
 from environments.catalog.fields import VariablesField
 from environments.catalog.lifecycle import BASE
+from environments.catalog.models import Template
 from environments.compat.e2b.control import INSTEAD
 from environments.compat.e2b.errors import Unsupported
 from environments.sandboxes.models import MAX_LIFETIME_S
@@ -47,6 +49,12 @@ class TimeoutField(DurationField):
         super().__init__(most=MAX_LIFETIME_S, **kwargs)
 
 
+class EnvsField(VariablesField):
+    """Programs for E2B choose their own $PORT, which they may if the template has no ports."""
+
+    reserved = re.compile(r"WORKSPACE(_ALIAS)?|VOLUME")
+
+
 class NetworkInput(Options):
     allowPublicTraffic = serializers.BooleanField(default=True)
     exposeLocalhostPorts = serializers.BooleanField(default=True)
@@ -61,7 +69,7 @@ class SandboxInput(Options):
     templateID = serializers.CharField(max_length=200, default=BASE)
     timeout = TimeoutField(default=DEFAULT_TIMEOUT_S)
     metadata = serializers.DictField(default=dict)
-    envVars = VariablesField(default=dict)
+    envVars = EnvsField(default=dict)
     cpuCount = serializers.IntegerField(min_value=1, default=0)
     memoryMB = serializers.IntegerField(min_value=1, default=0)
     allow_internet_access = serializers.BooleanField(default=None, allow_null=True)
@@ -127,6 +135,15 @@ class SandboxQuery(PageQuery):
 class SnapshotQuery(PageQuery):
     sandboxID = NameField(required=False)
     name = NameField(required=False)
+
+
+def check_against(template: Template, body: dict[str, Any]) -> None:
+    definition = template.definition
+    if body["allow_internet_access"] and not (definition.egress or settings.RUNTIME == "local"):
+        raise Invalid.field("allow_internet_access", f"The template {template} has no `egress`.")
+    taken = next(filter(VariablesField.reserved.fullmatch, body["envVars"]), None)
+    if taken and (definition.ports or definition.services):
+        raise Invalid.field("envs", f"{taken} is set by Kimo, since the template {template} has ports.")
 
 
 def _smallest_tier(cpus: int, memory_mib: int) -> int:

@@ -69,7 +69,7 @@ class Inside(ScopedViewSet):
             raise Unsupported(f"the user {user[:50]!r}", "A sandbox has the one `user` of its template.")
         request = self.request._request
         assert isinstance(request, ASGIRequest)
-        return Call(session, request.headers, request.scope.get("body"), self._check_again)
+        return Call(session, self.scope.actor, request.headers, request.scope.get("body"), self._check_again)
 
     def _check_again(self) -> None:
         tokens.key_in_force(self.key.pk)

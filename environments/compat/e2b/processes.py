@@ -1,6 +1,8 @@
 """Commands and terminals. They are the guest's jobs: no row and no slot, so they live through a pause."""
 
-from collections.abc import AsyncGenerator
+import asyncio
+import time
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 from typing import Annotated, Literal
 
@@ -10,14 +12,14 @@ from environments.compat.e2b.connect import Call, Message, Procedure, Reply, Str
 from environments.compat.e2b.errors import TimedOut
 from environments.guest.answers import Ending, Job, Process, Progress
 from environments.guest.client import Command, Guest
-from environments.guest.link import plain
-from environments.guest.program.wire import PIECE_BYTES
+from environments.guest.link import Unreachable, plain
+from environments.guest.program.wire import LISTENER_SILENCE_S, PIECE_BYTES
 from environments.runs import terminals
 from environments.runs.visits import visit
-from kimo.core.errors import Invalid
+from kimo.core.errors import Invalid, InvalidTransition
 from kimo.core.ids import new_id
 
-MAX_INPUT_BYTES = 16 * 2**20
+MAX_INPUT_BYTES = 16 * 2**20 + 2**10  # 12 MiB, as Base64.
 INPUT_WAIT_S = 50
 Length = Annotated[int, Meta(ge=1, le=1000)]
 
@@ -173,8 +175,7 @@ async def _events(news: AsyncGenerator[Process | Progress, None]) -> Stream:
     if process.ending and process.ending.cause == "start_error":
         raise Invalid(f"It cannot be started. {plain(process.ending.message)}.")
     yield {"start": {"pid": process.pid}}
-    async for progress in news:
-        assert isinstance(progress, Progress)
+    async for progress in _unless_dropped(news):
         outputs = {"pty" if process.size else "stdout": progress.stdout.data, "stderr": progress.stderr.data}
         for name, data in outputs.items():
             if data:
@@ -183,6 +184,24 @@ async def _events(news: AsyncGenerator[Process | Progress, None]) -> Stream:
             yield {"end": _end(progress.ending)}
         elif not any(outputs.values()):
             yield {"keepalive": {}}
+            await asyncio.sleep(0.1)  # A hostile guest need not wait as it should.
+
+
+async def _unless_dropped(news: AsyncGenerator[Process | Progress, None]) -> AsyncIterator[Progress]:
+    """A guest that drops a listener cannot tell it why."""
+    has_stalled = False
+    try:
+        async for progress in news:
+            assert isinstance(progress, Progress)
+            began = time.monotonic()
+            yield progress
+            has_stalled |= time.monotonic() - began >= LISTENER_SILENCE_S
+    except Unreachable:
+        if has_stalled:
+            raise InvalidTransition(
+                f"Its output went unread for {LISTENER_SILENCE_S} s, so the command went on alone."
+            ) from None
+        raise
 
 
 def _end(ending: Ending) -> Reply:

@@ -6,7 +6,6 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
-from django.conf import settings
 from django.db import transaction
 from django.db.models import Q
 from django.http import HttpResponse, HttpResponseBase, JsonResponse
@@ -63,8 +62,7 @@ class Sandboxes(ControlViewSet):
         template = (
             snapshot.template if snapshot else catalog.resolve(project.organization_id, body["templateID"])
         )
-        if body["allow_internet_access"] and not (template.definition.egress or settings.RUNTIME == "local"):
-            raise Invalid.field("allow_internet_access", f"The template {template} has no `egress`.")
+        inputs.check_against(template, body)
         session = lifecycle.create(
             project,
             actor=self.scope.actor,
@@ -97,17 +95,16 @@ class Sandboxes(ControlViewSet):
 
     def set_timeout(self, request: Request, id: str) -> HttpResponseBase:
         seconds, session = self.body(inputs.TimeoutInput)["timeout"], self.get_object()
-        if session.state != State.PAUSED:  # Its clock stands still, and connecting sets it.
-            lifecycle.end_in(session, seconds, actor=self.scope.actor)
+        if session.state == State.PAUSED:
+            raise InvalidTransition("The sandbox is paused. Give connect() the timeout.")
+        lifecycle.end_in(session, seconds, actor=self.scope.actor)
         return no_content(session)
 
     def pause(self, request: Request, id: str) -> HttpResponseBase:
         self.body(inputs.PauseInput)
         session = self.get_object()
         with transaction.atomic():
-            _hold(session)
-            if session.state in session.passing_states:  # The SDK would take a 409 for "paused already".
-                raise NotReady(f"The sandbox is {session.state}.")
+            _hold_settled(session)
             lifecycle.pause(session, actor=self.scope.actor)
             with suppress(Invalid):  # To E2B a paused sandbox does not time out.
                 lifecycle.end_in(
@@ -124,10 +121,11 @@ class Sandboxes(ControlViewSet):
         return self.once_settled(session, no_content, KILL_WAIT_S)
 
     def snapshot(self, request: Request, id: str) -> HttpResponseBase:
-        name = self.body(inputs.SnapshotInput)["name"]
-        return self.once_settled(
-            saving.take(self.get_object(), name=name, actor=self.scope.actor), snapshots.taken
-        )
+        name, session = self.body(inputs.SnapshotInput)["name"], self.get_object()
+        with transaction.atomic():
+            _hold_settled(session)
+            snapshot = saving.take(session, name=name, actor=self.scope.actor)
+        return self.once_settled(snapshot, snapshots.taken)
 
     def _hand_over(self, session: Session, status: int) -> HttpResponseBase:
         """One that is slow to start is handed over all the same: its commands wait for it."""
@@ -144,6 +142,13 @@ class Sandboxes(ControlViewSet):
 def _hold(session: Session) -> None:
     """Until the transaction ends, it stays as it is read here."""
     session.refresh_from_db(from_queryset=Session.objects.select_for_update(no_key=True))
+
+
+def _hold_settled(session: Session) -> None:
+    """The SDK tries again after a 503, and would take a 409 for "paused already"."""
+    _hold(session)
+    if session.state in session.passing_states:
+        raise NotReady(f"The sandbox is {session.state}.")
 
 
 def no_content(session: Session) -> HttpResponse:

@@ -1,8 +1,10 @@
 """Reading and writing files. None is ever held whole."""
 
+import re
 import zlib
 from collections.abc import AsyncIterable, AsyncIterator
 from typing import Any
+from urllib.parse import unquote
 
 from django.http import HttpResponseBase, JsonResponse
 from multipart import MultipartError, MultipartSegment, PushMultipartParser, parse_options_header
@@ -46,8 +48,7 @@ async def upload(call: Call, path: str) -> JsonResponse:
     written, events = [], _parsed(body, options.get("boundary", ""))
     async for part in events:
         assert isinstance(part, MultipartSegment)
-        name = path or (part.filename or "").replace("\\\\", "\\")  # The SDK doubles a backslash.
-        written.append(await _write(call, name, _until_next_part(events), labels))
+        written.append(await _write(call, path or _path_of(part), _until_next_part(events), labels))
     return JsonResponse(written, safe=False)
 
 
@@ -61,6 +62,14 @@ async def _write(call: Call, path: str, content: AsyncIterable[bytes], labels: d
         async with visit(call.session, is_activity=False) as guest:
             entry = filesystem.describe(await guest.inspect(at.path))
     return {"name": entry["name"], "path": entry["path"], "type": "file", "metadata": labels}
+
+
+def _path_of(part: MultipartSegment) -> str:
+    """The parser would take it for a browser's, and cut what looks like a Windows folder."""
+    quoted = re.search(r'filename="([^"]*)"', part.header("Content-Disposition", ""))
+    if not quoted:
+        return part.filename or ""
+    return re.sub(r"%22|%[01][0-9A-F]", lambda code: unquote(code[0]), quoted[1]).replace("\\\\", "\\")
 
 
 def _metadata(call: Call) -> dict[str, str]:

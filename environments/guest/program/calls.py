@@ -10,15 +10,13 @@ from .capture import Sender
 from .clock import clock
 from .link import Link
 from .process import Process
-from .wire import Head, Refusal
+from .wire import LISTENER_SILENCE_S, Head, Refusal
 
 MAX_TERMINALS = 16
 MAX_JOBS = 256
 REMEMBERED = 10_000
 # If Kimo stops reading a capture, the pod is thawed after this long.
 CAPTURE_SILENCE_S = 20
-# A listener that takes nothing for this long is dropped, so that its process can go on.
-LISTENER_SILENCE_S = 30
 KEEPALIVE_S = 10
 
 

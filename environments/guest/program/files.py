@@ -56,6 +56,8 @@ def put(link: Link, root: str, path: str, mode: int | None, labels: dict[str, st
     place = _resolve(root, path)
     if os.path.isdir(place):
         raise Refusal("invalid", "It is a folder.")
+    if (is_rewritten := root == ANYWHERE and os.path.exists(place)) and not os.path.isfile(place):
+        raise Refusal("invalid", "It is neither a file nor a folder.")
     with suppress(FileExistsError):  # Opening the draft then says what is in the way.
         os.makedirs(os.path.dirname(place), exist_ok=True)
     with suppress(FileNotFoundError):
@@ -64,15 +66,14 @@ def put(link: Link, root: str, path: str, mode: int | None, labels: dict[str, st
     with open(draft := os.path.join(os.path.dirname(place), name), "xb") as file:
         open_drafts.add(name)
         try:
-            for label, value in labels.items():
-                os.setxattr(file.fileno(), LABEL_PREFIX + label, value.encode())
+            _set_labels(draft, labels)
             link.send({})
             while piece := link.receive()[1]:
                 file.write(piece)
             file.flush()
             os.fchmod(file.fileno(), 0o644 if mode is None else mode)
             with stillness:
-                os.replace(draft, place)
+                _rewrite(place, draft, labels) if is_rewritten else os.replace(draft, place)
         except BaseException:
             os.unlink(draft)
             raise
@@ -117,7 +118,8 @@ def absolute(path: bytes) -> bytes:
     """As a shell at home would take it."""
     if path == b"~" or path.startswith(b"~/"):
         path = b"." + path[1:]
-    return os.path.normpath(os.path.join(home(), path))
+    before, up, after = os.path.join(home(), path, b"").rpartition(b"/../")
+    return os.path.normpath(os.path.join(os.path.realpath(before + up), after.lstrip(b"/")) if up else after)
 
 
 def removable(path: str) -> bytes:
@@ -128,6 +130,26 @@ def removable(path: str) -> bytes:
     ):
         raise Refusal("invalid", "The workspace itself cannot be moved or deleted.")
     return place
+
+
+def labels_of(place: bytes) -> list[str]:
+    with suppress(OSError, AttributeError):  # Not every disk has extended attributes, nor every system.
+        return [name for name in os.listxattr(place) if name.startswith(LABEL_PREFIX)]
+    return []
+
+
+def _set_labels(place: bytes, labels: dict[str, str]) -> None:
+    for name in labels_of(place):
+        os.removexattr(place, name)
+    for label, value in labels.items():
+        os.setxattr(place, LABEL_PREFIX + label, value.encode())
+
+
+def _rewrite(place: bytes, draft: bytes, labels: dict[str, str]) -> None:
+    """As a command would, so that whoever has it open sees the change."""
+    shutil.copyfile(draft, place)
+    _set_labels(place, labels)
+    os.unlink(draft)
 
 
 def _read_unsized(descriptor: int) -> bytes:

@@ -1,6 +1,8 @@
 """Looking at, moving and making things, wherever a command could. Paths are percent-encoded."""
 
+import errno
 import os
+import shutil
 import stat
 from collections.abc import Iterator
 from contextlib import suppress
@@ -14,7 +16,10 @@ ENTRIES_PER_FRAME = 50
 
 
 def inspect(link: Link, path: str) -> None:
-    link.send(details_of(files.absolute(unquote_to_bytes(path))))
+    try:
+        link.send(details_of(files.absolute(unquote_to_bytes(path))))
+    except NotADirectoryError:
+        raise Refusal("not_found", "A file is in the way.") from None
 
 
 def walk(link: Link, path: str, depth: int) -> None:
@@ -35,7 +40,12 @@ def move(link: Link, path: str, to: str) -> None:
     os.lstat(old)  # So that no folder is made for what is not there.
     with files.stillness:
         os.makedirs(os.path.dirname(new), exist_ok=True)
-        os.replace(old, new)
+        try:
+            os.replace(old, new)
+        except OSError as error:
+            if error.errno != errno.EXDEV or os.path.isdir(new):
+                raise
+            shutil.move(os.fsdecode(old), os.fsdecode(new))
     link.send(details_of(new))
 
 
@@ -71,13 +81,10 @@ def _beneath(folder: bytes, depth: int) -> Iterator[Head]:
 
 
 def _labels(place: bytes) -> dict[str, str]:
-    with suppress(OSError, AttributeError):  # Not every disk has extended attributes, nor every system.
-        names = [name for name in os.listxattr(place) if name.startswith(files.LABEL_PREFIX)]
-        return {
-            quote(os.fsencode(name.removeprefix(files.LABEL_PREFIX))): quote(os.getxattr(place, name))
-            for name in names
-        }
-    return {}
+    return {
+        quote(os.fsencode(name.removeprefix(files.LABEL_PREFIX))): quote(os.getxattr(place, name))
+        for name in files.labels_of(place)
+    }
 
 
 def _name(number: int, own: int) -> str:

@@ -20,6 +20,8 @@ from .wire import PIECE_BYTES, Head, Refusal
 SHELL = "/bin/sh"  # Whatever a caller has made of $PATH.
 MAX_PIPE_BYTES = 2**20
 READ_BYTES = 2**16
+# How long a job's output may still come after its exit, as through `exec > >(tee log)`.
+LATE_OUTPUT_S = 1
 
 
 class Process:
@@ -33,7 +35,7 @@ class Process:
         self.ending: Head | None = None
         self._news = threading.Condition()
         self._input: int | None = None
-        self._input_lock = threading.Lock()
+        self._input_lock, self._writing = threading.Lock(), threading.Lock()
         self._timed_out = False
         self._listeners: dict[object, list[int]] = {}
 
@@ -102,13 +104,17 @@ class Process:
 
     def write(self, data: bytes, patience_s: float | None) -> None:
         sent, began = 0, time.monotonic()
-        with self._input_lock:
+        with self._writing:
             while sent < len(data):
                 if patience_s and time.monotonic() - began > patience_s:
                     raise Refusal("conflict", f"It is not reading its input, and took only {sent} bytes.")
-                if _ready([self._open_input()], 0.2, select.POLLOUT):
-                    with suppress(BlockingIOError):
+                # With no lock, so that a close need not wait. A descriptor that has gone only ends the wait.
+                _ready([self._open_input()], 0.2, select.POLLOUT)
+                try:
+                    with self._input_lock, suppress(BlockingIOError):
                         sent += os.write(self._open_input(), data[sent : sent + PIECE_BYTES])
+                except BrokenPipeError:
+                    raise Refusal("conflict", "It has ended, or closed its input.") from None
 
     def close_input(self) -> None:
         if self.size:
@@ -188,6 +194,10 @@ class Process:
                 self._timed_out, deadline = True, float("inf")
                 self.kill()
         os.close(exited)
+        deadline = time.monotonic() + (LATE_OUTPUT_S if self.job else 0)
+        while readable and (left_s := deadline - time.monotonic()) > 0:
+            for descriptor in _ready(list(readable), left_s):
+                self._take(descriptor, readable)
         # A daemon may hold the pipes open for good, so the output ends with what is in them now.
         for descriptor in list(readable):
             left = MAX_PIPE_BYTES

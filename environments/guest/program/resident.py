@@ -55,6 +55,8 @@ def _serve(connection: socket.socket, token: str, calls: Calls) -> None:
             getattr(calls, head.pop("call"))(link, **head, **({"data": data} if data else {}))
         except Refusal as refusal:
             link.send({"error": refusal.code, "message": str(refusal)})
+        except TimeoutError:
+            pass  # Half of a frame may have been sent.
         except OSError as error:
             link.send({"error": CODES.get(error.errno or 0, "invalid"), "message": f"{error.strerror}."})
         except RecursionError:

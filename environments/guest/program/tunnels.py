@@ -15,6 +15,8 @@ from .wire import Refusal
 
 MAX_TUNNELS = 256
 CONNECT_S = 3
+# An app that takes no more must not hold a tunnel for good: its visitor's leaving would go unseen.
+SEND_TIMEOUT = struct.pack("ll", 60, 0)
 LISTENING = b"0A"
 LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
@@ -47,6 +49,7 @@ def _connect(port: int, whole_pod: bool) -> socket.socket:
             trial.connect((address, port))
             trial.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             trial.settimeout(None)
+            trial.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, SEND_TIMEOUT)
             return trial.dup()
     raise Refusal("not_found", f"Nothing in it listens on port {port}.")
 

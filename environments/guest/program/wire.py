@@ -28,6 +28,8 @@ PIECE_BYTES = 2**18
 TREE_HEAD_BYTES = 2**17
 TREE_PIECE_BYTES = 2**20
 MAX_DEPTH = 128
+# A listener that takes nothing for this long is dropped, so that its process can go on.
+LISTENER_SILENCE_S = 30
 ANYWHERE = "ANYWHERE"
 
 Head = dict[str, Any]

@@ -9,9 +9,12 @@ import json
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any
 
-from kimo.core.errors import Invalid, TooLarge
+from django.utils.http import parse_header_parameters
+
+from kimo.core.errors import Invalid, KimoError, TooLarge
 
 MAX_BODY_BYTES = 2 * 2**20
+TOO_LARGE = TooLarge(f"A request's body can be {MAX_BODY_BYTES // 2**20} MiB at most.")
 
 Message = Mapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
@@ -21,10 +24,19 @@ Application = Callable[[dict[str, Any], Receive, Send], Awaitable[None]]
 
 def limit_bodies(application: Application, uploads: tuple[str, ...] = ()) -> Application:
     async def limited(scope: dict[str, Any], receive: Receive, send: Send) -> None:
+        try:
+            # Django reads it before any handler of errors is in place.
+            parse_header_parameters(
+                b",".join(value for name, value in scope["headers"] if name == b"content-type").decode(
+                    "latin-1"
+                )
+            )
+        except (ValueError, LookupError):
+            return await _refuse(send, Invalid("The header Content-Type is not valid."))
         if scope["method"] == "PUT" or (scope["method"] == "POST" and scope["path"].startswith(uploads)):
             return await _stream(application, scope, receive, send)
         if int(dict(scope["headers"]).get(b"content-length", 0)) > MAX_BODY_BYTES:
-            return await _refuse(send)
+            return await _refuse(send, TOO_LARGE)
         body, more = bytearray(), True
         while more:
             message = await receive()
@@ -33,7 +45,7 @@ def limit_bodies(application: Application, uploads: tuple[str, ...] = ()) -> App
             body += message.get("body", b"")
             more = message.get("more_body", False)
             if len(body) > MAX_BODY_BYTES:
-                return await _refuse(send)
+                return await _refuse(send, TOO_LARGE)
         # DRF takes a body with no Content-Length, as a chunked one comes, for an empty one.
         headers = [
             pair for pair in scope["headers"] if pair[0] not in (b"content-length", b"transfer-encoding")
@@ -69,8 +81,7 @@ async def _stream(application: Application, scope: dict[str, Any], receive: Rece
     await application({**scope, "body": body()}, rest, send)
 
 
-async def _refuse(send: Send) -> None:
-    error = TooLarge(f"A request's body can be {MAX_BODY_BYTES // 2**20} MiB at most.")
+async def _refuse(send: Send, error: KimoError) -> None:
     body = json.dumps(error.body).encode()
     headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
     await send({"type": "http.response.start", "status": error.status, "headers": headers})
