@@ -95,7 +95,9 @@ class Call:
 
 async def answer(procedure: Procedure, call: Call) -> HttpResponseBase:
     if isinstance(result := procedure(call), AsyncGenerator):
-        return raw_bytes(_frames(_while_allowed(result, call)), {"Content-Type": STREAM_TYPE})
+        # The answer begins only with its first frame: once it has, the SDK may stop sending its request.
+        frames = _frames(_while_allowed(result, call))
+        return raw_bytes(_after(await anext(frames), frames), {"Content-Type": STREAM_TYPE})
     return HttpResponse(msgspec.json.encode(await result), content_type="application/json")
 
 
@@ -103,7 +105,14 @@ def refusal(error: KimoError) -> JsonResponse:
     return JsonResponse(_describe(error), status=error.status, headers=error.headers)
 
 
-async def _frames(replies: Stream) -> AsyncIterator[bytes]:
+async def _after(first: bytes, rest: AsyncGenerator[bytes, None]) -> AsyncIterator[bytes]:
+    async with aclosing(rest):
+        yield first
+        async for frame in rest:
+            yield frame
+
+
+async def _frames(replies: Stream) -> AsyncGenerator[bytes, None]:
     try:
         async with aclosing(replies):
             async for reply in replies:
