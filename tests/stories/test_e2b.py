@@ -6,6 +6,7 @@ import hashlib
 import io
 import json
 import os
+import select
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
@@ -332,8 +333,9 @@ def test_what_is_refused(stack, api, sandbox):
 
 @only_local
 def test_a_call_that_is_malformed_changes_nothing(stack, sandbox):
+    access = {"E2b-Sandbox-Id": sandbox.sandbox_id, "X-Access-Token": sandbox._envd_access_token}
+
     def post(path, content, **headers):
-        access = {"E2b-Sandbox-Id": sandbox.sandbox_id, "X-Access-Token": sandbox._envd_access_token}
         headers = access | {name.replace("_", "-"): value for name, value in headers.items()}
         return stack.http.post(f"{stack.origin}/e2b/sandbox/{path}", content=content, headers=headers)
 
@@ -356,6 +358,13 @@ def test_a_call_that_is_malformed_changes_nothing(stack, sandbox):
         assert words in answer.text
     assert [(each.name, each.size) for each in sandbox.files.list("")] == [("kept", 3)]
     assert sandbox.files.read("kept") == "old"
+
+    # The SDK drops a request's body if the answer begins before it has been sent.
+    with stack.connect() as early:
+        head = {"Host": "localhost", "Transfer-Encoding": "chunked", **access}
+        lines = "".join(f"{name}: {value}\r\n" for name, value in head.items())
+        early.sendall(f"POST /e2b/sandbox/process.Process/Start HTTP/1.1\r\n{lines}\r\n".encode())
+        assert select.select([early], [], [], 1)[0] == []
 
 
 @only_kubernetes
