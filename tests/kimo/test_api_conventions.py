@@ -1,11 +1,14 @@
 import json
+import threading
 
 import pytest
 from django.core.management import call_command
 
+from kimo.core.api.waiting import doorbells
 from kimo.core.models import IdempotentRequest
-from tests.support.api import expect, refusal
-from tests.support.waiting import at_once
+from tests.support.api import Api, expect, refusal
+from tests.support.asgi import AsgiTransport
+from tests.support.waiting import at_once, eventually
 
 INVALID = (400, "invalid_request")
 
@@ -99,6 +102,23 @@ def test_an_idempotency_key_is_the_callers_own_and_a_refusal_does_not_spend_it(a
         expect(each.post("projects", json={"name": "a"}, headers=once), 201) for each in (api, stranger)
     )
     assert ours["id"] != theirs["id"]
+
+
+def test_those_who_wait_hold_no_thread_and_no_connection(api):
+    instance, crowd = api.instance(), 20  # More than the pool has connections.
+
+    def count_then_end():
+        try:
+            eventually(lambda: len(doorbells.by_subject.get(instance.id, ())) == crowd)
+            return eventually(lambda: threading.active_count() < before + crowd + crowd // 2)
+        finally:
+            instance.delete()
+
+    with AsgiTransport() as transport:
+        served, before = Api(api.origin, api.key, transport), threading.active_count()
+        are_few, *shown = at_once(count_then_end, *[lambda: served.read(instance.path, wait=60)] * crowd)
+    assert are_few is True, "Beside the crowd's own threads"
+    assert {each["phase"] for each in shown} == {"Deleted"}
 
 
 def test_the_openapi_document_is_valid_and_whole(api, tmp_path):

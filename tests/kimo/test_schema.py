@@ -29,13 +29,6 @@ def test_every_answer_is_as_the_schema_says(tenant_of, staff, runtime, monkeypat
     finally:
         for host in current.nodes().list(runtime.node_name):
             current.nodes().cordon(host, closed=False)
-    if os.environ.get("DBG"):
-        import collections
-
-        print(collections.Counter(s for v in fuzzer.statuses.values() for s in v))
-        for k, v in fuzzer.statuses.items():
-            if min(v) >= 300 or 503 in v:
-                print("NO2XX", k, v[:9])
     assert not fuzzer.faults, "\n\n".join(f"{where} {fault}" for where, fault in fuzzer.faults.items())
     unreached = {label for label, statuses in fuzzer.statuses.items() if statuses[0] not in (200, 201, 409)}
     assert unreached == NEVER_FOUND
