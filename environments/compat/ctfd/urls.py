@@ -1,9 +1,11 @@
+from typing import Any
+
 from django.urls import URLPattern, re_path
 
 from environments.compat.ctfd import api
 
-MANY = {"get": "list", "post": "create"}
-ONE = {"get": "retrieve", "patch": "partial_update", "delete": "destroy"}
+MANY: Any = {"get": "list", "post": "create"}
+ONE: Any = {"get": "retrieve", "patch": "partial_update", "delete": "destroy"}
 
 # The plugin appends a route to its address as text, so a final slash there is doubled.
 urlpatterns: list[URLPattern] = [
