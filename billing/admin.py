@@ -3,47 +3,47 @@ from decimal import Decimal
 from functools import partial
 from typing import Any
 
-from django import forms
 from django.conf import settings
 from django.contrib import admin
 from django.core.exceptions import PermissionDenied
-from django.db.models import Case, Exists, OuterRef, QuerySet, Value, When
+from django.db.models import Case, Exists, OuterRef, Q, QuerySet, Value, When
 from django.http import HttpRequest, HttpResponseBase
-from django.shortcuts import get_object_or_404
 from django.urls import path, reverse
 from django.utils import timezone
-from django.utils.html import format_html
-from unfold.decorators import display
-from unfold.forms import BaseDialogForm
-from unfold.widgets import UnfoldAdminTextInputWidget
 
-from billing import caps, credits, documents, lifecycle, meters, prices
+from billing import caps, credits, documents, lifecycle, meters, prices, serializers
 from billing.models import Credit, Invoice, Price
 from billing.statements import statement_of
 from kimo.core import money
-from kimo.core.console import MoneyField, ReadOnlyAdmin, StateMachineAdmin, console_action, page_of
-from projects.admin import OrganizationAdmin, ReasonForm
+from kimo.core.console import list_of
+from projects.access import Scope
+from projects.admin import OrganizationAdmin
+from projects.console import forms
+from projects.console.actions import Action
+from projects.console.display import link, pill
+from projects.console.filters import OrganizationFilter, StateFilter
+from projects.console.pages import ConsoleAdmin, StateMachineAdmin
+from projects.console.rights import Who
 from projects.models import Organization
 
 State = Invoice.State
 
 
-class RequiredReasonForm(BaseDialogForm):
-    reason = forms.CharField(max_length=500, widget=UnfoldAdminTextInputWidget)
-
-
 @admin.register(Invoice)
 class InvoiceAdmin(StateMachineAdmin):
+    icon = "receipt_long"
+    about = "An organization has one invoice for each month. It is a draft until the month is over."
+    seen_by = Who.MEMBER
     list_display = ["invoice", "organization", "state_label", "period", "amount", "pay_by"]
-    list_filter = ["state"]
+    list_filter = [StateFilter, OrganizationFilter]
     list_select_related = ["organization"]
     search_fields = ["=id", "organization__name", "=organization__id"]
     readonly_fields = fields = ["organization", "state_label", "reason"]
     actions_detail = ["finalize", "pay", "void"]
     change_form_outer_after_template = "console/invoice.html"
 
-    def has_void_permission(self, request: HttpRequest, object_id: str | None = None) -> bool:
-        return request.user.has_perm("billing.void_invoice")
+    def trouble(self) -> Q:
+        return Q(state=State.PAST_DUE)
 
     def get_search_results(self, request: HttpRequest, queryset: Any, search_term: str) -> tuple[Any, bool]:
         if (term := search_term.strip()).isdecimal() and len(term) < 10:
@@ -82,51 +82,52 @@ class InvoiceAdmin(StateMachineAdmin):
         figures = statement_of(invoice) if invoice.is_draft else invoice
         return f"{money.written(figures.total)} {figures.currency}"
 
-    @console_action(
+    @Action(
         "Finalize", "Its period closes now, and it can never be changed again.", when=lambda i: i.is_draft
     )
-    def finalize(self, invoice: Invoice, actor: str) -> None:
-        lifecycle.finalize(invoice, actor=actor)
+    def finalize(self, invoice: Invoice, scope: Scope) -> None:
+        lifecycle.finalize(invoice, actor=scope.actor)
 
-    @console_action(
+    @Action(
         "Record payment",
         "The reason is the place for a reference.",
         when=lambda i: i.is_owed,
-        form=ReasonForm,
+        form=forms.ReasonForm,
     )
-    def pay(self, invoice: Invoice, actor: str, reason: str) -> None:
-        lifecycle.pay(invoice, actor=actor, reason=reason)
+    def pay(self, invoice: Invoice, scope: Scope, reason: str) -> None:
+        lifecycle.pay(invoice, actor=scope.actor, reason=reason)
 
-    @console_action(
+    @Action(
         "Void",
         "Nothing is owed for it, for good. The customer sees the reason.",
         when=lambda invoice: invoice.state == State.FINALIZED,
-        form=RequiredReasonForm,
+        form=forms.RequiredReasonForm,
         danger=True,
-        permission="void",
+        permission="billing.void_invoice",
     )
-    def void(self, invoice: Invoice, actor: str, reason: str) -> None:
-        lifecycle.void(invoice, actor=actor, reason=reason)
+    def void(self, invoice: Invoice, scope: Scope, reason: str) -> None:
+        lifecycle.void(invoice, actor=scope.actor, reason=reason)
 
     def _download(
         self, make: Callable[[Invoice], HttpResponseBase], request: HttpRequest, object_id: str
     ) -> HttpResponseBase:
         if not self.has_view_permission(request):
             raise PermissionDenied
-        return make(get_object_or_404(self.get_queryset(request), pk=object_id))
+        return make(self.get_object(request, object_id))
 
 
-class PriceChangeForm(BaseDialogForm):
-    unit_price = MoneyField(min_value=0, help_text="For a second of compute, or a GiB-month of storage.")
-    starts_at = forms.DateTimeField(
-        required=False,
-        widget=UnfoldAdminTextInputWidget,
-        help_text="In UTC, as in 2030-01-31 18:00. Empty means now.",
-    )
+class PriceChange(serializers.PriceInput):
+    meter = None  # type: ignore[assignment]
+
+
+class PriceChangeForm(forms.Form):
+    shape = PriceChange
+    unit_price = forms.Text(help_text="For a second of compute, or a GiB-month of storage.")
+    starts_at = forms.Text(required=False, help_text="In UTC, as in 2030-01-31 18:00. Empty means now.")
 
 
 class StandingFilter(admin.SimpleListFilter):
-    title = parameter_name = "standing"
+    title, parameter_name = "state", "standing"
 
     def lookups(self, request: HttpRequest, model_admin: Any) -> Any:
         return [(standing, standing.capitalize()) for standing in ("current", "coming", "past")]
@@ -136,7 +137,9 @@ class StandingFilter(admin.SimpleListFilter):
 
 
 @admin.register(Price)
-class PriceAdmin(ReadOnlyAdmin):
+class PriceAdmin(ConsoleAdmin):
+    icon = "sell"
+    about = "A price is the same for every organization, and holds until the next of its meter starts."
     list_display = fields = readonly_fields = ["meter", "price", "standing", "starts_at", "set_by"]
     list_filter = [StandingFilter]
     ordering = ["meter", "-starts_at"]
@@ -159,29 +162,28 @@ class PriceAdmin(ReadOnlyAdmin):
     def price(self, price: Price) -> str:
         return f"{money.written(price.unit_price)} {settings.CURRENCY} a {meters.unit(price.meter)}"
 
-    @display(label={"current": "success", "coming": "info"})
     def standing(self, price: Any) -> str:
-        return price.standing
+        return pill(price.standing)
 
-    @console_action(
+    @Action(
         "Change price",
         "What is used before the new price starts keeps the old one.",
-        when=lambda _: True,
         form=PriceChangeForm,
     )
-    def reprice(self, price: Price, actor: str, **terms: Any) -> str:
-        return page_of(prices.set_price(price.meter, **terms, actor=actor))
+    def reprice(self, price: Price, scope: Scope, **terms: Any) -> Price:
+        return prices.set_price(price.meter, **terms, actor=scope.actor)
 
-    @console_action("Withdraw", "The price before it goes on.", when=lambda p: not p.has_started, danger=True)
-    def withdraw(self, price: Price, actor: str) -> str:
+    @Action("Withdraw", "The price before it goes on.", when=lambda p: not p.has_started, danger=True)
+    def withdraw(self, price: Price, scope: Scope) -> str:
         prices.withdraw(price)
-        return reverse("admin:billing_price_changelist")
+        return list_of(Price)
 
 
 @admin.register(Credit)
-class CreditAdmin(ReadOnlyAdmin):
-    """Credit is given on an organization's page."""
-
+class CreditAdmin(ConsoleAdmin):
+    icon = "redeem"
+    about = "Invoices use up credit before anything is owed. Staff give it on an organization's page."
+    seen_by = Who.MEMBER
     list_display = fields = readonly_fields = [
         "created_at",
         "organization",
@@ -190,13 +192,19 @@ class CreditAdmin(ReadOnlyAdmin):
         "invoice",
         "actor",
     ]
+    list_filter = [OrganizationFilter, "created_at"]
     list_select_related = ["organization", "invoice"]
     search_fields = ["organization__name", "=organization__id", "reason"]
 
 
-class CreditForm(RequiredReasonForm):
-    amount = MoneyField(help_text="Negative to take back.")
-    field_order = ["amount", "reason"]
+class Grant(serializers.CreditInput):
+    organization = None  # type: ignore[assignment]
+
+
+class CreditForm(forms.Form):
+    shape = Grant
+    amount = forms.Text(help_text="Negative to take back.")
+    reason = forms.Text()
 
 
 admin.site.unregister(Organization)
@@ -207,23 +215,19 @@ class CustomerAdmin(OrganizationAdmin):
     fields = readonly_fields = [*OrganizationAdmin.fields, "spend", "credit"]
     actions_detail = [*OrganizationAdmin.actions_detail, "give_credit"]
 
-    def has_credit_permission(self, request: HttpRequest, object_id: str | None = None) -> bool:
-        return request.user.has_perm("billing.add_credit")
-
     @admin.display(description="Spend this month")
     def spend(self, organization: Organization) -> str:
-        link = '<a class="text-primary-600" href="{}?organization={}">{}</a>'
-        return format_html(link, reverse("spend"), organization.pk, money.shown(caps.spent(organization.pk)))
+        address = reverse("admin:spend", query={"organization": organization.pk})
+        return link(address, money.shown(caps.spent(organization.pk)))
 
     def credit(self, organization: Organization) -> str:
         return f"{money.written(credits.balance(organization.pk))} {settings.CURRENCY}"
 
-    @console_action(
+    @Action(
         "Give credit",
         "Its next invoices use it up.",
-        when=lambda _: True,
         form=CreditForm,
-        permission="credit",
+        permission="billing.add_credit",
     )
-    def give_credit(self, organization: Organization, actor: str, amount: Decimal, reason: str) -> None:
-        credits.grant(organization.pk, amount, reason=reason, actor=actor)
+    def give_credit(self, organization: Organization, scope: Scope, amount: Decimal, reason: str) -> None:
+        credits.grant(organization.pk, amount, reason=reason, actor=scope.actor)

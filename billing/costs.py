@@ -1,14 +1,11 @@
-"""An object's own cost, in the API and in the console."""
+"""An object's own cost, in the API."""
 
 from decimal import Decimal
 from functools import cached_property
 from typing import Any
 
 from billing import reports
-from billing.metered import Metered
-from kimo.core import money
 from kimo.core.api.fields import MoneyField
-from kimo.core.console import StateMachineAdmin
 
 
 class CostField(MoneyField):
@@ -23,8 +20,3 @@ class CostField(MoneyField):
         """One query for a whole page."""
         shown: Any = self.root.instance
         return reports.costs([each.pk for each in (shown if self.root is not self.parent else [shown])])
-
-
-class MeteredAdmin(StateMachineAdmin):
-    def cost(self, instance: Metered) -> str:
-        return money.shown(reports.costs([instance.pk])[instance.pk])

@@ -18,6 +18,8 @@ from billing import months, reports
 from billing.models import Invoice, Usage
 from kimo.core import money
 from kimo.core.errors import TooLarge
+from projects.access import UserScope
+from projects.console.rights import Who, scope_of
 from projects.models import Organization, Project
 
 # They can be told apart with the common kinds of colour blindness. The last is for all the rest.
@@ -29,7 +31,7 @@ GRID_LINES = 4
 class Choices(forms.Form):
     month = forms.ChoiceField(required=False, widget=UnfoldAdminSelectWidget)
     organization = forms.ModelChoiceField(
-        Organization.objects.order_by("name"),
+        Organization.objects.none(),
         required=False,
         empty_label="All",
         widget=UnfoldAdminSelectWidget,
@@ -40,33 +42,38 @@ class Choices(forms.Form):
         widget=UnfoldAdminSelectWidget,
     )
 
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        billed = {timezone.now(), *Invoice.objects.datetimes("period_start", "month")}
+    def __init__(self, data: Any, scope: UserScope) -> None:
+        super().__init__(data)
+        organizations = scope.limit(Organization.objects.order_by("name"), "pk")
+        self.fields["organization"].queryset = organizations  # type: ignore[attr-defined]
+        billed = {timezone.now(), *scope.limit(Invoice.objects.all()).datetimes("period_start", "month")}
         names = {f"{moment:%Y-%m}": f"{moment:%B %Y}" for moment in billed}
         self.fields["month"].choices = sorted(names.items(), reverse=True)  # type: ignore[attr-defined]
 
 
 def spend_page(request: HttpRequest) -> HttpResponse:
-    if not request.user.has_perm("billing.view_invoice"):
+    scope = scope_of(request, Who.MEMBER, "billing.view_invoice", "billing.change_invoice")
+    if scope.is_empty:
         raise PermissionDenied
-    context = {**admin.site.each_context(request), "title": "Spend", "form": (form := Choices(request.GET))}
+    form = Choices(request.GET, scope)
+    context = {**admin.site.each_context(request), "title": "Spend", "form": form}
     if form.is_valid():
         try:
-            context |= _report(**form.cleaned_data)
+            context |= _report(scope, **form.cleaned_data)
         except TooLarge:
             form.add_error("by", "There are too many to draw. Choose one organization.")
     return render(request, "console/spend.html", context)
 
 
-def _report(month: str, organization: Organization | None, by: str) -> dict[str, Any]:
+def _report(scope: UserScope, month: str, organization: Organization | None, by: str) -> dict[str, Any]:
     start = (
         datetime.strptime(month, "%Y-%m").replace(tzinfo=UTC) if month else months.start_of(timezone.now())
     )
     end, by = months.end_of(start), by or "project"
     owned = {"organization": organization} if organization else {}
-    sums = reports.summarize(Usage.objects.filter(**owned), ["day", by], start, end)
-    names = _names(by, {each[by] for each in sums}, is_one_organization=bool(organization))
+    sums = reports.summarize(scope.limit(Usage.objects.filter(**owned)), ["day", by], start, end)
+    is_one = bool(organization) or (not scope.staff and len(scope.roles) == 1)
+    names = _names(by, {each[by] for each in sums}, is_one_organization=is_one)
     days = [start.date() + timedelta(days=number) for number in range((end - start).days)]
     return {
         **_chart(days, [(each["day"], each[by], each["amount"]) for each in sums if each["amount"]], names),

@@ -1,8 +1,16 @@
 from django.apps import AppConfig
+from django.contrib.admin.apps import SimpleAdminConfig
 
 
 class KimoConfig(AppConfig):
     name = "kimo"
+    default = True
 
     def ready(self) -> None:
         from kimo import celery  # noqa: F401 (every process that queues a task needs the app)
+
+
+class ConsoleConfig(SimpleAdminConfig):
+    """It is kimo.urls that finds the pages, so that no worker carries them."""
+
+    default_site = "kimo.console.site.Console"

@@ -4,8 +4,6 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from django.urls import reverse_lazy
-
 from kimo import config
 from kimo.config import billing, builds
 
@@ -23,8 +21,10 @@ TCP_HOST = config.tcp_host()
 ALLOWED_USERS = config.allowed_users()
 ALLOWED_CAPABILITIES = config.allowed_capabilities()
 WEBHOOK_ALLOWED_NETWORKS = config.networks("KIMO_WEBHOOK_ALLOWED_NETWORKS")
+TRUSTED_PROXIES = config.networks("KIMO_TRUSTED_PROXIES")
 
 vars().update(config.email())
+HAS_MAIL_SERVER = bool(config.text("KIMO_EMAIL_URL"))
 EMAIL_TIMEOUT = 15
 DEFAULT_FROM_EMAIL = config.text("KIMO_EMAIL_FROM", f"Kimo <kimo@{PUBLIC_URL.hostname}>")
 
@@ -123,8 +123,8 @@ CELERY_BEAT_SCHEDULE = {
 }
 
 INSTALLED_APPS = [
-    "unfold",
-    "django.contrib.admin.apps.SimpleAdminConfig",  # kimo.urls finds the pages, so no worker carries them.
+    "unfold.apps.BasicAppConfig",
+    "kimo.apps.ConsoleConfig",
     "django.contrib.auth",
     "django.contrib.contenttypes",
     "django.contrib.messages",
@@ -191,7 +191,10 @@ SESSION_COOKIE_NAME = "kimo_session"
 CSRF_COOKIE_NAME = "kimo_csrf"
 SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = PUBLIC_URL.scheme == "https"
 MESSAGE_STORAGE = "django.contrib.messages.storage.session.SessionStorage"
+LOGIN_URL = "admin:login"
 LOGIN_REDIRECT_URL = "admin:index"
+LOGOUT_REDIRECT_URL = "admin:login"
+PASSWORD_RESET_TIMEOUT = 24 * 3600
 AUTH_PASSWORD_VALIDATORS = [
     {"NAME": f"django.contrib.auth.password_validation.{name}Validator"}
     for name in ("MinimumLength", "CommonPassword")
@@ -226,55 +229,14 @@ SPECTACULAR_SETTINGS = {
     "POSTPROCESSING_HOOKS": [],
 }
 
-_PAGES = {
-    "Workloads": [
-        ("Environments", "web", "admin:workspaces_environment_changelist"),
-        ("Instances", "flag", "admin:challenges_instance_changelist"),
-        ("Sessions", "terminal", "admin:sandboxes_session_changelist"),
-        ("Runs", "play_arrow", "admin:runs_run_changelist"),
-        ("Snapshots", "photo_camera", "admin:snapshots_snapshot_changelist"),
-        ("Volumes", "hard_drive", "admin:volumes_volume_changelist"),
-        ("Pools", "local_fire_department", "admin:pools_pool_changelist"),
-        ("Pods", "deployed_code", "pods"),
-        ("Nodes", "dns", "admin:nodes_node_changelist"),
-        ("Templates", "description", "admin:catalog_template_changelist"),
-    ],
-    "Events": [
-        ("Events", "history", "admin:webhooks_event_changelist"),
-        ("Webhooks", "webhook", "admin:webhooks_webhook_changelist"),
-        ("Deliveries", "outbox", "admin:webhooks_delivery_changelist"),
-    ],
-    "Billing": [
-        ("Spend", "bar_chart", "spend"),
-        ("Invoices", "receipt_long", "admin:billing_invoice_changelist"),
-        ("Credits", "redeem", "admin:billing_credit_changelist"),
-        ("Prices", "sell", "admin:billing_price_changelist"),
-        ("Card charges", "credit_card", "admin:payments_charge_changelist"),
-    ],
-    "Tenants": [
-        ("Projects", "folder", "admin:projects_project_changelist"),
-        ("Organizations", "apartment", "admin:projects_organization_changelist"),
-        ("Members", "group", "admin:projects_member_changelist"),
-        ("API keys", "key", "admin:projects_apikey_changelist"),
-    ],
-    "Staff": [
-        ("Users", "person", "admin:auth_user_changelist"),
-        ("Groups", "badge", "admin:auth_group_changelist"),
-        ("API reference", "api", "api-docs"),
-    ],
-}
 UNFOLD = {
     "SITE_TITLE": "Kimo",
     "SITE_HEADER": "Kimo",
     "SITE_SYMBOL": "bedtime",
     "SITE_URL": None,
+    "SITE_FAVICONS": [{"rel": "icon", "href": f"{STATIC_URL}kimo/icon.svg"}],
+    "STYLES": [f"{STATIC_URL}kimo/console.css"],
     "SHOW_HISTORY": False,
-    "SIDEBAR": {
-        "navigation": [
-            {"title": group, "items": [{"title": t, "icon": i, "link": reverse_lazy(n)} for t, i, n in pages]}
-            for group, pages in _PAGES.items()
-        ]
-    },
 }
 
 LOGGING = {

@@ -5,11 +5,9 @@ from drf_spectacular.views import SpectacularJSONAPIView, SpectacularSwaggerView
 
 from billing import api as billing
 from billing.payments import api as payments
-from billing.spend_page import spend_page
 from environments.catalog.api import Contexts
 from environments.challenges.api import Flags, Instances
 from environments.control.api import Pods
-from environments.control.console import pods_page
 from environments.nodes.api import Meters, Nodes
 from environments.pools.api import PooledTemplates
 from environments.runs.api.runs import Runs
@@ -64,8 +62,6 @@ api = [
 
 urlpatterns = [
     path("", RedirectView.as_view(pattern_name="admin:index")),
-    path("admin/pods/", admin.site.admin_view(pods_page), name="pods"),
-    path("admin/spend/", admin.site.admin_view(spend_page), name="spend"),
     path("card/<outcome>", payments.back_from_stripe, name="back-from-stripe"),
     path("admin/", admin.site.urls),
     path("api/v1/", include(api)),

@@ -1,7 +1,7 @@
 """What a credential may see."""
 
-from collections.abc import Collection
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from django.contrib.auth.models import User
@@ -53,6 +53,34 @@ class Scope:
         return min(matches, key=lambda project: project.pk != wanted)
 
 
+@dataclass(frozen=True)
+class UserScope(Scope):
+    """A person's. Unlike a key, they can be in several organizations, and are at home in none."""
+
+    roles: Mapping[str, str] = field(default_factory=dict)
+    """By the organization's id."""
+
+    @classmethod
+    def of_user(cls, user: User) -> "UserScope":
+        roles = {member.organization_id: member.role for member in user.memberships.all()}
+        return cls(f"user:{user.get_username()}", None, staff=user.is_staff, roles=roles)
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.staff or self.roles)
+
+    def only_as(self, roles: Collection[str]) -> "UserScope":
+        """Where they have one of these roles, whether or not they are staff."""
+        kept = {organization: role for organization, role in self.roles.items() if role in roles}
+        return replace(self, staff=False, roles=kept)
+
+    def covers(self, organization_id: str, project_id: str) -> bool:
+        return self.staff or organization_id in self.roles
+
+    def limit(self, rows: Rows, organization: str = "organization", project: str | None = "project") -> Rows:
+        return rows if self.staff else rows.filter(**{f"{organization}__in": list(self.roles)})
+
+
 def live_keys() -> QuerySet[ApiKey]:
     return ApiKey.objects.filter(Q(member=None) | Q(member__user__is_active=True), revoked_at=None)
 
@@ -66,8 +94,6 @@ def scopes_of(actors: Collection[str]) -> dict[str, Scope]:
     named = [actor.partition(":") for actor in actors]
     keys = live_keys().filter(pk__in=[name for kind, _, name in named if kind == "key"])
     users = User.objects.filter(username__in=[name for kind, _, name in named if kind == "user"])
-    scopes = [Scope.of(key) for key in keys]
-    scopes += [
-        Scope(f"user:{user}", None, staff=True) for user in users.filter(is_active=True, is_staff=True)
-    ]
+    people = map(UserScope.of_user, users.filter(is_active=True).prefetch_related("memberships"))
+    scopes = [*map(Scope.of, keys), *(person for person in people if not person.is_empty)]
     return {scope.actor: scope for scope in scopes}

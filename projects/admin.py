@@ -1,110 +1,275 @@
-from decimal import Decimal
+from typing import Any
 
-from django import forms
 from django.conf import settings
 from django.contrib import admin
 from django.contrib.auth import admin as auth_admin
 from django.contrib.auth.models import Group, User
+from django.db.models import Q, QuerySet
+from django.shortcuts import get_object_or_404
+from django.utils import timezone
 from unfold import forms as unfold_forms
-from unfold.admin import ModelAdmin
-from unfold.widgets import UnfoldAdminTextInputWidget
 
 from kimo.core import money
-from kimo.core.console import MoneyField, ReadOnlyAdmin, StateMachineAdmin, console_action
-from projects import lifecycle
+from kimo.core.console import list_of
+from projects import lifecycle, passwords, serializers
+from projects.access import Scope, UserScope
+from projects.console import forms
+from projects.console.actions import Action
+from projects.console.display import pill
+from projects.console.filters import OrganizationFilter, ProjectFilter, StateFilter
+from projects.console.pages import ConsoleAdmin, StateMachineAdmin
+from projects.console.rights import ScopedAdmin, Who
 from projects.models import ApiKey, Member, Organization, Project
 
-
-class ReasonForm(unfold_forms.BaseDialogForm):
-    reason = forms.CharField(required=False, max_length=500, widget=UnfoldAdminTextInputWidget)
+CAP = "For each month. When it is reached, all work stops. Leave it empty for no cap."
 
 
-class CapForm(unfold_forms.BaseDialogForm):
-    spend_cap = MoneyField(required=False, min_value=0)
+class CappedAdmin(ConsoleAdmin):
+    seen_by = Who.MEMBER
 
-
-class CappedAdmin(ReadOnlyAdmin):
     @admin.display(description="Spend cap", ordering="spend_cap")
     def cap(self, owner: Organization | Project) -> str:
         cap = "None" if owner.spend_cap is None else f"{money.written(owner.spend_cap)} {settings.CURRENCY}"
         return f"{cap}. {owner.halt}" if isinstance(owner, Project) and owner.capped else cap
 
-    @console_action(
-        "Set spend cap",
-        "For each month. When it is reached, all work stops. Leave it empty for no cap.",
-        when=lambda _: True,
-        form=CapForm,
-    )
-    def set_cap(self, owner: Organization | Project, actor: str, spend_cap: Decimal | None) -> None:
-        if isinstance(owner, Project):
-            lifecycle.update_project(owner, actor=actor, spend_cap=spend_cap)
-        else:
-            lifecycle.update_organization(owner, actor=actor, spend_cap=spend_cap)
+
+class NewProject(forms.Creation):
+    shape = serializers.ProjectInput
+    name = forms.Text()
+    spend_cap = forms.Text(required=False, help_text=CAP)
+
+    def create(self, **body: Any) -> Project:
+        return lifecycle.create_project(self.organization, actor=self.scope.actor, **body)
+
+
+class ProjectSettings(forms.Settings):
+    shape = serializers.ProjectUpdate
+    name = forms.Text()
+    spend_cap = forms.Text(required=False)
+    max_sessions = forms.Text(required=False)
+    max_instances_per_team = forms.Text(required=False)
+    closes_at = forms.Text(required=False, help_text="When its instances end. In UTC: 2030-01-31 18:00.")
 
 
 @admin.register(Project)
 class ProjectAdmin(CappedAdmin, StateMachineAdmin):
-    list_display = ["name", "organization", "state_label", "created_at"]
-    list_filter = ["state"]
+    icon = "folder"
+    about = "A project groups workloads, and can have limits and a spend cap of its own."
+    creation, created_by = NewProject, Who.MEMBER
+    list_display = ["name", "organization", "state_label", "cap", "created_at"]
+    list_filter = [StateFilter, OrganizationFilter]
     list_select_related = ["organization"]
     search_fields = ["name", "=id", "organization__name"]
-    fields = [
-        "id",
-        "name",
-        "organization",
-        "state_label",
-        "reason",
-        "max_instances_per_team",
-        "max_sessions",
-        "cap",
-        "closes_at",
-        "created_at",
+    readonly_fields = fields = [
+        *("id", "name", "organization", "state_label", "reason"),
+        *("max_instances_per_team", "max_sessions", "cap", "closes_at", "created_at"),
     ]
-    readonly_fields = fields
-    actions_detail = ["set_cap", "disable", "enable"]
+    actions_detail = ["edit", "disable", "enable"]
 
-    @console_action(
+    def trouble(self) -> Q:
+        return Q(state=Project.State.DISABLED) | Q(capped_until__gt=timezone.now())
+
+    def complaint(self, instance: Project) -> tuple[str, str]:
+        return ("capped", str(instance.halt)) if instance.enabled else super().complaint(instance)
+
+    @Action("Edit", "An empty field means no limit.", by=Who.MEMBER, form=ProjectSettings)
+    def edit(self, project: Project, scope: Scope, **changes: Any) -> None:
+        lifecycle.update_project(project, actor=scope.actor, **changes)
+
+    @Action(
         "Disable",
         "Everything in this project stops, and nothing starts until it is enabled. Its data stays.",
         when=lambda project: project.enabled,
         danger=True,
-        form=ReasonForm,
+        form=forms.ReasonForm,
     )
-    def disable(self, project: Project, actor: str, reason: str) -> None:
-        lifecycle.disable_project(project, actor=actor, reason=reason)
+    def disable(self, project: Project, scope: Scope, reason: str) -> None:
+        lifecycle.disable_project(project, actor=scope.actor, reason=reason)
 
-    @console_action("Enable", "Its environments wake on their next request.", when=lambda p: not p.enabled)
-    def enable(self, project: Project, actor: str) -> None:
-        lifecycle.enable_project(project, actor=actor)
+    @Action("Enable", "Its environments wake on their next request.", when=lambda p: not p.enabled)
+    def enable(self, project: Project, scope: Scope) -> None:
+        lifecycle.enable_project(project, actor=scope.actor)
+
+
+class NewOrganization(forms.Creation):
+    shape = serializers.OrganizationInput
+    is_in_an_organization = False
+    name = forms.Text()
+    spend_cap = forms.Text(required=False, help_text=CAP)
+
+    def create(self, **body: Any) -> Organization:
+        return lifecycle.create_organization(actor=self.scope.actor, **body)
+
+
+class OrganizationSettings(forms.Settings):
+    shape = serializers.OrganizationInput
+    name = forms.Text()
+    billing_details = forms.Lines(required=False, help_text="For invoices: an address, a tax number.")
+
+
+class Cap(forms.Settings):
+    shape = serializers.OrganizationInput
+    spend_cap = forms.Text(required=False)
+
+
+class Quota(forms.Settings):
+    shape = serializers.OrganizationInput
+    max_sessions = forms.Text(required=False)
 
 
 @admin.register(Organization)
 class OrganizationAdmin(CappedAdmin):
+    icon = "apartment"
+    about = "An organization owns members, keys, templates and projects, and gets one invoice a month."
+    creation, organization_column = NewOrganization, "pk"
     list_display = ["name", "id", "max_sessions", "cap", "created_at"]
-    fields = readonly_fields = [*list_display, "billing_details"]
-    actions_detail = ["set_cap"]
+    list_filter = ["created_at"]
     search_fields = ["name", "=id"]
+    fields = readonly_fields = [*list_display, "billing_details"]
+    actions_detail = ["edit", "set_cap", "set_quota"]
+
+    @Action("Edit", "Invoices that are finalized stay as they are.", by=Who.OWNER, form=OrganizationSettings)
+    def edit(self, organization: Organization, scope: Scope, **changes: Any) -> None:
+        lifecycle.update_organization(organization, actor=scope.actor, **changes)
+
+    @Action("Set spend cap", CAP, by=Who.OWNER, form=Cap)
+    def set_cap(self, organization: Organization, scope: Scope, **changes: Any) -> None:
+        lifecycle.update_organization(organization, actor=scope.actor, **changes)
+
+    @Action("Set quota", "How many sessions may be live at once. Leave it empty for no limit.", form=Quota)
+    def set_quota(self, organization: Organization, scope: Scope, **changes: Any) -> None:
+        lifecycle.update_organization(organization, actor=scope.actor, **changes)
+
+
+class RoleForm(forms.Form):
+    shape = serializers.RoleInput
+    role = forms.Choice(choices=Member.Role.choices)
+
+    @classmethod
+    def initial_for(cls, instance: Any) -> dict[str, Any]:
+        return {"role": instance.role}
+
+
+class NewMember(forms.Creation):
+    shape = serializers.MemberInput
+    email = forms.Text()
+    role = forms.Choice(choices=Member.Role.choices, initial=Member.Role.MEMBER)
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.fields["email"].help_text = (
+            "They are sent a link with which to choose a password."
+            if settings.HAS_MAIL_SERVER
+            else "Kimo has no mail server, so staff must give them a link with which to choose a password."
+        )
+
+    def create(self, **body: Any) -> Member:
+        return lifecycle.add_member(self.organization, **body)
 
 
 @admin.register(Member)
-class MemberAdmin(ReadOnlyAdmin):
-    list_display = fields = readonly_fields = ["user", "organization", "role", "created_at"]
+class MemberAdmin(ConsoleAdmin):
+    icon = "group"
+    about = (
+        "A member works with all of the organization's projects. An owner also manages its people and keys."
+    )
+    creation = NewMember
+    seen_by = created_by = Who.OWNER
+    list_display = fields = readonly_fields = ["person", "organization", "role", "created_at"]
+    list_filter = ["role", OrganizationFilter]
     list_select_related = ["user", "organization"]
     search_fields = ["user__username", "organization__name"]
+    actions_detail = ["password_link", "change_role", "remove"]
+
+    @admin.display(ordering="user__username")
+    def person(self, member: Member) -> str:
+        return str(member)
+
+    @Action(
+        "Password link",
+        "Whoever has it can log in as this person. Give it to them yourself, and not to whoever added them.",
+        permission="auth.change_user",
+    )
+    def password_link(self, member: Member, scope: Scope) -> forms.Secret:
+        return forms.Secret("Password link", passwords.link_for(member), "It works once, within a day.")
+
+    @Action("Change role", "Their keys change with it.", by=Who.OWNER, form=RoleForm)
+    def change_role(self, member: Member, scope: Scope, role: str) -> None:
+        lifecycle.change_role(member, role)
+
+    @Action(
+        "Remove", "They lose this organization at once, and their keys are revoked.", Who.OWNER, danger=True
+    )
+    def remove(self, member: Member, scope: Scope) -> str:
+        lifecycle.remove_member(member)
+        return list_of(Member)
+
+
+class NewKey(forms.Creation):
+    shape = serializers.KeyInput
+    name = forms.Text()
+    member = forms.Choice(required=False, help_text="The key has their role, and ends with them.")
+    project = forms.Choice(required=False)
+    only = forms.Choice(label="For", choices=[("", "Everything"), *ApiKey.Only.choices], required=False)
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        members = self.organization.members.order_by("user__username").values_list("pk", "user__username")
+        self.offer("member", [("", "Nobody: it has an owner's rights"), *members])
+        self.offer("project", [("", "All"), *self.projects()])
+
+    def create(self, **body: Any) -> forms.Secret:
+        key = ApiKey(organization=self.organization, name=body["name"], only=body["only"])
+        if "project" in body:
+            key.project = self.project(body["project"])
+        if "member" in body:
+            key.member = get_object_or_404(self.organization.members, pk=body["member"])
+        return forms.Secret(f"The key {key}", lifecycle.create_key(key), "Kimo keeps only its hash.")
+
+
+class RevokedFilter(admin.SimpleListFilter):
+    title = parameter_name = "state"
+
+    def lookups(self, request: Any, model_admin: Any) -> Any:
+        return [("active", "Active"), ("revoked", "Revoked")]
+
+    def queryset(self, request: Any, queryset: QuerySet[Any]) -> QuerySet[Any]:
+        return queryset.filter(revoked_at__isnull=self.value() == "active") if self.value() else queryset
 
 
 @admin.register(ApiKey)
-class ApiKeyAdmin(ReadOnlyAdmin):
-    list_display = ["name", "hint", "organization", "project", "staff", "created_at", "revoked_at"]
-    list_select_related = ["organization", "project"]
-    search_fields = ["name", "=id", "organization__name"]
-    fields = readonly_fields = ["id", "member", *list_display]
-    actions_detail = ["revoke"]
+class ApiKeyAdmin(ConsoleAdmin):
+    icon = "key"
+    about = "A key lets a program, an SDK or the kimo command work in the organization."
+    creation = NewKey
+    seen_by = created_by = Who.OWNER
+    list_display = ["name", "hint", "organization", "state", "reach", "created_at"]
+    list_filter = [RevokedFilter, OrganizationFilter, ProjectFilter, "only"]
+    list_select_related = ["organization", "project", "member"]
+    search_fields = ["name", "=id", "hint", "organization__name"]
+    fields = readonly_fields = ["id", *list_display, "member", "revoked_at"]
+    actions_detail = bulk_actions = ["revoke"]
 
-    @console_action(
-        "Revoke", "The key stops working at once, for good.", when=lambda key: not key.revoked_at, danger=True
+    def rows(self, scope: UserScope) -> QuerySet[Any]:
+        return super().rows(scope) if scope.staff else super().rows(scope).filter(staff=False)
+
+    def state(self, key: ApiKey) -> str:
+        return pill("revoked" if key.revoked_at else "active")
+
+    @admin.display(description="May work with")
+    def reach(self, key: ApiKey) -> str:
+        if key.project:
+            return f"Only the {key.only} of {key.project}" if key.only else f"The project {key.project}"
+        return "Everything, as staff" if key.staff else f"The organization, as {key.role}"
+
+    @Action(
+        "Revoke",
+        "The key stops working at once, for good.",
+        by=Who.OWNER,
+        when=lambda key: not key.revoked_at,
+        danger=True,
     )
-    def revoke(self, key: ApiKey, actor: str) -> None:
+    def revoke(self, key: ApiKey, scope: Scope) -> None:
         lifecycle.revoke_keys(ApiKey.objects.filter(pk=key.pk))
 
 
@@ -112,12 +277,14 @@ admin.site.unregister([User, Group])
 
 
 @admin.register(User)
-class UserAdmin(auth_admin.UserAdmin, ModelAdmin):
+class UserAdmin(auth_admin.UserAdmin, ScopedAdmin):
+    icon = "person"
     form = unfold_forms.UserChangeForm
     add_form = unfold_forms.UserCreationForm
     change_password_form = unfold_forms.AdminPasswordChangeForm
 
 
 @admin.register(Group)
-class GroupAdmin(auth_admin.GroupAdmin, ModelAdmin):
-    pass
+class GroupAdmin(auth_admin.GroupAdmin, ScopedAdmin):
+    icon = "badge"
+    about = "A group gives several of the staff the same permissions."

@@ -11,7 +11,7 @@ from django.utils import timezone
 from kimo.core import bus, crypto
 from kimo.core.database import refusing_duplicates
 from kimo.core.errors import Invalid
-from projects import signals
+from projects import passwords, signals
 from projects.models import DEFAULT_PROJECT, ApiKey, Member, Organization, Project, hold_organization
 
 KEY_PREFIX = "kimo_"
@@ -106,7 +106,9 @@ def add_member(organization: Organization, email: str, role: str) -> Member:
     with refusing_duplicates({"member_once": Invalid.field("email", "This person is a member already.")}):
         email = email.lower()
         user, _ = User.objects.get_or_create(username=email, defaults={"email": email, "password": "!"})
-        return Member.objects.create(organization=organization, user=user, role=role)
+        member = Member.objects.create(organization=organization, user=user, role=role)
+        passwords.invite(member)
+    return member
 
 
 @transaction.atomic
@@ -124,6 +126,7 @@ def remove_member(member: Member) -> None:
     leaving = Member.objects.select_for_update().filter(pk=member.pk)
     revoke_keys(ApiKey.objects.filter(member__in=list(leaving)))
     leaving.delete()
+    bus.announce(f"user:{member}")
 
 
 def _announce_quota(organization_id: str, actor: str) -> None:

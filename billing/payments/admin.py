@@ -1,26 +1,37 @@
 from django.contrib import admin
+from django.db.models import Q
 
-from billing.admin import RequiredReasonForm
 from billing.payments import lifecycle
 from billing.payments.models import Charge
-from kimo.core.console import StateMachineAdmin, console_action
+from projects.access import Scope
+from projects.console import forms, trouble
+from projects.console.actions import Action
+from projects.console.filters import OrganizationFilter, StateFilter
+from projects.console.pages import StateMachineAdmin
+from projects.console.rights import Who
 
 
 @admin.register(Charge)
 class ChargeAdmin(StateMachineAdmin):
+    icon = "credit_card"
+    about = "A charge is one attempt to collect an invoice from the organization's saved card."
+    seen_by, organization_column = Who.OWNER, "invoice__organization"
     list_display = ["id", "invoice", "state_label", "reason", "payment_intent", "created_at"]
-    list_filter = ["state"]
+    list_filter = [StateFilter, OrganizationFilter]
     list_select_related = ["invoice"]
     search_fields = ["=id", "=payment_intent", "invoice__customer_name"]
     readonly_fields = fields = list_display
     actions_detail = ["abandon"]
 
-    @console_action(
+    def trouble(self) -> Q:
+        return trouble.stuck(Charge)
+
+    @Action(
         "Abandon",
         "Kimo stops following it. See in Stripe whether it has taken money, and cancel it there if not.",
         when=lambda charge: charge.passing,
-        form=RequiredReasonForm,
+        form=forms.RequiredReasonForm,
         danger=True,
     )
-    def abandon(self, charge: Charge, actor: str, reason: str) -> None:
-        lifecycle.abandon(charge, actor=actor, reason=reason)
+    def abandon(self, charge: Charge, scope: Scope, reason: str) -> None:
+        lifecycle.abandon(charge, actor=scope.actor, reason=reason)

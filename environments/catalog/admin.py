@@ -1,32 +1,75 @@
+import io
 import json
 from typing import Any
 
 from django.contrib import admin
+from django.db.models import Q
 from django.http import HttpRequest
 from django.utils.html import format_html_join
 
 from environments.catalog import lifecycle, logs
 from environments.catalog.models import Template
-from kimo.core.console import StateMachineAdmin, console_action, link_to, page_of, preformatted
+from environments.catalog.serializers import TemplateInput
+from kimo.core.api.parsing import JSONParser
+from kimo.core.errors import Invalid
+from projects.access import Scope
+from projects.console import forms, trouble
+from projects.console.actions import Action
+from projects.console.display import link_to, preformatted
+from projects.console.filters import OrganizationFilter, StateFilter
+from projects.console.pages import StateMachineAdmin
+from projects.console.rights import Who
 
 MOST_VERSIONS = 20
 MOST_FINDINGS = 200
 MOST_LOG_CHARACTERS = 2**18
 State = Template.State
+EXAMPLE = """{
+  "name": "site",
+  "command": "exec python3 -m http.server $PORT -b $HOST",
+  "files": {"index.html": "hello"},
+  "ports": [{"port": 8000}]
+}"""
+
+
+class NewTemplate(forms.Creation):
+    shape = TemplateInput
+    definition = forms.Lines(
+        rows=18,
+        initial=EXAMPLE,
+        help_text="JSON, as the API takes it. A name that exists gets a new version.",
+    )
+
+    def body(self) -> dict[str, Any]:
+        try:
+            return JSONParser().parse(io.BytesIO(self.cleaned_data["definition"].encode()))
+        except Invalid as error:
+            raise Invalid.field("definition", error.message.replace("The body", "It")) from None
+
+    def create(self, **body: Any) -> Template:
+        maker = self.scope
+        return lifecycle.register(self.organization, actor=maker.actor, by_staff=maker.staff, **body)[0]
 
 
 @admin.register(Template)
 class TemplateAdmin(StateMachineAdmin):
-    list_display = ["__str__", "organization", "state_label", "reason", "created_at"]
-    list_filter = ["state"]
+    icon = "description"
+    about = "A template says what a workload runs. One catalog serves environments, instances and sessions."
+    creation = NewTemplate
+    seen_by = created_by = Who.MEMBER
+    list_display = ["name", "version", "organization", "state_label", "reason", "created_at"]
+    list_filter = [StateFilter, OrganizationFilter]
     list_select_related = ["organization"]
-    search_fields = ["name", "=id"]
+    search_fields = ["name", "=id", "digest", "organization__name"]
     readonly_fields = fields = [
         *("id", "name", "digest", "organization", "state_label", "reason"),
         *("pinned_images", "begins_as", "contents", "containerfile", "files", "created_at"),
     ]
     actions_detail = ["rebuild", "cancel", "deprecate"]
     change_form_outer_after_template = "console/template.html"
+
+    def trouble(self) -> Q:
+        return trouble.failed_lately(Template)
 
     def get_fields(self, request: HttpRequest, obj: Any = None) -> list[Any]:
         shown = {
@@ -46,6 +89,9 @@ class TemplateAdmin(StateMachineAdmin):
             "log": logs.text(template)[-MOST_LOG_CHARACTERS:],
         }
         return super().render_change_form(request, context, **kwargs)
+
+    def version(self, template: Template) -> str:
+        return str(template).partition(":")[2]
 
     @admin.display(description="Images")
     def pinned_images(self, template: Template) -> str:
@@ -68,28 +114,31 @@ class TemplateAdmin(StateMachineAdmin):
         files = ((path, preformatted(text)) for path, text in sorted(template.definition.files.items()))
         return format_html_join("", "<details><summary>{}</summary>{}</details>", files) or "None"
 
-    @console_action(
+    @Action(
         "Rebuild",
         "This makes a new version of the same definition, which replaces the ready one.",
+        by=Who.MEMBER,
         when=lambda template: template.state != State.BUILDING,
     )
-    def rebuild(self, template: Template, actor: str) -> str:
-        return page_of(lifecycle.rebuild(template, actor=actor, by_staff=True))
+    def rebuild(self, template: Template, scope: Scope) -> Template:
+        return lifecycle.rebuild(template, actor=scope.actor, by_staff=scope.staff)
 
-    @console_action(
+    @Action(
         "Cancel build",
         "This version fails, and the one before it stays ready.",
+        by=Who.MEMBER,
         when=lambda template: template.state == State.BUILDING,
         danger=True,
     )
-    def cancel(self, template: Template, actor: str) -> None:
-        lifecycle.cancel(template, actor=actor)
+    def cancel(self, template: Template, scope: Scope) -> None:
+        lifecycle.cancel(template, actor=scope.actor)
 
-    @console_action(
+    @Action(
         "Deprecate",
         "The name stops resolving to this version. What runs it already is untouched.",
+        by=Who.MEMBER,
         when=lambda template: template.state == State.READY,
         danger=True,
     )
-    def deprecate(self, template: Template, actor: str) -> None:
-        lifecycle.deprecate(template, actor=actor)
+    def deprecate(self, template: Template, scope: Scope) -> None:
+        lifecycle.deprecate(template, actor=scope.actor)

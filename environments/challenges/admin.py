@@ -1,35 +1,80 @@
+from typing import Any
+
 from django.contrib import admin
+from django.db.models import Q
+from django.http import HttpRequest
 from django.utils import timezone
 from django.utils.html import format_html, format_html_join
-from unfold.forms import BaseDialogForm
 
-from billing.costs import MeteredAdmin
-from environments.challenges import lifecycle
+from environments.challenges import lifecycle, serializers
 from environments.challenges.models import STARTED_STATES, Instance
-from kimo.core.console import DurationField, console_action, preformatted
+from environments.control.console import WorkloadAdmin, WorkloadCreation
 from kimo.core.errors import KimoError
+from projects.access import Scope
+from projects.console import forms, trouble
+from projects.console.actions import Action
+from projects.console.display import link
+from projects.console.rights import Who
 
 LOG_LINES = 50
+State = Instance.State
 
 
-class ExtendForm(BaseDialogForm):
-    ttl = DurationField(label="Total from its start", help_text="Such as 2h, or 90 min.")
+class NewInstance(WorkloadCreation):
+    shape = serializers.InstanceInput
+    team = forms.Text(help_text="If it has a live instance of this template, you get that one.")
+    ttl_override = forms.Text(
+        label="Lasts", required=False, help_text="Such as 2h. The template's, unless given."
+    )
+
+    def create(self, **body: Any) -> Instance:
+        return lifecycle.launch(self.project(body.pop("project")), actor=self.scope.actor, **body)[0]
+
+
+class ExtendForm(forms.Form):
+    shape = serializers.ExtendInput
+    ttl = forms.Text(label="Total from its start", help_text="Such as 2h, or 90 min.")
 
 
 @admin.register(Instance)
-class InstanceAdmin(MeteredAdmin):
-    list_display = ["__str__", "team", "project", "state_label", "time_left", "reason", "created_at"]
-    list_filter = ["state", "warm"]
-    list_select_related = ["project", "seat"]
-    search_fields = ["seat__name", "seat__team", "=id", "project__name"]
-    readonly_fields = fields = [
-        *("id", "team", "template", "project", "state_label", "reason", "time_left", "addresses"),
-        *("its_flag", "output", "start", "cost", "started_at", "expires_at"),
+class InstanceAdmin(WorkloadAdmin):
+    icon = "flag"
+    about = "An instance is one team's copy of a challenge, with its own flag. It ends when its time is up."
+    creation = NewInstance
+    live_states = (State.RUNNING, State.PENDING, State.CREATING, State.UNHEALTHY, State.EXPIRING)
+    list_display = [
+        "__str__",
+        "team",
+        "organization",
+        "project",
+        "state_label",
+        "time_left",
+        "reason",
+        "open_button",
     ]
-    actions_detail = ["extend", "restart", "remove"]
+    list_filter = [*WorkloadAdmin.list_filter, "warm"]
+    list_select_related = ["organization", "project", "seat", "template"]
+    search_fields = ["seat__name", "seat__team", "=id", "project__name", "organization__name"]
+    change_form_outer_after_template = "console/instance.html"
+    readonly_fields = fields = [
+        *("state_label", "reason", "time_left", "addresses", "team", "its_flag"),
+        *("id", "project", "template", "start", "cost", "started_at", "expires_at"),
+    ]
+    actions_detail = ["open", "extend", "restart", "remove"]
+    bulk_actions = ["restart", "remove"]
 
     class Media:
         js = ["kimo/countdown.js"]
+
+    def trouble(self) -> Q:
+        return Q(state=State.UNHEALTHY) | trouble.stuck(Instance) | trouble.failed_lately(Instance)
+
+    def render_change_form(self, request: HttpRequest, context: dict[str, Any], **kwargs: Any) -> Any:
+        try:
+            context["output"] = lifecycle.logs(kwargs["obj"], LOG_LINES)
+        except KimoError as error:
+            context["output"] = error.message
+        return super().render_change_form(request, context, **kwargs)
 
     @admin.display(ordering="seat__team")
     def team(self, instance: Instance) -> str:
@@ -45,9 +90,8 @@ class InstanceAdmin(MeteredAdmin):
 
     @admin.display(description="Endpoints")
     def addresses(self, instance: Instance) -> str:
-        link = '<a class="text-primary-600" href="{0}" rel="noreferrer">{0}</a>'
         rows = (
-            (name, format_html(link, address) if "://" in address else address)
+            (name, link(address, address) if "://" in address else address)
             for name, address in instance.endpoints.items()
         )
         return format_html_join("", "<p>{}: {}</p>", rows) or "-"
@@ -59,29 +103,35 @@ class InstanceAdmin(MeteredAdmin):
         except KimoError as error:
             return error.message
 
-    def output(self, instance: Instance) -> str:
-        try:
-            return preformatted(lifecycle.logs(instance, LOG_LINES) or "None")
-        except KimoError as error:
-            return error.message
+    @Action("Open", by=Who.MEMBER, when=lambda instance: "://" in (instance.endpoint or ""))
+    def open(self, instance: Instance, scope: Scope) -> str | None:
+        return instance.endpoint
 
-    @console_action("Extend", "Set its whole lifetime.", when=lambda instance: instance.live, form=ExtendForm)
-    def extend(self, instance: Instance, actor: str, ttl: float) -> None:
-        lifecycle.extend(instance, ttl, actor=actor)
+    @Action(
+        "Extend",
+        "Set its whole lifetime.",
+        by=Who.MEMBER,
+        when=lambda instance: instance.live,
+        form=ExtendForm,
+    )
+    def extend(self, instance: Instance, scope: Scope, ttl: float) -> None:
+        lifecycle.extend(instance, ttl, actor=scope.actor)
 
-    @console_action(
+    @Action(
         "Restart",
         "Its pod and files are replaced. Its flag, endpoint and expiry stay.",
+        by=Who.MEMBER,
         when=lambda instance: instance.state in STARTED_STATES,
     )
-    def restart(self, instance: Instance, actor: str) -> None:
-        lifecycle.restart(instance, actor=actor)
+    def restart(self, instance: Instance, scope: Scope) -> None:
+        lifecycle.restart(instance, actor=scope.actor)
 
-    @console_action(
+    @Action(
         "Delete",
         "It ends now. The team can launch another.",
+        by=Who.MEMBER,
         when=lambda instance: instance.live,
         danger=True,
     )
-    def remove(self, instance: Instance, actor: str) -> None:
-        lifecycle.delete(instance, actor=actor)
+    def remove(self, instance: Instance, scope: Scope) -> None:
+        lifecycle.delete(instance, actor=scope.actor)

@@ -1,22 +1,30 @@
 from django.contrib import admin
-from unfold.forms import BaseDialogForm
+from django.db.models import Q
 
 from environments.nodes import lifecycle
+from environments.nodes.api import DrainInput
 from environments.nodes.models import Node
-from kimo.core.console import DurationField, StateMachineAdmin, console_action
+from projects.access import Scope
+from projects.console import forms
+from projects.console.actions import Action
+from projects.console.filters import StateFilter
+from projects.console.pages import StateMachineAdmin
 
 State = Node.State
 
 
-class DrainForm(BaseDialogForm):
-    notice_s = DurationField(label="Preemptible sessions end after", initial="2m")
-    deadline_s = DurationField(label="All other work ends after", initial="1h")
+class DrainForm(forms.Form):
+    shape = DrainInput
+    notice_s = forms.Text(label="Preemptible sessions end after", initial="2m")
+    deadline_s = forms.Text(label="All other work ends after", initial="1h")
 
 
 @admin.register(Node)
 class NodeAdmin(StateMachineAdmin):
+    icon = "dns"
+    about = "A node is a machine that pods run on. Each shows here once the runtime has reported it."
     list_display = ["name", "state_label", "reason", "cpu", "memory_mib", "meter", "deadline", "changed_at"]
-    list_filter = ["state"]
+    list_filter = [StateFilter, "meter_is_silent"]
     search_fields = ["name", "=id"]
     readonly_fields = fields = [
         *("id", "name", "state_label", "reason", "problem", "cpu", "memory_mib"),
@@ -24,39 +32,45 @@ class NodeAdmin(StateMachineAdmin):
     ]
     actions_detail = ["cordon", "uncordon", "drain", "retire"]
 
+    def trouble(self) -> Q:
+        return Q(state=State.UNHEALTHY) | Q(meter_is_silent=True, state__in=Node.serving_states)
+
+    def complaint(self, instance: Node) -> tuple[str, str]:
+        if instance.state == State.UNHEALTHY:
+            return super().complaint(instance)
+        return "silent", "Its meter has gone silent, so what runs on it is not being charged"
+
     def meter(self, node: Node) -> str:
         heard = f"heard at {node.meter_heard_at:%Y-%m-%d %H:%M:%S}" if node.meter_heard_at else "never heard"
         return f"Silent: {heard}" if node.meter_is_silent else heard.capitalize()
 
-    @console_action(
-        "Cordon", "It takes no new work. What runs goes on.", when=lambda n: n.state == State.READY
-    )
-    def cordon(self, node: Node, actor: str) -> None:
-        lifecycle.cordon(node, actor=actor)
+    @Action("Cordon", "It takes no new work. What runs goes on.", when=lambda n: n.state == State.READY)
+    def cordon(self, node: Node, scope: Scope) -> None:
+        lifecycle.cordon(node, actor=scope.actor)
 
-    @console_action(
+    @Action(
         "Uncordon",
         "It takes work again, and any drain is called off.",
         when=lambda node: node.state in (State.CORDONED, State.DRAINING, State.MAINTENANCE),
     )
-    def uncordon(self, node: Node, actor: str) -> None:
-        lifecycle.uncordon(node, actor=actor)
+    def uncordon(self, node: Node, scope: Scope) -> None:
+        lifecycle.uncordon(node, actor=scope.actor)
 
-    @console_action(
+    @Action(
         "Drain",
         "Environments move, and sessions and instances end.",
         when=lambda node: node.state in (State.READY, State.CORDONED, State.UNHEALTHY),
         form=DrainForm,
         danger=True,
     )
-    def drain(self, node: Node, actor: str, **times: float) -> None:
-        lifecycle.drain(node, actor=actor, **times)
+    def drain(self, node: Node, scope: Scope, **times: float) -> None:
+        lifecycle.drain(node, actor=scope.actor, **times)
 
-    @console_action(
+    @Action(
         "Retire",
         "It stays cordoned, and Kimo is done with it.",
         when=lambda node: node.state in (State.PROVISIONING, State.UNHEALTHY, State.MAINTENANCE),
         danger=True,
     )
-    def retire(self, node: Node, actor: str) -> None:
-        lifecycle.retire(node, actor=actor)
+    def retire(self, node: Node, scope: Scope) -> None:
+        lifecycle.retire(node, actor=scope.actor)

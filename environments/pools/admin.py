@@ -1,23 +1,35 @@
 from typing import Any
 
 from django.contrib import admin
-from django.db.models import QuerySet
-from django.http import HttpRequest
+from django.db.models import Q, QuerySet
 from django.template.loader import render_to_string
 
 from environments.pools.models import Pool, pools_with_levels
-from kimo.core.console import ReadOnlyAdmin
+from projects.access import UserScope
+from projects.console.filters import OrganizationFilter
+from projects.console.pages import ConsoleAdmin
+from projects.console.rights import Who
 
 
 @admin.register(Pool)
-class PoolAdmin(ReadOnlyAdmin):
+class PoolAdmin(ConsoleAdmin):
+    icon = "local_fire_department"
+    about = "A pool keeps spares running, so that a start is warm. Give a template a pool_size to get one."
+    seen_by, organization_column = Who.MEMBER, "template__organization"
     list_display = ["template", "organization", "kind", "ready", "warming", "problem"]
-    list_filter = ["kind"]
-    search_fields = ["template__name"]
+    list_filter = ["kind", OrganizationFilter]
+    list_select_related = ["template__organization"]
+    search_fields = ["template__name", "template__organization__name"]
     readonly_fields = fields = [*list_display, "spares"]
 
-    def get_queryset(self, request: HttpRequest) -> QuerySet:
-        return pools_with_levels().select_related("template__organization")
+    def rows(self, scope: UserScope) -> QuerySet[Any]:
+        return pools_with_levels().filter(pk__in=super().rows(scope).values("pk"))
+
+    def trouble(self) -> Q:
+        return ~Q(problem="")
+
+    def complaint(self, instance: Pool) -> tuple[str, str]:
+        return "failing", instance.problem
 
     def organization(self, pool: Pool) -> str:
         return pool.template.organization.name

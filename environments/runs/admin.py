@@ -8,7 +8,12 @@ from django.utils.text import Truncator
 from environments.runs import lifecycle
 from environments.runs.models import Run, without_output, workplace_models
 from environments.runs.output import HEAD_BYTES, Stream
-from kimo.core.console import StateMachineAdmin, console_action, link_to, preformatted
+from projects.access import Scope
+from projects.console.actions import Action
+from projects.console.display import link_to, preformatted
+from projects.console.filters import OrganizationFilter, ProjectFilter, StateFilter
+from projects.console.pages import StateMachineAdmin
+from projects.console.rights import Who
 
 
 def command_line(run: Run) -> str:
@@ -17,9 +22,14 @@ def command_line(run: Run) -> str:
 
 @admin.register(Run)
 class RunAdmin(StateMachineAdmin):
+    icon = "play_arrow"
+    about = (
+        "A run is a command in a session or an environment, with its result. The API and the SDKs make them."
+    )
+    seen_by = Who.MEMBER
     list_display = ["short_command", "where", "state_label", "detail", "created_at"]
-    list_filter = ["state"]
-    search_fields = ["=id", "=workplace_id"]
+    list_filter = [StateFilter, OrganizationFilter, ProjectFilter]
+    search_fields = ["=id", "=workplace_id", "command"]
     readonly_fields = fields = [
         *("id", "where", "project", "whole_command", "cwd", "state_label", "reason", "detail"),
         *("stdout", "stderr", "started_at", "ended_at"),
@@ -47,11 +57,15 @@ class RunAdmin(StateMachineAdmin):
     def stderr(self, run: Run) -> str:
         return _shown(Stream(run, "stderr"))
 
-    @console_action(
-        "Cancel run", "All that it has started is killed.", when=lambda run: run.passing, danger=True
+    @Action(
+        "Cancel run",
+        "All that it has started is killed.",
+        by=Who.MEMBER,
+        when=lambda run: run.passing,
+        danger=True,
     )
-    def cancel(self, run: Run, actor: str) -> None:
-        lifecycle.cancel(run, actor=actor)
+    def cancel(self, run: Run, scope: Scope) -> None:
+        lifecycle.cancel(run, actor=scope.actor)
 
 
 def _shown(stream: Stream) -> str:

@@ -1,52 +1,73 @@
 from typing import Any
 
 from django.contrib import admin
+from django.db.models import Q
 from django.http import HttpRequest
 from django.utils.html import format_html_join
 
-from billing.costs import MeteredAdmin
 from billing.tiers import get_tier
+from environments.control.console import WorkloadAdmin, WorkloadCreation
 from environments.runs.admin import command_line
 from environments.runs.models import Run
 from environments.runs.output import streams
-from environments.sandboxes import lifecycle, saving
-from environments.sandboxes.models import Session
+from environments.sandboxes import lifecycle, saving, serializers
+from environments.sandboxes.models import Reason, Session
 from environments.snapshots.admin import snapshots_table
-from kimo.core.console import console_action, link_to, page_of, preformatted
+from environments.snapshots.models import Snapshot
 from kimo.core.errors import Invalid
-from projects.admin import ReasonForm
+from projects.access import Scope
+from projects.console import forms, trouble
+from projects.console.actions import Action
+from projects.console.display import link_to, preformatted
+from projects.console.rights import Who
 
 SHOWN_RUNS = 20
 State = Session.State
 
 
+class NewSession(WorkloadCreation):
+    shape = serializers.SessionInput
+    idle_timeout_s = forms.Text(label="Ends when idle for", required=False, help_text="15m, unless given.")
+    max_lifetime_s = forms.Text(
+        label="Ends at the latest after", required=False, help_text="24h, unless given."
+    )
+    volume_id = forms.Text(label="Volume", required=False, help_text="Its name or its id.")
+    env = forms.Variables(label="Variables")
+
+    def create(self, **body: Any) -> Session:
+        return lifecycle.create(self.project(body.pop("project")), actor=self.scope.actor, **body)
+
+
 @admin.register(Session)
-class SessionAdmin(MeteredAdmin):
-    list_display = ["id", "project", "template", "state_label", "ended_by", "start", "created_at"]
-    list_filter = ["state", "state_reason", "warm", "preemptible"]
-    list_select_related = ["project", "template"]
-    search_fields = ["=id", "project__name", "template__name"]
+class SessionAdmin(WorkloadAdmin):
+    icon = "terminal"
+    about = "A session is a sandbox for running code. It lasts until it is stopped, idle or too old."
+    creation = NewSession
+    live_states = (State.RUNNING, *Session.passing_states, State.PAUSED)
+    resting_state = State.PAUSED
+    list_display = ["id", "organization", "project", "runs", "state_label", "ended_by", "start", "created_at"]
+    list_filter = [*WorkloadAdmin.list_filter, "state_reason", "warm", "preemptible"]
+    list_select_related = ["organization", "project", "template"]
+    search_fields = ["=id", "project__name", "template__name", "organization__name"]
     fields = [
+        ("state_label", "detail"),
         ("project", "template"),
-        ("state_label", "state_detail"),
         ("size", "node"),
         ("start", "preemptible"),
         ("idle_at", "expires_at"),
-        *(
-            "cost",
-            "ended_by",
-            "evict_at",
-            "volume",
-            "restart",
-            "began_as",
-            "snapshots",
-            "addresses",
-            "labels",
-            "last_output",
-        ),
+        *("cost", "ended_by", "evict_at", "volume", "restart", "began_as", "snapshots"),
+        *("addresses", "labels", "last_output"),
     ]
-    actions_detail = ["open", "pause", "resume", "snapshot", "terminate", "kill"]
+    actions_detail = ["open", "pause", "resume", "snapshot", "stop", "terminate", "kill"]
+    bulk_actions = ["stop"]
     change_form_outer_after_template = "console/session.html"
+
+    def trouble(self) -> Q:
+        was_withdrawn = Q(state_reason=Reason.CLIENT_DELETE)
+        return trouble.stuck(Session) | (trouble.failed_lately(Session) & ~was_withdrawn)
+
+    def complaint(self, instance: Session) -> tuple[str, str]:
+        return instance.state, instance.state_detail
 
     def get_fields(self, request: HttpRequest, obj: Any = None) -> list[Any]:
         shown = {"ended_by": obj.state_reason, "evict_at": obj.evict_at, "volume": obj.volume_id}
@@ -56,14 +77,19 @@ class SessionAdmin(MeteredAdmin):
         return [row for row in self.fields if shown.get(str(row), True)]
 
     def render_change_form(self, request: HttpRequest, context: dict[str, Any], **kwargs: Any) -> Any:
-        session = kwargs["obj"]
-        latest = Run.objects.filter(workplace_id=session.pk).defer("stdout_tail", "stderr_tail")
-        if request.user.has_perm("runs.view_run"):
-            context["runs"] = [
-                {"run": run, "command": command_line(run), "streams": streams(run)}
-                for run in latest.order_by("-created_at")[:SHOWN_RUNS]
-            ][::-1]
+        visible = self.admin_site.get_model_admin(Run).get_queryset(request).defer(None)
+        latest = visible.filter(workplace_id=kwargs["obj"].pk).defer("stdout_tail", "stderr_tail")
+        context["runs"] = [
+            {"run": run, "command": command_line(run), "streams": streams(run)} for run in latest[:SHOWN_RUNS]
+        ][::-1]
         return super().render_change_form(request, context, **kwargs)
+
+    @admin.display(description="Template", ordering="template__name")
+    def runs(self, session: Session) -> str:
+        return session.template.name
+
+    def detail(self, session: Session) -> str:
+        return session.state_detail
 
     @admin.display(description="Reason", ordering="state_reason")
     def ended_by(self, session: Session) -> str:
@@ -95,40 +121,55 @@ class SessionAdmin(MeteredAdmin):
     def last_output(self, session: Session) -> str:
         return preformatted(session.last_logs)
 
-    @console_action("Open", "This signs you in to its first port.", when=lambda s: s.is_up and bool(s.urls))
-    def open(self, session: Session, actor: str) -> str:
-        return lifecycle.log_in(session, actor=actor).url
+    @Action("Open", by=Who.MEMBER, when=lambda s: s.is_up and bool(s.urls))
+    def open(self, session: Session, scope: Scope) -> str:
+        return lifecycle.log_in(session, actor=scope.actor).url
 
-    @console_action("Pause", "Its unfinished runs are cancelled.", when=lambda s: s.state == State.RUNNING)
-    def pause(self, session: Session, actor: str) -> None:
-        lifecycle.pause(session, actor=actor)
-
-    @console_action("Resume", "It goes on where it was.", when=lambda s: s.state == State.PAUSED)
-    def resume(self, session: Session, actor: str) -> None:
-        lifecycle.resume(session, actor=actor)
-
-    @console_action(
-        "Snapshot", "It is frozen while its files are read.", when=lambda s: s.state == State.RUNNING
+    @Action(
+        "Pause", "Its unfinished runs are cancelled.", by=Who.MEMBER, when=lambda s: s.state == State.RUNNING
     )
-    def snapshot(self, session: Session, actor: str) -> str:
-        return page_of(saving.take(session, actor=actor))
+    def pause(self, session: Session, scope: Scope) -> None:
+        lifecycle.pause(session, actor=scope.actor)
 
-    @console_action(
+    @Action("Resume", "It goes on where it was.", by=Who.MEMBER, when=lambda s: s.state == State.PAUSED)
+    def resume(self, session: Session, scope: Scope) -> None:
+        lifecycle.resume(session, actor=scope.actor)
+
+    @Action(
+        "Snapshot",
+        "It is frozen while its files are read.",
+        by=Who.MEMBER,
+        when=lambda s: s.state == State.RUNNING,
+    )
+    def snapshot(self, session: Session, scope: Scope) -> Snapshot:
+        return saving.take(session, actor=scope.actor)
+
+    @Action(
+        "Stop",
+        "Its workspace is removed, for good. Its runs and their output stay.",
+        by=Who.MEMBER,
+        when=lambda session: session.takes_runs,
+        danger=True,
+    )
+    def stop(self, session: Session, scope: Scope) -> None:
+        lifecycle.delete(session, actor=scope.actor)
+
+    @Action(
         "Terminate",
         "It ends with operator_terminated. Its owner sees the reason.",
         when=lambda session: session.takes_runs,
-        form=ReasonForm,
+        form=forms.ReasonForm,
         danger=True,
     )
-    def terminate(self, session: Session, actor: str, reason: str) -> None:
-        lifecycle.terminate(session, actor=actor, reason=reason)
+    def terminate(self, session: Session, scope: Scope, reason: str) -> None:
+        lifecycle.terminate(session, actor=scope.actor, reason=reason)
 
-    @console_action(
+    @Action(
         "Kill",
         "It ends with policy_violation. Its owner sees the reason.",
         when=lambda session: session.takes_runs,
-        form=ReasonForm,
+        form=forms.ReasonForm,
         danger=True,
     )
-    def kill(self, session: Session, actor: str, reason: str) -> None:
-        lifecycle.kill(session, actor=actor, reason=reason)
+    def kill(self, session: Session, scope: Scope, reason: str) -> None:
+        lifecycle.kill(session, actor=scope.actor, reason=reason)

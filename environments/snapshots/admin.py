@@ -1,15 +1,19 @@
 from typing import Any
 
 from django.contrib import admin
-from django.db.models import QuerySet
+from django.db.models import Q, QuerySet
 from django.http import HttpRequest
 from django.template.defaultfilters import filesizeformat
 from django.template.loader import render_to_string
 
-from billing.costs import MeteredAdmin
+from billing.console import MeteredAdmin
 from environments.snapshots import lifecycle
 from environments.snapshots.models import Snapshot, with_charges
-from kimo.core.console import console_action, link_to
+from projects.access import Scope
+from projects.console import trouble
+from projects.console.actions import Action
+from projects.console.display import link_to
+from projects.console.rights import Who
 
 MOST_IN_A_TABLE = 50
 
@@ -21,15 +25,19 @@ def snapshots_table(**chosen: str) -> str:
 
 @admin.register(Snapshot)
 class SnapshotAdmin(MeteredAdmin):
+    icon = "photo_camera"
+    about = "A snapshot is a saved workspace, from which sessions can start. Take one on a session's page."
     list_display = ["__str__", "project", "state_label", "parent", "size", "own", "shared", "created_at"]
-    list_filter = ["state"]
     list_select_related = ["project"]
     search_fields = ["name", "=id", "=source_id", "project__name"]
     readonly_fields = fields = [
         *("id", "project", "template", "state_label", "reason", "session", "parent"),
         *("size", "own", "shared", "frozen", "cost", "created_at", "expires_at", "children"),
     ]
-    actions_detail = ["remove"]
+    actions_detail = bulk_actions = ["remove"]
+
+    def trouble(self) -> Q:
+        return Q(state=Snapshot.State.ERROR) & trouble.failed_lately(Snapshot)
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Any]:
         return with_charges(super().get_queryset(request))
@@ -61,11 +69,12 @@ class SnapshotAdmin(MeteredAdmin):
     def children(self, snapshot: Snapshot) -> str:
         return snapshots_table(parent_id=snapshot.pk)
 
-    @console_action(
+    @Action(
         "Delete",
         "What no other snapshot uses is removed, for good.",
+        by=Who.MEMBER,
         when=lambda snapshot: snapshot.state == Snapshot.State.READY and bool(snapshot.project_id),
         danger=True,
     )
-    def remove(self, snapshot: Snapshot, actor: str) -> None:
-        lifecycle.delete(snapshot, actor=actor)
+    def remove(self, snapshot: Snapshot, scope: Scope) -> None:
+        lifecycle.delete(snapshot, actor=scope.actor)

@@ -1,28 +1,51 @@
-from django.contrib import admin
+from typing import Any
 
-from billing.costs import MeteredAdmin
+from django.contrib import admin
+from django.db.models import Q
+
+from billing.console import MeteredAdmin
 from environments.volumes import lifecycle
+from environments.volumes.api import VolumeInput
 from environments.volumes.models import Volume
-from kimo.core.console import console_action, link_to
+from projects.access import Scope
+from projects.console import forms, trouble
+from projects.console.actions import Action
+from projects.console.display import link_to
+from projects.console.rights import Who
+
+
+class NewVolume(forms.ProjectCreation):
+    shape = VolumeInput
+    name = forms.Text(required=False)
+    size_gib = forms.Text(label="Size in GiB", initial=1)
+
+    def create(self, **body: Any) -> Volume:
+        return lifecycle.create(self.project(body.pop("project")), actor=self.scope.actor, **body)
 
 
 @admin.register(Volume)
 class VolumeAdmin(MeteredAdmin):
+    icon = "hard_drive"
+    about = "A volume is a disk that outlives sessions, and serves one at a time."
+    creation = NewVolume
     list_display = ["name", "project", "state_label", "size_gib", "session", "reason", "created_at"]
-    list_filter = ["state"]
     list_select_related = ["project"]
     search_fields = ["name", "=id", "project__name"]
     readonly_fields = fields = ["id", *list_display, "cost"]
-    actions_detail = ["remove"]
+    actions_detail = bulk_actions = ["remove"]
+
+    def trouble(self) -> Q:
+        return Q(state=Volume.State.ERROR) & trouble.failed_lately(Volume)
 
     def session(self, volume: Volume) -> str:
         return link_to("sandboxes_session", volume.session_id)
 
-    @console_action(
+    @Action(
         "Delete",
         "Its data is removed, for good.",
+        by=Who.MEMBER,
         when=lambda volume: volume.state == Volume.State.AVAILABLE,
         danger=True,
     )
-    def remove(self, volume: Volume, actor: str) -> None:
-        lifecycle.delete(volume, actor=actor)
+    def remove(self, volume: Volume, scope: Scope) -> None:
+        lifecycle.delete(volume, actor=scope.actor)

@@ -6,6 +6,8 @@ from django.utils import timezone
 
 from kimo.core.ids import new_id, random_label
 
+FAILURE = models.Q(target__in=("failed", "Failed", "error"))
+
 
 class Resource(models.Model):
     """Something that the API names by an opaque id."""
@@ -37,7 +39,10 @@ class Change(models.Model):
     actor = models.TextField()
 
     class Meta:
-        indexes = [models.Index(fields=["subject", "id"], name="change_trace")]
+        indexes = [
+            models.Index(fields=["subject", "id"], name="change_trace"),
+            models.Index(fields=["kind", "-at"], condition=FAILURE, name="change_failures"),
+        ]
 
     def __str__(self) -> str:
         return f"{self.subject}: {self.source} to {self.target}"
@@ -63,6 +68,17 @@ class Counter(models.Model):
 
     def __str__(self) -> str:
         return self.name
+
+
+class Tries(models.Model):
+    """How often something has been tried lately, where that has a limit."""
+
+    digest = models.CharField(primary_key=True, max_length=64, db_collation="C")
+    used = models.PositiveIntegerField()
+    lapses_at = models.DateTimeField(db_index=True)
+
+    def __str__(self) -> str:
+        return self.digest
 
 
 class Email(models.Model):

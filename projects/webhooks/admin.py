@@ -2,26 +2,52 @@ import json
 from typing import Any
 
 from django.contrib import admin
+from django.db.models import Q
 from django.template.loader import render_to_string
-from django.urls import reverse
 
-from kimo.core.console import ReadOnlyAdmin, StateMachineAdmin, console_action, page_of, preformatted
+from kimo.core.console import list_of
+from projects.access import Scope
+from projects.console import forms
+from projects.console.actions import Action
+from projects.console.display import preformatted
+from projects.console.filters import OrganizationFilter, ProjectFilter, StateFilter, linked_by
+from projects.console.pages import ConsoleAdmin, StateMachineAdmin
+from projects.console.rights import Who
 from projects.webhooks import lifecycle, messages
 from projects.webhooks.models import Delivery, Event, Webhook
+from projects.webhooks.serializers import WebhookInput
 
 RECENT = 20
 
 
 def _deliveries(rows: Any, **whose: str) -> str:
     recent = rows.select_related("event", "webhook").order_by("-created_at")[:RECENT]
-    everything = reverse("admin:webhooks_delivery_changelist", query=whose)
+    everything = list_of(Delivery, **whose)
     return render_to_string("console/deliveries.html", {"deliveries": recent, "everything": everything})
+
+
+class NewWebhook(forms.Creation):
+    shape = WebhookInput
+    url = forms.Text(label="URL")
+    events = forms.Text(initial="*", help_text="With spaces between them, as in: instance.* session.failed")
+    description = forms.Text(required=False)
+
+    def clean_events(self) -> list[str]:
+        return self.cleaned_data["events"].replace(",", " ").split()
+
+    def create(self, **body: Any) -> forms.Secret:
+        _, secret = lifecycle.create(self.organization, actor=self.scope.actor, **body)
+        return forms.Secret("The webhook's secret", secret, "Each request to the webhook is signed with it.")
 
 
 @admin.register(Webhook)
 class WebhookAdmin(StateMachineAdmin):
+    icon = "webhook"
+    about = "A webhook is an address of yours that is sent the organization's events, signed."
+    creation = NewWebhook
+    seen_by = created_by = Who.MEMBER
     list_display = ["url", "organization", "state_label", "reason", "patterns", "created_at"]
-    list_filter = ["state"]
+    list_filter = [StateFilter, OrganizationFilter]
     list_select_related = ["organization"]
     search_fields = ["url", "=id", "description", "organization__name"]
     readonly_fields = fields = [
@@ -30,6 +56,9 @@ class WebhookAdmin(StateMachineAdmin):
     ]
     actions_detail = ["ping", "enable", "disable", "remove"]
 
+    def trouble(self) -> Q:
+        return Q(state=Webhook.State.DISABLED)
+
     @admin.display(description="Events")
     def patterns(self, webhook: Webhook) -> str:
         return ", ".join(webhook.events)
@@ -37,36 +66,48 @@ class WebhookAdmin(StateMachineAdmin):
     def recent_deliveries(self, webhook: Webhook) -> str:
         return _deliveries(webhook.deliveries, webhook=webhook.pk)
 
-    @console_action("Ping", "It is sent one test event.", when=lambda w: w.state != Webhook.State.DELETED)
-    def ping(self, webhook: Webhook, actor: str) -> str:
-        return page_of(lifecycle.ping(webhook, actor=actor))
-
-    @console_action(
-        "Enable", "It is sent events from now on.", when=lambda w: w.state == Webhook.State.DISABLED
+    @Action(
+        "Ping", "It is sent one test event.", by=Who.MEMBER, when=lambda w: w.state != Webhook.State.DELETED
     )
-    def enable(self, webhook: Webhook, actor: str) -> None:
-        lifecycle.enable(webhook, actor=actor)
+    def ping(self, webhook: Webhook, scope: Scope) -> Delivery:
+        return lifecycle.ping(webhook, actor=scope.actor)
 
-    @console_action(
-        "Disable", "It is sent nothing more, and what is waiting fails.", when=lambda w: w.enabled
+    @Action(
+        "Enable",
+        "It is sent events from now on.",
+        by=Who.MEMBER,
+        when=lambda w: w.state == Webhook.State.DISABLED,
     )
-    def disable(self, webhook: Webhook, actor: str) -> None:
-        lifecycle.disable(webhook, actor=actor)
+    def enable(self, webhook: Webhook, scope: Scope) -> None:
+        lifecycle.enable(webhook, actor=scope.actor)
 
-    @console_action(
+    @Action(
+        "Disable",
+        "It is sent nothing more, and what is waiting fails.",
+        by=Who.MEMBER,
+        when=lambda w: w.enabled,
+    )
+    def disable(self, webhook: Webhook, scope: Scope) -> None:
+        lifecycle.disable(webhook, actor=scope.actor)
+
+    @Action(
         "Delete",
         "It is sent nothing more, for good.",
+        by=Who.MEMBER,
         when=lambda w: w.state != Webhook.State.DELETED,
         danger=True,
     )
-    def remove(self, webhook: Webhook, actor: str) -> None:
-        lifecycle.delete(webhook, actor=actor)
+    def remove(self, webhook: Webhook, scope: Scope) -> None:
+        lifecycle.delete(webhook, actor=scope.actor)
 
 
 @admin.register(Delivery)
 class DeliveryAdmin(StateMachineAdmin):
+    icon = "outbox"
+    about = "A delivery is one event on its way to one webhook. There are none until there is a webhook."
+    seen_by, organization_column = Who.MEMBER, "webhook__organization"
     list_display = ["id", "event", "webhook", "state_label", "attempt_count", "reason", "created_at"]
-    list_filter = ["state"]
+    list_filter = [StateFilter, OrganizationFilter, linked_by("webhook"), linked_by("event")]
     list_select_related = ["event", "webhook"]
     search_fields = ["=id", "=event__id", "=event__subject"]
     readonly_fields = fields = [
@@ -88,21 +129,28 @@ class DeliveryAdmin(StateMachineAdmin):
     def each_attempt(self, delivery: Delivery) -> str:
         return render_to_string("console/attempts.html", {"attempts": delivery.attempts.all()})
 
-    @console_action("Replay", "Its event is sent to this webhook again.", when=lambda d: d.webhook.enabled)
-    def replay(self, delivery: Delivery, actor: str) -> str:
-        return page_of(lifecycle.replay(delivery.event, delivery.webhook, actor=actor)[0])
+    @Action(
+        "Replay", "Its event is sent to this webhook again.", by=Who.MEMBER, when=lambda d: d.webhook.enabled
+    )
+    def replay(self, delivery: Delivery, scope: Scope) -> Delivery:
+        return lifecycle.replay(delivery.event, delivery.webhook, actor=scope.actor)[0]
 
 
 @admin.register(Event)
-class EventAdmin(ReadOnlyAdmin):
+class EventAdmin(ConsoleAdmin):
+    icon = "history"
+    about = "Every change of state is an event, and is kept for 30 days."
+    seen_by = Who.MEMBER
     ordering = ["-sequence"]
-    list_display = ["type", "about", "organization", "project", "created_at"]
+    list_display = ["type", "subject_name", "organization", "project", "created_at"]
+    list_filter = [OrganizationFilter, ProjectFilter, "created_at"]
     list_select_related = ["organization", "project"]
     search_fields = ["=id", "=subject", "type"]
     readonly_fields = fields = ["id", *list_display, "sequence", "contents", "recent_deliveries"]
     actions_detail = ["replay"]
 
-    def about(self, event: Event) -> str:
+    @admin.display(description="About")
+    def subject_name(self, event: Event) -> str:
         return event.data.get("name") or event.subject
 
     @admin.display(description="Data")
@@ -112,6 +160,6 @@ class EventAdmin(ReadOnlyAdmin):
     def recent_deliveries(self, event: Event) -> str:
         return _deliveries(event.deliveries, event=event.pk)
 
-    @console_action("Replay", "It is sent again to each webhook that wants it.", when=lambda event: True)
-    def replay(self, event: Event, actor: str) -> None:
-        lifecycle.replay(event, actor=actor)
+    @Action("Replay", "It is sent again to each webhook that wants it.", by=Who.MEMBER)
+    def replay(self, event: Event, scope: Scope) -> None:
+        lifecycle.replay(event, actor=scope.actor)

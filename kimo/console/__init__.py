@@ -1,0 +1,1 @@
+"""The console as a whole: its door, its sidebar and its front page. Each app has its own `admin.py`."""

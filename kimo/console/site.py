@@ -1,0 +1,100 @@
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+from django.core.exceptions import ImproperlyConfigured, PermissionDenied, SuspiciousOperation
+from django.http import Http404, HttpRequest, HttpResponse
+from django.shortcuts import redirect, render
+from django.urls import path
+from unfold.sites import UnfoldAdminSite
+
+from billing.spend_page import spend_page
+from environments.control.pods_page import pods_page
+from kimo.console import doors, front_page, sidebar
+from kimo.core.middleware import texts_of
+from projects.console.rights import ScopedAdmin, visitor
+
+# Django and Unfold offer these for any model. No page uses them, so they are not served.
+UNUSED_ROUTES = ("search", "autocomplete", "view_on_site")
+REFUSALS = {
+    400: (
+        "That request makes no sense",
+        "Its address or its form holds something that this page does not take.",
+    ),
+    403: ("This is not for you", "It takes a role or a permission that you do not have."),
+    404: (
+        "There is no such page",
+        "It does not exist, or it belongs to an organization that you are not in.",
+    ),
+}
+
+
+class Console(UnfoldAdminSite):
+    login_form = doors.LoginForm
+    login_template = "console/login.html"
+
+    def has_permission(self, request: HttpRequest) -> bool:
+        return not visitor(request).is_empty
+
+    def get_urls(self) -> list[Any]:
+        if unscoped := [str(each) for each in self._registry.values() if not isinstance(each, ScopedAdmin)]:
+            raise ImproperlyConfigured(f"These would show every organization's rows: {', '.join(unscoped)}.")
+        return [
+            path("pods/", self.admin_view(pods_page), name="pods"),
+            path("spend/", self.admin_view(spend_page), name="spend"),
+            path("password/", doors.AskForLink.as_view(site=self), name="ask_for_link"),
+            path(
+                "password/<uidb64>/<token>/", doors.ChoosePassword.as_view(site=self), name="choose_password"
+            ),
+            *(each for each in super().get_urls() if getattr(each, "name", None) not in UNUSED_ROUTES),
+        ]
+
+    def admin_view(self, view: Callable[..., Any], cacheable: bool = False) -> Callable[..., Any]:
+        @wraps(view)
+        def explained(request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
+            try:
+                if any("\0" in text for text in texts_of(request.POST)):
+                    raise SuspiciousOperation
+                return view(request, *args, **kwargs)
+            except SuspiciousOperation:
+                return self._refusal(request, 400)
+            except PermissionDenied:
+                return self._refusal(request, 403)
+            except Http404:
+                return self._refusal(request, 404)
+
+        guarded = super().admin_view(explained, cacheable)
+
+        @wraps(guarded)
+        def whole_page_if_refused(request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
+            """A part of a page must not be replaced by the login form, or go stale in silence."""
+            response = guarded(request, *args, **kwargs)
+            if "HX-Request" in request.headers and response.status_code in (302, 403, 404):
+                return HttpResponse(status=403, headers={"HX-Refresh": "true"})
+            return response
+
+        return whole_page_if_refused
+
+    def login(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
+        return doors.with_status(super().login(request, extra_context))
+
+    def index(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
+        context = front_page.describe(request, self._registry.values())
+        if "HX-Request" in request.headers:
+            return render(request, "console/front/panels.html", context)
+        context |= {**self.each_context(request), "title": "Overview"}
+        return render(request, "console/front/page.html", context)
+
+    def app_index(self, request: HttpRequest, app_label: str, extra_context: Any = None) -> HttpResponse:
+        return redirect("admin:index")
+
+    def get_app_list(self, request: HttpRequest, app_label: str | None = None) -> list[Any]:
+        return []  # People find their way by the sidebar, and not by Django's apps.
+
+    def get_sidebar_list(self, request: HttpRequest) -> list[dict[str, Any]]:
+        return sidebar.groups(request, self)
+
+    def _refusal(self, request: HttpRequest, status: int) -> HttpResponse:
+        title, cause = REFUSALS[status]
+        context = {**self.each_context(request), "title": title, "cause": cause}
+        return render(request, "console/refusal.html", context, status=status)

@@ -1,0 +1,56 @@
+"""Limits on how often something is tried. They are rows, so they hold across processes and without Redis."""
+
+import math
+from collections.abc import Iterable
+from datetime import timedelta
+from typing import NamedTuple
+
+from django.db import connection, transaction
+from django.db.models import F
+from django.utils import timezone
+
+from kimo.core import crypto
+from kimo.core.errors import QuotaExceeded
+from kimo.core.models import Tries
+
+COUNT = """
+INSERT INTO core_tries AS tries (digest, used, lapses_at) VALUES (%(digest)s, 1, %(lapses_at)s)
+ON CONFLICT (digest) DO UPDATE SET
+    used = CASE WHEN tries.lapses_at > %(now)s THEN tries.used + 1 ELSE 1 END,
+    lapses_at = CASE WHEN tries.lapses_at > %(now)s THEN tries.lapses_at ELSE %(lapses_at)s END
+RETURNING used, lapses_at
+"""
+
+
+class Limit(NamedTuple):
+    name: str
+    """Only its hash is kept: people type their password where their name belongs."""
+    most: int
+    within: timedelta
+    """From the first try on."""
+
+
+class Throttled(QuotaExceeded):
+    def __init__(self, wait: timedelta) -> None:
+        self.retry_after_s = math.ceil(wait.total_seconds())
+        minutes = math.ceil(self.retry_after_s / 60)
+        super().__init__(f"Too many attempts. Try again in {minutes} minute{'s' * (minutes > 1)}.")
+
+
+def take(limits: Iterable[Limit]) -> None:
+    """Count a try against all of the limits, or raise and count it against none."""
+    now = timezone.now()
+    with transaction.atomic():
+        lapsed = Tries.objects.filter(lapses_at__lte=now).select_for_update(skip_locked=True)
+        Tries.objects.filter(pk__in=lapsed.values("pk")).delete()
+    with transaction.atomic(), connection.cursor() as cursor:
+        for name, most, within in limits:
+            cursor.execute(COUNT, {"digest": crypto.digest(name), "now": now, "lapses_at": now + within})
+            used, lapses_at = cursor.fetchone()
+            if used > most:
+                raise Throttled(lapses_at - now)
+
+
+def give_back(limits: Iterable[Limit]) -> None:
+    for limit in limits:
+        Tries.objects.filter(pk=crypto.digest(limit.name), used__gt=0).update(used=F("used") - 1)

@@ -1,0 +1,1 @@
+"""What the console's pages are built from. Only the web process imports it."""

@@ -1,0 +1,30 @@
+"""Small pieces of HTML. Whatever they are given is escaped."""
+
+from django.template.loader import render_to_string
+from django.urls import reverse
+from django.utils.html import format_html
+
+TONES = {
+    "good": "active ready enabled running succeeded available attached paid current",
+    "busy": "starting building pending creating provisioning queued uploading snapshotting draft coming",
+    "wary": "unhealthy expiring paused stopping cordoned draining finalized capped",
+    "bad": "failed failing disabled timed_out error past_due silent down",
+}
+TONE_OF = {state: tone for tone, states in TONES.items() for state in states.split()}
+
+
+def pill(state: str) -> str:
+    return format_html('<span class="kimo-pill {}">{}</span>', TONE_OF.get(state.lower(), ""), state)
+
+
+def link(address: str, text: object) -> str:
+    return format_html('<a class="text-link" href="{}" rel="noreferrer">{}</a>', address, text)
+
+
+def link_to(table: str, object_id: str) -> str:
+    """For an id that is kept without a foreign key."""
+    return link(reverse(f"admin:{table}_change", args=[object_id]), object_id) if object_id else "-"
+
+
+def preformatted(text: str) -> str:
+    return render_to_string("console/preformatted.html", {"text": text})

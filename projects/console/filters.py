@@ -1,0 +1,77 @@
+"""Filters whose choices give away nothing of another organization."""
+
+from typing import Any
+
+from django.contrib.admin import SimpleListFilter
+from django.db.models import QuerySet
+from django.http import HttpRequest
+
+from projects.models import Organization, Project
+
+MOST_CHOICES = 50
+ATTENTION = "attention"
+
+
+class ExactFilter(SimpleListFilter):
+    def has_output(self) -> bool:
+        """A single choice is no choice, but Django ignores the value of a filter that it does not show."""
+        return len(self.lookup_choices) > 1 or bool(self.value())
+
+    def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
+        return queryset.filter(**{self.column: self.value()}) if self.value() else queryset
+
+    @property
+    def column(self) -> str:
+        return str(self.parameter_name)
+
+
+def linked_by(name: str) -> type[SimpleListFilter]:
+    """For links from another page. It shows only while it is in use."""
+
+    def lookups(self: ExactFilter, request: HttpRequest, model_admin: Any) -> Any:
+        return [(self.value(), self.value())]
+
+    return type(f"By{name}", (ExactFilter,), {"title": name, "parameter_name": name, "lookups": lookups})
+
+
+class OrganizationFilter(ExactFilter):
+    title = parameter_name = "organization"
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> Any:
+        self.admin = model_admin
+        visible = model_admin.reading_scope(request).limit(Organization.objects.all(), "pk")
+        return visible.order_by("name").values_list("pk", "name")[:MOST_CHOICES]
+
+    @property
+    def column(self) -> str:
+        return self.admin.organization_column
+
+
+class ProjectFilter(ExactFilter):
+    title = parameter_name = "project"
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> Any:
+        visible = model_admin.reading_scope(request).limit(Project.objects.select_related("organization"))
+        if chosen := request.GET.get("organization"):
+            visible = visible.filter(organization=chosen)
+        projects = visible.order_by("organization__name", "name")[:MOST_CHOICES]
+        is_ambiguous = len({project.organization_id for project in projects}) > 1
+        return [
+            (each.pk, f"{each.organization} / {each}" if is_ambiguous else each.name) for each in projects
+        ]
+
+
+class StateFilter(SimpleListFilter):
+    """As in the API, what is `deleted` shows only when it is asked for."""
+
+    title = parameter_name = "state"
+
+    def lookups(self, request: HttpRequest, model_admin: Any) -> Any:
+        self.admin = model_admin
+        attention = [(ATTENTION, "Needs attention")] if model_admin.trouble else []
+        return [*attention, *((state, name.capitalize()) for state, name in model_admin.model.State.choices)]
+
+    def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
+        if self.value() == ATTENTION and self.admin.trouble:
+            return queryset.filter(self.admin.trouble())
+        return queryset.filter(state=self.value()) if self.value() else queryset.exclude(state="deleted")
