@@ -283,6 +283,11 @@ class UserAdmin(auth_admin.UserAdmin, ScopedAdmin):
     add_form = unfold_forms.UserCreationForm
     change_password_form = unfold_forms.AdminPasswordChangeForm
 
+    def formfield_for_dbfield(self, db_field: Any, request: Any, **kwargs: Any) -> Any:
+        if db_field.name == "is_staff":  # Django's own text says that nobody else can log in.
+            kwargs["help_text"] = "Their permissions hold in every organization. A member does not need this."
+        return super().formfield_for_dbfield(db_field, request, **kwargs)
+
 
 @admin.register(Group)
 class GroupAdmin(auth_admin.GroupAdmin, ScopedAdmin):

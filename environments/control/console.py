@@ -25,7 +25,8 @@ class WorkloadCreation(ProjectCreation):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         ready = self.organization.templates.filter(state=Template.State.READY).order_by("name")
-        self.offer("template", [(name, name) for name in ready.values_list("name", flat=True)])
+        names = list(ready.values_list("name", "name"))
+        self.offer("template", [("", "Choose one" if names else "There is none yet"), *names])
         make_one = reverse("admin:catalog_template_add", query={"organization": self.organization.pk})
         self.fields["template"].help_text = f"What it runs. {link(make_one, 'Make a template')}"
 

@@ -29,7 +29,7 @@ class RunAdmin(StateMachineAdmin):
     seen_by = Who.MEMBER
     list_display = ["short_command", "where", "state_label", "detail", "created_at"]
     list_filter = [StateFilter, OrganizationFilter, ProjectFilter]
-    search_fields = ["=id", "=workplace_id", "command"]
+    search_fields = ["=id", "=workplace_id", "argv"]
     readonly_fields = fields = [
         *("id", "where", "project", "whole_command", "cwd", "state_label", "reason", "detail"),
         *("stdout", "stderr", "started_at", "ended_at"),

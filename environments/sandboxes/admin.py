@@ -53,9 +53,9 @@ class SessionAdmin(WorkloadAdmin):
         ("state_label", "detail"),
         ("project", "template"),
         ("size", "node"),
-        ("start", "preemptible"),
+        ("start", "cost"),
         ("idle_at", "expires_at"),
-        *("cost", "ended_by", "evict_at", "volume", "restart", "began_as", "snapshots"),
+        *("preemptible", "ended_by", "evict_at", "volume", "restart", "began_as", "snapshots"),
         *("addresses", "labels", "last_output"),
     ]
     actions_detail = ["open", "pause", "resume", "snapshot", "stop", "terminate", "kill"]
@@ -67,12 +67,12 @@ class SessionAdmin(WorkloadAdmin):
         return trouble.stuck(Session) | (trouble.failed_lately(Session) & ~was_withdrawn)
 
     def complaint(self, instance: Session) -> tuple[str, str]:
-        return instance.state, instance.state_detail
+        return super().complaint(instance)[0], instance.state_detail
 
     def get_fields(self, request: HttpRequest, obj: Any = None) -> list[Any]:
         shown = {"ended_by": obj.state_reason, "evict_at": obj.evict_at, "volume": obj.volume_id}
         shown |= {"restart": obj.restart_of, "addresses": obj.urls, "labels": obj.metadata}
-        shown |= {"last_output": obj.last_logs, "began_as": obj.snapshot_id}
+        shown |= {"preemptible": obj.preemptible, "last_output": obj.last_logs, "began_as": obj.snapshot_id}
         shown["snapshots"] = obj.last_snapshot_id or obj.final_snapshot_id
         return [row for row in self.fields if shown.get(str(row), True)]
 

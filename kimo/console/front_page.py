@@ -29,7 +29,7 @@ from projects.console.pages import ConsoleAdmin
 from projects.models import Organization, Project
 
 MOST_TROUBLES_OF_A_KIND = 4
-MOST_WORKLOADS = 8
+MOST_WORKLOADS = 10
 MOST_POOLS = 6
 MOST_PROJECTS = 4
 PLACES = ("organization", "project")
@@ -107,7 +107,7 @@ def _outages() -> list[str]:
 
 def _tally(admin: WorkloadAdmin, scope: UserScope, request: HttpRequest) -> dict[str, Any]:
     live = admin.rows(scope).filter(state__in=admin.live_states)
-    counts = dict(live.values_list("state").annotate(Count("*")))
+    counts = dict(live.values_list("state").annotate(count=Count("*")))
     up, *others = (
         {"state": state, "count": counts.get(state, 0), "page": list_of(admin.model, state=state)}
         for state in admin.live_states

@@ -18,10 +18,10 @@ from projects.console.rights import ScopedAdmin, visitor
 UNUSED_ROUTES = ("search", "autocomplete", "view_on_site")
 REFUSALS = {
     400: (
-        "That request makes no sense",
+        "This request is not valid",
         "Its address or its form holds something that this page does not take.",
     ),
-    403: ("This is not for you", "It takes a role or a permission that you do not have."),
+    403: ("You are not allowed here", "It takes a role or a permission that you do not have."),
     404: (
         "There is no such page",
         "It does not exist, or it belongs to an organization that you are not in.",

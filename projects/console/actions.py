@@ -24,6 +24,12 @@ class Action:
     danger: bool = False
     form: type[Form] = Form
 
+    do_not_call_in_templates = True
+
+    @property
+    def is_instant(self) -> bool:
+        return not (self.question or self.danger)
+
     def __call__(self, perform: Callable[..., Outcome]) -> Any:
         """Decorates a method of an admin, which gets the object, the person's scope and the form's fields."""
 

@@ -51,7 +51,7 @@ class ConsoleAdmin(ScopedAdmin):
 
     def complaint(self, instance: Any) -> tuple[str, str]:
         """Of a row in trouble: its state, and why."""
-        return instance.state, instance.reason
+        return "stuck" if instance.passing else instance.state, instance.reason
 
     def get_list_display(self, request: HttpRequest) -> list[Any]:
         scope = self.reading_scope(request)

@@ -1,42 +1,254 @@
+"""Who may see and do what, over every route of the console."""
+
+import re
+
 import pytest
 from django.apps import apps
+from django.contrib import admin
 from django.contrib.auth.management import create_permissions
-from django.contrib.auth.models import Permission, User
+from django.contrib.auth.models import Group, Permission, User
+from django.core.exceptions import ImproperlyConfigured
 from django.test import Client
+from django.urls import URLResolver
+from django.utils import timezone
 
-from projects.models import Project
+from billing import months, prices
+from billing.models import Price, Spend
+from billing.payments.models import Charge
+from environments.nodes.models import Node
+from environments.snapshots.models import Snapshot
+from kimo.console.site import Console
+from kimo.core.console import list_of, page_of
+from kimo.core.models import Change
+from projects.access import scopes_of
+from projects.console.rights import ScopedAdmin
+from projects.models import ApiKey, Member, Organization, Project
+from tests.support.console import DIALOG, press, visitor
 
-CONFIRMED = {"_form_submitted": "True"}
+admin.autodiscover()
+
+SECRET = "zebra"
+MARKUP = f"<b>{SECRET}</b>"
+DOORS = {"login/", "password/", "password/<uidb64>/<token>/"}
+WITHOUT_OBJECT = {"", "logout/", "password_change/", "password_change/done/", "jsi18n/", "pods/", "spend/"}
+# As an API key may. Whatever is not here is for staff.
+MEMBERS_MAY = {
+    "environment": {"add", "open", "wake", "retry", "restart", "suspend", "publish", "remove"},
+    "instance": {"add", "open", "extend", "restart", "remove"},
+    "session": {"add", "open", "pause", "resume", "snapshot", "stop"},
+    "template": {"add", "rebuild", "cancel", "deprecate"},
+    "webhook": {"add", "ping", "enable", "disable", "remove"},
+    "volume": {"add", "remove"},
+    "project": {"add", "edit"},
+    "run": {"cancel"},
+    "snapshot": {"remove"},
+    "delivery": {"replay"},
+    "event": {"replay"},
+    "pool": set(),
+    "invoice": set(),
+    "credit": set(),
+    "organization": set(),
+}
+OWNERS_MAY = MEMBERS_MAY | {
+    "organization": {"edit", "set_cap"},
+    "member": {"add", "change_role", "remove"},
+    "apikey": {"add", "revoke"},
+    "charge": set(),
+}
 
 
 @pytest.fixture
-def disable(organization):
-    return f"/admin/projects/project/{organization.projects.get().pk}/disable/"
+def things(organization, staff, api):
+    """One of everything, in the first organization, and with a telling name wherever it has one."""
+    staff.patch(f"organizations/{organization.pk}", json={"name": MARKUP})
+    project = api.create("projects", name=MARKUP)["id"]
+    api.create("webhooks", url=f"http://127.0.0.1:1/{SECRET}", description=MARKUP)
+    api.create("members", email=f"{SECRET}@example.com"), api.create("keys", name=MARKUP)
+    staff.create("credits", organization=organization.pk, amount="1", reason=MARKUP)
+    template = api.template(name=SECRET, pool_size=1)
+    place = {"template": SECRET, "project": project}
+    api.environment(name=MARKUP, **place), api.instance(team=MARKUP, **place), api.volume(name=MARKUP)
+    (session := api.session(metadata={"a": MARKUP}, **place)).start(MARKUP)
+    owned = {"organization": organization, "project_id": project, "template_id": template["id"]}
+    for made in (
+        Snapshot(name=MARKUP, tier=1, source_id=session.id, **owned),
+        Charge(invoice=organization.invoices.get(), payment_intent=MARKUP),
+        Node(name=MARKUP, cpu=1, memory_mib=1),
+    ):
+        made.begin(reason=MARKUP, actor="test")
+    Spend.objects.create(owner=project, month=months.start_of(timezone.now()), amount=7)
+    Project.objects.filter(pk=project).update(state="disabled", reason=MARKUP)
+    Group.objects.create(name=MARKUP), prices.add_examples()
+    ordinary = {ApiKey: {"name": MARKUP}, Project: {"pk": project}, Organization: {"pk": organization.pk}}
+    ordinary[apps.get_model("webhooks.Event")] = {"project": project}
+    return {model: model.objects.filter(**ordinary.get(model, {}))[0] for model in admin.site._registry}
 
 
-@pytest.mark.parametrize("path", ["/admin/pods/", "/admin/workspaces/environment/"])
-def test_pages_need_a_login_and_a_permission(organization, client, path):
-    assert client.get(path).status_code == 302
-    client.force_login(User.objects.create_user("helper", is_staff=True))
-    assert client.get(path).status_code == 403
+def routes(patterns=None, prefix=""):
+    for each in admin.site.get_urls() if patterns is None else patterns:
+        if isinstance(each, URLResolver):
+            yield from routes(each.url_patterns, prefix + str(each.pattern))
+        elif not str(each.pattern).startswith(("^", "(")):  # An app's index and the rest only redirect.
+            yield prefix + str(each.pattern)
 
 
-def test_an_action_needs_the_right_to_change(client, disable):
+def address(route, things):
+    """With the id of the first organization's object, if it takes one."""
+    ids = {list_of(model): thing.pk for model, thing in things.items()}
+    owner = "/admin/" + "".join(re.findall(r"^\w+/\w+/", route))
+    return "/admin/" + re.sub(r"<.*?>", str(ids.get(owner)), route)
+
+
+def everything():
+    return [list(model.objects.order_by("pk").values()) for model in (*admin.site._registry, Change)]
+
+
+def test_no_route_serves_nobody_or_someone_of_another_organization(things, organization, stranger, client):
+    others = Organization.objects.get(name="Second")
+    outsider = visitor(others, "owner")
+    for app in apps.get_app_configs():
+        create_permissions(app, verbosity=0)
+    outsider.user.user_permissions.set(Permission.objects.all())  # They count only for staff.
+    before, project = everything(), things[Project]
+    telling = re.compile(
+        "|".join([SECRET, *(each.pk for each in things.values() if isinstance(each.pk, str))])
+    )
+
+    assert len(list(routes())) > 150
+    for route in sorted(set(routes()) - DOORS - {"logout/"}):
+        path = address(route, things)
+        assert client.post(path).url.startswith("/admin/login/"), route
+        if route.endswith("<path:object_id>/"):
+            continue  # Django redirects it to …/change/.
+        if "<" in route:
+            assert outsider.post(path, {"reason": "x", "post": "yes"}).status_code in (403, 404), route
+        elif route.endswith("/add/"):
+            theirs = {"project": project.pk, "template": SECRET, "name": "n", "email": "a@example.com"}
+            assert outsider.post(f"{path}?organization={organization.pk}", theirs).status_code in (403, 404)
+            assert not telling.search(outsider.get(path).text), route
+        else:
+            assert route in WITHOUT_OBJECT or route.count("/") == 2, "A new kind of route needs its own check"
+            assert not telling.search(outsider.get(path).text), route
+
+    for model, thing in things.items():
+        assert outsider.get(page_of(thing)).status_code == 404, model
+        for action in getattr(admin.site.get_model_admin(model), "bulk_actions", ["delete_selected"]):
+            chosen = {"action": action, "_selected_action": thing.pk, "confirmed": "", "post": "yes"}
+            assert SECRET not in outsider.post(list_of(model), chosen).text
+    for query in (f"organization={organization.pk}", f"project={project.pk}", "state=attention"):
+        assert SECRET not in outsider.get(f"/admin/workspaces/environment/?{query}").text
+    assert SECRET not in outsider.get(f"/admin/spend/?organization={organization.pk}").text
+    refused = outsider.post("/admin/volumes/volume/add/", {"project": project.pk, "size_gib": 1})
+    assert "Select a valid choice" in refused.text
+    for path in (
+        "autocomplete/?app_label=projects&model_name=apikey&field_name=project",
+        "search/?s=a",
+        "r/1/1/",
+    ):
+        assert outsider.get(f"/admin/{path}").status_code == 404
+    assert everything() == before
+
+
+def test_a_person_may_do_in_each_organization_what_their_key_could(things, organization, stranger):
+    person = visitor(organization, "member")
+    Member.objects.create(
+        organization=Organization.objects.get(name="Second"), user=person.user, role="owner"
+    )
+
+    def may(model):
+        pages, page = admin.site.get_model_admin(model), page_of(things[model]).removesuffix("change/")
+        asked = {name: f"{page}{name}/" for name in pages.actions_detail}
+        asked["add"] = f"{list_of(model)}add/?organization={organization.pk}"
+        return {name for name, path in asked.items() if person.get(path, headers=DIALOG).status_code == 200}
+
+    def rights():
+        pages = {model: person.get(page_of(thing)) for model, thing in things.items()}
+        assert not any(MARKUP in page.text for page in pages.values())
+        return {
+            model._meta.model_name: may(model) for model, page in pages.items() if page.status_code == 200
+        }
+
+    assert rights() == MEMBERS_MAY
+    assert "Set spend cap" not in person.get(page_of(organization)).text
+    organization.members.filter(user=person.user).update(role="owner")
+    assert rights() == OWNERS_MAY
+    assert "Set spend cap" in person.get(page_of(organization)).text
+    assert person.get(page_of(ApiKey.objects.get(staff=True))).status_code == 404
+    sidebar = person.get("/admin/").text
+    assert [list_of(model) in sidebar for model in (Member, Node, Price, User)] == [True, False, False, False]
+
+
+def test_staff_see_all_and_every_list_can_be_searched_and_filtered(things, stranger):
+    staff = visitor(is_staff=True, is_superuser=True)
+    for model, thing in things.items():
+        pages = admin.site.get_model_admin(model)
+        assert pages.search_fields and (pages.list_filter or model is Group), model  # noqa: PT018
+        listed = staff.get(list_of(model)).text
+        assert page_of(thing) in listed.replace("_5F", "_"), model
+        assert MARKUP not in listed
+        assert f"No {model._meta.verbose_name} matches" in staff.get(list_of(model, q="'\"%nothing")).text
+    for model in (Node, Price, User, Group):
+        assert staff.get(page_of(things[model])).status_code == 200
+    environments = "/admin/workspaces/environment/"
+    for odd in (
+        "?sealed_secret_env__startswith=v",
+        "?project__keys__digest=1",
+        "?public__regex=(",
+        "?q=%00&q=a",
+    ):
+        assert staff.get(environments + odd).status_code == 400, odd
+    assert staff.post(environments, {"action": "remove", "_selected_action": "\0"}).status_code == 400
+    assert staff.get(f"{environments}?state=x&project=y&p=99999999999999999999&o=77").status_code == 200
+
+
+def test_only_opening_goes_without_a_question():
+    buttons = [
+        getattr(pages, name).action
+        for pages in admin.site._registry.values()
+        for name in pages.actions_detail
+    ]
+    assert {action.label for action in buttons if action.is_instant} == {"Open"}
+
+
+def test_a_page_that_does_not_say_who_sees_it_is_for_staff(organization, rf):
+    request = rf.get("/")
+    request.user = visitor(organization, "owner").user
+    silent = ScopedAdmin(Project, admin.site)
+    assert (silent.has_view_permission(request), list(silent.get_queryset(request))) == (False, [])
+    (site := Console("other")).register(Project)
+    with pytest.raises(ImproperlyConfigured, match="every organization's rows"):
+        site.get_urls()
+
+
+def test_staff_need_djangos_permissions(organization):
+    helper, project = visitor(is_staff=True), organization.projects.get()
+    for path in ("pods/", "spend/", "projects/project/"):
+        assert helper.get(f"/admin/{path}").status_code == 403
+    assert helper.get("/admin/").status_code == 200
     create_permissions(apps.get_app_config("projects"), verbosity=0)
-    user = User.objects.create_user("helper", is_staff=True)
-    user.user_permissions.add(Permission.objects.get(codename="view_project"))
-    client.force_login(user)
-    assert client.post(disable, CONFIRMED).status_code == 403
-    user.user_permissions.add(Permission.objects.get(codename="change_project"))
-    client.post(disable, CONFIRMED)
+    helper.user.user_permissions.add(Permission.objects.get(codename="view_project"))
+    assert press(helper, project, "disable").status_code == 403
+    helper.user.user_permissions.add(Permission.objects.get(codename="change_project"))
+    press(helper, project, "disable")
     assert not Project.objects.get().enabled
 
 
-def test_neither_a_link_nor_another_site_nor_a_form_changes_a_state(disable):
-    strict, lax = Client(enforce_csrf_checks=True), Client()
-    for client in (strict, lax):
-        client.force_login(User.objects.get_or_create(username="a", is_staff=True, is_superuser=True)[0])
-    strict.get(disable, CONFIRMED)
-    assert strict.post(disable, CONFIRMED).status_code == 403
-    assert lax.post(disable.replace("disable", "change"), {"state": "disabled"}).status_code == 403
+def test_neither_a_link_nor_another_site_nor_a_form_changes_a_state(organization):
+    lax, strict = visitor(is_staff=True, is_superuser=True), Client(enforce_csrf_checks=True)
+    strict.force_login(lax.user)
+    page = page_of(project := organization.projects.get())
+    assert strict.get(page.replace("change", "disable")).url == page
+    assert press(strict, project, "disable").status_code == 403
+    assert lax.post(page, {"state": "disabled"}).status_code == 403
     assert Project.objects.get().enabled
+
+
+def test_a_member_who_is_removed_loses_the_console_and_the_gateway(organization, api, stranger):
+    person, others = visitor(organization, "member"), Organization.objects.get(name="Second")
+    actor = f"user:{person.user}"
+    scope = scopes_of([actor])[actor]
+    assert (scope.covers(organization.pk, "any"), scope.covers(others.pk, "any")) == (True, False)
+    api.delete(f"members/{person.user.memberships.get().pk}")
+    assert scopes_of([actor]) == {}
+    assert person.get("/admin/").url.startswith("/admin/login/")
+    assert person.get("/admin/", headers=DIALOG).headers["HX-Refresh"] == "true"

@@ -2,11 +2,13 @@ import pytest
 
 from tests.support.browser import picture
 
+logins = {}  # Checking a password is slow on purpose, so it is done once for each stack.
+
 
 @pytest.fixture
 def console(stack, page):
     """Signed in. Any request that fails, or leaves Kimo, fails the test."""
-    trouble = []
+    trouble, errors = [], []
     page.on(
         "request", lambda request: f"localhost:{stack.port}" in request.url or trouble.append(request.url)
     )
@@ -14,12 +16,17 @@ def console(stack, page):
         "response",
         lambda answer: answer.status == 404 and "/static/" in answer.url and trouble.append(answer.url),
     )
-    page.goto(stack.facts["Console"])
-    picture(page, "login")
-    username, password = stack.facts["Login"].split(" / ")
-    page.get_by_label("Username").fill(username)
-    page.locator("input[type=password]").fill(password)
-    page.get_by_role("button", name="Log in").click()
-    page.wait_for_url(stack.facts["Console"])
+    page.on("pageerror", lambda error: "/admin/" in page.url and errors.append(error))
+    if stack not in logins:
+        page.goto(stack.facts["Console"])
+        picture(page, "login")
+        username, password = stack.facts["Login"].split(" / ")
+        page.get_by_label("Username").fill(username)
+        page.locator("input[type=password]").fill(password)
+        page.get_by_role("button", name="Log in").click()
+        page.wait_for_url(stack.facts["Console"])
+        logins[stack] = page.context.cookies()
+    page.context.add_cookies(logins[stack])
     yield lambda path: page.goto(stack.facts["Console"] + path)
+    assert not errors
     assert not [url for url in trouble if url.startswith("http")]

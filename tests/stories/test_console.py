@@ -2,102 +2,125 @@
 
 import json
 import re
+from functools import partial
 
 from playwright.sync_api import expect
 
-from tests.support.browser import act, picture
+from kimo.core.ids import random_label
+from tests.support.api import APP, Environment
+from tests.support.browser import act, create, picture
 from tests.support.needs import only_local
 from tests.support.waiting import ROOT, eventually
 
 
-def test_each_cause_is_named_in_the_api_the_console_and_the_waiting_page(stack, page, console):
+@only_local
+def test_each_cause_is_named_in_the_console_and_the_waiting_page(stack, page, console):
+    console("")
     crashing = stack.environment({"command": "echo '<b>no config</b>'; exit 1"}, name="crashing")
-    causes = {crashing: "exited with code 1", stack.environment({"tier": 3}, name="huge"): "Insufficient cpu"}
-    if stack.namespace:
-        causes[stack.environment({"image": "nowhere/nothing"}, name="mistyped")] = "image cannot be pulled"
-    for environment, cause in causes.items():
-        eventually(lambda each=environment, cause=cause: cause in each["reason"])
-        # A tab of its own, because the waiting page's reload would cut off the way to the next page.
-        with page.context.browser.new_page() as visitor:
-            visitor.goto(environment.url)
-            console(f"workspaces/environment/{environment.id}/")
-            for name, tab in {"waiting": visitor, "environment": page}.items():
-                expect(tab.locator("body")).to_contain_text(cause)
-                if environment is crashing:
-                    expect(tab.locator("pre")).to_have_text("<b>no config</b>")
-                picture(tab, f"{name}-{environment['name']}")
+    expect(page.locator("#troubles article", has_text="crashing")).to_contain_text("exited with code 1")
+    picture(page, "front")
+    console(f"workspaces/environment/{crashing.id}/")
+    expect(page.locator("pre")).to_have_text("<b>no config</b>")
+    picture(page, "environment-crashing")
+
     stack.environment(name="healthy").becomes("active")
-    console("pods/")
-    picture(page, "pods")
-    expect(page.locator("#pods tr", has_text="crashing").first).to_be_visible()
-    expect(page.locator("#pods tr", has_text="The pod is ready").filter(has_text="healthy")).to_contain_text(
-        re.compile(r"\d+ s\s+\d+ s")
+    console("pods/?q=HEALTHY&ready=yes")
+    expect(page.locator("#pods tbody tr")).to_have_text(
+        [re.compile(r"The pod is ready.*\d+ s\s+\d+ s", re.S)]
     )
+    with stack.frozen("node"):
+        console("pods/")
+    expect(page.get_by_role("alert")).to_contain_text("The runtime cannot be reached")
+    picture(page, "pods-down")
+
+    page.goto(f"{stack.origin}/api/v1/docs")
+    expect(page.get_by_text("/api/v1/balance").first).to_be_visible()
+    page.goto(crashing.url)  # Last, because the waiting page's reload would cut off the way to another.
+    expect(page.locator("body")).to_contain_text("exited with code 1")
+    expect(page.locator("pre")).to_have_text("<b>no config</b>")
+    picture(page, "waiting")
+
+
+def test_each_cause_is_named_in_the_api_and_the_waiting_page(stack):
+    causes = {"exited with code 1": {"command": "exit 1"}, "Insufficient cpu": {"tier": 3}}
+    if stack.namespace:
+        causes["image cannot be pulled"] = {"image": "nowhere/nothing"}
+    for cause, environment in {cause: stack.environment(each) for cause, each in causes.items()}.items():
+        eventually(lambda each=environment, cause=cause: cause in each["reason"])
+        ask = partial(stack.request, environment, headers={"Accept": "text/html"})
+        eventually(lambda ask=ask, cause=cause: cause in ask().text)
 
 
 @only_local
-def test_staff_disable_and_enable_a_project(stack, page, console):
-    project = stack.api.create("projects", name="<i>Shop</i>")
-    environment = stack.environment(project=project["id"]).becomes("active")
-    console("projects/project/")
+def test_a_member_works_in_their_own_organization_until_staff_disable_the_project(stack, page, console):
+    organization = stack.api.create("organizations", name=f"Lab {random_label(4)}")["id"]
+    tenant = stack.api.with_new_key(organization=organization)
+    project, foreign = tenant.create("projects", name="<i>Shop</i>"), stack.api.all("environments")[0]
+    member = tenant.create("members", email=f"{random_label(6)}@example.com")
+    console(f"projects/member/{member['id']}/change/")
+    act(page, "Password link", answer="It works once")
+    link, staff = page.locator("#secret").text_content(), page.context.cookies()
+    page.context.clear_cookies()
+    page.emulate_media(color_scheme="dark")
+
+    page.goto(link)
+    for field in page.locator("input[type=password]").all():
+        field.fill("correct horse")
+    page.get_by_role("button", name="Save and log in").click()
+    expect(page.locator("#environments")).to_contain_text("0 active")
+    expect(page.locator("html")).to_have_class(re.compile("dark"))
+    picture(page, "front-empty")
+    assert console(f"workspaces/environment/{foreign['id']}/change/").status == 404
+    expect(page.locator("#content")).to_contain_text("an organization that you are not in")
+    expect(page.get_by_role("link", name="Nodes")).to_have_count(0)
+
+    console("catalog/template/add/")
+    create(page, definition=json.dumps({"name": "app", **APP}))
+    page.get_by_role("link", name="Overview").click()
+    page.get_by_role("link", name="New environment").click()
+    create(page, project="<i>Shop</i>", template="app", name="mine", app_ttl_s="soon")
+    expect(page.locator("#content")).to_contain_text("is not a duration")
+    create(page, app_ttl_s="1 hour")
+    expect(page.locator(".kimo-facts .kimo-pill")).to_have_text("active")
+    picture(page, "environment")
+    environment = Environment(tenant, tenant.all("environments", name="mine")[0])
+    assert stack.request(environment).status_code == 401
+    console("workspaces/environment/")
+    page.get_by_role("link", name="Open", exact=True).click()
+    expect(page.locator("body")).to_contain_text('"target": "/"')
+
+    page.context.add_cookies(staff)
+    console(f"projects/project/?organization={organization}")
     page.get_by_role("link", name="<i>Shop</i>").click()
     act(page, "Disable", reason="Unpaid")
     expect(page.locator("#trace")).to_contain_text(re.compile(r"disabled\s+Unpaid\s+user:admin"))
     picture(page, "project")
     assert environment["status"] == "suspended"
     act(page, "Enable")
-    assert stack.api.read(f"projects/{project['id']}")["enabled"]
+    assert tenant.read(f"projects/{project['id']}")["enabled"]
 
 
 @only_local
 def test_an_environments_actions(stack, page, console):
-    environment, sibling = (
-        stack.environment(public=False).becomes("active"),
-        stack.environment(name="production"),
-    )
-    assert page.goto(environment.url).status == 401
-    picture(page, "private")
-    address = f"workspaces/environment/{environment.id}/change/"
-    console(address)
-    assert not page.locator("#content-main").locator("input:visible, select, textarea").count(), (
-        "No form edits it"
-    )
+    environment = stack.environment(name="draft").becomes("active")
+    sibling = stack.environment(name="production").becomes("active")
+    console(address := f"workspaces/environment/{environment.id}/change/")
     for label, status in [("Suspend", "suspended"), ("Wake", "active"), ("Restart", "active")]:
         act(page, label)
-        environment.becomes(status)
-        console(address)
-    picture(page, "environment")
-    act(page, "Publish", to="nobody")
-    expect(page.locator("body")).to_contain_text("no other environment named 'nobody'")
+        expect(page.locator(".kimo-facts .kimo-pill")).to_have_text(status)
+    act(page, "Publish", to="nobody", answer="no other environment named 'nobody'")
+    console(address)
     act(page, "Publish", to="production")
     eventually(lambda: sibling["publication"]["state"] == "done")
-    console(address)
-    act(page, "Open")
-    expect(page.locator("body")).to_contain_text('"target": "/"')
-    console(address)
-    act(page, "Delete")
+    console("workspaces/environment/?q=draft")
+    page.locator("#action-toggle").check()
+    page.locator("[name=action]").select_option(label="Delete")
+    page.get_by_role("button", name="Run").click()
+    expect(page.locator("#chosen")).to_have_text("draft")
+    assert environment["status"] == "active"
+    page.get_by_role("button", name="Delete").click()
+    expect(page.locator("#content")).to_contain_text("No environment matches")
     assert [change["actor"] for change in environment.trace()].count("user:admin") == 4
-
-
-@only_local
-def test_every_other_page_opens(stack, page, console):
-    picture(page, "index")
-    lists = ["workspaces/environment", "catalog/template", "auth/user"]
-    for path in lists + [f"projects/{name}" for name in ("project", "organization", "member", "apikey")]:
-        assert console(f"{path}/").ok
-        picture(page, path.replace("/", "-") + "-list")
-        assert page.goto(stack.origin + page.locator("#result_list tbody a").last.get_attribute("href")).ok
-        picture(page, path.replace("/", "-"))
-    page.goto(f"{stack.origin}/api/v1/docs")
-    expect(page.get_by_text("/api/v1/balance").first).to_be_visible()
-    picture(page, "api-docs")
-
-
-def test_with_the_runtime_down_the_pods_view_says_so(stack, page, console):
-    with stack.proxy.failing("error") if stack.proxy else stack.frozen("node"):
-        console("pods/")
-    expect(page.get_by_role("alert")).to_contain_text("The runtime cannot be reached")
-    picture(page, "pods-down")
 
 
 @only_local

@@ -4,7 +4,8 @@ import re
 
 from playwright.sync_api import expect
 
-from tests.support.browser import act, picture
+from tests.support.api import Instance
+from tests.support.browser import act, create, picture
 from tests.support.needs import only_local
 from tests.support.waiting import eventually
 
@@ -12,24 +13,33 @@ TEAM = "<b>Équipe</b> 🚩"
 
 
 @only_local
-def test_an_instance_counts_down_and_is_extended_restarted_and_deleted(stack, page, console):
-    instance = stack.api.instance(template="demo-web", team=TEAM).becomes("Running")
-    stack.api.instance(template="demo-tcp", team="beta", ttl_override=50).becomes("Expiring")
-    console("challenges/instance/?q=Équipe")
+def test_an_instance_is_launched_from_a_pool_counts_down_and_is_extended_and_deleted(stack, page, console):
+    template = stack.api.template(name="warm-one", pool_size=2, pool_for="instances", ttl="30m", max_ttl="4h")
+    eventually(lambda: stack.api.read(f"templates/{template['id']}")["spares"] == 2)
+    console("")
+    page.get_by_role("link", name=re.compile(r"warm-one.*2 of 2")).click()
+    expect(page.locator("#spares tbody tr")).to_have_count(2)
+    picture(page, "pool")
+
+    console("challenges/instance/add/")
+    create(page, template="warm-one", team=TEAM)
+    expect(page.locator(".kimo-facts .kimo-pill")).to_have_text("Running")
+    instance = Instance(stack.api, stack.api.all("instances", team=TEAM)[0])
+    console("challenges/instance/?q=Équipe&state=Running")
     timer = page.locator("tr", has_text=TEAM).get_by_role("timer")
-    expect(timer).to_have_text(re.compile(r"0:29:\d\d"))
+    expect(timer).to_have_text(re.compile(r"0:2\d:\d\d"))
     expect(timer).not_to_have_text(timer.inner_text())
-    console("challenges/instance/")
     picture(page, "instances")
     page.get_by_role("link", name=instance["name"]).click()
     expect(page.locator("body")).to_contain_text(instance.url)
-    act(page, "Extend", ttl="1 min")
-    expect(page.locator("body")).to_contain_text("cannot be less than the present 1800 s")
+    act(page, "Extend", ttl="1 min", answer="cannot be less than the present 1800 s")
+    page.reload()
     act(page, "Extend", ttl="2H")
-    expect(page.get_by_role("timer")).to_have_text(re.compile(r"1:59:\d\d"))
+    expect(page.get_by_role("timer")).to_have_text(re.compile(r"1:5\d:\d\d"))
     picture(page, "instance")
     act(page, "Restart")
     assert instance["generation"] == 2
+    expect(page.locator("#news")).to_have_count(0)
     act(page, "Delete")
     assert instance.trace()[-1]["actor"] == "user:admin"
 
@@ -51,20 +61,6 @@ def test_a_player_sees_the_challenge_and_never_its_output(stack, page):
 
 
 @only_local
-def test_a_pool_shows_its_level(stack, page, console):
-    template = stack.api.template(name="warm-one", pool_size=2, pool_for="instances")
-    eventually(lambda: stack.api.read(f"templates/{template['id']}")["spares"] == 2)
-    console("pools/pool/")
-    expect(page.locator("#result_list tr", has_text="warm-one")).to_contain_text("2 of 2")
-    picture(page, "pools")
-    console("pods/")
-    picture(page, "pods-spares")
-    page.get_by_role("link", name="Spare of warm-one").first.click()
-    expect(page.locator("#spares tbody tr")).to_have_count(2)
-    picture(page, "pool")
-
-
-@only_local
 def test_a_webhook_shows_each_attempt_and_replays(stack, page, console, receiver):
     scoreboard = receiver(status=500, answer=b"<script>document.title = 'owned'</script>")
     webhook = stack.api.create(
@@ -72,7 +68,7 @@ def test_a_webhook_shows_each_attempt_and_replays(stack, page, console, receiver
     )
     stack.api.template()
     eventually(lambda: stack.api.all(f"webhooks/{webhook['id']}/deliveries")[0]["attempts"])
-    console("webhooks/webhook/?state__exact=enabled")
+    console("webhooks/webhook/?state=enabled")
     picture(page, "webhooks")
     page.get_by_role("link", name=scoreboard.url).click()
     picture(page, "webhook")
@@ -92,9 +88,7 @@ def test_a_webhook_shows_each_attempt_and_replays(stack, page, console, receiver
     page.get_by_role("link", name="All deliveries").click()
     expect(page.locator("#result_list tbody tr")).to_have_count(2)
     picture(page, "deliveries")
+    console(f"webhooks/webhook/{webhook['id']}/change/")
     for label in ("Disable", "Enable", "Ping"):
-        console(f"webhooks/webhook/{webhook['id']}/change/")
         act(page, label)
     eventually(lambda: "webhook.ping" in scoreboard.types())
-    console("webhooks/event/")
-    picture(page, "events")

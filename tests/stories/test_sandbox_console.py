@@ -2,8 +2,8 @@
 
 from playwright.sync_api import expect
 
-from tests.support.api import APP, Node
-from tests.support.browser import act, picture
+from tests.support.api import Node, Session
+from tests.support.browser import act, create, picture
 from tests.support.needs import only_local
 
 MARKUP = "<b>bold</b> & <script>alert(1)</script>"
@@ -11,15 +11,19 @@ MARKUP = "<b>bold</b> & <script>alert(1)</script>"
 
 @only_local
 def test_a_session_shows_its_timeline_beside_its_runs(stack, page, console):
-    volume = stack.api.volume(name="datasets").becomes("available")
-    session = stack.session(APP, volume_id=volume.id, metadata={"task": MARKUP})
+    volume, template = stack.api.volume(name="datasets").becomes("available"), stack.api.template()
+    console("sandboxes/session/add/")
+    create(page, template=template["name"], volume_id="datasets")
+    session = Session(stack.api, stack.api.all("sessions", template=template["name"])[0]).becomes("running")
     session.run(["echo", MARKUP]), session.run("ls -l; cat missing"), session.run("sleep 9", timeout_ms=100)
     long = session.start("echo working; sleep 100")
     console(f"runs/run/{long.id}/change/")
     picture(page, "run")
     act(page, "Cancel run")
     page.get_by_role("link", name=session.id).click()
-    act(page, "Pause"), act(page, "Resume")
+    for label in ("Pause", "Resume"):
+        act(page, label)
+        expect(page.locator("#news")).to_have_count(0)
     expect(page.locator("#trace li")).to_contain_text(
         ["pending", "provisioning", "running", "paused", "running"]
     )
@@ -30,21 +34,19 @@ def test_a_session_shows_its_timeline_beside_its_runs(stack, page, console):
     picture(page, "session")
     page.set_viewport_size({"width": 1440, "height": 900})
 
-    act(page, "Open")
-    assert page.url == f"{session.url}/"
+    page.get_by_role("link", name="Open", exact=True).click()
+    page.wait_for_url(f"{session.url}/")
     session.do("pause"), page.reload()
     expect(page.locator("h1")).to_contain_text("is paused")
     picture(page, "paused")
 
-    for name in ("volumes/volume", "runs/run"):
-        console(name + "/"), picture(page, name.partition("/")[0])
     console(f"sandboxes/session/{session.id}/change/")
+    expect(page.locator("#news")).to_have_count(0)
     act(page, "Kill", reason="Mining")
     assert (session.becomes("stopped")["state_reason"], session["state_detail"]) == (
         "policy_violation",
         "Mining",
     )
-    console("sandboxes/session/"), picture(page, "sessions")
     console(f"volumes/volume/{volume.id}/change/"), picture(page, "volume")
     act(page, "Delete")
     volume.becomes("deleted")

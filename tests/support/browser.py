@@ -12,12 +12,28 @@ def picture(page, name):
         page.screenshot(path=f"{folder}/{name}.png", animations="disabled")
 
 
-def act(page, label, **fields):
+def act(page, label, *, answer=None, **fields):
+    """Press a button and confirm. With an `answer`, the dialog must stay open and say that."""
     page.get_by_role("link", name=label, exact=True).click()
+    dialog = page.locator("#dialog")
     for name, value in fields.items():
-        page.locator(f"input[name={name}]").fill(value)
-    button = page.get_by_role("button", name=label, exact=True)
+        dialog.locator(f"input[name={name}]").fill(value)
+    button = dialog.get_by_role("button", name=label, exact=True)
     expect(button).to_be_visible()
     picture(page, f"dialog-{label}")
-    with page.expect_navigation():
+    if answer:
         button.click()
+        expect(dialog).to_contain_text(answer)
+        page.keyboard.press("Escape")
+    else:
+        with page.expect_navigation():
+            button.click()
+
+
+def create(page, **fields):
+    """Fill in the form that is open, and send it."""
+    for name, value in fields.items():
+        field = page.locator(f"[name={name}]")
+        field.select_option(label=value) if name in ("project", "template") else field.fill(value)
+    with page.expect_navigation():
+        page.get_by_role("button", name="Create").click()

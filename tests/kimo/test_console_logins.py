@@ -1,0 +1,126 @@
+"""Logging in, its limits, and getting a password."""
+
+import html
+import re
+from functools import partial
+
+import pytest
+from django.contrib.auth.models import User
+from django.test import Client
+
+from kimo.console import doors
+from kimo.core.models import Email, Tries
+from projects.models import Member
+from tests.support.console import press, visitor
+from tests.support.waiting import at_once, later
+
+NAME, PASSWORD = "one@example.com", "correct horse"
+
+
+@pytest.fixture
+def member(organization, monkeypatch):
+    for limit, most in {
+        "FOR_AN_ACCOUNT_FROM_AN_ADDRESS": 2,
+        "FOR_AN_ACCOUNT": 4,
+        "FROM_AN_ADDRESS": 6,
+    }.items():
+        monkeypatch.setattr(doors, f"MOST_{limit}", most)
+    return organization.members.create(user=User.objects.create_user(NAME, NAME, PASSWORD), role="member")
+
+
+def log_in(name=NAME, password="wrong", address="192.0.2.1"):
+    fields = {"username": name, "password": password}
+    return Client().post("/admin/login/", fields, headers={"X-Forwarded-For": address})
+
+
+def statuses(answers):
+    return [answer.status_code for answer in answers]
+
+
+def link_in(text):
+    return re.search(r"http://[^\s<]+/admin/password/[^\s<]+", html.unescape(text))[0]
+
+
+def choose(link, password=PASSWORD):
+    form = (client := Client()).get(link, follow=True).request["PATH_INFO"]
+    return client.post(form, {"new_password1": password, "new_password2": password}, follow=True)
+
+
+def test_guesses_are_limited_by_account_even_when_they_come_together(member):
+    assert sorted(statuses(at_once(*[log_in] * 5))) == [200, 200, 429, 429, 429]
+    refused = log_in(NAME.upper(), PASSWORD)
+    assert (refused.status_code, 0 < int(refused["Retry-After"]) <= 900) == (429, True)
+    assert re.search(r"Too many attempts. Try again in \d+ minutes.", refused.text)
+    elsewhere = partial(log_in, NAME.title(), PASSWORD, "192.0.2.2")
+    assert statuses(elsewhere() for _ in range(3)) == [302] * 3, (
+        "Neither a stranger nor success shuts one out"
+    )
+    assert statuses(log_in(address=f"192.0.2.{n}") for n in (3, 4, 5)) == [200, 200, 429]
+    with later(901):
+        assert log_in(password=PASSWORD).status_code == 302
+    assert {(row.used, NAME in row.digest) for row in Tries.objects.all()} == {(0, False)}
+
+
+def test_guesses_are_limited_by_an_address_that_the_client_cannot_choose(member):
+    answers = (log_in(f"user{n}", address=f"198.51.100.{n}, 192.0.2.1") for n in range(7))
+    assert statuses(answers) == [200] * 6 + [429]
+    assert log_in(password=PASSWORD, address="192.0.2.2").status_code == 302
+
+
+def test_only_a_trusted_proxy_can_name_the_client(settings, rf):
+    settings.TRUSTED_PROXIES = ("10.0.0.0/8",)
+    clients = {
+        "1.1.1.1, 192.0.2.1, 10.0.0.2,10.0.0.1": "192.0.2.1",
+        "10.0.0.1, 192.0.2.1": "192.0.2.1",
+        "nonsense, ::ffff:10.0.0.1": "10.0.0.1",
+        "2001:db8::1:2": "2001:db8::/64",
+        "": "127.0.0.1",
+    }
+    seen = {hops: doors.client_address(rf.get("/", headers={"X-Forwarded-For": hops})) for hops in clients}
+    assert seen == clients
+
+
+def test_someone_in_no_organization_is_told_so(member):
+    member.delete()
+    assert "You are in no organization" in log_in(password=PASSWORD).text
+    assert "do not match" in log_in().text
+
+
+def test_a_new_member_is_mailed_a_link_that_works_once(api, settings, client):
+    settings.HAS_MAIL_SERVER = True
+    api.post("members", json={"email": NAME}, headers={"Host": "evil.example"})
+    link = link_in(Email.objects.get(to=NAME).body)
+    assert link.startswith(settings.PUBLIC_URL.geturl())
+    assert "too short" in choose(link, "short").text
+    assert "Needs attention" in choose(link).text
+    assert "has been used" in client.get(link).text
+
+    def ask(email):
+        return client.post("/admin/password/", {"email": email}, headers={"Host": "evil.example"})
+
+    assert all("on its way" in ask(email).text for email in ["nobody@example.com", *[NAME.upper()] * 6])
+    links = [link_in(email.body) for email in Email.objects.order_by("pk")[1:]]
+    assert len(links) == 5
+    assert links[0].startswith(settings.PUBLIC_URL.geturl())
+    with later(24 * 3600 + 60):
+        assert "more than a day old" in client.get(links[0]).text
+    choose(links[0], "battery staple")
+    assert log_in(password="battery staple").status_code == 302
+
+
+def test_adding_an_address_gives_an_owner_no_way_into_its_account(member, stranger, settings):
+    settings.HAS_MAIL_SERVER = True
+    added = Member.objects.get(pk=stranger.create("members", email=NAME)["id"])
+    assert "/password/" not in Email.objects.get(to=NAME).body
+    assert press(visitor(added.organization, "owner"), added, "password_link").status_code == 403
+    refused = press(visitor(is_staff=True, is_superuser=True), added, "password_link").text
+    assert ("in another organization too" in refused, "/password/" in refused) == (True, False)
+    assert log_in(password=PASSWORD).status_code == 302
+
+
+def test_with_no_mail_server_no_link_is_logged_and_staff_hand_one_over(api, client):
+    added = Member.objects.get(pk=api.create("members", email=NAME)["id"])
+    assert "Ask its staff" in client.post("/admin/password/", {"email": NAME}).text
+    assert not Email.objects.exists()
+    choose(link_in(press(visitor(is_staff=True, is_superuser=True), added, "password_link").text))
+    assert log_in(password=PASSWORD).status_code == 302

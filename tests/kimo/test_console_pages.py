@@ -1,0 +1,188 @@
+"""The front page, and the forms that make and change things."""
+
+import html
+import re
+from datetime import timedelta
+from functools import partial
+
+import pytest
+from django.db import connection
+from django.db.models import F
+from django.utils import timezone
+from django.utils.html import strip_tags
+
+from billing import months
+from billing.models import Spend
+from environments.catalog.models import Template
+from environments.challenges.models import Instance
+from environments.pools.models import Pool
+from environments.runtime import current
+from environments.sandboxes.models import Session
+from environments.workspaces.models import Environment
+from kimo.core import heartbeats
+from kimo.core.console import list_of, page_of
+from kimo.core.models import Change
+from projects.console import trouble
+from projects.models import ApiKey, Member, Organization, Project
+from tests.support.api import Api
+from tests.support.console import DIALOG, press, visitor
+from tests.support.cost import cost, multiply
+
+
+@pytest.fixture
+def owner(organization):
+    return visitor(organization, "owner")
+
+
+def words(answer, section=None):
+    text = re.search(rf'id="{section}">(.*?)</section>', answer.text, re.S)[1] if section else answer.text
+    return " ".join(html.unescape(strip_tags(text.replace("<", " <"))).split())
+
+
+def secret(answer):
+    return re.search(r'id="secret">(.*?)<', answer.text)[1]
+
+
+def test_the_front_page_says_what_is_wrong_and_why_without_asking_the_runtime(api, owner, monkeypatch):
+    assert "Nothing is stuck" in words(owner.get("/admin/"), "troubles")
+    template = api.template(name="app", pool_size=2)["name"]
+    _, stuck, woken = (api.environment(template=template, name=name).id for name in ("new", "stuck", "woken"))
+    long_ago = timezone.now() - timedelta(hours=1)
+    Environment.objects.update(changed_at=timezone.now() + timedelta(hours=1))
+    Environment.objects.filter(pk=stuck).update(changed_at=long_ago, reason="No node has room")
+    Environment.objects.filter(pk=woken).update(state="active")
+    up = Change.objects.get(subject=woken).at + timedelta(seconds=2.5)
+    Change.objects.create(subject=woken, source="starting", target="active", at=up)
+    for team in range(6):
+        instance = Instance.objects.get(pk=api.instance(template=template, team=str(team)).id)
+        instance.move(Instance.fail, reason=f"Cause {team}", actor="test")
+    Change.objects.filter(subject=instance.pk).update(at=long_ago - timedelta(days=1))
+    Instance.objects.update(started_at=F("created_at") + timedelta(milliseconds=40), warm=True)
+    api.session(template=template).delete()
+    Pool.objects.update(problem="Its command exited")
+    Spend.objects.create(owner=instance.project_id, month=months.start_of(timezone.now()), amount="12.345")
+
+    monkeypatch.setattr(current, "workloads", None)
+    monkeypatch.setattr(heartbeats, "is_beating", lambda name: name != heartbeats.WATCH)
+    page = owner.get("/admin/", headers=DIALOG)
+    troubles = words(page, "troubles")
+    causes = re.findall(r"Cause \d|No node has room|Its command exited|Deleted|new|\d more \w+", troubles)
+    assert sorted(causes) == [
+        "1 more instance",
+        *(f"Cause {n}" for n in range(1, 5)),
+        "Its command exited",
+        "No node has room",
+    ]
+    assert words(page, "environments").endswith("1 active 2 starting")
+    assert words(page, "starts").endswith("Environments, cold 2.5 s 2.5 s 1 Instances, warm 40 ms 40 ms 6")
+    assert "app for environments 0 of 2" in words(page, "pools")
+    assert "12.35 USD" in words(page, "spend")
+    assert "The runtime or its watcher does not answer" in page.text
+    assert owner.get(list_of(Instance, state="attention")).context["cl"].result_count == 5
+
+
+def test_the_front_page_reads_only_the_latest_of_what_has_ended(api, owner, monkeypatch):
+    monkeypatch.setattr(trouble, "MOST_FAILURES", 5)  # For 200 of so few rows, PostgreSQL would use no index.
+    template = api.template()["name"]
+    named = {"id": "'old-' || n", "created_at": "now()", "due_at": "NULL"}
+    unique = dict.fromkeys(["host", "flag_digest"], named["id"])
+    multiply(Environment(pk=api.environment(template=template).id), 3000, state="'deleted'", **named)
+    multiply(Instance(pk=api.instance(template=template).id), 3000, state="'Failed'", **named, **unique)
+    multiply(Session(pk=api.session(template=template).id), 3000, state="'failed'", **named)
+    with connection.cursor() as cursor:
+        cursor.execute(
+            """INSERT INTO core_change (kind, subject, target, at, reason, actor)
+            SELECT kind, 'old-' || n, 'failed', now(), '', ''
+            FROM generate_series(1, 3000) n, unnest('{instance,session}'::text[]) kind;
+            ANALYZE core_change"""
+        )
+    for client in (owner, visitor(is_staff=True, is_superuser=True)):
+        queries, rows = cost(partial(client.get, "/admin/", headers=DIALOG))
+        assert queries < 40
+        assert rows < 300
+
+
+def test_a_refused_form_keeps_its_input_and_names_the_cause(api, owner, organization):
+    api.environment(template=api.template(name="app")["name"], name="taken")
+    add = list_of(Environment) + "add/"
+    typed = {
+        "project": organization.projects.get().pk,
+        "template": "app",
+        "name": "<mine>",
+        "env": "A=1=2\r\n",
+    }
+    refusals = {
+        "The project has an environment of this name": {"name": "taken"},
+        "Line 2 is not of the form": {"env": "A=1\r\nB"},
+        "PORT is set by Kimo": {"env": "PORT=1"},
+        "Must be from 1 to": {"app_ttl_s": "0"},
+    }
+    for cause, mistake in refusals.items():
+        form = owner.post(add, typed | mistake).context["form"]
+        assert cause in str(form.errors[next(iter(mistake))])
+        assert form["name"].value() == (typed | mistake)["name"]
+    made = owner.post(add, typed | {"app_ttl_s": "2 Hours", "secret_env": "TOKEN=x"})
+    environment = Environment.objects.get(name="<mine>")
+    assert made.url == page_of(environment)
+    assert (environment.env, environment.secret_env, environment.public) == (
+        {"A": "1=2"},
+        {"TOKEN": "x"},
+        False,
+    )
+    assert (environment.agent_ttl_s, environment.trace.get().actor) == (7200, f"user:{owner.user}")
+    refused = press(owner, environment, "publish", to="nobody")
+    assert ('value="nobody"' in refused.text, "no other environment named" in refused.text) == (True, True)
+
+    session = Session.objects.get(pk=api.session().id)
+    press(owner, session, "stop")
+    assert Session.objects.get().state_reason == "client_delete"
+
+    add = list_of(Template) + "add/"
+    for definition, cause in {
+        '{\n"name": }': "line 2",
+        '{"name": "a", "comand": "x"}': "Did you mean command",
+    }.items():
+        assert cause in words(owner.post(add, {"definition": definition}))
+    owner.post(add, {"definition": '{"name": "mine"}'})
+    assert not Template.objects.get(name="mine").by_staff
+    Template.objects.update(by_staff=True)
+    press(owner, Template.objects.get(name="mine"), "rebuild")
+    assert not Template.objects.get(name="mine", state="ready").by_staff
+
+
+def test_an_owner_sets_up_an_organization(owner, organization):
+    def create(kind, **fields):
+        return owner.post(f"/admin/{kind}/add/", fields)
+
+    assert "Create the first" in owner.get("/admin/volumes/volume/").text
+    create("projects/project", name="ctf", spend_cap="1500")
+    project = Project.objects.get(name="ctf", spend_cap=1500)
+    assert 'value="1500.00"' in owner.get(page_of(project).replace("change", "edit"), headers=DIALOG).text
+    press(owner, project, "edit", name="finals", spend_cap="", closes_at="2100-01-31 18:00")
+    assert Project.objects.get(name="finals", spend_cap=None).closes_at.hour == 18
+    create("volumes/volume", project=project.pk, name="data", size_gib="2")
+    assert secret(
+        create("webhooks/webhook", url="http://127.0.0.1:1/", events="instance.*, run.*")
+    ).startswith("whsec_")
+
+    assert "Name the project" in create("projects/apikey", name="ctfd", only="instances").text
+    key = Api.in_process(secret(create("projects/apikey", name="ctfd", only="instances", project=project.pk)))
+    assert (key.read("me")["only"], key.read("me")["project"]) == ("instances", project.pk)
+    assert "Only the instances of finals" in owner.get(list_of(ApiKey)).text
+    chosen = {"action": "revoke", "_selected_action": key.read("me")["key"]}
+    assert "Revoke 1 API key?" in words(owner.post(list_of(ApiKey), chosen | {"index": 0}))
+    assert key.get("me").status_code == 200
+    owner.post(list_of(ApiKey), chosen | {"confirmed": ""})
+    assert key.get("me").status_code == 401
+
+    create("projects/member", email="Two@example.com", role="member")
+    second, first = Member.objects.get(user__username="two@example.com"), owner.user.memberships.get()
+    assert "last owner" in press(owner, first, "remove").text
+    press(owner, second, "change_role", role="owner"), press(owner, organization, "edit", name="Renamed")
+    press(owner, first, "remove")
+    assert list(Organization.objects.get(name="Renamed").members.all()) == [second]
+
+    staff = visitor(is_staff=True, is_superuser=True)
+    staff.post(list_of(Organization) + "add/", {"name": "Lab"})
+    press(staff, Organization.objects.get(name="Lab"), "set_quota", max_sessions="3")
+    assert Organization.objects.get(name="Lab").max_sessions == 3
