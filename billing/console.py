@@ -1,3 +1,5 @@
+from typing import Any
+
 from billing import reports
 from billing.metered import Metered
 from kimo.core import money
@@ -10,7 +12,7 @@ class MeteredAdmin(StateMachineAdmin):
     """For what is in a project, and costs money. Any member works with it."""
 
     seen_by = created_by = Who.MEMBER
-    list_filter = [StateFilter, OrganizationFilter, ProjectFilter]
+    list_filter: list[Any] = [StateFilter, OrganizationFilter, ProjectFilter]
 
     def cost(self, instance: Metered) -> str:
         return money.shown(reports.costs([instance.pk])[instance.pk])

@@ -221,7 +221,7 @@ class NewKey(forms.Creation):
     def create(self, **body: Any) -> forms.Secret:
         key = ApiKey(organization=self.organization, name=body["name"], only=body["only"])
         if "project" in body:
-            key.project = self.project(body["project"])
+            key.project = self.find_project(body["project"])
         if "member" in body:
             key.member = get_object_or_404(self.organization.members, pk=body["member"])
         return forms.Secret(f"The key {key}", lifecycle.create_key(key), "Kimo keeps only its hash.")

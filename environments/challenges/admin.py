@@ -28,7 +28,7 @@ class NewInstance(WorkloadCreation):
     )
 
     def create(self, **body: Any) -> Instance:
-        return lifecycle.launch(self.project(body.pop("project")), actor=self.scope.actor, **body)[0]
+        return lifecycle.launch(self.find_project(body.pop("project")), actor=self.scope.actor, **body)[0]
 
 
 class ExtendForm(forms.Form):

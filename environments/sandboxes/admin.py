@@ -35,7 +35,7 @@ class NewSession(WorkloadCreation):
     env = forms.Variables(label="Variables")
 
     def create(self, **body: Any) -> Session:
-        return lifecycle.create(self.project(body.pop("project")), actor=self.scope.actor, **body)
+        return lifecycle.create(self.find_project(body.pop("project")), actor=self.scope.actor, **body)
 
 
 @admin.register(Session)

@@ -20,7 +20,7 @@ class NewVolume(forms.ProjectCreation):
     size_gib = forms.Text(label="Size in GiB", initial=1)
 
     def create(self, **body: Any) -> Volume:
-        return lifecycle.create(self.project(body.pop("project")), actor=self.scope.actor, **body)
+        return lifecycle.create(self.find_project(body.pop("project")), actor=self.scope.actor, **body)
 
 
 @admin.register(Volume)

@@ -34,7 +34,7 @@ class NewEnvironment(WorkloadCreation):
     def create(self, **body: Any) -> Environment:
         if "app_ttl_s" in body:
             body["agent_ttl_s"] = body["app_ttl_s"]  # It sleeps only when both have run out.
-        return lifecycle.create(self.project(body.pop("project")), actor=self.scope.actor, **body)
+        return lifecycle.create(self.find_project(body.pop("project")), actor=self.scope.actor, **body)
 
 
 class PublishForm(forms.Form):

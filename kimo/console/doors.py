@@ -91,9 +91,9 @@ class LoginForm(ThrottledForm, AuthenticationForm):
             Limit(f"login/address/{address}", MOST_FROM_AN_ADDRESS, WINDOW),
         ]
         self.take(limits)  # Beforehand, or guesses sent together would all get in under the limit.
-        cleaned = super().clean()
+        super().clean()
         throttle.give_back(limits)
-        return cleaned
+        return self.cleaned_data
 
     def confirm_login_allowed(self, user: User) -> None:
         if UserScope.of_user(user).is_empty:

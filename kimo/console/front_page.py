@@ -24,7 +24,7 @@ from kimo.core import heartbeats, money, redis
 from kimo.core.console import list_of, page_of
 from projects.access import UserScope
 from projects.console.display import pill
-from projects.console.filters import ATTENTION
+from projects.console.filters import ATTENTION, StateFilter
 from projects.console.pages import ConsoleAdmin
 from projects.models import Organization, Project
 
@@ -130,7 +130,8 @@ def _troubles(seen: dict[ConsoleAdmin, UserScope]) -> dict[str, Any]:
             rows += [Row(admin, each, *admin.complaint(each)) for each in shown]
             if len(shown) == MOST_TROUBLES_OF_A_KIND and (rest := troubled.count() - len(shown)):
                 noun = admin.opts.verbose_name_plural if rest > 1 else admin.opts.verbose_name
-                more[f"{rest} more {noun}"] = list_of(admin.model, state=ATTENTION)
+                only = {"state": ATTENTION} if StateFilter in admin.list_filter else {}
+                more[f"{rest} more {noun}"] = list_of(admin.model, **only)
     return {"troubles": sorted(rows, key=lambda row: row.since, reverse=True), "more_troubles": more}
 
 

@@ -40,7 +40,7 @@ GROUPS: dict[str, list[str | Page]] = {
 def groups(request: HttpRequest, site: Any) -> list[dict[str, Any]]:
     def item(entry: str | Page) -> dict[str, Any]:
         label = entry.goes_with if isinstance(entry, Page) else entry
-        admin = label and site.get_model_admin(apps.get_model(label))
+        admin: Any = label and site.get_model_admin(apps.get_model(label))
         if isinstance(entry, Page):
             title, icon, link = entry.title, entry.icon, reverse(entry.view)
         else:

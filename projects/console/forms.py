@@ -144,7 +144,7 @@ class Creation(Form):
         named = self.organization.projects.order_by("name").values_list("pk", "name")
         return sorted(named, key=lambda project: project[1] != DEFAULT_PROJECT)
 
-    def project(self, project_id: str) -> Project:
+    def find_project(self, project_id: str) -> Project:
         return self.scope.project(project_id, own=True)
 
 

@@ -3,7 +3,7 @@
 from enum import Enum
 from typing import Any
 
-from django.db.models import Model, QuerySet
+from django.db.models import QuerySet
 from django.http import Http404, HttpRequest
 from unfold.admin import ModelAdmin
 
@@ -71,14 +71,14 @@ class ScopedAdmin(ModelAdmin):
         offered = (getattr(each, "parameter_name", each) for each in self.get_list_filter(request))
         return name in offered and test in FILTER_LOOKUPS
 
-    def has_view_permission(self, request: HttpRequest, obj: Model | None = None) -> bool:
+    def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
         return not self.reading_scope(request).is_empty
 
     def has_add_permission(self, request: HttpRequest) -> bool:
         return self.scope(request, Who.STAFF, "add").staff
 
-    def has_change_permission(self, request: HttpRequest, obj: Model | None = None) -> bool:
+    def has_change_permission(self, request: HttpRequest, obj: Any = None) -> bool:
         return self.scope(request, Who.STAFF, "change").staff
 
-    def has_delete_permission(self, request: HttpRequest, obj: Model | None = None) -> bool:
+    def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
         return self.scope(request, Who.STAFF, "delete").staff

@@ -75,7 +75,7 @@ def test_the_front_page_says_what_is_wrong_and_why_without_asking_the_runtime(ap
     ]
     assert words(page, "environments").endswith("1 active 2 starting")
     assert words(page, "starts").endswith("Environments, cold 2.5 s 2.5 s 1 Instances, warm 40 ms 40 ms 6")
-    assert "app for environments 0 of 2" in words(page, "pools")
+    assert "app for sessions 0 of 2" in words(page, "pools")
     assert "12.35 USD" in words(page, "spend")
     assert "The runtime or its watcher does not answer" in page.text
     assert owner.get(list_of(Instance, state="attention")).context["cl"].result_count == 5

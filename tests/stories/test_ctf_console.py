@@ -17,7 +17,8 @@ def test_an_instance_is_launched_from_a_pool_counts_down_and_is_extended_and_del
     template = stack.api.template(name="warm-one", pool_size=2, pool_for="instances", ttl="30m", max_ttl="4h")
     eventually(lambda: stack.api.read(f"templates/{template['id']}")["spares"] == 2)
     console("")
-    page.get_by_role("link", name=re.compile(r"warm-one.*2 of 2")).click()
+    level = page.get_by_role("link", name=re.compile(r"warm-one.*2 of 2"))
+    page.goto(stack.origin + level.get_attribute("href"))  # A click could fall into a refresh.
     expect(page.locator("#spares tbody tr")).to_have_count(2)
     picture(page, "pool")
 

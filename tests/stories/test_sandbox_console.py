@@ -10,7 +10,7 @@ MARKUP = "<b>bold</b> & <script>alert(1)</script>"
 
 
 @only_local
-def test_a_session_shows_its_timeline_beside_its_runs(stack, page, console):
+def test_a_session_shows_its_timeline_beside_its_runs_and_its_node_is_drained(stack, page, console):
     volume, template = stack.api.volume(name="datasets").becomes("available"), stack.api.template()
     console("sandboxes/session/add/")
     create(page, template=template["name"], volume_id="datasets")
@@ -51,9 +51,6 @@ def test_a_session_shows_its_timeline_beside_its_runs(stack, page, console):
     act(page, "Delete")
     volume.becomes("deleted")
 
-
-@only_local
-def test_a_node_is_cordoned_and_uncordoned(stack, page, console):
     node = Node.named(stack.api, "local")
     console("nodes/node/"), picture(page, "nodes")
     page.get_by_role("link", name="local", exact=True).click()
