@@ -1,6 +1,7 @@
 """Who may see and do what, over every route of the console."""
 
 import re
+from datetime import timedelta
 
 import pytest
 from django.apps import apps
@@ -13,7 +14,7 @@ from django.urls import URLResolver
 from django.utils import timezone
 
 from billing import months, prices
-from billing.models import Price, Spend
+from billing.models import Price, Spend, Stretch, Usage
 from billing.payments.models import Charge
 from environments.nodes.models import Node
 from environments.snapshots.models import Snapshot
@@ -76,7 +77,12 @@ def things(organization, staff, api):
         Node(name=MARKUP, cpu=1, memory_mib=1),
     ):
         made.begin(reason=MARKUP, actor="test")
-    Spend.objects.create(owner=project, month=months.start_of(timezone.now()), amount=7)
+    month = months.start_of(timezone.now())
+    Spend.objects.create(owner=project, month=month, amount=7)
+    used = {"organization": organization, "project_id": project, "size_bytes": 0, "meter": "tier1.session_s"}
+    used |= {"started_at": month, "ended_at": month + timedelta(seconds=7)}
+    stretch, draft = Stretch.objects.create(**used), organization.invoices.get()
+    Usage.objects.create(stretch=stretch, invoice=draft, quantity=7, unit_price=1, **used)
     Project.objects.filter(pk=project).update(state="disabled", reason=MARKUP)
     Group.objects.create(name=MARKUP), prices.add_examples()
     ordinary = {ApiKey: {"name": MARKUP}, Project: {"pk": project}, Organization: {"pk": organization.pk}}
@@ -189,6 +195,7 @@ def test_staff_see_all_and_every_list_can_be_searched_and_filtered(things, stran
         assert f"No {model._meta.verbose_name} matches" in staff.get(list_of(model, q="'\"%nothing")).text
     for model in (Node, Price, User, Group):
         assert staff.get(page_of(things[model])).status_code == 200
+    assert all("7.00 USD" in staff.get(path).text for path in ("/admin/", "/admin/spend/"))
     environments = "/admin/workspaces/environment/"
     for odd in (
         "?sealed_secret_env__startswith=v",

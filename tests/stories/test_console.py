@@ -55,7 +55,8 @@ def test_each_cause_is_named_in_the_api_and_the_waiting_page(stack):
 def test_a_member_works_in_their_own_organization_until_staff_disable_the_project(stack, page, console):
     organization = stack.api.create("organizations", name=f"Lab {random_label(4)}")["id"]
     tenant = stack.api.with_new_key(organization=organization)
-    project, foreign = tenant.create("projects", name="<i>Shop</i>"), stack.api.read("projects/default")
+    project = tenant.create("projects", name="<i>Shop</i>")
+    theirs = stack.environment(name="theirs", public=False).becomes("active")
     member = tenant.create("members", email=f"{random_label(6)}@example.com")
     console(f"projects/member/{member['id']}/change/")
     act(page, "Password link", answer="It works once")
@@ -70,7 +71,7 @@ def test_a_member_works_in_their_own_organization_until_staff_disable_the_projec
     expect(page.locator("#environments")).to_contain_text("0 active")
     expect(page.locator("html")).to_have_class(re.compile("dark"))
     picture(page, "front-empty")
-    assert console(f"projects/project/{foreign['id']}/change/").status == 404
+    assert console(f"workspaces/environment/{theirs.id}/change/").status == 404
     expect(page.locator("#content")).to_contain_text("an organization that you are not in")
     expect(page.get_by_role("link", name="Nodes")).to_have_count(0)
 
@@ -85,6 +86,8 @@ def test_a_member_works_in_their_own_organization_until_staff_disable_the_projec
     picture(page, "environment")
     environment = Environment(tenant, tenant.all("environments", name="mine")[0])
     assert stack.request(environment).status_code == 401
+    console("pods/")
+    assert set(page.locator("#pods tbody a").all_inner_texts()) == {"mine"}
     console("workspaces/environment/")
     page.get_by_role("link", name="Open", exact=True).click()
     expect(page.locator("body")).to_contain_text('"target": "/"')
