@@ -1,9 +1,14 @@
 """The `kimo` command. A subcommand is imported once it is called, so that none carries another's weight."""
 
+import os
+import signal
+import sys
 from importlib import import_module
+from typing import Any
 
 import click
 
+from kimo.cli.errors import of_os
 from kimo.cli.parsing import Group, json_option
 
 WORK = {
@@ -37,6 +42,30 @@ PLACES = {
 
 
 class Kimo(Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        for name in ("stdin", "stdout", "stderr"):
+            if getattr(sys, name) is None:  # It was closed.
+                setattr(sys, name, open(os.devnull, "r+"))  # noqa: PTH123, SIM115
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt:
+            raise SystemExit(128 + signal.SIGINT) from None
+        except OSError as error:
+            if isinstance(error, BrokenPipeError) or ctx.invoked_subcommand in ("up", "serve", "manage"):
+                raise
+            raise of_os(error) from None
+
+    def hint(self, ctx: click.Context, name: str) -> str:
+        from kimo.cli.kinds import KINDS
+
+        if name in ("help", "version"):
+            return f"--{name}"
+        if name == "apply":
+            return "`kimo templates apply`"
+        if name in ("list", "show") or any(name in kind.verbs for kind in KINDS.values()):
+            return f"`kimo KIND {name}`"
+        return super().hint(ctx, name)
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         from kimo.cli.kinds import KINDS
 

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from kimo.cli import output
-from kimo.cli.client import Api, Json, patiently
+from kimo.cli.client import Api, Json
 from kimo.cli.errors import Failure, Refusal
+from kimo.cli.progress import Progress
 
 INSISTENT = 3
 
@@ -48,7 +49,8 @@ def temporary(api: Api, collection: str, body: Json, *, home: str = "") -> Itera
 
 def _remove(api: Api, path: str) -> None:
     try:
-        patiently(lambda: api.call("DELETE", path))
+        with Progress(f"Removing {path}"):
+            api.patiently(lambda: api.call("DELETE", path))
     except Failure as failure:
         has_ended = isinstance(failure, Refusal) and failure.status in (404, 409)
         if not has_ended:

@@ -20,6 +20,7 @@ Json = dict[str, Any]
 CONNECT_S = 5
 ANSWER_S = 100  # The API may queue a call for 30 s, and then hold it for 60.
 PATIENCE_S = 30
+RETRY_S = 0.5
 PIECE_BYTES = 2**18
 PAGE = 1000
 THIS_MACHINE = re.compile(r"(.+\.)?localhost|127\.[\d.]+|\[::1\]")
@@ -33,6 +34,7 @@ class Api:
                 "Set KIMO_API_KEY. The first `kimo up` printed a key; `kimo manage createkey` makes another."
             )
         self._connections = _connections(self.origin)
+        self._lost_at: float | None = None
 
     def get(self, path: str, **query: Any) -> Json:
         return self.call("GET", path, **query)
@@ -62,9 +64,8 @@ class Api:
 
     def follow(self, path: str) -> Iterator[bytes]:
         """Output to its end, as it comes. After a lost connection it goes on from where it was."""
-        offset, heard_at = 0, time.monotonic()
+        offset = 0
         while True:
-            answer = None
             try:
                 with self.open("GET", path, {"follow": True, "offset": offset}, timeout_s=None) as answer:
                     offset = int(answer.headers.get("Kimo-Offset", offset))
@@ -72,18 +73,31 @@ class Api:
                         offset += len(piece)
                         yield piece
                 return
-            except Outage:
-                if answer is not None:
-                    heard_at = time.monotonic()
-                elif time.monotonic() - heard_at > PATIENCE_S:
-                    raise
-                time.sleep(0.5)
+            except Outage as outage:
+                self._wait_out(outage)
+
+    def patiently(self, call: Callable[[], T]) -> T:
+        """For a call that is safe to repeat, in work that a restart of Kimo should not end."""
+        while True:
+            try:
+                return call()
+            except Outage as outage:
+                self._wait_out(outage)
+
+    def _wait_out(self, outage: Outage) -> None:
+        """All calls share one deadline, so that cleaning up after an outage does not wait for it again."""
+        self._lost_at = lost_at = self._lost_at or time.monotonic()
+        if time.monotonic() - lost_at > PATIENCE_S:
+            raise outage
+        time.sleep(RETRY_S)
 
     @contextmanager
     def open(
         self, method: str, path: str, query: Json, body: Any = None, **options: Any
     ) -> Iterator[BaseHTTPResponse]:
         with self.send(method, f"api/v1/{path}", query, body, **options) as answer:
+            if answer.status < 500:
+                self._lost_at = None
             if answer.status >= 300:
                 raise self._refusal(answer)
             yield answer
@@ -148,16 +162,6 @@ def pieces(answer: BaseHTTPResponse) -> Iterator[bytes]:
     return iter(lambda: answer.read1(PIECE_BYTES), b"")
 
 
-def patiently(call: Callable[[], T]) -> T:
-    """For a call that is safe to repeat, in work that a restart of Kimo should not end."""
-    deadline = time.monotonic() + PATIENCE_S
-    while time.monotonic() < deadline:
-        with suppress(Outage):
-            return call()
-        time.sleep(0.5)
-    return call()
-
-
 def _setting(name: str) -> str:
     """Without the quotes and the line end that a file of variables often leaves on it."""
     return os.environ.get(name, "").strip().strip("\"'")
@@ -174,9 +178,8 @@ def _origin() -> str:
     given = _setting("KIMO_URL") or f"localhost:{_setting('KIMO_PORT') or 8080}"
     with suppress(ValueError):
         url = urllib3.util.parse_url(given if "://" in given else f"//{given}")
-        # With no scheme, the key is sent in the clear only to this machine, or to a port of its own.
-        is_plain = THIS_MACHINE.fullmatch(url.host or "") or url.port not in (None, 443)
-        scheme = url.scheme or ("http" if is_plain else "https")
+        # With no scheme, the key is sent in the clear only to this machine.
+        scheme = url.scheme or ("http" if THIS_MACHINE.fullmatch(url.host or "") else "https")
         if url.host and scheme in ("http", "https"):
             return f"{scheme}://{url.netloc}" + re.sub(r"(/api(/v1)?|/admin)?/*$", "", url.path or "")
     raise Failure("KIMO_URL is not valid. It must be an address such as https://kimo.example.com.")

@@ -9,10 +9,11 @@ import click
 
 from kimo.cli import output, targets, text
 from kimo.cli.client import Api
-from kimo.cli.errors import Failure, naming_files
+from kimo.cli.errors import Failure
 from kimo.cli.parsing import json_option, project_option, wants_json
-from kimo.cli.transfer import STREAM, Place, Transfer, name_of
+from kimo.cli.transfer import Place, Transfer, name_of
 
+STREAM = "-"
 ROOTS = {"~": "workspace", "/workspace": "workspace", "$WORKSPACE": "workspace"}
 ROOTS |= {"/volume": "volume", "$VOLUME": "volume"}
 
@@ -38,16 +39,22 @@ def cp(sources: tuple[str, ...], destination: str, project: str | None) -> None:
     if destination == STREAM and wants_json():
         raise click.UsageError("Standard output can have the file or the JSON, and not both.")
     api, is_many = Api(), len(sources) > 1 or destination.endswith("/")
-    with naming_files(), Transfer(api) as transfer:
+    with Transfer(api) as transfer:
         if _is_remote(destination):
             place = _place(api, destination, project)
             is_into = is_many or transfer.is_folder(place)
             for source in sources:
-                if source == STREAM and is_into:
+                if source != STREAM:
+                    transfer.send(Path(source), place.joined(name_of(source)) if is_into else place)
+                elif is_into:
                     raise click.UsageError("Standard input needs the name of a file to go to.")
-                transfer.send(Path(source), place.joined(name_of(source)) if is_into else place)
+                else:
+                    transfer.put(sys.stdin.buffer, place)
+        elif destination == STREAM:
+            for source in sources:
+                transfer.get(_place(api, source, project), sys.stdout.buffer)
         else:
-            is_into = destination != STREAM and (is_many or Path(destination).is_dir())
+            is_into = is_many or Path(destination).is_dir()
             for source in sources:
                 place = _place(api, source, project)
                 name = place.name if is_into and not source.endswith("/.") else ""

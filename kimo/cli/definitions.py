@@ -16,8 +16,9 @@ UNWANTED = {".git", "__pycache__", ".DS_Store"}
 def expand(document: Document) -> Path | None:
     """Makes its fields those of a request. Returns the context that is still to be sent, if there is one."""
     fields = document.fields
-    if isinstance(fields.get("ports"), list):
-        fields["ports"] = [{"port": port} if isinstance(port, str) else port for port in fields["ports"]]
+    if isinstance(ports := fields.get("ports"), str | list):
+        listed = ports.replace(",", " ").split() if isinstance(ports, str) else ports
+        fields["ports"] = [{"port": port} if isinstance(port, str) else port for port in listed]
     if isinstance(fields.get("env"), list):
         fields["env"] = _variables(document)
     if isinstance(fields.get("files"), str | list):

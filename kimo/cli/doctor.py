@@ -75,8 +75,9 @@ def _key(api: Api) -> Check:
 
 
 def _has_its_home() -> bool:
-    if os.environ.get("KIMO_HOME"):
-        return True
+    """Loading the settings would make a home that is not there."""
+    if home := os.environ.get("KIMO_HOME"):
+        return os.path.exists(os.path.expanduser(home))  # noqa: PTH110, PTH111
     return not os.environ.get("KIMO_URL") and (default_home() / "format").exists()
 
 

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from kimo.cli import loose
-from kimo.cli.errors import Failure, Refusal, naming_files
+from kimo.cli.errors import Failure, Refusal
 from kimo.cli.loose import Fault
 
 MAX_BYTES = 4 * 2**20
@@ -25,12 +25,14 @@ MAX_VALUES = 50_000
 LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 NULLS = ("", "~", "null", "Null", "NULL")
 OF_TEXT = ("env", "secret_env", "files")
+CURLY_QUOTES = ("\u201c", "\u201d", "\u201e", "\u2018")
 QUOTE_IT = "Put the value in quotes."
+SPACE_IT = "A field is written `name: value`, with a space after the colon."
 # What the parser says, and what most often lies behind it.
 HINTS = {
     "mapping values are not allowed": "Check its indentation, and put quotes around a value that holds `: `.",
     "expected key": "Check its indentation, and its quotes.",
-    "expected ':'": "A field is written `name: value`, with a space after the colon.",
+    "expected ':'": SPACE_IT,
     "expected ','": "Look for a missing comma or bracket.",
     "cannot start any token": QUOTE_IT,
     "expected alphabetic": QUOTE_IT,
@@ -74,7 +76,7 @@ class Node(NamedTuple):
 def read(source: str, *, under: str = "") -> list[Document]:
     """One for each document, or each item of a list, which may stand `under` a key. `-` is standard input."""
     name = "standard input" if source == "-" else source
-    with naming_files(), sys.stdin.buffer if source == "-" else Path(source).open("rb") as file:
+    with sys.stdin.buffer if source == "-" else Path(source).open("rb") as file:
         raw = file.read(MAX_BYTES + 1)
     if len(raw) > MAX_BYTES:
         raise Failure(f"{name} is too large. It can be {MAX_BYTES // 2**20} MiB at most.")
@@ -166,6 +168,8 @@ class Composer:
             rest = "".join(self.rows[line - 1 : line])[event.end_mark.column :]
             if event.anchor or re.match(r"\s*#\S", rest):
                 raise Fault(line, f"YAML does not take what begins with & or # for a value. {QUOTE_IT}")
+        if is_bare and event.value.startswith(CURLY_QUOTES):
+            raise Fault(line, "A curly quote is not taken for a quote. Use \" or '.")
         return Node(line, event.value, is_bare)
 
     def _mapping(self, depth: int) -> dict[str, Node]:
@@ -202,6 +206,9 @@ class Composer:
         line = min(mark.line + 1 if mark else 1, self.text.rstrip().count("\n") + 1)
         if origin and ("':'" in problem or "end of stream" in problem):  # It is noticed only later.
             line = origin.line + 1
+        above = "\n".join(self.rows[: line - 1]).rstrip().split("\n")
+        if "mapping values" in problem and re.fullmatch(r"[ -]*[\w.-]+:[^\s:]((?!: ).)*", above[-1]):
+            return Fault(len(above), SPACE_IT)  # That line was read as text, which ran on into this one.
         within = f", in what begins on line {origin.line + 1}" if origin and origin.line + 1 != line else ""
         return Fault(line, f"The parser stopped: {problem}{within}. {hint}".strip())
 

@@ -1,5 +1,3 @@
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import click
@@ -25,12 +23,6 @@ class Outage(Failure):
     """Kimo cannot answer now. The same call may work later."""
 
 
-@contextmanager
-def naming_files() -> Iterator[None]:
-    try:
-        yield
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        path = error.filename2 or error.filename
-        raise Failure(f"{f'{path}: ' if path else ''}{error.strerror or error}.") from None
+def of_os(error: OSError) -> Failure:
+    path = error.filename2 or error.filename
+    return Failure(f"{f'{path}: ' if path else ''}{error.strerror or error}.")

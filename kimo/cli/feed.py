@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from kimo.cli.client import Api, Json, patiently
+from kimo.cli.client import Api, Json
 from kimo.cli.errors import Failure, Refusal
 
 INLINE_BYTES = 2**18  # It fits in a body even if every byte is escaped.
@@ -36,7 +36,7 @@ class Feed:
     def __init__(self, api: Api, workplace: str) -> None:
         self.api, self.name = api, f".kimo-stdin-{os.urandom(6).hex()}"
         self.folder = f"{workplace}/files/{self.name}"
-        self.has_ended = sys.stdin is None or sys.stdin.isatty()
+        self.has_ended = sys.stdin.isatty()
         self.first = self._read(INLINE_BYTES)
         self.trouble: Failure | None = None
         self._stopping = threading.Event()
@@ -101,9 +101,9 @@ class Feed:
         while number and number % PIECES_AHEAD == 0 and self._unread() > PIECES_AHEAD:
             if self._stopping.wait(0.1):
                 return
-        patiently(lambda: self.api.upload(f"{self.folder}/{number}", [piece], len(piece), mode=600))
+        self.api.patiently(lambda: self.api.upload(f"{self.folder}/{number}", [piece], len(piece), mode=600))
 
     def _unread(self) -> int:
         with suppress(Refusal):
-            return len(patiently(lambda: self.api.get(self.folder))["results"])
+            return len(self.api.patiently(lambda: self.api.get(self.folder))["results"])
         return 0

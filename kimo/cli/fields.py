@@ -43,7 +43,7 @@ FIELDS: dict[str, tuple[str, dict[str, Any]]] = {
     "secret_env": ("A variable that is stored encrypted. A bare NAME takes yours.", PAIRS),
     "setup": ("A command that prepares the workspace, once.", {}),
     "size_gib": ("Its size, in GiB.", NUMBER),
-    "snapshot_id": ("The snapshot to start from.", {"metavar": "ID"}),
+    "snapshot_id": ("The name or id of a snapshot to start from.", {}),
     "spend_cap": ("The most that it may spend in a month.", LIMIT),
     "staff": ("Let it act on every organization.", SWITCH),
     "template": ("A template's name, or name@digest.", {}),

@@ -10,7 +10,7 @@ from functools import partial
 import click
 
 from kimo.cli import output, targets, text
-from kimo.cli.client import Api, patiently
+from kimo.cli.client import Api
 from kimo.cli.kinds import KINDS, Kind
 from kimo.cli.parsing import json_option, project_option, wants_json
 from kimo.cli.relay import relay
@@ -86,8 +86,8 @@ def _poll(api: Api, workload: Target, lines: int, service: str) -> Iterator[str]
     yield "".join(seen.splitlines(keepends=True)[-lines:])
     while True:
         # The state first, so that nothing is written after the last look.
-        has_ended = state_of(patiently(partial(api.get, workload.path))).lower() in ENDED
-        if latest := patiently(look)["logs"]:
+        has_ended = state_of(api.patiently(partial(api.get, workload.path))).lower() in ENDED
+        if latest := api.patiently(look)["logs"]:
             yield news(seen, latest)
             seen = latest
         if has_ended:
@@ -97,7 +97,7 @@ def _poll(api: Api, workload: Target, lines: int, service: str) -> Iterator[str]
 
 def _of_a_run(api: Api, run: Target, follow: bool) -> None:
     if wants_json():
-        while follow and not patiently(partial(api.get, run.path, wait=60))["ended_at"]:
+        while follow and not api.patiently(partial(api.get, run.path, wait=60))["ended_at"]:
             pass
         output.as_json({name: value for name, value in api.get(run.path).items() if name.startswith("std")})
     else:

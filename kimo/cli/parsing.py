@@ -15,11 +15,13 @@ class Group(click.Group):
             return command.name, command, args[1:]
         if ctx.resilient_parsing:
             return None, None, args[1:]
+        question = f" Did you mean {hint}?" if (hint := self.hint(ctx, name)) else ""
+        raise click.UsageError(f"No such command {args[0]!r}.{question}", ctx)
+
+    def hint(self, ctx: click.Context, name: str) -> str:
         from difflib import get_close_matches
 
-        close = get_close_matches(name, self.list_commands(ctx), n=1)
-        hint = f" Did you mean {close[0]}?" if close else ""
-        raise click.UsageError(f"No such command {args[0]!r}.{hint}", ctx)
+        return "".join(get_close_matches(name, self.list_commands(ctx), n=1))
 
 
 def _note_json(ctx: click.Context, _: click.Parameter, is_given: bool) -> None:

@@ -27,7 +27,7 @@ def relay(api: Api, run_id: str, *, follow: bool = True, as_log: bool = False) -
         else:
             endings.put(None)
 
-    streams = {name: stream for name in ("stdout", "stderr") if (stream := getattr(sys, name))}
+    streams = {"stdout": sys.stdout, "stderr": sys.stderr}
     for name, stream in streams.items():
         threading.Thread(target=carry, args=[name, stream], daemon=True).start()
     for _ in streams:

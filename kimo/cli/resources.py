@@ -36,8 +36,11 @@ def group(kind: Kind) -> click.Group:
     return json_option(Group(kind.name, commands, help=kind.help))
 
 
-def with_default_template(body: Json) -> Json:
-    """For a session."""
+def session_body(api: Api, body: Json) -> Json:
+    if isinstance(snapshot := body.get("snapshot_id"), str):
+        body = body | {
+            "snapshot_id": targets.find(api, snapshot, [KINDS["snapshots"]], body.get("project")).id
+        }
     has_origin = body.keys() & {"template", "snapshot_id", "restart_of"}
     return body if has_origin else {"template": DEFAULT_TEMPLATE, **body}
 
@@ -98,13 +101,17 @@ def _verb(kind: Kind, name: str, verb: Verb) -> click.Command:
         try:
             for path in paths:
                 with Progress(f"Waiting for the {kind.singular}") as progress:
-                    answer = _send(api, method, path, body, file, wait)
-                    answers.append(waiting.settle(api, answer, progress) if wait else answer)
+                    answers.append(_send(api, method, path, body, file, wait))
+                    if wait:
+                        answers[-1] = waiting.settle(api, answers[-1], progress)
         finally:
-            if answers:  # What was done before a refusal has been done.
+            if answers:  # What was done before a refusal or Ctrl-C has been done.
                 _report(answers, name, quiet)
         for answer in answers:
-            if not verb.destroys and method == "POST" and waiting.state_of(answer) in waiting.FAILED:
+            if (
+                not (verb.destroys or method == "DELETE" or name == "cancel")
+                and waiting.state_of(answer) in waiting.FAILED
+            ):
                 raise waiting.failure(answer)
         return None
 
@@ -158,9 +165,10 @@ def _send(api: Api, method: str, path: str, options: Json, file: str | None, wai
         if others:
             raise others[0].failure("", "This makes one object, and here a second begins.")
     body = {**document.fields, **options} if document else options
-    body = with_default_template(body) if path == "sessions" else body
+    body = session_body(api, body) if path == "sessions" else body
     try:
-        return api.call(method, path, body or None, wait=FIRST_WAIT_S if wait else None)
+        # A new object is answered at once, so that its id is known however the wait ends.
+        return api.call(method, path, body or None, wait=FIRST_WAIT_S if wait and path not in KINDS else None)
     except Refusal as refusal:
         if document and not options.keys() & refusal.fields.keys():
             raise document.blame(refusal) from None

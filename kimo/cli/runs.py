@@ -2,8 +2,10 @@
 
 import re
 import signal
+import threading
+import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,13 +14,13 @@ import click
 
 from kimo.cli import fields, output, targets, waiting
 from kimo.cli.cleanup import temporary
-from kimo.cli.client import Api, Json, patiently
-from kimo.cli.errors import Failure, naming_files
+from kimo.cli.client import Api, Json
+from kimo.cli.errors import Failure, of_os
 from kimo.cli.feed import Feed
 from kimo.cli.parsing import json_option, project_option, wants_json
 from kimo.cli.progress import Progress
 from kimo.cli.relay import relay
-from kimo.cli.resources import with_default_template
+from kimo.cli.resources import session_body
 from kimo.cli.transfer import Place, Transfer, name_of
 
 # As `timeout`, `docker run` and shells have them.
@@ -26,6 +28,7 @@ TIMED_OUT, KIMO_FAILED, NOT_STARTED = 124, 125, 127
 SANDBOX = ("template", "snapshot_id", "project", "tier", "volume_id", "secret_env")
 # A sandbox ends by itself this long after its run, should this process be killed outright.
 ORPHAN_S = 60
+QUEUED_S = 3
 
 command_argument = click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 cwd_option = click.option("--cwd", "-w", metavar="FOLDER", help="Where it starts, from the workspace.")
@@ -45,19 +48,26 @@ class CommandLast(click.Command):
     allow_interspersed_args = False
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        parsed = self.make_parser(ctx).parse_args([*args])[0]
-        after_target = parsed.get("command") if "target" in parsed else None
-        ctx.allow_interspersed_args = isinstance(after_target, tuple) and after_target[0].startswith("-")
+        """Options may follow the target too, so that is moved behind them."""
+
+        def target_in(words: list[str]) -> int:
+            parsed = self.make_parser(ctx).parse_args([*words])[0]
+            command = parsed["command"] if isinstance(parsed.get("command"), tuple) else ()
+            return len(words) - len(command) - isinstance(parsed.get("target"), str)
+
+        if any(each.name == "target" for each in self.params) and (at := target_in(args)) < len(args):
+            args = [*args]
+            target = args.pop(at)
+            args.insert(target_in(args), target)
         return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            with naming_files():
-                return super().invoke(ctx)
+            return super().invoke(ctx)
         except BrokenPipeError:
             raise SystemExit(128 + signal.SIGPIPE) from None
-        except Failure as failure:
-            failure.show()
+        except (Failure, OSError) as error:
+            (of_os(error) if isinstance(error, OSError) else error).show()
             raise SystemExit(KIMO_FAILED) from None
 
 
@@ -105,7 +115,7 @@ def execute(target: str, command: tuple[str, ...], project: str | None, **option
 @contextmanager
 def fresh_sandbox(api: Api, options: Json, copies: tuple[str, ...]) -> Iterator[str]:
     """Yields the path of a session that is running."""
-    with temporary(api, "sessions", with_default_template(fields.given(options))) as session:
+    with temporary(api, "sessions", session_body(api, fields.given(options))) as session:
         with Progress("Starting a sandbox") as progress:
             session = waiting.settle(api, session, progress)
         if session["state"] != "running":
@@ -129,15 +139,23 @@ def carry_out(
     ):
         path = f"runs/{run['id']}"
         feed.start(on_failure=partial(api.call, "DELETE", path))
+        threading.Thread(target=_tell_if_queued, args=[api, path], daemon=True).start()
         if not wants_json():
             relay(api, run["id"])
-        while not (run := patiently(partial(api.get, path, wait=60)))["ended_at"]:
+        while not (run := api.patiently(partial(api.get, path, wait=60)))["ended_at"]:
             pass
     if wants_json():
         output.as_json(run)
     if feed.trouble and run["reason"] == "client_delete":
         raise Failure(f"Its input could not be sent. {feed.trouble.message}")
     return _exit_code(run)
+
+
+def _tell_if_queued(api: Api, path: str) -> None:
+    time.sleep(QUEUED_S)
+    with suppress(Failure, OSError):
+        if api.get(path)["state"] == "queued":
+            output.note("The run is queued. Its workload is paused, starting, or busy with other runs.")
 
 
 def _exit_code(run: Json) -> int:

@@ -45,7 +45,7 @@ def shell(
             workplace = targets.find(api, target, targets.WORKPLACES, sandbox["project"]).path
         else:
             workplace = made.enter_context(runs.fresh_sandbox(api, sandbox, copy))
-        if sys.stdin and sys.stdin.isatty():
+        if sys.stdin.isatty():
             words = command[0] if len(command) == 1 else command
             code = _attach(api, workplace, {"command": words, "env": env, "cwd": cwd})
         else:

@@ -8,7 +8,7 @@ import click
 
 from kimo.cli import logs, output, waiting
 from kimo.cli.client import Api, Json
-from kimo.cli.errors import Failure, Outage, Refusal, naming_files
+from kimo.cli.errors import Failure, Outage, Refusal
 from kimo.cli.parsing import json_option, wants_json
 from kimo.cli.progress import Progress
 
@@ -31,26 +31,25 @@ def apply(files: tuple[str, ...], more_files: tuple[str, ...], wait: bool, dry_r
     """
     from kimo.cli import definitions, documents
 
-    with naming_files():
-        found = [
-            document
-            for source in (*files, *more_files) or (".",)
-            for document in documents.read(_file_at(source), under="templates")
-        ]
-        _refuse_repeats(found)
-        contexts = list(map(definitions.expand, found))
-        if dry_run:
-            return output.as_json([document.fields for document in found])
-        api, applied = Api(), []
-        try:
-            for document, context in zip(found, contexts, strict=True):
-                template = _post(api, document, context)
-                applied.append(_built(api, template) if wait else template)
-                if applied[-1]["state"] == "failed":
-                    raise document.failure("", f"{template['name']} has failed. {applied[-1]['reason']}")
-        finally:
-            if applied:  # Those before a refusal stay.
-                _report(applied, is_one=len(found) == 1)
+    found = [
+        document
+        for source in (*files, *more_files) or (".",)
+        for document in documents.read(_file_at(source), under="templates")
+    ]
+    _refuse_repeats(found)
+    contexts = list(map(definitions.expand, found))
+    if dry_run:
+        return output.as_json([document.fields for document in found])
+    api, applied = Api(), []
+    try:
+        for document, context in zip(found, contexts, strict=True):
+            template = _post(api, document, context)
+            applied.append(_built(api, template) if wait else template)
+            if applied[-1]["state"] == "failed":
+                raise document.failure("", f"{template['name']} has failed. {applied[-1]['reason']}")
+    finally:
+        if applied:  # Those before a refusal stay.
+            _report(applied, is_one=len(found) == 1)
     return None
 
 

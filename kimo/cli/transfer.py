@@ -19,7 +19,6 @@ from kimo.cli.client import PIECE_BYTES, Api, Json, pieces
 from kimo.cli.errors import Failure, Refusal
 from kimo.cli.progress import Progress
 
-STREAM = "-"
 AT_ONCE = 4
 
 
@@ -74,8 +73,6 @@ class Transfer:
             return False
 
     def send(self, source: Path, place: Place) -> None:
-        if str(source) == STREAM:
-            return self._put(sys.stdin.buffer, place, None, None)
         if not source.is_dir():
             return self._put_file(source, place)
         files, empty_folders = self._survey(source)
@@ -92,14 +89,10 @@ class Transfer:
     def fetch(self, place: Place, destination: Path, *, is_chosen: bool) -> None:
         """A destination that the user has chosen may be a link or a device. Below it, none is followed."""
         if self.is_folder(place):
-            if str(destination) == STREAM:
-                raise Failure(f"{place.path or 'The workspace'} is a folder. Copy it to a folder.")
             self._get_folder(place, destination.resolve() if is_chosen else destination)
-        elif str(destination) == STREAM:
-            self._get(place, sys.stdout.buffer)
         elif is_chosen and destination.exists() and not destination.is_file():
             with destination.open("wb") as device:
-                self._get(place, device)
+                self.get(place, device)
         else:
             self._get_file(place, destination.resolve() if is_chosen else destination, self._mode_of(place))
 
@@ -118,9 +111,9 @@ class Transfer:
         with path.open("rb") as file:
             status = os.fstat(file.fileno())
             size = status.st_size if stat.S_ISREG(status.st_mode) and status.st_size else None
-            self._put(file, place, size, f"{status.st_mode & 0o777:03o}")
+            self.put(file, place, size, f"{status.st_mode & 0o777:03o}")
 
-    def _put(self, file: BinaryIO, place: Place, size: int | None, mode: str | None) -> None:
+    def put(self, file: BinaryIO, place: Place, size: int | None = None, mode: str | None = None) -> None:
         def content() -> Iterator[bytes]:
             left = sys.maxsize if size is None else size  # A file that grows is sent as it was.
             while left and (piece := file.read(min(left, PIECE_BYTES))):
@@ -170,15 +163,15 @@ class Transfer:
         draft = path.with_name(f".kimo-{os.urandom(6).hex()}")
         try:
             with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-                self._get(place, file)
+                self.get(place, file)
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
 
-    def _get(self, place: Place, file: BinaryIO) -> None:
+    def get(self, place: Place, file: BinaryIO) -> None:
         with _naming(place), self.api.open("GET", place.route, {"at": place.at}) as answer:
             if answer.headers.get("Kimo-Type") != "file":
-                raise Failure(f"{place.path} has become a folder while it was being copied.")
+                raise Failure(f"{place.path or 'The workspace'} is a folder. Copy it to a folder.")
             file.writelines(self._counted(pieces(answer), place, answer.length_remaining))
             file.flush()
 

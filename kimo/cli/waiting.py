@@ -3,7 +3,7 @@
 from functools import partial
 
 from kimo.cli import kinds
-from kimo.cli.client import Api, Json, patiently
+from kimo.cli.client import Api, Json
 from kimo.cli.errors import Failure
 from kimo.cli.progress import Progress
 
@@ -23,7 +23,7 @@ def settle(api: Api, item: Json, progress: Progress) -> Json:
     kind = kinds.of_id(item.get("id", ""))
     while kind and (state_of(item) in kind.passing.split() or _is_being_replaced(item)):
         progress.message = f"{item['id']} is {state_of(item).lower()}. {reason_of(item)}".strip()
-        item = patiently(partial(api.get, f"{kind.name}/{item['id']}", wait=LOOK_S))
+        item = api.patiently(partial(api.get, f"{kind.name}/{item['id']}", wait=LOOK_S))
     return item
 
 

@@ -1,16 +1,19 @@
 """The commands for objects, against the API in this process."""
 
 import json
+import os
 import re
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import click
 import pytest
 from drf_spectacular.generators import SchemaGenerator
 
 from kimo import cli
-from kimo.cli import client, logs, progress, resources, text
+from kimo.cli import cleanup, client, logs, progress, resources, runs, text, waiting
+from kimo.cli.errors import Outage
 from kimo.cli.kinds import KINDS
 from tests.support.api import handler
 from tests.support.cli import Cli, serving
@@ -144,6 +147,9 @@ def test_a_file_gives_the_fields_of_any_kind(kimo, staff, tmp_path):
     ("words", "code", "message"),
     [
         ("sesions list", 2, "Did you mean sessions?"),
+        ("get sessions", 2, "Did you mean `kimo KIND show`?"),
+        ("help", 2, "Did you mean --help?"),
+        ("sessions create --snapshot nope", 1, "No snapshot has the id or name 'nope'"),
         ("sessions create a --template b", 2, "given twice"),
         ("sessions create -e NOT_SET_ANYWHERE", 2, "NAME=VALUE"),
         ("sessions create --idle-timeout soon", 1, "--idle-timeout: "),
@@ -223,6 +229,78 @@ def test_output_goes_on_from_where_a_connection_was_lost(monkeypatch):
         assert b"".join(client.Api(needs_key=False).follow("runs/any/stdout")) == b"abcdef"
 
 
+def test_an_outage_is_waited_out_once_and_not_again_to_clean_up(monkeypatch, capsys):
+    now = [1.0]
+    monkeypatch.setattr(
+        client, "time", SimpleNamespace(monotonic=lambda: now[-1], sleep=lambda s: now.append(now[-1] + s))
+    )
+
+    def application(request, begin):
+        begin("201 Created" if request["REQUEST_METHOD"] == "POST" else "502 Bad Gateway", [])
+        return [b'{"id": "one"}']
+
+    with serving(application) as url:
+        monkeypatch.setenv("KIMO_URL", url)
+        monkeypatch.setattr(client, "RETRY_S", 10)
+        api = client.Api(needs_key=False)
+        with pytest.raises(Outage), cleanup.temporary(api, "sessions", {}):
+            list(api.follow("runs/any/stdout"))
+    assert client.PATIENCE_S < now[-1] < 2 * client.PATIENCE_S
+    assert "Could not remove sessions/one" in capsys.readouterr().err
+
+
+def test_with_no_scheme_the_key_goes_in_the_clear_only_to_this_machine(monkeypatch):
+    for typed, scheme in {"localhost:8443": "http", "kimo.example.com:8443": "https"}.items():
+        monkeypatch.setenv("KIMO_URL", typed)
+        assert client._origin() == f"{scheme}://{typed}"
+
+
+@pytest.mark.parametrize(
+    "words", ["-w a it grep -w b", "it -w a grep -w b", "it -w a -- grep -w b", "-w a -- it grep -w b"]
+)
+def test_a_command_keeps_its_own_options(words):
+    given = runs.execute.make_context("exec", words.split()).params
+    assert (given["target"], given["cwd"], given["command"]) == ("it", "a", ("grep", "-w", "b"))
+
+
+def test_closed_streams_and_a_full_disk_give_no_traceback(kimo):
+    def said(words):
+        command = ["sh", "-c", f'exec "$0" -m kimo {words}', sys.executable]
+        return subprocess.run(command, env=os.environ | kimo.variables, capture_output=True, text=True).stderr
+
+    assert said("templates apply - <&- >&-") == "Error: standard input defines nothing.\n"
+    assert said("projects list -q >/dev/full").startswith("Error: No space left on device.")
+
+
+def test_what_was_made_is_named_after_ctrl_c(kimo, staff, monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(waiting, "settle", interrupted)
+    shown = kimo("sessions", "create", staff.template()["name"], "-q", code=130)
+    assert shown.stdout.split() == [each["id"] for each in staff.all("sessions")]
+
+
+def answering(**item):
+    return serving(lambda _, begin: begin("200 OK", []) and [json.dumps(item).encode()])
+
+
+@pytest.mark.parametrize(
+    ("words", "prefix", "code"), [("templates cancel", "tpl", 0), ("environments update", "env", 1)]
+)
+def test_a_verb_fails_with_its_object_unless_that_was_its_aim(words, prefix, code):
+    with answering(id=(label := f"{prefix}-{'a' * 20}"), state="failed") as url:
+        Cli(url, "key")(*words.split(), label, code=code)
+
+
+def test_a_run_that_waits_for_its_turn_says_so(monkeypatch, capsys):
+    monkeypatch.setattr(runs, "QUEUED_S", 0)
+    with answering(state="queued") as url:
+        monkeypatch.setenv("KIMO_URL", url)
+        runs._tell_if_queued(client.Api(needs_key=False), "runs/any")
+    assert "paused" in capsys.readouterr().err
+
+
 def test_long_work_says_how_it_goes_and_quick_work_says_nothing(capsys, monkeypatch):
     monkeypatch.setattr(progress, "LINE_EVERY_S", 600)
     with progress.Progress("Quick"):
@@ -259,6 +337,15 @@ def test_a_sandbox_cannot_name_a_file_outside_the_destination(tmp_path, href):
     with listing((href, "file")) as url:
         assert "no name for a file" in Cli(url, "key").error("cp", f"ses-{'a' * 20}:", tmp_path / "into")
     assert list(tmp_path.rglob("*")) == [tmp_path / "into"]
+
+
+def test_a_file_called_dash_is_not_a_stream(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with listing(("-", "file")) as url:
+        kimo, place = Cli(url, "key"), f"ses-{'a' * 20}:"
+        assert kimo("cp", f"{place}-", ".").stdout == ""
+        assert kimo("cp", f"{place}-", "-").stdout == (tmp_path / "-").read_text() == "planted"
+        assert "is a folder" in kimo.error("cp", place, "-")
 
 
 def test_nothing_is_written_through_a_link_and_no_link_is_made(tmp_path):

@@ -173,3 +173,8 @@ def test_it_works_while_kimo_is_down(tmp_path, setting, broken):
     assert (done.returncode, done.stderr) == (1, b"")
     failed = [check for check in json.loads(done.stdout)["checks"] if check["status"] == "failed"]
     assert [check["name"] for check in failed if check["mend"]] == broken
+
+
+def test_a_mistyped_home_is_not_looked_at(tmp_path):
+    kimo = Cli(f"http://127.0.0.1:{free_port()}", KIMO_HOME=str(tmp_path / "typo"))
+    assert [check["name"] for check in kimo.json("doctor", code=1)["checks"]] == ["api"]

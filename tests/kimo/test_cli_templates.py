@@ -217,3 +217,12 @@ def test_a_context_leaves_out_what_is_ignored_and_does_not_depend_on_time(tmp_pa
         assert tar.getmember("link").issym()
     os.utime(tmp_path / "keep.log", (1, 1))
     assert packed() == first
+
+
+def test_a_missing_space_and_curly_quotes_are_named_and_ports_need_no_list():
+    def read(text, code):
+        return Cli()("templates", "apply", "-", "--dry-run", stdin=text, code=code).output
+
+    assert "line 1: A field is written `name: value`" in read("name:site\n\ncommand: x\n", 1)
+    assert "line 2: A curly quote" in read("name: site\ncommand: \u201cecho hi\u201d\n", 1)
+    assert json.loads(read("ports: 80, 81", 0)) == [{"ports": [{"port": "80"}, {"port": "81"}]}]
