@@ -6,7 +6,7 @@ from rest_framework import serializers
 from billing.costs import CostField
 from environments.catalog.fields import VariablesField
 from environments.control.serializers import StartField
-from environments.sandboxes.models import Reason, Session
+from environments.sandboxes.models import MAX_LIFETIME_S, Reason, Session
 from kimo.core.api.fields import (
     ChoiceField,
     DurationField,
@@ -18,7 +18,6 @@ from kimo.core.api.fields import (
 )
 
 MAX_METADATA_BYTES = 16 * 2**10
-MAX_LIFETIME_S = 30 * 86400
 MAX_RUN_SLOTS = 32
 
 
@@ -37,6 +36,8 @@ class SessionInput(Input):
     idle_timeout_s = DurationField(most=MAX_LIFETIME_S, required=False)
     max_lifetime_s = DurationField(most=MAX_LIFETIME_S, required=False)
     preemptible = serializers.BooleanField(required=False)
+    public = serializers.BooleanField(required=False, help_text="Let anyone reach its ports.")
+    offline = serializers.BooleanField(required=False, help_text="Go without the template's egress.")
     final_snapshot = serializers.BooleanField(
         required=False, help_text="Take a snapshot when it stops or expires."
     )
@@ -81,7 +82,7 @@ class SessionSerializer(serializers.ModelSerializer):
             *("id", "organization", "project", "template", "template_digest", "tier", "volume_id"),
             *("state", "state_reason", "state_detail", "start", "urls", "env", "metadata", "restart_of"),
             *("idle_timeout_s", "max_lifetime_s", "preemptible", "run_slots", "last_logs", "cost"),
-            *("snapshot_id", "final_snapshot", "final_snapshot_id"),
+            *("snapshot_id", "final_snapshot", "final_snapshot_id", "public", "offline"),
             *("created_at", "started_at", "idle_at", "expires_at", "evict_at", "ended_at", "changed_at"),
         )
 

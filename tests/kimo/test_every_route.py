@@ -4,6 +4,7 @@ A route with an object in its path is walked as soon as `Tenant.request` can fil
 be in `ANYONES` or `EACH_ITS_OWN`. Until then the test fails.
 """
 
+import itertools
 import re
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from django.db import connection
 from django.urls import URLResolver, get_resolver, resolve
 from django.utils.regex_helper import normalize
 
+from environments.compat.e2b.inside import PROCEDURES
 from tests.support.needs import on_local
 from tests.support.tenant import REFERENCES
 
@@ -19,7 +21,10 @@ from tests.support.tenant import REFERENCES
 PLACES = {
     "/api/v1/": lambda key: {"Authorization": f"Bearer {key}"},
     "/ctfd/": lambda key: {"Authorization": f"Bearer {key}"},
+    "/e2b/": lambda key: {"X-API-Key": key, "X-Access-Token": key},
 }
+# Here a header names the object, and a token stands for the key.
+IN_A_SANDBOX = "/e2b/sandbox/"
 # What these answer to anyone, since they take no API key.
 ANYONES = {
     "/api/v1/schema": 200,
@@ -39,6 +44,7 @@ EACH_ITS_OWN = {
     *(f"/api/v1/{name}" for name in ("usage", "invoices", "credits", "prices", "charges", "balance")),
     *("/api/v1/card", "/api/v1/card:save"),
     *("/ctfd/healthcheck", "/ctfd/api/v1/challenge", "/ctfd/api/v1/instance"),
+    *("/e2b/", "/e2b/v2/sandboxes", "/e2b/snapshots"),
 }
 SHARED_BY_ALL = {("GET", "/api/v1/prices/{id}")}
 OPEN_TO_INSTANCE_KEYS = re.compile(r"/api/v1/(me|flags:check|instances.*)|/ctfd/.*")
@@ -51,12 +57,12 @@ class Call(NamedTuple):
     path: str
     body: dict | bytes
 
-    def send(self, api, key, **query):
+    def send(self, api, key, more_headers=(), **query):
         headers = next(PLACES[place] for place in PLACES if self.route.startswith(place))(key)
         body = {"content" if isinstance(self.body, bytes) else "json": self.body}
         request = api.build_request(self.method, api.origin + self.path, params=query, **body)
         del request.headers["Authorization"]
-        request.headers.update(headers if key else {})
+        request.headers.update(headers if key else {}), request.headers.update(more_headers)
         return api.send(request)
 
 
@@ -96,6 +102,8 @@ def rows():
 @on_local
 def test_no_route_shows_or_changes_an_organization_for_an_outsider(tenant_of, staff, request):
     first, known = tenant_of(request.getfixturevalue("api")), list(routes())
+    inside = [each for each in known if each[1].startswith(IN_A_SANDBOX)]
+    known = [each for each in known if each not in inside]
     assert {route for _, route, _ in known if "{" not in route} == EACH_ITS_OWN | ANYONES.keys()
     calls = [call_of(first, *each) for each in known]
     theirs = {name: first[collection] for name, collection in REFERENCES.items()}
@@ -121,7 +129,7 @@ def test_no_route_shows_or_changes_an_organization_for_an_outsider(tenant_of, st
         assert not shown, (call, query)
         return answer.status_code
 
-    before = rows_of_the_first()
+    before, sandbox = rows_of_the_first(), {"E2b-Sandbox-Id": first["sessions"]}
     for call in calls:
         if call.route in ANYONES:
             assert status(call, None) == status(call, second.api.key) == ANYONES[call.route], call
@@ -136,5 +144,15 @@ def test_no_route_shows_or_changes_an_organization_for_an_outsider(tenant_of, st
     for call, query in probes:
         is_refused = status(call, second.api.key, **query) in range(400, 500)
         assert is_refused or not private & {*ID.findall(str(call.body))}, call
+    tokens = [
+        each.api.post(f"{staff.origin}/e2b/v2/sandboxes/{each['sessions']}/connect").json()["envdAccessToken"]
+        for each in (first, second)
+    ]
+    for (method, route, _), procedure in itertools.product(inside, PROCEDURES):
+        call = Call(method, route, route.format(procedure=procedure), {"path": "notes"})
+        for credential in (None, second.api.key, narrow.key, tokens[1]):
+            assert status(call, credential, more_headers=sandbox, path="notes") == 401, call
+    health = Call("GET", IN_A_SANDBOX, f"{IN_A_SANDBOX}health", {})
+    assert status(health, tokens[0], more_headers=sandbox) == 204, "Or a 401 would prove nothing"
     assert rows_of_the_first() == before
     assert first.api.get(f"sessions/{first['sessions']}/files/notes").content == b"private"

@@ -233,6 +233,10 @@ def test_a_sandbox_from_its_start_to_its_end(stack, api, sandbox):
     )
     assert fork.files.read("index.html") == "kept"
     assert visit(stack, fork, port).status_code == 401
+    fork.commands.run(f"python3 -m http.server {(other_port := free_port())}", background=True)
+    eventually(lambda: visit(stack, fork, other_port, headers={"Kimo-Token": api.key}).text == "kept")
+    narrow = api.with_new_key(project="default", only="instances").key
+    assert visit(stack, fork, other_port, headers={"Kimo-Token": narrow}).status_code == 401
     pages = Sandbox.list(limit=1)
     assert [each.sandbox_id for _ in "12" for each in pages.next_items()] == [
         fork.sandbox_id,
@@ -313,6 +317,8 @@ def test_what_is_refused(stack, api, sandbox):
     ]:
         with pytest.raises(e2b.SandboxException, match=words):
             call()
+    assert len({Sandbox.create(idempotency_key="twice").sandbox_id for _ in "12"}) == 1
+    assert "files.read()" in stack.http.get(sandbox.download_url("x")).text
     api.patch("projects/" + api.all("projects")[0]["id"], json={"max_sessions": 1})
     with pytest.raises(e2b.RateLimitException, match="max_sessions"):
         Sandbox.create()

@@ -50,6 +50,8 @@ BODIES = {
     "POST *:signal": {"signal": "SIGCONT"},
     "POST *:abandon": {"reason": "Lost"},
     "POST *:void": {"reason": "Wrong"},
+    "POST /e2b/v2/sandboxes": {"templateID": "{snapshots}"},
+    "POST /e2b/*/timeout": {"timeout": 1},
     "POST /ctfd/*/challenge": {"id": "2", "scenario": "{templates}"},
     "POST /ctfd/*/instance": {"challengeId": "{challenges}", "sourceId": "7"},
 }
@@ -76,6 +78,8 @@ class Tenant:
     def request(self, method, route):
         """The parts of the path, and the body as JSON or bytes."""
         collection = route.split("/")[3] if route.startswith("/api/") else None
+        if route.startswith("/e2b/"):
+            collection = "snapshots" if "/templates/" in route else "sessions"
         if collection == "card":
             self["card"]
         parts = {

@@ -3,19 +3,16 @@
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from django.contrib.auth.models import AnonymousUser
 from django.db.models import Q, QuerySet
 from django.http import HttpRequest, HttpResponseBase, JsonResponse
-from rest_framework.authentication import BaseAuthentication
 from rest_framework.request import Request
 
 from environments.compat.e2b.errors import Unsupported
 from kimo.core.api.waiting import Hold
-from kimo.core.errors import Invalid, KimoError, Unauthenticated, Unavailable
+from kimo.core.errors import Invalid, KimoError, Unavailable
 from kimo.core.machine import StateMachine
-from projects.access import Scope, find_key
+from projects.access import Scope
 from projects.auth import KeyAuthentication
-from projects.models import ApiKey
 from projects.views import ScopedViewSet
 
 # The SDK hangs up after a minute.
@@ -31,15 +28,13 @@ INSTEAD = {
 }
 
 
-class HeaderKey(BaseAuthentication):
-    def authenticate(self, request: Request) -> tuple[AnonymousUser, ApiKey]:
-        if key := find_key(request.headers.get("X-API-Key", "").strip()):
-            return AnonymousUser(), key
-        raise Unauthenticated("Set E2B_API_KEY to a Kimo API key that has not been revoked.")
+class HeaderKey(KeyAuthentication):
+    def secret_of(self, request: Request) -> str | None:
+        return request.headers.get("X-API-Key", "").strip() or super().secret_of(request)
 
 
 class ControlViewSet(ScopedViewSet):
-    authentication_classes = [KeyAuthentication, HeaderKey]
+    authentication_classes = [HeaderKey]
     schema = None
 
     @property

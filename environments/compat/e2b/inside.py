@@ -6,7 +6,8 @@ from contextlib import suppress
 from functools import partial
 
 from django.core.handlers.asgi import ASGIRequest
-from django.http import HttpResponse, HttpResponseBase, JsonResponse
+from django.http import HttpRequest, HttpResponse, HttpResponseBase, JsonResponse
+from django.views.decorators.csrf import csrf_exempt
 from rest_framework.request import Request
 
 from environments.compat.e2b import connect, filesystem, processes, tokens, transfers
@@ -84,3 +85,11 @@ class Inside(ScopedViewSet):
 
     def _later(self, work: Callable[[], Awaitable[HttpResponseBase]]) -> Deferred:
         return Deferred(work, self.refuse)
+
+
+@csrf_exempt
+def signed_address(request: HttpRequest) -> JsonResponse:
+    """The SDK makes these outside of E2B_SANDBOX_URL, and names no sandbox in them."""
+    return connect.refusal(
+        Unsupported("download_url() and upload_url()", "Use files.read() and files.write().")
+    )

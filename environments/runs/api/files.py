@@ -66,7 +66,10 @@ class EntrySerializer(serializers.Serializer):
 
 
 class FilesViewSet(RunsViewSet):
-    @extend_schema(parameters=[DownloadQuery], responses=BYTES_ANSWER)
+    @extend_schema(
+        parameters=[DownloadQuery],
+        responses=BYTES_ANSWER | {(200, "application/json"): EntrySerializer(many=True)},
+    )
     @action(["get"], detail=True, url_path=FILE)
     def get_file(self, request: Request, id: str, path: str = "") -> Deferred:
         """A file's bytes, or a folder's entries as JSON. The header Kimo-Type says which."""

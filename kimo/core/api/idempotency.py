@@ -53,4 +53,5 @@ def _context(request: Request) -> str:
     key = request.headers[HEADER].strip()
     if not 0 < len(key) <= MAX_LENGTH:
         raise Invalid.field(HEADER, f"Must be 1 to {MAX_LENGTH} characters long.")
-    return f"{request.headers['Authorization'].split()[-1]}\n{key}"
+    secret = request.successful_authenticator.secret_of(request)  # type: ignore[union-attr]
+    return f"{secret}\n{key}"

@@ -84,6 +84,7 @@ def waiting_middleware(
             doorbells.listen()
         first = await get_response(request)
         if isinstance(first, Deferred):
+            _dismiss_thread()
             last = await first.finish()
         elif hold := getattr(first, "hold", None):
             doorbells.listen()
