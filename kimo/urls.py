@@ -7,6 +7,7 @@ from billing import api as billing
 from billing.payments import api as payments
 from environments.catalog.api import Contexts
 from environments.challenges.api import Flags, Instances
+from environments.compat.e2b.inside import signed_address
 from environments.control.api import Pods
 from environments.nodes.api import Meters, Nodes
 from environments.pools.api import PooledTemplates
@@ -68,6 +69,7 @@ urlpatterns = [
     re_path(r"^api/", no_such_route),
     path("ctfd/", include("environments.compat.ctfd.urls")),
     path("e2b/", include("environments.compat.e2b.urls")),
+    path("files", signed_address),
     re_path(r"^healthz/?$", health.alive),
     re_path(r"^readyz/?$", health.ready),
 ]
