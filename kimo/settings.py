@@ -186,10 +186,11 @@ FORMAT_MODULE_PATH = "kimo.formats"
 # Proxies call Kimo by many names, and a Host is only ever echoed to whoever sent it.
 ALLOWED_HOSTS = ["*"]
 SECURE_PROXY_SSL_HEADER = ("HTTP_X_FORWARDED_PROTO", "https")
-# The gateway keeps cookies that begin with kimo_ from workloads.
-SESSION_COOKIE_NAME = "kimo_session"
-CSRF_COOKIE_NAME = "kimo_csrf"
 SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = PUBLIC_URL.scheme == "https"
+# The gateway keeps kimo_ cookies from workloads. A browser lets no other host's script plant a __Host- one.
+_COOKIE_PREFIX = "__Host-kimo_" if SESSION_COOKIE_SECURE else "kimo_"
+SESSION_COOKIE_NAME = f"{_COOKIE_PREFIX}session"
+CSRF_COOKIE_NAME = f"{_COOKIE_PREFIX}csrf"
 MESSAGE_STORAGE = "django.contrib.messages.storage.session.SessionStorage"
 LOGIN_URL = "admin:login"
 LOGIN_REDIRECT_URL = "admin:index"

@@ -9,7 +9,7 @@ from django.db.models import Q, QuerySet
 
 from kimo.core import crypto
 from kimo.core.errors import NotFound
-from projects.models import DEFAULT_PROJECT, ApiKey, Organization, Project
+from projects.models import DEFAULT_PROJECT, ApiKey, Member, Organization, Project
 
 Rows = TypeVar("Rows", bound=QuerySet)
 
@@ -24,6 +24,9 @@ class Scope:
     @classmethod
     def of(cls, key: ApiKey) -> "Scope":
         return cls(f"key:{key.id}", key.organization_id, key.project_id, key.staff)
+
+    def is_user(self, member: Member) -> bool:
+        return self.actor == f"user:{member}"
 
     def within(self, organization: Organization) -> "Scope":
         """For looking up names in one that it can see."""

@@ -6,6 +6,7 @@ from django.contrib.auth import admin as auth_admin
 from django.contrib.auth.models import Group, User
 from django.db.models import Q, QuerySet
 from django.shortcuts import get_object_or_404
+from django.urls import reverse
 from django.utils import timezone
 from unfold import forms as unfold_forms
 
@@ -194,15 +195,24 @@ class MemberAdmin(ConsoleAdmin):
         return forms.Secret("Password link", passwords.link_for(member), "It works once, within a day.")
 
     @Action("Change role", "Their keys change with it.", by=Who.OWNER, form=RoleForm)
-    def change_role(self, member: Member, scope: Scope, role: str) -> None:
+    def change_role(self, member: Member, scope: Scope, role: str) -> str | None:
         lifecycle.change_role(member, role)
+        return _way_out(member, scope)
 
     @Action(
-        "Remove", "They lose this organization at once, and their keys are revoked.", Who.OWNER, danger=True
+        "Remove",
+        "They lose this organization at once, and the keys in their name are revoked. Other keys stay.",
+        by=Who.OWNER,
+        danger=True,
     )
     def remove(self, member: Member, scope: Scope) -> str:
         lifecycle.remove_member(member)
-        return list_of(Member)
+        return _way_out(member, scope) or list_of(Member)
+
+
+def _way_out(member: Member, scope: Scope) -> str | None:
+    """Owners who step down can no longer see the pages of members."""
+    return reverse("admin:index") if scope.is_user(member) else None
 
 
 class NewKey(forms.Creation):
@@ -214,8 +224,10 @@ class NewKey(forms.Creation):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        members = self.organization.members.order_by("user__username").values_list("pk", "user__username")
-        self.offer("member", [("", "Nobody: it has an owner's rights"), *members])
+        members = self.organization.members.select_related("user").order_by("user__username")
+        self.offer("member", [("", "Nobody: it has an owner's rights"), *((m.pk, m) for m in members)])
+        # Or, by default, whoever is removed would keep an owner's key.
+        self.fields["member"].initial = next((m.pk for m in members if self.scope.is_user(m)), "")
         self.offer("project", [("", "All"), *self.projects()])
 
     def create(self, **body: Any) -> forms.Secret:
@@ -289,7 +301,19 @@ class UserAdmin(auth_admin.UserAdmin, ScopedAdmin):
         return super().formfield_for_dbfield(db_field, request, **kwargs)
 
 
+class AreaFilter(admin.SimpleListFilter):
+    title, parameter_name = "area of its permissions", "area"
+
+    def lookups(self, request: Any, model_admin: Any) -> Any:
+        return sorted({(model._meta.app_label, model._meta.app_label) for model in admin.site._registry})
+
+    def queryset(self, request: Any, queryset: QuerySet[Any]) -> QuerySet[Any]:
+        there = Group.objects.filter(permissions__content_type__app_label=self.value())
+        return queryset.filter(pk__in=there) if self.value() else queryset
+
+
 @admin.register(Group)
 class GroupAdmin(auth_admin.GroupAdmin, ScopedAdmin):
     icon = "badge"
     about = "A group gives several of the staff the same permissions."
+    list_filter = [AreaFilter]

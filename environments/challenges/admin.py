@@ -58,7 +58,7 @@ class InstanceAdmin(WorkloadAdmin):
     change_form_outer_after_template = "console/instance.html"
     readonly_fields = fields = [
         *("state_label", "reason", "time_left", "addresses", "team", "its_flag"),
-        *("id", "project", "template", "start", "cost", "started_at", "expires_at"),
+        *("id", "organization", "project", "template", "start", "cost", "started_at", "expires_at"),
     ]
     actions_detail = ["open", "extend", "restart", "remove"]
     bulk_actions = ["restart", "remove"]

@@ -6,6 +6,7 @@ from django.http import HttpRequest
 from django.utils.html import format_html_join
 
 from billing.tiers import get_tier
+from environments.catalog.lifecycle import BASE
 from environments.control.console import WorkloadAdmin, WorkloadCreation
 from environments.runs.admin import command_line
 from environments.runs.models import Run
@@ -33,6 +34,16 @@ class NewSession(WorkloadCreation):
     )
     volume_id = forms.Text(label="Volume", required=False, help_text="Its name or its id.")
     env = forms.Variables(label="Variables")
+    public = forms.Switch(
+        help_text="Whoever knows its address can reach its ports. Otherwise only members can."
+    )
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        template: Any = self.fields["template"]
+        # An organization's `base` is made when it is first used.
+        template.choices = sorted({(BASE, BASE), *template.choices[1:]})
+        template.initial = BASE
 
     def create(self, **body: Any) -> Session:
         return lifecycle.create(self.find_project(body.pop("project")), actor=self.scope.actor, **body)
@@ -46,17 +57,18 @@ class SessionAdmin(WorkloadAdmin):
     live_states = (State.RUNNING, *Session.passing_states, State.PAUSED)
     resting_state = State.PAUSED
     list_display = ["id", "organization", "project", "runs", "state_label", "ended_by", "start", "created_at"]
-    list_filter = [*WorkloadAdmin.list_filter, "state_reason", "warm", "preemptible"]
+    list_filter = [*WorkloadAdmin.list_filter, "state_reason", "warm", "preemptible", "public"]
     list_select_related = ["organization", "project", "template"]
     search_fields = ["=id", "project__name", "template__name", "organization__name"]
     fields = [
         ("state_label", "detail"),
-        ("project", "template"),
+        ("organization", "project"),
+        "template",
         ("size", "node"),
         ("start", "cost"),
         ("idle_at", "expires_at"),
         *("preemptible", "ended_by", "evict_at", "volume", "restart", "began_as", "snapshots"),
-        *("addresses", "labels", "last_output"),
+        *("addresses", "public", "labels", "last_output"),
     ]
     actions_detail = ["open", "pause", "resume", "snapshot", "stop", "terminate", "kill"]
     bulk_actions = ["stop"]
@@ -73,7 +85,7 @@ class SessionAdmin(WorkloadAdmin):
         shown = {"ended_by": obj.state_reason, "evict_at": obj.evict_at, "volume": obj.volume_id}
         shown |= {"restart": obj.restart_of, "addresses": obj.urls, "labels": obj.metadata}
         shown |= {"preemptible": obj.preemptible, "last_output": obj.last_logs, "began_as": obj.snapshot_id}
-        shown["snapshots"] = obj.last_snapshot_id or obj.final_snapshot_id
+        shown |= {"snapshots": obj.last_snapshot_id or obj.final_snapshot_id, "public": obj.public}
         return [row for row in self.fields if shown.get(str(row), True)]
 
     def render_change_form(self, request: HttpRequest, context: dict[str, Any], **kwargs: Any) -> Any:

@@ -27,11 +27,14 @@ def snapshots_table(**chosen: str) -> str:
 class SnapshotAdmin(MeteredAdmin):
     icon = "photo_camera"
     about = "A snapshot is a saved workspace, from which sessions can start. Take one on a session's page."
-    list_display = ["__str__", "project", "state_label", "parent", "size", "own", "shared", "created_at"]
-    list_select_related = ["project"]
+    list_display = [
+        *("__str__", "organization", "project", "state_label"),
+        *("parent", "size", "own", "shared", "created_at"),
+    ]
+    list_select_related = ["organization", "project"]
     search_fields = ["name", "=id", "=source_id", "project__name"]
     readonly_fields = fields = [
-        *("id", "project", "template", "state_label", "reason", "session", "parent"),
+        *("id", "organization", "project", "template", "state_label", "reason", "session", "parent"),
         *("size", "own", "shared", "frozen", "cost", "created_at", "expires_at", "children"),
     ]
     actions_detail = bulk_actions = ["remove"]

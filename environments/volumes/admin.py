@@ -28,8 +28,11 @@ class VolumeAdmin(MeteredAdmin):
     icon = "hard_drive"
     about = "A volume is a disk that outlives sessions, and serves one at a time."
     creation = NewVolume
-    list_display = ["name", "project", "state_label", "size_gib", "session", "reason", "created_at"]
-    list_select_related = ["project"]
+    list_display = [
+        *("name", "organization", "project", "state_label"),
+        *("size_gib", "session", "reason", "created_at"),
+    ]
+    list_select_related = ["organization", "project"]
     search_fields = ["name", "=id", "project__name"]
     readonly_fields = fields = ["id", *list_display, "cost"]
     actions_detail = bulk_actions = ["remove"]

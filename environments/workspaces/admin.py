@@ -65,8 +65,8 @@ class EnvironmentAdmin(WorkloadAdmin):
     list_select_related = ["organization", "project"]
     search_fields = ["name", "=id", "=host", "project__name", "organization__name"]
     readonly_fields = fields = [
-        *("state_label", "reason", "last_output", "address", "access", "id", "project"),
-        *("template", "cost", "keep_alive", "last_publication", "created_at"),
+        *("state_label", "reason", "last_output", "address", "access", "id", "organization"),
+        *("project", "template", "cost", "keep_alive", "last_publication", "created_at"),
     ]
     actions_detail = ["open", "wake", "retry", "restart", "suspend", "publish", "remove"]
     bulk_actions = ["suspend", "wake", "remove"]

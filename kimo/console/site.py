@@ -2,7 +2,13 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
-from django.core.exceptions import ImproperlyConfigured, PermissionDenied, SuspiciousOperation
+from django.core.exceptions import (
+    ImproperlyConfigured,
+    PermissionDenied,
+    SuspiciousOperation,
+    ValidationError,
+)
+from django.db import DataError
 from django.http import Http404, HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
 from django.urls import path
@@ -56,7 +62,7 @@ class Console(UnfoldAdminSite):
                 if any("\0" in text for text in texts_of(request.POST)):
                     raise SuspiciousOperation
                 return view(request, *args, **kwargs)
-            except SuspiciousOperation:
+            except (SuspiciousOperation, ValidationError, DataError):
                 return self._refusal(request, 400)
             except PermissionDenied:
                 return self._refusal(request, 403)

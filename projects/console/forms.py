@@ -130,8 +130,8 @@ class Creation(Form):
 
     is_in_an_organization = True
 
-    def __init__(self, data: Any, scope: Scope, organization: Organization, **kwargs: Any) -> None:
-        super().__init__(data, **kwargs)
+    def __init__(self, data: Any, scope: Scope, organization: Organization) -> None:
+        super().__init__(data)
         self.scope, self.organization = scope, organization
 
     def create(self, **body: Any) -> Outcome:

@@ -66,12 +66,17 @@ class ConsoleAdmin(ScopedAdmin):
         organization = _chosen(organizations, request)
         scope = Scope(person.actor, organization.pk, staff=person.staff)
         data = request.POST if request.method == "POST" else None
-        form = self.creation(data, scope, organization, initial=request.GET.dict())
+        form = self.creation(data, scope, organization)
         outcome = form.submit(form.create)
         if outcome and not isinstance(outcome, Secret):
             return redirect(_address(outcome))
         context = {"form": form, "secret": outcome, "organizations": organizations}
         return self._render(request, "console/create.html", f"New {self.opts.verbose_name}", context)
+
+    def change_view(self, request: HttpRequest, object_id: str, *args: Any, **kwargs: Any) -> HttpResponse:
+        if request.method == "POST":  # Given `_saveasnew`, Django would let whoever may add save a blank row.
+            raise PermissionDenied
+        return super().change_view(request, object_id, *args, **kwargs)
 
     def get_actions_detail(self, request: HttpRequest, object_id: str) -> list[Any]:
         """Only the buttons that this person may press, and that make sense for the object as it is now."""

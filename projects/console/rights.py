@@ -3,6 +3,7 @@
 from enum import Enum
 from typing import Any
 
+from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME
 from django.db.models import QuerySet
 from django.http import Http404, HttpRequest
 from unfold.admin import ModelAdmin
@@ -70,6 +71,11 @@ class ScopedAdmin(ModelAdmin):
         name, _, test = lookup.partition("__")
         offered = (getattr(each, "parameter_name", each) for each in self.get_list_filter(request))
         return name in offered and test in FILTER_LOOKUPS
+
+    def response_action(self, request: HttpRequest, queryset: QuerySet[Any]) -> Any:
+        for chosen in request.POST.getlist(ACTION_CHECKBOX_NAME):
+            self.opts.pk.to_python(chosen)  # Django would crash on an id of the wrong type.
+        return super().response_action(request, queryset)
 
     def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
         return not self.reading_scope(request).is_empty

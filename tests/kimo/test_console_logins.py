@@ -2,12 +2,14 @@
 
 import html
 import re
+import runpy
 from functools import partial
 
 import pytest
 from django.contrib.auth.models import User
 from django.test import Client
 
+import kimo.settings
 from kimo.console import doors
 from kimo.core.models import Email, Tries
 from projects.models import Member
@@ -78,6 +80,13 @@ def test_only_a_trusted_proxy_can_name_the_client(settings, rf):
     }
     seen = {hops: doors.client_address(rf.get("/", headers={"X-Forwarded-For": hops})) for hops in clients}
     assert seen == clients
+
+
+def test_over_https_no_other_host_can_plant_the_cookies(monkeypatch):
+    monkeypatch.setenv("KIMO_PUBLIC_URL", "https://localhost")
+    read = runpy.run_path(kimo.settings.__file__)
+    for cookie in ("SESSION", "CSRF"):
+        assert (read[f"{cookie}_COOKIE_NAME"][:7], read[f"{cookie}_COOKIE_SECURE"]) == ("__Host-", True)
 
 
 def test_someone_in_no_organization_is_told_so(member):

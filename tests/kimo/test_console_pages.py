@@ -150,6 +150,22 @@ def test_a_refused_form_keeps_its_input_and_names_the_cause(api, owner, organiza
     assert not Template.objects.get(name="mine", state="ready").by_staff
 
 
+def test_a_new_organization_starts_a_public_session_without_making_a_template(owner, organization):
+    add = list_of(Session) + "add/"
+    form = owner.get(add + "?public=on").context["form"]
+    assert not form["public"].value(), "A link from a workload must not fill in a form"
+    chosen = {"project": organization.projects.get().pk, "template": form["template"].value(), "public": "on"}
+    assert "Public" in words(owner.post(add, chosen, follow=True))
+    assert Session.objects.get(template__name="base").public
+
+
+def test_an_owner_who_steps_down_is_not_sent_to_a_page_for_owners(owner, organization):
+    visitor(organization, "owner")
+    assert (
+        press(owner, owner.user.memberships.get(), "change_role", role="member")["HX-Redirect"] == "/admin/"
+    )
+
+
 def test_an_owner_sets_up_an_organization(owner, organization):
     def create(kind, **fields):
         return owner.post(f"/admin/{kind}/add/", fields)
@@ -179,7 +195,8 @@ def test_an_owner_sets_up_an_organization(owner, organization):
     second, first = Member.objects.get(user__username="two@example.com"), owner.user.memberships.get()
     assert "last owner" in press(owner, first, "remove").text
     press(owner, second, "change_role", role="owner"), press(owner, organization, "edit", name="Renamed")
-    press(owner, first, "remove")
+    assert owner.get(list_of(ApiKey) + "add/").context["form"]["member"].value() == first.pk
+    assert press(owner, first, "remove")["HX-Redirect"] == "/admin/"
     assert list(Organization.objects.get(name="Renamed").members.all()) == [second]
 
     staff = visitor(is_staff=True, is_superuser=True)

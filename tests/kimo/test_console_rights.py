@@ -14,6 +14,7 @@ from django.urls import URLResolver
 from django.utils import timezone
 
 from billing import months, prices
+from billing.console import MeteredAdmin
 from billing.models import Price, Spend, Stretch, Usage
 from billing.payments.models import Charge
 from environments.nodes.models import Node
@@ -188,10 +189,12 @@ def test_staff_see_all_and_every_list_can_be_searched_and_filtered(things, stran
     staff = visitor(is_staff=True, is_superuser=True)
     for model, thing in things.items():
         pages = admin.site.get_model_admin(model)
-        assert pages.search_fields and (pages.list_filter or model is Group), model  # noqa: PT018
+        assert all([pages.search_fields, pages.list_filter]), model
         listed = staff.get(list_of(model)).text
-        assert page_of(thing) in listed.replace("_5F", "_"), model
+        assert page_of(thing) in listed, model
         assert MARKUP not in listed
+        if model not in (User, Group):
+            assert staff.post(page_of(thing), {"_saveasnew": ""}).status_code == 403, model
         assert f"No {model._meta.verbose_name} matches" in staff.get(list_of(model, q="'\"%nothing")).text
     for model in (Node, Price, User, Group):
         assert staff.get(page_of(things[model])).status_code == 200
@@ -206,6 +209,24 @@ def test_staff_see_all_and_every_list_can_be_searched_and_filtered(things, stran
         assert staff.get(environments + odd).status_code == 400, odd
     assert staff.post(environments, {"action": "remove", "_selected_action": "\0"}).status_code == 400
     assert staff.get(f"{environments}?state=x&project=y&p=99999999999999999999&o=77").status_code == 200
+    assert (
+        staff.post(list_of(User), {"action": "delete_selected", "_selected_action": "x"}).status_code == 400
+    )
+    assert staff.get(list_of(Organization, created_at__gte="2030-01-01T00:00+23:00")).status_code == 400
+
+    create_permissions(apps.get_app_config("billing"), verbosity=0)
+    things[Group].permissions.set(Permission.objects.filter(content_type__app_label="billing"))
+    found = [staff.get(list_of(Group, area=area)).context["cl"].result_count for area in ("billing", "nodes")]
+    assert found == [1, 0]
+
+
+def test_someone_in_two_organizations_is_shown_whose_a_workload_is(things, organization, stranger):
+    person = visitor(organization)
+    Organization.objects.get(name="Second").members.create(user=person.user, role="member")
+    for model, thing in things.items():
+        if isinstance(admin.site.get_model_admin(model), MeteredAdmin):
+            assert page_of(organization) in person.get(page_of(thing)).text, model
+            assert "field-organization" in person.get(list_of(model)).text, model
 
 
 def test_only_opening_goes_without_a_question():
