@@ -40,6 +40,7 @@ SERVERS_OF_A_GROUP = ("cluster", "local_stack")
 LONG_TESTS = ("test_install.py", "test_stack.py")
 started_servers = []
 RUNTIMES = ["local", "kubernetes"]
+BROWSERS = ("chromium-headless-shell", "chromium", "google-chrome")  # The lightest first.
 QUIET_BROWSER = [
     "--disable-background-networking",
     "--disable-component-update",
@@ -229,9 +230,7 @@ def stack(request):
 
 @pytest.fixture
 def page():
-    chromium = (
-        os.environ.get("KIMO_TEST_CHROMIUM") or shutil.which("chromium") or shutil.which("google-chrome")
-    )
+    chromium = os.environ.get("KIMO_TEST_CHROMIUM") or next(filter(None, map(shutil.which, BROWSERS)), None)
     need(chromium, "Browser tests need chromium on PATH, or in KIMO_TEST_CHROMIUM")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=QUIET_BROWSER)

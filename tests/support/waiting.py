@@ -22,8 +22,9 @@ def eventually(condition, seconds=30, longest_pause_s=0.4):
         with suppress(Exception):
             if result := condition():
                 return result
-        # Asking takes the CPU from what is being waited for.
-        time.sleep(min(0.05 + waited / 8, longest_pause_s))
+        # Asking takes the CPU from what is being waited for, and more so the longer it takes.
+        took = time.monotonic() - began - waited
+        time.sleep(min(0.05 + waited / 6 + 1.5 * took, longest_pause_s))
     result = condition()
     assert result, f"Still {result!r} after {seconds} s"
     return result
