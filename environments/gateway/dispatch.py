@@ -187,7 +187,7 @@ class Dispatcher:
         if not isinstance(pod.address, Tunnel):
             return await self.pools.connect(pod, pod.address)
         key = (pod, port := int(exchange.request.host.partition(b"-")[0]))
-        return self.pools.take(key, exchange) or await self.pools.connect(key, await pod.address.open(port))
+        return self.pools.take(key, exchange) or await self.pools.connect(key, await pod.address.reach(port))
 
     def _give_up(self, exchange: Exchange, target: Target, deadline: float) -> Page | None:
         is_quiet = target.timer and not exchange.timer

@@ -49,11 +49,11 @@ class Timer(NamedTuple):
 
 class Tunnel(NamedTuple):
     guest: Guest
-    renumbered: tuple[tuple[int, int], ...]
-    """Each declared port, and the number that the runtime has given it."""
+    declared: tuple[tuple[int, tuple[str, int]], ...]
+    """The template's ports, which need no tunnel, each with its address."""
 
-    async def open(self, port: int) -> socket.socket:
-        return await self.guest.tunnel(dict(self.renumbered).get(port, port))
+    async def reach(self, port: int) -> tuple[str, int] | socket.socket:
+        return dict(self.declared).get(port) or await self.guest.tunnel(port)
 
 
 class Pod(NamedTuple):
@@ -176,9 +176,9 @@ def _session(session: Session, port: Port | None, quiet_paths: frozenset[str]) -
     if state != State.ACTIVE:
         common["pod"] = None
     elif not port and (guest := session.guest):
-        declared = _surface(session.template_id)[0]
-        renumbered = tuple((each.port, session.pod_ports[each.name]) for each in declared)
-        common["pod"] = Pod(session.pk, session.generation, Tunnel(guest, renumbered))
+        ports = _surface(session.template_id)[0]
+        declared = tuple((each.port, (session.pod_ip, session.pod_ports[each.name])) for each in ports)
+        common["pod"] = Pod(session.pk, session.generation, Tunnel(guest, declared))
     return Target(
         **common,
         name=session.pk,

@@ -170,7 +170,7 @@ def test_it_works_while_kimo_is_down(tmp_path, setting, broken):
     done = subprocess.run(
         [sys.executable, "-m", "kimo", "doctor", "--json"], env=environ, capture_output=True
     )
-    assert (done.returncode, done.stderr) == (1, b"")
+    assert (done.returncode, done.stderr.removeprefix(b"Checking\n")) == (1, b"")  # Progress, if it is slow.
     failed = [check for check in json.loads(done.stdout)["checks"] if check["status"] == "failed"]
     assert [check["name"] for check in failed if check["mend"]] == broken
 

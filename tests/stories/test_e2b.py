@@ -383,3 +383,11 @@ def test_a_sandbox_can_go_without_the_internet(stack, api, sandbox):
     assert not egress(Sandbox.create(allow_internet_access=False))
     with pytest.raises(e2b.SandboxException, match="has no `egress`"):
         Sandbox.create(api.template()["name"], allow_internet_access=True)
+
+
+def test_a_number_reaches_a_templates_port_and_never_its_service(stack, api):
+    port = free_port()
+    service = {"name": "db", "command": f"exec python3 -S -m http.server {port}"}
+    sandbox = Sandbox.create(api.template(services=[service])["name"])
+    sandbox.commands.run(f"until : </dev/tcp/127.0.0.1/{port}; do sleep 0.1; done")
+    assert [visit(stack, sandbox, each).status_code for each in (8000, port)] == [200, 502]

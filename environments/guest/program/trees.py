@@ -39,7 +39,7 @@ def stop_all(*, whole_pod: bool) -> list[int]:
     """Returns those that it stopped, parents first. A shell that saw its child stop would disown the job."""
     stopped: list[int] = []
     for _ in range(MOST_ROUNDS):
-        chosen = _of_pod(whole_pod)
+        chosen = _with_descendants(lambda entry: whole_pod or _is_marked(entry))
         awake = {entry.pid: entry for entry in chosen if entry.state not in "Tt" and entry.pid not in stopped}
         if not awake:
             break
@@ -55,13 +55,15 @@ def continue_all(stopped: list[int]) -> None:
 
 
 def open_files(*, whole_pod: bool) -> set[str]:
-    """Of the pod's processes, and not of the guest."""
-    names = set()
-    for pid in [*(entry.pid for entry in _of_pod(whole_pod)), *([1] if whole_pod else [])]:
+    """Of what the guest has started, and of the rest of its container. A service has other mounts."""
+    names, mounts = set(), _link("/proc/self/ns/mnt") if whole_pod else None
+    for entry in _with_descendants(
+        lambda each: _is_marked(each) or _link(f"/proc/{each.pid}/ns/mnt") == mounts
+    ):
         with suppress(OSError):
-            for descriptor in os.listdir(f"/proc/{pid}/fd"):
-                with suppress(OSError):
-                    names.add(os.readlink(f"/proc/{pid}/fd/{descriptor}"))
+            names |= {
+                _link(f"/proc/{entry.pid}/fd/{number}") for number in os.listdir(f"/proc/{entry.pid}/fd")
+            }
     return names
 
 
@@ -86,8 +88,8 @@ def first_environment() -> dict[str, str]:
     return {name: value for name, _, value in pairs} or dict(os.environ)
 
 
-def _of_pod(whole_pod: bool) -> list[Entry]:
-    return _with_descendants(lambda entry: whole_pod or f"{MARK}=".encode() in _environment(entry.pid))
+def _is_marked(entry: Entry) -> bool:
+    return f"{MARK}=".encode() in _environment(entry.pid)
 
 
 def _with_descendants(is_chosen: Callable[[Entry], bool]) -> list[Entry]:
@@ -115,6 +117,12 @@ def _entry(pid: int) -> Entry | None:
 
 def _environment(pid: int) -> bytes:
     return _read(f"/proc/{pid}/environ")
+
+
+def _link(path: str) -> str:
+    with suppress(OSError):
+        return os.readlink(path)
+    return ""
 
 
 def _read(path: str) -> bytes:
