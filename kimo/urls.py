@@ -19,6 +19,7 @@ from environments.workspaces.api import Environments
 from kimo import health
 from kimo.core.api.errors import no_such_route
 from kimo.core.api.routing import Router
+from kimo.core.api.schema import GeneratedOnce
 from projects import api as tenants
 from projects.webhooks.api import Deliveries, Events, Webhooks
 
@@ -57,7 +58,7 @@ api = [
     re_path(r"^card/?$", payments.Cards.as_view({"get": "retrieve", "delete": "destroy"}, basename="card")),
     re_path(r"^card:save/?$", payments.Cards.as_view({"post": "save"}, basename="card")),
     re_path(r"^stripe/webhook/?$", payments.StripeEvents.as_view({"post": "receive"})),
-    re_path(r"^schema/?$", SpectacularJSONAPIView.as_view(), name="schema"),
+    re_path(r"^schema/?$", SpectacularJSONAPIView.as_view(generator_class=GeneratedOnce), name="schema"),
     re_path(r"^docs/?$", SpectacularSwaggerView.as_view(), name="api-docs"),
 ]
 

@@ -1,10 +1,12 @@
 """Adds the conventions to each operation of the OpenAPI document."""
 
 import re
+from functools import cache
 from typing import Any
 
 from drf_spectacular import openapi
 from drf_spectacular.extensions import OpenApiSerializerFieldExtension
+from drf_spectacular.generators import SchemaGenerator
 from drf_spectacular.utils import OpenApiParameter
 from rest_framework import serializers
 
@@ -77,3 +79,15 @@ class AutoSchema(openapi.AutoSchema):
 
 def drop_optional_slash(endpoints: list[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
     return [(path.rstrip("/"), *rest) for path, *rest in endpoints]
+
+
+class GeneratedOnce(SchemaGenerator):
+    """Anyone may ask for the document, which is slow to make and the same for all."""
+
+    def get_schema(self, request: Any = None, public: bool = False) -> Any:
+        return _document()
+
+
+@cache
+def _document() -> Any:
+    return SchemaGenerator().get_schema(public=True)
