@@ -62,9 +62,8 @@ class Call:
 
     @property
     def timeout_s(self) -> float | None:
-        if (milliseconds := self.headers.get("Connect-Timeout-Ms", "0").strip()).isdecimal() and len(
-            milliseconds
-        ) <= 10:
+        milliseconds = self.headers.get("Connect-Timeout-Ms", "0").strip()
+        if milliseconds.isdecimal() and len(milliseconds) <= 10:
             return int(milliseconds) / 1000 or None
         raise Invalid.field("Connect-Timeout-Ms", "Must be a whole number of up to 10 digits.")
 

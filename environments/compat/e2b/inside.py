@@ -48,9 +48,8 @@ class Inside(ScopedViewSet):
         return self._later(partial(connect.answer, PROCEDURES[procedure], self._entered()))
 
     def _running(self) -> Session:
-        if not (
-            session := self.get_queryset().filter(pk=self.request.headers[tokens.SANDBOX_HEADER]).first()
-        ):
+        session = self.get_queryset().filter(pk=self.request.headers[tokens.SANDBOX_HEADER]).first()
+        if not session:
             raise NotRunning("It ended long ago")
         clock.catch_up(session, self.scope.actor)
         if session.state not in session.queue_states:
@@ -62,11 +61,8 @@ class Inside(ScopedViewSet):
 
     def _entered(self) -> Call:
         lifecycle.enter(session := self._running(), actor=self.scope.actor, touch=False)
-        if (user := self._user()) not in (
-            "",
-            DEFAULT_USER,
-            "root" if session.template.definition.user == 0 else "",
-        ):
+        user = self._user() or DEFAULT_USER
+        if not (user == DEFAULT_USER or (user == "root" and session.template.definition.user == 0)):
             raise Unsupported(f"the user {user[:50]!r}", "A sandbox has the one `user` of its template.")
         request = self.request._request
         assert isinstance(request, ASGIRequest)

@@ -133,10 +133,8 @@ class Calls:
         link.send(self._find(id).describe())
 
     def processes(self, link: Link) -> None:
-        """One to a frame, since a command can be long. An empty frame ends them."""
-        for process in list(self._processes.values()):
-            link.send({"processes": [process.describe()]})
-        link.send({"processes": []})
+        described = [process.describe() for process in list(self._processes.values())]
+        link.send_list("processes", described, per_frame=1)  # A command can be long.
 
     def tunnel(self, link: Link, port: int) -> None:
         tunnels.join(link, port, whole_pod=self._whole_pod)

@@ -12,8 +12,6 @@ from . import files
 from .link import Link
 from .wire import Head, Refusal
 
-ENTRIES_PER_FRAME = 50
-
 
 def inspect(link: Link, path: str) -> None:
     try:
@@ -23,16 +21,8 @@ def inspect(link: Link, path: str) -> None:
 
 
 def walk(link: Link, path: str, depth: int) -> None:
-    """By name, each folder before what it holds. Only the first may be a link. An empty frame ends them."""
-    batch = []
-    for details in _beneath(files.absolute(unquote_to_bytes(path)), depth):
-        batch.append(details)
-        if len(batch) == ENTRIES_PER_FRAME:
-            link.send({"entries": batch})
-            batch = []
-    if batch:
-        link.send({"entries": batch})
-    link.send({"entries": []})
+    """By name, each folder before what it holds. Only the first may be a link."""
+    link.send_list("entries", _beneath(files.absolute(unquote_to_bytes(path)), depth))
 
 
 def move(link: Link, path: str, to: str) -> None:

@@ -1,9 +1,11 @@
 """The guest's end of a connection."""
 
 import hmac
+import itertools
 import json
 import os
 import socket
+from collections.abc import Iterable
 
 from . import wire
 
@@ -39,6 +41,13 @@ class Link:
 
     def send(self, head: wire.Head, data: bytes | bytearray = b"") -> None:
         self._connection.sendall(wire.frame(head, data))
+
+    def send_list(self, name: str, items: Iterable[wire.Head], per_frame: int = 50) -> None:
+        """In as many frames as it takes. An empty one ends them."""
+        unsent = iter(items)
+        while batch := list(itertools.islice(unsent, per_frame)):
+            self.send({name: batch})
+        self.send({name: []})
 
     def _read(self, size: int) -> bytes:
         pieces = []

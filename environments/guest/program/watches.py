@@ -15,7 +15,6 @@ from .wire import Head, Refusal
 
 MAX_WATCHES = 32
 MAX_UNREAD = 10_000
-CHANGES_PER_FRAME = 50
 ABANDONED_AFTER_S = 600
 
 # As in <sys/inotify.h>.
@@ -46,11 +45,8 @@ def begin(link: Link, id: str, path: str, recursive: bool, with_entries: bool) -
 
 
 def changes(link: Link, id: str, wait_s: float) -> None:
-    """All since the last call. An empty frame ends them."""
-    found = _find(id).take(wait_s)
-    for start in range(0, len(found), CHANGES_PER_FRAME):
-        link.send({"changes": found[start : start + CHANGES_PER_FRAME]})
-    link.send({"changes": []})
+    """All since the last call."""
+    link.send_list("changes", _find(id).take(wait_s))
 
 
 def end(link: Link, id: str) -> None:

@@ -24,13 +24,9 @@ Application = Callable[[dict[str, Any], Receive, Send], Awaitable[None]]
 
 def limit_bodies(application: Application, uploads: tuple[str, ...] = ()) -> Application:
     async def limited(scope: dict[str, Any], receive: Receive, send: Send) -> None:
-        try:
-            # Django reads it before any handler of errors is in place.
-            parse_header_parameters(
-                b",".join(value for name, value in scope["headers"] if name == b"content-type").decode(
-                    "latin-1"
-                )
-            )
+        content_type = b",".join(value for name, value in scope["headers"] if name == b"content-type")
+        try:  # Django reads it before any handler of errors is in place.
+            parse_header_parameters(content_type.decode("latin-1"))
         except (ValueError, LookupError):
             return await _refuse(send, Invalid("The header Content-Type is not valid."))
         if scope["method"] == "PUT" or (scope["method"] == "POST" and scope["path"].startswith(uploads)):
