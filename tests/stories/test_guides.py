@@ -31,7 +31,7 @@ GUIDES = {
 
 @only_local
 @pytest.mark.parametrize("guide", GUIDES)
-def test_it_works_word_for_word(stack, guide):
+def test_it_works_word_for_word(stack, guide, tmp_path):
     need(shutil.which("curl") and shutil.which("jq"), "The guides need curl and jq")
     script = "".join(
         code if language == "sh" else f"python3 <<'END'\n{code}END\n"
@@ -46,8 +46,14 @@ def test_it_works_word_for_word(stack, guide):
     )
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     env = {"PATH": path, "KIMO_API_KEY": stack.api.key, "KIMO_URL": stack.origin}
+    (tmp_path / "examples").symlink_to(ROOT / "examples")  # A guide writes files where it is followed.
     done = subprocess.run(
-        ["bash", "-ec", script], cwd=ROOT, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True
+        ["bash", "-ec", script],
+        cwd=tmp_path,
+        env=env,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
     )
     assert (done.returncode, '"error"' in done.stdout) == (0, False), done.stdout + done.stderr
     assert re.search(".*".join(map(re.escape, GUIDES[guide])), done.stdout, re.S), done.stdout
