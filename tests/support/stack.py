@@ -1,4 +1,4 @@
-"""A whole Kimo, started by `kimo up` and used from outside."""
+"""A whole Kimo, used from outside."""
 
 import os
 import re
@@ -21,46 +21,15 @@ from tests.support.api import Api
 from tests.support.waiting import eventually, free_port
 
 
-class Stack:
+class RunningKimo:
+    """What a test does with any Kimo that runs, however it was started."""
+
     namespace = proxy = None
 
-    def __init__(self, folder, command=(sys.executable, "-m", "kimo", "up"), options=None, **settings):
-        self.home, self.log, self.port = Home(Path(folder, "kimo")), Path(folder, "kimo.log"), free_port()
-        self.command, self.options = command, options or {}
-        self.origin = f"http://localhost:{self.port}"
-        self.environ = {name: value for name, value in os.environ.items() if name != "DJANGO_SETTINGS_MODULE"}
-        # The sweep is out of reach, so that no test passes thanks to it.
-        self.environ |= {"KIMO_HOME": str(self.home.path), "KIMO_PORT": str(self.port), "KIMO_SWEEP_S": "1h"}
-        self.environ |= {"KIMO_WEBHOOK_ALLOWED_NETWORKS": "127.0.0.1/32", **settings}
+    def __init__(self, folder, port):
+        self.home, self.log, self.port = Home(Path(folder, "kimo")), Path(folder, "kimo.log"), port
+        self.origin, self.facts = f"http://localhost:{port}", {}
         self.http = httpx.Client(timeout=60, trust_env=False, limits=httpx.Limits(max_connections=None))
-
-    def __enter__(self):
-        self.facts = self.start()
-        self.api = Api(self.origin, self.facts["API key"])
-        return self
-
-    def __exit__(self, *_):
-        self.stop()
-
-    def start(self):
-        """Returns what it printed for the user."""
-        with self.log.open("a") as log:
-            offset = log.tell()
-            self.up = subprocess.Popen(
-                self.command,
-                env=self.environ,
-                stdout=log,
-                stderr=log,
-                preexec_fn=die_with_parent(signal.SIGTERM),
-                **self.options,
-            )
-        eventually(lambda: "Ctrl-C" in self.said(offset) or self.up.poll() is not None, 200)
-        assert "Kimo is ready" in self.said(offset), self.said(offset)
-        return dict(re.findall(r"^  (\w[\w ]+): +(.+)$", self.said(offset), re.M))
-
-    def stop(self):
-        self.up.send_signal(signal.SIGINT)
-        return self.up.wait(60)
 
     def said(self, offset=0):
         return self.log.read_bytes()[offset:].decode(errors="replace")
@@ -76,7 +45,7 @@ class Stack:
         print(self.said(offset))
         eventually(self.is_ready)
         for environment in self.api.all("environments", limit=1000):
-            if environment["url"] != self.facts["Demo"]:
+            if environment["url"] != self.facts.get("Demo"):
                 self.api.delete(f"environments/{environment['id']}")
         for instance in self.api.all("instances", live=True, limit=1000):
             self.api.delete(f"instances/{instance['id']}")
@@ -90,52 +59,6 @@ class Stack:
         assert not re.search(
             r"Traceback.*\n(  .*\n)*?  File .*/(environments|projects|kimo/core)/", self.said(offset)
         )
-
-    def processes(self):
-        return [root := psutil.Process(self.up.pid), *root.children(recursive=True)]
-
-    def process(self, name):
-        """One of the supervisor's children: a Kimo process, "postgres" or "redis"."""
-        for child in psutil.Process(self.up.pid).children():
-            with suppress(psutil.Error, IndexError):
-                program = child.name().replace("valkey", "redis").removesuffix("-server")
-                if name in (program, child.cmdline()[-1]):
-                    return child
-        return None
-
-    def node_process(self):
-        return (
-            psutil.Process(self.namespace.cluster.processes["node-1"].pid)
-            if self.namespace
-            else self.process("node")
-        )
-
-    def kill(self, name):
-        """Returns once the supervisor has started another."""
-        old = self.process(name)
-        old.kill()
-        eventually(lambda: self.process(name) not in (None, old))
-
-    @contextmanager
-    def frozen(self, *names):
-        processes = list(map(self.process, names))
-        for process in processes:
-            process.suspend()
-        try:
-            yield
-        finally:
-            for process in processes:
-                with suppress(psutil.NoSuchProcess):
-                    process.resume()
-
-    @contextmanager
-    def supervisor_frozen(self):
-        """So that nothing is started again."""
-        psutil.Process(self.up.pid).suspend()
-        try:
-            yield
-        finally:
-            psutil.Process(self.up.pid).resume()
 
     def redis(self):
         return redis.Redis(unix_socket_path=str(self.home.redis_socket))
@@ -185,3 +108,89 @@ class Stack:
         return connect(
             environment.url.replace("http", "ws") + "/socket", sock=self.connect(), proxy=None, **options
         )
+
+
+class Stack(RunningKimo):
+    """Started by `kimo up`."""
+
+    def __init__(self, folder, command=(sys.executable, "-m", "kimo", "up"), options=None, **settings):
+        super().__init__(folder, free_port())
+        self.command, self.options = command, options or {}
+        self.environ = {name: value for name, value in os.environ.items() if name != "DJANGO_SETTINGS_MODULE"}
+        # The sweep is out of reach, so that no test passes thanks to it.
+        self.environ |= {"KIMO_HOME": str(self.home.path), "KIMO_PORT": str(self.port), "KIMO_SWEEP_S": "1h"}
+        self.environ |= {"KIMO_WEBHOOK_ALLOWED_NETWORKS": "127.0.0.1/32", **settings}
+
+    def __enter__(self):
+        self.facts = self.start()
+        self.api = Api(self.origin, self.facts["API key"])
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+
+    def start(self):
+        """Returns what it printed for the user."""
+        with self.log.open("a") as log:
+            offset = log.tell()
+            self.up = subprocess.Popen(
+                self.command,
+                env=self.environ,
+                stdout=log,
+                stderr=log,
+                preexec_fn=die_with_parent(signal.SIGTERM),
+                **self.options,
+            )
+        eventually(lambda: "Ctrl-C" in self.said(offset) or self.up.poll() is not None, 200)
+        assert "Kimo is ready" in self.said(offset), self.said(offset)
+        return dict(re.findall(r"^  (\w[\w ]+): +(.+)$", self.said(offset), re.M))
+
+    def stop(self):
+        self.up.send_signal(signal.SIGINT)
+        return self.up.wait(60)
+
+    def processes(self):
+        return [root := psutil.Process(self.up.pid), *root.children(recursive=True)]
+
+    def process(self, name):
+        """One of the supervisor's children: a Kimo process, "postgres" or "redis"."""
+        for child in psutil.Process(self.up.pid).children():
+            with suppress(psutil.Error, IndexError):
+                program = child.name().replace("valkey", "redis").removesuffix("-server")
+                if name in (program, child.cmdline()[-1]):
+                    return child
+        return None
+
+    def node_process(self):
+        return (
+            psutil.Process(self.namespace.cluster.processes["node-1"].pid)
+            if self.namespace
+            else self.process("node")
+        )
+
+    def kill(self, name):
+        """Returns once the supervisor has started another."""
+        old = self.process(name)
+        old.kill()
+        eventually(lambda: self.process(name) not in (None, old))
+
+    @contextmanager
+    def frozen(self, *names):
+        processes = list(map(self.process, names))
+        for process in processes:
+            process.suspend()
+        try:
+            yield
+        finally:
+            for process in processes:
+                with suppress(psutil.NoSuchProcess):
+                    process.resume()
+
+    @contextmanager
+    def supervisor_frozen(self):
+        """So that nothing is started again."""
+        psutil.Process(self.up.pid).suspend()
+        try:
+            yield
+        finally:
+            psutil.Process(self.up.pid).resume()
