@@ -1,25 +1,22 @@
 """What shared code asks of templates, whose builds have pods."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
+
+from django.db.models import Q
 
 from environments.builds import tasks
 from environments.catalog.models import Template
-from environments.control.kinds import Description, Kind
-from kimo.core import deadlines
+from environments.control.kinds import Description, RowKind
 from kimo.core.console import page_of
 from kimo.core.tasks import enqueue
 
 
-class Builds(Kind):
+class Builds(RowKind):
+    model = Template
+    unfinished = Q(state=Template.State.BUILDING)
+
     def reconcile(self, owner_id: str, actor: str) -> None:
         enqueue(tasks.advance, owner_id)
-
-    def claim_due(self, *, polling: bool) -> Iterable[str]:
-        return deadlines.claim_due(Template.objects.all())
-
-    def finished(self, owner_ids: Collection[str]) -> Iterable[str]:
-        building = Template.objects.filter(pk__in=owner_ids, state=Template.State.BUILDING)
-        return set(owner_ids) - set(building.values_list("pk", flat=True))
 
     def describe(self, owner_ids: Collection[str]) -> dict[str, Description]:
         return {

@@ -8,6 +8,7 @@ from django.utils.html import format_html, format_html_join
 
 from environments.challenges import lifecycle, serializers
 from environments.challenges.models import STARTED_STATES, Instance
+from environments.control import logs
 from environments.control.console import WorkloadAdmin, WorkloadCreation
 from kimo.core.errors import KimoError
 from projects.access import Scope
@@ -71,7 +72,7 @@ class InstanceAdmin(WorkloadAdmin):
 
     def render_change_form(self, request: HttpRequest, context: dict[str, Any], **kwargs: Any) -> Any:
         try:
-            context["output"] = lifecycle.logs(kwargs["obj"], LOG_LINES)
+            context["output"] = logs.read(kwargs["obj"], LOG_LINES)
         except KimoError as error:
             context["output"] = error.message
         return super().render_change_form(request, context, **kwargs)

@@ -2,15 +2,14 @@ from typing import Any
 
 from drf_spectacular.utils import extend_schema, extend_schema_view
 from rest_framework.decorators import action
-from rest_framework.mixins import ListModelMixin, RetrieveModelMixin
 from rest_framework.request import Request
 from rest_framework.response import Response
 
 from environments.catalog import lifecycle as catalog
 from environments.challenges import flags, lifecycle, serializers
 from environments.challenges.models import LIVE, Instance
-from environments.control.serializers import LogsSerializer
-from kimo.core.api.views import StateMachineViewSet, verb
+from environments.control.views import WorkloadViewSet
+from kimo.core.api.views import verb
 from kimo.core.errors import NotFound
 from projects.models import ApiKey
 from projects.views import ScopedViewSet
@@ -22,7 +21,7 @@ by_name = extend_schema(parameters=[serializers.ProjectQuery])
     list=extend_schema(parameters=[serializers.InstanceQuery]),
     **dict.fromkeys(["retrieve", "destroy", "extend", "restart", "logs", "trace"], by_name),
 )
-class Instances(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineViewSet):
+class Instances(WorkloadViewSet):
     """One team's copy of a challenge. A name can stand in for an id, and means the team's newest."""
 
     queryset = Instance.objects.select_related("project", "seat").prefetch_related("template")
@@ -73,14 +72,6 @@ class Instances(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineV
     def restart(self, request: Request, id: str) -> Response:
         """Replace its pod and its files. The flag, endpoint and expiry stay."""
         return self.act(lifecycle.restart)
-
-    @extend_schema(parameters=[serializers.InstanceLogsQuery], responses=LogsSerializer)
-    @action(["get"], detail=True, url_path="/logs")
-    def logs(self, request: Request, id: str) -> Response:
-        """The end of the pod's output, or what was kept of it when the instance failed."""
-        return Response(
-            {"logs": lifecycle.logs(self.get_object(), **self.query(serializers.InstanceLogsQuery))}
-        )
 
 
 class Flags(ScopedViewSet):

@@ -7,8 +7,10 @@ from django.db.models import Q, QuerySet
 from django.utils import timezone
 
 from environments.challenges.models import STARTED_STATES, WARNING, Instance
+from environments.control.workloads import LOOK_AHEAD
 
 MOST_AT_ONCE = 200
+CROWD = 10
 State = Instance.State
 
 
@@ -16,6 +18,16 @@ def due_within(span: timedelta) -> QuerySet[Instance]:
     then = timezone.now() + span
     unwarned = Q(state__in=[State.RUNNING, State.UNHEALTHY], expires_at__lte=then + WARNING)
     return Instance.objects.filter(unwarned | Q(state=State.EXPIRING, expires_at__lte=then))
+
+
+def keep_time(actor: str) -> bool:
+    if not due_within(LOOK_AHEAD).exists():
+        return False
+    ended = catch_up_all(actor)
+    if len(ended) <= CROWD:  # A crowd's pods wait seconds for the tick, so that its events go out first.
+        for instance in ended:
+            instance.hurry()
+    return True
 
 
 def catch_up_all(actor: str) -> list[Instance]:

@@ -1,58 +1,29 @@
 """What shared code asks of instances."""
 
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
-from datetime import timedelta
+from collections.abc import Sequence
 
-from django.db.models import QuerySet
+from django.db.models import Q, QuerySet
 
-from environments.challenges import clock, lifecycle, reconciler
+from environments.challenges import clock, flags, reconciler
 from environments.challenges.models import LIVE, Instance
-from environments.control.kinds import Description, Kind
+from environments.challenges.pods import challenge_spec
+from environments.pools.kind import PooledKind
+from environments.pools.recipes import Recipe
 from environments.runtime.pod import Pod
-from kimo.core import deadlines
-from kimo.core.console import page_of
-
-LOOK_AHEAD = timedelta(seconds=1.5)
 
 
-class Instances(Kind):
-    def reconcile(self, owner_id: str, actor: str) -> None:
-        reconciler.reconcile(owner_id, actor)
+class Instances(PooledKind[Instance]):
+    model = Instance
+    recipe = Recipe(Instance, challenge_spec, flags.new_secrets, is_deployed=True)
+    under_way = unfinished = with_route = LIVE
+    watched = LIVE & Q(pod_ip="")
 
-    def claim_due(self, *, polling: bool) -> Iterable[str]:
-        ids = deadlines.claim_due(Instance.objects.all())
-        if polling:
-            ids.update(Instance.objects.filter(LIVE, pod_ip="").values_list("pk", flat=True))
-        return ids
+    reconcile_owner = staticmethod(reconciler.reconcile)
+    heed_facts = staticmethod(reconciler.heed_facts)
+    keep_time = staticmethod(clock.keep_time)
 
-    def suspects(self, pods: Collection[Pod]) -> Iterator[str]:
-        seen = defaultdict(list)
-        for pod in pods:
-            seen[pod.ref.owner.id].append((pod.ref, pod.serving, pod.ip))
-        for each in Instance.objects.filter(LIVE).select_related("project").prefetch_related("template"):
-            is_served = seen.pop(each.pk, []) == [(each.ref, True, each.pod_ip)]
-            if not is_served or each.project.halt or each.expires_at != each.end_after(each.ttl):
-                yield each.pk
-        yield from seen
+    def rows(self) -> QuerySet[Instance]:
+        return super().rows().select_related("seat").prefetch_related("template")
 
-    def finished(self, owner_ids: Collection[str]) -> Iterable[str]:
-        return set(owner_ids) - set(
-            Instance.objects.filter(LIVE, pk__in=owner_ids).values_list("pk", flat=True)
-        )
-
-    def describe(self, owner_ids: Collection[str]) -> dict[str, Description]:
-        return {
-            each.pk: Description(
-                str(each), each.state, each.organization_id, each.project.name, page_of(each)
-            )
-            for each in Instance.objects.filter(pk__in=owner_ids).select_related("project", "seat")
-        }
-
-    def routed(self) -> QuerySet:
-        return Instance.objects.filter(LIVE)
-
-    def keep_time(self, actor: str) -> bool:
-        if is_near := clock.due_within(LOOK_AHEAD).exists():
-            lifecycle.keep_time(actor)
-        return is_near
+    def is_in_line(self, workload: Instance, pods: Sequence[Pod]) -> bool:
+        return workload.is_served_by(pods) and workload.expires_at == workload.end_after(workload.ttl)

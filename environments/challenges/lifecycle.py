@@ -11,7 +11,6 @@ from environments.catalog.models import Template
 from environments.challenges import clock, flags, reconciler, seats
 from environments.challenges.models import LIVE, STARTED_STATES, Instance, Seat, instances
 from environments.pools import lifecycle as pools
-from environments.runtime import current
 from kimo.core import counters, crypto
 from kimo.core.database import broken_constraint
 from kimo.core.deadlines import soon
@@ -21,7 +20,6 @@ from projects.models import Project, ProjectClosed
 
 State = Instance.State
 MOST_TRIES = 10
-CROWD = 10
 
 
 def launch(
@@ -123,31 +121,6 @@ def delete(instance: Instance, *, actor: str) -> None:
     instance.hurry()
 
 
-def keep_time(actor: str) -> None:
-    ended = clock.catch_up_all(actor)
-    if len(ended) <= CROWD:  # A crowd's pods wait seconds for the tick, so that its events go out first.
-        for instance in ended:
-            instance.hurry()
-
-
-def review_project(project: Project, *, actor: str) -> None:
-    """It has been halted, or its closing time has moved."""
-    for instance in instances().filter(LIVE, project=project):
-        reconciler.heed_facts(instance, actor)
-        instance.hurry()  # If that lost a race, this decides again.
-
-
-def logs(instance: Instance, lines: int, service: str = "") -> str:
-    """From the pod, or what was kept when it failed."""
-    if service and service not in {each.name for each in instance.template.definition.services}:
-        raise Invalid.field("service", f"Its template has no service named {service!r}.")
-    if not instance.live:
-        return "".join(instance.last_logs.splitlines(keepends=True)[-lines:])
-    runtime = current.workloads()
-    pod = max(runtime.list(instance.pk), key=lambda pod: (pod.ref.generation, not pod.gone), default=None)
-    return runtime.logs(pod, lines, service) if pod else ""
-
-
 @transaction.atomic
 def _begin(
     project: Project,
@@ -185,7 +158,7 @@ def _begin(
 
 
 def _take_places(instance: Instance) -> None:
-    if not counters.take(instance.template_counter, limit := instance.template.definition.max_instances):
+    if not counters.take(instance.template_counter, limit := instance.definition.max_instances):
         raise QuotaExceeded(f"{instance.template.name} has as many live instances as it may ({limit}).")
     if not counters.take(instance.team_counter, limit := instance.project.max_instances_per_team):
         raise QuotaExceeded(

@@ -8,14 +8,13 @@ from django.utils import timezone
 from django_fsm import FSMField, transition
 
 from billing.metered import Rate
-from environments.catalog.models import Template
 from environments.control import addresses
 from environments.control.models import Workload, route_to
 from environments.runtime.pod import Pod
 from kimo.core import counters, crypto
 from kimo.core.deadlines import soon
 from kimo.core.machine import Columns
-from projects.models import Organization, Project
+from projects.models import Project
 
 MAX_TEAM = 256
 WARNING = timedelta(seconds=60)
@@ -56,13 +55,11 @@ class Instance(Workload):
     id_prefix = "ins"
     kind = "instance"
     passing_states = (State.PENDING, State.CREATING)
+    pod_states = (State.CREATING, *STARTED_STATES)
     billed_states = STARTED_STATES
     rate_columns = ("restarting", "expires_at")
 
-    organization = models.ForeignKey(Organization, models.PROTECT, related_name="+", db_index=False)
-    project = models.ForeignKey(Project, models.PROTECT, related_name="instances", db_index=False)
     seat = models.ForeignKey(Seat, models.PROTECT, related_name="instances")
-    template = models.ForeignKey(Template, models.PROTECT, related_name="+")
     sealed_flag = models.TextField()
     flag_digest = models.CharField(max_length=64, unique=True, db_collation="C")
 
@@ -148,7 +145,7 @@ class Instance(Workload):
     def rate(self) -> Rate | None:
         """A restart is a start, and free, unless it drags on."""
         is_starting = self.restarting and self.state != self.State.UNHEALTHY
-        return None if is_starting else self.compute_rate(self.template.definition.tier, self.expires_at)
+        return None if is_starting else self.compute_rate(self.definition.tier, self.expires_at)
 
     def rerouted(self, pod: Pod | None) -> Columns:
         columns = {**route_to(pod), "due_at": soon()}
@@ -191,7 +188,7 @@ class Instance(Workload):
 
     @property
     def ttl(self) -> float:
-        return self.ttl_override or self.template.definition.ttl
+        return self.ttl_override or self.definition.ttl
 
     @property
     def flag(self) -> str:
@@ -202,10 +199,11 @@ class Instance(Workload):
         """By the name of the port, in the template's order."""
         if self.state not in STARTED_STATES:
             return {}
-        definition, tcp_host = self.template.definition, settings.TCP_HOST or self.node_address
-        known = addresses.urls(self.host, definition)
-        known |= {name: addresses.join(tcp_host, number) for name, number in self.public_ports.items()}
-        return {port.name: known[port.name] for port in definition.ports}
+        tcp_host = settings.TCP_HOST or self.node_address
+        known = self.urls | {
+            name: addresses.join(tcp_host, number) for name, number in self.public_ports.items()
+        }
+        return {port.name: known[port.name] for port in self.definition.ports}
 
     @property
     def endpoint(self) -> str | None:

@@ -3,16 +3,16 @@ from typing import Any
 from django.dispatch import receiver
 
 from environments.catalog.models import Template
-from environments.challenges import lifecycle
+from environments.challenges.kind import Instances
 from environments.challenges.models import Instance
 from kimo.core.signals import changed
 from projects import signals
 from projects.models import Project
 
 
-@receiver([signals.project_halted, signals.closing_time_moved])
+@receiver(signals.closing_time_moved)
 def review_instances(project: Project, actor: str, **_: Any) -> None:
-    lifecycle.review_project(project, actor=actor)
+    Instances().review_project(project, actor)
 
 
 @receiver(changed, sender=Template)

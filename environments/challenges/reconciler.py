@@ -16,7 +16,6 @@ from environments.control import routes
 from environments.nodes.models import draining
 from environments.runtime import current
 from environments.runtime.pod import Pod
-from environments.runtime.spec import Owner, PodRef
 from environments.runtime.workloads import RuntimeUnavailable
 from environments.snapshots import lifecycle as snapshots
 from kimo.core import deadlines
@@ -33,14 +32,12 @@ State = Instance.State
 def reconcile(instance_id: str, actor: str) -> None:
     instance = instances().filter(pk=instance_id).first()
     if instance is None:
-        pod_steps.undeploy(
-            PodRef(Owner(Instance.kind, instance_id, "")), current.workloads().list(instance_id)
-        )
+        pod_steps.forsake(Instance.kind, instance_id)
         return
     due_at = instance.due_at
     heed_facts(instance, actor)
     pods = pod_steps.read(instance.owner)
-    if instance.live and instance.state != State.PENDING:
+    if instance.needs_pod:
         _tend(instance, pods, actor)
         clock.catch_up(instance, actor)
     if instance.live:
@@ -83,10 +80,10 @@ def _tend(instance: Instance, pods: Sequence[Pod], actor: str) -> None:
         instance.move(Instance.fail, reason=f"Its node, {node}, was drained for maintenance", actor=actor)
         return
     cause = pod.explain() if pod else _without_pod(instance, pods)
-    lacks_ports = instance.template.definition.tcp_ports and not instance.public_ports
+    lacks_ports = instance.definition.tcp_ports and not instance.public_ports
     if pod is None or lacks_ports:
         try:
-            if not _deploy(instance):
+            if not instance.confirm_pod(public_ports=current.workloads().deploy(instance_spec(instance))):
                 return
         except RuntimeUnavailable as refusal:  # It did list the pods, so the deadline still counts.
             pod, cause = None, f"The runtime does not take the pod yet: {refusal.message}"
@@ -103,15 +100,6 @@ def _without_pod(instance: Instance, pods: Sequence[Pod]) -> str:
     if instance.restarting:
         return "It is being restarted"
     return "Its pod is being made" if instance.state == State.CREATING else "Its pod is gone"
-
-
-def _deploy(instance: Instance) -> bool:
-    """Returns whether the row is still as it was read. If not, this call may have come after its end."""
-    public_ports = current.workloads().deploy(instance_spec(instance))
-    if instance.amend(public_ports=public_ports, due_at=deadlines.soon()):
-        return True
-    Instance.objects.filter(pk=instance.pk).update(due_at=timezone.now())
-    return False
 
 
 def _take_step(instance: Instance, pod: Pod | None, cause: str, actor: str) -> None:

@@ -4,7 +4,7 @@ from rest_framework import serializers
 
 from billing.costs import CostField
 from environments.challenges.models import MAX_TEAM, Instance
-from environments.control.serializers import LogsQuery, StartField
+from environments.control.serializers import StartField
 from kimo.core.api.fields import (
     ChoiceField,
     DurationField,
@@ -101,7 +101,3 @@ class InstanceQuery(Filters):
     name = serializers.CharField(required=False)
     template = LabelField(required=False, help_text="A name, for all of its versions.")
     team = TeamField(required=False)
-
-
-class InstanceLogsQuery(LogsQuery):
-    service = LabelField(required=False, help_text="The main command's, unless given.")

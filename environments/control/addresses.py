@@ -4,7 +4,7 @@ import re
 
 from django.conf import settings
 
-from environments.catalog.definition import Definition, Port
+from environments.catalog.definition import Definition
 from kimo.core.errors import Invalid
 from kimo.core.ids import random_label
 
@@ -37,11 +37,11 @@ def urls(host: str, definition: Definition) -> dict[str, str]:
     }
 
 
-def find_port(definition: Definition, name: str | None) -> Port:
-    for port in definition.http_ports:
-        if name in (None, port.name):
-            return port
-    raise Invalid.field("port", f"Its template has no HTTP port{f' named {name!r}' if name else ''}.")
+def check_chosen(host: str) -> None:
+    if f"{host}.{settings.DOMAIN}" == settings.PUBLIC_URL.hostname:
+        raise Invalid.field("host", "This is Kimo's own address.")
+    if any(form.fullmatch(host) for form in (SECRET_HOST, SESSION_HOST, NUMBERED_HOST)):
+        raise Invalid.field("host", "Hosts of this form are kept for instances and sessions.")
 
 
 def join(host: str, port: int) -> str:

@@ -3,9 +3,12 @@
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
-from django.db.models import QuerySet
+from django.db.models import Model, Q, QuerySet
 
 from environments.runtime.pod import Pod
+from kimo.core import deadlines
+
+NONE = Q(pk__in=())
 
 
 @dataclass(frozen=True)
@@ -50,12 +53,32 @@ class Kind:
         """Take the arrows that must not be late, never calling the runtime. Returns whether more are near."""
         return False
 
-    def timer_owner(self, expired_key: str) -> str | None:
+    def timer_owner(self, expired_key: str, /) -> str | None:
         """Whose timer this Redis key was, if one of this kind's and worth a look."""
         return None
 
     def forgive_timers(self) -> None:
         """Redis was out of reach, so activity may have gone unrecorded."""
+
+
+class RowKind(Kind):
+    """One whose objects are rows with a `due_at`."""
+
+    model: type[Model]
+    watched = NONE
+    """Those that wait for news from the watch."""
+    unfinished = NONE
+    """Those that may yet have a pod."""
+
+    def claim_due(self, *, polling: bool) -> Iterable[str]:
+        ids = deadlines.claim_due(self.model._default_manager.all())
+        return ids | self.ids(self.watched) if polling else ids
+
+    def finished(self, owner_ids: Collection[str]) -> Iterable[str]:
+        return set(owner_ids) - self.ids(self.unfinished & Q(pk__in=owner_ids))
+
+    def ids(self, condition: Q) -> set[str]:
+        return set(self.model._default_manager.filter(condition).values_list("pk", flat=True))
 
 
 NODES = "node"

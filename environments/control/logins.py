@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from django.utils import timezone
 
-from environments.control.models import LoginLink
+from environments.control.models import LoginLink, Workload
 from kimo.core import crypto
 
 PATH = "/.kimo/login"
@@ -18,11 +18,12 @@ class Login(NamedTuple):
     expires_at: datetime
 
 
-def issue(workload_id: str, base: str, *, actor: str) -> Login:
+def issue(workload: Workload, port: str | None, *, actor: str) -> Login:
+    base = workload.urls[workload.find_port(port).name]
     token, now = secrets.token_urlsafe(32), timezone.now()
     LoginLink.objects.filter(expires_at__lt=now).delete()
     link = LoginLink.objects.create(
-        digest=crypto.digest(token), workload_id=workload_id, actor=actor, expires_at=now + LIFETIME
+        digest=crypto.digest(token), workload_id=workload.pk, actor=actor, expires_at=now + LIFETIME
     )
     return Login(f"{base}{PATH}?token={token}", link.expires_at)
 

@@ -64,6 +64,11 @@ def undeploy(ref: PodRef, pods: Sequence[Pod]) -> bool:
     return not pods
 
 
+def forsake(kind: str, owner_id: str) -> None:
+    """Remove the pods of an owner that has no row."""
+    undeploy(PodRef(Owner(kind, owner_id, "")), current.workloads().list(owner_id))
+
+
 def run_helper(job: PodSpec, pods: Iterable[Pod]) -> Pod | None:
     """The helper pod of this job. If there is none, one is made."""
     helper = next((pod for pod in pods if pod.ref.role == job.ref.role), None)

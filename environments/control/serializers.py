@@ -21,6 +21,7 @@ class LoginSerializer(serializers.Serializer):
 
 class LogsQuery(Filters):
     lines = serializers.IntegerField(min_value=1, max_value=10000, default=200)
+    service = LabelField(required=False, help_text="The main command's, unless given.")
 
 
 class LogsSerializer(serializers.Serializer):

@@ -5,9 +5,9 @@ from django.db.models import Count, Q
 from django.utils import timezone
 
 from environments.catalog.models import Template
+from environments.control.models import SecretVariables
 from environments.runtime.pod import Pod
 from environments.runtime.spec import MAIN, Owner, PodRef
-from kimo.core import crypto
 from kimo.core.deadlines import soon
 from kimo.core.models import Resource
 
@@ -29,7 +29,7 @@ class Pool(Resource):
         return str(self.template)
 
 
-class Spare(Resource):
+class Spare(SecretVariables, Resource):
     """A pod with no owner yet. It has the id that its owner will have, and its row goes when it is claimed.
 
     It keeps no trace, because that of its owner begins with the claim.
@@ -42,7 +42,6 @@ class Spare(Resource):
 
     pool = models.ForeignKey(Pool, models.PROTECT, related_name="spares")
     state = models.CharField(max_length=16, choices=State, default=State.WARMING)
-    sealed_secret_env = models.TextField(blank=True)
     public_ports = models.JSONField(default=dict)
     is_seeded = models.BooleanField(default=False)
     is_wiped = models.BooleanField(default=False)
@@ -68,10 +67,6 @@ class Spare(Resource):
     @property
     def ref(self) -> PodRef:
         return PodRef(Owner(self.pool.kind, self.pk, ""), MAIN, 1)
-
-    @property
-    def secret_env(self) -> dict[str, str] | None:
-        return crypto.unseal(self.sealed_secret_env, self.pk) if self.sealed_secret_env else None
 
 
 def run_of(pod: Pod) -> str:

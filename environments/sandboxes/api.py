@@ -3,11 +3,9 @@ from typing import Any
 
 from drf_spectacular.utils import extend_schema, extend_schema_view
 from rest_framework.decorators import action
-from rest_framework.mixins import ListModelMixin, RetrieveModelMixin
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from environments.control.serializers import LoginSerializer, LogsQuery, LogsSerializer, PortInput
 from environments.runs.api.workplace import WorkplaceViewSet
 from environments.sandboxes import lifecycle, saving, serializers
 from environments.sandboxes.models import LIVE, sessions
@@ -20,11 +18,12 @@ from projects.serializers import ReasonInput
 
 
 @extend_schema_view(list=extend_schema(parameters=[serializers.SessionQuery]))
-class Sessions(ListModelMixin, RetrieveModelMixin, WorkplaceViewSet):
+class Sessions(WorkplaceViewSet):
     """Sandboxes for running code. One lasts until it is deleted, idle or too old."""
 
     queryset = sessions()
     serializer_class = serializers.SessionSerializer
+    log_in = staticmethod(lifecycle.log_in)
 
     def enter(self, workplace: Any) -> None:
         # A run keeps it from idling by being there.
@@ -89,18 +88,6 @@ class Sessions(ListModelMixin, RetrieveModelMixin, WorkplaceViewSet):
     def kill(self, request: Request, id: str) -> Response:
         """End it with `policy_violation`. Its owner sees the reason."""
         return self.act(lifecycle.kill, ReasonInput)
-
-    @verb(PortInput, LoginSerializer)
-    def login(self, request: Request, id: str) -> Response:
-        """A link that lets one browser in."""
-        login = lifecycle.log_in(self.get_object(), **self.body(PortInput), actor=self.scope.actor)
-        return Response(LoginSerializer(login).data)
-
-    @extend_schema(parameters=[LogsQuery], responses=LogsSerializer)
-    @action(["get"], detail=True, url_path="/logs")
-    def logs(self, request: Request, id: str) -> Response:
-        """The end of the output of its template's command."""
-        return Response({"logs": lifecycle.logs(self.get_object(), **self.query(LogsQuery))})
 
     def read_again(self, subject: str) -> Any:
         if subject.startswith(Snapshot.id_prefix):

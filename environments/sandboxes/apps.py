@@ -5,10 +5,6 @@ class SandboxesConfig(AppConfig):
     name = "environments.sandboxes"
 
     def ready(self) -> None:
-        from environments.pools.kind import register
-        from environments.pools.recipes import Recipe
-        from environments.sandboxes import pods, receivers  # noqa: F401
-        from environments.sandboxes.kind import Sessions
-        from environments.sandboxes.models import Session
+        from environments.sandboxes import kind, receivers  # noqa: F401
 
-        register(Sessions(), Recipe(Session, pods.sandbox_spec, needs_guest=True))
+        kind.Sessions().register()

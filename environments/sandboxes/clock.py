@@ -8,8 +8,10 @@ from django.db.models import F, Q, QuerySet, Value
 from django.db.models.functions import Greatest, Least
 from django.utils import timezone
 
+from environments.control.workloads import LOOK_AHEAD
 from environments.sandboxes.endings import close, end
 from environments.sandboxes.models import STARTED, Cause, Reason, Session
+from kimo.core.deadlines import MOST_PER_TICK
 
 State = Session.State
 
@@ -17,6 +19,14 @@ State = Session.State
 def due_within(margin: timedelta) -> QuerySet[Session]:
     next_moment = Least("idle_at", "expires_at", "evict_at")
     return Session.objects.alias(next=next_moment).filter(STARTED, next__lte=timezone.now() + margin)
+
+
+def keep_time(actor: str) -> bool:
+    if not due_within(LOOK_AHEAD).exists():
+        return False
+    for session in due_within(timedelta())[:MOST_PER_TICK]:
+        catch_up(session, actor)
+    return True
 
 
 def catch_up(session: Session, actor: str) -> None:

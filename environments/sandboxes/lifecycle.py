@@ -7,20 +7,19 @@ from typing import Any
 
 from django.conf import settings as site
 from django.db import transaction
-from django.db.models import Q, QuerySet
+from django.db.models import Q
 from django.utils import timezone
 
 from billing.tiers import get_tier
 from environments.catalog import lifecycle as catalog
-from environments.control import addresses, logins
-from environments.control import pods as pod_steps
+from environments.control import logins
 from environments.nodes import models as nodes
 from environments.pools import lifecycle as pools
 from environments.runs import lifecycle as runs
 from environments.runs.models import Run
 from environments.runs.reconciler import PATIENCE_S
 from environments.runtime import current
-from environments.sandboxes import clock, pausing, quotas, reconciler, saving
+from environments.sandboxes import clock, pausing, quotas, saving
 from environments.sandboxes.endings import end
 from environments.sandboxes.models import MAX_LIFETIME_S, Cause, Reason, Session
 from environments.snapshots.models import Snapshot
@@ -129,24 +128,9 @@ def kill(session: Session, *, actor: str, reason: str = "") -> None:
         saving.call_off(session, actor)
 
 
-def review(affected: QuerySet[Session], *, actor: str) -> None:
-    """Their project has been halted, or a quota has changed."""
-    for session in affected.order_by("-created_at"):
-        reconciler.heed_facts(session, actor)
-        session.hurry()  # If that lost a race, this decides again.
-
-
 def log_in(session: Session, port: str | None = None, *, actor: str) -> logins.Login:
     enter(session, actor=actor)
-    base = session.urls[addresses.find_port(session.template.definition, port).name]
-    return logins.issue(session.pk, base, actor=actor)
-
-
-def logs(session: Session, lines: int) -> str:
-    """Of its template's command: from the pod, or what was kept when that exited."""
-    pod = next(iter(current.workloads().list(session.pk)), None) if session.takes_runs else None
-    text = current.workloads().logs(pod, lines) if pod else ""
-    return pod_steps.redact(text, (session.secret_env or {}).values()) or session.last_logs
+    return logins.issue(session, port, actor=actor)
 
 
 def forget(session_id: str) -> None:
@@ -176,7 +160,7 @@ def _settings_of(project: Project, session_id: str) -> dict[str, Any]:
 
 
 def _can_be_warm(session: Session, secret_env: dict[str, str] | None) -> bool:
-    definition = session.template.definition
+    definition = session.definition
     needs_variables = (session.env or secret_env) and not definition.runs_nothing
     is_special = session.volume or session.snapshot_id or (session.offline and definition.egress)
     return session.tier == definition.tier and not (is_special or needs_variables)

@@ -11,19 +11,16 @@ from django_fsm import FSMField, transition
 from billing import meters
 from billing.metered import Rate
 from billing.tiers import get_tier
-from environments.catalog.models import Template
-from environments.control import addresses
 from environments.control.guests import Contact
-from environments.control.models import route_to
+from environments.control.models import SecretVariables, route_to
 from environments.runs.models import DEFAULT_SLOTS, Workplace
 from environments.runtime.pod import Pod
 from environments.snapshots import lifecycle as snapshots
 from environments.volumes.models import Volume
-from kimo.core import counters, crypto
+from kimo.core import counters
 from kimo.core.deadlines import soon
 from kimo.core.errors import Invalid
 from kimo.core.machine import Columns
-from projects.models import Organization, Project
 
 DEFAULT_IDLE_S = 900.0
 DEFAULT_LIFETIME_S = 86400.0
@@ -67,7 +64,7 @@ class Cause(NamedTuple):
         return self.reason in (Reason.HOST_FAILURE, Reason.OOM, Reason.GUEST_PANIC)
 
 
-class Session(Workplace):
+class Session(SecretVariables, Workplace):
     class State(models.TextChoices):
         PENDING = "pending"
         PROVISIONING = "provisioning"
@@ -84,17 +81,14 @@ class Session(Workplace):
     passing_states = (*STARTING_STATES, State.SNAPSHOTTING, State.STOPPING)
     run_states = (State.RUNNING, State.SNAPSHOTTING)
     queue_states = (*STARTING_STATES, *run_states)
+    pod_states = (State.PROVISIONING, *STARTED_STATES)
     notices = ("drain_notice",)
     billed_states = STARTED_STATES
     rate_columns = ("thawed_turn", "expires_at")
 
-    organization = models.ForeignKey(Organization, models.PROTECT, related_name="+", db_index=False)
-    project = models.ForeignKey(Project, models.PROTECT, related_name="sessions", db_index=False)
-    template = models.ForeignKey(Template, models.PROTECT, related_name="+")
     tier = models.PositiveSmallIntegerField()
     volume = models.ForeignKey(Volume, models.PROTECT, null=True, related_name="+", db_index=False)
     env = models.JSONField(default=dict)
-    sealed_secret_env = models.TextField(blank=True)
     metadata = models.JSONField(default=dict)
     idle_timeout_s = models.FloatField(default=DEFAULT_IDLE_S)
     max_lifetime_s = models.FloatField(default=DEFAULT_LIFETIME_S)
@@ -298,12 +292,12 @@ class Session(Workplace):
         return self.idle_timeout_s
 
     @property
-    def secret_env(self) -> dict[str, str] | None:
-        return crypto.unseal(self.sealed_secret_env, self.pk) if self.sealed_secret_env else None
+    def host(self) -> str:
+        return self.pk
 
     @property
     def urls(self) -> dict[str, str]:
-        return addresses.urls(self.pk, self.template.definition) if self.live else {}
+        return super().urls if self.live else {}
 
     @property
     def counters(self) -> tuple[str, str]:

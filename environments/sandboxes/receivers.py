@@ -1,25 +1,21 @@
 from typing import Any
 
+from django.db.models import Q
 from django.dispatch import receiver
 
 from environments.runs.signals import used
-from environments.sandboxes import clock, lifecycle, saving
-from environments.sandboxes.models import LIVE, STARTING_STATES, Session, sessions
+from environments.sandboxes import clock, saving
+from environments.sandboxes.kind import Sessions
+from environments.sandboxes.models import STARTING_STATES, Session
 from environments.snapshots.models import Snapshot
 from kimo.core.models import Change
 from kimo.core.signals import changed
 from projects import signals
-from projects.models import Project
-
-
-@receiver(signals.project_halted)
-def end_sessions(project: Project, actor: str, **_: Any) -> None:
-    lifecycle.review(sessions().filter(LIVE, project=project), actor=actor)
 
 
 @receiver(signals.quota_changed)
 def withdraw_excess(organization_id: str, actor: str, **_: Any) -> None:
-    lifecycle.review(sessions().filter(organization=organization_id, state__in=STARTING_STATES), actor=actor)
+    Sessions().review(Q(organization=organization_id, state__in=STARTING_STATES), actor)
 
 
 @receiver(changed, sender=Snapshot)

@@ -1,7 +1,6 @@
 """Reads what is, compares it with what should be, and writes the difference."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from datetime import datetime, timedelta
 
 from django.db import transaction
@@ -11,13 +10,13 @@ from msgspec.structs import replace
 
 from environments.control import guests, routes
 from environments.control import pods as pod_steps
+from environments.control.logs import last_words
 from environments.control.models import route_to
 from environments.nodes import models as nodes
 from environments.nodes.models import Node
 from environments.runs import guests as wants
 from environments.runtime import current
 from environments.runtime.pod import Pod
-from environments.runtime.spec import Owner, PodRef
 from environments.runtime.workloads import RuntimeUnavailable
 from environments.sandboxes import clock, decisions, pausing, quotas, saving
 from environments.sandboxes.endings import end
@@ -40,7 +39,7 @@ State = Session.State
 def reconcile(session_id: str, actor: str) -> None:
     session = sessions().filter(pk=session_id).first()
     if session is None:
-        pod_steps.clear(PodRef(Owner(Session.kind, session_id, "")), current.workloads().list(session_id))
+        pod_steps.forsake(Session.kind, session_id)
         return
     heed_facts(session, actor)
     try:
@@ -83,7 +82,8 @@ def heed_facts(session: Session, actor: str) -> None:
 def _provision(session: Session, pod: Pod | None, node: Node | None, actor: str) -> None:
     try:
         if pod is None:
-            _create_pod(session)
+            current.workloads().create(session_spec(session))
+            session.confirm_pod()
         elif cause := decisions.loss(pod, node) or _node_failure(session, node):
             _end_with_last_words(session, cause, pod, actor)
             return
@@ -107,12 +107,6 @@ def _provision(session: Session, pod: Pod | None, node: Node | None, actor: str)
         end(session, Cause(Reason.GUEST_PANIC, f"Its pod cannot be made: {refusal.message}"), actor=actor)
         return
     _wait_or_give_up(session, pod, progress, actor)
-
-
-def _create_pod(session: Session) -> None:
-    current.workloads().create(session_spec(session))
-    if not session.amend(due_at=deadlines.soon()):  # This call may have come after its end.
-        Session.objects.filter(pk=session.pk).update(due_at=timezone.now())
 
 
 def _wait_or_give_up(session: Session, pod: Pod | None, progress: str, actor: str) -> None:
@@ -177,9 +171,8 @@ def _has_lasted(failing_since: datetime | None) -> bool:
 
 def _end_with_last_words(session: Session, cause: Cause, pod: Pod | None, actor: str) -> None:
     if pod and cause.reason == Reason.GUEST_PANIC:
-        with suppress(Unreadable):
-            session.note(last_logs=pod_steps.last_words(pod, (session.secret_env or {}).values()))
-        if session.started and session.template.definition.runs_nothing:
+        session.note(last_logs=last_words(session, pod))
+        if session.started and session.definition.runs_nothing:
             cause = cause._replace(
                 detail="Its first process, an idle `sh`, was killed. A run may have done that"
             )

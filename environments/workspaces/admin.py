@@ -9,7 +9,7 @@ from django.utils.html import format_html
 
 from environments.catalog.pods import runtime_notice
 from environments.control.console import STARTS_IN_A_SAMPLE, WorkloadAdmin, WorkloadCreation
-from environments.workspaces import addresses, lifecycle, serializers, timers
+from environments.workspaces import lifecycle, serializers, timers
 from environments.workspaces.models import Environment
 from kimo.core.models import Change
 from projects.access import Scope
@@ -89,7 +89,11 @@ class EnvironmentAdmin(WorkloadAdmin):
         return [("cold", up_at - asked_at) for asked_at, up_at in times if asked_at]
 
     def get_fields(self, request: HttpRequest, obj: Any = None) -> list[str]:
-        shown = {"last_output": obj.last_logs, "last_publication": obj.publication, "keep_alive": obj.running}
+        shown = {
+            "last_output": obj.last_logs,
+            "last_publication": obj.publication,
+            "keep_alive": obj.needs_pod,
+        }
         return [name for name in self.fields if shown.get(name, True)]
 
     @admin.display(ordering="public")
@@ -100,7 +104,7 @@ class EnvironmentAdmin(WorkloadAdmin):
         return preformatted(environment.last_logs)
 
     def address(self, environment: Environment) -> str:
-        url, notice = addresses.url(environment), runtime_notice(environment.started_template)
+        url, notice = environment.url, runtime_notice(environment.started_template)
         return format_html('{}<p class="text-subtle">{}</p>', link(url, url), notice or "")
 
     def keep_alive(self, environment: Environment) -> str:
@@ -136,7 +140,7 @@ class EnvironmentAdmin(WorkloadAdmin):
     def restart(self, environment: Environment, scope: Scope) -> None:
         lifecycle.restart(environment, actor=scope.actor)
 
-    @Action("Suspend", "Its pod is deleted. Its files stay.", by=Who.MEMBER, when=lambda e: e.running)
+    @Action("Suspend", "Its pod is deleted. Its files stay.", by=Who.MEMBER, when=lambda e: e.needs_pod)
     def suspend(self, environment: Environment, scope: Scope) -> None:
         lifecycle.suspend(environment, actor=scope.actor)
 

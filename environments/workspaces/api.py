@@ -1,25 +1,25 @@
 from typing import Any
 
 from drf_spectacular.utils import extend_schema, extend_schema_view
-from rest_framework.decorators import action
-from rest_framework.mixins import ListModelMixin, RetrieveModelMixin
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from environments.control.serializers import LoginSerializer, LogsQuery, LogsSerializer, PortInput
+from environments.control.addresses import join
+from environments.control.serializers import PortInput
 from environments.runs.api.workplace import WorkplaceViewSet
-from environments.workspaces import addresses, lifecycle, serializers
+from environments.workspaces import lifecycle, serializers
 from environments.workspaces.models import LIVE, environments
 from kimo.core.api.views import verb
 
 
 @extend_schema_view(list=extend_schema(parameters=[serializers.EnvironmentQuery]))
-class Environments(ListModelMixin, RetrieveModelMixin, WorkplaceViewSet):
+class Environments(WorkplaceViewSet):
     """Web apps with a workspace that lasts. They sleep when idle, and wake on a request."""
 
     queryset = environments()
     serializer_class = serializers.EnvironmentSerializer
     repeatable = (*WorkplaceViewSet.repeatable, "ensure", "failure")
+    log_in = staticmethod(lifecycle.log_in)
 
     def enter(self, workplace: Any) -> None:
         lifecycle.enter(workplace, actor=self.scope.actor)
@@ -88,12 +88,6 @@ class Environments(ListModelMixin, RetrieveModelMixin, WorkplaceViewSet):
         )
         return self.answer(environment)
 
-    @verb(PortInput, LoginSerializer)
-    def login(self, request: Request, id: str) -> Response:
-        """A link that lets one browser in."""
-        login = lifecycle.log_in(self.get_object(), **self.body(PortInput), actor=self.scope.actor)
-        return Response(LoginSerializer(login).data)
-
     @extend_schema(parameters=[serializers.PortQuery])
     @verb(PortInput, serializers.UpstreamSerializer, methods=("get", "post"))
     def ensure(self, request: Request, id: str) -> Response:
@@ -106,21 +100,15 @@ class Environments(ListModelMixin, RetrieveModelMixin, WorkplaceViewSet):
         """For a proxy whose call to the upstream failed: check the pod, then answer as `ensure` does."""
         return self._route(doubt=True)
 
-    @extend_schema(parameters=[LogsQuery], responses=LogsSerializer)
-    @action(["get"], detail=True, url_path="/logs")
-    def logs(self, request: Request, id: str) -> Response:
-        """The end of the pod's output."""
-        return Response({"logs": lifecycle.logs(self.get_object(), **self.query(LogsQuery))})
-
     def _route(self, *, doubt: bool) -> Response:
         environment, actor = self.get_object(), self.scope.actor
         name = (self.query(serializers.PortQuery) | self.body(PortInput)).get("port")
-        activity = addresses.find_port(environment, name).activity
+        activity = environment.find_port(name).activity
 
         def locate(doubt: bool = False) -> dict[str, str]:
             lifecycle.ensure(environment, activity, actor=actor, doubt=doubt)
-            upstream = addresses.upstream(environment, addresses.find_port(environment, name))
-            return {"status": environment.state, "upstream": upstream}
+            number = environment.pod_ports[environment.find_port(name).name]
+            return {"status": environment.state, "upstream": f"http://{join(environment.pod_ip, number)}"}
 
         answer = locate(doubt)
         return Response(answer, headers={"Kimo-Upstream": answer["upstream"], "Cache-Control": "no-store"})

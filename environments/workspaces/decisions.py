@@ -28,7 +28,7 @@ def next_step(
     environment: Environment, pod: Pod | None, *, wanted: bool, drained: bool, now: datetime
 ) -> Step:
     """`pod` is the one of the current generation, if it exists. `wanted` means that a timer is alive."""
-    if not environment.running:
+    if not environment.needs_pod:
         return Step.NOTHING
     if environment.project.halt:
         return Step.SUSPEND_HALTED

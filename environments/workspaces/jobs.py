@@ -30,12 +30,12 @@ def next_job(environment: Environment, pods: Sequence[Pod]) -> PodSpec | None:
         is_unused = all(pod.ref.role == "remove" for pod in pods)
         return storage.remove(owner) if environment.revision and is_unused else None
     if not environment.revision:
-        is_needed = environment.running or environment.receiving
+        is_needed = environment.needs_pod or environment.receiving
         return seed_job(environment.started_template, owner) if is_needed else None
     if environment.receiving and (publication := environment.publication):
         source = workspace(publication.source_id, publication.source_revision)
         return storage.copy(owner, publication.revision, source)
-    in_use = PodRef(owner, MAIN, environment.generation) if environment.running else None
+    in_use = PodRef(owner, MAIN, environment.generation) if environment.needs_pod else None
     if has_leftovers(environment) and all(pod.ref == in_use or pod.ref.role == "prune" for pod in pods):
         return storage.prune(owner, keep=environment.revision, up_to=environment.last_revision)
     return None

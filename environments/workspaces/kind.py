@@ -1,64 +1,45 @@
 """What shared code asks of environments."""
 
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 
-from django.db.models import Q, QuerySet
+from django.db.models import Q
 
-from environments.control.kinds import Description, Kind
+from environments.control.kinds import Description
+from environments.pools.kind import PooledKind
+from environments.pools.recipes import Recipe
 from environments.runtime.pod import Pod
-from environments.runtime.spec import MAIN
 from environments.workspaces import reconciler, timers
-from environments.workspaces.models import Environment, environments
-from kimo.core import deadlines
-from kimo.core.console import page_of
+from environments.workspaces.models import Environment
+from environments.workspaces.pods import spare_spec
 
 State = Environment.State
 
 
-class Environments(Kind):
-    def reconcile(self, owner_id: str, actor: str) -> None:
-        reconciler.reconcile(owner_id, actor)
+class Environments(PooledKind[Environment]):
+    model = Environment
+    recipe = Recipe(Environment, spare_spec, has_lasting_workspace=True)
+    under_way = Q(state__in=Environment.pod_states)
+    watched = Q(state=State.STARTING)
+    with_route = Q(state=State.ACTIVE)
+    unfinished = ~Q(state=State.DELETED, revision=0)
 
-    def claim_due(self, *, polling: bool) -> Iterable[str]:
-        ids = deadlines.claim_due(Environment.objects.all())
-        if polling:
-            ids.update(Environment.objects.filter(state=State.STARTING).values_list("pk", flat=True))
-        return ids
+    reconcile_owner = staticmethod(reconciler.reconcile)
+    heed_facts = staticmethod(reconciler.heed_facts)
+    timer_owner = staticmethod(timers.owner_of)
+    forgive_timers = staticmethod(timers.renew_all)
+
+    def is_in_line(self, workload: Environment, pods: Sequence[Pod]) -> bool:
+        return workload.is_served_by(pods)
 
     def suspects(self, pods: Collection[Pod]) -> Iterator[str]:
-        by_owner = defaultdict(list)
-        for pod in pods:
-            by_owner[pod.ref.owner.id].append(pod)
-        running = list(environments().filter(state__in=Environment.running_states))
-        yield from timers.lapsed([environment.pk for environment in running])
-        for environment in running:
-            seen = [
-                (pod.ref.role, pod.ref.generation, pod.serving, pod.ip)
-                for pod in by_owner.pop(environment.pk, [])
-            ]
-            if seen != [(MAIN, environment.generation, True, environment.pod_ip)] or environment.project.halt:
-                yield environment.pk
-        yield from by_owner
-
-    def finished(self, owner_ids: Collection[str]) -> Iterable[str]:
-        unfinished = Environment.objects.filter(~Q(state=State.DELETED, revision=0), pk__in=owner_ids)
-        return set(owner_ids) - set(unfinished.values_list("pk", flat=True))
+        yield from super().suspects(pods)
+        yield from timers.lapsed(list(self.ids(self.under_way)))
 
     def describe(self, owner_ids: Collection[str]) -> dict[str, Description]:
-        left = timers.time_left(owner_ids)
+        described, left = super().describe(owner_ids), timers.time_left(owner_ids)
+        # A spare has no project, and no timers.
         return {
-            each.pk: Description(
-                each.name, each.state, each.organization_id, each.project.name, page_of(each), left[each.pk]
-            )
-            for each in environments().filter(pk__in=owner_ids)
+            pk: replace(each, keep_alive=left[pk]) if each.project_name else each
+            for pk, each in described.items()
         }
-
-    def routed(self) -> QuerySet:
-        return Environment.objects.filter(state=State.ACTIVE)
-
-    def timer_owner(self, expired_key: str) -> str | None:
-        return timers.owner_of(expired_key)
-
-    def forgive_timers(self) -> None:
-        timers.renew_all()

@@ -13,14 +13,11 @@ from redis import RedisError
 from environments.catalog import grants
 from environments.catalog import lifecycle as catalog
 from environments.catalog.models import Template
-from environments.control import logins
-from environments.control import pods as pod_steps
+from environments.control import addresses, logins
 from environments.control.models import route_to
 from environments.pools import lifecycle as pools
-from environments.runtime import current
-from environments.runtime.spec import MAIN
 from environments.runtime.storage import FIRST_REVISION
-from environments.workspaces import addresses, reconciler, timers
+from environments.workspaces import reconciler, timers
 from environments.workspaces.models import LIVE, Environment, Publication, environments
 from kimo.core import crypto
 from kimo.core.database import refusing_duplicates
@@ -109,12 +106,6 @@ def delete(environment: Environment, *, actor: str) -> None:
     environment.hurry()
 
 
-def suspend_project(project: Project, *, actor: str) -> None:
-    for environment in project.environments.filter(state__in=Environment.running_states):
-        reconciler.suspend_for_halt(environment, actor)
-        environment.hurry()  # If that move lost a race, this decides again.
-
-
 def publish(source: Environment, to: str, *, actor: str) -> Environment:
     """Begin to copy the workspace to a sibling, and return the sibling."""
     _refuse_deleted(source)
@@ -161,7 +152,7 @@ def ensure(environment: Environment, activity: str, *, actor: str, doubt: bool =
     """
     _refuse_deleted(environment)
     environment.project.admit()
-    if environment.running:
+    if environment.needs_pod:
         with suppress(RedisError):
             _record_activity(environment, activity)
         if doubt or not environment.pod_ip:
@@ -186,16 +177,7 @@ def enter(environment: Environment, *, actor: str) -> None:
 def log_in(environment: Environment, port: str | None = None, *, actor: str) -> logins.Login:
     _refuse_deleted(environment)
     environment.project.admit()
-    base = addresses.urls(environment)[addresses.find_port(environment, port).name]
-    return logins.issue(environment.pk, base, actor=actor)
-
-
-def logs(environment: Environment, lines: int) -> str:
-    """From the pod, or what was kept of the last one that crashed."""
-    runtime = current.workloads()
-    pod = next((pod for pod in runtime.list(environment.pk) if pod.ref.role == MAIN), None)
-    text = runtime.logs(pod, lines) if pod else ""
-    return pod_steps.redact(text, (environment.secret_env or {}).values()) or environment.last_logs
+    return logins.issue(environment, port, actor=actor)
 
 
 def _resolve(organization_id: str, reference: str) -> Template:
@@ -244,7 +226,7 @@ def _refuse_failed(environment: Environment) -> None:
 def _columns(environment: Environment, settings: dict[str, Any]) -> Columns:
     columns = dict(settings)
     if "host" in columns:
-        addresses.check_host(columns["host"])
+        addresses.check_chosen(columns["host"])
     if "secret_env" in columns:
         columns["sealed_secret_env"] = crypto.seal(columns.pop("secret_env"), environment.pk)
     return columns

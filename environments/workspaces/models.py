@@ -5,21 +5,20 @@ from django.db.models import Q
 from django_fsm import FSMField, transition
 
 from billing.metered import Rate
+from environments.catalog.definition import Definition
 from environments.catalog.models import Template
 from environments.control import addresses
-from environments.control.models import route_to
+from environments.control.models import SecretVariables, route_to
 from environments.runs.models import Workplace
 from environments.runtime.pod import Pod
-from kimo.core import crypto
 from kimo.core.deadlines import soon
 from kimo.core.machine import Columns, StateMachine
-from projects.models import Organization, Project
 
 DEFAULT_TTL_S = 900.0
 LIVE = ~Q(state="deleted")
 
 
-class Environment(Workplace):
+class Environment(SecretVariables, Workplace):
     class State(models.TextChoices):
         STARTING = "starting"
         ACTIVE = "active"
@@ -30,18 +29,14 @@ class Environment(Workplace):
     id_prefix = "env"
     kind = "environment"
     passing_states = (State.STARTING,)
-    running_states = queue_states = (State.STARTING, State.ACTIVE)
+    pod_states = queue_states = (State.STARTING, State.ACTIVE)
     run_states = billed_states = (State.ACTIVE,)
     outlives_guest = True
 
-    organization = models.ForeignKey(Organization, models.PROTECT, related_name="+", db_index=False)
-    project = models.ForeignKey(Project, models.PROTECT, related_name="environments", db_index=False)
     name = models.CharField(max_length=100)
     host = models.CharField(max_length=63)
     public = models.BooleanField(default=False)
-    template = models.ForeignKey(Template, models.PROTECT, related_name="+")
     env = models.JSONField(default=dict)
-    sealed_secret_env = models.TextField(blank=True)
     agent_ttl_s = models.FloatField(default=DEFAULT_TTL_S)
     app_ttl_s = models.FloatField(default=DEFAULT_TTL_S)
 
@@ -133,10 +128,10 @@ class Environment(Workplace):
     def summary(self) -> dict[str, Any]:
         template = Template.objects.filter(pk=self.started_template_id).values_list("name", flat=True)
         about = {"name": self.name, "status": self.state, "template": template.get()}
-        return super().summary() | about | {"url": addresses.url(self.host)}
+        return super().summary() | about | {"url": self.url}
 
     def rate(self) -> Rate:
-        return self.compute_rate(self.started_template.definition.tier)
+        return self.compute_rate(self.definition.tier)
 
     def ttl_s(self, activity: str) -> float:
         return {"agent": self.agent_ttl_s, "app": self.app_ttl_s}[activity]
@@ -150,17 +145,16 @@ class Environment(Workplace):
         return super().passing or self.receiving
 
     @property
-    def running(self) -> bool:
-        """Whether it should have a pod."""
-        return self.state in self.running_states
+    def definition(self) -> Definition:
+        return self.started_template.definition
+
+    @property
+    def url(self) -> str:
+        return addresses.url(self.host)
 
     @property
     def receiving(self) -> bool:
         return self.publication is not None and self.publication.passing
-
-    @property
-    def secret_env(self) -> dict[str, str] | None:
-        return crypto.unseal(self.sealed_secret_env, self.pk) if self.sealed_secret_env else None
 
 
 class Publication(StateMachine):

@@ -11,11 +11,6 @@ from projects.models import Project
 FIRST_NAME = "main"
 
 
-@receiver(signals.project_halted)
-def suspend_environments(project: Project, actor: str, **_: Any) -> None:
-    lifecycle.suspend_project(project, actor=actor)
-
-
 @receiver(used, sender=Environment)
 def feed_agent_timer(workplace: Environment, **_: Any) -> None:
     timers.feed_agent(workplace)

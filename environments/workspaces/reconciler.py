@@ -1,29 +1,25 @@
 """Reads what is, compares it with what should be, and writes the difference."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 
 from django.db import transaction
 from django.utils import timezone
 
-from environments.catalog.models import Template
-from environments.catalog.pods import pod_spec
 from environments.control import pods as pod_steps
 from environments.control import routes
 from environments.control.guests import CannotStart
+from environments.control.logs import last_words
 from environments.control.models import route_to
-from environments.guest import kit
 from environments.nodes.models import Node, draining, open_nodes
 from environments.runs import guests
 from environments.runtime import current
 from environments.runtime.pod import Pod
-from environments.runtime.spec import PodRef, PodSpec
-from environments.runtime.storage import FIRST_REVISION, workspace
 from environments.runtime.workloads import Declined, Rejected
 from environments.snapshots import lifecycle as snapshots
 from environments.workspaces import jobs, timers
 from environments.workspaces.decisions import Step, next_step
 from environments.workspaces.models import Environment, environments
+from environments.workspaces.pods import environment_spec
 from kimo.core import deadlines
 from kimo.core.crypto import Unreadable
 from kimo.core.errors import Invalid
@@ -36,8 +32,7 @@ def reconcile(environment_id: str, actor: str) -> None:
     # The row is read before the pods, so that an active one cannot look podless for having just started.
     environment = environments().filter(pk=environment_id).first()
     if environment is None:
-        for pod in current.workloads().list(environment_id):
-            pod_steps.remove(pod)
+        pod_steps.forsake(Environment.kind, environment_id)
         return
     pods = pod_steps.read(environment.owner)
     if any(pod.ref != environment.ref for pod in pods):
@@ -60,13 +55,10 @@ def reconcile(environment_id: str, actor: str) -> None:
     deadlines.reschedule(environment, is_settled=is_settled, after=guests.next_look(environment))
 
 
-def suspend_for_halt(environment: Environment, actor: str) -> None:
+def heed_facts(environment: Environment, actor: str) -> None:
+    """Take the arrow that follows from its project."""
     if halt := environment.project.halt:
         environment.move(Environment.suspend, ~project_admits(), reason=halt, actor=actor)
-
-
-def spare_spec(template: Template, ref: PodRef, secret_env: dict[str, str] | None) -> PodSpec:
-    return kit.equip(pod_spec(template, ref, workspace(ref.owner.id, FIRST_REVISION), {}, secret_env))
 
 
 def _take_step(environment: Environment, pods: Sequence[Pod], actor: str) -> None:
@@ -74,7 +66,7 @@ def _take_step(environment: Environment, pods: Sequence[Pod], actor: str) -> Non
     pod = routes.vet(environment, pod, has_served=environment.state == State.ACTIVE)
     if environment.state == State.ACTIVE and environment.due_at:
         timers.shorten(environment)  # A gateway may have written one with a TTL that was since lowered.
-    wanted = environment.running and _is_wanted(environment)
+    wanted = environment.needs_pod and _is_wanted(environment)
     drain = _drain_to_heed(pod)
     step = next_step(environment, pod, wanted=wanted, drained=bool(drain), now=timezone.now())
     cause = pod.explain() if pod else "Its pod is gone"
@@ -86,7 +78,7 @@ def _take_step(environment: Environment, pods: Sequence[Pod], actor: str) -> Non
         case Step.FAIL:
             environment.move(Environment.fail, reason=cause, actor=actor)
         case Step.RECOVER:
-            logs = _last_words(environment, pod)
+            logs = last_words(environment, pod)
             environment.move(Environment.recover, project_admits(), reason=cause, actor=actor, last_logs=logs)
         case Step.MOVE:
             reason = f"Its node, {drain}, is being drained"
@@ -102,13 +94,13 @@ def _take_step(environment: Environment, pods: Sequence[Pod], actor: str) -> Non
                 if environment.amend(due_at=deadlines.soon()) and not _is_wanted(environment):
                     environment.move(Environment.suspend, reason=reason, actor=actor)
         case Step.SUSPEND_HALTED:
-            suspend_for_halt(environment, actor)
+            heed_facts(environment, actor)
         case Step.ROUTE if pod:
             environment.note(**route_to(pod), reason=cause)
             _tend_guest(environment, pod, actor)
         case Step.WAIT if pod and (pod.in_trouble or not environment.last_logs):
             # A pod that replaces a crashing one has nothing to add until it crashes, too.
-            environment.note(reason=cause, last_logs=_last_words(environment, pod) or environment.last_logs)
+            environment.note(reason=cause, last_logs=last_words(environment, pod) or environment.last_logs)
 
 
 def _is_wanted(environment: Environment) -> bool:
@@ -133,16 +125,10 @@ def _tend_guest(environment: Environment, pod: Pod, actor: str) -> None:
         guests.give_up(environment, problem.message, actor)
 
 
-def _last_words(environment: Environment, pod: Pod | None) -> str:
-    with suppress(Unreadable):
-        return pod_steps.last_words(pod, (environment.secret_env or {}).values()) if pod else ""
-    return ""
-
-
 def _align_pods(environment: Environment, pods: Sequence[Pod], actor: str) -> bool:
     """Delete and create pods. Returns whether there is nothing left to wait for."""
     runtime, job = current.workloads(), jobs.next_job(environment, pods)
-    main = environment.ref if environment.running and environment.revision else None
+    main = environment.ref if environment.needs_pod and environment.revision else None
     unwanted = [pod for pod in pods if pod.ref not in (main, job and job.ref) or pod.terminating_since]
     for pod in unwanted:
         if job and job.ref.name == pod.ref.name:
@@ -164,18 +150,12 @@ def _align_pods(environment: Environment, pods: Sequence[Pod], actor: str) -> bo
                 Environment.fail, reason=f"The pod cannot be made: {refusal.message}", actor=actor
             )
             return False
-    is_waiting = environment.running and not environment.pod_ip
+    is_waiting = environment.needs_pod and not environment.pod_ip
     return not (is_waiting or job or unwanted or jobs.has_leftovers(environment))
 
 
 def _create_main(environment: Environment) -> None:
-    current.workloads().create(_spec(environment))
+    current.workloads().create(environment_spec(environment))
     latest = environments().get(pk=environment.pk)
-    if latest.running and latest.generation != environment.generation:
+    if latest.needs_pod and latest.generation != environment.generation:
         _create_main(latest)  # This call came late, and may have put back an old policy or old secrets.
-
-
-def _spec(environment: Environment) -> PodSpec:
-    mount = workspace(environment.pk, environment.revision)
-    template, secret_env = environment.started_template, environment.secret_env
-    return kit.equip(pod_spec(template, environment.ref, mount, environment.env, secret_env))

@@ -7,7 +7,7 @@ from rest_framework import serializers
 from billing.costs import CostField
 from environments.catalog.fields import VariablesField
 from environments.control.serializers import StartField
-from environments.workspaces import addresses, timers
+from environments.workspaces import timers
 from environments.workspaces.models import Environment, Publication
 from kimo.core.api.fields import ChoiceField, DurationField, Filters, Input, LabelField, NameField
 
@@ -47,8 +47,8 @@ class EnvironmentSerializer(serializers.ModelSerializer):
     template = serializers.CharField(source="template.name")
     template_digest = serializers.CharField(source="template.digest")
     start = StartField()
-    url = serializers.SerializerMethodField()
-    urls = serializers.SerializerMethodField()
+    url = serializers.CharField(read_only=True)
+    urls = serializers.DictField(child=serializers.CharField(), read_only=True)
     keep_alive = serializers.SerializerMethodField()
     publication = PublicationSerializer(allow_null=True)
 
@@ -61,15 +61,9 @@ class EnvironmentSerializer(serializers.ModelSerializer):
             *("agent_ttl_s", "app_ttl_s", "keep_alive", "publication", "created_at", "changed_at"),
         )
 
-    def get_url(self, environment: Environment) -> str:
-        return addresses.url(environment)
-
-    def get_urls(self, environment: Environment) -> dict[str, str]:
-        return addresses.urls(environment)
-
     @extend_schema_field(KeepAliveSerializer)
     def get_keep_alive(self, environment: Environment) -> dict[str, Any]:
-        if not environment.running:
+        if not environment.needs_pod:
             return {"agent_s": 0.0, "app_s": 0.0}
         return self._time_left[environment.pk]
 
@@ -77,7 +71,7 @@ class EnvironmentSerializer(serializers.ModelSerializer):
     def _time_left(self) -> dict[str, Any]:
         """One round trip for a whole page."""
         page: Any = self.parent.instance if self.parent else [self.instance]
-        return timers.time_left([each.pk for each in page if each.running])
+        return timers.time_left([each.pk for each in page if each.needs_pod])
 
 
 class EnvironmentQuery(Filters):

@@ -79,9 +79,7 @@ def lapsed(environment_ids: Collection[str]) -> set[str]:
 
 
 def renew_all() -> None:
-    running = Environment.objects.filter(state__in=Environment.running_states).only(
-        "agent_ttl_s", "app_ttl_s"
-    )
+    running = Environment.objects.filter(state__in=Environment.pod_states).only("agent_ttl_s", "app_ttl_s")
     extend((timer for environment in running for timer in both(environment)), nx=True)
     redis.client().set(MARKER, 1)
 

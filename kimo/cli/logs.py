@@ -30,7 +30,7 @@ def logs_of(among: Sequence[Kind]) -> click.Command:
     @click.option(
         "--lines", "--tail", "-n", type=click.IntRange(1, 10000), help=f"A workload's last {LINES}."
     )
-    @click.option("--service", metavar="NAME", help="One of an instance's services.")
+    @click.option("--service", metavar="NAME", help="One of its template's services.")
     @project_option
     @json_option
     def logs(target: tuple[str, ...], follow: bool, lines: int | None, service: str, project: str) -> None:
@@ -38,8 +38,8 @@ def logs_of(among: Sequence[Kind]) -> click.Command:
         api = Api()
         found = targets.find(api, "/".join(target), among, project)
         path = f"{found.path}/logs"
-        if service and found.kind.name != "instances":
-            raise click.UsageError("--service is for instances.")
+        if service and found.kind.name in ("runs", "templates"):
+            raise click.UsageError("--service is for an environment, an instance or a session.")
         if found.kind.name == "runs":
             _of_a_run(api, found, follow)
         elif not follow:

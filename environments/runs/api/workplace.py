@@ -1,6 +1,23 @@
+from collections.abc import Callable
+
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from environments.control.logins import Login
+from environments.control.serializers import LoginSerializer, PortInput
+from environments.control.views import WorkloadViewSet
 from environments.runs.api.files import FilesViewSet
 from environments.runs.api.terminals import TerminalsViewSet
+from kimo.core.api.views import verb
 
 
-class WorkplaceViewSet(TerminalsViewSet, FilesViewSet):
-    """The routes that a session and an environment both have: runs, files and terminals."""
+class WorkplaceViewSet(WorkloadViewSet, TerminalsViewSet, FilesViewSet):
+    """The routes that a session and an environment both have: runs, files, terminals and a login."""
+
+    log_in: Callable[..., Login]
+
+    @verb(PortInput, LoginSerializer)
+    def login(self, request: Request, id: str) -> Response:
+        """A link that lets one browser in."""
+        login = self.log_in(self.get_object(), **self.body(PortInput), actor=self.scope.actor)
+        return Response(LoginSerializer(login).data)

@@ -13,7 +13,6 @@ from billing import prices
 from billing.lifecycle import open_books
 from environments.catalog import lifecycle as catalog
 from environments.catalog.serializers import TemplateInput
-from environments.workspaces import addresses
 from environments.workspaces import lifecycle as environments
 from environments.workspaces.models import LIVE, Environment
 from kimo import config
@@ -55,7 +54,7 @@ class Command(BaseCommand):
                 catalog.add_base(organization.pk)
         first = Organization.objects.earliest("created_at")
         if demo := Environment.objects.filter(LIVE, organization=first, name=DEMO).first():
-            facts["Demo"] = addresses.url(demo)
+            facts["Demo"] = demo.url
         self.stdout.write(json.dumps(facts) if as_json else "\n".join(map(": ".join, facts.items())))
 
 

@@ -158,6 +158,8 @@ def test_an_environment_has_its_services_too(api, runtime):
         httpx.get(environment.do("ensure")["upstream"] + "/file?name=note", trust_env=False).text
         == "shared\n"
     )
+    assert api.read(f"{environment.path}/logs", service="db")["logs"].startswith("Listening as")
+    assert api.read(f"{environment.path}/logs", service="writer")["logs"] == ""
 
 
 @pytest.mark.parametrize("path", ["/srv/secret/flag.txt", "/workspace/hidden/flag"])

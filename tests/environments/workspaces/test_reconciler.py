@@ -125,7 +125,7 @@ def test_with_both_timers_lapsed_a_lost_pod_is_not_replaced(active, runtime):
 
 def test_a_disable_that_lands_during_recovery_wins(active, runtime, monkeypatch):
     runtime.lose_pod(active)
-    monkeypatch.setattr(reconciler, "_last_words", lambda *_: Project.objects.update(state="disabled") and "")
+    monkeypatch.setattr(reconciler, "last_words", lambda *_: Project.objects.update(state="disabled") and "")
     reconcile(active.id, "test")
     assert (active.states(), runtime.pod(active)) == (["starting", "active"], None)
 
