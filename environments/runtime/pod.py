@@ -10,8 +10,13 @@ from msgspec.structs import replace
 from environments.runtime.spec import PodRef
 
 IMAGE_ERRORS = {"ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull"}
-# A crowd of starts runs into the limits of the kubelet and the registry. The kubelet tries again.
-PULL_LIMITS = ("qps exceeded", "toomanyrequests", "too many requests")
+# A crowd of starts, or a registry's bad moment. The kubelet tries again.
+PASSING_PULL_ERRORS = (
+    *("qps exceeded", "toomanyrequests", "too many requests"),
+    *("internal server error", "bad gateway", "service unavailable", "gateway time"),
+    *("i/o timeout", "handshake timeout", "deadline exceeded", "context canceled"),
+    *("connection reset", "unexpected eof"),
+)
 NEVER_RAN = {"StartError", "ContainerCannotRun"}
 CRASHES = {"Error", "OOMKilled", "Completed", "RunContainerError", *NEVER_RAN}
 ROUTINE = {"", "ContainerCreating", "PodInitializing"}
@@ -83,7 +88,9 @@ class Pod(Struct, frozen=True, kw_only=True):
 
     @property
     def lacks_image(self) -> bool:
-        return self.reason in IMAGE_ERRORS
+        """And waiting will not bring it."""
+        may_pass = any(words in self.message.lower() for words in PASSING_PULL_ERRORS)
+        return self.reason in IMAGE_ERRORS and not may_pass
 
     @property
     def can_be_filled(self) -> bool:
@@ -94,8 +101,7 @@ class Pod(Struct, frozen=True, kw_only=True):
     def hopeless(self) -> bool:
         """Other errors in making a container, such as a time-out, may pass."""
         lacks_command = self.reason == "CreateContainerError" and "no command specified" in self.message
-        is_throttled = any(words in self.message.lower() for words in PULL_LIMITS)
-        return (self.lacks_image and not is_throttled) or lacks_command or bool(self.prelude_error)
+        return self.lacks_image or lacks_command or bool(self.prelude_error)
 
     @property
     def crash_looping(self) -> bool:
@@ -118,7 +124,7 @@ class Pod(Struct, frozen=True, kw_only=True):
             return "The pod is terminating"
         if self.ready:
             return "The pod is ready"
-        if self.lacks_image:
+        if self.reason in IMAGE_ERRORS:
             return f"The image cannot be pulled ({cause})"
         if self.reason == "Unschedulable":
             return f"No node can take the pod ({cause})"

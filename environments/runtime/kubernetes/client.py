@@ -8,8 +8,8 @@ import ssl
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from functools import cached_property
+from contextlib import contextmanager, nullcontext, suppress
+from functools import cache, cached_property
 from typing import Any
 from urllib.parse import urlencode
 
@@ -31,6 +31,7 @@ JSON = "application/json"
 # Other answers of 403 (a full quota, a missing permission) are the operator's to mend, and pass.
 LASTING_403 = ("violates PodSecurity", "RuntimeClass", "usage per ", "denied")
 NO_NODE_PORT = "range is full"
+UNCHECKED = "none"
 
 
 class TimedOut(RuntimeUnavailable):
@@ -86,7 +87,11 @@ class Client:
         except (config.ConfigException, OSError, YAMLError) as error:
             raise RuntimeUnavailable(f"No credentials for Kubernetes. Set KUBECONFIG. ({error})") from None
         settings.retries, settings.connection_pool_maxsize = False, 16
-        return client.ApiClient(settings)
+        settings.keep_alive = True  # A load balancer drops an idle connection without a word.
+        api = client.ApiClient(settings)
+        files = dict.fromkeys(["ca_certs", "cert_file", "key_file"])  # The context has them.
+        api.rest_client.pool_manager.connection_pool_kw |= files | {"ssl_context": _tls(settings)}
+        return api
 
     def call(self, method: str, path: str, body: Any = None, **query: Any) -> bytes:
         return self._read(method, path, body, query)
@@ -117,30 +122,27 @@ class Client:
                     yield item, event["type"] == "DELETED"
             yield None
 
-    def credentials(self) -> tuple[dict[str, str], dict[str, str | None]]:
-        """Headers and TLS settings, as they are now, for a connection that the client does not make."""
+    def credentials(self) -> dict[str, str]:
+        """Headers, as they are now, for a connection that the client does not make."""
         _, _, headers, *_ = self._api.param_serialize("GET", "/", auth_settings=["BearerToken"])
-        settings = self._api.configuration
-        return {name: value for name, value in headers.items() if name.lower() == "authorization"}, {
-            "ca_certs": settings.ssl_ca_cert,
-            "certfile": settings.cert_file,
-            "keyfile": settings.key_file,
-            "server_hostname": settings.tls_server_name,
-        }
+        return {name: value for name, value in headers.items() if name.lower() == "authorization"}
+
+    def tls(self, authority: str = "") -> ssl.SSLContext:
+        """For such a connection. `authority` is a file, or UNCHECKED. If empty, it is the cluster's."""
+        return _tls(self._api.configuration, authority)
 
     @contextmanager
     def socket(self, path: str, query: list[tuple[str, str]], protocol: str) -> Iterator[websocket.WebSocket]:
         """Not through `kubernetes.stream`, which patches a shared client, and has no time-out."""
-        (headers, tls), settings = self.credentials(), self._api.configuration
-        trust = {} if settings.verify_ssl else {"cert_reqs": ssl.CERT_NONE, "check_hostname": False}
+        settings = self._api.configuration
         try:
             connection = websocket.create_connection(
                 f"ws{settings.host.removeprefix('http')}{path}?{urlencode(query)}",
                 timeout=READ_TIMEOUT_S,
-                header=headers,
+                header=self.credentials(),
                 subprotocols=[protocol],
                 suppress_origin=True,
-                sslopt={name: value for name, value in tls.items() if value} | trust,
+                sslopt={"context": self.tls(), "server_hostname": settings.tls_server_name},
                 http_no_proxy=["*"],
             )
             try:
@@ -163,7 +165,9 @@ class Client:
     def _read(
         self, method: str, path: str, body: Any, query: dict[str, Any], content_type: str = JSON
     ) -> bytes:
-        with self._sparingly(), self._open(method, path, body, query, content_type) as response:
+        is_relayed = path.endswith("/log")  # From a node, so a time-out says nothing of the API server.
+        care = nullcontext() if is_relayed else self._sparingly()
+        with care, self._open(method, path, body, query, content_type) as response:
             return response.data
 
     @contextmanager
@@ -206,3 +210,27 @@ class Client:
             raise (TimedOut if is_silent else RuntimeUnavailable)(
                 f"Kubernetes cannot be reached: {error}"
             ) from None
+
+
+def _tls(settings: Any, authority: str = "") -> ssl.SSLContext:
+    if not authority:
+        authority = (settings.ssl_ca_cert or "") if settings.verify_ssl else UNCHECKED
+    try:
+        return _context(authority, settings.cert_file, settings.key_file)
+    except OSError as error:
+        raise RuntimeUnavailable(f"A certificate for Kubernetes cannot be read: {error}") from None
+
+
+@cache
+def _context(authority: str, certificate: str | None, key: str | None) -> ssl.SSLContext:
+    """Not the default one, which from Python 3.13 refuses some clusters' authorities, as of older EKS."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    if authority.lower() == UNCHECKED:
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    elif authority:
+        context.load_verify_locations(authority)
+    else:
+        context.load_default_certs()
+    if certificate:
+        context.load_cert_chain(certificate, key)
+    return context

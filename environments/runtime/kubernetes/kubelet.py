@@ -1,12 +1,11 @@
 """Asks a node itself what runs on it. The API server goes on calling a dead node's pods running."""
 
 import json
-from typing import Any
 
 import urllib3
 
 from environments.runtime.kubernetes import manifests
-from environments.runtime.kubernetes.client import Client, Refused, accepting
+from environments.runtime.kubernetes.client import UNCHECKED, Client, Refused, accepting
 from environments.runtime.kubernetes.containers import Manifest
 from environments.runtime.kubernetes.status import read_ref
 from environments.runtime.pod import Running
@@ -15,7 +14,6 @@ from environments.runtime.workloads import RuntimeUnavailable
 
 LOOK_S = 0.5
 TIMEOUT_S = 3
-UNCHECKED = "none"
 
 
 class Kubelet:
@@ -48,15 +46,10 @@ class Kubelet:
         return None
 
     def _get(self, path: str) -> list[Manifest]:
-        headers, tls = self._client.credentials()
-        trust: dict[str, Any] = {"ca_certs": self._authority or tls["ca_certs"]}
-        if self._authority.lower() == UNCHECKED:
-            trust = {"cert_reqs": "CERT_NONE"}
+        headers, tls = self._client.credentials(), self._client.tls(self._authority)
         try:
-            own = {"cert_file": tls["certfile"], "key_file": tls["keyfile"]}
-            answer = self._pools.connection_from_url(self.url, own | trust).request(
-                "GET", path, headers=headers
-            )
+            pool = self._pools.connection_from_url(self.url, {"ssl_context": tls})
+            answer = pool.request("GET", path, headers=headers)
         except (urllib3.exceptions.HTTPError, OSError, ValueError) as error:
             raise RuntimeUnavailable(f"The kubelet cannot be reached: {error}") from None
         if answer.status != 200:

@@ -90,11 +90,17 @@ def _view(pod: Pod, status: Manifest, container: Manifest, scheduling: Manifest 
         service=name.removeprefix(SERVICE_PREFIX) if name.startswith(SERVICE_PREFIX) else "",
         restarts=container.get("restartCount", 0),
         reason=cause.get("reason", ""),
-        message=cause.get("message", "")[:MAX_MESSAGE],
+        message=_shortened(cause.get("message", "")),
         exit_code=last_exit.get("exitCode"),
-        start_error=start_error[:MAX_MESSAGE],
+        start_error=_shortened(start_error),
         out_of_memory=last_exit.get("reason") == "OOMKilled",
     )
+
+
+def _shortened(message: str) -> str:
+    """Each layer of a node wraps the error of the one below, so the cause is at the end."""
+    half = MAX_MESSAGE // 2
+    return message if len(message) <= MAX_MESSAGE else f"{message[:half]}…{message[-half:]}"
 
 
 def _terminating_since(metadata: Manifest) -> datetime | None:

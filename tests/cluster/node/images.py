@@ -57,14 +57,20 @@ async def pull(name, logins, cache):
         if not (cache / "busybox").exists():
             build_busybox_root(cache / "busybox")
         return Image(_mounts(cache / "busybox"))
+    cause = "not found"
     if match := re.fullmatch(r"(127\.0\.0\.1:\d+)/([^:@]+)[:@]?(.*)", name):
         # As for a kubelet, a login is for each image whose name begins with its key.
         login = next((login for key, login in logins.items() if name.startswith(key)), None)
         try:
             return await _download(match[1], match[2], match[3] or "latest", login, cache)
+        except aiohttp.ClientResponseError as error:
+            cause = f"unexpected status from {error.request_info.url}: {error.status} {error.message}"
         except aiohttp.ClientError as error:
-            raise CannotStart("ErrImagePull", f'failed to pull and unpack image "{name}": {error}') from None
-    raise CannotStart("ErrImagePull", f'failed to pull and unpack image "{name}": not found')
+            cause = str(error)
+    # As containerd does, it names the image again at each level, and the cause last.
+    raise CannotStart(
+        "ErrImagePull", f'failed to pull and unpack image "{name}": failed to resolve "{name}": {cause}'
+    )
 
 
 def build_busybox_root(root):

@@ -5,12 +5,19 @@ import socket
 from collections import Counter
 from contextlib import closing
 from functools import partial
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from threading import Thread
 
 import pytest
+from django.utils import timezone
 
 from environments.runtime import current
 from environments.runtime.kubernetes import client, egress
+from environments.runtime.kubernetes.manifests import Site
 from environments.runtime.kubernetes.status import read_pod
+from environments.runtime.kubernetes.workloads import KubernetesWorkloads
+from environments.runtime.pod import Pod
+from environments.runtime.spec import Owner, PodRef
 from environments.runtime.workloads import RuntimeUnavailable
 from environments.workspaces.models import Environment
 from environments.workspaces.reconciler import reconcile
@@ -148,16 +155,30 @@ def test_what_a_container_runtime_says_of_a_command_that_cannot_start():
     assert not pod(state=waiting("ErrImagePull", "pull QPS exceeded")).hopeless
 
 
-def test_a_silent_api_server_holds_up_one_caller_at_a_time(tmp_path, monkeypatch):
-    monkeypatch.setattr(client, "READ_TIMEOUT_S", 2)
+@pytest.fixture
+def unanswered(tmp_path):
+    """A kubeconfig for a server that never answers."""
     with socket.create_server(("127.0.0.1", 0)) as silent:
         cluster = {"name": "a", "cluster": {"server": f"http://127.0.0.1:{silent.getsockname()[1]}"}}
         context = {"name": "a", "context": {"cluster": "a"}}
         config = {"current-context": "a", "clusters": [cluster], "contexts": [context]}
         (tmp_path / "config").write_text(json.dumps(config))
-        call = partial(client.Client(str(tmp_path / "config")).call, "GET", "/api")
-        outcomes = [*at_once(call), *at_once(*[call] * 6)]
+        yield str(tmp_path / "config")
+
+
+def test_a_silent_api_server_holds_up_one_caller_at_a_time(unanswered, monkeypatch):
+    monkeypatch.setattr(client, "READ_TIMEOUT_S", 2)
+    call = partial(client.Client(unanswered).call, "GET", "/api")
+    outcomes = [*at_once(call), *at_once(*[call] * 6)]
     assert Counter(map(type, outcomes)) == {client.TimedOut: 2, RuntimeUnavailable: 5}
+
+
+def test_logs_that_a_dead_node_never_sends_turn_no_other_caller_away(unanswered, monkeypatch):
+    monkeypatch.setattr(client, "READ_TIMEOUT_S", 0.3)
+    workloads = KubernetesWorkloads(Site("a", "b", "c", "d", kubeconfig=unanswered))
+    pod = Pod(ref=PodRef(Owner("session", "a", "")), uid="1", created_at=timezone.now())
+    logs = partial(workloads.logs, pod, 1)
+    assert set(map(type, [*at_once(logs), *at_once(logs, logs, workloads.list)])) == {client.TimedOut}
 
 
 def test_a_list_of_networks_never_opens_link_local_or_cluster_ranges():
@@ -190,6 +211,20 @@ def test_a_wrong_image_fails_until_it_is_mended_and_retried(api, runtime, image,
     environment.patch(template=api.template()["name"])
     environment.do("retry")
     assert runtime.settle(environment, "active").states() == ["starting", "failed", "starting", "active"]
+
+
+@on_kubernetes
+def test_a_registry_that_is_busy_fails_no_start(api, runtime, stand_in, settings):
+    class Busy(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_error(503)
+
+    with HTTPServer(("127.0.0.1", 0), Busy) as server:
+        Thread(target=server.handle_request, daemon=True).start()
+        settings.HELPER_IMAGE = f"127.0.0.1:{server.server_port}/{'long' * 20}@sha256:{'0' * 64}"
+        environment = api.environment()
+        runtime.reconcile_until(environment, lambda: "cannot be pulled" in environment["reason"])
+    assert (environment["status"], "503 Service Unavailable" in environment["reason"]) == ("starting", True)
 
 
 @on_kubernetes
