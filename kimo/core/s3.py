@@ -1,17 +1,22 @@
 """Imported only by an installation whose object storage is S3."""
 
+import os
+import shutil
+from contextlib import closing
+from tempfile import SpooledTemporaryFile
 from typing import Any
 
 from boto3.exceptions import Boto3Error
 from boto3.s3.transfer import TransferConfig
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
-from s3transfer.exceptions import RetriesExceededError, S3DownloadFailedError
+from django.core.files import File
 from storages.backends.s3 import S3Storage
+from urllib3.exceptions import HTTPError
 
 
 class Bucket(S3Storage):
-    errors = (Boto3Error, BotoCoreError, ClientError, RetriesExceededError, S3DownloadFailedError)
+    errors = (Boto3Error, BotoCoreError, ClientError, HTTPError)
 
     def get_default_settings(self) -> dict[str, Any]:
         patience = {
@@ -27,4 +32,19 @@ class Bucket(S3Storage):
             "client_config": Config(**patience, **checksums),
             "transfer_config": TransferConfig(use_threads=False),
             "max_memory_size": 8 * 2**20,
+            "region_name": os.environ.get("AWS_REGION") or None,  # boto3 reads only AWS_DEFAULT_REGION.
         }
+
+    def _open(self, name: str, mode: str = "rb") -> File:
+        """By one GET. The library asks HEAD first, whose 404 is the same for a missing bucket."""
+        try:
+            answer = self.bucket.Object(self._normalize_name(name)).get()
+        except ClientError as error:
+            if error.response.get("Error", {}).get("Code") == "NoSuchKey":
+                raise FileNotFoundError(name) from None
+            raise
+        copy = SpooledTemporaryFile(self.max_memory_size)  # noqa: SIM115
+        with closing(answer["Body"]) as body:
+            shutil.copyfileobj(body, copy)
+        copy.seek(0)
+        return File(copy, name)

@@ -395,6 +395,11 @@ def test_it_works_on_s3(api, folder, tmp_path, settings, monkeypatch):
         assert 0 < second.billed_bytes < first.billed_bytes
         delete(first), assert_accounted_for()
         assert restored(second, tmp_path / "copy") == description(folder)
+        connect(**variables | {"KIMO_OBJECTS": "s3://mistyped/kimo"})
+        with pytest.raises(objects.StorageError, match="NoSuchBucket"):  # Which does not damage the block.
+            objects.get(second.uses.last().block.key)
+        connect(**variables, AWS_REGION="eu-north-1")
+        assert default_storage.connection.meta.client.meta.region_name == "eu-north-1"
         objects.delete(second.uses.last().block.key)
         with pytest.raises(Refusal, match="missing from object storage"):
             restored(second, tmp_path / "other")
