@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 
 import psycopg
 from django.db import DatabaseError, connection
@@ -10,7 +11,7 @@ from redis import RedisError
 
 from environments.runtime import current
 from kimo.core import heartbeats, redis
-from kimo.core.checkup import Check, failed, passed, skipped
+from kimo.core.checkup import Check, failed, passed, skipped, warned
 from kimo.core.ids import new_id
 
 ANNOUNCEMENT_S = 3
@@ -77,7 +78,7 @@ def _redis() -> Iterator[Check]:
         yield failed("redis", f"Redis cannot be used: {error}", MEND_REDIS)
         yield skipped("notifications", "That needs Redis.")
         return
-    yield passed("redis", "It answers, and takes writes.")
+    yield _redis_setup()
     mend = (
         "Put `notify-keyspace-events Ex` in its configuration, and let Kimo's user subscribe. "
         "For now: `redis-cli config set notify-keyspace-events Ex`."
@@ -91,6 +92,18 @@ def _redis() -> Iterator[Check]:
             )
     except RedisError as error:
         yield failed("notifications", f"Kimo cannot listen for expired keys: {error}", mend)
+
+
+def _redis_setup() -> Check:
+    facts = {}
+    with suppress(RedisError):  # Kimo's user need not be allowed to ask.
+        facts = redis.client().info()
+    if facts.get("cluster_enabled"):
+        return failed("redis", "It is in cluster mode, which Kimo cannot use.", "Use a single primary.")
+    if facts.get("maxmemory") and facts.get("maxmemory_policy", "noeviction") != "noeviction":
+        detail = "When it is full it evicts timers, and environments in use would go to sleep."
+        return warned("redis", detail, "Set its `maxmemory-policy` to `noeviction`.")
+    return passed("redis", "It answers, and takes writes.")
 
 
 def _announces_expiry(key: str) -> bool:

@@ -68,7 +68,11 @@ def lapsed(environment_ids: Collection[str]) -> set[str]:
     """Those whose timers have both run out for certain. An outage proves nothing."""
     try:
         keys = [prefix + each for each in environment_ids for prefix in PREFIXES.values()]
-        marker, *values = redis.client().mget(MARKER, *keys)
+        with redis.client().pipeline(transaction=False) as batch:
+            # A Redis that is full, or a replica, refuses this write as it does every extension.
+            batch.set(MARKER, 1, xx=True)
+            batch.mget(MARKER, *keys)
+            marker, *values = batch.execute()[1]
         if marker is None:
             renew_all()
             return set()

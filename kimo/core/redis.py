@@ -17,8 +17,8 @@ def client() -> redis.Redis:
         decode_responses=True,
         socket_timeout=TIMEOUT_S,
         socket_connect_timeout=TIMEOUT_S,
-        # One more try replaces a pooled connection that died with a restart.
-        retry=redis.retry.Retry(NoBackoff(), 1, (redis.ConnectionError,)),
+        # One more try replaces a pooled connection that died, or whose server has become a replica.
+        retry=redis.retry.Retry(NoBackoff(), 1, (redis.ConnectionError, redis.ReadOnlyError)),
     )
 
 
