@@ -1,8 +1,8 @@
 """Address ranges that neither a workload nor a webhook is to reach."""
 
 EVERYWHERE = ("0.0.0.0/0", "2000::/3")
-# Where clouds serve a node's credentials: link-local ranges, and one address each of AWS and Azure.
-METADATA = ("169.254.0.0/16", "fe80::/10", "fd00:ec2::254/128", "168.63.129.16/32")
+# Where clouds serve a node's credentials: link-local ranges, and further addresses of AWS and Azure.
+METADATA = ("169.254.0.0/16", "fe80::/10", "fd00:ec2::254/128", "fd00:ec2::23/128", "168.63.129.16/32")
 PRIVATE = (
     *("0.0.0.0/8", "10.0.0.0/8", "100.64.0.0/10", "127.0.0.0/8", "172.16.0.0/12"),
     *("192.0.0.0/24", "192.168.0.0/16", "198.18.0.0/15", "224.0.0.0/3"),

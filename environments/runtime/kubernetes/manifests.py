@@ -17,6 +17,8 @@ ROLE = "kimo.dev/role"
 GENERATION = "kimo.dev/generation"
 PORT_NAMES = "kimo.dev/port-names"
 AWAITS = "kimo.dev/awaits"
+# Karpenter evicts even a pod that nothing will replace, to pack nodes more tightly.
+STAY_PUT = "karpenter.sh/do-not-disrupt"
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Site:
     gateway_namespace: str = ""
     gateway_networks: tuple[str, ...] = ()
     cluster_networks: tuple[str, ...] = ()
+    dns_networks: tuple[str, ...] = ()
     runtime_class: str = ""
     volume_class: str = ""
     build_namespace: str = ""
@@ -78,7 +81,7 @@ def pod(spec: PodSpec, site: Site) -> Manifest:
             "labels": labels(spec.ref, site) | varying,
             # Kubernetes has narrower rules for a port's name than Kimo has.
             "annotations": {PORT_NAMES: ",".join(port.name for port in spec.ports)}
-            | present({AWAITS: spec.prelude and spec.prelude.awaits}),
+            | present({AWAITS: spec.prelude and spec.prelude.awaits, STAY_PUT: not spec.restart and "true"}),
         },
         "spec": {
             "containers": [containers.container(spec, each) for each in (spec.main, *spec.services)],
@@ -191,8 +194,10 @@ def network_policy(spec: PodSpec, site: Site) -> Manifest:
 def _egress(allowed: bool | tuple[str, ...], site: Site) -> list[Manifest]:
     if not allowed:
         return []
+    # A cache on the node's own network is no pod to a policy, whatever its namespace.
+    caches = [{"ipBlock": {"cidr": network}} for network in site.dns_networks]
     dns = {
-        "to": [{"namespaceSelector": _namespace("kube-system")}],
+        "to": [{"namespaceSelector": _namespace("kube-system")}, *caches],
         "ports": [{"port": 53, "protocol": "UDP"}, {"port": 53, "protocol": "TCP"}],
     }
     blocks = egress.blocks(allowed, site.cluster_networks)

@@ -67,12 +67,15 @@ def test_a_pod_is_locked_down_and_its_secrets_are_elsewhere(api, runtime):
 
 
 @on_kubernetes
-def test_policy_and_secrets_follow_changes_and_go_with_the_environment(api, runtime):
+def test_policy_and_secrets_follow_changes_and_go_with_the_environment(api, runtime, settings):
+    settings.KUBERNETES = settings.KUBERNETES | {"dns_networks": ("169.254.20.10/32",)}
+    current.workloads.cache_clear()
     environment = runtime.settle(
         api.environment({"egress": True}, secret_env={"TOKEN": "hush-hush"}), "active"
     )
     dns, addresses = objects(runtime, "networkpolicies", environment)[0]["spec"]["egress"]
     assert {port["port"] for port in dns["ports"]} == {53}
+    assert {"ipBlock": {"cidr": "169.254.20.10/32"}} in dns["to"]
     assert {"10.0.0.0/8", "169.254.0.0/16"} <= set(addresses["to"][0]["ipBlock"]["except"])
     environment.patch(template=api.template()["name"], secret_env={})
     environment.do("restart")
