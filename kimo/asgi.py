@@ -3,9 +3,10 @@ import os
 from django.core.asgi import get_asgi_application
 
 from kimo.core.api.deferred import cut_failed_streams
+from kimo.core.api.journal import log_requests
 from kimo.core.api.limits import limit_bodies
 
 os.environ.setdefault("DJANGO_SETTINGS_MODULE", "kimo.settings")
 
 limited = limit_bodies(get_asgi_application(), uploads=("/e2b/sandbox/",))  # type: ignore[arg-type]
-application = cut_failed_streams(limited)
+application = log_requests(cut_failed_streams(limited))

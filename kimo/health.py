@@ -1,10 +1,18 @@
+from django.conf import settings
 from django.db import DatabaseError, connection
-from django.http import HttpRequest, JsonResponse
+from django.http import HttpRequest, HttpResponse, JsonResponse
+from django.utils.crypto import constant_time_compare
 from redis import RedisError
 
-from kimo.core import heartbeats, redis
+from kimo.core import crypto, heartbeats, rates, redis
+from kimo.core.api.errors import error_response
 from kimo.core.database import OUTAGE
+from kimo.core.errors import DatabaseUnavailable, Forbidden, KimoError, Unauthenticated
 from projects.access import find_key
+
+PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
+
+_scrapers: set[str] = set()
 
 
 def alive(request: HttpRequest) -> JsonResponse:
@@ -25,6 +33,41 @@ def ready(request: HttpRequest) -> JsonResponse:
     return JsonResponse(checks, status=200 if all(checks.values()) else 503)
 
 
+def metrics(request: HttpRequest) -> HttpResponse:
+    from kimo.metrics import Scrape  # Only where somebody asks: it takes memory.
+
+    try:
+        database_answers = _admit_scraper(request)
+    except KimoError as refusal:
+        return error_response(refusal)
+    return HttpResponse(Scrape(try_database=database_answers).text(), content_type=PROMETHEUS_TEXT)
+
+
+def _admit_scraper(request: HttpRequest) -> bool:
+    """Returns False if the database turned out to be down. A key that was staff's until then still counts."""
+    secret = _bearer(request)
+    if settings.METRICS_TOKEN and constant_time_compare(secret, settings.METRICS_TOKEN):
+        return True
+    try:
+        key = find_key(secret) if secret else None
+    except (DatabaseError, *OUTAGE):
+        if crypto.digest(secret) in _scrapers:
+            return False
+        raise DatabaseUnavailable from None
+    if key and key.staff:
+        _scrapers.add(key.digest)
+        return True
+    _scrapers.discard(crypto.digest(secret))
+    if key:
+        raise Forbidden("Only a staff key may read the metrics.")
+    rates.count_failure(request)
+    raise Unauthenticated("Send a staff key or KIMO_METRICS_TOKEN: Authorization: Bearer <token>.")
+
+
+def _bearer(request: HttpRequest) -> str:
+    return request.headers.get("Authorization", "").rpartition(" ")[2]
+
+
 def _report(request: HttpRequest) -> JsonResponse:
     """For `kimo doctor`. Causes name hosts and paths, so only staff are told them."""
     from kimo import checkup
@@ -41,7 +84,7 @@ def _report(request: HttpRequest) -> JsonResponse:
 
 def _is_staff(request: HttpRequest) -> bool:
     try:
-        key = find_key(request.headers.get("Authorization", "").rpartition(" ")[2])
+        key = find_key(_bearer(request))
     except DatabaseError:  # It has no tables yet.
         return False
     return bool(key and key.staff)

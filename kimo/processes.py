@@ -1,7 +1,6 @@
 """Kimo's processes. Each imports what it needs only once it starts, and so carries no other's weight."""
 
 import asyncio
-import logging
 import os
 import resource
 import signal
@@ -13,7 +12,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from kimo import config
-from kimo.config import billing
+from kimo.config import billing, operating
+from kimo.core import logs
 from kimo.stack.checks import require_free_port
 
 if TYPE_CHECKING:
@@ -62,18 +62,15 @@ def gateway() -> None:
 
 
 def worker() -> None:
-    _beat_once_ready("worker")
     _celery_worker("celery", threads=6)
 
 
 def courier() -> None:
-    _beat_once_ready("courier")
     # A webhook takes one thread at most, and a thread is made only when all others are busy.
     _celery_worker("courier", threads=200)
 
 
 def porter() -> None:
-    _beat_once_ready("porter")
     # Its `Slots` bound the work. This is enough for all that hold one or wait for one.
     _celery_worker("porter", threads=100)
 
@@ -101,7 +98,6 @@ def node() -> None:
     from environments.runtime.local.sandbox import Sandbox
     from kimo.stack import programs
 
-    logging.basicConfig(format="%(asctime)s %(levelname)s node: %(message)s")
     home = config.home()
     with home.locked("node"):
         sandbox = Sandbox.detect(programs.bubblewrap(), hidden=config.private_paths())
@@ -118,7 +114,6 @@ def meter() -> None:
     from environments.runtime.kubernetes.kubelet import LOOK_S, Kubelet
     from environments.runtime.kubernetes.nodes import KubernetesNodes
 
-    logging.basicConfig(format="%(asctime)s %(levelname)s meter: %(message)s")
     stopping = threading.Event()
     for signum in STOP_SIGNALS:
         signal.signal(signum, lambda *_: stopping.set())
@@ -146,6 +141,7 @@ def run(name: str) -> None:
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65536) if most > 0 else 10240, most))
     os.environ.setdefault("DJANGO_SETTINGS_MODULE", "kimo.settings")
+    logs.begin(name, operating.logging())
     PROCESSES[name]()
 
 
@@ -163,16 +159,13 @@ def _meter_setup() -> "Setup":
     return Setup(config.home().folder("meter"), link, billing.meter_interval_s())
 
 
-def _beat_once_ready(name: str) -> None:
+def _celery_worker(queue: str, *, threads: int) -> None:
     from celery.signals import worker_ready
 
-    from kimo.core import heartbeats
+    from kimo.core import queues
 
-    pulse = threading.Thread(target=heartbeats.keep_beating, args=[name], daemon=True)
+    pulse = threading.Thread(target=queues.keep_reporting, args=[queue], daemon=True)
     worker_ready.connect(lambda **_: pulse.start(), weak=False)
-
-
-def _celery_worker(queue: str, *, threads: int) -> None:
     alone = ("--without-gossip", "--without-mingle", "--without-heartbeat")
     _celery("worker", f"--queues={queue}", "--pool=threads", f"--concurrency={threads}", *alone)
 

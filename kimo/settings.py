@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from kimo import config
-from kimo.config import billing, builds
+from kimo.config import billing, builds, operating
 
 PACKAGE = Path(__file__).parent
 # A wheel carries these inside the package.
@@ -22,6 +22,9 @@ ALLOWED_USERS = config.allowed_users()
 ALLOWED_CAPABILITIES = config.allowed_capabilities()
 WEBHOOK_ALLOWED_NETWORKS = config.networks("KIMO_WEBHOOK_ALLOWED_NETWORKS")
 TRUSTED_PROXIES = config.networks("KIMO_TRUSTED_PROXIES")
+METRICS_TOKEN = config.token("KIMO_METRICS_TOKEN")
+KEY_RATE = operating.rate("KIMO_KEY_RATE", "30000/min")
+FAILURE_RATE = operating.rate("KIMO_FAILURE_RATE", "600/min")
 
 vars().update(config.email())
 HAS_MAIL_SERVER = bool(config.text("KIMO_EMAIL_URL"))
@@ -186,6 +189,7 @@ FORMAT_MODULE_PATH = "kimo.formats"
 # Proxies call Kimo by many names, and a Host is only ever echoed to whoever sent it.
 ALLOWED_HOSTS = ["*"]
 SECURE_PROXY_SSL_HEADER = ("HTTP_X_FORWARDED_PROTO", "https")
+vars().update(operating.https())
 SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = PUBLIC_URL.scheme == "https"
 # The gateway keeps kimo_ cookies from workloads. A browser lets no other host's script plant a __Host- one.
 _COOKIE_PREFIX = "__Host-kimo_" if SESSION_COOKIE_SECURE else "kimo_"
@@ -240,21 +244,4 @@ UNFOLD = {
     "SHOW_HISTORY": False,
 }
 
-LOGGING = {
-    "version": 1,
-    "disable_existing_loggers": False,
-    "formatters": {"plain": {"format": "%(asctime)s %(levelname)s %(name)s: %(message)s"}},
-    "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "plain"}},
-    "root": {
-        "handlers": ["stderr"],
-        "level": config.choice("KIMO_LOG_LEVEL", "warning", "info", "error").upper(),
-    },
-    # A refusal, or a 503 that means "not yet", is no fault of Kimo's.
-    "filters": {
-        "crashes": {
-            "()": "django.utils.log.CallbackFilter",
-            "callback": lambda record: record.exc_info and record.levelname == "ERROR",
-        }
-    },
-    "loggers": {"django.request": {"filters": ["crashes"]}, "psycopg.pool": {"level": "ERROR"}},
-}
+LOGGING = operating.logging()

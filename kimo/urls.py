@@ -73,4 +73,5 @@ urlpatterns = [
     path("files", signed_address),
     re_path(r"^healthz/?$", health.alive),
     re_path(r"^readyz/?$", health.ready),
+    re_path(r"^metrics/?$", health.metrics),
 ]

@@ -5,7 +5,7 @@ from datetime import timedelta
 from typing import Any
 
 from django.contrib import admin
-from django.db.models import QuerySet
+from django.db.models import Count, QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.urls import reverse
 
@@ -13,6 +13,7 @@ from billing.console import MeteredAdmin
 from environments.catalog.models import Template
 from environments.control.models import Workload
 from kimo.core import crypto
+from projects.access import UserScope
 from projects.console.display import link
 from projects.console.forms import Choice, ProjectCreation
 
@@ -35,6 +36,10 @@ class WorkloadAdmin(MeteredAdmin):
     live_states: Sequence[str]
     """The first is that of one that runs."""
     resting_state = ""
+
+    def count_live(self, scope: UserScope) -> dict[str, int]:
+        live = self.rows(scope).filter(state__in=self.live_states)
+        return dict.fromkeys(self.live_states, 0) | dict(live.values_list("state").annotate(count=Count("*")))
 
     def start_times(self, rows: QuerySet[Any]) -> Iterable[tuple[str, timedelta]]:
         """How the latest were started, and how long each took."""

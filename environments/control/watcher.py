@@ -107,8 +107,9 @@ class Watcher:
                 self.reconciles.add(name, owner_id)
 
     def _beat(self) -> None:
-        if time.monotonic() - self.heard_at < SILENT_AFTER_S:
+        if (age_s := time.monotonic() - self.heard_at) < SILENT_AFTER_S:
             heartbeats.beat(heartbeats.WATCH)
+            heartbeats.note_watch(age_s)
 
     def _persist(self, follow: Callable[[], None]) -> None:
         last_complaint = ""

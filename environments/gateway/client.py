@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import httptools
 
-from environments.gateway import limits, pages
+from environments.gateway import journal, limits, pages
 from environments.gateway.exchange import Exchange
 from environments.gateway.request import Request
 from kimo.core.errors import Invalid, KimoError
@@ -105,6 +105,8 @@ class Client(asyncio.Protocol):
         self.since = self.gateway.now
         if exchange.keep_alive:
             self.exchanges.popleft()
+            if self.gateway.logs_requests:
+                journal.write(exchange)
             if self.exchanges or self.paused:
                 self.advance()
         else:
@@ -119,7 +121,8 @@ class Client(asyncio.Protocol):
         if self.exchanges and self.exchanges[0].answering:
             self.exchanges[0].cut()
         else:
-            self.write(pages.refusal(error).encode(keep_alive=False))
+            page = pages.refusal(error)
+            self.write((self.exchanges[0].stamped(page) if self.exchanges else page).encode(keep_alive=False))
             self.close()
 
     def close(self) -> None:
@@ -180,4 +183,6 @@ class Client(asyncio.Protocol):
     def _abandon(self) -> None:
         self.closing = True
         while self.exchanges:
-            self.exchanges.pop().release()
+            (exchange := self.exchanges.pop()).release()
+            if self.gateway.logs_requests:
+                journal.write(exchange)

@@ -26,6 +26,7 @@ from environments.gateway.ramp import Ramp
 from environments.gateway.targets import State, Target, Tunnel
 from environments.gateway.upstream import Pools, Upstream
 from environments.workspaces.models import Environment
+from kimo.core import logs
 from kimo.core.database import in_thread
 from kimo.core.errors import KimoError, NotFound, NotReady, Unauthenticated, Unavailable
 
@@ -109,11 +110,12 @@ class Dispatcher:
             except KimoError as error:
                 page = pages.refusal(error, as_html=exchange.request.is_from_browser)
             except Exception:
-                log.exception("A request for %r failed", exchange.request.host)
+                log.exception("A request failed")
                 page = pages.refusal(limits.BadGateway("The gateway failed. Its log says why."))
             exchange.answer(page) if page else exchange.client.advance()
 
-        exchange.task = asyncio.create_task(run())
+        with logs.about(request_id=exchange.request.id):
+            exchange.task = asyncio.create_task(run())
 
     async def _forward(self, exchange: Exchange) -> Page | None:
         request, label = exchange.request, label_of(exchange.request.host)

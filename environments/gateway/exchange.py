@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+from dataclasses import replace
+from time import monotonic
 from typing import TYPE_CHECKING
 
 from environments.gateway import limits
@@ -34,10 +36,11 @@ class Exchange:
     chunked_answer = event_stream = False
     unsent = b""
     attempts = 0
+    status: int | None = None
 
     def __init__(self, client: Client, request: Request, *, keep_alive: bool) -> None:
         self.client, self.gateway, self.request, self.keep_alive = client, client.gateway, request, keep_alive
-        self.moved_at = client.gateway.now
+        self.moved_at, self.began = client.gateway.now, monotonic()
 
     def add_body(self, part: bytes) -> None:
         self.moved_at = self.gateway.now
@@ -85,8 +88,15 @@ class Exchange:
         self.task = None
         self.release()
         self.keep_alive &= self.body_ended
-        self.client.write(page.encode(keep_alive=self.keep_alive, head_only=self.request.method == b"HEAD"))
+        self.client.write(
+            self.stamped(page).encode(keep_alive=self.keep_alive, head_only=self.request.method == b"HEAD")
+        )
         self.client.done_with(self)
+
+    def stamped(self, page: Page) -> Page:
+        """What the gateway says itself has the request's id. A workload's answer is left as it is."""
+        self.status = page.status
+        return replace(page, headers={**page.headers, "X-Request-Id": self.request.id})
 
     def upstream_lost(self, *, reused: bool) -> None:
         self.upstream = None

@@ -4,6 +4,7 @@ import re
 from urllib.parse import urlsplit
 
 from environments.gateway.limits import MAX_HEAD_BYTES, HeadTooLarge
+from kimo.core import logs
 from kimo.core.errors import Invalid
 from projects.lifecycle import KEY_PREFIX
 
@@ -21,6 +22,7 @@ KIMO_KEY = re.compile(rb"bearer\s+" + KEY_PREFIX.encode(), re.IGNORECASE)
 
 class Request:
     __slots__ = (
+        "_id",
         "aside",
         "chunked",
         "headers",
@@ -58,7 +60,13 @@ class Request:
             raise Invalid("The only Transfer-Encoding is chunked, once, in HTTP/1.1.")
         has_body = self.chunked or aside.get(b"content-length", b"0") != b"0"
         self.replayable = method in SAFE_METHODS and not has_body
-        self.websocket = False
+        self.websocket, self._id = False, ""
+
+    @property
+    def id(self) -> str:
+        """Made when it is first needed, which on the fast path to a workload is never."""
+        self._id = self._id or logs.request_id_from(self.header(b"x-request-id"))
+        return self._id
 
     @property
     def path(self) -> str:
@@ -96,6 +104,8 @@ class Request:
             extra += b"Content-Length: %b\r\n" % aside[b"content-length"]
         if self.websocket:
             extra += b"Connection: Upgrade\r\nUpgrade: websocket\r\n"
+        if trusted:  # Of two, web takes the last.
+            extra += b"X-Request-Id: %b\r\n" % self.id.encode()
         if b"x-forwarded-for" in aside:
             peer = b"%b, %b" % (aside[b"x-forwarded-for"], peer)
         return (

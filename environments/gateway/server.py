@@ -1,11 +1,12 @@
 """The listening socket, and the rounds that keep every connection within its limits and its rights."""
 
 import asyncio
+import logging
 import time
 
 from django.conf import settings
 
-from environments.gateway import limits
+from environments.gateway import journal, limits
 from environments.gateway.activity import Activity
 from environments.gateway.client import Client
 from environments.gateway.dispatch import Dispatcher
@@ -23,6 +24,7 @@ class Gateway:
         self.now = time.monotonic()
         """As of the last round, which is exact enough and costs a request nothing."""
         self.scheme = settings.PUBLIC_URL.scheme.encode()
+        self.logs_requests = journal.log.isEnabledFor(logging.INFO)
         self.clients: set[Client] = set()
         self.activity = Activity(self._hear)
         self.dispatcher = Dispatcher(self)

@@ -138,7 +138,7 @@ class Upstream(asyncio.Protocol):
             exchange.keep_alive &= exchange.body_ended  # Decided now, while the client can still be told.
             if not exchange.keep_alive:
                 head += b"Connection: close\r\n"
-        exchange.answering = True
+        exchange.answering, exchange.status = True, status
         self.out.append(head + b"\r\n")
 
     def on_body(self, part: bytes) -> None:

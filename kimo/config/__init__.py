@@ -16,6 +16,7 @@ from kimo.core.durations import parse_duration
 from kimo.stack.home import Home, default_home
 
 T = TypeVar("T")
+SHORTEST_TOKEN = 20
 DEFAULT_TIERS = "0.5:512:2048, 1:2048:4096, 2:4096:8192, 4:8192:16384, 8:16384:32768"
 
 
@@ -128,6 +129,12 @@ def first_key() -> str:
         return value
 
     return parsed("KIMO_API_KEY", "", parse, "fit for a header: ASCII with no spaces")
+
+
+def token(name: str) -> str:
+    if text(name) and not re.fullmatch(rf"[!-~]{{{SHORTEST_TOKEN},}}", text(name)):
+        raise BadSetting(f"{name} is not valid. It must be {SHORTEST_TOKEN} or more characters, no spaces.")
+    return text(name)
 
 
 def seconds(name: str, default: str) -> float:

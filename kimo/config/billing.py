@@ -7,7 +7,6 @@ from kimo import config
 
 # Stripe counts these in neither whole units nor plain hundredths.
 UNSUPPORTED = {"BHD", "IQD", "ISK", "JOD", "KWD", "LYD", "OMR", "TND", "UGX"}
-SHORTEST_TOKEN = 20
 SHORTEST_SILENCE_S = 20  # An idle meter reports a little more often than this.
 
 
@@ -23,11 +22,7 @@ def currency() -> str:
 
 def meter_token() -> str:
     """It opens one route, and tells nothing of the key that it is derived from."""
-    if token := config.text("KIMO_METER_TOKEN"):
-        if not re.fullmatch(rf"[!-~]{{{SHORTEST_TOKEN},}}", token):
-            raise config.BadSetting(
-                f"KIMO_METER_TOKEN is not valid. It must be {SHORTEST_TOKEN} or more characters, no spaces."
-            )
+    if token := config.token("KIMO_METER_TOKEN"):
         return token
     return "meter_" + hmac.digest(config.secret_key().encode(), b"kimo.meter", "sha256").hex()
 

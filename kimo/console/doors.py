@@ -1,8 +1,6 @@
 """The pages that need no login: logging in, and getting a password."""
 
-from contextlib import suppress
 from datetime import timedelta
-from ipaddress import ip_address, ip_network
 from typing import Any
 
 from django import forms
@@ -18,6 +16,7 @@ from unfold.forms import AuthenticationForm
 from unfold.widgets import INPUT_CLASSES, UnfoldAdminTextInputWidget
 
 from kimo.core import throttle
+from kimo.core.clients import client_address
 from kimo.core.throttle import Limit
 from projects import passwords
 from projects.access import UserScope
@@ -28,22 +27,6 @@ MOST_FOR_AN_ACCOUNT_FROM_AN_ADDRESS = 5
 MOST_FOR_AN_ACCOUNT = 20
 MOST_FROM_AN_ADDRESS = 50
 MOST_LINKS_FROM_AN_ADDRESS = 20
-
-
-def client_address(request: HttpRequest) -> str:
-    """The gateway adds its peer to X-Forwarded-For. What is before that, only a trusted proxy can say."""
-    proxies = [ip_network(each) for each in settings.TRUSTED_PROXIES]
-    hops = request.headers.get("X-Forwarded-For") or request.META.get("REMOTE_ADDR", "")
-    client = "unknown"
-    with suppress(ValueError):
-        for hop in reversed(hops.split(",")):
-            address = ip_address(hop.strip())
-            address = getattr(address, "ipv4_mapped", None) or address
-            # One subscriber has a whole /64.
-            client = str(address if address.version == 4 else ip_network((int(address), 64), strict=False))
-            if not any(address in proxy for proxy in proxies):
-                break
-    return client
 
 
 class ThrottledForm(forms.Form):

@@ -10,7 +10,7 @@ from datetime import datetime, timedelta
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-from django.db.models import Case, Count, When
+from django.db.models import Case, When
 from django.http import HttpRequest
 from django.urls import reverse
 from django.utils import timezone
@@ -106,11 +106,9 @@ def _outages() -> list[str]:
 
 
 def _tally(admin: WorkloadAdmin, scope: UserScope, request: HttpRequest) -> dict[str, Any]:
-    live = admin.rows(scope).filter(state__in=admin.live_states)
-    counts = dict(live.values_list("state").annotate(count=Count("*")))
     up, *others = (
-        {"state": state, "count": counts.get(state, 0), "page": list_of(admin.model, state=state)}
-        for state in admin.live_states
+        {"state": state, "count": count, "page": list_of(admin.model, state=state)}
+        for state, count in admin.count_live(scope).items()
     )
     return {
         "admin": admin,

@@ -1,6 +1,7 @@
 """Connections outside the request cycle, and database errors that are really refusals."""
 
 import asyncio
+import contextvars
 import copy
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor
@@ -32,7 +33,8 @@ def unit_of_work() -> Iterator[None]:
 
 
 async def in_thread(executor: Executor | None, work: Callable[..., T], *args: object) -> T:
-    return await asyncio.get_running_loop().run_in_executor(executor, unit_of_work()(work), *args)
+    loop, context = asyncio.get_running_loop(), contextvars.copy_context()  # It has the request's id.
+    return await loop.run_in_executor(executor, context.run, unit_of_work()(work), *args)
 
 
 def broken_constraint(error: IntegrityError) -> str:

@@ -73,6 +73,14 @@ class QuotaExceeded(KimoError):
     code = "quota_exceeded"
 
 
+class RateLimited(QuotaExceeded):
+    code = "rate_limited"
+
+    def __init__(self, message: str, retry_after_s: int) -> None:
+        super().__init__(f"{message} Try again in {retry_after_s} s.")
+        self.retry_after_s = retry_after_s
+
+
 class Unavailable(KimoError):
     status = 503
     code = "unavailable"

@@ -1,7 +1,10 @@
 """State machines: django-fsm names the arrows, and the database picks the winner."""
 
 import copy
+import logging
 from collections.abc import Callable, Collection
+from datetime import datetime
+from functools import partial
 from typing import Any, ClassVar, Self
 
 from django.db import models, transaction
@@ -10,13 +13,15 @@ from django.db.models.expressions import Combinable
 from django.utils import timezone
 from django_fsm import TransitionNotAllowed
 
-from kimo.core import bus, signals
+from kimo.core import bus, logs, signals, tallies
 from kimo.core.errors import InvalidTransition
 from kimo.core.models import Change, Resource
 
 # What a transition method returns: the columns that change together with the state.
 Columns = dict[str, Any]
 Condition = Q | Combinable
+
+log = logging.getLogger("kimo.change")
 
 
 class StateMachine(Resource):
@@ -60,7 +65,7 @@ class StateMachine(Resource):
         self.reason, self.changed_at = reason, timezone.now()
         with transaction.atomic(savepoint=False):
             self.save(force_insert=True)
-            self._record(None, actor)
+            self._record(None, self.created_at, actor)
         return self
 
     def move(
@@ -76,7 +81,7 @@ class StateMachine(Resource):
         with transaction.atomic(savepoint=False):
             won = self.amend(*where, state=moved.state, reason=reason, changed_at=timezone.now(), **columns)
             if won:
-                self._record(source, actor)
+                self._record(source, moved.changed_at, actor)
                 self.arrived()
         return won
 
@@ -111,7 +116,7 @@ class StateMachine(Resource):
             Change.objects.filter(subject__in=ids).delete()
             cls._default_manager.filter(pk__in=ids).delete()
 
-    def _record(self, source: str | None, actor: str) -> None:
+    def _record(self, source: str | None, since: datetime, actor: str) -> None:
         change = Change.objects.create(
             kind=str(self._meta.model_name),
             subject=self.pk,
@@ -121,4 +126,12 @@ class StateMachine(Resource):
             reason=self.reason,
             actor=actor,
         )
-        signals.changed.send(type(self), instance=self, change=change)
+        signals.changed.send(type(self), instance=self, change=change, since=since)
+        transaction.on_commit(partial(_report, change))
+
+
+def _report(change: Change) -> None:
+    tallies.add({("changes", change.kind, change.target): 1})
+    arrow = {"kind": change.kind, "from": change.source, "to": change.target}
+    facts = logs.fields(object_id=change.subject, **arrow, reason=change.reason, actor=change.actor)
+    log.info("%s is %s", change.subject, change.target, extra=facts)

@@ -2,7 +2,7 @@
 
 from django.dispatch import Signal
 
-# With `instance` and `change`, inside the transaction that took the arrow.
+# In the transaction that took the arrow, with `instance`, `change`, and `since`: when the last was taken.
 changed = Signal()
 
 # Each second, in a worker. A receiver finds what is due and queues it: it must not be slow.

@@ -1,8 +1,8 @@
 """Starts child processes, restarts any that dies, and leaves none behind."""
 
+import logging
 import signal
 import subprocess
-import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -14,6 +14,8 @@ POLL_S = 0.1
 BACKOFF_S = (0, 0.5, 1, 2, 5)
 STABLE_AFTER_S = 10
 PATIENCE_S = 10
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -85,7 +87,7 @@ class Supervisor:
         now = time.monotonic()
         for child in (child for group in self.groups for child in group):
             if child.process and (code := child.process.poll()) is not None:
-                print(f"{child.service.name} ended with code {code}. Restarting it.", file=sys.stderr)
+                log.warning("%s ended with code %s. Restarting it.", child.service.name, code)
                 self._bury(child, child.process)
                 child.crashes = child.crashes + 1 if now - child.started_at < STABLE_AFTER_S else 0
                 child.restart_at = now + BACKOFF_S[min(child.crashes, len(BACKOFF_S) - 1)]

@@ -7,7 +7,8 @@ import sys
 from contextlib import closing, suppress
 
 from kimo import config
-from kimo.config import billing
+from kimo.config import billing, operating
+from kimo.core import logs
 from kimo.core.orphans import Ledger
 from kimo.stack import programs, servers
 from kimo.stack.checks import require_free_port
@@ -23,6 +24,7 @@ class Stop(BaseException):
 
 
 def up() -> None:
+    logs.begin("up", operating.logging())
     home, is_local = config.home(), config.runtime() == "local"
     with home.locked("up"), suppress(Stop), Supervisor(Ledger(home.folder("pids"))) as supervisor:
         require_free_port(*config.bind())

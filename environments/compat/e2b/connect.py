@@ -40,6 +40,7 @@ CODES = {
     404: "not_found",
     409: "failed_precondition",
     413: "out_of_range",
+    429: "resource_exhausted",
     501: "unimplemented",
     502: "unavailable",
     503: "unavailable",

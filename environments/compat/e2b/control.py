@@ -9,7 +9,7 @@ from rest_framework.request import Request
 
 from environments.compat.e2b.errors import Unsupported
 from kimo.core.api.waiting import Hold
-from kimo.core.errors import Invalid, KimoError, Unavailable
+from kimo.core.errors import Invalid, KimoError
 from kimo.core.machine import StateMachine
 from projects.access import Scope
 from projects.auth import KeyAuthentication
@@ -43,7 +43,7 @@ class ControlViewSet(ScopedViewSet):
         return Scope(super().scope.actor, self.key.organization_id, self.key.project_id)
 
     def refuse(self, error: KimoError) -> JsonResponse:
-        headers = error.headers | ({} if isinstance(error, Unavailable) else {"Should-Retry": "false"})
+        headers = error.headers | ({} if error.retry_after_s else {"Should-Retry": "false"})
         return JsonResponse(
             {"code": error.status, "message": error.message}, status=error.status, headers=headers
         )

@@ -11,6 +11,7 @@ from rest_framework.decorators import action
 from rest_framework.request import Request
 from rest_framework.response import Response
 
+from kimo.core import logs, rates
 from kimo.core.api import idempotency
 from kimo.core.api.errors import error_response
 from kimo.core.api.fields import Input
@@ -18,7 +19,7 @@ from kimo.core.api.pagination import OldestFirst
 from kimo.core.api.parsing import check_text
 from kimo.core.api.waiting import MAX_WAIT_S, Hold, WaitQuery
 from kimo.core.database import release_connection
-from kimo.core.errors import KimoError, NotFound, Unavailable
+from kimo.core.errors import KimoError, NotFound, RateLimited, Unauthenticated, Unavailable
 
 # A crowd queues here. At the pool of connections, a wait of seconds would pass for an outage.
 turns = threading.BoundedSemaphore(8)
@@ -49,7 +50,12 @@ class ViewSet(viewsets.GenericViewSet):
         if not turns.acquire(timeout=LONGEST_QUEUE_S):
             return self.refuse(Unavailable("Kimo has more requests than it can answer now."))
         try:
-            return super().dispatch(request, *args, **kwargs)
+            response = super().dispatch(request, *args, **kwargs)
+            if response.status_code == Unauthenticated.status:
+                rates.count_failure(request)
+            return response
+        except RateLimited as refusal:
+            return self.refuse(refusal)
         finally:
             release_connection()
             turns.release()
@@ -57,6 +63,11 @@ class ViewSet(viewsets.GenericViewSet):
     def refuse(self, error: KimoError) -> JsonResponse:
         """An adapter overrides this, to give every refusal its own protocol's shape."""
         return error_response(error)
+
+    def perform_authentication(self, request: Request) -> None:
+        if key := request.auth:
+            logs.note(actor=f"key:{key.pk}")
+            rates.count_call(key.pk)
 
     def initial(self, request: Request, *args: Any, **kwargs: Any) -> None:
         super().initial(request, *args, **kwargs)

@@ -1,0 +1,28 @@
+import pytest
+
+from tests.environments.gateway.conftest import request
+from tests.support.logs import listening
+from tests.support.waiting import eventually
+
+
+@pytest.fixture
+def lines(environment):
+    with listening() as lines:
+        yield lines
+
+
+def test_a_workloads_request_is_logged_without_its_address_and_gets_no_header(
+    lines, send, upstream, environment
+):
+    answers = send(request("GET /hidden?a=hidden", close=False) + request("GET /", "X-Request-Id: mine"))
+    assert (b"request-id" in answers.lower(), upstream.received.lower().count(b"request-id")) == (False, 1)
+    eventually(lambda: len(lines) == 2)
+    assert [(line["object_id"], line["status"]) for line in lines] == [(environment.id, 200)] * 2
+    assert (lines[1]["request_id"], "hidden" in str(lines), "app." in str(lines)) == ("mine", False, False)
+
+
+@pytest.mark.parametrize(("host", "status"), [(b"nothing.localhost", 404), (b"localhost", 503)])
+def test_what_the_gateway_answers_itself_has_an_id(lines, send, host, status):
+    answer = send(request().replace(b"app.localhost", host))
+    (line,) = eventually(lambda: lines)
+    assert (line["status"], f"X-Request-Id: {line['request_id']}\r\n".encode() in answer) == (status, True)

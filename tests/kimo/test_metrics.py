@@ -1,0 +1,120 @@
+import math
+import re
+import time
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+
+import time_machine
+from django.utils import timezone
+from prometheus_client.parser import text_string_to_metric_families
+
+from environments.control import tasks
+from environments.nodes.models import Node
+from environments.workspaces.models import Environment
+from kimo.core import heartbeats, queues
+from kimo.core.models import Change
+from projects.webhooks.models import Delivery
+from tests.support.api import refusal
+from tests.support.cost import cost, multiply
+from tests.support.metrics import scrape
+from tests.support.needs import on_local
+from tests.support.outages import without_database, without_redis
+
+TOKEN = "a-token-for-prometheus"
+
+
+def get(api, secret=None):
+    return api.get(f"{api.origin}/metrics", headers={"Authorization": f"Bearer {secret or api.key}"})
+
+
+def test_it_takes_a_staff_key_or_the_token(api, staff, settings):
+    assert (refusal(get(api)), refusal(get(api, TOKEN))) == ((403, "forbidden"), (401, "unauthenticated"))
+    assert api.get(f"{api.origin}/metrics", headers={"Authorization": ""}).status_code == 401
+    settings.METRICS_TOKEN = TOKEN
+    assert get(api, TOKEN).status_code == get(staff).status_code == 200
+    assert api.get("me", headers={"Authorization": f"Bearer {TOKEN}"}).status_code == 401
+
+
+@on_local
+def test_each_start_is_timed_once_from_when_it_was_asked_for(api, staff, runtime):
+    environment = runtime.settle(api.environment(), "active")
+    runtime.settle(api.instance(), "Running")
+    runtime.settle(api.session(), "running").do("pause")
+    environment.do("suspend")
+    with time_machine.travel(timezone.now() + timedelta(hours=1)):
+        environment.do("wake")
+        runtime.settle(environment, "active")
+    seen = scrape(staff)
+    counts = {
+        kind: seen["start_seconds_count", kind, "cold"] for kind in ("environment", "instance", "session")
+    }
+    assert counts == {"environment": 2, "instance": 1, "session": 1}
+    assert seen["start_seconds_bucket", "environment", "120.0", "cold"] == 2, "Its sleep is no part of a wake"
+    changes = list(Change.objects.filter(subject=environment.id).order_by("id"))
+    took = sum((changes[up].at - changes[up - 1].at).total_seconds() for up in (1, 4))
+    assert took <= seen["start_seconds_sum", "environment", "cold"] < took + 5
+    assert seen["workloads", "environment", "active"] == seen["workloads", "session", "paused"] == 1
+    assert seen["workloads", "session", "running"] == seen["start_seconds_count", "session", "warm"] == 0
+    assert seen["changes_total", "environment", "starting"] == 2
+
+
+def test_late_work_silence_and_waiting_deliveries_show(api, staff):
+    api.create("webhooks", url="http://127.0.0.1:9/", events=["environment.*"])
+    api.environment()
+    Node(name="quiet", cpu=1, memory_mib=1, meter_is_silent=True).begin(reason="Seen", actor="test")
+    Environment.objects.update(due_at=timezone.now() - timedelta(minutes=5))
+    heartbeats.beat(heartbeats.COURIER)
+    seen = scrape(staff)
+    assert seen["overdue_seconds", "environment"] >= 300 > seen["overdue_seconds", "session"] == 0
+    assert seen["meter_silent", "quiet"] == seen["nodes", "provisioning"] == seen["deliveries_pending",] == 1
+    assert (seen["process_up", "worker"], seen["watch_age_seconds",]) == (0, math.inf)
+    Delivery.objects.get().move(Delivery.fail, reason="No answer", actor="test")
+    heartbeats.note_watch(7)
+    seen = scrape(staff)
+    assert (seen["deliveries_pending",], seen["deliveries_total", "failed"]) == (0, 1)
+    assert 7 <= seen["watch_age_seconds",] < 100
+
+
+def test_a_queue_lags_by_its_oldest_task_in_redis_or_in_any_worker(staff):
+    assert scrape(staff)["queue_lag_seconds", "worker"] == 0
+    with time_machine.travel(time.time() - 100):
+        tasks.sweep.delay()
+    tasks.sweep.delay()
+    with time_machine.travel(time.time() + 100):  # So that these do not lapse, however slow the machine.
+        queues.report("porter", 50), queues.report("porter", 2)
+    seen = scrape(staff)
+    assert 100 <= seen["queue_lag_seconds", "worker"] < 200
+    assert (seen["queue_lag_seconds", "porter"], seen["queue_lag_seconds", "courier"]) == (50, 0)
+
+
+def test_it_says_which_server_is_down_and_gives_the_rest(api, staff, settings):
+    settings.METRICS_TOKEN = TOKEN
+    assert scrape(staff)["server_up", "database"] == 1
+    with without_redis():
+        seen = scrape(staff)
+    assert (seen["server_up", "redis"], seen["workloads", "session", "running"]) == (0, 0)
+    assert ("process_up", "worker") not in seen
+    with without_database():
+        for seen in (scrape(staff), scrape(staff, TOKEN)):
+            assert (seen["server_up", "database"], seen["process_up", "worker"]) == (0, 0)
+            assert ("workloads", "session", "running") not in seen
+        assert get(api).status_code == 503
+
+
+def test_history_costs_nothing(api, staff):
+    api.create("webhooks", url="http://127.0.0.1:9/", events=["environment.*"])
+    api.environment()
+    before = cost(partial(scrape, staff))
+    over = {"id": "'old-' || n", "due_at": "NULL"}
+    multiply(Environment.objects.get(), 5000, state="'deleted'", **over)
+    multiply(Delivery.objects.get(), 5000, state="'succeeded'", **over)
+    multiply(Change.objects.last(), id="n + 1000000000")
+    queries, rows = cost(partial(scrape, staff))
+    assert (queries, rows <= before[1] + 10) == (before[0], True)
+
+
+def test_the_docs_name_every_metric_and_no_other(staff):
+    page = Path(__file__).parents[2].joinpath("docs/operating.md").read_text()
+    served = {family.name for family in text_string_to_metric_families(get(staff).text)}
+    assert {re.sub("_(total|bucket)$", "", name) for name in re.findall(r"\bkimo_\w+", page)} == served

@@ -1,0 +1,49 @@
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from kimo.config import operating
+
+ROOT = Path(__file__).parents[2]
+SET_IN_PODS = {"KIMO_GUEST", "KIMO_POD", "KIMO_PROCESS", "KIMO_STDIN"}
+PRODUCTION = {"KIMO_PUBLIC_URL": "https://kimo.example.com", "KIMO_DOMAIN": "example.net"}
+
+
+@pytest.fixture
+def production(settings, monkeypatch):
+    for name, value in PRODUCTION.items():
+        monkeypatch.setenv(name, value)
+    for name, value in operating.https().items():
+        setattr(settings, name, value)
+
+
+def test_django_finds_nothing_to_warn_of_and_nothing_is_silenced():
+    command = [sys.executable, "manage.py", "check", "--deploy", "--fail-level=DEBUG"]
+    environ = os.environ | PRODUCTION | {"DJANGO_SETTINGS_MODULE": "kimo.settings"}
+    checked = subprocess.run(command, cwd=ROOT, env=environ, capture_output=True, text=True)
+    assert checked.stdout + checked.stderr == "System check identified no issues (0 silenced).\n"
+
+
+def test_people_are_sent_to_https_and_machines_that_call_web_itself_are_not(production, client, db):
+    assert client.get("/admin/login/")["Location"] == "https://kimo.example.com/admin/login/"
+    proxied = client.get("/admin/login/", headers={"X-Forwarded-Proto": "https"})
+    assert (proxied.status_code, "includeSubDomains" in proxied["Strict-Transport-Security"]) == (200, True)
+    plain = [client.get(path).status_code for path in ("/healthz", "/readyz", "/metrics")]
+    assert [*plain, client.post("/api/v1/meter").status_code] == [200, 503, 401, 401]
+
+
+@pytest.mark.parametrize("name", ["KIMO_DOMAIN", "KIMO_TCP_HOST"])
+def test_browsers_are_told_nothing_of_the_hosts_of_workloads(production, monkeypatch, name):
+    monkeypatch.setenv(name, "apps.kimo.example.com")
+    assert operating.https()["SECURE_HSTS_INCLUDE_SUBDOMAINS"] is False
+
+
+def test_the_settings_page_has_every_variable_and_no_other():
+    packages = ("kimo", "projects", "billing", "environments")
+    source = "".join(path.read_text() for package in packages for path in (ROOT / package).rglob("*.py"))
+    read = set(re.findall(r"""["'](KIMO_[A-Z0-9_]+)["']""", source)) - SET_IN_PODS
+    assert read == set(re.findall(r"`(KIMO_[A-Z0-9_]+)`", (ROOT / "docs/settings.md").read_text()))

@@ -1,0 +1,20 @@
+import json
+import logging
+from contextlib import contextmanager
+
+from kimo.core import logs
+
+
+@contextmanager
+def listening():
+    """The lines that this process would write at info, as JSON."""
+    lines, handler, own = [], logging.Handler(), logging.getLogger("kimo")
+    handler.emit = lambda record: lines.append(json.loads(logs.Json().format(record)))
+    level = own.level
+    own.setLevel(logging.INFO)
+    logging.root.addHandler(handler)
+    try:
+        yield lines
+    finally:
+        logging.root.removeHandler(handler)
+        own.setLevel(level)
