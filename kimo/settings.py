@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from kimo import config
-from kimo.config import billing, builds, operating
+from kimo.config import billing, broker, builds, operating
 
 PACKAGE = Path(__file__).parent
 # A wheel carries these inside the package.
@@ -73,6 +73,7 @@ KUBERNETES: dict[str, Any] = {
     "user_namespaces": config.choice("KIMO_BUILD_ISOLATION", "user-namespace", "none") != "none",
     "gateway_namespace": config.text("KIMO_GATEWAY_NAMESPACE"),
     "gateway_networks": config.networks("KIMO_GATEWAY_NETWORKS"),
+    "dns_networks": config.networks("KIMO_DNS_NETWORKS"),
     "cluster_networks": config.networks("KIMO_CLUSTER_NETWORKS"),
 }
 
@@ -94,7 +95,8 @@ STORAGES = {
 }
 
 REDIS_URL = config.redis_url()
-CELERY_BROKER_URL = REDIS_URL.replace("unix://", "redis+socket://").replace("?db=", "?virtual_host=")
+CELERY_BROKER_URL = broker.url(REDIS_URL)
+CELERY_BROKER_CHANNEL_ERROR_RETRY = True  # Or a worker exits when its Redis becomes a replica.
 CELERY_BROKER_CONNECTION_MAX_RETRIES = None
 CELERY_BROKER_CONNECTION_RETRY_ON_STARTUP = True
 CELERY_BROKER_TRANSPORT_OPTIONS = {"socket_connect_timeout": 1, "socket_timeout": 3}
