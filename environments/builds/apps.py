@@ -7,7 +7,5 @@ class BuildsConfig(AppConfig):
     def ready(self) -> None:
         from environments.builds import receivers  # noqa: F401
         from environments.builds.kind import Builds
-        from environments.catalog.models import Template
-        from environments.control.kinds import registry
 
-        registry[Template.kind] = Builds()
+        Builds().register()

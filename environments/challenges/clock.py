@@ -3,15 +3,20 @@
 from datetime import timedelta
 
 from django.db import transaction
-from django.db.models import Q, QuerySet
+from django.db.models import F, Q, QuerySet
 from django.utils import timezone
 
 from environments.challenges.models import STARTED_STATES, WARNING, Instance
 from environments.control.workloads import LOOK_AHEAD
+from kimo.core import agenda
 
 MOST_AT_ONCE = 200
 CROWD = 10
 State = Instance.State
+
+agenda.clocks.add(Instance.objects.filter(state=State.RUNNING), F("expires_at"), notice=WARNING)
+agenda.clocks.add(Instance.objects.filter(state=State.UNHEALTHY), F("expires_at"), notice=WARNING)
+agenda.clocks.add(Instance.objects.filter(state=State.EXPIRING), F("expires_at"))
 
 
 def due_within(span: timedelta) -> QuerySet[Instance]:

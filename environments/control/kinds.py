@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from django.db.models import Model, Q, QuerySet
 
 from environments.runtime.pod import Pod
-from kimo.core import deadlines
+from kimo.core import agenda, deadlines
 
 NONE = Q(pk__in=())
 
@@ -69,6 +69,10 @@ class RowKind(Kind):
     """Those that wait for news from the watch."""
     unfinished = NONE
     """Those that may yet have a pod."""
+
+    def register(self) -> None:
+        registry[self.model.kind] = self  # type: ignore[attr-defined]
+        agenda.ticks.add(self.model._default_manager.all())
 
     def claim_due(self, *, polling: bool) -> Iterable[str]:
         ids = deadlines.claim_due(self.model._default_manager.all())

@@ -3,7 +3,7 @@ from celery import shared_task
 from environments.control.kinds import registry
 from environments.control.pods import undeploy
 from environments.runtime import current
-from kimo.core import heartbeats, signals
+from kimo.core import agenda, heartbeats, signals
 from kimo.core.tasks import enqueue, postponed_by_outages
 
 
@@ -21,11 +21,12 @@ def tick() -> None:
     """Each second: queue what is due."""
     with postponed_by_outages("The tick"):
         polling = not heartbeats.is_beating(heartbeats.WATCH)
-        for name, kind in registry.items():
-            kind.keep_time("tick")
-            for owner_id in kind.claim_due(polling=polling):
-                enqueue(reconcile, name, owner_id)
-        signals.ticked.send_robust(None)
+        if polling or agenda.ticks.has_work():
+            for name, kind in registry.items():
+                kind.keep_time("tick")
+                for owner_id in kind.claim_due(polling=polling):
+                    enqueue(reconcile, name, owner_id)
+            signals.ticked.send_robust(None)
         heartbeats.beat(heartbeats.TICK)
 
 

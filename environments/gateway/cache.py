@@ -10,6 +10,8 @@ from kimo.core.errors import DatabaseUnavailable, Unavailable
 
 V = TypeVar("V")
 REREAD_S = 1
+# An entry that nobody uses is then read again only when asked for. It is kept in case of an outage.
+REST_AFTER_READS = 10
 FORGET_AFTER_READS = 120
 
 log = logging.getLogger(__name__)
@@ -61,6 +63,8 @@ class LiveCache(Generic[V]):
         return self.peek(key) or await self.reread(key)
 
     async def reread(self, key: str) -> Entry[V] | None:
+        if entry := self.entries.get(key):
+            entry.unused_for = 0
         self._want(key)
         if not await asyncio.shield(self._next_read) and key not in self.entries:
             raise DatabaseUnavailable
@@ -118,7 +122,10 @@ class LiveCache(Generic[V]):
             entry.unused_for += 1
             if entry.unused_for > FORGET_AFTER_READS:
                 self._forget(key)
-        self._wanted |= self.entries.keys()
+            elif entry.unused_for > REST_AFTER_READS:
+                entry.fresh = False
+            else:
+                self._wanted.add(key)
 
     def _forget(self, key: str) -> None:
         entry = self.entries.pop(key)

@@ -90,13 +90,17 @@ def load(labels: Collection[str]) -> dict[str, Target]:
     secret, ids = (
         set(filter(form.fullmatch, hosts)) for form in (addresses.SECRET_HOST, addresses.SESSION_HOST)
     )
-    chosen = environments().filter(LIVE, host__in=hosts - secret - ids)
-    by_host: dict[str, Any] = {row.host: row for row in chosen}
-    # Its door shuts on time, even if nothing is there to end it.
-    open_now = Instance.objects.filter(state__in=STARTED_STATES, expires_at__gt=timezone.now())
-    by_host |= {row.host: row for row in open_now.filter(host__in=secret).select_related("project", "seat")}
-    in_time = Session.objects.select_related("project").exclude(expires_at__lte=timezone.now())
-    by_host |= {row.pk: row for row in in_time.filter(pk__in=ids) if row.takes_runs}
+    by_host: dict[str, Any] = {}
+    if named := hosts - secret - ids:
+        by_host |= {row.host: row for row in environments().filter(LIVE, host__in=named)}
+    if secret:
+        # Its door shuts on time, even if nothing is there to end it.
+        open_now = Instance.objects.filter(state__in=STARTED_STATES, expires_at__gt=timezone.now())
+        chosen = open_now.filter(host__in=secret).select_related("project", "seat")
+        by_host |= {row.host: row for row in chosen}
+    if ids:
+        in_time = Session.objects.select_related("project").exclude(expires_at__lte=timezone.now())
+        by_host |= {row.pk: row for row in in_time.filter(pk__in=ids) if row.takes_runs}
     found = {}
     for label, (port_name, _, host) in wanted.items():
         if row := by_host.get(host):

@@ -9,5 +9,7 @@ class NodesConfig(AppConfig):
         from environments.nodes import receivers  # noqa: F401
         from environments.nodes.kind import Nodes
         from environments.nodes.models import Node
+        from kimo.core import agenda
 
         registry[Node.kind] = Nodes()
+        agenda.ticks.add(Node.objects.all())

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterable, Iterator
 
-from environments.control import kinds
 from environments.control.kinds import Description
 from environments.control.workloads import W, WorkloadKind
 from environments.pools import reconciler
@@ -20,7 +19,8 @@ class PooledKind(WorkloadKind[W]):
     recipe: Recipe
 
     def register(self) -> None:
-        recipes[self.model.kind], kinds.registry[self.model.kind] = self.recipe, self
+        super().register()
+        recipes[self.model.kind] = self.recipe
         project_halted.connect(self.review_project)
 
     def reconcile_owner(self, owner_id: str, actor: str, /) -> None:

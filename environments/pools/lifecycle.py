@@ -6,7 +6,7 @@ from datetime import timedelta
 from typing import Any, NamedTuple
 
 from django.db import transaction
-from django.db.models import F, Q, QuerySet
+from django.db.models import Case, F, Q, QuerySet, When
 from django.utils import timezone
 
 from environments.catalog.models import Template
@@ -81,12 +81,15 @@ def open_pool(template: Template) -> None:
 
 
 def refill_all() -> None:
-    if not Pool.objects.exists():  # Much cheaper than the query below, for each idle second.
-        return
-    is_short = Q(size__gt=F("warming") + F("ready"), resting_until__lte=timezone.now())
-    uneven = pools_with_levels().filter(is_short | ~Q(template__state=Template.State.READY))
-    for pool_id in uneven.values_list("pk", flat=True):
+    for pool_id in uneven_pools().filter(due_at__lte=timezone.now()).values_list("pk", flat=True):
         refill(pool_id)
+
+
+def uneven_pools() -> QuerySet[Any]:
+    """Those to fill, each after its rest, and those to drain at once."""
+    is_open = Q(template__state=Template.State.READY)
+    uneven = pools_with_levels().filter(Q(size__gt=F("warming") + F("ready")) | ~is_open)
+    return uneven.alias(due_at=Case(When(is_open, then="resting_until"), default="created_at"))
 
 
 @transaction.atomic

@@ -4,7 +4,11 @@ from django.dispatch import receiver
 
 from environments.catalog.models import Template
 from environments.pools import lifecycle
-from kimo.core import signals
+from environments.pools.models import Spare
+from kimo.core import agenda, signals
+
+agenda.ticks.add(Spare.objects.all())
+agenda.ticks.add(lifecycle.uneven_pools())
 
 
 @receiver(signals.changed, sender=Template)

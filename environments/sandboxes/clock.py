@@ -11,14 +11,17 @@ from django.utils import timezone
 from environments.control.workloads import LOOK_AHEAD
 from environments.sandboxes.endings import close, end
 from environments.sandboxes.models import STARTED, Cause, Reason, Session
+from kimo.core import agenda
 from kimo.core.deadlines import MOST_PER_TICK
 
 State = Session.State
+NEXT_MOMENT = Least("idle_at", "expires_at", "evict_at")
+
+agenda.clocks.add(Session.objects.filter(STARTED), NEXT_MOMENT)
 
 
 def due_within(margin: timedelta) -> QuerySet[Session]:
-    next_moment = Least("idle_at", "expires_at", "evict_at")
-    return Session.objects.alias(next=next_moment).filter(STARTED, next__lte=timezone.now() + margin)
+    return Session.objects.alias(next=NEXT_MOMENT).filter(STARTED, next__lte=timezone.now() + margin)
 
 
 def keep_time(actor: str) -> bool:

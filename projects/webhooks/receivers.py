@@ -2,10 +2,13 @@ from typing import Any
 
 from django.dispatch import receiver
 
-from kimo.core import signals
+from kimo.core import agenda, signals
 from kimo.core.machine import StateMachine
 from kimo.core.models import Change
 from projects.webhooks import lifecycle, tasks
+from projects.webhooks.models import Delivery
+
+agenda.ticks.add(Delivery.objects.filter(state=Delivery.State.PENDING))
 
 
 @receiver(signals.changed)

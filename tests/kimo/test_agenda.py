@@ -1,0 +1,56 @@
+from datetime import timedelta
+
+import pytest
+from django.apps import apps
+from django.utils import timezone
+
+from environments.challenges.models import Instance
+from environments.control import tasks
+from environments.pools.models import Spare
+from environments.sandboxes.models import Session
+from kimo.core import agenda, heartbeats
+from tests.support.cost import cost
+from tests.support.waiting import later
+
+# The porter and the courier look after these on rounds of their own.
+NOT_THE_TICKS = {"Stretch", "Invoice", "Charge", "Email"}
+
+
+@pytest.fixture
+def watched(monkeypatch):
+    monkeypatch.setattr(heartbeats, "is_beating", lambda name: True)
+
+
+def test_an_idle_tick_makes_one_query(api, watched):
+    assert cost(tasks.tick)[0] == 1
+
+
+def test_every_deadline_is_on_the_agenda():
+    with_deadline = {model.__name__ for model in apps.get_models() if hasattr(model, "due_at")}
+    assert with_deadline - NOT_THE_TICKS <= {entry.model.__name__ for entry in agenda.ticks._entries}
+
+
+@pytest.mark.parametrize(
+    ("state", "due_in_s"), [("Running", 40), ("Unhealthy", 40), ("Expiring", 100), ("running", 100)]
+)
+def test_a_clock_is_seen_when_its_moment_is_near(api, state, due_in_s):
+    end = timezone.now() + timedelta(seconds=100)
+    if state == "running":
+        api.session()
+        Session.objects.update(state=state, idle_at=end, due_at=None)
+    else:
+        api.instance()
+        Instance.objects.update(state=state, expires_at=end, due_at=None)
+    with later(due_in_s - 30):
+        assert not agenda.ticks.has_work()
+        assert agenda.clocks.has_work(timedelta(seconds=30))
+    with later(due_in_s):
+        assert agenda.ticks.has_work()
+
+
+def test_a_short_pool_is_on_the_agenda_until_it_is_filled(api, watched):
+    api.template(pool_size=1)
+    Spare.objects.all().delete()
+    tasks.tick()
+    assert Spare.objects.count() == 1
+    assert not agenda.ticks.has_work()
