@@ -88,7 +88,7 @@ def _tidy(helper: Pod) -> bool:
     """Returns whether it has failed."""
     if helper.phase == Phase.SUCCEEDED or helper.terminating_since:
         pod_steps.dismiss(helper)
-    elif helper.ended or helper.hopeless:
+    elif pod_steps.has_failed(helper):
         pod_steps.retry_cleaning(helper)
         return True
     return False

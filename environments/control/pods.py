@@ -9,7 +9,7 @@ from django.utils import timezone
 from msgspec.structs import replace
 
 from environments.runtime import current
-from environments.runtime.pod import Pod
+from environments.runtime.pod import Phase, Pod
 from environments.runtime.spec import MAIN, Owner, PodRef, PodSpec
 from environments.runtime.workloads import RuntimeUnavailable
 
@@ -75,6 +75,15 @@ def run_helper(job: PodSpec, pods: Iterable[Pod]) -> Pod | None:
     if helper is None:
         current.workloads().create(job)
     return helper
+
+
+def has_failed(helper: Pod) -> bool:
+    """By its own doing. One that its node dropped is removed instead, so that another is made."""
+    if helper.dropped:
+        remove_remains([helper])
+    return (helper.phase == Phase.FAILED or helper.hopeless) and not (
+        helper.dropped or helper.terminating_since
+    )
 
 
 def clear(ref: PodRef, pods: Sequence[Pod]) -> bool:

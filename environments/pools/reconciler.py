@@ -104,7 +104,7 @@ def _watch_over(spare: Spare, pods: Sequence[Pod]) -> None:
 
 def _seed(spare: Spare, pods: Sequence[Pod]) -> bool:
     helper = pod_steps.run_helper(seed_job(spare.pool.template, spare.ref.owner), pods)
-    if helper and (helper.phase == Phase.FAILED or helper.lacks_image):
+    if helper and pod_steps.has_failed(helper):
         raise DidNotStart(f"Its workspace cannot be made. {helper.explain()}")
     return helper is not None and helper.phase == Phase.SUCCEEDED and spare.amend(is_seeded=True)
 
@@ -142,5 +142,5 @@ def _wipe(spare: Spare, pods: Sequence[Pod]) -> None:
         return
     if helper and helper.phase == Phase.SUCCEEDED:
         spare.amend(is_wiped=True)
-    elif helper and (helper.ended or helper.lacks_image):
+    elif helper and pod_steps.has_failed(helper):
         pod_steps.retry_cleaning(helper)

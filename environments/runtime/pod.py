@@ -87,6 +87,12 @@ class Pod(Struct, frozen=True, kw_only=True):
         return self.evicted and "local" in self.message and "storage" in self.message
 
     @property
+    def dropped(self) -> bool:
+        """Its node refused it, shut down or ran short. Another pod may do better."""
+        is_own_doing = self.reason in {"", "CreateContainerError", *CRASHES} or self.out_of_disk
+        return self.phase == Phase.FAILED and not is_own_doing
+
+    @property
     def lacks_image(self) -> bool:
         """And waiting will not bring it."""
         may_pass = any(words in self.message.lower() for words in PASSING_PULL_ERRORS)

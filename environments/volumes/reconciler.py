@@ -53,7 +53,7 @@ def _make(volume: Volume, pods: Sequence[Pod], actor: str) -> None:
     cause = helper.explain() if helper else "It is being made"
     if helper and helper.phase == Phase.SUCCEEDED:
         volume.move(Volume.finish, reason="It has been made", actor=actor)
-    elif helper and (helper.ended or helper.hopeless) and not helper.terminating_since:
+    elif helper and pod_steps.has_failed(helper):
         reason = f"It cannot be written. {cause}. {pod_steps.last_words(helper)}".strip()
         volume.move(Volume.fail, reason=reason, actor=actor)
     elif timezone.now() - volume.created_at > timedelta(seconds=settings.START_DEADLINE_S):

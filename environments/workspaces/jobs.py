@@ -61,7 +61,7 @@ def record_outcome(environment: Environment, pods: Sequence[Pod], actor: str) ->
         return
     if helper.phase == Phase.SUCCEEDED:
         _record_success(environment, helper.ref, actor)
-    elif helper.ended or helper.lacks_image:
+    elif pod_steps.has_failed(helper):
         record_failure(environment, helper.ref, helper.explain(), pod_steps.last_words(helper), actor)
         if helper.ref.role in ("prune", "remove"):
             pod_steps.retry_cleaning(helper)

@@ -4,6 +4,7 @@ import json
 import socket
 from collections import Counter
 from contextlib import closing
+from datetime import timedelta
 from functools import partial
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from threading import Thread
@@ -11,8 +12,9 @@ from threading import Thread
 import pytest
 from django.utils import timezone
 
+from environments.control import pods as pod_steps
 from environments.runtime import current
-from environments.runtime.kubernetes import client, egress
+from environments.runtime.kubernetes import client, egress, manifests
 from environments.runtime.kubernetes.manifests import Site
 from environments.runtime.kubernetes.status import read_pod
 from environments.runtime.kubernetes.workloads import KubernetesWorkloads
@@ -134,6 +136,24 @@ def test_a_full_quota_is_named_and_waited_out(api, runtime):
     finally:
         kubectl("delete", "quota", "none")
     assert runtime.settle(environment, "active").states() == ["starting", "active"]
+
+
+@on_kubernetes
+def test_a_helper_that_its_node_turns_away_is_made_again(api, runtime, monkeypatch):
+    monkeypatch.setattr(pod_steps, "REPLACE_ENDED_AFTER", timedelta(0))
+    create = current.workloads().create
+
+    def rejected(spec):
+        """With the status that a kubelet writes when it has no room after all."""
+        monkeypatch.setattr(current.workloads(), "create", create)
+        pod = manifests.pod(spec, current.workloads().site)
+        pod["spec"]["schedulerName"] = "none"
+        runtime.namespace.kubectl("create", "-f-", stdin=json.dumps(pod))
+        status = json.dumps({"status": {"phase": "Failed", "reason": "OutOfcpu"}})
+        runtime.namespace.kubectl("patch", "pod", spec.ref.name, "--subresource=status", "-p", status)
+
+    monkeypatch.setattr(current.workloads(), "create", rejected)
+    assert runtime.settle(api.environment(), "active").states() == ["starting", "active"]
 
 
 def test_what_a_container_runtime_says_of_a_command_that_cannot_start():
