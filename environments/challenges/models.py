@@ -14,6 +14,7 @@ from environments.runtime.pod import Pod
 from kimo.core import counters, crypto
 from kimo.core.deadlines import soon
 from kimo.core.machine import Columns
+from kimo.core.networks import host_and_port
 from projects.models import Project
 
 MAX_TEAM = 256
@@ -201,7 +202,7 @@ class Instance(Workload):
             return {}
         tcp_host = settings.TCP_HOST or self.node_address
         known = self.urls | {
-            name: addresses.join(tcp_host, number) for name, number in self.public_ports.items()
+            name: host_and_port(tcp_host, number) for name, number in self.public_ports.items()
         }
         return {port.name: known[port.name] for port in self.definition.ports}
 

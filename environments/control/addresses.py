@@ -42,7 +42,3 @@ def check_chosen(host: str) -> None:
         raise Invalid.field("host", "This is Kimo's own address.")
     if any(form.fullmatch(host) for form in (SECRET_HOST, SESSION_HOST, NUMBERED_HOST)):
         raise Invalid.field("host", "Hosts of this form are kept for instances and sessions.")
-
-
-def join(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

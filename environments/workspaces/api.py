@@ -4,12 +4,12 @@ from drf_spectacular.utils import extend_schema, extend_schema_view
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from environments.control.addresses import join
 from environments.control.serializers import PortInput
 from environments.runs.api.workplace import WorkplaceViewSet
 from environments.workspaces import lifecycle, serializers
 from environments.workspaces.models import LIVE, environments
 from kimo.core.api.views import verb
+from kimo.core.networks import host_and_port
 
 
 @extend_schema_view(list=extend_schema(parameters=[serializers.EnvironmentQuery]))
@@ -108,7 +108,10 @@ class Environments(WorkplaceViewSet):
         def locate(doubt: bool = False) -> dict[str, str]:
             lifecycle.ensure(environment, activity, actor=actor, doubt=doubt)
             number = environment.pod_ports[environment.find_port(name).name]
-            return {"status": environment.state, "upstream": f"http://{join(environment.pod_ip, number)}"}
+            return {
+                "status": environment.state,
+                "upstream": f"http://{host_and_port(environment.pod_ip, number)}",
+            }
 
         answer = locate(doubt)
         return Response(answer, headers={"Kimo-Upstream": answer["upstream"], "Cache-Control": "no-store"})

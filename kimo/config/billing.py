@@ -4,6 +4,7 @@ import hmac
 import re
 
 from kimo import config
+from kimo.core.networks import host_and_port
 
 # Stripe counts these in neither whole units nor plain hundredths.
 UNSUPPORTED = {"BHD", "IQD", "ISK", "JOD", "KWD", "LYD", "OMR", "TND", "UGX"}
@@ -49,7 +50,7 @@ def meter_destination() -> str:
 
 def kubelet_url() -> str:
     host = config.text("KIMO_NODE_IP", "127.0.0.1")
-    return config.url("KIMO_KUBELET_URL", f"https://{f'[{host}]' if ':' in host else host}:10250", "https")
+    return config.url("KIMO_KUBELET_URL", f"https://{host_and_port(host, 10250)}", "https")
 
 
 def stripe() -> dict[str, str] | None:

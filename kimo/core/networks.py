@@ -1,4 +1,4 @@
-"""Address ranges that neither a workload nor a webhook is to reach."""
+"""Addresses, and the ranges that neither a workload nor a webhook is to reach."""
 
 EVERYWHERE = ("0.0.0.0/0", "2000::/3")
 # Where clouds serve a node's credentials: link-local ranges, and further addresses of AWS and Azure.
@@ -7,3 +7,7 @@ PRIVATE = (
     *("0.0.0.0/8", "10.0.0.0/8", "100.64.0.0/10", "127.0.0.0/8", "172.16.0.0/12"),
     *("192.0.0.0/24", "192.168.0.0/16", "198.18.0.0/15", "224.0.0.0/3"),
 )
+
+
+def host_and_port(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -1,9 +1,7 @@
-import base64
-from contextlib import suppress
-
 from django.contrib.auth.models import AnonymousUser
 from rest_framework.request import Request
 
+from environments.compat.basic import basic_login
 from kimo.core.errors import Unauthenticated
 from projects.auth import KeyAuthentication
 from projects.models import ApiKey
@@ -18,9 +16,7 @@ class KeyInAddress(KeyAuthentication):
         raise Unauthenticated("Put an API key in the plugin's address: http://ctfd:KEY@HOST/ctfd.")
 
     def secret_of(self, request: Request) -> str | None:
-        scheme, _, credentials = request.headers.get("Authorization", "").partition(" ")
-        if scheme.lower() == "basic":
-            with suppress(ValueError):
-                user, _, password = base64.b64decode(credentials).decode("latin-1").partition(":")
-                return password or user
+        if login := basic_login(request):
+            user, password = login
+            return password or user
         return super().secret_of(request)

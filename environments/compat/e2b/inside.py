@@ -1,8 +1,6 @@
 """The calls to E2B_SANDBOX_URL. A view checks who asks, and the rest goes on in the event loop."""
 
-import base64
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from functools import partial
 
 from django.core.handlers.asgi import ASGIRequest
@@ -10,6 +8,7 @@ from django.http import HttpRequest, HttpResponse, HttpResponseBase, JsonRespons
 from django.views.decorators.csrf import csrf_exempt
 from rest_framework.request import Request
 
+from environments.compat.basic import basic_login
 from environments.compat.e2b import connect, filesystem, processes, tokens, transfers
 from environments.compat.e2b.connect import Call
 from environments.compat.e2b.errors import NotRunning, Unsupported
@@ -73,10 +72,8 @@ class Inside(ScopedViewSet):
         self._running()
 
     def _user(self) -> str:
-        scheme, _, credentials = self.request.headers.get("Authorization", "").partition(" ")
-        with suppress(ValueError):
-            if scheme.lower() == "basic":
-                return base64.b64decode(credentials).decode().partition(":")[0]
+        if login := basic_login(self.request):
+            return login[0]
         return self.request.query_params.get("username", "")
 
     def _later(self, work: Callable[[], Awaitable[HttpResponseBase]]) -> Deferred:

@@ -1,11 +1,11 @@
 """From a spec to Kubernetes objects, as pure functions."""
 
 import base64
-import json
 from dataclasses import dataclass
 
 from environments.runtime.kubernetes import containers, egress
 from environments.runtime.kubernetes.containers import Manifest, present
+from environments.runtime.logins import docker_config
 from environments.runtime.pod import Pod
 from environments.runtime.spec import USER_ID, Owner, PodRef, PodSpec, registry_of
 
@@ -219,15 +219,9 @@ def secrets(spec: PodSpec, site: Site, policy_uid: str) -> list[Manifest]:
     if spec.secret_env is not None:
         made.append(secret("env", {name: value.encode() for name, value in spec.secret_env.items()}))
     if login := spec.registry_login:
-        config = {
-            "auths": {
-                login.repository or registry_of(spec.image): {
-                    "username": login.username,
-                    "password": login.password,
-                }
-            }
+        data = {
+            ".dockerconfigjson": docker_config({login.repository or registry_of(spec.image): login}).encode()
         }
-        data = {".dockerconfigjson": json.dumps(config).encode()}
         made.append(secret("registry", data, "kubernetes.io/dockerconfigjson"))
     return made
 

@@ -4,6 +4,7 @@ from collections.abc import Generator, Sequence
 from environments.runtime.kubernetes.client import Client, accepting, naming_refusals
 from environments.runtime.kubernetes.containers import Manifest
 from environments.runtime.nodes import Host
+from kimo.core.networks import host_and_port
 
 NODES = "/api/v1/nodes"
 SUFFIXES = {
@@ -31,9 +32,7 @@ class KubernetesNodes:
                 (each["address"] for each in status.get("addresses", []) if each["type"] == "InternalIP"), ""
             )
             if ip and (port := status.get("daemonEndpoints", {}).get("kubeletEndpoint", {}).get("Port")):
-                urls[node["metadata"]["name"]] = (
-                    f"https://[{ip}]:{port}" if ":" in ip else f"https://{ip}:{port}"
-                )
+                urls[node["metadata"]["name"]] = f"https://{host_and_port(ip, port)}"
         return urls
 
     def cordon(self, host: Host, *, closed: bool) -> None:

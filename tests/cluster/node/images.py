@@ -1,6 +1,5 @@
 """Two names stand for the machine's programs and one for busybox. A loopback registry is really pulled."""
 
-import base64
 import io
 import re
 import shutil
@@ -83,8 +82,7 @@ def build_busybox_root(root):
 async def _download(registry, repository, reference, login, cache):
     headers = {"Accept": MANIFEST}
     if login:
-        token = base64.b64encode(f"{login['username']}:{login['password']}".encode()).decode()
-        headers["Authorization"] = f"Basic {token}"
+        headers["Authorization"] = f"Basic {login['auth']}"
     async with aiohttp.ClientSession(f"http://{registry}/v2/{repository}/", headers=headers) as session:
 
         async def get(path):
