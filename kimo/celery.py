@@ -1,6 +1,9 @@
 import os
+from typing import Any
 
-from celery import Celery
+from celery import Celery, bootsteps
+
+from kimo.core import liveness
 
 os.environ.setdefault("DJANGO_SETTINGS_MODULE", "kimo.settings")
 os.environ.setdefault("CELERY_SKIP_CHECKS", "1")  # They would load the whole API into a worker.
@@ -9,3 +12,18 @@ app = Celery("kimo", task_cls="kimo.core.queues:TracedTask")
 app.config_from_object("django.conf:settings", namespace="CELERY")
 app.autodiscover_tasks()
 app.set_default()  # Threads do not inherit the current app.
+
+
+class Pulse(bootsteps.StartStopStep):
+    """On the timer of the loop that takes tasks, which begins anew with each connection to Redis."""
+
+    requires = ("celery.worker.consumer.tasks:Tasks",)
+    repeating: Any = None
+
+    def start(self, parent: Any) -> None:
+        liveness.pulse()
+        self.repeating = parent.timer.call_repeatedly(5, liveness.pulse)
+
+    def stop(self, parent: Any) -> None:
+        if self.repeating:
+            self.repeating.cancel()

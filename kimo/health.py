@@ -2,7 +2,6 @@ from django.conf import settings
 from django.db import DatabaseError, connection
 from django.http import HttpRequest, HttpResponse, JsonResponse
 from django.utils.crypto import constant_time_compare
-from redis import RedisError
 
 from kimo.core import crypto, heartbeats, rates, redis
 from kimo.core.api.errors import error_response
@@ -24,7 +23,7 @@ def ready(request: HttpRequest) -> JsonResponse:
         return _report(request)
     checks = {
         "database": _database_answers(),
-        "redis": _redis_answers(),
+        "redis": redis.answers(),
         "beat_and_worker": heartbeats.is_beating(heartbeats.TICK),
         "courier": heartbeats.is_beating(heartbeats.COURIER),
         "porter": heartbeats.is_beating(heartbeats.PORTER),
@@ -77,7 +76,7 @@ def _report(request: HttpRequest) -> JsonResponse:
     if is_staff:
         checks = checkup.examine()
     else:
-        checks = checkup.glance(database_answers=database_answers, redis_answers=_redis_answers())
+        checks = checkup.glance(database_answers=database_answers, redis_answers=redis.answers())
     report = {"complete": is_staff, "checks": [check._asdict() for check in checks]}
     return JsonResponse(report, status=503 if any(check.status == "failed" for check in checks) else 200)
 
@@ -95,11 +94,4 @@ def _database_answers() -> bool:
         connection.ensure_connection()
         return connection.is_usable()
     except OUTAGE:
-        return False
-
-
-def _redis_answers() -> bool:
-    try:
-        return bool(redis.client().ping())
-    except RedisError:
         return False

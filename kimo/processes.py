@@ -4,16 +4,17 @@ import asyncio
 import os
 import resource
 import signal
+import sys
 import threading
 import warnings
 from collections.abc import Callable
 from contextlib import closing, suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from kimo import config
-from kimo.config import billing, operating
-from kimo.core import logs
+from kimo.config import billing, operating, serving
+from kimo.core import liveness, logs
 from kimo.stack.checks import require_free_port
 
 if TYPE_CHECKING:
@@ -23,26 +24,9 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def web() -> None:
-    import uvicorn
+    from kimo.web import serve
 
-    address = config.web_address()
-    place: dict[str, Any]
-    if isinstance(address, str):
-        config.home().prepare()
-        place = {"uds": address}
-    else:
-        place = {"host": address[0], "port": address[1]}
-    uvicorn.run(
-        "kimo.asgi:application",
-        **place,
-        lifespan="off",
-        ws="none",
-        log_config=None,
-        access_log=False,
-        proxy_headers=False,
-        server_header=False,
-        timeout_graceful_shutdown=2,
-    )
+    serve(config.web_address(), serving.stop())
 
 
 def gateway() -> None:
@@ -55,7 +39,7 @@ def gateway() -> None:
         stopping = asyncio.Event()
         for signum in STOP_SIGNALS:
             asyncio.get_running_loop().add_signal_handler(signum, stopping.set)
-        await Gateway().serve(*config.bind(), stopping)
+        await Gateway().serve(*config.bind(), stopping, *serving.stop())
 
     require_free_port(*config.bind())
     uvloop.run(serve())
@@ -76,6 +60,9 @@ def porter() -> None:
 
 
 def beat() -> None:
+    from celery.signals import after_task_publish
+
+    after_task_publish.connect(lambda **_: liveness.pulse(), weak=False)
     # Due times live in rows, so the schedule needs no file.
     _celery("beat", "--scheduler=celery.beat.Scheduler")
 
@@ -85,6 +72,7 @@ def watcher() -> None:
     from environments.control.watcher import Watcher
     from environments.runs.follower import follow_runs
 
+    _answer_probes()
     process = Watcher()
     for signum in STOP_SIGNALS:
         signal.signal(signum, lambda *_: process.stopping.set())
@@ -117,6 +105,7 @@ def meter() -> None:
     stopping = threading.Event()
     for signum in STOP_SIGNALS:
         signal.signal(signum, lambda *_: stopping.set())
+    _answer_probes()
     client = Client(config.kubeconfig())
     kubelet_at = partial(
         Kubelet, client, authority=config.text("KIMO_KUBELET_CA"), namespace=config.namespace()
@@ -142,6 +131,8 @@ def run(name: str) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65536) if most > 0 else 10240, most))
     os.environ.setdefault("DJANGO_SETTINGS_MODULE", "kimo.settings")
     logs.begin(name, operating.logging())
+    # Until it has a handler of its own. A container's first process would ignore the signal.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     PROCESSES[name]()
 
 
@@ -149,6 +140,12 @@ def _set_up_django() -> None:
     import django
 
     django.setup()
+
+
+def _answer_probes(is_excused: Callable[[], bool] = lambda: False) -> None:
+    if address := serving.probe_address():
+        require_free_port(*address, setting="KIMO_PROBE_PORT")
+        liveness.serve(*address, is_excused)
 
 
 def _meter_setup() -> "Setup":
@@ -162,8 +159,10 @@ def _meter_setup() -> "Setup":
 def _celery_worker(queue: str, *, threads: int) -> None:
     from celery.signals import worker_ready
 
+    from kimo.celery import Pulse, app
     from kimo.core import queues
 
+    app.steps["consumer"].add(Pulse)
     pulse = threading.Thread(target=queues.keep_reporting, args=[queue], daemon=True)
     worker_ready.connect(lambda **_: pulse.start(), weak=False)
     alone = ("--without-gossip", "--without-mingle", "--without-heartbeat")
@@ -174,7 +173,9 @@ def _celery(*arguments: str) -> None:
     from celery.signals import setup_logging
 
     from kimo.celery import app
+    from kimo.core import redis
 
+    _answer_probes(is_excused=lambda: not redis.answers())  # Celery's loop stands still without it.
     setup_logging.connect(lambda **_: None, weak=False)  # Django's settings say how to log.
     # The danger to a worker that runs as root is pickle, and Kimo's accepts only JSON.
     os.environ.setdefault("C_FORCE_ROOT", "1")

@@ -13,7 +13,7 @@ from environments.control.kinds import NODES, registry
 from environments.control.workqueue import WorkQueue
 from environments.runtime import current
 from environments.runtime.pod import Phase, Pod
-from kimo.core import heartbeats, redis
+from kimo.core import heartbeats, liveness, redis
 from kimo.core.database import unit_of_work
 from kimo.core.errors import Unavailable
 
@@ -36,6 +36,7 @@ class Watcher:
         for follow in (self.follow_pods, self.follow_nodes, self.follow_timers, self.follow_clock, *others):
             threading.Thread(target=self._persist, args=[follow], daemon=True).start()
         while not self.stopping.wait(1):
+            liveness.pulse()
             self._beat()
             self.reconciles.retry()
             self.sweeps.retry()

@@ -31,6 +31,11 @@ class Client(asyncio.Protocol):
         self.since = gateway.now
         self.upgrading = self.closing = self.congested = self.paused = False
 
+    @property
+    def is_busy(self) -> bool:
+        is_asking = self.unparsed and not (self.closing or self.upgrading)
+        return bool(is_asking or self.exchanges or self.transport.get_write_buffer_size())
+
     def connection_made(self, transport: Any) -> None:
         self.transport = transport
         self.peer = (transport.get_extra_info("peername") or ["unknown"])[0].encode()
@@ -72,9 +77,8 @@ class Client(asyncio.Protocol):
     def on_headers_complete(self) -> None:
         parser = self.parser
         request = Request(parser.get_method(), self.url, parser.get_http_version(), self.headers)
-        self.exchanges.append(
-            Exchange(self, request, keep_alive=request.is_1_1 and parser.should_keep_alive())
-        )
+        keep_alive = request.is_1_1 and parser.should_keep_alive() and not self.gateway.is_stopping
+        self.exchanges.append(Exchange(self, request, keep_alive=keep_alive))
         self.url, self.headers, self.unparsed = b"", [], 0
 
     def on_body(self, part: bytes) -> None:

@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 
 WEB = "web"
 OWN_PATHS = b"/.kimo/"
+PROBE_PATH = OWN_PATHS + b"healthz"
 MOST_ATTEMPTS = 4
 LOCAL_PATH = re.compile(r"/(?![/\\])[!-~]*")
 
@@ -70,7 +71,7 @@ class Dispatcher:
         """The fast path, which waits for nothing. Whatever it cannot settle goes to a task."""
         label = label_of(exchange.request.host)
         if label is None:
-            if upstream := self.pools.take(WEB, exchange):
+            if exchange.request.url != PROBE_PATH and (upstream := self.pools.take(WEB, exchange)):
                 return exchange.attach(upstream, None)
         elif (target := self._admit_from_cache(exchange, label)) and (
             upstream := self.pools.take(target.pod, exchange)
@@ -119,6 +120,12 @@ class Dispatcher:
 
     async def _forward(self, exchange: Exchange) -> Page | None:
         request, label = exchange.request, label_of(exchange.request.host)
+        if label is None and request.url == PROBE_PATH:
+            return (
+                pages.refusal(Unavailable("The gateway is stopping."))
+                if self.gateway.is_stopping
+                else Page(200)
+            )
         if label is None:
             await self._to_web(exchange)
             return None

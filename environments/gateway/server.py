@@ -13,10 +13,9 @@ from environments.gateway.dispatch import Dispatcher
 from environments.gateway.exchange import Exchange
 from environments.gateway.targets import State
 from kimo.core import bus
-from kimo.core.errors import KimoError
+from kimo.core.errors import KimoError, Unavailable
 
 ROUND_S = 0.2
-STOP_S = 5
 
 
 class Gateway:
@@ -25,11 +24,12 @@ class Gateway:
         """As of the last round, which is exact enough and costs a request nothing."""
         self.scheme = settings.PUBLIC_URL.scheme.encode()
         self.logs_requests = journal.log.isEnabledFor(logging.INFO)
+        self.is_stopping = False
         self.clients: set[Client] = set()
         self.activity = Activity(self._hear)
         self.dispatcher = Dispatcher(self)
 
-    async def serve(self, host: str, port: int, stopping: asyncio.Event) -> None:
+    async def serve(self, host: str, port: int, stopping: asyncio.Event, delay_s: int, grace_s: int) -> None:
         server = await asyncio.get_running_loop().create_server(
             lambda: Client(self), host, port, backlog=4096
         )
@@ -43,8 +43,10 @@ class Gateway:
             ]
             tasks = [group.create_task(chore) for chore in chores]
             await stopping.wait()
+            self._stop_keeping_alive()
+            await asyncio.sleep(delay_s)
             server.close()
-            await self._drain()
+            await self._drain(grace_s)
             for task in tasks:
                 task.cancel()
 
@@ -84,15 +86,27 @@ class Gateway:
                 upstream.discard()
                 exchange.upstream_lost(reused=False)
 
-    async def _drain(self) -> None:
+    def _stop_keeping_alive(self) -> None:
+        """Told so in an answer, a client cannot send its next request just as the connection closes."""
+        self.is_stopping = True
+        for client in self.clients:
+            if client.exchanges and not client.exchanges[-1].answering:
+                client.exchanges[-1].keep_alive = False
+
+    async def _drain(self, grace_s: float) -> None:
         """Let answers finish, for a while. Streams are closed, so their clients can come back elsewhere."""
-        deadline = time.monotonic() + STOP_S
-        while any(client.exchanges for client in self.clients) and time.monotonic() < deadline:
-            for exchange in [client.exchanges[0] for client in self.clients if client.exchanges]:
-                exchange.keep_alive = False
-                if exchange.frames or exchange.event_stream:
-                    exchange.cut()
+        deadline = time.monotonic() + grace_s
+        while any(client.is_busy for client in self.clients) and time.monotonic() < deadline:
+            for client in list(self.clients):
+                if not (client.is_busy or client.closing):
+                    client.close()
+                elif client.exchanges and ((first := client.exchanges[0]).frames or first.event_stream):
+                    first.cut()
             await asyncio.sleep(0.05)
         for client in list(self.clients):
+            if client.exchanges and client.exchanges[0].attempts:
+                client.refuse(limits.NoAnswer("The gateway had to stop before the answer came."))
+            elif client.exchanges:
+                client.refuse(Unavailable("The gateway is stopping, and has not passed this request on."))
             client.transport.close()
         await asyncio.sleep(0.05)

@@ -13,6 +13,7 @@ from environments.meter.link import Link
 from environments.meter.log import Log
 from environments.meter.meter import Meter
 from environments.runtime.pod import Running
+from kimo.core import liveness
 from kimo.core.errors import Unavailable
 
 IDLE_REPORT_S = 15
@@ -59,6 +60,7 @@ class Service:
 
     def _keep_looking(self) -> None:
         while not self._stopping.is_set():
+            liveness.pulse()
             with self._persisting("look"):
                 self.meter.look(self._see)
             if self.meter.has_news:

@@ -70,7 +70,11 @@ def choice(name: str, *choices: str) -> str:
 
 
 def bind() -> tuple[str, int]:
-    return text("KIMO_BIND", "127.0.0.1"), parsed("KIMO_PORT", "8080", _port, "a number from 1 to 65535")
+    return text("KIMO_BIND", "127.0.0.1"), port("KIMO_PORT", "8080")
+
+
+def port(name: str, default: str) -> int:
+    return parsed(name, default, _port, "a number from 1 to 65535")
 
 
 def local_ports() -> range:

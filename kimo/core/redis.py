@@ -22,6 +22,13 @@ def client() -> redis.Redis:
     )
 
 
+def answers() -> bool:
+    try:
+        return bool(client().ping())
+    except redis.RedisError:
+        return False
+
+
 def async_client() -> redis.asyncio.Redis:
     return redis.asyncio.Redis.from_url(
         settings.REDIS_URL,

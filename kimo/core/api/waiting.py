@@ -51,6 +51,13 @@ class Doorbells:
     def __init__(self) -> None:
         self.by_subject: dict[str, set[asyncio.Event]] = defaultdict(set)
         self.listener: asyncio.Task[None] | None = None
+        self.is_closing = False
+
+    def close(self) -> None:
+        """The process is about to end. Each held answer goes out as things stand, rather than not at all."""
+        self.is_closing = True
+        for subject in self.by_subject:
+            self.ring(subject)
 
     def ring(self, subject: str) -> None:
         for bell in self.by_subject.get(subject, ()):
@@ -119,7 +126,7 @@ async def _wait(hold: Hold, bell: asyncio.Event) -> HttpResponseBase | None:
             # What was asked for has happened: an outage now must not make it look refused.
             if error.status < 500:
                 return error_response(error)
-        if not passing or clock() >= deadline:
+        if not passing or clock() >= deadline or doorbells.is_closing:
             return response
         await rung(bell, deadline - clock())
 

@@ -10,6 +10,7 @@ import uvloop
 
 from environments.gateway.server import Gateway
 from environments.workspaces.models import Environment
+from kimo.config.serving import Stop
 from tests.support.waiting import eventually, free_port
 
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
@@ -54,12 +55,17 @@ def environment(api, upstream):
 
 
 @pytest.fixture
-def gateway(environment, monkeypatch):
+def stop():
+    return Stop()
+
+
+@pytest.fixture
+def gateway(environment, stop, monkeypatch):
     monkeypatch.setattr("environments.gateway.targets.report_failure", lambda target: None)
     port, loop, stopping = free_port(), uvloop.new_event_loop(), asyncio.Event()
 
     async def serve():
-        await Gateway().serve("127.0.0.1", port, stopping)
+        await Gateway().serve("127.0.0.1", port, stopping, *stop)
 
     def connect():
         return socket.create_connection(("127.0.0.1", port), timeout=20)
@@ -67,8 +73,9 @@ def gateway(environment, monkeypatch):
     thread = threading.Thread(target=loop.run_until_complete, args=[serve()])
     thread.start()
     eventually(connect).close()
+    connect.begin_to_stop = lambda: loop.call_soon_threadsafe(stopping.set)
     yield connect
-    loop.call_soon_threadsafe(stopping.set)
+    connect.begin_to_stop()
     thread.join()
     loop.close()
 

@@ -1,0 +1,38 @@
+"""What a gateway does between SIGTERM and its end."""
+
+import pytest
+
+from environments.workspaces.models import Environment
+from kimo.config.serving import Stop
+from tests.environments.gateway.conftest import request, status
+from tests.support.waiting import eventually
+
+PROBE = b"GET /.kimo/healthz HTTP/1.0\r\nHost: 127.0.0.1\r\n\r\n"
+
+
+@pytest.mark.parametrize("stop", [Stop(delay_s=3)])
+def test_during_the_delay_it_answers_and_says_that_the_connection_ends(gateway, send):
+    with gateway() as kept, kept.makefile("rb") as rest:
+        kept.sendall(request(close=False))
+        assert b"Connection: close" not in kept.recv(1000)
+        assert status(send(PROBE)) == 200
+        gateway.begin_to_stop()
+        eventually(lambda: status(send(PROBE)) == 503)
+        kept.sendall(request("POST /", close=False))
+        assert rest.read().endswith(b"Connection: close\r\n\r\nok")
+
+
+@pytest.mark.parametrize("stop", [Stop(grace_s=0)])
+@pytest.mark.parametrize(("state", "expected"), [("active", 504), ("starting", 503)])
+def test_past_the_grace_it_says_whether_a_request_was_passed_on(
+    gateway, upstream, monkeypatch, state, expected
+):
+    woken, upstream.answer = [], b""
+    monkeypatch.setattr("environments.gateway.targets.wake", woken.append)
+    if state == "starting":
+        Environment.objects.update(state=state, pod_ip="")
+    with gateway() as connection, connection.makefile("rb") as answer:
+        connection.sendall(request("POST /", close=False))
+        eventually(lambda: woken or upstream.received)
+        gateway.begin_to_stop()
+        assert status(answer.read()) == expected

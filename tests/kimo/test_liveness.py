@@ -1,0 +1,25 @@
+import math
+
+import httpx
+
+from kimo.core import liveness
+from tests.support.waiting import free_port
+
+
+def test_a_loop_is_alive_while_it_goes_round_or_has_an_excuse(monkeypatch):
+    monkeypatch.setattr(liveness, "_pulsed_at", -math.inf)
+    excuses = ["Redis is down"]
+    with liveness.serve("127.0.0.1", port := free_port(), lambda: bool(excuses)) as server:
+
+        def is_alive():
+            return httpx.get(f"http://127.0.0.1:{port}/healthz", trust_env=False, verify=False).is_success
+
+        assert not is_alive()
+        liveness.pulse()
+        monkeypatch.setattr(liveness, "STUCK_AFTER_S", 0)
+        assert is_alive()
+        excuses.clear()
+        assert not is_alive()
+        monkeypatch.setattr(liveness, "STUCK_AFTER_S", 3600)
+        assert is_alive()
+        server.shutdown()
