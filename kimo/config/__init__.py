@@ -104,12 +104,16 @@ def database() -> dict[str, Any]:
     """As libpq itself reads the URL, so that all of its options work."""
 
     def parse(value: str) -> dict[str, Any]:
+        # libpq would take a part of such a password for the host or the port, and name it in its errors.
+        if re.match(r"\w+://[^?]*[@/][^?]*@", value):
+            raise ValueError
         try:
             return conninfo_to_dict(value)
         except ProgrammingError:
             raise ValueError from None
 
-    return parsed("KIMO_DATABASE_URL", home().database_url, parse, "a URL that begins with postgresql://")
+    expected = "a URL that begins with postgresql://, with %40 for @ and %2F for / in its password"
+    return parsed("KIMO_DATABASE_URL", home().database_url, parse, expected)
 
 
 def redis_url() -> str:

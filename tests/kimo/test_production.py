@@ -3,9 +3,11 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from urllib.parse import quote
 
 import pytest
 
+from kimo import config
 from kimo.config import operating
 
 ROOT = Path(__file__).parents[2]
@@ -40,6 +42,16 @@ def test_people_are_sent_to_https_and_machines_that_call_web_itself_are_not(prod
 def test_browsers_are_told_nothing_of_the_hosts_of_workloads(production, monkeypatch, name):
     monkeypatch.setenv(name, "apps.kimo.example.com")
     assert operating.https()["SECURE_HSTS_INCLUDE_SUBDOMAINS"] is False
+
+
+@pytest.mark.parametrize("password", ["top@secret", "top/secret"])
+def test_a_password_that_libpq_would_spill_into_its_errors_is_refused(monkeypatch, password):
+    monkeypatch.setenv("KIMO_DATABASE_URL", f"postgresql://kimo:{password}@127.0.0.1/kimo")
+    with pytest.raises(config.BadSetting, match="%40 for @ and %2F for /") as refusal:
+        config.database()
+    assert "secret" not in str(refusal.value)
+    monkeypatch.setenv("KIMO_DATABASE_URL", f"postgresql://kimo:{quote(password, safe='')}@127.0.0.1/kimo")
+    assert config.database()["password"] == password
 
 
 def test_the_settings_page_has_every_variable_and_no_other():

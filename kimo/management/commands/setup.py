@@ -32,8 +32,14 @@ class Command(BaseCommand):
 
     def add_arguments(self, parser: Any) -> None:
         parser.add_argument("--json", action="store_true", dest="as_json")
+        parser.add_argument(
+            "--no-secrets",
+            action="store_true",
+            help="Neither make up nor print a password or a key, as when the output goes to a log.",
+        )
+        parser.add_argument("--no-demos", action="store_true")
 
-    def handle(self, *, as_json: bool, **options: Any) -> None:
+    def handle(self, *, as_json: bool, no_secrets: bool, no_demos: bool, **options: Any) -> None:
         try:
             # Not through the pool, which would hide the cause behind a time-out.
             psycopg.connect(**connection.get_connection_params()).close()
@@ -49,7 +55,10 @@ class Command(BaseCommand):
             for organization in Organization.objects.filter(invoices=None):
                 open_books(organization.pk)
             if not Organization.objects.exists():
-                facts |= _first_start()
+                organization = projects.create_organization("Kimo", actor=ACTOR)
+                facts |= _let_in(organization, can_tell=not no_secrets)
+                if not no_demos:
+                    _add_demos(organization)
             for organization in Organization.objects.exclude(templates__name=catalog.BASE):
                 catalog.add_base(organization.pk)
         first = Organization.objects.earliest("created_at")
@@ -65,15 +74,21 @@ def _make_billing_group() -> None:
         group.permissions.set(Permission.objects.filter(rights))
 
 
-def _first_start() -> dict[str, str]:
-    password = config.text("KIMO_ADMIN_PASSWORD") or secrets.token_urlsafe(12)
+def _let_in(organization: Organization, *, can_tell: bool) -> dict[str, str]:
+    """A secret that could not be told is made only if the operator has chosen it."""
+    password = config.text("KIMO_ADMIN_PASSWORD") or (secrets.token_urlsafe(12) if can_tell else None)
     if not User.objects.filter(username=ADMIN).exists():
         User.objects.create_superuser(ADMIN, config.text("KIMO_ADMIN_EMAIL"), password=password)
     else:
         password = "(as it was)"
-    organization = projects.create_organization("Kimo", actor=ACTOR)
     organization.members.create(user=User.objects.get(username=ADMIN), role="owner")
+    if not (can_tell or config.first_key()):
+        return {}
     key = projects.create_key(ApiKey(name="first", organization=organization, staff=True), config.first_key())
+    return {"Login": f"{ADMIN} / {password}", "API key": key} if can_tell else {}
+
+
+def _add_demos(organization: Organization) -> None:
     catalog.register(
         organization,
         DEMO,
@@ -89,4 +104,3 @@ def _first_start() -> dict[str, str]:
         catalog.register(organization, actor=ACTOR, **checked.validated_data)
     ttls = {"agent_ttl_s": DEMO_TTL_S, "app_ttl_s": DEMO_TTL_S}
     environments.create(organization.projects.get(), DEMO, name=DEMO, public=True, actor=ACTOR, **ttls)
-    return {"Login": f"{ADMIN} / {password}", "API key": key}
