@@ -184,10 +184,12 @@ class Stretch(models.Model):
 class Usage(models.Model):
     """An unbroken part of a stretch that is charged: in one month, at one price, on one invoice.
 
-    It grows in place as time passes, and holds all that explains it, since its subject may be removed.
+    It grows in place, and holds all that explains it, since it outlasts its subject and its stretch.
     """
 
-    stretch = models.ForeignKey(Stretch, models.PROTECT, related_name="+", db_index=False)
+    stretch = models.ForeignKey(
+        Stretch, models.DO_NOTHING, related_name="+", db_index=False, db_constraint=False
+    )
     invoice = models.ForeignKey(Invoice, models.PROTECT, related_name="usage", db_index=False)
     organization = models.ForeignKey(Organization, models.PROTECT, related_name="+", db_index=False)
     project = models.ForeignKey(Project, models.PROTECT, related_name="+", db_index=False)

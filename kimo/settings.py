@@ -104,11 +104,11 @@ CELERY_TASK_IGNORE_RESULT = True
 CELERY_WORKER_ENABLE_REMOTE_CONTROL = False
 # With a limit, a pool of threads stalls for seconds whenever it has been reached.
 CELERY_WORKER_PREFETCH_MULTIPLIER = 0
-CELERY_IMPORTS = ["kimo.core.mail"]
+CELERY_IMPORTS = ["kimo.core.mail", "kimo.retention"]
 # What waits for strangers' servers has a queue and a process of its own, so that it delays no start.
 _COURIER = ("projects.webhooks", "billing.payments", "kimo.core.mail")
 # So has what moves gigabytes, or adds up a million rows.
-_PORTER = ("environments.snapshots", "environments.builds", "billing.tasks")
+_PORTER = ("environments.snapshots", "environments.builds", "billing.tasks", "kimo.retention")
 CELERY_TASK_ROUTES = {f"{name}.*": {"queue": "courier"} for name in _COURIER}
 CELERY_TASK_ROUTES |= {f"{name}.*": {"queue": "porter"} for name in _PORTER}
 CELERY_BEAT_SCHEDULE = {
@@ -117,12 +117,7 @@ CELERY_BEAT_SCHEDULE = {
         ("tick", "environments.control.tasks.tick", 1.0),
         ("sweep", "environments.control.tasks.sweep", config.seconds("KIMO_SWEEP_S", "60")),
         ("books", "billing.tasks.keep_books", 5.0),
-        ("forget", "kimo.core.tasks.forget_expired", 3600.0),
-        ("forget events", "projects.webhooks.tasks.forget_old_events", 3600.0),
-        ("forget runs", "environments.runs.tasks.forget_old_runs", 3600.0),
-        ("forget sessions", "environments.sandboxes.tasks.forget_old_sessions", 3600.0),
-        ("forget snapshots", "environments.snapshots.tasks.forget_old_snapshots", 3600.0),
-        ("forget contexts", "environments.builds.tasks.forget_unused_contexts", 3600.0),
+        ("retention", "kimo.retention.forget_old", 3600.0),
         ("mail", "kimo.core.mail.send_due", 60.0),
     ]
 }

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import datetime
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -39,6 +40,13 @@ class Faltered(Unavailable):
 class Intent(NamedTuple):
     status: str
     problem: str
+
+
+class Attempt(NamedTuple):
+    invoice_id: str
+    description: str
+    payment_intent: str
+    stripe_customer: str
 
 
 class SavedCard(NamedTuple):
@@ -128,6 +136,19 @@ def read_intent(charge: Charge) -> Intent:
     with _calling() as api:
         intent = api.payment_intents.retrieve(charge.payment_intent).to_dict()
     return Intent(intent["status"], (intent.get("last_payment_error") or {}).get("message") or "")
+
+
+def attempts_since(moment: datetime) -> list[Attempt]:
+    """The intents that Kimo has made and confirmed, newest first."""
+    with _calling() as api:
+        found = api.payment_intents.list({"created": {"gte": int(moment.timestamp())}, "limit": 100})
+        return [
+            Attempt(
+                intent["metadata"]["kimo_invoice"], intent["description"], intent["id"], intent["customer"]
+            )
+            for intent in (each.to_dict() for each in found.auto_paging_iter())
+            if "kimo_invoice" in intent["metadata"] and intent["status"] != "requires_confirmation"
+        ]
 
 
 @contextmanager

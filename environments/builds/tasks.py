@@ -2,7 +2,6 @@ from contextlib import suppress
 
 from celery import shared_task
 
-from environments.catalog import contexts
 from environments.catalog.models import Template
 from environments.control import pods as pod_steps
 from environments.runtime import current
@@ -21,9 +20,3 @@ def advance(template_id: str) -> None:
         elif template.take_lease():
             with template.renewing_lease():
                 reconcile(template)
-
-
-@shared_task
-def forget_unused_contexts() -> None:
-    with postponed_by_outages("The removal of contexts"):
-        contexts.forget_unused()

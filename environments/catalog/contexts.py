@@ -4,10 +4,10 @@ import asyncio
 import hashlib
 from collections.abc import AsyncIterable
 from concurrent.futures import ThreadPoolExecutor
-from datetime import timedelta
+from datetime import datetime, timedelta
 from pathlib import Path
 
-from django.db.models import Exists, OuterRef, QuerySet
+from django.db.models import Exists, OuterRef, Q, QuerySet
 from django.db.models.fields.json import KT
 from django.utils import timezone
 
@@ -30,7 +30,10 @@ threads = ThreadPoolExecutor(2, "contexts")
 def check_room(organization_id: str, announced_bytes: int) -> None:
     if announced_bytes > MAX_BYTES:
         raise TooLarge(TOO_LARGE)
-    if _unused().filter(organization=organization_id).count() >= MAX_UNUSED:
+    if (
+        Context.objects.filter(unused_since(timezone.now()), organization=organization_id).count()
+        >= MAX_UNUSED
+    ):
         raise QuotaExceeded(
             f"An organization can have {MAX_UNUSED} contexts that no template uses. Each goes after a day."
         )
@@ -58,22 +61,20 @@ def keep(organization_id: str, digest: str) -> None:
         raise Invalid.field("context", "There is no such context. Send the archive with PUT /contexts first.")
 
 
-def forget_unused() -> None:
-    old = _unused().filter(touched_at__lt=timezone.now() - KEPT_UNUSED)
-    old.update(is_stored=False)  # From here on, no template can name one.
-    for context in old.filter(is_stored=False):
-        objects.delete(context.key)
-        context.delete()
-
-
-def _unused() -> QuerySet[Context]:
+def unused_since(moment: datetime) -> Q:
     """A version that has failed keeps none."""
     versions = Template.objects.exclude(state=Template.State.FAILED).alias(
         context=KT("stored_definition__context")
     )
-    return Context.objects.filter(
-        ~Exists(versions.filter(organization=OuterRef("organization"), context=OuterRef("digest")))
-    )
+    naming = versions.filter(organization=OuterRef("organization"), context=OuterRef("digest"))
+    return Q(touched_at__lte=moment) & ~Exists(naming)
+
+
+def remove_archives(ids: list[int]) -> None:
+    old = Context.objects.filter(unused_since(timezone.now() - KEPT_UNUSED), pk__in=ids)
+    old.update(is_stored=False)  # From here on, no template can name one.
+    for context in old.filter(is_stored=False):
+        objects.delete(context.key)
 
 
 def _store(organization_id: str, digest: str, archive: Path) -> Context:

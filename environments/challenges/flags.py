@@ -4,7 +4,7 @@ import secrets
 from typing import NamedTuple
 
 from environments.catalog.models import Template
-from environments.challenges.models import Instance
+from environments.challenges.models import Instance, OldFlag
 from kimo.core import crypto
 from projects.models import Project
 
@@ -21,8 +21,10 @@ def new_secrets(template: Template) -> dict[str, str]:
 
 
 def check(project: Project, template_name: str, team: str, flag: str) -> Verdict:
-    holders = Instance.objects.filter(project=project, flag_digest=crypto.digest(flag))
-    if not (holder := holders.select_related("seat").first()):
+    # In this order, since an OldFlag is written before its instance is removed.
+    which = {"seat__project": project, "flag_digest": crypto.digest(flag)}
+    holders = (model.objects.filter(**which).select_related("seat").first() for model in (Instance, OldFlag))
+    if not (holder := next(filter(None, holders), None)):
         return Verdict(correct=False, shared_from=None)
     if holder.seat.team != team:
         return Verdict(correct=False, shared_from=holder.seat.team)

@@ -220,6 +220,16 @@ class Instance(Workload):
         return f"instances/{self.organization_id}/{self.seat.template_name}"
 
 
+class OldFlag(models.Model):
+    """All that is left of an instance that has been forgotten."""
+
+    flag_digest = models.CharField(primary_key=True, max_length=64, db_collation="C")
+    seat = models.ForeignKey(Seat, models.PROTECT, related_name="+", db_index=False)
+
+    def __str__(self) -> str:
+        return self.flag_digest
+
+
 def instances() -> models.QuerySet[Instance]:
     """With the rows that nearly every caller goes on to read."""
     return Instance.objects.select_related("project", "seat", "template")

@@ -21,7 +21,6 @@ class Login(NamedTuple):
 def issue(workload: Workload, port: str | None, *, actor: str) -> Login:
     base = workload.urls[workload.find_port(port).name]
     token, now = secrets.token_urlsafe(32), timezone.now()
-    LoginLink.objects.filter(expires_at__lt=now).delete()
     link = LoginLink.objects.create(
         digest=crypto.digest(token), workload_id=workload.pk, actor=actor, expires_at=now + LIFETIME
     )

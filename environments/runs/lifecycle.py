@@ -5,9 +5,8 @@ from contextlib import suppress
 from itertools import takewhile
 
 from django.db import transaction
-from django.db.models import QuerySet
 
-from environments.runs import follower, output, queue, reconciler
+from environments.runs import follower, queue, reconciler
 from environments.runs.attendant import Attendant
 from environments.runs.models import Run, Workplace
 from kimo.core import crypto
@@ -19,7 +18,6 @@ DEFAULT_TIMEOUT_MS = 3600_000
 MAX_UNFINISHED = 1000
 # Most commands end within this, and then never need another process.
 LINGER_S = 0.03
-FORGOTTEN_AT_ONCE = 500
 
 
 def create(
@@ -73,14 +71,6 @@ def kill_cancelled(workplace: Workplace, actor: str) -> None:
     deadline = time.monotonic() + reconciler.PATIENCE_S
     for run in takewhile(lambda _: time.monotonic() < deadline, alive):
         Attendant(run, workplace, actor, reconciler.PATIENCE_S).attend_briefly()
-
-
-def forget(runs: QuerySet[Run]) -> None:
-    """Their output goes first, so that none is left with no row to lead to it."""
-    while ids := list(runs.values_list("pk", flat=True)[:FORGOTTEN_AT_ONCE]):
-        for run_id in ids:
-            output.remove(run_id)
-        Run.forget(ids)
 
 
 def _attend(run: Run, workplace: Workplace, actor: str, linger_s: float = 0) -> None:

@@ -18,7 +18,6 @@ from kimo.core.machine import Columns, StateMachine
 from kimo.core.tasks import enqueue
 from projects.models import Organization, Project
 
-KEPT_FOR = timedelta(days=90)
 DEFAULT_SLOTS = 4
 UNFINISHED_STATES = ("queued", "running")
 UNFINISHED = Q(state__in=UNFINISHED_STATES)

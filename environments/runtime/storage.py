@@ -40,6 +40,10 @@ PRUNE = """for entry in [0-9]*; do
     if [ -e "$entry" ] && [ "$entry" != "$1" ] && [ "${entry%.part}" -le "$2" ]; then discard "$entry"; fi
 done
 """
+SURVEY = """cd "$STORE"
+for entry in "$1"/*/[0-9]*; do [ ! -d "$entry" ] || echo "$entry"; done | tail -n "+$2" | head -n "$3"
+echo end
+"""
 REMOVE = 'discard "$1"'
 TRY_OUT = ": >.kimo-trial && rm .kimo-trial"
 
@@ -72,6 +76,11 @@ class Storage:
 
     def remove(self, owner: Owner) -> PodSpec:
         return self._job(PodRef(owner, "remove"), REMOVE, [f"{LAYOUT}/{owner.id}"], Mount("STORE", ""))
+
+    def survey(self, owner: Owner, *, skipping: int, most: int) -> PodSpec:
+        """Print the path of each revision of each workspace, and then `end`."""
+        everything = Mount("STORE", "", read_only=True)
+        return self._job(PodRef(owner, "survey"), SURVEY, [LAYOUT, skipping + 1, most], everything)
 
     def try_out(self, owner: Owner) -> PodSpec:
         """Write to a new volume. Most storage classes make one only when a pod first asks for it."""

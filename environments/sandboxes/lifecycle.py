@@ -15,8 +15,6 @@ from environments.catalog import lifecycle as catalog
 from environments.control import logins
 from environments.nodes import models as nodes
 from environments.pools import lifecycle as pools
-from environments.runs import lifecycle as runs
-from environments.runs.models import Run
 from environments.runs.reconciler import PATIENCE_S
 from environments.runtime import current
 from environments.sandboxes import clock, pausing, quotas, saving
@@ -131,11 +129,6 @@ def kill(session: Session, *, actor: str, reason: str = "") -> None:
 def log_in(session: Session, port: str | None = None, *, actor: str) -> logins.Login:
     enter(session, actor=actor)
     return logins.issue(session, port, actor=actor)
-
-
-def forget(session_id: str) -> None:
-    runs.forget(Run.objects.filter(workplace_id=session_id))
-    Session.forget([session_id])
 
 
 def _draft(project: Project, template: str = "", volume_id: str | None = None, **settings: Any) -> Session:

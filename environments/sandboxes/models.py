@@ -137,6 +137,7 @@ class Session(SecretVariables, Workplace):
             models.Index(Least("idle_at", "expires_at", "evict_at"), condition=STARTED, name="session_clock"),
             models.Index(fields=["due_at"], condition=Q(due_at__isnull=False), name="session_due"),
             models.Index(fields=["pod_ip"], condition=STARTED, name="session_address"),
+            models.Index(fields=["volume"], condition=Q(volume__isnull=False), name="session_by_volume"),
         ]
 
     def __str__(self) -> str:

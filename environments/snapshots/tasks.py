@@ -1,18 +1,12 @@
 """These run in the porter. What they import is imported late, so that no other process carries it."""
 
 from contextlib import suppress
-from datetime import timedelta
 
 from celery import shared_task
-from django.utils import timezone
 
-from environments.snapshots.models import ENDED_STATES, Snapshot
-from kimo.core import spool
+from environments.snapshots.models import Snapshot
 from kimo.core.leases import NoRoom
 from kimo.core.tasks import postponed_by_outages
-
-KEPT_FOR = timedelta(days=90)
-FORGOTTEN_AT_ONCE = 500
 
 
 @shared_task
@@ -32,14 +26,3 @@ def restore(owner_id: str) -> None:
 
     with postponed_by_outages(f"The restore of {owner_id}"), suppress(NoRoom):
         send(owner_id)
-
-
-@shared_task
-def forget_old_snapshots() -> None:
-    """One that is still due has blocks to let go of."""
-    spool.remove_abandoned()
-    old = Snapshot.objects.filter(
-        state__in=ENDED_STATES, changed_at__lt=timezone.now() - KEPT_FOR, due_at=None
-    )
-    while ids := list(old.values_list("pk", flat=True)[:FORGOTTEN_AT_ONCE]):
-        Snapshot.forget(ids)

@@ -12,23 +12,27 @@ from urllib.parse import parse_qs, unquote, urlencode, urlsplit
 import urllib3
 from urllib3 import BaseHTTPResponse
 
+from kimo.cli import output
 from kimo.cli.errors import Failure, Outage, Refusal
 
 T = TypeVar("T")
 Json = dict[str, Any]
+# A function gives it afresh for each try. An iterator, as of a pipe, can be sent only once.
+Content = Iterable[bytes] | Callable[[], Iterable[bytes]]
 
 CONNECT_S = 5
 ANSWER_S = 100  # The API may queue a call for 30 s, and then hold it for 60.
 PATIENCE_S = 30
 RETRY_S = 0.5
+RATE_PATIENCE_S = 120
 PIECE_BYTES = 2**18
 PAGE = 1000
 THIS_MACHINE = re.compile(r"(.+\.)?localhost|127\.[\d.]+|\[::1\]")
 
 
 class Api:
-    def __init__(self, *, needs_key: bool = True) -> None:
-        self.origin, self.key = _origin(), _key()
+    def __init__(self, *, needs_key: bool = True, rate_patience_s: float = RATE_PATIENCE_S) -> None:
+        self.origin, self.key, self.rate_patience_s = _origin(), _key(), rate_patience_s
         if needs_key and not self.key:
             raise Failure(
                 "Set KIMO_API_KEY. The first `kimo up` printed a key; `kimo manage createkey` makes another."
@@ -43,7 +47,7 @@ class Api:
         with self.open(method, path, query, body) as answer:
             return self.decode(answer)
 
-    def upload(self, path: str, content: Iterable[bytes], size: int | None, **query: Any) -> Json:
+    def upload(self, path: str, content: Content, size: int | None, **query: Any) -> Json:
         """With its `size`, what is too large is refused before it is sent."""
         with self.open("PUT", path, query, content, size=size) as answer:
             return self.decode(answer)
@@ -95,12 +99,21 @@ class Api:
     def open(
         self, method: str, path: str, query: Json, body: Any = None, **options: Any
     ) -> Iterator[BaseHTTPResponse]:
-        with self.send(method, f"api/v1/{path}", query, body, **options) as answer:
-            if answer.status < 500:
-                self._lost_at = None
-            if answer.status >= 300:
-                raise self._refusal(answer)
-            yield answer
+        """A call that a rate limit has refused has done nothing, so it is made again when it may be."""
+        patience_s = -1 if isinstance(body, Iterator) else self.rate_patience_s
+        while True:
+            content = body() if callable(body) else body
+            with self.send(method, f"api/v1/{path}", query, content, **options) as answer:
+                if answer.status < 500:
+                    self._lost_at = None
+                if answer.status < 300:
+                    yield answer
+                    return
+                refusal, pause_s = self._refusal(answer), _pause_s(answer)
+            if not pause_s or (patience_s := patience_s - pause_s) < 0:
+                raise refusal
+            output.note(f"{refusal.message} Waiting.")
+            time.sleep(pause_s)
 
     @contextmanager
     def send(
@@ -153,6 +166,10 @@ class Api:
     def _stranger(self, answer: BaseHTTPResponse) -> Failure:
         if answer.status >= 500:
             return Outage(f"{self.origin} answered {answer.status} {answer.reason}. Try `kimo doctor`.")
+        if answer.status == 429:
+            return Failure(
+                f"{self.origin} answered 429: something in front of Kimo limits the rate of calls."
+            )
         place = answer.get_redirect_location()
         what = f"with a redirect to {place}" if place else f"{answer.status}, and not as Kimo's API does"
         return Failure(f"{self.origin} answered {what}. Check KIMO_URL.")
@@ -160,6 +177,12 @@ class Api:
 
 def pieces(answer: BaseHTTPResponse) -> Iterator[bytes]:
     return iter(lambda: answer.read1(PIECE_BYTES), b"")
+
+
+def _pause_s(answer: BaseHTTPResponse) -> int:
+    """A full quota is 429 too, and names no time."""
+    seconds = answer.headers.get("Retry-After", "")
+    return max(int(seconds), 1) if answer.status == 429 and re.fullmatch(r"[0-9]{1,9}", seconds) else 0
 
 
 def _setting(name: str) -> str:

@@ -31,14 +31,14 @@ def upload(api: Api, path: Path) -> str:
         if path.is_dir():
             pack(path, archive)
         progress.message, progress.total_bytes = f"Sending {path}", archive.seek(0, os.SEEK_END)
-        archive.seek(0)
 
         def content() -> Iterator[bytes]:
+            progress.done_bytes = archive.seek(0)
             while piece := archive.read(PIECE_BYTES):
                 progress.done_bytes += len(piece)
                 yield piece
 
-        return api.upload("contexts", content(), progress.total_bytes)["digest"]
+        return api.upload("contexts", content, progress.total_bytes)["digest"]
 
 
 def pack(folder: Path, archive: IO[bytes]) -> None:

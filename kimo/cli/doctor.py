@@ -44,7 +44,7 @@ def doctor() -> None:
 def _ask_kimo() -> tuple[list[Check], list[Check], bool]:
     """The checks of the way there; those that Kimo has made; and whether it has made them all."""
     try:
-        api = Api(needs_key=False)
+        api = Api(needs_key=False, rate_patience_s=0)
     except Failure as failure:
         return [failed("api", failure.message, "Correct that variable.")], [], False
     try:

@@ -8,14 +8,18 @@ from kimo import processes
 
 
 @click.command()
-def up() -> None:
+@click.option("--restored", is_flag=True, help="For the first start on data from a backup.")
+@click.option("--last-invoice", default=0, help="With --restored: the highest number that was issued.")
+def up(restored: bool, last_invoice: int) -> None:
     """Run all of Kimo in the foreground, with its own PostgreSQL and Redis.
 
     Settings come from KIMO_ variables.
     """
     from kimo.stack.up import up
 
-    up()
+    if last_invoice and not restored:
+        raise click.UsageError("--last-invoice goes with --restored.")
+    up(restored=restored, last_invoice=last_invoice)
 
 
 @click.command()

@@ -5,7 +5,7 @@ import posixpath
 import stat
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -114,16 +114,25 @@ class Transfer:
             self.put(file, place, size, f"{status.st_mode & 0o777:03o}")
 
     def put(self, file: BinaryIO, place: Place, size: int | None = None, mode: str | None = None) -> None:
+        start, sent = file.tell() if file.seekable() else None, 0
+
         def content() -> Iterator[bytes]:
-            left = sys.maxsize if size is None else size  # A file that grows is sent as it was.
+            nonlocal sent
+            if start is not None:
+                file.seek(start)
+            self._count(-sent)  # By a try that was refused.
+            sent, left = 0, sys.maxsize if size is None else size  # A file that grows is sent as it was.
             while left and (piece := file.read(min(left, PIECE_BYTES))):
-                left -= len(piece)
+                self._count(len(piece))
+                sent, left = sent + len(piece), left - len(piece)
                 yield piece
             if size and left:
                 raise Failure(f"{file.name} has shrunk while it was being copied.")
 
-        with _naming(place):
-            self.api.upload(place.route, self._counted(content(), place, size), size, at=place.at, mode=mode)
+        with _naming(place), self._copying(place, size):
+            self.api.upload(
+                place.route, content() if start is None else content, size, at=place.at, mode=mode
+            )
 
     def _get_folder(self, top: Place, destination: Path) -> None:
         unseen, copies, size = [(top, destination)], list[Callable[[], None]](), 0
@@ -172,7 +181,10 @@ class Transfer:
         with _naming(place), self.api.open("GET", place.route, {"at": place.at}) as answer:
             if answer.headers.get("Kimo-Type") != "file":
                 raise Failure(f"{place.path or 'The workspace'} is a folder. Copy it to a folder.")
-            file.writelines(self._counted(pieces(answer), place, answer.length_remaining))
+            with self._copying(place, answer.length_remaining):
+                for piece in pieces(answer):
+                    self._count(len(piece))
+                    file.write(piece)
             file.flush()
 
     def _mode_of(self, place: Place) -> int:
@@ -182,18 +194,20 @@ class Transfer:
                     return _mode(entry)
         return 0o644
 
-    def _counted(self, content: Iterable[bytes], place: Place, size: int | None) -> Iterator[bytes]:
+    @contextmanager
+    def _copying(self, place: Place, size: int | None) -> Iterator[None]:
         self.progress.message = f"Copying {place.path}"
         if size:
             self.progress.total_bytes = max(self.progress.total_bytes or 0, self.progress.done_bytes + size)
-        for piece in content:
-            if self._is_given_up:
-                raise Failure("The copy has been given up.")
-            with self._counting:
-                self.progress.done_bytes = self.tally.bytes = self.tally.bytes + len(piece)
-            yield piece
+        yield
         with self._counting:
             self.tally.files += 1
+
+    def _count(self, more_bytes: int) -> None:
+        if self._is_given_up:
+            raise Failure("The copy has been given up.")
+        with self._counting:
+            self.progress.done_bytes = self.tally.bytes = self.tally.bytes + more_bytes
 
 
 def name_of(source: str) -> str:

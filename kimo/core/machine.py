@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from datetime import datetime
 from functools import partial
 from typing import Any, ClassVar, Self
@@ -108,13 +108,6 @@ class StateMachine(Resource):
             setattr(self, name, value)
         bus.announce(self.pk)
         return True
-
-    @classmethod
-    def forget(cls, ids: Collection[str]) -> None:
-        """Remove objects that have ended, with their traces."""
-        with transaction.atomic():
-            Change.objects.filter(subject__in=ids).delete()
-            cls._default_manager.filter(pk__in=ids).delete()
 
     def _record(self, source: str | None, since: datetime, actor: str) -> None:
         change = Change.objects.create(

@@ -53,9 +53,15 @@ def delete(key: str) -> None:
         default_storage.delete(key)
 
 
+def names_in(folder: str) -> list[str]:
+    with suppress(Missing), _translated("read"):
+        return default_storage.listdir(folder)[1]
+    return []
+
+
 def delete_folder(folder: str) -> None:
     with suppress(Missing), _translated("changed"):
-        for name in default_storage.listdir(folder)[1]:
+        for name in names_in(folder):
             default_storage.delete(f"{folder}/{name}")
         default_storage.delete(folder)
 

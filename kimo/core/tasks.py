@@ -2,20 +2,14 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import Any
 
-from celery import Task, shared_task
-from django.core.management import call_command
+from celery import Task
 from django.db import connection, transaction
-from django.utils import timezone
 from kombu.exceptions import OperationalError
 
 from kimo.core.database import unit_of_work
 from kimo.core.errors import Unavailable
-from kimo.core.models import IdempotentRequest
-
-IDEMPOTENCY_WINDOW = timedelta(hours=24)
 
 log = logging.getLogger(__name__)
 
@@ -49,9 +43,3 @@ def postponed_by_outages(work: str) -> Iterator[None]:
             yield
     except Unavailable as outage:
         log.warning("%s must wait: %s", work, outage)
-
-
-@shared_task
-def forget_expired() -> None:
-    IdempotentRequest.objects.filter(created_at__lt=timezone.now() - IDEMPOTENCY_WINDOW).delete()
-    call_command("clearsessions")

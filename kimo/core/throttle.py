@@ -40,9 +40,6 @@ class Throttled(QuotaExceeded):
 def take(limits: Iterable[Limit]) -> None:
     """Count a try against all of the limits, or raise and count it against none."""
     now = timezone.now()
-    with transaction.atomic():
-        lapsed = Tries.objects.filter(lapses_at__lte=now).select_for_update(skip_locked=True)
-        Tries.objects.filter(pk__in=lapsed.values("pk")).delete()
     with transaction.atomic(), connection.cursor() as cursor:
         for name, most, within in limits:
             cursor.execute(COUNT, {"digest": crypto.digest(name), "now": now, "lapses_at": now + within})

@@ -23,7 +23,7 @@ class Stop(BaseException):
     pass
 
 
-def up() -> None:
+def up(*, restored: bool = False, last_invoice: int = 0) -> None:
     logs.begin("up", operating.logging())
     home, is_local = config.home(), config.runtime() == "local"
     with home.locked("up"), suppress(Stop), Supervisor(Ledger(home.folder("pids"))) as supervisor:
@@ -43,6 +43,9 @@ def up() -> None:
         facts = json.loads(supervisor.run_once(Service("setup", [*KIMO, "manage", "setup", "--json"])))
         try:
             supervisor.start(_process("node" if is_local else "meter"))
+            if restored:
+                command = [*KIMO, "manage", "restored", f"--last-invoice={last_invoice}"]
+                print(supervisor.run_once(Service("restored", command)).decode(), end="", flush=True)
             supervisor.start(
                 *map(_process, ("worker", "courier", "porter", "beat", "watcher", "web", "gateway"))
             )

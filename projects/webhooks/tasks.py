@@ -2,14 +2,10 @@ import threading
 
 from celery import shared_task
 from celery.signals import worker_shutting_down
-from django.db import transaction
 from django.utils import timezone
 
-from kimo.core.models import Change
 from kimo.core.tasks import enqueue, postponed_by_outages
-from projects.webhooks.models import KEPT_FOR, Delivery, Event, due_deliveries
-
-FORGOTTEN_AT_ONCE = 1000
+from projects.webhooks.models import due_deliveries
 
 # A worker that is asked to stop does not wait for a slow receiver. The attempt is made again.
 stopping = threading.Event()
@@ -34,14 +30,3 @@ def queue_due() -> None:
     unattended = due_deliveries().filter(webhook__leased_until__lte=timezone.now())
     for webhook_id in unattended.values_list("webhook", flat=True).distinct():
         enqueue(send, webhook_id)
-
-
-@shared_task
-def forget_old_events() -> None:
-    """With their deliveries and attempts. One that is still on its way is kept."""
-    old = Event.objects.filter(created_at__lt=timezone.now() - KEPT_FOR)
-    ended = old.exclude(deliveries__state=Delivery.State.PENDING)
-    while ids := list(ended.values_list("pk", flat=True)[:FORGOTTEN_AT_ONCE]):
-        with transaction.atomic():
-            Change.objects.filter(subject__in=Delivery.objects.filter(event__in=ids).values("pk")).delete()
-            Event.objects.filter(pk__in=ids).delete()

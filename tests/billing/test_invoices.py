@@ -11,10 +11,11 @@ from pypdf import PdfReader
 
 from billing import lifecycle, models, rating
 from billing.models import Stretch, Usage
-from environments.sandboxes import lifecycle as sessions
+from environments.sandboxes.models import Session
 from environments.volumes.models import Volume
 from kimo.core.database import unit_of_work
 from kimo.core.models import Email
+from kimo.retention import forget_old
 from tests.billing.conftest import APRIL, BY, SESSION, START
 from tests.support.api import Invoice, refusal
 from tests.support.runtimes import row_of
@@ -263,7 +264,9 @@ def test_it_is_the_same_after_its_sessions_are_removed_and_all_else_has_changed(
         return [staff.get(invoice.path + part).content for part in ("", "/html", "/pdf", "/csv")]
 
     before, template = papers(), session["template"]
-    sessions.forget(session.id), staff.create("prices", meter=SESSION, unit_price=5)
+    books.keep(), Session.objects.update(due_at=None), books.clock.wait(91 * 86400), forget_old()
+    assert (Session.objects.count(), Stretch.objects.count()) == (0, 0)
+    staff.create("prices", meter=SESSION, unit_price=5)
     staff.patch(organization, json={"name": "Other"}), staff.patch("projects/=1+1", json={"name": "other"})
     settings.SELLER = "Someone else"
     assert papers() == before

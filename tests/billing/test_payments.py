@@ -1,12 +1,21 @@
 """Through Stripe's own SDK, against a local server."""
 
+from datetime import timedelta
+from types import SimpleNamespace
+
 import pytest
 
 from billing.payments import collector
 from billing.payments.models import Charge
+from environments.runtime import current
+from environments.volumes.models import Volume
+from kimo import restoring
 from kimo.core.database import unit_of_work
+from kimo.core.models import Email
+from tests.billing.conftest import BY
+from tests.support import backups
 from tests.support.api import Invoice, expect, refusal
-from tests.support.runtimes import play
+from tests.support.runtimes import play, row_of
 from tests.support.stripe import DECLINED, GOOD, NEEDS_APPROVAL, SLOW, Stripe
 from tests.support.waiting import at_once
 
@@ -229,3 +238,37 @@ def test_a_wrong_key_is_named_and_not_quoted(invoice, save_card, stripe, setting
     settings.STRIPE = stripe.settings
     retry()
     assert invoice["state"] == "paid"
+
+
+@pytest.mark.parametrize("card", [GOOD, DECLINED])
+def test_a_restored_database_learns_of_charges_and_makes_none_again(
+    invoice, save_card, stripe, books, staff, retry, tmp_path, monkeypatch, card
+):
+    """One is a draft in the backup, and the other has a charge that Stripe has not been asked for."""
+    monkeypatch.setattr(restoring.workspaces, "survey", dict)
+    nothing = SimpleNamespace(list=list)
+    monkeypatch.setattr(current, "workloads", lambda: SimpleNamespace(list=list, volumes=nothing))
+    staff.create("members", email="owner@example.com", role="owner")
+    save_card(card), invoice.do("finalize")
+    volume = staff.volume(size_gib=10)
+    row_of(volume).move(Volume.finish, **BY)
+    session = books.run_for(books.session(), 600)
+    second = Invoice.draft(staff)
+    backups.dump(tmp_path)
+
+    books.run_for(session, 300), second.do("finalize"), retry(0)
+    taken, states, intents = [*stripe.taken], [invoice["state"], second["state"]], set(stripe.objects)
+    assert (len(taken), states) == ((2, ["paid"] * 2) if card == GOOD else (0, ["past_due"] * 2))
+
+    backups.roll_back(tmp_path), stripe.replies.clear(), books.clock.wait(2 * 86400)
+    assert backups.restored().count("takes the outcome of pi_") == 2
+    assert "takes the outcome" not in backups.restored()
+    assert not Email.objects.filter(subject__contains="000003").exists()
+    books.report((session, session.since, session.since + timedelta(seconds=900))), retry(0)
+
+    assert (stripe.taken, [invoice["state"], second["state"]], set(stripe.objects)) == (
+        taken,
+        states,
+        intents,
+    )
+    assert (second["number"], Invoice.draft(staff)["total"]) == (3, "0.00")

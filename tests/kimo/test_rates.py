@@ -1,11 +1,28 @@
+import io
+import json
+import re
+import time
+from contextlib import nullcontext
+from functools import partial
+from types import SimpleNamespace
+
 import httpx
 import pytest
 
+from environments.sandboxes.models import Session
+from kimo.cli import client
+from kimo.cli.errors import Failure
+from kimo.cli.transfer import Place, Transfer
 from kimo.config import BadSetting, operating
 from kimo.core import best_effort, redis
-from tests.support.api import refusal
+from projects.models import Project
+from tests.billing.conftest import BY, POD
+from tests.support.api import handler, refusal
+from tests.support.cli import Cli, serving
+from tests.support.ctfd import Plugin, failure
 from tests.support.metrics import scrape
 from tests.support.outages import without_redis
+from tests.support.runtimes import row_of
 
 DOORS = ["api/v1/me", "e2b/v2/sandboxes", "ctfd/healthcheck"]
 
@@ -60,3 +77,81 @@ def test_a_rate_is_read_as_people_write_it(monkeypatch):
     for text in ("fast", "-1/min", "5/0s", "5/fortnight"):
         with pytest.raises(BadSetting, match=r"KIMO_KEY_RATE is not valid\. It must be a rate"):
             read(text)
+
+
+@pytest.fixture
+def limited(api, settings):
+    """Kimo's address. The key has no calls left, until `pause` is called in the place of sleeping."""
+    settings.KEY_RATE, pauses = (1, 30), []
+
+    def pause(seconds):
+        pauses.append(seconds), redis.client().delete(f"kimo:rate:key:{api.key_id}")
+
+    with serving(handler()) as url:
+        api.read("me")
+        yield SimpleNamespace(url=url, pause=pause, pauses=pauses)
+
+
+def test_the_command_waits_for_its_turn_unless_that_is_far_off(api, limited, settings, monkeypatch):
+    monkeypatch.setattr(client, "time", SimpleNamespace(sleep=limited.pause, monotonic=time.monotonic))
+    kimo = Cli(limited.url, api.key)
+    assert re.search(
+        r"1 calls in 30 s\. Try again in \d+ s\. Waiting", kimo("projects", "create", "new").stderr
+    )
+    assert (Project.objects.filter(name="new").count(), 0 < limited.pauses.pop() <= 30) == (1, True)
+
+    redis.client().set(f"kimo:rate:key:{api.key_id}", 1, ex=3600)
+    assert "Try again in 3" in kimo.error("projects", "list")
+    settings.KEY_RATE = None
+    Project.objects.update(max_sessions=0)
+    assert "session" in kimo.error("sessions", "create", "base")
+    assert limited.pauses == []
+
+
+@pytest.mark.parametrize("is_pipe", [False, True])
+def test_a_file_is_sent_again_from_its_start_and_a_pipe_is_not(monkeypatch, is_pipe):
+    bodies = []
+
+    def proxy(environ, start_response):
+        bodies.append(environ["wsgi.input"].read(int(environ["CONTENT_LENGTH"])))
+        start_response("200 OK" if bodies[1:] else "429 Too Many Requests", [("Retry-After", "0")])
+        return [b"{}"]
+
+    monkeypatch.setattr(client, "time", SimpleNamespace(sleep=lambda _: None))
+    source = io.BytesIO(b"content")
+    source.seekable = lambda: not is_pipe
+    with serving(proxy) as url:
+        monkeypatch.setenv("KIMO_URL", url), monkeypatch.setenv("KIMO_API_KEY", "key")
+        copy = Transfer(client.Api())
+        with pytest.raises(Failure, match="limits the rate") if is_pipe else nullcontext():
+            copy.put(source, Place("sessions/ses-1", "file"), 7)
+    assert (bodies, copy.tally.bytes) == ([b"content"] * (1 if is_pipe else 2), 7)
+
+
+def test_the_e2b_sdk_waits_for_its_turn_or_raises_its_own_error(api, limited, settings, monkeypatch):
+    import e2b
+
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    at = {"api_key": api.key, "api_url": f"{limited.url}/e2b", "sandbox_url": f"{limited.url}/e2b/sandbox"}
+    redis.client().set(window := f"kimo:rate:key:{api.key_id}", 1, px=900)
+    assert e2b.Sandbox.list(**at).next_items() == []
+
+    settings.KEY_RATE = None
+    row_of(session := api.session()).move(Session.run, pod=POD, guest=None, **BY)
+    sandbox = e2b.Sandbox.connect(session.id, **at)
+    settings.KEY_RATE = (1, 600)
+    redis.client().set(window, 1, ex=600)
+    for attempt in (
+        sandbox.get_info,
+        partial(sandbox.files.read, "a"),
+        partial(sandbox.commands.run, "true"),
+    ):
+        with pytest.raises(e2b.RateLimitException, match="Try again in"):
+            attempt()
+
+
+def test_ctfd_does_not_take_a_refused_list_for_an_empty_one(api, limited):
+    """It would let a team launch past its mana."""
+    assert failure(Plugin(api).get("instance"), "Try again in") == (429, 8)
+    with pytest.raises(json.JSONDecodeError):
+        Plugin(api).all("instance", sourceId="7")

@@ -19,6 +19,7 @@ TAKES = {
     "customers": params.CustomerCreateParams,
     "checkout/sessions": params.checkout.SessionCreateParams,
     "payment_intents": params.PaymentIntentCreateParams,
+    "list": params.PaymentIntentListParams,
     "confirm": params.PaymentIntentConfirmParams,
 }
 
@@ -71,9 +72,9 @@ class Stripe(ThreadingHTTPServer):
         if self.faults.get(last := path.rpartition("/")[2]) == "error":
             del self.faults[last]
             reply = error(500, "api_error", "Something went wrong.")
-        elif (takes := TAKES.get(path, TAKES.get(last))) and (
-            unknown := {name.partition("[")[0] for name in form} - takes.__annotations__.keys()
-        ):
+        elif (
+            takes := TAKES.get("list" if method == "GET" and "/" not in path else path, TAKES.get(last))
+        ) and (unknown := {name.partition("[")[0] for name in form} - takes.__annotations__.keys()):
             return error(400, "invalid_request_error", f"Received unknown parameter: {unknown}")
         else:
             reply = json.loads(json.dumps(self._perform(method, path.split("/"), form)))
@@ -108,8 +109,15 @@ class Stripe(ThreadingHTTPServer):
                     400, "invalid_request_error", "Amount must be at least $0.50 usd", code="amount_too_small"
                 )
             case "POST", ["payment_intents"]:
-                fields = form | {"amount": int(form["amount"]), "last_payment_error": None}
+                metadata = {name[9:-1]: form[name] for name in form if name.startswith("metadata[")}
+                fields = form | {
+                    "amount": int(form["amount"]),
+                    "last_payment_error": None,
+                    "metadata": metadata,
+                }
                 return 200, self._make("pi", "payment_intent", status="requires_confirmation", **fields)
+            case "GET", ["payment_intents"]:
+                return 200, self._list_intents(form)
             case _, [_, unknown, *_] if unknown not in self.objects:
                 return error(
                     404, "invalid_request_error", f"No such object: {unknown}", code="resource_missing"
@@ -128,6 +136,17 @@ class Stripe(ThreadingHTTPServer):
                 found = self.objects[wanted]
                 return 200, found | {name: self.objects[found[name]] for name in form.values()}
         return error(400, "invalid_request_error", "That cannot be done.")
+
+    def _list_intents(self, form):
+        """Newest first, and one to a page."""
+        ids = [
+            each["id"]
+            for each in reversed(self.objects.values())
+            if each["object"] == "payment_intent" and each["created"] >= int(form["created[gte]"])
+        ]
+        ids = ids[ids.index(form["starting_after"]) + 1 :] if "starting_after" in form else ids
+        page = [self.objects[each] for each in ids[:1]]
+        return {"object": "list", "url": "/v1/payment_intents", "data": page, "has_more": len(ids) > 1}
 
     def _confirm(self, intent, form):
         if intent["status"] != "requires_confirmation":

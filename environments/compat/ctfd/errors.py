@@ -29,4 +29,6 @@ def error_response(error: KimoError) -> JsonResponse:
     if status == InvalidTransition.status and not isinstance(error, AlreadyExists):
         status, code = 400, FAILED_PRECONDITION  # The plugin takes every 409 for a duplicate.
     body = {"code": code, "message": error.message.translate(NO_TAGS), "details": []}
-    return JsonResponse(body, status=status, headers=error.headers)
+    # The plugin reads a list line by line, whatever its status. It would take an error on one line for a
+    # team that has no instances, and so has spent no mana.
+    return JsonResponse(body, status=status, headers=error.headers, json_dumps_params={"indent": 1})

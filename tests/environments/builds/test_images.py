@@ -7,7 +7,7 @@ import json
 import httpx
 import pytest
 
-from environments.builds import tasks, workshop
+from environments.builds import workshop
 from environments.catalog import contexts
 from environments.catalog.models import Context, Template
 from environments.control import guests
@@ -15,6 +15,7 @@ from environments.guest.client import Command
 from environments.runtime import current
 from environments.runtime.spec import BUILDER
 from kimo.core import objects
+from kimo.retention import forget_old
 from tests.cluster.node.images import MANIFEST
 from tests.environments.snapshots.folders import stored_objects
 from tests.support.api import expect, refusal
@@ -212,11 +213,11 @@ def test_a_context_is_kept_for_a_day_or_as_long_as_a_template(staff, bench, busy
     )
     objects.put(unused.key, b"x")
     with later(86401):
-        tasks.forget_unused_contexts()
+        forget_old()
     assert list(stored_objects("contexts")) == [Context.objects.get().key] != [unused.key]
     version.do("cancel")
     with later(86401):
-        tasks.forget_unused_contexts()
+        forget_old()
     assert stored_objects("contexts") == {}
 
 

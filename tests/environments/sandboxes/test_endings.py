@@ -6,10 +6,9 @@ from django.conf import settings as django_settings
 
 from environments.control.kinds import registry
 from environments.runs.models import Run
-from environments.runs.tasks import forget_old_runs
 from environments.sandboxes.models import Session
-from environments.sandboxes.tasks import forget_old_sessions
 from kimo.core.models import Change, Counter
+from kimo.retention import forget_old
 from tests.cluster.node.images import BUSYBOX
 from tests.support.api import APP, expect, refusal
 from tests.support.needs import on_kubernetes, on_local
@@ -236,7 +235,7 @@ def test_ninety_days_later_all_of_it_is_gone(api, runtime):
     stored = django_settings.HOME.path / "objects/runs/v1"
     for days, left in [(89, 2), (91, 0)]:
         with later(days * 86400):
-            forget_old_sessions(), forget_old_runs()
+            forget_old()
         assert Run.objects.count() == sum((stored / run.id).exists() for run in runs) == left
     assert refusal(api.get(session.path)) == (404, "not_found")
     assert not Change.objects.filter(kind__in=["session", "run"]).exists()

@@ -13,6 +13,7 @@ from environments.snapshots.models import Block, Hold
 from environments.snapshots.models import Snapshot as SnapshotRow
 from environments.snapshots.trees import Inspector
 from kimo.core import objects, spool
+from kimo.retention import forget_old
 from tests.environments.snapshots.folders import captured, saved, stored_objects
 from tests.support.api import Snapshot, expect, refusal
 from tests.support.needs import on_local
@@ -279,7 +280,7 @@ def test_a_snapshot_expires_and_is_forgotten(api, tmp_path):
     assert [change["reason"] for change in snapshot.trace()][-2] == "It has expired"
     assert api.all("events", subject=snapshot.id)[0]["type"] == "snapshot.deleted"
     with later(91 * 86400):
-        tasks.forget_old_snapshots()
+        forget_old()
     assert refusal(api.get(snapshot.path)) == (404, "not_found")
 
 

@@ -2,7 +2,7 @@ import pytest
 
 from environments.workspaces.models import Environment
 from kimo.core.models import Change
-from projects.webhooks import tasks
+from kimo.retention import forget_old
 from projects.webhooks.models import Attempt, Delivery, Event
 from tests.support.api import expect, refusal
 from tests.support.waiting import at_once, later
@@ -105,7 +105,7 @@ def test_old_events_are_forgotten_unless_they_are_on_their_way(api, hook, send_d
     with later(29 * DAY_S):
         api.create("projects", name="young")
     with later(31 * DAY_S):
-        tasks.forget_old_events()
+        forget_old()
     assert [event["data"]["name"] for event in api.all("events")] == ["young", "waiting"]
     assert (Attempt.objects.count(), Change.objects.filter(kind="delivery").count()) == (0, 2)
 

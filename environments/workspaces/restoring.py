@@ -1,0 +1,102 @@
+"""After a restore, the volume may be newer or older than the rows. They follow it, and nothing is removed."""
+
+import re
+import time
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+
+from django.conf import settings
+
+from environments.control import pods as pod_steps
+from environments.runtime import current
+from environments.runtime.pod import Phase
+from environments.runtime.spec import Owner, PodSpec
+from environments.runtime.workloads import RuntimeUnavailable
+from environments.workspaces.models import LIVE, Environment, Publication, environments
+from kimo.core.deadlines import soon
+from kimo.core.ids import new_id
+
+# So many lines fit in a pod's log.
+PAGE = 20_000
+RUNTIME_PATIENCE_S = 20
+ENTRY = re.compile(r"^\w+/([^/\n]+)/([0-9]{1,9}(?:\.part)?)$", re.M)
+
+Survey = dict[str, list[str]]
+"""The names of the folders in each workspace's, by its owner's id."""
+
+
+def survey() -> Survey:
+    _wait_for_runtime()
+    found: Survey = defaultdict(list)
+    lines = 0
+    while lines % PAGE == 0:
+        owner = Owner(Environment.kind, new_id(Environment.id_prefix), "")
+        listing = _output_of(current.storage().survey(owner, skipping=lines, most=PAGE))
+        for owner_id, name in ENTRY.findall(listing):
+            found[owner_id].append(name)
+        if not (more := len(listing.splitlines()) - 1):
+            break
+        lines += more
+    return dict(found)
+
+
+def follow(found: Survey, *, actor: str) -> Iterator[str]:
+    """Yields what an operator should know."""
+    for environment in environments().filter(LIVE):
+        names = found.get(environment.pk, [])
+        if environment.revision and not any(map(str.isdecimal, names)):
+            yield f"The workspace of {environment.pk} is missing. It will begin again from its template."
+        _follow(environment, names, actor)
+    for owner_id in sorted(found.keys() - set(Environment.objects.values_list("pk", flat=True))):
+        yield f"The workspace {owner_id} has no environment. It is left as it is."
+
+
+def _follow(environment: Environment, names: Collection[str], actor: str) -> None:
+    whole = {int(name) for name in names if name.isdecimal()}
+    # Each publish takes a new number, so the highest is in use, unless it is known to have failed.
+    news = environment.last_revision + (0 if environment.receiving else 1)
+    is_as_it_was = environment.revision in whole and max(whole) < news
+    revision = environment.revision if is_as_it_was else max(whole, default=0)
+    by = {"reason": "Kimo was restored from a backup", "actor": actor}
+    if environment.receiving and (copy := environment.publication):
+        copy.move(Publication.finish if copy.revision <= revision else Publication.fail, **by)
+    if revision != environment.revision and environment.revision and environment.needs_pod:
+        environment.move(Environment.suspend, **by)
+    last = max([environment.last_revision, *(int(name.removesuffix(".part")) for name in names)])
+    if (revision, last, last) != (
+        environment.revision,
+        environment.last_revision,
+        environment.pruned_revision,
+    ):
+        environment.amend(revision=revision, last_revision=last, pruned_revision=last, due_at=soon())
+
+
+def _wait_for_runtime() -> None:
+    """The local node may have been started only a moment ago."""
+    deadline = time.monotonic() + RUNTIME_PATIENCE_S
+    while time.monotonic() < deadline:
+        with suppress(RuntimeUnavailable):
+            current.workloads().list()
+            return
+        time.sleep(0.5)
+
+
+def _output_of(job: PodSpec) -> str:
+    runtime, deadline, trouble = current.workloads(), time.monotonic() + settings.START_DEADLINE_S, ""
+    try:
+        while time.monotonic() < deadline:
+            helper = pod_steps.run_helper(job, runtime.list(job.ref.owner.id))
+            trouble = helper.explain() if helper else "Its pod was not made"
+            if helper and helper.phase == Phase.SUCCEEDED:
+                if (listing := runtime.logs(helper, PAGE + 1)).endswith("end\n"):
+                    return listing
+            elif helper and (helper.ended or helper.hopeless):
+                trouble += f". {pod_steps.last_words(helper)}"
+                break
+            time.sleep(0.2)
+        raise RuntimeUnavailable(f"The workspaces cannot be listed. {trouble.rstrip('. ')}.")
+    finally:
+        with suppress(RuntimeUnavailable):  # Then the sweep removes it.
+            for pod in runtime.list(job.ref.owner.id):
+                pod_steps.dismiss(pod)

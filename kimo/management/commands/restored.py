@@ -1,0 +1,21 @@
+from typing import Any
+
+from django.core.management import BaseCommand, CommandError
+
+from kimo import restoring
+from kimo.core.errors import KimoError
+
+
+class Command(BaseCommand):
+    help = "Run this after restoring a backup, before Kimo's processes start."
+    requires_system_checks: Any = []
+
+    def add_arguments(self, parser: Any) -> None:
+        parser.add_argument("--last-invoice", type=int, default=0, help="The highest number that was issued.")
+
+    def handle(self, *, last_invoice: int, **options: Any) -> None:
+        try:
+            findings = restoring.catch_up(last_invoice)
+        except KimoError as error:
+            raise CommandError(f"{error.message} Nothing has been changed.") from None
+        self.stdout.write("\n".join([*findings, "The database has caught up. Kimo can start."]))

@@ -1,0 +1,41 @@
+"""The commands of the manual's page on backups, word for word."""
+
+import io
+import os
+import re
+import subprocess
+
+from django.conf import settings
+from django.core.management import call_command
+from django.db import connection
+
+from kimo.stack import programs
+from tests.support.waiting import ROOT
+
+BACK_UP, RESTORE = re.findall(r"(?ms)^```sh\n(.*?)^```", (ROOT / "docs/backup.md").read_text())
+
+
+def database_url(name=None):
+    return f"{settings.HOME.database_url.rpartition('/')[0]}/{name or connection.settings_dict['NAME']}"
+
+
+def follow(script, folder, **variables):
+    major = int((settings.HOME.path / "postgres/PG_VERSION").read_text())
+    variables |= {"PATH": f"{programs.postgres(major)}{os.pathsep}{os.environ['PATH']}"}
+    done = subprocess.run(["bash", "-ec", script], cwd=folder, env=variables, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+def dump(folder):
+    follow(BACK_UP.splitlines()[0], folder, KIMO_DATABASE_URL=database_url())
+
+
+def roll_back(folder):
+    """This process's database, and nothing around it."""
+    connection.close(), connection.close_pool()
+    follow(f"{RESTORE.splitlines()[0]} --clean", folder, KIMO_DATABASE_URL=database_url())
+
+
+def restored(*options):
+    call_command("restored", *options, stdout=(said := io.StringIO()))
+    return said.getvalue()
