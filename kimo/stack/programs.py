@@ -52,6 +52,8 @@ def fetch(*specs: str) -> Path:
     default = "/var/cache/kimo" if os.geteuid() == 0 else platformdirs.user_cache_path("kimo")
     cache = Path(config.text("KIMO_CACHE") or default).expanduser().resolve()
     prefix = cache / re.sub(r"\W+", "-", "-".join(specs))
+    if (prefix / "complete").exists():  # Whoever holds the lock may be minutes from the end of a download.
+        return prefix / "bin"
     umask = os.umask(0o022)
     try:
         cache.mkdir(parents=True, exist_ok=True)
