@@ -33,6 +33,8 @@ def once(request: Request, handle: Callable[[], Response]) -> Response:
             answer: Any = [response.status_code, json.dumps(response.data, cls=JSONEncoder)]
             record.sealed_answer = crypto.seal(answer, context)
             record.save(update_fields=["sealed_answer"])
+            # As a replay's is, so that `?wait` reads again: what follows the commit may change the object.
+            response.data = json.loads(answer[1])
             return response
     if record.fingerprint != asked:
         raise Invalid.field(HEADER, "This key was already used for a different request.")
