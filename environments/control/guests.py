@@ -3,6 +3,10 @@
 import asyncio
 import json
 import re
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -22,6 +26,8 @@ from kimo.core.models import installation_label
 
 RETRY = timedelta(seconds=0.5)
 HELLO_S = 1
+SUSPECT_FOR_S = 120
+SILENT = "The guest does not answer. Something has stopped it, or Kimo cannot reach the pod"
 NO_KIT = re.compile(r"no such file|not found", re.IGNORECASE)
 
 # Where a guest listens, and its `boot`. No pod but its own can answer there: see `wire`.
@@ -32,9 +38,46 @@ class NotYet(NotReady):
     """Nothing says that the guest cannot be started."""
 
 
+class NoTurn(NotYet):
+    """It has not been asked this time."""
+
+
 class CannotStart(KimoError):
     status = 409
     code = "guest_failed"
+
+
+class Suspects:
+    """Pods whose guests keep this process waiting. However many they are, they share a few of its threads."""
+
+    def __init__(self, threads: int) -> None:
+        self._turns, self._lock = threading.Semaphore(threads), threading.Lock()
+        self._since: dict[str, float] = {}
+
+    @contextmanager
+    def asking(self, pod: Pod) -> Iterator[None]:
+        """A pod is suspect once a question has gone unanswered for a while, and until one is answered."""
+        began = time.monotonic()
+        with self._lock:
+            self._since = {uid: at for uid, at in self._since.items() if began - at < SUSPECT_FOR_S}
+            is_suspect = began - self._since.setdefault(pod.uid, began) >= HELLO_S
+        if is_suspect and not self._turns.acquire(blocking=False):
+            raise NoTurn(SILENT)
+        is_silent = False
+        try:
+            yield
+        except NotYet:
+            is_silent = time.monotonic() - began >= HELLO_S
+            raise
+        finally:
+            with self._lock:
+                self._since.pop(pod.uid, None)
+                self._since |= {pod.uid: began} if is_silent else {}
+            if is_suspect:
+                self._turns.release()
+
+
+suspects = Suspects(threads=2)
 
 
 def reach(ref: PodRef, contact: Contact) -> Guest:
@@ -45,8 +88,15 @@ def place_in(pod: Pod) -> Contact:
     return {"host": pod.ip, "port": pod.ports[kit.PORT.name]}
 
 
-def start(pod: Pod, *, alone: bool = False) -> Contact:
-    """By one exec. A guest that already runs is left as it is. For `alone`, see `kit.equip_alone`."""
+def start(pod: Pod, *, known: Contact | None = None, alone: bool = False) -> Contact:
+    """A guest that already runs is left as it is. For `alone`, see `kit.equip_alone`."""
+    with suspects.asking(pod):
+        if known and (boot := probe(reach(pod.ref, known))):
+            return {**known, "boot": boot}
+        return _execute(pod, alone)
+
+
+def _execute(pod: Pod, alone: bool) -> Contact:
     if kit.PORT.name not in pod.ports:
         raise CannotStart("The pod was made without a guest. Restart it")
     place = place_in(pod)
@@ -61,7 +111,7 @@ def start(pod: Pod, *, alone: bool = False) -> Contact:
         raise CannotStart(f"The guest cannot be started ({plain(outcome.output[-300:])})")
     if boot := probe(reach(pod.ref, place)):
         return {**place, "boot": boot}
-    raise NotYet("The guest does not answer. Something has stopped it, or Kimo cannot reach the pod")
+    raise NotYet(SILENT)
 
 
 def probe(guest: Guest | None, patience_s: float = HELLO_S) -> str | None:

@@ -26,10 +26,10 @@ def answer_want(workplace: Workplace, pod: Pod) -> Contact | None:
     """The guest that answers now, started if need be. None while that is not wanted, or not known."""
     if not workplace.guest_wanted_since:
         return None
-    if boot := guests.probe(workplace.guest):
-        return {**workplace.guest_contact, "boot": boot}
     try:
-        return guests.start(pod)
+        return guests.start(pod, known=workplace.guest_contact)
+    except guests.NoTurn:
+        pass
     except NotYet as delay:
         if timezone.now() - workplace.guest_wanted_since > LONGEST_SILENCE:
             raise CannotStart(delay.message) from None

@@ -1,0 +1,45 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
+
+import pytest
+
+from environments.control import guests
+from environments.runtime.pod import Pod
+from environments.runtime.spec import Owner, PodRef
+
+
+def test_silent_guests_share_two_threads_and_leave_the_rest_to_others(monkeypatch):
+    clock, asked, gives_up = [0], threading.Semaphore(0), threading.Event()
+    silent = {"a", "b", "c"}
+
+    def start(uid):
+        return guests.start(Pod(ref=PodRef(Owner("", uid, "")), uid=uid, created_at=datetime.now(UTC)))
+
+    def execute(pod, alone):
+        if pod.uid not in silent:
+            return {"boot": pod.uid}
+        clock[0] += 2
+        asked.release(), gives_up.wait(30)
+        raise guests.NotYet(guests.SILENT)
+
+    monkeypatch.setattr(guests, "suspects", guests.Suspects(threads=2))
+    monkeypatch.setattr(guests, "time", type("Clock", (), {"monotonic": lambda: clock[0]}))
+    monkeypatch.setattr(guests, "_execute", execute)
+    gives_up.set()
+    for uid in "abc":
+        with pytest.raises(guests.NotYet):
+            start(uid)
+        asked.acquire()
+    gives_up.clear()
+
+    with ThreadPoolExecutor(2) as threads:
+        for uid in "ab":
+            threads.submit(start, uid), asked.acquire()
+        for uid in "abc":
+            with pytest.raises(guests.NoTurn):
+                start(uid)
+        assert start("healthy") == {"boot": "healthy"}
+        gives_up.set()
+    silent.remove("c")
+    assert start("c") == {"boot": "c"}
