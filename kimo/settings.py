@@ -71,6 +71,7 @@ KUBERNETES: dict[str, Any] = {
     "runtime_class": config.text("KIMO_RUNTIME_CLASS"),
     "build_namespace": config.text("KIMO_BUILD_NAMESPACE"),
     "user_namespaces": config.choice("KIMO_BUILD_ISOLATION", "user-namespace", "none") != "none",
+    "evict_after_s": round(config.seconds("KIMO_EVICT_AFTER_S", "30")),
     "gateway_namespace": config.text("KIMO_GATEWAY_NAMESPACE"),
     "gateway_networks": config.networks("KIMO_GATEWAY_NETWORKS"),
     "dns_networks": config.networks("KIMO_DNS_NETWORKS"),

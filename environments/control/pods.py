@@ -46,6 +46,14 @@ def dismiss(pod: Pod) -> None:
     remove(pod)
 
 
+def release_helpers(owner_id: str) -> bool:
+    """For an owner with no pods. A helper whose making was cut off has left a policy. Returns if one had."""
+    refs = [ref for ref in current.workloads().attachments(owner_id) if ref.role != MAIN]
+    for ref in refs:
+        current.workloads().release(ref)
+    return bool(refs)
+
+
 def remove_remains(pods: Iterable[Pod]) -> None:
     """What a deployment leaves lying, or waits for in vain: evicted pods, and those on a dead node."""
     for pod in pods:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from django.db import IntegrityError, transaction
 from django.utils import timezone
 
+from environments.control import pods as pod_steps
 from environments.control import tasks
 from environments.control.kinds import registry
 from environments.nodes.models import Node, find
@@ -28,6 +29,10 @@ def reconcile(name: str, actor: str) -> None:
     host = next(iter(current.nodes().list(name)), None)
     if node:
         _tend(node, host if host and host.uid == node.uid else None, actor)
+    if node and host is None:
+        # Kubernetes would take a minute to notice that these have no node.
+        for pod in current.workloads().list(node=name):
+            pod_steps.remove(pod)
     if host and (node is None or _has_been_replaced(node, host)):
         with suppress(IntegrityError), transaction.atomic():  # Another process has found it, too.
             node = Node(name=name, uid=host.uid, cpu=host.cpu, memory_mib=host.memory_mib)

@@ -131,6 +131,8 @@ def _clear(spare: Spare, pods: Sequence[Pod]) -> bool:
             _wipe(spare, pods)
         if not spare.is_wiped:
             return False
+    if recipe.has_lasting_workspace and not pods:
+        pod_steps.release_helpers(spare.pk)
     return pod_steps.clear(spare.ref, pods)
 
 

@@ -19,6 +19,7 @@ PASSING_PULL_ERRORS = (
 )
 NEVER_RAN = {"StartError", "ContainerCannotRun"}
 CRASHES = {"Error", "OOMKilled", "Completed", "RunContainerError", *NEVER_RAN}
+GATED = "SchedulingGated"
 ROUTINE = {"", "ContainerCreating", "PodInitializing"}
 
 
@@ -78,6 +79,10 @@ class Pod(Struct, frozen=True, kw_only=True):
         return not self.ready and (self.reason not in ROUTINE or self.restarts > 0)
 
     @property
+    def gated(self) -> bool:
+        return self.reason == GATED
+
+    @property
     def evicted(self) -> bool:
         return self.reason == "Evicted"
 
@@ -132,6 +137,8 @@ class Pod(Struct, frozen=True, kw_only=True):
             return "The pod is ready"
         if self.reason in IMAGE_ERRORS:
             return f"The image cannot be pulled ({cause})"
+        if self.gated:
+            return "The pod waits to be given a node"
         if self.reason == "Unschedulable":
             return f"No node can take the pod ({cause})"
         if self.evicted:

@@ -159,6 +159,8 @@ class PodSpec(Struct, frozen=True, kw_only=True):
     built: Built | None = None
     restart: bool = True
     allows_exec: bool = False
+    gated: bool = False
+    """It gets no node, and mounts nothing, until it is let through."""
     grace_s: int = 5
 
     @property

@@ -53,6 +53,9 @@ class Workloads(Protocol):
     def create(self, spec: PodSpec) -> None:
         """Make the pod, after what it needs. A pod that already has the name is left as it is."""
 
+    def let_through(self, pod: Pod) -> None:
+        """Open the gate of this very pod, never of a later one of its name."""
+
     def deploy(self, spec: PodSpec) -> dict[str, int]:
         """Keep one such pod until `withdraw`. A later generation replaces it, and an earlier one does not.
 
@@ -97,8 +100,11 @@ class Workloads(Protocol):
     def watch(self) -> Generator[Notice, None, None]:
         """Yield at least every ten seconds. A pod that has vanished is reported as terminating."""
 
-    def attachments(self) -> Sequence[PodRef]:
-        """For whom the runtime keeps things that outlive a pod, such as a policy or a deployment."""
+    def attachments(self, owner_id: str | None = None) -> Sequence[PodRef]:
+        """For whom the runtime keeps things that outlive a pod, such as a policy or a deployment.
+
+        Those of builders are found only among everyone's.
+        """
 
     def release(self, ref: PodRef) -> None:
         """Remove those things. Only for a name that will not have a pod again soon."""

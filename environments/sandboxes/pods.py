@@ -37,4 +37,5 @@ def session_spec(session: Session) -> PodSpec:
     spec = kit.begin_as(spec, session.snapshot_id) if session.snapshot_id else spec
     mounts = (*spec.mounts, volume(session.volume_id)) if session.volume_id else spec.mounts
     spec = replace(spec, egress=False) if session.offline else spec
-    return replace(spec, limits=Limits(*get_tier(session.tier)), mounts=mounts)
+    # A call to make it can arrive after the session has ended, when the volume may be another's.
+    return replace(spec, limits=Limits(*get_tier(session.tier)), mounts=mounts, gated=bool(session.volume_id))

@@ -87,6 +87,10 @@ def _provision(session: Session, pod: Pod | None, node: Node | None, actor: str)
         elif cause := decisions.loss(pod, node) or _node_failure(session, node):
             _end_with_last_words(session, cause, pod, actor)
             return
+        elif pod.gated:
+            # The pod is older than this write. So whoever ends the session sees it, and waits for it to go.
+            if session.amend(due_at=deadlines.soon()):
+                current.workloads().let_through(pod)
         elif pod.serving:
             routes.take_address(pod)
             by = {"reason": "The guest answers", "actor": actor}

@@ -150,8 +150,17 @@ def _align_pods(environment: Environment, pods: Sequence[Pod], actor: str) -> bo
                 Environment.fail, reason=f"The pod cannot be made: {refusal.message}", actor=actor
             )
             return False
+    if not (environment.needs_pod or job or pods):
+        _release_helpers(environment)
     is_waiting = environment.needs_pod and not environment.pod_ip
     return not (is_waiting or job or unwanted or jobs.has_leftovers(environment))
+
+
+def _release_helpers(environment: Environment) -> None:
+    if pod_steps.release_helpers(environment.pk):
+        latest = environments().get(pk=environment.pk)
+        if not latest.revision and (job := jobs.next_job(latest, [])):
+            current.workloads().create(job)  # It has been woken meanwhile, and its seed needs those secrets.
 
 
 def _create_main(environment: Environment) -> None:

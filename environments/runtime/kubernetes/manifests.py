@@ -17,6 +17,8 @@ ROLE = "kimo.dev/role"
 GENERATION = "kimo.dev/generation"
 PORT_NAMES = "kimo.dev/port-names"
 AWAITS = "kimo.dev/awaits"
+GATE = "kimo.dev/still-wanted"
+NODE_TROUBLES = ("node.kubernetes.io/unreachable", "node.kubernetes.io/not-ready")
 # Karpenter evicts even a pod that nothing will replace, to pack nodes more tightly.
 STAY_PUT = "karpenter.sh/do-not-disrupt"
 
@@ -37,6 +39,7 @@ class Site:
     volume_class: str = ""
     build_namespace: str = ""
     user_namespaces: bool = True
+    evict_after_s: int = 30
     kubeconfig: str = ""
 
 
@@ -68,6 +71,7 @@ def pod(spec: PodSpec, site: Site) -> Manifest:
             *([containers.prelude(spec, spec.prelude)] if spec.prelude else []),
         ],
         "volumes": volumes,
+        "schedulingGates": spec.gated and [{"name": GATE}],
         "runtimeClassName": site.runtime_class,
         "imagePullSecrets": spec.registry_login and [{"name": f"{spec.ref.name}-registry"}],
     }
@@ -89,6 +93,16 @@ def pod(spec: PodSpec, site: Site) -> Manifest:
             "terminationGracePeriodSeconds": spec.grace_s,
             "automountServiceAccountToken": False,
             "enableServiceLinks": False,
+            # Without these, Kubernetes leaves a pod on a dead node for five minutes.
+            "tolerations": [
+                {
+                    "key": key,
+                    "operator": "Exists",
+                    "effect": "NoExecute",
+                    "tolerationSeconds": site.evict_after_s,
+                }
+                for key in NODE_TROUBLES
+            ],
             # The command is then not process 1, so SIGTERM ends it even if it has no handler.
             "shareProcessNamespace": True,
             "securityContext": {
@@ -103,6 +117,11 @@ def pod(spec: PodSpec, site: Site) -> Manifest:
             **({"hostUsers": False} if spec.is_builder and site.user_namespaces else {}),
         },
     }
+
+
+def without_gate(pod: Pod) -> Manifest:
+    """The cluster may have added gates of its own."""
+    return {"metadata": {"uid": pod.uid}, "spec": {"schedulingGates": [{"name": GATE, "$patch": "delete"}]}}
 
 
 def resize(pod: Pod, cpu: str) -> Manifest:

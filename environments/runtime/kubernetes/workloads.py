@@ -44,6 +44,10 @@ class KubernetesWorkloads:
             with accepting(409):
                 self.client.call("POST", home.pods, manifests.pod(spec, self.site))
 
+    def let_through(self, pod: Pod) -> None:
+        with accepting(404, 409, 422):  # It is gone, and its name may be another's.
+            self.client.merge_by_name(self._path_of(pod), manifests.without_gate(pod))
+
     def deploy(self, spec: PodSpec) -> dict[str, int]:
         with naming_refusals():
             policy_uid = self._prepare(spec)
@@ -73,14 +77,13 @@ class KubernetesWorkloads:
     def list(
         self, owner_id: str | None = None, *, ip: str = "", node: str = "", builders: bool = False
     ) -> Sequence[Pod]:
-        selector = self.ours if owner_id is None else f"{self.ours},{manifests.OWNER}={owner_id}"
         fields = {"status.podIP": ip, "spec.nodeName": node}
         where = ",".join(f"{field}={value}" for field, value in fields.items() if value)
         paths = {self.pods, self.builders.pods if builders else self.pods}
         return [
             read_pod(item)
             for path in paths
-            for item in self._list(path, selector, fieldSelector=where)["items"]
+            for item in self._list(path, self._of(owner_id), fieldSelector=where)["items"]
         ]
 
     def delete(self, pod: Pod, *, force: bool = False) -> None:
@@ -125,13 +128,16 @@ class KubernetesWorkloads:
                 for event in self.client.follow(self.pods, version, labelSelector=self.ours):
                     yield Notice([_pod_of(*event)] if event else [])
 
-    def attachments(self) -> Sequence[PodRef]:
-        paths = {self.policies, self.builders.policies}
-        return [read_ref(item) for path in paths for item in self._list(path, self.ours)["items"]]
+    def attachments(self, owner_id: str | None = None) -> Sequence[PodRef]:
+        paths = {self.policies} if owner_id else {self.policies, self.builders.policies}
+        return [read_ref(item) for path in paths for item in self._list(path, self._of(owner_id))["items"]]
 
     def release(self, ref: PodRef) -> None:
         with accepting(404):
             self.client.call("DELETE", f"{self._home_of(ref).policies}/{ref.name}")
+
+    def _of(self, owner_id: str | None) -> str:
+        return self.ours if owner_id is None else f"{self.ours},{manifests.OWNER}={owner_id}"
 
     def _home_of(self, ref: PodRef) -> "KubernetesWorkloads":
         return self.builders if ref.role == BUILDER else self

@@ -114,6 +114,9 @@ class Node:
                 return NEEDS_COMMAND
             case protocol.Create(spec) if spec.ref.name not in self.pods:
                 self._start(spec, self._choose_ports(spec))
+            case protocol.LetThrough(uid):
+                for pod in self._with_uid(uid):
+                    pod.gate.set()
             case protocol.Deploy(spec):
                 return self._deploy(spec)
             case protocol.Withdraw(ref):

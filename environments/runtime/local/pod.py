@@ -18,7 +18,7 @@ from environments.runtime.local.images import CannotPull
 from environments.runtime.local.machine import NAME, Machine
 from environments.runtime.local.process import LOOPBACK, Process
 from environments.runtime.local.sandbox import Bind, holds_python
-from environments.runtime.pod import Phase, Pod, combine, prelude_error
+from environments.runtime.pod import GATED, Phase, Pod, combine, prelude_error
 from environments.runtime.spec import (
     ALIAS_VARIABLE,
     FILES_FOLDER,
@@ -36,7 +36,7 @@ EVERY_ADDRESS = ("0.0.0.0", "::")
 class LocalPod:
     def __init__(self, spec: PodSpec, ports: dict[str, int], machine: Machine) -> None:
         self.spec, self.ports, self.machine = spec, ports, machine
-        self._deleted, self._stopping = asyncio.Event(), asyncio.Event()
+        self.gate, self._deleted, self._stopping = asyncio.Event(), asyncio.Event(), asyncio.Event()
         self._host = machine.public_host if any(port.public for port in spec.ports) else LOOPBACK
         self.processes = [
             Process(spec, program, ports, machine, self._stopping, self._report)
@@ -110,12 +110,16 @@ class LocalPod:
             process.signal(signal.SIGKILL)
 
     async def _let_in(self) -> bool:
-        opened = self.machine.door.opened
+        if self.spec.gated:
+            await self._wait_for(self.gate, GATED, "")
+        await self._wait_for(self.machine.door.opened, "Unschedulable", "This machine is cordoned")
+        return not self._deleted.is_set()
+
+    async def _wait_for(self, opened: asyncio.Event, reason: str, message: str) -> None:
         if not opened.is_set():
-            self._update(reason="Unschedulable", message="This machine is cordoned")
+            self._update(reason=reason, message=message)
             await self._unless_deleted(opened.wait())
             self._update(reason="", message="")
-        return not self._deleted.is_set()
 
     async def _unless_deleted(self, work: Coroutine[Any, Any, object]) -> None:
         waits = [asyncio.create_task(each) for each in (work, self._deleted.wait())]

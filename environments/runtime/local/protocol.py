@@ -13,6 +13,10 @@ class Create(Struct, tag=True):
     spec: PodSpec
 
 
+class LetThrough(Struct, tag=True):
+    uid: str
+
+
 class Deploy(Struct, tag=True):
     spec: PodSpec
 
@@ -105,4 +109,4 @@ class ListVolumes(Struct, tag=True):
 
 AboutPods = Create | Deploy | Withdraw | Deployments | Assign | List | Delete | Logs | Execute | Freeze
 AboutTheMachine = Describe | Examine | ConfinesBuilders | Cordon | CreateVolume | DeleteVolume | ListVolumes
-Request = AboutPods | AboutTheMachine | Watch | HoldServices
+Request = AboutPods | AboutTheMachine | LetThrough | Watch | HoldServices

@@ -21,6 +21,9 @@ class LocalWorkloads:
         if refusal := self.node.ask(protocol.Create(spec), str | None):
             raise _error(refusal)
 
+    def let_through(self, pod: Pod) -> None:
+        self.node.ask(protocol.LetThrough(pod.uid), None)
+
     def deploy(self, spec: PodSpec) -> dict[str, int]:
         answer = self.node.ask(protocol.Deploy(spec), dict[str, int] | str)
         if isinstance(answer, str):
@@ -69,8 +72,9 @@ class LocalWorkloads:
     def watch(self) -> Generator[Notice, None, None]:
         return self.node.answers(protocol.Watch(), Notice)
 
-    def attachments(self) -> Sequence[PodRef]:
-        return self.node.ask(protocol.Deployments(), Sequence[PodRef])
+    def attachments(self, owner_id: str | None = None) -> Sequence[PodRef]:
+        deployed = self.node.ask(protocol.Deployments(), Sequence[PodRef])
+        return [ref for ref in deployed if owner_id in (None, ref.owner.id)]
 
     def release(self, ref: PodRef) -> None:
         pass  # The node keeps no policy and no secrets.

@@ -145,3 +145,15 @@ def test_what_was_asked_in_an_outage_is_applied_after_it(staff, runtime, node, s
     assert not current.nodes().list()[0].cordoned
     assert runtime.settle(node, "cordoned")
     assert current.nodes().list()[0].cordoned
+
+
+@on_kubernetes
+def test_pods_do_not_wait_on_a_node_that_has_left_the_cluster(api, staff, runtime, stand_in, settings):
+    settings.FORCE_DELETE_AFTER_S = 0
+    with stand_in.with_node("leaving"):
+        stand_in.kubectl("cordon", "node-1")
+        node, environment = runtime.node(staff, "leaving"), runtime.settle(api.environment(), "active")
+    reconcile(node)
+    assert runtime.pod(environment).terminating_since
+    runtime.settle(environment, "active")
+    assert (node["state"], runtime.pod(environment).node) == ("retired", "node-1")

@@ -1,9 +1,11 @@
 from environments.runtime import current
+from environments.sandboxes.pods import session_spec
+from environments.sandboxes.reconciler import _provision
 from environments.volumes.models import Volume
 from tests.support.api import Session, expect, refusal
 from tests.support.needs import on_kubernetes, on_local
-from tests.support.runtimes import reconcile
-from tests.support.waiting import at_once, later
+from tests.support.runtimes import reconcile, row_of
+from tests.support.waiting import at_once, eventually, later
 
 CONFLICT = (409, "invalid_state_transition")
 
@@ -35,6 +37,23 @@ def test_one_session_at_a_time_until_its_pod_is_gone(api, runtime):
     assert not current.volumes().list(volume.id)
     assert runtime.leftovers(volume.id) == api.all("volumes") == []
     api.volume(name="data")
+
+
+def test_a_pod_that_is_made_after_its_session_has_ended_never_mounts_the_volume(api, runtime):
+    volume, workloads = runtime.settle(api.volume(), "available"), current.workloads()
+    session = api.session(volume_id=volume.id)
+    spec = session_spec(row_of(session))
+    workloads.create(spec)
+    first, stale_row = eventually(lambda: (pod := runtime.pod(session)).gated and pod), row_of(session)
+    session.delete(), runtime.settle(session, "failed")
+    assert volume["state"] == "available"
+
+    workloads.create(spec)
+    late = eventually(lambda: (pod := runtime.pod(session)).gated and pod)
+    workloads.let_through(first)
+    _provision(stale_row, late, None, "test")
+    assert (runtime.pod(session).gated, runtime.pod(session).node) == (True, "")
+    runtime.reconcile_until(session, lambda: not runtime.leftovers(session.id))
 
 
 @on_kubernetes

@@ -7,13 +7,15 @@ import pytest
 
 from environments.control import tasks
 from environments.runtime import current
-from environments.workspaces import reconciler, timers
+from environments.workspaces import jobs, reconciler, timers
 from environments.workspaces.decisions import next_step
 from environments.workspaces.models import Environment
 from environments.workspaces.reconciler import reconcile
 from kimo.core import redis
 from projects.models import Project
 from tests.support.api import refusal
+from tests.support.needs import on_kubernetes
+from tests.support.runtimes import row_of
 from tests.support.waiting import at_once, eventually, later
 
 CRASHES = {"command": ["sh", "-c", 'echo "no config for $TOKEN"; exit 1']}
@@ -247,6 +249,17 @@ def test_delete_leaves_no_pod_and_no_file(active, runtime):
     runtime.settle(active, "deleted")
     assert current.workloads().list() == []
     assert runtime.revisions(active) in ([], None)
+
+
+@on_kubernetes
+@pytest.mark.parametrize("end", ["suspended", "deleted"])
+def test_a_helper_whose_making_was_cut_off_leaves_nothing(api, runtime, end):
+    environment = api.environment()
+    current.workloads()._prepare(jobs.next_job(row_of(environment), []))
+    assert {each["kind"] for each in runtime.leftovers(environment.id)} == {"NetworkPolicy", "Secret"}
+    environment.delete() if end == "deleted" else environment.do("suspend")
+    runtime.settle(environment, end)
+    eventually(lambda: not runtime.leftovers(environment.id))
 
 
 def test_the_sweep_mends_what_nobody_saw(api, runtime, sweep):
