@@ -23,7 +23,7 @@ class Balancer:
         """As when the server is down: connections break, and new ones are refused."""
         self._await(self._hang_up())
         try:
-            yield
+            yield "refusing"
         finally:
             self._await(self._listen())
 
@@ -32,7 +32,7 @@ class Balancer:
         """As when the network is down: nothing is answered, and what was sent arrives afterwards."""
         self.loop.call_soon_threadsafe(self.flowing.clear)
         try:
-            yield
+            yield "silent"
         finally:
             self.loop.call_soon_threadsafe(self.flowing.set)
 

@@ -138,7 +138,7 @@ class Fleet(RunningKimo):
 
     def stop(self, copy, *, still_served_s=0, grace_s=30):
         """As when its pod is deleted, of which a Service may hear late. Returns its exit code."""
-        process = eventually(lambda: copy.process)
+        process = self.running_process(copy)
         if not still_served_s:
             self._withdraw(copy)
         process.send_signal(copy.child.service.stop_signal)
@@ -150,10 +150,13 @@ class Fleet(RunningKimo):
         process.kill()
         return process.wait()
 
-    def kill(self, copy):
-        process = eventually(lambda: copy.process)
-        process.send_signal(signal.SIGKILL)
+    def kill(self, copy, signum=signal.SIGKILL):
+        process = self.running_process(copy)
+        process.send_signal(signum)
         process.wait()
+
+    def running_process(self, copy):
+        return eventually(lambda: (process := copy.process).poll() is None and process)
 
     def _environ(self, copy):
         """Like a pod, a copy has an address of its own, and a home of its own unless it is given one."""

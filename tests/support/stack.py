@@ -56,9 +56,14 @@ class RunningKimo:
                 self.api.post(f"templates/{template['id']}:deprecate")
         for webhook in self.api.all("webhooks"):
             self.api.delete(f"webhooks/{webhook['id']}")
-        assert not re.search(
-            r"Traceback.*\n(  .*\n)*?  File .*/(environments|projects|kimo/core)/", self.said(offset)
-        )
+        assert not self.crashes(offset)
+
+    def crashes(self, offset=0):
+        """The tracebacks in the log that pass through Kimo's own code."""
+        tracebacks = re.findall(r"Traceback.*\n(?:  .*\n)+.*", self.said(offset))
+        return [
+            each for each in tracebacks if re.search(r"  File .*/(environments|projects|kimo/core)/", each)
+        ]
 
     def redis(self):
         return redis.Redis(unix_socket_path=str(self.home.redis_socket))

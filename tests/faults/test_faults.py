@@ -1,0 +1,63 @@
+"""A mixed load, two copies of each process, and faults in an order that a seed gives."""
+
+import os
+from contextlib import closing
+
+import pytest
+
+from tests.faults.grounds import Kubernetes, Machine
+from tests.faults.run import FaultRun
+from tests.support.balancer import Balancer
+from tests.support.fleet import KIMO, Fleet, Spec
+
+SEED = int(os.environ.get("KIMO_TEST_SEED", 1))
+COUNT = int(os.environ.get("KIMO_TEST_FAULTS", 0))
+# The short run shares its processors with the other tests.
+SETTLE_S = 30 if COUNT else 90
+PROCESSES = ("web", "gateway", "worker", "courier", "porter", "beat", "watcher")
+
+pytestmark = pytest.mark.timeout(600 + 30 * COUNT)
+
+
+def start(fleet, settings, on_node):
+    # The sweep is out of reach, so that nothing is mended thanks to it.
+    settings = fleet.settings | {"KIMO_SWEEP_S": "1h", "KIMO_TIERS": "0.1:512:256"} | settings
+    fleet.run(Spec("setup", [*KIMO, "manage", "setup"], settings))
+    fleet.start(
+        Spec(on_node, [*KIMO, "serve", on_node], settings, copies=1 if on_node == "node" else 2),
+        *(Spec(name, [*KIMO, "serve", name], settings) for name in PROCESSES),
+    )
+
+
+@pytest.fixture
+def local_ground(tmp_path):
+    with Fleet(tmp_path) as fleet:
+        ports = {"KIMO_LOCAL_PORTS": os.environ["KIMO_LOCAL_PORTS"]}
+        start(fleet, {"KIMO_HOME": str(fleet.home.path), **ports}, "node")
+        yield Machine(fleet)
+
+
+@pytest.fixture
+def kubernetes_ground(stand_in, tmp_path):
+    namespace = stand_in.namespace()
+    port = int(namespace.server["server"].rpartition(":")[2])
+    with closing(Balancer(port)) as api_server, Fleet(tmp_path) as fleet:
+        fleet.namespace, fleet.api_server = namespace, api_server
+        server = namespace.server | {"server": f"https://127.0.0.1:{api_server.port}"}
+        settings = namespace.settings() | {
+            "KUBECONFIG": str(namespace.write_kubeconfig("faults", server)),
+            "KIMO_OBJECTS": str(tmp_path / "objects"),
+            "KIMO_FORCE_DELETE_AFTER_S": "2",
+            "KIMO_EVICT_AFTER_S": "1",
+        }
+        start(fleet, settings, "meter")
+        yield Kubernetes(fleet)
+    namespace.delete()
+
+
+@pytest.mark.parametrize("where", ["local", "kubernetes"])
+def test_nothing_is_stuck_leaked_or_overcharged_after_faults(request, where):
+    ground = request.getfixturevalue(f"{where}_ground")
+    run = FaultRun(ground.fleet, ground, SEED, SETTLE_S)
+    run.play(COUNT)
+    assert not run.breaches, "\n".join(run.story)
