@@ -7,6 +7,7 @@ from datetime import datetime
 from pathlib import Path
 from statistics import median
 
+from benchmarks.figures import row
 from tests.support.receiver import Receiver
 from tests.support.stack import Stack
 from tests.support.waiting import at_once, eventually
@@ -14,20 +15,18 @@ from tests.support.waiting import at_once, eventually
 TEAMS = 100
 # The first warns teams while others are still starting. In the second, all time runs out in one instant.
 TTL_S = 63
-CLOSES_IN_S = 90
+CLOSES_IN_S = 85
 
 
 def run(folder: Path) -> None:
     with Stack(folder) as stack, Receiver() as scoreboard:
         stack.api.create("webhooks", url=scoreboard.url, events=["instance.*"])
-        print(f"  With a TTL of {TTL_S} s")
-        _event(stack, scoreboard, {"ttl_override": TTL_S})
-        print("  With one closing time for all")
+        _event(stack, scoreboard, f"A TTL of {TTL_S} s", {"ttl_override": TTL_S})
         stack.api.create("projects", name="finals", closes_at=time.time() + CLOSES_IN_S)
-        _event(stack, scoreboard, {"project": "finals"})
+        _event(stack, scoreboard, "One closing time", {"project": "finals"})
 
 
-def _event(stack: Stack, scoreboard: Receiver, settings: dict) -> None:
+def _event(stack: Stack, scoreboard: Receiver, title: str, settings: dict) -> None:
     def launch(team: int) -> tuple[int, dict]:
         body = {"template": "demo-web", "team": f"team {team}", **settings}
         response = stack.api.post("instances?wait=60", json=body)
@@ -42,21 +41,20 @@ def _event(stack: Stack, scoreboard: Receiver, settings: dict) -> None:
         raise SystemExit(f"Not every team got an instance: {Counter(status for status, _ in answers)}")
     pages = (html.unescape(stack.request(each["endpoint"], "/?q='+OR+1=1--").text) for each in made)
     own = {each["flag"] for each, page in zip(made, pages, strict=True) if each["flag"] in page}
-    print(f"    all running after {took_s:.1f} s; {len(own)} serve a flag of their own")
+    if len(own) < TEAMS:
+        raise SystemExit(f"Only {len(own)} instances serve a flag of their own.")
+    row(f"{title}: all {TEAMS} run after", f"{took_s:.1f} s")
     time.sleep(max(_seconds(each["expires_at"]) for each in made) - time.time() + 3)
     eventually(lambda: scoreboard.types().count("instance.expired") == TEAMS)
     for kind, notice_s in (("instance.expiring", 60), ("instance.expired", 0)):
         heard = [each for each in scoreboard.requests if each.event["type"] == kind]
         due = [_seconds(each.event["data"]["expires_at"]) - notice_s for each in heard]
-        recorded = [_seconds(each.event["timestamp"]) - at for each, at in zip(heard, due, strict=True)]
-        received = [each.at - at for each, at in zip(heard, due, strict=True)]
-        print(f"    {len(heard)} {kind}: recorded {_lateness(recorded)}, received {_lateness(received)}")
+        late = [each.at - at for each, at in zip(heard, due, strict=True)]
+        if len(late) != TEAMS:
+            raise SystemExit(f"The scoreboard heard {kind} {len(late)} times.")
+        row(f"`{kind}` is late by", f"{median(late):.2f} s, at most {max(late):.2f}", target="≤ 2 s")
     eventually(lambda: not [pod for pod in stack.api.all("pods") if pod["kind"] == "instance"])
 
 
 def _seconds(moment: str) -> float:
     return datetime.fromisoformat(moment).timestamp()
-
-
-def _lateness(delays: list[float]) -> str:
-    return f"{median(delays):.2f} s late (at most {max(delays):.2f})"

@@ -1,18 +1,18 @@
 """Requests a second through one process of each proxy, to the same app."""
 
 import re
-import shutil
 import subprocess
 from contextlib import ExitStack
 from pathlib import Path
-from statistics import median
 
 import httpx
 
+from benchmarks.figures import compare, program
+from benchmarks.peers import configurable_http_proxy
 from tests.support.stack import Stack
 from tests.support.waiting import eventually, free_port
 
-ROUNDS, SECONDS, CONNECTIONS = 5, 4, 64
+ROUNDS, SECONDS, CONNECTIONS = 5, 2, 64
 NGINX = "daemon off; master_process off; pid nginx.pid; events {{}} http {{ access_log off; {} {} }}"
 TEMP_PATHS = " ".join(f"{kind}_temp_path .;" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
 APP = "keepalive_requests 1000000; server { listen 127.0.0.1:PORT; location / { return 200 hello; } }"
@@ -23,7 +23,7 @@ server {{ listen 127.0.0.1:{};
 
 
 def run(folder: Path) -> None:
-    nginx, chp, wrk = map(_program, ("nginx", "configurable-http-proxy", "wrk"))
+    nginx, wrk, chp = program("nginx"), program("wrk"), configurable_http_proxy()
     with Stack(folder) as stack, ExitStack() as peers:
         command = f'sed -i "s/PORT/$PORT/" conf && exec {nginx} -p . -c conf -e stderr'
         app = {"command": command, "files": {"conf": NGINX.format(TEMP_PATHS, APP)}}
@@ -44,9 +44,8 @@ def run(folder: Path) -> None:
         for _ in range(ROUNDS):
             for name, port in ports.items():
                 rates[name].append(_load(wrk, f"http://127.0.0.1:{port}/", headers))
-    for name, found in rates.items():
-        ratio, spread = median(rates["Kimo"]) / median(found), f"{min(found):.0f} to {max(found):.0f}"
-        print(f"  {name:<25}{median(found):8.0f}/s ({spread}), Kimo: {ratio:.2f} times")
+    for name, target in {"configurable-http-proxy": "≥ 2", "nginx": "≥ 0.33"}.items():
+        compare("Requests", rates["Kimo"], name, rates[name], target, "a second")
 
 
 def _load(wrk: str, url: str, headers: dict[str, str]) -> float:
@@ -58,9 +57,3 @@ def _load(wrk: str, url: str, headers: dict[str, str]) -> float:
     if "Non-2xx" in report or "Socket errors" in report:
         raise SystemExit(f"Some requests failed:\n{report}")
     return float(re.findall(r"Requests/sec:\s*(\S+)", report)[0])
-
-
-def _program(name: str) -> str:
-    if found := shutil.which(name):
-        return found
-    raise SystemExit(f"This benchmark needs {name} on PATH.")

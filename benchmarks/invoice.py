@@ -1,7 +1,6 @@
 """Closing a period of a million rows of usage, against one of 100,000."""
 
 import os
-import statistics
 import time
 import tracemalloc
 from multiprocessing import get_context
@@ -12,6 +11,7 @@ import psutil
 from django.core.management import call_command
 from django.db import connection, transaction
 
+from benchmarks.figures import compare, row
 from kimo import config
 from kimo.core.orphans import Ledger
 from kimo.stack import servers
@@ -34,14 +34,16 @@ SELECT {COMMON}, id, %(invoice)s, 'local', 1, 0.000014 FROM stretches
 
 
 def run(folder: Path) -> None:
-    medians = []
+    results = []
     for rows in SIZES:
         with get_context("spawn").Pool(1) as alone:  # Each size has a database and a Django of its own.
-            medians.append(alone.apply(measure, [folder / str(rows), rows]))
-    print(f"  ten times the rows take {medians[1] / medians[0]:.1f} times as long")
+            results.append(alone.apply(measure, [folder / str(rows), rows]))
+    (few, less), (many, more) = results
+    compare(f"Closing {SIZES[1]:,} rows of usage", many, f"{SIZES[0]:,}", few, "≤ 12")
+    row("Most memory, in Python and in the connection", more, f"{SIZES[0]:,}: {less}", target="flat")
 
 
-def measure(folder: Path, rows: int) -> float:
+def measure(folder: Path, rows: int) -> tuple[list[float], str]:
     os.environ |= {
         "KIMO_HOME": str(folder),
         "DJANGO_SETTINGS_MODULE": "kimo.settings",
@@ -60,11 +62,9 @@ def measure(folder: Path, rows: int) -> float:
         owners = {"organization": organization.pk, "project": organization.projects.get().pk}
         cursor.execute(FILL, owners | {"invoice": draft.pk, "start": draft.period_start, "rows": rows})
         cursor.execute("VACUUM ANALYZE")
-        (
-            connection.close(),
-            connection.close_pool(),
-            connection.ensure_connection(),
-        )  # One that has filled nothing.
+        connection.close()
+        connection.close_pool()
+        connection.ensure_connection()  # One that has filled nothing.
         backend = psutil.Process(connection.connection.info.backend_pid)
 
         def close() -> float:
@@ -78,18 +78,12 @@ def measure(folder: Path, rows: int) -> float:
             return took_s
 
         close()
-        times = sorted(close() for _ in range(ROUNDS))
+        times = [close() * 1000 for _ in range(ROUNDS)]
         tracemalloc.start()
         close()
         peak_kib, own_mib = tracemalloc.get_traced_memory()[1] / 2**10, _private_mib(backend)
         connection.close_pool()
-    spread = f"{times[0] * 1000:.0f} to {times[-1] * 1000:.0f}"
-    print(
-        f"  {rows:>9,} rows: {statistics.median(times) * 1000:.0f} ms ({spread}); "
-        f"Python allocates {peak_kib:.0f} KiB at most, and the backend has {own_mib:.0f} MiB of its own",
-        flush=True,
-    )
-    return statistics.median(times)
+    return times, f"{peak_kib:.0f} KiB and {own_mib:.0f} MiB"
 
 
 def _private_mib(process: psutil.Process) -> float:

@@ -2,18 +2,19 @@
 
 import time
 from pathlib import Path
-from statistics import median
 
+from benchmarks.figures import compare, need_cluster
 from tests.cluster.cluster import TestCluster
 from tests.support.stack import Stack
 from tests.support.waiting import eventually
 
-ROUNDS = 9
-BOOTS = {"quick": "", "3 s to boot": "sleep 3; "}
+ROUNDS = 5
+BOOTS = {"a quick app": "", "an app that boots in 3 s": "sleep 3; "}
 SERVER = "exec python3 -m http.server $PORT"
 
 
 def run(folder: Path) -> None:
+    need_cluster()
     # With the node's delays off, a cold start is as quick as it can be.
     with TestCluster(folder / "cluster", start_delay_s=0, stop_delay_s=0) as cluster:
         namespace = cluster.namespace()
@@ -24,8 +25,7 @@ def run(folder: Path) -> None:
                     warm, cold = _compare(
                         stack, kind, {"command": boot + SERVER, "files": {"index.html": "hi"}}
                     )
-                    print(f"  {kind}, {label}: warm {_spread(warm)}, cold {_spread(cold)}")
-                    print(f"     {median(warm) / median(cold):.3f} times")
+                    compare(f"A warm {kind[:-1]} of {label}", warm, "Cold", cold, "≤ 0.33")
 
 
 def _compare(stack: Stack, kind: str, definition: dict) -> tuple[list[float], list[float]]:
@@ -49,7 +49,3 @@ def _compare(stack: Stack, kind: str, definition: dict) -> tuple[list[float], li
             stack.api.delete(f"{kind}/{made['id']}")
     stack.api.post(f"templates/{pooled['id']}:deprecate")
     return times["warm"], times["cold"]
-
-
-def _spread(times: list[float]) -> str:
-    return f"{median(times):.0f} ms ({min(times):.0f} to {max(times):.0f})"

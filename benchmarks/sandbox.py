@@ -2,21 +2,23 @@
 
 import hashlib
 import os
+import subprocess
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from datetime import datetime
 from pathlib import Path
-from statistics import median
 
 import psutil
 
+from benchmarks.figures import compare, need_cluster, row, spread
 from tests.cluster.cluster import TestCluster
 from tests.support.api import Session, expect
 from tests.support.stack import Stack
 from tests.support.waiting import eventually
 
-ROUNDS = 25
+ROUNDS = 15
 CALLS_PER_ROUND = 8
 FILE_MIB = 1024
 KIMO = ("web", "gateway", "worker", "courier", "porter", "beat", "watcher", "node")
@@ -26,22 +28,36 @@ def run(folder: Path) -> None:
     for name in ("local", "kubernetes"):
         (folder / name).mkdir()
     with Stack(folder / "local") as stack:
-        _measure("local", stack)
+        _measure("Local", stack)
+        _large_file(stack, stack.process("node"))
+        _command_line(stack)
+    need_cluster()
     with (
         TestCluster(folder / "cluster") as cluster,
         Stack(folder / "kubernetes", **cluster.namespace().settings()) as stack,
     ):
-        _measure("test cluster", stack)
+        _measure("Test cluster", stack)
+        _large_file(stack, psutil.Process(cluster.processes["node-1"].pid))
 
 
 def _measure(runtime: str, stack: Stack) -> None:
     stack.api.delete(f"environments/{stack.api.all('environments')[0]['id']}")
     times = _commands(stack)
-    print(f"  {runtime}")
-    for label, each in times.items():
-        ratio = f", {median(each) / median(times['GET']):.1f} times" if "command" in label else ""
-        print(f"    {label}: {median(each):.1f} ms ({min(each):.1f} to {max(each):.1f}){ratio}")
-    _large_file(stack)
+    compare(f"{runtime}: create, to a first output", times["first command"], "A GET", times["GET"], "≤ 15")
+    compare("A further command", times["further command"], "A GET", times["GET"], "≤ 6")
+    row("Time in `pending`", spread(times["pending"]), target="< 10 ms")
+
+
+def _command_line(stack: Stack) -> None:
+    environ = os.environ | {"KIMO_URL": stack.origin, "KIMO_API_KEY": stack.api.key}
+    for words in ("--help", "sessions list -n 20", "run true"):
+        times = []
+        for _ in range(5):
+            began = time.perf_counter()
+            command = [sys.executable, "-m", "kimo", *words.split()]
+            subprocess.run(command, env=environ, stdin=subprocess.DEVNULL, capture_output=True, check=True)
+            times.append((time.perf_counter() - began) * 1000)
+        row(f"`kimo {words}`", spread(times))
 
 
 def _commands(stack: Stack) -> dict[str, list[float]]:
@@ -78,14 +94,12 @@ def _commands(stack: Stack) -> dict[str, list[float]]:
     return times
 
 
-def _large_file(stack: Stack) -> None:
+def _large_file(stack: Stack, node: psutil.Process) -> None:
     session, piece = stack.session(), os.urandom(2**20)
     sent, received, done = hashlib.sha256(), hashlib.sha256(), threading.Event()
     processes = {name: process for name in KIMO if (process := stack.process(name))}
-    processes["guest"] = max(
-        (each for each in psutil.process_iter(["name"]) if each.info["name"] == "kimo-guest"),
-        key=psutil.Process.create_time,
-    )
+    guests = (each for each in node.children(recursive=True) if each.name() == "kimo-guest")
+    processes["guest"] = max(guests, key=psutil.Process.create_time)
     before = {name: process.memory_info().rss for name, process in processes.items()}
     growth = dict.fromkeys(processes, 0.0)
 
@@ -109,5 +123,6 @@ def _large_file(stack: Stack) -> None:
     done.set()
     if received.digest() != sent.digest():
         raise SystemExit("The file came back changed.")
-    print(f"    1 GiB: in {uploaded - began:.1f} s, out {time.perf_counter() - uploaded:.1f} s")
-    print("    grew by (MiB): " + ", ".join(f"{name} {mib:.1f}" for name, mib in growth.items()))
+    row("A file of 1 GiB, in and out", f"{uploaded - began:.1f} s and {time.perf_counter() - uploaded:.1f} s")
+    most = max(growth, key=growth.__getitem__)
+    row("Most growth of any process meanwhile", f"{growth[most]:.1f} MiB ({most})", target="≤ 50 MiB")

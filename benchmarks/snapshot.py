@@ -10,11 +10,11 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import psutil
 
+from benchmarks.figures import compare, program, row, spread
 from tests.support.api import Session, Snapshot
 from tests.support.stack import Stack
 
@@ -24,8 +24,7 @@ CHECKSUM = "find . -type f -print0 | sort -z | xargs -0 cat | cksum"
 
 
 def run(folder: Path) -> None:
-    if not shutil.which("restic"):
-        raise SystemExit("This needs restic.")
+    program("restic")
     times: dict[str, list[float]] = {}
     with Stack(folder, KIMO_TIERS="1:2048:4096") as stack:
         stack.api.delete(f"environments/{stack.api.all('environments')[0]['id']}")
@@ -56,11 +55,11 @@ def run(folder: Path) -> None:
                     snapshot.becomes("deleted")
         _report(times, peaks)
         size, stored = snapshot["size_bytes"], snapshot["billed_bytes"]
-        print(f"  {snapshot['entries']} entries, {size / MIB:.0f} MiB")
-        print(f"  stored: {stored / MIB:.0f} MiB, and by restic {restic_bytes / MIB:.0f} MiB")
+        figures = f"{stored / MIB:.0f} MiB", f"restic: {restic_bytes / MIB:.0f} MiB"
+        row(f"Stored, of {snapshot['entries']:,} entries", *figures, f"{stored / restic_bytes:.2f}")
         (workspace / "changed.bin").write_bytes(os.urandom(size // 100))
         more = _snapshot(session)["billed_bytes"]
-        print(f"  after a change of 1%: {more / size:.2%} of the size, {more / stored:.2%} of the first")
+        row("Stored after a change of 1%", f"{more / size:.2%} of the size", target="≤ 3%")
 
 
 def _fill(workspace: Path) -> None:
@@ -144,8 +143,8 @@ def _peak_memory(stack: Stack) -> Iterator[dict[str, float]]:
 
 
 def _report(times: dict[str, list[float]], peaks: dict[str, float]) -> None:
-    for label, each in times.items():
-        peer = times.get(f"restic {label}")
-        ratio = f", {median(each) / median(peer):.2f} times restic" if peer else ""
-        print(f"  {label}: {median(each):.1f} s ({min(each):.1f} to {max(each):.1f}){ratio}")
-    print("  most memory (MiB): " + ", ".join(f"{name} {mib:.0f}" for name, mib in peaks.items()))
+    for work in ("snapshot", "restore"):
+        compare(f"A {work} of 1 GiB", times[work], "restic", times[f"restic {work}"], "≤ 1.5", "s")
+    row("The guest is frozen for", spread(times["frozen"], "s"))
+    sizes = " and ".join(f"{mib:.0f} MiB" for mib in peaks.values())
+    row("Most RSS, of the porter and in the pod", sizes, target="< 300 MiB")

@@ -1,73 +1,120 @@
-"""A wake through Kimo against a bare pod of the same manifest, both to the first byte."""
+"""A wake through Kimo against a bare pod of the same manifest and JupyterHub, each to the first byte."""
 
 import asyncio
+import json
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 import httpx
 
-from tests.cluster.cluster import TestCluster
+from benchmarks import hub
+from benchmarks.figures import Skipped, compare, need_cluster, row
+from environments.runtime.kubernetes.status import read_pod
+from tests.cluster.cluster import Namespace, TestCluster
 from tests.cluster.node.api import Api
 from tests.support.stack import Stack
 from tests.support.waiting import eventually
 
 APP = {"command": ["python3", "-m", "http.server", "8000"], "files": {}}
-ROUNDS = {1: 9, 30: 5}
+ROUNDS = {1: 9, 30: 3}
+REST_S = {1: 0.5, 30: 4}
+POLL_S = 0.015
+HUB, BARE, EAGER = "JupyterHub", "Bare", "Eager"
+TARGETS = {HUB: {1: "≤ 1", 30: "≤ 0.67"}, BARE: {1: "≤ 2", 30: "≤ 1.6"}, EAGER: {}}
 
 
 def run(folder: Path) -> None:
+    need_cluster()
     # With the node's delays off, nothing hides what Kimo adds.
-    with TestCluster(folder / "cluster", start_delay_s=0, stop_delay_s=0) as cluster:
+    with TestCluster(folder / "cluster", start_delay_s=0, stop_delay_s=0) as cluster, ExitStack() as servers:
         namespace = cluster.namespace()
-        with Stack(folder, **namespace.settings()) as stack:
-            stack.api.delete(f"environments/{stack.api.all('environments')[0]['id']}")
-            template = stack.api.template(**APP)["name"]
-            environments = [stack.environment(template=template) for _ in range(max(ROUNDS))]
-            for environment in environments:
-                environment.becomes("active", 120)
-            specs = [pod["spec"] for pod in namespace.get("pods", "-lkimo.dev/role=main")]
+        stack = servers.enter_context(Stack(folder, **namespace.settings()))
+        stack.api.delete(f"environments/{stack.api.all('environments')[0]['id']}")
+        template = stack.api.template(**APP)["name"]
+        environments = [stack.environment(template=template) for _ in range(max(ROUNDS))]
+        hosts = [httpx.URL(each.becomes("active", 300).url).host for each in environments]
+        specs = [pod["spec"] for pod in namespace.get("pods", "-lkimo.dev/role=main")]
+        weight = _weigh(namespace)
 
-            def clear() -> None:
-                for environment in environments:
-                    stack.api.post(f"{environment.path}:suspend")
-                namespace.kubectl("delete", "pods", "-lbare", "--wait=false")
-                eventually(lambda: not namespace.get("pods"), 90)
-                time.sleep(2)
+        def wake(count: int) -> float:
+            return asyncio.run(_time(lambda host: _get("127.0.0.1", stack.port, host), hosts[:count]))
 
-            for count, rounds in ROUNDS.items():
-                bare, kimo = [], []
-                for _ in range(rounds):
+        starters: dict[str, Callable[[int], float]] = {
+            EAGER: lambda n: asyncio.run(_bare(namespace, specs[:n], heeds_probe=False)),
+            BARE: lambda n: asyncio.run(_bare(namespace, specs[:n], heeds_probe=True)),
+            "Kimo": wake,
+        }
+        try:
+            peer = servers.enter_context(hub.running(folder, namespace, specs[0]))
+            peer.add_users(users := [f"user{number}" for number in range(max(ROUNDS))])
+            starters[HUB] = lambda count: asyncio.run(_time(peer.start, users[:count]))
+        except Skipped as reason:
+            row(f"{HUB} is skipped", str(reason))
+
+        def clear() -> None:
+            for each in stack.api.all("environments", status="active"):
+                stack.api.post(f"environments/{each['id']}:suspend")
+            namespace.kubectl("delete", "pods", "-lbare", "--wait=false")
+            if HUB in starters:
+                peer.stop_all()
+            eventually(lambda: not namespace.get("pods"), 120)
+
+        for count, rounds in ROUNDS.items():
+            times = defaultdict(list)
+            for _ in range(rounds):
+                for name, start in starters.items():
                     clear()
-                    bare.append(asyncio.run(_bare(cluster.kubeconfig, namespace.name, specs[:count])))
-                    clear()
-                    hosts = [httpx.URL(each.url).host for each in environments[:count]]
-                    kimo.append(asyncio.run(_time(lambda host: _get("127.0.0.1", stack.port, host), hosts)))
-                _report(count, bare, kimo)
+                    time.sleep(REST_S[count])
+                    times[name].append(start(count))
+            _report(count, times)
+        row(*weight)
 
 
-def _report(count: int, bare: list[float], kimo: list[float]) -> None:
-    for name, found in (("bare", bare), ("Kimo", kimo)):
-        print(f"  {count:>2} at once, {name}: {median(found):5.0f} ms ({min(found):.0f} to {max(found):.0f})")
-    print(f"     {median(kimo) / median(bare):.2f} times; Kimo adds {median(kimo) - median(bare):.0f} ms")
+def _weigh(namespace: Namespace) -> tuple[str, str]:
+    listing = namespace.kubectl("get", f"--raw=/api/v1/namespaces/{namespace.name}/pods")
+    began = time.process_time()
+    count = len([read_pod(item) for item in json.loads(listing)["items"]])
+    took_ms = (time.process_time() - began) * 1000
+    return (
+        "A pod in a list, and reading it",
+        f"{len(listing) / count / 1000:.1f} kB, {took_ms / count:.2f} ms",
+    )
 
 
-async def _bare(kubeconfig: Path, namespace: str, specs: list[dict[str, Any]]) -> float:
-    api, path = Api(kubeconfig), f"/api/v1/namespaces/{namespace}/pods"
+def _report(count: int, times: dict[str, list[float]]) -> None:
+    what = "One wake" if count == 1 else f"{count} at once"
+    for name, targets in TARGETS.items():
+        if name in times:
+            compare(what, times["Kimo"], name, times[name], targets.get(count, ""))
+    if count == 1:
+        kimo, bare, eager = (median(times[name]) for name in ("Kimo", BARE, EAGER))
+        row("A missed probe costs a bare pod", f"{bare - eager:,.0f} ms")
+        row("Kimo adds to an eager pod", f"{kimo - eager:,.0f} ms")
+
+
+async def _bare(namespace: Namespace, specs: list[dict[str, Any]], *, heeds_probe: bool) -> float:
+    api, path = Api(namespace.cluster.kubeconfig), f"/api/v1/namespaces/{namespace.name}/pods"
     addresses: dict[str, asyncio.Future[str]] = defaultdict(asyncio.Future)
 
     async def note(pod: dict[str, Any], gone: bool) -> None:
         conditions = {each["type"]: each["status"] for each in pod["status"].get("conditions", [])}
-        if conditions.get("Ready") == "True" and not (address := addresses[pod["metadata"]["name"]]).done():
+        is_up = conditions.get("Ready") == "True" if heeds_probe else "podIP" in pod["status"]
+        if is_up and not (address := addresses[pod["metadata"]["name"]]).done():
             address.set_result(pod["status"]["podIP"])
 
     async def start(spec: dict[str, Any]) -> None:
         metadata = {"generateName": "bare-", "labels": {"bare": "yes"}}
         pod = await api.call("POST", path, {"metadata": metadata, "spec": spec | {"nodeName": None}})
-        await _get(await addresses[pod["metadata"]["name"]], 8000, "bare")
+        ip = await addresses[pod["metadata"]["name"]]
+        while True:
+            with suppress(OSError, asyncio.IncompleteReadError):
+                return await _get(ip, 8000, "bare")
+            await asyncio.sleep(POLL_S * len(specs))
 
     async with api.session:
         watching = asyncio.create_task(api.follow(path, note))
@@ -79,13 +126,13 @@ async def _bare(kubeconfig: Path, namespace: str, specs: list[dict[str, Any]]) -
 
 async def _time(start: Callable[[Any], Awaitable[None]], items: list[Any]) -> float:
     began = time.perf_counter()
-    await asyncio.wait_for(asyncio.gather(*map(start, items)), 90)
+    await asyncio.wait_for(asyncio.gather(*map(start, items)), 180)
     return (time.perf_counter() - began) * 1000
 
 
 async def _get(ip: str, port: int, host: str) -> None:
     reader, writer = await asyncio.open_connection(ip, port)
-    writer.write(f"GET / HTTP/1.1\r\nHost: {host}\r\n\r\n".encode())
-    if not (start := await reader.readexactly(12)).endswith(b" 200"):
-        raise SystemExit(f"A request failed: {start!r}")
-    writer.close()
+    with closing(writer):
+        writer.write(f"GET / HTTP/1.1\r\nHost: {host}\r\n\r\n".encode())
+        if not (start := await reader.readexactly(12)).endswith(b" 200"):
+            raise SystemExit(f"A request failed: {start!r}")

@@ -1,6 +1,7 @@
 """Kimo's processes. Each imports what it needs only once it starts, and so carries no other's weight."""
 
 import asyncio
+import gc
 import os
 import resource
 import signal
@@ -139,7 +140,11 @@ def run(name: str) -> None:
 def _set_up_django() -> None:
     import django
 
+    # What is imported stays for good, and searching it for garbage is a fifth of a start.
+    gc.disable()
     django.setup()
+    gc.freeze()
+    gc.enable()
 
 
 def _answer_probes(is_excused: Callable[[], bool] = lambda: False) -> None:
@@ -180,4 +185,5 @@ def _celery(*arguments: str) -> None:
     # The danger to a worker that runs as root is pickle, and Kimo's accepts only JSON.
     os.environ.setdefault("C_FORCE_ROOT", "1")
     warnings.filterwarnings("ignore", "You're running the worker with superuser privileges")
+    _set_up_django()
     app.start(["--quiet", *arguments])

@@ -46,14 +46,20 @@ def bubblewrap() -> str | None:
     return str(fetch("bubblewrap") / "bwrap")
 
 
-def fetch(*specs: str) -> Path:
-    """Install packages once for this user, and return the folder of their programs."""
+def place_for(name: str) -> Path:
+    """A folder in this user's cache."""
     # Root runs PostgreSQL as another user, who must be able to read it.
     default = "/var/cache/kimo" if os.geteuid() == 0 else platformdirs.user_cache_path("kimo")
     cache = Path(config.text("KIMO_CACHE") or default).expanduser().resolve()
-    prefix = cache / re.sub(r"\W+", "-", "-".join(specs))
+    return cache / re.sub(r"\W+", "-", name)
+
+
+def fetch(*specs: str) -> Path:
+    """Install packages once for this user, and return the folder of their programs."""
+    prefix = place_for("-".join(specs))
     if (prefix / "complete").exists():  # Whoever holds the lock may be minutes from the end of a download.
         return prefix / "bin"
+    cache = prefix.parent
     umask = os.umask(0o022)
     try:
         cache.mkdir(parents=True, exist_ok=True)

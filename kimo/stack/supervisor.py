@@ -74,12 +74,12 @@ class Supervisor:
             raise SystemExit(f"Kimo cannot start: {service.name} failed, as shown above.")
         return output
 
-    def wait_until(self, is_done: Callable[[], bool], seconds: float) -> bool:
+    def wait_until(self, is_done: Callable[[], bool], seconds: float, pause_s: float = POLL_S) -> bool:
         deadline = time.monotonic() + seconds
         while not is_done():
             if time.monotonic() > deadline:
                 return False
-            time.sleep(POLL_S)
+            time.sleep(pause_s)
             self.tend()
         return True
 

@@ -17,6 +17,7 @@ from kimo.stack.supervisor import Service, Supervisor
 KIMO = (sys.executable, "-m", "kimo")
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 READY_S = 45
+TEND_S = 0.5
 
 
 class Stop(BaseException):
@@ -57,7 +58,7 @@ def up(*, restored: bool = False, last_invoice: int = 0) -> None:
             )
         finally:
             _show(facts)  # Whatever happens: the secrets cannot be shown again.
-        supervisor.wait_until(lambda: False, float("inf"))
+        supervisor.wait_until(lambda: False, float("inf"), TEND_S)
 
 
 def _process(name: str) -> Service:

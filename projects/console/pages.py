@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from django.contrib import admin, messages
+from django.contrib.admin.views.main import PAGE_VAR
 from django.core.exceptions import PermissionDenied
 from django.db.models import Model, QuerySet
 from django.http import Http404, HttpRequest, HttpResponse
@@ -19,6 +20,7 @@ from projects.access import Scope, UserScope
 from projects.console.actions import Action
 from projects.console.display import pill
 from projects.console.forms import Creation, Outcome, Secret
+from projects.console.paging import NearSighted
 from projects.console.rights import ScopedAdmin, Who, scope_of, visitor
 from projects.models import Organization
 
@@ -52,6 +54,9 @@ class ConsoleAdmin(ScopedAdmin):
     def complaint(self, instance: Any) -> tuple[str, str]:
         """Of a row in trouble: its state, and why."""
         return "stuck" if instance.passing else instance.state, instance.reason
+
+    def get_paginator(self, request: HttpRequest, queryset: Any, per_page: int, *_: Any, **__: Any) -> Any:
+        return NearSighted(queryset, per_page, request.GET.get(PAGE_VAR, ""))
 
     def get_list_display(self, request: HttpRequest) -> list[Any]:
         scope = self.reading_scope(request)

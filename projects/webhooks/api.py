@@ -13,8 +13,8 @@ from kimo.core.api.views import StateMachineViewSet, verb
 from projects.auth import NoProjectKeys, ProjectKeysOnlyRead
 from projects.views import ScopedViewSet
 from projects.webhooks import lifecycle, serializers
-from projects.webhooks.messages import EventSerializer
 from projects.webhooks.models import Delivery, Event, Webhook
+from projects.webhooks.serializers import EventSerializer
 
 DELIVERIES = Delivery.objects.select_related("event").prefetch_related("attempts")
 

@@ -5,25 +5,20 @@ import hmac
 import json
 import secrets
 import time
-from collections.abc import Iterable
-
-from rest_framework import serializers
+from collections.abc import Callable, Iterable
+from functools import cache
 
 from projects.webhooks.models import Event
 
 SECRET_PREFIX = "whsec_"
 
 
-class EventSerializer(serializers.ModelSerializer):
-    timestamp = serializers.DateTimeField(source="created_at")
+@cache
+def _describer() -> Callable[[Event], object]:
+    """Made once, which costs more than using it, and late: most processes have no other use for DRF."""
+    from projects.webhooks.serializers import EventSerializer
 
-    class Meta:
-        model = Event
-        fields: tuple[str, ...] = ("id", "type", "timestamp", "sequence", "data")
-
-
-# Made once: that costs more than using it.
-_describe = EventSerializer().to_representation
+    return EventSerializer().to_representation
 
 
 def new_secret() -> str:
@@ -31,7 +26,7 @@ def new_secret() -> str:
 
 
 def body(event: Event) -> str:
-    return json.dumps(_describe(event), separators=(",", ":"))
+    return json.dumps(_describer()(event), separators=(",", ":"))
 
 
 def headers(event_id: str, content: str, signing_secrets: Iterable[str]) -> dict[str, str]:

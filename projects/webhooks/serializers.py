@@ -14,8 +14,15 @@ from kimo.core.machine import StateMachine
 from projects.models import Organization
 from projects.webhooks import guard
 from projects.webhooks.lifecycle import OVERLAP_S
-from projects.webhooks.messages import EventSerializer
-from projects.webhooks.models import PING, Attempt, Delivery, Webhook
+from projects.webhooks.models import PING, Attempt, Delivery, Event, Webhook
+
+
+class EventSerializer(serializers.ModelSerializer):
+    timestamp = serializers.DateTimeField(source="created_at")
+
+    class Meta:
+        model = Event
+        fields: tuple[str, ...] = ("id", "type", "timestamp", "sequence", "data")
 
 
 class UrlField(serializers.CharField):

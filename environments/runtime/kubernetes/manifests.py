@@ -19,6 +19,7 @@ PORT_NAMES = "kimo.dev/port-names"
 AWAITS = "kimo.dev/awaits"
 GATE = "kimo.dev/still-wanted"
 NODE_TROUBLES = ("node.kubernetes.io/unreachable", "node.kubernetes.io/not-ready")
+EARLY_PASS = "kimo.dev/early-pass"
 # Karpenter evicts even a pod that nothing will replace, to pack nodes more tightly.
 STAY_PUT = "karpenter.sh/do-not-disrupt"
 
@@ -76,6 +77,13 @@ def pod(spec: PodSpec, site: Site) -> Manifest:
         "imagePullSecrets": spec.registry_login and [{"name": f"{spec.ref.name}-registry"}],
     }
     user = USER_ID if spec.user is None else spec.user
+    # A node port leads to a pod only once its kubelet calls it ready.
+    may_pass_early = spec.probe and not any(port.public for port in spec.ports)
+    notes = {
+        AWAITS: spec.prelude and spec.prelude.awaits,
+        STAY_PUT: not spec.restart and "true",
+        EARLY_PASS: may_pass_early and "none",
+    }
     varying = {PROJECT: spec.ref.owner.project, GENERATION: str(spec.ref.generation)}
     return {
         "apiVersion": "v1",
@@ -84,8 +92,7 @@ def pod(spec: PodSpec, site: Site) -> Manifest:
             "name": spec.ref.name,
             "labels": labels(spec.ref, site) | varying,
             # Kubernetes has narrower rules for a port's name than Kimo has.
-            "annotations": {PORT_NAMES: ",".join(port.name for port in spec.ports)}
-            | present({AWAITS: spec.prelude and spec.prelude.awaits, STAY_PUT: not spec.restart and "true"}),
+            "annotations": {PORT_NAMES: ",".join(port.name for port in spec.ports)} | present(notes),
         },
         "spec": {
             "containers": [containers.container(spec, each) for each in (spec.main, *spec.services)],

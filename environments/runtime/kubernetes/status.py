@@ -1,10 +1,11 @@
-"""From Kubernetes objects to what Kimo knows of a pod, as pure functions."""
+"""From Kubernetes objects to what Kimo knows of a pod."""
 
+import time
 from datetime import datetime, timedelta
 
 from msgspec.structs import replace
 
-from environments.runtime.kubernetes import manifests
+from environments.runtime.kubernetes import early, manifests
 from environments.runtime.kubernetes.containers import FROZEN_CPU, PRELUDE, SEEDER, SERVICE_PREFIX, Manifest
 from environments.runtime.pod import NEVER_RAN, Phase, Pod, combine, prelude_error
 from environments.runtime.spec import MAIN, Owner, PodRef
@@ -44,7 +45,13 @@ def read_pod(manifest: Manifest) -> Pod:
     )
     pod = _with_prelude(pod, manifest)
     views = [_view(pod, status, each, conditions.get("PodScheduled")) for each in _containers(status)]
-    return replace(combine(views), ready=conditions.get("Ready", {}).get("status") == "True")
+    is_ready = conditions.get("Ready", {}).get("status") == "True" or _has_passed_early(manifest)
+    return replace(combine(views), ready=is_ready)
+
+
+def _has_passed_early(manifest: Manifest) -> bool:
+    wait = early.wait_of(manifest)
+    return wait is not None and time.time() < wait.passed_until
 
 
 def _containers(status: Manifest) -> list[Manifest]:

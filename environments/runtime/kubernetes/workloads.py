@@ -1,7 +1,7 @@
 import dataclasses
 import json
 from collections.abc import Generator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext
 from datetime import UTC, datetime
 
 from msgspec.structs import replace
@@ -11,6 +11,7 @@ from environments.runtime.kubernetes.client import Client, accepting, naming_ref
 from environments.runtime.kubernetes.containers import Manifest
 from environments.runtime.kubernetes.manifests import Site
 from environments.runtime.kubernetes.nodes import KubernetesNodes
+from environments.runtime.kubernetes.scouts import Scouts
 from environments.runtime.kubernetes.status import read_pod, read_ref
 from environments.runtime.kubernetes.volumes import KubernetesVolumes
 from environments.runtime.nodes import Nodes
@@ -123,9 +124,14 @@ class KubernetesWorkloads:
         while True:
             listing = self._list(self.pods, self.ours)
             yield Notice([read_pod(item) for item in listing["items"]], after_gap=True)
-            with accepting(410):  # The server has forgotten where this watch was.
+            # 410 says that the server has forgotten where this watch was.
+            with accepting(410), closing(Scouts(self.client, self.pods)) as scouts:
+                for item in listing.pop("items"):
+                    scouts.follow(item)
                 version = listing["metadata"]["resourceVersion"]
                 for event in self.client.follow(self.pods, version, labelSelector=self.ours):
+                    if event:
+                        scouts.follow(*event)
                     yield Notice([_pod_of(*event)] if event else [])
 
     def attachments(self, owner_id: str | None = None) -> Sequence[PodRef]:

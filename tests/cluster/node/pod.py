@@ -25,7 +25,7 @@ class Pod:
             {each["name"]: Container(self, each["name"], group) for each in self.spec.get(group, [])}
             for group in ("initContainers", "containers")
         )
-        self.started_at, self.ended = now(), False
+        self.started_at, self.ended, self.conditions = now(), False, {}
 
     @property
     def spec(self):
@@ -129,12 +129,15 @@ class Pod:
         else:
             phase = "Running" if all(each.process for each in self.containers.values()) else "Pending"
         conditions = {"PodScheduled": "True", "Initialized": "True", "ContainersReady": ready, "Ready": ready}
+        for name, value in conditions.items():
+            if self.conditions.get(name, {}).get("status") != value:
+                self.conditions[name] = {"type": name, "status": value, "lastTransitionTime": now()}
         return {
             "phase": phase,
             "hostIP": "127.0.0.1",
             "startTime": self.started_at,
             "initContainerStatuses": [each.status for each in self.init_containers.values()],
             "containerStatuses": statuses,
-            "conditions": [{"type": name, "status": value} for name, value in conditions.items()],
+            "conditions": list(self.conditions.values()),
             **({"podIP": self.ip, "podIPs": [{"ip": self.ip}]} if self.ip else {}),
         }

@@ -1,4 +1,6 @@
 import asyncio
+import socket
+import struct
 from contextlib import closing, suppress
 
 
@@ -20,12 +22,21 @@ class Relay:
     async def _join(self, reader, writer):
         self.writers.add(writer)
         with closing(writer), suppress(OSError):
-            inner_reader, inner_writer = await self.connect()
+            inner_reader, inner_writer = await self._connect(writer)
             with closing(inner_writer):
                 inward = asyncio.create_task(_copy(reader, inner_writer))
                 await _copy(inner_reader, writer)
                 inward.cancel()
         self.writers.discard(writer)
+
+    async def _connect(self, writer):
+        try:
+            return await self.connect()
+        except OSError:  # It is too late to refuse the caller, so it gets a reset.
+            writer.get_extra_info("socket").setsockopt(
+                socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0)
+            )
+            raise
 
 
 async def _copy(reader, writer):

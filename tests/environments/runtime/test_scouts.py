@@ -1,0 +1,142 @@
+"""A new pod's check is tried ahead of its kubelet, which has the last word."""
+
+import socket
+import struct
+import threading
+import time
+from contextlib import closing, contextmanager, suppress
+from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
+
+import pytest
+
+from environments.runtime import current
+from environments.runtime.kubernetes import manifests, scouts
+from environments.runtime.kubernetes.status import read_pod
+from environments.runtime.spec import Owner, Port, Probe
+from kimo.core.ids import new_id
+from tests.environments.runtime.test_contract import SERVER, spec
+from tests.support.needs import on_kubernetes
+from tests.support.waiting import eventually
+
+WEB = (Port("web", 8000),)
+SITE = manifests.Site("here", "kimo", "claim", "helper")
+FOR_EVER = f"0/then {2**40}"
+
+
+def waiting_pod(note="none", ports=WEB, age_s=0, **main):
+    pod = manifests.pod(spec(Owner("test", "tst-1", ""), ports=ports, probe=Probe("web")), SITE)
+    began = (datetime.now(UTC) - timedelta(seconds=age_s)).isoformat()
+    pod["metadata"] |= {"uid": new_id("uid"), "creationTimestamp": began}
+    if manifests.EARLY_PASS in (notes := pod["metadata"]["annotations"]):
+        notes[manifests.EARLY_PASS] = note
+    running = {"name": "main", "ready": False, "restartCount": 0, "state": {"running": {"startedAt": began}}}
+    unready = {"type": "Ready", "status": "False", "lastTransitionTime": "then"}
+    status = {"phase": "Running", "podIP": "127.0.0.1", "conditions": [unready]}
+    return pod | {"status": status | {"containerStatuses": [running | main]}}
+
+
+@contextmanager
+def listening(serve):
+    def accept():
+        with suppress(OSError), server.accept()[0] as connection:
+            serve(connection)
+
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        threading.Thread(target=accept, daemon=True).start()
+        yield server.getsockname()[1]
+
+
+def answering(answer):
+    return lambda connection: (connection.recv(999), connection.sendall(answer))
+
+
+def flood(connection):
+    while True:
+        connection.sendall(b"x" * 2**16)
+
+
+def reset(connection):
+    connection.recv(1)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+
+
+@on_kubernetes
+def test_a_new_pod_serves_before_its_kubelet_probes_again_and_only_once_it_listens(runtime):
+    late = ("sh", "-c", 'sleep 1; echo listening; exec "$@"', "-", *SERVER)
+    wanted = spec(Owner("test", new_id("tst"), "prj-1"), *late, ports=WEB, probe=Probe("web", None, 300))
+    with closing((workloads := current.workloads()).watch()) as notices:
+        next(notices), workloads.create(wanted)
+        pod = next(pod for _, notice in zip(range(15), notices) for pod in notice.pods if pod.serving)  # noqa: B905
+    assert "listening" in workloads.logs(pod, 9)
+    assert workloads.list(wanted.ref.owner.id)[0].serving
+    (seen,) = runtime.namespace.get("pods", f"-lkimo.dev/owner={wanted.ref.owner.id}")
+    assert not seen["status"]["containerStatuses"][0]["ready"]
+
+
+def test_a_pass_counts_only_for_its_own_wait():
+    assert read_pod(waiting_pod(FOR_EVER)).serving
+    disowned, with_service, gated = (waiting_pod(FOR_EVER) for _ in range(3))
+    disowned["status"]["conditions"][0]["lastTransitionTime"] = "later"
+    with_service["status"]["containerStatuses"].append({"name": "service-db", "ready": False})
+    gated["spec"]["readinessGates"] = [{"conditionType": "another's"}]
+    others = [
+        *map(waiting_pod, ["none", "0/then 5", "0/then nonsense"]),
+        waiting_pod(FOR_EVER, restartCount=1),
+        waiting_pod(FOR_EVER, state={"terminated": {"exitCode": 1}}),
+        waiting_pod(FOR_EVER, ports=(*WEB, Port("raw", 9000, public=True))),
+    ]
+    assert not any(read_pod(each).ready for each in (disowned, with_service, gated, *others))
+
+
+@pytest.mark.parametrize(
+    ("kind", "serve", "passes"),
+    [
+        ("httpGet", answering(b"HTTP/1.1 204 No Content\r\n\r\n"), True),
+        ("httpGet", answering(b"HTTP/1.1 503 Not yet\r\n\r\n"), False),
+        ("httpGet", answering(b"HTTP/1.1 302 Found\r\n\r\n"), False),
+        ("httpGet", flood, False),
+        ("httpGet", lambda _: time.sleep(5), False),
+        ("tcpSocket", lambda connection: connection.recv(1), True),
+        ("tcpSocket", flood, True),
+        ("tcpSocket", reset, False),
+    ],
+)
+def test_only_a_clear_answer_passes(kind, serve, passes):
+    with listening(serve) as port:
+        assert scouts.passes("127.0.0.1", {kind: {"port": port, "path": "/"}}) is passes
+
+
+@pytest.fixture
+def team(monkeypatch):
+    """Of one scout, for whom every check passes. It keeps what it would write."""
+    for name, value in {"MOST_AT_ONCE": 1, "MARGIN_S": -1, "passes": lambda *_: True}.items():
+        monkeypatch.setattr(scouts, name, value)
+    notes = []
+    client = SimpleNamespace(merge=lambda _, patch: notes.extend(patch["metadata"]["annotations"].values()))
+    with closing(scouts.Scouts(client, "pods")) as team:
+        team.notes = notes
+        yield team
+
+
+def rest(team):
+    assert team._room.acquire(timeout=30)
+    team._room.release()
+
+
+def test_a_pass_that_the_kubelet_does_not_confirm_is_taken_back_for_good(team):
+    team.follow(waiting_pod(age_s=60)), rest(team)
+    assert team.notes == []
+    team.follow(pod := waiting_pod()), rest(team)
+    team.follow(pod), rest(team)
+    given, taken_back = team.notes
+    assert (float(given.split()[1]) > 0, taken_back) == (True, "0/then -1")
+
+
+def test_a_crowd_is_left_to_the_kubelet_and_a_confirmed_pass_frees_its_scout(team, monkeypatch):
+    monkeypatch.setattr(scouts, "MARGIN_S", 600)
+    team.follow(first := waiting_pod()), team.follow(waiting_pod())
+    eventually(lambda: team.notes)
+    first["status"]["containerStatuses"][0]["ready"] = True
+    team.follow(first), rest(team)
+    assert len(team.notes) == 1

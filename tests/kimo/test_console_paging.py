@@ -1,0 +1,15 @@
+from environments.workspaces.models import Environment
+from kimo.core.console import list_of
+from tests.support.console import visitor
+from tests.support.cost import multiply
+
+
+def test_a_long_list_is_counted_only_near_the_page_and_can_be_read_to_its_end(api):
+    multiply(
+        Environment(pk=api.environment().id), 1000, **dict.fromkeys(("id", "name", "host"), "'env-' || n")
+    )
+    staff = visitor(is_staff=True, is_superuser=True)
+    assert "More than 550 environments" in staff.get(list_of(Environment)).text
+    last = staff.get(list_of(Environment, p=21))
+    assert (last.context["cl"].result_count, len(last.context["cl"].result_list)) == (1001, 1)
+    assert "More than" not in last.text
