@@ -26,6 +26,17 @@ def unavailable():
     return None
 
 
+def helm(verb, values, *options, kubeconfig=os.devnull, release="kimo"):
+    """With values, on Kimo's chart. A warning counts as a failure."""
+    chart = (ROOT / "deploy/chart", "--values=-") if values else ()
+    program = programs.fetch("kubernetes-helm=4") / "helm"
+    command = [program, verb, release, *chart, f"--kubeconfig={kubeconfig}", *options]
+    done = subprocess.run(command, input=json.dumps(values), capture_output=True, text=True, timeout=360)
+    if done.returncode or done.stderr:
+        raise RuntimeError(done.stderr)
+    return done.stdout
+
+
 class Cluster:
     """Any cluster, through an administrator's kubeconfig."""
 
@@ -45,8 +56,15 @@ class Cluster:
             raise RuntimeError(done.stderr)
         return done.stdout
 
+    def token(self, namespace, account):
+        return self.kubectl("create", "token", account, f"--namespace={namespace}", "--duration=12h").strip()
+
     def namespace(self):
-        return Namespace(self)
+        """For a Kimo that runs outside the cluster."""
+        name = f"kimo-test-{random_label(6)}"
+        values = {"accessOnly": True, "workloads": {"namespace": name}, "builds": {"enabled": True}}
+        self.kubectl("apply", "-f-", stdin=helm("template", values, f"--namespace={name}"))
+        return Namespace(self, name, name)
 
 
 class TestCluster(Cluster):
@@ -118,26 +136,14 @@ class TestCluster(Cluster):
 
 
 class Namespace:
-    """Under Pod Security `restricted`, with a kubeconfig that has only the Role that Kimo ships."""
+    """For workloads, as the chart has made it. `kubeconfig` has only the rights of Kimo's ServiceAccount."""
 
-    def __init__(self, cluster):
-        self.cluster, self.name = cluster, f"kimo-test-{random_label(6)}"
-        cluster.kubectl("create", "namespace", self.name)
-        self.enforce("restricted")
-        self.kubectl("apply", "-f", ROOT / "deploy/kubernetes/workloads.yaml")
-        nodes = (ROOT / "deploy/kubernetes/nodes.yaml").read_text()
-        nodes = nodes.replace("kimo-nodes", self.name).replace("namespace: kimo", f"namespace: {self.name}")
-        cluster.kubectl("apply", "-f-", stdin=nodes)
-        self.for_builds = f"{self.name}-builds"
-        builds = (
-            (ROOT / "deploy/kubernetes-builds.yaml")
-            .read_text()
-            .replace("namespace: kimo\n", f"namespace: {self.name}\n")
-        )
-        cluster.kubectl("apply", "-f-", stdin=builds.replace("kimo-builds", self.for_builds))
+    def __init__(self, cluster, name, release_namespace):
+        self.cluster, self.name, self.release_namespace = cluster, name, release_namespace
+        self.for_builds = f"{release_namespace}-builds"
         if cluster.is_stand_in:
             self.kubectl("wait", "--for=jsonpath={.status.phase}=Bound", "pvc/kimo-workspaces")
-        self.token = self.kubectl("create", "token", "kimo", "--duration=12h").strip()
+        self.token = cluster.token(release_namespace, "kimo")
         view = json.loads(cluster.kubectl("config", "view", "--minify", "--flatten", "-ojson"))
         self.server = view["clusters"][0]["cluster"]
         self.kubeconfig = self.write_kubeconfig("direct", self.server)
@@ -159,11 +165,11 @@ class Namespace:
         kinds = "deployments,replicasets,pods,services,networkpolicies,secrets"
         return self.get(kinds, f"-lkimo.dev/owner={owner_id}", "--all-namespaces")
 
-    def write_kubeconfig(self, name, server):
+    def write_kubeconfig(self, name, server, token=None):
         config = {
             "current-context": "kimo",
             "clusters": [{"name": "test", "cluster": server}],
-            "users": [{"name": "kimo", "user": {"token": self.token}}],
+            "users": [{"name": "kimo", "user": {"token": token or self.token}}],
             "contexts": [{"name": "kimo", "context": {"cluster": "test", "user": "kimo"}}],
         }
         path = self.cluster.folder / f"{self.name}-{name}.kubeconfig"
@@ -179,5 +185,8 @@ class Namespace:
         }
 
     def delete(self):
-        self.cluster.kubectl("delete", "namespace,clusterrole,clusterrolebinding", self.name, "--wait=false")
-        self.cluster.kubectl("delete", "namespace", self.for_builds, "--wait=false")
+        now = ("--wait=false", "--ignore-not-found")
+        self.cluster.kubectl("delete", "namespace", self.name, self.for_builds, *now)
+        self.cluster.kubectl(
+            "delete", "clusterrole,clusterrolebinding", f"{self.release_namespace}-kimo", *now
+        )

@@ -6,12 +6,10 @@ import subprocess
 import sys
 
 import pytest
-import yaml
 from django.db import connection
 from django.db.migrations.recorder import MigrationRecorder
 
 from environments.runtime import current
-from environments.runtime.kubernetes import checkup as cluster
 from environments.runtime.local import checkup as machine
 from environments.runtime.local.protocol import Rights
 from kimo import checkup
@@ -19,7 +17,7 @@ from kimo.core import heartbeats, redis
 from tests.support.api import handler
 from tests.support.cli import Cli, serving
 from tests.support.needs import on_kubernetes, on_local
-from tests.support.waiting import ROOT, free_port
+from tests.support.waiting import free_port
 
 
 @pytest.fixture
@@ -125,7 +123,7 @@ def test_a_cluster_that_withholds_rights_a_claim_or_any_answer(kimo, runtime, se
     assert f"In {namespace.for_builds}, Kimo may not: patch pods, watch pods, patch pods/resize," in said
     assert "update deployments.apps" in said
     assert "create pods," not in said
-    assert "apply -f deploy/kubernetes/workloads.yaml" in said
+    assert "Install the chart" in said
 
     settings.KUBERNETES = right | {"workspace_claim": "missing"}
     assert "KIMO_WORKSPACE_CLAIM" in failure(kimo, "workspaces")
@@ -138,27 +136,6 @@ def test_a_cluster_that_withholds_rights_a_claim_or_any_answer(kimo, runtime, se
     stale.write_text("not: [a kubeconfig")
     assert "KUBECONFIG" in failure(kimo, "runtime")
     settings.KUBERNETES = right
-
-
-@pytest.mark.parametrize(
-    ("manifest", "asked"),
-    [
-        ("kubernetes/workloads.yaml", cluster.FOR_WORKLOADS),
-        ("kubernetes/nodes.yaml", cluster.FOR_NODES | cluster.FOR_METERS),
-        ("kubernetes-builds.yaml", cluster.FOR_BUILDS),
-    ],
-)
-def test_the_rights_that_it_asks_about_are_those_that_are_shipped(manifest, asked):
-    rules = [
-        rule
-        for each in yaml.safe_load_all((ROOT / "deploy" / manifest).read_text())
-        for rule in each.get("rules", [])
-    ]
-    assert asked == {
-        f"{resource}.{rule['apiGroups'][0]}".rstrip("."): " ".join(rule["verbs"])
-        for rule in rules
-        for resource in rule["resources"]
-    }
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from environments.runtime.workloads import RuntimeUnavailable
 from kimo.core.checkup import Check, failed, passed, skipped, warned
 
 REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
-# As the manifests in deploy/ grant them, and as `kubectl auth can-i` spells them.
+# As the chart grants them, and as `kubectl auth can-i` spells them.
 FOR_BUILDS = {
     "pods": "create delete list",
     "pods/log": "get",
@@ -27,6 +27,7 @@ FOR_WORKLOADS = FOR_BUILDS | {
 }
 FOR_NODES = {"nodes": "list patch watch"}
 FOR_METERS = {"nodes/pods": "get"}
+INSTALL = "Install the chart in deploy/chart, as docs/install.md says."
 
 
 def examine(site: Site) -> Iterator[Check]:
@@ -54,29 +55,23 @@ def _cluster(client: Client) -> Check:
 
 
 def _permissions(client: Client, site: Site) -> Check:
-    grants = [
-        (
-            site.namespace,
-            FOR_WORKLOADS,
-            f"kubectl -n {site.namespace} apply -f deploy/kubernetes/workloads.yaml",
-        ),
-        ("", FOR_NODES, "kubectl apply -f deploy/kubernetes/nodes.yaml"),
+    grants = {
+        site.build_namespace or site.namespace: FOR_BUILDS,
+        site.namespace: FOR_WORKLOADS,
+        "": FOR_NODES,
+    }
+    lacks = [
+        f"In {namespace or 'the cluster'}, Kimo may not: {', '.join(denied)}."
+        for namespace, needed in grants.items()
+        if (denied := _denied(client, namespace, needed))
     ]
-    if site.build_namespace not in ("", site.namespace):
-        grants.append((site.build_namespace, FOR_BUILDS, "kubectl apply -f deploy/kubernetes-builds.yaml"))
-    lacks, commands = [], []
-    for namespace, needed, command in grants:
-        if denied := _denied(client, namespace, needed):
-            lacks.append(f"In {namespace or 'the cluster'}, Kimo may not: {', '.join(denied)}.")
-            commands.append(f"`{command}`")
     if lacks:
-        mend = f"Run {' and '.join(commands)}. Each binding must name the ServiceAccount that Kimo uses."
+        mend = f"{INSTALL} Kimo must use its ServiceAccount and its namespaces."
         return failed("permissions", " ".join(lacks), mend)
-    if _denied(client, "", FOR_METERS):
+    # In a pod, Kimo leaves that to the meter on each node.
+    if site.kubeconfig and _denied(client, "", FOR_METERS):
         detail = "Kimo may not get nodes/pods, so the meters of `kimo up` see nothing."
-        return warned(
-            "permissions", detail, "Apply deploy/kubernetes/nodes.yaml, unless each node has a meter."
-        )
+        return warned("permissions", detail, "Give the chart accessOnly=true, unless each node has a meter.")
     return passed("permissions", f"Kimo may do all that it needs to in {site.namespace}.")
 
 
@@ -103,7 +98,7 @@ def _claim(client: Client, site: Site) -> Iterator[Check]:
     with accepting(403):
         found = client.items(claims, fieldSelector=f"metadata.name={name}")["items"]
         if not found:
-            mend = "Apply deploy/kubernetes/workloads.yaml, or set KIMO_WORKSPACE_CLAIM and KIMO_NAMESPACE."
+            mend = f"{INSTALL} Or set KIMO_WORKSPACE_CLAIM and KIMO_NAMESPACE."
             yield failed("workspaces", f"There is no claim {name} in {site.namespace}.", mend)
         elif (phase := found[0]["status"]["phase"]) != "Bound":
             mend = (

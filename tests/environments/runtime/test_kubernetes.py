@@ -28,7 +28,7 @@ from tests.cluster.proxy import FaultProxy
 from tests.support.api import refusal
 from tests.support.needs import on_kubernetes
 from tests.support.registry import registry
-from tests.support.waiting import ROOT, at_once, eventually
+from tests.support.waiting import at_once, eventually
 
 PORTS = [{"name": "web", "port": 8000}, {"name": "raw", "port": 9000, "protocol": "tcp"}]
 HTTPD = ["sh", "-c", "exec httpd -f -p $PORT"]
@@ -338,25 +338,3 @@ def test_two_installations_share_a_namespace(api, runtime):
     runtime.namespace.kubectl("label", "pod", f"kimo-{ours.id}", "kimo.dev/installation=other", "--overwrite")
     assert current.workloads().list() == []
     runtime.namespace.kubectl("delete", "pod", f"kimo-{ours.id}")
-
-
-@on_kubernetes
-def test_the_meters_manifest_is_valid_and_lets_it_read_nothing_but_pods_on_nodes(cluster, runtime):
-    *access, daemons = (ROOT / "deploy/kubernetes-meter.yaml").read_text().split("\n---\n")
-    name = f"{runtime.namespace.name}-meter"
-    manifests = "\n---\n".join(access).replace("kimo-meter", name)
-    cluster.kubectl("apply", "-f-", stdin=manifests)
-    try:
-        cluster.kubectl(
-            "apply",
-            "--dry-run=server",
-            "--warnings-as-errors",
-            "-f-",
-            stdin=daemons.replace("kimo-meter", name),
-        )
-        who = f"--as=system:serviceaccount:{name}:{name}"
-        assert cluster.kubectl("auth", "can-i", "get", "nodes", "--subresource=pods", who) == "yes\n"
-        with pytest.raises(RuntimeError):
-            cluster.kubectl("auth", "can-i", "get", "nodes", "--subresource=proxy", who)
-    finally:
-        cluster.kubectl("delete", "--wait=false", "-f-", stdin=manifests)

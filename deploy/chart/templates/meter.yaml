@@ -1,0 +1,95 @@
+{{- if include "kimo.hasMeter" . }}
+{{- $name := printf "%s-meter" .Release.Name }}
+{{- $namespace := include "kimo.meterNamespace" . }}
+{{- $authority := .Values.meter.kubeletAuthority }}
+{{- $hasPem := contains "BEGIN CERTIFICATE" $authority }}
+{{- range list .Release.Namespace $namespace }}
+apiVersion: v1
+kind: Secret
+metadata:
+  name: {{ $name }}
+  namespace: {{ quote . }}
+data:
+  token: {{ include "kimo.meterToken" $ | b64enc }}
+  {{- if $hasPem }}
+  authority: {{ b64enc $authority }}
+  {{- end }}
+---
+{{- end }}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: {{ $name }}
+  namespace: {{ quote $namespace }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ .Release.Namespace }}-{{ $name }}
+rules:
+  - {apiGroups: [""], resources: [nodes/pods], verbs: [get]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: {{ .Release.Namespace }}-{{ $name }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ .Release.Namespace }}-{{ $name }}}
+subjects:
+  - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ quote $namespace }}}
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: {{ $name }}
+  namespace: {{ quote $namespace }}
+spec:
+  selector:
+    matchLabels: {{- include "kimo.labels" (list . "meter") | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "kimo.labels" (list . "meter") | nindent 8 }}
+      annotations:
+        kimo.dev/meter-token: {{ include "kimo.meterToken" . | sha256sum | quote }}
+    spec:
+      {{- include "kimo.pulling" . | nindent 6 }}
+      serviceAccountName: {{ $name }}
+      enableServiceLinks: false
+      nodeSelector: {{ toJson .Values.meter.nodeSelector }}
+      tolerations: {{ toJson .Values.meter.tolerations }}
+      # The kubelet makes the folder, as root.
+      securityContext: {runAsUser: 0}
+      volumes:
+        - {name: home, hostPath: {path: /var/lib/{{ $namespace }}, type: DirectoryOrCreate}}
+        {{- if $hasPem }}
+        - {name: kubelet, secret: {secretName: {{ $name }}, items: [{key: authority, path: authority.pem}]}}
+        {{- end }}
+      containers:
+        - name: meter
+          image: {{ .Values.image | quote }}
+          args: [serve, meter]
+          ports: [{name: http, containerPort: 8081}]
+          resources: {{ toJson .Values.meter.resources }}
+          securityContext: {{- include "kimo.containerSecurity" . | nindent 12 }}
+          {{- include "kimo.probes" "/healthz" | nindent 10 }}
+          volumeMounts:
+            - {name: home, mountPath: /var/lib/kimo}
+            {{- if $hasPem }}
+            - {name: kubelet, mountPath: /etc/kimo, readOnly: true}
+            {{- end }}
+          env:
+            - {name: KIMO_HOME, value: /var/lib/kimo}
+            - {name: KIMO_LOG_FORMAT, value: {{ .Values.logFormat }}}
+            - {name: KIMO_BIND, value: 0.0.0.0}
+            - {name: KIMO_PROBE_PORT, value: "8081"}
+            - {name: KIMO_NAMESPACE, value: {{ include "kimo.workloadsNamespace" . | quote }}}
+            - {name: KIMO_METER_URL, value: "http://{{ .Release.Name }}-gateway.{{ .Release.Namespace }}.svc"}
+            - {name: KIMO_METER_TOKEN, valueFrom: {secretKeyRef: {name: {{ $name }}, key: token}}}
+            - {name: KIMO_NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+            - {name: KIMO_NODE_IP, valueFrom: {fieldRef: {fieldPath: status.hostIP}}}
+            {{- if $authority }}
+            - {name: KIMO_KUBELET_CA, value: {{ $hasPem | ternary "/etc/kimo/authority.pem" "none" }}}
+            {{- end }}
+            {{- with .Values.settings.KIMO_METER_INTERVAL_S }}
+            - {name: KIMO_METER_INTERVAL_S, value: {{ quote . }}}
+            {{- end }}
+{{- end }}

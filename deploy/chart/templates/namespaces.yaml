@@ -1,0 +1,30 @@
+{{- if .Values.createNamespaces }}
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: {{ include "kimo.workloadsNamespace" . | quote }}
+  labels:
+    pod-security.kubernetes.io/enforce: {{ .Values.workloads.podSecurity }}
+  annotations:
+    # Users' workspaces and volumes are in it.
+    helm.sh/resource-policy: keep
+{{- if .Values.builds.enabled }}
+---
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: {{ include "kimo.buildsNamespace" . | quote }}
+  labels:
+    pod-security.kubernetes.io/enforce: privileged
+{{- end }}
+{{- if include "kimo.hasMeter" . }}
+---
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: {{ include "kimo.meterNamespace" . | quote }}
+  labels:
+    # Its log must outlast its pod, so it is on the node's disk, which the stricter levels forbid.
+    pod-security.kubernetes.io/enforce: privileged
+{{- end }}
+{{- end }}

@@ -1,0 +1,54 @@
+# Each workload has a policy of its own. This one closes a pod in the moments when it has none.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: kimo-default-deny
+  namespace: {{ include "kimo.workloadsNamespace" . | quote }}
+spec:
+  podSelector:
+    matchLabels: {app.kubernetes.io/managed-by: kimo}
+  policyTypes: [Ingress, Egress]
+{{- if .Values.builds.enabled }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: kimo-default-deny
+  namespace: {{ include "kimo.buildsNamespace" . | quote }}
+spec:
+  podSelector: {}
+  policyTypes: [Ingress, Egress]
+{{- end }}
+{{- if and .Values.networkPolicy.enabled (not .Values.accessOnly) }}
+---
+# Only the gateway is open to all. A pod's own node, and so its probes, can always reach it.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: {{ .Release.Name }}-closed
+  namespace: {{ .Release.Namespace | quote }}
+spec:
+  podSelector:
+    matchLabels: {app.kubernetes.io/name: kimo, app.kubernetes.io/instance: {{ quote .Release.Name }}}
+    matchExpressions: [{key: app.kubernetes.io/component, operator: NotIn, values: [gateway]}]
+  policyTypes: [Ingress]
+---
+# Web believes the X-Forwarded headers that it gets.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: {{ .Release.Name }}-web
+  namespace: {{ .Release.Namespace | quote }}
+spec:
+  podSelector:
+    matchLabels: {{- include "kimo.labels" (list . "web") | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    - ports: [{port: 8000}]
+      from:
+        - podSelector:
+            matchLabels: {{- include "kimo.labels" (list . "gateway") | nindent 14 }}
+        {{- range .Values.networkPolicy.webFrom }}
+        - {{ toJson . }}
+        {{- end }}
+{{- end }}

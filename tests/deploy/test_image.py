@@ -1,0 +1,80 @@
+"""deploy/Containerfile."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+from contextlib import ExitStack
+
+import httpx
+import psutil
+from django.conf import settings
+
+from kimo.core.orphans import die_with_parent
+from tests.support.api import Api
+from tests.support.image import Image
+from tests.support.needs import need
+from tests.support.waiting import ROOT, eventually, free_port
+
+PROBES = {"gateway": "/.kimo/healthz", "web": "/healthz", "courier": "/healthz"}
+PAGES = ("admin/login/", "static/kimo/countdown.js", "static/unfold/css/styles.css", "api/v1/docs")
+# Where each folder of the checkout is, once the wheel is installed.
+PLACES = {name: name for name in ("kimo", "projects", "billing", "environments")}
+PLACES |= {"templates": "kimo/templates", "examples": "kimo/examples"}
+
+
+def test_kimo_runs_from_its_image_as_its_user_on_a_read_only_root(transactional_db, receiver, tmp_path):
+    need(
+        os.geteuid() == 0 and shutil.which("buildah") and shutil.which("busybox"),
+        "It needs root, buildah and busybox",
+    )
+    image = Image(tmp_path, TOOLS="")  # They are 500 MB, and the other tests run the same ones.
+    sockets = (settings.HOME.redis_socket, settings.HOME.postgres_sockets / ".s.PGSQL.5432")
+    sockets[0].chmod(0o666)  # Its folder stays private.
+    ports = {name: free_port() for name in PROBES}
+    environ = {
+        "KIMO_DATABASE_URL": f"postgresql://kimo@%2Ftmp/{settings.DATABASES['default']['NAME']}",
+        "KIMO_REDIS_URL": "unix:///tmp/redis",
+        "KIMO_SECRET_KEY": settings.SECRET_KEY,
+        "KIMO_BIND": "127.0.0.1",
+        "KIMO_PORT": str(ports["gateway"]),
+        "KIMO_WEB_ADDRESS": f"127.0.0.1:{ports['web']}",
+        "KIMO_WEBHOOK_ALLOWED_NETWORKS": "127.0.0.1/32",
+    }
+    with ExitStack() as running:
+        running.callback(shutil.rmtree, tmp_path / "store")
+        (installed,) = image.root.glob("opt/kimo/lib/*/site-packages")
+        shipped = {f"{place}/{name}" for folder, place in PLACES.items() for name in files_in(ROOT / folder)}
+        assert {"kimo/core/migrations/0001_initial.py", "kimo/static/kimo/countdown.js"} < shipped
+        assert [name for name in shipped if not (installed / name).exists()] == []
+        assert list(installed.glob("django/db/__pycache__/*.pyc"))
+
+        setup = image.command("manage", "setup", "--json", environ=environ, sockets=sockets)
+        key = json.loads(subprocess.check_output(setup))["API key"]
+        client, processes = running.enter_context(httpx.Client(trust_env=False, timeout=60)), []
+        for name, port in ports.items():
+            command = image.command(
+                "serve", name, environ=environ | {"KIMO_PROBE_PORT": str(port)}, sockets=sockets
+            )
+            process = subprocess.Popen(command, preexec_fn=die_with_parent(signal.SIGKILL))
+            running.enter_context(process), running.callback(process.kill), processes.append(process)
+        for name, path in PROBES.items():
+            eventually(lambda url=f"http://127.0.0.1:{ports[name]}{path}": client.get(url).is_success, 120)
+        assert {psutil.Process(each.pid).uids().real for each in processes} == {10001}
+
+        served = Api(f"http://127.0.0.1:{ports['gateway']}", key)
+        assert [client.get(f"{served.origin}/{page}").status_code for page in PAGES] == [200] * len(PAGES)
+        refusal = client.get(served.origin, headers={"Host": "none.localhost", "Accept": "text/html"})
+        assert refusal.text.startswith("<!doctype")
+        assert "demo-web" in [template["name"] for template in served.all("templates")]
+        webhook = served.create("webhooks", url=receiver().url)["id"]
+        assert served.post(f"webhooks/{webhook}:ping?wait=30").json()["state"] == "succeeded"
+        for process in processes:
+            process.terminate()
+        assert [process.wait(60) for process in processes] == [0] * len(processes)
+
+
+def files_in(folder):
+    files = (path for path in folder.rglob("*") if path.is_file() and path.suffix != ".pyc")
+    return [path.relative_to(folder) for path in files if not path.name.startswith(".")]

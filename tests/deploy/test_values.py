@@ -1,0 +1,118 @@
+"""The chart as Helm renders it, with no cluster."""
+
+import subprocess
+import sys
+import tomllib
+
+import pytest
+import yaml
+
+from environments.runtime.kubernetes import checkup
+from kimo.core.ids import random_label
+from tests.cluster.cluster import helm
+from tests.support.waiting import ROOT
+
+ENOUGH = {
+    "image": "registry.example/kimo:1",
+    "publicUrl": "https://kimo.example.com",
+    "domain": "example.net",
+    "trustedProxies": ["10.0.0.0/8"],
+}
+
+
+def rendered(**values):
+    """By kind, namespace and name."""
+    objects = filter(None, yaml.load_all(helm("template", ENOUGH | values, "-nkimo"), yaml.CSafeLoader))
+    return {
+        (each["kind"], each["metadata"].get("namespace"), each["metadata"]["name"]): each for each in objects
+    }
+
+
+@pytest.mark.parametrize(
+    ("values", "said"),
+    [
+        ({"image": ""}, "Set image"),
+        ({"publicUrl": "kimo.example.com"}, "/publicUrl"),
+        ({"domain": "apps.example.com"}, "registered domain of their own"),
+        ({"domain": "*.Example.com."}, "registered domain of their own"),
+        (
+            {"publicUrl": "https://kimo.one.co.uk", "domain": "apps.one.co.uk"},
+            "registered domain of their own",
+        ),
+        ({"trustedProxies": []}, "Set trustedProxies"),
+        ({"trustedProxies": ["ingress"]}, "/trustedProxies/0"),
+        ({"workloads": {"namespace": "kimo"}}, "a namespace of their own"),
+        ({"builds": {"enabled": True, "namespace": "kimo-meter"}}, "a namespace of their own"),
+        ({"settings": {"KIMO_DATABASE_URL": "postgresql://"}}, "belongs in the Secret"),
+        ({"settings": {"KIMO_NAMESPACE": "kimo"}}, "sets KIMO_NAMESPACE itself"),
+        ({"processes": {"workers": {"replicas": 3}}}, "'workers' not allowed"),
+    ],
+)
+def test_a_bad_value_is_refused_by_name(values, said):
+    with pytest.raises(RuntimeError, match=said):
+        rendered(**values)
+
+
+@pytest.mark.parametrize(
+    ("host", "domain", "suffixes"),
+    [("kimo.one.co.uk", "two.co.uk", []), ("one.hosts.example", "two.hosts.example", ["hosts.example"])],
+)
+def test_the_ingress_leads_both_domains_to_the_gateway(host, domain, suffixes):
+    objects = rendered(publicUrl=f"https://{host}:8443/", domain=f"*.{domain}", publicSuffixes=suffixes)
+    rules = objects["Ingress", "kimo", "kimo"]["spec"]["rules"]
+    services = {rule["host"]: rule["http"]["paths"][0]["backend"]["service"]["name"] for rule in rules}
+    assert services == {host: "kimo-gateway", f"*.{domain}": "kimo-gateway"}
+
+
+def test_it_grants_just_what_the_doctor_asks_for():
+    granted = {
+        (namespace, name): {
+            f"{resource}.{rule['apiGroups'][0]}".rstrip("."): " ".join(rule["verbs"])
+            for rule in role["rules"]
+            for resource in rule["resources"]
+        }
+        for (kind, namespace, name), role in rendered(builds={"enabled": True}).items()
+        if kind.endswith("Role")
+    }
+    assert granted == {
+        ("kimo-workloads", "kimo"): checkup.FOR_WORKLOADS,
+        ("kimo-builds", "kimo"): checkup.FOR_BUILDS,
+        (None, "kimo-kimo"): checkup.FOR_NODES,
+        (None, "kimo-kimo-meter"): checkup.FOR_METERS,
+    }
+
+
+def test_services_and_probes_name_the_ports_that_the_processes_are_told_to_open():
+    """The tests that run the processes give each another address, and would not notice."""
+    objects, told = rendered(), {}
+    for (kind, _, name), each in objects.items():
+        if kind in ("Deployment", "DaemonSet"):
+            (container,) = each["spec"]["template"]["spec"]["containers"]
+            env = told[name] = {variable["name"]: variable.get("value") for variable in container["env"]}
+            port = env["KIMO_PORT" if name == "kimo-gateway" else "KIMO_PROBE_PORT"]
+            opened = env["KIMO_WEB_ADDRESS"] if name == "kimo-web" else f"{env['KIMO_BIND']}:{port}"
+            assert opened == f"0.0.0.0:{container['ports'][0]['containerPort']}"
+    web, gateway = (objects["Service", "kimo", f"kimo-{name}"]["spec"] for name in ("web", "gateway"))
+    assert told["kimo-gateway"]["KIMO_WEB_ADDRESS"] == f"kimo-web:{web['ports'][0]['port']}"
+    assert told["kimo-meter"]["KIMO_METER_URL"] == "http://kimo-gateway.kimo.svc"
+    assert gateway["ports"][0]["port"] == 80
+    policy = objects["NetworkPolicy", "kimo", "kimo-web"]["spec"]
+    assert policy["podSelector"]["matchLabels"] == web["selector"]
+    only_gateway = [{"podSelector": {"matchLabels": gateway["selector"]}}]
+    port = int(told["kimo-web"]["KIMO_WEB_ADDRESS"].partition(":")[2])
+    assert policy["ingress"] == [{"from": only_gateway, "ports": [{"port": port}]}]
+
+
+def test_django_finds_nothing_to_warn_of_in_the_settings_that_it_gives(tmp_path):
+    (web,) = rendered()["Deployment", "kimo", "kimo-web"]["spec"]["template"]["spec"]["containers"]
+    environ = {variable["name"]: variable["value"] for variable in web["env"] if "value" in variable}
+    environ |= {"KIMO_HOME": str(tmp_path), "KIMO_SECRET_KEY": random_label(50)}
+    command = [sys.executable, "-m", "kimo", "manage", "check", "--deploy", "--fail-level=DEBUG"]
+    checked = subprocess.run(command, env=environ, capture_output=True, text=True)
+    assert checked.stdout + checked.stderr == "System check identified no issues (0 silenced).\n"
+
+
+def test_its_version_is_kimos():
+    chart = yaml.safe_load((ROOT / "deploy/chart/Chart.yaml").read_text())
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert (chart["version"], chart["appVersion"]) == (version, version)

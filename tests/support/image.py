@@ -1,0 +1,70 @@
+"""Kimo's image, built with no registry, and its processes as a container runtime would start them."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import ssl
+import subprocess
+from pathlib import Path
+
+from kimo.stack import programs
+from tests.cluster.node.images import build_busybox_root
+from tests.support.waiting import ROOT
+
+GLIBC = re.compile(r"(ld-linux.*|lib(c|dl|m|pthread|resolv|rt|util))\.so\.\d")
+UNUSED = ("*.a", "libpython*", "libicu*", "libtcl*", "libtk*", "tcl*", "tk*", "idlelib", "ensurepip", "test")
+AUTHORITIES = "/etc/ssl/certs/ca-certificates.crt"
+
+
+class Image:
+    """It needs root. `root` holds its files, and `config` says how it is started."""
+
+    def __init__(self, folder, **arguments):
+        self.folder = folder
+        self._make_base("localhost/base")
+        arguments = [f"--build-arg={name}={value}" for name, value in arguments.items()]
+        how = ("--isolation=chroot", "--network=host", "--pull-never", "--build-arg=BASE=localhost/base")
+        self.buildah("build", *how, *arguments, "--file=deploy/Containerfile", "--tag=localhost/kimo", ".")
+        self.config = json.loads(self.buildah("inspect", "--type=image", "localhost/kimo"))["OCIv1"]["config"]
+        self.root = Path(self.buildah("mount", self.buildah("from", "--pull-never", "localhost/kimo")))
+
+    def buildah(self, *arguments):
+        store = (f"--root={self.folder}/store", f"--runroot={self.folder}/run", "--storage-driver=vfs")
+        return subprocess.check_output(["buildah", *store, *arguments], cwd=ROOT, text=True).strip()
+
+    def command(self, *arguments, environ, sockets=()):
+        """With a read-only root. Of this machine it sees only `sockets`, which are in its /tmp."""
+        variables = [*self.config["Env"], *map("=".join, environ.items())]
+        start = ["env", "-i", *variables, shutil.which("chroot"), f"--userspec={self.config['User']}", "."]
+        steps = [
+            f"mount --bind -o ro {self.root} {self.root} && cd {self.root}",
+            "mount -t proc proc proc && mount --rbind /dev dev",
+            *(f"mount -t tmpfs scratch .{folder}" for folder in ("/tmp", *self.config["Volumes"])),
+            *(f": >tmp/{each.name} && mount --bind {each} tmp/{each.name}" for each in sockets),
+            f"exec {shlex.join([*start, *self.config['Entrypoint'], *arguments])}",
+        ]
+        return ["unshare", "--mount", "sh", "-c", " && ".join(steps)]
+
+    def _make_base(self, name):
+        """The default base's Python, from conda-forge, with this machine's busybox and C library."""
+        container = self.buildah("from", "scratch")
+        root, python = Path(self.buildah("mount", container)), programs.fetch("python=3.13", "pip")
+        build_busybox_root(root)
+        for folder in ("dev", "proc", "tmp", "lib", "usr/local/bin", "etc/ssl/certs"):
+            (root / folder).mkdir(parents=True)
+        shutil.copy(python / "python3", root / "usr/local/bin")
+        ignore = shutil.ignore_patterns(*UNUSED)
+        shutil.copytree(python.parent / "lib", root / "usr/local/lib", symlinks=True, ignore=ignore)
+        linked = subprocess.check_output(["ldd", "/bin/sh"], text=True)
+        libc, loader = (Path(re.search(rf"/\S+/{name}\S+", linked)[0]) for name in (r"libc\.", "ld-linux"))
+        for library in [loader, *(each for each in libc.parent.iterdir() if GLIBC.fullmatch(each.name))]:
+            (copy := root / library.relative_to("/")).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(library, copy)
+        shutil.copy(ssl.get_default_verify_paths().cafile or AUTHORITIES, f"{root}{AUTHORITIES}")
+        (root / "etc/passwd").write_text("root:x:0:0::/:/bin/sh\n")
+        variables = {"PATH": "/usr/local/bin:/bin", "SSL_CERT_FILE": AUTHORITIES, "PIP_CERT": AUTHORITIES}
+        variables |= {name: os.environ[name] for name in ["PIP_INDEX_URL"] if name in os.environ}
+        self.buildah("config", *(f"--env={name}={value}" for name, value in variables.items()), container)
+        self.buildah("commit", "--quiet", "--rm", container, name)

@@ -1,0 +1,193 @@
+"""The chart, installed with Helm, and its pods as processes of this machine.
+
+A stand-in node gives a pod no network, so the release's own pods are kept off every node. What runs in their
+place is read back from the API server. Only addresses and folders are changed.
+"""
+
+import base64
+import json
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+
+from kimo.core.ids import random_label
+from tests.cluster.cluster import Namespace, helm
+from tests.support.fleet import Copy, Fleet, Spec
+from tests.support.s3 import s3_server
+from tests.support.waiting import eventually
+
+ENTRYPOINT = Path(sys.executable).with_name("kimo")
+NO_NODE = {"kimo.dev/test": "no-node-has-this"}
+METRICS_TOKEN = "metrics-" + random_label(20)
+SETTINGS = {
+    "KIMO_LOG_LEVEL": "info",
+    "KIMO_SWEEP_S": "1h",  # Out of reach, so that no test passes thanks to it.
+    "KIMO_TIERS": "0.1:512:256",
+    "KIMO_FORCE_DELETE_AFTER_S": 2,
+    "KIMO_WEBHOOK_ALLOWED_NETWORKS": "127.0.0.1/32",
+}
+
+
+class Release(Fleet):
+    """`pods` has a pod's spec for each process."""
+
+    def __init__(self, folder, cluster):
+        super().__init__(folder)
+        self.cluster, self.name, self.pods = cluster, f"kimo-test-{random_label(6)}", {}
+        self.values = {
+            "image": "localhost/kimo:test",
+            "publicUrl": self.origin,
+            "domain": "workloads.localhost",
+            "trustedProxies": ["127.0.0.1/32"],
+            "settings": SETTINGS,
+            "stop": {"delay": 3},
+            "nodeSelector": NO_NODE,
+            "meter": {"nodeSelector": NO_NODE},
+            "builds": {"enabled": True},
+        }
+
+    def __enter__(self):
+        with ExitStack() as running:
+            running.callback(self._remove)
+            objects = running.enter_context(s3_server(self.home_of("s3")))
+            server = self.cluster.kubectl("config", "view", "--minify", "-ojsonpath={..server}")
+            self.api_port = int(server.rpartition(":")[2])
+            super().__enter__()
+            running.enter_context(self.running)
+            self._prepare(objects)
+            self.notes = self.helm("install")
+            self.first_setup = (self.setup_log, self.deployed_during_setup)
+            self.namespace = Namespace(self.cluster, f"{self.name}-workloads", self.name)
+            self.start(*map(self._deployed, self.get("deployments")), self._meter())
+            self.running = running.pop_all()
+        return self
+
+    def home_of(self, name):
+        (self.folder / name).mkdir(exist_ok=True)
+        return self.folder / name
+
+    def get(self, kind, *arguments, namespace=None):
+        where = f"--namespace={namespace or self.name}"
+        found = json.loads(self.cluster.kubectl("get", kind, *arguments, where, "-ojson"))
+        return found.get("items", found)
+
+    def helm(self, verb, **changes):
+        """Runs the set-up job that Helm waits for, and keeps its log and the Deployments of that moment."""
+        where, kubeconfig = f"--namespace={self.name}", self.cluster.kubeconfig
+        with ThreadPoolExecutor(1) as thread:
+            helming = thread.submit(helm, verb, self.values | changes, where, kubeconfig=kubeconfig)
+            pending = ("-ljob-name=kimo-setup", "--field-selector=status.phase=Pending")
+            found = eventually(lambda: helming.done() or self.get("pods", *pending), 120)
+            assert not helming.done(), helming.result()
+            (pod,), phase = found, "Failed"
+            try:
+                spec = self._spec(pod["spec"], self.name)
+                job = self._run(spec.command, Copy(spec, self.folder / spec.name))
+                self.setup_log, self.deployed_during_setup = job.stdout + job.stderr, self.get("deployments")
+                phase = "Failed" if job.returncode else "Succeeded"
+            finally:
+                self._end(pod, phase)
+            return helming.result()
+
+    def execute(self, name, *arguments):
+        """As `kubectl exec deploy/kimo-<name> -- kimo <arguments>`."""
+        done = self._run([ENTRYPOINT, *arguments], self.copies[name][0])
+        assert done.returncode == 0, done
+        return done.stdout
+
+    def _run(self, command, copy):
+        return subprocess.run(command, env=self._environ(copy), capture_output=True, text=True, timeout=120)
+
+    def _prepare(self, objects):
+        """What the operator does first."""
+        levels = {f"pod-security.kubernetes.io/{mode}": "restricted" for mode in ("enforce", "warn")}
+        given = ("KIMO_DATABASE_URL", "KIMO_REDIS_URL", "KIMO_SECRET_KEY", "KIMO_API_KEY")
+        secrets = {name: self.settings[name] for name in given}
+        secrets |= {"KIMO_METRICS_TOKEN": METRICS_TOKEN, "KIMO_ADMIN_PASSWORD": random_label(20)}
+        items = [
+            {"kind": "Namespace", "metadata": {"name": self.name, "labels": levels}},
+            {
+                "kind": "Secret",
+                "metadata": {"name": "kimo", "namespace": self.name},
+                "stringData": secrets | objects,
+            },
+        ]
+        manifests = "\n".join(json.dumps({"apiVersion": "v1", **item}) for item in items)
+        self.cluster.kubectl("create", "-f-", stdin=manifests)
+
+    def _end(self, pod, phase):
+        where = f"--namespace={self.name}"
+        status = json.dumps({"status": {"phase": phase}})
+        self.cluster.kubectl(
+            "patch", "pod", pod["metadata"]["name"], where, "--subresource=status", "-p", status
+        )
+        if phase == "Failed":  # Or Helm would wait for further tries.
+            self.cluster.kubectl("patch", "job", "kimo-setup", where, "-p", '{"spec": {"backoffLimit": 0}}')
+
+    def _deployed(self, deployment):
+        """From a pod, which is there only if Pod Security has admitted it."""
+        selector = ",".join(map("=".join, deployment["spec"]["selector"]["matchLabels"].items()))
+        pod, *_ = eventually(lambda: self.get("pods", f"-l{selector}"))
+        return self._spec(pod["spec"], self.name, deployment["spec"]["replicas"])
+
+    def _meter(self):
+        (daemons,) = self.get("daemonsets", namespace=(namespace := f"{self.name}-meter"))
+        spec = self._spec(daemons["spec"]["template"]["spec"], namespace)
+        port = self.get("node", "node-1")["status"]["daemonEndpoints"]["kubeletEndpoint"]["Port"]
+        spec.environ |= {"KIMO_KUBELET_URL": f"https://127.0.0.1:{port}"}
+        return spec
+
+    def _spec(self, pod, namespace, copies=1):
+        (container,) = pod["containers"]
+        self.pods[name := container["name"]] = pod
+        environ = self._variables(container, namespace)
+        addresses = {
+            "KIMO_BIND": "127.0.0.1",
+            "KIMO_WEB_ADDRESS": self.settings["KIMO_WEB_ADDRESS"],
+            "KIMO_METER_URL": f"http://127.0.0.1:{self.port}",
+        }
+        environ |= {name: value for name, value in addresses.items() if name in environ}
+        if pod.get("automountServiceAccountToken", True):
+            token = self.cluster.token(namespace, pod["serviceAccountName"])
+            environ["KUBECONFIG"] = str(self.namespace.write_kubeconfig(name, self.namespace.server, token))
+        else:
+            environ["KUBECONFIG"] = str(self.folder / "no-credentials")
+        writable = {mount["mountPath"] for mount in container["volumeMounts"]}
+
+        def own(copy):
+            folders = {name: f"{copy.folder}{value}" for name, value in environ.items() if value in writable}
+            assert "KIMO_HOME" in folders
+            return folders | {"KIMO_PROBE_PORT": str(copy.port)}
+
+        readiness = container.get("readinessProbe", {}).get("httpGet", {}).get("path")
+        return Spec(name, [ENTRYPOINT, *container["args"]], environ, copies, own, readiness)
+
+    def _variables(self, container, namespace):
+        secrets = {
+            secret["metadata"]["name"]: {
+                key: base64.b64decode(value).decode() for key, value in secret["data"].items()
+            }
+            for secret in self.get("secrets", "--field-selector=type=Opaque", namespace=namespace)
+        }
+        fields, environ = {"spec.nodeName": "node-1", "status.hostIP": "127.0.0.1"}, {}
+        for source in container.get("envFrom", ()):
+            environ |= secrets[source["secretRef"]["name"]]
+        for variable in container["env"]:
+            match variable.get("valueFrom"):
+                case {"secretKeyRef": {"name": secret, "key": key}}:
+                    value = secrets[secret][key]
+                case {"fieldRef": {"fieldPath": path}}:
+                    value = fields[path]
+                case _:
+                    value = variable.get("value", "").replace("$$", "$")
+            environ[variable["name"]] = value
+        return environ
+
+    def _remove(self):
+        now = ("--wait=false", "--ignore-not-found")
+        namespaces = (self.name + ending for ending in ("", "-workloads", "-builds", "-meter"))
+        self.cluster.kubectl("delete", "namespace", *namespaces, *now)
+        roles = (f"{self.name}-kimo", f"{self.name}-kimo-meter")
+        self.cluster.kubectl("delete", "clusterrole,clusterrolebinding", *roles, *now)
