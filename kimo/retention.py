@@ -66,28 +66,28 @@ _old_environments = _ended("deleted", revision=0, due_at=None)
 
 
 def _without_runs(old: Callable[[datetime], Q]) -> Callable[[datetime], Q]:
-    return lambda since: old(since) & ~Exists(Run.objects.filter(workplace_id=OuterRef("pk")))
+    return lambda since: Q(old(since), ~Exists(Run.objects.filter(workplace_id=OuterRef("pk"))))
 
 
 def _old_instances(since: datetime) -> Q:
     """A seat's name means its newest instance, so that one stays."""
     newer = Instance.objects.filter(seat=OuterRef("seat"), created_at__gt=OuterRef("created_at"))
-    return _ended(*set(Instance.State.values) - set(LIVE_STATES), due_at=None)(since) & Exists(newer)
+    return _ended(*set(Instance.State.values) - set(LIVE_STATES), due_at=None)(since) & Q(Exists(newer))
 
 
 def _old_changes(since: datetime) -> Q:
     """The latest change stays, since it explains the state."""
     later = Change.objects.filter(subject=OuterRef("subject"), id__gt=OuterRef("id"))
-    return Q(kind__in=EVER_CHANGING, at__lt=since) & Exists(later)
+    return Q(Exists(later), kind__in=EVER_CHANGING, at__lt=since)
 
 
 def _old_deliveries(since: datetime) -> Q:
     on_their_way = webhooks.Delivery.objects.filter(event=OuterRef("event"), state="pending")
-    return Q(event__created_at__lt=since) & ~Exists(on_their_way)
+    return Q(~Exists(on_their_way), event__created_at__lt=since)
 
 
 def _old_events(since: datetime) -> Q:
-    return Q(created_at__lt=since) & ~Exists(webhooks.Delivery.objects.filter(event=OuterRef("pk")))
+    return Q(~Exists(webhooks.Delivery.objects.filter(event=OuterRef("pk"))), created_at__lt=since)
 
 
 def _keep_flags(ids: list[str]) -> None:

@@ -30,10 +30,8 @@ threads = ThreadPoolExecutor(2, "contexts")
 def check_room(organization_id: str, announced_bytes: int) -> None:
     if announced_bytes > MAX_BYTES:
         raise TooLarge(TOO_LARGE)
-    if (
-        Context.objects.filter(unused_since(timezone.now()), organization=organization_id).count()
-        >= MAX_UNUSED
-    ):
+    unused = Context.objects.filter(unused_since(timezone.now()), organization=organization_id)
+    if unused.count() >= MAX_UNUSED:
         raise QuotaExceeded(
             f"An organization can have {MAX_UNUSED} contexts that no template uses. Each goes after a day."
         )
@@ -67,7 +65,7 @@ def unused_since(moment: datetime) -> Q:
         context=KT("stored_definition__context")
     )
     naming = versions.filter(organization=OuterRef("organization"), context=OuterRef("digest"))
-    return Q(touched_at__lte=moment) & ~Exists(naming)
+    return Q(~Exists(naming), touched_at__lte=moment)
 
 
 def remove_archives(ids: list[int]) -> None:

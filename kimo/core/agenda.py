@@ -26,7 +26,7 @@ class Agenda:
     def has_work(self, within: timedelta = timedelta()) -> bool:
         with connection.cursor() as cursor:
             if not self._query:
-                parts = (connection.ops.compose_sql(*each.query.sql_with_params()) for each in self._entries)
+                parts = (cursor.mogrify(*each.query.sql_with_params()) for each in self._entries)
                 self._query = f"SELECT least({', '.join(f'({part})' for part in parts)})"
             cursor.execute(self._query)
             (soonest,) = cursor.fetchone()

@@ -48,8 +48,9 @@ def keep_reporting(queue: str) -> None:
 def report(queue: str, lag_s: float) -> None:
     name, now = _reports(queue), time.time()
     best_effort.together(
-        lambda redis: redis.zadd(name, {str(lag_s): now}).zremrangebyscore(
-            name, 0, now - heartbeats.LIFETIME_S
+        lambda redis: (
+            redis.zadd(name, {str(lag_s): now}),
+            redis.zremrangebyscore(name, 0, now - heartbeats.LIFETIME_S),
         )
     )
 

@@ -40,7 +40,8 @@ class Image:
         start = ["env", "-i", *variables, shutil.which("chroot"), f"--userspec={self.config['User']}", "."]
         steps = [
             f"mount --bind -o ro {self.root} {self.root} && cd {self.root}",
-            "mount -t proc proc proc && mount --rbind /dev dev",
+            "mount -t proc proc proc && mount -t tmpfs devices dev && mkdir -m 1777 dev/shm",
+            *(f": >dev/{name} && mount --bind /dev/{name} dev/{name}" for name in ("null", "urandom")),
             *(f"mount -t tmpfs scratch .{folder}" for folder in ("/tmp", *self.config["Volumes"])),
             *(f": >tmp/{each.name} && mount --bind {each} tmp/{each.name}" for each in sockets),
             f"exec {shlex.join([*start, *self.config['Entrypoint'], *arguments])}",
