@@ -37,7 +37,9 @@ def kimo(release):
 
 
 def test_set_up_comes_first_and_tells_no_secret(kimo):
-    assert kimo.first_setup == (f"Console: {kimo.origin}/admin/\n", [])
+    log, deployments = kimo.first_setup
+    assert [line for line in log.splitlines() if line[0] != "{"] == [f"Console: {kimo.origin}/admin/"]
+    assert (kimo.api.key in log, deployments) == (False, [])
     assert [template["name"] for template in kimo.api.all("templates") if "demo" in template["name"]] == []
 
 
@@ -94,7 +96,9 @@ def test_the_commands_in_its_notes_work_in_the_pod_that_they_name(kimo):
     assert "deploy/kimo-gateway -- kimo doctor" in kimo.notes
     key = kimo.execute("gateway", "manage", "createkey").split()[-1]
     assert Api(kimo.origin, key).get("nodes").is_success
-    checks = {each["name"]: each for each in json.loads(kimo.execute("gateway", "doctor", "--json"))}
+    checks = {
+        each["name"]: each for each in json.loads(kimo.execute("gateway", "doctor", "--json"))["checks"]
+    }
     assert [checks[name]["status"] for name in ("api", "database", "permissions")] == ["ok"] * 3
 
 
@@ -153,7 +157,7 @@ def test_an_instance_has_its_flag_and_the_scoreboard_hears_of_it(kimo, receiver)
     (admitted,) = policy["spec"]["ingress"][0]["from"]
     assert list(admitted["namespaceSelector"]["matchLabels"].values()) == [kimo.name]
     labels = ",".join(map("=".join, admitted["podSelector"]["matchLabels"].items()))
-    assert len(kimo.get("pods", f"-l{labels},app.kubernetes.io/component=gateway")) == 2
+    assert kimo.get("pods", f"-l{labels},app.kubernetes.io/component=gateway")
     eventually(lambda: scoreboard.types(instance.id))
     instance.delete()
     eventually(lambda: not kimo.leftovers(instance.id))

@@ -10,15 +10,14 @@ from functools import partial
 
 import redis
 
-OUTAGE_S = 30
-OUTAGE = f"the runtime unreachable for {OUTAGE_S} s"
-GAP_S = (0.5, 3.5)
+OUTAGE = "the runtime unreachable"
 SERVERS = ("postgres", "redis", "node")
 
 
 class Faults:
-    def __init__(self, fleet, ground):
-        self.fleet, self.ground, self.turns = fleet, ground, defaultdict(threading.Lock)
+    def __init__(self, fleet, ground, outage_s):
+        self.fleet, self.ground, self.outage_s = fleet, ground, outage_s
+        self.turns = defaultdict(threading.Lock)
         self.kinds = {
             **{
                 f"{name} killed": partial(self.kill, name)
@@ -70,7 +69,7 @@ class Faults:
 
     def cut_off_runtime(self, chance):
         with self.ground.unreachable(chance) as how:
-            time.sleep(OUTAGE_S)
+            time.sleep(self.outage_s)
         return how
 
     def delete_pods(self, chance):

@@ -12,11 +12,11 @@ import httpx
 from kimo.core.ids import random_label
 from tests.support.api import APP
 
-PAUSE_S = 0.9
 PATIENCE_S = 5
 # A workload either ends soon after the last fault, or outlasts the round.
 BRIEF_S, LASTING_S = (2, 7), 3600
-MOST = {"environments": 4, "instances": 4, "sessions": 5, "volumes": 2, "snapshots": 3}
+MOST = {"environments": 5, "instances": 4, "sessions": 5, "volumes": 2, "snapshots": 3}
+SLEEPER = "sleeper"
 STATE_FIELDS = {"environments": "status", "instances": "phase"}
 ENDED = {"deleted", "deleting", "error", "stopping", "stopped", "expired", "Expired", "Failed", "Deleted"}
 STARTED = ("Running", "Unhealthy", "Expiring")
@@ -30,8 +30,8 @@ class NotNow(Exception):
 
 
 class Load:
-    def __init__(self, fleet, api, witness):
-        self.fleet, self.api, self.witness = fleet, api, witness
+    def __init__(self, fleet, api, witness, pause_s):
+        self.fleet, self.api, self.witness, self.pause_s = fleet, api, witness, pause_s
         self.done, self.wrong_answers, self.templates = Counter(), set(), {}
 
     def open_pools(self):
@@ -50,6 +50,9 @@ class Load:
     @contextmanager
     def at_work(self, seed):
         stopping = threading.Event()
+        self.api.create(
+            "environments", name=SLEEPER, template=self.templates["environments"]["name"], public=True
+        )
         with ThreadPoolExecutor(len(ROLES)) as threads:
             tenants = [
                 threads.submit(Tenant(self, f"{seed}/{number}").work, deeds, stopping)
@@ -96,7 +99,7 @@ class Tenant:
     def work(self, deeds, stopping):
         while True:
             for deed in self.random.sample(deeds, len(deeds)):
-                if stopping.wait(self.random.uniform(0, PAUSE_S)):
+                if stopping.wait(self.random.uniform(0, self.load.pause_s)):
                     return
                 with suppress(NotNow):
                     deed(self)
@@ -116,10 +119,13 @@ class Tenant:
         self.do("publish", "environments", "active", "suspended", to=self.any("environments")["name"])
 
     def wake(self):
-        self.open_page(self.any("environments", "suspended"), 3 * PATIENCE_S)
+        """One that nobody else touches, or they would put it to sleep again before it has answered."""
+        with suppress(NotNow):
+            self.call("POST", f"environments/{SLEEPER}:suspend")
+        self.open_page(self.call("GET", f"environments/{SLEEPER}"), 3 * PATIENCE_S)
 
     def visit(self):
-        self.open_page(self.any("environments", "active", "starting"), PATIENCE_S)
+        self.open_page(self.any("environments"), PATIENCE_S)
 
     def run_in_environment(self):
         self.run("environments", self.any("environments"))
@@ -170,8 +176,8 @@ class Tenant:
         self.call("POST", kind, template=self.load.templates[kind]["name"], **body)
 
     def make_room(self, kind):
-        if len(live := self.live(kind)) >= MOST[kind]:
-            self.call("DELETE", f"{kind}/{self.random.choice(live)['id']}")
+        if len(self.live(kind)) >= MOST[kind]:
+            self.call("DELETE", f"{kind}/{self.any(kind)['id']}")
 
     def do(self, verb, kind, *states, **body):
         self.call("POST", f"{kind}/{self.any(kind, *states)['id']}:{verb}", **body)
@@ -196,7 +202,7 @@ class Tenant:
         return self.random.choice([self.random.uniform(*BRIEF_S), LASTING_S])
 
     def any(self, kind, *states):
-        if not (found := self.live(kind, *states)):
+        if not (found := [each for each in self.live(kind, *states) if each.get("name") != SLEEPER]):
             raise NotNow
         return self.random.choice(found)
 
@@ -238,7 +244,7 @@ class Tenant:
 
 # Those who share a kind race for the same objects.
 ROLES = [
-    [Tenant.create_environment, Tenant.suspend, Tenant.suspend, Tenant.restart_environment, Tenant.publish],
+    [Tenant.create_environment, Tenant.suspend, Tenant.restart_environment, Tenant.publish],
     [Tenant.wake, Tenant.visit, Tenant.run_in_environment],
     [Tenant.launch, Tenant.launch, Tenant.extend, Tenant.restart_instance, Tenant.play],
     [Tenant.create_session, Tenant.run_in_session, Tenant.run_in_session, Tenant.pause, Tenant.resume],

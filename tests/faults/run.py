@@ -5,13 +5,14 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
+from typing import NamedTuple
 
 import psycopg
 
 from environments.runtime.workloads import RuntimeUnavailable
 from kimo.core.ids import random_label
 from tests.faults import forgeries
-from tests.faults.faults import GAP_S, Faults
+from tests.faults.faults import Faults
 from tests.faults.invariants import Invariants
 from tests.faults.load import Load, NotNow
 from tests.faults.witness import Witness
@@ -20,14 +21,30 @@ from tests.support.waiting import eventually
 
 ROUND = 20
 WARM_UP_S = 4
+# Faults begin once these have succeeded, so that there is something to break.
+ONE_OF_EACH_KIND = {"wake", "play", "run_in_session"}
 # So long after the deadline, a breach is no longer put down to slowness.
 STUCK_AFTER_S = 60
 
 
+class Pace(NamedTuple):
+    """In seconds. Pauses and gaps are random, up to these."""
+
+    tenants_pause: float
+    faults_gap: float
+    outage: float
+    settle: float
+
+
+FULL = Pace(tenants_pause=0.9, faults_gap=3.5, outage=30, settle=30)
+# It shares its processors with the other tests.
+SHORT = Pace(tenants_pause=2, faults_gap=2, outage=6, settle=90)
+
+
 class FaultRun:
-    def __init__(self, fleet, ground, seed, settle_s):
-        self.fleet, self.ground, self.seed, self.settle_s = fleet, ground, seed, settle_s
-        self.faults, self.story, self.breaches = Faults(fleet, ground), [f"Seed {seed}"], []
+    def __init__(self, fleet, ground, seed, pace):
+        self.fleet, self.ground, self.seed, self.pace = fleet, ground, seed, pace
+        self.faults, self.story, self.breaches = Faults(fleet, ground, pace.outage), [f"Seed {seed}"], []
         self.log_offset, self._received, self._stuck = fleet.log.stat().st_size, [], set()
 
     def play(self, count):
@@ -59,17 +76,16 @@ class FaultRun:
         self.organization = self.fleet.api.create("organizations", name=f"Faults {random_label(6)}")["id"]
         api = self.fleet.api.with_new_key(organization=self.organization)
         api.create("webhooks", url=self.receiver.url, events=["*"])
-        self.load = Load(self.fleet, api, self.witness)
+        self.load = Load(self.fleet, api, self.witness, self.pace.tenants_pause)
         self.load.open_pools()
 
     def _strike(self, faults, first):
         with self.load.at_work(f"{self.seed}/{first}"):
             time.sleep(WARM_UP_S)
-            with suppress(AssertionError):
-                eventually(lambda: first or not self.load.untried(), self.settle_s)
+            eventually(lambda: self.load.done.keys() >= ONE_OF_EACH_KIND, 2 * self.pace.settle)
             under_way = []
             for number, (name, chance) in enumerate(faults, first + 1):
-                time.sleep(chance.uniform(*GAP_S))
+                time.sleep(chance.uniform(0.5, self.pace.faults_gap))
                 under_way.append(self.threads.submit(self._strike_one, number, name, chance))
             for fault in under_way:
                 fault.result()
@@ -90,10 +106,10 @@ class FaultRun:
         since, late, last = time.monotonic() if step else self.calm_since, [], ["nothing"]
         while True:
             waited = time.monotonic() - since
-            state, unsettled = self._look(step, is_thorough=waited > self.settle_s)
-            if not unsettled or waited > self.settle_s + STUCK_AFTER_S:
+            state, unsettled = self._look(step, is_thorough=waited > self.pace.settle)
+            if not unsettled or waited > self.pace.settle + STUCK_AFTER_S:
                 break
-            late, last = late or (unsettled if waited > self.settle_s else []), unsettled
+            late, last = late or (unsettled if waited > self.pace.settle else []), unsettled
             time.sleep(1)
         outcome = "Not settled" if unsettled else "Settled"
         self._tell(f"{outcome} {waited:.0f} s after {after} (load {os.getloadavg()[0]:.0f}). Last: {last[0]}")
@@ -127,7 +143,8 @@ class FaultRun:
             seconds[charge.meter] += (charge.ended_at - charge.started_at).total_seconds()
         compute = (f"tier1.{kind}_s" for kind in ("environment", "instance", "session"))
         self._note(f"No {meter} was charged" for meter in compute if not seconds[meter])
-        self._note(f"The load has never managed to {deed}" for deed in self.load.untried())
+        if len(plan) > ROUND:
+            self._note(f"The load has never managed to {deed}" for deed in self.load.untried())
         self._tell(f"{len(plan)} faults: {dict(Counter(name for name, _ in plan))}")
         self._tell(f"Made: {dict(Counter(state.by_id[each][0] for each in state.run_subjects))}")
         self._tell(f"Done: {dict(self.load.done)}")

@@ -6,14 +6,12 @@ from contextlib import closing
 import pytest
 
 from tests.faults.grounds import Kubernetes, Machine
-from tests.faults.run import FaultRun
+from tests.faults.run import FULL, SHORT, FaultRun
 from tests.support.balancer import Balancer
 from tests.support.fleet import KIMO, Fleet, Spec
 
 SEED = int(os.environ.get("KIMO_TEST_SEED", 1))
 COUNT = int(os.environ.get("KIMO_TEST_FAULTS", 0))
-# The short run shares its processors with the other tests.
-SETTLE_S = 30 if COUNT else 90
 PROCESSES = ("web", "gateway", "worker", "courier", "porter", "beat", "watcher")
 
 pytestmark = pytest.mark.timeout(600 + 30 * COUNT)
@@ -58,6 +56,6 @@ def kubernetes_ground(stand_in, tmp_path):
 @pytest.mark.parametrize("where", ["local", "kubernetes"])
 def test_nothing_is_stuck_leaked_or_overcharged_after_faults(request, where):
     ground = request.getfixturevalue(f"{where}_ground")
-    run = FaultRun(ground.fleet, ground, SEED, SETTLE_S)
+    run = FaultRun(ground.fleet, ground, SEED, FULL if COUNT else SHORT)
     run.play(COUNT)
     assert not run.breaches, "\n".join(run.story)

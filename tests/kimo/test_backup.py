@@ -15,7 +15,7 @@ from environments.workspaces import restoring as workspaces
 from kimo.core import crypto, redis
 from tests.environments.snapshots.folders import stored_objects
 from tests.support import backups
-from tests.support.api import Api, Environment
+from tests.support.api import PLAIN, Api, Environment
 from tests.support.needs import on_local
 from tests.support.runtimes import reconcile, row_of
 from tests.support.stack import Stack
@@ -24,7 +24,7 @@ from tests.support.waiting import eventually, later
 
 def notes(environment, text=None):
     address = environment.do("ensure")["upstream"] + "/file?name=notes"
-    return httpx.request("PUT" if text else "GET", address, content=text, trust_env=False).text
+    return httpx.request("PUT" if text else "GET", address, content=text, **PLAIN).text
 
 
 def is_charged(stored):

@@ -3,6 +3,7 @@ import math
 import httpx
 
 from kimo.core import liveness
+from tests.support.api import PLAIN
 from tests.support.waiting import free_port
 
 
@@ -12,7 +13,7 @@ def test_a_loop_is_alive_while_it_goes_round_or_has_an_excuse(monkeypatch):
     with liveness.serve("127.0.0.1", port := free_port(), lambda: bool(excuses)) as server:
 
         def is_alive():
-            return httpx.get(f"http://127.0.0.1:{port}/healthz", trust_env=False, verify=False).is_success
+            return httpx.get(f"http://127.0.0.1:{port}/healthz", **PLAIN).is_success
 
         assert not is_alive()
         liveness.pulse()

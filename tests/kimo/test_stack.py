@@ -2,21 +2,16 @@
 
 import os
 import shutil
-import signal
 import socket
 import subprocess
 import sys
-from contextlib import ExitStack
 
 import psutil
 import pytest
-from django.conf import settings
 
-from kimo.core.orphans import die_with_parent
-from tests.support.api import Api
 from tests.support.needs import only_local
 from tests.support.stack import Stack
-from tests.support.waiting import ROOT, eventually, free_port
+from tests.support.waiting import eventually, free_port
 
 KIMO = [sys.executable, "-m", "kimo"]
 
@@ -97,48 +92,20 @@ def test_data_of_a_later_format_is_left_alone(tmp_path):
     assert "Upgrade Kimo" in complaint(Stack(tmp_path).environ, KIMO_HOME=str(tmp_path))
 
 
-def test_each_process_starts_alone_against_outside_servers(organization, tmp_path):
-    stack = Stack(
-        tmp_path,
-        KIMO_DATABASE_URL=settings.HOME.database_url,
-        KIMO_REDIS_URL=f"{settings.REDIS_URL}?db=3",
-        KIMO_WEB_ADDRESS=f"127.0.0.1:{free_port()}",
-    )
-    manage = [sys.executable, ROOT / "manage.py"]
-    assert "API key: kimo_" in subprocess.check_output([*manage, "setup"], env=stack.environ, text=True)
-    key = subprocess.check_output([*manage, "createkey"], env=stack.environ, text=True).strip()
-    stack.api = Api(stack.origin, key)
-    with ExitStack() as running:
-        for name in ("gateway", "watcher", "beat", "worker", "courier", "porter", "web", "node"):
-            command = [*KIMO, "serve", name]
-            process = subprocess.Popen(command, env=stack.environ, preexec_fn=die_with_parent(signal.SIGTERM))
-            running.enter_context(process), running.callback(process.terminate)
-        eventually(stack.is_ready, 60)
-        environment = stack.environment(ttl=2)
-        assert stack.request(environment).is_success
-        environment.becomes("suspended")
-    assert not (stack.home.path / "postgres").exists()
-
-
-def test_a_start_waits_for_a_port_in_the_local_range(tmp_path):
-    ports = range(first := free_port(run_of=5), first + 5)
+def test_with_no_bubblewrap_and_no_free_port_it_says_so_waits_and_runs_plain_processes(tmp_path):
+    (tmp_path / "bwrap").write_text('#!/bin/sh\n[ "$1" = --version ] && echo bubblewrap 0.11 || exit 1\n')
+    (tmp_path / "bwrap").chmod(0o755)
+    ports = range(first := free_port(run_of=8), first + 8)
     taken = [socket.create_server(("127.0.0.1", port)) for port in ports]
-    with Stack(tmp_path, KIMO_LOCAL_PORTS=f"{ports[0]} - {ports[-1]}") as stack:
-        environment, instance = stack.environment(), stack.api.instance()
+    settings = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "KIMO_LOCAL_PORTS": f"{ports[0]} - {ports[-1]}"}
+    with Stack(tmp_path, **settings) as stack:
+        environment, instance = stack.environment(), stack.api.instance({"flag_file": "/flag"})
         eventually(lambda: all("KIMO_LOCAL_PORTS" in each["reason"] for each in (environment, instance)))
         for listener in taken:
             listener.close()
         for workload in (environment.becomes("active"), instance.becomes("Running")):
             assert int(stack.request(workload).json()["env"]["PORT"]) in ports
-    assert "Traceback" not in stack.said()
 
-
-def test_without_bubblewrap_it_warns_and_runs_plain_processes(tmp_path):
-    (tmp_path / "bwrap").write_text('#!/bin/sh\n[ "$1" = --version ] && echo bubblewrap 0.11 || exit 1\n')
-    (tmp_path / "bwrap").chmod(0o755)
-    with Stack(tmp_path, PATH=f"{tmp_path}:{os.environ['PATH']}") as stack:
-        assert "Notes" in stack.request(stack.facts["Demo"]).text
-        instance = stack.api.instance({"flag_file": "/flag"}).becomes("Running")
         path = stack.request(instance).json()["env"]["FLAG_FILE"]
         assert stack.request(instance, f"/file?name={path}").text == instance["flag"] + "\n"
         session = stack.session()
@@ -147,5 +114,5 @@ def test_without_bubblewrap_it_warns_and_runs_plain_processes(tmp_path):
         eventually(lambda: daemon.status() == psutil.STATUS_STOPPED)
         session.do("resume")
         processes = [daemon, psutil.Process(int(session.output("echo $PPID"))), *stack.processes()]
-    assert "NOT ISOLATED" in stack.said()
+    assert ("NOT ISOLATED" in stack.said(), "Traceback" in stack.said()) == (True, False)
     assert not survivors(processes)

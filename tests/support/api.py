@@ -21,6 +21,8 @@ SLEEPERS = (
     r"for each in /proc/[0-9]*; do tr '\0' ' ' <$each/cmdline; echo; done | grep -x 'sleep 100 ' | wc -l"
 )
 
+# For httpx, on loopback: no proxy, and no authorities, which take longer to load than a request does.
+PLAIN = {"trust_env": False, "verify": False}
 
 handler = cache(WSGIHandler)
 
@@ -29,7 +31,7 @@ class Api(httpx.Client):
     def __init__(self, origin, key, transport=None):
         headers = {"Authorization": f"Bearer {key}"}
         super().__init__(
-            base_url=f"{origin}/api/v1/", headers=headers, transport=transport, timeout=70, trust_env=False
+            base_url=f"{origin}/api/v1/", headers=headers, transport=transport, timeout=70, **PLAIN
         )
         self.origin, self.key, self.given_transport = origin, key, transport
 

@@ -4,13 +4,13 @@ import json
 
 import httpx
 
-from tests.support.api import expect
+from tests.support.api import PLAIN, expect
 
 
 class Plugin(httpx.Client):
     def __init__(self, api):
         address = httpx.URL(f"{api.origin}/ctfd/api/v1/", username="ctfd", password=api.key)
-        super().__init__(base_url=address, transport=api.given_transport, timeout=70, trust_env=False)
+        super().__init__(base_url=address, transport=api.given_transport, timeout=70, **PLAIN)
 
     def add(self, number, scenario, **fields):
         form = {"timeout": None, "until": None, "additional": {}, "min": 0, "max": 0, **fields}

@@ -18,7 +18,7 @@ from kimo.core.ids import random_label
 from kimo.core.orphans import Ledger
 from kimo.stack import servers
 from kimo.stack.supervisor import Service, Supervisor
-from tests.support.api import Api
+from tests.support.api import PLAIN, Api
 from tests.support.balancer import Balancer
 from tests.support.stack import RunningKimo
 from tests.support.waiting import eventually, free_port
@@ -58,7 +58,7 @@ class Copy:
         with suppress(OSError, httpx.TransportError):
             socket.create_connection(("127.0.0.1", self.port), timeout=1).close()
             url = f"http://127.0.0.1:{self.port}{self.spec.readiness}"
-            return not self.spec.readiness or httpx.get(url, trust_env=False, verify=False).is_success
+            return not self.spec.readiness or httpx.get(url, **PLAIN).is_success
         return False
 
 

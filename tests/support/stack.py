@@ -17,7 +17,7 @@ from websockets.sync.client import connect
 from environments.runtime.local.workloads import LocalWorkloads
 from kimo.core.orphans import die_with_parent
 from kimo.stack.home import Home
-from tests.support.api import Api
+from tests.support.api import PLAIN, Api
 from tests.support.waiting import eventually, free_port
 
 
@@ -29,7 +29,7 @@ class RunningKimo:
     def __init__(self, folder, port):
         self.home, self.log, self.port = Home(Path(folder, "kimo")), Path(folder, "kimo.log"), port
         self.origin, self.facts = f"http://localhost:{port}", {}
-        self.http = httpx.Client(timeout=60, trust_env=False, limits=httpx.Limits(max_connections=None))
+        self.http = httpx.Client(timeout=60, limits=httpx.Limits(max_connections=None), **PLAIN)
 
     def said(self, offset=0):
         return self.log.read_bytes()[offset:].decode(errors="replace")

@@ -18,7 +18,7 @@ from kimo.core import objects
 from kimo.retention import forget_old
 from tests.cluster.node.images import MANIFEST
 from tests.environments.snapshots.folders import stored_objects
-from tests.support.api import expect, refusal
+from tests.support.api import PLAIN, expect, refusal
 from tests.support.needs import on_kubernetes, on_local
 from tests.support.runtimes import reconcile
 from tests.support.waiting import eventually, later
@@ -223,7 +223,7 @@ def test_a_context_is_kept_for_a_day_or_as_long_as_a_template(staff, bench, busy
 
 @on_local
 def test_an_image_for_several_platforms_is_pinned_to_one(api, runtime, bench, no_scan, settings):
-    with httpx.Client(base_url=f"http://{bench.hosts[1]}/v2/private/manifests/", trust_env=False) as registry:
+    with httpx.Client(base_url=f"http://{bench.hosts[1]}/v2/private/manifests/", **PLAIN) as registry:
         one = registry.get("1", headers={"Accept": MANIFEST})
         entry = {
             "mediaType": MANIFEST,

@@ -14,7 +14,7 @@ from environments.challenges.pods import instance_spec
 from environments.runtime import current
 from environments.runtime.workloads import RuntimeUnavailable
 from environments.workspaces.models import Environment
-from tests.support.api import APP, expect
+from tests.support.api import APP, PLAIN, expect
 from tests.support.needs import on_kubernetes, on_local
 from tests.support.runtimes import reconcile
 from tests.support.waiting import eventually, later
@@ -25,13 +25,11 @@ DATABASE = {"name": "db", "command": APP["command"], "port": 5432, "env": {"WHO"
 
 def call(instance, path="/", method="GET", **options):
     row = Instance.objects.get(pk=instance.id)
-    return httpx.request(
-        method, f"http://{row.pod_ip}:{row.pod_ports['web']}{path}", trust_env=False, **options
-    )
+    return httpx.request(method, f"http://{row.pod_ip}:{row.pod_ports['web']}{path}", **PLAIN, **options)
 
 
 def call_tcp(endpoint):
-    return eventually(lambda: httpx.get(f"http://{endpoint}/", trust_env=False).json())
+    return eventually(lambda: httpx.get(f"http://{endpoint}/", **PLAIN).json())
 
 
 def output_of(api, runtime, script, **definition):
@@ -47,13 +45,13 @@ def test_a_restart_keeps_the_flag_endpoint_and_expiry_and_resets_the_files(api, 
     before, first = kept(), call_tcp(instance["endpoint"])
     assert first["env"]["FLAG"] == instance["flag"]
     file = f"http://{instance['endpoint']}/file?name=new"
-    assert httpx.put(file, content=b"x", trust_env=False).text == "x"
+    assert httpx.put(file, content=b"x", **PLAIN).text == "x"
     old_spec = instance_spec(instances().get())
     assert instance.do("restart")["restarting"]
     runtime.settle(instance, "Running")
     second, pod = call_tcp(instance["endpoint"]), runtime.pod(instance)
     assert (kept(), second["env"]["FLAG"], instance["restarting"]) == (before, instance["flag"], False)
-    assert (second["boot"] != first["boot"], httpx.get(file, trust_env=False).status_code) == (True, 404)
+    assert (second["boot"] != first["boot"], httpx.get(file, **PLAIN).status_code) == (True, 404)
     current.workloads().deploy(old_spec)
     assert runtime.settle(instance, "Running").states() == ["Pending", "Creating", "Running"]
     assert not runtime.pod(instance).gone, "A late call for the generation before changes nothing"
@@ -154,10 +152,7 @@ def test_a_service_that_crashes_is_named(api, runtime):
 def test_an_environment_has_its_services_too(api, runtime):
     writer = {"name": "writer", "command": "echo shared >note; exec sleep 600"}
     environment = runtime.settle(api.environment({"services": [writer, DATABASE]}), "active")
-    assert (
-        httpx.get(environment.do("ensure")["upstream"] + "/file?name=note", trust_env=False).text
-        == "shared\n"
-    )
+    assert httpx.get(environment.do("ensure")["upstream"] + "/file?name=note", **PLAIN).text == "shared\n"
     assert api.read(f"{environment.path}/logs", service="db")["logs"].startswith("Listening as")
     assert api.read(f"{environment.path}/logs", service="writer")["logs"] == ""
 

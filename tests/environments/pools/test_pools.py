@@ -17,7 +17,7 @@ from environments.runtime.workloads import RuntimeUnavailable
 from kimo.core.database import unit_of_work
 from kimo.core.ids import new_id
 from kimo.core.models import Counter
-from tests.support.api import Environment, expect
+from tests.support.api import PLAIN, Environment, expect
 from tests.support.needs import on_local
 from tests.support.runtimes import tend_pools
 from tests.support.waiting import at_once, eventually, later
@@ -34,7 +34,7 @@ def start(api, kind, **body):
 
 
 def call(pod, path="/"):
-    return httpx.get(f"http://{pod.ip}:{pod.ports['web']}{path}", trust_env=False)
+    return httpx.get(f"http://{pod.ip}:{pod.ports['web']}{path}", **PLAIN)
 
 
 def pod_of(spare_id):
@@ -53,7 +53,7 @@ def test_a_new_project_claims_its_first_environment_in_one_flip(api, runtime):
     assert environment["keep_alive"]["app_s"] > 0
     runtime.settle(environment, "active")
     assert [(pod["uid"], pod["project"]) for pod in environment.pods()] == [(before.uid, project["id"])]
-    httpx.put(environment.do("ensure")["upstream"] + "/file?name=kept", content=b"yes", trust_env=False)
+    httpx.put(environment.do("ensure")["upstream"] + "/file?name=kept", content=b"yes", **PLAIN)
     environment.do("restart")
     assert call(runtime.pod(runtime.settle(environment, "active")), "/file?name=kept").text == "yes"
     assert runtime.fill_pools(1) != {spare}
@@ -71,9 +71,7 @@ def test_a_claimed_instance_records_every_phase_and_has_its_spares_flag_and_port
             ["Pending", "Creating", "Running"],
         )
         assert instance["started_at"] >= instance["created_at"], "Its time as a spare does not count"
-    assert (
-        httpx.get(f"http://{instance['endpoint']}", trust_env=False).json()["env"]["FLAG"] == instance["flag"]
-    )
+    assert httpx.get(f"http://{instance['endpoint']}", **PLAIN).json()["env"]["FLAG"] == instance["flag"]
     assert [(pod["uid"], pod["project"]) for pod in runtime.settle(instance, "Running").pods()] == [
         (uid, instance["project"])
     ]

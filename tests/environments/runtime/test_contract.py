@@ -15,6 +15,7 @@ from environments.runtime.storage import workspace
 from environments.runtime.workloads import Outcome
 from kimo.core.ids import new_id
 from tests.cluster.node.images import MACHINE
+from tests.support.api import PLAIN
 from tests.support.waiting import at_once, eventually
 
 SERVER = ("sh", "-c", 'exec python3 -m http.server --bind "$HOST" "$PORT"')
@@ -65,7 +66,7 @@ def test_a_pod_is_ready_when_its_port_answers(workloads, owner):
     wanted = spec(owner, *SERVER, ports=(Port("web", 8000),), probe=Probe("web", "/"))
     workloads.create(wanted)
     pod = until(wanted.ref, lambda pod: pod.serving)
-    assert httpx.get(f"http://{pod.ip}:{pod.ports['web']}/", trust_env=False).status_code == 200
+    assert httpx.get(f"http://{pod.ip}:{pod.ports['web']}/", **PLAIN).status_code == 200
     assert (pod.restarts, pod.phase, bool(pod.node)) == (0, Phase.RUNNING, True)
     assert workloads.list("tst-other") == []
 

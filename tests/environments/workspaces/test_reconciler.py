@@ -13,7 +13,7 @@ from environments.workspaces.models import Environment
 from environments.workspaces.reconciler import reconcile
 from kimo.core import redis
 from projects.models import Project
-from tests.support.api import refusal
+from tests.support.api import PLAIN, refusal
 from tests.support.needs import on_kubernetes
 from tests.support.runtimes import row_of
 from tests.support.waiting import at_once, eventually, later
@@ -23,7 +23,7 @@ NEVER_READY = {"command": ["sleep", "600"]}
 
 
 def call(environment, path="/", method="GET", **options):
-    return httpx.request(method, environment.do("ensure")["upstream"] + path, trust_env=False, **options)
+    return httpx.request(method, environment.do("ensure")["upstream"] + path, **PLAIN, **options)
 
 
 def lapse(environment, *activities):
