@@ -112,5 +112,8 @@ meter:
   tolerations: [{operator: Exists}]
   resources: {requests: {cpu: 20m, memory: 96Mi}, limits: {memory: 256Mi}}
 
-# Only the namespaces, the rights and the claim, for a `kimo up` that runs outside the cluster.
+# Only the namespaces, the rights and the claim: for a `kimo up` outside the cluster, or to stop Kimo for a restore.
 accessOnly: false
+# For the one upgrade that starts Kimo on data from a backup. See docs/backup.md.
+restored: false
+lastInvoice: 0

@@ -120,7 +120,7 @@ def test_each_process_answers_its_probes(kimo):
     def silent_s(copy):
         return kimo.http.get(f"http://127.0.0.1:{copy.port}/healthz").json()["silent_s"]
 
-    for name in kimo.pods.keys() - {"setup"}:
+    for name in kimo.pods.keys() - {"setup", "restored"}:
         (container,) = kimo.pods[name]["containers"]
         paths = {
             container[f"{kind}Probe"]["httpGet"]["path"] for kind in ("startup", "readiness", "liveness")
@@ -207,6 +207,18 @@ def test_all_that_its_processes_have_logged_is_json_with_no_secret(kimo):
     lines = [json.loads(line) for line in kimo.said().splitlines()]
     assert {line["process"] for line in lines} >= {"web", "gateway", "watcher"}
     assert [name for name in ("KIMO_SECRET_KEY", "KIMO_API_KEY") if kimo.settings[name] in kimo.said()] == []
+
+
+def test_after_a_restore_a_job_catches_up_before_anything_is_deployed(release):
+    """It comes last, since it takes the release's Deployments away."""
+    with pytest.raises(RuntimeError, match="Set restored only"):
+        release.helm("upgrade", restored=True)
+    release.helm("upgrade", accessOnly=True)
+    release.helm("upgrade", restored=True, lastInvoice=1_000_000)
+    assert "The database has caught up" in release.setup_log
+    assert (release.deployed_during_setup, len(release.get("deployments"))) == ([], 7)
+    (job,) = release.get("jobs")
+    assert job["spec"]["template"]["spec"]["containers"][0]["args"][-1] == "--last-invoice=1000000"
 
 
 def is_listening(copy):

@@ -74,21 +74,15 @@ class Release(Fleet):
         return found.get("items", found)
 
     def helm(self, verb, **changes):
-        """Runs the set-up job that Helm waits for, and keeps its log and the Deployments of that moment."""
+        """Runs the jobs that Helm waits for. Keeps the last one's log, and the Deployments of that moment."""
         where, kubeconfig = f"--namespace={self.name}", self.cluster.kubeconfig
+        pending = ("-ljob-name", "--field-selector=status.phase=Pending")
         with ThreadPoolExecutor(1) as thread:
             helming = thread.submit(helm, verb, self.values | changes, where, kubeconfig=kubeconfig)
-            pending = ("-ljob-name=kimo-setup", "--field-selector=status.phase=Pending")
-            found = eventually(lambda: helming.done() or self.get("pods", *pending), 120)
-            assert not helming.done(), helming.result()
-            (pod,), phase = found, "Failed"
-            try:
-                spec = self._spec(pod["spec"], self.name)
-                job = self._run(spec.command, Copy(spec, self.folder / spec.name))
-                self.setup_log, self.deployed_during_setup = job.stdout + job.stderr, self.get("deployments")
-                phase = "Failed" if job.returncode else "Succeeded"
-            finally:
-                self._end(pod, phase)
+            while (
+                found := eventually(lambda: helming.done() or self.get("pods", *pending), 120)
+            ) is not True:
+                self._do_job(*found)
             return helming.result()
 
     def execute(self, name, *arguments):
@@ -117,14 +111,21 @@ class Release(Fleet):
         manifests = "\n".join(json.dumps({"apiVersion": "v1", **item}) for item in items)
         self.cluster.kubectl("create", "-f-", stdin=manifests)
 
-    def _end(self, pod, phase):
-        where = f"--namespace={self.name}"
-        status = json.dumps({"status": {"phase": phase}})
-        self.cluster.kubectl(
-            "patch", "pod", pod["metadata"]["name"], where, "--subresource=status", "-p", status
-        )
-        if phase == "Failed":  # Or Helm would wait for further tries.
-            self.cluster.kubectl("patch", "job", "kimo-setup", where, "-p", '{"spec": {"backoffLimit": 0}}')
+    def _do_job(self, pod):
+        where, phase = f"--namespace={self.name}", "Failed"
+        try:
+            spec = self._spec(pod["spec"], self.name)
+            job = self._run(spec.command, Copy(spec, self.folder / spec.name))
+            self.setup_log, self.deployed_during_setup = job.stdout + job.stderr, self.get("deployments")
+            phase = "Failed" if job.returncode else "Succeeded"
+        finally:
+            if phase == "Failed":  # Or Helm would wait for further tries.
+                no_more = '{"spec": {"backoffLimit": 0}}'
+                self.cluster.kubectl(
+                    "patch", "job", pod["metadata"]["labels"]["job-name"], where, "-p", no_more
+                )
+            status = ("--subresource=status", "-p", json.dumps({"status": {"phase": phase}}))
+            self.cluster.kubectl("patch", "pod", pod["metadata"]["name"], where, *status)
 
     def _deployed(self, deployment):
         """From a pod, which is there only if Pod Security has admitted it."""

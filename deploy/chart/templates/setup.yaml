@@ -1,27 +1,43 @@
 {{- if not .Values.accessOnly }}
-# Helm changes nothing else until this has succeeded. So it can use nothing that the chart makes.
+{{- $jobs := list (list "setup" "--no-secrets") }}
+{{- if not .Values.demos }}{{ $jobs = list (append (first $jobs) "--no-demos") }}{{ end }}
+{{- if .Values.restored }}
+{{- $jobs = append $jobs (list "restored" (printf "--last-invoice=%d" (int .Values.lastInvoice))) }}
+{{- end }}
+{{- range $turn, $command := $jobs }}
+{{- $name := first $command }}
+{{- $isSetup := eq $name "setup" }}
+---
+# Helm changes nothing else until this has succeeded. So at an install it can use nothing that the chart makes.
 apiVersion: batch/v1
 kind: Job
 metadata:
-  name: {{ .Release.Name }}-setup
-  namespace: {{ .Release.Namespace | quote }}
+  name: {{ $.Release.Name }}-{{ $name }}
+  namespace: {{ $.Release.Namespace | quote }}
   annotations:
     helm.sh/hook: pre-install,pre-upgrade
-    helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
+    helm.sh/hook-weight: {{ quote $turn }}
+    # What a restore has found is in its log, so that job stays.
+    helm.sh/hook-delete-policy: before-hook-creation{{ if $isSetup }},hook-succeeded{{ end }}
 spec:
   backoffLimit: 2
   template:
     metadata:
-      labels: {{- include "kimo.labels" (list . "setup") | nindent 8 }}
-      annotations: {{ toJson .Values.podAnnotations }}
+      labels: {{- include "kimo.labels" (list $ $name) | nindent 8 }}
+      annotations: {{ toJson $.Values.podAnnotations }}
     spec:
-      {{- include "kimo.pod" (list . dict) | nindent 6 }}
+      {{- include "kimo.pod" (list $ dict) | nindent 6 }}
+      {{- if $isSetup }}
       automountServiceAccountToken: false
+      {{- else }}
+      serviceAccountName: {{ $.Release.Name }}
+      {{- end }}
       restartPolicy: Never
       containers:
-        - name: setup
-          args: [manage, setup, --no-secrets{{ if not .Values.demos }}, --no-demos{{ end }}]
-          resources: {{ toJson .Values.processes.web.resources }}
-          {{- include "kimo.container" . | nindent 10 }}
-          {{- include "kimo.environment" (list . dict) | nindent 10 }}
+        - name: {{ $name }}
+          args: {{ prepend $command "manage" | toJson }}
+          resources: {{ toJson $.Values.processes.web.resources }}
+          {{- include "kimo.container" $ | nindent 10 }}
+          {{- include "kimo.environment" (list $ dict) | nindent 10 }}
+{{- end }}
 {{- end }}
