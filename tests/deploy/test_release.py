@@ -215,7 +215,7 @@ def test_after_a_restore_a_job_catches_up_before_anything_is_deployed(release):
     """It comes last, since it takes the release's Deployments away."""
     with pytest.raises(RuntimeError, match="Set restored only"):
         release.helm("upgrade", restored=True)
-    release.helm("upgrade", accessOnly=True)
+    release.helm("upgrade", accessOnly=True), release.stop_for_good()
     release.helm("upgrade", restored=True, lastInvoice=1_000_000)
     assert "The database has caught up" in release.setup_log
     assert (release.deployed_during_setup, len(release.get("deployments"))) == ([], 7)

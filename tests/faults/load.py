@@ -32,7 +32,7 @@ class NotNow(Exception):
 class Load:
     def __init__(self, fleet, api, witness, pause_s):
         self.fleet, self.api, self.witness, self.pause_s = fleet, api, witness, pause_s
-        self.done, self.wrong_answers, self.templates = Counter(), set(), {}
+        self.done, self.last_trouble, self.wrong_answers, self.templates = Counter(), {}, set(), {}
 
     def open_pools(self):
         app = {**APP, "command": [*APP["command"], self.witness.mark]}
@@ -50,8 +50,8 @@ class Load:
     @contextmanager
     def at_work(self, seed):
         stopping = threading.Event()
-        self.api.create(
-            "environments", name=SLEEPER, template=self.templates["environments"]["name"], public=True
+        self.sleeper = self.api.environment(
+            name=SLEEPER, template=self.templates["environments"]["name"], public=True
         )
         with ThreadPoolExecutor(len(ROLES)) as threads:
             tenants = [
@@ -64,6 +64,10 @@ class Load:
                 stopping.set()
         for tenant in tenants:
             tenant.result()
+
+    def has_done(self, deeds):
+        assert not (left := {deed: self.last_trouble.get(deed) for deed in deeds - self.done.keys()}), left
+        return True
 
     def untried(self):
         return {deed.__name__ for deeds in ROLES for deed in deeds} - self.done.keys()
@@ -101,9 +105,11 @@ class Tenant:
             for deed in self.random.sample(deeds, len(deeds)):
                 if stopping.wait(self.random.uniform(0, self.load.pause_s)):
                     return
-                with suppress(NotNow):
+                try:
                     deed(self)
                     self.load.done[deed.__name__] += 1
+                except NotNow as trouble:
+                    self.load.last_trouble[deed.__name__] = trouble
 
     def create_environment(self):
         ttl = self.lifetime()
@@ -121,8 +127,8 @@ class Tenant:
     def wake(self):
         """One that nobody else touches, or they would put it to sleep again before it has answered."""
         with suppress(NotNow):
-            self.call("POST", f"environments/{SLEEPER}:suspend")
-        self.open_page(self.call("GET", f"environments/{SLEEPER}"), 3 * PATIENCE_S)
+            self.call("POST", f"{self.load.sleeper.path}:suspend")
+        self.open_page(self.call("GET", self.load.sleeper.path), 3 * PATIENCE_S)
 
     def visit(self):
         self.open_page(self.any("environments"), PATIENCE_S)

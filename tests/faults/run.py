@@ -82,7 +82,7 @@ class FaultRun:
     def _strike(self, faults, first):
         with self.load.at_work(f"{self.seed}/{first}"):
             time.sleep(WARM_UP_S)
-            eventually(lambda: self.load.done.keys() >= ONE_OF_EACH_KIND, 2 * self.pace.settle)
+            eventually(lambda: self.load.has_done(ONE_OF_EACH_KIND), 2 * self.pace.settle)
             under_way = []
             for number, (name, chance) in enumerate(faults, first + 1):
                 time.sleep(chance.uniform(0.5, self.pace.faults_gap))

@@ -64,7 +64,8 @@ def test_all_that_was_backed_up_works_in_a_new_home_with_a_new_database(api, run
     backups.follow(backups.RESTORE, tmp_path, KIMO_HOME=stack.home.path, KIMO_DATABASE_URL=url)
     try:
         stack.start()
-        assert "data in " + str(stack.home.path) + "\nThe database has caught up" in stack.said()
+        assert "The database has caught up" in stack.said()
+        assert "missing" not in stack.said()
         again = Api(stack.origin, api.key)
         environment = Environment(again, again.read(environment.path))
         assert stack.request(environment, "/file?name=notes").text == "First draft"

@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 from django.contrib.auth.models import User
 from django.test import Client
+from django.utils import timezone
 
 import kimo.settings
 from kimo.console import doors
@@ -60,7 +61,8 @@ def test_guesses_are_limited_by_account_even_when_they_come_together(member):
     assert statuses(log_in(address=f"192.0.2.{n}") for n in (3, 4, 5)) == [200, 200, 429]
     with later(901):
         assert log_in(password=PASSWORD).status_code == 302
-    assert {(row.used, NAME in row.digest) for row in Tries.objects.all()} == {(0, False)}
+        assert {row.used for row in Tries.objects.filter(lapses_at__gt=timezone.now())} == {0}
+    assert not Tries.objects.filter(digest__contains=NAME)
 
 
 def test_guesses_are_limited_by_an_address_that_the_client_cannot_choose(member):

@@ -150,6 +150,13 @@ class Fleet(RunningKimo):
         process.kill()
         return process.wait()
 
+    def stop_for_good(self):
+        """All but PostgreSQL and Redis."""
+        self.stopping.set()
+        copies = [copy for name in self.copies.keys() - {"postgres", "redis"} for copy in self.copies[name]]
+        for copy in copies:
+            self.kill(copy)
+
     def kill(self, copy, signum=signal.SIGKILL):
         process = self.running_process(copy)
         process.send_signal(signum)

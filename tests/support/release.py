@@ -117,8 +117,8 @@ class Release(Fleet):
             spec = self._spec(pod["spec"], self.name)
             job = self._run(spec.command, Copy(spec, self.folder / spec.name))
             self.setup_log, self.deployed_during_setup = job.stdout + job.stderr, self.get("deployments")
-            assert job.returncode == 0, self.setup_log
-            phase = "Succeeded"
+            print(self.setup_log)
+            phase = "Failed" if job.returncode else "Succeeded"
         finally:
             if phase == "Failed":  # Or Helm would wait for further tries.
                 no_more = '{"spec": {"backoffLimit": 0}}'

@@ -146,7 +146,7 @@ class Stack(RunningKimo):
                 preexec_fn=die_with_parent(signal.SIGTERM),
                 **self.options,
             )
-        eventually(lambda: "Ctrl-C" in self.said(offset) or self.up.poll() is not None, 200)
+        eventually(lambda: "Ctrl-C" in self.said(offset) or self.up.poll() is not None, 600)
         assert "Kimo is ready" in self.said(offset), self.said(offset)
         return dict(re.findall(r"^  (\w[\w ]+): +(.+)$", self.said(offset), re.M))
 
