@@ -264,7 +264,8 @@ def test_it_is_the_same_after_its_sessions_are_removed_and_all_else_has_changed(
         return [staff.get(invoice.path + part).content for part in ("", "/html", "/pdf", "/csv")]
 
     before, template = papers(), session["template"]
-    books.keep(), Session.objects.update(due_at=None), books.clock.wait(91 * 86400), forget_old()
+    books.keep(), Session.objects.update(state="stopped", ended_at=books.clock.now, due_at=None)
+    books.clock.wait(91 * 86400), forget_old()
     assert (Session.objects.count(), Stretch.objects.count()) == (0, 0)
     staff.create("prices", meter=SESSION, unit_price=5)
     staff.patch(organization, json={"name": "Other"}), staff.patch("projects/=1+1", json={"name": "other"})

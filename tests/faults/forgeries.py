@@ -6,7 +6,11 @@ STRETCH = "UPDATE billing_usage SET ended_at = ended_at + '2 s'"
 # A forgery, the check that must see through it, and what that must say.
 FORGERIES = [
     ("UPDATE workspaces_environment SET state = 'starting'", "nothing_is_stuck", "still"),
-    ("UPDATE workspaces_environment SET state = 'active'", "processes_match", "has no process"),
+    (
+        "UPDATE workspaces_environment SET state = 'active', id = id || '-twin'",
+        "processes_match",
+        "has no process",
+    ),
     ("DELETE FROM pools_spare", "processes_match", "A process of"),
     ("DELETE FROM pools_spare", "nothing_is_leaked", "A Pod of"),
     ("UPDATE core_counter SET used = used + 1", "slots_are_counted", "sessions/"),

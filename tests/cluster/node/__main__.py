@@ -107,6 +107,14 @@ class Node:
         await self.api.call(
             "POST", "/api/v1/persistentvolumes", {"metadata": {"name": owner["uid"]}, "spec": spec}
         )
+        self.tasks.create_task(self._remind_scheduler(owner["uid"]))
+
+    async def _remind_scheduler(self, volume):
+        """It may retry a pod before its own cache has the volume, and would then wait five minutes."""
+        for pause_s in (3, 9):
+            await asyncio.sleep(pause_s)
+            change = {"metadata": {"annotations": {"reminded": now()}}}
+            await self.api.call("PATCH", f"/api/v1/persistentvolumes/{volume}", change)
 
     async def _on_service(self, service, gone):
         for relay in self.node_ports.pop(service["metadata"]["uid"], []):
