@@ -1,7 +1,7 @@
 import os
 from typing import Any
 
-from celery import Celery, bootsteps
+from celery import Celery, beat, bootsteps
 
 from kimo.core import liveness
 
@@ -12,6 +12,12 @@ app = Celery("kimo", task_cls="kimo.core.queues:TracedTask")
 app.config_from_object("django.conf:settings", namespace="CELERY")
 app.autodiscover_tasks()
 app.set_default()  # Threads do not inherit the current app.
+
+
+class Scheduler(beat.Scheduler):
+    def adjust(self, n: float, drift: float = 0) -> float:
+        """Celery wakes 10 ms early and spins until the moment, which each second is 1% of a core."""
+        return n
 
 
 class Pulse(bootsteps.StartStopStep):

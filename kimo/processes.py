@@ -65,7 +65,7 @@ def beat() -> None:
 
     after_task_publish.connect(lambda **_: liveness.pulse(), weak=False)
     # Due times live in rows, so the schedule needs no file.
-    _celery("beat", "--scheduler=celery.beat.Scheduler")
+    _celery("beat", "--scheduler=kimo.celery:Scheduler")
 
 
 def watcher() -> None:

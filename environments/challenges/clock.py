@@ -1,13 +1,11 @@
 """The arrows that time takes. They ask nothing of the runtime, so they are on time even if it is down."""
 
-from datetime import timedelta
 
 from django.db import transaction
 from django.db.models import F, Q, QuerySet
 from django.utils import timezone
 
 from environments.challenges.models import STARTED_STATES, WARNING, Instance
-from environments.control.workloads import LOOK_AHEAD
 from kimo.core import agenda
 
 MOST_AT_ONCE = 200
@@ -19,25 +17,22 @@ agenda.clocks.add(Instance.objects.filter(state=State.UNHEALTHY), F("expires_at"
 agenda.clocks.add(Instance.objects.filter(state=State.EXPIRING), F("expires_at"))
 
 
-def due_within(span: timedelta) -> QuerySet[Instance]:
-    then = timezone.now() + span
-    unwarned = Q(state__in=[State.RUNNING, State.UNHEALTHY], expires_at__lte=then + WARNING)
-    return Instance.objects.filter(unwarned | Q(state=State.EXPIRING, expires_at__lte=then))
+def _overdue() -> QuerySet[Instance]:
+    now = timezone.now()
+    unwarned = Q(state__in=[State.RUNNING, State.UNHEALTHY], expires_at__lte=now + WARNING)
+    return Instance.objects.filter(unwarned | Q(state=State.EXPIRING, expires_at__lte=now))
 
 
-def keep_time(actor: str) -> bool:
-    if not due_within(LOOK_AHEAD).exists():
-        return False
+def keep_time(actor: str) -> None:
     ended = catch_up_all(actor)
     if len(ended) <= CROWD:  # A crowd's pods wait seconds for the tick, so that its events go out first.
         for instance in ended:
             instance.hurry()
-    return True
 
 
 def catch_up_all(actor: str) -> list[Instance]:
     """Returns those that it ended. A whole event may be due at once, so they go in batches."""
-    overdue, ended = due_within(timedelta(0)), []
+    overdue, ended = _overdue(), []
     for template in overdue.values_list("template", flat=True).distinct():
         with transaction.atomic():
             rows = overdue.filter(template=template).select_for_update(

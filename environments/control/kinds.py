@@ -49,9 +49,8 @@ class Kind:
         """Those that may have a route."""
         return None
 
-    def keep_time(self, actor: str) -> bool:
-        """Take the arrows that must not be late, never calling the runtime. Returns whether more are near."""
-        return False
+    def keep_time(self, actor: str) -> None:
+        """Take the arrows that must not be late, never calling the runtime. `agenda.clocks` says when."""
 
     def timer_owner(self, expired_key: str, /) -> str | None:
         """Whose timer this Redis key was, if one of this kind's and worth a look."""

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
+from datetime import timedelta
 
 from redis import RedisError, ResponseError
 
@@ -13,12 +14,14 @@ from environments.control.kinds import NODES, registry
 from environments.control.workqueue import WorkQueue
 from environments.runtime import current
 from environments.runtime.pod import Phase, Pod
-from kimo.core import heartbeats, liveness, redis
+from kimo.core import agenda, heartbeats, liveness, redis
 from kimo.core.database import unit_of_work
 from kimo.core.errors import Unavailable
 
 RETRY_S = 0.5
 CLOCK_S = 0.2
+# How near a moment must be for the clock to be looked at more often than the tick does.
+LOOK_AHEAD = timedelta(seconds=1.5)
 SILENT_AFTER_S = 10
 
 log = logging.getLogger(__name__)
@@ -97,10 +100,12 @@ class Watcher:
 
     def follow_clock(self) -> None:
         """The tick does this too, but it may have to queue behind a crowd of starts."""
-        are_near = [True]
-        while not self.stopping.wait(CLOCK_S if any(are_near) else 1):
+        is_near = True
+        while not self.stopping.wait(CLOCK_S if is_near else 1):
             with unit_of_work():
-                are_near = [kind.keep_time("watcher") for kind in registry.values()]
+                if is_near := agenda.clocks.has_work(within=LOOK_AHEAD):
+                    for kind in registry.values():
+                        kind.keep_time("watcher")
 
     def _on_expiry(self, key: str) -> None:
         for name, kind in registry.items():

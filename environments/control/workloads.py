@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from datetime import timedelta
 from typing import Any, Generic, TypeVar
 
 from django.db.models import Q, QuerySet
@@ -12,9 +11,6 @@ from environments.control.models import Workload
 from environments.runtime.pod import Pod
 from kimo.core.console import page_of
 from projects.models import Project
-
-# How near a moment must be for the watcher to look at the clock more often than the tick does.
-LOOK_AHEAD = timedelta(seconds=1.5)
 
 W = TypeVar("W", bound=Workload)
 

@@ -4,11 +4,10 @@ from collections.abc import Collection
 from datetime import timedelta
 
 from django.db import transaction
-from django.db.models import F, Q, QuerySet, Value
+from django.db.models import F, Q, Value
 from django.db.models.functions import Greatest, Least
 from django.utils import timezone
 
-from environments.control.workloads import LOOK_AHEAD
 from environments.sandboxes.endings import close, end
 from environments.sandboxes.models import STARTED, Cause, Reason, Session
 from kimo.core import agenda
@@ -20,16 +19,10 @@ NEXT_MOMENT = Least("idle_at", "expires_at", "evict_at")
 agenda.clocks.add(Session.objects.filter(STARTED), NEXT_MOMENT)
 
 
-def due_within(margin: timedelta) -> QuerySet[Session]:
-    return Session.objects.alias(next=NEXT_MOMENT).filter(STARTED, next__lte=timezone.now() + margin)
-
-
-def keep_time(actor: str) -> bool:
-    if not due_within(LOOK_AHEAD).exists():
-        return False
-    for session in due_within(timedelta())[:MOST_PER_TICK]:
+def keep_time(actor: str) -> None:
+    overdue = Session.objects.alias(next=NEXT_MOMENT).filter(STARTED, next__lte=timezone.now())
+    for session in overdue[:MOST_PER_TICK]:
         catch_up(session, actor)
-    return True
 
 
 def catch_up(session: Session, actor: str) -> None:

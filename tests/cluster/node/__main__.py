@@ -45,9 +45,7 @@ class Node:
         self.addresses.remove(ip)
 
     def claim_folder(self, namespace, name):
-        folder = self.cluster / "volumes" / namespace / name
-        folder.mkdir(parents=True, exist_ok=True)
-        return folder
+        return self.cluster / "volumes" / namespace / name
 
     def _claim_subnet(self):
         self._subnet_lock = socket.socket(socket.AF_UNIX)
@@ -93,15 +91,17 @@ class Node:
     async def _on_claim(self, claim, gone):
         """It provisions the default class alone, and reclaims by deleting."""
         owner = {key: claim["metadata"][key] for key in ("namespace", "name", "uid")}
+        folder = self.claim_folder(owner["namespace"], owner["name"])
         if gone:
-            await asyncio.to_thread(discard, self.claim_folder(owner["namespace"], owner["name"]))
+            await asyncio.to_thread(discard, folder)
             await self.api.call("DELETE", f"/api/v1/persistentvolumes/{owner['uid']}")
         if gone or claim["spec"].get("volumeName") or claim["spec"].get("storageClassName"):
             return
+        folder.mkdir(parents=True, exist_ok=True)
         spec = {
             "capacity": claim["spec"]["resources"]["requests"],
             "accessModes": claim["spec"]["accessModes"],
-            "hostPath": {"path": str(self.claim_folder(owner["namespace"], owner["name"]))},
+            "hostPath": {"path": str(folder)},
             "claimRef": owner,
         }
         await self.api.call(

@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import ssl
+from contextlib import suppress
 
 from aiohttp import web
 
@@ -39,9 +40,10 @@ async def serve(node, certificates):
         socket = web.WebSocketResponse(protocols=["v5.channel.k8s.io", "v4.channel.k8s.io"])
         await socket.prepare(request)
         await asyncio.sleep(node.start_delay_s / 5)
-        await _execute(
-            container, request.query.getall("command"), socket, has_input=request.query.get("input")
-        )
+        with suppress(ConnectionResetError):  # The caller has been killed.
+            await _execute(
+                container, request.query.getall("command"), socket, has_input=request.query.get("input")
+            )
         return socket
 
     async def pods(request):
