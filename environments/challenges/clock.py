@@ -1,6 +1,5 @@
 """The arrows that time takes. They ask nothing of the runtime, so they are on time even if it is down."""
 
-
 from django.db import transaction
 from django.db.models import F, Q, QuerySet
 from django.utils import timezone

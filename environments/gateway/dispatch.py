@@ -65,7 +65,7 @@ class Dispatcher:
         )
         self._ramp = Ramp()
         self._held: Counter[str] = Counter()
-        self._calls: dict[tuple[object, str], asyncio.Future[None]] = {}
+        self._calls: dict[tuple[object, str], asyncio.Future[object]] = {}
 
     def dispatch(self, exchange: Exchange) -> None:
         """The fast path, which waits for nothing. Whatever it cannot settle goes to a task."""
@@ -171,8 +171,8 @@ class Dispatcher:
                         await self._report_failure(target, label)
                 else:
                     refused_since = None
-                    if exchange.timer and target.state != State.FAILED:
-                        await self._once(targets.wake, target)
+                    may_wake = exchange.timer and target.state != State.FAILED
+                    if may_wake and await self._once(targets.wake, target):
                         await self.routes.reread(label)
                 now = admission.check()
                 if not now.pod and (page := self._give_up(exchange, now, deadline)):
@@ -242,7 +242,7 @@ class Dispatcher:
         back = _parameter(exchange.request.url, "next")
         return pages.redirect(back if LOCAL_PATH.fullmatch(back) else "/")
 
-    async def _once(self, call: Callable[[Target], None], target: Target) -> None:
+    async def _once(self, call: Callable[[Target], object], target: Target) -> object:
         """A crowd shares one call. This saves work and decides nothing: the database does that."""
         key = (call, target.id)
         if key not in self._calls:
@@ -250,7 +250,7 @@ class Dispatcher:
             self._calls[key].add_done_callback(
                 lambda done: (self._calls.pop(key), done.cancelled() or done.exception())
             )
-        await asyncio.shield(self._calls[key])
+        return await asyncio.shield(self._calls[key])
 
     @contextmanager
     def _holding(self, target: Target) -> Iterator[None]:

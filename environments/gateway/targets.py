@@ -92,7 +92,8 @@ def load(labels: Collection[str]) -> dict[str, Target]:
     )
     by_host: dict[str, Any] = {}
     if named := hosts - secret - ids:
-        by_host |= {row.host: row for row in environments().filter(LIVE, host__in=named)}
+        live = Environment.objects.select_related("project").filter(LIVE, host__in=named)
+        by_host |= {row.host: row for row in live}
     if secret:
         # Its door shuts on time, even if nothing is there to end it.
         open_now = Instance.objects.filter(state__in=STARTED_STATES, expires_at__gt=timezone.now())
@@ -112,15 +113,16 @@ def load(labels: Collection[str]) -> dict[str, Target]:
     return found
 
 
-def wake(target: Target) -> None:
-    """Get it going. Whether that worked shows in the next `load`."""
+def wake(target: Target) -> bool:
+    """Get it going. Returns whether it has tried. Whether that worked shows in the next `load`."""
     if target.kind != Environment.kind:
-        return  # No request starts any other kind.
+        return False  # No request starts any other kind.
     if target.state == State.STARTING and heartbeats.is_beating(heartbeats.WATCH):
-        return  # Readiness comes from the watch.
+        return False  # Readiness comes from the watch.
     assert target.timer
     with suppress(NotReady, lifecycle.Failed, InvalidTransition):
         lifecycle.ensure(environments().get(pk=target.id), target.timer.activity, actor=ACTOR)
+    return True
 
 
 def record_activity(batch: Collection[Timer]) -> set[str]:
