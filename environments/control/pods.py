@@ -82,6 +82,8 @@ def run_helper(job: PodSpec, pods: Iterable[Pod]) -> Pod | None:
     helper = next((pod for pod in pods if pod.ref.role == job.ref.role), None)
     if helper is None:
         current.workloads().create(job)
+    elif helper.terminating_since:
+        remove(helper)  # On a dead node it would keep the name for good.
     return helper
 
 

@@ -74,8 +74,8 @@ class Storage:
     def prune(self, owner: Owner, *, keep: int, up_to: int) -> PodSpec:
         return self._job(PodRef(owner, "prune", up_to), PRUNE, [keep, up_to], _revisions(owner))
 
-    def remove(self, owner: Owner) -> PodSpec:
-        return self._job(PodRef(owner, "remove"), REMOVE, [f"{LAYOUT}/{owner.id}"], Mount("STORE", ""))
+    def remove(self, owner: Owner, turn: int = 0) -> PodSpec:
+        return self._job(PodRef(owner, "remove", turn), REMOVE, [f"{LAYOUT}/{owner.id}"], Mount("STORE", ""))
 
     def survey(self, owner: Owner, *, skipping: int, most: int) -> PodSpec:
         """Print the path of each revision of each workspace, and then `end`."""

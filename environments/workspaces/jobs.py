@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from datetime import timedelta
 
 from django.db import transaction
-from django.db.models import Q
+from django.db.models import F, Q
 from django.utils import timezone
 
 from environments.catalog.pods import seed_job
@@ -28,7 +28,9 @@ def next_job(environment: Environment, pods: Sequence[Pod]) -> PodSpec | None:
     storage, owner = current.storage(), environment.owner
     if environment.state == State.DELETED:
         is_unused = all(pod.ref.role == "remove" for pod in pods)
-        return storage.remove(owner) if environment.revision and is_unused else None
+        return (
+            storage.remove(owner, environment.last_revision) if environment.revision and is_unused else None
+        )
     if not environment.revision:
         is_needed = environment.needs_pod or environment.receiving
         return seed_job(environment.started_template, owner) if is_needed else None
@@ -51,8 +53,10 @@ def record_outcome(environment: Environment, pods: Sequence[Pod], actor: str) ->
     """If the current job has ended, write down what that means."""
     if environment.state == State.DELETED:
         _fail_publication(environment, "The environment was deleted", actor)
-        if not environment.revision and any(pod.ref.role != "remove" for pod in pods):
-            environment.amend(revision=FIRST_REVISION)  # A pod made late has brought the folder back.
+        if any(pod.ref.role != "remove" for pod in pods):
+            # A pod that was made late brings the folder back, so no removal from before it may count.
+            environment.amend(revision=FIRST_REVISION, last_revision=F("last_revision") + 1)
+            environment.refresh_from_db(fields=["last_revision"])
     elif environment.publication and timezone.now() - environment.publication.created_at > COPY_DEADLINE:
         _fail_publication(environment, "The copy did not finish in time", actor)
     job = next_job(environment, pods)
@@ -90,7 +94,7 @@ def _record_success(environment: Environment, job: PodRef, actor: str) -> None:
             environment.amend(Q(pruned_revision__lt=job.generation), pruned_revision=job.generation)
         case "remove":
             current.workloads().release(PodRef(environment.owner))
-            environment.amend(revision=0)
+            environment.amend(Q(last_revision=job.generation), revision=0)
 
 
 def _finish_publication(environment: Environment, actor: str) -> None:

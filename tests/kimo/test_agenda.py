@@ -1,7 +1,9 @@
 from datetime import timedelta
+from unittest.mock import Mock
 
 import pytest
 from django.apps import apps
+from django.db import OperationalError
 from django.utils import timezone
 
 from environments.challenges.models import Instance
@@ -54,3 +56,9 @@ def test_a_short_pool_is_on_the_agenda_until_it_is_filled(api, watched):
     tasks.tick()
     assert Spare.objects.count() == 1
     assert not agenda.ticks.has_work()
+
+
+def test_an_outage_in_one_part_of_the_tick_is_a_warning(api, monkeypatch, caplog):
+    monkeypatch.setattr("environments.pools.lifecycle.refill_all", Mock(side_effect=OperationalError))
+    tasks.tick()
+    assert [(each.levelname, each.exc_info) for each in caplog.records] == [("WARNING", None)]

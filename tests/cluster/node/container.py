@@ -175,6 +175,8 @@ class Container:
             words += ["--ro-bind", str(self.oom_control), "/sys/fs/cgroup/memory/memory.oom_control"]
         for mount in self.spec.get("volumeMounts", []):
             source = await self._volume(mount["name"]) / mount.get("subPath", "")
+            if self.pod.removed.is_set():
+                raise CannotStart("ContainerCreating", "The pod has been removed")
             if not source.exists():
                 source.mkdir(parents=True, exist_ok=True)
             words += ["--ro-bind" if mount.get("readOnly") else "--bind", str(source), mount["mountPath"]]

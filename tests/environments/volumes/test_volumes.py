@@ -77,3 +77,16 @@ def test_one_that_is_larger_than_the_disk_is_an_error(api, runtime):
     volume = api.volume()
     Volume.objects.update(size_gib=2**30)  # Past the API's limit, since a disk may be larger than that.
     assert "disk has only" in runtime.settle(volume, "error")["reason"]
+
+
+@on_kubernetes
+def test_a_trial_on_a_dead_node_is_forced_out_and_made_again(api, runtime, stand_in, settings):
+    settings.FORCE_DELETE_AFTER_S = 1
+    with stand_in.with_node("doomed", start_delay_s=600):
+        stand_in.kubectl("cordon", "node-1")
+        volume = api.volume()
+        runtime.reconcile_until(volume, lambda: runtime.pod(volume, "trial").node)
+        stand_in.kill("doomed")
+        stand_in.kubectl("cordon", "doomed"), stand_in.kubectl("uncordon", "node-1")
+        current.workloads().delete(runtime.pod(volume, "trial"))
+        runtime.settle(volume, "available")

@@ -10,6 +10,7 @@ from environments.runtime import current
 from environments.workspaces import jobs, reconciler, timers
 from environments.workspaces.decisions import next_step
 from environments.workspaces.models import Environment
+from environments.workspaces.pods import environment_spec
 from environments.workspaces.reconciler import reconcile
 from kimo.core import redis
 from projects.models import Project
@@ -82,6 +83,21 @@ def test_a_reconcile_that_comes_late_leaves_the_next_pod(active, runtime, monkey
     monkeypatch.setattr(workloads, "list", overtaken)
     reconcile(active.id, "test")
     assert runtime.pod(active).serving
+
+
+def test_a_removal_from_before_a_late_pod_does_not_count(active, runtime):
+    """One reconcile has seen the removal succeed, and writes that only after the late pod has gone."""
+    late = environment_spec(row_of(active))
+    active.delete()
+    runtime.reconcile_until(active, lambda: runtime.pod(active, "remove"))
+    eventually(lambda: runtime.pod(active, "remove").ended)
+    seen = row_of(active), current.workloads().list(active.id)
+    current.workloads().create(late)
+    eventually(lambda: runtime.revisions(active) in (["1"], None))
+    reconcile(active.id, "test")
+    eventually(lambda: not runtime.pod(active))
+    jobs.record_outcome(*seen, "test")
+    assert not runtime.revisions(runtime.settle(active, "deleted"))
 
 
 def test_a_stale_list_of_pods_does_not_pass_for_a_loss(active, runtime, monkeypatch):
