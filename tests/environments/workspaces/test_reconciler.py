@@ -85,6 +85,7 @@ def test_a_reconcile_that_comes_late_leaves_the_next_pod(active, runtime, monkey
     assert runtime.pod(active).serving
 
 
+@on_kubernetes  # A kubelet makes the folder that a pod mounts. The local node does not.
 def test_a_removal_from_before_a_late_pod_does_not_count(active, runtime):
     """One reconcile has seen the removal succeed, and writes that only after the late pod has gone."""
     late = environment_spec(row_of(active))
