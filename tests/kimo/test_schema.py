@@ -22,7 +22,7 @@ def test_every_answer_is_as_the_schema_says(tenant_of, staff, runtime, monkeypat
     fuzzer = Fuzzer(
         tenant_of(staff),
         seed=os.environ.get("KIMO_TEST_SEED", "1"),
-        examples=int(os.environ.get("KIMO_TEST_EXAMPLES", 1)),
+        examples=int(os.environ.get("KIMO_TEST_EXAMPLES", 2)),
     )
     try:
         fuzzer.run()
