@@ -1,4 +1,4 @@
-from django.dispatch import Signal
+from kimo.core.signals import Nudge
 
 # Every few seconds, in the porter. Like `ticked`, for what can wait that long.
-books_kept = Signal()
+books_kept = Nudge()

@@ -2,12 +2,14 @@
 
 from django.dispatch import Signal
 
+from kimo.core.signals import Nudge
+
 # With `project` and `actor`, after the commit. A receiver may never run, so a sweep must finish its work.
-project_halted = Signal()
-closing_time_moved = Signal()
+project_halted = Nudge()
+closing_time_moved = Nudge()
 
 # With `organization_id` and `actor`, after the commit, when its `max_sessions` or a project's has been set.
-quota_changed = Signal()
+quota_changed = Nudge()
 
 # With `organization_id` and `actor`, inside the transaction that has set its `spend_cap` or a project's.
 spend_cap_set = Signal()

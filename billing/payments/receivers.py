@@ -10,7 +10,7 @@ from billing.payments.models import Charge
 from billing.signals import books_kept
 from kimo.core.models import Change
 from kimo.core.signals import changed
-from kimo.core.tasks import enqueue, postponed_by_outages
+from kimo.core.tasks import enqueue
 
 
 @receiver(changed, sender=Invoice)
@@ -22,7 +22,6 @@ def follow_invoice(instance: Invoice, change: Change, **_: Any) -> None:
 
 
 @receiver(books_kept)
-@postponed_by_outages("The queueing of charges")
 def queue_due_charges(**_: Any) -> None:
     for charge_id in Charge.objects.filter(due_at__lte=timezone.now()).values_list("pk", flat=True):
         enqueue(tasks.collect, charge_id)

@@ -6,7 +6,6 @@ from environments.catalog.models import Template
 from environments.pools import lifecycle
 from environments.pools.models import Spare
 from kimo.core import agenda, signals
-from kimo.core.tasks import postponed_by_outages
 
 agenda.ticks.add(Spare.objects.all())
 agenda.ticks.add(lifecycle.uneven_pools())
@@ -19,6 +18,5 @@ def open_pool(instance: Template, **_: Any) -> None:
 
 
 @receiver(signals.ticked)
-@postponed_by_outages("The refilling of pools")
 def refill_pools(**_: Any) -> None:
     lifecycle.refill_all()

@@ -5,7 +5,6 @@ from django.dispatch import receiver
 from kimo.core import agenda, signals
 from kimo.core.machine import StateMachine
 from kimo.core.models import Change
-from kimo.core.tasks import postponed_by_outages
 from projects.webhooks import lifecycle, tasks
 from projects.webhooks.models import Delivery
 
@@ -22,6 +21,5 @@ def make_event(instance: StateMachine, change: Change, **_: Any) -> None:
 
 
 @receiver(signals.ticked)
-@postponed_by_outages("The queueing of deliveries")
 def queue_due_deliveries(**_: Any) -> None:
     tasks.queue_due()

@@ -1,3 +1,4 @@
+import logging
 from datetime import timedelta
 from unittest.mock import Mock
 
@@ -6,6 +7,7 @@ from django.apps import apps
 from django.db import OperationalError
 from django.utils import timezone
 
+from environments.challenges.kind import Instances
 from environments.challenges.models import Instance
 from environments.control import tasks
 from environments.pools.models import Spare
@@ -62,3 +64,11 @@ def test_an_outage_in_one_part_of_the_tick_is_a_warning(api, monkeypatch, caplog
     monkeypatch.setattr("environments.pools.lifecycle.refill_all", Mock(side_effect=OperationalError))
     tasks.tick()
     assert [(each.levelname, each.exc_info) for each in caplog.records] == [("WARNING", None)]
+
+
+def test_an_outage_after_a_project_is_disabled_is_a_warning(api, staff, monkeypatch, caplog):
+    instance = api.instance()
+    monkeypatch.setattr(Instances, "heed_facts", Mock(side_effect=OperationalError))
+    assert staff.post(f"projects/{instance['project']}:disable").status_code == 200
+    complaints = [each for each in caplog.records if each.levelno > logging.INFO]
+    assert [(each.levelname, each.exc_info) for each in complaints] == [("WARNING", None)]
