@@ -19,6 +19,8 @@ from kimo.core.deadlines import soon
 from projects.models import project_admits
 
 COPY_DEADLINE = timedelta(minutes=30)
+# A kubelet makes the folder that a pod mounts, so no removal from before a late pod may count.
+REMOVE_AGAIN = {"revision": FIRST_REVISION, "last_revision": F("last_revision") + 1}
 State = Environment.State
 
 log = logging.getLogger(__name__)
@@ -51,11 +53,13 @@ def has_leftovers(environment: Environment) -> bool:
 
 def record_outcome(environment: Environment, pods: Sequence[Pod], actor: str) -> None:
     """If the current job has ended, write down what that means."""
+    for pod in pods:
+        if pod.ref.role == "copy" and pod.ref.generation <= environment.pruned_revision:
+            environment.amend(pruned_revision=pod.ref.generation - 1)  # It was made late.
     if environment.state == State.DELETED:
         _fail_publication(environment, "The environment was deleted", actor)
         if any(pod.ref.role != "remove" for pod in pods):
-            # A pod that was made late brings the folder back, so no removal from before it may count.
-            environment.amend(revision=FIRST_REVISION, last_revision=F("last_revision") + 1)
+            environment.amend(**REMOVE_AGAIN)
             environment.refresh_from_db(fields=["last_revision"])
     elif environment.publication and timezone.now() - environment.publication.created_at > COPY_DEADLINE:
         _fail_publication(environment, "The copy did not finish in time", actor)
@@ -91,10 +95,19 @@ def _record_success(environment: Environment, job: PodRef, actor: str) -> None:
         case "copy":
             _finish_publication(environment, actor)
         case "prune":
+            _remove_sources_again(environment, job.generation)
             environment.amend(Q(pruned_revision__lt=job.generation), pruned_revision=job.generation)
         case "remove":
             current.workloads().release(PodRef(environment.owner))
-            environment.amend(Q(last_revision=job.generation), revision=0)
+            _remove_sources_again(environment, job.generation)
+            environment.amend(Q(last_revision=job.generation), revision=0, pruned_revision=job.generation)
+
+
+def _remove_sources_again(target: Environment, up_to: int) -> None:
+    """Its copies up to this revision are over. One may have mounted a source that was already removed."""
+    copies = target.publications.filter(revision__gt=target.pruned_revision, revision__lte=up_to)
+    sources = Environment.objects.filter(state=State.DELETED, pk__in=copies.values("source"))
+    sources.update(**REMOVE_AGAIN, due_at=timezone.now())
 
 
 def _finish_publication(environment: Environment, actor: str) -> None:

@@ -84,6 +84,7 @@ class Load:
                 try:
                     use(each)
                 except NotNow as trouble:
+                    time.sleep(1)  # One whose time is up is refused at once, and ended by the clock.
                     if each["id"] in {still["id"] for still in tenant.live(kind, *states, "starting")}:
                         yield f"{each['id']} cannot be used: {trouble}"
 

@@ -261,6 +261,29 @@ def test_if_the_copy_fails_the_sibling_keeps_what_it_had(api, runtime, mishap):
     assert runtime.revisions(production) in (["1"], None)
 
 
+@on_kubernetes
+@pytest.mark.parametrize("twist", [None, "the copy comes late", "each was the other's source"])
+def test_a_copy_does_not_bring_a_removed_source_back(api, runtime, active, twist):
+    target = api.environment(name="target")
+    runtime.reconcile_until(target, lambda: row_of(target).revision)
+    target.do("suspend"), active.do("publish", to="target")
+    copy = jobs.next_job(row_of(target), [])
+    if twist == "each was the other's source":
+        target.do("publish", to=active["name"])
+        target.delete()
+    active.delete()
+    runtime.settle(active, "deleted")
+    if twist == "the copy comes late":
+        runtime.settle(target, "suspended"), runtime.settle(active, "deleted")
+    current.workloads().create(copy)
+    eventually(lambda: runtime.pod(target, "copy").ended)
+    assert runtime.revisions(active) in (["1"], None)
+    for each in (target, active, target):
+        runtime.settle(each, each["status"])
+    assert not runtime.revisions(active)
+    assert row_of(active).due_at is None
+
+
 def test_delete_leaves_no_pod_and_no_file(active, runtime):
     active.delete()
     runtime.settle(active, "deleted")
