@@ -81,7 +81,8 @@ def record_failure(environment: Environment, job: PodRef, cause: str, logs: str,
     if job.role in ("prune", "remove"):
         log.warning("Cannot %s the files of %s: %s %s", job.role, environment.pk, cause, logs)
         return
-    _fail_publication(environment, f"The copy failed. {cause}. {logs}".strip(), actor)
+    reason = _loss_of_source(environment) or f"The copy failed. {cause}. {logs}".strip()
+    _fail_publication(environment, reason, actor)
     if job.role == "seed" and environment.state == State.STARTING:
         environment.move(
             Environment.fail, reason=f"Its workspace cannot be made. {cause}", actor=actor, last_logs=logs
@@ -110,15 +111,22 @@ def _remove_sources_again(target: Environment, up_to: int) -> None:
     sources.update(**REMOVE_AGAIN, due_at=timezone.now())
 
 
+def _loss_of_source(target: Environment) -> str:
+    """Files are only ever removed after one of these facts has been committed."""
+    if target.receiving and (publication := target.publication):
+        source = Environment.objects.get(pk=publication.source_id)
+        if source.state == State.DELETED or source.revision != publication.source_revision:
+            return f"{source} was deleted or replaced during the copy"
+    return ""
+
+
 def _finish_publication(environment: Environment, actor: str) -> None:
     publication = environment.publication
     assert publication
-    source = Environment.objects.get(pk=publication.source_id)
-    # Files are only ever removed after one of these facts has been committed.
-    if source.state == State.DELETED or source.revision != publication.source_revision:
-        _fail_publication(environment, f"{source} was deleted or replaced during the copy", actor)
+    if loss := _loss_of_source(environment):
+        _fail_publication(environment, loss, actor)
         return
-    reason = f"Published from {source}"
+    reason = f"Published from {publication.source}"
     with transaction.atomic():
         # This write also holds the row, so the state cannot change under the next two.
         if not environment.amend(Q(publication=publication), due_at=soon()):

@@ -254,6 +254,7 @@ def test_if_the_copy_fails_the_sibling_keeps_what_it_had(api, runtime, mishap):
     source.do("publish", to="production")
     if mishap == "source deleted":
         source.delete()
+        runtime.settle(source, "deleted")
     publication = runtime.settle(production, "active")["publication"]
     assert publication["state"] == "failed"
     assert ("Permission denied" if mishap == "unreadable file" else "was deleted") in publication["reason"]
