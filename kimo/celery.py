@@ -1,7 +1,9 @@
+import logging
 import os
 from typing import Any
 
 from celery import Celery, beat, bootsteps
+from kombu.exceptions import OperationalError
 
 from kimo.core import liveness
 
@@ -13,11 +15,24 @@ app.config_from_object("django.conf:settings", namespace="CELERY")
 app.autodiscover_tasks()
 app.set_default()  # Threads do not inherit the current app.
 
+log = logging.getLogger(__name__)
+
 
 class Scheduler(beat.Scheduler):
     def adjust(self, n: float, drift: float = 0) -> float:
         """Celery wakes 10 ms early and spins until the moment, which each second is 1% of a core."""
         return n
+
+    def apply_async(self, entry: beat.ScheduleEntry, *args: Any, **options: Any) -> Any:
+        try:
+            return super().apply_async(entry, *args, **options)
+        except beat.SchedulingError as error:
+            if not isinstance(error.__context__, OperationalError):
+                raise
+            log.warning(
+                "Could not queue %s, so it waits for its next turn: %s", entry.name, error.__context__
+            )
+            return None
 
 
 class Pulse(bootsteps.StartStopStep):

@@ -6,12 +6,14 @@ import pytest
 from django.apps import apps
 from django.db import OperationalError
 from django.utils import timezone
+from kombu.exceptions import OperationalError as BrokerError
 
 from environments.challenges.kind import Instances
 from environments.challenges.models import Instance
 from environments.control import tasks
 from environments.pools.models import Spare
 from environments.sandboxes.models import Session
+from kimo.celery import Scheduler, app
 from kimo.core import agenda, heartbeats
 from tests.support.cost import cost
 from tests.support.waiting import later
@@ -72,3 +74,11 @@ def test_an_outage_after_a_project_is_disabled_is_a_warning(api, staff, monkeypa
     assert staff.post(f"projects/{instance['project']}:disable").status_code == 200
     complaints = [each for each in caplog.records if each.levelno > logging.INFO]
     assert [(each.levelname, each.exc_info) for each in complaints] == [("WARNING", None)]
+
+
+@pytest.mark.parametrize(("error", "level"), [(BrokerError, "WARNING"), (TypeError, "ERROR")])
+def test_beat_tells_an_outage_from_a_fault(monkeypatch, caplog, error, level):
+    monkeypatch.setattr(app, "send_task", Mock(side_effect=error))
+    scheduler = Scheduler(app)
+    scheduler.apply_entry(scheduler.schedule["tick"])
+    assert [each.levelname for each in caplog.records if each.levelno > logging.INFO] == [level]
