@@ -57,6 +57,8 @@ def test_the_scoreboard_hears_of_sickness_recovery_a_warning_and_an_extension(st
     secret = stack.api.create("webhooks", url=scoreboard.url, events=["instance.*"])["secret"]
     instance = stack.api.instance(HEALTH).becomes("Running")
     url, boot = instance.url, stack.request(instance).json()["boot"]
+    if stack.namespace:  # Until the kubelet agrees, an early pass would outlast a sickness this short.
+        stack.namespace.kubectl("wait", "pod", f"-lkimo.dev/owner={instance.id}", "--for=condition=Ready")
     stack.request(url, "/sicken?seconds=6")
     instance.becomes("Unhealthy")
     assert refusal(stack.request(url)) == (503, "not_ready")
