@@ -37,7 +37,7 @@ USED_TABLES = """SELECT relname, pg_relation_size(oid) FROM pg_class
 WHERE relnamespace = 'public'::regnamespace AND relkind = 'r' AND relname <> 'django_migrations'
 AND pg_relation_size(oid) > 0"""
 SERVERS_OF_A_GROUP = ("cluster", "local_stack")
-LONG_TESTS = ("test_image.py", "test_install.py", "test_faults.py", "test_stack.py")
+LONG_TESTS = ("test_image.py", "test_install.py", "test_faults.py", "test_schema.py", "test_stack.py")
 started_servers = []
 RUNTIMES = ["local", "kubernetes"]
 BROWSERS = ("chromium-headless-shell", "chromium", "google-chrome")  # The lightest first.
