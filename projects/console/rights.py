@@ -18,9 +18,9 @@ FILTER_LOOKUPS = ("", "exact", "id__exact", "isnull", "gte", "lt")
 class Who(Enum):
     """The least that a person must be, as the roles that are enough."""
 
-    MEMBER = (Member.Role.MEMBER, Member.Role.OWNER)
-    OWNER = (Member.Role.OWNER,)
-    STAFF = ()
+    MEMBER = frozenset({Member.Role.MEMBER, Member.Role.OWNER})
+    OWNER = frozenset({Member.Role.OWNER})
+    STAFF = frozenset[str]()  # Python 3.11.2 would put a bare object in the place of an empty tuple.
 
 
 def visitor(request: Any) -> UserScope:
