@@ -97,7 +97,8 @@ async def _download(registry, repository, reference, login, cache):
             with tarfile.open(
                 fileobj=io.BytesIO(await (await get(f"blobs/{layer['digest']}")).read())
             ) as archive:
-                archive.extractall(root, filter="data")
+                archive.extraction_filter = getattr(tarfile, "data_filter", None)  # Since Python 3.11.4.
+                archive.extractall(root)
     env = dict(pair.split("=", 1) for pair in config.get("Env", []))
     return Image(
         _mounts(root),
