@@ -13,6 +13,7 @@ FORGERIES = [
     ),
     ("DELETE FROM pools_spare", "processes_match", "A process of"),
     ("DELETE FROM pools_spare", "nothing_is_leaked", "A Pod of"),
+    ("UPDATE billing_stretch SET ended_at = started_at, due_at = now()", "books_are_kept", "not booked"),
     ("UPDATE core_counter SET used = used + 1", "slots_are_counted", "sessions/"),
     (
         "UPDATE webhooks_event SET id = 'lost' WHERE type = 'session.running'",

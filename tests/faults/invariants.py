@@ -70,6 +70,9 @@ class Invariants:
             self.events = read("webhooks_event", "id, subject, type, organization_id", "ORDER BY sequence")
             self.counters = dict(read("core_counter", "name, used"))
             self.pools, self.blocks = read("pools_pool"), read("snapshots_block", "count(*)")[0].count
+            self.unbooked = read(
+                "billing_stretch", "subject", "WHERE ended_at IS NOT NULL AND due_at IS NOT NULL"
+            )
             self.seats = {seat.id: seat for seat in read("challenges_seat")}
         self.by_id = {row.id: (kind, row) for kind, rows in self.rows.items() for row in rows}
         self.traces = defaultdict(list)
@@ -80,6 +83,7 @@ class Invariants:
         """These come to hold in time, the cheapest first."""
         return [
             self.nothing_is_stuck,
+            self.books_are_kept,
             self.events_are_delivered,
             self.processes_match,
             self.nothing_is_leaked,
@@ -117,6 +121,11 @@ class Invariants:
             wanted = pool.size if self.by_id[pool.template_id][1].state == "ready" else None
             if sum(spare.pool_id == pool.id for spare in self.rows["spare"]) != wanted:
                 yield f"{pool.id} does not have {wanted} spares. {pool.problem}"
+
+    def books_are_kept(self):
+        """A charge made while an arrow was being committed is cut back by the next round."""
+        for stretch in self.unbooked:
+            yield f"{stretch.subject} has a billed time that has ended, and is not booked"
 
     def events_are_delivered(self):
         received, types = self.run.received(), defaultdict(list)
