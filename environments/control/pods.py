@@ -73,8 +73,9 @@ def undeploy(ref: PodRef, pods: Sequence[Pod]) -> bool:
 
 
 def forsake(kind: str, owner_id: str) -> None:
-    """Remove the pods of an owner that has no row."""
-    undeploy(PodRef(Owner(kind, owner_id, "")), current.workloads().list(owner_id))
+    """Remove the pods of an owner that has no row, and then their policies."""
+    if undeploy(PodRef(Owner(kind, owner_id, "")), current.workloads().list(owner_id)):
+        release_helpers(owner_id)
 
 
 def run_helper(job: PodSpec, pods: Iterable[Pod]) -> Pod | None:

@@ -7,12 +7,14 @@ import pytest
 
 from environments.control import tasks
 from environments.runtime import current
+from environments.runtime.spec import Owner
 from environments.workspaces import jobs, reconciler, timers
 from environments.workspaces.decisions import next_step
 from environments.workspaces.models import Environment
 from environments.workspaces.pods import environment_spec
 from environments.workspaces.reconciler import reconcile
 from kimo.core import redis
+from kimo.core.ids import new_id
 from projects.models import Project
 from tests.support.api import PLAIN, refusal
 from tests.support.needs import on_kubernetes
@@ -290,6 +292,15 @@ def test_delete_leaves_no_pod_and_no_file(active, runtime):
     runtime.settle(active, "deleted")
     assert current.workloads().list() == []
     assert runtime.revisions(active) in ([], None)
+
+
+@on_kubernetes
+def test_a_helper_that_comes_after_its_owners_row_has_gone_leaves_nothing(runtime):
+    """As a dropped spare's does."""
+    owner = Owner(Environment.kind, new_id(Environment.id_prefix), "")
+    current.workloads().create(current.storage().remove(owner))
+    assert {each["kind"] for each in runtime.leftovers(owner.id)} >= {"NetworkPolicy"}
+    eventually(lambda: reconcile(owner.id, "test") or not runtime.leftovers(owner.id), 10)
 
 
 @on_kubernetes
