@@ -7,7 +7,7 @@ from typing import Any
 
 from celery import Task
 
-from kimo.core import best_effort, heartbeats, logs, redis
+from kimo.core import best_effort, heartbeats, logs, redis, twins
 from kimo.core.ids import find_id
 
 # Each queue, and the process that serves it.
@@ -22,6 +22,8 @@ class TracedTask(Task):
         return super().apply_async(*args, **options, headers=headers)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not twins.take_turn(self.request):
+            return None
         request_id = self.request.get("request_id") or logs.request_id()
         with logs.about(request_id=request_id, object_id=find_id(str(args)), task=self.name):
             try:
