@@ -4,7 +4,7 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from django.db import transaction
-from django.db.models import QuerySet
+from django.db.models import Q, QuerySet
 from django.utils import timezone
 
 LEASE = timedelta(seconds=3)
@@ -32,4 +32,6 @@ def reschedule(row: Any, *, is_settled: bool, after: timedelta = RECHECK) -> Non
     """End a reconcile. Whoever changed the deadline meanwhile has left more to do, and theirs stands."""
     read, due_at = row.due_at, None if is_settled else timezone.now() + after
     if due_at != read:
-        type(row)._default_manager.filter(pk=row.pk, due_at=read).update(due_at=due_at)
+        # Another reconcile, which saw the pods a moment sooner, may have found nothing left to do.
+        cleared = Q(due_at=None, state=row.state)
+        type(row)._default_manager.filter(Q(due_at=read) | cleared, pk=row.pk).update(due_at=due_at)

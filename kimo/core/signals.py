@@ -11,9 +11,12 @@ from kimo.core.tasks import postponed_by_outages
 class Nudge(Signal):
     """Its receivers only hurry what rows already call for, so one that an outage cuts short can wait."""
 
-    def connect(self, receiver: Callable[..., Any], sender: Any = None, *_: Any, **__: Any) -> None:
+    def connect(
+        self, receiver: Callable[..., Any], sender: Any = None, weak: bool = False, dispatch_uid: Any = None
+    ) -> None:
+        """Never weakly, since nothing else holds the wrapper. It is filed as the receiver would have been."""
         patient = postponed_by_outages(f"{receiver.__module__}.{receiver.__name__}")(receiver)
-        super().connect(patient, sender, weak=False)
+        super().connect(patient, sender, weak=False, dispatch_uid=dispatch_uid or id(receiver))
 
 
 # In the transaction that took the arrow, with `instance`, `change`, and `since`: when the last was taken.

@@ -14,7 +14,8 @@ from environments.control import tasks
 from environments.pools.models import Spare
 from environments.sandboxes.models import Session
 from kimo.celery import Scheduler, app
-from kimo.core import agenda, heartbeats
+from kimo.core import agenda, deadlines, heartbeats
+from kimo.core.signals import Nudge
 from tests.support.cost import cost
 from tests.support.waiting import later
 
@@ -54,6 +55,14 @@ def test_a_clock_is_seen_when_its_moment_is_near(api, state, due_in_s):
         assert agenda.ticks.has_work()
 
 
+@pytest.mark.parametrize(("meanwhile", "is_due"), [({}, True), ({"state": "stopped"}, False)])
+def test_a_reconcile_with_more_to_do_outweighs_one_that_found_nothing(api, meanwhile, is_due):
+    session = Session.objects.get(pk=api.session().id)
+    Session.objects.update(due_at=None, **meanwhile)
+    deadlines.reschedule(session, is_settled=False)
+    assert bool(Session.objects.get().due_at) == is_due
+
+
 def test_a_short_pool_is_on_the_agenda_until_it_is_filled(api, watched):
     api.template(pool_size=1)
     Spare.objects.all().delete()
@@ -66,6 +75,17 @@ def test_an_outage_in_one_part_of_the_tick_is_a_warning(api, monkeypatch, caplog
     monkeypatch.setattr("environments.pools.lifecycle.refill_all", Mock(side_effect=OperationalError))
     tasks.tick()
     assert [(each.levelname, each.exc_info) for each in caplog.records] == [("WARNING", None)]
+
+
+def test_a_nudge_connects_and_disconnects_as_any_signal_does(transactional_db):
+    def receiver(**_):
+        return "heard"
+
+    nudge = Nudge()
+    nudge.connect(receiver), nudge.connect(receiver)
+    assert [answer for _, answer in nudge.send(None)] == ["heard"]
+    assert nudge.disconnect(receiver)
+    assert not nudge.send(None)
 
 
 def test_an_outage_after_a_project_is_disabled_is_a_warning(api, staff, monkeypatch, caplog):
