@@ -81,8 +81,9 @@ def record_failure(environment: Environment, job: PodRef, cause: str, logs: str,
     if job.role in ("prune", "remove"):
         log.warning("Cannot %s the files of %s: %s %s", job.role, environment.pk, cause, logs)
         return
-    reason = _loss_of_source(environment) or f"The copy failed. {cause}. {logs}".strip()
-    _fail_publication(environment, reason, actor)
+    if environment.receiving and (publication := environment.publication):
+        reason = _loss_of_source(publication) or f"The copy failed. {cause}. {logs}".strip()
+        _fail_publication(environment, reason, actor)
     if job.role == "seed" and environment.state == State.STARTING:
         environment.move(
             Environment.fail, reason=f"Its workspace cannot be made. {cause}", actor=actor, last_logs=logs
@@ -111,19 +112,17 @@ def _remove_sources_again(target: Environment, up_to: int) -> None:
     sources.update(**REMOVE_AGAIN, due_at=timezone.now())
 
 
-def _loss_of_source(target: Environment) -> str:
+def _loss_of_source(publication: Publication) -> str:
     """Files are only ever removed after one of these facts has been committed."""
-    if target.receiving and (publication := target.publication):
-        source = Environment.objects.get(pk=publication.source_id)
-        if source.state == State.DELETED or source.revision != publication.source_revision:
-            return f"{source} was deleted or replaced during the copy"
-    return ""
+    publication.source = source = Environment.objects.get(pk=publication.source_id)
+    is_lost = source.state == State.DELETED or source.revision != publication.source_revision
+    return f"{source} was deleted or replaced during the copy" if is_lost else ""
 
 
 def _finish_publication(environment: Environment, actor: str) -> None:
     publication = environment.publication
     assert publication
-    if loss := _loss_of_source(environment):
+    if loss := _loss_of_source(publication):
         _fail_publication(environment, loss, actor)
         return
     reason = f"Published from {publication.source}"

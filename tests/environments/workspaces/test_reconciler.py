@@ -2,7 +2,6 @@
 
 import threading
 
-import httpx
 import pytest
 
 from environments.control import tasks
@@ -16,7 +15,8 @@ from environments.workspaces.reconciler import reconcile
 from kimo.core import redis
 from kimo.core.ids import new_id
 from projects.models import Project
-from tests.support.api import PLAIN, refusal
+from tests.environments.workspaces.conftest import call
+from tests.support.api import refusal
 from tests.support.needs import on_kubernetes
 from tests.support.runtimes import row_of
 from tests.support.waiting import at_once, eventually, later
@@ -25,17 +25,8 @@ CRASHES = {"command": ["sh", "-c", 'echo "no config for $TOKEN"; exit 1']}
 NEVER_READY = {"command": ["sleep", "600"]}
 
 
-def call(environment, path="/", method="GET", **options):
-    return httpx.request(method, environment.do("ensure")["upstream"] + path, **PLAIN, **options)
-
-
 def lapse(environment, *activities):
     redis.client().delete(*(timers.PREFIXES[each] + environment.id for each in activities or timers.PREFIXES))
-
-
-@pytest.fixture
-def active(api, runtime):
-    return runtime.settle(api.environment(), "active")
 
 
 def test_ensure_goes_from_not_yet_to_an_upstream(api, runtime):
@@ -227,64 +218,6 @@ def test_an_active_environment_that_runs_out_of_memory_starts_again(api, runtime
     runtime.reconcile_until(environment, lambda: len(environment.trace()) > 2)
     assert environment.states()[:3] == ["starting", "active", "starting"]
     assert "out of memory" in environment.trace()[2]["reason"]
-
-
-def test_publish_replaces_the_siblings_files_and_restarts_it(api, runtime, active):
-    production = runtime.settle(api.environment(name="Production"), "active")
-    (
-        call(active, "/file?name=new", "PUT", content=b"v2"),
-        call(production, "/file?name=old", "PUT", content=b"v1"),
-    )
-    assert active.do("publish", to="production")["publication"]["state"] == "copying"
-    active.do("publish", 409, to="production")
-    runtime.settle(production, "active")
-    assert (call(production, "/file?name=new").text, call(production, "/file?name=old").status_code) == (
-        "v2",
-        404,
-    )
-    assert production.states() == ["starting", "active", "starting", "active"]
-    assert active.states() == ["starting", "active"]
-    assert runtime.revisions(production) in (["2"], None)
-
-
-@pytest.mark.parametrize("mishap", ["unreadable file", "source deleted"])
-def test_if_the_copy_fails_the_sibling_keeps_what_it_had(api, runtime, mishap):
-    production = runtime.settle(api.environment(name="production"), "active")
-    boot = call(production).json()["boot"]
-    script = "touch shut; chmod 0 shut; " * (mishap == "unreadable file") + "exec python3 app.py"
-    source = runtime.settle(api.environment({"command": script}), "active")
-    source.do("publish", to="production")
-    if mishap == "source deleted":
-        source.delete()
-        runtime.settle(source, "deleted")
-    publication = runtime.settle(production, "active")["publication"]
-    assert publication["state"] == "failed"
-    assert ("Permission denied" if mishap == "unreadable file" else "was deleted") in publication["reason"]
-    assert call(production).json()["boot"] == boot
-    assert runtime.revisions(production) in (["1"], None)
-
-
-@on_kubernetes
-@pytest.mark.parametrize("twist", [None, "the copy comes late", "each was the other's source"])
-def test_a_copy_does_not_bring_a_removed_source_back(api, runtime, active, twist):
-    target = api.environment(name="target")
-    runtime.reconcile_until(target, lambda: row_of(target).revision)
-    target.do("suspend"), active.do("publish", to="target")
-    copy = jobs.next_job(row_of(target), [])
-    if twist == "each was the other's source":
-        target.do("publish", to=active["name"])
-        target.delete()
-    active.delete()
-    runtime.settle(active, "deleted")
-    if twist == "the copy comes late":
-        runtime.settle(target, "suspended"), runtime.settle(active, "deleted")
-    current.workloads().create(copy)
-    eventually(lambda: runtime.pod(target, "copy").ended)
-    assert runtime.revisions(active) in (["1"], None)
-    for each in (target, active, target):
-        runtime.settle(each, each["status"])
-    assert not runtime.revisions(active)
-    assert row_of(active).due_at is None
 
 
 def test_delete_leaves_no_pod_and_no_file(active, runtime):

@@ -1,0 +1,13 @@
+import httpx
+import pytest
+
+from tests.support.api import PLAIN
+
+
+def call(environment, path="/", method="GET", **options):
+    return httpx.request(method, environment.do("ensure")["upstream"] + path, **PLAIN, **options)
+
+
+@pytest.fixture
+def active(api, runtime):
+    return runtime.settle(api.environment(), "active")
