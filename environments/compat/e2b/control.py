@@ -66,10 +66,7 @@ class ControlViewSet(ScopedViewSet):
         return JsonResponse([show(row) for row in found[:limit]], safe=False, headers=headers)
 
     def once_settled(
-        self,
-        subject: StateMachine,
-        answer: Callable[[Any], HttpResponseBase],
-        seconds: float = LONGEST_WAIT_S,
+        self, subject: StateMachine, answer: Callable[[Any], HttpResponseBase], seconds: float | None = None
     ) -> HttpResponseBase:
         def look() -> tuple[HttpResponseBase, bool]:
             try:
@@ -83,7 +80,7 @@ class ControlViewSet(ScopedViewSet):
 
         response, is_passing = look()
         if is_passing:
-            response.hold = Hold(subject.pk, seconds, look_again)  # type: ignore[attr-defined]
+            response.hold = Hold(subject.pk, seconds or LONGEST_WAIT_S, look_again)  # type: ignore[attr-defined]
         return response
 
 
