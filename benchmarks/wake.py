@@ -21,7 +21,7 @@ from tests.support.stack import Stack
 from tests.support.waiting import eventually
 
 APP = {"command": ["python3", "-m", "http.server", "8000"], "files": {}}
-ROUNDS = {1: 9, 30: 3}
+ROUNDS = {1: 41, 30: 3}  # JupyterHub pauses at random, so the median of a few starts is luck.
 REST_S = {1: 0.5, 30: 4}
 POLL_S = 0.015
 HUB, BARE, EAGER = "JupyterHub", "Bare", "Eager"
