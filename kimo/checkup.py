@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 import psycopg
+from django.conf import settings
 from django.db import DatabaseError, connection
 from django.db.migrations.executor import MigrationExecutor
 from redis import RedisError
@@ -36,7 +37,7 @@ NEEDS = {"beat": ("worker", "database"), "watcher": ("runtime",)}
 
 
 def examine() -> list[Check]:
-    checks = [_database(), *_redis(), *current.examine()]
+    checks = [_database(), *_redis(), *current.examine(), *_disk()]
     return _with_processes(checks)
 
 
@@ -49,7 +50,7 @@ def glance(*, database_answers: bool, redis_answers: bool) -> list[Check]:
     ]
     unseen = "That takes a staff key, or Kimo's own settings."
     return _with_processes(
-        [*checks, *(skipped(name, unseen) for name in ("notifications", "runtime", "permissions"))]
+        [*checks, *(skipped(name, unseen) for name in ("notifications", "runtime", "permissions")), *_disk()]
     )
 
 
@@ -69,6 +70,15 @@ def _database() -> Check:
             "database", f"It lacks {len(missing)} of Kimo's migrations.", "Run `kimo manage setup`."
         )
     return passed("database", f"PostgreSQL {version}, with every migration.")
+
+
+def _disk() -> Iterator[Check]:
+    if settings.RUNTIME != "local":
+        return
+    if shortage := settings.DISK.shortage():
+        yield failed("disk", shortage, "New work is taken again as soon as there is room.")
+    else:
+        yield passed("disk", "The disk of KIMO_HOME has room.")
 
 
 def _redis() -> Iterator[Check]:

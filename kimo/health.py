@@ -29,6 +29,8 @@ def ready(request: HttpRequest) -> JsonResponse:
         "porter": heartbeats.is_beating(heartbeats.PORTER),
         "watcher_and_runtime": heartbeats.is_beating(heartbeats.WATCH),
     }
+    if settings.RUNTIME == "local":
+        checks["disk"] = not settings.DISK.shortage()
     return JsonResponse(checks, status=200 if all(checks.values()) else 503)
 
 

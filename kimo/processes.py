@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 from kimo import config
 from kimo.config import billing, operating, serving
 from kimo.core import liveness, logs
+from kimo.stack import programs
 from kimo.stack.checks import require_free_port
 
 if TYPE_CHECKING:
@@ -84,15 +85,23 @@ def node() -> None:
     from environments.meter.service import Service
     from environments.runtime.local.machine import NAME
     from environments.runtime.local.node import LOOK_S, Node
-    from environments.runtime.local.sandbox import Sandbox
-    from kimo.stack import programs
+    from kimo.stack import engines
 
     home = config.home()
-    with home.locked("node"):
-        sandbox = Sandbox.detect(programs.bubblewrap(), hidden=config.private_paths())
-        process = Node(sandbox, home.workspaces, home.folder("node"), config.bind()[0], config.local_ports())
-        with closing(Service(_meter_setup(), NAME, process.running, LOOK_S).start()):
-            asyncio.run(process.serve(home.node_socket))
+    with home.locked("node"), asyncio.Runner() as runner:
+        # These depend on the user's id, which is 0 once the engine has entered a user namespace.
+        node_socket, meter_setup = home.node_socket, _meter_setup()
+        engine = engines.choose(home, runner)
+        process = Node(
+            engine,
+            home.workspaces,
+            home.folder("node"),
+            config.disk(),
+            config.bind()[0],
+            config.local_ports(),
+        )
+        with closing(Service(meter_setup, NAME, process.running, LOOK_S).start()):
+            runner.run(process.serve(node_socket))
 
 
 def meter() -> None:
@@ -134,6 +143,8 @@ def run(name: str) -> None:
     logs.begin(name, operating.logging())
     # Until it has a handler of its own. A container's first process would ignore the signal.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    if config.runtime() == "local":
+        programs.add_fetched_tools_to_path()
     PROCESSES[name]()
 
 

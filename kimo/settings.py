@@ -33,9 +33,8 @@ DEFAULT_FROM_EMAIL = config.text("KIMO_EMAIL_FROM", f"Kimo <kimo@{PUBLIC_URL.hos
 
 RUNTIME = config.runtime()
 NODE_SOCKET = HOME.node_socket
-DEFAULT_IMAGE = config.text("KIMO_DEFAULT_IMAGE", "python:3.13-slim")
-HELPER_IMAGE = config.text("KIMO_HELPER_IMAGE", DEFAULT_IMAGE)
-GUEST_IMAGE = config.text("KIMO_GUEST_IMAGE", "python:3.13-slim")
+DISK = config.disk()
+DEFAULT_IMAGE, HELPER_IMAGE, GUEST_IMAGE, BUILD_IMAGE = builds.images(RUNTIME)
 FORCE_DELETE_AFTER_S = config.seconds("KIMO_FORCE_DELETE_AFTER_S", "120")
 START_DEADLINE_S = config.seconds("KIMO_START_DEADLINE_S", "5m")
 
@@ -43,7 +42,6 @@ REGISTRY = builds.registry()
 REGISTRY_PULL_LOGIN = builds.login("KIMO_REGISTRY_PULL_LOGIN")
 SOURCE_REGISTRIES = builds.source_registries()
 ARCHITECTURE = builds.architecture()
-BUILD_IMAGE = config.text("KIMO_BUILD_IMAGE", "quay.io/buildah/stable:v1")
 BUILD_SIZE = builds.pod_size()
 BUILD_NETWORKS = config.networks("KIMO_BUILD_NETWORKS")
 BUILD_DEADLINE_S = config.seconds("KIMO_BUILD_DEADLINE_S", "30m")

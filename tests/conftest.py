@@ -25,6 +25,7 @@ from tests.cluster.cluster import Cluster, TestCluster, unavailable
 from tests.cluster.proxy import FaultProxy
 from tests.support.api import Api
 from tests.support.needs import need
+from tests.support.package_index import PackageIndex
 from tests.support.receiver import Receiver
 from tests.support.runtimes import KubernetesRuntime, LocalRuntime
 from tests.support.stack import Stack
@@ -199,8 +200,15 @@ def workbench(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def local_stack(tmp_path_factory, workbench):
-    with Stack(tmp_path_factory.mktemp("home"), **workbench.environ if workbench else {}) as stack:
+def package_index(tmp_path_factory):
+    with PackageIndex(tmp_path_factory.mktemp("index")) as index:
+        yield index
+
+
+@pytest.fixture(scope="session")
+def local_stack(tmp_path_factory, workbench, package_index):
+    settings = package_index.environ | (workbench.environ if workbench else {})
+    with Stack(tmp_path_factory.mktemp("home"), **settings) as stack:
         yield stack
 
 

@@ -14,6 +14,10 @@ os.environ["KIMO_HOME"] = tempfile.mkdtemp(prefix="kimo-test-")
 # An ordinary tier, one for JupyterLab, one that no node has room for, and one that is easily outgrown.
 os.environ["KIMO_TIERS"] = "0.1:512:256, 1:2048:4096, 1000:512:256, 0.1:48:256"
 os.environ["KIMO_WEBHOOK_ALLOWED_NETWORKS"] = "127.0.0.1/32"
+# In the place of the public registries, to which no test may connect.
+os.environ["KIMO_SOURCE_REGISTRIES"] = "127.0.0.1:9"
+# Where the machine allows no containers, all tests that need none still run.
+os.environ["KIMO_ISOLATION"] = "optional"
 # Apart for each test process: a pod binds its port some time after its node has found it free.
 _first_port = 20000 + 1200 * process_number()
 os.environ["KIMO_LOCAL_PORTS"] = f"{_first_port}-{_first_port + 1199}"

@@ -19,9 +19,22 @@ fi
 rm context.tar
 export TMPDIR="$PWD/tmp"
 echo '{"default": [{"type": "insecureAcceptAnything"}]}' >policy.json
-set -- ${2:+--volume=/dev/apt.conf:/etc/apt/apt.conf.d/99kimo:ro}
+own_mounts=${2:-}
+set --
 
-if [ "$#" = 1 ]; then
+# RUN finds the package indexes and authorities that this pod was given, and the image keeps none of them.
+for name in PIP_INDEX_URL PIP_EXTRA_INDEX_URL PIP_TRUSTED_HOST UV_DEFAULT_INDEX NPM_CONFIG_REGISTRY; do
+    if printenv "$name" >/dev/null; then set -- "$@" "--env=$name" "--unsetenv=$name"; fi
+done
+if [ -e /etc/ssl/kimo-ca-bundle.crt ]; then
+    set -- "$@" --volume=/etc/ssl/kimo-ca-bundle.crt:/etc/ssl/kimo-ca-bundle.crt:ro
+    for name in SSL_CERT_FILE REQUESTS_CA_BUNDLE CURL_CA_BUNDLE PIP_CERT NODE_EXTRA_CA_CERTS GIT_SSL_CAINFO; do
+        set -- "$@" "--env=$name" "--unsetenv=$name"
+    done
+fi
+
+if [ -n "$own_mounts" ]; then
+    set -- "$@" --volume=/dev/apt.conf:/etc/apt/apt.conf.d/99kimo:ro
     # buildah remounts /dev, which a user namespace may do only to a mount of its own.
     mkdir dev && mount -t tmpfs -o mode=755 dev dev
     for device in full null random tty urandom zero; do
@@ -33,6 +46,7 @@ if [ "$#" = 1 ]; then
     mount --rbind dev /dev
     # apt checks that it has become another user, and there may be no other.
     echo 'APT::Sandbox::User root;' >/dev/apt.conf
+    cat /etc/apt/apt.conf.d/99kimo >>/dev/apt.conf 2>/dev/null || true
 fi
 
 # With no storage.conf of the image's, whose options are for another driver.

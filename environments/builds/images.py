@@ -8,10 +8,12 @@ import shutil
 from django.conf import settings
 from msgspec.structs import replace
 
-from environments.builds import layouts, packages, skopeo, tools
+from environments.builds import packages, skopeo, tools
 from environments.builds.outcomes import Done, Failed, with_images
 from environments.catalog import registries, trust
 from environments.catalog.models import Image, Template
+from environments.runtime import layouts
+from environments.runtime.spec import ImageSource
 from kimo.core import objects
 
 SYFT = ("syft", "scan", "oci-dir:image", "--output=cyclonedx-json")
@@ -26,7 +28,10 @@ def resolve(template: Template) -> Done:
     with tools.bench(template) as bench:
         for given in template.definition.given_images:
             if (name := registries.parse(given)) and registries.is_readable(given):
-                images.append(Image(given, _pin(bench, given, *name)))
+                try:
+                    images.append(Image(given, _pin(bench, given, *name)))
+                except Failed as failure:
+                    raise Failed(f"{failure}, for the image {given}") from None
                 said.append(f"{given} is {images[-1].pinned.partition('@')[2]}")
             else:
                 said.append(f"{given} is taken as given, since it is not in KIMO_SOURCE_REGISTRIES")
@@ -39,7 +44,11 @@ def list_packages(template: Template) -> Done:
     images, count = [], 0
     with tools.bench(template) as bench:
         for number, image in enumerate(template.image_list):
-            skopeo.read(bench, "copy", f"docker://{image.pinned}", "oci:image", given=image.given)
+            layout = registries.sources(template).get(image.pinned, ImageSource()).layout
+            if layout:
+                shutil.copytree(layout, bench.folder / "image")
+            else:
+                skopeo.read(bench, "copy", f"docker://{image.pinned}", "oci:image", given=image.given)
             layouts.check(bench.folder / "image", bench.carry_on)
             sbom = bench.run(*SYFT, f"--source-name={image.pinned}", env=SYFT_SETTINGS)
             objects.put(key := f"sboms/v1/{template.pk}/{number}.cdx.json", sbom)
@@ -74,13 +83,8 @@ def sign(template: Template) -> Done:
 def _pin(bench: tools.Bench, given: str, repository: str, tag: str) -> str:
     """To the image for one platform, since each node must run what has been scanned."""
     document = skopeo.read(bench, "inspect", "--raw", f"docker://{repository}{tag}", given=given)
-    if (choices := layouts.parse(document, layouts.Choice).manifests) is not None:
-        wanted = layouts.Platform("linux", settings.ARCHITECTURE)
-        if not (chosen := next((each for each in choices if each.platform == wanted), None)):
-            raise Failed(f"{given} has no image for linux/{settings.ARCHITECTURE}")
-        document = skopeo.read(
-            bench, "inspect", "--raw", f"docker://{repository}@{chosen.digest}", given=given
-        )
+    if chosen := layouts.choose_platform(document, settings.ARCHITECTURE, given):
+        document = skopeo.read(bench, "inspect", "--raw", f"docker://{repository}@{chosen}", given=given)
     manifest = layouts.parse(document, layouts.Manifest)
     if sum(layer.size for layer in manifest.layers) > layouts.MAX_BYTES:
         raise Failed(layouts.TOO_LARGE)

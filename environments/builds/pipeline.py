@@ -1,5 +1,6 @@
 """Takes a template through its steps, and clears its pods away."""
 
+import shutil
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 
@@ -8,7 +9,7 @@ from django.db import transaction
 
 from environments.builds import builder, deadline, images, scanner, trials, workshop
 from environments.builds.outcomes import Done, Failed, Waiting
-from environments.catalog import lifecycle, logs
+from environments.catalog import lifecycle, logs, registries
 from environments.catalog.models import Step, Template
 from environments.control import pods as pod_steps
 from environments.runtime import current
@@ -52,6 +53,8 @@ def reconcile(template: Template) -> None:
             logs.say(template, reason := f"{step and step.name} failed: {failure}")
             template.move(Template.fail, reason=f"The step {reason}", actor=ACTOR, cause=str(failure))
     spool.remove(template.pk)
+    if template.state == State.FAILED:
+        shutil.rmtree(registries.stored_layout(template), ignore_errors=True)
     pods = workshop.pods_of(template.pk)
     _dismiss_others(pods, None)
     for role in () if pods else ROLES.values():  # Also for a pod that was lost.

@@ -8,10 +8,11 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from environments.builds import deadline, layouts
+from environments.builds import deadline
 from environments.builds.outcomes import Failed
 from environments.catalog.models import Template
 from environments.guest.link import plain
+from environments.runtime import layouts
 from kimo.core import spool
 from kimo.core.database import release_connection
 from kimo.core.leases import LeaseLost, Slots

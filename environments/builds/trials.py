@@ -12,7 +12,6 @@ from environments.catalog.pods import IDLE, pod_spec
 from environments.control import guests
 from environments.guest import kit
 from environments.pools.recipes import recipes
-from environments.runtime import current
 from environments.runtime.spec import MAIN, PodSpec
 from environments.snapshots import lifecycle as snapshots
 from environments.snapshots.models import Snapshot
@@ -39,9 +38,7 @@ def set_up(template: Template) -> Done:
         raise Waiting("Its starting snapshot is being made")
     if snapshot.state != Snapshot.State.READY:
         raise Failed(f"Its starting snapshot cannot be made. {snapshot.reason}")
-    return Done(
-        f"Its starting snapshot is {snapshot.pk}{_caveat(template)}", {"starting_snapshot_id": snapshot.pk}
-    )
+    return Done(f"Its starting snapshot is {snapshot.pk}", {"starting_snapshot_id": snapshot.pk})
 
 
 def boot(template: Template) -> Done:
@@ -59,20 +56,12 @@ def boot(template: Template) -> Done:
         raise Failed(f"It was not ready after {settings.START_DEADLINE_S:g} s. {delay}") from None
     if spec.allows_exec:
         guests.start(pod)
-        return Done(f"It started, and takes commands{_caveat(template)}")
+        return Done("It started, and takes commands")
     if not spec.probe:
         workshop.note(template, ready_at=template.progress.get("ready_at", now))
         if now - template.progress["ready_at"] < STEADY_S:
             raise Waiting("Its command runs")
-    return Done(f"It started, and became ready{_caveat(template)}")
-
-
-def _caveat(template: Template) -> str:
-    is_unused = settings.RUNTIME == "local" and (
-        template.definition.image
-        or (template.definition.containerfile and not current.workloads().confines_builders())
-    )
-    return ". The local runtime used this machine's programs, and not the image" if is_unused else ""
+    return Done("It started, and became ready")
 
 
 def _boot_spec(template: Template) -> PodSpec:

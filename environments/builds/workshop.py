@@ -54,7 +54,9 @@ def running_pod(template: Template, spec: PodSpec) -> Pod:
         raise Waiting("Its pod is being made")
     if template.progress.get("pod") != pod.uid:
         note(template, pod=pod.uid)
-    has_crashed = pod.out_of_disk or pod.out_of_memory or (pod.reason in CRASHES and not spec.restart)
+    has_crashed = (
+        pod.out_of_disk or pod.over_limit or pod.out_of_memory or (pod.reason in CRASHES and not spec.restart)
+    )
     if (pod.hopeless or has_crashed) and not pod.terminating_since:
         raise Failed(pod.explain() + _last_line(keep_last_words(template, pod)))
     if pod.gone:
@@ -94,7 +96,9 @@ def run(
             raise Failed("Kimo's guest in its pod died. The command may have killed it") from None
         raise
     if ending.exit_code != 0:
-        raise Failed(_cause(ending, template.progress.get("tail", "")))
+        raise Failed(
+            ". ".join(filter(None, [_cause(ending, template.progress.get("tail", "")), pod.failure_hint]))
+        )
     return guest
 
 

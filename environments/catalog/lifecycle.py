@@ -9,7 +9,7 @@ from django.db.models import Q, QuerySet
 from environments.catalog import contexts, plans
 from environments.catalog.definition import Definition
 from environments.catalog.models import Template
-from kimo.core import crypto
+from kimo.core import crypto, disk
 from kimo.core.deadlines import soon
 from kimo.core.errors import Invalid, InvalidTransition, QuotaExceeded
 from projects.models import Organization
@@ -108,6 +108,8 @@ def _add_version(template: Template, definition: Definition, reason: str, actor:
         raise QuotaExceeded(
             f"An organization can build {MAX_BUILDING} templates at once. Wait, or cancel one."
         )
+    if has_work:
+        disk.admit_new_work()
     template.due_at = soon() if has_work else None
     template.begin(reason=reason, actor=actor)
     if not has_work:

@@ -7,7 +7,6 @@ from django.conf import settings
 from environments.catalog import registries
 from environments.catalog.models import STEPS, Step, Template
 from environments.runtime import current
-from environments.runtime.local.sandbox import PATH as SANDBOX_PATH
 from kimo.core.errors import Forbidden, Invalid
 
 State = Step.State
@@ -52,10 +51,10 @@ def outcome(steps: list[Step]) -> str:
 
 
 def _refuse_unless_buildable(template: Template) -> None:
-    needs = [_lacking("skopeo", KIMO_REGISTRY=settings.REGISTRY)]
-    if settings.RUNTIME == "local" and not shutil.which("buildah", path=SANDBOX_PATH):
-        needs.insert(0, "Install buildah in /usr/bin or /usr/local/bin")
-    if problem := ". ".join(filter(None, needs)):
+    if settings.RUNTIME == "local" and (found := current.workloads().isolation()).problem:
+        raise Invalid.field("containerfile", f"It cannot be built, because {found.problem}. {found.remedy}.")
+    needs_registry = settings.REGISTRY or settings.RUNTIME != "local"
+    if needs_registry and (problem := _lacking("skopeo", KIMO_REGISTRY=settings.REGISTRY)):
         raise Invalid.field("containerfile", f"This Kimo cannot build one yet. {problem}.")
     if not (template.by_staff or current.workloads().confines_builders()):
         raise Forbidden(

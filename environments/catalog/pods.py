@@ -9,11 +9,24 @@ from environments.catalog.definition import Readiness
 from environments.catalog.definition import Service as ServiceDefinition
 from environments.catalog.models import BUILT, Template
 from environments.guest import kit
-from environments.runtime import current
-from environments.runtime.spec import Built, Limits, Mount, Owner, PodRef, PodSpec, Port, Probe, Service
+from environments.runtime import current, storage
+from environments.runtime.spec import (
+    USER_ID,
+    WORKSPACE_FOLDER,
+    Limits,
+    Mount,
+    Owner,
+    PodRef,
+    PodSpec,
+    Port,
+    Probe,
+    Service,
+)
 
 # The empty quotes keep `pkill -f tail` and `pkill -f sleep` from matching the shell, and ending the pod.
 IDLE = ("sh", "-c", "while :; do ta''il -f /dev/null || sle''ep 1; done")
+# pip installs there by itself, since it cannot write to the image.
+DEFAULT_IMAGE_ENV = {"NPM_CONFIG_PREFIX": f"{WORKSPACE_FOLDER}/.local"}
 
 
 def pod_spec(
@@ -36,7 +49,7 @@ def pod_spec(
         image=image,
         command=definition.command or (() if definition.has_image else IDLE),
         limits=Limits(*get_tier(definition.tier)),
-        env=definition.env | env,
+        env=({} if definition.has_image else DEFAULT_IMAGE_ENV) | definition.env | env,
         secret_env=secret_env,
         ports=tuple(Port(port.name, port.port, public=port.protocol == "tcp") for port in definition.ports),
         probe=probe,
@@ -44,11 +57,14 @@ def pod_spec(
         scratch=None if workspace else definition.files,
         has_template_files=bool(definition.files or definition.setup),
         services=tuple(_service(service, template) for service in definition.services),
-        user=definition.user,
+        image_volumes=storage.image_volumes(ref.owner.id) if workspace else "",
+        user=_user(definition.user, has_image=definition.has_image),
         capabilities=definition.capabilities,
         egress=definition.egress,
         registry_login=registries.pull_login(template),
-        built=Built(registries.is_plain_http(image)) if definition.containerfile else None,
+        image_sources=registries.sources(template),
+        is_built=bool(definition.containerfile),
+        has_default_image=not definition.has_image,
     )
     has_start = template.starting_snapshot_id and not workspace
     return kit.begin_as(spec, template.starting_snapshot_id) if has_start else spec
@@ -87,18 +103,24 @@ def _service(service: ServiceDefinition, template: Template) -> Service:
         env=service.env | ({"PORT": str(readiness.port)} if readiness and readiness.port else {}),
         port=service.port,
         probe=probe,
+        user=_user(definition.user, has_image=bool(service.image or definition.has_image)),
     )
+
+
+def _user(given: int | None, *, has_image: bool) -> int | None:
+    """Return the user of a command. None leaves the choice to an image that the template names."""
+    return USER_ID if given is None and not has_image else given
 
 
 def runtime_notice(template: Template) -> str | None:
-    if settings.RUNTIME != "local":
-        return None
-    if template.definition.containerfile:
-        return (
-            "The local runtime runs the image read-only, on ports that it chooses, and on this machine's "
-            "network. Without bubblewrap, it runs the command with this machine's own programs."
-        )
-    return (
-        "The local runtime runs only images that Kimo built. It runs this command with this machine's own "
-        "programs, on ports that it chooses, and on this machine's network."
-    )
+    """Return where the runtime departs from the template's definition, if it does."""
+    found, definition = current.known_isolation(), template.definition
+    if found.problem:
+        return f"Isolation: {found.summary}"
+    lacks = [
+        definition.has_image and found.one_user,
+        definition.egress
+        and found.no_egress
+        and f"It has no way out to the network, because {found.no_egress}",
+    ]
+    return " ".join(f"{each}." for each in lacks if each) or None

@@ -1,29 +1,26 @@
 """Where images are: Kimo's own registry, and those that the operator lets it read."""
 
 import re
+from contextlib import suppress
+from pathlib import Path
 
 from django.conf import settings
 
-from environments.catalog.models import Template
-from environments.runtime.spec import RegistryLogin, registry_of
+from environments.catalog.models import BUILT, Template
+from environments.runtime import layouts
+from environments.runtime.spec import ImageSource, RegistryLogin, registry_of
 from kimo.core import crypto
 from kimo.core.errors import Invalid
 
-PART = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"
-NAME = re.compile(
-    rf"(?P<path>{PART}(?:/{PART})*)(?::(?P<tag>\w[\w.-]{{0,127}}))?(?:@(?P<digest>sha256:[0-9a-f]{{64}}))?",
-    re.ASCII,
-)
+# In the place of a registry, in the name of an image that Kimo keeps itself. No such host can exist.
+OWN_STORE = "kimo.invalid"
 
 
 def parse(image: str) -> tuple[str, str] | None:
     """Its repository in full, and `:tag` or `@digest`. None if it is no name for an image."""
-    host = registry_of(image)
-    if not (name := NAME.fullmatch(image.removeprefix(f"{host}/"))):
-        return None
-    host = "docker.io" if host == "index.docker.io" else host.lower()
-    path = f"library/{name['path']}" if host == "docker.io" and "/" not in name["path"] else name["path"]
-    return f"{host}/{path}", f"@{name['digest']}" if name["digest"] else f":{name['tag'] or 'latest'}"
+    with suppress(layouts.InvalidImage):
+        return layouts.split_name(image)
+    return None
 
 
 def is_readable(image: str) -> bool:
@@ -43,8 +40,29 @@ def is_plain_http(image: str) -> bool:
 
 def repository_of(template: Template) -> str:
     """For what Kimo builds and signs."""
-    assert settings.REGISTRY
-    return f"{settings.REGISTRY.prefix}/{template.organization_id}/{template.name}"
+    prefix = settings.REGISTRY.prefix if settings.REGISTRY else OWN_STORE
+    return f"{prefix}/{template.organization_id}/{template.name}"
+
+
+def stored_layout(template: Template) -> Path:
+    """Return the folder of the version's image, if that is built on the local runtime with no registry."""
+    return settings.HOME.path / "store/images/v1" / template.pk
+
+
+def sources(template: Template) -> dict[str, ImageSource]:
+    """Return where the local runtime gets each image that the version may run, by the name that pods use."""
+    definition, found = template.definition, {}
+    for given in filter(is_readable, definition.given_images):
+        has_login = definition.image and registry_of(given) == registry_of(definition.image)
+        name = pinned.pinned if (pinned := template.images.get(given)) else given
+        found[name] = ImageSource(is_plain_http(given), tenants_login(template) if has_login else None)
+    if built := template.images.get(BUILT):
+        found[built.pinned] = (
+            ImageSource(layout=str(stored_layout(template)))
+            if registry_of(built.pinned) == OWN_STORE
+            else ImageSource(is_plain_http(built.pinned), pull_login(template))
+        )
+    return {settings.DEFAULT_IMAGE: ImageSource(is_plain_http(settings.DEFAULT_IMAGE)), **found}
 
 
 def refuse_if_anothers(template: Template, image: str) -> None:

@@ -11,7 +11,7 @@ from environments.catalog.models import Template
 from environments.challenges import clock, flags, reconciler, seats
 from environments.challenges.models import LIVE, STARTED_STATES, Instance, Seat, instances
 from environments.pools import lifecycle as pools
-from kimo.core import counters, crypto
+from kimo.core import counters, crypto, disk
 from kimo.core.database import broken_constraint
 from kimo.core.deadlines import soon
 from kimo.core.errors import Invalid, InvalidTransition, QuotaExceeded
@@ -33,6 +33,7 @@ def launch(
 ) -> tuple[Instance, bool]:
     """Returns the team's live instance of this challenge, and whether this call made it."""
     project.admit()
+    disk.admit_new_work()
     template_name = catalog.name_of(project.organization_id, template)
     theirs = instances().filter(
         LIVE, seat__project=project, seat__template_name=template_name, seat__team=team

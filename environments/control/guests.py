@@ -100,7 +100,8 @@ def _execute(pod: Pod, alone: bool) -> Contact:
     if kit.PORT.name not in pod.ports:
         raise CannotStart("The pod was made without a guest. Restart it")
     place = place_in(pod)
-    line = json.dumps({**place, "token": kit.token(pod.ref), "whole_pod": not pod.shares_pids})
+    inside = {"host": pod.guest_address, "port": kit.PORT.number} if pod.guest_address else place
+    line = json.dumps({**inside, "token": kit.token(pod.ref), "whole_pod": not pod.shares_pids})
     try:
         outcome = current.workloads().execute(pod, kit.start_command(settings.GUEST_IMAGE, alone=alone), line)
         if not (outcome.succeeded or alone) and NO_KIT.search(outcome.output):

@@ -70,6 +70,7 @@ def packing_job(image: str, installation: str) -> PodSpec:
         limits=HELPER_LIMITS,
         mounts=(Mount("STORE", ""),),
         files={"guest.zip": _zipped()},
+        is_helper=True,
         restart=False,
         grace_s=1,
     )

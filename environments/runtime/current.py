@@ -1,16 +1,19 @@
 """The runtime that the settings choose."""
 
+import time
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, lru_cache
 
 from django.conf import settings
 
 from environments.runtime.nodes import Nodes
 from environments.runtime.storage import Storage
 from environments.runtime.volumes import Volumes
-from environments.runtime.workloads import Workloads
+from environments.runtime.workloads import Isolation, RuntimeUnavailable, Workloads
 from kimo.core.checkup import Check
 from kimo.core.models import installation_label
+
+ISOLATION_KEPT_S = 10
 
 
 @cache
@@ -39,6 +42,19 @@ def examine() -> Iterator[Check]:
     from environments.runtime.local import checkup as machine
 
     return machine.examine(settings.NODE_SOCKET)
+
+
+def known_isolation() -> Isolation:
+    """Return the runtime's isolation as of the last few seconds, or in an outage, an empty one."""
+    return _isolation(settings.RUNTIME, time.monotonic() // ISOLATION_KEPT_S)
+
+
+@lru_cache(maxsize=1)
+def _isolation(runtime: str, period: float) -> Isolation:
+    try:
+        return workloads().isolation() if runtime == "local" else Isolation()
+    except RuntimeUnavailable:
+        return Isolation()
 
 
 def nodes() -> Nodes:

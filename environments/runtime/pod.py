@@ -41,6 +41,8 @@ class Pod(Struct, frozen=True, kw_only=True):
     node_address: str = ""
     ip: str = ""
     ports: dict[str, int] = {}
+    guest_address: str = ""
+    """If `ip` and `ports` are relayed to the pod, the address at which its guest listens inside."""
     shares_ip: bool = False
     """Whether pods are told apart by their ports alone."""
     shares_pids: bool = False
@@ -49,6 +51,14 @@ class Pod(Struct, frozen=True, kw_only=True):
     awaits: str = ""
     """What its prelude is waiting for now."""
     prelude_error: str = ""
+    progress: str = ""
+    """How far the pull of an image has come."""
+    warning: str = ""
+    """What it lacks, although it runs."""
+    failure_hint: str = ""
+    """What may be the cause if one of its commands fails."""
+    over_limit: bool = False
+    """Whether the local runtime evicted it for passing a limit, which `message` names."""
     ready: bool = False
     services: tuple[str, ...] = ()
     service: str = ""
@@ -94,7 +104,9 @@ class Pod(Struct, frozen=True, kw_only=True):
     @property
     def dropped(self) -> bool:
         """Its node refused it, shut down or ran short. Another pod may do better."""
-        is_own_doing = self.reason in {"", "CreateContainerError", *CRASHES} or self.out_of_disk
+        is_own_doing = (
+            self.reason in {"", "CreateContainerError", *CRASHES} or self.out_of_disk or self.over_limit
+        )
         return self.phase == Phase.FAILED and not is_own_doing
 
     @property
@@ -111,8 +123,8 @@ class Pod(Struct, frozen=True, kw_only=True):
     @property
     def hopeless(self) -> bool:
         """Other errors in making a container, such as a time-out, may pass."""
-        lacks_command = self.reason == "CreateContainerError" and "no command specified" in self.message
-        return self.lacks_image or lacks_command or bool(self.prelude_error)
+        problem = self.message if self.reason == "CreateContainerError" else self.start_error
+        return self.lacks_image or "no command specified" in problem or bool(self.prelude_error)
 
     @property
     def crash_looping(self) -> bool:
@@ -134,13 +146,15 @@ class Pod(Struct, frozen=True, kw_only=True):
         if self.terminating_since:
             return "The pod is terminating"
         if self.ready:
-            return "The pod is ready"
+            return ". ".join(filter(None, ["The pod is ready", self.warning]))
         if self.reason in IMAGE_ERRORS:
             return f"The image cannot be pulled ({cause})"
         if self.gated:
             return "The pod waits to be given a node"
         if self.reason == "Unschedulable":
             return f"No node can take the pod ({cause})"
+        if self.over_limit:
+            return self.message
         if self.evicted:
             return f"The pod was evicted ({self.message})"
         if self.prelude_error:
@@ -151,14 +165,15 @@ class Pod(Struct, frozen=True, kw_only=True):
             return "The command ran out of memory (OOMKilled)"
         if self.exit_code is not None and self.reason in {"", "CrashLoopBackOff", *CRASHES}:
             loop = " and keeps doing so (CrashLoopBackOff)" if self.crash_looping else ""
-            return f"The command exited with code {self.exit_code}{loop}"
+            hint = f". {self.failure_hint}" if self.exit_code and self.failure_hint else ""
+            return f"The command exited with code {self.exit_code}{loop}{hint}"
         if self.in_trouble or self.ended:
             return f"The pod {'has ended' if self.ended else 'is not running'} ({cause or self.phase})"
         if self.phase == Phase.RUNNING:
             return "The command runs, but does not pass its readiness check"
-        return (
-            f"Its files are being restored from {self.awaits}" if self.awaits else "The pod is being set up"
-        )
+        if self.awaits:
+            return f"Its files are being restored from {self.awaits}"
+        return self.progress or "The pod is being set up"
 
 
 class Running(Struct, frozen=True):

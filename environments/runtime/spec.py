@@ -1,5 +1,8 @@
 """What Kimo asks a runtime for. Nothing here knows which kind of workload is asking."""
 
+from contextlib import suppress
+from ipaddress import ip_address
+
 from msgspec import Struct
 
 MAIN = "main"
@@ -10,6 +13,12 @@ WORKSPACE_VARIABLE = "WORKSPACE"
 WORKSPACE_FOLDER = "/workspace"
 ALIAS_VARIABLE = "WORKSPACE_ALIAS"
 USER_ID = 1000
+USER_NAME = "user"
+USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+# The local runtime's own image. No registry can have an image of this name.
+BUILTIN_IMAGE = "(built-in)"
+# What a local pod calls the machine's loopback, at the few ports that it may reach there.
+MACHINE_HOST = "host.kimo.internal"
 GUEST_PORT = 49983
 BUILDER_CAPABILITIES = (
     *("AUDIT_WRITE", "CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "MKNOD", "NET_BIND_SERVICE"),
@@ -67,6 +76,8 @@ class Mount(Struct, frozen=True):
     read_only: bool = False
     volume: str = ""
     """The id of a volume, to mount that in place of the shared one."""
+    size_mib: int = 0
+    """Of that volume."""
 
     @property
     def folder(self) -> str:
@@ -86,10 +97,13 @@ class RegistryLogin(Struct, frozen=True):
     """If given, the login is good for no other on its registry."""
 
 
-class Built(Struct, frozen=True):
-    """Says that Kimo built a pod's image, and so that every runtime can run it."""
+class ImageSource(Struct, frozen=True):
+    """Where the local runtime gets an image. On Kubernetes that is up to the nodes."""
 
-    plain_http: bool
+    plain_http: bool = False
+    login: RegistryLogin | None = None
+    layout: str = ""
+    """The folder of an image that Kimo has built with no registry."""
 
 
 class Prelude(Struct, frozen=True):
@@ -115,6 +129,7 @@ class Service(Struct, frozen=True, kw_only=True):
     port: int | None = None
     """Known to the whole pod by the service's name."""
     probe: Probe | None = None
+    user: int | None = None
 
 
 class SecretFile(Struct, frozen=True):
@@ -151,12 +166,24 @@ class PodSpec(Struct, frozen=True, kw_only=True):
     """Read-only, in $FILES."""
     secret_file: SecretFile | None = None
     services: tuple[Service, ...] = ()
+    image_volumes: str = ""
+    """A folder of the shared volume, in which the local runtime keeps the images' VOLUME folders."""
     user: int | None = None
+    """None means the image's own on the local runtime, and USER_ID on Kubernetes."""
     capabilities: tuple[str, ...] = ()
     egress: bool | tuple[str, ...] = False
     further_egress: tuple[str, ...] = ()
+    further_hosts: tuple[tuple[str, int], ...] = ()
+    """Servers that the local runtime lets it reach at any address, each with its port."""
     registry_login: RegistryLogin | None = None
-    built: Built | None = None
+    image_sources: dict[str, ImageSource] = {}
+    """By name. The local runtime pulls no image that is not here."""
+    is_built: bool = False
+    """Whether Kimo built its image."""
+    has_default_image: bool = False
+    """Whether its template names no image, so that it has the operator's."""
+    is_helper: bool = False
+    """Whether it runs only Kimo's own code, on stored files."""
     restart: bool = True
     allows_exec: bool = False
     gated: bool = False
@@ -166,7 +193,9 @@ class PodSpec(Struct, frozen=True, kw_only=True):
     @property
     def main(self) -> Service:
         """The main command, in the shape of those beside it. It has no name."""
-        return Service(name="", image=self.image, command=self.command, env=self.env, probe=self.probe)
+        return Service(
+            name="", image=self.image, command=self.command, env=self.env, probe=self.probe, user=self.user
+        )
 
     @property
     def is_builder(self) -> bool:
@@ -178,13 +207,10 @@ class PodSpec(Struct, frozen=True, kw_only=True):
         inner = {service.name: service.port for service in self.services if service.port}
         return {port.name: port.number for port in self.ports} | inner
 
-    def runs_built(self, program: Service) -> bool:
-        return self.built is not None and program.image == self.image
-
     def starts_at_home(self, program: Service) -> bool:
         """An image that brings both its command and its files also knows where it must start."""
         has_files = self.scratch != {} or self.has_template_files
-        return bool(program.command) or (has_files and not program.name and not self.built)
+        return bool(program.command) or (has_files and not program.name and not self.is_built)
 
     def port_variables(self, program: Service, numbers: dict[str, int]) -> dict[str, str]:
         hidden = {port.name for port in self.ports if port.hidden}
@@ -192,6 +218,13 @@ class PodSpec(Struct, frozen=True, kw_only=True):
         named = {f"PORT_{name.upper().replace('-', '_')}": str(number) for name, number in numbers.items()}
         own = program.name or next((port.name for port in self.ports), "")
         return {"PORT": str(numbers[own]), **named} if own in numbers else named
+
+
+def is_loopback(host: str) -> bool:
+    """Return whether a host's name or address means the machine that it is used on."""
+    with suppress(ValueError):
+        return ip_address(host).is_loopback
+    return host == "localhost"
 
 
 def registry_of(image: str) -> str:

@@ -14,6 +14,7 @@ from environments.runtime.spec import WORKSPACE_VARIABLE, Limits, Mount, Owner, 
 LAYOUT = "v1"
 FIRST_REVISION = 1
 GUEST_KITS = "guest"
+CLEANING_ROLES = ("prune", "remove", "survey")
 HELPER_LIMITS = Limits(cpu=0.5, memory_mib=256, disk_mib=64)
 
 # A workload may have taken the permissions off its own folders.
@@ -52,8 +53,13 @@ def workspace(owner_id: str, revision: int) -> Mount:
     return Mount(WORKSPACE_VARIABLE, f"{LAYOUT}/{owner_id}/{revision}")
 
 
-def volume(volume_id: str) -> Mount:
-    return Mount("VOLUME", "", volume=volume_id)
+def image_volumes(owner_id: str) -> str:
+    """Return where the store keeps what an environment has written to its image's VOLUME folders."""
+    return f"{LAYOUT}/{owner_id}/image-volumes"
+
+
+def volume(volume_id: str, size_gib: int = 0) -> Mount:
+    return Mount("VOLUME", "", volume=volume_id, size_mib=size_gib * 1024)
 
 
 @dataclass(frozen=True)
@@ -96,6 +102,7 @@ class Storage:
             limits=HELPER_LIMITS,
             mounts=mounts,
             files=files or {},
+            is_helper=True,
             restart=False,
             grace_s=1,
         )

@@ -44,6 +44,43 @@ class Outcome(Struct, frozen=True):
     output: str
 
 
+class Isolation(Struct, frozen=True):
+    """Where a runtime falls short on its machines. With every field empty, it does all that a spec says."""
+
+    problem: str = ""
+    """Why pods are not isolated at all."""
+    remedy: str = ""
+    is_optional: bool = False
+    """Whether the operator lets any code run in spite of `problem`."""
+    one_user: str = ""
+    """If a container can have only one user, a sentence on how to get more."""
+    no_egress: str = ""
+    """Why no pod has a way out to the network."""
+
+    @property
+    def rejection(self) -> str:
+        """The message for a workload that does not run because of `problem`."""
+        override = "Or set KIMO_ISOLATION=optional, to let workloads run with all of Kimo's own rights"
+        return f"Only the demos can run, because {self.problem}. {self.remedy}. {override}"
+
+    @property
+    def summary(self) -> str:
+        """One line for the operator."""
+        if self.problem and self.is_optional:
+            return (
+                f"NONE. Workloads run with all of Kimo's own rights, because {self.problem}. {self.remedy}."
+            )
+        if self.problem:
+            return f"NONE. {self.rejection}."
+        egress = self.no_egress and f"Pods have no way out to the network, because {self.no_egress}"
+        return (
+            ". ".join(
+                filter(None, ["Rootless containers, each pod with its own network", self.one_user, egress])
+            )
+            + "."
+        )
+
+
 class Workloads(Protocol):
     """Any call may raise RuntimeUnavailable, and any may be repeated."""
 
@@ -96,6 +133,9 @@ class Workloads(Protocol):
 
     def confines_builders(self) -> bool:
         """Whether a builder's pod gets a user namespace. Without one, its root is the machine's."""
+
+    def isolation(self) -> Isolation:
+        """Return where the runtime falls short of isolating pods as their specs ask."""
 
     def watch(self) -> Generator[Notice, None, None]:
         """Yield at least every ten seconds. A pod that has vanished is reported as terminating."""

@@ -23,6 +23,8 @@ def loss(pod: Pod | None, node: Node | None) -> Cause | None:
         )
     if node and node.problem and pod.gone:
         return host_failure(node)
+    if pod.over_limit:
+        return Cause(Reason.POLICY_VIOLATION, pod.explain())
     if pod.out_of_disk:
         return Cause(Reason.POLICY_VIOLATION, f"It used more disk than its tier has. {pod.explain()}")
     if pod.evicted or pod.terminating_since:

@@ -5,7 +5,6 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
-from django.conf import settings as site
 from django.db import transaction
 from django.db.models import Q
 from django.utils import timezone
@@ -22,7 +21,7 @@ from environments.sandboxes.endings import end
 from environments.sandboxes.models import MAX_LIFETIME_S, Cause, Reason, Session
 from environments.snapshots.models import Snapshot
 from environments.volumes import lifecycle as volumes
-from kimo.core import crypto
+from kimo.core import crypto, disk
 from kimo.core.errors import Invalid, InvalidTransition, Unavailable
 from kimo.core.ids import new_id
 from kimo.core.machine import Columns, Condition
@@ -40,6 +39,7 @@ State = Session.State
 def create(project: Project, *, actor: str, snapshot: Snapshot | None = None, **settings: Any) -> Session:
     """It is admitted and placed in one transaction, so a crash cannot leave it pending."""
     project.admit()
+    disk.admit_new_work()
     inherited = _settings_of(project, settings["restart_of"]) if settings.get("restart_of") else {}
     saved: Columns = {"template": snapshot.template_id, "tier": snapshot.tier} if snapshot else {}
     settings = saved | inherited | settings | {"snapshot_id": snapshot.pk if snapshot else ""}
@@ -134,8 +134,8 @@ def log_in(session: Session, port: str | None = None, *, actor: str) -> logins.L
 def _draft(project: Project, template: str = "", volume_id: str | None = None, **settings: Any) -> Session:
     if not template:
         raise Invalid.field("template", "Give this, or a `snapshot_id`.")
-    if settings.get("offline") and site.RUNTIME == "local":
-        raise Invalid("The local runtime cannot take a session offline: it shares this machine's network.")
+    if settings.get("offline") and (problem := current.known_isolation().problem):
+        raise Invalid.field("offline", f"No session can be taken offline, because {problem}.")
     version = catalog.resolve(project.organization_id, template)
     settings.setdefault("tier", version.definition.tier)
     volume = volumes.resolve(project, volume_id) if volume_id else None

@@ -35,7 +35,9 @@ def session_spec(session: Session) -> PodSpec:
     secret_env, env = (None, {}) if template.definition.runs_nothing else (session.secret_env, session.env)
     spec = sandbox_spec(template, session.ref, secret_env, env)
     spec = kit.begin_as(spec, session.snapshot_id) if session.snapshot_id else spec
-    mounts = (*spec.mounts, volume(session.volume_id)) if session.volume_id else spec.mounts
+    mounts = (
+        (*spec.mounts, volume(session.volume.pk, session.volume.size_gib)) if session.volume else spec.mounts
+    )
     spec = replace(spec, egress=False) if session.offline else spec
     # A call to make it can arrive after the session has ended, when the volume may be another's.
     return replace(spec, limits=Limits(*get_tier(session.tier)), mounts=mounts, gated=bool(session.volume_id))

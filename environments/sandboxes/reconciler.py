@@ -93,7 +93,7 @@ def _provision(session: Session, pod: Pod | None, node: Node | None, actor: str)
                 current.workloads().let_through(pod)
         elif pod.serving:
             routes.take_address(pod)
-            by = {"reason": "The guest answers", "actor": actor}
+            by = {"reason": ". ".join(filter(None, ["The guest answers", pod.warning])), "actor": actor}
             unchanged = Q(max_lifetime_s=session.max_lifetime_s)
             session.move(Session.run, project_admits(), unchanged, pod=pod, guest=guests.start(pod), **by)
             return

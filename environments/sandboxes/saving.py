@@ -14,6 +14,7 @@ from environments.sandboxes.endings import end
 from environments.sandboxes.models import Cause, Reason, Session
 from environments.snapshots import lifecycle as snapshots
 from environments.snapshots.models import Snapshot
+from kimo.core import disk
 from kimo.core.errors import Invalid
 from kimo.core.ids import new_id
 
@@ -22,6 +23,7 @@ State = Snapshot.State
 
 
 def take(session: Session, *, actor: str, **settings: Any) -> Snapshot:
+    disk.admit_new_work()
     snapshot_id = new_id(Snapshot.id_prefix)
 
     def attempt() -> bool:

@@ -4,7 +4,7 @@ from django.db.models import Q
 
 from environments.control import tasks
 from environments.volumes.models import LIVE, Volume
-from kimo.core import counters
+from kimo.core import counters, disk
 from kimo.core.database import refusing_duplicates
 from kimo.core.errors import Invalid, InvalidTransition, QuotaExceeded
 from kimo.core.ids import random_label
@@ -17,6 +17,7 @@ NAME_TAKEN = {"volume_name": Invalid.field("name", "The project has a volume of 
 
 def create(project: Project, *, size_gib: int, actor: str, name: str = "") -> Volume:
     project.admit()
+    disk.admit_new_work()
     name = name or f"volume-{random_label(6)}"
     volume = Volume(organization_id=project.organization_id, project=project, name=name, size_gib=size_gib)
     with refusing_duplicates(NAME_TAKEN):

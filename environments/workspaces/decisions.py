@@ -16,6 +16,7 @@ class Step(Enum):
     WAIT = auto()
     ACTIVATE = auto()
     FAIL = auto()
+    STOP_AND_FAIL = auto()
     REPLACE = auto()
     ROUTE = auto()
     RECOVER = auto()
@@ -34,6 +35,8 @@ def next_step(
         return Step.SUSPEND_HALTED
     if environment.state == Environment.State.STARTING:
         return Step.REPLACE if drained else _while_starting(environment, pod, wanted, now)
+    if pod and pod.over_limit:  # Another pod would go on writing to the same workspace.
+        return Step.STOP_AND_FAIL
     if not wanted:
         return Step.SUSPEND_IDLE
     if drained:
@@ -46,7 +49,7 @@ def _while_starting(environment: Environment, pod: Pod | None, wanted: bool, now
         return Step.SUSPEND_IDLE
     if pod and pod.serving:
         return Step.ACTIVATE
-    if pod and pod.hopeless:
+    if pod and (pod.hopeless or pod.over_limit):
         return Step.FAIL
     if not wanted and (now - environment.changed_at > PATIENCE or (pod and pod.in_trouble)):
         return Step.SUSPEND_IDLE

@@ -19,7 +19,7 @@ from environments.pools import lifecycle as pools
 from environments.runtime.storage import FIRST_REVISION
 from environments.workspaces import reconciler, timers
 from environments.workspaces.models import LIVE, Environment, Publication, environments
-from kimo.core import crypto
+from kimo.core import crypto, disk
 from kimo.core.database import refusing_duplicates
 from kimo.core.deadlines import soon
 from kimo.core.errors import Invalid, InvalidTransition, KimoError, NotReady, Unavailable
@@ -41,6 +41,7 @@ class Failed(KimoError):
 
 def create(project: Project, template: str, *, actor: str, name: str = "", **settings: Any) -> Environment:
     project.admit()
+    disk.admit_new_work()
     version = _resolve(project.organization_id, template)
     environment = Environment(
         id=new_id(Environment.id_prefix),
@@ -110,6 +111,7 @@ def publish(source: Environment, to: str, *, actor: str) -> Environment:
     """Begin to copy the workspace to a sibling, and return the sibling."""
     _refuse_deleted(source)
     source.project.admit()
+    disk.admit_new_work()
     target = environments().filter(LIVE, Q(name__iexact=to) | Q(pk=to), project=source.project_id).first()
     if target is None or target == source:
         raise Invalid.field("to", f"The project has no other environment named {to!r}.")

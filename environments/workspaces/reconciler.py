@@ -77,6 +77,10 @@ def _take_step(environment: Environment, pods: Sequence[Pod], actor: str) -> Non
             environment.move(Environment.activate, project_admits(), reason=cause, actor=actor, pod=pod)
         case Step.FAIL:
             environment.move(Environment.fail, reason=cause, actor=actor)
+        case Step.STOP_AND_FAIL:
+            with transaction.atomic():  # Only one that is starting can fail.
+                if environment.move(Environment.recover, reason=cause, actor=actor, last_logs=""):
+                    environment.move(Environment.fail, reason=cause, actor=actor)
         case Step.RECOVER:
             logs = last_words(environment, pod)
             environment.move(Environment.recover, project_admits(), reason=cause, actor=actor, last_logs=logs)

@@ -12,11 +12,13 @@ from urllib.parse import SplitResult, unquote, urlsplit
 from psycopg import ProgrammingError
 from psycopg.conninfo import conninfo_to_dict
 
+from kimo.core.disk import Disk
 from kimo.core.durations import parse_duration
 from kimo.stack.home import Home, default_home
 
 T = TypeVar("T")
 SHORTEST_TOKEN = 20
+SMALLEST_RESERVE_MIB = 64
 DEFAULT_TIERS = "0.5:512:2048, 1:2048:4096, 2:4096:8192, 4:8192:16384, 8:16384:32768"
 
 
@@ -84,6 +86,23 @@ def local_ports() -> range:
 
     # Below the range from which the kernel picks ports for outgoing connections.
     return parsed("KIMO_LOCAL_PORTS", "20000-31999", parse, "a first and a last port, as in 20000-31999")
+
+
+def isolation_is_optional() -> bool:
+    """Return whether the local runtime may run any workload on a machine that allows no containers."""
+    return choice("KIMO_ISOLATION", "required", "optional") == "optional"
+
+
+def disk() -> Disk:
+    """Return the disk of the home, with the reserve that is kept on it."""
+
+    def parse(value: str) -> int | None:
+        if value and int(value) < SMALLEST_RESERVE_MIB:
+            raise ValueError
+        return int(value) if value else None
+
+    expected = f"a number of MiB, {SMALLEST_RESERVE_MIB} or more"
+    return Disk(home().path, "KIMO_HOME", parsed("KIMO_DISK_RESERVE_MIB", "", parse, expected))
 
 
 def domain() -> str:

@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
-from kimo.config import BadSetting, parsed, path, size, text, words
+from environments.runtime.spec import BUILTIN_IMAGE
+from kimo.config import BadSetting, parsed, path, runtime, size, text, words
+from kimo.core.networks import PUBLIC_REGISTRIES
 
 REGISTRY_PREFIX = r"(localhost|[a-z0-9-]+(\.[a-z0-9-]+)+|[a-z0-9-]+(?=:))(:\d+)?(/[a-z0-9][a-z0-9._-]*)*"
 
@@ -16,6 +18,25 @@ class Registry(NamedTuple):
     """A host, and any path."""
     plain_http: bool
     login: tuple[str, str] | None = None
+
+
+class Images(NamedTuple):
+    default: str
+    helper: str
+    guest: str
+    builder: str
+
+
+def images(runtime: str) -> Images:
+    """Return the images that Kimo itself chooses. The local runtime's built-in one needs no pull."""
+    if runtime == "local":
+        return Images(text("KIMO_DEFAULT_IMAGE", BUILTIN_IMAGE), BUILTIN_IMAGE, BUILTIN_IMAGE, BUILTIN_IMAGE)
+    default = text("KIMO_DEFAULT_IMAGE", "python:3.13-slim")
+    guest, builder = (
+        text("KIMO_GUEST_IMAGE", "python:3.13-slim"),
+        text("KIMO_BUILD_IMAGE", "quay.io/buildah/stable:v1"),
+    )
+    return Images(default, text("KIMO_HELPER_IMAGE", default), guest, builder)
 
 
 def registry() -> Registry | None:
@@ -31,7 +52,7 @@ def source_registries() -> tuple[Registry, ...]:
 
     return parsed(
         "KIMO_SOURCE_REGISTRIES",
-        "",
+        ",".join(PUBLIC_REGISTRIES) if runtime() == "local" else "",
         parse,
         "hosts with no login and commas between them, as in docker.io, ghcr.io",
     )

@@ -10,6 +10,7 @@ from datetime import datetime, timedelta
 from decimal import Decimal
 from typing import Any, NamedTuple
 
+from django.conf import settings
 from django.db.models import Case, When
 from django.http import HttpRequest
 from django.urls import reverse
@@ -87,7 +88,7 @@ def describe(request: HttpRequest, admins: Iterable[Any]) -> dict[str, Any]:
     kinds = {admin: seen[admin] for admin in in_order}
     pools, invoices = by_model[Pool], by_model[Invoice]
     return {
-        "outages": _outages(),
+        "outages": [*_full_disk(), *_outages()],
         "tallies": [_tally(admin, scope, request) for admin, scope in kinds.items()],
         **_troubles(seen),
         "workloads": _workloads(kinds),
@@ -95,6 +96,10 @@ def describe(request: HttpRequest, admins: Iterable[Any]) -> dict[str, Any]:
         "pools": pools in seen and _pools(pools, seen[pools]),
         "spend": invoices in seen and _spend(seen[invoices]),
     }
+
+
+def _full_disk() -> list[str]:
+    return [shortage] if settings.RUNTIME == "local" and (shortage := settings.DISK.shortage()) else []
 
 
 def _outages() -> list[str]:

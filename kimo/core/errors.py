@@ -92,6 +92,11 @@ class NotReady(Unavailable):
     retry_after_s = 1
 
 
+class DiskFull(Unavailable):
+    code = "disk_full"
+    retry_after_s = 30
+
+
 class DatabaseUnavailable(Unavailable):
     def __init__(self) -> None:
         super().__init__("Kimo's database cannot be reached.")

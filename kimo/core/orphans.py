@@ -29,7 +29,7 @@ class Ledger:
         folder.mkdir(parents=True, exist_ok=True)
 
     def add(self, pid: int) -> None:
-        with suppress(psutil.NoSuchProcess):
+        with suppress(psutil.NoSuchProcess, OSError):  # A full disk must not stop a restart.
             (self.folder / str(pid)).write_text(_birth(psutil.Process(pid)))
 
     def remove(self, pid: int) -> None:

@@ -8,12 +8,11 @@ from pathlib import Path
 
 from django.conf import settings
 
+from kimo.core.disk import Disk
 from kimo.core.errors import Unavailable
 from kimo.core.ids import random_label
 
 ABANDONED_AFTER_S = 12 * 3600
-# The database may be on the same disk.
-RESERVE_BYTES = 256 * 2**20
 
 
 class Full(Unavailable):
@@ -34,7 +33,8 @@ def make(owner_id: str, name: str) -> Path:
 
 
 def check_room() -> None:
-    if shutil.disk_usage(settings.SPOOL).free < RESERVE_BYTES:
+    """Raise Full if the spool's disk is nearly full, since the database may be on it too."""
+    if Disk(settings.SPOOL, "KIMO_SPOOL", settings.DISK.reserve_mib).shortage():
         raise Full("its disk is nearly full")
 
 

@@ -1,4 +1,4 @@
-"""Finds PostgreSQL, Redis and bubblewrap on the machine, or fetches them from conda-forge."""
+"""Finds PostgreSQL, Redis and the container tools on the machine, or fetches them from conda-forge."""
 
 import asyncio
 import fcntl
@@ -19,7 +19,10 @@ POSTGRES_VERSION = 17
 OLDEST_POSTGRES = 14
 POSTGRES_PLACES = ("/usr/lib/postgresql/*/bin", "/usr/pgsql-*/bin", "/opt/homebrew/opt/postgresql*/bin")
 OLDEST_REDIS = (6, 2)
-OLDEST_BUBBLEWRAP = (0, 7)
+OLDEST_CRUN, OLDEST_PASTA, OLDEST_SKOPEO = (1, 21), (2025, 5), (1, 14)
+CONTAINER_PACKAGES = ("crun=1", "passt", "skopeo=1")
+BUILTIN_IMAGE_PACKAGES = ("python=3.13", "pip", "nodejs=24", "git")
+BUILTIN_IMAGE_PREFIX = "/opt/kimo"
 
 
 def postgres(major: int | None) -> Path:
@@ -38,25 +41,46 @@ def redis() -> Path:
     return fetch("valkey-server") / "valkey-server"
 
 
-def bubblewrap() -> str | None:
-    if sys.platform != "linux":
-        return None
-    if (found := shutil.which("bwrap")) and _version(Path(found)) >= OLDEST_BUBBLEWRAP:
-        return found
-    return str(fetch("bubblewrap") / "bwrap")
+def container_tools() -> tuple[str, str, str]:
+    """Return the paths of crun, pasta and skopeo: the machine's own where they are recent enough."""
+
+    def find(name: str, oldest: tuple[int, ...]) -> str:
+        found = shutil.which(name)
+        return found if found and _version(Path(found)) >= oldest else str(fetch(*CONTAINER_PACKAGES) / name)
+
+    return find("crun", OLDEST_CRUN), find("pasta", OLDEST_PASTA), find("skopeo", OLDEST_SKOPEO)
+
+
+def builtin_image_tools() -> Path:
+    """Return the conda prefix with the programs of the local runtime's built-in image."""
+    return fetch(*BUILTIN_IMAGE_PACKAGES, used_at=BUILTIN_IMAGE_PREFIX).parent
+
+
+def add_fetched_tools_to_path() -> None:
+    """Let this process find the fetched skopeo, after any of the machine's own."""
+    os.environ["PATH"] = (
+        f"{os.environ.get('PATH', os.defpath)}{os.pathsep}{place_for('-'.join(CONTAINER_PACKAGES))}/bin"
+    )
+
+
+def cache_folder() -> Path:
+    """Return the folder that this user's fetched programs are kept in."""
+    # Root runs PostgreSQL as another user, who must be able to read it.
+    default = "/var/cache/kimo" if os.geteuid() == 0 else platformdirs.user_cache_path("kimo")
+    return Path(config.text("KIMO_CACHE") or default).expanduser().resolve()
 
 
 def place_for(name: str) -> Path:
     """A folder in this user's cache."""
-    # Root runs PostgreSQL as another user, who must be able to read it.
-    default = "/var/cache/kimo" if os.geteuid() == 0 else platformdirs.user_cache_path("kimo")
-    cache = Path(config.text("KIMO_CACHE") or default).expanduser().resolve()
-    return cache / re.sub(r"\W+", "-", name)
+    return cache_folder() / re.sub(r"\W+", "-", name)
 
 
-def fetch(*specs: str) -> Path:
-    """Install packages once for this user, and return the folder of their programs."""
-    prefix = place_for("-".join(specs))
+def fetch(*specs: str, used_at: str = "") -> Path:
+    """Install packages once for this user, and return the folder of their programs.
+
+    With `used_at`, they are made to work where a container has that folder mounted, and not on the machine.
+    """
+    prefix = place_for("-".join(specs) + used_at)
     if (prefix / "complete").exists():  # Whoever holds the lock may be minutes from the end of a download.
         return prefix / "bin"
     cache = prefix.parent
@@ -69,7 +93,7 @@ def fetch(*specs: str) -> Path:
                 print(f"Fetching {', '.join(specs)} from conda-forge into {prefix}, once.", file=sys.stderr)
                 shutil.rmtree(prefix, ignore_errors=True)
                 # In a process of its own, which takes its threads and its memory away with it.
-                subprocess.run([sys.executable, "-m", __name__, cache, prefix, *specs], check=True)
+                subprocess.run([sys.executable, "-m", __name__, cache, prefix, used_at, *specs], check=True)
                 (prefix / "complete").touch()
     except (OSError, subprocess.CalledProcessError) as error:
         cause = error if isinstance(error, OSError) else "see above"
@@ -81,7 +105,7 @@ def fetch(*specs: str) -> Path:
     return prefix / "bin"
 
 
-async def _install(cache: str, prefix: str, *specs: str) -> None:
+async def _install(cache: str, prefix: str, used_at: str, *specs: str) -> None:
     import rattler
 
     gateway = rattler.Gateway(cache_dir=Path(cache, "index"))
@@ -89,7 +113,13 @@ async def _install(cache: str, prefix: str, *specs: str) -> None:
     records = await rattler.solve(["conda-forge"], specs, gateway=gateway, virtual_packages=machine)
     megabytes = sum(record.size or 0 for record in records) / 1e6
     print(f"Downloading {len(records)} packages, {megabytes:.0f} MB.", file=sys.stderr)
-    await rattler.install(records, prefix, cache_dir=Path(cache, "packages"), show_progress=True)
+    await rattler.install(
+        records,
+        prefix,
+        cache_dir=Path(cache, "packages"),
+        show_progress=True,
+        alternative_target_prefix=used_at or None,
+    )
 
 
 def _postgres_folders() -> Iterator[Path]:

@@ -1,4 +1,4 @@
-"""The embedded PostgreSQL and Redis. Local workloads share the network, so both use Unix sockets only."""
+"""The embedded PostgreSQL and Redis. Both listen on Unix sockets only, which no pod can reach."""
 
 import locale
 import os

@@ -4,14 +4,19 @@ import http.client
 import json
 import signal
 import sys
+import time
 from contextlib import closing, suppress
 
+from environments.runtime.local.workloads import LocalWorkloads
+from environments.runtime.workloads import RuntimeUnavailable
 from kimo import config
 from kimo.config import billing, operating
 from kimo.core import logs
+from kimo.core.disk import Disk
 from kimo.core.orphans import Ledger
-from kimo.stack import programs, servers
+from kimo.stack import ballast, programs, servers
 from kimo.stack.checks import require_free_port
+from kimo.stack.home import Home
 from kimo.stack.supervisor import Service, Supervisor
 
 KIMO = (sys.executable, "-m", "kimo")
@@ -27,6 +32,7 @@ class Stop(BaseException):
 def up(*, restored: bool = False, last_invoice: int = 0) -> None:
     logs.begin("up", operating.logging())
     home, is_local = config.home(), config.runtime() == "local"
+    ballast.adjust(disk := config.disk())  # First, since even the lock needs some room.
     with home.locked("up"), suppress(Stop), Supervisor(Ledger(home.folder("pids"))) as supervisor:
         require_free_port(*config.bind())
         for signum in STOP_SIGNALS:
@@ -35,8 +41,10 @@ def up(*, restored: bool = False, last_invoice: int = 0) -> None:
         print(f"Starting Kimo, with its data in {home.path}", file=sys.stderr)
         billing.meter_interval_s(), billing.meter_destination()
         if is_local:
-            config.local_ports()  # A bad range is named now, and not by a node that keeps exiting.
-            programs.bubblewrap()
+            # A bad setting is named now, and not by a node that keeps exiting.
+            config.local_ports(), config.isolation_is_optional()
+            if sys.platform == "linux":
+                programs.container_tools(), programs.builtin_image_tools()
         if not config.text("KIMO_REDIS_URL"):
             servers.start_redis(supervisor, home)
         if not config.text("KIMO_DATABASE_URL"):
@@ -51,6 +59,7 @@ def up(*, restored: bool = False, last_invoice: int = 0) -> None:
                 *map(_process, ("worker", "courier", "porter", "beat", "watcher", "web", "gateway"))
             )
             is_ready = supervisor.wait_until(lambda: not _not_working(), READY_S)
+            facts |= _describe_machine(home, disk) if is_local else {}
             print(
                 "\nKimo is ready."
                 if is_ready
@@ -58,11 +67,22 @@ def up(*, restored: bool = False, last_invoice: int = 0) -> None:
             )
         finally:
             _show(facts)  # Whatever happens: the secrets cannot be shown again.
-        supervisor.wait_until(lambda: False, float("inf"), TEND_S)
+        while True:
+            ballast.adjust(disk)
+            time.sleep(TEND_S)
+            supervisor.tend()
 
 
 def _process(name: str) -> Service:
     return Service(name, [*KIMO, "serve", name])
+
+
+def _describe_machine(home: Home, disk: Disk) -> dict[str, str]:
+    """Return the lines on the isolation that is in force, and on the disk if it is nearly full."""
+    facts = {"Disk": disk.shortage()}
+    with suppress(RuntimeUnavailable):
+        facts["Isolation"] = LocalWorkloads(home.node_socket).isolation().summary
+    return {label: line for label, line in facts.items() if line}
 
 
 def _stop(*_: object) -> None:
@@ -83,12 +103,12 @@ def _not_working() -> list[str]:
     return (
         ["web"]
         if "error" in checks
-        else [name.replace("_", " ") for name, works in checks.items() if not works]
+        else [name.replace("_", " ") for name, works in checks.items() if not works and name != "disk"]
     )
 
 
 def _show(facts: dict[str, str]) -> None:
-    lines = [f"  {label + ':':<9} {value}" for label, value in facts.items()]
+    lines = [f"  {label + ':':<10} {value}" for label, value in facts.items()]
     if "API key" in facts:
         advice = "Keep the password and the key: they are shown this once."
     else:

@@ -11,6 +11,7 @@ from pathlib import Path
 from kimo.core.ids import random_label
 from kimo.core.orphans import die_with_parent, signal_group
 from kimo.stack import programs
+from tests.support import bubblewrap
 from tests.support.waiting import ROOT, eventually, free_port, process_number
 
 PACKAGES = ("kubernetes-server=1.34", "kubernetes-client=1.34", "etcd", "openssl")
@@ -20,7 +21,7 @@ def unavailable():
     """Why the test cluster cannot run on this machine, if it cannot."""
     if sys.platform != "linux":
         return "The test cluster needs Linux"
-    trial = [programs.bubblewrap(), "--unshare-user", "--unshare-net", "--dev-bind", "/", "/", "true"]
+    trial = [bubblewrap.path(), "--unshare-user", "--unshare-net", "--dev-bind", "/", "/", "true"]
     if subprocess.run(trial, capture_output=True).returncode:
         return "The test cluster needs unprivileged user namespaces"
     return None
@@ -113,7 +114,7 @@ class TestCluster(Cluster):
             "tests.cluster.node",
             self.folder,
             name,
-            f"--bwrap={programs.bubblewrap()}",
+            f"--bwrap={bubblewrap.path()}",
         ]
         self._start(name, *node, *options)
         eventually(lambda: not json.loads(self.kubectl("get", "node", name, "-ojson"))["spec"].get("taints"))

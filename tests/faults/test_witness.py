@@ -4,10 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from kimo.stack import programs
 from tests.faults.invariants import Invariants
 from tests.faults.load import RUN
 from tests.faults.witness import Witness
+from tests.support import bubblewrap
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc")
@@ -27,7 +27,7 @@ def test_it_sees_two_pods_on_one_volume(tmp_path):
     (volume := tmp_path / f"vol-{'v' * 20}").mkdir()
 
     def pod(letter):
-        sandbox = [programs.bubblewrap(), "--dev-bind", "/", "/", "--bind", volume, volume]
+        sandbox = [bubblewrap.path(), "--dev-bind", "/", "/", "--bind", volume, volume]
         environ = {"HOSTNAME": f"ses-{letter * 20}"}
         return subprocess.Popen(
             [*sandbox, "sh", "-c", "read _", witness.mark], stdin=subprocess.PIPE, env=environ

@@ -15,6 +15,7 @@ from environments.pools import lifecycle as pools
 from environments.pools.models import Spare, spares
 from environments.runtime import current
 from kimo.celery import app as celery
+from kimo.config import builds
 from kimo.core import redis
 from kimo.core.orphans import die_with_parent
 from tests.support.api import Node
@@ -51,6 +52,13 @@ def tend_pools():
     for spare in spares():
         tasks.reconcile(spare.pool.kind, spare.pk)
     play_porter()
+
+
+def use_runtime(settings, name):
+    settings.RUNTIME = name
+    settings.DEFAULT_IMAGE, settings.HELPER_IMAGE, settings.GUEST_IMAGE, settings.BUILD_IMAGE = builds.images(
+        name
+    )
 
 
 class Runtime:
@@ -111,7 +119,9 @@ class Runtime:
 
     def revisions(self, workload):
         """What the volume holds of its workspace, or None on a cluster whose volume is out of reach."""
-        return sorted(path.name for path in self.store.glob(f"v1/{workload.id}/*")) if self.store else None
+        return (
+            sorted(path.name for path in self.store.glob(f"v1/{workload.id}/[0-9]*")) if self.store else None
+        )
 
     def lose_pod(self, workload, role="main"):
         current.workloads().delete(self.pod(workload, role), force=True)
@@ -131,7 +141,7 @@ class LocalRuntime(Runtime):
         return nullcontext()
 
     def configure(self, settings):
-        settings.RUNTIME = "local"
+        use_runtime(settings, "local")
 
     def close(self):
         self.process.terminate()
@@ -147,7 +157,8 @@ class KubernetesRuntime(Runtime):
     def configure(self, settings, kubeconfig=None):
         place = {"kubeconfig": str(kubeconfig or self.namespace.kubeconfig), "namespace": self.namespace.name}
         place["build_namespace"] = self.namespace.for_builds
-        settings.RUNTIME, settings.KUBERNETES = "kubernetes", settings.KUBERNETES | place
+        settings.KUBERNETES = settings.KUBERNETES | place
+        use_runtime(settings, "kubernetes")
 
     @contextmanager
     def allowing_root(self):

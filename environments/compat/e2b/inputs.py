@@ -139,7 +139,7 @@ class SnapshotQuery(PageQuery):
 
 def check_against(template: Template, body: dict[str, Any]) -> None:
     definition = template.definition
-    if body["allow_internet_access"] and not (definition.egress or settings.RUNTIME == "local"):
+    if body["allow_internet_access"] and not definition.egress:
         raise Invalid.field("allow_internet_access", f"The template {template} has no `egress`.")
     taken = next(filter(VariablesField.reserved.fullmatch, body["envVars"]), None)
     if taken and (definition.ports or definition.services):

@@ -35,7 +35,7 @@ class Calls:
     def __init__(self, *, whole_pod: bool) -> None:
         self._boot = os.urandom(8).hex()
         self._whole_pod = whole_pod
-        self._environment = trees.first_environment()
+        self._environment = _with_installed_programs(trees.first_environment())
         self._lock = threading.Lock()
         self._processes: dict[str, Process] = {}
         self._discarded: deque[str] = deque(maxlen=REMEMBERED)
@@ -211,6 +211,12 @@ class Calls:
             if not (ended := next((each for each in terminals if each.ending), None)):
                 raise Refusal("invalid", f"There can be {MAX_TERMINALS} terminals at once. Delete one first.")
             del self._processes[ended.id]
+
+
+def _with_installed_programs(env: dict[str, str]) -> dict[str, str]:
+    """Return the variables with the folder on PATH into which pip and npm put programs in the workspace."""
+    folder, path = f"{env.get('WORKSPACE')}/.local/bin", env.get("PATH", os.defpath)
+    return env if "WORKSPACE" not in env or folder in path.split(":") else env | {"PATH": f"{folder}:{path}"}
 
 
 def _relay(link: Link, process: Process, offsets: list[int]) -> None:

@@ -8,6 +8,8 @@ from environments.runtime.spec import (
     FILES_FOLDER,
     FILES_VARIABLE,
     MAIN,
+    USER_ID,
+    USER_NAME,
     WORKSPACE_FOLDER,
     WORKSPACE_VARIABLE,
     Mount,
@@ -27,6 +29,7 @@ SECRET_FILE_KEY = "secret-file"
 FROZEN_CPU = "10m"  # The least that the kernel can keep to: 1 ms in each 100.
 SCRATCH_MOUNT = {"name": "scratch", "mountPath": WORKSPACE_FOLDER}
 FILES_MOUNT = {"name": "files", "mountPath": FILES_FOLDER, "readOnly": True}
+PASSWD_MOUNT = {"name": "account", "mountPath": "/etc/passwd", "subPath": "passwd", "readOnly": True}
 
 
 def name_of(service: str) -> str:
@@ -39,6 +42,19 @@ def volume_of(mount: Mount) -> str:
 
 def millicores(cpu: float) -> str:
     return f"{round(cpu * 1000)}m"
+
+
+def has_own_passwd(spec: PodSpec, program: Service) -> bool:
+    """Return whether Kimo supplies /etc/passwd, since the default image has no account for its user."""
+    return spec.has_default_image and program.image == spec.image
+
+
+def passwd(spec: PodSpec) -> str:
+    """Return an /etc/passwd in which the pod's user has a name, a shell, and $HOME as its home."""
+    user, home = USER_ID if spec.user is None else spec.user, spec.env.get("HOME", WORKSPACE_FOLDER)
+    others = {0: "root:x:0:0::/root:/bin/sh", 65534: "nobody:x:65534:65534::/nonexistent:/usr/sbin/nologin"}
+    own = f"{USER_NAME if user else 'root'}:x:{user}:{user}::{home}:/bin/sh"
+    return "".join(f"{line}\n" for line in (others | {user: own}).values())
 
 
 def files(spec: PodSpec) -> dict[str, bytes]:
@@ -69,6 +85,8 @@ def container(spec: PodSpec, program: Service) -> Manifest:
     if is_main and (file := spec.secret_file):
         places[file.variable] = file.path
         mounts.append(FILES_MOUNT | {"mountPath": file.path, "subPath": SECRET_FILE_KEY})
+    if has_own_passwd(spec, program):
+        mounts.append(PASSWD_MOUNT)
     # A plain variable would hide a secret of the same name.
     plain = {"HOST": "0.0.0.0", "HOME": home, **program.env}.items()
     env = {name: value for name, value in plain if name not in (spec.secret_env or {})}

@@ -3,7 +3,8 @@
 import base64
 from dataclasses import dataclass
 
-from environments.runtime.kubernetes import containers, egress
+from environments.runtime import egress
+from environments.runtime.kubernetes import containers
 from environments.runtime.kubernetes.containers import Manifest, present
 from environments.runtime.logins import docker_config
 from environments.runtime.pod import Pod
@@ -17,6 +18,7 @@ ROLE = "kimo.dev/role"
 GENERATION = "kimo.dev/generation"
 PORT_NAMES = "kimo.dev/port-names"
 AWAITS = "kimo.dev/awaits"
+PASSWD = "kimo.dev/passwd"
 GATE = "kimo.dev/still-wanted"
 NODE_TROUBLES = ("node.kubernetes.io/unreachable", "node.kubernetes.io/not-ready")
 EARLY_PASS = "kimo.dev/early-pass"
@@ -66,6 +68,9 @@ def pod(spec: PodSpec, site: Site) -> Manifest:
         volumes.append({"name": "scratch", "emptyDir": {}})
     if spec.files or spec.scratch or spec.secret_file or spec.prelude:
         volumes.append({"name": "files", "secret": {"secretName": f"{spec.ref.name}-files"}})
+    if spec.has_default_image:  # From an annotation, which unlike a Secret costs no further call.
+        item = {"path": "passwd", "fieldRef": {"fieldPath": f"metadata.annotations['{PASSWD}']"}}
+        volumes.append({"name": "account", "downwardAPI": {"items": [item]}})
     optional = {
         "initContainers": [
             *([containers.seeder(spec, site.helper_image)] if spec.scratch else []),
@@ -81,6 +86,7 @@ def pod(spec: PodSpec, site: Site) -> Manifest:
     may_pass_early = spec.probe and not any(port.public for port in spec.ports)
     notes = {
         AWAITS: spec.prelude and spec.prelude.awaits,
+        PASSWD: spec.has_default_image and containers.passwd(spec),
         STAY_PUT: not spec.restart and "true",
         EARLY_PASS: may_pass_early and "none",
     }

@@ -18,7 +18,7 @@ from environments.runtime.nodes import Nodes
 from environments.runtime.pod import Pod
 from environments.runtime.spec import BUILDER, PodRef, PodSpec
 from environments.runtime.volumes import Volumes
-from environments.runtime.workloads import MAX_LOG_BYTES, Notice, Outcome
+from environments.runtime.workloads import MAX_LOG_BYTES, Isolation, Notice, Outcome
 
 
 class KubernetesWorkloads:
@@ -116,6 +116,9 @@ class KubernetesWorkloads:
 
     def holding_services(self, pod: Pod) -> AbstractContextManager[None]:
         return nullcontext()  # They share the guest's process namespace.
+
+    def isolation(self) -> Isolation:
+        return Isolation()
 
     def confines_builders(self) -> bool:
         return self.site.user_namespaces

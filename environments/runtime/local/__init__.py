@@ -1,1 +1,1 @@
-"""The runtime for one machine: a node process that runs process trees under bubblewrap."""
+"""The runtime for one machine: a node process that runs pods as rootless containers."""

@@ -6,7 +6,7 @@ from pathlib import Path
 from environments.runtime.local import protocol
 from environments.runtime.local.client import Client
 from environments.runtime.nodes import Host
-from environments.runtime.workloads import RuntimeUnavailable
+from environments.runtime.workloads import Isolation, RuntimeUnavailable
 from kimo.core.checkup import Check, failed, passed, skipped, warned
 
 START_IT = (
@@ -36,7 +36,7 @@ def _permissions(rights: protocol.Rights) -> Check:
     if rights.cannot_write:
         mend = "Free some space, or let Kimo's user write there."
         return failed("permissions", f"The node cannot write its workspaces: {rights.cannot_write}", mend)
-    if not rights.isolates:
-        mend = "Allow user namespaces, and start Kimo again. The node's log says why bubblewrap has failed."
-        return warned("permissions", "Workloads run as plain processes, NOT ISOLATED.", mend)
-    return passed("permissions", "The node can write workspaces, and isolates pods with bubblewrap.")
+    if rights.isolation != Isolation():
+        mend = rights.isolation.remedy or "See docs/running.md, under The local runtime."
+        return warned("permissions", rights.isolation.summary, mend)
+    return passed("permissions", "The node can write workspaces, and runs pods in rootless containers.")

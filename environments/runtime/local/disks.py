@@ -7,6 +7,8 @@ import subprocess
 from collections.abc import Callable, Collection
 from pathlib import Path
 
+from kimo.core.disk import BYTES_PER_FILE
+
 
 class VolumeFolders:
     def __init__(self, root: Path, hand_over: Callable[[Path], None]) -> None:
@@ -34,11 +36,19 @@ class VolumeFolders:
         return [folder.name for folder in self.root.glob("*")]
 
 
-def used_mib(folders: Collection[Path]) -> dict[Path, float]:
-    """It follows no link."""
-    listing = subprocess.run(["du", "-sk", *folders], capture_output=True).stdout
+def used_bytes(folders: Collection[Path]) -> dict[Path, int]:
+    """Return the disk that each folder takes, where an empty file counts too. No link is followed."""
+    files = _du("--inodes", folders)
+    return {
+        folder: max(kib * 1024, files.get(folder, 0) * BYTES_PER_FILE)
+        for folder, kib in _du("-k", folders).items()
+    }
+
+
+def _du(unit: str, folders: Collection[Path]) -> dict[Path, int]:
+    listing = subprocess.run(["du", "-s", unit, *folders], capture_output=True).stdout
     pairs = (line.split(b"\t", 1) for line in listing.splitlines())
-    return {Path(os.fsdecode(folder)): int(kib) / 1024 for kib, folder in pairs}
+    return {Path(os.fsdecode(folder)): int(amount) for amount, folder in pairs}
 
 
 def discard(folder: Path) -> None:

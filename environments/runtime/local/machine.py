@@ -7,13 +7,11 @@ import psutil
 
 from environments.runtime.local.disks import VolumeFolders
 from environments.runtime.local.door import Door
-from environments.runtime.local.images import Images
+from environments.runtime.local.engine import Engine
 from environments.runtime.local.protocol import Rights
-from environments.runtime.local.sandbox import Sandbox
 from environments.runtime.nodes import Host
 from environments.runtime.pod import Pod
 from environments.runtime.spec import Mount
-from kimo.core.orphans import Ledger
 
 # Not the machine's own name, which changes as a laptop moves between networks.
 NAME = "local"
@@ -23,12 +21,10 @@ NAME = "local"
 class Machine:
     """What the node lends to each pod."""
 
-    sandbox: Sandbox
+    engine: Engine
     store: Path
     volumes: VolumeFolders
-    images: Images
     scratch: Path
-    ledger: Ledger
     door: Door
     report: Callable[[Pod], None]
     public_host: str
@@ -39,13 +35,12 @@ class Machine:
         return Host(NAME, NAME, "", not self.door.opened.is_set(), cpus, memory_mib)
 
     def rights(self) -> Rights:
-        isolates = bool(self.sandbox.bwrap)
         try:
             with tempfile.TemporaryFile(dir=self.store, buffering=0) as trial:
                 trial.write(b".")
         except OSError as error:
-            return Rights(isolates, cannot_write=f"{self.store}: {error.strerror}.")
-        return Rights(isolates, cannot_write="")
+            return Rights(self.engine.isolation, cannot_write=f"{self.store}: {error.strerror}.")
+        return Rights(self.engine.isolation, cannot_write="")
 
     def source_of(self, mount: Mount) -> Path:
         return (self.volumes.root / mount.volume if mount.volume else self.store) / mount.path

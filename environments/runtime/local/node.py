@@ -9,26 +9,24 @@ from typing import NamedTuple
 
 import msgspec
 
-from environments.runtime.local import police, protocol
+from environments.runtime.local import memory, protocol
 from environments.runtime.local.disks import VolumeFolders, discard
 from environments.runtime.local.door import Door
-from environments.runtime.local.images import Images
+from environments.runtime.local.engine import Engine
 from environments.runtime.local.machine import Machine
 from environments.runtime.local.pod import LocalPod
 from environments.runtime.local.ports import NoFreePort, Ports
-from environments.runtime.local.sandbox import Sandbox
+from environments.runtime.local.space import SpaceMonitor
 from environments.runtime.local.trees import is_alive
 from environments.runtime.pod import Pod, Running
 from environments.runtime.spec import MAIN, PodSpec
-from environments.runtime.storage import GUEST_KITS
+from environments.runtime.storage import CLEANING_ROLES, GUEST_KITS
 from environments.runtime.workloads import Notice
-from kimo.core.orphans import Ledger
+from kimo.core.disk import Disk
 
 LOOK_S = 0.25
 MAX_UNREAD_BYTES = 16 * 2**20
-NEEDS_COMMAND = (
-    "The local runtime runs only images that Kimo built, so the template and each service need a command"
-)
+NO_FREE_PORT = "Every port in KIMO_LOCAL_PORTS is taken"
 
 
 class Deployment(NamedTuple):
@@ -37,14 +35,14 @@ class Deployment(NamedTuple):
 
 
 class Node:
-    def __init__(self, sandbox: Sandbox, store: Path, state: Path, public_host: str, ports: range) -> None:
+    def __init__(
+        self, engine: Engine, store: Path, state: Path, disk: Disk, public_host: str, ports: range
+    ) -> None:
         self.machine = Machine(
-            sandbox=sandbox,
+            engine=engine,
             store=store,
-            volumes=VolumeFolders(store.with_name("volumes"), sandbox.hand_over),
-            images=Images(state / "images", sandbox, self._images_in_use),
+            volumes=VolumeFolders(store.with_name("volumes"), engine.hand_over),
             scratch=state / "files",
-            ledger=Ledger(state / "pids"),
             door=Door(state / "cordoned"),
             report=self._report,
             public_host=public_host,
@@ -53,15 +51,14 @@ class Node:
         self.deployments: dict[str, Deployment] = {}
         self.lives: set[asyncio.Task[None]] = set()
         self.watchers: set[asyncio.StreamWriter] = set()
-        self.ports = Ports(ports)
+        self.ports, self.disk = Ports(ports), disk
 
     async def serve(self, path: Path) -> None:
-        self.machine.ledger.end_leftovers()
         discard(self.machine.scratch)
         self.machine.scratch.mkdir(exist_ok=True)
         for folder in (self.machine.store, self.machine.store / GUEST_KITS):
             folder.mkdir(parents=True, exist_ok=True)
-            self.machine.sandbox.hand_over(folder)
+            self.machine.engine.hand_over(folder)
         stopping = asyncio.Event()
         for signum in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(signum, stopping.set)
@@ -69,26 +66,37 @@ class Node:
             self._converse, path, limit=protocol.MAX_LINE_BYTES, backlog=1024
         )
         path.chmod(0o600)
-        policing = [
-            asyncio.create_task(watch(self.pods.values()))
-            for watch in (police.watch_memory, police.watch_disks)
+        space = SpaceMonitor(self.pods.values(), self.disk, self.machine.engine)
+        monitors = [
+            asyncio.create_task(monitor)
+            for monitor in (
+                *(memory.enforce(self.pods.values()), space.enforce_limits()),
+                *(space.enforce_reserve(), space.collect_images()),
+            )
         ]
+        for monitor in monitors:  # With no limits the node must not go on, so it exits, and is restarted.
+            monitor.add_done_callback(lambda _: stopping.set())
         await stopping.wait()
         server.close()
-        for each in policing:
+        for each in monitors:
             each.cancel()
         self.deployments.clear()
         for pod in self.pods.values():
             pod.delete(force=False)
         await asyncio.gather(*self.lives)
+        for each in monitors:
+            with suppress(asyncio.CancelledError):
+                await each
 
     def running(self) -> set[Running]:
         """For the meter's thread. It asks the kernel, since this loop may be late to hear of an exit."""
-        mains = ((pod.spec.ref, pod.status.uid, pod.processes[0].pid) for pod in list(self.pods.values()))
+        mains = (
+            (pod.spec.ref, pod.status.uid, pod.processes[0].container) for pod in list(self.pods.values())
+        )
         return {
-            Running(f"{uid}/{pid}", ref.owner.id, ref.generation)
-            for ref, uid, pid in mains
-            if pid and ref.role == MAIN and is_alive(pid)
+            Running(f"{uid}/{container.pid}", ref.owner.id, ref.generation)
+            for ref, uid, container in mains
+            if container and ref.role == MAIN and is_alive(container.pid)
         }
 
     async def _converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -104,21 +112,19 @@ class Node:
             try:
                 _send(writer, await self._answer(request))
             except NoFreePort:
-                _send(writer, protocol.NO_FREE_PORT)
+                _send(writer, protocol.NotTaken(NO_FREE_PORT, may_pass=True))
 
     async def _answer(self, request: protocol.Request) -> object:
         match request:
-            case protocol.Create(spec) | protocol.Deploy(spec) if not all(
-                program.command or spec.runs_built(program) for program in (spec.main, *spec.services)
-            ):
-                return NEEDS_COMMAND
+            case protocol.Create(spec) | protocol.Deploy(spec) if objection := self._objection(spec):
+                return objection
             case protocol.Create(spec) if spec.ref.name not in self.pods:
-                self._start(spec, self._choose_ports(spec))
+                self._start(spec, self._choose_ports(spec, is_deployed=False))
             case protocol.LetThrough(uid):
                 for pod in self._with_uid(uid):
                     pod.gate.set()
             case protocol.Deploy(spec):
-                return self._deploy(spec)
+                return list(self._deploy(spec).items())
             case protocol.Withdraw(ref):
                 return self._withdraw(ref.name)
             case protocol.Deployments():
@@ -143,8 +149,8 @@ class Node:
                 return self.machine.describe()
             case protocol.Examine():
                 return self.machine.rights()
-            case protocol.ConfinesBuilders():
-                return self.machine.sandbox.has_user_namespaces
+            case protocol.DescribeIsolation():
+                return self.machine.engine.isolation
             case protocol.Cordon(closed, lasting):
                 self.machine.door.set(closed=closed, lasting=lasting)
             case protocol.CreateVolume(id, size_gib):
@@ -159,7 +165,8 @@ class Node:
         name = spec.ref.name
         old = self.deployments.get(name)
         if old is None or old.spec.ref.generation < spec.ref.generation:
-            self.deployments[name] = Deployment(spec, old.ports if old else self._choose_ports(spec))
+            ports = old.ports if old else self._choose_ports(spec, is_deployed=True)
+            self.deployments[name] = Deployment(spec, ports)
             if pod := self.pods.get(name):
                 pod.delete(force=False)
             else:
@@ -187,16 +194,23 @@ class Node:
         if deployment := self.deployments.get(pod.spec.ref.name):
             self._start(*deployment)
 
-    def _images_in_use(self) -> list[str]:
-        return [pod.spec.image for pod in self.pods.values()]
+    def _objection(self, spec: PodSpec) -> protocol.NotTaken | None:
+        """Return why the node takes no such pod now. Pods that free space are taken on a full disk too."""
+        if rejection := self.machine.engine.rejection(spec):
+            return protocol.NotTaken(rejection)
+        is_new = spec.ref.name not in self.pods and spec.ref.name not in self.deployments
+        if is_new and spec.ref.role not in CLEANING_ROLES and (shortage := self.disk.shortage()):
+            return protocol.NotTaken(shortage.rstrip("."), may_pass=True)
+        return None
 
     def _with_uid(self, uid: str) -> Iterator[LocalPod]:
         return (pod for pod in self.pods.values() if pod.status.uid == uid)
 
-    def _choose_ports(self, spec: PodSpec) -> dict[str, int]:
+    def _choose_ports(self, spec: PodSpec, *, is_deployed: bool) -> dict[str, int]:
         given = {number for pod in self.pods.values() for number in pod.ports.values()}
         known = {port.name: port.outside for port in spec.ports}
-        return {name: self.ports.take(given, known.get(name)) for name in spec.port_numbers}
+        names = self.machine.engine.machine_ports(spec, is_deployed=is_deployed)
+        return {name: self.ports.take(given, known.get(name)) for name in names}
 
     async def _watch(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         _send(writer, Notice([pod.status for pod in self.pods.values()], after_gap=True))
@@ -213,7 +227,7 @@ class Node:
     ) -> None:
         with ExitStack() as holds:
             for pod in self._with_uid(uid):
-                holds.enter_context(pod.services_held())
+                holds.enter_context(pod.held(only_services=True))
             _send(writer, None)
             await reader.read()
 

@@ -1,9 +1,9 @@
 """One pod on the local node: its folders, its processes, and what they add up to."""
 
 import asyncio
-import signal
 import socket
 import uuid
+from collections import Counter
 from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -14,10 +14,10 @@ from msgspec.structs import replace
 
 from environments.runtime import seeds
 from environments.runtime.local.disks import discard
-from environments.runtime.local.images import CannotPull
+from environments.runtime.local.engine import Bind, CannotPull
 from environments.runtime.local.machine import NAME, Machine
-from environments.runtime.local.process import LOOPBACK, Process
-from environments.runtime.local.sandbox import Bind, holds_python
+from environments.runtime.local.plain import EVERY_ADDRESS
+from environments.runtime.local.process import Process
 from environments.runtime.pod import GATED, Phase, Pod, combine, prelude_error
 from environments.runtime.spec import (
     ALIAS_VARIABLE,
@@ -30,30 +30,38 @@ from environments.runtime.spec import (
     Service,
 )
 
-EVERY_ADDRESS = ("0.0.0.0", "::")
+RETRY_PULL_S = 10
 
 
 class LocalPod:
     def __init__(self, spec: PodSpec, ports: dict[str, int], machine: Machine) -> None:
+        """`ports` are the numbers that it has been given from KIMO_LOCAL_PORTS."""
         self.spec, self.ports, self.machine = spec, ports, machine
         self.gate, self._deleted, self._stopping = asyncio.Event(), asyncio.Event(), asyncio.Event()
-        self._host = machine.public_host if any(port.public for port in spec.ports) else LOOPBACK
+        uid = str(uuid.uuid4())
+        self.folder = machine.scratch / uid
+        self._sandbox = sandbox = machine.engine.sandbox(spec, self.folder, machine.store)
         self.processes = [
-            Process(spec, program, ports, machine, self._stopping, self._report)
+            Process(spec, program, sandbox, self._stopping, self._report)
             for program in (spec.main, *spec.services)
         ]
-        self._prelude: Process | None = None
-        self._holds = 0
+        self.all_processes = list(self.processes)
+        """With the prelude's, once that has begun."""
+        writable = [mount for mount in spec.mounts if not mount.read_only and (mount.path or mount.volume)]
+        self.lasting_folders = {machine.source_of(mount): mount.size_mib for mount in writable}
+        """What it can fill outside its own folder, each with its size in MiB if it is a volume."""
+        self.lasting_folders |= {machine.store / spec.image_volumes: 0} if spec.image_volumes else {}
+        self._holds = Counter[Process]()
         self.status = self._shared = Pod(
             ref=spec.ref,
-            uid=str(uuid.uuid4()),
+            uid=uid,
             name=spec.ref.name,
             created_at=datetime.now(UTC),
-            shares_ip=True,
-            shares_pids=not machine.sandbox.bwrap,
+            guest_address=sandbox.guest_address,
+            shares_ip=sandbox.shares_ip,
+            shares_pids=sandbox.shares_pids,
             services=tuple(service.name for service in spec.services),
         )
-        self.folder = machine.scratch / self.status.uid
 
     async def live(self) -> None:
         """Returns once the pod has been deleted and its processes have ended."""
@@ -62,10 +70,10 @@ class LocalPod:
                 self._update(reason="Unschedulable", message=shortage)
             elif await self._let_in():
                 await self._run(self.folder)
-        except* CannotPull as errors:
-            self._update(reason="ErrImagePull", message=str(errors.exceptions[0]))
         except* OSError as errors:
             self._update(phase=Phase.FAILED, reason="CreateContainerError", message=str(errors.exceptions[0]))
+        finally:
+            await self._sandbox.aclose()
         await self._deleted.wait()
         await asyncio.to_thread(discard, self.folder)
 
@@ -75,28 +83,28 @@ class LocalPod:
             self._deleted.set()
             self._update(terminating_since=datetime.now(UTC))
 
-    def evict_for_disk(self) -> None:
-        message = f"Pod ephemeral local storage usage exceeds its limit of {self.spec.limits.disk_mib}Mi"
-        self._update(phase=Phase.FAILED, reason="Evicted", message=message)
-        self._stop(force=True)
+    def evict(self, cause: str) -> None:
+        """Kill the pod for having passed one of its limits. `cause` is a sentence for its owner."""
+        if not self._shared.ended:
+            self._update(phase=Phase.FAILED, reason="Evicted", message=cause, over_limit=True)
+            self._stop(force=True)
 
     def freeze(self, frozen: bool) -> None:
         if not self._stopping.is_set():
-            for process in self.processes:
-                process.freeze() if frozen else process.thaw()
             self._update(frozen=frozen)
+            self._stop_or_continue(self.processes)
 
     @contextmanager
-    def services_held(self) -> Iterator[None]:
-        self._holds += 1
+    def held(self, *, only_services: bool = False) -> Iterator[None]:
+        """Keep its processes stopped until the block ends, without showing the pod as frozen."""
+        chosen = self.processes[1:] if only_services else list(self.all_processes)
+        self._holds.update(chosen)
         try:
-            for service in self.processes[1:]:
-                service.freeze()
+            self._stop_or_continue(chosen)
             yield
         finally:
-            self._holds -= 1
-            for service in () if self._holds or self.status.frozen else self.processes[1:]:
-                service.thaw()
+            self._holds.subtract(chosen)
+            self._stop_or_continue(chosen)
 
     def assign(self, project: str) -> None:
         self._update(ref=replace(self.spec.ref, owner=replace(self.spec.ref.owner, project=project)))
@@ -106,8 +114,12 @@ class LocalPod:
 
     def _stop(self, *, force: bool) -> None:
         self._stopping.set()
-        for process in filter(None, [*self.processes, self._prelude]) if force else ():
-            process.signal(signal.SIGKILL)
+        for process in self.all_processes if force else ():
+            process.kill()
+
+    def _stop_or_continue(self, processes: list[Process]) -> None:
+        for process in processes:
+            process.freeze() if self._holds[process] or self.status.frozen else process.thaw()
 
     async def _let_in(self) -> bool:
         if self.spec.gated:
@@ -126,51 +138,70 @@ class LocalPod:
         done, unneeded = await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
         for each in unneeded:
             each.cancel()
+        await asyncio.gather(*unneeded, return_exceptions=True)
         for each in done:
             each.result()
 
-    async def _fetch_image(self) -> None:
-        image = await self.machine.images.get(self.spec)
-        for process in self.processes:
-            process.image = image if self.spec.runs_built(process.program) else None
+    async def _pull_images(self) -> None:
+        """Try until it succeeds, as a kubelet does. The pod's owner decides when to give up."""
+        while True:
+            try:
+                await self._sandbox.pull(
+                    lambda line: None if self._shared.reason else self._update(progress=line)
+                )
+            except CannotPull as error:
+                self._update(reason="ErrImagePull", message=str(error), progress="")
+                await asyncio.sleep(RETRY_PULL_S)
+            else:
+                self._update(reason="", message="", progress="")
+                return
 
-    async def _run_prelude(self, prelude: Prelude, workspace: Bind, ip: str) -> bool:
+    async def _fail_if_network_is_lost(self) -> None:
+        await self._sandbox.lost()
+        self._update(phase=Phase.FAILED, reason="NetworkLost", message="Its network helper was killed")
+        self._stop(force=True)
+
+    async def _run_prelude(self, prelude: Prelude, workspace: Bind) -> bool:
         """Returns whether the rest can start."""
         source = self._fill(
             self.folder / "prelude", {name: (data, 0o644) for name, data in prelude.files.items()}
         )
-        env = {"PORT": str(self.ports[prelude.port])} if prelude.port else {}
+        env = {"PORT": str(self._sandbox.inner_ports[prelude.port])} if prelude.port else {}
         program = Service(name="_prelude", image=prelude.image, command=prelude.command, env=env)
-        once = replace(self.spec, restart=False, secret_env=None)
-        self._prelude = Process(once, program, self.ports, self.machine, self._stopping, lambda: None)
-        self._update(awaits=prelude.awaits)
-        await self._prelude.supervise(
-            [workspace, Bind(FILES_VARIABLE, source, FILES_FOLDER, read_only=True)], ip, ip
+        process = Process(
+            replace(self.spec, restart=False), program, self._sandbox, self._stopping, lambda: None
         )
+        self.all_processes.append(process)
+        self._update(awaits=prelude.awaits)
+        await process.supervise([workspace, Bind(FILES_VARIABLE, source, FILES_FOLDER, read_only=True)])
         self._update(awaits="")
-        if (code := self._prelude.status.get("exit_code")) and not self._stopping.is_set():
-            error = prelude_error(self._prelude.output.tail(1), code)
+        if (code := process.status.get("exit_code")) and not self._stopping.is_set():
             self._update(
                 phase=Phase.PENDING if self.spec.restart else Phase.FAILED,
                 reason="Error",
-                prelude_error=error,
+                prelude_error=process.status["start_error"] or prelude_error(process.output.tail(1), code),
             )
         return code == 0
 
     async def _run(self, folder: Path) -> None:
-        name, is_everywhere = socket.gethostname(), self._host in EVERY_ADDRESS
-        ip = LOOPBACK if is_everywhere else self._host
-        ports = {port.name: self.ports[port.name] for port in self.spec.ports}
-        self._update(node=NAME, node_address=name if is_everywhere else ip, ip=ip, ports=ports)
-        (main, *services), binds = self.processes, self._prepare(folder)
-        if self.spec.built:
-            await self._unless_deleted(self._fetch_image())
-        if self.spec.prelude and not await self._run_prelude(self.spec.prelude, binds[0], ip):
+        host, sandbox = self.machine.public_host, self._sandbox
+        self._update(node=NAME, node_address=socket.gethostname() if host in EVERY_ADDRESS else host)
+        await self._unless_deleted(self._pull_images())
+        if self._deleted.is_set():
             return
-        async with asyncio.TaskGroup() as group:
-            group.create_task(main.supervise([*binds, *self._secret_binds(folder)], self._host, ip))
-            for service in services:
-                group.create_task(service.supervise(binds, LOOPBACK, LOOPBACK))
+        (main, *services), binds = self.processes, self._prepare(folder)
+        await sandbox.open(binds, host, self.ports)
+        self._update(ip=sandbox.ip, ports=sandbox.ports)
+        watch = asyncio.create_task(self._fail_if_network_is_lost())
+        try:
+            if self.spec.prelude and not await self._run_prelude(self.spec.prelude, binds[0]):
+                return
+            async with asyncio.TaskGroup() as group:
+                group.create_task(main.supervise([*binds, *self._secret_binds(folder)]))
+                for service in services:
+                    group.create_task(service.supervise(binds))
+        finally:
+            watch.cancel()
 
     def _shortage(self) -> str:
         host = self.machine.describe()
@@ -188,7 +219,7 @@ class LocalPod:
             files = {path: (text.encode(), seeds.mode_of(text)) for path, text in spec.scratch.items()}
             source = self._fill(folder / "workspace", files)
             binds.insert(0, Bind(WORKSPACE_VARIABLE, source, WORKSPACE_FOLDER, read_only=False))
-            if spec.scratch_alias and not holds_python(spec.scratch_alias):
+            if spec.scratch_alias:
                 binds.append(Bind(ALIAS_VARIABLE, source, spec.scratch_alias, read_only=False))
         if spec.files:
             source = self._fill(folder / "files", {name: (data, 0o644) for name, data in spec.files.items()})
@@ -209,7 +240,7 @@ class LocalPod:
             (root / path).write_bytes(content)
             (root / path).chmod(mode)
         for each in (root, *root.rglob("*")):
-            self.machine.sandbox.hand_over(each)
+            self.machine.engine.hand_over(each)
         return root
 
     def _update(self, **changes: Any) -> None:
@@ -217,7 +248,7 @@ class LocalPod:
         self._report()
 
     def _report(self) -> None:
-        status = self._shared
+        status = replace(self._shared, warning=self._sandbox.warning, failure_hint=self._sandbox.failure_hint)
         if not status.reason:
             status = combine([replace(status, **process.status) for process in self.processes])
         if self._deleted.is_set():

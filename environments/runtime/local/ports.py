@@ -5,7 +5,7 @@ from contextlib import suppress
 
 
 class NoFreePort(Exception):
-    pass
+    """Every port of the range is taken."""
 
 
 class Ports:

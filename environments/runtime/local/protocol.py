@@ -3,14 +3,22 @@
 from msgspec import Struct
 
 from environments.runtime.spec import PodRef, PodSpec
+from environments.runtime.workloads import Isolation
 
 MAX_LINE_BYTES = 8 * 2**20
-NO_FREE_PORT = "Every port in KIMO_LOCAL_PORTS is taken"
 KEEPALIVE_S = 2
 
 
 class Create(Struct, tag=True):
     spec: PodSpec
+
+
+class NotTaken(Struct, tag=True):
+    """The answer to Create or Deploy when the node does not make the pod."""
+
+    cause: str
+    may_pass: bool = False
+    """Whether asking again later can succeed."""
 
 
 class LetThrough(Struct, tag=True):
@@ -74,7 +82,7 @@ class Describe(Struct, tag=True):
     pass
 
 
-class ConfinesBuilders(Struct, tag=True):
+class DescribeIsolation(Struct, tag=True):
     pass
 
 
@@ -85,7 +93,7 @@ class Examine(Struct, tag=True):
 class Rights(Struct):
     """The answer to it."""
 
-    isolates: bool
+    isolation: Isolation
     cannot_write: str
 
 
@@ -108,5 +116,5 @@ class ListVolumes(Struct, tag=True):
 
 
 AboutPods = Create | Deploy | Withdraw | Deployments | Assign | List | Delete | Logs | Execute | Freeze
-AboutTheMachine = Describe | Examine | ConfinesBuilders | Cordon | CreateVolume | DeleteVolume | ListVolumes
+AboutTheMachine = Describe | Examine | DescribeIsolation | Cordon | CreateVolume | DeleteVolume | ListVolumes
 Request = AboutPods | AboutTheMachine | LetThrough | Watch | HoldServices

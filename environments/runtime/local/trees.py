@@ -1,4 +1,4 @@
-"""A process with all of its descendants, and the memory that they use."""
+"""A process with all of its descendants."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -44,25 +44,8 @@ def is_alive(pid: int) -> bool:
 
 def is_awake(process: psutil.Process) -> bool:
     with suppress(psutil.Error):
-        return process.status() not in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE)
+        return process.status() != psutil.STATUS_STOPPED  # A zombie may still have threads that run.
     return False
-
-
-def is_named(process: psutil.Process, name: str) -> bool:
-    with suppress(psutil.Error):
-        return process.name() == name
-    return False
-
-
-def over_limit(limits_mib: dict[int, int]) -> list[int]:
-    """Of these processes, those whose trees use more than they may. It needs no cgroup: it only looks."""
-    trees = {pid: tree_of(pid) for pid in limits_mib}
-    # RSS is cheap to read, but counts a shared page once for each process.
-    return [
-        pid
-        for pid, limit_mib in limits_mib.items()
-        if all(_memory(trees[pid], exact=exact) > limit_mib * 2**20 for exact in (False, True))
-    ]
 
 
 def _children_of(pid: int) -> list[int]:
@@ -72,14 +55,3 @@ def _children_of(pid: int) -> list[int]:
             with suppress(OSError):
                 children += map(int, (thread / "children").read_text().split())
     return children
-
-
-def _memory(tree: list[psutil.Process], *, exact: bool) -> int:
-    total = 0
-    for process in tree:
-        with suppress(psutil.Error):
-            size = process.memory_info().rss
-            with suppress(psutil.AccessDenied, AttributeError):
-                size = process.memory_full_info().pss if exact else size
-            total += size
-    return total

@@ -8,7 +8,15 @@ from environments.runtime.nodes import Host, Nodes
 from environments.runtime.pod import Pod
 from environments.runtime.spec import PodRef, PodSpec
 from environments.runtime.volumes import Volumes
-from environments.runtime.workloads import EXEC_S, Declined, Notice, Outcome, Rejected, RuntimeUnavailable
+from environments.runtime.workloads import (
+    EXEC_S,
+    Declined,
+    Isolation,
+    Notice,
+    Outcome,
+    Rejected,
+    RuntimeUnavailable,
+)
 
 
 class LocalWorkloads:
@@ -18,17 +26,17 @@ class LocalWorkloads:
         self.volumes: Volumes = LocalVolumes(self.node)
 
     def create(self, spec: PodSpec) -> None:
-        if refusal := self.node.ask(protocol.Create(spec), str | None):
+        if refusal := self.node.ask(protocol.Create(spec), protocol.NotTaken | None):
             raise _error(refusal)
 
     def let_through(self, pod: Pod) -> None:
         self.node.ask(protocol.LetThrough(pod.uid), None)
 
     def deploy(self, spec: PodSpec) -> dict[str, int]:
-        answer = self.node.ask(protocol.Deploy(spec), dict[str, int] | str)
-        if isinstance(answer, str):
+        answer = self.node.ask(protocol.Deploy(spec), Sequence[tuple[str, int]] | protocol.NotTaken)
+        if isinstance(answer, protocol.NotTaken):
             raise _error(answer)
-        return answer
+        return dict(answer)
 
     def withdraw(self, ref: PodRef) -> bool:
         return self.node.ask(protocol.Withdraw(ref), bool)
@@ -67,7 +75,10 @@ class LocalWorkloads:
             yield
 
     def confines_builders(self) -> bool:
-        return self.node.ask(protocol.ConfinesBuilders(), bool)
+        return not self.isolation().problem
+
+    def isolation(self) -> Isolation:
+        return self.node.ask(protocol.DescribeIsolation(), Isolation)
 
     def watch(self) -> Generator[Notice, None, None]:
         return self.node.answers(protocol.Watch(), Notice)
@@ -120,5 +131,5 @@ class LocalVolumes:
         }
 
 
-def _error(refusal: str) -> Declined | Rejected:
-    return Declined(refusal) if refusal == protocol.NO_FREE_PORT else Rejected(refusal)
+def _error(answer: protocol.NotTaken) -> Declined | Rejected:
+    return Declined(answer.cause) if answer.may_pass else Rejected(answer.cause)

@@ -5,7 +5,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-from environments.runtime.local.disks import discard, used_mib
+from environments.runtime.local.disks import discard, used_bytes
 from tests.cluster.node import endpoints
 from tests.cluster.node.api import Api
 from tests.cluster.node.container import now
@@ -73,8 +73,8 @@ class Node:
         while True:
             await asyncio.sleep(3)
             if running := {pod.folder: pod for pod in self.pods.values() if pod.ip and not pod.ended}:
-                for folder, mib in (await asyncio.to_thread(used_mib, running)).items():
-                    running[folder].check_disk(mib)
+                for folder, size in (await asyncio.to_thread(used_bytes, running)).items():
+                    running[folder].check_disk(size)
 
     async def _on_pod(self, manifest, gone):
         uid = manifest["metadata"]["uid"]

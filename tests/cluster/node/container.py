@@ -13,9 +13,8 @@ from datetime import UTC, datetime
 import psutil
 from kubernetes.utils import parse_quantity
 
-from environments.runtime.local.sandbox import pretending_root
 from environments.runtime.local.trees import send
-from tests.cluster.node import images
+from tests.cluster.node import images, pretend_root
 from tests.cluster.node.images import CannotStart
 from tests.cluster.node.sandbox import reader_of
 
@@ -95,7 +94,7 @@ class Container:
 
     async def execute(self, command, *streams, is_container=False):
         # A kubelet gives such a pod 65536 users. Here it has one, and can only seem to have more.
-        many_users = pretending_root() if self.pod.spec.get("hostUsers") is False else []
+        many_users = pretend_root.COMMAND if self.pod.spec.get("hostUsers") is False else []
         argv = [*self.launcher, "--", *many_users, *command]
         return await self.pod.sandbox.spawn(argv, *streams, is_container=is_container)
 
@@ -193,6 +192,9 @@ class Container:
             data = await self._data("secrets", volume["secret"]["secretName"])
         elif "configMap" in volume:
             data = await self._data("configmaps", volume["configMap"]["name"])
+        for item in volume.get("downwardAPI", {}).get("items", []):
+            key = re.fullmatch(r"metadata\.annotations\['(.*)'\]", item["fieldRef"]["fieldPath"])[1]
+            data[item["path"]] = self.pod.manifest["metadata"]["annotations"][key].encode()
         for key, content in data.items():
             if not (folder / key).exists():  # Another container may be reading it.
                 (folder / key).write_bytes(content)

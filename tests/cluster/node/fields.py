@@ -55,6 +55,7 @@ POD = some(
         emptyDir=some("sizeLimit"),
         secret=some("secretName", defaultMode={0o644}),
         configMap=some("name", defaultMode={0o644}),
+        downwardAPI=some(items=some("path", fieldRef=some("fieldPath", "apiVersion")), defaultMode={0o644}),
         persistentVolumeClaim=some("claimName"),
     ),
 )

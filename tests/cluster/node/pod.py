@@ -38,9 +38,9 @@ class Pod:
         if "deletionTimestamp" in manifest["metadata"]:
             self.deleted.set()
 
-    def check_disk(self, used_mib):
+    def check_disk(self, used_bytes):
         limit = sum(container.limit("ephemeral-storage") for container in self.containers.values())
-        if limit and used_mib * 2**20 > limit:
+        if limit and used_bytes > limit:
             message = f"Pod ephemeral local storage usage exceeds the total limit of containers {limit}. "
             self.refusal = "Evicted", message
             for container in self.containers.values():

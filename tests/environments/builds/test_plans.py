@@ -11,11 +11,12 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from environments.builds import builder, layouts, osv, packages, scanner
+from environments.builds import builder, osv, packages, scanner
 from environments.builds.outcomes import Failed
 from environments.catalog import lifecycle, registries
 from environments.catalog.models import Image, Template
 from environments.catalog.pods import check_allowed
+from environments.runtime import layouts
 from kimo import config
 from kimo.config import builds
 from kimo.core import objects

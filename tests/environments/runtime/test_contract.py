@@ -5,6 +5,7 @@ from contextlib import closing
 
 import httpx
 import pytest
+from django.conf import settings as django_settings
 from msgspec.structs import replace
 
 from environments.control.guests import NO_KIT
@@ -14,7 +15,6 @@ from environments.runtime.spec import Limits, Owner, PodRef, PodSpec, Port, Prob
 from environments.runtime.storage import workspace
 from environments.runtime.workloads import Outcome
 from kimo.core.ids import new_id
-from tests.cluster.node.images import MACHINE
 from tests.support.api import PLAIN
 from tests.support.waiting import at_once, eventually
 
@@ -34,7 +34,7 @@ def owner():
 def spec(owner, *command, **fields):
     defaults = {
         "ref": PodRef(owner, generation=1),
-        "image": MACHINE,
+        "image": django_settings.DEFAULT_IMAGE,
         "limits": Limits(0.1, 256, 64),
         "grace_s": 1,
     }

@@ -13,8 +13,8 @@ import pytest
 from django.utils import timezone
 
 from environments.control import pods as pod_steps
-from environments.runtime import current
-from environments.runtime.kubernetes import client, egress, manifests
+from environments.runtime import current, egress
+from environments.runtime.kubernetes import client, manifests
 from environments.runtime.kubernetes.manifests import Site
 from environments.runtime.kubernetes.status import read_pod
 from environments.runtime.kubernetes.workloads import KubernetesWorkloads

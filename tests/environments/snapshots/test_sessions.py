@@ -202,7 +202,7 @@ def test_a_capture_waits_for_room_in_the_spool_if_an_upload_will_make_some(
         "creating",
         "It waits for its organization's other uploads",
     )
-    monkeypatch.setattr(spool, "RESERVE_BYTES", 2**60)
+    monkeypatch.setattr(spool.Disk, "shortage", lambda disk: disk.setting == "KIMO_SPOOL")
     tasks.advance(others.pop().pk), tasks.advance(snapshot.id)
     assert (snapshot["state"], "nearly full" in snapshot["reason"]) == ("creating", True)
     for each in others:

@@ -39,3 +39,6 @@ def install() -> None:
 if __name__ == "__main__":
     install()
     os.execvp(sys.argv[1], sys.argv[1:])
+else:
+    with open(__file__) as source:  # noqa: PTH123
+        COMMAND = [sys.executable, "-I", "-S", "-c", source.read()]

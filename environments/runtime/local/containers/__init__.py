@@ -1,0 +1,1 @@
+"""Runs the node's pods as rootless OCI containers, with crun, pasta and skopeo."""

@@ -1,0 +1,90 @@
+"""The image of templates that name none, and of helper pods. It needs no registry.
+
+It has the machine's system folders, read-only, with Python, Node.js and git from conda-forge in /opt/kimo.
+Nothing else of the machine shows: neither /usr/local, /opt and /home, nor Kimo's own Python.
+"""
+
+import os
+import shutil
+import sys
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from environments.runtime.local.containers import mounts, paths
+from environments.runtime.local.containers.ids import IdMap
+from environments.runtime.local.containers.images import Config, Image
+from environments.runtime.local.engine import Bind
+from environments.runtime.spec import USER_ID, USUAL_PATH
+
+TOOLS_FOLDER = "/opt/kimo"
+BUILDAH_FOLDER = "/opt/buildah"
+PROGRAM_FOLDERS = ("bin", "sbin", "lib", "lib32", "lib64")
+SYSTEM_FOLDERS = (
+    *(f"/usr/{name}" for name in (*PROGRAM_FOLDERS, "libexec", "include", "share")),
+    *(f"/{name}" for name in PROGRAM_FOLDERS),
+    "/nix/store",
+)
+# Not all of /etc, which may hold secrets.
+SETTINGS = (
+    *("alternatives", "fonts", "gai.conf", "ld.so.cache", "localtime", "mime.types", "os-release"),
+    *("pki/ca-trust", "pki/tls/certs", "protocols", "services", "ssl/certs", "ssl/openssl.cnf", "terminfo"),
+)
+PASSWD = "root:x:0:0::/root:/bin/sh\nnobody:x:65534:65534::/nonexistent:/usr/sbin/nologin\n"
+GROUP = "root:x:0:\nnogroup:x:65534:\n"
+
+
+def create(tools: Path, private: Collection[Path], ids: IdMap) -> Image:
+    """Lay out the image's one layer in memory, and return the image.
+
+    `tools` is the conda prefix that was installed for TOOLS_FOLDER. Any of `private` that lies in a
+    system folder is covered with an empty file or folder.
+    """
+    layer = mounts.STAGING / "builtin"
+    for folder in ("etc", "home", "opt", "root", "usr/local/bin", "var"):
+        (layer / folder).mkdir(parents=True)
+    paths.write_text(layer, "/etc/nsswitch.conf", "passwd: files\ngroup: files\nhosts: files dns\n", 0)
+    for name in SETTINGS:
+        _copy(Path("/etc", name), layer / "etc" / name)
+    shown = [folder for folder in map(Path, SYSTEM_FOLDERS) if folder.exists()]
+    for link in filter(Path.is_symlink, shown):
+        paths.make_folder(layer, str(link.parent), 0).joinpath(link.name).symlink_to(link.readlink())
+    for path in (layer, *layer.rglob("*")):
+        os.chown(path, ids.outside(0), ids.outside(0), follow_symlinks=False)
+        if path.is_dir() and not path.is_symlink():
+            path.chmod(0o755)
+    folders = [folder for folder in shown if not folder.is_symlink()]
+    binds = [Bind("", folder, str(folder), read_only=True) for folder in folders]
+    binds += [Bind("", tools, TOOLS_FOLDER, read_only=True), *_covers(private, folders)]
+    config = Config(
+        env=[f"PATH={TOOLS_FOLDER}/bin:{USUAL_PATH}", "LANG=C.UTF-8"], user=f"{USER_ID}:{USER_ID}"
+    )
+    return Image([str(layer)], config, PASSWD, GROUP, binds)
+
+
+def with_buildah(image: Image, prefix: Path) -> Image:
+    """Return the built-in image with buildah in it, for the pod that builds a Containerfile."""
+    env = [*(image.config.env or ()), f"PATH={BUILDAH_FOLDER}/bin:{image.env['PATH']}"]
+    binds = [*image.binds, Bind("", prefix, BUILDAH_FOLDER, read_only=True)]
+    return replace(image, config=replace(image.config, env=env), binds=binds)
+
+
+def _copy(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if source.is_dir():
+        shutil.copytree(source, target, symlinks=True, ignore=_not_public)
+    elif source.is_file():
+        shutil.copy(source, target)
+
+
+def _not_public(folder: str, names: list[str]) -> list[str]:
+    return [name for name in names if not Path(folder, name).lstat().st_mode & 0o004]
+
+
+def _covers(private: Collection[Path], shown: list[Path]) -> Iterator[Bind]:
+    (empty := mounts.STAGING / "empty").mkdir()
+    hidden = {*private, *([Path(sys.prefix).resolve()] if sys.prefix != sys.base_prefix else [])}
+    for path in sorted(hidden, reverse=True):
+        if path.exists() and any(path.is_relative_to(folder) for folder in shown):
+            yield Bind("", empty if path.is_dir() else Path(os.devnull), str(path), read_only=True)

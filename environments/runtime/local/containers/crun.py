@@ -1,0 +1,96 @@
+"""Starts, enters and ends one container, with crun."""
+
+import asyncio
+import signal
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+import psutil
+
+from environments.runtime.local import trees
+from environments.runtime.local.containers import oci
+from environments.runtime.local.engine import CannotStart, run_briefly
+from environments.runtime.workloads import Outcome
+
+POLL_S = 0.002
+START_S = 60
+
+
+class CrunContainer:
+    """`crun run` stays as the parent of the container's first process, whose id is `pid`."""
+
+    pid = 0
+
+    def __init__(self, crun: str, bundle: Path, state: Path, stop_signal: int | None) -> None:
+        """`stop_signal` is for the command's own process. With None, every process gets SIGTERM."""
+        self._crun = (crun, f"--root={state}", "--cgroup-manager=disabled")
+        self._bundle, self._name, self._stop_signal = bundle, bundle.name, stop_signal
+        self._parent: asyncio.subprocess.Process | None = None
+        self._first: psutil.Process | None = None
+        self.shared_memory: Path | None = bundle / "shm"
+
+    async def start(self, container: oci.Container, output: int) -> None:
+        """Run the container, with `output` as its standard output and error. Raises CannotStart."""
+        config, log, pid_file = (self._bundle / name for name in ("config.json", "log", "pid"))
+        config.touch(0o600)
+        config.write_bytes(msgspec.json.encode(oci.config(container)))
+        self._parent = await asyncio.create_subprocess_exec(
+            *(*self._crun, f"--log={log}", "--log-format=json"),
+            *("run", "--keep", f"--bundle={self._bundle}", f"--pid-file={pid_file}", self._name),
+            stdin=asyncio.subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            env={},
+            start_new_session=True,
+        )
+        async with asyncio.timeout(START_S):
+            while self._parent.returncode is None and not _pid_in(pid_file):
+                await asyncio.sleep(POLL_S)
+        if not (pid := _pid_in(pid_file)):
+            cause = f"crun exited with code {self._parent.returncode}"
+            with suppress(OSError, IndexError, KeyError, msgspec.DecodeError):
+                cause = msgspec.json.decode(log.read_bytes().splitlines()[-1])["msg"]
+            raise CannotStart(cause)
+        self.pid = pid
+        with suppress(psutil.Error):  # It may have ended already.
+            self._first = first if (first := psutil.Process(pid)).ppid() == self._parent.pid else None
+
+    async def wait(self) -> int:
+        """Return the exit code once every process has ended. A signal counts as 128 plus its number."""
+        assert self._parent
+        code = await self._parent.wait()
+        return code if code >= 0 else 128 - code
+
+    def processes(self) -> list[psutil.Process]:
+        return trees.tree_of(self.pid) if self._first and self._first.is_running() else []
+
+    def terminate(self) -> None:
+        """Ask the command to stop. The first process is an init, which passes a signal on."""
+        tree = self.processes()
+        if self._stop_signal or len(tree) < 2:
+            trees.send(self._stop_signal or signal.SIGTERM, tree[:1])
+        else:
+            trees.send(signal.SIGTERM, tree[1:])
+
+    def kill(self) -> None:
+        """Kill the first process, which makes the kernel kill the rest."""
+        trees.send(signal.SIGKILL, filter(None, [self._first]))
+
+    async def execute(self, command: Sequence[str], line: str) -> Outcome | None:
+        return await run_briefly([*self._crun, "exec", self._name, *command], line, env={})
+
+    async def close(self) -> None:
+        """Kill what is left of the container, and wait until crun has exited."""
+        self.kill()
+        if self._parent:
+            if not self.pid and self._parent.returncode is None:
+                trees.send(signal.SIGKILL, trees.tree_of(self._parent.pid))
+            await self._parent.wait()
+
+
+def _pid_in(file: Path) -> int:
+    with suppress(OSError, ValueError):
+        return int(file.read_text())
+    return 0

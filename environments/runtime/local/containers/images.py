@@ -1,0 +1,132 @@
+"""The node's cache of images: a record for each, and unpacked layers that the images share."""
+
+import asyncio
+import hashlib
+import os
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from pathlib import Path
+from tempfile import mkdtemp
+
+import msgspec
+from msgspec import Struct
+
+from environments.runtime.local.disks import discard
+from environments.runtime.local.engine import Bind
+from environments.runtime.spec import ImageSource
+
+FORMAT = 2
+PROGRESS_S = 0.5
+
+
+class Config(Struct, frozen=True, rename="pascal"):
+    """How an image asks to be run, as the OCI image specification names it."""
+
+    env: list[str] | None = None
+    entrypoint: list[str] | None = None
+    cmd: list[str] | None = None
+    working_dir: str | None = None
+    user: str | None = None
+    volumes: dict[str, object] | None = None
+    stop_signal: str | None = None
+
+
+class Image(Struct, frozen=True):
+    layers: list[str]
+    """Their folders, the lowest first."""
+    config: Config
+    passwd: str = ""
+    group: str = ""
+    binds: list[Bind] = []
+    """Only the built-in image has any."""
+
+    @property
+    def env(self) -> dict[str, str]:
+        return {name: value for name, _, value in (pair.partition("=") for pair in self.config.env or ())}
+
+    @property
+    def command(self) -> tuple[str, ...]:
+        return (*(self.config.entrypoint or ()), *(self.config.cmd or ()))
+
+
+Report = Callable[[str], None]
+# It is given a name, a source, the folder of layers, a scratch folder, and where to report its progress.
+Pull = Callable[[str, ImageSource, Path, Path, Report], Awaitable[Image]]
+
+
+class ImageCache:
+    """Every method runs on the node's event loop, so that a pull and a collection never interleave."""
+
+    def __init__(self, parent: Path, ids_name: str, pull: Pull) -> None:
+        """Open the cache for that map of ids, and remove what any other format or map has left."""
+        folder, self._pull = parent / f"v{FORMAT}-{ids_name}", pull
+        self._records, self._layers, self._scratch = folder / "records", folder / "layers", folder / "scratch"
+        for stale in [self._scratch, *set(parent.glob("*")) - {folder}]:
+            discard(stale)
+        for each in (self._records, self._layers, self._scratch):
+            each.mkdir(parents=True, exist_ok=True)
+        self._pulls: dict[Path, asyncio.Task[None]] = {}
+        self._progress: dict[Path, str] = {}
+        self._users = Counter[Path]()
+
+    @asynccontextmanager
+    async def use(self, name: str, source: ImageSource, report: Report) -> AsyncIterator[Image]:
+        """Yield the image, after pulling it if need be. It is not collected until the block ends."""
+        # The login is part of the key, so a private image is found only by someone who could pull it.
+        record = self._records / hashlib.sha256(msgspec.json.encode([name, source])).hexdigest()
+        self._users[record] += 1
+        try:
+            if not record.exists():
+                await self._await_pull(record, name, source, report)
+            os.utime(record)
+            image = self._read(record)
+            yield msgspec.structs.replace(image, layers=[str(self._layers / each) for each in image.layers])
+        finally:
+            self._users -= Counter([record])
+            if record not in self._users and record in self._pulls:
+                self._pulls.pop(record).cancel()
+
+    async def collect(self, unused_s: float) -> None:
+        """Remove the images that no pod has used for that long, and the layers that no image has."""
+        if self._pulls:  # A pull counts on layers that no record names yet.
+            return
+        for record in list(self._records.iterdir()):
+            if record in self._users:
+                os.utime(record)
+            elif time.time() - record.stat().st_mtime > unused_s:
+                record.unlink()
+        needed = {layer for record in self._records.iterdir() for layer in self._read(record).layers}
+        unneeded = [layer for layer in self._layers.iterdir() if layer.name not in needed]
+        for folder in [each.rename(self._scratch / f"{each.name}-{time.time_ns()}") for each in unneeded]:
+            await asyncio.to_thread(discard, folder)
+
+    async def _await_pull(self, record: Path, name: str, source: ImageSource, report: Report) -> None:
+        """Pods that ask for an image together share one pull."""
+        if record not in self._pulls or self._pulls[record].done():
+            self._pulls[record] = asyncio.create_task(self._add(record, name, source))
+        pull = self._pulls[record]
+        while not pull.done():
+            report(self._progress.get(record, f"Pulling {name}"))
+            await asyncio.wait([pull], timeout=PROGRESS_S)
+        if self._pulls.get(record) is pull:
+            del self._pulls[record]
+        pull.result()
+
+    async def _add(self, record: Path, name: str, source: ImageSource) -> None:
+        scratch = Path(mkdtemp(dir=self._scratch))
+        try:
+            image = await self._pull(
+                name, source, self._layers, scratch, lambda text: self._progress.update({record: text})
+            )
+            with (scratch / "record").open("wb", buffering=0) as draft:
+                draft.write(msgspec.json.encode(image))
+                await asyncio.to_thread(os.fsync, draft)
+            (scratch / "record").rename(record)
+        finally:
+            self._progress.pop(record, None)
+            await asyncio.to_thread(discard, scratch)
+
+    def _read(self, record: Path) -> Image:
+        return msgspec.convert(msgspec.json.decode(record.read_bytes()), Image)

@@ -1,0 +1,153 @@
+"""A pod's namespaces and network, from the node's side: its helper, its ports, and pasta for egress."""
+
+import asyncio
+import itertools
+import marshal
+import socket
+import sys
+from collections.abc import Iterable
+from contextlib import AsyncExitStack, suppress
+from pathlib import Path
+
+import environments
+from environments.runtime.local.containers import routing
+from environments.runtime.local.containers.accounts import Account
+from environments.runtime.local.containers.helper import main as helper
+from environments.runtime.local.containers.helper.relay import CONNECTED
+from environments.runtime.local.containers.ids import IdMap
+from environments.runtime.local.engine import Streams
+
+START_S = 30
+# Above the range from which the kernel picks ports for outgoing connections. Each pod has an address of
+# its own, so all pods can use the same few numbers.
+FIRST_PRIVATE_PORT = 61000
+PROJECT_FOLDER = str(Path(environments.__file__).parents[1])
+HELPER = (
+    *(sys.executable, "-I", "-S", "-c"),
+    f"import sys; sys.path.append({PROJECT_FOLDER!r}); from {helper.__name__} import main; main()",
+)
+PIPE = asyncio.subprocess.PIPE
+
+
+class PodNetwork(AsyncExitStack):
+    """Leaving it closes the pod's ports, and ends its helper and pasta."""
+
+    helper: asyncio.subprocess.Process
+
+    def __init__(self, staging: Path, pasta: str) -> None:
+        super().__init__()
+        self._probe_socket, self._pasta = staging / "probes", pasta
+        self._listeners: list[tuple[socket.socket, int]] = []
+        self._router, self._has_ipv6 = "", False
+
+    def publish(self, port: int, host: str, number: int) -> None:
+        """Relay that address of the machine to a port of the pod. Call this before `start`."""
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, number), family=family, backlog=1024)
+        self._listeners.append((self.enter_context(listener), port))
+
+    def publish_privately(self, ports: Iterable[int], host: str) -> list[int]:
+        """Publish each port at a free number of a loopback address, and return the numbers."""
+        numbers, candidates = [], itertools.count(FIRST_PRIVATE_PORT)
+        for port in ports:
+            while (number := next(candidates)) < 2**16:
+                with suppress(OSError):
+                    self.publish(port, host, number)
+                    break
+            else:
+                raise OSError(f"No port can be opened at {host}")
+            numbers.append(number)
+        return numbers
+
+    async def start(self, hostname: str, ids: IdMap, account: Account, rules: list[routing.Rule]) -> None:
+        """Create the pod's user, network, IPC and UTS namespaces. With no `rules` it gets no router."""
+        probes = self.enter_context(socket.socket(socket.AF_UNIX))
+        probes.bind(str(self._probe_socket))
+        probes.listen()
+        self._listeners.append((probes, 0))
+        listeners = [(listener.fileno(), port) for listener, port in self._listeners]
+        self.helper = await self._spawn(*HELPER, pass_fds=[descriptor for descriptor, _ in listeners])
+        for listener, _ in self._listeners:
+            listener.close()
+        await _read_line(self.helper, "The network helper")
+        Path(f"/proc/{self.helper.pid}/uid_map").write_text(ids.lines(account.uid))
+        Path(f"/proc/{self.helper.pid}/gid_map").write_text(ids.lines(account.gid))
+        self._has_ipv6 = bool(rules) and _has_ipv6_route()
+        addresses = list(routing.POD_ADDRESSES[: 1 + self._has_ipv6])
+        usable = [tuple(rule) for rule in rules if self._has_ipv6 or ":" not in rule.network]
+        assert self.helper.stdin
+        self.helper.stdin.write(marshal.dumps((hostname, addresses, usable, listeners)))
+        self._router = await _read_line(self.helper, "The network helper")
+
+    async def open_way_out(self) -> str:
+        """Connect the router to the machine's network. Returns why that is impossible, or nothing."""
+        if not self._router.isdigit():
+            return self._router
+        process = f"/proc/{self.helper.pid}"
+        options = ["--foreground", "--quiet", "--config-net", "--pid=/dev/stdout", "--runas=0:0"]
+        options += [f"--userns={process}/ns/user", f"--netns={process}/fd/{self._router}", "--ns-ifname=out"]
+        options += [f"--{each}=none" for each in ("tcp-ports", "udp-ports", "tcp-ns", "udp-ns")]
+        options += [f"--dns-forward={routing.NAME_SERVER}", f"--map-host-loopback={routing.MACHINE_LOOPBACK}"]
+        options += ["--no-map-gw", "--no-dhcp", "--no-dhcpv6", "--no-ra", "--netmask=28"]
+        options += [] if self._has_ipv6 else ["--ipv4-only"]
+        for family in range(1 + self._has_ipv6):
+            options += [f"--address={routing.ROUTER_ADDRESSES[family]}"]
+            options += [f"--gateway={routing.GATEWAY_ADDRESSES[family]}"]
+        try:
+            await _read_line(await self._spawn(self._pasta, *options), "pasta")
+        except OSError as error:
+            return str(error)
+        return ""
+
+    async def connect(self, port: int) -> Streams:
+        """Open a connection to any port of the pod, or raise OSError."""
+        reader, writer = await asyncio.open_unix_connection(self._probe_socket)
+        try:
+            writer.write(port.to_bytes(2))
+            if await reader.read(1) != CONNECTED:
+                raise ConnectionRefusedError
+        except BaseException:
+            writer.close()
+            raise
+        return reader, writer
+
+    async def _spawn(self, *command: str, pass_fds: Iterable[int] = ()) -> asyncio.subprocess.Process:
+        process = await asyncio.create_subprocess_exec(
+            *command,
+            stdin=PIPE,
+            stdout=PIPE,
+            stderr=PIPE,
+            pass_fds=[*pass_fds],
+            env={},
+            start_new_session=True,
+        )
+        self.push_async_callback(_end, process)
+        return process
+
+
+async def _read_line(process: asyncio.subprocess.Process, name: str) -> str:
+    """Return a process's next line. If it exits instead, raise OSError with its last error."""
+    assert process.stdout
+    assert process.stderr
+    try:
+        async with asyncio.timeout(START_S):
+            if line := await process.stdout.readline():
+                return line.decode().strip()
+            errors = (await process.stderr.read()).decode(errors="replace").strip().splitlines()
+    except TimeoutError:
+        raise OSError(f"{name} did not start in {START_S} s") from None
+    causes = [line for line in errors if "/dev/net/tun" in line] or errors[-1:] or ["it gave no cause"]
+    raise OSError(f"{name} failed ({causes[0]})")
+
+
+async def _end(process: asyncio.subprocess.Process) -> None:
+    with suppress(ProcessLookupError):
+        process.kill()
+    await process.communicate()
+
+
+def _has_ipv6_route() -> bool:
+    with suppress(OSError):
+        routes = map(str.split, Path("/proc/net/ipv6_route").read_text().splitlines())
+        return any(bits == "00" and rest[-1] != "lo" for _, bits, *rest in routes)
+    return False

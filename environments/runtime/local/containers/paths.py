@@ -1,0 +1,56 @@
+"""Reading and writing files under an image's root, whose links may point anywhere.
+
+These are safe only while no process of the workload can change that root.
+"""
+
+import errno
+import os
+from pathlib import Path
+
+MAX_LINKS = 40
+MAX_TEXT_BYTES = 2**20
+
+
+def resolve(root: Path, path: str) -> Path:
+    """Return where `path` leads for a process whose root folder is `root`. It need not exist."""
+    found, ahead, links = root, path.split("/"), 0
+    while ahead:
+        name = ahead.pop(0)
+        if name == "..":
+            found = found if found == root else found.parent
+        elif name not in ("", ".") and (found / name).is_symlink():
+            if (links := links + 1) > MAX_LINKS:
+                raise OSError(errno.ELOOP, f"The image's {path} is a loop of links")
+            target = str((found / name).readlink())
+            found, ahead = root if target.startswith("/") else found, [*target.split("/"), *ahead]
+        else:
+            found /= name
+    return found
+
+
+def read_text(root: Path, path: str) -> str | None:
+    """Return the start of a regular file, or None if there is no such file."""
+    if not (file := resolve(root, path)).is_file():
+        return None
+    with file.open(encoding="utf-8", errors="replace") as text:
+        return text.read(MAX_TEXT_BYTES)
+
+
+def write_text(root: Path, path: str, text: str, owner: int) -> None:
+    """Put a new file at `path`, in the place of any file or link there."""
+    folder, _, name = path.rpartition("/")
+    file = make_folder(root, folder, owner) / name
+    file.unlink(missing_ok=True)
+    file.write_text(text, encoding="utf-8")
+    file.chmod(0o644)
+    os.chown(file, owner, owner)
+
+
+def make_folder(root: Path, path: str, owner: int) -> Path:
+    """Create a folder and its parents where they are missing, and return it."""
+    folder = resolve(root, path)
+    for each in [each for each in (*reversed(folder.parents), folder) if not each.exists()]:
+        each.mkdir()
+        each.chmod(0o755)
+        os.chown(each, owner, owner)
+    return folder

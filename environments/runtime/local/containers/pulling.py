@@ -1,0 +1,138 @@
+"""Pulls an image with skopeo, and unpacks the layers that the node does not have yet."""
+
+import asyncio
+import hashlib
+import os
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from environments.runtime import layouts
+from environments.runtime.local.containers import paths, unpack
+from environments.runtime.local.containers.ids import IdMap
+from environments.runtime.local.containers.images import Config, Image, Report
+from environments.runtime.local.engine import CannotPull
+from environments.runtime.logins import docker_config
+from environments.runtime.spec import ImageSource, registry_of
+from kimo.core.disk import Disk
+from kimo.core.errors import KimoError
+
+TIMEOUT_S = 1800
+MAX_LAYERS = 127
+INHERITED = ("PATH", "PYTHONPATH", "SSL_CERT_FILE", "SSL_CERT_DIR", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
+
+
+class Description(Struct):
+    config: Config | None = None
+
+
+@dataclass(frozen=True)
+class Puller:
+    skopeo: str
+    architecture: str
+    ids: IdMap
+    disk: Disk
+
+    async def __call__(
+        self, name: str, source: ImageSource, layers: Path, scratch: Path, report: Report
+    ) -> Image:
+        """Return the image, whose layers are named by their folders in `layers`. Raises CannotPull."""
+        try:
+            async with asyncio.timeout(TIMEOUT_S):
+                layout = Path(source.layout or await self._download(name, source, layers, scratch, report))
+                return await self._unpack(name, layout, layers, scratch, report)
+        except TimeoutError:
+            raise CannotPull(f"{name}: it was not pulled after {TIMEOUT_S} s") from None
+        except (CannotPull, KimoError, OSError, msgspec.DecodeError) as error:
+            raise CannotPull(f"{name}: {error}") from None
+
+    async def _download(
+        self, name: str, source: ImageSource, layers: Path, scratch: Path, report: Report
+    ) -> Path:
+        """Copy the image into a new OCI layout, and return that."""
+        logins = {registry_of(name): source.login} if source.login else {}
+        (scratch / "auth.json").write_text(docker_config(logins))
+        options = ["--retry-times=2", "--authfile=auth.json"]
+        skopeo, tls = [self.skopeo, "--insecure-policy", "--tmpdir=."], f"tls-verify={not source.plain_http}"
+
+        async def read_manifest(reference: str) -> bytes:
+            command = [*skopeo, "inspect", "--raw", *options, f"--{tls}", f"docker://{reference}"]
+            return await self._run(command, scratch)
+
+        repository, tag = layouts.split_name(name)
+        document = await read_manifest(repository + tag)
+        if chosen := layouts.choose_platform(document, self.architecture, name):
+            document = await read_manifest(f"{repository}@{chosen}")
+        manifest = layouts.parse(document, layouts.Manifest)
+        missing = [each for each in manifest.layers if not (layers / each.hex).exists()]
+        if (total := sum(each.size for each in missing)) > layouts.MAX_BYTES:
+            raise CannotPull(layouts.TOO_LARGE)
+        layout = scratch / "layout"
+        (layout / "blobs/sha256").mkdir(parents=True)
+        for cached in (each for each in manifest.layers if each not in missing):
+            with layouts.blob(layout, cached).open("wb") as placeholder:  # skopeo skips a blob that exists.
+                placeholder.truncate(cached.size)
+
+        def report_progress() -> None:
+            with suppress(FileNotFoundError):
+                done = sum(file.stat().st_blocks * 512 for file in layout.rglob("*") if file.is_file())
+                report(f"Pulling {name}: {min(done, total) / 1e6:.0f} of {total / 1e6:.0f} MB")
+
+        pinned = f"docker://{repository}@sha256:{hashlib.sha256(document).hexdigest()}"
+        options += [f"--src-{tls}", "--quiet", "--remove-signatures", "--dest-oci-accept-uncompressed-layers"]
+        await self._run([*skopeo, "copy", *options, pinned, "oci:layout"], scratch, report_progress)
+        return layout
+
+    async def _unpack(self, name: str, layout: Path, layers: Path, scratch: Path, report: Report) -> Image:
+        manifest = layouts.manifest_of(layout)
+        if not 0 < len(manifest.layers) <= MAX_LAYERS:
+            raise CannotPull(f"It has {len(manifest.layers)} layers, and must have from 1 to {MAX_LAYERS}")
+        drafts = {each.hex: each for each in manifest.layers if not (layers / each.hex).exists()}
+        ids = (self.ids.owner, "" if self.ids.first is None else self.ids.first)
+        for number, layer in enumerate(drafts.values(), 1):
+            report(f"Unpacking {name}: layer {number} of {len(drafts)}")
+            (scratch / layer.hex).mkdir()
+            arguments = [layouts.blob(layout, layer), scratch / layer.hex, *ids]
+            await self._run([sys.executable, "-m", unpack.__name__, *map(str, arguments)], scratch)
+        await asyncio.to_thread(os.sync)  # A layer that has its name must be whole, also after a power cut.
+        for draft in drafts:
+            if not (layers / draft).exists():  # Another pull may have brought it meanwhile.
+                (scratch / draft).rename(layers / draft)
+
+        def topmost(path: str) -> str:
+            texts = (paths.read_text(layers / each.hex, path) for each in reversed(manifest.layers))
+            return next((text for text in texts if text is not None), "")
+
+        description = layouts.read_json(layouts.blob(layout, manifest.config))
+        config = msgspec.json.decode(description, type=Description).config or Config()
+        return Image(
+            [each.hex for each in manifest.layers], config, topmost("/etc/passwd"), topmost("/etc/group")
+        )
+
+    async def _run(
+        self, command: list[str], scratch: Path, on_wait: Callable[[], None] = lambda: None
+    ) -> bytes:
+        """Run a tool and return its output. It is killed if it would use the disk's reserve."""
+        env = {name: value for name, value in os.environ.items() if name.upper() in INHERITED}
+        pipes = asyncio.subprocess.PIPE
+        process = await asyncio.create_subprocess_exec(
+            *command, cwd=scratch, env=env | {"HOME": str(scratch)}, stdout=pipes, stderr=pipes
+        )
+        ending = asyncio.ensure_future(process.communicate())
+        try:
+            while not (await asyncio.wait([ending], timeout=0.05))[0]:
+                self.disk.check_room()
+                on_wait()
+        finally:
+            if process.returncode is None:
+                process.kill()
+        output, errors = ending.result()
+        if process.returncode:
+            last_line = errors.decode(errors="replace").strip().rpartition("\n")[2]
+            raise CannotPull(last_line.rpartition(" msg=")[2].replace("\\", "").strip('"')[-300:])
+        return output

@@ -1,0 +1,37 @@
+"""Linux system calls that Python 3.11 has no function for. Each raises OSError if it fails."""
+
+import ctypes
+import os
+
+NEW_MOUNT, NEW_UTS, NEW_IPC, NEW_USER, NEW_NET = 0x20000, 0x4000000, 0x8000000, 0x10000000, 0x40000000
+READ_ONLY, NO_SETUID, NO_DEVICES, NO_EXEC = 0x1, 0x2, 0x4, 0x8
+REMOUNT, BIND, RECURSIVE, SLAVE = 0x20, 0x1000, 0x4000, 0x80000
+DETACH = 2
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def unshare(namespaces: int) -> None:
+    """Move this process into new namespaces."""
+    _call("unshare", namespaces)
+
+
+def set_namespace(descriptor: int) -> None:
+    """Move this process into the namespace of that descriptor."""
+    _call("setns", descriptor, 0)
+
+
+def mount(source: object, target: object, kind: str = "", flags: int = 0, options: str = "") -> None:
+    """Mount a file system, as mount(2) does. `source` and `target` are paths or text."""
+    names = (os.fsencode(str(each)) for each in (source, target, kind))
+    _call("mount", *names, ctypes.c_ulong(flags), options.encode())
+
+
+def unmount(target: object) -> None:
+    """Detach a mount with all that is mounted beneath it."""
+    _call("umount2", os.fsencode(str(target)), DETACH)
+
+
+def _call(name: str, *arguments: object) -> None:
+    if getattr(_libc, name)(*arguments):
+        raise OSError(ctypes.get_errno(), f"{name}: {os.strerror(ctypes.get_errno())}")

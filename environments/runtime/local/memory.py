@@ -1,0 +1,88 @@
+"""Keeps each container within its memory and its number of processes, by measuring. It needs no cgroup."""
+
+import asyncio
+import os
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from environments.runtime.local.engine import MAX_PROCESSES, Container
+from environments.runtime.local.pod import LocalPod
+from environments.runtime.local.process import Process
+from kimo.core.disk import BYTES_PER_FILE
+
+CHECK_S = 0.5
+HAS_PROC = Path("/proc/self/status").exists()
+MEMORY_FILES = ("/dev/shm/", "/memfd:")
+
+
+async def enforce(pods: Collection[LocalPod]) -> None:
+    """Kill each container that is past its memory, and evict each pod with too many processes, for ever."""
+    while True:
+        await asyncio.sleep(CHECK_S)
+        running = [
+            (pod, each, each.container) for pod in pods for each in pod.all_processes if each.container
+        ]
+        verdicts = await asyncio.to_thread(list, (_measure(*each[1:]) for each in running)) if running else []
+        for (pod, process, container), (is_over, threads) in zip(running, verdicts, strict=True):
+            if is_over and process.container is container:
+                process.kill_for_memory()
+            # The kernel refuses each user a process past the limit, but a container can have many users.
+            elif threads > 2 * MAX_PROCESSES:
+                pod.evict(f"It had more than {MAX_PROCESSES} processes and threads")
+
+
+def _measure(process: Process, container: Container) -> tuple[bool, int]:
+    """Return whether the container is past its memory, and how many threads it has.
+
+    Pages of files on disk do not count, since the kernel can drop them at any time.
+    """
+    tree, limit = container.processes(), process.spec.limits.memory_mib * 2**20
+    room = limit - process.unlinked_memory_bytes - _bytes_in(container.shared_memory)
+    figures = [_status(each) for each in tree]
+    # These are cheap to read, but count a shared page once for each process.
+    rough = sum(each.get(name, 0) for each in figures for name in ("RssAnon", "RssShmem", "VmSwap")) * 1024
+    is_over = rough > room and (not HAS_PROC or sum(map(_proportional_bytes, tree, figures)) > room)
+    return is_over, sum(each.get("Threads", 0) for each in figures)
+
+
+def _bytes_in(tmpfs: Path | None) -> int:
+    with suppress(OSError):
+        if tmpfs and tmpfs.is_mount():
+            status = os.statvfs(tmpfs)
+            files = status.f_files - status.f_ffree
+            return max((status.f_blocks - status.f_bfree) * status.f_frsize, files * BYTES_PER_FILE)
+    return 0
+
+
+def _status(process: psutil.Process) -> dict[str, int]:
+    """Return the figures of /proc/PID/status. A main thread that has exited has none, so ask another."""
+    with suppress(OSError, psutil.Error):
+        if not HAS_PROC:
+            return {"RssAnon": process.memory_info().rss // 1024}
+        if "RssAnon" in (figures := _figures(Path(f"/proc/{process.pid}/status"))):
+            return figures
+        return _figures(Path(f"/proc/{process.threads()[-1].id}/status"))
+    return {}
+
+
+def _proportional_bytes(process: psutil.Process, status: dict[str, int]) -> int:
+    """Return the process's share of its memory, less the memory files that are counted by their size."""
+    try:
+        figures = _figures(Path(f"/proc/{status.get('Pid', process.pid)}/smaps_rollup"))
+        total = (figures["Pss_Anon"] + figures["SwapPss"]) * 1024
+        if shared := figures["Pss_Shmem"] * 1024:
+            counted = sum(each.pss for each in process.memory_maps() if each.path.startswith(MEMORY_FILES))
+            total += max(shared - counted, 0)
+    except (PermissionError, psutil.AccessDenied):
+        return status.get("RssAnon", 0) * 1024
+    except (OSError, KeyError, psutil.Error):
+        return 0
+    return total
+
+
+def _figures(file: Path) -> dict[str, int]:
+    rows = map(bytes.split, file.read_bytes().splitlines()[1:])
+    return {row[0][:-1].decode(): int(row[1]) for row in rows if len(row) > 1 and row[1].isdigit()}

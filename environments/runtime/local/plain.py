@@ -1,0 +1,163 @@
+"""Runs pods as plain processes with no isolation, on a machine that allows no containers.
+
+It runs only Kimo's own code, which is the demos and the helper pods, unless the operator overrides that.
+"""
+
+import asyncio
+import os
+import secrets
+import signal
+import sys
+from collections.abc import AsyncIterator, Collection, Sequence
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from environments.runtime.local import trees
+from environments.runtime.local.engine import Bind, CannotPull, CannotStart, Streams, run_briefly, variables
+from environments.runtime.spec import BUILTIN_IMAGE, USUAL_PATH, PodSpec, Service
+from environments.runtime.workloads import Isolation, Outcome
+from kimo.core.orphans import Ledger, signal_group
+
+LOOPBACK = "127.0.0.1"
+EVERY_ADDRESS = ("0.0.0.0", "::")
+MARK = "KIMO_POD"
+PATH = os.pathsep.join([str(Path(sys.executable).parent), USUAL_PATH])
+DEMO_COMMAND = ("python3", "app.py")
+
+
+class PlainEngine:
+    def __init__(self, isolation: Isolation, state: Path, store: Path, demos: Collection[Path]) -> None:
+        """`demos` are Kimo's own copies of each demo's app.py."""
+        self.isolation, self._store = isolation, store
+        self._demos = {demo.read_text(): demo for demo in demos}
+        self._ledger = Ledger(state / "pids")
+        self._ledger.end_leftovers()
+
+    def rejection(self, spec: PodSpec) -> str:
+        may_run = self.isolation.is_optional or spec.is_helper or self._demo_of(spec)
+        return "" if may_run else self.isolation.rejection
+
+    def machine_ports(self, spec: PodSpec, *, is_deployed: bool) -> list[str]:
+        return list(spec.port_numbers)
+
+    def hand_over(self, path: Path) -> None:
+        """Do nothing, since pods run as the node's own user."""
+
+    def sandbox(self, spec: PodSpec, folder: Path, store: Path) -> "PlainSandbox":
+        demo = None if self.isolation.is_optional else self._demo_of(spec)
+        return PlainSandbox(spec, self.isolation, self._ledger, demo)
+
+    async def collect_images(self, unused_s: float) -> None:
+        """Do nothing, since it has no images."""
+
+    def _demo_of(self, spec: PodSpec) -> Path | None:
+        """Return the demo that the pod runs unchanged, if any. A variable could make it run other code."""
+        names = {*spec.env, *(spec.secret_env or ())} - {"FLAG", "NPM_CONFIG_PREFIX"}
+        if spec.command != DEMO_COMMAND or names or spec.services or spec.prelude:
+            return None
+        if spec.scratch is not None:
+            return self._demos.get(spec.scratch.get("app.py", ""))
+        with suppress(OSError, ValueError, IndexError):
+            return self._demos.get((self._store / spec.mounts[0].path / "app.py").read_text())
+        return None
+
+
+class PlainSandbox:
+    guest_address = failure_hint = ""
+    shares_ip = shares_pids = True
+
+    def __init__(self, spec: PodSpec, isolation: Isolation, ledger: Ledger, demo: Path | None) -> None:
+        self._spec, self._isolation, self._ledger, self._demo = spec, isolation, ledger, demo
+        self.ip, self.ports, self.inner_ports, self.warning = "", dict[str, int](), dict[str, int](), ""
+
+    async def pull(self, report: Any) -> None:
+        for program in (self._spec.main, *self._spec.services):
+            if program.image != BUILTIN_IMAGE or self._spec.is_builder:
+                name = "buildah" if self._spec.is_builder else program.image
+                raise CannotPull(f"{name} needs a container, and {self._isolation.problem}")
+
+    async def open(self, binds: list[Bind], public_host: str, machine_ports: dict[str, int]) -> None:
+        self._host = public_host if any(port.public for port in self._spec.ports) else LOOPBACK
+        self.ip, self.inner_ports = LOOPBACK if self._host in EVERY_ADDRESS else self._host, machine_ports
+        self.ports = {port.name: machine_ports[port.name] for port in self._spec.ports}
+
+    @asynccontextmanager
+    async def run(self, program: Service, binds: list[Bind], output: int) -> AsyncIterator["PlainContainer"]:
+        # Nothing is mounted, so each folder is where it is on the machine.
+        in_place = [bind._replace(folder=str(bind.source)) for bind in binds]
+        host = LOOPBACK if program in self._spec.services else self._host
+        env = {"PATH": PATH, "LANG": "C.UTF-8", MARK: secrets.token_hex(16)}
+        env |= variables(self._spec, program, in_place, host, self.inner_ports)
+        env = {name: _on_machine(value, binds) for name, value in env.items()}
+        # A demo runs from Kimo's own copy, so that no other file of its workspace is imported.
+        command = (sys.executable, "-I", str(self._demo)) if self._demo else program.command
+        options: dict[str, Any] = {"env": env, "cwd": binds[0].source if binds else "/tmp"}
+        try:
+            process = await asyncio.create_subprocess_exec(
+                *command,
+                stdin=asyncio.subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+                **options,
+            )
+        except OSError as error:
+            raise CannotStart(f"{command[0]}: {error.strerror}") from None
+        container = PlainContainer(process, binds, options, self._isolation.rejection if self._demo else "")
+        self._ledger.add(process.pid)
+        try:
+            yield container
+        finally:
+            container.kill()
+            self._ledger.remove(process.pid)
+
+    async def connect(self, port: int) -> Streams:
+        return await asyncio.open_connection(self.ip if port in self.ports.values() else LOOPBACK, port)
+
+    async def lost(self) -> None:
+        await asyncio.Event().wait()
+
+    async def aclose(self) -> None:
+        """Do nothing, since the pod has only its processes."""
+
+
+class PlainContainer:
+    shared_memory: Path | None = None
+
+    def __init__(
+        self, process: asyncio.subprocess.Process, binds: list[Bind], options: dict[str, Any], no_exec: str
+    ) -> None:
+        """`no_exec` says why nothing else may be run in it, if that is so."""
+        self._process, self._binds, self._options, self._no_exec = process, binds, options, no_exec
+        self.pid = process.pid
+
+    async def wait(self) -> int:
+        code = await self._process.wait()
+        return code if code >= 0 else 128 - code
+
+    def processes(self) -> list[psutil.Process]:
+        tree = trees.tree_of(self.pid) if self._process.returncode is None else []
+        return list(dict.fromkeys(tree + trees.marked(MARK, self._options["env"][MARK])))
+
+    def terminate(self) -> None:
+        trees.send(signal.SIGTERM, self.processes())
+
+    def kill(self) -> None:
+        trees.send(signal.SIGKILL, self.processes())
+        signal_group(self.pid, signal.SIGKILL)
+
+    async def execute(self, command: Sequence[str], line: str) -> Outcome | None:
+        if self._no_exec:
+            return Outcome(False, self._no_exec)
+        return await run_briefly([_on_machine(word, self._binds) for word in command], line, **self._options)
+
+
+def _on_machine(path: str, binds: list[Bind]) -> str:
+    """Return the machine's own path for one that is under a bind, and any other text as it is."""
+    for bind in binds:
+        if f"{path}/".startswith(f"{bind.folder}/"):
+            return str(bind.source) + path.removeprefix(bind.folder)
+    return path
