@@ -18,11 +18,13 @@ from environments.workspaces import timers
 from kimo.core import redis
 from kimo.core.orphans import Ledger
 from kimo.stack import servers
+from kimo.stack.home import Home
 from kimo.stack.supervisor import Supervisor
 from projects.lifecycle import create_key, create_organization
 from projects.models import ApiKey
 from tests.cluster.cluster import Cluster, TestCluster, unavailable
 from tests.cluster.proxy import FaultProxy
+from tests.support import debian
 from tests.support.api import Api
 from tests.support.needs import need
 from tests.support.package_index import PackageIndex
@@ -51,12 +53,15 @@ QUIET_BROWSER = [
 QUIET_BROWSER += ["--host-resolver-rules=MAP *.localhost 127.0.0.1, MAP localhost 127.0.0.1, MAP * ~NOTFOUND"]
 
 
+def parameters_of(item):
+    return list(item.callspec.params.values()) if hasattr(item, "callspec") else []
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Most tests wait more than they work. Four groups each start their servers once; the rest fill in."""
     for item in items:
-        parameters = getattr(item, "callspec", None) and item.callspec.params.values()
-        needs_cluster = "cluster" in item.fixturenames or "kubernetes" in list(parameters or [])
+        needs_cluster = "cluster" in item.fixturenames or "kubernetes" in parameters_of(item)
         needs_stack = "stack" in item.fixturenames
         group = ("cluster" if needs_cluster else "machine") + ("-stack" if needs_stack else "")
         if needs_cluster or needs_stack or "runtime" in item.fixturenames:
@@ -159,9 +164,34 @@ def stand_in(cluster):
 
 
 @pytest.fixture(scope="session")
-def local_runtime(django_db_modify_db_settings):
-    with closing(LocalRuntime(django_settings.HOME)) as runtime:
+def local_runtime(django_db_modify_db_settings, package_index):
+    with closing(LocalRuntime(django_settings.HOME, **package_index.environ)) as runtime:
         yield runtime
+
+
+@pytest.fixture(scope="session")
+def isolation(tmp_path_factory):
+    """What the local runtime lacks on this machine."""
+    with closing(LocalRuntime(Home(tmp_path_factory.mktemp("trial")))) as trial:
+        return trial.workloads.isolation()
+
+
+@pytest.fixture
+def containers(request):
+    """Skips a test of the local runtime where that has no containers."""
+    if "kubernetes" not in parameters_of(request.node):
+        problem = request.getfixturevalue("isolation").problem
+        need(not problem, f"It needs containers, and {problem}")
+
+
+@pytest.fixture
+def many_users(containers, isolation):
+    need(not isolation.one_user, isolation.one_user)
+
+
+@pytest.fixture
+def egress(containers, isolation):
+    need(not isolation.no_egress, f"It needs a way out of pods, and {isolation.no_egress}")
 
 
 @pytest.fixture(scope="session")
@@ -234,6 +264,11 @@ def stack(request):
     running = request.getfixturevalue(f"{request.param}_stack")
     with running.kept_clean():
         yield running
+
+
+@pytest.fixture(scope="session")
+def debian_layer():
+    return debian.layer()
 
 
 @pytest.fixture

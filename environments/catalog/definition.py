@@ -2,9 +2,6 @@
 
 Defaults are left out of both, so a field added later changes no digest. It follows that a default
 can never change.
-
-Format 2 differs from 1 only for a template that has an image and no `user`: locally it runs as the image's
-user, and no longer as 1000. Every other definition is still written as format 1, and keeps its digest.
 """
 
 import hashlib
@@ -13,6 +10,8 @@ from typing import Any
 
 import msgspec
 from msgspec import Struct
+
+FORMAT = 1
 
 
 class Port(Struct, frozen=True):
@@ -91,8 +90,7 @@ class Definition(Struct, frozen=True):
         return [port for port in self.ports if port.protocol == "http"]
 
     def stored(self) -> dict[str, Any]:
-        leaves_user_to_image = self.user is None and (self.has_image or self.given_images)
-        return {"format": 2 if leaves_user_to_image else 1, **_without_defaults(self)}
+        return {"format": FORMAT, **_without_defaults(self)}
 
     def digest(self, pinned_images: Collection[str] = ()) -> str:
         known = self.stored() | ({"pinned_images": sorted(pinned_images)} if pinned_images else {})

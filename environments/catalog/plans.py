@@ -51,7 +51,7 @@ def outcome(steps: list[Step]) -> str:
 
 
 def _refuse_unless_buildable(template: Template) -> None:
-    if settings.RUNTIME == "local" and (found := current.workloads().isolation()).problem:
+    if settings.RUNTIME == "local" and (found := current.known_isolation()).problem:
         raise Invalid.field("containerfile", f"It cannot be built, because {found.problem}. {found.remedy}.")
     needs_registry = settings.REGISTRY or settings.RUNTIME != "local"
     if needs_registry and (problem := _lacking("skopeo", KIMO_REGISTRY=settings.REGISTRY)):

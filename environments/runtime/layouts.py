@@ -173,7 +173,7 @@ def parse(document: bytes, shape: type[T]) -> T:
     try:
         return msgspec.convert(json.loads(document[:MAX_JSON_BYTES], object_pairs_hook=_unambiguous), shape)
     except (msgspec.ValidationError, ValueError, RecursionError) as error:
-        raise InvalidImage(f"{NO_IMAGE}: {str(error)[:300]!a}") from None
+        raise InvalidImage(f"{NO_IMAGE}: {ascii(str(error)[:300])[1:-1]}") from None
 
 
 def _unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from django.db.migrations.recorder import MigrationRecorder
 from environments.runtime import current
 from environments.runtime.local import checkup as machine
 from environments.runtime.local.protocol import Rights
+from environments.runtime.workloads import Isolation
 from kimo import checkup
 from kimo.core import heartbeats, redis
 from tests.support.api import handler
@@ -112,7 +113,7 @@ def test_a_node_that_cannot_write_or_isolate(kimo, runtime):
         assert f"cannot write its workspaces: {runtime.store}" in failure(kimo, "permissions")
     finally:
         aside.rename(runtime.store)
-    assert machine._permissions(Rights(isolates=False, cannot_write="")).status == "warning"
+    assert machine._permissions(Rights(Isolation("no namespaces"), cannot_write="")).status == "warning"
 
 
 @on_kubernetes

@@ -2,14 +2,16 @@
 
 import json
 import re
+import subprocess
 from functools import partial
 
 from playwright.sync_api import expect
 
 from kimo.core.ids import random_label
+from kimo.stack import programs
 from tests.support.api import APP, Environment
 from tests.support.browser import act, create, picture
-from tests.support.needs import only_local
+from tests.support.needs import needs_egress, only_local
 from tests.support.waiting import ROOT, eventually
 
 
@@ -127,11 +129,22 @@ def test_an_environments_actions(stack, page, console):
 
 
 @only_local
-def test_jupyterlab_runs_a_cell_and_keeps_its_files(stack, page):
+@needs_egress
+def test_jupyterlab_runs_a_cell_and_keeps_its_files(stack, page, package_index):
+    # For the pod's Python, which then installs it from the tests' own index.
+    download = [
+        programs.fetch("python=3.13", "pip") / "python3",
+        "-m",
+        "pip",
+        "download",
+        "--quiet",
+        "jupyterlab",
+    ]
+    subprocess.run([*download, "--dest", package_index.folder], check=True)
     template = stack.api.create("templates", **json.loads((ROOT / "examples/jupyterlab.json").read_text()))
     environment = stack.api.environment(template=template["name"])
     page.goto(environment.do("login")["url"])
-    page.locator(".jp-LauncherCard[data-category=Notebook]").first.click(timeout=90_000)
+    page.locator(".jp-LauncherCard[data-category=Notebook]").first.click(timeout=240_000)
     expect(page.locator("#jp-main-statusbar")).to_contain_text("Idle", timeout=60_000)
     page.locator(".jp-Notebook .cm-content").first.fill("open('answer', 'w').write('42'); print(6 * 7)")
     page.keyboard.press("Shift+Enter")

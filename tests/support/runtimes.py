@@ -2,11 +2,14 @@
 
 import base64
 import json
+import os
 import signal
 import subprocess
 import sys
 from contextlib import contextmanager, nullcontext
 
+import psutil
+import pytest
 from django.apps import apps
 
 from environments.control import tasks
@@ -14,6 +17,7 @@ from environments.control.kinds import registry
 from environments.pools import lifecycle as pools
 from environments.pools.models import Spare, spares
 from environments.runtime import current
+from environments.runtime.local.workloads import LocalWorkloads
 from kimo.celery import app as celery
 from kimo.config import builds
 from kimo.core import redis
@@ -68,6 +72,8 @@ class Runtime:
         def is_settled():
             reconcile(workload)
             row = row_of(workload)
+            if row.state.lower() == "failed" != status.lower() and row.kind != "environment":
+                pytest.fail(f"It has failed for good: {row.reason}")
             assert (row.state, row.due_at) == (status, None), (row.reason, getattr(row, "last_logs", ""))
             return True
 
@@ -131,11 +137,20 @@ class Runtime:
 class LocalRuntime(Runtime):
     name = node_name = "local"
 
-    def __init__(self, home):
+    def __init__(self, home, prefix=(), **settings):
+        """`prefix` is a command that runs the node, for instance in another network namespace."""
+        home.prepare()
         self.store, self.environ = home.workspaces, {"KIMO_RUNTIME": "local"}
-        command = [sys.executable, "-m", "kimo", "serve", "node"]
-        self.process = subprocess.Popen(command, preexec_fn=die_with_parent(signal.SIGTERM))
-        eventually(home.node_socket.exists, 120)
+        self.process = subprocess.Popen(
+            [*prefix, sys.executable, "-m", "kimo", "serve", "node"],
+            env=os.environ | {"KIMO_HOME": str(home.path), **settings},
+            preexec_fn=die_with_parent(signal.SIGTERM),
+        )
+        self.workloads = LocalWorkloads(home.node_socket)
+        eventually(self.workloads.isolation, 600)
+
+    def descendants(self):
+        return set(psutil.Process(self.process.pid).children(recursive=True))
 
     def allowing_root(self):
         return nullcontext()

@@ -1,5 +1,6 @@
 """Real registries on loopback, the real tools, a signing key, and advisories of the tests' own."""
 
+import gzip
 import io
 import json
 import os
@@ -14,7 +15,7 @@ from kimo import config
 from kimo.config import builds
 from kimo.stack import programs
 from tests.support.needs import need
-from tests.support.registry import registry
+from tests.support.registry import LOGIN, Registry, busybox_layer
 
 TOOLS = ("cosign=3", "osv-scanner=2", "skopeo", "syft=1")
 FROM_BUSYBOX = "FROM scratch\nCOPY bin /bin"
@@ -41,8 +42,8 @@ class Workbench(ExitStack):
     def __enter__(self):
         for name in ("private", "public", "bin"):
             (self.folder / name).mkdir()
-        self.private_image, self.login = self.enter_context(registry(self.folder / "private"))
-        self.base, _ = self.enter_context(registry(self.folder / "public", is_private=False))
+        self.private_image, self.login = self.enter_context(Registry(self.folder / "private")).image, LOGIN
+        self.base = self.enter_context(Registry(self.folder / "public", is_private=False)).image
         self.hosts = [image.partition("/")[0] for image in (self.private_image, self.base)]
         for tool in (spec.partition("=")[0] for spec in TOOLS):
             (self.folder / "bin" / tool).symlink_to(programs.fetch(*TOOLS) / tool)
@@ -80,11 +81,10 @@ class Workbench(ExitStack):
 
     def busybox_context(self):
         """For FROM_BUSYBOX. The test cluster's pods have no network, so they can pull no base."""
-        with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w:gz", compresslevel=1) as archive:
-            archive.add(self.folder / "public/root/bin", "bin")
+        with tarfile.open(fileobj=(packed := io.BytesIO(busybox_layer())), mode="a") as archive:
             (device := tarfile.TarInfo("./dev/null")).type = tarfile.CHRTYPE  # As a root file system has.
             archive.addfile(device)
-        return packed.getvalue()
+        return gzip.compress(packed.getvalue(), 1)
 
     def _write_advisories(self):
         for name, (ecosystem, package, vector, fix) in ADVISORIES.items():

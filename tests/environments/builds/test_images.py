@@ -110,7 +110,7 @@ def test_a_build_has_no_credential_and_says_why_it_fails(api, runtime, bench, bu
     assert not [
         secret for secret in (bench.login["password"], "key-password", "KIMO_REGISTRY") if secret in seen
     ]
-    assert seen.split()[-1] == "1"
+    assert int(seen.split()[-1]) <= 2**16  # Outside a user namespace, the map has every id.
     version.do("cancel")
     failed = runtime.template(api, "failed", **busybox_and("RUN echo why >&2; exit 7"))
     assert "exit status 7" in failed["reason"]
@@ -139,7 +139,9 @@ def test_no_link_in_an_image_leads_a_mount_out_of_it(api, runtime, bench, no_sca
     traps = " && ".join(f"ln -s {target} {link}" for link, target in links.items())
     containerfile = f"FROM {bench.base}\nRUN mkdir /srv && echo kept >/srv/note && {traps}"
     command = "cat /srv/flag /srv/note; ls /machine/ 2>&1; id -u; exec sleep 100"
-    version = runtime.template(api, containerfile=containerfile, command=command, flag_file="/srv/flag")
+    version = runtime.template(
+        api, containerfile=containerfile, command=command, flag_file="/srv/flag", user=1000
+    )
     instance = runtime.settle(api.instance(template=version["name"]), "Running")
     expected = f"{instance['flag']}\nkept\nls: /machine/: No such file or directory\n1000\n"
     eventually(lambda: api.read(f"{instance.path}/logs")["logs"] == expected)

@@ -29,15 +29,17 @@ def message(api, status=400, **definition):
     return expect(api.post("templates", json={"name": "a", **definition}), status)["error"]["message"]
 
 
-def test_without_the_tools_a_plain_template_works_and_a_containerfile_says_what_to_install(api, monkeypatch):
+def test_without_the_tools_a_plain_template_works_and_a_containerfile_says_what_to_install(
+    api, monkeypatch, settings
+):
+    settings.RUNTIME = "kubernetes"
     monkeypatch.setenv("PATH", "")
-    monkeypatch.setattr("environments.catalog.plans.SANDBOX_PATH", "")
     version = api.version(image="nginx")
     assert (version["state"], set(version.steps().values()), version["images"]) == ("ready", {"skipped"}, [])
     assert "KIMO_SOURCE_REGISTRIES" in version["steps"][1]["detail"]
     assert (version.log(), refusal(api.get(f"{version.path}/sbom"))) == ("", (404, "not_found"))
     said = message(api, containerfile="FROM scratch")
-    assert all(word in said for word in ("Install buildah", "Install skopeo", "Set KIMO_REGISTRY"))
+    assert all(word in said for word in ("Install skopeo", "Set KIMO_REGISTRY"))
 
 
 @pytest.mark.parametrize("step", ["scan", "sign"])
@@ -161,7 +163,7 @@ def archive_of(folder, layer=b"layer", descriptor=None, extra=None):
 def test_only_an_image_comes_out_of_a_builder(tmp_path, monkeypatch, oddity, cause):
     monkeypatch.setattr(layouts, "MAX_BYTES", 2**20)
     take_in(archive_of(tmp_path), tmp_path / "sound")
-    with pytest.raises(Failed, match=cause):
+    with pytest.raises(layouts.InvalidImage, match=cause):
         take_in(archive_of(tmp_path, **oddity), tmp_path / "odd")
     assert not (tmp_path / "outside").exists()
 

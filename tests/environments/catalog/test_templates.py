@@ -12,7 +12,7 @@ WEB = [{"port": 80}]
 def test_only_a_name_is_needed(api):
     template = api.create("templates", name="Plain")
     assert (template["name"], template["state"], template["tier"]) == ("plain", "ready", 1)
-    assert "machine's own programs" in template["notice"]
+    assert template["notice"] is None
     trace = api.all(f"templates/{template['id']}/trace")
     assert [change["to"] for change in trace] == ["building", "ready"]
     assert "Skipped" in trace[1]["reason"]
@@ -130,5 +130,6 @@ def test_a_registry_password_is_write_only_and_rotates_in_place(api):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_bad_definition_names_its_cause(api, definition, cause):
+def test_a_bad_definition_names_its_cause(api, settings, definition, cause):
+    settings.RUNTIME = "kubernetes"  # Only there do users need the operator's leave.
     assert cause in expect(api.post("templates", json={"name": "a", **definition}), 400)["error"]["message"]

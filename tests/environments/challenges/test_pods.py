@@ -15,7 +15,7 @@ from environments.runtime import current
 from environments.runtime.workloads import RuntimeUnavailable
 from environments.workspaces.models import Environment
 from tests.support.api import APP, PLAIN, expect
-from tests.support.needs import on_kubernetes, on_local
+from tests.support.needs import needs_containers, on_kubernetes, on_local
 from tests.support.runtimes import reconcile
 from tests.support.waiting import eventually, later
 
@@ -163,6 +163,7 @@ def test_the_flag_is_put_in_its_file(api, runtime, path):
     assert lines == [instance["flag"]] * 2
 
 
+@on_kubernetes
 def test_a_user_and_capabilities_come_from_the_operators_list(api, runtime, settings):
     settings.ALLOWED_USERS, settings.ALLOWED_CAPABILITIES = (0,), ("SETUID", "CHOWN")
     with runtime.allowing_root():
@@ -176,6 +177,18 @@ def test_a_user_and_capabilities_come_from_the_operators_list(api, runtime, sett
     settings.ALLOWED_USERS = ()
     late = api.instance(template=instance["template"], team="late")
     assert "KIMO_ALLOWED_USERS" in runtime.settle(late, "Failed")["reason"]
+
+
+@on_local
+@needs_containers
+def test_locally_any_user_is_allowed_and_further_capabilities_are_not(api, runtime, settings):
+    settings.ALLOWED_CAPABILITIES = ("SYS_NICE",)
+    script = "id -u; grep CapEff /proc/self/status; touch mine; test -w /usr/bin || echo read-only"
+    instance, lines = output_of(api, runtime, script, user=33, capabilities=["sys_nice"])
+    assert lines == ["33", "CapEff:\t0000000000800000", "read-only"]
+    settings.ALLOWED_CAPABILITIES = ()
+    late = api.instance(template=instance["template"], team="late")
+    assert "KIMO_ALLOWED_CAPABILITIES" in runtime.settle(late, "Failed")["reason"]
 
 
 def test_a_deploy_that_comes_after_the_end_is_undone(api, runtime, monkeypatch):

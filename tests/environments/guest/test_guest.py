@@ -55,7 +55,10 @@ def replaced(serve):
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
         threading.Thread(target=accept, daemon=True).start()
-        contact = Session.objects.get().guest_contact | {"port": listener.getsockname()[1]}
+        contact = Session.objects.get().guest_contact | {
+            "host": "127.0.0.1",
+            "port": listener.getsockname()[1],
+        }
         Session.objects.update(guest_contact=contact)
         yield
         listener.shutdown(socket.SHUT_RDWR)

@@ -203,10 +203,12 @@ def test_spares_that_start_and_then_die_slow_the_pool_down_until_one_lasts(api, 
 
 
 @on_local
-@pytest.mark.parametrize("change", [{"SECRET_KEY": "another"}, {"ALLOWED_USERS": ()}], ids=["key", "users"])
+@pytest.mark.parametrize(
+    "change", [{"SECRET_KEY": "another"}, {"ALLOWED_CAPABILITIES": ()}], ids=["key", "grants"]
+)
 def test_a_spare_from_before_a_change_of_settings_is_not_handed_out(api, runtime, settings, change):
-    settings.ALLOWED_USERS = (33,)
-    api.template(name="a", pool_size=1, pool_for="instances", user=33)
+    settings.ALLOWED_CAPABILITIES = ("CHOWN",)
+    api.template(name="a", pool_size=1, pool_for="instances", capabilities=["CHOWN"])
     runtime.fill_pools(1)
     for name, value in change.items():
         setattr(settings, name, value)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from environments.runtime import current
+from environments.runtime import current, storage
 from environments.workspaces import jobs
 from tests.environments.workspaces.conftest import call
 from tests.support.needs import on_kubernetes
@@ -29,7 +29,9 @@ def test_publish_replaces_the_siblings_files_and_restarts_it(api, runtime, activ
 
 
 @pytest.mark.parametrize("mishap", ["unreadable file", "source deleted", "source removed"])
-def test_if_the_copy_fails_the_sibling_keeps_what_it_had(api, runtime, mishap):
+def test_if_the_copy_fails_the_sibling_keeps_what_it_had(api, runtime, mishap, monkeypatch):
+    if mishap == "unreadable file" and runtime.name == "local":  # There a helper pod may read any file.
+        monkeypatch.setattr(storage, "COPY", storage.COPY.replace("cp -RPp", "cat $SOURCE/shut/x; cp -RPp"))
     production = runtime.settle(api.environment(name="production"), "active")
     boot = call(production).json()["boot"]
     script = "touch shut; chmod 0 shut; " * (mishap == "unreadable file") + "exec python3 app.py"
@@ -41,7 +43,7 @@ def test_if_the_copy_fails_the_sibling_keeps_what_it_had(api, runtime, mishap):
         runtime.settle(source, "deleted")
     publication = runtime.settle(production, "active")["publication"]
     assert publication["state"] == "failed"
-    assert ("Permission denied" if mishap == "unreadable file" else "was deleted") in publication["reason"]
+    assert ("shut" if mishap == "unreadable file" else "was deleted") in publication["reason"]
     assert call(production).json()["boot"] == boot
     assert runtime.revisions(production) in (["1"], None)
 

@@ -67,6 +67,8 @@ def with_buildah(image: Image, prefix: Path) -> Image:
     """Return the built-in image with buildah in it, for the pod that builds a Containerfile."""
     env = [*(image.config.env or ()), f"PATH={BUILDAH_FOLDER}/bin:{image.env['PATH']}"]
     binds = [*image.binds, Bind("", prefix, BUILDAH_FOLDER, read_only=True)]
+    # A build uses the pod's own network, but buildah insists on finding this program, which it never runs.
+    binds.append(Bind("", Path("/bin/sh"), "/usr/local/libexec/podman/netavark", read_only=True))
     return replace(image, config=replace(image.config, env=env), binds=binds)
 
 

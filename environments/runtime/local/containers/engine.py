@@ -7,12 +7,11 @@ import random
 import time
 from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import asynccontextmanager
-from importlib import metadata
 from ipaddress import ip_network
 from pathlib import Path
 from typing import NamedTuple
 
-from environments.runtime.local.containers import builtin, ids, indexes, mounts, routing
+from environments.runtime.local.containers import builtin, ids, indexes, init, mounts, routing
 from environments.runtime.local.containers.images import Image, ImageCache, Report
 from environments.runtime.local.containers.pulling import Puller
 from environments.runtime.local.containers.sandbox import ContainerSandbox
@@ -55,10 +54,9 @@ class ContainerEngine:
         self.programs, self._state, self._disk = programs, state, disk
         self.ids = ids.become_root_of_namespace()
         mounts.enter_namespace()
-        self.crun_state, self.init = mounts.STAGING / "crun", mounts.STAGING / "init"
+        os.umask(0o022)  # Containers' users must be able to enter what is made for them.
+        self.crun_state, self.init = mounts.STAGING / "crun", init.stage()
         self.crun_state.mkdir(0o711)
-        init = next(file for file in metadata.files("dumb-init") or () if file.name == "dumb-init")
-        mounts.bind(Path(init.locate()), self.init, read_only=True)
         self._builtin = builtin.create(programs.tools, private, self.ids)
         puller = Puller(programs.skopeo, architecture, self.ids, disk)
         self._images = ImageCache(state / "images", self.ids.name, puller)

@@ -23,9 +23,6 @@ from environments.runtime.spec import BUILTIN_IMAGE, USUAL_PATH, PodSpec, Servic
 if TYPE_CHECKING:
     from environments.runtime.local.containers.engine import ContainerEngine
 
-INIT = "/dev/init"
-# The entry point of s6-overlay, which insists on being process 1.
-OWN_INIT = "/init"
 CERTIFICATES = "/etc/ssl/kimo-ca-bundle.crt"
 CERTIFICATE_VARIABLES = (
     *("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "PIP_CERT"),
@@ -143,16 +140,21 @@ class ContainerSandbox(AsyncExitStack):
             root.keep_volumes(self._store / spec.image_volumes, program.name) if spec.image_volumes else ()
         )
         given = {bind.folder for bind in binds}
-        wanted = [*image.binds, *(each for each in volumes if each.folder not in given), *binds]
+        wanted = [
+            self._engine.init.bind,
+            *image.binds,
+            *(each for each in volumes if each.folder not in given),
+            *binds,
+        ]
         staged = [bind._replace(source=bundle / str(index)) for index, bind in enumerate(wanted)]
         for bind, stage in zip(wanted, staged, strict=True):
             mounts.bind(bind.source, stage.source, read_only=bind.read_only)
         # A little over the limit, so that filling it counts as running out of memory.
         mounts.tmpfs(bundle / "shm", f"mode=1777,size={spec.limits.memory_mib + 16}m,nr_inodes=16k")
-        staged += [Bind("", bundle / "shm", "/dev/shm", False), Bind("", self._engine.init, INIT, True)]
+        staged.append(Bind("", bundle / "shm", "/dev/shm", read_only=False))
         return oci.Container(
             spec=spec,
-            command=command if command[0] == OWN_INIT else (INIT, "--single-child", "--", *command),
+            command=self._engine.init.wrap(command),
             env=env,
             folder="/" + folder.lstrip("/"),
             account=account,

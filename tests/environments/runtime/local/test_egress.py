@@ -1,0 +1,172 @@
+"""What a pod can reach. The node and all servers are in two network namespaces with no route out."""
+
+import json
+import os
+import shutil
+import ssl
+import subprocess
+import sys
+from contextlib import ExitStack, closing, contextmanager
+
+import pytest
+
+from environments.runtime.spec import BUILTIN_IMAGE, Limits, Owner, PodRef, PodSpec
+from kimo.core.ids import new_id
+from kimo.stack import programs
+from kimo.stack.home import Home
+from tests.environments.runtime.local import outside
+from tests.support.namespaces import namespace
+from tests.support.needs import need
+from tests.support.runtimes import LocalRuntime
+from tests.support.waiting import ROOT, eventually
+
+pytestmark = pytest.mark.xdist_group("egress")
+
+PUBLIC, PUBLIC_6, OTHER_PUBLIC = "203.0.113.10", "2001:db8:1::10", "198.51.100.10"
+PRIVATE, PRIVATE_6, LINK_LOCAL = "192.168.7.7", "fd12::7", "169.254.7.7"
+MACHINE, MACHINE_6 = "203.0.113.2", "2001:db8::2"  # Public addresses, as a rented server has.
+FAR = [PUBLIC, OTHER_PUBLIC, PRIVATE, LINK_LOCAL, outside.INDEX, outside.NAME_SERVER]
+# The rest is what a pod's own network calls the machine, its router and its gateway.
+TARGETS = [
+    *FAR,
+    PUBLIC_6,
+    PRIVATE_6,
+    MACHINE,
+    MACHINE_6,
+    "127.0.0.1",
+    *(f"192.0.0.{n}" for n in range(131, 135)),
+]
+# It also tries with its socket bound to the interface, which skips the pod's own routing table.
+PROBE = """import json, socket, sys
+from concurrent.futures import ThreadPoolExecutor
+
+def reaches(address, kind, bound):
+    with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET, kind) as probe:
+        try:
+            probe.settimeout(3)
+            bound and probe.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"eth0")
+            probe.connect((address, 8080))
+            probe.send(b"GET / HTTP/1.0\\r\\n\\r\\n")
+            return bool(probe.recv(1))
+        except OSError:
+            return False
+
+def resolves():
+    try:
+        return socket.gethostbyname("site.test")
+    except OSError:
+        return None
+
+trials = [(a, k, b) for a in sys.argv[1:] for k in (socket.SOCK_STREAM, socket.SOCK_DGRAM) for b in (0, 1)]
+with ThreadPoolExecutor(len(trials) + 1) as threads:
+    name = threads.submit(resolves)
+    results = list(threads.map(reaches, *zip(*trials)))
+print(json.dumps([sorted({a for (a, _, _), ok in zip(trials, results) if ok}), name.result()]))
+"""
+
+
+@contextmanager
+def serving(enter, folder, *addresses):
+    command = [*enter, sys.executable, "-m", outside.__name__, folder, *addresses]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, env=os.environ | {"PYTHONPATH": str(ROOT)}
+    ) as server:
+        try:
+            assert server.stdout.readline() == b"ready\n"
+            yield
+        finally:
+            server.kill()
+
+
+@pytest.fixture(scope="module")
+def network(tmp_path_factory, isolation):
+    """Yields a function that starts a node on a machine of that network."""
+    need(os.geteuid() == 0 and shutil.which("ip"), "It needs root, and ip")
+    need(not (isolation.problem or isolation.no_egress), isolation.summary)
+    folder = tmp_path_factory.mktemp("egress")
+    (folder / "resolv.conf").write_text(f"nameserver {outside.NAME_SERVER}\n")
+    with ExitStack() as running:
+        machine, world = (running.enter_context(namespace("--net", "--mount")) for _ in range(2))
+        machine.run(f"""mount --bind {folder}/resolv.conf /etc/resolv.conf; ip link set lo up
+            ip link add uplink type veth peer name downlink netns {world.pid}; ip link set uplink up
+            ip address add {MACHINE}/30 dev uplink; ip address add {MACHINE_6}/64 dev uplink nodad
+            ip route add default via 203.0.113.1; ip route add default via 2001:db8::1""")
+        world.run(f"""ip link set lo up; ip link set downlink up
+            ip address add 203.0.113.1/30 dev downlink; ip address add 2001:db8::1/64 dev downlink nodad
+            for each in {" ".join([*FAR, PUBLIC_6, PRIVATE_6])}; do ip address add $each dev lo; done""")
+        running.enter_context(serving(world.enter, folder, *FAR))
+        running.enter_context(serving(machine.enter, folder, "127.0.0.1", MACHINE))
+
+        def start(name, **settings):
+            node = LocalRuntime(Home(folder / name), machine.enter, **settings)
+            return running.enter_context(closing(node)).workloads
+
+        start.machine, start.folder = machine, folder
+        yield start
+
+
+@pytest.fixture(scope="module")
+def node(network):
+    (network.folder / "pip.conf").write_text(
+        f"[global]\nindex-url = http://ci:operators-token@mirror.test:{outside.INDEX_PORT}/simple\n"
+        "trusted-host = mirror.test\n"
+    )
+    registry = f"http://{outside.INDEX}:{outside.INDEX_PORT}/npm/"
+    return network("home", PIP_CONFIG_FILE=str(network.folder / "pip.conf"), NPM_CONFIG_REGISTRY=registry)
+
+
+def run(node, *command, **fields):
+    """Returns the pod once it has ended, and its output."""
+    ref, limits = PodRef(Owner("test", new_id("tst"), "")), Limits(0.1, 512, 256)
+    node.create(
+        PodSpec(
+            ref=ref, image=BUILTIN_IMAGE, command=command, limits=limits, scratch={}, restart=False, **fields
+        )
+    )
+    pod = eventually(lambda: next(pod for pod in node.list(ref.owner.id) if pod.ended), 90)
+    output = node.logs(pod, 1000)
+    node.delete(pod)
+    assert pod.exit_code == 0, output
+    return pod, output
+
+
+def test_the_probe_reaches_every_server_from_the_machine_itself(network):
+    command = [*network.machine.enter, sys.executable, "-c", PROBE, *TARGETS[:-4]]
+    assert json.loads(subprocess.check_output(command)) == [sorted(TARGETS[:-4]), PUBLIC]
+
+
+@pytest.mark.parametrize(
+    ("egress", "further", "reached", "resolved"),
+    [
+        (False, (), [], None),
+        (True, (), [PUBLIC, PUBLIC_6, OTHER_PUBLIC], PUBLIC),
+        (True, ("192.168.0.0/16",), [PUBLIC, PUBLIC_6, OTHER_PUBLIC, PRIVATE], PUBLIC),
+        (("203.0.113.0/24", "192.168.7.0/24", "fd12::/64"), (), [PUBLIC, PRIVATE, PRIVATE_6], None),
+        (("0.0.0.0/0", "::/0"), (), {*FAR, PUBLIC_6, PRIVATE_6} - {LINK_LOCAL}, None),
+    ],
+    ids=["none", "true", "build", "list", "everything"],
+)
+def test_a_pod_reaches_what_its_egress_names_and_never_the_machine(node, egress, further, reached, resolved):
+    _, output = run(node, "python3", "-c", PROBE, *TARGETS, egress=egress, further_egress=further)
+    assert json.loads(output) == [sorted(reached), resolved]
+
+
+def test_the_machines_private_mirrors_and_authorities_need_no_set_up(node):
+    script = """pip install -q greet && npm install -g --silent greet-js && greet && greet-js && env
+        grep -c BEGIN "$SSL_CERT_FILE" """
+    _, output = run(node, "sh", "-ec", script, egress=True)
+    assert ("hello from pip\nhello from npm\n" in output, "operators-token" in output) == (True, False)
+    assert int(output.split()[-1]) >= ssl.create_default_context().cert_store_stats()["x509"] > 0
+
+
+def test_without_a_way_out_a_pod_starts_and_says_so(network, tmp_path):
+    real = programs.container_tools()[1]
+    # As on a machine where /dev/net/tun is missing, or is root's alone.
+    script = f'#!/bin/sh\nexec /usr/bin/unshare -m /bin/sh -c \'/bin/mount -t tmpfs none /dev/net; exec "$@"\' - {real} "$@"'
+    (tmp_path / "pasta").write_text(script), (tmp_path / "pasta").chmod(0o755)
+    node = network("no-tun", PATH=f"{tmp_path}:{os.environ['PATH']}")
+    pod, output = run(node, "python3", "-c", PROBE, PUBLIC, egress=True)
+    warning, result = output.splitlines()
+    assert (warning, json.loads(result)) == (f"kimo: {pod.warning}", [[], None])
+    assert "no way out to the network, because pasta failed" in pod.warning
+    assert "/dev/net/tun" in node.isolation().summary

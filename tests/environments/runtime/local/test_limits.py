@@ -1,0 +1,105 @@
+"""Memory, processes and disk, which the local node keeps by measuring."""
+
+import pytest
+
+from environments.runtime.local.engine import MAX_PROCESSES
+from tests.support.needs import needs_containers, needs_many_users, on_local
+
+pytestmark = [on_local, needs_containers]
+
+SMALL = 4  # The tier with 48 MiB of memory and 256 MiB of disk.
+FILL = "head -c {}M /dev/zero >{}"
+HOLD = "python3 -c 'import os, time; file = {}; [os.write(file, bytes(2**20)) for _ in range({})]; time.sleep(99)'"
+
+
+def ending_of(runtime, session, command):
+    session.start(command)
+    runtime.settle(session, "failed")
+    return session["state_reason"], session["state_detail"]
+
+
+def test_a_mapped_file_and_shared_pages_do_not_count_as_more_than_they_are(api, runtime):
+    script = """import mmap, os, time
+with open("large", "wb") as file, open("/dev/shm/shared", "wb") as shared:
+    [file.write(bytes(2**20)) for _ in range(100)], [shared.write(bytes(2**20)) for _ in range(18)]
+maps = [mmap.mmap(os.open(name, os.O_RDONLY), 0, prot=mmap.PROT_READ) for name in ("large", "/dev/shm/shared")]
+children = os.fork(), os.fork()
+total = sum(sum(each[::4096]) for each in maps)
+time.sleep(2)
+all(children) and print("read", total)"""
+    session = runtime.session(api, {"tier": SMALL})
+    assert runtime.output(session, ["python3", "-S", "-c", script]) == "read 0\n"
+
+
+@pytest.mark.parametrize(
+    "command", [FILL.format(90, "/dev/shm/a"), HOLD.format('os.memfd_create("a")', 90)], ids=["shm", "memfd"]
+)
+def test_files_in_memory_count_as_memory(api, runtime, command):
+    assert ending_of(runtime, runtime.session(api, {"tier": SMALL}), command)[0] == "oom"
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        f"mkdir /app; {FILL.format(100, '/tmp/a')}; {FILL.format(100, '/app/a')}; {FILL.format(100, 'a')}",
+        HOLD.format('os.open("/tmp", os.O_TMPFILE | os.O_WRONLY)', 300),
+        "seq 70000 | xargs touch",
+    ],
+    ids=["tmp-root-and-workspace", "unlinked", "empty-files"],
+)
+def test_all_that_a_session_writes_counts_against_its_tier(api, runtime, command):
+    reason, detail = ending_of(runtime, runtime.session(api, {"tier": SMALL}), command)
+    assert (reason, detail) == ("policy_violation", "It used more disk than its tier has, which is 256 MiB")
+
+
+def test_one_call_cannot_reserve_more_than_the_limit(api, runtime):
+    session = runtime.session(api)
+    script = "fallocate -l 10M small && ! fallocate -l 1G large 2>&1"
+    assert "No space left on device" in runtime.output(session, script)
+
+
+def test_a_volume_has_its_own_size_and_keeps_its_files(api, runtime):
+    volume = runtime.settle(api.volume(size_gib=1), "available")
+    session = runtime.session(api, volume_id=volume.id)
+    fill = "for each in {}; do fallocate -l 200M $VOLUME/$each; done"
+    assert runtime.output(session, fill.format("a b") + "; sleep 4; echo alive") == "alive\n"
+    assert "than its volume has, which is 1024 MiB" in ending_of(runtime, session, fill.format("c d e f"))[1]
+    runtime.settle(volume, "available")
+    assert (
+        runtime.output(runtime.session(api, volume_id=volume.id), "sleep 1; rm $VOLUME/[b-f]; ls $VOLUME")
+        == "a\n"
+    )
+
+
+def test_an_environment_past_its_disk_fails_and_can_be_started_to_clean_up(api, runtime):
+    environment = runtime.settle(api.environment(), "active")
+    environment.start("echo mine >note; fallocate -l 200M a; fallocate -l 200M b")
+    assert "more disk than its tier has" in runtime.settle(environment, "failed")["reason"]
+    environment.do("retry")
+    runtime.settle(environment, "active")
+    assert runtime.output(environment, "sleep 4; rm a b; cat note") == "mine\n"
+
+
+THREADS = """import threading, time
+threading.stack_size(2**16)
+try:
+    for count in range(1500):
+        threading.Thread(target=time.sleep, args=[99], daemon=True).start()
+except RuntimeError:
+    print(count, flush=True)
+"""
+
+
+def test_a_pod_cannot_start_more_processes_than_its_limit_and_others_still_can(api, runtime):
+    greedy, other = runtime.session(api), runtime.session(api)
+    run = greedy.start(["python3", "-c", THREADS + "time.sleep(99)"])
+    count = int(runtime.reconcile_until(run, lambda: run["stdout"]))
+    assert MAX_PROCESSES - 30 < count < MAX_PROCESSES
+    assert int(runtime.output(other, ["python3", "-c", THREADS])) > MAX_PROCESSES - 30
+
+
+@needs_many_users
+def test_changing_user_gives_no_more_processes(api, runtime):
+    as_each_user = f"import os\nos.setuid(1 + bool(os.fork()) + 2 * bool(os.fork()))\n{THREADS}time.sleep(99)"
+    reason, detail = ending_of(runtime, runtime.session(api, {"user": 0}), ["python3", "-c", as_each_user])
+    assert (reason, "processes" in detail) == ("policy_violation", True)
