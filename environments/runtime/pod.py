@@ -123,6 +123,8 @@ class Pod(Struct, frozen=True, kw_only=True):
     @property
     def hopeless(self) -> bool:
         """Other errors in making a container, such as a time-out, may pass."""
+        if self.reason == "CreateContainerError" and self.ended and self.start_error:
+            return True
         problem = self.message if self.reason == "CreateContainerError" else self.start_error
         return self.lacks_image or "no command specified" in problem or bool(self.prelude_error)
 

@@ -43,7 +43,7 @@ class Registry(ExitStack):
             "version": "0.1",
             "http": {"addr": self.host},
             "storage": {"filesystem": {"rootdirectory": str(self.folder / "storage")}},
-            "log": {"level": "panic", "accesslog": {"disabled": True}},
+            "log": {"level": "error", "accesslog": {"disabled": True}},
         }
         (self.folder / "config.yml").write_text(json.dumps(config | (auth if self.is_private else {})))
         command = ["docker-registry", "serve", self.folder / "config.yml"]

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from environments.runtime import seeds
 from environments.runtime.local.disks import discard
-from environments.runtime.local.engine import Bind, CannotPull
+from environments.runtime.local.engine import Bind, CannotPull, CannotStart
 from environments.runtime.local.machine import NAME, Machine
 from environments.runtime.local.plain import EVERY_ADDRESS
 from environments.runtime.local.process import Process
@@ -71,7 +71,9 @@ class LocalPod:
             elif await self._let_in():
                 await self._run(self.folder)
         except* OSError as errors:
-            self._update(phase=Phase.FAILED, reason="CreateContainerError", message=str(errors.exceptions[0]))
+            cause = errors.exceptions[0]
+            lasting = {"start_error": str(cause)} if isinstance(cause, CannotStart) else {}
+            self._update(phase=Phase.FAILED, reason="CreateContainerError", message=str(cause), **lasting)
         finally:
             await self._sandbox.aclose()
         await self._deleted.wait()

@@ -216,8 +216,10 @@ def test_a_pod_leaves_no_file_and_no_process(api, runtime, settings):
     before = runtime.descendants()
     session = runtime.session(api, {"egress": True})
     runtime.output(session, "mkdir -p /app/shut && chmod 0 /app/shut; setsid sleep 100 >/dev/null &")
+    folder = settings.HOME.path / "node/files" / runtime.pod(session).uid
     assert runtime.descendants() - before
+    assert list(folder.glob("*/upper/app"))
     session.delete()
     runtime.settle(session, "stopped")
     eventually(lambda: runtime.descendants() <= before)
-    assert not list(settings.HOME.path.glob("node/files/*"))
+    assert not folder.exists()
