@@ -5,6 +5,7 @@ can be killed. The web process attends for the first moments, and the watcher fr
 """
 
 import asyncio
+import re
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -18,6 +19,7 @@ from environments.guest.client import Command
 from environments.guest.link import UnknownProcess, Unreachable, plain
 from environments.runs import output, queue
 from environments.runs.models import Run, Workplace
+from environments.runtime import current
 from kimo.core import crypto
 from kimo.core.deadlines import soon
 from kimo.core.errors import KimoError, Unavailable
@@ -31,6 +33,8 @@ BRIEF_CALLS = 3
 State = Run.State
 
 REASONS = {Unreachable: "guest_panic", UnknownProcess: "guest_panic", StorageError: "storage_error"}
+# What programs write when a container has no second user to change to.
+NEEDS_MORE_USERS = re.compile(rb"(?i)sudo: |chown|changing ownership|set(groups|(e|re|res)?[ug]id)")
 
 Reply = Progress | KimoError | None
 
@@ -113,9 +117,11 @@ class Attendant:
         is_overdue = run.deadline and timezone.now() > run.deadline + OVERDUE and not blocks
         if not (columns or progress.ending or is_overdue):
             return False
+        hint = _failure_hint(run, progress)
         with transaction.atomic():
             if progress.ending:
                 arrow, outcome = _outcome(progress.ending, run)
+                outcome["detail"] += hint
                 won = queue.end(run, arrow, unchanged, actor=self.actor, **outcome, **columns)
             elif is_overdue:
                 won = queue.end(run, Run.time_out, actor=self.actor, **_timeout(run), due_at=soon())
@@ -163,6 +169,15 @@ def _outcome(ending: Ending, run: Run) -> tuple[Callable[..., Columns], dict[str
             return Run.fail, {"reason": "start_error", "detail": detail}
     arrow = Run.succeed if ending.exit_code == 0 else Run.fail
     return arrow, {"reason": "exited", "detail": f"It exited with code {ending.exit_code}", **code}
+
+
+def _failure_hint(run: Run, progress: Progress) -> str:
+    """Return how to get more users, to append to the detail of a run that failed for lack of them."""
+    if not (progress.ending and progress.ending.exit_code):
+        return ""
+    errors = bytes(run.stderr_head) + progress.stderr.data
+    remedy = NEEDS_MORE_USERS.search(errors) and current.known_isolation().one_user
+    return f". {remedy}" if remedy else ""
 
 
 def _timeout(run: Run) -> dict[str, Any]:

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from . import trees
+from . import headroom, trees
 from .clock import clock
 from .output import Output
 from .wire import PIECE_BYTES, Head, Refusal
@@ -43,7 +43,8 @@ class Process:
         """With None for `stdin`, its input stays open."""
         oom_kills = trees.oom_kills()
         try:
-            child, readable = self._spawn(env | {trees.MARK: self.id}, cwd)
+            with headroom.withheld():
+                child, readable = self._spawn(env | {trees.MARK: self.id}, cwd)
         except (OSError, ValueError, subprocess.SubprocessError) as error:
             culprit = getattr(error, "filename", None) or self.argv[0]
             self._end(cause="start_error", message=f"{culprit}: {getattr(error, 'strerror', None) or error}")

@@ -10,6 +10,7 @@ import threading
 import time
 from contextlib import suppress
 
+from . import headroom
 from .calls import Calls
 from .link import Link
 from .wire import Refusal
@@ -25,6 +26,7 @@ def stay() -> None:
     except OSError as error:
         sys.exit(0 if error.errno == errno.EADDRINUSE else str(error))  # An earlier exec has done the work.
     _detach()
+    headroom.take()
     calls = Calls(whole_pod=settings["whole_pod"])
     while True:
         try:

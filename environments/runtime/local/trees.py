@@ -17,7 +17,7 @@ def tree_of(pid: int) -> list[psutil.Process]:
         if not KERNEL_LISTS_CHILDREN:
             return tree + tree[0].children(recursive=True)  # This reads every process on the machine.
     for process in tree:
-        for child in _children_of(process.pid):
+        for child in children_of(process.pid):
             with suppress(psutil.Error):
                 tree.append(psutil.Process(child))
     return tree
@@ -48,7 +48,10 @@ def is_awake(process: psutil.Process) -> bool:
     return False
 
 
-def _children_of(pid: int) -> list[int]:
+def children_of(pid: int) -> list[int]:
+    """Return the ids of the process's children, zombies included."""
+    if not KERNEL_LISTS_CHILDREN:
+        return [child.pid for child in psutil.Process(pid).children()]
     children: list[int] = []
     with suppress(OSError):
         for thread in Path(f"/proc/{pid}/task").iterdir():

@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -10,7 +11,7 @@ import msgspec
 import psutil
 
 from environments.runtime.local import trees
-from environments.runtime.local.containers import oci
+from environments.runtime.local.containers import mounts, oci
 from environments.runtime.local.engine import CannotStart, run_briefly
 from environments.runtime.workloads import Outcome
 
@@ -35,7 +36,8 @@ class CrunContainer:
         """Run the container, with `output` as its standard output and error. Raises CannotStart."""
         config, log, pid_file = (self._bundle / name for name in ("config.json", "log", "pid"))
         config.touch(0o600)
-        config.write_bytes(msgspec.json.encode(oci.config(container)))
+        config.write_bytes(msgspec.json.encode(described := oci.config(container)))
+        self._process = described["process"]
         self._parent = await asyncio.create_subprocess_exec(
             *(*self._crun, f"--log={log}", "--log-format=json"),
             *("run", "--keep", f"--bundle={self._bundle}", f"--pid-file={pid_file}", self._name),
@@ -79,7 +81,11 @@ class CrunContainer:
         trees.send(signal.SIGKILL, filter(None, [self._first]))
 
     async def execute(self, command: Sequence[str], line: str) -> Outcome | None:
-        return await run_briefly([*self._crun, "exec", self._name, *command], line, env={})
+        # Given only a command, crun would leave out the container's resource limits.
+        with tempfile.NamedTemporaryFile(dir=mounts.STAGING, buffering=0) as process:
+            process.write(msgspec.json.encode(self._process | {"args": command}))
+            arguments = [*self._crun, "exec", f"--process={process.name}", self._name]
+            return await run_briefly(arguments, line, env={})
 
     async def close(self) -> None:
         """Kill what is left of the container, and wait until crun has exited."""

@@ -11,7 +11,7 @@ from ipaddress import ip_network
 from pathlib import Path
 from typing import NamedTuple
 
-from environments.runtime.local.containers import builtin, ids, indexes, init, mounts, routing
+from environments.runtime.local.containers import builtin, ids, indexes, init, mounts, routing, zombies
 from environments.runtime.local.containers.images import Image, ImageCache, Report
 from environments.runtime.local.containers.pulling import Puller
 from environments.runtime.local.containers.sandbox import ContainerSandbox
@@ -54,6 +54,7 @@ class ContainerEngine:
         self.programs, self._state, self._disk = programs, state, disk
         self.ids = ids.become_root_of_namespace()
         mounts.enter_namespace()
+        zombies.adopt()
         os.umask(0o022)  # Containers' users must be able to enter what is made for them.
         self.crun_state, self.init = mounts.STAGING / "crun", init.stage()
         self.crun_state.mkdir(0o711)
@@ -65,6 +66,7 @@ class ContainerEngine:
 
     async def start(self) -> None:
         """Run a container, to learn what works on this machine. Raises OSError if containers do not."""
+        self._reaper = asyncio.create_task(zombies.reap_continually())
         self._indexes = asyncio.create_task(asyncio.to_thread(indexes.discover))
         self._endpoints = self._refresh = asyncio.create_task(self._resolve_indexes())
         discard(folder := self._state / "trial")

@@ -20,6 +20,7 @@ CAPABILITIES = (
 )
 # Helper pods copy and remove workspaces, whose files can belong to any user.
 HELPER_CAPABILITIES = ("CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID")
+GUEST_THREADS = 128
 MASKED = (
     *(f"/proc/{name}" for name in ("acpi", "kcore", "keys", "scsi", "timer_list", "interrupts")),
     *("/sys/firmware", "/sys/devices/virtual/powercap"),
@@ -96,7 +97,7 @@ def _process(container: Container) -> Json:
             "ambient": granted,
         },
         "rlimits": [
-            {"type": "RLIMIT_NPROC", "soft": MAX_PROCESSES, "hard": MAX_PROCESSES},
+            {"type": "RLIMIT_NPROC", "soft": MAX_PROCESSES, "hard": MAX_PROCESSES + GUEST_THREADS},
             {"type": "RLIMIT_CORE", "soft": 0, "hard": 0},
         ],
         # If the machine itself runs out of memory, the kernel takes a workload before it takes Kimo.

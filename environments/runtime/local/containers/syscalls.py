@@ -7,6 +7,7 @@ NEW_MOUNT, NEW_UTS, NEW_IPC, NEW_USER, NEW_NET = 0x20000, 0x4000000, 0x8000000, 
 READ_ONLY, NO_SETUID, NO_DEVICES, NO_EXEC = 0x1, 0x2, 0x4, 0x8
 REMOUNT, BIND, RECURSIVE, SLAVE = 0x20, 0x1000, 0x4000, 0x80000
 DETACH = 2
+SET_CHILD_SUBREAPER = 36
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -30,6 +31,11 @@ def mount(source: object, target: object, kind: str = "", flags: int = 0, option
 def unmount(target: object) -> None:
     """Detach a mount with all that is mounted beneath it."""
     _call("umount2", os.fsencode(str(target)), DETACH)
+
+
+def become_subreaper() -> None:
+    """Have orphans among this process's descendants become its children, not those of process 1."""
+    _call("prctl", SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0)
 
 
 def _call(name: str, *arguments: object) -> None:

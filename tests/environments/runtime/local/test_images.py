@@ -217,6 +217,7 @@ def test_a_pod_leaves_no_file_and_no_process(api, runtime, settings):
     session = runtime.session(api, {"egress": True})
     runtime.output(session, "mkdir -p /app/shut && chmod 0 /app/shut; setsid sleep 100 >/dev/null &")
     folder = settings.HOME.path / "node/files" / runtime.pod(session).uid
+    eventually(lambda: "zombie" not in {each.status() for each in runtime.descendants()})
     assert runtime.descendants() - before
     assert list(folder.glob("*/upper/app"))
     session.delete()

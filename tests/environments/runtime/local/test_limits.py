@@ -4,17 +4,24 @@ import pytest
 
 from environments.runtime.local.engine import MAX_PROCESSES
 from tests.support.needs import needs_containers, needs_many_users, on_local
+from tests.support.runtimes import reconcile
 
 pytestmark = [on_local, needs_containers]
 
 SMALL = 4  # The tier with 48 MiB of memory and 256 MiB of disk.
 FILL = "head -c {}M /dev/zero >{}"
-HOLD = "python3 -c 'import os, time; file = {}; [os.write(file, bytes(2**20)) for _ in range({})]; time.sleep(99)'"
+HOLD = "python3 -c 'import ctypes, os, time; file = {}; [os.write(file, bytes(2**20)) for _ in range({})]; time.sleep(99)'"
+
+
+def start(runtime, workplace, command):
+    run = workplace.start(command)
+    runtime.reconcile_until(workplace, lambda: reconcile(run) or run["state"] != "queued")
+    return run
 
 
 def ending_of(runtime, session, command):
-    session.start(command)
-    runtime.settle(session, "failed")
+    start(runtime, session, command)
+    runtime.reconcile_until(session, lambda: session["state"] in ("stopped", "failed"))
     return session["state_reason"], session["state_detail"]
 
 
@@ -32,7 +39,9 @@ all(children) and print("read", total)"""
 
 
 @pytest.mark.parametrize(
-    "command", [FILL.format(90, "/dev/shm/a"), HOLD.format('os.memfd_create("a")', 90)], ids=["shm", "memfd"]
+    "command",
+    [FILL.format(90, "/dev/shm/a"), HOLD.format('ctypes.CDLL(None).memfd_create(b"a", 0)', 90)],
+    ids=["shm", "memfd"],
 )
 def test_files_in_memory_count_as_memory(api, runtime, command):
     assert ending_of(runtime, runtime.session(api, {"tier": SMALL}), command)[0] == "oom"
@@ -73,7 +82,7 @@ def test_a_volume_has_its_own_size_and_keeps_its_files(api, runtime):
 
 def test_an_environment_past_its_disk_fails_and_can_be_started_to_clean_up(api, runtime):
     environment = runtime.settle(api.environment(), "active")
-    environment.start("echo mine >note; fallocate -l 200M a; fallocate -l 200M b")
+    start(runtime, environment, "echo mine >note; fallocate -l 200M a; fallocate -l 200M b")
     assert "more disk than its tier has" in runtime.settle(environment, "failed")["reason"]
     environment.do("retry")
     runtime.settle(environment, "active")
@@ -92,7 +101,7 @@ except RuntimeError:
 
 def test_a_pod_cannot_start_more_processes_than_its_limit_and_others_still_can(api, runtime):
     greedy, other = runtime.session(api), runtime.session(api)
-    run = greedy.start(["python3", "-c", THREADS + "time.sleep(99)"])
+    run = start(runtime, greedy, ["python3", "-c", THREADS + "time.sleep(99)"])
     count = int(runtime.reconcile_until(run, lambda: run["stdout"]))
     assert MAX_PROCESSES - 30 < count < MAX_PROCESSES
     assert int(runtime.output(other, ["python3", "-c", THREADS])) > MAX_PROCESSES - 30
