@@ -52,7 +52,7 @@ def test_one_tenant_writes_without_end_and_another_sees_no_error(small_disk):
     try:
         for command in ENDLESS.values():
             (writer := stack.session()).start(command)
-            assert writer.becomes("failed", 60).ending() == ("failed", "policy_violation")
+            assert writer.becomes("stopped", 60).ending() == ("stopped", "policy_violation")
             assert writer["state_detail"] == "It kept writing when the disk of KIMO_HOME was nearly full"
             eventually(lambda writer=writer: not stack.leftovers(writer.id))
         # An environment's files stay, so the disk stays low.
@@ -95,8 +95,7 @@ def test_a_disk_that_something_else_fills_is_named_and_kimo_still_deletes_and_st
     stack.stop()
     fill("rest", leaving=0)
     assert "nearly full" in stack.start()["Disk"]
-    for doomed in (environment, session):
-        doomed.delete()
+    environment.delete()
     eventually(lambda: not (stack.disk / "store/workspaces/v1" / environment.id).exists())
     (stack.disk / "most").unlink()
     assert stack.session().output("echo again") == "again\n"

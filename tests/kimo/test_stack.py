@@ -1,6 +1,5 @@
 """`kimo up` and `kimo serve`, as an operator meets them."""
 
-import os
 import shutil
 import socket
 import subprocess
@@ -9,6 +8,7 @@ import sys
 import psutil
 import pytest
 
+from tests.support.namespaces import forbidding_namespaces
 from tests.support.needs import only_local
 from tests.support.stack import Stack
 from tests.support.waiting import eventually, free_port
@@ -47,7 +47,7 @@ def test_a_stop_leaves_no_process_and_the_next_start_has_all_the_data(tmp_path):
         assert ("127.0.0.1", stack.port) in listening
         assert {address.ip for address in listening} == {"127.0.0.1"}
 
-        assert stack.start().keys() == {"Console", "Demo"}
+        assert stack.start().keys() == {"Console", "Demo", "Isolation"}
         assert stack.request(environment, "/file?name=kept").text == "yes"
         assert stack.request(environment).json()["env"]["TOKEN"] == "hush-hush"
         processes = stack.processes()
@@ -92,13 +92,39 @@ def test_data_of_a_later_format_is_left_alone(tmp_path):
     assert "Upgrade Kimo" in complaint(Stack(tmp_path).environ, KIMO_HOME=str(tmp_path))
 
 
-def test_with_no_bubblewrap_and_no_free_port_it_says_so_waits_and_runs_plain_processes(tmp_path):
-    (tmp_path / "bwrap").write_text('#!/bin/sh\n[ "$1" = --version ] && echo bubblewrap 0.11 || exit 1\n')
-    (tmp_path / "bwrap").chmod(0o755)
+def test_with_no_namespaces_it_runs_the_demos_and_refuses_the_rest(tmp_path, isolation):
+    command = [*forbidding_namespaces(isolation), *KIMO, "up"]
+    with Stack(tmp_path, command, KIMO_ISOLATION="") as stack:
+        line = stack.facts["Isolation"]
+        assert line.startswith("NONE. Only the demos can run, because this machine cannot run containers (")
+        assert "Notes" in stack.request(stack.facts["Demo"]).text
+        assert "The Library" in stack.request(stack.api.instance(template="demo-web").becomes("Running")).text
+
+        marker = tmp_path / "ran"
+        touch = {"command": ["python3", "app.py"], "files": {"app.py": f"open({str(marker)!r}, 'w')"}}
+        reasons = [
+            stack.environment(touch).becomes("failed")["reason"],
+            stack.api.instance(touch).becomes("Failed")["reason"],
+            stack.api.session(template="base").becomes("failed")["state_detail"],
+            stack.api.version(setup=f"touch {marker}").becomes("failed")["reason"],
+        ]
+        assert [each for each in reasons if line.removeprefix("NONE. ").rstrip(".") not in each] == []
+        assert "KIMO_ISOLATION=optional" in line
+
+        (demo,) = (each for each in stack.api.all("environments") if each["url"] == stack.facts["Demo"])
+        run = stack.api.post(f"environments/{demo['id']}/runs?wait=30", json={"command": f"touch {marker}"})
+        assert "Only the demos can run" in run.text
+    assert (marker.exists(), "Traceback" in stack.said()) == (False, False)
+
+
+def test_with_isolation_optional_and_no_free_port_it_says_so_waits_and_runs_plain_processes(
+    tmp_path, isolation
+):
     ports = range(first := free_port(run_of=8), first + 8)
     taken = [socket.create_server(("127.0.0.1", port)) for port in ports]
-    settings = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "KIMO_LOCAL_PORTS": f"{ports[0]} - {ports[-1]}"}
-    with Stack(tmp_path, **settings) as stack:
+    command = [*forbidding_namespaces(isolation), *KIMO, "up"]
+    with Stack(tmp_path, command, KIMO_LOCAL_PORTS=f"{ports[0]} - {ports[-1]}") as stack:
+        assert stack.facts["Isolation"].startswith("NONE. Workloads run with all of Kimo's own rights")
         environment, instance = stack.environment(), stack.api.instance({"flag_file": "/flag"})
         eventually(lambda: all("KIMO_LOCAL_PORTS" in each["reason"] for each in (environment, instance)))
         for listener in taken:
@@ -114,5 +140,5 @@ def test_with_no_bubblewrap_and_no_free_port_it_says_so_waits_and_runs_plain_pro
         eventually(lambda: daemon.status() == psutil.STATUS_STOPPED)
         session.do("resume")
         processes = [daemon, psutil.Process(int(session.output("echo $PPID"))), *stack.processes()]
-    assert ("NOT ISOLATED" in stack.said(), "Traceback" in stack.said()) == (True, False)
+    assert "Traceback" not in stack.said()
     assert not survivors(processes)

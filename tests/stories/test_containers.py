@@ -16,12 +16,15 @@ pytestmark = needs_containers
 
 # It tries each port at each address, and prints those that take a connection.
 SCAN = """import json, socket, sys
+from concurrent.futures import ThreadPoolExecutor
 addresses, ports = json.load(sys.stdin)
 def is_open(address, port):
     with socket.socket() as probe:
         probe.settimeout(2)
         return probe.connect_ex((address, port)) == 0
-print([(address, port) for address in addresses for port in ports if is_open(address, port)])"""
+targets = [(address, port) for address in addresses for port in ports]
+with ThreadPoolExecutor(50) as threads:
+    print([target for target, found in zip(targets, threads.map(is_open, *zip(*targets))) if found])"""
 
 
 def test_the_user_has_a_name_a_shell_and_its_workspace_as_its_home(stack):
@@ -100,9 +103,8 @@ def test_no_sandbox_reaches_a_port_of_another_organization_or_of_kimo(stack, pac
     for number, sandbox in enumerate(sandboxes):
         ports = [*{each.port for each in listeners}, 8000, 3001 - number, package_index.server_port]
         found = sandbox.output(["python3", "-c", SCAN], stdin=json.dumps([addresses, ports]))
-        assert (
-            found == f"[('192.0.0.132', {package_index.server_port})]\n"
-        )  # The machine's own pip uses that.
+        # The machine's own pip uses that.
+        assert found == f"[('192.0.0.132', {package_index.server_port})]\n"
 
 
 @only_local

@@ -42,9 +42,8 @@ def test_a_command_gets_what_it_was_given(session):
         line for line in session.output(innocent).splitlines() if "kimo-guest" in line or "while" in line
     ]
     assert lasting
-    assert not re.search(
-        "python|server|main|sleep|tail", "".join(each for each in lasting if "bwrap" not in each)
-    )
+    ours = [each for each in lasting if "bwrap" not in each]  # The test cluster's own is no part of a pod.
+    assert not re.search("python|server|main|sleep|tail", "".join(ours))
     assert session.output("kill $PPID; echo unmoved") == "unmoved\n"
     variables = session.output("env")
     assert "SECRET" not in variables

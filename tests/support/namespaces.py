@@ -1,9 +1,23 @@
+import os
 import signal
 import subprocess
 from contextlib import contextmanager
 from types import SimpleNamespace
 
 from kimo.core.orphans import die_with_parent
+
+
+def forbidding_namespaces(isolation):
+    """Returns a prefix that runs a command where it can create no namespace, as in a default Docker container."""
+    if isolation.problem:
+        return []
+    if os.geteuid() == 0:
+        return ["setpriv", "--bounding-set=-sys_admin"]
+    # The limit is that of the new user namespace alone.
+    script = (
+        'echo 0 >/proc/sys/user/max_user_namespaces; exec setpriv --ambient-caps=-all --inh-caps=-all "$@"'
+    )
+    return ["unshare", "--user", "--map-current-user", "--keep-caps", "sh", "-ec", script, "sh"]
 
 
 @contextmanager

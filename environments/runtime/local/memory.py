@@ -59,7 +59,7 @@ def _bytes_in(tmpfs: Path | None) -> int:
 
 def _status(process: psutil.Process) -> dict[str, int]:
     """Return the figures of /proc/PID/status. A main thread that has exited has none, so ask another."""
-    with suppress(OSError, psutil.Error):
+    with suppress(OSError, IndexError, psutil.Error):  # It may exit at any moment.
         if not HAS_PROC:
             return {"RssAnon": process.memory_info().rss // 1024}
         if "RssAnon" in (figures := _figures(Path(f"/proc/{process.pid}/status"))):

@@ -1,9 +1,13 @@
 """The node process. Its pods end with it, and Kimo then recovers them as it would on a cluster."""
 
 import asyncio
+import logging
 import signal
-from collections.abc import Iterator
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,9 +28,11 @@ from environments.runtime.storage import CLEANING_ROLES, GUEST_KITS
 from environments.runtime.workloads import Notice
 from kimo.core.disk import Disk
 
-LOOK_S = 0.25
+MAX_FAILURES_PER_MINUTE = 20
 MAX_UNREAD_BYTES = 16 * 2**20
 NO_FREE_PORT = "Every port in KIMO_LOCAL_PORTS is taken"
+
+log = logging.getLogger(__name__)
 
 
 class Deployment(NamedTuple):
@@ -67,12 +73,10 @@ class Node:
         )
         path.chmod(0o600)
         space = SpaceMonitor(self.pods.values(), self.disk, self.machine.engine)
+        limit_memory = partial(memory.enforce, self.pods.values())
         monitors = [
-            asyncio.create_task(monitor)
-            for monitor in (
-                *(memory.enforce(self.pods.values()), space.enforce_limits()),
-                *(space.enforce_reserve(), space.collect_images()),
-            )
+            asyncio.create_task(_retry(monitor))
+            for monitor in (limit_memory, space.enforce_limits, space.enforce_reserve, space.collect_images)
         ]
         for monitor in monitors:  # With no limits the node must not go on, so it exits, and is restarted.
             monitor.add_done_callback(lambda _: stopping.set())
@@ -234,6 +238,20 @@ class Node:
     def _report(self, status: Pod) -> None:
         for writer in self.watchers:
             _send(writer, Notice([status]))
+
+
+async def _retry(monitor: Callable[[], Awaitable[None]]) -> None:
+    """Run a monitor, and run it again if it fails. Raises its error if it keeps failing."""
+    failures = deque[float](maxlen=MAX_FAILURES_PER_MINUTE)
+    while True:
+        try:
+            await monitor()
+        except Exception:
+            failures.append(time.monotonic())
+            if len(failures) == failures.maxlen and failures[-1] - failures[0] < 60:
+                raise
+            log.exception("A monitor of the pods' limits failed, and starts again")
+            await asyncio.sleep(0.1)
 
 
 def _send(writer: asyncio.StreamWriter, message: object) -> None:

@@ -27,7 +27,7 @@ from tests.cluster.node.images import BUSYBOX
 from tests.cluster.proxy import FaultProxy
 from tests.support.api import refusal
 from tests.support.needs import on_kubernetes
-from tests.support.registry import registry
+from tests.support.registry import LOGIN, Registry
 from tests.support.waiting import at_once, eventually
 
 PORTS = [{"name": "web", "port": 8000}, {"name": "raw", "port": 9000, "protocol": "tcp"}]
@@ -252,7 +252,8 @@ def test_a_registry_that_is_busy_fails_no_start(api, runtime, stand_in, settings
 
 @on_kubernetes
 def test_a_private_image_needs_its_login(api, runtime, stand_in, tmp_path):
-    with registry(tmp_path) as (image, login):
+    with Registry(tmp_path) as registry:
+        image, login = registry.image, LOGIN
         definition = {"image": image, "command": [], "files": {"index.html": "hello"}}
         assert "401" in runtime.settle(api.environment(definition), "failed")["reason"]
         environment = runtime.settle(api.environment({**definition, "registry_auth": login}), "active")

@@ -23,7 +23,7 @@ if [ "$(id -u)" = 0 ]; then
     chown postgres "$PGDATA" && chmod 700 "$PGDATA"
     exec setpriv --reuid=postgres --regid=postgres --init-groups "$0" "$@"
 fi
-[ -e "$PGDATA/PG_VERSION" ] || { initdb --no-sync --auth=trust; echo 'host all all all trust' >>"$PGDATA/pg_hba.conf"; }
+[ -e "$PGDATA/PG_VERSION" ] || { initdb -E UTF8 --no-sync --auth=trust; echo 'host all all all trust' >>"$PGDATA/pg_hba.conf"; }
 exec "$@" -k /tmp -h '*'
 """
 
