@@ -117,7 +117,7 @@ def test_with_no_namespaces_it_runs_the_demos_and_refuses_the_rest(tmp_path, iso
     assert (marker.exists(), "Traceback" in stack.said()) == (False, False)
 
 
-def test_with_isolation_optional_and_no_free_port_it_says_so_waits_and_runs_plain_processes(
+def test_with_isolation_optional_it_waits_for_free_ports_and_runs_plain_processes(
     tmp_path, isolation
 ):
     ports = range(first := free_port(run_of=8), first + 8)

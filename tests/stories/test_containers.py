@@ -55,8 +55,9 @@ def test_what_pip_and_npm_install_is_in_a_snapshot(stack, tmp_path):
 def test_base_installs_from_the_machines_indexes_and_shows_nothing_of_kimo(stack):
     session = stack.api.session(template="base").becomes("running")
     script = """pip install -q greet && npm install -g --silent greet-js && greet && greet-js
-        mkdir /app && cd /app && git init -q && git -c user.name=a -c user.email=a@b commit -qm first --allow-empty
-        git log --format=%s; python3 -m venv /tmp/v && /tmp/v/bin/pip install -q greet && ls /tmp/v/bin/greet"""
+        mkdir /app && cd /app && git init -q
+        git -c user.name=a -c user.email=a@b commit -qm first --allow-empty && git log --format=%s
+        python3 -m venv /tmp/v && /tmp/v/bin/pip install -q greet && ls /tmp/v/bin/greet"""
     assert session.output(script) == "hello from pip\nhello from npm\nfirst\n/tmp/v/bin/greet\n"
     assert session.run("python3 -c 'import django'")["exit_code"] == 1
     assert session.output(f"ls -d {sys.prefix}/pyvenv.cfg {stack.home.path} /etc/shadow; true") == ""

@@ -8,7 +8,7 @@ from kimo.core.orphans import die_with_parent
 
 
 def forbidding_namespaces(isolation):
-    """Returns a prefix that runs a command where it can create no namespace, as in a default Docker container."""
+    """Returns a prefix that runs a command where it can create no namespace, as Docker does."""
     if isolation.problem:
         return []
     if os.geteuid() == 0:

@@ -147,7 +147,8 @@ class LocalRuntime(Runtime):
             preexec_fn=die_with_parent(signal.SIGTERM),
         )
         self.workloads = LocalWorkloads(home.node_socket)
-        eventually(self.workloads.isolation, 600)
+        eventually(lambda: self.process.poll() is not None or self.workloads.isolation(), 600)
+        assert self.process.returncode is None, "The node has exited"
 
     def descendants(self):
         return set(psutil.Process(self.process.pid).children(recursive=True))

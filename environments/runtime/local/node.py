@@ -28,6 +28,7 @@ from environments.runtime.storage import CLEANING_ROLES, GUEST_KITS
 from environments.runtime.workloads import Notice
 from kimo.core.disk import Disk
 
+LOOK_S = 0.25
 MAX_FAILURES_PER_MINUTE = 20
 MAX_UNREAD_BYTES = 16 * 2**20
 NO_FREE_PORT = "Every port in KIMO_LOCAL_PORTS is taken"

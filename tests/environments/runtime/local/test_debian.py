@@ -23,7 +23,10 @@ if [ "$(id -u)" = 0 ]; then
     chown postgres "$PGDATA" && chmod 700 "$PGDATA"
     exec setpriv --reuid=postgres --regid=postgres --init-groups "$0" "$@"
 fi
-[ -e "$PGDATA/PG_VERSION" ] || { initdb -E UTF8 --no-sync --auth=trust; echo 'host all all all trust' >>"$PGDATA/pg_hba.conf"; }
+if [ ! -e "$PGDATA/PG_VERSION" ]; then
+    initdb -E UTF8 --no-sync --auth=trust
+    echo 'host all all all trust' >>"$PGDATA/pg_hba.conf"
+fi
 exec "$@" -k /tmp -h '*'
 """
 
@@ -106,5 +109,6 @@ def test_what_root_installs_with_pip_in_a_setup_is_in_every_workspace(api, runti
     version = runtime.template(api, image=image, setup=f"pip install --break-system-packages /{wheel.name}")
     session = runtime.session(api, template=version["name"])
     assert runtime.output(session, "id -u; greet") == "0\nhello from pip\n"
-    in_venv = f"python3 -m venv --without-pip v && pip --python v/bin/python -q install /{wheel.name} && ls v/bin/greet"
+    in_venv = f"""python3 -m venv --without-pip v && pip --python v/bin/python -q install /{wheel.name}
+        ls v/bin/greet"""
     assert runtime.output(session, in_venv) == "v/bin/greet\n"

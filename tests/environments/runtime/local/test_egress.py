@@ -162,7 +162,8 @@ def test_the_machines_private_mirrors_and_authorities_need_no_set_up(node):
 def test_without_a_way_out_a_pod_starts_and_says_so(network, tmp_path):
     real = programs.container_tools()[1]
     # As on a machine where /dev/net/tun is missing, or is root's alone.
-    script = f'#!/bin/sh\nexec /usr/bin/unshare -m /bin/sh -c \'/bin/mount -t tmpfs none /dev/net; exec "$@"\' - {real} "$@"'
+    hide = '/bin/mount -t tmpfs none /dev/net; exec "$@"'
+    script = f"""#!/bin/sh\nexec /usr/bin/unshare -m /bin/sh -c '{hide}' - {real} "$@" """
     (tmp_path / "pasta").write_text(script), (tmp_path / "pasta").chmod(0o755)
     node = network("no-tun", PATH=f"{tmp_path}:{os.environ['PATH']}")
     pod, output = run(node, "python3", "-c", PROBE, PUBLIC, egress=True)

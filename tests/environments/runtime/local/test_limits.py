@@ -10,7 +10,8 @@ pytestmark = [on_local, needs_containers]
 
 SMALL = 4  # The tier with 48 MiB of memory and 256 MiB of disk.
 FILL = "head -c {}M /dev/zero >{}"
-HOLD = "python3 -c 'import ctypes, os, time; file = {}; [os.write(file, bytes(2**20)) for _ in range({})]; time.sleep(99)'"
+HOLD = """python3 -c 'import ctypes, os, time; file = {}
+[os.write(file, bytes(2**20)) for _ in range({})]; time.sleep(99)'"""
 
 
 def start(runtime, workplace, command):
@@ -29,7 +30,8 @@ def test_a_mapped_file_and_shared_pages_do_not_count_as_more_than_they_are(api, 
     script = """import mmap, os, time
 with open("large", "wb") as file, open("/dev/shm/shared", "wb") as shared:
     [file.write(bytes(2**20)) for _ in range(100)], [shared.write(bytes(2**20)) for _ in range(18)]
-maps = [mmap.mmap(os.open(name, os.O_RDONLY), 0, prot=mmap.PROT_READ) for name in ("large", "/dev/shm/shared")]
+files = [os.open(name, os.O_RDONLY) for name in ("large", "/dev/shm/shared")]
+maps = [mmap.mmap(file, 0, prot=mmap.PROT_READ) for file in files]
 children = os.fork(), os.fork()
 total = sum(sum(each[::4096]) for each in maps)
 time.sleep(2)
