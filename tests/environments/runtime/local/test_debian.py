@@ -1,5 +1,6 @@
 """Ordinary software from Debian's packages, in images like the official ones."""
 
+import hashlib
 import socket
 import subprocess
 
@@ -92,9 +93,9 @@ def test_sudo_apt_get_and_a_setuid_program_work(api, runtime, debian, package_in
     subprocess.run(
         ["dpkg-deb", "--build", tmp_path / "tool", deb := package_index.folder / "tool.deb"], check=True
     )
-    (package_index.folder / "Packages").write_text(
-        f"{control}Filename: tool.deb\nSize: {deb.stat().st_size}\n"
-    )
+    digest = hashlib.sha256(deb.read_bytes()).hexdigest()
+    listing = f"{control}Filename: tool.deb\nSize: {deb.stat().st_size}\nSHA256: {digest}\n"
+    (package_index.folder / "Packages").write_text(listing)
     source = f"deb [trusted=yes] http://host.kimo.internal:{package_index.server_port}/ ./"
     files = {"etc/apt/sources.list": source, "etc/sudoers.d/all": "www-data ALL=NOPASSWD: ALL\n"}
     version = runtime.template(api, image=debian("sudo", files, User="www-data"), egress=True)
