@@ -24,7 +24,7 @@ from projects.lifecycle import create_key, create_organization
 from projects.models import ApiKey
 from tests.cluster.cluster import Cluster, TestCluster, unavailable
 from tests.cluster.proxy import FaultProxy
-from tests.support import debian
+from tests.support import debian, tiers
 from tests.support.api import Api
 from tests.support.needs import need
 from tests.support.package_index import PackageIndex
@@ -53,19 +53,24 @@ QUIET_BROWSER = [
 QUIET_BROWSER += ["--host-resolver-rules=MAP *.localhost 127.0.0.1, MAP localhost 127.0.0.1, MAP * ~NOTFOUND"]
 
 
-def parameters_of(item):
-    return list(item.callspec.params.values()) if hasattr(item, "callspec") else []
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="run the slow tests too")
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """Most tests wait more than they work. Four groups each start their servers once; the rest fill in."""
+def pytest_collection_modifyitems(config, items):
+    """Most tests wait more than they work. Each group starts its servers once, and the rest fill in."""
     for item in items:
-        needs_cluster = "cluster" in item.fixturenames or "kubernetes" in parameters_of(item)
-        needs_stack = "stack" in item.fixturenames
+        tiers.mark(item)
+        needs_cluster, needs_stack = bool(item.get_closest_marker("cluster")), "stack" in item.fixturenames
         group = ("cluster" if needs_cluster else "machine") + ("-stack" if needs_stack else "")
-        if needs_cluster or needs_stack or "runtime" in item.fixturenames:
+        if "upgraded" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group(f"{group}-upgrade"))
+        elif needs_cluster or needs_stack or "runtime" in item.fixturenames:
             item.add_marker(pytest.mark.xdist_group(group))
+    if tiers.only_quick_are_wanted(config):
+        config.hook.pytest_deselected(items=[item for item in items if not tiers.is_quick(item)])
+        items[:] = filter(tiers.is_quick, items)
     items.sort(key=lambda item: item.path.name not in LONG_TESTS)  # Or one process ends them alone.
 
 
@@ -179,7 +184,7 @@ def isolation(tmp_path_factory):
 @pytest.fixture
 def containers(request):
     """Skips a test of the local runtime where that has no containers."""
-    if "kubernetes" not in parameters_of(request.node):
+    if "kubernetes" not in tiers.parameters_of(request.node):
         problem = request.getfixturevalue("isolation").problem
         need(not problem, f"It needs containers, and {problem}")
 
@@ -219,14 +224,13 @@ def runtime(request, settings, organization):
 
 
 @pytest.fixture(scope="session")
-def workbench(tmp_path_factory):
-    """All that templates are built, scanned and signed with, or None on a machine that lacks a part."""
-    with ExitStack() as running:
-        yield (
-            None
-            if Workbench.lacking()
-            else running.enter_context(Workbench(tmp_path_factory.mktemp("bench")))
-        )
+def workbench(request, tmp_path_factory):
+    """All that templates are built, scanned and signed with. It is None if a part is missing, or unwanted."""
+    if Workbench.lacking() or not any("workbench" in item.fixturenames for item in request.session.items):
+        yield None
+    else:
+        with Workbench(tmp_path_factory.mktemp("bench")) as bench:
+            yield bench
 
 
 @pytest.fixture(scope="session")
@@ -264,6 +268,12 @@ def stack(request):
     running = request.getfixturevalue(f"{request.param}_stack")
     with running.kept_clean():
         yield running
+
+
+@pytest.fixture(scope="session")
+def new_stack():
+    """Makes a `kimo up` that a test has to itself."""
+    return Stack
 
 
 @pytest.fixture(scope="session")

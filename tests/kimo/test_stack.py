@@ -117,9 +117,7 @@ def test_with_no_namespaces_it_runs_the_demos_and_refuses_the_rest(tmp_path, iso
     assert (marker.exists(), "Traceback" in stack.said()) == (False, False)
 
 
-def test_with_isolation_optional_it_waits_for_free_ports_and_runs_plain_processes(
-    tmp_path, isolation
-):
+def test_with_isolation_optional_it_waits_for_free_ports_and_runs_plain_processes(tmp_path, isolation):
     ports = range(first := free_port(run_of=8), first + 8)
     taken = [socket.create_server(("127.0.0.1", port)) for port in ports]
     command = [*forbidding_namespaces(isolation), *KIMO, "up"]

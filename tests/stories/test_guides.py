@@ -1,59 +1,11 @@
-"""Each guide's commands, in order, as a reader would paste them."""
-
-import os
-import re
-import shutil
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 
-from tests.support.needs import need, only_local
+from tests.support import guides
+from tests.support.needs import only_local
 from tests.support.waiting import ROOT
-
-# What each must print, in this order.
-GUIDES = {
-    "README.md": ["Linux", "Running", "ready", "active"],
-    "docs/web-apps.md": [
-        "First draft",
-        "Second draft",
-        "Second draft",
-        "suspended",
-        "Second draft",
-        "deleted",
-    ],
-    "docs/ctf.md": ['"Running"', '"correct":false', "7200", '"demo-tcp"', '"finals"', '"secret"', '"secret"'],
-    "docs/sandboxes.md": ["42", "step 3", "done", "done", "paused", "running", "client_delete"],
-    "docs/e2b.md": ["42"],
-}
 
 
 @only_local
-@pytest.mark.parametrize("guide", GUIDES)
+@pytest.mark.parametrize("guide", guides.GUIDES)
 def test_it_works_word_for_word(stack, guide, tmp_path):
-    need(shutil.which("curl") and shutil.which("jq"), "The guides need curl and jq")
-    script = "".join(
-        code if language == "sh" else f"python3 <<'END'\n{code}END\n"
-        for language, code in re.findall(
-            r"^```(sh|python)\n(.*?)^```", (ROOT / guide).read_text(), re.M | re.S
-        )
-    )
-    # Only set-up, the port and the reader's own values differ.
-    script = re.sub(r"(?m)^(scripts/|pip install|export KIMO_API_KEY=).*", "", script)
-    script = script.replace(":8080", f":{stack.port}").replace(
-        "https://scoreboard.example", "http://127.0.0.1:9"
-    )
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    env = {"PATH": path, "KIMO_API_KEY": stack.api.key, "KIMO_URL": stack.origin}
-    (tmp_path / "examples").symlink_to(ROOT / "examples")  # A guide writes files where it is followed.
-    done = subprocess.run(
-        ["bash", "-ec", script],
-        cwd=tmp_path,
-        env=env,
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-    )
-    assert (done.returncode, '"error"' in done.stdout) == (0, False), done.stdout + done.stderr
-    assert re.search(".*".join(map(re.escape, GUIDES[guide])), done.stdout, re.S), done.stdout
+    guides.follow(stack, ROOT, guide, tmp_path)

@@ -1,0 +1,36 @@
+import sys
+from contextlib import ExitStack
+
+import pytest
+
+from tests.support.receiver import Receiver
+from tests.support.stack import Stack
+from tests.support.workbench import needed
+from tests.upgrade import released, stored
+
+
+@pytest.fixture(scope="session")
+def release():
+    return released.checkout()
+
+
+@pytest.fixture(scope="module", params=["local", "kubernetes"])
+def upgraded(request, release, workbench, tmp_path_factory):
+    """Today's Kimo on a home that the release has filled. `made` is what it stored there."""
+    folder = tmp_path_factory.mktemp("upgrade")
+    stack = Stack(folder, [release / ".venv/bin/kimo", "up"], {"cwd": folder}, **needed(workbench).environ)
+    with ExitStack() as running:
+        if request.param == "kubernetes":
+            stack.namespace = request.getfixturevalue("cluster").namespace()
+            stack.environ |= stack.namespace.settings() | {"KIMO_KUBELET_CA": "none"}
+            running.callback(stack.namespace.delete)
+        stack.receiver = running.enter_context(Receiver())
+        running.enter_context(stack)
+        assert str(release) in " ".join(stack.process("web").cmdline())
+        stack.made = stored.make(stack, workbench, stack.receiver)
+        stack.made.ran_until = stored.stop_with_usage_unreported(stack)
+
+        stack.command = [sys.executable, "-m", "kimo", "up"]
+        assert "API key" not in stack.start()
+        yield stack
+        assert not stack.crashes()

@@ -1,0 +1,74 @@
+"""One of each thing that Kimo stores, made through the API."""
+
+import re
+import signal
+import time
+from types import SimpleNamespace
+
+from tests.support.api import Invoice, expect
+from tests.support.waiting import eventually
+from tests.support.workbench import FROM_BUSYBOX, installing
+
+COLLECTIONS = ("organizations", "projects", "keys", "templates", "webhooks", "snapshots", "runs", "credits")
+FILL = """mkdir -p deep/empty; seq 300000 >deep/numbers; printf '\\377\\0' >'caf\N{LATIN SMALL LETTER E WITH ACUTE} 1'
+    echo 'echo ran' >tool; chmod 750 tool; ln -s deep/numbers link; echo mine >private; chmod 600 private"""
+LIST = """find . -mindepth 1 ! -name app.py -printf '%p %y %m %U %l\\n' | sort
+    find . -type f ! -name app.py -exec sha256sum {} + | sort"""
+
+
+def make(stack, workbench, receiver):
+    """Returns what was made, with all that the API then said of it."""
+    staff, made = stack.api, SimpleNamespace()
+    organization = staff.create("organizations", name="Lab")["id"]
+    made.api = api = staff.with_new_key(organization=organization)
+    api.create("projects", name="finals", max_instances_per_team=3)
+    staff.create("credits", organization=organization, amount="0.10", reason="Welcome")
+    made.webhook = api.create("webhooks", url=receiver.url, events=["snapshot.*"])
+
+    made.context = expect(api.put("contexts", content=workbench.busybox_context()), 200)["digest"]
+    lines = [FROM_BUSYBOX, "RUN echo built >/greeting", installing("creaky")]
+    made.built = api.version(containerfile="\n".join(lines), context=made.context, setup="cp /greeting .")
+    made.private = api.version(
+        image=workbench.private_image, registry_auth=workbench.login, command="sleep 999"
+    )
+
+    made.environment = api.environment(public=True, secret_env={"TOKEN": "hush"}).becomes("active", 90)
+    made.workspace = made.environment.output(f"{FILL}; {LIST}")
+    made.environment.do("suspend")
+    made.instance = api.instance({"ttl": "2h"}).becomes("Running", 90)
+    made.flag, made.endpoint = made.instance["flag"], made.instance.url
+
+    made.volume = api.volume()
+    session = api.session(volume_id=made.volume.id).becomes("running", 90)
+    made.files = session.output(f"{FILL}; {LIST}")
+    made.volume_files = session.output(f"cd $VOLUME; {FILL}; {LIST}")
+    made.run = session.run("seq 100000")["id"]
+    made.snapshot = session.snapshot().becomes("ready", 90)
+    session.delete(), session.becomes("stopped")
+    made.built.becomes("ready", 240), made.private.becomes("ready", 240)
+
+    made.invoice = Invoice.draft(api)
+    expect(staff.post(f"{made.invoice.path}:finalize"), 200)
+    made.session = api.session(secret_env={"TOKEN": "hush"}).becomes("running", 90)
+    made.session.output("echo before >note")
+
+    paths = [f"{made.built.path}/{part}" for part in ("sbom", "findings", "logs")]
+    paths += [f"{made.invoice.path}{part}" for part in ("", "/csv")] + [f"runs/{made.run}/stdout"]
+    made.documents = {path: api.get(path).raise_for_status().content for path in paths}
+    made.rows = {name: staff.all(name, limit=1000) for name in COLLECTIONS}
+    made.traces = {each: each.trace() for each in (made.environment, made.instance, session, made.built)}
+    return made
+
+
+def stop_with_usage_unreported(stack):
+    """Returns a time until which only the meter's log knows that pods ran."""
+    log = stack.home.path / "meter" / ("node-1.log" if stack.namespace else "local.log")
+    with stack.supervisor_frozen():
+        stack.process("web").kill()
+        since, by_the_meter = time.time(), time.monotonic()
+        eventually(
+            lambda: max(map(float, re.findall(r'"until":([\d.]+)', log.read_text()))) > by_the_meter + 3
+        )
+        stack.up.send_signal(signal.SIGINT)
+    assert stack.up.wait(60) == 0
+    return since + 2
