@@ -8,7 +8,18 @@ from pathlib import Path
 
 from benchmarks.figures import Skipped, row
 
-BENCHMARKS = ("wake", "pool", "ctf", "sandbox", "snapshot", "invoice", "gateway", "idle", "scale")
+BENCHMARKS = (
+    "wake",
+    "pool",
+    "ctf",
+    "sandbox",
+    "containers",
+    "snapshot",
+    "invoice",
+    "gateway",
+    "idle",
+    "scale",
+)
 
 
 def main() -> None:

@@ -195,8 +195,10 @@ def many_users(containers, isolation):
 
 
 @pytest.fixture
-def egress(containers, isolation):
-    need(not isolation.no_egress, f"It needs a way out of pods, and {isolation.no_egress}")
+def egress(request, containers):
+    if "kubernetes" not in tiers.parameters_of(request.node):
+        problem = request.getfixturevalue("isolation").no_egress
+        need(not problem, f"It needs a way out of pods, and {problem}")
 
 
 @pytest.fixture(scope="session")

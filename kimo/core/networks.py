@@ -10,14 +10,8 @@ PRIVATE = (
 # The local runtime pulls from these, unless KIMO_SOURCE_REGISTRIES names others.
 PUBLIC_REGISTRIES = (
     *("docker.io", "ghcr.io", "quay.io", "gcr.io", "mirror.gcr.io", "registry.k8s.io", "public.ecr.aws"),
-    *(
-        "mcr.microsoft.com",
-        "registry.gitlab.com",
-        "registry.access.redhat.com",
-        "nvcr.io",
-        "cgr.dev",
-        "lscr.io",
-    ),
+    *("mcr.microsoft.com", "registry.gitlab.com", "registry.access.redhat.com"),
+    *("nvcr.io", "cgr.dev", "lscr.io"),
 )
 
 

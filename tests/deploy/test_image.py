@@ -9,6 +9,7 @@ from contextlib import ExitStack
 
 import httpx
 import psutil
+import pytest
 from django.conf import settings
 
 from kimo.core.orphans import die_with_parent
@@ -24,6 +25,7 @@ PLACES = {name: name for name in ("kimo", "projects", "billing", "environments")
 PLACES |= {"templates": "kimo/templates", "examples": "kimo/examples"}
 
 
+@pytest.mark.slow
 def test_kimo_runs_from_its_image_as_its_user_on_a_read_only_root(transactional_db, receiver, tmp_path):
     need(
         os.geteuid() == 0 and shutil.which("buildah") and shutil.which("busybox"),

@@ -121,6 +121,7 @@ def test_those_who_wait_hold_no_thread_and_no_connection(api):
     assert {each["phase"] for each in shown} == {"Deleted"}
 
 
+@pytest.mark.slow
 def test_the_openapi_document_is_valid_and_whole(api, tmp_path):
     call_command("spectacular", "--validate", "--fail-on-warn", file=tmp_path / "schema.yaml")
     paths = api.get("schema", headers={"Authorization": ""}).json()["paths"]

@@ -18,7 +18,6 @@ from tests.support import backups
 from tests.support.api import PLAIN, Api, Environment
 from tests.support.needs import on_local
 from tests.support.runtimes import reconcile, row_of
-from tests.support.stack import Stack
 from tests.support.waiting import eventually, later
 
 
@@ -43,7 +42,7 @@ def test_a_secret_that_was_sealed_in_format_1_still_opens(settings):
 
 
 @on_local
-def test_all_that_was_backed_up_works_in_a_new_home_with_a_new_database(api, runtime, tmp_path):
+def test_all_that_was_backed_up_works_in_a_new_home_with_a_new_database(api, runtime, new_stack, tmp_path):
     environment = runtime.settle(api.environment(public=True, secret_env={"TOKEN": "hush"}), "active")
     notes(environment, "First draft")
     volume = runtime.settle(api.volume(), "available")
@@ -60,7 +59,7 @@ def test_all_that_was_backed_up_works_in_a_new_home_with_a_new_database(api, run
     with psycopg.connect(django_settings.HOME.database_url, autocommit=True) as server:
         server.execute("CREATE DATABASE restored")
     command, url = (sys.executable, "-m", "kimo", "up", "--restored"), backups.database_url("restored")
-    stack = Stack(tmp_path, command, KIMO_DATABASE_URL=url)
+    stack = new_stack(tmp_path, command, KIMO_DATABASE_URL=url)
     backups.follow(backups.RESTORE, tmp_path, KIMO_HOME=stack.home.path, KIMO_DATABASE_URL=url)
     try:
         stack.start()
@@ -78,6 +77,7 @@ def test_all_that_was_backed_up_works_in_a_new_home_with_a_new_database(api, run
         stack.stop()
 
 
+@pytest.mark.slow
 def test_an_older_database_removes_no_files_and_ends_no_session(api, runtime, tmp_path, sweep, monkeypatch):
     pooled = api.template(pool_size=1, pool_for="environments")["name"]
     (spare_id,) = runtime.fill_pools(1)

@@ -110,6 +110,7 @@ def everything():
     return [list(model.objects.order_by("pk").values()) for model in (*admin.site._registry, Change)]
 
 
+@pytest.mark.slow
 def test_no_route_serves_nobody_or_someone_of_another_organization(things, organization, stranger, client):
     others = Organization.objects.get(name="Second")
     outsider = visitor(others, "owner")
@@ -156,6 +157,7 @@ def test_no_route_serves_nobody_or_someone_of_another_organization(things, organ
     assert everything() == before
 
 
+@pytest.mark.slow
 def test_a_person_may_do_in_each_organization_what_their_key_could(things, organization, stranger):
     person = visitor(organization, "member")
     Member.objects.create(

@@ -8,6 +8,7 @@ import itertools
 import re
 from typing import NamedTuple
 
+import pytest
 from django.apps import apps
 from django.db import connection
 from django.urls import URLResolver, get_resolver, resolve
@@ -100,6 +101,7 @@ def rows():
         return {row for (row,) in cursor.fetchall()}
 
 
+@pytest.mark.slow
 @on_local
 def test_no_route_shows_or_changes_an_organization_for_an_outsider(tenant_of, staff, request, monkeypatch):
     monkeypatch.setattr(control, "LONGEST_WAIT_S", 0.1)  # No worker runs, so no sandbox would start.

@@ -12,7 +12,6 @@ from tests.support.api import refusal
 from tests.support.browser import picture
 from tests.support.namespaces import namespace
 from tests.support.needs import need
-from tests.support.stack import Stack
 from tests.support.waiting import eventually
 
 ENDLESS = {
@@ -22,12 +21,12 @@ ENDLESS = {
 
 
 @pytest.fixture
-def small_disk(tmp_path, containers):
+def small_disk(new_stack, tmp_path, containers):
     need(os.geteuid() == 0, "It needs root, to mount a tmpfs")
     with namespace("--mount") as mounts:
         mounts.run(f"mkdir {tmp_path}/kimo; mount -t tmpfs -o size=600m,mode=700 small {tmp_path}/kimo")
         command = [*mounts.enter, sys.executable, "-m", "kimo", "up"]
-        with Stack(tmp_path, command, KIMO_TIERS="0.1:512:2048") as stack:
+        with new_stack(tmp_path, command, KIMO_TIERS="0.1:512:2048") as stack:
             stack.disk = Path(f"/proc/{mounts.pid}/root{stack.home.path}")
             yield stack
         assert not stack.crashes()

@@ -26,7 +26,7 @@ SECOND_USER = "touch file && chown 7 file && stat -c %u file"
 
 @pytest.fixture
 def fresh(new_stack, package_index, tmp_path):
-    """`scripts/up` in a new checkout, not yet started. Root hands it to `nobody`, who has no subordinate ids."""
+    """`scripts/up` in a new checkout, not yet started. Root hands it to a user with no subordinate ids."""
     with ExitStack() as running:
         folder, prefix = Path(running.enter_context(tempfile.TemporaryDirectory())), []
         shutil.copytree(ROOT, folder / "checkout", ignore=shutil.ignore_patterns(".*", "__pycache__"))

@@ -2,6 +2,7 @@
 
 import os
 
+import pytest
 from hypothesis.internal.conjecture import providers
 
 from environments.runs import visits
@@ -13,6 +14,7 @@ from tests.support.needs import on_local
 NEVER_FOUND = {"GET /api/v1/templates/{id}/sbom"}  # That takes an image, and a scanner.
 
 
+@pytest.mark.slow
 @on_local
 def test_every_answer_is_as_the_schema_says(tenant_of, staff, runtime, monkeypatch):
     for module in (views, visits):  # No worker runs, so no wait would end early.

@@ -27,10 +27,10 @@ def survivors(processes):
     return [each for each in processes if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
 
 
-def test_a_stop_leaves_no_process_and_the_next_start_has_all_the_data(tmp_path):
+def test_a_stop_leaves_no_process_and_the_next_start_has_all_the_data(new_stack, tmp_path):
     folder = tmp_path / ("a long name with spaces, " * 4)
     folder.mkdir()
-    with Stack(folder, KIMO_API_KEY="chosen-key", KIMO_ADMIN_PASSWORD="chosen password") as stack:
+    with new_stack(folder, KIMO_API_KEY="chosen-key", KIMO_ADMIN_PASSWORD="chosen password") as stack:
         assert (stack.facts["API key"], stack.facts["Login"]) == ("chosen-key", "admin / chosen password")
         environment = stack.environment(secret_env={"TOKEN": "hush-hush"})
         stack.request(environment, "/file?name=kept", "PUT", content=b"yes")
@@ -92,9 +92,9 @@ def test_data_of_a_later_format_is_left_alone(tmp_path):
     assert "Upgrade Kimo" in complaint(Stack(tmp_path).environ, KIMO_HOME=str(tmp_path))
 
 
-def test_with_no_namespaces_it_runs_the_demos_and_refuses_the_rest(tmp_path, isolation):
+def test_with_no_namespaces_it_runs_the_demos_and_refuses_the_rest(new_stack, tmp_path, isolation):
     command = [*forbidding_namespaces(isolation), *KIMO, "up"]
-    with Stack(tmp_path, command, KIMO_ISOLATION="") as stack:
+    with new_stack(tmp_path, command, KIMO_ISOLATION="") as stack:
         line = stack.facts["Isolation"]
         assert line.startswith("NONE. Only the demos can run, because this machine cannot run containers (")
         assert "Notes" in stack.request(stack.facts["Demo"]).text
@@ -117,11 +117,13 @@ def test_with_no_namespaces_it_runs_the_demos_and_refuses_the_rest(tmp_path, iso
     assert (marker.exists(), "Traceback" in stack.said()) == (False, False)
 
 
-def test_with_isolation_optional_it_waits_for_free_ports_and_runs_plain_processes(tmp_path, isolation):
+def test_with_isolation_optional_it_waits_for_free_ports_and_runs_plain_processes(
+    new_stack, tmp_path, isolation
+):
     ports = range(first := free_port(run_of=8), first + 8)
     taken = [socket.create_server(("127.0.0.1", port)) for port in ports]
     command = [*forbidding_namespaces(isolation), *KIMO, "up"]
-    with Stack(tmp_path, command, KIMO_LOCAL_PORTS=f"{ports[0]} - {ports[-1]}") as stack:
+    with new_stack(tmp_path, command, KIMO_LOCAL_PORTS=f"{ports[0]} - {ports[-1]}") as stack:
         assert stack.facts["Isolation"].startswith("NONE. Workloads run with all of Kimo's own rights")
         environment, instance = stack.environment(), stack.api.instance({"flag_file": "/flag"})
         eventually(lambda: all("KIMO_LOCAL_PORTS" in each["reason"] for each in (environment, instance)))

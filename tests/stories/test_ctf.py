@@ -8,6 +8,8 @@ import socket
 import subprocess
 import time
 
+import pytest
+
 from tests.support.api import Instance, expect, refusal
 from tests.support.needs import need, only_kubernetes, only_local
 from tests.support.waiting import eventually
@@ -20,6 +22,7 @@ def is_correct(stack, instance, flag):
     return expect(stack.api.post("/flags:check", json=body), 200)["correct"]
 
 
+@pytest.mark.quick
 def test_the_web_demo_is_launched_extended_with_curl_and_solved(stack):
     need(shutil.which("curl"), "This test needs curl")
     made = expect(

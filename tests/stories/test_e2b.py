@@ -16,7 +16,7 @@ import pytest
 from e2b import AsyncSandbox, FileType, PtySize, Sandbox, SandboxQuery, SandboxState
 
 from tests.support.api import SLEEPERS, Session
-from tests.support.needs import only_kubernetes, only_local
+from tests.support.needs import needs_egress, only_local
 from tests.support.waiting import eventually, free_port
 
 
@@ -48,6 +48,7 @@ def visit(stack, sandbox, port, path="/", **options):
     return stack.request(f"http://{sandbox.get_host(port)}", path, **options)
 
 
+@pytest.mark.quick
 def test_commands_and_terminals(sandbox):
     run = sandbox.commands.run
     assert (
@@ -309,7 +310,6 @@ def test_what_is_refused(stack, api, sandbox):
         (lambda: sandbox.files.read("x", user="root"), "the user 'root'"),
         (lambda: Sandbox.create(lifecycle={"on_timeout": "pause"}), "on_timeout"),
         (lambda: Sandbox.create(network={"deny_out": ["0.0.0.0/0"]}), "deny_out"),
-        (lambda: Sandbox.create(allow_internet_access=False), "shares this machine's network"),
         (lambda: Sandbox.create(memory_mb=2**20), "No tier is that large"),
         (lambda: Sandbox.create(api.template()["name"], envs={"PORT": "1"}), "PORT is set by Kimo"),
         (lambda: Sandbox.create("nothing"), "'nothing' is not a template"),
@@ -373,9 +373,11 @@ def test_a_call_that_is_malformed_changes_nothing(stack, sandbox):
         assert select.select([early], [], [], 1)[0] == []
 
 
-@only_kubernetes
+@needs_egress
 def test_a_sandbox_can_go_without_the_internet(stack, api, sandbox):
     def egress(sandbox):
+        if not stack.namespace:
+            return "eth0" in sandbox.commands.run("ls /sys/class/net").stdout
         policy = stack.namespace.kubectl("get", "networkpolicy", f"kimo-{sandbox.sandbox_id}", "-ojson")
         return json.loads(policy)["spec"].get("egress")
 

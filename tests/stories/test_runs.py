@@ -19,6 +19,7 @@ def session(stack):
     return stack.session(env={"FROM_SESSION": "s", "BOTH": "session"}, secret_env={"TOKEN": "hush"})
 
 
+@pytest.mark.quick
 def test_a_command_gets_what_it_was_given(session):
     result = session.run("echo out; echo err >&2; exit 3")
     assert [result[name] for name in ("state", "reason", "exit_code", "stdout", "stderr", "truncated")] == [

@@ -11,6 +11,7 @@ from tests.support.waiting import at_once, eventually, throughout
 SLOW_START = {"command": "sleep 2; exec python3 app.py"}
 
 
+@pytest.mark.quick
 def test_the_demo_sleeps_and_wakes_with_its_files(stack, page):
     demo = Environment(stack.api, stack.api.all("environments", name="demo")[0])
     page.goto(stack.facts["Demo"])

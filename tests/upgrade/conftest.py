@@ -4,7 +4,6 @@ from contextlib import ExitStack
 import pytest
 
 from tests.support.receiver import Receiver
-from tests.support.stack import Stack
 from tests.support.workbench import needed
 from tests.upgrade import released, stored
 
@@ -15,10 +14,12 @@ def release():
 
 
 @pytest.fixture(scope="module", params=["local", "kubernetes"])
-def upgraded(request, release, workbench, tmp_path_factory):
+def upgraded(request, release, new_stack, workbench, tmp_path_factory):
     """Today's Kimo on a home that the release has filled. `made` is what it stored there."""
     folder = tmp_path_factory.mktemp("upgrade")
-    stack = Stack(folder, [release / ".venv/bin/kimo", "up"], {"cwd": folder}, **needed(workbench).environ)
+    stack = new_stack(
+        folder, [release / ".venv/bin/kimo", "up"], {"cwd": folder}, **needed(workbench).environ
+    )
     with ExitStack() as running:
         if request.param == "kubernetes":
             stack.namespace = request.getfixturevalue("cluster").namespace()

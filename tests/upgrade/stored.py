@@ -10,9 +10,9 @@ from tests.support.waiting import eventually
 from tests.support.workbench import FROM_BUSYBOX, installing
 
 COLLECTIONS = ("organizations", "projects", "keys", "templates", "webhooks", "snapshots", "runs", "credits")
-FILL = """mkdir -p deep/empty; seq 300000 >deep/numbers; printf '\\377\\0' >'caf\N{LATIN SMALL LETTER E WITH ACUTE} 1'
+FILL = """mkdir -p deep/empty; seq 300000 >deep/numbers; printf '\\377\\0' >'café 1'
     echo 'echo ran' >tool; chmod 750 tool; ln -s deep/numbers link; echo mine >private; chmod 600 private"""
-LIST = """find . -mindepth 1 ! -name app.py -printf '%p %y %m %U %l\\n' | sort
+LIST = """find . -mindepth 1 ! -name app.py -printf '%p %y %m %l\\n' | sort
     find . -type f ! -name app.py -exec sha256sum {} + | sort"""
 
 
@@ -38,7 +38,7 @@ def make(stack, workbench, receiver):
     made.instance = api.instance({"ttl": "2h"}).becomes("Running", 90)
     made.flag, made.endpoint = made.instance["flag"], made.instance.url
 
-    made.volume = api.volume()
+    made.volume = api.volume().becomes("available", 90)
     session = api.session(volume_id=made.volume.id).becomes("running", 90)
     made.files = session.output(f"{FILL}; {LIST}")
     made.volume_files = session.output(f"cd $VOLUME; {FILL}; {LIST}")

@@ -52,6 +52,7 @@ def has_own_passwd(spec: PodSpec, program: Service) -> bool:
 def passwd(spec: PodSpec) -> str:
     """Return an /etc/passwd in which the pod's user has a name, a shell, and $HOME as its home."""
     user, home = USER_ID if spec.user is None else spec.user, spec.env.get("HOME", WORKSPACE_FOLDER)
+    home = WORKSPACE_FOLDER if set(home) & set(":\n") else home
     others = {0: "root:x:0:0::/root:/bin/sh", 65534: "nobody:x:65534:65534::/nonexistent:/usr/sbin/nologin"}
     own = f"{USER_NAME if user else 'root'}:x:{user}:{user}::{home}:/bin/sh"
     return "".join(f"{line}\n" for line in (others | {user: own}).values())

@@ -37,6 +37,6 @@ def _permissions(rights: protocol.Rights) -> Check:
         mend = "Free some space, or let Kimo's user write there."
         return failed("permissions", f"The node cannot write its workspaces: {rights.cannot_write}", mend)
     if rights.isolation != Isolation():
-        mend = rights.isolation.remedy or "See docs/running.md, under The local runtime."
+        mend = rights.isolation.remedy or "See docs/local.md."
         return warned("permissions", rights.isolation.summary, mend)
     return passed("permissions", "The node can write workspaces, and runs pods in rootless containers.")

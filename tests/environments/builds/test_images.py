@@ -97,7 +97,7 @@ def test_an_image_whose_signature_does_not_verify_is_not_run(
 
 def test_a_build_has_no_credential_and_says_why_it_fails(api, runtime, bench, busybox_and, settings):
     version = api.version(**busybox_and("RUN sleep 100"))
-    runtime.reconcile_until(version, lambda: "STEP 3/3" in version.log())
+    runtime.reconcile_until(version, lambda: "RUN sleep 100" in version.log())
     # As one that has left buildah's chroot would see it.
     guest = Template.objects.get().progress["guest"]
     hidden = f"{settings.HOME.path} /kimo/guest {bench.folder}"
@@ -114,7 +114,7 @@ def test_a_build_has_no_credential_and_says_why_it_fails(api, runtime, bench, bu
     version.do("cancel")
     failed = runtime.template(api, "failed", **busybox_and("RUN echo why >&2; exit 7"))
     assert "exit status 7" in failed["reason"]
-    assert "STEP 3/3: RUN echo why >&2; exit 7\nwhy\n" in failed.log()
+    assert ": RUN echo why >&2; exit 7\nwhy\n" in failed.log()
 
 
 @on_local

@@ -6,6 +6,7 @@ from collections import Counter as Tally
 from contextlib import contextmanager, suppress
 from itertools import chain, count, pairwise
 
+import pytest
 import time_machine
 from django.db import connection
 from hypothesis import HealthCheck, Phase, seed, settings, stateful
@@ -219,6 +220,7 @@ class Kimo(stateful.RuleBasedStateMachine):
             time.sleep(0.05)
 
 
+@pytest.mark.slow
 def test_whatever_happens(staff, organization, runtime, sweep):
     staff.create("templates", name="plain", files={"note": "for snapshots"})
     examples = int(os.environ.get("KIMO_TEST_EXAMPLES") or {"local": 8, "kubernetes": 3}[runtime.name])

@@ -118,6 +118,7 @@ def plant(tree, folder, files):
                 path.symlink_to(os.fsdecode(b"/nowhere/" + target))
 
 
+@pytest.mark.slow
 @hypothesis_settings(
     max_examples=int(os.environ.get("KIMO_TEST_EXAMPLES", 8)),
     deadline=None,
@@ -373,6 +374,7 @@ def test_format_1_can_still_be_read(api, tmp_path):
     assert restored(snapshot, tmp_path / "copy")[b"d/a b"][:3] == (stat.filemode(0o100644), 7, b"hi")
 
 
+@pytest.mark.slow
 def test_it_works_on_s3(api, folder, tmp_path, settings, monkeypatch):
     def connect(**variables):
         for name, value in variables.items():

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from contextlib import ExitStack
 
+import pytest
 from django.conf import settings
 from django.db import connection
 
@@ -16,6 +17,7 @@ from tests.support.waiting import ROOT, eventually
 MORE_STEPS_THAN_A_START_HAS = 28
 
 
+@pytest.mark.slow
 def test_a_start_killed_at_any_step_ends_active_with_one_pod(api, runtime):
     Installation.objects.get_or_create(pk=1, defaults={"label": installation_label()})
     database = settings.HOME.database_url.removesuffix("kimo") + connection.settings_dict["NAME"]

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import pytest
 from django.contrib.auth.models import User
 from django.db import connection
 
@@ -25,6 +26,7 @@ def add_history(model_id):
         cursor.execute("ANALYZE")
 
 
+@pytest.mark.slow
 @on_local
 def test_lists_the_pods_view_and_the_tick_cost_what_they_did(api, staff, runtime, client):
     live = [runtime.settle(api.environment(), "active") for _ in range(3)]

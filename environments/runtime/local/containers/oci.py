@@ -60,6 +60,9 @@ def config(container: Container) -> Json:
     namespaces = [
         {"type": kind, "path": f"{container.namespaces}/ns/{name}"} for kind, name in shared.items()
     ]
+    # crun would become root while it sets the container up, unless it is told that there is no such user.
+    only_ids = {"uidMappings": container.account.uid, "gidMappings": container.account.gid}
+    maps = {name: [{"containerID": id, "hostID": 0, "size": 1}] for name, id in only_ids.items()}
     return {
         "ociVersion": "1.0.2",
         "root": {"path": container.root},
@@ -67,6 +70,7 @@ def config(container: Container) -> Json:
         "mounts": _mounts(container),
         "linux": {
             "namespaces": [*namespaces, {"type": "pid"}, {"type": "mount"}],
+            **({} if container.has_many_users else maps),
             "maskedPaths": MASKED,
             "readonlyPaths": READ_ONLY,
             "seccomp": _seccomp(container),

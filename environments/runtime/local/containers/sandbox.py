@@ -139,6 +139,8 @@ class ContainerSandbox(AsyncExitStack):
         volumes = (
             root.keep_volumes(self._store / spec.image_volumes, program.name) if spec.image_volumes else ()
         )
+        for bind in binds:  # crun would give up at a link that leads nowhere.
+            root.make_folder(bind.folder.rpartition("/")[0])
         given = {bind.folder for bind in binds}
         wanted = [
             self._engine.init.bind,

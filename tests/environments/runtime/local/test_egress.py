@@ -79,7 +79,7 @@ def serving(enter, folder, *addresses):
 
 
 @pytest.fixture(scope="module")
-def network(tmp_path_factory, isolation):
+def closed_network(tmp_path_factory, isolation):
     """Yields a function that starts a node on a machine of that network."""
     need(os.geteuid() == 0 and shutil.which("ip"), "It needs root, and ip")
     need(not (isolation.problem or isolation.no_egress), isolation.summary)
@@ -106,13 +106,15 @@ def network(tmp_path_factory, isolation):
 
 
 @pytest.fixture(scope="module")
-def node(network):
-    (network.folder / "pip.conf").write_text(
+def node(closed_network):
+    (closed_network.folder / "pip.conf").write_text(
         f"[global]\nindex-url = http://ci:operators-token@mirror.test:{outside.INDEX_PORT}/simple\n"
         "trusted-host = mirror.test\n"
     )
     registry = f"http://{outside.INDEX}:{outside.INDEX_PORT}/npm/"
-    return network("home", PIP_CONFIG_FILE=str(network.folder / "pip.conf"), NPM_CONFIG_REGISTRY=registry)
+    return closed_network(
+        "home", PIP_CONFIG_FILE=str(closed_network.folder / "pip.conf"), NPM_CONFIG_REGISTRY=registry
+    )
 
 
 def run(node, *command, **fields):
@@ -130,8 +132,8 @@ def run(node, *command, **fields):
     return pod, output
 
 
-def test_the_probe_reaches_every_server_from_the_machine_itself(network):
-    command = [*network.machine.enter, sys.executable, "-c", PROBE, *TARGETS[:-4]]
+def test_the_probe_reaches_every_server_from_the_machine_itself(closed_network):
+    command = [*closed_network.machine.enter, sys.executable, "-c", PROBE, *TARGETS[:-4]]
     assert json.loads(subprocess.check_output(command)) == [sorted(TARGETS[:-4]), PUBLIC]
 
 
@@ -159,13 +161,13 @@ def test_the_machines_private_mirrors_and_authorities_need_no_set_up(node):
     assert int(output.split()[-1]) >= ssl.create_default_context().cert_store_stats()["x509"] > 0
 
 
-def test_without_a_way_out_a_pod_starts_and_says_so(network, tmp_path):
+def test_without_a_way_out_a_pod_starts_and_says_so(closed_network, tmp_path):
     real = programs.container_tools()[1]
     # As on a machine where /dev/net/tun is missing, or is root's alone.
     hide = '/bin/mount -t tmpfs none /dev/net; exec "$@"'
     script = f"""#!/bin/sh\nexec /usr/bin/unshare -m /bin/sh -c '{hide}' - {real} "$@" """
     (tmp_path / "pasta").write_text(script), (tmp_path / "pasta").chmod(0o755)
-    node = network("no-tun", PATH=f"{tmp_path}:{os.environ['PATH']}")
+    node = closed_network("no-tun", PATH=f"{tmp_path}:{os.environ['PATH']}")
     pod, output = run(node, "python3", "-c", PROBE, PUBLIC, egress=True)
     warning, result = output.splitlines()
     assert (warning, json.loads(result)) == (f"kimo: {pod.warning}", [[], None])

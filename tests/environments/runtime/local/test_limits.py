@@ -69,6 +69,7 @@ def test_one_call_cannot_reserve_more_than_the_limit(api, runtime):
     assert "No space left on device" in runtime.output(session, script)
 
 
+@pytest.mark.slow
 def test_a_volume_has_its_own_size_and_keeps_its_files(api, runtime):
     volume = runtime.settle(api.volume(size_gib=1), "available")
     session = runtime.session(api, volume_id=volume.id)
@@ -82,6 +83,7 @@ def test_a_volume_has_its_own_size_and_keeps_its_files(api, runtime):
     )
 
 
+@pytest.mark.slow
 def test_an_environment_past_its_disk_fails_and_can_be_started_to_clean_up(api, runtime):
     environment = runtime.settle(api.environment(), "active")
     start(runtime, environment, "echo mine >note; fallocate -l 200M a; fallocate -l 200M b")
