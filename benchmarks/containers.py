@@ -19,15 +19,16 @@ from tests.support.waiting import eventually
 
 ROUNDS = 21
 IDLE_SANDBOXES, AT_ONCE = 100, 10
-BY_HAND = """mount -t tmpfs none /sys/fs/cgroup
+BY_HAND = r"""mount -t tmpfs none /sys/fs/cgroup
 mkdir upper work rootfs
 mount -t overlay overlay -o userxattr,lowerdir=../layer,upperdir=upper,workdir=work rootfs
 crun() { "$CRUN" --root=/sys/fs/cgroup/crun --cgroup-manager=disabled "$@"; }
+trap 'crun delete --force trial; kill "$(cat pasta.pid)"' EXIT
 crun create --pid-file=pid trial
 "$PASTA" --quiet --runas=0:0 --config-net --no-map-gw -t none -u none -T none -U none --netns-only \
-    --pid=pasta.pid "$(cat pid)" >/dev/null 2>pasta.log
+    --pid=pasta.pid --netns="/proc/$(cat pid)/ns/net" >/dev/null 2>pasta.log
 crun start trial
-read -r _ || kill "$(cat pasta.pid)"
+read -r _ || true
 """
 
 
@@ -84,7 +85,9 @@ def _start_by_hand(bundle: Path) -> float:
     with subprocess.Popen(command, cwd=bundle, env=env, stdin=pipe, stdout=pipe) as shell:
         assert shell.stdout
         if shell.stdout.readline() != b"hi\n":
-            raise SystemExit("The container that was started by hand gave no output.")
+            raise SystemExit(
+                f"A container started by hand gave no output. {(bundle / 'pasta.log').read_text()}"
+            )
         return (time.perf_counter() - began) * 1000
 
 
