@@ -66,7 +66,7 @@ def pytest_collection_modifyitems(config, items):
         group = ("cluster" if needs_cluster else "machine") + ("-stack" if needs_stack else "")
         if "upgraded" in item.fixturenames:
             item.add_marker(pytest.mark.xdist_group(f"{group}-upgrade"))
-        elif needs_cluster or needs_stack or "runtime" in item.fixturenames:
+        elif needs_cluster or needs_stack:
             item.add_marker(pytest.mark.xdist_group(group))
     if tiers.only_quick_are_wanted(config):
         config.hook.pytest_deselected(items=[item for item in items if not tiers.is_quick(item)])

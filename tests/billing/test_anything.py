@@ -6,6 +6,7 @@ from contextlib import suppress
 from itertools import pairwise, product
 from pathlib import Path
 
+import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -175,6 +176,7 @@ class World:
                 assert (end - start).total_seconds() - seconds <= INTERVAL_S
 
 
+@pytest.mark.slow
 def test_no_instant_is_charged_that_did_not_run_and_in_the_end_all_that_did(books, staff, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda _: None)
     template, charged = books.api.template()["name"], []

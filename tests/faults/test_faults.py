@@ -53,6 +53,7 @@ def kubernetes_ground(stand_in, tmp_path):
     namespace.delete()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["local", "kubernetes"])
 def test_nothing_is_stuck_leaked_or_overcharged_after_faults(request, where):
     ground = request.getfixturevalue(f"{where}_ground")

@@ -81,6 +81,7 @@ def test_a_bad_setting_is_named(tmp_path, setting, message):
     assert message in complaint(Stack(tmp_path).environ, **setting)
 
 
+@pytest.mark.slow
 def test_a_command_says_when_kimo_is_not_running(tmp_path):
     done = subprocess.run([*KIMO, "manage", "createkey"], env=Stack(tmp_path).environ, capture_output=True)
     assert (done.returncode, done.stderr.count(b"\n")) == (1, 1)

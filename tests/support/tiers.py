@@ -6,7 +6,6 @@ MARKS_BY_FIXTURE = {
     "cluster": "cluster",
     "stack": "stack",
     "new_stack": "stack",
-    "local_ground": "stack",
     "page": "browser",
     "workbench": "tools",
     "debian_layer": "tools",
