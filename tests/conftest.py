@@ -127,6 +127,7 @@ def quick_flush():
 
 @pytest.fixture
 def organization(transactional_db):
+    current._isolation.cache_clear()
     redis.client().flushall()
     redis.client().set(timers.MARKER, 1)
     for folder in ("objects", "spool"):

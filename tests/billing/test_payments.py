@@ -8,6 +8,7 @@ import pytest
 from billing.payments import collector
 from billing.payments.models import Charge
 from environments.runtime import current
+from environments.runtime.workloads import Isolation
 from environments.volumes.models import Volume
 from kimo import restoring
 from kimo.core.database import unit_of_work
@@ -247,7 +248,8 @@ def test_a_restored_database_learns_of_charges_and_makes_none_again(
     """One is a draft in the backup, and the other has a charge that Stripe has not been asked for."""
     monkeypatch.setattr(restoring.workspaces, "survey", dict)
     nothing = SimpleNamespace(list=list)
-    monkeypatch.setattr(current, "workloads", lambda: SimpleNamespace(list=list, volumes=nothing))
+    empty = SimpleNamespace(list=list, volumes=nothing, isolation=Isolation)
+    monkeypatch.setattr(current, "workloads", lambda: empty)
     staff.create("members", email="owner@example.com", role="owner")
     save_card(card), invoice.do("finalize")
     volume = staff.volume(size_gib=10)

@@ -8,6 +8,7 @@ from tests.faults.invariants import Invariants
 from tests.faults.load import RUN
 from tests.faults.witness import Witness
 from tests.support import bubblewrap
+from tests.support.needs import needs_containers
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc")
@@ -23,6 +24,7 @@ def test_it_sees_a_run_that_is_started_twice(tmp_path):
             again.kill()
 
 
+@needs_containers
 def test_it_sees_two_pods_on_one_volume(tmp_path):
     (volume := tmp_path / f"vol-{'v' * 20}").mkdir()
 

@@ -17,7 +17,7 @@ from kimo import checkup
 from kimo.core import heartbeats, redis
 from tests.support.api import handler
 from tests.support.cli import Cli, serving
-from tests.support.needs import on_kubernetes, on_local
+from tests.support.needs import needs_containers, on_kubernetes, on_local
 from tests.support.waiting import free_port
 
 
@@ -38,6 +38,7 @@ def failure(kimo, name):
     return f"{check['detail']} {check['mend']}"
 
 
+@needs_containers
 def test_all_is_well_until_no_node_takes_pods(kimo, runtime, request):
     assert {check["status"] for check in kimo.json("doctor")["checks"]} == {"ok"}
     if runtime.name == "kubernetes":

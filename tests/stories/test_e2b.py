@@ -16,7 +16,7 @@ import pytest
 from e2b import AsyncSandbox, FileType, PtySize, Sandbox, SandboxQuery, SandboxState
 
 from tests.support.api import SLEEPERS, Session
-from tests.support.needs import needs_egress, only_local
+from tests.support.needs import needs_containers, needs_egress, only_local
 from tests.support.waiting import eventually, free_port
 
 
@@ -48,6 +48,7 @@ def visit(stack, sandbox, port, path="/", **options):
     return stack.request(f"http://{sandbox.get_host(port)}", path, **options)
 
 
+@needs_containers
 @pytest.mark.quick
 def test_commands_and_terminals(sandbox):
     run = sandbox.commands.run

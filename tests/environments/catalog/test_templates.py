@@ -4,6 +4,7 @@ import pytest
 
 from environments.catalog.models import Template
 from tests.support.api import expect, refusal
+from tests.support.needs import needs_containers
 from tests.support.waiting import at_once
 
 WEB = [{"port": 80}]
@@ -12,10 +13,14 @@ WEB = [{"port": 80}]
 def test_only_a_name_is_needed(api):
     template = api.create("templates", name="Plain")
     assert (template["name"], template["state"], template["tier"]) == ("plain", "ready", 1)
-    assert template["notice"] is None
     trace = api.all(f"templates/{template['id']}/trace")
     assert [change["to"] for change in trace] == ["building", "ready"]
     assert "Skipped" in trace[1]["reason"]
+
+
+@needs_containers
+def test_it_has_no_notice_where_containers_run(api):
+    assert api.create("templates", name="plain")["notice"] is None
 
 
 def test_digests_are_stable():

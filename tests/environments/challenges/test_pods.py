@@ -157,6 +157,7 @@ def test_an_environment_has_its_services_too(api, runtime):
     assert api.read(f"{environment.path}/logs", service="writer")["logs"] == ""
 
 
+@needs_containers
 @pytest.mark.parametrize("path", ["/srv/secret/flag.txt", "/workspace/hidden/flag"])
 def test_the_flag_is_put_in_its_file(api, runtime, path):
     instance, lines = output_of(api, runtime, f'cd /; cat {path} "$FLAG_FILE"', flag_file=path)

@@ -16,6 +16,7 @@ from environments.runtime.storage import workspace
 from environments.runtime.workloads import Outcome
 from kimo.core.ids import new_id
 from tests.support.api import PLAIN
+from tests.support.needs import needs_containers
 from tests.support.waiting import at_once, eventually
 
 SERVER = ("sh", "-c", 'exec python3 -m http.server --bind "$HOST" "$PORT"')
@@ -133,6 +134,7 @@ def test_too_much_cpu_is_named(workloads, owner):
     assert "Insufficient cpu" in until(wanted.ref, lambda pod: pod.reason == "Unschedulable").explain()
 
 
+@needs_containers
 def test_text_reaches_the_command_as_it_is_and_nothing_of_kimos_does(workloads, owner):
     awkward = "$(HOME) $$ $HOME `id` 'a' \"b\" \\n\né"
     show = "import json, os, sys; print(json.dumps([sys.argv[1], dict(os.environ), os.getuid()]))"
@@ -165,6 +167,7 @@ def test_a_workspace_is_seeded_once_and_outlives_its_pods(runtime, owner):
     assert in_workspace(owner, "cat run") == "kept\n"
 
 
+@needs_containers
 def test_a_pod_sees_only_its_own_workspace(runtime, owner, settings):
     other = Owner("test", new_id("tst"), "prj-2")
     run(current.storage().seed(other, {"theirs": ""}))
