@@ -28,7 +28,5 @@ def _remedy() -> str:
             if Path("/proc/sys", *name.split(".")).read_text().strip() == forbidding:
                 return f"Run `sudo sysctl -w {name}={allowing}`, keep that in /etc/sysctl.d, and restart Kimo"
     if any(Path(marker).exists() for marker in CONTAINER_MARKERS):
-        return (
-            "Run Kimo outside a container, or in one that has --privileged, --init and a volume for KIMO_HOME"
-        )
+        return "Run Kimo outside a container, or in one that has --privileged and a volume for KIMO_HOME"
     return "Use Linux 5.11 or later with user namespaces, and keep KIMO_HOME on a local disk"

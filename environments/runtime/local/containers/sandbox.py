@@ -126,7 +126,7 @@ class ContainerSandbox(AsyncExitStack):
             raise CannotStart("no command specified, by either the template or its image")
         env = self._variables(program, image, binds)
         home = binds[0].folder if binds else "/tmp"
-        folder = home if spec.starts_at_home(program) else image.config.working_dir or "/"
+        folder = self._working_folder(program, image, home)
 
         mounts.tmpfs(bundle, "mode=711")
         root = rootfs.Root(bundle / "root", image, ids)
@@ -166,6 +166,13 @@ class ContainerSandbox(AsyncExitStack):
             has_many_users=ids.has_many_users,
             largest_allocation=self._engine.largest_allocation(spec),
         )
+
+    def _working_folder(self, program: Service, image: Image, home: str) -> str:
+        """Return where a command starts. An image's WORKDIR yields only to a template's command or files."""
+        own, spec = image.config.working_dir, self._spec
+        if own and not (program.command or spec.has_template_files):
+            return own
+        return home if spec.starts_at_home(program) else own or "/"
 
     def _variables(self, program: Service, image: Image, binds: list[Bind]) -> dict[str, str]:
         defaults = {"HOSTNAME": self._hostname, "PATH": USUAL_PATH}

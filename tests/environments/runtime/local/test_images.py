@@ -44,9 +44,9 @@ def test_the_entry_point_user_folder_variables_and_port_of_an_image_hold(api, ru
     version = runtime.template(api, image=image, ports=[{"port": 80}], readiness={"path": "/"})
     assert version["images"][0]["pinned"].startswith(f"{registry.host}/site@sha256:")
     registry.push("site", [busybox_layer()], Cmd=["false"])  # The tag moves, and the version does not.
-    for team in ("alpha", "beta"):
-        instance = runtime.settle(api.instance(template=version["name"], team=team), "Running")
-        assert page(instance) == "uid=70(app) gid=71(app) groups=72(extra) /srv red 70\n"
+    instance = runtime.settle(api.instance(template=version["name"]), "Running")
+    environment = runtime.settle(api.environment(template=version["name"]), "active")
+    assert page(instance) == page(environment) == "uid=70(app) gid=71(app) groups=72(extra) /srv red 70\n"
 
 
 @on_local
