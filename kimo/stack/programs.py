@@ -94,6 +94,8 @@ def fetch(*specs: str, used_at: str = "") -> Path:
                 shutil.rmtree(prefix, ignore_errors=True)
                 # In a process of its own, which takes its threads and its memory away with it.
                 subprocess.run([sys.executable, "-m", __name__, cache, prefix, used_at, *specs], check=True)
+                if used_at:
+                    _compile_python(prefix)
                 (prefix / "complete").touch()
     except (OSError, subprocess.CalledProcessError) as error:
         cause = error if isinstance(error, OSError) else "see above"
@@ -103,6 +105,15 @@ def fetch(*specs: str, used_at: str = "") -> Path:
     finally:
         os.umask(umask)
     return prefix / "bin"
+
+
+def _compile_python(prefix: Path) -> None:
+    """Compile the prefix's Python library, if it has one. Mounted read-only, it would do so at each start."""
+    if (python := prefix / "bin/python3").exists():
+        options = ["-qq", "-f", "-j0", "--invalidation-mode=unchecked-hash"]
+        subprocess.run(
+            [python, "-I", "-m", "compileall", *options, *prefix.glob("lib/python3.??")], check=True
+        )
 
 
 async def _install(cache: str, prefix: str, used_at: str, *specs: str) -> None:

@@ -59,6 +59,7 @@ def test_base_installs_from_the_machines_indexes_and_shows_nothing_of_kimo(stack
         git -c user.name=a -c user.email=a@b commit -qm first --allow-empty && git log --format=%s
         python3 -m venv /tmp/v && /tmp/v/bin/pip install -q greet && ls /tmp/v/bin/greet"""
     assert session.output(script) == "hello from pip\nhello from npm\nfirst\n/tmp/v/bin/greet\n"
+    assert "could not create" not in session.run("python3 -v -c 'import http.server'")["stderr"]  # A .pyc.
     assert session.run("python3 -c 'import django'")["exit_code"] == 1
     assert session.output(f"ls -d {sys.prefix}/pyvenv.cfg {stack.home.path} /etc/shadow; true") == ""
     offline = stack.api.session(template="base", offline=True).becomes("running")
