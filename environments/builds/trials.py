@@ -6,19 +6,24 @@ from django.utils import timezone
 from msgspec.structs import replace
 
 from environments.builds import workshop
-from environments.builds.outcomes import Done, Failed, Waiting
-from environments.catalog.models import Template
+from environments.builds.outcomes import Done, Failed, Waiting, with_images
+from environments.catalog.models import BUILT, Template
 from environments.catalog.pods import IDLE, pod_spec
 from environments.control import guests
 from environments.guest import kit
 from environments.pools.recipes import recipes
+from environments.runtime import current
+from environments.runtime.pod import Pod
 from environments.runtime.spec import MAIN, PodSpec
 from environments.snapshots import lifecycle as snapshots
 from environments.snapshots.models import Snapshot
+from kimo.core.machine import Columns
 
 SETUP_ROLE = "setup"
 # A command with no port to probe is ready as soon as it runs, even if it is about to exit.
 STEADY_S = 2
+# It goes into an annotation of each pod, and those have 256 KiB in all.
+MAX_PASSWD_CHARACTERS = 16_000
 
 
 def set_up(template: Template) -> Done:
@@ -56,12 +61,28 @@ def boot(template: Template) -> Done:
         raise Failed(f"It was not ready after {settings.START_DEADLINE_S:g} s. {delay}") from None
     if spec.allows_exec:
         guests.start(pod)
-        return Done("It started, and takes commands")
+        return Done("It started, and takes commands", _read_passwd(template, pod))
     if not spec.probe:
         workshop.note(template, ready_at=template.progress.get("ready_at", now))
         if now - template.progress["ready_at"] < STEADY_S:
             raise Waiting("Its command runs")
-    return Done("It started, and became ready")
+    return Done("It started, and became ready", _read_passwd(template, pod))
+
+
+def _read_passwd(template: Template, pod: Pod) -> Columns:
+    """Return the columns that record the main image's /etc/passwd, if the pod can show it.
+
+    A kubelet gives a pod's user no account, so later pods get a copy of the file with one added.
+    """
+    main = template.images.get(template.definition.image or BUILT)
+    if settings.RUNTIME == "local" or not main:
+        return {}
+    read = current.workloads().execute(pod, ["cat", "/etc/passwd"], "")
+    if not read.succeeded or "\0" in read.output or len(read.output) > MAX_PASSWD_CHARACTERS:
+        return {}
+    return with_images(
+        [replace(each, passwd=read.output) if each == main else each for each in template.image_list]
+    )
 
 
 def _boot_spec(template: Template) -> PodSpec:

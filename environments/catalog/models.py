@@ -47,6 +47,8 @@ class Image(Struct, frozen=True):
     payload: str = ""
     signature: str = ""
     """These two are cosign's, in base64."""
+    passwd: str = ""
+    """Its /etc/passwd, as read at the boot step on Kubernetes."""
 
     @property
     def signed(self) -> bool:

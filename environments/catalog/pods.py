@@ -9,7 +9,7 @@ from environments.catalog.definition import Readiness
 from environments.catalog.definition import Service as ServiceDefinition
 from environments.catalog.models import BUILT, Template
 from environments.guest import kit
-from environments.runtime import current, storage
+from environments.runtime import current, passwd, storage
 from environments.runtime.spec import (
     USER_ID,
     WORKSPACE_FOLDER,
@@ -64,7 +64,7 @@ def pod_spec(
         registry_login=registries.pull_login(template),
         image_sources=registries.sources(template),
         is_built=bool(definition.containerfile),
-        has_default_image=not definition.has_image,
+        image_passwd=_passwd(template),
     )
     has_start = template.starting_snapshot_id and not workspace
     return kit.begin_as(spec, template.starting_snapshot_id) if has_start else spec
@@ -88,6 +88,14 @@ def _image(template: Template, given: str | None) -> str:
     """By its digest, if that is known."""
     image = template.images.get(given or BUILT)
     return image.pinned if image else given or settings.DEFAULT_IMAGE
+
+
+def _passwd(template: Template) -> str:
+    """Return the /etc/passwd of the template's main image, or nothing if it is not known."""
+    if not template.definition.has_image:
+        return passwd.USUAL_USERS
+    image = template.images.get(template.definition.image or BUILT)
+    return image.passwd if image else ""
 
 
 def _service(service: ServiceDefinition, template: Template) -> Service:

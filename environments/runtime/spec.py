@@ -180,8 +180,8 @@ class PodSpec(Struct, frozen=True, kw_only=True):
     """By name. The local runtime pulls no image that is not here."""
     is_built: bool = False
     """Whether Kimo built its image."""
-    has_default_image: bool = False
-    """Whether its template names no image, so that it has the operator's."""
+    image_passwd: str = ""
+    """The main image's /etc/passwd, if it is known. On Kubernetes, its user's account is added to this."""
     is_helper: bool = False
     """Whether it runs only Kimo's own code, on stored files."""
     restart: bool = True

@@ -2,14 +2,13 @@
 
 from typing import Any
 
-from environments.runtime import seeds
+from environments.runtime import passwd, seeds
 from environments.runtime.spec import (
     ALIAS_VARIABLE,
     FILES_FOLDER,
     FILES_VARIABLE,
     MAIN,
     USER_ID,
-    USER_NAME,
     WORKSPACE_FOLDER,
     WORKSPACE_VARIABLE,
     Mount,
@@ -44,18 +43,15 @@ def millicores(cpu: float) -> str:
     return f"{round(cpu * 1000)}m"
 
 
-def has_own_passwd(spec: PodSpec, program: Service) -> bool:
-    """Return whether Kimo supplies /etc/passwd, since the default image has no account for its user."""
-    return spec.has_default_image and program.image == spec.image
+def passwd_of(spec: PodSpec) -> str:
+    """Return an /etc/passwd in which the pod's user has an account, or nothing to keep the image's own.
 
-
-def passwd(spec: PodSpec) -> str:
-    """Return an /etc/passwd in which the pod's user has a name, a shell, and $HOME as its home."""
+    Root keeps the image's, since it may want to add users and this one is read-only.
+    """
     user, home = USER_ID if spec.user is None else spec.user, spec.env.get("HOME", WORKSPACE_FOLDER)
-    home = WORKSPACE_FOLDER if set(home) & set(":\n") else home
-    others = {0: "root:x:0:0::/root:/bin/sh", 65534: "nobody:x:65534:65534::/nonexistent:/usr/sbin/nologin"}
-    own = f"{USER_NAME if user else 'root'}:x:{user}:{user}::{home}:/bin/sh"
-    return "".join(f"{line}\n" for line in (others | {user: own}).values())
+    if user == 0 or not spec.image_passwd:
+        return ""
+    return passwd.with_user(spec.image_passwd, user, user, home, "/bin/sh")
 
 
 def files(spec: PodSpec) -> dict[str, bytes]:
@@ -86,7 +82,7 @@ def container(spec: PodSpec, program: Service) -> Manifest:
     if is_main and (file := spec.secret_file):
         places[file.variable] = file.path
         mounts.append(FILES_MOUNT | {"mountPath": file.path, "subPath": SECRET_FILE_KEY})
-    if has_own_passwd(spec, program):
+    if program.image == spec.image and passwd_of(spec):
         mounts.append(PASSWD_MOUNT)
     # A plain variable would hide a secret of the same name.
     plain = {"HOST": "0.0.0.0", "HOME": home, **program.env}.items()

@@ -68,7 +68,7 @@ def pod(spec: PodSpec, site: Site) -> Manifest:
         volumes.append({"name": "scratch", "emptyDir": {}})
     if spec.files or spec.scratch or spec.secret_file or spec.prelude:
         volumes.append({"name": "files", "secret": {"secretName": f"{spec.ref.name}-files"}})
-    if spec.has_default_image:  # From an annotation, which unlike a Secret costs no further call.
+    if passwd := containers.passwd_of(spec):  # From an annotation, which unlike a Secret costs no call.
         item = {"path": "passwd", "fieldRef": {"fieldPath": f"metadata.annotations['{PASSWD}']"}}
         volumes.append({"name": "account", "downwardAPI": {"items": [item]}})
     optional = {
@@ -86,7 +86,7 @@ def pod(spec: PodSpec, site: Site) -> Manifest:
     may_pass_early = spec.probe and not any(port.public for port in spec.ports)
     notes = {
         AWAITS: spec.prelude and spec.prelude.awaits,
-        PASSWD: spec.has_default_image and containers.passwd(spec),
+        PASSWD: passwd,
         STAY_PUT: not spec.restart and "true",
         EARLY_PASS: may_pass_early and "none",
     }

@@ -188,6 +188,14 @@ def test_a_given_image_is_pinned_and_pulled_with_its_owners_login_alone(api, run
     )
 
 
+def test_the_user_gets_an_account_in_an_image_that_has_none_for_it(api, runtime, busybox_and, no_scan):
+    accounts = "RUN mkdir -p /etc && echo 'user:x:70:70::/srv:/bin/false' >/etc/passwd"
+    version = runtime.template(api, **busybox_and(accounts), user=1000)
+    session = runtime.session(api, template=version["name"])
+    script = 'whoami; id -u user; grep -c ":$HOME:/bin/sh$" /etc/passwd'
+    assert runtime.output(session, script) == "user1000\n70\n1\n"
+
+
 @on_local
 def test_a_rebuild_meets_new_advisories_and_new_rules(api, runtime, bench, settings):
     first = runtime.template(api, containerfile=f"FROM {bench.base}\n{installing('creaky')}")

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from environments.runtime.local.containers import accounts, mounts, paths
+from environments.runtime import passwd
+from environments.runtime.local.containers import mounts, paths
 from environments.runtime.local.containers.accounts import Account
 from environments.runtime.local.containers.ids import IdMap
 from environments.runtime.local.containers.images import Image
@@ -48,8 +49,8 @@ class Root:
         """Give the account a name, a shell and that home, as ssh, git and whoami expect."""
         bash = Path("/bin/bash") if self.image.binds else paths.resolve(self.path, "/bin/bash")
         shell = "/bin/bash" if bash.exists() else "/bin/sh"
-        self.write("/etc/passwd", accounts.passwd_with(self.image, account, home, shell))
-        self.write("/etc/group", accounts.group_with(self.image, account))
+        self.write("/etc/passwd", passwd.with_user(self.image.passwd, account.uid, account.gid, home, shell))
+        self.write("/etc/group", passwd.with_group(self.image.group, account.gid))
 
     def send_pip_installs_home(self, search_path: str) -> None:
         """Make the image's pip install into $HOME, which lasts, even for root. A virtualenv is unaffected."""

@@ -1,0 +1,56 @@
+"""Edits an image's /etc/passwd and /etc/group, so that the user of a pod has an account."""
+
+from environments.runtime.spec import USER_NAME
+
+NO_SHELLS = ("", "nologin", "false")
+# What Kimo assumes of the operator's default image on Kubernetes, which it never reads.
+USUAL_USERS = "root:x:0:0::/root:/bin/sh\nnobody:x:65534:65534::/nonexistent:/usr/sbin/nologin\n"
+MAX_DIGITS = 10
+
+
+def with_user(passwd: str, uid: int, gid: int, home: str, shell: str) -> str:
+    """Return that /etc/passwd, changed so that the user has a name, that home, and a shell."""
+    entries = users(passwd)
+    if not (entry := next((each for each in entries if int(each[2]) == uid), None)):
+        entries.append(entry := [_free_name(uid, entries), "x", str(uid), str(gid), "", "/", ""])
+    if not set(home) & set(":\n"):
+        entry[5] = home
+    if entry[6].rpartition("/")[2] in NO_SHELLS:
+        entry[6] = shell
+    return _text(entries)
+
+
+def with_group(group: str, gid: int) -> str:
+    """Return that /etc/group, changed so that the group has a name."""
+    entries = groups(group)
+    if gid not in (int(each[2]) for each in entries):
+        entries.append([_free_name(gid, entries), "x", str(gid), ""])
+    return _text(entries)
+
+
+def users(passwd: str) -> list[list[str]]:
+    """Return the fields of each valid line of an /etc/passwd."""
+    return _entries(passwd, fields=7)
+
+
+def groups(group: str) -> list[list[str]]:
+    """Return the fields of each valid line of an /etc/group."""
+    return _entries(group, fields=4)
+
+
+def is_id(text: str) -> bool:
+    return text.isdecimal() and len(text) <= MAX_DIGITS
+
+
+def _entries(text: str, fields: int) -> list[list[str]]:
+    rows = (line.split(":") for line in text.splitlines())
+    return [row for row in rows if len(row) == fields and is_id(row[2])]
+
+
+def _text(entries: list[list[str]]) -> str:
+    return "".join(":".join(entry) + "\n" for entry in entries)
+
+
+def _free_name(number: int, entries: list[list[str]]) -> str:
+    name = USER_NAME if number else "root"
+    return f"{name}{number}" if any(each[0] == name for each in entries) else name
