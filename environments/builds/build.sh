@@ -36,12 +36,12 @@ fi
 if [ -n "$own_mounts" ]; then
     set -- "$@" --volume=/dev/apt.conf:/etc/apt/apt.conf.d/99kimo:ro
     # buildah remounts /dev, which a user namespace may do only to a mount of its own.
-    mkdir dev && mount -t tmpfs -o mode=755 dev dev
+    mkdir dev && mount -t tmpfs -o mode=755,size=1m,nr_inodes=256 dev dev
     for device in full null random tty urandom zero; do
         : >"dev/$device" && mount --bind "/dev/$device" "dev/$device"
     done
     mkdir dev/pts && mount --bind /dev/pts dev/pts
-    mkdir dev/shm && mount -t tmpfs shm dev/shm
+    mkdir dev/shm && mount --bind /dev/shm dev/shm
     cp -P /dev/fd /dev/stdin /dev/stdout /dev/stderr dev && ln -s pts/ptmx dev/ptmx
     mount --rbind dev /dev
     # apt checks that it has become another user, and there may be no other.

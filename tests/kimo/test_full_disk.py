@@ -17,6 +17,7 @@ from tests.support.waiting import eventually
 ENDLESS = {
     "fast": "cat /dev/zero >log",
     "appending": "while head -c 1M /dev/zero >>log; do sleep 0.005; done",
+    "allocating": "for name in $(seq 60); do fallocate -l 15M $name & done; sleep 99",
 }
 
 

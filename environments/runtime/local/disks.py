@@ -38,11 +38,14 @@ class VolumeFolders:
 
 def used_bytes(folders: Collection[Path]) -> dict[Path, int]:
     """Return the disk that each folder takes, where an empty file counts too. No link is followed."""
-    files = _du("--inodes", folders)
-    return {
-        folder: max(kib * 1024, files.get(folder, 0) * BYTES_PER_FILE)
-        for folder, kib in _du("-k", folders).items()
-    }
+    sizes = {}
+    # du counts nothing twice, so it must not be given a folder together with one that is inside it.
+    for depth in {len(folder.parts) for folder in folders}:
+        group = [folder for folder in folders if len(folder.parts) == depth]
+        files = _du("--inodes", group)
+        for folder, kib in _du("-k", group).items():
+            sizes[folder] = max(kib * 1024, files.get(folder, 0) * BYTES_PER_FILE)
+    return sizes
 
 
 def _du(unit: str, folders: Collection[Path]) -> dict[Path, int]:

@@ -1,6 +1,7 @@
 """How the node runs pods. The engine is `containers`, or `plain` where the machine allows no containers."""
 
 import asyncio
+import signal
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 import psutil
 
+from environments.runtime.local import trees
 from environments.runtime.spec import PodSpec, Service
 from environments.runtime.workloads import EXEC_S, MAX_EXEC_BYTES, Isolation, Outcome
 
@@ -121,8 +123,11 @@ def variables(
     return given | spec.port_variables(program, ports) | places
 
 
-async def run_briefly(command: Sequence[str], line: str, **options: Any) -> Outcome | None:
-    """Run a command with a line of input. Returns None if it takes too long, or writes too much."""
+async def run_briefly(command: Sequence[str], line: str, running: set[int], **options: Any) -> Outcome | None:
+    """Run a command with a line of input. Returns None if it takes too long, or writes too much.
+
+    Its process id is in `running` meanwhile.
+    """
     pipe, merged = asyncio.subprocess.PIPE, asyncio.subprocess.STDOUT
     try:
         process = await asyncio.create_subprocess_exec(
@@ -130,6 +135,17 @@ async def run_briefly(command: Sequence[str], line: str, **options: Any) -> Outc
         )
     except OSError as error:
         return Outcome(False, str(error))
+    running.add(process.pid)
+    try:
+        return await _outcome_of(process, line)
+    finally:
+        running.discard(process.pid)
+        if process.returncode is None:
+            trees.send(signal.SIGKILL, reversed(trees.tree_of(process.pid)))
+        process._transport.close()  # type: ignore[attr-defined]  # This closes its pipes.
+
+
+async def _outcome_of(process: asyncio.subprocess.Process, line: str) -> Outcome | None:
     assert process.stdin
     assert process.stdout
     process.stdin.write(f"{line}\n".encode())
@@ -144,5 +160,4 @@ async def run_briefly(command: Sequence[str], line: str, **options: Any) -> Outc
             )
     except TimeoutError:
         pass
-    process._transport.close()  # type: ignore[attr-defined]  # This kills it, and closes its pipes.
     return None

@@ -11,7 +11,7 @@ from environments.runtime.local.engine import Engine
 from environments.runtime.local.protocol import Rights
 from environments.runtime.nodes import Host
 from environments.runtime.pod import Pod
-from environments.runtime.spec import Mount
+from environments.runtime.spec import Mount, PodSpec
 
 # Not the machine's own name, which changes as a laptop moves between networks.
 NAME = "local"
@@ -44,3 +44,9 @@ class Machine:
 
     def source_of(self, mount: Mount) -> Path:
         return (self.volumes.root / mount.volume if mount.volume else self.store) / mount.path
+
+    def lasting_folders(self, spec: PodSpec) -> dict[Path, int]:
+        """Return what a pod can fill outside its own folder, each with its size in MiB if it is a volume."""
+        writable = [mount for mount in spec.mounts if not mount.read_only and (mount.path or mount.volume)]
+        folders = {self.source_of(mount): mount.size_mib for mount in writable}
+        return folders | ({self.store / spec.image_volumes: 0} if spec.image_volumes else {})

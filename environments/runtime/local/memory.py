@@ -15,7 +15,6 @@ from kimo.core.disk import BYTES_PER_FILE
 
 CHECK_S = 0.5
 HAS_PROC = Path("/proc/self/status").exists()
-MEMORY_FILES = ("/dev/shm/", "/memfd:")
 
 
 async def enforce(pods: Collection[LocalPod]) -> None:
@@ -40,11 +39,16 @@ def _measure(process: Process, container: Container) -> tuple[bool, int]:
     Pages of files on disk do not count, since the kernel can drop them at any time.
     """
     tree, limit = container.processes(), process.spec.limits.memory_mib * 2**20
-    room = limit - process.unlinked_memory_bytes - _bytes_in(container.shared_memory)
+    room = limit - _bytes_in(container.shared_memory)
     figures = [_status(each) for each in tree]
     # These are cheap to read, but count a shared page once for each process.
     rough = sum(each.get(name, 0) for each in figures for name in ("RssAnon", "RssShmem", "VmSwap")) * 1024
-    is_over = rough > room and (not HAS_PROC or sum(map(_proportional_bytes, tree, figures)) > room)
+    is_over = rough + process.unlinked_memory_bytes > room
+    if is_over and HAS_PROC:
+        shares = list(map(_proportional_bytes, tree, figures))
+        # Shared memory is seen both as mapped pages and as files, and each view can miss some of it.
+        shared = max(sum(shared for _, shared in shares), process.unlinked_memory_bytes)
+        is_over = sum(private for private, _ in shares) + shared > room
     return is_over, sum(each.get("Threads", 0) for each in figures)
 
 
@@ -68,19 +72,18 @@ def _status(process: psutil.Process) -> dict[str, int]:
     return {}
 
 
-def _proportional_bytes(process: psutil.Process, status: dict[str, int]) -> int:
-    """Return the process's share of its memory, less the memory files that are counted by their size."""
+def _proportional_bytes(process: psutil.Process, status: dict[str, int]) -> tuple[int, int]:
+    """Return the process's share of its private memory, and of shared memory outside /dev/shm."""
     try:
         figures = _figures(Path(f"/proc/{status.get('Pid', process.pid)}/smaps_rollup"))
-        total = (figures["Pss_Anon"] + figures["SwapPss"]) * 1024
+        private = (figures["Pss_Anon"] + figures["SwapPss"]) * 1024
         if shared := figures["Pss_Shmem"] * 1024:
-            counted = sum(each.pss for each in process.memory_maps() if each.path.startswith(MEMORY_FILES))
-            total += max(shared - counted, 0)
+            shared -= sum(each.pss for each in process.memory_maps() if each.path.startswith("/dev/shm/"))
     except (PermissionError, psutil.AccessDenied):
-        return status.get("RssAnon", 0) * 1024
+        return status.get("RssAnon", 0) * 1024, 0
     except (OSError, KeyError, psutil.Error):
-        return 0
-    return total
+        return 0, 0
+    return private, max(shared, 0)
 
 
 def _figures(file: Path) -> dict[str, int]:

@@ -59,6 +59,7 @@ class Node:
         self.lives: set[asyncio.Task[None]] = set()
         self.watchers: set[asyncio.StreamWriter] = set()
         self.ports, self.disk = Ports(ports), disk
+        self.space = SpaceMonitor(self.pods.values(), disk, engine)
 
     async def serve(self, path: Path) -> None:
         discard(self.machine.scratch)
@@ -73,8 +74,7 @@ class Node:
             self._converse, path, limit=protocol.MAX_LINE_BYTES, backlog=1024
         )
         path.chmod(0o600)
-        space = SpaceMonitor(self.pods.values(), self.disk, self.machine.engine)
-        limit_memory = partial(memory.enforce, self.pods.values())
+        limit_memory, space = partial(memory.enforce, self.pods.values()), self.space
         monitors = [
             asyncio.create_task(_retry(monitor))
             for monitor in (limit_memory, space.enforce_limits, space.enforce_reserve, space.collect_images)
@@ -206,6 +206,9 @@ class Node:
         is_new = spec.ref.name not in self.pods and spec.ref.name not in self.deployments
         if is_new and spec.ref.role not in CLEANING_ROLES and (shortage := self.disk.shortage()):
             return protocol.NotTaken(shortage.rstrip("."), may_pass=True)
+        folders = self.machine.lasting_folders(spec) if is_new and spec.ref.role == MAIN else {}
+        if objection := self.space.excess.objection(folders):
+            return protocol.NotTaken(objection)
         return None
 
     def _with_uid(self, uid: str) -> Iterator[LocalPod]:

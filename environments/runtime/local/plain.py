@@ -152,7 +152,8 @@ class PlainContainer:
     async def execute(self, command: Sequence[str], line: str) -> Outcome | None:
         if self._no_exec:
             return Outcome(False, self._no_exec)
-        return await run_briefly([_on_machine(word, self._binds) for word in command], line, **self._options)
+        arguments = [_on_machine(word, self._binds) for word in command]
+        return await run_briefly(arguments, line, set(), **self._options)
 
 
 def _on_machine(path: str, binds: list[Bind]) -> str:

@@ -47,10 +47,7 @@ class LocalPod:
         ]
         self.all_processes = list(self.processes)
         """With the prelude's, once that has begun."""
-        writable = [mount for mount in spec.mounts if not mount.read_only and (mount.path or mount.volume)]
-        self.lasting_folders = {machine.source_of(mount): mount.size_mib for mount in writable}
-        """What it can fill outside its own folder, each with its size in MiB if it is a volume."""
-        self.lasting_folders |= {machine.store / spec.image_volumes: 0} if spec.image_volumes else {}
+        self.lasting_folders = machine.lasting_folders(spec)
         self._holds = Counter[Process]()
         self.status = self._shared = Pod(
             ref=spec.ref,

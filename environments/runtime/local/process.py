@@ -38,7 +38,7 @@ class Process:
         self.output = Output()
         self.container: Container | None = None
         self.unlinked_memory_bytes = 0
-        """What its open memory files held when the disks were last measured."""
+        """What its memory files with no name held when the disks were last measured."""
         self._killed_for_memory = False
         self._stopped: list[psutil.Process] = []
 

@@ -1,17 +1,16 @@
 """Keeps each pod within its disk, and all pods out of the reserve, by measuring. It needs no quota."""
 
 import asyncio
-import os
-import stat
 import time
 from collections.abc import Collection
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
-from environments.runtime.local import disks
+from environments.runtime.local import disks, unlinked
 from environments.runtime.local.engine import Engine
+from environments.runtime.local.excess import Excess
 from environments.runtime.local.pod import LocalPod
 from environments.runtime.local.process import Process
 from environments.runtime.spec import MAIN
@@ -44,6 +43,7 @@ class SpaceMonitor:
         self._pods, self._disk, self._engine = pods, disk, engine
         self._usage = WeakKeyDictionary[LocalPod, Usage]()
         self._free_when_checked = disk.free_bytes()
+        self.excess = Excess()
 
     async def enforce_limits(self) -> None:
         """Measure every few seconds, and sooner after much has been written, for ever."""
@@ -94,13 +94,13 @@ class SpaceMonitor:
         if not (pods := only or self._running()):
             return
         folders = {folder for pod in pods for folder in (pod.folder, *pod.lasting_folders)}
-        sizes, unlinked = await asyncio.to_thread(
+        sizes, extras = await asyncio.to_thread(
             lambda: (
                 disks.used_bytes(folders),
                 [sum(map(_unlinked_bytes, pod.all_processes)) for pod in pods],
             )
         )
-        for pod, extra in zip(pods, unlinked, strict=True):
+        for pod, extra in zip(pods, extras, strict=True):
             self._check_limits(pod, sizes.get(pod.folder, 0) + extra, sizes)
         free, usages = self._disk.free_bytes(), {pod: self._usage[pod] for pod in pods}
         growth, writer = max(
@@ -124,8 +124,10 @@ class SpaceMonitor:
 
         def is_over(folders: list[Path], extra: int, limit_mib: int) -> bool:
             at_first = sum(usage.first[folder] for folder in folders)
-            allowed = max(limit_mib * 2**20, at_first + SLACK_BYTES if folders else 0)
-            return extra + sum(lasting[folder] for folder in folders) > allowed
+            now = sum(lasting[folder] for folder in folders)
+            for folder in folders:
+                self.excess.record(folder, now, is_over=now > limit_mib * 2**20)
+            return extra + now > max(limit_mib * 2**20, at_first + SLACK_BYTES if folders else 0)
 
         # A helper pod works on the files of a workspace that has its own limit.
         is_main = pod.spec.ref.role == MAIN
@@ -138,15 +140,6 @@ class SpaceMonitor:
 
 
 def _unlinked_bytes(process: Process) -> int:
-    """Return the disk that a container holds in open files with no name. Note those in memory on it."""
-    on_disk, in_memory = dict[int, int](), dict[int, int]()
-    for each in process.processes():
-        with suppress(OSError):
-            for link in Path(f"/proc/{each.pid}/fd").iterdir():
-                with suppress(OSError):
-                    if (name := os.readlink(link)).endswith(" (deleted)") and not name.startswith("/dev/"):  # noqa: PTH115
-                        status = link.stat()
-                        sizes = in_memory if name.startswith("/memfd:") else on_disk
-                        sizes[status.st_ino] = status.st_blocks * 512 * stat.S_ISREG(status.st_mode)
-    process.unlinked_memory_bytes = sum(in_memory.values())
-    return sum(on_disk.values())
+    """Return the disk that a container holds in files with no name. Note those in memory on it."""
+    on_disk, process.unlinked_memory_bytes = unlinked.measure(process.processes())
+    return on_disk

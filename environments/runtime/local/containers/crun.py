@@ -30,6 +30,7 @@ class CrunContainer:
         self._bundle, self._name, self._stop_signal = bundle, bundle.name, stop_signal
         self._parent: asyncio.subprocess.Process | None = None
         self._first: psutil.Process | None = None
+        self._executing: set[int] = set()
         self.shared_memory: Path | None = bundle / "shm"
 
     async def start(self, container: oci.Container, output: int) -> None:
@@ -66,7 +67,11 @@ class CrunContainer:
         return code if code >= 0 else 128 - code
 
     def processes(self) -> list[psutil.Process]:
-        return trees.tree_of(self.pid) if self._first and self._first.is_running() else []
+        """Return the first process with its descendants, and then what `execute` is running."""
+        if not (self._first and self._first.is_running()):
+            return []
+        executed = [each for crun in self._executing.copy() for each in trees.tree_of(crun)[1:]]
+        return trees.tree_of(self.pid) + executed
 
     def terminate(self) -> None:
         """Ask the command to stop. The first process is an init, which passes a signal on."""
@@ -85,7 +90,7 @@ class CrunContainer:
         with tempfile.NamedTemporaryFile(dir=mounts.STAGING, buffering=0) as process:
             process.write(msgspec.json.encode(self._process | {"args": command}))
             arguments = [*self._crun, "exec", f"--process={process.name}", self._name]
-            return await run_briefly(arguments, line, env={})
+            return await run_briefly(arguments, line, self._executing, env={})
 
     async def close(self) -> None:
         """Kill what is left of the container, and wait until crun has exited."""

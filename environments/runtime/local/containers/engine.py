@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from environments.runtime.local.containers import builtin, ids, indexes, init, mounts, routing, zombies
+from environments.runtime.local.containers.allocations import Allocations
 from environments.runtime.local.containers.images import Image, ImageCache, Report
 from environments.runtime.local.containers.pulling import Puller
 from environments.runtime.local.containers.sandbox import ContainerSandbox
@@ -51,10 +52,11 @@ class ContainerEngine:
         self, programs: Programs, state: Path, private: Collection[Path], disk: Disk, architecture: str
     ):
         """Move this process, which must have no threads, into namespaces of its own. Raises OSError."""
-        self.programs, self._state, self._disk = programs, state, disk
+        self.programs, self._state, self.disk = programs, state, disk
         self.ids = ids.become_root_of_namespace()
         mounts.enter_namespace()
         zombies.adopt()
+        self.allocations = Allocations(disk)
         os.umask(0o022)  # Containers' users must be able to enter what is made for them.
         self.crun_state, self.init = mounts.STAGING / "crun", init.stage()
         self.crun_state.mkdir(0o711)
@@ -66,6 +68,7 @@ class ContainerEngine:
 
     async def start(self) -> None:
         """Run a container, to learn what works on this machine. Raises OSError if containers do not."""
+        self.allocations.start()
         self._reaper = asyncio.create_task(zombies.reap_continually())
         self._indexes = asyncio.create_task(asyncio.to_thread(indexes.discover))
         self._endpoints = self._refresh = asyncio.create_task(self._resolve_indexes())
@@ -117,11 +120,6 @@ class ContainerEngine:
     def next_address(self) -> str:
         """Return addresses in rotation, so that a route which is out of date leads to no other pod."""
         return str(POD_NETWORK[next(self._addresses) % (POD_NETWORK.num_addresses - 1)])
-
-    def largest_allocation(self, spec: PodSpec) -> int:
-        """Return how many bytes a pod may reserve in one call: its limit, or less on a full disk."""
-        limit_mib = max([spec.limits.disk_mib, *(mount.size_mib for mount in spec.mounts)])
-        return min(limit_mib * 2**20, max(self._disk.free_bytes() - self._disk.reserve_bytes, 2**24))
 
     async def endpoints_for(self, spec: PodSpec) -> tuple[indexes.Indexes, list[routing.Endpoint]]:
         """Return the machine's package indexes, and all servers that the pod may reach at any address."""

@@ -7,17 +7,19 @@ import time
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
 from tempfile import mkdtemp
+from typing import NamedTuple
 
 import msgspec
 from msgspec import Struct
 
 from environments.runtime.local.disks import discard
 from environments.runtime.local.engine import Bind
-from environments.runtime.spec import ImageSource
+from environments.runtime.spec import ImageSource, registry_of
 
-FORMAT = 2
+FORMAT = 3
 PROGRESS_S = 0.5
 
 
@@ -41,6 +43,8 @@ class Image(Struct, frozen=True):
     group: str = ""
     binds: list[Bind] = []
     """Only the built-in image has any."""
+    source_key: str = ""
+    """It stands for the login or the build by which the image was had. It is empty for a public image."""
 
     @property
     def env(self) -> dict[str, str]:
@@ -52,14 +56,25 @@ class Image(Struct, frozen=True):
 
 
 Report = Callable[[str], None]
-# It is given a name, a source, the folder of layers, a scratch folder, and where to report its progress.
-Pull = Callable[[str, ImageSource, Path, Path, Report], Awaitable[Image]]
+
+
+class Pull(NamedTuple):
+    """A request to get one image."""
+
+    name: str
+    source: ImageSource
+    layers: Path
+    """The folder of all unpacked layers."""
+    reusable: set[str]
+    """The layers there that need no download. To know the digest of another's layer is no right to it."""
+    scratch: Path
+    report: Report
 
 
 class ImageCache:
     """Every method runs on the node's event loop, so that a pull and a collection never interleave."""
 
-    def __init__(self, parent: Path, ids_name: str, pull: Pull) -> None:
+    def __init__(self, parent: Path, ids_name: str, pull: Callable[[Pull], Awaitable[Image]]) -> None:
         """Open the cache for that map of ids, and remove what any other format or map has left."""
         folder, self._pull = parent / f"v{FORMAT}-{ids_name}", pull
         self._records, self._layers, self._scratch = folder / "records", folder / "layers", folder / "scratch"
@@ -75,7 +90,7 @@ class ImageCache:
     async def use(self, name: str, source: ImageSource, report: Report) -> AsyncIterator[Image]:
         """Yield the image, after pulling it if need be. It is not collected until the block ends."""
         # The login is part of the key, so a private image is found only by someone who could pull it.
-        record = self._records / hashlib.sha256(msgspec.json.encode([name, source])).hexdigest()
+        record = self._records / _key(name, source)
         self._users[record] += 1
         try:
             if not record.exists():
@@ -117,11 +132,15 @@ class ImageCache:
     async def _add(self, record: Path, name: str, source: ImageSource) -> None:
         scratch = Path(mkdtemp(dir=self._scratch))
         try:
-            image = await self._pull(
-                name, source, self._layers, scratch, lambda text: self._progress.update({record: text})
+            key = _key(registry_of(name), source) if source.login or source.layout else ""
+            known = (
+                each for each in map(self._read, self._records.iterdir()) if each.source_key in ("", key)
             )
+            reusable = {layer for each in known for layer in each.layers}
+            report = partial(self._progress.__setitem__, record)
+            image = await self._pull(Pull(name, source, self._layers, reusable, scratch, report))
             with (scratch / "record").open("wb", buffering=0) as draft:
-                draft.write(msgspec.json.encode(image))
+                draft.write(msgspec.json.encode(msgspec.structs.replace(image, source_key=key)))
                 await asyncio.to_thread(os.fsync, draft)
             (scratch / "record").rename(record)
         finally:
@@ -130,3 +149,7 @@ class ImageCache:
 
     def _read(self, record: Path) -> Image:
         return msgspec.convert(msgspec.json.decode(record.read_bytes()), Image)
+
+
+def _key(name: str, source: ImageSource) -> str:
+    return hashlib.sha256(msgspec.json.encode([name, source])).hexdigest()

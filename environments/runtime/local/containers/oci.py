@@ -32,6 +32,9 @@ FORBIDDEN_CALLS = (
     *("io_uring_setup", "io_uring_enter", "io_uring_register", "open_by_handle_at"),
 )
 FORBIDDEN_SOCKETS = (getattr(socket, "AF_VSOCK", 40), getattr(socket, "AF_ALG", 38))
+# FS_IOC_RESVSP, FS_IOC_RESVSP64 and FS_IOC_ZERO_RANGE, which are older names for fallocate.
+ALLOCATING_IOCTLS = (0x5828, 0x582A, 0x5839)
+CLONE_PARENT = 0x8000
 OWNER_CALLS = (
     *("chown", "fchown", "fchownat", "lchown", "mknod", "mknodat", "setgroups", "setuid", "setgid"),
     *("setreuid", "setregid", "setresuid", "setresgid", "setfsuid", "setfsgid"),
@@ -50,8 +53,8 @@ class Container:
     namespaces: str
     """The folder in /proc of the process whose namespaces the pod's containers share."""
     has_many_users: bool
-    largest_allocation: int
-    """In bytes. One call of fallocate could otherwise fill the disk between two measurements."""
+    may_allocate: bool
+    """Whether the node decides its calls of fallocate. If not, they all fail as unsupported."""
 
 
 def config(container: Container) -> Json:
@@ -134,16 +137,22 @@ def _seccomp(container: Container) -> Json:
             "args": [when] if when else [],
         }
 
-    too_large = {"index": 3, "op": "SCMP_CMP_GT", "value": container.largest_allocation}
-    rules = [answer(errno.EPERM, *FORBIDDEN_CALLS), answer(errno.ENOSPC, "fallocate", when=too_large)]
-    for family in FORBIDDEN_SOCKETS:
-        is_family = {"index": 0, "op": "SCMP_CMP_MASKED_EQ", "value": 2**32 - 1, "valueTwo": family}
-        rules.append(answer(errno.EAFNOSUPPORT, "socket", when=is_family))
+    def argument(index: int, value: int, mask: int = 2**32 - 1) -> Json:
+        return {"index": index, "op": "SCMP_CMP_MASKED_EQ", "value": mask, "valueTwo": value}
+
+    rules = [
+        answer(errno.EPERM, *FORBIDDEN_CALLS),
+        *(answer(errno.ENOTTY, "ioctl", when=argument(1, each, mask=0xFFFF)) for each in ALLOCATING_IOCTLS),
+        *(answer(errno.EAFNOSUPPORT, "socket", when=argument(0, each)) for each in FORBIDDEN_SOCKETS),
+    ]
+    if not container.may_allocate:
+        rules.append(answer(errno.EOPNOTSUPP, "fallocate"))
     if "SYS_ADMIN" not in container.spec.capabilities:
         # In a user namespace of its own, a process could mount a tmpfs that nothing counts.
-        flag = syscalls.NEW_USER
-        new_user = {"index": 0, "op": "SCMP_CMP_MASKED_EQ", "value": flag, "valueTwo": flag}
+        new_user = argument(0, syscalls.NEW_USER, mask=syscalls.NEW_USER)
         rules += [answer(errno.EPERM, "clone", "unshare", when=new_user), answer(errno.ENOSYS, "clone3")]
+        # A child with a parent outside the container would not be found among its processes.
+        rules.append(answer(errno.EPERM, "clone", when=argument(0, CLONE_PARENT, mask=CLONE_PARENT)))
     if container.spec.is_builder and not container.has_many_users:
         # buildah and package managers expect many users, so these calls succeed and do nothing.
         rules.append(answer(0, *OWNER_CALLS))

@@ -15,10 +15,10 @@ from msgspec import Struct
 from environments.runtime import layouts
 from environments.runtime.local.containers import paths, unpack
 from environments.runtime.local.containers.ids import IdMap
-from environments.runtime.local.containers.images import Config, Image, Report
+from environments.runtime.local.containers.images import Config, Image, Pull
 from environments.runtime.local.engine import CannotPull
 from environments.runtime.logins import docker_config
-from environments.runtime.spec import ImageSource, registry_of
+from environments.runtime.spec import registry_of
 from kimo.core.disk import Disk
 from kimo.core.errors import KimoError
 
@@ -38,23 +38,19 @@ class Puller:
     ids: IdMap
     disk: Disk
 
-    async def __call__(
-        self, name: str, source: ImageSource, layers: Path, scratch: Path, report: Report
-    ) -> Image:
-        """Return the image, whose layers are named by their folders in `layers`. Raises CannotPull."""
+    async def __call__(self, pull: Pull) -> Image:
+        """Return the image, whose layers are named by their folders. Raises CannotPull."""
         try:
             async with asyncio.timeout(TIMEOUT_S):
-                layout = Path(source.layout or await self._download(name, source, layers, scratch, report))
-                return await self._unpack(name, layout, layers, scratch, report)
+                return await self._unpack(pull, Path(pull.source.layout or await self._download(pull)))
         except TimeoutError:
-            raise CannotPull(f"{name}: it was not pulled after {TIMEOUT_S} s") from None
+            raise CannotPull(f"{pull.name}: it was not pulled after {TIMEOUT_S} s") from None
         except (CannotPull, KimoError, OSError, msgspec.DecodeError) as error:
-            raise CannotPull(f"{name}: {error}") from None
+            raise CannotPull(f"{pull.name}: {error}") from None
 
-    async def _download(
-        self, name: str, source: ImageSource, layers: Path, scratch: Path, report: Report
-    ) -> Path:
+    async def _download(self, pull: Pull) -> Path:
         """Copy the image into a new OCI layout, and return that."""
+        name, source, scratch = pull.name, pull.source, pull.scratch
         logins = {registry_of(name): source.login} if source.login else {}
         (scratch / "auth.json").write_text(docker_config(logins))
         options = ["--retry-times=2", "--authfile=auth.json"]
@@ -69,7 +65,7 @@ class Puller:
         if chosen := layouts.choose_platform(document, self.architecture, name):
             document = await read_manifest(f"{repository}@{chosen}")
         manifest = layouts.parse(document, layouts.Manifest)
-        missing = [each for each in manifest.layers if not (layers / each.hex).exists()]
+        missing = [each for each in manifest.layers if each.hex not in pull.reusable]
         if (total := sum(each.size for each in missing)) > layouts.MAX_BYTES:
             raise CannotPull(layouts.TOO_LARGE)
         layout = scratch / "layout"
@@ -81,21 +77,21 @@ class Puller:
         def report_progress() -> None:
             with suppress(FileNotFoundError):
                 done = sum(file.stat().st_blocks * 512 for file in layout.rglob("*") if file.is_file())
-                report(f"Pulling {name}: {min(done, total) / 1e6:.0f} of {total / 1e6:.0f} MB")
+                pull.report(f"Pulling {name}: {min(done, total) / 1e6:.0f} of {total / 1e6:.0f} MB")
 
         pinned = f"docker://{repository}@sha256:{hashlib.sha256(document).hexdigest()}"
         options += [f"--src-{tls}", "--quiet", "--remove-signatures", "--dest-oci-accept-uncompressed-layers"]
         await self._run([*skopeo, "copy", *options, pinned, "oci:layout"], scratch, report_progress)
         return layout
 
-    async def _unpack(self, name: str, layout: Path, layers: Path, scratch: Path, report: Report) -> Image:
-        manifest = layouts.manifest_of(layout)
+    async def _unpack(self, pull: Pull, layout: Path) -> Image:
+        manifest, layers, scratch = layouts.manifest_of(layout), pull.layers, pull.scratch
         if not 0 < len(manifest.layers) <= MAX_LAYERS:
             raise CannotPull(f"It has {len(manifest.layers)} layers, and must have from 1 to {MAX_LAYERS}")
         drafts = {each.hex: each for each in manifest.layers if not (layers / each.hex).exists()}
         ids = (self.ids.owner, "" if self.ids.first is None else self.ids.first)
         for number, layer in enumerate(drafts.values(), 1):
-            report(f"Unpacking {name}: layer {number} of {len(drafts)}")
+            pull.report(f"Unpacking {pull.name}: layer {number} of {len(drafts)}")
             (scratch / layer.hex).mkdir()
             arguments = [layouts.blob(layout, layer), scratch / layer.hex, *ids]
             await self._run([sys.executable, "-m", unpack.__name__, *map(str, arguments)], scratch)
@@ -126,7 +122,8 @@ class Puller:
         ending = asyncio.ensure_future(process.communicate())
         try:
             while not (await asyncio.wait([ending], timeout=0.05))[0]:
-                self.disk.check_room()
+                if self.disk.free_bytes() < self.disk.reserve_bytes:
+                    raise CannotPull(f"The disk of {self.disk.setting} is too full for it")
                 on_wait()
         finally:
             if process.returncode is None:

@@ -12,8 +12,9 @@ from environments.runtime.local.containers import mounts, paths
 from environments.runtime.local.containers.accounts import Account
 from environments.runtime.local.containers.ids import IdMap
 from environments.runtime.local.containers.images import Image
-from environments.runtime.local.disks import discard
-from environments.runtime.local.engine import Bind
+from environments.runtime.local.disks import discard, used_bytes
+from environments.runtime.local.engine import Bind, CannotStart
+from kimo.core.disk import Disk
 
 MAX_VOLUMES = 32
 
@@ -62,13 +63,21 @@ class Root:
             if has_pip and not any(has_own_rules):
                 self.write(f"{prefix}/pip.conf", "[install]\nuser = true\n")
 
-    def keep_volumes(self, store: Path, service: str) -> Iterator[Bind]:
+    def keep_volumes(self, store: Path, service: str, limit_mib: int, disk: Disk) -> Iterator[Bind]:
         """Yield a bind for each VOLUME of the image. Its folder in `store` begins as the image's own."""
         for folder in sorted({os.path.normpath(f"/{each}") for each in self._volumes()}):
             kept = store / hashlib.sha256(f"{service}:{folder}".encode()).hexdigest()[:16]
             if not kept.exists():
                 discard(draft := kept.with_suffix(".part"))
-                _run("cp", "-a", "--", self.make_folder(folder), draft)
+                source = self.make_folder(folder)
+                needed, used = (used_bytes([each]).get(each, 0) for each in (source, store))
+                if needed + used > limit_mib * 2**20:
+                    raise CannotStart(
+                        f"The image's volumes need more disk than its tier has, {limit_mib} MiB"
+                    )
+                if needed > max(disk.free_bytes() - disk.reserve_bytes, 2**20):
+                    raise OSError(f"The disk of {disk.setting} has no room for the image's volumes")
+                _run("cp", "-a", "--", source, draft)
                 draft.rename(kept)
             yield Bind("", kept, folder, read_only=False)
 

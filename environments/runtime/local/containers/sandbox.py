@@ -71,6 +71,8 @@ class ContainerSandbox(AsyncExitStack):
             self._indexes, self._endpoints = await engine.endpoints_for(spec)
         rules = routing.rules(spec, self._endpoints) if spec.egress else []
         await self._network.start(self._hostname, engine.ids, self._account, rules)
+        limit_mib = max([spec.limits.disk_mib, *(mount.size_mib for mount in spec.mounts)])
+        self.enter_context(engine.allocations.granted_to(self._network.helper.pid, limit_mib * 2**20))
         # It goes on while the first container is set up.
         self._way_out = asyncio.create_task(self._network.open_way_out())
         self.push_async_callback(asyncio.wait, [self._way_out])
@@ -136,8 +138,9 @@ class ContainerSandbox(AsyncExitStack):
         self._write_network_files(root)
         if spec.allows_exec:
             root.send_pip_installs_home(env["PATH"])
+        store, disk = self._store / spec.image_volumes, self._engine.disk
         volumes = (
-            root.keep_volumes(self._store / spec.image_volumes, program.name) if spec.image_volumes else ()
+            root.keep_volumes(store, program.name, spec.limits.disk_mib, disk) if spec.image_volumes else ()
         )
         for bind in binds:  # crun would give up at a link that leads nowhere.
             root.make_folder(bind.folder.rpartition("/")[0])
@@ -164,7 +167,7 @@ class ContainerSandbox(AsyncExitStack):
             binds=staged,
             namespaces=f"/proc/{self._network.helper.pid}",
             has_many_users=ids.has_many_users,
-            largest_allocation=self._engine.largest_allocation(spec),
+            may_allocate=self._engine.allocations.is_listening,
         )
 
     def _working_folder(self, program: Service, image: Image, home: str) -> str:

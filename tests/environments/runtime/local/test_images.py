@@ -1,6 +1,7 @@
 """A template's image is what runs, as it would under `docker run`."""
 
 import asyncio
+import gzip
 import os
 import tarfile
 from contextlib import closing
@@ -153,6 +154,30 @@ def test_a_private_image_in_the_cache_is_not_run_without_its_login(
 
 
 @on_local
+def test_a_private_layer_in_the_cache_is_not_had_by_naming_its_digest(
+    api, stranger, runtime, registry, settings, monkeypatch, tmp_path
+):
+    layers = [busybox_layer(), layer({"secret": "theirs alone"})]
+    claim = registry.push("claim", layers)
+    registry.delete_blobs(layers[1:])
+    with Registry(tmp_path) as private:
+        monkeypatch.setenv("KIMO_SOURCE_REGISTRIES", f"{private.host},{registry.host}")
+        settings.SOURCE_REGISTRIES = builds.source_registries()
+        runtime.template(api, image=private.push("secret", layers), registry_auth=LOGIN)
+    assert "blob" in runtime.template(stranger, "failed", image=claim)["reason"]
+
+
+@on_local
+def test_the_volumes_of_an_image_must_fit_its_tier(api, runtime, registry):
+    folders = ["/" + "/".join("v" * depth) for depth in range(1, 11)]
+    files = gzip.compress(layer({f"{folders[-1][1:]}/large": bytes(30 * 2**20)}))
+    image = registry.push("nested", [busybox_layer(), files], Volumes={each: {} for each in folders})
+    version = runtime.template(api, image=image, command="sleep 100")
+    environment = runtime.settle(api.environment(template=version["name"]), "failed")
+    assert "volumes need more disk than its tier has" in environment["reason"]
+
+
+@on_local
 @needs_egress
 def test_a_containerfile_builds_and_runs_with_no_registry_of_kimos(
     api, stranger, runtime, registry, settings
@@ -181,11 +206,11 @@ def test_a_built_layer_cannot_take_the_name_of_another(tmp_path):
 def test_pods_share_a_pull_and_only_unused_images_are_collected(tmp_path):
     pulls = []
 
-    async def pull(name, source, layers, scratch, report):
-        pulls.append(name)
+    async def pull(request):
+        pulls.append(name := request.name)
         await asyncio.sleep(0.01)
         for each in ("shared", name):
-            (layers / each).mkdir(exist_ok=True)
+            (request.layers / each).mkdir(exist_ok=True)
         return Image(["shared", name], Config())
 
     async def use(name):

@@ -1,9 +1,13 @@
 """Memory, processes and disk, which the local node keeps by measuring."""
 
+import os
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
+from environments.runtime import current
 from environments.runtime.local.engine import MAX_PROCESSES
-from tests.support.needs import needs_containers, needs_many_users, on_local
+from tests.support.needs import need, needs_containers, needs_many_users, on_local
 from tests.support.runtimes import reconcile
 
 pytestmark = [on_local, needs_containers]
@@ -63,10 +67,56 @@ def test_all_that_a_session_writes_counts_against_its_tier(api, runtime, command
     assert (reason, detail) == ("policy_violation", "It used more disk than its tier has, which is 256 MiB")
 
 
+MAP_AND_CLOSE = """import ctypes, os, time
+libc = ctypes.CDLL(None)
+for _ in range({count}):
+    file = {opening}
+    [os.write(file, bytes(2**20)) for _ in range(10)]
+    libc.mmap(None, 4096, 1, 1, file, 0), os.close(file)
+time.sleep(99)"""
+
+
+@pytest.mark.parametrize(
+    ("opening", "count", "reason"),
+    [
+        ('os.open("/tmp", os.O_TMPFILE | os.O_RDWR)', 30, "policy_violation"),
+        ('libc.memfd_create(b"a", 0)', 9, "oom"),
+    ],
+    ids=["on-disk", "in-memory"],
+)
+def test_a_file_that_only_a_mapping_holds_counts_too(api, runtime, opening, count, reason):
+    need(os.geteuid() == 0, "The kernel shows mapped files only to root")
+    command = ["python3", "-c", MAP_AND_CLOSE.format(opening=opening, count=count)]
+    assert ending_of(runtime, runtime.session(api, {"tier": SMALL}), command)[0] == reason
+
+
+def test_what_kimo_executes_in_a_container_counts_as_its_memory(api, runtime):
+    session = runtime.session(api, {"tier": SMALL})
+    command = ["python3", "-c", "import time; held = b'x' * 90 * 2**20; time.sleep(99)"]
+    with ThreadPoolExecutor() as pool:
+        pool.submit(current.workloads().execute, runtime.pod(session), command, "")
+        assert runtime.settle(session, "failed")["state_reason"] == "oom"
+
+
+def test_a_process_cannot_give_its_child_another_parent(api, runtime):
+    script = """import ctypes, os
+libc, stack = ctypes.CDLL(None, use_errno=True), ctypes.create_string_buffer(2**16)
+print(libc.clone(libc.getpid, ctypes.byref(stack, 2**15), 0x8000, None), os.strerror(ctypes.get_errno()))"""
+    assert runtime.output(runtime.session(api), ["python3", "-c", script]) == "-1 Operation not permitted\n"
+
+
 def test_one_call_cannot_reserve_more_than_the_limit(api, runtime):
     session = runtime.session(api)
-    script = "fallocate -l 10M small && ! fallocate -l 1G large 2>&1"
-    assert "No space left on device" in runtime.output(session, script)
+    script = (
+        "fallocate -l 10M small && du -m small && fallocate -p -l 1G small && ! fallocate -l 1G large 2>&1"
+    )
+    assert (
+        runtime.output(session, script) == "10\tsmall\nfallocate: fallocate failed: No space left on device\n"
+    )
+    reserve = "fcntl.ioctl(open('large', 'w'), 0x40305828, struct.pack('4xqq24x', 0, 2**30))"
+    assert "Inappropriate ioctl" in runtime.output(
+        session, f'! python3 -c "import fcntl, struct; {reserve}" 2>&1'
+    )
 
 
 @pytest.mark.slow
@@ -91,6 +141,19 @@ def test_an_environment_past_its_disk_fails_and_can_be_started_to_clean_up(api, 
     environment.do("retry")
     runtime.settle(environment, "active")
     assert runtime.output(environment, "sleep 4; rm a b; cat note") == "mine\n"
+
+
+@pytest.mark.slow
+def test_an_environment_past_its_disk_cannot_grow_by_starting_again_and_again(api, runtime):
+    grow = "name=$(date +%N); fallocate -l 200M a$name; fallocate -l 200M b$name; sleep 100"
+    environment = runtime.settle(api.environment({"command": grow, "ports": []}), "failed")
+    for _ in range(8):
+        if "have grown by another 1 GiB" in environment["reason"]:
+            return
+        assert "more disk than its tier has" in environment["reason"]
+        environment.do("retry")
+        runtime.settle(environment, "failed")
+    pytest.fail("It was started every time")
 
 
 THREADS = """import threading, time
