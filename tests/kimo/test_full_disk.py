@@ -1,6 +1,7 @@
 """A whole Kimo whose home is a disk of 600 MB."""
 
 import os
+import shutil
 import sys
 import threading
 from pathlib import Path
@@ -48,13 +49,14 @@ def test_one_tenant_writes_without_end_and_another_sees_no_error(small_disk):
         except Exception as error:
             errors.append(error)
 
+    free_at_first = shutil.disk_usage(stack.disk).free
     (worker := threading.Thread(target=work)).start()
     try:
         for command in ENDLESS.values():
             (writer := stack.session()).start(command)
             assert writer.becomes("stopped", 60).ending() == ("stopped", "policy_violation")
             assert writer["state_detail"] == "It kept writing when the disk of KIMO_HOME was nearly full"
-            eventually(lambda writer=writer: not stack.leftovers(writer.id))
+            eventually(lambda: shutil.disk_usage(stack.disk).free > free_at_first - 100 * 2**20)
         # An environment's files stay, so the disk stays low.
         environment = stack.environment({"command": ENDLESS["fast"], "ports": []}).becomes("failed", 60)
         assert "nearly full" in environment["reason"]

@@ -29,4 +29,4 @@ def _remedy() -> str:
                 return f"Run `sudo sysctl -w {name}={allowing}`, keep that in /etc/sysctl.d, and restart Kimo"
     if any(Path(marker).exists() for marker in CONTAINER_MARKERS):
         return "Run Kimo outside a container, or in one that has --privileged and a volume for KIMO_HOME"
-    return "Use Linux 5.11 or later with user namespaces, and keep KIMO_HOME on a local disk"
+    return "Use Linux 5.14 or later with user namespaces, and keep KIMO_HOME on a local disk"

@@ -56,7 +56,6 @@ class ContainerEngine:
         self.ids = ids.become_root_of_namespace()
         mounts.enter_namespace()
         zombies.adopt()
-        self.allocations = Allocations(disk)
         os.umask(0o022)  # Containers' users must be able to enter what is made for them.
         self.crun_state, self.init = mounts.STAGING / "crun", init.stage()
         self.crun_state.mkdir(0o711)
@@ -65,6 +64,7 @@ class ContainerEngine:
         self._images = ImageCache(state / "images", self.ids.name, puller)
         self._addresses = itertools.count(random.randrange(POD_NETWORK.num_addresses))
         self._resolved_at = 0.0
+        self.allocations = Allocations(disk)  # Last, since from here on `start` must answer its calls.
 
     async def start(self) -> None:
         """Run a container, to learn what works on this machine. Raises OSError if containers do not."""

@@ -173,8 +173,9 @@ def test_the_volumes_of_an_image_must_fit_its_tier(api, runtime, registry):
     files = gzip.compress(layer({f"{folders[-1][1:]}/large": bytes(30 * 2**20)}))
     image = registry.push("nested", [busybox_layer(), files], Volumes={each: {} for each in folders})
     version = runtime.template(api, image=image, command="sleep 100")
-    environment = runtime.settle(api.environment(template=version["name"]), "failed")
-    assert "volumes need more disk than its tier has" in environment["reason"]
+    environment = api.environment(template=version["name"])
+    runtime.reconcile_until(environment, lambda: "need more disk than its tier has" in environment["reason"])
+    assert 200 < len(list(runtime.store.glob(f"v1/{environment.id}/**/large"))) * 30 < 256
 
 
 @on_local
