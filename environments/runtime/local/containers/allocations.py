@@ -91,7 +91,8 @@ class Allocations:
             if call.size_bytes > min(room, limit_bytes):
                 self._respond(call.id, errno.ENOSPC)
             elif self._respond(call.id):
-                await asyncio.sleep(call.size_bytes / BYTES_PER_S)
+                # On a busy machine a granted call runs late, so the last of the room is given out slowly.
+                await asyncio.sleep(call.size_bytes / min(BYTES_PER_S, room))
 
     def _respond(self, id: int, error: int = 0) -> bool:
         """Make a call fail with the error, or with none go ahead. Returns whether it was still waiting."""
