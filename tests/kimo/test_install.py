@@ -73,7 +73,7 @@ def test_scripts_up_in_a_fresh_checkout_for_an_ordinary_user(fresh, package_inde
         assert stack.request(instance, "/file?name=/flag").text == instance["flag"] + "\n"
         session = stack.session()
         session.do("pause"), session.do("resume")
-        assert session.output("echo ran >note; cat note") == "ran\n"
+        assert session.output("fallocate -l 1M file && echo ran >note; cat note") == "ran\n"
         if os.geteuid():
             return  # Only root can change which subordinate ids a user has.
 
