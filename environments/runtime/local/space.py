@@ -16,7 +16,7 @@ from environments.runtime.local.process import Process
 from environments.runtime.spec import MAIN
 from kimo.core.disk import Disk
 
-MEASURE_S = 3
+MEASURE_S, LONGEST_PAUSE_S = 3, 10
 # The free space is read often enough that a writer this fast gets no further than the reserve's edge.
 FASTEST_BYTES_PER_S = 4 * 2**30
 SHORTEST_POLL_S, LONGEST_POLL_S = 0.005, 0.2
@@ -51,10 +51,12 @@ class SpaceMonitor:
             began, free = time.monotonic(), self._disk.free_bytes()
             await self._measure()
             # Counting many files must not take a whole core.
-            took_s = time.monotonic() - began
-            await asyncio.sleep(2 * took_s)
-            due = time.monotonic() + MEASURE_S + 20 * took_s
-            while time.monotonic() < due and free - self._disk.free_bytes() < MEASURE_AFTER_BYTES:
+            took_s = (ended := time.monotonic()) - began
+            earliest = ended + min(2 * took_s, LONGEST_PAUSE_S)
+            due = ended + min(MEASURE_S + 20 * took_s, LONGEST_PAUSE_S)
+            while (now := time.monotonic()) < earliest or (
+                now < due and free - self._disk.free_bytes() < MEASURE_AFTER_BYTES
+            ):
                 await asyncio.sleep(LONGEST_POLL_S)
                 if any(pod not in self._usage for pod in self._running()):
                     await self._measure([pod for pod in self._running() if pod not in self._usage])

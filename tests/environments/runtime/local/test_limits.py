@@ -14,6 +14,8 @@ pytestmark = [on_local, needs_containers]
 
 SMALL = 4  # The tier with 48 MiB of memory and 256 MiB of disk.
 FILL = "head -c {}M /dev/zero >{}"
+# It goes on growing, since what a folder holds when its pod is first measured is tolerated.
+GROW = "for _ in $(seq 30); do fallocate -l 100M large-$(date +%N); sleep 0.5; done; sleep 100"
 HOLD = """python3 -c 'import ctypes, os, time; file = {}
 [os.write(file, bytes(2**20)) for _ in range({})]; time.sleep(99)'"""
 
@@ -136,18 +138,17 @@ def test_a_volume_has_its_own_size_and_keeps_its_files(api, runtime):
 @pytest.mark.slow
 def test_an_environment_past_its_disk_fails_and_can_be_started_to_clean_up(api, runtime):
     environment = runtime.settle(api.environment(), "active")
-    start(runtime, environment, "echo mine >note; fallocate -l 200M a; fallocate -l 200M b")
+    start(runtime, environment, f"echo mine >note; {GROW}")
     assert "more disk than its tier has" in runtime.settle(environment, "failed")["reason"]
     environment.do("retry")
     runtime.settle(environment, "active")
-    assert runtime.output(environment, "sleep 4; rm a b; cat note") == "mine\n"
+    assert runtime.output(environment, "sleep 4; rm large-*; cat note") == "mine\n"
 
 
 @pytest.mark.slow
 def test_an_environment_past_its_disk_cannot_grow_by_starting_again_and_again(api, runtime):
-    grow = "name=$(date +%N); fallocate -l 200M a$name; fallocate -l 200M b$name; sleep 100"
-    environment = runtime.settle(api.environment({"command": grow, "ports": []}), "failed")
-    for _ in range(8):
+    environment = runtime.settle(api.environment({"command": GROW, "ports": []}), "failed")
+    for _ in range(16):
         if "have grown by another 1 GiB" in environment["reason"]:
             return
         assert "more disk than its tier has" in environment["reason"]
