@@ -34,6 +34,10 @@ class Disk:
         free = status.f_bavail * status.f_frsize
         return min(free, status.f_favail * BYTES_PER_FILE) if status.f_files else free
 
+    def bytes_above_reserve(self) -> int:
+        """Return the free space outside the reserve. It is negative while the reserve is in use."""
+        return self.free_bytes() - self.reserve_bytes
+
     def shortage(self) -> str:
         """Return a sentence that names the disk if it is too full for new work, and otherwise nothing."""
         if (free := self.free_bytes()) >= (needed := self.reserve_bytes // 2):

@@ -9,7 +9,7 @@ PERIOD_S = 3600
 MAX_GROWTH_BYTES = 2**30
 OBJECTION = (
     f"Its files were past their limit, and have grown by another {MAX_GROWTH_BYTES // 2**30} GiB. "
-    f"It can be started again within {PERIOD_S // 60} minutes, to clean them up"
+    f"Wait up to {PERIOD_S // 60} minutes, then start it again to clean them up"
 )
 
 
@@ -21,7 +21,10 @@ class Period:
 
 
 class Excess:
-    """A pod writes for a moment before it is measured, so each start could add to such a folder."""
+    """Remembers how much each folder has grown in the hour since it passed its limit.
+
+    A pod writes for a moment before it is measured, so each start could add to such a folder.
+    """
 
     def __init__(self) -> None:
         self._periods: dict[Path, Period] = {}

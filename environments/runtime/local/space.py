@@ -124,21 +124,21 @@ class SpaceMonitor:
         usage = self._usage[pod]
         usage.total = own_bytes + sum(lasting.values())
 
-        def is_over(folders: list[Path], extra: int, limit_mib: int) -> bool:
+        def enforce(folders: list[Path], extra: int, limit_mib: int, owner: str) -> None:
             at_first = sum(usage.first[folder] for folder in folders)
             now = sum(lasting[folder] for folder in folders)
             for folder in folders:
                 self.excess.record(folder, now, is_over=now > limit_mib * 2**20)
-            return extra + now > max(limit_mib * 2**20, at_first + SLACK_BYTES if folders else 0)
+            if extra + now > max(limit_mib * 2**20, at_first + SLACK_BYTES if folders else 0):
+                pod.evict(f"It used more disk than its {owner} has, which is {limit_mib} MiB")
 
         # A helper pod works on the files of a workspace that has its own limit.
         is_main = pod.spec.ref.role == MAIN
         workspace = [folder for folder, size_mib in pod.lasting_folders.items() if is_main and not size_mib]
-        if is_over(workspace, own_bytes, limit_mib := pod.spec.limits.disk_mib):
-            pod.evict(f"It used more disk than its tier has, which is {limit_mib} MiB")
+        enforce(workspace, own_bytes, pod.spec.limits.disk_mib, "tier")
         for folder, size_mib in pod.lasting_folders.items():
-            if size_mib and is_over([folder], 0, size_mib):
-                pod.evict(f"It used more disk than its volume has, which is {size_mib} MiB")
+            if size_mib:
+                enforce([folder], 0, size_mib, "volume")
 
 
 def _unlinked_bytes(process: Process) -> int:

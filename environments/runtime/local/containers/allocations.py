@@ -38,6 +38,8 @@ class Call(NamedTuple):
 
 
 class Allocations:
+    """Grants or refuses each call of fallocate, with a queue for each pod."""
+
     def __init__(self, disk: Disk) -> None:
         """Install the filter in this process, which must have no threads yet."""
         self._disk, self._queues = disk, dict[int, asyncio.Queue[Call]]()
@@ -87,7 +89,7 @@ class Allocations:
     async def _answer_in_turn(self, queue: asyncio.Queue[Call], limit_bytes: int) -> None:
         while True:
             call = await queue.get()
-            room = max(self._disk.free_bytes() - self._disk.reserve_bytes, SMALL_BYTES)
+            room = max(self._disk.bytes_above_reserve(), SMALL_BYTES)
             if call.size_bytes > min(room, limit_bytes):
                 self._respond(call.id, errno.ENOSPC)
             elif self._respond(call.id):

@@ -44,7 +44,7 @@ class Image(Struct, frozen=True):
     binds: list[Bind] = []
     """Only the built-in image has any."""
     source_key: str = ""
-    """It stands for the login or the build by which the image was had. It is empty for a public image."""
+    """A hash of the login that pulled it, or of the build that made it. Empty for a public image."""
 
     @property
     def env(self) -> dict[str, str]:
@@ -66,7 +66,7 @@ class Pull(NamedTuple):
     layers: Path
     """The folder of all unpacked layers."""
     reusable: set[str]
-    """The layers there that need no download. To know the digest of another's layer is no right to it."""
+    """The cached layers that need no download: those of public images, and of this same source."""
     scratch: Path
     report: Report
 

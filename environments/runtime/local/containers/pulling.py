@@ -122,7 +122,7 @@ class Puller:
         ending = asyncio.ensure_future(process.communicate())
         try:
             while not (await asyncio.wait([ending], timeout=0.05))[0]:
-                if self.disk.free_bytes() < self.disk.reserve_bytes:
+                if self.disk.bytes_above_reserve() < 0:
                     raise CannotPull(f"The disk of {self.disk.setting} is too full for it")
                 on_wait()
         finally:

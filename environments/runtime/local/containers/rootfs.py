@@ -75,7 +75,7 @@ class Root:
                     raise CannotStart(
                         f"The image's volumes need more disk than its tier has, {limit_mib} MiB"
                     )
-                if needed > max(disk.free_bytes() - disk.reserve_bytes, 2**20):
+                if needed > max(disk.bytes_above_reserve(), 2**20):
                     raise OSError(f"The disk of {disk.setting} has no room for the image's volumes")
                 _run("cp", "-a", "--", source, draft)
                 draft.rename(kept)
