@@ -21,6 +21,7 @@ from environments.pools.models import Spare
 from environments.runs import queue
 from environments.runs.models import UNFINISHED, Run
 from environments.runtime import current
+from environments.runtime.storage import SESSIONS
 from environments.sandboxes.models import LONGEST_PAUSE, STARTED, Session
 from environments.snapshots import ledger
 from environments.snapshots.models import KEPT, Block, Snapshot
@@ -131,7 +132,7 @@ def _charge(stored: Metered, *, only_if: bool) -> None:
 
 def _unknown_sessions(ids: set[str]) -> Iterator[str]:
     for session_id in sorted(ids - set(Session.objects.filter(pk__in=ids).values_list("pk", flat=True))):
-        yield f"The pod of {session_id} has no session. It ends when Kimo starts, and its files with it."
+        yield f"The pod of {session_id} has no session, and ends when Kimo starts. Files stay in {SESSIONS}/."
 
 
 def _lost_blocks() -> list[Block]:

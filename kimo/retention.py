@@ -18,6 +18,7 @@ from environments.challenges.models import LIVE_STATES, Instance, OldFlag
 from environments.runs import output
 from environments.runs.models import Run
 from environments.sandboxes.models import Session
+from environments.snapshots.models import Snapshot
 from environments.workspaces.models import Environment
 from kimo.core import objects, spool
 from kimo.core.machine import StateMachine
@@ -53,7 +54,9 @@ def _before(column: str, **also: Any) -> Callable[[datetime], Q]:
 
 
 def _old_sessions(since: datetime) -> Q:
-    return Q(created_at__lt=since, ended_at__lt=since, due_at=None)
+    """One whose final snapshot is kept stays too, for the session that will carry on from it."""
+    kept = Snapshot.objects.filter(pk=OuterRef("final_snapshot_id"), state=Snapshot.State.READY)
+    return Q(~Exists(kept), created_at__lt=since, ended_at__lt=since, due_at=None)
 
 
 def _old_runs(since: datetime) -> Q:
@@ -111,7 +114,7 @@ RULES = {
     "runs.Run": Rule(_old_runs, first=_remove_output),
     "sandboxes.Session": Rule(_without_runs(_old_sessions)),
     "challenges.Instance": Rule(_old_instances, first=_keep_flags),
-    "workspaces.Publication": Rule(_ended("done", "failed")),
+    "workspaces.Update": Rule(_ended("done", "failed")),
     "workspaces.Environment": Rule(_without_runs(_old_environments)),
     "snapshots.Snapshot": Rule(_ended("deleted", "error", due_at=None)),
     "volumes.Volume": Rule(_ended("deleted", "error", due_at=None)),
@@ -156,10 +159,10 @@ UNRULED = {
 def forget_old() -> None:
     """One turn. If that leaves some, it queues the next, so that no task is long."""
     spool.remove_abandoned()
-    with postponed_by_outages("The removal of old publications"):
-        # An environment and its latest publication protect each other.
+    with postponed_by_outages("The removal of old updates"):
+        # An environment and its latest updates protect each other.
         old = Environment.objects.filter(_old_environments(timezone.now() - HISTORY))
-        old.exclude(publication=None).update(publication=None)
+        old.exclude(last_update=None).update(publication=None, last_update=None)
     has_more = False
     for label, rule in RULES.items():
         try:

@@ -107,7 +107,13 @@ CELERY_IMPORTS = ["kimo.core.mail", "kimo.retention"]
 # What waits for strangers' servers has a queue and a process of its own, so that it delays no start.
 _COURIER = ("projects.webhooks", "billing.payments", "kimo.core.mail")
 # So has what moves gigabytes, or adds up a million rows.
-_PORTER = ("environments.snapshots", "environments.builds", "billing.tasks", "kimo.retention")
+_PORTER: tuple[str, ...] = (
+    "environments.snapshots",
+    "environments.builds",
+    "billing.tasks",
+    "kimo.retention",
+)
+_PORTER += ("environments.sandboxes", "environments.workspaces")
 CELERY_TASK_ROUTES = {f"{name}.*": {"queue": "courier"} for name in _COURIER}
 CELERY_TASK_ROUTES |= {f"{name}.*": {"queue": "porter"} for name in _PORTER}
 CELERY_BEAT_SCHEDULE = {
@@ -118,6 +124,8 @@ CELERY_BEAT_SCHEDULE = {
         ("books", "billing.tasks.keep_books", 5.0),
         ("retention", "kimo.retention.forget_old", 3600.0),
         ("mail", "kimo.core.mail.send_due", 60.0),
+        # The local node measures its own pods.
+        *[("disks", "environments.sandboxes.tasks.measure_workspaces", 5.0)] * (RUNTIME != "local"),
     ]
 }
 

@@ -92,10 +92,8 @@ def _send_sources(template: Template, guest: Guest) -> None:
     definition = template.definition
     assert definition.containerfile
     context: Iterable[bytes] = [seeds.archive(definition.files)]
-    if definition.context:
-        context = objects.pieces(
-            contexts.find(template.organization_id, definition.context).earliest("pk").key
-        )
+    if digest := definition.context or definition.archive:
+        context = objects.pieces(contexts.find(template.organization_id, digest).earliest("pk").key)
     sources = {
         SCRIPT.name: [SCRIPT.read_bytes()],
         "Containerfile": [definition.containerfile.encode()],

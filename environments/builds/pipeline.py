@@ -28,6 +28,7 @@ STEPS: dict[str, Callable[[Template], Done]] = {
     "sbom": images.list_packages,
     "scan": scanner.scan,
     "sign": images.sign,
+    "unpack": trials.unpack,
     "setup": trials.set_up,
     "boot": trials.boot,
 }

@@ -1,4 +1,4 @@
-"""The steps that run the template itself: its `setup`, and then its command, each in a pod of its own."""
+"""The steps that make a template's starting snapshot, and try its command out."""
 
 from django.conf import settings
 from django.db import transaction
@@ -26,19 +26,38 @@ STEADY_S = 2
 MAX_PASSWD_CHARACTERS = 16_000
 
 
+def unpack(template: Template) -> Done:
+    """Make the version's starting snapshot from its archive. Its `setup` then begins with those files."""
+    if "snapshot" not in template.progress:
+        _begin_snapshot(template, Snapshot.Origin.ARCHIVE, "Its template has an archive")
+    return _await_snapshot(template)
+
+
 def set_up(template: Template) -> Done:
-    if not (snapshot := Snapshot.objects.filter(pk=template.progress.get("snapshot", "")).first()):
+    """Run the version's `setup`, and make its starting snapshot from the workspace that this leaves."""
+    if "snapshot" not in template.progress:
         workshop.run(template, _setup_spec(template), template.definition.setup)
-        with transaction.atomic():
-            snapshot = snapshots.begin(
-                template,
-                source_id=template.pk,
-                tier=template.definition.tier,
-                name=template.name,
-                reason="Its template's setup has run",
-                actor="porter",
-            )
-            workshop.note(template, snapshot=snapshot.pk)
+        _begin_snapshot(template, Snapshot.Origin.POD, "Its template's setup has run")
+    return _await_snapshot(template)
+
+
+@transaction.atomic
+def _begin_snapshot(template: Template, origin: str, reason: str) -> None:
+    snapshot = snapshots.begin(
+        template,
+        source_id=template.pk,
+        tier=template.definition.tier,
+        name=template.name,
+        trigger=Snapshot.Trigger.TEMPLATE,
+        origin=origin,
+        reason=reason,
+        actor="porter",
+    )
+    workshop.note(template, snapshot=snapshot.pk)
+
+
+def _await_snapshot(template: Template) -> Done:
+    snapshot = Snapshot.objects.get(pk=template.progress["snapshot"])
     if snapshot.passing:
         raise Waiting("Its starting snapshot is being made")
     if snapshot.state != Snapshot.State.READY:
@@ -93,7 +112,7 @@ def _boot_spec(template: Template) -> PodSpec:
     spec = recipe.pod_spec(template, workshop.ref(template, MAIN), recipe.secrets(template))
     private = tuple(replace(port, public=False) for port in spec.ports)
     restart = spec.restart and bool(spec.services)  # A command may exit until its database is up.
-    return replace(spec, ports=private, restart=restart, grace_s=1)
+    return replace(spec, ports=private, restart=restart, grace_s=1, stored_at="")
 
 
 def _setup_spec(template: Template) -> PodSpec:

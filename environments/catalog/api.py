@@ -112,7 +112,7 @@ class Contexts(ScopedViewSet):
 
     @extend_schema(request=BYTES, responses=reports.ContextSerializer)
     def upload(self, request: Request) -> Deferred:
-        """A tar archive for a Containerfile to copy from. It is kept for a day, or as long as a template."""
+        """A tar archive for a template's `context` or `archive`. It is kept for a day, or as long as that."""
         assert isinstance(request._request, ASGIRequest)
         organization_id, body = self.key.organization_id, request._request.scope["body"]
         contexts.check_room(organization_id, int(request.headers.get("Content-Length") or 0))

@@ -1,4 +1,4 @@
-"""Archives for builds. Kimo only stores them: a builder's pod unpacks them."""
+"""Archives for builds and workspaces. Only pods make files of them."""
 
 import asyncio
 import hashlib
@@ -54,17 +54,18 @@ def find(organization_id: str, digest: str) -> QuerySet[Context]:
     return Context.objects.filter(organization=organization_id, digest=digest, is_stored=True)
 
 
-def keep(organization_id: str, digest: str) -> None:
+def keep(organization_id: str, digest: str, field: str) -> None:
     if not find(organization_id, digest).update(touched_at=timezone.now()):
-        raise Invalid.field("context", "There is no such context. Send the archive with PUT /contexts first.")
+        raise Invalid.field(field, "There is no such context. Send the archive with PUT /contexts first.")
 
 
 def unused_since(moment: datetime) -> Q:
     """A version that has failed keeps none."""
     versions = Template.objects.exclude(state=Template.State.FAILED).alias(
-        context=KT("stored_definition__context")
+        context=KT("stored_definition__context"), archive=KT("stored_definition__archive")
     )
-    naming = versions.filter(organization=OuterRef("organization"), context=OuterRef("digest"))
+    names_it = Q(context=OuterRef("digest")) | Q(archive=OuterRef("digest"))
+    naming = versions.filter(names_it, organization=OuterRef("organization"))
     return Q(~Exists(naming), touched_at__lte=moment)
 
 

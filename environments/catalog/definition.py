@@ -66,6 +66,11 @@ class Definition(Struct, frozen=True):
     containerfile: str | None = None
     context: str | None = None
     setup: tuple[str, ...] = ()
+    archive: str | None = None
+    boot_check: bool = True
+    stop_grace_s: int | None = None
+    max_busy_s: float = 3600.0
+    idle_paths: list[str] = []
 
     @property
     def has_image(self) -> bool:

@@ -28,7 +28,7 @@ def _bound(texts: list[str], most_bytes: int) -> None:
         raise ValidationError(f"Can be {most_bytes // 2**10} KiB at most, all together.")
 
 
-def _runnable(text: str) -> str:
+def runnable(text: str) -> str:
     """A script that was saved on Windows cannot start as it is. Other files stay as they came."""
     script = text.removeprefix("\ufeff")
     if not script.startswith("#!"):
@@ -78,7 +78,7 @@ class FilesField(serializers.DictField):
         for given, text in super().to_internal_value(data).items():
             if (path := _inner_path(given)) in files:
                 raise ValidationError(f"{path!r} is given twice.")
-            files[path] = _runnable(text)
+            files[path] = runnable(text)
         _bound([*files, *files.values()], MAX_FILES_BYTES)
         refuse_clashes(files)
         return files

@@ -100,8 +100,9 @@ def _add_version(template: Template, definition: Definition, reason: str, actor:
     template.stored_definition = definition.stored()
     template.digest = template.definition_digest = definition.digest()
     template.stored_steps = msgspec.to_builtins(plans.make(template))
-    if definition.context:
-        contexts.keep(template.organization_id, definition.context)
+    for field in ("context", "archive"):
+        if digest := getattr(definition, field):
+            contexts.keep(template.organization_id, digest, field)
     has_work = template.next_step is not None
     building = Template.objects.filter(organization=template.organization_id, state=State.BUILDING)
     if has_work and building.count() >= MAX_BUILDING:

@@ -17,7 +17,7 @@ from projects.models import Organization
 
 # In place of a name, for the image that Kimo built.
 BUILT = ""
-STEPS = ("build", "resolve", "sbom", "scan", "sign", "setup", "boot")
+STEPS = ("build", "resolve", "sbom", "scan", "sign", "unpack", "setup", "boot")
 
 
 class Step(Struct, frozen=True):
@@ -132,6 +132,15 @@ class Template(Leased):
     def definition(self) -> Definition:
         return msgspec.convert(self.stored_definition, Definition)
 
+    def has_files_of(self, other: "Template") -> bool:
+        """Return whether the workspaces of both versions begin with the same files."""
+
+        def files(template: Template) -> tuple[object, ...]:
+            definition = template.definition
+            return definition.files, definition.archive, definition.setup and template.starting_snapshot_id
+
+        return files(self) == files(other)
+
     @property
     def steps(self) -> list[Step]:
         return msgspec.convert(self.stored_steps, list[Step])
@@ -184,7 +193,7 @@ class Finding(models.Model):
 
 
 class Context(models.Model):
-    """An archive that a Containerfile copies from."""
+    """An archive that a Containerfile copies from, or that a template's workspaces begin as."""
 
     organization = models.ForeignKey(Organization, models.PROTECT, related_name="+", db_index=False)
     digest = models.CharField(max_length=71)

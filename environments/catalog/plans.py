@@ -35,10 +35,13 @@ def make(template: Template) -> list[Step]:
     )
     why_not["setup"] = "" if definition.setup else "It has no setup"
     why_not["boot"] = "There is nothing new to try out" if no_image and not definition.setup else ""
+    why_not["boot"] = why_not["boot"] if definition.boot_check else "Its boot_check is off"
+    why_not["unpack"] = ""
     for name in sorted(settings.REQUIRED_STEPS) if definition.has_image or definition.given_images else ():
         if problem := why_not[name] or _out_of_reach(unread):
             raise Invalid(f"The operator requires the step `{name}`, and it cannot be taken. {problem}.")
-    return [Step(name, State.SKIPPED if why_not[name] else State.PENDING, why_not[name]) for name in STEPS]
+    names = [name for name in STEPS if name != "unpack" or definition.archive]
+    return [Step(name, State.SKIPPED if why_not[name] else State.PENDING, why_not[name]) for name in names]
 
 
 def outcome(steps: list[Step]) -> str:

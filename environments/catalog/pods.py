@@ -1,7 +1,6 @@
 """From a template to a pod, in the same way for every kind of workload."""
 
 from django.conf import settings
-from msgspec.structs import replace
 
 from billing.tiers import get_tier
 from environments.catalog import grants, registries, trust
@@ -25,6 +24,8 @@ from environments.runtime.spec import (
 
 # The empty quotes keep `pkill -f tail` and `pkill -f sleep` from matching the shell, and ending the pod.
 IDLE = ("sh", "-c", "while :; do ta''il -f /dev/null || sle''ep 1; done")
+# The default grace of an environment, and of any other workload.
+LASTING_GRACE_S, GRACE_S = 30, 5
 # pip installs there by itself, since it cannot write to the image.
 DEFAULT_IMAGE_ENV = {"NPM_CONFIG_PREFIX": f"{WORKSPACE_FOLDER}/.local"}
 
@@ -55,7 +56,7 @@ def pod_spec(
         probe=probe,
         mounts=(workspace,) if workspace else (),
         scratch=None if workspace else definition.files,
-        has_template_files=bool(definition.files or definition.setup),
+        has_template_files=bool(definition.files or definition.archive or definition.setup),
         services=tuple(_service(service, template) for service in definition.services),
         image_volumes=storage.image_volumes(ref.owner.id) if workspace else "",
         user=_user(definition.user, has_image=definition.has_image),
@@ -65,6 +66,7 @@ def pod_spec(
         image_sources=registries.sources(template),
         is_built=bool(definition.containerfile),
         image_passwd=_passwd(template),
+        grace_s=definition.stop_grace_s or (LASTING_GRACE_S if workspace else GRACE_S),
     )
     has_start = template.starting_snapshot_id and not workspace
     return kit.begin_as(spec, template.starting_snapshot_id) if has_start else spec
@@ -76,12 +78,11 @@ def check_allowed(template: Template) -> None:
     trust.check(template)
 
 
-def seed_job(template: Template, owner: Owner) -> PodSpec:
-    """The helper pod that makes a lasting workspace."""
-    if not template.starting_snapshot_id:
-        return current.storage().seed(owner, template.definition.files)
-    job = kit.begin_as(current.storage().seed(owner, None), template.starting_snapshot_id)
-    return replace(job, limits=replace(job.limits, disk_mib=get_tier(template.definition.tier).disk_mib))
+def seed_job(template: Template, owner: Owner, snapshot_id: str = "") -> PodSpec:
+    """Return the helper pod that makes an environment's workspace, from the snapshot or else the template."""
+    if snapshot_id := snapshot_id or template.starting_snapshot_id:
+        return kit.begin_as(current.storage().finish_seed(owner), snapshot_id, storage.FIRST_DRAFT)
+    return current.storage().seed(owner, template.definition.files)
 
 
 def _image(template: Template, given: str | None) -> str:

@@ -10,7 +10,7 @@ from environments.catalog.definition import Definition
 from environments.catalog.models import Template
 from environments.catalog.pods import runtime_notice
 from environments.catalog.reports import ImageSerializer, StepSerializer
-from environments.runtime.spec import GUEST_PORT
+from environments.runtime.spec import GUEST_PORT, MAX_GRACE_S
 from kimo.core.api.fields import (
     ChoiceField,
     DurationField,
@@ -102,6 +102,24 @@ class DefinitionSerializer(ProgramSerializer):
         required=False, help_text="Run once. Each workspace begins as it left its own."
     )
     files = fields.FilesField(required=False)
+    archive = fields.DigestField(
+        required=False, allow_null=True, help_text="An archive whose files each workspace begins with."
+    )
+    boot_check = serializers.BooleanField(
+        required=False, help_text="Whether a new version must start once before it is ready."
+    )
+    stop_grace_s = DurationField(
+        most=MAX_GRACE_S, required=False, allow_null=True, help_text="From SIGTERM to SIGKILL."
+    )
+    max_busy_s = DurationField(
+        least=0, required=False, help_text="How long CPU use alone keeps an environment awake."
+    )
+    idle_paths = serializers.ListField(
+        child=fields.PathField(),
+        max_length=4,
+        required=False,
+        help_text="Where the app reports its activity.",
+    )
     ports = serializers.ListField(child=PortSerializer(), max_length=16, required=False)
     readiness = ReadinessSerializer(required=False, allow_null=True)
     quiet_paths = serializers.ListField(child=fields.PathField(), max_length=32, required=False)
@@ -133,6 +151,9 @@ class TemplateInput(DefinitionSerializer):
         get_tier(tier)
         return tier
 
+    def validate_stop_grace_s(self, seconds: float | None) -> int | None:
+        return math.ceil(seconds) if seconds else None  # Kubernetes takes whole seconds.
+
     def validate_ports(self, ports: list[dict[str, Any]]) -> list[dict[str, Any]]:
         for index, port in enumerate(ports):
             port.setdefault("name", f"port-{port['port']}" if index else "web")
@@ -163,6 +184,11 @@ class TemplateInput(DefinitionSerializer):
             raise ValidationError({"containerfile": "Give this or an `image`, and not both."})
         if data.get("context") and not data.get("containerfile"):
             raise ValidationError({"context": "It needs a `containerfile` to be built with."})
+        has_http_port = any(port.get("protocol", "http") == "http" for port in data.get("ports", []))
+        if data.get("idle_paths") and not has_http_port:
+            raise ValidationError(
+                {"idle_paths": "They need an HTTP port to be asked at: add one to `ports`."}
+            )
         if "registry_auth" in data and not data.get("image"):
             raise ValidationError({"registry_auth": "It needs an `image` to log in for."})
         max_ttl = data.get("max_ttl", DEFAULTS.max_ttl)

@@ -26,6 +26,7 @@ from kimo.core.models import installation_label
 
 RETRY = timedelta(seconds=0.5)
 HELLO_S = 1
+LISTENS_WITHIN_S = 3
 SUSPECT_FOR_S = 120
 SILENT = "The guest does not answer. Something has stopped it, or Kimo cannot reach the pod"
 NO_KIT = re.compile(r"no such file|not found", re.IGNORECASE)
@@ -118,6 +119,14 @@ def _execute(pod: Pod, alone: bool) -> Contact:
 def probe(guest: Guest | None, patience_s: float = HELLO_S) -> str | None:
     """Its boot, if it answers."""
     return asyncio.run(guest.within(patience_s).boot_if_any()) if guest else None
+
+
+def reach_helper(pod: Pod) -> Guest:
+    """Return the program of a running helper pod, which may need a moment more to listen."""
+    guest, deadline = reach(pod.ref, place_in(pod)), time.monotonic() + LISTENS_WITHIN_S
+    while not probe(guest) and time.monotonic() < deadline:
+        time.sleep(0.03)
+    return guest
 
 
 def _pack_kit() -> NotYet | CannotStart:

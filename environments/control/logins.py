@@ -22,7 +22,7 @@ def issue(workload: Workload, port: str | None, *, actor: str) -> Login:
     base = workload.urls[workload.find_port(port).name]
     token, now = secrets.token_urlsafe(32), timezone.now()
     link = LoginLink.objects.create(
-        digest=crypto.digest(token), workload_id=workload.pk, actor=actor, expires_at=now + LIFETIME
+        digest=crypto.digest(token), workload_id=workload.route_id, actor=actor, expires_at=now + LIFETIME
     )
     return Login(f"{base}{PATH}?token={token}", link.expires_at)
 

@@ -97,6 +97,11 @@ class Workload(Metered):
         return addresses.urls(self.host, self.definition)
 
     @property
+    def route_id(self) -> str:
+        """The id by which the gateway and its logins know the workload."""
+        return self.pk
+
+    @property
     def secrets(self) -> Iterable[str]:
         """What is taken out of its logs."""
         return ()

@@ -32,10 +32,11 @@ def read(owner: Owner) -> Sequence[Pod]:
 
 
 def remove(pod: Pod) -> None:
-    """Delete the pod, and by force once it has been terminating for so long that its node must be dead."""
+    """Delete the pod, and by force once it is so far past its grace that its node must be dead."""
+    timeout = timedelta(seconds=pod.grace_s + settings.FORCE_DELETE_AFTER_S)
     if pod.terminating_since is None:
         current.workloads().delete(pod)
-    elif timezone.now() - pod.terminating_since > timedelta(seconds=settings.FORCE_DELETE_AFTER_S):
+    elif timezone.now() - pod.terminating_since > timeout:
         current.workloads().delete(pod, force=True)
 
 
@@ -86,6 +87,18 @@ def run_helper(job: PodSpec, pods: Iterable[Pod]) -> Pod | None:
     elif helper.terminating_since:
         remove(helper)  # On a dead node it would keep the name for good.
     return helper
+
+
+def keep_only(job: PodSpec | None, pods: Sequence[Pod]) -> Pod | None:
+    """Remove all of these pods but the job's, create that if its name is free, and return it if it exists."""
+    wanted = next((pod for pod in pods if job and pod.ref == job.ref and not pod.terminating_since), None)
+    for pod in pods:
+        if pod is not wanted:
+            # The next helper of that name needs the same policy.
+            remove(pod) if job and job.ref.name == pod.ref.name else dismiss(pod)
+    if job and all(pod.ref.name != job.ref.name for pod in pods):
+        current.workloads().create(job)
+    return wanted
 
 
 def has_failed(helper: Pod) -> bool:

@@ -100,7 +100,10 @@ class Dispatcher:
     def _admit(self, exchange: Exchange, admission: Admission) -> Target:
         target = admission.check()
         exchange.admission = admission
-        is_quiet = target.quiet_paths and exchange.request.path in target.quiet_paths
+        request = exchange.request
+        is_quiet = (target.quiet_paths and request.path in target.quiet_paths) or (
+            target.reports_idleness and request.is_background_read
+        )
         exchange.timer = None if is_quiet else target.timer
         return target
 

@@ -76,6 +76,12 @@ class Request:
     def is_from_browser(self) -> bool:
         return self.method == b"GET" and not self.websocket and "text/html" in self.header(b"accept").lower()
 
+    @property
+    def is_background_read(self) -> bool:
+        """Whether a page that is already open has sent it, and it changes nothing. WebSockets are such."""
+        is_from_page = any(map(self.header, (b"origin", b"referer", b"sec-fetch-mode")))
+        return self.method in (b"GET", b"HEAD") and is_from_page and not self.is_from_browser
+
     def header(self, name: bytes) -> str:
         return next(
             (value.decode("latin-1").strip() for key, value in self.headers if key.lower() == name), ""

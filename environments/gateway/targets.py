@@ -4,10 +4,12 @@ import socket
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import timedelta
 from enum import StrEnum, auto
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from django.db.models import Q
 from django.utils import timezone
 
 from environments.catalog.definition import Port
@@ -16,18 +18,21 @@ from environments.challenges.models import STARTED_STATES, Instance
 from environments.control import addresses
 from environments.control.kinds import registry
 from environments.guest.client import Guest
-from environments.sandboxes import clock
-from environments.sandboxes.models import Session
+from environments.sandboxes import clock, restarts
+from environments.sandboxes import lifecycle as sandboxes
+from environments.sandboxes.models import Reason, Session, sessions
 from environments.workspaces import lifecycle, timers
 from environments.workspaces.models import LIVE, Environment, environments
 from kimo.core import heartbeats
-from kimo.core.errors import InvalidTransition, NotReady
+from kimo.core.errors import InvalidTransition, NotReady, TryAgainSoon
 from projects.models import Halt
 
 ACTOR = "gateway"
 SESSION_ACTIVITY = "session"
 # In the place of a port's name, where no template can put it. One route serves all numbers.
 ANY_PORT = "*"
+# So that traffic does not start one failing session after another.
+WAKES_AFTER_FAILURE = timedelta(seconds=30)
 
 
 class State(StrEnum):
@@ -45,6 +50,14 @@ class Timer(NamedTuple):
     owner_id: str
     activity: str
     ttl_s: float
+
+
+class Surface(NamedTuple):
+    """What a template says about requests."""
+
+    ports: list[Port]
+    quiet_paths: frozenset[str]
+    reports_idleness: bool
 
 
 class Tunnel(NamedTuple):
@@ -68,6 +81,8 @@ class Target:
 
     kind: str
     id: str
+    """That of the workload, or for a named session, of the first in its line."""
+    id_of_row: str
     organization: str
     project: str
     name: str
@@ -81,6 +96,8 @@ class Target:
     timer: Timer | None = None
     """None for what never sleeps."""
     quiet_paths: frozenset[str] = frozenset()
+    reports_idleness: bool = False
+    """Whether the app says when it is in use, so that what its pages ask for by themselves does not count."""
 
 
 def load(labels: Collection[str]) -> dict[str, Target]:
@@ -100,23 +117,41 @@ def load(labels: Collection[str]) -> dict[str, Target]:
         chosen = open_now.filter(host__in=secret).select_related("project", "seat")
         by_host |= {row.host: row for row in chosen}
     if ids:
-        in_time = Session.objects.select_related("project").exclude(expires_at__lte=timezone.now())
-        by_host |= {row.pk: row for row in in_time.filter(pk__in=ids) if row.takes_runs}
+        by_host |= _sessions_at(ids)
     found = {}
     for label, (port_name, _, host) in wanted.items():
         if row := by_host.get(host):
-            ports, quiet_paths = _surface(getattr(row, "started_template_id", row.template_id))
+            surface = _surface(getattr(row, "started_template_id", row.template_id))
             if port_name == ANY_PORT and row.kind == Session.kind:
-                found[label] = _session(row, None, quiet_paths)
-            elif port := next((port for port in ports if port_name in ("", port.name)), None):
-                found[label] = VIEWS[row.kind](row, port, quiet_paths)
+                found[label] = _session(row, None, surface)
+            elif port := next((port for port in surface.ports if port_name in ("", port.name)), None):
+                found[label] = VIEWS[row.kind](row, port, surface)
+    return found
+
+
+def _sessions_at(hosts: Collection[str]) -> dict[str, Session]:
+    """Return the session at each host. The address of a named line leads to its newest, even if it sleeps."""
+    rows = Session.objects.select_related("project").filter(
+        Q(pk__in=hosts) | Q(line_id__in=hosts, has_name=True)
+    )
+    now = timezone.now()
+    found: dict[str, Session] = {}
+    for row in rows:
+        is_open = row.takes_runs and not (row.expires_at and row.expires_at <= now)
+        found |= {row.pk: row} if is_open else {}
+        if row.has_name and (row.takes_runs or restarts.has_kept_files(row)):
+            found[row.line_id] = row
     return found
 
 
 def wake(target: Target) -> bool:
     """Get it going. Returns whether it has tried. Whether that worked shows in the next `load`."""
+    if target.kind == Session.kind and target.state == State.SUSPENDED:
+        with suppress(TryAgainSoon, InvalidTransition):
+            sandboxes.wake(sessions().get(pk=target.id_of_row), actor=ACTOR)
+        return True
     if target.kind != Environment.kind:
-        return False  # No request starts any other kind.
+        return False
     if target.state == State.STARTING and heartbeats.is_beating(heartbeats.WATCH):
         return False  # Readiness comes from the watch.
     assert target.timer
@@ -134,7 +169,7 @@ def record_activity(batch: Collection[Timer]) -> set[str]:
 
 
 def report_failure(target: Target) -> None:
-    registry[target.kind].reconcile(target.id, ACTOR)
+    registry[target.kind].reconcile(target.id_of_row, ACTOR)
 
 
 def retry(target: Target, actor: str) -> None:
@@ -143,12 +178,12 @@ def retry(target: Target, actor: str) -> None:
 
 
 @lru_cache(4096)
-def _surface(template_id: str) -> tuple[list[Port], frozenset[str]]:
+def _surface(template_id: str) -> Surface:
     definition = Template.objects.get(pk=template_id).definition
-    return definition.http_ports, frozenset(definition.quiet_paths)
+    return Surface(definition.http_ports, frozenset(definition.quiet_paths), bool(definition.idle_paths))
 
 
-def _environment(environment: Environment, port: Port, quiet_paths: frozenset[str]) -> Target:
+def _environment(environment: Environment, port: Port, surface: Surface) -> Target:
     return Target(
         **_common(environment, port),
         name=environment.name,
@@ -157,11 +192,12 @@ def _environment(environment: Environment, port: Port, quiet_paths: frozenset[st
         reason=environment.reason,
         last_logs=environment.last_logs,
         timer=Timer(environment.pk, port.activity, environment.ttl_s(port.activity)),
-        quiet_paths=quiet_paths,
+        quiet_paths=surface.quiet_paths,
+        reports_idleness=surface.reports_idleness,
     )
 
 
-def _instance(instance: Instance, port: Port, quiet_paths: frozenset[str]) -> Target:
+def _instance(instance: Instance, port: Port, surface: Surface) -> Target:
     """Its visitors are players, so they are told neither causes nor output."""
     state, reason = State.ACTIVE, ""
     if instance.restarting and instance.state != Instance.State.UNHEALTHY:
@@ -173,26 +209,39 @@ def _instance(instance: Instance, port: Port, quiet_paths: frozenset[str]) -> Ta
     )
 
 
-def _session(session: Session, port: Port | None, quiet_paths: frozenset[str]) -> Target:
+def _session(session: Session, port: Port | None, surface: Surface) -> Target:
     state, reason, common = State.ACTIVE, "", _common(session, port)
-    if session.state == Session.State.PAUSED:
+    now = timezone.now()
+    if (
+        session.state == Session.State.FAILED
+        and session.state_reason != Reason.HOST_FAILURE
+        and now - session.changed_at < WAKES_AFTER_FAILURE
+    ):
+        state, reason = (
+            State.UNHEALTHY,
+            "Its last session failed. The next request in a moment starts another",
+        )
+    elif not session.takes_runs or (session.expires_at and session.expires_at <= now):
+        state, reason = State.SUSPENDED, "It is being woken"
+    elif session.state == Session.State.PAUSED:
         state, reason = State.PAUSED, "The session is paused. Resume it"
     elif not (session.is_serving and session.pod_ip):
         state, reason = State.STARTING, session.reason
     if state != State.ACTIVE:
         common["pod"] = None
     elif not port and (guest := session.guest):
-        ports = _surface(session.template_id)[0]
-        declared = tuple((each.port, (session.pod_ip, session.pod_ports[each.name])) for each in ports)
+        declared = tuple(
+            (each.port, (session.pod_ip, session.pod_ports[each.name])) for each in surface.ports
+        )
         common["pod"] = Pod(session.pk, session.generation, Tunnel(guest, declared))
     return Target(
         **common,
-        name=session.pk,
+        name=session.name or session.pk,
         public=session.public,
         state=state,
         reason=reason,
         timer=Timer(session.pk, SESSION_ACTIVITY, session.idle_timeout_s),
-        quiet_paths=quiet_paths,
+        quiet_paths=surface.quiet_paths,
     )
 
 
@@ -203,7 +252,8 @@ def _common(row: Environment | Instance | Session, port: Port | None) -> dict[st
     address = (row.pod_ip, row.pod_ports[port.name]) if port and row.pod_ip else None
     return {
         "kind": row.kind,
-        "id": row.pk,
+        "id": row.route_id,
+        "id_of_row": row.pk,
         "organization": row.organization_id,
         "project": row.project_id,
         "halt": row.project.halt,

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from environments.guest.program.wire import MAX_DEPTH
+from environments.guest.program.wire import MAX_DEPTH, MAX_HOLES
 
 Count = Annotated[int, Meta(ge=0, lt=2**62)]
 Small = Annotated[int, Meta(ge=0, lt=2**31)]
@@ -71,15 +71,17 @@ class Processes(Struct, frozen=True):
     processes: list[Process]
 
 
-class Entry(Struct, frozen=True):
+class Entry(Struct, frozen=True, kw_only=True):
     name: Quoted
     type: FileType
     size: Count
     mode: Small
     modified: Annotated[float, Meta(ge=0, le=2**37)]
+    link: QuotedPath | None = None
+    """What a symbolic link holds."""
 
 
-class Details(Entry, frozen=True):
+class Details(Entry, frozen=True, kw_only=True):
     path: QuotedPath
     owner: Label
     group: Label
@@ -123,9 +125,29 @@ class TreeEntry(Struct, frozen=True, array_like=True):
     target: QuotedPath
     twin: Small
     """Files with several names are numbered. A twin is a further name for the one with its number."""
+    holes: Annotated[list[tuple[Count, Count]], Meta(max_length=MAX_HOLES)] = []
+    """The offset and length of each hole of a sparse file. `size` does not count them."""
 
 
 class TreePart(Struct, frozen=True):
     entries: list[TreeEntry] = []
     is_last: bool = False
     frozen_ms: Small = 0
+
+
+class CpuTime(Struct, frozen=True):
+    seconds: Annotated[float, Meta(ge=0, le=2**53)]
+
+
+class Revision(Struct, frozen=True):
+    has_manifest: bool
+
+
+class Applied(Struct, frozen=True):
+    conflicts: list[str]
+    """The first of them, percent-encoded."""
+    conflict_count: Count
+
+
+class Names(Struct, frozen=True):
+    names: list[Label]

@@ -10,18 +10,22 @@ import msgspec
 
 from environments.guest.answers import (
     Answer,
+    Applied,
     Change,
     Changes,
+    CpuTime,
     Details,
     Found,
     Hello,
     Job,
     Listing,
+    Names,
     Piece,
     Process,
     Processes,
     Progress,
     Reading,
+    Revision,
     TreePart,
 )
 from environments.guest.link import Link, Unreachable
@@ -31,6 +35,8 @@ from kimo.core.errors import KimoError, TooLarge
 T = TypeVar("T")
 DISK_S = 60
 WRITE_S = 3
+# For a helper pod's work on a whole workspace.
+TREE_S = 1800
 LISTEN_S = 30
 # Of an answer in many frames, which a hostile guest would never end.
 MAX_LIST_BYTES = 32 * 2**20
@@ -121,6 +127,10 @@ class Guest:
             await link.receive(Answer)
             return link.unframed()
 
+    async def cpu_seconds(self) -> float:
+        """Return the CPU time that the pod's processes have used."""
+        return (await self._call("cpu_seconds", CpuTime))[0].seconds
+
     async def discard(self, id: str) -> None:
         await self._call("discard", Answer, id=id)
 
@@ -155,6 +165,10 @@ class Guest:
                         await link.send({}, chunk[start : start + PIECE_BYTES])
                 await link.send({})
             return (await link.receive(Found))[0]
+
+    async def put_link(self, at: Location, target: str) -> Found:
+        """Make a symbolic link that holds `target`, which is percent-encoded."""
+        return (await self._call("put_link", Found, b"", DISK_S, **at._asdict(), target=target))[0]
 
     async def delete_file(self, at: Location) -> Found:
         return (await self._call("delete_file", Found, b"", DISK_S, **at._asdict()))[0]
@@ -192,12 +206,27 @@ class Guest:
                 if part.is_last:
                     return
 
-    async def begin_filling(self, snapshot_id: str) -> Link:
-        """Only a pod's intake takes this call. The caller sends a tree, awaits an answer, and closes."""
+    async def has_manifest(self, revision: int) -> bool:
+        """Ask a helper pod whether it is known what was delivered into that revision."""
+        return (await self._call("describe_revision", Revision, b"", DISK_S, revision=revision))[
+            0
+        ].has_manifest
+
+    async def apply(self, current: int, revision: int, *, replace: bool, is_delivery: bool) -> Applied:
+        """Have a helper pod make a revision from the current one and the trees that were staged for it."""
+        arguments = {"current": current, "revision": revision, "replace": replace, "is_delivery": is_delivery}
+        return (await self._call("apply", Applied, b"", TREE_S, **arguments))[0]
+
+    async def find_oversized(self, limits: dict[str, int]) -> list[str]:
+        """Ask a helper pod which of these workspaces take more bytes than their limits."""
+        return (await self._call("find_oversized", Names, b"", TREE_S, limits=limits))[0].names
+
+    async def begin_tree(self, request: dict[str, Any]) -> Link:
+        """Open a call to an intake, or a helper's `stage`. The caller sends a tree, and awaits an answer."""
         link = Link(self.patience_s)
         try:
             await link.open(self.host, self.port, self.token)
-            await link.send({"snapshot": snapshot_id})
+            await link.send(request)
             await link.receive(Answer)
         except BaseException:
             link.close()

@@ -14,6 +14,7 @@ from environments.guest.program import pack
 from environments.runtime.spec import (
     GUEST_PORT,
     WORKSPACE_FOLDER,
+    Limits,
     Mount,
     Owner,
     PodRef,
@@ -32,7 +33,8 @@ FROM_SOURCE = """import os, pathlib, sys
 sys.path.insert(0, os.environ["FILES"] + "/guest.zip")
 """
 PACK = "from kimo_guest import pack; pack.main(pathlib.Path(os.environ[sys.argv[1]], sys.argv[2]))"
-INTAKE = "from kimo_guest import intake; intake.main()"
+INTAKE = "from kimo_guest import intake; intake.main(*sys.argv[1:])"
+HELPER = "from kimo_guest import helper; helper.main()"
 
 
 def token(ref: PodRef) -> str:
@@ -50,11 +52,27 @@ def equip_alone(spec: PodSpec) -> PodSpec:
     return replace(_with_port(spec), prelude=prelude, allows_exec=True)
 
 
-def begin_as(spec: PodSpec, snapshot_id: str) -> PodSpec:
-    """Nothing in the pod starts until Kimo has sent it that snapshot, as its workspace."""
-    files = {"guest.zip": _zipped(), "token": token(spec.ref).encode()}
-    prelude = Prelude(settings.GUEST_IMAGE, _python(INTAKE), files, PORT.name, awaits=snapshot_id)
+def begin_as(spec: PodSpec, snapshot_id: str, subfolder: str = "") -> PodSpec:
+    """Return a pod in which nothing starts until Kimo has sent it that snapshot, into its workspace."""
+    command = _python(INTAKE, subfolder)
+    prelude = Prelude(settings.GUEST_IMAGE, command, _files(spec.ref), PORT.name, awaits=snapshot_id)
     return replace(_with_port(spec), scratch={}, prelude=prelude)
+
+
+def helper(ref: PodRef, *mounts: Mount, limits: Limits = HELPER_LIMITS) -> PodSpec:
+    """Return a helper pod that takes Kimo's calls about the files in these mounts, until it is deleted."""
+    return PodSpec(
+        ref=ref,
+        image=settings.GUEST_IMAGE,
+        command=_python(HELPER),
+        limits=limits,
+        ports=(replace(PORT, hidden=False),),
+        mounts=mounts,
+        files=_files(ref),
+        is_helper=True,
+        restart=False,
+        grace_s=1,
+    )
 
 
 def start_command(image: str, *, alone: bool = False) -> list[str]:
@@ -78,6 +96,10 @@ def packing_job(image: str, installation: str) -> PodSpec:
 
 def _with_port(spec: PodSpec) -> PodSpec:
     return spec if PORT in spec.ports else replace(spec, ports=(*spec.ports, PORT))
+
+
+def _files(ref: PodRef) -> dict[str, bytes]:
+    return {"guest.zip": _zipped(), "token": token(ref).encode()}
 
 
 def _python(statement: str, *arguments: str) -> tuple[str, ...]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from environments.catalog.models import Template
 from environments.control.models import Workload
-from environments.runtime.spec import PodRef, PodSpec
+from environments.runtime.spec import Owner, PodRef, PodSpec
 
 Secrets = dict[str, str] | None
 
@@ -18,8 +18,10 @@ class Recipe:
     """What a spare is born with."""
     is_deployed: bool = False
     """A deployment, and not a bare pod."""
-    has_lasting_workspace: bool = False
-    """On the shared volume, where helper pods make and remove it."""
+    needs_seed: bool = False
+    """Whether a helper pod must make its workspace first."""
+    removal: Callable[[Template, Owner], PodSpec] | None = None
+    """Returns the helper pod that removes its workspace, if that is on the shared volume."""
     needs_guest: bool = False
 
 

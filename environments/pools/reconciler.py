@@ -22,7 +22,7 @@ from environments.pools.models import Pool, Spare, run_of
 from environments.pools.recipes import recipes
 from environments.runtime import current
 from environments.runtime.pod import Phase, Pod
-from environments.runtime.spec import MAIN
+from environments.runtime.spec import MAIN, PodSpec
 from environments.runtime.workloads import Declined, Rejected
 from environments.snapshots import lifecycle as snapshots
 from kimo.core import deadlines
@@ -87,7 +87,7 @@ def _warm(spare: Spare, pods: Sequence[Pod]) -> None:
         return
     if recipe.is_deployed:
         spare.amend(public_ports=runtime.deploy(spec))
-    elif not recipe.has_lasting_workspace or spare.is_seeded or _seed(spare, pods):
+    elif not recipe.needs_seed or spare.is_seeded or _seed(spare, pods):
         runtime.create(spec)
 
 
@@ -123,22 +123,22 @@ def _clear(spare: Spare, pods: Sequence[Pod]) -> bool:
     recipe = recipes[spare.pool.kind]
     if recipe.is_deployed:
         return pod_steps.undeploy(spare.ref, pods)
-    if recipe.has_lasting_workspace and not spare.is_wiped:
+    if recipe.removal and not spare.is_wiped:
         others = [pod for pod in pods if pod.ref.role != "remove"]
         for pod in others:
             pod_steps.dismiss(pod)
         if not others:
-            _wipe(spare, pods)
+            _wipe(spare, recipe.removal(spare.pool.template, spare.ref.owner), pods)
         if not spare.is_wiped:
             return False
-    if recipe.has_lasting_workspace and not pods:
+    if recipe.removal and not pods:
         pod_steps.release_helpers(spare.pk)
     return pod_steps.clear(spare.ref, pods)
 
 
-def _wipe(spare: Spare, pods: Sequence[Pod]) -> None:
+def _wipe(spare: Spare, job: PodSpec, pods: Sequence[Pod]) -> None:
     try:
-        helper = pod_steps.run_helper(current.storage().remove(spare.ref.owner), pods)
+        helper = pod_steps.run_helper(job, pods)
     except Rejected as refusal:
         log.warning("Cannot remove the files of %s: %s", spare.pk, refusal)
         return

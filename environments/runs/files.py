@@ -1,21 +1,23 @@
 """Files, streamed between a client and a guest. None is ever held whole."""
 
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
-from contextlib import aclosing
+from contextlib import AbstractAsyncContextManager, aclosing
 from typing import Any
 from urllib.parse import quote
 
 from environments.guest.answers import Found
-from environments.guest.client import Location
+from environments.guest.client import Guest, Location
 from environments.guest.program.wire import ANYWHERE
 from environments.runs.models import Workplace
 from environments.runs.visits import visit
+from environments.runtime.spec import WORKSPACE_VARIABLE
 from kimo.core.api.parsing import check_text
 from kimo.core.errors import Invalid, TooLarge
 
 MAX_FILE_BYTES = 10 * 2**30
 MAX_NAME_BYTES = 255
 MAX_PATH_BYTES = 3072
+MAX_TARGET_BYTES = 4095
 
 
 def locate(root: str, path: bytes) -> Location:
@@ -42,7 +44,7 @@ async def get(
     workplace: Workplace, at: Location, after: str, limit: int
 ) -> AsyncGenerator[Found | bytes, None]:
     """Yields what is there, and then a file's bytes."""
-    async with visit(workplace) as guest, aclosing(guest.get_file(at, after, limit)) as parts:
+    async with _visit(workplace, at) as guest, aclosing(guest.get_file(at, after, limit)) as parts:
         async for part in parts:
             yield part
 
@@ -77,10 +79,27 @@ async def put(
 
     if size > limit:
         raise too_large
-    async with visit(workplace) as guest:
+    async with _visit(workplace, at) as guest:
         return await guest.put_file(at, bounded(), mode, labels)
 
 
+async def put_link(workplace: Workplace, at: Location, content: AsyncIterable[bytes]) -> Found:
+    """Make a symbolic link that holds the content."""
+    target = b""
+    async for chunk in content:
+        if len(target := target + chunk) > MAX_TARGET_BYTES:
+            raise TooLarge(f"A link can hold {MAX_TARGET_BYTES} bytes at most.")
+    if not (target and at.path) or b"\0" in target:
+        raise Invalid("A link needs a name, and as the body, a path with no NUL in it.")
+    async with _visit(workplace, at) as guest:
+        return await guest.put_link(at, quote(target))
+
+
 async def delete(workplace: Workplace, at: Location) -> Found:
-    async with visit(workplace) as guest:
+    async with _visit(workplace, at) as guest:
         return await guest.delete_file(at)
+
+
+def _visit(workplace: Workplace, at: Location) -> AbstractAsyncContextManager[Guest]:
+    """Only the workspace can be reached without the workload's own pod."""
+    return visit(workplace, for_files=at.root == WORKSPACE_VARIABLE)

@@ -55,3 +55,9 @@ def give_up(workplace: Workplace, problem: str, actor: str) -> None:
         for run in without_output(workplace.unfinished_runs()):
             arrow = Run.fail if run.state == Run.State.RUNNING else Run.cancel
             run.move(arrow, reason="guest_panic", detail=problem, actor=actor)
+
+
+def record_file_server(workplace: Workplace, pod: Pod | None) -> None:
+    """Write down where the workplace's file server listens, or that none does."""
+    contact = {**guests.place_in(pod), "generation": pod.ref.generation} if pod and pod.is_running else None
+    workplace.note(files_contact=contact)

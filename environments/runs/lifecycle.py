@@ -8,7 +8,7 @@ from django.db import transaction
 
 from environments.runs import follower, queue, reconciler
 from environments.runs.attendant import Attendant
-from environments.runs.models import Run, Workplace
+from environments.runs.models import Run, Workplace, without_output
 from kimo.core import crypto
 from kimo.core.database import OUTAGE
 from kimo.core.errors import InvalidTransition, QuotaExceeded
@@ -71,6 +71,12 @@ def kill_cancelled(workplace: Workplace, actor: str) -> None:
     deadline = time.monotonic() + reconciler.PATIENCE_S
     for run in takewhile(lambda _: time.monotonic() < deadline, alive):
         Attendant(run, workplace, actor, reconciler.PATIENCE_S).attend_briefly()
+
+
+def fail_for_memory(workplace: Workplace, actor: str) -> None:
+    """With its row held: fail the runs that were running when its whole pod ran out of memory."""
+    for run in without_output(workplace.unfinished_runs().filter(state=Run.State.RUNNING)):
+        run.move(Run.fail, reason="oom", detail="The pod ran out of memory", actor=actor)
 
 
 def _attend(run: Run, workplace: Workplace, actor: str, linger_s: float = 0) -> None:

@@ -12,6 +12,7 @@ from environments.control import guests, tasks
 from environments.control.models import Workload
 from environments.guest.client import Guest
 from environments.runs import signals
+from environments.runtime.spec import FILE_SERVER, PodRef
 from kimo.core import bus
 from kimo.core.deadlines import soon
 from kimo.core.machine import Columns, StateMachine
@@ -19,6 +20,7 @@ from kimo.core.tasks import enqueue
 from projects.models import Organization, Project
 
 DEFAULT_SLOTS = 4
+FILES_SERVED_FOR = timedelta(seconds=30)
 UNFINISHED_STATES = ("queued", "running")
 UNFINISHED = Q(state__in=UNFINISHED_STATES)
 
@@ -37,6 +39,10 @@ class Workplace(Workload):
     guest_wanted_since = models.DateTimeField(null=True)
     """Someone needs a guest, and there is none or it does not answer."""
     guest_problem = models.TextField(blank=True)
+    files_wanted_until = models.DateTimeField(null=True)
+    """Until when a helper pod is to serve its files, because its own pod cannot."""
+    files_contact: Any = models.JSONField(null=True)
+    """Where that helper listens, with its pod's generation."""
 
     class Meta:
         abstract = True
@@ -54,6 +60,30 @@ class Workplace(Workload):
         wanted = {"guest_wanted_since": timezone.now(), "due_at": soon()}
         if self.is_up and self.amend(Q(guest_wanted_since=None), **wanted):
             self.hurry()
+
+    def want_file_server(self) -> None:
+        """Have a helper pod serve its files, for FILES_SERVED_FOR from now."""
+        now, until = timezone.now(), self.files_wanted_until
+        is_fresh = until and until - now > FILES_SERVED_FOR / 2
+        if not is_fresh and self.amend(files_wanted_until=now + FILES_SERVED_FOR, due_at=soon()):
+            self.hurry()
+
+    @property
+    def file_server(self) -> Guest | None:
+        """The helper pod that serves its files, if one is known to run."""
+        contact = self.files_contact
+        return (
+            guests.reach(PodRef(self.owner, FILE_SERVER, contact["generation"]), contact) if contact else None
+        )
+
+    @property
+    def is_file_server_wanted(self) -> bool:
+        return self.files_wanted_until is not None and self.files_wanted_until > timezone.now()
+
+    @property
+    def may_use_file_server(self) -> bool:
+        """Whether its files are stored, and a helper pod may change them now."""
+        return False
 
     @property
     def guest(self) -> Guest | None:

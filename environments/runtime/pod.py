@@ -48,6 +48,9 @@ class Pod(Struct, frozen=True, kw_only=True):
     shares_pids: bool = False
     """Whether its processes can see those of the machine."""
     frozen: bool = False
+    loses_workspace: bool = False
+    """Whether its workspace is on its node's disk, and is removed with it."""
+    grace_s: int = 0
     awaits: str = ""
     """What its prelude is waiting for now."""
     prelude_error: str = ""
@@ -83,6 +86,11 @@ class Pod(Struct, frozen=True, kw_only=True):
     @property
     def serving(self) -> bool:
         return self.ready and bool(self.ip) and not self.gone
+
+    @property
+    def is_running(self) -> bool:
+        """Whether its command runs at an address, whatever its readiness check says."""
+        return self.phase == Phase.RUNNING and bool(self.ip) and not (self.gone or self.crash_looping)
 
     @property
     def in_trouble(self) -> bool:

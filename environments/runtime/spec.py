@@ -7,11 +7,14 @@ from msgspec import Struct
 
 MAIN = "main"
 BUILDER = "build"
+# The roles of the helper pods that serve a workspace with no app running, and that update its files.
+FILE_SERVER, UPDATER = "files", "update"
 FILES_VARIABLE = "FILES"
 FILES_FOLDER = "/kimo/files"
 WORKSPACE_VARIABLE = "WORKSPACE"
 WORKSPACE_FOLDER = "/workspace"
 ALIAS_VARIABLE = "WORKSPACE_ALIAS"
+MAX_GRACE_S = 600
 USER_ID = 1000
 USER_NAME = "user"
 USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -20,6 +23,7 @@ BUILTIN_IMAGE = "(built-in)"
 # What a local pod calls the machine's loopback, at the few ports that it may reach there.
 MACHINE_HOST = "host.kimo.internal"
 GUEST_PORT = 49983
+GUEST_PROGRAM = "kimo-guest"
 BUILDER_CAPABILITIES = (
     *("AUDIT_WRITE", "CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "MKNOD", "NET_BIND_SERVICE"),
     *("SETFCAP", "SETGID", "SETPCAP", "SETUID", "SYS_ADMIN", "SYS_CHROOT"),
@@ -154,7 +158,9 @@ class PodSpec(Struct, frozen=True, kw_only=True):
     mounts: tuple[Mount, ...] = ()
     """Without `scratch`, the first is $HOME, and the command starts there."""
     scratch: dict[str, str] | None = None
-    """A workspace that ends with the pod, and begins as these files."""
+    """The files that its workspace begins as, if that is not one of `mounts`."""
+    stored_at: str = ""
+    """The folder of the shared volume that holds that workspace. Without one, it ends with the pod."""
     scratch_alias: str = ""
     """Another place at which that workspace is found."""
     prelude: Prelude | None = None
@@ -189,6 +195,7 @@ class PodSpec(Struct, frozen=True, kw_only=True):
     gated: bool = False
     """It gets no node, and mounts nothing, until it is let through."""
     grace_s: int = 5
+    """How long its processes have between SIGTERM and SIGKILL."""
 
     @property
     def main(self) -> Service:

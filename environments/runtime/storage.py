@@ -3,18 +3,24 @@
 Each job is the spec of a helper pod, so it is the same on every runtime, nobody waits for it, and a link
 in a workspace leads no further than that pod's mounts. Each may be cut off, or run twice.
 
-Layout 1: `v1/<owner id>/<revision>/`. A revision appears whole, by a rename.
+Layout 1: an environment has `v1/<id>/<revision>/`, and a revision appears whole, by a rename. A session has
+`sessions/v1/<id>/`.
 """
 
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from environments.runtime.seeds import archive
-from environments.runtime.spec import WORKSPACE_VARIABLE, Limits, Mount, Owner, PodRef, PodSpec
+from environments.runtime.spec import FILE_SERVER, WORKSPACE_VARIABLE, Limits, Mount, Owner, PodRef, PodSpec
 
 LAYOUT = "v1"
+SESSIONS = f"sessions/{LAYOUT}"
 FIRST_REVISION = 1
+FIRST_DRAFT = f"{FIRST_REVISION}.part"
 GUEST_KITS = "guest"
-CLEANING_ROLES = ("prune", "remove", "survey")
+# These save files or free space, so the local node runs them on a full disk and while it is cordoned.
+CLEANING_ROLES = ("prune", "remove", "survey", FILE_SERVER)
 HELPER_LIMITS = Limits(cpu=0.5, memory_mib=256, disk_mib=64)
 
 # A workload may have taken the permissions off its own folders.
@@ -24,19 +30,10 @@ discard() { [ ! -e "$1" ] || { chmod -R u+rwX "$1" || true; rm -rf "$1"; }; }
 SEED = """mkdir -p "$STORE/$1" && cd "$STORE/$1"
 [ ! -d "$2" ] || exit 0
 discard "$2.part" && mkdir "$2.part"
-if [ "$3" = files ]; then
-    tar -xzf "$FILES/seed.tar.gz" -C "$2.part"
-else
-    chmod -R u+rX "$WORKSPACE" 2>/dev/null || true
-    cp -a "$WORKSPACE/." "$2.part"
-fi
+tar -xzf "$FILES/seed.tar.gz" -C "$2.part"
 mv "$2.part" "$2"
 """
-COPY = """[ ! -d "$1" ] || exit 0
-discard "$1.part" && mkdir "$1.part"
-cp -RPp "$SOURCE/." "$1.part"
-mv "$1.part" "$1"
-"""
+FINISH_SEED = 'if [ -d "$1" ]; then discard "$1.part"; else mv "$1.part" "$1"; fi'
 PRUNE = """for entry in [0-9]*; do
     if [ -e "$entry" ] && [ "$entry" != "$1" ] && [ "${entry%.part}" -le "$2" ]; then discard "$entry"; fi
 done
@@ -45,12 +42,27 @@ SURVEY = """cd "$STORE"
 for entry in "$1"/*/[0-9]*; do [ ! -d "$entry" ] || echo "$entry"; done | tail -n "+$2" | head -n "$3"
 echo end
 """
-REMOVE = 'discard "$1"'
+REMOVE = 'discard "$1"; discard "$1.part"'
 TRY_OUT = ": >.kimo-trial && rm .kimo-trial"
 
 
 def workspace(owner_id: str, revision: int) -> Mount:
     return Mount(WORKSPACE_VARIABLE, f"{LAYOUT}/{owner_id}/{revision}")
+
+
+def revisions(owner: Owner) -> Mount:
+    """Return the mount of the folder that holds all of an environment's revisions."""
+    return Mount("REVISIONS", f"{LAYOUT}/{owner.id}")
+
+
+def session_workspace(workspace_id: str) -> Mount:
+    """Return the mount of a session's workspace, or with an empty id, of the folder that holds them all."""
+    return Mount(WORKSPACE_VARIABLE, f"{SESSIONS}/{workspace_id}".rstrip("/"))
+
+
+def as_user(job: PodSpec, user: int | None) -> PodSpec:
+    """Return the job, changed so that it can read and remove the files of a pod that ran as `user`."""
+    return replace(job, user=user, capabilities=("DAC_OVERRIDE", "FOWNER") if user == 0 else ())
 
 
 def image_volumes(owner_id: str) -> str:
@@ -66,22 +78,26 @@ def volume(volume_id: str, size_gib: int = 0) -> Mount:
 class Storage:
     helper_image: str
 
-    def seed(self, owner: Owner, files: dict[str, str] | None) -> PodSpec:
-        """Make the first revision. With no `files`, from a scratch workspace that the caller adds."""
-        arguments = [f"{LAYOUT}/{owner.id}", FIRST_REVISION, "scratch" if files is None else "files"]
-        packed = None if files is None else {"seed.tar.gz": archive(files)}
+    def seed(self, owner: Owner, files: dict[str, str]) -> PodSpec:
+        """Return the job that makes an environment's first revision from these files."""
+        arguments, packed = [f"{LAYOUT}/{owner.id}", FIRST_REVISION], {"seed.tar.gz": archive(files)}
         return self._job(PodRef(owner, "seed"), SEED, arguments, Mount("STORE", ""), files=packed)
 
-    def copy(self, owner: Owner, revision: int, source: Mount) -> PodSpec:
-        """Make a revision from another workspace."""
-        origin = Mount("SOURCE", source.path, read_only=True)
-        return self._job(PodRef(owner, "copy", revision), COPY, [revision], _revisions(owner), origin)
+    def finish_seed(self, owner: Owner) -> PodSpec:
+        """Return the job that makes it from FIRST_DRAFT, which the caller adds a prelude to fill."""
+        job = self._job(PodRef(owner, "seed"), FINISH_SEED, [FIRST_REVISION])
+        return replace(job, scratch={}, stored_at=revisions(owner).path)
 
     def prune(self, owner: Owner, *, keep: int, up_to: int) -> PodSpec:
-        return self._job(PodRef(owner, "prune", up_to), PRUNE, [keep, up_to], _revisions(owner))
+        return self._job(PodRef(owner, "prune", up_to), PRUNE, [keep, up_to], revisions(owner))
 
     def remove(self, owner: Owner, turn: int = 0) -> PodSpec:
         return self._job(PodRef(owner, "remove", turn), REMOVE, [f"{LAYOUT}/{owner.id}"], Mount("STORE", ""))
+
+    def remove_session_workspace(self, owner: Owner, workspace_id: str) -> PodSpec:
+        """Return the job that removes a session's workspace."""
+        folder = session_workspace(workspace_id).path
+        return self._job(PodRef(owner, "remove"), REMOVE, [folder], Mount("STORE", ""))
 
     def survey(self, owner: Owner, *, skipping: int, most: int) -> PodSpec:
         """Print the path of each revision of each workspace, and then `end`."""
@@ -106,7 +122,3 @@ class Storage:
             restart=False,
             grace_s=1,
         )
-
-
-def _revisions(owner: Owner) -> Mount:
-    return Mount("REVISIONS", f"{LAYOUT}/{owner.id}")

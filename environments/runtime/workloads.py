@@ -131,6 +131,9 @@ class Workloads(Protocol):
     def holding_services(self, pod: Pod) -> AbstractContextManager[None]:
         """Keeps still what the pod's guest cannot stop itself, until the block or this process ends."""
 
+    def cpu_seconds(self, pod: Pod) -> float | None:
+        """Return the CPU time that its processes have used, or None where only its guest can tell."""
+
     def confines_builders(self) -> bool:
         """Whether a builder's pod gets a user namespace. Without one, its root is the machine's."""
 

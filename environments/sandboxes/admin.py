@@ -11,7 +11,7 @@ from environments.control.console import WorkloadAdmin, WorkloadCreation
 from environments.runs.admin import command_line
 from environments.runs.models import Run
 from environments.runs.output import streams
-from environments.sandboxes import lifecycle, saving, serializers
+from environments.sandboxes import lifecycle, restarts, saving, serializers
 from environments.sandboxes.models import Reason, Session
 from environments.snapshots.admin import snapshots_table
 from environments.snapshots.models import Snapshot
@@ -28,6 +28,7 @@ State = Session.State
 
 class NewSession(WorkloadCreation):
     shape = serializers.SessionInput
+    name = forms.Text(required=False, help_text="With one, it sleeps when it ends, and wakes with its files.")
     idle_timeout_s = forms.Text(label="Ends when idle for", required=False, help_text="15m, unless given.")
     max_lifetime_s = forms.Text(
         label="Ends at the latest after", required=False, help_text="24h, unless given."
@@ -56,21 +57,33 @@ class SessionAdmin(WorkloadAdmin):
     creation = NewSession
     live_states = (State.RUNNING, *Session.passing_states, State.PAUSED)
     resting_state = State.PAUSED
-    list_display = ["id", "organization", "project", "runs", "state_label", "ended_by", "start", "created_at"]
+    list_display = [
+        "id",
+        "name",
+        "organization",
+        "project",
+        "runs",
+        "state_label",
+        "ended_by",
+        "start",
+        "created_at",
+    ]
     list_filter = [*WorkloadAdmin.list_filter, "state_reason", "warm", "preemptible", "public"]
     list_select_related = ["organization", "project", "template"]
-    search_fields = ["=id", "project__name", "template__name", "organization__name"]
+    search_fields = ["=id", "name", "project__name", "template__name", "organization__name"]
     fields = [
         ("state_label", "detail"),
         ("organization", "project"),
+        "name",
         "template",
         ("size", "node"),
         ("start", "cost"),
         ("idle_at", "expires_at"),
-        *("preemptible", "ended_by", "evict_at", "volume", "restart", "began_as", "snapshots"),
+        *("preemptible", "ended_by", "evict_at", "volume", "restart", "began_as", "kept_workspace"),
+        "snapshots",
         *("addresses", "public", "labels", "last_output"),
     ]
-    actions_detail = ["open", "pause", "resume", "snapshot", "stop", "terminate", "kill"]
+    actions_detail = ["open", "pause", "resume", "snapshot", "carry_on", "stop", "terminate", "kill"]
     bulk_actions = ["stop"]
     change_form_outer_after_template = "console/session.html"
 
@@ -86,6 +99,7 @@ class SessionAdmin(WorkloadAdmin):
         shown |= {"restart": obj.restart_of, "addresses": obj.urls, "labels": obj.metadata}
         shown |= {"preemptible": obj.preemptible, "last_output": obj.last_logs, "began_as": obj.snapshot_id}
         shown |= {"snapshots": obj.last_snapshot_id or obj.final_snapshot_id, "public": obj.public}
+        shown |= {"name": obj.name, "kept_workspace": obj.is_workspace_kept}
         return [row for row in self.fields if shown.get(str(row), True)]
 
     def render_change_form(self, request: HttpRequest, context: dict[str, Any], **kwargs: Any) -> Any:
@@ -120,6 +134,10 @@ class SessionAdmin(WorkloadAdmin):
     def began_as(self, session: Session) -> str:
         return link_to("snapshots_snapshot", session.snapshot_id)
 
+    @admin.display(description="Workspace")
+    def kept_workspace(self, session: Session) -> str:
+        return f"Kept until {session.workspace_kept_until:%Y-%m-%d %H:%M} UTC, as its final snapshot failed"
+
     def snapshots(self, session: Session) -> str:
         return snapshots_table(source_id=session.pk)
 
@@ -151,10 +169,19 @@ class SessionAdmin(WorkloadAdmin):
         "Snapshot",
         "It is frozen while its files are read.",
         by=Who.MEMBER,
-        when=lambda s: s.state == State.RUNNING,
+        when=lambda s: s.state == State.RUNNING or s.is_workspace_kept,
     )
     def snapshot(self, session: Session, scope: Scope) -> Snapshot:
         return saving.take(session, actor=scope.actor)
+
+    @Action(
+        "Start again",
+        "A new session begins with its files and its settings.",
+        by=Who.MEMBER,
+        when=lambda session: not session.live and restarts.has_kept_files(session),
+    )
+    def carry_on(self, session: Session, scope: Scope) -> Session:
+        return lifecycle.create(session.project, actor=scope.actor, restart_of=session.pk)
 
     @Action(
         "Stop",
@@ -178,7 +205,7 @@ class SessionAdmin(WorkloadAdmin):
 
     @Action(
         "Kill",
-        "It ends with policy_violation. Its owner sees the reason.",
+        "It ends with policy_violation, and its files are removed. Its owner sees the reason.",
         when=lambda session: session.takes_runs,
         form=forms.ReasonForm,
         danger=True,

@@ -6,13 +6,15 @@ from rest_framework.decorators import action
 from rest_framework.request import Request
 from rest_framework.response import Response
 
+from environments.runs.api.files import FILE_ACTIONS
 from environments.runs.api.workplace import WorkplaceViewSet
-from environments.sandboxes import lifecycle, saving, serializers
-from environments.sandboxes.models import LIVE, sessions
-from environments.snapshots.models import Snapshot
+from environments.sandboxes import lifecycle, restarts, saving, serializers
+from environments.sandboxes.models import LIVE, Session, sessions
+from environments.snapshots.api import find_to_start_from
 from environments.snapshots.serializers import SnapshotInput, SnapshotSerializer
 from kimo.core.api.views import verb
-from kimo.core.errors import Invalid
+from kimo.core.errors import NotFound
+from kimo.core.ids import ID
 from projects.auth import IsStaff
 from projects.serializers import ReasonInput
 
@@ -25,9 +27,25 @@ class Sessions(WorkplaceViewSet):
     serializer_class = serializers.SessionSerializer
     log_in = staticmethod(lifecycle.log_in)
 
-    def enter(self, workplace: Any) -> None:
-        # A run keeps it from idling by being there.
-        lifecycle.enter(workplace, actor=self.scope.actor, touch=self.action != "run")
+    def get_object(self) -> Session:
+        """A name stands for the newest session of its line."""
+        if ID.fullmatch(wanted := self.kwargs["id"]):
+            return super().get_object()
+        project = self.scope.project(self.query(serializers.ProjectQuery).get("project"))
+        if session := restarts.named(project, wanted):
+            return session
+        raise NotFound(f"No session has this id, or this name in the project {project.name!r}.")
+
+    def entered(self) -> Session:
+        session, actor = self.get_object(), self.scope.actor
+        if session.pk != self.kwargs["id"]:
+            session = lifecycle.wake(session, actor=actor)
+        if self.action in FILE_ACTIONS and session.may_use_file_server:
+            session.project.admit()
+        else:
+            # A run keeps it from idling by being there.
+            lifecycle.enter(session, actor=actor, touch=self.action != "run")
+        return session
 
     def filter_queryset(self, queryset: Any) -> Any:
         if self.action != "list":
@@ -41,21 +59,22 @@ class Sessions(WorkplaceViewSet):
     def create(self, request: Request) -> Response:
         body = self.body(serializers.SessionInput)
         old = self.get_queryset().filter(pk=body["restart_of"]).first() if "restart_of" in body else None
-        snapshot = self._snapshot(body.pop("snapshot_id", old and old.snapshot_id))
-        origin = old or snapshot
+        if "snapshot_id" in body:
+            body["snapshot"] = (given := body.pop("snapshot_id")) and find_to_start_from(self, given)
+        origin = old or body.get("snapshot")
         project = self.scope.project(body.pop("project", origin and origin.project_id), own=True)
-        return self.answer(lifecycle.create(project, actor=self.scope.actor, snapshot=snapshot, **body), 201)
+        return self.answer(lifecycle.create(project, actor=self.scope.actor, **body), 201)
 
     @extend_schema(parameters=[serializers.EndingQuery])
     def destroy(self, request: Request, id: str) -> Response:
-        """End it. Its workspace goes, and its runs and their output stay."""
+        """End it, or remove what was kept of one that has ended. Its runs and their output stay."""
         return self.act(
             partial(lifecycle.delete, **self.query(serializers.EndingQuery)), serializers.EndingInput
         )
 
     @verb(SnapshotInput, {201: SnapshotSerializer})
     def snapshot(self, request: Request, id: str) -> Response:
-        """Save its workspace. It is frozen only while the files are read."""
+        """Save its workspace, while it runs or after its final snapshot has failed."""
         snapshot = saving.take(self.get_object(), **self.body(SnapshotInput), actor=self.scope.actor)
         return Response(SnapshotSerializer(snapshot).data, status=201)
 
@@ -75,6 +94,12 @@ class Sessions(WorkplaceViewSet):
         return self.act(lifecycle.resume)
 
     @verb()
+    def wake(self, request: Request, id: str) -> Response:
+        """Answer with the live session of its name, after starting that if the name is asleep."""
+        self.body()
+        return self.answer(lifecycle.wake(self.get_object(), actor=self.scope.actor))
+
+    @verb()
     def keep_alive(self, request: Request, id: str) -> Response:
         """Count as a use, so that its idle timeout starts again."""
         return self.act(lifecycle.keep_alive)
@@ -88,15 +113,3 @@ class Sessions(WorkplaceViewSet):
     def kill(self, request: Request, id: str) -> Response:
         """End it with `policy_violation`. Its owner sees the reason."""
         return self.act(lifecycle.kill, ReasonInput)
-
-    def read_again(self, subject: str) -> Any:
-        if subject.startswith(Snapshot.id_prefix):
-            return SnapshotSerializer(Snapshot.objects.get(pk=subject))
-        return super().read_again(subject)
-
-    def _snapshot(self, snapshot_id: str | None) -> Snapshot | None:
-        """Blocks never cross organizations, not even for staff."""
-        ours = self.scope.limit(Snapshot.objects.filter(organization=self.key.organization_id))
-        if snapshot_id and not (found := ours.filter(pk=snapshot_id).first()):
-            raise Invalid.field("snapshot_id", "This key's organization or project has no such snapshot.")
-        return found if snapshot_id else None

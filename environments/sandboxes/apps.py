@@ -5,6 +5,8 @@ class SandboxesConfig(AppConfig):
     name = "environments.sandboxes"
 
     def ready(self) -> None:
-        from environments.sandboxes import kind, receivers  # noqa: F401
+        from environments.control.kinds import registry
+        from environments.sandboxes import kind, measuring, receivers  # noqa: F401
 
         kind.Sessions().register()
+        registry[measuring.KIND] = measuring.Measurers()

@@ -6,21 +6,22 @@ from typing import Any
 from django.db import transaction
 from django.db.models import Q
 
+from environments.runs import lifecycle as runs
 from environments.sandboxes.models import STARTING_STATES, Cause, Reason, Session
 from environments.snapshots import lifecycle as snapshots
 from environments.snapshots.models import Snapshot
+from kimo.core.deadlines import soon
 from kimo.core.ids import new_id
 from kimo.core.machine import Columns, Condition
 
-State = Session.State
+State, KeptFor = Session.State, Snapshot.KeptFor
 
 
 @transaction.atomic
 def end(session: Session, cause: Cause, *where: Condition, actor: str) -> bool:
     """False means that another writer came first."""
-    by: dict[str, Any] = {"reason": str(cause), "actor": actor, "cause": cause}
     if session.state in STARTING_STATES or (cause.is_failure and session.state != State.PAUSED):
-        won = session.move(Session.fail, *where, **by)
+        won = close(session, Session.fail, cause, *where, actor=actor)
     elif session.state == State.SNAPSHOTTING:
         if cause.reason == Reason.POLICY_VIOLATION:
             return session.amend(*where, pending_end=cause)
@@ -28,7 +29,7 @@ def end(session: Session, cause: Cause, *where: Condition, actor: str) -> bool:
             *where, Q(pending_end__isnull=True), pending_end=cause
         )
     elif (won := close(session, Session.stop, cause, *where, actor=actor)) and cause.is_failure:
-        session.move(Session.fail, **by)
+        session.move(Session.fail, reason=str(cause), actor=actor, cause=cause)
     if won:
         session.hurry()
     return won
@@ -38,13 +39,46 @@ def end(session: Session, cause: Cause, *where: Condition, actor: str) -> bool:
 def close(
     session: Session, arrow: Callable[..., Columns], cause: Cause, *where: Condition, actor: str
 ) -> bool:
-    """Stop or expire, with the final snapshot if one is owed."""
-    is_owed = session.final_snapshot and not (cause.is_failure or cause.reason == Reason.POLICY_VIOLATION)
-    final_id = new_id(Snapshot.id_prefix) if is_owed else ""
-    won = session.move(arrow, *where, reason=str(cause), actor=actor, cause=cause, final_snapshot_id=final_id)
-    if won and is_owed:
-        reason = f"{session} is ending, and has final_snapshot"
-        snapshots.begin(
-            session.template, id=final_id, is_owed=True, reason=reason, actor=actor, **session.lineage
-        )
+    """Stop, expire or fail the session, and begin its final snapshot if its files are to be kept.
+
+    Returns False if another writer came first.
+    """
+    is_kept = session.state != State.STOPPING and _keeps_files(session, cause)
+    # One that never ran has only the files that it was to begin with.
+    is_unchanged = not (session.started_at or session.taken_workspace_id)
+    final_id = new_id(Snapshot.id_prefix) if is_kept and not is_unchanged else ""
+    inherited_id = session.snapshot_id if is_kept and is_unchanged and session.restart_of else ""
+    conditions = (*where, Q(final_snapshot=session.final_snapshot, discards_files=session.discards_files))
+    if cause.reason == Reason.OOM and session.amend(*conditions, due_at=soon()):
+        runs.fail_for_memory(session, actor)
+    by: dict[str, Any] = {"reason": str(cause), "actor": actor, "cause": cause}
+    won = session.move(arrow, *conditions, final_snapshot_id=final_id or inherited_id, **by)
+    if won and final_id:
+        begin_final_snapshot(session, f"{session} has ended", actor)
+    elif won and not session.final_snapshot_id:
+        release_earlier_snapshot(session)
     return won
+
+
+def begin_final_snapshot(session: Session, reason: str, actor: str, **settings: Any) -> Snapshot:
+    """Create the snapshot that `final_snapshot_id` names. It is free unless it was asked for or is named."""
+    kept_for = KeptFor.OWNER if session.final_snapshot else KeptFor.NAME if session.name else KeptFor.RECOVERY
+    origin = Snapshot.Origin.POD if session.workspace == Session.Workspace.IN_POD else Snapshot.Origin.STORE
+    columns = {"trigger": Snapshot.Trigger.FINAL, "kept_for": kept_for, "origin": origin, **session.lineage}
+    columns |= settings | ({"kept_for": KeptFor.OWNER} if "expires_at" in settings else {})
+    return snapshots.begin(
+        session.template, id=session.final_snapshot_id, reason=reason, actor=actor, **columns
+    )
+
+
+def release_earlier_snapshot(session: Session) -> None:
+    """Stop keeping, and charging for, the snapshot in which the session's name has slept."""
+    if session.line_id and session.restart_of:
+        earlier = Session.objects.filter(pk=session.restart_of, line_id=session.line_id)
+        snapshots.release(Q(pk__in=earlier.values("final_snapshot_id")))
+
+
+def _keeps_files(session: Session, cause: Cause) -> bool:
+    if session.discards_files or (session.workspace == Session.Workspace.IN_POD and cause.is_failure):
+        return False
+    return cause.reason != Reason.CLIENT_DELETE if session.final_snapshot is None else session.final_snapshot

@@ -9,13 +9,14 @@ from environments.pools.recipes import Recipe
 from environments.runtime.pod import Pod
 from environments.sandboxes import clock, reconciler
 from environments.sandboxes.models import LIVE, STARTED, Session
-from environments.sandboxes.pods import sandbox_spec
+from environments.sandboxes.pods import removal_spec, sandbox_spec
 
 
 class Sessions(PooledKind[Session]):
     model = Session
-    recipe = Recipe(Session, sandbox_spec, needs_guest=True)
-    under_way = unfinished = LIVE
+    recipe = Recipe(Session, sandbox_spec, removal=removal_spec, needs_guest=True)
+    under_way = LIVE
+    unfinished = LIVE | Q(due_at__isnull=False)
     with_route = STARTED
     watched = Q(state__in=Session.passing_states)
 

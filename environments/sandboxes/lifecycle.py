@@ -16,40 +16,46 @@ from environments.nodes import models as nodes
 from environments.pools import lifecycle as pools
 from environments.runs.reconciler import PATIENCE_S
 from environments.runtime import current
-from environments.sandboxes import clock, pausing, quotas, saving
+from environments.sandboxes import clock, pausing, quotas, restarts, saving
 from environments.sandboxes.endings import end
 from environments.sandboxes.models import MAX_LIFETIME_S, Cause, Reason, Session
-from environments.snapshots.models import Snapshot
 from environments.volumes import lifecycle as volumes
 from kimo.core import crypto, disk
-from kimo.core.errors import Invalid, InvalidTransition, Unavailable
+from kimo.core.database import refusing_duplicates
+from kimo.core.errors import Invalid, InvalidTransition, TryAgainSoon, Unavailable
 from kimo.core.ids import new_id
 from kimo.core.machine import Columns, Condition
 from projects.models import Project, project_admits
 
-INHERITED = (
-    *("tier", "volume_id", "env", "metadata"),
-    *("idle_timeout_s", "max_lifetime_s", "preemptible", "run_slots", "final_snapshot"),
-    *("public", "offline"),
-)
 State = Session.State
 
 
-@transaction.atomic
-def create(project: Project, *, actor: str, snapshot: Snapshot | None = None, **settings: Any) -> Session:
-    """It is admitted and placed in one transaction, so a crash cannot leave it pending."""
+@refusing_duplicates({"session_name": restarts.NAME_TAKEN})
+def create(project: Project, *, actor: str, **settings: Any) -> Session:
+    """Admit and place a session in one transaction, so that a crash cannot leave it pending.
+
+    `snapshot` is what its workspace begins as. Unless that is given, a restart has the earlier one's files.
+    """
     project.admit()
     disk.admit_new_work()
-    inherited = _settings_of(project, settings["restart_of"]) if settings.get("restart_of") else {}
+    earlier = restarts.find_earlier(project, settings)
+    has_earlier_files = earlier is not None and "snapshot" not in settings
+    snapshot = settings.pop("snapshot", None)
+    snapshot = restarts.inherited_snapshot(earlier) if earlier and has_earlier_files else snapshot
     saved: Columns = {"template": snapshot.template_id, "tier": snapshot.tier} if snapshot else {}
+    inherited = restarts.inherited_settings(earlier) if earlier else {}
     settings = saved | inherited | settings | {"snapshot_id": snapshot.pk if snapshot else ""}
-    secret_env = settings.pop("secret_env", None)
+    secret_env = settings.pop("secret_env", earlier.secret_env if earlier else None)
     session = _draft(project, **settings)
+    if earlier and has_earlier_files and earlier.is_workspace_kept and not snapshot:
+        restarts.take_workspace(session, earlier)
     tier = get_tier(session.tier)
     shortage = nodes.shortage(tier.cpu, tier.memory_mib)
     spare = pools.claim(session.template, Session.kind) if _can_be_warm(session, secret_env) else None
     session.id, session.warm = spare.id if spare else new_id(Session.id_prefix), spare is not None
     session.sealed_secret_env = crypto.seal(secret_env, session.pk) if secret_env else ""
+    if session.name:
+        restarts.take_name(session, earlier)
     if snapshot:
         saving.begin_from(snapshot, session)
     quotas.take_slots(session)
@@ -68,6 +74,23 @@ def create(project: Project, *, actor: str, snapshot: Snapshot | None = None, **
     if not spare:  # A spare's pod lacks only its project's label, which can wait for the tick.
         session.hurry()
     return session
+
+
+def wake(session: Session, *, actor: str) -> Session:
+    """Return the live session that this one's name means, after starting it if the name is asleep."""
+    for _ in range(3):
+        latest = restarts.named(session.project, session.name) if session.name else None
+        clock.catch_up(latest := latest or session, actor)
+        if latest.takes_runs:
+            return latest
+        if not (latest.has_name and restarts.has_kept_files(latest)):
+            raise InvalidTransition(f"This session is {latest.state} ({latest.reason}). Start another.")
+        try:
+            return create(latest.project, actor=actor, restart_of=latest.pk, name=latest.name)
+        except Invalid as refusal:
+            if "name" not in (refusal.fields or {}):  # Otherwise another caller has started it.
+                raise
+    raise TryAgainSoon("The session keeps changing.", session.pk)
 
 
 def pause(session: Session, *, actor: str) -> None:
@@ -111,8 +134,18 @@ def enter(session: Session, *, actor: str, touch: bool = True) -> None:
 
 
 def delete(session: Session, *, actor: str, final_snapshot: bool | None = None) -> None:
+    """End the session, or if it has ended, remove the files that were kept without its owner's asking."""
+    clock.catch_up(session, actor)
+    is_unasked = final_snapshot is False or (final_snapshot is None and not session.final_snapshot)
+    if (
+        is_unasked
+        and restarts.has_kept_files(session)
+        and saving.discard(session, "Deleted on request", actor)
+    ):
+        return
     if final_snapshot is not None:
-        session.insist(lambda: not session.takes_runs or session.amend(final_snapshot=final_snapshot))
+        choice = {"final_snapshot": True} if final_snapshot else {"discards_files": True}
+        session.insist(lambda: not session.takes_runs or session.amend(**choice))
     _end(session, Cause(Reason.CLIENT_DELETE, "Deleted on request"), actor)
 
 
@@ -121,13 +154,16 @@ def terminate(session: Session, *, actor: str, reason: str = "") -> None:
 
 
 def kill(session: Session, *, actor: str, reason: str = "") -> None:
-    if session.takes_runs or not saving.call_off(session, actor):
+    """End the session with no final snapshot, or if it has ended, remove the files that were kept of it."""
+    session.insist(lambda: not session.takes_runs or session.amend(discards_files=True))
+    if not (restarts.has_kept_files(session) and saving.discard(session, "Staff killed its session", actor)):
         _end(session, Cause(Reason.POLICY_VIOLATION, reason or "Staff found that it broke a policy"), actor)
         saving.call_off(session, actor)
 
 
 def log_in(session: Session, port: str | None = None, *, actor: str) -> logins.Login:
-    enter(session, actor=actor)
+    if not (session.has_name and restarts.has_kept_files(session)):  # Then the visit will wake it.
+        enter(session, actor=actor)
     return logins.issue(session, port, actor=actor)
 
 
@@ -144,18 +180,11 @@ def _draft(project: Project, template: str = "", volume_id: str | None = None, *
     )
 
 
-def _settings_of(project: Project, session_id: str) -> dict[str, Any]:
-    if not (old := project.sessions.filter(pk=session_id).first()):
-        raise Invalid.field("restart_of", f"The project {project.name!r} has no such session.")
-    if old.live:
-        raise InvalidTransition(f"{old} is {old.state}. Only one that has ended can be restarted.")
-    return {"template": old.template_id, **{name: getattr(old, name) for name in INHERITED}}
-
-
 def _can_be_warm(session: Session, secret_env: dict[str, str] | None) -> bool:
     definition = session.definition
     needs_variables = (session.env or secret_env) and not definition.runs_nothing
-    is_special = session.volume or session.snapshot_id or (session.offline and definition.egress)
+    has_files = session.snapshot_id or session.taken_workspace_id
+    is_special = session.volume or has_files or (session.offline and definition.egress)
     return session.tier == definition.tier and not (is_special or needs_variables)
 
 

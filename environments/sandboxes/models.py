@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from django.db import models
 from django.db.models import Q
-from django.db.models.functions import Least
+from django.db.models.functions import Least, Upper
 from django.utils import timezone
 from django_fsm import FSMField, transition
 
@@ -17,10 +17,10 @@ from environments.runs.models import DEFAULT_SLOTS, Workplace
 from environments.runtime.pod import Pod
 from environments.snapshots import lifecycle as snapshots
 from environments.volumes.models import Volume
-from kimo.core import counters
+from kimo.core import bus, counters
 from kimo.core.deadlines import soon
 from kimo.core.errors import Invalid
-from kimo.core.machine import Columns
+from kimo.core.machine import Columns, Condition
 
 DEFAULT_IDLE_S = 900.0
 DEFAULT_LIFETIME_S = 86400.0
@@ -76,6 +76,15 @@ class Session(SecretVariables, Workplace):
         FAILED = "failed"
         EXPIRED = "expired"
 
+    class Workspace(models.TextChoices):
+        """Where its files are."""
+
+        STORED = "stored", "on the shared volume"
+        REMOVING = "removing", "being removed from there"
+        REMOVED = "removed", "removed"
+        MOVED = "moved", "taken over by a later session"
+        IN_POD = "in_pod", "on its pod's own disk, as an earlier release had it"
+
     id_prefix = "ses"
     kind = "session"
     passing_states = (*STARTING_STATES, State.SNAPSHOTTING, State.STOPPING)
@@ -102,7 +111,15 @@ class Session(SecretVariables, Workplace):
     """An id, which stays when that session has been removed. So do those of snapshots."""
     snapshot_id = models.CharField(max_length=32, blank=True)
     """What it began as."""
-    final_snapshot = models.BooleanField(default=False)
+    final_snapshot = models.BooleanField(null=True, default=None)
+    """None means that it takes a free one, unless it is deleted."""
+    discards_files = models.BooleanField(default=False, db_default=False)
+    """Its owner or staff have said, at or after its end, that nothing of it is to be kept."""
+    name = models.CharField(max_length=100, blank=True, default="", db_default="")
+    has_name = models.BooleanField(default=False, db_default=False)
+    """Whether its name means this session, which is so until a later one takes the name."""
+    line_id = models.CharField(max_length=32, blank=True, default="", db_default="")
+    """For a named one, the id of the first of the sessions that have carried on from each other."""
 
     state = FSMField(choices=State, default=State.PENDING, editable=False)
     state_reason = models.CharField(max_length=32, choices=Reason, blank=True)
@@ -125,11 +142,25 @@ class Session(SecretVariables, Workplace):
 
     last_snapshot_id = models.CharField(max_length=32, blank=True)
     final_snapshot_id = models.CharField(max_length=32, blank=True)
+    workspace = models.CharField(
+        max_length=8, choices=Workspace, default=Workspace.STORED, db_default="in_pod"
+    )
+    taken_workspace_id = models.CharField(max_length=32, blank=True, default="", db_default="")
+    """The folder of an earlier session, if it has taken that over in the place of a snapshot."""
+    workspace_kept_until = models.DateTimeField(null=True)
+    """Set when its final snapshot has failed."""
     pending_end = models.JSONField(null=True)
     """The cause of an end that waits for a capture."""
 
     class Meta:
+        constraints = [
+            models.UniqueConstraint("project", Upper("name"), condition=Q(has_name=True), name="session_name")
+        ]
         indexes = [
+            models.Index(fields=["line_id"], condition=Q(has_name=True), name="session_by_line"),
+            models.Index(
+                fields=["final_snapshot_id"], condition=~Q(sealed_secret_env=""), name="session_with_secrets"
+            ),
             models.Index(fields=["-created_at", "-id"], name="session_list"),
             models.Index(fields=["organization", "-created_at", "-id"], name="session_by_org"),
             models.Index(fields=["project", "-created_at", "-id"], name="session_by_project"),
@@ -151,7 +182,8 @@ class Session(SecretVariables, Workplace):
         now = timezone.now()
         clock = {"started_at": now, "expires_at": now + timedelta(seconds=self.max_lifetime_s)}
         place = {**route_to(pod), "node": pod.node, "guest_contact": guest, "troubled_since": None}
-        return {**place, **clock, "idle_at": self.idle_from_now()}
+        workspace = self.Workspace.IN_POD if pod.loses_workspace else self.Workspace.STORED
+        return {**place, **clock, "workspace": workspace, "idle_at": self.idle_from_now()}
 
     @transition(state, source=State.RUNNING, target=State.PAUSED)
     def pause(self) -> Columns:
@@ -171,7 +203,7 @@ class Session(SecretVariables, Workplace):
 
     @transition(state, source=[State.RUNNING, State.PAUSED], target=State.STOPPING)
     def stop(self, cause: Cause, final_snapshot_id: str = "") -> Columns:
-        return {**self._closed(cause), "final_snapshot_id": final_snapshot_id}
+        return self._closed(cause, final_snapshot_id)
 
     @transition(state, source=State.STOPPING, target=State.STOPPED)
     def finish(self) -> Columns:
@@ -179,22 +211,27 @@ class Session(SecretVariables, Workplace):
 
     @transition(state, source=State.RUNNING, target=State.EXPIRED)
     def expire(self, cause: Cause, final_snapshot_id: str = "") -> Columns:
-        return {**self._closed(cause), "final_snapshot_id": final_snapshot_id, "ended_at": self.expires_at}
+        return {**self._closed(cause, final_snapshot_id), "ended_at": self.expires_at}
 
     @transition(
         state,
         source=[*STARTING_STATES, State.RUNNING, State.SNAPSHOTTING, State.STOPPING],
         target=State.FAILED,
     )
-    def fail(self, cause: Cause) -> Columns:
-        return {**self._closed(cause), "ended_at": timezone.now()}
+    def fail(self, cause: Cause, final_snapshot_id: str = "") -> Columns:
+        return {
+            **self._closed(cause, final_snapshot_id or self.final_snapshot_id),
+            "ended_at": timezone.now(),
+        }
 
     def _next_turn(self, idle_at: datetime) -> Columns:
         return {"turn": self.turn + 1, "idle_at": idle_at, "guest_wanted_since": None, **self._fresh_start()}
 
-    def _closed(self, cause: Cause) -> Columns:
-        cut_off = {**route_to(None), **self.without_guest(), "sealed_secret_env": "", "idle_at": None}
-        return {**cut_off, "state_reason": cause.reason, **self._fresh_start()}
+    def _closed(self, cause: Cause, final_snapshot_id: str) -> Columns:
+        """Its secrets are kept for as long as its files are, for the session that carries on from it."""
+        cut_off = {**route_to(None), **self.without_guest(), "idle_at": None}
+        kept = {"final_snapshot_id": final_snapshot_id} if final_snapshot_id else {"sealed_secret_env": ""}
+        return {**cut_off, **kept, "state_reason": cause.reason, **self._fresh_start()}
 
     def _fresh_start(self) -> Columns:
         return {"troubled_since": None, "due_at": soon()}
@@ -205,6 +242,11 @@ class Session(SecretVariables, Workplace):
         if not self.live:
             for counter in self.counters:
                 counters.give_back(counter)
+
+    def amend(self, *where: Condition, **columns: Any) -> bool:
+        if (won := super().amend(*where, **columns)) and self.route_id != self.pk:
+            bus.announce(self.route_id)
+        return won
 
     def fence(self) -> Q:
         return super().fence() & Q(turn=self.turn, last_snapshot_id=self.last_snapshot_id)
@@ -232,7 +274,7 @@ class Session(SecretVariables, Workplace):
             super().summary()
             | why
             | {"tier": self.tier, "metadata": self.metadata, "evict_at": self.evict_at}
-            | {"final_snapshot_id": self.final_snapshot_id or None}
+            | {"final_snapshot_id": self.final_snapshot_id or None, "name": self.name or None}
         )
 
     @property
@@ -293,12 +335,31 @@ class Session(SecretVariables, Workplace):
         return self.idle_timeout_s
 
     @property
+    def route_id(self) -> str:
+        return self.line_id or self.pk
+
+    @property
     def host(self) -> str:
-        return self.pk
+        return self.route_id
 
     @property
     def urls(self) -> dict[str, str]:
-        return super().urls if self.live else {}
+        return super().urls if self.live or (self.has_name and self.final_snapshot_id) else {}
+
+    @property
+    def workspace_id(self) -> str:
+        return self.taken_workspace_id or self.pk
+
+    @property
+    def is_workspace_kept(self) -> bool:
+        """Whether it has ended, and its workspace is kept because its final snapshot has failed."""
+        return self.workspace == self.Workspace.STORED and self.workspace_kept_until is not None
+
+    @property
+    def may_use_file_server(self) -> bool:
+        """While its final snapshot is tried again, a change could miss that, and so be lost."""
+        final = snapshots.find(self.final_snapshot_id) if self.is_workspace_kept else None
+        return final is not None and final.state == final.State.ERROR
 
     @property
     def counters(self) -> tuple[str, str]:

@@ -4,7 +4,7 @@ from django.db.models import Q
 from django.dispatch import receiver
 
 from environments.runs.signals import used
-from environments.sandboxes import clock, saving
+from environments.sandboxes import clock, endings, saving
 from environments.sandboxes.kind import Sessions
 from environments.sandboxes.models import STARTING_STATES, Session
 from environments.snapshots.models import Snapshot
@@ -22,6 +22,15 @@ def withdraw_excess(organization_id: str, actor: str, **_: Any) -> None:
 def follow_snapshot(instance: Snapshot, change: Change, **_: Any) -> None:
     if change.source in (Snapshot.State.CREATING, Snapshot.State.UPLOADING):
         saving.follow(instance, change.actor)
+    elif change.target == Snapshot.State.DELETING and instance.session_id:
+        with_secrets = Session.objects.exclude(sealed_secret_env="")
+        with_secrets.filter(final_snapshot_id=instance.pk).update(sealed_secret_env="")
+
+
+@receiver(changed, sender=Session)
+def release_snapshot_of_name(instance: Session, change: Change, **_: Any) -> None:
+    if (change.source, change.target) == (Session.State.PROVISIONING, Session.State.RUNNING):
+        endings.release_earlier_snapshot(instance)
 
 
 @receiver(used, sender=Session)

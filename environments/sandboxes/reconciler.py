@@ -17,13 +17,14 @@ from environments.nodes.models import Node
 from environments.runs import guests as wants
 from environments.runtime import current
 from environments.runtime.pod import Pod
+from environments.runtime.spec import MAIN
 from environments.runtime.workloads import RuntimeUnavailable
-from environments.sandboxes import clock, decisions, pausing, quotas, saving
+from environments.sandboxes import clock, decisions, leftovers, pausing, quotas, saving
 from environments.sandboxes.endings import end
 from environments.sandboxes.models import STARTING_STATES, Cause, Reason, Session, sessions
 from environments.sandboxes.pods import session_spec
 from environments.snapshots import lifecycle as snapshots
-from environments.snapshots.models import Snapshot
+from environments.snapshots.models import BEING_SAVED, Snapshot
 from environments.volumes import lifecycle as volumes
 from kimo.core import deadlines
 from kimo.core.crypto import Unreadable
@@ -33,7 +34,7 @@ from projects.webhooks.lifecycle import emit
 
 TEARDOWN_DEADLINE = timedelta(seconds=60)
 STATUS_LAG = timedelta(seconds=3)
-State = Session.State
+State, Workspace = Session.State, Session.Workspace
 
 
 def reconcile(session_id: str, actor: str) -> None:
@@ -48,7 +49,7 @@ def reconcile(session_id: str, actor: str) -> None:
         if session.state == State.PROVISIONING:
             _wait_or_give_up(session, None, outage.message, actor)
         raise
-    pod = next(iter(pods), None)
+    pod = next((each for each in pods if each.ref.role == MAIN), None)
     node = nodes.find(pod.node if pod else session.node)
     if session.state == State.PROVISIONING:
         _provision(session, pod, node, actor)
@@ -64,7 +65,8 @@ def reconcile(session_id: str, actor: str) -> None:
         after = guests.RETRY if pod and pod.serving else deadlines.RECHECK
         deadlines.reschedule(session, is_settled=False, after=after)
     else:
-        deadlines.reschedule(session, is_settled=_tear_down(session, pods, node, actor))
+        wait = _tear_down(session, pods, node, actor)
+        deadlines.reschedule(session, is_settled=wait is None, after=wait or deadlines.RECHECK)
 
 
 def heed_facts(session: Session, actor: str) -> None:
@@ -83,7 +85,7 @@ def _provision(session: Session, pod: Pod | None, node: Node | None, actor: str)
     try:
         if pod is None:
             current.workloads().create(session_spec(session))
-            session.confirm_pod()
+            session.confirm_pod(workspace=Workspace.STORED)
         elif cause := decisions.loss(pod, node) or _node_failure(session, node):
             _end_with_last_words(session, cause, pod, actor)
             return
@@ -183,36 +185,48 @@ def _end_with_last_words(session: Session, cause: Cause, pod: Pod | None, actor:
     end(session, cause, actor=actor)
 
 
-def _tear_down(session: Session, pods: Sequence[Pod], node: Node | None, actor: str) -> bool:
-    """Returns whether nothing is left."""
-    trouble, final = "It is still terminating", saving.final_of(session)
-    if final and final.state == Snapshot.State.CREATING:
-        saving.make_way(session, pods)
-        return False
+def _tear_down(session: Session, pods: Sequence[Pod], node: Node | None, actor: str) -> timedelta | None:
+    """Remove its pod, and then see to its files. Returns when to look again, or None if nothing is left."""
+    trouble, final = "It is still terminating", snapshots.find(session.final_snapshot_id)
+    own = [pod for pod in pods if pod.ref.role == MAIN]
+    if session.workspace == Workspace.IN_POD and final and final.state == Snapshot.State.CREATING:
+        saving.make_way(session, own)
+        return deadlines.RECHECK
+    if own and session.workspace in (Workspace.REMOVING, Workspace.REMOVED):
+        # This pod was made late, and has made its folder again. So no removal from before it counts.
+        pod_steps.keep_only(None, [pod for pod in pods if pod not in own])
+        session.amend(workspace=Workspace.REMOVING)
     try:
-        if pod_steps.clear(session.ref, pods):
-            return _finish(session, final, actor)
+        is_gone = pod_steps.clear(session.ref, own)
     except RuntimeUnavailable as refusal:  # It did list the pods, so this is no outage.
-        trouble = refusal.message.rstrip(".")
-    if session.state == State.STOPPING and (pods or not (final and final.passing)):
-        since = session.troubled_since or timezone.now()
+        is_gone, trouble = False, refusal.message.rstrip(".")
+    if is_gone:
+        _finish(session, final, actor)
+        wait = leftovers.tend(session, final, pods, actor)
+        return deadlines.RECHECK if session.live else wait
+    if session.state == State.STOPPING:
+        since, grace = (
+            session.troubled_since or timezone.now(),
+            timedelta(seconds=own[0].grace_s if own else 0),
+        )
         if cause := _node_failure(session, node):
             end(session, cause, actor=actor)
-        elif timezone.now() - since > TEARDOWN_DEADLINE:
+        elif timezone.now() - since > TEARDOWN_DEADLINE + grace:
             end(session, Cause(Reason.HOST_FAILURE, f"Its pod could not be removed. {trouble}"), actor=actor)
         elif not session.troubled_since:
             session.amend(troubled_since=since)
-    return False
+    return deadlines.RECHECK
 
 
 @transaction.atomic
-def _finish(session: Session, final: Snapshot | None, actor: str) -> bool:
-    """It is `stopped` only once its final snapshot can be used. Returns whether that wait is over."""
-    is_waiting = bool(final and final.state == Snapshot.State.UPLOADING)
-    if session.state == State.STOPPING and final and final.state == Snapshot.State.ERROR:
-        end(session, Cause(Reason.HOST_FAILURE, f"Its final snapshot failed. {final.reason}"), actor=actor)
-    elif session.state == State.STOPPING and not is_waiting:
+def _finish(session: Session, final: Snapshot | None, actor: str) -> None:
+    """With its pod gone, stop it. If its owner asked for a final snapshot, that must be ready first."""
+    awaited = final.state if final and session.final_snapshot and not session.discards_files else None
+    if session.state == State.STOPPING and final and awaited == Snapshot.State.ERROR:
+        kept = ". Its workspace is kept" if session.workspace == Workspace.STORED else ""
+        cause = Cause(Reason(session.state_reason), f"Its final snapshot failed. {final.reason}{kept}")
+        session.move(Session.fail, reason=str(cause), actor=actor, cause=cause)
+    elif session.state == State.STOPPING and awaited not in BEING_SAVED:
         session.move(Session.finish, reason=session.reason, actor=actor)
     if session.volume_id:
         volumes.detach(session.volume_id, session.pk, actor=actor)
-    return not is_waiting

@@ -5,25 +5,32 @@ from datetime import timedelta
 from typing import Any
 
 from django.db import transaction
+from django.db.models import Q
 
 from billing.tiers import get_tier
+from environments.control import tasks
 from environments.runtime import current
 from environments.runtime.pod import Pod
-from environments.sandboxes import clock
+from environments.sandboxes import clock, leftovers
 from environments.sandboxes.endings import end
 from environments.sandboxes.models import Cause, Reason, Session
 from environments.snapshots import lifecycle as snapshots
 from environments.snapshots.models import Snapshot
 from kimo.core import disk
+from kimo.core.deadlines import soon
 from kimo.core.errors import Invalid
 from kimo.core.ids import new_id
+from kimo.core.tasks import enqueue
 
 SLOWEST_RESTORE = 4 * 2**20  # Bytes a second, with its waits for a turn.
 State = Snapshot.State
 
 
 def take(session: Session, *, actor: str, **settings: Any) -> Snapshot:
+    """Begin a snapshot of a running session, or try the final one of an ended session again."""
     disk.admit_new_work()
+    if session.is_workspace_kept:
+        return leftovers.retry(session, reason="Asked for", actor=actor, **settings)
     snapshot_id = new_id(Snapshot.id_prefix)
 
     def attempt() -> bool:
@@ -44,7 +51,10 @@ def follow(snapshot: Snapshot, actor: str) -> None:
     """In the transaction of its arrow, so that no session is left in `snapshotting`."""
     rows = Session.objects.select_for_update(no_key=True).filter(pk=snapshot.source_id)
     for session in rows.filter(final_snapshot_id=snapshot.pk):
+        session.amend(due_at=soon())
         session.hurry()
+        for waiting_id in leftovers.next_in_line(session.organization_id)[leftovers.MOST_HELPERS - 1 :]:
+            enqueue(tasks.reconcile, Session.kind, waiting_id)
     for session in rows.filter(state=Session.State.SNAPSHOTTING, last_snapshot_id=snapshot.pk):
         if snapshot.guest_failed:
             end(session, Cause(Reason.HOST_FAILURE, f"Its snapshot failed. {snapshot.reason}"), actor=actor)
@@ -61,10 +71,24 @@ def follow(snapshot: Snapshot, actor: str) -> None:
 
 def call_off(session: Session, actor: str) -> bool:
     """A hostile guest could drag a capture out. Returns whether there was one."""
-    snapshot_id = session.final_snapshot_id or session.last_snapshot_id
-    if was_capturing := snapshots.call_off(snapshot_id, reason="Staff killed its session", actor=actor):
+    reason = "Staff killed its session"
+    if was_capturing := snapshots.call_off(session.last_snapshot_id, reason=reason, actor=actor):
         session.refresh_from_db()
     return was_capturing
+
+
+def discard(session: Session, reason: str, actor: str) -> bool:
+    """Remove the kept files of an ended session. Returns False if its owner asked for their snapshot."""
+    final = Snapshot.objects.get(pk=session.final_snapshot_id)
+    # A restart that never ran has the snapshot of another session, which only a name shares with it.
+    is_own = final.source_id == session.pk or (session.has_name and final.kept_for == Snapshot.KeptFor.NAME)
+    if not is_own or (final.kept_for == Snapshot.KeptFor.OWNER and final.state == State.READY):
+        return False
+    session.insist(lambda: session.amend(discards_files=True, sealed_secret_env="", due_at=soon()))
+    snapshots.discard(Q(pk=session.final_snapshot_id), reason=reason, actor=actor)
+    session.refresh_from_db()
+    session.hurry()
+    return True
 
 
 def restore_allowance(session: Session) -> timedelta:
@@ -75,14 +99,8 @@ def restore_allowance(session: Session) -> timedelta:
     return timedelta(seconds=(size_bytes or 0) / SLOWEST_RESTORE)
 
 
-def final_of(session: Session) -> Snapshot | None:
-    return (
-        Snapshot.objects.filter(pk=session.final_snapshot_id).first() if session.final_snapshot_id else None
-    )
-
-
 def make_way(session: Session, pods: Sequence[Pod]) -> None:
-    """For the final snapshot of one that was paused. Its guest keeps its processes stopped."""
+    """Thaw a paused pod that holds the workspace, for its final snapshot. Its processes stay stopped."""
     for pod in pods:
         if pod.frozen and not pod.gone:
             current.workloads().thaw(pod, get_tier(session.tier).cpu)

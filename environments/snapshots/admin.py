@@ -16,17 +16,26 @@ from projects.console.display import link_to
 from projects.console.rights import Who
 
 MOST_IN_A_TABLE = 50
+KEPT: dict[str, str] = {
+    Snapshot.KeptFor.OWNER: "Until it is deleted or expires",
+    Snapshot.KeptFor.SCHEDULE: "Until its environment's schedule has newer ones",
+    Snapshot.KeptFor.NAME: "Until its session's name wakes or is deleted",
+    Snapshot.KeptFor.ROLLBACK: "While the environment that it was published to can go back to it",
+    Snapshot.KeptFor.RECOVERY: "For three days, in case its files are needed",
+}
 
 
 def snapshots_table(**chosen: str) -> str:
-    snapshots = with_charges(Snapshot.objects.filter(**chosen)).order_by("-created_at")
+    snapshots = with_charges(
+        Snapshot.objects.filter(**chosen).exclude(state=Snapshot.State.DELETED)
+    ).order_by("-created_at")
     return render_to_string("console/snapshots_table.html", {"snapshots": snapshots[:MOST_IN_A_TABLE]})
 
 
 @admin.register(Snapshot)
 class SnapshotAdmin(MeteredAdmin):
     icon = "photo_camera"
-    about = "A snapshot is a saved workspace, from which sessions can start. Take one on a session's page."
+    about = "A snapshot is a saved workspace. Take one on the page of a session or an environment."
     list_display = [
         *("__str__", "organization", "project", "state_label"),
         *("parent", "size", "own", "shared", "created_at"),
@@ -34,7 +43,8 @@ class SnapshotAdmin(MeteredAdmin):
     list_select_related = ["organization", "project"]
     search_fields = ["name", "=id", "=source_id", "project__name"]
     readonly_fields = fields = [
-        *("id", "organization", "project", "template", "state_label", "reason", "session", "parent"),
+        *("id", "organization", "project", "template", "state_label", "reason", "source", "parent"),
+        *("trigger", "kept"),
         *("size", "own", "shared", "frozen", "cost", "created_at", "expires_at", "children"),
     ]
     actions_detail = bulk_actions = ["remove"]
@@ -45,7 +55,16 @@ class SnapshotAdmin(MeteredAdmin):
     def get_queryset(self, request: HttpRequest) -> QuerySet[Any]:
         return with_charges(super().get_queryset(request))
 
-    def session(self, snapshot: Snapshot) -> str:
+    def kept(self, snapshot: Snapshot) -> str:
+        return (
+            f"{KEPT[snapshot.kept_for]}. It is {'free' if snapshot.is_free else 'charged'}"
+            if snapshot.project_id
+            else "Free"
+        )
+
+    def source(self, snapshot: Snapshot) -> str:
+        if snapshot.environment_id:
+            return link_to("workspaces_environment", snapshot.environment_id)
         if snapshot.session_id:
             return link_to("sandboxes_session", snapshot.session_id)
         return "None: it is what its template's workspaces begin as"

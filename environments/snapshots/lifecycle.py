@@ -5,32 +5,42 @@ from datetime import datetime
 from typing import Any
 
 from django.db import transaction
+from django.db.models import Q
+from django.utils import timezone
 
 from environments.catalog.models import Template
+from environments.control import pods as pod_steps
 from environments.runtime.pod import Pod
 from environments.snapshots import tasks
-from environments.snapshots.models import ENDED_STATES, Hold, Snapshot
+from environments.snapshots.models import ENDED_STATES, RECOVERY_PERIOD, Hold, Snapshot
 from kimo.core import counters
 from kimo.core.deadlines import soon
 from kimo.core.errors import InvalidTransition, QuotaExceeded
 from kimo.core.tasks import enqueue
 
 MAX_SNAPSHOTS = 10_000
-State = Snapshot.State
+State, KeptFor = Snapshot.State, Snapshot.KeptFor
 
 
-def begin(template: Template, *, reason: str, actor: str, is_owed: bool = False, **columns: Any) -> Snapshot:
-    """Of the pod of `source_id`, whose guest runs. One that `is_owed` is made even past the limit."""
+def begin(template: Template, *, reason: str, actor: str, **columns: Any) -> Snapshot:
+    """Create a snapshot of the workspace of `source_id`, and queue its capture."""
     snapshot = Snapshot(organization_id=template.organization_id, template=template, due_at=soon(), **columns)
-    if not counters.take(snapshot.counter, None if is_owed else MAX_SNAPSHOTS):
+    if snapshot.is_counted and not counters.take(snapshot.counter, MAX_SNAPSHOTS):
         raise QuotaExceeded(f"An organization can have {MAX_SNAPSHOTS:,} snapshots. Delete one first.")
     snapshot.begin(reason=reason, actor=actor)
     hurry(snapshot.pk)
     return snapshot
 
 
+def find(snapshot_id: str) -> Snapshot | None:
+    """Return the snapshot with that id, or None if the id is empty or unknown."""
+    return Snapshot.objects.filter(pk=snapshot_id).first() if snapshot_id else None
+
+
 def change(snapshot: Snapshot, **columns: str | datetime | None) -> None:
-    """Its name or its expiry."""
+    """Change its name or its expiry. With a new expiry it is its owner's to keep, and to pay for."""
+    if "expires_at" in columns:
+        columns["kept_for"] = KeptFor.OWNER
 
     def attempt() -> bool:
         _refuse_if_a_templates(snapshot)
@@ -66,13 +76,60 @@ def call_off(snapshot_id: str, *, reason: str, actor: str) -> bool:
     return False
 
 
-def hold(snapshot: Snapshot, holder_id: str) -> None:
-    """In the transaction that makes the holder. A deletion comes before it, or waits until `let_go`."""
-    snapshot = Snapshot.objects.select_for_update(no_key=True).get(pk=snapshot.pk)
-    if snapshot.state != State.READY or snapshot.has_expired():
+@transaction.atomic
+def release(which: Q) -> None:
+    """Stop keeping these snapshots for a name or a rollback. They are then free, and soon expire."""
+    rows = Snapshot.objects.filter(which, kept_for__in=(KeptFor.NAME, KeptFor.ROLLBACK))
+    for snapshot in rows.select_for_update(no_key=True).order_by("pk"):
+        expires_at = timezone.now() + RECOVERY_PERIOD
+        due = {"due_at": expires_at} if snapshot.state == State.READY else {}
+        snapshot.amend(kept_for=KeptFor.RECOVERY, expires_at=expires_at, **due)
+
+
+@transaction.atomic
+def discard(which: Q, *, reason: str, actor: str) -> None:
+    """Delete these snapshots, whatever their state. Call it with no row of their sources held."""
+    rows = Snapshot.objects.filter(which, state__in=(State.CREATING, State.UPLOADING, State.READY))
+    for snapshot in rows.select_for_update(no_key=True).order_by("pk"):
+        if snapshot.state == State.READY:
+            snapshot.move(Snapshot.delete_data, reason=reason, actor=actor)
+        else:
+            snapshot.move(Snapshot.fail, reason=reason, actor=actor, from_outside=True)
+        hurry(snapshot.pk)
+
+
+def note_trouble(snapshot: Snapshot, cause: str) -> None:
+    """Record why its helper pod does not run yet. If that lasts, the capture fails with this cause."""
+    waiting = Snapshot.objects.filter(pk=snapshot.pk, state=State.CREATING)
+    waiting.update(reason=cause.rstrip("."), troubled_since=snapshot.troubled_since or timezone.now())
+
+
+def follow_helper(snapshot: Snapshot, helper: Pod | None, actor: str) -> None:
+    """Queue the capture if the helper pod that it waits for runs, and fail it if that pod has failed."""
+    if helper is None or snapshot.state != State.CREATING:
+        return
+    if helper.is_running:
+        hurry(snapshot.pk)
+    elif pod_steps.has_failed(helper):
+        cause = f"Its helper pod failed. {helper.explain()}. {pod_steps.last_words(helper)[-300:]}"
+        call_off(snapshot.pk, reason=cause.strip(". \n"), actor=actor)
+    elif helper.ended:
+        pod_steps.remove_remains([helper])
+    elif helper.in_trouble:
+        note_trouble(snapshot, helper.explain())
+
+
+def check_usable(snapshot: Snapshot) -> None:
+    """Raise InvalidTransition unless the snapshot is ready and has not expired."""
+    if not snapshot.is_usable:
         raise InvalidTransition(
             f"The snapshot {snapshot.pk} is {_condition(snapshot)}. Only a ready one can be used."
         )
+
+
+def hold(snapshot: Snapshot, holder_id: str) -> None:
+    """In the transaction that makes the holder. A deletion comes before it, or waits until `let_go`."""
+    check_usable(snapshot := Snapshot.objects.select_for_update(no_key=True).get(pk=snapshot.pk))
     Hold.objects.create(snapshot=snapshot, holder_id=holder_id)
 
 

@@ -1,3 +1,4 @@
+from datetime import timedelta
 from functools import cached_property
 from typing import Any
 
@@ -16,7 +17,11 @@ from kimo.core.leases import Leased
 from kimo.core.machine import Columns
 from projects.models import Organization, Project
 
-FORMAT = 1
+# Version 2 has sparse files, and folders that are nested more than 128 deep. It reads version 1 as it is.
+FORMAT = 2
+BLOCK_FORMAT = 1
+RECOVERY_PERIOD = timedelta(days=3)
+BEING_SAVED = ("creating", "uploading")
 ENDED_STATES = ("deleted", "error")
 
 
@@ -29,11 +34,38 @@ class Snapshot(Metered, Leased):
         DELETING = "deleting"
         DELETED = "deleted"
 
+    class Trigger(models.TextChoices):
+        """Why it was taken."""
+
+        REQUEST = "request"
+        SCHEDULE = "schedule"
+        FINAL = "final"
+        PUBLISH = "publish"
+        UPDATE = "update"
+        TEMPLATE = "template"
+
+    class KeptFor(models.TextChoices):
+        """Why it is kept, which decides for how long and who pays."""
+
+        OWNER = "owner"
+        SCHEDULE = "schedule"
+        NAME = "name"
+        ROLLBACK = "rollback"
+        RECOVERY = "recovery"
+
+    class Origin(models.TextChoices):
+        """Where its files are read."""
+
+        POD = "pod", "its source's running pod"
+        STORE = "store", "a helper pod, once its source has no other"
+        POD_OR_STORE = "pod_or_store", "whichever of those there is"
+        ARCHIVE = "archive", "its template's archive"
+
     id_prefix = "snp"
     kind = "snapshot"
     passing_states = (State.CREATING, State.UPLOADING, State.DELETING)
     billed_states = (State.READY,)
-    rate_columns = ("expires_at",)
+    rate_columns = ("expires_at", "kept_for")
 
     organization = models.ForeignKey(Organization, models.PROTECT, related_name="+", db_index=False)
     project = models.ForeignKey(Project, models.PROTECT, null=True, related_name="+", db_index=False)
@@ -45,6 +77,13 @@ class Snapshot(Metered, Leased):
     source_id = models.CharField(max_length=32, db_collation="C")
     parent_id = models.CharField(max_length=32, blank=True, db_collation="C")
     expires_at = models.DateTimeField(null=True)
+    trigger = models.CharField(max_length=16, choices=Trigger, default=Trigger.REQUEST, db_default="request")
+    kept_for = models.CharField(max_length=16, choices=KeptFor, default=KeptFor.OWNER, db_default="owner")
+    origin = models.CharField(max_length=16, choices=Origin, default=Origin.POD, db_default="pod")
+    target_id = models.CharField(max_length=32, blank=True, db_default="", default="", db_collation="C")
+    """The environment that it was published to."""
+    delivered_snapshot_id = models.CharField(max_length=32, blank=True, db_default="", default="")
+    """For an environment's: what had last been published to that, unless it had its template's files."""
 
     state = FSMField(choices=State, default=State.CREATING, editable=False)
     format = models.PositiveSmallIntegerField(default=FORMAT)
@@ -67,6 +106,10 @@ class Snapshot(Metered, Leased):
             models.Index(fields=["-created_at", "-id"], name="snapshot_list"),
             models.Index(fields=["organization", "-created_at", "-id"], name="snapshot_by_org"),
             models.Index(fields=["source_id"], name="snapshot_by_source"),
+            models.Index(fields=["target_id"], condition=Q(kept_for="rollback"), name="snapshot_by_target"),
+            models.Index(
+                fields=["organization", "created_at"], condition=Q(state="creating"), name="snapshot_queue"
+            ),
             models.Index(fields=["parent_id"], name="snapshot_by_parent"),
             models.Index(fields=["due_at"], condition=Q(due_at__isnull=False), name="snapshot_due"),
         ]
@@ -80,12 +123,11 @@ class Snapshot(Metered, Leased):
 
     @transition(state, source=State.UPLOADING, target=State.READY)
     def finish(self, stored_bytes: int) -> Columns:
-        return {
-            "stored_bytes": stored_bytes,
-            "spooled": None,
-            "troubled_since": None,
-            "due_at": self.expires_at,
-        }
+        expires_at = self.expires_at
+        if self.kept_for == self.KeptFor.RECOVERY and not expires_at:
+            expires_at = timezone.now() + RECOVERY_PERIOD
+        expiry = {"expires_at": expires_at, "due_at": expires_at}
+        return {"stored_bytes": stored_bytes, "spooled": None, "troubled_since": None, **expiry}
 
     @transition(state, source=[State.CREATING, State.UPLOADING], target=State.ERROR)
     def fail(self, guest_failed: bool = False, *, from_outside: bool = False) -> Columns:
@@ -101,16 +143,16 @@ class Snapshot(Metered, Leased):
         return {"stored_bytes": 0, "due_at": None}
 
     def arrived(self) -> None:
-        if self.state in ENDED_STATES:
+        if self.state in ENDED_STATES and self.is_counted:
             counters.give_back(self.counter)
 
     def summary(self) -> dict[str, Any]:
         about = {"name": self.name or None, "session_id": self.session_id, "size_bytes": self.size_bytes}
+        about |= {"environment_id": self.environment_id, "trigger": self.trigger}
         return {"organization": self.organization_id, "project": self.project_id, **about}
 
     def rate(self) -> Rate | None:
-        """A template's starting snapshot is free."""
-        return Rate(meters.SNAPSHOT, self._own_bytes(), ends_by=self.expires_at) if self.project_id else None
+        return None if self.is_free else Rate(meters.SNAPSHOT, self._own_bytes(), ends_by=self.expires_at)
 
     def _own_bytes(self) -> int:
         return self.blocks.filter(KEPT).aggregate(total=Sum("stored_bytes", default=0))["total"]
@@ -120,7 +162,25 @@ class Snapshot(Metered, Leased):
 
     @property
     def session_id(self) -> str | None:
-        return self.source_id if self.project_id else None
+        return self.source_id if self.source_id.startswith("ses-") else None
+
+    @property
+    def environment_id(self) -> str | None:
+        return self.source_id if self.source_id.startswith("env-") else None
+
+    @property
+    def is_free(self) -> bool:
+        """Whether nobody has asked for it to be kept. A template's starting snapshot is free too."""
+        return not self.project_id or self.kept_for in (self.KeptFor.ROLLBACK, self.KeptFor.RECOVERY)
+
+    @property
+    def is_counted(self) -> bool:
+        """Whether it counts towards its organization's limit, as those that Kimo takes by itself do not."""
+        return self.trigger in (self.Trigger.REQUEST, self.Trigger.SCHEDULE)
+
+    @property
+    def is_usable(self) -> bool:
+        return self.state == self.State.READY and not self.has_expired()
 
     @property
     def counter(self) -> str:
@@ -170,7 +230,7 @@ class Block(models.Model):
     @property
     def key(self) -> str:
         """With the row's number, so that a late removal cannot hit the same content, stored again."""
-        return f"blocks/v{FORMAT}/{self.organization_id}/{self.digest[:2]}/{self.digest}-{self.pk}"
+        return f"blocks/v{BLOCK_FORMAT}/{self.organization_id}/{self.digest[:2]}/{self.digest}-{self.pk}"
 
 
 KEPT = Q(state__in=[Block.State.STORED, Block.State.DAMAGED])
@@ -196,7 +256,7 @@ class Use(models.Model):
 
 
 class Hold(models.Model):
-    """A session that is starting from a snapshot. Its blocks stay for as long as one does."""
+    """A workload that is starting from a snapshot. Its blocks stay for as long as one does."""
 
     holder_id = models.CharField(primary_key=True, max_length=32, db_collation="C")
     snapshot = models.ForeignKey(Snapshot, models.PROTECT, related_name="holds")

@@ -6,10 +6,8 @@ from pathlib import Path
 from django.db.models import Q
 from django.utils import timezone
 
-from environments.control import guests
-from environments.runtime import current
 from environments.runtime.pod import Pod
-from environments.snapshots import blocks, capture, ledger
+from environments.snapshots import blocks, capture, ledger, sources
 from environments.snapshots.models import Snapshot, Use
 from kimo.core import deadlines, spool
 from kimo.core.errors import KimoError, Unavailable
@@ -25,7 +23,7 @@ STORAGE_PATIENCE = timedelta(minutes=10)
 SPOOL_PATIENCE = timedelta(minutes=2)
 # For one organization. Its next capture waits, so that it cannot fill the spool.
 MOST_SPOOLED = 4
-State = Snapshot.State
+State, Origin = Snapshot.State, Snapshot.Origin
 
 captures, uploads, removals = Slots(4, each=2), Slots(2, each=1), Slots(2, each=1)
 
@@ -47,24 +45,26 @@ def reconcile(snapshot: Snapshot) -> None:
 
 
 def _tend_capture(snapshot: Snapshot) -> None:
-    if timezone.now() - snapshot.created_at > CAPTURE_DEADLINE:
+    # Stored files can wait for their turn, and through any time that Kimo is down.
+    waiting_since = snapshot.created_at if snapshot.origin == Origin.POD else snapshot.troubled_since
+    if waiting_since and timezone.now() - waiting_since > CAPTURE_DEADLINE:
         _fail(snapshot, f"It was not captured in time. {snapshot.reason}")
         return
-    pod = next((pod for pod in current.workloads().list(snapshot.source_id) if not pod.gone), None)
+    pod = None if snapshot.origin == Origin.ARCHIVE else sources.find_pod(snapshot)
     spooled = Snapshot.objects.filter(organization=snapshot.organization_id, state=State.UPLOADING)
-    if pod is None:
+    if pod is None and snapshot.origin == Origin.POD:
         _fail(snapshot, "Its pod ended before it was captured", guest_failed=True)
     elif spooled.count() >= MOST_SPOOLED:
         snapshot.amend(reason="It waits for its organization's other uploads")
-    elif not pod.frozen:  # If it is, its owner is about to thaw it.
+    elif snapshot.origin == Origin.ARCHIVE or (pod and not pod.frozen):  # Its owner is about to thaw it.
         with captures.one(snapshot.organization_id):
             _capture(snapshot, pod)
 
 
-def _capture(snapshot: Snapshot, pod: Pod) -> None:
+def _capture(snapshot: Snapshot, pod: Pod | None) -> None:
     try:
-        with current.workloads().holding_services(pod):
-            captured = capture.take(snapshot, guests.reach(pod.ref, guests.place_in(pod)))
+        with sources.open_pod(snapshot, pod) if pod else sources.open_archive(snapshot) as source:
+            captured = capture.take(snapshot, source)
     except spool.Full as shortage:
         spool.remove(snapshot.pk)
         if Snapshot.objects.filter(state=State.UPLOADING).exists():  # That will make room.
@@ -72,8 +72,9 @@ def _capture(snapshot: Snapshot, pod: Pod) -> None:
         else:
             _fail(snapshot, shortage.message)
     except Unavailable as silence:
-        if _has_lasted(snapshot, "troubled_since", silence.message, GUEST_PATIENCE):
-            _fail(snapshot, silence.message, guest_failed=True)
+        timeout = GUEST_PATIENCE if snapshot.origin == Origin.POD else CAPTURE_DEADLINE
+        if _has_lasted(snapshot, "troubled_since", silence.message, timeout):
+            _fail(snapshot, silence.message, guest_failed=snapshot.origin == Origin.POD)
     except KimoError as refusal:
         _fail(snapshot, f"It cannot be captured. {refusal.message}")
     else:
@@ -110,7 +111,8 @@ def _upload(snapshot: Snapshot, folder: Path) -> None:
         _fail(snapshot, "Its capture was damaged in KIMO_SPOOL, before it was uploaded")
         return
     # If its expiry has been moved meanwhile, the next attempt has nothing left to write.
-    unchanged, size = Q(expires_at=snapshot.expires_at), ledger.stored_bytes(snapshot)
+    unchanged = Q(expires_at=snapshot.expires_at, kept_for=snapshot.kept_for)
+    size = ledger.stored_bytes(snapshot)
     snapshot.move(Snapshot.finish, unchanged, reason="Every block is stored", actor=ACTOR, stored_bytes=size)
 
 

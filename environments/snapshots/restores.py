@@ -6,8 +6,9 @@ asks for a transfer, and one that was cut off is begun again at the next look.
 
 import asyncio
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
+from typing import Any
 
 import msgspec
 
@@ -22,8 +23,9 @@ from kimo.core.database import release_connection
 from kimo.core.errors import InvalidTransition
 from kimo.core.leases import Slots
 
-LISTENS_WITHIN_S = 3
 RESTORABLE = (Snapshot.State.READY, Snapshot.State.DELETING)
+
+Frame = tuple[TreePart | Answer, bytes]
 
 transfers = Slots(6, each=4)
 
@@ -36,28 +38,31 @@ def send(owner_id: str) -> None:
                 transfers.one(snapshot.organization_id if snapshot else ""),
                 suppress(InvalidTransition),  # Another transfer is under way.
             ):
-                _send(snapshot, pod.awaits, guests.reach(pod.ref, guests.place_in(pod)))
+                intake = guests.reach(pod.ref, guests.place_in(pod))
+                send_tree(intake, {"snapshot": pod.awaits}, frames_of(snapshot))
 
 
-def _send(snapshot: Snapshot | None, snapshot_id: str, intake: Guest) -> None:
+def send_tree(guest: Guest, request: dict[str, Any], frames: Iterable[Frame], wait_s: float = 0) -> None:
+    """Send a tree with that request, and return once the pod has it. It may take `wait_s` more to say so."""
     # The event loop runs only for each frame, so that reading blocks can use the database.
-    with asyncio.Runner() as runner, closing(runner.run(_connect(intake, snapshot_id))) as link:
-        for part, data in frames_of(snapshot):
-            runner.run(link.send(msgspec.to_builtins(part), data))
-        runner.run(link.receive(Answer))
+    with asyncio.Runner() as runner, closing(runner.run(_connect(guest, request))) as link:
+        with suppress(Unreachable):  # The pod may have said why it hung up.
+            for part, data in frames:
+                runner.run(link.send(msgspec.to_builtins(part), data))
+        runner.run(link.receive(Answer, wait_s))
 
 
-async def _connect(intake: Guest, snapshot_id: str) -> Link:
+async def _connect(guest: Guest, request: dict[str, Any]) -> Link:
     """Its pod says that it runs a moment before it listens."""
-    deadline = time.monotonic() + LISTENS_WITHIN_S
+    deadline = time.monotonic() + guests.LISTENS_WITHIN_S
     while time.monotonic() < deadline:
         with suppress(Unreachable):
-            return await intake.begin_filling(snapshot_id)
+            return await guest.begin_tree(request)
         await asyncio.sleep(0.03)
-    return await intake.begin_filling(snapshot_id)
+    return await guest.begin_tree(request)
 
 
-def frames_of(snapshot: Snapshot | None) -> Iterator[tuple[TreePart | Answer, bytes]]:
+def frames_of(snapshot: Snapshot | None) -> Iterator[Frame]:
     """An Answer tells the intake why there is no more, and that ends its pod with those words."""
     if snapshot is None or snapshot.format > FORMAT:
         yield Answer("invalid", "Its snapshot is gone, or was made by a later version of Kimo."), b""

@@ -46,8 +46,10 @@ class SnapshotInput(Input):
 class SnapshotSerializer(serializers.ModelSerializer):
     cost = CostField()
     name = OrNullField()
-    session_id = OrNullField(help_text="Null for the starting snapshot of a template.")
+    session_id = OrNullField()
+    environment_id = OrNullField()
     parent_id = OrNullField(help_text="The last snapshot of its session, or the one that this began as.")
+    free = serializers.BooleanField(source="is_free", help_text="Whether nothing is charged for it.")
     template = serializers.CharField(source="template.name")
     template_digest = serializers.CharField(source="template.digest")
     billed_bytes = serializers.IntegerField(help_text="The compressed blocks that are charged to it.")
@@ -56,7 +58,8 @@ class SnapshotSerializer(serializers.ModelSerializer):
     class Meta:
         model = Snapshot
         fields = (
-            *("id", "organization", "project", "name", "session_id", "parent_id", "template"),
+            *("id", "organization", "project", "name", "session_id", "environment_id", "parent_id"),
+            *("trigger", "kept_for", "free", "template"),
             *("template_digest", "tier", "state", "reason", "size_bytes", "billed_bytes", "shared_bytes"),
             *("entries", "frozen_ms", "cost", "created_at", "expires_at", "changed_at"),
         )
@@ -67,4 +70,6 @@ class SnapshotQuery(Filters):
     project = NameField(required=False)
     name = NameField(required=False, source="name__iexact")
     session_id = NameField(required=False, source="source_id")
+    environment_id = NameField(required=False, source="source_id")
+    trigger = ChoiceField(Snapshot.Trigger.values, required=False)
     parent_id = NameField(required=False)

@@ -1,4 +1,4 @@
-"""A workspace as two streams, which is format 1 of a snapshot.
+"""A workspace as two streams, which is the format of a snapshot.
 
 `entries` has a line of JSON for each entry, and `content` the bytes of the files, one after another. Kept
 apart, a file that is only touched changes no block of content. An entry has a depth and a name, and no path,
@@ -11,6 +11,7 @@ from urllib.parse import unquote_to_bytes
 import msgspec
 
 from environments.guest.answers import TreeEntry, TreePart
+from environments.guest.program import sparse
 from environments.guest.program.wire import TREE_HEAD_BYTES
 from kimo.core.errors import Invalid, TooLarge
 
@@ -37,7 +38,7 @@ class Inspector:
         self.received_bytes += len(data)
         self._listing_bytes += len(lines)
         if self.size_bytes > self.room_bytes:
-            raise TooLarge(f"Its files are larger than its tier's disk, {self.room_bytes // 2**20} MiB.")
+            raise TooLarge(f"Its files are larger than the limit, which is {self.room_bytes // 2**20} MiB.")
         if self.entries > MAX_ENTRIES:
             raise TooLarge(f"It has more than {MAX_ENTRIES:,} files, folders and links.")
         if self._listing_bytes > MAX_LISTING_BYTES:
@@ -55,7 +56,8 @@ class Inspector:
             bool(target) == (entry.type == "link")
             and len(target) < 4096
             and b"\0" not in target
-            and (entry.type == "file" or not entry.size)
+            and (entry.type == "file" or not (entry.size or entry.holes))
+            and all(length >= 0 for _, length in sparse.data_spans(entry.size, entry.holes))
             and entry.modified_ns < 2**63
         )
         if not (is_in_order and is_name and has_its_fields and self._has_fit_number(entry)):
@@ -84,6 +86,12 @@ def parts(entries: Iterable[bytes], content: Iterable[bytes]) -> Iterator[tuple[
             owed -= len(block)
             yield TreePart(), block
     yield TreePart(is_last=True), b""
+
+
+def entries_in(blocks: Iterable[bytes]) -> Iterator[TreeEntry]:
+    """Yield the entries of a snapshot, given the blocks of its stream `entries`."""
+    for lines in _whole_lines(blocks):
+        yield from _decoder.decode_lines(lines)
 
 
 def _whole_lines(blocks: Iterable[bytes]) -> Iterator[bytes]:

@@ -1,24 +1,35 @@
 from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any
+from urllib.parse import unquote
 
 from django.contrib import admin
 from django.db.models import OuterRef, Q, QuerySet, Subquery
 from django.http import HttpRequest
+from django.template.loader import render_to_string
 from django.utils.html import format_html
 
 from environments.catalog.pods import runtime_notice
 from environments.control.console import STARTS_IN_A_SAMPLE, WorkloadAdmin, WorkloadCreation
-from environments.workspaces import lifecycle, serializers, timers
+from environments.snapshots.admin import snapshots_table
+from environments.snapshots.models import Snapshot
+from environments.workspaces import deploys, lifecycle, serializers, timers
 from environments.workspaces.models import Environment
+from kimo.core.errors import Invalid
 from kimo.core.models import Change
 from projects.access import Scope
 from projects.console import forms, trouble
 from projects.console.actions import Action
-from projects.console.display import link, preformatted
+from projects.console.display import link, link_to, preformatted
 from projects.console.rights import Who
 
+SHOWN_UPDATES = 5
+SHOWN_CONFLICTS = 10
 State = Environment.State
+
+
+def _has_files(environment: Environment) -> bool:
+    return environment.state != State.DELETED and environment.revision > 0
 
 
 class NewEnvironment(WorkloadCreation):
@@ -40,6 +51,14 @@ class NewEnvironment(WorkloadCreation):
 class PublishForm(forms.Form):
     shape = serializers.PublishInput
     to = forms.Text(label="Sibling's name")
+    replace = forms.Switch(
+        help_text="Also remove or overwrite the files that the sibling has made or changed."
+    )
+
+
+class RestoreForm(forms.Form):
+    shape = serializers.RestoreInput
+    snapshot_id = forms.Text(label="Snapshot's id", help_text="One of those on this page.")
 
 
 @admin.register(Environment)
@@ -66,9 +85,13 @@ class EnvironmentAdmin(WorkloadAdmin):
     search_fields = ["name", "=id", "=host", "project__name", "organization__name"]
     readonly_fields = fields = [
         *("state_label", "reason", "last_output", "address", "access", "id", "organization"),
-        *("project", "template", "cost", "keep_alive", "last_publication", "created_at"),
+        *("project", "runs", "next_template", "cost", "keep_alive", "latest_update", "schedule", "snapshots"),
+        "created_at",
     ]
-    actions_detail = ["open", "wake", "retry", "restart", "suspend", "publish", "remove"]
+    actions_detail = [
+        *("open", "wake", "retry", "restart", "suspend"),
+        *("snapshot", "restore", "rollback", "publish", "remove"),
+    ]
     bulk_actions = ["suspend", "wake", "remove"]
 
     def trouble(self) -> Q:
@@ -91,7 +114,9 @@ class EnvironmentAdmin(WorkloadAdmin):
     def get_fields(self, request: HttpRequest, obj: Any = None) -> list[str]:
         shown = {
             "last_output": obj.last_logs,
-            "last_publication": obj.publication,
+            "next_template": obj.template_id != obj.started_template_id,
+            "latest_update": obj.last_update,
+            "schedule": obj.snapshot_every_s,
             "keep_alive": obj.needs_pod,
         }
         return [name for name in self.fields if shown.get(name, True)]
@@ -116,8 +141,29 @@ class EnvironmentAdmin(WorkloadAdmin):
             for _, activity, ttl_s in timers.both(environment)
         )
 
-    def last_publication(self, environment: Environment) -> str:
-        return f"{copy.state}: {copy.reason}" if (copy := environment.publication) else ""
+    @admin.display(description="Template")
+    def runs(self, environment: Environment) -> str:
+        return link_to("catalog_template", environment.started_template_id, str(environment.started_template))
+
+    @admin.display(description="From its next start")
+    def next_template(self, environment: Environment) -> str:
+        return link_to("catalog_template", environment.template_id, str(environment.template))
+
+    @admin.display(description="Latest updates")
+    def latest_update(self, environment: Environment) -> str:
+        latest = environment.updates.select_related("template").order_by("-created_at")[:SHOWN_UPDATES]
+        shown = [
+            {"row": each, "conflicts": list(map(unquote, each.conflicts[:SHOWN_CONFLICTS]))}
+            for each in latest
+        ]
+        return render_to_string("console/updates_table.html", {"updates": shown})
+
+    @admin.display(description="Snapshot schedule")
+    def schedule(self, environment: Environment) -> str:
+        return f"Every {environment.snapshot_every_s:g} s, keeping {environment.snapshot_keep}"
+
+    def snapshots(self, environment: Environment) -> str:
+        return snapshots_table(source_id=environment.pk)
 
     @Action("Open", by=Who.MEMBER, when=lambda e: e.state != State.DELETED)
     def open(self, environment: Environment, scope: Scope) -> str:
@@ -144,15 +190,41 @@ class EnvironmentAdmin(WorkloadAdmin):
     def suspend(self, environment: Environment, scope: Scope) -> None:
         lifecycle.suspend(environment, actor=scope.actor)
 
+    @Action("Snapshot", "A running app is frozen while its files are read.", by=Who.MEMBER, when=_has_files)
+    def snapshot(self, environment: Environment, scope: Scope) -> Snapshot:
+        return deploys.take_snapshot(environment, actor=scope.actor)
+
+    @Action(
+        "Restore",
+        "The snapshot replaces all of its files. The present ones are saved first, and kept for three days.",
+        by=Who.MEMBER,
+        when=_has_files,
+        form=RestoreForm,
+    )
+    def restore(self, environment: Environment, scope: Scope, snapshot_id: str) -> None:
+        visible = scope.limit(Snapshot.objects.filter(organization=environment.organization_id))
+        if not (snapshot := visible.filter(pk=snapshot_id).first()):
+            raise Invalid.field("snapshot_id", "Its organization has no such snapshot.")
+        deploys.restore(environment, snapshot, actor=scope.actor)
+
+    @Action(
+        "Roll back",
+        "It goes back to its last version that became ready. Files that it has made or changed stay.",
+        by=Who.MEMBER,
+        when=lambda e: _has_files(e) and any(tuple(each) != e.version for each in e.good_versions),
+    )
+    def rollback(self, environment: Environment, scope: Scope) -> None:
+        deploys.roll_back(environment, actor=scope.actor)
+
     @Action(
         "Publish",
-        "A copy of this workspace replaces the sibling's own.",
+        "The sibling gets this workspace's files. Those that it has made or changed itself stay.",
         by=Who.MEMBER,
         when=lambda e: e.state != State.DELETED,
         form=PublishForm,
     )
-    def publish(self, environment: Environment, scope: Scope, to: str) -> Environment:
-        return lifecycle.publish(environment, to, actor=scope.actor)
+    def publish(self, environment: Environment, scope: Scope, to: str, replace: bool = False) -> Environment:
+        return deploys.publish(environment, to, actor=scope.actor, replace=replace)
 
     @Action(
         "Delete",

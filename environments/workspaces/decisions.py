@@ -3,12 +3,11 @@
 from datetime import datetime, timedelta
 from enum import Enum, auto
 
+from django.conf import settings
+
 from environments.control.pods import CRASH_LOOP_LIMIT, REPLACE_ENDED_AFTER
 from environments.runtime.pod import Pod
 from environments.workspaces.models import Environment
-
-# A healthy start may outlast a very short TTL.
-PATIENCE = timedelta(seconds=10)
 
 
 class Step(Enum):
@@ -51,7 +50,9 @@ def _while_starting(environment: Environment, pod: Pod | None, wanted: bool, now
         return Step.ACTIVATE
     if pod and (pod.hopeless or pod.over_limit):
         return Step.FAIL
-    if not wanted and (now - environment.changed_at > PATIENCE or (pod and pod.in_trouble)):
+    # A start that is going well may outlast the timers, which then count from when it is ready.
+    is_late = now - environment.changed_at > timedelta(seconds=settings.START_DEADLINE_S)
+    if not wanted and (is_late or environment.last_logs or (pod and pod.in_trouble)):
         return Step.SUSPEND_IDLE
     if pod and not pod.terminating_since:
         age = now - pod.created_at

@@ -9,16 +9,16 @@ from environments.control.kinds import Description
 from environments.pools.kind import PooledKind
 from environments.pools.recipes import Recipe
 from environments.runtime.pod import Pod
-from environments.workspaces import reconciler, timers
+from environments.workspaces import reconciler, saving, timers
 from environments.workspaces.models import Environment
-from environments.workspaces.pods import spare_spec
+from environments.workspaces.pods import removal_spec, spare_spec
 
 State = Environment.State
 
 
 class Environments(PooledKind[Environment]):
     model = Environment
-    recipe = Recipe(Environment, spare_spec, has_lasting_workspace=True)
+    recipe = Recipe(Environment, spare_spec, needs_seed=True, removal=removal_spec)
     under_way = Q(state__in=Environment.pod_states)
     watched = Q(state=State.STARTING)
     with_route = Q(state=State.ACTIVE)
@@ -26,6 +26,7 @@ class Environments(PooledKind[Environment]):
 
     reconcile_owner = staticmethod(reconciler.reconcile)
     heed_facts = staticmethod(reconciler.heed_facts)
+    keep_time = staticmethod(saving.keep_schedules)
     timer_owner = staticmethod(timers.owner_of)
     forgive_timers = staticmethod(timers.renew_all)
 

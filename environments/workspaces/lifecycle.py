@@ -3,10 +3,11 @@
 import unicodedata
 from collections.abc import Callable
 from contextlib import suppress
+from datetime import timedelta
 from typing import Any
 
 from django.db import transaction
-from django.db.models import Q
+from django.utils import timezone
 from django.utils.text import slugify
 from redis import RedisError
 
@@ -17,8 +18,10 @@ from environments.control import addresses, logins
 from environments.control.models import route_to
 from environments.pools import lifecycle as pools
 from environments.runtime.storage import FIRST_REVISION
-from environments.workspaces import reconciler, timers
-from environments.workspaces.models import LIVE, Environment, Publication, environments
+from environments.snapshots import lifecycle as snapshots
+from environments.snapshots.models import Snapshot
+from environments.workspaces import reconciler, timers, updates
+from environments.workspaces.models import Environment
 from kimo.core import crypto, disk
 from kimo.core.database import refusing_duplicates
 from kimo.core.deadlines import soon
@@ -39,26 +42,44 @@ class Failed(KimoError):
     code = "environment_failed"
 
 
-def create(project: Project, template: str, *, actor: str, name: str = "", **settings: Any) -> Environment:
+def create(
+    project: Project,
+    template: str = "",
+    *,
+    actor: str,
+    name: str = "",
+    snapshot: Snapshot | None = None,
+    **settings: Any,
+) -> Environment:
+    """Create an environment. One that begins as a snapshot has its template, unless it is given another."""
     project.admit()
     disk.admit_new_work()
-    version = _resolve(project.organization_id, template)
+    if not (template or snapshot):
+        raise Invalid.field("template", "Give this, or a `snapshot_id`.")
+    version = resolve_template(
+        project.organization_id, template or (snapshot.template_id if snapshot else "")
+    )
     environment = Environment(
         id=new_id(Environment.id_prefix),
         organization_id=project.organization_id,
         project=project,
         name=name or f"{version.name}-{random_label(4)}",
         template=version,
-        started_template=version,
+        started_template=snapshot.template if snapshot else version,
     )
+    if snapshot:
+        settings |= {"snapshot_id": snapshot.pk, "delivered_snapshot_id": snapshot.delivered_snapshot_id}
     stem = slugify(unicodedata.normalize("NFKD", name or version.name).replace("_", "-"))[:24].strip("-")
     settings.setdefault("host", f"{stem or 'env'}-{random_label(10)}")
     # A spare's command is running already, so no variable can reach it.
-    can_be_warm = not (settings.get("env") or settings.get("secret_env"))
+    can_be_warm = not (settings.get("env") or settings.get("secret_env") or snapshot)
     with refusing_duplicates(DUPLICATES):
         if spare := pools.claim(version, Environment.kind) if can_be_warm else None:
             environment.id, environment.state = spare.id, State.ACTIVE
             settings |= {"warm": True, "revision": FIRST_REVISION, **route_to(spare.pod)}
+            settings["good_versions"] = [environment.version]
+        if snapshot:
+            snapshots.hold(snapshot, environment.pk)
         for column, value in _columns(environment, settings).items():
             setattr(environment, column, value)
         timers.start(environment)
@@ -68,11 +89,12 @@ def create(project: Project, template: str, *, actor: str, name: str = "", **set
 
 
 def update(environment: Environment, **settings: Any) -> None:
-    """What shapes the pod counts from the next start. The name, host, `public` and TTLs count at once."""
+    """Change its settings. What shapes the pod or its files counts from the next start, the rest now."""
     if "template" in settings:
-        settings["template"] = _resolve(environment.organization_id, settings["template"])
-    if settings.keys() & {"agent_ttl_s", "app_ttl_s"}:
-        settings["due_at"] = soon()  # A gateway may yet write a timer with the old TTL.
+        settings["template"] = resolve_template(environment.organization_id, settings["template"])
+    # A start that is under way takes the new template. A gateway may yet write a timer with the old TTL.
+    if settings.keys() & {"template", "agent_ttl_s", "app_ttl_s"}:
+        settings["due_at"] = soon()
 
     def attempt() -> bool:
         _refuse_deleted(environment)
@@ -81,6 +103,8 @@ def update(environment: Environment, **settings: Any) -> None:
     with refusing_duplicates(DUPLICATES):
         environment.insist(attempt)
     timers.shorten(environment)
+    if environment.is_held_for_update:
+        environment.hurry()
 
 
 def wake(environment: Environment, *, actor: str) -> None:
@@ -104,36 +128,8 @@ def suspend(environment: Environment, *, actor: str) -> None:
 
 def delete(environment: Environment, *, actor: str) -> None:
     environment.insist(lambda: environment.move(Environment.remove, reason="Deleted on request", actor=actor))
+    updates.release_unused_snapshots(environment)
     environment.hurry()
-
-
-def publish(source: Environment, to: str, *, actor: str) -> Environment:
-    """Begin to copy the workspace to a sibling, and return the sibling."""
-    _refuse_deleted(source)
-    source.project.admit()
-    disk.admit_new_work()
-    target = environments().filter(LIVE, Q(name__iexact=to) | Q(pk=to), project=source.project_id).first()
-    if target is None or target == source:
-        raise Invalid.field("to", f"The project has no other environment named {to!r}.")
-    if not source.revision:
-        raise InvalidTransition(f"{source} has no workspace until it has started once.")
-
-    @transaction.atomic
-    def attempt() -> bool:
-        _refuse_deleted(target)
-        if target.receiving:
-            raise InvalidTransition(f"A copy to {target} is under way. Wait for it to end.")
-        if not target.amend(Q(last_revision=target.last_revision), last_revision=target.last_revision + 1):
-            return False
-        copy = Publication(source=source, source_revision=source.revision, target=target)
-        copy.revision = target.last_revision
-        return target.amend(
-            publication=copy.begin(reason=f"Copying from {source}", actor=actor), due_at=soon()
-        )
-
-    target.insist(attempt)
-    target.hurry()
-    return target
 
 
 def keep_alive(environment: Environment, activity: str, *, actor: str) -> None:
@@ -166,14 +162,15 @@ def ensure(environment: Environment, activity: str, *, actor: str, doubt: bool =
         raise NotReady(f"The environment is not ready yet. {environment.reason}.")
 
 
-def enter(environment: Environment, *, actor: str) -> None:
-    """Before a run, a file or a terminal, which is activity and wakes it."""
+def enter(environment: Environment, *, actor: str, for_files: bool = False) -> None:
+    """Record a run, a file call or a terminal as activity, which wakes it. Only files outlast a failure."""
     _refuse_deleted(environment)
     environment.project.admit()
     with suppress(RedisError):
         _record_activity(environment, "agent")
     _wake_if_suspended(environment, actor)
-    _refuse_failed(environment)
+    if not (for_files and environment.revision):
+        _refuse_failed(environment)
 
 
 def log_in(environment: Environment, port: str | None = None, *, actor: str) -> logins.Login:
@@ -182,7 +179,8 @@ def log_in(environment: Environment, port: str | None = None, *, actor: str) -> 
     return logins.issue(environment, port, actor=actor)
 
 
-def _resolve(organization_id: str, reference: str) -> Template:
+def resolve_template(organization_id: str, reference: str) -> Template:
+    """Return the version that the reference means, if an environment can run it."""
     template = catalog.resolve(organization_id, reference)
     grants.check_lasting_workspace(template.definition.user)
     return template
@@ -229,6 +227,9 @@ def _columns(environment: Environment, settings: dict[str, Any]) -> Columns:
     columns = dict(settings)
     if "host" in columns:
         addresses.check_chosen(columns["host"])
+    if "snapshot_every_s" in columns:
+        every_s = columns["snapshot_every_s"]
+        columns["next_snapshot_at"] = every_s and timezone.now() + timedelta(seconds=every_s)
     if "secret_env" in columns:
         columns["sealed_secret_env"] = crypto.seal(columns.pop("secret_env"), environment.pk)
     return columns

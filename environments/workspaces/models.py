@@ -1,4 +1,4 @@
-from typing import Any
+from typing import Any, NamedTuple
 
 from django.db import models
 from django.db.models import Q
@@ -15,7 +15,18 @@ from kimo.core.deadlines import soon
 from kimo.core.machine import Columns, StateMachine
 
 DEFAULT_TTL_S = 900.0
+DEFAULT_SNAPSHOT_KEEP = 7
+KEPT_VERSIONS = 10
+PUBLICATION = "publication"
 LIVE = ~Q(state="deleted")
+
+
+class Version(NamedTuple):
+    """What an environment has been given to run."""
+
+    template_id: str
+    snapshot_id: str
+    """The files that were published to it. Empty means those of the template."""
 
 
 class Environment(SecretVariables, Workplace):
@@ -40,9 +51,23 @@ class Environment(SecretVariables, Workplace):
     agent_ttl_s = models.FloatField(default=DEFAULT_TTL_S)
     app_ttl_s = models.FloatField(default=DEFAULT_TTL_S)
 
+    snapshot_id = models.CharField(max_length=32, blank=True, default="", db_default="")
+    """What its workspace began as, if not as its template's."""
+    snapshot_every_s = models.FloatField(null=True)
+    snapshot_keep = models.PositiveSmallIntegerField(
+        default=DEFAULT_SNAPSHOT_KEEP, db_default=DEFAULT_SNAPSHOT_KEEP
+    )
+    next_snapshot_at = models.DateTimeField(null=True)
+
     state = FSMField(choices=State, default=State.STARTING, editable=False)
     started_template = models.ForeignKey(Template, models.PROTECT, related_name="+")
-    """What this generation runs. `template` is for the next."""
+    """The version that it runs, and whose files it has. It gets `template` at its next start."""
+    delivered_snapshot_id = models.CharField(max_length=32, blank=True, default="", db_default="")
+    """The files that were last published to it, unless a template's have been delivered since."""
+    good_versions = models.JSONField(default=list, db_default=[])
+    """The latest Versions with which it has become ready, oldest first."""
+    busy: Any = models.JSONField(null=True)
+    """While it is awake past its timers: since when, and the last sample of its CPU time."""
     recovering = models.BooleanField(default=False)
     """Nobody asked for this start, so it earns no time on the timers."""
 
@@ -51,8 +76,9 @@ class Environment(SecretVariables, Workplace):
     last_revision = models.PositiveIntegerField(default=1)
     pruned_revision = models.PositiveIntegerField(default=1)
     """Up to here, no revision but the one in use is left on the volume."""
-    publication = models.ForeignKey("Publication", models.PROTECT, null=True, related_name="+")
-    """The latest one into this environment."""
+    last_update = models.ForeignKey("Update", models.PROTECT, null=True, related_name="+")
+    publication = models.ForeignKey("Update", models.PROTECT, null=True, related_name="+")
+    """The latest update that was a publish."""
 
     class Meta:
         constraints = [
@@ -72,6 +98,11 @@ class Environment(SecretVariables, Workplace):
             ),
             models.Index(fields=["state", "-created_at", "-id"], name="environment_by_state"),
             models.Index(fields=["due_at"], condition=Q(due_at__isnull=False), name="environment_due"),
+            models.Index(
+                fields=["next_snapshot_at"],
+                condition=Q(next_snapshot_at__isnull=False),
+                name="environment_schedule",
+            ),
             models.Index(fields=["pod_ip"], condition=Q(state="active"), name="environment_address"),
         ]
 
@@ -84,7 +115,8 @@ class Environment(SecretVariables, Workplace):
 
     @transition(state, source=State.STARTING, target=State.ACTIVE)
     def activate(self, pod: Pod) -> Columns:
-        return {**route_to(pod), "last_logs": ""}
+        earlier = [each for each in self.good_versions if Version(*each) != self.version]
+        return {**route_to(pod), "last_logs": "", "good_versions": [*earlier, self.version][-KEPT_VERSIONS:]}
 
     @transition(state, source=State.STARTING, target=State.FAILED)
     def fail(self, last_logs: str = "") -> Columns:
@@ -111,19 +143,18 @@ class Environment(SecretVariables, Workplace):
     )
     def remove(self) -> Columns:
         # A seed may be under way, so there may be something to remove.
-        return {**self._unrouted(), "sealed_secret_env": "", "revision": max(self.revision, 1)}
+        forgotten = {"sealed_secret_env": "", "next_snapshot_at": None}
+        return {**self._unrouted(), **forgotten, "revision": max(self.revision, 1)}
 
     def next_generation(self) -> Columns:
-        return {
-            **self._unrouted(),
-            "generation": self.generation + 1,
-            "started_template_id": self.template_id,
-            "recovering": False,
-            "last_logs": "",
-        }
+        """Return the columns that have its pod replaced."""
+        return {**self._unrouted(), "generation": self.generation + 1, "recovering": False, "last_logs": ""}
 
     def _unrouted(self) -> Columns:
-        return {**route_to(None), **self.without_guest(), "due_at": soon()}
+        return {**route_to(None), **self.without_guest(), "busy": None, "due_at": soon()}
+
+    def fence(self) -> Q:
+        return super().fence() & Q(last_update=self.last_update_id)
 
     def summary(self) -> dict[str, Any]:
         template = Template.objects.filter(pk=self.started_template_id).values_list("name", flat=True)
@@ -142,7 +173,7 @@ class Environment(SecretVariables, Workplace):
 
     @property
     def passing(self) -> bool:
-        return super().passing or self.receiving
+        return super().passing or bool(self.last_update and self.last_update.passing)
 
     @property
     def definition(self) -> Definition:
@@ -153,38 +184,119 @@ class Environment(SecretVariables, Workplace):
         return addresses.url(self.host)
 
     @property
-    def receiving(self) -> bool:
-        return self.publication is not None and self.publication.passing
+    def version(self) -> Version:
+        return Version(self.started_template_id, self.delivered_snapshot_id)
+
+    @property
+    def receiving(self) -> "Update | None":
+        """The update that is working on its files, if one is."""
+        update = self.last_update
+        return update if update and update.state == Update.State.COPYING else None
+
+    @property
+    def is_held_for_update(self) -> bool:
+        """Whether nothing may run in its workspace or write to it now, because that is being replaced."""
+        if update := self.receiving:
+            return update.step != Update.Step.STAGE or update.cause == Update.Cause.TEMPLATE
+        return self.state == self.State.STARTING and self.template_id != self.started_template_id
+
+    @property
+    def may_use_file_server(self) -> bool:
+        return self.state != self.State.DELETED and self.revision > 0 and not self.is_held_for_update
 
 
-class Publication(StateMachine):
-    """One copy of a workspace to a sibling, as a new revision there."""
+class Update(StateMachine):
+    """One change of an environment's files, which makes a new revision of its workspace."""
 
     class State(models.TextChoices):
         COPYING = "copying"
+        STARTING = "starting"
         DONE = "done"
         FAILED = "failed"
 
-    id_prefix = "pub"
-    passing_states = (State.COPYING,)
+    class Cause(models.TextChoices):
+        TEMPLATE = "template"
+        DEPLOY = "deploy"
+        ROLLBACK = "rollback"
+        PUBLISH = "publish"
+        RESTORE = "restore"
+
+    class Step(models.TextChoices):
+        """How far the copying has come."""
+
+        STAGE = "stage", "the new files are being sent, while the app goes on"
+        STOP = "stop", "the app is stopping, and its files are saved if need be"
+        APPLY = "apply", "the new revision is being made"
+
+    id_prefix = "upd"
+    passing_states = (State.COPYING, State.STARTING)
 
     state = FSMField(choices=State, default=State.COPYING, editable=False)
-    source = models.ForeignKey(Environment, models.PROTECT, related_name="+")
-    source_revision = models.PositiveIntegerField()
-    target = models.ForeignKey(Environment, models.PROTECT, related_name="publications")
+    cause = models.CharField(max_length=16, choices=Cause, db_default="publish")
+    step = models.CharField(max_length=8, choices=Step, default=Step.STAGE, db_default="stage")
+    target = models.ForeignKey(Environment, models.PROTECT, related_name="updates")
+    source = models.ForeignKey(Environment, models.PROTECT, null=True, related_name="+")
+    """Of a publish."""
+    source_revision = models.PositiveIntegerField(null=True)
+    template = models.ForeignKey(Template, models.PROTECT, null=True, related_name="+")
+    """The version that the environment runs afterwards. None leaves that as it is."""
+    snapshot_id = models.CharField(max_length=32, blank=True, default="", db_default="")
+    """The new files. Empty means those of `template`."""
+    replace = models.BooleanField(default=False, db_default=False)
+    sealed_variables = models.TextField(blank=True, default="", db_default="")
+    """The `env` and `secret_env` that the environment is to get. Once it has them, those that it had."""
     revision = models.PositiveIntegerField()
 
-    @transition(state, source=State.COPYING, target=State.DONE)
-    def finish(self) -> None: ...
+    undo_snapshot_id = models.CharField(max_length=32, blank=True, default="", db_default="")
+    conflicts = models.JSONField(default=list, db_default=[])
+    """The first of the paths at which the environment's own file was kept, percent-encoded."""
+    conflict_count = models.PositiveIntegerField(default=0, db_default=0)
+    last_logs = models.TextField(blank=True, default="", db_default="")
+    """The output of a version that did not become ready."""
 
-    @transition(state, source=State.COPYING, target=State.FAILED)
-    def fail(self) -> None: ...
+    class Meta:
+        db_table = "workspaces_publication"
+
+    @transition(state, source=State.COPYING, target=State.STARTING)
+    def start(self, **outcome: Any) -> Columns:
+        return outcome
+
+    @transition(state, source=[State.COPYING, State.STARTING], target=State.DONE)
+    def finish(self, **outcome: Any) -> Columns:
+        return {**outcome, "sealed_variables": ""}
+
+    @transition(state, source=[State.COPYING, State.STARTING], target=State.FAILED)
+    def fail(self, last_logs: str = "") -> Columns:
+        return {"sealed_variables": "", "last_logs": last_logs}
+
+    def fence(self) -> Q:
+        return super().fence() & Q(step=self.step)
 
     def summary(self) -> dict[str, Any]:
         owners = {"organization": self.target.organization_id, "project": self.target.project_id}
-        return owners | {"source": self.source_id, "target": self.target_id}
+        about = {"cause": self.cause, "conflict_count": self.conflict_count}
+        return owners | about | {"source": self.source_id, "target": self.target_id}
+
+    @property
+    def change_kind(self) -> str:
+        return PUBLICATION if self.cause == self.Cause.PUBLISH else super().change_kind
+
+    @classmethod
+    def event_types(cls) -> list[str]:
+        states = (cls.State.COPYING, cls.State.DONE, cls.State.FAILED)
+        return [*super().event_types(), *(f"{PUBLICATION}.{state}" for state in states)]
+
+    @property
+    def starts_app(self) -> bool:
+        """Whether it wakes the environment, and is done only once that is ready."""
+        return self.cause in (self.Cause.DEPLOY, self.Cause.ROLLBACK)
+
+    @property
+    def is_delivery(self) -> bool:
+        """Whether later updates are compared with its files, which is wrong for those that hold data too."""
+        return self.cause != self.Cause.RESTORE
 
 
 def environments() -> models.QuerySet[Environment]:
     """With the rows that nearly every caller goes on to read."""
-    return Environment.objects.select_related("project", "publication")
+    return Environment.objects.select_related("project", "last_update")

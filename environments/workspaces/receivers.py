@@ -2,9 +2,14 @@ from typing import Any
 
 from django.dispatch import receiver
 
+from environments.control import tasks
 from environments.runs.signals import used
-from environments.workspaces import lifecycle, timers
+from environments.snapshots.models import BEING_SAVED, Snapshot
+from environments.workspaces import lifecycle, saving, timers
 from environments.workspaces.models import Environment
+from kimo.core.models import Change
+from kimo.core.signals import changed
+from kimo.core.tasks import enqueue
 from projects import signals
 from projects.models import Project
 
@@ -14,6 +19,17 @@ FIRST_NAME = "main"
 @receiver(used, sender=Environment)
 def feed_agent_timer(workplace: Environment, **_: Any) -> None:
     timers.feed_agent(workplace)
+
+
+@receiver(changed, sender=Snapshot)
+def follow_snapshot(instance: Snapshot, change: Change, **_: Any) -> None:
+    """Queue the environments that may be waiting for the snapshot. They are due in any case."""
+    if not instance.environment_id or change.source not in BEING_SAVED:
+        return
+    for environment_id in filter(None, [instance.environment_id, instance.target_id]):
+        enqueue(tasks.reconcile, Environment.kind, environment_id)
+    if (instance.kept_for, change.target) == (Snapshot.KeptFor.SCHEDULE, Snapshot.State.READY):
+        saving.drop_old_scheduled(instance.environment_id, change.actor)
 
 
 @receiver(signals.template_requested)

@@ -12,17 +12,13 @@ from environments.control.logs import last_words
 from environments.control.models import route_to
 from environments.nodes.models import Node, draining, open_nodes
 from environments.runs import guests
-from environments.runtime import current
 from environments.runtime.pod import Pod
-from environments.runtime.workloads import Declined, Rejected
+from environments.runtime.workloads import Declined
 from environments.snapshots import lifecycle as snapshots
-from environments.workspaces import jobs, timers
+from environments.workspaces import alignment, busy, jobs, progress, saving, timers
 from environments.workspaces.decisions import Step, next_step
 from environments.workspaces.models import Environment, environments
-from environments.workspaces.pods import environment_spec
 from kimo.core import deadlines
-from kimo.core.crypto import Unreadable
-from kimo.core.errors import Invalid
 from projects.models import project_admits
 
 State = Environment.State
@@ -42,17 +38,26 @@ def reconcile(environment_id: str, actor: str) -> None:
             reconcile(environment_id, actor)
             return
     _take_step(environment, pods, actor)
-    jobs.record_outcome(environment, pods, actor)
+    if not _advance_update(environment, pods, actor):
+        reconcile(environment_id, actor)  # The row has been read again since the pods were.
+        return
+    captures = saving.awaiting_capture(environment)
+    jobs.record_outcome(environment, pods, actor, is_read=bool(captures))
     snapshots.serve(pods)
     try:
-        is_settled = _align_pods(environment, pods, actor)
+        is_settled = alignment.align_pods(environment, pods, captures, actor)
     except Declined as refusal:
+        for snapshot in captures:
+            snapshots.note_trouble(snapshot, refusal.message)
         if environment.state != State.STARTING:
             raise
         is_settled = False
         environment.note(reason=f"The runtime does not take the pod yet: {refusal.message}")
-    is_settled &= not environment.guest_wanted_since
-    deadlines.reschedule(environment, is_settled=is_settled, after=guests.next_look(environment))
+    sample_in = busy.next_look(environment)
+    is_settled &= not (environment.guest_wanted_since or environment.passing)
+    after = guests.next_look(environment)
+    after = after if sample_in is None else sample_in if is_settled else min(after, sample_in)
+    deadlines.reschedule(environment, is_settled=is_settled and sample_in is None, after=after)
 
 
 def heed_facts(environment: Environment, actor: str) -> None:
@@ -64,9 +69,14 @@ def heed_facts(environment: Environment, actor: str) -> None:
 def _take_step(environment: Environment, pods: Sequence[Pod], actor: str) -> None:
     pod = next((pod for pod in pods if pod.ref == environment.ref), None)
     pod = routes.vet(environment, pod, has_served=environment.state == State.ACTIVE)
+    pod = None if environment.is_held_for_update else pod
     if environment.state == State.ACTIVE and environment.due_at:
         timers.shorten(environment)  # A gateway may have written one with a TTL that was since lowered.
     wanted = environment.needs_pod and _is_wanted(environment)
+    if wanted:
+        environment.note(busy=None)
+    elif environment.state == State.ACTIVE and pod and pod.is_running and not environment.project.halt:
+        wanted = busy.is_busy(environment, pod)
     drain = _drain_to_heed(pod)
     step = next_step(environment, pod, wanted=wanted, drained=bool(drain), now=timezone.now())
     cause = pod.explain() if pod else "Its pod is gone"
@@ -92,6 +102,8 @@ def _take_step(environment: Environment, pods: Sequence[Pod], actor: str) -> Non
             environment.amend(**environment.next_generation() | kept)
         case Step.SUSPEND_IDLE:
             reason = "Both timers ran out"
+            if busy.is_at_ceiling(environment):
+                reason += f", and it was then busy for its max_busy_s, {environment.definition.max_busy_s:g} s"
             if environment.state == State.STARTING:
                 reason += f" before it became ready. {cause if pod else environment.reason}"
             with transaction.atomic():  # The last look is taken with the row held: see `record_activity`.
@@ -108,7 +120,8 @@ def _take_step(environment: Environment, pods: Sequence[Pod], actor: str) -> Non
 
 
 def _is_wanted(environment: Environment) -> bool:
-    if not timers.lapsed([environment.pk]):
+    is_updated = environment.last_update is not None and environment.last_update.passing
+    if is_updated or not timers.lapsed([environment.pk]):
         return True
     if is_busy := environment.state == State.ACTIVE and environment.unfinished_runs().exists():
         timers.feed_agent(environment)
@@ -129,46 +142,8 @@ def _tend_guest(environment: Environment, pod: Pod, actor: str) -> None:
         guests.give_up(environment, problem.message, actor)
 
 
-def _align_pods(environment: Environment, pods: Sequence[Pod], actor: str) -> bool:
-    """Delete and create pods. Returns whether there is nothing left to wait for."""
-    runtime, job = current.workloads(), jobs.next_job(environment, pods)
-    main = environment.ref if environment.needs_pod and environment.revision else None
-    unwanted = [pod for pod in pods if pod.ref not in (main, job and job.ref) or pod.terminating_since]
-    for pod in unwanted:
-        if job and job.ref.name == pod.ref.name:
-            pod_steps.remove(pod)  # The next helper needs the same policy.
-        else:
-            pod_steps.dismiss(pod)
-    taken = {pod.ref.name for pod in pods}
-    if job and job.ref.name not in taken:
-        try:
-            runtime.create(job)
-        except Rejected as refusal:
-            jobs.record_failure(environment, job.ref, refusal.message, "", actor)
-            return False
-    if main and main.name not in taken and environment.state == State.STARTING:
-        try:
-            _create_main(environment)
-        except (Invalid, Unreadable) as refusal:
-            environment.move(
-                Environment.fail, reason=f"The pod cannot be made: {refusal.message}", actor=actor
-            )
-            return False
-    if not (environment.needs_pod or job or pods):
-        _release_helpers(environment)
-    is_waiting = environment.needs_pod and not environment.pod_ip
-    return not (is_waiting or job or unwanted or jobs.has_leftovers(environment))
-
-
-def _release_helpers(environment: Environment) -> None:
-    if pod_steps.release_helpers(environment.pk):
-        latest = environments().get(pk=environment.pk)
-        if not latest.revision and (job := jobs.next_job(latest, [])):
-            current.workloads().create(job)  # It has been woken meanwhile, and its seed needs those secrets.
-
-
-def _create_main(environment: Environment) -> None:
-    current.workloads().create(environment_spec(environment))
-    latest = environments().get(pk=environment.pk)
-    if latest.needs_pod and latest.generation != environment.generation:
-        _create_main(latest)  # This call came late, and may have put back an old policy or old secrets.
+def _advance_update(environment: Environment, pods: Sequence[Pod], actor: str) -> bool:
+    """Take its update's next step. Returns whether the row is still the one that the pods go with."""
+    before = environment.fence()
+    progress.advance(environment, pods, actor)
+    return environment.fence() == before

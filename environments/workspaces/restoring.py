@@ -13,7 +13,7 @@ from environments.runtime import current
 from environments.runtime.pod import Phase
 from environments.runtime.spec import Owner, PodSpec
 from environments.runtime.workloads import RuntimeUnavailable
-from environments.workspaces.models import LIVE, Environment, Publication, environments
+from environments.workspaces.models import LIVE, Environment, Update, environments
 from kimo.core.deadlines import soon
 from kimo.core.ids import new_id
 
@@ -54,13 +54,15 @@ def follow(found: Survey, *, actor: str) -> Iterator[str]:
 
 def _follow(environment: Environment, names: Collection[str], actor: str) -> None:
     whole = {int(name) for name in names if name.isdecimal()}
-    # Each publish takes a new number, so the highest is in use, unless it is known to have failed.
+    # Each update takes a new number, so the highest is in use, unless it is known to have failed.
     news = environment.last_revision + (0 if environment.receiving else 1)
     is_as_it_was = environment.revision in whole and max(whole) < news
     revision = environment.revision if is_as_it_was else max(whole, default=0)
     by = {"reason": "Kimo was restored from a backup", "actor": actor}
-    if environment.receiving and (copy := environment.publication):
-        copy.move(Publication.finish if copy.revision <= revision else Publication.fail, **by)
+    if update := environment.receiving:
+        update.move(Update.finish if update.revision <= revision else Update.fail, **by)
+        if update.state == Update.State.DONE and update.template_id:
+            environment.amend(template_id=update.template_id, started_template_id=update.template_id)
     if revision != environment.revision and environment.revision and environment.needs_pod:
         environment.move(Environment.suspend, **by)
     last = max([environment.last_revision, *(int(name.removesuffix(".part")) for name in names)])

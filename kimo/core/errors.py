@@ -92,6 +92,14 @@ class NotReady(Unavailable):
     retry_after_s = 1
 
 
+class TryAgainSoon(NotReady):
+    """Nothing has been done. The API waits for the object `subject` to change, and repeats the request."""
+
+    def __init__(self, message: str, subject: str) -> None:
+        super().__init__(message)
+        self.subject = subject
+
+
 class DiskFull(Unavailable):
     code = "disk_full"
     retry_after_s = 30

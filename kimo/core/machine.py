@@ -52,6 +52,17 @@ class StateMachine(Resource):
     def trace(self) -> models.QuerySet[Change]:
         return Change.objects.filter(subject=self.pk).order_by("id")
 
+    @property
+    def change_kind(self) -> str:
+        """The kind that its changes are recorded as, which is the first word of their events."""
+        return str(self._meta.model_name)
+
+    @classmethod
+    def event_types(cls) -> list[str]:
+        """Return the types of all events that such an object can make."""
+        states = [value for value, _ in cls._meta.get_field("state").choices]  # type: ignore[union-attr]
+        return [f"{cls._meta.model_name}.{name.lower()}" for name in (*states, *cls.notices)]
+
     def fence(self) -> Q:
         """What must be as it was read for a write to count. The state alone may have left and come back."""
         return Q(state=self.state)
@@ -111,7 +122,7 @@ class StateMachine(Resource):
 
     def _record(self, source: str | None, since: datetime, actor: str) -> None:
         change = Change.objects.create(
-            kind=str(self._meta.model_name),
+            kind=self.change_kind,
             subject=self.pk,
             source=source,
             target=self.state,

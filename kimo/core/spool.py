@@ -34,8 +34,8 @@ def make(owner_id: str, name: str) -> Path:
 
 def check_room() -> None:
     """Raise Full if the spool's disk is nearly full, since the database may be on it too."""
-    if Disk(settings.SPOOL, "KIMO_SPOOL", settings.DISK.reserve_mib).shortage():
-        raise Full("its disk is nearly full")
+    if (disk := Disk(settings.SPOOL, "KIMO_SPOOL", settings.DISK.reserve_mib)).shortage():
+        raise Full(f"its disk is nearly full, with {disk.free_bytes() // 2**20} MiB free")
 
 
 @contextmanager

@@ -26,6 +26,7 @@ class Service:
     options: dict[str, Any] = field(default_factory=dict)
     """For Popen."""
     before_start: Callable[[], None] = lambda: None
+    stop_timeout_s: float = PATIENCE_S
 
 
 @dataclass
@@ -52,9 +53,9 @@ class Supervisor:
             running = [(child, child.process) for child in group if child.process]
             for child, process in running:
                 process.send_signal(child.service.stop_signal)
-            deadline = time.monotonic() + PATIENCE_S
+            began = time.monotonic()
             for child, process in running:
-                while process.poll() is None and time.monotonic() < deadline:
+                while process.poll() is None and time.monotonic() - began < child.service.stop_timeout_s:
                     time.sleep(0.02)
                 self._bury(child, process)
 

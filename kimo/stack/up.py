@@ -6,8 +6,10 @@ import signal
 import sys
 import time
 from contextlib import closing, suppress
+from dataclasses import replace
 
 from environments.runtime.local.workloads import LocalWorkloads
+from environments.runtime.spec import MAX_GRACE_S
 from environments.runtime.workloads import RuntimeUnavailable
 from kimo import config
 from kimo.config import billing, operating
@@ -17,7 +19,7 @@ from kimo.core.orphans import Ledger
 from kimo.stack import ballast, programs, servers
 from kimo.stack.checks import require_free_port
 from kimo.stack.home import Home
-from kimo.stack.supervisor import Service, Supervisor
+from kimo.stack.supervisor import PATIENCE_S, Service, Supervisor
 
 KIMO = (sys.executable, "-m", "kimo")
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -51,7 +53,7 @@ def up(*, restored: bool = False, last_invoice: int = 0) -> None:
             servers.start_postgres(supervisor, home)
         facts = json.loads(supervisor.run_once(Service("setup", [*KIMO, "manage", "setup", "--json"])))
         try:
-            supervisor.start(_process("node" if is_local else "meter"))
+            supervisor.start(_node() if is_local else _process("meter"))
             if restored:
                 command = [*KIMO, "manage", "restored", f"--last-invoice={last_invoice}"]
                 print(supervisor.run_once(Service("restored", command)).decode(), end="", flush=True)
@@ -75,6 +77,11 @@ def up(*, restored: bool = False, last_invoice: int = 0) -> None:
 
 def _process(name: str) -> Service:
     return Service(name, [*KIMO, "serve", name])
+
+
+def _node() -> Service:
+    """Return the local node, which on its way out gives each pod its grace."""
+    return replace(_process("node"), stop_timeout_s=MAX_GRACE_S + PATIENCE_S)
 
 
 def _describe_machine(home: Home, disk: Disk) -> dict[str, str]:

@@ -21,9 +21,9 @@ def link(address: str, text: object) -> str:
     return format_html('<a class="text-link" href="{}" rel="noreferrer">{}</a>', address, text)
 
 
-def link_to(table: str, object_id: str) -> str:
-    """For an id that is kept without a foreign key."""
-    return link(reverse(f"admin:{table}_change", args=[object_id]), object_id) if object_id else "-"
+def link_to(table: str, object_id: str, text: str = "") -> str:
+    """Return a link to the page of an id that is kept without a foreign key."""
+    return link(reverse(f"admin:{table}_change", args=[object_id]), text or object_id) if object_id else "-"
 
 
 def preformatted(text: str) -> str:

@@ -57,11 +57,7 @@ def event_types() -> list[str]:
     return [
         PING,
         *(f"organization.{name}" for name in Organization.notices),
-        *(
-            f"{each._meta.model_name}.{name.lower()}"
-            for each in machines
-            for name in (*each.State.values, *each.notices)
-        ),
+        *(name for each in machines for name in each.event_types()),
     ]
 
 

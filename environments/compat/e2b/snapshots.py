@@ -16,7 +16,8 @@ from kimo.core.errors import InvalidTransition, NotFound
 from projects.access import Scope
 
 State = Snapshot.State
-OF_SESSIONS = Snapshot.objects.exclude(project=None)
+# Not those that Kimo has taken or keeps by itself, of which a program for E2B knows nothing.
+OF_SESSIONS = Snapshot.objects.filter(source_id__startswith="ses-", kept_for=Snapshot.KeptFor.OWNER)
 
 
 class Snapshots(ControlViewSet):

@@ -23,6 +23,7 @@ KEEPALIVE_S = 10
 class Calls:
     get_file = staticmethod(files.get)
     put_file = staticmethod(files.put)
+    put_link = staticmethod(files.put_link)
     delete_file = staticmethod(files.delete)
     inspect = staticmethod(folders.inspect)
     walk = staticmethod(folders.walk)
@@ -135,6 +136,9 @@ class Calls:
     def processes(self, link: Link) -> None:
         described = [process.describe() for process in list(self._processes.values())]
         link.send_list("processes", described, per_frame=1)  # A command can be long.
+
+    def cpu_seconds(self, link: Link) -> None:
+        link.send({"seconds": trees.cpu_seconds()})
 
     def tunnel(self, link: Link, port: int) -> None:
         tunnels.join(link, port, whole_pod=self._whole_pod)

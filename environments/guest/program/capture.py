@@ -2,11 +2,10 @@
 
 import os
 import stat
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
 from urllib.parse import quote
 
-from . import files
+from . import files, sparse
 from .link import Link
 from .wire import MAX_DEPTH, TREE_HEAD_BYTES, TREE_PIECE_BYTES, Refusal
 
@@ -19,7 +18,7 @@ class Sender:
         self._twins: dict[tuple[int, int], int] = {}
 
     def send_tree(self, root: bytes) -> None:
-        with _opened(None, root, os.stat(root)) as folder:
+        with files.opened(None, root, os.stat(root)) as folder:
             self._add_children(folder, [])
         self._flush()
 
@@ -37,11 +36,14 @@ class Sender:
     def _add(self, folder: int, name: bytes, path: list[bytes]) -> None:
         status = os.lstat(name, dir_fd=folder)
 
-        def announce(kind: str, size: int = 0, target: str = "", twin: int = 0) -> None:
+        def announce(
+            kind: str, size: int = 0, target: str = "", twin: int = 0, holes: Sequence[sparse.Span] = ()
+        ) -> None:
             mode, quoted = stat.S_IMODE(status.st_mode), quote(name)
             modified_ns = min(max(status.st_mtime_ns, 0), 2**63 - 1)
-            self._entries.append([len(path), quoted, kind, mode, modified_ns, size, target, twin])
-            self._head_bytes += len(quoted) + len(target) + 80
+            entry: list[object] = [len(path), quoted, kind, mode, modified_ns, size, target, twin]
+            self._entries.append([*entry, holes] if holes else entry)
+            self._head_bytes += len(quoted) + len(target) + 40 * len(holes) + 80
             if self._head_bytes >= TREE_HEAD_BYTES:
                 self._flush()
 
@@ -50,18 +52,22 @@ class Sender:
             announce("link", target=quote(os.readlink(name, dir_fd=folder)))
         elif stat.S_ISDIR(status.st_mode):
             announce("folder")
-            with _opened(folder, name, status) as inner:
+            with files.opened(folder, name, status) as inner:
                 self._add_children(inner, [*path, name])
         elif inode in self._twins:
             announce("twin", twin=self._twins[inode])
         elif stat.S_ISREG(status.st_mode):
             if status.st_nlink > 1:
                 self._twins[inode] = len(self._twins) + 1
-            announce("file", status.st_size, twin=self._twins.get(inode, 0))
-            with _opened(folder, name, status) as file:
-                self._add_content(file, status.st_size)
+            with files.opened(folder, name, status) as file:
+                holes = sparse.holes_of(file)
+                size = status.st_size - sum(length for _, length in holes)
+                announce("file", size, twin=self._twins.get(inode, 0), holes=holes)
+                for offset, length in sparse.data_spans(size, holes):
+                    self._add_content(file, offset, length)
 
-    def _add_content(self, file: int, left: int) -> None:
+    def _add_content(self, file: int, offset: int, left: int) -> None:
+        os.lseek(file, offset, os.SEEK_SET)
         while left:
             if not (piece := os.read(file, min(left, TREE_PIECE_BYTES - len(self._data)))):
                 raise Refusal("invalid", "A file shrank while it was being read.")
@@ -73,20 +79,3 @@ class Sender:
     def _flush(self) -> None:
         self._link.send({"entries": self._entries}, self._data)
         self._entries, self._head_bytes, self._data = [], 0, bytearray()
-
-
-@contextmanager
-def _opened(folder: int | None, name: bytes, status: os.stat_result) -> Iterator[int]:
-    """What its owner may not read is made readable for that long."""
-    mode, needed = stat.S_IMODE(status.st_mode), 0o500 if stat.S_ISDIR(status.st_mode) else 0o400
-    if is_shut := mode & needed != needed and status.st_uid == os.geteuid():
-        os.chmod(name, mode | needed, dir_fd=folder)
-    try:
-        descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
-        try:
-            yield descriptor
-        finally:
-            os.close(descriptor)
-    finally:
-        if is_shut:
-            os.chmod(name, mode, dir_fd=folder)

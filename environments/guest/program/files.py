@@ -10,7 +10,8 @@ import os
 import shutil
 import stat
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from urllib.parse import quote, unquote_to_bytes
 
 from .link import Link
@@ -29,9 +30,9 @@ stillness = threading.Lock()
 def get(link: Link, root: str, path: str, after: str, limit: int) -> None:
     """A folder's entries, or a file's entry and then its bytes."""
     place = _resolve(root, path)
-    descriptor = os.open(place, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)  # A FIFO would block.
-    try:
-        entry = entry_of(place, os.fstat(descriptor))
+    entry = entry_of(place, status := os.lstat(place))
+    with opened(None, place, status) as descriptor:
+        entry["size"] = os.fstat(descriptor).st_size
         if entry["type"] == "folder":
             link.send({"entry": entry, **_list(place, unquote_to_bytes(after), limit)})
             return
@@ -47,8 +48,24 @@ def get(link: Link, root: str, path: str, after: str, limit: int) -> None:
             link.send({}, piece)
             left -= len(piece)
         link.send({})
+
+
+@contextmanager
+def opened(folder: int | None, name: bytes, status: os.stat_result) -> Iterator[int]:
+    """Open a file or a folder for reading. What its owner may not read is made readable for that long."""
+    mode, needed = stat.S_IMODE(status.st_mode), 0o500 if stat.S_ISDIR(status.st_mode) else 0o400
+    if is_shut := mode & needed != needed and status.st_uid == os.geteuid():
+        os.chmod(name, mode | needed, dir_fd=folder)
+    try:
+        # Without O_NONBLOCK, opening a FIFO would wait for a writer.
+        descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
+        try:
+            yield descriptor
+        finally:
+            os.close(descriptor)
     finally:
-        os.close(descriptor)
+        if is_shut:
+            os.chmod(name, mode, dir_fd=folder)
 
 
 def put(link: Link, root: str, path: str, mode: int | None, labels: dict[str, str]) -> None:
@@ -72,6 +89,7 @@ def put(link: Link, root: str, path: str, mode: int | None, labels: dict[str, st
                 file.write(piece)
             file.flush()
             os.fchmod(file.fileno(), 0o644 if mode is None else mode)
+            os.fsync(file.fileno())  # Or after a power cut, an empty file could replace the old one.
             with stillness:
                 _rewrite(place, draft, labels) if is_rewritten else os.replace(draft, place)
         except BaseException:
@@ -80,6 +98,22 @@ def put(link: Link, root: str, path: str, mode: int | None, labels: dict[str, st
         finally:
             open_drafts.remove(name)
         link.send({"entry": entry_of(place, os.fstat(file.fileno()))})
+
+
+def put_link(link: Link, root: str, path: str, target: str) -> None:
+    """Make a symbolic link, in the place of any file or link of that name."""
+    folder, _, name = path.rpartition("/")
+    place = os.path.join(parent := _resolve(root, folder), unquote_to_bytes(name))
+    os.makedirs(parent, exist_ok=True)
+    draft = os.path.join(parent, DRAFT_PREFIX + os.urandom(8).hex().encode())
+    with stillness:
+        os.symlink(unquote_to_bytes(target), draft)
+        try:
+            os.replace(draft, place)
+        except OSError:
+            os.unlink(draft)
+            raise
+    link.send({"entry": entry_of(place, os.lstat(place)) | {"link": target}})
 
 
 def delete(link: Link, root: str, path: str) -> None:
@@ -179,7 +213,8 @@ def _list(folder: bytes, after: bytes, limit: int) -> Head:
     entries = []
     for name in names[:limit]:
         with suppress(FileNotFoundError):
-            entries.append(entry_of(name, os.lstat(os.path.join(folder, name))))
+            entry = entry_of(name, os.lstat(place := os.path.join(folder, name)))
+            entries.append(entry | {"link": quote(os.readlink(place))} if entry["type"] == "link" else entry)
     return {"entries": entries, "last": quote(names[limit - 1]) if len(names) > limit else ""}
 
 

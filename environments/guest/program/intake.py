@@ -15,7 +15,7 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote_to_bytes
 
-from . import files
+from . import files, server, sparse
 from .link import Link
 from .wire import Refusal
 
@@ -26,18 +26,15 @@ NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 _turn = threading.Lock()
 
 
-def main() -> None:
-    with open(os.path.join(os.environ["FILES"], "token")) as file:
-        token = file.read()
-    host, port = os.environ["HOST"], int(os.environ["PORT"])
-    is_dual = host == "0.0.0.0" and socket.has_dualstack_ipv6()
-    family = socket.AF_INET6 if is_dual or ":" in host else socket.AF_INET
-    listener = socket.create_server(("" if is_dual else host, port), family=family, dualstack_ipv6=is_dual)
+def main(subfolder: str = "") -> None:
+    """Fill the workspace, or that folder of it, and exit."""
+    listener, token = server.listen_as_pod()
+    os.makedirs(folder := os.fsencode(os.path.join(os.environ["WORKSPACE"], subfolder)), exist_ok=True)
     while True:
-        threading.Thread(target=_serve, args=(listener.accept()[0], token), daemon=True).start()
+        threading.Thread(target=_serve, args=(listener.accept()[0], token, folder), daemon=True).start()
 
 
-def _serve(connection: socket.socket, token: str) -> None:
+def _serve(connection: socket.socket, token: str, folder: bytes) -> None:
     with connection, suppress(OSError):
         link = Link(connection)
         link.admit(token)
@@ -48,7 +45,7 @@ def _serve(connection: socket.socket, token: str) -> None:
             return
         try:
             link.send({})
-            fill(link, os.environb[b"WORKSPACE"], f".kimo-{name}".encode())
+            fill(link, folder, f".kimo-{name}".encode())
         except (ConnectionError, TimeoutError):
             pass  # Kimo will begin again.
         except (OSError, Refusal) as problem:
@@ -63,15 +60,20 @@ def _serve(connection: socket.socket, token: str) -> None:
 
 
 def fill(link: Link, workspace: bytes, draft_name: bytes) -> None:
-    draft = os.path.join(workspace, draft_name)
+    """Receive a tree, and add to the workspace what that does not have yet."""
+    _merge(receive(link, draft := os.path.join(workspace, draft_name)), workspace)
+    files.remove_folder(draft)
+
+
+def receive(link: Link, draft: bytes) -> bytes:
+    """Receive a tree into a new folder inside `draft`, which is emptied first, and return that folder."""
     with suppress(FileNotFoundError):
         files.remove_folder(draft)
     tree, twins = os.path.join(draft, b"tree"), os.path.join(draft, b"twins")
-    for folder in (draft, tree, twins):
-        os.mkdir(folder)
+    for folder in (tree, twins):
+        os.makedirs(folder)
     _build(Incoming(link), tree, twins)
-    _merge(tree, workspace)
-    files.remove_folder(draft)
+    return tree
 
 
 class Incoming:
@@ -117,7 +119,7 @@ def _build(incoming: Incoming, tree: bytes, twins: bytes) -> None:
             _finish(*open_folders.pop())
 
     try:
-        for depth, quoted, kind, mode, modified_ns, size, target, twin in incoming.entries():
+        for depth, quoted, kind, mode, modified_ns, size, target, twin, *rest in incoming.entries():
             close_down_to(depth + 1)
             folder, name = open_folders[depth][0], unquote_to_bytes(quoted)
             if kind == "folder":
@@ -129,22 +131,25 @@ def _build(incoming: Incoming, tree: bytes, twins: bytes) -> None:
             elif kind == "twin":
                 os.link(b"%s/%d" % (twins, twin), name, dst_dir_fd=folder)
             else:
-                _write(
-                    os.open(name, NEW_FILE, 0o600, dir_fd=folder), incoming.content(size), mode, modified_ns
-                )
+                file = os.open(name, NEW_FILE, 0o600, dir_fd=folder)
+                try:
+                    _write(file, incoming, size, rest[0] if rest else [])
+                finally:
+                    _finish(file, mode, modified_ns)
                 if twin:
                     os.link(name, b"%s/%d" % (twins, twin), src_dir_fd=folder)
     finally:
         close_down_to(0)
 
 
-def _write(file: int, content: Iterator[memoryview], mode: int, modified_ns: int) -> None:
-    try:
-        for piece in content:
+def _write(file: int, incoming: Incoming, size: int, holes: list[sparse.Span]) -> None:
+    for offset, length in sparse.data_spans(size, holes):
+        if offset:
+            os.ftruncate(file, offset)
+            os.lseek(file, offset, os.SEEK_SET)
+        for piece in incoming.content(length):
             while piece:
                 piece = piece[os.write(file, piece) :]
-    finally:
-        _finish(file, mode, modified_ns)
 
 
 def _finish(descriptor: int, mode: int, modified_ns: int) -> None:

@@ -68,12 +68,21 @@ def open_files(*, whole_pod: bool) -> set[str]:
 
 
 def oom_kills() -> int:
-    """Under cgroup v1 the kernel kills one process and leaves the container, so only this count tells."""
-    for path in OOM_COUNTERS:
+    """Return how often the kernel or the local node has killed a process here for lack of memory."""
+    for path in (os.environ.get("KIMO_MEMORY_EVENTS", ""), *OOM_COUNTERS):
         for line in _read(path).splitlines():
             if line.startswith(b"oom_kill "):
                 return int(line.split()[1])
     return 0
+
+
+def cpu_seconds() -> float:
+    """Return the CPU time of all other processes, and of the children that any process has waited for."""
+    ticks = 0
+    for name in filter(str.isdecimal, os.listdir("/proc")):
+        times = _read(f"/proc/{name}/stat").rpartition(b")")[2].split()[11:15]
+        ticks += sum(map(int, times[2:] if int(name) == os.getpid() else times))
+    return ticks / os.sysconf("SC_CLK_TCK")
 
 
 def offer_to_oom_killer(pid: int) -> None:

@@ -10,7 +10,7 @@ A request or an answer is a frame: two lengths, a JSON object, and raw bytes.
 
 A tree, in either direction, is a row of frames, of which the last has `is_last`. Their `entries` go depth
 first, and by name within a folder. Their bytes are the contents of the files, one after another, and never
-come before the entry that announces them.
+come before the entry that announces them. The holes of a sparse file are listed in its entry, and not sent.
 """
 
 import hmac
@@ -27,7 +27,8 @@ MAX_DATA_BYTES = 2 * 2**20
 PIECE_BYTES = 2**18
 TREE_HEAD_BYTES = 2**17
 TREE_PIECE_BYTES = 2**20
-MAX_DEPTH = 128
+MAX_DEPTH = 512
+MAX_HOLES = 1024
 # A listener that takes nothing for this long is dropped, so that its process can go on.
 LISTENER_SILENCE_S = 30
 ANYWHERE = "ANYWHERE"

@@ -15,13 +15,9 @@ from projects.views import ScopedViewSet
 
 
 class RunsViewSet(ScopedViewSet, StateMachineViewSet):
-    def enter(self, workplace: Any) -> None:
-        """Refuse, or get it going."""
-        raise NotImplementedError
-
     def entered(self) -> Any:
-        self.enter(workplace := self.get_object())
-        return workplace
+        """Return the workload that the request names, after waking it. Raises if it cannot be used."""
+        raise NotImplementedError
 
     @extend_schema(request=RunInput, responses={201: RunSerializer})
     @action(["post"], detail=True, url_path="/runs")

@@ -22,6 +22,7 @@ from kimo.core.api.fields import ChoiceField, Filters
 from kimo.core.errors import Invalid
 
 FILE = r"/files/(?P<path>[\s\S]*)"
+FILE_ACTIONS = ("get_file", "list_files", "put_file", "delete_file")
 
 
 class ModeField(serializers.CharField):
@@ -38,6 +39,7 @@ class FileQuery(Filters):
 
 class UploadQuery(FileQuery):
     mode = ModeField(default=None, help_text="That of the file which it replaces, or 644, unless given.")
+    type = ChoiceField(["file", "link"], default="file", help_text="The body of a link is what it leads to.")
 
 
 class DownloadQuery(FileQuery):
@@ -54,6 +56,7 @@ class EntrySerializer(serializers.Serializer):
     size = serializers.IntegerField()
     mode = serializers.SerializerMethodField()
     modified_at = serializers.SerializerMethodField()
+    link = serializers.CharField(allow_null=True, help_text="What a link leads to, encoded as `href` is.")
 
     def get_name(self, entry: Entry) -> str:
         return unquote(entry.name)
@@ -105,6 +108,8 @@ class FilesViewSet(RunsViewSet):
         if path.endswith("/") and size == "0":
             raise Invalid.field("path", "It names a folder. Folders are made with the files in them.")
         body = self._asgi["body"]
+        if query["type"] == "link":
+            return _entry(lambda: files.put_link(workplace, at, body))
         return _entry(lambda: files.put(workplace, at, body, size=int(size or 0), mode=query["mode"]))
 
     @extend_schema(parameters=[FileQuery], responses=EntrySerializer)
@@ -121,7 +126,8 @@ class FilesViewSet(RunsViewSet):
 
     def _location(self, query: dict[str, Any]) -> Location:
         """From the address as it was sent, since a name need not be UTF-8."""
-        path = unquote_to_bytes(self._asgi["raw_path"]).partition(b"/files/")[2]
+        whole = unquote_to_bytes(self._asgi["raw_path"])
+        path = whole.partition(f"/{self.kwargs['id']}/files/".encode())[2]  # A name can be "files".
         return files.locate(query["at"], path)
 
 

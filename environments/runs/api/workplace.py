@@ -1,4 +1,5 @@
 from collections.abc import Callable
+from typing import Any
 
 from rest_framework.request import Request
 from rest_framework.response import Response
@@ -8,6 +9,8 @@ from environments.control.serializers import LoginSerializer, PortInput
 from environments.control.views import WorkloadViewSet
 from environments.runs.api.files import FilesViewSet
 from environments.runs.api.terminals import TerminalsViewSet
+from environments.snapshots.models import Snapshot
+from environments.snapshots.serializers import SnapshotSerializer
 from kimo.core.api.views import verb
 
 
@@ -21,3 +24,8 @@ class WorkplaceViewSet(WorkloadViewSet, TerminalsViewSet, FilesViewSet):
         """A link that lets one browser in."""
         login = self.log_in(self.get_object(), **self.body(PortInput), actor=self.scope.actor)
         return Response(LoginSerializer(login).data)
+
+    def read_again(self, subject: str) -> Any:
+        if subject.startswith(Snapshot.id_prefix):
+            return SnapshotSerializer(Snapshot.objects.get(pk=subject))
+        return super().read_again(subject)

@@ -1,5 +1,6 @@
 """From a spec to the containers of its pod, as pure functions."""
 
+from pathlib import Path
 from typing import Any
 
 from environments.runtime import passwd, seeds
@@ -26,7 +27,10 @@ PRELUDE = "prelude"
 SEED_KEY = "scratch.tar.gz"
 SECRET_FILE_KEY = "secret-file"
 FROZEN_CPU = "10m"  # The least that the kernel can keep to: 1 ms in each 100.
-SCRATCH_MOUNT = {"name": "scratch", "mountPath": WORKSPACE_FOLDER}
+SCRATCH, STORE = "scratch", "store"
+PRE_STOP = Path(__file__).with_name("pre_stop.sh").read_text()
+# The hook checks ten times a second, and holds shells for half of the grace at most.
+PRE_STOP_CHECKS_PER_GRACE_S = 5
 FILES_MOUNT = {"name": "files", "mountPath": FILES_FOLDER, "readOnly": True}
 PASSWD_MOUNT = {"name": "account", "mountPath": "/etc/passwd", "subPath": "passwd", "readOnly": True}
 
@@ -36,7 +40,13 @@ def name_of(service: str) -> str:
 
 
 def volume_of(mount: Mount) -> str:
-    return mount.volume or "store"
+    return mount.volume or STORE
+
+
+def workspace_mount(spec: PodSpec) -> Manifest:
+    """Return the mount of the workspace that begins as `spec.scratch`."""
+    source = {"name": STORE, "subPath": spec.stored_at} if spec.stored_at else {"name": SCRATCH}
+    return source | {"mountPath": WORKSPACE_FOLDER}
 
 
 def millicores(cpu: float) -> str:
@@ -70,10 +80,10 @@ def container(spec: PodSpec, program: Service) -> Manifest:
     ]
     if spec.scratch is not None:
         places = {WORKSPACE_VARIABLE: WORKSPACE_FOLDER, **places}
-        mounts.append(SCRATCH_MOUNT)
+        mounts.append(workspace_mount(spec))
     if spec.scratch_alias:
         places[ALIAS_VARIABLE] = spec.scratch_alias
-        mounts.append(SCRATCH_MOUNT | {"mountPath": spec.scratch_alias})
+        mounts.append(workspace_mount(spec) | {"mountPath": spec.scratch_alias})
     home = next(iter(places.values()), "/tmp")
     places |= {variable: f"{home}/{path}" for variable, path in spec.paths.items()}
     if spec.files:
@@ -99,6 +109,7 @@ def container(spec: PodSpec, program: Service) -> Manifest:
             "ports": is_main and [{"containerPort": port.number} for port in spec.ports],
             "volumeMounts": mounts,
             "readinessProbe": program.probe and _probe(program.probe, spec.port_numbers),
+            "lifecycle": spec.grace_s > 1 and _pre_stop(spec.grace_s),
             **_confinement(spec, spec.capabilities, can_mount=spec.is_builder),
         }
     )
@@ -110,7 +121,7 @@ def seeder(spec: PodSpec, image: str) -> Manifest:
         "name": SEEDER,
         "image": image,
         "command": ["tar", "-xozf", f"{FILES_FOLDER}/{SEED_KEY}", "-C", WORKSPACE_FOLDER],
-        "volumeMounts": [SCRATCH_MOUNT, FILES_MOUNT],
+        "volumeMounts": [workspace_mount(spec), FILES_MOUNT],
         **_confinement(spec, ()),
     }
 
@@ -123,7 +134,7 @@ def prelude(spec: PodSpec, program: Prelude) -> Manifest:
         "image": program.image,
         "command": [_literal(word) for word in program.command],
         "env": [{"name": name, "value": value} for name, value in env.items()],
-        "volumeMounts": [SCRATCH_MOUNT, FILES_MOUNT],
+        "volumeMounts": [workspace_mount(spec), FILES_MOUNT],
         "terminationMessagePolicy": "FallbackToLogsOnError",
         **_confinement(spec, ()),
     }
@@ -148,6 +159,12 @@ def _confinement(spec: PodSpec, capabilities: tuple[str, ...], *, can_mount: boo
             **({"appArmorProfile": {"type": "Unconfined"}} if can_mount else {}),
         },
     }
+
+
+def _pre_stop(grace_s: int) -> Manifest:
+    """Return the hook that passes SIGTERM through shells. In an image with no `sh` it fails, harmlessly."""
+    command = ["sh", "-c", PRE_STOP, "sh", str(grace_s * PRE_STOP_CHECKS_PER_GRACE_S)]
+    return {"preStop": {"exec": {"command": command}}}
 
 
 def _probe(probe: Probe, numbers: dict[str, int]) -> Manifest:

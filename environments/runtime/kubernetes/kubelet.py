@@ -41,7 +41,9 @@ class Kubelet:
         main: Manifest = next((each for each in statuses if each["name"] == MAIN), {})
         owner = metadata.get("labels", {}).get(manifests.OWNER)
         is_ours = owner and metadata.get("namespace") == self._namespace
-        if is_ours and "running" in main.get("state", {}) and (ref := read_ref(pod)).role == MAIN:
+        # A pod that is being deleted is in its grace, which is not charged.
+        is_running = "running" in main.get("state", {}) and "deletionTimestamp" not in metadata
+        if is_ours and is_running and (ref := read_ref(pod)).role == MAIN:
             return Running(f"{metadata['uid']}/{main.get('restartCount', 0)}", ref.owner.id, ref.generation)
         return None
 

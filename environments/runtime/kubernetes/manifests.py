@@ -61,11 +61,12 @@ def pod(spec: PodSpec, site: Site) -> Manifest:
         containers.volume_of(mount): claim_name(mount.volume) if mount.volume else site.workspace_claim
         for mount in spec.mounts
     }
+    claims |= {containers.STORE: site.workspace_claim} if spec.stored_at else {}
     volumes: list[Manifest] = [
         {"name": name, "persistentVolumeClaim": {"claimName": claim}} for name, claim in claims.items()
     ]
-    if spec.scratch is not None:
-        volumes.append({"name": "scratch", "emptyDir": {}})
+    if spec.scratch is not None and not spec.stored_at:
+        volumes.append({"name": containers.SCRATCH, "emptyDir": {}})
     if spec.files or spec.scratch or spec.secret_file or spec.prelude:
         volumes.append({"name": "files", "secret": {"secretName": f"{spec.ref.name}-files"}})
     if passwd := containers.passwd_of(spec):  # From an annotation, which unlike a Secret costs no call.

@@ -6,7 +6,14 @@ from datetime import datetime, timedelta
 from msgspec.structs import replace
 
 from environments.runtime.kubernetes import early, manifests
-from environments.runtime.kubernetes.containers import FROZEN_CPU, PRELUDE, SEEDER, SERVICE_PREFIX, Manifest
+from environments.runtime.kubernetes.containers import (
+    FROZEN_CPU,
+    PRELUDE,
+    SCRATCH,
+    SEEDER,
+    SERVICE_PREFIX,
+    Manifest,
+)
 from environments.runtime.pod import NEVER_RAN, Phase, Pod, combine, prelude_error
 from environments.runtime.spec import MAIN, Owner, PodRef
 
@@ -38,6 +45,8 @@ def read_pod(manifest: Manifest) -> Pod:
         ip=status.get("podIP", ""),
         ports={name: port["containerPort"] for name, port in zip(names, declared, strict=False)},
         frozen=any(map(_is_frozen, (main, _containers(status)[0]))),
+        loses_workspace=any(volume["name"] == SCRATCH for volume in spec.get("volumes", [])),
+        grace_s=spec.get("terminationGracePeriodSeconds", 0),
         services=tuple(
             name.removeprefix(SERVICE_PREFIX) for name in by_name if name.startswith(SERVICE_PREFIX)
         ),

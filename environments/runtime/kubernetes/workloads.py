@@ -117,6 +117,9 @@ class KubernetesWorkloads:
     def holding_services(self, pod: Pod) -> AbstractContextManager[None]:
         return nullcontext()  # They share the guest's process namespace.
 
+    def cpu_seconds(self, pod: Pod) -> float | None:
+        return None
+
     def isolation(self) -> Isolation:
         return Isolation()
 

@@ -49,8 +49,8 @@ class Container(Protocol):
     def processes(self) -> list[psutil.Process]:
         """Return all of its processes, each parent before its children."""
 
-    def terminate(self) -> None:
-        """Ask it to stop."""
+    async def stop(self) -> None:
+        """Ask its processes to stop, and keep the container until they have."""
 
     def kill(self) -> None:
         """Kill all of its processes."""

@@ -49,4 +49,4 @@ class Machine:
         """Return what a pod can fill outside its own folder, each with its size in MiB if it is a volume."""
         writable = [mount for mount in spec.mounts if not mount.read_only and (mount.path or mount.volume)]
         folders = {self.source_of(mount): mount.size_mib for mount in writable}
-        return folders | ({self.store / spec.image_volumes: 0} if spec.image_volumes else {})
+        return folders | {self.store / path: 0 for path in (spec.stored_at, spec.image_volumes) if path}

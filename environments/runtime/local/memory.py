@@ -5,9 +5,11 @@ import os
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
+from environments.runtime.local import trees
 from environments.runtime.local.engine import MAX_PROCESSES, Container
 from environments.runtime.local.pod import LocalPod
 from environments.runtime.local.process import Process
@@ -17,39 +19,55 @@ CHECK_S = 0.5
 HAS_PROC = Path("/proc/self/status").exists()
 
 
+class Verdict(NamedTuple):
+    is_over: bool
+    victims: list[psutil.Process]
+    """The processes whose end brings it within its memory. It is empty if only the end of all would."""
+    threads: int
+
+
 async def enforce(pods: Collection[LocalPod]) -> None:
-    """Kill each container that is past its memory, and evict each pod with too many processes, for ever."""
+    """Kill processes where memory is past its limit, and evict each pod with too many, for ever."""
     while True:
         await asyncio.sleep(CHECK_S)
         running = [
             (pod, each, each.container) for pod in pods for each in pod.all_processes if each.container
         ]
         verdicts = await asyncio.to_thread(list, (_measure(*each[1:]) for each in running)) if running else []
-        for (pod, process, container), (is_over, threads) in zip(running, verdicts, strict=True):
-            if is_over and process.container is container:
-                process.kill_for_memory()
+        for (pod, process, container), verdict in zip(running, verdicts, strict=True):
+            if verdict.is_over and process.container is container:
+                process.kill_for_memory(verdict.victims)
             # The kernel refuses each user a process past the limit, but a container can have many users.
-            elif threads > 2 * MAX_PROCESSES:
+            if verdict.threads > 2 * MAX_PROCESSES:
                 pod.evict(f"It had more than {MAX_PROCESSES} processes and threads")
 
 
-def _measure(process: Process, container: Container) -> tuple[bool, int]:
-    """Return whether the container is past its memory, and how many threads it has.
-
-    Pages of files on disk do not count, since the kernel can drop them at any time.
-    """
+def _measure(process: Process, container: Container) -> Verdict:
+    """Measure one container. Pages of files on disk do not count, since the kernel can drop them."""
     tree, limit = container.processes(), process.spec.limits.memory_mib * 2**20
     room = limit - _bytes_in(container.shared_memory)
     figures = [_status(each) for each in tree]
     # These are cheap to read, but count a shared page once for each process.
-    rough = sum(each.get(name, 0) for each in figures for name in ("RssAnon", "RssShmem", "VmSwap")) * 1024
-    is_over = rough + process.unlinked_memory_bytes > room
-    if is_over and HAS_PROC:
+    sizes = [sum(each.get(name, 0) for name in ("RssAnon", "RssShmem", "VmSwap")) * 1024 for each in figures]
+    used = sum(sizes) + process.unlinked_memory_bytes
+    if used > room and HAS_PROC:
         shares = list(map(_proportional_bytes, tree, figures))
         # Shared memory is seen both as mapped pages and as files, and each view can miss some of it.
         shared = max(sum(shared for _, shared in shares), process.unlinked_memory_bytes)
-        is_over = sum(private for private, _ in shares) + shared > room
-    return is_over, sum(each.get("Threads", 0) for each in figures)
+        used, sizes = sum(private for private, _ in shares) + shared, list(map(sum, shares))
+    victims = _choose_victims(dict(zip(tree, sizes, strict=True)), used - room) if used > room else []
+    return Verdict(used > room, victims, sum(each.get("Threads", 0) for each in figures))
+
+
+def _choose_victims(sizes: dict[psutil.Process, int], excess: int) -> list[psutil.Process]:
+    """Return the largest processes that together hold the excess, or none if all of them hold less."""
+    victims = []
+    for process in sorted(sizes, key=sizes.__getitem__, reverse=True):
+        if not trees.is_guest(process):
+            victims.append(process)
+            if (excess := excess - sizes[process]) <= 0:
+                return victims
+    return []
 
 
 def _bytes_in(tmpfs: Path | None) -> int:

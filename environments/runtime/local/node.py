@@ -21,7 +21,7 @@ from environments.runtime.local.machine import Machine
 from environments.runtime.local.pod import LocalPod
 from environments.runtime.local.ports import NoFreePort, Ports
 from environments.runtime.local.space import SpaceMonitor
-from environments.runtime.local.trees import is_alive
+from environments.runtime.local.trees import cpu_seconds, is_alive
 from environments.runtime.pod import Pod, Running
 from environments.runtime.spec import MAIN, PodSpec
 from environments.runtime.storage import CLEANING_ROLES, GUEST_KITS
@@ -94,10 +94,12 @@ class Node:
                 await each
 
     def running(self) -> set[Running]:
-        """For the meter's thread. It asks the kernel, since this loop may be late to hear of an exit."""
-        mains = (
-            (pod.spec.ref, pod.status.uid, pod.processes[0].container) for pod in list(self.pods.values())
-        )
+        """Return what the meter may charge for, which leaves out pods in their grace.
+
+        It runs on the meter's thread, and asks the kernel, since this loop may be late to hear of an exit.
+        """
+        pods = [pod for pod in list(self.pods.values()) if not pod.status.terminating_since]
+        mains = ((pod.spec.ref, pod.status.uid, pod.processes[0].container) for pod in pods)
         return {
             Running(f"{uid}/{container.pid}", ref.owner.id, ref.generation)
             for ref, uid, container in mains
@@ -150,6 +152,9 @@ class Node:
             case protocol.Freeze(uid, frozen):
                 for pod in self._with_uid(uid):
                     pod.freeze(frozen)
+            case protocol.CpuSeconds(uid):
+                commands = (command for pod in self._with_uid(uid) for command in pod.processes)
+                return cpu_seconds(each for command in commands for each in command.processes())
             case protocol.Describe():
                 return self.machine.describe()
             case protocol.Examine():

@@ -15,7 +15,7 @@ from typing import Any
 
 import psutil
 
-from environments.runtime.local import trees
+from environments.runtime.local import stopping, trees
 from environments.runtime.local.engine import Bind, CannotPull, CannotStart, Streams, run_briefly, variables
 from environments.runtime.spec import BUILTIN_IMAGE, USUAL_PATH, PodSpec, Service
 from environments.runtime.workloads import Isolation, Outcome
@@ -142,8 +142,8 @@ class PlainContainer:
         tree = trees.tree_of(self.pid) if self._process.returncode is None else []
         return list(dict.fromkeys(tree + trees.marked(MARK, self._options["env"][MARK])))
 
-    def terminate(self) -> None:
-        trees.send(signal.SIGTERM, self.processes())
+    async def stop(self) -> None:
+        await stopping.stop_all(self.processes, signal.SIGTERM)
 
     def kill(self) -> None:
         trees.send(signal.SIGKILL, self.processes())

@@ -29,8 +29,10 @@ from environments.runtime.spec import (
     Prelude,
     Service,
 )
+from environments.runtime.storage import CLEANING_ROLES
 
 RETRY_PULL_S = 10
+MEMORY_EVENTS = "/dev/.memory.events"
 
 
 class LocalPod:
@@ -48,6 +50,7 @@ class LocalPod:
         self.all_processes = list(self.processes)
         """With the prelude's, once that has begun."""
         self.lasting_folders = machine.lasting_folders(spec)
+        self.new_folders = {folder for folder in self.lasting_folders if not folder.exists()}
         self._holds = Counter[Process]()
         self.status = self._shared = Pod(
             ref=spec.ref,
@@ -57,6 +60,8 @@ class LocalPod:
             guest_address=sandbox.guest_address,
             shares_ip=sandbox.shares_ip,
             shares_pids=sandbox.shares_pids,
+            loses_workspace=spec.scratch is not None and not spec.stored_at,
+            grace_s=spec.grace_s,
             services=tuple(service.name for service in spec.services),
         )
 
@@ -123,7 +128,8 @@ class LocalPod:
     async def _let_in(self) -> bool:
         if self.spec.gated:
             await self._wait_for(self.gate, GATED, "")
-        await self._wait_for(self.machine.door.opened, "Unschedulable", "This machine is cordoned")
+        if self.spec.ref.role not in CLEANING_ROLES:
+            await self._wait_for(self.machine.door.opened, "Unschedulable", "This machine is cordoned")
         return not self._deleted.is_set()
 
     async def _wait_for(self, opened: asyncio.Event, reason: str, message: str) -> None:
@@ -196,7 +202,9 @@ class LocalPod:
             if self.spec.prelude and not await self._run_prelude(self.spec.prelude, binds[0]):
                 return
             async with asyncio.TaskGroup() as group:
-                group.create_task(main.supervise([*binds, *self._secret_binds(folder)]))
+                group.create_task(
+                    main.supervise([*binds, *self._secret_binds(folder), *self._memory_binds(folder)])
+                )
                 for service in services:
                     group.create_task(service.supervise(binds))
         finally:
@@ -216,7 +224,7 @@ class LocalPod:
         binds = [Bind(m.variable, self.machine.source_of(m), m.folder, m.read_only) for m in spec.mounts]
         if spec.scratch is not None:
             files = {path: (text.encode(), seeds.mode_of(text)) for path, text in spec.scratch.items()}
-            source = self._fill(folder / "workspace", files)
+            source = self._store(files) if spec.stored_at else self._fill(folder / "workspace", files)
             binds.insert(0, Bind(WORKSPACE_VARIABLE, source, WORKSPACE_FOLDER, read_only=False))
             if spec.scratch_alias:
                 binds.append(Bind(ALIAS_VARIABLE, source, spec.scratch_alias, read_only=False))
@@ -230,6 +238,25 @@ class LocalPod:
             return []
         source = self._fill(folder / "secret", {"file": (file.content.encode(), 0o644)})
         return [Bind(file.variable, source / "file", file.path, read_only=True)]
+
+    def _memory_binds(self, folder: Path) -> list[Bind]:
+        """Return the file that tells the guest when a process was killed for memory, if it has a guest."""
+        if not self.spec.allows_exec:
+            return []
+        source = self._fill(folder / "memory", {"events": (b"oom_kill 0\n", 0o644)}) / "events"
+        self.processes[0].memory_events = source
+        return [Bind("KIMO_MEMORY_EVENTS", source, MEMORY_EVENTS, read_only=True)]
+
+    def _store(self, files: dict[str, tuple[bytes, int]]) -> Path:
+        """Return the workspace in the store, after creating it with these files if it is not there."""
+        store = self.machine.store
+        if not (place := store / self.spec.stored_at).exists():
+            for parent in reversed(place.relative_to(store).parents[:-1]):
+                (store / parent).mkdir(exist_ok=True)
+                self.machine.engine.hand_over(store / parent)
+            discard(draft := place.with_suffix(".part"))
+            self._fill(draft, files).rename(place)
+        return place
 
     def _fill(self, root: Path, files: dict[str, tuple[bytes, int]]) -> Path:
         """Only before the pod has run, when no link can be in the way."""

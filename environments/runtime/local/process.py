@@ -4,8 +4,10 @@ import asyncio
 import itertools
 import os
 import signal
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -20,6 +22,8 @@ from environments.runtime.workloads import Outcome
 BACKOFF_S = (0, 1, 2, 5, 10, 30)
 STABLE_AFTER_S = 60
 NOT_STARTED = 128
+# A command that fails this soon after one of its processes was killed for memory has failed for that.
+BLAMES_MEMORY_FOR_S = 3
 
 
 class Process:
@@ -39,7 +43,9 @@ class Process:
         self.container: Container | None = None
         self.unlinked_memory_bytes = 0
         """What its memory files with no name held when the disks were last measured."""
-        self._killed_for_memory = False
+        self.memory_events: Path | None = None
+        """A file in the format of a cgroup's memory.events, from which the guest learns of each kill."""
+        self._memory_kills, self._killed_for_memory_at = 0, -float("inf")
         self._stopped: list[psutil.Process] = []
 
     async def supervise(self, binds: list[Bind]) -> None:
@@ -48,17 +54,14 @@ class Process:
         for restarts in itertools.count():
             if self._deleted.is_set():
                 return
-            began, self._killed_for_memory, start_error = clock(), False, ""
+            began, self._killed_for_memory_at, start_error = clock(), -float("inf"), ""
             try:
                 code = await self._run(binds, restarts)
             except OSError as error:
                 code, start_error = NOT_STARTED, str(error)
-            reason = "OOMKilled" if self._killed_for_memory else "Error" if code else "Completed"
-            ending: dict[str, Any] = {
-                "ready": False,
-                "exit_code": code,
-                "out_of_memory": self._killed_for_memory,
-            }
+            is_oom = bool(code) and time.monotonic() - self._killed_for_memory_at < BLAMES_MEMORY_FOR_S
+            reason = "OOMKilled" if is_oom else "Error" if code else "Completed"
+            ending: dict[str, Any] = {"ready": False, "exit_code": code, "out_of_memory": is_oom}
             ending |= {"start_error": start_error, "restarts": restarts}
             if not self.spec.restart:
                 self._update(phase=Phase.FAILED if code else Phase.SUCCEEDED, reason=reason, **ending)
@@ -91,9 +94,15 @@ class Process:
         trees.send(signal.SIGCONT, reversed(self._stopped))
         self._stopped = []
 
-    def kill_for_memory(self) -> None:
-        self._killed_for_memory = True
-        self.kill()
+    def kill_for_memory(self, victims: list[psutil.Process]) -> None:
+        """Kill these processes, or with none, the whole container."""
+        self._memory_kills, self._killed_for_memory_at = self._memory_kills + 1, time.monotonic()
+        self.unlinked_memory_bytes = 0  # It may have been theirs, and is measured again soon.
+        if self.memory_events:
+            # In place, so that a reader never finds it empty. The line only ever gets longer.
+            with suppress(OSError), self.memory_events.open("r+") as file:
+                file.write(f"oom_kill {self._memory_kills}\n")
+        trees.send(signal.SIGKILL, victims) if victims else self.kill()
 
     def kill(self) -> None:
         if self.container:
@@ -113,6 +122,8 @@ class Process:
                     chores.append(asyncio.create_task(self._probe(self.program.probe)))
                 try:
                     code = await container.wait()
+                    if self._deleted.is_set():  # Without containers, its other processes may still run.
+                        await chores[0]
                 finally:
                     self.container = None
                     for chore in chores:
@@ -133,8 +144,10 @@ class Process:
 
     async def _stop_when_deleted(self, container: Container) -> None:
         await self._deleted.wait()
-        container.terminate()
-        await asyncio.sleep(self.spec.grace_s)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self.spec.grace_s):
+                await container.stop()
+                await container.wait()
         container.kill()
 
     def _update(self, **changes: Any) -> None:

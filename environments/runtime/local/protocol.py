@@ -72,6 +72,10 @@ class Freeze(Struct, tag=True):
     frozen: bool
 
 
+class CpuSeconds(Struct, tag=True):
+    uid: str
+
+
 class HoldServices(Struct, tag=True):
     """It lasts as long as the connection."""
 
@@ -117,4 +121,4 @@ class ListVolumes(Struct, tag=True):
 
 AboutPods = Create | Deploy | Withdraw | Deployments | Assign | List | Delete | Logs | Execute | Freeze
 AboutTheMachine = Describe | Examine | DescribeIsolation | Cordon | CreateVolume | DeleteVolume | ListVolumes
-Request = AboutPods | AboutTheMachine | LetThrough | Watch | HoldServices
+Request = AboutPods | AboutTheMachine | LetThrough | Watch | HoldServices | CpuSeconds

@@ -13,7 +13,7 @@ from environments.runtime.local.engine import Engine
 from environments.runtime.local.excess import Excess
 from environments.runtime.local.pod import LocalPod
 from environments.runtime.local.process import Process
-from environments.runtime.spec import MAIN
+from environments.runtime.spec import FILE_SERVER, MAIN
 from kimo.core.disk import Disk
 
 MEASURE_S, LONGEST_PAUSE_S = 3, 10
@@ -120,7 +120,8 @@ class SpaceMonitor:
         """Record the pod's usage, and evict it if that is past its tier or a volume's size."""
         lasting = {folder: sizes.get(folder, 0) for folder in pod.lasting_folders}
         if pod not in self._usage:
-            self._usage[pod] = Usage(first=lasting, accepted=sum(lasting.values()))
+            first = lasting | dict.fromkeys(pod.new_folders, 0)
+            self._usage[pod] = Usage(first=first, accepted=sum(first.values()))
         usage = self._usage[pod]
         usage.total = own_bytes + sum(lasting.values())
 
@@ -132,8 +133,8 @@ class SpaceMonitor:
             if extra + now > max(limit_mib * 2**20, at_first + SLACK_BYTES if folders else 0):
                 pod.evict(f"It used more disk than its {owner} has, which is {limit_mib} MiB")
 
-        # A helper pod works on the files of a workspace that has its own limit.
-        is_main = pod.spec.ref.role == MAIN
+        # Any other helper pod only copies files that have been within a limit elsewhere.
+        is_main = pod.spec.ref.role in (MAIN, FILE_SERVER)
         workspace = [folder for folder, size_mib in pod.lasting_folders.items() if is_main and not size_mib]
         enforce(workspace, own_bytes, pod.spec.limits.disk_mib, "tier")
         for folder, size_mib in pod.lasting_folders.items():

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import psutil
 
+from environments.runtime.spec import GUEST_PROGRAM
+
 KERNEL_LISTS_CHILDREN = Path("/proc/thread-self/children").exists()
 
 
@@ -40,6 +42,22 @@ def is_alive(pid: int) -> bool:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.Error:
         return False
+
+
+def is_guest(process: psutil.Process) -> bool:
+    """Return whether the process has the name of Kimo's guest. A workload can take that name too."""
+    with suppress(psutil.Error):
+        return process.name() == GUEST_PROGRAM
+    return False
+
+
+def cpu_seconds(processes: Iterable[psutil.Process]) -> float:
+    """Return the CPU time of the processes and of the children that they have waited for."""
+    total = 0.0
+    for process in processes:
+        with suppress(psutil.Error):
+            total += sum(process.cpu_times()[:4])
+    return total
 
 
 def is_awake(process: psutil.Process) -> bool:

@@ -74,6 +74,9 @@ class LocalWorkloads:
             next(hold)
             yield
 
+    def cpu_seconds(self, pod: Pod) -> float | None:
+        return self.node.ask(protocol.CpuSeconds(pod.uid), float)
+
     def confines_builders(self) -> bool:
         return not self.isolation().problem
 

@@ -19,7 +19,10 @@ BY_STATUS: dict[int, type[errors.KimoError]] = {
 
 
 def error_response(error: errors.KimoError) -> JsonResponse:
-    return JsonResponse(error.body, status=error.status, headers=error.headers)
+    response = JsonResponse(error.body, status=error.status, headers=error.headers)
+    if isinstance(error, errors.TryAgainSoon):
+        response.waits_for = error.subject  # type: ignore[attr-defined]
+    return response
 
 
 def handle_exception(exception: Exception, context: dict[str, Any]) -> JsonResponse | None:

@@ -71,6 +71,8 @@ class ViewSet(viewsets.GenericViewSet):
 
     def initial(self, request: Request, *args: Any, **kwargs: Any) -> None:
         super().initial(request, *args, **kwargs)
+        if request.method != "PUT":
+            request._request.body  # noqa: B018 (Django then keeps it, for a request that is repeated.)
         check_text([request.path, *request.query_params.dict().values()])
         self.wait_s = min(self.query(WaitQuery)["wait"], MAX_WAIT_S)
         if self.action and idempotency.HEADER in request.headers and self.action not in self.repeatable:

@@ -89,7 +89,7 @@ def waiting_middleware(
     async def middleware(request: HttpRequest) -> HttpResponseBase:
         if "wait" in request.META.get("QUERY_STRING", ""):
             doorbells.listen()
-        first = await get_response(request)
+        first = await _answer_when_ready(request, get_response)
         if isinstance(first, Deferred):
             _dismiss_thread()
             last = await first.finish()
@@ -106,6 +106,21 @@ def waiting_middleware(
         return last
 
     return middleware
+
+
+async def _answer_when_ready(
+    request: HttpRequest, get_response: Callable[[HttpRequest], Awaitable[HttpResponseBase]]
+) -> HttpResponseBase:
+    """Call the view, and call it again for as long as it answers with TryAgainSoon, up to MAX_WAIT_S."""
+    clock = asyncio.get_running_loop().time
+    deadline, response = clock() + MAX_WAIT_S, await get_response(request)
+    while (subject := getattr(response, "waits_for", "")) and clock() < deadline and not doorbells.is_closing:
+        doorbells.listen()
+        _dismiss_thread()
+        with doorbells.bell_for(subject) as bell:
+            await rung(bell, 1)
+        response = await get_response(request)
+    return response
 
 
 def _dismiss_thread() -> None:

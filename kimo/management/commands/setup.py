@@ -102,5 +102,5 @@ def _add_demos(organization: Organization) -> None:
         checked = TemplateInput(data={**definition, "files": {"app.py": (challenge / "app.py").read_text()}})
         checked.is_valid(raise_exception=True)
         catalog.register(organization, actor=ACTOR, **checked.validated_data)
-    ttls = {"agent_ttl_s": DEMO_TTL_S, "app_ttl_s": DEMO_TTL_S}
+    ttls: dict[str, Any] = {"agent_ttl_s": DEMO_TTL_S, "app_ttl_s": DEMO_TTL_S}
     environments.create(organization.projects.get(), DEMO, name=DEMO, public=True, actor=ACTOR, **ttls)

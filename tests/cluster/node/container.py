@@ -236,10 +236,22 @@ class Container:
         await self.pod.deleted.wait()
         while not self.process.programs():
             await asyncio.sleep(0.02)
-        self.process.terminate()
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self.pod.removed.wait(), self.pod.spec["terminationGracePeriodSeconds"])
+        stopping = asyncio.create_task(self._run_hook_and_terminate())
+        try:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(
+                    self.pod.removed.wait(), self.pod.spec["terminationGracePeriodSeconds"]
+                )
+        finally:
+            stopping.cancel()
         self.kill()
+
+    async def _run_hook_and_terminate(self):
+        if hook := self.spec.get("lifecycle", {}).get("preStop"):
+            with suppress(OSError), open(os.devnull, "r+") as nothing:  # noqa: PTH123
+                process = await self.execute(hook["exec"]["command"], *[nothing.fileno()] * 3)
+                await asyncio.shield(process.exit)
+        self.process.terminate()
 
     async def _watch_memory(self):
         while limit := self.limit("memory"):

@@ -24,7 +24,7 @@ CONTAINER = some(
     volumeMounts=some("name", "mountPath", "subPath", "readOnly"),
     resources=some(requests=RESOURCES, limits=RESOURCES),
     readinessProbe=PROBE,
-    lifecycle=some(),
+    lifecycle=some(preStop=some(exec=some("command"))),
     securityContext=some(
         allowPrivilegeEscalation={False},
         capabilities=some("add", drop={"ALL"}),

@@ -10,8 +10,8 @@ from pathlib import Path
 import msgspec
 import psutil
 
-from environments.runtime.local import trees
-from environments.runtime.local.containers import mounts, oci
+from environments.runtime.local import stopping, trees
+from environments.runtime.local.containers import init, mounts, oci
 from environments.runtime.local.engine import CannotStart, run_briefly
 from environments.runtime.workloads import Outcome
 
@@ -24,8 +24,7 @@ class CrunContainer:
 
     pid = 0
 
-    def __init__(self, crun: str, bundle: Path, state: Path, stop_signal: int | None) -> None:
-        """`stop_signal` is for the command's own process. With None, every process gets SIGTERM."""
+    def __init__(self, crun: str, bundle: Path, state: Path, stop_signal: int) -> None:
         self._crun = (crun, f"--root={state}", "--cgroup-manager=disabled")
         self._bundle, self._name, self._stop_signal = bundle, bundle.name, stop_signal
         self._parent: asyncio.subprocess.Process | None = None
@@ -73,13 +72,15 @@ class CrunContainer:
         executed = [each for crun in self._executing.copy() for each in trees.tree_of(crun)[1:]]
         return trees.tree_of(self.pid) + executed
 
-    def terminate(self) -> None:
-        """Ask the command to stop. The first process is an init, which passes a signal on."""
-        tree = self.processes()
-        if self._stop_signal or len(tree) < 2:
-            trees.send(self._stop_signal or signal.SIGTERM, tree[:1])
-        else:
-            trees.send(signal.SIGTERM, tree[1:])
+    async def stop(self) -> None:
+        """Ask the processes to stop. The init is held meanwhile, since its exit would kill them all."""
+        first = self.processes()[:1]
+        if self._process["args"][0] == init.IMAGES_OWN or len(self.processes()) < 2:
+            trees.send(self._stop_signal, first)
+            return
+        trees.send(signal.SIGSTOP, first)
+        await stopping.stop_all(lambda: self.processes()[1:], self._stop_signal)
+        trees.send(signal.SIGCONT, first)
 
     def kill(self) -> None:
         """Kill the first process, which makes the kernel kill the rest."""

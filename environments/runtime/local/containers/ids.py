@@ -43,6 +43,11 @@ class IdMap:
             return self.owner
         return self.first + (inside if 0 <= inside < COUNT else NOBODY)
 
+    def inside(self, outside: int) -> int:
+        """Return the id that a container sees on a file, or user 1000 if it has none for that owner."""
+        is_mapped = self.first is not None and outside != self.owner and 0 <= outside - self.first < COUNT
+        return outside - (self.first or 0) if is_mapped else USER_ID
+
     def lines(self, only_id: int) -> str:
         """Return a pod's uid_map or gid_map. `only_id` is the id that it has if it can have just one."""
         if self.first is None:

@@ -18,7 +18,7 @@ from environments.runtime.local.containers.indexes import Indexes
 from environments.runtime.local.containers.network import PodNetwork
 from environments.runtime.local.disks import discard
 from environments.runtime.local.engine import Bind, CannotStart, Streams, variables
-from environments.runtime.spec import BUILTIN_IMAGE, USUAL_PATH, PodSpec, Service
+from environments.runtime.spec import BUILTIN_IMAGE, USUAL_PATH, WORKSPACE_VARIABLE, PodSpec, Service
 
 if TYPE_CHECKING:
     from environments.runtime.local.containers.engine import ContainerEngine
@@ -53,7 +53,7 @@ class ContainerSandbox(AsyncExitStack):
 
     async def open(self, binds: list[Bind], public_host: str, machine_ports: dict[str, int]) -> None:
         spec, engine = self._spec, self._engine
-        self._account = accounts.find(self._images[spec.image], spec.user)
+        self._account = accounts.find(self._images[spec.image], self._main_user(binds))
         if not engine.ids.has_many_users and spec.image != BUILTIN_IMAGE:
             self.failure_hint = GET_SUBORDINATE_IDS
         self._staging.mkdir(0o711)
@@ -90,13 +90,19 @@ class ContainerSandbox(AsyncExitStack):
         async with AsyncExitStack() as cleanup:
             cleanup.push_async_callback(asyncio.to_thread, _remove, bundle, engine.crun_state / name, scratch)
             described = await asyncio.to_thread(self._prepare, program, binds, bundle, scratch)
-            stop_signal = None if program.command else _signal_number(image.config.stop_signal)
+            stop_signal = _signal_number(None if program.command else image.config.stop_signal)
             container = CrunContainer(engine.programs.crun, bundle, engine.crun_state, stop_signal)
             cleanup.push_async_callback(container.close)
             if problem := await asyncio.shield(self._way_out):
                 self.warning = f"It has no way out to the network, because {problem}"
             await container.start(described, output)
             yield container
+
+    def _main_user(self, binds: list[Bind]) -> int | None:
+        """Return the pod's user. A helper acts as a workspace's owner, so that what it writes is theirs."""
+        if not (self._spec.is_helper and binds and binds[0].variable == WORKSPACE_VARIABLE):
+            return self._spec.user
+        return self._engine.ids.inside(binds[0].source.stat().st_uid)
 
     def _hand_over(self, binds: list[Bind]) -> None:
         """Make the main user the owner of the workspace and the volume.
@@ -107,7 +113,8 @@ class ContainerSandbox(AsyncExitStack):
         is_first_start = bool(spec.image_volumes) and not (self._store / spec.image_volumes).exists()
         users = {self._account_of(program).uid for program in (spec.main, *spec.services)}
         for bind in (each for each in binds if not (each.read_only or spec.is_helper)):
-            if self._account.uid or is_first_start or bind.source.is_relative_to(self._folder):
+            is_own = bind.source.is_relative_to(self._folder) or (spec.stored_at and bind == binds[0])
+            if self._account.uid or is_first_start or is_own:
                 rootfs.hand_over(bind.source, self._account, ids)
             if users - {0, self._account.uid}:
                 bind.source.chmod(0o777)

@@ -1,0 +1,61 @@
+"""Where a snapshot's files are read: its source's own pod, a helper pod, or a template's archive."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from environments.catalog import contexts
+from environments.control import guests
+from environments.runtime import current, seeds
+from environments.runtime.pod import Pod
+from environments.runtime.spec import FILE_SERVER, MAIN, UPDATER
+from environments.snapshots import archives, capture
+from environments.snapshots.models import Snapshot
+from kimo.core import objects, spool
+from kimo.core.errors import NotReady
+
+HELPER_ROLES = (FILE_SERVER, UPDATER)
+Origin = Snapshot.Origin
+
+
+def find_pod(snapshot: Snapshot) -> Pod | None:
+    """Return the pod to read now, if there is one. A helper is of no use while an app could be writing."""
+    pods = current.workloads().list(snapshot.source_id)
+    if snapshot.origin == Origin.POD:
+        return next((pod for pod in pods if pod.ref.role not in HELPER_ROLES and not pod.gone), None)
+    if app := _app_in(pods):
+        return app if snapshot.origin == Origin.POD_OR_STORE and app.is_running else None
+    return next((pod for pod in pods if pod.ref.role in HELPER_ROLES and pod.is_running), None)
+
+
+@contextmanager
+def open_pod(snapshot: Snapshot, pod: Pod) -> Iterator[capture.Source]:
+    """Yield the pod's guest, with nothing else writing. Raises NotReady if that turns out to be untrue."""
+    runtime = current.workloads()
+    if pod.ref.role in HELPER_ROLES:
+        yield guests.reach_helper(pod)
+        if _app_in(runtime.list(snapshot.source_id)):
+            raise NotReady("Its app started while its files were being read.")
+    else:
+        # A session's guest always runs, and an environment's is started when it is first needed.
+        place = guests.place_in(pod)
+        contact = place if snapshot.origin == Origin.POD else guests.start(pod, known=place)
+        with runtime.holding_services(pod):
+            yield guests.reach(pod.ref, contact)
+
+
+@contextmanager
+def open_archive(snapshot: Snapshot) -> Iterator[capture.Source]:
+    """Yield the files of the template's archive, with those of its `files` on top."""
+    template, definition = snapshot.template, snapshot.template.definition
+    stored = contexts.find(template.organization_id, definition.archive or "").earliest("pk")
+    with spool.naming_shortage(), spool.scratch(f"{snapshot.pk}-archive") as folder:
+        with (folder / "packed").open("wb") as file:
+            file.writelines(objects.pieces(stored.key))
+        room_bytes = capture.room_bytes(snapshot)
+        archives.decompress(folder / "packed", folder / "plain", room_bytes, snapshot.carry_on)
+        with (folder / "plain").open("rb") as plain:
+            yield archives.Tree([plain, seeds.archive(definition.files)])
+
+
+def _app_in(pods: Sequence[Pod]) -> Pod | None:
+    return next((pod for pod in pods if pod.ref.role == MAIN), None)

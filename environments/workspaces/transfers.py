@@ -1,0 +1,71 @@
+"""The porter's calls to an update's helper pod. Each can be cut off and repeated.
+
+The helper takes one call at a time, so no lease is needed: whoever comes second is refused, and leaves.
+"""
+
+import asyncio
+from collections.abc import Iterable
+
+from environments.catalog.models import Template
+from environments.control import guests
+from environments.guest.client import TREE_S, Guest
+from environments.runtime import current, seeds
+from environments.runtime.spec import UPDATER, PodRef
+from environments.snapshots import archives, restores
+from environments.snapshots import lifecycle as snapshots
+from environments.workspaces import progress, updates
+from environments.workspaces.models import Environment, Update, environments
+from kimo.core.database import release_connection
+from kimo.core.errors import InvalidTransition, KimoError, Unavailable
+
+ACTOR = "porter"
+
+
+def carry_out(update_id: str) -> None:
+    """Do the update's present step, and record its outcome."""
+    environment = environments().filter(last_update=update_id).first()
+    if not (environment and (update := environment.receiving) and progress.has_files_to_send(update)):
+        return
+    ref = PodRef(environment.owner, UPDATER, update.revision)
+    for pod in current.workloads().list(environment.pk):
+        if pod.ref == ref and pod.is_running:
+            try:
+                with restores.transfers.one(environment.organization_id):
+                    _take_step(environment, update, guests.reach_helper(pod))
+            except InvalidTransition:
+                pass  # Another porter is at work on it.
+            except Unavailable:
+                raise
+            except KimoError as error:
+                updates.fail(environment, update, f"The copy failed. {error.message}", ACTOR)
+
+
+def _take_step(environment: Environment, update: Update, helper: Guest) -> None:
+    update.refresh_from_db()  # The wait for a slot may have been long.
+    if update.state != Update.State.COPYING:
+        return
+    if update.step == Update.Step.STAGE:
+        _stage(helper, update, "incoming", _files_of(update.template, update.snapshot_id))
+        if not (update.replace or asyncio.run(helper.has_manifest(environment.revision))):
+            published = snapshots.find(environment.delivered_snapshot_id)
+            base_id = published.pk if published and published.is_usable else ""
+            _stage(helper, update, "base", _files_of(environment.started_template, base_id))
+        updates.stop_app(environment, update, ACTOR)
+    elif update.step == Update.Step.APPLY:
+        release_connection()
+        options = {"replace": update.replace, "is_delivery": update.is_delivery}
+        applied = asyncio.run(helper.apply(environment.revision, update.revision, **options))
+        updates.commit(environment, update, applied, ACTOR)
+
+
+def _stage(helper: Guest, update: Update, name: str, frames: Iterable[restores.Frame]) -> None:
+    restores.send_tree(helper, {"call": "stage", "revision": update.revision, "name": name}, frames, TREE_S)
+
+
+def _files_of(template: Template | None, snapshot_id: str) -> Iterable[restores.Frame]:
+    """Return the tree of the snapshot, or with none, what the template's workspaces begin as."""
+    if template and not (snapshot_id or template.starting_snapshot_id):
+        return archives.Tree([seeds.archive(template.definition.files)]).frames()
+    return restores.frames_of(
+        snapshots.find(snapshot_id or (template.starting_snapshot_id if template else ""))
+    )
