@@ -221,9 +221,10 @@ def _tear_down(session: Session, pods: Sequence[Pod], node: Node | None, actor: 
 @transaction.atomic
 def _finish(session: Session, final: Snapshot | None, actor: str) -> None:
     """With its pod gone, stop it. If its owner asked for a final snapshot, that must be ready first."""
-    awaited = final.state if final and session.final_snapshot and not session.discards_files else None
+    awaited = final.state if final and session.final_snapshot else None
     if session.state == State.STOPPING and final and awaited == Snapshot.State.ERROR:
-        kept = ". Its workspace is kept" if session.workspace == Workspace.STORED else ""
+        is_kept = session.workspace == Workspace.STORED and not session.discards_files
+        kept = ". Its workspace is kept" if is_kept else ""
         cause = Cause(Reason(session.state_reason), f"Its final snapshot failed. {final.reason}{kept}")
         session.move(Session.fail, reason=str(cause), actor=actor, cause=cause)
     elif session.state == State.STOPPING and awaited not in BEING_SAVED:

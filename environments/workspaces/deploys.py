@@ -12,6 +12,7 @@ from environments.workspaces.lifecycle import resolve_template
 from environments.workspaces.models import LIVE, Environment, Update, Version, environments
 from kimo.core import disk
 from kimo.core.errors import Invalid, InvalidTransition
+from kimo.core.machine import Columns
 
 MAX_AWAITING_CAPTURE = 5
 State, Cause = Environment.State, Update.Cause
@@ -72,8 +73,8 @@ def publish(source: Environment, to: str, *, actor: str, replace: bool = False) 
             updates.hold(environment)
         trigger, reason = Snapshot.Trigger.PUBLISH, f"To be published to {target}"
         files = _take(source, trigger, reason=reason, actor=actor, target_id=target.pk)
-        columns = {"cause": Cause.PUBLISH, "source": source, "snapshot_id": files.pk, "replace": replace}
-        updates.begin(target, reason=f"Copying from {source}", actor=actor, **columns)
+        columns: Columns = {"source": source, "snapshot_id": files.pk, "replace": replace}
+        updates.begin(target, reason=f"Copying from {source}", actor=actor, cause=Cause.PUBLISH, **columns)
     return target
 
 
@@ -88,14 +89,11 @@ def restore(environment: Environment, snapshot: Snapshot, *, actor: str) -> None
     _admit(environment)
     snapshots.check_usable(snapshot)
     template_id = snapshot.template_id if snapshot.source_id == environment.pk else None
-    columns = {
-        "cause": Cause.RESTORE,
-        "snapshot_id": snapshot.pk,
-        "template_id": template_id,
-        "replace": True,
-    }
+    columns: Columns = {"snapshot_id": snapshot.pk, "template_id": template_id, "replace": True}
     with updates.holding(environment):
-        updates.begin(environment, reason=f"Restoring {snapshot}", actor=actor, **columns)
+        updates.begin(
+            environment, reason=f"Restoring {snapshot}", actor=actor, cause=Cause.RESTORE, **columns
+        )
 
 
 def _take(environment: Environment, trigger: Snapshot.Trigger, **columns: Any) -> Snapshot:

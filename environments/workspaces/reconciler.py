@@ -103,7 +103,9 @@ def _take_step(environment: Environment, pods: Sequence[Pod], actor: str) -> Non
         case Step.SUSPEND_IDLE:
             reason = "Both timers ran out"
             if busy.is_at_ceiling(environment):
-                reason += f", and it was then busy for its max_busy_s, {environment.definition.max_busy_s:g} s"
+                reason += (
+                    f", and it was then busy for its max_busy_s, {environment.definition.max_busy_s:g} s"
+                )
             if environment.state == State.STARTING:
                 reason += f" before it became ready. {cause if pod else environment.reason}"
             with transaction.atomic():  # The last look is taken with the row held: see `record_activity`.

@@ -25,7 +25,9 @@ KEPT_FOR = {
 agenda.ticks.add(Environment.objects.all(), F("next_snapshot_at"))
 
 
-def begin(environment: Environment, trigger: Snapshot.Trigger, *, reason: str, actor: str, **columns: Any) -> Snapshot:
+def begin(
+    environment: Environment, trigger: Snapshot.Trigger, *, reason: str, actor: str, **columns: Any
+) -> Snapshot:
     """In a transaction, create a snapshot of the workspace, which the reconciler then has captured."""
     Environment.objects.filter(pk=environment.pk).update(due_at=soon())
     environment.hurry()

@@ -12,6 +12,8 @@ from kimo.cli.errors import of_os
 from kimo.cli.parsing import Group, json_option
 
 WORK = {
+    "deploy": "Run a folder or a git repository as an environment.",
+    "rollback": "Give an environment its last good version.",
     "run": "Run a command in a fresh sandbox.",
     "exec": "Run a command in a session or an environment.",
     "shell": "Open a terminal in one, or in a fresh sandbox.",
@@ -27,6 +29,8 @@ OPERATION = {
     "doctor": "Check each part of Kimo, and say how to mend it.",
 }
 PLACES = {
+    "deploy": "deploys:deploy",
+    "rollback": "deploys:rollback",
     "run": "runs:run",
     "exec": "runs:execute",
     "shell": "shell:shell",

@@ -3,15 +3,19 @@
 import os
 import posixpath
 import sys
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
+from typing import BinaryIO
 
 import click
 
 from kimo.cli import output, targets, text
 from kimo.cli.client import Api
 from kimo.cli.errors import Failure
+from kimo.cli.kinds import KINDS
 from kimo.cli.parsing import json_option, project_option, wants_json
-from kimo.cli.transfer import Place, Transfer, name_of
+from kimo.cli.progress import Progress
+from kimo.cli.transfer import Place, Transfer, name_of, replacing
 
 STREAM = "-"
 ROOTS = {"~": "workspace", "/workspace": "workspace", "$WORKSPACE": "workspace"}
@@ -28,7 +32,7 @@ def cp(sources: tuple[str, ...], destination: str, project: str | None) -> None:
     """Copy files and folders to or from a session or an environment.
 
     One side is TARGET:PATH, from its workspace. As with `cp -r`, a source goes into a folder that exists, and
-    `folder/.` means what the folder holds. `-` is standard input or output. Links are left out.
+    `folder/.` means what the folder holds. `-` is standard input or output. Links stay links.
 
     \b
       kimo cp report.csv src demo:
@@ -66,9 +70,29 @@ def cp(sources: tuple[str, ...], destination: str, project: str | None) -> None:
         output.note(f"Copied {count} file{'s' * (count != 1)}, {text.size(transfer.tally.bytes)}.")
 
 
+@click.command()
+@click.argument("snapshot")
+@click.argument("file", type=click.Path(dir_okay=False, allow_dash=True))
+@project_option
+def download(snapshot: str, file: str, project: str | None) -> None:
+    """Save a snapshot as a tar archive. A FILE of `-` is standard output."""
+    api = Api()
+    path = targets.find(api, snapshot, [KINDS["snapshots"]], project).path
+    with Progress(f"Downloading {snapshot}") as progress, _opened(file) as archive:
+        for piece in api.stream(f"{path}/tar"):
+            progress.done_bytes += archive.write(piece)
+
+
 def _is_remote(argument: str) -> bool:
     target, has_colon, _ = argument.partition(":")
     return bool(target and has_colon) and not target.startswith((".", "/")) and not os.path.lexists(argument)
+
+
+def _opened(file: str) -> AbstractContextManager[BinaryIO]:
+    if file == STREAM:
+        return nullcontext(sys.stdout.buffer)
+    path = Path(file)
+    return path.open("wb") if path.exists() and not path.is_file() else replacing(path.resolve(), 0o600)
 
 
 def _place(api: Api, argument: str, project: str | None) -> Place:
@@ -78,4 +102,4 @@ def _place(api: Api, argument: str, project: str | None) -> Place:
         path, at = path[len(root) + 1 :], ROOTS[root]
     if path.startswith("/") or path.split("/")[0] == "..":
         raise Failure(f"{given} is outside the workspace and the volume. Give a path from the workspace.")
-    return Place(targets.find(api, target, targets.WORKPLACES, project).path, "" if path == "." else path, at)
+    return Place(targets.enter(api, target, project).path, "" if path == "." else path, at)

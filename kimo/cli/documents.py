@@ -48,14 +48,17 @@ class Document:
     folder: Path
     fields: dict[str, Any]
     lines: dict[str, int]
-    """By dotted path, as the API names a field."""
+    """By dotted path, as the API names a field. One that was not read from a file has none."""
+    boundary: Path | None = None
+    """The folder outside which it may name no file, if it is not the user's own."""
 
     def locate(self, path: str, message: str) -> str:
         nearest = path
-        while nearest not in self.lines:
+        while nearest and nearest not in self.lines:
             nearest = nearest.rpartition(".")[0]
         label = "" if path in ("", "body") else f"{path}: "
-        return f"{self.source}, line {self.lines[nearest]}: {label}{message}"
+        line = f", line {self.lines[nearest]}" if self.lines else ""
+        return f"{self.source}{line}: {label}{message}"
 
     def failure(self, path: str, message: str) -> Failure:
         return Failure(self.locate(path, message))

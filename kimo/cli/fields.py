@@ -8,6 +8,7 @@ from kimo.cli.parsing import pairs
 
 SWITCH: dict[str, Any] = {"type": bool, "default": None}
 PAIRS: dict[str, Any] = {"metavar": "NAME=VALUE", "multiple": True, "callback": pairs}
+FILES: dict[str, Any] = {"metavar": "FILE", "multiple": True}
 DURATION = {"metavar": "DURATION"}
 LIMIT = {"metavar": "NUMBER|none"}
 NUMBER = {"metavar": "NUMBER"}
@@ -20,8 +21,12 @@ FIELDS: dict[str, tuple[str, dict[str, Any]]] = {
     "deadline_s": ("When to end what is left.", DURATION),
     "enabled": ("Only those that are, or are not.", SWITCH),
     "env": ("A variable. Repeat it for more.", PAIRS),
+    "env_file": ("A file such as .env, whose variables are stored encrypted.", FILES),
     "events": ("A pattern, such as 'session.*'. Repeat it for more.", {"multiple": True}),
-    "final_snapshot": ("Take a snapshot when it ends.", SWITCH),
+    "final_snapshot": (
+        "Keep a snapshot of its end for good, or take none. Otherwise one lasts 3 days.",
+        SWITCH,
+    ),
     "group_by": ("Any of meter, project, subject and day, with commas between them.", {}),
     "helpers": ("Also the pods that work on workspaces and builds.", SWITCH),
     "host": ("The first label of its address.", {}),
@@ -38,11 +43,14 @@ FIELDS: dict[str, tuple[str, dict[str, Any]]] = {
     "preemptible": ("Let a drain end it early.", SWITCH),
     "project": ("A project's name or id.", {}),
     "public": ("Let anyone in, with no login.", SWITCH),
-    "restart_of": ("An ended session, whose settings it takes.", {"metavar": "ID"}),
+    "replace": ("Also overwrite or remove the files that the environment has made or changed.", SWITCH),
+    "restart_of": ("An ended session, whose files and settings it takes.", {"metavar": "ID"}),
     "role": ("owner or member.", {}),
     "secret_env": ("A variable that is stored encrypted. A bare NAME takes yours.", PAIRS),
     "setup": ("A command that prepares the workspace, once.", {}),
     "size_gib": ("Its size, in GiB.", NUMBER),
+    "snapshot_every_s": ("How often to take a snapshot.", {"metavar": "DURATION|none"}),
+    "snapshot_keep": ("How many of those to keep.", NUMBER),
     "snapshot_id": ("The name or id of a snapshot to start from.", {}),
     "spend_cap": ("The most that it may spend in a month.", LIMIT),
     "staff": ("Let it act on every organization.", SWITCH),

@@ -45,7 +45,7 @@ def delete(help: str, route: str = "DELETE {object}") -> Verb:
     return Verb(help, route=route, destroys=True)
 
 
-ENVIRONMENT = "name public host env secret_env agent_ttl_s app_ttl_s"
+ENVIRONMENT = "name public host env secret_env env_file agent_ttl_s app_ttl_s snapshot_every_s snapshot_keep"
 PROJECT = "max_instances_per_team max_sessions spend_cap closes_at"
 SNAPSHOT = Verb("Save a session's workspace.", "name ttl", "POST {object}:snapshot", of="sessions")
 
@@ -57,14 +57,23 @@ _KINDS = [
         "id name template status url reason",
         "status project name",
         {
-            "create": create("Make one, and start it.", f"TEMPLATE project {ENVIRONMENT}"),
+            "create": create("Make one, and start it.", f"TEMPLATE snapshot_id project {ENVIRONMENT}"),
             "update": update(f"template {ENVIRONMENT}"),
             "delete": delete("Remove it and its workspace, for good."),
             "wake": Verb("Start one that is suspended."),
             "suspend": Verb("Remove its pod, and keep its workspace."),
             "restart": Verb("Replace its pod."),
             "retry": Verb("Start one that has failed."),
-            "publish": Verb("Copy its workspace over that of a sibling.", "TO"),
+            "publish": Verb("Deliver its files to a sibling, which keeps its own.", "TO replace"),
+            "snapshot": Verb("Save its workspace.", "name ttl"),
+            "restore": Verb(
+                "Replace its workspace with a snapshot's. The present one is saved.", "SNAPSHOT_ID"
+            ),
+            "updates": Verb(
+                "List its deploys, rollbacks, publishes and restores.",
+                route="GET {object}/updates",
+                columns="id cause state created_at conflict_count undo_snapshot_id reason",
+            ),
         },
         passing="starting",
         has_logs=True,
@@ -91,17 +100,18 @@ _KINDS = [
         "sessions",
         "ses",
         "Sandboxes for running code.",
-        "id template state created_at cost state_reason",
+        "id name template state created_at cost state_reason",
         "state live project template",
         {
             "create": create(
                 "Start one, of the template `base` unless another is given.",
-                "TEMPLATE snapshot_id project tier volume_id env secret_env idle_timeout_s max_lifetime_s "
-                "preemptible final_snapshot restart_of metadata",
+                "TEMPLATE name snapshot_id project tier volume_id env secret_env env_file idle_timeout_s "
+                "max_lifetime_s preemptible final_snapshot restart_of metadata",
             ),
             "delete": delete("End it. Its workspace goes."),
             "pause": Verb("Freeze it. Its memory and files stay."),
             "resume": Verb("Let a paused one go on."),
+            "wake": Verb("Start the next session of a name that sleeps."),
             "snapshot": SNAPSHOT,
             "keep-alive": Verb("Start its idle timeout again."),
             "terminate": Verb("End it, as staff.", "reason", destroys=True),
@@ -145,9 +155,9 @@ _KINDS = [
     Kind(
         "snapshots",
         "snp",
-        "Saved workspaces, to start sessions from.",
-        "id name state size_bytes created_at expires_at reason",
-        "state project name session_id",
+        "Saved workspaces, to start from or restore.",
+        "id name state trigger size_bytes created_at expires_at reason",
+        "state project name session_id environment_id trigger",
         {"create": SNAPSHOT, "update": update("name ttl"), "delete": delete("Remove it, for good.")},
         passing="creating uploading deleting",
     ),

@@ -2,6 +2,9 @@
 
 import json
 import re
+from pathlib import Path
+
+from kimo.cli.errors import Failure
 
 JSON_COMMENT = r"//[^\n]*|/\*.*?\*/"
 # Possessive, so that a file of comments is not tried in every way that it could be split.
@@ -31,6 +34,14 @@ def as_yaml(raw: bytes) -> str:
     if fenced := FENCED.fullmatch(text.rstrip()):  # As it is copied from a page or a chat.
         text = fenced[1] + fenced[2]
     return _from_json(text) if LOOKS_LIKE_JSON.match(text) else _reindented(text)
+
+
+def read_text(file: Path) -> str:
+    """Return the text of a file with Unix line ends, or raise an error that names the file and the line."""
+    try:
+        return decoded(file.read_bytes())
+    except Fault as fault:
+        raise Failure(f"{file}, line {fault.line}: {fault.cause}") from None
 
 
 def decoded(raw: bytes) -> str:

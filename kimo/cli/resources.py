@@ -2,7 +2,8 @@
 
 import sys
 from itertools import islice
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -12,6 +13,9 @@ from kimo.cli.errors import Failure, Refusal
 from kimo.cli.kinds import KINDS, Kind, Verb
 from kimo.cli.parsing import Group, json_option, project_option, wants_json
 from kimo.cli.progress import Progress
+
+if TYPE_CHECKING:
+    from kimo.cli.documents import Document
 
 ROWS = 100
 FIRST_WAIT_S = 10
@@ -33,16 +37,40 @@ def group(kind: Kind) -> click.Group:
         from kimo.cli.templates import apply
 
         commands.append(apply)
+    if kind.name == "snapshots":
+        from kimo.cli.copying import download
+
+        commands.append(download)
     return json_option(Group(kind.name, commands, help=kind.help))
 
 
 def session_body(api: Api, body: Json) -> Json:
-    if isinstance(snapshot := body.get("snapshot_id"), str):
-        body = body | {
-            "snapshot_id": targets.find(api, snapshot, [KINDS["snapshots"]], body.get("project")).id
-        }
+    """Return the body of a request for a session, with the default template if nothing gives it another."""
+    body = _with_snapshot_id(api, body)
     has_origin = body.keys() & {"template", "snapshot_id", "restart_of"}
-    return body if has_origin else {"template": DEFAULT_TEMPLATE, **body}
+    is_named_already = body.get("name") and targets.named(
+        api, KINDS["sessions"], body["name"], body.get("project")
+    )
+    return body if has_origin or is_named_already else {"template": DEFAULT_TEMPLATE, **body}
+
+
+def _with_snapshot_id(api: Api, body: Json) -> Json:
+    if not isinstance(snapshot := body.get("snapshot_id"), str):
+        return body
+    return body | {"snapshot_id": targets.find(api, snapshot, [KINDS["snapshots"]], body.get("project")).id}
+
+
+def _with_env_files(body: Json, document: "Document | None") -> Json:
+    """Return the body with the variables of each `env_file` in `secret_env`, under those given outright."""
+    if "env_file" not in body:
+        return body
+    from kimo.cli import definitions, env_files
+
+    paths = definitions.take_env_files(document) if document else []
+    paths += map(Path, body["env_file"] if isinstance(body["env_file"], tuple) else ())
+    secrets = body.get("secret_env") or {}
+    merged = env_files.read(paths) | secrets if isinstance(secrets, dict) else secrets
+    return {name: value for name, value in body.items() if name != "env_file"} | {"secret_env": merged}
 
 
 def _list(kind: Kind) -> click.Command:
@@ -108,7 +136,11 @@ def _verb(kind: Kind, name: str, verb: Verb) -> click.Command:
             if answers:  # What was done before a refusal or Ctrl-C has been done.
                 _report(answers, name, quiet)
         for answer in answers:
-            if (
+            if name in ("publish", "restore"):
+                waiting.note_conflicts(update := answer["last_update"])
+                if update["state"] == "failed":
+                    raise waiting.update_failure(update)
+            elif (
                 not (verb.destroys or method == "DELETE" or name == "cancel")
                 and waiting.state_of(answer) in waiting.FAILED
             ):
@@ -144,14 +176,15 @@ def _parameters(subject: Kind, verb: Verb) -> list[click.Parameter]:
 
 
 def _is_named_in_projects(kind: Kind) -> bool:
-    return kind.name in ("environments", "instances", "snapshots", "volumes")
+    return kind.name in ("environments", "instances", "sessions", "snapshots", "volumes")
 
 
 def _body(verb: Verb, values: Json) -> Json:
     for field in (word.lower() for word in verb.fields.split() if word.isupper()):
         if (argument := values.pop(f"{field}_argument")) is not None:
             if values[field] is not None:
-                raise click.UsageError(f"The {field} is given twice: as {argument!r}, and by --{field}.")
+                option = fields.spelling(field)
+                raise click.UsageError(f"The {option[2:]} is given twice: as {argument!r}, and by {option}.")
             values[field] = argument
     return fields.given(values)
 
@@ -164,8 +197,8 @@ def _send(api: Api, method: str, path: str, options: Json, file: str | None, wai
         document, *others = documents.read(file)
         if others:
             raise others[0].failure("", "This makes one object, and here a second begins.")
-    body = {**document.fields, **options} if document else options
-    body = session_body(api, body) if path == "sessions" else body
+    body = _with_env_files({**document.fields, **options} if document else options, document)
+    body = session_body(api, body) if path == "sessions" else _with_snapshot_id(api, body)
     try:
         # A new object is answered at once, so that its id is known however the wait ends.
         return api.call(method, path, body or None, wait=FIRST_WAIT_S if wait and path not in KINDS else None)

@@ -108,7 +108,7 @@ def execute(target: str, command: tuple[str, ...], project: str | None, **option
     One word is run by a shell, and several as they are.
     """
     api = Api()
-    workplace = targets.find(api, target, targets.WORKPLACES, project)
+    workplace = targets.enter(api, target, project)
     raise SystemExit(carry_out(api, workplace.path, command, **options))
 
 

@@ -42,7 +42,7 @@ def shell(
         raise click.UsageError("Those options are for a fresh sandbox. Leave them out, or the target.")
     with ExitStack() as made:
         if target:
-            workplace = targets.find(api, target, targets.WORKPLACES, sandbox["project"]).path
+            workplace = targets.enter(api, target, sandbox["project"]).path
         else:
             workplace = made.enter_context(runs.fresh_sandbox(api, sandbox, copy))
         if sys.stdin.isatty():

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 from urllib.parse import quote
 
-from kimo.cli import kinds
+from kimo.cli import kinds, waiting
 from kimo.cli.client import Api, Json
 from kimo.cli.errors import Failure, Refusal
 from kimo.cli.kinds import KINDS, Kind
+from kimo.cli.progress import Progress
 
-WORKPLACES = [KINDS["sessions"], KINDS["environments"]]
-FOUND_BY_THE_API = ("instances", "templates", "projects", "nodes")
+WORKPLACES = [KINDS["environments"], KINDS["sessions"]]
+FOUND_BY_THE_API = ("sessions", "instances", "templates", "projects", "nodes")
 # For the others, the fields that can stand for an id.
 NAMED_BY = {
     "environments": ("name", "host"),
@@ -42,7 +43,7 @@ def find(api: Api, typed: str, among: Sequence[Kind], project: str | None = None
             raise Failure(f"{typed} is among the {kind.name}. This takes {', '.join(k.name for k in among)}.")
         return Target(kind, quote(typed.lower()))
     for kind in among:
-        found = _named(api, kind, typed, project)
+        found = named(api, kind, typed, project)
         if len(found) > 1:
             ids = ", ".join(each["id"] for each in found[:5])
             raise Failure(f"{len(found)} {kind.name} are called {typed!r}. Give an id: {ids}.")
@@ -51,14 +52,26 @@ def find(api: Api, typed: str, among: Sequence[Kind], project: str | None = None
     raise Failure(f"No {wanted} has the id or name {typed!r}.")
 
 
-def _named(api: Api, kind: Kind, name: str, project: str | None) -> list[Json]:
+def enter(api: Api, typed: str, project: str | None) -> Target:
+    """Return the session or environment to work in. A named session that sleeps is started first."""
+    target = find(api, typed, WORKPLACES, project)
+    if target.kind.name != "sessions" or typed.strip().lower().endswith(target.id):
+        return target
+    with Progress(f"Starting {typed}") as progress:
+        return Target(
+            target.kind, waiting.settle(api, api.call("POST", f"{target.path}:wake"), progress)["id"]
+        )
+
+
+def named(api: Api, kind: Kind, name: str, project: str | None, fields: Sequence[str] = ()) -> list[Json]:
+    """Return the objects of the key's own organization that have the name, in one of `fields` if given."""
     if kind.name in FOUND_BY_THE_API and name.strip("."):
         try:
             return [api.get(f"{kind.name}/{quote(name, safe='', errors='replace')}", project=project)]
         except Refusal as refusal:
             if refusal.status != 404:
                 raise
-    for field in NAMED_BY.get(kind.name, ()):
+    for field in fields or NAMED_BY.get(kind.name, ()):
         if found := [
             each for each in _candidates(api, kind, field, name, project) if _has(each, field, name)
         ]:

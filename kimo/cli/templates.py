@@ -13,6 +13,7 @@ from kimo.cli.parsing import json_option, wants_json
 from kimo.cli.progress import Progress
 
 if TYPE_CHECKING:
+    from kimo.cli.definitions import Uploads
     from kimo.cli.documents import Document
 
 USUAL_NAMES = ("kimo.yaml", "kimo.yml", "kimo.json")
@@ -37,27 +38,54 @@ def apply(files: tuple[str, ...], more_files: tuple[str, ...], wait: bool, dry_r
         for document in documents.read(_file_at(source), under="templates")
     ]
     _refuse_repeats(found)
-    contexts = list(map(definitions.expand, found))
+    secrets = list(map(definitions.take_env_files, found))
+    if any(secrets):
+        output.note("A template holds no secrets, so `env_file` counts only for `kimo deploy`.")
+    uploads = list(map(definitions.expand, found, secrets))
     if dry_run:
-        return output.as_json([document.fields for document in found])
+        return output.as_json(list(map(_as_read, found, uploads)))
     api, applied = Api(), []
     try:
-        for document, context in zip(found, contexts, strict=True):
-            template = _post(api, document, context)
-            applied.append(_built(api, template) if wait else template)
-            if applied[-1]["state"] == "failed":
-                raise document.failure("", f"{template['name']} has failed. {applied[-1]['reason']}")
+        for document, archives in zip(found, uploads, strict=True):
+            applied.append(template := register(api, document, archives, wait=wait))
+            if template["state"] == "failed":
+                raise document.failure("", f"{template['name']} has failed. {template['reason']}")
     finally:
         if applied:  # Those before a refusal stay.
             _report(applied, is_one=len(found) == 1)
     return None
 
 
+def definition_in(folder: Path) -> Path | None:
+    """Return the folder's kimo.yaml, under any of its usual names."""
+    return next((path for name in USUAL_NAMES if (path := folder / name).exists()), None)
+
+
+def register(api: Api, document: "Document", uploads: "Uploads", *, wait: bool) -> Json:
+    """Upload the archives, post the definition, and return its version, after the build if `wait`."""
+    from kimo.cli import contexts
+
+    try:
+        body = document.fields | {field: contexts.upload(api, content) for field, content in uploads.items()}
+        with api.open("POST", "templates", {}, body) as answer:
+            template = api.decode(answer) | {"changed": answer.status == 201}
+    except Refusal as refusal:
+        raise document.blame(refusal) from None
+    return _built(api, template) if wait else template
+
+
+def _as_read(document: "Document", uploads: "Uploads") -> Json:
+    """Return the fields, with the names of the files that would be sent as the workspace's archive."""
+    return document.fields | (
+        {"archive": list(names)} if isinstance(names := uploads.get("archive"), dict) else {}
+    )
+
+
 def _file_at(source: str) -> str:
     if not Path(source).is_dir():
         return source
-    if found := [path for name in USUAL_NAMES if (path := Path(source, name)).exists()]:
-        return str(found[0])
+    if found := definition_in(Path(source)):
+        return str(found)
     raise Failure(f"There is no kimo.yaml in {Path(source).resolve()}. Give the name of a file.")
 
 
@@ -67,17 +95,6 @@ def _refuse_repeats(found: list["Document"]) -> None:
     for index, name in enumerate(names):
         if name and name in names[:index]:
             raise found[index].failure("name", f"{name} is defined twice.")
-
-
-def _post(api: Api, document: "Document", context: Path | None) -> Json:
-    from kimo.cli import contexts
-
-    try:
-        body = document.fields | ({"context": contexts.upload(api, context)} if context else {})
-        with api.open("POST", "templates", {}, body) as answer:
-            return api.decode(answer) | {"changed": answer.status == 201}
-    except Refusal as refusal:
-        raise document.blame(refusal) from None
 
 
 def _built(api: Api, template: Json) -> Json:

@@ -61,7 +61,7 @@ class Transfer:
     def __exit__(self, *_: object) -> None:
         self.progress.__exit__()
         for path in self.tally.skipped:
-            output.note(f"Left out {path}: it is a link, or neither a file nor a folder.")
+            output.note(f"Left out {path}: it is not a file, a folder or a link.")
 
     def is_folder(self, place: Place) -> bool:
         if not place.path:
@@ -77,8 +77,8 @@ class Transfer:
             return self._put_file(source, place)
         files, empty_folders = self._survey(source)
         self._together(
-            [partial(self._put_file, path, place.joined(str(path.relative_to(source)))) for path in files],
-            sum(path.stat().st_size for path in files),
+            [partial(self._put_member, path, place.joined(str(path.relative_to(source)))) for path in files],
+            sum(path.lstat().st_size for path in files),
         )
         for path in empty_folders:  # The API makes a folder only for a file.
             marker = place.joined(str(path.relative_to(source) / f".kimo-{os.urandom(6).hex()}"))
@@ -100,12 +100,21 @@ class Transfer:
         files, empty_folders, unseen = list[Path](), list[Path](), [folder]
         while unseen:
             paths = sorted((parent := unseen.pop()).iterdir())
-            kept = [path for path in paths if not path.is_symlink() and (path.is_dir() or path.is_file())]
+            kept = [path for path in paths if path.is_symlink() or path.is_dir() or path.is_file()]
             self.tally.skipped += map(str, sorted({*paths} - {*kept}))
-            unseen += filter(Path.is_dir, kept)
-            files += filter(Path.is_file, kept)
+            unseen += [path for path in kept if path.is_dir() and not path.is_symlink()]
+            files += [path for path in kept if path.is_symlink() or path.is_file()]
             empty_folders += [] if kept else [parent]
         return files, empty_folders
+
+    def _put_member(self, path: Path, place: Place) -> None:
+        """Send a file of a folder, or a link as a link."""
+        if not path.is_symlink():
+            return self._put_file(path, place)
+        target = os.readlink(os.fsencode(path))  # noqa: PTH115
+        with _naming(place), self._copying(place, None):
+            self.api.upload(place.route, lambda: [target], len(target), at=place.at, type="link")
+        return None
 
     def _put_file(self, path: Path, place: Place) -> None:
         with path.open("rb") as file:
@@ -136,6 +145,7 @@ class Transfer:
 
     def _get_folder(self, top: Place, destination: Path) -> None:
         unseen, copies, size = [(top, destination)], list[Callable[[], None]](), 0
+        links: dict[Path, bytes] = {}
         while unseen:
             place, folder = unseen.pop()
             if folder.is_symlink():
@@ -150,9 +160,19 @@ class Transfer:
                 elif entry["type"] == "file":
                     copies.append(partial(self._get_file, place.joined(name), folder / name, _mode(entry)))
                     size += entry["size"]
+                elif entry["type"] == "link" and entry.get("link"):
+                    links[folder / name] = unquote_to_bytes(entry["link"]).replace(b"\0", b"")
                 else:
                     self.tally.skipped.append(place.joined(name).path)
         self._together(copies, size)
+        self._make_links(links)
+
+    def _make_links(self, links: dict[Path, bytes]) -> None:
+        """Make the links after everything else, so that nothing is written through one."""
+        for path, target in links.items():
+            with _draft_of(path) as draft:
+                draft.symlink_to(os.fsdecode(target))
+            self.tally.files += 1
 
     def _together(self, copies: list[Callable[[], None]], size: int) -> None:
         self.progress.total_bytes = self.progress.done_bytes + size
@@ -167,15 +187,8 @@ class Transfer:
             threads.shutdown(cancel_futures=True)
 
     def _get_file(self, place: Place, path: Path, mode: int) -> None:
-        """It takes the name once it is whole, and so replaces a link rather than follows it."""
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_name(f".kimo-{os.urandom(6).hex()}")
-        try:
-            with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-                self.get(place, file)
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        with replacing(path, mode) as file:
+            self.get(place, file)
 
     def get(self, place: Place, file: BinaryIO) -> None:
         with _naming(place), self.api.open("GET", place.route, {"at": place.at}) as answer:
@@ -208,6 +221,27 @@ class Transfer:
             raise Failure("The copy has been given up.")
         with self._counting:
             self.progress.done_bytes = self.tally.bytes = self.tally.bytes + more_bytes
+
+
+@contextmanager
+def replacing(path: Path, mode: int) -> Iterator[BinaryIO]:
+    """Yield a new file that takes the name once it is whole. It replaces a link, and follows none."""
+    with (
+        _draft_of(path) as draft,
+        os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file,
+    ):
+        yield file
+
+
+@contextmanager
+def _draft_of(path: Path) -> Iterator[Path]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".kimo-{os.urandom(6).hex()}")
+    try:
+        yield draft
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def name_of(source: str) -> str:

@@ -32,6 +32,7 @@ FORGERIES = [
     (STRETCH, "charges_are_earned", "when its state was free"),
     ("UPDATE billing_usage SET quantity = quantity + 0.001", "charges_are_earned", " s for "),
     ("INSERT INTO billing_usage TABLE billing_usage", "charges_are_earned", "charged twice"),
+    ("UPDATE workspaces_environment SET revision = 9999", "writes_are_kept", "is lost"),
     ("INSERT INTO runs_run TABLE runs_run", "runs_start_once", "has made 2 runs"),
 ]
 

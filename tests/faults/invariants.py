@@ -3,6 +3,7 @@
 import re
 import time
 from collections import Counter, defaultdict
+from contextlib import suppress
 from functools import cached_property
 from itertools import combinations, pairwise
 
@@ -11,6 +12,8 @@ from psycopg.rows import namedtuple_row
 
 from environments.pools.models import Spare
 from tests.kimo.test_machine import ARROWS
+from tests.support.api import Snapshot
+from tests.support.kept import files_of
 
 MODELS = {model._meta.model_name: model for model in ARROWS}
 BEGINNINGS = {
@@ -20,7 +23,7 @@ BEGINNINGS = {
     "run": {"queued"},
     "volume": {"creating"},
     "snapshot": {"creating"},
-    "publication": {"copying"},
+    "update": {"copying"},
     "node": {"provisioning"},
     "template": {"building"},
     "delivery": {"pending"},
@@ -94,6 +97,7 @@ class Invariants:
         return [
             *(self.traces_are_legal, self.slots_are_counted, self.charges_are_earned),
             *(self.runs_start_once, self.volumes_have_one_user, self.nothing_crashes),
+            self.writes_are_kept,
         ]
 
     def nothing_is_stuck(self):
@@ -154,12 +158,22 @@ class Invariants:
         kept = {
             row.id for kind in ("environment", "volume") for row in self.rows[kind] if row.state not in OVER
         }
+        has_sessions = self.ours("session", *WITH_POD["session"]) or self.rows["spare"]
         for thing, count in things.items():
+            if thing.role.startswith("measure") and has_sessions:  # It measures their disks.
+                continue
             # A sleeping environment keeps its policy and its secrets.
             owners = with_pods | kept if thing.kind in ("NetworkPolicy", "Secret", "Disk") else with_pods
             if thing.owner not in owners or thing.role != "main" or (count > 1 and thing.kind != "Secret"):
                 yield f"A {thing.kind} of {thing.owner} is left, for {thing.role}"
         for owner in folders - kept - with_pods:
+            yield f"The workspace of {owner} is left"
+        in_use = with_pods | {
+            row.taken_workspace_id or row.id
+            for row in self.rows["session"]
+            if row.id in with_pods or (row.workspace == "stored" and row.workspace_kept_until)
+        }
+        for owner in {path.name for path in (self.run.ground.store / "sessions/v1").glob("*")} - in_use:
             yield f"The workspace of {owner} is left"
         for row in self.ours("volume", "available", "attached"):
             if ("Disk", row.id, "main") not in things:
@@ -185,6 +199,8 @@ class Invariants:
         held = Counter()
         for kind in ("session", "instance", "volume", "snapshot"):
             for row in (row for row in self.rows[kind] if row.state not in {*OVER, "failed"}):
+                if kind == "snapshot" and row.trigger not in ("request", "schedule"):
+                    continue
                 owners = [row.organization_id, row.project_id] if kind == "session" else [row.organization_id]
                 if seat := kind == "instance" and self.seats[row.seat_id]:
                     owners = [f"{row.organization_id}/{seat.template_name}", f"{row.project_id}/{seat.team}"]
@@ -229,6 +245,34 @@ class Invariants:
             overlap = max(one.born_at, other.born_at) < min(one.seen_at, other.seen_at)
             if overlap and one.pod != other.pod and (shared := one.volumes & other.volumes):
                 yield f"{self.owner_of(one)} and {self.owner_of(other)} both had {shared.pop()}"
+
+    def writes_are_kept(self):
+        """Each acknowledged write is in its workspace or in a snapshot, unless its owner deleted that."""
+        load = self.run.load
+        for workplace_id, name in load.writes:
+            if not self.is_kept(workplace_id, name) and not load.discarded & {*self.heirs(workplace_id)}:
+                yield f"{name} is lost, which {workplace_id} had acknowledged"
+
+    def heirs(self, workplace_id):
+        """Yields it, and the sessions that have taken over its folder."""
+        yield workplace_id
+        folder_id = getattr(self.by_id[workplace_id][1], "taken_workspace_id", "") or workplace_id
+        yield from (row.id for row in self.rows["session"] if row.taken_workspace_id == folder_id)
+
+    def is_kept(self, workplace_id, name):
+        """The folder is read first, since it goes only after a snapshot is ready."""
+        kind, row = self.by_id[workplace_id]
+        is_session, api = kind == "session", self.run.load.api
+        folder = (
+            f"sessions/v1/{row.taken_workspace_id or row.id}" if is_session else f"v1/{row.id}/{row.revision}"
+        )
+        with suppress(FileNotFoundError):
+            return (self.run.ground.store / folder / name).read_text() == name
+        return workplace_id not in self.run.load.discarded and any(
+            files_of(Snapshot(api, each)).get(name) == name.encode()
+            for heir in self.heirs(workplace_id)
+            for each in api.all("snapshots", state="ready", session_id=heir)
+        )
 
     def nothing_crashes(self):
         yield from self.run.load.wrong_answers

@@ -33,6 +33,7 @@ class Load:
     def __init__(self, fleet, api, witness, pause_s):
         self.fleet, self.api, self.witness, self.pause_s = fleet, api, witness, pause_s
         self.done, self.last_trouble, self.wrong_answers, self.templates = Counter(), {}, set(), {}
+        self.writes, self.discarded = [], set()
 
     def open_pools(self):
         app = {**APP, "command": [*APP["command"], self.witness.mark]}
@@ -40,7 +41,7 @@ class Load:
         for kind, definition in {"environments": app, "instances": app, "sessions": idle}.items():
             name = f"{kind}-{random_label(4)}"
             self.templates[kind] = self.api.create(
-                "templates", name=name, pool_for=kind, pool_size=1, **definition
+                "templates", name=name, pool_for=kind, pool_size=1, stop_grace_s=2, **definition
             )
 
     def close_pools(self):
@@ -75,6 +76,7 @@ class Load:
     def try_everything(self):
         """What Kimo says is there must work."""
         tenant = Tenant(self, "")
+        tenant.write("environments", self.sleeper.id, 60)
         for kind, states, use in [
             ("environments", ["active", "suspended"], tenant.open_page),
             ("instances", ["Running"], tenant.open_page),
@@ -94,7 +96,10 @@ class Load:
             for each in tenant.live(kind):
                 if each.get("state") != "attached":
                     with suppress(NotNow):
-                        tenant.call("DELETE", f"{kind}/{each['id']}")
+                        tenant.delete(kind, each["id"])
+        for each in tenant.call("GET", "sessions?live=false&limit=1000")["results"]:
+            if each["workspace_kept_until"]:
+                tenant.delete("sessions", each["id"], "?final_snapshot=false")
 
 
 class Tenant:
@@ -137,6 +142,19 @@ class Tenant:
     def run_in_environment(self):
         self.run("environments", self.any("environments"))
 
+    def write_in_environment(self):
+        self.write("environments", self.any("environments")["id"])
+
+    def write_in_session(self):
+        self.write("sessions", self.any("sessions", "running")["id"])
+
+    def carry_on(self):
+        ended = self.call("GET", "sessions?live=false&limit=5")["results"]
+        if not (kept := [each for each in ended if each["final_snapshot_id"] and not each["volume_id"]]):
+            raise NotNow
+        self.make_room("sessions")
+        self.call("POST", "sessions", restart_of=self.random.choice(kept)["id"])
+
     def launch(self):
         self.create("instances", team=f"team-{self.random.randrange(6)}", ttl_override=self.lifetime())
 
@@ -152,7 +170,11 @@ class Tenant:
 
     def create_session(self):
         ending = self.random.choice(["idle_timeout_s", "max_lifetime_s"])
-        self.create("sessions", final_snapshot=self.random.random() < 0.2, **{ending: self.lifetime()})
+        self.create(
+            "sessions",
+            **{ending: self.lifetime()},
+            **{"final_snapshot": True} if self.random.random() < 0.2 else {},
+        )
 
     def mount_volume(self):
         volume = self.any("volumes", "available")
@@ -183,8 +205,21 @@ class Tenant:
         self.call("POST", kind, template=self.load.templates[kind]["name"], **body)
 
     def make_room(self, kind):
-        if len(self.live(kind)) >= MOST[kind]:
-            self.call("DELETE", f"{kind}/{self.any(kind)['id']}")
+        made = [each for each in self.live(kind) if each.get("trigger", "request") == "request"]
+        if len(made) >= MOST[kind]:
+            self.delete(
+                kind, self.random.choice([each for each in made if each.get("name") != SLEEPER])["id"]
+            )
+
+    def delete(self, kind, object_id, query=""):
+        self.load.discarded.add(object_id)  # Even if no answer comes.
+        self.call("DELETE", f"{kind}/{object_id}{query}")
+
+    def write(self, kind, workplace_id, patience_s=PATIENCE_S):
+        name = f"written-{random_label(12)}"
+        path = f"{kind}/{workplace_id}/files/{name}"
+        self.send(self.load.api, "PUT", path, content=name.encode(), timeout=patience_s)
+        self.load.writes.append((workplace_id, name))
 
     def do(self, verb, kind, *states, **body):
         self.call("POST", f"{kind}/{self.any(kind, *states)['id']}:{verb}", **body)
@@ -252,8 +287,9 @@ class Tenant:
 # Those who share a kind race for the same objects.
 ROLES = [
     [Tenant.create_environment, Tenant.suspend, Tenant.restart_environment, Tenant.publish],
-    [Tenant.wake, Tenant.visit, Tenant.run_in_environment],
+    [Tenant.wake, Tenant.visit, Tenant.run_in_environment, Tenant.write_in_environment],
     [Tenant.launch, Tenant.launch, Tenant.extend, Tenant.restart_instance, Tenant.play],
     [Tenant.create_session, Tenant.run_in_session, Tenant.run_in_session, Tenant.pause, Tenant.resume],
     [Tenant.create_volume, Tenant.mount_volume, Tenant.snapshot, Tenant.restore, Tenant.run_in_session],
+    [Tenant.write_in_session, Tenant.write_in_session, Tenant.write_in_session, Tenant.carry_on],
 ]

@@ -147,6 +147,7 @@ class FaultRun:
             self._note(f"The load has never managed to {deed}" for deed in self.load.untried())
         self._tell(f"{len(plan)} faults: {dict(Counter(name for name, _ in plan))}")
         self._tell(f"Made: {dict(Counter(state.by_id[each][0] for each in state.run_subjects))}")
+        self._tell(f"{len(self.load.writes)} writes were acknowledged")
         self._tell(f"Done: {dict(self.load.done)}")
         self._tell(f"Charged: { {meter: round(sum_s) for meter, sum_s in seconds.items()} }")
         self._tell(f"{len(state.changes)} changes, and {len(self.received())} events delivered")

@@ -1,15 +1,12 @@
 """`kimo templates apply`, with files as people write them."""
 
-import io
 import json
-import os
-import tarfile
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kimo.cli import contexts, documents, loose
+from kimo.cli import documents, loose
 from kimo.cli.errors import Failure
 from tests.support.api import handler
 from tests.support.cli import Cli, serving
@@ -174,13 +171,13 @@ def test_the_servers_complaints_are_put_at_their_lines(kimo, api, tmp_path):
     [
         ("name: a\n---\nname: A\n", "line 3: name: a is defined twice"),
         ("name: a\n---\nname: b\nfiles:\n- gone.py\n", "line 5: files.0: There is no file"),
-        ("name: a\nfiles: [binary]\n", "line 2: files.0: binary is not UTF-8"),
+        ("name: a\nenv_file: gone\n", "line 2: env_file: There is no file"),
         ("name: a\ncontext: .\n", "line 2: context: It has no Containerfile"),
         ("# Nothing.\n", "defines nothing"),
     ],
 )
 def test_nothing_is_sent_from_a_file_with_a_fault(kimo, api, tmp_path, content, message):
-    (tmp_path / "kimo.yaml").write_text(content), (tmp_path / "binary").write_bytes(b"\xff")
+    (tmp_path / "kimo.yaml").write_text(content)
     before = api.all("templates")
     assert message in kimo.error("templates", "apply")
     assert api.all("templates") == before
@@ -197,26 +194,6 @@ def test_paths_begin_at_the_file(kimo, tmp_path):
     assert built["containerfile"] == "app/Dockerfile"
     example = kimo.json("templates", "apply", ROOT / "examples/notes/kimo.yaml")
     assert example["files"] == {"app.py": (ROOT / "examples/notes/app.py").read_text()}
-
-
-def test_a_context_leaves_out_what_is_ignored_and_does_not_depend_on_time(tmp_path):
-    for name in (".env", "a.log", "keep.log", "src/b.log", "src/c.pyc", "build/out"):
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_text(name)
-    (tmp_path / "link").symlink_to("src")
-    (tmp_path / ".dockerignore").write_bytes(
-        b"\xef\xbb\xbf.env\r\n# No.\r\n*.log\r\n!keep.log\r\n**/*.py[co]\r\n/build/"
-    )
-
-    def packed():
-        contexts.pack(tmp_path, archive := io.BytesIO())
-        return archive.getvalue()
-
-    with tarfile.open(fileobj=io.BytesIO(first := packed())) as tar:
-        assert tar.getnames() == [".dockerignore", "keep.log", "link", "src", "src/b.log"]
-        assert tar.getmember("link").issym()
-    os.utime(tmp_path / "keep.log", (1, 1))
-    assert packed() == first
 
 
 def test_a_missing_space_and_curly_quotes_are_named_and_ports_need_no_list():

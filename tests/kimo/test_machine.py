@@ -17,7 +17,7 @@ from environments.runtime.spec import Owner, PodRef
 from environments.sandboxes.models import Session
 from environments.snapshots.models import Snapshot
 from environments.volumes.models import Volume
-from environments.workspaces.models import Environment, Publication
+from environments.workspaces.models import Environment, Update
 from kimo.core.errors import InvalidTransition
 from kimo.core.models import Change
 from projects.models import Project, project_admits
@@ -110,7 +110,7 @@ ARROWS = {
     Delivery: {("pending", "succeeded"), ("pending", "failed")},
     Template: {("building", "ready"), ("building", "failed"), ("ready", "deprecated")},
     Project: {("enabled", "disabled"), ("disabled", "enabled")},
-    Publication: {("copying", "done"), ("copying", "failed")},
+    Update: {("copying", "starting"), *product(["copying", "starting"], ["done", "failed"])},
 }
 POD = Pod(
     ref=PodRef(Owner("", "", "")), uid="", created_at=datetime.now(UTC), ip="127.0.0.1", ports={"web": 1}

@@ -15,7 +15,7 @@ from environments.catalog.models import LogPiece, Template
 from environments.challenges.models import Instance
 from environments.nodes.models import Node
 from environments.volumes.models import Volume
-from environments.workspaces.models import Environment, Publication
+from environments.workspaces.models import Environment, Update
 from kimo import retention
 from kimo.core import objects, throttle
 from kimo.core.models import Change, Tries
@@ -48,7 +48,7 @@ def published(api):
     source, target = api.environment(), api.environment()
     Environment.objects.update(revision=1)
     source.do("publish", to=target.id)
-    row_of(target).publication.move(Publication.finish, **BY)
+    row_of(target).publication.move(Update.finish, **BY)
     return source, target
 
 
@@ -85,7 +85,7 @@ def test_what_has_ended_goes_after_ninety_days_with_its_trace(api, staff, caplog
     assert removed_after(91) == {"workspaces.Environment": 2} | dict.fromkeys(
         [
             *(
-                "workspaces.Publication",
+                "workspaces.Update",
                 "volumes.Volume",
                 "billing.Stretch",
                 "nodes.Node",

@@ -138,12 +138,14 @@ def test_a_folder_goes_in_and_comes_back(stack, kimo, tmp_path):
         (tmp_path / "src" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "src" / name).write_bytes(content)
     (tmp_path / "src/run.sh").chmod(0o755), (tmp_path / "src/empty").mkdir()
-    assert kimo.json("cp", tmp_path / "src", f"{session.id}:")["files"] == 3
+    (tmp_path / "src/given").symlink_to("nowhere")
+    assert kimo.json("cp", tmp_path / "src", f"{session.id}:")["files"] == 4
     kimo("cp", "-", f"{session.id}:/workspace/src/piped", stdin=b"piped")
-    session.output("test -x src/run.sh && ln -s /etc src/link")
+    session.output("test -x src/run.sh && ln -s /etc src/link && mkfifo src/pipe")
 
     back = tmp_path / "back"
-    assert kimo.json("cp", f"{session.id}:src", back)["skipped"] == ["src/link"]
+    assert kimo.json("cp", f"{session.id}:src", back)["skipped"] == ["src/pipe"]
+    assert [str((back / name).readlink()) for name in ("link", "given")] == ["/etc", "nowhere"]
     found = {str(path.relative_to(back)): path.read_bytes() for path in back.rglob("*") if path.is_file()}
     assert found == files | {"piped": b"piped"}
     assert list((back / "empty").iterdir()) == []

@@ -24,6 +24,7 @@ REFERENCES = {
     **{name: f"{name}s" for name in ("session", "invoice", "event", "webhook")},
     **dict.fromkeys(["session_id", "restart_of", "subject", "owner"], "sessions"),
     **dict.fromkeys(["snapshot_id", "parent_id"], "snapshots"),
+    "environment_id": "environments",
     "volume_id": "volumes",
 }
 # What a route needs in its body. A `{collection}` stands for the tenant's object in it.
@@ -32,6 +33,8 @@ BODIES = {
     "POST */credits": {"organization": "{organizations}", "amount": "1", "reason": "A gift"},
     "POST */environments": {"template": "{templates}"},
     "POST */environments/{id}:publish": {"to": "{siblings}"},
+    "POST */environments/{id}:deploy": {"template": "{templates}"},
+    "POST */environments/{id}:restore": {"snapshot_id": "{snapshots}"},
     "POST */flags:check": {"template": "{templates}", "team": "alpha", "flag": "flag"},
     "POST */instances": {"template": "{templates}", "team": "alpha"},
     "PATCH */instances/{id}/extend": {"ttl": "1d"},

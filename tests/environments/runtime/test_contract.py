@@ -177,18 +177,13 @@ def test_a_pod_sees_only_its_own_workspace(runtime, owner, settings):
     assert in_workspace(owner, script).split() == ["CapEff:", "0" * 16]
 
 
-def test_copy_prune_and_remove_follow_no_link(runtime, owner):
+def test_prune_and_remove_follow_no_link(runtime, owner):
     storage, source = current.storage(), Owner("test", new_id("tst"), "prj-1")
     run(storage.seed(source, {"file": "new"}))
     run(storage.seed(owner, {"old": ""}))
-    in_workspace(source, "mkdir empty; chmod 750 file; ln -s /revisions/1 link")
     in_workspace(owner, f"mkdir shut; touch shut/a; chmod 0 shut; ln -s /store/v1/{source.id} trap")
-    for _ in range(2):
-        run(storage.copy(owner, 2, workspace(source.id, 1)))
+    run(replace(storage.prune(owner, keep=2, up_to=2), command=("mkdir", "-m777", "2")))
     run(storage.prune(owner, keep=2, up_to=2))
-    assert in_workspace(owner, "ls; stat -c %a file; readlink link", 2).split() == [
-        *("empty", "file", "link", "750", "/revisions/1")
-    ]
     assert in_workspace(owner, f"ln -s /store/v1/{source.id} trap", 2) == ""
     assert run(replace(storage.prune(owner, keep=2, up_to=2), command=("ls",))) == "2\n"
     run(storage.remove(owner))

@@ -11,9 +11,13 @@ from kimo.core.models import Change, Counter
 from kimo.retention import forget_old
 from tests.cluster.node.images import BUSYBOX
 from tests.support.api import APP, expect, refusal
+from tests.support.kept import kept_files
 from tests.support.needs import on_kubernetes, on_local
 from tests.support.runtimes import reconcile
 from tests.support.waiting import at_once, later
+
+# The owner's DELETE, and the policy kill of staff. Every other ending keeps the files.
+ENDINGS_THAT_DISCARD = ("client_delete", "policy_violation")
 
 
 def keep_time():
@@ -26,13 +30,20 @@ def settle_all(runtime, endings):
     for session, ending in endings.items():
         assert runtime.settle(session, ending[0]).ending() == ending
         assert runtime.leftovers(session.id) == []
+        is_deleted = any("client_delete" in change["reason"] for change in session.trace())
+        if is_deleted or ending[1] in ENDINGS_THAT_DISCARD or not session["started_at"]:
+            assert session["final_snapshot_id"] is None
+        else:
+            assert kept_files(session) == {"work": b"mine\n"}
     assert not Counter.objects.filter(name__startswith="sessions/", used__gt=0).exists()
 
 
 def start_all(runtime, *sessions):
     for session in sessions:
         reconcile(session)
-    return [runtime.settle(session, "running") for session in sessions]
+    for session in sessions:
+        runtime.output(runtime.settle(session, "running"), "echo mine >work")
+    return sessions
 
 
 def test_time(api, runtime):
@@ -94,6 +105,28 @@ def test_people_and_lost_pods(api, staff, runtime):
         },
     )
     assert deleted.states() == ["pending", "provisioning", "running", "stopping", "stopped"]
+
+
+def test_a_command_that_exits_a_guest_that_dies_a_drain_and_a_spend_cap(api, staff, runtime):
+    waits = {"command": "until [ -e /tmp/go ]; do sleep 0.1; done; exit 3"}
+    exited, orphaned = start_all(runtime, api.session(waits), api.session())
+    exited.start("touch /tmp/go"), orphaned.start("kill -9 $PPID")
+    runtime.reconcile_until(orphaned, lambda: orphaned["ended_at"] or not orphaned.start("true"))
+    settle_all(runtime, dict.fromkeys([exited, orphaned], ("failed", "guest_panic")))
+
+    (capped,) = start_all(runtime, api.session())
+    expect(staff.patch("projects/default", json={"spend_cap": "0"}), 200)
+    settle_all(runtime, {capped: ("stopped", "spend_cap")})
+    expect(staff.patch("projects/default", json={"spend_cap": None}), 200)
+
+    (drained,), node = start_all(runtime, api.session()), runtime.node(staff)
+    node.do("drain", deadline_s=1)
+    try:
+        with later(2):
+            runtime.reconcile_until(node, lambda: reconcile(drained) or keep_time() or drained["ended_at"])
+    finally:
+        node.do("uncordon"), reconcile(node)
+    settle_all(runtime, {drained: ("stopped", "host_maintenance")})
 
 
 def test_starts_that_fail(api, staff, runtime):

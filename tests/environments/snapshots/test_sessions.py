@@ -8,7 +8,7 @@ import pytest
 from environments.control import guests
 from environments.guest.program.wire import MAX_DEPTH
 from environments.sandboxes.models import Session
-from environments.snapshots import tasks
+from environments.snapshots import capture, tasks
 from environments.snapshots.models import Block, Hold
 from environments.snapshots.models import Snapshot as SnapshotRow
 from environments.snapshots.trees import Inspector
@@ -16,6 +16,7 @@ from kimo.core import objects, spool
 from kimo.retention import forget_old
 from tests.environments.snapshots.folders import captured, saved, stored_objects
 from tests.support.api import Snapshot, expect, refusal
+from tests.support.kept import final_of
 from tests.support.needs import on_local
 from tests.support.runtimes import reconcile
 from tests.support.waiting import eventually, later
@@ -31,10 +32,6 @@ stat -c %a shut && chmod u+rx shut && stat -c %a shut/file && cat deep/er/file &
 find . -mindepth 1 ! -type p -printf '%y %m %n %T@ %l %p\n' | sort | od -c
 """
 TICKER = "(while :; do date +%s%N >>ticks; sleep 0.02; done) >/dev/null 2>&1 &"
-
-
-def final_of(session):
-    return Snapshot(session.api, {"id": session["final_snapshot_id"]})
 
 
 def ticks_up_to(moment, runtime, session):
@@ -134,13 +131,16 @@ def test_a_guest_that_stays_silent_fails_its_session(api, runtime):
 @pytest.mark.parametrize(
     ("command", "cause"),
     [
-        ("truncate -s 1T sparse", "larger than its tier's disk"),
+        ("head -c 2000000 /dev/urandom >large", "larger than the limit"),
         (f"mkdir -p {'d/' * (MAX_DEPTH + 1)}", "nested"),
     ],
     ids=["size", "depth"],
 )
 @on_local
-def test_a_workspace_past_a_limit_gets_no_snapshot_and_loses_nothing(api, runtime, settings, command, cause):
+def test_a_workspace_past_a_limit_gets_no_snapshot_and_loses_nothing(
+    api, runtime, settings, monkeypatch, command, cause
+):
+    monkeypatch.setattr(capture, "room_bytes", lambda _: 2**20)
     session = runtime.session(api)
     runtime.output(session, command)
     assert cause in runtime.settle(session.snapshot(), "error")["reason"]
@@ -171,11 +171,12 @@ def test_a_session_is_stopped_only_once_its_final_snapshot_is_ready_and_fails_wi
     session = runtime.session(api, {"files": {"a": "b"}}, final_snapshot=True)
     monkeypatch.setattr(objects, "put", lambda *_: (_ for _ in ()).throw(objects.StorageError("Away")))
     session.delete()
-    runtime.reconcile_until(session, lambda: not runtime.pod(session)), reconcile(session)
-    assert (session["state"], final_of(session)["state"]) == ("stopping", "uploading")
+    runtime.reconcile_until(session, lambda: final_of(session)["state"] == "uploading"), reconcile(session)
+    assert session["state"] == "stopping"
     with later(700):
-        runtime.settle(final_of(session), "error"), runtime.settle(session, "failed")
-    assert session["state_detail"] == "Its final snapshot failed. Away"
+        runtime.settle(final_of(session), "error")
+        runtime.reconcile_until(session, lambda: session["state"] == "failed")
+    assert session["state_detail"] == "Its final snapshot failed. Away. Its workspace is kept"
 
 
 @on_local

@@ -349,7 +349,7 @@ def entry(name, type="file", depth=0, size=0, target="", twin=0):
         ([entry("a", "folder", size=1)], b"x", "no folder can have"),
         ([entry("a", size=1)], b"xy", "not those that it announced"),
         ([entry("a", size=2)], b"x", "not those that it announced"),
-        ([entry("a", size=2**40)], b"", "larger than its tier's disk"),
+        ([entry("a", size=2**40)], b"", "larger than the limit"),
         ([entry(name) for name in "abcd"], b"", "more than 3 files"),
     ],
 )

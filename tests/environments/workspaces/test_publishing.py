@@ -1,71 +1,87 @@
-"""Copying one environment's files over a sibling's, on real pods."""
+"""Delivering one environment's files to a sibling, and its snapshots, on real pods."""
 
 import pytest
 
-from environments.runtime import current, storage
-from environments.workspaces import jobs
+from environments.control.kinds import registry
 from tests.environments.workspaces.conftest import call
-from tests.support.needs import on_kubernetes
-from tests.support.runtimes import row_of
-from tests.support.waiting import eventually
+from tests.support.api import Snapshot
+from tests.support.needs import on_local
+from tests.support.runtimes import reconcile
+from tests.support.waiting import later
 
 
-def test_publish_replaces_the_siblings_files_and_restarts_it(api, runtime, active):
+def publish(runtime, source, target, **body):
+    """Returns the publication, once it has ended."""
+    source.do("publish", to=target.id, **body)
+    runtime.reconcile_until(source, lambda: reconcile(target) or target["publication"]["state"] != "copying")
+    return runtime.settle(target, "active")["publication"]
+
+
+def test_publish_keeps_what_only_the_sibling_has_unless_told_to_replace_it(api, runtime, active):
     production = runtime.settle(api.environment(name="Production"), "active")
     (
         call(active, "/file?name=new", "PUT", content=b"v2"),
-        call(production, "/file?name=old", "PUT", content=b"v1"),
+        call(production, "/file?name=db", "PUT", content=b"1"),
     )
-    assert active.do("publish", to="production")["publication"]["state"] == "copying"
-    active.do("publish", 409, to="production")
-    runtime.settle(production, "active")
-    assert (call(production, "/file?name=new").text, call(production, "/file?name=old").status_code) == (
-        "v2",
-        404,
-    )
+    assert publish(runtime, active, production)["state"] == "done"
+    assert [call(production, f"/file?name={name}").text for name in ("new", "db")] == ["v2", "1"]
     assert production.states() == ["starting", "active", "starting", "active"]
     assert active.states() == ["starting", "active"]
     assert runtime.revisions(production) in (["2"], None)
 
-
-@pytest.mark.parametrize("mishap", ["unreadable file", "source deleted", "source removed"])
-def test_if_the_copy_fails_the_sibling_keeps_what_it_had(api, runtime, mishap, monkeypatch):
-    if mishap == "unreadable file" and runtime.name == "local":  # There a helper pod may read any file.
-        monkeypatch.setattr(storage, "COPY", storage.COPY.replace("cp -RPp", "cat $SOURCE/shut/x; cp -RPp"))
-    production = runtime.settle(api.environment(name="production"), "active")
-    boot = call(production).json()["boot"]
-    script = "touch shut; chmod 0 shut; " * (mishap == "unreadable file") + "exec python3 app.py"
-    source = runtime.settle(api.environment({"command": script}), "active")
-    source.do("publish", to="production")
-    if mishap != "unreadable file":
-        source.delete()
-    if mishap == "source removed":
-        runtime.settle(source, "deleted")
-    publication = runtime.settle(production, "active")["publication"]
-    assert publication["state"] == "failed"
-    assert ("shut" if mishap == "unreadable file" else "was deleted") in publication["reason"]
-    assert call(production).json()["boot"] == boot
-    assert runtime.revisions(production) in (["1"], None)
+    undo_id = publish(runtime, active, production, replace=True)["undo_snapshot_id"]
+    assert call(production, "/file?name=db").status_code == 404
+    production.do("restore", snapshot_id=undo_id)
+    active.do("publish", 409, to="production")
+    assert call(runtime.settle(production, "active"), "/file?name=db").text == "1"
 
 
-@on_kubernetes
-@pytest.mark.parametrize("twist", [None, "the copy comes late", "each was the other's source"])
-def test_a_copy_does_not_bring_a_removed_source_back(api, runtime, active, twist):
-    target = api.environment(name="target")
-    runtime.reconcile_until(target, lambda: row_of(target).revision)
-    target.do("suspend"), active.do("publish", to="target")
-    copy = jobs.next_job(row_of(target), [])
-    if twist == "each was the other's source":
-        target.do("publish", to=active["name"])
-        target.delete()
-    active.delete()
-    runtime.settle(active, "deleted")
-    if twist == "the copy comes late":
-        runtime.settle(target, "suspended"), runtime.settle(active, "deleted")
-    current.workloads().create(copy)
-    eventually(lambda: runtime.pod(target, "copy").ended)
+def test_if_the_copy_fails_the_sibling_keeps_what_it_had_and_runs_on(api, runtime, active):
+    command = f"mkdir -p {'d/' * 600}; exec python3 app.py"
+    source, boot = (
+        runtime.settle(api.environment({"command": command}), "active"),
+        call(active).json()["boot"],
+    )
+    publication = publish(runtime, source, active)
+    assert (publication["state"], "nested" in publication["reason"]) == ("failed", True)
+    assert call(active).json()["boot"] == boot
     assert runtime.revisions(active) in (["1"], None)
-    for each in (target, active, target):
-        runtime.settle(each, each["status"])
-    assert not runtime.revisions(active)
-    assert row_of(active).due_at is None
+
+
+@on_local
+def test_nothing_is_replaced_unless_it_has_been_saved(api, runtime, active):
+    target = runtime.settle(api.environment(), "active")
+    runtime.output(target, f"mkdir -p {'d/' * 600}")
+    publication = publish(runtime, active, target, replace=True)
+    assert (publication["state"], "could not be saved first" in publication["reason"]) == ("failed", True)
+    assert runtime.output(target, "ls") == "app.py\nd\n"
+
+
+@pytest.mark.parametrize("deleted", ["source", "target"])
+def test_a_delete_during_a_publish_leaves_nothing_behind(api, runtime, active, deleted):
+    target = runtime.settle(api.environment(), "active")
+    call(active, "/file?name=new", "PUT", content=b"v2"), active.do("publish", to=target.id)
+    gone, other = (active, target) if deleted == "source" else (target, active)
+    reconcile(target), gone.delete()
+    runtime.settle(gone, "deleted"), runtime.settle(other, "active")
+    assert (runtime.revisions(gone) or [], runtime.leftovers(gone.id)) == ([], [])
+    assert target["publication"]["state"] == ("done" if deleted == "source" else "failed")
+    assert call(other, "/file?name=new").text == "v2"
+
+
+@on_local
+def test_a_schedule_keeps_its_number_and_skips_what_has_slept(api, runtime, active):
+    def tick(hours):
+        with later(hours * 3600 + 10 * hours):
+            registry["environment"].keep_time("test")
+            runtime.settle(active, active["status"])
+            for snapshot in api.all("snapshots"):
+                reconcile(Snapshot(api, snapshot))
+        return [each["id"] for each in api.all("snapshots", trigger="schedule", state="ready")]
+
+    active.patch(snapshot_every_s="1h", snapshot_keep=2)
+    first, second, third = tick(1), tick(2), tick(3)
+    assert (len(first), second[1:], third[1:]) == (1, first, second[:1])
+    with later(3.5 * 3600):
+        active.do("suspend"), runtime.settle(active, "suspended")
+    assert third != tick(4) == tick(5)

@@ -7,7 +7,7 @@ import pytest
 from environments.control import tasks
 from environments.runtime import current
 from environments.runtime.spec import Owner
-from environments.workspaces import jobs, reconciler, timers
+from environments.workspaces import busy, jobs, reconciler, timers
 from environments.workspaces.decisions import next_step
 from environments.workspaces.models import Environment
 from environments.workspaces.pods import environment_spec
@@ -170,6 +170,7 @@ def test_activity_that_lands_during_the_flip_is_not_sent_to_the_old_pod(api, act
         return move(*args, **facts)
 
     lapse(active)
+    monkeypatch.setattr(busy, "is_busy", lambda *_: False)
     monkeypatch.setattr(Environment, "move", slow_move)
     _, answer = at_once(
         lambda: tasks.reconcile("environment", active.id),
@@ -196,6 +197,9 @@ def test_a_start_that_nobody_wants_is_given_up(api, runtime):
     runtime.reconcile_until(environment, lambda: "readiness" in environment["reason"])
     lapse(environment)
     with later(11):
+        reconcile(environment.id, "test")
+    assert environment["status"] == "starting"
+    with later(301):
         reconcile(environment.id, "test")
     assert "before it became ready" in runtime.settle(environment, "suspended")["reason"]
 

@@ -22,7 +22,16 @@ def test_every_recorded_change_of_every_kind_is_an_event(api, staff, hook):
     assert [(each["type"], each["data"]["id"]) for each in events] == [
         (f"{change.kind}.{change.target.lower()}", change.subject) for change in changes
     ]
-    kinds = {"invoice", "project", "webhook", "template", "environment", "publication", "instance"}
+    kinds = {
+        "invoice",
+        "project",
+        "webhook",
+        "template",
+        "environment",
+        "publication",
+        "instance",
+        "snapshot",
+    }
     assert {each["type"].partition(".")[0] for each in events} == kinds
     assert Delivery.objects.count() == len(events) - 3, (
         "All but the first project and draft, and its own making"

@@ -52,7 +52,10 @@ all(children) and print("read", total)"""
     ids=["shm", "memfd"],
 )
 def test_files_in_memory_count_as_memory(api, runtime, command):
-    assert ending_of(runtime, runtime.session(api, {"tier": SMALL}), command)[0] == "oom"
+    session = runtime.session(api, {"tier": SMALL})
+    run = session.start(f"{command}; sleep 100" if "shm" in command else f"exec {command}")
+    runtime.reconcile_until(session, lambda: reconcile(run) or run["ended_at"])
+    assert run["reason"] == "oom"
 
 
 @pytest.mark.parametrize(
@@ -89,15 +92,19 @@ time.sleep(99)"""
 def test_a_file_that_only_a_mapping_holds_counts_too(api, runtime, opening, count, reason):
     need(os.geteuid() == 0, "The kernel shows mapped files only to root")
     command = ["python3", "-c", MAP_AND_CLOSE.format(opening=opening, count=count)]
-    assert ending_of(runtime, runtime.session(api, {"tier": SMALL}), command)[0] == reason
+    session = runtime.session(api, {"tier": SMALL})
+    run = session.start(command)
+    runtime.reconcile_until(session, lambda: reconcile(run) or run["ended_at"])
+    runtime.reconcile_until(session, lambda: reason in (run["reason"], session["state_reason"]))
 
 
 def test_what_kimo_executes_in_a_container_counts_as_its_memory(api, runtime):
     session = runtime.session(api, {"tier": SMALL})
     command = ["python3", "-c", "import time; held = b'x' * 90 * 2**20; time.sleep(99)"]
     with ThreadPoolExecutor() as pool:
-        pool.submit(current.workloads().execute, runtime.pod(session), command, "")
-        assert runtime.settle(session, "failed")["state_reason"] == "oom"
+        execution = pool.submit(current.workloads().execute, runtime.pod(session), command, "")
+        assert not execution.result(25).succeeded
+    assert runtime.output(session, "echo alive") == "alive\n"
 
 
 def test_a_process_cannot_give_its_child_another_parent(api, runtime):

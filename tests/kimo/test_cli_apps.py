@@ -1,0 +1,133 @@
+"""What `kimo deploy` and `kimo templates apply` read from a folder, and what they leave there."""
+
+import io
+import os
+import subprocess
+import tarfile
+
+import pytest
+
+from kimo.cli import apps, contexts, definitions, env_files, ignoring
+from kimo.cli.errors import Failure
+from tests.support.cli import Cli
+
+
+def write(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return folder
+
+
+def sent(folder, **options):
+    return {
+        str(path.relative_to(folder)) for path in ignoring.select(folder, **options).paths if path.is_file()
+    }
+
+
+def git(folder, *words):
+    identity = ["-c", "user.name=a", "-c", "user.email=a@example.com", "-c", "core.excludesFile=/dev/null"]
+    return subprocess.run(["git", *identity, *words], cwd=folder, check=True, capture_output=True).stdout
+
+
+def test_it_leaves_out_what_git_does(tmp_path):
+    names = "a.log keep.log db.sqlite3 src/db.sqlite3 src/b.log src/c.log build/keep.log media/x media/.keep"
+    rules = (
+        "# Logs\n*.log\n!keep.log\n/db.sqlite3\nbuild/\nmedia/*\n!media/.keep\n!\n[\ndocs/**/tmp\nb\\ c \n"
+    )
+    write(tmp_path, dict.fromkeys([*names.split(), "docs/a/b/tmp", "src/build", "b c"], ""))
+    write(tmp_path, {".gitignore": rules, "src/.gitignore": "!b.log\n"})
+    git(tmp_path, "init"), git(tmp_path, "add", ".")
+    assert sent(tmp_path) == set(git(tmp_path, "ls-files").decode().splitlines())
+    assert sent(tmp_path / "src") == set(git(tmp_path / "src", "ls-files").decode().splitlines())
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_rules_can_be_saved_on_windows(tmp_path, encoding):
+    write(tmp_path, {".gitignore": "one\r\ntwo\r\n.*".encode(encoding), "one": "", "two": "", "three": ""})
+    assert sent(tmp_path) == {"three"}
+
+
+def test_secrets_and_git_are_sent_only_if_named_outright(tmp_path):
+    names = (".env", "src/.env.production", ".env.example", ".git/config", "src/app.py", "keys", "dist/a.js")
+    write(tmp_path, dict.fromkeys(names, "") | {".gitignore": "dist/*\n.gitignore"})
+    assert sent(tmp_path, secrets=[tmp_path / "keys"]) == {".env.example", "src/app.py"}
+    assert sent(tmp_path / "dist", root=tmp_path) == {"a.js"}
+    write(tmp_path, {".dockerignore": "*\n!src\n!.*"})
+    assert sent(tmp_path) == {".dockerignore", ".env.example", "src/app.py"}
+    write(tmp_path, {".dockerignore": "*\n!.env\n!dist"})
+    assert sent(tmp_path) == {".env", "dist/a.js"}
+
+
+def test_a_context_follows_dockerignore_and_does_not_depend_on_time(tmp_path):
+    rules = b"\xef\xbb\xbf# No.\r\n*.log\r\n!keep.log\r\n**/*.py[co]\r\n/build/\r\n!build/kept"
+    names = (".env", "a.log", "keep.log", "src/b.log", "src/c.pyc", "build/out", "build/kept")
+    write(tmp_path, dict.fromkeys(names, "text") | {".dockerignore": rules})
+    (tmp_path / "link").symlink_to("src")
+
+    def packed():
+        members = {str(path.relative_to(tmp_path)): path for path in ignoring.select(tmp_path).paths}
+        contexts.pack(members, archive := io.BytesIO())
+        return archive.getvalue()
+
+    with tarfile.open(fileobj=io.BytesIO(first := packed())) as tar:
+        assert set(tar.getnames()) == {".dockerignore", "keep.log", "link", "src", "src/b.log", "build/kept"}
+        assert tar.getmember("link").issym()
+    os.utime(tmp_path / "keep.log", (1, 1))
+    assert packed() == first
+
+
+def test_apply_lists_what_it_leaves_out_and_packs_what_is_not_text(tmp_path):
+    files = {".gitignore": "*.sqlite3\n.git*", "db.sqlite3": "", ".env": "A=hush", "app.py": "text"}
+    write(tmp_path, files | {"kimo.yaml": "- files: .\n- files: [app.py, .env]"})
+    result = Cli()("templates", "apply", tmp_path, "--dry-run")
+    assert "Left out (.gitignore): .gitignore, db.sqlite3\nLeft out (secrets): .env\n" in result.stderr
+    write(tmp_path, {"logo.png": b"\x89PNG"})
+    whole, named = Cli().json("templates", "apply", tmp_path, "--dry-run")
+    assert whole == {"archive": ["app.py", "kimo.yaml", "logo.png"]}
+    assert named == {"files": {"app.py": "text", ".env": "A=hush"}}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+def test_an_env_file_as_people_write_it(tmp_path, encoding, line_end):
+    text = "A=1\n# No.\n\nexport B = 'two # $A'\nC=\"x\ny\" # No.\nD=\nPORT=5000\nE=pa$$wörd#1=\n"
+    write(tmp_path, {".env": text.replace("\n", line_end).encode(encoding)})
+    expected = {"A": "1", "B": "two # $A", "C": "x\ny", "D": "", "E": "pa$$wörd#1="}
+    assert env_files.read([tmp_path / ".env"]) == expected
+
+
+@pytest.mark.parametrize("line", ['B="hush', "hush", "B: hush", "my-name=hush"])
+def test_a_fault_in_an_env_file_is_named_by_its_line_and_not_shown(tmp_path, line):
+    with pytest.raises(Failure, match="line 3: Write NAME=value") as caught:
+        env_files.read([write(tmp_path, {".env": f"A=1\n\n{line}\n"}) / ".env"])
+    assert "hush" not in caught.value.message
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({"Dockerfile": "FROM a\nEXPOSE 3000/tcp"}, {"context": ".", "ports": ["3000"]}),
+        (
+            {"Procfile": "worker: a\r\nweb: gunicorn b\r\n", "requirements.txt": ""},
+            {"command": "gunicorn b", "setup": "pip install -r requirements.txt", "files": "."},
+        ),
+        ({"package.json": "{}"}, {"command": "npm start", "setup": "npm install"}),
+        ({"index.html": ""}, {"command": apps.STATIC_SERVER, "name": "my-shop"}),
+        ({"kimo.yaml": "name: x\nimage: y", "Dockerfile": ""}, {"name": "x", "image": "y"}),
+    ],
+)
+def test_how_an_app_starts_is_found_in_its_files(tmp_path, files, expected):
+    with apps.fetched(str(write(tmp_path / "My Shop", files))) as source:
+        assert apps.describe(source, {}).fields.items() >= expected.items()
+
+
+@pytest.mark.parametrize("line", ["files: ../{}", "files: [link]", "env_file: {}/secret", "context: {}"])
+def test_a_repository_cannot_have_a_file_of_this_machine_sent(tmp_path, line):
+    repository = write(tmp_path / "app", {"kimo.yaml": line.format(write(tmp_path, {"secret": "A=1"}))})
+    (repository / "link").symlink_to(tmp_path / "secret")
+    git(repository, "init"), git(repository, "add", "."), git(repository, "commit", "-m", "First")
+    with apps.fetched(repository.as_uri()) as source:
+        document = apps.describe(source, {})
+        with pytest.raises(Failure, match="outside the repository"):
+            definitions.expand(document, definitions.take_env_files(document))

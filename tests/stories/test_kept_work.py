@@ -1,0 +1,94 @@
+"""Sessions that outlast their pods, on a whole Kimo."""
+
+import signal
+
+import pytest
+
+from kimo.core.ids import random_label
+from tests.support.api import APP, expect
+from tests.support.cli import Cli
+from tests.support.kept import final_of, kept_files
+from tests.support.needs import needs_containers, only_local
+from tests.support.waiting import at_once, eventually
+
+HOG = ["python3", "-c", "import time; held = b'x' * 200 * 2**20; time.sleep(99)"]
+
+
+def saved(session):
+    eventually(lambda: final_of(session)["state"] == "ready", 90)
+    return kept_files(session)
+
+
+def test_a_named_sandbox_is_woken_by_a_run_a_file_call_a_request_and_the_cli(stack):
+    name = f"s{random_label(8)}"
+    path, session = f"sessions/{name}", stack.session(APP, name=name, public=True)
+    url, kimo = session.url, Cli(stack.origin, stack.api.key)
+    session.output("echo mine >work")
+    calls = [
+        lambda: stack.api.create(f"{path}/runs?wait=60", command="cat work")["stdout"],
+        lambda: stack.api.get(f"{path}/files/work").text,
+        lambda: stack.request(url, "/file?name=work").text,
+        lambda: kimo("cp", f"{name}:work", "-").stdout,
+    ]
+    for call in calls:
+        expect(stack.api.post(f"{path}:terminate"), 200)  # Its files are still being saved.
+        assert at_once(call, call) == ["mine\n"] * 2 if call is not calls[-1] else call() == "mine\n"
+    assert len([each for each in stack.api.all("sessions") if each["name"] == name]) == len(calls) + 1
+
+
+@only_local
+@needs_containers
+def test_out_of_memory_ends_the_process_and_not_the_sandbox(stack):
+    session = stack.session({"tier": 4})
+    session.output("echo mine >work")
+    bystander, run = session.start("until [ -e go ]; do sleep 0.1; done"), session.run(HOG)
+    assert (run["state"], run["reason"]) == ("failed", "oom")
+    assert (session["state"], session.output("cat work; touch go")) == ("running", "mine\n")
+    bystander.becomes("succeeded")
+    assert session.run("kill -9 $$")["reason"] != "oom"
+
+
+def test_a_workspace_past_its_disk_ends_its_session_and_is_kept(stack):
+    session = stack.session()
+    session.start(
+        "echo mine >work; for n in $(seq 8); do fallocate -l 100M large$n; sleep 1; done; sleep 100"
+    )
+    assert session.becomes("stopped", 90)["state_reason"] == "policy_violation"
+    final_of(session).becomes("ready", 90)
+    again = stack.session(restart_of=session.id, tier=2)
+    assert again.output("cat work") == "mine\n"
+
+
+def test_the_files_of_a_workspace_that_cannot_be_captured_can_be_read_and_mended(stack):
+    session = stack.session(final_snapshot=True)
+    session.output(f"echo mine >work; mkdir -p {'d/' * 600}"), session.delete()
+    eventually(lambda: session["workspace_kept_until"], 60)
+    assert stack.api.get(session.file("work")).text == "mine\n"
+    expect(stack.api.delete(session.file("d")), 200), session.snapshot()
+    assert saved(session) == {"work": b"mine\n"}
+
+
+@needs_containers
+@pytest.mark.timeout(400)
+def test_local_sessions_keep_their_files_through_ctrl_c_and_sigkill(new_stack, tmp_path):
+    def with_work(count, **body):
+        sessions = [stack.api.session(**body) for _ in range(count)]
+        for session in sessions:
+            session.becomes("running", 90).output(f"echo {session.id} >work")
+        return sessions
+
+    with new_stack(tmp_path) as stack:
+        deleted, (running, paused) = with_work(8, final_snapshot=True), with_work(2)
+        paused.do("pause"), at_once(*(session.delete for session in deleted))
+        assert stack.stop() == 0
+        stack.start()
+        (killed,) = with_work(1)
+        for process in reversed(stack.processes()):  # As a power cut would, but for the page cache.
+            if process.is_running():
+                process.send_signal(signal.SIGKILL)
+        stack.up.wait(), stack.start()
+        for session in (*deleted, running, paused, killed):
+            assert saved(session) == {"work": f"{session.id}\n".encode()}
+        assert {session.becomes("stopped")["state_reason"] for session in deleted} == {"client_delete"}
+        eventually(lambda: not list(stack.home.workspaces.glob("sessions/v1/*")), 60)
+        assert not stack.crashes()
