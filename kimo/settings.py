@@ -107,13 +107,8 @@ CELERY_IMPORTS = ["kimo.core.mail", "kimo.retention"]
 # What waits for strangers' servers has a queue and a process of its own, so that it delays no start.
 _COURIER = ("projects.webhooks", "billing.payments", "kimo.core.mail")
 # So has what moves gigabytes, or adds up a million rows.
-_PORTER: tuple[str, ...] = (
-    "environments.snapshots",
-    "environments.builds",
-    "billing.tasks",
-    "kimo.retention",
-)
-_PORTER += ("environments.sandboxes", "environments.workspaces")
+_PORTER = [f"environments.{app}" for app in ("snapshots", "builds", "sandboxes", "workspaces")]
+_PORTER += ["billing.tasks", "kimo.retention"]
 CELERY_TASK_ROUTES = {f"{name}.*": {"queue": "courier"} for name in _COURIER}
 CELERY_TASK_ROUTES |= {f"{name}.*": {"queue": "porter"} for name in _PORTER}
 CELERY_BEAT_SCHEDULE = {

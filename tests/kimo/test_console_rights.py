@@ -35,9 +35,10 @@ DOORS = {"login/", "password/", "password/<uidb64>/<token>/"}
 WITHOUT_OBJECT = {"", "logout/", "password_change/", "password_change/done/", "jsi18n/", "pods/", "spend/"}
 # As an API key may. Whatever is not here is for staff.
 MEMBERS_MAY = {
-    "environment": {"add", "open", "wake", "retry", "restart", "suspend", "publish", "remove"},
+    "environment": {"add", "open", "wake", "retry", "restart", "suspend", "publish", "remove"}
+    | {"snapshot", "restore", "rollback"},
     "instance": {"add", "open", "extend", "restart", "remove"},
-    "session": {"add", "open", "pause", "resume", "snapshot", "stop"},
+    "session": {"add", "open", "pause", "resume", "snapshot", "stop", "carry_on"},
     "template": {"add", "rebuild", "cancel", "deprecate"},
     "webhook": {"add", "ping", "enable", "disable", "remove"},
     "volume": {"add", "remove"},

@@ -56,6 +56,8 @@ def test_one_tenant_writes_without_end_and_another_sees_no_error(small_disk):
             (writer := stack.session()).start(command)
             assert writer.becomes("stopped", 60).ending() == ("stopped", "policy_violation")
             assert writer["state_detail"] == "It kept writing when the disk of KIMO_HOME was nearly full"
+            assert writer["final_snapshot_id"]
+            writer.delete()  # Until then its files are kept.
             eventually(lambda: shutil.disk_usage(stack.disk).free > free_at_first - 100 * 2**20)
         # An environment's files stay, so the disk stays low.
         environment = stack.environment({"command": ENDLESS["fast"], "ports": []}).becomes("failed", 60)

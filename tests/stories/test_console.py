@@ -2,17 +2,15 @@
 
 import json
 import re
-import subprocess
 from functools import partial
 
 from playwright.sync_api import expect
 
 from kimo.core.ids import random_label
-from kimo.stack import programs
 from tests.support.api import APP, Environment
 from tests.support.browser import act, create, picture
 from tests.support.needs import needs_egress, only_local
-from tests.support.waiting import ROOT, eventually
+from tests.support.waiting import ROOT, eventually, throughout
 
 
 @only_local
@@ -131,16 +129,7 @@ def test_an_environments_actions(stack, page, console):
 @only_local
 @needs_egress
 def test_jupyterlab_runs_a_cell_and_keeps_its_files(stack, page, package_index):
-    # For the pod's Python, which then installs it from the tests' own index.
-    download = [
-        programs.fetch("python=3.13", "pip") / "python3",
-        "-m",
-        "pip",
-        "download",
-        "--quiet",
-        "jupyterlab",
-    ]
-    subprocess.run([*download, "--dest", package_index.folder], check=True)
+    package_index.add("jupyterlab")
     template = stack.api.create("templates", **json.loads((ROOT / "examples/jupyterlab.json").read_text()))
     environment = stack.api.environment(template=template["name"])
     page.goto(environment.do("login")["url"])
@@ -150,8 +139,15 @@ def test_jupyterlab_runs_a_cell_and_keeps_its_files(stack, page, package_index):
     page.keyboard.press("Shift+Enter")
     expect(page.locator(".jp-OutputArea-output")).to_have_text("42")
     picture(page, "jupyterlab")
+    # A cell that uses no CPU and prints nothing keeps it up. The tab, which stays open, does not.
+    page.locator(".jp-Notebook .cm-content").last.fill("import time; time.sleep(25)")
+    page.keyboard.press("Shift+Enter")
+    expect(page.locator("#jp-main-statusbar")).to_contain_text("Busy")
+    environment.patch(app_ttl_s=4, agent_ttl_s=4)
+    throughout(lambda: environment["status"] == "active", 18)
+    environment.becomes("suspended", 90)
+    throughout(lambda: environment["status"] == "suspended", 8)
     page.close()
-    environment.do("suspend")
     assert (
         stack.request(environment, "/api/contents/answer", headers={"Kimo-Token": stack.api.key}).json()[
             "content"

@@ -8,7 +8,7 @@ from kimo.core.ids import random_label
 from tests.support.api import APP, expect
 from tests.support.cli import Cli
 from tests.support.kept import final_of, kept_files
-from tests.support.needs import needs_containers, only_local
+from tests.support.needs import needs_containers, only_kubernetes, only_local
 from tests.support.waiting import at_once, eventually
 
 HOG = ["python3", "-c", "import time; held = b'x' * 200 * 2**20; time.sleep(99)"]
@@ -34,6 +34,14 @@ def test_a_named_sandbox_is_woken_by_a_run_a_file_call_a_request_and_the_cli(sta
         expect(stack.api.post(f"{path}:terminate"), 200)  # Its files are still being saved.
         assert at_once(call, call) == ["mine\n"] * 2 if call is not calls[-1] else call() == "mine\n"
     assert len([each for each in stack.api.all("sessions") if each["name"] == name]) == len(calls) + 1
+
+
+@only_kubernetes
+def test_where_the_kernel_kills_the_whole_container_the_workspace_survives(stack, stand_in):
+    session = stack.session({"tier": 4})
+    session.output("echo mine >work")
+    assert (session.run(HOG)["reason"], session.ending()) == ("oom", ("failed", "oom"))
+    assert saved(session) == {"work": b"mine\n"}
 
 
 @only_local

@@ -1,6 +1,7 @@
 """Two stand-in nodes under a whole Kimo. The second ends one process for memory, as cgroup v1 does."""
 
 from tests.support.api import Node
+from tests.support.kept import final_of, kept_files
 from tests.support.needs import only_kubernetes
 from tests.support.waiting import eventually
 
@@ -33,13 +34,17 @@ def test_a_drain_moves_work_to_the_other_node_whose_death_then_ends_it(stack, st
         }
 
         result = small.run(GREEDY)
-        assert (result["state"], result["reason"], small.output("echo alive")) == ("failed", "oom", "alive\n")
+        assert (result["state"], result["reason"], small.output("echo mine >work; echo alive")) == (
+            "failed",
+            "oom",
+            "alive\n",
+        )
         first.do("uncordon")
         for each in api.all(
             "environments", status="active"
         ):  # Their way off a dead node is slow, and tested apart.
             api.post(f"environments/{each['id']}:suspend")
-        eventually(lambda: {pod["kind"] for pod in api.all("pods", helpers=True)} == {"session"})
+        eventually(lambda: {pod["kind"] for pod in api.all("pods", helpers=True)} == {"session", "disk"})
         run = running.start("echo so far; sleep 100")
         eventually(lambda: run["stdout"])
         paused.do("pause")
@@ -50,5 +55,7 @@ def test_a_drain_moves_work_to_the_other_node_whose_death_then_ends_it(stack, st
         assert paused.states()[-3:] == ["paused", "stopping", "failed"]
         assert (run["state"], run["stdout"], second["state"]) == ("cancelled", "so far\n", "unhealthy")
         assert node_of(stack.session()) == "node-1"
+        final_of(small).becomes("ready", 120)
+        assert kept_files(small) == {"work": b"mine\n"}
     second.becomes("retired")
     stack.namespace.kubectl("delete", "pods", "--field-selector=spec.nodeName=node-2", "--force")

@@ -62,15 +62,10 @@ def cpu_limit(stack, session):
 
 def test_each_way_to_outgrow_or_break_a_sandbox_is_named(stack):
     causes = {
-        "python3 -Sc 'import time; held = b\"x\" * 80 * 2**20; time.sleep(30)'": (
-            "failed",
-            "oom",
-            "more memory",
-        ),
         "head -c 260m /dev/zero >large; sleep 30": ("stopped", "policy_violation", "more disk"),
         "kill -9 $PPID; sleep 30": ("failed", "guest_panic", "guest died"),
     }
-    sessions = [stack.api.session(tier=4 if "python3" in command else 1) for command in causes]
+    sessions = [stack.api.session() for _ in causes]
     runs = [session.start(command) for session, command in zip(sessions, causes, strict=True)]
     for session, run, (state, reason, words) in zip(sessions, runs, causes.values(), strict=True):
         assert (session.becomes(state)["state_reason"], words in session["state_detail"]) == (reason, True)

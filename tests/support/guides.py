@@ -11,6 +11,16 @@ from tests.support.needs import need
 
 # What each must print, in this order.
 GUIDES = {
+    "README.md": ["Linux", "Running", "http://notes-"],
+    "docs/web-apps.md": [
+        *("http://guestbook.", "db.sqlite3", "Visitors", "Ada", "It failed", "Visitors", "Ada"),
+        *("Guest book", "Ada", "rollback", "db.sqlite3", "suspended", "Ada", "deleted"),
+    ],
+    "docs/ctf.md": ['"Running"', '"correct":false', "7200", '"demo-tcp"', '"finals"', '"secret"', '"secret"'],
+    "docs/sandboxes.md": ["42", "step 3", "done", "done", "paused", "running", "client_delete", "kept"],
+    "docs/e2b.md": ["42"],
+}
+RELEASED_GUIDES = GUIDES | {
     "README.md": ["Linux", "Running", "ready", "active"],
     "docs/web-apps.md": [
         "First draft",
@@ -20,13 +30,11 @@ GUIDES = {
         "Second draft",
         "deleted",
     ],
-    "docs/ctf.md": ['"Running"', '"correct":false', "7200", '"demo-tcp"', '"finals"', '"secret"', '"secret"'],
-    "docs/sandboxes.md": ["42", "step 3", "done", "done", "paused", "running", "client_delete"],
-    "docs/e2b.md": ["42"],
+    "docs/sandboxes.md": GUIDES["docs/sandboxes.md"][:-1],
 }
 
 
-def follow(stack, checkout, guide, folder):
+def follow(stack, checkout, guide, folder, expected=GUIDES):
     """Runs that checkout's guide in `folder`, and fails unless it prints what it should."""
     need(shutil.which("curl") and shutil.which("jq"), "The guides need curl and jq")
     script = "".join(
@@ -52,4 +60,4 @@ def follow(stack, checkout, guide, folder):
         text=True,
     )
     assert (done.returncode, '"error"' in done.stdout) == (0, False), done.stdout + done.stderr
-    assert re.search(".*".join(map(re.escape, GUIDES[guide])), done.stdout, re.S), done.stdout
+    assert re.search(".*".join(map(re.escape, expected[guide])), done.stdout, re.S), done.stdout

@@ -3,12 +3,15 @@
 import io
 import json
 import re
+import subprocess
 import tarfile
 import threading
 import zipfile
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+
+from kimo.stack import programs
 
 
 def canonical(name):
@@ -50,6 +53,11 @@ class PackageIndex(ThreadingHTTPServer):
         self.environ = {"PIP_INDEX_URL": f"{origin}/simple", "NPM_CONFIG_REGISTRY": f"{origin}/npm/"}
         write_wheel(self.folder), write_tarball(self.folder)
         threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def add(self, *requirements):
+        """Downloads real packages for the Python of local pods, which then install them from here."""
+        pip = [programs.fetch("python=3.13", "pip") / "python3", "-m", "pip"]
+        subprocess.run([*pip, "download", "--quiet", *requirements, "--dest", self.folder], check=True)
 
     def __exit__(self, *_):
         self.shutdown()

@@ -5,7 +5,8 @@ from datetime import datetime
 import pytest
 
 from tests.support import guides
-from tests.support.api import Invoice
+from tests.support.api import APP, Invoice
+from tests.support.kept import final_of, kept_files
 from tests.support.needs import needs_containers
 from tests.support.waiting import eventually
 from tests.upgrade import stored
@@ -44,6 +45,17 @@ def test_an_environment_has_its_files_and_its_secret_and_can_still_write(upgrade
     assert upgraded.request(environment).json()["env"]["TOKEN"] == "hush"
     assert environment.output(stored.LIST) == upgraded.made.workspace
     assert environment.output("echo too >>private; cat private; ./tool") == "mine\ntoo\nran\n"
+
+
+def test_an_environment_takes_a_deploy_keeps_its_own_files_and_can_go_back(upgraded):
+    environment = upgraded.made.environment
+    before = environment.output(stored.LIST)
+    version = environment.api.template(files=APP["files"] | {"new": "page"})
+    for verb, body, added in [("deploy", {"template": version["id"]}, "page"), ("rollback", {}, "")]:
+        environment.do(verb, **body)
+        eventually(lambda: environment["last_update"]["state"] == "done", 90)
+        assert environment.output("cat new 2>/dev/null; :") == added
+    assert environment.output(stored.LIST) == before
 
 
 def test_an_instance_is_back_with_its_flag(upgraded):
@@ -86,10 +98,13 @@ def test_a_session_is_charged_from_the_meters_log_and_on_a_cluster_goes_on_with_
     if upgraded.namespace:
         assert made.session.output("cat note; echo $TOKEN") == "before\nhush\n"
         assert made.api.get(made.session.file("note")).text == "before\n"
+        upgraded.api.post(f"{made.session.path}:terminate").raise_for_status()
+        final_of(made.session).becomes("ready", 60)
+        assert kept_files(made.session) == {"note": b"before\n"}
     else:
         assert made.session.becomes("failed")["state_reason"] == "host_failure"
 
 
 @pytest.mark.parametrize("guide", guides.GUIDES)
 def test_the_guides_of_the_release_work_word_for_word(upgraded, release, guide, tmp_path):
-    guides.follow(upgraded, release, guide, tmp_path)
+    guides.follow(upgraded, release, guide, tmp_path, guides.RELEASED_GUIDES)

@@ -71,8 +71,6 @@ class ViewSet(viewsets.GenericViewSet):
 
     def initial(self, request: Request, *args: Any, **kwargs: Any) -> None:
         super().initial(request, *args, **kwargs)
-        if request.method != "PUT":
-            request._request.body  # noqa: B018 (Django then keeps it, for a request that is repeated.)
         check_text([request.path, *request.query_params.dict().values()])
         self.wait_s = min(self.query(WaitQuery)["wait"], MAX_WAIT_S)
         if self.action and idempotency.HEADER in request.headers and self.action not in self.repeatable:
@@ -80,6 +78,7 @@ class ViewSet(viewsets.GenericViewSet):
             self.post = lambda *_, **__: idempotency.once(request, handler)
 
     def body(self, shape: type[Input] = Input, *, partial: bool = False) -> dict[str, Any]:
+        self.request._request.body  # noqa: B018 (Django then keeps it, for a view that is called again.)
         serializer = shape(data=self.request.data, partial=partial)
         serializer.is_valid(raise_exception=True)
         return serializer.validated_data

@@ -10,6 +10,7 @@ from environments.nodes.models import Node
 from environments.pools.models import Spare
 from environments.runtime import current
 from tests.support.api import expect, refusal
+from tests.support.kept import final_of
 from tests.support.needs import on_kubernetes, on_local
 from tests.support.runtimes import reconcile
 from tests.support.waiting import later
@@ -132,7 +133,9 @@ def test_old_news_of_a_failure_ends_no_session(api, runtime, node):
     assert session["state"] == "running"
 
     reconcile(node), node.do("cordon"), runtime.lose_pod(session)
-    assert runtime.settle(session, "stopped")["state_reason"] == "host_maintenance"
+    runtime.reconcile_until(session, lambda: session.ending() == ("stopped", "host_maintenance"))
+    node.do("uncordon"), reconcile(node)  # Saving its files takes a pod.
+    assert final_of(runtime.settle(session, "stopped"))["state"] == "ready"
 
 
 @on_local
@@ -152,7 +155,8 @@ def test_pods_do_not_wait_on_a_node_that_has_left_the_cluster(api, staff, runtim
     settings.FORCE_DELETE_AFTER_S = 0
     with stand_in.with_node("leaving"):
         stand_in.kubectl("cordon", "node-1")
-        node, environment = runtime.node(staff, "leaving"), runtime.settle(api.environment(), "active")
+        node = runtime.node(staff, "leaving")
+        environment = runtime.settle(api.environment({"stop_grace_s": 1}), "active")
     reconcile(node)
     assert runtime.pod(environment).terminating_since
     runtime.settle(environment, "active")
