@@ -25,7 +25,12 @@ HELPER_LIMITS = Limits(cpu=0.5, memory_mib=256, disk_mib=64)
 
 # A workload may have taken the permissions off its own folders.
 PRELUDE = """set -eu
-discard() { [ ! -e "$1" ] || { chmod -R u+rwX "$1" || true; rm -rf "$1"; }; }
+discard() {
+    # Only folders are opened at first, since a file may be a hard link to one that is in use.
+    rm -rf "$1" 2>/dev/null && return
+    find "$1" -type d ! -perm -700 -exec chmod u+rwx {} ';' || true
+    rm -rf "$1" 2>/dev/null || { chmod -R u+rwX "$1" || true; rm -rf "$1"; }
+}
 """
 SEED = """mkdir -p "$STORE/$1" && cd "$STORE/$1"
 [ ! -d "$2" ] || exit 0

@@ -133,6 +133,7 @@ def test_a_publish_is_of_one_moment_keeps_the_targets_own_and_can_be_undone(stac
     published = kimo.json("environments", "publish", source.id, "--to", target.id)["publication"]
     assert (published["state"], published["conflicts"]) == ("done", [])
     assert target.output(["python3", "-c", TOTAL]) == "50000\n"
+    eventually(lambda: [pod["role"] for pod in target.pods(helpers=True)] == ["main"])
     assert target.output("cat own; stat -c %a shut; readlink link").split() == ["mine", "0", "/etc"]
     kimo("environments", "restore", target.id, published["undo_snapshot_id"])
     assert target.output("ls").split() == ["app.py", "own"]

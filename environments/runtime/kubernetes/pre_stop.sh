@@ -19,6 +19,13 @@ for folder in /proc/[0-9]*; do
 done
 [ -n "$shells" ] || exit 0
 kill -STOP $shells
+# A shell that has yet to stop would take SIGTERM first.
+for shell in $shells; do
+    while [ "$checks" -gt 0 ] && runs "$shell" && case ${stat##*) } in [Tt]*) false ;; esac; do
+        checks=$((checks - 1))
+        sleep 0.02 || sleep 1
+    done
+done
 for pair in $pairs; do
     case " $shells " in *" ${pair#*:} "*) ;; *) kill -TERM "${pair#*:}" ;; esac
 done

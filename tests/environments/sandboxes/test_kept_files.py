@@ -8,7 +8,7 @@ from environments.sandboxes.models import Session
 from environments.snapshots.models import Snapshot as SnapshotRow
 from kimo.core import spool
 from tests.support.api import Session as SessionOf
-from tests.support.api import expect, refusal
+from tests.support.api import Run, expect, refusal
 from tests.support.kept import final_of, kept_files, stored_workspaces
 from tests.support.needs import on_local
 from tests.support.runtimes import reconcile
@@ -124,6 +124,8 @@ def test_a_name_sleeps_and_wakes_and_two_callers_start_one_session(api, staff, r
     answers = at_once(*[lambda: expect(api.post("sessions/agent/runs", json={"command": "true"}), 201)] * 4)
     assert len({answer["session"] for answer in answers}) == len(api.all("sessions", live=True)) == 1
     second = runtime.settle(SessionOf(api, api.read("sessions/agent")), "running")
+    for answer in answers:
+        runtime.settle(Run(api, answer), "succeeded")
     assert (second["restart_of"], runtime.output(second, "cat work; echo $B")) == (first.id, "mine\n2\n")
     assert final_of(first)["free"]
     assert refusal(api.post(f"{first.path}/runs", json={"command": "true"})) == (
