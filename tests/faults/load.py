@@ -95,6 +95,7 @@ class Load:
         for kind in MOST:
             for each in tenant.live(kind):
                 if each.get("state") != "attached":
+                    self.discarded.add(each.get("session_id"))  # Its final snapshot may be among these.
                     with suppress(NotNow):
                         tenant.delete(kind, each["id"])
         for each in tenant.call("GET", "sessions?live=false&limit=1000")["results"]:

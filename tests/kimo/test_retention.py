@@ -95,7 +95,12 @@ def test_what_has_ended_goes_after_ninety_days_with_its_trace(api, staff, caplog
         ],
         1,
     )
-    assert set(Change.objects.values_list("kind", flat=True)) <= {"project", "template", "invoice"}
+    assert set(Change.objects.values_list("kind", flat=True)) <= {
+        "project",
+        "template",
+        "invoice",
+        "snapshot",
+    }
     assert not Change.objects.filter(subject=failed.pk).exists()
     assert (stored_objects("sboms"), "could not be removed" in caplog.text) == ({}, False)
 

@@ -19,7 +19,7 @@ class JSONParser(BaseParser):
     media_type = "application/json"
 
     def parse(self, stream: IO[bytes], media_type: str | None = None, parser_context: Any = None) -> Any:
-        raw = stream.read()
+        raw = parser_context["request"]._request.body  # Django keeps this, for a view that is called again.
         try:
             # Given bytes, json finds the encoding itself and skips a BOM.
             body = json.loads(raw, parse_constant=_refuse_constant) if raw.strip() else {}

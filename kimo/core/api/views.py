@@ -78,7 +78,6 @@ class ViewSet(viewsets.GenericViewSet):
             self.post = lambda *_, **__: idempotency.once(request, handler)
 
     def body(self, shape: type[Input] = Input, *, partial: bool = False) -> dict[str, Any]:
-        self.request._request.body  # noqa: B018 (Django then keeps it, for a view that is called again.)
         serializer = shape(data=self.request.data, partial=partial)
         serializer.is_valid(raise_exception=True)
         return serializer.validated_data

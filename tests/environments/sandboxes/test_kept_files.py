@@ -7,8 +7,8 @@ from environments.guest.program.wire import MAX_DEPTH
 from environments.sandboxes.models import Session
 from environments.snapshots.models import Snapshot as SnapshotRow
 from kimo.core import spool
-from tests.support.api import Session as SessionOf
 from tests.support.api import Run, expect, refusal
+from tests.support.api import Session as SessionOf
 from tests.support.kept import final_of, kept_files, stored_workspaces
 from tests.support.needs import on_local
 from tests.support.runtimes import reconcile
