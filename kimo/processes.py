@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import closing, suppress
 from functools import partial
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from kimo import config
@@ -173,16 +174,25 @@ def _meter_setup() -> "Setup":
 
 
 def _celery_worker(queue: str, *, threads: int) -> None:
-    from celery.signals import worker_ready
+    from celery.signals import worker_init, worker_ready
 
     from kimo.celery import Pulse, app
     from kimo.core import queues
 
     app.steps["consumer"].add(Pulse)
+    if queue != "courier":
+        # Python can fail an import of packages that import each other if two threads begin it at once.
+        worker_init.connect(lambda **_: _import_runtime(), weak=False)
     pulse = threading.Thread(target=queues.keep_reporting, args=[queue], daemon=True)
     worker_ready.connect(lambda **_: pulse.start(), weak=False)
     alone = ("--without-gossip", "--without-mingle", "--without-heartbeat")
     _celery("worker", f"--queues={queue}", "--pool=threads", f"--concurrency={threads}", *alone)
+
+
+def _import_runtime() -> None:
+    from django.conf import settings
+
+    import_module(f"environments.runtime.{settings.RUNTIME}.workloads")
 
 
 def _celery(*arguments: str) -> None:

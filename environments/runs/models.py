@@ -20,7 +20,7 @@ from kimo.core.tasks import enqueue
 from projects.models import Organization, Project
 
 DEFAULT_SLOTS = 4
-FILES_SERVED_FOR = timedelta(seconds=30)
+FILES_SERVED_FOR = timedelta(seconds=15)
 UNFINISHED_STATES = ("queued", "running")
 UNFINISHED = Q(state__in=UNFINISHED_STATES)
 

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from environments.catalog import contexts
 from environments.control import guests
+from environments.guest import kit
 from environments.runtime import current, seeds
 from environments.runtime.pod import Pod
 from environments.runtime.spec import FILE_SERVER, MAIN, UPDATER
@@ -21,7 +22,8 @@ def find_pod(snapshot: Snapshot) -> Pod | None:
     """Return the pod to read now, if there is one. A helper is of no use while an app could be writing."""
     pods = current.workloads().list(snapshot.source_id)
     if snapshot.origin == Origin.POD:
-        return next((pod for pod in pods if pod.ref.role not in HELPER_ROLES and not pod.gone), None)
+        own = (pod for pod in pods if pod.ref.role not in HELPER_ROLES and kit.PORT.name in pod.ports)
+        return next((pod for pod in own if not pod.gone), None)
     if app := _app_in(pods):
         return app if snapshot.origin == Origin.POD_OR_STORE and app.is_running else None
     return next((pod for pod in pods if pod.ref.role in HELPER_ROLES and pod.is_running), None)

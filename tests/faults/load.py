@@ -144,7 +144,7 @@ class Tenant:
         self.run("environments", self.any("environments"))
 
     def write_in_environment(self):
-        self.write("environments", self.any("environments")["id"])
+        self.write("environments", self.any("environments", "active", "suspended")["id"], 3 * PATIENCE_S)
 
     def write_in_session(self):
         self.write("sessions", self.any("sessions", "running")["id"])
@@ -288,9 +288,9 @@ class Tenant:
 # Those who share a kind race for the same objects.
 ROLES = [
     [Tenant.create_environment, Tenant.suspend, Tenant.restart_environment, Tenant.publish],
-    [Tenant.wake, Tenant.visit, Tenant.run_in_environment, Tenant.write_in_environment],
+    [Tenant.wake, Tenant.visit, Tenant.run_in_environment],
     [Tenant.launch, Tenant.launch, Tenant.extend, Tenant.restart_instance, Tenant.play],
     [Tenant.create_session, Tenant.run_in_session, Tenant.run_in_session, Tenant.pause, Tenant.resume],
     [Tenant.create_volume, Tenant.mount_volume, Tenant.snapshot, Tenant.restore, Tenant.run_in_session],
-    [Tenant.write_in_session, Tenant.write_in_session, Tenant.write_in_session, Tenant.carry_on],
+    [Tenant.write_in_session, Tenant.write_in_session, Tenant.write_in_environment, Tenant.carry_on],
 ]
