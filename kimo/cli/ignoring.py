@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from pathspec import GitIgnoreSpec, Pattern
+from pathspec import GitIgnoreSpec
 
 from kimo.cli import output
 from kimo.cli.errors import Failure
@@ -115,13 +115,13 @@ def _inherited_git_rules(folder: Path, root: Path) -> list[GitRules]:
 def _git_rules(folder: Path) -> list[GitRules]:
     if not (file := folder / ".gitignore").is_file():
         return []
-    patterns: list[Pattern] = []
+    spec = GitIgnoreSpec([])
     for line in read_text(file).split("\n"):
         try:
-            patterns += GitIgnoreSpec.from_lines([line]).patterns
+            spec += GitIgnoreSpec.from_lines([line])
         except (ValueError, re.error):  # Git, too, takes such a line to match nothing.
             continue
-    return [GitRules(folder, GitIgnoreSpec(patterns))]
+    return [GitRules(folder, spec)]
 
 
 def _without_rules_for(named: Path, git: list[GitRules]) -> list[GitRules]:

@@ -4,6 +4,7 @@ import re
 import time
 from collections import Counter, defaultdict
 from contextlib import suppress
+from datetime import timedelta
 from functools import cached_property
 from itertools import combinations, pairwise
 
@@ -49,6 +50,7 @@ BILLED = {**WITH_POD, "volume": {"available", "attached"}, "snapshot": {"ready"}
 OVER = {"deleted", "error", "Expired", "Failed", "Deleted", "stopped", "expired"}
 # A meter sees the program that wraps a pod's process, which is born a moment sooner and dies a moment later.
 SLACK_S = 0.25
+TEARDOWN = timedelta(seconds=10)
 
 
 class Invariants:
@@ -159,7 +161,16 @@ class Invariants:
             row.id for kind in ("environment", "volume") for row in self.rows[kind] if row.state not in OVER
         }
         has_sessions = self.ours("session", *WITH_POD["session"]) or self.rows["spare"]
+        served = {
+            row.id
+            for row in (*self.rows["environment"], *self.rows["session"])
+            if row.state != "deleted"
+            and row.files_wanted_until
+            and self.now < row.files_wanted_until + TEARDOWN
+        }
         for thing, count in things.items():
+            if thing.role == "files" and thing.owner in served:  # It stays for a while after a file call.
+                continue
             if thing.role.startswith("measure") and has_sessions:  # It measures their disks.
                 continue
             # A sleeping environment keeps its policy and its secrets.

@@ -292,5 +292,6 @@ ROLES = [
     [Tenant.launch, Tenant.launch, Tenant.extend, Tenant.restart_instance, Tenant.play],
     [Tenant.create_session, Tenant.run_in_session, Tenant.run_in_session, Tenant.pause, Tenant.resume],
     [Tenant.create_volume, Tenant.mount_volume, Tenant.snapshot, Tenant.restore, Tenant.run_in_session],
-    [Tenant.write_in_session, Tenant.write_in_session, Tenant.write_in_environment, Tenant.carry_on],
+    [Tenant.write_in_session, Tenant.write_in_session, Tenant.carry_on],
+    [Tenant.write_in_environment],
 ]
