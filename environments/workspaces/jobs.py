@@ -12,7 +12,7 @@ from environments.runtime.pod import Phase, Pod
 from environments.runtime.spec import FILE_SERVER, MAIN, UPDATER, PodRef, PodSpec
 from environments.runtime.storage import FIRST_REVISION
 from environments.snapshots import lifecycle as snapshots
-from environments.workspaces import progress, updates
+from environments.workspaces import updates
 from environments.workspaces.models import Environment
 from environments.workspaces.pods import updater_spec
 
@@ -35,7 +35,7 @@ def next_job(environment: Environment, pods: Sequence[Pod], *, is_read: bool = F
         is_needed = environment.needs_pod or environment.receiving
         return seed_job(environment.started_template, owner, environment.snapshot_id) if is_needed else None
     if update := environment.receiving:
-        return updater_spec(environment, update) if progress.has_files_to_send(update) else None
+        return updater_spec(environment, update) if updates.has_files_to_send(update) else None
     in_use = [PodRef(owner, FILE_SERVER, environment.revision)]
     in_use += [PodRef(owner, MAIN, environment.generation)] if environment.needs_pod else []
     if has_leftovers(environment) and all(pod.ref in in_use or pod.ref.role == "prune" for pod in pods):

@@ -48,12 +48,6 @@ def advance(environment: Environment, pods: Sequence[Pod], actor: str) -> None:
             enqueue(tasks.transfer, update.pk)
 
 
-def has_files_to_send(update: Update) -> bool:
-    """Return whether the new files are there, which those of a publish are only after a while."""
-    source = snapshots.find(update.snapshot_id)
-    return not (source and source.passing)
-
-
 def _move_to_template(environment: Environment, actor: str) -> None:
     with updates.holding(environment):
         template = environment.template

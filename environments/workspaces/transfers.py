@@ -13,7 +13,7 @@ from environments.runtime import current, seeds
 from environments.runtime.spec import UPDATER, PodRef
 from environments.snapshots import archives, restores
 from environments.snapshots import lifecycle as snapshots
-from environments.workspaces import progress, updates
+from environments.workspaces import updates
 from environments.workspaces.models import Environment, Update, environments
 from kimo.core.database import release_connection
 from kimo.core.errors import InvalidTransition, KimoError, Unavailable
@@ -24,7 +24,7 @@ ACTOR = "porter"
 def carry_out(update_id: str) -> None:
     """Do the update's present step, and record its outcome."""
     environment = environments().filter(last_update=update_id).first()
-    if not (environment and (update := environment.receiving) and progress.has_files_to_send(update)):
+    if not (environment and (update := environment.receiving) and updates.has_files_to_send(update)):
         return
     ref = PodRef(environment.owner, UPDATER, update.revision)
     for pod in current.workloads().list(environment.pk):

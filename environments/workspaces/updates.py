@@ -63,6 +63,12 @@ def begin(
     return update
 
 
+def has_files_to_send(update: Update) -> bool:
+    """Return whether the new files are there, which those of a publish are only after a while."""
+    source = snapshots.find(update.snapshot_id)
+    return not (source and source.passing)
+
+
 def stop_app(environment: Environment, update: Update, actor: str) -> None:
     """Now that the new files are there, have everything that could write to the workspace stopped."""
     with holding(environment):

@@ -140,6 +140,8 @@ def _verb(kind: Kind, name: str, verb: Verb) -> click.Command:
                 waiting.note_conflicts(update := answer["last_update"])
                 if update["state"] == "failed":
                     raise waiting.update_failure(update)
+            elif answer.get("state") == "failed" and answer.get("final_snapshot") and verb.destroys:
+                raise waiting.failure(answer)  # The snapshot that was asked for is not there.
             elif (
                 not (verb.destroys or method == "DELETE" or name == "cancel")
                 and waiting.state_of(answer) in waiting.FAILED

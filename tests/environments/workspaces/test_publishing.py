@@ -3,11 +3,13 @@
 import pytest
 
 from environments.control.kinds import registry
+from environments.runtime import current
+from environments.workspaces import jobs
 from tests.environments.workspaces.conftest import call
-from tests.support.api import Snapshot
+from tests.support.api import APP, Snapshot
 from tests.support.needs import on_local
-from tests.support.runtimes import reconcile
-from tests.support.waiting import later
+from tests.support.runtimes import reconcile, row_of
+from tests.support.waiting import eventually, later
 
 
 def publish(runtime, source, target, **body):
@@ -67,6 +69,16 @@ def test_a_delete_during_a_publish_leaves_nothing_behind(api, runtime, active, d
     assert (runtime.revisions(gone) or [], runtime.leftovers(gone.id)) == ([], [])
     assert target["publication"]["state"] == ("done" if deleted == "source" else "failed")
     assert call(other, "/file?name=new").text == "v2"
+
+
+def test_a_helper_that_is_made_late_does_not_bring_a_removed_workspace_back(api, runtime, active):
+    active.do("deploy", template=api.template(files=APP["files"] | {"new": ""})["name"])
+    helper = jobs.next_job(row_of(active), [])
+    active.delete(), runtime.settle(active, "deleted")
+    current.workloads().create(helper)
+    eventually(lambda: runtime.pod(active, helper.ref.role).is_running)
+    runtime.settle(active, "deleted")
+    assert (runtime.leftovers(active.id), list(runtime.store.glob(f"v1/{active.id}"))) == ([], [])
 
 
 @on_local
