@@ -48,10 +48,16 @@ def session_body(api: Api, body: Json) -> Json:
     """Return the body of a request for a session, with the default template if nothing gives it another."""
     body = _with_snapshot_id(api, body)
     has_origin = body.keys() & {"template", "snapshot_id", "restart_of"}
-    is_named_already = body.get("name") and targets.named(
-        api, KINDS["sessions"], body["name"], body.get("project")
+    return body if has_origin or _is_asleep(api, body) else {"template": DEFAULT_TEMPLATE, **body}
+
+
+def _is_asleep(api: Api, body: Json) -> bool:
+    """Return whether the body names a session whose files are kept, which then gives the template."""
+    found = (
+        targets.named(api, KINDS["sessions"], name, body.get("project")) if (name := body.get("name")) else []
     )
-    return body if has_origin or is_named_already else {"template": DEFAULT_TEMPLATE, **body}
+    final_id = found[0]["final_snapshot_id"] if found else None
+    return bool(final_id) and api.get(f"snapshots/{final_id}")["state"] not in ("deleting", "deleted")
 
 
 def _with_snapshot_id(api: Api, body: Json) -> Json:

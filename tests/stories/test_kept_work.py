@@ -34,6 +34,10 @@ def test_a_named_sandbox_is_woken_by_a_run_a_file_call_a_request_and_the_cli(sta
         expect(stack.api.post(f"{path}:terminate"), 200)  # Its files are still being saved.
         assert at_once(call, call) == ["mine\n"] * 2 if call is not calls[-1] else call() == "mine\n"
     assert len([each for each in stack.api.all("sessions") if each["name"] == name]) == len(calls) + 1
+    kimo("sessions", "terminate", name)
+    assert kimo.json("sessions", "create", "--name", name)["template"] == session["template"]
+    kimo("sessions", "terminate", name), kimo("sessions", "delete", name)
+    assert kimo.json("sessions", "create", "--name", name)["template"] == "base"
 
 
 @only_kubernetes

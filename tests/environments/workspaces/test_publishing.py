@@ -7,7 +7,7 @@ from environments.runtime import current
 from environments.workspaces import jobs
 from tests.environments.workspaces.conftest import call
 from tests.support.api import APP, Snapshot
-from tests.support.needs import on_local
+from tests.support.needs import on_kubernetes, on_local
 from tests.support.runtimes import reconcile, row_of
 from tests.support.waiting import eventually, later
 
@@ -71,6 +71,7 @@ def test_a_delete_during_a_publish_leaves_nothing_behind(api, runtime, active, d
     assert call(other, "/file?name=new").text == "v2"
 
 
+@on_kubernetes
 def test_a_helper_that_is_made_late_does_not_bring_a_removed_workspace_back(api, runtime, active):
     active.do("deploy", template=api.template(files=APP["files"] | {"new": ""})["name"])
     helper = jobs.next_job(row_of(active), [])
