@@ -1,4 +1,3 @@
-import io
 import json
 from typing import Any
 
@@ -10,7 +9,7 @@ from django.utils.html import format_html_join
 from environments.catalog import lifecycle, logs
 from environments.catalog.models import Template
 from environments.catalog.serializers import TemplateInput
-from kimo.core.api.parsing import JSONParser
+from kimo.core.api.parsing import parse_object
 from kimo.core.errors import Invalid
 from projects.access import Scope
 from projects.console import forms, trouble
@@ -42,7 +41,7 @@ class NewTemplate(forms.Creation):
 
     def body(self) -> dict[str, Any]:
         try:
-            return JSONParser().parse(io.BytesIO(self.cleaned_data["definition"].encode()))
+            return parse_object(self.cleaned_data["definition"].encode())
         except Invalid as error:
             raise Invalid.field("definition", error.message.replace("The body", "It")) from None
 

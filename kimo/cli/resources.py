@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 ROWS = 100
 FIRST_WAIT_S = 10
 DEFAULT_TEMPLATE = "base"
+ORIGINS = ("template", "snapshot_id", "restart_of")
 
 quiet_option = click.option("--quiet", "-q", is_flag=True, help="Print only ids.")
 
@@ -45,19 +46,9 @@ def group(kind: Kind) -> click.Group:
 
 
 def session_body(api: Api, body: Json) -> Json:
-    """Return the body of a request for a session, with the default template if nothing gives it another."""
+    """Return the body of a request for a session, with the default template unless a name may have one."""
     body = _with_snapshot_id(api, body)
-    has_origin = body.keys() & {"template", "snapshot_id", "restart_of"}
-    return body if has_origin or _is_asleep(api, body) else {"template": DEFAULT_TEMPLATE, **body}
-
-
-def _is_asleep(api: Api, body: Json) -> bool:
-    """Return whether the body names a session whose files are kept, which then gives the template."""
-    found = (
-        targets.named(api, KINDS["sessions"], name, body.get("project")) if (name := body.get("name")) else []
-    )
-    final_id = found[0]["final_snapshot_id"] if found else None
-    return bool(final_id) and api.get(f"snapshots/{final_id}")["state"] not in ("deleting", "deleted")
+    return body if body.keys() & {*ORIGINS, "name"} else {"template": DEFAULT_TEMPLATE, **body}
 
 
 def _with_snapshot_id(api: Api, body: Json) -> Json:
@@ -208,6 +199,8 @@ def _send(api: Api, method: str, path: str, options: Json, file: str | None, wai
     body = _with_env_files({**document.fields, **options} if document else options, document)
     body = session_body(api, body) if path == "sessions" else _with_snapshot_id(api, body)
     try:
+        if path == "sessions" and body.keys().isdisjoint(ORIGINS):
+            return _create_named_session(api, body)
         # A new object is answered at once, so that its id is known however the wait ends.
         return api.call(method, path, body or None, wait=FIRST_WAIT_S if wait and path not in KINDS else None)
     except Refusal as refusal:
@@ -217,6 +210,16 @@ def _send(api: Api, method: str, path: str, options: Json, file: str | None, wai
             raise
         complaints = (f"{fields.spelling(name)}: {' '.join(each)}" for name, each in refusal.fields.items())
         raise Failure("\n".join(complaints)) from None
+
+
+def _create_named_session(api: Api, body: Json) -> Json:
+    """Wake the name with its own template, or if it is not asleep, start it from the default one."""
+    try:
+        return api.call("POST", "sessions", body)
+    except Refusal as refusal:
+        if "template" not in refusal.fields:
+            raise
+    return api.call("POST", "sessions", body | {"template": DEFAULT_TEMPLATE})
 
 
 def _report(answers: list[Json], verb: str, quiet: bool) -> None:

@@ -49,7 +49,8 @@ def test_the_table_of_kinds_agrees_with_the_schema():
             route = verb.route.format(kind=kind.name, verb=name, object=f"{verb.of or kind.name}/{{id}}")
             found = operation(*route.split())
             if verb.fields:
-                assert {*verb.fields.lower().split()} <= properties(found["requestBody"]).keys()
+                sent = {*verb.fields.lower().split()} - {"env_file"}  # That is read into `secret_env`.
+                assert sent <= properties(found["requestBody"]).keys()
             if verb.columns:
                 assert {*verb.columns.split()} <= properties(found["responses"]["200"]).keys()
 
@@ -156,7 +157,7 @@ def test_a_file_gives_the_fields_of_any_kind(kimo, staff, tmp_path):
         ("sessions list --state asleep", 1, "Choose one of: pending"),
         ("sessions show ../keys", 1, "No session has"),
         ("templates show ..", 1, "No template has"),
-        (f"exec tpl-{'a' * 20} true", 125, "This takes sessions, environments"),
+        (f"exec tpl-{'a' * 20} true", 125, "This takes environments, sessions"),
         ("cp a b", 2, "One side"),
         ("cp x:../../etc/passwd .", 1, "outside the workspace"),
     ],

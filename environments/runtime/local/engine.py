@@ -36,6 +36,11 @@ class Bind(NamedTuple):
     read_only: bool
 
 
+def home_folder(binds: list[Bind]) -> str:
+    """Return a container's home: the first folder that is bound, which is its workspace if it has one."""
+    return next((bind.folder for bind in binds if bind.source.is_dir()), "/tmp")
+
+
 class Container(Protocol):
     """One run of one of a pod's commands."""
 
@@ -115,7 +120,7 @@ def variables(
     spec: PodSpec, program: Service, binds: list[Bind], host: str, ports: dict[str, int]
 ) -> dict[str, str]:
     """Return the variables that a command gets from its spec, in addition to those of its image."""
-    home = binds[0].folder if binds else "/tmp"
+    home = home_folder(binds)
     places = {bind.variable: bind.folder for bind in binds}
     places |= {variable: f"{home}/{path}" for variable, path in spec.paths.items()}
     secret = spec.secret_env if program == spec.main or program in spec.services else None

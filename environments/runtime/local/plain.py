@@ -16,7 +16,15 @@ from typing import Any
 import psutil
 
 from environments.runtime.local import stopping, trees
-from environments.runtime.local.engine import Bind, CannotPull, CannotStart, Streams, run_briefly, variables
+from environments.runtime.local.engine import (
+    Bind,
+    CannotPull,
+    CannotStart,
+    Streams,
+    home_folder,
+    run_briefly,
+    variables,
+)
 from environments.runtime.spec import BUILTIN_IMAGE, USUAL_PATH, PodSpec, Service
 from environments.runtime.workloads import Isolation, Outcome
 from kimo.core.orphans import Ledger, signal_group
@@ -94,7 +102,7 @@ class PlainSandbox:
         env = {name: _on_machine(value, binds) for name, value in env.items()}
         # A demo runs from Kimo's own copy, so that no other file of its workspace is imported.
         command = (sys.executable, "-I", str(self._demo)) if self._demo else program.command
-        options: dict[str, Any] = {"env": env, "cwd": binds[0].source if binds else "/tmp"}
+        options: dict[str, Any] = {"env": env, "cwd": home_folder(in_place)}
         try:
             process = await asyncio.create_subprocess_exec(
                 *command,

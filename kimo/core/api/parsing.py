@@ -19,18 +19,23 @@ class JSONParser(BaseParser):
     media_type = "application/json"
 
     def parse(self, stream: IO[bytes], media_type: str | None = None, parser_context: Any = None) -> Any:
-        raw = parser_context["request"]._request.body  # Django keeps this, for a view that is called again.
-        try:
-            # Given bytes, json finds the encoding itself and skips a BOM.
-            body = json.loads(raw, parse_constant=_refuse_constant) if raw.strip() else {}
-        except RecursionError:
-            raise Invalid(TOO_DEEP) from None
-        except ValueError as error:
-            raise Invalid(f"The body is not valid JSON: {error}.") from None
-        if not isinstance(body, dict):
-            raise Invalid("The body must be a JSON object.")
-        _check(body, MAX_DEPTH)
-        return body
+        # The stream can be read only once, and a view that has waited is called again.
+        return parse_object(parser_context["request"].body)
+
+
+def parse_object(raw: bytes) -> dict[str, Any]:
+    """Return the JSON object in `raw`. Raises Invalid if it is anything else, or cannot be stored."""
+    try:
+        # Given bytes, json finds the encoding itself and skips a BOM.
+        body = json.loads(raw, parse_constant=_refuse_constant) if raw.strip() else {}
+    except RecursionError:
+        raise Invalid(TOO_DEEP) from None
+    except ValueError as error:
+        raise Invalid(f"The body is not valid JSON: {error}.") from None
+    if not isinstance(body, dict):
+        raise Invalid("The body must be a JSON object.")
+    _check(body, MAX_DEPTH)
+    return body
 
 
 class AlwaysJSON(DefaultContentNegotiation):

@@ -17,7 +17,7 @@ from environments.runtime.local.containers.images import Image, Report
 from environments.runtime.local.containers.indexes import Indexes
 from environments.runtime.local.containers.network import PodNetwork
 from environments.runtime.local.disks import discard
-from environments.runtime.local.engine import Bind, CannotStart, Streams, variables
+from environments.runtime.local.engine import Bind, CannotStart, Streams, home_folder, variables
 from environments.runtime.spec import BUILTIN_IMAGE, USUAL_PATH, WORKSPACE_VARIABLE, PodSpec, Service
 
 if TYPE_CHECKING:
@@ -134,7 +134,7 @@ class ContainerSandbox(AsyncExitStack):
         if not (command := program.command or image.command):
             raise CannotStart("no command specified, by either the template or its image")
         env = self._variables(program, image, binds)
-        home = binds[0].folder if binds else "/tmp"
+        home = home_folder(binds)
         folder = self._working_folder(program, image, home)
 
         mounts.tmpfs(bundle, "mode=711")
@@ -189,7 +189,7 @@ class ContainerSandbox(AsyncExitStack):
         defaults |= dict.fromkeys(CERTIFICATE_VARIABLES if self._indexes.certificates else (), CERTIFICATES)
         defaults |= self._indexes.variables | image.env
         if binds and "NVM_DIR" not in defaults:  # nvm refuses to work with a prefix of anyone else's.
-            installed = f"{binds[0].folder}/.local"
+            installed = f"{home_folder(binds)}/.local"
             defaults.setdefault("NPM_CONFIG_PREFIX", installed)
             # Never ahead of an image's own programs, which may run as root while others write there.
             order = (f"{installed}/bin", defaults["PATH"])
