@@ -127,6 +127,47 @@ def test_an_environments_actions(stack, page, console):
 
 
 @only_local
+def test_an_environment_is_saved_restored_and_rolled_back(stack, page, console):
+    name = f"a{random_label(8)}"
+    stack.api.template(name=name, files=APP["files"] | {"page": "1", "notes": "1"})
+    environment = stack.api.environment(template=name, public=True).becomes("active")
+    console(address := f"workspaces/environment/{environment.id}/change/")
+    act(page, "Snapshot")
+    (snapshot,) = eventually(lambda: stack.api.all("snapshots", environment_id=environment.id, state="ready"))
+    stack.request(environment, "/file?name=notes", "PUT", content=b"mine")
+    stack.api.template(name=name, files=APP["files"] | {"page": "2", "notes": "2"})
+    environment.do("deploy?wait=60", template=name)
+
+    def serves(*texts):
+        files = (stack.request(environment, f"/file?name={each}").text for each in ("page", "notes"))
+        return environment["last_update"]["state"] == "done" and tuple(files) == texts
+
+    eventually(lambda: serves("2", "mine"))
+    console(address)
+    expect(page.locator(".kimo-facts")).to_contain_text("notes")
+    act(page, "Roll back")
+    eventually(lambda: serves("1", "mine"))
+    act(page, "Restore", snapshot_id=snapshot["id"])
+    eventually(lambda: serves("1", "1"))
+    console(address)
+    picture(page, "environment-updates")
+
+
+@only_local
+def test_an_ended_session_is_started_again_with_its_files(stack, page, console):
+    session = stack.session()
+    session.output("echo mine >work")
+    session.do("terminate"), session.becomes("stopped")
+    eventually(lambda: stack.api.all("snapshots", session_id=session.id, state="ready"))
+    console(f"sandboxes/session/{session.id}/change/")
+    picture(page, "session-ended")
+    act(page, "Start again")
+    (again,) = (each for each in stack.api.all("sessions", live=True) if each["restart_of"] == session.id)
+    assert again["id"] in page.url
+    assert stack.api.create(f"sessions/{again['id']}/runs?wait=60", command="cat work")["stdout"] == "mine\n"
+
+
+@only_local
 @needs_egress
 def test_jupyterlab_runs_a_cell_and_keeps_its_files(stack, page, package_index):
     package_index.add("jupyterlab")
