@@ -21,7 +21,9 @@ from environments.pools.models import Spare
 from environments.runs import queue
 from environments.runs.models import UNFINISHED, Run
 from environments.runtime import current
-from environments.runtime.storage import SESSIONS
+from environments.runtime.pod import Pod
+from environments.runtime.spec import MAIN
+from environments.sandboxes import restoring as sessions
 from environments.sandboxes.models import LONGEST_PAUSE, STARTED, Session
 from environments.snapshots import ledger
 from environments.snapshots.models import KEPT, Block, Snapshot
@@ -52,10 +54,10 @@ def catch_up(last_invoice: int = 0) -> list[str]:
         _renew_sessions()
         return [
             *_check_secret_key(),
-            *workspaces.follow(folders, actor=ACTOR),
+            *workspaces.follow(folders.environments, actor=ACTOR),
             *_follow_volumes(disks),
             *_follow_snapshots(lost),
-            *_unknown_sessions({pod.ref.owner.id for pod in pods if pod.ref.owner.kind == Session.kind}),
+            *sessions.follow(folders.sessions, _sessions_with(pods), actor=ACTOR),
             *payments.follow(attempts, actor=ACTOR),
         ]
 
@@ -130,9 +132,8 @@ def _charge(stored: Metered, *, only_if: bool) -> None:
         stored.follow_rate(now)
 
 
-def _unknown_sessions(ids: set[str]) -> Iterator[str]:
-    for session_id in sorted(ids - set(Session.objects.filter(pk__in=ids).values_list("pk", flat=True))):
-        yield f"The pod of {session_id} has no session, and ends when Kimo starts. Files stay in {SESSIONS}/."
+def _sessions_with(pods: Collection[Pod]) -> set[str]:
+    return {pod.ref.owner.id for pod in pods if (pod.ref.owner.kind, pod.ref.role) == (Session.kind, MAIN)}
 
 
 def _lost_blocks() -> list[Block]:

@@ -120,7 +120,7 @@ RULES = {
     "volumes.Volume": Rule(_ended("deleted", "error", due_at=None)),
     "catalog.Template": Rule(_ended("failed", due_at=None), first=_remove_sboms),
     "catalog.LogPiece": Rule(_before("template__changed_at", template__state="deprecated")),
-    "catalog.Context": Rule(contexts.unused_since, contexts.KEPT_UNUSED, first=contexts.remove_archives),
+    "catalog.Context": Rule(contexts.unneeded_since, contexts.KEPT_UNUSED, first=contexts.remove_archives),
     "nodes.Node": Rule(_ended("retired", due_at=None)),
     "webhooks.Delivery": Rule(_old_deliveries, webhooks.KEPT_FOR),
     "webhooks.Event": Rule(_old_events, webhooks.KEPT_FOR),
@@ -162,7 +162,7 @@ def forget_old() -> None:
     with postponed_by_outages("The removal of old updates"):
         # An environment and its latest updates protect each other.
         old = Environment.objects.filter(_old_environments(timezone.now() - HISTORY))
-        old.exclude(last_update=None).update(publication=None, last_update=None)
+        old.exclude(last_update=None, publication=None).update(publication=None, last_update=None)
     has_more = False
     for label, rule in RULES.items():
         try:

@@ -30,7 +30,8 @@ threads = ThreadPoolExecutor(2, "contexts")
 def check_room(organization_id: str, announced_bytes: int) -> None:
     if announced_bytes > MAX_BYTES:
         raise TooLarge(TOO_LARGE)
-    unused = Context.objects.filter(unused_since(timezone.now()), organization=organization_id)
+    is_used = _is_named(Q(context=OuterRef("digest")) | Q(archive=OuterRef("digest")))
+    unused = Context.objects.filter(~is_used, organization=organization_id)
     if unused.count() >= MAX_UNUSED:
         raise QuotaExceeded(
             f"An organization can have {MAX_UNUSED} contexts that no template uses. Each goes after a day."
@@ -59,21 +60,25 @@ def keep(organization_id: str, digest: str, field: str) -> None:
         raise Invalid.field(field, "There is no such context. Send the archive with PUT /contexts first.")
 
 
-def unused_since(moment: datetime) -> Q:
-    """A version that has failed keeps none."""
-    versions = Template.objects.exclude(state=Template.State.FAILED).alias(
-        context=KT("stored_definition__context"), archive=KT("stored_definition__archive")
-    )
-    names_it = Q(context=OuterRef("digest")) | Q(archive=OuterRef("digest"))
-    naming = versions.filter(names_it, organization=OuterRef("organization"))
-    return Q(~Exists(naming), touched_at__lte=moment)
+def unneeded_since(moment: datetime) -> Q:
+    """Return which contexts can be removed. A deprecated version has its archive's files in a snapshot."""
+    is_archive = Q(archive=OuterRef("digest")) & ~Q(state=Template.State.DEPRECATED)
+    return Q(~_is_named(Q(context=OuterRef("digest")) | is_archive), touched_at__lte=moment)
 
 
 def remove_archives(ids: list[int]) -> None:
-    old = Context.objects.filter(unused_since(timezone.now() - KEPT_UNUSED), pk__in=ids)
+    old = Context.objects.filter(unneeded_since(timezone.now() - KEPT_UNUSED), pk__in=ids)
     old.update(is_stored=False)  # From here on, no template can name one.
     for context in old.filter(is_stored=False):
         objects.delete(context.key)
+
+
+def _is_named(how: Q) -> Exists:
+    """Return whether a version that has not failed names the context in that way."""
+    versions = Template.objects.exclude(state=Template.State.FAILED).alias(
+        context=KT("stored_definition__context"), archive=KT("stored_definition__archive")
+    )
+    return Exists(versions.filter(how, organization=OuterRef("organization")))
 
 
 def _store(organization_id: str, digest: str, archive: Path) -> Context:

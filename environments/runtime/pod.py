@@ -93,6 +93,12 @@ class Pod(Struct, frozen=True, kw_only=True):
         return self.phase == Phase.RUNNING and bool(self.ip) and not (self.gone or self.crash_looping)
 
     @property
+    def has_run_command(self) -> bool:
+        """Whether its workspace is known to have been prepared, and a command to have started in it."""
+        has_exited = self.reason in CRASHES and not (self.start_error or self.terminating_since)
+        return not self.prelude_error and (self.phase == Phase.RUNNING or has_exited)
+
+    @property
     def in_trouble(self) -> bool:
         return not self.ready and (self.reason not in ROUTINE or self.restarts > 0)
 

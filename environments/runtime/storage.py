@@ -44,7 +44,7 @@ PRUNE = """for entry in [0-9]*; do
 done
 """
 SURVEY = """cd "$STORE"
-for entry in "$1"/*/[0-9]*; do [ ! -d "$entry" ] || echo "$entry"; done | tail -n "+$2" | head -n "$3"
+for entry in "$1"/*/[0-9]* "$2"/*; do [ ! -d "$entry" ] || echo "$entry"; done | tail -n "+$3" | head -n "$4"
 echo end
 """
 REMOVE = 'discard "$1"; discard "$1.part"'
@@ -105,9 +105,9 @@ class Storage:
         return self._job(PodRef(owner, "remove"), REMOVE, [folder], Mount("STORE", ""))
 
     def survey(self, owner: Owner, *, skipping: int, most: int) -> PodSpec:
-        """Print the path of each revision of each workspace, and then `end`."""
+        """Print the path of each environment's revisions and of each session's workspace, and then `end`."""
         everything = Mount("STORE", "", read_only=True)
-        return self._job(PodRef(owner, "survey"), SURVEY, [LAYOUT, skipping + 1, most], everything)
+        return self._job(PodRef(owner, "survey"), SURVEY, [LAYOUT, SESSIONS, skipping + 1, most], everything)
 
     def try_out(self, owner: Owner) -> PodSpec:
         """Write to a new volume. Most storage classes make one only when a pod first asks for it."""

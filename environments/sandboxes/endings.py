@@ -44,11 +44,13 @@ def close(
     Returns False if another writer came first.
     """
     is_kept = session.state != State.STOPPING and _keeps_files(session, cause)
-    # One that never ran has only the files that it was to begin with.
-    is_unchanged = not (session.started_at or session.taken_workspace_id)
+    # If nothing has run, or its workspace is lost, it has only the files that it was to begin with.
+    is_used = session.started_at or session.has_run_command or session.taken_workspace_id
+    is_unchanged = not is_used or session.workspace == Session.Workspace.REMOVED
     final_id = new_id(Snapshot.id_prefix) if is_kept and not is_unchanged else ""
     inherited_id = session.snapshot_id if is_kept and is_unchanged and session.restart_of else ""
-    conditions = (*where, Q(final_snapshot=session.final_snapshot, discards_files=session.discards_files))
+    as_read = ("final_snapshot", "discards_files", "has_run_command")
+    conditions = (*where, Q(**{name: getattr(session, name) for name in as_read}))
     if cause.reason == Reason.OOM and session.amend(*conditions, due_at=soon()):
         runs.fail_for_memory(session, actor)
     by: dict[str, Any] = {"reason": str(cause), "actor": actor, "cause": cause}
@@ -56,26 +58,27 @@ def close(
     if won and final_id:
         begin_final_snapshot(session, f"{session} has ended", actor)
     elif won and not session.final_snapshot_id:
-        release_earlier_snapshot(session)
+        release_snapshots_of_name(session)
     return won
 
 
 def begin_final_snapshot(session: Session, reason: str, actor: str, **settings: Any) -> Snapshot:
     """Create the snapshot that `final_snapshot_id` names. It is free unless it was asked for or is named."""
-    kept_for = KeptFor.OWNER if session.final_snapshot else KeptFor.NAME if session.name else KeptFor.RECOVERY
+    kept_for = KeptFor.NAME if session.has_name else KeptFor.RECOVERY
+    kept_for = KeptFor.OWNER if session.final_snapshot else kept_for
     origin = Snapshot.Origin.POD if session.workspace == Session.Workspace.IN_POD else Snapshot.Origin.STORE
     columns = {"trigger": Snapshot.Trigger.FINAL, "kept_for": kept_for, "origin": origin, **session.lineage}
-    columns |= settings | ({"kept_for": KeptFor.OWNER} if "expires_at" in settings else {})
+    columns |= {"target_id": session.line_id, **settings}
     return snapshots.begin(
         session.template, id=session.final_snapshot_id, reason=reason, actor=actor, **columns
     )
 
 
-def release_earlier_snapshot(session: Session) -> None:
-    """Stop keeping, and charging for, the snapshot in which the session's name has slept."""
+def release_snapshots_of_name(session: Session) -> None:
+    """Stop keeping, and charging for, the snapshots in which its name slept before this session."""
     if session.line_id and session.restart_of:
-        earlier = Session.objects.filter(pk=session.restart_of, line_id=session.line_id)
-        snapshots.release(Q(pk__in=earlier.values("final_snapshot_id")))
+        earlier = Q(created_at__lt=session.created_at)
+        snapshots.release(earlier & Q(target_id=session.line_id))
 
 
 def _keeps_files(session: Session, cause: Cause) -> bool:

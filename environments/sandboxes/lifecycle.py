@@ -134,19 +134,23 @@ def enter(session: Session, *, actor: str, touch: bool = True) -> None:
 
 
 def delete(session: Session, *, actor: str, final_snapshot: bool | None = None) -> None:
-    """End the session, or if it has ended, remove the files that were kept without its owner's asking."""
+    """End the session, or if it has ended, remove the files that were kept without its owner's asking.
+
+    It frees its name too, unless this call asks for a final snapshot, in which the name then sleeps.
+    """
     clock.catch_up(session, actor)
-    is_unasked = final_snapshot is False or (final_snapshot is None and not session.final_snapshot)
-    if (
-        is_unasked
-        and restarts.has_kept_files(session)
-        and saving.discard(session, "Deleted on request", actor)
-    ):
-        return
+    if not final_snapshot and restarts.has_kept_files(session):
+        is_unasked = final_snapshot is False or not session.final_snapshot
+        if (is_unasked and saving.discard(session, "Deleted on request", actor)) or session.has_name:
+            restarts.free_name(session)
+            return
     if final_snapshot is not None:
-        choice = {"final_snapshot": True} if final_snapshot else {"discards_files": True}
+        once = {"final_snapshot": True, "is_final_snapshot_once": not session.final_snapshot}
+        choice = once if final_snapshot else {"discards_files": True}
         session.insist(lambda: not session.takes_runs or session.amend(**choice))
     _end(session, Cause(Reason.CLIENT_DELETE, "Deleted on request"), actor)
+    if not final_snapshot:
+        restarts.free_name(session)
 
 
 def terminate(session: Session, *, actor: str, reason: str = "") -> None:

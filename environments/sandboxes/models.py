@@ -113,6 +113,8 @@ class Session(SecretVariables, Workplace):
     """What it began as."""
     final_snapshot = models.BooleanField(null=True, default=None)
     """None means that it takes a free one, unless it is deleted."""
+    is_final_snapshot_once = models.BooleanField(default=False, db_default=False)
+    """DELETE has set `final_snapshot`, so the sessions that carry on from it do not inherit that."""
     discards_files = models.BooleanField(default=False, db_default=False)
     """Its owner or staff have said, at or after its end, that nothing of it is to be kept."""
     name = models.CharField(max_length=100, blank=True, default="", db_default="")
@@ -147,6 +149,8 @@ class Session(SecretVariables, Workplace):
     )
     taken_workspace_id = models.CharField(max_length=32, blank=True, default="", db_default="")
     """The folder of an earlier session, if it has taken that over in the place of a snapshot."""
+    has_run_command = models.BooleanField(default=False, db_default=False)
+    """Whether its template's command has started, which may write files before the session is running."""
     workspace_kept_until = models.DateTimeField(null=True)
     """Set when its final snapshot has failed."""
     pending_end = models.JSONField(null=True)

@@ -29,8 +29,9 @@ def follow_snapshot(instance: Snapshot, change: Change, **_: Any) -> None:
 
 @receiver(changed, sender=Session)
 def release_snapshot_of_name(instance: Session, change: Change, **_: Any) -> None:
-    if (change.source, change.target) == (Session.State.PROVISIONING, Session.State.RUNNING):
-        endings.release_earlier_snapshot(instance)
+    has_own_files = change.target == Session.State.RUNNING or instance.has_run_command
+    if change.source == Session.State.PROVISIONING and has_own_files:
+        endings.release_snapshots_of_name(instance)
 
 
 @receiver(used, sender=Session)

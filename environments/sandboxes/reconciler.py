@@ -82,6 +82,8 @@ def heed_facts(session: Session, actor: str) -> None:
 
 
 def _provision(session: Session, pod: Pod | None, node: Node | None, actor: str) -> None:
+    if pod and pod.has_run_command and not session.definition.runs_nothing:
+        session.note(has_run_command=True)
     try:
         if pod is None:
             current.workloads().create(session_spec(session))

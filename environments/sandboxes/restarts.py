@@ -5,6 +5,7 @@ from typing import Any
 from django.db.models import Q
 
 from billing.tiers import get_tier
+from environments.sandboxes.endings import release_snapshots_of_name
 from environments.sandboxes.models import Session, sessions
 from environments.snapshots import lifecycle as snapshots
 from environments.snapshots.models import BEING_SAVED, Snapshot
@@ -57,6 +58,7 @@ def inherited_settings(earlier: Session) -> dict[str, Any]:
     """Return the defaults that a new session takes from the earlier one."""
     settings = {name: getattr(earlier, name) for name in INHERITED}
     settings |= {"template": earlier.template_id, "restart_of": earlier.pk}
+    settings |= {"final_snapshot": None} if earlier.is_final_snapshot_once else {}
     return settings | {"name": earlier.name if earlier.has_name else ""}
 
 
@@ -91,6 +93,13 @@ def take_name(session: Session, earlier: Session | None) -> None:
     if holder:
         holder.amend(has_name=False)
     session.has_name, session.line_id = True, holder.line_id if holder and holder == earlier else session.pk
+
+
+def free_name(session: Session) -> None:
+    """Make the session's name mean nothing, so that no call starts it again, and nothing is kept for it."""
+    if session.has_name:
+        session.insist(lambda: session.amend(has_name=False))
+        release_snapshots_of_name(session)
 
 
 def _held(project: Project, which: Q) -> Session | None:

@@ -10,10 +10,11 @@ from itertools import islice
 from typing import IO
 
 import zstandard
+from django.db.models import Q
 from pyfastcdc import FastCDC
 
 from environments.snapshots import ledger
-from environments.snapshots.models import Block, Snapshot
+from environments.snapshots.models import Block, Snapshot, Use
 from kimo.core import objects
 from kimo.core.errors import KimoError
 from kimo.core.leases import LeaseLost
@@ -61,10 +62,17 @@ def write(snapshot: Snapshot, stream: str, source: IO[bytes]) -> int:
     return checksum
 
 
-def read(snapshot: Snapshot, stream: str) -> Iterator[bytes]:
-    """Each block is checked against its hash before any of it is given out."""
-    uses = snapshot.uses.filter(stream=stream).select_related("block").order_by("position")
-    return _read(snapshot, [use.block for use in uses])
+def read(snapshot: Snapshot) -> list[Iterator[bytes]]:
+    """Return its entries and its content. Each block is checked against its hash before it is given out."""
+    uses = list(snapshot.uses.select_related("block").order_by("position"))
+    # Asked afterwards, since a snapshot whose uses have been removed would read as an empty one.
+    is_whole = Q(state=Snapshot.State.READY) | Q(state=Snapshot.State.DELETING, holds__isnull=False)
+    if not Snapshot.objects.filter(is_whole, pk=snapshot.pk).exists():
+        raise Damaged(f"The snapshot {snapshot.pk} has been deleted.")
+    return [
+        _read(snapshot, [use.block for use in uses if use.stream == stream])
+        for stream in (Use.Stream.ENTRIES, Use.Stream.CONTENT)
+    ]
 
 
 def collect(snapshot: Snapshot) -> None:

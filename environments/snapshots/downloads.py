@@ -9,7 +9,7 @@ from environments.guest.answers import TreeEntry
 from environments.guest.program import sparse
 from environments.runtime.spec import USER_ID
 from environments.snapshots import blocks, trees
-from environments.snapshots.models import Snapshot, Use
+from environments.snapshots.models import Snapshot
 
 PIECE_BYTES = 2**20
 TYPES = {"file": tarfile.REGTYPE, "folder": tarfile.DIRTYPE, "link": tarfile.SYMTYPE, "twin": tarfile.LNKTYPE}
@@ -17,7 +17,7 @@ TYPES = {"file": tarfile.REGTYPE, "folder": tarfile.DIRTYPE, "link": tarfile.SYM
 
 def as_tar(snapshot: Snapshot) -> Iterator[bytes]:
     """Return the archive in pieces. The database is used now, and later only to report a damaged block."""
-    entries, content = (blocks.read(snapshot, stream) for stream in (Use.Stream.ENTRIES, Use.Stream.CONTENT))
+    entries, content = blocks.read(snapshot)
     return _joined(_members(trees.entries_in(entries), Content(content)))
 
 

@@ -8,13 +8,14 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
 from django.db import transaction
-from django.db.models import Case, Exists, OuterRef, QuerySet, Subquery, Sum, When
+from django.db.models import Case, Exists, OuterRef, Q, QuerySet, Subquery, Sum, When
 from django.utils import timezone
 
-from environments.snapshots.models import KEPT, Block, Snapshot, Use
+from environments.snapshots.models import KEPT, KEPT_FOR_FREE, Block, Snapshot, Use
 from kimo.core import counters
 
 State = Block.State
+BY_FREE_SNAPSHOT = Q(snapshot__kept_for__in=KEPT_FOR_FREE)
 
 
 def enter(snapshot: Snapshot, stream: str, first: int, chunks: Sequence[tuple[str, int]]) -> list[Block]:
@@ -63,18 +64,22 @@ def abandon_unconfirmed(snapshot: Snapshot) -> None:
 
 
 def release(snapshot: Snapshot) -> None:
-    """Each of its blocks goes to the oldest other snapshot that uses it, a ready one first, or is doomed."""
+    """Give each of its blocks to another snapshot that uses it, or if none does, doom it."""
     with _ledger_of(snapshot):
         snapshot.uses.all().delete()
-        users = Use.objects.filter(block=OuterRef("pk"))
-        heirs = users.order_by(
-            Case(When(snapshot__state=Snapshot.State.READY, then=0), default=1), "snapshot__created_at"
-        )
-        shared, heir = snapshot.blocks.filter(Exists(users)), Subquery(heirs.values("snapshot")[:1])
-        payers = set(shared.values_list(heir, flat=True).distinct())
-        shared.update(payer=heir)
+        _hand_over(snapshot.blocks.all(), Use.objects.all())
         snapshot.blocks.update(state=State.DOOMED)
-        _follow_charges(payers)
+
+
+def move_charges_from_free(snapshot: Snapshot) -> None:
+    """Of the blocks that it uses, give those of a free snapshot to one that is paid for, where one uses them.
+
+    Otherwise the free snapshot of a name that has woken would cover its next one, and so on for ever.
+    """
+    with _ledger_of(snapshot):
+        used = Block.objects.filter(KEPT, pk__in=snapshot.uses.values("block"))
+        paid = Use.objects.filter(snapshot__state__in=(Snapshot.State.UPLOADING, Snapshot.State.READY))
+        _hand_over(used.filter(payer__kept_for__in=KEPT_FOR_FREE), paid.exclude(BY_FREE_SNAPSHOT))
 
 
 def report_damage(block: Block) -> bool:
@@ -95,6 +100,18 @@ def _ledger_of(snapshot: Snapshot) -> Iterator[None]:
         counters.hold(f"blocks/{snapshot.organization_id}")
         snapshot.hold_row()
         yield
+
+
+def _hand_over(blocks: QuerySet[Block], uses: QuerySet[Use]) -> None:
+    """Charge each block that has one of these uses to the oldest of them: a ready, paid one first."""
+    users = uses.filter(block=OuterRef("pk"))
+    is_ready = Q(snapshot__state=Snapshot.State.READY)
+    rank = Case(When(is_ready & ~BY_FREE_SNAPSHOT, then=0), When(is_ready, then=1), default=2)
+    heir = Subquery(users.order_by(rank, "snapshot__created_at").values("snapshot")[:1])
+    shared = blocks.filter(Exists(users))
+    if payers := set(shared.values_list(heir, flat=True).distinct()):
+        shared.update(payer=heir)
+        _follow_charges(payers)
 
 
 def _follow_charges(payers: Collection[str]) -> None:

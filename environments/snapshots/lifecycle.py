@@ -46,7 +46,7 @@ def change(snapshot: Snapshot, **columns: str | datetime | None) -> None:
         _refuse_if_a_templates(snapshot)
         if snapshot.state not in (State.CREATING, State.UPLOADING, State.READY) or snapshot.has_expired():
             raise InvalidTransition(f"This snapshot cannot be changed: it is {_condition(snapshot)}.")
-        due = {"due_at": columns["expires_at"]} if "expires_at" in columns and not snapshot.passing else {}
+        due = {"due_at": soon()} if "expires_at" in columns else {}
         return snapshot.amend(**columns, **due) if columns else True
 
     snapshot.insist(attempt)
@@ -81,9 +81,8 @@ def release(which: Q) -> None:
     """Stop keeping these snapshots for a name or a rollback. They are then free, and soon expire."""
     rows = Snapshot.objects.filter(which, kept_for__in=(KeptFor.NAME, KeptFor.ROLLBACK))
     for snapshot in rows.select_for_update(no_key=True).order_by("pk"):
-        expires_at = timezone.now() + RECOVERY_PERIOD
-        due = {"due_at": expires_at} if snapshot.state == State.READY else {}
-        snapshot.amend(kept_for=KeptFor.RECOVERY, expires_at=expires_at, **due)
+        due = {"due_at": soon()} if snapshot.state == State.READY else {}
+        snapshot.amend(kept_for=KeptFor.RECOVERY, expires_at=timezone.now() + RECOVERY_PERIOD, **due)
 
 
 @transaction.atomic

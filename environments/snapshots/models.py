@@ -23,6 +23,7 @@ BLOCK_FORMAT = 1
 RECOVERY_PERIOD = timedelta(days=3)
 BEING_SAVED = ("creating", "uploading")
 ENDED_STATES = ("deleted", "error")
+KEPT_FOR_FREE = ("rollback", "recovery")
 
 
 class Snapshot(Metered, Leased):
@@ -81,7 +82,7 @@ class Snapshot(Metered, Leased):
     kept_for = models.CharField(max_length=16, choices=KeptFor, default=KeptFor.OWNER, db_default="owner")
     origin = models.CharField(max_length=16, choices=Origin, default=Origin.POD, db_default="pod")
     target_id = models.CharField(max_length=32, blank=True, db_default="", default="", db_collation="C")
-    """The environment that it was published to."""
+    """Whom it is kept for: the environment that it was published to, or the `line_id` of a named session."""
     delivered_snapshot_id = models.CharField(max_length=32, blank=True, db_default="", default="")
     """For an environment's: what had last been published to that, unless it had its template's files."""
 
@@ -106,7 +107,11 @@ class Snapshot(Metered, Leased):
             models.Index(fields=["-created_at", "-id"], name="snapshot_list"),
             models.Index(fields=["organization", "-created_at", "-id"], name="snapshot_by_org"),
             models.Index(fields=["source_id"], name="snapshot_by_source"),
-            models.Index(fields=["target_id"], condition=Q(kept_for="rollback"), name="snapshot_by_target"),
+            models.Index(
+                fields=["target_id"],
+                condition=Q(kept_for__in=("name", "rollback")),
+                name="snapshot_by_target",
+            ),
             models.Index(
                 fields=["organization", "created_at"], condition=Q(state="creating"), name="snapshot_queue"
             ),
@@ -171,7 +176,7 @@ class Snapshot(Metered, Leased):
     @property
     def is_free(self) -> bool:
         """Whether nobody has asked for it to be kept. A template's starting snapshot is free too."""
-        return not self.project_id or self.kept_for in (self.KeptFor.ROLLBACK, self.KeptFor.RECOVERY)
+        return not self.project_id or self.kept_for in KEPT_FOR_FREE
 
     @property
     def is_counted(self) -> bool:

@@ -39,6 +39,10 @@ def reconcile(snapshot: Snapshot) -> None:
     if snapshot.state == State.READY and snapshot.has_expired():
         unchanged = Q(expires_at=snapshot.expires_at)
         snapshot.move(Snapshot.delete_data, unchanged, reason="It has expired", actor=ACTOR)
+    elif snapshot.state == State.READY and snapshot.due_at != snapshot.expires_at:  # `kept_for` has changed.
+        ledger.move_charges_from_free(snapshot)
+        unchanged = Q(expires_at=snapshot.expires_at, kept_for=snapshot.kept_for)
+        snapshot.amend(unchanged, due_at=snapshot.expires_at)
     if snapshot.state in (State.DELETING, State.ERROR) and snapshot.due_at and not snapshot.holds.exists():
         with removals.one(snapshot.organization_id):
             _remove(snapshot)
@@ -110,6 +114,7 @@ def _upload(snapshot: Snapshot, folder: Path) -> None:
     if checksums != snapshot.spooled["checksums"]:
         _fail(snapshot, "Its capture was damaged in KIMO_SPOOL, before it was uploaded")
         return
+    ledger.move_charges_from_free(snapshot)
     # If its expiry has been moved meanwhile, the next attempt has nothing left to write.
     unchanged = Q(expires_at=snapshot.expires_at, kept_for=snapshot.kept_for)
     size = ledger.stored_bytes(snapshot)

@@ -18,7 +18,7 @@ from environments.guest.client import Guest
 from environments.guest.link import Link, Unreachable
 from environments.runtime import current
 from environments.snapshots import blocks, trees
-from environments.snapshots.models import FORMAT, Snapshot, Use
+from environments.snapshots.models import FORMAT, Snapshot
 from kimo.core.database import release_connection
 from kimo.core.errors import InvalidTransition
 from kimo.core.leases import Slots
@@ -67,9 +67,9 @@ def frames_of(snapshot: Snapshot | None) -> Iterator[Frame]:
     if snapshot is None or snapshot.format > FORMAT:
         yield Answer("invalid", "Its snapshot is gone, or was made by a later version of Kimo."), b""
         return
-    streams = [blocks.read(snapshot, stream) for stream in (Use.Stream.ENTRIES, Use.Stream.CONTENT)]
-    release_connection()
     try:
+        streams = blocks.read(snapshot)
+        release_connection()
         yield from trees.parts(*streams)
     except blocks.Damaged as damage:
         yield Answer("invalid", damage.message), b""

@@ -59,7 +59,8 @@ def roll_back(environment: Environment, *, actor: str, replace: bool = False) ->
         if not earlier:
             raise InvalidTransition(f"{environment} has no earlier version that has become ready.")
         columns = {"cause": Cause.ROLLBACK, "replace": replace, **earlier[0]._asdict()}
-        updates.begin(environment, reason="Rolling back", actor=actor, **columns)
+        variables = updates.good_variables(environment)
+        updates.begin(environment, reason="Rolling back", actor=actor, variables=variables, **columns)
 
 
 def publish(source: Environment, to: str, *, actor: str, replace: bool = False) -> Environment:

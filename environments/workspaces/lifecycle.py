@@ -230,6 +230,8 @@ def _columns(environment: Environment, settings: dict[str, Any]) -> Columns:
     if "snapshot_every_s" in columns:
         every_s = columns["snapshot_every_s"]
         columns["next_snapshot_at"] = every_s and timezone.now() + timedelta(seconds=every_s)
+    if columns.keys() & {"env", "secret_env"}:  # No rollback is to undo this.
+        columns["sealed_good_variables"] = ""
     if "secret_env" in columns:
         columns["sealed_secret_env"] = crypto.seal(columns.pop("secret_env"), environment.pk)
     return columns

@@ -18,6 +18,7 @@ DEFAULT_TTL_S = 900.0
 DEFAULT_SNAPSHOT_KEEP = 7
 KEPT_VERSIONS = 10
 PUBLICATION = "publication"
+UNKNOWN_FILES = "unknown"
 LIVE = ~Q(state="deleted")
 
 
@@ -63,7 +64,12 @@ class Environment(SecretVariables, Workplace):
     started_template = models.ForeignKey(Template, models.PROTECT, related_name="+")
     """The version that it runs, and whose files it has. It gets `template` at its next start."""
     delivered_snapshot_id = models.CharField(max_length=32, blank=True, default="", db_default="")
-    """The files that were last published to it, unless a template's have been delivered since."""
+    """The files that were last published to it, unless a template's have been delivered since.
+
+    It is UNKNOWN_FILES if a restore from a backup has found that it was updated since that was made.
+    """
+    sealed_good_variables = models.TextField(blank=True, default="", db_default="")
+    """Its `env` and `secret_env` from before the deploys that have changed them and not become ready yet."""
     good_versions = models.JSONField(default=list, db_default=[])
     """The latest Versions with which it has become ready, oldest first."""
     busy: Any = models.JSONField(null=True)
@@ -116,7 +122,8 @@ class Environment(SecretVariables, Workplace):
     @transition(state, source=State.STARTING, target=State.ACTIVE)
     def activate(self, pod: Pod) -> Columns:
         earlier = [each for each in self.good_versions if Version(*each) != self.version]
-        return {**route_to(pod), "last_logs": "", "good_versions": [*earlier, self.version][-KEPT_VERSIONS:]}
+        good = {"good_versions": [*earlier, self.version][-KEPT_VERSIONS:], "sealed_good_variables": ""}
+        return {**route_to(pod), "last_logs": "", **good}
 
     @transition(state, source=State.STARTING, target=State.FAILED)
     def fail(self, last_logs: str = "") -> Columns:
@@ -143,7 +150,7 @@ class Environment(SecretVariables, Workplace):
     )
     def remove(self) -> Columns:
         # A seed may be under way, so there may be something to remove.
-        forgotten = {"sealed_secret_env": "", "next_snapshot_at": None}
+        forgotten = {"sealed_secret_env": "", "sealed_good_variables": "", "next_snapshot_at": None}
         return {**self._unrouted(), **forgotten, "revision": max(self.revision, 1)}
 
     def next_generation(self) -> Columns:
@@ -244,7 +251,7 @@ class Update(StateMachine):
     """The new files. Empty means those of `template`."""
     replace = models.BooleanField(default=False, db_default=False)
     sealed_variables = models.TextField(blank=True, default="", db_default="")
-    """The `env` and `secret_env` that the environment is to get. Once it has them, those that it had."""
+    """The `env` and `secret_env` that the environment is to get."""
     revision = models.PositiveIntegerField()
 
     undo_snapshot_id = models.CharField(max_length=32, blank=True, default="", db_default="")
@@ -259,7 +266,7 @@ class Update(StateMachine):
 
     @transition(state, source=State.COPYING, target=State.STARTING)
     def start(self, **outcome: Any) -> Columns:
-        return outcome
+        return {**outcome, "sealed_variables": ""}
 
     @transition(state, source=[State.COPYING, State.STARTING], target=State.DONE)
     def finish(self, **outcome: Any) -> Columns:

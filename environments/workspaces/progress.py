@@ -27,9 +27,10 @@ State, Cause, Step = Environment.State, Update.Cause, Update.Step
 def advance(environment: Environment, pods: Sequence[Pod], actor: str) -> None:
     """Take the next step of the environment's update, or begin the one that a new template needs."""
     update = environment.last_update
-    if not (update and update.passing):
-        if environment.is_held_for_update and environment.revision:
-            _move_to_template(environment, actor)
+    if environment.is_held_for_update and environment.revision and not environment.receiving:
+        _move_to_template(environment, actor)
+    elif not (update and update.passing):
+        return
     elif environment.state == State.DELETED:
         updates.fail(environment, update, "The environment was deleted", actor)
     elif update.state == Update.State.STARTING:
@@ -64,9 +65,8 @@ def _problem_with_files(update: Update) -> str:
     source = snapshots.find(update.snapshot_id)
     if source and source.state == Snapshot.State.ERROR:
         return f"The snapshot of {update.source or 'its files'} failed. {source.reason}"
-    is_gone = (
-        source.state == Snapshot.State.DELETED if source else update.snapshot_id or not update.template_id
-    )
+    is_deleted = source and source.state in (Snapshot.State.DELETING, Snapshot.State.DELETED)
+    is_gone = is_deleted if source else update.snapshot_id or not update.template_id
     return "Its files are no longer kept" if is_gone else ""
 
 

@@ -5,6 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import suppress
+from typing import NamedTuple
 
 from django.conf import settings
 
@@ -12,8 +13,9 @@ from environments.control import pods as pod_steps
 from environments.runtime import current
 from environments.runtime.pod import Phase
 from environments.runtime.spec import Owner, PodSpec
+from environments.runtime.storage import FIRST_REVISION, SESSIONS
 from environments.runtime.workloads import RuntimeUnavailable
-from environments.workspaces.models import LIVE, Environment, Update, environments
+from environments.workspaces.models import LIVE, UNKNOWN_FILES, Environment, Update, environments
 from kimo.core.deadlines import soon
 from kimo.core.ids import new_id
 
@@ -21,27 +23,35 @@ from kimo.core.ids import new_id
 PAGE = 20_000
 RUNTIME_PATIENCE_S = 20
 ENTRY = re.compile(r"^\w+/([^/\n]+)/([0-9]{1,9}(?:\.part)?)$", re.M)
+SESSION_ENTRY = re.compile(rf"^{SESSIONS}/([\w-]+)$", re.M)
 
-Survey = dict[str, list[str]]
-"""The names of the folders in each workspace's, by its owner's id."""
+
+class Survey(NamedTuple):
+    """What is on the shared volume."""
+
+    environments: dict[str, list[str]]
+    """The names of each one's revisions, by its id."""
+    sessions: set[str]
+    """The ids of their workspaces."""
 
 
 def survey() -> Survey:
     _wait_for_runtime()
-    found: Survey = defaultdict(list)
+    found = Survey(defaultdict(list), set())
     lines = 0
     while lines % PAGE == 0:
         owner = Owner(Environment.kind, new_id(Environment.id_prefix), "")
         listing = _output_of(current.storage().survey(owner, skipping=lines, most=PAGE))
         for owner_id, name in ENTRY.findall(listing):
-            found[owner_id].append(name)
+            found.environments[owner_id].append(name)
+        found.sessions.update(SESSION_ENTRY.findall(listing))
         if not (more := len(listing.splitlines()) - 1):
             break
         lines += more
-    return dict(found)
+    return found
 
 
-def follow(found: Survey, *, actor: str) -> Iterator[str]:
+def follow(found: dict[str, list[str]], *, actor: str) -> Iterator[str]:
     """Yields what an operator should know."""
     for environment in environments().filter(LIVE):
         names = found.get(environment.pk, [])
@@ -65,6 +75,10 @@ def _follow(environment: Environment, names: Collection[str], actor: str) -> Non
             environment.amend(template_id=update.template_id, started_template_id=update.template_id)
     if revision != environment.revision and environment.revision and environment.needs_pod:
         environment.move(Environment.suspend, **by)
+    if environment.revision and not revision:
+        environment.amend(snapshot_id="", delivered_snapshot_id="")
+    elif revision != environment.revision and max(revision, environment.revision) > FIRST_REVISION:
+        environment.amend(delivered_snapshot_id=UNKNOWN_FILES)
     last = max([environment.last_revision, *(int(name.removesuffix(".part")) for name in names)])
     if (revision, last, last) != (
         environment.revision,

@@ -53,6 +53,8 @@ def begin(
         raise InvalidTransition(f"The files of {environment} are being updated. Wait for that to end.")
     if (earlier := environment.last_update) and earlier.passing:
         earlier.move(Update.fail, reason="Another update began before it was ready", actor=actor)
+        if earlier.replace and columns.get("replace") and earlier.cause == columns["cause"] == Cause.DEPLOY:
+            columns["undo_snapshot_id"] = earlier.undo_snapshot_id  # The last files that are known to work.
     update = Update(id=new_id(Update.id_prefix), target=environment, **columns)
     update.revision = environment.last_revision + 1
     update.sealed_variables = crypto.seal(variables, update.pk) if variables else ""
@@ -95,7 +97,9 @@ def commit(environment: Environment, update: Update, applied: Applied, actor: st
         outcome: Columns = {"conflicts": applied.conflicts, "conflict_count": applied.conflict_count}
         columns = {"revision": update.revision, "due_at": soon(), **_version_columns(environment, update)}
         if update.sealed_variables:
-            outcome["sealed_variables"] = crypto.seal(variables_of(environment), update.pk)
+            good = good_variables(environment) or variables_of(environment)
+            is_on_trial = update.cause == Cause.DEPLOY
+            columns["sealed_good_variables"] = crypto.seal(good, environment.pk) if is_on_trial else ""
             columns |= _variable_columns(environment, crypto.unseal(update.sealed_variables, update.pk))
         environment.amend(**columns | (environment.next_generation() if environment.needs_pod else {}))
         environment.last_update = update
@@ -152,6 +156,12 @@ def variables_of(environment: Environment) -> Variables:
     return {"env": environment.env, "secret_env": environment.secret_env}
 
 
+def good_variables(environment: Environment) -> Variables | None:
+    """Return the variables to go back to, if a deploy has changed them since it last became ready."""
+    sealed = environment.sealed_good_variables
+    return crypto.unseal(sealed, environment.pk) if sealed else None
+
+
 def usable_versions(environment: Environment) -> list[Version]:
     """Return the versions with which it has become ready and whose files are still there, newest first."""
     versions = [Version(*each) for each in reversed(environment.good_versions)]
@@ -183,6 +193,8 @@ def _version_columns(environment: Environment, update: Update) -> Columns:
         columns["started_template_id"] = update.template_id
         # A version that was asked for during the update is still to come.
         columns |= {} if update.cause == Cause.TEMPLATE else {"template_id": update.template_id}
+    elif update.cause == Cause.PUBLISH:  # A move that came after it would take the published files away.
+        columns["started_template_id"] = environment.template_id
     reached, versions = [update.template_id, delivered_id], environment.good_versions
     if update.cause == Cause.ROLLBACK and reached in versions:  # The next rollback goes further back.
         columns["good_versions"] = versions[: versions.index(reached) + 1]
@@ -203,7 +215,7 @@ def _way_back(environment: Environment, update: Update) -> dict[str, Any] | None
         Update.State.STARTING,
     ) or environment.state == State.DELETED:
         return None
-    variables = crypto.unseal(update.sealed_variables, update.pk) if update.sealed_variables else None
+    variables = good_variables(environment)
     if update.replace and (undo := snapshots.find(update.undo_snapshot_id)):
         restore = {"cause": Cause.RESTORE, "snapshot_id": undo.pk, "replace": True}
         return {**restore, "template_id": undo.template_id, "variables": variables}

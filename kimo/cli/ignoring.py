@@ -1,5 +1,6 @@
 """Which files of a folder are sent, going by .gitignore and .dockerignore, and which are left out."""
 
+import os
 import posixpath
 import re
 from collections.abc import Collection
@@ -75,7 +76,7 @@ def select(folder: Path, *, root: Path | None = None, secrets: Collection[Path] 
             elif path in named:
                 reason = ""
             else:
-                reason = "secrets" if path in hidden else _default_reason(path, git, is_folder)
+                reason = "secrets" if _is_secret(path, hidden) else _default_reason(path, git, is_folder)
                 is_inside_named = any(each in named for each in path.parents)
                 reason = reason or (
                     "its folder" if is_parent_left_out and not (rule or is_inside_named) else ""
@@ -90,12 +91,16 @@ def select(folder: Path, *, root: Path | None = None, secrets: Collection[Path] 
     return selection
 
 
+def _is_secret(path: Path, hidden: Collection[Path]) -> bool:
+    """Return whether the path is, or is a link to, one of `hidden` or a file with a name such as .env."""
+    real = Path(os.path.realpath(path)) if path.is_symlink() else path
+    return real in hidden or any(SECRETS.fullmatch(each.name) for each in (path, real))
+
+
 def _default_reason(path: Path, git: list[GitRules], is_folder: bool) -> str:
     """Return why a path that .dockerignore does not exclude is left out, or nothing if it is sent."""
     if path.name == ".git" or path.name in CLUTTER:
         return "always"
-    if SECRETS.fullmatch(path.name):
-        return "secrets"
     if not (is_folder or path.is_symlink() or path.is_file()):
         return "not a file"
     for folder, spec in reversed(git):  # The nearest .gitignore that has a say decides.

@@ -1,5 +1,6 @@
 """With PostgreSQL's own programs. What a restore does to invoices is tested with the payments."""
 
+import shutil
 import sys
 
 import httpx
@@ -15,7 +16,7 @@ from environments.workspaces import restoring as workspaces
 from kimo.core import crypto, redis
 from tests.environments.snapshots.folders import stored_objects
 from tests.support import backups
-from tests.support.api import PLAIN, Api, Environment
+from tests.support.api import PLAIN, Api, Environment, Session
 from tests.support.needs import on_local
 from tests.support.runtimes import reconcile, row_of
 from tests.support.waiting import eventually, later
@@ -145,7 +146,7 @@ def test_what_was_deleted_since_is_named_and_free_and_what_was_prolonged_stays(
             f"The workspace of {environment.id} is missing",
             f"The disk of {volume.id} is missing",
             f"The snapshot {deleted.id} lacks blocks",
-            f"The pod of {newer.id} has no session",
+            f"The session {newer.id} has no row",
         ):
             assert words in said
         reconcile(prolonged)
@@ -165,3 +166,21 @@ def test_without_the_runtime_nothing_is_changed(api, settings, monkeypatch, tmp_
     with pytest.raises(CommandError, match=r"node cannot be reached.*Nothing has been changed"):
         backups.restored()
     current.workloads.cache_clear()
+
+
+def test_a_name_whose_workspace_is_lost_wakes_from_the_snapshot_that_it_began_as(api, staff, runtime):
+    def sleep(session):
+        staff.post(f"{session.path}:terminate"), runtime.settle(session, "stopped")
+
+    def wake():
+        return runtime.settle(Session(api, api.post("sessions/agent:wake").json()), "running")
+
+    runtime.output(first := runtime.session(api, name="agent"), "echo mine >work"), sleep(first)
+    runtime.lose_pod(second := wake())
+    eventually(lambda: not runtime.pod(second))
+    shutil.move(runtime.store / "sessions/v1" / second.id, runtime.store / "sessions/v1/ses-stray")
+    said = backups.restored()
+    assert f"The workspace of {second.id} is missing" in said
+    assert "The session ses-stray has no row" in said
+    runtime.settle(second, "failed")
+    assert runtime.output(wake(), "cat work") == "mine\n"

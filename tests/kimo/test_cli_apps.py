@@ -77,6 +77,14 @@ def test_a_context_follows_dockerignore_and_does_not_depend_on_time(tmp_path):
     assert packed() == first
 
 
+def test_a_link_to_a_file_of_secrets_is_left_out(tmp_path):
+    write(tmp_path, {".env": "A=hush", "passwords": "B=hush", "app/page": ""})
+    for name, target in {"prod.env": "../.env", "settings": "../passwords", "loop": "loop"}.items():
+        (tmp_path / "app" / name).symlink_to(target)
+    selection = ignoring.select(tmp_path / "app", secrets=[tmp_path / "app/settings"])
+    assert selection.left_out == {"prod.env": "secrets", "settings": "secrets"}
+
+
 def test_apply_lists_what_it_leaves_out_and_packs_what_is_not_text(tmp_path):
     files = {".gitignore": "*.sqlite3\n.git*", "db.sqlite3": "", ".env": "A=hush", "app.py": "text"}
     write(tmp_path, files | {"kimo.yaml": "- files: .\n- files: [app.py, .env]"})

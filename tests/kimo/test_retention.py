@@ -105,6 +105,13 @@ def test_what_has_ended_goes_after_ninety_days_with_its_trace(api, staff, caplog
     assert (stored_objects("sboms"), "could not be removed" in caplog.text) == ({}, False)
 
 
+def test_an_environment_that_was_published_to_and_deleted_under_the_first_release_goes(api):
+    for environment in published(api):
+        environment.delete()
+    Environment.objects.update(revision=0, due_at=None, last_update=None)
+    assert removed_after(91)["workspaces.Environment"] == 2
+
+
 def test_what_is_live_or_unfinished_stays_however_old(api, caplog):
     source, target = published(api)
     source.delete(), Environment.objects.filter(pk=source.id).update(revision=0)

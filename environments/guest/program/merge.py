@@ -3,6 +3,7 @@
 Each path is compared with what was last delivered there. If the environment has not changed it, it is
 replaced or removed. If the environment has made or changed it, it stays, and that is a conflict unless the
 delivery has nothing new for it. A file that the environment has deleted comes back only if it is new again.
+A file stays the environment's own even if a delivery has a copy of it, as one from its snapshot would.
 """
 
 import os
@@ -26,14 +27,18 @@ class Merge:
         wanted: dict[bytes, str],
         last: dict[bytes, str],
         last_conflicts: set[bytes],
+        last_own: set[bytes],
     ) -> None:
         """`wanted` has the signatures of `incoming`, and `last` those of the delivery before it."""
         self._target, self._incoming = target, incoming
         self._wanted, self._last, self._last_conflicts = wanted, last, last_conflicts
+        self._last_own = last_own
         self._found = cache(target.signature)
         marks = filter(_marks_database, (*target.others, *incoming.others))
         self._databases = set(map(os.path.dirname, marks)) - {b""}
         self._conflicts: set[bytes] = set()
+        self.own: set[bytes] = set()
+        """After `run`, the paths at which the environment's own file is the same as the delivery's."""
 
     def run(self) -> set[bytes]:
         """Change the target, and return the paths at which it has kept its own in place of the delivery's."""
@@ -52,11 +57,21 @@ class Merge:
     def _is_to_be_updated(self, path: bytes, changed_groups: set[bytes]) -> bool:
         last, found, wanted = self._last.get(path), self._found(path), self._wanted.get(path)
         is_new = last != wanted or path in self._last_conflicts
-        if found not in (last, wanted, None) or self._group_of(path) in changed_groups:
+        is_own = self._is_own(path)
+        if is_own or self._group_of(path) in changed_groups:
             if is_new and found != wanted:
                 self._conflicts.add(path)
+            elif is_own and found == wanted:
+                self.own.add(path)
             return False
         return is_new or found is not None
+
+    def _is_own(self, path: bytes) -> bool:
+        """Return whether the environment has made or changed what is there. A folder can be shared."""
+        found = self._found(path)
+        if found is None or found == self._wanted.get(path) == FOLDER:
+            return False
+        return found != self._last.get(path) or path in self._last_own
 
     def _changed_groups(self) -> set[bytes]:
         """Return the databases in which the environment has made or changed a file."""
@@ -72,7 +87,7 @@ class Merge:
             is_leftover = path.endswith(b"-shm") or (
                 path.endswith(SQLITE_SUFFIXES) and not os.lstat(target.place(path)).st_size
             )
-            if not is_leftover and self._found(path) not in (self._last.get(path), self._wanted.get(path)):
+            if not is_leftover and self._is_own(path):
                 changed.add(group)
         return changed
 

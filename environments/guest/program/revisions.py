@@ -4,8 +4,9 @@ The revision in use is only read. The next one is built in `<number>.part` from 
 whole, by a rename. So each call can be cut off at any point, and repeated.
 
 `manifests/<number>.json` says what was delivered into that revision. Its format is version 1:
-`delivered` maps each percent-encoded path to its signature, or is null if that is not known, and
-`conflicts` lists the paths at which the environment's own file was kept instead.
+`delivered` maps each percent-encoded path to its signature, or is null if that is not known.
+`conflicts` lists the paths at which the environment's own file was kept instead, and `own` those at which
+its own file was the same as the delivered one.
 """
 
 import json
@@ -65,16 +66,19 @@ def _build(current: int, revision: int, replace: bool, is_delivery: bool) -> Non
     os.mkdir(part + b"/work")
     incoming = LinkedTree(part + b"/incoming", part + b"/work/incoming")
     delivered, conflicts = incoming.signatures() if is_delivery else {}, set[bytes]()
+    own = set() if is_delivery else set(map(unquote_to_bytes, _read_manifest(current)["own"]))
     if replace:
         result = incoming
         result.folders[b""] = os.stat(_path(str(current)))
     else:
         result = LinkedTree(_path(str(current)), part + b"/work/result")
-        conflicts = Merge(result, incoming, delivered, *_last_delivery(current, part)).run()
+        merge = Merge(result, incoming, delivered, *_last_delivery(current, part))
+        conflicts, own = merge.run(), merge.own
     manifest = {
         "format": FORMAT,
         "delivered": {quote(path): each for path, each in delivered.items()} if is_delivery else None,
         "conflicts": sorted(map(quote, conflicts)),
+        "own": sorted(map(quote, own)),
     }
     _write_manifest(revision, manifest, keeping=current)
     result.restore_folders()
@@ -83,13 +87,14 @@ def _build(current: int, revision: int, replace: bool, is_delivery: bool) -> Non
     os.sync()
 
 
-def _last_delivery(current: int, part: bytes) -> tuple[dict[bytes, str], set[bytes]]:
-    """Return the signatures of what was last delivered, and the paths at which it met a conflict."""
+def _last_delivery(current: int, part: bytes) -> tuple[dict[bytes, str], set[bytes], set[bytes]]:
+    """Return the signatures of what was last delivered, and its manifest's `conflicts` and `own`."""
     manifest = _read_manifest(current)
+    conflicts, own = (set(map(unquote_to_bytes, manifest[name])) for name in ("conflicts", "own"))
     if manifest["delivered"] is None:
-        return LinkedTree(part + b"/base", part + b"/work/base").signatures(), set()
+        return LinkedTree(part + b"/base", part + b"/work/base").signatures(), conflicts, own
     signatures = {unquote_to_bytes(path): each for path, each in manifest["delivered"].items()}
-    return signatures, set(map(unquote_to_bytes, manifest["conflicts"]))
+    return signatures, conflicts, own
 
 
 def _read_manifest(revision: int) -> dict[str, Any]:
@@ -97,7 +102,7 @@ def _read_manifest(revision: int) -> dict[str, Any]:
         with open(_path(f"manifests/{revision}.json")) as file:
             manifest = json.load(file)
     except FileNotFoundError:
-        return {"delivered": None, "conflicts": []}
+        return {"delivered": None, "conflicts": [], "own": []}
     if manifest["format"] > FORMAT:
         raise Refusal("invalid", "Its files were last updated by a later version of Kimo.")
     return manifest

@@ -13,6 +13,16 @@ class Migration(migrations.Migration):
     operations = [
         migrations.AddField(
             model_name="session",
+            name="has_run_command",
+            field=models.BooleanField(db_default=False, default=False),
+        ),
+        migrations.AddField(
+            model_name="session",
+            name="is_final_snapshot_once",
+            field=models.BooleanField(db_default=False, default=False),
+        ),
+        migrations.AddField(
+            model_name="session",
             name="discards_files",
             field=models.BooleanField(db_default=False, default=False),
         ),

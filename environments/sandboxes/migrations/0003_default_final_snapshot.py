@@ -1,11 +1,8 @@
-"""Gives live sessions the new default of `final_snapshot`. False was the old one, and so no choice."""
+"""Gives sessions the new default of `final_snapshot`. False was the old one, and so no choice."""
 
 from django.db import migrations
 
-FILL = """
-    UPDATE sandboxes_session SET final_snapshot = NULL
-    WHERE NOT final_snapshot AND state NOT IN ('stopping', 'stopped', 'failed', 'expired')
-"""
+FILL = "UPDATE sandboxes_session SET final_snapshot = NULL WHERE NOT final_snapshot"
 
 
 class Migration(migrations.Migration):

@@ -75,7 +75,9 @@ class Migration(migrations.Migration):
         migrations.AddIndex(
             model_name="snapshot",
             index=models.Index(
-                condition=models.Q(("kept_for", "rollback")), fields=["target_id"], name="snapshot_by_target"
+                condition=models.Q(("kept_for__in", ("name", "rollback"))),
+                fields=["target_id"],
+                name="snapshot_by_target",
             ),
         ),
         migrations.AddIndex(

@@ -32,6 +32,11 @@ class Migration(migrations.Migration):
         ),
         migrations.AddField(
             model_name="environment",
+            name="sealed_good_variables",
+            field=models.TextField(blank=True, db_default="", default=""),
+        ),
+        migrations.AddField(
+            model_name="environment",
             name="good_versions",
             field=models.JSONField(db_default=[], default=list),
         ),

@@ -21,6 +21,8 @@ paths = st.lists(st.sampled_from("abc"), min_size=1, max_size=3).map("/".join)
 trees = st.dictionaries(paths, st.sampled_from(["one", "two", "-> a", "-> /etc", "folder"]), max_size=6)
 edits = st.lists(st.tuples(paths, st.sampled_from(["write", "append", "link", "delete"])), max_size=4)
 
+kills = st.lists(st.integers(0, 50), max_size=2)
+
 
 def put(root, name, content):
     """Puts a file, a link or a folder there, in the place of whatever is in the way."""
@@ -94,14 +96,12 @@ class Workspace:
 
 
 @settings(max_examples=150, deadline=None, database=None, derandomize=True)
-@given(
-    trees, st.lists(st.tuples(edits, trees, st.lists(st.integers(0, 50), max_size=2)), min_size=1, max_size=3)
-)
+@given(trees, st.lists(st.tuples(edits, trees, st.booleans(), kills), min_size=1, max_size=3))
 def test_no_byte_that_the_target_wrote_is_lost_wherever_the_update_is_killed(first, rounds):
     with tempfile.TemporaryDirectory() as root:
         workspace, numbers, is_untouched = Workspace(root, first), itertools.count(), True
         last = files_in(workspace.folder)
-        for changes, tree, fatal_steps in rounds:
+        for changes, tree, is_copy_of_target, fatal_steps in rounds:
             for name, how in changes:
                 own, is_untouched = f"own {next(numbers)}", False
                 if how == "append" and not files_in(workspace.folder).get(name, "->").startswith("->"):
@@ -109,7 +109,8 @@ def test_no_byte_that_the_target_wrote_is_lost_wherever_the_update_is_killed(fir
                         file.write(own)
                 else:
                     put(workspace.folder, name, {"link": f"-> {own}", "delete": None}.get(how, own))
-            before, wanted = files_in(workspace.folder), workspace.stage(tree)
+            before = files_in(workspace.folder)
+            wanted = workspace.stage(before | tree if is_copy_of_target else tree)
             for step in fatal_steps:
                 workspace.apply_and_be_killed(step)
                 assert files_in(workspace.folder) == before
@@ -153,6 +154,14 @@ def test_a_conflict_is_reported_until_it_is_resolved_and_replace_overrides_it(tm
     assert files_in(workspace.folder) == {"settings": "two", "data": "mine"}
     assert workspace.update({"settings": "three"}, replace=True) == []
     assert files_in(workspace.folder) == {"settings": "three"}
+
+
+def test_a_file_stays_the_targets_own_after_a_delivery_has_had_a_copy_of_it(tmp_path):
+    workspace = Workspace(tmp_path, {"db": "empty"})
+    put(workspace.folder, "db", "rows"), put(workspace.folder, "photo", "mine")
+    own = files_in(workspace.folder)
+    assert workspace.update(own) == workspace.update(own) == []
+    assert (workspace.update({"db": "empty"}), files_in(workspace.folder)) == (["db", "photo"], own)
 
 
 def test_the_files_of_one_database_never_come_from_two_places(tmp_path):

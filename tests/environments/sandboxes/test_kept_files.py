@@ -58,6 +58,12 @@ def test_files_go_when_their_owner_or_a_policy_kill_says_so(api, staff, runtime)
     runtime.settle(final_of(later_deleted), "deleted")
 
 
+def test_what_a_command_wrote_before_its_session_was_running_is_kept(api, runtime):
+    for script in ("echo result >out; exit 1", "echo result >out; sleep 1; exit 1"):
+        session = runtime.settle(api.session({"command": script, "ports": [{"port": 8000}]}), "failed")
+        assert (session["started_at"], kept_files(session)["out"]) == (None, b"result\n")
+
+
 def test_sparse_files_and_deep_folders_are_saved(api, runtime):
     session, deep = runtime.session(api, final_snapshot=True), "d/" * 130
     runtime.output(session, f"truncate -s 3G sparse; echo end >>sparse; mkdir -p {deep}; echo low >{deep}f")
@@ -81,6 +87,7 @@ def test_after_a_failed_capture_the_workspace_is_kept_with_the_true_cause_and_tr
     assert session.id in stored_workspaces(runtime)
     session.snapshot()
     assert kept_files(runtime.settle(session, "failed")) == {"work": b"mine\n"}
+    assert (final_of(session)["kept_for"], final_of(session)["expires_at"]) == ("owner", None)
     assert (session["workspace_kept_until"], session.id in stored_workspaces(runtime)) == (None, False)
 
 
@@ -133,7 +140,7 @@ def test_a_name_sleeps_and_wakes_and_two_callers_start_one_session(api, staff, r
         "invalid_state_transition",
     )
     second.delete(), runtime.settle(second, "stopped")
-    assert refusal(api.post("sessions/agent:wake")) == (409, "invalid_state_transition")
+    assert refusal(api.post("sessions/agent:wake")) == (404, "not_found")
     assert runtime.output(runtime.session(api, name="agent"), "ls") == ""
 
 

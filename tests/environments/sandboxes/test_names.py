@@ -1,0 +1,85 @@
+"""What is kept for a sleeping name, who pays for it, and what frees the name."""
+
+from environments.gateway import targets
+from tests.environments.sandboxes.test_kept_files import terminate, with_work
+from tests.support.api import APP, Session, expect, refusal
+from tests.support.kept import final_of, kept_files
+from tests.support.needs import on_local
+from tests.support.runtimes import reconcile
+
+
+def start(api, runtime, state, **body):
+    return runtime.settle(Session(api, api.create("sessions", **body)), state)
+
+
+def end_before_it_starts(api, staff, runtime, **body):
+    session = Session(api, api.create("sessions", **body))
+    expect(staff.post(f"{session.path}:terminate"), 200), runtime.settle(session, "failed")
+
+
+def wake(api, runtime, name):
+    return runtime.settle(Session(api, expect(api.post(f"sessions/{name}:wake"), 200)), "running")
+
+
+@on_local
+def test_a_copy_that_fails_to_start_never_takes_the_files_of_its_original(api, staff, runtime):
+    original = terminate(staff, runtime, with_work(api, runtime, name="original"))
+    for name in ("deleted", "retried"):
+        end_before_it_starts(api, staff, runtime, restart_of=original.id, name=name)
+    expect(api.delete("sessions/deleted"), 200)
+    start(api, runtime, "running", name="retried", template=original["template"])
+    assert refusal(api.get("sessions/deleted")) == (404, "not_found")
+    assert [final_of(original)[each] for each in ("state", "kept_for")] == ["ready", "name"]
+
+
+@on_local
+def test_a_wake_whose_command_crashes_keeps_the_files_in_one_snapshot(api, staff, runtime):
+    first = terminate(staff, runtime, with_work(api, runtime, name="agent"))
+    crashing = api.template(command="echo more >>work; exit 1")["name"]
+    second = start(api, runtime, "failed", name="agent", template=crashing)
+    assert kept_files(second) == {"work": b"mine\nmore\n"}
+    assert [final_of(each)["kept_for"] for each in (first, second)] == ["recovery", "name"]
+
+
+@on_local
+def test_delete_frees_a_name_whose_snapshot_stays(api, staff, runtime):
+    live, asleep = (
+        with_work(api, runtime, APP, name=name, final_snapshot=True, public=True) for name in "ab"
+    )
+    terminate(staff, runtime, asleep)
+    assert targets.load([asleep.id])
+    for session in (live, asleep):
+        session.delete(), runtime.settle(session, "stopped")
+        assert (targets.load([session.id]), kept_files(session)["work"]) == ({}, b"mine\n")
+        assert runtime.output(runtime.session(api, name=session["name"]), "ls") == ""
+
+
+@on_local
+def test_delete_with_a_final_snapshot_puts_a_name_to_sleep_this_once(api, runtime):
+    first = with_work(api, runtime, name="agent")
+    expect(api.delete("sessions/agent?final_snapshot=true"), 200), runtime.settle(first, "stopped")
+    second = wake(api, runtime, "agent")
+    assert (runtime.output(second, "cat work"), second["final_snapshot"]) == ("mine\n", None)
+
+
+@on_local
+def test_a_name_that_goes_on_from_an_older_snapshot_stops_paying_for_its_last(api, staff, runtime):
+    first = with_work(api, runtime, name="agent")
+    older = runtime.snapshot(first)
+    terminate(staff, runtime, first)
+    end_before_it_starts(api, staff, runtime, name="agent", snapshot_id=older.id)
+    assert final_of(first)["kept_for"] == "name"
+    start(api, runtime, "running", name="agent", template=first["template"])
+    assert (final_of(first)["kept_for"], older["kept_for"]) == ("recovery", "owner")
+
+
+@on_local
+def test_a_free_snapshot_never_covers_the_blocks_of_one_that_is_paid_for(api, staff, runtime):
+    first = runtime.session(api, name="agent")
+    runtime.output(first, "head -c 3000000 /dev/urandom >big")
+    terminate(staff, runtime, first)
+    second = terminate(staff, runtime, wake(api, runtime, "agent"))
+    assert final_of(second)["billed_bytes"] > 3_000_000
+    final_of(first).patch(ttl="30d")
+    wake(api, runtime, "agent"), reconcile(final_of(second))
+    assert final_of(first)["billed_bytes"] > 3_000_000 > final_of(second)["billed_bytes"] * 100
