@@ -18,7 +18,7 @@ from environments.challenges.models import LIVE_STATES, Instance, OldFlag
 from environments.runs import output
 from environments.runs.models import Run
 from environments.sandboxes.models import Session
-from environments.snapshots.models import Snapshot
+from environments.snapshots.models import ENDED_STATES, Snapshot
 from environments.workspaces.models import Environment
 from kimo.core import objects, spool
 from kimo.core.machine import StateMachine
@@ -72,6 +72,13 @@ def _without_runs(old: Callable[[datetime], Q]) -> Callable[[datetime], Q]:
     return lambda since: Q(old(since), ~Exists(Run.objects.filter(workplace_id=OuterRef("pk"))))
 
 
+def _old_manifests(since: datetime) -> Q:
+    """One stays while an environment or a snapshot has the files that it describes."""
+    in_use = Environment.objects.exclude(state="deleted").filter(manifest_id=OuterRef("pk"))
+    saved = Snapshot.objects.exclude(state__in=ENDED_STATES).filter(manifest_id=OuterRef("pk"))
+    return Q(~Exists(in_use), ~Exists(saved), created_at__lt=since)
+
+
 def _old_instances(since: datetime) -> Q:
     """A seat's name means its newest instance, so that one stays."""
     newer = Instance.objects.filter(seat=OuterRef("seat"), created_at__gt=OuterRef("created_at"))
@@ -117,6 +124,7 @@ RULES = {
     "workspaces.Update": Rule(_ended("done", "failed")),
     "workspaces.Environment": Rule(_without_runs(_old_environments)),
     "snapshots.Snapshot": Rule(_ended("deleted", "error", due_at=None)),
+    "workspaces.Manifest": Rule(_old_manifests, timedelta(days=1)),
     "volumes.Volume": Rule(_ended("deleted", "error", due_at=None)),
     "catalog.Template": Rule(_ended("failed", due_at=None), first=_remove_sboms),
     "catalog.LogPiece": Rule(_before("template__changed_at", template__state="deprecated")),

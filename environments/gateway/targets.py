@@ -214,7 +214,7 @@ def _session(session: Session, port: Port | None, surface: Surface) -> Target:
     now = timezone.now()
     if (
         session.state == Session.State.FAILED
-        and session.state_reason != Reason.HOST_FAILURE
+        and not (session.state_reason == Reason.HOST_FAILURE and session.started_at)
         and now - session.changed_at < WAKES_AFTER_FAILURE
     ):
         state, reason = (

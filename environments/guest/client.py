@@ -208,9 +208,16 @@ class Guest:
 
     async def has_manifest(self, revision: int) -> bool:
         """Ask a helper pod whether it is known what was delivered into that revision."""
-        return (await self._call("describe_revision", Revision, b"", DISK_S, revision=revision))[
-            0
-        ].has_manifest
+        answer, _ = await self._call("describe_revision", Revision, b"", DISK_S, revision=revision)
+        return answer.has_manifest
+
+    async def read_manifest(self, revision: int) -> bytes:
+        """Return a helper pod's record of what was delivered into that revision."""
+        pieces = []
+        async with self._asking("send_manifest", revision=revision) as link:
+            while piece := (await link.receive(Answer, DISK_S))[1]:
+                pieces.append(piece)
+        return b"".join(pieces)
 
     async def apply(self, current: int, revision: int, *, replace: bool, is_delivery: bool) -> Applied:
         """Have a helper pod make a revision from the current one and the trees that were staged for it."""

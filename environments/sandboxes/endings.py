@@ -43,13 +43,13 @@ def close(
 
     Returns False if another writer came first.
     """
-    is_kept = session.state != State.STOPPING and _keeps_files(session, cause)
+    is_kept = session.state != State.STOPPING and _is_saved_after(session, cause)
     # If nothing has run, or its workspace is lost, it has only the files that it was to begin with.
     is_used = session.started_at or session.has_run_command or session.taken_workspace_id
     is_unchanged = not is_used or session.workspace == Session.Workspace.REMOVED
     final_id = new_id(Snapshot.id_prefix) if is_kept and not is_unchanged else ""
     inherited_id = session.snapshot_id if is_kept and is_unchanged and session.restart_of else ""
-    as_read = ("final_snapshot", "discards_files", "has_run_command")
+    as_read = ("keeps_files", "discards_files", "has_run_command")
     conditions = (*where, Q(**{name: getattr(session, name) for name in as_read}))
     if cause.reason == Reason.OOM and session.amend(*conditions, due_at=soon()):
         runs.fail_for_memory(session, actor)
@@ -57,6 +57,8 @@ def close(
     won = session.move(arrow, *conditions, final_snapshot_id=final_id or inherited_id, **by)
     if won and final_id:
         begin_final_snapshot(session, f"{session} has ended", actor)
+    elif won and inherited_id and session.has_name:
+        snapshots.keep_for_name(inherited_id, session.line_id)
     elif won and not session.final_snapshot_id:
         release_snapshots_of_name(session)
     return won
@@ -65,7 +67,7 @@ def close(
 def begin_final_snapshot(session: Session, reason: str, actor: str, **settings: Any) -> Snapshot:
     """Create the snapshot that `final_snapshot_id` names. It is free unless it was asked for or is named."""
     kept_for = KeptFor.NAME if session.has_name else KeptFor.RECOVERY
-    kept_for = KeptFor.OWNER if session.final_snapshot else kept_for
+    kept_for = KeptFor.OWNER if session.wants_final_snapshot else kept_for
     origin = Snapshot.Origin.POD if session.workspace == Session.Workspace.IN_POD else Snapshot.Origin.STORE
     columns = {"trigger": Snapshot.Trigger.FINAL, "kept_for": kept_for, "origin": origin, **session.lineage}
     columns |= {"target_id": session.line_id, **settings}
@@ -81,7 +83,8 @@ def release_snapshots_of_name(session: Session) -> None:
         snapshots.release(earlier & Q(target_id=session.line_id))
 
 
-def _keeps_files(session: Session, cause: Cause) -> bool:
+def _is_saved_after(session: Session, cause: Cause) -> bool:
     if session.discards_files or (session.workspace == Session.Workspace.IN_POD and cause.is_failure):
         return False
-    return cause.reason != Reason.CLIENT_DELETE if session.final_snapshot is None else session.final_snapshot
+    choice = session.wants_final_snapshot
+    return cause.reason != Reason.CLIENT_DELETE if choice is None else choice

@@ -100,7 +100,9 @@ def _keep(session: Session, final: Snapshot, helpers: Sequence[Pod], actor: str)
     if helpers:
         return deadlines.RECHECK
     if retry_at and retry_at <= now:
-        retry(session, reason="Its last attempt failed", actor=actor)
+        asked = ("kept_for", "name", "expires_at") if final.kept_for == Snapshot.KeptFor.OWNER else ()
+        settings = {name: getattr(final, name) for name in asked}
+        retry(session, reason="Its last attempt failed", actor=actor, **settings)
         return deadlines.RECHECK
     return (retry_at or until) - now if now < until else None
 

@@ -18,7 +18,7 @@ from environments.runs.reconciler import PATIENCE_S
 from environments.runtime import current
 from environments.sandboxes import clock, pausing, quotas, restarts, saving
 from environments.sandboxes.endings import end
-from environments.sandboxes.models import MAX_LIFETIME_S, Cause, Reason, Session
+from environments.sandboxes.models import MAX_LIFETIME_S, Cause, Reason, Session, sessions
 from environments.volumes import lifecycle as volumes
 from kimo.core import crypto, disk
 from kimo.core.database import refusing_duplicates
@@ -80,16 +80,14 @@ def wake(session: Session, *, actor: str) -> Session:
     """Return the live session that this one's name means, after starting it if the name is asleep."""
     for _ in range(3):
         latest = restarts.named(session.project, session.name) if session.name else None
-        clock.catch_up(latest := latest or session, actor)
+        clock.catch_up(latest := latest or sessions().get(pk=session.pk), actor)
         if latest.takes_runs:
             return latest
         if not (latest.has_name and restarts.has_kept_files(latest)):
             raise InvalidTransition(f"This session is {latest.state} ({latest.reason}). Start another.")
-        try:
-            return create(latest.project, actor=actor, restart_of=latest.pk, name=latest.name)
-        except Invalid as refusal:
-            if "name" not in (refusal.fields or {}):  # Otherwise another caller has started it.
-                raise
+        with transaction.atomic():
+            if restarts.is_asleep(latest):  # Otherwise another caller has started or deleted it.
+                return create(latest.project, actor=actor, restart_of=latest.pk, name=latest.name)
     raise TryAgainSoon("The session keeps changing.", session.pk)
 
 
@@ -139,14 +137,14 @@ def delete(session: Session, *, actor: str, final_snapshot: bool | None = None) 
     It frees its name too, unless this call asks for a final snapshot, in which the name then sleeps.
     """
     clock.catch_up(session, actor)
-    if not final_snapshot and restarts.has_kept_files(session):
-        is_unasked = final_snapshot is False or not session.final_snapshot
-        if (is_unasked and saving.discard(session, "Deleted on request", actor)) or session.has_name:
+    if not (final_snapshot or session.takes_runs):
+        is_unasked = final_snapshot is False or not session.wants_final_snapshot
+        is_removable = is_unasked and restarts.has_kept_files(session)
+        if (is_removable and saving.discard(session, "Deleted on request", actor)) or session.has_name:
             restarts.free_name(session)
             return
     if final_snapshot is not None:
-        once = {"final_snapshot": True, "is_final_snapshot_once": not session.final_snapshot}
-        choice = once if final_snapshot else {"discards_files": True}
+        choice = {"keeps_files": True} if final_snapshot else {"discards_files": True}
         session.insist(lambda: not session.takes_runs or session.amend(**choice))
     _end(session, Cause(Reason.CLIENT_DELETE, "Deleted on request"), actor)
     if not final_snapshot:

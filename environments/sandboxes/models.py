@@ -113,8 +113,8 @@ class Session(SecretVariables, Workplace):
     """What it began as."""
     final_snapshot = models.BooleanField(null=True, default=None)
     """None means that it takes a free one, unless it is deleted."""
-    is_final_snapshot_once = models.BooleanField(default=False, db_default=False)
-    """DELETE has set `final_snapshot`, so the sessions that carry on from it do not inherit that."""
+    keeps_files = models.BooleanField(default=False, db_default=False)
+    """Its DELETE has asked for a final snapshot. Sessions that carry on from it do not inherit this."""
     discards_files = models.BooleanField(default=False, db_default=False)
     """Its owner or staff have said, at or after its end, that nothing of it is to be kept."""
     name = models.CharField(max_length=100, blank=True, default="", db_default="")
@@ -349,6 +349,11 @@ class Session(SecretVariables, Workplace):
     @property
     def urls(self) -> dict[str, str]:
         return super().urls if self.live or (self.has_name and self.final_snapshot_id) else {}
+
+    @property
+    def wants_final_snapshot(self) -> bool | None:
+        """What its owner has chosen, when making it or when deleting it. None if they have not."""
+        return self.keeps_files or self.final_snapshot
 
     @property
     def workspace_id(self) -> str:

@@ -22,7 +22,8 @@ def withdraw_excess(organization_id: str, actor: str, **_: Any) -> None:
 def follow_snapshot(instance: Snapshot, change: Change, **_: Any) -> None:
     if change.source in (Snapshot.State.CREATING, Snapshot.State.UPLOADING):
         saving.follow(instance, change.actor)
-    elif change.target == Snapshot.State.DELETING and instance.session_id:
+    elif change.target == Snapshot.State.DELETED and instance.session_id:
+        # No sooner, since a restart holds the session's row while it waits for that of a ready snapshot.
         with_secrets = Session.objects.exclude(sealed_secret_env="")
         with_secrets.filter(final_snapshot_id=instance.pk).update(sealed_secret_env="")
 

@@ -223,7 +223,7 @@ def _tear_down(session: Session, pods: Sequence[Pod], node: Node | None, actor: 
 @transaction.atomic
 def _finish(session: Session, final: Snapshot | None, actor: str) -> None:
     """With its pod gone, stop it. If its owner asked for a final snapshot, that must be ready first."""
-    awaited = final.state if final and session.final_snapshot else None
+    awaited = final.state if final and session.wants_final_snapshot else None
     if session.state == State.STOPPING and final and awaited == Snapshot.State.ERROR:
         is_kept = session.workspace == Workspace.STORED and not session.discards_files
         kept = ". Its workspace is kept" if is_kept else ""

@@ -28,9 +28,13 @@ def named(project: Project, name: str) -> Session | None:
 
 def has_kept_files(session: Session) -> bool:
     """Return whether the session has ended, and its files are saved, being saved, or in their folder."""
-    if session.takes_runs or not (final := snapshots.find(session.final_snapshot_id)):
+    if (
+        session.takes_runs
+        or session.discards_files
+        or not (final := snapshots.find(session.final_snapshot_id))
+    ):
         return False
-    is_stored = session.workspace == Session.Workspace.STORED and not session.discards_files
+    is_stored = session.workspace == Session.Workspace.STORED
     return (
         final.is_usable or final.state in BEING_SAVED or (final.state == Snapshot.State.ERROR and is_stored)
     )
@@ -58,7 +62,6 @@ def inherited_settings(earlier: Session) -> dict[str, Any]:
     """Return the defaults that a new session takes from the earlier one."""
     settings = {name: getattr(earlier, name) for name in INHERITED}
     settings |= {"template": earlier.template_id, "restart_of": earlier.pk}
-    settings |= {"final_snapshot": None} if earlier.is_final_snapshot_once else {}
     return settings | {"name": earlier.name if earlier.has_name else ""}
 
 
@@ -92,7 +95,15 @@ def take_name(session: Session, earlier: Session | None) -> None:
         raise Invalid.field("name", f"It is the name of {holder}, whose files are kept. Delete that first.")
     if holder:
         holder.amend(has_name=False)
+    if holder and holder != earlier:
+        release_snapshots_of_name(holder)
     session.has_name, session.line_id = True, holder.line_id if holder and holder == earlier else session.pk
+
+
+def is_asleep(session: Session) -> bool:
+    """Hold the session's row, and return whether it still has its name, and files to wake with."""
+    held = _held(session.project, Q(pk=session.pk, has_name=True))
+    return held is not None and has_kept_files(held)
 
 
 def free_name(session: Session) -> None:

@@ -7,6 +7,8 @@ from django.db.models import Q
 from environments.runtime.storage import SESSIONS
 from environments.sandboxes.models import STARTED, Session
 from environments.snapshots import lifecycle as snapshots
+from environments.snapshots.models import BEING_SAVED, Snapshot
+from kimo.core import spool
 
 Workspace = Session.Workspace
 
@@ -14,7 +16,7 @@ Workspace = Session.Workspace
 def follow(folders: Collection[str], with_pods: Collection[str], *, actor: str) -> Iterator[str]:
     """Record which workspaces are lost, and yield what an operator should know. Both arguments are ids."""
     # An earlier call may have marked a started one as lost, before the operator put its folder back.
-    stored = Q(workspace=Workspace.STORED, started_at__isnull=False) | Q(STARTED, workspace=Workspace.REMOVED)
+    stored = Q(workspace=Workspace.STORED) | Q(STARTED, workspace=Workspace.REMOVED)
     for session in Session.objects.filter(stored):
         if session.workspace_id in folders or session.pk in with_pods:
             session.amend(workspace=Workspace.STORED)
@@ -31,8 +33,14 @@ def _record_loss(session: Session, actor: str) -> bool:
     if session.started:
         return session.amend(workspace=Workspace.REMOVED)
     final = snapshots.find(session.final_snapshot_id)
-    if not final or final.state not in (final.State.CREATING, final.State.ERROR):
+    if not final or final.state not in (*BEING_SAVED, final.State.ERROR) or _is_spooled(final):
         return False
-    snapshots.call_off(final.pk, reason="Its workspace was missing after a restore", actor=actor)
+    snapshots.discard(Q(pk=final.pk), reason="Its workspace was missing after a restore", actor=actor)
     began_as = session.snapshot_id if session.restart_of else ""
+    if session.has_name:
+        snapshots.keep_for_name(began_as, session.line_id)
     return session.amend(workspace=Workspace.REMOVED, workspace_kept_until=None, final_snapshot_id=began_as)
+
+
+def _is_spooled(snapshot: Snapshot) -> bool:
+    return bool(snapshot.spooled) and spool.path(snapshot.pk, snapshot.spooled["folder"]).exists()

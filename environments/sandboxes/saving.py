@@ -30,6 +30,7 @@ def take(session: Session, *, actor: str, **settings: Any) -> Snapshot:
     """Begin a snapshot of a running session, or try the final one of an ended session again."""
     disk.admit_new_work()
     if session.is_workspace_kept:
+        session.project.admit()
         return leftovers.retry(session, reason="Asked for", actor=actor, kept_for=KeptFor.OWNER, **settings)
     snapshot_id = new_id(Snapshot.id_prefix)
 
@@ -80,11 +81,11 @@ def call_off(session: Session, actor: str) -> bool:
 def discard(session: Session, reason: str, actor: str) -> bool:
     """Remove the kept files of an ended session. Returns False if its owner asked for their snapshot."""
     final = Snapshot.objects.get(pk=session.final_snapshot_id)
-    # A restart that never ran has the snapshot of another session, which is its own only under the same name.
-    is_of_its_name = session.has_name and (final.kept_for, final.target_id) == (KeptFor.NAME, session.line_id)
-    if not (final.source_id == session.pk or is_of_its_name) or (
-        final.kept_for == KeptFor.OWNER and final.state == State.READY
-    ):
+    # A restart that never ran has an earlier session's snapshot. That of a name goes only with the name.
+    is_own = final.source_id == session.pk
+    if final.kept_for == KeptFor.NAME:
+        is_own = session.has_name and final.target_id == session.line_id
+    if not is_own or (final.kept_for == KeptFor.OWNER and final.state == State.READY):
         return False
     session.insist(lambda: session.amend(discards_files=True, sealed_secret_env="", due_at=soon()))
     snapshots.discard(Q(pk=session.final_snapshot_id), reason=reason, actor=actor)

@@ -95,6 +95,7 @@ class SessionSerializer(serializers.ModelSerializer):
     volume_id = OrNullField()
     restart_of = OrNullField()
     snapshot_id = OrNullField()
+    final_snapshot = serializers.BooleanField(source="wants_final_snapshot", allow_null=True)
     final_snapshot_id = OrNullField()
 
     class Meta:
@@ -103,14 +104,8 @@ class SessionSerializer(serializers.ModelSerializer):
             *("id", "name", "organization", "project", "template", "template_digest", "tier", "volume_id"),
             *("state", "state_reason", "state_detail", "start", "urls", "env", "metadata", "restart_of"),
             *("idle_timeout_s", "max_lifetime_s", "preemptible", "run_slots", "last_logs", "cost"),
-            *(
-                "snapshot_id",
-                "final_snapshot",
-                "final_snapshot_id",
-                "workspace_kept_until",
-                "public",
-                "offline",
-            ),
+            *("snapshot_id", "final_snapshot", "final_snapshot_id", "workspace_kept_until"),
+            *("public", "offline"),
             *("created_at", "started_at", "idle_at", "expires_at", "evict_at", "ended_at", "changed_at"),
         )
 

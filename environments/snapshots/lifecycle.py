@@ -46,7 +46,9 @@ def change(snapshot: Snapshot, **columns: str | datetime | None) -> None:
         _refuse_if_a_templates(snapshot)
         if snapshot.state not in (State.CREATING, State.UPLOADING, State.READY) or snapshot.has_expired():
             raise InvalidTransition(f"This snapshot cannot be changed: it is {_condition(snapshot)}.")
-        due = {"due_at": soon()} if "expires_at" in columns else {}
+        due = {}
+        if "expires_at" in columns and not snapshot.passing:  # A free one must first take over its charges.
+            due["due_at"] = soon() if snapshot.is_free else columns["expires_at"]
         return snapshot.amend(**columns, **due) if columns else True
 
     snapshot.insist(attempt)
@@ -83,6 +85,14 @@ def release(which: Q) -> None:
     for snapshot in rows.select_for_update(no_key=True).order_by("pk"):
         due = {"due_at": soon()} if snapshot.state == State.READY else {}
         snapshot.amend(kept_for=KeptFor.RECOVERY, expires_at=timezone.now() + RECOVERY_PERIOD, **due)
+
+
+@transaction.atomic
+def keep_for_name(snapshot_id: str, line_id: str) -> None:
+    """Keep a snapshot that would expire unasked, because the name of that line of sessions sleeps in it."""
+    rows = Snapshot.objects.filter(pk=snapshot_id, state=State.READY, kept_for=KeptFor.RECOVERY)
+    for snapshot in rows.select_for_update(no_key=True):
+        snapshot.amend(kept_for=KeptFor.NAME, target_id=line_id, expires_at=None, due_at=soon())
 
 
 @transaction.atomic

@@ -85,6 +85,8 @@ class Snapshot(Metered, Leased):
     """Whom it is kept for: the environment that it was published to, or the `line_id` of a named session."""
     delivered_snapshot_id = models.CharField(max_length=32, blank=True, db_default="", default="")
     """For an environment's: what had last been published to that, unless it had its template's files."""
+    manifest_id = models.CharField(max_length=32, blank=True, db_default="", default="")
+    """For an environment's: the record of which of its files were delivered, if it has ever been updated."""
 
     state = FSMField(choices=State, default=State.CREATING, editable=False)
     format = models.PositiveSmallIntegerField(default=FORMAT)

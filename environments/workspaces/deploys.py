@@ -31,17 +31,12 @@ def deploy(
     _admit(environment)
     version = resolve_template(environment.organization_id, template)
     with updates.holding(environment):
-        old = updates.variables_of(environment)
-        new: updates.Variables = {
-            name: (old[name] or {}) | added if added else old[name]
-            for name, added in {"env": env, "secret_env": secret_env}.items()
-        }
+        added: updates.Variables = {"env": env, "secret_env": secret_env}
+        is_new = updates.variables_with(environment, added) != updates.variables_with(environment, {})
         has_conflicts = environment.last_update and environment.last_update.conflict_count
-        is_there = environment.version == Version(version.pk, "") and not (
-            replace or has_conflicts or new != old
-        )
+        is_there = environment.version == Version(version.pk, "") and not (replace or has_conflicts or is_new)
         columns = {"cause": Cause.DEPLOY, "template": version, "replace": replace}
-        variables = new if new != old else None
+        variables = added if is_new else None
         update = updates.begin(
             environment, reason=f"Deploying {version}", actor=actor, variables=variables, **columns
         )
@@ -59,8 +54,7 @@ def roll_back(environment: Environment, *, actor: str, replace: bool = False) ->
         if not earlier:
             raise InvalidTransition(f"{environment} has no earlier version that has become ready.")
         columns = {"cause": Cause.ROLLBACK, "replace": replace, **earlier[0]._asdict()}
-        variables = updates.good_variables(environment)
-        updates.begin(environment, reason="Rolling back", actor=actor, variables=variables, **columns)
+        updates.begin(environment, reason="Rolling back", actor=actor, **columns)
 
 
 def publish(source: Environment, to: str, *, actor: str, replace: bool = False) -> Environment:

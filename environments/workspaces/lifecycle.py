@@ -20,7 +20,7 @@ from environments.pools import lifecycle as pools
 from environments.runtime.storage import FIRST_REVISION
 from environments.snapshots import lifecycle as snapshots
 from environments.snapshots.models import Snapshot
-from environments.workspaces import reconciler, timers, updates
+from environments.workspaces import reconciler, saving, timers, updates
 from environments.workspaces.models import Environment
 from kimo.core import crypto, disk
 from kimo.core.database import refusing_duplicates
@@ -69,6 +69,7 @@ def create(
     )
     if snapshot:
         settings |= {"snapshot_id": snapshot.pk, "delivered_snapshot_id": snapshot.delivered_snapshot_id}
+        settings["manifest_id"] = snapshot.manifest_id
     stem = slugify(unicodedata.normalize("NFKD", name or version.name).replace("_", "-"))[:24].strip("-")
     settings.setdefault("host", f"{stem or 'env'}-{random_label(10)}")
     # A spare's command is running already, so no variable can reach it.
@@ -103,6 +104,8 @@ def update(environment: Environment, **settings: Any) -> None:
     with refusing_duplicates(DUPLICATES):
         environment.insist(attempt)
     timers.shorten(environment)
+    if "snapshot_keep" in settings:
+        saving.drop_old_scheduled(environment.pk, "kimo")
     if environment.is_held_for_update:
         environment.hurry()
 

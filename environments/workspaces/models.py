@@ -2,6 +2,7 @@ from typing import Any, NamedTuple
 
 from django.db import models
 from django.db.models import Q
+from django.utils import timezone
 from django_fsm import FSMField, transition
 
 from billing.metered import Rate
@@ -66,8 +67,11 @@ class Environment(SecretVariables, Workplace):
     delivered_snapshot_id = models.CharField(max_length=32, blank=True, default="", db_default="")
     """The files that were last published to it, unless a template's have been delivered since.
 
-    It is UNKNOWN_FILES if a restore from a backup has found that it was updated since that was made.
+    It is UNKNOWN_FILES after it has been given another workload's snapshot, or if a restore from a backup
+    has found that it was updated since that was made.
     """
+    manifest_id = models.CharField(max_length=32, blank=True, default="", db_default="")
+    """The Manifest of its files. Empty means that those of `started_template` were the last delivered."""
     sealed_good_variables = models.TextField(blank=True, default="", db_default="")
     """Its `env` and `secret_env` from before the deploys that have changed them and not become ready yet."""
     good_versions = models.JSONField(default=list, db_default=[])
@@ -251,7 +255,7 @@ class Update(StateMachine):
     """The new files. Empty means those of `template`."""
     replace = models.BooleanField(default=False, db_default=False)
     sealed_variables = models.TextField(blank=True, default="", db_default="")
-    """The `env` and `secret_env` that the environment is to get."""
+    """The `env` and `secret_env` that the environment is to have added."""
     revision = models.PositiveIntegerField()
 
     undo_snapshot_id = models.CharField(max_length=32, blank=True, default="", db_default="")
@@ -302,6 +306,21 @@ class Update(StateMachine):
     def is_delivery(self) -> bool:
         """Whether later updates are compared with its files, which is wrong for those that hold data too."""
         return self.cause != self.Cause.RESTORE
+
+
+class Manifest(models.Model):
+    """A copy of the record of what an update has delivered. It has that update's id.
+
+    Snapshots name it, so that a workspace which is restored can still tell its own files from the others.
+    """
+
+    id = models.CharField(primary_key=True, max_length=32)
+    content = models.BinaryField()
+    """The JSON of `guest.program.revisions`, compressed with zlib."""
+    created_at = models.DateTimeField(default=timezone.now)
+
+    def __str__(self) -> str:
+        return self.pk
 
 
 def environments() -> models.QuerySet[Environment]:

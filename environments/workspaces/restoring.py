@@ -76,7 +76,7 @@ def _follow(environment: Environment, names: Collection[str], actor: str) -> Non
     if revision != environment.revision and environment.revision and environment.needs_pod:
         environment.move(Environment.suspend, **by)
     if environment.revision and not revision:
-        environment.amend(snapshot_id="", delivered_snapshot_id="")
+        environment.amend(snapshot_id="", delivered_snapshot_id="", manifest_id="")
     elif revision != environment.revision and max(revision, environment.revision) > FIRST_REVISION:
         environment.amend(delivered_snapshot_id=UNKNOWN_FILES)
     last = max([environment.last_revision, *(int(name.removesuffix(".part")) for name in names)])

@@ -40,6 +40,7 @@ def begin(
         kept_for=KEPT_FOR[trigger],
         origin=Snapshot.Origin.POD_OR_STORE,
         delivered_snapshot_id=environment.delivered_snapshot_id,
+        manifest_id=environment.manifest_id,
         reason=reason,
         actor=actor,
         **columns,
@@ -57,7 +58,8 @@ def keep_schedules(actor: str) -> None:
         next_at = timezone.now() + timedelta(seconds=environment.snapshot_every_s or 0)
         with transaction.atomic():
             is_ours = environment.amend(
-                Q(next_snapshot_at=environment.next_snapshot_at), next_snapshot_at=next_at
+                Q(next_snapshot_at=environment.next_snapshot_at, revision=environment.revision),
+                next_snapshot_at=next_at,
             )
             if (
                 is_ours

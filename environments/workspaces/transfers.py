@@ -4,6 +4,7 @@ The helper takes one call at a time, so no lease is needed: whoever comes second
 """
 
 import asyncio
+import zlib
 from collections.abc import Iterable
 
 from environments.catalog.models import Template
@@ -14,7 +15,7 @@ from environments.runtime.spec import UPDATER, PodRef
 from environments.snapshots import archives, restores
 from environments.snapshots import lifecycle as snapshots
 from environments.workspaces import updates
-from environments.workspaces.models import Environment, Update, environments
+from environments.workspaces.models import Environment, Manifest, Update, environments
 from kimo.core.database import release_connection
 from kimo.core.errors import InvalidTransition, KimoError, Unavailable
 
@@ -46,16 +47,27 @@ def _take_step(environment: Environment, update: Update, helper: Guest) -> None:
         return
     if update.step == Update.Step.STAGE:
         _stage(helper, update, "incoming", _files_of(update.template, update.snapshot_id))
-        if not (update.replace or asyncio.run(helper.has_manifest(environment.revision))):
-            published = snapshots.find(environment.delivered_snapshot_id)
-            base_id = published.pk if published and published.is_usable else ""
-            _stage(helper, update, "base", _files_of(environment.started_template, base_id))
+        if not update.is_delivery and (restored := snapshots.find(update.snapshot_id)):
+            _stage_last_delivery(helper, update, restored.manifest_id, restored.template)
+        elif not (update.replace or asyncio.run(helper.has_manifest(environment.revision))):
+            _stage_last_delivery(helper, update, environment.manifest_id, environment.started_template)
         updates.stop_app(environment, update, ACTOR)
     elif update.step == Update.Step.APPLY:
         release_connection()
         options = {"replace": update.replace, "is_delivery": update.is_delivery}
         applied = asyncio.run(helper.apply(environment.revision, update.revision, **options))
+        content = zlib.compress(asyncio.run(helper.read_manifest(update.revision)))
+        Manifest.objects.bulk_create([Manifest(id=update.pk, content=content)], ignore_conflicts=True)
         updates.commit(environment, update, applied, ACTOR)
+
+
+def _stage_last_delivery(helper: Guest, update: Update, manifest_id: str, template: Template) -> None:
+    """Tell the helper what was last delivered: by that manifest, or with none, by the template's files."""
+    if manifest := Manifest.objects.filter(pk=manifest_id).first():
+        packed = seeds.archive({"manifest.json": zlib.decompress(manifest.content).decode()})
+        _stage(helper, update, "manifest", archives.Tree([packed]).frames())
+    else:
+        _stage(helper, update, "base", _files_of(template, ""))
 
 
 def _stage(helper: Guest, update: Update, name: str, frames: Iterable[restores.Frame]) -> None:

@@ -14,8 +14,8 @@ from django.db.models import Q
 from environments.guest.answers import Applied
 from environments.snapshots import lifecycle as snapshots
 from environments.snapshots.models import Snapshot
-from environments.workspaces import timers
-from environments.workspaces.models import Environment, Update, Version, environments
+from environments.workspaces import saving, timers
+from environments.workspaces.models import UNKNOWN_FILES, Environment, Update, Version, environments
 from kimo.core import crypto
 from kimo.core.deadlines import soon
 from kimo.core.errors import InvalidTransition
@@ -94,13 +94,11 @@ def commit(environment: Environment, update: Update, applied: Applied, actor: st
     with holding(environment):
         if environment.receiving != update or environment.state == State.DELETED:
             return
+        if saving.awaiting_capture(environment):  # Such a snapshot is labelled with the version before.
+            return
         outcome: Columns = {"conflicts": applied.conflicts, "conflict_count": applied.conflict_count}
         columns = {"revision": update.revision, "due_at": soon(), **_version_columns(environment, update)}
-        if update.sealed_variables:
-            good = good_variables(environment) or variables_of(environment)
-            is_on_trial = update.cause == Cause.DEPLOY
-            columns["sealed_good_variables"] = crypto.seal(good, environment.pk) if is_on_trial else ""
-            columns |= _variable_columns(environment, crypto.unseal(update.sealed_variables, update.pk))
+        columns |= _variable_columns(environment, update)
         environment.amend(**columns | (environment.next_generation() if environment.needs_pod else {}))
         environment.last_update = update
         if update.starts_app and wake(environment, update.reason, actor):
@@ -151,12 +149,13 @@ def fail(environment: Environment, update: Update, reason: str, actor: str, last
         environment.hurry()
 
 
-def variables_of(environment: Environment) -> Variables:
-    """Return the environment's variables, with its secrets in the clear."""
-    return {"env": environment.env, "secret_env": environment.secret_env}
+def variables_with(environment: Environment, added: Variables) -> Variables:
+    """Return the environment's variables with these on top, and its secrets in the clear."""
+    present: Variables = {"env": environment.env, "secret_env": environment.secret_env}
+    return present | {name: (present[name] or {}) | more for name, more in added.items() if more}
 
 
-def good_variables(environment: Environment) -> Variables | None:
+def _good_variables(environment: Environment) -> Variables | None:
     """Return the variables to go back to, if a deploy has changed them since it last became ready."""
     sealed = environment.sealed_good_variables
     return crypto.unseal(sealed, environment.pk) if sealed else None
@@ -187,8 +186,8 @@ def _version_columns(environment: Environment, update: Update) -> Columns:
     delivered_id = update.snapshot_id
     if not update.is_delivery:
         restored = snapshots.find(update.snapshot_id)
-        delivered_id = restored.delivered_snapshot_id if restored else ""
-    columns: Columns = {"delivered_snapshot_id": delivered_id}
+        delivered_id = restored.delivered_snapshot_id if restored and update.template_id else UNKNOWN_FILES
+    columns: Columns = {"delivered_snapshot_id": delivered_id, "manifest_id": update.pk}
     if update.template_id:
         columns["started_template_id"] = update.template_id
         # A version that was asked for during the update is still to come.
@@ -201,11 +200,20 @@ def _version_columns(environment: Environment, update: Update) -> Columns:
     return columns
 
 
-def _variable_columns(environment: Environment, variables: Variables) -> Columns:
+def _variable_columns(environment: Environment, update: Update) -> Columns:
+    """Return the columns that add a deploy's variables, or that go back to those from before a failed one."""
+    good = _good_variables(environment)
+    if update.sealed_variables:
+        variables = variables_with(environment, crypto.unseal(update.sealed_variables, update.pk))
+        sealed_good = crypto.seal(good or variables_with(environment, {}), environment.pk)
+    elif good and update.cause in (Cause.ROLLBACK, Cause.RESTORE):
+        variables, sealed_good = good, ""
+    else:
+        return {}
     secrets = variables["secret_env"]
     # Once it has had secrets, an empty set must wipe those that its last pod was given.
     sealed = crypto.seal(secrets or {}, environment.pk) if secrets or environment.sealed_secret_env else ""
-    return {"env": variables["env"], "sealed_secret_env": sealed}
+    return {"env": variables["env"], "sealed_secret_env": sealed, "sealed_good_variables": sealed_good}
 
 
 def _way_back(environment: Environment, update: Update) -> dict[str, Any] | None:
@@ -215,14 +223,13 @@ def _way_back(environment: Environment, update: Update) -> dict[str, Any] | None
         Update.State.STARTING,
     ) or environment.state == State.DELETED:
         return None
-    variables = good_variables(environment)
     if update.replace and (undo := snapshots.find(update.undo_snapshot_id)):
         restore = {"cause": Cause.RESTORE, "snapshot_id": undo.pk, "replace": True}
-        return {**restore, "template_id": undo.template_id, "variables": variables}
+        return {**restore, "template_id": undo.template_id}
     good = next(iter(usable_versions(environment)), None)
-    if good is None or (good == environment.version and not variables):
+    if good is None or (good == environment.version and not environment.sealed_good_variables):
         return None
-    return {"cause": Cause.ROLLBACK, **good._asdict(), "variables": variables}
+    return {"cause": Cause.ROLLBACK, **good._asdict()}
 
 
 def _done(update: Update) -> str:

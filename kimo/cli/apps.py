@@ -1,6 +1,7 @@
 """From a folder or a git URL to the definition of the app in it."""
 
 import re
+import shutil
 import subprocess
 import tempfile
 from collections.abc import Iterator
@@ -47,6 +48,9 @@ def fetched(source: str) -> Iterator[Source]:
         ]
         if subprocess.run(["git", "clone", *options, "--", url, folder], stdout=2).returncode:
             raise Failure("git could not clone it.")
+        # It has the URL with any password, and the repository could name it among the files to send.
+        shutil.rmtree(history := Path(folder, ".git"))
+        history.mkdir()  # This still marks the top, for .gitignore.
         yield Source(Path(folder), re.split(r"[/:]", url.rstrip("/"))[-1].removesuffix(".git"), is_clone=True)
 
 

@@ -77,6 +77,13 @@ def test_a_context_follows_dockerignore_and_does_not_depend_on_time(tmp_path):
     assert packed() == first
 
 
+def test_a_repository_cannot_have_the_password_in_its_url_sent(tmp_path):
+    write(tmp_path, {"index.html": "", ".dockerignore": "!.git"})
+    git(tmp_path, "init"), git(tmp_path, "add", "."), git(tmp_path, "commit", "-m", "First")
+    with apps.fetched(f"file://me:hush@localhost{tmp_path}") as source:
+        assert sent(source.path) == {".dockerignore", "index.html"}
+
+
 def test_a_link_to_a_file_of_secrets_is_left_out(tmp_path):
     write(tmp_path, {".env": "A=hush", "passwords": "B=hush", "app/page": ""})
     for name, target in {"prod.env": "../.env", "settings": "../passwords", "loop": "loop"}.items():

@@ -17,6 +17,7 @@ class HelperCalls:
     put_link = staticmethod(files.put_link)
     delete_file = staticmethod(files.delete)
     describe_revision = staticmethod(revisions.describe)
+    send_manifest = staticmethod(revisions.send_manifest)
     stage = staticmethod(revisions.stage)
     apply = staticmethod(revisions.apply)
     find_oversized = staticmethod(sizes.find_oversized)

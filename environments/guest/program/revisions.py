@@ -4,15 +4,15 @@ The revision in use is only read. The next one is built in `<number>.part` from 
 whole, by a rename. So each call can be cut off at any point, and repeated.
 
 `manifests/<number>.json` says what was delivered into that revision. Its format is version 1:
-`delivered` maps each percent-encoded path to its signature, or is null if that is not known.
+`delivered` maps each percent-encoded path to its signature.
 `conflicts` lists the paths at which the environment's own file was kept instead, and `own` those at which
-its own file was the same as the delivered one.
+its own file was the same as the delivered one. Kimo keeps a copy, which goes with the revision's snapshots.
 """
 
 import json
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 from urllib.parse import quote, unquote_to_bytes
@@ -21,7 +21,7 @@ from . import files, intake
 from .link import Link
 from .linked_tree import LinkedTree
 from .merge import Merge
-from .wire import Refusal
+from .wire import PIECE_BYTES, Refusal
 
 FORMAT = 1
 MOST_CONFLICTS_SENT = 100
@@ -31,12 +31,21 @@ _working = threading.Lock()
 
 def describe(link: Link, revision: int) -> None:
     """Say whether it is known what was delivered into the revision."""
-    link.send({"has_manifest": _read_manifest(revision)["delivered"] is not None})
+    link.send({"has_manifest": os.path.exists(_manifest_path(revision))})
+
+
+def send_manifest(link: Link, revision: int) -> None:
+    """Send the revision's manifest in pieces. An empty one ends them."""
+    with open(_manifest_path(revision), "rb") as file:
+        while piece := file.read(PIECE_BYTES):
+            link.send({}, piece)
+    link.send({})
 
 
 def stage(link: Link, revision: int, name: str) -> None:
-    """Receive a tree for that revision: "incoming" to deliver, or "base" in the place of a manifest.
+    """Receive a tree for that revision: "incoming" has the new files.
 
+    To say what was last delivered, "manifest" has a manifest.json, or "base" has those files themselves.
     It appears whole, and is then never replaced, so that a call which comes late does no harm.
     """
     with _alone():
@@ -55,7 +64,8 @@ def apply(link: Link, current: int, revision: int, replace: bool, is_delivery: b
     with _alone():
         if not os.path.isdir(_path(str(revision))):
             _build(current, revision, replace, is_delivery)
-    conflicts = [path for path in _read_manifest(revision)["conflicts"] if "__pycache__/" not in path]
+    conflicts = _read_manifest(_manifest_path(revision))["conflicts"] if is_delivery else []
+    conflicts = [path for path in conflicts if "__pycache__/" not in path]
     link.send({"conflicts": conflicts[:MOST_CONFLICTS_SENT], "conflict_count": len(conflicts)})
 
 
@@ -65,21 +75,18 @@ def _build(current: int, revision: int, replace: bool, is_delivery: bool) -> Non
         files.remove_folder(part + b"/work")
     os.mkdir(part + b"/work")
     incoming = LinkedTree(part + b"/incoming", part + b"/work/incoming")
-    delivered, conflicts = incoming.signatures() if is_delivery else {}, set[bytes]()
-    own = set() if is_delivery else set(map(unquote_to_bytes, _read_manifest(current)["own"]))
     if replace:
+        manifest = _manifest(incoming.signatures()) if is_delivery else _staged_manifest(part)
         result = incoming
         result.folders[b""] = os.stat(_path(str(current)))
     else:
-        result = LinkedTree(_path(str(current)), part + b"/work/result")
-        merge = Merge(result, incoming, delivered, *_last_delivery(current, part))
-        conflicts, own = merge.run(), merge.own
-    manifest = {
-        "format": FORMAT,
-        "delivered": {quote(path): each for path, each in delivered.items()} if is_delivery else None,
-        "conflicts": sorted(map(quote, conflicts)),
-        "own": sorted(map(quote, own)),
-    }
+        is_known = os.path.exists(_manifest_path(current))
+        last = _read_manifest(_manifest_path(current)) if is_known else _staged_manifest(part)
+        result, delivered = LinkedTree(_path(str(current)), part + b"/work/result"), incoming.signatures()
+        signatures = {unquote_to_bytes(path): each for path, each in last["delivered"].items()}
+        conflicts, own = (set(map(unquote_to_bytes, last[name])) for name in ("conflicts", "own"))
+        merge = Merge(result, incoming, delivered, signatures, conflicts, own)
+        manifest = _manifest(delivered, merge.run(), merge.own)
     _write_manifest(revision, manifest, keeping=current)
     result.restore_folders()
     os.sync()
@@ -87,22 +94,27 @@ def _build(current: int, revision: int, replace: bool, is_delivery: bool) -> Non
     os.sync()
 
 
-def _last_delivery(current: int, part: bytes) -> tuple[dict[bytes, str], set[bytes], set[bytes]]:
-    """Return the signatures of what was last delivered, and its manifest's `conflicts` and `own`."""
-    manifest = _read_manifest(current)
-    conflicts, own = (set(map(unquote_to_bytes, manifest[name])) for name in ("conflicts", "own"))
-    if manifest["delivered"] is None:
-        return LinkedTree(part + b"/base", part + b"/work/base").signatures(), conflicts, own
-    signatures = {unquote_to_bytes(path): each for path, each in manifest["delivered"].items()}
-    return signatures, conflicts, own
+def _manifest(
+    delivered: dict[bytes, str], conflicts: Iterable[bytes] = (), own: Iterable[bytes] = ()
+) -> dict[str, Any]:
+    return {
+        "format": FORMAT,
+        "delivered": {quote(path): signature for path, signature in delivered.items()},
+        "conflicts": sorted(map(quote, conflicts)),
+        "own": sorted(map(quote, own)),
+    }
 
 
-def _read_manifest(revision: int) -> dict[str, Any]:
-    try:
-        with open(_path(f"manifests/{revision}.json")) as file:
-            manifest = json.load(file)
-    except FileNotFoundError:
-        return {"delivered": None, "conflicts": [], "own": []}
+def _staged_manifest(part: bytes) -> dict[str, Any]:
+    """Return the manifest that Kimo has sent, or else that of the files which it has sent in its place."""
+    if os.path.exists(sent := part + b"/manifest/manifest.json"):
+        return _read_manifest(sent)
+    return _manifest(LinkedTree(part + b"/base", part + b"/work/base").signatures())
+
+
+def _read_manifest(path: bytes) -> dict[str, Any]:
+    with open(path) as file:
+        manifest = json.load(file)
     if manifest["format"] > FORMAT:
         raise Refusal("invalid", "Its files were last updated by a later version of Kimo.")
     return manifest
@@ -113,8 +125,12 @@ def _write_manifest(revision: int, manifest: dict[str, Any], *, keeping: int) ->
     for name in os.listdir(folder):
         if int(name.removesuffix(b".json")) < keeping:
             os.unlink(os.path.join(folder, name))
-    with open(_path(f"manifests/{revision}.json"), "w") as file:
+    with open(_manifest_path(revision), "w") as file:
         json.dump(manifest, file)
+
+
+def _manifest_path(revision: int) -> bytes:
+    return _path(f"manifests/{revision}.json")
 
 
 def _path(name: str) -> bytes:

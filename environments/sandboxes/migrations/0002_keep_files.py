@@ -18,7 +18,7 @@ class Migration(migrations.Migration):
         ),
         migrations.AddField(
             model_name="session",
-            name="is_final_snapshot_once",
+            name="keeps_files",
             field=models.BooleanField(db_default=False, default=False),
         ),
         migrations.AddField(

@@ -11,6 +11,11 @@ class Migration(migrations.Migration):
     operations = [
         migrations.AddField(
             model_name="snapshot",
+            name="manifest_id",
+            field=models.CharField(blank=True, db_default="", default="", max_length=32),
+        ),
+        migrations.AddField(
+            model_name="snapshot",
             name="delivered_snapshot_id",
             field=models.CharField(blank=True, db_default="", default="", max_length=32),
         ),

@@ -1,4 +1,5 @@
 import django.db.models.deletion
+import django.utils.timezone
 import django_fsm
 from django.db import migrations, models
 
@@ -14,6 +15,19 @@ class Migration(migrations.Migration):
             model_name="environment",
             name="busy",
             field=models.JSONField(null=True),
+        ),
+        migrations.CreateModel(
+            name="Manifest",
+            fields=[
+                ("id", models.CharField(max_length=32, primary_key=True, serialize=False)),
+                ("content", models.BinaryField()),
+                ("created_at", models.DateTimeField(default=django.utils.timezone.now)),
+            ],
+        ),
+        migrations.AddField(
+            model_name="environment",
+            name="manifest_id",
+            field=models.CharField(blank=True, db_default="", default="", max_length=32),
         ),
         migrations.AddField(
             model_name="environment",

@@ -11,7 +11,7 @@ from kimo.core.models import Change, Counter
 from kimo.retention import forget_old
 from tests.cluster.node.images import BUSYBOX
 from tests.support.api import APP, expect, refusal
-from tests.support.kept import kept_files
+from tests.support.kept import final_of, kept_files
 from tests.support.needs import on_kubernetes, on_local
 from tests.support.runtimes import reconcile
 from tests.support.waiting import at_once, later
@@ -24,14 +24,16 @@ def keep_time():
     registry["session"].keep_time("test")
 
 
-def settle_all(runtime, endings):
+def settle_all(runtime, endings, ran_before_ready=()):
     for session in endings:
         reconcile(session)
     for session, ending in endings.items():
         assert runtime.settle(session, ending[0]).ending() == ending
         assert runtime.leftovers(session.id) == []
         is_deleted = any("client_delete" in change["reason"] for change in session.trace())
-        if is_deleted or ending[1] in ENDINGS_THAT_DISCARD or not session["started_at"]:
+        if session in ran_before_ready:
+            assert final_of(session)["state"] == "ready"
+        elif is_deleted or ending[1] in ENDINGS_THAT_DISCARD or not session["started_at"]:
             assert session["final_snapshot_id"] is None
         else:
             assert kept_files(session) == {"work": b"mine\n"}
@@ -149,9 +151,8 @@ def test_starts_that_fail(api, staff, runtime):
         True,
     )
     endings = dict.fromkeys([huge, known_huge], ("failed", "capacity_unavailable"))
-    settle_all(
-        runtime, endings | {crashing: ("failed", "guest_panic"), deaf: ("failed", "provision_timeout")}
-    )
+    ran = {crashing: ("failed", "guest_panic"), deaf: ("failed", "provision_timeout")}
+    settle_all(runtime, endings | ran, ran_before_ready=ran)
 
 
 @on_kubernetes

@@ -1,6 +1,9 @@
 """What is kept for a sleeping name, who pays for it, and what frees the name."""
 
 from environments.gateway import targets
+from environments.sandboxes import lifecycle, restarts, restoring
+from environments.snapshots import reconciler as porter
+from kimo.core import spool
 from tests.environments.sandboxes.test_kept_files import terminate, with_work
 from tests.support.api import APP, Session, expect, refusal
 from tests.support.kept import final_of, kept_files
@@ -56,10 +59,10 @@ def test_delete_frees_a_name_whose_snapshot_stays(api, staff, runtime):
 
 @on_local
 def test_delete_with_a_final_snapshot_puts_a_name_to_sleep_this_once(api, runtime):
-    first = with_work(api, runtime, name="agent")
+    first = with_work(api, runtime, name="agent", final_snapshot=False)
     expect(api.delete("sessions/agent?final_snapshot=true"), 200), runtime.settle(first, "stopped")
     second = wake(api, runtime, "agent")
-    assert (runtime.output(second, "cat work"), second["final_snapshot"]) == ("mine\n", None)
+    assert (runtime.output(second, "cat work"), second["final_snapshot"]) == ("mine\n", False)
 
 
 @on_local
@@ -83,3 +86,47 @@ def test_a_free_snapshot_never_covers_the_blocks_of_one_that_is_paid_for(api, st
     final_of(first).patch(ttl="30d")
     wake(api, runtime, "agent"), reconcile(final_of(second))
     assert final_of(first)["billed_bytes"] > 3_000_000 > final_of(second)["billed_bytes"] * 100
+
+
+@on_local
+def test_a_name_keeps_the_snapshot_that_it_has_from_an_earlier_session(api, staff, runtime):
+    first = terminate(staff, runtime, with_work(api, runtime))
+    end_before_it_starts(api, staff, runtime, restart_of=first.id, name="agent")
+    assert refusal(api.delete(first.path)) == (409, "invalid_state_transition")
+    assert [final_of(first)[each] for each in ("state", "kept_for", "expires_at")] == ["ready", "name", None]
+    expect(api.delete("sessions/agent"), 200)
+    assert final_of(first)["state"] == "deleting"
+
+
+@on_local
+def test_a_name_with_nothing_to_wake_with_is_charged_no_longer_once_it_is_deleted(api, staff, runtime):
+    first = with_work(api, runtime, name="agent")
+    older = runtime.snapshot(first)
+    terminate(staff, runtime, first)
+    end_before_it_starts(api, staff, runtime, name="agent", snapshot_id=older.id)
+    older.delete(), expect(api.delete("sessions/agent"), 200)
+    assert final_of(first)["free"]
+
+
+@on_local
+def test_a_wake_does_not_bring_back_a_name_that_was_deleted_a_moment_before(api, staff, runtime, monkeypatch):
+    first, is_asleep = terminate(staff, runtime, with_work(api, runtime, name="agent")), restarts.is_asleep
+    monkeypatch.setattr(
+        restarts, "is_asleep", lambda row: lifecycle.delete(row, actor="test") or is_asleep(row)
+    )
+    assert refusal(api.post(f"{first.path}:wake")) == (409, "invalid_state_transition")
+    assert api.all("sessions", live=True) == []
+
+
+@on_local
+def test_a_capture_that_a_backup_lacks_leaves_the_name_its_snapshot_before(api, staff, runtime, monkeypatch):
+    first = terminate(staff, runtime, with_work(api, runtime, name="agent"))
+    second = wake(api, runtime, "agent")
+    with monkeypatch.context() as patch:
+        patch.setattr(porter, "_tend_upload", lambda snapshot: None)
+        staff.post(f"{second.path}:terminate")
+        runtime.reconcile_until(second, lambda: final_of(second)["state"] == "uploading")
+    assert list(restoring.follow(set(), set(), actor="test")) == []
+    spool.remove(second["final_snapshot_id"])
+    assert len(list(restoring.follow(set(), set(), actor="test"))) == 1
+    assert (final_of(second).id, final_of(first)["kept_for"]) == (final_of(first).id, "name")

@@ -371,6 +371,7 @@ def test_format_1_can_still_be_read(api, tmp_path):
         snapshot.uses.create(stream=stream, position=0, block=block)
         key = f"blocks/v1/{snapshot.organization_id}/{digest[:2]}/{digest}-{block.pk}"
         objects.put(key, blocks.zstandard.compress(content))
+    snapshot.amend(state="ready")
     assert restored(snapshot, tmp_path / "copy")[b"d/a b"][:3] == (stat.filemode(0o100644), 7, b"hi")
 
 

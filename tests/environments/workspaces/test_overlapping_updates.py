@@ -9,13 +9,16 @@ from environments.catalog import contexts
 from environments.catalog.models import Context
 from environments.runtime import seeds
 from environments.runtime.spec import UPDATER
+from environments.snapshots.models import Snapshot as SnapshotRow
 from environments.workspaces import restoring, transfers
 from environments.workspaces.models import Environment as EnvironmentRow
+from environments.workspaces.models import Update
 from kimo.core import redis
 from kimo.retention import forget_old
 from tests.environments.workspaces.conftest import call
 from tests.environments.workspaces.test_publishing import publish
 from tests.support.api import APP, Environment, Snapshot
+from tests.support.kept import files_of
 from tests.support.needs import on_local
 from tests.support.runtimes import play_porter, reconcile
 from tests.support.waiting import eventually, later
@@ -53,14 +56,54 @@ def production(api, runtime):
     return runtime.settle(api.environment(template="app", env={"A": "good"}), "active")
 
 
-def test_data_that_comes_back_from_a_copy_outlasts_a_rollback(api, runtime, production):
+def test_data_that_comes_back_from_a_copy_outlasts_later_deploys(api, runtime, production):
     write(production, "photo", "customer's")
     copy = api.create("environments", snapshot_id=snapshot_of(runtime, production).id)
     write(staging := runtime.settle(Environment(api, copy), "active"), "page", "2")
     assert (publish(runtime, staging, production)["conflicts"], read(production, "page")) == ([], "2")
-    production.do("restore", snapshot_id=snapshot_of(runtime, production).id)
-    runtime.settle(production, "active").do("rollback"), runtime.settle(production, "active")
-    assert (read(production, "page"), read(production, "photo")) == ("1", "customer's")
+    published = snapshot_of(runtime, production)
+    production.do("deploy", template="app", replace=True), runtime.settle(production, "active")
+    with later(86401):
+        forget_old()
+    production.do("restore", snapshot_id=published.id)
+    for each in (production, Environment(api, api.create("environments", snapshot_id=published.id))):
+        runtime.settle(each, "active").do("deploy", template="app"), runtime.settle(each, "active")
+        assert (read(each, "page"), read(each, "photo")) == ("1", "customer's")
+
+
+def test_a_deploy_brings_the_code_back_after_another_environments_snapshot(api, runtime, production):
+    write(production, "db", "rows"), version(api, page="2")
+    staging = runtime.settle(api.environment(template="app"), "active")
+    staging.do("restore", snapshot_id=snapshot_of(runtime, production).id)
+    runtime.settle(staging, "active").do("deploy", template="app"), runtime.settle(staging, "active")
+    assert (read(staging, "page"), read(staging, "db")) == ("2", "rows")
+
+
+def test_a_secret_that_is_changed_during_a_deploy_stays_changed(runtime, production):
+    production.patch(secret_env={"KEY": "old"}), production.do("deploy", template="app", env={"B": "1"})
+    production.patch(secret_env={"KEY": "new"})
+    variables = call(runtime.settle(production, "active")).json()["env"]
+    assert [variables[name] for name in ("A", "B", "KEY")] == ["good", "1", "new"]
+
+
+def test_a_snapshot_in_the_middle_of_an_update_has_the_files_of_the_version_that_it_names(
+    api, runtime, production
+):
+    first, update = production["template_digest"], Update.objects.get
+    version(api, page="2"), production.do("deploy", template="app")
+    eventually(lambda: reconcile(production, porter=update().step == "stage") or update().step == "apply")
+    snapshot = Snapshot(api, production.do("snapshot", 201))
+    transfers.carry_out(update().pk)
+    runtime.reconcile_until(production, lambda: reconcile(snapshot) or snapshot["state"] == "ready")
+    assert (snapshot["template_digest"], files_of(snapshot)["page"]) == (first, b"1")
+    assert read(runtime.settle(production, "active"), "page") == "2"
+
+
+def test_lowering_snapshot_keep_deletes_the_older_ones_at_once(runtime, production):
+    older, newer = snapshot_of(runtime, production), snapshot_of(runtime, production)
+    SnapshotRow.objects.update(kept_for="schedule")
+    production.patch(snapshot_keep=1)
+    assert (older["state"], newer["state"]) == ("deleting", "ready")
 
 
 def test_a_template_that_is_still_to_come_does_not_undo_a_publish(api, runtime, production):
