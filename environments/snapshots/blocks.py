@@ -110,6 +110,7 @@ def _read(snapshot: Snapshot, blocks: list[Block]) -> Iterator[bytes]:
 def _put(block: Block, content: bytes) -> None:
     packed = zstandard.compress(content, 3)
     block.stored_bytes = len(packed)
+    objects.check_room()
     objects.put(block.key, packed)
 
 

@@ -38,6 +38,10 @@ class Disk:
         """Return the free space outside the reserve. It is negative while the reserve is in use."""
         return self.free_bytes() - self.reserve_bytes
 
+    def has_room_for_copies(self) -> bool:
+        """Return whether snapshots and uploads may write here. They stop well before new work is refused."""
+        return self.free_bytes() >= self.reserve_bytes * 3 // 4
+
     def shortage(self) -> str:
         """Return a sentence that names the disk if it is too full for new work, and otherwise nothing."""
         if (free := self.free_bytes()) >= (needed := self.reserve_bytes // 2):

@@ -7,9 +7,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
+from django.conf import settings
 from django.core.files import File
 from django.core.files.storage import FileSystemStorage, default_storage
 
+from kimo.core.disk import Disk
 from kimo.core.errors import Unavailable
 
 
@@ -36,6 +38,14 @@ class DurableFolder(FileSystemStorage):
 def put(key: str, content: bytes | IO[bytes]) -> None:
     with _translated("written"):
         default_storage.save(key, File(io.BytesIO(content) if isinstance(content, bytes) else content))
+
+
+def check_room() -> None:
+    """Raise StorageError if objects go to a folder on a nearly full disk, which the database may share."""
+    if isinstance(default_storage, DurableFolder):
+        disk = Disk(Path(default_storage.location), "KIMO_OBJECTS", settings.DISK.reserve_mib)
+        if disk.path.exists() and not disk.has_room_for_copies():
+            raise StorageError("Object storage cannot be written: its disk is nearly full.")
 
 
 def get(key: str) -> bytes:

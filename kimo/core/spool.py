@@ -34,7 +34,7 @@ def make(owner_id: str, name: str) -> Path:
 
 def check_room() -> None:
     """Raise Full if the spool's disk is nearly full, since the database may be on it too."""
-    if (disk := Disk(settings.SPOOL, "KIMO_SPOOL", settings.DISK.reserve_mib)).shortage():
+    if not (disk := Disk(settings.SPOOL, "KIMO_SPOOL", settings.DISK.reserve_mib)).has_room_for_copies():
         raise Full(f"its disk is nearly full, with {disk.free_bytes() // 2**20} MiB free")
 
 

@@ -246,7 +246,7 @@ def test_a_restored_database_learns_of_charges_and_makes_none_again(
     invoice, save_card, stripe, books, staff, retry, tmp_path, monkeypatch, card
 ):
     """One is a draft in the backup, and the other has a charge that Stripe has not been asked for."""
-    monkeypatch.setattr(restoring.workspaces, "survey", dict)
+    monkeypatch.setattr(restoring.workspaces, "survey", lambda: restoring.workspaces.Survey({}, set()))
     nothing = SimpleNamespace(list=list)
     empty = SimpleNamespace(list=list, volumes=nothing, isolation=Isolation)
     monkeypatch.setattr(current, "workloads", lambda: empty)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.api import refusal
+from tests.support.api import Snapshot, refusal
 from tests.support.browser import picture
 from tests.support.namespaces import namespace
 from tests.support.needs import need
@@ -68,6 +68,20 @@ def test_one_tenant_writes_without_end_and_another_sees_no_error(small_disk):
         stopping.set(), worker.join()
     assert errors == []
     assert "Restarting it" not in stack.said()
+
+
+@pytest.mark.parametrize(("share", "step"), [(0.9, "error"), (0.4, "uploading")])
+def test_a_final_snapshot_that_does_not_fit_leaves_room_for_new_work(small_disk, share, step):
+    stack, session = small_disk, small_disk.session()
+    size = int((shutil.disk_usage(stack.disk).free - 150 * 2**20) * share)
+    session.output(f"head -c {size + 20 * 2**20} /dev/urandom >big")
+    session.do("terminate")
+    final, lowest = Snapshot(stack.api, {"id": session["final_snapshot_id"]}), []
+    while "nearly full" not in final["reason"] and len(lowest) < 2000:
+        lowest.append(shutil.disk_usage(stack.disk).free)
+    assert (final["state"], "nearly full" in final["reason"]) == (step, True)
+    assert min(lowest) > 90 * 2**20
+    assert stack.session().output("echo new") == "new\n"
 
 
 def test_a_disk_that_something_else_fills_is_named_and_kimo_still_deletes_and_starts(small_disk, page):

@@ -79,7 +79,7 @@ def test_after_a_failed_capture_the_workspace_is_kept_with_the_true_cause_and_tr
 ):
     session = with_work(api, runtime, final_snapshot=True)
     with monkeypatch.context() as patch:
-        patch.setattr(spool.Disk, "shortage", lambda disk: disk.setting == "KIMO_SPOOL")
+        patch.setattr(spool.Disk, "has_room_for_copies", lambda disk: disk.setting != "KIMO_SPOOL")
         session.delete()
         runtime.reconcile_until(session, lambda: session["workspace_kept_until"])
     assert session.ending() == ("failed", "client_delete")

@@ -203,7 +203,7 @@ def test_a_capture_waits_for_room_in_the_spool_if_an_upload_will_make_some(
         "creating",
         "It waits for its organization's other uploads",
     )
-    monkeypatch.setattr(spool.Disk, "shortage", lambda disk: disk.setting == "KIMO_SPOOL")
+    monkeypatch.setattr(spool.Disk, "has_room_for_copies", lambda disk: disk.setting != "KIMO_SPOOL")
     tasks.advance(others.pop().pk), tasks.advance(snapshot.id)
     assert (snapshot["state"], "nearly full" in snapshot["reason"]) == ("creating", True)
     for each in others:
