@@ -24,8 +24,6 @@ class Scheduler(beat.Scheduler):
         return n
 
     def apply_async(self, entry: beat.ScheduleEntry, *args: Any, **options: Any) -> Any:
-        # Beat's own producer can be left with a closed channel by an outage. One from the pool is revived.
-        options["producer"] = None
         try:
             return super().apply_async(entry, *args, **options)
         except beat.SchedulingError as error:

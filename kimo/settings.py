@@ -100,6 +100,8 @@ CELERY_BROKER_CONNECTION_MAX_RETRIES = None
 CELERY_BROKER_CONNECTION_RETRY_ON_STARTUP = True
 CELERY_BROKER_TRANSPORT_OPTIONS = {"socket_connect_timeout": 1, "socket_timeout": 3}
 CELERY_TASK_IGNORE_RESULT = True
+# The tick repeats what could not be queued. Kombu's own retry goes on to use a channel that it has closed.
+CELERY_TASK_PUBLISH_RETRY = False
 CELERY_WORKER_ENABLE_REMOTE_CONTROL = False
 # With a limit, a pool of threads stalls for seconds whenever it has been reached.
 CELERY_WORKER_PREFETCH_MULTIPLIER = 0

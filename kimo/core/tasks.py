@@ -21,7 +21,7 @@ class Message:
 
     def __call__(self) -> None:
         try:
-            self.task.apply_async(self.args, retry=False)
+            self.task.apply_async(self.args)
         except OperationalError as error:
             log.warning("Could not queue %s, so it waits for the tick: %s", self.task.name, error)
         except Exception:  # What has been committed must not look as if it had failed.
