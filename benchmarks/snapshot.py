@@ -29,7 +29,7 @@ def run(folder: Path) -> None:
     with Stack(folder, KIMO_TIERS="1:2048:4096") as stack:
         stack.api.delete(f"environments/{stack.api.all('environments')[0]['id']}")
         session = stack.session()
-        (workspace,) = stack.home.path.glob("node/files/*/workspace")
+        (workspace,) = stack.home.path.glob(f"store/*/sessions/v1/{session.id}")
         _fill(workspace)
         checksum = session.output(CHECKSUM)
 
