@@ -19,7 +19,7 @@ from environments.runs import output
 from environments.runs.models import Run
 from environments.sandboxes.models import Session
 from environments.snapshots.models import ENDED_STATES, Snapshot
-from environments.workspaces.models import Environment
+from environments.workspaces.models import LIVE, Environment
 from kimo.core import objects, spool
 from kimo.core.machine import StateMachine
 from kimo.core.models import Change
@@ -73,8 +73,8 @@ def _without_runs(old: Callable[[datetime], Q]) -> Callable[[datetime], Q]:
 
 
 def _old_manifests(since: datetime) -> Q:
-    """One stays while an environment or a snapshot has the files that it describes."""
-    in_use = Environment.objects.exclude(state="deleted").filter(manifest_id=OuterRef("pk"))
+    """Return the condition for manifests that are old, and that no environment or kept snapshot names."""
+    in_use = Environment.objects.filter(LIVE, manifest_id=OuterRef("pk"))
     saved = Snapshot.objects.exclude(state__in=ENDED_STATES).filter(manifest_id=OuterRef("pk"))
     return Q(~Exists(in_use), ~Exists(saved), created_at__lt=since)
 

@@ -101,7 +101,7 @@ def take_name(session: Session, earlier: Session | None) -> None:
 
 
 def is_asleep(session: Session) -> bool:
-    """Hold the session's row, and return whether it still has its name, and files to wake with."""
+    """Lock the session's row, and return whether it has ended and still has its name and its files."""
     held = _held(session.project, Q(pk=session.pk, has_name=True))
     return held is not None and has_kept_files(held)
 

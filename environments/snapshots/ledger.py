@@ -72,9 +72,9 @@ def release(snapshot: Snapshot) -> None:
 
 
 def move_charges_from_free(snapshot: Snapshot) -> None:
-    """Of the blocks that it uses, give those of a free snapshot to one that is paid for, where one uses them.
+    """Charge each of the snapshot's blocks to a paid snapshot that uses it, if a free one has it now.
 
-    Otherwise the free snapshot of a name that has woken would cover its next one, and so on for ever.
+    Otherwise a named session that wakes often would never be charged for the files that it leaves unchanged.
     """
     with _ledger_of(snapshot):
         used = Block.objects.filter(KEPT, pk__in=snapshot.uses.values("block"))
