@@ -15,7 +15,7 @@ import aiohttp
 import httpx
 
 from benchmarks import peers
-from kimo.core.orphans import die_with_parent, signal_group
+from kimo.core.child_processes import die_with_parent, signal_group
 from tests.cluster.cluster import Namespace
 from tests.support.waiting import eventually, free_port
 

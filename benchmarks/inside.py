@@ -14,12 +14,12 @@ from msgspec.structs import replace
 
 from billing import rating
 from billing.models import Stretch
-from environments.control import tasks
-from environments.control.kinds import registry
+from environments.controller import tasks
+from environments.controller.kinds import registry
 from environments.gateway import targets
+from environments.kinds.workspaces.models import Environment
 from environments.runtime import current
-from environments.workspaces.models import Environment
-from kimo.core import agenda
+from kimo.core.scheduling import agenda
 from tests.support.cost import multiply
 
 CHANGES = """INSERT INTO core_change (kind, subject, source, target, at, reason, actor)

@@ -13,7 +13,7 @@ from django.db import connection, transaction
 
 from benchmarks.figures import compare, row
 from kimo import config
-from kimo.core.orphans import Ledger
+from kimo.core.child_processes import Ledger
 from kimo.stack import servers
 from kimo.stack.supervisor import Supervisor
 

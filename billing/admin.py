@@ -14,16 +14,16 @@ from django.utils import timezone
 from billing import caps, credits, documents, lifecycle, meters, prices, serializers
 from billing.models import Credit, Invoice, Price
 from billing.statements import statement_of
+from kimo.console import forms
+from kimo.console.actions import Action
+from kimo.console.display import link, pill
+from kimo.console.filters import OrganizationFilter, StateFilter
+from kimo.console.links import list_of
+from kimo.console.model_admins import ConsoleAdmin, StateMachineAdmin
+from kimo.console.permissions import Who
 from kimo.core import money
-from kimo.core.console import list_of
 from projects.access import Scope
 from projects.admin import OrganizationAdmin
-from projects.console import forms
-from projects.console.actions import Action
-from projects.console.display import link, pill
-from projects.console.filters import OrganizationFilter, StateFilter
-from projects.console.pages import ConsoleAdmin, StateMachineAdmin
-from projects.console.rights import Who
 from projects.models import Organization
 
 State = Invoice.State

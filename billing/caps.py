@@ -13,7 +13,8 @@ from django.utils import timezone
 
 from billing import months
 from billing.models import Spend
-from kimo.core import bus, mail, money
+from kimo.core import mail, money
+from kimo.core.scheduling import notifications
 from projects.lifecycle import announce_halt
 from projects.models import Organization, Project
 from projects.webhooks.lifecycle import emit
@@ -52,7 +53,7 @@ def review(organization: Organization, *, at_work: Collection[str] = (), actor: 
         if is_news := halt != (project.capped_by, project.capped_until):
             project.capped_by, project.capped_until = halt
             project.save(update_fields=["capped_by", "capped_until"])
-            bus.announce(project.pk)
+            notifications.announce(project.pk)
         if by and (is_news or project.pk in at_work):
             announce_halt(project, actor=actor)
 

@@ -2,10 +2,10 @@ from typing import Any
 
 from billing import reports
 from billing.metered import Metered
+from kimo.console.filters import OrganizationFilter, ProjectFilter, StateFilter
+from kimo.console.model_admins import StateMachineAdmin
+from kimo.console.permissions import Who
 from kimo.core import money
-from projects.console.filters import OrganizationFilter, ProjectFilter, StateFilter
-from projects.console.pages import StateMachineAdmin
-from projects.console.rights import Who
 
 
 class MeteredAdmin(StateMachineAdmin):

@@ -14,7 +14,7 @@ from billing.models import Invoice, Usage
 from billing.statements import statement_of
 from kimo.core import money
 from kimo.core.api.waiting import readers
-from kimo.core.database import in_thread
+from kimo.core.db.connections import in_thread
 
 CSV_COLUMNS = (
     *("meter", "unit_price", "quantity", "unit", "amount", "subject", "name", "project", "project_name"),

@@ -16,7 +16,8 @@ from billing import caps, rating
 from billing.drafts import ACTOR, Drafts
 from billing.models import Invoice, Line, Stretch
 from billing.statements import COPIED, statement_of
-from kimo.core import counters, mail, money
+from kimo.core import mail, money
+from kimo.core.db import counters
 from kimo.core.errors import Invalid, InvalidTransition
 from projects.models import Organization, hold_organization
 

@@ -8,7 +8,7 @@ from django.db import transaction
 from django.utils import timezone
 
 from billing.models import Stretch
-from kimo.core.machine import Condition, StateMachine
+from kimo.core.db.state_machine import Condition, StateMachine
 
 
 class Rate(NamedTuple):

@@ -12,7 +12,7 @@ from django_fsm import FSMField, transition
 
 from billing import meters
 from kimo.core import money
-from kimo.core.machine import Columns, StateMachine
+from kimo.core.db.state_machine import Columns, StateMachine
 from kimo.core.models import Resource
 from projects.models import Organization, Project
 

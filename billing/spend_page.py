@@ -16,10 +16,10 @@ from unfold.widgets import UnfoldAdminSelectWidget
 
 from billing import months, reports
 from billing.models import Invoice, Usage
+from kimo.console.permissions import Who, scope_of
 from kimo.core import money
 from kimo.core.errors import TooLarge
 from projects.access import UserScope
-from projects.console.rights import Who, scope_of
 from projects.models import Organization, Project
 
 # They can be told apart with the common kinds of colour blindness. The last is for all the rest.

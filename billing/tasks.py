@@ -13,7 +13,7 @@ from django.utils import timezone
 
 from billing import lifecycle, rating, signals
 from billing.models import Invoice, Stretch
-from kimo.core.tasks import postponed_by_outages
+from kimo.core.scheduling.tasks import postponed_by_outages
 from projects.models import hold_organization
 
 # Storage is added up often while it is new and someone may be looking, and seldom after that.

@@ -2,9 +2,9 @@ import os
 
 from django.core.asgi import get_asgi_application
 
+from kimo.core.api.access_log import log_requests
+from kimo.core.api.body_limits import limit_bodies
 from kimo.core.api.deferred import cut_failed_streams
-from kimo.core.api.journal import log_requests
-from kimo.core.api.limits import limit_bodies
 
 os.environ.setdefault("DJANGO_SETTINGS_MODULE", "kimo.settings")
 

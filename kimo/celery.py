@@ -5,12 +5,12 @@ from typing import Any
 from celery import Celery, beat, bootsteps
 from kombu.exceptions import OperationalError
 
-from kimo.core import liveness
+from kimo.core.observability import liveness
 
 os.environ.setdefault("DJANGO_SETTINGS_MODULE", "kimo.settings")
 os.environ.setdefault("CELERY_SKIP_CHECKS", "1")  # They would load the whole API into a worker.
 
-app = Celery("kimo", task_cls="kimo.core.queues:TracedTask")
+app = Celery("kimo", task_cls="kimo.core.scheduling.queues:TracedTask")
 app.config_from_object("django.conf:settings", namespace="CELERY")
 app.autodiscover_tasks()
 app.set_default()  # Threads do not inherit the current app.

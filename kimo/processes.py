@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 
 from kimo import config
 from kimo.config import billing, operating, serving
-from kimo.core import liveness, logs
+from kimo.core.observability import liveness, logs
 from kimo.stack import programs
 from kimo.stack.checks import require_free_port
 
@@ -72,7 +72,7 @@ def beat() -> None:
 
 def watcher() -> None:
     _set_up_django()
-    from environments.control.watcher import Watcher
+    from environments.controller.watcher import Watcher
     from environments.runs.follower import follow_runs
 
     _answer_probes()
@@ -177,7 +177,7 @@ def _celery_worker(queue: str, *, threads: int) -> None:
     from celery.signals import worker_init, worker_ready
 
     from kimo.celery import Pulse, app
-    from kimo.core import queues
+    from kimo.core.scheduling import queues
 
     app.steps["consumer"].add(Pulse)
     if queue != "courier":

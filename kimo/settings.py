@@ -80,7 +80,7 @@ _database = {"connect_timeout": 3, "tcp_user_timeout": 10_000, **config.database
 _pool = {"min_size": 1, "max_size": 10, "timeout": 3, "max_idle": 30, "reconnect_timeout": 2}
 DATABASES = {
     "default": {
-        "ENGINE": "kimo.core.postgres",
+        "ENGINE": "kimo.core.db.postgres",
         "NAME": _database.pop("dbname", "kimo"),
         "OPTIONS": {**_database, "pool": _pool},
     }
@@ -105,24 +105,24 @@ CELERY_TASK_PUBLISH_RETRY = False
 CELERY_WORKER_ENABLE_REMOTE_CONTROL = False
 # With a limit, a pool of threads stalls for seconds whenever it has been reached.
 CELERY_WORKER_PREFETCH_MULTIPLIER = 0
-CELERY_IMPORTS = ["kimo.core.mail", "kimo.retention"]
+CELERY_IMPORTS = ["kimo.core.mail", "kimo.ops.retention"]
 # What waits for strangers' servers has a queue and a process of its own, so that it delays no start.
 _COURIER = ("projects.webhooks", "billing.payments", "kimo.core.mail")
 # So has what moves gigabytes, or adds up a million rows.
 _PORTER = [f"environments.{app}" for app in ("snapshots", "builds", "sandboxes", "workspaces")]
-_PORTER += ["billing.tasks", "kimo.retention"]
+_PORTER += ["billing.tasks", "kimo.ops.retention"]
 CELERY_TASK_ROUTES = {f"{name}.*": {"queue": "courier"} for name in _COURIER}
 CELERY_TASK_ROUTES |= {f"{name}.*": {"queue": "porter"} for name in _PORTER}
 CELERY_BEAT_SCHEDULE = {
     name: {"task": task, "schedule": every_s, "options": {"expires": 2 * every_s}}
     for name, task, every_s in [
-        ("tick", "environments.control.tasks.tick", 1.0),
-        ("sweep", "environments.control.tasks.sweep", config.seconds("KIMO_SWEEP_S", "60")),
+        ("tick", "environments.controller.tasks.tick", 1.0),
+        ("sweep", "environments.controller.tasks.sweep", config.seconds("KIMO_SWEEP_S", "60")),
         ("books", "billing.tasks.keep_books", 5.0),
-        ("retention", "kimo.retention.forget_old", 3600.0),
+        ("retention", "kimo.ops.retention.forget_old", 3600.0),
         ("mail", "kimo.core.mail.send_due", 60.0),
         # The local node measures its own pods.
-        *[("disks", "environments.sandboxes.tasks.measure_workspaces", 5.0)] * (RUNTIME != "local"),
+        *[("disks", "environments.kinds.sandboxes.tasks.measure_workspaces", 5.0)] * (RUNTIME != "local"),
     ]
 }
 
@@ -144,15 +144,15 @@ INSTALLED_APPS = [
     "billing",
     "billing.payments",
     "environments.catalog",
-    "environments.control",
+    "environments.workloads",
     "environments.nodes",
     "environments.snapshots",
     "environments.pools",
     "environments.runs",
     "environments.volumes",
-    "environments.workspaces",
-    "environments.challenges",
-    "environments.sandboxes",
+    "environments.kinds.workspaces",
+    "environments.kinds.challenges",
+    "environments.kinds.sandboxes",
     "environments.builds",
     "environments.compat.ctfd",
 ]
@@ -166,7 +166,7 @@ MIDDLEWARE = [
     "django.contrib.auth.middleware.AuthenticationMiddleware",
     "django.contrib.messages.middleware.MessageMiddleware",
     "django.middleware.clickjacking.XFrameOptionsMiddleware",
-    "kimo.core.middleware.ClearRefusals",
+    "kimo.console.middleware.ClearRefusals",
 ]
 ROOT_URLCONF = "kimo.urls"
 TEMPLATES = [

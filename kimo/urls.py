@@ -6,20 +6,20 @@ from drf_spectacular.views import SpectacularJSONAPIView, SpectacularSwaggerView
 from billing import api as billing
 from billing.payments import api as payments
 from environments.catalog.api import Contexts
-from environments.challenges.api import Flags, Instances
 from environments.compat.e2b.inside import signed_address
-from environments.control.api import Pods
+from environments.kinds.challenges.api import Flags, Instances
+from environments.kinds.sandboxes.api import Sessions
+from environments.kinds.workspaces.api import Environments
 from environments.nodes.api import Meters, Nodes
 from environments.pools.api import PooledTemplates
 from environments.runs.api.runs import Runs
-from environments.sandboxes.api import Sessions
 from environments.snapshots.api import Snapshots
 from environments.volumes.api import Volumes
-from environments.workspaces.api import Environments
-from kimo import health
+from environments.workloads.api import Pods
 from kimo.core.api.errors import no_such_route
 from kimo.core.api.routing import Router
 from kimo.core.api.schema import GeneratedOnce
+from kimo.ops import health
 from projects import api as tenants
 from projects.webhooks.api import Deliveries, Events, Webhooks
 

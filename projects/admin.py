@@ -10,16 +10,16 @@ from django.urls import reverse
 from django.utils import timezone
 from unfold import forms as unfold_forms
 
+from kimo.console import forms
+from kimo.console.actions import Action
+from kimo.console.display import pill
+from kimo.console.filters import OrganizationFilter, ProjectFilter, StateFilter
+from kimo.console.links import list_of
+from kimo.console.model_admins import ConsoleAdmin, StateMachineAdmin
+from kimo.console.permissions import ScopedAdmin, Who
 from kimo.core import money
-from kimo.core.console import list_of
 from projects import lifecycle, passwords, serializers
 from projects.access import Scope, UserScope
-from projects.console import forms
-from projects.console.actions import Action
-from projects.console.display import pill
-from projects.console.filters import OrganizationFilter, ProjectFilter, StateFilter
-from projects.console.pages import ConsoleAdmin, StateMachineAdmin
-from projects.console.rights import ScopedAdmin, Who
 from projects.models import ApiKey, Member, Organization, Project
 
 CAP = "For each month. When it is reached, all work stops. Leave it empty for no cap."

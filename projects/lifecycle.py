@@ -8,9 +8,10 @@ from django.db import transaction
 from django.db.models import QuerySet
 from django.utils import timezone
 
-from kimo.core import bus, crypto
-from kimo.core.database import refusing_duplicates
+from kimo.core import crypto
+from kimo.core.db.connections import refusing_duplicates
 from kimo.core.errors import Invalid
+from kimo.core.scheduling import notifications
 from projects import passwords, signals
 from projects.models import DEFAULT_PROJECT, ApiKey, Member, Organization, Project, hold_organization
 
@@ -99,7 +100,7 @@ def revoke_keys(keys: QuerySet[ApiKey]) -> None:
     ids = list(keys.filter(revoked_at=None).values_list("pk", flat=True))
     ApiKey.objects.filter(pk__in=ids, revoked_at=None).update(revoked_at=timezone.now())
     for key_id in ids:
-        bus.announce(f"key:{key_id}")
+        notifications.announce(f"key:{key_id}")
 
 
 def add_member(organization: Organization, email: str, role: str) -> Member:
@@ -126,7 +127,7 @@ def remove_member(member: Member) -> None:
     leaving = Member.objects.select_for_update().filter(pk=member.pk)
     revoke_keys(ApiKey.objects.filter(member__in=list(leaving)))
     leaving.delete()
-    bus.announce(f"user:{member}")
+    notifications.announce(f"user:{member}")
 
 
 def _announce_quota(organization_id: str, actor: str) -> None:

@@ -9,8 +9,8 @@ from django.utils import timezone
 from django_fsm import FSMField, transition
 
 from kimo.core import money
+from kimo.core.db.state_machine import StateMachine
 from kimo.core.errors import Forbidden, KimoError, SpendCapReached
-from kimo.core.machine import StateMachine
 from kimo.core.models import Resource
 
 DEFAULT_PROJECT = "default"

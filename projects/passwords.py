@@ -14,7 +14,8 @@ from django.template.loader import render_to_string
 from django.urls import reverse
 from django.utils.http import urlsafe_base64_encode
 
-from kimo.core import mail, throttle
+from kimo.core import mail
+from kimo.core.db import throttle
 from kimo.core.errors import Forbidden
 from projects.models import Member
 

@@ -12,11 +12,11 @@ from django.db.models.signals import post_migrate
 from django.test import TransactionTestCase
 from playwright.sync_api import sync_playwright
 
-from environments.control import tasks
+from environments.controller import tasks
+from environments.kinds.workspaces import timers
 from environments.runtime import current
-from environments.workspaces import timers
 from kimo.core import redis
-from kimo.core.orphans import Ledger
+from kimo.core.child_processes import Ledger
 from kimo.stack import servers
 from kimo.stack.home import Home
 from kimo.stack.supervisor import Supervisor

@@ -6,9 +6,9 @@ from itertools import product
 
 import pytest
 
-from environments.challenges.models import Instance
-from environments.sandboxes.models import Session
-from environments.workspaces.models import Environment
+from environments.kinds.challenges.models import Instance
+from environments.kinds.sandboxes.models import Session
+from environments.kinds.workspaces.models import Environment
 from tests.kimo.test_machine import ARROWS
 from tests.support.waiting import ROOT
 

@@ -3,12 +3,12 @@ from django.db.models import Q
 
 from billing.payments import lifecycle
 from billing.payments.models import Charge
+from kimo.console import forms, problems
+from kimo.console.actions import Action
+from kimo.console.filters import OrganizationFilter, StateFilter
+from kimo.console.model_admins import StateMachineAdmin
+from kimo.console.permissions import Who
 from projects.access import Scope
-from projects.console import forms, trouble
-from projects.console.actions import Action
-from projects.console.filters import OrganizationFilter, StateFilter
-from projects.console.pages import StateMachineAdmin
-from projects.console.rights import Who
 
 
 @admin.register(Charge)
@@ -24,7 +24,7 @@ class ChargeAdmin(StateMachineAdmin):
     actions_detail = ["abandon"]
 
     def trouble(self) -> Q:
-        return trouble.stuck(Charge)
+        return problems.stuck(Charge)
 
     @Action(
         "Abandon",

@@ -10,7 +10,7 @@ from billing.models import Invoice
 from billing.payments import tasks
 from billing.payments.models import Charge, Customer
 from kimo.core.errors import InvalidTransition
-from kimo.core.tasks import enqueue
+from kimo.core.scheduling.tasks import enqueue
 
 State = Charge.State
 

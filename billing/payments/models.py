@@ -7,7 +7,7 @@ from django_fsm import FSMField, transition
 
 from billing.models import Invoice
 from kimo.core import money
-from kimo.core.machine import Columns, StateMachine
+from kimo.core.db.state_machine import Columns, StateMachine
 from projects.models import Organization
 
 

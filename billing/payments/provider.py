@@ -10,7 +10,7 @@ import stripe
 from django.conf import settings
 
 from billing.payments.models import Charge
-from kimo.core.database import release_connection
+from kimo.core.db.connections import release_connection
 from kimo.core.errors import Invalid, InvalidTransition, Unavailable
 from projects.models import Organization
 

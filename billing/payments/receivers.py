@@ -9,8 +9,8 @@ from billing.payments import lifecycle, tasks
 from billing.payments.models import Charge
 from billing.signals import books_kept
 from kimo.core.models import Change
+from kimo.core.scheduling.tasks import enqueue
 from kimo.core.signals import changed
-from kimo.core.tasks import enqueue
 
 
 @receiver(changed, sender=Invoice)

@@ -6,7 +6,7 @@ from celery import shared_task
 from django.utils import timezone
 
 from billing.payments.models import Charge
-from kimo.core.tasks import postponed_by_outages
+from kimo.core.scheduling.tasks import postponed_by_outages
 
 SOONEST, LATEST = timedelta(seconds=10), timedelta(hours=1)
 

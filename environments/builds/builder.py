@@ -26,8 +26,8 @@ from environments.runtime.spec import (
     PodSpec,
     is_loopback,
 )
-from kimo.core import objects
 from kimo.core.networks import PUBLIC_REGISTRIES
+from kimo.core.storage import objects
 
 SCRIPT = Path(__file__).with_name("build.sh")
 

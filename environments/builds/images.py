@@ -14,7 +14,7 @@ from environments.catalog import registries, trust
 from environments.catalog.models import Image, Template
 from environments.runtime import layouts
 from environments.runtime.spec import ImageSource
-from kimo.core import objects
+from kimo.core.storage import objects
 
 SYFT = ("syft", "scan", "oci-dir:image", "--output=cyclonedx-json")
 SYFT_SETTINGS = {"SYFT_CHECK_FOR_APP_UPDATE": "false", "SYFT_FILE_METADATA_SELECTION": "none"}

@@ -6,9 +6,9 @@ from django.db.models import Q
 
 from environments.builds import tasks
 from environments.catalog.models import Template
-from environments.control.kinds import Description, RowKind
-from kimo.core.console import page_of
-from kimo.core.tasks import enqueue
+from environments.controller.kinds import Description, RowKind
+from kimo.console.links import page_of
+from kimo.core.scheduling.tasks import enqueue
 
 
 class Builds(RowKind):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import msgspec
 
 from environments.catalog.models import Image, Step
-from kimo.core.machine import Columns
+from kimo.core.db.state_machine import Columns
 
 
 class Done(NamedTuple):

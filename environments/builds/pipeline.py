@@ -11,14 +11,15 @@ from environments.builds import builder, deadline, images, scanner, trials, work
 from environments.builds.outcomes import Done, Failed, Waiting
 from environments.catalog import lifecycle, logs, registries
 from environments.catalog.models import Step, Template
-from environments.control import pods as pod_steps
+from environments.controller import pod_actions
 from environments.runtime import current
 from environments.runtime.pod import Pod
 from environments.runtime.spec import BUILDER, MAIN
 from environments.snapshots import lifecycle as snapshots
 from environments.snapshots.models import Snapshot
-from kimo.core import deadlines, spool
 from kimo.core.errors import KimoError, Unavailable
+from kimo.core.scheduling import deadlines
+from kimo.core.storage import spool
 
 ACTOR = "porter"
 NEXT_LOOK = timedelta()
@@ -97,7 +98,7 @@ def _record(template: Template, step: Step, done: Done, line: str) -> None:
 def _dismiss_others(pods: Sequence[Pod], role: str | None) -> None:
     for pod in pods:
         if pod.ref.role != role:
-            pod_steps.dismiss(pod)
+            pod_actions.dismiss(pod)
 
 
 def _drop_unused_snapshots(template: Template) -> bool:

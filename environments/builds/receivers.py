@@ -5,8 +5,8 @@ from django.dispatch import receiver
 from environments.builds import tasks
 from environments.catalog.models import Template
 from environments.snapshots.models import Snapshot
+from kimo.core.scheduling.tasks import enqueue
 from kimo.core.signals import changed
-from kimo.core.tasks import enqueue
 
 
 @receiver(changed, sender=Template)

@@ -9,7 +9,7 @@ from environments.builds.outcomes import Done, Failed, with_images
 from environments.builds.packages import Package
 from environments.catalog.models import Finding, Image, Step, Template
 from environments.guest.link import plain
-from kimo.core import objects
+from kimo.core.storage import objects
 
 MOST_FINDINGS = 5000
 MOST_NAMED = 5

@@ -3,10 +3,10 @@ from contextlib import suppress
 from celery import shared_task
 
 from environments.catalog.models import Template
-from environments.control import pods as pod_steps
+from environments.controller import pod_actions
 from environments.runtime import current
-from kimo.core.leases import NoRoom
-from kimo.core.tasks import postponed_by_outages
+from kimo.core.scheduling.leases import NoRoom
+from kimo.core.scheduling.tasks import postponed_by_outages
 
 
 @shared_task
@@ -16,7 +16,7 @@ def advance(template_id: str) -> None:
     with postponed_by_outages(template_id), suppress(NoRoom):
         if not (template := Template.objects.filter(pk=template_id).first()):
             for pod in current.workloads().list(template_id, builders=True):
-                pod_steps.dismiss(pod)
+                pod_actions.dismiss(pod)
         elif template.take_lease():
             with template.renewing_lease():
                 reconcile(template)

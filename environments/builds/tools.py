@@ -13,9 +13,9 @@ from environments.builds.outcomes import Failed
 from environments.catalog.models import Template
 from environments.guest.link import plain
 from environments.runtime import layouts
-from kimo.core import spool
-from kimo.core.database import release_connection
-from kimo.core.leases import LeaseLost, Slots
+from kimo.core.db.connections import release_connection
+from kimo.core.scheduling.leases import LeaseLost, Slots
+from kimo.core.storage import spool
 
 INHERITED = ("PATH", "SSL_CERT_FILE", "SSL_CERT_DIR", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
 MAX_ANSWER_BYTES = 64 * 2**20

@@ -9,7 +9,7 @@ from environments.builds import workshop
 from environments.builds.outcomes import Done, Failed, Waiting, with_images
 from environments.catalog.models import BUILT, Template
 from environments.catalog.pods import IDLE, pod_spec
-from environments.control import guests
+from environments.controller import guests
 from environments.guest import kit
 from environments.pools.recipes import recipes
 from environments.runtime import current
@@ -17,7 +17,7 @@ from environments.runtime.pod import Pod
 from environments.runtime.spec import MAIN, PodSpec
 from environments.snapshots import lifecycle as snapshots
 from environments.snapshots.models import Snapshot
-from kimo.core.machine import Columns
+from kimo.core.db.state_machine import Columns
 
 SETUP_ROLE = "setup"
 # A command with no port to probe is ready as soon as it runs, even if it is about to exit.

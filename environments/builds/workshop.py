@@ -10,8 +10,7 @@ from environments.builds import deadline
 from environments.builds.outcomes import Failed, Waiting
 from environments.catalog import logs
 from environments.catalog.models import Template
-from environments.control import guests, routes
-from environments.control import pods as pod_steps
+from environments.controller import guests, pod_actions
 from environments.guest.answers import Ending
 from environments.guest.client import Command, Guest
 from environments.guest.link import Unreachable, plain
@@ -20,6 +19,7 @@ from environments.runtime import current
 from environments.runtime.pod import CRASHES, Phase, Pod
 from environments.runtime.spec import Owner, PodRef, PodSpec
 from environments.snapshots import lifecycle as snapshots
+from environments.workloads import pod_addresses
 
 MOST_PODS = 3
 OUTPUT_BYTES = 16 * 2**20
@@ -41,7 +41,7 @@ def note(template: Template, **progress: Any) -> None:
 
 
 def keep_last_words(template: Template, pod: Pod) -> str:
-    if words := pod_steps.tail(pod, pod_steps.LAST_LINES, pod_steps.LAST_CHARACTERS).rstrip():
+    if words := pod_actions.tail(pod, pod_actions.LAST_LINES, pod_actions.LAST_CHARACTERS).rstrip():
         logs.add_output(template, f"{words}\n".encode())
     return words
 
@@ -60,10 +60,10 @@ def running_pod(template: Template, spec: PodSpec) -> Pod:
     if (pod.hopeless or has_crashed) and not pod.terminating_since:
         raise Failed(pod.explain() + _last_line(keep_last_words(template, pod)))
     if pod.gone:
-        pod_steps.remove(pod)
+        pod_actions.remove(pod)
         raise Waiting(pod.explain())
     if pod.ip:
-        routes.take_address(pod)
+        pod_addresses.take_address(pod)
     snapshots.serve([pod])
     if pod.phase != Phase.RUNNING:
         raise Waiting(pod.explain())

@@ -9,15 +9,15 @@ from django.utils.html import format_html_join
 from environments.catalog import lifecycle, logs
 from environments.catalog.models import Template
 from environments.catalog.serializers import TemplateInput
+from kimo.console import forms, problems
+from kimo.console.actions import Action
+from kimo.console.display import link_to, preformatted
+from kimo.console.filters import OrganizationFilter, StateFilter
+from kimo.console.model_admins import StateMachineAdmin
+from kimo.console.permissions import Who
 from kimo.core.api.parsing import parse_object
 from kimo.core.errors import Invalid
 from projects.access import Scope
-from projects.console import forms, trouble
-from projects.console.actions import Action
-from projects.console.display import link_to, preformatted
-from projects.console.filters import OrganizationFilter, StateFilter
-from projects.console.pages import StateMachineAdmin
-from projects.console.rights import Who
 
 MOST_VERSIONS = 20
 MOST_FINDINGS = 200
@@ -68,7 +68,7 @@ class TemplateAdmin(StateMachineAdmin):
     change_form_outer_after_template = "console/template.html"
 
     def trouble(self) -> Q:
-        return trouble.failed_lately(Template)
+        return problems.failed_lately(Template)
 
     def get_fields(self, request: HttpRequest, obj: Any = None) -> list[Any]:
         shown = {

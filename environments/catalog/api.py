@@ -12,11 +12,11 @@ from rest_framework.response import Response
 from environments.catalog import contexts, lifecycle, logs, reports
 from environments.catalog.models import BUILT, Template
 from environments.catalog.serializers import TemplateInput, TemplateQuery, TemplateSerializer
-from kimo.core import objects
 from kimo.core.api.deferred import BYTES, BYTES_ANSWER, Deferred, raw_bytes
 from kimo.core.api.pagination import OldestFirst
 from kimo.core.api.views import StateMachineViewSet, verb
 from kimo.core.errors import NotFound
+from kimo.core.storage import objects
 from projects.auth import ProjectKeysOnlyRead
 from projects.views import ScopedViewSet
 

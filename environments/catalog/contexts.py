@@ -12,10 +12,10 @@ from django.db.models.fields.json import KT
 from django.utils import timezone
 
 from environments.catalog.models import Context, Template
-from kimo.core import objects, spool
-from kimo.core.database import in_thread
+from kimo.core.db.connections import in_thread
+from kimo.core.db.ids import new_id
 from kimo.core.errors import Invalid, QuotaExceeded, TooLarge
-from kimo.core.ids import new_id
+from kimo.core.storage import objects, spool
 
 MAX_BYTES = 512 * 2**20
 MAX_UNUSED = 20

@@ -9,9 +9,10 @@ from django.db.models import Q, QuerySet
 from environments.catalog import contexts, plans
 from environments.catalog.definition import Definition
 from environments.catalog.models import Template
-from kimo.core import crypto, disk
-from kimo.core.deadlines import soon
+from kimo.core import crypto
 from kimo.core.errors import Invalid, InvalidTransition, QuotaExceeded
+from kimo.core.scheduling.deadlines import soon
+from kimo.core.storage import disk
 from projects.models import Organization
 
 State = Template.State

@@ -7,7 +7,7 @@ from django.db import transaction
 
 from environments.catalog.models import LogPiece, Template
 from kimo.core.api.waiting import doorbells, rung
-from kimo.core.database import in_thread
+from kimo.core.db.connections import in_thread
 
 CAP_BYTES = 4 * 2**20
 CUT = f"\n[The output is cut off here, at {CAP_BYTES // 2**20} MiB.]\n".encode()

@@ -10,9 +10,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from environments.catalog.definition import Definition
-from kimo.core.deadlines import soon
-from kimo.core.leases import Leased
-from kimo.core.machine import Columns
+from kimo.core.db.state_machine import Columns
+from kimo.core.scheduling.deadlines import soon
+from kimo.core.scheduling.leases import Leased
 from projects.models import Organization
 
 # In place of a name, for the image that Kimo built.

@@ -9,7 +9,7 @@ from contextlib import suppress
 from redis import RedisError
 
 from environments.gateway.targets import Timer, record_activity
-from kimo.core.database import in_thread
+from kimo.core.db.connections import in_thread
 from kimo.core.errors import DatabaseUnavailable
 
 FLUSH_S = 0.2

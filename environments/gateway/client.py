@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import httptools
 
-from environments.gateway import journal, limits, pages
+from environments.gateway import access_log, limits, pages
 from environments.gateway.exchange import Exchange
 from environments.gateway.request import Request
 from kimo.core.errors import Invalid, KimoError
@@ -110,7 +110,7 @@ class Client(asyncio.Protocol):
         if exchange.keep_alive:
             self.exchanges.popleft()
             if self.gateway.logs_requests:
-                journal.write(exchange)
+                access_log.write(exchange)
             if self.exchanges or self.paused:
                 self.advance()
         else:
@@ -189,4 +189,4 @@ class Client(asyncio.Protocol):
         while self.exchanges:
             (exchange := self.exchanges.pop()).release()
             if self.gateway.logs_requests:
-                journal.write(exchange)
+                access_log.write(exchange)

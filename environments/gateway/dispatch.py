@@ -15,8 +15,6 @@ from urllib.parse import parse_qs
 
 from django.conf import settings
 
-from environments.challenges.models import Instance
-from environments.control import addresses, logins
 from environments.gateway import access, limits, pages, targets
 from environments.gateway.access import Admission
 from environments.gateway.cache import LiveCache
@@ -25,10 +23,12 @@ from environments.gateway.pages import Page
 from environments.gateway.ramp import Ramp
 from environments.gateway.targets import State, Target, Tunnel
 from environments.gateway.upstream import Pools, Upstream
-from environments.workspaces.models import Environment
-from kimo.core import logs
-from kimo.core.database import in_thread
+from environments.kinds.challenges.models import Instance
+from environments.kinds.workspaces.models import Environment
+from environments.workloads import addresses, logins
+from kimo.core.db.connections import in_thread
 from kimo.core.errors import KimoError, NotFound, NotReady, Unauthenticated, Unavailable
+from kimo.core.observability import logs
 
 if TYPE_CHECKING:
     from environments.gateway.server import Gateway

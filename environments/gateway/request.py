@@ -4,8 +4,8 @@ import re
 from urllib.parse import urlsplit
 
 from environments.gateway.limits import MAX_HEAD_BYTES, HeadTooLarge
-from kimo.core import logs
 from kimo.core.errors import Invalid
+from kimo.core.observability import logs
 from projects.lifecycle import KEY_PREFIX
 
 COOKIE_PREFIX = b"kimo_"

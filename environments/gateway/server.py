@@ -6,14 +6,14 @@ import time
 
 from django.conf import settings
 
-from environments.gateway import journal, limits
+from environments.gateway import access_log, limits
 from environments.gateway.activity import Activity
 from environments.gateway.client import Client
 from environments.gateway.dispatch import Dispatcher
 from environments.gateway.exchange import Exchange
 from environments.gateway.targets import State
-from kimo.core import bus
 from kimo.core.errors import KimoError, Unavailable
+from kimo.core.scheduling import notifications
 
 ROUND_S = 0.2
 
@@ -23,7 +23,7 @@ class Gateway:
         self.now = time.monotonic()
         """As of the last round, which is exact enough and costs a request nothing."""
         self.scheme = settings.PUBLIC_URL.scheme.encode()
-        self.logs_requests = journal.log.isEnabledFor(logging.INFO)
+        self.logs_requests = access_log.log.isEnabledFor(logging.INFO)
         self.is_stopping = False
         self.clients: set[Client] = set()
         self.activity = Activity(self._hear)
@@ -38,7 +38,7 @@ class Gateway:
             chores = [
                 self._make_rounds(),
                 self.activity.run(),
-                bus.listen(self._hear),
+                notifications.listen(self._hear),
                 *(c.run() for c in caches),
             ]
             tasks = [group.create_task(chore) for chore in chores]

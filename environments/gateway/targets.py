@@ -14,17 +14,17 @@ from django.utils import timezone
 
 from environments.catalog.definition import Port
 from environments.catalog.models import Template
-from environments.challenges.models import STARTED_STATES, Instance
-from environments.control import addresses
-from environments.control.kinds import registry
+from environments.controller.kinds import registry
 from environments.guest.client import Guest
-from environments.sandboxes import clock, restarts
-from environments.sandboxes import lifecycle as sandboxes
-from environments.sandboxes.models import Reason, Session, sessions
-from environments.workspaces import lifecycle, timers
-from environments.workspaces.models import LIVE, Environment, environments
-from kimo.core import heartbeats
+from environments.kinds.challenges.models import STARTED_STATES, Instance
+from environments.kinds.sandboxes import clock, restarts
+from environments.kinds.sandboxes import lifecycle as sandboxes
+from environments.kinds.sandboxes.models import Reason, Session, sessions
+from environments.kinds.workspaces import lifecycle, timers
+from environments.kinds.workspaces.models import LIVE, Environment, environments
+from environments.workloads import addresses
 from kimo.core.errors import InvalidTransition, NotReady, TryAgainSoon
+from kimo.core.observability import heartbeats
 from projects.models import Halt
 
 ACTOR = "gateway"

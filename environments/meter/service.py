@@ -13,8 +13,8 @@ from environments.meter.link import Link
 from environments.meter.log import Log
 from environments.meter.meter import Meter
 from environments.runtime.pod import Running
-from kimo.core import liveness
 from kimo.core.errors import Unavailable
+from kimo.core.observability import liveness
 
 IDLE_REPORT_S = 15
 RETRY_S = 1

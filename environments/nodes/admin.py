@@ -4,11 +4,11 @@ from django.db.models import Q
 from environments.nodes import lifecycle
 from environments.nodes.api import DrainInput
 from environments.nodes.models import Node
+from kimo.console import forms
+from kimo.console.actions import Action
+from kimo.console.filters import StateFilter
+from kimo.console.model_admins import StateMachineAdmin
 from projects.access import Scope
-from projects.console import forms
-from projects.console.actions import Action
-from projects.console.filters import StateFilter
-from projects.console.pages import StateMachineAdmin
 
 State = Node.State
 

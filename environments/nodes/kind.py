@@ -2,13 +2,13 @@
 
 from collections.abc import Collection, Iterable, Iterator
 
-from environments.control.kinds import Kind
+from environments.controller.kinds import Kind
 from environments.nodes import reconciler
 from environments.nodes.models import LIVE, Node
 from environments.runtime import current
 from environments.runtime.pod import Pod
 from environments.runtime.workloads import Declined
-from kimo.core import deadlines
+from kimo.core.scheduling import deadlines
 
 
 class Nodes(Kind):

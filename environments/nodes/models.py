@@ -6,9 +6,9 @@ from django.db.models import Q
 from django.utils import timezone
 from django_fsm import FSMField, transition
 
-from environments.control.kinds import NODES
-from kimo.core.deadlines import soon
-from kimo.core.machine import Columns, StateMachine
+from environments.controller.kinds import NODES
+from kimo.core.db.state_machine import Columns, StateMachine
+from kimo.core.scheduling.deadlines import soon
 
 LIVE = ~Q(state="retired")
 

@@ -6,16 +6,15 @@ from contextlib import suppress
 from django.db import IntegrityError, transaction
 from django.utils import timezone
 
-from environments.control import pods as pod_steps
-from environments.control import tasks
-from environments.control.kinds import registry
+from environments.controller import pod_actions, tasks
+from environments.controller.kinds import registry
 from environments.nodes.models import Node, find
 from environments.runtime import current
 from environments.runtime.nodes import Host
 from environments.runtime.pod import Pod
-from kimo.core import deadlines
-from kimo.core.machine import Columns
-from kimo.core.tasks import enqueue
+from kimo.core.db.state_machine import Columns
+from kimo.core.scheduling import deadlines
+from kimo.core.scheduling.tasks import enqueue
 
 GONE = "It has left the cluster."
 State = Node.State
@@ -32,7 +31,7 @@ def reconcile(name: str, actor: str) -> None:
     if node and host is None:
         # Kubernetes would take a minute to notice that these have no node.
         for pod in current.workloads().list(node=name):
-            pod_steps.remove(pod)
+            pod_actions.remove(pod)
     if host and (node is None or _has_been_replaced(node, host)):
         with suppress(IntegrityError), transaction.atomic():  # Another process has found it, too.
             node = Node(name=name, uid=host.uid, cpu=host.cpu, memory_mib=host.memory_mib)

@@ -5,10 +5,10 @@ from django.db.models import Q, QuerySet
 from django.template.loader import render_to_string
 
 from environments.pools.models import Pool, pools_with_levels
+from kimo.console.filters import OrganizationFilter
+from kimo.console.model_admins import ConsoleAdmin
+from kimo.console.permissions import Who
 from projects.access import UserScope
-from projects.console.filters import OrganizationFilter
-from projects.console.pages import ConsoleAdmin
-from projects.console.rights import Who
 
 
 @admin.register(Pool)

@@ -2,14 +2,14 @@
 
 from collections.abc import Collection, Iterable, Iterator
 
-from environments.control.kinds import Description
-from environments.control.workloads import W, WorkloadKind
+from environments.controller.kinds import Description
 from environments.pools import reconciler
 from environments.pools.models import Spare, spares
 from environments.pools.recipes import Recipe, recipes
 from environments.runtime.pod import Pod
-from kimo.core import deadlines
-from kimo.core.console import page_of
+from environments.workloads.workloads import W, WorkloadKind
+from kimo.console.links import page_of
+from kimo.core.scheduling import deadlines
 from projects.signals import project_halted
 
 

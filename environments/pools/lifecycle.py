@@ -11,7 +11,7 @@ from django.utils import timezone
 
 from environments.catalog.models import Template
 from environments.catalog.pods import check_allowed
-from environments.control import tasks
+from environments.controller import tasks
 from environments.nodes.models import is_closed
 from environments.pools.models import Pool, Spare, pools_with_levels
 from environments.pools.recipes import recipes
@@ -19,9 +19,9 @@ from environments.runtime import current
 from environments.runtime.pod import Pod
 from environments.runtime.workloads import RuntimeUnavailable
 from kimo.core import crypto
+from kimo.core.db.ids import new_id
 from kimo.core.errors import Invalid
-from kimo.core.ids import new_id
-from kimo.core.tasks import enqueue
+from kimo.core.scheduling.tasks import enqueue
 
 MOST_WARMING = 8
 # While someone waits for a start, and after a failure.

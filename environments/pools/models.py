@@ -5,11 +5,11 @@ from django.db.models import Count, Q
 from django.utils import timezone
 
 from environments.catalog.models import Template
-from environments.control.models import SecretVariables
 from environments.runtime.pod import Pod
 from environments.runtime.spec import MAIN, Owner, PodRef
-from kimo.core.deadlines import soon
+from environments.workloads.models import SecretVariables
 from kimo.core.models import Resource
+from kimo.core.scheduling.deadlines import soon
 
 
 class Pool(Resource):

@@ -5,7 +5,8 @@ from django.dispatch import receiver
 from environments.catalog.models import Template
 from environments.pools import lifecycle
 from environments.pools.models import Spare
-from kimo.core import agenda, signals
+from kimo.core import signals
+from kimo.core.scheduling import agenda
 
 agenda.ticks.add(Spare.objects.all())
 agenda.ticks.add(lifecycle.uneven_pools())

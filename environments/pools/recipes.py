@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from environments.catalog.models import Template
-from environments.control.models import Workload
 from environments.runtime.spec import Owner, PodRef, PodSpec
+from environments.workloads.models import Workload
 
 Secrets = dict[str, str] | None
 

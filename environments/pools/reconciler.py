@@ -15,8 +15,7 @@ from django.utils import timezone
 from msgspec.structs import replace
 
 from environments.catalog.pods import seed_job
-from environments.control import guests, routes
-from environments.control import pods as pod_steps
+from environments.controller import guests, pod_actions
 from environments.nodes.models import is_closed
 from environments.pools.models import Pool, Spare, run_of
 from environments.pools.recipes import recipes
@@ -25,9 +24,10 @@ from environments.runtime.pod import Phase, Pod
 from environments.runtime.spec import MAIN, PodSpec
 from environments.runtime.workloads import Declined, Rejected
 from environments.snapshots import lifecycle as snapshots
-from kimo.core import deadlines
+from environments.workloads import pod_addresses
 from kimo.core.crypto import Unreadable
 from kimo.core.errors import Invalid
+from kimo.core.scheduling import deadlines
 
 LONGEST_REST_S = 300
 PROVEN_AFTER = timedelta(seconds=60)
@@ -44,7 +44,7 @@ def reconcile(spare: Spare) -> None:
     pods = current.workloads().list(spare.pk)
     for pod in pods:
         if pod.ref.role == MAIN and pod.ip and not pod.gone:
-            routes.take_address(pod)
+            pod_addresses.take_address(pod)
     if spare.state != State.DROPPED and any(is_closed(pod.node) for pod in pods if pod.ref.role == MAIN):
         spare.amend(state=State.DROPPED)
     if spare.state == State.WARMING:
@@ -60,7 +60,7 @@ def reconcile(spare: Spare) -> None:
         return
     helpers = [pod for pod in pods if pod.ref.role == "seed" and spare.is_seeded]
     for helper in helpers:
-        pod_steps.dismiss(helper)
+        pod_actions.dismiss(helper)
     is_settled = spare.state == State.READY and not (helpers or spare.pool.failures)
     is_up = spare.state == State.WARMING and any(pod.serving for pod in pods)
     deadlines.reschedule(spare, is_settled=is_settled, after=guests.RETRY if is_up else deadlines.RECHECK)
@@ -78,7 +78,7 @@ def _warm(spare: Spare, pods: Sequence[Pod]) -> None:
             return
     age = timezone.now() - spare.created_at
     # Its age includes the pull, so the crashes are counted too.
-    keeps_crashing = pod and pod.crash_looping and pod.restarts >= 3 and age > pod_steps.CRASH_LOOP_LIMIT
+    keeps_crashing = pod and pod.crash_looping and pod.restarts >= 3 and age > pod_actions.CRASH_LOOP_LIMIT
     if pod and (pod.hopeless or pod.ended or keeps_crashing):
         raise DidNotStart(pod.explain())
     if age > timedelta(seconds=settings.START_DEADLINE_S):
@@ -103,8 +103,8 @@ def _watch_over(spare: Spare, pods: Sequence[Pod]) -> None:
 
 
 def _seed(spare: Spare, pods: Sequence[Pod]) -> bool:
-    helper = pod_steps.run_helper(seed_job(spare.pool.template, spare.ref.owner), pods)
-    if helper and pod_steps.has_failed(helper):
+    helper = pod_actions.run_helper(seed_job(spare.pool.template, spare.ref.owner), pods)
+    if helper and pod_actions.has_failed(helper):
         raise DidNotStart(f"Its workspace cannot be made. {helper.explain()}")
     return helper is not None and helper.phase == Phase.SUCCEEDED and spare.amend(is_seeded=True)
 
@@ -122,27 +122,27 @@ def _clear(spare: Spare, pods: Sequence[Pod]) -> bool:
     """Returns whether nothing is left."""
     recipe = recipes[spare.pool.kind]
     if recipe.is_deployed:
-        return pod_steps.undeploy(spare.ref, pods)
+        return pod_actions.undeploy(spare.ref, pods)
     if recipe.removal and not spare.is_wiped:
         others = [pod for pod in pods if pod.ref.role != "remove"]
         for pod in others:
-            pod_steps.dismiss(pod)
+            pod_actions.dismiss(pod)
         if not others:
             _wipe(spare, recipe.removal(spare.pool.template, spare.ref.owner), pods)
         if not spare.is_wiped:
             return False
     if recipe.removal and not pods:
-        pod_steps.release_helpers(spare.pk)
-    return pod_steps.clear(spare.ref, pods)
+        pod_actions.release_helpers(spare.pk)
+    return pod_actions.clear(spare.ref, pods)
 
 
 def _wipe(spare: Spare, job: PodSpec, pods: Sequence[Pod]) -> None:
     try:
-        helper = pod_steps.run_helper(job, pods)
+        helper = pod_actions.run_helper(job, pods)
     except Rejected as refusal:
         log.warning("Cannot remove the files of %s: %s", spare.pk, refusal)
         return
     if helper and helper.phase == Phase.SUCCEEDED:
         spare.amend(is_wiped=True)
-    elif helper and pod_steps.has_failed(helper):
-        pod_steps.retry_cleaning(helper)
+    elif helper and pod_actions.has_failed(helper):
+        pod_actions.retry_cleaning(helper)

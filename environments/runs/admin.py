@@ -8,12 +8,12 @@ from django.utils.text import Truncator
 from environments.runs import lifecycle
 from environments.runs.models import Run, without_output, workplace_models
 from environments.runs.output import HEAD_BYTES, Stream
+from kimo.console.actions import Action
+from kimo.console.display import link_to, preformatted
+from kimo.console.filters import OrganizationFilter, ProjectFilter, StateFilter
+from kimo.console.model_admins import StateMachineAdmin
+from kimo.console.permissions import Who
 from projects.access import Scope
-from projects.console.actions import Action
-from projects.console.display import link_to, preformatted
-from projects.console.filters import OrganizationFilter, ProjectFilter, StateFilter
-from projects.console.pages import StateMachineAdmin
-from projects.console.rights import Who
 
 
 def command_line(run: Run) -> str:

@@ -21,10 +21,10 @@ from environments.runs import output, queue
 from environments.runs.models import Run, Workplace
 from environments.runtime import current
 from kimo.core import crypto
-from kimo.core.deadlines import soon
+from kimo.core.db.state_machine import Columns
 from kimo.core.errors import KimoError, Unavailable
-from kimo.core.machine import Columns
-from kimo.core.objects import StorageError
+from kimo.core.scheduling.deadlines import soon
+from kimo.core.storage.objects import StorageError
 
 # The guest keeps a run's time. These two are for one that a workload has subverted.
 OVERDUE = timedelta(seconds=30)

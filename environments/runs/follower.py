@@ -5,9 +5,9 @@ import logging
 from concurrent.futures import ThreadPoolExecutor
 
 from environments.runs.attendant import Attendant
-from kimo.core import bus
-from kimo.core.database import in_thread
+from kimo.core.db.connections import in_thread
 from kimo.core.errors import Unavailable
+from kimo.core.scheduling import notifications
 
 # Each run in progress is announced again every few seconds, so a lost message or watcher only delays.
 PREFIX = "follow:"
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 def ask_to_follow(run_id: str) -> None:
-    bus.announce(PREFIX + run_id)
+    notifications.announce(PREFIX + run_id)
 
 
 def follow_runs() -> None:
@@ -32,7 +32,7 @@ class Follower:
         self._following: dict[str, asyncio.Task[None]] = {}
 
     async def listen(self) -> None:
-        await bus.listen(self._hear)
+        await notifications.listen(self._hear)
 
     def _hear(self, subject: str) -> None:
         if subject.startswith(PREFIX) and (run_id := subject.removeprefix(PREFIX)) not in self._following:

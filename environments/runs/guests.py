@@ -5,12 +5,12 @@ from datetime import timedelta
 from django.db import transaction
 from django.utils import timezone
 
-from environments.control import guests
-from environments.control.guests import CannotStart, Contact, NotYet
+from environments.controller import guests
+from environments.controller.guests import CannotStart, Contact, NotYet
 from environments.runs import queue
 from environments.runs.models import Run, Workplace, without_output
 from environments.runtime.pod import Pod
-from kimo.core import deadlines
+from kimo.core.scheduling import deadlines
 
 # Longer than Kubernetes takes to notice a dead node, which would be the truer cause.
 LONGEST_SILENCE = timedelta(seconds=90)

@@ -2,7 +2,7 @@
 
 from django.db.models import Q
 
-from environments.control.kinds import RowKind
+from environments.controller.kinds import RowKind
 from environments.runs import reconciler
 from environments.runs.models import Run
 

@@ -10,9 +10,9 @@ from environments.runs import follower, queue, reconciler
 from environments.runs.attendant import Attendant
 from environments.runs.models import Run, Workplace, without_output
 from kimo.core import crypto
-from kimo.core.database import OUTAGE
+from kimo.core.db.connections import OUTAGE
+from kimo.core.db.ids import new_id
 from kimo.core.errors import InvalidTransition, QuotaExceeded
-from kimo.core.ids import new_id
 
 DEFAULT_TIMEOUT_MS = 3600_000
 MAX_UNFINISHED = 1000

@@ -8,15 +8,15 @@ from django.db.models import Q
 from django.utils import timezone
 from django_fsm import FSMField, transition
 
-from environments.control import guests, tasks
-from environments.control.models import Workload
+from environments.controller import guests, tasks
 from environments.guest.client import Guest
 from environments.runs import signals
 from environments.runtime.spec import FILE_SERVER, PodRef
-from kimo.core import bus
-from kimo.core.deadlines import soon
-from kimo.core.machine import Columns, StateMachine
-from kimo.core.tasks import enqueue
+from environments.workloads.models import Workload
+from kimo.core.db.state_machine import Columns, StateMachine
+from kimo.core.scheduling import notifications
+from kimo.core.scheduling.deadlines import soon
+from kimo.core.scheduling.tasks import enqueue
 from projects.models import Organization, Project
 
 DEFAULT_SLOTS = 4
@@ -200,12 +200,12 @@ class Run(StateMachine):
         """As `amend` does, but without waking those who wait only for its end."""
         if won := bool(Run.objects.filter(self.fence(), unchanged, pk=self.pk).update(**columns)):
             vars(self).update(columns)
-            bus.announce(self.output_subject)
+            notifications.announce(self.output_subject)
         return won
 
     def arrived(self) -> None:
         if not self.passing:
-            bus.announce(self.output_subject)
+            notifications.announce(self.output_subject)
 
     def summary(self) -> dict[str, Any]:
         """Not the command, which may hold a secret."""

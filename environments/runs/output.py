@@ -8,8 +8,8 @@ import codecs
 from dataclasses import dataclass
 
 from environments.runs.models import Run
-from kimo.core import objects
-from kimo.core.machine import Columns
+from kimo.core.db.state_machine import Columns
+from kimo.core.storage import objects
 
 LAYOUT = "runs/v1"
 NAMES = ("stdout", "stderr")

@@ -9,11 +9,11 @@ from typing import Any
 
 from django.db import transaction
 
-from environments.control import tasks
+from environments.controller import tasks
 from environments.runs.models import Run, Workplace, without_output
-from kimo.core.deadlines import soon
-from kimo.core.machine import Columns, Condition
-from kimo.core.tasks import enqueue
+from kimo.core.db.state_machine import Columns, Condition
+from kimo.core.scheduling.deadlines import soon
+from kimo.core.scheduling.tasks import enqueue
 
 State = Run.State
 # Each unfinished run's id, oldest first, with its slot if it has one.

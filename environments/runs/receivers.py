@@ -5,7 +5,7 @@ from django.dispatch import receiver
 from environments.runs import queue
 from environments.runs.models import Run, Workplace
 from kimo.core import signals
-from kimo.core.machine import StateMachine
+from kimo.core.db.state_machine import StateMachine
 from kimo.core.models import Change
 
 

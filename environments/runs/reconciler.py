@@ -2,11 +2,12 @@
 
 from django.db import transaction
 
-from environments.control import guests
+from environments.controller import guests
 from environments.runs import follower, queue
 from environments.runs.attendant import Attendant
 from environments.runs.models import Run, Workplace
-from kimo.core import deadlines, heartbeats
+from kimo.core.observability import heartbeats
+from kimo.core.scheduling import deadlines
 
 # A guest that is silent must not hold a worker, or one of the API's turns, for long.
 PATIENCE_S = 0.5

@@ -10,8 +10,8 @@ from environments.guest.client import Command, Guest
 from environments.guest.link import UnknownProcess, plain
 from environments.runs.models import Workplace
 from environments.runs.visits import visit
+from kimo.core.db.ids import new_id
 from kimo.core.errors import Invalid, NotFound
-from kimo.core.ids import new_id
 
 T = TypeVar("T")
 ID_PREFIX = "ter"

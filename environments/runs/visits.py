@@ -6,13 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 
-from environments.control.guests import CannotStart
+from environments.controller.guests import CannotStart
 from environments.guest.client import Guest
 from environments.guest.link import Unreachable
 from environments.runs import reconciler
 from environments.runs.models import Workplace
 from kimo.core.api.waiting import MAX_WAIT_S, doorbells, rung
-from kimo.core.database import in_thread
+from kimo.core.db.connections import in_thread
 from kimo.core.errors import InvalidTransition, NotReady, Unavailable
 
 # How long a file call waits for an app that is starting, before it asks for a helper pod.

@@ -10,8 +10,8 @@ from environments.runtime.nodes import Nodes
 from environments.runtime.storage import Storage
 from environments.runtime.volumes import Volumes
 from environments.runtime.workloads import Isolation, RuntimeUnavailable, Workloads
-from kimo.core.checkup import Check
 from kimo.core.models import installation_label
+from kimo.core.observability.checks import Check
 
 ISOLATION_KEPT_S = 10
 

@@ -9,11 +9,11 @@ from django.template.loader import render_to_string
 from billing.console import MeteredAdmin
 from environments.snapshots import lifecycle
 from environments.snapshots.models import Snapshot, with_charges
+from kimo.console import problems
+from kimo.console.actions import Action
+from kimo.console.display import link_to
+from kimo.console.permissions import Who
 from projects.access import Scope
-from projects.console import trouble
-from projects.console.actions import Action
-from projects.console.display import link_to
-from projects.console.rights import Who
 
 MOST_IN_A_TABLE = 50
 KEPT: dict[str, str] = {
@@ -50,7 +50,7 @@ class SnapshotAdmin(MeteredAdmin):
     actions_detail = bulk_actions = ["remove"]
 
     def trouble(self) -> Q:
-        return Q(state=Snapshot.State.ERROR) & trouble.failed_lately(Snapshot)
+        return Q(state=Snapshot.State.ERROR) & problems.failed_lately(Snapshot)
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Any]:
         return with_charges(super().get_queryset(request))

@@ -14,7 +14,7 @@ from environments.snapshots.models import Snapshot, with_charges
 from environments.snapshots.serializers import SnapshotInput, SnapshotQuery, SnapshotSerializer
 from kimo.core.api.deferred import BYTES_ANSWER, raw_bytes
 from kimo.core.api.views import StateMachineViewSet
-from kimo.core.database import in_thread
+from kimo.core.db.connections import in_thread
 from kimo.core.errors import Invalid
 from projects.views import ScopedViewSet
 

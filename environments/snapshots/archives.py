@@ -17,8 +17,8 @@ from environments.catalog.fields import MAX_TEXT_BYTES, runnable
 from environments.guest.answers import TreeEntry, TreePart
 from environments.guest.program.wire import MAX_DEPTH, TREE_PIECE_BYTES
 from environments.runtime.layouts import PlainHeader
-from kimo.core import spool
 from kimo.core.errors import Invalid, TooLarge
+from kimo.core.storage import spool
 
 MAX_ENTRIES = 200_000
 MAX_PATH_BYTES = 3072

@@ -15,10 +15,10 @@ from pyfastcdc import FastCDC
 
 from environments.snapshots import ledger
 from environments.snapshots.models import Block, Snapshot, Use
-from kimo.core import objects
 from kimo.core.errors import KimoError
-from kimo.core.leases import LeaseLost
-from kimo.core.objects import Missing, StorageError
+from kimo.core.scheduling.leases import LeaseLost
+from kimo.core.storage import objects
+from kimo.core.storage.objects import Missing, StorageError
 
 # Other sizes would cut the same content elsewhere, and share nothing with what is stored.
 CUTS = {"avg_size": 2**19, "min_size": 2**17, "max_size": 2**21}

@@ -12,10 +12,10 @@ from billing.tiers import get_tier
 from environments.guest.answers import TreePart
 from environments.snapshots.models import Snapshot, Use
 from environments.snapshots.trees import Inspector
-from kimo.core import spool
+from kimo.core.db.state_machine import Columns
 from kimo.core.errors import Invalid
-from kimo.core.leases import LeaseLost
-from kimo.core.machine import Columns
+from kimo.core.scheduling.leases import LeaseLost
+from kimo.core.storage import spool
 
 # A guest that only trickles must not keep others waiting.
 PATIENCE_S = 60

@@ -1,9 +1,9 @@
 """What shared code asks of snapshots. They have no pod, and all of their work is the porter's."""
 
-from environments.control.kinds import RowKind
+from environments.controller.kinds import RowKind
 from environments.snapshots import tasks
 from environments.snapshots.models import Snapshot
-from kimo.core.tasks import enqueue
+from kimo.core.scheduling.tasks import enqueue
 
 
 class Snapshots(RowKind):

@@ -12,7 +12,7 @@ from django.db.models import Case, Exists, OuterRef, Q, QuerySet, Subquery, Sum,
 from django.utils import timezone
 
 from environments.snapshots.models import KEPT, KEPT_FOR_FREE, Block, Snapshot, Use
-from kimo.core import counters
+from kimo.core.db import counters
 
 State = Block.State
 BY_FREE_SNAPSHOT = Q(snapshot__kept_for__in=KEPT_FOR_FREE)

@@ -9,14 +9,14 @@ from django.db.models import Q
 from django.utils import timezone
 
 from environments.catalog.models import Template
-from environments.control import pods as pod_steps
+from environments.controller import pod_actions
 from environments.runtime.pod import Pod
 from environments.snapshots import tasks
 from environments.snapshots.models import ENDED_STATES, RECOVERY_PERIOD, Hold, Snapshot
-from kimo.core import counters
-from kimo.core.deadlines import soon
+from kimo.core.db import counters
 from kimo.core.errors import InvalidTransition, QuotaExceeded
-from kimo.core.tasks import enqueue
+from kimo.core.scheduling.deadlines import soon
+from kimo.core.scheduling.tasks import enqueue
 
 MAX_SNAPSHOTS = 10_000
 State, KeptFor = Snapshot.State, Snapshot.KeptFor
@@ -119,11 +119,11 @@ def follow_helper(snapshot: Snapshot, helper: Pod | None, actor: str) -> None:
         return
     if helper.is_running:
         hurry(snapshot.pk)
-    elif pod_steps.has_failed(helper):
-        cause = f"Its helper pod failed. {helper.explain()}. {pod_steps.last_words(helper)[-300:]}"
+    elif pod_actions.has_failed(helper):
+        cause = f"Its helper pod failed. {helper.explain()}. {pod_actions.last_words(helper)[-300:]}"
         call_off(snapshot.pk, reason=cause.strip(". \n"), actor=actor)
     elif helper.ended:
-        pod_steps.remove_remains([helper])
+        pod_actions.remove_remains([helper])
     elif helper.in_trouble:
         note_trouble(snapshot, helper.explain())
 

@@ -11,10 +11,10 @@ from django_fsm import FSMField, transition
 from billing import meters
 from billing.metered import Metered, Rate
 from environments.catalog.models import Template
-from kimo.core import counters
-from kimo.core.deadlines import soon
-from kimo.core.leases import Leased
-from kimo.core.machine import Columns
+from kimo.core.db import counters
+from kimo.core.db.state_machine import Columns
+from kimo.core.scheduling.deadlines import soon
+from kimo.core.scheduling.leases import Leased
 from projects.models import Organization, Project
 
 # Version 2 has sparse files, and folders that are nested more than 128 deep. It reads version 1 as it is.

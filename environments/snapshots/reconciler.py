@@ -9,10 +9,11 @@ from django.utils import timezone
 from environments.runtime.pod import Pod
 from environments.snapshots import blocks, capture, ledger, sources
 from environments.snapshots.models import Snapshot, Use
-from kimo.core import deadlines, spool
 from kimo.core.errors import KimoError, Unavailable
-from kimo.core.leases import Slots
-from kimo.core.objects import StorageError
+from kimo.core.scheduling import deadlines
+from kimo.core.scheduling.leases import Slots
+from kimo.core.storage import spool
+from kimo.core.storage.objects import StorageError
 
 ACTOR = "porter"
 CAPTURE_DEADLINE = timedelta(minutes=15)

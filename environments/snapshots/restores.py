@@ -12,16 +12,16 @@ from typing import Any
 
 import msgspec
 
-from environments.control import guests
+from environments.controller import guests
 from environments.guest.answers import Answer, TreePart
 from environments.guest.client import Guest
 from environments.guest.link import Link, Unreachable
 from environments.runtime import current
 from environments.snapshots import blocks, trees
 from environments.snapshots.models import FORMAT, Snapshot
-from kimo.core.database import release_connection
+from kimo.core.db.connections import release_connection
 from kimo.core.errors import InvalidTransition
-from kimo.core.leases import Slots
+from kimo.core.scheduling.leases import Slots
 
 RESTORABLE = (Snapshot.State.READY, Snapshot.State.DELETING)
 

@@ -4,15 +4,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from environments.catalog import contexts
-from environments.control import guests
+from environments.controller import guests
 from environments.guest import kit
 from environments.runtime import current, seeds
 from environments.runtime.pod import Pod
 from environments.runtime.spec import FILE_SERVER, MAIN, UPDATER
 from environments.snapshots import archives, capture
 from environments.snapshots.models import Snapshot
-from kimo.core import objects, spool
 from kimo.core.errors import NotReady
+from kimo.core.storage import objects, spool
 
 HELPER_ROLES = (FILE_SERVER, UPDATER)
 Origin = Snapshot.Origin

@@ -5,8 +5,8 @@ from contextlib import suppress
 from celery import shared_task
 
 from environments.snapshots.models import Snapshot
-from kimo.core.leases import NoRoom
-from kimo.core.tasks import postponed_by_outages
+from kimo.core.scheduling.leases import NoRoom
+from kimo.core.scheduling.tasks import postponed_by_outages
 
 
 @shared_task

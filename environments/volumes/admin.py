@@ -7,11 +7,11 @@ from billing.console import MeteredAdmin
 from environments.volumes import lifecycle
 from environments.volumes.api import VolumeInput
 from environments.volumes.models import Volume
+from kimo.console import forms, problems
+from kimo.console.actions import Action
+from kimo.console.display import link_to
+from kimo.console.permissions import Who
 from projects.access import Scope
-from projects.console import forms, trouble
-from projects.console.actions import Action
-from projects.console.display import link_to
-from projects.console.rights import Who
 
 
 class NewVolume(forms.ProjectCreation):
@@ -38,7 +38,7 @@ class VolumeAdmin(MeteredAdmin):
     actions_detail = bulk_actions = ["remove"]
 
     def trouble(self) -> Q:
-        return Q(state=Volume.State.ERROR) & trouble.failed_lately(Volume)
+        return Q(state=Volume.State.ERROR) & problems.failed_lately(Volume)
 
     def session(self, volume: Volume) -> str:
         return link_to("sandboxes_session", volume.session_id)

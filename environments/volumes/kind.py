@@ -5,13 +5,13 @@ from contextlib import suppress
 
 from django.db.models import Q
 
-from environments.control.kinds import Description, RowKind
+from environments.controller.kinds import Description, RowKind
 from environments.runtime import current
 from environments.runtime.pod import Pod
 from environments.runtime.workloads import Declined
 from environments.volumes import reconciler
 from environments.volumes.models import LIVE, Volume
-from kimo.core.console import page_of
+from kimo.console.links import page_of
 
 
 class Volumes(RowKind):

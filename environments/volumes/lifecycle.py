@@ -2,13 +2,14 @@
 
 from django.db.models import Q
 
-from environments.control import tasks
+from environments.controller import tasks
 from environments.volumes.models import LIVE, Volume
-from kimo.core import counters, disk
-from kimo.core.database import refusing_duplicates
+from kimo.core.db import counters
+from kimo.core.db.connections import refusing_duplicates
+from kimo.core.db.ids import random_label
 from kimo.core.errors import Invalid, InvalidTransition, QuotaExceeded
-from kimo.core.ids import random_label
-from kimo.core.tasks import enqueue
+from kimo.core.scheduling.tasks import enqueue
+from kimo.core.storage import disk
 from projects.models import Project
 
 MAX_VOLUMES = 1000

@@ -7,9 +7,9 @@ from django_fsm import FSMField, transition
 from billing import meters
 from billing.metered import Metered, Rate
 from environments.runtime.spec import Owner
-from kimo.core import counters
-from kimo.core.deadlines import soon
-from kimo.core.machine import Columns
+from kimo.core.db import counters
+from kimo.core.db.state_machine import Columns
+from kimo.core.scheduling.deadlines import soon
 from projects.models import Organization, Project
 
 ENDED_STATES = ("deleted", "error")

@@ -6,12 +6,12 @@ from datetime import timedelta
 from django.conf import settings
 from django.utils import timezone
 
-from environments.control import pods as pod_steps
+from environments.controller import pod_actions
 from environments.runtime import current
 from environments.runtime.pod import Phase, Pod
 from environments.runtime.workloads import Declined, Rejected
 from environments.volumes.models import ENDED_STATES, Volume
-from kimo.core import deadlines
+from kimo.core.scheduling import deadlines
 
 REMOVAL_CHECK = timedelta(seconds=0.5)
 State = Volume.State
@@ -22,7 +22,7 @@ def reconcile(volume_id: str, actor: str) -> None:
     volume, pods = Volume.objects.filter(pk=volume_id).first(), current.workloads().list(volume_id)
     if volume is None:
         for pod in pods:
-            pod_steps.dismiss(pod)
+            pod_actions.dismiss(pod)
         return
     if volume.state == State.CREATING:
         _make(volume, pods, actor)
@@ -32,7 +32,7 @@ def reconcile(volume_id: str, actor: str) -> None:
         deadlines.reschedule(volume, is_settled=False)
         return
     for pod in pods:
-        pod_steps.dismiss(pod)
+        pod_actions.dismiss(pod)
     is_settled = not pods
     if volume.state in (State.DELETING, *ENDED_STATES):
         is_settled &= _remove(volume, actor)
@@ -46,15 +46,15 @@ def _make(volume: Volume, pods: Sequence[Pod], actor: str) -> None:
     try:
         if not pods:
             current.volumes().create(volume.pk, volume.size_gib)
-        helper = pod_steps.run_helper(current.storage().try_out(volume.owner), pods)
+        helper = pod_actions.run_helper(current.storage().try_out(volume.owner), pods)
     except (Rejected, Declined) as refusal:
         volume.move(Volume.fail, reason=f"It cannot be made: {refusal.message}", actor=actor)
         return
     cause = helper.explain() if helper else "It is being made"
     if helper and helper.phase == Phase.SUCCEEDED:
         volume.move(Volume.finish, reason="It has been made", actor=actor)
-    elif helper and pod_steps.has_failed(helper):
-        reason = f"It cannot be written. {cause}. {pod_steps.last_words(helper)}".strip()
+    elif helper and pod_actions.has_failed(helper):
+        reason = f"It cannot be written. {cause}. {pod_actions.last_words(helper)}".strip()
         volume.move(Volume.fail, reason=reason, actor=actor)
     elif timezone.now() - volume.created_at > timedelta(seconds=settings.START_DEADLINE_S):
         volume.move(Volume.fail, reason=f"It was not made in time. {cause}", actor=actor)

@@ -10,7 +10,7 @@ from kimo.cli.client import Api
 from kimo.cli.errors import Failure, Refusal
 from kimo.cli.parsing import json_option, wants_json
 from kimo.cli.progress import Progress
-from kimo.core.checkup import Check, failed, passed, skipped
+from kimo.core.observability.checks import Check, failed, passed, skipped
 from kimo.stack.home import default_home
 
 ANSWER_S = 25
@@ -92,7 +92,7 @@ def _look_from_here() -> Iterator[Check]:
         return
     from django.conf import settings
 
-    from kimo.checkup import examine
+    from kimo.ops.diagnostics import examine
 
     yield passed(
         "settings", f"Those of this shell: the {settings.RUNTIME} runtime, and {settings.HOME.path}."

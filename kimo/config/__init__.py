@@ -12,8 +12,8 @@ from urllib.parse import SplitResult, unquote, urlsplit
 from psycopg import ProgrammingError
 from psycopg.conninfo import conninfo_to_dict
 
-from kimo.core.disk import Disk
 from kimo.core.durations import parse_duration
+from kimo.core.storage.disk import Disk
 from kimo.stack.home import Home, default_home
 
 T = TypeVar("T")
@@ -227,12 +227,12 @@ def object_storage() -> dict[str, Any]:
     if place is None:
         folder = {"location": path("KIMO_OBJECTS") or home().path / "objects", "allow_overwrite": True}
         modes = {"file_permissions_mode": 0o600, "directory_permissions_mode": 0o700}
-        return {"BACKEND": "kimo.core.objects.DurableFolder", "OPTIONS": folder | modes}
+        return {"BACKEND": "kimo.core.storage.objects.DurableFolder", "OPTIONS": folder | modes}
     if place.scheme != "s3" or not place.netloc or "@" in place.netloc:
         raise BadSetting("KIMO_OBJECTS is not valid. It must be a folder, or s3://bucket/prefix.")
     endpoint = url("KIMO_S3_ENDPOINT", "", "https", "http") if text("KIMO_S3_ENDPOINT") else None
     options = {"bucket_name": place.netloc, "location": place.path.strip("/"), "endpoint_url": endpoint}
-    return {"BACKEND": "kimo.core.s3.Bucket", "OPTIONS": options}
+    return {"BACKEND": "kimo.core.storage.s3.Bucket", "OPTIONS": options}
 
 
 def private_paths() -> list[Path]:

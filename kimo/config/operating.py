@@ -11,7 +11,7 @@ OWN_LOGGERS = ("kimo", "projects", "billing", "environments")
 
 def logging() -> dict[str, Any]:
     level = config.choice("KIMO_LOG_LEVEL", "warning", "info", "error").upper()
-    formatter = f"kimo.core.logs.{config.choice('KIMO_LOG_FORMAT', 'text', 'json').title()}"
+    formatter = f"kimo.core.observability.logs.{config.choice('KIMO_LOG_FORMAT', 'text', 'json').title()}"
     # At info, libraries write the addresses that they call, and a webhook's may hold a token.
     others = "WARNING" if level == "INFO" else level
     return {

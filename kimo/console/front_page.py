@@ -19,14 +19,15 @@ from redis import RedisError
 
 from billing import months
 from billing.models import Invoice, Spend
-from environments.control.console import WorkloadAdmin
 from environments.pools.models import Pool
-from kimo.core import heartbeats, money, redis
-from kimo.core.console import list_of, page_of
+from environments.workloads.admin import WorkloadAdmin
+from kimo.console.display import pill
+from kimo.console.filters import ATTENTION, StateFilter
+from kimo.console.links import list_of, page_of
+from kimo.console.model_admins import ConsoleAdmin
+from kimo.core import money, redis
+from kimo.core.observability import heartbeats
 from projects.access import UserScope
-from projects.console.display import pill
-from projects.console.filters import ATTENTION, StateFilter
-from projects.console.pages import ConsoleAdmin
 from projects.models import Organization, Project
 
 MOST_TROUBLES_OF_A_KIND = 4

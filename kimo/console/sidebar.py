@@ -6,7 +6,7 @@ from django.apps import apps
 from django.http import HttpRequest
 from django.urls import reverse
 
-from kimo.core.console import list_of
+from kimo.console.links import list_of
 
 
 class Page(NamedTuple):

@@ -15,10 +15,10 @@ from django.urls import path
 from unfold.sites import UnfoldAdminSite
 
 from billing.spend_page import spend_page
-from environments.control.pods_page import pods_page
-from kimo.console import doors, front_page, sidebar
-from kimo.core.middleware import texts_of
-from projects.console.rights import ScopedAdmin, visitor
+from environments.workloads.pods_page import pods_page
+from kimo.console import auth_views, front_page, sidebar
+from kimo.console.middleware import texts_of
+from kimo.console.permissions import ScopedAdmin, visitor
 
 # Django and Unfold offer these for any model. No page uses them, so they are not served.
 UNUSED_ROUTES = ("search", "autocomplete", "view_on_site")
@@ -36,7 +36,7 @@ REFUSALS = {
 
 
 class Console(UnfoldAdminSite):
-    login_form = doors.LoginForm
+    login_form = auth_views.LoginForm
     login_template = "console/login.html"
 
     def has_permission(self, request: HttpRequest) -> bool:
@@ -48,9 +48,11 @@ class Console(UnfoldAdminSite):
         return [
             path("pods/", self.admin_view(pods_page), name="pods"),
             path("spend/", self.admin_view(spend_page), name="spend"),
-            path("password/", doors.AskForLink.as_view(site=self), name="ask_for_link"),
+            path("password/", auth_views.AskForLink.as_view(site=self), name="ask_for_link"),
             path(
-                "password/<uidb64>/<token>/", doors.ChoosePassword.as_view(site=self), name="choose_password"
+                "password/<uidb64>/<token>/",
+                auth_views.ChoosePassword.as_view(site=self),
+                name="choose_password",
             ),
             *(each for each in super().get_urls() if getattr(each, "name", None) not in UNUSED_ROUTES),
         ]
@@ -82,7 +84,7 @@ class Console(UnfoldAdminSite):
         return whole_page_if_refused
 
     def login(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
-        return doors.with_status(super().login(request, extra_context))
+        return auth_views.with_status(super().login(request, extra_context))
 
     def index(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
         context = front_page.describe(request, self._registry.values())

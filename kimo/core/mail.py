@@ -9,7 +9,7 @@ from django.core.mail import send_mail
 from django.utils import timezone
 
 from kimo.core.models import Email
-from kimo.core.tasks import enqueue, postponed_by_outages
+from kimo.core.scheduling.tasks import enqueue, postponed_by_outages
 
 RETRY_AFTER = timedelta(minutes=5)
 GIVE_UP_AFTER = timedelta(days=3)

@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 from django.db import models
 from django.utils import timezone
 
-from kimo.core.ids import new_id, random_label
+from kimo.core.db.ids import new_id, random_label
 
 FAILURE = models.Q(target__in=("failed", "Failed", "error"))
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from django.dispatch import Signal
 
-from kimo.core.tasks import postponed_by_outages
+from kimo.core.scheduling.tasks import postponed_by_outages
 
 
 class Nudge(Signal):

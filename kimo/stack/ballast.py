@@ -3,7 +3,7 @@
 import os
 from contextlib import suppress
 
-from kimo.core.disk import Disk
+from kimo.core.storage.disk import Disk
 
 NAME = "ballast"
 LARGEST_BYTES = 64 * 2**20

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from kimo.core.orphans import Ledger, die_with_parent, signal_group
+from kimo.core.child_processes import Ledger, die_with_parent, signal_group
 
 POLL_S = 0.1
 BACKOFF_S = (0, 0.5, 1, 2, 5)

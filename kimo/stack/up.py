@@ -13,9 +13,9 @@ from environments.runtime.spec import MAX_GRACE_S
 from environments.runtime.workloads import RuntimeUnavailable
 from kimo import config
 from kimo.config import billing, operating
-from kimo.core import logs
-from kimo.core.disk import Disk
-from kimo.core.orphans import Ledger
+from kimo.core.child_processes import Ledger
+from kimo.core.observability import logs
+from kimo.core.storage.disk import Disk
 from kimo.stack import ballast, programs, servers
 from kimo.stack.checks import require_free_port
 from kimo.stack.home import Home

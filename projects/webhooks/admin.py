@@ -5,14 +5,14 @@ from django.contrib import admin
 from django.db.models import Q
 from django.template.loader import render_to_string
 
-from kimo.core.console import list_of
+from kimo.console import forms
+from kimo.console.actions import Action
+from kimo.console.display import preformatted
+from kimo.console.filters import OrganizationFilter, ProjectFilter, StateFilter, linked_by
+from kimo.console.links import list_of
+from kimo.console.model_admins import ConsoleAdmin, StateMachineAdmin
+from kimo.console.permissions import Who
 from projects.access import Scope
-from projects.console import forms
-from projects.console.actions import Action
-from projects.console.display import preformatted
-from projects.console.filters import OrganizationFilter, ProjectFilter, StateFilter, linked_by
-from projects.console.pages import ConsoleAdmin, StateMachineAdmin
-from projects.console.rights import Who
 from projects.webhooks import lifecycle, messages
 from projects.webhooks.models import Delivery, Event, Webhook
 from projects.webhooks.serializers import WebhookInput

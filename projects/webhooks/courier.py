@@ -9,8 +9,8 @@ from django.db import transaction
 from django.utils import timezone
 
 from kimo.core.crypto import Unreadable
-from kimo.core.database import release_connection
-from kimo.core.deadlines import LEASE, soon
+from kimo.core.db.connections import release_connection
+from kimo.core.scheduling.deadlines import LEASE, soon
 from projects.webhooks import breaker, messages
 from projects.webhooks.models import PING, Attempt, Delivery, Webhook, due_deliveries
 from projects.webhooks.transport import Transport

@@ -9,10 +9,11 @@ from django.db import transaction
 from django.db.models import Exists, OuterRef, Q
 from django.utils import timezone
 
-from kimo.core import counters, crypto
+from kimo.core import crypto
+from kimo.core.db import counters
+from kimo.core.db.ids import new_id
 from kimo.core.errors import InvalidTransition, QuotaExceeded
-from kimo.core.ids import new_id
-from kimo.core.tasks import enqueue
+from kimo.core.scheduling.tasks import enqueue
 from projects.models import Organization
 from projects.webhooks import messages, tasks
 from projects.webhooks.models import KEPT_FOR, PING, Delivery, Event, Webhook

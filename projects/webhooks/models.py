@@ -9,8 +9,9 @@ from django.utils import timezone
 from django_fsm import FSMField, transition
 from rest_framework.utils.encoders import JSONEncoder
 
-from kimo.core import counters, crypto
-from kimo.core.machine import Columns, StateMachine
+from kimo.core import crypto
+from kimo.core.db import counters
+from kimo.core.db.state_machine import Columns, StateMachine
 from kimo.core.models import Resource
 from projects.models import Organization, Project
 

@@ -2,9 +2,10 @@ from typing import Any
 
 from django.dispatch import receiver
 
-from kimo.core import agenda, signals
-from kimo.core.machine import StateMachine
+from kimo.core import signals
+from kimo.core.db.state_machine import StateMachine
 from kimo.core.models import Change
+from kimo.core.scheduling import agenda
 from projects.webhooks import lifecycle, tasks
 from projects.webhooks.models import Delivery
 

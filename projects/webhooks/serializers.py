@@ -10,7 +10,7 @@ from rest_framework import serializers
 from rest_framework.serializers import ValidationError
 
 from kimo.core.api.fields import ChoiceField, DurationField, Filters, Input, MomentField, NameField
-from kimo.core.machine import StateMachine
+from kimo.core.db.state_machine import StateMachine
 from projects.models import Organization
 from projects.webhooks import guard
 from projects.webhooks.lifecycle import OVERLAP_S

@@ -4,7 +4,7 @@ from celery import shared_task
 from celery.signals import worker_shutting_down
 from django.utils import timezone
 
-from kimo.core.tasks import enqueue, postponed_by_outages
+from kimo.core.scheduling.tasks import enqueue, postponed_by_outages
 from projects.webhooks.models import due_deliveries
 
 # A worker that is asked to stop does not wait for a slow receiver. The attempt is made again.

@@ -9,10 +9,10 @@ from django.conf import settings
 
 from billing import meters, prices
 from billing.tasks import keep_books
+from environments.kinds.sandboxes.endings import end
+from environments.kinds.sandboxes.models import Cause, Reason, Session
 from environments.runtime.pod import Pod
 from environments.runtime.spec import Owner, PodRef
-from environments.sandboxes.endings import end
-from environments.sandboxes.models import Cause, Reason, Session
 from tests.support.api import Api, expect
 from tests.support.runtimes import row_of
 

@@ -12,13 +12,13 @@ from hypothesis import strategies as st
 
 from billing import meters
 from billing.models import Usage
+from environments.kinds.sandboxes.models import Reason, Session
 from environments.meter.clock import DRIFT
 from environments.meter.log import Log
 from environments.meter.meter import Meter
 from environments.meter.wire import Receipt
 from environments.nodes import metering
 from environments.runtime.pod import Running
-from environments.sandboxes.models import Reason, Session
 from tests.billing.conftest import BY, POD, SESSION
 from tests.support.runtimes import row_of
 

@@ -1,8 +1,8 @@
 import pytest
 
-from environments.challenges.models import Instance
-from environments.sandboxes.models import Session
-from environments.workspaces.models import Environment
+from environments.kinds.challenges.models import Instance
+from environments.kinds.sandboxes.models import Session
+from environments.kinds.workspaces.models import Environment
 from kimo.core.models import Email
 from projects import signals
 from projects.models import Project, project_admits

@@ -11,11 +11,11 @@ from pypdf import PdfReader
 
 from billing import lifecycle, models, rating
 from billing.models import Stretch, Usage
-from environments.sandboxes.models import Session
+from environments.kinds.sandboxes.models import Session
 from environments.volumes.models import Volume
-from kimo.core.database import unit_of_work
+from kimo.core.db.connections import unit_of_work
 from kimo.core.models import Email
-from kimo.retention import forget_old
+from kimo.ops.retention import forget_old
 from tests.billing.conftest import APRIL, BY, SESSION, START
 from tests.support.api import Invoice, refusal
 from tests.support.runtimes import row_of

@@ -10,9 +10,9 @@ from billing.payments.models import Charge
 from environments.runtime import current
 from environments.runtime.workloads import Isolation
 from environments.volumes.models import Volume
-from kimo import restoring
-from kimo.core.database import unit_of_work
+from kimo.core.db.connections import unit_of_work
 from kimo.core.models import Email
+from kimo.ops import restore
 from tests.billing.conftest import BY
 from tests.support import backups
 from tests.support.api import Invoice, expect, refusal
@@ -246,7 +246,7 @@ def test_a_restored_database_learns_of_charges_and_makes_none_again(
     invoice, save_card, stripe, books, staff, retry, tmp_path, monkeypatch, card
 ):
     """One is a draft in the backup, and the other has a charge that Stripe has not been asked for."""
-    monkeypatch.setattr(restoring.workspaces, "survey", lambda: restoring.workspaces.Survey({}, set()))
+    monkeypatch.setattr(restore.workspaces, "survey", lambda: restore.workspaces.Survey({}, set()))
     nothing = SimpleNamespace(list=list)
     empty = SimpleNamespace(list=list, volumes=nothing, isolation=Isolation)
     monkeypatch.setattr(current, "workloads", lambda: empty)

@@ -5,12 +5,12 @@ import pytest
 
 from billing import prices, rating
 from billing.models import Price, Stretch, Usage
-from environments.challenges import clock as instance_clock
-from environments.challenges.models import Instance
+from environments.kinds.challenges import clock as instance_clock
+from environments.kinds.challenges.models import Instance
+from environments.kinds.sandboxes.models import Reason, Session
+from environments.kinds.workspaces.models import Environment
 from environments.nodes.models import Node
-from environments.sandboxes.models import Reason, Session
 from environments.volumes.models import Volume
-from environments.workspaces.models import Environment
 from tests.billing.conftest import APRIL, BY, POD, SESSION, START
 from tests.support import cost
 from tests.support.api import refusal

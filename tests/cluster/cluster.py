@@ -8,8 +8,8 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
-from kimo.core.ids import random_label
-from kimo.core.orphans import die_with_parent, signal_group
+from kimo.core.child_processes import die_with_parent, signal_group
+from kimo.core.db.ids import random_label
 from kimo.stack import programs
 from tests.support import bubblewrap
 from tests.support.waiting import ROOT, eventually, free_port, process_number

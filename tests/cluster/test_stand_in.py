@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from kimo.core.ids import random_label
+from kimo.core.db.ids import random_label
 from tests.cluster.node.images import BUSYBOX, MACHINE
 from tests.support.waiting import eventually
 

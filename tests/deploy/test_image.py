@@ -12,7 +12,7 @@ import psutil
 import pytest
 from django.conf import settings
 
-from kimo.core.orphans import die_with_parent
+from kimo.core.child_processes import die_with_parent
 from tests.support.api import PLAIN, Api
 from tests.support.image import Image
 from tests.support.needs import need

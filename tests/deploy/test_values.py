@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from environments.runtime.kubernetes import checkup
-from kimo.core.ids import random_label
+from kimo.core.db.ids import random_label
 from tests.cluster.cluster import helm
 from tests.support.waiting import ROOT
 

@@ -9,7 +9,7 @@ import psutil
 
 from environments.runtime.local.workloads import LocalWorkloads
 from environments.runtime.workloads import RuntimeUnavailable
-from kimo.core.ids import random_label
+from kimo.core.db.ids import random_label
 
 
 class Thing(NamedTuple):

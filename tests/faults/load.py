@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 
 import httpx
 
-from kimo.core.ids import random_label
+from kimo.core.db.ids import random_label
 from tests.support.api import APP
 
 PATIENCE_S = 5

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import psycopg
 
 from environments.runtime.workloads import RuntimeUnavailable
-from kimo.core.ids import random_label
+from kimo.core.db.ids import random_label
 from tests.faults import forgeries
 from tests.faults.faults import Faults
 from tests.faults.invariants import Invariants

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from kimo.core.ids import random_label
+from kimo.core.db.ids import random_label
 
 LOOK_S = 0.2
 # In a pod's host name, or the path of its workspace. Failing those, its uid is in the path of its scratch.

@@ -8,13 +8,14 @@ from django.db import OperationalError
 from django.utils import timezone
 from kombu.exceptions import OperationalError as BrokerError
 
-from environments.challenges.kind import Instances
-from environments.challenges.models import Instance
-from environments.control import tasks
+from environments.controller import tasks
+from environments.kinds.challenges.kind import Instances
+from environments.kinds.challenges.models import Instance
+from environments.kinds.sandboxes.models import Session
 from environments.pools.models import Spare
-from environments.sandboxes.models import Session
 from kimo.celery import Scheduler, app
-from kimo.core import agenda, deadlines, heartbeats
+from kimo.core.observability import heartbeats
+from kimo.core.scheduling import agenda, deadlines
 from kimo.core.signals import Nudge
 from tests.support.cost import cost
 from tests.support.waiting import later

@@ -10,9 +10,9 @@ from django.conf import settings as django_settings
 from django.core.management import CommandError
 
 from billing.models import Stretch
+from environments.kinds.workspaces import restore as workspaces
 from environments.pools.models import Spare
 from environments.runtime import current
-from environments.workspaces import restoring as workspaces
 from kimo.core import crypto, redis
 from tests.environments.snapshots.folders import stored_objects
 from tests.support import backups

@@ -13,8 +13,9 @@ from environments.runtime import current
 from environments.runtime.local import checkup as machine
 from environments.runtime.local.protocol import Rights
 from environments.runtime.workloads import Isolation
-from kimo import checkup
-from kimo.core import heartbeats, redis
+from kimo.core import redis
+from kimo.core.observability import heartbeats
+from kimo.ops import diagnostics
 from tests.support.api import handler
 from tests.support.cli import Cli, serving
 from tests.support.needs import needs_containers, on_kubernetes, on_local
@@ -25,7 +26,7 @@ from tests.support.waiting import free_port
 def kimo(staff, runtime, monkeypatch):
     """With only an address and a key, and every process at work."""
     monkeypatch.setattr(heartbeats, "LIFETIME_S", 600)
-    for heartbeat, _ in checkup.PROCESSES.values():
+    for heartbeat, _ in diagnostics.PROCESSES.values():
         heartbeats.beat(heartbeat)
     with serving(handler()) as url:
         yield Cli(url, staff.key, KIMO_HOME=None)
@@ -56,7 +57,7 @@ def test_all_is_well_until_no_node_takes_pods(kimo, runtime, request):
 @on_local
 def test_a_silent_process_is_named_to_any_key(kimo, api):
     kimo = kimo.but(KIMO_API_KEY=api.key)
-    for name, (heartbeat, _) in checkup.PROCESSES.items():
+    for name, (heartbeat, _) in diagnostics.PROCESSES.items():
         redis.client().delete(f"kimo:heartbeat:{heartbeat}")
         assert f"kimo serve {name}" in failure(kimo, name)
         heartbeats.beat(heartbeat)
@@ -104,7 +105,7 @@ def test_a_database_that_is_behind_or_a_replica(kimo, monkeypatch):
         newest.save()
     replica = connection.get_connection_params() | {"options": "-c default_transaction_read_only=on"}
     monkeypatch.setattr(connection, "get_connection_params", lambda: replica)
-    assert "takes no writes" in checkup.examine()[0].detail
+    assert "takes no writes" in diagnostics.examine()[0].detail
 
 
 @on_local

@@ -11,7 +11,7 @@ from django.test import Client
 from django.utils import timezone
 
 import kimo.settings
-from kimo.console import doors
+from kimo.console import auth_views
 from kimo.core.models import Email, Tries
 from projects.models import Member
 from tests.support.console import press, visitor
@@ -27,7 +27,7 @@ def member(organization, monkeypatch):
         "FOR_AN_ACCOUNT": 4,
         "FROM_AN_ADDRESS": 6,
     }.items():
-        monkeypatch.setattr(doors, f"MOST_{limit}", most)
+        monkeypatch.setattr(auth_views, f"MOST_{limit}", most)
     return organization.members.create(user=User.objects.create_user(NAME, NAME, PASSWORD), role="member")
 
 
@@ -80,7 +80,9 @@ def test_only_a_trusted_proxy_can_name_the_client(settings, rf):
         "2001:db8::1:2": "2001:db8::/64",
         "": "127.0.0.1",
     }
-    seen = {hops: doors.client_address(rf.get("/", headers={"X-Forwarded-For": hops})) for hops in clients}
+    seen = {
+        hops: auth_views.client_address(rf.get("/", headers={"X-Forwarded-For": hops})) for hops in clients
+    }
     assert seen == clients
 
 

@@ -14,15 +14,15 @@ from django.utils.html import strip_tags
 from billing import months
 from billing.models import Spend
 from environments.catalog.models import Template
-from environments.challenges.models import Instance
+from environments.kinds.challenges.models import Instance
+from environments.kinds.sandboxes.models import Session
+from environments.kinds.workspaces.models import Environment
 from environments.pools.models import Pool
 from environments.runtime import current
-from environments.sandboxes.models import Session
-from environments.workspaces.models import Environment
-from kimo.core import heartbeats
-from kimo.core.console import list_of, page_of
+from kimo.console import problems
+from kimo.console.links import list_of, page_of
 from kimo.core.models import Change
-from projects.console import trouble
+from kimo.core.observability import heartbeats
 from projects.models import ApiKey, Member, Organization, Project
 from tests.support.api import Api
 from tests.support.console import DIALOG, press, visitor
@@ -82,7 +82,9 @@ def test_the_front_page_says_what_is_wrong_and_why_without_asking_the_runtime(ap
 
 
 def test_the_front_page_reads_only_the_latest_of_what_has_ended(api, owner, monkeypatch):
-    monkeypatch.setattr(trouble, "MOST_FAILURES", 5)  # For 200 of so few rows, PostgreSQL would use no index.
+    monkeypatch.setattr(
+        problems, "MOST_FAILURES", 5
+    )  # For 200 of so few rows, PostgreSQL would use no index.
     template = api.template()["name"]
     named = {"id": "'old-' || n", "created_at": "now()", "due_at": "NULL"}
     unique = dict.fromkeys(["host", "flag_digest"], named["id"])

@@ -1,5 +1,5 @@
-from environments.workspaces.models import Environment
-from kimo.core.console import list_of
+from environments.kinds.workspaces.models import Environment
+from kimo.console.links import list_of
 from tests.support.console import visitor
 from tests.support.cost import multiply
 

@@ -19,11 +19,11 @@ from billing.models import Price, Spend, Stretch, Usage
 from billing.payments.models import Charge
 from environments.nodes.models import Node
 from environments.snapshots.models import Snapshot
+from kimo.console.links import list_of, page_of
+from kimo.console.permissions import ScopedAdmin
 from kimo.console.site import Console
-from kimo.core.console import list_of, page_of
 from kimo.core.models import Change
 from projects.access import scopes_of
-from projects.console.rights import ScopedAdmin
 from projects.models import ApiKey, Member, Organization, Project
 from tests.support.console import DIALOG, press, visitor
 

@@ -2,7 +2,7 @@ import math
 
 import httpx
 
-from kimo.core import liveness
+from kimo.core.observability import liveness
 from tests.support.api import PLAIN
 from tests.support.waiting import free_port
 

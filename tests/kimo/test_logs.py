@@ -8,8 +8,9 @@ import pytest
 from django.contrib.auth.models import User
 from django.db import transaction
 
-from environments.control import tasks
-from kimo.core import logs, redis
+from environments.controller import tasks
+from kimo.core import redis
+from kimo.core.observability import logs
 from projects import passwords
 from projects.models import Project
 from tests.support.api import Api

@@ -9,15 +9,15 @@ from django.db import connection
 from billing.models import Invoice
 from billing.payments.models import Charge
 from environments.catalog.models import Template
-from environments.challenges.models import Instance
+from environments.kinds.challenges.models import Instance
+from environments.kinds.sandboxes.models import Session
+from environments.kinds.workspaces.models import Environment, Update
 from environments.nodes.models import Node
 from environments.runs.models import Run
 from environments.runtime.pod import Pod
 from environments.runtime.spec import Owner, PodRef
-from environments.sandboxes.models import Session
 from environments.snapshots.models import Snapshot
 from environments.volumes.models import Volume
-from environments.workspaces.models import Environment, Update
 from kimo.core.errors import InvalidTransition
 from kimo.core.models import Change
 from projects.models import Project, project_admits

@@ -9,11 +9,12 @@ import time_machine
 from django.utils import timezone
 from prometheus_client.parser import text_string_to_metric_families
 
-from environments.control import tasks
+from environments.controller import tasks
+from environments.kinds.workspaces.models import Environment
 from environments.nodes.models import Node
-from environments.workspaces.models import Environment
-from kimo.core import heartbeats, queues
 from kimo.core.models import Change
+from kimo.core.observability import heartbeats
+from kimo.core.scheduling import queues
 from projects.webhooks.models import Delivery
 from tests.support.api import refusal
 from tests.support.cost import cost, multiply

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
-from environments.sandboxes.models import Session
+from environments.kinds.sandboxes.models import Session
 from kimo.cli import client
 from kimo.cli.errors import Failure
 from kimo.cli.transfer import Place, Transfer

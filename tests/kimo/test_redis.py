@@ -7,10 +7,10 @@ import kombu
 import pytest
 from redis import ReadOnlyError
 
-from environments.workspaces import timers
-from kimo import checkup
+from environments.kinds.workspaces import timers
 from kimo.config import broker
 from kimo.core import redis
+from kimo.ops import diagnostics
 from tests.support.waiting import free_port
 
 
@@ -58,5 +58,5 @@ def test_no_timer_runs_out_while_none_can_be_extended(organization):
 
 def test_the_doctor_warns_of_a_redis_that_evicts(organization):
     with configured("maxmemory-policy", "volatile-lru"), configured("maxmemory", "1gb"):
-        check = next(checkup._redis())
+        check = next(diagnostics._redis())
     assert (check.status, "noeviction" in check.mend) == ("warning", True)

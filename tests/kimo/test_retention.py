@@ -12,14 +12,15 @@ from django.utils import timezone
 from billing.models import Stretch
 from billing.tasks import keep_books
 from environments.catalog.models import LogPiece, Template
-from environments.challenges.models import Instance
+from environments.kinds.challenges.models import Instance
+from environments.kinds.workspaces.models import Environment, Update
 from environments.nodes.models import Node
 from environments.volumes.models import Volume
-from environments.workspaces.models import Environment, Update
-from kimo import retention
-from kimo.core import objects, throttle
+from kimo.core.db import throttle
 from kimo.core.models import Change, Tries
-from kimo.retention import RULES, UNRULED, forget_old
+from kimo.core.storage import objects
+from kimo.ops import retention
+from kimo.ops.retention import RULES, UNRULED, forget_old
 from tests.environments.snapshots.folders import stored_objects
 from tests.support.api import expect
 from tests.support.runtimes import play_porter, row_of

@@ -9,7 +9,7 @@ import json, queue, sys, threading
 from celery import Celery, signals
 from celery.contrib.testing.worker import start_worker
 
-app = Celery(broker="memory://", task_cls="kimo.core.queues:TracedTask")
+app = Celery(broker="memory://", task_cls="kimo.core.scheduling.queues:TracedTask")
 app.conf.update(worker_prefetch_multiplier=0, broker_transport_options={"polling_interval": 0.01})
 started, received, gate = queue.Queue(), queue.Queue(), threading.Event()
 signals.task_received.connect(lambda **_: received.put(None), weak=False)

@@ -13,7 +13,7 @@ from subprocess import DEVNULL, PIPE
 
 import pytest
 
-from kimo.core.ids import random_label
+from kimo.core.db.ids import random_label
 from tests.support.api import APP, SLEEPERS
 from tests.support.cli import Cli
 from tests.support.needs import only_local

@@ -6,7 +6,7 @@ from functools import partial
 
 from playwright.sync_api import expect
 
-from kimo.core.ids import random_label
+from kimo.core.db.ids import random_label
 from tests.support.api import APP, Environment
 from tests.support.browser import act, create, picture
 from tests.support.needs import needs_egress, only_local

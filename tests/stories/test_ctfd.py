@@ -4,7 +4,7 @@ import html
 import re
 from concurrent.futures import ThreadPoolExecutor
 
-from kimo.core.ids import random_label
+from kimo.core.db.ids import random_label
 from tests.support.api import expect
 from tests.support.ctfd import Plugin, failure
 from tests.support.waiting import eventually

@@ -6,7 +6,7 @@ import tarfile
 
 import pytest
 
-from kimo.core.ids import random_label
+from kimo.core.db.ids import random_label
 from tests.support.api import APP, Environment, Snapshot, expect
 from tests.support.cli import Cli
 from tests.support.kept import files_of

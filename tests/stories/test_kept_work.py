@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from kimo.core.ids import random_label
+from kimo.core.db.ids import random_label
 from tests.support.api import APP, expect
 from tests.support.cli import Cli
 from tests.support.kept import final_of, kept_files

@@ -7,7 +7,7 @@ from urllib.parse import quote
 import httpx
 from django.core.handlers.wsgi import WSGIHandler
 
-from kimo.core.ids import random_label
+from kimo.core.db.ids import random_label
 from tests.support.waiting import eventually
 
 APP = {

@@ -3,8 +3,8 @@
 from django.contrib.auth.models import User
 from django.test import Client
 
-from kimo.core.console import page_of
-from kimo.core.ids import random_label
+from kimo.console.links import page_of
+from kimo.core.db.ids import random_label
 
 DIALOG = {"HX-Request": "true"}
 

@@ -16,10 +16,10 @@ django.setup()
 from django.db import connection
 from django.db.backends.base.base import BaseDatabaseWrapper
 
-from environments.control import tasks
+from environments.controller import tasks
+from environments.kinds.workspaces import lifecycle, timers
+from environments.kinds.workspaces.reconciler import reconcile
 from environments.runtime import current
-from environments.workspaces import lifecycle, timers
-from environments.workspaces.reconciler import reconcile
 from projects.models import Project
 from tests.support.waiting import eventually
 

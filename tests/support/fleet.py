@@ -14,8 +14,8 @@ from pathlib import Path
 
 import httpx
 
-from kimo.core.ids import random_label
-from kimo.core.orphans import Ledger
+from kimo.core.child_processes import Ledger
+from kimo.core.db.ids import random_label
 from kimo.stack import servers
 from kimo.stack.supervisor import Service, Supervisor
 from tests.support.api import PLAIN, Api

@@ -2,7 +2,7 @@ import json
 import logging
 from contextlib import contextmanager
 
-from kimo.core import logs
+from kimo.core.observability import logs
 
 
 @contextmanager

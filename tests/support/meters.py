@@ -4,7 +4,7 @@ import subprocess
 import sys
 from contextlib import contextmanager
 
-from kimo.core.orphans import die_with_parent
+from kimo.core.child_processes import die_with_parent
 from tests.support.waiting import eventually
 
 

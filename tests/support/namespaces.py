@@ -4,7 +4,7 @@ import subprocess
 from contextlib import contextmanager
 from types import SimpleNamespace
 
-from kimo.core.orphans import die_with_parent
+from kimo.core.child_processes import die_with_parent
 
 
 def forbidding_namespaces(isolation):

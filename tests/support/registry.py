@@ -16,7 +16,7 @@ from pathlib import Path
 import httpx
 
 from kimo.config import builds
-from kimo.core.orphans import die_with_parent
+from kimo.core.child_processes import die_with_parent
 from tests.cluster.node.images import MANIFEST, build_busybox_root
 from tests.support.needs import need
 from tests.support.waiting import eventually, free_port

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
-from kimo.core.ids import random_label
+from kimo.core.db.ids import random_label
 from tests.cluster.cluster import Namespace, helm
 from tests.support.fleet import Copy, Fleet, Spec
 from tests.support.s3 import s3_server

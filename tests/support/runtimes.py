@@ -12,8 +12,8 @@ import psutil
 import pytest
 from django.apps import apps
 
-from environments.control import tasks
-from environments.control.kinds import registry
+from environments.controller import tasks
+from environments.controller.kinds import registry
 from environments.pools import lifecycle as pools
 from environments.pools.models import Spare, spares
 from environments.runtime import current
@@ -21,7 +21,7 @@ from environments.runtime.local.workloads import LocalWorkloads
 from kimo.celery import app as celery
 from kimo.config import builds
 from kimo.core import redis
-from kimo.core.orphans import die_with_parent
+from kimo.core.child_processes import die_with_parent
 from tests.support.api import Node
 from tests.support.waiting import eventually
 

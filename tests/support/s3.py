@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import boto3
 
-from kimo.core.orphans import die_with_parent
+from kimo.core.child_processes import die_with_parent
 from kimo.stack import programs
 from tests.support.waiting import eventually, free_port
 

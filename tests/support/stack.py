@@ -15,7 +15,7 @@ import redis
 from websockets.sync.client import connect
 
 from environments.runtime.local.workloads import LocalWorkloads
-from kimo.core.orphans import die_with_parent
+from kimo.core.child_processes import die_with_parent
 from kimo.stack.home import Home
 from tests.support.api import PLAIN, Api
 from tests.support.waiting import eventually, free_port

@@ -9,7 +9,7 @@ from urllib.parse import parse_qsl, urlsplit
 
 from stripe import params
 
-from kimo.core.ids import random_label
+from kimo.core.db.ids import random_label
 
 KEY, WEBHOOK_SECRET = "sk_test_local", "whsec_local"
 GOOD, DECLINED, NEEDS_APPROVAL, SLOW = "4242", "0341", "3184", "0077"

@@ -11,7 +11,7 @@ from billing.models import Invoice
 from billing.payments.models import Charge
 from billing.tasks import keep_books
 from environments.compat.ctfd import lifecycle as ctfd
-from kimo.core.ids import random_label
+from kimo.core.db.ids import random_label
 from projects.models import Project
 from tests.support import api as support
 from tests.support.api import expect

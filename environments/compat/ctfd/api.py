@@ -9,12 +9,12 @@ from django.http import HttpRequest, HttpResponse, JsonResponse
 from django.views.decorators.csrf import csrf_exempt
 from rest_framework.request import Request
 
-from environments.challenges.models import Instance, instances
 from environments.compat.ctfd import lifecycle, serializers
 from environments.compat.ctfd.auth import KeyInAddress
 from environments.compat.ctfd.errors import Internal, StillStarting, error_response
 from environments.compat.ctfd.models import Challenge, Launch, LaunchQuerySet
 from environments.compat.ctfd.serializers import show_challenge, show_launch
+from environments.kinds.challenges.models import Instance, instances
 from kimo.core.api.errors import as_refusal
 from kimo.core.api.waiting import Hold
 from kimo.core.errors import KimoError, NotFound

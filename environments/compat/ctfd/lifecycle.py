@@ -9,11 +9,11 @@ from django.utils import timezone
 
 from environments.catalog import lifecycle as catalog
 from environments.catalog.models import Template
-from environments.challenges import lifecycle as instances
-from environments.challenges.models import Instance
 from environments.compat.ctfd.errors import AlreadyExists
 from environments.compat.ctfd.models import Challenge, Launch
-from kimo.core.database import refusing_duplicates
+from environments.kinds.challenges import lifecycle as instances
+from environments.kinds.challenges.models import Instance
+from kimo.core.db.connections import refusing_duplicates
 from kimo.core.errors import Invalid, InvalidTransition, NotFound
 from projects.models import Project
 

@@ -4,7 +4,7 @@ from django.db import models
 from django.db.models import Q
 from django.utils import timezone
 
-from environments.challenges.models import LIVE_STATES, Instance
+from environments.kinds.challenges.models import LIVE_STATES, Instance
 from projects.models import Project
 
 MAX_ID = 64

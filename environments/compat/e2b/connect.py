@@ -15,11 +15,11 @@ import msgspec
 from django.http import HttpResponse, HttpResponseBase, JsonResponse
 
 from environments.guest.link import Exists
+from environments.kinds.sandboxes.models import Session
 from environments.runs import visits
-from environments.sandboxes.models import Session
 from kimo.core.api.deferred import raw_bytes
 from kimo.core.api.waiting import REREAD_S, doorbells
-from kimo.core.database import in_thread
+from kimo.core.db.connections import in_thread
 from kimo.core.errors import Invalid, KimoError, TooLarge, Unavailable
 
 T = TypeVar("T")

@@ -9,8 +9,8 @@ from rest_framework.request import Request
 
 from environments.compat.e2b.errors import Unsupported
 from kimo.core.api.waiting import Hold
+from kimo.core.db.state_machine import StateMachine
 from kimo.core.errors import Invalid, KimoError
-from kimo.core.machine import StateMachine
 from projects.access import Scope
 from projects.auth import KeyAuthentication
 from projects.views import ScopedViewSet

@@ -15,8 +15,8 @@ from environments.guest.answers import Change, Details
 from environments.guest.client import Guest
 from environments.runs import files
 from environments.runs.visits import visit
+from kimo.core.db.ids import new_id
 from kimo.core.errors import Invalid, KimoError, NotFound
-from kimo.core.ids import new_id
 
 WATCH_WAIT_S = 10
 TYPES = {"folder": "FILE_TYPE_DIRECTORY", "file": "FILE_TYPE_FILE", "other": "FILE_TYPE_FILE"}

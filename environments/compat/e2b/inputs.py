@@ -12,8 +12,8 @@ from environments.catalog.lifecycle import BASE
 from environments.catalog.models import Template
 from environments.compat.e2b.control import INSTEAD
 from environments.compat.e2b.errors import Unsupported
-from environments.sandboxes.models import MAX_LIFETIME_S
-from environments.sandboxes.serializers import SessionInput
+from environments.kinds.sandboxes.models import MAX_LIFETIME_S
+from environments.kinds.sandboxes.serializers import SessionInput
 from kimo.core.api.fields import ChoiceField, DurationField, Filters, Input, MomentField, NameField
 from kimo.core.api.parsing import check_text
 from kimo.core.errors import Invalid

@@ -12,8 +12,8 @@ from environments.compat.basic import basic_login
 from environments.compat.e2b import connect, filesystem, processes, tokens, transfers
 from environments.compat.e2b.connect import Call
 from environments.compat.e2b.errors import NotRunning, Unsupported
-from environments.sandboxes import clock, lifecycle
-from environments.sandboxes.models import Session, sessions
+from environments.kinds.sandboxes import clock, lifecycle
+from environments.kinds.sandboxes.models import Session, sessions
 from kimo.core.api.deferred import Deferred
 from kimo.core.errors import KimoError
 from projects.views import ScopedViewSet

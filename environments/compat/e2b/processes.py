@@ -16,8 +16,8 @@ from environments.guest.link import Unreachable, plain
 from environments.guest.program.wire import LISTENER_SILENCE_S, PIECE_BYTES
 from environments.runs import terminals
 from environments.runs.visits import visit
+from kimo.core.db.ids import new_id
 from kimo.core.errors import Invalid, InvalidTransition
-from kimo.core.ids import new_id
 
 MAX_INPUT_BYTES = 16 * 2**20 + 2**10  # 12 MiB, as Base64.
 INPUT_WAIT_S = 50

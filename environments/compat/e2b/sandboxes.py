@@ -17,9 +17,9 @@ from billing.tiers import Tier, get_tier
 from environments.catalog import lifecycle as catalog
 from environments.compat.e2b import inputs, snapshots, tokens
 from environments.compat.e2b.control import ControlViewSet
-from environments.control import addresses
-from environments.sandboxes import clock, lifecycle, saving
-from environments.sandboxes.models import LONGEST_PAUSE, MAX_LIFETIME_S, Session, sessions
+from environments.kinds.sandboxes import clock, lifecycle, saving
+from environments.kinds.sandboxes.models import LONGEST_PAUSE, MAX_LIFETIME_S, Session, sessions
+from environments.workloads import addresses
 from kimo.core.errors import Invalid, InvalidTransition, NotFound, NotReady
 
 # The SDK holds back each feature that this version of E2B's own guest lacked.

@@ -5,7 +5,7 @@ from django.utils.crypto import constant_time_compare, salted_hmac
 from rest_framework.authentication import BaseAuthentication
 from rest_framework.request import Request
 
-from environments.sandboxes.models import Session
+from environments.kinds.sandboxes.models import Session
 from kimo.core.errors import Unauthenticated
 from projects.access import live_keys
 from projects.models import ApiKey

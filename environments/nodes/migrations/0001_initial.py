@@ -2,7 +2,7 @@ import django.utils.timezone
 import django_fsm
 from django.db import migrations, models
 
-import kimo.core.deadlines
+import kimo.core.scheduling.deadlines
 
 
 class Migration(migrations.Migration):
@@ -41,7 +41,7 @@ class Migration(migrations.Migration):
                         max_length=50,
                     ),
                 ),
-                ("due_at", models.DateTimeField(default=kimo.core.deadlines.soon, null=True)),
+                ("due_at", models.DateTimeField(default=kimo.core.scheduling.deadlines.soon, null=True)),
                 ("uid", models.TextField()),
                 ("cpu", models.FloatField(verbose_name="CPU")),
                 ("memory_mib", models.BigIntegerField(verbose_name="memory (MiB)")),

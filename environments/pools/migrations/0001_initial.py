@@ -2,7 +2,7 @@ import django.db.models.deletion
 import django.utils.timezone
 from django.db import migrations, models
 
-import kimo.core.deadlines
+import kimo.core.scheduling.deadlines
 
 
 class Migration(migrations.Migration):
@@ -72,7 +72,12 @@ class Migration(migrations.Migration):
                 ("run", models.TextField(blank=True)),
                 ("guest_contact", models.JSONField(null=True)),
                 ("ready_at", models.DateTimeField(null=True)),
-                ("due_at", models.DateTimeField(db_index=True, default=kimo.core.deadlines.soon, null=True)),
+                (
+                    "due_at",
+                    models.DateTimeField(
+                        db_index=True, default=kimo.core.scheduling.deadlines.soon, null=True
+                    ),
+                ),
             ],
             options={
                 "abstract": False,

@@ -18,7 +18,7 @@ from environments.runs.output import Stream
 from kimo.core.api.deferred import BYTES_ANSWER, raw_bytes
 from kimo.core.api.views import StateMachineViewSet
 from kimo.core.api.waiting import doorbells, rung
-from kimo.core.database import in_thread
+from kimo.core.db.connections import in_thread
 from projects.views import ScopedViewSet
 
 readers = ThreadPoolExecutor(2, "output")

@@ -4,13 +4,13 @@ from typing import Any
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from environments.control.logins import Login
-from environments.control.serializers import LoginSerializer, PortInput
-from environments.control.views import WorkloadViewSet
 from environments.runs.api.files import FilesViewSet
 from environments.runs.api.terminals import TerminalsViewSet
 from environments.snapshots.models import Snapshot
 from environments.snapshots.serializers import SnapshotSerializer
+from environments.workloads.logins import Login
+from environments.workloads.serializers import LoginSerializer, PortInput
+from environments.workloads.views import WorkloadViewSet
 from kimo.core.api.views import verb
 
 

@@ -3,7 +3,7 @@ import django.utils.timezone
 import django_fsm
 from django.db import migrations, models
 
-import kimo.core.deadlines
+import kimo.core.scheduling.deadlines
 
 
 class Migration(migrations.Migration):
@@ -73,7 +73,7 @@ class Migration(migrations.Migration):
                 ("started_at", models.DateTimeField(null=True)),
                 ("ended_at", models.DateTimeField(null=True)),
                 ("unheard_since", models.DateTimeField(null=True)),
-                ("due_at", models.DateTimeField(default=kimo.core.deadlines.soon, null=True)),
+                ("due_at", models.DateTimeField(default=kimo.core.scheduling.deadlines.soon, null=True)),
                 ("stdout_head", models.BinaryField(default=bytes)),
                 ("stderr_head", models.BinaryField(default=bytes)),
                 ("stdout_tail", models.BinaryField(default=bytes)),

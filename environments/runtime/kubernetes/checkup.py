@@ -7,7 +7,7 @@ from environments.runtime.kubernetes.client import Client, Refused, accepting
 from environments.runtime.kubernetes.manifests import Site
 from environments.runtime.kubernetes.nodes import NODES, read_host
 from environments.runtime.workloads import RuntimeUnavailable
-from kimo.core.checkup import Check, failed, passed, skipped, warned
+from kimo.core.observability.checks import Check, failed, passed, skipped, warned
 
 REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 # As the chart grants them, and as `kubectl auth can-i` spells them.

@@ -7,7 +7,7 @@ from environments.runtime.local import protocol
 from environments.runtime.local.client import Client
 from environments.runtime.nodes import Host
 from environments.runtime.workloads import Isolation, RuntimeUnavailable
-from kimo.core.checkup import Check, failed, passed, skipped, warned
+from kimo.core.observability.checks import Check, failed, passed, skipped, warned
 
 START_IT = (
     "Start `kimo up`, or `kimo serve node` with the same KIMO_HOME. "

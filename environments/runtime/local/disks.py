@@ -7,7 +7,7 @@ import subprocess
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from kimo.core.disk import BYTES_PER_FILE
+from kimo.core.storage.disk import BYTES_PER_FILE
 
 
 class VolumeFolders:

@@ -13,7 +13,7 @@ from environments.runtime.local import trees
 from environments.runtime.local.engine import MAX_PROCESSES, Container
 from environments.runtime.local.pod import LocalPod
 from environments.runtime.local.process import Process
-from kimo.core.disk import BYTES_PER_FILE
+from kimo.core.storage.disk import BYTES_PER_FILE
 
 CHECK_S = 0.5
 HAS_PROC = Path("/proc/self/status").exists()

@@ -26,7 +26,7 @@ from environments.runtime.pod import Pod, Running
 from environments.runtime.spec import MAIN, PodSpec
 from environments.runtime.storage import CLEANING_ROLES, GUEST_KITS
 from environments.runtime.workloads import Notice
-from kimo.core.disk import Disk
+from kimo.core.storage.disk import Disk
 
 LOOK_S = 0.25
 MAX_FAILURES_PER_MINUTE = 20

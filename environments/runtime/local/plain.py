@@ -27,7 +27,7 @@ from environments.runtime.local.engine import (
 )
 from environments.runtime.spec import BUILTIN_IMAGE, USUAL_PATH, PodSpec, Service
 from environments.runtime.workloads import Isolation, Outcome
-from kimo.core.orphans import Ledger, signal_group
+from kimo.core.child_processes import Ledger, signal_group
 
 LOOPBACK = "127.0.0.1"
 EVERY_ADDRESS = ("0.0.0.0", "::")

@@ -14,7 +14,7 @@ from environments.runtime.local.excess import Excess
 from environments.runtime.local.pod import LocalPod
 from environments.runtime.local.process import Process
 from environments.runtime.spec import FILE_SERVER, MAIN
-from kimo.core.disk import Disk
+from kimo.core.storage.disk import Disk
 
 MEASURE_S, LONGEST_PAUSE_S = 3, 10
 # The free space is read often enough that a writer this fast gets no further than the reserve's edge.

@@ -4,7 +4,7 @@ import django.utils.timezone
 import django_fsm
 from django.db import migrations, models
 
-import kimo.core.deadlines
+import kimo.core.scheduling.deadlines
 
 
 class Migration(migrations.Migration):
@@ -64,7 +64,7 @@ class Migration(migrations.Migration):
                     ),
                 ),
                 ("session_id", models.CharField(blank=True, max_length=32, verbose_name="session")),
-                ("due_at", models.DateTimeField(default=kimo.core.deadlines.soon, null=True)),
+                ("due_at", models.DateTimeField(default=kimo.core.scheduling.deadlines.soon, null=True)),
             ],
             options={
                 "indexes": [

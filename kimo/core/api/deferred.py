@@ -7,8 +7,8 @@ from typing import Any
 from django.http import HttpResponse, HttpResponseBase, StreamingHttpResponse
 from drf_spectacular.types import OpenApiTypes
 
+from kimo.core.api.body_limits import Application, Receive, Send
 from kimo.core.api.errors import error_response
-from kimo.core.api.limits import Application, Receive, Send
 from kimo.core.errors import KimoError
 
 # A workload wrote these bytes, so a browser must never take them for a page of Kimo's.

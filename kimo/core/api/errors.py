@@ -10,7 +10,7 @@ from rest_framework import exceptions
 from rest_framework.settings import api_settings
 
 from kimo.core import errors
-from kimo.core.database import OUTAGE
+from kimo.core.db.connections import OUTAGE
 
 BY_STATUS: dict[int, type[errors.KimoError]] = {
     kind.status: kind

@@ -11,15 +11,15 @@ from rest_framework.decorators import action
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from kimo.core import logs, rates
-from kimo.core.api import idempotency
+from kimo.core.api import idempotency, rate_limits
 from kimo.core.api.errors import error_response
 from kimo.core.api.fields import Input
 from kimo.core.api.pagination import OldestFirst
 from kimo.core.api.parsing import check_text
 from kimo.core.api.waiting import MAX_WAIT_S, Hold, WaitQuery
-from kimo.core.database import release_connection
+from kimo.core.db.connections import release_connection
 from kimo.core.errors import KimoError, NotFound, RateLimited, Unauthenticated, Unavailable
+from kimo.core.observability import logs
 
 # A crowd queues here. At the pool of connections, a wait of seconds would pass for an outage.
 turns = threading.BoundedSemaphore(8)
@@ -52,7 +52,7 @@ class ViewSet(viewsets.GenericViewSet):
         try:
             response = super().dispatch(request, *args, **kwargs)
             if response.status_code == Unauthenticated.status:
-                rates.count_failure(request)
+                rate_limits.count_failure(request)
             return response
         except RateLimited as refusal:
             return self.refuse(refusal)
@@ -67,7 +67,7 @@ class ViewSet(viewsets.GenericViewSet):
     def perform_authentication(self, request: Request) -> None:
         if key := request.auth:
             logs.note(actor=f"key:{key.pk}")
-            rates.count_call(key.pk)
+            rate_limits.count_call(key.pk)
 
     def initial(self, request: Request, *args: Any, **kwargs: Any) -> None:
         super().initial(request, *args, **kwargs)

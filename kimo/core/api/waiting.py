@@ -12,12 +12,12 @@ from asgiref.sync import SyncToAsync
 from django.http import HttpRequest, HttpResponseBase
 from django.utils.decorators import async_only_middleware
 
-from kimo.core import bus
 from kimo.core.api.deferred import Deferred
 from kimo.core.api.errors import error_response
 from kimo.core.api.fields import DurationField, Filters
-from kimo.core.database import in_thread
+from kimo.core.db.connections import in_thread
 from kimo.core.errors import KimoError
+from kimo.core.scheduling import notifications
 
 MAX_WAIT_S = 60
 REREAD_S = 2
@@ -76,7 +76,7 @@ class Doorbells:
 
     def listen(self) -> None:
         if self.listener is None or self.listener.done():
-            self.listener = asyncio.create_task(bus.listen(self.ring))
+            self.listener = asyncio.create_task(notifications.listen(self.ring))
 
 
 doorbells = Doorbells()

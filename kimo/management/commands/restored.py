@@ -2,8 +2,8 @@ from typing import Any
 
 from django.core.management import BaseCommand, CommandError
 
-from kimo import restoring
 from kimo.core.errors import KimoError
+from kimo.ops import restore
 
 
 class Command(BaseCommand):
@@ -15,7 +15,7 @@ class Command(BaseCommand):
 
     def handle(self, *, last_invoice: int, **options: Any) -> None:
         try:
-            findings = restoring.catch_up(last_invoice)
+            findings = restore.catch_up(last_invoice)
         except KimoError as error:
             raise CommandError(f"{error.message} Nothing has been changed.") from None
         self.stdout.write("\n".join([*findings, "The database has caught up. Kimo can start."]))

@@ -13,8 +13,8 @@ from billing import prices
 from billing.lifecycle import open_books
 from environments.catalog import lifecycle as catalog
 from environments.catalog.serializers import TemplateInput
-from environments.workspaces import lifecycle as environments
-from environments.workspaces.models import LIVE, Environment
+from environments.kinds.workspaces import lifecycle as environments
+from environments.kinds.workspaces.models import LIVE, Environment
 from kimo import config
 from kimo.core.models import Installation, installation_label
 from projects import lifecycle as projects

@@ -10,12 +10,12 @@ import pytest
 from environments.builds import workshop
 from environments.catalog import contexts
 from environments.catalog.models import Context, Template
-from environments.control import guests
+from environments.controller import guests
 from environments.guest.client import Command
 from environments.runtime import current
 from environments.runtime.spec import BUILDER
-from kimo.core import objects
-from kimo.retention import forget_old
+from kimo.core.storage import objects
+from kimo.ops.retention import forget_old
 from tests.cluster.node.images import MANIFEST
 from tests.environments.snapshots.folders import stored_objects
 from tests.support.api import PLAIN, expect, refusal

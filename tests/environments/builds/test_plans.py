@@ -19,8 +19,8 @@ from environments.catalog.pods import check_allowed
 from environments.runtime import layouts
 from kimo import config
 from kimo.config import builds
-from kimo.core import objects
 from kimo.core.errors import Invalid
+from kimo.core.storage import objects
 from tests.support.api import expect, refusal
 from tests.support.needs import need
 

@@ -7,11 +7,11 @@ import pytest
 from django.utils import timezone
 
 from environments.catalog.models import Template
-from environments.challenges import clock, lifecycle, reconciler
-from environments.challenges.models import Instance, instances
-from environments.control.kinds import registry
+from environments.controller.kinds import registry
+from environments.kinds.challenges import clock, lifecycle, reconciler
+from environments.kinds.challenges.models import Instance, instances
 from environments.runtime.pod import Pod
-from kimo.core.database import unit_of_work
+from kimo.core.db.connections import unit_of_work
 from kimo.core.models import Counter
 from projects.models import Project
 from tests.support.api import expect, refusal

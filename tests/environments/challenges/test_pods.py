@@ -9,11 +9,11 @@ import httpx
 import pytest
 
 from environments.catalog.models import Template
-from environments.challenges.models import Instance, instances
-from environments.challenges.pods import instance_spec
+from environments.kinds.challenges.models import Instance, instances
+from environments.kinds.challenges.pods import instance_spec
+from environments.kinds.workspaces.models import Environment
 from environments.runtime import current
 from environments.runtime.workloads import RuntimeUnavailable
-from environments.workspaces.models import Environment
 from tests.support.api import APP, PLAIN, expect
 from tests.support.needs import needs_containers, on_kubernetes, on_local
 from tests.support.runtimes import reconcile

@@ -1,8 +1,8 @@
 from functools import partial
 
-from environments.challenges.models import Instance
-from environments.control import tasks
+from environments.controller import tasks
 from environments.gateway import targets
+from environments.kinds.challenges.models import Instance
 from projects.webhooks.models import Delivery, Event
 from tests.support.cost import cost, multiply
 from tests.support.needs import on_local

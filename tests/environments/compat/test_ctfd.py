@@ -5,9 +5,9 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from django.utils import timezone
 
-from environments.challenges.models import Instance, instances
 from environments.compat.ctfd import api as views
 from environments.compat.ctfd import lifecycle
+from environments.kinds.challenges.models import Instance, instances
 from tests.environments.challenges.test_api import keep_time, lifetime, start
 from tests.support import api as support
 from tests.support.api import expect

@@ -9,7 +9,7 @@ import pytest
 import uvloop
 
 from environments.gateway.server import Gateway
-from environments.workspaces.models import Environment
+from environments.kinds.workspaces.models import Environment
 from kimo.config.serving import Stop
 from tests.support.waiting import eventually, free_port
 

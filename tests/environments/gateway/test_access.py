@@ -5,10 +5,10 @@ import pytest
 from django.db.backends.utils import CursorWrapper
 from django.utils import timezone
 
-from environments.control.models import LoginLink
 from environments.gateway import cache
-from environments.workspaces import timers
-from environments.workspaces.models import Environment
+from environments.kinds.workspaces import timers
+from environments.kinds.workspaces.models import Environment
+from environments.workloads.models import LoginLink
 from kimo.core import redis
 from projects.models import ApiKey
 from tests.environments.gateway.conftest import request, status

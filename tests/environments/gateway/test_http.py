@@ -5,7 +5,7 @@ import pytest
 from environments.gateway import limits
 from environments.gateway.exchange import Exchange
 from environments.gateway.frames import Frames
-from environments.workspaces.models import Environment
+from environments.kinds.workspaces.models import Environment
 from tests.environments.gateway.conftest import OK, request, status
 from tests.support.waiting import eventually, throughout
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from environments.workspaces.models import Environment
+from environments.kinds.workspaces.models import Environment
 from kimo.config.serving import Stop
 from tests.environments.gateway.conftest import request, status
 from tests.support.waiting import eventually

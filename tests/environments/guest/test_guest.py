@@ -15,12 +15,12 @@ from environments.guest.link import UnknownProcess, Unreachable
 from environments.guest.program import wire
 from environments.guest.program.clock import Clock
 from environments.guest.program.link import Link
+from environments.kinds.sandboxes.models import Session
 from environments.runs.attendant import Attendant
 from environments.runs.models import Run
 from environments.runs.output import CAP_BYTES
-from environments.sandboxes.models import Session
+from kimo.core.db.ids import random_label
 from kimo.core.errors import TooLarge
-from kimo.core.ids import random_label
 from tests.support.needs import on_local
 from tests.support.runtimes import reconcile
 from tests.support.waiting import at_once, eventually, later

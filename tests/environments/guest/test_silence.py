@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from environments.control import guests
+from environments.controller import guests
 from environments.runtime.pod import Pod
 from environments.runtime.spec import Owner, PodRef
 

@@ -5,7 +5,7 @@ import json
 import pytest
 from django.utils import timezone
 
-from environments.control.kinds import registry
+from environments.controller.kinds import registry
 from environments.nodes.models import Node
 from environments.pools.models import Spare
 from environments.runtime import current

@@ -9,13 +9,13 @@ import psycopg
 import pytest
 from django.db import connection
 
-from environments.challenges.models import Instance
+from environments.kinds.challenges.models import Instance
 from environments.pools import lifecycle, reconciler
 from environments.pools.models import Pool, Spare, spares
 from environments.runtime import current
 from environments.runtime.workloads import RuntimeUnavailable
-from kimo.core.database import unit_of_work
-from kimo.core.ids import new_id
+from kimo.core.db.connections import unit_of_work
+from kimo.core.db.ids import new_id
 from kimo.core.models import Counter
 from tests.support.api import PLAIN, Environment, expect
 from tests.support.needs import on_local

@@ -8,13 +8,13 @@ import pytest
 from django.conf import settings as django_settings
 from msgspec.structs import replace
 
-from environments.control.guests import NO_KIT
+from environments.controller.guests import NO_KIT
 from environments.runtime import current
 from environments.runtime.pod import Phase
 from environments.runtime.spec import Limits, Owner, PodRef, PodSpec, Port, Probe
 from environments.runtime.storage import workspace
 from environments.runtime.workloads import Outcome
-from kimo.core.ids import new_id
+from kimo.core.db.ids import new_id
 from tests.support.api import PLAIN
 from tests.support.needs import needs_containers
 from tests.support.waiting import at_once, eventually

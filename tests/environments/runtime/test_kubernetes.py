@@ -12,7 +12,9 @@ from threading import Thread
 import pytest
 from django.utils import timezone
 
-from environments.control import pods as pod_steps
+from environments.controller import pod_actions
+from environments.kinds.workspaces.models import Environment
+from environments.kinds.workspaces.reconciler import reconcile
 from environments.runtime import current, egress
 from environments.runtime.kubernetes import client, manifests
 from environments.runtime.kubernetes.manifests import Site
@@ -21,8 +23,6 @@ from environments.runtime.kubernetes.workloads import KubernetesWorkloads
 from environments.runtime.pod import Pod
 from environments.runtime.spec import Owner, PodRef
 from environments.runtime.workloads import RuntimeUnavailable
-from environments.workspaces.models import Environment
-from environments.workspaces.reconciler import reconcile
 from tests.cluster.node.images import BUSYBOX
 from tests.cluster.proxy import FaultProxy
 from tests.support.api import refusal
@@ -140,7 +140,7 @@ def test_a_full_quota_is_named_and_waited_out(api, runtime):
 
 @on_kubernetes
 def test_a_helper_that_its_node_turns_away_is_made_again(api, runtime, monkeypatch):
-    monkeypatch.setattr(pod_steps, "REPLACE_ENDED_AFTER", timedelta(0))
+    monkeypatch.setattr(pod_actions, "REPLACE_ENDED_AFTER", timedelta(0))
     create = current.workloads().create
 
     def rejected(spec):

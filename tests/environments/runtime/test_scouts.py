@@ -14,7 +14,7 @@ from environments.runtime import current
 from environments.runtime.kubernetes import manifests, scouts
 from environments.runtime.kubernetes.status import read_pod
 from environments.runtime.spec import Owner, Port, Probe
-from kimo.core.ids import new_id
+from kimo.core.db.ids import new_id
 from tests.environments.runtime.test_contract import SERVER, spec
 from tests.support.needs import on_kubernetes
 from tests.support.waiting import eventually

@@ -13,11 +13,11 @@ from hypothesis import HealthCheck, Phase, seed, settings, stateful
 from hypothesis import strategies as st
 from hypothesis.stateful import invariant, rule
 
-from environments.control import tasks
-from environments.control.kinds import registry
+from environments.controller import tasks
+from environments.controller.kinds import registry
+from environments.kinds.sandboxes.models import LIVE, Session
 from environments.runs.models import UNFINISHED, Run
 from environments.runtime import current
-from environments.sandboxes.models import LIVE, Session
 from environments.snapshots.models import Block, Hold, Snapshot
 from environments.volumes.models import Volume
 from kimo.core.models import Change, Counter

@@ -6,10 +6,10 @@ from datetime import timedelta
 import pytest
 from django.utils import timezone
 
-from environments.control import tasks
+from environments.controller import tasks
+from environments.kinds.sandboxes.models import Session
 from environments.runs import queue
 from environments.runs.models import Run
-from environments.sandboxes.models import Session
 from kimo.core.models import Counter
 from tests.support.api import expect, refusal
 from tests.support.cost import cost, multiply

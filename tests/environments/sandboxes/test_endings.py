@@ -4,11 +4,11 @@ import json
 
 from django.conf import settings as django_settings
 
-from environments.control.kinds import registry
+from environments.controller.kinds import registry
+from environments.kinds.sandboxes.models import Session
 from environments.runs.models import Run
-from environments.sandboxes.models import Session
 from kimo.core.models import Change, Counter
-from kimo.retention import forget_old
+from kimo.ops.retention import forget_old
 from tests.cluster.node.images import BUSYBOX
 from tests.support.api import APP, expect, refusal
 from tests.support.kept import final_of, kept_files

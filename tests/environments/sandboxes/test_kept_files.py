@@ -4,9 +4,9 @@ import io
 import tarfile
 
 from environments.guest.program.wire import MAX_DEPTH
-from environments.sandboxes.models import Session
+from environments.kinds.sandboxes.models import Session
 from environments.snapshots.models import Snapshot as SnapshotRow
-from kimo.core import spool
+from kimo.core.storage import spool
 from tests.support.api import Run, expect, refusal
 from tests.support.api import Session as SessionOf
 from tests.support.kept import final_of, kept_files, stored_workspaces

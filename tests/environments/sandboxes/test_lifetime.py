@@ -1,6 +1,6 @@
 from billing.models import Stretch
-from environments.sandboxes import clock, lifecycle
-from environments.sandboxes.models import Session
+from environments.kinds.sandboxes import clock, lifecycle
+from environments.kinds.sandboxes.models import Session
 from tests.support.needs import on_local
 from tests.support.waiting import later
 

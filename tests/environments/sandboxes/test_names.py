@@ -1,9 +1,9 @@
 """What is kept for a sleeping name, who pays for it, and what frees the name."""
 
 from environments.gateway import targets
-from environments.sandboxes import lifecycle, restarts, restoring
+from environments.kinds.sandboxes import lifecycle, restarts, restore
 from environments.snapshots import reconciler as porter
-from kimo.core import spool
+from kimo.core.storage import spool
 from tests.environments.sandboxes.test_kept_files import terminate, with_work
 from tests.support.api import APP, Session, expect, refusal
 from tests.support.kept import final_of, kept_files
@@ -126,7 +126,7 @@ def test_a_capture_that_a_backup_lacks_leaves_the_name_its_snapshot_before(api, 
         patch.setattr(porter, "_tend_upload", lambda snapshot: None)
         staff.post(f"{second.path}:terminate")
         runtime.reconcile_until(second, lambda: final_of(second)["state"] == "uploading")
-    assert list(restoring.follow(set(), set(), actor="test")) == []
+    assert list(restore.follow(set(), set(), actor="test")) == []
     spool.remove(second["final_snapshot_id"])
-    assert len(list(restoring.follow(set(), set(), actor="test"))) == 1
+    assert len(list(restore.follow(set(), set(), actor="test"))) == 1
     assert (final_of(second).id, final_of(first)["kept_for"]) == (final_of(first).id, "name")

@@ -5,15 +5,15 @@ import time
 
 import pytest
 
-from environments.control import guests
+from environments.controller import guests
 from environments.guest.program.wire import MAX_DEPTH
-from environments.sandboxes.models import Session
+from environments.kinds.sandboxes.models import Session
 from environments.snapshots import capture, tasks
 from environments.snapshots.models import Block, Hold
 from environments.snapshots.models import Snapshot as SnapshotRow
 from environments.snapshots.trees import Inspector
-from kimo.core import objects, spool
-from kimo.retention import forget_old
+from kimo.core.storage import objects, spool
+from kimo.ops.retention import forget_old
 from tests.environments.snapshots.folders import captured, saved, stored_objects
 from tests.support.api import Snapshot, expect, refusal
 from tests.support.kept import final_of

@@ -22,9 +22,9 @@ from environments.guest.program.wire import Refusal
 from environments.snapshots import blocks, ledger, lifecycle, reconciler, tasks, trees
 from environments.snapshots.models import Block, Snapshot, Use
 from kimo import config
-from kimo.core import objects, spool
 from kimo.core.errors import KimoError
-from kimo.core.leases import LeaseLost, NoRoom, Slots
+from kimo.core.scheduling.leases import LeaseLost, NoRoom, Slots
+from kimo.core.storage import objects, spool
 from tests.environments.snapshots.folders import (
     advanced,
     captured,
@@ -248,7 +248,7 @@ def test_a_porter_that_lacks_the_capture_leaves_it_to_a_busy_one_that_has_it(api
 
 
 def test_one_tenant_cannot_take_every_slot(monkeypatch):
-    monkeypatch.setattr("kimo.core.leases.SLOT_WAIT_S", 0)
+    monkeypatch.setattr("kimo.core.scheduling.leases.SLOT_WAIT_S", 0)
     slots = Slots(2, each=1)
     with slots.one("a"):
         with pytest.raises(NoRoom), slots.one("a"):

@@ -1,6 +1,6 @@
+from environments.kinds.sandboxes.pods import session_spec
+from environments.kinds.sandboxes.reconciler import _provision
 from environments.runtime import current
-from environments.sandboxes.pods import session_spec
-from environments.sandboxes.reconciler import _provision
 from environments.volumes.models import Volume
 from tests.support.api import Session, expect, refusal
 from tests.support.needs import on_kubernetes, on_local

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from environments.workspaces.models import Environment
+from environments.kinds.workspaces.models import Environment
 from kimo.core import redis
 from tests.support.api import expect, refusal
 

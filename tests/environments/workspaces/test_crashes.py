@@ -10,8 +10,8 @@ from django.db import connection
 
 from environments.runtime import current
 from kimo.core import redis
+from kimo.core.child_processes import die_with_parent
 from kimo.core.models import Installation, installation_label
-from kimo.core.orphans import die_with_parent
 from tests.support.waiting import ROOT, eventually
 
 MORE_STEPS_THAN_A_START_HAS = 28

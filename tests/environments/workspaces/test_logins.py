@@ -2,8 +2,8 @@ import threading
 
 from django.db import connection
 
-from environments.control import logins
-from kimo.core.database import unit_of_work
+from environments.workloads import logins
+from kimo.core.db.connections import unit_of_work
 from tests.support.waiting import at_once
 
 

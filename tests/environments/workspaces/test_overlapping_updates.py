@@ -7,14 +7,14 @@ import pytest
 
 from environments.catalog import contexts
 from environments.catalog.models import Context
+from environments.kinds.workspaces import restore, transfers
+from environments.kinds.workspaces.models import Environment as EnvironmentRow
+from environments.kinds.workspaces.models import Update
 from environments.runtime import seeds
 from environments.runtime.spec import UPDATER
 from environments.snapshots.models import Snapshot as SnapshotRow
-from environments.workspaces import restoring, transfers
-from environments.workspaces.models import Environment as EnvironmentRow
-from environments.workspaces.models import Update
 from kimo.core import redis
-from kimo.retention import forget_old
+from kimo.ops.retention import forget_old
 from tests.environments.workspaces.conftest import call
 from tests.environments.workspaces.test_publishing import publish
 from tests.support.api import APP, Environment, Snapshot
@@ -163,7 +163,7 @@ def test_a_lost_workspace_begins_again_without_the_snapshot_that_it_first_began_
     snapshot.delete(), runtime.settle(snapshot, "deleted")
     copy.do("suspend"), runtime.settle(copy, "suspended")
     shutil.rmtree(runtime.store / "v1" / copy.id)
-    assert len(list(restoring.follow({production.id: ["1"]}, actor="test"))) == 1
+    assert len(list(restore.follow({production.id: ["1"]}, actor="test"))) == 1
     copy.do("wake")
     assert read(runtime.settle(copy, "active"), "page") == "1"
 
@@ -173,6 +173,6 @@ def test_a_deploy_of_the_version_in_a_backup_replaces_the_files_of_a_later_one(a
     backup = rows.values("template", "started_template", "revision", "last_revision", "last_update").get()
     version(api, page="2"), production.do("deploy", template="app"), runtime.settle(production, "active")
     rows.update(**backup)
-    assert not list(restoring.follow({production.id: ["2"]}, actor="test"))
+    assert not list(restore.follow({production.id: ["2"]}, actor="test"))
     runtime.settle(production, "suspended").do("deploy", template=f"app@{first}")
     assert read(runtime.settle(production, "active"), "page") == "1"

@@ -2,9 +2,9 @@
 
 import pytest
 
-from environments.control.kinds import registry
+from environments.controller.kinds import registry
+from environments.kinds.workspaces import jobs
 from environments.runtime import current
-from environments.workspaces import jobs
 from tests.environments.workspaces.conftest import call
 from tests.support.api import APP, Snapshot
 from tests.support.needs import on_kubernetes, on_local

@@ -4,16 +4,16 @@ import threading
 
 import pytest
 
-from environments.control import tasks
+from environments.controller import tasks
+from environments.kinds.workspaces import busy, jobs, reconciler, timers
+from environments.kinds.workspaces.decisions import next_step
+from environments.kinds.workspaces.models import Environment
+from environments.kinds.workspaces.pods import environment_spec
+from environments.kinds.workspaces.reconciler import reconcile
 from environments.runtime import current
 from environments.runtime.spec import Owner
-from environments.workspaces import busy, jobs, reconciler, timers
-from environments.workspaces.decisions import next_step
-from environments.workspaces.models import Environment
-from environments.workspaces.pods import environment_spec
-from environments.workspaces.reconciler import reconcile
 from kimo.core import redis
-from kimo.core.ids import new_id
+from kimo.core.db.ids import new_id
 from projects.models import Project
 from tests.environments.workspaces.conftest import call
 from tests.support.api import refusal

@@ -6,9 +6,9 @@ import pytest
 from django.contrib.auth.models import User
 from django.db import connection
 
-from environments.control import tasks
+from environments.controller import tasks
 from environments.gateway import targets
-from environments.workspaces.models import Environment
+from environments.kinds.workspaces.models import Environment
 from tests.support.cost import cost, multiply
 from tests.support.needs import on_local
 

@@ -1,8 +1,8 @@
 import pytest
 
-from environments.workspaces.models import Environment
+from environments.kinds.workspaces.models import Environment
 from kimo.core.models import Change
-from kimo.retention import forget_old
+from kimo.ops.retention import forget_old
 from projects.webhooks.models import Attempt, Delivery, Event
 from tests.support.api import expect, refusal
 from tests.support.waiting import at_once, later

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from environments.runtime.local.containers import syscalls
-from kimo.core.disk import Disk
+from kimo.core.storage.disk import Disk
 
 # Allocating is made as slow as writing, so that the disk monitors see it in time.
 BYTES_PER_S = 2**30

@@ -20,7 +20,7 @@ from environments.runtime.local.disks import discard
 from environments.runtime.local.engine import CannotPull, CannotStart
 from environments.runtime.spec import BUILTIN_IMAGE, USER_ID, Limits, Owner, PodRef, PodSpec
 from environments.runtime.workloads import Isolation
-from kimo.core.disk import Disk
+from kimo.core.storage.disk import Disk
 
 # Each pod's ports are relayed from a loopback address of its own.
 POD_NETWORK = ip_network("127.64.0.0/10")

@@ -19,8 +19,8 @@ from environments.runtime.local.containers.images import Config, Image, Pull
 from environments.runtime.local.engine import CannotPull
 from environments.runtime.logins import docker_config
 from environments.runtime.spec import registry_of
-from kimo.core.disk import Disk
 from kimo.core.errors import KimoError
+from kimo.core.storage.disk import Disk
 
 TIMEOUT_S = 1800
 MAX_LAYERS = 127

@@ -14,7 +14,7 @@ from environments.runtime.local.containers.ids import IdMap
 from environments.runtime.local.containers.images import Image
 from environments.runtime.local.disks import discard, used_bytes
 from environments.runtime.local.engine import Bind, CannotStart
-from kimo.core.disk import Disk
+from kimo.core.storage.disk import Disk
 
 MAX_VOLUMES = 32
 

@@ -11,7 +11,7 @@ from contextlib import ExitStack, closing, contextmanager
 import pytest
 
 from environments.runtime.spec import BUILTIN_IMAGE, Limits, Owner, PodRef, PodSpec
-from kimo.core.ids import new_id
+from kimo.core.db.ids import new_id
 from kimo.stack import programs
 from kimo.stack.home import Home
 from tests.environments.runtime.local import outside

@@ -1,0 +1,87 @@
+from typing import Any
+
+from drf_spectacular.utils import extend_schema, extend_schema_view
+from rest_framework.decorators import action
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from environments.catalog import lifecycle as catalog
+from environments.kinds.challenges import flags, lifecycle, serializers
+from environments.kinds.challenges.models import LIVE, Instance
+from environments.workloads.views import WorkloadViewSet
+from kimo.core.api.views import verb
+from kimo.core.errors import NotFound
+from projects.models import ApiKey
+from projects.views import ScopedViewSet
+
+by_name = extend_schema(parameters=[serializers.ProjectQuery])
+
+
+@extend_schema_view(
+    list=extend_schema(parameters=[serializers.InstanceQuery]),
+    **dict.fromkeys(["retrieve", "destroy", "extend", "restart", "logs", "trace"], by_name),
+)
+class Instances(WorkloadViewSet):
+    """One team's copy of a challenge. A name can stand in for an id, and means the team's newest."""
+
+    queryset = Instance.objects.select_related("project", "seat").prefetch_related("template")
+    serializer_class = serializers.InstanceSerializer
+    open_to = (ApiKey.Only.INSTANCES,)
+
+    def get_object(self) -> Instance:
+        wanted, visible = self.kwargs["id"].strip().lower(), self.get_queryset()
+        if instance := visible.filter(pk=wanted).first():
+            return instance
+        project = self.scope.project(self.query(serializers.ProjectQuery).get("project"))
+        named = visible.filter(seat__project=project, seat__name=wanted)
+        if instance := named.filter(LIVE).first() or named.order_by("-created_at").first():
+            return instance
+        raise NotFound(f"No instance has this id, or this name in the project {project.name!r}.")
+
+    def filter_queryset(self, queryset: Any) -> Any:
+        query = self.filters(serializers.InstanceQuery)
+        if "live" in query:
+            queryset = queryset.filter(LIVE if query.pop("live") else ~LIVE)
+        columns = {"phase": "state", "team": "seat__team", "template": "seat__template_name"}
+        columns["name"] = "seat__name__iexact"
+        return queryset.filter(**{columns.get(name, name): value for name, value in query.items()})
+
+    @extend_schema(
+        request=serializers.InstanceInput, responses=dict.fromkeys([200, 201], serializers.InstanceSerializer)
+    )
+    def create(self, request: Request) -> Response:
+        """Launch one. If the team has a live one of this template, that is the answer, with 200."""
+        body = self.body(serializers.InstanceInput)
+        project = self.scope.project(body.pop("project", request.query_params.get("project")), own=True)
+        instance, is_new = lifecycle.launch(project, actor=self.scope.actor, **body)
+        return self.answer(instance, 201 if is_new else 200)
+
+    def destroy(self, request: Request, id: str) -> Response:
+        """End it now. The team can launch another, and this one's flag stays correct."""
+        return self.act(lifecycle.delete)
+
+    @extend_schema(request=serializers.ExtendInput)
+    @action(["patch"], detail=True, url_path="/extend")
+    def extend(self, request: Request, id: str) -> Response:
+        """Set its whole lifetime, counted from `started_at`."""
+        instance = self.get_object()
+        lifecycle.extend(instance, self.body(serializers.ExtendInput)["ttl"], actor=self.scope.actor)
+        return self.answer(instance)
+
+    @verb()
+    def restart(self, request: Request, id: str) -> Response:
+        """Replace its pod and its files. The flag, endpoint and expiry stay."""
+        return self.act(lifecycle.restart)
+
+
+class Flags(ScopedViewSet):
+    repeatable = ("check",)
+    open_to = (ApiKey.Only.INSTANCES,)
+
+    @extend_schema(request=serializers.FlagInput, responses=serializers.VerdictSerializer)
+    def check(self, request: Request) -> Response:
+        """Whether this is a flag that the team was given for the challenge, or one of another team's."""
+        body = self.body(serializers.FlagInput)
+        project = self.scope.project(body.get("project", request.query_params.get("project")))
+        template_name = catalog.name_of(project.organization_id, body["template"])
+        return Response(flags.check(project, template_name, body["team"], body["flag"])._asdict())

@@ -1,0 +1,183 @@
+"""What can be done to an instance. Each function commits a fact, and `reconcile` makes the pods follow."""
+
+from datetime import datetime
+
+from django.db import IntegrityError, transaction
+from django.db.models import Q
+from django.utils import timezone
+
+from environments.catalog import lifecycle as catalog
+from environments.catalog.models import Template
+from environments.kinds.challenges import clock, flags, reconciler, seats
+from environments.kinds.challenges.models import LIVE, STARTED_STATES, Instance, Seat, instances
+from environments.pools import lifecycle as pools
+from kimo.core import crypto
+from kimo.core.db import counters
+from kimo.core.db.connections import broken_constraint
+from kimo.core.db.ids import new_id
+from kimo.core.errors import Invalid, InvalidTransition, QuotaExceeded
+from kimo.core.scheduling.deadlines import soon
+from kimo.core.storage import disk
+from projects.models import Project, ProjectClosed
+
+State = Instance.State
+MOST_TRIES = 10
+
+
+def launch(
+    project: Project,
+    template: str,
+    team: str,
+    *,
+    actor: str,
+    ttl_override: float | None = None,
+    ends_by: datetime | None = None,
+) -> tuple[Instance, bool]:
+    """Returns the team's live instance of this challenge, and whether this call made it."""
+    project.admit()
+    disk.admit_new_work()
+    template_name = catalog.name_of(project.organization_id, template)
+    theirs = instances().filter(
+        LIVE, seat__project=project, seat__template_name=template_name, seat__team=team
+    )
+    for _ in range(MOST_TRIES):
+        if instance := theirs.first():
+            clock.catch_up(instance, actor)  # One whose time is up is not the team's answer.
+            if instance.live:
+                return instance, False
+        if project.closed:
+            raise ProjectClosed(project)
+        version = catalog.resolve(project.organization_id, template, even_building=True)
+        _check_ttl("ttl_override", ttl_override, version)
+        if ends_by and ends_by <= timezone.now():
+            raise Invalid.field("ends_by", "That time has passed.")
+        seat = seats.seat_for(project, version.name, team)
+        try:
+            return _begin(project, seat, version, ttl_override, ends_by, actor), True
+        except IntegrityError as error:
+            if broken_constraint(error) != "one_live_instance":
+                raise
+    raise InvalidTransition("This team's instance keeps changing. Try again.")
+
+
+def extend(instance: Instance, ttl: float, *, actor: str) -> None:
+    """`ttl` is the total from the start."""
+
+    @transaction.atomic
+    def attempt() -> bool:
+        _refuse_ended(instance, "extend")
+        _check_ttl("ttl", ttl, instance.template)
+        if ttl < instance.ttl:
+            problem = (
+                f"It is the total from the start, and cannot be less than the present {instance.ttl:g} s."
+            )
+            raise Invalid.field("ttl", problem)
+        has_time_left = Q(expires_at=None) | Q(expires_at__gt=timezone.now())
+        if won := instance.amend(
+            has_time_left, ttl_override=ttl, expires_at=instance.end_after(ttl), due_at=soon()
+        ):
+            clock.catch_up(instance, actor)
+            _refuse_ended(instance, "extend")  # Its project has just closed.
+        return won
+
+    instance.insist(attempt)
+    if not instance.pod_ip:
+        instance.hurry()  # It may have fallen ill while it was expiring.
+
+
+def retime(instance: Instance, ttl: float, ends_by: datetime | None, *, actor: str) -> None:
+    """For when the organiser changes the rules. Unlike `extend`, this can shorten it, or end it at once."""
+    _check_ttl("ttl", ttl, instance.template)
+
+    @transaction.atomic
+    def attempt() -> bool:
+        if instance.is_over:
+            return True
+        if won := instance.amend(ttl_override=ttl, ends_by=ends_by, due_at=soon()):
+            clock.catch_up(instance, actor)
+        return won
+
+    instance.insist(attempt)
+
+
+def restart(instance: Instance, *, actor: str) -> None:
+    """Replace its pod, and so its files. The flag, endpoint and expiry stay."""
+
+    def attempt() -> bool:
+        _refuse_ended(instance, "restart")
+        instance.project.admit()
+        if instance.state not in STARTED_STATES:
+            raise InvalidTransition(f"Cannot restart this instance: it is {instance.state}.")
+        fresh = {"restarting": True, "crashing_since": None, "health_changed_at": timezone.now()}
+        return instance.amend(
+            **instance.rerouted(None) | fresh,
+            generation=instance.generation + 1,
+            reason=f"Restarted by {actor}",
+        )
+
+    instance.insist(attempt)
+    instance.hurry()
+
+
+def delete(instance: Instance, *, actor: str) -> None:
+    instance.insist(lambda: instance.move(Instance.remove, reason="Deleted on request", actor=actor))
+    instance.hurry()
+
+
+@transaction.atomic
+def _begin(
+    project: Project,
+    seat: Seat,
+    template: Template,
+    ttl_override: float | None,
+    ends_by: datetime | None,
+    actor: str,
+) -> Instance:
+    spare = pools.claim(template, Instance.kind)
+    instance_id = spare.id if spare else new_id(Instance.id_prefix)
+    flag = ((spare and spare.secret_env) or flags.new_secrets(template))[flags.VARIABLE]
+    instance = Instance(
+        id=instance_id,
+        organization_id=project.organization_id,
+        project=project,
+        seat=seat,
+        template=template,
+        ttl_override=ttl_override,
+        ends_by=ends_by,
+        sealed_flag=crypto.seal(flag, instance_id),
+        flag_digest=crypto.digest(flag),
+        warm=spare is not None,
+        public_ports=spare.public_ports if spare else {},
+    ).begin(reason="Launched", actor=actor)
+    reconciler.follow_template(instance, actor)
+    if spare:
+        instance.move(Instance.run, reason="Claimed from the pool", actor=actor, pod=spare.pod)
+    _take_places(instance)  # Late, because every launch of the template waits here for the one before.
+    clock.catch_up(instance, actor)
+    if project.closed:  # Meanwhile. This undoes all of it.
+        raise ProjectClosed(project)
+    instance.hurry()
+    return instance
+
+
+def _take_places(instance: Instance) -> None:
+    if not counters.take(instance.template_counter, limit := instance.definition.max_instances):
+        raise QuotaExceeded(f"{instance.template.name} has as many live instances as it may ({limit}).")
+    if not counters.take(instance.team_counter, limit := instance.project.max_instances_per_team):
+        raise QuotaExceeded(
+            f"The team has as many live instances as its project allows ({limit}). End one first."
+        )
+
+
+def _check_ttl(field: str, ttl: float | None, template: Template) -> None:
+    if ttl and ttl > template.definition.max_ttl:
+        raise Invalid.field(
+            field, f"It is longer than the template's max_ttl, {template.definition.max_ttl:g} s."
+        )
+
+
+def _refuse_ended(instance: Instance, act: str) -> None:
+    if not instance.live:
+        raise InvalidTransition(f"Cannot {act} this instance: it is {instance.state}. Launch another.")
+    if instance.is_over:
+        raise InvalidTransition(f"Cannot {act} this instance: its time has run out. Launch another.")

@@ -1,0 +1,236 @@
+from datetime import datetime, timedelta
+from typing import Any
+
+from django.conf import settings
+from django.db import models
+from django.db.models import Q
+from django.utils import timezone
+from django_fsm import FSMField, transition
+
+from billing.metered import Rate
+from environments.runtime.pod import Pod
+from environments.workloads import addresses
+from environments.workloads.models import Workload, route_to
+from kimo.core import crypto
+from kimo.core.db import counters
+from kimo.core.db.state_machine import Columns
+from kimo.core.networks import host_and_port
+from kimo.core.scheduling.deadlines import soon
+from projects.models import Project
+
+MAX_TEAM = 256
+WARNING = timedelta(seconds=60)
+STARTED_STATES = ("Running", "Unhealthy", "Expiring")
+LIVE_STATES = ("Pending", "Creating", *STARTED_STATES)
+LIVE = Q(state__in=LIVE_STATES)
+
+
+class Seat(models.Model):
+    """One team at one challenge. Its name is theirs for good, and means their newest instance."""
+
+    project = models.ForeignKey(Project, models.PROTECT, related_name="+", db_index=False)
+    template_name = models.CharField(max_length=40)
+    team = models.CharField(max_length=MAX_TEAM, db_collation="C")
+    name = models.CharField(max_length=100)
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(fields=["project", "team", "template_name"], name="seat_once"),
+            models.UniqueConstraint(fields=["project", "name"], name="seat_name"),
+        ]
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class Instance(Workload):
+    class State(models.TextChoices):
+        PENDING = "Pending"
+        CREATING = "Creating"
+        RUNNING = "Running"
+        UNHEALTHY = "Unhealthy"
+        EXPIRING = "Expiring"
+        EXPIRED = "Expired"
+        FAILED = "Failed"
+        DELETED = "Deleted"
+
+    id_prefix = "ins"
+    kind = "instance"
+    passing_states = (State.PENDING, State.CREATING)
+    pod_states = (State.CREATING, *STARTED_STATES)
+    billed_states = STARTED_STATES
+    rate_columns = ("restarting", "expires_at")
+
+    seat = models.ForeignKey(Seat, models.PROTECT, related_name="instances")
+    sealed_flag = models.TextField()
+    flag_digest = models.CharField(max_length=64, unique=True, db_collation="C")
+
+    state = FSMField(choices=State, default=State.PENDING, editable=False)
+    ttl_override = models.FloatField(null=True)
+    ends_by = models.DateTimeField(null=True)
+    """A closing time of its own, beside its project's."""
+    started_at = models.DateTimeField(null=True)
+    expires_at = models.DateTimeField(null=True)
+
+    host = models.CharField(max_length=63, unique=True, default=addresses.secret_host, db_collation="C")
+    node_address = models.TextField(blank=True)
+    """Any node reaches a public port, so it follows the pod only after a loss, which may be the node's."""
+    public_ports = models.JSONField(default=dict)
+
+    restarting = models.BooleanField(default=False)
+    health_changed_at = models.DateTimeField(default=timezone.now)
+    """When it last gained or lost its route."""
+    crashing_since = models.DateTimeField(null=True)
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["seat"], condition=LIVE, name="one_live_instance")]
+        indexes = [
+            models.Index(fields=["-created_at", "-id"], name="instance_list"),
+            models.Index(fields=["organization", "-created_at", "-id"], name="instance_by_org"),
+            models.Index(fields=["project", "-created_at", "-id"], name="instance_by_project"),
+            models.Index(fields=["state", "-created_at", "-id"], name="instance_by_state"),
+            models.Index(fields=["state", "expires_at"], condition=LIVE, name="instance_clock"),
+            models.Index(fields=["due_at"], condition=Q(due_at__isnull=False), name="instance_due"),
+            models.Index(fields=["pod_ip"], condition=LIVE, name="instance_address"),
+        ]
+
+    def __str__(self) -> str:
+        return self.seat.name
+
+    @transition(state, source=State.PENDING, target=State.CREATING)
+    def create(self) -> Columns:
+        return {"due_at": soon()}
+
+    @transition(state, source=State.CREATING, target=State.RUNNING)
+    def run(self, pod: Pod) -> Columns:
+        self.started_at = timezone.now()
+        clock = {"started_at": self.started_at, "expires_at": self.end_after(self.ttl)}
+        return {**self.rerouted(pod), **clock, "node_address": pod.node_address}
+
+    @transition(state, source=State.RUNNING, target=State.UNHEALTHY)
+    def sicken(self) -> Columns:
+        return self.rerouted(None)
+
+    @transition(state, source=State.UNHEALTHY, target=State.RUNNING)
+    def recover(self, pod: Pod) -> Columns:
+        return self.rerouted(pod) | ({} if self.restarting else {"node_address": pod.node_address})
+
+    @transition(state, source=[State.RUNNING, State.UNHEALTHY], target=State.EXPIRING)
+    def warn(self) -> None: ...
+
+    @transition(state, source=State.EXPIRING, target=State.RUNNING)
+    def reprieve(self) -> Columns:
+        return {"due_at": soon()}  # Its health has gone unreported while it was expiring.
+
+    @transition(state, source=State.EXPIRING, target=State.EXPIRED)
+    def expire(self) -> Columns:
+        return self.rerouted(None)
+
+    @transition(state, source=list(LIVE_STATES), target=State.FAILED)
+    def fail(self, last_logs: str = "") -> Columns:
+        return {**self.rerouted(None), "last_logs": last_logs}
+
+    @transition(state, source=list(LIVE_STATES), target=State.DELETED)
+    def remove(self) -> Columns:
+        return self.rerouted(None)
+
+    def arrived(self) -> None:
+        if not self.live:
+            counters.give_back(self.template_counter)  # Always this one first, or two would deadlock.
+            counters.give_back(self.team_counter)
+
+    def fence(self) -> Q:
+        return super().fence() & Q(
+            ttl_override=self.ttl_override, ends_by=self.ends_by, expires_at=self.expires_at
+        )
+
+    def rate(self) -> Rate | None:
+        """A restart is a start, and free, unless it drags on."""
+        is_starting = self.restarting and self.state != self.State.UNHEALTHY
+        return None if is_starting else self.compute_rate(self.definition.tier, self.expires_at)
+
+    def rerouted(self, pod: Pod | None) -> Columns:
+        columns = {**route_to(pod), "due_at": soon()}
+        if bool(columns["pod_ip"]) != bool(self.pod_ip):
+            columns["health_changed_at"] = timezone.now()
+        return columns | ({"restarting": False} if columns["pod_ip"] else {})
+
+    def end_after(self, ttl_s: float) -> datetime | None:
+        """The TTL counts from the start, and a closing time cuts it short."""
+        if self.started_at is None:
+            return None
+        ends = [self.started_at + timedelta(seconds=ttl_s), self.ends_by, self.project.closes_at]
+        return max(min(filter(None, ends)), self.started_at)
+
+    def summary(self) -> dict[str, Any]:
+        """Not the flag: an event goes to more places than a flag should."""
+        return super().summary() | {
+            "name": self.seat.name,
+            "template": self.seat.template_name,
+            "team": self.seat.team,
+            "phase": self.state,
+            "endpoint": self.endpoint,
+            "endpoints": self.endpoints,
+            "started_at": self.started_at,
+            "expires_at": self.expires_at,
+        }
+
+    @property
+    def live(self) -> bool:
+        return self.state in LIVE_STATES
+
+    @property
+    def is_over(self) -> bool:
+        """Also in the moment between its expiry and the tick that sees it."""
+        return not self.live or bool(self.expires_at and self.expires_at <= timezone.now())
+
+    @property
+    def passing(self) -> bool:
+        return super().passing or (self.live and self.restarting)
+
+    @property
+    def ttl(self) -> float:
+        return self.ttl_override or self.definition.ttl
+
+    @property
+    def flag(self) -> str:
+        return crypto.unseal(self.sealed_flag, self.pk)
+
+    @property
+    def endpoints(self) -> dict[str, str]:
+        """By the name of the port, in the template's order."""
+        if self.state not in STARTED_STATES:
+            return {}
+        tcp_host = settings.TCP_HOST or self.node_address
+        known = self.urls | {
+            name: host_and_port(tcp_host, number) for name, number in self.public_ports.items()
+        }
+        return {port.name: known[port.name] for port in self.definition.ports}
+
+    @property
+    def endpoint(self) -> str | None:
+        return next(iter(self.endpoints.values()), None)
+
+    @property
+    def team_counter(self) -> str:
+        return f"instances/{self.project_id}/{self.seat.team}"
+
+    @property
+    def template_counter(self) -> str:
+        """Over all versions and projects, or a new version would double the limit."""
+        return f"instances/{self.organization_id}/{self.seat.template_name}"
+
+
+class OldFlag(models.Model):
+    """All that is left of an instance that has been forgotten."""
+
+    flag_digest = models.CharField(primary_key=True, max_length=64, db_collation="C")
+    seat = models.ForeignKey(Seat, models.PROTECT, related_name="+", db_index=False)
+
+    def __str__(self) -> str:
+        return self.flag_digest
+
+
+def instances() -> models.QuerySet[Instance]:
+    """With the rows that nearly every caller goes on to read."""
+    return Instance.objects.select_related("project", "seat", "template")

@@ -1,0 +1,29 @@
+"""The pod of a challenge."""
+
+from msgspec.structs import replace
+
+from environments.catalog.models import Template
+from environments.catalog.pods import pod_spec
+from environments.kinds.challenges import flags
+from environments.kinds.challenges.models import Instance
+from environments.runtime.spec import PodRef, PodSpec, SecretFile
+
+FILE_VARIABLE = "FLAG_FILE"
+
+
+def challenge_spec(template: Template, ref: PodRef, secret_env: dict[str, str] | None) -> PodSpec:
+    assert secret_env
+    spec, path = pod_spec(template, ref, None, {}, secret_env), template.definition.flag_file
+    if path is None:
+        return spec
+    content = secret_env[flags.VARIABLE] + "\n"
+    if path.startswith("/"):
+        return replace(spec, secret_file=SecretFile(FILE_VARIABLE, path, content))
+    # Not a mount, whose way there the challenge could turn into a link.
+    return replace(spec, scratch={**(spec.scratch or {}), path: content}, paths={FILE_VARIABLE: path})
+
+
+def instance_spec(instance: Instance) -> PodSpec:
+    spec = challenge_spec(instance.template, instance.ref, {flags.VARIABLE: instance.flag})
+    ports = tuple(replace(port, outside=instance.public_ports.get(port.name)) for port in spec.ports)
+    return replace(spec, ports=ports)

@@ -1,0 +1,103 @@
+from typing import Any
+
+from rest_framework import serializers
+
+from billing.costs import CostField
+from environments.kinds.challenges.models import MAX_TEAM, Instance
+from environments.workloads.serializers import StartField
+from kimo.core.api.fields import (
+    ChoiceField,
+    DurationField,
+    Filters,
+    Input,
+    LabelField,
+    MomentField,
+    NameField,
+)
+from kimo.core.crypto import Unreadable
+
+
+class TeamField(serializers.CharField):
+    """Exactly as the players typed it."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(max_length=MAX_TEAM, trim_whitespace=False, **kwargs)
+
+    def to_internal_value(self, data: Any) -> str:
+        team = super().to_internal_value(data)
+        return team if team.strip() else self.fail("blank")
+
+
+class ProjectQuery(serializers.Serializer):
+    project = NameField(required=False, help_text="Where a name is looked up.")
+
+
+class SeatInput(Input):
+    project = NameField(required=False)
+    template = serializers.CharField(max_length=200, help_text="A name, or name@<digest>.")
+    team = TeamField()
+
+
+class InstanceInput(SeatInput):
+    ttl_override = DurationField(required=False, allow_null=True, help_text="In place of the template's ttl.")
+    ends_by = MomentField(required=False, allow_null=True, help_text="It ends then, whatever its ttl.")
+
+
+class ExtendInput(Input):
+    ttl = DurationField(help_text="The total from `started_at`, and not the time to add.")
+
+
+class FlagInput(SeatInput):
+    flag = serializers.CharField(max_length=4096, allow_blank=True)
+
+
+class VerdictSerializer(serializers.Serializer):
+    correct = serializers.BooleanField()
+    shared_from = serializers.CharField(allow_null=True, help_text="The other team whose flag this is.")
+
+
+class InstanceSerializer(serializers.ModelSerializer):
+    cost = CostField()
+    name = serializers.CharField(source="seat.name")
+    team = serializers.CharField(source="seat.team")
+    template = serializers.CharField(source="template.name")
+    template_digest = serializers.CharField(source="template.digest")
+    phase = serializers.ChoiceField(Instance.State.choices, source="state")
+    start = StartField()
+    endpoint = serializers.CharField(allow_null=True, help_text="Of the first port: a URL, or host:port.")
+    endpoints = serializers.DictField(child=serializers.CharField())
+    flag = serializers.SerializerMethodField()
+    ttl = serializers.FloatField()
+
+    class Meta:
+        model = Instance
+        fields = (
+            *("id", "organization", "project", "name", "team", "template", "template_digest"),
+            *("phase", "reason", "start", "generation", "restarting", "endpoint", "endpoints", "flag"),
+            *(
+                "ttl",
+                "ttl_override",
+                "ends_by",
+                "cost",
+                "started_at",
+                "expires_at",
+                "created_at",
+                "changed_at",
+            ),
+        )
+
+    def get_flag(self, instance: Instance) -> str | None:
+        try:
+            return instance.flag
+        except Unreadable:  # One such row must not take the whole list with it.
+            return None
+
+
+class InstanceQuery(Filters):
+    phase = ChoiceField(Instance.State.values, required=False)
+    state = ChoiceField(Instance.State.values, required=False, help_text="The same as `phase`.")
+    live = serializers.BooleanField(required=False, help_text="Only those that have not ended, or that have.")
+    project = NameField(required=False)
+    name = serializers.CharField(required=False)
+    template = LabelField(required=False, help_text="A name, for all of its versions.")
+    team = TeamField(required=False)

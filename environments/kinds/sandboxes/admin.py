@@ -1,0 +1,214 @@
+from typing import Any
+
+from django.contrib import admin
+from django.db.models import Q
+from django.http import HttpRequest
+from django.utils.html import format_html_join
+
+from billing.tiers import get_tier
+from environments.catalog.lifecycle import BASE
+from environments.kinds.sandboxes import lifecycle, restarts, saving, serializers
+from environments.kinds.sandboxes.models import Reason, Session
+from environments.runs.admin import command_line
+from environments.runs.models import Run
+from environments.runs.output import streams
+from environments.snapshots.admin import snapshots_table
+from environments.snapshots.models import Snapshot
+from environments.workloads.admin import WorkloadAdmin, WorkloadCreation
+from kimo.console import forms, problems
+from kimo.console.actions import Action
+from kimo.console.display import link_to, preformatted
+from kimo.console.permissions import Who
+from kimo.core.errors import Invalid
+from projects.access import Scope
+
+SHOWN_RUNS = 20
+State = Session.State
+
+
+class NewSession(WorkloadCreation):
+    shape = serializers.SessionInput
+    name = forms.Text(required=False, help_text="With one, it sleeps when it ends, and wakes with its files.")
+    idle_timeout_s = forms.Text(label="Ends when idle for", required=False, help_text="15m, unless given.")
+    max_lifetime_s = forms.Text(
+        label="Ends at the latest after", required=False, help_text="24h, unless given."
+    )
+    volume_id = forms.Text(label="Volume", required=False, help_text="Its name or its id.")
+    env = forms.Variables(label="Variables")
+    public = forms.Switch(
+        help_text="Whoever knows its address can reach its ports. Otherwise only members can."
+    )
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        template: Any = self.fields["template"]
+        # An organization's `base` is made when it is first used.
+        template.choices = sorted({(BASE, BASE), *template.choices[1:]})
+        template.initial = BASE
+
+    def create(self, **body: Any) -> Session:
+        return lifecycle.create(self.find_project(body.pop("project")), actor=self.scope.actor, **body)
+
+
+@admin.register(Session)
+class SessionAdmin(WorkloadAdmin):
+    icon = "terminal"
+    about = "A session is a sandbox for running code. It lasts until it is stopped, idle or too old."
+    creation = NewSession
+    live_states = (State.RUNNING, *Session.passing_states, State.PAUSED)
+    resting_state = State.PAUSED
+    list_display = [
+        "id",
+        "name",
+        "organization",
+        "project",
+        "runs",
+        "state_label",
+        "ended_by",
+        "start",
+        "created_at",
+    ]
+    list_filter = [*WorkloadAdmin.list_filter, "state_reason", "warm", "preemptible", "public"]
+    list_select_related = ["organization", "project", "template"]
+    search_fields = ["=id", "name", "project__name", "template__name", "organization__name"]
+    fields = [
+        ("state_label", "detail"),
+        ("organization", "project"),
+        "name",
+        "template",
+        ("size", "node"),
+        ("start", "cost"),
+        ("idle_at", "expires_at"),
+        *("preemptible", "ended_by", "evict_at", "volume", "restart", "began_as", "kept_workspace"),
+        "snapshots",
+        *("addresses", "public", "labels", "last_output"),
+    ]
+    actions_detail = ["open", "pause", "resume", "snapshot", "carry_on", "stop", "terminate", "kill"]
+    bulk_actions = ["stop"]
+    change_form_outer_after_template = "console/session.html"
+
+    def trouble(self) -> Q:
+        was_withdrawn = Q(state_reason=Reason.CLIENT_DELETE)
+        return problems.stuck(Session) | (problems.failed_lately(Session) & ~was_withdrawn)
+
+    def complaint(self, instance: Session) -> tuple[str, str]:
+        return super().complaint(instance)[0], instance.state_detail
+
+    def get_fields(self, request: HttpRequest, obj: Any = None) -> list[Any]:
+        shown = {"ended_by": obj.state_reason, "evict_at": obj.evict_at, "volume": obj.volume_id}
+        shown |= {"restart": obj.restart_of, "addresses": obj.urls, "labels": obj.metadata}
+        shown |= {"preemptible": obj.preemptible, "last_output": obj.last_logs, "began_as": obj.snapshot_id}
+        shown |= {"snapshots": obj.last_snapshot_id or obj.final_snapshot_id, "public": obj.public}
+        shown |= {"name": obj.name, "kept_workspace": obj.is_workspace_kept}
+        return [row for row in self.fields if shown.get(str(row), True)]
+
+    def render_change_form(self, request: HttpRequest, context: dict[str, Any], **kwargs: Any) -> Any:
+        visible = self.admin_site.get_model_admin(Run).get_queryset(request).defer(None)
+        latest = visible.filter(workplace_id=kwargs["obj"].pk).defer("stdout_tail", "stderr_tail")
+        context["runs"] = [
+            {"run": run, "command": command_line(run), "streams": streams(run)} for run in latest[:SHOWN_RUNS]
+        ][::-1]
+        return super().render_change_form(request, context, **kwargs)
+
+    @admin.display(description="Template", ordering="template__name")
+    def runs(self, session: Session) -> str:
+        return session.template.name
+
+    def detail(self, session: Session) -> str:
+        return session.state_detail
+
+    @admin.display(description="Reason", ordering="state_reason")
+    def ended_by(self, session: Session) -> str:
+        return session.state_reason or "-"
+
+    def size(self, session: Session) -> str:
+        try:
+            return "Tier {}: {:g} CPU, {} MiB, {} MiB of disk".format(session.tier, *get_tier(session.tier))
+        except Invalid:  # The operator has removed it since.
+            return f"Tier {session.tier}"
+
+    @admin.display(description="Restart of")
+    def restart(self, session: Session) -> str:
+        return link_to("sandboxes_session", session.restart_of)
+
+    def began_as(self, session: Session) -> str:
+        return link_to("snapshots_snapshot", session.snapshot_id)
+
+    @admin.display(description="Workspace")
+    def kept_workspace(self, session: Session) -> str:
+        return f"Kept until {session.workspace_kept_until:%Y-%m-%d %H:%M} UTC, as its final snapshot failed"
+
+    def snapshots(self, session: Session) -> str:
+        return snapshots_table(source_id=session.pk)
+
+    def addresses(self, session: Session) -> str:
+        return format_html_join("", "<p>{}: {}</p>", session.urls.items())
+
+    @admin.display(description="Metadata")
+    def labels(self, session: Session) -> str:
+        return format_html_join("", "<p>{}: {}</p>", session.metadata.items())
+
+    def last_output(self, session: Session) -> str:
+        return preformatted(session.last_logs)
+
+    @Action("Open", by=Who.MEMBER, when=lambda s: s.is_up and bool(s.urls))
+    def open(self, session: Session, scope: Scope) -> str:
+        return lifecycle.log_in(session, actor=scope.actor).url
+
+    @Action(
+        "Pause", "Its unfinished runs are cancelled.", by=Who.MEMBER, when=lambda s: s.state == State.RUNNING
+    )
+    def pause(self, session: Session, scope: Scope) -> None:
+        lifecycle.pause(session, actor=scope.actor)
+
+    @Action("Resume", "It goes on where it was.", by=Who.MEMBER, when=lambda s: s.state == State.PAUSED)
+    def resume(self, session: Session, scope: Scope) -> None:
+        lifecycle.resume(session, actor=scope.actor)
+
+    @Action(
+        "Snapshot",
+        "It is frozen while its files are read.",
+        by=Who.MEMBER,
+        when=lambda s: s.state == State.RUNNING or s.is_workspace_kept,
+    )
+    def snapshot(self, session: Session, scope: Scope) -> Snapshot:
+        return saving.take(session, actor=scope.actor)
+
+    @Action(
+        "Start again",
+        "A new session begins with its files and its settings.",
+        by=Who.MEMBER,
+        when=lambda session: not session.live and restarts.has_kept_files(session),
+    )
+    def carry_on(self, session: Session, scope: Scope) -> Session:
+        return lifecycle.create(session.project, actor=scope.actor, restart_of=session.pk)
+
+    @Action(
+        "Stop",
+        "Its workspace is removed, for good. Its runs and their output stay.",
+        by=Who.MEMBER,
+        when=lambda session: session.takes_runs,
+        danger=True,
+    )
+    def stop(self, session: Session, scope: Scope) -> None:
+        lifecycle.delete(session, actor=scope.actor)
+
+    @Action(
+        "Terminate",
+        "It ends with operator_terminated. Its owner sees the reason.",
+        when=lambda session: session.takes_runs,
+        form=forms.ReasonForm,
+        danger=True,
+    )
+    def terminate(self, session: Session, scope: Scope, reason: str) -> None:
+        lifecycle.terminate(session, actor=scope.actor, reason=reason)
+
+    @Action(
+        "Kill",
+        "It ends with policy_violation, and its files are removed. Its owner sees the reason.",
+        when=lambda session: session.takes_runs,
+        form=forms.ReasonForm,
+        danger=True,
+    )
+    def kill(self, session: Session, scope: Scope, reason: str) -> None:
+        lifecycle.kill(session, actor=scope.actor, reason=reason)

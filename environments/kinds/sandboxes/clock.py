@@ -1,0 +1,69 @@
+"""The arrows that follow from the time alone. They never call the runtime."""
+
+from collections.abc import Collection
+from datetime import timedelta
+
+from django.db import transaction
+from django.db.models import F, Q, Value
+from django.db.models.functions import Greatest, Least
+from django.utils import timezone
+
+from environments.kinds.sandboxes.endings import close, end
+from environments.kinds.sandboxes.models import STARTED, Cause, Reason, Session
+from kimo.core.scheduling import agenda
+from kimo.core.scheduling.deadlines import MOST_PER_TICK
+
+State = Session.State
+NEXT_MOMENT = Least("idle_at", "expires_at", "evict_at")
+
+agenda.clocks.add(Session.objects.filter(STARTED), NEXT_MOMENT)
+
+
+def keep_time(actor: str) -> None:
+    overdue = Session.objects.alias(next=NEXT_MOMENT).filter(STARTED, next__lte=timezone.now())
+    for session in overdue[:MOST_PER_TICK]:
+        catch_up(session, actor)
+
+
+def catch_up(session: Session, actor: str) -> None:
+    """Of several times that have passed, the first is the cause."""
+    moments = [moment for moment in (session.expires_at, session.evict_at, session.idle_at) if moment]
+    if session.state not in (State.RUNNING, State.PAUSED) or (first := min(moments)) > timezone.now():
+        return
+    if first == session.expires_at:
+        _expire(session, actor)
+    elif first == session.evict_at:
+        cause = Cause(Reason.HOST_MAINTENANCE, "Its node was drained for maintenance. Start another")
+        end(session, cause, Q(evict_at=first), actor=actor)
+    elif session.state == State.PAUSED:
+        end(session, Cause(Reason.IDLE_TIMEOUT, "It was paused for an hour, which is the limit"), actor=actor)
+    else:
+        _stop_if_idle(session, actor)
+
+
+def record_activity(timeouts_s: Collection[tuple[str, float]]) -> None:
+    """For each (session's id, its idle timeout). No other process needs to hear of it."""
+    for session_id, timeout_s in timeouts_s:
+        idle_at = Value(timezone.now() + timedelta(seconds=timeout_s))
+        running = Session.objects.filter(pk=session_id, state__in=Session.run_states)
+        running.update(idle_at=Greatest(F("idle_at"), idle_at))
+
+
+def _expire(session: Session, actor: str) -> None:
+    cause = Cause(Reason.MAX_LIFETIME, f"It reached its max_lifetime_s, {session.max_lifetime_s:g} s")
+    unchanged = Q(expires_at=session.expires_at)
+    if session.state == State.PAUSED:
+        end(session, cause, unchanged, actor=actor)
+    elif close(session, Session.expire, cause, unchanged, actor=actor):
+        session.hurry()
+
+
+def _stop_if_idle(session: Session, actor: str) -> None:
+    with transaction.atomic():
+        # This write holds the row, as the making of a run does. So the look that follows misses none.
+        if not session.amend(Q(idle_at=session.idle_at), idle_at=session.idle_from_now()):
+            return
+        if not session.unfinished_runs().exists():
+            detail = f"It was not used for its idle_timeout_s, {session.idle_timeout_s:g} s"
+            end(session, Cause(Reason.IDLE_TIMEOUT, detail), actor=actor)
+    catch_up(session, actor)

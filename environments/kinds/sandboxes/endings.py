@@ -1,0 +1,90 @@
+"""From a cause to the arrows that end a session, whatever state it is in."""
+
+from collections.abc import Callable
+from typing import Any
+
+from django.db import transaction
+from django.db.models import Q
+
+from environments.kinds.sandboxes.models import STARTING_STATES, Cause, Reason, Session
+from environments.runs import lifecycle as runs
+from environments.snapshots import lifecycle as snapshots
+from environments.snapshots.models import Snapshot
+from kimo.core.db.ids import new_id
+from kimo.core.db.state_machine import Columns, Condition
+from kimo.core.scheduling.deadlines import soon
+
+State, KeptFor = Session.State, Snapshot.KeptFor
+
+
+@transaction.atomic
+def end(session: Session, cause: Cause, *where: Condition, actor: str) -> bool:
+    """False means that another writer came first."""
+    if session.state in STARTING_STATES or (cause.is_failure and session.state != State.PAUSED):
+        won = close(session, Session.fail, cause, *where, actor=actor)
+    elif session.state == State.SNAPSHOTTING:
+        if cause.reason == Reason.POLICY_VIOLATION:
+            return session.amend(*where, pending_end=cause)
+        return bool(session.pending_end) or session.amend(
+            *where, Q(pending_end__isnull=True), pending_end=cause
+        )
+    elif (won := close(session, Session.stop, cause, *where, actor=actor)) and cause.is_failure:
+        session.move(Session.fail, reason=str(cause), actor=actor, cause=cause)
+    if won:
+        session.hurry()
+    return won
+
+
+@transaction.atomic
+def close(
+    session: Session, arrow: Callable[..., Columns], cause: Cause, *where: Condition, actor: str
+) -> bool:
+    """Stop, expire or fail the session, and begin its final snapshot if its files are to be kept.
+
+    Returns False if another writer came first.
+    """
+    is_kept = session.state != State.STOPPING and _is_saved_after(session, cause)
+    # If nothing has run, or its workspace is lost, it has only the files that it was to begin with.
+    is_used = session.started_at or session.has_run_command or session.taken_workspace_id
+    is_unchanged = not is_used or session.workspace == Session.Workspace.REMOVED
+    final_id = new_id(Snapshot.id_prefix) if is_kept and not is_unchanged else ""
+    inherited_id = session.snapshot_id if is_kept and is_unchanged and session.restart_of else ""
+    as_read = ("keeps_files", "discards_files", "has_run_command")
+    conditions = (*where, Q(**{name: getattr(session, name) for name in as_read}))
+    if cause.reason == Reason.OOM and session.amend(*conditions, due_at=soon()):
+        runs.fail_for_memory(session, actor)
+    by: dict[str, Any] = {"reason": str(cause), "actor": actor, "cause": cause}
+    won = session.move(arrow, *conditions, final_snapshot_id=final_id or inherited_id, **by)
+    if won and final_id:
+        begin_final_snapshot(session, f"{session} has ended", actor)
+    elif won and inherited_id and session.has_name:
+        snapshots.keep_for_name(inherited_id, session.line_id)
+    elif won and not session.final_snapshot_id:
+        release_snapshots_of_name(session)
+    return won
+
+
+def begin_final_snapshot(session: Session, reason: str, actor: str, **settings: Any) -> Snapshot:
+    """Create the snapshot that `final_snapshot_id` names. It is free unless it was asked for or is named."""
+    kept_for = KeptFor.NAME if session.has_name else KeptFor.RECOVERY
+    kept_for = KeptFor.OWNER if session.wants_final_snapshot else kept_for
+    origin = Snapshot.Origin.POD if session.workspace == Session.Workspace.IN_POD else Snapshot.Origin.STORE
+    columns = {"trigger": Snapshot.Trigger.FINAL, "kept_for": kept_for, "origin": origin, **session.lineage}
+    columns |= {"target_id": session.line_id, **settings}
+    return snapshots.begin(
+        session.template, id=session.final_snapshot_id, reason=reason, actor=actor, **columns
+    )
+
+
+def release_snapshots_of_name(session: Session) -> None:
+    """Stop keeping, and charging for, the snapshots in which its name slept before this session."""
+    if session.line_id and session.restart_of:
+        earlier = Q(created_at__lt=session.created_at)
+        snapshots.release(earlier & Q(target_id=session.line_id))
+
+
+def _is_saved_after(session: Session, cause: Cause) -> bool:
+    if session.discards_files or (session.workspace == Session.Workspace.IN_POD and cause.is_failure):
+        return False
+    choice = session.wants_final_snapshot
+    return cause.reason != Reason.CLIENT_DELETE if choice is None else choice

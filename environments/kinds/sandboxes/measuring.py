@@ -1,0 +1,76 @@
+"""Keeps sessions within their tiers' disks on Kubernetes, where no kubelet measures the shared volume.
+
+While sessions run, a helper pod stays to count their files: one for each user that they run as.
+"""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+
+from environments.controller import guests, pod_actions
+from environments.controller.kinds import Kind
+from environments.guest import kit
+from environments.kinds.sandboxes.endings import end
+from environments.kinds.sandboxes.models import STARTED, Cause, Reason, Session, sessions
+from environments.kinds.sandboxes.pods import helper_user
+from environments.nodes.models import is_closed
+from environments.runtime import current, storage
+from environments.runtime.pod import Pod
+from environments.runtime.spec import Owner, PodRef, PodSpec
+from kimo.core.db.connections import release_connection
+from kimo.core.errors import Invalid
+from kimo.core.models import installation_label
+
+KIND = "disk"
+ROLE = "measure"
+ACTOR = "porter"
+
+
+class Measurers(Kind):
+    """These pods belong to no tenant. `measure_all` creates and removes them, so a change needs no answer."""
+
+    def reconcile(self, owner_id: str, actor: str) -> None:
+        pass
+
+    def finished(self, owner_ids: Collection[str]) -> Iterable[str]:
+        return ()
+
+
+def measure_all() -> None:
+    """End each session whose workspace takes more disk than its tier has."""
+    by_user: dict[int, list[Session]] = defaultdict(list)
+    for session in sessions().filter(STARTED, workspace=Session.Workspace.STORED):
+        by_user[helper_user(session.template)].append(session)
+    owner = Owner(KIND, f"{KIND}-{installation_label()}", "")
+    jobs = {user: _job(owner, user) for user in by_user}
+    pods, refs = current.workloads().list(owner.id), {job.ref for job in jobs.values()}
+    for pod in pods:
+        if pod.ref not in refs:
+            pod_actions.dismiss(pod)
+    if not (pods or jobs):
+        pod_actions.release_helpers(owner.id)
+    for user, job in jobs.items():
+        helper = pod_actions.run_helper(job, pods)
+        if helper and (helper.ended or is_closed(helper.node)):
+            pod_actions.remove(helper)
+        elif helper and helper.is_running:
+            _measure(helper, by_user[user])
+
+
+def _job(owner: Owner, user: int) -> PodSpec:
+    return storage.as_user(kit.helper(PodRef(owner, f"{ROLE}-{user}"), storage.session_workspace("")), user)
+
+
+def _measure(helper: Pod, measured: list[Session]) -> None:
+    limits = {}
+    for session in measured:
+        with suppress(Invalid):  # The operator has removed its tier.
+            limits[session.workspace_id] = session.room_bytes
+    release_connection()
+    oversized = asyncio.run(guests.reach_helper(helper).find_oversized(limits))
+    for session in sessions().filter(
+        STARTED, pk__in=[each.pk for each in measured if each.workspace_id in oversized]
+    ):
+        detail = f"It used more disk than its tier has, which is {session.room_bytes // 2**20} MiB"
+        end(session, Cause(Reason.POLICY_VIOLATION, detail), actor=ACTOR)

@@ -1,0 +1,74 @@
+"""The pod of a session, and the helper pods that work on its workspace once that has ended."""
+
+from contextlib import suppress
+
+from django.conf import settings
+from msgspec.structs import replace
+
+from billing.tiers import get_tier
+from environments.catalog.models import Template
+from environments.catalog.pods import IDLE, pod_spec
+from environments.guest import kit
+from environments.kinds.sandboxes.models import Session
+from environments.runtime import current, storage
+from environments.runtime.spec import FILE_SERVER, USER_ID, Limits, Owner, PodRef, PodSpec
+from kimo.core.errors import Invalid
+
+# With nothing of its own running, a session has only its runs' processes to wait for.
+IDLE_GRACE_S = 1
+# Where programs written for E2B keep their files. An image of the template's own may have its own there.
+E2B_HOME = "/home/user"
+
+
+def sandbox_spec(
+    template: Template, ref: PodRef, secret_env: dict[str, str] | None, env: dict[str, str] | None = None
+) -> PodSpec:
+    """Nothing in it is restarted: its memory is part of the session."""
+    definition, spec = template.definition, pod_spec(template, ref, None, env or {}, secret_env)
+    private = tuple(replace(port, public=False) for port in spec.ports)
+    # With no port to serve, an image's own command is most often a prompt, which would exit at once.
+    command = spec.command if definition.command or definition.ports else IDLE
+    probe = spec.probe if definition.command or definition.has_image else None  # A run may open its ports.
+    spec = replace(spec, scratch_alias="" if definition.has_image else E2B_HOME)
+    spec = replace(spec, stored_at=storage.session_workspace(ref.owner.id).path)
+    grace_s = definition.stop_grace_s or (IDLE_GRACE_S if definition.runs_nothing else spec.grace_s)
+    return kit.equip(
+        replace(spec, command=command, ports=private, probe=probe, restart=False, grace_s=grace_s)
+    )
+
+
+def session_spec(session: Session) -> PodSpec:
+    template = session.template
+    secret_env, env = (None, {}) if template.definition.runs_nothing else (session.secret_env, session.env)
+    spec = sandbox_spec(template, session.ref, secret_env, env)
+    spec = kit.begin_as(spec, session.snapshot_id) if session.snapshot_id else spec
+    if session.taken_workspace_id:
+        spec = replace(
+            spec, scratch={}, prelude=None, stored_at=storage.session_workspace(session.workspace_id).path
+        )
+    volumes = [storage.volume(session.volume.pk, session.volume.size_gib)] if session.volume else []
+    mounts = (*spec.mounts, *volumes)
+    spec = replace(spec, egress=False) if session.offline else spec
+    # A call to make it can arrive after the session has ended, when the volume may be another's.
+    return replace(spec, limits=Limits(*get_tier(session.tier)), mounts=mounts, gated=bool(session.volume_id))
+
+
+def file_server_spec(session: Session) -> PodSpec:
+    """Return the helper pod that serves the workspace of a session that has ended."""
+    limits = storage.HELPER_LIMITS
+    with suppress(Invalid):  # The operator has removed its tier.
+        limits = replace(limits, disk_mib=get_tier(session.tier).disk_mib)
+    ref, mount = PodRef(session.owner, FILE_SERVER), storage.session_workspace(session.workspace_id)
+    return storage.as_user(kit.helper(ref, mount, limits=limits), helper_user(session.template))
+
+
+def removal_spec(template: Template, owner: Owner, workspace_id: str = "") -> PodSpec:
+    """Return the helper pod that removes the workspace of a session or a spare."""
+    job = current.storage().remove_session_workspace(owner, workspace_id or owner.id)
+    return storage.as_user(job, helper_user(template))
+
+
+def helper_user(template: Template) -> int:
+    """Return the user that can read a session's files. A local helper can read those of any user."""
+    user = template.definition.user
+    return USER_ID if user is None or settings.RUNTIME == "local" else user

@@ -1,0 +1,46 @@
+"""After a restore from a backup, makes the rows of sessions agree with the folders on the shared volume."""
+
+from collections.abc import Collection, Iterator
+
+from django.db.models import Q
+
+from environments.kinds.sandboxes.models import STARTED, Session
+from environments.runtime.storage import SESSIONS
+from environments.snapshots import lifecycle as snapshots
+from environments.snapshots.models import BEING_SAVED, Snapshot
+from kimo.core.storage import spool
+
+Workspace = Session.Workspace
+
+
+def follow(folders: Collection[str], with_pods: Collection[str], *, actor: str) -> Iterator[str]:
+    """Record which workspaces are lost, and yield what an operator should know. Both arguments are ids."""
+    # An earlier call may have marked a started one as lost, before the operator put its folder back.
+    stored = Q(workspace=Workspace.STORED) | Q(STARTED, workspace=Workspace.REMOVED)
+    for session in Session.objects.filter(stored):
+        if session.workspace_id in folders or session.pk in with_pods:
+            session.amend(workspace=Workspace.STORED)
+        elif _record_loss(session, actor):
+            yield f"The workspace of {session.pk} is missing. A restart has the files that it began with."
+    found = {*folders, *with_pods}
+    known = Session.objects.filter(Q(pk__in=found) | Q(taken_workspace_id__in=found))
+    for session_id in sorted(found.difference(*known.values_list("pk", "taken_workspace_id"))):
+        yield f"The session {session_id} has no row. Its pod ends, and its files stay in {SESSIONS}/."
+
+
+def _record_loss(session: Session, actor: str) -> bool:
+    """Keep a missing folder from being saved or taken over as empty. Returns whether files are lost."""
+    if session.started:
+        return session.amend(workspace=Workspace.REMOVED)
+    final = snapshots.find(session.final_snapshot_id)
+    if not final or final.state not in (*BEING_SAVED, final.State.ERROR) or _is_spooled(final):
+        return False
+    snapshots.discard(Q(pk=final.pk), reason="Its workspace was missing after a restore", actor=actor)
+    began_as = session.snapshot_id if session.restart_of else ""
+    if session.has_name:
+        snapshots.keep_for_name(began_as, session.line_id)
+    return session.amend(workspace=Workspace.REMOVED, workspace_kept_until=None, final_snapshot_id=began_as)
+
+
+def _is_spooled(snapshot: Snapshot) -> bool:
+    return bool(snapshot.spooled) and spool.path(snapshot.pk, snapshot.spooled["folder"]).exists()

@@ -1,0 +1,125 @@
+import json
+import re
+from typing import Any
+
+from rest_framework import serializers
+
+from billing.costs import CostField
+from environments.catalog.fields import VariablesField
+from environments.kinds.sandboxes.models import MAX_LIFETIME_S, Reason, Session
+from environments.workloads.serializers import StartField
+from kimo.core.api.fields import (
+    ChoiceField,
+    DurationField,
+    Filters,
+    Input,
+    LabelField,
+    NameField,
+    OrNullField,
+)
+from kimo.core.db.ids import ID
+
+MAX_METADATA_BYTES = 16 * 2**10
+MAX_RUN_SLOTS = 32
+
+
+class SessionInput(Input):
+    project = NameField(required=False)
+    name = NameField(
+        required=False,
+        allow_null=True,
+        help_text="It means the newest session of its line, and wakes the next when that has ended.",
+    )
+    template = serializers.CharField(max_length=200, required=False, help_text="A name, or name@<digest>.")
+    snapshot_id = NameField(
+        required=False,
+        allow_null=True,
+        help_text="What its workspace begins as. It gives a template and a tier.",
+    )
+    tier = serializers.IntegerField(required=False, help_text="The template's, unless given.")
+    volume_id = NameField(required=False, allow_null=True, help_text="A volume's id or name.")
+    env = VariablesField(required=False)
+    secret_env = VariablesField(
+        required=False, help_text="Stored encrypted while its files are kept, and never shown."
+    )
+    idle_timeout_s = DurationField(most=MAX_LIFETIME_S, required=False)
+    max_lifetime_s = DurationField(most=MAX_LIFETIME_S, required=False)
+    preemptible = serializers.BooleanField(required=False)
+    public = serializers.BooleanField(required=False, help_text="Let anyone reach its ports.")
+    offline = serializers.BooleanField(required=False, help_text="Go without the template's egress.")
+    final_snapshot = serializers.BooleanField(
+        required=False,
+        allow_null=True,
+        help_text="True keeps a snapshot of its end for good, and false none. The default is three days.",
+    )
+    run_slots = serializers.IntegerField(min_value=1, max_value=MAX_RUN_SLOTS, required=False)
+    restart_of = NameField(
+        required=False, help_text="An ended session, whose files and settings it begins with."
+    )
+    metadata = serializers.DictField(required=False)
+
+    def validate_name(self, name: str | None) -> str:
+        if name and (re.search(r"[/:]", name) or not name.strip(".") or ID.fullmatch(name.lower())):
+            raise serializers.ValidationError(
+                "It goes into addresses, so it cannot hold / or :, or be an id."
+            )
+        return name or ""
+
+    def validate_metadata(self, metadata: dict[str, Any]) -> dict[str, Any]:
+        try:
+            size = len(json.dumps(metadata, ensure_ascii=False, allow_nan=False).encode())
+        except ValueError:
+            raise serializers.ValidationError("A number in it is too large.") from None
+        if size > MAX_METADATA_BYTES:
+            raise serializers.ValidationError(f"Can be {MAX_METADATA_BYTES // 2**10} KiB at most.")
+        return metadata
+
+
+class EndingInput(Input):
+    final_snapshot = serializers.BooleanField(required=False, help_text="As it was made, unless given.")
+
+
+class EndingQuery(Filters):
+    final_snapshot = serializers.BooleanField(required=False, help_text="As it was made, unless given.")
+
+
+class SessionSerializer(serializers.ModelSerializer):
+    cost = CostField()
+    name = OrNullField()
+    template = serializers.CharField(source="template.name")
+    template_digest = serializers.CharField(source="template.digest")
+    state_reason = OrNullField(help_text=f"Why it ends: one of {', '.join(Reason.values)}.")
+    state_detail = serializers.CharField()
+    start = StartField()
+    urls = serializers.DictField(child=serializers.CharField())
+    volume_id = OrNullField()
+    restart_of = OrNullField()
+    snapshot_id = OrNullField()
+    final_snapshot = serializers.BooleanField(source="wants_final_snapshot", allow_null=True)
+    final_snapshot_id = OrNullField()
+
+    class Meta:
+        model = Session
+        fields = (
+            *("id", "name", "organization", "project", "template", "template_digest", "tier", "volume_id"),
+            *("state", "state_reason", "state_detail", "start", "urls", "env", "metadata", "restart_of"),
+            *("idle_timeout_s", "max_lifetime_s", "preemptible", "run_slots", "last_logs", "cost"),
+            *("snapshot_id", "final_snapshot", "final_snapshot_id", "workspace_kept_until"),
+            *("public", "offline"),
+            *("created_at", "started_at", "idle_at", "expires_at", "evict_at", "ended_at", "changed_at"),
+        )
+
+
+class ProjectQuery(serializers.Serializer):
+    project = NameField(required=False, help_text="Where a name is looked up.")
+
+
+class SessionQuery(Filters):
+    state = ChoiceField(Session.State.values, required=False)
+    state_reason = ChoiceField(Reason.values, required=False)
+    live = serializers.BooleanField(required=False, help_text="Only those that have not ended, or that have.")
+    project = NameField(required=False)
+    name = NameField(required=False, source="name__iexact")
+    template = LabelField(required=False, source="template__name")
+    volume_id = NameField(required=False)
+    snapshot_id = NameField(required=False)

@@ -1,0 +1,237 @@
+from collections.abc import Iterable
+from datetime import timedelta
+from typing import Any
+from urllib.parse import unquote
+
+from django.contrib import admin
+from django.db.models import OuterRef, Q, QuerySet, Subquery
+from django.http import HttpRequest
+from django.template.loader import render_to_string
+from django.utils.html import format_html
+
+from environments.catalog.pods import runtime_notice
+from environments.kinds.workspaces import deploys, lifecycle, serializers, timers
+from environments.kinds.workspaces.models import Environment
+from environments.snapshots.admin import snapshots_table
+from environments.snapshots.models import Snapshot
+from environments.workloads.admin import STARTS_IN_A_SAMPLE, WorkloadAdmin, WorkloadCreation
+from kimo.console import forms, problems
+from kimo.console.actions import Action
+from kimo.console.display import link, link_to, preformatted
+from kimo.console.permissions import Who
+from kimo.core.errors import Invalid
+from kimo.core.models import Change
+from projects.access import Scope
+
+SHOWN_UPDATES = 5
+SHOWN_CONFLICTS = 10
+State = Environment.State
+
+
+def _has_files(environment: Environment) -> bool:
+    return environment.state != State.DELETED and environment.revision > 0
+
+
+class NewEnvironment(WorkloadCreation):
+    shape = serializers.EnvironmentInput
+    name = forms.Text(required=False)
+    app_ttl_s = forms.Text(
+        label="Sleeps after", required=False, help_text="With no visit for this long: 15m, 2h."
+    )
+    env = forms.Variables(label="Variables")
+    secret_env = forms.Variables(label="Secrets", help_text="They are stored encrypted, and never shown.")
+    public = forms.Switch(help_text="Whoever knows its address can open it. Otherwise only members can.")
+
+    def create(self, **body: Any) -> Environment:
+        if "app_ttl_s" in body:
+            body["agent_ttl_s"] = body["app_ttl_s"]  # It sleeps only when both have run out.
+        return lifecycle.create(self.find_project(body.pop("project")), actor=self.scope.actor, **body)
+
+
+class PublishForm(forms.Form):
+    shape = serializers.PublishInput
+    to = forms.Text(label="Sibling's name")
+    replace = forms.Switch(
+        help_text="Also remove or overwrite the files that the sibling has made or changed."
+    )
+
+
+class RestoreForm(forms.Form):
+    shape = serializers.RestoreInput
+    snapshot_id = forms.Text(label="Snapshot's id", help_text="One of those on this page.")
+
+
+@admin.register(Environment)
+class EnvironmentAdmin(WorkloadAdmin):
+    icon = "web"
+    about = "An environment is a web app with a disk that lasts. It sleeps when idle, and wakes on a request."
+    creation = NewEnvironment
+    live_states, resting_state = (
+        (State.ACTIVE, State.STARTING, State.SUSPENDED, State.FAILED),
+        State.SUSPENDED,
+    )
+    list_display = [
+        "name",
+        "organization",
+        "project",
+        "state_label",
+        "reason",
+        "access",
+        "changed_at",
+        "open_button",
+    ]
+    list_filter = [*WorkloadAdmin.list_filter, "public"]
+    list_select_related = ["organization", "project"]
+    search_fields = ["name", "=id", "=host", "project__name", "organization__name"]
+    readonly_fields = fields = [
+        *("state_label", "reason", "last_output", "address", "access", "id", "organization"),
+        *("project", "runs", "next_template", "cost", "keep_alive", "latest_update", "schedule", "snapshots"),
+        "created_at",
+    ]
+    actions_detail = [
+        *("open", "wake", "retry", "restart", "suspend"),
+        *("snapshot", "restore", "rollback", "publish", "remove"),
+    ]
+    bulk_actions = ["suspend", "wake", "remove"]
+
+    def trouble(self) -> Q:
+        is_crashing = Q(state=State.STARTING) & ~Q(last_logs="")
+        return Q(state=State.FAILED) | is_crashing | problems.stuck(Environment)
+
+    def start_times(self, rows: QuerySet[Any]) -> Iterable[tuple[str, timedelta]]:
+        """The last start of each. A claim from a pool is none: it is born active."""
+        trace = Change.objects.filter(subject=OuterRef("pk")).order_by("-id")
+        up = trace.filter(source=State.STARTING, target=State.ACTIVE)
+        latest = rows.filter(state__in=self.live_states).order_by("-changed_at")[:STARTS_IN_A_SAMPLE]
+        starts = Environment.objects.filter(pk__in=latest.values("pk")).annotate(
+            up=Subquery(up.values("id")[:1]),
+            up_at=Subquery(up.values("at")[:1]),
+            asked_at=Subquery(trace.filter(id__lt=OuterRef("up")).values("at")[:1]),
+        )
+        times = starts.values_list("asked_at", "up_at")
+        return [("cold", up_at - asked_at) for asked_at, up_at in times if asked_at]
+
+    def get_fields(self, request: HttpRequest, obj: Any = None) -> list[str]:
+        shown = {
+            "last_output": obj.last_logs,
+            "next_template": obj.template_id != obj.started_template_id,
+            "latest_update": obj.last_update,
+            "schedule": obj.snapshot_every_s,
+            "keep_alive": obj.needs_pod,
+        }
+        return [name for name in self.fields if shown.get(name, True)]
+
+    @admin.display(ordering="public")
+    def access(self, environment: Environment) -> str:
+        return "Public" if environment.public else "Members"
+
+    def last_output(self, environment: Environment) -> str:
+        return preformatted(environment.last_logs)
+
+    def address(self, environment: Environment) -> str:
+        url, notice = environment.url, runtime_notice(environment.started_template)
+        return format_html('{}<p class="text-subtle">{}</p>', link(url, url), notice or "")
+
+    def keep_alive(self, environment: Environment) -> str:
+        left = timers.time_left([environment.pk])[environment.pk]
+        if None in left.values():
+            return "Unknown: Redis cannot be reached"
+        return ", ".join(
+            f"{activity}: {left[f'{activity}_s']:.0f} s of {ttl_s:g} s left"
+            for _, activity, ttl_s in timers.both(environment)
+        )
+
+    @admin.display(description="Template")
+    def runs(self, environment: Environment) -> str:
+        return link_to("catalog_template", environment.started_template_id, str(environment.started_template))
+
+    @admin.display(description="From its next start")
+    def next_template(self, environment: Environment) -> str:
+        return link_to("catalog_template", environment.template_id, str(environment.template))
+
+    @admin.display(description="Latest updates")
+    def latest_update(self, environment: Environment) -> str:
+        latest = environment.updates.select_related("template").order_by("-created_at")[:SHOWN_UPDATES]
+        shown = [
+            {"row": each, "conflicts": list(map(unquote, each.conflicts[:SHOWN_CONFLICTS]))}
+            for each in latest
+        ]
+        return render_to_string("console/updates_table.html", {"updates": shown})
+
+    @admin.display(description="Snapshot schedule")
+    def schedule(self, environment: Environment) -> str:
+        return f"Every {environment.snapshot_every_s:g} s, keeping {environment.snapshot_keep}"
+
+    def snapshots(self, environment: Environment) -> str:
+        return snapshots_table(source_id=environment.pk)
+
+    @Action("Open", by=Who.MEMBER, when=lambda e: e.state != State.DELETED)
+    def open(self, environment: Environment, scope: Scope) -> str:
+        return lifecycle.log_in(environment, actor=scope.actor).url
+
+    @Action("Wake", "It gets a new pod.", by=Who.MEMBER, when=lambda e: e.state == State.SUSPENDED)
+    def wake(self, environment: Environment, scope: Scope) -> None:
+        lifecycle.wake(environment, actor=scope.actor)
+
+    @Action("Retry", "It gets a new pod.", by=Who.MEMBER, when=lambda e: e.state == State.FAILED)
+    def retry(self, environment: Environment, scope: Scope) -> None:
+        lifecycle.retry(environment, actor=scope.actor)
+
+    @Action(
+        "Restart",
+        "Its pod is replaced. Its files stay.",
+        by=Who.MEMBER,
+        when=lambda e: e.state == State.ACTIVE,
+    )
+    def restart(self, environment: Environment, scope: Scope) -> None:
+        lifecycle.restart(environment, actor=scope.actor)
+
+    @Action("Suspend", "Its pod is deleted. Its files stay.", by=Who.MEMBER, when=lambda e: e.needs_pod)
+    def suspend(self, environment: Environment, scope: Scope) -> None:
+        lifecycle.suspend(environment, actor=scope.actor)
+
+    @Action("Snapshot", "A running app is frozen while its files are read.", by=Who.MEMBER, when=_has_files)
+    def snapshot(self, environment: Environment, scope: Scope) -> Snapshot:
+        return deploys.take_snapshot(environment, actor=scope.actor)
+
+    @Action(
+        "Restore",
+        "The snapshot replaces all of its files. The present ones are saved first, and kept for three days.",
+        by=Who.MEMBER,
+        when=_has_files,
+        form=RestoreForm,
+    )
+    def restore(self, environment: Environment, scope: Scope, snapshot_id: str) -> None:
+        visible = scope.limit(Snapshot.objects.filter(organization=environment.organization_id))
+        if not (snapshot := visible.filter(pk=snapshot_id).first()):
+            raise Invalid.field("snapshot_id", "Its organization has no such snapshot.")
+        deploys.restore(environment, snapshot, actor=scope.actor)
+
+    @Action(
+        "Roll back",
+        "It goes back to its last version that became ready. Files that it has made or changed stay.",
+        by=Who.MEMBER,
+        when=lambda e: _has_files(e) and any(tuple(each) != e.version for each in e.good_versions),
+    )
+    def rollback(self, environment: Environment, scope: Scope) -> None:
+        deploys.roll_back(environment, actor=scope.actor)
+
+    @Action(
+        "Publish",
+        "The sibling gets this workspace's files. Those that it has made or changed itself stay.",
+        by=Who.MEMBER,
+        when=lambda e: e.state != State.DELETED,
+        form=PublishForm,
+    )
+    def publish(self, environment: Environment, scope: Scope, to: str, replace: bool = False) -> Environment:
+        return deploys.publish(environment, to, actor=scope.actor, replace=replace)
+
+    @Action(
+        "Delete",
+        "Its pod and its files are removed, for good.",
+        by=Who.MEMBER,
+        when=lambda e: e.state != State.DELETED,
+        danger=True,
+    )
+    def remove(self, environment: Environment, scope: Scope) -> None:
+        lifecycle.delete(environment, actor=scope.actor)

@@ -1,0 +1,158 @@
+from typing import Any
+
+from drf_spectacular.utils import extend_schema, extend_schema_view
+from rest_framework.decorators import action
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from environments.kinds.workspaces import deploys, lifecycle, serializers
+from environments.kinds.workspaces.models import LIVE, Environment, environments
+from environments.runs.api.files import FILE_ACTIONS
+from environments.runs.api.workplace import WorkplaceViewSet
+from environments.snapshots.api import find_to_start_from
+from environments.snapshots.serializers import SnapshotInput, SnapshotSerializer
+from environments.workloads.serializers import PortInput
+from kimo.core.api.views import verb
+from kimo.core.errors import Invalid
+from kimo.core.networks import host_and_port
+
+
+@extend_schema_view(list=extend_schema(parameters=[serializers.EnvironmentQuery]))
+class Environments(WorkplaceViewSet):
+    """Web apps with a workspace that lasts. They sleep when idle, and wake on a request."""
+
+    queryset = environments()
+    serializer_class = serializers.EnvironmentSerializer
+    repeatable = (*WorkplaceViewSet.repeatable, "ensure", "failure")
+    log_in = staticmethod(lifecycle.log_in)
+
+    def entered(self) -> Environment:
+        environment = self.get_object()
+        lifecycle.enter(environment, actor=self.scope.actor, for_files=self.action in FILE_ACTIONS)
+        return environment
+
+    def filter_queryset(self, queryset: Any) -> Any:
+        if self.action != "list":
+            return queryset
+        query = self.filters(serializers.EnvironmentQuery)
+        columns = {"status": "state", "name": "name__iexact"}
+        queryset = queryset.filter(**{columns.get(name, name): value for name, value in query.items()})
+        return (queryset if "status" in query else queryset.filter(LIVE)).prefetch_related(
+            "template", "started_template", "last_update__template", "publication"
+        )
+
+    @extend_schema(request=serializers.EnvironmentInput)
+    def create(self, request: Request) -> Response:
+        body = self.body(serializers.EnvironmentInput)
+        snapshot = find_to_start_from(self, body.pop("snapshot_id")) if "snapshot_id" in body else None
+        project = self.scope.project(body.pop("project", snapshot and snapshot.project_id), own=True)
+        return self.answer(lifecycle.create(project, actor=self.scope.actor, snapshot=snapshot, **body), 201)
+
+    @extend_schema(request=serializers.EnvironmentUpdate)
+    def partial_update(self, request: Request, id: str) -> Response:
+        """`template`, `env` and `secret_env` count from the next start, and the rest at once."""
+        environment = self.get_object()
+        lifecycle.update(environment, **self.body(serializers.EnvironmentUpdate, partial=True))
+        return self.answer(environment)
+
+    def destroy(self, request: Request, id: str) -> Response:
+        """Remove the pod and the workspace, for good."""
+        return self.act(lifecycle.delete)
+
+    @verb()
+    def wake(self, request: Request, id: str) -> Response:
+        """Start a suspended environment."""
+        return self.act(lifecycle.wake)
+
+    @verb()
+    def suspend(self, request: Request, id: str) -> Response:
+        """Delete the pod and keep the workspace."""
+        return self.act(lifecycle.suspend)
+
+    @verb()
+    def restart(self, request: Request, id: str) -> Response:
+        """Replace the pod of an active environment."""
+        return self.act(lifecycle.restart)
+
+    @verb()
+    def retry(self, request: Request, id: str) -> Response:
+        """Start a failed environment."""
+        return self.act(lifecycle.retry)
+
+    @verb(serializers.DeployInput)
+    def deploy(self, request: Request, id: str) -> Response:
+        """Give it a template's version now, and start it. If that never becomes ready, it goes back."""
+        return self.act(deploys.deploy, serializers.DeployInput)
+
+    @verb(serializers.ReplaceInput)
+    def rollback(self, request: Request, id: str) -> Response:
+        """Go back to the last version before the present one with which it has become ready."""
+        return self.act(deploys.roll_back, serializers.ReplaceInput)
+
+    @verb(serializers.PublishInput)
+    def publish(self, request: Request, id: str) -> Response:
+        """Deliver its files to a sibling, and restart that. Answers with the sibling."""
+        source, body = self.get_object(), self.body(serializers.PublishInput)
+        return self.answer(deploys.publish(source, actor=self.scope.actor, **body))
+
+    @verb(SnapshotInput, {201: SnapshotSerializer})
+    def snapshot(self, request: Request, id: str) -> Response:
+        """Save its workspace. A running app is frozen only while the files are read."""
+        snapshot = deploys.take_snapshot(
+            self.get_object(), actor=self.scope.actor, **self.body(SnapshotInput)
+        )
+        return Response(SnapshotSerializer(snapshot).data, status=201)
+
+    @verb(serializers.RestoreInput)
+    def restore(self, request: Request, id: str) -> Response:
+        """Replace its workspace with a snapshot's, after saving the present one."""
+        environment = self.get_object()
+        snapshot = find_to_start_from(self, self.body(serializers.RestoreInput)["snapshot_id"])
+        if snapshot.organization_id != environment.organization_id:  # A staff key reaches both.
+            raise Invalid.field("snapshot_id", "It belongs to another organization than the environment.")
+        deploys.restore(environment, snapshot, actor=self.scope.actor)
+        return self.answer(environment)
+
+    @extend_schema(responses=serializers.UpdateSerializer(many=True))
+    @action(["get"], detail=True, url_path="/updates")
+    def updates(self, request: Request, id: str) -> Response:
+        """Its deploys, rollbacks, publishes, restores and moves to another version, newest first."""
+        page = self.paginate_queryset(self.get_object().updates.select_related("template"))
+        return self.get_paginated_response(serializers.UpdateSerializer(page, many=True).data)
+
+    @verb(serializers.KeepAliveInput)
+    def keep_alive(self, request: Request, id: str) -> Response:
+        """Report activity that the gateway did not see."""
+        environment = self.get_object()
+        lifecycle.keep_alive(
+            environment, self.body(serializers.KeepAliveInput)["kind"], actor=self.scope.actor
+        )
+        return self.answer(environment)
+
+    @extend_schema(parameters=[serializers.PortQuery])
+    @verb(PortInput, serializers.UpstreamSerializer, methods=("get", "post"))
+    def ensure(self, request: Request, id: str) -> Response:
+        """For a proxy, before it forwards: wake the environment, and say where it is. 503 means not yet."""
+        return self._route(doubt=False)
+
+    @extend_schema(parameters=[serializers.PortQuery])
+    @verb(PortInput, serializers.UpstreamSerializer, methods=("get", "post"))
+    def failure(self, request: Request, id: str) -> Response:
+        """For a proxy whose call to the upstream failed: check the pod, then answer as `ensure` does."""
+        return self._route(doubt=True)
+
+    def _route(self, *, doubt: bool) -> Response:
+        environment, actor = self.get_object(), self.scope.actor
+        name = (self.query(serializers.PortQuery) | self.body(PortInput)).get("port")
+        activity = environment.find_port(name).activity
+
+        def locate(doubt: bool = False) -> dict[str, str]:
+            lifecycle.ensure(environment, activity, actor=actor, doubt=doubt)
+            number = environment.pod_ports[environment.find_port(name).name]
+            return {
+                "status": environment.state,
+                "upstream": f"http://{host_and_port(environment.pod_ip, number)}",
+            }
+
+        answer = locate(doubt)
+        return Response(answer, headers={"Kimo-Upstream": answer["upstream"], "Cache-Control": "no-store"})

@@ -1,0 +1,101 @@
+"""An environment's snapshots: on request, on a schedule, and around an update."""
+
+from datetime import timedelta
+from typing import Any
+
+from django.db import transaction
+from django.db.models import F, Q
+from django.utils import timezone
+
+from environments.kinds.workspaces.models import Environment, environments
+from environments.snapshots import lifecycle as snapshots
+from environments.snapshots.models import BEING_SAVED, Snapshot
+from kimo.core.errors import QuotaExceeded
+from kimo.core.scheduling import agenda
+from kimo.core.scheduling.deadlines import MOST_PER_TICK, soon
+
+Trigger, KeptFor = Snapshot.Trigger, Snapshot.KeptFor
+KEPT_FOR = {
+    Trigger.REQUEST: KeptFor.OWNER,
+    Trigger.SCHEDULE: KeptFor.SCHEDULE,
+    Trigger.PUBLISH: KeptFor.ROLLBACK,
+    Trigger.UPDATE: KeptFor.RECOVERY,
+}
+
+agenda.ticks.add(Environment.objects.all(), F("next_snapshot_at"))
+
+
+def begin(
+    environment: Environment, trigger: Snapshot.Trigger, *, reason: str, actor: str, **columns: Any
+) -> Snapshot:
+    """In a transaction, create a snapshot of the workspace, which the reconciler then has captured."""
+    Environment.objects.filter(pk=environment.pk).update(due_at=soon())
+    environment.hurry()
+    return snapshots.begin(
+        environment.started_template,
+        project_id=environment.project_id,
+        source_id=environment.pk,
+        tier=environment.definition.tier,
+        trigger=trigger,
+        kept_for=KEPT_FOR[trigger],
+        origin=Snapshot.Origin.POD_OR_STORE,
+        delivered_snapshot_id=environment.delivered_snapshot_id,
+        manifest_id=environment.manifest_id,
+        reason=reason,
+        actor=actor,
+        **columns,
+    )
+
+
+def awaiting_capture(environment: Environment) -> list[Snapshot]:
+    """Return the environment's snapshots whose files have yet to be read."""
+    return list(Snapshot.objects.filter(source_id=environment.pk, state=Snapshot.State.CREATING))
+
+
+def keep_schedules(actor: str) -> None:
+    """Begin each scheduled snapshot that is due."""
+    for environment in environments().filter(next_snapshot_at__lte=timezone.now())[:MOST_PER_TICK]:
+        next_at = timezone.now() + timedelta(seconds=environment.snapshot_every_s or 0)
+        with transaction.atomic():
+            is_ours = environment.amend(
+                Q(next_snapshot_at=environment.next_snapshot_at, revision=environment.revision),
+                next_snapshot_at=next_at,
+            )
+            if (
+                is_ours
+                and environment.revision
+                and not environment.project.halt
+                and _may_have_changed(environment)
+            ):
+                _begin_scheduled(environment, actor)
+
+
+def drop_old_scheduled(environment_id: str, actor: str) -> None:
+    """Delete the scheduled snapshots that are ready, beyond the number that the environment keeps."""
+    keep = Environment.objects.values_list("snapshot_keep", flat=True).get(pk=environment_id)
+    ready = Snapshot.objects.filter(
+        source_id=environment_id, kept_for=KeptFor.SCHEDULE, state=Snapshot.State.READY
+    )
+    old = list(ready.order_by("-created_at").values_list("pk", flat=True)[keep:])
+    snapshots.discard(
+        Q(pk__in=old, kept_for=KeptFor.SCHEDULE), reason=f"Its schedule keeps {keep}", actor=actor
+    )
+
+
+def _begin_scheduled(environment: Environment, actor: str) -> None:
+    try:
+        begin(environment, Trigger.SCHEDULE, reason="On its environment's schedule", actor=actor)
+    except QuotaExceeded as full:
+        environment.amend(reason=f"A scheduled snapshot was not taken. {full.message.rstrip('.')}")
+
+
+def _may_have_changed(environment: Environment) -> bool:
+    """Return False if it has slept since its last one, so that equal snapshots do not push older ones out."""
+    kept = Snapshot.objects.filter(source_id=environment.pk, trigger=Trigger.SCHEDULE)
+    if not (
+        last := kept.filter(state__in=(*BEING_SAVED, Snapshot.State.READY)).order_by("created_at").last()
+    ):
+        return True
+    update = environment.last_update
+    moments = [environment.changed_at, environment.files_wanted_until, update.changed_at if update else None]
+    return not last.passing and (environment.needs_pod or max(filter(None, moments)) > last.created_at)

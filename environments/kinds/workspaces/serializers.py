@@ -1,0 +1,158 @@
+from functools import cached_property
+from typing import Any
+from urllib.parse import unquote
+
+from drf_spectacular.utils import extend_schema_field
+from rest_framework import serializers
+
+from billing.costs import CostField
+from environments.catalog.fields import VariablesField
+from environments.kinds.workspaces import timers
+from environments.kinds.workspaces.models import Environment, Update
+from environments.workloads.serializers import StartField
+from kimo.core.api.fields import (
+    ChoiceField,
+    DurationField,
+    Filters,
+    Input,
+    LabelField,
+    NameField,
+    OrNullField,
+)
+
+# With a port's name and the separator, it still fits in one label of a host name.
+MAX_HOST = 46
+
+
+class EnvironmentUpdate(Input):
+    name = NameField(required=False)
+    template = serializers.CharField(max_length=200, help_text="A name, or name@<digest>.")
+    public = serializers.BooleanField(required=False)
+    host = LabelField(max_length=MAX_HOST, required=False)
+    env = VariablesField(required=False)
+    secret_env = VariablesField(required=False, help_text="Stored encrypted, and never shown.")
+    agent_ttl_s = DurationField(required=False)
+    app_ttl_s = DurationField(required=False)
+    snapshot_every_s = DurationField(
+        least=60,
+        required=False,
+        allow_null=True,
+        help_text="How often to take a snapshot. Never, unless given.",
+    )
+    snapshot_keep = serializers.IntegerField(
+        min_value=1, max_value=1000, required=False, help_text="How many of those are kept."
+    )
+
+
+class EnvironmentInput(EnvironmentUpdate):
+    project = NameField(required=False)
+    template = serializers.CharField(max_length=200, required=False, help_text="A name, or name@<digest>.")
+    snapshot_id = NameField(required=False, help_text="What its workspace begins as. It gives a template.")
+
+
+class KeepAliveSerializer(serializers.Serializer):
+    agent_s = serializers.FloatField(allow_null=True)
+    app_s = serializers.FloatField(allow_null=True)
+
+
+class UpdateSerializer(serializers.ModelSerializer):
+    template = serializers.CharField(source="template.name", allow_null=True)
+    template_digest = serializers.CharField(source="template.digest", allow_null=True)
+    snapshot_id = OrNullField(help_text="Where its files come from, if not from the template.")
+    undo_snapshot_id = OrNullField(help_text="The workspace as it was before, if that was saved.")
+    conflicts = serializers.SerializerMethodField(help_text="The first 100 files that were kept instead.")
+
+    class Meta:
+        model = Update
+        fields = (
+            *("id", "cause", "state", "reason", "source", "template", "template_digest", "snapshot_id"),
+            *("replace", "conflicts", "conflict_count", "undo_snapshot_id", "last_logs"),
+            *("created_at", "changed_at"),
+        )
+
+    def get_conflicts(self, update: Update) -> list[str]:
+        return list(map(unquote, update.conflicts))
+
+
+class EnvironmentSerializer(serializers.ModelSerializer):
+    cost = CostField()
+    status = serializers.ChoiceField(Environment.State.choices, source="state")
+    template = serializers.CharField(source="template.name", help_text="What it runs from its next start.")
+    template_digest = serializers.CharField(source="template.digest")
+    running_template = serializers.CharField(source="started_template.name", help_text="What it runs now.")
+    running_template_digest = serializers.CharField(source="started_template.digest")
+    snapshot_id = OrNullField()
+    start = StartField()
+    url = serializers.CharField(read_only=True)
+    urls = serializers.DictField(child=serializers.CharField(), read_only=True)
+    keep_alive = serializers.SerializerMethodField()
+    last_update = UpdateSerializer(allow_null=True)
+    publication = UpdateSerializer(allow_null=True)
+
+    class Meta:
+        model = Environment
+        fields = (
+            *("id", "organization", "project", "name", "status", "reason"),
+            *("start", "last_logs", "generation", "cost"),
+            *("template", "template_digest", "running_template", "running_template_digest", "snapshot_id"),
+            *("public", "host", "url", "urls", "env", "agent_ttl_s", "app_ttl_s", "keep_alive"),
+            *("snapshot_every_s", "snapshot_keep", "last_update", "publication", "created_at", "changed_at"),
+        )
+
+    @extend_schema_field(KeepAliveSerializer)
+    def get_keep_alive(self, environment: Environment) -> dict[str, Any]:
+        if not environment.needs_pod:
+            return {"agent_s": 0.0, "app_s": 0.0}
+        return self._time_left[environment.pk]
+
+    @cached_property
+    def _time_left(self) -> dict[str, Any]:
+        """One round trip for a whole page."""
+        page: Any = self.parent.instance if self.parent else [self.instance]
+        return timers.time_left([each.pk for each in page if each.needs_pod])
+
+
+class EnvironmentQuery(Filters):
+    status = ChoiceField(Environment.State.values, required=False, help_text="All but deleted, unless given.")
+    project = NameField(required=False)
+    name = NameField(required=False)
+    host = LabelField(required=False)
+
+    def to_internal_value(self, data: Any) -> Any:
+        if "state" in data:  # As other lists call it.
+            data = {"status": data.pop("state"), **data}
+        return super().to_internal_value(data)
+
+
+class ReplaceInput(Input):
+    replace = serializers.BooleanField(
+        required=False,
+        help_text="Also remove or overwrite the files that the environment has made or changed.",
+    )
+
+
+class DeployInput(ReplaceInput):
+    template = serializers.CharField(max_length=200, help_text="A name, or name@<digest>.")
+    env = VariablesField(required=False, help_text="Added to those that it has.")
+    secret_env = VariablesField(required=False, help_text="Added to those that it has.")
+
+
+class RestoreInput(Input):
+    snapshot_id = NameField()
+
+
+class PublishInput(ReplaceInput):
+    to = NameField(help_text="The name of another environment in the same project.")
+
+
+class KeepAliveInput(Input):
+    kind = ChoiceField(list(timers.PREFIXES), default="agent")
+
+
+class PortQuery(serializers.Serializer):
+    port = LabelField(required=False)
+
+
+class UpstreamSerializer(serializers.Serializer):
+    status = serializers.CharField()
+    upstream = serializers.URLField(help_text="Also in the header Kimo-Upstream.")

@@ -1,0 +1,83 @@
+"""The porter's calls to an update's helper pod. Each can be cut off and repeated.
+
+The helper takes one call at a time, so no lease is needed: whoever comes second is refused, and leaves.
+"""
+
+import asyncio
+import zlib
+from collections.abc import Iterable
+
+from environments.catalog.models import Template
+from environments.controller import guests
+from environments.guest.client import TREE_S, Guest
+from environments.kinds.workspaces import updates
+from environments.kinds.workspaces.models import Environment, Manifest, Update, environments
+from environments.runtime import current, seeds
+from environments.runtime.spec import UPDATER, PodRef
+from environments.snapshots import archives, restores
+from environments.snapshots import lifecycle as snapshots
+from kimo.core.db.connections import release_connection
+from kimo.core.errors import InvalidTransition, KimoError, Unavailable
+
+ACTOR = "porter"
+
+
+def carry_out(update_id: str) -> None:
+    """Do the update's present step, and record its outcome."""
+    environment = environments().filter(last_update=update_id).first()
+    if not (environment and (update := environment.receiving) and updates.has_files_to_send(update)):
+        return
+    ref = PodRef(environment.owner, UPDATER, update.revision)
+    for pod in current.workloads().list(environment.pk):
+        if pod.ref == ref and pod.is_running:
+            try:
+                with restores.transfers.one(environment.organization_id):
+                    _take_step(environment, update, guests.reach_helper(pod))
+            except InvalidTransition:
+                pass  # Another porter is at work on it.
+            except Unavailable:
+                raise
+            except KimoError as error:
+                updates.fail(environment, update, f"The copy failed. {error.message}", ACTOR)
+
+
+def _take_step(environment: Environment, update: Update, helper: Guest) -> None:
+    update.refresh_from_db()  # The wait for a slot may have been long.
+    if update.state != Update.State.COPYING:
+        return
+    if update.step == Update.Step.STAGE:
+        _stage(helper, update, "incoming", _files_of(update.template, update.snapshot_id))
+        if not update.is_delivery and (restored := snapshots.find(update.snapshot_id)):
+            _stage_last_delivery(helper, update, restored.manifest_id, restored.template)
+        elif not (update.replace or asyncio.run(helper.has_manifest(environment.revision))):
+            _stage_last_delivery(helper, update, environment.manifest_id, environment.started_template)
+        updates.stop_app(environment, update, ACTOR)
+    elif update.step == Update.Step.APPLY:
+        release_connection()
+        options = {"replace": update.replace, "is_delivery": update.is_delivery}
+        applied = asyncio.run(helper.apply(environment.revision, update.revision, **options))
+        content = zlib.compress(asyncio.run(helper.read_manifest(update.revision)))
+        Manifest.objects.bulk_create([Manifest(id=update.pk, content=content)], ignore_conflicts=True)
+        updates.commit(environment, update, applied, ACTOR)
+
+
+def _stage_last_delivery(helper: Guest, update: Update, manifest_id: str, template: Template) -> None:
+    """Tell the helper what was last delivered: by that manifest, or with none, by the template's files."""
+    if manifest := Manifest.objects.filter(pk=manifest_id).first():
+        packed = seeds.archive({"manifest.json": zlib.decompress(manifest.content).decode()})
+        _stage(helper, update, "manifest", archives.Tree([packed]).frames())
+    else:
+        _stage(helper, update, "base", _files_of(template, ""))
+
+
+def _stage(helper: Guest, update: Update, name: str, frames: Iterable[restores.Frame]) -> None:
+    restores.send_tree(helper, {"call": "stage", "revision": update.revision, "name": name}, frames, TREE_S)
+
+
+def _files_of(template: Template | None, snapshot_id: str) -> Iterable[restores.Frame]:
+    """Return the tree of the snapshot, or with none, what the template's workspaces begin as."""
+    if template and not (snapshot_id or template.starting_snapshot_id):
+        return archives.Tree([seeds.archive(template.definition.files)]).frames()
+    return restores.frames_of(
+        snapshots.find(snapshot_id or (template.starting_snapshot_id if template else ""))
+    )

@@ -1,0 +1,55 @@
+from drf_spectacular.utils import extend_schema
+from rest_framework import serializers
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from environments.workloads.pod_list import Entry, read_pods
+from kimo.core.api.fields import Filters
+from projects.views import ScopedViewSet
+
+
+class PodSerializer(serializers.Serializer):
+    name = serializers.CharField(source="pod.name")
+    uid = serializers.CharField(source="pod.uid")
+    kind = serializers.CharField(source="pod.ref.owner.kind")
+    owner = serializers.CharField(source="pod.ref.owner.id")
+    project = serializers.CharField(source="pod.ref.owner.project", help_text="Empty for a spare.")
+    role = serializers.CharField(source="pod.ref.role")
+    generation = serializers.IntegerField(source="pod.ref.generation")
+    phase = serializers.CharField(source="pod.phase")
+    ready = serializers.BooleanField(source="pod.serving")
+    terminating_since = serializers.DateTimeField(source="pod.terminating_since", allow_null=True)
+    reason = serializers.CharField(source="pod.reason")
+    detail = serializers.CharField(source="pod.explain")
+    restarts = serializers.IntegerField(source="pod.restarts")
+    node = serializers.CharField(source="pod.node")
+    ip = serializers.CharField(source="pod.ip")
+    created_at = serializers.DateTimeField(source="pod.created_at")
+    age_s = serializers.IntegerField()
+    keep_alive = serializers.DictField(source="owner.keep_alive", allow_null=True)
+
+
+class PodQuery(Filters):
+    project = serializers.CharField(required=False)
+    owner = serializers.CharField(required=False)
+    helpers = serializers.BooleanField(default=False, help_text="Also the pods that work on workspaces.")
+
+
+class Pods(ScopedViewSet):
+    """Read live from the runtime. Kimo stores nothing about pods."""
+
+    serializer_class = PodSerializer
+
+    @extend_schema(parameters=[PodQuery])
+    def list(self, request: Request) -> Response:
+        """All of them on one page."""
+        query = self.query(PodQuery)
+        project_id = self.scope.project(query["project"]).pk if "project" in query else None
+
+        def is_shown(entry: Entry) -> bool:
+            owner = entry.pod.ref.owner
+            visible = self.scope.covers(entry.owner.organization if entry.owner else "", owner.project)
+            return visible and project_id in (None, owner.project) and query.get("owner") in (None, owner.id)
+
+        entries = filter(is_shown, read_pods(helpers=query["helpers"]))
+        return Response({"results": PodSerializer(entries, many=True).data, "next": None})

@@ -1,0 +1,155 @@
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+from typing import Any, ClassVar
+
+from django.db import models
+from django.db.models import Q
+from django.utils import timezone
+
+from billing import meters
+from billing.metered import Metered, Rate
+from environments.catalog.definition import Definition, Port
+from environments.catalog.models import Template
+from environments.controller import tasks
+from environments.runtime.pod import Pod
+from environments.runtime.spec import MAIN, Owner, PodRef
+from environments.workloads import addresses
+from kimo.core import crypto
+from kimo.core.db.state_machine import Columns
+from kimo.core.errors import Invalid
+from kimo.core.scheduling.deadlines import soon
+from kimo.core.scheduling.tasks import enqueue
+from projects.models import Organization, Project
+
+
+class Workload(Metered):
+    """What every kind has."""
+
+    kind: ClassVar[str]
+    pod_states: ClassVar[tuple[str, ...]]
+    """Those in which it should have a pod."""
+
+    host: Any
+    """The first label of its address."""
+
+    organization = models.ForeignKey(Organization, models.PROTECT, related_name="+", db_index=False)
+    project = models.ForeignKey(Project, models.PROTECT, related_name="%(class)ss", db_index=False)
+    template = models.ForeignKey(Template, models.PROTECT, related_name="+")
+
+    generation = models.PositiveIntegerField(default=1)
+    """Raised whenever the pod is to be replaced. Only a pod of this generation counts."""
+    warm = models.BooleanField(default=False)
+    """Whether its first pod came from a pool."""
+    last_logs = models.TextField(blank=True)
+    due_at = models.DateTimeField(null=True, default=soon)
+    """When to look at it again. Empty while everything is as it should be."""
+
+    # Only a routing cache: the runtime alone knows about pods.
+    pod_ip = models.CharField(max_length=45, blank=True)
+    pod_ports = models.JSONField(default=dict)
+
+    class Meta:
+        abstract = True
+
+    def fence(self) -> Q:
+        return Q(state=self.state, generation=self.generation)
+
+    def summary(self) -> dict[str, Any]:
+        return {"organization": self.organization_id, "project": self.project_id, "start": self.start}
+
+    def compute_rate(self, tier: int, ends_by: datetime | None = None) -> Rate:
+        return Rate(meters.compute(tier, self.kind), generation=self.generation, ends_by=ends_by)
+
+    def note(self, **columns: Any) -> None:
+        """Write what has been seen, if it is news."""
+        if any(getattr(self, name) != value for name, value in columns.items()):
+            self.amend(**columns, due_at=soon())
+
+    def hurry(self) -> None:
+        enqueue(tasks.reconcile, self.kind, self.pk)
+
+    def confirm_pod(self, **columns: Any) -> bool:
+        """After making its pod. If the row has moved on, that pod came late, and a reconcile must see it."""
+        if not (is_current := self.amend(**columns, due_at=soon())):
+            type(self)._default_manager.filter(pk=self.pk).update(due_at=timezone.now())
+        return is_current
+
+    def is_served_by(self, pods: Sequence[Pod]) -> bool:
+        return [(pod.ref, pod.serving, pod.ip) for pod in pods] == [(self.ref, True, self.pod_ip)]
+
+    def find_port(self, name: str | None) -> Port:
+        """The first HTTP port, unless one is named."""
+        for port in self.definition.http_ports:
+            if name in (None, port.name):
+                return port
+        raise Invalid.field("port", f"Its template has no HTTP port{f' named {name!r}' if name else ''}.")
+
+    @property
+    def needs_pod(self) -> bool:
+        return self.state in self.pod_states
+
+    @property
+    def definition(self) -> Definition:
+        """Of what this generation runs."""
+        return self.template.definition
+
+    @property
+    def urls(self) -> dict[str, str]:
+        return addresses.urls(self.host, self.definition)
+
+    @property
+    def route_id(self) -> str:
+        """The id by which the gateway and its logins know the workload."""
+        return self.pk
+
+    @property
+    def secrets(self) -> Iterable[str]:
+        """What is taken out of its logs."""
+        return ()
+
+    @property
+    def start(self) -> str:
+        return "warm" if self.warm else "cold"
+
+    @property
+    def owner(self) -> Owner:
+        return Owner(self.kind, self.pk, self.project_id)
+
+    @property
+    def ref(self) -> PodRef:
+        return PodRef(self.owner, MAIN, self.generation)
+
+
+class SecretVariables(models.Model):
+    """Sealed to the row's id, so that a copy in another row cannot be opened."""
+
+    sealed_secret_env = models.TextField(blank=True)
+
+    class Meta:
+        abstract = True
+
+    @property
+    def secret_env(self) -> dict[str, str] | None:
+        return crypto.unseal(self.sealed_secret_env, self.pk) if self.sealed_secret_env else None
+
+    @property
+    def secrets(self) -> Iterable[str]:
+        return (self.secret_env or {}).values()
+
+
+class LoginLink(models.Model):
+    """Lets one browser into a private workload, once."""
+
+    digest = models.CharField(primary_key=True, max_length=64, db_collation="C")
+    workload_id = models.CharField(max_length=32, db_collation="C")
+    actor = models.TextField()
+    expires_at = models.DateTimeField(db_index=True)
+
+    def __str__(self) -> str:
+        return f"Login to {self.workload_id}"
+
+
+def route_to(pod: Pod | None) -> Columns:
+    return (
+        {"pod_ip": pod.ip, "pod_ports": pod.ports} if pod and pod.serving else {"pod_ip": "", "pod_ports": {}}
+    )

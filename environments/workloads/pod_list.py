@@ -1,0 +1,36 @@
+"""The pods view: what the runtime says now, joined to who owns it."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+
+from django.utils import timezone
+
+from environments.controller.kinds import Description, registry
+from environments.runtime import current
+from environments.runtime.pod import Pod
+from environments.runtime.spec import MAIN
+
+
+@dataclass(frozen=True)
+class Entry:
+    pod: Pod
+    owner: Description | None
+    """None for a pod that the sweep has yet to remove."""
+
+    @property
+    def age_s(self) -> int:
+        return max(int((timezone.now() - self.pod.created_at).total_seconds()), 0)
+
+    @property
+    def age(self) -> timedelta:
+        return timedelta(seconds=self.age_s)
+
+
+def read_pods(*, helpers: bool) -> list[Entry]:
+    """Newest first, from one call to the runtime and one query for each kind."""
+    pods = [pod for pod in current.workloads().list() if helpers or pod.ref.role == MAIN]
+    owners: dict[str, Description] = {}
+    for name, kind in registry.items():
+        owners |= kind.describe({pod.ref.owner.id for pod in pods if pod.ref.owner.kind == name})
+    pods.sort(key=lambda pod: pod.created_at, reverse=True)
+    return [Entry(pod, owners.get(pod.ref.owner.id)) for pod in pods]

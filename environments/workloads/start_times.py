@@ -1,0 +1,55 @@
+"""How long starts take, as a histogram."""
+
+from collections.abc import Iterator, Mapping
+from datetime import datetime
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+from django.apps import apps
+from django.db import transaction
+from django.dispatch import receiver
+
+from environments.workloads.models import Workload
+from kimo.core import signals
+from kimo.core.models import Change
+from kimo.core.observability import metric_totals
+
+BUCKETS = (
+    "0.05",
+    "0.1",
+    "0.25",
+    "0.5",
+    "1.0",
+    "2.5",
+    "5.0",
+    "10.0",
+    "30.0",
+    "60.0",
+    "120.0",
+    "300.0",
+    "+Inf",
+)
+
+
+@receiver(signals.changed)
+def time_start(instance: object, change: Change, since: datetime, **_: Any) -> None:
+    """A start ends where the charge begins. Only the first can be warm: a wake or a restart never is."""
+    if not isinstance(instance, Workload):
+        return
+    if change.target in instance.billed_states and change.source not in instance.billed_states:
+        start, asked_at = (
+            (instance.start, instance.created_at) if instance.generation == 1 else ("cold", since)
+        )
+        seconds = max((change.at - asked_at).total_seconds(), 0)
+        bucket = next(bound for bound in BUCKETS if seconds <= float(bound))
+        amounts = {("starts", instance.kind, start, bucket): 1, ("starts", instance.kind, start): seconds}
+        transaction.on_commit(partial(metric_totals.add, amounts))
+
+
+def histograms(totals: Mapping[metric_totals.Name, float]) -> Iterator[tuple[list[str], list[Any], float]]:
+    """For each kind and way of starting: those two, the count up to each bound, and the sum."""
+    for kind in sorted(model.kind for model in apps.get_models() if issubclass(model, Workload)):
+        for start in ("cold", "warm"):
+            counts = accumulate(totals["starts", kind, start, bound] for bound in BUCKETS)
+            yield [kind, start], list(zip(BUCKETS, counts, strict=True)), totals["starts", kind, start]

@@ -1,0 +1,195 @@
+"""A model's pages. They show state and offer actions; no form edits a row."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from django.contrib import admin, messages
+from django.contrib.admin.views.main import PAGE_VAR
+from django.core.exceptions import PermissionDenied
+from django.db.models import Model, QuerySet
+from django.http import Http404, HttpRequest, HttpResponse
+from django.shortcuts import redirect, render
+from django.urls import reverse
+from django.utils.html import format_html
+
+from kimo.console.actions import Action
+from kimo.console.display import pill
+from kimo.console.forms import Creation, Outcome, Secret
+from kimo.console.links import list_of, page_of
+from kimo.console.paging import NearSighted
+from kimo.console.permissions import ScopedAdmin, Who, scope_of, visitor
+from kimo.core.db.state_machine import StateMachine
+from kimo.core.errors import KimoError
+from projects.access import Scope, UserScope
+from projects.models import Organization
+
+TRACE_LENGTH = 50
+
+
+class ConsoleAdmin(ScopedAdmin):
+    creation: type[Creation] | None = None
+    created_by = Who.STAFF
+    bulk_actions: Sequence[str] = ()
+    trouble: Any = None
+    """A method that returns the condition for rows that belong on the front page."""
+
+    ordering = ["-created_at"]
+    change_form_template = "console/object.html"
+    change_list_template = "console/list.html"
+    list_per_page = 50
+    list_disable_select_all = True
+    show_full_result_count = False
+    show_facets = admin.ShowFacets.NEVER
+
+    def has_add_permission(self, request: HttpRequest) -> bool:
+        return bool(self.creation) and not self.scope(request, self.created_by, "add").is_empty
+
+    def has_change_permission(self, request: HttpRequest, obj: Model | None = None) -> bool:
+        return False
+
+    def has_delete_permission(self, request: HttpRequest, obj: Model | None = None) -> bool:
+        return False
+
+    def complaint(self, instance: Any) -> tuple[str, str]:
+        """Of a row in trouble: its state, and why."""
+        return "stuck" if instance.passing else instance.state, instance.reason
+
+    def get_paginator(self, request: HttpRequest, queryset: Any, per_page: int, *_: Any, **__: Any) -> Any:
+        return NearSighted(queryset, per_page, request.GET.get(PAGE_VAR, ""))
+
+    def get_list_display(self, request: HttpRequest) -> list[Any]:
+        scope = self.reading_scope(request)
+        is_in_one = not scope.staff and len(scope.roles) == 1
+        return [name for name in self.list_display if not (name == "organization" and is_in_one)]
+
+    def add_view(self, request: HttpRequest, form_url: str = "", extra_context: Any = None) -> HttpResponse:
+        if not (self.creation and self.has_add_permission(request)):
+            raise PermissionDenied
+        person = self.scope(request, self.created_by, "add")
+        organizations = list(person.limit(Organization.objects.order_by("name"), "pk"))
+        organization = _chosen(organizations, request)
+        scope = Scope(person.actor, organization.pk, staff=person.staff)
+        data = request.POST if request.method == "POST" else None
+        form = self.creation(data, scope, organization)
+        outcome = form.submit(form.create)
+        if outcome and not isinstance(outcome, Secret):
+            return redirect(_address(outcome))
+        context = {"form": form, "secret": outcome, "organizations": organizations}
+        return self._render(request, "console/create.html", f"New {self.opts.verbose_name}", context)
+
+    def change_view(self, request: HttpRequest, object_id: str, *args: Any, **kwargs: Any) -> HttpResponse:
+        if request.method == "POST":  # Given `_saveasnew`, Django would let whoever may add save a blank row.
+            raise PermissionDenied
+        return super().change_view(request, object_id, *args, **kwargs)
+
+    def get_actions_detail(self, request: HttpRequest, object_id: str) -> list[Any]:
+        """Only the buttons that this person may press, and that make sense for the object as it is now."""
+        instance = self.get_object(request, object_id)
+
+        def is_offered(action: Action) -> bool:
+            scope = self._acting_scope(request, action)
+            return action.when(instance) and (scope.staff or self.rows(scope).filter(pk=object_id).exists())
+
+        return [each for each in self._get_base_actions_detail() if is_offered(each.method.action)]
+
+    def action_view(self, request: HttpRequest, object_id: str, name: str) -> HttpResponse:
+        """A dialog. It stays open, with what was typed, for as long as it is refused."""
+        button, instance = getattr(self, name), self.get_object(request, object_id)
+        scope = self._acting_scope(request, button.action)
+        if not self.rows(scope).filter(pk=instance.pk).exists():
+            raise PermissionDenied
+        if request.method == "POST":
+            form = button.action.form(request.POST)
+        elif "HX-Request" in request.headers:
+            form = button.action.form(initial=button.action.form.initial_for(instance))
+        else:
+            return redirect(page_of(instance))
+        outcome = form.submit(partial(button.perform, self, instance, scope))
+        if form.is_valid() and not isinstance(outcome, Secret):
+            return HttpResponse(headers={"HX-Redirect": _address(outcome or instance)})
+        context = {"action": button.action, "instance": instance, "form": form, "secret": outcome}
+        return render(request, "console/dialog.html", context)
+
+    def button(self, name: str, instance: Model) -> str:
+        """For a row of a list."""
+        action = getattr(self, name).action
+        if not action.when(instance):
+            return ""
+        address = reverse(f"admin:{self.opts.app_label}_{self.opts.model_name}_{name}", args=[instance.pk])
+        html = '<a class="kimo-button small" href="{0}" hx-get="{0}" hx-target="#modal-content">{1}</a>'
+        return format_html(html, address, action.label)
+
+    def get_actions(self, request: HttpRequest) -> dict[str, Any]:
+        actions = {name: getattr(self, name).action for name in self.bulk_actions}
+        return {
+            name: (partial(ConsoleAdmin.bulk_view, name=name), name, action.label)
+            for name, action in actions.items()
+            if not self._acting_scope(request, action).is_empty
+        }
+
+    def bulk_view(self, request: HttpRequest, selected: QuerySet[Any], name: str) -> HttpResponse | None:
+        """It lists what it would act on, and acts once that list comes back."""
+        button = getattr(self, name)
+        scope = self._acting_scope(request, button.action)
+        allowed = selected.filter(pk__in=self.rows(scope).values("pk"))[: self.list_max_show_all]
+        chosen = list(filter(button.action.when, allowed))
+        if "confirmed" not in request.POST:
+            context = {"action": button.action, "name": name, "chosen": chosen}
+            return self._render(request, "console/bulk.html", button.action.label, context)
+        done = 0
+        for instance in chosen:
+            try:
+                button.perform(self, instance, scope)
+                done += 1
+            except KimoError as refusal:
+                messages.error(request, f"{instance}: {refusal.message}")
+        messages.success(request, f"{button.action.label}: done for {done} of {len(chosen)}.")
+        return None
+
+    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
+        response = super().changelist_view(request, extra_context)
+        if listing := (getattr(response, "context_data", None) or {}).get("cl"):
+            tabs = [each.choices(listing) for each in listing.filter_specs if each.title == "state"]
+            response.context_data["tabs"] = list(*tabs)
+        return response
+
+    def _acting_scope(self, request: HttpRequest, action: Action) -> UserScope:
+        if action.permission:
+            return scope_of(request, action.by, action.permission)
+        return self.scope(request, action.by, "change")
+
+    def _render(self, request: HttpRequest, template: str, title: str, context: Any) -> HttpResponse:
+        shared = {
+            "title": title,
+            "step": title,
+            "opts": self.opts,
+            "back": list_of(self.model),
+            "admin": self,
+        }
+        return render(request, template, {**self.admin_site.each_context(request), **shared, **context})
+
+
+class StateMachineAdmin(ConsoleAdmin):
+    change_form_outer_after_template = "console/trace.html"
+
+    @admin.display(description="State", ordering="state")
+    def state_label(self, instance: StateMachine) -> str:
+        return pill(instance.state)
+
+    def render_change_form(self, request: HttpRequest, context: dict[str, Any], **kwargs: Any) -> Any:
+        context["trace"] = list(kwargs["obj"].trace.reverse()[:TRACE_LENGTH])[::-1]
+        return super().render_change_form(request, context, **kwargs)
+
+
+def _chosen(organizations: list[Organization], request: HttpRequest) -> Organization:
+    """The one that the address names, or else one of the person's own."""
+    if wanted := request.GET.get("organization"):
+        organizations = [each for each in organizations if each.pk == wanted]
+    if not organizations:
+        raise Http404
+    return min(organizations, key=lambda each: each.pk not in visitor(request).roles)
+
+
+def _address(outcome: Outcome) -> str:
+    return page_of(outcome) if isinstance(outcome, Model) else str(outcome)

@@ -1,0 +1,49 @@
+"""Gives each request its id, and its line in the log."""
+
+import logging
+import time
+from typing import Any
+
+from kimo.core.api.body_limits import Application, Message, Receive, Send
+from kimo.core.api.client_addresses import address_among
+from kimo.core.observability import logs
+
+HEADER = b"x-request-id"
+
+log = logging.getLogger("kimo.request")
+
+
+def log_requests(application: Application) -> Application:
+    async def logged(scope: dict[str, Any], receive: Receive, send: Send) -> None:
+        began, status = time.monotonic(), None
+        request_id = logs.request_id_from(dict(scope["headers"]).get(HEADER, b"").decode("latin-1"))
+
+        async def send_with_id(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                message = {**message, "headers": [*message["headers"], (HEADER, request_id.encode())]}
+            await send(message)
+
+        with logs.about(request_id=request_id):
+            try:
+                await application(scope, receive, send_with_id)
+            finally:
+                if log.isEnabledFor(logging.INFO):
+                    _write(scope, status, time.monotonic() - began)
+
+    return logged
+
+
+def _write(scope: dict[str, Any], status: int | None, seconds: float) -> None:
+    """Never the query, where secrets travel."""
+    hops = dict(scope["headers"]).get(b"x-forwarded-for", b"").decode("latin-1")
+    path = scope["path"].encode("unicode_escape").decode()[:500]
+    facts = logs.fields(
+        method=scope["method"],
+        path=path,
+        status=status,
+        duration_ms=round(seconds * 1000, 1),
+        client=address_among(hops or (scope.get("client") or [""])[0]),
+    )
+    log.info("%s %s", scope["method"], path, extra=facts)

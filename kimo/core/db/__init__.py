@@ -1,0 +1,1 @@
+"""The state machine, ids, counters and connections: how every app uses PostgreSQL."""

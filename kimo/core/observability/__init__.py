@@ -1,0 +1,1 @@
+"""Logs, heartbeats, liveness probes, metric totals and the results of health checks."""

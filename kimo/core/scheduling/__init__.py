@@ -1,0 +1,1 @@
+"""Background work: controllers, the tick that queues due rows, leases, back-off and notifications."""

@@ -1,0 +1,75 @@
+"""What a task carries besides its arguments, and how long the tasks of a queue have been waiting."""
+
+import json
+import logging
+import time
+from typing import Any
+
+from celery import Task
+
+from kimo.core import best_effort, redis
+from kimo.core.db.ids import find_id
+from kimo.core.observability import heartbeats, logs
+from kimo.core.scheduling import deduplication
+
+# Each queue, and the process that serves it.
+QUEUES = {"celery": heartbeats.WORKER, "courier": heartbeats.COURIER, "porter": heartbeats.PORTER}
+
+log = logging.getLogger(__name__)
+
+
+class TracedTask(Task):
+    def apply_async(self, *args: Any, headers: dict[str, Any] | None = None, **options: Any) -> Any:
+        headers = {**(headers or {}), "request_id": logs.request_id(), "queued_at": time.time()}
+        return super().apply_async(*args, **options, headers=headers)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not deduplication.take_turn(self.request):
+            return None
+        request_id = self.request.get("request_id") or logs.request_id()
+        with logs.about(request_id=request_id, object_id=find_id(str(args)), task=self.name):
+            try:
+                return self.run(*args, **kwargs)
+            except Exception:
+                if self.request.called_directly:
+                    raise
+                log.exception("The task failed")  # Here, the line still has the ids.
+                return None
+
+
+def keep_reporting(queue: str) -> None:
+    """In a worker. It takes every task from Redis at once, so only it knows which wait for a thread."""
+    from celery.worker import state
+
+    while True:
+        heartbeats.beat(QUEUES[queue])
+        waiting = [each.request_dict for each in list(state.requests.values()) if not each.time_start]
+        if lag_s := max(map(_waited_s, waiting), default=0):
+            report(queue, lag_s)
+        time.sleep(1)
+
+
+def report(queue: str, lag_s: float) -> None:
+    name, now = _reports(queue), time.time()
+    best_effort.together(
+        lambda redis: (
+            redis.zadd(name, {str(lag_s): now}),
+            redis.zremrangebyscore(name, 0, now - heartbeats.LIFETIME_S),
+        )
+    )
+
+
+def lag_s(queue: str) -> float:
+    """Of the task that has waited longest, in Redis or in any worker."""
+    client = redis.client()
+    reported: Any = client.zrangebyscore(_reports(queue), time.time() - heartbeats.LIFETIME_S, "inf")
+    oldest = client.lindex(queue, -1)
+    return max([_waited_s(json.loads(oldest)["headers"]) if oldest else 0, *map(float, reported)])
+
+
+def _waited_s(headers: dict[str, Any]) -> float:
+    return max(time.time() - queued_at, 0) if (queued_at := headers.get("queued_at")) else 0
+
+
+def _reports(queue: str) -> str:
+    return f"kimo:lag:{queue}"

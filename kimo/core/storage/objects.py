@@ -1,0 +1,93 @@
+"""Object storage: a folder, or S3. What has been put is durable, and each failure is a StorageError."""
+
+import io
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+from django.conf import settings
+from django.core.files import File
+from django.core.files.storage import FileSystemStorage, default_storage
+
+from kimo.core.errors import Unavailable
+from kimo.core.storage.disk import Disk
+
+
+class StorageError(Unavailable):
+    pass
+
+
+class Missing(StorageError):
+    pass
+
+
+class DurableFolder(FileSystemStorage):
+    def _save(self, name: str, content: File) -> str:
+        saved = super()._save(name, content)  # type: ignore[misc]
+        for path in (file := Path(self.path(saved)), file.parent):
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+        return saved
+
+
+def put(key: str, content: bytes | IO[bytes]) -> None:
+    with _translated("written"):
+        default_storage.save(key, File(io.BytesIO(content) if isinstance(content, bytes) else content))
+
+
+def check_room() -> None:
+    """Raise StorageError if objects go to a folder on a nearly full disk, which the database may share."""
+    if isinstance(default_storage, DurableFolder):
+        disk = Disk(Path(default_storage.location), "KIMO_OBJECTS", settings.DISK.reserve_mib)
+        if disk.path.exists() and not disk.has_room_for_copies():
+            raise StorageError("Object storage cannot be written: its disk is nearly full.")
+
+
+def get(key: str) -> bytes:
+    with _translated("read"), default_storage.open(key) as file:
+        return file.read()
+
+
+def pieces(key: str) -> Iterator[bytes]:
+    with _translated("read"), default_storage.open(key) as file:
+        yield from file.chunks(2**20)
+
+
+def delete(key: str) -> None:
+    with _translated("changed"):
+        default_storage.delete(key)
+
+
+def names_in(folder: str) -> list[str]:
+    with suppress(Missing), _translated("read"):
+        return default_storage.listdir(folder)[1]
+    return []
+
+
+def delete_folder(folder: str) -> None:
+    with suppress(Missing), _translated("changed"):
+        for name in names_in(folder):
+            default_storage.delete(f"{folder}/{name}")
+        default_storage.delete(folder)
+
+
+@contextmanager
+def _translated(done: str) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        raise Missing(f"Object storage cannot be {done}: an object is missing.") from None
+    except OSError as error:
+        raise StorageError(f"Object storage cannot be {done}: {error.strerror or error}.") from None
+    except getattr(default_storage, "errors", ()) as error:
+        raise StorageError(f"Object storage cannot be {done}: {_s3_cause(error)}.") from None
+
+
+def _s3_cause(error: Exception) -> str:
+    """Tenants read this, so it leaves out addresses and the bucket's name."""
+    return (getattr(error, "response", None) or {}).get("Error", {}).get("Code") or type(error).__name__
