@@ -13,13 +13,12 @@ from django.utils import timezone
 from msgspec.structs import replace
 
 from billing import rating
-from billing.models import Stretch
-from environments.controller import tasks
-from environments.controller.kinds import registry
+from billing.models import BillingInterval
 from environments.gateway import targets
 from environments.kinds.workspaces.models import Environment
 from environments.runtime import current
-from kimo.core.scheduling import agenda
+from kimo.core.scheduling import controllers, scheduler
+from kimo.core.scheduling.controllers import registry
 from tests.support.cost import multiply
 
 CHANGES = """INSERT INTO core_change (kind, subject, source, target, at, reason, actor)
@@ -54,16 +53,16 @@ def leave() -> None:
 
 
 def idle_tick() -> float:
-    return _time(tasks.tick)
+    return _time(scheduler.tick)
 
 
 def full_tick() -> float:
-    with patch.object(agenda.ticks, "has_work", return_value=True):
-        return _time(tasks.tick)
+    with patch.object(scheduler, "find_due", return_value=(set(registry), set(registry))):
+        return _time(scheduler.tick)
 
 
 def sweep() -> float:
-    return _time(tasks.sweep)
+    return _time(lambda: controllers.reconcile("sweep"))
 
 
 @transaction.atomic
@@ -75,7 +74,7 @@ def unit_costs(running_id: str) -> list[tuple[str, str]]:
     )
     rows = list(Environment.objects.all())
     pods = [replace(pod, ref=each.ref) for each in rows]
-    stretch = Stretch.objects.get(subject=running_id, ended_at=None)
+    stretch = BillingInterval.objects.get(subject=running_id, ended_at=None)
     multiply(stretch, PODS_OF_A_NODE, id="n + 1000000", subject="'env-' || n")
 
     def report(count: int) -> None:
@@ -86,7 +85,9 @@ def unit_costs(running_id: str) -> list[tuple[str, str]]:
 
     report(PODS_OF_A_NODE)
     work = {
-        "If all ran: the sweep holds rows against pods": lambda: list(registry[model.kind].suspects(pods)),
+        "If all ran: the sweep holds rows against pods": lambda: list(
+            registry[model.kind].find_drifted(pods)
+        ),
         "If all had visitors: a gateway re-reads the routes": lambda: targets.load(
             [each.host for each in rows]
         ),

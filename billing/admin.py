@@ -11,7 +11,7 @@ from django.http import HttpRequest, HttpResponseBase
 from django.urls import path, reverse
 from django.utils import timezone
 
-from billing import caps, credits, documents, lifecycle, meters, prices, serializers
+from billing import caps, credits, documents, lifecycle, meters, prices, serializers, spend_page, spend_panel  # noqa: F401 (they register themselves)
 from billing.models import Credit, Invoice, Price
 from billing.statements import statement_of
 from kimo.console import forms
@@ -31,7 +31,7 @@ State = Invoice.State
 
 @admin.register(Invoice)
 class InvoiceAdmin(StateMachineAdmin):
-    icon = "receipt_long"
+    icon, sidebar = "receipt_long", ("Billing", 20)
     about = "An organization has one invoice for each month. It is a draft until the month is over."
     seen_by = Who.MEMBER
     list_display = ["invoice", "organization", "state_label", "period", "amount", "pay_by"]
@@ -138,7 +138,7 @@ class StandingFilter(admin.SimpleListFilter):
 
 @admin.register(Price)
 class PriceAdmin(ConsoleAdmin):
-    icon = "sell"
+    icon, sidebar = "sell", ("Staff", 20)
     about = "A price is the same for every organization, and holds until the next of its meter starts."
     list_display = fields = readonly_fields = ["meter", "price", "standing", "starts_at", "set_by"]
     list_filter = [StandingFilter]
@@ -181,7 +181,7 @@ class PriceAdmin(ConsoleAdmin):
 
 @admin.register(Credit)
 class CreditAdmin(ConsoleAdmin):
-    icon = "redeem"
+    icon, sidebar = "redeem", ("Billing", 30)
     about = "Invoices use up credit before anything is owed. Staff give it on an organization's page."
     seen_by = Who.MEMBER
     list_display = fields = readonly_fields = [

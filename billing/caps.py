@@ -53,7 +53,7 @@ def review(organization: Organization, *, at_work: Collection[str] = (), actor: 
         if is_news := halt != (project.capped_by, project.capped_until):
             project.capped_by, project.capped_until = halt
             project.save(update_fields=["capped_by", "capped_until"])
-            notifications.announce(project.pk)
+            notifications.publish_change(project.pk)
         if by and (is_news or project.pk in at_work):
             announce_halt(project, actor=actor)
 
@@ -70,7 +70,7 @@ def _reached(owners: Collection[Owner], month: datetime) -> set[Owner]:
         if level > sent:
             spend.told_of, spend.notices_sent = cap, level
             spend.save()
-            _tell(owner, owner.notices[sent:level], cap, Decimal(spend.amount))
+            _tell(owner, owner.extra_events[sent:level], cap, Decimal(spend.amount))
         if spend.amount >= cap:
             reached.add(owner)
     return reached
@@ -86,7 +86,7 @@ def _tell(owner: Owner, notices: tuple[str, ...], cap: Decimal, amount: Decimal)
     subject = f"The {_noun(owner)} {owner.name} {news} its spend cap"
     context = {"subject": subject, "noun": _noun(owner), "id": owner.pk, "organization": organization.name}
     context |= {"spend": money.shown(amount), "cap": money.shown(cap)}
-    mail.post(organization.owners_emails(), subject, render_to_string("email/spend.txt", context))
+    mail.queue_mail(organization.owners_emails(), subject, render_to_string("email/spend.txt", context))
 
 
 def _noun(owner: Owner) -> str:

@@ -39,4 +39,4 @@ class Drafts:
         # Meters get as long to report the period's last seconds as they may be silent for.
         due_at = end + timedelta(seconds=settings.METER_SILENCE_S)
         draft = Invoice(organization=self.organization, period_start=start, period_end=end, due_at=due_at)
-        return draft.begin(reason="Its period has begun", actor=ACTOR)
+        return draft.save_new(reason="Its period has begun", actor=ACTOR)

@@ -14,11 +14,13 @@ from django.utils import timezone
 
 from billing import caps, rating
 from billing.drafts import ACTOR, Drafts
-from billing.models import Invoice, Line, Stretch
+from billing.models import BillingInterval, Invoice, Line
 from billing.statements import COPIED, statement_of
 from kimo.core import mail, money
 from kimo.core.db import counters
 from kimo.core.errors import Invalid, InvalidTransition
+from kimo.core.models import Counter
+from kimo.core.scheduling import deadlines
 from projects.models import Organization, hold_organization
 
 SETTLED_AT_ONCE = 500
@@ -41,7 +43,7 @@ def finalize(invoice: Invoice, *, actor: str, reason: str = "") -> None:
         Line.objects.bulk_create(statement.lines)
         # Last, since every organization's closing waits here for the one before.
         number, now = counters.next_number("invoices"), timezone.now()
-        invoice.move(
+        invoice.transition_to(
             Invoice.finalize,
             reason=reason or "Closed on request",
             actor=actor,
@@ -58,12 +60,18 @@ def finalize(invoice: Invoice, *, actor: str, reason: str = "") -> None:
         if invoice.total:
             _tell_owners(invoice, f"{invoice} from Kimo")
         elif invoice.credits:
-            invoice.move(Invoice.pay, reason="Settled by credit", actor=actor)
+            invoice.transition_to(Invoice.pay, reason="Settled by credit", actor=actor)
+
+
+def skip_invoice_numbers(last_issued: int) -> None:
+    """Make sure that the next invoice gets a higher number than this one."""
+    Counter.objects.get_or_create(name="invoices", defaults={"used": 0})
+    Counter.objects.filter(name="invoices", used__lt=last_issued).update(used=last_issued)
 
 
 def pay(invoice: Invoice, *, actor: str, reason: str = "") -> None:
     with holding(invoice):
-        invoice.move(Invoice.pay, reason=reason or "Staff recorded its payment", actor=actor)
+        invoice.transition_to(Invoice.pay, reason=reason or "Staff recorded its payment", actor=actor)
 
 
 def void(invoice: Invoice, *, actor: str, reason: str) -> None:
@@ -71,7 +79,7 @@ def void(invoice: Invoice, *, actor: str, reason: str) -> None:
     if not reason.strip():
         raise Invalid.field("reason", "Say why it is void.")
     with holding(invoice) as organization:
-        invoice.move(Invoice.void, reason=reason, actor=actor)
+        invoice.transition_to(Invoice.void, reason=reason, actor=actor)
         by_month = invoice.usage.annotate(month=TruncMonth("started_at")).values_list("project", "month")
         sums = by_month.annotate(less=-Sum(F("quantity") * F("unit_price")))
         caps.add(organization, {(project_id, month): less for project_id, month, less in sums})
@@ -84,12 +92,18 @@ def void(invoice: Invoice, *, actor: str, reason: str) -> None:
 def lapse(invoice: Invoice, *, actor: str, reason: str) -> None:
     with holding(invoice):
         if invoice.state == Invoice.State.FINALIZED:
-            invoice.move(Invoice.lapse, reason=reason, actor=actor)
+            invoice.transition_to(Invoice.lapse, reason=reason, actor=actor)
             _tell_owners(invoice, f"{invoice} from Kimo is past due")
 
 
-def catch_up(invoice: Invoice) -> None:
-    """Take the arrow that follows from the time."""
+def apply_deadlines(organization_id: str, actor: str) -> None:
+    """Apply the deadline of each of the organization's invoices that is due, the earliest first."""
+    for invoice in deadlines.due(Invoice.objects.filter(organization=organization_id)):
+        apply_deadline(invoice)
+
+
+def apply_deadline(invoice: Invoice) -> None:
+    """Finalize a draft whose period has ended, or settle or mark past due an invoice whose term has."""
     with holding(invoice):
         if not invoice.due_at or invoice.due_at > timezone.now():
             return
@@ -111,9 +125,9 @@ def holding(invoice: Invoice) -> Iterator[Organization]:
 
 
 def _settle_all(organization: Organization) -> None:
-    unsettled = Stretch.objects.filter(organization=organization, due_at__isnull=False).iterator()
-    while stretches := list(islice(unsettled, SETTLED_AT_ONCE)):
-        rating.settle(organization, stretches)
+    unsettled = BillingInterval.objects.filter(organization=organization, due_at__isnull=False).iterator()
+    while intervals := list(islice(unsettled, SETTLED_AT_ONCE)):
+        rating.settle(organization, intervals)
 
 
 def _tell_owners(invoice: Invoice, subject: str) -> None:
@@ -122,4 +136,6 @@ def _tell_owners(invoice: Invoice, subject: str) -> None:
         "total": f"{money.written(invoice.total)} {invoice.currency}",
         "address": f"{settings.PUBLIC_URL.geturl()}/api/v1/invoices/{invoice.pk}",
     }
-    mail.post(invoice.organization.owners_emails(), subject, render_to_string("email/invoice.txt", context))
+    mail.queue_mail(
+        invoice.organization.owners_emails(), subject, render_to_string("email/invoice.txt", context)
+    )

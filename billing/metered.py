@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 from django.db import transaction
 from django.utils import timezone
 
-from billing.models import Stretch
+from billing.models import BillingInterval
 from kimo.core.db.state_machine import Condition, StateMachine
 
 
@@ -40,19 +40,19 @@ class Metered(StateMachine):
     def name_on_bill(self) -> str:
         return str(self)
 
-    def begin(self, *, reason: str, actor: str) -> Self:
+    def save_new(self, *, reason: str, actor: str) -> Self:
         with transaction.atomic(savepoint=False):
-            super().begin(reason=reason, actor=actor)
+            super().save_new(reason=reason, actor=actor)
             if self.state in self.billed_states:
                 self.follow_rate(self.changed_at)
         return self
 
-    def amend(self, *where: Condition, **columns: Any) -> bool:
+    def update_if_current(self, *where: Condition, **columns: Any) -> bool:
         is_billed = any(state in self.billed_states for state in (self.state, columns.get("state")))
         if not (is_billed and columns.keys() & {"state", *self.rate_columns}):
-            return super().amend(*where, **columns)
+            return super().update_if_current(*where, **columns)
         with transaction.atomic(savepoint=False):
-            if won := super().amend(*where, **columns):
+            if won := super().update_if_current(*where, **columns):
                 self._read_rate_columns(but=columns)
                 self.follow_rate(columns.get("changed_at") or timezone.now())
         return won
@@ -60,15 +60,15 @@ class Metered(StateMachine):
     def follow_rate(self, at: datetime) -> None:
         """With its row held. If the rate has changed, one stretch ends and the next starts."""
         rate = self.rate() if self.state in self.billed_states else None
-        if stretch := Stretch.objects.filter(subject=self.pk, ended_at=None).first():
-            at = max(at, stretch.started_at)
-            if rate and rate[:3] == (stretch.meter, stretch.size_bytes, stretch.generation):
-                _move_expiry(stretch, rate.ends_by, at)
+        if interval := BillingInterval.objects.filter(subject=self.pk, ended_at=None).first():
+            at = max(at, interval.started_at)
+            if rate and rate[:3] == (interval.meter, interval.size_bytes, interval.generation):
+                _move_expiry(interval, rate.ends_by, at)
                 return
-            stretch.ended_at = stretch.due_at = at
-            stretch.save(update_fields=["ended_at", "due_at"])
+            interval.ended_at = interval.due_at = at
+            interval.save(update_fields=["ended_at", "due_at"])
         if rate:
-            Stretch.objects.create(
+            BillingInterval.objects.create(
                 organization_id=self.organization_id,
                 project_id=self.project_id,
                 subject=self.pk,
@@ -78,6 +78,14 @@ class Metered(StateMachine):
                 **rate._asdict(),
             )
 
+    def set_charged(self, is_charged: bool) -> None:
+        """After a restore, charge for it from now if its data was found, and otherwise stop charging."""
+        now, open_intervals = timezone.now(), BillingInterval.objects.filter(subject=self.pk, ended_at=None)
+        if not is_charged:
+            open_intervals.update(started_at=now, ended_at=now, due_at=None)
+        elif not open_intervals.exists():  # An earlier call found it missing.
+            self.follow_rate(now)
+
     def _read_rate_columns(self, but: Collection[str]) -> None:
         """The fence does not cover them all, so this copy's may be old."""
         unwritten = [name for name in self.rate_columns if name not in but]
@@ -85,8 +93,8 @@ class Metered(StateMachine):
             self.refresh_from_db(fields=unwritten)
 
 
-def _move_expiry(stretch: Stretch, ends_by: datetime | None, now: datetime) -> None:
-    if ends_by != stretch.ends_by:
+def _move_expiry(interval: BillingInterval, ends_by: datetime | None, now: datetime) -> None:
+    if ends_by != interval.ends_by:
         # One that is moved into the past does not give back the time that has been used.
-        stretch.ends_by = ends_by and max(ends_by, stretch.end_as_of(now))
-        stretch.save(update_fields=["ends_by"])
+        interval.ends_by = ends_by and max(ends_by, interval.end_as_of(now))
+        interval.save(update_fields=["ends_by"])

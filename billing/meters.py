@@ -8,7 +8,7 @@ from django.conf import settings
 from billing import months
 
 PAUSED, SNAPSHOT, VOLUME = STORAGE = ("paused_gib_month", "snapshot_gib_month", "volume_gib_month")
-KINDS = ("session", "environment", "instance")
+COMPUTE_KINDS: list[str] = []  # Each kind of workload adds its name.
 GIB = 2**30
 PLACES = 18
 MICROSECOND = timedelta(microseconds=1)
@@ -19,7 +19,10 @@ def compute(tier: int, kind: str) -> str:
 
 
 def known() -> list[str]:
-    return [*(compute(tier + 1, kind) for tier in range(len(settings.TIERS)) for kind in KINDS), *STORAGE]
+    return [
+        *(compute(tier + 1, kind) for tier in range(len(settings.TIERS)) for kind in COMPUTE_KINDS),
+        *STORAGE,
+    ]
 
 
 def unit(meter: str) -> str:

@@ -111,7 +111,7 @@ class Invoice(StateMachine):
     def void(self) -> Columns:
         return {"due_at": None}
 
-    def summary(self) -> dict[str, Any]:
+    def event_data(self) -> dict[str, Any]:
         period = {"period_start": self.period_start, "period_end": self.period_end}
         owed = {
             "total": None if self.is_draft else money.written(self.total),
@@ -148,7 +148,7 @@ class Line(models.Model):
         return meters.unit(self.meter)
 
 
-class Stretch(models.Model):
+class BillingInterval(models.Model):
     """A time for which a state machine calls something billed, at one meter and size."""
 
     organization = models.ForeignKey(Organization, models.PROTECT, related_name="+", db_index=False)
@@ -166,6 +166,7 @@ class Stretch(models.Model):
     due_at = models.DateTimeField(null=True)
 
     class Meta:
+        db_table = "billing_stretch"
         constraints = [
             models.UniqueConstraint(fields=["subject"], condition=Q(ended_at=None), name="one_open_stretch")
         ]
@@ -187,8 +188,13 @@ class Usage(models.Model):
     It grows in place, and holds all that explains it, since it outlasts its subject and its stretch.
     """
 
-    stretch = models.ForeignKey(
-        Stretch, models.DO_NOTHING, related_name="+", db_index=False, db_constraint=False
+    interval = models.ForeignKey(
+        BillingInterval,
+        models.DO_NOTHING,
+        related_name="+",
+        db_column="stretch_id",
+        db_index=False,
+        db_constraint=False,
     )
     invoice = models.ForeignKey(Invoice, models.PROTECT, related_name="usage", db_index=False)
     organization = models.ForeignKey(Organization, models.PROTECT, related_name="+", db_index=False)
@@ -209,7 +215,7 @@ class Usage(models.Model):
         # None holds a column that grows, so that growing writes to no index.
         indexes = [
             models.Index(fields=["invoice", "id"], name="usage_by_invoice"),
-            models.Index(fields=["subject", "stretch"], name="usage_by_subject"),
+            models.Index(fields=["subject", "interval"], name="usage_by_subject"),
             models.Index(fields=["organization", "started_at"], name="usage_by_org"),
         ]
 

@@ -40,7 +40,9 @@ def add_examples() -> None:
     examples = {meter: Decimal(price) for meter, price in EXAMPLE_STORAGE.items()}
     for number, tier in enumerate(map(Tier._make, settings.TIERS), 1):
         price = Decimal(str(tier.cpu)) * EXAMPLE_CPU_S + tier.memory_mib * EXAMPLE_GIB_S / 1024
-        examples |= {meters.compute(number, kind): round(price, money.PLACES) for kind in meters.KINDS}
+        examples |= {
+            meters.compute(number, kind): round(price, money.PLACES) for kind in meters.COMPUTE_KINDS
+        }
     for meter in examples.keys() - set(Price.objects.values_list("meter", flat=True)):
         set_price(meter, examples[meter], actor=EXAMPLES)
 

@@ -6,7 +6,7 @@ A charge is a set of instants. Adding to a set twice, late or in another order g
 import random
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 from decimal import Decimal, localcontext
 from typing import NamedTuple
 
@@ -16,13 +16,17 @@ from django.utils import timezone
 
 from billing import caps, meters, months
 from billing.drafts import Drafts
-from billing.models import Stretch, Usage
+from billing.models import BillingInterval, Usage
 from billing.prices import Tariff
 from kimo.core import money
+from kimo.core.scheduling.deadlines import due_soon
 from projects.models import Organization, hold_organization
 
 COPIED = ("organization_id", "project_id", "subject", "name", "meter", "size_bytes")
 GROWING = ["started_at", "ended_at", "quantity"]
+# Storage is added up often while it is new and someone may be looking, and seldom after that.
+NEW_FOR, WHILE_NEW, LATER = timedelta(minutes=10), timedelta(seconds=5), timedelta(minutes=5)
+MAX_SETTLED_AT_ONCE = 2000
 
 
 class Sighting(NamedTuple):
@@ -37,7 +41,7 @@ class Sighting(NamedTuple):
 class Claim(NamedTuple):
     """A time to charge, as far as the stretch covers it and it has not been charged yet."""
 
-    stretch: Stretch
+    interval: BillingInterval
     since: datetime
     until: datetime
     node: str = ""
@@ -50,7 +54,7 @@ def confirm(node: str, sightings: Collection[Sighting]) -> None:
     by_pod: dict[tuple[str, int | None], list[Sighting]] = defaultdict(list)
     for each in sightings:
         by_pod[each.subject, each.generation].append(each)
-    touched = Stretch.objects.filter(
+    touched = BillingInterval.objects.filter(
         Q(ended_at=None) | Q(ended_at__gt=min(each.since for each in sightings)),
         subject__in={each.subject for each in sightings},
     )
@@ -60,43 +64,57 @@ def confirm(node: str, sightings: Collection[Sighting]) -> None:
         with transaction.atomic():
             organization = hold_organization(organization_id)
             claims = [
-                Claim(stretch, each.since, each.until, node)
-                for stretch in touched.filter(organization=organization)
-                for each in by_pod[stretch.subject, stretch.generation]
+                Claim(interval, each.since, each.until, node)
+                for interval in touched.filter(organization=organization)
+                for each in by_pod[interval.subject, interval.generation]
             ]
             _charge(organization, claims)
 
 
-def settle(organization: Organization, stretches: Collection[Stretch]) -> None:
+@transaction.atomic
+def settle_usage(organization_id: str, actor: str) -> None:
+    """Settle the organization's billing intervals that are due or claimed, and set when each is due again."""
+    organization, now = hold_organization(organization_id), timezone.now()
+    due = BillingInterval.objects.filter(organization=organization, due_at__lte=due_soon())
+    # One that a transition has locked stays due, and a transition never waits for more than this batch.
+    intervals = list(due.select_for_update(skip_locked=True, no_key=True)[:MAX_SETTLED_AT_ONCE])
+    settle(organization, intervals)
+    settled = BillingInterval.objects.filter(pk__in=[each.pk for each in intervals])
+    settled.filter(ended_at__isnull=False).update(due_at=None)
+    settled.filter(ended_at=None, started_at__gt=now - NEW_FOR).update(due_at=now + WHILE_NEW)
+    settled.filter(ended_at=None, started_at__lte=now - NEW_FOR).update(due_at=now + LATER)
+
+
+def settle(organization: Organization, intervals: Collection[BillingInterval]) -> None:
     """With it held. Storage is charged up to now, and a pod's charge is cut back to its stretch's end."""
     now = timezone.now()
-    starts = (each.started_at if each.generation is None else each.end_as_of(now) for each in stretches)
+    starts = (each.started_at if each.generation is None else each.end_as_of(now) for each in intervals)
     _charge(
-        organization, [Claim(each, since, now) for each, since in zip(stretches, starts, strict=True)], now
+        organization, [Claim(each, since, now) for each, since in zip(intervals, starts, strict=True)], now
     )
 
 
 def _charge(organization: Organization, claims: Sequence[Claim], now: datetime | None = None) -> None:
     if not claims:
         return
-    now, stretches = now or timezone.now(), {claim.stretch for claim in claims}
-    drafts, tariff = Drafts(organization), Tariff({each.meter for each in stretches})
-    subjects, earliest = {each.subject for each in stretches}, min(claim.since for claim in claims)
-    before = list(Usage.objects.filter(subject__in=subjects, stretch__in=stretches, ended_at__gte=earliest))
+    now, intervals = now or timezone.now(), {claim.interval for claim in claims}
+    drafts, tariff = Drafts(organization), Tariff({each.meter for each in intervals})
+    subjects, earliest = {each.subject for each in intervals}, min(claim.since for claim in claims)
+    before = list(Usage.objects.filter(subject__in=subjects, interval__in=intervals, ended_at__gte=earliest))
     rows: dict[int, list[Usage]] = defaultdict(list)
     for row in before:
-        rows[row.stretch_id].append(row)
+        rows[row.interval_id].append(row)
     spans, spent = {row.pk: (row.started_at, row.ended_at) for row in before}, _by_project_and_month(before)
 
-    for stretch, since, until, node in claims:
-        start, end = max(since, stretch.started_at), min(until, stretch.end_as_of(now))
-        copied = {name: getattr(stretch, name) for name in COPIED} | {"stretch": stretch, "node": node}
-        rows[stretch.pk] += [
+    for interval, since, until, node in claims:
+        start, end = max(since, interval.started_at), min(until, interval.end_as_of(now))
+        copied = {name: getattr(interval, name) for name in COPIED} | {"interval": interval, "node": node}
+        rows[interval.pk] += [
             Usage(**copied, invoice=drafts.taking(a), started_at=a, ended_at=b, unit_price=price)
-            for gap in _gaps(start, end, rows[stretch.pk])
-            for a, b, price in tariff.split(stretch.meter, *gap, also_at=drafts.start)
+            for gap in _gaps(start, end, rows[interval.pk])
+            for a, b, price in tariff.split(interval.meter, *gap, also_at=drafts.start)
         ]
-    after = [row for stretch in stretches for row in _tidied(rows[stretch.pk], stretch, drafts)]
+    after = [row for interval in intervals for row in _tidied(rows[interval.pk], interval, drafts)]
 
     changed = [row for row in after if spans.get(row.pk) != (row.started_at, row.ended_at)]
     for row in changed:
@@ -105,7 +123,7 @@ def _charge(organization: Organization, claims: Sequence[Claim], now: datetime |
     Usage.objects.bulk_create(changed, update_conflicts=True, unique_fields=["id"], update_fields=GROWING)
     if more := _difference(_by_project_and_month(after), spent):
         caps.add(organization, more)
-        at_work = {each.project_id for each in stretches if each.generation and not each.ended_at}
+        at_work = {each.project_id for each in intervals if each.generation and not each.ended_at}
         caps.review(organization, at_work=at_work)
 
 
@@ -118,13 +136,13 @@ def _gaps(start: datetime, end: datetime, rows: Iterable[Usage]) -> Iterator[tup
         yield start, end
 
 
-def _tidied(rows: Iterable[Usage], stretch: Stretch, drafts: Drafts) -> list[Usage]:
+def _tidied(rows: Iterable[Usage], interval: BillingInterval, drafts: Drafts) -> list[Usage]:
     """With neighbours joined, so that rows do not multiply as time passes."""
     kept: list[Usage] = []
     for row in sorted(rows, key=lambda row: row.started_at):
         is_open = row.invoice_id in drafts
-        if is_open and stretch.ended_at:  # A meter may have been heard while the arrow was being committed.
-            row.ended_at = min(row.ended_at, stretch.ended_at)
+        if is_open and interval.ended_at:  # A meter may have been heard while the arrow was being committed.
+            row.ended_at = min(row.ended_at, interval.ended_at)
         if row.ended_at <= row.started_at:
             continue
         if (

@@ -4,12 +4,12 @@ from django.dispatch import receiver
 
 from billing import caps, lifecycle
 from kimo.core.models import Change
-from kimo.core.signals import changed
+from kimo.core.signals import state_changed
 from projects.models import Project, hold_organization
 from projects.signals import spend_cap_set
 
 
-@receiver(changed, sender=Project)
+@receiver(state_changed, sender=Project)
 def take_in_project(instance: Project, change: Change, **_: Any) -> None:
     if change.source is None:
         lifecycle.open_books(instance.organization_id)

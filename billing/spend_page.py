@@ -16,6 +16,7 @@ from unfold.widgets import UnfoldAdminSelectWidget
 
 from billing import months, reports
 from billing.models import Invoice, Usage
+from kimo.console import sidebar
 from kimo.console.permissions import Who, scope_of
 from kimo.core import money
 from kimo.core.errors import TooLarge
@@ -124,3 +125,12 @@ def _round_up(number: Decimal) -> Decimal:
     return next(
         step for digit in (1, 2, 5, 10) if (step := Decimal(digit).scaleb(number.adjusted())) >= number
     )
+
+
+def _may_read_invoices(request: HttpRequest) -> bool:
+    return admin.site.get_model_admin(Invoice).has_view_permission(request)
+
+
+sidebar.pages.append(
+    sidebar.Page("Spend", "bar_chart", ("Billing", 10), "admin:spend", spend_page, _may_read_invoices)
+)

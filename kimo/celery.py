@@ -12,13 +12,22 @@ os.environ.setdefault("CELERY_SKIP_CHECKS", "1")  # They would load the whole AP
 
 app = Celery("kimo", task_cls="kimo.core.scheduling.queues:TracedTask")
 app.config_from_object("django.conf:settings", namespace="CELERY")
-app.autodiscover_tasks()
 app.set_default()  # Threads do not inherit the current app.
 
 log = logging.getLogger(__name__)
 
 
 class Scheduler(beat.Scheduler):
+    def setup_schedule(self) -> None:
+        """Schedule a reconcile for each controller that has an `every_s`."""
+        from kimo.core.scheduling import controllers, queues  # Django is set up by now.
+
+        for name, each in controllers.registry.items():
+            if each.every_s:
+                options = {"expires": 2 * each.every_s, "queue": queues.QUEUES[each.process]}
+                task = controllers.reconcile.name
+                self.add(name=name, task=task, args=[name], schedule=each.every_s, options=options)
+
     def adjust(self, n: float, drift: float = 0) -> float:
         """Celery wakes 10 ms early and spins until the moment, which each second is 1% of a core."""
         return n

@@ -49,7 +49,7 @@ def gateway() -> None:
 
 
 def worker() -> None:
-    _celery_worker("celery", threads=6)
+    _celery_worker("worker", threads=6)
 
 
 def courier() -> None:
@@ -58,7 +58,7 @@ def courier() -> None:
 
 
 def porter() -> None:
-    # Its `Slots` bound the work. This is enough for all that hold one or wait for one.
+    # Its concurrency limits bound the work. This is enough for all that hold one or wait for one.
     _celery_worker("porter", threads=100)
 
 
@@ -173,20 +173,22 @@ def _meter_setup() -> "Setup":
     return Setup(config.home().folder("meter"), link, billing.meter_interval_s())
 
 
-def _celery_worker(queue: str, *, threads: int) -> None:
+def _celery_worker(process: str, *, threads: int) -> None:
     from celery.signals import worker_init, worker_ready
 
     from kimo.celery import Pulse, app
     from kimo.core.scheduling import queues
 
     app.steps["consumer"].add(Pulse)
-    if queue != "courier":
+    if process != "courier":
         # Python can fail an import of packages that import each other if two threads begin it at once.
         worker_init.connect(lambda **_: _import_runtime(), weak=False)
-    pulse = threading.Thread(target=queues.keep_reporting, args=[queue], daemon=True)
+    pulse = threading.Thread(target=queues.keep_reporting, args=[process], daemon=True)
     worker_ready.connect(lambda **_: pulse.start(), weak=False)
     alone = ("--without-gossip", "--without-mingle", "--without-heartbeat")
-    _celery("worker", f"--queues={queue}", "--pool=threads", f"--concurrency={threads}", *alone)
+    _celery(
+        "worker", f"--queues={queues.QUEUES[process]}", "--pool=threads", f"--concurrency={threads}", *alone
+    )
 
 
 def _import_runtime() -> None:

@@ -36,6 +36,7 @@ NODE_SOCKET = HOME.node_socket
 DISK = config.disk()
 DEFAULT_IMAGE, HELPER_IMAGE, GUEST_IMAGE, BUILD_IMAGE = builds.images(RUNTIME)
 FORCE_DELETE_AFTER_S = config.seconds("KIMO_FORCE_DELETE_AFTER_S", "120")
+SWEEP_S = config.seconds("KIMO_SWEEP_S", "60")
 START_DEADLINE_S = config.seconds("KIMO_START_DEADLINE_S", "5m")
 
 REGISTRY = builds.registry()
@@ -105,26 +106,6 @@ CELERY_TASK_PUBLISH_RETRY = False
 CELERY_WORKER_ENABLE_REMOTE_CONTROL = False
 # With a limit, a pool of threads stalls for seconds whenever it has been reached.
 CELERY_WORKER_PREFETCH_MULTIPLIER = 0
-CELERY_IMPORTS = ["kimo.core.mail", "kimo.ops.retention"]
-# What waits for strangers' servers has a queue and a process of its own, so that it delays no start.
-_COURIER = ("projects.webhooks", "billing.payments", "kimo.core.mail")
-# So has what moves gigabytes, or adds up a million rows.
-_PORTER = [f"environments.{app}" for app in ("snapshots", "builds", "sandboxes", "workspaces")]
-_PORTER += ["billing.tasks", "kimo.ops.retention"]
-CELERY_TASK_ROUTES = {f"{name}.*": {"queue": "courier"} for name in _COURIER}
-CELERY_TASK_ROUTES |= {f"{name}.*": {"queue": "porter"} for name in _PORTER}
-CELERY_BEAT_SCHEDULE = {
-    name: {"task": task, "schedule": every_s, "options": {"expires": 2 * every_s}}
-    for name, task, every_s in [
-        ("tick", "environments.controller.tasks.tick", 1.0),
-        ("sweep", "environments.controller.tasks.sweep", config.seconds("KIMO_SWEEP_S", "60")),
-        ("books", "billing.tasks.keep_books", 5.0),
-        ("retention", "kimo.ops.retention.forget_old", 3600.0),
-        ("mail", "kimo.core.mail.send_due", 60.0),
-        # The local node measures its own pods.
-        *[("disks", "environments.kinds.sandboxes.tasks.measure_workspaces", 5.0)] * (RUNTIME != "local"),
-    ]
-}
 
 INSTALLED_APPS = [
     "unfold.apps.BasicAppConfig",
@@ -144,6 +125,7 @@ INSTALLED_APPS = [
     "billing",
     "billing.payments",
     "environments.catalog",
+    "environments.controller",
     "environments.workloads",
     "environments.nodes",
     "environments.snapshots",

@@ -7,14 +7,12 @@ from billing import api as billing
 from billing.payments import api as payments
 from environments.catalog.api import Contexts
 from environments.compat.e2b.inside import signed_address
-from environments.kinds.challenges.api import Flags, Instances
-from environments.kinds.sandboxes.api import Sessions
-from environments.kinds.workspaces.api import Environments
 from environments.nodes.api import Meters, Nodes
 from environments.pools.api import PooledTemplates
 from environments.runs.api.runs import Runs
 from environments.snapshots.api import Snapshots
 from environments.volumes.api import Volumes
+from environments.workloads import kinds
 from environments.workloads.api import Pods
 from kimo.core.api.errors import no_such_route
 from kimo.core.api.routing import Router
@@ -31,9 +29,6 @@ router.register("members", tenants.Members, "member")
 router.register("keys", tenants.Keys, "key")
 router.register("projects", tenants.Projects, "project")
 router.register("templates", PooledTemplates, "template")
-router.register("environments", Environments, "environment")
-router.register("instances", Instances, "instance")
-router.register("sessions", Sessions, "session")
 router.register("runs", Runs, "run")
 router.register("snapshots", Snapshots, "snapshot")
 router.register("volumes", Volumes, "volume")
@@ -50,8 +45,8 @@ router.register("charges", payments.Charges, "charge")
 
 api = [
     *router.urls,
+    *(path("", include(kind.urls)) for kind in kinds.registry.values() if kind.urls),
     re_path(r"^me/?$", tenants.Me.as_view({"get": "retrieve"}, basename="me")),
-    re_path(r"^flags:check/?$", Flags.as_view({"post": "check"}, basename="flag")),
     re_path(r"^contexts/?$", Contexts.as_view({"put": "upload"}, basename="context")),
     re_path(r"^meter/?$", Meters.as_view({"post": "report"})),
     re_path(r"^balance/?$", billing.Balance.as_view({"get": "retrieve"}, basename="balance")),

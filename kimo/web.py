@@ -16,10 +16,10 @@ LAST_LOOK_S = 1
 
 class Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        from kimo.core.api.waiting import doorbells  # Django is set up by now.
+        from kimo.core.scheduling.notifications import notifier  # Django is set up by now.
 
         left_s = self.config.timeout_lame_duck + (self.config.timeout_graceful_shutdown or 0)
-        asyncio.get_running_loop().call_later(left_s - LAST_LOOK_S, doorbells.close)
+        asyncio.get_running_loop().call_later(left_s - LAST_LOOK_S, notifier.close)
         await super().shutdown(sockets)
 
 

@@ -54,7 +54,7 @@ class ProjectSettings(forms.Settings):
 
 @admin.register(Project)
 class ProjectAdmin(CappedAdmin, StateMachineAdmin):
-    icon = "folder"
+    icon, sidebar = "folder", ("Tenants", 20)
     about = "A project groups workloads, and can have limits and a spend cap of its own."
     creation, created_by = NewProject, Who.MEMBER
     list_display = ["name", "organization", "state_label", "cap", "created_at"]
@@ -120,7 +120,7 @@ class Quota(forms.Settings):
 
 @admin.register(Organization)
 class OrganizationAdmin(CappedAdmin):
-    icon = "apartment"
+    icon, sidebar = "apartment", ("Tenants", 10)
     about = "An organization owns members, keys, templates and projects, and gets one invoice a month."
     creation, organization_column = NewOrganization, "pk"
     list_display = ["name", "id", "max_sessions", "cap", "created_at"]
@@ -170,7 +170,7 @@ class NewMember(forms.Creation):
 
 @admin.register(Member)
 class MemberAdmin(ConsoleAdmin):
-    icon = "group"
+    icon, sidebar = "group", ("Tenants", 30)
     about = (
         "A member works with all of the organization's projects. An owner also manages its people and keys."
     )
@@ -251,7 +251,7 @@ class RevokedFilter(admin.SimpleListFilter):
 
 @admin.register(ApiKey)
 class ApiKeyAdmin(ConsoleAdmin):
-    icon = "key"
+    icon, sidebar = "key", ("Tenants", 40)
     about = "A key lets a program, an SDK or the kimo command work in the organization."
     creation = NewKey
     seen_by = created_by = Who.OWNER
@@ -290,7 +290,7 @@ admin.site.unregister([User, Group])
 
 @admin.register(User)
 class UserAdmin(auth_admin.UserAdmin, ScopedAdmin):
-    icon = "person"
+    icon, sidebar = "person", ("Staff", 30)
     form = unfold_forms.UserChangeForm
     add_form = unfold_forms.UserCreationForm
     change_password_form = unfold_forms.AdminPasswordChangeForm
@@ -314,6 +314,6 @@ class AreaFilter(admin.SimpleListFilter):
 
 @admin.register(Group)
 class GroupAdmin(auth_admin.GroupAdmin, ScopedAdmin):
-    icon = "badge"
+    icon, sidebar = "badge", ("Staff", 40)
     about = "A group gives several of the staff the same permissions."
     list_filter = [AreaFilter]

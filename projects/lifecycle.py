@@ -9,7 +9,7 @@ from django.db.models import QuerySet
 from django.utils import timezone
 
 from kimo.core import crypto
-from kimo.core.db.connections import refusing_duplicates
+from kimo.core.db.connections import translate_unique_violations
 from kimo.core.errors import Invalid
 from kimo.core.scheduling import notifications
 from projects import passwords, signals
@@ -40,9 +40,11 @@ def update_organization(organization: Organization, *, actor: str, **settings: A
 def create_project(
     organization: Organization, name: str, *, actor: str, template: str = "", **limits: Any
 ) -> Project:
-    with refusing_duplicates(NAME_TAKEN):
+    with translate_unique_violations(NAME_TAKEN):
         hold_organization(organization.pk)
-        project = Project(organization=organization, name=name, **limits).begin(reason="Created", actor=actor)
+        project = Project(organization=organization, name=name, **limits).save_new(
+            reason="Created", actor=actor
+        )
         project.refresh_from_db()  # It may be over a cap from the start.
         if template:
             signals.template_requested.send(Project, project=project, template=template, actor=actor)
@@ -52,9 +54,9 @@ def create_project(
 def update_project(project: Project, *, actor: str, **settings: Any) -> None:
     if project.name == DEFAULT_PROJECT != settings.get("name", DEFAULT_PROJECT):
         raise Invalid.field("name", "The default project keeps its name.")
-    with refusing_duplicates(NAME_TAKEN):
+    with translate_unique_violations(NAME_TAKEN):
         hold_organization(project.organization_id)
-        project.insist(lambda: not settings or project.amend(**settings))
+        project.retry_on_conflict(lambda: not settings or project.update_if_current(**settings))
         if "spend_cap" in settings:
             signals.spend_cap_set.send(Project, organization_id=project.organization_id, actor=actor)
             project.refresh_from_db()
@@ -68,7 +70,9 @@ def update_project(project: Project, *, actor: str, **settings: Any) -> None:
 
 def disable_project(project: Project, *, actor: str, reason: str = "") -> None:
     reason = reason or "Disabled by staff"
-    project.insist(lambda: not project.enabled or project.move(Project.disable, reason=reason, actor=actor))
+    project.retry_on_conflict(
+        lambda: not project.enabled or project.transition_to(Project.disable, reason=reason, actor=actor)
+    )
     announce_halt(project, actor=actor)
 
 
@@ -78,7 +82,9 @@ def announce_halt(project: Project, *, actor: str) -> None:
 
 def enable_project(project: Project, *, actor: str, reason: str = "") -> None:
     reason = reason or "Enabled by staff"
-    project.insist(lambda: project.enabled or project.move(Project.enable, reason=reason, actor=actor))
+    project.retry_on_conflict(
+        lambda: project.enabled or project.transition_to(Project.enable, reason=reason, actor=actor)
+    )
 
 
 def create_key(key: ApiKey, secret: str = "") -> str:
@@ -100,11 +106,13 @@ def revoke_keys(keys: QuerySet[ApiKey]) -> None:
     ids = list(keys.filter(revoked_at=None).values_list("pk", flat=True))
     ApiKey.objects.filter(pk__in=ids, revoked_at=None).update(revoked_at=timezone.now())
     for key_id in ids:
-        notifications.announce(f"key:{key_id}")
+        notifications.publish_change(f"key:{key_id}")
 
 
 def add_member(organization: Organization, email: str, role: str) -> Member:
-    with refusing_duplicates({"member_once": Invalid.field("email", "This person is a member already.")}):
+    with translate_unique_violations(
+        {"member_once": Invalid.field("email", "This person is a member already.")}
+    ):
         email = email.lower()
         user, _ = User.objects.get_or_create(username=email, defaults={"email": email, "password": "!"})
         member = Member.objects.create(organization=organization, user=user, role=role)
@@ -127,7 +135,7 @@ def remove_member(member: Member) -> None:
     leaving = Member.objects.select_for_update().filter(pk=member.pk)
     revoke_keys(ApiKey.objects.filter(member__in=list(leaving)))
     leaving.delete()
-    notifications.announce(f"user:{member}")
+    notifications.publish_change(f"user:{member}")
 
 
 def _announce_quota(organization_id: str, actor: str) -> None:

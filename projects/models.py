@@ -51,7 +51,7 @@ class Halt(StrEnum):
 
 class Organization(Resource):
     id_prefix = "org"
-    notices = SPEND_NOTICES
+    extra_events = SPEND_NOTICES
 
     name = models.CharField(max_length=100)
     max_sessions = models.PositiveIntegerField(null=True, blank=True)
@@ -98,7 +98,7 @@ class Project(StateMachine):
         DISABLED = "disabled"
 
     id_prefix = "prj"
-    notices = SPEND_NOTICES
+    extra_events = SPEND_NOTICES
 
     organization = models.ForeignKey(Organization, models.PROTECT, related_name="projects")
     name = models.CharField(max_length=100)
@@ -126,7 +126,7 @@ class Project(StateMachine):
     @transition(state, source=State.DISABLED, target=State.ENABLED)
     def enable(self) -> None: ...
 
-    def summary(self) -> dict[str, Any]:
+    def event_data(self) -> dict[str, Any]:
         return {
             "organization": self.organization_id,
             "project": self.pk,

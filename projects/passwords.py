@@ -57,4 +57,6 @@ def _post(user: User, letter: str, subject: str, context: dict[str, Any]) -> Non
         return
     with suppress(throttle.Throttled):
         throttle.take([throttle.Limit(f"mail/{letter}/{user.pk}", MOST_MAILS_AN_HOUR, timedelta(hours=1))])
-        mail.post([user.email], subject, render_to_string(f"email/{letter}.txt", {**context, "user": user}))
+        mail.queue_mail(
+            [user.email], subject, render_to_string(f"email/{letter}.txt", {**context, "user": user})
+        )

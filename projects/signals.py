@@ -2,14 +2,14 @@
 
 from django.dispatch import Signal
 
-from kimo.core.signals import Nudge
+from kimo.core.signals import BestEffortSignal
 
 # With `project` and `actor`, after the commit. A receiver may never run, so a sweep must finish its work.
-project_halted = Nudge()
-closing_time_moved = Nudge()
+project_halted = BestEffortSignal()
+closing_time_moved = BestEffortSignal()
 
 # With `organization_id` and `actor`, after the commit, when its `max_sessions` or a project's has been set.
-quota_changed = Nudge()
+quota_changed = BestEffortSignal()
 
 # With `organization_id` and `actor`, inside the transaction that has set its `spend_cap` or a project's.
 spend_cap_set = Signal()

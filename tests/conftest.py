@@ -12,11 +12,11 @@ from django.db.models.signals import post_migrate
 from django.test import TransactionTestCase
 from playwright.sync_api import sync_playwright
 
-from environments.controller import tasks
 from environments.kinds.workspaces import timers
 from environments.runtime import current
 from kimo.core import redis
 from kimo.core.child_processes import Ledger
+from kimo.core.scheduling import controllers
 from kimo.stack import servers
 from kimo.stack.home import Home
 from kimo.stack.supervisor import Supervisor
@@ -296,8 +296,8 @@ def page():
 
 @pytest.fixture
 def sweep(monkeypatch):
-    monkeypatch.setattr(tasks, "enqueue", lambda task, *args: task(*args))
-    return tasks.sweep
+    monkeypatch.setattr("environments.controller.sweep.enqueue_reconcile", controllers.reconcile_or_enqueue)
+    return lambda: controllers.reconcile("sweep")
 
 
 @pytest.fixture

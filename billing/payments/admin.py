@@ -13,7 +13,7 @@ from projects.access import Scope
 
 @admin.register(Charge)
 class ChargeAdmin(StateMachineAdmin):
-    icon = "credit_card"
+    icon, sidebar = "credit_card", ("Billing", 40)
     about = "A charge is one attempt to collect an invoice from the organization's saved card."
     seen_by, organization_column = Who.OWNER, "invoice__organization"
     list_display = ["id", "invoice", "state_label", "reason", "payment_intent", "created_at"]
@@ -29,7 +29,7 @@ class ChargeAdmin(StateMachineAdmin):
     @Action(
         "Abandon",
         "Kimo stops following it. See in Stripe whether it has taken money, and cancel it there if not.",
-        when=lambda charge: charge.passing,
+        when=lambda charge: charge.is_transitional,
         form=forms.RequiredReasonForm,
         danger=True,
     )

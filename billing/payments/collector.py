@@ -11,6 +11,10 @@ from kimo.core.errors import KimoError
 ACTOR = "stripe"
 
 
+def reconcile(charge_id: str, actor: str) -> None:
+    collect(Charge.objects.select_related("invoice").get(pk=charge_id))
+
+
 def collect(charge: Charge) -> None:
     """Once there is an intent, only its status ends the charge. Anything else could let a second begin."""
     try:
@@ -22,14 +26,14 @@ def collect(charge: Charge) -> None:
             _fail(charge, trouble.message, is_too_small=isinstance(trouble, provider.TooSmall))
         else:
             has_faltered = isinstance(trouble, provider.Faltered)
-            charge.amend(reason=trouble.message.rstrip("."), round=charge.round + has_faltered)
+            charge.update_if_current(reason=trouble.message.rstrip("."), round=charge.round + has_faltered)
 
 
 def _create_intent(charge: Charge) -> bool:
     """False if the charge has been called off meanwhile. Then the intent is never confirmed."""
     smallest_units = int(charge.invoice.total.scaleb(money.places(charge.invoice.currency)))
     intent_id = provider.create_intent(charge, smallest_units)
-    return charge.amend(payment_intent=intent_id, reason="Stripe has been asked")
+    return charge.update_if_current(payment_intent=intent_id, reason="Stripe has been asked")
 
 
 def _follow_intent(charge: Charge) -> None:
@@ -50,22 +54,22 @@ def _follow_intent(charge: Charge) -> None:
     elif intent.status in ("requires_payment_method", "canceled"):
         _fail(charge, intent.problem or refusal or "It was cancelled at Stripe")
     else:
-        charge.amend(reason=f"Stripe says: {intent.status}")
+        charge.update_if_current(reason=f"Stripe says: {intent.status}")
 
 
 def _succeed(charge: Charge) -> None:
     with invoices.holding(charge.invoice):
-        if charge.move(Charge.succeed, reason="The card has been charged", actor=ACTOR):
+        if charge.transition_to(Charge.succeed, reason="The card has been charged", actor=ACTOR):
             invoices.pay(charge.invoice, reason=f"Paid by card, {charge.payment_intent}", actor=ACTOR)
 
 
 def _fail(charge: Charge, reason: str, *, is_too_small: bool = False) -> None:
     with invoices.holding(invoice := charge.invoice) as organization:
-        if not charge.move(Charge.fail, reason=reason.rstrip("."), actor=ACTOR):
+        if not charge.transition_to(Charge.fail, reason=reason.rstrip("."), actor=ACTOR):
             return
         cards = Customer.objects.filter(organization=organization)
         if is_too_small:  # Its customer cannot pay it, so it waits for staff and is never past due.
-            invoice.amend(due_at=None)
+            invoice.update_if_current(due_at=None)
         elif cards.exclude(payment_method__in=["", charge.payment_method]).exists():
             lifecycle.charge_if_possible(invoice, actor=ACTOR)  # Another card has been saved meanwhile.
         else:

@@ -7,10 +7,9 @@ from django.utils import timezone
 
 from billing.lifecycle import holding
 from billing.models import Invoice
-from billing.payments import tasks
 from billing.payments.models import Charge, Customer
 from kimo.core.errors import InvalidTransition
-from kimo.core.scheduling.tasks import enqueue
+from kimo.core.scheduling.controllers import enqueue_reconcile
 
 State = Charge.State
 
@@ -38,8 +37,8 @@ def charge(invoice: Invoice, *, actor: str) -> Charge:
             raise InvalidTransition("This invoice is being charged already.")
         made = Charge(
             invoice=invoice, stripe_customer=customer.stripe_id, payment_method=customer.payment_method
-        ).begin(reason="Queued", actor=actor)
-        enqueue(tasks.collect, made.pk)
+        ).save_new(reason="Queued", actor=actor)
+        enqueue_reconcile("charge", made.pk)
     return made
 
 
@@ -51,7 +50,7 @@ def charge_if_possible(invoice: Invoice, *, actor: str) -> None:
 def call_off(invoice: Invoice, *, actor: str) -> None:
     """In the transaction that settles it in another way, which this undoes if money may be on its way."""
     for pending in invoice.charges.filter(state=State.PENDING):
-        if pending.payment_intent or not pending.move(
+        if pending.payment_intent or not pending.transition_to(
             Charge.fail, reason=f"Its invoice is {invoice.state}", actor=actor
         ):
             raise InvalidTransition(
@@ -62,11 +61,11 @@ def call_off(invoice: Invoice, *, actor: str) -> None:
 def abandon(pending: Charge, *, actor: str, reason: str) -> None:
     """For staff who have seen at Stripe what Kimo cannot."""
     with holding(pending.invoice):
-        pending.insist(lambda: pending.move(Charge.fail, reason=reason, actor=actor))
+        pending.retry_on_conflict(lambda: pending.transition_to(Charge.fail, reason=reason, actor=actor))
 
 
 def hurry(payment_intent: str) -> None:
     """Stripe has news of it. What that is, the collector asks Stripe itself."""
     for pending in Charge.objects.filter(payment_intent=payment_intent, state=State.PENDING):
-        pending.amend(due_at=timezone.now())
-        enqueue(tasks.collect, pending.pk)
+        pending.update_if_current(due_at=timezone.now())
+        enqueue_reconcile("charge", pending.pk)

@@ -34,7 +34,7 @@ class Charge(StateMachine):
         FAILED = "failed"
 
     id_prefix = "chg"
-    passing_states = (State.PENDING,)
+    transitional_states = (State.PENDING,)
 
     invoice = models.ForeignKey(Invoice, models.PROTECT, related_name="charges")
     state = FSMField(choices=State, default=State.PENDING, editable=False)
@@ -63,9 +63,9 @@ class Charge(StateMachine):
     def fail(self) -> Columns:
         return {"due_at": None}
 
-    def fence(self) -> Q:
-        return super().fence() & Q(payment_intent=self.payment_intent)
+    def precondition(self) -> Q:
+        return super().precondition() & Q(payment_intent=self.payment_intent)
 
-    def summary(self) -> dict[str, Any]:
+    def event_data(self) -> dict[str, Any]:
         owed = {"amount": money.written(self.invoice.total), "currency": self.invoice.currency}
         return {"organization": self.invoice.organization_id, "invoice": self.invoice_id, **owed}

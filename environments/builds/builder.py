@@ -15,7 +15,7 @@ from environments.builds.outcomes import Done, Failed, with_images
 from environments.catalog import contexts, registries
 from environments.catalog.models import BUILT, Image, Template
 from environments.catalog.pods import IDLE
-from environments.guest import kit
+from environments.guest import bundle
 from environments.guest.client import Guest, Location
 from environments.runtime import layouts, seeds
 from environments.runtime.spec import (
@@ -40,7 +40,7 @@ def build(template: Template) -> Done:
     with tools.bench(template) as bench:
         asyncio.run(_fetch(bench, guest, archive := bench.folder / "image.tar"))
         layouts.unpack(archive, bench.folder / "image")
-        layouts.check(bench.folder / "image", bench.carry_on)
+        layouts.check(bench.folder / "image", bench.check_lease)
         pinned = (
             skopeo.push(bench, "image") if settings.REGISTRY else _store(template, bench.folder / "image")
         )
@@ -51,7 +51,7 @@ def build(template: Template) -> Done:
 
 
 def spec(template: Template) -> PodSpec:
-    return kit.equip_alone(
+    return bundle.equip_alone(
         PodSpec(
             ref=workshop.ref(template, BUILDER),
             image=settings.BUILD_IMAGE,
@@ -100,7 +100,7 @@ def _send_sources(template: Template, guest: Guest) -> None:
         "registries.conf": [_registries_conf().encode()],
         "context.tar": context,
     }
-    template.carry_on()
+    template.check_lease()
     for name, content in sources.items():
         asyncio.run(guest.put_file(Location("WORKSPACE", name), _streamed(content), None))
 
@@ -134,7 +134,7 @@ async def _fetch(bench: tools.Bench, guest: Guest, archive: Path) -> None:
     async with aclosing(guest.get_file(Location("WORKSPACE", "image.tar"), "", 1)) as parts:
         with archive.open("wb") as file:
             async for part in parts:
-                bench.carry_on()
+                bench.check_lease()
                 if isinstance(part, bytes):
                     file.write(part)
                 elif part.entry.size > layouts.MAX_BYTES:

@@ -49,7 +49,7 @@ def list_packages(template: Template) -> Done:
                 shutil.copytree(layout, bench.folder / "image")
             else:
                 skopeo.read(bench, "copy", f"docker://{image.pinned}", "oci:image", given=image.given)
-            layouts.check(bench.folder / "image", bench.carry_on)
+            layouts.check(bench.folder / "image", bench.check_lease)
             sbom = bench.run(*SYFT, f"--source-name={image.pinned}", env=SYFT_SETTINGS)
             objects.put(key := f"sboms/v1/{template.pk}/{number}.cdx.json", sbom)
             images.append(replace(image, sbom=key))

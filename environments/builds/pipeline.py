@@ -38,22 +38,33 @@ UNDROPPED_STATES = (Snapshot.State.CREATING, Snapshot.State.UPLOADING, Snapshot.
 State = Template.State
 
 
-def reconcile(template: Template) -> None:
-    """With its lease held."""
+def reconcile(template_id: str, actor: str) -> None:
+    """Advance the template's build, unless another porter has its lease."""
+    if not (template := Template.objects.filter(pk=template_id).first()):
+        _dismiss_others(workshop.pods_of(template_id), None)
+    elif template.take_lease():
+        with template.renewing_lease():
+            _advance(template)
+
+
+def _advance(template: Template) -> None:
+    """Take as many steps as need no waiting, and clean up after the last. Hold the template's lease."""
     try:
-        while template.passing and (step := template.next_step):
+        while template.is_transitional and (step := template.next_step):
             _take(template, step)
-        if template.passing:
+        if template.is_transitional:
             lifecycle.finish(template, actor=ACTOR)
     except Waiting as delay:
         if (reason := f"The step {step and step.name} is under way. {delay}") != template.reason:
-            template.amend(reason=reason)
+            template.update_if_current(reason=reason)
         deadlines.reschedule(template, is_settled=False, after=NEXT_LOOK)
         return
     except Failed as failure:
         with transaction.atomic():
             logs.say(template, reason := f"{step and step.name} failed: {failure}")
-            template.move(Template.fail, reason=f"The step {reason}", actor=ACTOR, cause=str(failure))
+            template.transition_to(
+                Template.fail, reason=f"The step {reason}", actor=ACTOR, cause=str(failure)
+            )
     spool.remove(template.pk)
     if template.state == State.FAILED:
         shutil.rmtree(registries.stored_layout(template), ignore_errors=True)
@@ -90,7 +101,7 @@ def _record(template: Template, step: Step, done: Done, line: str) -> None:
         for each in template.steps
     ]
     logs.say(template, line)
-    template.amend_leased(
+    template.update_or_raise(
         stored_steps=msgspec.to_builtins(steps), progress={}, reason=f"The step {line}", **done.columns
     )
 
@@ -98,7 +109,7 @@ def _record(template: Template, step: Step, done: Done, line: str) -> None:
 def _dismiss_others(pods: Sequence[Pod], role: str | None) -> None:
     for pod in pods:
         if pod.ref.role != role:
-            pod_actions.dismiss(pod)
+            pod_actions.delete_and_release(pod)
 
 
 def _drop_unused_snapshots(template: Template) -> bool:
@@ -106,6 +117,6 @@ def _drop_unused_snapshots(template: Template) -> bool:
     kept = template.starting_snapshot_id if template.state != State.FAILED else ""
     unused = Snapshot.objects.filter(source_id=template.pk).exclude(pk=kept)
     for snapshot in unused.filter(state=Snapshot.State.READY):
-        snapshot.move(Snapshot.delete_data, reason="Its template has no use for it", actor=ACTOR)
-        snapshots.hurry(snapshot.pk)
+        snapshot.transition_to(Snapshot.delete_data, reason="Its template has no use for it", actor=ACTOR)
+        snapshots.enqueue_reconcile(snapshot.pk)
     return not unused.filter(state__in=UNDROPPED_STATES).exists()

@@ -2,20 +2,19 @@ from typing import Any
 
 from django.dispatch import receiver
 
-from environments.builds import tasks
 from environments.catalog.models import Template
 from environments.snapshots.models import Snapshot
-from kimo.core.scheduling.tasks import enqueue
-from kimo.core.signals import changed
+from kimo.core.scheduling.controllers import enqueue_reconcile
+from kimo.core.signals import state_changed
 
 
-@receiver(changed, sender=Template)
+@receiver(state_changed, sender=Template)
 def hurry_build(instance: Template, **_: Any) -> None:
     if instance.due_at:
-        enqueue(tasks.advance, instance.pk)
+        enqueue_reconcile(Template.kind, instance.pk)
 
 
-@receiver(changed, sender=Snapshot)
+@receiver(state_changed, sender=Snapshot)
 def follow_starting_snapshot(instance: Snapshot, **_: Any) -> None:
-    if instance.project_id is None and not instance.passing:
-        enqueue(tasks.advance, instance.template_id)
+    if instance.project_id is None and not instance.is_transitional:
+        enqueue_reconcile(Template.kind, instance.template_id)

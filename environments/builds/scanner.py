@@ -31,7 +31,7 @@ def scan(template: Template) -> Done:
             )
     findings.sort(key=lambda each: (not each.blocks, SEVERITIES.index(each.severity), each.package))
     with transaction.atomic():
-        template.hold_row()
+        template.lock_or_raise()
         template.findings.all().delete()
         Finding.objects.bulk_create(findings[:MOST_FINDINGS])
     if blocking := [str(each) for each in findings if each.blocks]:

@@ -14,13 +14,14 @@ from environments.catalog.models import Template
 from environments.guest.link import plain
 from environments.runtime import layouts
 from kimo.core.db.connections import release_connection
-from kimo.core.scheduling.leases import LeaseLost, Slots
+from kimo.core.scheduling.concurrency import ConcurrencyLimit
+from kimo.core.scheduling.leases import LeaseLost
 from kimo.core.storage import spool
 
 INHERITED = ("PATH", "SSL_CERT_FILE", "SSL_CERT_DIR", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
 MAX_ANSWER_BYTES = 64 * 2**20
 
-benches = Slots(2, each=1)
+benches = ConcurrencyLimit(2, each=1)
 
 
 @dataclass(frozen=True)
@@ -65,9 +66,9 @@ class Bench:
         """Of the last tool that ran."""
         return (self.folder / "stderr").read_text(errors="replace")
 
-    def carry_on(self) -> None:
+    def check_lease(self) -> None:
         """Long work calls this often. It makes no query."""
-        if self.template.is_lost:
+        if self.template.is_lease_lost:
             raise LeaseLost
         if deadline.has_passed(self.template):
             raise Failed(deadline.complaint())
@@ -76,12 +77,12 @@ class Bench:
     def _wait(self, process: subprocess.Popen[bytes]) -> None:
         release_connection()
         while process.poll() is None:
-            self.carry_on()
+            self.check_lease()
             with suppress(subprocess.TimeoutExpired):
                 process.wait(0.5)
 
 
 @contextmanager
 def bench(template: Template) -> Iterator[Bench]:
-    with benches.one(template.organization_id), spool.scratch(template.pk) as folder:
+    with benches.acquire(template.organization_id), spool.scratch(template.pk) as folder:
         yield Bench(template, folder)

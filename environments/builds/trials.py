@@ -10,7 +10,7 @@ from environments.builds.outcomes import Done, Failed, Waiting, with_images
 from environments.catalog.models import BUILT, Template
 from environments.catalog.pods import IDLE, pod_spec
 from environments.controller import guests
-from environments.guest import kit
+from environments.guest import bundle
 from environments.pools.recipes import recipes
 from environments.runtime import current
 from environments.runtime.pod import Pod
@@ -58,7 +58,7 @@ def _begin_snapshot(template: Template, origin: str, reason: str) -> None:
 
 def _await_snapshot(template: Template) -> Done:
     snapshot = Snapshot.objects.get(pk=template.progress["snapshot"])
-    if snapshot.passing:
+    if snapshot.is_transitional:
         raise Waiting("Its starting snapshot is being made")
     if snapshot.state != Snapshot.State.READY:
         raise Failed(f"Its starting snapshot cannot be made. {snapshot.reason}")
@@ -120,4 +120,4 @@ def _setup_spec(template: Template) -> PodSpec:
     spec = pod_spec(template, workshop.ref(template, SETUP_ROLE), None, {}, None)
     networks = (*settings.BUILD_NETWORKS, *(spec.egress if isinstance(spec.egress, tuple) else ()))
     idle = replace(spec, command=IDLE, ports=(), probe=None, services=(), restart=False, grace_s=1)
-    return kit.equip(replace(idle, egress=True, further_egress=networks))
+    return bundle.equip(replace(idle, egress=True, further_egress=networks))

@@ -37,7 +37,7 @@ def pods_of(template_id: str) -> Sequence[Pod]:
 
 
 def note(template: Template, **progress: Any) -> None:
-    template.amend_leased(progress=template.progress | progress)
+    template.update_or_raise(progress=template.progress | progress)
 
 
 def keep_last_words(template: Template, pod: Pod) -> str:
@@ -60,7 +60,7 @@ def running_pod(template: Template, spec: PodSpec) -> Pod:
     if (pod.hopeless or has_crashed) and not pod.terminating_since:
         raise Failed(pod.explain() + _last_line(keep_last_words(template, pod)))
     if pod.gone:
-        pod_actions.remove(pod)
+        pod_actions.delete(pod)
         raise Waiting(pod.explain())
     if pod.ip:
         pod_addresses.take_address(pod)
@@ -108,13 +108,13 @@ def _create(template: Template, spec: PodSpec) -> None:
             raise Failed(f"Its pod was lost {lost} times")
         with transaction.atomic():
             logs.say(template, "Its pod was lost, so this step begins again")
-            template.amend(progress={"lost": lost})
+            template.update_if_current(progress={"lost": lost})
     current.workloads().create(spec)
 
 
 def _follow(template: Template, guest: Guest) -> Ending:
     for _ in range(READS_PER_LOOK):
-        template.carry_on()
+        template.check_lease()
         progress = asyncio.run(guest.read("step", template.progress["offsets"], LINGER_S, LINGER_S))
         if data := progress.stdout.data:
             text = data[-LAST_CHARACTERS:].decode(errors="replace").replace("\0", "")

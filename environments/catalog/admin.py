@@ -52,7 +52,7 @@ class NewTemplate(forms.Creation):
 
 @admin.register(Template)
 class TemplateAdmin(StateMachineAdmin):
-    icon = "description"
+    icon, sidebar = "description", ("Workloads", 70)
     about = "A template says what a workload runs. One catalog serves environments, instances and sessions."
     creation = NewTemplate
     seen_by = created_by = Who.MEMBER

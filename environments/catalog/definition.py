@@ -14,6 +14,10 @@ from msgspec import Struct
 FORMAT = 1
 
 
+POOLED_KINDS: list[str] = []
+"""The values of `pool_for`. Each kind of workload that can be pooled adds its own."""
+
+
 class Port(Struct, frozen=True):
     name: str
     port: int

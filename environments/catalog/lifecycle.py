@@ -11,7 +11,7 @@ from environments.catalog.definition import Definition
 from environments.catalog.models import Template
 from kimo.core import crypto
 from kimo.core.errors import Invalid, InvalidTransition, QuotaExceeded
-from kimo.core.scheduling.deadlines import soon
+from kimo.core.scheduling.deadlines import due_soon
 from kimo.core.storage import disk
 from projects.models import Organization
 
@@ -71,25 +71,27 @@ def rebuild(template: Template, *, actor: str, by_staff: bool) -> Template:
 def finish(template: Template, *, actor: str) -> None:
     """It replaces the ready version, unless a later one has overtaken it."""
     _take_turn(template.organization_id)
-    template.hold_row()
+    template.lock_or_raise()
     template.refresh_from_db(fields=["is_outdated"])
     versions = Template.objects.filter(organization=template.organization_id, name=template.name)
     if not template.is_outdated:
         versions.filter(state=State.BUILDING, created_at__lt=template.created_at).update(is_outdated=True)
         for previous in versions.filter(state=State.READY).select_for_update(no_key=True):
-            previous.move(Template.deprecate, reason=f"Replaced by {template}", actor=actor)
-    template.move(Template.finish, reason=plans.outcome(template.steps), actor=actor)
+            previous.transition_to(Template.deprecate, reason=f"Replaced by {template}", actor=actor)
+    template.transition_to(Template.finish, reason=plans.outcome(template.steps), actor=actor)
     if template.is_outdated:
-        template.move(Template.deprecate, reason="A later version was ready before it", actor=actor)
+        template.transition_to(Template.deprecate, reason="A later version was ready before it", actor=actor)
 
 
 def cancel(template: Template, *, actor: str) -> None:
     def attempt() -> bool:
         if template.state != State.BUILDING:
             raise InvalidTransition(f"There is no build to cancel: {template} is {template.state}.")
-        return template.move(Template.fail, reason="Cancelled on request", actor=actor, cause="Cancelled")
+        return template.transition_to(
+            Template.fail, reason="Cancelled on request", actor=actor, cause="Cancelled"
+        )
 
-    template.insist(attempt)
+    template.retry_on_conflict(attempt)
 
 
 def _take_turn(organization_id: str) -> None:
@@ -112,15 +114,17 @@ def _add_version(template: Template, definition: Definition, reason: str, actor:
         )
     if has_work:
         disk.admit_new_work()
-    template.due_at = soon() if has_work else None
-    template.begin(reason=reason, actor=actor)
+    template.due_at = due_soon() if has_work else None
+    template.save_new(reason=reason, actor=actor)
     if not has_work:
         finish(template, actor=actor)
     return template
 
 
 def deprecate(template: Template, *, actor: str) -> None:
-    template.insist(lambda: template.move(Template.deprecate, reason="Deprecated on request", actor=actor))
+    template.retry_on_conflict(
+        lambda: template.transition_to(Template.deprecate, reason="Deprecated on request", actor=actor)
+    )
 
 
 def resolve(organization_id: str, reference: str, *, even_building: bool = False) -> Template:

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from django.db import transaction
 
 from environments.catalog.models import LogPiece, Template
-from kimo.core.api.waiting import doorbells, rung
 from kimo.core.db.connections import in_thread
+from kimo.core.scheduling.notifications import notifier
 
 CAP_BYTES = 4 * 2**20
 CUT = f"\n[The output is cut off here, at {CAP_BYTES // 2**20} MiB.]\n".encode()
@@ -29,22 +29,19 @@ def text(template: Template) -> str:
 
 
 async def follow(template_id: str) -> AsyncIterator[bytes]:
-    doorbells.listen()
-    last, is_building = 0, True
-    with doorbells.bell_for(template_id) as bell:
-        while is_building:
-            bell.clear()
-            is_building, pieces = await in_thread(readers, _news, template_id, last)
-            for piece in pieces:
-                last = piece.pk
-                yield bytes(piece.data)
-            if is_building:
-                await rung(bell)
+    last = 0
+    async for _ in notifier.changes(template_id):
+        is_building, pieces = await in_thread(readers, _news, template_id, last)
+        for piece in pieces:
+            last = piece.pk
+            yield bytes(piece.data)
+        if not is_building:
+            return
 
 
 @transaction.atomic
 def _add(template: Template, data: bytes) -> None:
-    template.amend_leased(log_bytes=template.log_bytes + len(data))
+    template.update_or_raise(log_bytes=template.log_bytes + len(data))
     LogPiece.objects.create(template=template, data=data)
 
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from environments.catalog.definition import Definition
 from kimo.core.db.state_machine import Columns
-from kimo.core.scheduling.deadlines import soon
+from kimo.core.scheduling.deadlines import due_soon
 from kimo.core.scheduling.leases import Leased
 from projects.models import Organization
 
@@ -66,11 +66,12 @@ class Template(Leased):
 
     id_prefix = "tpl"
     kind = "template"
-    passing_states = (State.BUILDING,)
+    transitional_states = (State.BUILDING,)
 
     organization = models.ForeignKey(Organization, models.PROTECT, related_name="templates")
     name = models.CharField(max_length=40)
     state = FSMField(choices=State, default=State.BUILDING, editable=False)
+    due_at = models.DateTimeField(null=True)
     digest = models.CharField(max_length=71)
     definition_digest = models.CharField(max_length=71, default="")
     stored_definition = models.JSONField()
@@ -120,12 +121,12 @@ class Template(Leased):
             )
 
         steps = msgspec.to_builtins([closed(step) for step in self.steps])
-        return {"stored_steps": steps, "due_at": soon(), **self.without_lease()}
+        return {"stored_steps": steps, "due_at": due_soon(), **self.revoked_lease()}
 
     @transition(state, source=State.READY, target=State.DEPRECATED)
     def deprecate(self) -> None: ...
 
-    def summary(self) -> dict[str, Any]:
+    def event_data(self) -> dict[str, Any]:
         return {"organization": self.organization_id, "name": self.name, "digest": self.digest}
 
     @cached_property

@@ -7,7 +7,7 @@ from environments.catalog import grants, registries, trust
 from environments.catalog.definition import Readiness
 from environments.catalog.definition import Service as ServiceDefinition
 from environments.catalog.models import BUILT, Template
-from environments.guest import kit
+from environments.guest import bundle
 from environments.runtime import current, passwd, storage
 from environments.runtime.spec import (
     USER_ID,
@@ -69,7 +69,7 @@ def pod_spec(
         grace_s=definition.stop_grace_s or (LASTING_GRACE_S if workspace else GRACE_S),
     )
     has_start = template.starting_snapshot_id and not workspace
-    return kit.begin_as(spec, template.starting_snapshot_id) if has_start else spec
+    return bundle.begin_as(spec, template.starting_snapshot_id) if has_start else spec
 
 
 def check_allowed(template: Template) -> None:
@@ -81,7 +81,7 @@ def check_allowed(template: Template) -> None:
 def seed_job(template: Template, owner: Owner, snapshot_id: str = "") -> PodSpec:
     """Return the helper pod that makes an environment's workspace, from the snapshot or else the template."""
     if snapshot_id := snapshot_id or template.starting_snapshot_id:
-        return kit.begin_as(current.storage().finish_seed(owner), snapshot_id, storage.FIRST_DRAFT)
+        return bundle.begin_as(current.storage().finish_seed(owner), snapshot_id, storage.FIRST_DRAFT)
     return current.storage().seed(owner, template.definition.files)
 
 

@@ -6,7 +6,7 @@ from rest_framework.serializers import ValidationError
 
 from billing.tiers import get_tier
 from environments.catalog import fields, grants
-from environments.catalog.definition import Definition
+from environments.catalog.definition import POOLED_KINDS, Definition
 from environments.catalog.models import Template
 from environments.catalog.pods import runtime_notice
 from environments.catalog.reports import ImageSerializer, StepSerializer
@@ -127,7 +127,7 @@ class DefinitionSerializer(ProgramSerializer):
     egress = fields.EgressField(required=False)
     unhealthy_threshold = serializers.IntegerField(min_value=1, max_value=100, required=False)
     pool_size = serializers.IntegerField(min_value=0, max_value=MAX_POOL_SIZE, required=False)
-    pool_for = ChoiceField(["environments", "instances", "sessions"], required=False)
+    pool_for = ChoiceField(POOLED_KINDS, required=False)
     ttl = DurationField(required=False)
     max_ttl = DurationField(required=False)
     max_instances = serializers.IntegerField(min_value=1, max_value=10**6, required=False, allow_null=True)

@@ -12,15 +12,14 @@ from typing import Any
 
 from django.conf import settings
 
-from environments.controller import pod_actions
-from environments.controller.kinds import Kind
-from environments.guest import kit
+from environments.controller import helper_pods, pod_actions
+from environments.guest import bundle
 from environments.guest.client import Guest
 from environments.guest.link import plain
 from environments.runtime import current
-from environments.runtime.pod import Phase, Pod
+from environments.runtime.pod import Pod
 from environments.runtime.spec import PodRef
-from environments.runtime.workloads import Rejected, RuntimeUnavailable
+from environments.runtime.workloads import RuntimeUnavailable
 from kimo.core.errors import KimoError, NotReady
 from kimo.core.models import installation_label
 
@@ -35,20 +34,20 @@ NO_KIT = re.compile(r"no such file|not found", re.IGNORECASE)
 Contact = dict[str, Any]
 
 
-class NotYet(NotReady):
+class GuestNotReady(NotReady):
     """Nothing says that the guest cannot be started."""
 
 
-class NoTurn(NotYet):
+class CircuitOpen(GuestNotReady):
     """It has not been asked this time."""
 
 
-class CannotStart(KimoError):
+class GuestFailed(KimoError):
     status = 409
     code = "guest_failed"
 
 
-class Suspects:
+class CircuitBreaker:
     """Pods whose guests keep this process waiting. However many they are, they share a few of its threads."""
 
     def __init__(self, threads: int) -> None:
@@ -63,11 +62,11 @@ class Suspects:
             self._since = {uid: at for uid, at in self._since.items() if began - at < SUSPECT_FOR_S}
             is_suspect = began - self._since.setdefault(pod.uid, began) >= HELLO_S
         if is_suspect and not self._turns.acquire(blocking=False):
-            raise NoTurn(SILENT)
+            raise CircuitOpen(SILENT)
         is_silent = False
         try:
             yield
-        except NotYet:
+        except GuestNotReady:
             is_silent = time.monotonic() - began >= HELLO_S
             raise
         finally:
@@ -78,42 +77,44 @@ class Suspects:
                 self._turns.release()
 
 
-suspects = Suspects(threads=2)
+circuit_breaker = CircuitBreaker(threads=2)
 
 
 def reach(ref: PodRef, contact: Contact) -> Guest:
-    return Guest(contact["host"], contact["port"], kit.token(ref))
+    return Guest(contact["host"], contact["port"], bundle.token(ref))
 
 
 def place_in(pod: Pod) -> Contact:
-    return {"host": pod.ip, "port": pod.ports[kit.PORT.name]}
+    return {"host": pod.ip, "port": pod.ports[bundle.PORT.name]}
 
 
 def start(pod: Pod, *, known: Contact | None = None, alone: bool = False) -> Contact:
     """A guest that already runs is left as it is. For `alone`, see `kit.equip_alone`."""
-    with suspects.asking(pod):
+    with circuit_breaker.asking(pod):
         if known and (boot := probe(reach(pod.ref, known))):
             return {**known, "boot": boot}
         return _execute(pod, alone)
 
 
 def _execute(pod: Pod, alone: bool) -> Contact:
-    if kit.PORT.name not in pod.ports:
-        raise CannotStart("The pod was made without a guest. Restart it")
+    if bundle.PORT.name not in pod.ports:
+        raise GuestFailed("The pod was made without a guest. Restart it")
     place = place_in(pod)
-    inside = {"host": pod.guest_address, "port": kit.PORT.number} if pod.guest_address else place
-    line = json.dumps({**inside, "token": kit.token(pod.ref), "whole_pod": not pod.shares_pids})
+    inside = {"host": pod.guest_address, "port": bundle.PORT.number} if pod.guest_address else place
+    line = json.dumps({**inside, "token": bundle.token(pod.ref), "whole_pod": not pod.shares_pids})
     try:
-        outcome = current.workloads().execute(pod, kit.start_command(settings.GUEST_IMAGE, alone=alone), line)
+        outcome = current.workloads().execute(
+            pod, bundle.start_command(settings.GUEST_IMAGE, alone=alone), line
+        )
         if not (outcome.succeeded or alone) and NO_KIT.search(outcome.output):
             raise _pack_kit()
     except RuntimeUnavailable as outage:
-        raise NotYet(outage.message.rstrip(".")) from None
+        raise GuestNotReady(outage.message.rstrip(".")) from None
     if not outcome.succeeded:
-        raise CannotStart(f"The guest cannot be started ({plain(outcome.output[-300:])})")
+        raise GuestFailed(f"The guest cannot be started ({plain(outcome.output[-300:])})")
     if boot := probe(reach(pod.ref, place)):
         return {**place, "boot": boot}
-    raise NotYet(SILENT)
+    raise GuestNotReady(SILENT)
 
 
 def probe(guest: Guest | None, patience_s: float = HELLO_S) -> str | None:
@@ -129,34 +130,19 @@ def reach_helper(pod: Pod) -> Guest:
     return guest
 
 
-def _pack_kit() -> NotYet | CannotStart:
+def _pack_kit() -> GuestNotReady | GuestFailed:
     """The first pod to miss it has it made. So there is no record of it that could be wrong."""
-    job = kit.packing_job(settings.GUEST_IMAGE, installation_label())
-    try:
-        helper = pod_actions.run_helper(job, current.workloads().list(job.ref.owner.id))
-    except Rejected as refusal:
-        return CannotStart(f"The guest cannot be installed: {refusal.message}")
-    if helper and _tidy(helper):
-        cause = f"{helper.explain()}. {pod_actions.last_words(helper)[-300:]}".strip(". \n")
-        return CannotStart(f"The guest cannot be installed from KIMO_GUEST_IMAGE. {cause}")
-    return NotYet(
-        "The guest is being installed" + (f". {helper.explain()}" if helper and helper.in_trouble else "")
-    )
+    job = bundle.packing_job(settings.GUEST_IMAGE, installation_label())
+    helper = helper_pods.run(job, current.workloads().list(job.ref.owner.id))
+    if helper.failed:
+        return GuestFailed(f"The guest cannot be installed from KIMO_GUEST_IMAGE. {helper.message}")
+    if helper.pod and helper.succeeded:
+        pod_actions.delete_and_release(helper.pod)
+    return GuestNotReady("The guest is being installed" + (f". {helper.reason}" if helper.is_blocked else ""))
 
 
-def _tidy(helper: Pod) -> bool:
-    """Returns whether it has failed."""
-    if helper.phase == Phase.SUCCEEDED or helper.terminating_since:
-        pod_actions.dismiss(helper)
-    elif pod_actions.has_failed(helper):
-        pod_actions.retry_cleaning(helper)
-        return True
-    return False
-
-
-class Kits(Kind):
-    """The pods that pack a kit belong to nobody."""
-
-    def reconcile(self, owner_id: str, actor: str) -> None:
-        for helper in current.workloads().list(owner_id):
-            _tidy(helper)
+def clean_up_installer(owner_id: str, actor: str) -> None:
+    """Delete the helper pod that installs the guest bundle, once it has ended."""
+    for pod in current.workloads().list(owner_id):
+        if pod.terminating_since or helper_pods.check(pod).succeeded:
+            pod_actions.delete_and_release(pod)

@@ -9,20 +9,19 @@ from django.utils import timezone
 from msgspec.structs import replace
 
 from environments.runtime import current
-from environments.runtime.pod import Phase, Pod
-from environments.runtime.spec import MAIN, Owner, PodRef, PodSpec
+from environments.runtime.pod import Pod
+from environments.runtime.spec import MAIN, Owner, PodRef
 from environments.runtime.workloads import RuntimeUnavailable
 
 CRASH_LOOP_LIMIT = timedelta(seconds=60)
 # A node that rejects every pod at once must not be sent new ones as fast.
 REPLACE_ENDED_AFTER = timedelta(seconds=5)
-RETRY_CLEANING_AFTER = timedelta(seconds=60)
 LAST_LINES = 20
 LAST_CHARACTERS = 4000
 SHORTEST_SECRET = 4
 
 
-def read(owner: Owner) -> Sequence[Pod]:
+def list_and_label(owner: Owner) -> Sequence[Pod]:
     """Its pods. One that began as a spare is given its project's label on the way."""
     pods = current.workloads().list(owner.id)
     for pod in pods:
@@ -31,7 +30,7 @@ def read(owner: Owner) -> Sequence[Pod]:
     return [replace(pod, ref=replace(pod.ref, owner=owner)) for pod in pods]
 
 
-def remove(pod: Pod) -> None:
+def delete(pod: Pod) -> None:
     """Delete the pod, and by force once it is so far past its grace that its node must be dead."""
     timeout = timedelta(seconds=pod.grace_s + settings.FORCE_DELETE_AFTER_S)
     if pod.terminating_since is None:
@@ -40,11 +39,11 @@ def remove(pod: Pod) -> None:
         current.workloads().delete(pod, force=True)
 
 
-def dismiss(pod: Pod) -> None:
+def delete_and_release(pod: Pod) -> None:
     """Remove a pod that is done for good. A helper takes its policy and secrets with it."""
     if pod.ref.role != MAIN:
         current.workloads().release(pod.ref)
-    remove(pod)
+    delete(pod)
 
 
 def release_helpers(owner_id: str) -> bool:
@@ -55,11 +54,11 @@ def release_helpers(owner_id: str) -> bool:
     return bool(refs)
 
 
-def remove_remains(pods: Iterable[Pod]) -> None:
+def delete_dead(pods: Iterable[Pod]) -> None:
     """What a deployment leaves lying, or waits for in vain: evicted pods, and those on a dead node."""
     for pod in pods:
         if pod.terminating_since or (pod.ended and timezone.now() - pod.created_at > REPLACE_ENDED_AFTER):
-            remove(pod)
+            delete(pod)
 
 
 def undeploy(ref: PodRef, pods: Sequence[Pod]) -> bool:
@@ -67,65 +66,28 @@ def undeploy(ref: PodRef, pods: Sequence[Pod]) -> bool:
     # A pod that is deleted in the instant after its Deployment is replaced all the same.
     if not current.workloads().withdraw(ref):
         for pod in pods:
-            remove(pod)
+            delete(pod)
     if not pods:
         current.workloads().release(ref)
     return not pods
 
 
-def forsake(kind: str, owner_id: str) -> None:
+def delete_orphans(kind: str, owner_id: str) -> None:
     """Remove the pods of an owner that has no row, and then their policies."""
     if undeploy(PodRef(Owner(kind, owner_id, "")), current.workloads().list(owner_id)):
         release_helpers(owner_id)
 
 
-def run_helper(job: PodSpec, pods: Iterable[Pod]) -> Pod | None:
-    """The helper pod of this job. If there is none, one is made."""
-    helper = next((pod for pod in pods if pod.ref.role == job.ref.role), None)
-    if helper is None:
-        current.workloads().create(job)
-    elif helper.terminating_since:
-        remove(helper)  # On a dead node it would keep the name for good.
-    return helper
-
-
-def keep_only(job: PodSpec | None, pods: Sequence[Pod]) -> Pod | None:
-    """Remove all of these pods but the job's, create that if its name is free, and return it if it exists."""
-    wanted = next((pod for pod in pods if job and pod.ref == job.ref and not pod.terminating_since), None)
-    for pod in pods:
-        if pod is not wanted:
-            # The next helper of that name needs the same policy.
-            remove(pod) if job and job.ref.name == pod.ref.name else dismiss(pod)
-    if job and all(pod.ref.name != job.ref.name for pod in pods):
-        current.workloads().create(job)
-    return wanted
-
-
-def has_failed(helper: Pod) -> bool:
-    """By its own doing. One that its node dropped is removed instead, so that another is made."""
-    if helper.dropped:
-        remove_remains([helper])
-    return (helper.phase == Phase.FAILED or helper.hopeless) and not (
-        helper.dropped or helper.terminating_since
-    )
-
-
-def clear(ref: PodRef, pods: Sequence[Pod]) -> bool:
+def tear_down(ref: PodRef, pods: Sequence[Pod]) -> bool:
     """Remove a bare pod for good, and then its policy. Returns whether nothing is left."""
     for pod in pods:
-        dismiss(pod)
+        delete_and_release(pod)
     if not pods:
         current.workloads().release(ref)
     return not pods
 
 
-def retry_cleaning(helper: Pod) -> None:
-    """A helper that failed to clean up stays a while for the operator to see, and is then replaced."""
-    if timezone.now() - helper.created_at > RETRY_CLEANING_AFTER:
-        remove(helper)
-
-
-def last_words(pod: Pod, secrets: Iterable[str] = ()) -> str:
+def last_log_lines(pod: Pod, secrets: Iterable[str] = ()) -> str:
     """What a pod said before its command exited, if it has."""
     return "" if pod.exit_code is None else tail(pod, LAST_LINES, LAST_CHARACTERS, secrets)
 

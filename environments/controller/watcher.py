@@ -9,16 +9,15 @@ from datetime import timedelta
 
 from redis import RedisError, ResponseError
 
-from environments.controller import tasks
-from environments.controller.kinds import NODES, registry
+from environments.controller.registry import NODE, pod_controllers
 from environments.controller.workqueue import WorkQueue
 from environments.runtime import current
 from environments.runtime.pod import Phase, Pod
 from kimo.core import redis
-from kimo.core.db.connections import unit_of_work
+from kimo.core.db.connections import connection_scope
 from kimo.core.errors import Unavailable
 from kimo.core.observability import heartbeats, liveness
-from kimo.core.scheduling import agenda
+from kimo.core.scheduling import controllers, scheduler
 
 RETRY_S = 0.5
 CLOCK_S = 0.2
@@ -32,10 +31,13 @@ log = logging.getLogger(__name__)
 class Watcher:
     def __init__(self) -> None:
         self.stopping = threading.Event()
-        self.reconciles = WorkQueue(lambda kind, id: tasks.reconcile(kind, id, "watcher"), threads=4)
-        self.sweeps = WorkQueue(tasks.sweep, threads=1)
+        self.reconciles = WorkQueue(
+            lambda kind, id: controllers.reconcile_or_enqueue(kind, id, "watcher"), threads=4
+        )
+        self.sweeps = WorkQueue(lambda: controllers.reconcile("sweep"), threads=1)
         self.heard_at = -float("inf")
         self.redis_was_lost = False
+        self.timers = {name: each.timers for name, each in pod_controllers().items() if each.timers}
 
     def run(self, *others: Callable[[], None]) -> None:
         for follow in (self.follow_pods, self.follow_nodes, self.follow_timers, self.follow_clock, *others):
@@ -49,7 +51,7 @@ class Watcher:
         self.sweeps.close()
 
     def follow_pods(self) -> None:
-        with unit_of_work():
+        with connection_scope():
             runtime = current.workloads()
         try:
             with closing(runtime.watch()) as notices:
@@ -67,14 +69,14 @@ class Watcher:
             self.heard_at = -float("inf")
 
     def follow_nodes(self) -> None:
-        with unit_of_work():
+        with connection_scope():
             nodes = current.nodes()
         with closing(nodes.watch()) as names:
             for name in names:
                 if self.stopping.is_set():
                     return
                 if name:
-                    self.reconciles.add(NODES, name)
+                    self.reconciles.add(NODE, name)
 
     def follow_timers(self) -> None:
         client = redis.client()
@@ -83,9 +85,9 @@ class Watcher:
                 expiries.subscribe(f"__keyevent@{client.get_connection_kwargs().get('db', 0)}__:expired")
                 _check_notifications()
                 if self.redis_was_lost:
-                    with unit_of_work():
-                        for kind in registry.values():
-                            kind.forgive_timers()
+                    with connection_scope():
+                        for timers in self.timers.values():
+                            timers.renew_all()
                     self.redis_was_lost = False
                 self.sweeps.add()
                 while not self.stopping.is_set():
@@ -102,16 +104,16 @@ class Watcher:
 
     def follow_clock(self) -> None:
         """The tick does this too, but it may have to queue behind a crowd of starts."""
-        is_near = True
-        while not self.stopping.wait(CLOCK_S if is_near else 1):
-            with unit_of_work():
-                if is_near := agenda.clocks.has_work(within=LOOK_AHEAD):
-                    for kind in registry.values():
-                        kind.keep_time("watcher")
+        near: set[str] = set()
+        while not self.stopping.wait(CLOCK_S if near else 1):
+            with connection_scope():
+                near, _ = scheduler.find_due(LOOK_AHEAD, with_rows=False)
+                for name in near:
+                    controllers.registry[name].apply_deadlines("watcher")
 
     def _on_expiry(self, key: str) -> None:
-        for name, kind in registry.items():
-            if owner_id := kind.timer_owner(key):
+        for name, timers in self.timers.items():
+            if owner_id := timers.owner_of(key):
                 self.reconciles.add(name, owner_id)
 
     def _beat(self) -> None:
@@ -136,7 +138,7 @@ class Watcher:
 def _is_news(pod: Pod) -> bool:
     """The first events of every start say only that it has begun."""
     is_routine = pod.phase == Phase.PENDING and not (pod.in_trouble or pod.gone or pod.ip)
-    return pod.ref.owner.kind in registry and not is_routine
+    return pod.ref.owner.kind in pod_controllers() and not is_routine
 
 
 def _check_notifications() -> None:

@@ -8,7 +8,8 @@ from contextlib import suppress
 
 from redis import RedisError
 
-from environments.gateway.targets import Timer, record_activity
+from environments.workloads import kinds
+from environments.workloads.routing import IdleTimer
 from kimo.core.db.connections import in_thread
 from kimo.core.errors import DatabaseUnavailable
 
@@ -17,18 +18,18 @@ FLUSH_S = 0.2
 
 class Activity:
     def __init__(self, doubt_route: Callable[[str], None]) -> None:
-        self.pending: set[Timer] = set()
+        self.pending: set[IdleTimer] = set()
         self._doubt_route = doubt_route
-        self._safe_until: dict[Timer, float] = {}
+        self._safe_until: dict[IdleTimer, float] = {}
         self._work = asyncio.Event()
         self._next_flush: asyncio.Future[None] = asyncio.Future()
         self._thread = ThreadPoolExecutor(1, "activity")
 
-    def can_wait(self, timer: Timer, now: float) -> bool:
+    def can_wait(self, timer: IdleTimer, now: float) -> bool:
         """Whether the timer is sure to outlast the next batch."""
         return self._safe_until.get(timer, 0) > now
 
-    async def write_now(self, timer: Timer) -> None:
+    async def write_now(self, timer: IdleTimer) -> None:
         self.pending.add(timer)
         self._work.set()
         await asyncio.shield(self._next_flush)
@@ -45,13 +46,18 @@ class Activity:
                 await self._flush(batch)
             done.set_result(None)
 
-    async def _flush(self, batch: set[Timer]) -> None:
+    async def _flush(self, batch: set[IdleTimer]) -> None:
         now = time.monotonic()
-        # In an outage nothing is suspended, and requests must not queue up behind it.
-        try:
-            for owner_id in await in_thread(self._thread, record_activity, batch):
-                self._doubt_route(owner_id)
-        except (RedisError, DatabaseUnavailable):
-            self.pending |= batch
+        for kind in kinds.registry.values():
+            if theirs := [
+                timer for timer in batch if timer.owner_id.startswith(f"{kind.rows.model.id_prefix}-")
+            ]:
+                try:
+                    for owner_id in await in_thread(self._thread, kind.routing.record_activity, theirs):
+                        self._doubt_route(owner_id)
+                except (RedisError, DatabaseUnavailable):
+                    self.pending.update(
+                        theirs
+                    )  # In an outage nothing is suspended, and requests must not wait.
         self._safe_until = {timer: until for timer, until in self._safe_until.items() if until > now}
         self._safe_until.update({timer: now + min(timer.ttl_s / 2, 10) for timer in batch})

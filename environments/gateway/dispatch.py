@@ -21,11 +21,10 @@ from environments.gateway.cache import LiveCache
 from environments.gateway.exchange import Exchange
 from environments.gateway.pages import Page
 from environments.gateway.ramp import Ramp
-from environments.gateway.targets import State, Target, Tunnel
+from environments.gateway.targets import Target, Tunnel
 from environments.gateway.upstream import Pools, Upstream
-from environments.kinds.challenges.models import Instance
-from environments.kinds.workspaces.models import Environment
-from environments.workloads import addresses, logins
+from environments.workloads import addresses, hosts, logins
+from environments.workloads.routing import RouteState
 from kimo.core.db.connections import in_thread
 from kimo.core.errors import KimoError, NotFound, NotReady, Unauthenticated, Unavailable
 from kimo.core.observability import logs
@@ -47,8 +46,8 @@ def label_of(host: bytes) -> str | None:
     """The workload's part of a Host header, or None if it names Kimo itself."""
     name = host.decode().lower().partition(":")[0].rstrip(".")
     label, _, domain = name.partition(".")
-    if numbered := addresses.NUMBERED_HOST.fullmatch(label):
-        label = targets.ANY_PORT + addresses.PORT_SEPARATOR + numbered[2]
+    if workload_host := hosts.behind_port_number(label):
+        label = targets.ANY_PORT + addresses.PORT_SEPARATOR + workload_host
     return label if domain == settings.DOMAIN and name != settings.PUBLIC_URL.hostname else None
 
 
@@ -135,14 +134,13 @@ class Dispatcher:
         route = await self.routes.get(label)
         if not (route and (target := route.value)):
             raise NotFound(access.NO_SUCH_HOST)
-        has_own_paths = target.kind != Instance.kind
-        if has_own_paths and request.path == logins.PATH and request.method == b"GET":
+        if target.routing.has_logins and request.path == logins.PATH and request.method == b"GET":
             return await self._log_in(target, _parameter(request.url, "token"))
         name = None if target.public else access.credential_of(request, target)
         admission = Admission(route, await self.credentials.get(name) if name else None)
         self._admit(exchange, admission)
-        if target.kind == Environment.kind and request.path == pages.RETRY_PATH and request.method == b"POST":
-            return await self._retry(exchange, admission, label)
+        if (retry := target.routing.retry) and request.path == pages.RETRY_PATH and request.method == b"POST":
+            return await self._retry(retry, exchange, admission, label)
         if exchange.timer and not self.activity.can_wait(exchange.timer, self.gateway.now):
             await self.activity.write_now(exchange.timer)
         return await self._to_workload(exchange, admission, label)
@@ -174,7 +172,7 @@ class Dispatcher:
                         await self._report_failure(target, label)
                 else:
                     refused_since = None
-                    may_wake = exchange.timer and target.state != State.FAILED
+                    may_wake = exchange.timer and target.state != RouteState.FAILED
                     if may_wake and await self._once(targets.wake, target):
                         await self.routes.reread(label)
                 now = admission.check()
@@ -205,9 +203,9 @@ class Dispatcher:
         is_quiet = target.timer and not exchange.timer
         if exchange.request.is_from_browser and not is_quiet:
             return pages.waiting(target, exchange.request.url.decode("latin-1"))
-        if target.state == State.FAILED:
+        if target.state == RouteState.FAILED:
             return pages.refusal(limits.Failed(f"{target.reason}. Mend that, then retry the environment."))
-        if target.state in (State.UNHEALTHY, State.PAUSED):
+        if target.state in (RouteState.UNHEALTHY, RouteState.PAUSED):
             return pages.refusal(NotReady(f"{target.reason}."))
         if is_quiet:
             return pages.refusal(
@@ -237,10 +235,12 @@ class Dispatcher:
             return pages.redirect("/", **{"Set-Cookie": access.login_cookie(target, actor)})
         raise Unauthenticated("This login link has been used or has expired. Ask for a new one.")
 
-    async def _retry(self, exchange: Exchange, admission: Admission, label: str) -> Page:
+    async def _retry(
+        self, retry: Callable[[str, str], None], exchange: Exchange, admission: Admission, label: str
+    ) -> Page:
         access.check_origin(exchange.request)
         scope = admission.credential and admission.credential.value
-        await in_thread(self._actors, targets.retry, admission.check(), scope.actor if scope else "visitor")
+        await in_thread(self._actors, retry, admission.check().id, scope.actor if scope else "visitor")
         await self.routes.reread(label)
         back = _parameter(exchange.request.url, "next")
         return pages.redirect(back if LOCAL_PATH.fullmatch(back) else "/")

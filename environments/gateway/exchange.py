@@ -11,11 +11,12 @@ from environments.gateway import limits
 from environments.gateway.frames import GOING_AWAY, Frames
 from environments.gateway.pages import Page
 from environments.gateway.request import Request
+from environments.workloads.routing import IdleTimer
 
 if TYPE_CHECKING:
     from environments.gateway.access import Admission
     from environments.gateway.client import Client
-    from environments.gateway.targets import Target, Timer
+    from environments.gateway.targets import IdleTimer, Target
     from environments.gateway.upstream import Upstream
 
 LAST_CHUNK = b"0\r\n\r\n"
@@ -27,7 +28,7 @@ class Exchange:
     admission: Admission | None = None
     """Who was let in, and to what. None for Kimo's own pages."""
     sent_to: Target | None = None
-    timer: Timer | None = None
+    timer: IdleTimer | None = None
     """The one that this exchange feeds."""
     frames: tuple[Frames, Frames] | None = None
     """From the client and to it, once a WebSocket is open."""

@@ -7,11 +7,16 @@ from typing import Any
 
 from django.template.loader import render_to_string
 
-from environments.gateway.targets import State, Target
+from environments.gateway.targets import Target
+from environments.workloads.routing import RouteState
 from kimo.core.errors import KimoError
 
 RETRY_PATH = "/.kimo/retry"
-HEADLINES = {State.FAILED: "could not start", State.UNHEALTHY: "is down", State.PAUSED: "is paused"}
+HEADLINES = {
+    RouteState.FAILED: "could not start",
+    RouteState.UNHEALTHY: "is down",
+    RouteState.PAUSED: "is paused",
+}
 HTML = {
     "Content-Type": "text/html; charset=utf-8",
     "Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'; img-src data:",
@@ -44,7 +49,7 @@ def refusal(error: KimoError, *, as_html: bool = False) -> Page:
 
 def waiting(target: Target, url: str) -> Page:
     """It is served at the address that was asked for, so reloading it leads there."""
-    failed = target.state == State.FAILED
+    failed = target.state == RouteState.FAILED
     news = HEADLINES.get(target.state, "is starting")
     context = {"target": target, "news": news, "failed": failed, "retry_path": RETRY_PATH, "url": url}
     return _html(503, {"Retry-After": "5" if failed else "1"}, "gateway/waiting.html", context)

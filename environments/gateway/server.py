@@ -11,7 +11,7 @@ from environments.gateway.activity import Activity
 from environments.gateway.client import Client
 from environments.gateway.dispatch import Dispatcher
 from environments.gateway.exchange import Exchange
-from environments.gateway.targets import State
+from environments.workloads.routing import RouteState
 from kimo.core.errors import KimoError, Unavailable
 from kimo.core.scheduling import notifications
 
@@ -77,7 +77,7 @@ class Gateway:
             if not exchange.answering:  # From then on only data counts.
                 self.activity.pending.add(target.timer)
         sent_to, upstream = exchange.sent_to, exchange.upstream
-        has_pod = target.state in (State.ACTIVE, State.UNHEALTHY)
+        has_pod = target.state in (RouteState.ACTIVE, RouteState.UNHEALTHY)
         if upstream and sent_to and not (has_pod and target.generation == sent_to.generation):
             # A pod on a dead node never closes its connections.
             exchange.superseded_at = exchange.superseded_at or self.now

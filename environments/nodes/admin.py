@@ -21,7 +21,7 @@ class DrainForm(forms.Form):
 
 @admin.register(Node)
 class NodeAdmin(StateMachineAdmin):
-    icon = "dns"
+    icon, sidebar = "dns", ("Staff", 10)
     about = "A node is a machine that pods run on. Each shows here once the runtime has reported it."
     list_display = ["name", "state_label", "reason", "cpu", "memory_mib", "meter", "deadline", "changed_at"]
     list_filter = [StateFilter, "meter_is_silent"]

@@ -10,21 +10,22 @@ from django.utils import timezone
 from environments.nodes import reconciler
 from environments.nodes.models import Node
 from kimo.core.errors import Unavailable
+from kimo.core.scheduling.controllers import enqueue_reconcile
 
 DEADLINE_S = 3600.0
 NOTICE_S = 120.0
 
 
 def cordon(node: Node, *, actor: str) -> None:
-    _ask(node, lambda: node.move(Node.cordon, reason="Cordoned on request", actor=actor))
+    _ask(node, lambda: node.transition_to(Node.cordon, reason="Cordoned on request", actor=actor))
 
 
 def uncordon(node: Node, *, actor: str) -> None:
-    _ask(node, lambda: node.move(Node.uncordon, reason="Uncordoned on request", actor=actor))
+    _ask(node, lambda: node.transition_to(Node.uncordon, reason="Uncordoned on request", actor=actor))
 
 
 def retire(node: Node, *, actor: str) -> None:
-    _ask(node, lambda: node.move(Node.retire, reason="Retired on request", actor=actor))
+    _ask(node, lambda: node.transition_to(Node.retire, reason="Retired on request", actor=actor))
 
 
 def drain(node: Node, *, actor: str, deadline_s: float = DEADLINE_S, notice_s: float = NOTICE_S) -> None:
@@ -35,8 +36,8 @@ def drain(node: Node, *, actor: str, deadline_s: float = DEADLINE_S, notice_s: f
 
     def attempt() -> bool:
         if node.state == Node.State.UNHEALTHY:  # It goes straight to maintenance, once it is empty.
-            return node.amend(**node.asked(closed=True, **times))
-        return node.move(
+            return node.update_if_current(**node.asked(closed=True, **times))
+        return node.transition_to(
             Node.drain, reason=f"Drained on request, within {deadline_s:g} s", actor=actor, **times
         )
 
@@ -47,7 +48,7 @@ def _ask(node: Node, attempt: Callable[[], bool]) -> None:
     def apply() -> None:
         with suppress(Unavailable):  # The row stays due.
             reconciler.apply(node)
-        reconciler.hurry(node)
+        enqueue_reconcile(Node.kind, node.name)
 
-    node.insist(attempt)
+    node.retry_on_conflict(attempt)
     transaction.on_commit(apply)

@@ -12,7 +12,13 @@ from django.utils import timezone
 from billing import rating
 from environments.meter.wire import Report
 from environments.nodes.models import LIVE, Node
+from kimo.core.scheduling.controllers import Deadline
 from projects.webhooks.lifecycle import emit
+
+LAST_HEARD = Coalesce("meter_heard_at", "created_at")
+SILENCE_DEADLINE = Deadline(
+    Node.objects.filter(LIVE, meter_is_silent=False), LAST_HEARD, -timedelta(seconds=settings.METER_SILENCE_S)
+)
 
 log = logging.getLogger(__name__)
 
@@ -30,10 +36,10 @@ def receive(report: Report) -> None:
         _turn(nodes, "node.meter_heard", meter_is_silent=False, meter_heard_at=timezone.now())
 
 
-def notice_silence() -> None:
+def notice_silence(actor: str) -> None:
     """Its charges stand at its last report already. This tells staff."""
     deadline = timezone.now() - timedelta(seconds=settings.METER_SILENCE_S)
-    heard = Node.objects.alias(last=Coalesce("meter_heard_at", "created_at"))
+    heard = Node.objects.alias(last=LAST_HEARD)
     for node in _turn(heard.filter(LIVE, last__lt=deadline), "node.meter_silent", meter_is_silent=True):
         log.warning(
             "The meter of %s is silent, so what runs there is not charged for until it reports.", node
@@ -48,7 +54,7 @@ def _turn(nodes: QuerySet[Node], event: str, *, meter_is_silent: bool, **columns
                 emit(
                     event,
                     node.pk,
-                    node.summary() | {"state": node.state, "last_heard_at": node.meter_heard_at},
+                    node.event_data() | {"state": node.state, "last_heard_at": node.meter_heard_at},
                 )
                 turned.append(node)
     return turned

@@ -6,9 +6,9 @@ from django.db.models import Q
 from django.utils import timezone
 from django_fsm import FSMField, transition
 
-from environments.controller.kinds import NODES
+from environments.controller.registry import NODE
 from kimo.core.db.state_machine import Columns, StateMachine
-from kimo.core.scheduling.deadlines import soon
+from kimo.core.scheduling.deadlines import due_soon
 
 LIVE = ~Q(state="retired")
 
@@ -24,14 +24,14 @@ class Node(StateMachine):
         RETIRED = "retired"
 
     id_prefix = "nod"
-    kind = NODES
-    passing_states = (State.PROVISIONING, State.DRAINING)
-    notices = ("meter_silent", "meter_heard")
+    kind = NODE
+    transitional_states = (State.PROVISIONING, State.DRAINING)
+    extra_events = ("meter_silent", "meter_heard")
     serving_states = (State.READY, State.CORDONED, State.DRAINING)
 
     name = models.TextField(db_index=True)
     state = FSMField(choices=State, default=State.PROVISIONING, editable=False)
-    due_at = models.DateTimeField(null=True, default=soon)
+    due_at = models.DateTimeField(null=True, default=due_soon)
 
     # As the runtime last said.
     uid = models.TextField()
@@ -73,7 +73,7 @@ class Node(StateMachine):
         return self.asked(closed=True, notice_until=notice_until, deadline=deadline)
 
     @transition(state, source=list(serving_states), target=State.UNHEALTHY)
-    def sicken(self) -> None: ...
+    def mark_unhealthy(self) -> None: ...
 
     @transition(state, source=State.UNHEALTHY, target=State.CORDONED)
     def recover_cordoned(self) -> None: ...
@@ -87,13 +87,15 @@ class Node(StateMachine):
         return self.asked(closed=True)
 
     def asked(self, *, closed: bool, **drain: datetime) -> Columns:
-        plain = {"notice_until": None, "deadline": None, "is_applied": False, "due_at": soon()}
+        plain = {"notice_until": None, "deadline": None, "is_applied": False, "due_at": due_soon()}
         return {**plain, "closed": closed, **drain}
 
-    def fence(self) -> Q:
-        return super().fence() & Q(changed_at=self.changed_at, closed=self.closed, deadline=self.deadline)
+    def precondition(self) -> Q:
+        return super().precondition() & Q(
+            changed_at=self.changed_at, closed=self.closed, deadline=self.deadline
+        )
 
-    def summary(self) -> dict[str, Any]:
+    def event_data(self) -> dict[str, Any]:
         return {"organization": None, "name": self.name, "deadline": self.deadline}
 
     @property

@@ -1,20 +1,20 @@
 """Takes a node's health from the runtime, gives the runtime what was asked, and tells those on the node."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from django.db import IntegrityError, transaction
 from django.utils import timezone
 
-from environments.controller import pod_actions, tasks
-from environments.controller.kinds import registry
-from environments.nodes.models import Node, find
+from environments.controller import pod_actions
+from environments.controller.registry import pod_controllers
+from environments.nodes.models import LIVE, Node, find
 from environments.runtime import current
 from environments.runtime.nodes import Host
 from environments.runtime.pod import Pod
+from environments.runtime.workloads import Declined
 from kimo.core.db.state_machine import Columns
-from kimo.core.scheduling import deadlines
-from kimo.core.scheduling.tasks import enqueue
+from kimo.core.scheduling import controllers, deadlines
 
 GONE = "It has left the cluster."
 State = Node.State
@@ -31,16 +31,26 @@ def reconcile(name: str, actor: str) -> None:
     if node and host is None:
         # Kubernetes would take a minute to notice that these have no node.
         for pod in current.workloads().list(node=name):
-            pod_actions.remove(pod)
+            pod_actions.delete(pod)
     if host and (node is None or _has_been_replaced(node, host)):
         with suppress(IntegrityError), transaction.atomic():  # Another process has found it, too.
             node = Node(name=name, uid=host.uid, cpu=host.cpu, memory_mib=host.memory_mib)
-            _follow_health(node.begin(reason="Found in the runtime", actor=actor), host, actor)
+            _follow_health(node.save_new(reason="Found in the runtime", actor=actor), host, actor)
             _follow_cordon(node, host, actor)
 
 
-def hurry(node: Node) -> None:
-    enqueue(tasks.reconcile, Node.kind, node.name)
+def find_drifted() -> Iterator[str]:
+    """Yield the names of the nodes that are new, gone, unhealthy or not open."""
+    try:
+        hosts = {host.name: host for host in current.nodes().list()}
+    except Declined:  # Kimo may not list nodes, which the watcher logs.
+        return
+    for node in Node.objects.filter(LIVE):
+        host = hosts.pop(node.name, None)
+        is_healthy = host and (host.uid, host.problem, host.cordoned) == (node.uid, "", False)
+        if not (is_healthy and node.state == State.READY):
+            yield node.name
+    yield from hosts
 
 
 def apply(node: Node) -> None:
@@ -50,7 +60,9 @@ def apply(node: Node) -> None:
             current.nodes().retire(host)
         elif host.uid == node.uid:
             current.nodes().cordon(host, closed=node.closed)
-    if not node.amend(is_applied=True):  # This came late, and may have undone what was asked since.
+    if not node.update_if_current(
+        is_applied=True
+    ):  # This came late, and may have undone what was asked since.
         Node.objects.filter(pk=node.pk).update(is_applied=False, due_at=timezone.now())
 
 
@@ -66,9 +78,9 @@ def _tend(node: Node, host: Host | None, actor: str) -> None:
         _follow_cordon(node, host, actor)
     pods = [pod for pod in current.workloads().list(node=node.name) if not pod.ended]
     if node.deadline and _is_empty(node, pods):
-        node.move(Node.empty, reason="Nothing of Kimo's runs on it", actor=actor)
-    for owner in {pod.ref.owner for pod in pods if pod.ref.owner.kind in registry}:
-        enqueue(tasks.reconcile, owner.kind, owner.id)
+        node.transition_to(Node.empty, reason="Nothing of Kimo's runs on it", actor=actor)
+    for owner in {pod.ref.owner for pod in pods if pod.ref.owner.kind in pod_controllers()}:
+        controllers.enqueue_reconcile(owner.kind, owner.id)
     _reschedule(node, pods)
 
 
@@ -79,12 +91,14 @@ def _follow_health(node: Node, host: Host | None, actor: str) -> None:
         "problem_since": (node.problem_since or timezone.now()) if problem else None,
     }
     seen |= {"cpu": host.cpu, "memory_mib": host.memory_mib} if host else {}
-    if any(getattr(node, name) != value for name, value in seen.items()) and not node.amend(**seen):
+    if any(getattr(node, name) != value for name, value in seen.items()) and not node.update_if_current(
+        **seen
+    ):
         return
     if problem and node.state in Node.serving_states:
-        node.move(Node.sicken, reason=problem, actor=actor)
+        node.transition_to(Node.mark_unhealthy, reason=problem, actor=actor)
     if host is None and node.state not in Node.serving_states:
-        node.move(Node.retire, reason=GONE, actor=actor)
+        node.transition_to(Node.retire, reason=GONE, actor=actor)
     elif not problem and node.state in (State.PROVISIONING, State.UNHEALTHY):
         _recover(node, actor)
 
@@ -92,12 +106,12 @@ def _follow_health(node: Node, host: Host | None, actor: str) -> None:
 @transaction.atomic
 def _recover(node: Node, actor: str) -> None:
     was_cordoned = node.closed and node.state == State.UNHEALTHY
-    won = node.move(
+    won = node.transition_to(
         Node.recover_cordoned if was_cordoned else Node.admit, reason="It is healthy", actor=actor
     )
     if won and node.deadline:
         times = {"notice_until": node.notice_until, "deadline": node.deadline}
-        node.move(Node.drain, reason="Its drain goes on", actor=actor, **times)
+        node.transition_to(Node.drain, reason="Its drain goes on", actor=actor, **times)
 
 
 def _follow_cordon(node: Node, host: Host, actor: str) -> None:
@@ -105,12 +119,12 @@ def _follow_cordon(node: Node, host: Host, actor: str) -> None:
     if not node.is_applied or host.cordoned == node.closed:
         return
     if node.state == State.READY:
-        node.move(Node.cordon, reason="Cordoned from outside", actor=actor)
+        node.transition_to(Node.cordon, reason="Cordoned from outside", actor=actor)
     elif node.state in (State.CORDONED, State.DRAINING, State.MAINTENANCE):
-        node.move(Node.uncordon, reason="Uncordoned from outside", actor=actor)
+        node.transition_to(Node.uncordon, reason="Uncordoned from outside", actor=actor)
     else:
         return  # It is taken up when the node is healthy.
-    node.amend(is_applied=True)
+    node.update_if_current(is_applied=True)
 
 
 def _is_empty(node: Node, pods: Sequence[Pod]) -> bool:
@@ -121,5 +135,7 @@ def _is_empty(node: Node, pods: Sequence[Pod]) -> bool:
 def _reschedule(node: Node, pods: Sequence[Pod]) -> None:
     now = timezone.now()
     ahead = [moment - now for moment in (node.notice_until, node.deadline) if moment and moment > now]
-    after = min([deadlines.RECHECK / 5 if all(pod.gone for pod in pods) else deadlines.RECHECK, *ahead])
+    after = min(
+        [deadlines.REQUEUE_AFTER / 5 if all(pod.gone for pod in pods) else deadlines.REQUEUE_AFTER, *ahead]
+    )
     deadlines.reschedule(node, is_settled=node.is_applied and not node.deadline, after=after)

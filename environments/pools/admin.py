@@ -2,18 +2,23 @@ from typing import Any
 
 from django.contrib import admin
 from django.db.models import Q, QuerySet
+from django.http import HttpRequest
 from django.template.loader import render_to_string
 
 from environments.pools.models import Pool, pools_with_levels
 from kimo.console.filters import OrganizationFilter
+from kimo.console.front_page import Visible, panel
+from kimo.console.links import list_of
 from kimo.console.model_admins import ConsoleAdmin
 from kimo.console.permissions import Who
 from projects.access import UserScope
 
+SHOWN_POOLS = 6
+
 
 @admin.register(Pool)
 class PoolAdmin(ConsoleAdmin):
-    icon = "local_fire_department"
+    icon, sidebar = "local_fire_department", ("Workloads", 71)
     about = "A pool keeps spares running, so that a start is warm. Give a template a pool_size to get one."
     seen_by, organization_column = Who.MEMBER, "template__organization"
     list_display = ["template", "organization", "kind", "ready", "warming", "problem"]
@@ -42,3 +47,12 @@ class PoolAdmin(ConsoleAdmin):
 
     def spares(self, pool: Pool) -> str:
         return render_to_string("console/spares_table.html", {"spares": pool.spares.order_by("created_at")})
+
+
+@panel(30, side="console/front/pools.html")
+def pools_panel(request: HttpRequest, visible: Visible) -> dict[str, Any] | None:
+    """Return the context that shows the emptiest pools on the front page."""
+    if (pools := admin.site.get_model_admin(Pool)) not in visible:
+        return None
+    rows = pools.rows(visible[pools]).select_related("template").order_by("ready", "template__name")  # type: ignore[attr-defined]
+    return {"pools": {"page": list_of(Pool), "rows": rows[:SHOWN_POOLS]}}

@@ -11,7 +11,6 @@ from django.utils import timezone
 
 from environments.catalog.models import Template
 from environments.catalog.pods import check_allowed
-from environments.controller import tasks
 from environments.nodes.models import is_closed
 from environments.pools.models import Pool, Spare, pools_with_levels
 from environments.pools.recipes import recipes
@@ -21,7 +20,7 @@ from environments.runtime.workloads import RuntimeUnavailable
 from kimo.core import crypto
 from kimo.core.db.ids import new_id
 from kimo.core.errors import Invalid
-from kimo.core.scheduling.tasks import enqueue
+from kimo.core.scheduling.controllers import enqueue_reconcile
 
 MOST_WARMING = 8
 # While someone waits for a start, and after a failure.
@@ -50,7 +49,7 @@ def claim(template: Template, kind: str) -> Claim | None:
             if taken := _inspect(spare, template):
                 spare.delete()
                 return taken
-            spare.amend(state=State.DROPPED, due_at=timezone.now())
+            spare.update_if_current(state=State.DROPPED, due_at=timezone.now())
     return None
 
 
@@ -80,11 +79,6 @@ def open_pool(template: Template) -> None:
         Pool.objects.create(template=template, kind=kind, size=definition.pool_size)
 
 
-def refill_all() -> None:
-    for pool_id in uneven_pools().filter(due_at__lte=timezone.now()).values_list("pk", flat=True):
-        refill(pool_id)
-
-
 def uneven_pools() -> QuerySet[Any]:
     """Those to fill, each after its rest, and those to drain at once."""
     is_open = Q(template__state=Template.State.READY)
@@ -93,7 +87,7 @@ def uneven_pools() -> QuerySet[Any]:
 
 
 @transaction.atomic
-def refill(pool_id: str) -> None:
+def refill(pool_id: str, actor: str) -> None:
     # Whoever holds the row is counting the same spares.
     pool = Pool.objects.select_for_update(skip_locked=True, no_key=True).filter(pk=pool_id).first()
     if pool is None:
@@ -101,10 +95,12 @@ def refill(pool_id: str) -> None:
     if pool.template.state != Template.State.READY:
         _drain(pool)
         return
+    if pool.resting_until > timezone.now():
+        return
     recipe, levels = recipes[pool.kind], pools_with_levels().get(pk=pool_id)
     owners: QuerySet = recipe.model._default_manager.all()
     starts = owners.filter(
-        state__in=recipe.model.passing_states, changed_at__gt=timezone.now() - RECENT_START
+        state__in=recipe.model.transitional_states, changed_at__gt=timezone.now() - RECENT_START
     )
     at_once = FEWEST_WARMING if pool.failures or starts.exists() else MOST_WARMING
     # Spares that cannot be cleared away must not pile up.
@@ -114,7 +110,7 @@ def refill(pool_id: str) -> None:
         if secrets := recipe.secrets(pool.template):
             spare.sealed_secret_env = crypto.seal(secrets, spare.pk)
         spare.save(force_insert=True)
-        enqueue(tasks.reconcile, pool.kind, spare.pk)
+        enqueue_reconcile(pool.kind, spare.pk)
 
 
 def _drain(pool: Pool) -> None:

@@ -9,7 +9,7 @@ from environments.runtime.pod import Pod
 from environments.runtime.spec import MAIN, Owner, PodRef
 from environments.workloads.models import SecretVariables
 from kimo.core.models import Resource
-from kimo.core.scheduling.deadlines import soon
+from kimo.core.scheduling.deadlines import due_soon
 
 
 class Pool(Resource):
@@ -49,12 +49,12 @@ class Spare(SecretVariables, Resource):
     """Which run of which pod became ready. Any other is not handed out."""
     guest_contact = models.JSONField(null=True)
     ready_at = models.DateTimeField(null=True)
-    due_at = models.DateTimeField(null=True, default=soon, db_index=True)
+    due_at = models.DateTimeField(null=True, default=due_soon, db_index=True)
 
     def __str__(self) -> str:
         return self.pk
 
-    def amend(self, **columns: Any) -> bool:
+    def update_if_current(self, **columns: Any) -> bool:
         """False means that it has been claimed or has changed state since it was read."""
         if won := bool(Spare.objects.filter(pk=self.pk, state=self.state).update(**columns)):
             for name, value in columns.items():

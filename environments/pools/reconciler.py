@@ -15,21 +15,22 @@ from django.utils import timezone
 from msgspec.structs import replace
 
 from environments.catalog.pods import seed_job
-from environments.controller import guests, pod_actions
+from environments.controller import guests, helper_pods, pod_actions
 from environments.nodes.models import is_closed
 from environments.pools.models import Pool, Spare, run_of
 from environments.pools.recipes import recipes
 from environments.runtime import current
-from environments.runtime.pod import Phase, Pod
+from environments.runtime.pod import Pod
 from environments.runtime.spec import MAIN, PodSpec
-from environments.runtime.workloads import Declined, Rejected
+from environments.runtime.workloads import Declined
 from environments.snapshots import lifecycle as snapshots
 from environments.workloads import pod_addresses
 from kimo.core.crypto import Unreadable
 from kimo.core.errors import Invalid
 from kimo.core.scheduling import deadlines
+from kimo.core.scheduling.backoff import Backoff
 
-LONGEST_REST_S = 300
+BACKOFF = Backoff.exponential(5, 300)
 PROVEN_AFTER = timedelta(seconds=60)
 State = Spare.State
 
@@ -40,18 +41,25 @@ class DidNotStart(Exception):
     pass
 
 
-def reconcile(spare: Spare) -> None:
+def reconcile(spare_id: str, actor: str) -> bool:
+    """Start, check or remove the spare. Returns False if there is none with this id."""
+    if spare := Spare.objects.in_bulk([spare_id]).get(spare_id):
+        _reconcile(spare)
+    return spare is not None
+
+
+def _reconcile(spare: Spare) -> None:
     pods = current.workloads().list(spare.pk)
     for pod in pods:
         if pod.ref.role == MAIN and pod.ip and not pod.gone:
             pod_addresses.take_address(pod)
     if spare.state != State.DROPPED and any(is_closed(pod.node) for pod in pods if pod.ref.role == MAIN):
-        spare.amend(state=State.DROPPED)
+        spare.update_if_current(state=State.DROPPED)
     if spare.state == State.WARMING:
         snapshots.serve(pods)
         try:
             _warm(spare, pods)
-        except (DidNotStart, Declined, Invalid, Unreadable, guests.CannotStart) as problem:
+        except (DidNotStart, Declined, Invalid, Unreadable, guests.GuestFailed) as problem:
             _give_up(spare, str(problem))
     elif spare.state == State.READY:
         _watch_over(spare, pods)
@@ -60,10 +68,12 @@ def reconcile(spare: Spare) -> None:
         return
     helpers = [pod for pod in pods if pod.ref.role == "seed" and spare.is_seeded]
     for helper in helpers:
-        pod_actions.dismiss(helper)
+        pod_actions.delete_and_release(helper)
     is_settled = spare.state == State.READY and not (helpers or spare.pool.failures)
     is_up = spare.state == State.WARMING and any(pod.serving for pod in pods)
-    deadlines.reschedule(spare, is_settled=is_settled, after=guests.RETRY if is_up else deadlines.RECHECK)
+    deadlines.reschedule(
+        spare, is_settled=is_settled, after=guests.RETRY if is_up else deadlines.REQUEUE_AFTER
+    )
 
 
 def _warm(spare: Spare, pods: Sequence[Pod]) -> None:
@@ -72,9 +82,11 @@ def _warm(spare: Spare, pods: Sequence[Pod]) -> None:
     spec = recipe.pod_spec(template, spare.ref, spare.secret_env)
     lacks_ports = recipe.is_deployed and any(port.public for port in spec.ports) and not spare.public_ports
     if pod and pod.serving and not lacks_ports:
-        with suppress(guests.NotYet):
+        with suppress(guests.GuestNotReady):
             contact = guests.start(pod) if recipe.needs_guest else None
-            spare.amend(state=State.READY, run=run_of(pod), guest_contact=contact, ready_at=timezone.now())
+            spare.update_if_current(
+                state=State.READY, run=run_of(pod), guest_contact=contact, ready_at=timezone.now()
+            )
             return
     age = timezone.now() - spare.created_at
     # Its age includes the pull, so the crashes are counted too.
@@ -86,7 +98,7 @@ def _warm(spare: Spare, pods: Sequence[Pod]) -> None:
     if pod and not lacks_ports:
         return
     if recipe.is_deployed:
-        spare.amend(public_ports=runtime.deploy(spec))
+        spare.update_if_current(public_ports=runtime.deploy(spec))
     elif not recipe.needs_seed or spare.is_seeded or _seed(spare, pods):
         runtime.create(spec)
 
@@ -99,19 +111,19 @@ def _watch_over(spare: Spare, pods: Sequence[Pod]) -> None:
     elif not has_lasted and (pod := next((p for p in pods if p.uid in spare.run and not p.gone), None)):
         _give_up(spare, f"It did not stay up. {replace(pod, ready=False).explain()}")
     else:
-        spare.amend(state=State.DROPPED)
+        spare.update_if_current(state=State.DROPPED)
 
 
 def _seed(spare: Spare, pods: Sequence[Pod]) -> bool:
-    helper = pod_actions.run_helper(seed_job(spare.pool.template, spare.ref.owner), pods)
-    if helper and pod_actions.has_failed(helper):
-        raise DidNotStart(f"Its workspace cannot be made. {helper.explain()}")
-    return helper is not None and helper.phase == Phase.SUCCEEDED and spare.amend(is_seeded=True)
+    helper = helper_pods.run(seed_job(spare.pool.template, spare.ref.owner), pods)
+    if helper.failed:
+        raise DidNotStart(f"Its workspace cannot be made. {helper.reason}")
+    return helper.succeeded and spare.update_if_current(is_seeded=True)
 
 
 def _give_up(spare: Spare, problem: str) -> None:
-    if spare.amend(state=State.DROPPED):
-        rest = timedelta(seconds=min(5 * 2 ** min(spare.pool.failures, 10), LONGEST_REST_S))
+    if spare.update_if_current(state=State.DROPPED):
+        rest = BACKOFF.delay(spare.pool.failures)
         # Those that were started together count as one.
         Pool.objects.filter(pk=spare.pool_id, resting_until__lte=spare.created_at).update(
             failures=F("failures") + 1, problem=problem, resting_until=timezone.now() + rest
@@ -126,23 +138,18 @@ def _clear(spare: Spare, pods: Sequence[Pod]) -> bool:
     if recipe.removal and not spare.is_wiped:
         others = [pod for pod in pods if pod.ref.role != "remove"]
         for pod in others:
-            pod_actions.dismiss(pod)
+            pod_actions.delete_and_release(pod)
         if not others:
             _wipe(spare, recipe.removal(spare.pool.template, spare.ref.owner), pods)
         if not spare.is_wiped:
             return False
     if recipe.removal and not pods:
         pod_actions.release_helpers(spare.pk)
-    return pod_actions.clear(spare.ref, pods)
+    return pod_actions.tear_down(spare.ref, pods)
 
 
 def _wipe(spare: Spare, job: PodSpec, pods: Sequence[Pod]) -> None:
-    try:
-        helper = pod_actions.run_helper(job, pods)
-    except Rejected as refusal:
-        log.warning("Cannot remove the files of %s: %s", spare.pk, refusal)
-        return
-    if helper and helper.phase == Phase.SUCCEEDED:
-        spare.amend(is_wiped=True)
-    elif helper and pod_actions.has_failed(helper):
-        pod_actions.retry_cleaning(helper)
+    if (helper := helper_pods.run(job, pods)).succeeded:
+        spare.update_if_current(is_wiped=True)
+    elif helper.failed:
+        log.warning("Cannot remove the files of %s: %s", spare.pk, helper.message)

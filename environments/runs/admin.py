@@ -6,7 +6,7 @@ from django.http import HttpRequest
 from django.utils.text import Truncator
 
 from environments.runs import lifecycle
-from environments.runs.models import Run, without_output, workplace_models
+from environments.runs.models import Run, exec_target_models, without_output
 from environments.runs.output import HEAD_BYTES, Stream
 from kimo.console.actions import Action
 from kimo.console.display import link_to, preformatted
@@ -22,14 +22,14 @@ def command_line(run: Run) -> str:
 
 @admin.register(Run)
 class RunAdmin(StateMachineAdmin):
-    icon = "play_arrow"
+    icon, sidebar = "play_arrow", ("Workloads", 60)
     about = (
         "A run is a command in a session or an environment, with its result. The API and the SDKs make them."
     )
     seen_by = Who.MEMBER
     list_display = ["short_command", "where", "state_label", "detail", "created_at"]
     list_filter = [StateFilter, OrganizationFilter, ProjectFilter]
-    search_fields = ["=id", "=workplace_id", "argv"]
+    search_fields = ["=id", "=target_id", "argv"]
     readonly_fields = fields = [
         *("id", "where", "project", "whole_command", "cwd", "state_label", "reason", "detail"),
         *("stdout", "stderr", "started_at", "ended_at"),
@@ -49,7 +49,7 @@ class RunAdmin(StateMachineAdmin):
 
     @admin.display(description="In")
     def where(self, run: Run) -> str:
-        return link_to(workplace_models()[run.workplace_kind]._meta.db_table, run.workplace_id)
+        return link_to(exec_target_models()[run.target_kind]._meta.db_table, run.target_id)
 
     def stdout(self, run: Run) -> str:
         return _shown(Stream(run, "stdout"))
@@ -61,7 +61,7 @@ class RunAdmin(StateMachineAdmin):
         "Cancel run",
         "All that it has started is killed.",
         by=Who.MEMBER,
-        when=lambda run: run.passing,
+        when=lambda run: run.is_transitional,
         danger=True,
     )
     def cancel(self, run: Run, scope: Scope) -> None:

@@ -8,8 +8,8 @@ from urllib.parse import quote
 from environments.guest.answers import Found
 from environments.guest.client import Guest, Location
 from environments.guest.program.wire import ANYWHERE
-from environments.runs.models import Workplace
-from environments.runs.visits import visit
+from environments.runs.connections import guest_connection
+from environments.runs.models import ExecTarget
 from environments.runtime.spec import WORKSPACE_VARIABLE
 from kimo.core.api.parsing import check_text
 from kimo.core.errors import Invalid, TooLarge
@@ -41,10 +41,10 @@ def _check_length(path: bytes) -> None:
 
 
 async def get(
-    workplace: Workplace, at: Location, after: str, limit: int
+    target: ExecTarget, at: Location, after: str, limit: int
 ) -> AsyncGenerator[Found | bytes, None]:
     """Yields what is there, and then a file's bytes."""
-    async with _visit(workplace, at) as guest, aclosing(guest.get_file(at, after, limit)) as parts:
+    async with _visit(target, at) as guest, aclosing(guest.get_file(at, after, limit)) as parts:
         async for part in parts:
             yield part
 
@@ -57,7 +57,7 @@ async def content_of(parts: AsyncGenerator[Any, None]) -> AsyncIterator[bytes]:
 
 
 async def put(
-    workplace: Workplace,
+    target: ExecTarget,
     at: Location,
     content: AsyncIterable[bytes],
     *,
@@ -66,7 +66,7 @@ async def put(
     labels: dict[str, str] | None = None,
 ) -> Found:
     """`size` is what the client has announced, if anything."""
-    room = workplace.room_bytes if at.root != "VOLUME" else None
+    room = target.room_bytes if at.root != "VOLUME" else None
     limit = min(room or MAX_FILE_BYTES, MAX_FILE_BYTES)
     too_large = TooLarge(f"A file here can be {limit // 2**20} MiB at most.")
 
@@ -79,27 +79,27 @@ async def put(
 
     if size > limit:
         raise too_large
-    async with _visit(workplace, at) as guest:
+    async with _visit(target, at) as guest:
         return await guest.put_file(at, bounded(), mode, labels)
 
 
-async def put_link(workplace: Workplace, at: Location, content: AsyncIterable[bytes]) -> Found:
+async def put_link(target: ExecTarget, at: Location, content: AsyncIterable[bytes]) -> Found:
     """Make a symbolic link that holds the content."""
-    target = b""
+    destination = b""
     async for chunk in content:
-        if len(target := target + chunk) > MAX_TARGET_BYTES:
+        if len(destination := destination + chunk) > MAX_TARGET_BYTES:
             raise TooLarge(f"A link can hold {MAX_TARGET_BYTES} bytes at most.")
-    if not (target and at.path) or b"\0" in target:
+    if not (destination and at.path) or b"\0" in destination:
         raise Invalid("A link needs a name, and as the body, a path with no NUL in it.")
-    async with _visit(workplace, at) as guest:
-        return await guest.put_link(at, quote(target))
+    async with _visit(target, at) as guest:
+        return await guest.put_link(at, quote(destination))
 
 
-async def delete(workplace: Workplace, at: Location) -> Found:
-    async with _visit(workplace, at) as guest:
+async def delete(target: ExecTarget, at: Location) -> Found:
+    async with _visit(target, at) as guest:
         return await guest.delete_file(at)
 
 
-def _visit(workplace: Workplace, at: Location) -> AbstractAsyncContextManager[Guest]:
+def _visit(target: ExecTarget, at: Location) -> AbstractAsyncContextManager[Guest]:
     """Only the workspace can be reached without the workload's own pod."""
-    return visit(workplace, for_files=at.root == WORKSPACE_VARIABLE)
+    return guest_connection(target, for_files=at.root == WORKSPACE_VARIABLE)

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from concurrent.futures import ThreadPoolExecutor
 
-from environments.runs.attendant import Attendant
+from environments.runs.driver import RunDriver
 from kimo.core.db.connections import in_thread
 from kimo.core.errors import Unavailable
 from kimo.core.scheduling import notifications
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 def ask_to_follow(run_id: str) -> None:
-    notifications.announce(PREFIX + run_id)
+    notifications.publish_change(PREFIX + run_id)
 
 
 def follow_runs() -> None:
@@ -40,9 +40,9 @@ class Follower:
 
     async def _follow(self, run_id: str) -> None:
         try:
-            attendant = await in_thread(self._threads, Attendant.of, run_id, "watcher")
-            while attendant and attendant.has_more:
-                if not await in_thread(self._threads, attendant.note, await attendant.ask(WAIT_S, LINGER_S)):
+            driver = await in_thread(self._threads, RunDriver.of, run_id, "watcher")
+            while driver and driver.has_more:
+                if not await in_thread(self._threads, driver.note, await driver.ask(WAIT_S, LINGER_S)):
                     await asyncio.sleep(LEAST_PAUSE_S)  # A hostile guest need not wait as it was asked to.
         except Unavailable as outage:
             log.warning("%s must wait: %s", run_id, outage)

@@ -8,15 +8,15 @@ from django.db.models import Q
 from django.utils import timezone
 from django_fsm import FSMField, transition
 
-from environments.controller import guests, tasks
+from environments.controller import guests
 from environments.guest.client import Guest
 from environments.runs import signals
 from environments.runtime.spec import FILE_SERVER, PodRef
 from environments.workloads.models import Workload
 from kimo.core.db.state_machine import Columns, StateMachine
 from kimo.core.scheduling import notifications
-from kimo.core.scheduling.deadlines import soon
-from kimo.core.scheduling.tasks import enqueue
+from kimo.core.scheduling.controllers import enqueue_reconcile
+from kimo.core.scheduling.deadlines import due_soon
 from projects.models import Organization, Project
 
 DEFAULT_SLOTS = 4
@@ -25,7 +25,7 @@ UNFINISHED_STATES = ("queued", "running")
 UNFINISHED = Q(state__in=UNFINISHED_STATES)
 
 
-class Workplace(Workload):
+class ExecTarget(Workload):
     """A workload in which commands can be run."""
 
     run_states: ClassVar[tuple[str, ...]]
@@ -51,22 +51,24 @@ class Workplace(Workload):
         return {"guest_contact": None, "guest_wanted_since": None, "guest_problem": ""}
 
     def unfinished_runs(self) -> models.QuerySet["Run"]:
-        return Run.objects.filter(UNFINISHED, workplace_id=self.pk).order_by("created_at", "id")
+        return Run.objects.filter(UNFINISHED, target_id=self.pk).order_by("created_at", "id")
 
     def touch(self) -> None:
-        signals.used.send(type(self), workplace=self)
+        signals.used.send(type(self), target=self)
 
     def want_guest(self) -> None:
-        wanted = {"guest_wanted_since": timezone.now(), "due_at": soon()}
-        if self.is_up and self.amend(Q(guest_wanted_since=None), **wanted):
-            self.hurry()
+        wanted = {"guest_wanted_since": timezone.now(), "due_at": due_soon()}
+        if self.is_up and self.update_if_current(Q(guest_wanted_since=None), **wanted):
+            self.enqueue_reconcile()
 
     def want_file_server(self) -> None:
         """Have a helper pod serve its files, for FILES_SERVED_FOR from now."""
         now, until = timezone.now(), self.files_wanted_until
         is_fresh = until and until - now > FILES_SERVED_FOR / 2
-        if not is_fresh and self.amend(files_wanted_until=now + FILES_SERVED_FOR, due_at=soon()):
-            self.hurry()
+        if not is_fresh and self.update_if_current(
+            files_wanted_until=now + FILES_SERVED_FOR, due_at=due_soon()
+        ):
+            self.enqueue_reconcile()
 
     @property
     def file_server(self) -> Guest | None:
@@ -125,12 +127,12 @@ class Run(StateMachine):
 
     id_prefix = "run"
     kind = "run"
-    passing_states = UNFINISHED_STATES
+    transitional_states = UNFINISHED_STATES
 
     organization = models.ForeignKey(Organization, models.PROTECT, related_name="+", db_index=False)
     project = models.ForeignKey(Project, models.PROTECT, related_name="+", db_index=False)
-    workplace_kind = models.CharField(max_length=32)
-    workplace_id = models.CharField(max_length=32, db_collation="C")
+    target_kind = models.CharField(max_length=32, db_column="workplace_kind")
+    target_id = models.CharField(max_length=32, db_collation="C", db_column="workplace_id")
     argv = models.JSONField()
     cwd = models.TextField("folder", blank=True)
     timeout_ms = models.BigIntegerField()
@@ -147,7 +149,7 @@ class Run(StateMachine):
     ended_at = models.DateTimeField(null=True)
     unheard_since = models.DateTimeField(null=True)
     """Since when each question about it has failed."""
-    due_at = models.DateTimeField(null=True, default=soon)
+    due_at = models.DateTimeField(null=True, default=due_soon)
     """Once it has ended, this says that its processes have yet to be killed."""
 
     # See `output`.
@@ -159,14 +161,14 @@ class Run(StateMachine):
     class Meta:
         constraints = [
             models.UniqueConstraint(
-                fields=["workplace_id", "slot"], condition=Q(state="running"), name="run_slot"
+                fields=["target_id", "slot"], condition=Q(state="running"), name="run_slot"
             )
         ]
         indexes = [
             models.Index(fields=["-created_at", "-id"], name="run_list"),
             models.Index(fields=["organization", "-created_at", "-id"], name="run_by_org"),
-            models.Index(fields=["workplace_id", "-created_at", "-id"], name="run_by_workplace"),
-            models.Index(fields=["workplace_id", "created_at"], condition=UNFINISHED, name="run_queue"),
+            models.Index(fields=["target_id", "-created_at", "-id"], name="run_by_workplace"),
+            models.Index(fields=["target_id", "created_at"], condition=UNFINISHED, name="run_queue"),
             models.Index(fields=["due_at"], condition=Q(due_at__isnull=False), name="run_due"),
         ]
 
@@ -175,7 +177,7 @@ class Run(StateMachine):
 
     @transition(state, source=State.QUEUED, target=State.RUNNING)
     def start(self, slot: int, boot: str) -> Columns:
-        return {"slot": slot, "boot": boot, "started_at": timezone.now(), "due_at": soon()}
+        return {"slot": slot, "boot": boot, "started_at": timezone.now(), "due_at": due_soon()}
 
     @transition(state, source=State.RUNNING, target=State.SUCCEEDED)
     def succeed(self, **outcome: Any) -> Columns:
@@ -191,37 +193,37 @@ class Run(StateMachine):
 
     @transition(state, source=list(UNFINISHED_STATES), target=State.CANCELLED)
     def cancel(self, **outcome: Any) -> Columns:
-        return self._ended({"due_at": soon() if self.boot else None, **outcome})
+        return self._ended({"due_at": due_soon() if self.boot else None, **outcome})
 
     def _ended(self, outcome: Columns) -> Columns:
         return {"ended_at": timezone.now(), "sealed_input": "", "due_at": None, **outcome}
 
     def add_output(self, unchanged: Q, columns: Columns) -> bool:
         """As `amend` does, but without waking those who wait only for its end."""
-        if won := bool(Run.objects.filter(self.fence(), unchanged, pk=self.pk).update(**columns)):
+        if won := bool(Run.objects.filter(self.precondition(), unchanged, pk=self.pk).update(**columns)):
             vars(self).update(columns)
-            notifications.announce(self.output_subject)
+            notifications.publish_change(self.output_subject)
         return won
 
-    def arrived(self) -> None:
-        if not self.passing:
-            notifications.announce(self.output_subject)
+    def on_transition(self) -> None:
+        if not self.is_transitional:
+            notifications.publish_change(self.output_subject)
 
-    def summary(self) -> dict[str, Any]:
+    def event_data(self) -> dict[str, Any]:
         """Not the command, which may hold a secret."""
         owners = {"organization": self.organization_id, "project": self.project_id}
         return owners | {
-            self.workplace_kind: self.workplace_id,
+            self.target_kind: self.target_id,
             "exit_code": self.exit_code,
             "detail": self.detail,
         }
 
-    def hurry(self) -> None:
-        enqueue(tasks.reconcile, self.kind, self.pk)
+    def enqueue_reconcile(self) -> None:
+        enqueue_reconcile(self.kind, self.pk)
 
-    def workplaces(self) -> models.QuerySet[Workplace]:
+    def target_queryset(self) -> models.QuerySet[ExecTarget]:
         """Its own, alone."""
-        return workplace_models()[self.workplace_kind]._default_manager.filter(pk=self.workplace_id)
+        return exec_target_models()[self.target_kind]._default_manager.filter(pk=self.target_id)
 
     @property
     def output_subject(self) -> str:
@@ -238,8 +240,8 @@ class Run(StateMachine):
 
 
 @cache
-def workplace_models() -> dict[str, type[Workplace]]:
-    return {model.kind: model for model in apps.get_models() if issubclass(model, Workplace)}
+def exec_target_models() -> dict[str, type[ExecTarget]]:
+    return {model.kind: model for model in apps.get_models() if issubclass(model, ExecTarget)}
 
 
 def without_output(runs: models.QuerySet[Run]) -> models.QuerySet[Run]:

@@ -3,16 +3,16 @@ from typing import Any
 from django.dispatch import receiver
 
 from environments.runs import queue
-from environments.runs.models import Run, Workplace
+from environments.runs.models import ExecTarget, Run
 from kimo.core import signals
 from kimo.core.db.state_machine import StateMachine
 from kimo.core.models import Change
 
 
-@receiver(signals.changed)
+@receiver(signals.state_changed)
 def follow_workplace(instance: StateMachine, change: Change, **_: Any) -> None:
     """In the transaction of its arrow, so that no run outlives it even for a moment."""
-    if not isinstance(instance, Workplace) or change.source is None:
+    if not isinstance(instance, ExecTarget) or change.source is None:
         return
     if instance.state in instance.run_states:
         queue.promote(instance)

@@ -4,8 +4,8 @@ from django.db import transaction
 
 from environments.controller import guests
 from environments.runs import follower, queue
-from environments.runs.attendant import Attendant
-from environments.runs.models import Run, Workplace
+from environments.runs.driver import RunDriver
+from environments.runs.models import ExecTarget, Run
 from kimo.core.observability import heartbeats
 from kimo.core.scheduling import deadlines
 
@@ -17,27 +17,27 @@ State = Run.State
 def reconcile(run_id: str, actor: str) -> None:
     if not (run := Run.objects.filter(pk=run_id).first()):
         return
-    workplace = run.workplaces().get()
+    target = run.target_queryset().get()
     if run.state == State.QUEUED:
-        boot = living_boot(workplace)
+        boot = living_boot(target)
         with transaction.atomic():
-            workplace = queue.hold(run)
-            queue.take_slot(run, workplace, queue.line_at(workplace), boot=boot, actor=actor)
+            target = queue.hold(run)
+            queue.take_slot(run, target, queue.line_at(target), boot=boot, actor=actor)
     if run.due_at:
-        deadlines.reschedule(run, is_settled=not (run.passing or workplace.guest))
+        deadlines.reschedule(run, is_settled=not (run.is_transitional or target.guest))
     if run.boot and run.due_at:
         if heartbeats.is_beating(heartbeats.WATCH):
             follower.ask_to_follow(run.pk)
         else:
-            Attendant(run, workplace, actor, PATIENCE_S).attend_briefly()
+            RunDriver(run, target, actor, PATIENCE_S).attend_briefly()
 
 
-def living_boot(workplace: Workplace) -> str | None:
+def living_boot(target: ExecTarget) -> str | None:
     """The guest to give a run to. Where a dead one would be replaced, the run must not be lost with it."""
-    boot = workplace.guest_contact["boot"] if workplace.is_up and workplace.guest_contact else None
-    if boot and workplace.outlives_guest:
-        is_alive = not workplace.guest_wanted_since and guests.probe(workplace.guest, PATIENCE_S) == boot
+    boot = target.guest_contact["boot"] if target.is_up and target.guest_contact else None
+    if boot and target.outlives_guest:
+        is_alive = not target.guest_wanted_since and guests.probe(target.guest, PATIENCE_S) == boot
         boot = boot if is_alive else None
     if boot is None:
-        workplace.want_guest()
+        target.want_guest()
     return boot

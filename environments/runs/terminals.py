@@ -8,8 +8,8 @@ from typing import TypeVar
 from environments.guest.answers import Piece, Process
 from environments.guest.client import Command, Guest
 from environments.guest.link import UnknownProcess, plain
-from environments.runs.models import Workplace
-from environments.runs.visits import visit
+from environments.runs.connections import guest_connection
+from environments.runs.models import ExecTarget
 from kimo.core.db.ids import new_id
 from kimo.core.errors import Invalid, NotFound
 
@@ -21,7 +21,7 @@ WAIT_S = 20
 
 
 async def create(
-    workplace: Workplace,
+    target: ExecTarget,
     *,
     size: tuple[int, int],
     command: list[str],
@@ -29,10 +29,10 @@ async def create(
     cwd: str,
     once: str,
 ) -> Process:
-    env = {"TERM": "xterm-256color"} | workplace.run_variables | env
+    env = {"TERM": "xterm-256color"} | target.run_variables | env
     terminal_id = f"{ID_PREFIX}-{once[:20]}" if once else new_id(ID_PREFIX)
     terminal = Command(terminal_id, command or SHELL, env, cwd, SCROLLBACK_BYTES, size=size)
-    async with _visit(workplace, is_activity=True) as guest:
+    async with _visit(target, is_activity=True) as guest:
         ending = (await guest.start(await guest.hello(), terminal)).ending
         if ending and ending.cause == "start_error":
             await guest.discard(terminal.id)
@@ -40,28 +40,28 @@ async def create(
         return await guest.describe(terminal.id)
 
 
-async def list_all(workplace: Workplace) -> list[Process]:
-    async with visit(workplace, is_activity=False) as guest:
+async def list_all(target: ExecTarget) -> list[Process]:
+    async with guest_connection(target, is_activity=False) as guest:
         return [process for process in reversed(await guest.processes()) if process.size]
 
 
-async def use(workplace: Workplace, call: Callable[[Guest], Awaitable[T]], *, is_activity: bool = True) -> T:
-    async with _visit(workplace, is_activity) as guest:
+async def use(target: ExecTarget, call: Callable[[Guest], Awaitable[T]], *, is_activity: bool = True) -> T:
+    async with _visit(target, is_activity) as guest:
         return await call(guest)
 
 
-async def delete(workplace: Workplace, terminal_id: str) -> Process:
-    async with _visit(workplace, is_activity=True) as guest:
+async def delete(target: ExecTarget, terminal_id: str) -> Process:
+    async with _visit(target, is_activity=True) as guest:
         last = await guest.describe(terminal_id)
         await guest.discard(terminal_id)
         return last
 
 
 async def read(
-    workplace: Workplace, terminal_id: str, offset: int, *, follow: bool
+    target: ExecTarget, terminal_id: str, offset: int, *, follow: bool
 ) -> AsyncGenerator[Piece, None]:
     """The first piece comes at once, even if it is empty. A screen that redraws itself is not activity."""
-    async with _visit(workplace, is_activity=False) as guest:
+    async with _visit(target, is_activity=False) as guest:
         progress = await guest.read(terminal_id, [offset, 0])
         yield progress.stdout
         while follow and not progress.ending:
@@ -73,9 +73,9 @@ async def read(
 
 
 @asynccontextmanager
-async def _visit(workplace: Workplace, is_activity: bool) -> AsyncIterator[Guest]:
+async def _visit(target: ExecTarget, is_activity: bool) -> AsyncIterator[Guest]:
     try:
-        async with visit(workplace, is_activity=is_activity) as guest:
+        async with guest_connection(target, is_activity=is_activity) as guest:
             yield guest
     except UnknownProcess:
-        raise NotFound(f"This {workplace.kind} has no such terminal.") from None
+        raise NotFound(f"This {target.kind} has no such terminal.") from None

@@ -34,7 +34,7 @@ def snapshots_table(**chosen: str) -> str:
 
 @admin.register(Snapshot)
 class SnapshotAdmin(MeteredAdmin):
-    icon = "photo_camera"
+    icon, sidebar = "photo_camera", ("Workloads", 61)
     about = "A snapshot is a saved workspace. Take one on the page of a session or an environment."
     list_display = [
         *("__str__", "organization", "project", "state_label"),

@@ -78,14 +78,14 @@ def read(snapshot: Snapshot) -> list[Iterator[bytes]]:
 def collect(snapshot: Snapshot) -> None:
     """Remove the doomed blocks that are this snapshot's to remove."""
     while doomed := list(snapshot.blocks.filter(state=Block.State.DOOMED)[:REMOVED_AT_ONCE]):
-        snapshot.carry_on()
+        snapshot.check_lease()
         list(threads.map(objects.delete, [block.key for block in doomed]))
         Block.objects.filter(pk__in=[block.pk for block in doomed]).delete()
 
 
 def _confirm(snapshot: Snapshot, unconfirmed: deque[Writes], *, leaving: int) -> None:
     while len(unconfirmed) > leaving:
-        snapshot.carry_on()
+        snapshot.check_lease()
         for write in unconfirmed[0].values():
             write.result()
         if unconfirmed[0]:

@@ -39,7 +39,7 @@ def room_bytes(snapshot: Snapshot) -> int:
 def take(snapshot: Snapshot, source: Source) -> Columns:
     """Write the source's files to the spool, and return what is now known of the snapshot."""
     inspector = Inspector(room_bytes(snapshot))
-    snapshot.carry_on()
+    snapshot.check_lease()
     with spool.naming_shortage():
         return asyncio.run(
             _receive(snapshot, source, inspector, spool.make(snapshot.pk, str(snapshot.lease)))
@@ -59,7 +59,7 @@ async def _receive(snapshot: Snapshot, source: Source, inspector: Inspector, fol
                     checksums[stream] = zlib.crc32(piece, checksums[stream])
                 if time.monotonic() - began > _allowed_s(inspector):
                     raise Invalid("Its guest sent the files too slowly.")
-                if snapshot.is_lost:
+                if snapshot.is_lease_lost:
                     raise LeaseLost
     sizes = {"size_bytes": inspector.size_bytes, "entries": inspector.entries, "frozen_ms": part.frozen_ms}
     return {**sizes, "spooled": {"folder": folder.name, "checksums": checksums}}

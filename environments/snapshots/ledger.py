@@ -53,7 +53,7 @@ def confirm(snapshot: Snapshot, written: Collection[Block]) -> None:
         Block.objects.bulk_update(written, ["state", "stored_bytes"])
         _follow_charges({rival.payer_id for rival in by_digest.values() if rival.state == State.DOOMED})
         if snapshot.troubled_since:
-            snapshot.amend(troubled_since=None)
+            snapshot.update_if_current(troubled_since=None)
 
 
 def abandon_unconfirmed(snapshot: Snapshot) -> None:
@@ -85,7 +85,7 @@ def move_charges_from_free(snapshot: Snapshot) -> None:
 def report_damage(block: Block) -> bool:
     """No later snapshot will rely on it. False means that it has been replaced meanwhile."""
     with transaction.atomic():
-        counters.hold(f"blocks/{block.organization_id}")
+        counters.lock(f"blocks/{block.organization_id}")
         return bool(Block.objects.filter(KEPT, pk=block.pk).update(state=State.DAMAGED))
 
 
@@ -97,8 +97,8 @@ def stored_bytes(snapshot: Snapshot) -> int:
 @contextmanager
 def _ledger_of(snapshot: Snapshot) -> Iterator[None]:
     with transaction.atomic():
-        counters.hold(f"blocks/{snapshot.organization_id}")
-        snapshot.hold_row()
+        counters.lock(f"blocks/{snapshot.organization_id}")
+        snapshot.lock_or_raise()
         yield
 
 

@@ -10,13 +10,13 @@ from django.utils import timezone
 
 from environments.catalog.models import Template
 from environments.controller import pod_actions
+from environments.controller.helper_pods import HelperResult
 from environments.runtime.pod import Pod
-from environments.snapshots import tasks
 from environments.snapshots.models import ENDED_STATES, RECOVERY_PERIOD, Hold, Snapshot
 from kimo.core.db import counters
 from kimo.core.errors import InvalidTransition, QuotaExceeded
-from kimo.core.scheduling.deadlines import soon
-from kimo.core.scheduling.tasks import enqueue
+from kimo.core.scheduling import controllers
+from kimo.core.scheduling.deadlines import due_soon
 
 MAX_SNAPSHOTS = 10_000
 State, KeptFor = Snapshot.State, Snapshot.KeptFor
@@ -24,11 +24,13 @@ State, KeptFor = Snapshot.State, Snapshot.KeptFor
 
 def begin(template: Template, *, reason: str, actor: str, **columns: Any) -> Snapshot:
     """Create a snapshot of the workspace of `source_id`, and queue its capture."""
-    snapshot = Snapshot(organization_id=template.organization_id, template=template, due_at=soon(), **columns)
-    if snapshot.is_counted and not counters.take(snapshot.counter, MAX_SNAPSHOTS):
+    snapshot = Snapshot(
+        organization_id=template.organization_id, template=template, due_at=due_soon(), **columns
+    )
+    if snapshot.is_counted and not counters.increment(snapshot.counter, MAX_SNAPSHOTS):
         raise QuotaExceeded(f"An organization can have {MAX_SNAPSHOTS:,} snapshots. Delete one first.")
-    snapshot.begin(reason=reason, actor=actor)
-    hurry(snapshot.pk)
+    snapshot.save_new(reason=reason, actor=actor)
+    enqueue_reconcile(snapshot.pk)
     return snapshot
 
 
@@ -47,11 +49,13 @@ def change(snapshot: Snapshot, **columns: str | datetime | None) -> None:
         if snapshot.state not in (State.CREATING, State.UPLOADING, State.READY) or snapshot.has_expired():
             raise InvalidTransition(f"This snapshot cannot be changed: it is {_condition(snapshot)}.")
         due = {}
-        if "expires_at" in columns and not snapshot.passing:  # A free one must first take over its charges.
-            due["due_at"] = soon() if snapshot.is_free else columns["expires_at"]
-        return snapshot.amend(**columns, **due) if columns else True
+        if (
+            "expires_at" in columns and not snapshot.is_transitional
+        ):  # A free one must first take over its charges.
+            due["due_at"] = due_soon() if snapshot.is_free else columns["expires_at"]
+        return snapshot.update_if_current(**columns, **due) if columns else True
 
-    snapshot.insist(attempt)
+    snapshot.retry_on_conflict(attempt)
 
 
 def delete(snapshot: Snapshot, *, actor: str) -> None:
@@ -60,10 +64,10 @@ def delete(snapshot: Snapshot, *, actor: str) -> None:
         if snapshot.state != State.READY:
             why = "Nothing of it is stored" if snapshot.state in ENDED_STATES else "Only a ready one can"
             raise InvalidTransition(f"This snapshot cannot be deleted: it is {snapshot.state}. {why}.")
-        return snapshot.move(Snapshot.delete_data, reason="Deleted on request", actor=actor)
+        return snapshot.transition_to(Snapshot.delete_data, reason="Deleted on request", actor=actor)
 
-    snapshot.insist(attempt)
-    hurry(snapshot.pk)
+    snapshot.retry_on_conflict(attempt)
+    enqueue_reconcile(snapshot.pk)
 
 
 def call_off(snapshot_id: str, *, reason: str, actor: str) -> bool:
@@ -73,8 +77,8 @@ def call_off(snapshot_id: str, *, reason: str, actor: str) -> bool:
             pk=snapshot_id, state=State.CREATING
         )
         for snapshot in creating:
-            hurry(snapshot_id)
-            return snapshot.move(Snapshot.fail, reason=reason, actor=actor, from_outside=True)
+            enqueue_reconcile(snapshot_id)
+            return snapshot.transition_to(Snapshot.fail, reason=reason, actor=actor, from_outside=True)
     return False
 
 
@@ -83,8 +87,10 @@ def release(which: Q) -> None:
     """Stop keeping these snapshots for a name or a rollback. They are then free, and soon expire."""
     rows = Snapshot.objects.filter(which, kept_for__in=(KeptFor.NAME, KeptFor.ROLLBACK))
     for snapshot in rows.select_for_update(no_key=True).order_by("pk"):
-        due = {"due_at": soon()} if snapshot.state == State.READY else {}
-        snapshot.amend(kept_for=KeptFor.RECOVERY, expires_at=timezone.now() + RECOVERY_PERIOD, **due)
+        due = {"due_at": due_soon()} if snapshot.state == State.READY else {}
+        snapshot.update_if_current(
+            kept_for=KeptFor.RECOVERY, expires_at=timezone.now() + RECOVERY_PERIOD, **due
+        )
 
 
 @transaction.atomic
@@ -92,7 +98,9 @@ def keep_for_name(snapshot_id: str, line_id: str) -> None:
     """Keep a snapshot that would expire unasked, because the name of that line of sessions sleeps in it."""
     rows = Snapshot.objects.filter(pk=snapshot_id, state=State.READY, kept_for=KeptFor.RECOVERY)
     for snapshot in rows.select_for_update(no_key=True):
-        snapshot.amend(kept_for=KeptFor.NAME, target_id=line_id, expires_at=None, due_at=soon())
+        snapshot.update_if_current(
+            kept_for=KeptFor.NAME, target_id=line_id, expires_at=None, due_at=due_soon()
+        )
 
 
 @transaction.atomic
@@ -101,10 +109,10 @@ def discard(which: Q, *, reason: str, actor: str) -> None:
     rows = Snapshot.objects.filter(which, state__in=(State.CREATING, State.UPLOADING, State.READY))
     for snapshot in rows.select_for_update(no_key=True).order_by("pk"):
         if snapshot.state == State.READY:
-            snapshot.move(Snapshot.delete_data, reason=reason, actor=actor)
+            snapshot.transition_to(Snapshot.delete_data, reason=reason, actor=actor)
         else:
-            snapshot.move(Snapshot.fail, reason=reason, actor=actor, from_outside=True)
-        hurry(snapshot.pk)
+            snapshot.transition_to(Snapshot.fail, reason=reason, actor=actor, from_outside=True)
+        enqueue_reconcile(snapshot.pk)
 
 
 def note_trouble(snapshot: Snapshot, cause: str) -> None:
@@ -113,19 +121,18 @@ def note_trouble(snapshot: Snapshot, cause: str) -> None:
     waiting.update(reason=cause.rstrip("."), troubled_since=snapshot.troubled_since or timezone.now())
 
 
-def follow_helper(snapshot: Snapshot, helper: Pod | None, actor: str) -> None:
+def follow_helper(snapshot: Snapshot, helper: HelperResult, actor: str) -> None:
     """Queue the capture if the helper pod that it waits for runs, and fail it if that pod has failed."""
-    if helper is None or snapshot.state != State.CREATING:
+    if snapshot.state != State.CREATING:
         return
-    if helper.is_running:
-        hurry(snapshot.pk)
-    elif pod_actions.has_failed(helper):
-        cause = f"Its helper pod failed. {helper.explain()}. {pod_actions.last_words(helper)[-300:]}"
-        call_off(snapshot.pk, reason=cause.strip(". \n"), actor=actor)
-    elif helper.ended:
-        pod_actions.remove_remains([helper])
-    elif helper.in_trouble:
-        note_trouble(snapshot, helper.explain())
+    if helper.is_blocked or (helper.failed and not helper.pod):
+        note_trouble(snapshot, helper.reason)
+    elif helper.failed:
+        call_off(snapshot.pk, reason=f"Its helper pod failed. {helper.message}", actor=actor)
+    elif helper.pod and helper.succeeded:  # It serves until it is deleted, so something has stopped it.
+        pod_actions.delete_dead([helper.pod])
+    elif helper.pod and helper.pod.is_running:
+        enqueue_reconcile(snapshot.pk)
 
 
 def check_usable(snapshot: Snapshot) -> None:
@@ -150,11 +157,11 @@ def serve(pods: Iterable[Pod]) -> None:
     """For a reconciler, which looks again for as long as a pod is not ready."""
     for pod in pods:
         if pod.can_be_filled:
-            enqueue(tasks.restore, pod.ref.owner.id)
+            controllers.enqueue_reconcile("restore", pod.ref.owner.id)
 
 
-def hurry(snapshot_id: str) -> None:
-    enqueue(tasks.advance, snapshot_id)
+def enqueue_reconcile(snapshot_id: str) -> None:
+    controllers.enqueue_reconcile(Snapshot.kind, snapshot_id)
 
 
 def _condition(snapshot: Snapshot) -> str:

@@ -13,7 +13,7 @@ from billing.metered import Metered, Rate
 from environments.catalog.models import Template
 from kimo.core.db import counters
 from kimo.core.db.state_machine import Columns
-from kimo.core.scheduling.deadlines import soon
+from kimo.core.scheduling.deadlines import due_soon
 from kimo.core.scheduling.leases import Leased
 from projects.models import Organization, Project
 
@@ -64,7 +64,7 @@ class Snapshot(Metered, Leased):
 
     id_prefix = "snp"
     kind = "snapshot"
-    passing_states = (State.CREATING, State.UPLOADING, State.DELETING)
+    transitional_states = (State.CREATING, State.UPLOADING, State.DELETING)
     billed_states = (State.READY,)
     rate_columns = ("expires_at", "kept_for")
 
@@ -89,6 +89,7 @@ class Snapshot(Metered, Leased):
     """For an environment's: the record of which of its files were delivered, if it has ever been updated."""
 
     state = FSMField(choices=State, default=State.CREATING, editable=False)
+    due_at = models.DateTimeField(null=True)
     format = models.PositiveSmallIntegerField(default=FORMAT)
     size_bytes = models.BigIntegerField(null=True)
     entries = models.IntegerField(null=True)
@@ -138,22 +139,22 @@ class Snapshot(Metered, Leased):
 
     @transition(state, source=[State.CREATING, State.UPLOADING], target=State.ERROR)
     def fail(self, guest_failed: bool = False, *, from_outside: bool = False) -> Columns:
-        lease = self.without_lease() if from_outside else {}
-        return {"guest_failed": guest_failed, "spooled": None, "due_at": soon(), **lease}
+        lease = self.revoked_lease() if from_outside else {}
+        return {"guest_failed": guest_failed, "spooled": None, "due_at": due_soon(), **lease}
 
     @transition(state, source=State.READY, target=State.DELETING)
     def delete_data(self) -> Columns:
-        return {"due_at": soon()}
+        return {"due_at": due_soon()}
 
     @transition(state, source=State.DELETING, target=State.DELETED)
     def vanish(self) -> Columns:
         return {"stored_bytes": 0, "due_at": None}
 
-    def arrived(self) -> None:
+    def on_transition(self) -> None:
         if self.state in ENDED_STATES and self.is_counted:
-            counters.give_back(self.counter)
+            counters.decrement(self.counter)
 
-    def summary(self) -> dict[str, Any]:
+    def event_data(self) -> dict[str, Any]:
         about = {"name": self.name or None, "session_id": self.session_id, "size_bytes": self.size_bytes}
         about |= {"environment_id": self.environment_id, "trigger": self.trigger}
         return {"organization": self.organization_id, "project": self.project_id, **about}

@@ -11,7 +11,7 @@ from environments.snapshots import blocks, capture, ledger, sources
 from environments.snapshots.models import Snapshot, Use
 from kimo.core.errors import KimoError, Unavailable
 from kimo.core.scheduling import deadlines
-from kimo.core.scheduling.leases import Slots
+from kimo.core.scheduling.concurrency import ConcurrencyLimit
 from kimo.core.storage import spool
 from kimo.core.storage.objects import StorageError
 
@@ -26,11 +26,23 @@ SPOOL_PATIENCE = timedelta(minutes=2)
 MOST_SPOOLED = 4
 State, Origin = Snapshot.State, Snapshot.Origin
 
-captures, uploads, removals = Slots(4, each=2), Slots(2, each=1), Slots(2, each=1)
+captures, uploads, removals = (
+    ConcurrencyLimit(4, each=2),
+    ConcurrencyLimit(2, each=1),
+    ConcurrencyLimit(2, each=1),
+)
 
 
-def reconcile(snapshot: Snapshot) -> None:
-    """With its lease held."""
+def reconcile(snapshot_id: str, actor: str) -> None:
+    """Advance the snapshot, unless another porter has its lease."""
+    snapshot = Snapshot.objects.filter(pk=snapshot_id).first()
+    if snapshot and snapshot.take_lease():
+        with snapshot.renewing_lease():
+            _advance(snapshot)
+
+
+def _advance(snapshot: Snapshot) -> None:
+    """Capture, upload, expire or remove the snapshot, as its state calls for. Hold its lease."""
     if snapshot.state == State.CREATING:
         _tend_capture(snapshot)
     if snapshot.state == State.UPLOADING:
@@ -39,13 +51,13 @@ def reconcile(snapshot: Snapshot) -> None:
         spool.remove(snapshot.pk)
     if snapshot.state == State.READY and snapshot.has_expired():
         unchanged = Q(expires_at=snapshot.expires_at)
-        snapshot.move(Snapshot.delete_data, unchanged, reason="It has expired", actor=ACTOR)
+        snapshot.transition_to(Snapshot.delete_data, unchanged, reason="It has expired", actor=ACTOR)
     elif snapshot.state == State.READY and snapshot.due_at != snapshot.expires_at:  # `kept_for` has changed.
         ledger.move_charges_from_free(snapshot)
         unchanged = Q(expires_at=snapshot.expires_at, kept_for=snapshot.kept_for)
-        snapshot.amend(unchanged, due_at=snapshot.expires_at)
+        snapshot.update_if_current(unchanged, due_at=snapshot.expires_at)
     if snapshot.state in (State.DELETING, State.ERROR) and snapshot.due_at and not snapshot.holds.exists():
-        with removals.one(snapshot.organization_id):
+        with removals.acquire(snapshot.organization_id):
             _remove(snapshot)
 
 
@@ -60,9 +72,9 @@ def _tend_capture(snapshot: Snapshot) -> None:
     if pod is None and snapshot.origin == Origin.POD:
         _fail(snapshot, "Its pod ended before it was captured", guest_failed=True)
     elif spooled.count() >= MOST_SPOOLED:
-        snapshot.amend(reason="It waits for its organization's other uploads")
+        snapshot.update_if_current(reason="It waits for its organization's other uploads")
     elif snapshot.origin == Origin.ARCHIVE or (pod and not pod.frozen):  # Its owner is about to thaw it.
-        with captures.one(snapshot.organization_id):
+        with captures.acquire(snapshot.organization_id):
             _capture(snapshot, pod)
 
 
@@ -73,7 +85,9 @@ def _capture(snapshot: Snapshot, pod: Pod | None) -> None:
     except spool.Full as shortage:
         spool.remove(snapshot.pk)
         if Snapshot.objects.filter(state=State.UPLOADING).exists():  # That will make room.
-            snapshot.amend(reason=shortage.message.rstrip("."), due_at=timezone.now() + GUEST_PATIENCE)
+            snapshot.update_if_current(
+                reason=shortage.message.rstrip("."), due_at=timezone.now() + GUEST_PATIENCE
+            )
         else:
             _fail(snapshot, shortage.message)
     except Unavailable as silence:
@@ -83,7 +97,7 @@ def _capture(snapshot: Snapshot, pod: Pod | None) -> None:
     except KimoError as refusal:
         _fail(snapshot, f"It cannot be captured. {refusal.message}")
     else:
-        snapshot.move(Snapshot.upload, reason="Captured", actor=ACTOR, **captured)
+        snapshot.transition_to(Snapshot.upload, reason="Captured", actor=ACTOR, **captured)
 
 
 def _tend_upload(snapshot: Snapshot) -> None:
@@ -95,9 +109,9 @@ def _tend_upload(snapshot: Snapshot) -> None:
             snapshot, "unseen_since", "It waits for the porter that has its capture", SPOOL_PATIENCE
         ):
             _fail(snapshot, "Its capture is lost, with the machine or the folder that held it")
-    elif not snapshot.unseen_since or snapshot.amend(unseen_since=None):
+    elif not snapshot.unseen_since or snapshot.update_if_current(unseen_since=None):
         try:
-            with uploads.one(snapshot.organization_id):
+            with uploads.acquire(snapshot.organization_id):
                 _upload(snapshot, folder)
         except StorageError as outage:
             if _has_lasted(snapshot, "troubled_since", outage.message, STORAGE_PATIENCE):
@@ -119,14 +133,18 @@ def _upload(snapshot: Snapshot, folder: Path) -> None:
     # If its expiry has been moved meanwhile, the next attempt has nothing left to write.
     unchanged = Q(expires_at=snapshot.expires_at, kept_for=snapshot.kept_for)
     size = ledger.stored_bytes(snapshot)
-    snapshot.move(Snapshot.finish, unchanged, reason="Every block is stored", actor=ACTOR, stored_bytes=size)
+    snapshot.transition_to(
+        Snapshot.finish, unchanged, reason="Every block is stored", actor=ACTOR, stored_bytes=size
+    )
 
 
 def _remove(snapshot: Snapshot) -> None:
     ledger.release(snapshot)
     blocks.collect(snapshot)
     if snapshot.state == State.DELETING:
-        snapshot.move(Snapshot.vanish, reason="What no other snapshot uses has been removed", actor=ACTOR)
+        snapshot.transition_to(
+            Snapshot.vanish, reason="What no other snapshot uses has been removed", actor=ACTOR
+        )
     else:
         deadlines.reschedule(snapshot, is_settled=True)
 
@@ -134,9 +152,9 @@ def _remove(snapshot: Snapshot) -> None:
 def _has_lasted(snapshot: Snapshot, clock: str, trouble: str, patience: timedelta) -> bool:
     """Notes the trouble, and in the column `clock` since when there has been any."""
     since = getattr(snapshot, clock) or timezone.now()
-    snapshot.amend(reason=trouble.rstrip("."), **{clock: since})
+    snapshot.update_if_current(reason=trouble.rstrip("."), **{clock: since})
     return timezone.now() - since > patience
 
 
 def _fail(snapshot: Snapshot, reason: str, *, guest_failed: bool = False) -> None:
-    snapshot.move(Snapshot.fail, reason=reason.rstrip("."), actor=ACTOR, guest_failed=guest_failed)
+    snapshot.transition_to(Snapshot.fail, reason=reason.rstrip("."), actor=ACTOR, guest_failed=guest_failed)

@@ -21,21 +21,21 @@ from environments.snapshots import blocks, trees
 from environments.snapshots.models import FORMAT, Snapshot
 from kimo.core.db.connections import release_connection
 from kimo.core.errors import InvalidTransition
-from kimo.core.scheduling.leases import Slots
+from kimo.core.scheduling.concurrency import ConcurrencyLimit
 
 RESTORABLE = (Snapshot.State.READY, Snapshot.State.DELETING)
 
 Frame = tuple[TreePart | Answer, bytes]
 
-transfers = Slots(6, each=4)
+transfers = ConcurrencyLimit(6, each=4)
 
 
-def send(owner_id: str) -> None:
+def send(owner_id: str, actor: str) -> None:
     for pod in current.workloads().list(owner_id):
         if pod.can_be_filled:
             snapshot = Snapshot.objects.filter(pk=pod.awaits, state__in=RESTORABLE).first()
             with (
-                transfers.one(snapshot.organization_id if snapshot else ""),
+                transfers.acquire(snapshot.organization_id if snapshot else ""),
                 suppress(InvalidTransition),  # Another transfer is under way.
             ):
                 intake = guests.reach(pod.ref, guests.place_in(pod))

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from environments.catalog import contexts
 from environments.controller import guests
-from environments.guest import kit
+from environments.guest import bundle
 from environments.runtime import current, seeds
 from environments.runtime.pod import Pod
 from environments.runtime.spec import FILE_SERVER, MAIN, UPDATER
@@ -22,7 +22,7 @@ def find_pod(snapshot: Snapshot) -> Pod | None:
     """Return the pod to read now, if there is one. A helper is of no use while an app could be writing."""
     pods = current.workloads().list(snapshot.source_id)
     if snapshot.origin == Origin.POD:
-        own = (pod for pod in pods if pod.ref.role not in HELPER_ROLES and kit.PORT.name in pod.ports)
+        own = (pod for pod in pods if pod.ref.role not in HELPER_ROLES and bundle.PORT.name in pod.ports)
         return next((pod for pod in own if not pod.gone), None)
     if app := _app_in(pods):
         return app if snapshot.origin == Origin.POD_OR_STORE and app.is_running else None
@@ -54,7 +54,7 @@ def open_archive(snapshot: Snapshot) -> Iterator[capture.Source]:
         with (folder / "packed").open("wb") as file:
             file.writelines(objects.pieces(stored.key))
         room_bytes = capture.room_bytes(snapshot)
-        archives.decompress(folder / "packed", folder / "plain", room_bytes, snapshot.carry_on)
+        archives.decompress(folder / "packed", folder / "plain", room_bytes, snapshot.check_lease)
         with (folder / "plain").open("rb") as plain:
             yield archives.Tree([plain, seeds.archive(definition.files)])
 

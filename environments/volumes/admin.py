@@ -25,7 +25,7 @@ class NewVolume(forms.ProjectCreation):
 
 @admin.register(Volume)
 class VolumeAdmin(MeteredAdmin):
-    icon = "hard_drive"
+    icon, sidebar = "hard_drive", ("Workloads", 62)
     about = "A volume is a disk that outlives sessions, and serves one at a time."
     creation = NewVolume
     list_display = [

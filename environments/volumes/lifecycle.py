@@ -2,13 +2,12 @@
 
 from django.db.models import Q
 
-from environments.controller import tasks
 from environments.volumes.models import LIVE, Volume
 from kimo.core.db import counters
-from kimo.core.db.connections import refusing_duplicates
+from kimo.core.db.connections import translate_unique_violations
 from kimo.core.db.ids import random_label
 from kimo.core.errors import Invalid, InvalidTransition, QuotaExceeded
-from kimo.core.scheduling.tasks import enqueue
+from kimo.core.scheduling.controllers import enqueue_reconcile
 from kimo.core.storage import disk
 from projects.models import Project
 
@@ -21,21 +20,21 @@ def create(project: Project, *, size_gib: int, actor: str, name: str = "") -> Vo
     disk.admit_new_work()
     name = name or f"volume-{random_label(6)}"
     volume = Volume(organization_id=project.organization_id, project=project, name=name, size_gib=size_gib)
-    with refusing_duplicates(NAME_TAKEN):
-        if not counters.take(volume.counter, MAX_VOLUMES):
+    with translate_unique_violations(NAME_TAKEN):
+        if not counters.increment(volume.counter, MAX_VOLUMES):
             raise QuotaExceeded(f"An organization can have {MAX_VOLUMES} volumes. Delete one first.")
-        volume.begin(reason="Created", actor=actor)
-        enqueue(tasks.reconcile, Volume.kind, volume.pk)
+        volume.save_new(reason="Created", actor=actor)
+        enqueue_reconcile(Volume.kind, volume.pk)
     return volume
 
 
 def delete(volume: Volume, *, actor: str) -> None:
     def attempt() -> bool:
         _refuse_unless_available(volume, "deleted")
-        return volume.move(Volume.delete_data, reason="Deleted on request", actor=actor)
+        return volume.transition_to(Volume.delete_data, reason="Deleted on request", actor=actor)
 
-    volume.insist(attempt)
-    enqueue(tasks.reconcile, Volume.kind, volume.pk)
+    volume.retry_on_conflict(attempt)
+    enqueue_reconcile(Volume.kind, volume.pk)
 
 
 def resolve(project: Project, name_or_id: str) -> Volume:
@@ -47,17 +46,17 @@ def resolve(project: Project, name_or_id: str) -> Volume:
 def attach(volume: Volume, session_id: str, *, actor: str) -> None:
     def attempt() -> bool:
         _refuse_unless_available(volume, "attached")
-        return volume.move(
+        return volume.transition_to(
             Volume.attach, reason=f"Attached to {session_id}", actor=actor, session_id=session_id
         )
 
-    volume.insist(attempt)
+    volume.retry_on_conflict(attempt)
 
 
 def detach(volume_id: str, session_id: str, *, actor: str) -> None:
     """Once the session has ended and its pod is gone."""
     for volume in Volume.objects.filter(pk=volume_id, session_id=session_id):
-        volume.move(Volume.detach, reason=f"{session_id} has ended", actor=actor)
+        volume.transition_to(Volume.detach, reason=f"{session_id} has ended", actor=actor)
 
 
 def _refuse_unless_available(volume: Volume, done: str) -> None:

@@ -9,7 +9,7 @@ from billing.metered import Metered, Rate
 from environments.runtime.spec import Owner
 from kimo.core.db import counters
 from kimo.core.db.state_machine import Columns
-from kimo.core.scheduling.deadlines import soon
+from kimo.core.scheduling.deadlines import due_soon
 from projects.models import Organization, Project
 
 ENDED_STATES = ("deleted", "error")
@@ -27,7 +27,7 @@ class Volume(Metered):
 
     id_prefix = "vol"
     kind = "volume"
-    passing_states = (State.CREATING, State.DELETING)
+    transitional_states = (State.CREATING, State.DELETING)
     billed_states = (State.AVAILABLE, State.ATTACHED)
 
     organization = models.ForeignKey(Organization, models.PROTECT, related_name="+", db_index=False)
@@ -36,7 +36,7 @@ class Volume(Metered):
     size_gib = models.PositiveIntegerField("size (GiB)")
     state = FSMField(choices=State, default=State.CREATING, editable=False)
     session_id = models.CharField("session", max_length=32, blank=True)
-    due_at = models.DateTimeField(null=True, default=soon)
+    due_at = models.DateTimeField(null=True, default=due_soon)
 
     class Meta:
         constraints = [
@@ -57,7 +57,7 @@ class Volume(Metered):
 
     @transition(state, source=State.CREATING, target=State.ERROR)
     def fail(self) -> Columns:
-        return {"due_at": soon()}
+        return {"due_at": due_soon()}
 
     @transition(state, source=State.AVAILABLE, target=State.ATTACHED)
     def attach(self, session_id: str) -> Columns:
@@ -69,22 +69,22 @@ class Volume(Metered):
 
     @transition(state, source=State.AVAILABLE, target=State.DELETING)
     def delete_data(self) -> Columns:
-        return {"due_at": soon()}
+        return {"due_at": due_soon()}
 
     @transition(state, source=State.DELETING, target=State.DELETED)
     def vanish(self) -> None: ...
 
-    def arrived(self) -> None:
+    def on_transition(self) -> None:
         if self.state in ENDED_STATES:
-            counters.give_back(self.counter)
+            counters.decrement(self.counter)
 
-    def fence(self) -> Q:
-        return super().fence() & Q(session_id=self.session_id)
+    def precondition(self) -> Q:
+        return super().precondition() & Q(session_id=self.session_id)
 
     def rate(self) -> Rate:
         return Rate(meters.VOLUME, self.size_gib * meters.GIB)
 
-    def summary(self) -> dict[str, Any]:
+    def event_data(self) -> dict[str, Any]:
         about = {"name": self.name, "size_gib": self.size_gib, "session_id": self.session_id or None}
         return {"organization": self.organization_id, "project": self.project_id, **about}
 

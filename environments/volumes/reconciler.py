@@ -6,9 +6,10 @@ from datetime import timedelta
 from django.conf import settings
 from django.utils import timezone
 
-from environments.controller import pod_actions
+from environments.controller import helper_pods, pod_actions
+from environments.controller.helper_pods import HelperResult, Status
 from environments.runtime import current
-from environments.runtime.pod import Phase, Pod
+from environments.runtime.pod import Pod
 from environments.runtime.workloads import Declined, Rejected
 from environments.volumes.models import ENDED_STATES, Volume
 from kimo.core.scheduling import deadlines
@@ -22,7 +23,7 @@ def reconcile(volume_id: str, actor: str) -> None:
     volume, pods = Volume.objects.filter(pk=volume_id).first(), current.workloads().list(volume_id)
     if volume is None:
         for pod in pods:
-            pod_actions.dismiss(pod)
+            pod_actions.delete_and_release(pod)
         return
     if volume.state == State.CREATING:
         _make(volume, pods, actor)
@@ -32,13 +33,13 @@ def reconcile(volume_id: str, actor: str) -> None:
         deadlines.reschedule(volume, is_settled=False)
         return
     for pod in pods:
-        pod_actions.dismiss(pod)
+        pod_actions.delete_and_release(pod)
     is_settled = not pods
     if volume.state in (State.DELETING, *ENDED_STATES):
         is_settled &= _remove(volume, actor)
-    is_fresh = volume.state == State.DELETING and timezone.now() - volume.changed_at < deadlines.RECHECK
+    is_fresh = volume.state == State.DELETING and timezone.now() - volume.changed_at < deadlines.REQUEUE_AFTER
     deadlines.reschedule(
-        volume, is_settled=is_settled, after=REMOVAL_CHECK if is_fresh else deadlines.RECHECK
+        volume, is_settled=is_settled, after=REMOVAL_CHECK if is_fresh else deadlines.REQUEUE_AFTER
     )
 
 
@@ -46,20 +47,18 @@ def _make(volume: Volume, pods: Sequence[Pod], actor: str) -> None:
     try:
         if not pods:
             current.volumes().create(volume.pk, volume.size_gib)
-        helper = pod_actions.run_helper(current.storage().try_out(volume.owner), pods)
-    except (Rejected, Declined) as refusal:
-        volume.move(Volume.fail, reason=f"It cannot be made: {refusal.message}", actor=actor)
-        return
-    cause = helper.explain() if helper else "It is being made"
-    if helper and helper.phase == Phase.SUCCEEDED:
-        volume.move(Volume.finish, reason="It has been made", actor=actor)
-    elif helper and pod_actions.has_failed(helper):
-        reason = f"It cannot be written. {cause}. {pod_actions.last_words(helper)}".strip()
-        volume.move(Volume.fail, reason=reason, actor=actor)
+        helper = helper_pods.run(current.storage().try_out(volume.owner), pods)
+    except (Rejected, Declined) as error:
+        helper = HelperResult(Status.FAILED, error.message)
+    if helper.succeeded:
+        volume.transition_to(Volume.finish, reason="It has been made", actor=actor)
+    elif helper.failed:
+        problem = "It cannot be written." if helper.pod else "It cannot be made:"
+        volume.transition_to(Volume.fail, reason=f"{problem} {helper.message}", actor=actor)
     elif timezone.now() - volume.created_at > timedelta(seconds=settings.START_DEADLINE_S):
-        volume.move(Volume.fail, reason=f"It was not made in time. {cause}", actor=actor)
-    elif helper and helper.in_trouble and volume.reason != cause:
-        volume.amend(reason=cause)
+        volume.transition_to(Volume.fail, reason=f"It was not made in time. {helper.reason}", actor=actor)
+    elif helper.is_blocked and volume.reason != helper.reason:
+        volume.update_if_current(reason=helper.reason)
 
 
 def _remove(volume: Volume, actor: str) -> bool:
@@ -68,5 +67,5 @@ def _remove(volume: Volume, actor: str) -> bool:
     if current.volumes().list(volume.pk):
         return False
     if volume.state == State.DELETING:
-        volume.move(Volume.vanish, reason="Its data has been removed", actor=actor)
+        volume.transition_to(Volume.vanish, reason="Its data has been removed", actor=actor)
     return True

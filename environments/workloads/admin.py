@@ -1,21 +1,21 @@
 """What the console shows alike of every kind of workload."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any
 
 from django.contrib import admin
-from django.db.models import Count, QuerySet
+from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.urls import reverse
 
 from billing.console import MeteredAdmin
 from environments.catalog.models import Template
+from environments.workloads import panels, pods_page  # noqa: F401 (they register themselves)
 from environments.workloads.models import Workload
 from kimo.console.display import link
 from kimo.console.forms import Choice, ProjectCreation
 from kimo.core import crypto
-from projects.access import UserScope
 
 STARTS_IN_A_SAMPLE = 100
 
@@ -33,13 +33,7 @@ class WorkloadCreation(ProjectCreation):
 
 
 class WorkloadAdmin(MeteredAdmin):
-    live_states: Sequence[str]
-    """The first is that of one that runs."""
     resting_state = ""
-
-    def count_live(self, scope: UserScope) -> dict[str, int]:
-        live = self.rows(scope).filter(state__in=self.live_states)
-        return dict.fromkeys(self.live_states, 0) | dict(live.values_list("state").annotate(count=Count("*")))
 
     def start_times(self, rows: QuerySet[Any]) -> Iterable[tuple[str, timedelta]]:
         """How the latest were started, and how long each took."""
@@ -61,9 +55,11 @@ class WorkloadAdmin(MeteredAdmin):
         return super().change_view(request, object_id, *args, **kwargs)
 
     def render_change_form(self, request: HttpRequest, context: dict[str, Any], **kwargs: Any) -> Any:
-        context["seen"] = kwargs["obj"].passing and _news(kwargs["obj"])
+        context["seen"] = kwargs["obj"].is_transitional and _news(kwargs["obj"])
         return super().render_change_form(request, context, **kwargs)
 
 
 def _news(workload: Workload) -> str:
-    return crypto.digest(repr([workload.state, workload.passing, workload.reason, workload.last_logs]))[:16]
+    return crypto.digest(
+        repr([workload.state, workload.is_transitional, workload.reason, workload.last_logs])
+    )[:16]

@@ -23,7 +23,7 @@ def read(workload: Workload, lines: int, service: str = "") -> str:
     return text or "".join(workload.last_logs.splitlines(keepends=True)[-lines:])
 
 
-def last_words(workload: Workload, pod: Pod | None) -> str:
+def last_log_lines(workload: Workload, pod: Pod | None) -> str:
     with suppress(Unreadable):
-        return pod_actions.last_words(pod, workload.secrets) if pod else ""
+        return pod_actions.last_log_lines(pod, workload.secrets) if pod else ""
     return ""

@@ -10,15 +10,14 @@ from billing import meters
 from billing.metered import Metered, Rate
 from environments.catalog.definition import Definition, Port
 from environments.catalog.models import Template
-from environments.controller import tasks
 from environments.runtime.pod import Pod
 from environments.runtime.spec import MAIN, Owner, PodRef
 from environments.workloads import addresses
 from kimo.core import crypto
 from kimo.core.db.state_machine import Columns
 from kimo.core.errors import Invalid
-from kimo.core.scheduling.deadlines import soon
-from kimo.core.scheduling.tasks import enqueue
+from kimo.core.scheduling.controllers import enqueue_reconcile
+from kimo.core.scheduling.deadlines import due_soon
 from projects.models import Organization, Project
 
 
@@ -29,6 +28,8 @@ class Workload(Metered):
     pod_states: ClassVar[tuple[str, ...]]
     """Those in which it should have a pod."""
 
+    live_states: ClassVar[tuple[str, ...]]
+    """The states that are not final. The first is that of a workload that runs."""
     host: Any
     """The first label of its address."""
 
@@ -41,7 +42,7 @@ class Workload(Metered):
     warm = models.BooleanField(default=False)
     """Whether its first pod came from a pool."""
     last_logs = models.TextField(blank=True)
-    due_at = models.DateTimeField(null=True, default=soon)
+    due_at = models.DateTimeField(null=True, default=due_soon)
     """When to look at it again. Empty while everything is as it should be."""
 
     # Only a routing cache: the runtime alone knows about pods.
@@ -51,26 +52,26 @@ class Workload(Metered):
     class Meta:
         abstract = True
 
-    def fence(self) -> Q:
+    def precondition(self) -> Q:
         return Q(state=self.state, generation=self.generation)
 
-    def summary(self) -> dict[str, Any]:
+    def event_data(self) -> dict[str, Any]:
         return {"organization": self.organization_id, "project": self.project_id, "start": self.start}
 
     def compute_rate(self, tier: int, ends_by: datetime | None = None) -> Rate:
         return Rate(meters.compute(tier, self.kind), generation=self.generation, ends_by=ends_by)
 
-    def note(self, **columns: Any) -> None:
+    def update_if_changed(self, **columns: Any) -> None:
         """Write what has been seen, if it is news."""
         if any(getattr(self, name) != value for name, value in columns.items()):
-            self.amend(**columns, due_at=soon())
+            self.update_if_current(**columns, due_at=due_soon())
 
-    def hurry(self) -> None:
-        enqueue(tasks.reconcile, self.kind, self.pk)
+    def enqueue_reconcile(self) -> None:
+        enqueue_reconcile(self.kind, self.pk)
 
     def confirm_pod(self, **columns: Any) -> bool:
         """After making its pod. If the row has moved on, that pod came late, and a reconcile must see it."""
-        if not (is_current := self.amend(**columns, due_at=soon())):
+        if not (is_current := self.update_if_current(**columns, due_at=due_soon())):
             type(self)._default_manager.filter(pk=self.pk).update(due_at=timezone.now())
         return is_current
 
@@ -92,6 +93,10 @@ class Workload(Metered):
     def definition(self) -> Definition:
         """Of what this generation runs."""
         return self.template.definition
+
+    @property
+    def running_template_id(self) -> str:
+        return self.template_id
 
     @property
     def urls(self) -> dict[str, str]:
@@ -153,3 +158,10 @@ def route_to(pod: Pod | None) -> Columns:
     return (
         {"pod_ip": pod.ip, "pod_ports": pod.ports} if pod and pod.serving else {"pod_ip": "", "pod_ports": {}}
     )
+
+
+def count_live(workloads: models.QuerySet[Any]) -> dict[str, int]:
+    """Return how many of the workloads are in each of their model's `live_states`."""
+    states = workloads.model.live_states
+    counts = workloads.filter(state__in=states).values_list("state").annotate(count=models.Count("*"))
+    return dict.fromkeys(states, 0) | dict(counts)

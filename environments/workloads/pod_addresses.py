@@ -3,13 +3,13 @@
 from django.utils import timezone
 from msgspec.structs import replace
 
-from environments.controller.kinds import registry
 from environments.runtime import current
 from environments.runtime.pod import Pod
+from environments.workloads import kinds
 from environments.workloads.models import Workload, route_to
 
 
-def vet(workload: Workload, pod: Pod | None, *, has_served: bool) -> Pod | None:
+def verify(workload: Workload, pod: Pod | None, *, has_served: bool) -> Pod | None:
     """The workload's pod, which counts as unready if its address may be another's."""
     if pod and pod.ip and not pod.gone and (pod.ip, pod.ports) != (workload.pod_ip, workload.pod_ports):
         take_address(pod)
@@ -20,13 +20,13 @@ def vet(workload: Workload, pod: Pod | None, *, has_served: bool) -> Pod | None:
 
 def take_address(pod: Pod) -> None:
     """Another workload that is routed to this address has lost its pod unnoticed."""
-    for routed in (kind.routed() for kind in registry.values()):
-        if routed is None:
-            continue
-        others = routed.filter(pod_ip=pod.ip).exclude(pk=pod.ref.owner.id)
+    for kind in kinds.registry.values():
+        others = kind.rows.model._default_manager.filter(kind.routed, pod_ip=pod.ip).exclude(
+            pk=pod.ref.owner.id
+        )
         for other in others.only("state", "generation", "pod_ip", "pod_ports"):
             if pod.holds(other.pod_ip, other.pod_ports):
-                other.amend(**route_to(None), due_at=timezone.now())
+                other.update_if_current(**route_to(None), due_at=timezone.now())
 
 
 def _is_contested(pod: Pod) -> bool:

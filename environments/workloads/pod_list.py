@@ -5,7 +5,7 @@ from datetime import timedelta
 
 from django.utils import timezone
 
-from environments.controller.kinds import Description, registry
+from environments.controller.registry import OwnerSummary, pod_controllers
 from environments.runtime import current
 from environments.runtime.pod import Pod
 from environments.runtime.spec import MAIN
@@ -14,7 +14,7 @@ from environments.runtime.spec import MAIN
 @dataclass(frozen=True)
 class Entry:
     pod: Pod
-    owner: Description | None
+    owner: OwnerSummary | None
     """None for a pod that the sweep has yet to remove."""
 
     @property
@@ -29,8 +29,8 @@ class Entry:
 def read_pods(*, helpers: bool) -> list[Entry]:
     """Newest first, from one call to the runtime and one query for each kind."""
     pods = [pod for pod in current.workloads().list() if helpers or pod.ref.role == MAIN]
-    owners: dict[str, Description] = {}
-    for name, kind in registry.items():
+    owners: dict[str, OwnerSummary] = {}
+    for name, kind in pod_controllers().items():
         owners |= kind.describe({pod.ref.owner.id for pod in pods if pod.ref.owner.kind == name})
     pods.sort(key=lambda pod: pod.created_at, reverse=True)
     return [Entry(pod, owners.get(pod.ref.owner.id)) for pod in pods]

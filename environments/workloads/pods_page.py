@@ -5,16 +5,20 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
 
 from environments.runtime.workloads import RuntimeUnavailable
+from environments.workloads import kinds
 from environments.workloads.pod_list import Entry, read_pods
+from kimo.console import sidebar
 from kimo.console.forms import Choice, Text
 from kimo.console.permissions import Who, scope_of
-
-KINDS = ("environment", "instance", "session", "template")
+from projects.access import UserScope
 
 
 class Choices(forms.Form):
     q = Text(label="Search", required=False)
-    kind = Choice(choices=[("", "All"), *((kind, kind.capitalize()) for kind in KINDS)], required=False)
+    kind = Choice(
+        choices=lambda: [("", "All"), *((kind, kind.capitalize()) for kind in (*kinds.registry, "template"))],
+        required=False,
+    )
     ready = Choice(choices=[("", "All"), ("yes", "Yes"), ("no", "No")], required=False)
 
     def admit(self, entry: Entry) -> bool:
@@ -28,8 +32,7 @@ class Choices(forms.Form):
 
 
 def pods_page(request: HttpRequest) -> HttpResponse:
-    scope = scope_of(request, Who.MEMBER, "workspaces.view_environment", "workspaces.change_environment")
-    if scope.is_empty:
+    if (scope := _scope(request)).is_empty:
         raise PermissionDenied
     context = {**admin.site.each_context(request), "title": "Pods", "form": (form := Choices(request.GET))}
     try:
@@ -41,3 +44,23 @@ def pods_page(request: HttpRequest) -> HttpResponse:
     except RuntimeUnavailable as outage:
         context["outage"] = outage.message
     return render(request, "console/pods.html", context)
+
+
+def _scope(request: HttpRequest) -> UserScope:
+    """Return whose pods the visitor may see. Staff see all if they may read the first kind of workload."""
+    opts = next(iter(kinds.registry.values())).rows.model._meta
+    return scope_of(
+        request, Who.MEMBER, *(f"{opts.app_label}.{verb}_{opts.model_name}" for verb in ("view", "change"))
+    )
+
+
+sidebar.pages.append(
+    sidebar.Page(
+        "Pods",
+        "deployed_code",
+        ("Workloads", 90),
+        "admin:pods",
+        pods_page,
+        lambda request: not _scope(request).is_empty,
+    )
+)

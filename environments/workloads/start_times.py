@@ -6,12 +6,10 @@ from functools import partial
 from itertools import accumulate
 from typing import Any
 
-from django.apps import apps
 from django.db import transaction
-from django.dispatch import receiver
 
+from environments.workloads import kinds
 from environments.workloads.models import Workload
-from kimo.core import signals
 from kimo.core.models import Change
 from kimo.core.observability import metric_totals
 
@@ -32,11 +30,8 @@ BUCKETS = (
 )
 
 
-@receiver(signals.changed)
-def time_start(instance: object, change: Change, since: datetime, **_: Any) -> None:
-    """A start ends where the charge begins. Only the first can be warm: a wake or a restart never is."""
-    if not isinstance(instance, Workload):
-        return
+def record(instance: Workload, change: Change, since: datetime) -> None:
+    """Count the start that this change ends, if it is the one into a billed state. Only a first is warm."""
     if change.target in instance.billed_states and change.source not in instance.billed_states:
         start, asked_at = (
             (instance.start, instance.created_at) if instance.generation == 1 else ("cold", since)
@@ -47,9 +42,9 @@ def time_start(instance: object, change: Change, since: datetime, **_: Any) -> N
         transaction.on_commit(partial(metric_totals.add, amounts))
 
 
-def histograms(totals: Mapping[metric_totals.Name, float]) -> Iterator[tuple[list[str], list[Any], float]]:
+def histograms(totals: Mapping[metric_totals.Name, float]) -> Iterator[tuple[str, str, Any]]:
     """For each kind and way of starting: those two, the count up to each bound, and the sum."""
-    for kind in sorted(model.kind for model in apps.get_models() if issubclass(model, Workload)):
+    for kind in sorted(kinds.registry):
         for start in ("cold", "warm"):
             counts = accumulate(totals["starts", kind, start, bound] for bound in BUCKETS)
-            yield [kind, start], list(zip(BUCKETS, counts, strict=True)), totals["starts", kind, start]
+            yield kind, start, (list(zip(BUCKETS, counts, strict=True)), totals["starts", kind, start])

@@ -23,7 +23,7 @@ class Kind(NamedTuple):
     columns: str
     filters: str = ""
     verbs: dict[str, Verb] = {}
-    passing: str = ""
+    transitional_states: str = ""
     """The states that are waited out."""
     has_trace: bool = True
     has_logs: bool = False
@@ -75,7 +75,7 @@ _KINDS = [
                 columns="id cause state created_at conflict_count undo_snapshot_id reason",
             ),
         },
-        passing="starting",
+        transitional_states="starting",
         has_logs=True,
     ),
     Kind(
@@ -93,7 +93,7 @@ _KINDS = [
                 "Say whether a flag is a team's.", "TEMPLATE TEAM FLAG project", "POST flags:check"
             ),
         },
-        passing="Pending Creating",
+        transitional_states="Pending Creating",
         has_logs=True,
     ),
     Kind(
@@ -117,7 +117,7 @@ _KINDS = [
             "terminate": Verb("End it, as staff.", "reason", destroys=True),
             "kill": Verb("End it for a violation of policy, as staff.", "reason", destroys=True),
         },
-        passing="pending provisioning snapshotting stopping",
+        transitional_states="pending provisioning snapshotting stopping",
         has_logs=True,
     ),
     Kind(
@@ -140,7 +140,7 @@ _KINDS = [
                 columns="advisory severity package version fixed_in summary",
             ),
         },
-        passing="building",
+        transitional_states="building",
         has_logs=True,
     ),
     Kind(
@@ -159,7 +159,7 @@ _KINDS = [
         "id name state trigger size_bytes created_at expires_at reason",
         "state project name session_id environment_id trigger",
         {"create": SNAPSHOT, "update": update("name ttl"), "delete": delete("Remove it, for good.")},
-        passing="creating uploading deleting",
+        transitional_states="creating uploading deleting",
     ),
     Kind(
         "volumes",
@@ -171,7 +171,7 @@ _KINDS = [
             "create": create("Make one.", "NAME size_gib project"),
             "delete": delete("Remove it and its data, for good."),
         },
-        passing="creating deleting",
+        transitional_states="creating deleting",
     ),
     Kind(
         "projects",
@@ -285,7 +285,7 @@ _KINDS = [
             "drain": Verb("Move or end what runs on it.", "deadline_s notice_s", destroys=True),
             "retire": Verb("Take it out of use.", destroys=True),
         },
-        passing="draining",
+        transitional_states="draining",
     ),
     Kind(
         "pods",

@@ -22,7 +22,7 @@ def reason_of(item: Json) -> str:
 def settle(api: Api, item: Json, progress: Progress, *, until_updated: bool = False) -> Json:
     """Return the object once it is in no passing state, or with `until_updated`, after its update."""
     kind = kinds.of_id(item.get("id", ""))
-    passing = kind.passing.split() if kind and not until_updated else []
+    passing = kind.transitional_states.split() if kind and not until_updated else []
     while kind and (state_of(item) in passing or _is_being_replaced(item)):
         progress.message = f"{item['id']} is {state_of(item).lower()}. {reason_of(item)}".strip()
         item = api.patiently(partial(api.get, f"{kind.name}/{item['id']}", wait=LOOK_S))

@@ -2,7 +2,7 @@ from django.http import HttpRequest, HttpResponse, QueryDict
 from django.utils.deprecation import MiddlewareMixin
 
 from kimo.core.api.errors import error_response
-from kimo.core.db.connections import OUTAGE
+from kimo.core.db.connections import DATABASE_ERRORS
 from kimo.core.errors import DatabaseUnavailable, Invalid
 
 
@@ -19,4 +19,4 @@ class ClearRefusals(MiddlewareMixin):
         return None
 
     def process_exception(self, request: HttpRequest, exception: Exception) -> HttpResponse | None:
-        return error_response(DatabaseUnavailable()) if isinstance(exception, OUTAGE) else None
+        return error_response(DatabaseUnavailable()) if isinstance(exception, DATABASE_ERRORS) else None

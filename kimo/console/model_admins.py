@@ -53,7 +53,7 @@ class ConsoleAdmin(ScopedAdmin):
 
     def complaint(self, instance: Any) -> tuple[str, str]:
         """Of a row in trouble: its state, and why."""
-        return "stuck" if instance.passing else instance.state, instance.reason
+        return "stuck" if instance.is_transitional else instance.state, instance.reason
 
     def get_paginator(self, request: HttpRequest, queryset: Any, per_page: int, *_: Any, **__: Any) -> Any:
         return NearSighted(queryset, per_page, request.GET.get(PAGE_VAR, ""))
@@ -180,6 +180,11 @@ class StateMachineAdmin(ConsoleAdmin):
     def render_change_form(self, request: HttpRequest, context: dict[str, Any], **kwargs: Any) -> Any:
         context["trace"] = list(kwargs["obj"].trace.reverse()[:TRACE_LENGTH])[::-1]
         return super().render_change_form(request, context, **kwargs)
+
+
+def console_admins() -> list[ConsoleAdmin]:
+    site: Any = admin.site
+    return [each for each in site.model_admins() if isinstance(each, ConsoleAdmin)]
 
 
 def _chosen(organizations: list[Organization], request: HttpRequest) -> Organization:

@@ -41,6 +41,8 @@ class ScopedAdmin(ModelAdmin):
     """Every view of a model finds its rows through `rows`. The site mounts no other kind of admin."""
 
     icon = "inbox"
+    sidebar = ("Workloads", 50)
+    """Its group in the sidebar, and its position in that."""
     about = ""
     """What these are, for an empty list and for the form that makes one."""
     seen_by = Who.STAFF

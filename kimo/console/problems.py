@@ -1,12 +1,15 @@
 """Conditions for what needs attention. None costs more as history grows."""
 
+from collections.abc import Iterator
 from datetime import timedelta
+from typing import Any
 
 from django.db.models import Q
 from django.utils import timezone
 
 from kimo.core.db.state_machine import StateMachine
 from kimo.core.models import FAILURE, Change
+from projects.access import UserScope
 
 STUCK_AFTER = timedelta(seconds=30)
 FAILURES_SHOW_FOR = timedelta(hours=24)
@@ -14,7 +17,7 @@ MOST_FAILURES = 200
 
 
 def stuck(model: type[StateMachine]) -> Q:
-    return Q(state__in=model.passing_states, changed_at__lt=timezone.now() - STUCK_AFTER)
+    return Q(state__in=model.transitional_states, changed_at__lt=timezone.now() - STUCK_AFTER)
 
 
 def failed_lately(model: type[StateMachine]) -> Q:
@@ -22,3 +25,15 @@ def failed_lately(model: type[StateMachine]) -> Q:
     failures = Change.objects.filter(FAILURE, kind=str(model._meta.model_name), at__gte=since)
     # A list, because beside an OR a subquery would be tested against every row.
     return Q(pk__in=list(failures.order_by("-at").values_list("subject", flat=True)[:MOST_FAILURES]))
+
+
+def count_all() -> Iterator[tuple[Any, int]]:
+    """Yield the name of each model that can need attention, and how many of its rows do."""
+    from kimo.console.model_admins import console_admins  # Only web has the console in memory.
+
+    for admin in console_admins():
+        if admin.trouble:
+            yield (
+                admin.opts.model_name,
+                admin.rows(UserScope("", None, staff=True)).filter(admin.trouble()).count(),
+            )

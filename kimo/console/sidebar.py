@@ -1,56 +1,55 @@
-"""The sidebar names only what the person can open."""
+"""The sidebar, which lists the model admins and the registered pages that the visitor may open."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from django.apps import apps
-from django.http import HttpRequest
+from django.http import HttpRequest, HttpResponse
 from django.urls import reverse
+from django.utils.text import capfirst
 
 from kimo.console.links import list_of
 
+GROUPS = ("", "Workloads", "Billing", "Tenants", "Integration", "Staff")
+
 
 class Page(NamedTuple):
+    """A page of the console that is not a model's list."""
+
     title: str
     icon: str
-    view: str
-    goes_with: str = ""
-    """The model whose readers may open it."""
+    sidebar: tuple[str, int]
+    """Its group, and its position in that."""
+    url_name: str
+    view: Callable[[HttpRequest], HttpResponse] | None = None
+    """The site serves it under the last part of `url_name`."""
+    is_visible: Callable[[HttpRequest], bool] = lambda request: True
 
 
-GROUPS: dict[str, list[str | Page]] = {
-    "": [Page("Overview", "dashboard", "admin:index")],
-    "Workloads": [
-        *("workspaces.Environment", "challenges.Instance", "sandboxes.Session", "runs.Run"),
-        *("snapshots.Snapshot", "volumes.Volume", "catalog.Template", "pools.Pool"),
-        Page("Pods", "deployed_code", "admin:pods", "workspaces.Environment"),
-    ],
-    "Billing": [
-        Page("Spend", "bar_chart", "admin:spend", "billing.Invoice"),
-        *("billing.Invoice", "billing.Credit", "payments.Charge"),
-    ],
-    "Tenants": ["projects.Organization", "projects.Project", "projects.Member", "projects.ApiKey"],
-    "Integration": [
-        *("webhooks.Event", "webhooks.Webhook", "webhooks.Delivery"),
-        Page("API reference", "api", "api-docs"),
-    ],
-    "Staff": ["nodes.Node", "billing.Price", "auth.User", "auth.Group"],
-}
+pages = [
+    Page("Overview", "dashboard", ("", 0), "admin:index"),
+    Page("API reference", "api", ("Integration", 90), "api-docs"),
+]
 
 
-def groups(request: HttpRequest, site: Any) -> list[dict[str, Any]]:
-    def item(entry: str | Page) -> dict[str, Any]:
-        label = entry.goes_with if isinstance(entry, Page) else entry
-        admin: Any = label and site.get_model_admin(apps.get_model(label))
-        if isinstance(entry, Page):
-            title, icon, link = entry.title, entry.icon, reverse(entry.view)
-        else:
-            name = str(admin.opts.verbose_name_plural)
-            title, icon, link = name[0].upper() + name[1:], admin.icon, list_of(admin.model)
+def groups(request: HttpRequest, admins: list[Any]) -> list[dict[str, Any]]:
+    """Return the sidebar as Unfold takes it."""
+    entries = [
+        (each.sidebar, each.title, each.icon, reverse(each.url_name))
+        for each in pages
+        if each.is_visible(request)
+    ]
+    for admin in admins:
+        if admin.has_view_permission(request):
+            entries.append(
+                (admin.sidebar, capfirst(admin.opts.verbose_name_plural), admin.icon, list_of(admin.model))
+            )
+
+    def item(title: str, icon: str, link: str) -> dict[str, Any]:
         is_here = request.path == link if link == reverse("admin:index") else request.path.startswith(link)
-        is_open = not admin or admin.has_view_permission(request)
-        return {"title": title, "icon": icon, "link": link, "active": is_here, "has_permission": is_open}
+        return {"title": title, "icon": icon, "link": link, "active": is_here, "has_permission": True}
 
+    entries.sort(key=lambda entry: entry[0])
     return [
-        {"title": title, "items": [each for each in map(item, entries) if each["has_permission"]]}
-        for title, entries in GROUPS.items()
+        {"title": group, "items": [item(*rest) for place, *rest in entries if place[0] == group]}
+        for group in GROUPS
     ]

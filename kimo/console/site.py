@@ -2,6 +2,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
+from django.apps import apps
 from django.core.exceptions import (
     ImproperlyConfigured,
     PermissionDenied,
@@ -14,8 +15,6 @@ from django.shortcuts import redirect, render
 from django.urls import path
 from unfold.sites import UnfoldAdminSite
 
-from billing.spend_page import spend_page
-from environments.workloads.pods_page import pods_page
 from kimo.console import auth_views, front_page, sidebar
 from kimo.console.middleware import texts_of
 from kimo.console.permissions import ScopedAdmin, visitor
@@ -42,12 +41,15 @@ class Console(UnfoldAdminSite):
     def has_permission(self, request: HttpRequest) -> bool:
         return not visitor(request).is_empty
 
+    def model_admins(self) -> list[Any]:
+        return [self.get_model_admin(model) for model in apps.get_models() if self.is_registered(model)]
+
     def get_urls(self) -> list[Any]:
-        if unscoped := [str(each) for each in self._registry.values() if not isinstance(each, ScopedAdmin)]:
+        if unscoped := [str(each) for each in self.model_admins() if not isinstance(each, ScopedAdmin)]:
             raise ImproperlyConfigured(f"These would show every organization's rows: {', '.join(unscoped)}.")
+        views = {page.url_name.removeprefix("admin:"): page.view for page in sidebar.pages if page.view}
         return [
-            path("pods/", self.admin_view(pods_page), name="pods"),
-            path("spend/", self.admin_view(spend_page), name="spend"),
+            *(path(f"{name}/", self.admin_view(view), name=name) for name, view in views.items()),
             path("password/", auth_views.AskForLink.as_view(site=self), name="ask_for_link"),
             path(
                 "password/<uidb64>/<token>/",
@@ -87,7 +89,7 @@ class Console(UnfoldAdminSite):
         return auth_views.with_status(super().login(request, extra_context))
 
     def index(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
-        context = front_page.describe(request, self._registry.values())
+        context = front_page.describe(request)
         if "HX-Request" in request.headers:
             return render(request, "console/front/panels.html", context)
         context |= {**self.each_context(request), "title": "Overview"}
@@ -100,7 +102,7 @@ class Console(UnfoldAdminSite):
         return []  # People find their way by the sidebar, and not by Django's apps.
 
     def get_sidebar_list(self, request: HttpRequest) -> list[dict[str, Any]]:
-        return sidebar.groups(request, self)
+        return sidebar.groups(request, self.model_admins())
 
     def _refusal(self, request: HttpRequest, status: int) -> HttpResponse:
         title, cause = REFUSALS[status]

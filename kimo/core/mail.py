@@ -4,37 +4,29 @@ import logging
 from collections.abc import Iterable
 from datetime import timedelta
 
-from celery import shared_task
 from django.core.mail import send_mail
 from django.utils import timezone
 
 from kimo.core.models import Email
-from kimo.core.scheduling.tasks import enqueue, postponed_by_outages
+from kimo.core.scheduling.controllers import enqueue_reconcile
 
-RETRY_AFTER = timedelta(minutes=5)
 GIVE_UP_AFTER = timedelta(days=3)
 
 log = logging.getLogger(__name__)
 
 
-def post(recipients: Iterable[str], subject: str, body: str) -> None:
-    """Each gets a message of their own."""
-    if not Email.objects.bulk_create(Email(to=to, subject=subject, body=body) for to in recipients if to):
+def queue_mail(recipients: Iterable[str], subject: str, body: str) -> None:
+    """Store one message for each recipient, to be sent after the transaction commits."""
+    emails = Email.objects.bulk_create(Email(to=to, subject=subject, body=body) for to in recipients if to)
+    if not emails:
         log.warning("Nobody has an email address to be told: %s", subject)
-    enqueue(send_due)
+    for email in emails:
+        enqueue_reconcile("email", str(email.pk))
 
 
-@shared_task
-def send_due() -> None:
-    with postponed_by_outages("Email"):
-        for email in Email.objects.filter(due_at__lte=timezone.now()):
-            if Email.objects.filter(pk=email.pk, due_at=email.due_at).update(
-                due_at=timezone.now() + RETRY_AFTER
-            ):
-                _send(email)
-
-
-def _send(email: Email) -> None:
+def send(email_id: str, actor: str) -> None:
+    """Send a stored message and delete it. After a failure it stays for a retry, up to GIVE_UP_AFTER."""
+    email = Email.objects.get(pk=email_id)
     try:
         send_mail(email.subject, email.body, None, [email.to])
     except (OSError, ValueError) as error:

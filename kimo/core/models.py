@@ -70,12 +70,15 @@ class Counter(models.Model):
         return self.name
 
 
-class Tries(models.Model):
+class ThrottleCounter(models.Model):
     """How often something has been tried lately, where that has a limit."""
 
     digest = models.CharField(primary_key=True, max_length=64, db_collation="C")
     used = models.PositiveIntegerField()
     lapses_at = models.DateTimeField(db_index=True)
+
+    class Meta:
+        db_table = "core_tries"
 
     def __str__(self) -> str:
         return self.digest

@@ -1,1 +1,1 @@
-"""Health, metrics, retention, restore and set-up. Each runs what the apps register in their `ops` modules."""
+"""Health, metrics, retention, restore and set-up. Each runs what the apps define in their `ops` modules."""

@@ -10,11 +10,11 @@ from django.db import DatabaseError, connection
 from django.db.migrations.executor import MigrationExecutor
 from redis import RedisError
 
-from environments.runtime import current
 from kimo.core import redis
 from kimo.core.db.ids import new_id
 from kimo.core.observability import heartbeats
 from kimo.core.observability.checks import Check, failed, passed, skipped, warned
+from kimo.ops import hooks
 
 ANNOUNCEMENT_S = 3
 MEND_DATABASE = (
@@ -38,7 +38,8 @@ NEEDS = {"beat": ("worker", "database"), "watcher": ("runtime",)}
 
 
 def examine() -> list[Check]:
-    checks = [_database(), *_redis(), *current.examine(), *_disk()]
+    of_apps = (check for diagnose in hooks.find("diagnose") for check in diagnose())
+    checks = [_database(), *_redis(), *of_apps, *_disk()]
     return _with_processes(checks)
 
 

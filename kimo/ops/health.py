@@ -6,7 +6,7 @@ from django.utils.crypto import constant_time_compare
 from kimo.core import crypto, redis
 from kimo.core.api import rate_limits
 from kimo.core.api.errors import error_response
-from kimo.core.db.connections import OUTAGE
+from kimo.core.db.connections import DATABASE_ERRORS
 from kimo.core.errors import DatabaseUnavailable, Forbidden, KimoError, Unauthenticated
 from kimo.core.observability import heartbeats
 from projects.access import find_key
@@ -37,7 +37,7 @@ def ready(request: HttpRequest) -> JsonResponse:
 
 
 def metrics(request: HttpRequest) -> HttpResponse:
-    from kimo.ops.metrics import Scrape  # Only where somebody asks: it takes memory.
+    from kimo.ops.prometheus import Scrape  # Only where somebody asks: it takes memory.
 
     try:
         database_answers = _admit_scraper(request)
@@ -53,7 +53,7 @@ def _admit_scraper(request: HttpRequest) -> bool:
         return True
     try:
         key = find_key(secret) if secret else None
-    except (DatabaseError, *OUTAGE):
+    except (DatabaseError, *DATABASE_ERRORS):
         if crypto.digest(secret) in _scrapers:
             return False
         raise DatabaseUnavailable from None
@@ -97,5 +97,5 @@ def _database_answers() -> bool:
     try:
         connection.ensure_connection()
         return connection.is_usable()
-    except OUTAGE:
+    except DATABASE_ERRORS:
         return False

@@ -42,7 +42,7 @@ class NewWebhook(forms.Creation):
 
 @admin.register(Webhook)
 class WebhookAdmin(StateMachineAdmin):
-    icon = "webhook"
+    icon, sidebar = "webhook", ("Integration", 20)
     about = "A webhook is an address of yours that is sent the organization's events, signed."
     creation = NewWebhook
     seen_by = created_by = Who.MEMBER
@@ -103,7 +103,7 @@ class WebhookAdmin(StateMachineAdmin):
 
 @admin.register(Delivery)
 class DeliveryAdmin(StateMachineAdmin):
-    icon = "outbox"
+    icon, sidebar = "outbox", ("Integration", 30)
     about = "A delivery is one event on its way to one webhook. There are none until there is a webhook."
     seen_by, organization_column = Who.MEMBER, "webhook__organization"
     list_display = ["id", "event", "webhook", "state_label", "attempt_count", "reason", "created_at"]
@@ -138,7 +138,7 @@ class DeliveryAdmin(StateMachineAdmin):
 
 @admin.register(Event)
 class EventAdmin(ConsoleAdmin):
-    icon = "history"
+    icon, sidebar = "history", ("Integration", 10)
     about = "Every change of state is an event, and is kept for 30 days."
     seen_by = Who.MEMBER
     ordering = ["-sequence"]

@@ -28,7 +28,9 @@ def review(webhook: Webhook) -> None:
     if total < FEWEST_ENDED or failed <= total / 2:
         return
     reason = f"{failed} of the {total} deliveries that ended in the last hour failed"
-    if webhook.move(Webhook.disable, Q(changed_at=webhook.changed_at), reason=reason, actor="breaker"):
+    if webhook.transition_to(
+        Webhook.disable, Q(changed_at=webhook.changed_at), reason=reason, actor="breaker"
+    ):
         lifecycle.hurry_pending(webhook)
         _tell_owners(webhook, failures.latest("changed_at").reason)
 
@@ -43,7 +45,7 @@ def _tell_owners(webhook: Webhook, last_error: str) -> None:
         "since": f"{missed.created_at:%Y-%m-%dT%H:%M:%SZ}",
         "address": f"{settings.PUBLIC_URL.geturl()}/api/v1/webhooks/{webhook.pk}",
     }
-    mail.post(
+    mail.queue_mail(
         webhook.organization.owners_emails(),
         f"Kimo has switched off your webhook to {host}",
         render_to_string("email/webhook_disabled.txt", context),

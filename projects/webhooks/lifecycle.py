@@ -13,9 +13,9 @@ from kimo.core import crypto
 from kimo.core.db import counters
 from kimo.core.db.ids import new_id
 from kimo.core.errors import InvalidTransition, QuotaExceeded
-from kimo.core.scheduling.tasks import enqueue
+from kimo.core.scheduling.controllers import enqueue_reconcile
 from projects.models import Organization
-from projects.webhooks import messages, tasks
+from projects.webhooks import messages
 from projects.webhooks.models import KEPT_FOR, PING, Delivery, Event, Webhook
 
 MAX_WEBHOOKS = 20
@@ -43,11 +43,11 @@ def emit(type: str, subject: str, data: dict[str, Any], *, at: datetime | None =
 def create(organization: Organization, *, actor: str, **settings: Any) -> tuple[Webhook, str]:
     """Returns it with its secret, which is not shown again."""
     webhook = Webhook(id=new_id(Webhook.id_prefix), organization=organization, **settings)
-    if not counters.take(webhook.counter, MAX_WEBHOOKS):
+    if not counters.increment(webhook.counter, MAX_WEBHOOKS):
         raise QuotaExceeded(f"An organization can have {MAX_WEBHOOKS} webhooks. Delete one first.")
     secret = messages.new_secret()
     webhook.sealed_secret = crypto.seal(secret, webhook.pk)
-    return webhook.begin(reason="Created", actor=actor), secret
+    return webhook.save_new(reason="Created", actor=actor), secret
 
 
 @transaction.atomic
@@ -56,25 +56,27 @@ def update(webhook: Webhook, *, actor: str, enabled: bool | None = None, **setti
 
     def attempt() -> bool:
         _refuse_deleted(webhook)
-        return not settings or webhook.amend(**settings)
+        return not settings or webhook.update_if_current(**settings)
 
-    webhook.insist(attempt)
+    webhook.retry_on_conflict(attempt)
     if enabled is not None:
         (enable if enabled else disable)(webhook, actor=actor)
 
 
 def enable(webhook: Webhook, *, actor: str) -> None:
-    webhook.insist(
-        lambda: webhook.enabled or webhook.move(Webhook.enable, reason="Enabled on request", actor=actor)
+    webhook.retry_on_conflict(
+        lambda: (
+            webhook.enabled or webhook.transition_to(Webhook.enable, reason="Enabled on request", actor=actor)
+        )
     )
 
 
 @transaction.atomic
 def disable(webhook: Webhook, *, actor: str) -> None:
-    webhook.insist(
+    webhook.retry_on_conflict(
         lambda: (
             webhook.state == State.DISABLED
-            or webhook.move(Webhook.disable, reason="Disabled on request", actor=actor)
+            or webhook.transition_to(Webhook.disable, reason="Disabled on request", actor=actor)
         )
     )
     hurry_pending(webhook)
@@ -82,7 +84,9 @@ def disable(webhook: Webhook, *, actor: str) -> None:
 
 @transaction.atomic
 def delete(webhook: Webhook, *, actor: str) -> None:
-    webhook.insist(lambda: webhook.move(Webhook.remove, reason="Deleted on request", actor=actor))
+    webhook.retry_on_conflict(
+        lambda: webhook.transition_to(Webhook.remove, reason="Deleted on request", actor=actor)
+    )
     hurry_pending(webhook)
 
 
@@ -99,14 +103,14 @@ def rotate(webhook: Webhook, overlap_s: float = OVERLAP_S) -> str:
 
     def attempt() -> bool:
         _refuse_deleted(webhook)
-        return webhook.amend(
+        return webhook.update_if_current(
             Q(sealed_secret=webhook.sealed_secret),
             sealed_secret=crypto.seal(secret, webhook.pk),
             sealed_old_secret=webhook.sealed_secret,
             old_secret_until=timezone.now() + timedelta(seconds=overlap_s),
         )
 
-    webhook.insist(attempt)
+    webhook.retry_on_conflict(attempt)
     return secret
 
 
@@ -114,7 +118,7 @@ def rotate(webhook: Webhook, overlap_s: float = OVERLAP_S) -> str:
 def ping(webhook: Webhook, *, actor: str) -> Delivery:
     """One attempt, even while it is disabled, that counts neither for it nor against it."""
     _refuse_deleted(webhook)
-    event = emit(PING, webhook.pk, webhook.summary())
+    event = emit(PING, webhook.pk, webhook.event_data())
     return _deliver(webhook, [event], "Pinged", actor)[0]
 
 
@@ -152,11 +156,11 @@ def _listeners(event: Event) -> list[Webhook]:
 
 def _deliver(webhook: Webhook, events: Iterable[Event], reason: str, actor: str) -> list[Delivery]:
     made = [
-        Delivery(webhook=webhook, event=event, counts=event.type != PING).begin(reason=reason, actor=actor)
+        Delivery(webhook=webhook, event=event, counts=event.type != PING).save_new(reason=reason, actor=actor)
         for event in events
     ]
-    if webhook.leased_until <= timezone.now():  # Otherwise its courier finds them, or else the tick.
-        enqueue(tasks.send, webhook.pk)
+    if not webhook.leased_until:  # Otherwise its courier finds them, or else the tick.
+        enqueue_reconcile("delivery", webhook.pk)
     return made
 
 

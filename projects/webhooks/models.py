@@ -13,6 +13,7 @@ from kimo.core import crypto
 from kimo.core.db import counters
 from kimo.core.db.state_machine import Columns, StateMachine
 from kimo.core.models import Resource
+from kimo.core.scheduling.leases import Leased
 from projects.models import Organization, Project
 
 KEPT_FOR = timedelta(days=30)
@@ -49,7 +50,7 @@ class Event(Resource):
         return self.type
 
 
-class Webhook(StateMachine):
+class Webhook(Leased):
     """An endpoint of an organization's, and which events it wants."""
 
     class State(models.TextChoices):
@@ -58,6 +59,7 @@ class Webhook(StateMachine):
         DELETED = "deleted"
 
     id_prefix = "whk"
+    lease_duration = timedelta(seconds=3)
 
     organization = models.ForeignKey(Organization, models.PROTECT, related_name="webhooks")
     project = models.ForeignKey(Project, models.PROTECT, null=True, blank=True, related_name="+")
@@ -68,8 +70,8 @@ class Webhook(StateMachine):
     sealed_secret = models.TextField()
     sealed_old_secret = models.TextField(blank=True)
     old_secret_until = models.DateTimeField(null=True)
-    leased_until = models.DateTimeField(default=timezone.now)
-    """One worker at a time sends to it, so that it can tie up no more than one."""
+    lease = models.PositiveIntegerField(default=0, db_default=0)
+    """One courier thread at a time sends to it, so that a slow receiver ties up no more than one."""
 
     def __str__(self) -> str:
         return self.url
@@ -84,7 +86,11 @@ class Webhook(StateMachine):
     def remove(self) -> Columns:
         return {"sealed_secret": "", "sealed_old_secret": "", "old_secret_until": None}
 
-    def summary(self) -> dict[str, Any]:
+    def precondition(self) -> Q:
+        """Return the condition on the state alone: the lease guards sending, and not its owner's changes."""
+        return Q(state=self.state)
+
+    def event_data(self) -> dict[str, Any]:
         """Not the URL, which may hold a token."""
         return {
             "organization": self.organization_id,
@@ -92,9 +98,9 @@ class Webhook(StateMachine):
             "enabled": self.enabled,
         }
 
-    def arrived(self) -> None:
+    def on_transition(self) -> None:
         if self.state == self.State.DELETED:
-            counters.give_back(self.counter)
+            counters.decrement(self.counter)
 
     def wants(self, event: Event) -> bool:
         is_in_scope = self.project_id in (None, event.project_id) and event.subject != self.pk
@@ -129,7 +135,7 @@ class Delivery(StateMachine):
         FAILED = "failed"
 
     id_prefix = "dlv"
-    passing_states = (State.PENDING,)
+    transitional_states = (State.PENDING,)
 
     webhook = models.ForeignKey(Webhook, models.PROTECT, related_name="deliveries", db_index=False)
     event = models.ForeignKey(Event, models.CASCADE, related_name="deliveries")
@@ -163,10 +169,10 @@ class Delivery(StateMachine):
     def abandon(self) -> Columns:
         return {"due_at": None, "counts": False}
 
-    def fence(self) -> Q:
+    def precondition(self) -> Q:
         return Q(state=self.state, attempt_count=self.attempt_count)
 
-    def summary(self) -> None:
+    def event_data(self) -> None:
         return None
 
 

@@ -56,7 +56,7 @@ def event_types() -> list[str]:
     ]
     return [
         PING,
-        *(f"organization.{name}" for name in Organization.notices),
+        *(f"organization.{name}" for name in Organization.extra_events),
         *(name for each in machines for name in each.event_types()),
     ]
 

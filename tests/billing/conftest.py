@@ -8,13 +8,12 @@ import time_machine
 from django.conf import settings
 
 from billing import meters, prices
-from billing.tasks import keep_books
 from environments.kinds.sandboxes.endings import end
 from environments.kinds.sandboxes.models import Cause, Reason, Session
 from environments.runtime.pod import Pod
 from environments.runtime.spec import Owner, PodRef
 from tests.support.api import Api, expect
-from tests.support.runtimes import row_of
+from tests.support.runtimes import row_of, run_billing
 
 START = datetime(2031, 3, 10, 12, tzinfo=UTC)
 APRIL = datetime(2031, 4, 1, tzinfo=UTC)
@@ -43,14 +42,14 @@ class Books:
 
     def session(self, api=None, **body):
         session = (api or self.api).session(**{"max_lifetime_s": "30d", "idle_timeout_s": "30d"} | body)
-        row_of(session).move(Session.run, pod=POD, guest=None, **BY)
+        row_of(session).transition_to(Session.run, pod=POD, guest=None, **BY)
         session.since = self.clock.now
         return session
 
-    def turn(self, session, arrow, *, followed=True):
-        (row := row_of(session)).move(arrow, **BY)
+    def turn(self, session, transition, *, followed=True):
+        (row := row_of(session)).transition_to(transition, **BY)
         if followed:
-            row.amend(applied_turn=row.turn, thawed_turn=row.turn)
+            row.update_if_current(applied_turn=row.turn, thawed_turn=row.turn)
 
     def end(self, session, reason=Reason.CLIENT_DELETE):
         end(row_of(session), Cause(reason, "By hand"), actor="test")
@@ -72,7 +71,7 @@ class Books:
         return session
 
     def keep(self):
-        keep_books()
+        run_billing()
 
 
 @pytest.fixture

@@ -89,7 +89,7 @@ class World:
 
     def ready(self, choice):
         for life in self.pick(choice, "provisioning", becomes="running"):
-            row_of(life.session).move(Session.run, pod=POD, guest=None, **BY)
+            row_of(life.session).transition_to(Session.run, pod=POD, guest=None, **BY)
 
     def pause(self, choice):
         for life in self.pick(choice, "running", becomes="paused"):

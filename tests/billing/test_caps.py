@@ -39,8 +39,8 @@ def test_a_warning_comes_first_then_all_work_stops_until_the_cap_is_raised(owner
     books.turn(paused, Session.pause)
     environment, instance = api.environment(), api.instance()
     (
-        row_of(environment).move(Environment.activate, pod=POD, **BY),
-        row_of(instance).move(Instance.run, pod=POD, **BY),
+        row_of(environment).transition_to(Environment.activate, pod=POD, **BY),
+        row_of(instance).transition_to(Instance.run, pod=POD, **BY),
     )
 
     books.run_for(session, 79)
@@ -117,4 +117,4 @@ def test_a_start_that_read_the_project_before_the_cap_cannot_finish(api, monkeyp
     api.patch("projects/default", json={"spend_cap": 0})
 
     assert Project.objects.get().capped
-    assert not late.move(Session.run, project_admits(), pod=POD, guest=None, **BY)
+    assert not late.transition_to(Session.run, project_admits(), pod=POD, guest=None, **BY)

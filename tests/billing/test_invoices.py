@@ -10,12 +10,12 @@ from django.db import IntegrityError, connection, transaction
 from pypdf import PdfReader
 
 from billing import lifecycle, models, rating
-from billing.models import Stretch, Usage
+from billing.models import BillingInterval, Usage
 from environments.kinds.sandboxes.models import Session
 from environments.volumes.models import Volume
-from kimo.core.db.connections import unit_of_work
+from kimo.core.db.connections import connection_scope
 from kimo.core.models import Email
-from kimo.ops.retention import forget_old
+from kimo.ops.retention import delete_old
 from tests.billing.conftest import APRIL, BY, SESSION, START
 from tests.support.api import Invoice, refusal
 from tests.support.runtimes import row_of
@@ -57,7 +57,7 @@ def test_a_month_closes_by_itself_once_the_meters_have_had_their_time(
 
 
 def test_months_in_which_kimo_was_down_each_get_their_invoice(books, clock, api):
-    row_of(api.volume(size_gib=3)).move(Volume.finish, **BY)
+    row_of(api.volume(size_gib=3)).transition_to(Volume.finish, **BY)
     clock.set(APRIL.replace(month=6, day=2)), books.keep(), books.keep()
 
     found = sorted((each["period_start"][:7], each["number"], each["total"]) for each in api.all("invoices"))
@@ -115,7 +115,7 @@ def test_two_workers_close_a_period_while_usage_arrives_across_its_end(books, cl
     clock.wait(200)
 
     def close():
-        lifecycle.catch_up(models.Invoice.objects.get(pk=march.id))
+        lifecycle.apply_deadline(models.Invoice.objects.get(pk=march.id))
 
     def arrive(first):
         for second in range(first, 200, 40):
@@ -123,7 +123,7 @@ def test_two_workers_close_a_period_while_usage_arrives_across_its_end(books, cl
             rating.confirm("node-1", [rating.Sighting(session.id, 1, since, since + timedelta(seconds=10))])
 
     work = [close, close, *(lambda first=first: arrive(first) for first in range(0, 40, 10))]
-    assert at_once(*(unit_of_work()(each) for each in work)) == [None] * 6
+    assert at_once(*(connection_scope()(each) for each in work)) == [None] * 6
 
     april = Invoice.draft(staff)
     assert [each["number"] for each in staff.all("invoices")] == [None, 1]
@@ -185,8 +185,8 @@ def test_ten_thousand_seconds_at_a_fraction_of_a_cent_are_rounded_once_for_each_
     }
     second = {"started_at": START, "ended_at": START + timedelta(seconds=1)}
     ids = [f"ses-{number}" for number in range(10_000)]
-    Stretch.objects.bulk_create(
-        Stretch(subject=subject, meter=list(prices)[number % 2], **owners, **second)
+    BillingInterval.objects.bulk_create(
+        BillingInterval(subject=subject, meter=list(prices)[number % 2], **owners, **second)
         for number, subject in enumerate(ids)
     )
     clock.wait(1)
@@ -265,8 +265,8 @@ def test_it_is_the_same_after_its_sessions_are_removed_and_all_else_has_changed(
 
     before, template = papers(), session["template"]
     books.keep(), Session.objects.update(state="stopped", ended_at=books.clock.now, due_at=None)
-    books.clock.wait(91 * 86400), forget_old()
-    assert (Session.objects.count(), Stretch.objects.count()) == (0, 0)
+    books.clock.wait(91 * 86400), delete_old()
+    assert (Session.objects.count(), BillingInterval.objects.count()) == (0, 0)
     staff.create("prices", meter=SESSION, unit_price=5)
     staff.patch(organization, json={"name": "Other"}), staff.patch("projects/=1+1", json={"name": "other"})
     settings.SELLER = "Someone else"

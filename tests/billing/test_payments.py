@@ -10,9 +10,8 @@ from billing.payments.models import Charge
 from environments.runtime import current
 from environments.runtime.workloads import Isolation
 from environments.volumes.models import Volume
-from kimo.core.db.connections import unit_of_work
+from kimo.core.db.connections import connection_scope
 from kimo.core.models import Email
-from kimo.ops import restore
 from tests.billing.conftest import BY
 from tests.support import backups
 from tests.support.api import Invoice, expect, refusal
@@ -146,7 +145,7 @@ def test_several_couriers_at_once_take_it_once(invoice, save_card, stripe):
     save_card(GOOD), invoice.do("finalize")
 
     assert (
-        at_once(*(unit_of_work()(lambda: collector.collect(Charge.objects.get())) for _ in range(4)))
+        at_once(*(connection_scope()(lambda: collector.collect(Charge.objects.get())) for _ in range(4)))
         == [None] * 4
     )
     assert (invoice.states()[-1], stripe.taken) == ("paid", TWELVE)
@@ -246,14 +245,14 @@ def test_a_restored_database_learns_of_charges_and_makes_none_again(
     invoice, save_card, stripe, books, staff, retry, tmp_path, monkeypatch, card
 ):
     """One is a draft in the backup, and the other has a charge that Stripe has not been asked for."""
-    monkeypatch.setattr(restore.workspaces, "survey", lambda: restore.workspaces.Survey({}, set()))
+    monkeypatch.setattr("environments.workloads.survey._output_of", lambda job: "end\n")
     nothing = SimpleNamespace(list=list)
     empty = SimpleNamespace(list=list, volumes=nothing, isolation=Isolation)
     monkeypatch.setattr(current, "workloads", lambda: empty)
     staff.create("members", email="owner@example.com", role="owner")
     save_card(card), invoice.do("finalize")
     volume = staff.volume(size_gib=10)
-    row_of(volume).move(Volume.finish, **BY)
+    row_of(volume).transition_to(Volume.finish, **BY)
     session = books.run_for(books.session(), 600)
     second = Invoice.draft(staff)
     backups.dump(tmp_path)

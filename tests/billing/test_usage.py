@@ -4,7 +4,7 @@ from decimal import Decimal
 import pytest
 
 from billing import prices, rating
-from billing.models import Price, Stretch, Usage
+from billing.models import BillingInterval, Price, Usage
 from environments.kinds.challenges import clock as instance_clock
 from environments.kinds.challenges.models import Instance
 from environments.kinds.sandboxes.models import Reason, Session
@@ -25,7 +25,7 @@ def at(seconds):
 def test_only_what_is_both_billed_and_seen_is_charged(books, clock, api):
     session = api.session()
     clock.wait(5)
-    row_of(session).move(Session.run, pod=POD, guest=None, **BY)
+    row_of(session).transition_to(Session.run, pod=POD, guest=None, **BY)
     clock.wait(20)
     assert (session.usage(), session["cost"]) == ({}, "0.00")
 
@@ -43,7 +43,7 @@ def test_a_pause_costs_storage_and_a_resume_counts_once_the_pod_has_its_cpu(book
     session = books.session()
     clock.wait(10), books.turn(session, Session.pause)
     clock.wait(600), books.turn(session, Session.resume, followed=False)
-    clock.wait(7), (row := row_of(session)).amend(thawed_turn=row.turn)
+    clock.wait(7), (row := row_of(session)).update_if_current(thawed_turn=row.turn)
     books.run_for(session, 3)
 
     gib_months = (512 + 256) / 1024 * 600 / (31 * 86400)
@@ -54,9 +54,9 @@ def test_an_old_copy_of_the_row_does_not_end_the_charge(books, clock):
     session = books.session()
     books.turn(session, Session.pause), books.turn(session, Session.resume, followed=False)
     old, fresh = row_of(session), row_of(session)
-    fresh.amend(thawed_turn=fresh.turn)
+    fresh.update_if_current(thawed_turn=fresh.turn)
 
-    old.move(Session.snapshot, snapshot_id="snp-1", **BY)
+    old.transition_to(Session.snapshot, snapshot_id="snp-1", **BY)
 
     assert books.run_for(session, 5).usage() == {SESSION: 5}
 
@@ -68,8 +68,8 @@ def test_an_expiry_counts_at_its_instant_however_late_kimo_acts(books):
 
 
 def test_a_node_is_silent_for_ten_minutes_and_its_session_died_after_one(books, clock, staff):
-    node = Node(name="node-1", uid="1", cpu=1, memory_mib=512).begin(**BY)
-    node.move(Node.admit, **BY)
+    node = Node(name="node-1", uid="1", cpu=1, memory_mib=512).save_new(**BY)
+    node.transition_to(Node.admit, **BY)
     session = books.run_for(books.session(), 5)
 
     clock.wait(59), books.keep()
@@ -106,28 +106,28 @@ def test_a_report_that_races_the_arrow_is_cut_back(books, clock):
     books.keep()
 
     assert (session.usage(), books.api.read("balance")["spend"]) == ({SESSION: 8}, "0.08")
-    assert not Stretch.objects.exclude(due_at=None).exists()
+    assert not BillingInterval.objects.exclude(due_at=None).exists()
 
 
 def test_rows_grow_with_changes_and_not_with_time(books, clock):
     session = books.session()
     for _ in range(20):
         books.run_for(session, 20_000)
-    assert (Stretch.objects.count(), Usage.objects.count()) == (1, 1)
+    assert (BillingInterval.objects.count(), Usage.objects.count()) == (1, 1)
 
     books.turn(session, Session.pause), books.run_for(session, 5)
-    assert (Stretch.objects.count(), Usage.objects.count()) == (2, 2)
+    assert (BillingInterval.objects.count(), Usage.objects.count()) == (2, 2)
 
 
 def test_an_environment_is_charged_while_active_and_only_for_its_own_generation(books, clock, api):
     environment = api.environment({"tier": 2})
-    for arrow, facts in [
+    for transition, facts in [
         ("activate", {"pod": POD}),
         ("restart", {}),
         ("activate", {"pod": POD}),
         ("suspend", {}),
     ]:
-        clock.wait(10), row_of(environment).move(getattr(Environment, arrow), **facts, **BY)
+        clock.wait(10), row_of(environment).transition_to(getattr(Environment, transition), **facts, **BY)
     clock.wait(10)
 
     books.report((environment, at(0), at(50), 1))
@@ -138,11 +138,13 @@ def test_an_environment_is_charged_while_active_and_only_for_its_own_generation(
 
 def test_an_instance_is_charged_until_its_extended_end_but_not_for_a_restart(books, clock, api):
     instance = api.instance(ttl_override=100)
-    row_of(instance).move(Instance.run, pod=POD, **BY)
+    row_of(instance).transition_to(Instance.run, pod=POD, **BY)
     clock.wait(10), instance.extend(200), instance.do("restart")
     (
         clock.wait(5),
-        (row := row_of(instance)).note(**{k: v for k, v in row.rerouted(POD).items() if k != "due_at"}),
+        (row := row_of(instance)).update_if_changed(
+            **{k: v for k, v in row.rerouted(POD).items() if k != "due_at"}
+        ),
     )
     clock.wait(500)
 
@@ -153,7 +155,7 @@ def test_an_instance_is_charged_until_its_extended_end_but_not_for_a_restart(boo
 
 def test_a_closing_time_in_the_past_gives_no_time_back(books, clock, api):
     instance = api.instance()
-    row_of(instance).move(Instance.run, pod=POD, **BY)
+    row_of(instance).transition_to(Instance.run, pod=POD, **BY)
     clock.wait(100), api.patch("projects/default", json={"closes_at": at(1).isoformat()})
     instance_clock.catch_up(row_of(instance), "test"), clock.wait(5)
 
@@ -164,9 +166,9 @@ def test_a_closing_time_in_the_past_gives_no_time_back(books, clock, api):
 
 def test_a_volume_costs_its_size_for_each_calendar_month_and_needs_no_meter(books, clock, api):
     volume = api.volume(size_gib=7)
-    clock.set(APRIL), row_of(volume).move(Volume.finish, **BY)
-    clock.wait(86400), row_of(volume).move(Volume.attach, session_id="ses-1", **BY), books.keep()
-    row_of(volume).move(Volume.detach, **BY)
+    clock.set(APRIL), row_of(volume).transition_to(Volume.finish, **BY)
+    clock.wait(86400), row_of(volume).transition_to(Volume.attach, session_id="ses-1", **BY), books.keep()
+    row_of(volume).transition_to(Volume.detach, **BY)
     clock.set(APRIL.replace(month=6)), volume.delete(), clock.wait(86400), books.keep()
 
     assert (volume.usage(), volume["cost"], Usage.objects.count()) == ({"volume_gib_month": 14}, "14.00", 2)
@@ -268,7 +270,7 @@ def test_past_usage_costs_a_report_and_a_round_of_the_books_nothing(books, clock
         books.keep(), books.api.all("sessions")
 
     before = cost.cost(work)
-    for model in (Stretch, Usage):
+    for model in (BillingInterval, Usage):
         cost.multiply(model.objects.get(subject=old.id), id="-n", subject="'ses-' || n")
 
     queries, rows = cost.cost(work)

@@ -260,28 +260,28 @@ class Invariants:
     def writes_are_kept(self):
         """Each acknowledged write is in its workspace or in a snapshot, unless its owner deleted that."""
         load = self.run.load
-        for workplace_id, name in load.writes:
-            if not self.is_kept(workplace_id, name) and not load.discarded & {*self.heirs(workplace_id)}:
-                yield f"{name} is lost, which {workplace_id} had acknowledged"
+        for target_id, name in load.writes:
+            if not self.is_kept(target_id, name) and not load.discarded & {*self.heirs(target_id)}:
+                yield f"{name} is lost, which {target_id} had acknowledged"
 
-    def heirs(self, workplace_id):
+    def heirs(self, target_id):
         """Yields it, and the sessions that have taken over its folder."""
-        yield workplace_id
-        folder_id = getattr(self.by_id[workplace_id][1], "taken_workspace_id", "") or workplace_id
+        yield target_id
+        folder_id = getattr(self.by_id[target_id][1], "taken_workspace_id", "") or target_id
         yield from (row.id for row in self.rows["session"] if row.taken_workspace_id == folder_id)
 
-    def is_kept(self, workplace_id, name):
+    def is_kept(self, target_id, name):
         """The folder is read first, since it goes only after a snapshot is ready."""
-        kind, row = self.by_id[workplace_id]
+        kind, row = self.by_id[target_id]
         is_session, api = kind == "session", self.run.load.api
         folder = (
             f"sessions/v1/{row.taken_workspace_id or row.id}" if is_session else f"v1/{row.id}/{row.revision}"
         )
         with suppress(FileNotFoundError):
             return (self.run.ground.store / folder / name).read_text() == name
-        return workplace_id not in self.run.load.discarded and any(
+        return target_id not in self.run.load.discarded and any(
             files_of(Snapshot(api, each)).get(name) == name.encode()
-            for heir in self.heirs(workplace_id)
+            for heir in self.heirs(target_id)
             for each in api.all("snapshots", state="ready", session_id=heir)
         )
 

@@ -216,11 +216,11 @@ class Tenant:
         self.load.discarded.add(object_id)  # Even if no answer comes.
         self.call("DELETE", f"{kind}/{object_id}{query}")
 
-    def write(self, kind, workplace_id, patience_s=PATIENCE_S):
+    def write(self, kind, target_id, patience_s=PATIENCE_S):
         name = f"written-{random_label(12)}"
-        path = f"{kind}/{workplace_id}/files/{name}"
+        path = f"{kind}/{target_id}/files/{name}"
         self.send(self.load.api, "PUT", path, content=name.encode(), timeout=patience_s)
-        self.load.writes.append((workplace_id, name))
+        self.load.writes.append((target_id, name))
 
     def do(self, verb, kind, *states, **body):
         self.call("POST", f"{kind}/{self.any(kind, *states)['id']}:{verb}", **body)

@@ -4,8 +4,8 @@ import threading
 import pytest
 from django.core.management import call_command
 
-from kimo.core.api.waiting import doorbells
 from kimo.core.models import IdempotentRequest
+from kimo.core.scheduling.notifications import notifier
 from tests.support.api import Api, expect, refusal
 from tests.support.asgi import AsgiTransport
 from tests.support.waiting import at_once, eventually
@@ -109,7 +109,7 @@ def test_those_who_wait_hold_no_thread_and_no_connection(api):
 
     def count_then_end():
         try:
-            eventually(lambda: len(doorbells.by_subject.get(instance.id, ())) == crowd)
+            eventually(lambda: len(notifier.waiters.get(instance.id, ())) == crowd)
             return eventually(lambda: threading.active_count() < before + crowd + crowd // 2)
         finally:
             instance.delete()

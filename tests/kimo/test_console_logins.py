@@ -12,7 +12,7 @@ from django.utils import timezone
 
 import kimo.settings
 from kimo.console import auth_views
-from kimo.core.models import Email, Tries
+from kimo.core.models import Email, ThrottleCounter
 from projects.models import Member
 from tests.support.console import press, visitor
 from tests.support.waiting import at_once, later
@@ -61,8 +61,8 @@ def test_guesses_are_limited_by_account_even_when_they_come_together(member):
     assert statuses(log_in(address=f"192.0.2.{n}") for n in (3, 4, 5)) == [200, 200, 429]
     with later(901):
         assert log_in(password=PASSWORD).status_code == 302
-        assert {row.used for row in Tries.objects.filter(lapses_at__gt=timezone.now())} == {0}
-    assert not Tries.objects.filter(digest__contains=NAME)
+        assert {row.used for row in ThrottleCounter.objects.filter(lapses_at__gt=timezone.now())} == {0}
+    assert not ThrottleCounter.objects.filter(digest__contains=NAME)
 
 
 def test_guesses_are_limited_by_an_address_that_the_client_cannot_choose(member):

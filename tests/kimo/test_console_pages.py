@@ -55,7 +55,7 @@ def test_the_front_page_says_what_is_wrong_and_why_without_asking_the_runtime(ap
     Change.objects.create(subject=woken, source="starting", target="active", at=up)
     for team in range(6):
         instance = Instance.objects.get(pk=api.instance(template=template, team=str(team)).id)
-        instance.move(Instance.fail, reason=f"Cause {team}", actor="test")
+        instance.transition_to(Instance.fail, reason=f"Cause {team}", actor="test")
     Change.objects.filter(subject=instance.pk).update(at=long_ago - timedelta(days=1))
     Instance.objects.update(started_at=F("created_at") + timedelta(milliseconds=40), warm=True)
     api.session(template=template).delete()

@@ -15,7 +15,7 @@ from django.utils import timezone
 
 from billing import months, prices
 from billing.console import MeteredAdmin
-from billing.models import Price, Spend, Stretch, Usage
+from billing.models import BillingInterval, Price, Spend, Usage
 from billing.payments.models import Charge
 from environments.nodes.models import Node
 from environments.snapshots.models import Snapshot
@@ -78,13 +78,13 @@ def things(organization, staff, api):
         Charge(invoice=organization.invoices.get(), payment_intent=MARKUP),
         Node(name=MARKUP, cpu=1, memory_mib=1),
     ):
-        made.begin(reason=MARKUP, actor="test")
+        made.save_new(reason=MARKUP, actor="test")
     month = months.start_of(timezone.now())
     Spend.objects.create(owner=project, month=month, amount=7)
     used = {"organization": organization, "project_id": project, "size_bytes": 0, "meter": "tier1.session_s"}
     used |= {"started_at": month, "ended_at": month + timedelta(seconds=7)}
-    stretch, draft = Stretch.objects.create(**used), organization.invoices.get()
-    Usage.objects.create(stretch=stretch, invoice=draft, quantity=7, unit_price=1, **used)
+    stretch, draft = BillingInterval.objects.create(**used), organization.invoices.get()
+    Usage.objects.create(interval=stretch, invoice=draft, quantity=7, unit_price=1, **used)
     Project.objects.filter(pk=project).update(state="disabled", reason=MARKUP)
     Group.objects.create(name=MARKUP), prices.add_examples()
     ordinary = {ApiKey: {"name": MARKUP}, Project: {"pk": project}, Organization: {"pk": organization.pk}}

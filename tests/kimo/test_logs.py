@@ -8,9 +8,9 @@ import pytest
 from django.contrib.auth.models import User
 from django.db import transaction
 
-from environments.controller import tasks
 from kimo.core import redis
 from kimo.core.observability import logs
+from kimo.core.scheduling import controllers
 from projects import passwords
 from projects.models import Project
 from tests.support.api import Api
@@ -45,18 +45,18 @@ def test_an_id_that_is_missing_or_odd_is_replaced(web, offered):
 
 def test_a_task_that_fails_is_logged_with_its_ids():
     with listening() as lines:
-        tasks.reconcile.push_request(request_id="mine-2", called_directly=False)
+        controllers.reconcile.push_request(request_id="mine-2", called_directly=False)
         try:
-            tasks.reconcile("no such kind", owner := "env-" + "a" * 20)
+            controllers.reconcile("no such kind", owner := "env-" + "a" * 20)
         finally:
-            tasks.reconcile.pop_request()
+            controllers.reconcile.pop_request()
     assert [(line["request_id"], line["object_id"]) for line in lines] == [("mine-2", owner)]
     assert "KeyError" in lines[0]["traceback"]
 
 
 def test_a_change_that_is_rolled_back_is_not_logged(organization):
     with listening() as lines, suppress(ZeroDivisionError), transaction.atomic():
-        assert Project.objects.get().move(Project.disable, reason="Testing", actor="test")
+        assert Project.objects.get().transition_to(Project.disable, reason="Testing", actor="test")
         raise ZeroDivisionError
     assert not lines
 

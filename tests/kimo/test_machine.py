@@ -121,7 +121,9 @@ BY = {"reason": "because", "actor": "test"}
 @pytest.mark.parametrize("model", ARROWS)
 def test_every_pair_of_states(model):
     for source, target in product(model.State.values, repeat=2):
-        reachable = {arrow.target for arrow in model(state=source).get_available_state_transitions()}
+        reachable = {
+            transition.target for transition in model(state=source).get_available_state_transitions()
+        }
         assert (target in reachable) == ((source, target) in ARROWS[model]), (source, target)
 
 
@@ -131,7 +133,7 @@ def row(api):
 
 
 def test_a_move_is_recorded_with_time_reason_and_actor(row):
-    assert row.move(Environment.suspend, **BY)
+    assert row.transition_to(Environment.suspend, **BY)
     change = row.trace.last()
     assert (change.source, change.target, change.reason, change.actor) == (
         "starting",
@@ -144,13 +146,13 @@ def test_a_move_is_recorded_with_time_reason_and_actor(row):
 
 def test_another_arrow_is_refused(row):
     with pytest.raises(InvalidTransition, match="Cannot retry this environment: it is starting"):
-        row.move(Environment.retry, **BY)
+        row.transition_to(Environment.retry, **BY)
 
 
 def test_of_simultaneous_writers_one_wins(row):
     def suspend(copy):
         try:
-            return copy.move(Environment.suspend, **BY)
+            return copy.transition_to(Environment.suspend, **BY)
         finally:
             connection.close()
 
@@ -161,21 +163,21 @@ def test_of_simultaneous_writers_one_wins(row):
 
 def test_a_state_that_left_and_came_back_is_not_the_same(row):
     late = Environment.objects.get()
-    row.move(Environment.suspend, **BY)
-    row.move(Environment.wake, **BY)
-    assert not late.move(Environment.activate, pod=POD, **BY)
+    row.transition_to(Environment.suspend, **BY)
+    row.transition_to(Environment.wake, **BY)
+    assert not late.transition_to(Environment.activate, pod=POD, **BY)
     assert (late.state, Environment.objects.get().state) == ("starting", "starting")
 
 
 def test_a_further_condition_is_part_of_the_update(row):
-    row.project.move(Project.disable, **BY)
-    assert not row.move(Environment.activate, project_admits(), pod=POD, **BY)
+    row.project.transition_to(Project.disable, **BY)
+    assert not row.transition_to(Environment.activate, project_admits(), pod=POD, **BY)
 
 
 def test_no_change_without_its_record(row, monkeypatch):
     monkeypatch.setattr(Change, "save", lambda *_, **__: 1 / 0)
     with pytest.raises(ZeroDivisionError):
-        row.move(Environment.suspend, **BY)
+        row.transition_to(Environment.suspend, **BY)
     assert Environment.objects.get().state == "starting"
 
 

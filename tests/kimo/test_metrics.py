@@ -9,12 +9,11 @@ import time_machine
 from django.utils import timezone
 from prometheus_client.parser import text_string_to_metric_families
 
-from environments.controller import tasks
 from environments.kinds.workspaces.models import Environment
 from environments.nodes.models import Node
 from kimo.core.models import Change
 from kimo.core.observability import heartbeats
-from kimo.core.scheduling import queues
+from kimo.core.scheduling import controllers, queues
 from projects.webhooks.models import Delivery
 from tests.support.api import refusal
 from tests.support.cost import cost, multiply
@@ -63,14 +62,14 @@ def test_each_start_is_timed_once_from_when_it_was_asked_for(api, staff, runtime
 def test_late_work_silence_and_waiting_deliveries_show(api, staff):
     api.create("webhooks", url="http://127.0.0.1:9/", events=["environment.*"])
     api.environment()
-    Node(name="quiet", cpu=1, memory_mib=1, meter_is_silent=True).begin(reason="Seen", actor="test")
+    Node(name="quiet", cpu=1, memory_mib=1, meter_is_silent=True).save_new(reason="Seen", actor="test")
     Environment.objects.update(due_at=timezone.now() - timedelta(minutes=5))
     heartbeats.beat(heartbeats.COURIER)
     seen = scrape(staff)
     assert seen["overdue_seconds", "environment"] >= 300 > seen["overdue_seconds", "session"] == 0
     assert seen["meter_silent", "quiet"] == seen["nodes", "provisioning"] == seen["deliveries_pending",] == 1
     assert (seen["process_up", "worker"], seen["watch_age_seconds",]) == (0, math.inf)
-    Delivery.objects.get().move(Delivery.fail, reason="No answer", actor="test")
+    Delivery.objects.get().transition_to(Delivery.fail, reason="No answer", actor="test")
     heartbeats.note_watch(7)
     seen = scrape(staff)
     assert (seen["deliveries_pending",], seen["deliveries_total", "failed"]) == (0, 1)
@@ -80,8 +79,8 @@ def test_late_work_silence_and_waiting_deliveries_show(api, staff):
 def test_a_queue_lags_by_its_oldest_task_in_redis_or_in_any_worker(staff):
     assert scrape(staff)["queue_lag_seconds", "worker"] == 0
     with time_machine.travel(time.time() - 100):
-        tasks.sweep.delay()
-    tasks.sweep.delay()
+        controllers.reconcile.delay("sweep")
+    controllers.reconcile.delay("sweep")
     with time_machine.travel(time.time() + 100):  # So that these do not lapse, however slow the machine.
         queues.report("porter", 50), queues.report("porter", 2)
     seen = scrape(staff)

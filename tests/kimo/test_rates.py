@@ -137,7 +137,7 @@ def test_the_e2b_sdk_waits_for_its_turn_or_raises_its_own_error(api, limited, se
     assert e2b.Sandbox.list(**at).next_items() == []
 
     settings.KEY_RATE = None
-    row_of(session := api.session()).move(Session.run, pod=POD, guest=None, **BY)
+    row_of(session := api.session()).transition_to(Session.run, pod=POD, guest=None, **BY)
     sandbox = e2b.Sandbox.connect(session.id, **at)
     settings.KEY_RATE = (1, 600)
     redis.client().set(window, 1, ex=600)

@@ -51,9 +51,9 @@ def test_a_connection_to_a_demoted_primary_is_given_up(organization):
 
 
 def test_no_timer_runs_out_while_none_can_be_extended(organization):
-    assert timers.lapsed(["env-a"]) == {"env-a"}
+    assert timers.find_idle(["env-a"]) == {"env-a"}
     with configured("maxmemory", 1):
-        assert timers.lapsed(["env-a"]) == set()
+        assert timers.find_idle(["env-a"]) == set()
 
 
 def test_the_doctor_warns_of_a_redis_that_evicts(organization):

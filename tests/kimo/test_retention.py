@@ -9,25 +9,42 @@ from django.contrib.auth.models import User
 from django.contrib.sessions.backends.db import SessionStore
 from django.utils import timezone
 
-from billing.models import Stretch
-from billing.tasks import keep_books
+from billing.models import BillingInterval
 from environments.catalog.models import LogPiece, Template
 from environments.kinds.challenges.models import Instance
 from environments.kinds.workspaces.models import Environment, Update
 from environments.nodes.models import Node
 from environments.volumes.models import Volume
 from kimo.core.db import throttle
-from kimo.core.models import Change, Tries
+from kimo.core.models import Change, Email, ThrottleCounter
 from kimo.core.storage import objects
 from kimo.ops import retention
-from kimo.ops.retention import RULES, UNRULED, forget_old
+from kimo.ops.retention import delete_old
 from tests.environments.snapshots.folders import stored_objects
 from tests.support.api import expect
-from tests.support.runtimes import play_porter, row_of
+from tests.support.runtimes import play_porter, row_of, run_billing
 from tests.support.waiting import later
 
 BY = {"reason": "By hand", "actor": "test"}
 DAY_S = 86400
+# The tables with no retention rule, by the reason.
+UNRULED = {
+    "The books are kept for good, so that each line of an invoice leads back to its usage": (
+        *("billing.Invoice", "billing.Line", "billing.Usage", "billing.Spend", "billing.Credit"),
+        *("billing.Price", "payments.Charge"),
+    ),
+    "A team's name and flags are theirs for good": ("challenges.Seat", "challenges.OldFlag"),
+    "Its rows go with what they belong to": (
+        *("webhooks.Attempt", "catalog.Finding", "snapshots.Block", "snapshots.Use", "snapshots.Hold"),
+        *("pools.Pool", "pools.Spare", "ctfd.Launch"),
+    ),
+    "A message goes when it has been sent or given up": ("core.Email",),
+    "It grows with tenants and their teams, and not with time": (
+        *("projects.Organization", "projects.Project", "projects.Member", "auth.User", "auth.Group"),
+        *("payments.Customer", "ctfd.Challenge", "core.Counter"),
+    ),
+    "It does not grow": ("core.Installation", "auth.Permission", "contenttypes.ContentType"),
+}
 
 
 def census():
@@ -38,7 +55,7 @@ def removed_after(days):
     """How many rows of each table, leaving out traces and events."""
     before = census()
     with later(days * DAY_S):
-        forget_old()
+        delete_old()
     return {
         label: n for label, n in (before - census()).items() if label not in ("core.Change", "webhooks.Event")
     }
@@ -49,27 +66,30 @@ def published(api):
     source, target = api.environment(), api.environment()
     Environment.objects.update(revision=1)
     source.do("publish", to=target.id)
-    row_of(target).publication.move(Update.finish, **BY)
+    row_of(target).publication.transition_to(Update.finish, **BY)
     return source, target
 
 
 def test_every_table_has_a_rule_or_a_reason_to_have_none():
-    listed = [*RULES, *(label for labels in UNRULED.values() for label in labels)]
+    listed = [
+        *{rule.model._meta.label for rule in retention.all_rules()},
+        *(label for labels in UNRULED.values() for label in labels),
+    ]
     assert sorted(listed) == sorted(model._meta.label for model in apps.get_models())
 
 
 def test_what_has_ended_goes_after_ninety_days_with_its_trace(api, staff, caplog):
     ended = [*published(api), volume := api.volume()]
-    row_of(volume).move(Volume.finish, **BY)
+    row_of(volume).transition_to(Volume.finish, **BY)
     ended[0].do("login")
     for each in ended:
         each.delete()
-    row_of(volume).move(Volume.vanish, **BY), keep_books()
+    row_of(volume).transition_to(Volume.vanish, **BY), run_billing()
     Environment.objects.update(revision=0, due_at=None), Volume.objects.update(due_at=None)
-    node = Node(name="old", cpu=1, memory_mib=1).begin(**BY)
-    node.move(Node.retire, **BY), node.amend(due_at=None)
+    node = Node(name="old", cpu=1, memory_mib=1).save_new(**BY)
+    node.transition_to(Node.retire, **BY), node.update_if_current(due_at=None)
     failed = Template.objects.get(pk=api.version(setup="true").do("cancel")["id"])
-    failed.amend(due_at=None, stored_images=[{"given": "a", "pinned": "b", "sbom": "sboms/v1/a"}])
+    failed.update_if_current(due_at=None, stored_images=[{"given": "a", "pinned": "b", "sbom": "sboms/v1/a"}])
     objects.put("sboms/v1/a", b"{}")
     LogPiece.objects.create(template_id=api.template()["id"], data=b"Built")
     expect(api.post(f"templates/{LogPiece.objects.get().template_id}:deprecate"), 200)
@@ -81,14 +101,14 @@ def test_what_has_ended_goes_after_ninety_days_with_its_trace(api, staff, caplog
     SessionStore().create(), throttle.take([throttle.Limit("name", 5, timedelta(minutes=15))])
 
     assert removed_after(0) == {}
-    brief = ["core.IdempotentRequest", "core.Tries", "control.LoginLink", "sessions.Session"]
+    brief = ["core.IdempotentRequest", "core.ThrottleCounter", "control.LoginLink", "sessions.Session"]
     assert removed_after(89) == dict.fromkeys(brief, 1)
     assert removed_after(91) == {"workspaces.Environment": 2} | dict.fromkeys(
         [
             *(
                 "workspaces.Update",
                 "volumes.Volume",
-                "billing.Stretch",
+                "billing.BillingInterval",
                 "nodes.Node",
                 "catalog.Template",
             ),
@@ -120,7 +140,7 @@ def test_what_is_live_or_unfinished_stays_however_old(api, caplog):
     api.environment().delete()  # Its workspace has yet to be removed.
     stored, unsettled = api.volume(), api.volume()
     for volume in (stored, unsettled):
-        row_of(volume).move(Volume.finish, **BY)
+        row_of(volume).transition_to(Volume.finish, **BY)
     unsettled.delete()
     Environment.objects.update(due_at=None), Volume.objects.update(due_at=None)
     session = api.session()
@@ -131,7 +151,7 @@ def test_what_is_live_or_unfinished_stays_however_old(api, caplog):
     assert removed_after(3650) == {}
     assert [event["data"]["name"] for event in api.all("events")] == ["undelivered"]
     assert (target.states(), target["publication"]["state"]) == (["suspended"], "done")
-    assert (Stretch.objects.count(), "could not be removed" in caplog.text) == (2, False)
+    assert (BillingInterval.objects.count(), "could not be removed" in caplog.text) == (2, False)
 
 
 def test_a_flag_outlasts_its_instance_and_a_name_still_means_the_newest(api):
@@ -154,11 +174,16 @@ def test_a_flag_outlasts_its_instance_and_a_name_still_means_the_newest(api):
 def test_a_backlog_takes_several_turns_and_one_tables_trouble_stops_no_other(
     organization, monkeypatch, caplog
 ):
-    monkeypatch.setattr(retention, "BATCH", 2), monkeypatch.setattr(retention, "BATCHES_IN_A_TURN", 2)
-    rules = {"core.Email": retention.Rule(lambda _: 1 / 0), "core.Tries": RULES["core.Tries"]}
-    monkeypatch.setattr(retention, "RULES", rules)
-    Tries.objects.bulk_create(Tries(digest=str(n), used=1, lapses_at=timezone.now()) for n in range(9))
-    forget_old()
-    assert (Tries.objects.count(), "core.Email could not be removed" in caplog.text) == (5, True)
+    monkeypatch.setattr(retention, "BATCH", 2), monkeypatch.setattr(retention, "MAX_BATCHES", 2)
+    rules = [
+        retention.Rule(Email, lambda _: 1 / 0),
+        *(r for r in retention.all_rules() if r.model is ThrottleCounter),
+    ]
+    monkeypatch.setattr(retention, "all_rules", lambda: rules)
+    ThrottleCounter.objects.bulk_create(
+        ThrottleCounter(digest=str(n), used=1, lapses_at=timezone.now()) for n in range(9)
+    )
+    delete_old()
+    assert (ThrottleCounter.objects.count(), "rows of core.Email failed" in caplog.text) == (5, True)
     play_porter()
-    assert Tries.objects.count() == 0
+    assert ThrottleCounter.objects.count() == 0

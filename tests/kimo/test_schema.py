@@ -5,7 +5,7 @@ import os
 import pytest
 from hypothesis.internal.conjecture import providers
 
-from environments.runs import visits
+from environments.runs import connections
 from environments.runtime import current
 from kimo.core.api import views
 from tests.support.fuzz import Fuzzer
@@ -17,7 +17,7 @@ NEVER_FOUND = {"GET /api/v1/templates/{id}/sbom"}  # That takes an image, and a 
 @pytest.mark.slow
 @on_local
 def test_every_answer_is_as_the_schema_says(tenant_of, staff, runtime, monkeypatch):
-    for module in (views, visits):  # No worker runs, so no wait would end early.
+    for module in (views, connections):  # No worker runs, so no wait would end early.
         monkeypatch.setattr(module, "MAX_WAIT_S", 0.01)
     # Hypothesis mixes in the literals of whichever modules are loaded, and so would differ from run to run.
     monkeypatch.setattr(providers, "_get_local_constants", providers.Constants)

@@ -16,10 +16,10 @@ django.setup()
 from django.db import connection
 from django.db.backends.base.base import BaseDatabaseWrapper
 
-from environments.controller import tasks
 from environments.kinds.workspaces import lifecycle, timers
 from environments.kinds.workspaces.reconciler import reconcile
 from environments.runtime import current
+from kimo.core.scheduling import controllers
 from projects.models import Project
 from tests.support.waiting import eventually
 
@@ -45,7 +45,7 @@ def start(template, fatal_step):
     (
         count(BaseDatabaseWrapper, "commit"),
         count(timers, "extend"),
-        count(tasks.reconcile, "apply_async"),
+        count(controllers.reconcile, "apply_async"),
     )
     with connection.execute_wrapper(count_writes):
         environment = lifecycle.create(Project.objects.get(), template, actor="test")

@@ -12,9 +12,6 @@ import psutil
 import pytest
 from django.apps import apps
 
-from environments.controller import tasks
-from environments.controller.kinds import registry
-from environments.pools import lifecycle as pools
 from environments.pools.models import Spare, spares
 from environments.runtime import current
 from environments.runtime.local.workloads import LocalWorkloads
@@ -22,15 +19,40 @@ from kimo.celery import app as celery
 from kimo.config import builds
 from kimo.core import redis
 from kimo.core.child_processes import die_with_parent
+from kimo.core.scheduling import controllers, scheduler
+from kimo.core.scheduling.controllers import registry
 from tests.support.api import Node
 from tests.support.waiting import eventually
 
 
 def reconcile(workload, *, porter=True):
     kind = workload.collection.removesuffix("s")
-    registry[kind].reconcile(workload["name"] if kind == "node" else workload.id, "test")
+    key, controller = workload["name"] if kind == "node" else workload.id, registry[kind]
+    if controller.process == "worker":
+        controller.reconcile(key, "test")
+    else:
+        controllers.enqueue_reconcile(kind, key)
     if porter:
         play_porter()
+
+
+def run_due(*names):
+    """Do at once, in this thread, what the tick would queue for these controllers."""
+    for name in names:
+        for key in scheduler.due_keys(registry[name]):
+            controllers.reconcile(name, key)
+
+
+def run_billing():
+    """Do what is due in billing, and queue the charges that are due for the courier."""
+    run_due("stretch", "invoice")
+    registry["node"].apply_deadlines("test")
+    for charge_id in scheduler.due_keys(registry["charge"]):
+        controllers.enqueue_reconcile("charge", charge_id)
+
+
+def advance_snapshot(snapshot_id):
+    controllers.reconcile("snapshot", snapshot_id)
 
 
 def play_porter():
@@ -52,9 +74,9 @@ def row_of(workload):
 
 
 def tend_pools():
-    pools.refill_all()
+    run_due("pool")
     for spare in spares():
-        tasks.reconcile(spare.pool.kind, spare.pk)
+        controllers.reconcile(spare.pool.kind, spare.pk)
     play_porter()
 
 

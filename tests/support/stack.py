@@ -62,7 +62,9 @@ class RunningKimo:
         """The tracebacks in the log that pass through Kimo's own code."""
         tracebacks = re.findall(r"Traceback.*\n(?:  .*\n)+.*", self.said(offset))
         return [
-            each for each in tracebacks if re.search(r"  File .*/(environments|projects|kimo/core)/", each)
+            each
+            for each in tracebacks
+            if re.search(r"  File .*/(environments|projects|billing|kimo/(core|ops))/", each)
         ]
 
     def redis(self):

@@ -9,12 +9,12 @@ from django.conf import settings
 
 from billing.models import Invoice
 from billing.payments.models import Charge
-from billing.tasks import keep_books
 from environments.compat.ctfd import lifecycle as ctfd
 from kimo.core.db.ids import random_label
 from projects.models import Project
 from tests.support import api as support
 from tests.support.api import expect
+from tests.support.runtimes import run_billing
 from tests.support.stripe import GOOD
 
 NOBODY = "http://127.0.0.1:9/"
@@ -189,7 +189,7 @@ class Tenant:
         report = {"format": 1, "node": self.runtime.node_name, "can_see": True, "sightings": [seen]}
         meter = {"Authorization": f"Bearer {settings.METER_TOKEN}"}
         expect(self.api.post("meter", json=report, headers=meter), 200)
-        keep_books()
+        run_billing()
         return support.Invoice.draft(self.api).id
 
     def make_card(self):
@@ -201,7 +201,7 @@ class Tenant:
         invoice = Invoice.objects.get(pk=self.make_invoices())
         expect(self.staff.post(f"invoices/{invoice.pk}:finalize"), 200)
         invoice.refresh_from_db()
-        return (invoice.charges.first() or Charge(invoice=invoice).begin(reason="Queued", actor="test")).pk
+        return (invoice.charges.first() or Charge(invoice=invoice).save_new(reason="Queued", actor="test")).pk
 
     def _session(self):
         self.replace_if_used("sessions")

@@ -15,7 +15,7 @@ from environments.compat.ctfd.errors import Internal, StillStarting, error_respo
 from environments.compat.ctfd.models import Challenge, Launch, LaunchQuerySet
 from environments.compat.ctfd.serializers import show_challenge, show_launch
 from environments.kinds.challenges.models import Instance, instances
-from kimo.core.api.errors import as_refusal
+from kimo.core.api.errors import as_kimo_error
 from kimo.core.api.waiting import Hold
 from kimo.core.errors import KimoError, NotFound
 from projects.models import ApiKey, Project
@@ -46,7 +46,7 @@ class PluginViewSet(ScopedViewSet):
         return error_response(error)
 
     def handle_exception(self, exception: Exception) -> Any:
-        if not (refusal := as_refusal(exception)):
+        if not (refusal := as_kimo_error(exception)):
             log.error("A call from CTFd failed", exc_info=exception)
         return self.refuse(refusal or Internal("Kimo failed. Its log says why."))
 
@@ -119,7 +119,7 @@ def _once_started(launch: Launch, if_ended: type[KimoError]) -> HttpResponse:
         if instance.is_over:
             cause = "Its time ran out" if instance.live else instance.reason
             return error_response(if_ended(f"The instance {instance} has ended. {cause}.")), False
-        if instance.state in Instance.passing_states:
+        if instance.state in Instance.transitional_states:
             refusal = StillStarting(f"The instance {instance} has not started yet. {instance.reason}.")
             return error_response(refusal), True
         return JsonResponse(show_launch(launch)), False

@@ -13,7 +13,7 @@ from environments.compat.ctfd.errors import AlreadyExists
 from environments.compat.ctfd.models import Challenge, Launch
 from environments.kinds.challenges import lifecycle as instances
 from environments.kinds.challenges.models import Instance
-from kimo.core.db.connections import refusing_duplicates
+from kimo.core.db.connections import translate_unique_violations
 from kimo.core.errors import Invalid, InvalidTransition, NotFound
 from projects.models import Project
 
@@ -44,7 +44,7 @@ def create_challenge(project: Project, **settings: Any) -> Challenge:
     taken = AlreadyExists(
         f"The challenge {challenge} already exists in the project {project}. Give each CTFd its own project."
     )
-    with refusing_duplicates({"ctfd_challenge_once": taken}):
+    with translate_unique_violations({"ctfd_challenge_once": taken}):
         challenge.save()
     return challenge
 

@@ -4,7 +4,6 @@ A procedure is a function of a `Call`. If it is a generator, its answer is a str
 """
 
 import asyncio
-import itertools
 import struct
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import aclosing, suppress
@@ -16,11 +15,11 @@ from django.http import HttpResponse, HttpResponseBase, JsonResponse
 
 from environments.guest.link import Exists
 from environments.kinds.sandboxes.models import Session
-from environments.runs import visits
+from environments.runs import connections
 from kimo.core.api.deferred import raw_bytes
-from kimo.core.api.waiting import REREAD_S, doorbells
 from kimo.core.db.connections import in_thread
 from kimo.core.errors import Invalid, KimoError, TooLarge, Unavailable
+from kimo.core.scheduling.notifications import notifier
 
 T = TypeVar("T")
 Reply = dict[str, Any]
@@ -30,6 +29,7 @@ Procedure = Callable[["Call"], Awaitable[Reply] | Stream]
 STREAM_TYPE = "application/connect+json"
 PREFIX = struct.Struct(">BI")
 LAST = 2
+FIRST_CHECK_S = 0.2  # Most streams end sooner, and so need no second check.
 RECHECK_S = 60
 MAX_MESSAGE_BYTES = 256 * 2**10
 CODES = {
@@ -143,15 +143,11 @@ async def _while_allowed(replies: Stream, call: Call) -> Stream:
 
 
 async def _keep_checking(call: Call, subject: str) -> None:
-    """Soon at first, for a change that came before the bell was there."""
-    doorbells.listen()
-    with doorbells.bell_for(subject) as bell:
-        for wait_s in itertools.chain([REREAD_S], itertools.repeat(RECHECK_S)):
-            with suppress(TimeoutError):
-                await asyncio.wait_for(bell.wait(), wait_s)
-            bell.clear()
-            with suppress(Unavailable):
-                await in_thread(visits.threads, call.check_again)
+    """Raise as soon as the call is no longer allowed. It is checked whenever `subject` changes."""
+    await asyncio.sleep(FIRST_CHECK_S)
+    async for _ in notifier.changes(subject, poll_s=RECHECK_S):
+        with suppress(Unavailable):
+            await in_thread(connections.threads, call.check_again)
 
 
 def _frame(flags: int, reply: Reply) -> bytes:

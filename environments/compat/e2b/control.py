@@ -70,9 +70,9 @@ class ControlViewSet(ScopedViewSet):
     ) -> HttpResponseBase:
         def look() -> tuple[HttpResponseBase, bool]:
             try:
-                return answer(subject), subject.passing
+                return answer(subject), subject.is_transitional
             except KimoError as error:
-                return self.refuse(error), subject.passing
+                return self.refuse(error), subject.is_transitional
 
         def look_again() -> tuple[HttpResponseBase, bool]:
             subject.refresh_from_db()

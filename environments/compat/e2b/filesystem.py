@@ -14,7 +14,7 @@ from environments.compat.e2b.connect import Call, Message, Procedure, Reply, Str
 from environments.guest.answers import Change, Details
 from environments.guest.client import Guest
 from environments.runs import files
-from environments.runs.visits import visit
+from environments.runs.connections import guest_connection
 from kimo.core.db.ids import new_id
 from kimo.core.errors import Invalid, KimoError, NotFound
 
@@ -83,20 +83,20 @@ async def begin_watch(call: Call) -> Reply:
 
 async def read_watch(call: Call) -> Reply:
     watch_id = (await call.message(Watcher)).watcher_id
-    async with visit(call.session, is_activity=False) as guest:
+    async with guest_connection(call.session, is_activity=False) as guest:
         return {"events": [_event(change) for change in await guest.changes(watch_id)]}
 
 
 async def end_watch(call: Call) -> Reply:
     watch_id = (await call.message(Watcher)).watcher_id
-    async with visit(call.session, is_activity=False) as guest:
+    async with guest_connection(call.session, is_activity=False) as guest:
         await guest.unwatch(watch_id)
     return {}
 
 
 async def watch(call: Call) -> Stream:
     watch_id = (await begin_watch(call))["watcherId"]
-    async with visit(call.session, is_activity=False) as guest:
+    async with guest_connection(call.session, is_activity=False) as guest:
         try:
             yield {"start": {}}
             while True:
@@ -155,7 +155,7 @@ def naming(path: str) -> Iterator[None]:
 async def _at(call: Call, path: str) -> AsyncIterator[tuple[Guest, str]]:
     with naming(path):
         quoted = files.anywhere(path).path
-        async with visit(call.session) as guest:
+        async with guest_connection(call.session) as guest:
             yield guest, quoted
 
 

@@ -15,7 +15,7 @@ from environments.guest.client import Command, Guest
 from environments.guest.link import Unreachable, plain
 from environments.guest.program.wire import LISTENER_SILENCE_S, PIECE_BYTES
 from environments.runs import terminals
-from environments.runs.visits import visit
+from environments.runs.connections import guest_connection
 from kimo.core.db.ids import new_id
 from kimo.core.errors import Invalid, InvalidTransition
 
@@ -93,7 +93,7 @@ async def start(call: Call) -> Stream:
         call.timeout_s,
         size,
     )
-    async with visit(call.session) as guest:
+    async with guest_connection(call.session) as guest:
         news = guest.start_job(command, Job(config.envs, config.cwd, asked.tag), has_input=asked.stdin)
         async with aclosing(news):
             async for event in _events(news):
@@ -102,13 +102,13 @@ async def start(call: Call) -> Stream:
 
 async def reconnect(call: Call) -> Stream:
     pid = (await call.message(Chosen)).process.pid
-    async with visit(call.session) as guest, aclosing(guest.listen(pid)) as news:
+    async with guest_connection(call.session) as guest, aclosing(guest.listen(pid)) as news:
         async for event in _events(news):
             yield {"event": event}
 
 
 async def list_all(call: Call) -> Reply:
-    async with visit(call.session, is_activity=False) as guest:
+    async with guest_connection(call.session, is_activity=False) as guest:
         return {
             "processes": [
                 _describe(each, each.job) for each in await guest.processes() if each.job and not each.ending
@@ -118,14 +118,14 @@ async def list_all(call: Call) -> Reply:
 
 async def send_input(call: Call) -> Reply:
     asked = await call.message(Input, MAX_INPUT_BYTES)
-    async with visit(call.session) as guest:
+    async with guest_connection(call.session) as guest:
         await _type(guest, asked.process.pid, asked.input)
     return {}
 
 
 async def stream_input(call: Call) -> Stream:
     pid = None
-    async with visit(call.session) as guest:
+    async with guest_connection(call.session) as guest:
         async for part in call.messages(InputPart, MAX_INPUT_BYTES):
             if part.start:
                 await _type(guest, pid := part.start.process.pid, Keys())
@@ -138,21 +138,21 @@ async def stream_input(call: Call) -> Stream:
 
 async def close_input(call: Call) -> Reply:
     pid = (await call.message(Chosen)).process.pid
-    async with visit(call.session) as guest:
+    async with guest_connection(call.session) as guest:
         await guest.close_input(pid)
     return {}
 
 
 async def kill(call: Call) -> Reply:
     pid = (await call.message(Signal)).process.pid
-    async with visit(call.session) as guest:
+    async with guest_connection(call.session) as guest:
         await guest.kill(pid)
     return {}
 
 
 async def resize(call: Call) -> Reply:
     asked = await call.message(Resize)
-    async with visit(call.session) as guest:
+    async with guest_connection(call.session) as guest:
         await guest.resize(asked.process.pid, (asked.pty.size.cols, asked.pty.size.rows))
     return {}
 

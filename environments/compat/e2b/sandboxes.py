@@ -17,7 +17,7 @@ from billing.tiers import Tier, get_tier
 from environments.catalog import lifecycle as catalog
 from environments.compat.e2b import inputs, snapshots, tokens
 from environments.compat.e2b.control import ControlViewSet
-from environments.kinds.sandboxes import clock, lifecycle, saving
+from environments.kinds.sandboxes import clock, lifecycle
 from environments.kinds.sandboxes.models import LONGEST_PAUSE, MAX_LIFETIME_S, Session, sessions
 from environments.workloads import addresses
 from kimo.core.errors import Invalid, InvalidTransition, NotFound, NotReady
@@ -124,7 +124,7 @@ class Sandboxes(ControlViewSet):
         name, session = self.body(inputs.SnapshotInput)["name"], self.get_object()
         with transaction.atomic():
             _hold_settled(session)
-            snapshot = saving.take(session, name=name, actor=self.scope.actor)
+            snapshot = lifecycle.take_snapshot(session, name=name, actor=self.scope.actor)
         return self.once_settled(snapshot, snapshots.taken)
 
     def _hand_over(self, session: Session, status: int) -> HttpResponseBase:
@@ -147,7 +147,7 @@ def _hold(session: Session) -> None:
 def _hold_settled(session: Session) -> None:
     """The SDK tries again after a 503, and would take a 409 for "paused already"."""
     _hold(session)
-    if session.state in session.passing_states:
+    if session.state in session.transitional_states:
         raise NotReady(f"The sandbox is {session.state}.")
 
 

@@ -44,7 +44,7 @@ def find_for_start(scope: Scope, reference: str) -> Snapshot | None:
 
 
 def taken(snapshot: Snapshot) -> JsonResponse:
-    if snapshot.passing:
+    if snapshot.is_transitional:
         raise TimedOut(
             f"The snapshot {snapshot.pk} is still {snapshot.state}. It will be listed once it is ready."
         )

@@ -14,7 +14,7 @@ from environments.compat.e2b.connect import Call, Reply
 from environments.guest.answers import Found
 from environments.guest.program.wire import PIECE_BYTES
 from environments.runs import files
-from environments.runs.visits import visit
+from environments.runs.connections import guest_connection
 from kimo.core.api.deferred import raw_bytes
 from kimo.core.errors import Invalid, KimoError, TooLarge
 
@@ -59,7 +59,7 @@ async def _write(call: Call, path: str, content: AsyncIterable[bytes], labels: d
             await files.put(call.session, at, content, labels=labels)
         except TooLarge as error:
             raise NoRoom(error.message) from None
-        async with visit(call.session, is_activity=False) as guest:
+        async with guest_connection(call.session, is_activity=False) as guest:
             entry = filesystem.describe(await guest.inspect(at.path))
     return {"name": entry["name"], "path": entry["path"], "type": "file", "metadata": labels}
 

@@ -39,10 +39,9 @@ class ExtendForm(forms.Form):
 
 @admin.register(Instance)
 class InstanceAdmin(WorkloadAdmin):
-    icon = "flag"
+    icon, sidebar = "flag", ("Workloads", 20)
     about = "An instance is one team's copy of a challenge, with its own flag. It ends when its time is up."
     creation = NewInstance
-    live_states = (State.RUNNING, State.PENDING, State.CREATING, State.UNHEALTHY, State.EXPIRING)
     list_display = [
         "__str__",
         "team",

@@ -1,5 +1,6 @@
 from typing import Any
 
+from django.urls import re_path
 from drf_spectacular.utils import extend_schema, extend_schema_view
 from rest_framework.decorators import action
 from rest_framework.request import Request
@@ -9,6 +10,7 @@ from environments.catalog import lifecycle as catalog
 from environments.kinds.challenges import flags, lifecycle, serializers
 from environments.kinds.challenges.models import LIVE, Instance
 from environments.workloads.views import WorkloadViewSet
+from kimo.core.api.routing import Router
 from kimo.core.api.views import verb
 from kimo.core.errors import NotFound
 from projects.models import ApiKey
@@ -85,3 +87,8 @@ class Flags(ScopedViewSet):
         project = self.scope.project(body.get("project", request.query_params.get("project")))
         template_name = catalog.name_of(project.organization_id, body["template"])
         return Response(flags.check(project, template_name, body["team"], body["flag"])._asdict())
+
+
+router = Router()
+router.register("instances", Instances, "instance")
+urlpatterns = [*router.urls, re_path(r"^flags:check/?$", Flags.as_view({"post": "check"}, basename="flag"))]

@@ -5,15 +5,16 @@ from django.db.models import F, Q, QuerySet
 from django.utils import timezone
 
 from environments.kinds.challenges.models import STARTED_STATES, WARNING, Instance
-from kimo.core.scheduling import agenda
+from kimo.core.scheduling.controllers import Deadline
 
 MOST_AT_ONCE = 200
 CROWD = 10
 State = Instance.State
-
-agenda.clocks.add(Instance.objects.filter(state=State.RUNNING), F("expires_at"), notice=WARNING)
-agenda.clocks.add(Instance.objects.filter(state=State.UNHEALTHY), F("expires_at"), notice=WARNING)
-agenda.clocks.add(Instance.objects.filter(state=State.EXPIRING), F("expires_at"))
+DEADLINES = [
+    Deadline(Instance.objects.filter(state=State.RUNNING), F("expires_at"), WARNING),
+    Deadline(Instance.objects.filter(state=State.UNHEALTHY), F("expires_at"), WARNING),
+    Deadline(Instance.objects.filter(state=State.EXPIRING), F("expires_at")),
+]
 
 
 def _overdue() -> QuerySet[Instance]:
@@ -22,11 +23,11 @@ def _overdue() -> QuerySet[Instance]:
     return Instance.objects.filter(unwarned | Q(state=State.EXPIRING, expires_at__lte=now))
 
 
-def keep_time(actor: str) -> None:
+def apply_deadlines(actor: str) -> None:
     ended = catch_up_all(actor)
     if len(ended) <= CROWD:  # A crowd's pods wait seconds for the tick, so that its events go out first.
         for instance in ended:
-            instance.hurry()
+            instance.enqueue_reconcile()
 
 
 def catch_up_all(actor: str) -> list[Instance]:
@@ -51,15 +52,17 @@ def catch_up(instance: Instance, actor: str) -> None:
         return
     end = instance.end_after(instance.ttl)
     assert end
-    if end != instance.expires_at and not instance.amend(expires_at=end):  # The closing time has moved.
+    if end != instance.expires_at and not instance.update_if_current(
+        expires_at=end
+    ):  # The closing time has moved.
         return
     left = end - timezone.now()
     if left > WARNING:
         if instance.state == State.EXPIRING:
-            instance.move(Instance.reprieve, reason="It was given more time", actor=actor)
+            instance.transition_to(Instance.reprieve, reason="It was given more time", actor=actor)
         return
     if instance.state != State.EXPIRING:
-        instance.move(Instance.warn, reason="A minute or less is left", actor=actor)
+        instance.transition_to(Instance.warn, reason="A minute or less is left", actor=actor)
     if instance.state == State.EXPIRING and left.total_seconds() <= 0:
         reason = "Its project has closed" if instance.project.closed else "Its time ran out"
-        instance.move(Instance.expire, reason=reason, actor=actor)
+        instance.transition_to(Instance.expire, reason=reason, actor=actor)

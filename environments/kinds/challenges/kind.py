@@ -1,29 +1,31 @@
-"""What shared code asks of instances."""
+"""Registers instances as a kind of workload."""
 
-from collections.abc import Sequence
-
-from django.db.models import Q, QuerySet
+from django.db.models import Q
 
 from environments.kinds.challenges import clock, flags, reconciler
 from environments.kinds.challenges.models import LIVE, Instance
 from environments.kinds.challenges.pods import challenge_spec
-from environments.pools.kind import PooledKind
+from environments.kinds.challenges.routing import ROUTING
 from environments.pools.recipes import Recipe
-from environments.runtime.pod import Pod
+from environments.pools.registration import register_pool
+from environments.workloads import kinds
 
-
-class Instances(PooledKind[Instance]):
-    model = Instance
-    recipe = Recipe(Instance, challenge_spec, flags.new_secrets, is_deployed=True)
-    under_way = unfinished = with_route = LIVE
-    watched = LIVE & Q(pod_ip="")
-
-    reconcile_owner = staticmethod(reconciler.reconcile)
-    heed_facts = staticmethod(reconciler.heed_facts)
-    keep_time = staticmethod(clock.keep_time)
-
-    def rows(self) -> QuerySet[Instance]:
-        return super().rows().select_related("seat").prefetch_related("template")
-
-    def is_in_line(self, workload: Instance, pods: Sequence[Pod]) -> bool:
-        return workload.is_served_by(pods) and workload.expires_at == workload.end_after(workload.ttl)
+KIND = kinds.register(
+    kinds.Kind(
+        rows=Instance.objects.select_related("project", "seat").prefetch_related("template"),
+        running=LIVE,
+        unfinished=LIVE,
+        routed=LIVE,
+        awaiting_pod=LIVE & Q(pod_ip=""),
+        reconcile=reconciler.reconcile,
+        apply_project_policy=reconciler.apply_project_policy,
+        is_converged=lambda each, pods: (
+            each.is_served_by(pods) and each.expires_at == each.end_after(each.ttl)
+        ),
+        routing=ROUTING,
+        urls="environments.kinds.challenges.api",
+        deadlines=clock.DEADLINES,
+        apply_deadlines=clock.apply_deadlines,
+    )
+)
+register_pool(Recipe(Instance, challenge_spec, flags.new_secrets, is_deployed=True))

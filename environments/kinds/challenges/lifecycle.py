@@ -13,10 +13,10 @@ from environments.kinds.challenges.models import LIVE, STARTED_STATES, Instance,
 from environments.pools import lifecycle as pools
 from kimo.core import crypto
 from kimo.core.db import counters
-from kimo.core.db.connections import broken_constraint
+from kimo.core.db.connections import violated_constraint
 from kimo.core.db.ids import new_id
 from kimo.core.errors import Invalid, InvalidTransition, QuotaExceeded
-from kimo.core.scheduling.deadlines import soon
+from kimo.core.scheduling.deadlines import due_soon
 from kimo.core.storage import disk
 from projects.models import Project, ProjectClosed
 
@@ -55,7 +55,7 @@ def launch(
         try:
             return _begin(project, seat, version, ttl_override, ends_by, actor), True
         except IntegrityError as error:
-            if broken_constraint(error) != "one_live_instance":
+            if violated_constraint(error) != "one_live_instance":
                 raise
     raise InvalidTransition("This team's instance keeps changing. Try again.")
 
@@ -73,16 +73,16 @@ def extend(instance: Instance, ttl: float, *, actor: str) -> None:
             )
             raise Invalid.field("ttl", problem)
         has_time_left = Q(expires_at=None) | Q(expires_at__gt=timezone.now())
-        if won := instance.amend(
-            has_time_left, ttl_override=ttl, expires_at=instance.end_after(ttl), due_at=soon()
+        if won := instance.update_if_current(
+            has_time_left, ttl_override=ttl, expires_at=instance.end_after(ttl), due_at=due_soon()
         ):
             clock.catch_up(instance, actor)
             _refuse_ended(instance, "extend")  # Its project has just closed.
         return won
 
-    instance.insist(attempt)
+    instance.retry_on_conflict(attempt)
     if not instance.pod_ip:
-        instance.hurry()  # It may have fallen ill while it was expiring.
+        instance.enqueue_reconcile()  # It may have fallen ill while it was expiring.
 
 
 def retime(instance: Instance, ttl: float, ends_by: datetime | None, *, actor: str) -> None:
@@ -93,11 +93,11 @@ def retime(instance: Instance, ttl: float, ends_by: datetime | None, *, actor: s
     def attempt() -> bool:
         if instance.is_over:
             return True
-        if won := instance.amend(ttl_override=ttl, ends_by=ends_by, due_at=soon()):
+        if won := instance.update_if_current(ttl_override=ttl, ends_by=ends_by, due_at=due_soon()):
             clock.catch_up(instance, actor)
         return won
 
-    instance.insist(attempt)
+    instance.retry_on_conflict(attempt)
 
 
 def restart(instance: Instance, *, actor: str) -> None:
@@ -109,19 +109,21 @@ def restart(instance: Instance, *, actor: str) -> None:
         if instance.state not in STARTED_STATES:
             raise InvalidTransition(f"Cannot restart this instance: it is {instance.state}.")
         fresh = {"restarting": True, "crashing_since": None, "health_changed_at": timezone.now()}
-        return instance.amend(
+        return instance.update_if_current(
             **instance.rerouted(None) | fresh,
             generation=instance.generation + 1,
             reason=f"Restarted by {actor}",
         )
 
-    instance.insist(attempt)
-    instance.hurry()
+    instance.retry_on_conflict(attempt)
+    instance.enqueue_reconcile()
 
 
 def delete(instance: Instance, *, actor: str) -> None:
-    instance.insist(lambda: instance.move(Instance.remove, reason="Deleted on request", actor=actor))
-    instance.hurry()
+    instance.retry_on_conflict(
+        lambda: instance.transition_to(Instance.remove, reason="Deleted on request", actor=actor)
+    )
+    instance.enqueue_reconcile()
 
 
 @transaction.atomic
@@ -148,22 +150,22 @@ def _begin(
         flag_digest=crypto.digest(flag),
         warm=spare is not None,
         public_ports=spare.public_ports if spare else {},
-    ).begin(reason="Launched", actor=actor)
+    ).save_new(reason="Launched", actor=actor)
     reconciler.follow_template(instance, actor)
     if spare:
-        instance.move(Instance.run, reason="Claimed from the pool", actor=actor, pod=spare.pod)
+        instance.transition_to(Instance.run, reason="Claimed from the pool", actor=actor, pod=spare.pod)
     _take_places(instance)  # Late, because every launch of the template waits here for the one before.
     clock.catch_up(instance, actor)
     if project.closed:  # Meanwhile. This undoes all of it.
         raise ProjectClosed(project)
-    instance.hurry()
+    instance.enqueue_reconcile()
     return instance
 
 
 def _take_places(instance: Instance) -> None:
-    if not counters.take(instance.template_counter, limit := instance.definition.max_instances):
+    if not counters.increment(instance.template_counter, limit := instance.definition.max_instances):
         raise QuotaExceeded(f"{instance.template.name} has as many live instances as it may ({limit}).")
-    if not counters.take(instance.team_counter, limit := instance.project.max_instances_per_team):
+    if not counters.increment(instance.team_counter, limit := instance.project.max_instances_per_team):
         raise QuotaExceeded(
             f"The team has as many live instances as its project allows ({limit}). End one first."
         )

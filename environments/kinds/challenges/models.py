@@ -15,7 +15,7 @@ from kimo.core import crypto
 from kimo.core.db import counters
 from kimo.core.db.state_machine import Columns
 from kimo.core.networks import host_and_port
-from kimo.core.scheduling.deadlines import soon
+from kimo.core.scheduling.deadlines import due_soon
 from projects.models import Project
 
 MAX_TEAM = 256
@@ -56,7 +56,8 @@ class Instance(Workload):
 
     id_prefix = "ins"
     kind = "instance"
-    passing_states = (State.PENDING, State.CREATING)
+    transitional_states = (State.PENDING, State.CREATING)
+    live_states = (State.RUNNING, State.PENDING, State.CREATING, State.UNHEALTHY, State.EXPIRING)
     pod_states = (State.CREATING, *STARTED_STATES)
     billed_states = STARTED_STATES
     rate_columns = ("restarting", "expires_at")
@@ -99,7 +100,7 @@ class Instance(Workload):
 
     @transition(state, source=State.PENDING, target=State.CREATING)
     def create(self) -> Columns:
-        return {"due_at": soon()}
+        return {"due_at": due_soon()}
 
     @transition(state, source=State.CREATING, target=State.RUNNING)
     def run(self, pod: Pod) -> Columns:
@@ -108,7 +109,7 @@ class Instance(Workload):
         return {**self.rerouted(pod), **clock, "node_address": pod.node_address}
 
     @transition(state, source=State.RUNNING, target=State.UNHEALTHY)
-    def sicken(self) -> Columns:
+    def mark_unhealthy(self) -> Columns:
         return self.rerouted(None)
 
     @transition(state, source=State.UNHEALTHY, target=State.RUNNING)
@@ -120,7 +121,7 @@ class Instance(Workload):
 
     @transition(state, source=State.EXPIRING, target=State.RUNNING)
     def reprieve(self) -> Columns:
-        return {"due_at": soon()}  # Its health has gone unreported while it was expiring.
+        return {"due_at": due_soon()}  # Its health has gone unreported while it was expiring.
 
     @transition(state, source=State.EXPIRING, target=State.EXPIRED)
     def expire(self) -> Columns:
@@ -134,13 +135,13 @@ class Instance(Workload):
     def remove(self) -> Columns:
         return self.rerouted(None)
 
-    def arrived(self) -> None:
+    def on_transition(self) -> None:
         if not self.live:
-            counters.give_back(self.template_counter)  # Always this one first, or two would deadlock.
-            counters.give_back(self.team_counter)
+            counters.decrement(self.template_counter)  # Always this one first, or two would deadlock.
+            counters.decrement(self.team_counter)
 
-    def fence(self) -> Q:
-        return super().fence() & Q(
+    def precondition(self) -> Q:
+        return super().precondition() & Q(
             ttl_override=self.ttl_override, ends_by=self.ends_by, expires_at=self.expires_at
         )
 
@@ -150,7 +151,7 @@ class Instance(Workload):
         return None if is_starting else self.compute_rate(self.definition.tier, self.expires_at)
 
     def rerouted(self, pod: Pod | None) -> Columns:
-        columns = {**route_to(pod), "due_at": soon()}
+        columns = {**route_to(pod), "due_at": due_soon()}
         if bool(columns["pod_ip"]) != bool(self.pod_ip):
             columns["health_changed_at"] = timezone.now()
         return columns | ({"restarting": False} if columns["pod_ip"] else {})
@@ -162,9 +163,9 @@ class Instance(Workload):
         ends = [self.started_at + timedelta(seconds=ttl_s), self.ends_by, self.project.closes_at]
         return max(min(filter(None, ends)), self.started_at)
 
-    def summary(self) -> dict[str, Any]:
+    def event_data(self) -> dict[str, Any]:
         """Not the flag: an event goes to more places than a flag should."""
-        return super().summary() | {
+        return super().event_data() | {
             "name": self.seat.name,
             "template": self.seat.template_name,
             "team": self.seat.team,
@@ -185,8 +186,8 @@ class Instance(Workload):
         return not self.live or bool(self.expires_at and self.expires_at <= timezone.now())
 
     @property
-    def passing(self) -> bool:
-        return super().passing or (self.live and self.restarting)
+    def is_transitional(self) -> bool:
+        return super().is_transitional or (self.live and self.restarting)
 
     @property
     def ttl(self) -> float:

@@ -1,21 +1,22 @@
 from typing import Any
 
+from django.db.models import Q
 from django.dispatch import receiver
 
 from environments.catalog.models import Template
-from environments.kinds.challenges.kind import Instances
+from environments.kinds.challenges.kind import KIND
 from environments.kinds.challenges.models import Instance
-from kimo.core.signals import changed
+from kimo.core.signals import state_changed
 from projects import signals
 from projects.models import Project
 
 
 @receiver(signals.closing_time_moved)
 def review_instances(project: Project, actor: str, **_: Any) -> None:
-    Instances().review_project(project, actor)
+    KIND.apply_policy_to(Q(project=project), actor)
 
 
-@receiver(changed, sender=Template)
+@receiver(state_changed, sender=Template)
 def hurry_pending_instances(instance: Template, **_: Any) -> None:
     for waiting in Instance.objects.filter(state=Instance.State.PENDING, template=instance):
-        waiting.hurry()
+        waiting.enqueue_reconcile()

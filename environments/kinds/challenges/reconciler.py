@@ -32,11 +32,11 @@ State = Instance.State
 def reconcile(instance_id: str, actor: str) -> None:
     instance = instances().filter(pk=instance_id).first()
     if instance is None:
-        pod_actions.forsake(Instance.kind, instance_id)
+        pod_actions.delete_orphans(Instance.kind, instance_id)
         return
     due_at = instance.due_at
-    heed_facts(instance, actor)
-    pods = pod_actions.read(instance.owner)
+    apply_project_policy(instance, actor)
+    pods = pod_actions.list_and_label(instance.owner)
     if instance.needs_pod:
         _tend(instance, pods, actor)
         clock.catch_up(instance, actor)
@@ -49,12 +49,12 @@ def reconcile(instance_id: str, actor: str) -> None:
     deadlines.reschedule(instance, is_settled=is_settled)
 
 
-def heed_facts(instance: Instance, actor: str) -> None:
+def apply_project_policy(instance: Instance, actor: str) -> None:
     """Take the arrows that follow from its project, its template and the time."""
     if instance.live and (halt := instance.project.halt):
-        instance.move(Instance.fail, ~project_admits(), reason=halt, actor=actor)
-    elif instance.state in Instance.passing_states and instance.project.closed:
-        instance.move(Instance.fail, reason="Its project closed before it had started", actor=actor)
+        instance.transition_to(Instance.fail, ~project_admits(), reason=halt, actor=actor)
+    elif instance.state in Instance.transitional_states and instance.project.closed:
+        instance.transition_to(Instance.fail, reason="Its project closed before it had started", actor=actor)
     elif instance.state == State.PENDING:
         follow_template(instance, actor)
     else:
@@ -64,20 +64,22 @@ def heed_facts(instance: Instance, actor: str) -> None:
 def follow_template(instance: Instance, actor: str) -> None:
     template = instance.template
     if template.state == Template.State.FAILED:
-        instance.move(Instance.fail, reason=f"Its template failed. {template.reason}", actor=actor)
+        instance.transition_to(Instance.fail, reason=f"Its template failed. {template.reason}", actor=actor)
     elif template.state != Template.State.BUILDING:
-        instance.move(Instance.create, reason="Its template is ready", actor=actor)
+        instance.transition_to(Instance.create, reason="Its template is ready", actor=actor)
     elif timezone.now() - instance.created_at > TEMPLATE_DEADLINE:
-        instance.move(Instance.fail, reason="Its template was not built in time", actor=actor)
+        instance.transition_to(Instance.fail, reason="Its template was not built in time", actor=actor)
 
 
 def _tend(instance: Instance, pods: Sequence[Pod], actor: str) -> None:
-    pod_actions.remove_remains(pods)
+    pod_actions.delete_dead(pods)
     snapshots.serve(pods)
     candidates = [pod for pod in pods if pod.ref == instance.ref and not pod.gone]
     pod = max(candidates, key=lambda pod: pod.serving, default=None)
     if pod and (node := draining(pod.node)) and node.is_past_deadline:
-        instance.move(Instance.fail, reason=f"Its node, {node}, was drained for maintenance", actor=actor)
+        instance.transition_to(
+            Instance.fail, reason=f"Its node, {node}, was drained for maintenance", actor=actor
+        )
         return
     cause = pod.explain() if pod else _without_pod(instance, pods)
     lacks_ports = instance.definition.tcp_ports and not instance.public_ports
@@ -88,9 +90,11 @@ def _tend(instance: Instance, pods: Sequence[Pod], actor: str) -> None:
         except RuntimeUnavailable as refusal:  # It did list the pods, so the deadline still counts.
             pod, cause = None, f"The runtime does not take the pod yet: {refusal.message}"
         except (Invalid, Unreadable) as refusal:
-            instance.move(Instance.fail, reason=f"The pod cannot be made: {refusal.message}", actor=actor)
+            instance.transition_to(
+                Instance.fail, reason=f"The pod cannot be made: {refusal.message}", actor=actor
+            )
             return
-    vetted = pod_addresses.vet(instance, pod, has_served=instance.state != State.CREATING)
+    vetted = pod_addresses.verify(instance, pod, has_served=instance.state != State.CREATING)
     _take_step(instance, vetted, vetted.explain() if vetted else cause, actor)
 
 
@@ -104,23 +108,23 @@ def _without_pod(instance: Instance, pods: Sequence[Pod]) -> str:
 
 def _take_step(instance: Instance, pod: Pod | None, cause: str, actor: str) -> None:
     now = timezone.now()
-    instance.note(crashing_since=decisions.crashing_since(instance, pod, now))
+    instance.update_if_changed(crashing_since=decisions.crashing_since(instance, pod, now))
     match decisions.next_step(instance, pod, now):
         case Step.RUN:
-            instance.move(Instance.run, project_admits(), reason=cause, actor=actor, pod=pod)
+            instance.transition_to(Instance.run, project_admits(), reason=cause, actor=actor, pod=pod)
         case Step.SICKEN:
-            instance.move(Instance.sicken, reason=cause, actor=actor)
+            instance.transition_to(Instance.mark_unhealthy, reason=cause, actor=actor)
         case Step.RECOVER:
-            instance.move(Instance.recover, reason=cause, actor=actor, pod=pod)
+            instance.transition_to(Instance.recover, reason=cause, actor=actor, pod=pod)
         case Step.FAIL:
-            instance.move(Instance.fail, reason=cause, actor=actor, last_logs=_logs_to_keep(pod))
+            instance.transition_to(Instance.fail, reason=cause, actor=actor, last_logs=_logs_to_keep(pod))
         case Step.TIME_OUT:
             reason = f"It was not ready after {settings.START_DEADLINE_S:g} s. {cause}"
-            instance.move(Instance.fail, reason=reason, actor=actor, last_logs=_logs_to_keep(pod))
+            instance.transition_to(Instance.fail, reason=reason, actor=actor, last_logs=_logs_to_keep(pod))
         case Step.ROUTE:
             seen = {name: value for name, value in instance.rerouted(pod).items() if name != "due_at"}
             is_routine = instance.pod_ip and pod and pod.serving
-            instance.note(**seen, reason=instance.reason if is_routine else cause)
+            instance.update_if_changed(**seen, reason=instance.reason if is_routine else cause)
 
 
 def _logs_to_keep(pod: Pod | None) -> str:

@@ -7,7 +7,7 @@ from django.utils.html import format_html_join
 
 from billing.tiers import get_tier
 from environments.catalog.lifecycle import BASE
-from environments.kinds.sandboxes import lifecycle, restarts, saving, serializers
+from environments.kinds.sandboxes import lifecycle, restarts, serializers
 from environments.kinds.sandboxes.models import Reason, Session
 from environments.runs.admin import command_line
 from environments.runs.models import Run
@@ -52,10 +52,9 @@ class NewSession(WorkloadCreation):
 
 @admin.register(Session)
 class SessionAdmin(WorkloadAdmin):
-    icon = "terminal"
+    icon, sidebar = "terminal", ("Workloads", 30)
     about = "A session is a sandbox for running code. It lasts until it is stopped, idle or too old."
     creation = NewSession
-    live_states = (State.RUNNING, *Session.passing_states, State.PAUSED)
     resting_state = State.PAUSED
     list_display = [
         "id",
@@ -104,7 +103,7 @@ class SessionAdmin(WorkloadAdmin):
 
     def render_change_form(self, request: HttpRequest, context: dict[str, Any], **kwargs: Any) -> Any:
         visible = self.admin_site.get_model_admin(Run).get_queryset(request).defer(None)
-        latest = visible.filter(workplace_id=kwargs["obj"].pk).defer("stdout_tail", "stderr_tail")
+        latest = visible.filter(target_id=kwargs["obj"].pk).defer("stdout_tail", "stderr_tail")
         context["runs"] = [
             {"run": run, "command": command_line(run), "streams": streams(run)} for run in latest[:SHOWN_RUNS]
         ][::-1]
@@ -172,7 +171,7 @@ class SessionAdmin(WorkloadAdmin):
         when=lambda s: s.state == State.RUNNING or s.is_workspace_kept,
     )
     def snapshot(self, session: Session, scope: Scope) -> Snapshot:
-        return saving.take(session, actor=scope.actor)
+        return lifecycle.take_snapshot(session, actor=scope.actor)
 
     @Action(
         "Start again",

@@ -6,12 +6,13 @@ from rest_framework.decorators import action
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from environments.kinds.sandboxes import lifecycle, restarts, saving, serializers
+from environments.kinds.sandboxes import lifecycle, restarts, serializers
 from environments.kinds.sandboxes.models import LIVE, Session, sessions
+from environments.runs.api.exec_targets import ExecTargetViewSet
 from environments.runs.api.files import FILE_ACTIONS
-from environments.runs.api.workplace import WorkplaceViewSet
 from environments.snapshots.api import find_to_start_from
 from environments.snapshots.serializers import SnapshotInput, SnapshotSerializer
+from kimo.core.api.routing import Router
 from kimo.core.api.views import verb
 from kimo.core.db.ids import ID
 from kimo.core.errors import NotFound
@@ -20,7 +21,7 @@ from projects.serializers import ReasonInput
 
 
 @extend_schema_view(list=extend_schema(parameters=[serializers.SessionQuery]))
-class Sessions(WorkplaceViewSet):
+class Sessions(ExecTargetViewSet):
     """Sandboxes for running code. One lasts until it is deleted, idle or too old."""
 
     queryset = sessions()
@@ -75,7 +76,9 @@ class Sessions(WorkplaceViewSet):
     @verb(SnapshotInput, {201: SnapshotSerializer})
     def snapshot(self, request: Request, id: str) -> Response:
         """Save its workspace, while it runs or after its final snapshot has failed."""
-        snapshot = saving.take(self.get_object(), **self.body(SnapshotInput), actor=self.scope.actor)
+        snapshot = lifecycle.take_snapshot(
+            self.get_object(), **self.body(SnapshotInput), actor=self.scope.actor
+        )
         return Response(SnapshotSerializer(snapshot).data, status=201)
 
     @extend_schema(exclude=True)
@@ -113,3 +116,8 @@ class Sessions(WorkplaceViewSet):
     def kill(self, request: Request, id: str) -> Response:
         """End it with `policy_violation`. Its owner sees the reason."""
         return self.act(lifecycle.kill, ReasonInput)
+
+
+router = Router()
+router.register("sessions", Sessions, "session")
+urlpatterns = router.urls

@@ -10,18 +10,15 @@ from django.utils import timezone
 
 from environments.kinds.sandboxes.endings import close, end
 from environments.kinds.sandboxes.models import STARTED, Cause, Reason, Session
-from kimo.core.scheduling import agenda
-from kimo.core.scheduling.deadlines import MOST_PER_TICK
+from kimo.core.scheduling.deadlines import MAX_PER_TICK
 
 State = Session.State
 NEXT_MOMENT = Least("idle_at", "expires_at", "evict_at")
 
-agenda.clocks.add(Session.objects.filter(STARTED), NEXT_MOMENT)
 
-
-def keep_time(actor: str) -> None:
+def apply_deadlines(actor: str) -> None:
     overdue = Session.objects.alias(next=NEXT_MOMENT).filter(STARTED, next__lte=timezone.now())
-    for session in overdue[:MOST_PER_TICK]:
+    for session in overdue[:MAX_PER_TICK]:
         catch_up(session, actor)
 
 
@@ -55,13 +52,13 @@ def _expire(session: Session, actor: str) -> None:
     if session.state == State.PAUSED:
         end(session, cause, unchanged, actor=actor)
     elif close(session, Session.expire, cause, unchanged, actor=actor):
-        session.hurry()
+        session.enqueue_reconcile()
 
 
 def _stop_if_idle(session: Session, actor: str) -> None:
     with transaction.atomic():
         # This write holds the row, as the making of a run does. So the look that follows misses none.
-        if not session.amend(Q(idle_at=session.idle_at), idle_at=session.idle_from_now()):
+        if not session.update_if_current(Q(idle_at=session.idle_at), idle_at=session.idle_from_now()):
             return
         if not session.unfinished_runs().exists():
             detail = f"It was not used for its idle_timeout_s, {session.idle_timeout_s:g} s"

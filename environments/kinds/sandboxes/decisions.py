@@ -1,15 +1,55 @@
-"""Pod, node and time in; why the session must end, if it must, out."""
+"""Pure functions that decide a session's next step, from its row, its pod and its node."""
 
+from collections.abc import Sequence
 from datetime import datetime, timedelta
+from enum import Enum, auto
+from typing import NamedTuple
 
 from django.conf import settings
 
-from environments.kinds.sandboxes.models import Cause, Reason, Session
+from environments.kinds.sandboxes.models import STARTING_STATES, Cause, Reason, Session
 from environments.nodes.models import Node
 from environments.runtime.pod import CRASHES, Pod
 
 # After an outage of the API server, nodes that are well can look silent until their next heartbeat.
 DOUBTFUL_NODE = timedelta(seconds=30)
+
+
+class Step(Enum):
+    CREATE_POD = auto()
+    UNGATE_POD = auto()
+    WAIT = auto()
+    START = auto()
+    ROUTE = auto()
+    END = auto()
+    TEAR_DOWN = auto()
+
+
+class Decision(NamedTuple):
+    step: Step
+    cause: Cause | None = None
+    """Why the session ends, if the step is END."""
+
+
+def next_step(session: Session, pod: Pod | None, node: Node | None, *, is_node_down: bool) -> Decision:
+    """Return what to do next. `is_node_down` means that the caller has confirmed the node's problem."""
+    is_starting = session.state in STARTING_STATES
+    if not (is_starting or session.started):
+        return Decision(Step.TEAR_DOWN)
+    if is_starting and pod is None:
+        return Decision(Step.CREATE_POD)
+    if cause := loss(pod, node) or (host_failure(node) if node and is_node_down else None):
+        return Decision(Step.END, cause)
+    assert pod
+    if not is_starting:
+        return Decision(Step.ROUTE)
+    return Decision(Step.UNGATE_POD if pod.gated else Step.START if pod.serving else Step.WAIT)
+
+
+def is_converged(session: Session, pods: Sequence[Pod]) -> bool:
+    """Return whether it has just the pod that it should. That need not be ready: a run may close a port."""
+    seen = [(pod.ref, pod.gone or pod.exit_code is not None, pod.ip, pod.frozen) for pod in pods]
+    return seen == [(session.ref, False, session.pod_ip, session.state == Session.State.PAUSED)]
 
 
 def loss(pod: Pod | None, node: Node | None) -> Cause | None:

@@ -12,7 +12,7 @@ from environments.snapshots import lifecycle as snapshots
 from environments.snapshots.models import Snapshot
 from kimo.core.db.ids import new_id
 from kimo.core.db.state_machine import Columns, Condition
-from kimo.core.scheduling.deadlines import soon
+from kimo.core.scheduling.deadlines import due_soon
 
 State, KeptFor = Session.State, Snapshot.KeptFor
 
@@ -24,20 +24,20 @@ def end(session: Session, cause: Cause, *where: Condition, actor: str) -> bool:
         won = close(session, Session.fail, cause, *where, actor=actor)
     elif session.state == State.SNAPSHOTTING:
         if cause.reason == Reason.POLICY_VIOLATION:
-            return session.amend(*where, pending_end=cause)
-        return bool(session.pending_end) or session.amend(
+            return session.update_if_current(*where, pending_end=cause)
+        return bool(session.pending_end) or session.update_if_current(
             *where, Q(pending_end__isnull=True), pending_end=cause
         )
     elif (won := close(session, Session.stop, cause, *where, actor=actor)) and cause.is_failure:
-        session.move(Session.fail, reason=str(cause), actor=actor, cause=cause)
+        session.transition_to(Session.fail, reason=str(cause), actor=actor, cause=cause)
     if won:
-        session.hurry()
+        session.enqueue_reconcile()
     return won
 
 
 @transaction.atomic
 def close(
-    session: Session, arrow: Callable[..., Columns], cause: Cause, *where: Condition, actor: str
+    session: Session, transition: Callable[..., Columns], cause: Cause, *where: Condition, actor: str
 ) -> bool:
     """Stop, expire or fail the session, and begin its final snapshot if its files are to be kept.
 
@@ -51,10 +51,10 @@ def close(
     inherited_id = session.snapshot_id if is_kept and is_unchanged and session.restart_of else ""
     as_read = ("keeps_files", "discards_files", "has_run_command")
     conditions = (*where, Q(**{name: getattr(session, name) for name in as_read}))
-    if cause.reason == Reason.OOM and session.amend(*conditions, due_at=soon()):
+    if cause.reason == Reason.OOM and session.update_if_current(*conditions, due_at=due_soon()):
         runs.fail_for_memory(session, actor)
     by: dict[str, Any] = {"reason": str(cause), "actor": actor, "cause": cause}
-    won = session.move(arrow, *conditions, final_snapshot_id=final_id or inherited_id, **by)
+    won = session.transition_to(transition, *conditions, final_snapshot_id=final_id or inherited_id, **by)
     if won and final_id:
         begin_final_snapshot(session, f"{session} has ended", actor)
     elif won and inherited_id and session.has_name:

@@ -1,30 +1,34 @@
-"""What shared code asks of sessions."""
+"""Registers sessions as a kind of workload."""
 
-from collections.abc import Sequence
-
+from django.conf import settings
 from django.db.models import Q
 
-from environments.kinds.sandboxes import clock, reconciler
+from environments.kinds.sandboxes import clock, decisions, measuring, reconciler
 from environments.kinds.sandboxes.models import LIVE, STARTED, Session
 from environments.kinds.sandboxes.pods import removal_spec, sandbox_spec
-from environments.pools.kind import PooledKind
+from environments.kinds.sandboxes.routing import ROUTING
 from environments.pools.recipes import Recipe
-from environments.runtime.pod import Pod
+from environments.pools.registration import register_pool
+from environments.workloads import kinds
+from kimo.core.observability.heartbeats import PORTER
+from kimo.core.scheduling.controllers import Controller, Deadline, register
 
-
-class Sessions(PooledKind[Session]):
-    model = Session
-    recipe = Recipe(Session, sandbox_spec, removal=removal_spec, needs_guest=True)
-    under_way = LIVE
-    unfinished = LIVE | Q(due_at__isnull=False)
-    with_route = STARTED
-    watched = Q(state__in=Session.passing_states)
-
-    reconcile_owner = staticmethod(reconciler.reconcile)
-    heed_facts = staticmethod(reconciler.heed_facts)
-    keep_time = staticmethod(clock.keep_time)
-
-    def is_in_line(self, workload: Session, pods: Sequence[Pod]) -> bool:
-        """Its pod need not be ready: a run may stop what listens on a port."""
-        seen = [(pod.ref, pod.gone or pod.exit_code is not None, pod.ip, pod.frozen) for pod in pods]
-        return seen == [(workload.ref, False, workload.pod_ip, workload.state == Session.State.PAUSED)]
+KIND = kinds.register(
+    kinds.Kind(
+        rows=Session.objects.select_related("project"),
+        running=LIVE,
+        unfinished=LIVE | Q(due_at__isnull=False),
+        routed=STARTED,
+        awaiting_pod=Q(state__in=Session.transitional_states),
+        reconcile=reconciler.reconcile,
+        apply_project_policy=reconciler.apply_project_policy,
+        is_converged=decisions.is_converged,
+        routing=ROUTING,
+        urls="environments.kinds.sandboxes.api",
+        deadlines=[Deadline(Session.objects.filter(STARTED), clock.NEXT_MOMENT)],
+        apply_deadlines=clock.apply_deadlines,
+    )
+)
+register_pool(Recipe(Session, sandbox_spec, removal=removal_spec, needs_guest=True))
+if settings.RUNTIME != "local":  # The local node measures its own pods.
+    register(Controller(name="disk-usage", reconcile=measuring.measure_all, process=PORTER, every_s=5))

@@ -9,23 +9,23 @@ from django.db import transaction
 from django.db.models import Q
 from django.utils import timezone
 
-from environments.controller import pod_actions
+from environments.controller import helper_pods, pod_actions
 from environments.kinds.sandboxes.endings import begin_final_snapshot
 from environments.kinds.sandboxes.models import Session
 from environments.kinds.sandboxes.pods import file_server_spec, removal_spec
 from environments.runs import guests
-from environments.runtime.pod import Phase, Pod
-from environments.runtime.spec import PodSpec
-from environments.runtime.workloads import Declined, Rejected
+from environments.runtime.pod import Pod
+from environments.runtime.workloads import Declined
 from environments.snapshots import lifecycle as snapshots
 from environments.snapshots.models import BEING_SAVED, RECOVERY_PERIOD, Snapshot
 from kimo.core.db.ids import new_id
 from kimo.core.errors import InvalidTransition
 from kimo.core.scheduling import deadlines
+from kimo.core.scheduling.backoff import Backoff
 
 # So many of an organization's captures have a helper pod at once. The others wait in their order.
 MOST_HELPERS = 8
-FIRST_RETRY = timedelta(minutes=5)
+BACKOFF = Backoff.exponential(300, RECOVERY_PERIOD.total_seconds())
 Workspace = Session.Workspace
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ def tend(session: Session, final: Snapshot | None, helpers: Sequence[Pod], actor
     if session.workspace == Workspace.STORED and final and not session.discards_files:
         if final.state in BEING_SAVED:
             _serve_capture(session, final, helpers, actor)
-            return deadlines.RECHECK
+            return deadlines.REQUEUE_AFTER
         if final.state == Snapshot.State.ERROR and (wait := _keep(session, final, helpers, actor)):
             return wait
     if session.workspace == Workspace.STORED:
@@ -44,13 +44,13 @@ def tend(session: Session, final: Snapshot | None, helpers: Sequence[Pod], actor
             {} if final and final.is_usable and not session.discards_files else {"sealed_secret_env": ""}
         )
         gone = {"workspace": Workspace.REMOVING, "workspace_kept_until": None, "files_contact": None}
-        if not session.amend(_as_read(session), **gone, **secrets):
-            return deadlines.RECHECK
+        if not session.update_if_current(_as_read(session), **gone, **secrets):
+            return deadlines.REQUEUE_AFTER
     if session.workspace == Workspace.REMOVING and not _remove(session, helpers):
-        return deadlines.RECHECK
-    pod_actions.keep_only(None, helpers)
+        return deadlines.REQUEUE_AFTER
+    helper_pods.run_only(None, helpers)
     if helpers:
-        return deadlines.RECHECK
+        return deadlines.REQUEUE_AFTER
     pod_actions.release_helpers(session.pk)
     return None
 
@@ -58,14 +58,14 @@ def tend(session: Session, final: Snapshot | None, helpers: Sequence[Pod], actor
 @transaction.atomic
 def retry(session: Session, *, reason: str, actor: str, **settings: Any) -> Snapshot:
     """Take the final snapshot again, from the workspace that was kept when the last one failed."""
-    is_retried = session.may_use_file_server and session.amend(
-        _as_read(session), final_snapshot_id=new_id(Snapshot.id_prefix), due_at=deadlines.soon()
+    is_retried = session.may_use_file_server and session.update_if_current(
+        _as_read(session), final_snapshot_id=new_id(Snapshot.id_prefix), due_at=deadlines.due_soon()
     )
     if not is_retried:
         raise InvalidTransition(
             f"This session is {session.state}, and has no workspace to take a snapshot of."
         )
-    session.hurry()
+    session.enqueue_reconcile()
     return begin_final_snapshot(session, reason, actor, **settings)
 
 
@@ -80,8 +80,8 @@ def next_in_line(organization_id: str) -> list[str]:
 def _serve_capture(session: Session, final: Snapshot, helpers: Sequence[Pod], actor: str) -> None:
     is_its_turn = final.state == Snapshot.State.CREATING and session.pk in next_in_line(final.organization_id)
     try:
-        helper = pod_actions.keep_only(file_server_spec(session) if is_its_turn else None, helpers)
-    except (Declined, Rejected) as refusal:
+        helper = helper_pods.run_only(file_server_spec(session) if is_its_turn else None, helpers)
+    except Declined as refusal:
         snapshots.note_trouble(final, refusal.message)
     else:
         snapshots.follow_helper(final, helper, actor)
@@ -91,48 +91,35 @@ def _keep(session: Session, final: Snapshot, helpers: Sequence[Pod], actor: str)
     """Keep the workspace after a failed capture. Returns when to look again, or None once its time is up."""
     now = timezone.now()
     if not (until := session.workspace_kept_until):
-        session.amend(_as_read(session), workspace_kept_until=(until := now + RECOVERY_PERIOD))
+        session.update_if_current(_as_read(session), workspace_kept_until=(until := now + RECOVERY_PERIOD))
     retry_at = _next_retry(final, until)
     if session.is_file_server_wanted:
-        _serve_files(session, file_server_spec(session), helpers)
-        return deadlines.RECHECK
-    _serve_files(session, None, helpers)
+        guests.run_file_server(session, file_server_spec(session), helpers)
+        return deadlines.REQUEUE_AFTER
+    guests.run_file_server(session, None, helpers)
     if helpers:
-        return deadlines.RECHECK
+        return deadlines.REQUEUE_AFTER
     if retry_at and retry_at <= now:
         asked = ("kept_for", "name", "expires_at") if final.kept_for == Snapshot.KeptFor.OWNER else ()
         settings = {name: getattr(final, name) for name in asked}
         retry(session, reason="Its last attempt failed", actor=actor, **settings)
-        return deadlines.RECHECK
+        return deadlines.REQUEUE_AFTER
     return (retry_at or until) - now if now < until else None
 
 
 def _next_retry(failed: Snapshot, kept_until: datetime) -> datetime | None:
-    """Return when to try again. Each wait is as long as all before it, and the last ends with the period."""
-    wait = max(FIRST_RETRY, failed.changed_at - (kept_until - RECOVERY_PERIOD))
+    """Return when to try again. The waits double, and the last one ends with the recovery period."""
+    wait = BACKOFF.delay_after(failed.changed_at - (kept_until - RECOVERY_PERIOD))
     return min(failed.changed_at + wait, kept_until) if failed.created_at < kept_until else None
-
-
-def _serve_files(session: Session, job: PodSpec | None, helpers: Sequence[Pod]) -> None:
-    helper = pod_actions.keep_only(job, helpers)
-    guests.record_file_server(session, helper)
-    if helper and (helper.ended or helper.hopeless):
-        pod_actions.remove_remains([helper])
 
 
 def _remove(session: Session, helpers: Sequence[Pod]) -> bool:
     """Run the helper that removes the workspace, once no other uses it. Returns whether it is gone."""
     job = removal_spec(session.template, session.owner, session.workspace_id)
-    try:
-        helper = pod_actions.keep_only(job if all(pod.ref == job.ref for pod in helpers) else None, helpers)
-    except Rejected as refusal:
-        log.warning("Cannot remove the files of %s: %s", session.pk, refusal)
-        return False
-    if helper and pod_actions.has_failed(helper):
-        log.warning("Cannot remove the files of %s: %s", session.pk, helper.explain())
-        pod_actions.retry_cleaning(helper)
-    is_done = helper is not None and helper.phase == Phase.SUCCEEDED
-    return is_done and session.amend(_as_read(session), workspace=Workspace.REMOVED)
+    helper = helper_pods.run_only(job if all(pod.ref == job.ref for pod in helpers) else None, helpers)
+    if helper.failed:
+        log.warning("Cannot remove the files of %s: %s", session.pk, helper.message)
+    return helper.succeeded and session.update_if_current(_as_read(session), workspace=Workspace.REMOVED)
 
 
 def _as_read(session: Session) -> Q:

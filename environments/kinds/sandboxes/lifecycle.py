@@ -11,17 +11,19 @@ from django.utils import timezone
 
 from billing.tiers import get_tier
 from environments.catalog import lifecycle as catalog
-from environments.kinds.sandboxes import clock, pausing, quotas, restarts, saving
+from environments.kinds.sandboxes import clock, leftovers, pausing, quotas, restarts, saving
 from environments.kinds.sandboxes.endings import end
 from environments.kinds.sandboxes.models import MAX_LIFETIME_S, Cause, Reason, Session, sessions
 from environments.nodes import models as nodes
 from environments.pools import lifecycle as pools
 from environments.runs.reconciler import PATIENCE_S
 from environments.runtime import current
+from environments.snapshots import lifecycle as snapshots
+from environments.snapshots.models import Snapshot
 from environments.volumes import lifecycle as volumes
 from environments.workloads import logins
 from kimo.core import crypto
-from kimo.core.db.connections import refusing_duplicates
+from kimo.core.db.connections import translate_unique_violations
 from kimo.core.db.ids import new_id
 from kimo.core.db.state_machine import Columns, Condition
 from kimo.core.errors import Invalid, InvalidTransition, TryAgainSoon, Unavailable
@@ -31,7 +33,7 @@ from projects.models import Project, project_admits
 State = Session.State
 
 
-@refusing_duplicates({"session_name": restarts.NAME_TAKEN})
+@translate_unique_violations({"session_name": restarts.NAME_TAKEN})
 def create(project: Project, *, actor: str, **settings: Any) -> Session:
     """Admit and place a session in one transaction, so that a crash cannot leave it pending.
 
@@ -62,18 +64,18 @@ def create(project: Project, *, actor: str, **settings: Any) -> Session:
     quotas.take_slots(session)
     if session.volume:
         volumes.attach(session.volume, session.pk, actor=actor)
-    session.begin(reason="Admitted", actor=actor)
+    session.save_new(reason="Admitted", actor=actor)
     if spare:
-        session.move(Session.place, reason="Claimed from the pool", actor=actor)
-        session.move(
+        session.transition_to(Session.place, reason="Claimed from the pool", actor=actor)
+        session.transition_to(
             Session.run, reason="The guest answers", actor=actor, pod=spare.pod, guest=spare.guest_contact
         )
     elif shortage:
         end(session, Cause(Reason.CAPACITY_UNAVAILABLE, shortage), actor=actor)
     else:
-        session.move(Session.place, reason="Its pod is being made", actor=actor)
+        session.transition_to(Session.place, reason="Its pod is being made", actor=actor)
     if not spare:  # A spare's pod lacks only its project's label, which can wait for the tick.
-        session.hurry()
+        session.enqueue_reconcile()
     return session
 
 
@@ -100,6 +102,32 @@ def resume(session: Session, *, actor: str) -> None:
     _turn(session, Session.resume, "Resumed on request", actor, project_admits())
 
 
+def take_snapshot(session: Session, *, actor: str, **settings: Any) -> Snapshot:
+    """Begin a snapshot of a running session, or try the final one of an ended session again."""
+    disk.admit_new_work()
+    if session.is_workspace_kept:
+        session.project.admit()
+        return leftovers.retry(
+            session, reason="Asked for", actor=actor, kept_for=Snapshot.KeptFor.OWNER, **settings
+        )
+    snapshot_id = new_id(Snapshot.id_prefix)
+
+    def attempt() -> bool:
+        session.project.admit()
+        clock.catch_up(session, actor)
+        with transaction.atomic():
+            columns = {"id": snapshot_id, **session.lineage, **settings}
+            reason = f"{snapshot_id} is being captured"
+            if won := session.transition_to(
+                Session.snapshot, reason=reason, actor=actor, snapshot_id=snapshot_id
+            ):
+                snapshots.begin(session.template, reason="Asked for", actor=actor, **columns)
+        return won
+
+    session.retry_on_conflict(attempt)
+    return Snapshot.objects.get(pk=snapshot_id)
+
+
 def keep_alive(session: Session, *, actor: str) -> None:
     enter(session, actor=actor)
     session.refresh_from_db()
@@ -117,9 +145,9 @@ def end_in(session: Session, seconds: float, *, actor: str, at_least: bool = Fal
             raise Invalid(f"A session can last {MAX_LIFETIME_S // 86400} days from its start at most.")
         end_at = session.started_at and session.started_at + timedelta(seconds=lifetime_s)
         unchanged = Q(max_lifetime_s=session.max_lifetime_s) & ~Q(expires_at__lte=now)
-        return session.amend(unchanged, max_lifetime_s=lifetime_s, expires_at=end_at)
+        return session.update_if_current(unchanged, max_lifetime_s=lifetime_s, expires_at=end_at)
 
-    session.insist(attempt)
+    session.retry_on_conflict(attempt)
 
 
 def enter(session: Session, *, actor: str, touch: bool = True) -> None:
@@ -146,7 +174,7 @@ def delete(session: Session, *, actor: str, final_snapshot: bool | None = None) 
             return
     if final_snapshot is not None:
         choice = {"keeps_files": True} if final_snapshot else {"discards_files": True}
-        session.insist(lambda: not session.takes_runs or session.amend(**choice))
+        session.retry_on_conflict(lambda: not session.takes_runs or session.update_if_current(**choice))
     _end(session, Cause(Reason.CLIENT_DELETE, "Deleted on request"), actor)
     if not final_snapshot:
         restarts.free_name(session)
@@ -158,7 +186,9 @@ def terminate(session: Session, *, actor: str, reason: str = "") -> None:
 
 def kill(session: Session, *, actor: str, reason: str = "") -> None:
     """End the session with no final snapshot, or if it has ended, remove the files that were kept of it."""
-    session.insist(lambda: not session.takes_runs or session.amend(discards_files=True))
+    session.retry_on_conflict(
+        lambda: not session.takes_runs or session.update_if_current(discards_files=True)
+    )
     if not (restarts.has_kept_files(session) and saving.discard(session, "Staff killed its session", actor)):
         _end(session, Cause(Reason.POLICY_VIOLATION, reason or "Staff found that it broke a policy"), actor)
         saving.call_off(session, actor)
@@ -192,20 +222,20 @@ def _can_be_warm(session: Session, secret_env: dict[str, str] | None) -> bool:
 
 
 def _turn(
-    session: Session, arrow: Callable[..., Columns], reason: str, actor: str, *where: Condition
+    session: Session, transition: Callable[..., Columns], reason: str, actor: str, *where: Condition
 ) -> None:
     def attempt() -> bool:
         session.project.admit()
         clock.catch_up(session, actor)
-        return session.move(arrow, *where, reason=reason, actor=actor)
+        return session.transition_to(transition, *where, reason=reason, actor=actor)
 
     def align() -> None:
         with suppress(Unavailable):  # It stays due.
             for pod in current.workloads().list(session.pk):
                 pausing.align(session, pod, actor, PATIENCE_S)
-        session.hurry()
+        session.enqueue_reconcile()
 
-    session.insist(attempt)
+    session.retry_on_conflict(attempt)
     transaction.on_commit(align)
 
 
@@ -216,4 +246,4 @@ def _end(session: Session, cause: Cause, actor: str) -> None:
             raise InvalidTransition(f"Cannot end this session: it is {session.state} ({session.reason}).")
         return end(session, cause, actor=actor)
 
-    session.insist(attempt)
+    session.retry_on_conflict(attempt)

@@ -5,12 +5,10 @@ While sessions run, a helper pod stays to count their files: one for each user t
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Collection, Iterable
 from contextlib import suppress
 
-from environments.controller import guests, pod_actions
-from environments.controller.kinds import Kind
-from environments.guest import kit
+from environments.controller import guests, helper_pods, pod_actions
+from environments.guest import bundle
 from environments.kinds.sandboxes.endings import end
 from environments.kinds.sandboxes.models import STARTED, Cause, Reason, Session, sessions
 from environments.kinds.sandboxes.pods import helper_user
@@ -22,22 +20,12 @@ from kimo.core.db.connections import release_connection
 from kimo.core.errors import Invalid
 from kimo.core.models import installation_label
 
-KIND = "disk"
+KIND = "disk"  # No controller has this name, so the watcher and the sweep leave these pods alone.
 ROLE = "measure"
 ACTOR = "porter"
 
 
-class Measurers(Kind):
-    """These pods belong to no tenant. `measure_all` creates and removes them, so a change needs no answer."""
-
-    def reconcile(self, owner_id: str, actor: str) -> None:
-        pass
-
-    def finished(self, owner_ids: Collection[str]) -> Iterable[str]:
-        return ()
-
-
-def measure_all() -> None:
+def measure_all(key: str, actor: str) -> None:
     """End each session whose workspace takes more disk than its tier has."""
     by_user: dict[int, list[Session]] = defaultdict(list)
     for session in sessions().filter(STARTED, workspace=Session.Workspace.STORED):
@@ -47,19 +35,21 @@ def measure_all() -> None:
     pods, refs = current.workloads().list(owner.id), {job.ref for job in jobs.values()}
     for pod in pods:
         if pod.ref not in refs:
-            pod_actions.dismiss(pod)
+            pod_actions.delete_and_release(pod)
     if not (pods or jobs):
         pod_actions.release_helpers(owner.id)
     for user, job in jobs.items():
-        helper = pod_actions.run_helper(job, pods)
+        helper = helper_pods.run(job, pods).pod
         if helper and (helper.ended or is_closed(helper.node)):
-            pod_actions.remove(helper)
+            pod_actions.delete(helper)
         elif helper and helper.is_running:
             _measure(helper, by_user[user])
 
 
 def _job(owner: Owner, user: int) -> PodSpec:
-    return storage.as_user(kit.helper(PodRef(owner, f"{ROLE}-{user}"), storage.session_workspace("")), user)
+    return storage.as_user(
+        bundle.helper(PodRef(owner, f"{ROLE}-{user}"), storage.session_workspace("")), user
+    )
 
 
 def _measure(helper: Pod, measured: list[Session]) -> None:

@@ -12,7 +12,7 @@ from billing import meters
 from billing.metered import Rate
 from billing.tiers import get_tier
 from environments.controller.guests import Contact
-from environments.runs.models import DEFAULT_SLOTS, Workplace
+from environments.runs.models import DEFAULT_SLOTS, ExecTarget
 from environments.runtime.pod import Pod
 from environments.snapshots import lifecycle as snapshots
 from environments.volumes.models import Volume
@@ -21,7 +21,7 @@ from kimo.core.db import counters
 from kimo.core.db.state_machine import Columns, Condition
 from kimo.core.errors import Invalid
 from kimo.core.scheduling import notifications
-from kimo.core.scheduling.deadlines import soon
+from kimo.core.scheduling.deadlines import due_soon
 
 DEFAULT_IDLE_S = 900.0
 DEFAULT_LIFETIME_S = 86400.0
@@ -65,7 +65,7 @@ class Cause(NamedTuple):
         return self.reason in (Reason.HOST_FAILURE, Reason.OOM, Reason.GUEST_PANIC)
 
 
-class Session(SecretVariables, Workplace):
+class Session(SecretVariables, ExecTarget):
     class State(models.TextChoices):
         PENDING = "pending"
         PROVISIONING = "provisioning"
@@ -88,11 +88,12 @@ class Session(SecretVariables, Workplace):
 
     id_prefix = "ses"
     kind = "session"
-    passing_states = (*STARTING_STATES, State.SNAPSHOTTING, State.STOPPING)
+    transitional_states = (*STARTING_STATES, State.SNAPSHOTTING, State.STOPPING)
+    live_states = (State.RUNNING, *transitional_states, State.PAUSED)
     run_states = (State.RUNNING, State.SNAPSHOTTING)
     queue_states = (*STARTING_STATES, *run_states)
     pod_states = (State.PROVISIONING, *STARTED_STATES)
-    notices = ("drain_notice",)
+    extra_events = ("drain_notice",)
     billed_states = STARTED_STATES
     rate_columns = ("thawed_turn", "expires_at")
 
@@ -204,7 +205,7 @@ class Session(SecretVariables, Workplace):
 
     @transition(state, source=State.SNAPSHOTTING, target=State.RUNNING)
     def finish_capture(self, last_snapshot_id: str) -> Columns:
-        return {"last_snapshot_id": last_snapshot_id, "idle_at": self.idle_from_now(), "due_at": soon()}
+        return {"last_snapshot_id": last_snapshot_id, "idle_at": self.idle_from_now(), "due_at": due_soon()}
 
     @transition(state, source=[State.RUNNING, State.PAUSED], target=State.STOPPING)
     def stop(self, cause: Cause, final_snapshot_id: str = "") -> Columns:
@@ -239,22 +240,22 @@ class Session(SecretVariables, Workplace):
         return {**cut_off, **kept, "state_reason": cause.reason, **self._fresh_start()}
 
     def _fresh_start(self) -> Columns:
-        return {"troubled_since": None, "due_at": soon()}
+        return {"troubled_since": None, "due_at": due_soon()}
 
-    def arrived(self) -> None:
+    def on_transition(self) -> None:
         if self.snapshot_id and self.state not in STARTING_STATES:
             snapshots.let_go(self.pk)
         if not self.live:
             for counter in self.counters:
-                counters.give_back(counter)
+                counters.decrement(counter)
 
-    def amend(self, *where: Condition, **columns: Any) -> bool:
-        if (won := super().amend(*where, **columns)) and self.route_id != self.pk:
-            notifications.announce(self.route_id)
+    def update_if_current(self, *where: Condition, **columns: Any) -> bool:
+        if (won := super().update_if_current(*where, **columns)) and self.route_id != self.pk:
+            notifications.publish_change(self.route_id)
         return won
 
-    def fence(self) -> Q:
-        return super().fence() & Q(turn=self.turn, last_snapshot_id=self.last_snapshot_id)
+    def precondition(self) -> Q:
+        return super().precondition() & Q(turn=self.turn, last_snapshot_id=self.last_snapshot_id)
 
     def rate(self) -> Rate | None:
         """After a resume, compute counts from when the pod has its CPU back."""
@@ -273,10 +274,10 @@ class Session(SecretVariables, Workplace):
     def idle_from_now(self) -> datetime:
         return timezone.now() + timedelta(seconds=self.idle_timeout_s)
 
-    def summary(self) -> dict[str, Any]:
+    def event_data(self) -> dict[str, Any]:
         why = {"state_reason": self.state_reason or None, "state_detail": self.state_detail}
         return (
-            super().summary()
+            super().event_data()
             | why
             | {"tier": self.tier, "metadata": self.metadata, "evict_at": self.evict_at}
             | {"final_snapshot_id": self.final_snapshot_id or None, "name": self.name or None}
@@ -300,8 +301,8 @@ class Session(SecretVariables, Workplace):
         return self.started and self.applied_turn != self.turn
 
     @property
-    def passing(self) -> bool:
-        return super().passing or self.is_turning
+    def is_transitional(self) -> bool:
+        return super().is_transitional or self.is_turning
 
     @property
     def is_up(self) -> bool:

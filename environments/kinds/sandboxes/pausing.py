@@ -29,7 +29,7 @@ def align(session: Session, pod: Pod, actor: str, patience_s: float = 2) -> None
     with transaction.atomic():
         if obstacle:
             is_current = _wait_or_give_up(session, obstacle, actor)
-        elif is_current := session.amend(
+        elif is_current := session.update_if_current(
             applied_turn=session.turn, troubled_since=None, reason=_last_reason(session)
         ):
             queue.promote(session)
@@ -52,7 +52,7 @@ def _thaw(session: Session, pod: Pod, patience_s: float) -> Cause | None:
         cause = f"Its CPU cannot be given back ({refusal.message})"
     if any(each.frozen for each in runtime.list(session.pk)):
         return Cause(Reason.CAPACITY_UNAVAILABLE, cause)
-    session.amend(thawed_turn=session.turn)
+    session.update_if_current(thawed_turn=session.turn)
     return _tell_guest(session, patience_s, frozen=False)
 
 
@@ -72,7 +72,7 @@ def _wait_or_give_up(session: Session, obstacle: Cause, actor: str) -> bool:
     lacks_cpu = obstacle.reason == Reason.CAPACITY_UNAVAILABLE
     if now - since > (timedelta(seconds=settings.START_DEADLINE_S) if lacks_cpu else LONGEST_SILENCE):
         return end(session, obstacle, actor=actor)
-    return session.amend(applied_turn=-1, troubled_since=since, reason=obstacle.detail)
+    return session.update_if_current(applied_turn=-1, troubled_since=since, reason=obstacle.detail)
 
 
 def _last_reason(session: Session) -> str:

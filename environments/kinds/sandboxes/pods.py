@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from billing.tiers import get_tier
 from environments.catalog.models import Template
 from environments.catalog.pods import IDLE, pod_spec
-from environments.guest import kit
+from environments.guest import bundle
 from environments.kinds.sandboxes.models import Session
 from environments.runtime import current, storage
 from environments.runtime.spec import FILE_SERVER, USER_ID, Limits, Owner, PodRef, PodSpec
@@ -32,7 +32,7 @@ def sandbox_spec(
     spec = replace(spec, scratch_alias="" if definition.has_image else E2B_HOME)
     spec = replace(spec, stored_at=storage.session_workspace(ref.owner.id).path)
     grace_s = definition.stop_grace_s or (IDLE_GRACE_S if definition.runs_nothing else spec.grace_s)
-    return kit.equip(
+    return bundle.equip(
         replace(spec, command=command, ports=private, probe=probe, restart=False, grace_s=grace_s)
     )
 
@@ -41,7 +41,7 @@ def session_spec(session: Session) -> PodSpec:
     template = session.template
     secret_env, env = (None, {}) if template.definition.runs_nothing else (session.secret_env, session.env)
     spec = sandbox_spec(template, session.ref, secret_env, env)
-    spec = kit.begin_as(spec, session.snapshot_id) if session.snapshot_id else spec
+    spec = bundle.begin_as(spec, session.snapshot_id) if session.snapshot_id else spec
     if session.taken_workspace_id:
         spec = replace(
             spec, scratch={}, prelude=None, stored_at=storage.session_workspace(session.workspace_id).path
@@ -59,7 +59,7 @@ def file_server_spec(session: Session) -> PodSpec:
     with suppress(Invalid):  # The operator has removed its tier.
         limits = replace(limits, disk_mib=get_tier(session.tier).disk_mib)
     ref, mount = PodRef(session.owner, FILE_SERVER), storage.session_workspace(session.workspace_id)
-    return storage.as_user(kit.helper(ref, mount, limits=limits), helper_user(session.template))
+    return storage.as_user(bundle.helper(ref, mount, limits=limits), helper_user(session.template))
 
 
 def removal_spec(template: Template, owner: Owner, workspace_id: str = "") -> PodSpec:

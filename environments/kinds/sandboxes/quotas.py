@@ -11,7 +11,7 @@ from projects.models import Organization, Project
 def take_slots(session: Session) -> None:
     """In the transaction that makes it. Its last arrow gives them back."""
     for owner, counter in zip(_owners(session), session.counters, strict=True):
-        if not counters.take(counter, owner.max_sessions):
+        if not counters.increment(counter, owner.max_sessions):
             raise QuotaExceeded(f"{_limit_of(owner)}, and that many are live. End one first.")
 
 

@@ -82,8 +82,8 @@ def take_workspace(session: Session, earlier: Session) -> None:
         raise Invalid.field("template", f"The workspace of {earlier} needs the same `user` as it had.")
     session.taken_workspace_id = earlier.workspace_id
     gone = {"workspace_kept_until": None, "files_contact": None, "sealed_secret_env": ""}
-    earlier.amend(workspace=Session.Workspace.MOVED, due_at=session.due_at, **gone)
-    earlier.hurry()
+    earlier.update_if_current(workspace=Session.Workspace.MOVED, due_at=session.due_at, **gone)
+    earlier.enqueue_reconcile()
 
 
 def take_name(session: Session, earlier: Session | None) -> None:
@@ -94,7 +94,7 @@ def take_name(session: Session, earlier: Session | None) -> None:
     if holder and holder != earlier and has_kept_files(holder):
         raise Invalid.field("name", f"It is the name of {holder}, whose files are kept. Delete that first.")
     if holder:
-        holder.amend(has_name=False)
+        holder.update_if_current(has_name=False)
     if holder and holder != earlier:
         release_snapshots_of_name(holder)
     session.has_name, session.line_id = True, holder.line_id if holder and holder == earlier else session.pk
@@ -109,7 +109,7 @@ def is_asleep(session: Session) -> bool:
 def free_name(session: Session) -> None:
     """Make the session's name mean nothing, so that no call starts it again, and nothing is kept for it."""
     if session.has_name:
-        session.insist(lambda: session.amend(has_name=False))
+        session.retry_on_conflict(lambda: session.update_if_current(has_name=False))
         release_snapshots_of_name(session)
 
 

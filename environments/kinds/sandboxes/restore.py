@@ -3,14 +3,37 @@
 from collections.abc import Collection, Iterator
 
 from django.db.models import Q
+from django.utils import timezone
 
-from environments.kinds.sandboxes.models import STARTED, Session
+from environments.kinds.sandboxes.models import LONGEST_PAUSE, STARTED, Session
+from environments.runtime import current
+from environments.runtime.spec import MAIN
 from environments.runtime.storage import SESSIONS
 from environments.snapshots import lifecycle as snapshots
 from environments.snapshots.models import BEING_SAVED, Snapshot
+from environments.workloads.survey import survey
+from kimo.core.scheduling.deadlines import due_soon
 from kimo.core.storage import spool
+from kimo.ops.restore import Restore
+
+# More than can have been used since a backup. A guest ignores a number below the last that it has had.
+TURNS_SKIPPED = 10**6
 
 Workspace = Session.Workspace
+
+
+def after_restore(restore: Restore) -> Iterator[str]:
+    """Renew the started sessions, which may have been in use all along, and compare all with their folders."""
+    for session in Session.objects.filter(STARTED):
+        is_paused = session.state == Session.State.PAUSED
+        idle_at = timezone.now() + LONGEST_PAUSE if is_paused else session.idle_from_now()
+        session.update_if_current(
+            turn=session.turn + TURNS_SKIPPED, idle_at=idle_at, troubled_since=None, due_at=due_soon()
+        )
+        session.follow_rate(timezone.now())
+    refs = (pod.ref for pod in current.workloads().list())
+    with_pods = {ref.owner.id for ref in refs if (ref.owner.kind, ref.role) == (Session.kind, MAIN)}
+    return follow(restore.once(survey).sessions, with_pods, actor=restore.actor)
 
 
 def follow(folders: Collection[str], with_pods: Collection[str], *, actor: str) -> Iterator[str]:
@@ -19,7 +42,7 @@ def follow(folders: Collection[str], with_pods: Collection[str], *, actor: str) 
     stored = Q(workspace=Workspace.STORED) | Q(STARTED, workspace=Workspace.REMOVED)
     for session in Session.objects.filter(stored):
         if session.workspace_id in folders or session.pk in with_pods:
-            session.amend(workspace=Workspace.STORED)
+            session.update_if_current(workspace=Workspace.STORED)
         elif _record_loss(session, actor):
             yield f"The workspace of {session.pk} is missing. A restart has the files that it began with."
     found = {*folders, *with_pods}
@@ -31,7 +54,7 @@ def follow(folders: Collection[str], with_pods: Collection[str], *, actor: str) 
 def _record_loss(session: Session, actor: str) -> bool:
     """Keep a missing folder from being saved or taken over as empty. Returns whether files are lost."""
     if session.started:
-        return session.amend(workspace=Workspace.REMOVED)
+        return session.update_if_current(workspace=Workspace.REMOVED)
     final = snapshots.find(session.final_snapshot_id)
     if not final or final.state not in (*BEING_SAVED, final.State.ERROR) or _is_spooled(final):
         return False
@@ -39,7 +62,9 @@ def _record_loss(session: Session, actor: str) -> bool:
     began_as = session.snapshot_id if session.restart_of else ""
     if session.has_name:
         snapshots.keep_for_name(began_as, session.line_id)
-    return session.amend(workspace=Workspace.REMOVED, workspace_kept_until=None, final_snapshot_id=began_as)
+    return session.update_if_current(
+        workspace=Workspace.REMOVED, workspace_kept_until=None, final_snapshot_id=began_as
+    )
 
 
 def _is_spooled(snapshot: Snapshot) -> bool:

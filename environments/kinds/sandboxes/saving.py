@@ -2,13 +2,10 @@
 
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any
 
-from django.db import transaction
 from django.db.models import Q
 
 from billing.tiers import get_tier
-from environments.controller import tasks
 from environments.kinds.sandboxes import clock, leftovers
 from environments.kinds.sandboxes.endings import end
 from environments.kinds.sandboxes.models import Cause, Reason, Session
@@ -16,46 +13,22 @@ from environments.runtime import current
 from environments.runtime.pod import Pod
 from environments.snapshots import lifecycle as snapshots
 from environments.snapshots.models import Snapshot
-from kimo.core.db.ids import new_id
 from kimo.core.errors import Invalid
-from kimo.core.scheduling.deadlines import soon
-from kimo.core.scheduling.tasks import enqueue
-from kimo.core.storage import disk
+from kimo.core.scheduling.controllers import enqueue_reconcile
+from kimo.core.scheduling.deadlines import due_soon
 
 SLOWEST_RESTORE = 4 * 2**20  # Bytes a second, with its waits for a turn.
 State, KeptFor = Snapshot.State, Snapshot.KeptFor
-
-
-def take(session: Session, *, actor: str, **settings: Any) -> Snapshot:
-    """Begin a snapshot of a running session, or try the final one of an ended session again."""
-    disk.admit_new_work()
-    if session.is_workspace_kept:
-        session.project.admit()
-        return leftovers.retry(session, reason="Asked for", actor=actor, kept_for=KeptFor.OWNER, **settings)
-    snapshot_id = new_id(Snapshot.id_prefix)
-
-    def attempt() -> bool:
-        session.project.admit()
-        clock.catch_up(session, actor)
-        with transaction.atomic():
-            columns = {"id": snapshot_id, **session.lineage, **settings}
-            reason = f"{snapshot_id} is being captured"
-            if won := session.move(Session.snapshot, reason=reason, actor=actor, snapshot_id=snapshot_id):
-                snapshots.begin(session.template, reason="Asked for", actor=actor, **columns)
-        return won
-
-    session.insist(attempt)
-    return Snapshot.objects.get(pk=snapshot_id)
 
 
 def follow(snapshot: Snapshot, actor: str) -> None:
     """In the transaction of its arrow, so that no session is left in `snapshotting`."""
     rows = Session.objects.select_for_update(no_key=True).filter(pk=snapshot.source_id)
     for session in rows.filter(final_snapshot_id=snapshot.pk):
-        session.amend(due_at=soon())
-        session.hurry()
+        session.update_if_current(due_at=due_soon())
+        session.enqueue_reconcile()
         for waiting_id in leftovers.next_in_line(session.organization_id)[leftovers.MOST_HELPERS - 1 :]:
-            enqueue(tasks.reconcile, Session.kind, waiting_id)
+            enqueue_reconcile(Session.kind, waiting_id)
     for session in rows.filter(state=Session.State.SNAPSHOTTING, last_snapshot_id=snapshot.pk):
         if snapshot.guest_failed:
             end(session, Cause(Reason.HOST_FAILURE, f"Its snapshot failed. {snapshot.reason}"), actor=actor)
@@ -63,7 +36,7 @@ def follow(snapshot: Snapshot, actor: str) -> None:
         is_lost, pending = snapshot.state == State.ERROR, session.pending_end
         reason = f"{snapshot.pk} failed. {snapshot.reason}" if is_lost else f"{snapshot.pk} has been captured"
         last_id = snapshot.parent_id if is_lost else snapshot.pk
-        session.move(Session.finish_capture, reason=reason, actor=actor, last_snapshot_id=last_id)
+        session.transition_to(Session.finish_capture, reason=reason, actor=actor, last_snapshot_id=last_id)
         if not (pending and pending[0] == Reason.POLICY_VIOLATION):
             clock.catch_up(session, actor)
         if pending and session.started:
@@ -87,10 +60,12 @@ def discard(session: Session, reason: str, actor: str) -> bool:
         is_own = session.has_name and final.target_id == session.line_id
     if not is_own or (final.kept_for == KeptFor.OWNER and final.state == State.READY):
         return False
-    session.insist(lambda: session.amend(discards_files=True, sealed_secret_env="", due_at=soon()))
+    session.retry_on_conflict(
+        lambda: session.update_if_current(discards_files=True, sealed_secret_env="", due_at=due_soon())
+    )
     snapshots.discard(Q(pk=session.final_snapshot_id), reason=reason, actor=actor)
     session.refresh_from_db()
-    session.hurry()
+    session.enqueue_reconcile()
     return True
 
 
@@ -107,7 +82,7 @@ def make_way(session: Session, pods: Sequence[Pod]) -> None:
     for pod in pods:
         if pod.frozen and not pod.gone:
             current.workloads().thaw(pod, get_tier(session.tier).cpu)
-            snapshots.hurry(session.final_snapshot_id)
+            snapshots.enqueue_reconcile(session.final_snapshot_id)
 
 
 def begin_from(snapshot: Snapshot, session: Session) -> None:

@@ -10,7 +10,7 @@ from django.template.loader import render_to_string
 from django.utils.html import format_html
 
 from environments.catalog.pods import runtime_notice
-from environments.kinds.workspaces import deploys, lifecycle, serializers, timers
+from environments.kinds.workspaces import lifecycle, serializers, timers
 from environments.kinds.workspaces.models import Environment
 from environments.snapshots.admin import snapshots_table
 from environments.snapshots.models import Snapshot
@@ -63,13 +63,10 @@ class RestoreForm(forms.Form):
 
 @admin.register(Environment)
 class EnvironmentAdmin(WorkloadAdmin):
-    icon = "web"
+    icon, sidebar = "web", ("Workloads", 10)
     about = "An environment is a web app with a disk that lasts. It sleeps when idle, and wakes on a request."
     creation = NewEnvironment
-    live_states, resting_state = (
-        (State.ACTIVE, State.STARTING, State.SUSPENDED, State.FAILED),
-        State.SUSPENDED,
-    )
+    resting_state = State.SUSPENDED
     list_display = [
         "name",
         "organization",
@@ -102,7 +99,7 @@ class EnvironmentAdmin(WorkloadAdmin):
         """The last start of each. A claim from a pool is none: it is born active."""
         trace = Change.objects.filter(subject=OuterRef("pk")).order_by("-id")
         up = trace.filter(source=State.STARTING, target=State.ACTIVE)
-        latest = rows.filter(state__in=self.live_states).order_by("-changed_at")[:STARTS_IN_A_SAMPLE]
+        latest = rows.filter(state__in=Environment.live_states).order_by("-changed_at")[:STARTS_IN_A_SAMPLE]
         starts = Environment.objects.filter(pk__in=latest.values("pk")).annotate(
             up=Subquery(up.values("id")[:1]),
             up_at=Subquery(up.values("at")[:1]),
@@ -192,7 +189,7 @@ class EnvironmentAdmin(WorkloadAdmin):
 
     @Action("Snapshot", "A running app is frozen while its files are read.", by=Who.MEMBER, when=_has_files)
     def snapshot(self, environment: Environment, scope: Scope) -> Snapshot:
-        return deploys.take_snapshot(environment, actor=scope.actor)
+        return lifecycle.take_snapshot(environment, actor=scope.actor)
 
     @Action(
         "Restore",
@@ -205,7 +202,7 @@ class EnvironmentAdmin(WorkloadAdmin):
         visible = scope.limit(Snapshot.objects.filter(organization=environment.organization_id))
         if not (snapshot := visible.filter(pk=snapshot_id).first()):
             raise Invalid.field("snapshot_id", "Its organization has no such snapshot.")
-        deploys.restore(environment, snapshot, actor=scope.actor)
+        lifecycle.restore(environment, snapshot, actor=scope.actor)
 
     @Action(
         "Roll back",
@@ -214,7 +211,7 @@ class EnvironmentAdmin(WorkloadAdmin):
         when=lambda e: _has_files(e) and any(tuple(each) != e.version for each in e.good_versions),
     )
     def rollback(self, environment: Environment, scope: Scope) -> None:
-        deploys.roll_back(environment, actor=scope.actor)
+        lifecycle.roll_back(environment, actor=scope.actor)
 
     @Action(
         "Publish",
@@ -224,7 +221,7 @@ class EnvironmentAdmin(WorkloadAdmin):
         form=PublishForm,
     )
     def publish(self, environment: Environment, scope: Scope, to: str, replace: bool = False) -> Environment:
-        return deploys.publish(environment, to, actor=scope.actor, replace=replace)
+        return lifecycle.publish(environment, to, actor=scope.actor, replace=replace)
 
     @Action(
         "Delete",

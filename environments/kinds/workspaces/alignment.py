@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from environments.controller import pod_actions
+from environments.controller import helper_pods, pod_actions
 from environments.kinds.workspaces import jobs, saving
 from environments.kinds.workspaces.models import Environment, environments
 from environments.kinds.workspaces.pods import environment_spec, file_server_spec
@@ -10,7 +10,6 @@ from environments.runs import guests
 from environments.runtime import current
 from environments.runtime.pod import Pod
 from environments.runtime.spec import FILE_SERVER, MAIN, UPDATER, PodSpec
-from environments.runtime.workloads import Rejected
 from environments.snapshots import lifecycle as snapshots
 from environments.snapshots.models import Snapshot
 from kimo.core.crypto import Unreadable
@@ -30,22 +29,22 @@ def align_pods(
     has_app = _is_to_run(environment, app, is_read=bool(captures))
     is_app_kept = app is not None and has_app and app.ref == environment.ref and not app.terminating_since
     if app and not is_app_kept:
-        pod_actions.remove(app)
+        pod_actions.delete(app)
     job = jobs.next_job(environment, pods, is_read=bool(captures))
-    try:
-        helper = pod_actions.keep_only(job, [pod for pod in pods if pod.ref.role not in (MAIN, FILE_SERVER)])
-    except Rejected as refusal:
-        assert job
-        jobs.record_failure(environment, job.ref, refusal.message, "", actor)
+    helper = helper_pods.run_only(job, [pod for pod in pods if pod.ref.role not in (MAIN, FILE_SERVER)])
+    if job and helper.failed and not helper.pod:
+        jobs.record_failure(environment, job.ref, helper, actor)
         return False
     is_updater = job is not None and job.ref.role == UPDATER
     server = _file_server(environment, is_read=bool(captures) and not (has_app or is_updater))
-    server_pod = _align_file_server(environment, server, pods)
+    file_server = guests.run_file_server(
+        environment, server, [pod for pod in pods if pod.ref.role == FILE_SERVER]
+    )
     for snapshot in captures:
         if app and has_app and app.is_running:
-            snapshots.hurry(snapshot.pk)
+            snapshots.enqueue_reconcile(snapshot.pk)
         elif not app:
-            snapshots.follow_helper(snapshot, helper if is_updater else server_pod, actor)
+            snapshots.follow_helper(snapshot, helper if is_updater else file_server, actor)
     if has_app and not app and environment.state == State.STARTING and not _create_app(environment, actor):
         return False
     is_waiting = environment.needs_pod and not environment.pod_ip
@@ -69,14 +68,6 @@ def _file_server(environment: Environment, *, is_read: bool) -> PodSpec | None:
     return file_server_spec(environment) if environment.revision and (is_called or is_read) else None
 
 
-def _align_file_server(environment: Environment, server: PodSpec | None, pods: Sequence[Pod]) -> Pod | None:
-    pod = pod_actions.keep_only(server, [pod for pod in pods if pod.ref.role == FILE_SERVER])
-    guests.record_file_server(environment, pod if environment.may_use_file_server else None)
-    if pod:
-        pod_actions.remove_remains([pod])
-    return pod
-
-
 def _release_helpers(environment: Environment) -> None:
     """Remove the policy and secrets of each helper that has lost its pod, or never got one."""
     if pod_actions.release_helpers(environment.pk):
@@ -93,7 +84,9 @@ def _create_app(environment: Environment, actor: str) -> bool:
     try:
         current.workloads().create(environment_spec(environment))
     except (Invalid, Unreadable) as refusal:
-        environment.move(Environment.fail, reason=f"The pod cannot be made: {refusal.message}", actor=actor)
+        environment.transition_to(
+            Environment.fail, reason=f"The pod cannot be made: {refusal.message}", actor=actor
+        )
         return False
     latest = environments().get(pk=environment.pk)
     if latest.generation != environment.generation and _is_to_run(latest, None, is_read=False):

@@ -5,25 +5,26 @@ from rest_framework.decorators import action
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from environments.kinds.workspaces import deploys, lifecycle, serializers
+from environments.kinds.workspaces import lifecycle, serializers
 from environments.kinds.workspaces.models import LIVE, Environment, environments
+from environments.runs.api.exec_targets import ExecTargetViewSet
 from environments.runs.api.files import FILE_ACTIONS
-from environments.runs.api.workplace import WorkplaceViewSet
 from environments.snapshots.api import find_to_start_from
 from environments.snapshots.serializers import SnapshotInput, SnapshotSerializer
 from environments.workloads.serializers import PortInput
+from kimo.core.api.routing import Router
 from kimo.core.api.views import verb
 from kimo.core.errors import Invalid
 from kimo.core.networks import host_and_port
 
 
 @extend_schema_view(list=extend_schema(parameters=[serializers.EnvironmentQuery]))
-class Environments(WorkplaceViewSet):
+class Environments(ExecTargetViewSet):
     """Web apps with a workspace that lasts. They sleep when idle, and wake on a request."""
 
     queryset = environments()
     serializer_class = serializers.EnvironmentSerializer
-    repeatable = (*WorkplaceViewSet.repeatable, "ensure", "failure")
+    repeatable = (*ExecTargetViewSet.repeatable, "ensure", "failure")
     log_in = staticmethod(lifecycle.log_in)
 
     def entered(self) -> Environment:
@@ -82,23 +83,23 @@ class Environments(WorkplaceViewSet):
     @verb(serializers.DeployInput)
     def deploy(self, request: Request, id: str) -> Response:
         """Give it a template's version now, and start it. If that never becomes ready, it goes back."""
-        return self.act(deploys.deploy, serializers.DeployInput)
+        return self.act(lifecycle.deploy, serializers.DeployInput)
 
     @verb(serializers.ReplaceInput)
     def rollback(self, request: Request, id: str) -> Response:
         """Go back to the last version before the present one with which it has become ready."""
-        return self.act(deploys.roll_back, serializers.ReplaceInput)
+        return self.act(lifecycle.roll_back, serializers.ReplaceInput)
 
     @verb(serializers.PublishInput)
     def publish(self, request: Request, id: str) -> Response:
         """Deliver its files to a sibling, and restart that. Answers with the sibling."""
         source, body = self.get_object(), self.body(serializers.PublishInput)
-        return self.answer(deploys.publish(source, actor=self.scope.actor, **body))
+        return self.answer(lifecycle.publish(source, actor=self.scope.actor, **body))
 
     @verb(SnapshotInput, {201: SnapshotSerializer})
     def snapshot(self, request: Request, id: str) -> Response:
         """Save its workspace. A running app is frozen only while the files are read."""
-        snapshot = deploys.take_snapshot(
+        snapshot = lifecycle.take_snapshot(
             self.get_object(), actor=self.scope.actor, **self.body(SnapshotInput)
         )
         return Response(SnapshotSerializer(snapshot).data, status=201)
@@ -110,7 +111,7 @@ class Environments(WorkplaceViewSet):
         snapshot = find_to_start_from(self, self.body(serializers.RestoreInput)["snapshot_id"])
         if snapshot.organization_id != environment.organization_id:  # A staff key reaches both.
             raise Invalid.field("snapshot_id", "It belongs to another organization than the environment.")
-        deploys.restore(environment, snapshot, actor=self.scope.actor)
+        lifecycle.restore(environment, snapshot, actor=self.scope.actor)
         return self.answer(environment)
 
     @extend_schema(responses=serializers.UpdateSerializer(many=True))
@@ -156,3 +157,8 @@ class Environments(WorkplaceViewSet):
 
         answer = locate(doubt)
         return Response(answer, headers={"Kimo-Upstream": answer["upstream"], "Cache-Control": "no-store"})
+
+
+router = Router()
+router.register("environments", Environments, "environment")
+urlpatterns = router.urls

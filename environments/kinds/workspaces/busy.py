@@ -60,7 +60,7 @@ def _reports_activity(environment: Environment, pod: Pod) -> bool:
         return False
     with suppress(RedisError):
         timers.extend([(environment.pk, "app", left_s)], nx=True)
-    environment.note(busy=None)
+    environment.update_if_changed(busy=None)
     return True
 
 
@@ -105,8 +105,8 @@ def _uses_cpu(environment: Environment, pod: Pod) -> bool:
     last = environment.busy or {"since": time.time()}
     try:
         cpu_s, now = _cpu_seconds(pod), time.time()
-    except guests.NotYet:
-        environment.note(busy=last | {"until": time.time() + 1})
+    except guests.GuestNotReady:
+        environment.update_if_changed(busy=last | {"until": time.time() + 1})
         return time.time() - last.get("at", last["since"]) < GUEST_TIMEOUT_S + LONGEST_SAMPLE_S * (
             "at" in last
         )
@@ -117,7 +117,7 @@ def _uses_cpu(environment: Environment, pod: Pod) -> bool:
     shortest_ttl_s = min(environment.agent_ttl_s, environment.app_ttl_s)
     sample_s = max(FIRST_SAMPLE_S, min(shortest_ttl_s / 2, LONGEST_SAMPLE_S) if "cpu_s" in last else 0)
     until = min(now + sample_s, last["since"] + environment.definition.max_busy_s)
-    environment.note(busy={"since": last["since"], "until": until, "cpu_s": cpu_s, "at": now})
+    environment.update_if_changed(busy={"since": last["since"], "until": until, "cpu_s": cpu_s, "at": now})
     return True
 
 
@@ -125,7 +125,7 @@ def _cpu_seconds(pod: Pod) -> float | None:
     """Return the pod's CPU time, or None if it cannot be had. Raises NotYet while its guest is starting."""
     if (seconds := current.workloads().cpu_seconds(pod)) is not None:
         return seconds
-    with suppress(guests.CannotStart):
+    with suppress(guests.GuestFailed):
         guest = guests.reach(pod.ref, guests.start(pod, known=guests.place_in(pod)))
         with suppress(KimoError):
             return asyncio.run(guest.within(guests.HELLO_S).cpu_seconds())

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from django.db.models import F, Q
 
 from environments.catalog.pods import seed_job
-from environments.controller import pod_actions
+from environments.controller import helper_pods, pod_actions
+from environments.controller.helper_pods import HelperResult
 from environments.kinds.workspaces import updates
 from environments.kinds.workspaces.models import Environment
 from environments.kinds.workspaces.pods import updater_spec
 from environments.runtime import current
-from environments.runtime.pod import Phase, Pod
+from environments.runtime.pod import Pod
 from environments.runtime.spec import FILE_SERVER, MAIN, UPDATER, PodRef, PodSpec
 from environments.runtime.storage import FIRST_REVISION
 from environments.snapshots import lifecycle as snapshots
@@ -55,47 +56,49 @@ def record_outcome(
     """If the current job has ended, write down what that means."""
     for pod in pods:
         if pod.ref.role == UPDATER and pod.ref.generation <= environment.pruned_revision:
-            environment.amend(pruned_revision=pod.ref.generation - 1)  # It was made late.
+            environment.update_if_current(pruned_revision=pod.ref.generation - 1)  # It was made late.
     if environment.state == State.DELETED and not is_read and any(pod.ref.role != "remove" for pod in pods):
-        environment.amend(**REMOVE_AGAIN)
+        environment.update_if_current(**REMOVE_AGAIN)
         environment.refresh_from_db(fields=["last_revision"])
     job = next_job(environment, pods, is_read=is_read)
-    helper = next((pod for pod in pods if job and pod.ref == job.ref and not pod.terminating_since), None)
-    if helper is None:
+    found = next((pod for pod in pods if job and pod.ref == job.ref), None)
+    if found is None:
         return
-    if helper.phase == Phase.SUCCEEDED:
-        _record_success(environment, helper)
-    elif pod_actions.has_failed(helper):
-        record_failure(environment, helper.ref, helper.explain(), pod_actions.last_words(helper), actor)
-        if helper.ref.role in ("prune", "remove"):
-            pod_actions.retry_cleaning(helper)
-    elif helper.in_trouble and environment.state == State.STARTING and helper.explain() != environment.reason:
-        environment.amend(reason=helper.explain())
+    if (helper := helper_pods.check(found)).succeeded:
+        _record_success(environment, found)
+    elif helper.failed:
+        record_failure(environment, found.ref, helper, actor)
+    elif helper.is_blocked and environment.state == State.STARTING and helper.reason != environment.reason:
+        environment.update_if_current(reason=helper.reason)
 
 
-def record_failure(environment: Environment, job: PodRef, cause: str, logs: str, actor: str) -> None:
+def record_failure(environment: Environment, job: PodRef, helper: HelperResult, actor: str) -> None:
+    """Fail the update or the start that needed the helper. A failed clean-up is only logged, and retried."""
     if job.role in ("prune", "remove"):
-        log.warning("Cannot %s the files of %s: %s %s", job.role, environment.pk, cause, logs)
+        log.warning("Cannot %s the files of %s: %s", job.role, environment.pk, helper.message)
         return
     if update := environment.receiving:
-        updates.fail(environment, update, f"The copy failed. {cause}. {logs}", actor)
+        updates.fail(environment, update, f"The copy failed. {helper.reason}. {helper.logs}", actor)
     if job.role == "seed" and environment.state == State.STARTING:
-        environment.move(
-            Environment.fail, reason=f"Its workspace cannot be made. {cause}", actor=actor, last_logs=logs
-        )
+        reason = f"Its workspace cannot be made. {helper.reason}"
+        environment.transition_to(Environment.fail, reason=reason, actor=actor, last_logs=helper.logs)
 
 
 def _record_success(environment: Environment, helper: Pod) -> None:
     job = helper.ref
     match job.role:
         case "seed":
-            environment.amend(Q(revision=0), revision=FIRST_REVISION)
+            environment.update_if_current(Q(revision=0), revision=FIRST_REVISION)
             snapshots.let_go(environment.pk)
         case "prune":
-            environment.amend(Q(pruned_revision__lt=job.generation), pruned_revision=job.generation)
+            environment.update_if_current(
+                Q(pruned_revision__lt=job.generation), pruned_revision=job.generation
+            )
         case "remove":
             current.workloads().release(PodRef(environment.owner))
             snapshots.let_go(environment.pk)
-            environment.amend(Q(last_revision=job.generation), revision=0, pruned_revision=job.generation)
+            environment.update_if_current(
+                Q(last_revision=job.generation), revision=0, pruned_revision=job.generation
+            )
         case _:  # It serves calls until it is deleted, so something has stopped it. Another takes over.
-            pod_actions.remove(helper)
+            pod_actions.delete(helper)

@@ -7,6 +7,7 @@ from datetime import timedelta
 from typing import Any
 
 from django.db import transaction
+from django.db.models import Q
 from django.utils import timezone
 from django.utils.text import slugify
 from redis import RedisError
@@ -15,23 +16,25 @@ from environments.catalog import grants
 from environments.catalog import lifecycle as catalog
 from environments.catalog.models import Template
 from environments.kinds.workspaces import reconciler, saving, timers, updates
-from environments.kinds.workspaces.models import Environment
+from environments.kinds.workspaces.models import LIVE, Environment, Update, Version, environments
 from environments.pools import lifecycle as pools
 from environments.runtime.storage import FIRST_REVISION
 from environments.snapshots import lifecycle as snapshots
 from environments.snapshots.models import Snapshot
-from environments.workloads import addresses, logins
+from environments.workloads import hosts, logins
 from environments.workloads.models import route_to
 from kimo.core import crypto
-from kimo.core.db.connections import refusing_duplicates
+from kimo.core.db.connections import translate_unique_violations
 from kimo.core.db.ids import new_id, random_label
 from kimo.core.db.state_machine import Columns
 from kimo.core.errors import Invalid, InvalidTransition, KimoError, NotReady, Unavailable
-from kimo.core.scheduling.deadlines import soon
+from kimo.core.scheduling.deadlines import due_soon
 from kimo.core.storage import disk
 from projects.models import Project, project_admits
 
-State = Environment.State
+MAX_AWAITING_CAPTURE = 5
+
+State, Cause = Environment.State, Update.Cause
 DUPLICATES = {
     "environment_name": Invalid.field("name", "The project has an environment of this name."),
     "environment_host": Invalid.field("host", "Another environment has this host."),
@@ -75,7 +78,7 @@ def create(
     settings.setdefault("host", f"{stem or 'env'}-{random_label(10)}")
     # A spare's command is running already, so no variable can reach it.
     can_be_warm = not (settings.get("env") or settings.get("secret_env") or snapshot)
-    with refusing_duplicates(DUPLICATES):
+    with translate_unique_violations(DUPLICATES):
         if spare := pools.claim(version, Environment.kind) if can_be_warm else None:
             environment.id, environment.state = spare.id, State.ACTIVE
             settings |= {"warm": True, "revision": FIRST_REVISION, **route_to(spare.pod)}
@@ -85,8 +88,8 @@ def create(
         for column, value in _columns(environment, settings).items():
             setattr(environment, column, value)
         timers.start(environment)
-        environment.begin(reason="Claimed from the pool" if spare else "Created", actor=actor)
-        environment.hurry()
+        environment.save_new(reason="Claimed from the pool" if spare else "Created", actor=actor)
+        environment.enqueue_reconcile()
     return environment
 
 
@@ -96,19 +99,19 @@ def update(environment: Environment, **settings: Any) -> None:
         settings["template"] = resolve_template(environment.organization_id, settings["template"])
     # A start that is under way takes the new template. A gateway may yet write a timer with the old TTL.
     if settings.keys() & {"template", "agent_ttl_s", "app_ttl_s"}:
-        settings["due_at"] = soon()
+        settings["due_at"] = due_soon()
 
     def attempt() -> bool:
         _refuse_deleted(environment)
-        return not settings or environment.amend(**_columns(environment, settings))
+        return not settings or environment.update_if_current(**_columns(environment, settings))
 
-    with refusing_duplicates(DUPLICATES):
-        environment.insist(attempt)
+    with translate_unique_violations(DUPLICATES):
+        environment.retry_on_conflict(attempt)
     timers.shorten(environment)
     if "snapshot_keep" in settings:
         saving.drop_old_scheduled(environment.pk, "kimo")
     if environment.is_held_for_update:
-        environment.hurry()
+        environment.enqueue_reconcile()
 
 
 def wake(environment: Environment, *, actor: str) -> None:
@@ -124,16 +127,18 @@ def retry(environment: Environment, *, actor: str) -> None:
 
 
 def suspend(environment: Environment, *, actor: str) -> None:
-    environment.insist(
-        lambda: environment.move(Environment.suspend, reason="Suspended on request", actor=actor)
+    environment.retry_on_conflict(
+        lambda: environment.transition_to(Environment.suspend, reason="Suspended on request", actor=actor)
     )
-    environment.hurry()
+    environment.enqueue_reconcile()
 
 
 def delete(environment: Environment, *, actor: str) -> None:
-    environment.insist(lambda: environment.move(Environment.remove, reason="Deleted on request", actor=actor))
+    environment.retry_on_conflict(
+        lambda: environment.transition_to(Environment.remove, reason="Deleted on request", actor=actor)
+    )
     updates.release_unused_snapshots(environment)
-    environment.hurry()
+    environment.enqueue_reconcile()
 
 
 def keep_alive(environment: Environment, activity: str, *, actor: str) -> None:
@@ -183,11 +188,104 @@ def log_in(environment: Environment, port: str | None = None, *, actor: str) -> 
     return logins.issue(environment, port, actor=actor)
 
 
+def deploy(
+    environment: Environment,
+    template: str,
+    *,
+    actor: str,
+    replace: bool = False,
+    env: dict[str, str] | None = None,
+    secret_env: dict[str, str] | None = None,
+) -> None:
+    """Give the environment that version now, and start it. The variables are added to those that it has."""
+    _admit_work_on_files(environment)
+    version = resolve_template(environment.organization_id, template)
+    with updates.holding(environment):
+        added: updates.Variables = {"env": env, "secret_env": secret_env}
+        is_new = updates.variables_with(environment, added) != updates.variables_with(environment, {})
+        has_conflicts = environment.last_update and environment.last_update.conflict_count
+        is_there = environment.version == Version(version.pk, "") and not (replace or has_conflicts or is_new)
+        columns = {"cause": Cause.DEPLOY, "template": version, "replace": replace}
+        variables = added if is_new else None
+        update = updates.begin(
+            environment, reason=f"Deploying {version}", actor=actor, variables=variables, **columns
+        )
+        if is_there:  # It only has to be ready.
+            environment.update_if_current(template=version, last_revision=update.revision - 1)
+            updates.wake(environment, update.reason, actor)
+            update.transition_to(Update.start, reason=update.reason, actor=actor)
+
+
+def roll_back(environment: Environment, *, actor: str, replace: bool = False) -> None:
+    """Go back to the last version before the present one with which the environment has become ready."""
+    _admit_work_on_files(environment)
+    with updates.holding(environment):
+        earlier = [each for each in updates.usable_versions(environment) if each != environment.version]
+        if not earlier:
+            raise InvalidTransition(f"{environment} has no earlier version that has become ready.")
+        columns = {"cause": Cause.ROLLBACK, "replace": replace, **earlier[0]._asdict()}
+        updates.begin(environment, reason="Rolling back", actor=actor, **columns)
+
+
+def publish(source: Environment, to: str, *, actor: str, replace: bool = False) -> Environment:
+    """Begin to deliver the source's files, as they are now, to a sibling. Returns the sibling."""
+    target = environments().filter(LIVE, Q(name__iexact=to) | Q(pk=to), project=source.project_id).first()
+    if target is None or target == source:
+        raise Invalid.field("to", f"The project has no other environment named {to!r}.")
+    with transaction.atomic():
+        # In one order, or two that are published to each other at once would deadlock.
+        for environment in sorted([source, target], key=lambda each: each.pk):
+            updates.hold(environment)
+        trigger, reason = Snapshot.Trigger.PUBLISH, f"To be published to {target}"
+        files = _begin_snapshot(source, trigger, reason=reason, actor=actor, target_id=target.pk)
+        columns: Columns = {"source": source, "snapshot_id": files.pk, "replace": replace}
+        updates.begin(target, reason=f"Copying from {source}", actor=actor, cause=Cause.PUBLISH, **columns)
+    return target
+
+
+def take_snapshot(environment: Environment, *, actor: str, **settings: Any) -> Snapshot:
+    """Begin a snapshot of the environment's workspace. One that sleeps is not woken."""
+    with updates.holding(environment):
+        return _begin_snapshot(
+            environment, Snapshot.Trigger.REQUEST, reason="Asked for", actor=actor, **settings
+        )
+
+
+def restore(environment: Environment, snapshot: Snapshot, *, actor: str) -> None:
+    """Replace the workspace with the snapshot's. One of its own also brings back the version that it ran."""
+    _admit_work_on_files(environment)
+    snapshots.check_usable(snapshot)
+    template_id = snapshot.template_id if snapshot.source_id == environment.pk else None
+    columns: Columns = {"snapshot_id": snapshot.pk, "template_id": template_id, "replace": True}
+    with updates.holding(environment):
+        updates.begin(
+            environment, reason=f"Restoring {snapshot}", actor=actor, cause=Cause.RESTORE, **columns
+        )
+
+
 def resolve_template(organization_id: str, reference: str) -> Template:
     """Return the version that the reference means, if an environment can run it."""
     template = catalog.resolve(organization_id, reference)
     grants.check_lasting_workspace(template.definition.user)
     return template
+
+
+def _begin_snapshot(environment: Environment, trigger: Snapshot.Trigger, **columns: Any) -> Snapshot:
+    _admit_work_on_files(environment)
+    if not environment.revision:
+        raise InvalidTransition(f"{environment} has no workspace until it has started once.")
+    if len(saving.awaiting_capture(environment)) >= MAX_AWAITING_CAPTURE:
+        raise InvalidTransition(
+            f"{MAX_AWAITING_CAPTURE} snapshots of {environment} are being taken. Wait for one."
+        )
+    return saving.begin(environment, trigger, **columns)
+
+
+def _admit_work_on_files(environment: Environment) -> None:
+    """Raise if the environment is deleted, its project is halted, or the disk is full."""
+    _refuse_deleted(environment)
+    environment.project.admit()
+    disk.admit_new_work()
 
 
 def _record_activity(environment: Environment, activity: str) -> None:
@@ -201,19 +299,19 @@ def _wake_if_suspended(environment: Environment, actor: str) -> None:
             environment, Environment.wake, "Accessed", actor
         )
 
-    environment.insist(attempt)
+    environment.retry_on_conflict(attempt)
 
 
-def _start(environment: Environment, arrow: Callable[..., Columns], reason: str, actor: str) -> None:
-    environment.insist(lambda: _try_start(environment, arrow, reason, actor))
+def _start(environment: Environment, transition: Callable[..., Columns], reason: str, actor: str) -> None:
+    environment.retry_on_conflict(lambda: _try_start(environment, transition, reason, actor))
 
 
-def _try_start(environment: Environment, arrow: Callable[..., Columns], reason: str, actor: str) -> bool:
+def _try_start(environment: Environment, transition: Callable[..., Columns], reason: str, actor: str) -> bool:
     environment.project.admit()
     with transaction.atomic():
-        if won := environment.move(arrow, project_admits(), reason=reason, actor=actor):
+        if won := environment.transition_to(transition, project_admits(), reason=reason, actor=actor):
             timers.start(environment)  # Before the commit, so that nobody sees it starting and unwanted.
-            environment.hurry()
+            environment.enqueue_reconcile()
     return won
 
 
@@ -230,7 +328,7 @@ def _refuse_failed(environment: Environment) -> None:
 def _columns(environment: Environment, settings: dict[str, Any]) -> Columns:
     columns = dict(settings)
     if "host" in columns:
-        addresses.check_chosen(columns["host"])
+        hosts.check_chosen(columns["host"])
     if "snapshot_every_s" in columns:
         every_s = columns["snapshot_every_s"]
         columns["next_snapshot_at"] = every_s and timezone.now() + timedelta(seconds=every_s)

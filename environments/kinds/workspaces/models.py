@@ -8,12 +8,12 @@ from django_fsm import FSMField, transition
 from billing.metered import Rate
 from environments.catalog.definition import Definition
 from environments.catalog.models import Template
-from environments.runs.models import Workplace
+from environments.runs.models import ExecTarget
 from environments.runtime.pod import Pod
 from environments.workloads import addresses
 from environments.workloads.models import SecretVariables, route_to
 from kimo.core.db.state_machine import Columns, StateMachine
-from kimo.core.scheduling.deadlines import soon
+from kimo.core.scheduling.deadlines import due_soon
 
 DEFAULT_TTL_S = 900.0
 DEFAULT_SNAPSHOT_KEEP = 7
@@ -31,7 +31,7 @@ class Version(NamedTuple):
     """The files that were published to it. Empty means those of the template."""
 
 
-class Environment(SecretVariables, Workplace):
+class Environment(SecretVariables, ExecTarget):
     class State(models.TextChoices):
         STARTING = "starting"
         ACTIVE = "active"
@@ -41,7 +41,8 @@ class Environment(SecretVariables, Workplace):
 
     id_prefix = "env"
     kind = "environment"
-    passing_states = (State.STARTING,)
+    transitional_states = (State.STARTING,)
+    live_states = (State.ACTIVE, State.STARTING, State.SUSPENDED, State.FAILED)
     pod_states = queue_states = (State.STARTING, State.ACTIVE)
     run_states = billed_states = (State.ACTIVE,)
     outlives_guest = True
@@ -162,15 +163,15 @@ class Environment(SecretVariables, Workplace):
         return {**self._unrouted(), "generation": self.generation + 1, "recovering": False, "last_logs": ""}
 
     def _unrouted(self) -> Columns:
-        return {**route_to(None), **self.without_guest(), "busy": None, "due_at": soon()}
+        return {**route_to(None), **self.without_guest(), "busy": None, "due_at": due_soon()}
 
-    def fence(self) -> Q:
-        return super().fence() & Q(last_update=self.last_update_id)
+    def precondition(self) -> Q:
+        return super().precondition() & Q(last_update=self.last_update_id)
 
-    def summary(self) -> dict[str, Any]:
+    def event_data(self) -> dict[str, Any]:
         template = Template.objects.filter(pk=self.started_template_id).values_list("name", flat=True)
         about = {"name": self.name, "status": self.state, "template": template.get()}
-        return super().summary() | about | {"url": self.url}
+        return super().event_data() | about | {"url": self.url}
 
     def rate(self) -> Rate:
         return self.compute_rate(self.definition.tier)
@@ -183,12 +184,16 @@ class Environment(SecretVariables, Workplace):
         return self.agent_ttl_s
 
     @property
-    def passing(self) -> bool:
-        return super().passing or bool(self.last_update and self.last_update.passing)
+    def is_transitional(self) -> bool:
+        return super().is_transitional or bool(self.last_update and self.last_update.is_transitional)
 
     @property
     def definition(self) -> Definition:
         return self.started_template.definition
+
+    @property
+    def running_template_id(self) -> str:
+        return self.started_template_id
 
     @property
     def url(self) -> str:
@@ -240,7 +245,7 @@ class Update(StateMachine):
         APPLY = "apply", "the new revision is being made"
 
     id_prefix = "upd"
-    passing_states = (State.COPYING, State.STARTING)
+    transitional_states = (State.COPYING, State.STARTING)
 
     state = FSMField(choices=State, default=State.COPYING, editable=False)
     cause = models.CharField(max_length=16, choices=Cause, db_default="publish")
@@ -248,7 +253,6 @@ class Update(StateMachine):
     target = models.ForeignKey(Environment, models.PROTECT, related_name="updates")
     source = models.ForeignKey(Environment, models.PROTECT, null=True, related_name="+")
     """Of a publish."""
-    source_revision = models.PositiveIntegerField(null=True)
     template = models.ForeignKey(Template, models.PROTECT, null=True, related_name="+")
     """The version that the environment runs afterwards. None leaves that as it is."""
     snapshot_id = models.CharField(max_length=32, blank=True, default="", db_default="")
@@ -280,10 +284,10 @@ class Update(StateMachine):
     def fail(self, last_logs: str = "") -> Columns:
         return {"sealed_variables": "", "last_logs": last_logs}
 
-    def fence(self) -> Q:
-        return super().fence() & Q(step=self.step)
+    def precondition(self) -> Q:
+        return super().precondition() & Q(step=self.step)
 
-    def summary(self) -> dict[str, Any]:
+    def event_data(self) -> dict[str, Any]:
         owners = {"organization": self.target.organization_id, "project": self.target.project_id}
         about = {"cause": self.cause, "conflict_count": self.conflict_count}
         return owners | about | {"source": self.source_id, "target": self.target_id}

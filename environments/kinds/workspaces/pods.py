@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from billing.tiers import get_tier
 from environments.catalog.models import Template
 from environments.catalog.pods import pod_spec
-from environments.guest import kit
+from environments.guest import bundle
 from environments.kinds.workspaces.models import Environment, Update
 from environments.runtime import current
 from environments.runtime.spec import FILE_SERVER, UPDATER, Owner, PodRef, PodSpec
@@ -19,13 +19,13 @@ UPDATER_LIMITS = replace(HELPER_LIMITS, memory_mib=512)
 
 
 def spare_spec(template: Template, ref: PodRef, secret_env: dict[str, str] | None) -> PodSpec:
-    return kit.equip(pod_spec(template, ref, workspace(ref.owner.id, FIRST_REVISION), {}, secret_env))
+    return bundle.equip(pod_spec(template, ref, workspace(ref.owner.id, FIRST_REVISION), {}, secret_env))
 
 
 def environment_spec(environment: Environment) -> PodSpec:
     mount = workspace(environment.pk, environment.revision)
     template, secret_env = environment.started_template, environment.secret_env
-    return kit.equip(pod_spec(template, environment.ref, mount, environment.env, secret_env))
+    return bundle.equip(pod_spec(template, environment.ref, mount, environment.env, secret_env))
 
 
 def file_server_spec(environment: Environment) -> PodSpec:
@@ -34,7 +34,7 @@ def file_server_spec(environment: Environment) -> PodSpec:
     with suppress(Invalid):  # The operator has removed its tier.
         limits = replace(limits, disk_mib=get_tier(environment.definition.tier).disk_mib)
     ref = PodRef(environment.owner, FILE_SERVER, revision)
-    return kit.helper(ref, workspace(environment.pk, revision), limits=limits)
+    return bundle.helper(ref, workspace(environment.pk, revision), limits=limits)
 
 
 def updater_spec(environment: Environment, update: Update) -> PodSpec:
@@ -43,7 +43,7 @@ def updater_spec(environment: Environment, update: Update) -> PodSpec:
         PodRef(environment.owner, UPDATER, update.revision),
         workspace(environment.pk, environment.revision),
     )
-    return kit.helper(ref, in_use, revisions(environment.owner), limits=UPDATER_LIMITS)
+    return bundle.helper(ref, in_use, revisions(environment.owner), limits=UPDATER_LIMITS)
 
 
 def removal_spec(template: Template, owner: Owner) -> PodSpec:

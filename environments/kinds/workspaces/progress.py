@@ -9,14 +9,14 @@ from django.db.models import Q
 from django.utils import timezone
 
 from environments.controller.pod_actions import CRASH_LOOP_LIMIT
-from environments.kinds.workspaces import saving, tasks, updates
+from environments.kinds.workspaces import saving, updates
 from environments.kinds.workspaces.models import Environment, Update
 from environments.runtime.pod import Pod
 from environments.runtime.spec import FILE_SERVER, MAIN, UPDATER
 from environments.snapshots import lifecycle as snapshots
 from environments.snapshots.models import Snapshot
-from environments.workloads.logs import last_words
-from kimo.core.scheduling.tasks import enqueue
+from environments.workloads.logs import last_log_lines
+from kimo.core.scheduling.controllers import enqueue_reconcile
 
 DEADLINE = timedelta(minutes=30)
 # An app with no service to wait for has no reason to crash this often.
@@ -29,7 +29,7 @@ def advance(environment: Environment, pods: Sequence[Pod], actor: str) -> None:
     update = environment.last_update
     if environment.is_held_for_update and environment.revision and not environment.receiving:
         _move_to_template(environment, actor)
-    elif not (update and update.passing):
+    elif not (update and update.is_transitional):
         return
     elif environment.state == State.DELETED:
         updates.fail(environment, update, "The environment was deleted", actor)
@@ -46,7 +46,7 @@ def advance(environment: Environment, pods: Sequence[Pod], actor: str) -> None:
             _save_target(environment, update, actor)
         is_updater_up = any(pod.ref.role == UPDATER and pod.is_running for pod in pods)
         if is_updater_up and update.step != Step.STOP and environment.receiving:
-            enqueue(tasks.transfer, update.pk)
+            enqueue_reconcile("update", update.pk)
 
 
 def _move_to_template(environment: Environment, actor: str) -> None:
@@ -55,7 +55,7 @@ def _move_to_template(environment: Environment, actor: str) -> None:
         if environment.receiving or not environment.is_held_for_update:
             return
         if template.has_files_of(environment.started_template):
-            environment.amend(started_template=template, **environment.next_generation())
+            environment.update_if_current(started_template=template, **environment.next_generation())
         else:
             reason = f"Moving to {template}"
             updates.begin(environment, reason=reason, actor=actor, cause=Cause.TEMPLATE, template=template)
@@ -78,13 +78,15 @@ def _save_target(environment: Environment, update: Update, actor: str) -> None:
             undo = saving.begin(
                 environment, Snapshot.Trigger.UPDATE, reason=f"Before {update.pk}", actor=actor
             )
-            transaction.set_rollback(not update.amend(Q(undo_snapshot_id=""), undo_snapshot_id=undo.pk))
+            transaction.set_rollback(
+                not update.update_if_current(Q(undo_snapshot_id=""), undo_snapshot_id=undo.pk)
+            )
     elif (saved := snapshots.find(update.undo_snapshot_id)) and saved.state == Snapshot.State.ERROR:
         updates.fail(
             environment, update, f"Its present files could not be saved first. {saved.reason}", actor
         )
-    elif not (saved and saved.passing) and not saving.awaiting_capture(environment):
-        update.amend(Q(undo_snapshot_id=update.undo_snapshot_id), step=Step.APPLY)
+    elif not (saved and saved.is_transitional) and not saving.awaiting_capture(environment):
+        update.update_if_current(Q(undo_snapshot_id=update.undo_snapshot_id), step=Step.APPLY)
 
 
 def _await_app(environment: Environment, update: Update, pod: Pod | None, actor: str) -> None:
@@ -94,7 +96,7 @@ def _await_app(environment: Environment, update: Update, pod: Pod | None, actor:
     elif environment.state == State.SUSPENDED:
         updates.finish(environment, update, actor, ". It was suspended before it became ready")
     elif problem := _problem_with_app(environment, update, pod):
-        logs = last_words(environment, pod) or environment.last_logs
+        logs = last_log_lines(environment, pod) or environment.last_logs
         updates.fail(
             environment,
             update,

@@ -4,15 +4,14 @@ from datetime import timedelta
 from typing import Any
 
 from django.db import transaction
-from django.db.models import F, Q
+from django.db.models import Q
 from django.utils import timezone
 
 from environments.kinds.workspaces.models import Environment, environments
 from environments.snapshots import lifecycle as snapshots
 from environments.snapshots.models import BEING_SAVED, Snapshot
 from kimo.core.errors import QuotaExceeded
-from kimo.core.scheduling import agenda
-from kimo.core.scheduling.deadlines import MOST_PER_TICK, soon
+from kimo.core.scheduling.deadlines import MAX_PER_TICK, due_soon
 
 Trigger, KeptFor = Snapshot.Trigger, Snapshot.KeptFor
 KEPT_FOR = {
@@ -22,15 +21,13 @@ KEPT_FOR = {
     Trigger.UPDATE: KeptFor.RECOVERY,
 }
 
-agenda.ticks.add(Environment.objects.all(), F("next_snapshot_at"))
-
 
 def begin(
     environment: Environment, trigger: Snapshot.Trigger, *, reason: str, actor: str, **columns: Any
 ) -> Snapshot:
     """In a transaction, create a snapshot of the workspace, which the reconciler then has captured."""
-    Environment.objects.filter(pk=environment.pk).update(due_at=soon())
-    environment.hurry()
+    Environment.objects.filter(pk=environment.pk).update(due_at=due_soon())
+    environment.enqueue_reconcile()
     return snapshots.begin(
         environment.started_template,
         project_id=environment.project_id,
@@ -54,10 +51,10 @@ def awaiting_capture(environment: Environment) -> list[Snapshot]:
 
 def keep_schedules(actor: str) -> None:
     """Begin each scheduled snapshot that is due."""
-    for environment in environments().filter(next_snapshot_at__lte=timezone.now())[:MOST_PER_TICK]:
+    for environment in environments().filter(next_snapshot_at__lte=timezone.now())[:MAX_PER_TICK]:
         next_at = timezone.now() + timedelta(seconds=environment.snapshot_every_s or 0)
         with transaction.atomic():
-            is_ours = environment.amend(
+            is_ours = environment.update_if_current(
                 Q(next_snapshot_at=environment.next_snapshot_at, revision=environment.revision),
                 next_snapshot_at=next_at,
             )
@@ -86,7 +83,9 @@ def _begin_scheduled(environment: Environment, actor: str) -> None:
     try:
         begin(environment, Trigger.SCHEDULE, reason="On its environment's schedule", actor=actor)
     except QuotaExceeded as full:
-        environment.amend(reason=f"A scheduled snapshot was not taken. {full.message.rstrip('.')}")
+        environment.update_if_current(
+            reason=f"A scheduled snapshot was not taken. {full.message.rstrip('.')}"
+        )
 
 
 def _may_have_changed(environment: Environment) -> bool:
@@ -98,4 +97,6 @@ def _may_have_changed(environment: Environment) -> bool:
         return True
     update = environment.last_update
     moments = [environment.changed_at, environment.files_wanted_until, update.changed_at if update else None]
-    return not last.passing and (environment.needs_pod or max(filter(None, moments)) > last.created_at)
+    return not last.is_transitional and (
+        environment.needs_pod or max(filter(None, moments)) > last.created_at
+    )

@@ -64,7 +64,7 @@ def shorten(environment: Environment) -> None:
         )
 
 
-def lapsed(environment_ids: Collection[str]) -> set[str]:
+def find_idle(environment_ids: Collection[str]) -> set[str]:
     """Those whose timers have both run out for certain. An outage proves nothing."""
     try:
         keys = [prefix + each for each in environment_ids for prefix in PREFIXES.values()]

@@ -22,7 +22,7 @@ from kimo.core.errors import InvalidTransition, KimoError, Unavailable
 ACTOR = "porter"
 
 
-def carry_out(update_id: str) -> None:
+def carry_out(update_id: str, actor: str) -> None:
     """Do the update's present step, and record its outcome."""
     environment = environments().filter(last_update=update_id).first()
     if not (environment and (update := environment.receiving) and updates.has_files_to_send(update)):
@@ -31,7 +31,7 @@ def carry_out(update_id: str) -> None:
     for pod in current.workloads().list(environment.pk):
         if pod.ref == ref and pod.is_running:
             try:
-                with restores.transfers.one(environment.organization_id):
+                with restores.transfers.acquire(environment.organization_id):
                     _take_step(environment, update, guests.reach_helper(pod))
             except InvalidTransition:
                 pass  # Another porter is at work on it.

@@ -20,7 +20,7 @@ from kimo.core import crypto
 from kimo.core.db.ids import new_id
 from kimo.core.db.state_machine import Columns
 from kimo.core.errors import InvalidTransition
-from kimo.core.scheduling.deadlines import soon
+from kimo.core.scheduling.deadlines import due_soon
 from projects.models import project_admits
 
 State, Cause, Step = Environment.State, Update.Cause, Update.Step
@@ -51,42 +51,44 @@ def begin(
         raise InvalidTransition("This environment has been deleted.")
     if environment.receiving:
         raise InvalidTransition(f"The files of {environment} are being updated. Wait for that to end.")
-    if (earlier := environment.last_update) and earlier.passing:
-        earlier.move(Update.fail, reason="Another update began before it was ready", actor=actor)
+    if (earlier := environment.last_update) and earlier.is_transitional:
+        earlier.transition_to(Update.fail, reason="Another update began before it was ready", actor=actor)
         if earlier.replace and columns.get("replace") and earlier.cause == columns["cause"] == Cause.DEPLOY:
             columns["undo_snapshot_id"] = earlier.undo_snapshot_id  # The last files that are known to work.
     update = Update(id=new_id(Update.id_prefix), target=environment, **columns)
     update.revision = environment.last_revision + 1
     update.sealed_variables = crypto.seal(variables, update.pk) if variables else ""
-    update.begin(reason=reason, actor=actor)
+    update.save_new(reason=reason, actor=actor)
     publication = {"publication": update} if update.cause == Cause.PUBLISH else {}
-    environment.amend(last_revision=update.revision, last_update=update, due_at=soon(), **publication)
-    environment.hurry()
+    environment.update_if_current(
+        last_revision=update.revision, last_update=update, due_at=due_soon(), **publication
+    )
+    environment.enqueue_reconcile()
     return update
 
 
 def has_files_to_send(update: Update) -> bool:
     """Return whether the new files are there, which those of a publish are only after a while."""
     source = snapshots.find(update.snapshot_id)
-    return not (source and source.passing)
+    return not (source and source.is_transitional)
 
 
 def stop_app(environment: Environment, update: Update, actor: str) -> None:
     """Now that the new files are there, have everything that could write to the workspace stopped."""
     with holding(environment):
-        if not (environment.receiving == update and update.amend(step=Step.STOP)):
+        if not (environment.receiving == update and update.update_if_current(step=Step.STOP)):
             return
-        environment.amend(files_contact=None, due_at=soon())
+        environment.update_if_current(files_contact=None, due_at=due_soon())
         if environment.state == State.STARTING:
-            environment.amend(**environment.next_generation(), reason=update.reason)
-        elif environment.state == State.ACTIVE and not environment.move(
+            environment.update_if_current(**environment.next_generation(), reason=update.reason)
+        elif environment.state == State.ACTIVE and not environment.transition_to(
             Environment.restart, project_admits(), reason=update.reason, actor=actor
         ):
             environment.project.refresh_from_db()
-            environment.move(
+            environment.transition_to(
                 Environment.suspend, reason=environment.project.halt or update.reason, actor=actor
             )
-        environment.hurry()
+        environment.enqueue_reconcile()
 
 
 def commit(environment: Environment, update: Update, applied: Applied, actor: str) -> None:
@@ -97,25 +99,27 @@ def commit(environment: Environment, update: Update, applied: Applied, actor: st
         if saving.awaiting_capture(environment):  # Such a snapshot is labelled with the version before.
             return
         outcome: Columns = {"conflicts": applied.conflicts, "conflict_count": applied.conflict_count}
-        columns = {"revision": update.revision, "due_at": soon(), **_version_columns(environment, update)}
+        columns = {"revision": update.revision, "due_at": due_soon(), **_version_columns(environment, update)}
         columns |= _variable_columns(environment, update)
-        environment.amend(**columns | (environment.next_generation() if environment.needs_pod else {}))
+        environment.update_if_current(
+            **columns | (environment.next_generation() if environment.needs_pod else {})
+        )
         environment.last_update = update
         if update.starts_app and wake(environment, update.reason, actor):
-            update.move(Update.start, reason=update.reason, actor=actor, **outcome)
+            update.transition_to(Update.start, reason=update.reason, actor=actor, **outcome)
         else:
-            update.move(Update.finish, reason=_done(update), actor=actor, **outcome)
+            update.transition_to(Update.finish, reason=_done(update), actor=actor, **outcome)
             if environment.state == State.FAILED and update.cause == Cause.RESTORE:
                 wake(environment, update.reason, actor)
         release_unused_snapshots(environment)
-        environment.hurry()
+        environment.enqueue_reconcile()
 
 
 def wake(environment: Environment, reason: str, actor: str) -> bool:
     """Start the environment if it has no pod, and return whether it now runs or is starting."""
     if not environment.needs_pod:
-        arrow = Environment.retry if environment.state == State.FAILED else Environment.wake
-        environment.move(arrow, project_admits(), reason=reason, actor=actor)
+        transition = Environment.retry if environment.state == State.FAILED else Environment.wake
+        environment.transition_to(transition, project_admits(), reason=reason, actor=actor)
     if environment.needs_pod:
         timers.start(environment)
     return environment.needs_pod
@@ -125,8 +129,8 @@ def finish(environment: Environment, update: Update, actor: str, note: str = "")
     """Record that the update's wait for the app is over."""
     with holding(environment):
         if (latest := environment.last_update) and latest == update and latest.state == Update.State.STARTING:
-            latest.move(Update.finish, reason=_done(latest) + note, actor=actor)
-            environment.amend(due_at=soon())  # This wakes whoever waits for the environment.
+            latest.transition_to(Update.finish, reason=_done(latest) + note, actor=actor)
+            environment.update_if_current(due_at=due_soon())  # This wakes whoever waits for the environment.
             release_unused_snapshots(environment)
 
 
@@ -137,16 +141,16 @@ def fail(environment: Environment, update: Update, reason: str, actor: str, last
             return
         way_back = _way_back(environment, latest)
         reason = reason.rstrip(". \n")
-        latest.move(Update.fail, reason=reason, actor=actor, last_logs=last_logs)
+        latest.transition_to(Update.fail, reason=reason, actor=actor, last_logs=last_logs)
         # Or each start would try the same version again.
         is_given_up = latest.cause == Cause.TEMPLATE and environment.template_id == latest.template_id
-        environment.amend(
-            due_at=soon(), **{"template_id": environment.started_template_id} if is_given_up else {}
+        environment.update_if_current(
+            due_at=due_soon(), **{"template_id": environment.started_template_id} if is_given_up else {}
         )
         if way_back:
             begin(environment, reason=f"Going back after a failed deploy. {reason}", actor=actor, **way_back)
         release_unused_snapshots(environment)
-        environment.hurry()
+        environment.enqueue_reconcile()
 
 
 def variables_with(environment: Environment, added: Variables) -> Variables:

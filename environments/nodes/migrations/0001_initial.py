@@ -41,7 +41,7 @@ class Migration(migrations.Migration):
                         max_length=50,
                     ),
                 ),
-                ("due_at", models.DateTimeField(default=kimo.core.scheduling.deadlines.soon, null=True)),
+                ("due_at", models.DateTimeField(default=kimo.core.scheduling.deadlines.due_soon, null=True)),
                 ("uid", models.TextField()),
                 ("cpu", models.FloatField(verbose_name="CPU")),
                 ("memory_mib", models.BigIntegerField(verbose_name="memory (MiB)")),

@@ -75,7 +75,7 @@ class Migration(migrations.Migration):
                 (
                     "due_at",
                     models.DateTimeField(
-                        db_index=True, default=kimo.core.scheduling.deadlines.soon, null=True
+                        db_index=True, default=kimo.core.scheduling.deadlines.due_soon, null=True
                     ),
                 ),
             ],

@@ -31,7 +31,7 @@ class RunsViewSet(ScopedViewSet, StateMachineViewSet):
     @run.mapping.get
     def list_runs(self, request: Request, id: str) -> Response:
         """Without their output."""
-        runs = Run.objects.filter(workplace_id=self.get_object().pk).filter(**self.filters(RunQuery))
+        runs = Run.objects.filter(target_id=self.get_object().pk).filter(**self.filters(RunQuery))
         page = self.paginate_queryset(without_output(runs))
         return self.get_paginated_response(RunSummarySerializer(page, many=True).data)
 

@@ -77,10 +77,10 @@ class FilesViewSet(RunsViewSet):
     def get_file(self, request: Request, id: str, path: str = "") -> Deferred:
         """A file's bytes, or a folder's entries as JSON. The header Kimo-Type says which."""
         query = self.query(DownloadQuery)
-        at, workplace, url = self._location(query), self.entered(), request.build_absolute_uri()
+        at, target, url = self._location(query), self.entered(), request.build_absolute_uri()
 
         async def work() -> HttpResponseBase:
-            parts = files.get(workplace, at, query["cursor"], query["limit"])
+            parts = files.get(target, at, query["cursor"], query["limit"])
             found = await anext(parts)
             assert isinstance(found, Found)
             if found.entry.type == "file":
@@ -104,20 +104,20 @@ class FilesViewSet(RunsViewSet):
     def put_file(self, request: Request, id: str, path: str) -> Deferred:
         """Write the body to a file, making its folders. The old file stays until the new one is whole."""
         query = self.query(UploadQuery)
-        at, workplace, size = self._location(query), self.entered(), request.headers.get("Content-Length")
+        at, target, size = self._location(query), self.entered(), request.headers.get("Content-Length")
         if path.endswith("/") and size == "0":
             raise Invalid.field("path", "It names a folder. Folders are made with the files in them.")
         body = self._asgi["body"]
         if query["type"] == "link":
-            return _entry(lambda: files.put_link(workplace, at, body))
-        return _entry(lambda: files.put(workplace, at, body, size=int(size or 0), mode=query["mode"]))
+            return _entry(lambda: files.put_link(target, at, body))
+        return _entry(lambda: files.put(target, at, body, size=int(size or 0), mode=query["mode"]))
 
     @extend_schema(parameters=[FileQuery], responses=EntrySerializer)
     @get_file.mapping.delete
     def delete_file(self, request: Request, id: str, path: str) -> Deferred:
         """Remove a file, a link, or a folder with all that it holds."""
-        at, workplace = self._location(self.query(FileQuery)), self.entered()
-        return _entry(lambda: files.delete(workplace, at))
+        at, target = self._location(self.query(FileQuery)), self.entered()
+        return _entry(lambda: files.delete(target, at))
 
     @property
     def _asgi(self) -> Mapping[str, Any]:

@@ -17,8 +17,8 @@ from environments.runs.models import Run, without_output
 from environments.runs.output import Stream
 from kimo.core.api.deferred import BYTES_ANSWER, raw_bytes
 from kimo.core.api.views import StateMachineViewSet
-from kimo.core.api.waiting import doorbells, rung
 from kimo.core.db.connections import in_thread
+from kimo.core.scheduling.notifications import notifier
 from projects.views import ScopedViewSet
 
 readers = ThreadPoolExecutor(2, "output")
@@ -71,14 +71,10 @@ async def _read(stream: Stream, offset: int) -> AsyncIterator[bytes]:
 
 
 async def _follow(stream: Stream, offset: int) -> AsyncIterator[bytes]:
-    doorbells.listen()
-    with doorbells.bell_for(stream.run.output_subject) as bell:
-        while True:
-            bell.clear()
-            await in_thread(readers, stream.refresh)
-            async for data in _read(stream, offset):
-                offset += len(data)
-                yield data
-            if not stream.run.passing:
-                return
-            await rung(bell)
+    async for _ in notifier.changes(stream.run.output_subject):
+        await in_thread(readers, stream.refresh)
+        async for data in _read(stream, offset):
+            offset += len(data)
+            yield data
+        if not stream.run.is_transitional:
+            return

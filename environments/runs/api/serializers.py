@@ -67,10 +67,10 @@ class RunSummarySerializer(serializers.ModelSerializer):
         )
 
     def get_session(self, run: Run) -> str | None:
-        return run.workplace_id if run.workplace_kind == "session" else None
+        return run.target_id if run.target_kind == "session" else None
 
     def get_environment(self, run: Run) -> str | None:
-        return run.workplace_id if run.workplace_kind == "environment" else None
+        return run.target_id if run.target_kind == "environment" else None
 
     @extend_schema_field({"oneOf": [{"type": "string"}, STRINGS]})
     def get_command(self, run: Run) -> str | list[str]:
@@ -97,8 +97,8 @@ class RunSerializer(RunSummarySerializer):
 class RunQuery(Filters):
     state = ChoiceField(Run.State.values, required=False)
     project = NameField(required=False)
-    session = serializers.CharField(required=False, source="workplace_id")
-    environment = serializers.CharField(required=False, source="workplace_id")
+    session = serializers.CharField(required=False, source="target_id")
+    environment = serializers.CharField(required=False, source="target_id")
 
 
 class OutputQuery(Filters):

@@ -90,16 +90,16 @@ class TerminalsViewSet(RunsViewSet):
     def open_terminal(self, request: Request, id: str) -> Deferred:
         """Start a command on a terminal. It goes on whether or not anyone is attached."""
         body, once = self.body(TerminalInput), fingerprint(request)
-        workplace, size = self.entered(), (body.pop("cols"), body.pop("rows"))
-        return _terminal(lambda: terminals.create(workplace, size=size, once=once, **body), 201)
+        target, size = self.entered(), (body.pop("cols"), body.pop("rows"))
+        return _terminal(lambda: terminals.create(target, size=size, once=once, **body), 201)
 
     @extend_schema(responses=TerminalSerializer(many=True))
     @open_terminal.mapping.get
     def list_terminals(self, request: Request, id: str) -> Deferred:
-        workplace = self.get_object()
+        target = self.get_object()
 
         async def work() -> HttpResponseBase:
-            found = await terminals.list_all(workplace)
+            found = await terminals.list_all(target)
             return JsonResponse({"results": TerminalSerializer(found, many=True).data, "next": None})
 
         return Deferred(work)
@@ -107,26 +107,26 @@ class TerminalsViewSet(RunsViewSet):
     @extend_schema(responses=TerminalSerializer)
     @action(["get"], detail=True, url_path=TERMINAL)
     def get_terminal(self, request: Request, id: str, terminal: str) -> Deferred:
-        workplace = self.get_object()
+        target = self.get_object()
         return _terminal(
-            lambda: terminals.use(workplace, lambda guest: guest.describe(terminal), is_activity=False)
+            lambda: terminals.use(target, lambda guest: guest.describe(terminal), is_activity=False)
         )
 
     @extend_schema(responses=TerminalSerializer)
     @get_terminal.mapping.delete
     def delete_terminal(self, request: Request, id: str, terminal: str) -> Deferred:
         """Kill it, with all that it has started."""
-        workplace = self.get_object()
-        return _terminal(lambda: terminals.delete(workplace, terminal))
+        target = self.get_object()
+        return _terminal(lambda: terminals.delete(target, terminal))
 
     @extend_schema(parameters=[OutputQuery], responses=BYTES_ANSWER)
     @action(["get"], detail=True, url_path=f"{TERMINAL}/output")
     def read_terminal(self, request: Request, id: str, terminal: str) -> Deferred:
         """Attach. The header Kimo-Offset says where the bytes begin: only the last 256 KiB are kept."""
-        workplace, query = self.get_object(), self.query(OutputQuery)
+        target, query = self.get_object(), self.query(OutputQuery)
 
         async def work() -> HttpResponseBase:
-            pieces = terminals.read(workplace, terminal, **query)
+            pieces = terminals.read(target, terminal, **query)
             first = await anext(pieces)
             return raw_bytes(_screen(first, pieces), {"Kimo-Offset": first.offset})
 
@@ -153,8 +153,8 @@ class TerminalsViewSet(RunsViewSet):
         return self._on_terminal(lambda guest: guest.signal(terminal, name, once))
 
     def _on_terminal(self, call: Callable[[Guest], Awaitable[Process]]) -> Deferred:
-        workplace = self.get_object()
-        return _terminal(lambda: terminals.use(workplace, call))
+        target = self.get_object()
+        return _terminal(lambda: terminals.use(target, call))
 
 
 def _terminal(work: Callable[[], Awaitable[Process]], status: int = 200) -> Deferred:

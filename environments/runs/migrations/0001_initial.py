@@ -73,7 +73,7 @@ class Migration(migrations.Migration):
                 ("started_at", models.DateTimeField(null=True)),
                 ("ended_at", models.DateTimeField(null=True)),
                 ("unheard_since", models.DateTimeField(null=True)),
-                ("due_at", models.DateTimeField(default=kimo.core.scheduling.deadlines.soon, null=True)),
+                ("due_at", models.DateTimeField(default=kimo.core.scheduling.deadlines.due_soon, null=True)),
                 ("stdout_head", models.BinaryField(default=bytes)),
                 ("stderr_head", models.BinaryField(default=bytes)),
                 ("stdout_tail", models.BinaryField(default=bytes)),

@@ -64,7 +64,7 @@ class Migration(migrations.Migration):
                     ),
                 ),
                 ("session_id", models.CharField(blank=True, max_length=32, verbose_name="session")),
-                ("due_at", models.DateTimeField(default=kimo.core.scheduling.deadlines.soon, null=True)),
+                ("due_at", models.DateTimeField(default=kimo.core.scheduling.deadlines.due_soon, null=True)),
             ],
             options={
                 "indexes": [

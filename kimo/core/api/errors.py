@@ -10,7 +10,7 @@ from rest_framework import exceptions
 from rest_framework.settings import api_settings
 
 from kimo.core import errors
-from kimo.core.db.connections import OUTAGE
+from kimo.core.db.connections import DATABASE_ERRORS
 
 BY_STATUS: dict[int, type[errors.KimoError]] = {
     kind.status: kind
@@ -27,10 +27,10 @@ def error_response(error: errors.KimoError) -> JsonResponse:
 
 def handle_exception(exception: Exception, context: dict[str, Any]) -> JsonResponse | None:
     refuse = getattr(context.get("view"), "refuse", error_response)
-    return refuse(refusal) if (refusal := as_refusal(exception)) else None
+    return refuse(refusal) if (refusal := as_kimo_error(exception)) else None
 
 
-def as_refusal(exception: Exception) -> errors.KimoError | None:
+def as_kimo_error(exception: Exception) -> errors.KimoError | None:
     """None for a fault of Kimo's."""
     match exception:
         case errors.KimoError():
@@ -45,7 +45,7 @@ def as_refusal(exception: Exception) -> errors.KimoError | None:
             return errors.NotFound("There is no such object, or this key cannot see it.")
         case SuspiciousOperation():
             return errors.Invalid(str(exception))
-    return errors.DatabaseUnavailable() if isinstance(exception, OUTAGE) else None
+    return errors.DatabaseUnavailable() if isinstance(exception, DATABASE_ERRORS) else None
 
 
 def invalid(detail: Any) -> errors.Invalid:

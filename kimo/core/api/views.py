@@ -116,7 +116,7 @@ class StateMachineViewSet(ViewSet):
         data: Any = getattr(response, "data", {})
         if self.wait_s and response.status_code < 300 and (subject := data.get("id")):
             shown = data.serializer.instance if hasattr(data, "serializer") else None
-            if shown is None or shown.passing:  # A replayed answer is always read again.
+            if shown is None or shown.is_transitional:  # A replayed answer is always read again.
                 look_again = partial(self._look_again, subject, response.status_code)
                 response.hold = Hold(subject, self.wait_s, look_again)
         return super().finalize_response(request, response, *args, **kwargs)
@@ -129,4 +129,4 @@ class StateMachineViewSet(ViewSet):
 
     def _look_again(self, subject: str, status: int) -> tuple[HttpResponseBase, bool]:
         serializer = self.read_again(subject)
-        return JsonResponse(serializer.data, status=status), serializer.instance.passing
+        return JsonResponse(serializer.data, status=status), serializer.instance.is_transitional

@@ -16,7 +16,7 @@ ON CONFLICT (name) DO UPDATE SET used = counter.used
 """
 
 
-def take(name: str, limit: int | None) -> bool:
+def increment(name: str, limit: int | None) -> bool:
     """It counts even with no limit, since one may be set later."""
     if limit == 0:
         return False
@@ -25,17 +25,17 @@ def take(name: str, limit: int | None) -> bool:
         return cursor.rowcount == 1
 
 
-def give_back(name: str) -> None:
+def decrement(name: str) -> None:
     Counter.objects.filter(name=name).update(used=F("used") - 1)
 
 
 def next_number(name: str) -> int:
     """From 1 on. Unlike a sequence, it leaves no gap when its transaction is undone."""
-    take(name, None)
+    increment(name, None)
     return Counter.objects.get(name=name).used
 
 
-def hold(name: str) -> None:
+def lock(name: str) -> None:
     """Until this transaction ends, any other that asks for the same name waits."""
     with connection.cursor() as cursor:
         cursor.execute(HOLD, [name])

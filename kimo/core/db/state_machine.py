@@ -29,8 +29,8 @@ log = logging.getLogger("kimo.change")
 class StateMachine(Resource):
     """A subclass declares `state` as an FSMField, and its arrows with @transition."""
 
-    passing_states: ClassVar[tuple[str, ...]] = ()
-    notices: ClassVar[tuple[str, ...]] = ()
+    transitional_states: ClassVar[tuple[str, ...]] = ()
+    extra_events: ClassVar[tuple[str, ...]] = ()
     """The events that it makes without a change of state."""
 
     state: Any
@@ -46,9 +46,9 @@ class StateMachine(Resource):
         super().save(**kwargs)
 
     @property
-    def passing(self) -> bool:
+    def is_transitional(self) -> bool:
         """Whether `?wait` should go on waiting."""
-        return self.state in self.passing_states
+        return self.state in self.transitional_states
 
     @property
     def trace(self) -> models.QuerySet[Change]:
@@ -63,17 +63,17 @@ class StateMachine(Resource):
     def event_types(cls) -> list[str]:
         """Return the types of all events that such an object can make."""
         states = [value for value, _ in cls._meta.get_field("state").choices]  # type: ignore[union-attr]
-        return [f"{cls._meta.model_name}.{name.lower()}" for name in (*states, *cls.notices)]
+        return [f"{cls._meta.model_name}.{name.lower()}" for name in (*states, *cls.extra_events)]
 
-    def fence(self) -> Q:
+    def precondition(self) -> Q:
         """What must be as it was read for a write to count. The state alone may have left and come back."""
         return Q(state=self.state)
 
-    def summary(self) -> dict[str, Any] | None:
+    def event_data(self) -> dict[str, Any] | None:
         """What its events say of it, `organization` included. None if its changes make no events."""
         raise NotImplementedError
 
-    def begin(self, *, reason: str, actor: str) -> Self:
+    def save_new(self, *, reason: str, actor: str) -> Self:
         """Insert the object, with the first entry of its trace."""
         self.reason, self.changed_at = reason, timezone.now()
         with transaction.atomic(savepoint=False):
@@ -81,27 +81,34 @@ class StateMachine(Resource):
             self._record(None, self.created_at, actor)
         return self
 
-    def move(
-        self, arrow: Callable[..., Columns | None], *where: Condition, reason: str, actor: str, **facts: Any
+    def transition_to(
+        self,
+        transition: Callable[..., Columns | None],
+        *where: Condition,
+        reason: str,
+        actor: str,
+        **facts: Any,
     ) -> bool:
         """Take an arrow, passing it `facts`. False means that another writer came first."""
         source, moved = self.state, copy.copy(self)
         try:
-            columns = arrow(moved, **facts) or {}
+            columns = transition(moved, **facts) or {}
         except TransitionNotAllowed:
-            message = f"Cannot {arrow.__name__} this {self._meta.verbose_name}: it is {source}."
+            message = f"Cannot {transition.__name__} this {self._meta.verbose_name}: it is {source}."
             raise InvalidTransition(message) from None
         with transaction.atomic(savepoint=False):
-            won = self.amend(*where, state=moved.state, reason=reason, changed_at=timezone.now(), **columns)
+            won = self.update_if_current(
+                *where, state=moved.state, reason=reason, changed_at=timezone.now(), **columns
+            )
             if won:
                 self._record(source, moved.changed_at, actor)
-                self.arrived()
+                self.on_transition()
         return won
 
-    def arrived(self) -> None:
+    def on_transition(self) -> None:
         """Called in the transaction of each arrow, for its one winner. The place to free what was held."""
 
-    def insist(self, attempt: Callable[[], bool]) -> None:
+    def retry_on_conflict(self, attempt: Callable[[], bool]) -> None:
         """For a caller who is owed an answer: after a lost race, read again and decide again."""
         for _ in range(10):
             if attempt():
@@ -109,17 +116,17 @@ class StateMachine(Resource):
             self.refresh_from_db()
         raise InvalidTransition(f"This {self._meta.verbose_name} keeps changing. Try again.")
 
-    def amend(self, *where: Condition, **columns: Any) -> bool:
+    def update_if_current(self, *where: Condition, **columns: Any) -> bool:
         """Write columns if the fence and `where` hold, and tell the other processes.
 
         A condition on another table must be an Exists. Given a join, Django moves the whole
         WHERE into a subquery, which PostgreSQL does not test again after waiting for the row.
         """
-        if not type(self)._default_manager.filter(self.fence(), *where, pk=self.pk).update(**columns):
+        if not type(self)._default_manager.filter(self.precondition(), *where, pk=self.pk).update(**columns):
             return False
         for name, value in columns.items():
             setattr(self, name, value)
-        notifications.announce(self.pk)
+        notifications.publish_change(self.pk)
         return True
 
     def _record(self, source: str | None, since: datetime, actor: str) -> None:
@@ -132,12 +139,12 @@ class StateMachine(Resource):
             reason=self.reason,
             actor=actor,
         )
-        signals.changed.send(type(self), instance=self, change=change, since=since)
+        signals.state_changed.send(type(self), instance=self, change=change, since=since)
         transaction.on_commit(partial(_report, change))
 
 
 def _report(change: Change) -> None:
     metric_totals.add({("changes", change.kind, change.target): 1})
-    arrow = {"kind": change.kind, "from": change.source, "to": change.target}
-    facts = logs.fields(object_id=change.subject, **arrow, reason=change.reason, actor=change.actor)
+    transition = {"kind": change.kind, "from": change.source, "to": change.target}
+    facts = logs.fields(object_id=change.subject, **transition, reason=change.reason, actor=change.actor)
     log.info("%s is %s", change.subject, change.target, extra=facts)

@@ -11,7 +11,7 @@ from django.utils import timezone
 
 from kimo.core import crypto
 from kimo.core.errors import QuotaExceeded
-from kimo.core.models import Tries
+from kimo.core.models import ThrottleCounter
 
 COUNT = """
 INSERT INTO core_tries AS tries (digest, used, lapses_at) VALUES (%(digest)s, 1, %(lapses_at)s)
@@ -50,4 +50,4 @@ def take(limits: Iterable[Limit]) -> None:
 
 def give_back(limits: Iterable[Limit]) -> None:
     for limit in limits:
-        Tries.objects.filter(pk=crypto.digest(limit.name), used__gt=0).update(used=F("used") - 1)
+        ThrottleCounter.objects.filter(pk=crypto.digest(limit.name), used__gt=0).update(used=F("used") - 1)

@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+import math
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 
 from django.db import transaction
@@ -11,11 +12,12 @@ from redis import RedisError
 from kimo.core import redis
 
 CHANNEL = "kimo:changes"
+POLL_S = 2
 
 log = logging.getLogger(__name__)
 
 
-def announce(subject: str) -> None:
+def publish_change(subject: str) -> None:
     """Publish the id once the current transaction has committed."""
 
     def publish() -> None:
@@ -43,3 +45,55 @@ async def listen(on_change: Callable[[str], None]) -> None:
         except (RedisError, OSError) as error:
             log.debug("Not hearing of changes: %s", error)
             await asyncio.sleep(0.5)
+
+
+class ChangeNotifier:
+    """Wakes this process's waiting requests when an object changes, with one subscription for all of them."""
+
+    def __init__(self) -> None:
+        self.waiters: dict[str, set[asyncio.Event]] = {}
+        self._listener: asyncio.Task[None] | None = None
+        self._is_closing = False
+
+    async def changes(
+        self, subject: str, *, timeout_s: float = math.inf, poll_s: float = POLL_S
+    ) -> AsyncIterator[None]:
+        """Yield at once, and then after each change of `subject`, or after `poll_s` with no news of one.
+
+        With a timeout, the loop ends when that has passed or when the process shuts down.
+        """
+        self.subscribe()
+        changed, clock = asyncio.Event(), asyncio.get_running_loop().time
+        deadline = clock() + timeout_s
+        self.waiters.setdefault(subject, set()).add(changed)
+        try:
+            while True:
+                changed.clear()
+                yield
+                if clock() >= deadline or (self._is_closing and timeout_s < math.inf):
+                    return
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(min(poll_s, deadline - clock())):
+                        await changed.wait()
+        finally:
+            self.waiters[subject].discard(changed)
+            if not self.waiters[subject]:
+                del self.waiters[subject]
+
+    def subscribe(self) -> None:
+        """Start listening to Redis in the running event loop, unless that has been done."""
+        if self._listener is None or self._listener.done():
+            self._listener = asyncio.create_task(listen(self._notify))
+
+    def close(self) -> None:
+        """End each wait that has a timeout, so that its request is answered before the process exits."""
+        self._is_closing = True
+        for subject in self.waiters:
+            self._notify(subject)
+
+    def _notify(self, subject: str) -> None:
+        for changed in self.waiters.get(subject, ()):
+            changed.set()
+
+
+notifier = ChangeNotifier()

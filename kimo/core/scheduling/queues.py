@@ -12,8 +12,10 @@ from kimo.core.db.ids import find_id
 from kimo.core.observability import heartbeats, logs
 from kimo.core.scheduling import deduplication
 
-# Each queue, and the process that serves it.
-QUEUES = {"celery": heartbeats.WORKER, "courier": heartbeats.COURIER, "porter": heartbeats.PORTER}
+# Each process that runs tasks, and its queue.
+QUEUES = {heartbeats.WORKER: "celery", heartbeats.COURIER: "courier", heartbeats.PORTER: "porter"}
+# A process that runs takes every task from Redis at once, so a list this long means that it is down.
+UNSERVED_FROM = 2000
 
 log = logging.getLogger(__name__)
 
@@ -37,16 +39,22 @@ class TracedTask(Task):
                 return None
 
 
-def keep_reporting(queue: str) -> None:
+def keep_reporting(process: str) -> None:
     """In a worker. It takes every task from Redis at once, so only it knows which wait for a thread."""
     from celery.worker import state
 
     while True:
-        heartbeats.beat(QUEUES[queue])
+        heartbeats.beat(process)
         waiting = [each.request_dict for each in list(state.requests.values()) if not each.time_start]
         if lag_s := max(map(_waited_s, waiting), default=0):
-            report(queue, lag_s)
+            report(QUEUES[process], lag_s)
         time.sleep(1)
+
+
+def is_unserved(process: str) -> bool:
+    """Return whether tasks are piling up in Redis for that process."""
+    length = best_effort.together(lambda redis: redis.llen(QUEUES[process]))
+    return bool(length and length[0] >= UNSERVED_FROM)
 
 
 def report(queue: str, lag_s: float) -> None:

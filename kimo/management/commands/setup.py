@@ -4,26 +4,17 @@ from typing import Any
 
 import psycopg
 from django.conf import settings
-from django.contrib.auth.models import Group, Permission, User
+from django.contrib.auth.models import User
 from django.core.management import BaseCommand, CommandError, call_command
 from django.db import connection, transaction
-from django.db.models import Q
 
-from billing import prices
-from billing.lifecycle import open_books
-from environments.catalog import lifecycle as catalog
-from environments.catalog.serializers import TemplateInput
-from environments.kinds.workspaces import lifecycle as environments
-from environments.kinds.workspaces.models import LIVE, Environment
 from kimo import config
 from kimo.core.models import Installation, installation_label
+from kimo.ops import hooks
 from projects import lifecycle as projects
 from projects.models import ApiKey, Organization
 
-ACTOR = "setup"
 ADMIN = "admin"
-DEMO = "demo"
-DEMO_TTL_S = 60
 
 
 class Command(BaseCommand):
@@ -50,28 +41,14 @@ class Command(BaseCommand):
         facts = {"Console": f"{settings.PUBLIC_URL.geturl()}/admin/"}
         with transaction.atomic():
             Installation.objects.select_for_update().get()  # Two first starts take turns.
-            prices.add_examples()
-            _make_billing_group()
-            for organization in Organization.objects.filter(invoices=None):
-                open_books(organization.pk)
+            demo_organization = None
             if not Organization.objects.exists():
-                organization = projects.create_organization("Kimo", actor=ACTOR)
+                organization = projects.create_organization("Kimo", actor="setup")
                 facts |= _let_in(organization, can_tell=not no_secrets)
-                if not no_demos:
-                    _add_demos(organization)
-            for organization in Organization.objects.exclude(templates__name=catalog.BASE):
-                catalog.add_base(organization.pk)
-        first = Organization.objects.earliest("created_at")
-        if demo := Environment.objects.filter(LIVE, organization=first, name=DEMO).first():
-            facts["Demo"] = demo.url
+                demo_organization = None if no_demos else organization
+            for set_up in hooks.find("set_up"):
+                facts |= set_up(demo_organization) or {}
         self.stdout.write(json.dumps(facts) if as_json else "\n".join(map(": ".join, facts.items())))
-
-
-def _make_billing_group() -> None:
-    group, is_new = Group.objects.get_or_create(name="Billing staff")
-    if is_new:
-        rights = Q(content_type__app_label__in=["billing", "payments"]) | Q(codename="view_organization")
-        group.permissions.set(Permission.objects.filter(rights))
 
 
 def _let_in(organization: Organization, *, can_tell: bool) -> dict[str, str]:
@@ -86,21 +63,3 @@ def _let_in(organization: Organization, *, can_tell: bool) -> dict[str, str]:
         return {}
     key = projects.create_key(ApiKey(name="first", organization=organization, staff=True), config.first_key())
     return {"Login": f"{ADMIN} / {password}", "API key": key} if can_tell else {}
-
-
-def _add_demos(organization: Organization) -> None:
-    catalog.register(
-        organization,
-        DEMO,
-        actor=ACTOR,
-        command=["python3", "app.py"],
-        files={"app.py": (settings.ASSETS / "examples/notes/app.py").read_text()},
-        ports=[{"name": "web", "port": 8000}],
-    )
-    for challenge in sorted((settings.ASSETS / "examples/challenges").iterdir()):
-        definition = json.loads((challenge / "template.json").read_text())
-        checked = TemplateInput(data={**definition, "files": {"app.py": (challenge / "app.py").read_text()}})
-        checked.is_valid(raise_exception=True)
-        catalog.register(organization, actor=ACTOR, **checked.validated_data)
-    ttls: dict[str, Any] = {"agent_ttl_s": DEMO_TTL_S, "app_ttl_s": DEMO_TTL_S}
-    environments.create(organization.projects.get(), DEMO, name=DEMO, public=True, actor=ACTOR, **ttls)

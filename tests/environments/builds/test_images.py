@@ -15,7 +15,7 @@ from environments.guest.client import Command
 from environments.runtime import current
 from environments.runtime.spec import BUILDER
 from kimo.core.storage import objects
-from kimo.ops.retention import forget_old
+from kimo.ops.retention import delete_old
 from tests.cluster.node.images import MANIFEST
 from tests.environments.snapshots.folders import stored_objects
 from tests.support.api import PLAIN, expect, refusal
@@ -223,11 +223,11 @@ def test_a_context_is_kept_for_a_day_or_as_long_as_a_template(staff, bench, busy
     )
     objects.put(unused.key, b"x")
     with later(86401):
-        forget_old()
+        delete_old()
     assert list(stored_objects("contexts")) == [Context.objects.get().key] != [unused.key]
     version.do("cancel")
     with later(86401):
-        forget_old()
+        delete_old()
     assert stored_objects("contexts") == {}
 
 

@@ -7,12 +7,12 @@ import pytest
 from django.utils import timezone
 
 from environments.catalog.models import Template
-from environments.controller.kinds import registry
 from environments.kinds.challenges import clock, lifecycle, reconciler
 from environments.kinds.challenges.models import Instance, instances
 from environments.runtime.pod import Pod
-from kimo.core.db.connections import unit_of_work
+from kimo.core.db.connections import connection_scope
 from kimo.core.models import Counter
+from kimo.core.scheduling.controllers import registry
 from projects.models import Project
 from tests.support.api import expect, refusal
 from tests.support.waiting import at_once, later
@@ -23,12 +23,12 @@ FULL = (429, "quota_exceeded")
 def start(instance):
     row = instances().get(pk=instance.id)
     pod = Pod(ref=row.ref, uid="", created_at=timezone.now(), ready=True, ip="127.0.0.1", ports={"web": 1})
-    assert row.move(Instance.run, reason="test", actor="test", pod=pod)
+    assert row.transition_to(Instance.run, reason="test", actor="test", pod=pod)
     return instance
 
 
 def keep_time():
-    registry["instance"].keep_time("test")
+    registry["instance"].apply_deadlines("test")
 
 
 def lifetime(instance):
@@ -236,7 +236,7 @@ def test_extensions_race_the_real_clock(api):
 
     def run_clock():
         while not done.is_set():
-            unit_of_work()(keep_time)()
+            connection_scope()(keep_time)()
 
     ticking = threading.Thread(target=run_clock)
     ticking.start()
@@ -262,7 +262,7 @@ def test_a_closing_time_ends_instances_and_refuses_launches(api):
     assert (close_in(30), "Expiring") == (running["expires_at"], running["phase"])
     assert (close_in(600), "Running") == (running.extend("2h")["expires_at"], running["phase"])
     with later(601):
-        keep_time(), reconciler.heed_facts(instances().get(pk=starting.id), "test")
+        keep_time(), reconciler.apply_project_policy(instances().get(pk=starting.id), "test")
         assert refusal(launch(api, "a", "late")) == (403, "project_closed")
     assert [(each["phase"], "closed" in each["reason"]) for each in (running, starting)] == [
         *(("Expired", True), ("Failed", True))
@@ -324,11 +324,11 @@ def test_it_waits_for_a_template_that_is_building(api, outcome, phase):
     Template.objects.update(state="building")
     instance = api.instance(template="a")
     assert refusal(api.post("environments", json={"template": "a"})) == (409, "invalid_state_transition")
-    reconciler.heed_facts(instances().get(), "test")
+    reconciler.apply_project_policy(instances().get(), "test")
     instance.do("restart", 409)
     Template.objects.update(state=outcome)
     with later(3601):
-        reconciler.heed_facts(instances().get(), "test")
+        reconciler.apply_project_policy(instances().get(), "test")
     assert instance.states() == ["Pending", phase]
 
 

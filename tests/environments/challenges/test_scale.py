@@ -1,8 +1,9 @@
 from functools import partial
 
-from environments.controller import tasks
+from environments.controller.sweep import sweep
 from environments.gateway import targets
 from environments.kinds.challenges.models import Instance
+from kimo.core.scheduling import scheduler
 from projects.webhooks.models import Delivery, Event
 from tests.support.cost import cost, multiply
 from tests.support.needs import on_local
@@ -22,8 +23,8 @@ def test_past_instances_events_and_deliveries_cost_nothing(api, runtime):
         "launch": partial(api.post, "instances", json=seat),
         "check": partial(api.post, "/flags:check", json={**seat, "flag": live["flag"]}),
         "route": partial(targets.load, [Instance.objects.get(pk=live.id).host]),
-        "tick": tasks.tick,
-        "sweep": tasks.sweep,
+        "tick": scheduler.tick,
+        "sweep": sweep,
     }
     copies = {"id": "'copy-' || n", "created_at": "now()"}
     multiply(Instance(pk=past.id), **copies, host="'h' || n", flag_digest="'f' || n", due_at="NULL")

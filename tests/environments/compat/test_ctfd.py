@@ -79,7 +79,7 @@ def test_a_launch_waits_for_the_start_or_says_why_it_failed(api, plugin, monkeyp
         assert "T" in starting["since"]
         if succeeds:
             return start(instances().get())
-        return instances().get().move(Instance.fail, reason="No image <b>x</b>", actor="test")
+        return instances().get().transition_to(Instance.fail, reason="No image <b>x</b>", actor="test")
 
     monkeypatch.setattr(views, "LONGEST_START_S", 60)
     answer, settled = at_once(lambda: plugin.launch(1, 7), settle)

@@ -16,7 +16,7 @@ from environments.guest.program import wire
 from environments.guest.program.clock import Clock
 from environments.guest.program.link import Link
 from environments.kinds.sandboxes.models import Session
-from environments.runs.attendant import Attendant
+from environments.runs.driver import RunDriver
 from environments.runs.models import Run
 from environments.runs.output import CAP_BYTES
 from kimo.core.db.ids import random_label
@@ -87,7 +87,7 @@ def test_a_command_starts_at_most_once(guest):
 
 def test_an_attendant_that_is_behind_cannot_undo_what_another_has_stored(session):
     run = session.start("for x in a b c; do until [ -e $x ]; do sleep 0.02; done; printf $x; done")
-    behind = Attendant.of(run.id, "test")
+    behind = RunDriver.of(run.id, "test")
     session.start("touch a")
     old_news = asyncio.run(behind.ask(10, 0))
     session.start("touch b")

@@ -21,14 +21,14 @@ def test_silent_guests_share_two_threads_and_leave_the_rest_to_others(monkeypatc
             return {"boot": pod.uid}
         clock[0] += 2
         asked.release(), gives_up.wait(30)
-        raise guests.NotYet(guests.SILENT)
+        raise guests.GuestNotReady(guests.SILENT)
 
-    monkeypatch.setattr(guests, "suspects", guests.Suspects(threads=2))
+    monkeypatch.setattr(guests, "circuit_breaker", guests.CircuitBreaker(threads=2))
     monkeypatch.setattr(guests, "time", type("Clock", (), {"monotonic": lambda: clock[0]}))
     monkeypatch.setattr(guests, "_execute", execute)
     gives_up.set()
     for uid in "abc":
-        with pytest.raises(guests.NotYet):
+        with pytest.raises(guests.GuestNotReady):
             start(uid)
         asked.acquire()
     gives_up.clear()
@@ -37,7 +37,7 @@ def test_silent_guests_share_two_threads_and_leave_the_rest_to_others(monkeypatc
         for uid in "ab":
             threads.submit(start, uid), asked.acquire()
         for uid in "abc":
-            with pytest.raises(guests.NoTurn):
+            with pytest.raises(guests.CircuitOpen):
                 start(uid)
         assert start("healthy") == {"boot": "healthy"}
         gives_up.set()

@@ -5,10 +5,10 @@ import json
 import pytest
 from django.utils import timezone
 
-from environments.controller.kinds import registry
 from environments.nodes.models import Node
 from environments.pools.models import Spare
 from environments.runtime import current
+from kimo.core.scheduling.controllers import registry
 from tests.support.api import expect, refusal
 from tests.support.kept import final_of
 from tests.support.needs import on_kubernetes, on_local
@@ -120,7 +120,7 @@ def test_health_and_kubectl_are_followed(staff, runtime, stand_in):
         ]
     finally:
         kubectl("delete", "node", name)
-    assert list(registry["node"].suspects([])).count(name) == 1
+    assert list(registry["node"].find_drifted([])).count(name) == 1
     reconcile(node)
     assert node.states()[-3:] == ["ready", "unhealthy", "retired"]
 

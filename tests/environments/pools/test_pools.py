@@ -14,12 +14,11 @@ from environments.pools import lifecycle, reconciler
 from environments.pools.models import Pool, Spare, spares
 from environments.runtime import current
 from environments.runtime.workloads import RuntimeUnavailable
-from kimo.core.db.connections import unit_of_work
 from kimo.core.db.ids import new_id
 from kimo.core.models import Counter
 from tests.support.api import PLAIN, Environment, expect
 from tests.support.needs import on_local
-from tests.support.runtimes import tend_pools
+from tests.support.runtimes import run_due, tend_pools
 from tests.support.waiting import at_once, eventually, later
 
 both_kinds = pytest.mark.parametrize("kind", ["environments", "instances"])
@@ -159,7 +158,7 @@ def test_a_spare_that_is_claimed_while_it_is_looked_at_keeps_its_pod(api, runtim
     stale, instance = spares().get(), api.instance(template="a")
     instance.do("restart")
     uid = runtime.pod(runtime.settle(instance, "Running")).uid
-    reconciler.reconcile(stale)
+    reconciler._reconcile(stale)
     assert [(pod["uid"], pod["ready"]) for pod in instance.pods()] == [(uid, True)]
 
 
@@ -181,7 +180,7 @@ def test_a_pool_whose_spares_cannot_start_says_why_and_slows_down(api, runtime):
         eventually(lambda: tend_pools() or not Spare.objects.exists())
         assert "exited with code 4" in api.read(f"templates/{template['id']}")["pool_problem"]
     with later(61 + 300):
-        lifecycle.refill_all()
+        run_due("pool")
     assert Spare.objects.count() == 1
 
 
@@ -229,7 +228,7 @@ def test_a_claim_in_the_instant_of_closing_is_refused_and_undone(api, runtime, m
 def test_spares_that_cannot_be_cleared_away_do_not_pile_up(api):
     api.template(pool_size=2, pool_for="environments")
     for _ in range(10):
-        lifecycle.refill_all()
+        run_due("pool")
         Spare.objects.update(state="dropped")
     assert Spare.objects.count() == 5
 
@@ -237,11 +236,11 @@ def test_spares_that_cannot_be_cleared_away_do_not_pile_up(api):
 def test_refills_at_once_make_no_more_than_the_size_and_wait_behind_real_starts(api, monkeypatch):
     api.template(name="a", pool_size=5, pool_for="instances")
     api.instance(template="a")
-    lifecycle.refill_all(), lifecycle.refill_all()
+    run_due("pool"), run_due("pool")
     assert Spare.objects.count() == 1
     Instance.objects.update(state="Running")
     monkeypatch.setattr(lifecycle, "new_id", lambda prefix: time.sleep(0.1) or new_id(prefix))
-    assert at_once(*[unit_of_work()(lifecycle.refill_all)] * 8) == [None] * 8
+    assert at_once(*[lambda: run_due("pool")] * 8) == [None] * 8
     assert Spare.objects.count() == 5
 
 

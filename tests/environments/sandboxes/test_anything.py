@@ -13,14 +13,14 @@ from hypothesis import HealthCheck, Phase, seed, settings, stateful
 from hypothesis import strategies as st
 from hypothesis.stateful import invariant, rule
 
-from environments.controller import tasks
-from environments.controller.kinds import registry
 from environments.kinds.sandboxes.models import LIVE, Session
 from environments.runs.models import UNFINISHED, Run
 from environments.runtime import current
 from environments.snapshots.models import Block, Hold, Snapshot
 from environments.volumes.models import Volume
 from kimo.core.models import Change, Counter
+from kimo.core.scheduling import scheduler
+from kimo.core.scheduling.controllers import registry
 from tests.environments.snapshots.folders import stored_objects
 from tests.kimo.test_machine import ARROWS
 from tests.support.runtimes import play_porter
@@ -68,7 +68,7 @@ class Kimo(stateful.RuleBasedStateMachine):
         self.create(volume=True, lifetime=200, starts=True, crash=None)
         self.run(0, ["sleep 60", "true"], crash=None)
         self.run(1, ["true"], crash=None)
-        self.work_until(lambda: not Run.objects.filter(UNFINISHED, workplace_id=self.session(1)).exists())
+        self.work_until(lambda: not Run.objects.filter(UNFINISHED, target_id=self.session(1)).exists())
 
     def call(self, method, path, crash=None, **body):
         with dying_at(crash):
@@ -142,7 +142,7 @@ class Kimo(stateful.RuleBasedStateMachine):
     def wait(self, seconds, crash):
         self.clock.shift(seconds)
         with dying_at(crash and 5 * crash):
-            tasks.tick()
+            scheduler.tick()
 
     @rule(kind=st.sampled_from(list(MODELS)), number=which, crash=crashes)
     def reconcile(self, kind, number, crash):
@@ -173,7 +173,7 @@ class Kimo(stateful.RuleBasedStateMachine):
     @invariant()
     def no_run_outlives_its_session(self):
         states = dict(Session.objects.values_list("pk", "state"))
-        unfinished = Tally(Run.objects.filter(UNFINISHED).values_list("workplace_id", "state"))
+        unfinished = Tally(Run.objects.filter(UNFINISHED).values_list("target_id", "state"))
         for (session_id, state), number in unfinished.items():
             if state == "running":
                 assert (states[session_id] in Session.run_states, number) == (True, 1)
@@ -216,7 +216,7 @@ class Kimo(stateful.RuleBasedStateMachine):
                 for each in MODELS.values()
             ]
             self.clock.shift(1)
-            tasks.tick(), play_porter()
+            scheduler.tick(), play_porter()
             time.sleep(0.05)
 
 

@@ -6,11 +6,11 @@ from datetime import timedelta
 import pytest
 from django.utils import timezone
 
-from environments.controller import tasks
 from environments.kinds.sandboxes.models import Session
 from environments.runs import queue
 from environments.runs.models import Run
 from kimo.core.models import Counter
+from kimo.core.scheduling import scheduler
 from tests.support.api import expect, refusal
 from tests.support.cost import cost, multiply
 from tests.support.waiting import at_once
@@ -172,7 +172,12 @@ def test_ended_sessions_and_runs_cost_nothing(api, template):
         model.objects.update(due_at=None, created_at=timezone.now() - timedelta(days=1))
 
     def work():
-        tasks.tick(), api.all("sessions", limit=5), api.all("sessions", live=True), api.all("runs", limit=5)
+        (
+            scheduler.tick(),
+            api.all("sessions", limit=5),
+            api.all("sessions", live=True),
+            api.all("runs", limit=5),
+        )
         live.start("true"), api.all(f"{live.path}/runs")
 
     multiply(Session.objects.get(pk=ended.id), id="'ses-' || n", created_at="created_at - n * interval '1 s'")

@@ -4,11 +4,11 @@ import json
 
 from django.conf import settings as django_settings
 
-from environments.controller.kinds import registry
 from environments.kinds.sandboxes.models import Session
 from environments.runs.models import Run
 from kimo.core.models import Change, Counter
-from kimo.ops.retention import forget_old
+from kimo.core.scheduling.controllers import registry
+from kimo.ops.retention import delete_old
 from tests.cluster.node.images import BUSYBOX
 from tests.support.api import APP, expect, refusal
 from tests.support.kept import final_of, kept_files
@@ -21,7 +21,7 @@ ENDINGS_THAT_DISCARD = ("client_delete", "policy_violation")
 
 
 def keep_time():
-    registry["session"].keep_time("test")
+    registry["session"].apply_deadlines("test")
 
 
 def settle_all(runtime, endings, ran_before_ready=()):
@@ -269,7 +269,7 @@ def test_ninety_days_later_all_of_it_is_gone(api, runtime):
     stored = django_settings.HOME.path / "objects/runs/v1"
     for days, left in [(89, 2), (91, 0)]:
         with later(days * 86400):
-            forget_old()
+            delete_old()
         assert Run.objects.count() == sum((stored / run.id).exists() for run in runs) == left
     assert refusal(api.get(session.path)) == (404, "not_found")
     assert not Change.objects.filter(kind__in=["session", "run"]).exists()

@@ -1,4 +1,4 @@
-from billing.models import Stretch
+from billing.models import BillingInterval
 from environments.kinds.sandboxes import clock, lifecycle
 from environments.kinds.sandboxes.models import Session
 from tests.support.needs import on_local
@@ -10,7 +10,7 @@ def test_a_lifetime_that_is_moved_takes_its_charge_and_its_expiry_along(api, run
     session = runtime.session(api, max_lifetime_s=300, idle_timeout_s="1d")
     stale = Session.objects.get()
     lifecycle.end_in(row := Session.objects.get(), 3000, actor="test")
-    assert Stretch.objects.get(subject=session.id).ends_by == row.expires_at > stale.expires_at
+    assert BillingInterval.objects.get(subject=session.id).ends_by == row.expires_at > stale.expires_at
     with later(600):
         clock.catch_up(stale, "test")
         assert session["state"] == "running"

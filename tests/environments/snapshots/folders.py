@@ -11,9 +11,10 @@ from environments.catalog.models import Template
 from environments.guest.answers import TreePart
 from environments.guest.program import intake
 from environments.guest.program.capture import Sender
-from environments.snapshots import capture, lifecycle, restores, tasks
+from environments.snapshots import capture, lifecycle, restores
 from environments.snapshots.models import Snapshot
 from projects.models import Project
+from tests.support.runtimes import advance_snapshot
 
 
 class Wire(list):
@@ -39,12 +40,12 @@ def captured(api, folder):
         "tier": 1,
     }
     snapshot = lifecycle.begin(template, reason="", actor="test", **source)
-    assert snapshot.move(Snapshot.upload, reason="", actor="test", **capture.take(snapshot, wire))
+    assert snapshot.transition_to(Snapshot.upload, reason="", actor="test", **capture.take(snapshot, wire))
     return snapshot
 
 
 def advanced(snapshot):
-    tasks.advance(snapshot.pk)
+    advance_snapshot(snapshot.pk)
     return Snapshot.objects.get(pk=snapshot.pk)
 
 

@@ -8,17 +8,17 @@ import pytest
 from environments.controller import guests
 from environments.guest.program.wire import MAX_DEPTH
 from environments.kinds.sandboxes.models import Session
-from environments.snapshots import capture, tasks
+from environments.snapshots import capture
 from environments.snapshots.models import Block, Hold
 from environments.snapshots.models import Snapshot as SnapshotRow
 from environments.snapshots.trees import Inspector
 from kimo.core.storage import objects, spool
-from kimo.ops.retention import forget_old
+from kimo.ops.retention import delete_old
 from tests.environments.snapshots.folders import captured, saved, stored_objects
 from tests.support.api import Snapshot, expect, refusal
 from tests.support.kept import final_of
 from tests.support.needs import on_local
-from tests.support.runtimes import reconcile
+from tests.support.runtimes import advance_snapshot, reconcile
 from tests.support.waiting import eventually, later
 
 ODDITIES = r"""
@@ -198,16 +198,16 @@ def test_a_capture_waits_for_room_in_the_spool_if_an_upload_will_make_some(
 ):
     session, others = runtime.session(api), [captured(api, tmp_path) for _ in range(4)]
     snapshot = session.snapshot()
-    tasks.advance(snapshot.id)
+    advance_snapshot(snapshot.id)
     assert (snapshot["state"], snapshot["reason"]) == (
         "creating",
         "It waits for its organization's other uploads",
     )
     monkeypatch.setattr(spool.Disk, "has_room_for_copies", lambda disk: disk.setting != "KIMO_SPOOL")
-    tasks.advance(others.pop().pk), tasks.advance(snapshot.id)
+    advance_snapshot(others.pop().pk), advance_snapshot(snapshot.id)
     assert (snapshot["state"], "nearly full" in snapshot["reason"]) == ("creating", True)
     for each in others:
-        tasks.advance(each.pk)
+        advance_snapshot(each.pk)
     assert "nearly full" in runtime.settle(snapshot, "error")["reason"]
     assert session["state"] == "running"
 
@@ -281,7 +281,7 @@ def test_a_snapshot_expires_and_is_forgotten(api, tmp_path):
     assert [change["reason"] for change in snapshot.trace()][-2] == "It has expired"
     assert api.all("events", subject=snapshot.id)[0]["type"] == "snapshot.deleted"
     with later(91 * 86400):
-        forget_old()
+        delete_old()
     assert refusal(api.get(snapshot.path)) == (404, "not_found")
 
 

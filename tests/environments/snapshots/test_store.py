@@ -15,15 +15,15 @@ from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
 
 from billing.meters import SNAPSHOT
-from billing.models import Stretch, Usage
-from billing.tasks import keep_books
+from billing.models import BillingInterval, Usage
 from environments.guest.answers import TreeEntry, TreePart
 from environments.guest.program.wire import Refusal
-from environments.snapshots import blocks, ledger, lifecycle, reconciler, tasks, trees
+from environments.snapshots import blocks, ledger, lifecycle, reconciler, trees
 from environments.snapshots.models import Block, Snapshot, Use
 from kimo import config
 from kimo.core.errors import KimoError
-from kimo.core.scheduling.leases import LeaseLost, NoRoom, Slots
+from kimo.core.scheduling.concurrency import ConcurrencyLimit, ConcurrencyLimitReached
+from kimo.core.scheduling.leases import LeaseLost
 from kimo.core.storage import objects, spool
 from tests.environments.snapshots.folders import (
     advanced,
@@ -34,6 +34,7 @@ from tests.environments.snapshots.folders import (
     saved,
     stored_objects,
 )
+from tests.support.runtimes import advance_snapshot, run_billing
 from tests.support.s3 import s3_server
 from tests.support.waiting import at_once, later
 
@@ -65,7 +66,9 @@ def assert_accounted_for():
     assert stored_objects() == {block.key: block.stored_bytes for block in Block.objects.all()}
     assert charged_bytes() == sum(stored_objects().values())
     assert not Block.objects.exclude(payer__state="ready").exists()
-    billed = dict(Stretch.objects.filter(ended_at=None, meter=SNAPSHOT).values_list("subject", "size_bytes"))
+    billed = dict(
+        BillingInterval.objects.filter(ended_at=None, meter=SNAPSHOT).values_list("subject", "size_bytes")
+    )
     assert billed == {each.pk: each.billed_bytes for each in Snapshot.objects.filter(state="ready")}
 
 
@@ -161,7 +164,7 @@ def test_bytes_put_in_the_middle_of_a_file_cost_only_the_blocks_around_them(api,
     second = Snapshot.objects.get(pk=second.pk)
     assert (second.billed_bytes, second.shared_bytes) == (second.stored_bytes, 0)
     assert_accounted_for()
-    keep_books()
+    run_billing()
     assert [each["meter"] for each in api.all("usage", subject=second.pk)] == [SNAPSHOT]
     assert Usage.objects.filter(subject=second.pk).latest("started_at").size_bytes == second.stored_bytes
 
@@ -241,19 +244,19 @@ def test_a_porter_that_lacks_the_capture_leaves_it_to_a_busy_one_that_has_it(api
     snapshot, ours = captured(api, folder), settings.SPOOL
     for minutes, settings.SPOOL in enumerate([tmp_path, ours, tmp_path, ours, tmp_path]):
         with later(minutes * 60), pytest.MonkeyPatch.context() as patch:
-            patch.setattr(reconciler, "uploads", Slots(0, each=0))
+            patch.setattr(reconciler, "uploads", ConcurrencyLimit(0, each=0))
             assert advanced(snapshot).state == "uploading"
     settings.SPOOL = ours
     assert advanced(snapshot).state == "ready"
 
 
 def test_one_tenant_cannot_take_every_slot(monkeypatch):
-    monkeypatch.setattr("kimo.core.scheduling.leases.SLOT_WAIT_S", 0)
-    slots = Slots(2, each=1)
-    with slots.one("a"):
-        with pytest.raises(NoRoom), slots.one("a"):
+    monkeypatch.setattr("kimo.core.scheduling.concurrency.SLOT_WAIT_S", 0)
+    slots = ConcurrencyLimit(2, each=1)
+    with slots.acquire("a"):
+        with pytest.raises(ConcurrencyLimitReached), slots.acquire("a"):
             pass
-        with slots.one("b"), pytest.raises(NoRoom), slots.one("c"):
+        with slots.acquire("b"), pytest.raises(ConcurrencyLimitReached), slots.acquire("c"):
             pass
 
 
@@ -298,13 +301,13 @@ def test_a_deletion_spares_the_blocks_that_an_upload_has_begun_to_rely_on(api, f
 
 def test_uploads_and_deletions_of_the_same_blocks_at_once(api, folder, tmp_path, monkeypatch):
     for work in ("uploads", "removals"):  # As with several porters.
-        monkeypatch.setattr(reconciler, work, Slots(4, each=4))
+        monkeypatch.setattr(reconciler, work, ConcurrencyLimit(4, each=4))
     old = [saved(api, folder)]
     for round in range(6):
         new = [captured(api, folder) for _ in range(2)]
         for snapshot in old:
             lifecycle.delete(Snapshot.objects.get(pk=snapshot.pk), actor="test")
-        assert at_once(*(lambda each=each: tasks.advance(each.pk) for each in old + new)) == [None] * len(
+        assert at_once(*(lambda each=each: advance_snapshot(each.pk) for each in old + new)) == [None] * len(
             old + new
         )
         for snapshot in (old := new):
@@ -371,7 +374,7 @@ def test_format_1_can_still_be_read(api, tmp_path):
         snapshot.uses.create(stream=stream, position=0, block=block)
         key = f"blocks/v1/{snapshot.organization_id}/{digest[:2]}/{digest}-{block.pk}"
         objects.put(key, blocks.zstandard.compress(content))
-    snapshot.amend(state="ready")
+    snapshot.update_if_current(state="ready")
     assert restored(snapshot, tmp_path / "copy")[b"d/a b"][:3] == (stat.filemode(0o100644), 7, b"hi")
 
 

@@ -3,7 +3,7 @@ import threading
 from django.db import connection
 
 from environments.workloads import logins
-from kimo.core.db.connections import unit_of_work
+from kimo.core.db.connections import connection_scope
 from tests.support.waiting import at_once
 
 
@@ -17,7 +17,7 @@ def test_of_browsers_that_use_a_link_together_one_gets_in(api):
         return execute(sql, *rest)
 
     def redeem():
-        with unit_of_work(), connection.execute_wrapper(pause_before_deleting):
+        with connection_scope(), connection.execute_wrapper(pause_before_deleting):
             return logins.redeem(environment.id, token)
 
     assert [actor for actor in at_once(*[redeem] * 4) if actor] == [f"key:{api.key_id}"]

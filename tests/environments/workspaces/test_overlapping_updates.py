@@ -14,7 +14,7 @@ from environments.runtime import seeds
 from environments.runtime.spec import UPDATER
 from environments.snapshots.models import Snapshot as SnapshotRow
 from kimo.core import redis
-from kimo.ops.retention import forget_old
+from kimo.ops.retention import delete_old
 from tests.environments.workspaces.conftest import call
 from tests.environments.workspaces.test_publishing import publish
 from tests.support.api import APP, Environment, Snapshot
@@ -64,7 +64,7 @@ def test_data_that_comes_back_from_a_copy_outlasts_later_deploys(api, runtime, p
     published = snapshot_of(runtime, production)
     production.do("deploy", template="app", replace=True), runtime.settle(production, "active")
     with later(86401):
-        forget_old()
+        delete_old()
     production.do("restore", snapshot_id=published.id)
     for each in (production, Environment(api, api.create("environments", snapshot_id=published.id))):
         runtime.settle(each, "active").do("deploy", template="app"), runtime.settle(each, "active")
@@ -93,7 +93,7 @@ def test_a_snapshot_in_the_middle_of_an_update_has_the_files_of_the_version_that
     version(api, page="2"), production.do("deploy", template="app")
     eventually(lambda: reconcile(production, porter=update().step == "stage") or update().step == "apply")
     snapshot = Snapshot(api, production.do("snapshot", 201))
-    transfers.carry_out(update().pk)
+    transfers.carry_out(update().pk, "test")
     runtime.reconcile_until(production, lambda: reconcile(snapshot) or snapshot["state"] == "ready")
     assert (snapshot["template_digest"], files_of(snapshot)["page"]) == (first, b"1")
     assert read(runtime.settle(production, "active"), "page") == "2"
@@ -136,7 +136,7 @@ def test_a_restore_fails_if_its_snapshot_is_deleted_before_it_is_read(runtime, p
     production.do("restore", snapshot_id=snapshot.id)
     eventually(lambda: reconcile(production, porter=False) or runtime.pod(production, UPDATER).is_running)
     redis.client().delete("porter"), snapshot.delete(), play_porter()
-    eventually(lambda: transfers.carry_out(production["last_update"]["id"]) or True)
+    eventually(lambda: transfers.carry_out(production["last_update"]["id"], "test") or True)
     update = runtime.settle(production, "active")["last_update"]
     assert (update["state"], "has been deleted" in update["reason"]) == ("failed", True)
     assert read(production, "page") == "1"
@@ -151,7 +151,7 @@ def test_a_rollback_works_after_the_archive_of_its_version_has_been_removed(api,
         runtime.template(api, name="app", archive=archive, **APP)
         production.do("deploy", template="app"), runtime.settle(production, "active")
     with later(86401):
-        forget_old()
+        delete_old()
     assert Context.objects.get().digest == archive
     production.do("rollback")
     assert read(runtime.settle(production, "active"), "page") == "2"

@@ -2,9 +2,9 @@
 
 import pytest
 
-from environments.controller.kinds import registry
 from environments.kinds.workspaces import jobs
 from environments.runtime import current
+from kimo.core.scheduling.controllers import registry
 from tests.environments.workspaces.conftest import call
 from tests.support.api import APP, Snapshot
 from tests.support.needs import on_kubernetes, on_local
@@ -86,7 +86,7 @@ def test_a_helper_that_is_made_late_does_not_bring_a_removed_workspace_back(api,
 def test_a_schedule_keeps_its_number_and_skips_what_has_slept(api, runtime, active):
     def tick(hours):
         with later(hours * 3600 + 10 * hours):
-            registry["environment"].keep_time("test")
+            registry["environment"].apply_deadlines("test")
             runtime.settle(active, active["status"])
             for snapshot in api.all("snapshots"):
                 reconcile(Snapshot(api, snapshot))

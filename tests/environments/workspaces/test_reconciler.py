@@ -4,7 +4,6 @@ import threading
 
 import pytest
 
-from environments.controller import tasks
 from environments.kinds.workspaces import busy, jobs, reconciler, timers
 from environments.kinds.workspaces.decisions import next_step
 from environments.kinds.workspaces.models import Environment
@@ -14,6 +13,7 @@ from environments.runtime import current
 from environments.runtime.spec import Owner
 from kimo.core import redis
 from kimo.core.db.ids import new_id
+from kimo.core.scheduling import controllers, scheduler
 from projects.models import Project
 from tests.environments.workspaces.conftest import call
 from tests.support.api import refusal
@@ -137,7 +137,9 @@ def test_with_both_timers_lapsed_a_lost_pod_is_not_replaced(active, runtime):
 
 def test_a_disable_that_lands_during_recovery_wins(active, runtime, monkeypatch):
     runtime.lose_pod(active)
-    monkeypatch.setattr(reconciler, "last_words", lambda *_: Project.objects.update(state="disabled") and "")
+    monkeypatch.setattr(
+        reconciler, "last_log_lines", lambda *_: Project.objects.update(state="disabled") and ""
+    )
     reconcile(active.id, "test")
     assert (active.states(), runtime.pod(active)) == (["starting", "active"], None)
 
@@ -162,7 +164,7 @@ def test_activity_that_lands_before_the_flip_prevents_it(active, monkeypatch):
 
 
 def test_activity_that_lands_during_the_flip_is_not_sent_to_the_old_pod(api, active, monkeypatch):
-    has_decided, move = threading.Event(), Environment.move
+    has_decided, move = threading.Event(), Environment.transition_to
 
     def slow_move(*args, **facts):
         has_decided.set()
@@ -171,9 +173,9 @@ def test_activity_that_lands_during_the_flip_is_not_sent_to_the_old_pod(api, act
 
     lapse(active)
     monkeypatch.setattr(busy, "is_busy", lambda *_: False)
-    monkeypatch.setattr(Environment, "move", slow_move)
+    monkeypatch.setattr(Environment, "transition_to", slow_move)
     _, answer = at_once(
-        lambda: tasks.reconcile("environment", active.id),
+        lambda: controllers.reconcile("environment", active.id),
         lambda: has_decided.wait(30) and api.post(f"{active.path}:ensure"),
     )
     assert refusal(answer) == (503, "not_ready")
@@ -277,13 +279,13 @@ def test_the_sweep_mends_what_nobody_saw(api, runtime, sweep):
 
 def test_the_tick_takes_over_when_a_task_is_lost(api, monkeypatch):
     environment, queued = api.environment(), []
-    monkeypatch.setattr(tasks, "enqueue", lambda task, kind, id: queued.append(id))
+    monkeypatch.setattr(scheduler, "enqueue_reconcile", lambda kind, id: queued.append(id))
     redis.client().set("kimo:heartbeat:watch", 1)
-    tasks.tick()
+    scheduler.tick()
     assert queued == []
     with later(4):
-        tasks.tick(), tasks.tick()
+        scheduler.tick(), scheduler.tick()
     assert queued == [environment.id]
     redis.client().delete("kimo:heartbeat:watch")
-    tasks.tick()
+    scheduler.tick()
     assert queued == [environment.id] * 2, "With the watch down, starts are polled"

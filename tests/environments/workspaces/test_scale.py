@@ -6,9 +6,10 @@ import pytest
 from django.contrib.auth.models import User
 from django.db import connection
 
-from environments.controller import tasks
+from environments.controller.sweep import sweep
 from environments.gateway import targets
 from environments.kinds.workspaces.models import Environment
+from kimo.core.scheduling import scheduler
 from tests.support.cost import cost, multiply
 from tests.support.needs import on_local
 
@@ -41,7 +42,7 @@ def test_lists_the_pods_view_and_the_tick_cost_what_they_did(api, staff, runtime
         f"/admin/workspaces/environment/{live[0].id}/change/",
     ]
     work |= {page: partial(client.get, page) for page in pages}
-    work |= {"staff": partial(staff.get, "environments"), "tick": tasks.tick, "sweep": tasks.sweep}
+    work |= {"staff": partial(staff.get, "environments"), "tick": scheduler.tick, "sweep": sweep}
     work["routes"] = partial(targets.load, [live[0]["host"]])
     for each in work.values():
         assert getattr(each(), "status_code", 200) == 200

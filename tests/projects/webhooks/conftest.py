@@ -1,18 +1,12 @@
 import pytest
 
-from projects.webhooks import tasks
+from tests.support.runtimes import run_due
 
 
 @pytest.fixture
-def send_due(monkeypatch):
+def send_due():
     """What the tick and the courier do, in this thread."""
-
-    def run():
-        with monkeypatch.context() as patch:
-            patch.setattr(tasks, "enqueue", lambda task, *args: task(*args))
-            tasks.queue_due()
-
-    return run
+    return lambda: run_due("delivery")
 
 
 @pytest.fixture

@@ -10,10 +10,11 @@ from django.utils import timezone
 from standardwebhooks.webhooks import WebhookVerificationError
 
 from kimo import config
-from kimo.core import mail
-from projects.webhooks import courier, tasks, transport
+from kimo.core.scheduling import controllers
+from projects.webhooks import courier, transport
 from projects.webhooks.models import Attempt, Delivery, Webhook
 from tests.support.api import expect, refusal
+from tests.support.runtimes import run_due
 from tests.support.waiting import at_once, eventually, free_port, later
 
 
@@ -103,7 +104,7 @@ def test_couriers_at_once_send_each_once_and_in_order(api, hook):
     made = [api.instance() for _ in range(6)]
     for instance in made:
         instance.delete()
-    at_once(*[lambda: tasks.send(server.id)] * 4)
+    at_once(*[lambda: controllers.reconcile("delivery", server.id)] * 4)
     assert [server.types(each.id) for each in made] == [
         ["instance.pending", "instance.creating", "instance.deleted"]
     ] * 6
@@ -185,12 +186,12 @@ def test_each_owner_is_emailed_once_when_the_mail_server_is_back(api, hook, end,
 
     server = hook()
     end(server, 7, 503)
-    mail.send_due()
+    run_due("email")
     smtp = Controller(Inbox(), hostname="127.0.0.1", port=port)
     smtp.start()
     for minutes in (6, 12):
         with later(minutes * 60):
-            at_once(mail.send_due, mail.send_due)
+            at_once(*[lambda: run_due("email")] * 2)
     smtp.stop()
     assert sorted(message["To"] for message in inbox) == ["one@example.com", "two@example.com"]
     text = inbox[0].get_payload(decode=True).decode()

@@ -2,7 +2,7 @@ import pytest
 
 from environments.kinds.workspaces.models import Environment
 from kimo.core.models import Change
-from kimo.ops.retention import forget_old
+from kimo.ops.retention import delete_old
 from projects.webhooks.models import Attempt, Delivery, Event
 from tests.support.api import expect, refusal
 from tests.support.waiting import at_once, later
@@ -57,7 +57,7 @@ def test_no_change_without_its_event(api, monkeypatch):
     row = Environment.objects.get(pk=api.environment().id)
     monkeypatch.setattr(Event, "save", lambda *_, **__: 1 / 0)
     with pytest.raises(ZeroDivisionError):
-        row.move(Environment.suspend, reason="", actor="test")
+        row.transition_to(Environment.suspend, reason="", actor="test")
     assert Environment.objects.get().state == "starting"
 
 
@@ -114,7 +114,7 @@ def test_old_events_are_forgotten_unless_they_are_on_their_way(api, hook, send_d
     with later(29 * DAY_S):
         api.create("projects", name="young")
     with later(31 * DAY_S):
-        forget_old()
+        delete_old()
     assert [event["data"]["name"] for event in api.all("events")] == ["young", "waiting"]
     assert (Attempt.objects.count(), Change.objects.filter(kind="delivery").count()) == (0, 2)
 

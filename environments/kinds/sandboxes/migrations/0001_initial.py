@@ -56,7 +56,7 @@ class Migration(migrations.Migration):
                 ("generation", models.PositiveIntegerField(default=1)),
                 ("warm", models.BooleanField(default=False)),
                 ("last_logs", models.TextField(blank=True)),
-                ("due_at", models.DateTimeField(default=kimo.core.scheduling.deadlines.soon, null=True)),
+                ("due_at", models.DateTimeField(default=kimo.core.scheduling.deadlines.due_soon, null=True)),
                 ("pod_ip", models.CharField(blank=True, max_length=45)),
                 ("pod_ports", models.JSONField(default=dict)),
                 ("sealed_secret_env", models.TextField(blank=True)),

@@ -1,0 +1,31 @@
+"""Retention, restore and set-up for billing. Usage and invoices are kept for good."""
+
+from django.contrib.auth.models import Group, Permission
+from django.db.models import Q
+from django.utils import timezone
+
+from billing import prices
+from billing.lifecycle import open_books, skip_invoice_numbers
+from billing.models import BillingInterval
+from kimo.ops.restore import Restore
+from kimo.ops.retention import Rule, older_than
+from projects.models import Organization
+
+RETENTION_RULES = [Rule(BillingInterval, older_than("ended_at", due_at=None))]
+
+
+def after_restore(restore: Restore) -> None:
+    """Charge nothing for the time since the backup, in which anything may have ended or been invoiced."""
+    BillingInterval.objects.filter(ended_at=None).update(started_at=timezone.now())
+    skip_invoice_numbers(restore.last_invoice)
+
+
+def set_up(demo_organization: Organization | None) -> None:
+    """Add what is missing of the example prices, the group for billing staff, and first draft invoices."""
+    prices.add_examples()
+    group, is_new = Group.objects.get_or_create(name="Billing staff")
+    if is_new:
+        rights = Q(content_type__app_label__in=["billing", "payments"]) | Q(codename="view_organization")
+        group.permissions.set(Permission.objects.filter(rights))
+    for organization in Organization.objects.filter(invoices=None):
+        open_books(organization.pk)

@@ -1,0 +1,26 @@
+from collections.abc import Collection
+
+from environments.catalog.models import Template
+from environments.controller.registry import OwnerSummary, PodController, ids_among
+from kimo.console.links import page_of
+from kimo.core.observability.heartbeats import PORTER
+from kimo.core.scheduling.controllers import lazy, register
+
+
+def describe(ids: Collection[str]) -> dict[str, OwnerSummary]:
+    return {
+        each.pk: OwnerSummary(f"Build of {each.name}", each.state, each.organization_id, "", page_of(each))
+        for each in Template.objects.filter(pk__in=ids)
+    }
+
+
+register(
+    PodController(
+        name=Template.kind,
+        reconcile=lazy("environments.builds.pipeline.reconcile"),
+        process=PORTER,
+        rows=Template.objects.all(),
+        find_unfinished=ids_among(Template.objects.filter(state=Template.State.BUILDING)),
+        describe=describe,
+    )
+)

@@ -1,0 +1,44 @@
+"""Retention, restore and set-up for instances."""
+
+import json
+from collections.abc import Iterator
+from datetime import datetime
+
+from django.conf import settings
+from django.db.models import Exists, OuterRef, Q
+
+from environments.catalog import lifecycle as catalog
+from environments.catalog.serializers import TemplateInput
+from environments.kinds.challenges.models import LIVE_STATES, Instance, OldFlag
+from kimo.ops.restore import Restore, check_secret_key
+from kimo.ops.retention import Rule, in_states
+from projects.models import Organization
+
+
+def _old_instances(cutoff: datetime) -> Q:
+    """A seat's name means its newest instance, so that one stays."""
+    newer = Instance.objects.filter(seat=OuterRef("seat"), created_at__gt=OuterRef("created_at"))
+    return in_states(*set(Instance.State.values) - set(LIVE_STATES), due_at=None)(cutoff) & Q(Exists(newer))
+
+
+def _keep_flags(ids: list[str]) -> None:
+    flags = Instance.objects.filter(pk__in=ids).values("flag_digest", "seat_id")
+    OldFlag.objects.bulk_create((OldFlag(**flag) for flag in flags), ignore_conflicts=True)
+
+
+RETENTION_RULES = [Rule(Instance, _old_instances, before_delete=_keep_flags)]
+
+
+def after_restore(restore: Restore) -> Iterator[str]:
+    return check_secret_key(Instance, "sealed_flag")
+
+
+def set_up(demo_organization: Organization | None) -> None:
+    """Register the example challenges in a new installation."""
+    if not demo_organization:
+        return
+    for challenge in sorted((settings.ASSETS / "examples/challenges").iterdir()):
+        definition = json.loads((challenge / "template.json").read_text())
+        checked = TemplateInput(data={**definition, "files": {"app.py": (challenge / "app.py").read_text()}})
+        checked.is_valid(raise_exception=True)
+        catalog.register(demo_organization, actor="setup", **checked.validated_data)

@@ -1,0 +1,49 @@
+"""How the gateway finds and wakes environments."""
+
+from collections.abc import Collection
+from contextlib import suppress
+
+from environments.catalog.definition import Port
+from environments.kinds.workspaces import lifecycle, timers
+from environments.kinds.workspaces.models import LIVE, Environment, environments
+from environments.workloads.routing import IdleTimer, Route, RouteState, Routing
+from kimo.core.errors import InvalidTransition, NotReady
+from kimo.core.observability import heartbeats
+
+
+def find(hosts: Collection[str]) -> dict[str, Environment]:
+    return {
+        row.host: row for row in Environment.objects.select_related("project").filter(LIVE, host__in=hosts)
+    }
+
+
+def describe(environment: Environment, port: Port | None) -> Route:
+    assert port
+    return Route(
+        environment.name,
+        environment.public,
+        RouteState(environment.state),
+        environment.reason,
+        environment.last_logs,
+        IdleTimer(environment.pk, port.activity, environment.ttl_s(port.activity)),
+        reads_idle_paths=True,
+    )
+
+
+def wake(timer: IdleTimer, state: RouteState, actor: str) -> bool:
+    """Start the environment, or poll its pod while the watcher is down. Returns whether it did either."""
+    if state == RouteState.STARTING and heartbeats.is_beating(heartbeats.WATCH):
+        return False
+    with suppress(NotReady, lifecycle.Failed, InvalidTransition):
+        lifecycle.ensure(environments().get(pk=timer.owner_id), timer.activity, actor=actor)
+    return True
+
+
+def retry(environment_id: str, actor: str) -> None:
+    with suppress(InvalidTransition):  # Another visitor has pressed the button.
+        lifecycle.retry(environments().get(pk=environment_id), actor=actor)
+
+
+ROUTING = Routing(
+    find=find, describe=describe, wake=wake, retry=retry, record_activity=timers.record_activity
+)

@@ -1,0 +1,16 @@
+from environments.controller.registry import PodController
+from environments.nodes import metering, reconciler
+from environments.nodes.models import Node
+from kimo.core.scheduling.controllers import register
+
+register(
+    PodController(
+        name=Node.kind,
+        reconcile=reconciler.reconcile,
+        rows=Node.objects.all(),
+        key="name",  # The runtime knows a node by nothing else.
+        deadlines=[metering.SILENCE_DEADLINE],
+        apply_deadlines=metering.notice_silence,
+        find_drifted=lambda pods: reconciler.find_drifted(),
+    )
+)

@@ -1,0 +1,53 @@
+"""Gives a kind of workload a pool."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+
+from environments.catalog import definition
+from environments.controller.registry import OwnerSummary, ids_among, pod_controllers
+from environments.pools import reconciler
+from environments.pools.models import Spare, spares
+from environments.pools.recipes import Recipe, recipes
+from environments.runtime.pod import Pod
+from kimo.console.links import page_of
+from kimo.core.scheduling import controllers
+
+
+def register_pool(recipe: Recipe) -> None:
+    """Let templates have a pool of a registered kind, and extend that kind's controller to its spares.
+
+    A spare's pod has the labels that its workload's will have. Spares are always read before workloads,
+    and a claim is one transaction, so an id that is claimed meanwhile is found as one or the other.
+    """
+    kind = recipe.model.kind
+    recipes[kind], inner = recipe, pod_controllers()[kind]
+    definition.POOLED_KINDS.append(f"{kind}s")
+
+    def reconcile(owner_id: str, actor: str) -> None:
+        if not reconciler.reconcile(owner_id, actor):
+            inner.reconcile(owner_id, actor)
+
+    def find_drifted(pods: Collection[Pod]) -> Iterator[str]:
+        ours = Spare.objects.filter(pool__kind=kind).in_bulk()
+        theirs = [(pod, ours.get(pod.ref.owner.id)) for pod in pods]
+        yield from ours.keys() - {spare.pk for pod, spare in theirs if spare and spare.is_intact_in(pod)}
+        yield from inner.find_drifted([pod for pod, spare in theirs if not spare])
+
+    extended = replace(
+        inner,
+        reconcile=reconcile,
+        find_drifted=find_drifted,
+        find_unfinished=lambda ids: ids_among(Spare.objects.all())(ids) | inner.find_unfinished(ids),
+        describe=lambda ids: _describe(ids) | inner.describe(ids),
+    )
+    controllers.register(extended)
+
+
+def _describe(ids: Collection[str]) -> dict[str, OwnerSummary]:
+    templates = ((each, each.pool.template) for each in spares().filter(pk__in=ids))
+    return {
+        spare.pk: OwnerSummary(
+            f"Spare of {template.name}", spare.state, template.organization_id, "", page_of(spare.pool)
+        )
+        for spare, template in templates
+    }

@@ -1,0 +1,31 @@
+from collections.abc import Callable
+from typing import Any
+
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from environments.runs.api.files import FilesViewSet
+from environments.runs.api.terminals import TerminalsViewSet
+from environments.snapshots.models import Snapshot
+from environments.snapshots.serializers import SnapshotSerializer
+from environments.workloads.logins import Login
+from environments.workloads.serializers import LoginSerializer, PortInput
+from environments.workloads.views import WorkloadViewSet
+from kimo.core.api.views import verb
+
+
+class ExecTargetViewSet(WorkloadViewSet, TerminalsViewSet, FilesViewSet):
+    """The routes that a session and an environment both have: runs, files, terminals and a login."""
+
+    log_in: Callable[..., Login]
+
+    @verb(PortInput, LoginSerializer)
+    def login(self, request: Request, id: str) -> Response:
+        """A link that lets one browser in."""
+        login = self.log_in(self.get_object(), **self.body(PortInput), actor=self.scope.actor)
+        return Response(LoginSerializer(login).data)
+
+    def read_again(self, subject: str) -> Any:
+        if subject.startswith(Snapshot.id_prefix):
+            return SnapshotSerializer(Snapshot.objects.get(pk=subject))
+        return super().read_again(subject)

@@ -1,0 +1,10 @@
+from django.apps import AppConfig
+from django.utils.module_loading import autodiscover_modules
+
+
+class CoreConfig(AppConfig):
+    name = "kimo.core"
+
+    def ready(self) -> None:
+        """Import the modules in which each app connects its signals and registers its controllers."""
+        autodiscover_modules("receivers", "controllers", "kind")

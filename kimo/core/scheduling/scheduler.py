@@ -1,0 +1,65 @@
+"""The tick, which queues each controller's due rows. It finds them with one query, as most seconds none is."""
+
+from datetime import timedelta
+from functools import cache
+
+from django.db import connection
+from django.utils import timezone
+
+from kimo.core.db.connections import log_errors
+from kimo.core.observability import heartbeats
+from kimo.core.scheduling import deadlines, queues
+from kimo.core.scheduling.controllers import Controller, Deadline, enqueue_reconcile, registry
+
+
+def tick(key: str = "", actor: str = "") -> None:
+    """Apply the deadlines that have passed, and queue a reconcile for each row that is due."""
+    is_watch_down = not heartbeats.is_beating(heartbeats.WATCH)
+    with_deadlines, with_due_rows = find_due()
+    for controller in registry.values():
+        with log_errors(controller.name):
+            if controller.name in with_deadlines:
+                controller.apply_deadlines("tick")
+            keys = due_keys(controller) if controller.name in with_due_rows else set()
+            if is_watch_down and controller.polled is not None:
+                keys.update(controller.polled.values_list("pk", flat=True))
+            for each in keys:
+                enqueue_reconcile(controller.name, each)
+    heartbeats.beat(heartbeats.TICK)
+
+
+def find_due(within: timedelta = timedelta(), *, with_rows: bool = True) -> tuple[set[str], set[str]]:
+    """Return the names of the controllers with a deadline in the next `within`, and of those with due rows."""
+    columns, query = _earliest_times_query(with_rows)
+    with connection.cursor() as cursor:
+        cursor.execute(query)
+        times, limit = cursor.fetchone(), timezone.now() + within
+    due = [column for column, at in zip(columns, times, strict=True) if at and at <= limit]
+    return {name for name, is_row in due if not is_row}, {name for name, is_row in due if is_row}
+
+
+@cache
+def _earliest_times_query(with_rows: bool) -> tuple[list[tuple[str, bool]], str]:
+    """Return SQL for the earliest time of each deadline, and for each column its (controller, is `rows`)."""
+    columns, parts = [], []
+    for name, controller in registry.items():
+        own_rows = [Deadline(controller.rows)] if with_rows and controller.rows is not None else []
+        for deadline in (*controller.deadlines, *own_rows):
+            ordered = deadline.rows.alias(moment=deadline.at).filter(moment__isnull=False).order_by("moment")
+            earliest = ordered.values(at=deadline.at - deadline.lead)[:1]
+            columns.append((name, deadline in own_rows))
+            parts.append(f"({connection.ops.compose_sql(*earliest.query.sql_with_params())})")  # type: ignore[attr-defined]
+    return columns, f"SELECT {', '.join(parts)}"
+
+
+def due_keys(controller: Controller) -> set[str]:
+    """Return the keys to queue. There are none while its process is down, so that Redis does not fill up."""
+    rows = controller.rows
+    if rows is None or queues.is_unserved(controller.process):
+        return set()
+    if controller.claims and not controller.backoff:
+        return deadlines.claim_due(rows, deadlines.due_soon(), controller.key)
+    keys = deadlines.due(rows).values_list(controller.key, flat=True)
+    # The many rows of one key must not keep the other keys out.
+    keys = keys if controller.key == "pk" else keys.order_by().distinct()
+    return set(map(str, keys[: deadlines.MAX_PER_TICK]))

@@ -1,0 +1,21 @@
+"""Finds what the apps contribute to operations. An app's `ops` module may define any of these names:
+
+RETENTION_RULES: a list of `retention.Rule`, applied in that order.
+database_metrics(), redis_metrics(totals): yield `metrics.Metric` for GET /metrics.
+after_restore(restore): adapts the app's rows to a restored backup, and yields notes for the operator.
+set_up(demo_organization): runs in each `kimo manage setup`, and may return lines to print, by their labels.
+diagnose(): returns the checks that `kimo doctor` shows.
+"""
+
+from importlib import import_module
+from typing import Any
+
+from django.apps import apps
+from django.utils.module_loading import module_has_submodule
+
+
+def find(name: str) -> list[Any]:
+    """Return the value of that name in each `ops` module that has it, in the order of INSTALLED_APPS."""
+    with_ops = (app for app in apps.get_app_configs() if module_has_submodule(app.module, "ops"))
+    modules = (import_module(f"{app.name}.ops") for app in with_ops)
+    return [getattr(module, name) for module in modules if hasattr(module, name)]

@@ -1,0 +1,6 @@
+"""Retention for keys and projects."""
+
+from kimo.ops.retention import Rule, older_than, trace_rule
+from projects.models import ApiKey, Project
+
+RETENTION_RULES = [Rule(ApiKey, older_than("revoked_at")), trace_rule(Project)]

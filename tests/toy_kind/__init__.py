@@ -1,0 +1,1 @@
+"""A fourth kind of workload in one folder: a kiosk serves a template until it is deleted."""
