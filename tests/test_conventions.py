@@ -21,6 +21,8 @@ VIEWS = [
 ]
 WRITES = {"transition_to", "update_if_current", "update_if_changed", "save_new", "save", "bulk_create"}
 WRITES |= {"create", "update", "delete", "get_or_create", "update_or_create"}
+# It has the name of a write, but is a call to a pod's guest and changes no row.
+NOT_WRITES = {"files.delete"}
 
 
 def test_no_two_classes_share_a_name():
@@ -41,4 +43,4 @@ def test_a_view_writes_only_through_a_lifecycle_module(module):
         node.func for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)
     )
     writes = [each for each in calls if each.attr in WRITES and ast.unparse(each.value) not in lifecycles]
-    assert list(map(ast.unparse, writes)) == []
+    assert set(map(ast.unparse, writes)) <= NOT_WRITES

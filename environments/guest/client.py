@@ -81,9 +81,14 @@ class Guest:
             return await self.hello()
         return None
 
-    async def start(self, boot: str, command: Command, stdin: bytes = b"", linger_s: float = 0) -> Progress:
+    async def start(
+        self, boot: str, command: Command, stdin: bytes | None = b"", linger_s: float = 0
+    ) -> Progress:
+        """Start the command at most once. With None for `stdin`, its input stays open for `write`."""
         arguments = {**asdict(command), "boot": boot, "linger_s": linger_s}
-        return _progress(*await self._call("start", Reading, stdin, linger_s, **arguments))
+        if stdin is None:
+            arguments["data"] = None
+        return _progress(*await self._call("start", Reading, stdin or b"", linger_s, **arguments))
 
     async def read(self, id: str, offsets: Sequence[int], wait_s: float = 0, linger_s: float = 0) -> Progress:
         """Attach from these offsets of its two streams."""
@@ -101,10 +106,11 @@ class Guest:
         return self._listen("listen", id=pid)
 
     async def write(self, id: str | int, data: bytes, once: str = "", wait_s: float = WRITE_S) -> Process:
+        """Write to the process's input. With a `wait_s` of 0, the guest waits for as long as that is open."""
         return (await self._call("write", Process, data, wait_s, id=id, once=once, wait_s=wait_s))[0]
 
-    async def close_input(self, pid: int) -> None:
-        await self._call("close_input", Answer, id=pid)
+    async def close_input(self, id: str | int) -> None:
+        await self._call("close_input", Answer, id=id)
 
     async def kill(self, pid: int) -> None:
         await self._call("kill", Answer, id=pid)

@@ -97,12 +97,12 @@ class RunDriver:
             return UnknownProcess("The guest has lost track of it")
         return Unreachable("Another guest has taken its place.")
 
-    def _command(self) -> tuple[Command, bytes]:
+    def _command(self) -> tuple[Command, bytes | None]:
         run = self.run
         env, stdin = crypto.unseal(run.sealed_input, run.pk)
         env = self.target.run_variables | env
         command = Command(run.pk, run.argv, env, run.cwd, output.CAP_BYTES, run.timeout_ms / 1000)
-        return command, stdin.encode()
+        return command, None if stdin is None else stdin.encode()
 
     def _record(self, progress: Progress) -> bool:
         run, sizes = self.run, self._sizes()

@@ -28,6 +28,7 @@ def create(
     env: dict[str, str] | None = None,
     cwd: str = "",
     stdin: str = "",
+    keep_stdin_open: bool = False,
     timeout_ms: int = DEFAULT_TIMEOUT_MS,
     is_awaited: bool = False,
 ) -> Run:
@@ -41,7 +42,7 @@ def create(
         cwd=cwd,
         timeout_ms=timeout_ms,
     )
-    run.sealed_input = crypto.seal([env or {}, stdin], run.pk)
+    run.sealed_input = crypto.seal([env or {}, None if keep_stdin_open else stdin], run.pk)
     boot = reconciler.living_boot(target)
     with transaction.atomic():
         target = queue.hold(run)
@@ -58,9 +59,9 @@ def create(
     return run
 
 
-def cancel(run: Run, *, actor: str) -> None:
+def cancel(run: Run, *, actor: str, detail: str = "Cancelled on request") -> None:
     """Its processes are killed, and the output that Kimo has stays."""
-    outcome = {"reason": "client_delete", "detail": "Cancelled on request", "actor": actor}
+    outcome = {"reason": "client_delete", "detail": detail, "actor": actor}
     run.retry_on_conflict(lambda: queue.end(run, Run.cancel, **outcome))
     transaction.on_commit(lambda: _attend(run, run.target_queryset().get(), actor))
 

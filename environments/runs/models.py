@@ -137,7 +137,7 @@ class Run(StateMachine):
     cwd = models.TextField("folder", blank=True)
     timeout_ms = models.BigIntegerField()
     sealed_input = models.TextField(blank=True)
-    """Its variables and stdin, until the guest is known to have them."""
+    """Its variables and stdin (None if that stays open), until the guest is known to have them."""
 
     state = FSMField(choices=State, default=State.QUEUED, editable=False)
     detail = models.TextField(blank=True)

@@ -20,7 +20,7 @@ SHELL = ["sh", "-c", 'exec "$(command -v bash || echo sh)" -i']
 WAIT_S = 20
 
 
-async def create(
+async def start(
     target: ExecTarget,
     *,
     size: tuple[int, int],
@@ -50,7 +50,7 @@ async def use(target: ExecTarget, call: Callable[[Guest], Awaitable[T]], *, is_a
         return await call(guest)
 
 
-async def delete(target: ExecTarget, terminal_id: str) -> Process:
+async def kill(target: ExecTarget, terminal_id: str) -> Process:
     async with _visit(target, is_activity=True) as guest:
         last = await guest.describe(terminal_id)
         await guest.discard(terminal_id)

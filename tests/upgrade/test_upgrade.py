@@ -97,6 +97,9 @@ def test_a_session_is_charged_from_the_meters_log_and_on_a_cluster_goes_on_with_
     eventually(lambda: charged_until() > made.ran_until, 60)
     if upgraded.namespace:
         assert made.session.output("cat note; echo $TOKEN") == "before\nhush\n"
+        run = made.session.start("cat", keep_stdin_open=True)
+        made.api.put(f"{run.path}/stdin", content=b"streamed").raise_for_status()
+        assert run.becomes("succeeded")["stdout"] == "streamed"
         assert made.api.get(made.session.file("note")).text == "before\n"
         upgraded.api.post(f"{made.session.path}:terminate").raise_for_status()
         final_of(made.session).becomes("ready", 60)

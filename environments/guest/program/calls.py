@@ -50,7 +50,7 @@ class Calls:
     def start(
         self,
         link: Link,
-        data: bytes = b"",
+        data: bytes | None = b"",
         *,
         boot: str,
         id: str,
@@ -62,7 +62,10 @@ class Calls:
         size: list[int] | None,
         linger_s: float,
     ) -> None:
-        """At most once for each id. Another guest may have had it, so the caller names the one it means."""
+        """At most once for each id. Another guest may have had it, so the caller names the one it means.
+
+        `data` is its whole input. If the request has null for that, its input stays open.
+        """
         if boot != self._boot:
             raise Refusal("unknown_process", "The guest has been started again.")
         with self._lock:
@@ -111,7 +114,7 @@ class Calls:
             process.write(data, wait_s)
         link.send(process.describe())
 
-    def close_input(self, link: Link, id: int) -> None:
+    def close_input(self, link: Link, id: str | int) -> None:
         self._find(id).close_input()
         link.send({})
 

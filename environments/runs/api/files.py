@@ -1,8 +1,8 @@
 """The routes for files."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, cast
 from urllib.parse import unquote, unquote_to_bytes
 
 from django.core.handlers.asgi import ASGIRequest
@@ -107,7 +107,7 @@ class FilesViewSet(RunsViewSet):
         at, target, size = self._location(query), self.entered(), request.headers.get("Content-Length")
         if path.endswith("/") and size == "0":
             raise Invalid.field("path", "It names a folder. Folders are made with the files in them.")
-        body = self._asgi["body"]
+        body = cast(ASGIRequest, request).scope["body"]
         if query["type"] == "link":
             return _entry(lambda: files.put_link(target, at, body))
         return _entry(lambda: files.put(target, at, body, size=int(size or 0), mode=query["mode"]))
@@ -119,14 +119,9 @@ class FilesViewSet(RunsViewSet):
         at, target = self._location(self.query(FileQuery)), self.entered()
         return _entry(lambda: files.delete(target, at))
 
-    @property
-    def _asgi(self) -> Mapping[str, Any]:
-        assert isinstance(self.request._request, ASGIRequest)
-        return self.request._request.scope
-
     def _location(self, query: dict[str, Any]) -> Location:
         """From the address as it was sent, since a name need not be UTF-8."""
-        whole = unquote_to_bytes(self._asgi["raw_path"])
+        whole = unquote_to_bytes(cast(ASGIRequest, self.request).scope["raw_path"])
         path = whole.partition(f"/{self.kwargs['id']}/files/".encode())[2]  # A name can be "files".
         return files.locate(query["at"], path)
 

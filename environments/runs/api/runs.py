@@ -2,20 +2,22 @@
 
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, cast
 
-from django.http import HttpResponseBase
+from django.core.handlers.asgi import ASGIRequest
+from django.http import HttpResponseBase, JsonResponse
 from drf_spectacular.utils import extend_schema, extend_schema_view
 from rest_framework.decorators import action
 from rest_framework.mixins import ListModelMixin, RetrieveModelMixin
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from environments.runs import lifecycle
+from environments.runs import lifecycle, stdin
 from environments.runs.api import serializers
 from environments.runs.models import Run, without_output
 from environments.runs.output import Stream
-from kimo.core.api.deferred import BYTES_ANSWER, raw_bytes
+from kimo.core.api import idempotency
+from kimo.core.api.deferred import BYTES, BYTES_ANSWER, Deferred, raw_bytes
 from kimo.core.api.views import StateMachineViewSet
 from kimo.core.db.connections import in_thread
 from kimo.core.scheduling.notifications import notifier
@@ -42,6 +44,20 @@ class Runs(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineViewSe
     def destroy(self, request: Request, id: str) -> Response:
         """Cancel it, and kill all that it has started."""
         return self.act(lifecycle.cancel)
+
+    @extend_schema(
+        parameters=[serializers.StdinQuery], request=BYTES, responses=serializers.StdinResultSerializer
+    )
+    @action(["put"], detail=True, url_path="/stdin")
+    def put_stdin(self, request: Request, id: str) -> Deferred:
+        """Stream the body to a run that was made with `keep_stdin_open`, as fast as its command reads."""
+        run, close, actor = self.get_object(), self.query(serializers.StdinQuery)["close"], self.scope.actor
+        body, key = cast(ASGIRequest, request).scope["body"], request.headers.get(idempotency.HEADER, "")
+
+        async def work() -> HttpResponseBase:
+            return JsonResponse({"bytes": await stdin.write(run, body, close=close, key=key, actor=actor)})
+
+        return Deferred(work)
 
     @raw_output
     @action(["get"], detail=True, url_path="/stdout")

@@ -37,6 +37,7 @@ class ProcessInput(Input):
 class RunInput(ProcessInput):
     command = CommandField(help_text="A string for `sh -c`, or a list of arguments.")
     stdin = VerbatimField(default="")
+    keep_stdin_open = serializers.BooleanField(default=False, help_text="For `PUT /runs/{id}/stdin`.")
     timeout_ms = MillisecondsField(default=lifecycle.DEFAULT_TIMEOUT_MS)
 
     def validate_command(self, command: list[str]) -> list[str]:
@@ -46,8 +47,13 @@ class RunInput(ProcessInput):
 
     def validate_stdin(self, stdin: str) -> str:
         if len(stdin.encode()) > MAX_STDIN_BYTES:
-            raise serializers.ValidationError("Can be 1 MiB at most. Upload a file, and read that.")
+            raise serializers.ValidationError("Can be 1 MiB at most. Stream it, with keep_stdin_open.")
         return stdin
+
+    def validate(self, data: dict[str, Any]) -> dict[str, Any]:
+        if data["stdin"] and data["keep_stdin_open"]:
+            raise serializers.ValidationError({"stdin": "With keep_stdin_open, PUT all of the input."})
+        return data
 
 
 class RunSummarySerializer(serializers.ModelSerializer):
@@ -99,6 +105,14 @@ class RunQuery(Filters):
     project = NameField(required=False)
     session = serializers.CharField(required=False, source="target_id")
     environment = serializers.CharField(required=False, source="target_id")
+
+
+class StdinQuery(Filters):
+    close = serializers.BooleanField(default=True, help_text="Whether the input ends after this body.")
+
+
+class StdinResultSerializer(serializers.Serializer):
+    bytes = serializers.IntegerField(help_text="The size of the body, all of which has been written.")
 
 
 class OutputQuery(Filters):

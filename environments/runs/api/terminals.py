@@ -91,7 +91,7 @@ class TerminalsViewSet(RunsViewSet):
         """Start a command on a terminal. It goes on whether or not anyone is attached."""
         body, once = self.body(TerminalInput), fingerprint(request)
         target, size = self.entered(), (body.pop("cols"), body.pop("rows"))
-        return _terminal(lambda: terminals.create(target, size=size, once=once, **body), 201)
+        return _terminal(lambda: terminals.start(target, size=size, once=once, **body), 201)
 
     @extend_schema(responses=TerminalSerializer(many=True))
     @open_terminal.mapping.get
@@ -117,7 +117,7 @@ class TerminalsViewSet(RunsViewSet):
     def delete_terminal(self, request: Request, id: str, terminal: str) -> Deferred:
         """Kill it, with all that it has started."""
         target = self.get_object()
-        return _terminal(lambda: terminals.delete(target, terminal))
+        return _terminal(lambda: terminals.kill(target, terminal))
 
     @extend_schema(parameters=[OutputQuery], responses=BYTES_ANSWER)
     @action(["get"], detail=True, url_path=f"{TERMINAL}/output")
