@@ -1,11 +1,12 @@
 """The interface that both runtimes implement, and one contract suite tests."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import AsyncGenerator, Generator, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
 from msgspec import Struct
 
+from environments.runtime.log_lines import LogLines
 from environments.runtime.nodes import Nodes
 from environments.runtime.pod import Pod
 from environments.runtime.spec import PodRef, PodSpec
@@ -118,6 +119,14 @@ class Workloads(Protocol):
 
     def logs(self, pod: Pod, lines: int, service: str = "") -> str:
         """The end of its output or a service's, or nothing if it has not run."""
+
+    def follow_logs(
+        self, pod: Pod, service: str, lines: int | None, after: int
+    ) -> AsyncGenerator[LogLines, None]:
+        """Yield the log's last `lines`, or with None all past the cursor `after`, and then each new line.
+
+        It ends with the pod, and may end sooner. To go on, call it again with the last cursor.
+        """
 
     def execute(self, pod: Pod, command: Sequence[str], line: str) -> Outcome:
         """Run a brief command beside the main one, with a line for its input. The spec must allow it."""

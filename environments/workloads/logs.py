@@ -1,26 +1,87 @@
 """A workload's output, with its secrets taken out."""
 
-from contextlib import suppress
+import asyncio
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing, suppress
 
 from environments.controller import pod_actions
 from environments.runtime import current
+from environments.runtime.log_lines import MAX_LOG_LINE_BYTES, LogLines
 from environments.runtime.pod import Pod
 from environments.runtime.spec import MAIN
 from environments.workloads.models import Workload
 from kimo.core.crypto import Unreadable
+from kimo.core.db.connections import in_thread
 from kimo.core.errors import Invalid
+from kimo.core.scheduling.notifications import notifier
+
+readers = ThreadPoolExecutor(2, "logs")
 
 
 def read(workload: Workload, lines: int, service: str = "") -> str:
-    """From its newest pod, or else what was kept of the last one that crashed."""
+    """Return the end of the newest pod's log, or else what was kept of the last pod that crashed."""
     if service and service not in {each.name for each in workload.definition.services}:
         raise Invalid.field("service", f"Its template has no service named {service!r}.")
-    runtime = current.workloads()
-    # One that has ended no longer knows its secrets, so its terminating pod must not be read.
-    pods = [pod for pod in runtime.list(workload.pk) if pod.ref.role == MAIN] if workload.needs_pod else []
-    pod = max(pods, key=lambda pod: (pod.ref.generation, not pod.gone), default=None)
-    text = pod_actions.redact(runtime.logs(pod, lines, service), workload.secrets) if pod else ""
+    pod = _newest_pod(workload)
+    text = pod_actions.redact(current.workloads().logs(pod, lines, service), workload.secrets) if pod else ""
     return text or "".join(workload.last_logs.splitlines(keepends=True)[-lines:])
+
+
+async def follow(
+    workload: Workload, lines: int, service: str = "", after: int | None = None, cursors: bool = False
+) -> AsyncIterator[bytes]:
+    """Yield the last `lines`, or all past the cursor `after`, and then each new line of each pod in turn.
+
+    It waits while the workload has no pod, and ends once the workload has ended or failed.
+    """
+    secrets: set[str] = set()
+    cursor_by_pod: dict[str, int] = {}
+    tail, has_output = lines if after is None else None, bool(after)
+    async for _ in notifier.changes(workload.pk, poll_s=1):
+        pod = await in_thread(readers, _refresh, workload, secrets)
+        if pod and (workload.needs_pod or pod.uid in cursor_by_pod):
+            # Cursors can come from a node's clock, so `after` is not carried over to a later pod.
+            cursor = cursor_by_pod.setdefault(pod.uid, 0 if cursor_by_pod else after or 0)
+            async with aclosing(current.workloads().follow_logs(pod, service, tail, cursor)) as batches:
+                async for batch in batches:
+                    if batch:
+                        cursor_by_pod[pod.uid], has_output = batch[-1][0], True
+                        yield await asyncio.to_thread(_render, batch, secrets, cursors)
+        elif workload.last_logs and not has_output:
+            has_output = True
+            yield _render(
+                [(1, each) for each in workload.last_logs.encode().splitlines()[-lines:]], secrets, cursors
+            )
+        if workload.state not in workload.live_states or workload.state == "failed":
+            return
+        tail = None
+
+
+def _refresh(workload: Workload, secrets: set[str]) -> Pod | None:
+    """Return the newest pod, after reloading the workload and adding its current secrets to `secrets`."""
+    pod = _newest_pod(workload)  # First, so that the pod has no secret that is newer than the row.
+    workload.refresh_from_db()
+    secrets.update(workload.secrets)
+    return pod
+
+
+def _newest_pod(workload: Workload) -> Pod | None:
+    """Return None unless the workload needs a pod: one that has ended no longer knows its pod's secrets."""
+    pods = current.workloads().list(workload.pk) if workload.needs_pod else []
+    mains = (pod for pod in pods if pod.ref.role == MAIN)
+    return max(mains, key=lambda pod: (pod.ref.generation, not pod.gone), default=None)
+
+
+def _render(batch: LogLines, secrets: set[str], cursors: bool) -> bytes:
+    """Return the lines as UTF-8 with the secrets redacted, and with `cursors`, each after its cursor."""
+    redacted = pod_actions.redact(b"\n".join(line for _, line in batch).decode(errors="replace"), secrets)
+    shown = []
+    for (cursor, line), text in zip(batch, redacted.split("\n"), strict=True):
+        if len(line) > MAX_LOG_LINE_BYTES:  # It may have been cut in the middle of a secret.
+            text = text[: -1 - max(map(len, secrets), default=0)] + " [line cut]"
+        shown.append(f"{cursor} {text}\n" if cursors else f"{text}\n")
+    return "".join(shown).encode()
 
 
 def last_log_lines(workload: Workload, pod: Pod | None) -> str:

@@ -22,6 +22,11 @@ class LoginSerializer(serializers.Serializer):
 class LogsQuery(Filters):
     lines = serializers.IntegerField(min_value=1, max_value=10000, default=200)
     service = LabelField(required=False, help_text="The main command's, unless given.")
+    follow = serializers.BooleanField(default=False, help_text="Stream raw text until the workload ends.")
+    cursors = serializers.BooleanField(default=False, help_text="Put a cursor before each followed line.")
+    after = serializers.IntegerField(
+        min_value=0, max_value=2**63 - 1, required=False, help_text="Follow from this cursor on."
+    )
 
 
 class LogsSerializer(serializers.Serializer):

@@ -1,3 +1,4 @@
+from django.http import HttpResponseBase
 from drf_spectacular.utils import extend_schema
 from rest_framework.decorators import action
 from rest_framework.mixins import ListModelMixin, RetrieveModelMixin
@@ -6,6 +7,7 @@ from rest_framework.response import Response
 
 from environments.workloads import logs
 from environments.workloads.serializers import LogsQuery, LogsSerializer
+from kimo.core.api.deferred import BYTES_ANSWER, Deferred, raw_bytes
 from kimo.core.api.views import StateMachineViewSet
 from projects.views import ScopedViewSet
 
@@ -13,8 +15,18 @@ from projects.views import ScopedViewSet
 class WorkloadViewSet(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineViewSet):
     """The routes that every kind of workload has."""
 
-    @extend_schema(parameters=[LogsQuery], responses=LogsSerializer)
+    @extend_schema(
+        parameters=[LogsQuery], responses={(200, "application/json"): LogsSerializer, **BYTES_ANSWER}
+    )
     @action(["get"], detail=True, url_path="/logs")
-    def logs(self, request: Request, id: str) -> Response:
+    def logs(self, request: Request, id: str) -> HttpResponseBase:
         """The end of its pod's output, or what was kept of the last pod that crashed."""
-        return Response({"logs": logs.read(self.get_object(), **self.query(LogsQuery))})
+        workload, query = self.get_object(), self.query(LogsQuery)
+        if not query.pop("follow"):
+            return Response({"logs": logs.read(workload, query["lines"], query.get("service", ""))})
+        logs.read(workload, 1, query.get("service", ""))  # Raises while an error can still have a status.
+
+        async def stream() -> HttpResponseBase:
+            return raw_bytes(logs.follow(workload, **query))
+
+        return Deferred(stream)  # So that the request's thread is released.

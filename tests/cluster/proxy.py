@@ -56,7 +56,11 @@ class FaultProxy:
             return web.Response(text=json.dumps(EXPIRED) + "\n")
         if "Upgrade" in request.headers:
             return await self._relay_socket(request)
-        headers = {name: request.headers[name] for name in ("Authorization", "Content-Type")}
+        headers = {
+            name: request.headers[name]
+            for name in ("Authorization", "Content-Type")
+            if name in request.headers
+        }
         body = await request.content.read() or None
         async with self.session.request(request.method, request.rel_url, data=body, headers=headers) as real:
             response = web.StreamResponse(status=real.status)

@@ -48,7 +48,7 @@ class Fuzzer:
                 case.query = self.mix({}, case.query, dice)
                 if isinstance(case.body, dict) and isinstance(valid, dict):
                     case.body = self.mix(valid, case.body, dice)
-                if case.path_parameters != parts or "terminal" in parts:
+                if case.path_parameters != parts or "terminal" in parts or case.path.endswith("/logs"):
                     case.query.pop("follow", None)  # It might never end.
                 self.pin(case)
                 self.send(case)

@@ -3,11 +3,12 @@
 Its generated model classes are left out: importing them costs every process a second and 20 MB.
 """
 
+import asyncio
 import json
 import ssl
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cache, cached_property
 from typing import Any
@@ -27,6 +28,8 @@ READ_TIMEOUT_S = 8
 SUSPECT_FOR_S = 15
 # The server ends each watch before the client's read would time out, so silence means a dead connection.
 WATCH_S = 5
+# A followed log has no keep-alive, so a silent one is opened again in case its connection has died.
+LOG_SILENCE_S = 60
 JSON = "application/json"
 # Other answers of 403 (a full quota, a missing permission) are the operator's to mend, and pass.
 LASTING_403 = ("violates PodSecurity", "RuntimeClass", "usage per ", "denied")
@@ -121,6 +124,35 @@ class Client:
                 if event["type"] != "BOOKMARK":
                     yield item, event["type"] == "DELETED"
             yield None
+
+    async def follow_log(self, path: str, **query: Any) -> AsyncGenerator[bytes, None]:
+        """Yield a container's log as it comes, holding no thread, and a newline once the container has ended.
+
+        It stops early after LOG_SILENCE_S with no output, and yields nothing if the container has not run.
+        """
+        import aiohttp  # Late, since most processes never need it.
+
+        headers, settings = await asyncio.to_thread(self.credentials), self._api.configuration
+        timeout = aiohttp.ClientTimeout(connect=CONNECT_TIMEOUT_S, sock_read=LOG_SILENCE_S)
+        try:
+            async with (
+                aiohttp.ClientSession(headers=headers, timeout=timeout) as session,
+                session.get(
+                    f"{settings.host}{path}?follow=true&{urlencode(query)}",
+                    ssl=self.tls(),
+                    server_hostname=settings.tls_server_name,
+                ) as response,
+            ):
+                if response.ok:
+                    async for chunk in response.content.iter_any():
+                        yield chunk
+                    yield b"\n"
+                elif response.status not in (400, 404):
+                    raise Refused(response.status, await response.read())
+        except aiohttp.SocketTimeoutError:
+            return
+        except aiohttp.ClientError as error:
+            raise RuntimeUnavailable(f"Kubernetes cannot be reached: {error}") from None
 
     def credentials(self) -> dict[str, str]:
         """Headers, as they are now, for a connection that the client does not make."""

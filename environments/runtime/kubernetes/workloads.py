@@ -1,12 +1,12 @@
 import dataclasses
 import json
-from collections.abc import Generator, Sequence
+from collections.abc import AsyncGenerator, Generator, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 from datetime import UTC, datetime
 
 from msgspec.structs import replace
 
-from environments.runtime.kubernetes import containers, execs, manifests
+from environments.runtime.kubernetes import containers, execs, logs, manifests
 from environments.runtime.kubernetes.client import Client, accepting, naming_refusals
 from environments.runtime.kubernetes.containers import Manifest
 from environments.runtime.kubernetes.manifests import Site
@@ -14,6 +14,7 @@ from environments.runtime.kubernetes.nodes import KubernetesNodes
 from environments.runtime.kubernetes.scouts import Scouts
 from environments.runtime.kubernetes.status import read_pod, read_ref
 from environments.runtime.kubernetes.volumes import KubernetesVolumes
+from environments.runtime.log_lines import LogLines
 from environments.runtime.nodes import Nodes
 from environments.runtime.pod import Pod
 from environments.runtime.spec import BUILDER, PodRef, PodSpec
@@ -100,6 +101,12 @@ class KubernetesWorkloads:
             if not output and pod.restarts:
                 output = self.client.call("GET", path, **query, previous="true")
         return output.decode(errors="replace")
+
+    def follow_logs(
+        self, pod: Pod, service: str, lines: int | None, after: int
+    ) -> AsyncGenerator[LogLines, None]:
+        path, container = f"{self._path_of(pod)}/log", containers.name_of(service)
+        return logs.follow(self.client, path, container, lines, after, has_restarted=pod.restarts > 0)
 
     def execute(self, pod: Pod, command: Sequence[str], line: str) -> Outcome:
         return execs.execute(self.client, f"{self._path_of(pod)}/exec", command, line)

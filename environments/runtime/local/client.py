@@ -1,8 +1,9 @@
 """Kimo's end of the node's socket."""
 
+import asyncio
 import socket
-from collections.abc import Generator
-from contextlib import closing
+from collections.abc import AsyncIterator, Generator
+from contextlib import asynccontextmanager, closing
 from pathlib import Path
 from typing import Any
 
@@ -35,3 +36,14 @@ class Client:
         except (OSError, msgspec.DecodeError) as error:
             raise RuntimeUnavailable(f"The local node cannot be reached: {error}") from None
         raise RuntimeUnavailable("The local node hung up.")
+
+    @asynccontextmanager
+    async def stream(self, request: protocol.Request) -> AsyncIterator[asyncio.StreamReader]:
+        """Send the request from the event loop, and yield a reader of the node's raw answer."""
+        try:
+            reader, writer = await asyncio.open_unix_connection(self.node_socket)
+            with closing(writer):
+                writer.write(msgspec.json.encode(request) + b"\n")
+                yield reader
+        except OSError as error:
+            raise RuntimeUnavailable(f"The local node cannot be reached: {error}") from None

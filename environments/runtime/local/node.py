@@ -18,6 +18,7 @@ from environments.runtime.local.disks import VolumeFolders, discard
 from environments.runtime.local.door import Door
 from environments.runtime.local.engine import Engine
 from environments.runtime.local.machine import Machine
+from environments.runtime.local.output import Output
 from environments.runtime.local.pod import LocalPod
 from environments.runtime.local.ports import NoFreePort, Ports
 from environments.runtime.local.space import SpaceMonitor
@@ -116,6 +117,10 @@ class Node:
             if isinstance(request, protocol.HoldServices):
                 await self._hold_services(request.uid, reader, writer)
                 return
+            if isinstance(request, protocol.FollowLogs):
+                if output := self._output_of(request.uid, request.service):
+                    await output.follow(request.lines, request.after, reader, writer)
+                return
             try:
                 _send(writer, await self._answer(request))
             except NoFreePort:
@@ -145,7 +150,8 @@ class Node:
                 for pod in self._with_uid(uid):
                     pod.delete(force=force)
             case protocol.Logs(uid, lines, service):
-                return "".join(pod.logs(lines, service) for pod in self._with_uid(uid))
+                output = self._output_of(uid, service)
+                return output.tail(lines) if output else ""
             case protocol.Execute(uid, command, line):
                 for pod in self._with_uid(uid):
                     return await pod.processes[0].execute(command, line)
@@ -218,6 +224,11 @@ class Node:
 
     def _with_uid(self, uid: str) -> Iterator[LocalPod]:
         return (pod for pod in self.pods.values() if pod.status.uid == uid)
+
+    def _output_of(self, uid: str, service: str) -> Output | None:
+        """Return the log of the pod's service, or with no name that of its main command."""
+        processes = (process for pod in self._with_uid(uid) for process in pod.processes)
+        return next((each.output for each in processes if each.program.name == service), None)
 
     def _choose_ports(self, spec: PodSpec, *, is_deployed: bool) -> dict[str, int]:
         given = {number for pod in self.pods.values() for number in pod.ports.values()}

@@ -77,6 +77,8 @@ class LocalPod:
             lasting = {"start_error": str(cause)} if isinstance(cause, CannotStart) else {}
             self._update(phase=Phase.FAILED, reason="CreateContainerError", message=str(cause), **lasting)
         finally:
+            for process in self.processes:
+                process.output.close()
             await self._sandbox.aclose()
         await self._deleted.wait()
         await asyncio.to_thread(discard, self.folder)
@@ -112,9 +114,6 @@ class LocalPod:
 
     def assign(self, project: str) -> None:
         self._update(ref=replace(self.spec.ref, owner=replace(self.spec.ref.owner, project=project)))
-
-    def logs(self, lines: int, service: str) -> str:
-        return "".join(each.output.tail(lines) for each in self.processes if each.program.name == service)
 
     def _stop(self, *, force: bool) -> None:
         self._stopping.set()

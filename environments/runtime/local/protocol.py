@@ -57,6 +57,15 @@ class Logs(Struct, tag=True):
     service: str
 
 
+class FollowLogs(Struct, tag=True):
+    """The answer is not JSON: see `Output.follow`."""
+
+    uid: str
+    service: str
+    lines: int | None
+    after: int
+
+
 class Watch(Struct, tag=True):
     pass
 
@@ -121,4 +130,4 @@ class ListVolumes(Struct, tag=True):
 
 AboutPods = Create | Deploy | Withdraw | Deployments | Assign | List | Delete | Logs | Execute | Freeze
 AboutTheMachine = Describe | Examine | DescribeIsolation | Cordon | CreateVolume | DeleteVolume | ListVolumes
-Request = AboutPods | AboutTheMachine | LetThrough | Watch | HoldServices | CpuSeconds
+Request = AboutPods | AboutTheMachine | LetThrough | Watch | HoldServices | CpuSeconds | FollowLogs

@@ -1,9 +1,11 @@
-from collections.abc import Collection, Generator, Iterator, Sequence
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Collection, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 
 from environments.runtime.local import protocol
 from environments.runtime.local.client import Client
+from environments.runtime.log_lines import LogLines, split_lines
 from environments.runtime.nodes import Host, Nodes
 from environments.runtime.pod import Pod
 from environments.runtime.spec import PodRef, PodSpec
@@ -55,6 +57,18 @@ class LocalWorkloads:
 
     def logs(self, pod: Pod, lines: int, service: str = "") -> str:
         return self.node.ask(protocol.Logs(pod.uid, lines, service), str)
+
+    async def follow_logs(
+        self, pod: Pod, service: str, lines: int | None, after: int
+    ) -> AsyncGenerator[LogLines, None]:
+        async with self.node.stream(protocol.FollowLogs(pod.uid, service, lines, after)) as reader:
+            if not (header := await reader.readline()):  # The pod is gone.
+                return
+            offset, skipped = map(int, header.split())
+            if skipped:
+                yield [(offset, b"kimo: %d bytes of this log were dropped before they were read" % skipped)]
+            async for batch in split_lines(_chunks(reader), offset):
+                yield batch
 
     def execute(self, pod: Pod, command: Sequence[str], line: str) -> Outcome:
         if outcome := self.node.ask(protocol.Execute(pod.uid, [*command], line), Outcome | None, EXEC_S + 1):
@@ -132,6 +146,11 @@ class LocalVolumes:
         return {
             each for each in self.node.ask(protocol.ListVolumes(), Sequence[str]) if volume_id in ("", each)
         }
+
+
+async def _chunks(reader: asyncio.StreamReader) -> AsyncIterator[bytes]:
+    while chunk := await reader.read(2**16):
+        yield chunk
 
 
 def _error(answer: protocol.NotTaken) -> Declined | Rejected:

@@ -16,10 +16,10 @@ from kubernetes.utils import parse_quantity
 from environments.runtime.local.trees import send
 from tests.cluster.node import images, pretend_root
 from tests.cluster.node.images import CannotStart
+from tests.cluster.node.log import Log
 from tests.cluster.node.sandbox import reader_of
 
 FIRST_BACKOFF_S, LONGEST_BACKOFF_S = 10, 300
-MAX_LOG_BYTES = 10 * 2**20
 
 
 def now():
@@ -33,7 +33,7 @@ def expand(text, env):
 class Container:
     def __init__(self, pod, name, group):
         self.pod, self.name, self.group, self.process = pod, name, group, None
-        self.log, self.previous_log = bytearray(), None
+        self.log, self.previous_log = Log(), None
         self.scratch, self.oom_control, self.oom_kills = (
             pod.folder / f"tmp-{name}",
             pod.folder / f"oom-{name}",
@@ -204,7 +204,7 @@ class Container:
         return "running" in self.status["state"] and self.process.is_alive()
 
     async def _run(self, restarts):
-        self.previous_log, self.log = (self.log if restarts else None), bytearray()
+        self.previous_log, self.log = (self.log if restarts else None), Log()
         output, theirs = os.pipe()
         with open(os.devnull) as nothing:  # noqa: PTH123
             self.process = await self.execute(
@@ -224,13 +224,10 @@ class Container:
         reason = "OOMKilled" if self.out_of_memory else "Error" if code else "Completed"
         ending = {"exitCode": code, "reason": reason, "startedAt": started_at, "finishedAt": now()}
         tells_why = code and self.spec.get("terminationMessagePolicy") == "FallbackToLogsOnError"
-        return ending | ({"message": self.log[-2048:].decode(errors="replace")} if tells_why else {})
+        return ending | ({"message": bytes(self.log)[-2048:].decode(errors="replace")} if tells_why else {})
 
     async def _keep_log(self, descriptor):
-        log, reader = self.log, await reader_of(descriptor)
-        while chunk := await reader.read(2**16):
-            log += chunk
-            del log[:-MAX_LOG_BYTES]
+        await self.log.fill(await reader_of(descriptor))
 
     async def _stop_when_deleted(self):
         await self.pod.deleted.wait()

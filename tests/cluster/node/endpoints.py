@@ -30,7 +30,13 @@ async def serve(node, certificates):
         log = container.previous_log if query.get("previous") == "true" else container.log
         if log is None:
             raise web.HTTPBadRequest(text="previous terminated container not found")
-        text = b"".join(log.splitlines(keepends=True)[-int(query.get("tailLines", 0)) :])
+        if query.get("follow") == "true":
+            await (response := web.StreamResponse()).prepare(request)
+            with suppress(ConnectionError):
+                async for chunk in log.follow(query):
+                    await response.write(chunk)
+            return response
+        text = b"".join(bytes(log).splitlines(keepends=True)[-int(query.get("tailLines", 0)) :])
         return web.Response(body=text[: int(query.get("limitBytes", len(text)))])
 
     async def execute(request):

@@ -1,7 +1,8 @@
 """What both runtimes must do alike."""
 
+import asyncio
 import json
-from contextlib import closing
+from contextlib import aclosing, closing
 
 import httpx
 import pytest
@@ -16,7 +17,7 @@ from environments.runtime.storage import workspace
 from environments.runtime.workloads import Outcome
 from kimo.core.db.ids import new_id
 from tests.support.api import PLAIN
-from tests.support.needs import needs_containers
+from tests.support.needs import needs_containers, on_kubernetes
 from tests.support.waiting import at_once, eventually
 
 SERVER = ("sh", "-c", 'exec python3 -m http.server --bind "$HOST" "$PORT"')
@@ -119,6 +120,44 @@ def test_a_crash_loop_keeps_its_exit_code_and_output(workloads, owner):
     pod = until(wanted.ref, lambda pod: pod.reason == "CrashLoopBackOff")
     assert (pod.crash_looping, pod.exit_code, pod.gone) == (True, 3, False)
     assert workloads.logs(pod, 1) == "broken\n"
+
+
+def follow(pod, lines=None, after=0, count=100):
+    async def collect():
+        found = []
+        async with aclosing(current.workloads().follow_logs(pod, "", lines, after)) as batches:
+            async for batch in batches:
+                if len(found := found + batch) >= count:
+                    break
+        return found[:count]
+
+    return asyncio.run(collect())
+
+
+def test_a_followed_log_ends_with_its_pod_and_resumes_at_any_cursor(workloads, owner):
+    workloads.create(wanted := spec(owner, "printf", r"same\nsame\n\nunfinished", restart=False))
+    pod = until(wanted.ref, lambda pod: pod.ended)
+    lines = follow(pod)
+    assert [text for _, text in lines] == [b"same", b"same", b"", b"unfinished"]
+    assert [follow(pod, after=cursor) for cursor, _ in lines] == [lines[1:], lines[2:], lines[3:], []]
+    assert follow(pod, lines=2) == lines[2:]
+    workloads.delete(pod, force=True)
+    eventually(lambda: not workloads.list())
+    assert follow(pod) == []
+
+
+def test_a_followed_log_has_the_run_before_a_restart(workloads, owner):
+    workloads.create(wanted := spec(owner, "echo", "crashed"))
+    pod = until(wanted.ref, lambda pod: pod.reason == "CrashLoopBackOff")
+    assert [text for _, text in follow(pod, count=2)] == [b"crashed"] * 2
+
+
+@on_kubernetes
+def test_a_silent_log_is_let_go_so_that_it_can_be_opened_again(workloads, owner, monkeypatch):
+    monkeypatch.setattr("environments.runtime.kubernetes.client.LOG_SILENCE_S", 1)
+    workloads.create(wanted := spec(owner, "sh", "-c", "echo up; printf half; sleep 100"))
+    pod = until(wanted.ref, lambda pod: "half" in workloads.logs(pod, 9))
+    assert [text for _, text in follow(pod)] == [b"up"]
 
 
 def test_too_much_memory_is_named(workloads, owner):

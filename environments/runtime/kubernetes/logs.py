@@ -1,0 +1,37 @@
+"""Follows a container's log. A line's cursor is the kubelet's timestamp of it, in nanoseconds."""
+
+import re
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from datetime import UTC, datetime
+
+from environments.runtime.kubernetes.client import Client
+from environments.runtime.log_lines import LogLines, split_lines
+
+# What has no timestamp is not the container's output, but a message of the kubelet's own.
+STAMPED_LINE = re.compile(rb"([\dT:-]{19})\.(\d{9})(Z|[+-]\d\d:\d\d) (.*)")
+
+
+async def follow(
+    client: Client, path: str, container: str, lines: int | None, after: int, has_restarted: bool
+) -> AsyncGenerator[LogLines, None]:
+    """Yield the last `lines`, or with None all past the cursor `after`, and go on until the container exits.
+
+    With None, the run before a restart comes first, since it may have ended before anyone followed it.
+    """
+    since = datetime.fromtimestamp(after // 10**9, UTC).isoformat()
+    query = {"tailLines": lines} if lines else {"sinceTime": since}
+    for previous in ["true", "false"] if has_restarted and not lines else ["false"]:
+        log = client.follow_log(path, container=container, timestamps="true", previous=previous, **query)
+        cursor = 0
+        async with aclosing(log):
+            async for stamped in split_lines(log):
+                batch = []
+                for match in filter(None, (STAMPED_LINE.fullmatch(line) for _, line in stamped)):
+                    seconds = int(datetime.fromisoformat((match[1] + match[3]).decode()).timestamp())
+                    # Timestamps can repeat, and those of stdout and stderr can be out of order.
+                    cursor = max(seconds * 10**9 + int(match[2]), cursor + 1)
+                    if cursor > after:
+                        batch.append((cursor, match[4]))
+                yield batch
+        after = max(after, cursor)
