@@ -80,6 +80,23 @@ class Api:
             except Outage as outage:
                 self._wait_out(outage)
 
+    def follow_lines(self, path: str, **query: Any) -> Iterator[str]:
+        """Yield a workload's log as it comes. After a lost connection, resume from the last line's cursor."""
+        query |= {"follow": True, "cursors": True}
+        while True:
+            try:
+                with self.open("GET", path, query, timeout_s=None) as answer:
+                    query.setdefault("after", 0)
+                    unfinished = b""
+                    for piece in pieces(answer):
+                        *lines, unfinished = (unfinished + piece).split(b"\n")
+                        if lines:
+                            query["after"] = int(lines[-1].partition(b" ")[0])
+                            yield b"".join(line.partition(b" ")[2] + b"\n" for line in lines).decode()
+                return
+            except Outage as outage:
+                self._wait_out(outage)
+
     def patiently(self, call: Callable[[], T]) -> T:
         """For a call that is safe to repeat, in work that a restart of Kimo should not end."""
         while True:
@@ -124,10 +141,12 @@ class Api:
         body: Any = None,
         *,
         size: int | None = None,
+        idempotency_key: str = "",
         timeout_s: float | None = ANSWER_S,
     ) -> Iterator[BaseHTTPResponse]:
         headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
         headers |= {} if size is None else {"Content-Length": str(size)}
+        headers |= {"Idempotency-Key": idempotency_key} if idempotency_key else {}
         given = urlencode(
             {name: value for name, value in query.items() if value is not None}, errors="replace"
         )

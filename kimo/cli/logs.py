@@ -3,7 +3,6 @@
 import codecs
 import json
 import sys
-import time
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
@@ -15,21 +14,13 @@ from kimo.cli.kinds import KINDS, Kind
 from kimo.cli.parsing import json_option, project_option, wants_json
 from kimo.cli.relay import relay
 from kimo.cli.targets import Target
-from kimo.cli.waiting import state_of
-
-POLL_S = 0.5
-LINES = 200
-WINDOW_LINES = 5000
-ENDED = ("stopped", "failed", "expired", "deleted")
 
 
 def logs_of(among: Sequence[Kind]) -> click.Command:
     @click.command()
     @click.argument("target", nargs=-1, required=True, metavar="TARGET")
     @click.option("--follow", "-f", is_flag=True, help="Go on until it has ended.")
-    @click.option(
-        "--lines", "--tail", "-n", type=click.IntRange(1, 10000), help=f"A workload's last {LINES}."
-    )
+    @click.option("--lines", "--tail", "-n", type=click.IntRange(1, 10000), help="A workload's last 200.")
     @click.option("--service", metavar="NAME", help="One of its template's services.")
     @project_option
     @json_option
@@ -48,7 +39,7 @@ def logs_of(among: Sequence[Kind]) -> click.Command:
         elif found.kind.name == "templates":
             write(build_log(api, found.id))
         else:
-            write(_poll(api, found, lines or LINES, service))
+            write(api.follow_lines(path, lines=lines, service=service))
 
     return logs
 
@@ -67,32 +58,6 @@ def write(parts: Iterable[str], *, err: bool = False) -> None:
         if wants_json() and not err:
             part = json.dumps({"logs": part}) + "\n"
         click.echo(text.printable_log(part) if stream.isatty() else part, nl=False, err=err, color=True)
-
-
-def news(old: str, new: str) -> str:
-    """What is in one look at the end of a log, and was not in the look before."""
-    start = 0
-    while old and start >= 0:
-        if new.startswith(old[start:]):
-            return new[len(old) - start :]
-        start = old.find(new[: new.find("\n") + 1 or None], start + 1)
-    return new
-
-
-def _poll(api: Api, workload: Target, lines: int, service: str) -> Iterator[str]:
-    """The API gives only the end of a pod's log."""
-    look = partial(api.get, f"{workload.path}/logs", lines=max(lines, WINDOW_LINES), service=service)
-    seen = look()["logs"]
-    yield "".join(seen.splitlines(keepends=True)[-lines:])
-    while True:
-        # The state first, so that nothing is written after the last look.
-        has_ended = state_of(api.patiently(partial(api.get, workload.path))).lower() in ENDED
-        if latest := api.patiently(look)["logs"]:
-            yield news(seen, latest)
-            seen = latest
-        if has_ended:
-            return
-        time.sleep(POLL_S)
 
 
 def _of_a_run(api: Api, run: Target, follow: bool) -> None:

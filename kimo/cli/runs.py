@@ -2,10 +2,11 @@
 
 import re
 import signal
+import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,10 +17,9 @@ from kimo.cli import fields, output, targets, waiting
 from kimo.cli.cleanup import temporary
 from kimo.cli.client import Api, Json
 from kimo.cli.errors import Failure, of_os
-from kimo.cli.feed import Feed
 from kimo.cli.parsing import json_option, project_option, wants_json
 from kimo.cli.progress import Progress
-from kimo.cli.relay import relay
+from kimo.cli.relay import relay, send_stdin
 from kimo.cli.resources import session_body
 from kimo.cli.transfer import Place, Transfer, name_of
 
@@ -133,12 +133,12 @@ def carry_out(
     words = ["sh", "-c", *command] if len(command) == 1 else list(command)
     is_bare = re.fullmatch(r"[\d.]+", timeout or "")  # The API would take it for milliseconds.
     options = {"cwd": cwd, "timeout_ms": f"{timeout}s" if is_bare else timeout or None}
-    with (
-        closing(Feed(api, workplace)) as feed,
-        temporary(api, f"{workplace}/runs", feed.run_of(words, env) | options, home="runs") as run,
-    ):
+    body = {"command": words, "env": env, "keep_stdin_open": not sys.stdin.isatty(), **options}
+    stdin_failures: list[Failure] = []
+    with temporary(api, f"{workplace}/runs", body, home="runs") as run:
         path = f"runs/{run['id']}"
-        feed.start(on_failure=partial(api.call, "DELETE", path))
+        if body["keep_stdin_open"]:
+            threading.Thread(target=send_stdin, args=[api, path, stdin_failures], daemon=True).start()
         threading.Thread(target=_tell_if_queued, args=[api, path], daemon=True).start()
         if not wants_json():
             relay(api, run["id"])
@@ -146,8 +146,8 @@ def carry_out(
             pass
     if wants_json():
         output.as_json(run)
-    if feed.trouble and run["reason"] == "client_delete":
-        raise Failure(f"Its input could not be sent. {feed.trouble.message}")
+    if stdin_failures and run["reason"] == "client_delete":
+        raise Failure(f"Its input could not be sent. {stdin_failures[0].message}")
     return _exit_code(run)
 
 

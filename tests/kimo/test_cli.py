@@ -12,7 +12,7 @@ import pytest
 from drf_spectacular.generators import SchemaGenerator
 
 from kimo import cli
-from kimo.cli import cleanup, client, logs, progress, resources, runs, text, waiting
+from kimo.cli import cleanup, client, progress, resources, runs, text, waiting
 from kimo.cli.errors import Outage
 from kimo.cli.kinds import KINDS
 from tests.support.api import handler
@@ -204,19 +204,17 @@ def test_what_others_wrote_cannot_steer_a_terminal(kimo, staff):
     )
 
 
-@pytest.mark.parametrize(
-    ("old", "new", "added"),
-    [
-        ("", "a\n", "a\n"),
-        ("a\nb\n", "a\nb\n", ""),
-        ("a\nb", "a\nbc\nd\n", "c\nd\n"),
-        ("a\nb\na\nc\n", "a\nc\nd\n", "d\n"),
-        ("first\nsecond\n", "cond\nthird\n", "third\n"),
-        ("a\nb\n", "restarted\n", "restarted\n"),
-    ],
-)
-def test_a_followed_log_repeats_nothing(old, new, added):
-    assert logs.news(old, new) == added
+def test_a_followed_log_goes_on_after_its_last_whole_line(monkeypatch):
+    answers = {"": b"", "0": b"7 a\n8 \n9 ha", "8": b"9 half b\n"}
+
+    def application(request, begin):
+        after = request["QUERY_STRING"].partition("after=")[2]
+        begin("200 OK", [("Content-Length", "9" if after == "8" else "99")])
+        yield answers[after]
+
+    with serving(application) as url:
+        monkeypatch.setenv("KIMO_URL", url)
+        assert "".join(client.Api(needs_key=False).follow_lines("sessions/any/logs")) == "a\n\nhalf b\n"
 
 
 def test_output_goes_on_from_where_a_connection_was_lost(monkeypatch):

@@ -104,6 +104,29 @@ def test_exec_tells_how_a_command_has_ended(stack, start):
     assert session.output("ls -A") == ""
 
 
+@only_local
+def test_input_and_a_followed_log_outlast_the_web_process(stack, start):
+    session = stack.session({"command": "i=0; while echo $((i += 1)); do sleep 0.002; done"})
+    noise = os.urandom(20 * 2**20)
+    with (
+        start("logs", "-f", "-n", "1", session.id) as logs,
+        start(
+            "exec", session.id, "echo up; until [ -e go ]; do sleep 0.05; done; sha256sum", stdin=PIPE
+        ) as run,
+    ):
+        first = int(logs.stdout.readline())
+        run.stdin.write(noise[: 2**20])  # More than a pipe holds, so its request is in progress.
+        assert run.stdout.readline() == b"up\n"
+        stack.kill("web")
+        eventually(lambda: session.output("touch go") == "")
+        assert run.communicate(noise[2**20 :])[0].split()[0].decode() == hashlib.sha256(noise).hexdigest()
+        last = int(stack.api.read(f"{session.path}/logs", lines=1)["logs"])
+        assert [int(logs.stdout.readline()) for _ in range(first, last)] == [*range(first + 1, last + 1)]
+
+    with open("/dev/zero") as endless, start("exec", session.id, "head -c 2", stdin=endless) as run:  # noqa: PTH123
+        assert (*run.communicate(), run.returncode) == (b"\0\0", b"", 0)
+
+
 def test_a_shell_is_raw_follows_the_window_and_leaves_the_terminal_as_it_was(stack, start):
     session, (keyboard, terminal), screen = stack.session(), pty.openpty(), bytearray()
     termios.tcsetwinsize(terminal, (30, 100))
