@@ -11,6 +11,6 @@ class KimoConfig(AppConfig):
 
 
 class ConsoleConfig(SimpleAdminConfig):
-    """It is kimo.urls that finds the pages, so that no worker carries them."""
+    """Installs the admin site without autodiscovery. kimo.urls does that, so that no worker loads pages."""
 
     default_site = "kimo.console.site.Console"

@@ -18,6 +18,8 @@ log = logging.getLogger(__name__)
 
 
 class Scheduler(beat.Scheduler):
+    """Beat's scheduler. Celery does not document the hooks, so tests/kimo/test_private_apis.py pins them."""
+
     def setup_schedule(self) -> None:
         """Schedule a reconcile for each controller that has an `every_s`."""
         from kimo.core.scheduling import controllers, queues  # Django is set up by now.
@@ -29,23 +31,22 @@ class Scheduler(beat.Scheduler):
                 self.add(name=name, task=task, args=[name], schedule=each.every_s, options=options)
 
     def adjust(self, n: float, drift: float = 0) -> float:
-        """Celery wakes 10 ms early and spins until the moment, which each second is 1% of a core."""
+        """Return the sleep unchanged. Celery would wake 10 ms early and spin, which costs 1% of a core."""
         return n
 
     def apply_async(self, entry: beat.ScheduleEntry, *args: Any, **options: Any) -> Any:
+        """Queue the entry's task. If Redis cannot be reached, log one line and no traceback."""
         try:
             return super().apply_async(entry, *args, **options)
         except beat.SchedulingError as error:
             if not isinstance(error.__context__, OperationalError):
                 raise
-            log.warning(
-                "Could not queue %s, so it waits for its next turn: %s", entry.name, error.__context__
-            )
+            log.warning("Could not queue %s, so it waits for its next run: %s", entry.name, error.__context__)
             return None
 
 
-class Pulse(bootsteps.StartStopStep):
-    """On the timer of the loop that takes tasks, which begins anew with each connection to Redis."""
+class LivenessStep(bootsteps.StartStopStep):
+    """Marks a worker alive from the timer of its consumer loop, which restarts with each Redis connection."""
 
     requires = ("celery.worker.consumer.tasks:Tasks",)
     repeating: Any = None

@@ -1,4 +1,4 @@
-"""Kimo's processes. Each imports what it needs only once it starts, and so carries no other's weight."""
+"""The entry points of Kimo's processes. Each imports only what it needs, when it starts, to save memory."""
 
 import asyncio
 import gc
@@ -18,7 +18,7 @@ from kimo import config
 from kimo.config import billing, operating, serving
 from kimo.core.observability import liveness, logs
 from kimo.stack import programs
-from kimo.stack.checks import require_free_port
+from kimo.stack.ports import require_free_port
 
 if TYPE_CHECKING:
     from environments.meter.service import Setup
@@ -29,10 +29,11 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 def web() -> None:
     from kimo.web import serve
 
-    serve(config.web_address(), serving.stop())
+    serve(config.web_address(), serving.shutdown_timeouts())
 
 
 def gateway() -> None:
+    """Run the reverse proxy in front of web and the workloads, until a stop signal."""
     import uvloop
 
     _set_up_django()
@@ -42,40 +43,42 @@ def gateway() -> None:
         stopping = asyncio.Event()
         for signum in STOP_SIGNALS:
             asyncio.get_running_loop().add_signal_handler(signum, stopping.set)
-        await Gateway().serve(*config.bind(), stopping, *serving.stop())
+        await Gateway().serve(*config.bind(), stopping, *serving.shutdown_timeouts())
 
     require_free_port(*config.bind())
     uvloop.run(serve())
 
 
 def worker() -> None:
-    _celery_worker("worker", threads=6)
+    _run_celery_worker("worker", threads=6)
 
 
 def courier() -> None:
     # A webhook takes one thread at most, and a thread is made only when all others are busy.
-    _celery_worker("courier", threads=200)
+    _run_celery_worker("courier", threads=200)
 
 
 def porter() -> None:
-    # Its concurrency limits bound the work. This is enough for all that hold one or wait for one.
-    _celery_worker("porter", threads=100)
+    # Concurrency limits bound its work. These threads suffice for all tasks that hold or await a slot.
+    _run_celery_worker("porter", threads=100)
 
 
 def beat() -> None:
+    """Run Celery beat, which queues the periodic reconciles. Each one that it queues marks it alive."""
     from celery.signals import after_task_publish
 
     after_task_publish.connect(lambda **_: liveness.pulse(), weak=False)
     # Due times live in rows, so the schedule needs no file.
-    _celery("beat", "--scheduler=kimo.celery:Scheduler")
+    _run_celery("beat", "--scheduler=kimo.celery:Scheduler")
 
 
 def watcher() -> None:
+    """Watch the runtime's pods and collect the output of runs, until a stop signal."""
     _set_up_django()
     from environments.controller.watcher import Watcher
     from environments.runs.follower import follow_runs
 
-    _answer_probes()
+    _serve_probe()
     process = Watcher()
     for signum in STOP_SIGNALS:
         signal.signal(signum, lambda *_: process.stopping.set())
@@ -83,6 +86,7 @@ def watcher() -> None:
 
 
 def node() -> None:
+    """Run the local runtime's node, which runs pods on this machine, with its meter."""
     from environments.meter.service import Service
     from environments.runtime.local.machine import NAME
     from environments.runtime.local.node import LOOK_S, Node
@@ -93,20 +97,14 @@ def node() -> None:
         # These depend on the user's id, which is 0 once the engine has entered a user namespace.
         node_socket, meter_setup = home.node_socket, _meter_setup()
         engine = engines.choose(home, runner)
-        process = Node(
-            engine,
-            home.workspaces,
-            home.folder("node"),
-            config.disk(),
-            config.bind()[0],
-            config.local_ports(),
-        )
+        host, ports = config.bind()[0], config.local_ports()
+        process = Node(engine, home.workspaces, home.folder("node"), config.disk(), host, ports)
         with closing(Service(meter_setup, NAME, process.running, LOOK_S).start()):
             runner.run(process.serve(node_socket))
 
 
 def meter() -> None:
-    """On Kubernetes: of the node that it is on, or with no KIMO_NODE_NAME, of all."""
+    """Meter the pods on the Kubernetes node KIMO_NODE_NAME, or on every node if that is unset."""
     from environments.meter import fleet
     from environments.meter.service import Service
     from environments.runtime.kubernetes.client import Client
@@ -116,7 +114,7 @@ def meter() -> None:
     stopping = threading.Event()
     for signum in STOP_SIGNALS:
         signal.signal(signum, lambda *_: stopping.set())
-    _answer_probes()
+    _serve_probe()
     client = Client(config.kubeconfig())
     kubelet_at = partial(
         Kubelet, client, authority=config.text("KIMO_KUBELET_CA"), namespace=config.namespace()
@@ -125,8 +123,8 @@ def meter() -> None:
         if not (name := config.text("KIMO_NODE_NAME")):
             fleet.run(_meter_setup(), KubernetesNodes(client), kubelet_at, stopping)
             return
-        see = kubelet_at(billing.kubelet_url()).running
-        with closing(Service(_meter_setup(), name, see, LOOK_S).start()):
+        list_running = kubelet_at(billing.kubelet_url()).running
+        with closing(Service(_meter_setup(), name, list_running, LOOK_S).start()):
             stopping.wait()
 
 
@@ -137,12 +135,15 @@ PROCESSES: dict[str, Callable[[], None]] = {
 
 
 def run(name: str) -> None:
+    """Raise the limit on open files, set up logging and signals, and run the named process until it stops."""
     with suppress(ValueError, OSError):  # The usual 1024 sockets are too few for a proxy.
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65536) if most > 0 else 10240, most))
+        hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (min(hard_limit, 65536) if hard_limit > 0 else 10240, hard_limit)
+        )
     os.environ.setdefault("DJANGO_SETTINGS_MODULE", "kimo.settings")
-    logs.begin(name, operating.logging())
-    # Until it has a handler of its own. A container's first process would ignore the signal.
+    logs.configure(name, operating.logging())
+    # This lasts until the process sets its own handler. Process 1 of a container would ignore SIGTERM.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     if config.runtime() == "local":
         programs.add_fetched_tools_to_path()
@@ -150,19 +151,20 @@ def run(name: str) -> None:
 
 
 def _set_up_django() -> None:
+    """Set up Django, and exempt what it imports from garbage collection, which saves a fifth of a start."""
     import django
 
-    # What is imported stays for good, and searching it for garbage is a fifth of a start.
     gc.disable()
     django.setup()
     gc.freeze()
     gc.enable()
 
 
-def _answer_probes(is_excused: Callable[[], bool] = lambda: False) -> None:
+def _serve_probe(is_blocked_by_outage: Callable[[], bool] = lambda: False) -> None:
+    """Serve the liveness probe on a thread, if KIMO_PROBE_PORT is set."""
     if address := serving.probe_address():
         require_free_port(*address, setting="KIMO_PROBE_PORT")
-        liveness.serve(*address, is_excused)
+        liveness.serve(*address, is_blocked_by_outage)
 
 
 def _meter_setup() -> "Setup":
@@ -173,22 +175,21 @@ def _meter_setup() -> "Setup":
     return Setup(config.home().folder("meter"), link, billing.meter_interval_s())
 
 
-def _celery_worker(process: str, *, threads: int) -> None:
+def _run_celery_worker(process: str, *, threads: int) -> None:
+    """Run a Celery worker on the process's queue, with a pool of threads, until it is stopped."""
     from celery.signals import worker_init, worker_ready
 
-    from kimo.celery import Pulse, app
+    from kimo.celery import LivenessStep, app
     from kimo.core.scheduling import queues
 
-    app.steps["consumer"].add(Pulse)
+    app.steps["consumer"].add(LivenessStep)
     if process != "courier":
         # Python can fail an import of packages that import each other if two threads begin it at once.
         worker_init.connect(lambda **_: _import_runtime(), weak=False)
-    pulse = threading.Thread(target=queues.keep_reporting, args=[process], daemon=True)
-    worker_ready.connect(lambda **_: pulse.start(), weak=False)
-    alone = ("--without-gossip", "--without-mingle", "--without-heartbeat")
-    _celery(
-        "worker", f"--queues={queues.QUEUES[process]}", "--pool=threads", f"--concurrency={threads}", *alone
-    )
+    reporter = threading.Thread(target=queues.report_forever, args=[process], daemon=True)
+    worker_ready.connect(lambda **_: reporter.start(), weak=False)
+    options = (f"--queues={queues.QUEUES[process]}", "--pool=threads", f"--concurrency={threads}")
+    _run_celery("worker", *options, "--without-gossip", "--without-mingle", "--without-heartbeat")
 
 
 def _import_runtime() -> None:
@@ -197,13 +198,14 @@ def _import_runtime() -> None:
     import_module(f"environments.runtime.{settings.RUNTIME}.workloads")
 
 
-def _celery(*arguments: str) -> None:
+def _run_celery(*arguments: str) -> None:
+    """Serve the liveness probe, set up Django, and run the `celery` command with these arguments."""
     from celery.signals import setup_logging
 
     from kimo.celery import app
     from kimo.core import redis
 
-    _answer_probes(is_excused=lambda: not redis.answers())  # Celery's loop stands still without it.
+    _serve_probe(is_blocked_by_outage=lambda: not redis.is_reachable())  # Celery's loop stalls without Redis.
     setup_logging.connect(lambda **_: None, weak=False)  # Django's settings say how to log.
     # The danger to a worker that runs as root is pickle, and Kimo's accepts only JSON.
     os.environ.setdefault("C_FORCE_ROOT", "1")

@@ -104,7 +104,7 @@ CELERY_TASK_IGNORE_RESULT = True
 # The tick repeats what could not be queued. Kombu's own retry goes on to use a channel that it has closed.
 CELERY_TASK_PUBLISH_RETRY = False
 CELERY_WORKER_ENABLE_REMOTE_CONTROL = False
-# With a limit, a pool of threads stalls for seconds whenever it has been reached.
+# With a prefetch limit, a pool of threads stalls for seconds whenever the limit is reached.
 CELERY_WORKER_PREFETCH_MULTIPLIER = 0
 
 INSTALLED_APPS = [
@@ -148,7 +148,7 @@ MIDDLEWARE = [
     "django.contrib.auth.middleware.AuthenticationMiddleware",
     "django.contrib.messages.middleware.MessageMiddleware",
     "django.middleware.clickjacking.XFrameOptionsMiddleware",
-    "kimo.console.middleware.ClearRefusals",
+    "kimo.console.middleware.ConsoleErrorMiddleware",
 ]
 ROOT_URLCONF = "kimo.urls"
 TEMPLATES = [
@@ -169,7 +169,7 @@ TIME_ZONE = "UTC"
 USE_I18N = False
 FORMAT_MODULE_PATH = "kimo.formats"
 
-# Proxies call Kimo by many names, and a Host is only ever echoed to whoever sent it.
+# Proxies reach Kimo under many names, and a Host header is only ever echoed to the client that sent it.
 ALLOWED_HOSTS = ["*"]
 SECURE_PROXY_SSL_HEADER = ("HTTP_X_FORWARDED_PROTO", "https")
 vars().update(operating.https())
@@ -197,7 +197,7 @@ REST_FRAMEWORK = {
     "DEFAULT_PERMISSION_CLASSES": ["projects.auth.HasKey"],
     "DEFAULT_PARSER_CLASSES": ["kimo.core.api.parsing.JSONParser"],
     "DEFAULT_RENDERER_CLASSES": ["rest_framework.renderers.JSONRenderer"],
-    "DEFAULT_CONTENT_NEGOTIATION_CLASS": "kimo.core.api.parsing.AlwaysJSON",
+    "DEFAULT_CONTENT_NEGOTIATION_CLASS": "kimo.core.api.parsing.JSONOnlyNegotiation",
     "DEFAULT_PAGINATION_CLASS": "kimo.core.api.pagination.NewestFirst",
     "DEFAULT_SCHEMA_CLASS": "kimo.core.api.schema.AutoSchema",
     "DEFAULT_METADATA_CLASS": None,

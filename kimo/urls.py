@@ -16,7 +16,7 @@ from environments.workloads import kinds
 from environments.workloads.api import Pods
 from kimo.core.api.errors import no_such_route
 from kimo.core.api.routing import Router
-from kimo.core.api.schema import GeneratedOnce
+from kimo.core.api.schema import CachedSchemaGenerator
 from kimo.ops import health
 from projects import api as tenants
 from projects.webhooks.api import Deliveries, Events, Webhooks
@@ -53,7 +53,9 @@ api = [
     re_path(r"^card/?$", payments.Cards.as_view({"get": "retrieve", "delete": "destroy"}, basename="card")),
     re_path(r"^card:save/?$", payments.Cards.as_view({"post": "save"}, basename="card")),
     re_path(r"^stripe/webhook/?$", payments.StripeEvents.as_view({"post": "receive"})),
-    re_path(r"^schema/?$", SpectacularJSONAPIView.as_view(generator_class=GeneratedOnce), name="schema"),
+    re_path(
+        r"^schema/?$", SpectacularJSONAPIView.as_view(generator_class=CachedSchemaGenerator), name="schema"
+    ),
     re_path(r"^docs/?$", SpectacularSwaggerView.as_view(), name="api-docs"),
 ]
 

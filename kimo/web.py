@@ -10,37 +10,42 @@ import uvicorn
 from kimo import config
 from kimo.config.serving import Stop
 
-# For the last look at what a held answer waits for.
-LAST_LOOK_S = 1
+# Long polls end this long before the shutdown's deadline, which leaves time to read their objects once more.
+FINAL_POLL_S = 1
 
 
-class Server(uvicorn.Server):
+class WebServer(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Shut down gracefully, and answer the long polls just before their connections would be cut.
+
+        Uvicorn does not document this method, so tests/kimo/test_private_apis.py pins it.
+        """
         from kimo.core.scheduling.notifications import notifier  # Django is set up by now.
 
         left_s = self.config.timeout_lame_duck + (self.config.timeout_graceful_shutdown or 0)
-        asyncio.get_running_loop().call_later(left_s - LAST_LOOK_S, notifier.close)
+        asyncio.get_running_loop().call_later(left_s - FINAL_POLL_S, notifier.close)
         await super().shutdown(sockets)
 
 
-def serve(address: tuple[str, int] | str, stop: Stop) -> None:
-    place: dict[str, Any]
+def serve(address: tuple[str, int] | str, timeouts: Stop) -> None:
+    """Serve Django on a host and port, or on a Unix socket, until a stop signal."""
+    listener: dict[str, Any]
     if isinstance(address, str):
         config.home().prepare()
-        place = {"uds": address}
+        listener = {"uds": address}
     else:
-        place = {"host": address[0], "port": address[1]}
+        listener = {"host": address[0], "port": address[1]}
     options = uvicorn.Config(
         "kimo.asgi:application",
-        **place,
+        **listener,
         lifespan="off",
         ws="none",
         log_config=None,
         access_log=False,
         proxy_headers=False,
         server_header=False,
-        timeout_lame_duck=stop.delay_s,
-        timeout_graceful_shutdown=stop.grace_s,
+        timeout_lame_duck=timeouts.delay_s,
+        timeout_graceful_shutdown=timeouts.grace_s,
     )
     with suppress(KeyboardInterrupt):
-        Server(options).run()
+        WebServer(options).run()

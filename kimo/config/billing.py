@@ -1,28 +1,27 @@
 """The settings for meters, invoices and payments."""
 
 import hmac
-import re
 
 from kimo import config
 from kimo.core.networks import host_and_port
 
 # Stripe counts these in neither whole units nor plain hundredths.
 UNSUPPORTED = {"BHD", "IQD", "ISK", "JOD", "KWD", "LYD", "OMR", "TND", "UGX"}
-SHORTEST_SILENCE_S = 20  # An idle meter reports a little more often than this.
+MIN_SILENCE_S = 20  # An idle meter reports a little more often than this.
 
 
 def currency() -> str:
     def parse(value: str) -> str:
-        if not re.fullmatch(r"[A-Z]{3}", code := value.upper()) or code in UNSUPPORTED:
+        if (code := config.require_match(r"[A-Z]{3}", value.upper())) in UNSUPPORTED:
             raise ValueError
         return code
 
     expected = f"a currency's code, such as EUR, and none of {', '.join(sorted(UNSUPPORTED))}"
-    return config.parsed("KIMO_CURRENCY", "USD", parse, expected)
+    return config.parse_setting("KIMO_CURRENCY", "USD", parse, expected)
 
 
 def meter_token() -> str:
-    """It opens one route, and tells nothing of the key that it is derived from."""
+    """Return the token with which meters report: KIMO_METER_TOKEN, or else an HMAC of the secret key."""
     if token := config.token("KIMO_METER_TOKEN"):
         return token
     return "meter_" + hmac.digest(config.secret_key().encode(), b"kimo.meter", "sha256").hex()
@@ -33,15 +32,13 @@ def meter_interval_s() -> float:
 
 
 def meter_silence_s() -> float:
-    if (seconds := config.seconds("KIMO_METER_SILENCE_S", "60")) < SHORTEST_SILENCE_S:
-        raise config.BadSetting(
-            f"KIMO_METER_SILENCE_S is not valid. It must be {SHORTEST_SILENCE_S} s or more."
-        )
+    if (seconds := config.seconds("KIMO_METER_SILENCE_S", "60")) < MIN_SILENCE_S:
+        raise config.BadSetting(f"KIMO_METER_SILENCE_S is not valid. It must be {MIN_SILENCE_S} s or more.")
     return seconds
 
 
 def meter_destination() -> str:
-    """Beside Kimo, that is the web process itself."""
+    """Return where a meter sends reports: KIMO_METER_URL, or else the web process's URL or socket."""
     if config.text("KIMO_METER_URL"):
         return config.url("KIMO_METER_URL", "", "https", "http")
     address = config.web_address()
@@ -54,6 +51,7 @@ def kubelet_url() -> str:
 
 
 def stripe() -> dict[str, str] | None:
+    """Return Stripe's key, webhook secret and API URL, or None if Stripe is not configured."""
     key, secret = config.text("KIMO_STRIPE_KEY"), config.text("KIMO_STRIPE_WEBHOOK_SECRET")
     if bool(key) != bool(secret):
         raise config.BadSetting("Set both KIMO_STRIPE_KEY and KIMO_STRIPE_WEBHOOK_SECRET, or neither.")

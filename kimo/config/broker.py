@@ -1,9 +1,10 @@
-"""KIMO_REDIS_URL is read by redis-py's rules. Celery has others, and this translates."""
+"""Translates KIMO_REDIS_URL, which follows redis-py's rules, into a broker URL for Celery."""
 
 from urllib.parse import parse_qsl, quote, urlencode, urlsplit
 
 
 def url(redis_url: str) -> str:
+    """Return the URL by which Celery reaches the same server and database as redis-py does by this one."""
     given = urlsplit(redis_url)
     options = dict(parse_qsl(given.query))
     user = given.username or quote(options.get("username", ""), safe="")

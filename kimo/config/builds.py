@@ -7,7 +7,7 @@ from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from environments.runtime.spec import BUILTIN_IMAGE
-from kimo.config import BadSetting, parsed, path, runtime, size, text, words
+from kimo.config import BadSetting, parse_setting, parse_size, path, runtime, text, words
 from kimo.core.networks import PUBLIC_REGISTRIES
 
 REGISTRY_PREFIX = r"(localhost|[a-z0-9-]+(\.[a-z0-9-]+)+|[a-z0-9-]+(?=:))(:\d+)?(/[a-z0-9][a-z0-9._-]*)*"
@@ -15,7 +15,7 @@ REGISTRY_PREFIX = r"(localhost|[a-z0-9-]+(\.[a-z0-9-]+)+|[a-z0-9-]+(?=:))(:\d+)?
 
 class Registry(NamedTuple):
     prefix: str
-    """A host, and any path."""
+    """The host, with any port and path, that its images' names begin with."""
     plain_http: bool
     login: tuple[str, str] | None = None
 
@@ -32,77 +32,80 @@ def images(runtime: str) -> Images:
     if runtime == "local":
         return Images(text("KIMO_DEFAULT_IMAGE", BUILTIN_IMAGE), BUILTIN_IMAGE, BUILTIN_IMAGE, BUILTIN_IMAGE)
     default = text("KIMO_DEFAULT_IMAGE", "python:3.13-slim")
-    guest, builder = (
-        text("KIMO_GUEST_IMAGE", "python:3.13-slim"),
-        text("KIMO_BUILD_IMAGE", "quay.io/buildah/stable:v1"),
-    )
+    guest = text("KIMO_GUEST_IMAGE", "python:3.13-slim")
+    builder = text("KIMO_BUILD_IMAGE", "quay.io/buildah/stable:v1")
     return Images(default, text("KIMO_HELPER_IMAGE", default), guest, builder)
 
 
 def registry() -> Registry | None:
+    """Return the registry that built images are pushed to, or None if KIMO_REGISTRY is unset."""
     expected = "a host and a path, as in user:password@registry.example.com/kimo"
-    return parsed("KIMO_REGISTRY", "", lambda value: _registry(value) if value else None, expected)
-
-
-def source_registries() -> tuple[Registry, ...]:
-    def parse(value: str) -> tuple[Registry, ...]:
-        if "@" in value:
-            raise ValueError
-        return tuple(map(_registry, value.replace(",", " ").split()))
-
-    return parsed(
-        "KIMO_SOURCE_REGISTRIES",
-        ",".join(PUBLIC_REGISTRIES) if runtime() == "local" else "",
-        parse,
-        "hosts with no login and commas between them, as in docker.io, ghcr.io",
+    return parse_setting(
+        "KIMO_REGISTRY", "", lambda value: _parse_registry(value) if value else None, expected
     )
 
 
+def source_registries() -> tuple[Registry, ...]:
+    """Return the registries that templates may take images from."""
+
+    def parse(value: str) -> tuple[Registry, ...]:
+        if "@" in value:
+            raise ValueError
+        return tuple(map(_parse_registry, value.replace(",", " ").split()))
+
+    default = ",".join(PUBLIC_REGISTRIES) if runtime() == "local" else ""
+    expected = "hosts with no login and commas between them, as in docker.io, ghcr.io"
+    return parse_setting("KIMO_SOURCE_REGISTRIES", default, parse, expected)
+
+
 def login(name: str) -> tuple[str, str] | None:
+    """Return the user and the password in the variable, or None if it is unset."""
+
     def parse(value: str) -> tuple[str, str] | None:
         username, password = value.split(":", 1) if value else ("", "")
         return (username, password) if value else None
 
-    return parsed(name, "", parse, "user:password")
+    return parse_setting(name, "", parse, "user:password")
 
 
 def architecture() -> str:
-    """As images name it."""
+    """Return the CPU architecture as images name it, such as amd64. The default is this machine's."""
     name = text("KIMO_ARCHITECTURE", platform.machine()).lower()
     return {"x86_64": "amd64", "aarch64": "arm64"}.get(name, name)
 
 
 def pod_size() -> tuple[float, int, int]:
-    return parsed("KIMO_BUILD_SIZE", "1:2048:20480", size, "cpu:memory MiB:disk MiB, as in 1:2048:20480")
-
-
-def signing_key() -> str:
-    """A file, or cosign's address of a key in a key service."""
-    return (
-        text("KIMO_SIGNING_KEY") if "://" in text("KIMO_SIGNING_KEY") else str(path("KIMO_SIGNING_KEY") or "")
+    return parse_setting(
+        "KIMO_BUILD_SIZE", "1:2048:20480", parse_size, "cpu:memory MiB:disk MiB, as in 1:2048:20480"
     )
 
 
+def signing_key() -> str:
+    """Return the signing key's absolute path, or its URI in a key service, or "" if there is none."""
+    key = text("KIMO_SIGNING_KEY")
+    return key if "://" in key else str(path("KIMO_SIGNING_KEY") or "")
+
+
 def trusted_keys() -> Path | None:
+    """Return the file of public keys that signatures are verified with, or None if there is none."""
     if text("KIMO_SIGNING_KEY") and not text("KIMO_TRUSTED_KEYS"):
         raise BadSetting("KIMO_SIGNING_KEY needs KIMO_TRUSTED_KEYS: a file with its public key.")
     if (file := path("KIMO_TRUSTED_KEYS")) and not file.is_file():
-        raise BadSetting(
-            "KIMO_TRUSTED_KEYS is not valid. It must be a file of public keys, such as cosign.pub."
-        )
+        raise BadSetting("KIMO_TRUSTED_KEYS is not valid. It must be a file of public keys, like cosign.pub.")
     return file
 
 
 def required_steps() -> frozenset[str]:
-    steps = frozenset(
-        "sign" if word in ("signature", "signing") else word for word in words("KIMO_REQUIRED_STEPS")
-    )
+    """Return the build steps that may not be skipped: "scan", "sign", both or neither."""
+    synonyms = {"signature": "sign", "signing": "sign"}
+    steps = frozenset(synonyms.get(word, word) for word in words("KIMO_REQUIRED_STEPS"))
     if not steps <= {"scan", "sign"}:
         raise BadSetting("KIMO_REQUIRED_STEPS is not valid. It must be scan, sign, or both with a comma.")
     return steps
 
 
-def _registry(value: str) -> Registry:
+def _parse_registry(value: str) -> Registry:
+    """Parse `[scheme://][user:password@]host[/path]`, or raise ValueError. Loopback defaults to HTTP."""
     url = urlsplit(value if "://" in value else f"//{value}")
     prefix = (url.netloc.rpartition("@")[2] + url.path.rstrip("/")).lower()
     if url.scheme not in ("", "http", "https") or not re.fullmatch(REGISTRY_PREFIX, prefix) or url.port == 0:

@@ -5,13 +5,15 @@ from typing import Any
 
 from kimo import config
 from kimo.core.durations import parse_duration
+from kimo.core.observability import logs
 
 OWN_LOGGERS = ("kimo", "projects", "billing", "environments")
 
 
 def logging() -> dict[str, Any]:
+    """Return the `dictConfig` for KIMO_LOG_LEVEL and KIMO_LOG_FORMAT."""
     level = config.choice("KIMO_LOG_LEVEL", "warning", "info", "error").upper()
-    formatter = f"kimo.core.observability.logs.{config.choice('KIMO_LOG_FORMAT', 'text', 'json').title()}"
+    formatter = {"text": logs.Text, "json": logs.Json}[config.choice("KIMO_LOG_FORMAT", "text", "json")]
     # At info, libraries write the addresses that they call, and a webhook's may hold a token.
     others = "WARNING" if level == "INFO" else level
     return {
@@ -23,7 +25,7 @@ def logging() -> dict[str, Any]:
         "loggers": {
             **{name: {"level": level} for name in OWN_LOGGERS},
             "django": {"level": others},
-            # A refusal, or a 503 that means "not yet", is no fault of Kimo's.
+            # Log only crashes: a 4xx, or a 503 that means "not yet", is no fault of Kimo's.
             "django.request": {"filters": [lambda record: record.exc_info and record.levelname == "ERROR"]},
             "psycopg.pool": {"level": "ERROR"},
         },
@@ -31,30 +33,29 @@ def logging() -> dict[str, Any]:
 
 
 def rate(name: str, default: str) -> tuple[int, float] | None:
-    """So many in so many seconds, or None for no limit."""
+    """Return the rate in the variable as (calls, window in seconds), or None if the limit is off."""
 
     def parse(value: str) -> tuple[int, float] | None:
         if value.lower() in ("off", "none", "0"):
             return None
         count, _, window = (part.strip() for part in value.lower().partition("/"))
         window = window or "min"
-        most, seconds = int(count), parse_duration(window if re.match(r"\d", window) else f"1{window}")
-        if most < 1 or seconds < 1:
+        max_calls, seconds = int(count), parse_duration(window if re.match(r"\d", window) else f"1{window}")
+        if max_calls < 1 or seconds < 1:
             raise ValueError
-        return most, seconds
+        return max_calls, seconds
 
-    return config.parsed(name, default, parse, "a rate such as 600/min or 100/10s, or off")
+    return config.parse_setting(name, default, parse, "a rate such as 600/min or 100/10s, or off")
 
 
 def https() -> dict[str, Any]:
-    """Django's settings for it. They touch only what web answers, and never a workload's traffic."""
+    """Return Django's HTTPS settings, if the public URL is HTTPS. They never affect workloads' traffic."""
     public = config.public_url()
     if public.scheme != "https":
         return {}
-    # A browser would refuse plain HTTP to these.
-    hosts_workloads = any(
-        host.endswith(f".{public.hostname}") for host in (f"any.{config.domain()}", config.tcp_host())
-    )
+    # With HSTS on subdomains, a browser would refuse plain HTTP to the workloads that are served there.
+    workload_hosts = (f"any.{config.domain()}", config.tcp_host())
+    hosts_workloads = any(host.endswith(f".{public.hostname}") for host in workload_hosts)
     return {
         "SECURE_SSL_REDIRECT": True,
         "SECURE_SSL_HOST": public.netloc,

@@ -9,25 +9,26 @@ from kimo.core.durations import parse_duration
 
 class Stop(NamedTuple):
     delay_s: int = 0
-    """It goes on taking requests, and ends each connection with its answer, while balancers hear of it."""
+    """How long a stopping server still takes requests, without keep-alive, so load balancers can notice."""
     grace_s: int = 5
-    """After that, for the answers that are under way."""
+    """How long it then waits for the requests that are in progress."""
 
 
-def stop() -> Stop:
-    def seconds(name: str, default: int, least: int) -> int:
+def shutdown_timeouts() -> Stop:
+    """Return the timeouts of a graceful shutdown, from KIMO_STOP_DELAY_S and KIMO_STOP_GRACE_S."""
+
+    def seconds(name: str, default: int, min_s: int) -> int:
         def parse(value: str) -> int:
-            if not least <= (seconds := parse_duration(value)) <= 3600:
+            if not min_s <= (seconds := parse_duration(value)) <= 3600:
                 raise ValueError
             return math.ceil(seconds)
 
-        return config.parsed(name, str(default), parse, f"a duration from {least} s to an hour")
+        return config.parse_setting(name, str(default), parse, f"a duration from {min_s} s to an hour")
 
-    usual = Stop()
-    return Stop(
-        seconds("KIMO_STOP_DELAY_S", usual.delay_s, 0), seconds("KIMO_STOP_GRACE_S", usual.grace_s, 2)
-    )
+    delay_s, grace_s = Stop()
+    return Stop(seconds("KIMO_STOP_DELAY_S", delay_s, 0), seconds("KIMO_STOP_GRACE_S", grace_s, 2))
 
 
 def probe_address() -> tuple[str, int] | None:
+    """Return the host and port for the liveness probe, or None if KIMO_PROBE_PORT is unset."""
     return (config.bind()[0], config.port("KIMO_PROBE_PORT", "")) if config.text("KIMO_PROBE_PORT") else None

@@ -1,1 +1,1 @@
-"""The console as a whole: its door, its sidebar and its front page. Each app has its own `admin.py`."""
+"""The admin site, and the parts that its pages are built from. Each app has its own `admin.py`."""

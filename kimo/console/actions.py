@@ -1,4 +1,4 @@
-"""Buttons. Each calls a lifecycle function, and none is offered to someone whose API key could not do it."""
+"""The console's buttons. Each calls a lifecycle function, with no more rights than the user's API key has."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,18 +8,20 @@ from django.http import HttpRequest, HttpResponse
 from unfold.decorators import action
 from unfold.enums import ActionVariant
 
-from kimo.console.forms import Form, Outcome
+from kimo.console.forms import ActionResult, Form
 from kimo.console.permissions import Who
 
 
 @dataclass(frozen=True)
 class Action:
+    """A decorator that makes a model admin's method a button on an object's page, with a dialog."""
+
     label: str
     question: str = ""
-    """What it asks before it acts. Only what does no harm may go without."""
+    """The question that asks for confirmation. Only a harmless action may go without one."""
     by: Who = Who.STAFF
     permission: str = ""
-    """Django's, that staff need for it. Unless given, the one to change the model."""
+    """The Django permission that staff need. The default is the one to change the model."""
     when: Callable[[Any], bool] = lambda instance: True
     danger: bool = False
     form: type[Form] = Form
@@ -28,10 +30,11 @@ class Action:
 
     @property
     def is_instant(self) -> bool:
+        """Return whether the action runs at once, without asking for confirmation."""
         return not (self.question or self.danger)
 
-    def __call__(self, perform: Callable[..., Outcome]) -> Any:
-        """Decorates a method of an admin, which gets the object, the person's scope and the form's fields."""
+    def __call__(self, perform: Callable[..., ActionResult]) -> Any:
+        """Return the Unfold action. `perform` is given the object, the user's scope and the form's fields."""
 
         def view(admin: Any, request: HttpRequest, object_id: str) -> HttpResponse:
             return admin.action_view(request, object_id, perform.__name__)

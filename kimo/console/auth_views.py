@@ -22,37 +22,38 @@ from projects import passwords
 from projects.access import UserScope
 
 WINDOW = timedelta(minutes=15)
-# The first is the lowest, so that a single stranger cannot shut anyone out.
+# The first limit is the lowest, so that an attacker at one address cannot lock an account.
 MOST_FOR_AN_ACCOUNT_FROM_AN_ADDRESS = 5
 MOST_FOR_AN_ACCOUNT = 20
 MOST_FROM_AN_ADDRESS = 50
-MOST_LINKS_FROM_AN_ADDRESS = 20
+MAX_LINKS_PER_ADDRESS = 20
 
 
 class ThrottledForm(forms.Form):
-    refusal: throttle.Throttled | None = None
+    throttle_error: throttle.Throttled | None = None
 
-    def take(self, limits: list[Limit]) -> None:
+    def count_attempt(self, limits: list[Limit]) -> None:
+        """Count an attempt against the limits. Over a limit, keep the error and raise ValidationError."""
         try:
             throttle.take(limits)
-        except throttle.Throttled as refusal:
-            self.refusal = refusal
-            raise forms.ValidationError(refusal.message) from None
+        except throttle.Throttled as error:
+            self.throttle_error = error
+            raise forms.ValidationError(error.message) from None
 
 
-def with_status(response: Any) -> HttpResponse:
-    """429, for a page whose form was throttled."""
+def add_throttle_status(response: Any) -> HttpResponse:
+    """Return the response, with status 429 and Retry-After if the form that it shows was throttled."""
     form = (getattr(response, "context_data", None) or {}).get("form")
-    if form and form.refusal:
-        response.status_code = form.refusal.status
-        response["Retry-After"] = form.refusal.retry_after_s
+    if form and form.throttle_error:
+        response.status_code = form.throttle_error.status
+        response["Retry-After"] = form.throttle_error.retry_after_s
     return response
 
 
 class LoginForm(ThrottledForm, AuthenticationForm):
     error_messages = {
         "invalid_login": "That name and password do not match.",
-        "nowhere": "You are in no organization. Ask an owner to add you.",
+        "no_organization": "You are in no organization. Ask an owner to add you.",
     }
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -60,11 +61,12 @@ class LoginForm(ThrottledForm, AuthenticationForm):
         self.fields["username"].label = "Email or username"
 
     def clean_username(self) -> str:
-        """A member's name is their address in lower case, however a phone has capitalized it."""
+        """Return the username as typed if it exists, or else in lower case, as members' emails are stored."""
         typed = self.cleaned_data["username"]
         return typed if User.objects.filter(username=typed).exists() else typed.lower()
 
     def clean(self) -> dict[str, Any]:
+        """Authenticate the user. Failed attempts are limited by account, by address, and by both."""
         if self.errors:
             return self.cleaned_data
         account, address = self.cleaned_data["username"].lower(), client_address(self.request)
@@ -73,17 +75,19 @@ class LoginForm(ThrottledForm, AuthenticationForm):
             Limit(f"login/account/{account}", MOST_FOR_AN_ACCOUNT, WINDOW),
             Limit(f"login/address/{address}", MOST_FROM_AN_ADDRESS, WINDOW),
         ]
-        self.take(limits)  # Beforehand, or guesses sent together would all get in under the limit.
+        self.count_attempt(limits)  # First, or concurrent guesses would all pass under the limit.
         super().clean()
-        throttle.give_back(limits)
+        throttle.refund_attempt(limits)
         return self.cleaned_data
 
     def confirm_login_allowed(self, user: User) -> None:
         if UserScope.of_user(user).is_empty:
-            raise forms.ValidationError(self.error_messages["nowhere"])
+            raise forms.ValidationError(self.error_messages["no_organization"])
 
 
-class AddressForm(ThrottledForm):
+class PasswordLinkForm(ThrottledForm):
+    """Asks for the email address to send a password link to. Requests are limited by client address."""
+
     email = forms.EmailField(widget=UnfoldAdminTextInputWidget({"autofocus": "", "autocomplete": "email"}))
 
     def __init__(self, client: str, **kwargs: Any) -> None:
@@ -91,7 +95,7 @@ class AddressForm(ThrottledForm):
         self.client = client
 
     def clean(self) -> None:
-        self.take([Limit(f"link/address/{self.client}", MOST_LINKS_FROM_AN_ADDRESS, WINDOW)])
+        self.count_attempt([Limit(f"link/address/{self.client}", MAX_LINKS_PER_ADDRESS, WINDOW)])
 
 
 class NewPasswordForm(SetPasswordForm):
@@ -101,7 +105,9 @@ class NewPasswordForm(SetPasswordForm):
             field.widget.attrs["class"], field.help_text = " ".join(INPUT_CLASSES), ""
 
 
-class Door(ContextMixin):
+class SiteContextMixin(ContextMixin):
+    """Gives a password page the admin site's context, which its layout needs."""
+
     site: Any = None
     request: HttpRequest
 
@@ -110,22 +116,22 @@ class Door(ContextMixin):
         return {**super().get_context_data(**kwargs), **self.site.each_context(self.request), **own}
 
 
-class AskForLink(Door, FormView):
-    form_class = AddressForm
+class PasswordLinkView(SiteContextMixin, FormView):
+    form_class = PasswordLinkForm
     template_name = "console/ask_for_link.html"
 
     def get_form_kwargs(self) -> dict[str, Any]:
         return {**super().get_form_kwargs(), "client": client_address(self.request)}
 
-    def form_valid(self, form: AddressForm) -> HttpResponse:
+    def form_valid(self, form: PasswordLinkForm) -> HttpResponse:
         passwords.mail_link(form.cleaned_data["email"])
         return self.render_to_response(self.get_context_data(form=form, is_sent=True))
 
-    def form_invalid(self, form: AddressForm) -> HttpResponse:
-        return with_status(super().form_invalid(form))
+    def form_invalid(self, form: PasswordLinkForm) -> HttpResponse:
+        return add_throttle_status(super().form_invalid(form))
 
 
-class ChoosePassword(Door, PasswordResetConfirmView):
+class ChoosePasswordView(SiteContextMixin, PasswordResetConfirmView):
     form_class = NewPasswordForm
     template_name = "console/choose_password.html"
     post_reset_login = True

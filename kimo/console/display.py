@@ -1,4 +1,4 @@
-"""Small pieces of HTML. Whatever they are given is escaped."""
+"""Small pieces of HTML for the console. Their arguments are escaped."""
 
 from django.template.loader import render_to_string
 from django.urls import reverse
@@ -14,11 +14,12 @@ TONE_OF = {state: tone for tone, states in TONES.items() for state in states.spl
 
 
 def pill(state: str) -> str:
+    """Return a badge that shows the state, in a colour that tells how healthy it is."""
     return format_html('<span class="kimo-pill {}">{}</span>', TONE_OF.get(state.lower(), ""), state)
 
 
-def link(address: str, text: object) -> str:
-    return format_html('<a class="text-link" href="{}" rel="noreferrer">{}</a>', address, text)
+def link(url: str, text: object) -> str:
+    return format_html('<a class="text-link" href="{}" rel="noreferrer">{}</a>', url, text)
 
 
 def link_to(table: str, object_id: str, text: str = "") -> str:

@@ -1,4 +1,4 @@
-"""Filters whose choices give away nothing of another organization."""
+"""List filters whose choices reveal nothing about other organizations."""
 
 from typing import Any
 
@@ -8,13 +8,15 @@ from django.http import HttpRequest
 
 from projects.models import Organization, Project
 
-MOST_CHOICES = 50
+MAX_CHOICES = 50
 ATTENTION = "attention"
 
 
 class ExactFilter(SimpleListFilter):
+    """Keeps the rows whose `column` equals the chosen value."""
+
     def has_output(self) -> bool:
-        """A single choice is no choice, but Django ignores the value of a filter that it does not show."""
+        """Show the filter if it has several choices, or is in use: Django ignores a hidden one's value."""
         return len(self.lookup_choices) > 1 or bool(self.value())
 
     def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
@@ -26,7 +28,7 @@ class ExactFilter(SimpleListFilter):
 
 
 def linked_by(name: str) -> type[SimpleListFilter]:
-    """For links from another page. It shows only while it is in use."""
+    """Return a filter on the column `name`, for links from other pages. It shows only while it is in use."""
 
     def lookups(self: ExactFilter, request: HttpRequest, model_admin: Any) -> Any:
         return [(self.value(), self.value())]
@@ -40,7 +42,7 @@ class OrganizationFilter(ExactFilter):
     def lookups(self, request: HttpRequest, model_admin: Any) -> Any:
         self.admin = model_admin
         visible = model_admin.reading_scope(request).limit(Organization.objects.all(), "pk")
-        return visible.order_by("name").values_list("pk", "name")[:MOST_CHOICES]
+        return visible.order_by("name").values_list("pk", "name")[:MAX_CHOICES]
 
     @property
     def column(self) -> str:
@@ -51,18 +53,18 @@ class ProjectFilter(ExactFilter):
     title = parameter_name = "project"
 
     def lookups(self, request: HttpRequest, model_admin: Any) -> Any:
+        """Return the projects that the user may see, with their organization's name if there are several."""
         visible = model_admin.reading_scope(request).limit(Project.objects.select_related("organization"))
         if chosen := request.GET.get("organization"):
             visible = visible.filter(organization=chosen)
-        projects = visible.order_by("organization__name", "name")[:MOST_CHOICES]
-        is_ambiguous = len({project.organization_id for project in projects}) > 1
-        return [
-            (each.pk, f"{each.organization} / {each}" if is_ambiguous else each.name) for each in projects
-        ]
+        projects = visible.order_by("organization__name", "name")[:MAX_CHOICES]
+        if len({project.organization_id for project in projects}) > 1:
+            return [(project.pk, f"{project.organization} / {project}") for project in projects]
+        return [(project.pk, project.name) for project in projects]
 
 
 class StateFilter(SimpleListFilter):
-    """As in the API, what is `deleted` shows only when it is asked for."""
+    """Filters by state, or for rows that need attention. As in the API, `deleted` is hidden by default."""
 
     title = parameter_name = "state"
 

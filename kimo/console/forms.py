@@ -1,4 +1,4 @@
-"""Forms only collect. The API's serializers and the lifecycle functions judge, so both refuse alike."""
+"""The console's forms only collect input. The API's serializers validate it, so both reject the same."""
 
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
@@ -7,7 +7,7 @@ from django import forms
 from django.db.models import Model
 from unfold import widgets
 
-from kimo.core.api.errors import invalid
+from kimo.core.api.errors import to_invalid
 from kimo.core.api.fields import Input
 from kimo.core.errors import KimoError
 from projects.access import Scope
@@ -16,15 +16,15 @@ from projects.serializers import ReasonInput, RequiredReasonInput
 
 
 class Secret(NamedTuple):
-    """For showing once, in the answer itself. A message would be stored in the session."""
+    """A secret to show once, in the response itself. A Django message would be stored in the session."""
 
     title: str
     value: str
     advice: str
 
 
-Outcome = Model | Secret | str | None
-"""What to show next: an object's page, a secret, an address, or the page that one came from."""
+ActionResult = Model | Secret | str | None
+"""What to show after an action: an object's page, a secret, a URL, or for None the page of origin."""
 
 
 class Text(forms.CharField):
@@ -38,6 +38,8 @@ class Lines(forms.CharField):
 
 
 class Variables(Lines):
+    """A text area of NAME=value lines, which cleans to a dictionary."""
+
     def __init__(self, help_text: str = "", **kwargs: Any) -> None:
         super().__init__(required=False, help_text=f"NAME=value, one on each line. {help_text}", **kwargs)
 
@@ -65,43 +67,51 @@ class Switch(forms.BooleanField):
 
 class Form(forms.Form):
     shape: ClassVar[type[Input]] = Input
+    is_partial: ClassVar[bool] = False
 
     @classmethod
     def initial_for(cls, instance: Model) -> dict[str, Any]:
+        """Return the form's initial values for an action on this object."""
         return {}
 
     def body(self) -> dict[str, Any]:
-        """As the API would be sent it."""
+        """Return the cleaned data as the body of an API request, without the fields that were left empty."""
         return {name: value for name, value in self.cleaned_data.items() if value not in ("", {})}
 
-    def submit(self, perform: Callable[..., Outcome]) -> Outcome:
-        """A refusal becomes the form's errors, beside the fields that it names."""
+    def submit(self, perform: Callable[..., ActionResult]) -> ActionResult:
+        """Call `perform` with the validated fields and return its result, or None if the form has errors.
+
+        A KimoError becomes the form's errors, beside the fields that it names.
+        """
         if not self.is_valid():
             return None
         try:
-            return perform(**self.checked())
-        except KimoError as refusal:
-            if refusal.fields and refusal.fields.keys() <= self.fields.keys():
-                self.add_error(None, forms.ValidationError(dict(refusal.fields)))
+            return perform(**self.validate_body())
+        except KimoError as error:
+            if error.fields and error.fields.keys() <= self.fields.keys():
+                self.add_error(None, forms.ValidationError(dict(error.fields)))
             else:
-                self.add_error(None, refusal.message)
+                self.add_error(None, error.message)
         return None
 
-    def checked(self, **options: Any) -> dict[str, Any]:
-        serializer = self.shape(data=self.body(), **options)
+    def validate_body(self) -> dict[str, Any]:
+        """Return the body as validated by the API's serializer, or raise Invalid."""
+        serializer = self.shape(data=self.body(), partial=self.is_partial)
         if not serializer.is_valid():
-            raise invalid(serializer.errors)
+            raise to_invalid(serializer.errors)
         return dict(serializer.validated_data)
 
 
 class Settings(Form):
-    """Part of an object's settings, as in a PATCH. An empty field unsets one."""
+    """Edits some of an object's settings, as a PATCH does. An empty field unsets a nullable one."""
+
+    is_partial = True
 
     @classmethod
     def initial_for(cls, instance: Model) -> dict[str, Any]:
-        shown, stored = cls.shape().fields, {name: getattr(instance, name) for name in cls.base_fields}
+        fields, stored = cls.shape().fields, {name: getattr(instance, name) for name in cls.base_fields}
         return {
-            name: shown[name].to_representation(value) for name, value in stored.items() if value is not None
+            name: fields[name].to_representation(value) for name, value in stored.items() if value is not None
         }
 
     def body(self) -> dict[str, Any]:
@@ -110,9 +120,6 @@ class Settings(Form):
             name: None if value == "" and fields[name].allow_null else value
             for name, value in self.cleaned_data.items()
         }
-
-    def checked(self, **options: Any) -> dict[str, Any]:
-        return super().checked(partial=True)
 
 
 class ReasonForm(Form):
@@ -126,7 +133,7 @@ class RequiredReasonForm(Form):
 
 
 class Creation(Form):
-    """Makes something in one organization, with the scope that a key of it would have."""
+    """Creates an object in one organization, with the scope that an API key of that organization has."""
 
     is_in_an_organization = True
 
@@ -134,13 +141,15 @@ class Creation(Form):
         super().__init__(data)
         self.scope, self.organization = scope, organization
 
-    def create(self, **body: Any) -> Outcome:
+    def create(self, **body: Any) -> ActionResult:
+        """Create the object from the validated fields, and return what to show next."""
         raise NotImplementedError
 
     def offer(self, field: str, choices: Any) -> None:
         self.fields[field].choices = choices  # type: ignore[attr-defined]
 
     def projects(self) -> list[tuple[str, str]]:
+        """Return the id and name of each of the organization's projects, the default project first."""
         named = self.organization.projects.order_by("name").values_list("pk", "name")
         return sorted(named, key=lambda project: project[1] != DEFAULT_PROJECT)
 
@@ -149,7 +158,7 @@ class Creation(Form):
 
 
 class ProjectCreation(Creation):
-    """Makes something in a project."""
+    """Creates an object in a project, which the user picks in an extra first field."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

@@ -22,19 +22,19 @@ from kimo.core import redis
 from kimo.core.observability import heartbeats
 from projects.access import UserScope
 
-MOST_TROUBLES_OF_A_KIND = 4
+MAX_PROBLEMS_PER_MODEL = 4
 PLACES = ("organization", "project")
 UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
-SILENCES = {
+OUTAGE_MESSAGES = {
     heartbeats.WATCH: "The runtime or its watcher does not answer. What is shown here may be out of date.",
-    heartbeats.TICK: "The worker or its clock does not answer, so nothing starts or stops.",
+    heartbeats.TICK: "The worker or beat does not answer, so nothing starts or stops.",
     heartbeats.COURIER: "The courier does not answer, so webhooks and email wait.",
     heartbeats.PORTER: "The porter does not answer, so builds and snapshots wait.",
 }
 
 
 Visible = Mapping[Any, UserScope]
-"""The model admins whose rows the visitor may read, each with the scope of those rows."""
+"""The model admins whose rows the user may read, each with the scope of those rows."""
 
 
 class Panel(NamedTuple):
@@ -42,7 +42,7 @@ class Panel(NamedTuple):
     """Its template for each area in which it shows: `actions`, `tiles`, `main` or `side`."""
     position: int
     get_context: Callable[[HttpRequest, Visible], dict[str, Any] | None]
-    """Returns the templates' context, or None if the visitor is not shown this panel."""
+    """Returns the templates' context, or None if the user is not shown this panel."""
 
 
 panels: list[Panel] = []
@@ -59,7 +59,7 @@ def panel(position: int, **templates: str) -> Callable[[Any], Any]:
 
 
 class Row(NamedTuple):
-    """An object, in a list of several kinds."""
+    """One object in a panel that lists objects of several models."""
 
     admin: Any
     instance: Any
@@ -72,6 +72,7 @@ class Row(NamedTuple):
 
     @property
     def place(self) -> str:
+        """Return "organization / project", as far as the admin's list joins those tables."""
         joined = self.admin.list_select_related or ()
         return " / ".join(str(getattr(self.instance, name)) for name in PLACES if name in joined)
 
@@ -81,10 +82,12 @@ class Row(NamedTuple):
 
     @property
     def since(self) -> datetime:
+        """Return when the object last changed state, or when it was created if it has no state."""
         return getattr(self.instance, "changed_at", self.instance.created_at)
 
     @property
     def age(self) -> str:
+        """Return the time since the last change in its largest whole unit, such as "3 h"."""
         seconds = max((timezone.now() - self.since).total_seconds(), 0)
         return next((f"{seconds // size:.0f} {unit}" for unit, size in UNITS if seconds >= size), "now")
 
@@ -93,7 +96,7 @@ class Row(NamedTuple):
         return self.admin.open_button(self.instance)
 
 
-def describe(request: HttpRequest) -> dict[str, Any]:
+def build_context(request: HttpRequest) -> dict[str, Any]:
     """Return the page's context: the outages, and for each area the HTML of its panels."""
     scopes = ((admin, admin.reading_scope(request)) for admin in console_admins())
     visible = {admin: scope for admin, scope in scopes if not scope.is_empty}
@@ -102,35 +105,37 @@ def describe(request: HttpRequest) -> dict[str, Any]:
         if (context := each.get_context(request, visible)) is not None:
             for area, template in each.templates.items():
                 areas[area].append(render_to_string(template, context))
-    return {"outages": [*_full_disk(), *_outages()], **areas}
+    return {"outages": _outages(), **areas}
 
 
 def latest_first(admin: ConsoleAdmin, scope: UserScope) -> QuerySet[Any]:
+    """Return the admin's rows in the scope, the most recently changed first."""
     # Not by an indexed column: PostgreSQL might walk that index through all of history.
     order = "-changed_at" if hasattr(admin.model, "changed_at") else "-created_at"
     return admin.rows(scope).select_related(*admin.list_select_related or [None]).order_by(order)
 
 
-def _full_disk() -> list[str]:
-    return [shortage] if settings.RUNTIME == "local" and (shortage := settings.DISK.shortage()) else []
-
-
 def _outages() -> list[str]:
-    if not redis.answers():
-        return ["Redis does not answer, so nothing starts or is suspended."]
-    return [meaning for name, meaning in SILENCES.items() if not heartbeats.is_beating(name)]
+    """Return a message for each problem of the installation: a full disk, Redis or a process being down."""
+    messages = [shortage] if settings.RUNTIME == "local" and (shortage := settings.DISK.shortage()) else []
+    if not redis.is_reachable():
+        return [*messages, "Redis does not answer, so nothing starts or is suspended."]
+    return messages + [
+        message for name, message in OUTAGE_MESSAGES.items() if not heartbeats.is_beating(name)
+    ]
 
 
-@panel(10, main="console/front/troubles.html")
-def _troubles(request: HttpRequest, visible: Visible) -> dict[str, Any]:
+@panel(10, main="console/front/problems.html")
+def _problems_panel(request: HttpRequest, visible: Visible) -> dict[str, Any]:
+    """Return the context of the panel of objects that need attention: a few of each model, and links."""
     rows, more = [], {}
     for admin, scope in visible.items():
         if admin.trouble:
-            troubled = latest_first(admin, scope).filter(admin.trouble())
-            shown = troubled[:MOST_TROUBLES_OF_A_KIND]
+            matching = latest_first(admin, scope).filter(admin.trouble())
+            shown = matching[:MAX_PROBLEMS_PER_MODEL]
             rows += [Row(admin, each, *admin.complaint(each)) for each in shown]
-            if len(shown) == MOST_TROUBLES_OF_A_KIND and (rest := troubled.count() - len(shown)):
+            if len(shown) == MAX_PROBLEMS_PER_MODEL and (rest := matching.count() - len(shown)):
                 noun = admin.opts.verbose_name_plural if rest > 1 else admin.opts.verbose_name
                 only = {"state": ATTENTION} if StateFilter in admin.list_filter else {}
                 more[f"{rest} more {noun}"] = list_of(admin.model, **only)
-    return {"troubles": sorted(rows, key=lambda row: row.since, reverse=True), "more_troubles": more}
+    return {"problems": sorted(rows, key=lambda row: row.since, reverse=True), "more_problems": more}

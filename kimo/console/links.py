@@ -1,4 +1,4 @@
-"""Where the console shows an object. Every process uses this, so it imports nothing of the console."""
+"""URLs of the console's pages. Every process uses this, so it imports nothing else of the console."""
 
 from django.db.models import Model
 from django.urls import reverse

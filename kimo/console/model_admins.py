@@ -1,4 +1,4 @@
-"""A model's pages. They show state and offer actions; no form edits a row."""
+"""The base classes of model admins. Their pages show state and offer actions; no form edits a row."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -15,10 +15,10 @@ from django.utils.html import format_html
 
 from kimo.console.actions import Action
 from kimo.console.display import pill
-from kimo.console.forms import Creation, Outcome, Secret
+from kimo.console.forms import ActionResult, Creation, Secret
 from kimo.console.links import list_of, page_of
-from kimo.console.paging import NearSighted
-from kimo.console.permissions import ScopedAdmin, Who, scope_of, visitor
+from kimo.console.paging import LookaheadPaginator
+from kimo.console.permissions import ScopedAdmin, Who, get_user_scope, scope_of
 from kimo.core.db.state_machine import StateMachine
 from kimo.core.errors import KimoError
 from projects.access import Scope, UserScope
@@ -32,7 +32,7 @@ class ConsoleAdmin(ScopedAdmin):
     created_by = Who.STAFF
     bulk_actions: Sequence[str] = ()
     trouble: Any = None
-    """A method that returns the condition for rows that belong on the front page."""
+    """A subclass's method that returns the condition for rows that need attention."""
 
     ordering = ["-created_at"]
     change_form_template = "console/object.html"
@@ -52,30 +52,32 @@ class ConsoleAdmin(ScopedAdmin):
         return False
 
     def complaint(self, instance: Any) -> tuple[str, str]:
-        """Of a row in trouble: its state, and why."""
+        """Return the state to show for a row that needs attention, and the reason."""
         return "stuck" if instance.is_transitional else instance.state, instance.reason
 
     def get_paginator(self, request: HttpRequest, queryset: Any, per_page: int, *_: Any, **__: Any) -> Any:
-        return NearSighted(queryset, per_page, request.GET.get(PAGE_VAR, ""))
+        return LookaheadPaginator(queryset, per_page, request.GET.get(PAGE_VAR, ""))
 
     def get_list_display(self, request: HttpRequest) -> list[Any]:
+        """Return the list's columns, without `organization` for a user who can see only one."""
         scope = self.reading_scope(request)
         is_in_one = not scope.staff and len(scope.roles) == 1
         return [name for name in self.list_display if not (name == "organization" and is_in_one)]
 
     def add_view(self, request: HttpRequest, form_url: str = "", extra_context: Any = None) -> HttpResponse:
+        """Show or submit the creation form. On success, show a new secret or redirect to the result."""
         if not (self.creation and self.has_add_permission(request)):
             raise PermissionDenied
-        person = self.scope(request, self.created_by, "add")
-        organizations = list(person.limit(Organization.objects.order_by("name"), "pk"))
-        organization = _chosen(organizations, request)
-        scope = Scope(person.actor, organization.pk, staff=person.staff)
+        user_scope = self.scope(request, self.created_by, "add")
+        organizations = list(user_scope.limit(Organization.objects.order_by("name"), "pk"))
+        organization = _choose_organization(organizations, request)
+        scope = Scope(user_scope.actor, organization.pk, staff=user_scope.staff)
         data = request.POST if request.method == "POST" else None
         form = self.creation(data, scope, organization)
-        outcome = form.submit(form.create)
-        if outcome and not isinstance(outcome, Secret):
-            return redirect(_address(outcome))
-        context = {"form": form, "secret": outcome, "organizations": organizations}
+        result = form.submit(form.create)
+        if result and not isinstance(result, Secret):
+            return redirect(_url_of(result))
+        context = {"form": form, "secret": result, "organizations": organizations}
         return self._render(request, "console/create.html", f"New {self.opts.verbose_name}", context)
 
     def change_view(self, request: HttpRequest, object_id: str, *args: Any, **kwargs: Any) -> HttpResponse:
@@ -84,17 +86,19 @@ class ConsoleAdmin(ScopedAdmin):
         return super().change_view(request, object_id, *args, **kwargs)
 
     def get_actions_detail(self, request: HttpRequest, object_id: str) -> list[Any]:
-        """Only the buttons that this person may press, and that make sense for the object as it is now."""
+        """Return the buttons that the user may press and that apply to the object in its current state."""
         instance = self.get_object(request, object_id)
 
         def is_offered(action: Action) -> bool:
             scope = self._acting_scope(request, action)
             return action.when(instance) and (scope.staff or self.rows(scope).filter(pk=object_id).exists())
 
-        return [each for each in self._get_base_actions_detail() if is_offered(each.method.action)]
+        return [
+            each for each in super().get_actions_detail(request, object_id) if is_offered(each.method.action)
+        ]
 
     def action_view(self, request: HttpRequest, object_id: str, name: str) -> HttpResponse:
-        """A dialog. It stays open, with what was typed, for as long as it is refused."""
+        """Show or submit the named action's dialog. After an error it stays open, with what was typed."""
         button, instance = getattr(self, name), self.get_object(request, object_id)
         scope = self._acting_scope(request, button.action)
         if not self.rows(scope).filter(pk=instance.pk).exists():
@@ -105,22 +109,23 @@ class ConsoleAdmin(ScopedAdmin):
             form = button.action.form(initial=button.action.form.initial_for(instance))
         else:
             return redirect(page_of(instance))
-        outcome = form.submit(partial(button.perform, self, instance, scope))
-        if form.is_valid() and not isinstance(outcome, Secret):
-            return HttpResponse(headers={"HX-Redirect": _address(outcome or instance)})
-        context = {"action": button.action, "instance": instance, "form": form, "secret": outcome}
+        result = form.submit(partial(button.perform, self, instance, scope))
+        if form.is_valid() and not isinstance(result, Secret):
+            return HttpResponse(headers={"HX-Redirect": _url_of(result or instance)})
+        context = {"action": button.action, "instance": instance, "form": form, "secret": result}
         return render(request, "console/dialog.html", context)
 
     def button(self, name: str, instance: Model) -> str:
-        """For a row of a list."""
+        """Return the named action's button for a row of a list, or "" if the action does not apply."""
         action = getattr(self, name).action
         if not action.when(instance):
             return ""
-        address = reverse(f"admin:{self.opts.app_label}_{self.opts.model_name}_{name}", args=[instance.pk])
+        url = reverse(f"admin:{self.opts.app_label}_{self.opts.model_name}_{name}", args=[instance.pk])
         html = '<a class="kimo-button small" href="{0}" hx-get="{0}" hx-target="#modal-content">{1}</a>'
-        return format_html(html, address, action.label)
+        return format_html(html, url, action.label)
 
     def get_actions(self, request: HttpRequest) -> dict[str, Any]:
+        """Return the bulk actions that the user may run, in the form that Django takes."""
         actions = {name: getattr(self, name).action for name in self.bulk_actions}
         return {
             name: (partial(ConsoleAdmin.bulk_view, name=name), name, action.label)
@@ -129,7 +134,7 @@ class ConsoleAdmin(ScopedAdmin):
         }
 
     def bulk_view(self, request: HttpRequest, selected: QuerySet[Any], name: str) -> HttpResponse | None:
-        """It lists what it would act on, and acts once that list comes back."""
+        """Ask to confirm the named action on the eligible rows. Once confirmed, run it and return None."""
         button = getattr(self, name)
         scope = self._acting_scope(request, button.action)
         allowed = selected.filter(pk__in=self.rows(scope).values("pk"))[: self.list_max_show_all]
@@ -142,12 +147,13 @@ class ConsoleAdmin(ScopedAdmin):
             try:
                 button.perform(self, instance, scope)
                 done += 1
-            except KimoError as refusal:
-                messages.error(request, f"{instance}: {refusal.message}")
+            except KimoError as error:
+                messages.error(request, f"{instance}: {error.message}")
         messages.success(request, f"{button.action.label}: done for {done} of {len(chosen)}.")
         return None
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
+        """Show the list, with the choices of its state filter as tabs."""
         response = super().changelist_view(request, extra_context)
         if listing := (getattr(response, "context_data", None) or {}).get("cl"):
             tabs = [each.choices(listing) for each in listing.filter_specs if each.title == "state"]
@@ -155,18 +161,13 @@ class ConsoleAdmin(ScopedAdmin):
         return response
 
     def _acting_scope(self, request: HttpRequest, action: Action) -> UserScope:
+        """Return the scope in which the user may run the action."""
         if action.permission:
             return scope_of(request, action.by, action.permission)
         return self.scope(request, action.by, "change")
 
     def _render(self, request: HttpRequest, template: str, title: str, context: Any) -> HttpResponse:
-        shared = {
-            "title": title,
-            "step": title,
-            "opts": self.opts,
-            "back": list_of(self.model),
-            "admin": self,
-        }
+        shared = {"title": title, "opts": self.opts, "back": list_of(self.model), "admin": self}
         return render(request, template, {**self.admin_site.each_context(request), **shared, **context})
 
 
@@ -187,14 +188,14 @@ def console_admins() -> list[ConsoleAdmin]:
     return [each for each in site.model_admins() if isinstance(each, ConsoleAdmin)]
 
 
-def _chosen(organizations: list[Organization], request: HttpRequest) -> Organization:
-    """The one that the address names, or else one of the person's own."""
-    if wanted := request.GET.get("organization"):
-        organizations = [each for each in organizations if each.pk == wanted]
+def _choose_organization(organizations: list[Organization], request: HttpRequest) -> Organization:
+    """Return the organization that the URL names, or else preferably one of the user's. Raises Http404."""
+    if requested_id := request.GET.get("organization"):
+        organizations = [each for each in organizations if each.pk == requested_id]
     if not organizations:
         raise Http404
-    return min(organizations, key=lambda each: each.pk not in visitor(request).roles)
+    return min(organizations, key=lambda each: each.pk not in get_user_scope(request).roles)
 
 
-def _address(outcome: Outcome) -> str:
-    return page_of(outcome) if isinstance(outcome, Model) else str(outcome)
+def _url_of(result: ActionResult) -> str:
+    return page_of(result) if isinstance(result, Model) else str(result)

@@ -1,4 +1,4 @@
-"""Who sees what in the console. Whatever does not say otherwise is for staff alone."""
+"""Who sees what in the console. Anything that does not say otherwise is for staff alone."""
 
 from enum import Enum
 from typing import Any
@@ -16,46 +16,49 @@ FILTER_LOOKUPS = ("", "exact", "id__exact", "isnull", "gte", "lt")
 
 
 class Who(Enum):
-    """The least that a person must be, as the roles that are enough."""
+    """The least role that a page or an action requires. Each value is the set of roles that suffice."""
 
     MEMBER = frozenset({Member.Role.MEMBER, Member.Role.OWNER})
     OWNER = frozenset({Member.Role.OWNER})
     STAFF = frozenset[str]()  # Python 3.11.2 would put a bare object in the place of an empty tuple.
 
 
-def visitor(request: Any) -> UserScope:
-    if not hasattr(request, "_visitor"):
-        request._visitor = UserScope.of_user(request.user) if request.user.is_active else NOBODY
-    return request._visitor
+def get_user_scope(request: Any) -> UserScope:
+    """Return the logged-in user's scope, or an empty one. It is cached on the request."""
+    if not hasattr(request, "user_scope"):
+        request.user_scope = UserScope.of_user(request.user) if request.user.is_active else NOBODY
+    return request.user_scope
 
 
-def scope_of(request: HttpRequest, who: Who, *permissions: str) -> UserScope:
-    """Everything, for staff with one of Django's `permissions`. Otherwise, where the person is `who`."""
-    person = visitor(request)
-    if person.staff and any(map(request.user.has_perm, permissions)):
-        return person
-    return person.only_as(who.value)
+def scope_of(request: HttpRequest, role: Who, *permissions: str) -> UserScope:
+    """Return the user's scope, cut to where they have `role` unless staff with one of `permissions`."""
+    scope = get_user_scope(request)
+    if scope.staff and any(map(request.user.has_perm, permissions)):
+        return scope
+    return scope.only_as(role.value)
 
 
 class ScopedAdmin(ModelAdmin):
-    """Every view of a model finds its rows through `rows`. The site mounts no other kind of admin."""
+    """A model admin whose views see only the user's rows. The site serves no other kind of admin."""
 
     icon = "inbox"
     sidebar = ("Workloads", 50)
     """Its group in the sidebar, and its position in that."""
     about = ""
-    """What these are, for an empty list and for the form that makes one."""
+    """Explains the model to the user, on an empty list and on the creation form."""
     seen_by = Who.STAFF
     organization_column = "organization"
 
-    def scope(self, request: HttpRequest, who: Who, *verbs: str) -> UserScope:
+    def scope(self, request: HttpRequest, role: Who, *verbs: str) -> UserScope:
+        """Return the user's scope for this model. Staff need permission for one of `verbs`, such as "add"."""
         permissions = (f"{self.opts.app_label}.{verb}_{self.opts.model_name}" for verb in verbs)
-        return scope_of(request, who, *permissions)
+        return scope_of(request, role, *permissions)
 
     def reading_scope(self, request: HttpRequest) -> UserScope:
         return self.scope(request, self.seen_by, "view", "change")
 
     def rows(self, scope: UserScope) -> QuerySet[Any]:
+        """Return the model's rows that belong to the scope's organizations."""
         rows = self.model._default_manager.all()
         return rows.none() if scope.is_empty else scope.limit(rows, self.organization_column)
 
@@ -63,20 +66,21 @@ class ScopedAdmin(ModelAdmin):
         return self.rows(self.reading_scope(request)).order_by(*self.get_ordering(request))
 
     def get_object(self, request: HttpRequest, object_id: str, from_field: str | None = None) -> Any:
-        """What belongs to someone else looks as if it did not exist."""
+        """Return the object, or raise Http404, also if it belongs to another organization."""
         if found := super().get_object(request, object_id, from_field):
             return found
         raise Http404
 
     def lookup_allowed(self, lookup: str, value: str, request: HttpRequest) -> bool:
-        """Django would let a query string probe any column, sealed ones too."""
+        """Allow only the list's own filters. Django would let a URL probe any column, sealed ones too."""
         name, _, test = lookup.partition("__")
         offered = (getattr(each, "parameter_name", each) for each in self.get_list_filter(request))
         return name in offered and test in FILTER_LOOKUPS
 
     def response_action(self, request: HttpRequest, queryset: QuerySet[Any]) -> Any:
+        """Run a bulk action, but first raise ValidationError if a selected id is of the wrong type."""
         for chosen in request.POST.getlist(ACTION_CHECKBOX_NAME):
-            self.opts.pk.to_python(chosen)  # Django would crash on an id of the wrong type.
+            self.opts.pk.to_python(chosen)  # Django would answer 500.
         return super().response_action(request, queryset)
 
     def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:

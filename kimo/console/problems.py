@@ -1,4 +1,4 @@
-"""Conditions for what needs attention. None costs more as history grows."""
+"""Conditions for the rows that need attention. None gets slower as history grows."""
 
 from collections.abc import Iterator
 from datetime import timedelta
@@ -17,10 +17,12 @@ MOST_FAILURES = 200
 
 
 def stuck(model: type[StateMachine]) -> Q:
+    """Return the condition for rows that have been in a transitional state for over STUCK_AFTER."""
     return Q(state__in=model.transitional_states, changed_at__lt=timezone.now() - STUCK_AFTER)
 
 
 def failed_lately(model: type[StateMachine]) -> Q:
+    """Return the condition for the rows of the latest failures within FAILURES_SHOW_FOR."""
     since = timezone.now() - FAILURES_SHOW_FOR
     failures = Change.objects.filter(FAILURE, kind=str(model._meta.model_name), at__gte=since)
     # A list, because beside an OR a subquery would be tested against every row.
@@ -31,9 +33,7 @@ def count_all() -> Iterator[tuple[Any, int]]:
     """Yield the name of each model that can need attention, and how many of its rows do."""
     from kimo.console.model_admins import console_admins  # Only web has the console in memory.
 
+    everything = UserScope("", None, staff=True)
     for admin in console_admins():
         if admin.trouble:
-            yield (
-                admin.opts.model_name,
-                admin.rows(UserScope("", None, staff=True)).filter(admin.trouble()).count(),
-            )
+            yield admin.opts.model_name, admin.rows(everything).filter(admin.trouble()).count()

@@ -1,4 +1,4 @@
-"""The sidebar, which lists the model admins and the registered pages that the visitor may open."""
+"""The sidebar, which lists the model admins and the registered pages that the user may open."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -40,9 +40,8 @@ def groups(request: HttpRequest, admins: list[Any]) -> list[dict[str, Any]]:
     ]
     for admin in admins:
         if admin.has_view_permission(request):
-            entries.append(
-                (admin.sidebar, capfirst(admin.opts.verbose_name_plural), admin.icon, list_of(admin.model))
-            )
+            title = capfirst(admin.opts.verbose_name_plural)
+            entries.append((admin.sidebar, title, admin.icon, list_of(admin.model)))
 
     def item(title: str, icon: str, link: str) -> dict[str, Any]:
         is_here = request.path == link if link == reverse("admin:index") else request.path.startswith(link)

@@ -1,4 +1,4 @@
-"""Calls to Redis that the caller can do without. One that hangs must not cost each of them a time-out."""
+"""Calls to Redis that the caller can do without. After one times out, the next are skipped for a while."""
 
 import time
 from collections.abc import Callable
@@ -10,13 +10,13 @@ from redis.client import Pipeline
 
 from kimo.core import redis
 
-REST_S = 5
+SKIP_AFTER_TIMEOUT_S = 5
 
 resting_until = 0.0
 
 
-def together(commands: Callable[[Pipeline], object]) -> list[Any] | None:
-    """Their answers, from one transaction."""
+def run_pipeline(commands: Callable[[Pipeline], object]) -> list[Any] | None:
+    """Run what `commands` adds to a pipeline as one transaction. Returns the replies, or None on failure."""
     global resting_until
     if time.monotonic() < resting_until:
         return None
@@ -26,5 +26,5 @@ def together(commands: Callable[[Pipeline], object]) -> list[Any] | None:
             return pipeline.execute()
     except RedisError as error:
         if isinstance(error, RedisTimeout):
-            resting_until = time.monotonic() + REST_S
+            resting_until = time.monotonic() + SKIP_AFTER_TIMEOUT_S
         return None

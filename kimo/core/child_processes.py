@@ -1,4 +1,4 @@
-"""Keeping child processes from outliving a parent that was killed outright."""
+"""Keeps child processes from outliving a parent that was killed outright."""
 
 import ctypes
 import os
@@ -14,7 +14,7 @@ PR_SET_PDEATHSIG = 1
 
 
 def die_with_parent(signum: signal.Signals) -> Callable[[], object] | None:
-    """A `preexec_fn`. Only Linux has this; elsewhere the Ledger cleans up at the next start."""
+    """Return a `preexec_fn` that has the child sent `signum` when its parent dies, or None off Linux."""
     if sys.platform != "linux":
         return None
     prctl = ctypes.CDLL(None).prctl
@@ -22,40 +22,43 @@ def die_with_parent(signum: signal.Signals) -> Callable[[], object] | None:
 
 
 class Ledger:
-    """A file for each process group that was started and has not been seen to end."""
+    """A folder with one pid file for each process group that was started and has not been seen to end."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         folder.mkdir(parents=True, exist_ok=True)
 
     def add(self, pid: int) -> None:
+        """Record the process with its start time, which tells it from a later one with the same pid."""
         with suppress(psutil.NoSuchProcess, OSError):  # A full disk must not stop a restart.
-            (self.folder / str(pid)).write_text(_birth(psutil.Process(pid)))
+            (self.folder / str(pid)).write_text(_start_time(psutil.Process(pid)))
 
     def remove(self, pid: int) -> None:
         (self.folder / str(pid)).unlink(missing_ok=True)
 
-    def end_leftovers(self, patience_s: float = 5) -> None:
+    def end_leftovers(self, timeout_s: float = 5) -> None:
+        """Send each recorded group that still runs SIGTERM, then SIGKILL after the timeout, and forget it."""
         leftovers = []
         for entry in self.folder.iterdir():
             with suppress(psutil.Error):
                 process = psutil.Process(int(entry.name))
-                # The id alone proves nothing: it may have gone to another process since.
-                if _birth(process) == entry.read_text() and process.status() != psutil.STATUS_ZOMBIE:
+                # The pid alone proves nothing: another process may have been given it since.
+                if _start_time(process) == entry.read_text() and process.status() != psutil.STATUS_ZOMBIE:
                     signal_group(process.pid, signal.SIGTERM)
                     leftovers.append(process)
             entry.unlink()
-        for process in psutil.wait_procs(leftovers, patience_s)[1]:
+        for process in psutil.wait_procs(leftovers, timeout_s)[1]:
             signal_group(process.pid, signal.SIGKILL)
         psutil.wait_procs(leftovers, 1)
 
 
 def signal_group(leader: int, signum: signal.Signals) -> None:
+    """Signal the process group if it still exists. Raises ValueError for a group id of 1 or less."""
     if leader <= 1:
         raise ValueError(f"Process group {leader} would reach far more than one child.")
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(leader, signum)
 
 
-def _birth(process: psutil.Process) -> str:
+def _start_time(process: psutil.Process) -> str:
     return f"{process.create_time():.2f}"

@@ -19,7 +19,7 @@ class Unreadable(KimoError):
 
 
 def digest(secret: str) -> str:
-    """For long random secrets, which need no slow hash."""
+    """Return the SHA-256 in hex. That suits long random secrets, which need no slow hash."""
     return hashlib.sha256(secret.encode()).hexdigest()
 
 
@@ -29,6 +29,7 @@ def seal(value: Any, context: str) -> str:
 
 
 def unseal(sealed: str, context: str) -> Any:
+    """Decrypt a value from `seal`. Raises SecretUnreadable if KIMO_SECRET_KEY or the context differs."""
     try:
         return json.loads(_cipher(context).decrypt(sealed.removeprefix(FORMAT)))
     except InvalidToken:

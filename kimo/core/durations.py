@@ -18,15 +18,16 @@ CLOCK = re.compile(r"(\d+):([0-5]\d):([0-5]\d)")
 
 
 def parse_duration(value: object) -> float:
-    """Seconds, from a number or from text such as "1h30m", "90 min", "PT2H" or "01:30:00"."""
+    """Return the seconds in a number or in "1h30m", "90 min", "PT2H" or "01:30:00", or raise ValueError."""
     text = str(value).strip().lower()
-    seconds = _seconds(text) if len(text) <= 64 else None
+    seconds = _parse_seconds(text) if len(text) <= 64 else None
     if seconds is None or not math.isfinite(seconds):
         raise ValueError(f'{text[:64]!r} is not a duration. Write seconds, or "90s", "1h30m" or "PT2H".')
     return seconds
 
 
-def _seconds(text: str) -> float | None:
+def _parse_seconds(text: str) -> float | None:
+    """Return the seconds that lower-case text stands for, or None if it is not a duration."""
     if re.fullmatch(rf"-?{NUMBER}(e[+-]?\d+)?", text):
         return float(text)
     if clock := CLOCK.fullmatch(text):

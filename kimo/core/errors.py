@@ -1,4 +1,4 @@
-"""Refusals. Each carries the status and code that the API and the gateway answer with."""
+"""Errors for users. Each carries the HTTP status and the code that the API and the gateway respond with."""
 
 from typing import Any
 
@@ -26,6 +26,7 @@ class KimoError(Exception):
 class Invalid(KimoError):
     @classmethod
     def field(cls, name: str, message: str) -> "Invalid":
+        """Return an error about one field of the request."""
         return cls(f"{name}: {message}", {name: [message]})
 
 

@@ -1,4 +1,4 @@
-"""Email waits in a table, so that it commits with its cause and outlasts a mail server that is down."""
+"""Outgoing email waits in a table, so that it commits with its cause and outlasts a mail server's outage."""
 
 import logging
 from collections.abc import Iterable
@@ -19,7 +19,7 @@ def queue_mail(recipients: Iterable[str], subject: str, body: str) -> None:
     """Store one message for each recipient, to be sent after the transaction commits."""
     emails = Email.objects.bulk_create(Email(to=to, subject=subject, body=body) for to in recipients if to)
     if not emails:
-        log.warning("Nobody has an email address to be told: %s", subject)
+        log.warning("No recipient has an email address: %s", subject)
     for email in emails:
         enqueue_reconcile("email", str(email.pk))
 

@@ -10,7 +10,7 @@ FAILURE = models.Q(target__in=("failed", "Failed", "error"))
 
 
 class Resource(models.Model):
-    """Something that the API names by an opaque id."""
+    """An object that the API names by an opaque id, which is generated on the first save."""
 
     id_prefix: ClassVar[str]
 
@@ -28,7 +28,7 @@ class Resource(models.Model):
 
 
 class Change(models.Model):
-    """One arrow that one object took, written in the transaction that took it."""
+    """One transition of one object, written in the transaction that made it."""
 
     kind = models.CharField(max_length=32)
     subject = models.CharField(max_length=32, db_collation="C")
@@ -49,7 +49,7 @@ class Change(models.Model):
 
 
 class IdempotentRequest(models.Model):
-    """The first answer to a POST that carried an Idempotency-Key."""
+    """The first response to a POST that carried an Idempotency-Key."""
 
     key_digest = models.CharField(primary_key=True, max_length=64, db_collation="C")
     fingerprint = models.CharField(max_length=64)
@@ -61,7 +61,7 @@ class IdempotentRequest(models.Model):
 
 
 class Counter(models.Model):
-    """How many of something there are, where that has a limit."""
+    """A named count, such as a project's live workloads, that can be checked against a limit."""
 
     name = models.TextField(primary_key=True, db_collation="C")
     used = models.PositiveIntegerField()
@@ -71,7 +71,7 @@ class Counter(models.Model):
 
 
 class ThrottleCounter(models.Model):
-    """How often something has been tried lately, where that has a limit."""
+    """The number of attempts at something, such as a login, in the window that ends at `lapses_at`."""
 
     digest = models.CharField(primary_key=True, max_length=64, db_collation="C")
     used = models.PositiveIntegerField()
@@ -85,7 +85,7 @@ class ThrottleCounter(models.Model):
 
 
 class Email(models.Model):
-    """One that has yet to be sent."""
+    """A message that has yet to be sent."""
 
     to = models.TextField()
     subject = models.TextField()
@@ -108,4 +108,5 @@ class Installation(models.Model):
 
 @cache
 def installation_label() -> str:
+    """Return the random label that marks this installation's pods, creating it on first use."""
     return Installation.objects.get_or_create(pk=1, defaults={"label": random_label(12)})[0].label

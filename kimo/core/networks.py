@@ -1,4 +1,4 @@
-"""Addresses, and the ranges that neither a workload nor a webhook is to reach."""
+"""Address ranges that neither a workload nor a webhook may reach, and the public registries."""
 
 EVERYWHERE = ("0.0.0.0/0", "2000::/3")
 # Where clouds serve a node's credentials: link-local ranges, and further addresses of AWS and Azure.

@@ -1,4 +1,4 @@
-"""How the shared machinery reaches the apps above it, which it does not import."""
+"""Signals through which the core reaches the apps above it, which it must not import."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,15 +9,15 @@ from kimo.core.db.connections import suppress_outages
 
 
 class BestEffortSignal(Signal):
-    """Its receivers only hurry what rows already call for, so one that an outage cuts short can wait."""
+    """A signal whose receivers only hasten work that is due anyway, so an outage in one is only logged."""
 
     def connect(
         self, receiver: Callable[..., Any], sender: Any = None, weak: bool = False, dispatch_uid: Any = None
     ) -> None:
-        """Never weakly, since nothing else holds the wrapper. It is filed as the receiver would have been."""
-        patient = suppress_outages(f"{receiver.__module__}.{receiver.__name__}")(receiver)
-        super().connect(patient, sender, weak=False, dispatch_uid=dispatch_uid or id(receiver))
+        """Connect a wrapper under the receiver's own id. Never weakly, since nothing else holds it."""
+        wrapper = suppress_outages(f"{receiver.__module__}.{receiver.__name__}")(receiver)
+        super().connect(wrapper, sender, weak=False, dispatch_uid=dispatch_uid or id(receiver))
 
 
-# In the transaction that took the arrow, with `instance`, `change`, and `since`: when the last was taken.
+# Sent in a transition's transaction, with `instance`, `change` and `since`, when the previous state began.
 state_changed = Signal()

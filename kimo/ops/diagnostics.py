@@ -1,4 +1,4 @@
-"""The checks behind `kimo doctor`, which makes them itself or asks the web process to."""
+"""The checks behind `kimo doctor`, which runs them itself or asks the web process to."""
 
 import time
 from collections.abc import Iterator
@@ -16,12 +16,12 @@ from kimo.core.observability import heartbeats
 from kimo.core.observability.checks import Check, failed, passed, skipped, warned
 from kimo.ops import hooks
 
-ANNOUNCEMENT_S = 3
-MEND_DATABASE = (
+NOTIFICATION_TIMEOUT_S = 3
+FIX_DATABASE = (
     "`kimo up` starts its own, which logs to logs/postgres.log in KIMO_HOME. "
     "For another, start it, and check KIMO_DATABASE_URL."
 )
-MEND_REDIS = (
+FIX_REDIS = (
     "`kimo up` starts its own, which logs to logs/redis.log in KIMO_HOME. "
     "For another, start it, and check KIMO_REDIS_URL."
 )
@@ -33,32 +33,32 @@ PROCESSES = {
     "porter": (heartbeats.PORTER, "No snapshot, build or invoice is made."),
     "watcher": (heartbeats.WATCH, "Starts are slow, and the output of runs is not collected."),
 }
-# A heartbeat also stops when its process cannot reach these.
+# A process's heartbeat also stops when one of these checks fails.
 NEEDS = {"beat": ("worker", "database"), "watcher": ("runtime",)}
 
 
 def examine() -> list[Check]:
-    of_apps = (check for diagnose in hooks.find("diagnose") for check in diagnose())
-    checks = [_database(), *_redis(), *of_apps, *_disk()]
-    return _with_processes(checks)
+    """Run every check, and return the results. They name hosts and paths, so they are for staff only."""
+    app_checks = (check for diagnose in hooks.find("diagnose") for check in diagnose())
+    return _add_process_checks([_check_database(), *_redis(), *app_checks, *_check_disk()])
 
 
-def glance(*, database_answers: bool, redis_answers: bool) -> list[Check]:
-    """What anyone may know. It is no more than /readyz says, and costs no more."""
-    servers = {"database": (database_answers, MEND_DATABASE), "redis": (redis_answers, MEND_REDIS)}
+def run_public_checks(*, is_database_up: bool, is_redis_up: bool) -> list[Check]:
+    """Return the checks that anyone may see. They reveal no more than /readyz, and cost no more."""
+    servers = {"database": (is_database_up, FIX_DATABASE), "redis": (is_redis_up, FIX_REDIS)}
     checks = [
-        passed(name, "It answers.") if answers else failed(name, "Kimo cannot reach it.", mend)
-        for name, (answers, mend) in servers.items()
+        passed(name, "It answers.") if is_up else failed(name, "Kimo cannot reach it.", fix)
+        for name, (is_up, fix) in servers.items()
     ]
-    unseen = "That takes a staff key, or Kimo's own settings."
-    return _with_processes(
-        [*checks, *(skipped(name, unseen) for name in ("notifications", "runtime", "permissions")), *_disk()]
-    )
+    for name in ("notifications", "runtime", "permissions"):
+        checks.append(skipped(name, "That takes a staff key, or Kimo's own settings."))
+    return _add_process_checks([*checks, *_check_disk()])
 
 
-def _database() -> Check:
+def _check_database() -> Check:
+    """Check that PostgreSQL can be reached, takes writes, and has every migration."""
     try:
-        # Not through the pool, which would hide the cause behind a time-out.
+        # Not through the pool, which would hide the cause behind a timeout.
         with psycopg.connect(**connection.get_connection_params()) as direct:
             version = direct.info.server_version // 10_000
             if direct.execute("SHOW transaction_read_only").fetchone() == ("on",):
@@ -66,15 +66,14 @@ def _database() -> Check:
         migrations = MigrationExecutor(connection)
         missing = migrations.migration_plan(migrations.loader.graph.leaf_nodes())
     except (psycopg.Error, DatabaseError) as error:
-        return failed("database", f"PostgreSQL cannot be used: {error}", MEND_DATABASE)
+        return failed("database", f"PostgreSQL cannot be used: {error}", FIX_DATABASE)
     if missing:
-        return failed(
-            "database", f"It lacks {len(missing)} of Kimo's migrations.", "Run `kimo manage setup`."
-        )
+        return failed("database", f"It lacks {len(missing)} migrations.", "Run `kimo manage setup`.")
     return passed("database", f"PostgreSQL {version}, with every migration.")
 
 
-def _disk() -> Iterator[Check]:
+def _check_disk() -> Iterator[Check]:
+    """Yield the check of KIMO_HOME's free space, if the runtime is local."""
     if settings.RUNTIME != "local":
         return
     if shortage := settings.DISK.shortage():
@@ -84,14 +83,15 @@ def _disk() -> Iterator[Check]:
 
 
 def _redis() -> Iterator[Check]:
+    """Yield the check of Redis itself, and then that of its notifications of expired keys."""
     try:
         redis.client().set(key := f"kimo:doctor:{new_id('key')}", 1, ex=1)
     except RedisError as error:
-        yield failed("redis", f"Redis cannot be used: {error}", MEND_REDIS)
+        yield failed("redis", f"Redis cannot be used: {error}", FIX_REDIS)
         yield skipped("notifications", "That needs Redis.")
         return
-    yield _redis_setup()
-    mend = (
+    yield _check_redis_config()
+    fix = (
         "Put `notify-keyspace-events Ex` in its configuration, and let Kimo's user subscribe. "
         "For now: `redis-cli config set notify-keyspace-events Ex`."
     )
@@ -99,51 +99,50 @@ def _redis() -> Iterator[Check]:
         if _announces_expiry(f"{key}:brief"):
             yield passed("notifications", "Redis announces expired keys.")
         else:
-            yield failed(
-                "notifications", "Redis does not announce expired keys, so environments sleep late.", mend
-            )
+            detail = "Redis does not announce expired keys, so environments sleep late."
+            yield failed("notifications", detail, fix)
     except RedisError as error:
-        yield failed("notifications", f"Kimo cannot listen for expired keys: {error}", mend)
+        yield failed("notifications", f"Kimo cannot listen for expired keys: {error}", fix)
 
 
-def _redis_setup() -> Check:
-    facts = {}
+def _check_redis_config() -> Check:
+    """Check that Redis is not in cluster mode and does not evict keys, as far as INFO is allowed."""
+    info = {}
     with suppress(RedisError):  # Kimo's user need not be allowed to ask.
-        facts = redis.client().info()
-    if facts.get("cluster_enabled"):
+        info = redis.client().info()
+    if info.get("cluster_enabled"):
         return failed("redis", "It is in cluster mode, which Kimo cannot use.", "Use a single primary.")
-    if facts.get("maxmemory") and facts.get("maxmemory_policy", "noeviction") != "noeviction":
+    if info.get("maxmemory") and info.get("maxmemory_policy", "noeviction") != "noeviction":
         detail = "When it is full it evicts timers, and environments in use would go to sleep."
         return warned("redis", detail, "Set its `maxmemory-policy` to `noeviction`.")
     return passed("redis", "It answers, and takes writes.")
 
 
 def _announces_expiry(key: str) -> bool:
-    """By trial, since hosted servers hide their configuration."""
+    """Let `key` expire, and return whether Redis announced it. Hosted servers hide their configuration."""
     client = redis.client()
     with client.pubsub() as expiries:
         expiries.subscribe(f"__keyevent@{client.get_connection_kwargs().get('db', 0)}__:expired")
-        expiries.get_message(timeout=ANNOUNCEMENT_S)
+        expiries.get_message(timeout=NOTIFICATION_TIMEOUT_S)
         client.set(key, 1, px=1)
         while client.exists(key):
             time.sleep(0.002)
         expiries.ping()  # The key is gone, so any announcement comes before the answer to this.
-        while (message := expiries.get_message(timeout=ANNOUNCEMENT_S)) and message["type"] != "pong":
+        while (message := expiries.get_message(timeout=NOTIFICATION_TIMEOUT_S)) and message["type"] != "pong":
             if message["data"] == key:
                 return True
     return False
 
 
-def _with_processes(checks: list[Check]) -> list[Check]:
+def _add_process_checks(checks: list[Check]) -> list[Check]:
+    """Append a check of each process's heartbeat, skipped if it depends on a check that has failed."""
     for name, (heartbeat, effect) in PROCESSES.items():
         broken = {check.name for check in checks if check.status == "failed"}
         if heartbeats.is_beating(heartbeat):
-            checks.append(passed(name, "It is at work."))
+            checks.append(passed(name, "It is running."))
         elif causes := [each for each in ("redis", *NEEDS.get(name, ())) if each in broken]:
-            checks.append(skipped(name, f"It cannot be heard until the {causes[0]} check passes."))
+            checks.append(skipped(name, f"It cannot be checked until the {causes[0]} check passes."))
         else:
-            mend = (
-                f"Start `kimo up`, or `kimo serve {name}` with the same settings. If it runs, read its log."
-            )
-            checks.append(failed(name, f"It has been silent for {heartbeats.LIFETIME_S} s. {effect}", mend))
+            fix = f"Start `kimo up`, or `kimo serve {name}` with the same settings. If it runs, read its log."
+            checks.append(failed(name, f"No heartbeat for {heartbeats.LIFETIME_S} s. {effect}", fix))
     return checks

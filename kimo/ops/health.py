@@ -1,3 +1,5 @@
+"""The views for /healthz, /readyz and /metrics."""
+
 from django.conf import settings
 from django.db import DatabaseError, connection
 from django.http import HttpRequest, HttpResponse, JsonResponse
@@ -13,6 +15,7 @@ from projects.access import find_key
 
 PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 
+# The digests of the staff keys that have read the metrics from this process.
 _scrapers: set[str] = set()
 
 
@@ -21,11 +24,12 @@ def alive(request: HttpRequest) -> JsonResponse:
 
 
 def ready(request: HttpRequest) -> JsonResponse:
+    """Report whether each server and process works: 200 if all do, else 503. `?verbose` gives details."""
     if "verbose" in request.GET:
-        return _report(request)
+        return _verbose_report(request)
     checks = {
-        "database": _database_answers(),
-        "redis": redis.answers(),
+        "database": _is_database_up(),
+        "redis": redis.is_reachable(),
         "beat_and_worker": heartbeats.is_beating(heartbeats.TICK),
         "courier": heartbeats.is_beating(heartbeats.COURIER),
         "porter": heartbeats.is_beating(heartbeats.PORTER),
@@ -37,18 +41,22 @@ def ready(request: HttpRequest) -> JsonResponse:
 
 
 def metrics(request: HttpRequest) -> HttpResponse:
-    from kimo.ops.prometheus import Scrape  # Only where somebody asks: it takes memory.
+    """Return the Prometheus metrics to a caller with a staff key or KIMO_METRICS_TOKEN."""
+    from kimo.ops.prometheus import Scrape  # Imported on first use, to save memory.
 
     try:
-        database_answers = _admit_scraper(request)
-    except KimoError as refusal:
-        return error_response(refusal)
-    return HttpResponse(Scrape(try_database=database_answers).text(), content_type=PROMETHEUS_TEXT)
+        is_database_up = _authorize_scrape(request)
+    except KimoError as error:
+        return error_response(error)
+    return HttpResponse(Scrape(try_database=is_database_up).text(), content_type=PROMETHEUS_TEXT)
 
 
-def _admit_scraper(request: HttpRequest) -> bool:
-    """Returns False if the database turned out to be down. A key that was staff's until then still counts."""
-    secret = _bearer(request)
+def _authorize_scrape(request: HttpRequest) -> bool:
+    """Authorize a scrape or raise KimoError. Returns False if the database turned out to be down.
+
+    While it is down, a key is accepted if it was a staff key when this process last checked it.
+    """
+    secret = _bearer_token(request)
     if settings.METRICS_TOKEN and constant_time_compare(secret, settings.METRICS_TOKEN):
         return True
     try:
@@ -67,33 +75,35 @@ def _admit_scraper(request: HttpRequest) -> bool:
     raise Unauthenticated("Send a staff key or KIMO_METRICS_TOKEN: Authorization: Bearer <token>.")
 
 
-def _bearer(request: HttpRequest) -> str:
+def _bearer_token(request: HttpRequest) -> str:
     return request.headers.get("Authorization", "").rpartition(" ")[2]
 
 
-def _report(request: HttpRequest) -> JsonResponse:
-    """For `kimo doctor`. Causes name hosts and paths, so only staff are told them."""
+def _verbose_report(request: HttpRequest) -> JsonResponse:
+    """Return the checks for `kimo doctor`. Their causes name hosts and paths, so only staff get those."""
     from kimo.ops import diagnostics
 
-    database_answers = _database_answers()
-    is_staff = database_answers and _is_staff(request)
+    is_database_up = _is_database_up()
+    is_staff = is_database_up and _is_staff(request)
     if is_staff:
         checks = diagnostics.examine()
     else:
-        checks = diagnostics.glance(database_answers=database_answers, redis_answers=redis.answers())
+        checks = diagnostics.run_public_checks(
+            is_database_up=is_database_up, is_redis_up=redis.is_reachable()
+        )
     report = {"complete": is_staff, "checks": [check._asdict() for check in checks]}
     return JsonResponse(report, status=503 if any(check.status == "failed" for check in checks) else 200)
 
 
 def _is_staff(request: HttpRequest) -> bool:
     try:
-        key = find_key(_bearer(request))
+        key = find_key(_bearer_token(request))
     except DatabaseError:  # It has no tables yet.
         return False
     return bool(key and key.staff)
 
 
-def _database_answers() -> bool:
+def _is_database_up() -> bool:
     try:
         connection.ensure_connection()
         return connection.is_usable()

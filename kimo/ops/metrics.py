@@ -1,7 +1,7 @@
-"""The metrics that apps yield, and those of Kimo's own machinery.
+"""The metrics that apps yield, and those of Kimo's core.
 
-Each is of the whole installation and is read when asked for, so every copy of web gives the same. No query
-reads more as history grows.
+Each covers the whole installation and is read on demand, so every replica of web gives the same values. No
+query gets slower as history grows.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
@@ -37,6 +37,7 @@ class Metric(NamedTuple):
 
 
 def from_database() -> Iterator[Metric]:
+    """Yield the metrics that are read from PostgreSQL, in one transaction with a statement timeout."""
     with transaction.atomic(), connection.cursor() as cursor:
         cursor.execute(f"SET LOCAL statement_timeout = '{QUERY_TIMEOUT}'")
         yield Metric("troubles", "What the console says needs attention.", "kind", problems.count_all())
@@ -46,10 +47,11 @@ def from_database() -> Iterator[Metric]:
 
 
 def from_redis() -> Iterator[Metric]:
+    """Yield the metrics that are read from Redis. Raises RedisError if it cannot be reached."""
     totals = metric_totals.read()
     for hook in hooks.find("redis_metrics"):
         yield from hook(totals)
-    # With those that have not happened yet, or Prometheus would miss the first of each.
+    # Transitions that have not happened yet are given as 0, or Prometheus would miss the first of each.
     changes = [
         (kind, state, totals["changes", kind, state])
         for model in apps.get_models()

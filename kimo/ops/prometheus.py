@@ -26,9 +26,8 @@ class Scrape:
 
     def collect(self) -> Iterator[Any]:
         up = [(name, bool(families)) for name, families in self.by_server.items()]
-        yield _family(
-            Metric("server_up", "Whether it answered. If not, its metrics are left out.", "server", up)
-        )
+        description = "Whether it answered. If not, its metrics are left out."
+        yield _family(Metric("server_up", description, "server", up))
         for families in self.by_server.values():
             yield from families
 

@@ -47,7 +47,7 @@ def older_than(column: str, **filters: Any) -> IsOld:
 
 
 def trace_rule(*models: type[StateMachine]) -> Rule:
-    """Return a rule that trims the traces of long-lived objects. Their latest change stays, as it explains them."""
+    """Return a rule that trims the traces of long-lived objects, but keeps the latest change of each."""
     later = Change.objects.filter(subject=OuterRef("subject"), id__gt=OuterRef("id"))
     kinds = [model._meta.model_name for model in models]
     return Rule(Change, lambda cutoff: Q(Exists(later), kind__in=kinds, at__lt=cutoff))
@@ -81,6 +81,7 @@ def _delete_batch(rule: Rule) -> int:
 
 
 def _unprotected(model: type[Model]) -> list[Any]:
+    """Return conditions for the model's rows that no PROTECT foreign key points to."""
     fields: Any = model._meta.get_fields(include_hidden=True)
     return [
         ~Exists(each.related_model._default_manager.filter(**{each.field.name: OuterRef("pk")}))
@@ -91,10 +92,9 @@ def _unprotected(model: type[Model]) -> list[Any]:
 
 @transaction.atomic
 def _delete(old: QuerySet[Any], ids: Collection[Any]) -> None:
-    """Only those that are still old."""
-    held = list(
-        old.filter(pk__in=ids).select_for_update(of=["self"]).order_by("pk").values_list("pk", flat=True)
-    )
+    """Lock those of `ids` that are still in `old`, and delete them with their traces."""
+    rows = old.filter(pk__in=ids).select_for_update(of=["self"]).order_by("pk")
+    locked = list(rows.values_list("pk", flat=True))
     if issubclass(old.model, StateMachine):
-        Change.objects.filter(subject__in=held).delete()
-    old.model._default_manager.filter(pk__in=held).delete()
+        Change.objects.filter(subject__in=locked).delete()
+    old.model._default_manager.filter(pk__in=locked).delete()

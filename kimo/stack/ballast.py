@@ -1,4 +1,4 @@
-"""A file that holds some space back, so that the database can go on if anything fills the disk."""
+"""A ballast file, which is deleted to give the database some room if anything fills the disk."""
 
 import os
 from contextlib import suppress
@@ -6,14 +6,14 @@ from contextlib import suppress
 from kimo.core.storage.disk import Disk
 
 NAME = "ballast"
-LARGEST_BYTES = 64 * 2**20
+MAX_BYTES = 64 * 2**20
 
 
 def adjust(disk: Disk) -> None:
     """Delete the file if the disk is almost full, and create it again once there is room."""
     with suppress(OSError, AttributeError):  # The home may not exist yet, and macOS has no posix_fallocate.
         file, free = disk.path / NAME, disk.free_bytes()
-        size = min(disk.reserve_bytes // 4, LARGEST_BYTES)
+        size = min(disk.reserve_bytes // 4, MAX_BYTES)
         if free < size // 2:
             file.unlink(missing_ok=True)
         elif free > disk.reserve_bytes + size and not file.exists():

@@ -34,6 +34,7 @@ def choose(home: Home, runner: asyncio.Runner) -> Engine:
 
 
 def _start_containers(home: Home, runner: asyncio.Runner) -> Engine:
+    """Start and return the container engine, fetching its tools. Raises OSError if containers fail."""
     from environments.runtime.local.containers import builtin
     from environments.runtime.local.containers.engine import ContainerEngine, Programs
 

@@ -5,6 +5,7 @@ import hashlib
 import os
 import re
 import secrets
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -29,6 +30,7 @@ class Home:
 
     @property
     def sockets(self) -> Path:
+        """Return the folder for Unix sockets. It is under /tmp if the home's path is too long or unusual."""
         if FIT_FOR_SOCKETS.fullmatch(str(self.path)):
             return self.path / "run"
         return Path(f"/tmp/kimo-{os.geteuid()}-{hashlib.sha256(bytes(self.path)).hexdigest()[:12]}")
@@ -54,34 +56,34 @@ class Home:
         return self.folder("store") / "workspaces"
 
     def folder(self, name: str) -> Path:
+        """Return the named subfolder, creating it if necessary."""
         (self.path / name).mkdir(mode=0o700, exist_ok=True)
         return self.path / name
 
     def prepare(self) -> None:
+        """Create the home if necessary. Exits if it is unwritable, another user's, or of another format."""
         try:
             self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
             self.sockets.mkdir(mode=0o700, exist_ok=True)
             found = self._write_once("format", str(FORMAT))
         except OSError as error:
-            raise SystemExit(
-                f"Kimo cannot keep its data in {self.path} ({error.strerror}). Set KIMO_HOME."
-            ) from None
+            sys.exit(f"Kimo cannot keep its data in {self.path} ({error.strerror}). Set KIMO_HOME.")
         if self.sockets.lstat().st_uid != os.geteuid():
-            raise SystemExit(
-                f"{self.sockets} belongs to another user. Run Kimo as that user, or set KIMO_HOME."
-            )
+            sys.exit(f"{self.sockets} belongs to another user. Run Kimo as that user, or set KIMO_HOME.")
         if found != str(FORMAT):
-            raise SystemExit(
-                f"{self.path} holds data of format {found}, and this Kimo reads {FORMAT}. Upgrade Kimo."
-            )
+            sys.exit(f"{self.path} holds data of format {found}, and this Kimo reads {FORMAT}. Upgrade Kimo.")
 
     def secret_key(self) -> str:
+        """Return the secret key that is kept in the home, generating it on first use."""
         self.prepare()
         return self._write_once("secret-key", secrets.token_urlsafe(48))
 
     @contextmanager
     def locked(self, name: str) -> Iterator[None]:
-        """The kernel lifts the lock however its holder ends."""
+        """Hold the named file lock for the block, or exit if another process holds it.
+
+        The kernel releases the lock however its holder ends.
+        """
         self.prepare()
         with (self.path / f"{name}.lock").open("a+") as lock:
             try:
@@ -97,7 +99,7 @@ class Home:
             yield
 
     def _write_once(self, name: str, content: str) -> str:
-        """Of several processes that start together, all read what the first one wrote."""
+        """Write the file unless it exists, and return its content. Of racing writers, the first one wins."""
         if not (self.path / name).exists():
             with tempfile.NamedTemporaryFile("w", dir=self.path) as draft, suppress(FileExistsError):
                 print(content, file=draft, flush=True)

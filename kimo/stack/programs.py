@@ -16,27 +16,31 @@ import platformdirs
 from kimo import config
 
 POSTGRES_VERSION = 17
-OLDEST_POSTGRES = 14
-POSTGRES_PLACES = ("/usr/lib/postgresql/*/bin", "/usr/pgsql-*/bin", "/opt/homebrew/opt/postgresql*/bin")
-OLDEST_REDIS = (6, 2)
-OLDEST_CRUN, OLDEST_PASTA, OLDEST_SKOPEO = (1, 21), (2025, 5), (1, 14)
+MIN_POSTGRES = 14
+POSTGRES_GLOBS = ("/usr/lib/postgresql/*/bin", "/usr/pgsql-*/bin", "/opt/homebrew/opt/postgresql*/bin")
+MIN_REDIS = (6, 2)
+MIN_CRUN, MIN_PASTA, MIN_SKOPEO = (1, 21), (2025, 5), (1, 14)
 CONTAINER_PACKAGES = ("crun=1", "passt", "skopeo=1")
 BUILTIN_IMAGE_PACKAGES = ("python=3.13", "pip", "nodejs=24", "git")
 BUILTIN_IMAGE_PREFIX = "/opt/kimo"
 
 
 def postgres(major: int | None) -> Path:
-    """The folder of its programs. Data that exists needs the major version that wrote it."""
+    """Return the folder of PostgreSQL's programs, fetching them if the machine has none that fit.
+
+    `major` is the version that existing data needs, or None for a new database.
+    """
     for folder in _postgres_folders():
         version = _version(folder / "postgres")[0]
-        if (folder / "initdb").exists() and (version == major if major else version >= OLDEST_POSTGRES):
+        if (folder / "initdb").exists() and (version == major if major else version >= MIN_POSTGRES):
             return folder
     return fetch(f"postgresql={major or POSTGRES_VERSION}")
 
 
 def redis() -> Path:
+    """Return the path of a recent enough Valkey or Redis server, fetching one if the machine has none."""
     found = shutil.which("valkey-server") or shutil.which("redis-server")
-    if found and _version(Path(found)) >= OLDEST_REDIS:
+    if found and _version(Path(found)) >= MIN_REDIS:
         return Path(found)
     return fetch("valkey-server") / "valkey-server"
 
@@ -44,11 +48,15 @@ def redis() -> Path:
 def container_tools() -> tuple[str, str, str]:
     """Return the paths of crun, pasta and skopeo: the machine's own where they are recent enough."""
 
-    def find(name: str, oldest: tuple[int, ...]) -> str:
+    def find(name: str, min_version: tuple[int, ...]) -> str:
         found = shutil.which(name)
-        return found if found and _version(Path(found)) >= oldest else str(fetch(*CONTAINER_PACKAGES) / name)
+        return (
+            found
+            if found and _version(Path(found)) >= min_version
+            else str(fetch(*CONTAINER_PACKAGES) / name)
+        )
 
-    return find("crun", OLDEST_CRUN), find("pasta", OLDEST_PASTA), find("skopeo", OLDEST_SKOPEO)
+    return find("crun", MIN_CRUN), find("pasta", MIN_PASTA), find("skopeo", MIN_SKOPEO)
 
 
 def builtin_image_tools() -> Path:
@@ -58,9 +66,8 @@ def builtin_image_tools() -> Path:
 
 def add_fetched_tools_to_path() -> None:
     """Let this process find the fetched skopeo, after any of the machine's own."""
-    os.environ["PATH"] = (
-        f"{os.environ.get('PATH', os.defpath)}{os.pathsep}{place_for('-'.join(CONTAINER_PACKAGES))}/bin"
-    )
+    tools = place_for("-".join(CONTAINER_PACKAGES)) / "bin"
+    os.environ["PATH"] = f"{os.environ.get('PATH', os.defpath)}{os.pathsep}{tools}"
 
 
 def cache_folder() -> Path:
@@ -71,7 +78,7 @@ def cache_folder() -> Path:
 
 
 def place_for(name: str) -> Path:
-    """A folder in this user's cache."""
+    """Return the path in this user's cache for the named set of packages."""
     return cache_folder() / re.sub(r"\W+", "-", name)
 
 
@@ -81,7 +88,7 @@ def fetch(*specs: str, used_at: str = "") -> Path:
     With `used_at`, they are made to work where a container has that folder mounted, and not on the machine.
     """
     prefix = place_for("-".join(specs) + used_at)
-    if (prefix / "complete").exists():  # Whoever holds the lock may be minutes from the end of a download.
+    if (prefix / "complete").exists():  # Before the lock, which another download may hold for minutes.
         return prefix / "bin"
     cache = prefix.parent
     umask = os.umask(0o022)
@@ -99,9 +106,7 @@ def fetch(*specs: str, used_at: str = "") -> Path:
                 (prefix / "complete").touch()
     except (OSError, subprocess.CalledProcessError) as error:
         cause = error if isinstance(error, OSError) else "see above"
-        raise SystemExit(
-            f"Could not fetch {', '.join(specs)} ({cause}). Install it, and start again."
-        ) from None
+        sys.exit(f"Could not fetch {', '.join(specs)} ({cause}). Install it, and start again.")
     finally:
         os.umask(umask)
     return prefix / "bin"
@@ -110,13 +115,12 @@ def fetch(*specs: str, used_at: str = "") -> Path:
 def _compile_python(prefix: Path) -> None:
     """Compile the prefix's Python library, if it has one. Mounted read-only, it would do so at each start."""
     if (python := prefix / "bin/python3").exists():
-        options = ["-qq", "-f", "-j0", "--invalidation-mode=unchecked-hash"]
-        subprocess.run(
-            [python, "-I", "-m", "compileall", *options, *prefix.glob("lib/python3.??")], check=True
-        )
+        options = ["-I", "-m", "compileall", "-qq", "-f", "-j0", "--invalidation-mode=unchecked-hash"]
+        subprocess.run([python, *options, *prefix.glob("lib/python3.??")], check=True)
 
 
 async def _install(cache: str, prefix: str, used_at: str, *specs: str) -> None:
+    """Solve the specs against conda-forge, and install the packages into the prefix."""
     import rattler
 
     gateway = rattler.Gateway(cache_dir=Path(cache, "index"))
@@ -134,14 +138,16 @@ async def _install(cache: str, prefix: str, used_at: str, *specs: str) -> None:
 
 
 def _postgres_folders() -> Iterator[Path]:
+    """Yield the folders that may hold PostgreSQL. For root, only those that other users can enter."""
     on_path = shutil.which("postgres")
-    places = [path for pattern in POSTGRES_PLACES for path in sorted(glob(pattern), reverse=True)]  # noqa: PTH207
+    places = [path for pattern in POSTGRES_GLOBS for path in sorted(glob(pattern), reverse=True)]  # noqa: PTH207
     for folder in ([Path(on_path).resolve().parent] if on_path else []) + list(map(Path, places)):
         if os.geteuid() != 0 or all(part.stat().st_mode & 0o001 for part in (folder, *folder.parents)):
             yield folder
 
 
 def _version(program: Path) -> tuple[int, ...]:
+    """Return the first two numbers that `program --version` prints, or (0,) if there are none."""
     try:
         banner = subprocess.run([program, "--version"], capture_output=True, text=True).stdout
     except OSError:

@@ -1,4 +1,4 @@
-"""Gives each request its id, and its line in the log."""
+"""ASGI middleware that gives each request an id and a line in the access log."""
 
 import logging
 import time
@@ -14,8 +14,10 @@ log = logging.getLogger("kimo.request")
 
 
 def log_requests(application: Application) -> Application:
+    """Wrap the application so that each request is logged, and its id is returned in X-Request-Id."""
+
     async def logged(scope: dict[str, Any], receive: Receive, send: Send) -> None:
-        began, status = time.monotonic(), None
+        started_at, status = time.monotonic(), None
         request_id = logs.request_id_from(dict(scope["headers"]).get(HEADER, b"").decode("latin-1"))
 
         async def send_with_id(message: Message) -> None:
@@ -30,20 +32,20 @@ def log_requests(application: Application) -> Application:
                 await application(scope, receive, send_with_id)
             finally:
                 if log.isEnabledFor(logging.INFO):
-                    _write(scope, status, time.monotonic() - began)
+                    _log_request(scope, status, time.monotonic() - started_at)
 
     return logged
 
 
-def _write(scope: dict[str, Any], status: int | None, seconds: float) -> None:
-    """Never the query, where secrets travel."""
+def _log_request(scope: dict[str, Any], status: int | None, seconds: float) -> None:
+    """Write the request's line in the access log. The query string is left out, as it may hold secrets."""
     hops = dict(scope["headers"]).get(b"x-forwarded-for", b"").decode("latin-1")
     path = scope["path"].encode("unicode_escape").decode()[:500]
-    facts = logs.fields(
+    extra = logs.fields(
         method=scope["method"],
         path=path,
         status=status,
         duration_ms=round(seconds * 1000, 1),
         client=address_among(hops or (scope.get("client") or [""])[0]),
     )
-    log.info("%s %s", scope["method"], path, extra=facts)
+    log.info("%s %s", scope["method"], path, extra=extra)

@@ -1,8 +1,4 @@
-"""Django spools a whole body before any view sees it, so the limit on size stands in front of Django.
-
-A PUT is an upload, and so is a POST under an `uploads` prefix. Django sees it with no body, and its view
-reads that from `scope["body"]`, if at all.
-"""
+"""ASGI middleware that limits the size of request bodies, which Django would spool whole before any view."""
 
 import asyncio
 import json
@@ -14,6 +10,7 @@ from django.utils.http import parse_header_parameters
 from kimo.core.errors import Invalid, KimoError, TooLarge
 
 MAX_BODY_BYTES = 2 * 2**20
+FRAMING_HEADERS = (b"content-length", b"transfer-encoding")
 TOO_LARGE = TooLarge(f"A request's body can be {MAX_BODY_BYTES // 2**20} MiB at most.")
 
 Message = Mapping[str, Any]
@@ -23,16 +20,21 @@ Application = Callable[[dict[str, Any], Receive, Send], Awaitable[None]]
 
 
 def limit_bodies(application: Application, uploads: tuple[str, ...] = ()) -> Application:
+    """Wrap the application so that a body over MAX_BODY_BYTES gets 413, and a bad Content-Type gets 400.
+
+    Uploads have no limit here: they are PUTs, and POSTs to a path that begins with one of `uploads`.
+    """
+
     async def limited(scope: dict[str, Any], receive: Receive, send: Send) -> None:
         content_type = b",".join(value for name, value in scope["headers"] if name == b"content-type")
-        try:  # Django reads it before any handler of errors is in place.
+        try:  # Django parses this header before any error handler is in place.
             parse_header_parameters(content_type.decode("latin-1"))
         except (ValueError, LookupError):
-            return await _refuse(send, Invalid("The header Content-Type is not valid."))
+            return await _send_error(send, Invalid("The header Content-Type is not valid."))
         if scope["method"] == "PUT" or (scope["method"] == "POST" and scope["path"].startswith(uploads)):
-            return await _stream(application, scope, receive, send)
+            return await _stream_upload(application, scope, receive, send)
         if int(dict(scope["headers"]).get(b"content-length", 0)) > MAX_BODY_BYTES:
-            return await _refuse(send, TOO_LARGE)
+            return await _send_error(send, TOO_LARGE)
         body, more = bytearray(), True
         while more:
             message = await receive()
@@ -41,11 +43,9 @@ def limit_bodies(application: Application, uploads: tuple[str, ...] = ()) -> App
             body += message.get("body", b"")
             more = message.get("more_body", False)
             if len(body) > MAX_BODY_BYTES:
-                return await _refuse(send, TOO_LARGE)
-        # DRF takes a body with no Content-Length, as a chunked one comes, for an empty one.
-        headers = [
-            pair for pair in scope["headers"] if pair[0] not in (b"content-length", b"transfer-encoding")
-        ]
+                return await _send_error(send, TOO_LARGE)
+        # DRF treats a body without Content-Length, such as a chunked one, as empty.
+        headers = [header for header in scope["headers"] if header[0] not in FRAMING_HEADERS]
         unread = [{"type": "http.request", "body": bytes(body)}]
 
         async def replay() -> Message:
@@ -57,7 +57,10 @@ def limit_bodies(application: Application, uploads: tuple[str, ...] = ()) -> App
     return limited
 
 
-async def _stream(application: Application, scope: dict[str, Any], receive: Receive, send: Send) -> None:
+async def _stream_upload(
+    application: Application, scope: dict[str, Any], receive: Receive, send: Send
+) -> None:
+    """Call the application with an empty body, and stream the real one to its view in `scope["body"]`."""
     unread, body_ended = [{"type": "http.request"}], asyncio.Event()
 
     async def body() -> AsyncIterator[bytes]:
@@ -68,16 +71,16 @@ async def _stream(application: Application, scope: dict[str, Any], receive: Rece
             if not message.get("more_body"):
                 body_ended.set()
 
-    async def rest() -> Message:
+    async def receive_without_body() -> Message:
         if unread:
             return unread.pop()
         await body_ended.wait()
         return await receive()
 
-    await application({**scope, "body": body()}, rest, send)
+    await application({**scope, "body": body()}, receive_without_body, send)
 
 
-async def _refuse(send: Send, error: KimoError) -> None:
+async def _send_error(send: Send, error: KimoError) -> None:
     body = json.dumps(error.body).encode()
     headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
     await send({"type": "http.response.start", "status": error.status, "headers": headers})

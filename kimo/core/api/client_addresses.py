@@ -1,4 +1,4 @@
-"""Where a request comes from."""
+"""Finds the client's IP address behind the gateway and any trusted proxies."""
 
 from contextlib import suppress
 from ipaddress import ip_address, ip_network
@@ -12,14 +12,17 @@ def client_address(request: HttpRequest) -> str:
 
 
 def address_among(hops: str) -> str:
-    """The gateway adds its peer to X-Forwarded-For. What is before that, only a trusted proxy can say."""
+    """Return the client's address, given the value of X-Forwarded-For, or "unknown".
+
+    That is the last hop that is not a trusted proxy: the gateway appends its own peer, and earlier hops may
+    be forged. An IPv6 address is returned as its /64, which one subscriber has to itself.
+    """
     proxies = [ip_network(each) for each in settings.TRUSTED_PROXIES]
     client = "unknown"
     with suppress(ValueError):
         for hop in reversed(hops.split(",")):
             address = ip_address(hop.strip())
             address = getattr(address, "ipv4_mapped", None) or address
-            # One subscriber has a whole /64.
             client = str(address if address.version == 4 else ip_network((int(address), 64), strict=False))
             if not any(address in proxy for proxy in proxies):
                 break

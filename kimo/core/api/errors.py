@@ -1,4 +1,4 @@
-"""Every failure leaves as {"error": {"code", "message", "fields"?}}."""
+"""Turns every API failure into a response of the form {"error": {"code", "message", "fields"?}}."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -13,30 +13,32 @@ from kimo.core import errors
 from kimo.core.db.connections import DATABASE_ERRORS
 
 BY_STATUS: dict[int, type[errors.KimoError]] = {
-    kind.status: kind
-    for kind in (errors.Unauthenticated, errors.Forbidden, errors.NotFound, errors.MethodNotAllowed)
+    error_class.status: error_class
+    for error_class in (errors.Unauthenticated, errors.Forbidden, errors.NotFound, errors.MethodNotAllowed)
 }
 
 
 def error_response(error: errors.KimoError) -> JsonResponse:
+    """Return the error as JSON. A TryAgainSoon is marked so that the middleware repeats the request."""
     response = JsonResponse(error.body, status=error.status, headers=error.headers)
     if isinstance(error, errors.TryAgainSoon):
-        response.waits_for = error.subject  # type: ignore[attr-defined]
+        response.retry_subject = error.subject  # type: ignore[attr-defined]
     return response
 
 
 def handle_exception(exception: Exception, context: dict[str, Any]) -> JsonResponse | None:
-    refuse = getattr(context.get("view"), "refuse", error_response)
-    return refuse(refusal) if (refusal := as_kimo_error(exception)) else None
+    """Render an exception for DRF in the view's error format, or return None if it is a bug in Kimo."""
+    render = getattr(context.get("view"), "refuse", error_response)
+    return render(error) if (error := as_kimo_error(exception)) else None
 
 
 def as_kimo_error(exception: Exception) -> errors.KimoError | None:
-    """None for a fault of Kimo's."""
+    """Return the KimoError that stands for the exception, or None if the exception is a bug in Kimo."""
     match exception:
         case errors.KimoError():
             return exception
         case exceptions.ValidationError():
-            return invalid(exception.detail)
+            return to_invalid(exception.detail)
         case exceptions.NotAuthenticated():
             return errors.Unauthenticated("Send an API key: Authorization: Bearer <key>.")
         case exceptions.APIException():
@@ -48,7 +50,8 @@ def as_kimo_error(exception: Exception) -> errors.KimoError | None:
     return errors.DatabaseUnavailable() if isinstance(exception, DATABASE_ERRORS) else None
 
 
-def invalid(detail: Any) -> errors.Invalid:
+def to_invalid(detail: Any) -> errors.Invalid:
+    """Return an Invalid error that lists DRF's nested validation messages under dotted field names."""
     fields: dict[str, list[str]] = {}
     for path, message in _flatten(detail, ()):
         fields.setdefault(".".join(path) or "body", []).append(message)
@@ -57,11 +60,11 @@ def invalid(detail: Any) -> errors.Invalid:
 
 
 def _flatten(detail: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], str]]:
+    """Yield each message in DRF's nested error detail, with the path of keys and indexes to its field."""
     if isinstance(detail, dict):
         for key, inner in detail.items():
-            yield from _flatten(
-                inner, path if key == api_settings.NON_FIELD_ERRORS_KEY else (*path, str(key))
-            )
+            is_field = key != api_settings.NON_FIELD_ERRORS_KEY
+            yield from _flatten(inner, (*path, str(key)) if is_field else path)
     elif isinstance(detail, list):
         for index, inner in enumerate(detail):
             yield from _flatten(inner, path if isinstance(inner, str) else (*path, str(index)))

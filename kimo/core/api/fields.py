@@ -1,4 +1,4 @@
-"""Input that is strict about meaning and easy about spelling."""
+"""Serializers and fields that accept loose spellings, but reject input whose meaning is unclear."""
 
 import difflib
 import re
@@ -15,31 +15,33 @@ from kimo.core.durations import YEAR_S, parse_duration
 
 
 class Input(serializers.Serializer):
-    # Refuses an unknown field, which is most often a typing mistake. A docstring would go into the schema.
+    # The base class of request bodies. It has no docstring, since every subclass's schema would show that.
 
     def to_internal_value(self, data: Any) -> Any:
+        """Validate the data. An unknown field is an error, and a null for an optional one is dropped."""
         if isinstance(data, dict) and (unknown := [name for name in data if name not in self.fields]):
-            raise serializers.ValidationError({name[:100]: [self._hint(name)] for name in unknown[:20]})
+            raise serializers.ValidationError(
+                {name[:100]: [self._unknown_field_message(name)] for name in unknown[:20]}
+            )
         if isinstance(data, dict) and not self.root.partial:
             data = {name: value for name, value in data.items() if not self._means_default(name, value)}
         return super().to_internal_value(data)
 
     def _means_default(self, name: str, value: Any) -> bool:
+        """Return whether the value is a null that stands for leaving out an optional, non-nullable field."""
         return value is None and not (self.fields[name].required or self.fields[name].allow_null)
 
-    def _hint(self, name: str) -> str:
+    def _unknown_field_message(self, name: str) -> str:
+        """Return the error message for an unknown field, suggesting the closest known name if any."""
         known, typed = list(self.fields.keys()), name[:100].lower()
         long_forms = re.compile(rf"{re.escape(typed)}_.*|{'.*'.join(map(re.escape, typed[:4]))}")
-        close = [
-            *{typed} & {*known},
-            *filter(long_forms.fullmatch, known),
-            *difflib.get_close_matches(typed, known),
-        ]
+        exact = [typed] if typed in known else []
+        close = [*exact, *filter(long_forms.fullmatch, known), *difflib.get_close_matches(typed, known)]
         return f"Unknown field. Did you mean {close[0]}?" if close else "Unknown field."
 
 
 class Filters(serializers.Serializer):
-    """Query parameters. Others may stand beside them, but a misspelt filter must not select everything."""
+    """Query parameters. Unknown ones are ignored, unless they look like a misspelt filter."""
 
     def to_internal_value(self, data: Any) -> Any:
         for name in data.keys() - self.fields.keys():
@@ -49,7 +51,7 @@ class Filters(serializers.Serializer):
 
 
 class NameField(serializers.CharField):
-    """A name for people, in any script."""
+    """A display name in any script, normalized to NFC and free of control characters."""
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(max_length=100, **kwargs)
@@ -62,7 +64,7 @@ class NameField(serializers.CharField):
 
 
 class LabelField(serializers.CharField):
-    """A name that may become part of a host name. Two hyphens in a row are kept for Kimo's use."""
+    """A name that may become part of a host name. Two hyphens in a row are reserved for Kimo."""
 
     def to_internal_value(self, data: Any) -> str:
         label = super().to_internal_value(data).lower()
@@ -72,16 +74,18 @@ class LabelField(serializers.CharField):
 
 
 class ChoiceField(serializers.ChoiceField):
+    """A choice that is matched regardless of letter case and surrounding spaces."""
+
     def to_internal_value(self, data: Any) -> Any:
-        for spelling, choice in self.choice_strings_to_values.items():
-            if spelling.lower() == str(data).strip().lower():
+        for choice in self.choices:
+            if str(choice).lower() == str(data).strip().lower():
                 return choice
-        raise serializers.ValidationError(f"Choose one of: {', '.join(self.choice_strings_to_values)}.")
+        raise serializers.ValidationError(f"Choose one of: {', '.join(map(str, self.choices))}.")
 
 
 @extend_schema_field({"oneOf": [{"type": "number"}, {"type": "string"}], "example": "1h30m"})
 class DurationField(serializers.Field):
-    """Seconds."""
+    """A duration in seconds, given as a number or as text such as "1h30m"."""
 
     def __init__(self, *, least: float = 1, most: float = YEAR_S, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -101,7 +105,7 @@ class DurationField(serializers.Field):
 
 
 class MomentField(serializers.DateTimeField):
-    """RFC 3339 or a looser form of it, in UTC unless it says otherwise; or seconds since 1970."""
+    """A time in RFC 3339 or a looser form, in UTC unless it names a zone, or in seconds since 1970."""
 
     default_error_messages = {
         "invalid": "Must be a date and time from 1970 to 8999, such as 2030-01-31T18:00:00Z."
@@ -116,30 +120,32 @@ class MomentField(serializers.DateTimeField):
 
 
 class MoneyField(serializers.DecimalField):
-    """A decimal string, or on the way in also a number."""
+    """An amount that is returned as a decimal string, and accepted as a string or a number."""
 
     def __init__(self, *, least: Decimal | None = Decimal(0), **kwargs: Any) -> None:
         super().__init__(money.DIGITS, money.PLACES, min_value=least, **kwargs)
 
     def validate_empty_values(self, data: Any) -> Any:
-        """Empty text is more often a slip than a null."""
+        """Bypass DecimalField's rule that empty text means null, since that is more often a mistake."""
         return serializers.Field.validate_empty_values(self, data)
 
     def to_internal_value(self, data: Any) -> Decimal:
+        """Parse an amount. Thousands separators are allowed, but a decimal comma is rejected as unclear."""
         text = str(data).strip()
         if re.fullmatch(r"-?\d*,\d+", text):
             raise serializers.ValidationError(
                 "A comma could mean two things. Use a point for decimals, as in 1500.25."
             )
         has_thousands = re.fullmatch(r"-?[1-9]\d{0,2}([, ]\d{3})+(\.\d*)?", text)
-        return super().to_internal_value(re.sub("[, ]", "", text) if has_thousands else text) + 0
+        digits = re.sub("[, ]", "", text) if has_thousands else text
+        return super().to_internal_value(digits) + 0  # Adding zero turns -0 into 0.
 
     def to_representation(self, value: Any) -> str:
         return money.written(value)
 
 
 class OrNullField(serializers.CharField):
-    """For a column that is blank where the API says null."""
+    """A text column whose empty value the API shows as null."""
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(allow_null=True, **kwargs)
@@ -149,7 +155,7 @@ class OrNullField(serializers.CharField):
 
 
 class VerbatimField(serializers.CharField):
-    """Text in which white space counts."""
+    """Text that keeps its white space and may be empty. A boolean becomes "true" or "false"."""
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(allow_blank=True, trim_whitespace=False, **kwargs)

@@ -1,8 +1,7 @@
-"""A POST with an Idempotency-Key takes effect once."""
+"""Makes a POST with an Idempotency-Key take effect only once."""
 
 import json
 from collections.abc import Callable
-from typing import Any
 
 from django.db import transaction
 from rest_framework.request import Request
@@ -17,41 +16,42 @@ HEADER = "Idempotency-Key"
 MAX_LENGTH = 255
 
 
-def once(request: Request, handle: Callable[[], Response]) -> Response:
-    """The record commits together with the work, so a crash or a refusal leaves neither.
+def run_once(request: Request, handle: Callable[[], Response]) -> Response:
+    """Run `handle` and store its response, or return the stored response if the key has been used.
 
-    A simultaneous repeat waits at the primary key until the first has committed.
+    The record commits together with the work, so a crash or an error leaves neither, and a concurrent repeat
+    waits on the primary key. Raises Invalid if the key was used for a different request.
     """
-    # An answer may hold a new secret. Sealed with the caller's own, it is of no use to a reader of the table.
-    context, asked = _context(request), fingerprint(request)
+    # A response may hold a new secret, so it is sealed with the caller's own, which the database lacks.
+    context, request_fingerprint = _sealing_context(request), fingerprint(request)
     with transaction.atomic():
         record, is_first = IdempotentRequest.objects.get_or_create(
-            key_digest=crypto.digest(context), defaults={"fingerprint": asked}
+            key_digest=crypto.digest(context), defaults={"fingerprint": request_fingerprint}
         )
         if is_first:
             response = handle()
-            answer: Any = [response.status_code, json.dumps(response.data, cls=JSONEncoder)]
-            record.sealed_answer = crypto.seal(answer, context)
+            body = json.dumps(response.data, cls=JSONEncoder)
+            record.sealed_answer = crypto.seal([response.status_code, body], context)
             record.save(update_fields=["sealed_answer"])
-            # As a replay's is, so that `?wait` reads again: what follows the commit may change the object.
-            response.data = json.loads(answer[1])
+            # Plain data, as in a replay, makes `?wait` reload the object, which may change after the commit.
+            response.data = json.loads(body)
             return response
-    if record.fingerprint != asked:
+    if record.fingerprint != request_fingerprint:
         raise Invalid.field(HEADER, "This key was already used for a different request.")
     status, body = crypto.unseal(record.sealed_answer, context)
     return Response(json.loads(body), status=status, headers={"Idempotent-Replayed": "true"})
 
 
 def fingerprint(request: Request) -> str:
-    """The same for a repeat, and for nothing else. Empty with no key."""
+    """Return a digest of the caller, key, path and body, or "" if the request has no Idempotency-Key."""
     if HEADER not in request.headers:
         return ""
-    return crypto.digest(
-        json.dumps([_context(request), request.path.rstrip("/"), request.data], sort_keys=True)
-    )
+    identity = [_sealing_context(request), request.path.rstrip("/"), request.data]
+    return crypto.digest(json.dumps(identity, sort_keys=True))
 
 
-def _context(request: Request) -> str:
+def _sealing_context(request: Request) -> str:
+    """Return the caller's secret joined with the Idempotency-Key. Raises Invalid for a bad length."""
     key = request.headers[HEADER].strip()
     if not 0 < len(key) <= MAX_LENGTH:
         raise Invalid.field(HEADER, f"Must be 1 to {MAX_LENGTH} characters long.")

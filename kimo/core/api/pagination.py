@@ -15,6 +15,7 @@ class NewestFirst(pagination.CursorPagination):
     max_page_size = 1000
 
     def get_page_size(self, request: Request) -> int | None:
+        """Return `?limit`, capped at the maximum. Raises Invalid unless it is a positive whole number."""
         limit = request.query_params.get("limit", str(self.page_size)).strip()
         if not (limit.isdecimal() and len(limit) < 10 and int(limit) > 0):
             raise Invalid.field("limit", f"Must be a whole number from 1 to {self.max_page_size}.")

@@ -2,19 +2,15 @@ from typing import Any
 
 from rest_framework.routers import DynamicRoute, Route, SimpleRouter
 
+DETAIL_ACTIONS = {"get": "retrieve", "patch": "partial_update", "delete": "destroy"}
+
 
 class Router(SimpleRouter):
-    """`/things/{id}:verb` for actions, `/things/{id}/noun` for what is read; a final slash is optional."""
+    """Routes actions as `/things/{id}:verb` and reads as `/things/{id}/noun`. A final slash is optional."""
 
     routes = [
         Route(r"^{prefix}/?$", {"get": "list", "post": "create"}, "{basename}-list", False, {}),
-        Route(
-            r"^{prefix}/{lookup}/?$",
-            {"get": "retrieve", "patch": "partial_update", "delete": "destroy"},
-            "{basename}-detail",
-            True,
-            {},
-        ),
+        Route(r"^{prefix}/{lookup}/?$", DETAIL_ACTIONS, "{basename}-detail", True, {}),
         DynamicRoute(r"^{prefix}/{lookup}{url_path}/?$", "{basename}-{url_name}", True, {}),
     ]
 

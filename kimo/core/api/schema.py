@@ -14,6 +14,8 @@ from kimo.core.api import idempotency
 from kimo.core.api.fields import Input, MoneyField
 from kimo.core.api.waiting import WaitQuery
 
+DECIMAL_PATTERN = r"^-?[0-9]+(\.[0-9]+)?$"
+# The actions whose response is not the object, and which therefore take no `?wait`.
 NEVER_WAIT = re.compile(
     r"list.*|trace|logs|login|ensure|failure|deliveries|findings|sbom|html|pdf|csv|std(out|err)|.*(file|terminal).*"
 )
@@ -34,23 +36,19 @@ class Error(serializers.Serializer):
 
 
 class MoneySchema(OpenApiSerializerFieldExtension):
-    """An answer can have more places than a request may give, since nothing is rounded before the invoice."""
+    """Describes money with no limit on decimal places, since nothing is rounded before the invoice."""
 
     target_class = MoneyField
     match_subclasses = True
 
     def map_serializer_field(self, auto_schema: Any, direction: Any) -> dict[str, Any]:
-        text = {
-            "type": "string",
-            "format": "decimal",
-            "pattern": r"^-?[0-9]+(\.[0-9]+)?$",
-            "example": "12.50",
-        }
+        text = {"type": "string", "format": "decimal", "pattern": DECIMAL_PATTERN, "example": "12.50"}
         return text if direction == "response" else {"oneOf": [text, {"type": "number"}]}
 
 
 class AutoSchema(openapi.AutoSchema):
     def get_override_parameters(self) -> list[Any]:
+        """Return the parameters that the conventions add: `?wait`, and a POST's Idempotency-Key."""
         parameters: list[Any] = []
         if hasattr(self.view, "trace") and not NEVER_WAIT.fullmatch(getattr(self.view, "action", "")):
             parameters.append(WaitQuery)
@@ -60,29 +58,39 @@ class AutoSchema(openapi.AutoSchema):
         return parameters
 
     def get_operation_id(self) -> str:
+        """Return `basename_action`, with `_by_get` added for the GET form of a repeatable action."""
         action = getattr(self.view, "action", None)
         name = f"{getattr(self.view, 'basename', '')}_{action}"
         is_second_method = self.method == "GET" and action in getattr(self.view, "repeatable", ())
         return f"{name}_by_get" if is_second_method else name
 
-    def _map_basic_serializer(self, serializer: Any, direction: Any) -> Any:
-        schema = super()._map_basic_serializer(serializer, direction)
-        return schema | {"additionalProperties": False} if isinstance(serializer, Input) else schema
+    def resolve_serializer(self, serializer: Any, direction: Any, bypass_extensions: bool = False) -> Any:
+        """Return the serializer's component. That of an Input says that it allows no other properties."""
+        component = super().resolve_serializer(serializer, direction, bypass_extensions)
+        if component.schema and isinstance(component.object, Input):
+            component.schema["additionalProperties"] = False
+        return component
 
-    def _get_response_bodies(self, direction: Any = "response") -> Any:
-        bodies = super()._get_response_bodies(direction)
-        if "204" in bodies:  # DELETE answers with the object.
-            bodies = {"200": self._get_response_for_code(self.get_response_serializers(), "200")}
-        error = self.resolve_serializer(Error(), "response").ref
-        return {**bodies, "default": {"description": "", "content": {"application/json": {"schema": error}}}}
+    def get_operation(self, *args: Any, **kwargs: Any) -> Any:
+        """Return the operation with the error as its default response. A DELETE returns the object."""
+        if operation := super().get_operation(*args, **kwargs):
+            if "204" in operation["responses"]:
+                content = self._json_content(self.get_response_serializers())
+                operation["responses"] = {"200": {"content": content, "description": ""}}
+            operation["responses"]["default"] = {"description": "", "content": self._json_content(Error())}
+        return operation
+
+    def _json_content(self, serializer: Any) -> dict[str, Any]:
+        return {"application/json": {"schema": self.resolve_serializer(serializer, "response").ref}}
 
 
 def drop_optional_slash(endpoints: list[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
+    """Strip the optional final slash from each endpoint's path. This is a preprocessing hook."""
     return [(path.rstrip("/"), *rest) for path, *rest in endpoints]
 
 
-class GeneratedOnce(SchemaGenerator):
-    """Anyone may ask for the document, which is slow to make and the same for all."""
+class CachedSchemaGenerator(SchemaGenerator):
+    """Generates the OpenAPI document once for each process, since that is slow and anyone may ask."""
 
     def get_schema(self, request: Any = None, public: bool = False) -> Any:
         return _document()

@@ -1,3 +1,5 @@
+"""The base view sets, which apply the API's conventions to every route."""
+
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -21,15 +23,15 @@ from kimo.core.db.connections import release_connection
 from kimo.core.errors import KimoError, NotFound, RateLimited, Unauthenticated, Unavailable
 from kimo.core.observability import logs
 
-# A crowd queues here. At the pool of connections, a wait of seconds would pass for an outage.
-turns = threading.BoundedSemaphore(8)
-LONGEST_QUEUE_S = 30
+# Requests queue here. If they queued at the connection pool, its timeout would look like an outage.
+request_slots = threading.BoundedSemaphore(8)
+SLOT_TIMEOUT_S = 30
 
 
 def verb(
     body: type[Input] | None = None, answer: Any = None, methods: tuple[Any, ...] = ("post",), **options: Any
 ) -> Callable[[Any], Any]:
-    """Route a method as POST …/{id}:its-name."""
+    """Return a decorator that routes a method as `…/{id}:its-name`, with these schemas in OpenAPI."""
 
     def decorate(method: Any) -> Any:
         path = ":" + method.__name__.replace("_", "-")
@@ -42,53 +44,59 @@ def verb(
 class ViewSet(viewsets.GenericViewSet):
     lookup_field = "id"
     http_method_names = ["get", "post", "put", "patch", "delete", "head"]
-    # Actions that are safe to repeat as they are, and whose answer must be fresh.
+    # Actions that ignore an Idempotency-Key: they are safe to repeat, and their response must be fresh.
     repeatable: ClassVar[tuple[str, ...]] = ()
     wait_s: float = 0
 
     def dispatch(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponseBase:
-        if not turns.acquire(timeout=LONGEST_QUEUE_S):
+        """Handle the request once a slot is free, and count a 401 against the client's address."""
+        if not request_slots.acquire(timeout=SLOT_TIMEOUT_S):
             return self.refuse(Unavailable("Kimo has more requests than it can answer now."))
         try:
             response = super().dispatch(request, *args, **kwargs)
             if response.status_code == Unauthenticated.status:
                 rate_limits.count_failure(request)
             return response
-        except RateLimited as refusal:
-            return self.refuse(refusal)
+        except RateLimited as error:
+            return self.refuse(error)
         finally:
             release_connection()
-            turns.release()
+            request_slots.release()
 
     def refuse(self, error: KimoError) -> JsonResponse:
-        """An adapter overrides this, to give every refusal its own protocol's shape."""
+        """Return the response for an error. An adapter overrides this to use its own protocol's format."""
         return error_response(error)
 
     def perform_authentication(self, request: Request) -> None:
+        """Authenticate the request, name its key in the log, and count the call against the key's rate."""
         if key := request.auth:
-            logs.note(actor=f"key:{key.pk}")
+            logs.add_context(actor=f"key:{key.pk}")
             rate_limits.count_call(key.pk)
 
     def initial(self, request: Request, *args: Any, **kwargs: Any) -> None:
+        """Validate the URL and `?wait`, and make a POST with an Idempotency-Key run only once."""
         super().initial(request, *args, **kwargs)
         check_text([request.path, *request.query_params.dict().values()])
         self.wait_s = min(self.query(WaitQuery)["wait"], MAX_WAIT_S)
         if self.action and idempotency.HEADER in request.headers and self.action not in self.repeatable:
             handler = partial(getattr(self, self.action), request, *args, **kwargs)
-            self.post = lambda *_, **__: idempotency.once(request, handler)
+            self.post = lambda *_, **__: idempotency.run_once(request, handler)
 
-    def body(self, shape: type[Input] = Input, *, partial: bool = False) -> dict[str, Any]:
-        serializer = shape(data=self.request.data, partial=partial)
-        serializer.is_valid(raise_exception=True)
-        return serializer.validated_data
+    def body(self, serializer_class: type[Input] = Input, *, partial: bool = False) -> dict[str, Any]:
+        """Return the request's body as validated by the serializer, or raise ValidationError."""
+        return _validate(serializer_class(data=self.request.data, partial=partial))
 
-    def query(self, shape: type[serializers.Serializer]) -> dict[str, Any]:
-        serializer = shape(data=self.request.query_params.dict())
-        serializer.is_valid(raise_exception=True)
-        return serializer.validated_data
+    def query(self, serializer_class: type[serializers.Serializer]) -> dict[str, Any]:
+        """Return the query parameters as validated by the serializer, or raise ValidationError."""
+        return _validate(serializer_class(data=self.request.query_params.dict()))
 
     def answer(self, instance: Model, status: int = 200) -> Response:
         return Response(self.get_serializer(instance).data, status=status)
+
+
+def _validate(serializer: serializers.Serializer) -> dict[str, Any]:
+    serializer.is_valid(raise_exception=True)
+    return serializer.validated_data
 
 
 class ChangeSerializer(serializers.Serializer):
@@ -103,7 +111,7 @@ class ChangeSerializer(serializers.Serializer):
 
 
 class StateMachineViewSet(ViewSet):
-    """Adds the trace, and makes every answer that is the object honour `?wait`."""
+    """Adds the `/trace` route, and `?wait` for every response that shows the object."""
 
     @extend_schema(responses=ChangeSerializer(many=True))
     @action(["get"], detail=True, url_path="/trace", pagination_class=OldestFirst)
@@ -113,20 +121,22 @@ class StateMachineViewSet(ViewSet):
         return self.get_paginated_response(ChangeSerializer(page, many=True).data)
 
     def finalize_response(self, request: Request, response: Any, *args: Any, **kwargs: Any) -> Response:
+        """Attach a long poll to a successful response if `?wait` is set and the object may still change."""
         data: Any = getattr(response, "data", {})
         if self.wait_s and response.status_code < 300 and (subject := data.get("id")):
-            shown = data.serializer.instance if hasattr(data, "serializer") else None
-            if shown is None or shown.is_transitional:  # A replayed answer is always read again.
-                look_again = partial(self._look_again, subject, response.status_code)
-                response.hold = Hold(subject, self.wait_s, look_again)
+            instance = data.serializer.instance if hasattr(data, "serializer") else None
+            if instance is None or instance.is_transitional:  # A replayed response is always read again.
+                poll = partial(self._poll, subject, response.status_code)
+                response.hold = Hold(subject, self.wait_s, poll)
         return super().finalize_response(request, response, *args, **kwargs)
 
     def read_again(self, subject: str) -> Any:
-        """A serializer of the object that is being waited for, as it is now."""
+        """Return a serializer of the object with that id, freshly read. Raises NotFound if it is gone."""
         if instance := self.get_queryset().filter(pk=subject).first():
             return self.get_serializer(instance)
         raise NotFound("The object is gone.")
 
-    def _look_again(self, subject: str, status: int) -> tuple[HttpResponseBase, bool]:
+    def _poll(self, subject: str, status: int) -> tuple[HttpResponseBase, bool]:
+        """Return a fresh response for the object, and whether the object is still transitional."""
         serializer = self.read_again(subject)
         return JsonResponse(serializer.data, status=status), serializer.instance.is_transitional

@@ -1,24 +1,26 @@
-"""`?wait=N`. The views are synchronous, so the waiting happens around them, with no connection held."""
+"""Implements `?wait=N`. Views are synchronous, so a middleware waits, with no thread or connection held."""
 
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-from asgiref.sync import SyncToAsync
 from django.http import HttpRequest, HttpResponseBase
 from django.utils.decorators import async_only_middleware
 
 from kimo.core.api.deferred import Deferred
 from kimo.core.api.errors import error_response
 from kimo.core.api.fields import DurationField, Filters
+from kimo.core.api.request_threads import release_thread
 from kimo.core.db.connections import in_thread
 from kimo.core.errors import KimoError
 from kimo.core.scheduling.notifications import notifier
 
 MAX_WAIT_S = 60
 
-# Few threads, so that a crowd of waiters cannot take every connection from the API.
+AsyncView = Callable[[HttpRequest], Awaitable[HttpResponseBase]]
+
+# It has few threads, so that many waiting requests cannot take every database connection from the API.
 readers = ThreadPoolExecutor(2, "wait")
 
 
@@ -33,28 +35,32 @@ class WaitQuery(Filters):
 
 @dataclass(frozen=True)
 class Hold:
-    """A view sets this on its response, as `hold`, to have the answer kept back."""
+    """A view sets this as its response's `long_poll`, to delay the response until an object settles."""
 
     subject: str
-    seconds: float
-    look_again: Callable[[], tuple[HttpResponseBase, bool]]
-    """Gives the answer as of now, and whether it is still worth waiting."""
+    """The id of the object whose changes are awaited."""
+    timeout_s: float
+    poll: Callable[[], tuple[HttpResponseBase, bool]]
+    """Returns an up-to-date response, and whether the object is still transitional."""
 
 
 @async_only_middleware
-def waiting_middleware(
-    get_response: Callable[[HttpRequest], Awaitable[HttpResponseBase]],
-) -> Callable[[HttpRequest], Awaitable[HttpResponseBase]]:
+def waiting_middleware(get_response: AsyncView) -> AsyncView:
+    """Return middleware that completes deferred responses and long polls in the event loop.
+
+    The final response inherits the headers that inner middleware put on the first one.
+    """
+
     async def middleware(request: HttpRequest) -> HttpResponseBase:
         if "wait" in request.META.get("QUERY_STRING", ""):
             notifier.subscribe()
-        first = await _answer_when_ready(request, get_response)
+        first = await _call_until_ready(request, get_response)
         if isinstance(first, Deferred):
-            _dismiss_thread()
+            release_thread()
             last = await first.finish()
-        elif hold := getattr(first, "hold", None):
-            _dismiss_thread()
-            last = await _wait(hold) or first
+        elif long_poll := getattr(first, "hold", None):
+            release_thread()
+            last = await _wait(long_poll) or first
         else:
             return first
         for name, value in first.items():
@@ -65,34 +71,25 @@ def waiting_middleware(
     return middleware
 
 
-async def _answer_when_ready(
-    request: HttpRequest, get_response: Callable[[HttpRequest], Awaitable[HttpResponseBase]]
-) -> HttpResponseBase:
-    """Call the view, and call it again for as long as it answers with TryAgainSoon, up to MAX_WAIT_S."""
+async def _call_until_ready(request: HttpRequest, get_response: AsyncView) -> HttpResponseBase:
+    """Call the view, and call it again for as long as it raises TryAgainSoon, up to MAX_WAIT_S."""
     response = await get_response(request)
-    if subject := getattr(response, "waits_for", ""):
+    if subject := getattr(response, "retry_subject", ""):
         async for _ in notifier.changes(subject, timeout_s=MAX_WAIT_S, poll_s=1):
-            if not hasattr(response := await get_response(request), "waits_for"):
+            if not hasattr(response := await get_response(request), "retry_subject"):
                 break
-            _dismiss_thread()
+            release_thread()
     return response
 
 
-def _dismiss_thread() -> None:
-    """Django keeps a request's thread until it has answered. It starts another if it needs one."""
-    context = SyncToAsync.thread_sensitive_context.get(None)
-    if context and (thread := SyncToAsync.context_to_thread_executor.pop(context, None)):
-        thread.shutdown(wait=False)
-
-
-async def _wait(hold: Hold) -> HttpResponseBase | None:
-    """Return the answer once the object has settled or the time is up, or None if it could not be read."""
+async def _wait(long_poll: Hold) -> HttpResponseBase | None:
+    """Return the response once the object has settled or time is up, or None if it could not be read."""
     response, is_transitional = None, True
-    async for _ in notifier.changes(hold.subject, timeout_s=hold.seconds):
+    async for _ in notifier.changes(long_poll.subject, timeout_s=long_poll.timeout_s):
         try:
-            response, is_transitional = await in_thread(readers, hold.look_again)
+            response, is_transitional = await in_thread(readers, long_poll.poll)
         except KimoError as error:
-            # What was asked for has happened: an outage now must not make it look refused.
+            # The request has taken effect, so an outage while waiting must not make it look as if it failed.
             if error.status < 500:
                 return error_response(error)
         if not is_transitional:

@@ -1,4 +1,4 @@
-"""Connections outside the request cycle, and database errors that are really refusals."""
+"""Database connections outside the request cycle, and the translation of database errors to KimoError."""
 
 import asyncio
 import contextvars
@@ -20,13 +20,14 @@ log = logging.getLogger(__name__)
 
 
 def release_connection() -> None:
-    """Hand this thread's connection back to the pool."""
+    """Return this thread's connection to the pool, unless a transaction is open."""
     if not connection.in_atomic_block:
         connection.close()
 
 
 @contextmanager
 def connection_scope() -> Iterator[None]:
+    """Release the connection after the block, and raise a connection error as DatabaseUnavailable."""
     try:
         yield
     except DATABASE_ERRORS as error:
@@ -37,7 +38,7 @@ def connection_scope() -> Iterator[None]:
 
 @contextmanager
 def suppress_outages(work: str) -> Iterator[None]:
-    """Run the block in a connection scope, and only log an outage. The rows stay due, so `work` is retried."""
+    """Run the block in a connection scope, and only log an outage. Rows stay due, so `work` is retried."""
     try:
         with connection_scope():
             yield
@@ -56,21 +57,23 @@ def log_errors(work: str) -> Iterator[None]:
 
 
 async def in_thread(executor: Executor | None, work: Callable[..., T], *args: object) -> T:
-    loop, context = asyncio.get_running_loop(), contextvars.copy_context()  # It has the request's id.
+    """Run `work` on the executor, in a connection scope and with the caller's log context."""
+    loop, context = asyncio.get_running_loop(), contextvars.copy_context()
     return await loop.run_in_executor(executor, context.run, connection_scope()(work), *args)
 
 
 def violated_constraint(error: IntegrityError) -> str:
+    """Return the name of the constraint that the error reports, or "" if it has no diagnostics."""
     return getattr(getattr(error.__cause__, "diag", None), "constraint_name", "")
 
 
 @contextmanager
-def translate_unique_violations(refusals: Mapping[str, KimoError]) -> Iterator[None]:
-    """A transaction in which a broken unique constraint, by its name, becomes a refusal."""
+def translate_unique_violations(errors: Mapping[str, KimoError]) -> Iterator[None]:
+    """Run the block in a transaction, and raise the error that `errors` gives for a violated constraint."""
     try:
         with transaction.atomic():
             yield
-    except IntegrityError as error:
-        if refusal := refusals.get(violated_constraint(error)):
-            raise copy.copy(refusal) from None
+    except IntegrityError as violation:
+        if error := errors.get(violated_constraint(violation)):
+            raise copy.copy(error) from None
         raise

@@ -1,27 +1,27 @@
-"""Limits that hold under any race. Call these in the transaction that starts or ends what is counted."""
+"""Counters whose limits hold under any race. Call these in the transaction that changes what is counted."""
 
 from django.db import connection
 from django.db.models import F
 
 from kimo.core.models import Counter
 
-TAKE = """
+INCREMENT_SQL = """
 INSERT INTO core_counter AS counter (name, used) VALUES (%(name)s, 1)
 ON CONFLICT (name) DO UPDATE SET used = counter.used + 1
 WHERE %(limit)s::integer IS NULL OR counter.used < %(limit)s
 """
-HOLD = """
+LOCK_SQL = """
 INSERT INTO core_counter AS counter (name, used) VALUES (%s, 0)
 ON CONFLICT (name) DO UPDATE SET used = counter.used
 """
 
 
 def increment(name: str, limit: int | None) -> bool:
-    """It counts even with no limit, since one may be set later."""
+    """Add one and return True, or return False at the limit. It counts even when `limit` is None."""
     if limit == 0:
         return False
     with connection.cursor() as cursor:
-        cursor.execute(TAKE, {"name": name, "limit": limit})
+        cursor.execute(INCREMENT_SQL, {"name": name, "limit": limit})
         return cursor.rowcount == 1
 
 
@@ -30,12 +30,12 @@ def decrement(name: str) -> None:
 
 
 def next_number(name: str) -> int:
-    """From 1 on. Unlike a sequence, it leaves no gap when its transaction is undone."""
+    """Return the counter's next number, from 1. Unlike a sequence, it leaves no gap after a rollback."""
     increment(name, None)
     return Counter.objects.get(name=name).used
 
 
 def lock(name: str) -> None:
-    """Until this transaction ends, any other that asks for the same name waits."""
+    """Lock the named counter until the transaction ends, creating it if necessary."""
     with connection.cursor() as cursor:
-        cursor.execute(HOLD, [name])
+        cursor.execute(LOCK_SQL, [name])

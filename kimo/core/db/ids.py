@@ -15,4 +15,5 @@ def new_id(prefix: str) -> str:
 
 
 def find_id(text: str) -> str | None:
+    """Return the first Kimo object id in the text, or None."""
     return found[0] if (found := ID.search(text)) else None

@@ -1,4 +1,4 @@
-"""State machines: django-fsm names the arrows, and the database picks the winner."""
+"""State machines: django-fsm declares the transitions, and a conditional update decides any race."""
 
 import copy
 import logging
@@ -27,11 +27,11 @@ log = logging.getLogger("kimo.change")
 
 
 class StateMachine(Resource):
-    """A subclass declares `state` as an FSMField, and its arrows with @transition."""
+    """A model with a state. A subclass declares `state` as an FSMField, and methods with @transition."""
 
     transitional_states: ClassVar[tuple[str, ...]] = ()
     extra_events: ClassVar[tuple[str, ...]] = ()
-    """The events that it makes without a change of state."""
+    """The names of the events that it makes without a transition."""
 
     state: Any
     reason = models.TextField(blank=True, editable=False)
@@ -41,22 +41,24 @@ class StateMachine(Resource):
         abstract = True
 
     def save(self, **kwargs: Any) -> None:
+        """Save the row. Raises TypeError if that would write the state of a row that already exists."""
         if not self._state.adding and "state" in (kwargs.get("update_fields") or ["state"]):
-            raise TypeError("save() would overwrite the state: name other update_fields, or use move().")
+            raise TypeError("save() would overwrite the state: pass update_fields, or use transition_to().")
         super().save(**kwargs)
 
     @property
     def is_transitional(self) -> bool:
-        """Whether `?wait` should go on waiting."""
+        """Return whether the object is on its way to another state, so that `?wait` keeps waiting."""
         return self.state in self.transitional_states
 
     @property
     def trace(self) -> models.QuerySet[Change]:
+        """Return the object's recorded transitions, oldest first."""
         return Change.objects.filter(subject=self.pk).order_by("id")
 
     @property
     def change_kind(self) -> str:
-        """The kind that its changes are recorded as, which is the first word of their events."""
+        """Return the kind under which its transitions are recorded, which begins its event types."""
         return str(self._meta.model_name)
 
     @classmethod
@@ -66,11 +68,14 @@ class StateMachine(Resource):
         return [f"{cls._meta.model_name}.{name.lower()}" for name in (*states, *cls.extra_events)]
 
     def precondition(self) -> Q:
-        """What must be as it was read for a write to count. The state alone may have left and come back."""
+        """Return the condition that the row is as it was read, which every conditional update requires.
+
+        A subclass whose state can leave and come back adds a column that tells the two times apart.
+        """
         return Q(state=self.state)
 
     def event_data(self) -> dict[str, Any] | None:
-        """What its events say of it, `organization` included. None if its changes make no events."""
+        """Return the payload of the object's events, with `organization`, or None if it makes no events."""
         raise NotImplementedError
 
     def save_new(self, *, reason: str, actor: str) -> Self:
@@ -78,7 +83,7 @@ class StateMachine(Resource):
         self.reason, self.changed_at = reason, timezone.now()
         with transaction.atomic(savepoint=False):
             self.save(force_insert=True)
-            self._record(None, self.created_at, actor)
+            self._record_change(None, self.created_at, actor)
         return self
 
     def transition_to(
@@ -87,29 +92,36 @@ class StateMachine(Resource):
         *where: Condition,
         reason: str,
         actor: str,
-        **facts: Any,
+        **arguments: Any,
     ) -> bool:
-        """Take an arrow, passing it `facts`. False means that another writer came first."""
-        source, moved = self.state, copy.copy(self)
+        """Call the transition method with `arguments`, and write and record its new state and columns.
+
+        Returns False, changing nothing, if the precondition or `where` no longer holds. Raises
+        InvalidTransition if the state that was read does not allow the transition.
+        """
+        source, draft = self.state, copy.copy(self)
         try:
-            columns = transition(moved, **facts) or {}
+            columns = transition(draft, **arguments) or {}
         except TransitionNotAllowed:
             message = f"Cannot {transition.__name__} this {self._meta.verbose_name}: it is {source}."
             raise InvalidTransition(message) from None
         with transaction.atomic(savepoint=False):
             won = self.update_if_current(
-                *where, state=moved.state, reason=reason, changed_at=timezone.now(), **columns
+                *where, state=draft.state, reason=reason, changed_at=timezone.now(), **columns
             )
             if won:
-                self._record(source, moved.changed_at, actor)
+                self._record_change(source, draft.changed_at, actor)
                 self.on_transition()
         return won
 
     def on_transition(self) -> None:
-        """Called in the transaction of each arrow, for its one winner. The place to free what was held."""
+        """React to a transition, in its transaction. A subclass releases counters and the like here."""
 
     def retry_on_conflict(self, attempt: Callable[[], bool]) -> None:
-        """For a caller who is owed an answer: after a lost race, read again and decide again."""
+        """Call `attempt` until it returns True, reloading the row after each lost race.
+
+        Raises InvalidTransition after ten attempts.
+        """
         for _ in range(10):
             if attempt():
                 return
@@ -117,10 +129,10 @@ class StateMachine(Resource):
         raise InvalidTransition(f"This {self._meta.verbose_name} keeps changing. Try again.")
 
     def update_if_current(self, *where: Condition, **columns: Any) -> bool:
-        """Write columns if the fence and `where` hold, and tell the other processes.
+        """Write the columns if the precondition and `where` hold, and return whether they were written.
 
-        A condition on another table must be an Exists. Given a join, Django moves the whole
-        WHERE into a subquery, which PostgreSQL does not test again after waiting for the row.
+        A condition on another table must be an Exists. Given a join, Django moves the whole WHERE into a
+        subquery, which PostgreSQL does not test again after waiting for the row.
         """
         if not type(self)._default_manager.filter(self.precondition(), *where, pk=self.pk).update(**columns):
             return False
@@ -129,7 +141,8 @@ class StateMachine(Resource):
         notifications.publish_change(self.pk)
         return True
 
-    def _record(self, source: str | None, since: datetime, actor: str) -> None:
+    def _record_change(self, source: str | None, since: datetime, actor: str) -> None:
+        """Add the transition from `source` to the trace and send `state_changed`. Needs a transaction."""
         change = Change.objects.create(
             kind=self.change_kind,
             subject=self.pk,
@@ -140,11 +153,12 @@ class StateMachine(Resource):
             actor=actor,
         )
         signals.state_changed.send(type(self), instance=self, change=change, since=since)
-        transaction.on_commit(partial(_report, change))
+        transaction.on_commit(partial(_log_change, change))
 
 
-def _report(change: Change) -> None:
+def _log_change(change: Change) -> None:
+    """Count a committed transition in the metrics, and log it."""
     metric_totals.add({("changes", change.kind, change.target): 1})
     transition = {"kind": change.kind, "from": change.source, "to": change.target}
-    facts = logs.fields(object_id=change.subject, **transition, reason=change.reason, actor=change.actor)
-    log.info("%s is %s", change.subject, change.target, extra=facts)
+    extra = logs.fields(object_id=change.subject, **transition, reason=change.reason, actor=change.actor)
+    log.info("%s is %s", change.subject, change.target, extra=extra)

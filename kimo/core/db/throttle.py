@@ -1,4 +1,4 @@
-"""Limits on how often something is tried. They are rows, so they hold across processes and without Redis."""
+"""Limits on how often something is attempted. They are rows, so they hold without Redis."""
 
 import math
 from collections.abc import Iterable
@@ -13,7 +13,7 @@ from kimo.core import crypto
 from kimo.core.errors import QuotaExceeded
 from kimo.core.models import ThrottleCounter
 
-COUNT = """
+COUNT_SQL = """
 INSERT INTO core_tries AS tries (digest, used, lapses_at) VALUES (%(digest)s, 1, %(lapses_at)s)
 ON CONFLICT (digest) DO UPDATE SET
     used = CASE WHEN tries.lapses_at > %(now)s THEN tries.used + 1 ELSE 1 END,
@@ -24,10 +24,10 @@ RETURNING used, lapses_at
 
 class Limit(NamedTuple):
     name: str
-    """Only its hash is kept: people type their password where their name belongs."""
-    most: int
-    within: timedelta
-    """From the first try on."""
+    """Only its hash is stored, since people sometimes type their password as their username."""
+    max_attempts: int
+    window: timedelta
+    """It opens with the first attempt."""
 
 
 class Throttled(QuotaExceeded):
@@ -38,16 +38,17 @@ class Throttled(QuotaExceeded):
 
 
 def take(limits: Iterable[Limit]) -> None:
-    """Count a try against all of the limits, or raise and count it against none."""
+    """Count an attempt against all of the limits, or raise Throttled and count it against none."""
     now = timezone.now()
     with transaction.atomic(), connection.cursor() as cursor:
-        for name, most, within in limits:
-            cursor.execute(COUNT, {"digest": crypto.digest(name), "now": now, "lapses_at": now + within})
+        for name, max_attempts, window in limits:
+            cursor.execute(COUNT_SQL, {"digest": crypto.digest(name), "now": now, "lapses_at": now + window})
             used, lapses_at = cursor.fetchone()
-            if used > most:
+            if used > max_attempts:
                 raise Throttled(lapses_at - now)
 
 
-def give_back(limits: Iterable[Limit]) -> None:
+def refund_attempt(limits: Iterable[Limit]) -> None:
+    """Take one attempt off each limit's count, so that a successful attempt does not count."""
     for limit in limits:
         ThrottleCounter.objects.filter(pk=crypto.digest(limit.name), used__gt=0).update(used=F("used") - 1)

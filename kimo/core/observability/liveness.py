@@ -1,4 +1,4 @@
-"""Answers probes for a process that has no port: whether its own main loop still goes round."""
+"""Serves the liveness probe of a process that has no port of its own: is its main loop still running?"""
 
 import json
 import math
@@ -15,12 +15,16 @@ _pulsed_at = -math.inf
 
 
 def pulse() -> None:
+    """Record that the process's main loop is running."""
     global _pulsed_at
     _pulsed_at = time.monotonic()
 
 
-def serve(host: str, port: int, is_excused: Callable[[], bool]) -> ThreadingTCPServer:
-    """`is_excused` says that the loop waits for something which a restart would not bring back."""
+def serve(host: str, port: int, is_blocked_by_outage: Callable[[], bool]) -> ThreadingTCPServer:
+    """Start a thread that answers 200 if the main loop has run in the last STUCK_AFTER_S, and else 503.
+
+    A stalled loop also gets 200 while `is_blocked_by_outage` returns True, since a restart would not help.
+    """
 
     class Probe(BaseHTTPRequestHandler):
         timeout = 5
@@ -28,13 +32,12 @@ def serve(host: str, port: int, is_excused: Callable[[], bool]) -> ThreadingTCPS
         def do_GET(self) -> None:
             silent_s = time.monotonic() - _pulsed_at
             has_begun = silent_s < math.inf
-            is_alive = silent_s < STUCK_AFTER_S or (has_begun and is_excused())
+            is_alive = silent_s < STUCK_AFTER_S or (has_begun and is_blocked_by_outage())
             self.send_response(200 if is_alive else 503)
             self.send_header("Content-Type", "application/json")
             self.end_headers()
-            self.wfile.write(
-                json.dumps({"alive": is_alive, "silent_s": silent_s if has_begun else None}).encode()
-            )
+            body = {"alive": is_alive, "silent_s": silent_s if has_begun else None}
+            self.wfile.write(json.dumps(body).encode())
 
         def log_message(self, *_: object) -> None:
             pass

@@ -1,4 +1,4 @@
-"""What a line of the log holds, in every process. The node and the meter use it without Django."""
+"""Log formatting and context for every process. The node and the meter use it without Django."""
 
 import json
 import logging.config
@@ -16,7 +16,7 @@ from kimo.core.db.ids import find_id
 
 REQUEST_ID = re.compile(r"[\w.:=+/@-]{1,128}", re.ASCII)
 PLAIN = re.compile(r"[!#-~]+")
-# Kimo logs none of these. A library's message or an exception's text might.
+# Kimo itself logs no secrets, but a library's message or an exception's text might hold one.
 SECRETS = [
     re.compile(r"(\b(?:kimo|meter|whsec|[rs]k_live|[rs]k_test)_)[\w+/=]{24,}"),
     re.compile(r"((?:/|%2F)admin(?:/|%2F)password(?:/|%2F))\S+", re.IGNORECASE),
@@ -28,50 +28,53 @@ process = "kimo"
 _context: ContextVar[dict[str, Any]] = ContextVar("logs")
 
 
-def begin(name: str, configuration: dict[str, Any]) -> None:
-    """Name this process, and send to the log what Python would write past it."""
+def configure(name: str, configuration: dict[str, Any]) -> None:
+    """Configure logging under this process's name, and log uncaught exceptions and warnings too."""
     global process
     process = name
     logging.config.dictConfig(configuration)
 
-    def crashed(kind: Any, error: Any, traceback: Any, *_: object) -> None:
+    def log_uncaught(kind: Any, error: Any, traceback: Any, *_: object) -> None:
         if not issubclass(kind, SystemExit):
-            logging.getLogger("kimo").critical("Nothing caught this", exc_info=(kind, error, traceback))
+            logging.getLogger("kimo").critical("Uncaught exception", exc_info=(kind, error, traceback))
 
-    sys.excepthook = crashed
-    threading.excepthook = lambda failure: crashed(*failure)
+    sys.excepthook = log_uncaught
+    threading.excepthook = lambda failure: log_uncaught(*failure)
     logging.captureWarnings(True)
 
 
 @contextmanager
-def about(**facts: Any) -> Iterator[None]:
-    """Each line of this task or thread has them, until the block ends."""
-    token = _context.set(facts)
+def about(**values: Any) -> Iterator[None]:
+    """Put these fields, in place of any outer ones, on each line that is logged in the block."""
+    token = _context.set(values)
     try:
         yield
     finally:
         _context.reset(token)
 
 
-def note(**facts: Any) -> None:
-    """Add to those of the block that this is in."""
-    _context.get({}).update(facts)
+def add_context(**values: Any) -> None:
+    """Add fields to the enclosing log context, if there is one."""
+    _context.get({}).update(values)
 
 
-def fields(**facts: Any) -> dict[str, Any]:
-    """The `extra` of one line. No other is written: libraries put whole requests there."""
-    return {"facts": facts}
+def fields(**values: Any) -> dict[str, Any]:
+    """Return an `extra` that adds fields to one line. Other extras are ignored: some hold whole requests."""
+    return {"kimo_fields": values}
 
 
 def request_id() -> str | None:
+    """Return the id of the request that the current code is working for, or None."""
     return _context.get({}).get("request_id")
 
 
 def request_id_from(offered: str) -> str:
+    """Return the request id that the client offered if it is well formed, and otherwise a new one."""
     return offered if REQUEST_ID.fullmatch(offered) else secrets.token_hex(16)
 
 
-def scrubbed(text: str) -> str:
+def redact(text: str) -> str:
+    """Return the text with API keys, tokens, password links and URL credentials replaced by ***."""
     for secret in SECRETS:
         text = secret.sub(r"\1***", text)
     return text
@@ -79,26 +82,27 @@ def scrubbed(text: str) -> str:
 
 class Text(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        message, facts, traceback = self.parts(record)
+        message, values, traceback = self.parts(record)
         words = [self.formatTime(record), record.levelname, process, f"{record.name}:", message]
-        for name, value in facts.items():
+        for name, value in values.items():
             words.append(f"{name}={value if PLAIN.fullmatch(str(value)) else json.dumps(str(value))}")
-        return " ".join(words) + (traceback and f"\n{traceback}")
+        return " ".join(words) + (f"\n{traceback}" if traceback else "")
 
     def parts(self, record: logging.LogRecord) -> tuple[str, dict[str, Any], str]:
-        message = scrubbed(record.getMessage())
-        facts = {"object_id": find_id(message), **_context.get({}), **getattr(record, "facts", {})}
+        """Return the record's message, its non-empty fields and its traceback, all with secrets redacted."""
+        message = redact(record.getMessage())
+        values = {"object_id": find_id(message), **_context.get({}), **getattr(record, "kimo_fields", {})}
         known = {
-            name: scrubbed(value) if isinstance(value, str) else value
-            for name, value in facts.items()
+            name: redact(value) if isinstance(value, str) else value
+            for name, value in values.items()
             if value not in (None, "")
         }
-        return message, known, scrubbed(self.formatException(record.exc_info)) if record.exc_info else ""
+        return message, known, redact(self.formatException(record.exc_info)) if record.exc_info else ""
 
 
 class Json(Text):
     def format(self, record: logging.LogRecord) -> str:
-        message, facts, traceback = self.parts(record)
+        message, values, traceback = self.parts(record)
         line = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
             "level": record.levelname.lower(),
@@ -106,4 +110,4 @@ class Json(Text):
             "logger": record.name,
             "message": message,
         }
-        return json.dumps(line | facts | ({"traceback": traceback} if traceback else {}), default=str)
+        return json.dumps(line | values | ({"traceback": traceback} if traceback else {}), default=str)

@@ -25,5 +25,5 @@ class Backoff:
         return timedelta(seconds=seconds * random.uniform(1 - self.jitter, 1 + self.jitter))
 
     def delay_after(self, elapsed: timedelta) -> timedelta:
-        """Return the longest delay that is within `elapsed`, or the first, for work that counts no retries."""
+        """Return the longest delay that is within `elapsed`, or the first. It needs no count of retries."""
         return self.delay(sum(delay <= elapsed.total_seconds() for delay in self.delays_s[1:]))

@@ -79,7 +79,7 @@ def register(controller: Controller) -> None:
 
 
 def lazy(path: str) -> Callable[[str, str], object]:
-    """Return a reconcile function that imports the one at `path` when called, to save others the memory."""
+    """Return a reconcile function that imports the one at `path` when called, which saves memory."""
     return lambda key, actor: import_string(path)(key, actor)
 
 
@@ -87,7 +87,7 @@ def lazy(path: str) -> Callable[[str, str], object]:
 def reconcile(name: str, key: str = "", actor: str = "") -> bool:
     """Run a controller's reconcile in this process. Returns False if an outage or a limit stopped it."""
     controller = registry[name]
-    logs.note(task=name)
+    logs.add_context(task=name)
     slot = controller.limit.acquire(key) if controller.limit else nullcontext()
     with suppress_outages(key or name), suppress(ConcurrencyLimitReached), slot:
         if _begin_attempt(controller, key):

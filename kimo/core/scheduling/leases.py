@@ -46,7 +46,7 @@ class Leased(StateMachine):
 
     @contextmanager
     def renewing_lease(self) -> Iterator[None]:
-        """Renew the lease on a thread during the block, and then release it. LeaseLost only ends the block."""
+        """Renew the lease on a thread during the block, then release it. LeaseLost only ends the block."""
         done = threading.Event()
         renewer = threading.Thread(target=self._renew_until, args=[done], daemon=True)
         renewer.start()
@@ -59,7 +59,7 @@ class Leased(StateMachine):
             self._leased_row().update(leased_until=None)
 
     def check_lease(self) -> None:
-        """Raise LeaseLost if a renewal has failed. Long work calls it often, which also frees its connection."""
+        """Free the connection, and raise LeaseLost if a renewal has failed. Long work calls this often."""
         release_connection()
         if self.is_lease_lost:
             raise LeaseLost
@@ -70,7 +70,7 @@ class Leased(StateMachine):
             raise LeaseLost
 
     def lock_or_raise(self) -> None:
-        """Lock the row until the transaction ends, or raise LeaseLost if the lease or the state has changed."""
+        """Lock the row until the transaction ends, or raise LeaseLost if the lease or state has changed."""
         if not self._extend_lease(self.precondition()):
             raise LeaseLost
 
@@ -79,15 +79,16 @@ class Leased(StateMachine):
         return {"lease": self.lease + 1, "leased_until": None}
 
     def _renew_until(self, done: threading.Event) -> None:
+        """Renew the lease regularly until `done` is set, and set `is_lease_lost` if it has been taken."""
         while not done.wait(self.lease_duration.total_seconds() / RENEWALS_PER_LEASE):
             with suppress(Unavailable), connection_scope():
                 if not self._extend_lease():
                     self.is_lease_lost = True
 
     def _extend_lease(self, *where: Q) -> bool:
-        return bool(
-            self._leased_row().filter(*where).update(leased_until=timezone.now() + self.lease_duration)
-        )
+        """Move the lease's end forward if it is still held and `where` holds. Returns whether it was."""
+        leased_until = timezone.now() + self.lease_duration
+        return bool(self._leased_row().filter(*where).update(leased_until=leased_until))
 
     def _leased_row(self) -> models.QuerySet:
         return type(self)._default_manager.filter(pk=self.pk, lease=self.lease)

@@ -28,7 +28,7 @@ def publish_change(subject: str) -> None:
 
 
 async def listen(on_change: Callable[[str], None]) -> None:
-    """Call back with each announced id, until cancelled."""
+    """Call `on_change` with each published id until cancelled, reconnecting whenever Redis fails."""
     task = asyncio.current_task()
     assert task
     # Before Python 3.12, the Redis client can swallow a cancellation that lands as a write ends.
@@ -43,7 +43,7 @@ async def listen(on_change: Callable[[str], None]) -> None:
                     elif message["type"] == "message":
                         on_change(message["data"])
         except (RedisError, OSError) as error:
-            log.debug("Not hearing of changes: %s", error)
+            log.debug("Not receiving change notifications: %s", error)
             await asyncio.sleep(0.5)
 
 
@@ -58,7 +58,7 @@ class ChangeNotifier:
     async def changes(
         self, subject: str, *, timeout_s: float = math.inf, poll_s: float = POLL_S
     ) -> AsyncIterator[None]:
-        """Yield at once, and then after each change of `subject`, or after `poll_s` with no news of one.
+        """Yield at once, and then after each change of `subject`, or after `poll_s` if none is announced.
 
         With a timeout, the loop ends when that has passed or when the process shuts down.
         """

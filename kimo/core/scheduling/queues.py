@@ -1,4 +1,4 @@
-"""What a task carries besides its arguments, and how long the tasks of a queue have been waiting."""
+"""The base task class, and the measurement of how long each queue's tasks have been waiting."""
 
 import json
 import logging
@@ -14,19 +14,22 @@ from kimo.core.scheduling import deduplication
 
 # Each process that runs tasks, and its queue.
 QUEUES = {heartbeats.WORKER: "celery", heartbeats.COURIER: "courier", heartbeats.PORTER: "porter"}
-# A process that runs takes every task from Redis at once, so a list this long means that it is down.
+# A running worker takes every task from Redis at once, so a queue this long means that it is down.
 UNSERVED_FROM = 2000
 
 log = logging.getLogger(__name__)
 
 
 class TracedTask(Task):
+    """A task that carries its request's id and its time of queuing, and skips waiting duplicates."""
+
     def apply_async(self, *args: Any, headers: dict[str, Any] | None = None, **options: Any) -> Any:
         headers = {**(headers or {}), "request_id": logs.request_id(), "queued_at": time.time()}
         return super().apply_async(*args, **options, headers=headers)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not deduplication.take_turn(self.request):
+        """Run the task in a log context, unless a duplicate has started. In a worker, only log an error."""
+        if not deduplication.claim_run(self.request):
             return None
         request_id = self.request.get("request_id") or logs.request_id()
         with logs.about(request_id=request_id, object_id=find_id(str(args)), task=self.name):
@@ -35,13 +38,16 @@ class TracedTask(Task):
             except Exception:
                 if self.request.called_directly:
                     raise
-                log.exception("The task failed")  # Here, the line still has the ids.
+                log.exception("The task failed")  # Logged here, so that the line has the context's ids.
                 return None
 
 
-def keep_reporting(process: str) -> None:
-    """In a worker. It takes every task from Redis at once, so only it knows which wait for a thread."""
-    from celery.worker import state
+def report_forever(process: str) -> None:
+    """Renew the worker's heartbeat and report its queue lag every second, for ever.
+
+    A worker takes every task from Redis at once, so only it knows which are waiting for a thread.
+    """
+    from celery.worker import state  # Not a public API, so tests/kimo/test_private_apis.py pins it.
 
     while True:
         heartbeats.beat(process)
@@ -53,13 +59,14 @@ def keep_reporting(process: str) -> None:
 
 def is_unserved(process: str) -> bool:
     """Return whether tasks are piling up in Redis for that process."""
-    length = best_effort.together(lambda redis: redis.llen(QUEUES[process]))
+    length = best_effort.run_pipeline(lambda redis: redis.llen(QUEUES[process]))
     return bool(length and length[0] >= UNSERVED_FROM)
 
 
 def report(queue: str, lag_s: float) -> None:
-    name, now = _reports(queue), time.time()
-    best_effort.together(
+    """Record a worker's current lag in Redis, and drop the reports that are older than a heartbeat."""
+    name, now = _reports_key(queue), time.time()
+    best_effort.run_pipeline(
         lambda redis: (
             redis.zadd(name, {str(lag_s): now}),
             redis.zremrangebyscore(name, 0, now - heartbeats.LIFETIME_S),
@@ -68,16 +75,17 @@ def report(queue: str, lag_s: float) -> None:
 
 
 def lag_s(queue: str) -> float:
-    """Of the task that has waited longest, in Redis or in any worker."""
+    """Return the seconds that the queue's oldest task has been waiting, in Redis or in any worker."""
     client = redis.client()
-    reported: Any = client.zrangebyscore(_reports(queue), time.time() - heartbeats.LIFETIME_S, "inf")
+    reported: Any = client.zrangebyscore(_reports_key(queue), time.time() - heartbeats.LIFETIME_S, "inf")
     oldest = client.lindex(queue, -1)
     return max([_waited_s(json.loads(oldest)["headers"]) if oldest else 0, *map(float, reported)])
 
 
 def _waited_s(headers: dict[str, Any]) -> float:
+    """Return the seconds since the task with these headers was queued, or 0 if they do not say."""
     return max(time.time() - queued_at, 0) if (queued_at := headers.get("queued_at")) else 0
 
 
-def _reports(queue: str) -> str:
+def _reports_key(queue: str) -> str:
     return f"kimo:lag:{queue}"

@@ -1,4 +1,4 @@
-"""The tick, which queues each controller's due rows. It finds them with one query, as most seconds none is."""
+"""The tick, which queues each controller's due rows. It looks with one query, as usually none is due."""
 
 from datetime import timedelta
 from functools import cache
@@ -29,7 +29,7 @@ def tick(key: str = "", actor: str = "") -> None:
 
 
 def find_due(within: timedelta = timedelta(), *, with_rows: bool = True) -> tuple[set[str], set[str]]:
-    """Return the names of the controllers with a deadline in the next `within`, and of those with due rows."""
+    """Return the names of the controllers with a deadline due `within` from now, and those with due rows."""
     columns, query = _earliest_times_query(with_rows)
     with connection.cursor() as cursor:
         cursor.execute(query)
@@ -40,7 +40,7 @@ def find_due(within: timedelta = timedelta(), *, with_rows: bool = True) -> tupl
 
 @cache
 def _earliest_times_query(with_rows: bool) -> tuple[list[tuple[str, bool]], str]:
-    """Return SQL for the earliest time of each deadline, and for each column its (controller, is `rows`)."""
+    """Return (columns, SQL) for the earliest time of each deadline. A column is (controller, is `rows`)."""
     columns, parts = [], []
     for name, controller in registry.items():
         own_rows = [Deadline(controller.rows)] if with_rows and controller.rows is not None else []
@@ -48,7 +48,9 @@ def _earliest_times_query(with_rows: bool) -> tuple[list[tuple[str, bool]], str]
             ordered = deadline.rows.alias(moment=deadline.at).filter(moment__isnull=False).order_by("moment")
             earliest = ordered.values(at=deadline.at - deadline.lead)[:1]
             columns.append((name, deadline in own_rows))
-            parts.append(f"({connection.ops.compose_sql(*earliest.query.sql_with_params())})")  # type: ignore[attr-defined]
+            with connection.cursor() as cursor:
+                # Django has no public way to get a query's SQL. tests/kimo/test_private_apis.py pins this.
+                parts.append(f"({cursor.mogrify(*earliest.query.sql_with_params())})")
     return columns, f"SELECT {', '.join(parts)}"
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from kimo.core.errors import DiskFull
 
-LARGEST_DEFAULT_RESERVE = 2**30
+MAX_DEFAULT_RESERVE = 2**30
 # A disk is also full when it can hold no more files, so each counts as at least this much.
 BYTES_PER_FILE = 4096
 
@@ -27,9 +27,10 @@ class Disk:
         if self.reserve_mib is not None:
             return self.reserve_mib * 2**20
         status = os.statvfs(self.path)
-        return min(status.f_blocks * status.f_frsize // 4, LARGEST_DEFAULT_RESERVE)
+        return min(status.f_blocks * status.f_frsize // 4, MAX_DEFAULT_RESERVE)
 
     def free_bytes(self) -> int:
+        """Return the free space, or less if the disk is running out of inodes."""
         status = os.statvfs(self.path)
         free = status.f_bavail * status.f_frsize
         return min(free, status.f_favail * BYTES_PER_FILE) if status.f_files else free
@@ -43,7 +44,7 @@ class Disk:
         return self.free_bytes() >= self.reserve_bytes * 3 // 4
 
     def shortage(self) -> str:
-        """Return a sentence that names the disk if it is too full for new work, and otherwise nothing."""
+        """Return a message that names the disk if it is too full for new work, or else an empty string."""
         if (free := self.free_bytes()) >= (needed := self.reserve_bytes // 2):
             return ""
         return (

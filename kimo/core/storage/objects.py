@@ -1,4 +1,4 @@
-"""Object storage: a folder, or S3. What has been put is durable, and each failure is a StorageError."""
+"""Object storage, in a folder or S3. A stored object is durable, and each failure is a StorageError."""
 
 import io
 import os
@@ -16,14 +16,16 @@ from kimo.core.storage.disk import Disk
 
 
 class StorageError(Unavailable):
-    pass
+    """Object storage cannot be read or written."""
 
 
 class Missing(StorageError):
-    pass
+    """The object does not exist."""
 
 
-class DurableFolder(FileSystemStorage):
+class DurableFileStorage(FileSystemStorage):
+    """File storage that syncs each saved file, and its folder, to disk."""
+
     def _save(self, name: str, content: File) -> str:
         saved = super()._save(name, content)  # type: ignore[misc]
         for path in (file := Path(self.path(saved)), file.parent):
@@ -36,58 +38,62 @@ class DurableFolder(FileSystemStorage):
 
 
 def put(key: str, content: bytes | IO[bytes]) -> None:
-    with _translated("written"):
+    with _translate_errors("written"):
         default_storage.save(key, File(io.BytesIO(content) if isinstance(content, bytes) else content))
 
 
 def check_room() -> None:
     """Raise StorageError if objects go to a folder on a nearly full disk, which the database may share."""
-    if isinstance(default_storage, DurableFolder):
+    if isinstance(default_storage, DurableFileStorage):
         disk = Disk(Path(default_storage.location), "KIMO_OBJECTS", settings.DISK.reserve_mib)
         if disk.path.exists() and not disk.has_room_for_copies():
             raise StorageError("Object storage cannot be written: its disk is nearly full.")
 
 
 def get(key: str) -> bytes:
-    with _translated("read"), default_storage.open(key) as file:
+    with _translate_errors("read"), default_storage.open(key) as file:
         return file.read()
 
 
 def pieces(key: str) -> Iterator[bytes]:
-    with _translated("read"), default_storage.open(key) as file:
+    """Yield the object's content in chunks of 1 MiB."""
+    with _translate_errors("read"), default_storage.open(key) as file:
         yield from file.chunks(2**20)
 
 
 def delete(key: str) -> None:
-    with _translated("changed"):
+    with _translate_errors("changed"):
         default_storage.delete(key)
 
 
 def names_in(folder: str) -> list[str]:
-    with suppress(Missing), _translated("read"):
+    """Return the names of the objects directly in the folder, or none if the folder does not exist."""
+    with suppress(Missing), _translate_errors("read"):
         return default_storage.listdir(folder)[1]
     return []
 
 
 def delete_folder(folder: str) -> None:
-    with suppress(Missing), _translated("changed"):
+    """Delete the objects directly in the folder, and then the folder, if it exists."""
+    with suppress(Missing), _translate_errors("changed"):
         for name in names_in(folder):
             default_storage.delete(f"{folder}/{name}")
         default_storage.delete(folder)
 
 
 @contextmanager
-def _translated(done: str) -> Iterator[None]:
+def _translate_errors(action: str) -> Iterator[None]:
+    """Raise a backend's errors as ObjectMissing or StorageError. `action` is a word such as "read"."""
     try:
         yield
     except FileNotFoundError:
-        raise Missing(f"Object storage cannot be {done}: an object is missing.") from None
+        raise Missing(f"Object storage cannot be {action}: an object is missing.") from None
     except OSError as error:
-        raise StorageError(f"Object storage cannot be {done}: {error.strerror or error}.") from None
+        raise StorageError(f"Object storage cannot be {action}: {error.strerror or error}.") from None
     except getattr(default_storage, "errors", ()) as error:
-        raise StorageError(f"Object storage cannot be {done}: {_s3_cause(error)}.") from None
+        raise StorageError(f"Object storage cannot be {action}: {_s3_cause(error)}.") from None
 
 
 def _s3_cause(error: Exception) -> str:
-    """Tenants read this, so it leaves out addresses and the bucket's name."""
+    """Return the S3 error's code. Tenants read it, so addresses and the bucket's name are left out."""
     return (getattr(error, "response", None) or {}).get("Error", {}).get("Code") or type(error).__name__

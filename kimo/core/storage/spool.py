@@ -1,4 +1,4 @@
-"""Room on this machine's disk for large things that are on their way to object storage or a registry."""
+"""The spool: local temporary space for large files on their way to object storage or a registry."""
 
 import shutil
 import time
@@ -16,8 +16,7 @@ ABANDONED_AFTER_S = 12 * 3600
 
 
 class Full(Unavailable):
-    def __init__(self, cause: str | None) -> None:
-        super().__init__(f"Kimo has no room for it on the way, in KIMO_SPOOL: {cause}.")
+    """A temporary file cannot be written to the spool."""
 
 
 def path(owner_id: str, name: str) -> Path:
@@ -25,7 +24,7 @@ def path(owner_id: str, name: str) -> Path:
 
 
 def make(owner_id: str, name: str) -> Path:
-    """An empty folder. Whatever an earlier attempt left for this owner goes."""
+    """Create and return an empty spool folder for the owner, deleting all that the owner had there."""
     remove(owner_id)
     settings.SPOOL.mkdir(mode=0o700, parents=True, exist_ok=True)
     path(owner_id, name).mkdir(parents=True)
@@ -33,17 +32,28 @@ def make(owner_id: str, name: str) -> Path:
 
 
 def check_room() -> None:
-    """Raise Full if the spool's disk is nearly full, since the database may be on it too."""
-    if not (disk := Disk(settings.SPOOL, "KIMO_SPOOL", settings.DISK.reserve_mib)).has_room_for_copies():
-        raise Full(f"its disk is nearly full, with {disk.free_bytes() // 2**20} MiB free")
+    """Raise SpoolFull if the spool's disk is nearly full, since the database may be on it too."""
+    if not (disk := _disk()).has_room_for_copies():
+        raise Full(
+            f"The disk of KIMO_SPOOL is nearly full: {disk.free_bytes() // 2**20} MiB are free. "
+            "Free some space, or set KIMO_SPOOL to a folder on a larger disk."
+        )
 
 
 @contextmanager
 def naming_shortage() -> Iterator[None]:
+    """Raise an OSError in the block as SpoolFull, with its cause and the free space if that can be read."""
     try:
         yield
     except OSError as error:
-        raise Full(error.strerror) from None
+        message = f"Kimo cannot write a temporary file in KIMO_SPOOL: {error.strerror or error}."
+        with suppress(OSError):
+            message += f" {_disk().free_bytes() // 2**20} MiB are free there."
+        raise Full(message) from None
+
+
+def _disk() -> Disk:
+    return Disk(settings.SPOOL, "KIMO_SPOOL", settings.DISK.reserve_mib)
 
 
 def remove(owner_id: str) -> None:
@@ -52,6 +62,7 @@ def remove(owner_id: str) -> None:
 
 @contextmanager
 def scratch(owner_id: str) -> Iterator[Path]:
+    """Yield a new, empty spool folder for the owner, and delete it after the block."""
     folder = make(owner_id, random_label(8))
     try:
         yield folder
@@ -62,7 +73,7 @@ def scratch(owner_id: str) -> Iterator[Path]:
 
 
 def remove_abandoned() -> None:
-    """Left by a process that was killed, when another machine finished its work."""
+    """Delete old folders, which a killed process leaves if another machine finishes its work."""
     for folder in settings.SPOOL.glob("*-*"):
         with suppress(FileNotFoundError):
             if time.time() - folder.stat().st_mtime > ABANDONED_AFTER_S:

@@ -15,7 +15,7 @@ class Command(BaseCommand):
 
     def handle(self, *, last_invoice: int, **options: Any) -> None:
         try:
-            findings = restore.apply(last_invoice)
+            notes = restore.apply(last_invoice)
         except KimoError as error:
             raise CommandError(f"{error.message} Nothing has been changed.") from None
-        self.stdout.write("\n".join([*findings, "The database has caught up. Kimo can start."]))
+        self.stdout.write("\n".join([*notes, "The database has caught up. Kimo can start."]))

@@ -26,40 +26,43 @@ class Command(BaseCommand):
         parser.add_argument(
             "--no-secrets",
             action="store_true",
-            help="Neither make up nor print a password or a key, as when the output goes to a log.",
+            help="Neither generate nor print a password or a key, as when the output goes to a log.",
         )
         parser.add_argument("--no-demos", action="store_true")
 
     def handle(self, *, as_json: bool, no_secrets: bool, no_demos: bool, **options: Any) -> None:
         try:
-            # Not through the pool, which would hide the cause behind a time-out.
+            # Not through the pool, which would hide the cause behind a timeout.
             psycopg.connect(**connection.get_connection_params()).close()
         except psycopg.Error as error:
             raise CommandError(f"PostgreSQL cannot be reached. {error}") from None
         call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
         installation_label()
-        facts = {"Console": f"{settings.PUBLIC_URL.geturl()}/admin/"}
+        summary = {"Console": f"{settings.PUBLIC_URL.geturl()}/admin/"}
         with transaction.atomic():
-            Installation.objects.select_for_update().get()  # Two first starts take turns.
+            Installation.objects.select_for_update().get()  # Serializes concurrent first starts.
             demo_organization = None
             if not Organization.objects.exists():
                 organization = projects.create_organization("Kimo", actor="setup")
-                facts |= _let_in(organization, can_tell=not no_secrets)
+                summary |= _create_admin(organization, show_secrets=not no_secrets)
                 demo_organization = None if no_demos else organization
             for set_up in hooks.find("set_up"):
-                facts |= set_up(demo_organization) or {}
-        self.stdout.write(json.dumps(facts) if as_json else "\n".join(map(": ".join, facts.items())))
+                summary |= set_up(demo_organization) or {}
+        self.stdout.write(json.dumps(summary) if as_json else "\n".join(map(": ".join, summary.items())))
 
 
-def _let_in(organization: Organization, *, can_tell: bool) -> dict[str, str]:
-    """A secret that could not be told is made only if the operator has chosen it."""
-    password = config.text("KIMO_ADMIN_PASSWORD") or (secrets.token_urlsafe(12) if can_tell else None)
+def _create_admin(organization: Organization, *, show_secrets: bool) -> dict[str, str]:
+    """Create the admin user as the organization's owner, and a staff key. Returns the lines to print.
+
+    Without `show_secrets`, no secret is generated: only a password or key that the operator has set is used.
+    """
+    password = config.text("KIMO_ADMIN_PASSWORD") or (secrets.token_urlsafe(12) if show_secrets else None)
     if not User.objects.filter(username=ADMIN).exists():
         User.objects.create_superuser(ADMIN, config.text("KIMO_ADMIN_EMAIL"), password=password)
     else:
-        password = "(as it was)"
+        password = "(unchanged)"
     organization.members.create(user=User.objects.get(username=ADMIN), role="owner")
-    if not (can_tell or config.first_key()):
+    if not (show_secrets or config.first_key()):
         return {}
     key = projects.create_key(ApiKey(name="first", organization=organization, staff=True), config.first_key())
-    return {"Login": f"{ADMIN} / {password}", "API key": key} if can_tell else {}
+    return {"Login": f"{ADMIN} / {password}", "API key": key} if show_secrets else {}

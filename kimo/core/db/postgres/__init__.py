@@ -1,1 +1,1 @@
-"""Django's PostgreSQL back end, made to get over a restart of the server at once."""
+"""Django's PostgreSQL backend, made to recover at once from a restart of the server."""

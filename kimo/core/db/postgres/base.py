@@ -6,7 +6,11 @@ from django.db.backends.postgresql import base
 
 class DatabaseWrapper(base.DatabaseWrapper):
     def get_new_connection(self, conn_params: dict[str, Any]) -> Any:
-        """The pool's own health check costs a round trip, and pauses longer after each dead connection."""
+        """Return a pooled connection, first replacing the whole pool's if the server has closed this one.
+
+        The pool's own health check costs a round trip, and pauses longer after each dead connection. Django
+        documents neither this method nor `pool`, so tests/kimo/test_private_apis.py pins them.
+        """
         connection, pool = super().get_new_connection(conn_params), self.pool
         if pool and _was_closed_by_server(connection):
             connection.close()
@@ -17,7 +21,7 @@ class DatabaseWrapper(base.DatabaseWrapper):
 
 
 def _was_closed_by_server(connection: Any) -> bool:
-    """An idle connection has nothing else to read."""
+    """Return whether the idle connection is readable, which means that the server has closed it."""
     poller = select.poll()
     poller.register(connection.fileno(), select.POLLIN)
     return bool(poller.poll(0))
