@@ -1,1 +1,1 @@
-"""What Kimo sells, what has been used of it, and what is owed for that."""
+"""Prices, usage, spend caps, credits and invoices."""

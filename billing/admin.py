@@ -11,9 +11,9 @@ from django.http import HttpRequest, HttpResponseBase
 from django.urls import path, reverse
 from django.utils import timezone
 
-from billing import caps, credits, documents, lifecycle, meters, prices, serializers, spend_page, spend_panel  # noqa: F401 (they register themselves)
+from billing import caps, documents, lifecycle, meters, reports, serializers, spend_page, spend_panel  # noqa: F401 (the last two register themselves)
 from billing.models import Credit, Invoice, Price
-from billing.statements import statement_of
+from billing.statements import get_statement
 from kimo.console import forms
 from kimo.console.actions import Action
 from kimo.console.display import link, pill
@@ -26,7 +26,7 @@ from projects.access import Scope
 from projects.admin import OrganizationAdmin
 from projects.models import Organization
 
-State = Invoice.State
+InvoiceRenderer = Callable[[Invoice], HttpResponseBase]
 
 
 @admin.register(Invoice)
@@ -43,31 +43,25 @@ class InvoiceAdmin(StateMachineAdmin):
     change_form_outer_after_template = "console/invoice.html"
 
     def trouble(self) -> Q:
-        return Q(state=State.PAST_DUE)
+        return Q(state=Invoice.State.PAST_DUE)
 
     def get_search_results(self, request: HttpRequest, queryset: Any, search_term: str) -> tuple[Any, bool]:
+        """Look a short number up as an invoice number, and search for any other term as usual."""
         if (term := search_term.strip()).isdecimal() and len(term) < 10:
             return queryset.filter(number=int(term)), False
         return super().get_search_results(request, queryset, search_term)
 
     def get_urls(self) -> list[Any]:
-        downloads = {"pdf": documents.pdf, "csv": documents.usage_csv}
-        return [
-            *(
-                path(
-                    f"<object_id>/{name}/",
-                    self.admin_site.admin_view(partial(self._download, make)),
-                    name=f"billing_invoice_{name}",
-                )
-                for name, make in downloads.items()
-            ),
-            *super().get_urls(),
-        ]
+        """Return the admin's URLs, preceded by those of an invoice's PDF and CSV downloads."""
+        downloads = []
+        for name, render in {"pdf": documents.render_pdf, "csv": documents.stream_usage_csv}.items():
+            view = self.admin_site.admin_view(partial(self._download, render))
+            downloads.append(path(f"<object_id>/{name}/", view, name=f"billing_invoice_{name}"))
+        return [*downloads, *super().get_urls()]
 
     def render_change_form(self, request: HttpRequest, context: dict[str, Any], **kwargs: Any) -> Any:
-        return super().render_change_form(
-            request, context | {"paper": documents.wording(kwargs["obj"])}, **kwargs
-        )
+        document = documents.format_invoice(kwargs["obj"])
+        return super().render_change_form(request, context | {"document": document}, **kwargs)
 
     @admin.display(ordering="number")
     def invoice(self, invoice: Invoice) -> str:
@@ -79,103 +73,90 @@ class InvoiceAdmin(StateMachineAdmin):
 
     @admin.display(description="Total")
     def amount(self, invoice: Invoice) -> str:
-        figures = statement_of(invoice) if invoice.is_draft else invoice
+        figures = get_statement(invoice) if invoice.is_draft else invoice
         return f"{money.written(figures.total)} {figures.currency}"
 
-    @Action(
-        "Finalize", "Its period closes now, and it can never be changed again.", when=lambda i: i.is_draft
-    )
+    @Action("Finalize", "Its period closes now, and it can never be changed.", when=lambda i: i.is_draft)
     def finalize(self, invoice: Invoice, scope: Scope) -> None:
         lifecycle.finalize(invoice, actor=scope.actor)
 
-    @Action(
-        "Record payment",
-        "The reason is the place for a reference.",
-        when=lambda i: i.is_owed,
-        form=forms.ReasonForm,
-    )
+    @Action("Record payment", "A reference goes in Reason.", when=lambda i: i.is_owed, form=forms.ReasonForm)
     def pay(self, invoice: Invoice, scope: Scope, reason: str) -> None:
-        lifecycle.pay(invoice, actor=scope.actor, reason=reason)
+        lifecycle.pay_invoice(invoice, actor=scope.actor, reason=reason)
 
     @Action(
         "Void",
-        "Nothing is owed for it, for good. The customer sees the reason.",
-        when=lambda invoice: invoice.state == State.FINALIZED,
+        "The invoice is cancelled permanently. The customer sees the reason.",
+        when=lambda invoice: invoice.state == Invoice.State.FINALIZED,
         form=forms.RequiredReasonForm,
         danger=True,
         permission="billing.void_invoice",
     )
     def void(self, invoice: Invoice, scope: Scope, reason: str) -> None:
-        lifecycle.void(invoice, actor=scope.actor, reason=reason)
+        lifecycle.void_invoice(invoice, actor=scope.actor, reason=reason)
 
-    def _download(
-        self, make: Callable[[Invoice], HttpResponseBase], request: HttpRequest, object_id: str
-    ) -> HttpResponseBase:
+    def _download(self, render: InvoiceRenderer, request: HttpRequest, object_id: str) -> HttpResponseBase:
+        """Return the invoice as `render` makes it, if the user may view the invoice."""
         if not self.has_view_permission(request):
             raise PermissionDenied
-        return make(self.get_object(request, object_id))
+        return render(self.get_object(request, object_id))
 
 
-class PriceChange(serializers.PriceInput):
+class RepriceInput(serializers.PriceInput):
     meter = None  # type: ignore[assignment]
 
 
 class PriceChangeForm(forms.Form):
-    shape = PriceChange
+    shape = RepriceInput
     unit_price = forms.Text(help_text="For a second of compute, or a GiB-month of storage.")
     starts_at = forms.Text(required=False, help_text="In UTC, as in 2030-01-31 18:00. Empty means now.")
 
 
-class StandingFilter(admin.SimpleListFilter):
-    title, parameter_name = "state", "standing"
+class PriceStateFilter(admin.SimpleListFilter):
+    title = parameter_name = "state"
 
     def lookups(self, request: HttpRequest, model_admin: Any) -> Any:
-        return [(standing, standing.capitalize()) for standing in ("current", "coming", "past")]
+        return [(state, state.capitalize()) for state in ("current", "coming", "past")]
 
     def queryset(self, request: HttpRequest, queryset: Any) -> Any:
-        return queryset.filter(standing=self.value()) if self.value() else queryset
+        return queryset.filter(state=self.value()) if self.value() else queryset
 
 
 @admin.register(Price)
 class PriceAdmin(ConsoleAdmin):
     icon, sidebar = "sell", ("Staff", 20)
-    about = "A price is the same for every organization, and holds until the next of its meter starts."
-    list_display = fields = readonly_fields = ["meter", "price", "standing", "starts_at", "set_by"]
-    list_filter = [StandingFilter]
+    about = "A price is the same for every organization, and applies until its meter's next price starts."
+    list_display = fields = readonly_fields = ["meter", "price", "state", "starts_at", "set_by"]
+    list_filter = [PriceStateFilter]
     ordering = ["meter", "-starts_at"]
     search_fields = ["meter"]
     actions_detail = ["reprice", "withdraw"]
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Any]:
+        """Return the prices, each annotated with its `state`: coming, current or past."""
         now = timezone.now()
-        later = Price.objects.filter(
-            meter=OuterRef("meter"), starts_at__gt=OuterRef("starts_at"), starts_at__lte=now
-        )
-        standing = Case(
+        later = Price.objects.filter(meter=OuterRef("meter"), starts_at__gt=OuterRef("starts_at"))
+        state = Case(
             When(starts_at__gt=now, then=Value("coming")),
-            When(Exists(later), then=Value("past")),
+            When(Exists(later.filter(starts_at__lte=now)), then=Value("past")),
             default=Value("current"),
         )
-        return super().get_queryset(request).annotate(standing=standing)
+        return super().get_queryset(request).annotate(state=state)
 
     @admin.display(ordering="unit_price")
     def price(self, price: Price) -> str:
-        return f"{money.written(price.unit_price)} {settings.CURRENCY} a {meters.unit(price.meter)}"
+        return f"{money.written(price.unit_price)} {settings.CURRENCY} a {meters.get_unit(price.meter)}"
 
-    def standing(self, price: Any) -> str:
-        return pill(price.standing)
+    def state(self, price: Any) -> str:
+        return pill(price.state)
 
-    @Action(
-        "Change price",
-        "What is used before the new price starts keeps the old one.",
-        form=PriceChangeForm,
-    )
+    @Action("Change price", "Usage before the new price starts keeps the old price.", form=PriceChangeForm)
     def reprice(self, price: Price, scope: Scope, **terms: Any) -> Price:
-        return prices.set_price(price.meter, **terms, actor=scope.actor)
+        return lifecycle.set_price(price.meter, **terms, actor=scope.actor)
 
-    @Action("Withdraw", "The price before it goes on.", when=lambda p: not p.has_started, danger=True)
+    @Action("Withdraw", "The previous price stays in effect.", when=lambda p: not p.has_started, danger=True)
     def withdraw(self, price: Price, scope: Scope) -> str:
-        prices.withdraw(price)
+        lifecycle.withdraw_price(price)
         return list_of(Price)
 
 
@@ -184,25 +165,19 @@ class CreditAdmin(ConsoleAdmin):
     icon, sidebar = "redeem", ("Billing", 30)
     about = "Invoices use up credit before anything is owed. Staff give it on an organization's page."
     seen_by = Who.MEMBER
-    list_display = fields = readonly_fields = [
-        "created_at",
-        "organization",
-        "amount",
-        "reason",
-        "invoice",
-        "actor",
-    ]
+    list_display = ["created_at", "organization", "amount", "reason", "invoice", "actor"]
+    fields = readonly_fields = list_display
     list_filter = [OrganizationFilter, "created_at"]
     list_select_related = ["organization", "invoice"]
     search_fields = ["organization__name", "=organization__id", "reason"]
 
 
-class Grant(serializers.CreditInput):
+class CreditGrantInput(serializers.CreditInput):
     organization = None  # type: ignore[assignment]
 
 
 class CreditForm(forms.Form):
-    shape = Grant
+    shape = CreditGrantInput
     amount = forms.Text(help_text="Negative to take back.")
     reason = forms.Text()
 
@@ -211,23 +186,20 @@ admin.site.unregister(Organization)
 
 
 @admin.register(Organization)
-class CustomerAdmin(OrganizationAdmin):
+class BilledOrganizationAdmin(OrganizationAdmin):
+    """Adds spend and credit to the organization's page. The projects app cannot import billing."""
+
     fields = readonly_fields = [*OrganizationAdmin.fields, "spend", "credit"]
     actions_detail = [*OrganizationAdmin.actions_detail, "give_credit"]
 
     @admin.display(description="Spend this month")
     def spend(self, organization: Organization) -> str:
-        address = reverse("admin:spend", query={"organization": organization.pk})
-        return link(address, money.shown(caps.spent(organization.pk)))
+        url = reverse("admin:spend", query={"organization": organization.pk})
+        return link(url, money.shown(caps.get_spend(organization.pk)))
 
     def credit(self, organization: Organization) -> str:
-        return f"{money.written(credits.balance(organization.pk))} {settings.CURRENCY}"
+        return f"{money.written(reports.get_credit_balance(organization.pk))} {settings.CURRENCY}"
 
-    @Action(
-        "Give credit",
-        "Its next invoices use it up.",
-        form=CreditForm,
-        permission="billing.add_credit",
-    )
+    @Action("Give credit", "The next invoices use it up.", form=CreditForm, permission="billing.add_credit")
     def give_credit(self, organization: Organization, scope: Scope, amount: Decimal, reason: str) -> None:
-        credits.grant(organization.pk, amount, reason=reason, actor=scope.actor)
+        lifecycle.grant_credit(organization.pk, amount, reason=reason, actor=scope.actor)

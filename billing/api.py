@@ -10,7 +10,7 @@ from rest_framework.mixins import ListModelMixin, RetrieveModelMixin
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from billing import caps, credits, documents, lifecycle, months, prices, reports, serializers
+from billing import caps, documents, lifecycle, months, reports, serializers
 from billing.models import Credit, Invoice, Price, Usage
 from kimo.core.api.views import StateMachineViewSet, verb
 from projects.auth import HasKey, IsStaff, NoProjectKeys
@@ -19,7 +19,7 @@ from projects.views import ScopedViewSet
 
 
 class BillingViewSet(ScopedViewSet):
-    """For what belongs to a whole organization."""
+    """These resources belong to a whole organization, so a key for one project cannot use them."""
 
     permission_classes: Any = [NoProjectKeys]
     project_column = None
@@ -31,41 +31,40 @@ class UsageSums(ScopedViewSet):
 
     @extend_schema(parameters=[serializers.UsageQuery])
     def list(self, request: Request) -> Response:
-        """What has been used, added up. There is one page."""
+        """Sum usage by the groups in `group_by`. The result is always one page."""
         query = self.query(serializers.UsageQuery)
         if "project" in query:
-            query["project"] = self.scope.within(self.organization(query)).project(query["project"])
+            scope = self.scope.in_organization(self.get_organization(query))
+            query["project"] = scope.project(query["project"])
         is_bounded = query.keys() & {"to", "subject", "invoice"}
         start = query.pop("from", None if is_bounded else months.start_of(timezone.now()))
         by, end = query.pop("group_by"), query.pop("to", None)
-        sums = reports.summarize(self.get_queryset().filter(**query), by, start, end)
+        sums = reports.sum_usage(self.get_queryset().filter(**query), by, start, end)
         return Response({"results": self.get_serializer(sums, many=True).data, "next": None})
 
 
 class Balance(BillingViewSet):
     @extend_schema(parameters=[serializers.BalanceQuery], responses=serializers.BalanceSerializer)
     def retrieve(self, request: Request) -> Response:
-        """This month's spend, and the credit that is left."""
-        organization = self.organization(query := self.query(serializers.BalanceQuery))
-        project = (
-            self.scope.within(organization).project(query["project"], own=True)
-            if "project" in query
-            else None
-        )
+        """Return this month's spend, the spend cap, and the credit that is left."""
+        query = self.query(serializers.BalanceQuery)
+        organization, project = self.get_organization(query), None
+        if "project" in query:
+            project = self.scope.in_organization(organization).project(query["project"], own=True)
         balance = {
             "organization": organization.pk,
-            "project": project and project.pk,
+            "project": project.pk if project else None,
             "currency": settings.CURRENCY,
-            "spend": caps.spent((project or organization).pk),
+            "spend": caps.get_spend((project or organization).pk),
             "spend_cap": (project or organization).spend_cap,
-            "credits": credits.balance(organization.pk),
+            "credits": reports.get_credit_balance(organization.pk),
         }
         return Response(serializers.BalanceSerializer(balance).data)
 
 
 @extend_schema_view(list=extend_schema(parameters=[serializers.InvoiceQuery]))
 class Invoices(ListModelMixin, RetrieveModelMixin, BillingViewSet, StateMachineViewSet):
-    """One for each month. The draft takes usage until it is finalized, and never changes after that."""
+    """There is one invoice a month. It collects usage as a draft, and never changes once finalized."""
 
     queryset = Invoice.objects.select_related("organization").prefetch_related("lines")
     serializer_class = serializers.InvoiceSerializer
@@ -75,41 +74,41 @@ class Invoices(ListModelMixin, RetrieveModelMixin, BillingViewSet, StateMachineV
 
     @verb(ReasonInput, permission_classes=[IsStaff])
     def finalize(self, request: Request, id: str) -> Response:
-        """Close its period now. A new draft takes the rest of the month."""
+        """Finalize a draft now. A new draft covers the rest of the month."""
         return self.act(lifecycle.finalize, ReasonInput)
 
     @verb(ReasonInput, permission_classes=[IsStaff])
     def pay(self, request: Request, id: str) -> Response:
-        """Record that it has been paid. The reason is the place for a reference."""
-        return self.act(lifecycle.pay, ReasonInput)
+        """Record that the invoice has been paid. Give any payment reference as the `reason`."""
+        return self.act(lifecycle.pay_invoice, ReasonInput)
 
     @verb(RequiredReasonInput, permission_classes=[IsStaff])
     def void(self, request: Request, id: str) -> Response:
-        """Cancel a finalized invoice. Its usage is not charged again, and its credit goes back."""
-        return self.act(lifecycle.void, RequiredReasonInput)
+        """Cancel a finalized invoice. Its usage is not charged again, and its credit is refunded."""
+        return self.act(lifecycle.void_invoice, RequiredReasonInput)
 
     @extend_schema(responses={(200, "text/html"): OpenApiTypes.STR})
     @action(["get"], detail=True, url_path="/html")
     def html(self, request: Request, id: str) -> HttpResponseBase:
-        """As a page that stands alone."""
-        return documents.page(self.get_object())
+        """Return the invoice as a self-contained HTML page."""
+        return documents.render_html(self.get_object())
 
     @extend_schema(responses={(200, "application/pdf"): OpenApiTypes.BINARY})
     @action(["get"], detail=True, url_path="/pdf")
     def pdf(self, request: Request, id: str) -> HttpResponseBase:
-        """As a PDF."""
-        return documents.pdf(self.get_object())
+        """Download the invoice as a PDF."""
+        return documents.render_pdf(self.get_object())
 
     @extend_schema(responses={(200, "text/csv"): OpenApiTypes.STR})
     @action(["get"], detail=True, url_path="/csv")
     def csv(self, request: Request, id: str) -> HttpResponseBase:
-        """Each row of usage behind its lines."""
-        return documents.usage_csv(self.get_object())
+        """Download the usage rows behind the invoice's lines, as CSV."""
+        return documents.stream_usage_csv(self.get_object())
 
 
 @extend_schema_view(list=extend_schema(parameters=[serializers.OrganizationQuery]))
 class Credits(ListModelMixin, RetrieveModelMixin, BillingViewSet):
-    """The ledger of credit. An invoice uses what there is when it is finalized."""
+    """Credits form a ledger. An invoice draws on the balance when it is finalized."""
 
     queryset = Credit.objects.all()
     serializer_class = serializers.CreditSerializer
@@ -123,15 +122,14 @@ class Credits(ListModelMixin, RetrieveModelMixin, BillingViewSet):
     @extend_schema(request=serializers.CreditInput)
     def create(self, request: Request) -> Response:
         body = self.body(serializers.CreditInput)
-        entry = credits.grant(
-            self.organization(body).pk, body["amount"], reason=body["reason"], actor=self.scope.actor
-        )
+        organization_id, actor = self.get_organization(body).pk, self.scope.actor
+        entry = lifecycle.grant_credit(organization_id, body["amount"], reason=body["reason"], actor=actor)
         return self.answer(entry, 201)
 
 
 @extend_schema_view(list=extend_schema(parameters=[serializers.PriceQuery]))
 class Prices(ListModelMixin, RetrieveModelMixin, ScopedViewSet):
-    """The same for every organization. Each holds until the next of its meter starts."""
+    """A price is the same for every organization, and applies until its meter's next price starts."""
 
     queryset = Price.objects.all()
     serializer_class = serializers.PriceSerializer
@@ -144,9 +142,10 @@ class Prices(ListModelMixin, RetrieveModelMixin, ScopedViewSet):
 
     @extend_schema(request=serializers.PriceInput)
     def create(self, request: Request) -> Response:
-        return self.answer(prices.set_price(**self.body(serializers.PriceInput), actor=self.scope.actor), 201)
+        price = lifecycle.set_price(**self.body(serializers.PriceInput), actor=self.scope.actor)
+        return self.answer(price, 201)
 
     def destroy(self, request: Request, id: str) -> Response:
-        """Withdraw one that has not started."""
-        prices.withdraw(price := self.get_object())
+        """Withdraw a price that has not started."""
+        lifecycle.withdraw_price(price := self.get_object())
         return self.answer(price)

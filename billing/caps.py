@@ -1,7 +1,4 @@
-"""Spend caps. Reaching one is committed as a fact on each project, which the kinds then heed.
-
-Call `add` and `review` with the organization held.
-"""
+"""Spend caps. A cap that is reached is recorded on each project, and its workloads are then stopped."""
 
 from collections.abc import Collection
 from datetime import UTC, datetime
@@ -19,75 +16,88 @@ from projects.lifecycle import announce_halt
 from projects.models import Organization, Project
 from projects.webhooks.lifecycle import emit
 
-WARN_AT = Decimal("0.8")
-# A cap of nothing has been reached in every month to come.
-FOR_GOOD = datetime(9000, 1, 1, tzinfo=UTC)
+WARNING_FRACTION = Decimal("0.8")
+FOREVER = datetime(9000, 1, 1, tzinfo=UTC)  # A cap of 0 is also reached in every month to come.
 
-Amounts = dict[tuple[str, datetime], Decimal]
+Amounts = dict[tuple[str, datetime], Decimal]  # The key is a project's id and the start of a month.
 Owner = Organization | Project
 
 
-def add(organization: Organization, by_project_and_month: Amounts) -> None:
-    for (project_id, month), amount in by_project_and_month.items():
+def add_spend(organization: Organization, amounts: Amounts) -> None:
+    """Add each amount to the monthly spend of its project and of the organization, which must be locked."""
+    for (project_id, month), amount in amounts.items():
         for owner in (organization.pk, project_id):
             if not Spend.objects.filter(owner=owner, month=month).update(amount=F("amount") + amount):
                 Spend.objects.create(owner=owner, month=month, amount=amount)
 
 
-def spent(owner_id: str) -> Decimal:
-    """In this month."""
+def get_spend(owner_id: str) -> Decimal:
+    """Return what the organization or project with this id has spent in the current month."""
     spend = Spend.objects.filter(owner=owner_id, month=months.start_of(timezone.now())).first()
     return spend.amount if spend else Decimal(0)
 
 
-def review(organization: Organization, *, at_work: Collection[str] = (), actor: str = "billing") -> None:
-    """Halt the projects that have reached a cap, and free the others. Those `at_work` are told again."""
+def enforce_caps(
+    organization: Organization, *, running_projects: Collection[str] = (), actor: str = "billing"
+) -> None:
+    """Halt the projects whose own or whose organization's cap is reached, and release the other projects.
+
+    The organization must be locked. A halt is announced again for `running_projects`, which have missed it.
+    """
     now, projects = timezone.now(), organization.projects.all()
     if organization.spend_cap is None:
         projects = projects.exclude(spend_cap=None, capped_until=None)
     owners: list[Owner] = [organization, *projects]
-    reached = _reached([owner for owner in owners if owner.spend_cap is not None], months.start_of(now))
+    reached = _check_caps([owner for owner in owners if owner.spend_cap is not None], months.start_of(now))
     for project in projects:
-        by = next((owner for owner in (organization, project) if owner in reached), None)
-        halt = (_noun(by), months.end_of(now) if by.spend_cap else FOR_GOOD) if by else ("", None)
-        if is_news := halt != (project.capped_by, project.capped_until):
-            project.capped_by, project.capped_until = halt
+        cause = next((owner for owner in (organization, project) if owner in reached), None)
+        capped_by, capped_until = "", None
+        if cause:
+            capped_by = _get_model_name(cause)
+            capped_until = months.end_of(now) if cause.spend_cap else FOREVER
+        has_changed = (capped_by, capped_until) != (project.capped_by, project.capped_until)
+        if has_changed:
+            project.capped_by, project.capped_until = capped_by, capped_until
             project.save(update_fields=["capped_by", "capped_until"])
             notifications.publish_change(project.pk)
-        if by and (is_news or project.pk in at_work):
+        if cause and (has_changed or project.pk in running_projects):
             announce_halt(project, actor=actor)
 
 
-def _reached(owners: Collection[Owner], month: datetime) -> set[Owner]:
-    """Each is told once a month that it is near its cap, and once that it is there; anew for a new cap."""
-    known = {each.owner: each for each in Spend.objects.filter(month=month, owner__in=[o.pk for o in owners])}
-    reached = set()
+def _check_caps(owners: Collection[Owner], month: datetime) -> set[Owner]:
+    """Return the owners that have reached their spend cap in `month`, and send the notices that are due.
+
+    Each owner must have a cap. It is notified once near the cap and once at it, for each month and cap.
+    """
+    rows = Spend.objects.filter(month=month, owner__in=[owner.pk for owner in owners])
+    spends, reached = {spend.owner: spend for spend in rows}, set()
     for owner in owners:
-        spend, cap = known.get(owner.pk) or Spend(owner=owner.pk, month=month), owner.spend_cap
+        spend, cap = spends.get(owner.pk) or Spend(owner=owner.pk, month=month), owner.spend_cap
         assert cap is not None
-        level = (spend.amount >= cap * WARN_AT) + (spend.amount >= cap)
-        sent = spend.notices_sent if spend.told_of == cap else 0
-        if level > sent:
-            spend.told_of, spend.notices_sent = cap, level
+        notices_due = sum(spend.amount >= threshold for threshold in (cap * WARNING_FRACTION, cap))
+        notices_sent = spend.notices_sent if spend.notified_cap == cap else 0
+        if notices_due > notices_sent:
+            spend.notified_cap, spend.notices_sent = cap, notices_due
             spend.save()
-            _tell(owner, owner.extra_events[sent:level], cap, Decimal(spend.amount))
+            _send_notices(owner, owner.extra_events[notices_sent:notices_due], cap, Decimal(spend.amount))
         if spend.amount >= cap:
             reached.add(owner)
     return reached
 
 
-def _tell(owner: Owner, notices: tuple[str, ...], cap: Decimal, amount: Decimal) -> None:
+def _send_notices(owner: Owner, notices: tuple[str, ...], cap: Decimal, amount: Decimal) -> None:
+    """Emit an event for each spend notice, and send the organization's owners one email about the cap."""
     organization, project = (owner.organization, owner.pk) if isinstance(owner, Project) else (owner, None)
+    kind = _get_model_name(owner)
     data = {"organization": organization.pk, "project": project, "name": owner.name}
     data |= {"spend": money.written(amount), "spend_cap": money.written(cap)}
     for notice in notices:
-        emit(f"{_noun(owner)}.{notice}", owner.pk, data)
-    news = "has reached" if amount >= cap else "is near"
-    subject = f"The {_noun(owner)} {owner.name} {news} its spend cap"
-    context = {"subject": subject, "noun": _noun(owner), "id": owner.pk, "organization": organization.name}
+        emit(f"{kind}.{notice}", owner.pk, data)
+    subject = f"The {kind} {owner.name} {'has reached' if amount >= cap else 'is near'} its spend cap"
+    context = {"subject": subject, "kind": kind, "id": owner.pk, "organization": organization.name}
     context |= {"spend": money.shown(amount), "cap": money.shown(cap)}
-    mail.queue_mail(organization.owners_emails(), subject, render_to_string("email/spend.txt", context))
+    mail.queue_mail(organization.get_owner_emails(), subject, render_to_string("email/spend.txt", context))
 
 
-def _noun(owner: Owner) -> str:
+def _get_model_name(owner: Owner) -> str:
     return str(owner._meta.model_name)

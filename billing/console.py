@@ -9,10 +9,10 @@ from kimo.core import money
 
 
 class MeteredAdmin(StateMachineAdmin):
-    """For what is in a project, and costs money. Any member works with it."""
+    """The base admin for billed objects in a project, which any member may see and create."""
 
     seen_by = created_by = Who.MEMBER
     list_filter: list[Any] = [StateFilter, OrganizationFilter, ProjectFilter]
 
     def cost(self, instance: Metered) -> str:
-        return money.shown(reports.costs([instance.pk])[instance.pk])
+        return money.shown(reports.get_costs([instance.pk])[instance.pk])

@@ -4,7 +4,7 @@ from kimo.core.observability.heartbeats import PORTER
 from kimo.core.scheduling.concurrency import ConcurrencyLimit
 from kimo.core.scheduling.controllers import Controller, register
 
-# At the end of a month every organization is due at once, and each holds a connection for seconds.
+# At the end of a month every organization is due at once, and each uses a connection for seconds.
 limit = ConcurrencyLimit(2, each=1)
 
 register(
@@ -23,7 +23,7 @@ register(
         reconcile=lifecycle.apply_deadlines,
         process=PORTER,
         rows=Invoice.objects.all(),
-        key="organization",  # So that its months are numbered in their order.
+        key="organization",  # An organization's invoices must be numbered in the order of their periods.
         claims=False,  # The `due_at` of an invoice is when its period or its term ends.
         limit=limit,
     )

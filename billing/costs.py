@@ -1,4 +1,4 @@
-"""An object's own cost, in the API."""
+"""The API field that shows what a workload, snapshot or volume has cost."""
 
 from decimal import Decimal
 from functools import cached_property
@@ -17,6 +17,6 @@ class CostField(MoneyField):
 
     @cached_property
     def _costs(self) -> dict[str, Decimal]:
-        """One query for a whole page."""
-        shown: Any = self.root.instance
-        return reports.costs([each.pk for each in (shown if self.root is not self.parent else [shown])])
+        """Return the cost of each object that is being serialized, by id, with one query for a whole page."""
+        instances: Any = [self.root.instance] if self.root is self.parent else self.root.instance
+        return reports.get_costs([instance.pk for instance in instances])

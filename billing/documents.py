@@ -1,4 +1,4 @@
-"""An invoice as a page, as a PDF, and as the usage behind it. The API and the console serve the same."""
+"""An invoice as an HTML page, as a PDF, and as a CSV file of its usage, for the API and the console."""
 
 import csv
 import io
@@ -10,8 +10,8 @@ from django.template.loader import render_to_string
 from django.utils.text import slugify
 
 from billing import meters
-from billing.models import Invoice, Usage
-from billing.statements import statement_of
+from billing.models import Invoice, Line, Usage
+from billing.statements import get_statement
 from kimo.core import money
 from kimo.core.api.waiting import readers
 from kimo.core.db.connections import in_thread
@@ -20,95 +20,92 @@ CSV_COLUMNS = (
     *("meter", "unit_price", "quantity", "unit", "amount", "subject", "name", "project", "project_name"),
     *("started_at", "ended_at", "size_bytes", "node", "late"),
 )
-ROWS_AT_ONCE = 1000
-FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
-MOMENT = "%Y-%m-%d %H:%M:%S"
+CSV_BATCH_SIZE = 1000
+FORMULA_PREFIXES = ("=", "+", "-", "@", "\t", "\r")
+TIME_FORMAT = "%Y-%m-%d %H:%M:%S"
 
 
-def wording(invoice: Invoice) -> dict[str, Any]:
-    """All of its text, so that the page and the PDF cannot differ."""
-    statement = statement_of(invoice)
-    facts = {"Period (UTC)": f"{invoice.period_start:{MOMENT}} to {invoice.period_end:{MOMENT}}"}
+def format_invoice(invoice: Invoice) -> dict[str, Any]:
+    """Return all of the invoice's text by section. The page and the PDF share it, so they cannot differ."""
+    statement, is_void = get_statement(invoice), invoice.state == Invoice.State.VOID
+    details = {"Period (UTC)": f"{invoice.period_start:{TIME_FORMAT}} to {invoice.period_end:{TIME_FORMAT}}"}
     if not invoice.is_draft:
-        facts["Issued"] = f"{invoice.finalized_at:%Y-%m-%d}"
+        details["Issued"] = f"{invoice.finalized_at:%Y-%m-%d}"
     if invoice.is_owed:
-        facts["Pay by"] = f"{invoice.pay_by:%Y-%m-%d}"
-    state, is_void = invoice.get_state_display(), invoice.state == Invoice.State.VOID
-    facts |= {"State": f"{state}: {invoice.reason}" if is_void else state}
-    sums = {"Subtotal": statement.subtotal, "Credits": 0 - statement.credits, "Total": statement.total}
+        details["Pay by"] = f"{invoice.pay_by:%Y-%m-%d}"
+    state = invoice.get_state_display()
+    details |= {"State": f"{state}: {invoice.reason}" if is_void else state, "Reference": invoice.pk}
+    customer = f"{statement.customer_name}\n{statement.customer_details}".strip()
+    totals = {"Subtotal": statement.subtotal, "Credits": 0 - statement.credits, "Total": statement.total}
     return {
         "title": f"{invoice} (void)" if is_void else str(invoice),
-        "parties": {
-            "From": statement.seller,
-            "To": f"{statement.customer_name}\n{statement.customer_details}".strip(),
-        },
-        "facts": facts | {"Reference": invoice.pk},
+        "details": {"From": statement.seller, "To": customer, **details},
         "columns": ["Meter", "Quantity", "Unit", "Unit price", f"Amount ({statement.currency})"],
-        "lines": [
-            [
-                line.meter,
-                money.plain(line.quantity),
-                line.unit,
-                money.written(line.unit_price),
-                money.written(line.amount),
-            ]
-            for line in statement.lines
-        ],
-        "sums": {label: money.written(amount) for label, amount in sums.items()},
+        "lines": [_format_line(line) for line in statement.lines],
+        "totals": {label: money.written(amount) for label, amount in totals.items()},
     }
 
 
-def page(invoice: Invoice) -> HttpResponse:
-    policy = {"Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'"}
-    return HttpResponse(
-        render_to_string("billing/invoice_page.html", {"paper": wording(invoice)}), headers=policy
-    )
+def render_html(invoice: Invoice) -> HttpResponse:
+    html = render_to_string("billing/invoice_page.html", {"document": format_invoice(invoice)})
+    policy = "default-src 'none'; style-src 'unsafe-inline'"
+    return HttpResponse(html, headers={"Content-Security-Policy": policy})
 
 
-def pdf(invoice: Invoice) -> HttpResponse:
-    from billing.pdf import draw  # Here, so that its library is loaded only if someone asks.
+def render_pdf(invoice: Invoice) -> HttpResponse:
+    from billing.pdf import draw_invoice  # ReportLab is loaded only by a process that needs it.
 
-    return HttpResponse(draw(**wording(invoice)), headers=_download(invoice, "pdf", "application/pdf"))
+    headers = _get_download_headers(invoice, "pdf", "application/pdf")
+    return HttpResponse(draw_invoice(**format_invoice(invoice)), headers=headers)
 
 
-def usage_csv(invoice: Invoice) -> StreamingHttpResponse:
-    """A batch at a time, with no connection held in between."""
+def stream_usage_csv(invoice: Invoice) -> StreamingHttpResponse:
+    """Return a CSV download of the invoice's usage rows. It reads in batches, with no connection between."""
     names = invoice.project_names or dict(invoice.organization.projects.values_list("pk", "name"))
 
-    def read(after: int) -> tuple[str, int | None]:
-        rows = list(invoice.usage.filter(pk__gt=after).order_by("pk")[:ROWS_AT_ONCE])
-        return _as_csv(_cells(row, invoice, names) for row in rows), rows[-1].pk if rows else None
+    def read_batch(after_id: int) -> tuple[str, int | None]:
+        """Return the next rows as CSV text, and the id of the last row, or None if there are no more."""
+        rows = list(invoice.usage.filter(pk__gt=after_id).order_by("pk")[:CSV_BATCH_SIZE])
+        return _format_csv(_format_usage(row, invoice, names) for row in rows), rows[-1].pk if rows else None
 
-    async def content() -> AsyncIterator[str]:
-        yield _as_csv([CSV_COLUMNS])
-        after: int | None = 0
-        while after is not None:
-            text, after = await in_thread(readers, read, after)
+    async def generate_csv() -> AsyncIterator[str]:
+        yield _format_csv([CSV_COLUMNS])
+        after_id: int | None = 0
+        while after_id is not None:
+            text, after_id = await in_thread(readers, read_batch, after_id)
             yield text
 
-    return StreamingHttpResponse(content(), headers=_download(invoice, "csv", "text/csv; charset=utf-8"))
+    headers = _get_download_headers(invoice, "csv", "text/csv; charset=utf-8")
+    return StreamingHttpResponse(generate_csv(), headers=headers)
 
 
-def _cells(row: Usage, invoice: Invoice, project_names: dict[str, str]) -> list[object]:
+def _format_line(line: Line) -> list[str]:
+    unit_price, amount = money.written(line.unit_price), money.written(line.amount)
+    return [line.meter, money.plain(line.quantity), line.unit, unit_price, amount]
+
+
+def _format_usage(row: Usage, invoice: Invoice, project_names: dict[str, str]) -> list[object]:
+    """Return a usage row's cells in the order of CSV_COLUMNS."""
+    is_late = row.started_at < invoice.period_start
     return [
-        *(row.meter, money.written(row.unit_price), money.plain(row.quantity), meters.unit(row.meter)),
-        *(money.plain(row.amount), row.subject, _inert(row.name)),
-        *(row.project_id, _inert(project_names.get(row.project_id, ""))),
+        *(row.meter, money.written(row.unit_price), money.plain(row.quantity), meters.get_unit(row.meter)),
+        *(money.plain(row.amount), row.subject, _escape_formula(row.name)),
+        *(row.project_id, _escape_formula(project_names.get(row.project_id, ""))),
         *(f"{moment:%Y-%m-%dT%H:%M:%S.%fZ}" for moment in (row.started_at, row.ended_at)),
-        *(row.size_bytes or "", _inert(row.node), str(row.started_at < invoice.period_start).lower()),
+        *(row.size_bytes or "", _escape_formula(row.node), str(is_late).lower()),
     ]
 
 
-def _inert(text: str) -> str:
-    """A spreadsheet would run it."""
-    return f"'{text}" if text.startswith(FORMULA_STARTS) else text
+def _escape_formula(text: str) -> str:
+    """Put an apostrophe before text that a spreadsheet would run as a formula."""
+    return f"'{text}" if text.startswith(FORMULA_PREFIXES) else text
 
 
-def _as_csv(rows: Iterable[Iterable[object]]) -> str:
+def _format_csv(rows: Iterable[Iterable[object]]) -> str:
     csv.writer(text := io.StringIO()).writerows(rows)
     return text.getvalue()
 
 
-def _download(invoice: Invoice, suffix: str, content_type: str) -> dict[str, str]:
+def _get_download_headers(invoice: Invoice, suffix: str, content_type: str) -> dict[str, str]:
     disposition = f'attachment; filename="{slugify(str(invoice))}.{suffix}"'
     return {"Content-Type": content_type, "Content-Disposition": disposition, "Cache-Control": "no-store"}

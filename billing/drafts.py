@@ -1,4 +1,4 @@
-"""An organization's periods follow each other with no gap, and the last is always open."""
+"""Draft invoices. An organization's periods follow each other with no gap, and the last is a draft."""
 
 from datetime import datetime, timedelta
 
@@ -12,31 +12,32 @@ ACTOR = "billing"
 
 
 class Drafts:
-    """Use it with the organization held."""
+    """An organization's draft invoices, oldest first. The organization must be locked while this is used."""
 
     def __init__(self, organization: Organization) -> None:
         self.organization = organization
-        self._open = list(organization.invoices.filter(state=Invoice.State.DRAFT).order_by("period_start"))
+        self._drafts = list(organization.invoices.filter(state=Invoice.State.DRAFT).order_by("period_start"))
 
     def __contains__(self, invoice_id: str) -> bool:
-        return any(draft.pk == invoice_id for draft in self._open)
+        return any(draft.pk == invoice_id for draft in self._drafts)
 
     @property
     def start(self) -> datetime | None:
-        """Usage from before this is late."""
-        return self._open[0].period_start if self._open else None
+        """Return the start of the oldest draft's period, if there is a draft. Earlier usage is late."""
+        return self._drafts[0].period_start if self._drafts else None
 
-    def taking(self, moment: datetime) -> Invoice:
-        """That of the moment's own period, or the next if that has been closed."""
-        while not self._open or self._open[-1].period_end <= moment:
-            self._open.append(self._begin_next(moment))
-        return next(draft for draft in self._open if draft.period_end > moment)
+    def get_or_create(self, moment: datetime) -> Invoice:
+        """Return the oldest draft whose period ends after `moment`, creating drafts up to it as needed."""
+        while not self._drafts or self._drafts[-1].period_end <= moment:
+            self._drafts.append(self._create_next(moment))
+        return next(draft for draft in self._drafts if draft.period_end > moment)
 
-    def _begin_next(self, moment: datetime) -> Invoice:
+    def _create_next(self, moment: datetime) -> Invoice:
+        """Create the draft that follows the last invoice or, if there is none, that of the moment's month."""
         last = self.organization.invoices.order_by("period_start").last()
         start = last.period_end if last else months.start_of(moment)
         end = months.end_of(start)
-        # Meters get as long to report the period's last seconds as they may be silent for.
+        # Finalizing waits for the nodes' meters to report the period's last seconds.
         due_at = end + timedelta(seconds=settings.METER_SILENCE_S)
         draft = Invoice(organization=self.organization, period_start=start, period_end=end, due_at=due_at)
         return draft.save_new(reason="Its period has begun", actor=ACTOR)

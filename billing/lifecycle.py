@@ -1,8 +1,12 @@
-"""What can be done to an invoice. Each function holds the organization, and so sees all of its usage."""
+"""The operations on invoices, credits and prices.
+
+Those on an invoice or on credit lock the organization's row, so its usage cannot change meanwhile.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import timedelta
+from datetime import datetime, timedelta
+from decimal import Decimal
 from itertools import islice
 
 from django.conf import settings
@@ -12,36 +16,45 @@ from django.db.models.functions import TruncMonth
 from django.template.loader import render_to_string
 from django.utils import timezone
 
-from billing import caps, rating
+from billing import caps, rating, reports
 from billing.drafts import ACTOR, Drafts
-from billing.models import BillingInterval, Invoice, Line
-from billing.statements import COPIED, statement_of
+from billing.models import BillingInterval, Credit, Invoice, Line, Price
+from billing.statements import STORED_FIELDS, get_statement
 from kimo.core import mail, money
 from kimo.core.db import counters
 from kimo.core.errors import Invalid, InvalidTransition
 from kimo.core.models import Counter
 from kimo.core.scheduling import deadlines
-from projects.models import Organization, hold_organization
+from projects.models import Organization, lock_organization
 
-SETTLED_AT_ONCE = 500
+SETTLE_BATCH_SIZE = 500
+# A price's start may lie this far in the past, and then means now: it takes time to fill in a form.
+PRICE_START_GRACE = timedelta(minutes=5)
 
 
 @transaction.atomic
-def open_books(organization_id: str) -> None:
-    """Its first draft. Each closing opens the next."""
-    if not (organization := hold_organization(organization_id)).invoices.exists():
-        Drafts(organization).taking(timezone.now())
+def create_first_draft(organization_id: str) -> None:
+    """Create a draft for this month if the organization has no invoice yet. Finalizing creates the next."""
+    organization = lock_organization(organization_id)
+    if not organization.invoices.exists():
+        Drafts(organization).get_or_create(timezone.now())
 
 
 def finalize(invoice: Invoice, *, actor: str, reason: str = "") -> None:
-    """Close its period, now if that has not ended. Whatever is reported later goes on the next."""
-    with holding(invoice) as organization:
+    """Number a draft, store its figures, apply credit, and email the owners if anything is left to pay.
+
+    A period that is not over ends now, and later usage goes on the next draft.
+    Raises InvalidTransition if the invoice is not a draft.
+    """
+    with lock_invoice(invoice) as organization:
         if not invoice.is_draft:
             raise InvalidTransition(f"Cannot finalize this invoice: it is {invoice.state}.")
-        _settle_all(organization)
-        statement = statement_of(invoice)
+        unsettled = BillingInterval.objects.filter(organization=organization, due_at__isnull=False).iterator()
+        while intervals := list(islice(unsettled, SETTLE_BATCH_SIZE)):
+            rating.settle_intervals(organization, intervals)
+        statement = get_statement(invoice)
         Line.objects.bulk_create(statement.lines)
-        # Last, since every organization's closing waits here for the one before.
+        # The number is taken late, because its counter stays locked for all organizations until the commit.
         number, now = counters.next_number("invoices"), timezone.now()
         invoice.transition_to(
             Invoice.finalize,
@@ -51,49 +64,54 @@ def finalize(invoice: Invoice, *, actor: str, reason: str = "") -> None:
             finalized_at=now,
             period_end=min(invoice.period_end, max(now, invoice.period_start + timedelta(microseconds=1))),
             project_names=dict(organization.projects.values_list("pk", "name")),
-            **{name: getattr(statement, name) for name in (*COPIED, "total")},
+            **{name: getattr(statement, name) for name in (*STORED_FIELDS, "total")},
         )
-        Drafts(organization).taking(max(now, invoice.period_end))
+        Drafts(organization).get_or_create(max(now, invoice.period_end))
         if invoice.credits:
-            used = {"amount": -invoice.credits, "reason": f"Used for {invoice}"}
-            organization.credits.create(**used, invoice=invoice, actor=actor)
+            entry = {"amount": -invoice.credits, "reason": f"Used for {invoice}"}
+            organization.credits.create(**entry, invoice=invoice, actor=actor)
         if invoice.total:
-            _tell_owners(invoice, f"{invoice} from Kimo")
+            _email_owners(invoice, f"{invoice} from Kimo")
         elif invoice.credits:
             invoice.transition_to(Invoice.pay, reason="Settled by credit", actor=actor)
 
 
 def skip_invoice_numbers(last_issued: int) -> None:
-    """Make sure that the next invoice gets a higher number than this one."""
+    """Make sure that the next invoice gets a higher number than `last_issued`."""
     Counter.objects.get_or_create(name="invoices", defaults={"used": 0})
     Counter.objects.filter(name="invoices", used__lt=last_issued).update(used=last_issued)
 
 
-def pay(invoice: Invoice, *, actor: str, reason: str = "") -> None:
-    with holding(invoice):
+def pay_invoice(invoice: Invoice, *, actor: str, reason: str = "") -> None:
+    """Record an invoice as paid. Raises InvalidTransition if it is not owed, or its card is being charged."""
+    with lock_invoice(invoice):
         invoice.transition_to(Invoice.pay, reason=reason or "Staff recorded its payment", actor=actor)
 
 
-def void(invoice: Invoice, *, actor: str, reason: str) -> None:
-    """Its number and its usage stay with it. Its credit goes back, and it counts against no cap."""
+def void_invoice(invoice: Invoice, *, actor: str, reason: str) -> None:
+    """Void a finalized invoice, refund the credit it used, and stop counting its usage against spend caps.
+
+    The invoice keeps its number and usage. Raises InvalidTransition in any other state.
+    """
     if not reason.strip():
-        raise Invalid.field("reason", "Say why it is void.")
-    with holding(invoice) as organization:
+        raise Invalid.field("reason", "Say why the invoice is void.")
+    with lock_invoice(invoice) as organization:
         invoice.transition_to(Invoice.void, reason=reason, actor=actor)
         by_month = invoice.usage.annotate(month=TruncMonth("started_at")).values_list("project", "month")
-        sums = by_month.annotate(less=-Sum(F("quantity") * F("unit_price")))
-        caps.add(organization, {(project_id, month): less for project_id, month, less in sums})
-        caps.review(organization, actor=actor)
+        sums = by_month.annotate(reversal=-Sum(F("quantity") * F("unit_price")))
+        caps.add_spend(organization, {(project_id, month): reversal for project_id, month, reversal in sums})
+        caps.enforce_caps(organization, actor=actor)
         if invoice.credits:
-            back = {"amount": invoice.credits, "reason": f"{invoice} is void"}
-            organization.credits.create(**back, invoice=invoice, actor=actor)
+            entry = {"amount": invoice.credits, "reason": f"{invoice} is void"}
+            organization.credits.create(**entry, invoice=invoice, actor=actor)
 
 
-def lapse(invoice: Invoice, *, actor: str, reason: str) -> None:
-    with holding(invoice):
+def mark_past_due(invoice: Invoice, *, actor: str, reason: str) -> None:
+    """Mark a finalized invoice as past due and email the owners. Does nothing in any other state."""
+    with lock_invoice(invoice):
         if invoice.state == Invoice.State.FINALIZED:
-            invoice.transition_to(Invoice.lapse, reason=reason, actor=actor)
-            _tell_owners(invoice, f"{invoice} from Kimo is past due")
+            invoice.transition_to(Invoice.mark_past_due, reason=reason, actor=actor)
+            _email_owners(invoice, f"{invoice} from Kimo is past due")
 
 
 def apply_deadlines(organization_id: str, actor: str) -> None:
@@ -103,39 +121,59 @@ def apply_deadlines(organization_id: str, actor: str) -> None:
 
 
 def apply_deadline(invoice: Invoice) -> None:
-    """Finalize a draft whose period has ended, or settle or mark past due an invoice whose term has."""
-    with holding(invoice):
+    """If the invoice is due: finalize a draft, mark an unpaid total as past due, or a zero total as paid."""
+    with lock_invoice(invoice):
         if not invoice.due_at or invoice.due_at > timezone.now():
             return
         if invoice.is_draft:
             finalize(invoice, actor=ACTOR, reason="Its period has ended")
         elif invoice.total:
-            lapse(invoice, actor=ACTOR, reason=f"It was not paid by {invoice.pay_by:%Y-%m-%d}")
+            mark_past_due(invoice, actor=ACTOR, reason=f"It was not paid by {invoice.pay_by:%Y-%m-%d}")
         else:
-            pay(invoice, actor=ACTOR, reason="Nothing was owed")
+            pay_invoice(invoice, actor=ACTOR, reason="Nothing was owed")
+
+
+@transaction.atomic
+def grant_credit(organization_id: str, amount: Decimal, *, reason: str, actor: str) -> Credit:
+    """Add an entry to the organization's credit ledger. A negative amount takes back unused credit.
+
+    Raises Invalid if the amount is 0, has too many decimal places, or would make the balance negative.
+    """
+    organization = lock_organization(organization_id)
+    if not amount or amount != money.rounded(amount):
+        raise Invalid.field("amount", "Must be a whole number of the currency's smallest unit, and not 0.")
+    if (balance := reports.get_credit_balance(organization_id)) + amount < 0:
+        raise Invalid.field("amount", f"Only {money.shown(balance)} is left to take back.")
+    return organization.credits.create(amount=amount, reason=reason, actor=actor)
+
+
+def set_price(meter: str, unit_price: Decimal, starts_at: datetime | None = None, *, actor: str) -> Price:
+    """Set a meter's price from `starts_at` or from now, replacing a price that starts at the same instant."""
+    now = timezone.now()
+    if starts_at and starts_at < now - PRICE_START_GRACE:
+        raise Invalid.field("starts_at", "That time has passed, and a price cannot change the past.")
+    terms = {"unit_price": unit_price, "set_by": actor}
+    return Price.objects.update_or_create(terms, meter=meter, starts_at=max(starts_at or now, now))[0]
+
+
+def withdraw_price(price: Price) -> None:
+    """Delete a price that starts in the future. Raises InvalidTransition if it has started."""
+    if not Price.objects.filter(pk=price.pk, starts_at__gt=timezone.now()).delete()[0]:
+        raise InvalidTransition("This price has started, so it stays on record. Set a new one.")
 
 
 @contextmanager
-def holding(invoice: Invoice) -> Iterator[Organization]:
+def lock_invoice(invoice: Invoice) -> Iterator[Organization]:
+    """In a transaction, lock the invoice's organization, reload the invoice, and yield the organization."""
     with transaction.atomic():
-        organization = hold_organization(invoice.organization_id)
+        organization = lock_organization(invoice.organization_id)
         invoice.refresh_from_db()
         invoice.organization = organization
         yield organization
 
 
-def _settle_all(organization: Organization) -> None:
-    unsettled = BillingInterval.objects.filter(organization=organization, due_at__isnull=False).iterator()
-    while intervals := list(islice(unsettled, SETTLED_AT_ONCE)):
-        rating.settle(organization, intervals)
-
-
-def _tell_owners(invoice: Invoice, subject: str) -> None:
-    context = {
-        "invoice": invoice,
-        "total": f"{money.written(invoice.total)} {invoice.currency}",
-        "address": f"{settings.PUBLIC_URL.geturl()}/api/v1/invoices/{invoice.pk}",
-    }
-    mail.queue_mail(
-        invoice.organization.owners_emails(), subject, render_to_string("email/invoice.txt", context)
-    )
+def _email_owners(invoice: Invoice, subject: str) -> None:
+    total = f"{money.written(invoice.total)} {invoice.currency}"
+    url = f"{settings.PUBLIC_URL.geturl()}/api/v1/invoices/{invoice.pk}"
+    body = render_to_string("email/invoice.txt", {"invoice": invoice, "total": total, "url": url})
+    mail.queue_mail(invoice.organization.get_owner_emails(), subject, body)

@@ -1,6 +1,5 @@
-"""The state machine's half of a charge: which times are billed. It is written with the arrow itself."""
+"""The base of billed models, which writes billing intervals in the transaction of each transition."""
 
-from collections.abc import Collection
 from datetime import datetime
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -12,19 +11,20 @@ from kimo.core.db.state_machine import Condition, StateMachine
 
 
 class Rate(NamedTuple):
+    """What an object is billed for. The fields are those of BillingInterval."""
+
     meter: str
     size_bytes: int = 0
     generation: int | None = None
-    """Of the pod that a node's meter must confirm, if there is one."""
     ends_by: datetime | None = None
 
 
 class Metered(StateMachine):
-    """A subclass has an `organization` and a `project`, and says what it is charged for."""
+    """A billed state machine. A subclass has an `organization` and a `project`, and returns its Rate."""
 
     billed_states: ClassVar[tuple[str, ...]]
     rate_columns: ClassVar[tuple[str, ...]] = ()
-    """Those that `rate` rests on and that can change, besides the state."""
+    """The columns, besides the state, that can change and that the rate depends on."""
 
     organization_id: str
     project_id: Any
@@ -33,7 +33,7 @@ class Metered(StateMachine):
         abstract = True
 
     def rate(self) -> Rate | None:
-        """Asked only in a billed state."""
+        """Return what the object is billed for now, or None if it is free. Called only in `billed_states`."""
         raise NotImplementedError
 
     @property
@@ -41,6 +41,7 @@ class Metered(StateMachine):
         return str(self)
 
     def save_new(self, *, reason: str, actor: str) -> Self:
+        """Insert the object, and open a billing interval in the same transaction if its state is billed."""
         with transaction.atomic(savepoint=False):
             super().save_new(reason=reason, actor=actor)
             if self.state in self.billed_states:
@@ -48,17 +49,24 @@ class Metered(StateMachine):
         return self
 
     def update_if_current(self, *where: Condition, **columns: Any) -> bool:
+        """Make the conditional update. If it can change the rate, sync the billing interval atomically."""
         is_billed = any(state in self.billed_states for state in (self.state, columns.get("state")))
         if not (is_billed and columns.keys() & {"state", *self.rate_columns}):
             return super().update_if_current(*where, **columns)
         with transaction.atomic(savepoint=False):
-            if won := super().update_if_current(*where, **columns):
-                self._read_rate_columns(but=columns)
+            if updated := super().update_if_current(*where, **columns):
+                # The precondition does not cover every rate column, so this instance's may be stale.
+                unwritten = [name for name in self.rate_columns if name not in columns]
+                if unwritten and self.state in self.billed_states:
+                    self.refresh_from_db(fields=unwritten)
                 self.follow_rate(columns.get("changed_at") or timezone.now())
-        return won
+        return updated
 
     def follow_rate(self, at: datetime) -> None:
-        """With its row held. If the rate has changed, one stretch ends and the next starts."""
+        """End the open billing interval at `at` if the rate has changed, and open one for any new rate.
+
+        If only the expiry has changed, the open interval is updated. The object's row must be locked.
+        """
         rate = self.rate() if self.state in self.billed_states else None
         if interval := BillingInterval.objects.filter(subject=self.pk, ended_at=None).first():
             at = max(at, interval.started_at)
@@ -79,22 +87,16 @@ class Metered(StateMachine):
             )
 
     def set_charged(self, is_charged: bool) -> None:
-        """After a restore, charge for it from now if its data was found, and otherwise stop charging."""
+        """After a restore, bill the object from now if `is_charged`, and otherwise end its open interval."""
         now, open_intervals = timezone.now(), BillingInterval.objects.filter(subject=self.pk, ended_at=None)
         if not is_charged:
             open_intervals.update(started_at=now, ended_at=now, due_at=None)
-        elif not open_intervals.exists():  # An earlier call found it missing.
+        elif not open_intervals.exists():  # An earlier restore found its data missing.
             self.follow_rate(now)
-
-    def _read_rate_columns(self, but: Collection[str]) -> None:
-        """The fence does not cover them all, so this copy's may be old."""
-        unwritten = [name for name in self.rate_columns if name not in but]
-        if unwritten and self.state in self.billed_states:
-            self.refresh_from_db(fields=unwritten)
 
 
 def _move_expiry(interval: BillingInterval, ends_by: datetime | None, now: datetime) -> None:
+    """Save a changed expiry on the interval, but never one so early that it would refund time used."""
     if ends_by != interval.ends_by:
-        # One that is moved into the past does not give back the time that has been used.
-        interval.ends_by = ends_by and max(ends_by, interval.end_as_of(now))
+        interval.ends_by = max(ends_by, interval.get_billable_end(now)) if ends_by else None
         interval.save(update_fields=["ends_by"])

@@ -1,4 +1,4 @@
-"""What is measured, and in which unit."""
+"""Meters: the names under which compute and storage are measured and priced, and their units."""
 
 from datetime import datetime, timedelta
 from decimal import Decimal
@@ -15,24 +15,24 @@ MICROSECOND = timedelta(microseconds=1)
 
 
 def compute(tier: int, kind: str) -> str:
+    """Return the name of the meter for running seconds of this kind of workload at this tier."""
     return f"tier{tier}.{kind}_s"
 
 
 def known() -> list[str]:
-    return [
-        *(compute(tier + 1, kind) for tier in range(len(settings.TIERS)) for kind in COMPUTE_KINDS),
-        *STORAGE,
-    ]
+    """Return the names of all meters: one for each tier and kind of workload, and those for storage."""
+    tiers = range(1, len(settings.TIERS) + 1)
+    return [*(compute(tier, kind) for tier in tiers for kind in COMPUTE_KINDS), *STORAGE]
 
 
-def unit(meter: str) -> str:
+def get_unit(meter: str) -> str:
     return "GiB-month" if meter in STORAGE else "second"
 
 
-def quantity(meter: str, size_bytes: int, start: datetime, end: datetime) -> Decimal:
-    """Within one month, for all of which a GiB is exactly one GiB-month. It is never rounded up."""
-    used, whole = (end - start) // MICROSECOND, 10**6
+def compute_quantity(meter: str, size_bytes: int, start: datetime, end: datetime) -> Decimal:
+    """Return the seconds or GiB-months used from `start` to `end`, rounded down. Both lie in one month."""
+    used, per_unit = (end - start) // MICROSECOND, 10**6
     if meter in STORAGE:
         month = months.end_of(start) - months.start_of(start)
-        used, whole = used * size_bytes, month // MICROSECOND * GIB
-    return Decimal(f"{used * 10**PLACES // whole}e-{PLACES}")
+        used, per_unit = used * size_bytes, month // MICROSECOND * GIB
+    return Decimal(f"{used * 10**PLACES // per_unit}e-{PLACES}")

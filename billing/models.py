@@ -1,4 +1,4 @@
-"""Triggers refuse any change to a closed invoice, its lines, its usage or a credit: see the migrations."""
+"""Database triggers reject changes to credits, and to a finalized invoice's figures, lines and usage."""
 
 from datetime import datetime, timedelta
 from decimal import Decimal
@@ -14,21 +14,20 @@ from billing import meters
 from kimo.core import money
 from kimo.core.db.state_machine import Columns, StateMachine
 from kimo.core.models import Resource
-from projects.models import Organization, Project
+from projects.models import MONEY_DIGITS, Organization, Project
 
 OWED_STATES = ("finalized", "past_due")
-TYPED: dict[str, Any] = {"max_digits": money.DIGITS, "decimal_places": money.PLACES}
-MEASURED: dict[str, Any] = {"max_digits": 40, "decimal_places": meters.PLACES}
-ROUNDED: dict[str, Any] = {"max_digits": 40, "decimal_places": 2}
+QUANTITY_DIGITS: dict[str, Any] = {"max_digits": 40, "decimal_places": meters.PLACES}
+ROUNDED_DIGITS: dict[str, Any] = {"max_digits": 40, "decimal_places": 2}
 
 
 class Price(Resource):
-    """It holds until the next of its meter starts."""
+    """A meter's unit price, which applies until the next price of that meter starts."""
 
     id_prefix = "prc"
 
     meter = models.CharField(max_length=32)
-    unit_price = models.DecimalField(**TYPED)
+    unit_price = models.DecimalField(**MONEY_DIGITS)
     starts_at = models.DateTimeField()
     set_by = models.TextField()
 
@@ -47,6 +46,8 @@ class Price(Resource):
 
 
 class Invoice(StateMachine):
+    """An organization's bill for one period. It collects usage while it is a draft."""
+
     class State(models.TextChoices):
         DRAFT = "draft"
         FINALIZED = "finalized"
@@ -61,9 +62,9 @@ class Invoice(StateMachine):
     period_start = models.DateTimeField()
     period_end = models.DateTimeField()
     due_at = models.DateTimeField(null=True)
-    """When to look at it again."""
+    """When a draft is to be finalized, or when a finalized invoice's payment term ends."""
 
-    # A draft has none of these.
+    # These are set when the invoice is finalized.
     number = models.PositiveIntegerField(null=True, unique=True)
     finalized_at = models.DateTimeField(null=True)
     pay_by = models.DateTimeField(null=True)
@@ -72,9 +73,9 @@ class Invoice(StateMachine):
     customer_name = models.TextField(blank=True)
     customer_details = models.TextField(blank=True)
     project_names = models.JSONField(default=dict)
-    subtotal = models.DecimalField(**ROUNDED, default=0)
-    credits = models.DecimalField(**ROUNDED, default=0)
-    total = models.DecimalField(**ROUNDED, default=0)
+    subtotal = models.DecimalField(**ROUNDED_DIGITS, default=0)
+    credits = models.DecimalField(**ROUNDED_DIGITS, default=0)
+    total = models.DecimalField(**ROUNDED_DIGITS, default=0)
 
     class Meta:
         permissions = [("void_invoice", "Can void invoice")]
@@ -95,12 +96,13 @@ class Invoice(StateMachine):
         return f"Invoice {self.number:06}" if self.number else f"Draft for {self.period_start:%B %Y}"
 
     @transition(state, source=State.DRAFT, target=State.FINALIZED)
-    def finalize(self, **copy: Any) -> Columns:
-        pay_by = copy["finalized_at"] + timedelta(seconds=settings.PAYMENT_TERM_S)
-        return {**copy, "pay_by": pay_by, "due_at": pay_by}
+    def finalize(self, **columns: Any) -> Columns:
+        """Return the given columns, plus the payment deadline that follows from their `finalized_at`."""
+        pay_by = columns["finalized_at"] + timedelta(seconds=settings.PAYMENT_TERM_S)
+        return {**columns, "pay_by": pay_by, "due_at": pay_by}
 
     @transition(state, source=State.FINALIZED, target=State.PAST_DUE)
-    def lapse(self) -> Columns:
+    def mark_past_due(self) -> Columns:
         return {"due_at": None}
 
     @transition(state, source=list(OWED_STATES), target=State.PAID)
@@ -113,10 +115,8 @@ class Invoice(StateMachine):
 
     def event_data(self) -> dict[str, Any]:
         period = {"period_start": self.period_start, "period_end": self.period_end}
-        owed = {
-            "total": None if self.is_draft else money.written(self.total),
-            "currency": self.currency or None,
-        }
+        total = None if self.is_draft else money.written(self.total)
+        owed = {"total": total, "currency": self.currency or None}
         return {"organization": self.organization_id, "number": self.number, **period, **owed}
 
     @property
@@ -129,13 +129,13 @@ class Invoice(StateMachine):
 
 
 class Line(models.Model):
-    """All of an invoice's usage that has one meter and one price."""
+    """The sum of an invoice's usage at one meter and one unit price."""
 
     invoice = models.ForeignKey(Invoice, models.PROTECT, related_name="lines")
     meter = models.CharField(max_length=32)
-    unit_price = models.DecimalField(**TYPED)
-    quantity = models.DecimalField(**MEASURED)
-    amount = models.DecimalField(**ROUNDED)
+    unit_price = models.DecimalField(**MONEY_DIGITS)
+    quantity = models.DecimalField(**QUANTITY_DIGITS)
+    amount = models.DecimalField(**ROUNDED_DIGITS)
 
     class Meta:
         ordering = ["id"]
@@ -145,11 +145,11 @@ class Line(models.Model):
 
     @property
     def unit(self) -> str:
-        return meters.unit(self.meter)
+        return meters.get_unit(self.meter)
 
 
 class BillingInterval(models.Model):
-    """A time for which a state machine calls something billed, at one meter and size."""
+    """A time in which a workload, snapshot or volume (the `subject`) is billable at one meter and size."""
 
     organization = models.ForeignKey(Organization, models.PROTECT, related_name="+", db_index=False)
     project = models.ForeignKey(Project, models.PROTECT, related_name="+", db_index=False)
@@ -158,10 +158,10 @@ class BillingInterval(models.Model):
     meter = models.CharField(max_length=32)
     size_bytes = models.BigIntegerField()
     generation = models.PositiveIntegerField(null=True)
-    """Of the pod that a node's meter must confirm. None for what has no pod."""
+    """The generation of the pod whose running time a node's meter must report. None for storage."""
     started_at = models.DateTimeField()
     ends_by = models.DateTimeField(null=True)
-    """Its subject's expiry, which counts even if Kimo is late to act on it."""
+    """When the subject expires. No later time is charged, even if Kimo is late to stop the subject."""
     ended_at = models.DateTimeField(null=True)
     due_at = models.DateTimeField(null=True)
 
@@ -178,14 +178,15 @@ class BillingInterval(models.Model):
     def __str__(self) -> str:
         return f"{self.subject}: {self.meter}"
 
-    def end_as_of(self, now: datetime) -> datetime:
+    def get_billable_end(self, now: datetime) -> datetime:
+        """Return the earliest of the interval's end, its subject's expiry and `now`."""
         return min(filter(None, [self.ended_at, self.ends_by, now]))
 
 
 class Usage(models.Model):
-    """An unbroken part of a stretch that is charged: in one month, at one price, on one invoice.
+    """A charged, continuous part of a billing interval: in one month, at one price, on one invoice.
 
-    It grows in place, and holds all that explains it, since it outlasts its subject and its stretch.
+    The row is extended as time passes. It copies the details of its subject and interval, which it outlives.
     """
 
     interval = models.ForeignKey(
@@ -202,17 +203,17 @@ class Usage(models.Model):
     subject = models.CharField(max_length=32, db_collation="C")
     name = models.TextField()
     node = models.TextField(blank=True)
-    """Whose meter confirmed it."""
+    """The node whose meter reported this time. Empty for storage."""
     meter = models.CharField(max_length=32)
     size_bytes = models.BigIntegerField()
     started_at = models.DateTimeField()
     ended_at = models.DateTimeField()
-    quantity = models.DecimalField(**MEASURED)
-    unit_price = models.DecimalField(**TYPED)
+    quantity = models.DecimalField(**QUANTITY_DIGITS)
+    unit_price = models.DecimalField(**MONEY_DIGITS)
 
     class Meta:
         verbose_name_plural = "usage"
-        # None holds a column that grows, so that growing writes to no index.
+        # No index has `ended_at` or `quantity`, so that extending a row writes to no index.
         indexes = [
             models.Index(fields=["invoice", "id"], name="usage_by_invoice"),
             models.Index(fields=["subject", "interval"], name="usage_by_subject"),
@@ -233,8 +234,8 @@ class Spend(models.Model):
     owner = models.CharField(max_length=32, db_collation="C")
     month = models.DateTimeField()
     amount = models.DecimalField(max_digits=70, decimal_places=meters.PLACES + money.PLACES, default=0)
-    told_of = models.DecimalField(**TYPED, null=True)
-    """The cap that `notices_sent` is about."""
+    notified_cap = models.DecimalField(**MONEY_DIGITS, null=True, db_column="told_of")
+    """The spend cap that `notices_sent` refers to."""
     notices_sent = models.PositiveSmallIntegerField(default=0)
 
     class Meta:
@@ -245,12 +246,12 @@ class Spend(models.Model):
 
 
 class Credit(Resource):
-    """An entry in a ledger. Their sum is the organization's balance."""
+    """An entry in an append-only ledger. The sum of an organization's entries is its credit balance."""
 
     id_prefix = "crd"
 
     organization = models.ForeignKey(Organization, models.PROTECT, related_name="credits")
-    amount = models.DecimalField(**ROUNDED)
+    amount = models.DecimalField(**ROUNDED_DIGITS)
     reason = models.TextField()
     actor = models.TextField()
     invoice = models.ForeignKey(Invoice, models.PROTECT, null=True, related_name="+", db_index=False)

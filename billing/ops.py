@@ -1,11 +1,11 @@
-"""Retention, restore and set-up for billing. Usage and invoices are kept for good."""
+"""Retention, restore and set-up for billing. Usage and invoices are never deleted."""
 
 from django.contrib.auth.models import Group, Permission
 from django.db.models import Q
 from django.utils import timezone
 
 from billing import prices
-from billing.lifecycle import open_books, skip_invoice_numbers
+from billing.lifecycle import create_first_draft, skip_invoice_numbers
 from billing.models import BillingInterval
 from kimo.ops.restore import Restore
 from kimo.ops.retention import Rule, older_than
@@ -25,7 +25,7 @@ def set_up(demo_organization: Organization | None) -> None:
     prices.add_examples()
     group, is_new = Group.objects.get_or_create(name="Billing staff")
     if is_new:
-        rights = Q(content_type__app_label__in=["billing", "payments"]) | Q(codename="view_organization")
-        group.permissions.set(Permission.objects.filter(rights))
+        permissions = Q(content_type__app_label__in=["billing", "payments"]) | Q(codename="view_organization")
+        group.permissions.set(Permission.objects.filter(permissions))
     for organization in Organization.objects.filter(invoices=None):
-        open_books(organization.pk)
+        create_first_draft(organization.pk)

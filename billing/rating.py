@@ -1,6 +1,6 @@
-"""From stretches, and what meters have seen of them, to usage.
+"""Rating: turns billing intervals, and the running times that nodes report, into priced usage rows.
 
-A charge is a set of instants. Adding to a set twice, late or in another order gives the same set.
+What is charged is a set of instants, so a report that comes twice, late or out of order does no harm.
 """
 
 import random
@@ -16,21 +16,20 @@ from django.utils import timezone
 
 from billing import caps, meters, months
 from billing.drafts import Drafts
-from billing.models import BillingInterval, Usage
-from billing.prices import Tariff
+from billing.models import BillingInterval, Price, Usage
 from kimo.core import money
 from kimo.core.scheduling.deadlines import due_soon
-from projects.models import Organization, hold_organization
+from projects.models import Organization, lock_organization
 
-COPIED = ("organization_id", "project_id", "subject", "name", "meter", "size_bytes")
-GROWING = ["started_at", "ended_at", "quantity"]
-# Storage is added up often while it is new and someone may be looking, and seldom after that.
-NEW_FOR, WHILE_NEW, LATER = timedelta(minutes=10), timedelta(seconds=5), timedelta(minutes=5)
+COPIED_COLUMNS = ("organization_id", "project_id", "subject", "name", "meter", "size_bytes")
+# Storage is settled often while it is new and a user may be watching its cost, and seldom after that.
+NEW_FOR = timedelta(minutes=10)
+SETTLE_NEW_EVERY, SETTLE_OLD_EVERY = timedelta(seconds=5), timedelta(minutes=5)
 MAX_SETTLED_AT_ONCE = 2000
 
 
 class Sighting(NamedTuple):
-    """A pod ran for all of this time."""
+    """A node's report that one generation of a subject's pod ran from `since` to `until`."""
 
     subject: str
     generation: int
@@ -38,8 +37,8 @@ class Sighting(NamedTuple):
     until: datetime
 
 
-class Claim(NamedTuple):
-    """A time to charge, as far as the stretch covers it and it has not been charged yet."""
+class BillableSpan(NamedTuple):
+    """A time to charge, as far as it lies within `interval` and has not been charged yet."""
 
     interval: BillingInterval
     since: datetime
@@ -47,87 +46,100 @@ class Claim(NamedTuple):
     node: str = ""
 
 
-def confirm(node: str, sightings: Collection[Sighting]) -> None:
-    """Charge what this node's meter has seen. What is not billed, such as a spare, is passed over."""
-    if not sightings:
+def confirm(node: str, reports: Collection[Sighting]) -> None:
+    """Charge the running times that a node's meter has reported, in one transaction per organization.
+
+    A pod that has no billing interval, such as a spare, is ignored.
+    """
+    if not reports:
         return
     by_pod: dict[tuple[str, int | None], list[Sighting]] = defaultdict(list)
-    for each in sightings:
-        by_pod[each.subject, each.generation].append(each)
-    touched = BillingInterval.objects.filter(
-        Q(ended_at=None) | Q(ended_at__gt=min(each.since for each in sightings)),
-        subject__in={each.subject for each in sightings},
+    for report in reports:
+        by_pod[report.subject, report.generation].append(report)
+    intervals = BillingInterval.objects.filter(
+        Q(ended_at=None) | Q(ended_at__gt=min(report.since for report in reports)),
+        subject__in={report.subject for report in reports},
     )
-    # In any order, so that one whose books fail does not hold up the same others each time.
-    organization_ids = list(set(touched.values_list("organization", flat=True)))
+    # The order is random, so that an organization that keeps failing does not always block the same others.
+    organization_ids = list(set(intervals.values_list("organization", flat=True)))
     for organization_id in random.sample(organization_ids, len(organization_ids)):
         with transaction.atomic():
-            organization = hold_organization(organization_id)
-            claims = [
-                Claim(interval, each.since, each.until, node)
-                for interval in touched.filter(organization=organization)
-                for each in by_pod[interval.subject, interval.generation]
+            organization = lock_organization(organization_id)
+            spans = [
+                BillableSpan(interval, report.since, report.until, node)
+                for interval in intervals.filter(organization=organization)
+                for report in by_pod[interval.subject, interval.generation]
             ]
-            _charge(organization, claims)
+            _record_usage(organization, spans, timezone.now())
 
 
 @transaction.atomic
 def settle_usage(organization_id: str, actor: str) -> None:
     """Settle the organization's billing intervals that are due or claimed, and set when each is due again."""
-    organization, now = hold_organization(organization_id), timezone.now()
+    organization, now = lock_organization(organization_id), timezone.now()
     due = BillingInterval.objects.filter(organization=organization, due_at__lte=due_soon())
-    # One that a transition has locked stays due, and a transition never waits for more than this batch.
+    # An interval that a transition has locked stays due. A transition waits for one batch at most.
     intervals = list(due.select_for_update(skip_locked=True, no_key=True)[:MAX_SETTLED_AT_ONCE])
-    settle(organization, intervals)
+    settle_intervals(organization, intervals)
     settled = BillingInterval.objects.filter(pk__in=[each.pk for each in intervals])
     settled.filter(ended_at__isnull=False).update(due_at=None)
-    settled.filter(ended_at=None, started_at__gt=now - NEW_FOR).update(due_at=now + WHILE_NEW)
-    settled.filter(ended_at=None, started_at__lte=now - NEW_FOR).update(due_at=now + LATER)
+    settled.filter(ended_at=None, started_at__gt=now - NEW_FOR).update(due_at=now + SETTLE_NEW_EVERY)
+    settled.filter(ended_at=None, started_at__lte=now - NEW_FOR).update(due_at=now + SETTLE_OLD_EVERY)
 
 
-def settle(organization: Organization, intervals: Collection[BillingInterval]) -> None:
-    """With it held. Storage is charged up to now, and a pod's charge is cut back to its stretch's end."""
-    now = timezone.now()
-    starts = (each.started_at if each.generation is None else each.end_as_of(now) for each in intervals)
-    _charge(
-        organization, [Claim(each, since, now) for each, since in zip(intervals, starts, strict=True)], now
-    )
+def settle_intervals(organization: Organization, intervals: Collection[BillingInterval]) -> None:
+    """Charge storage up to now, and trim a pod's usage to its interval's end. Lock the organization first."""
+    now, spans = timezone.now(), []
+    for interval in intervals:
+        # Only a node's report adds to a pod's usage, so its span begins where nothing is billable.
+        since = interval.started_at if interval.generation is None else interval.get_billable_end(now)
+        spans.append(BillableSpan(interval, since, now))
+    _record_usage(organization, spans, now)
 
 
-def _charge(organization: Organization, claims: Sequence[Claim], now: datetime | None = None) -> None:
-    if not claims:
+def _record_usage(organization: Organization, spans: Sequence[BillableSpan], now: datetime) -> None:
+    """Write usage rows for the parts of the spans that are not charged yet, and update spend and caps.
+
+    The organization must be locked. Open usage past the end of a span's interval is removed.
+    """
+    if not spans:
         return
-    now, intervals = now or timezone.now(), {claim.interval for claim in claims}
-    drafts, tariff = Drafts(organization), Tariff({each.meter for each in intervals})
-    subjects, earliest = {each.subject for each in intervals}, min(claim.since for claim in claims)
+    intervals, drafts = {span.interval for span in spans}, Drafts(organization)
+    prices: dict[str, list[Price]] = defaultdict(list)
+    for price in Price.objects.filter(meter__in={each.meter for each in intervals}).order_by("starts_at"):
+        prices[price.meter].append(price)
+    subjects, earliest = {each.subject for each in intervals}, min(span.since for span in spans)
     before = list(Usage.objects.filter(subject__in=subjects, interval__in=intervals, ended_at__gte=earliest))
     rows: dict[int, list[Usage]] = defaultdict(list)
     for row in before:
         rows[row.interval_id].append(row)
-    spans, spent = {row.pk: (row.started_at, row.ended_at) for row in before}, _by_project_and_month(before)
+    old_times, old_spend = {row.pk: (row.started_at, row.ended_at) for row in before}, _sum_spend(before)
 
-    for interval, since, until, node in claims:
-        start, end = max(since, interval.started_at), min(until, interval.end_as_of(now))
-        copied = {name: getattr(interval, name) for name in COPIED} | {"interval": interval, "node": node}
+    for interval, since, until, node in spans:
+        start, end = max(since, interval.started_at), min(until, interval.get_billable_end(now))
+        copied = {name: getattr(interval, name) for name in COPIED_COLUMNS}
+        copied |= {"interval": interval, "node": node}
         rows[interval.pk] += [
-            Usage(**copied, invoice=drafts.taking(a), started_at=a, ended_at=b, unit_price=price)
-            for gap in _gaps(start, end, rows[interval.pk])
-            for a, b, price in tariff.split(interval.meter, *gap, also_at=drafts.start)
+            Usage(**copied, invoice=drafts.get_or_create(a), started_at=a, ended_at=b, unit_price=unit_price)
+            for gap in _find_gaps(start, end, rows[interval.pk])
+            for a, b, unit_price in _split_by_price(*gap, prices[interval.meter], also_at=drafts.start)
         ]
-    after = [row for interval in intervals for row in _tidied(rows[interval.pk], interval, drafts)]
+    after = [row for interval in intervals for row in _trim_and_merge(rows[interval.pk], interval, drafts)]
 
-    changed = [row for row in after if spans.get(row.pk) != (row.started_at, row.ended_at)]
+    changed = [row for row in after if old_times.get(row.pk) != (row.started_at, row.ended_at)]
     for row in changed:
-        row.quantity = meters.quantity(row.meter, row.size_bytes, row.started_at, row.ended_at)
-    Usage.objects.filter(pk__in=spans.keys() - {row.pk for row in after}).delete()
-    Usage.objects.bulk_create(changed, update_conflicts=True, unique_fields=["id"], update_fields=GROWING)
-    if more := _difference(_by_project_and_month(after), spent):
-        caps.add(organization, more)
-        at_work = {each.project_id for each in intervals if each.generation and not each.ended_at}
-        caps.review(organization, at_work=at_work)
+        row.quantity = meters.compute_quantity(row.meter, row.size_bytes, row.started_at, row.ended_at)
+    Usage.objects.filter(pk__in=old_times.keys() - {row.pk for row in after}).delete()
+    columns = ["started_at", "ended_at", "quantity"]
+    Usage.objects.bulk_create(changed, update_conflicts=True, unique_fields=["id"], update_fields=columns)
+    if added := _subtract_spend(_sum_spend(after), old_spend):
+        caps.add_spend(organization, added)
+        running = {each.project_id for each in intervals if each.generation and not each.ended_at}
+        caps.enforce_caps(organization, running_projects=running)
 
 
-def _gaps(start: datetime, end: datetime, rows: Iterable[Usage]) -> Iterator[tuple[datetime, datetime]]:
+def _find_gaps(start: datetime, end: datetime, rows: Iterable[Usage]) -> Iterator[tuple[datetime, datetime]]:
+    """Yield the start and end of each part of the time from `start` to `end` that no row covers."""
     for row in sorted(rows, key=lambda row: row.started_at):
         if start < min(row.started_at, end):
             yield start, min(row.started_at, end)
@@ -136,32 +148,48 @@ def _gaps(start: datetime, end: datetime, rows: Iterable[Usage]) -> Iterator[tup
         yield start, end
 
 
-def _tidied(rows: Iterable[Usage], interval: BillingInterval, drafts: Drafts) -> list[Usage]:
-    """With neighbours joined, so that rows do not multiply as time passes."""
+def _split_by_price(
+    start: datetime, end: datetime, prices: Sequence[Price], also_at: datetime | None
+) -> Iterator[tuple[datetime, datetime, Decimal]]:
+    """Split a time at each new month, each new price and `also_at`. Yield each part's start, end and price.
+
+    `prices` are those of one meter, oldest first. Time before the first of them is free.
+    """
+    while start < end:
+        started = [price.unit_price for price in prices if price.starts_at <= start]
+        cuts = [end, months.end_of(start), also_at, *(price.starts_at for price in prices)]
+        stop = min(cut for cut in cuts if cut and cut > start)
+        yield start, stop, started[-1] if started else Decimal(0)
+        start = stop
+
+
+def _trim_and_merge(rows: Iterable[Usage], interval: BillingInterval, drafts: Drafts) -> list[Usage]:
+    """Return the rows to keep, after trimming those on a draft to the interval's end and merging neighbours.
+
+    Rows are changed in memory only. Late usage, from before the first draft's period, is kept apart.
+    """
     kept: list[Usage] = []
     for row in sorted(rows, key=lambda row: row.started_at):
         is_open = row.invoice_id in drafts
-        if is_open and interval.ended_at:  # A meter may have been heard while the arrow was being committed.
+        if is_open and interval.ended_at:  # A report may have arrived while the end was being committed.
             row.ended_at = min(row.ended_at, interval.ended_at)
         if row.ended_at <= row.started_at:
             continue
-        if (
-            is_open
-            and kept
-            and kept[-1].ended_at == row.started_at != drafts.start
-            and _terms(kept[-1]) == _terms(row)
-        ):
+        is_adjacent = bool(kept) and kept[-1].ended_at == row.started_at != drafts.start
+        if is_open and is_adjacent and _get_merge_key(kept[-1]) == _get_merge_key(row):
             kept[-1].ended_at = row.ended_at
         else:
             kept.append(row)
     return kept
 
 
-def _terms(row: Usage) -> tuple[object, ...]:
+def _get_merge_key(row: Usage) -> tuple[object, ...]:
+    """Return the values that two adjacent usage rows must share to be merged."""
     return row.invoice_id, row.unit_price, row.node, months.start_of(row.started_at)
 
 
-def _by_project_and_month(rows: Iterable[Usage]) -> caps.Amounts:
+def _sum_spend(rows: Iterable[Usage]) -> caps.Amounts:
+    """Return the exact sum of the rows' amounts for each project and month, as a defaultdict."""
     sums: caps.Amounts = defaultdict(Decimal)
     with localcontext(money.EXACT):
         for row in rows:
@@ -169,5 +197,6 @@ def _by_project_and_month(rows: Iterable[Usage]) -> caps.Amounts:
     return sums
 
 
-def _difference(new: caps.Amounts, old: caps.Amounts) -> caps.Amounts:
+def _subtract_spend(new: caps.Amounts, old: caps.Amounts) -> caps.Amounts:
+    """Return `new` less `old` for each project and month where they differ. Both must be defaultdicts."""
     return {key: money.EXACT.subtract(new[key], old[key]) for key in {*new, *old} if new[key] != old[key]}

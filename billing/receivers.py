@@ -5,17 +5,18 @@ from django.dispatch import receiver
 from billing import caps, lifecycle
 from kimo.core.models import Change
 from kimo.core.signals import state_changed
-from projects.models import Project, hold_organization
+from projects.models import Project, lock_organization
 from projects.signals import spend_cap_set
 
 
 @receiver(state_changed, sender=Project)
-def take_in_project(instance: Project, change: Change, **_: Any) -> None:
+def set_up_new_project(instance: Project, change: Change, **_: Any) -> None:
+    """When a project is created, give its organization a first draft if need be, and apply spend caps."""
     if change.source is None:
-        lifecycle.open_books(instance.organization_id)
-        review_caps(instance.organization_id, change.actor)
+        lifecycle.create_first_draft(instance.organization_id)
+        apply_spend_caps(instance.organization_id, change.actor)
 
 
 @receiver(spend_cap_set)
-def review_caps(organization_id: str, actor: str, **_: Any) -> None:
-    caps.review(hold_organization(organization_id), actor=actor)
+def apply_spend_caps(organization_id: str, actor: str, **_: Any) -> None:
+    caps.enforce_caps(lock_organization(organization_id), actor=actor)

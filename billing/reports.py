@@ -1,4 +1,4 @@
-"""Sums of usage. A row may span days, so PostgreSQL cuts it to the days and times that are asked about."""
+"""Sums of usage and of credit. PostgreSQL prorates a usage row to the days and times that are asked for."""
 
 from collections.abc import Collection, Sequence
 from datetime import UTC, datetime
@@ -9,7 +9,7 @@ from django.db import connection
 from django.db.models import F, QuerySet, Sum
 
 from billing import months
-from billing.models import Usage
+from billing.models import Credit, Usage
 from kimo.core.errors import TooLarge
 
 GROUPS = {
@@ -19,10 +19,10 @@ GROUPS = {
     "meter": "meter",
     "day": "day::date",
 }
-MOST_GROUPS = 10_000
-ALWAYS = datetime(1970, 1, 1, tzinfo=UTC), datetime(9000, 1, 1, tzinfo=UTC)
+MAX_GROUPS = 10_000
+ALL_TIME = datetime(1970, 1, 1, tzinfo=UTC), datetime(9000, 1, 1, tzinfo=UTC)
 
-SUMS = """
+SUM_SQL = """
 WITH asked AS (SELECT *, greatest(started_at, %s) AS since, least(ended_at, %s) AS until FROM ({rows}) usage),
 parts AS ({parts})
 SELECT {groups}, sum(part), sum(part * unit_price)
@@ -33,43 +33,45 @@ FROM parts, LATERAL (
 ) share (part)
 WHERE a < b GROUP BY {groups} ORDER BY {groups} LIMIT %s
 """
-WHOLE = "SELECT *, since AS a, until AS b FROM asked"
-BY_DAY = """
+UNSPLIT_SQL = "SELECT *, since AS a, until AS b FROM asked"
+SPLIT_BY_DAY_SQL = """
 SELECT *, greatest(since, day) AS a, least(until, day + interval '1 day') AS b
 FROM asked, generate_series(date_trunc('day', since), until, interval '1 day') day
 """
 
 
-def summarize(
+def sum_usage(
     rows: QuerySet[Usage], by: Sequence[str], start: datetime | None = None, end: datetime | None = None
 ) -> list[dict[str, Any]]:
-    """Each group with its `amount`, and its `quantity` if all of it has one unit."""
-    start, end = start or ALWAYS[0], end or ALWAYS[1]
-    # No row spans two months, which lets an index find them.
+    """Sum the usage between `start` and `end`, grouped `by` keys of GROUPS. Raises TooLarge for too many.
+
+    Each result has its group's keys, an `amount`, and a `quantity` that is None unless grouped by meter.
+    """
+    start, end = start or ALL_TIME[0], end or ALL_TIME[1]
+    # No row spans two months, so `started_at` has a lower bound that an index can use.
     within = rows.filter(started_at__gte=months.start_of(start), started_at__lt=end, ended_at__gt=start)
     selection, parameters = within.query.sql_with_params()
-    groups, parts = ", ".join(GROUPS[name] for name in by), BY_DAY if "day" in by else WHOLE
+    groups = ", ".join(GROUPS[name] for name in by)
+    parts = SPLIT_BY_DAY_SQL if "day" in by else UNSPLIT_SQL
     with connection.cursor() as cursor:
-        sql = SUMS.format(rows=selection, parts=parts, groups=groups)
-        cursor.execute(sql, [start, end, *parameters, MOST_GROUPS + 1])
+        sql = SUM_SQL.format(rows=selection, parts=parts, groups=groups)
+        cursor.execute(sql, [start, end, *parameters, MAX_GROUPS + 1])
         sums = cursor.fetchall()
-    if len(sums) > MOST_GROUPS:
-        raise TooLarge(
-            f"That makes more than {MOST_GROUPS:,} groups. Ask for a shorter time, or fewer groups."
-        )
+    if len(sums) > MAX_GROUPS:
+        raise TooLarge(f"The result has over {MAX_GROUPS:,} groups. Ask for a shorter time, or fewer groups.")
     return [
-        {
-            **dict(zip(by, keys, strict=True)),
-            "quantity": quantity if "meter" in by else None,
-            "amount": amount,
-        }
+        dict(zip(by, keys, strict=True), quantity=quantity if "meter" in by else None, amount=amount)
         for *keys, quantity, amount in sums
     ]
 
 
-def costs(subjects: Collection[str]) -> dict[str, Decimal]:
-    """Of each, in all its life."""
+def get_costs(subjects: Collection[str]) -> dict[str, Decimal]:
+    """Return the cost of all usage so far of each of these workloads, snapshots or volumes, by id."""
     rows = Usage.objects.filter(subject__in=subjects).values_list("subject")
-    return dict.fromkeys(subjects, Decimal(0)) | dict(
-        rows.annotate(cost=Sum(F("quantity") * F("unit_price")))
-    )
+    costs = rows.annotate(cost=Sum(F("quantity") * F("unit_price")))
+    return dict.fromkeys(subjects, Decimal(0)) | dict(costs)
+
+
+def get_credit_balance(organization_id: str) -> Decimal:
+    entries = Credit.objects.filter(organization=organization_id)
+    return entries.aggregate(total=Sum("amount", default=0))["total"]

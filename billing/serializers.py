@@ -5,7 +5,7 @@ from rest_framework import serializers
 
 from billing import meters, reports
 from billing.models import Credit, Invoice, Price
-from billing.statements import statement_of
+from billing.statements import get_statement
 from kimo.core import money
 from kimo.core.api.fields import ChoiceField, Filters, Input, MomentField, MoneyField, NameField
 
@@ -21,7 +21,7 @@ class MeterField(ChoiceField):
 
 
 class OrganizationQuery(Filters):
-    organization = NameField(required=False, help_text="Its id, for staff.")
+    organization = NameField(required=False, help_text="An organization's id. Staff only.")
 
 
 class UsageQuery(OrganizationQuery):
@@ -37,10 +37,11 @@ class UsageQuery(OrganizationQuery):
         default = "With no `to`, `subject` or `invoice`, the start of this month."
         return super().get_fields() | {
             "from": MomentField(required=False, help_text=default),
-            "to": MomentField(required=False, help_text="That instant is left out."),
+            "to": MomentField(required=False, help_text="The end of the range, exclusive."),
         }
 
     def validate_group_by(self, text: str) -> list[str]:
+        """Return the distinct group names in a list that is separated by commas or spaces."""
         names = list(dict.fromkeys(text.lower().replace(",", " ").split()))
         if not names or not reports.GROUPS.keys() >= set(names):
             raise serializers.ValidationError(f"Choose from: {', '.join(reports.GROUPS)}.")
@@ -63,16 +64,16 @@ class UsageSerializer(serializers.Serializer):
 
 
 class BalanceQuery(OrganizationQuery):
-    project = NameField(required=False, help_text="For its spend and cap, in place of the organization's.")
+    project = NameField(required=False, help_text="Show this project's spend and cap instead.")
 
 
 class BalanceSerializer(serializers.Serializer):
     organization = serializers.CharField()
     project = serializers.CharField(allow_null=True)
     currency = serializers.CharField()
-    spend = MoneyField(help_text="In this month, before credits.")
+    spend = MoneyField(help_text="This month's spend, before credits.")
     spend_cap = MoneyField(allow_null=True)
-    credits = MoneyField(help_text="What is left for coming invoices.")
+    credits = MoneyField(help_text="The credit that is left for future invoices.")
 
 
 class LineSerializer(serializers.Serializer):
@@ -99,21 +100,12 @@ class InvoiceSerializer(serializers.ModelSerializer):
         model = Invoice
         fields = (
             *("id", "organization", "number", "state", "reason", "period_start", "period_end"),
-            *(
-                "seller",
-                "customer_name",
-                "customer_details",
-                "currency",
-                "lines",
-                "subtotal",
-                "credits",
-                "total",
-            ),
-            *("finalized_at", "pay_by", "created_at", "changed_at"),
+            *("seller", "customer_name", "customer_details", "currency", "lines", "subtotal", "credits"),
+            *("total", "finalized_at", "pay_by", "created_at", "changed_at"),
         )
 
     def to_representation(self, invoice: Any) -> dict[str, Any]:
-        invoice.statement = statement_of(invoice)
+        invoice.statement = get_statement(invoice)
         return super().to_representation(invoice)
 
 
@@ -123,7 +115,7 @@ class InvoiceQuery(OrganizationQuery):
 
 
 class CreditInput(Input):
-    organization = NameField(help_text="Its id.")
+    organization = NameField(help_text="The organization's id.")
     amount = MoneyField(least=None, help_text="Negative to take back.")
     reason = serializers.CharField(max_length=500)
 
@@ -156,7 +148,7 @@ class PriceSerializer(serializers.ModelSerializer):
         fields = ("id", "meter", "unit", "unit_price", "currency", "starts_at", "created_at")
 
     def get_unit(self, price: Price) -> str:
-        return meters.unit(price.meter)
+        return meters.get_unit(price.meter)
 
     def get_currency(self, price: Price) -> str:
         return settings.CURRENCY

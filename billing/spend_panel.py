@@ -14,34 +14,33 @@ from kimo.core import money
 from projects.access import UserScope
 from projects.models import Organization, Project
 
-MOST_PROJECTS = 4
+MAX_PROJECTS = 4
 
 
 @panel(40, tiles="console/front/spend_total.html", side="console/front/spend.html")
 def spend_panel(request: HttpRequest, visible: Visible) -> dict[str, Any] | None:
+    """Return the panel's context, or None if the user may not see invoices."""
     scope = visible.get(admin.site.get_model_admin(Invoice))
-    return {"spend": _spend(scope)} if scope else None
+    return {"spend": _summarize_spend(scope)} if scope else None
 
 
-def _spend(scope: UserScope) -> dict[str, Any]:
-    """From the sums that caps are checked against, and not from the usage behind them."""
+def _summarize_spend(scope: UserScope) -> dict[str, Any]:
+    """Return this month's total, the costliest projects, and the cap if the user sees one organization."""
     this_month = Spend.objects.filter(month=months.start_of(timezone.now()), amount__gt=0)
     projects = scope.limit(Project.objects.select_related("organization"))
     amounts = dict(this_month.filter(owner__in=projects.values("pk")).values_list("owner", "amount"))
-    total, largest = sum(amounts.values(), Decimal(0)), sorted(amounts, key=amounts.__getitem__, reverse=True)
-    shown = projects.in_bulk(largest[:MOST_PROJECTS])
-    only = list(scope.limit(Organization.objects.all(), "pk")[:2])
-    cap = only[0].spend_cap if len(only) == 1 else None
+    total = sum(amounts.values(), Decimal(0))
+    top_ids = sorted(amounts, key=lambda pk: amounts[pk], reverse=True)[:MAX_PROJECTS]
+    top = projects.in_bulk(top_ids)
+    rows = [
+        {"project": top[pk], "amount": money.shown(amounts[pk]), "share": round(100 * amounts[pk] / total)}
+        for pk in top_ids
+    ]
+    organizations = list(scope.limit(Organization.objects.all(), "pk")[:2])
+    cap = organizations[0].spend_cap if len(organizations) == 1 else None
     return {
         "total": money.shown(total),
-        "cap": cap is not None and money.shown(cap),
-        "in_one_organization": len(only) == 1,
-        "projects": [
-            {
-                "project": shown[pk],
-                "amount": money.shown(amounts[pk]),
-                "share": round(100 * amounts[pk] / total),
-            }
-            for pk in largest[:MOST_PROJECTS]
-        ],
+        "cap": None if cap is None else money.shown(cap),
+        "in_one_organization": len(organizations) == 1,
+        "projects": rows,
     }

@@ -1,4 +1,4 @@
-"""What an invoice says. A closed one has its own copy, and a draft's is worked out as of now."""
+"""An invoice's lines, totals and parties, in one shape for drafts and finalized invoices."""
 
 from dataclasses import dataclass
 from decimal import Decimal
@@ -6,14 +6,13 @@ from decimal import Decimal
 from django.conf import settings
 from django.db.models import Sum
 
-from billing import credits
+from billing import reports
 from billing.models import Invoice, Line
 from kimo.core import money
 
 
 @dataclass(frozen=True)
 class Statement:
-    invoice: Invoice
     lines: list[Line]
     subtotal: Decimal
     credits: Decimal
@@ -27,30 +26,25 @@ class Statement:
         return self.subtotal - self.credits
 
 
-COPIED = ("subtotal", "credits", "currency", "seller", "customer_name", "customer_details")
+# Finalizing copies these to the invoice's columns of the same names.
+STORED_FIELDS = ("subtotal", "credits", "currency", "seller", "customer_name", "customer_details")
 
 
-def statement_of(invoice: Invoice) -> Statement:
+def get_statement(invoice: Invoice) -> Statement:
+    """Return a finalized invoice's stored figures, or compute a draft's from its usage, saving nothing."""
     if not invoice.is_draft:
-        return Statement(invoice, list(invoice.lines.all()), *(getattr(invoice, name) for name in COPIED))
+        return Statement(list(invoice.lines.all()), *(getattr(invoice, name) for name in STORED_FIELDS))
     # PostgreSQL adds the rows up, so that a million of them cost Kimo no memory.
     sums = invoice.usage.values_list("meter", "unit_price").annotate(Sum("quantity"))
-    lines = [
-        Line(
-            invoice=invoice,
-            meter=meter,
-            unit_price=price,
-            quantity=quantity,
-            amount=money.rounded(money.EXACT.multiply(quantity, price)),
-        )
-        for meter, price, quantity in sorted(sums)
-    ]
+    lines = []
+    for meter, price, quantity in sorted(sums):
+        amount = money.rounded(money.EXACT.multiply(quantity, price))
+        lines.append(Line(invoice=invoice, meter=meter, unit_price=price, quantity=quantity, amount=amount))
     subtotal, organization = sum((line.amount for line in lines), Decimal(0)), invoice.organization
     return Statement(
-        invoice,
         lines,
         subtotal,
-        credits=min(subtotal, credits.balance(organization.pk)),
+        credits=min(subtotal, reports.get_credit_balance(organization.pk)),
         currency=settings.CURRENCY,
         seller=settings.SELLER,
         customer_name=organization.name,

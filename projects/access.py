@@ -1,4 +1,4 @@
-"""What a credential may see."""
+"""Scopes: which organizations and projects an API key or a console user may access."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
@@ -16,6 +16,8 @@ Rows = TypeVar("Rows", bound=QuerySet)
 
 @dataclass(frozen=True)
 class Scope:
+    """What an API key may access: one project, one organization or, for staff, everything."""
+
     actor: str
     organization_id: str | None
     project_id: str | None = None
@@ -26,42 +28,49 @@ class Scope:
         return cls(f"key:{key.id}", key.organization_id, key.project_id, key.staff)
 
     def is_user(self, member: Member) -> bool:
+        """Return whether this scope is that of the member, logged in to the console."""
         return self.actor == f"user:{member}"
 
-    def within(self, organization: Organization) -> "Scope":
-        """For looking up names in one that it can see."""
+    def in_organization(self, organization: Organization) -> "Scope":
+        """Return a copy that looks names up in `organization`. The caller must have checked access to it."""
         return replace(self, organization_id=organization.pk)
 
     def covers(self, organization_id: str, project_id: str) -> bool:
-        return self.staff or (
-            self.organization_id == organization_id and self.project_id in (None, project_id)
-        )
+        """Return whether the scope may access this project of this organization."""
+        is_own = self.organization_id == organization_id and self.project_id in (None, project_id)
+        return self.staff or is_own
 
     def limit(self, rows: Rows, organization: str = "organization", project: str | None = "project") -> Rows:
-        """Narrow a query, given the names of its owner columns. With no project column, rows are shared."""
+        """Filter `rows` to those that the scope may access, given the columns that name their owners.
+
+        Pass None as `project` for rows that all of an organization's projects share.
+        """
         if self.staff:
             return rows
         rows = rows.filter(**{organization: self.organization_id})
         return rows.filter(**{project: self.project_id}) if project and self.project_id else rows
 
     def project(self, name_or_id: str | None, *, own: bool = False) -> Project:
-        """A name means one in the key's own organization, as an id does too when `own` is set."""
-        wanted = name_or_id or self.project_id or DEFAULT_PROJECT
-        in_own = Q(organization=self.organization_id)
-        matches = self.limit(Project.objects.all(), project="pk").filter(
-            (Q(pk=wanted) & in_own if own else Q(pk=wanted)) | (Q(name__iexact=wanted) & in_own)
-        )
+        """Return the accessible project with this id or name, or raise NotFound. None means the default.
+
+        A name is looked up in the scope's own organization. With `own`, so is an id, even for staff.
+        """
+        name_or_id = name_or_id or self.project_id or DEFAULT_PROJECT
+        is_own = Q(organization=self.organization_id)
+        by_id = Q(pk=name_or_id) & is_own if own else Q(pk=name_or_id)
+        by_name = Q(name__iexact=name_or_id) & is_own
+        matches = self.limit(Project.objects.all(), project="pk").filter(by_id | by_name)
         if not matches:
-            raise NotFound(f"There is no project {wanted!r} in this key's organization.")
-        return min(matches, key=lambda project: project.pk != wanted)
+            raise NotFound(f"There is no project {name_or_id!r} in this key's organization.")
+        return min(matches, key=lambda project: project.pk != name_or_id)
 
 
 @dataclass(frozen=True)
 class UserScope(Scope):
-    """A person's. Unlike a key, they can be in several organizations, and are at home in none."""
+    """What a console user may access. A user can be in several organizations, so none is their own."""
 
     roles: Mapping[str, str] = field(default_factory=dict)
-    """By the organization's id."""
+    """The user's role in each of their organizations, by the organization's id."""
 
     @classmethod
     def of_user(cls, user: User) -> "UserScope":
@@ -73,7 +82,7 @@ class UserScope(Scope):
         return not (self.staff or self.roles)
 
     def only_as(self, roles: Collection[str]) -> "UserScope":
-        """Where they have one of these roles, whether or not they are staff."""
+        """Return a copy without staff rights, for the organizations where the user has one of `roles`."""
         kept = {organization: role for organization, role in self.roles.items() if role in roles}
         return replace(self, staff=False, roles=kept)
 
@@ -85,15 +94,17 @@ class UserScope(Scope):
 
 
 def live_keys() -> QuerySet[ApiKey]:
+    """Return the API keys that are not revoked and do not belong to a deactivated user."""
     return ApiKey.objects.filter(Q(member=None) | Q(member__user__is_active=True), revoked_at=None)
 
 
 def find_key(secret: str) -> ApiKey | None:
+    """Return the usable API key that has this secret, or None."""
     return live_keys().select_related("member").filter(digest=crypto.digest(secret)).first()
 
 
 def scopes_of(actors: Collection[str]) -> dict[str, Scope]:
-    """The present scope of each actor ("key:<id>" or "user:<name>") that still has one."""
+    """Return the current scope of each actor ("key:<id>" or "user:<name>") that still has any access."""
     named = [actor.partition(":") for actor in actors]
     keys = live_keys().filter(pk__in=[name for kind, _, name in named if kind == "key"])
     users = User.objects.filter(username__in=[name for kind, _, name in named if kind == "user"])

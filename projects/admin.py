@@ -1,5 +1,6 @@
 from typing import Any
 
+from django.apps import apps
 from django.conf import settings
 from django.contrib import admin
 from django.contrib.auth import admin as auth_admin
@@ -22,7 +23,7 @@ from projects import lifecycle, passwords, serializers
 from projects.access import Scope, UserScope
 from projects.models import ApiKey, Member, Organization, Project
 
-CAP = "For each month. When it is reached, all work stops. Leave it empty for no cap."
+CAP_HELP = "The cap is monthly. When it is reached, all work stops. Leave it empty for no cap."
 
 
 class CappedAdmin(ConsoleAdmin):
@@ -30,20 +31,21 @@ class CappedAdmin(ConsoleAdmin):
 
     @admin.display(description="Spend cap", ordering="spend_cap")
     def cap(self, owner: Organization | Project) -> str:
+        """Return the spend cap as text and, for a project that is capped, why it is halted."""
         cap = "None" if owner.spend_cap is None else f"{money.written(owner.spend_cap)} {settings.CURRENCY}"
         return f"{cap}. {owner.halt}" if isinstance(owner, Project) and owner.capped else cap
 
 
-class NewProject(forms.Creation):
+class NewProjectForm(forms.Creation):
     shape = serializers.ProjectInput
     name = forms.Text()
-    spend_cap = forms.Text(required=False, help_text=CAP)
+    spend_cap = forms.Text(required=False, help_text=CAP_HELP)
 
     def create(self, **body: Any) -> Project:
         return lifecycle.create_project(self.organization, actor=self.scope.actor, **body)
 
 
-class ProjectSettings(forms.Settings):
+class ProjectSettingsForm(forms.Settings):
     shape = serializers.ProjectUpdate
     name = forms.Text()
     spend_cap = forms.Text(required=False)
@@ -56,7 +58,7 @@ class ProjectSettings(forms.Settings):
 class ProjectAdmin(CappedAdmin, StateMachineAdmin):
     icon, sidebar = "folder", ("Tenants", 20)
     about = "A project groups workloads, and can have limits and a spend cap of its own."
-    creation, created_by = NewProject, Who.MEMBER
+    creation, created_by = NewProjectForm, Who.MEMBER
     list_display = ["name", "organization", "state_label", "cap", "created_at"]
     list_filter = [StateFilter, OrganizationFilter]
     list_select_related = ["organization"]
@@ -71,9 +73,10 @@ class ProjectAdmin(CappedAdmin, StateMachineAdmin):
         return Q(state=Project.State.DISABLED) | Q(capped_until__gt=timezone.now())
 
     def complaint(self, instance: Project) -> tuple[str, str]:
+        """Return the state and reason to show for a project that is capped or disabled."""
         return ("capped", str(instance.halt)) if instance.enabled else super().complaint(instance)
 
-    @Action("Edit", "An empty field means no limit.", by=Who.MEMBER, form=ProjectSettings)
+    @Action("Edit", "An empty field means no limit.", by=Who.MEMBER, form=ProjectSettingsForm)
     def edit(self, project: Project, scope: Scope, **changes: Any) -> None:
         lifecycle.update_project(project, actor=scope.actor, **changes)
 
@@ -92,28 +95,28 @@ class ProjectAdmin(CappedAdmin, StateMachineAdmin):
         lifecycle.enable_project(project, actor=scope.actor)
 
 
-class NewOrganization(forms.Creation):
+class NewOrganizationForm(forms.Creation):
     shape = serializers.OrganizationInput
     is_in_an_organization = False
     name = forms.Text()
-    spend_cap = forms.Text(required=False, help_text=CAP)
+    spend_cap = forms.Text(required=False, help_text=CAP_HELP)
 
     def create(self, **body: Any) -> Organization:
         return lifecycle.create_organization(actor=self.scope.actor, **body)
 
 
-class OrganizationSettings(forms.Settings):
+class OrganizationForm(forms.Settings):
     shape = serializers.OrganizationInput
     name = forms.Text()
     billing_details = forms.Lines(required=False, help_text="For invoices: an address, a tax number.")
 
 
-class Cap(forms.Settings):
+class SpendCapForm(forms.Settings):
     shape = serializers.OrganizationInput
     spend_cap = forms.Text(required=False)
 
 
-class Quota(forms.Settings):
+class QuotaForm(forms.Settings):
     shape = serializers.OrganizationInput
     max_sessions = forms.Text(required=False)
 
@@ -122,22 +125,22 @@ class Quota(forms.Settings):
 class OrganizationAdmin(CappedAdmin):
     icon, sidebar = "apartment", ("Tenants", 10)
     about = "An organization owns members, keys, templates and projects, and gets one invoice a month."
-    creation, organization_column = NewOrganization, "pk"
+    creation, organization_column = NewOrganizationForm, "pk"
     list_display = ["name", "id", "max_sessions", "cap", "created_at"]
     list_filter = ["created_at"]
     search_fields = ["name", "=id"]
     fields = readonly_fields = [*list_display, "billing_details"]
     actions_detail = ["edit", "set_cap", "set_quota"]
 
-    @Action("Edit", "Invoices that are finalized stay as they are.", by=Who.OWNER, form=OrganizationSettings)
+    @Action("Edit", "Invoices that are finalized stay as they are.", by=Who.OWNER, form=OrganizationForm)
     def edit(self, organization: Organization, scope: Scope, **changes: Any) -> None:
         lifecycle.update_organization(organization, actor=scope.actor, **changes)
 
-    @Action("Set spend cap", CAP, by=Who.OWNER, form=Cap)
+    @Action("Set spend cap", CAP_HELP, by=Who.OWNER, form=SpendCapForm)
     def set_cap(self, organization: Organization, scope: Scope, **changes: Any) -> None:
         lifecycle.update_organization(organization, actor=scope.actor, **changes)
 
-    @Action("Set quota", "How many sessions may be live at once. Leave it empty for no limit.", form=Quota)
+    @Action("Set quota", "How many sessions may be live at once. Empty means no limit.", form=QuotaForm)
     def set_quota(self, organization: Organization, scope: Scope, **changes: Any) -> None:
         lifecycle.update_organization(organization, actor=scope.actor, **changes)
 
@@ -151,7 +154,7 @@ class RoleForm(forms.Form):
         return {"role": instance.role}
 
 
-class NewMember(forms.Creation):
+class NewMemberForm(forms.Creation):
     shape = serializers.MemberInput
     email = forms.Text()
     role = forms.Choice(choices=Member.Role.choices, initial=Member.Role.MEMBER)
@@ -171,10 +174,8 @@ class NewMember(forms.Creation):
 @admin.register(Member)
 class MemberAdmin(ConsoleAdmin):
     icon, sidebar = "group", ("Tenants", 30)
-    about = (
-        "A member works with all of the organization's projects. An owner also manages its people and keys."
-    )
-    creation = NewMember
+    about = "A member works with all projects of the organization. An owner also manages people and keys."
+    creation = NewMemberForm
     seen_by = created_by = Who.OWNER
     list_display = fields = readonly_fields = ["person", "organization", "role", "created_at"]
     list_filter = ["role", OrganizationFilter]
@@ -188,16 +189,17 @@ class MemberAdmin(ConsoleAdmin):
 
     @Action(
         "Password link",
-        "Whoever has it can log in as this person. Give it to them yourself, and not to whoever added them.",
+        "Anyone with the link can log in as this member. Hand it over yourself, not through an owner.",
         permission="auth.change_user",
     )
     def password_link(self, member: Member, scope: Scope) -> forms.Secret:
-        return forms.Secret("Password link", passwords.link_for(member), "It works once, within a day.")
+        link = passwords.make_link_for_staff(member)
+        return forms.Secret("Password link", link, "It works once, within a day.")
 
-    @Action("Change role", "Their keys change with it.", by=Who.OWNER, form=RoleForm)
+    @Action("Change role", "Their keys get the new role too.", by=Who.OWNER, form=RoleForm)
     def change_role(self, member: Member, scope: Scope, role: str) -> str | None:
         lifecycle.change_role(member, role)
-        return _way_out(member, scope)
+        return _get_redirect_if_self(member, scope)
 
     @Action(
         "Remove",
@@ -207,18 +209,18 @@ class MemberAdmin(ConsoleAdmin):
     )
     def remove(self, member: Member, scope: Scope) -> str:
         lifecycle.remove_member(member)
-        return _way_out(member, scope) or list_of(Member)
+        return _get_redirect_if_self(member, scope) or list_of(Member)
 
 
-def _way_out(member: Member, scope: Scope) -> str | None:
-    """Owners who step down can no longer see the pages of members."""
+def _get_redirect_if_self(member: Member, scope: Scope) -> str | None:
+    """Return the front page's URL if users changed their own membership, and so may have lost access."""
     return reverse("admin:index") if scope.is_user(member) else None
 
 
-class NewKey(forms.Creation):
+class NewKeyForm(forms.Creation):
     shape = serializers.KeyInput
     name = forms.Text()
-    member = forms.Choice(required=False, help_text="The key has their role, and ends with them.")
+    member = forms.Choice(required=False, help_text="The key has their role, until they leave.")
     project = forms.Choice(required=False)
     only = forms.Choice(label="For", choices=[("", "Everything"), *ApiKey.Only.choices], required=False)
 
@@ -226,11 +228,12 @@ class NewKey(forms.Creation):
         super().__init__(*args, **kwargs)
         members = self.organization.members.select_related("user").order_by("user__username")
         self.offer("member", [("", "Nobody: it has an owner's rights"), *((m.pk, m) for m in members)])
-        # Or, by default, whoever is removed would keep an owner's key.
+        # The default is the user, who would otherwise keep an owner's key after being removed.
         self.fields["member"].initial = next((m.pk for m in members if self.scope.is_user(m)), "")
         self.offer("project", [("", "All"), *self.projects()])
 
     def create(self, **body: Any) -> forms.Secret:
+        """Create the API key, and return its secret to be shown once."""
         key = ApiKey(organization=self.organization, name=body["name"], only=body["only"])
         if "project" in body:
             key.project = self.find_project(body["project"])
@@ -253,9 +256,9 @@ class RevokedFilter(admin.SimpleListFilter):
 class ApiKeyAdmin(ConsoleAdmin):
     icon, sidebar = "key", ("Tenants", 40)
     about = "A key lets a program, an SDK or the kimo command work in the organization."
-    creation = NewKey
+    creation = NewKeyForm
     seen_by = created_by = Who.OWNER
-    list_display = ["name", "hint", "organization", "state", "reach", "created_at"]
+    list_display = ["name", "hint", "organization", "state", "access", "created_at"]
     list_filter = [RevokedFilter, OrganizationFilter, ProjectFilter, "only"]
     list_select_related = ["organization", "project", "member"]
     search_fields = ["name", "=id", "hint", "organization__name"]
@@ -263,20 +266,21 @@ class ApiKeyAdmin(ConsoleAdmin):
     actions_detail = bulk_actions = ["revoke"]
 
     def rows(self, scope: UserScope) -> QuerySet[Any]:
+        """Return the keys that the user may see. Only staff see staff keys."""
         return super().rows(scope) if scope.staff else super().rows(scope).filter(staff=False)
 
     def state(self, key: ApiKey) -> str:
         return pill("revoked" if key.revoked_at else "active")
 
     @admin.display(description="May work with")
-    def reach(self, key: ApiKey) -> str:
+    def access(self, key: ApiKey) -> str:
         if key.project:
             return f"Only the {key.only} of {key.project}" if key.only else f"The project {key.project}"
         return "Everything, as staff" if key.staff else f"The organization, as {key.role}"
 
     @Action(
         "Revoke",
-        "The key stops working at once, for good.",
+        "The key stops working at once, permanently.",
         by=Who.OWNER,
         when=lambda key: not key.revoked_at,
         danger=True,
@@ -297,23 +301,26 @@ class UserAdmin(auth_admin.UserAdmin, ScopedAdmin):
 
     def formfield_for_dbfield(self, db_field: Any, request: Any, **kwargs: Any) -> Any:
         if db_field.name == "is_staff":  # Django's own text says that nobody else can log in.
-            kwargs["help_text"] = "Their permissions hold in every organization. A member does not need this."
+            kwargs["help_text"] = "Their permissions apply in every organization. Members do not need this."
         return super().formfield_for_dbfield(db_field, request, **kwargs)
 
 
-class AreaFilter(admin.SimpleListFilter):
+class PermissionAppFilter(admin.SimpleListFilter):
+    """Filters groups by the app in which they have a permission."""
+
     title, parameter_name = "area of its permissions", "area"
 
     def lookups(self, request: Any, model_admin: Any) -> Any:
-        return sorted({(model._meta.app_label, model._meta.app_label) for model in admin.site._registry})
+        labels = {model._meta.app_label for model in apps.get_models() if admin.site.is_registered(model)}
+        return [(label, label) for label in sorted(labels)]
 
     def queryset(self, request: Any, queryset: QuerySet[Any]) -> QuerySet[Any]:
-        there = Group.objects.filter(permissions__content_type__app_label=self.value())
-        return queryset.filter(pk__in=there) if self.value() else queryset
+        groups = Group.objects.filter(permissions__content_type__app_label=self.value())
+        return queryset.filter(pk__in=groups) if self.value() else queryset
 
 
 @admin.register(Group)
 class GroupAdmin(auth_admin.GroupAdmin, ScopedAdmin):
     icon, sidebar = "badge", ("Staff", 40)
-    about = "A group gives several of the staff the same permissions."
-    list_filter = [AreaFilter]
+    about = "A group gives several staff users the same permissions."
+    list_filter = [PermissionAppFilter]

@@ -19,12 +19,12 @@ class Me(ScopedViewSet):
 
     @extend_schema(responses=serializers.MeSerializer)
     def retrieve(self, request: Request) -> Response:
-        """The key that is asking."""
+        """Describe the API key that made the request."""
         return Response(serializers.MeSerializer(self.key).data)
 
 
 class Organizations(ListModelMixin, RetrieveModelMixin, ScopedViewSet):
-    """Tenants. Each owns members, keys, templates and projects."""
+    """An organization is a tenant. It owns members, keys, templates and projects."""
 
     queryset = Organization.objects.all()
     serializer_class = serializers.OrganizationSerializer
@@ -49,13 +49,13 @@ class Organizations(ListModelMixin, RetrieveModelMixin, ScopedViewSet):
         return self.answer(organization)
 
 
-class OwnersViewSet(ListModelMixin, RetrieveModelMixin, ScopedViewSet):
+class OwnerOnlyViewSet(ListModelMixin, RetrieveModelMixin, ScopedViewSet):
     permission_classes = [IsOwner]
     project_column = None
 
 
-class Members(OwnersViewSet):
-    """The people of an organization."""
+class Members(OwnerOnlyViewSet):
+    """A member is a person with a role in an organization."""
 
     queryset = Member.objects.select_related("user")
     serializer_class = serializers.MemberSerializer
@@ -63,7 +63,8 @@ class Members(OwnersViewSet):
     @extend_schema(request=serializers.MemberInput)
     def create(self, request: Request) -> Response:
         body = self.body(serializers.MemberInput)
-        return self.answer(lifecycle.add_member(self.organization(body), body["email"], body["role"]), 201)
+        member = lifecycle.add_member(self.get_organization(body), body["email"], body["role"])
+        return self.answer(member, 201)
 
     @extend_schema(request=serializers.RoleInput)
     def partial_update(self, request: Request, id: str) -> Response:
@@ -79,8 +80,8 @@ class Members(OwnersViewSet):
 
 
 @extend_schema_view(list=extend_schema(parameters=[serializers.KeyQuery]))
-class Keys(OwnersViewSet):
-    """API keys. Only a hash of each secret is stored."""
+class Keys(OwnerOnlyViewSet):
+    """An API key authenticates requests. Only a hash of its secret is stored."""
 
     queryset = ApiKey.objects.select_related("member")
     serializer_class = serializers.KeySerializer
@@ -97,15 +98,14 @@ class Keys(OwnersViewSet):
     def create(self, request: Request) -> Response:
         body = self.body(serializers.KeyInput)
         if body["staff"] and not self.key.staff:
-            raise Forbidden("Only a staff key may make another.")
-        key: Any = ApiKey(
-            name=body["name"], organization=self.organization(body), staff=body["staff"], only=body["only"]
-        )
+            raise Forbidden("Only a staff key may create a staff key.")
+        organization = self.get_organization(body)
+        key = ApiKey(name=body["name"], organization=organization, staff=body["staff"], only=body["only"])
         if body.get("project"):
-            key.project = self.scope.within(key.organization).project(body["project"])
+            key.project = self.scope.in_organization(organization).project(body["project"])
         if "member" in body:
-            key.member = get_object_or_404(key.organization.members, pk=body["member"])
-        key.secret = lifecycle.create_key(key)
+            key.member = get_object_or_404(organization.members, pk=body["member"])
+        key.secret = lifecycle.create_key(key)  # type: ignore[attr-defined]
         return Response(serializers.NewKeySerializer(key).data, status=201)
 
     def destroy(self, request: Request, id: str) -> Response:
@@ -114,9 +114,9 @@ class Keys(OwnersViewSet):
         return self.answer(self.get_object())
 
 
-@extend_schema_view(list=extend_schema(parameters=[serializers.ProjectQuery]))
+@extend_schema_view(list=extend_schema(parameters=[serializers.ProjectListQuery]))
 class Projects(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineViewSet):
-    """Groups of workloads. A project's name can stand in for its id."""
+    """A project groups workloads. Its name can be used in place of its id."""
 
     queryset = Project.objects.all()
     serializer_class = serializers.ProjectSerializer
@@ -127,16 +127,15 @@ class Projects(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineVi
         return self.scope.project(self.kwargs["id"])
 
     def filter_queryset(self, queryset: Any) -> Any:
-        if (enabled := self.query(serializers.ProjectQuery).get("enabled")) is None:
+        if (enabled := self.query(serializers.ProjectListQuery).get("enabled")) is None:
             return queryset
         return queryset.filter(state=Project.State.ENABLED if enabled else Project.State.DISABLED)
 
     @extend_schema(request=serializers.ProjectInput)
     def create(self, request: Request) -> Response:
         body = self.body(serializers.ProjectInput)
-        return self.answer(
-            lifecycle.create_project(self.key.organization, actor=self.scope.actor, **body), 201
-        )
+        project = lifecycle.create_project(self.key.organization, actor=self.scope.actor, **body)
+        return self.answer(project, 201)
 
     @extend_schema(request=serializers.ProjectUpdate)
     def partial_update(self, request: Request, id: str) -> Response:

@@ -1,4 +1,4 @@
-"""API keys as DRF sees them."""
+"""DRF's authentication and permission classes for API keys."""
 
 from typing import Any
 
@@ -15,6 +15,7 @@ from projects.models import ApiKey, Member
 
 class KeyAuthentication(BaseAuthentication):
     def authenticate(self, request: Request) -> tuple[AnonymousUser, ApiKey] | None:
+        """Return the request's key, or None if it sends none. Raises Unauthenticated for an unusable key."""
         if not (secret := self.secret_of(request)):
             return None
         if key := find_key(secret):
@@ -22,6 +23,7 @@ class KeyAuthentication(BaseAuthentication):
         raise Unauthenticated("This API key is unknown or has been revoked.")
 
     def secret_of(self, request: Request) -> str | None:
+        """Return the bearer token in the request's Authorization header, or None."""
         match request.headers.get("Authorization", "").split():
             case [scheme, secret] if scheme.lower() == "bearer":
                 return secret
@@ -37,7 +39,7 @@ class KeyScheme(OpenApiAuthenticationExtension):
 
 
 class HasKey(BasePermission):
-    """A key with an `only` is refused, unless the view names that in its `open_to`."""
+    """Requires an API key. A key with `only` set is forbidden unless the view's `open_to` lists that."""
 
     def has_permission(self, request: Request, view: Any) -> bool:
         if not isinstance(key := request.auth, ApiKey):
@@ -46,33 +48,33 @@ class HasKey(BasePermission):
             raise Forbidden(f"This key is only for its project's {key.only}.")
         return self.allows(key, request.method in SAFE_METHODS)
 
-    def allows(self, key: ApiKey, only_reading: bool) -> bool:
+    def allows(self, key: ApiKey, is_read_only: bool) -> bool:
         return True
 
 
 class IsStaff(HasKey):
     message = "Only a staff key may do this."
 
-    def allows(self, key: ApiKey, only_reading: bool) -> bool:
+    def allows(self, key: ApiKey, is_read_only: bool) -> bool:
         return key.staff
 
 
 class IsOwner(HasKey):
     message = "Only an owner's key may do this."
 
-    def allows(self, key: ApiKey, only_reading: bool) -> bool:
+    def allows(self, key: ApiKey, is_read_only: bool) -> bool:
         return key.role == Member.Role.OWNER
 
 
 class ProjectKeysOnlyRead(HasKey):
     message = "A key for one project cannot change what the whole organization shares."
 
-    def allows(self, key: ApiKey, only_reading: bool) -> bool:
-        return only_reading or key.project_id is None
+    def allows(self, key: ApiKey, is_read_only: bool) -> bool:
+        return is_read_only or key.project_id is None
 
 
 class NoProjectKeys(HasKey):
     message = "A key for one project cannot do this."
 
-    def allows(self, key: ApiKey, only_reading: bool) -> bool:
+    def allows(self, key: ApiKey, is_read_only: bool) -> bool:
         return key.project_id is None

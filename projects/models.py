@@ -15,6 +15,7 @@ from kimo.core.models import Resource
 
 DEFAULT_PROJECT = "default"
 SPEND_NOTICES = ("spend_warning", "spend_cap_reached")
+MONEY_DIGITS: dict[str, Any] = {"max_digits": money.DIGITS, "decimal_places": money.PLACES}
 
 
 class ProjectDisabled(Forbidden):
@@ -28,19 +29,19 @@ class ProjectClosed(Forbidden):
     code = "project_closed"
 
     def __init__(self, project: "Project") -> None:
-        super().__init__(
-            f"The project closed at {project.closes_at:%Y-%m-%d %H:%M:%S} UTC, so no instance starts."
-        )
+        closes_at = f"{project.closes_at:%Y-%m-%d %H:%M:%S}"
+        super().__init__(f"The project closed at {closes_at} UTC, so no instance starts.")
 
 
 class Halt(StrEnum):
-    """Why nothing may run in a project, as the trace of what it stops says."""
+    """Why nothing may run in a project. The value is recorded as the reason when a workload is stopped."""
 
     DISABLED = "Its project was disabled"
     ORGANIZATION_CAP = "Its organization has reached its spend_cap for this month"
     PROJECT_CAP = "Its project has reached its spend_cap for this month"
 
     def refusal(self) -> KimoError:
+        """Return the error for a request to start work in a project that is halted for this reason."""
         if self == Halt.DISABLED:
             return ProjectDisabled()
         whose = "project" if self == Halt.PROJECT_CAP else "organization"
@@ -55,22 +56,21 @@ class Organization(Resource):
 
     name = models.CharField(max_length=100)
     max_sessions = models.PositiveIntegerField(null=True, blank=True)
-    spend_cap = models.DecimalField(
-        max_digits=money.DIGITS, decimal_places=money.PLACES, null=True, blank=True
-    )
+    spend_cap = models.DecimalField(**MONEY_DIGITS, null=True, blank=True)
     billing_details = models.TextField(blank=True)
-    """What its invoices say under its name, such as an address and a tax number."""
+    """What invoices show under the organization's name, such as an address and a tax number."""
 
     def __str__(self) -> str:
         return self.name
 
-    def owners_emails(self) -> list[str]:
+    def get_owner_emails(self) -> list[str]:
+        """Return the email addresses of the organization's active owners."""
         owners = self.members.filter(role=Member.Role.OWNER, user__is_active=True)
         return list(owners.values_list("user__email", flat=True))
 
 
-def hold_organization(organization_id: str) -> Organization:
-    """Whatever changes what it owes or may spend does this first in its transaction, and so takes turns."""
+def lock_organization(organization_id: str) -> Organization:
+    """Lock and return the organization. Whatever changes what it owes or may spend must do this first."""
     return Organization.objects.select_for_update(no_key=True).get(pk=organization_id)
 
 
@@ -106,12 +106,10 @@ class Project(StateMachine):
     max_instances_per_team = models.PositiveIntegerField(null=True, blank=True)
     max_sessions = models.PositiveIntegerField(null=True, blank=True)
     closes_at = models.DateTimeField(null=True, blank=True)
-    """When its instances end, at the latest."""
-    spend_cap = models.DecimalField(
-        max_digits=money.DIGITS, decimal_places=money.PLACES, null=True, blank=True
-    )
+    """The time by which all of the project's instances end."""
+    spend_cap = models.DecimalField(**MONEY_DIGITS, null=True, blank=True)
     capped_by = models.CharField(max_length=16, blank=True, editable=False)
-    """Whose cap has been reached: "organization" or "project". Billing writes it, with the next."""
+    """Whose cap has been reached: "organization" or "project". Billing writes this and `capped_until`."""
     capped_until = models.DateTimeField(null=True, editable=False)
 
     class Meta:
@@ -127,12 +125,8 @@ class Project(StateMachine):
     def enable(self) -> None: ...
 
     def event_data(self) -> dict[str, Any]:
-        return {
-            "organization": self.organization_id,
-            "project": self.pk,
-            "name": self.name,
-            "enabled": self.enabled,
-        }
+        owners = {"organization": self.organization_id, "project": self.pk}
+        return {**owners, "name": self.name, "enabled": self.enabled}
 
     @property
     def closed(self) -> bool:
@@ -148,18 +142,19 @@ class Project(StateMachine):
 
     @property
     def halt(self) -> Halt | None:
+        """Return why nothing may run in the project, or None if work may run."""
         if not self.enabled:
             return Halt.DISABLED
         return Halt[f"{self.capped_by.upper()}_CAP"] if self.capped else None
 
     def admit(self) -> None:
-        """Raise unless work may start here."""
+        """Raise ProjectDisabled or SpendCapReached unless work may start in the project."""
         if halt := self.halt:
             raise halt.refusal()
 
 
 def project_admits() -> Exists:
-    """For the WHERE of an update to anything that has a `project`."""
+    """Return a condition for rows that have a `project`: that it is enabled and not at a spend cap."""
     enabled = Project.objects.filter(pk=OuterRef("project_id"), state=Project.State.ENABLED)
     return Exists(enabled.exclude(capped_until__gt=timezone.now()))
 
@@ -176,10 +171,10 @@ class ApiKey(Resource):
     name = models.CharField(max_length=100)
     staff = models.BooleanField(default=False)
     only = models.CharField(max_length=16, choices=Only, blank=True)
-    """The one thing in its project that it may work with, if it is so limited."""
+    """If set, the only kind of resource in its project that the key may use."""
     digest = models.CharField(max_length=64, unique=True, editable=False, db_collation="C")
     hint = models.CharField(max_length=16, blank=True, editable=False)
-    """How a generated secret begins. Empty if the operator chose the secret."""
+    """The first characters of a generated secret. Empty if the operator chose the secret."""
     revoked_at = models.DateTimeField(null=True, editable=False)
 
     class Meta:
@@ -196,6 +191,7 @@ class ApiKey(Resource):
 
     @property
     def role(self) -> str:
+        """Return the key's role: member if it is for one project, else its member's role, else owner."""
         if self.project_id:
             return Member.Role.MEMBER
         return self.member.role if self.member else Member.Role.OWNER

@@ -19,44 +19,48 @@ from kimo.core.db import throttle
 from kimo.core.errors import Forbidden
 from projects.models import Member
 
-MOST_MAILS_AN_HOUR = 5
+MAX_MAILS_PER_HOUR = 5
 
 
-def link_for(member: Member) -> str:
-    """For staff to hand over. Whoever asks them for it must gain no more than this one membership."""
+def make_link_for_staff(member: Member) -> str:
+    """Return a password link for staff to hand to the member.
+
+    Raises Forbidden if the link would give access to more than this one membership.
+    """
     if member.user.is_staff or member.user.memberships.count() > 1:
         raise Forbidden("This person is staff, or in another organization too. Set their password in Users.")
     return _link(member.user)
 
 
-def invite(member: Member) -> None:
+def send_invitation(member: Member) -> None:
+    """Email a new member the console's address, and a password link if they have no password yet."""
     link = "" if member.user.has_usable_password() else _link(member.user)
-    context = {"member": member, "link": link, "console": _address("admin:index")}
-    _post(member.user, "invitation", "You have been added to an organization in Kimo", context)
+    context = {"member": member, "link": link, "console": _make_url("admin:index")}
+    _send_email(member.user, "invitation", "You have been added to an organization in Kimo", context)
 
 
 def mail_link(email: str) -> None:
-    """Whether the address is known is not given away."""
+    """Email a password link to each user with this address, without revealing whether there is one."""
     for user in User.objects.filter(email__iexact=email):
-        _post(user, "password", "Choose your password for Kimo", {"link": _link(user)})
+        _send_email(user, "password", "Choose your password for Kimo", {"link": _link(user)})
 
 
 def _link(user: User) -> str:
-    """It works once, and until PASSWORD_RESET_TIMEOUT."""
+    """Return a URL for choosing the user's password. It works once, until PASSWORD_RESET_TIMEOUT."""
     token = default_token_generator.make_token(user)
-    return _address("admin:choose_password", urlsafe_base64_encode(str(user.pk).encode()), token)
+    return _make_url("admin:choose_password", urlsafe_base64_encode(str(user.pk).encode()), token)
 
 
-def _address(view: str, *args: str) -> str:
-    """Never from a request's Host, which its sender chooses."""
+def _make_url(view: str, *args: str) -> str:
+    """Return a view's absolute URL. It uses PUBLIC_URL, because a client can forge the Host header."""
     return settings.PUBLIC_URL.geturl() + reverse(view, args=args)
 
 
-def _post(user: User, letter: str, subject: str, context: dict[str, Any]) -> None:
+def _send_email(user: User, template: str, subject: str, context: dict[str, Any]) -> None:
+    """Queue an email from a template, unless there is no mail server or the user is inactive or throttled."""
     if not (settings.HAS_MAIL_SERVER and user.is_active):  # With no server, the link would go to the log.
         return
     with suppress(throttle.Throttled):
-        throttle.take([throttle.Limit(f"mail/{letter}/{user.pk}", MOST_MAILS_AN_HOUR, timedelta(hours=1))])
-        mail.queue_mail(
-            [user.email], subject, render_to_string(f"email/{letter}.txt", {**context, "user": user})
-        )
+        throttle.take([throttle.Limit(f"mail/{template}/{user.pk}", MAX_MAILS_PER_HOUR, timedelta(hours=1))])
+        body = render_to_string(f"email/{template}.txt", {**context, "user": user})
+        mail.queue_mail([user.email], subject, body)

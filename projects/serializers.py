@@ -5,7 +5,7 @@ from rest_framework import serializers
 from kimo.core.api.fields import ChoiceField, Filters, Input, MomentField, MoneyField, NameField
 from projects.models import ApiKey, Member, Organization, Project
 
-MOST_DETAIL_LINES = 20
+MAX_DETAIL_LINES = 20
 
 
 class MaxSessionsField(serializers.IntegerField):
@@ -15,20 +15,20 @@ class MaxSessionsField(serializers.IntegerField):
 
 class SpendCapField(MoneyField):
     def __init__(self) -> None:
-        super().__init__(required=False, allow_null=True, help_text="For each month. At it, all work stops.")
+        super().__init__(required=False, allow_null=True, help_text="Monthly. Reaching it stops all work.")
 
 
 class OrganizationInput(Input):
     name = NameField()
-    max_sessions = MaxSessionsField(help_text="How many may be live at once. Staff only.")
+    max_sessions = MaxSessionsField(help_text="How many sessions may be live at once. Staff only.")
     spend_cap = SpendCapField()
     billing_details = serializers.CharField(
         required=False, allow_blank=True, max_length=1000, help_text="For invoices: an address, a tax number."
     )
 
     def validate_billing_details(self, text: str) -> str:
-        if len(lines := text.splitlines()) > MOST_DETAIL_LINES:
-            raise serializers.ValidationError(f"Can have {MOST_DETAIL_LINES} lines at most.")
+        if len(lines := text.splitlines()) > MAX_DETAIL_LINES:
+            raise serializers.ValidationError(f"Can have {MAX_DETAIL_LINES} lines at most.")
         return "\n".join(lines)
 
 
@@ -62,8 +62,8 @@ class KeyInput(Input):
     name = NameField(default="unnamed")
     organization = serializers.CharField(required=False, help_text="Staff only.")
     project = NameField(required=False, allow_null=True, help_text="Limits the key to one project.")
-    only = ChoiceField(["", *ApiKey.Only.values], default="", help_text="Limits it to this in its `project`.")
-    member = serializers.CharField(required=False, help_text="The key has their role, and ends with them.")
+    only = ChoiceField(["", *ApiKey.Only.values], default="", help_text="Limits the key to this resource.")
+    member = serializers.CharField(required=False, help_text="The key has their role, until they leave.")
     staff = serializers.BooleanField(default=False, help_text="Staff only.")
 
     def validate(self, key: dict[str, Any]) -> dict[str, Any]:
@@ -89,7 +89,7 @@ class KeySerializer(serializers.ModelSerializer):
 
 
 class NewKeySerializer(KeySerializer):
-    secret = serializers.CharField(help_text="Shown this once.")
+    secret = serializers.CharField(help_text="Shown only in this response.")
 
     class Meta(KeySerializer.Meta):
         fields = (*KeySerializer.Meta.fields, "secret")
@@ -109,11 +109,9 @@ class ProjectUpdate(Input):
     max_instances_per_team = serializers.IntegerField(
         min_value=1, max_value=10**6, required=False, allow_null=True
     )
-    max_sessions = MaxSessionsField(help_text="How many may be live at once.")
+    max_sessions = MaxSessionsField(help_text="How many sessions may be live at once.")
     spend_cap = SpendCapField()
-    closes_at = MomentField(
-        required=False, allow_null=True, help_text="When its instances end, at the latest."
-    )
+    closes_at = MomentField(required=False, allow_null=True, help_text="All instances end by this time.")
 
 
 class ProjectInput(ProjectUpdate):
@@ -128,29 +126,18 @@ class RequiredReasonInput(Input):
     reason = serializers.CharField(max_length=500)
 
 
-class ProjectQuery(Filters):
+class ProjectListQuery(Filters):
     enabled = serializers.BooleanField(required=False)
 
 
 class ProjectSerializer(serializers.ModelSerializer):
     enabled = serializers.BooleanField()
     spend_cap = SpendCapField()
-    capped = serializers.BooleanField(
-        help_text="Whether its spend cap or its organization's has been reached."
-    )
+    capped = serializers.BooleanField(help_text="Whether its own or its organization's spend cap is reached.")
 
     class Meta:
         model = Project
         fields = (
-            "id",
-            "organization",
-            "name",
-            "enabled",
-            "reason",
-            "max_instances_per_team",
-            "max_sessions",
-            "spend_cap",
-            "capped",
-            "closes_at",
-            "created_at",
+            *("id", "organization", "name", "enabled", "reason", "max_instances_per_team", "max_sessions"),
+            *("spend_cap", "capped", "closes_at", "created_at"),
         )

@@ -1,18 +1,18 @@
-"""How this app tells the layers above it, which it does not import."""
+"""The signals through which this app reaches the apps above it, which it does not import."""
 
 from django.dispatch import Signal
 
 from kimo.core.signals import BestEffortSignal
 
-# With `project` and `actor`, after the commit. A receiver may never run, so a sweep must finish its work.
+# Sent after the commit, with `project` and `actor`. A receiver may never run, so a sweep must back it up.
 project_halted = BestEffortSignal()
 closing_time_moved = BestEffortSignal()
 
-# With `organization_id` and `actor`, after the commit, when its `max_sessions` or a project's has been set.
+# Sent after the commit that sets any `max_sessions` in an organization, with `organization_id` and `actor`.
 quota_changed = BestEffortSignal()
 
-# With `organization_id` and `actor`, inside the transaction that has set its `spend_cap` or a project's.
+# Sent in the transaction that sets any `spend_cap` in an organization, with `organization_id` and `actor`.
 spend_cap_set = Signal()
 
-# With `project`, `template` and `actor`, inside the transaction: a receiver's refusal undoes the project.
+# Sent in the transaction that creates a project, with `project`, `template` and `actor`. An error undoes it.
 template_requested = Signal()

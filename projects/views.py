@@ -11,11 +11,12 @@ from projects.models import ApiKey, Organization
 
 
 class ScopedViewSet(ViewSet):
-    """Sees only the rows that the key may see."""
+    """Only the objects that the request's API key may access are visible."""
 
     organization_column = "organization"
     project_column: str | None = "project"
     open_to: Collection[ApiKey.Only] = ()
+    """A key with `only` set may use the view if its value is listed here."""
 
     @property
     def key(self) -> ApiKey:
@@ -26,21 +27,21 @@ class ScopedViewSet(ViewSet):
     def scope(self) -> Scope:
         return Scope.of(self.key)
 
-    def organization(self, given: dict[str, Any]) -> Organization:
-        """The key's own, unless a body or a query names one."""
+    def get_organization(self, fields: dict[str, Any]) -> Organization:
+        """Return the organization named in a body or query, or else the key's. Raises NotFound if hidden."""
         visible = self.scope.limit(Organization.objects.all(), "pk", None)
-        if found := visible.filter(pk=given.get("organization", self.key.organization_id)).first():
+        if found := visible.filter(pk=fields.get("organization", self.key.organization_id)).first():
             return found
-        raise NotFound("organization: This key can see none with that id.")
+        raise NotFound("organization: This key can access no organization with that id.")
 
     def act(self, action: Callable[..., None], shape: type[Input] = Input) -> Response:
-        """Call a lifecycle function with the object and the body's fields, and answer with the object."""
+        """Call a lifecycle function with the object, the actor and the body's fields. Return the object."""
         instance = self.get_object()
         action(instance, actor=self.scope.actor, **self.body(shape))
         return self.answer(instance)
 
     def filters(self, shape: type[Filters]) -> dict[str, Any]:
-        """From the query, with any `project` looked up."""
+        """Return the validated query parameters, with any `project` resolved to a Project."""
         query = self.query(shape)
         return query | {"project": self.scope.project(query["project"])} if "project" in query else query
 

@@ -1,1 +1,1 @@
-"""Cards, through Stripe. Without its keys, none of this does anything, and staff record payments."""
+"""Card payments through Stripe. Without Stripe's keys this app is idle, and staff record payments."""

@@ -28,10 +28,10 @@ class ChargeAdmin(StateMachineAdmin):
 
     @Action(
         "Abandon",
-        "Kimo stops following it. See in Stripe whether it has taken money, and cancel it there if not.",
+        "Kimo stops tracking the charge. Check in Stripe whether it took money, and if not, cancel it there.",
         when=lambda charge: charge.is_transitional,
         form=forms.RequiredReasonForm,
         danger=True,
     )
     def abandon(self, charge: Charge, scope: Scope, reason: str) -> None:
-        lifecycle.abandon(charge, actor=scope.actor, reason=reason)
+        lifecycle.abandon_charge(charge, actor=scope.actor, reason=reason)

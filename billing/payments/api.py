@@ -1,4 +1,4 @@
-"""Stripe's SDK is loaded by the first request that needs it."""
+"""The API for cards and charges, and Stripe's webhook. Stripe's SDK is imported on first use."""
 
 from datetime import UTC, datetime
 from typing import Any
@@ -22,11 +22,8 @@ from kimo.core.api.views import StateMachineViewSet, ViewSet, verb
 from projects.auth import IsOwner, IsStaff
 from projects.serializers import RequiredReasonInput
 
-BACK_FROM_STRIPE = {
-    "saved": {
-        "title": "Thank you",
-        "message": "Stripe tells Kimo of your card within moments. GET /api/v1/card then shows it.",
-    },
+RETURN_PAGES = {
+    "saved": {"title": "Thank you", "message": "GET /api/v1/card will show your card in a few moments."},
     "cancelled": {"title": "No card was saved", "message": "Nothing has changed."},
 }
 
@@ -74,15 +71,8 @@ class ChargeSerializer(serializers.ModelSerializer):
     class Meta:
         model = Charge
         fields = (
-            "id",
-            "invoice",
-            "state",
-            "reason",
-            "amount",
-            "currency",
-            "payment_intent",
-            "created_at",
-            "changed_at",
+            *("id", "invoice", "state", "reason", "amount", "currency", "payment_intent"),
+            *("created_at", "changed_at"),
         )
 
 
@@ -92,19 +82,19 @@ class Cards(BillingViewSet):
 
     @extend_schema(parameters=[OrganizationQuery], responses=SavedCardSerializer)
     def retrieve(self, request: Request) -> Response:
-        """The card that invoices are charged to."""
-        organization = self.organization(self.query(OrganizationQuery))
+        """Return the card that invoices are charged to."""
+        organization = self.get_organization(self.query(OrganizationQuery))
         customer = Customer.objects.filter(organization=organization).first()
-        return Response({"organization": organization.pk, "card": customer and customer.card})
+        return Response({"organization": organization.pk, "card": customer.card if customer else None})
 
     @extend_schema(request=CardInput, responses=CardPageSerializer)
     def save(self, request: Request) -> Response:
-        """Stripe's page for entering a card, which replaces any other."""
+        """Return the URL of Stripe's page for entering a card, which will replace any saved card."""
         lifecycle.require_stripe()
         from billing.payments import cards
 
         body = self.body(CardInput)
-        return Response({"url": cards.page_to_save(self.organization(body), body["return_url"])})
+        return Response({"url": cards.start_card_setup(self.get_organization(body), body["return_url"])})
 
     @extend_schema(parameters=[OrganizationQuery], responses={200: SavedCardSerializer})
     def destroy(self, request: Request) -> Response:
@@ -112,13 +102,13 @@ class Cards(BillingViewSet):
         lifecycle.require_stripe()
         from billing.payments import cards
 
-        cards.remove(self.organization(self.query(OrganizationQuery)))
+        cards.remove_card(self.get_organization(self.query(OrganizationQuery)))
         return self.retrieve(request)
 
 
 @extend_schema_view(list=extend_schema(parameters=[ChargeQuery]))
 class Charges(ListModelMixin, RetrieveModelMixin, BillingViewSet, StateMachineViewSet):
-    """Attempts to collect an invoice by card. One is made when it is finalized, and when a card is saved."""
+    """A charge tries to collect an invoice by card. Finalizing an invoice or saving a card starts one."""
 
     queryset = Charge.objects.select_related("invoice")
     serializer_class = ChargeSerializer
@@ -130,43 +120,45 @@ class Charges(ListModelMixin, RetrieveModelMixin, BillingViewSet, StateMachineVi
 
     @extend_schema(request=ChargeInput)
     def create(self, request: Request) -> Response:
-        """Try the card again."""
+        """Charge an unpaid invoice to the saved card again."""
         visible = self.scope.limit(Invoice.objects.all(), project=None)
         invoice = get_object_or_404(visible, pk=self.body(ChargeInput)["invoice"])
-        return self.answer(lifecycle.charge(invoice, actor=self.scope.actor), 201)
+        return self.answer(lifecycle.create_charge(invoice, actor=self.scope.actor), 201)
 
     @verb(RequiredReasonInput, permission_classes=[IsStaff])
     def abandon(self, request: Request, id: str) -> Response:
-        """Stop following one whose outcome Kimo cannot learn. Look at it in Stripe first."""
-        return self.act(lifecycle.abandon, RequiredReasonInput)
+        """Fail a pending charge whose outcome Kimo cannot learn. Check it in Stripe first."""
+        return self.act(lifecycle.abandon_charge, RequiredReasonInput)
 
 
 @extend_schema(exclude=True)
 class StripeEvents(ViewSet):
-    """An event only says where to look, so it may come twice, late or out of order. Stripe repeats a 503."""
+    """Stripe's webhook. Events may come twice, late or out of order, and Stripe retries after a 503."""
 
     authentication_classes = permission_classes = ()
     repeatable = ("receive",)
 
     def receive(self, request: Request) -> Response:
+        """Verify a Stripe event, and then recheck its charge, forget its card or save its card."""
         lifecycle.require_stripe()
         from billing.payments import cards, provider
 
-        match provider.read_event(request.body, request.headers.get("Stripe-Signature", "")):
+        match provider.parse_event(request.body, request.headers.get("Stripe-Signature", "")):
             case {"data": {"object": {"object": "payment_intent", "id": str(intent)}}}:
-                lifecycle.hurry(intent)
+                lifecycle.recheck_charge(intent)
             case {"type": "payment_method.detached", "data": {"object": {"id": str(method)}}}:
-                cards.forget(method)
+                cards.forget_card(method)
             case {
                 "type": "checkout.session.completed",
                 "created": int(created),
                 "data": {"object": {"mode": "setup", "customer": str(customer), "setup_intent": str(intent)}},
             }:
-                cards.take(customer, intent, datetime.fromtimestamp(created, UTC))
+                cards.save_card(customer, intent, datetime.fromtimestamp(created, UTC))
         return Response({"received": True})
 
 
 def back_from_stripe(request: HttpRequest, outcome: str) -> HttpResponse:
-    if outcome not in BACK_FROM_STRIPE:
+    """Render the page that Stripe sends the browser to after card entry is saved or cancelled."""
+    if outcome not in RETURN_PAGES:
         raise Http404
-    return render(request, "gateway/refusal.html", BACK_FROM_STRIPE[outcome])
+    return render(request, "gateway/refusal.html", RETURN_PAGES[outcome])

@@ -1,4 +1,4 @@
-"""Takes a charge to its end. It reads what Stripe has, and so can run twice, late or after any crash."""
+"""The reconciler of charges. It acts on what Stripe reports, so it can run twice, late or after a crash."""
 
 from contextlib import suppress
 
@@ -16,61 +16,70 @@ def reconcile(charge_id: str, actor: str) -> None:
 
 
 def collect(charge: Charge) -> None:
-    """Once there is an intent, only its status ends the charge. Anything else could let a second begin."""
+    """Create and confirm a pending charge's PaymentIntent, and record the outcome or the error.
+
+    Once there is an intent, only its status ends the charge: failing on an error could let a second begin.
+    """
     try:
         lifecycle.require_stripe()
         if charge.payment_intent or _create_intent(charge):
-            _follow_intent(charge)
-    except KimoError as trouble:
-        if isinstance(trouble, provider.Refused) and not charge.payment_intent:
-            _fail(charge, trouble.message, is_too_small=isinstance(trouble, provider.TooSmall))
+            _advance_intent(charge)
+    except KimoError as error:
+        if isinstance(error, provider.StripeRejected) and not charge.payment_intent:
+            _record_failure(charge, error.message, is_too_small=isinstance(error, provider.AmountTooSmall))
         else:
-            has_faltered = isinstance(trouble, provider.Faltered)
-            charge.update_if_current(reason=trouble.message.rstrip("."), round=charge.round + has_faltered)
+            key_version = charge.round + 1 if isinstance(error, provider.StripeServerError) else charge.round
+            charge.update_if_current(reason=error.message.rstrip("."), round=key_version)
 
 
 def _create_intent(charge: Charge) -> bool:
-    """False if the charge has been called off meanwhile. Then the intent is never confirmed."""
+    """Create a PaymentIntent and store its id. Returns False if the charge has changed meanwhile."""
     smallest_units = int(charge.invoice.total.scaleb(money.places(charge.invoice.currency)))
     intent_id = provider.create_intent(charge, smallest_units)
-    return charge.update_if_current(payment_intent=intent_id, reason="Stripe has been asked")
+    return charge.update_if_current(payment_intent=intent_id, reason="Sent to Stripe")
 
 
-def _follow_intent(charge: Charge) -> None:
-    intent, refusal = provider.read_intent(charge), ""
+def _advance_intent(charge: Charge) -> None:
+    """Confirm the charge's intent, cancel it if it cannot complete unattended, and record its status."""
+    intent, failure = provider.get_intent(charge), ""
     if intent.status == "requires_confirmation":
         try:
-            provider.confirm(charge)
-        except provider.Refused as error:  # It may also mean that another process has confirmed it.
-            refusal = error.message
-        intent = provider.read_intent(charge)
-    if intent.status == "requires_action" or (refusal and intent.status == "requires_confirmation"):
-        with suppress(provider.Refused):
-            provider.cancel(charge)  # So that it cannot take money after Kimo has given it up.
-        refusal = refusal or "The bank wants its holder to approve it. Save the card again"
-        intent = provider.read_intent(charge)
+            provider.confirm_intent(charge)
+        except provider.StripeRejected as error:  # It may also mean that another process has confirmed it.
+            failure = error.message
+        intent = provider.get_intent(charge)
+    if intent.status == "requires_action" or (failure and intent.status == "requires_confirmation"):
+        with suppress(provider.StripeRejected):
+            provider.cancel_intent(charge)  # The intent must not take money after the charge has failed.
+        failure = failure or "The bank requires the cardholder's approval. Save the card again"
+        intent = provider.get_intent(charge)
     if intent.status == "succeeded":
-        _succeed(charge)
+        _record_success(charge)
     elif intent.status in ("requires_payment_method", "canceled"):
-        _fail(charge, intent.problem or refusal or "It was cancelled at Stripe")
+        _record_failure(charge, intent.error or failure or "It was cancelled at Stripe")
     else:
         charge.update_if_current(reason=f"Stripe says: {intent.status}")
 
 
-def _succeed(charge: Charge) -> None:
-    with invoices.holding(charge.invoice):
+def _record_success(charge: Charge) -> None:
+    """Mark the charge as succeeded and its invoice as paid, in one transaction."""
+    with invoices.lock_invoice(charge.invoice):
         if charge.transition_to(Charge.succeed, reason="The card has been charged", actor=ACTOR):
-            invoices.pay(charge.invoice, reason=f"Paid by card, {charge.payment_intent}", actor=ACTOR)
+            invoices.pay_invoice(charge.invoice, reason=f"Paid by card, {charge.payment_intent}", actor=ACTOR)
 
 
-def _fail(charge: Charge, reason: str, *, is_too_small: bool = False) -> None:
-    with invoices.holding(invoice := charge.invoice) as organization:
+def _record_failure(charge: Charge, reason: str, *, is_too_small: bool = False) -> None:
+    """Fail the charge. Then try a card that has been saved meanwhile, or else mark the invoice past due.
+
+    An invoice that `is_too_small` for Stripe cannot be paid by card, so it waits for staff with no deadline.
+    """
+    with invoices.lock_invoice(invoice := charge.invoice) as organization:
         if not charge.transition_to(Charge.fail, reason=reason.rstrip("."), actor=ACTOR):
             return
-        cards = Customer.objects.filter(organization=organization)
-        if is_too_small:  # Its customer cannot pay it, so it waits for staff and is never past due.
+        customer = Customer.objects.filter(organization=organization)
+        if is_too_small:
             invoice.update_if_current(due_at=None)
-        elif cards.exclude(payment_method__in=["", charge.payment_method]).exists():
-            lifecycle.charge_if_possible(invoice, actor=ACTOR)  # Another card has been saved meanwhile.
+        elif customer.exclude(payment_method__in=["", charge.payment_method]).exists():
+            lifecycle.charge_if_possible(invoice, actor=ACTOR)
         else:
-            invoices.lapse(invoice, reason=f"Its charge failed. {charge.reason}", actor=ACTOR)
+            invoices.mark_past_due(invoice, reason=f"Its charge failed. {charge.reason}", actor=ACTOR)

@@ -1,11 +1,11 @@
-"""What can be done to a charge. None of it calls Stripe: the collector does."""
+"""The operations on charges. They only write to the database: the collector then calls Stripe."""
 
 from contextlib import suppress
 
 from django.conf import settings
 from django.utils import timezone
 
-from billing.lifecycle import holding
+from billing.lifecycle import lock_invoice
 from billing.models import Invoice
 from billing.payments.models import Charge, Customer
 from kimo.core.errors import InvalidTransition
@@ -14,58 +14,60 @@ from kimo.core.scheduling.controllers import enqueue_reconcile
 State = Charge.State
 
 
-class NotSetUp(InvalidTransition):
+class PaymentsNotSetUp(InvalidTransition):
     code = "payments_not_set_up"
 
 
 def require_stripe() -> None:
     if not settings.STRIPE:
-        raise NotSetUp("This Kimo takes no cards, since KIMO_STRIPE_KEY is not set. Staff record payments.")
+        raise PaymentsNotSetUp("Card payments are off, as KIMO_STRIPE_KEY is not set. Staff record payments.")
 
 
-def charge(invoice: Invoice, *, actor: str) -> Charge:
+def create_charge(invoice: Invoice, *, actor: str) -> Charge:
+    """Create a pending charge of the invoice to the saved card, and queue its collection.
+
+    Raises InvalidTransition without Stripe, a card or an amount owed, or if a charge is already pending.
+    """
     require_stripe()
-    with holding(invoice) as organization:
+    with lock_invoice(invoice) as organization:
         customer = Customer.objects.filter(organization=organization).exclude(payment_method="").first()
         if not (invoice.is_owed and invoice.total):
-            raise InvalidTransition(
-                f"Nothing is owed for this invoice: it is {invoice.state}, for {invoice.total}."
-            )
+            raise InvalidTransition(f"Nothing is owed: the invoice is {invoice.state}, for {invoice.total}.")
         if customer is None:
             raise InvalidTransition("No card has been saved. POST /card:save gives the page for that.")
         if invoice.charges.filter(state=State.PENDING).exists():
             raise InvalidTransition("This invoice is being charged already.")
-        made = Charge(
+        charge = Charge(
             invoice=invoice, stripe_customer=customer.stripe_id, payment_method=customer.payment_method
         ).save_new(reason="Queued", actor=actor)
-        enqueue_reconcile("charge", made.pk)
-    return made
+        enqueue_reconcile("charge", charge.pk)
+    return charge
 
 
 def charge_if_possible(invoice: Invoice, *, actor: str) -> None:
     with suppress(InvalidTransition):
-        charge(invoice, actor=actor)
+        create_charge(invoice, actor=actor)
 
 
-def call_off(invoice: Invoice, *, actor: str) -> None:
-    """In the transaction that settles it in another way, which this undoes if money may be on its way."""
-    for pending in invoice.charges.filter(state=State.PENDING):
-        if pending.payment_intent or not pending.transition_to(
-            Charge.fail, reason=f"Its invoice is {invoice.state}", actor=actor
-        ):
-            raise InvalidTransition(
-                f"Its card is being charged ({pending.reason}). Try again once that has ended."
-            )
+def cancel_pending_charges(invoice: Invoice, *, actor: str) -> None:
+    """Fail the invoice's pending charge, in the transaction that pays or voids the invoice by other means.
+
+    Raises InvalidTransition, which rolls that back, if the charge has reached Stripe and may take money.
+    """
+    reason = f"Its invoice is {invoice.state}"
+    for charge in invoice.charges.filter(state=State.PENDING):
+        if charge.payment_intent or not charge.transition_to(Charge.fail, reason=reason, actor=actor):
+            raise InvalidTransition(f"The card is being charged ({charge.reason}). Try again afterwards.")
 
 
-def abandon(pending: Charge, *, actor: str, reason: str) -> None:
-    """For staff who have seen at Stripe what Kimo cannot."""
-    with holding(pending.invoice):
-        pending.retry_on_conflict(lambda: pending.transition_to(Charge.fail, reason=reason, actor=actor))
+def abandon_charge(charge: Charge, *, actor: str, reason: str) -> None:
+    """Fail a pending charge without calling Stripe, for staff who have checked its outcome there."""
+    with lock_invoice(charge.invoice):
+        charge.retry_on_conflict(lambda: charge.transition_to(Charge.fail, reason=reason, actor=actor))
 
 
-def hurry(payment_intent: str) -> None:
-    """Stripe has news of it. What that is, the collector asks Stripe itself."""
-    for pending in Charge.objects.filter(payment_intent=payment_intent, state=State.PENDING):
-        pending.update_if_current(due_at=timezone.now())
-        enqueue_reconcile("charge", pending.pk)
+def recheck_charge(payment_intent: str) -> None:
+    """Make this PaymentIntent's pending charge due now, so that the collector asks Stripe for its status."""
+    for charge in Charge.objects.filter(payment_intent=payment_intent, state=State.PENDING):
+        charge.update_if_current(due_at=timezone.now())
+        enqueue_reconcile("charge", charge.pk)

@@ -18,7 +18,7 @@ class Customer(models.Model):
     stripe_id = models.TextField(unique=True)
     payment_method = models.TextField(blank=True)
     card: Any = models.JSONField(null=True)
-    """Its brand, last digits and expiry."""
+    """The card's brand, last digits and expiry."""
     card_changed_at = models.DateTimeField(null=True)
 
     def __str__(self) -> str:
@@ -41,9 +41,9 @@ class Charge(StateMachine):
     stripe_customer = models.TextField()
     payment_method = models.TextField()
     payment_intent = models.TextField(blank=True, db_index=True)
-    """It is stored before it is confirmed. So while this is empty, no money can have moved."""
+    """The intent's id is stored before the intent is confirmed. While it is empty, no money has moved."""
     round = models.PositiveIntegerField(default=0)
-    """Part of each idempotency key. Stripe repeats even its own error for a key, so one raises this."""
+    """Part of each idempotency key. It goes up after a 5xx, which Stripe would repeat for the same key."""
     due_at = models.DateTimeField(null=True, default=timezone.now)
 
     class Meta:

@@ -17,16 +17,18 @@ from projects.webhooks import lifecycle, messages
 from projects.webhooks.models import Delivery, Event, Webhook
 from projects.webhooks.serializers import WebhookInput
 
-RECENT = 20
+MAX_RECENT = 20
+State = Webhook.State
 
 
-def _deliveries(rows: Any, **whose: str) -> str:
-    recent = rows.select_related("event", "webhook").order_by("-created_at")[:RECENT]
-    everything = list_of(Delivery, **whose)
+def _render_deliveries(rows: Any, **filters: str) -> str:
+    """Return an HTML table of the newest of these deliveries, and a link to the list with `filters`."""
+    recent = rows.select_related("event", "webhook").order_by("-created_at")[:MAX_RECENT]
+    everything = list_of(Delivery, **filters)
     return render_to_string("console/deliveries.html", {"deliveries": recent, "everything": everything})
 
 
-class NewWebhook(forms.Creation):
+class NewWebhookForm(forms.Creation):
     shape = WebhookInput
     url = forms.Text(label="URL")
     events = forms.Text(initial="*", help_text="With spaces between them, as in: instance.* session.failed")
@@ -36,15 +38,15 @@ class NewWebhook(forms.Creation):
         return self.cleaned_data["events"].replace(",", " ").split()
 
     def create(self, **body: Any) -> forms.Secret:
-        _, secret = lifecycle.create(self.organization, actor=self.scope.actor, **body)
+        _, secret = lifecycle.create_webhook(self.organization, actor=self.scope.actor, **body)
         return forms.Secret("The webhook's secret", secret, "Each request to the webhook is signed with it.")
 
 
 @admin.register(Webhook)
 class WebhookAdmin(StateMachineAdmin):
     icon, sidebar = "webhook", ("Integration", 20)
-    about = "A webhook is an address of yours that is sent the organization's events, signed."
-    creation = NewWebhook
+    about = "A webhook is a URL of yours to which Kimo sends the organization's events, signed."
+    creation = NewWebhookForm
     seen_by = created_by = Who.MEMBER
     list_display = ["url", "organization", "state_label", "reason", "patterns", "created_at"]
     list_filter = [StateFilter, OrganizationFilter]
@@ -57,48 +59,36 @@ class WebhookAdmin(StateMachineAdmin):
     actions_detail = ["ping", "enable", "disable", "remove"]
 
     def trouble(self) -> Q:
-        return Q(state=Webhook.State.DISABLED)
+        return Q(state=State.DISABLED)
 
     @admin.display(description="Events")
     def patterns(self, webhook: Webhook) -> str:
         return ", ".join(webhook.events)
 
     def recent_deliveries(self, webhook: Webhook) -> str:
-        return _deliveries(webhook.deliveries, webhook=webhook.pk)
+        return _render_deliveries(webhook.deliveries, webhook=webhook.pk)
 
-    @Action(
-        "Ping", "It is sent one test event.", by=Who.MEMBER, when=lambda w: w.state != Webhook.State.DELETED
-    )
+    @Action("Ping", "Kimo sends one test event.", by=Who.MEMBER, when=lambda w: w.state != State.DELETED)
     def ping(self, webhook: Webhook, scope: Scope) -> Delivery:
-        return lifecycle.ping(webhook, actor=scope.actor)
+        return lifecycle.ping_webhook(webhook, actor=scope.actor)
 
-    @Action(
-        "Enable",
-        "It is sent events from now on.",
-        by=Who.MEMBER,
-        when=lambda w: w.state == Webhook.State.DISABLED,
-    )
+    @Action("Enable", "Kimo sends events again.", by=Who.MEMBER, when=lambda w: w.state == State.DISABLED)
     def enable(self, webhook: Webhook, scope: Scope) -> None:
-        lifecycle.enable(webhook, actor=scope.actor)
+        lifecycle.enable_webhook(webhook, actor=scope.actor)
 
-    @Action(
-        "Disable",
-        "It is sent nothing more, and what is waiting fails.",
-        by=Who.MEMBER,
-        when=lambda w: w.enabled,
-    )
+    @Action("Disable", "Sending stops, and pending deliveries fail.", by=Who.MEMBER, when=lambda w: w.enabled)
     def disable(self, webhook: Webhook, scope: Scope) -> None:
-        lifecycle.disable(webhook, actor=scope.actor)
+        lifecycle.disable_webhook(webhook, actor=scope.actor)
 
     @Action(
         "Delete",
-        "It is sent nothing more, for good.",
+        "Sending stops permanently.",
         by=Who.MEMBER,
-        when=lambda w: w.state != Webhook.State.DELETED,
+        when=lambda w: w.state != State.DELETED,
         danger=True,
     )
     def remove(self, webhook: Webhook, scope: Scope) -> None:
-        lifecycle.delete(webhook, actor=scope.actor)
+        lifecycle.delete_webhook(webhook, actor=scope.actor)
 
 
 @admin.register(Delivery)
@@ -110,30 +100,20 @@ class DeliveryAdmin(StateMachineAdmin):
     list_filter = [StateFilter, OrganizationFilter, linked_by("webhook"), linked_by("event")]
     list_select_related = ["event", "webhook"]
     search_fields = ["=id", "=event__id", "=event__subject"]
-    readonly_fields = fields = [
-        "id",
-        "event",
-        "webhook",
-        "state_label",
-        "reason",
-        "due_at",
-        "body",
-        "each_attempt",
-    ]
+    fields = ["id", "event", "webhook", "state_label", "reason", "due_at", "body", "attempt_log"]
+    readonly_fields = fields
     actions_detail = ["replay"]
 
     def body(self, delivery: Delivery) -> str:
-        return preformatted(messages.body(delivery.event))
+        return preformatted(messages.build_body(delivery.event))
 
     @admin.display(description="Attempts")
-    def each_attempt(self, delivery: Delivery) -> str:
+    def attempt_log(self, delivery: Delivery) -> str:
         return render_to_string("console/attempts.html", {"attempts": delivery.attempts.all()})
 
-    @Action(
-        "Replay", "Its event is sent to this webhook again.", by=Who.MEMBER, when=lambda d: d.webhook.enabled
-    )
+    @Action("Replay", "The webhook gets the event again.", by=Who.MEMBER, when=lambda d: d.webhook.enabled)
     def replay(self, delivery: Delivery, scope: Scope) -> Delivery:
-        return lifecycle.replay(delivery.event, delivery.webhook, actor=scope.actor)[0]
+        return lifecycle.replay_event(delivery.event, delivery.webhook, actor=scope.actor)[0]
 
 
 @admin.register(Event)
@@ -158,8 +138,8 @@ class EventAdmin(ConsoleAdmin):
         return preformatted(json.dumps(event.data, indent=2, ensure_ascii=False, sort_keys=True))
 
     def recent_deliveries(self, event: Event) -> str:
-        return _deliveries(event.deliveries, event=event.pk)
+        return _render_deliveries(event.deliveries, event=event.pk)
 
-    @Action("Replay", "It is sent again to each webhook that wants it.", by=Who.MEMBER)
+    @Action("Replay", "Kimo sends the event again to each webhook that subscribes to it.", by=Who.MEMBER)
     def replay(self, event: Event, scope: Scope) -> None:
-        lifecycle.replay(event, actor=scope.actor)
+        lifecycle.replay_event(event, actor=scope.actor)

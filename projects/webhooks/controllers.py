@@ -11,8 +11,8 @@ stopping = threading.Event()
 worker_shutting_down.connect(lambda **_: stopping.set(), weak=False)
 
 
-def send(webhook_id: str, actor: str) -> None:
-    from projects.webhooks.courier import send_due  # Only the courier needs an HTTP client in memory.
+def reconcile(webhook_id: str, actor: str) -> None:
+    from projects.webhooks.courier import send_due  # Only the courier should load the HTTP client.
 
     send_due(webhook_id, stopping)
 
@@ -20,7 +20,7 @@ def send(webhook_id: str, actor: str) -> None:
 register(
     Controller(
         name="delivery",
-        reconcile=send,
+        reconcile=reconcile,
         process=COURIER,
         rows=Delivery.objects.filter(state=Delivery.State.PENDING),
         key="webhook",

@@ -1,4 +1,4 @@
-"""Sends what is due to one webhook, and writes down what came of it."""
+"""Sends the deliveries that are due to one webhook, and records each attempt."""
 
 import threading
 import time
@@ -10,102 +10,103 @@ from kimo.core.crypto import Unreadable
 from kimo.core.scheduling.backoff import Backoff
 from kimo.core.scheduling.controllers import enqueue_reconcile
 from projects.webhooks import breaker, messages
-from projects.webhooks.models import PING, Attempt, Delivery, Webhook, due_deliveries
-from projects.webhooks.transport import Transport
+from projects.webhooks.models import PING, Attempt, Delivery, Webhook, get_due_deliveries
+from projects.webhooks.transport import WebhookTransport
 
 BACKOFF = Backoff((10, 30, 2 * 60, 10 * 60, 3600, 6 * 3600, 17 * 3600), jitter=0.1)
-AT_ONCE = 8
+MAX_IN_FLIGHT = 8
 READ_AHEAD = 64
-REREAD_S = 0.5
-# Then the webhook goes to the back of the queue, however much it has waiting.
-TURN_S = 20
+REFRESH_S = 0.5
+# After this long the webhook goes to the back of the queue, however many deliveries are due.
+TIME_SLICE_S = 20
 ACTOR = "courier"
 
 
 def send_due(webhook_id: str, stopping: threading.Event) -> None:
     """Send the webhook's due deliveries for a while, unless another thread has its lease."""
-    due = due_deliveries().filter(webhook=webhook_id)
+    due = get_due_deliveries().filter(webhook=webhook_id)
     if due.exists() and (webhook := Webhook.objects.get(pk=webhook_id)).take_lease():
         with webhook.renewing_lease():
-            Courier(webhook).run(stopping)
+            WebhookSender(webhook).run(stopping)
         if not stopping.is_set() and due.exists():
             enqueue_reconcile("delivery", webhook_id)
 
 
-class Courier:
+class WebhookSender:
+    """Sends several deliveries at once to one webhook, whose lease the caller must hold."""
+
     def __init__(self, webhook: Webhook) -> None:
         self.webhook = webhook
         self.waiting: list[Delivery] = []
         self.read_at = 0.0
-        self.under_way: dict[str, Delivery] = {}
-        """By subject. Its next event waits, so that first attempts arrive in order."""
+        self.in_flight: dict[str, Delivery] = {}
+        """The key is the event's subject, whose next event waits so that first attempts arrive in order."""
 
     def run(self, stopping: threading.Event) -> None:
-        """Send deliveries until none is due, TURN_S has passed or the lease is lost. Hold the lease."""
-        ends_at = time.monotonic() + TURN_S
-        with Transport() as transport:
+        """Send deliveries until none is due, TIME_SLICE_S has passed or the lease is lost."""
+        ends_at = time.monotonic() + TIME_SLICE_S
+        with WebhookTransport() as transport:
             while not stopping.is_set():
                 found_work = time.monotonic() < ends_at and self._start_more(transport)
-                if not (found_work or self.under_way):
+                if not (found_work or self.in_flight):
                     return
                 self.webhook.check_lease()
-                if self.under_way:
-                    self._write_down(transport.collect(seconds=REREAD_S))
+                if self.in_flight and (attempts := transport.collect(timeout_s=REFRESH_S)):
+                    record(*attempts)
+                    for attempt in attempts:
+                        del self.in_flight[attempt.delivery.event.subject]
 
-    def _start_more(self, transport: Transport) -> bool:
-        """Returns whether anything was due."""
-        if not self.waiting or time.monotonic() - self.read_at > REREAD_S:
-            busy = [delivery.pk for delivery in self.under_way.values()]
-            due = due_deliveries().filter(webhook=self.webhook).exclude(pk__in=busy)
+    def _start_more(self, transport: WebhookTransport) -> bool:
+        """Start as many due deliveries as there is room for, and return whether any was due."""
+        if not self.waiting or time.monotonic() - self.read_at > REFRESH_S:
+            in_flight_ids = [delivery.pk for delivery in self.in_flight.values()]
+            due = get_due_deliveries().filter(webhook=self.webhook).exclude(pk__in=in_flight_ids)
             self.waiting = list(due.select_related("event", "webhook").order_by("due_at")[:READ_AHEAD])
             self.read_at = time.monotonic()
         due_now, self.waiting = self.waiting, []
         for delivery in due_now:
-            if len(self.under_way) < AT_ONCE and delivery.event.subject not in self.under_way:
+            if len(self.in_flight) < MAX_IN_FLIGHT and delivery.event.subject not in self.in_flight:
                 self._start(delivery, transport)
             else:
                 self.waiting.append(delivery)
         return bool(due_now)
 
-    def _start(self, delivery: Delivery, transport: Transport) -> None:
+    def _start(self, delivery: Delivery, transport: WebhookTransport) -> None:
+        """Begin the delivery's request. Abandon it if the webhook is off, and record a signing error."""
         webhook, event = delivery.webhook, delivery.event
         if not (webhook.enabled or (event.type == PING and webhook.state == Webhook.State.DISABLED)):
             delivery.transition_to(Delivery.abandon, reason=f"Its webhook is {webhook.state}", actor=ACTOR)
             return
-        attempt, body = Attempt(delivery=delivery, url=webhook.url), messages.body(event)
+        attempt, body = Attempt(delivery=delivery, url=webhook.url), messages.build_body(event)
         try:
-            attempt.request_headers = messages.headers(event.pk, body, webhook.secrets)
-        except Unreadable as problem:
-            attempt.error = f"{problem.message} Rotate the webhook's secret"
+            attempt.request_headers = messages.build_headers(event.pk, body, webhook.signing_secrets)
+        except Unreadable as error:
+            attempt.error = f"{error.message} Rotate the webhook's secret"
             record(attempt)
         else:
-            self.under_way[event.subject] = delivery
+            self.in_flight[event.subject] = delivery
             transport.start(attempt, body)
-
-    def _write_down(self, attempts: list[Attempt]) -> None:
-        if attempts:
-            record(*attempts)
-        for attempt in attempts:
-            del self.under_way[attempt.delivery.event.subject]
 
 
 @transaction.atomic
 def record(*attempts: Attempt) -> None:
-    """All for one webhook. One that another courier has already written down is dropped."""
-    kept = Attempt.objects.bulk_create(filter(_advance, attempts))
-    if ended := [
-        each.delivery for each in kept if each.delivery.counts and not each.delivery.is_transitional
-    ]:
-        breaker.review(ended[0].webhook)
+    """Save attempts for one webhook, update their deliveries, and run the circuit breaker.
+
+    An attempt is discarded if another courier has already recorded one in its place.
+    """
+    saved = Attempt.objects.bulk_create([attempt for attempt in attempts if _update_delivery(attempt)])
+    counted = [attempt.delivery for attempt in saved if attempt.delivery.is_counted]
+    if ended := [delivery for delivery in counted if not delivery.is_transitional]:
+        breaker.disable_if_failing(ended[0].webhook)
 
 
-def _advance(attempt: Attempt) -> bool:
+def _update_delivery(attempt: Attempt) -> bool:
+    """Mark the attempt's delivery as succeeded or failed, or schedule a retry. Returns False on a race."""
     delivery, reason = attempt.delivery, str(attempt)
-    made = delivery.attempt_count
+    earlier_attempts = delivery.attempt_count
     if attempt.succeeded:
         return delivery.transition_to(Delivery.succeed, reason=reason, actor=ACTOR)
-    if made >= len(BACKOFF.delays_s) or delivery.event.type == PING:
+    if earlier_attempts >= len(BACKOFF.delays_s) or delivery.event.type == PING:
         return delivery.transition_to(Delivery.fail, reason=reason, actor=ACTOR)
-    return delivery.update_if_current(
-        attempt_count=made + 1, due_at=timezone.now() + BACKOFF.delay(made), reason=reason
-    )
+    due_at = timezone.now() + BACKOFF.delay(earlier_attempts)
+    return delivery.update_if_current(attempt_count=earlier_attempts + 1, due_at=due_at, reason=reason)

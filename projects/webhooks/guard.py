@@ -1,4 +1,4 @@
-"""Which addresses a webhook may reach. A tenant chooses the URL, and Kimo calls it from the inside."""
+"""Protection against server-side request forgery: a tenant chooses a webhook's URL, and Kimo calls it."""
 
 import socket
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
@@ -19,17 +19,20 @@ class Blocked(OSError):
 
 
 def check(address: str) -> None:
-    """Raises Blocked, or ValueError if this is no IP address."""
-    ip = _unwrapped(ip_address(address))
+    """Raise Blocked unless webhooks may connect to this IP address, or ValueError if it is not one."""
+    ip = _unwrap_ipv4(ip_address(address))
     if _is_in(ip, settings.WEBHOOK_ALLOWED_NETWORKS):
         return
-    closed = (*networks.PRIVATE, *networks.METADATA, *settings.KUBERNETES["cluster_networks"])
-    if not (ip.is_global and _is_in(ip, networks.EVERYWHERE)) or _is_in(ip, closed):
+    denied = (*networks.PRIVATE, *networks.METADATA, *settings.KUBERNETES["cluster_networks"])
+    if not (ip.is_global and _is_in(ip, networks.EVERYWHERE)) or _is_in(ip, denied):
         raise Blocked(address)
 
 
 def open_socket(address_info: tuple[Any, ...]) -> socket.socket:
-    """Called for each connection with the very address that it goes to, whatever DNS said before."""
+    """Return an unconnected socket for a getaddrinfo() result, or raise Blocked for its address.
+
+    This checks the address of each connection, so a DNS record that changes cannot get around it.
+    """
     family, kind, protocol, _, (address, *_) = address_info
     try:
         check(address)
@@ -38,8 +41,8 @@ def open_socket(address_info: tuple[Any, ...]) -> socket.socket:
     return socket.socket(family, kind, protocol)
 
 
-def _unwrapped(ip: IPv4Address | IPv6Address) -> IPv4Address | IPv6Address:
-    """Some IPv6 addresses are only a way to reach an IPv4 one."""
+def _unwrap_ipv4(ip: IPv4Address | IPv6Address) -> IPv4Address | IPv6Address:
+    """Return the IPv4 address inside a NAT64, IPv4-mapped or 6to4 address, and any other as it is."""
     if isinstance(ip, IPv4Address):
         return ip
     return IPv4Address(ip.packed[-4:]) if ip in NAT64 else ip.ipv4_mapped or ip.sixtofour or ip

@@ -1,7 +1,8 @@
-"""What can be done to events and webhooks."""
+"""The operations on events and webhooks."""
 
 from collections.abc import Iterable
 from datetime import datetime, timedelta
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -16,16 +17,18 @@ from kimo.core.errors import InvalidTransition, QuotaExceeded
 from kimo.core.scheduling.controllers import enqueue_reconcile
 from projects.models import Organization
 from projects.webhooks import messages
-from projects.webhooks.models import KEPT_FOR, PING, Delivery, Event, Webhook
+from projects.webhooks.models import EVENT_RETENTION, PING, Delivery, Event, Webhook
 
 MAX_WEBHOOKS = 20
-MOST_REPLAYED = 1000
-OVERLAP_S = 24 * 3600.0
+MAX_REPLAYED = 1000
 State = Webhook.State
 
 
 def emit(type: str, subject: str, data: dict[str, Any], *, at: datetime | None = None) -> Event:
-    """Call it in the transaction of what happened. `data` names the `organization`, and any `project`."""
+    """Record an event and queue its deliveries. Call this in the transaction of the change it describes.
+
+    `data` must have the id of the `organization`, and may have that of a `project`.
+    """
     event = Event.objects.create(
         organization_id=data["organization"],
         project_id=data.get("project"),
@@ -34,75 +37,71 @@ def emit(type: str, subject: str, data: dict[str, Any], *, at: datetime | None =
         data={"id": subject, **data},
         created_at=at or timezone.now(),
     )
-    for webhook in _listeners(event):
-        _deliver(webhook, [event], "Queued", "events")
+    for webhook in _find_subscribers(event):
+        _add_deliveries(webhook, [event], "Queued", "events")
     return event
 
 
 @transaction.atomic
-def create(organization: Organization, *, actor: str, **settings: Any) -> tuple[Webhook, str]:
-    """Returns it with its secret, which is not shown again."""
+def create_webhook(organization: Organization, *, actor: str, **settings: Any) -> tuple[Webhook, str]:
+    """Create a webhook, and return it with its secret. Raises QuotaExceeded if there are too many."""
     webhook = Webhook(id=new_id(Webhook.id_prefix), organization=organization, **settings)
-    if not counters.increment(webhook.counter, MAX_WEBHOOKS):
+    if not counters.increment(webhook.counter_name, MAX_WEBHOOKS):
         raise QuotaExceeded(f"An organization can have {MAX_WEBHOOKS} webhooks. Delete one first.")
-    secret = messages.new_secret()
+    secret = messages.generate_secret()
     webhook.sealed_secret = crypto.seal(secret, webhook.pk)
     return webhook.save_new(reason="Created", actor=actor), secret
 
 
 @transaction.atomic
-def update(webhook: Webhook, *, actor: str, enabled: bool | None = None, **settings: Any) -> None:
-    """A new URL also counts for what is waiting to be retried."""
+def update_webhook(webhook: Webhook, *, actor: str, enabled: bool | None = None, **settings: Any) -> None:
+    """Save the given columns, and enable or disable the webhook. Pending retries go to a new URL too."""
 
     def attempt() -> bool:
-        _refuse_deleted(webhook)
+        _require_not_deleted(webhook)
         return not settings or webhook.update_if_current(**settings)
 
     webhook.retry_on_conflict(attempt)
-    if enabled is not None:
-        (enable if enabled else disable)(webhook, actor=actor)
+    if enabled:
+        enable_webhook(webhook, actor=actor)
+    elif enabled is not None:
+        disable_webhook(webhook, actor=actor)
 
 
-def enable(webhook: Webhook, *, actor: str) -> None:
-    webhook.retry_on_conflict(
-        lambda: (
-            webhook.enabled or webhook.transition_to(Webhook.enable, reason="Enabled on request", actor=actor)
-        )
-    )
-
-
-@transaction.atomic
-def disable(webhook: Webhook, *, actor: str) -> None:
-    webhook.retry_on_conflict(
-        lambda: (
-            webhook.state == State.DISABLED
-            or webhook.transition_to(Webhook.disable, reason="Disabled on request", actor=actor)
-        )
-    )
-    hurry_pending(webhook)
+def enable_webhook(webhook: Webhook, *, actor: str) -> None:
+    enable = partial(webhook.transition_to, Webhook.enable, reason="Enabled on request", actor=actor)
+    webhook.retry_on_conflict(lambda: webhook.enabled or enable())
 
 
 @transaction.atomic
-def delete(webhook: Webhook, *, actor: str) -> None:
-    webhook.retry_on_conflict(
-        lambda: webhook.transition_to(Webhook.remove, reason="Deleted on request", actor=actor)
-    )
-    hurry_pending(webhook)
+def disable_webhook(webhook: Webhook, *, actor: str) -> None:
+    """Disable the webhook unless it is disabled already, and have its pending deliveries failed."""
+    disable = partial(webhook.transition_to, Webhook.disable, reason="Disabled on request", actor=actor)
+    webhook.retry_on_conflict(lambda: webhook.state == State.DISABLED or disable())
+    make_pending_due(webhook)
 
 
-def hurry_pending(webhook: Webhook) -> None:
-    """Make each due now. The courier then sends it, or fails it if the webhook is off."""
+@transaction.atomic
+def delete_webhook(webhook: Webhook, *, actor: str) -> None:
+    """Mark the webhook as deleted, erase its secrets, and have its pending deliveries failed."""
+    remove = partial(webhook.transition_to, Webhook.remove, reason="Deleted on request", actor=actor)
+    webhook.retry_on_conflict(remove)
+    make_pending_due(webhook)
+
+
+def make_pending_due(webhook: Webhook) -> None:
+    """Make the webhook's pending deliveries due now, for the courier to send or, if it is off, to fail."""
     pending = webhook.deliveries.filter(state=Delivery.State.PENDING, due_at__gt=timezone.now())
     unlocked = pending.select_for_update(skip_locked=True, no_key=True)
     Delivery.objects.filter(pk__in=unlocked.values("pk")).update(due_at=timezone.now())
 
 
-def rotate(webhook: Webhook, overlap_s: float = OVERLAP_S) -> str:
-    """Returns the new secret. Until the overlap ends, each request is signed with the old one too."""
-    secret = messages.new_secret()
+def rotate_secret(webhook: Webhook, overlap_s: float) -> str:
+    """Replace the secret and return the new one. For `overlap_s`, the old one signs requests too."""
+    secret = messages.generate_secret()
 
     def attempt() -> bool:
-        _refuse_deleted(webhook)
+        _require_not_deleted(webhook)
         return webhook.update_if_current(
             Q(sealed_secret=webhook.sealed_secret),
             sealed_secret=crypto.seal(secret, webhook.pk),
@@ -115,61 +114,64 @@ def rotate(webhook: Webhook, overlap_s: float = OVERLAP_S) -> str:
 
 
 @transaction.atomic
-def ping(webhook: Webhook, *, actor: str) -> Delivery:
-    """One attempt, even while it is disabled, that counts neither for it nor against it."""
-    _refuse_deleted(webhook)
+def ping_webhook(webhook: Webhook, *, actor: str) -> Delivery:
+    """Queue a test event, even to a disabled webhook. It gets one attempt, which the breaker ignores."""
+    _require_not_deleted(webhook)
     event = emit(PING, webhook.pk, webhook.event_data())
-    return _deliver(webhook, [event], "Pinged", actor)[0]
+    return _add_deliveries(webhook, [event], "Pinged", actor)[0]
 
 
 @transaction.atomic
-def replay(event: Event, webhook: Webhook | None = None, *, actor: str) -> list[Delivery]:
-    """To that webhook, or to each that wants the event now."""
-    if timezone.now() - event.created_at > KEPT_FOR:
-        raise InvalidTransition(f"An event can be replayed for {KEPT_FOR.days} days.")
+def replay_event(event: Event, webhook: Webhook | None = None, *, actor: str) -> list[Delivery]:
+    """Queue the event again for `webhook`, or else for each subscriber, and return the new deliveries.
+
+    Raises InvalidTransition if the event is too old, or the given webhook is not enabled.
+    """
+    if timezone.now() - event.created_at > EVENT_RETENTION:
+        raise InvalidTransition(f"An event can be replayed for {EVENT_RETENTION.days} days.")
     if webhook:
-        _refuse_disabled(webhook)
-    targets = [webhook] if webhook else _listeners(event)
-    return [delivery for each in targets for delivery in _deliver(each, [event], "Replayed", actor)]
+        _require_enabled(webhook)
+    targets = [webhook] if webhook else _find_subscribers(event)
+    return [delivery for each in targets for delivery in _add_deliveries(each, [event], "Replayed", actor)]
 
 
 @transaction.atomic
 def replay_missed(webhook: Webhook, since: datetime, *, actor: str) -> tuple[int, bool]:
-    """What it wants but has not had, oldest first. Returns how many, and whether more remain."""
-    _refuse_disabled(webhook)
-    hurry_pending(webhook)
-    had = webhook.deliveries.filter(event=OuterRef("pk")).exclude(state=Delivery.State.FAILED)
-    events = Event.objects.filter(
-        ~Exists(had),
-        organization=webhook.organization_id,
-        created_at__gte=max(since, timezone.now() - KEPT_FOR),
-    )
-    wanted = filter(webhook.wants, events.only("project", "subject", "type").order_by("sequence").iterator())
-    missed = list(islice(wanted, MOST_REPLAYED + 1))
-    return len(_deliver(webhook, missed[:MOST_REPLAYED], "Replayed", actor)), len(missed) > MOST_REPLAYED
+    """Queue the subscribed events since `since` that have no pending or successful delivery, oldest first.
+
+    Returns how many were queued, and whether more remain. Pending retries become due now.
+    """
+    _require_enabled(webhook)
+    make_pending_due(webhook)
+    sent = webhook.deliveries.filter(event=OuterRef("pk")).exclude(state=Delivery.State.FAILED)
+    since = max(since, timezone.now() - EVENT_RETENTION)
+    events = Event.objects.filter(~Exists(sent), organization=webhook.organization_id, created_at__gte=since)
+    in_order = events.only("project", "subject", "type").order_by("sequence").iterator()
+    missed = list(islice(filter(webhook.subscribes_to, in_order), MAX_REPLAYED + 1))
+    deliveries = _add_deliveries(webhook, missed[:MAX_REPLAYED], "Replayed", actor)
+    return len(deliveries), len(missed) > MAX_REPLAYED
 
 
-def _listeners(event: Event) -> list[Webhook]:
+def _find_subscribers(event: Event) -> list[Webhook]:
     enabled = Webhook.objects.filter(organization=event.organization_id, state=State.ENABLED)
-    return [webhook for webhook in enabled if webhook.wants(event)]
+    return [webhook for webhook in enabled if webhook.subscribes_to(event)]
 
 
-def _deliver(webhook: Webhook, events: Iterable[Event], reason: str, actor: str) -> list[Delivery]:
-    made = [
-        Delivery(webhook=webhook, event=event, counts=event.type != PING).save_new(reason=reason, actor=actor)
-        for event in events
-    ]
-    if not webhook.leased_until:  # Otherwise its courier finds them, or else the tick.
+def _add_deliveries(webhook: Webhook, events: Iterable[Event], reason: str, actor: str) -> list[Delivery]:
+    """Create and return a pending delivery of each event to the webhook, and wake the courier."""
+    unsaved = (Delivery(webhook=webhook, event=event, is_counted=event.type != PING) for event in events)
+    deliveries = [delivery.save_new(reason=reason, actor=actor) for delivery in unsaved]
+    if not webhook.leased_until:  # Otherwise the lease's holder finds them, or else the tick does.
         enqueue_reconcile("delivery", webhook.pk)
-    return made
+    return deliveries
 
 
-def _refuse_deleted(webhook: Webhook) -> None:
+def _require_not_deleted(webhook: Webhook) -> None:
     if webhook.state == State.DELETED:
         raise InvalidTransition("This webhook has been deleted.")
 
 
-def _refuse_disabled(webhook: Webhook) -> None:
-    _refuse_deleted(webhook)
+def _require_enabled(webhook: Webhook) -> None:
+    _require_not_deleted(webhook)
     if not webhook.enabled:
         raise InvalidTransition("This webhook is disabled. Enable it first.")

@@ -1,4 +1,4 @@
-"""An event as a request, by the Standard Webhooks specification."""
+"""The body, headers and secrets of webhook requests, by the Standard Webhooks specification."""
 
 import base64
 import hmac
@@ -14,25 +14,25 @@ SECRET_PREFIX = "whsec_"
 
 
 @cache
-def _describer() -> Callable[[Event], object]:
-    """Made once, which costs more than using it, and late: most processes have no other use for DRF."""
+def _get_event_serializer() -> Callable[[Event], object]:
+    """Return a function that serializes an event. It is cached for speed, and lazy to avoid loading DRF."""
     from projects.webhooks.serializers import EventSerializer
 
     return EventSerializer().to_representation
 
 
-def new_secret() -> str:
+def generate_secret() -> str:
     return SECRET_PREFIX + base64.b64encode(secrets.token_bytes(24)).decode()
 
 
-def body(event: Event) -> str:
-    return json.dumps(_describer()(event), separators=(",", ":"))
+def build_body(event: Event) -> str:
+    return json.dumps(_get_event_serializer()(event), separators=(",", ":"))
 
 
-def headers(event_id: str, content: str, signing_secrets: Iterable[str]) -> dict[str, str]:
-    """The id is the event's, so it is the same in every attempt and every replay."""
+def build_headers(event_id: str, body: str, signing_secrets: Iterable[str]) -> dict[str, str]:
+    """Return the headers, with a signature for each secret. Every attempt and replay has the event's id."""
     timestamp = str(int(time.time()))
-    signed = f"{event_id}.{timestamp}.{content}".encode()
+    signed = f"{event_id}.{timestamp}.{body}".encode()
     keys = (base64.b64decode(secret.removeprefix(SECRET_PREFIX)) for secret in signing_secrets)
     signatures = (base64.b64encode(hmac.digest(key, signed, "sha256")).decode() for key in keys)
     return {

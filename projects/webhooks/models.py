@@ -16,23 +16,24 @@ from kimo.core.models import Resource
 from kimo.core.scheduling.leases import Leased
 from projects.models import Organization, Project
 
-KEPT_FOR = timedelta(days=30)
+EVENT_RETENTION = timedelta(days=30)
+DEFAULT_SECRET_OVERLAP_S = 24 * 3600.0
 PING = "webhook.ping"
 
 
 class Event(Resource):
-    """Written in the transaction of its change, and never changed."""
+    """A record of something that happened. It is written in the same transaction, and never changed."""
 
     id_prefix = "evt"
 
     sequence = models.BigIntegerField(
         db_default=Func(Value("event_sequence"), function="nextval"), unique=True
     )
-    """Drawn while the subject's row is held, so the events of one subject are in order."""
+    """It is assigned while the subject's row is locked, so the events of one subject are in order."""
     organization = models.ForeignKey(
         Organization, models.PROTECT, null=True, related_name="+", db_index=False
     )
-    """None for one that only staff see."""
+    """None for an event that only staff may see."""
     project = models.ForeignKey(Project, models.PROTECT, null=True, related_name="+", db_index=False)
     subject = models.CharField(max_length=32, db_collation="C")
     type = models.CharField(max_length=64)
@@ -51,7 +52,7 @@ class Event(Resource):
 
 
 class Webhook(Leased):
-    """An endpoint of an organization's, and which events it wants."""
+    """An organization's endpoint, and the patterns of the event types that it subscribes to."""
 
     class State(models.TextChoices):
         ENABLED = "enabled"
@@ -91,7 +92,7 @@ class Webhook(Leased):
         return Q(state=self.state)
 
     def event_data(self) -> dict[str, Any]:
-        """Not the URL, which may hold a token."""
+        """Return what the webhook's own events say of it. The URL is left out, as it may contain a token."""
         return {
             "organization": self.organization_id,
             "description": self.description,
@@ -100,16 +101,17 @@ class Webhook(Leased):
 
     def on_transition(self) -> None:
         if self.state == self.State.DELETED:
-            counters.decrement(self.counter)
+            counters.decrement(self.counter_name)
 
-    def wants(self, event: Event) -> bool:
-        is_in_scope = self.project_id in (None, event.project_id) and event.subject != self.pk
-        return (
-            is_in_scope and event.type != PING and any(fnmatchcase(event.type, each) for each in self.events)
-        )
+    def subscribes_to(self, event: Event) -> bool:
+        """Return whether the event matches the project and patterns. Pings and its own events never do."""
+        if self.project_id not in (None, event.project_id) or event.subject == self.pk or event.type == PING:
+            return False
+        return any(fnmatchcase(event.type, pattern) for pattern in self.events)
 
     @property
-    def counter(self) -> str:
+    def counter_name(self) -> str:
+        """Return the name of the counter that limits the number of the organization's webhooks."""
         return f"webhooks/{self.organization_id}"
 
     @property
@@ -117,13 +119,13 @@ class Webhook(Leased):
         return self.state == self.State.ENABLED
 
     @property
-    def secrets(self) -> list[str]:
-        """Those that sign now, the newest first."""
-        overlaps = self.old_secret_until and self.old_secret_until > timezone.now()
-        signing = [crypto.unseal(self.sealed_secret, self.pk)]
-        with suppress(crypto.Unreadable):  # Rotating is how a lost KIMO_SECRET_KEY is got over.
-            signing += [crypto.unseal(self.sealed_old_secret, self.pk)] if overlaps else []
-        return signing
+    def signing_secrets(self) -> list[str]:
+        """Return the secrets that sign requests now, newest first. Raises Unreadable if the newest is."""
+        secrets = [crypto.unseal(self.sealed_secret, self.pk)]
+        if self.old_secret_until and self.old_secret_until > timezone.now():
+            with suppress(crypto.Unreadable):  # Rotating the secret must recover from a lost KIMO_SECRET_KEY.
+                secrets.append(crypto.unseal(self.sealed_old_secret, self.pk))
+        return secrets
 
 
 class Delivery(StateMachine):
@@ -142,8 +144,8 @@ class Delivery(StateMachine):
     state = FSMField(choices=State, default=State.PENDING, editable=False)
     attempt_count = models.PositiveIntegerField("attempts", default=0)
     due_at = models.DateTimeField("next attempt", null=True, default=timezone.now)
-    counts = models.BooleanField(default=True)
-    """For or against its webhook. A ping does not, nor one that was cut short."""
+    is_counted = models.BooleanField(default=True, db_column="counts")
+    """Whether the circuit breaker counts the outcome. It ignores pings and abandoned deliveries."""
 
     class Meta:
         verbose_name_plural = "deliveries"
@@ -167,7 +169,7 @@ class Delivery(StateMachine):
 
     @transition(state, source=State.PENDING, target=State.FAILED)
     def abandon(self) -> Columns:
-        return {"due_at": None, "counts": False}
+        return {"due_at": None, "is_counted": False}
 
     def precondition(self) -> Q:
         return Q(state=self.state, attempt_count=self.attempt_count)
@@ -177,7 +179,7 @@ class Delivery(StateMachine):
 
 
 class Attempt(models.Model):
-    """One request and its answer. The request's body is the event."""
+    """One HTTP request of a delivery, and its response. The request's body is the event."""
 
     delivery = models.ForeignKey(Delivery, models.CASCADE, related_name="attempts")
     at = models.DateTimeField(default=timezone.now)
@@ -193,28 +195,28 @@ class Attempt(models.Model):
         ordering = ["id"]
 
     def __str__(self) -> str:
-        return self.error or f"It answered {self.status}"
+        return self.error or f"The receiver returned {self.status}"
 
     @property
     def request(self) -> str:
-        return _as_text(f"POST {self.url}", self.request_headers)
+        """Return the request line and headers as text, for the console."""
+        return _format_head(f"POST {self.url}", self.request_headers)
 
     @property
     def answer(self) -> str:
-        return (
-            f"{_as_text(str(self.status), self.response_headers)}\n\n{self.response_body}"
-            if self.status
-            else ""
-        )
+        """Return the response's status, headers and body as text, or an empty string if none came."""
+        if not self.status:
+            return ""
+        return f"{_format_head(str(self.status), self.response_headers)}\n\n{self.response_body}"
 
     @property
     def succeeded(self) -> bool:
         return self.status is not None and 200 <= self.status < 300
 
 
-def _as_text(first_line: str, headers: dict[str, str]) -> str:
+def _format_head(first_line: str, headers: dict[str, str]) -> str:
     return "\n".join([first_line, *map(": ".join, sorted(headers.items()))])
 
 
-def due_deliveries() -> models.QuerySet[Delivery]:
+def get_due_deliveries() -> models.QuerySet[Delivery]:
     return Delivery.objects.filter(state=Delivery.State.PENDING, due_at__lte=timezone.now())

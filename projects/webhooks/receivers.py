@@ -9,9 +9,9 @@ from projects.webhooks import lifecycle
 
 
 @receiver(signals.state_changed)
-def make_event(instance: StateMachine, change: Change, **_: Any) -> None:
+def emit_transition_event(instance: StateMachine, change: Change, **_: Any) -> None:
+    """Emit an event for a change of state, unless the object's `event_data` is None."""
     if (summary := instance.event_data()) is not None:
         transition = {"state": change.target, "previous_state": change.source, "reason": change.reason}
-        lifecycle.emit(
-            f"{change.kind}.{change.target.lower()}", change.subject, summary | transition, at=change.at
-        )
+        event_type = f"{change.kind}.{change.target.lower()}"
+        lifecycle.emit(event_type, change.subject, summary | transition, at=change.at)

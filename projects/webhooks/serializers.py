@@ -13,8 +13,7 @@ from kimo.core.api.fields import ChoiceField, DurationField, Filters, Input, Mom
 from kimo.core.db.state_machine import StateMachine
 from projects.models import Organization
 from projects.webhooks import guard
-from projects.webhooks.lifecycle import OVERLAP_S
-from projects.webhooks.models import PING, Attempt, Delivery, Event, Webhook
+from projects.webhooks.models import DEFAULT_SECRET_OVERLAP_S, PING, Attempt, Delivery, Event, Webhook
 
 
 class EventSerializer(serializers.ModelSerializer):
@@ -31,6 +30,7 @@ class UrlField(serializers.CharField):
     }
 
     def to_internal_value(self, data: Any) -> str:
+        """Return the URL if it is HTTP(S), has no credentials, and names no IP address that is blocked."""
         url = super().to_internal_value(data)
         try:
             parts = urlsplit(url)
@@ -41,24 +41,21 @@ class UrlField(serializers.CharField):
         if not is_valid or not url.isprintable() or " " in url or "\\" in parts.netloc:
             self.fail("invalid")
         if parts.username is not None:
-            raise ValidationError("It cannot hold a user or a password. Check the signature instead.")
+            raise ValidationError("The URL cannot have a user or a password. Check the signature instead.")
         try:
-            with suppress(ValueError):  # A name is checked when it is connected to.
+            with suppress(ValueError):  # A host name is checked at each connection instead.
                 guard.check(host)
-        except guard.Blocked as refusal:
-            raise ValidationError(f"{refusal}.") from None
+        except guard.Blocked as error:
+            raise ValidationError(f"{error}.") from None
         return url
 
 
-def event_types() -> list[str]:
-    machines: list[Any] = [
-        each for each in apps.get_models() if issubclass(each, StateMachine) and each is not Delivery
-    ]
-    return [
-        PING,
-        *(f"organization.{name}" for name in Organization.extra_events),
-        *(name for each in machines for name in each.event_types()),
-    ]
+def list_event_types() -> list[str]:
+    types = [PING, *(f"organization.{name}" for name in Organization.extra_events)]
+    for model in apps.get_models():
+        if issubclass(model, StateMachine) and model is not Delivery:
+            types += model.event_types()
+    return types
 
 
 class PatternField(serializers.CharField):
@@ -66,18 +63,16 @@ class PatternField(serializers.CharField):
         super().__init__(max_length=64, **kwargs)
 
     def to_internal_value(self, data: Any) -> str:
+        """Return the event pattern in lower case. One that matches nothing fails if it looks like a typo."""
         pattern = super().to_internal_value(data).lower()
         if not re.fullmatch(r"\*|[a-z_*]+\.[a-z_*]+", pattern):
             raise ValidationError("Must be a type or a pattern, such as instance.expired, instance.* or *.")
-        known = event_types()
-        near = [
-            *known,
-            *{f"{each.partition('.')[0]}.*" for each in known},
-            *{f"*.{each.partition('.')[2]}" for each in known},
-        ]
-        if not fnmatch.filter(known, pattern) and (
-            close := get_close_matches(pattern, near, n=1, cutoff=0.8)
-        ):
+        known = list_event_types()
+        if fnmatch.filter(known, pattern):
+            return pattern
+        by_kind = {f"{each.partition('.')[0]}.*" for each in known}
+        by_state = {f"*.{each.partition('.')[2]}" for each in known}
+        if close := get_close_matches(pattern, [*known, *by_kind, *by_state], n=1, cutoff=0.8):
             raise ValidationError(f"No event is of the type {pattern}. Did you mean {close[0]}?")
         return pattern
 
@@ -86,6 +81,7 @@ class PatternsField(serializers.ListField):
     child = PatternField()
 
     def to_internal_value(self, data: Any) -> list[str]:
+        """Return the distinct patterns of a list, or of a string that is separated by commas or spaces."""
         words = data.replace(",", " ").split() if isinstance(data, str) else data
         return list(dict.fromkeys(super().to_internal_value(words)))
 
@@ -114,7 +110,7 @@ class WebhookSerializer(serializers.ModelSerializer):
 
 
 class WebhookSecretSerializer(WebhookSerializer):
-    secret = serializers.CharField(help_text="Shown this once.")
+    secret = serializers.CharField(help_text="Shown only in this response.")
 
     class Meta(WebhookSerializer.Meta):
         fields = (*WebhookSerializer.Meta.fields, "secret")
@@ -128,7 +124,7 @@ class WebhookQuery(Filters):
 
 class RotateInput(Input):
     overlap_s = DurationField(
-        least=0, most=7 * 86400, default=OVERLAP_S, help_text="How long the old one signs too."
+        least=0, most=7 * 86400, default=DEFAULT_SECRET_OVERLAP_S, help_text="How long the old secret signs."
     )
 
 
@@ -176,7 +172,7 @@ class EventQuery(Filters):
 
 
 class ReplayInput(Input):
-    webhook = serializers.CharField(required=False, help_text="Each that wants the event, unless given.")
+    webhook = serializers.CharField(required=False, help_text="By default, every subscribed webhook.")
 
 
 class ReplaySerializer(EventSerializer):

@@ -1,4 +1,4 @@
-"""Several requests at once from one thread, each with a limit on its whole time."""
+"""An HTTP client that makes several requests at once from one thread, each with a total timeout."""
 
 import asyncio
 import time
@@ -11,13 +11,13 @@ from projects.webhooks import guard
 from projects.webhooks.models import Attempt
 
 TIMEOUT_S = 10
-KEPT_BYTES = 4096
-KEPT_HEADERS = 30
-KEPT_CHARACTERS = 500
+MAX_BODY_BYTES = 4096
+MAX_HEADERS = 30
+MAX_TEXT_LENGTH = 500
 
 
-class Transport:
-    """The loop runs only inside `collect`, so the caller can use the database between calls."""
+class WebhookTransport:
+    """Runs its event loop only inside `collect`, so the caller can use the database between calls."""
 
     def __enter__(self) -> Self:
         self._runner = asyncio.Runner()
@@ -32,15 +32,17 @@ class Transport:
         self._runner.close()
 
     def start(self, attempt: Attempt, body: str) -> None:
+        """Schedule the attempt's request. It makes progress only while `collect` runs."""
         self._tasks.add(self._runner.get_loop().create_task(self._post(attempt, body)))
 
-    def collect(self, seconds: float) -> list[Attempt]:
-        """Wait until an attempt has ended, but no longer than this."""
-        waiting = asyncio.wait(self._tasks, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+    def collect(self, timeout_s: float) -> list[Attempt]:
+        """Wait up to `timeout_s` for a request to end, and return the unsaved attempts that have ended."""
+        waiting = asyncio.wait(self._tasks, timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
         done, self._tasks = self._runner.run(waiting)
         return [task.result() for task in done]
 
     async def _post(self, attempt: Attempt, body: str) -> Attempt:
+        """POST the body, and return the attempt with its duration and its response or error filled in."""
         began = time.monotonic()
         try:
             async with (
@@ -49,10 +51,10 @@ class Transport:
                     attempt.url, data=body.encode(), headers=attempt.request_headers, allow_redirects=False
                 ) as response,
             ):
-                await _keep(response, attempt)
+                await _copy_response(response, attempt)
         except (aiohttp.ClientError, OSError, ValueError) as error:
-            if attempt.status is None:  # Once there is a status, the rest is only for the record.
-                attempt.error = _storable(_explain(error))
+            if attempt.status is None:  # Once there is a status, an error in the body does not matter.
+                attempt.error = _sanitize(_describe_error(error))
         attempt.duration_ms = round((time.monotonic() - began) * 1000)
         return attempt
 
@@ -66,28 +68,30 @@ async def _open_session() -> aiohttp.ClientSession:
     )
 
 
-async def _keep(response: aiohttp.ClientResponse, attempt: Attempt) -> None:
+async def _copy_response(response: aiohttp.ClientResponse, attempt: Attempt) -> None:
+    """Copy the response's status, first headers and first bytes to the attempt. A redirect is an error."""
     attempt.status = response.status
-    headers = islice(response.headers.items(), KEPT_HEADERS)
-    attempt.response_headers = {_storable(name): _storable(value) for name, value in headers}
+    headers = islice(response.headers.items(), MAX_HEADERS)
+    attempt.response_headers = {_sanitize(name): _sanitize(value) for name, value in headers}
     if 300 <= response.status < 400:
-        attempt.error = f"It answered {response.status}, and redirects are not followed"
+        attempt.error = f"The receiver returned {response.status}, and redirects are not followed"
     try:
-        start = await response.content.readexactly(KEPT_BYTES)
-    except asyncio.IncompleteReadError as short:
-        start = short.partial
-    attempt.response_body = start.decode(errors="replace").replace("\0", "")
+        body = await response.content.readexactly(MAX_BODY_BYTES)
+    except asyncio.IncompleteReadError as error:
+        body = error.partial
+    attempt.response_body = body.decode(errors="replace").replace("\0", "")
 
 
-def _explain(error: Exception) -> str:
+def _describe_error(error: Exception) -> str:
     if isinstance(error, TimeoutError):
-        return f"It did not answer within {TIMEOUT_S} s"
+        return f"The receiver did not answer within {TIMEOUT_S} s"
     if isinstance(error, aiohttp.ClientConnectorError):
         return f"Cannot connect to {error.host}: {error.os_error}"
     if isinstance(error, aiohttp.ClientResponseError):
-        return f"Its answer is not valid HTTP: {error.message}"
+        return f"The response is not valid HTTP: {error.message}"
     return str(error) or type(error).__name__
 
 
-def _storable(text: str) -> str:
-    return text[:KEPT_CHARACTERS].encode(errors="replace").decode().replace("\0", "")
+def _sanitize(text: str) -> str:
+    """Truncate the text, and rid it of the NULs and lone surrogates that PostgreSQL cannot store."""
+    return text[:MAX_TEXT_LENGTH].encode(errors="replace").decode().replace("\0", "")
