@@ -36,6 +36,7 @@ class NodeAdmin(StateMachineAdmin):
         return Q(state=State.UNHEALTHY) | Q(meter_is_silent=True, state__in=Node.serving_states)
 
     def complaint(self, instance: Node) -> tuple[str, str]:
+        """Return a label and a sentence for the node's problem: it is unhealthy, or its meter is silent."""
         if instance.state == State.UNHEALTHY:
             return super().complaint(instance)
         return "silent", "Its meter has gone silent, so what runs on it is not being charged"
@@ -50,7 +51,7 @@ class NodeAdmin(StateMachineAdmin):
 
     @Action(
         "Uncordon",
-        "It takes work again, and any drain is called off.",
+        "It takes work again, and any drain is cancelled.",
         when=lambda node: node.state in (State.CORDONED, State.DRAINING, State.MAINTENANCE),
     )
     def uncordon(self, node: Node, scope: Scope) -> None:
@@ -68,7 +69,7 @@ class NodeAdmin(StateMachineAdmin):
 
     @Action(
         "Retire",
-        "It stays cordoned, and Kimo is done with it.",
+        "It stays cordoned, and Kimo stops using it.",
         when=lambda node: node.state in (State.PROVISIONING, State.UNHEALTHY, State.MAINTENANCE),
         danger=True,
     )

@@ -55,37 +55,37 @@ class Nodes(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineViewS
 
     @verb()
     def cordon(self, request: Request, id: str) -> Response:
-        """Keep new work off it. What runs there goes on."""
+        """Keep new work off the node. What runs there goes on."""
         return self.act(lifecycle.cordon)
 
     @verb()
     def uncordon(self, request: Request, id: str) -> Response:
-        """Let it take work again, and call off any drain."""
+        """Let the node take work again, and cancel any drain."""
         return self.act(lifecycle.uncordon)
 
     @verb(DrainInput)
     def drain(self, request: Request, id: str) -> Response:
-        """Empty it, for maintenance."""
+        """Move or end all work on the node, for maintenance."""
         return self.act(lifecycle.drain, DrainInput)
 
     @verb()
     def retire(self, request: Request, id: str) -> Response:
-        """Be done with a node that is provisioning, unhealthy or in maintenance."""
+        """Stop using a node that is provisioning, unhealthy or in maintenance."""
         return self.act(lifecycle.retire)
 
 
 @extend_schema(exclude=True)
 class Meters(ViewSet):
-    """The one route that a meter's token opens. No API key does."""
+    """The route for meters' reports. It takes the meter token, and no API key."""
 
     authentication_classes = permission_classes = ()
     repeatable = ("report",)
 
     def report(self, request: Request) -> Response:
+        """Record a meter's report, and respond with the times at which it was received and answered."""
         received_at = time.time()
-        if not constant_time_compare(
-            request.headers.get("Authorization", ""), f"Bearer {settings.METER_TOKEN}"
-        ):
+        authorization = request.headers.get("Authorization", "")
+        if not constant_time_compare(authorization, f"Bearer {settings.METER_TOKEN}"):
             raise Unauthenticated("This takes a meter's token, which `kimo manage metertoken` prints.")
         try:
             report = msgspec.convert(request.data, Report)

@@ -10,7 +10,7 @@ register(
         rows=Node.objects.all(),
         key="name",  # The runtime knows a node by nothing else.
         deadlines=[metering.SILENCE_DEADLINE],
-        apply_deadlines=metering.notice_silence,
+        apply_deadlines=metering.mark_silent_meters,
         find_drifted=lambda pods: reconciler.find_drifted(),
     )
 )

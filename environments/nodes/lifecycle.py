@@ -1,4 +1,4 @@
-"""What staff can do to a node. Each commits what was asked, and tells the runtime before it returns."""
+"""The operations of staff on a node. Each commits the request, and tells the runtime before it returns."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,37 +17,38 @@ NOTICE_S = 120.0
 
 
 def cordon(node: Node, *, actor: str) -> None:
-    _ask(node, lambda: node.transition_to(Node.cordon, reason="Cordoned on request", actor=actor))
+    _request(node, lambda: node.transition_to(Node.cordon, reason="Cordoned on request", actor=actor))
 
 
 def uncordon(node: Node, *, actor: str) -> None:
-    _ask(node, lambda: node.transition_to(Node.uncordon, reason="Uncordoned on request", actor=actor))
+    _request(node, lambda: node.transition_to(Node.uncordon, reason="Uncordoned on request", actor=actor))
 
 
 def retire(node: Node, *, actor: str) -> None:
-    _ask(node, lambda: node.transition_to(Node.retire, reason="Retired on request", actor=actor))
+    _request(node, lambda: node.transition_to(Node.retire, reason="Retired on request", actor=actor))
 
 
 def drain(node: Node, *, actor: str, deadline_s: float = DEADLINE_S, notice_s: float = NOTICE_S) -> None:
-    """A notice that is longer than the deadline ends with it."""
+    """Close the node, and end its preemptible sessions after `notice_s` and all its work by `deadline_s`."""
     now = timezone.now()
     deadline = now + timedelta(seconds=deadline_s)
     times = {"deadline": deadline, "notice_until": min(now + timedelta(seconds=notice_s), deadline)}
 
     def attempt() -> bool:
         if node.state == Node.State.UNHEALTHY:  # It goes straight to maintenance, once it is empty.
-            return node.update_if_current(**node.asked(closed=True, **times))
-        return node.transition_to(
-            Node.drain, reason=f"Drained on request, within {deadline_s:g} s", actor=actor, **times
-        )
+            return node.update_if_current(**node.request_columns(closed=True, **times))
+        reason = f"Drained on request, within {deadline_s:g} s"
+        return node.transition_to(Node.drain, reason=reason, actor=actor, **times)
 
-    _ask(node, attempt)
+    _request(node, attempt)
 
 
-def _ask(node: Node, attempt: Callable[[], bool]) -> None:
+def _request(node: Node, attempt: Callable[[], bool]) -> None:
+    """Run `attempt` until its write succeeds. After the commit, tell the runtime and queue a reconcile."""
+
     def apply() -> None:
-        with suppress(Unavailable):  # The row stays due.
-            reconciler.apply(node)
+        with suppress(Unavailable):  # The row stays due, so a reconcile will try again.
+            reconciler.apply_to_runtime(node)
         enqueue_reconcile(Node.kind, node.name)
 
     node.retry_on_conflict(attempt)

@@ -1,4 +1,4 @@
-"""Kimo's side of the nodes' meters: their reports, and their silence."""
+"""Receives the reports of the nodes' meters, and notices when a meter stops reporting."""
 
 import logging
 from datetime import UTC, datetime, timedelta
@@ -24,41 +24,41 @@ log = logging.getLogger(__name__)
 
 
 def receive(report: Report) -> None:
-    """All of it has been committed when this returns. A node that is gone may still be heard from."""
-    sightings = [
-        rating.Sighting(each.subject, each.generation, _moment(each.since), _moment(each.until))
+    """Charge for the usage in a meter's report, and record that the meter was heard.
+
+    The report may come from a retired node. Everything is committed when this returns.
+    """
+    usage = [
+        rating.Sighting(each.subject, each.generation, _to_datetime(each.since), _to_datetime(each.until))
         for each in report.sightings
         if each.since < each.until
     ]
-    rating.confirm(report.node, sightings)
+    rating.confirm(report.node, usage)
     nodes = Node.objects.filter(LIVE, name=report.node)
     if report.can_see and not nodes.filter(meter_is_silent=False).update(meter_heard_at=timezone.now()):
-        _turn(nodes, "node.meter_heard", meter_is_silent=False, meter_heard_at=timezone.now())
+        _set_silence(nodes, is_silent=False, meter_heard_at=timezone.now())
 
 
-def notice_silence(actor: str) -> None:
-    """Its charges stand at its last report already. This tells staff."""
+def mark_silent_meters(actor: str) -> None:
+    """Flag, log and emit an event for each node whose meter has not reported for METER_SILENCE_S."""
     deadline = timezone.now() - timedelta(seconds=settings.METER_SILENCE_S)
-    heard = Node.objects.alias(last=LAST_HEARD)
-    for node in _turn(heard.filter(LIVE, last__lt=deadline), "node.meter_silent", meter_is_silent=True):
-        log.warning(
-            "The meter of %s is silent, so what runs there is not charged for until it reports.", node
-        )
+    silent = Node.objects.alias(last=LAST_HEARD).filter(LIVE, last__lt=deadline)
+    for node in _set_silence(silent, is_silent=True):
+        log.warning("The meter of %s is silent, so what runs there is not charged until it reports.", node)
 
 
-def _turn(nodes: QuerySet[Node], event: str, *, meter_is_silent: bool, **columns: datetime) -> list[Node]:
-    turning, turned = nodes.exclude(meter_is_silent=meter_is_silent), []
-    for node in turning:
+def _set_silence(nodes: QuerySet[Node], is_silent: bool, **columns: datetime) -> list[Node]:
+    """Set `meter_is_silent` and `columns` on the nodes whose flag differs, emit events, and return them."""
+    event = "node.meter_silent" if is_silent else "node.meter_heard"
+    changing, changed = nodes.exclude(meter_is_silent=is_silent), []
+    for node in changing:
         with transaction.atomic():
-            if turning.filter(pk=node.pk).update(meter_is_silent=meter_is_silent, **columns):
-                emit(
-                    event,
-                    node.pk,
-                    node.event_data() | {"state": node.state, "last_heard_at": node.meter_heard_at},
-                )
-                turned.append(node)
-    return turned
+            if changing.filter(pk=node.pk).update(meter_is_silent=is_silent, **columns):
+                status = {"state": node.state, "last_heard_at": node.meter_heard_at}
+                emit(event, node.pk, node.event_data() | status)
+                changed.append(node)
+    return changed
 
 
-def _moment(seconds: float) -> datetime:
+def _to_datetime(seconds: float) -> datetime:
     return datetime.fromtimestamp(seconds, UTC)

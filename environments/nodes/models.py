@@ -33,7 +33,7 @@ class Node(StateMachine):
     state = FSMField(choices=State, default=State.PROVISIONING, editable=False)
     due_at = models.DateTimeField(null=True, default=due_soon)
 
-    # As the runtime last said.
+    # What the runtime last reported.
     uid = models.TextField()
     cpu = models.FloatField("CPU")
     memory_mib = models.BigIntegerField("memory (MiB)")
@@ -43,10 +43,10 @@ class Node(StateMachine):
     meter_heard_at = models.DateTimeField(null=True)
     meter_is_silent = models.BooleanField(default=False)
 
-    # What operators have asked for. It outlasts a time of being unhealthy.
+    # What operators have asked for. It is kept while the node is unhealthy.
     closed = models.BooleanField(default=False)
     is_applied = models.BooleanField(default=True)
-    """Whether the runtime has been told. From then on, a difference was made from outside, and stands."""
+    """Whether the runtime has been told of `closed`. After that, Kimo adopts a change made from outside."""
     notice_until = models.DateTimeField(null=True)
     deadline = models.DateTimeField(null=True)
 
@@ -62,15 +62,15 @@ class Node(StateMachine):
 
     @transition(state, source=State.READY, target=State.CORDONED)
     def cordon(self) -> Columns:
-        return self.asked(closed=True)
+        return self.request_columns(closed=True)
 
     @transition(state, source=[State.CORDONED, State.DRAINING, State.MAINTENANCE], target=State.READY)
     def uncordon(self) -> Columns:
-        return self.asked(closed=False)
+        return self.request_columns(closed=False)
 
     @transition(state, source=[State.READY, State.CORDONED], target=State.DRAINING)
     def drain(self, notice_until: datetime, deadline: datetime) -> Columns:
-        return self.asked(closed=True, notice_until=notice_until, deadline=deadline)
+        return self.request_columns(closed=True, notice_until=notice_until, deadline=deadline)
 
     @transition(state, source=list(serving_states), target=State.UNHEALTHY)
     def mark_unhealthy(self) -> None: ...
@@ -79,21 +79,21 @@ class Node(StateMachine):
     def recover_cordoned(self) -> None: ...
 
     @transition(state, source=[State.DRAINING, State.UNHEALTHY], target=State.MAINTENANCE)
-    def empty(self) -> Columns:
+    def enter_maintenance(self) -> Columns:
         return {"notice_until": None, "deadline": None}
 
     @transition(state, source=[State.PROVISIONING, State.UNHEALTHY, State.MAINTENANCE], target=State.RETIRED)
     def retire(self) -> Columns:
-        return self.asked(closed=True)
+        return self.request_columns(closed=True)
 
-    def asked(self, *, closed: bool, **drain: datetime) -> Columns:
-        plain = {"notice_until": None, "deadline": None, "is_applied": False, "due_at": due_soon()}
-        return {**plain, "closed": closed, **drain}
+    def request_columns(self, *, closed: bool, **drain: datetime) -> Columns:
+        """Return the columns that request a closed or open node, with the `drain` times or with no drain."""
+        defaults = {"notice_until": None, "deadline": None, "is_applied": False, "due_at": due_soon()}
+        return {**defaults, "closed": closed, **drain}
 
     def precondition(self) -> Q:
-        return super().precondition() & Q(
-            changed_at=self.changed_at, closed=self.closed, deadline=self.deadline
-        )
+        unchanged = Q(changed_at=self.changed_at, closed=self.closed, deadline=self.deadline)
+        return super().precondition() & unchanged
 
     def event_data(self) -> dict[str, Any]:
         return {"organization": None, "name": self.name, "deadline": self.deadline}
@@ -104,15 +104,17 @@ class Node(StateMachine):
 
 
 def find(name: str) -> Node | None:
+    """Return the newest node with this name, which may be retired, or None."""
     return Node.objects.filter(name=name).order_by("-created_at").first() if name else None
 
 
-def draining(name: str) -> Node | None:
+def find_draining(name: str) -> Node | None:
+    """Return the node with this name if it has a drain deadline, or None."""
     return Node.objects.filter(name=name, deadline__isnull=False).first() if name else None
 
 
 def is_closed(name: str) -> bool:
-    """One that Kimo has yet to hear of, or to hear is ready, counts as open."""
+    """Return whether the node takes no new pods. An unknown or still provisioning node counts as open."""
     node = find(name)
     return node is not None and node.state not in (Node.State.PROVISIONING, Node.State.READY)
 
@@ -122,7 +124,7 @@ def open_nodes() -> models.QuerySet[Node]:
 
 
 def shortage(cpu: float, memory_mib: int) -> str:
-    """Why no node could take this much even if it were empty. The scheduler knows the rest."""
+    """Return why no open node could fit this CPU and memory even if it were empty, or "" if one could."""
     if open_nodes().filter(cpu__gte=cpu, memory_mib__gte=memory_mib).exists() or not Node.objects.exists():
         return ""
     if open_nodes().exists():

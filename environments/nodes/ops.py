@@ -10,6 +10,7 @@ RETENTION_RULES = [Rule(Node, in_states("retired", due_at=None)), trace_rule(Nod
 
 
 def database_metrics() -> Iterator[Metric]:
+    """Yield the number of live nodes in each state, and whether each node's meter is silent."""
     nodes = list(Node.objects.filter(LIVE).values_list("name", "state", "meter_is_silent"))
     counts = [(state, 0) for state in Node.State.values if state != Node.State.RETIRED]
     yield Metric("nodes", "In each state.", "state", counts + [(state, 1) for _, state, _ in nodes])

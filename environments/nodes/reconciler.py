@@ -1,4 +1,4 @@
-"""Takes a node's health from the runtime, gives the runtime what was asked, and tells those on the node."""
+"""Copies a node's health from the runtime, applies its cordon there, and queues the node's workloads."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -16,27 +16,28 @@ from environments.runtime.workloads import Declined
 from kimo.core.db.state_machine import Columns
 from kimo.core.scheduling import controllers, deadlines
 
-GONE = "It has left the cluster."
+LEFT_CLUSTER = "It has left the cluster."
 State = Node.State
 
 
 def reconcile(name: str, actor: str) -> None:
-    # The row is read first, so that what the runtime says is newer than anything the row calls applied.
+    """Sync the node's row with the runtime, create a row for a new node, and delete a lost node's pods."""
+    # Read the row first, so that the runtime's answer is newer than any request that the row calls applied.
     node = find(name)
     if node and not node.is_applied:
-        apply(node)
+        apply_to_runtime(node)
     host = next(iter(current.nodes().list(name)), None)
     if node:
-        _tend(node, host if host and host.uid == node.uid else None, actor)
+        _reconcile_node(node, host if host and host.uid == node.uid else None, actor)
     if node and host is None:
-        # Kubernetes would take a minute to notice that these have no node.
+        # Kubernetes would take a minute to notice that these pods have no node.
         for pod in current.workloads().list(node=name):
             pod_actions.delete(pod)
     if host and (node is None or _has_been_replaced(node, host)):
         with suppress(IntegrityError), transaction.atomic():  # Another process has found it, too.
             node = Node(name=name, uid=host.uid, cpu=host.cpu, memory_mib=host.memory_mib)
-            _follow_health(node.save_new(reason="Found in the runtime", actor=actor), host, actor)
-            _follow_cordon(node, host, actor)
+            _sync_health(node.save_new(reason="Found in the runtime", actor=actor), host, actor)
+            _sync_cordon(node, host, actor)
 
 
 def find_drifted() -> Iterator[str]:
@@ -53,69 +54,70 @@ def find_drifted() -> Iterator[str]:
     yield from hosts
 
 
-def apply(node: Node) -> None:
-    """Tell the runtime whether the node takes new pods."""
+def apply_to_runtime(node: Node) -> None:
+    """Cordon, uncordon or retire the node in the runtime as its row asks, and mark the request applied."""
     for host in current.nodes().list(node.name):
         if host.uid == node.uid and node.state == State.RETIRED:
             current.nodes().retire(host)
         elif host.uid == node.uid:
             current.nodes().cordon(host, closed=node.closed)
-    if not node.update_if_current(
-        is_applied=True
-    ):  # This came late, and may have undone what was asked since.
+    if not node.update_if_current(is_applied=True):  # A stale call may have undone a newer request.
         Node.objects.filter(pk=node.pk).update(is_applied=False, due_at=timezone.now())
 
 
 def _has_been_replaced(node: Node, host: Host) -> bool:
-    was_put_back = node.is_applied and not host.cordoned
-    return node.state == State.RETIRED and (host.uid != node.uid or was_put_back)
+    """Return whether the node is retired, but its name has a new host or was uncordoned from outside."""
+    was_uncordoned = node.is_applied and not host.cordoned
+    return node.state == State.RETIRED and (host.uid != node.uid or was_uncordoned)
 
 
-def _tend(node: Node, host: Host | None, actor: str) -> None:
+def _reconcile_node(node: Node, host: Host | None, actor: str) -> None:
+    """Sync the node's health and cordon, finish a drain if it is empty, and queue the owners of its pods.
+
+    `host` is the runtime's view of the node, or None if the node has left the cluster.
+    """
     if node.state != State.RETIRED:
-        _follow_health(node, host, actor)
+        _sync_health(node, host, actor)
     if host and node.state != State.RETIRED:
-        _follow_cordon(node, host, actor)
+        _sync_cordon(node, host, actor)
     pods = [pod for pod in current.workloads().list(node=node.name) if not pod.ended]
     if node.deadline and _is_empty(node, pods):
-        node.transition_to(Node.empty, reason="Nothing of Kimo's runs on it", actor=actor)
+        node.transition_to(Node.enter_maintenance, reason="Nothing of Kimo's runs on it", actor=actor)
     for owner in {pod.ref.owner for pod in pods if pod.ref.owner.kind in pod_controllers()}:
         controllers.enqueue_reconcile(owner.kind, owner.id)
     _reschedule(node, pods)
 
 
-def _follow_health(node: Node, host: Host | None, actor: str) -> None:
-    problem = host.problem if host else GONE
-    seen: Columns = {
-        "problem": problem,
-        "problem_since": (node.problem_since or timezone.now()) if problem else None,
-    }
-    seen |= {"cpu": host.cpu, "memory_mib": host.memory_mib} if host else {}
-    if any(getattr(node, name) != value for name, value in seen.items()) and not node.update_if_current(
-        **seen
-    ):
+def _sync_health(node: Node, host: Host | None, actor: str) -> None:
+    """Copy the host's problem and size to the node, and mark it unhealthy, healthy or (no host) retired."""
+    problem = host.problem if host else LEFT_CLUSTER
+    since = (node.problem_since or timezone.now()) if problem else None
+    columns: Columns = {"problem": problem, "problem_since": since}
+    if host:
+        columns |= {"cpu": host.cpu, "memory_mib": host.memory_mib}
+    has_changed = any(getattr(node, name) != value for name, value in columns.items())
+    if has_changed and not node.update_if_current(**columns):
         return
     if problem and node.state in Node.serving_states:
         node.transition_to(Node.mark_unhealthy, reason=problem, actor=actor)
     if host is None and node.state not in Node.serving_states:
-        node.transition_to(Node.retire, reason=GONE, actor=actor)
+        node.transition_to(Node.retire, reason=LEFT_CLUSTER, actor=actor)
     elif not problem and node.state in (State.PROVISIONING, State.UNHEALTHY):
         _recover(node, actor)
 
 
 @transaction.atomic
 def _recover(node: Node, actor: str) -> None:
+    """Move a node that has become healthy to READY or CORDONED, and resume a drain that was interrupted."""
     was_cordoned = node.closed and node.state == State.UNHEALTHY
-    won = node.transition_to(
-        Node.recover_cordoned if was_cordoned else Node.admit, reason="It is healthy", actor=actor
-    )
-    if won and node.deadline:
+    transition = Node.recover_cordoned if was_cordoned else Node.admit
+    if node.transition_to(transition, reason="It is healthy", actor=actor) and node.deadline:
         times = {"notice_until": node.notice_until, "deadline": node.deadline}
         node.transition_to(Node.drain, reason="Its drain goes on", actor=actor, **times)
 
 
-def _follow_cordon(node: Node, host: Host, actor: str) -> None:
-    """Someone may have used kubectl."""
+def _sync_cordon(node: Node, host: Host, actor: str) -> None:
+    """Adopt a cordon or uncordon that was made outside Kimo, such as with kubectl."""
     if not node.is_applied or host.cordoned == node.closed:
         return
     if node.state == State.READY:
@@ -123,19 +125,18 @@ def _follow_cordon(node: Node, host: Host, actor: str) -> None:
     elif node.state in (State.CORDONED, State.DRAINING, State.MAINTENANCE):
         node.transition_to(Node.uncordon, reason="Uncordoned from outside", actor=actor)
     else:
-        return  # It is taken up when the node is healthy.
+        return  # The change is adopted once the node is healthy.
     node.update_if_current(is_applied=True)
 
 
 def _is_empty(node: Node, pods: Sequence[Pod]) -> bool:
-    """A dead node never finishes with its terminating pods."""
+    """Return whether the node has no pods. Terminating pods do not count on an unhealthy node."""
     return all(pod.gone for pod in pods) if node.state == State.UNHEALTHY else not pods
 
 
 def _reschedule(node: Node, pods: Sequence[Pod]) -> None:
+    """Set when the node is next due: soon while a drain or a request is pending, and otherwise never."""
     now = timezone.now()
-    ahead = [moment - now for moment in (node.notice_until, node.deadline) if moment and moment > now]
-    after = min(
-        [deadlines.REQUEUE_AFTER / 5 if all(pod.gone for pod in pods) else deadlines.REQUEUE_AFTER, *ahead]
-    )
-    deadlines.reschedule(node, is_settled=node.is_applied and not node.deadline, after=after)
+    waits = [moment - now for moment in (node.notice_until, node.deadline) if moment and moment > now]
+    waits.append(deadlines.REQUEUE_AFTER / 5 if all(pod.gone for pod in pods) else deadlines.REQUEUE_AFTER)
+    deadlines.reschedule(node, is_settled=node.is_applied and not node.deadline, after=min(waits))

@@ -5,7 +5,7 @@ from django.db.models import Q, QuerySet
 from django.http import HttpRequest
 from django.template.loader import render_to_string
 
-from environments.pools.models import Pool, pools_with_levels
+from environments.pools.models import Pool, pools_with_counts
 from kimo.console.filters import OrganizationFilter
 from kimo.console.front_page import Visible, panel
 from kimo.console.links import list_of
@@ -28,7 +28,7 @@ class PoolAdmin(ConsoleAdmin):
     readonly_fields = fields = [*list_display, "spares"]
 
     def rows(self, scope: UserScope) -> QuerySet[Any]:
-        return pools_with_levels().filter(pk__in=super().rows(scope).values("pk"))
+        return pools_with_counts().filter(pk__in=super().rows(scope).values("pk"))
 
     def trouble(self) -> Q:
         return ~Q(problem="")

@@ -1,4 +1,4 @@
-"""A pool has no routes of its own: it shows in its template."""
+"""Adds a pool's status to its template in the API. A pool has no routes of its own."""
 
 from django.db.models import Prefetch
 from drf_spectacular.utils import extend_schema, extend_schema_serializer, extend_schema_view

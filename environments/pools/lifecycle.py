@@ -1,4 +1,4 @@
-"""What can be done to a pool: claim a spare, and refill it."""
+"""The operations on a warm pool: create it, claim a spare, refill it and drain it."""
 
 import time
 from contextlib import suppress
@@ -12,7 +12,7 @@ from django.utils import timezone
 from environments.catalog.models import Template
 from environments.catalog.pods import check_allowed
 from environments.nodes.models import is_closed
-from environments.pools.models import Pool, Spare, pools_with_levels
+from environments.pools.models import Pool, Spare, pools_with_counts
 from environments.pools.recipes import recipes
 from environments.runtime import current
 from environments.runtime.pod import Pod
@@ -22,15 +22,15 @@ from kimo.core.db.ids import new_id
 from kimo.core.errors import Invalid
 from kimo.core.scheduling.controllers import enqueue_reconcile
 
-MOST_WARMING = 8
-# While someone waits for a start, and after a failure.
-FEWEST_WARMING = 1
-HELD_LOOKS, HELD_PAUSE_S = 10, 0.02
+MAX_WARMING = 8
+# The limit while a user waits for a start, and after a failure.
+MIN_WARMING = 1
+LOCK_ATTEMPTS, LOCK_RETRY_S = 10, 0.02
 RECENT_START = timedelta(seconds=10)
 State = Spare.State
 
 
-class Claim(NamedTuple):
+class ClaimedSpare(NamedTuple):
     id: str
     pod: Pod
     secret_env: dict[str, str] | None
@@ -38,57 +38,65 @@ class Claim(NamedTuple):
     guest_contact: dict[str, Any] | None
 
 
-def claim(template: Template, kind: str) -> Claim | None:
-    """Call it in the transaction that makes the owner: if that fails, the spare is back in the pool."""
+def claim(template: Template, kind: str) -> ClaimedSpare | None:
+    """Take the oldest usable spare from the template's pool and return it, or None if there is none.
+
+    Call it in the transaction that creates the workload, so that a rollback returns the spare to the pool.
+    """
     if not template.definition.pool_size or template.state != Template.State.READY:
         return None
     pool = Pool.objects.filter(template=template, kind=kind)
     ready = Spare.objects.filter(pool__in=pool, state=State.READY).order_by("created_at")
     with suppress(RuntimeUnavailable):  # A cold start can wait for the runtime.
-        while spare := _hold_first(ready):
-            if taken := _inspect(spare, template):
+        while spare := _lock_first(ready):
+            if claimed := _inspect(spare, template):
                 spare.delete()
-                return taken
+                return claimed
             spare.update_if_current(state=State.DROPPED, due_at=timezone.now())
     return None
 
 
-def _hold_first(ready: QuerySet[Spare]) -> Spare | None:
-    """A row may be held by another claim, which is not waited for, or for a moment by its own reconciler."""
-    for _ in range(HELD_LOOKS):
+def _lock_first(ready: QuerySet[Spare]) -> Spare | None:
+    """Lock and return the first unlocked spare, or None. Retries briefly while all are locked."""
+    for _ in range(LOCK_ATTEMPTS):
         if (spare := ready.select_for_update(skip_locked=True).first()) or not ready.exists():
             return spare
-        time.sleep(HELD_PAUSE_S)
+        time.sleep(LOCK_RETRY_S)
     return None
 
 
-def _inspect(spare: Spare, template: Template) -> Claim | None:
-    """The watch may not have told of a loss yet, and the settings may have changed since it started."""
+def _inspect(spare: Spare, template: Template) -> ClaimedSpare | None:
+    """Return the spare's details if its pod serves on an open node and its template is allowed, or None.
+
+    The watcher may not have reported a lost pod yet, and settings may have changed since the spare started.
+    """
     with suppress(Invalid, crypto.Unreadable):
         check_allowed(template)
-        pod = next(filter(spare.is_intact_in, current.workloads().list(spare.pk)), None)
+        pod = next(filter(spare.is_served_by, current.workloads().list(spare.pk)), None)
         if pod and not is_closed(pod.node):
-            return Claim(spare.pk, pod, spare.secret_env, spare.public_ports, spare.guest_contact)
+            return ClaimedSpare(spare.pk, pod, spare.secret_env, spare.public_ports, spare.guest_contact)
     return None
 
 
-def open_pool(template: Template) -> None:
+def create_pool(template: Template) -> None:
+    """Create the template's warm pool, if it has a `pool_size`."""
     definition = template.definition
     if definition.pool_size:
         kind = definition.pool_for.removesuffix("s")
         Pool.objects.create(template=template, kind=kind, size=definition.pool_size)
 
 
-def uneven_pools() -> QuerySet[Any]:
-    """Those to fill, each after its rest, and those to drain at once."""
-    is_open = Q(template__state=Template.State.READY)
-    uneven = pools_with_levels().filter(Q(size__gt=F("warming") + F("ready")) | ~is_open)
-    return uneven.alias(due_at=Case(When(is_open, then="resting_until"), default="created_at"))
+def pools_to_resize() -> QuerySet[Any]:
+    """Return the pools to refill or drain, with a `due_at`: a refill waits for the pool's back-off."""
+    is_active = Q(template__state=Template.State.READY)
+    pools = pools_with_counts().filter(Q(size__gt=F("warming") + F("ready")) | ~is_active)
+    return pools.alias(due_at=Case(When(is_active, then="resting_until"), default="created_at"))
 
 
 @transaction.atomic
 def refill(pool_id: str, actor: str) -> None:
-    # Whoever holds the row is counting the same spares.
+    """Create the pool's missing spares, a few at a time, or drain the pool if its template is not ready."""
+    # If the row is locked, another refill is counting the same spares.
     pool = Pool.objects.select_for_update(skip_locked=True, no_key=True).filter(pk=pool_id).first()
     if pool is None:
         return
@@ -97,15 +105,13 @@ def refill(pool_id: str, actor: str) -> None:
         return
     if pool.resting_until > timezone.now():
         return
-    recipe, levels = recipes[pool.kind], pools_with_levels().get(pk=pool_id)
-    owners: QuerySet = recipe.model._default_manager.all()
-    starts = owners.filter(
-        state__in=recipe.model.transitional_states, changed_at__gt=timezone.now() - RECENT_START
-    )
-    at_once = FEWEST_WARMING if pool.failures or starts.exists() else MOST_WARMING
-    # Spares that cannot be cleared away must not pile up.
-    room = 2 * pool.size + 1 - levels.dropped - levels.ready
-    for _ in range(min(pool.size - levels.ready, at_once, room) - levels.warming):
+    recipe, counts = recipes[pool.kind], pools_with_counts().get(pk=pool_id)
+    recent: QuerySet = recipe.model._default_manager.filter(changed_at__gt=timezone.now() - RECENT_START)
+    starts = recent.filter(state__in=recipe.model.transitional_states)
+    max_warming = MIN_WARMING if pool.failures or starts.exists() else MAX_WARMING
+    # Dropped spares that cannot be removed must not pile up.
+    room = 2 * pool.size + 1 - counts.dropped - counts.ready
+    for _ in range(min(pool.size - counts.ready, max_warming, room) - counts.warming):
         spare = Spare(id=new_id(recipe.model.id_prefix), pool=pool)
         if secrets := recipe.secrets(pool.template):
             spare.sealed_secret_env = crypto.seal(secrets, spare.pk)
@@ -114,6 +120,7 @@ def refill(pool_id: str, actor: str) -> None:
 
 
 def _drain(pool: Pool) -> None:
+    """Drop all of the pool's spares, and delete the pool once none is left."""
     pool.spares.exclude(state=State.DROPPED).update(state=State.DROPPED, due_at=timezone.now())
     if not pool.spares.exists():
         pool.delete()

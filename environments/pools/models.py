@@ -13,7 +13,7 @@ from kimo.core.scheduling.deadlines import due_soon
 
 
 class Pool(Resource):
-    """It lasts from when its template is ready until that is deprecated and the last spare is gone."""
+    """A template's warm pool. It exists until the template is deprecated and the last spare is gone."""
 
     id_prefix = "pol"
 
@@ -23,16 +23,16 @@ class Pool(Resource):
     failures = models.PositiveIntegerField(default=0)
     """How many rounds of spares in a row did not start, or did not last."""
     problem = models.TextField(blank=True)
-    resting_until = models.DateTimeField(default=timezone.now)
+    resting_until = models.DateTimeField(default=timezone.now, db_column="resting_until")
 
     def __str__(self) -> str:
         return str(self.template)
 
 
 class Spare(SecretVariables, Resource):
-    """A pod with no owner yet. It has the id that its owner will have, and its row goes when it is claimed.
+    """An unclaimed pod of a warm pool. It has its future workload's id, and a claim deletes the row.
 
-    It keeps no trace, because that of its owner begins with the claim.
+    Its changes of state are not recorded, because the workload's trace begins with the claim.
     """
 
     class State(models.TextChoices):
@@ -46,7 +46,7 @@ class Spare(SecretVariables, Resource):
     is_seeded = models.BooleanField(default=False)
     is_wiped = models.BooleanField(default=False)
     run = models.TextField(blank=True)
-    """Which run of which pod became ready. Any other is not handed out."""
+    """The `run_id` of the pod that became ready. A replaced or restarted pod is never handed out."""
     guest_contact = models.JSONField(null=True)
     ready_at = models.DateTimeField(null=True)
     due_at = models.DateTimeField(null=True, default=due_soon, db_index=True)
@@ -55,21 +55,23 @@ class Spare(SecretVariables, Resource):
         return self.pk
 
     def update_if_current(self, **columns: Any) -> bool:
-        """False means that it has been claimed or has changed state since it was read."""
-        if won := bool(Spare.objects.filter(pk=self.pk, state=self.state).update(**columns)):
+        """Write the columns and return True, or False if the spare has been claimed or changed state."""
+        if updated := bool(Spare.objects.filter(pk=self.pk, state=self.state).update(**columns)):
             for name, value in columns.items():
                 setattr(self, name, value)
-        return won
+        return updated
 
-    def is_intact_in(self, pod: Pod) -> bool:
-        return pod.serving and run_of(pod) == self.run
+    def is_served_by(self, pod: Pod) -> bool:
+        """Return whether this pod is serving, and is the one that became ready with no restart since."""
+        return pod.serving and run_id(pod) == self.run
 
     @property
     def ref(self) -> PodRef:
         return PodRef(Owner(self.pool.kind, self.pk, ""), MAIN, 1)
 
 
-def run_of(pod: Pod) -> str:
+def run_id(pod: Pod) -> str:
+    """Return an id that changes whenever the pod is replaced or its container restarts."""
     return f"{pod.uid}/{pod.restarts}"
 
 
@@ -77,7 +79,7 @@ def spares() -> models.QuerySet[Spare]:
     return Spare.objects.select_related("pool__template")
 
 
-def pools_with_levels() -> models.QuerySet[Any]:
-    """Each with a count of its spares in each state, under that state's name."""
-    levels = {state: Count("spares", filter=Q(spares__state=state)) for state in Spare.State.values}
-    return Pool.objects.annotate(**levels)
+def pools_with_counts() -> models.QuerySet[Any]:
+    """Return all pools, annotated with their numbers of spares as `warming`, `ready` and `dropped`."""
+    counts = {state: Count("spares", filter=Q(spares__state=state)) for state in Spare.State.values}
+    return Pool.objects.annotate(**counts)

@@ -2,22 +2,22 @@
 
 from collections.abc import Iterator
 
-from environments.pools.models import Spare, pools_with_levels
+from environments.pools.models import Spare, pools_with_counts
 from kimo.ops.metrics import Metric
 from kimo.ops.restore import Restore
 
 
 def database_metrics() -> Iterator[Metric]:
-    """The versions of a template are added up, since an old one's pool lasts until its spares are gone."""
-    pools = list(pools_with_levels().select_related("template"))
-    labels, named = "organization template", [(p.template.organization_id, p.template.name, p) for p in pools]
-    yield Metric(
-        "pool_size", "The spares that it should have.", labels, [(o, t, p.size) for o, t, p in named]
-    )
-    spares = [(o, t, state, getattr(p, state)) for o, t, p in named for state in Spare.State.values]
-    yield Metric("pool_spares", "The spares that it has.", f"{labels} state", spares)
+    """Yield the pools' sizes and spares by template name, so that a template's versions are added up."""
+    sizes, spares = [], []
+    for pool in pools_with_counts().select_related("template"):
+        labels = (pool.template.organization_id, pool.template.name)
+        sizes.append((*labels, pool.size))
+        spares += [(*labels, state, getattr(pool, state)) for state in Spare.State.values]
+    yield Metric("pool_size", "The spares that it should have.", "organization template", sizes)
+    yield Metric("pool_spares", "The spares that it has.", "organization template state", spares)
 
 
 def after_restore(restore: Restore) -> None:
-    """Forget the spares. One may have been claimed, so it must be neither handed out again nor wiped."""
+    """Delete all spares' rows. Any may have been claimed since the backup, so none may be reused or wiped."""
     Spare.objects.all().delete()

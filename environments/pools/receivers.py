@@ -8,6 +8,6 @@ from kimo.core import signals
 
 
 @receiver(signals.state_changed, sender=Template)
-def open_pool(instance: Template, **_: Any) -> None:
+def create_pool(instance: Template, **_: Any) -> None:
     if instance.state == Template.State.READY:
-        lifecycle.open_pool(instance)
+        lifecycle.create_pool(instance)

@@ -1,4 +1,4 @@
-"""What a pool needs to know of a kind of workload. Each kind that can be pooled registers its recipe."""
+"""How a pool starts and removes the spares of each kind of workload that can be pooled."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,13 +15,13 @@ class Recipe:
     model: type[Workload]
     pod_spec: Callable[[Template, PodRef, Secrets], PodSpec]
     secrets: Callable[[Template], Secrets] = lambda template: None
-    """What a spare is born with."""
+    """Returns the secret variables of a new spare."""
     is_deployed: bool = False
-    """A deployment, and not a bare pod."""
+    """Whether a spare runs as a deployment, and not as a bare pod."""
     needs_seed: bool = False
-    """Whether a helper pod must make its workspace first."""
+    """Whether a helper pod must seed a spare's workspace first."""
     removal: Callable[[Template, Owner], PodSpec] | None = None
-    """Returns the helper pod that removes its workspace, if that is on the shared volume."""
+    """Returns the helper pod that removes a spare's workspace, if that is on the shared volume."""
     needs_guest: bool = False
 
 

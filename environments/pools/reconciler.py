@@ -1,7 +1,7 @@
-"""Warms a spare, watches over it, and clears it away.
+"""Starts a spare, checks it while it waits, and removes it once it is dropped.
 
-A spare may be claimed while this runs. So its main pod is deleted only once it is dropped, which a
-claimed one can never be.
+A spare may be claimed while this runs. So its main pod is deleted only in the state DROPPED, which a
+claimed spare can never reach.
 """
 
 import logging
@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from environments.catalog.pods import seed_job
 from environments.controller import guests, helper_pods, pod_actions
 from environments.nodes.models import is_closed
-from environments.pools.models import Pool, Spare, run_of
+from environments.pools.models import Pool, Spare, run_id
 from environments.pools.recipes import recipes
 from environments.runtime import current
 from environments.runtime.pod import Pod
@@ -31,14 +31,14 @@ from kimo.core.scheduling import deadlines
 from kimo.core.scheduling.backoff import Backoff
 
 BACKOFF = Backoff.exponential(5, 300)
-PROVEN_AFTER = timedelta(seconds=60)
+STABLE_AFTER = timedelta(seconds=60)
 State = Spare.State
 
 log = logging.getLogger(__name__)
 
 
-class DidNotStart(Exception):
-    pass
+class SpareStartFailed(Exception):
+    """The spare will not become ready. The message is shown as the pool's problem."""
 
 
 def reconcile(spare_id: str, actor: str) -> bool:
@@ -49,6 +49,7 @@ def reconcile(spare_id: str, actor: str) -> bool:
 
 
 def _reconcile(spare: Spare) -> None:
+    """Start, check or remove the spare according to its state, and set when it is next due."""
     pods = current.workloads().list(spare.pk)
     for pod in pods:
         if pod.ref.role == MAIN and pod.ip and not pod.gone:
@@ -59,24 +60,27 @@ def _reconcile(spare: Spare) -> None:
         snapshots.serve(pods)
         try:
             _warm(spare, pods)
-        except (DidNotStart, Declined, Invalid, Unreadable, guests.GuestFailed) as problem:
-            _give_up(spare, str(problem))
+        except (SpareStartFailed, Declined, Invalid, Unreadable, guests.GuestFailed) as error:
+            _drop_and_back_off(spare, str(error))
     elif spare.state == State.READY:
-        _watch_over(spare, pods)
-    if spare.state == State.DROPPED and _clear(spare, pods):
+        _check_ready(spare, pods)
+    if spare.state == State.DROPPED and _tear_down(spare, pods):
         Spare.objects.filter(pk=spare.pk).delete()
         return
     helpers = [pod for pod in pods if pod.ref.role == "seed" and spare.is_seeded]
     for helper in helpers:
         pod_actions.delete_and_release(helper)
     is_settled = spare.state == State.READY and not (helpers or spare.pool.failures)
-    is_up = spare.state == State.WARMING and any(pod.serving for pod in pods)
-    deadlines.reschedule(
-        spare, is_settled=is_settled, after=guests.RETRY if is_up else deadlines.REQUEUE_AFTER
-    )
+    awaits_guest = spare.state == State.WARMING and any(pod.serving for pod in pods)
+    after = guests.RETRY if awaits_guest else deadlines.REQUEUE_AFTER
+    deadlines.reschedule(spare, is_settled=is_settled, after=after)
 
 
 def _warm(spare: Spare, pods: Sequence[Pod]) -> None:
+    """Seed the spare's workspace, create its pod, or mark it ready, whichever is next.
+
+    Raises SpareStartFailed if the pod cannot start, keeps crashing, or misses the start deadline.
+    """
     recipe, runtime, template = recipes[spare.pool.kind], current.workloads(), spare.pool.template
     pod = next((pod for pod in pods if pod.ref.role == MAIN and not pod.terminating_since), None)
     spec = recipe.pod_spec(template, spare.ref, spare.secret_env)
@@ -85,16 +89,17 @@ def _warm(spare: Spare, pods: Sequence[Pod]) -> None:
         with suppress(guests.GuestNotReady):
             contact = guests.start(pod) if recipe.needs_guest else None
             spare.update_if_current(
-                state=State.READY, run=run_of(pod), guest_contact=contact, ready_at=timezone.now()
+                state=State.READY, run=run_id(pod), guest_contact=contact, ready_at=timezone.now()
             )
             return
     age = timezone.now() - spare.created_at
-    # Its age includes the pull, so the crashes are counted too.
+    # The age includes the image pull, so it proves a crash loop only together with several restarts.
     keeps_crashing = pod and pod.crash_looping and pod.restarts >= 3 and age > pod_actions.CRASH_LOOP_LIMIT
     if pod and (pod.hopeless or pod.ended or keeps_crashing):
-        raise DidNotStart(pod.explain())
+        raise SpareStartFailed(pod.explain())
     if age > timedelta(seconds=settings.START_DEADLINE_S):
-        raise DidNotStart(f"It did not become ready in time. {pod.explain() if pod else 'It got no pod'}")
+        cause = pod.explain() if pod else "It got no pod"
+        raise SpareStartFailed(f"It did not become ready in time. {cause}")
     if pod and not lacks_ports:
         return
     if recipe.is_deployed:
@@ -103,35 +108,38 @@ def _warm(spare: Spare, pods: Sequence[Pod]) -> None:
         runtime.create(spec)
 
 
-def _watch_over(spare: Spare, pods: Sequence[Pod]) -> None:
-    has_lasted = spare.ready_at and timezone.now() - spare.ready_at > PROVEN_AFTER
-    if any(map(spare.is_intact_in, pods)):
-        if has_lasted and spare.pool.failures:
+def _check_ready(spare: Spare, pods: Sequence[Pod]) -> None:
+    """Drop a ready spare whose pod was lost or restarted. A stable one resets the pool's failures."""
+    is_stable = spare.ready_at and timezone.now() - spare.ready_at > STABLE_AFTER
+    if any(map(spare.is_served_by, pods)):
+        if is_stable and spare.pool.failures:
             Pool.objects.filter(pk=spare.pool_id).update(failures=0, problem="")
-    elif not has_lasted and (pod := next((p for p in pods if p.uid in spare.run and not p.gone), None)):
-        _give_up(spare, f"It did not stay up. {replace(pod, ready=False).explain()}")
+    elif not is_stable and (pod := next((p for p in pods if p.uid in spare.run and not p.gone), None)):
+        _drop_and_back_off(spare, f"It did not stay up. {replace(pod, ready=False).explain()}")
     else:
         spare.update_if_current(state=State.DROPPED)
 
 
 def _seed(spare: Spare, pods: Sequence[Pod]) -> bool:
+    """Run the helper pod that seeds the workspace, and return whether it is done. Raises SpareStartFailed."""
     helper = helper_pods.run(seed_job(spare.pool.template, spare.ref.owner), pods)
     if helper.failed:
-        raise DidNotStart(f"Its workspace cannot be made. {helper.reason}")
+        raise SpareStartFailed(f"Its workspace cannot be made. {helper.reason}")
     return helper.succeeded and spare.update_if_current(is_seeded=True)
 
 
-def _give_up(spare: Spare, problem: str) -> None:
+def _drop_and_back_off(spare: Spare, problem: str) -> None:
+    """Drop the spare, record the problem on its pool, and postpone the pool's next refill."""
     if spare.update_if_current(state=State.DROPPED):
-        rest = BACKOFF.delay(spare.pool.failures)
-        # Those that were started together count as one.
+        delay = BACKOFF.delay(spare.pool.failures)
+        # Spares that were started together count as one failure.
         Pool.objects.filter(pk=spare.pool_id, resting_until__lte=spare.created_at).update(
-            failures=F("failures") + 1, problem=problem, resting_until=timezone.now() + rest
+            failures=F("failures") + 1, problem=problem, resting_until=timezone.now() + delay
         )
 
 
-def _clear(spare: Spare, pods: Sequence[Pod]) -> bool:
-    """Returns whether nothing is left."""
+def _tear_down(spare: Spare, pods: Sequence[Pod]) -> bool:
+    """Take the next step in removing a dropped spare's pods and workspace, and return whether all is gone."""
     recipe = recipes[spare.pool.kind]
     if recipe.is_deployed:
         return pod_actions.undeploy(spare.ref, pods)
@@ -149,6 +157,7 @@ def _clear(spare: Spare, pods: Sequence[Pod]) -> bool:
 
 
 def _wipe(spare: Spare, job: PodSpec, pods: Sequence[Pod]) -> None:
+    """Run the helper pod that removes the spare's workspace, and set `is_wiped` once it has succeeded."""
     if (helper := helper_pods.run(job, pods)).succeeded:
         spare.update_if_current(is_wiped=True)
     elif helper.failed:

@@ -1,4 +1,4 @@
-"""Gives a kind of workload a pool."""
+"""Gives a kind of workload a warm pool."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
@@ -28,10 +28,10 @@ def register_pool(recipe: Recipe) -> None:
             inner.reconcile(owner_id, actor)
 
     def find_drifted(pods: Collection[Pod]) -> Iterator[str]:
-        ours = Spare.objects.filter(pool__kind=kind).in_bulk()
-        theirs = [(pod, ours.get(pod.ref.owner.id)) for pod in pods]
-        yield from ours.keys() - {spare.pk for pod, spare in theirs if spare and spare.is_intact_in(pod)}
-        yield from inner.find_drifted([pod for pod, spare in theirs if not spare])
+        by_id = Spare.objects.filter(pool__kind=kind).in_bulk()
+        pairs = [(pod, by_id.get(pod.ref.owner.id)) for pod in pods]
+        yield from by_id.keys() - {spare.pk for pod, spare in pairs if spare and spare.is_served_by(pod)}
+        yield from inner.find_drifted([pod for pod, spare in pairs if not spare])
 
     extended = replace(
         inner,
@@ -44,6 +44,7 @@ def register_pool(recipe: Recipe) -> None:
 
 
 def _describe(ids: Collection[str]) -> dict[str, OwnerSummary]:
+    """Return what the pods view shows of each spare among these ids."""
     templates = ((each, each.pool.template) for each in spares().filter(pk__in=ids))
     return {
         spare.pk: OwnerSummary(

@@ -49,22 +49,19 @@ class Volumes(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineVie
     serializer_class = VolumeSerializer
 
     def get_object(self) -> Volume:
-        """A name is looked up in `?project=`, or the key's default project."""
-        visible, wanted = self.get_queryset(), self.kwargs["id"]
-        if volume := visible.filter(pk=wanted).first():
+        """Return the volume with the URL's id, or with that name in `?project=` or the default project."""
+        visible, id_or_name = self.get_queryset(), self.kwargs["id"]
+        if volume := visible.filter(pk=id_or_name).first():
             return volume
         project = self.scope.project(self.request.query_params.get("project"))
-        return get_object_or_404(visible, LIVE, project=project, name__iexact=wanted)
+        return get_object_or_404(visible, LIVE, project=project, name__iexact=id_or_name)
 
     def filter_queryset(self, queryset: Any) -> Any:
         if self.action != "list":
             return queryset
         query = self.filters(VolumeQuery)
-        return (
-            queryset.filter(**query)
-            if "state" in query
-            else queryset.filter(**query).exclude(state="deleted")
-        )
+        queryset = queryset.filter(**query)
+        return queryset if "state" in query else queryset.exclude(state="deleted")
 
     @extend_schema(request=VolumeInput)
     def create(self, request: Request) -> Response:
@@ -73,5 +70,5 @@ class Volumes(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineVie
         return self.answer(lifecycle.create(project, actor=self.scope.actor, **body), 201)
 
     def destroy(self, request: Request, id: str) -> Response:
-        """Remove its data, for good. It must be available."""
+        """Delete the volume and its data, for good. It must be available."""
         return self.act(lifecycle.delete)

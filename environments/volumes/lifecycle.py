@@ -1,4 +1,4 @@
-"""What can be done to a volume."""
+"""The operations on a volume."""
 
 from django.db.models import Q
 
@@ -12,15 +12,16 @@ from kimo.core.storage import disk
 from projects.models import Project
 
 MAX_VOLUMES = 1000
-NAME_TAKEN = {"volume_name": Invalid.field("name", "The project has a volume of this name.")}
+UNIQUE_ERRORS = {"volume_name": Invalid.field("name", "The project has a volume of this name.")}
 
 
 def create(project: Project, *, size_gib: int, actor: str, name: str = "") -> Volume:
+    """Create and return a volume, and queue the making of its disk. Raises QuotaExceeded at MAX_VOLUMES."""
     project.admit()
     disk.admit_new_work()
     name = name or f"volume-{random_label(6)}"
     volume = Volume(organization_id=project.organization_id, project=project, name=name, size_gib=size_gib)
-    with translate_unique_violations(NAME_TAKEN):
+    with translate_unique_violations(UNIQUE_ERRORS):
         if not counters.increment(volume.counter, MAX_VOLUMES):
             raise QuotaExceeded(f"An organization can have {MAX_VOLUMES} volumes. Delete one first.")
         volume.save_new(reason="Created", actor=actor)
@@ -29,8 +30,10 @@ def create(project: Project, *, size_gib: int, actor: str, name: str = "") -> Vo
 
 
 def delete(volume: Volume, *, actor: str) -> None:
+    """Begin to delete the volume and its data. Raises InvalidTransition unless it is available."""
+
     def attempt() -> bool:
-        _refuse_unless_available(volume, "deleted")
+        _check_available(volume, "deleted")
         return volume.transition_to(Volume.delete_data, reason="Deleted on request", actor=actor)
 
     volume.retry_on_conflict(attempt)
@@ -38,28 +41,30 @@ def delete(volume: Volume, *, actor: str) -> None:
 
 
 def resolve(project: Project, name_or_id: str) -> Volume:
+    """Return the project's volume with this id, or its live one with this name. Raises Invalid if none."""
     if volume := project.volumes.filter(Q(pk=name_or_id) | (Q(name__iexact=name_or_id) & LIVE)).first():
         return volume
     raise Invalid.field("volume_id", f"The project {project.name!r} has no such volume.")
 
 
 def attach(volume: Volume, session_id: str, *, actor: str) -> None:
+    """Reserve the volume for the session. Raises InvalidTransition unless it is available."""
+
     def attempt() -> bool:
-        _refuse_unless_available(volume, "attached")
-        return volume.transition_to(
-            Volume.attach, reason=f"Attached to {session_id}", actor=actor, session_id=session_id
-        )
+        _check_available(volume, "attached")
+        reason = f"Attached to {session_id}"
+        return volume.transition_to(Volume.attach, reason=reason, actor=actor, session_id=session_id)
 
     volume.retry_on_conflict(attempt)
 
 
 def detach(volume_id: str, session_id: str, *, actor: str) -> None:
-    """Once the session has ended and its pod is gone."""
+    """Make the volume available if this session has it. Call it once the session's pod is gone."""
     for volume in Volume.objects.filter(pk=volume_id, session_id=session_id):
         volume.transition_to(Volume.detach, reason=f"{session_id} has ended", actor=actor)
 
 
-def _refuse_unless_available(volume: Volume, done: str) -> None:
+def _check_available(volume: Volume, action: str) -> None:
     if volume.state != Volume.State.AVAILABLE:
-        how = f"in use by {volume.session_id}, until that has ended" if volume.session_id else volume.state
-        raise InvalidTransition(f"The volume cannot be {done}: it is {how}.")
+        status = f"in use by {volume.session_id}, until that has ended" if volume.session_id else volume.state
+        raise InvalidTransition(f"The volume cannot be {action}: it is {status}.")

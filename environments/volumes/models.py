@@ -85,11 +85,12 @@ class Volume(Metered):
         return Rate(meters.VOLUME, self.size_gib * meters.GIB)
 
     def event_data(self) -> dict[str, Any]:
-        about = {"name": self.name, "size_gib": self.size_gib, "session_id": self.session_id or None}
-        return {"organization": self.organization_id, "project": self.project_id, **about}
+        details = {"name": self.name, "size_gib": self.size_gib, "session_id": self.session_id or None}
+        return {"organization": self.organization_id, "project": self.project_id, **details}
 
     @property
     def counter(self) -> str:
+        """Return the name of the counter of the organization's live volumes."""
         return f"volumes/{self.organization_id}"
 
     @property

@@ -11,9 +11,9 @@ RETENTION_RULES = [Rule(Volume, in_states("deleted", "error", due_at=None)), tra
 
 
 def after_restore(restore: Restore) -> Iterator[str]:
-    """Compare the volumes with the disks that exist, and charge only for those that have one."""
+    """Compare the volumes with the disks, charge only for volumes that have one, and yield warnings."""
     disks = current.volumes().list()
-    # One whose trial failed would be removed, with whatever has been put on it.
+    # Skip the write test: if it failed, the disk would be removed with any data written since the backup.
     for volume in Volume.objects.filter(state=Volume.State.CREATING, pk__in=disks):
         volume.transition_to(Volume.finish, reason="Its disk was found after a restore", actor=restore.actor)
     for volume in Volume.objects.filter(state__in=Volume.billed_states):

@@ -1,4 +1,4 @@
-"""Makes a volume's disk, proves that it can be written, and removes it."""
+"""Creates a volume's disk, tests that it can be written, and deletes it."""
 
 from collections.abc import Sequence
 from datetime import timedelta
@@ -14,11 +14,12 @@ from environments.runtime.workloads import Declined, Rejected
 from environments.volumes.models import ENDED_STATES, Volume
 from kimo.core.scheduling import deadlines
 
-REMOVAL_CHECK = timedelta(seconds=0.5)
+REMOVAL_POLL_INTERVAL = timedelta(seconds=0.5)
 State = Volume.State
 
 
 def reconcile(volume_id: str, actor: str) -> None:
+    """Create or delete the volume's disk as its state requires, and remove helper pods that are done."""
     # A disk with no row is left alone: after a restore from backup it may be someone's only copy.
     volume, pods = Volume.objects.filter(pk=volume_id).first(), current.workloads().list(volume_id)
     if volume is None:
@@ -26,8 +27,8 @@ def reconcile(volume_id: str, actor: str) -> None:
             pod_actions.delete_and_release(pod)
         return
     if volume.state == State.CREATING:
-        _make(volume, pods, actor)
-        if not pods and volume.state != State.CREATING:  # It may have got one just before it was given up.
+        _create_disk(volume, pods, actor)
+        if not pods and volume.state != State.CREATING:  # A helper pod may just have been created.
             pods = current.workloads().list(volume_id)
     if volume.state == State.CREATING:
         deadlines.reschedule(volume, is_settled=False)
@@ -36,14 +37,14 @@ def reconcile(volume_id: str, actor: str) -> None:
         pod_actions.delete_and_release(pod)
     is_settled = not pods
     if volume.state in (State.DELETING, *ENDED_STATES):
-        is_settled &= _remove(volume, actor)
-    is_fresh = volume.state == State.DELETING and timezone.now() - volume.changed_at < deadlines.REQUEUE_AFTER
-    deadlines.reschedule(
-        volume, is_settled=is_settled, after=REMOVAL_CHECK if is_fresh else deadlines.REQUEUE_AFTER
-    )
+        is_settled &= _delete_disk(volume, actor)
+    is_new = volume.state == State.DELETING and timezone.now() - volume.changed_at < deadlines.REQUEUE_AFTER
+    after = REMOVAL_POLL_INTERVAL if is_new else deadlines.REQUEUE_AFTER
+    deadlines.reschedule(volume, is_settled=is_settled, after=after)
 
 
-def _make(volume: Volume, pods: Sequence[Pod], actor: str) -> None:
+def _create_disk(volume: Volume, pods: Sequence[Pod], actor: str) -> None:
+    """Create the disk and run a helper pod that writes to it, then mark the volume available or failed."""
     try:
         if not pods:
             current.volumes().create(volume.pk, volume.size_gib)
@@ -61,8 +62,8 @@ def _make(volume: Volume, pods: Sequence[Pod], actor: str) -> None:
         volume.update_if_current(reason=helper.reason)
 
 
-def _remove(volume: Volume, actor: str) -> bool:
-    """Returns whether it is gone."""
+def _delete_disk(volume: Volume, actor: str) -> bool:
+    """Delete the disk and return whether it is gone. Once it is, mark a DELETING volume deleted."""
     current.volumes().delete(volume.pk)
     if current.volumes().list(volume.pk):
         return False

@@ -43,21 +43,15 @@ class InstanceAdmin(WorkloadAdmin):
     about = "An instance is one team's copy of a challenge, with its own flag. It ends when its time is up."
     creation = NewInstance
     list_display = [
-        "__str__",
-        "team",
-        "organization",
-        "project",
-        "state_label",
-        "time_left",
-        "reason",
-        "open_button",
+        *("__str__", "team", "organization", "project"),
+        *("state_label", "time_left", "reason", "open_button"),
     ]
     list_filter = [*WorkloadAdmin.list_filter, "warm"]
     list_select_related = ["organization", "project", "seat", "template"]
     search_fields = ["seat__name", "seat__team", "=id", "project__name", "organization__name"]
     change_form_outer_after_template = "console/instance.html"
     readonly_fields = fields = [
-        *("state_label", "reason", "time_left", "addresses", "team", "its_flag"),
+        *("state_label", "reason", "time_left", "addresses", "team", "hidden_flag"),
         *("id", "organization", "project", "template", "start", "cost", "started_at", "expires_at"),
     ]
     actions_detail = ["open", "extend", "restart", "remove"]
@@ -82,9 +76,10 @@ class InstanceAdmin(WorkloadAdmin):
 
     @admin.display(ordering="expires_at")
     def time_left(self, instance: Instance) -> str:
+        """Return the HTML of a countdown to the instance's expiry, or "-" if it is not running."""
         if instance.state not in STARTED_STATES or not instance.expires_at:
             return "-"
-        # Seconds, and not a time of day, so that a browser with a wrong clock counts rightly.
+        # Send seconds, not a time of day, so that a browser with a wrong clock still counts down correctly.
         seconds = max(round((instance.expires_at - timezone.now()).total_seconds()), 0)
         return format_html('<span role="timer" data-seconds="{0}">{0} s</span>', seconds)
 
@@ -97,7 +92,8 @@ class InstanceAdmin(WorkloadAdmin):
         return format_html_join("", "<p>{}: {}</p>", rows) or "-"
 
     @admin.display(description="Flag")
-    def its_flag(self, instance: Instance) -> str:
+    def hidden_flag(self, instance: Instance) -> str:
+        """Return HTML that reveals the flag on a click, or the error if it cannot be decrypted."""
         try:
             return format_html("<details><summary>Show</summary>{}</details>", instance.flag)
         except KimoError as error:
@@ -107,13 +103,7 @@ class InstanceAdmin(WorkloadAdmin):
     def open(self, instance: Instance, scope: Scope) -> str | None:
         return instance.endpoint
 
-    @Action(
-        "Extend",
-        "Set its whole lifetime.",
-        by=Who.MEMBER,
-        when=lambda instance: instance.live,
-        form=ExtendForm,
-    )
+    @Action("Extend", "Set its whole lifetime.", by=Who.MEMBER, when=lambda i: i.live, form=ExtendForm)
     def extend(self, instance: Instance, scope: Scope, ttl: float) -> None:
         lifecycle.extend(instance, ttl, actor=scope.actor)
 
@@ -127,11 +117,7 @@ class InstanceAdmin(WorkloadAdmin):
         lifecycle.restart(instance, actor=scope.actor)
 
     @Action(
-        "Delete",
-        "It ends now. The team can launch another.",
-        by=Who.MEMBER,
-        when=lambda instance: instance.live,
-        danger=True,
+        "Delete", "It ends now. The team can launch again.", by=Who.MEMBER, when=lambda i: i.live, danger=True
     )
     def remove(self, instance: Instance, scope: Scope) -> None:
         lifecycle.delete(instance, actor=scope.actor)

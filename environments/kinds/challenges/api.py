@@ -16,7 +16,7 @@ from kimo.core.errors import NotFound
 from projects.models import ApiKey
 from projects.views import ScopedViewSet
 
-by_name = extend_schema(parameters=[serializers.ProjectQuery])
+by_name = extend_schema(parameters=[serializers.NameLookupQuery])
 
 
 @extend_schema_view(
@@ -31,11 +31,12 @@ class Instances(WorkloadViewSet):
     open_to = (ApiKey.Only.INSTANCES,)
 
     def get_object(self) -> Instance:
-        wanted, visible = self.kwargs["id"].strip().lower(), self.get_queryset()
-        if instance := visible.filter(pk=wanted).first():
+        """Return the instance with the URL's id, or else the live or newest one with that name."""
+        id_or_name, visible = self.kwargs["id"].strip().lower(), self.get_queryset()
+        if instance := visible.filter(pk=id_or_name).first():
             return instance
-        project = self.scope.project(self.query(serializers.ProjectQuery).get("project"))
-        named = visible.filter(seat__project=project, seat__name=wanted)
+        project = self.scope.project(self.query(serializers.NameLookupQuery).get("project"))
+        named = visible.filter(seat__project=project, seat__name=id_or_name)
         if instance := named.filter(LIVE).first() or named.order_by("-created_at").first():
             return instance
         raise NotFound(f"No instance has this id, or this name in the project {project.name!r}.")
@@ -52,27 +53,27 @@ class Instances(WorkloadViewSet):
         request=serializers.InstanceInput, responses=dict.fromkeys([200, 201], serializers.InstanceSerializer)
     )
     def create(self, request: Request) -> Response:
-        """Launch one. If the team has a live one of this template, that is the answer, with 200."""
+        """Launch an instance. If the team has a live one of this template, return that one with 200."""
         body = self.body(serializers.InstanceInput)
         project = self.scope.project(body.pop("project", request.query_params.get("project")), own=True)
         instance, is_new = lifecycle.launch(project, actor=self.scope.actor, **body)
         return self.answer(instance, 201 if is_new else 200)
 
     def destroy(self, request: Request, id: str) -> Response:
-        """End it now. The team can launch another, and this one's flag stays correct."""
+        """End the instance now. The team can launch another, and this one's flag stays correct."""
         return self.act(lifecycle.delete)
 
     @extend_schema(request=serializers.ExtendInput)
     @action(["patch"], detail=True, url_path="/extend")
     def extend(self, request: Request, id: str) -> Response:
-        """Set its whole lifetime, counted from `started_at`."""
+        """Set the instance's whole lifetime, counted from `started_at`."""
         instance = self.get_object()
         lifecycle.extend(instance, self.body(serializers.ExtendInput)["ttl"], actor=self.scope.actor)
         return self.answer(instance)
 
     @verb()
     def restart(self, request: Request, id: str) -> Response:
-        """Replace its pod and its files. The flag, endpoint and expiry stay."""
+        """Replace the instance's pod and files. The flag, endpoint and expiry stay."""
         return self.act(lifecycle.restart)
 
 
@@ -82,7 +83,7 @@ class Flags(ScopedViewSet):
 
     @extend_schema(request=serializers.FlagInput, responses=serializers.VerdictSerializer)
     def check(self, request: Request) -> Response:
-        """Whether this is a flag that the team was given for the challenge, or one of another team's."""
+        """Check whether a flag is one that the team was given for the challenge, or another team's."""
         body = self.body(serializers.FlagInput)
         project = self.scope.project(body.get("project", request.query_params.get("project")))
         template_name = catalog.name_of(project.organization_id, body["template"])

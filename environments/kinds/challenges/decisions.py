@@ -1,4 +1,4 @@
-"""State, pod and time in; the next step out. Health only: time has its own arrows, in `clock`."""
+"""Decides an instance's next step from its row, its pod and the time. Expiry is in `deadlines`."""
 
 from datetime import datetime, timedelta
 from enum import Enum, auto
@@ -9,43 +9,44 @@ from environments.controller.pod_actions import CRASH_LOOP_LIMIT
 from environments.kinds.challenges.models import Instance
 from environments.runtime.pod import Pod
 
-# A restart that someone asked for is no illness, unless it drags on.
-RESTART_PATIENCE = timedelta(seconds=15)
-# A pod that is ready only for moments between crashes is still in its loop.
+# A requested restart makes an instance unhealthy only if it takes this long.
+RESTART_GRACE = timedelta(seconds=15)
+# A pod that is ready only for moments between crashes still counts as crashing, until it is ready this long.
 STEADY_AFTER = timedelta(seconds=10)
 State = Instance.State
 
 
-class Step(Enum):
+class InstanceStep(Enum):
     ROUTE = auto()
     RUN = auto()
-    SICKEN = auto()
+    MARK_UNHEALTHY = auto()
     RECOVER = auto()
     FAIL = auto()
     TIME_OUT = auto()
 
 
-def next_step(instance: Instance, pod: Pod | None, now: datetime) -> Step:
-    """For one that should have a pod. `pod` is the one of the current generation, if it exists."""
+def next_step(instance: Instance, pod: Pod | None, now: datetime) -> InstanceStep:
+    """Return the next step for an instance that should have a pod, given its current pod, if any."""
     if pod and pod.serving:
-        return {State.CREATING: Step.RUN, State.UNHEALTHY: Step.RECOVER}.get(instance.state, Step.ROUTE)
+        if instance.state == State.CREATING:
+            return InstanceStep.RUN
+        return InstanceStep.RECOVER if instance.state == State.UNHEALTHY else InstanceStep.ROUTE
     since = instance.crashing_since
     if pod and pod.crash_looping and since and now - since >= CRASH_LOOP_LIMIT:
-        return Step.FAIL
+        return InstanceStep.FAIL
     if instance.state == State.CREATING:
         if pod and pod.hopeless:
-            return Step.FAIL
+            return InstanceStep.FAIL
         is_late = now - instance.changed_at > timedelta(seconds=settings.START_DEADLINE_S)
-        return Step.TIME_OUT if is_late else Step.ROUTE
-    is_excused = (
-        instance.restarting
-        and now - instance.health_changed_at < RESTART_PATIENCE
-        and not (pod and pod.in_trouble)
-    )
-    return Step.SICKEN if instance.state == State.RUNNING and not is_excused else Step.ROUTE
+        return InstanceStep.TIME_OUT if is_late else InstanceStep.ROUTE
+    is_in_grace = instance.restarting and now - instance.health_changed_at < RESTART_GRACE
+    if instance.state != State.RUNNING or (is_in_grace and not (pod and pod.in_trouble)):
+        return InstanceStep.ROUTE
+    return InstanceStep.MARK_UNHEALTHY
 
 
 def crashing_since(instance: Instance, pod: Pod | None, now: datetime) -> datetime | None:
+    """Return when the instance's crash loop began, or None if there was none or the pod is steady again."""
     if pod and pod.crash_looping:
         return instance.crashing_since or now
     is_steady = pod and pod.serving and instance.pod_ip and now - instance.health_changed_at > STEADY_AFTER

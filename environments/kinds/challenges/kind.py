@@ -19,9 +19,7 @@ KIND = kinds.register(
         awaiting_pod=LIVE & Q(pod_ip=""),
         reconcile=reconciler.reconcile,
         apply_project_policy=reconciler.apply_project_policy,
-        is_converged=lambda each, pods: (
-            each.is_served_by(pods) and each.expires_at == each.end_after(each.ttl)
-        ),
+        is_converged=lambda row, pods: row.is_served_by(pods) and row.expires_at == row.expiry_for(row.ttl),
         routing=ROUTING,
         urls="environments.kinds.challenges.api",
         deadlines=clock.DEADLINES,

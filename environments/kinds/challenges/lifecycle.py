@@ -1,4 +1,4 @@
-"""What can be done to an instance. Each function commits a fact, and `reconcile` makes the pods follow."""
+"""The operations on an instance. Each commits a change to the row, and the reconciler updates the pods."""
 
 from datetime import datetime
 
@@ -21,7 +21,7 @@ from kimo.core.storage import disk
 from projects.models import Project, ProjectClosed
 
 State = Instance.State
-MOST_TRIES = 10
+MAX_LAUNCH_ATTEMPTS = 10
 
 
 def launch(
@@ -33,16 +33,14 @@ def launch(
     ttl_override: float | None = None,
     ends_by: datetime | None = None,
 ) -> tuple[Instance, bool]:
-    """Returns the team's live instance of this challenge, and whether this call made it."""
+    """Return the team's live instance of the challenge, creating one if need be, and whether it is new."""
     project.admit()
     disk.admit_new_work()
     template_name = catalog.name_of(project.organization_id, template)
-    theirs = instances().filter(
-        LIVE, seat__project=project, seat__template_name=template_name, seat__team=team
-    )
-    for _ in range(MOST_TRIES):
-        if instance := theirs.first():
-            clock.catch_up(instance, actor)  # One whose time is up is not the team's answer.
+    live = instances().filter(LIVE, seat__project=project, seat__template_name=template_name, seat__team=team)
+    for _ in range(MAX_LAUNCH_ATTEMPTS):
+        if instance := live.first():
+            clock.catch_up(instance, actor)  # This ends it if its time is up.
             if instance.live:
                 return instance, False
         if project.closed:
@@ -51,9 +49,9 @@ def launch(
         _check_ttl("ttl_override", ttl_override, version)
         if ends_by and ends_by <= timezone.now():
             raise Invalid.field("ends_by", "That time has passed.")
-        seat = seats.seat_for(project, version.name, team)
+        seat = seats.get_or_create(project, version.name, team)
         try:
-            return _begin(project, seat, version, ttl_override, ends_by, actor), True
+            return _create(project, seat, version, ttl_override, ends_by, actor), True
         except IntegrityError as error:
             if violated_constraint(error) != "one_live_instance":
                 raise
@@ -61,65 +59,60 @@ def launch(
 
 
 def extend(instance: Instance, ttl: float, *, actor: str) -> None:
-    """`ttl` is the total from the start."""
+    """Set the instance's lifetime to `ttl` seconds from its start. Raises if that is less, or it is over."""
 
     @transaction.atomic
     def attempt() -> bool:
-        _refuse_ended(instance, "extend")
+        _check_not_ended(instance, "extend")
         _check_ttl("ttl", ttl, instance.template)
         if ttl < instance.ttl:
-            problem = (
-                f"It is the total from the start, and cannot be less than the present {instance.ttl:g} s."
-            )
-            raise Invalid.field("ttl", problem)
+            error = f"It is the total from the start, and cannot be less than the present {instance.ttl:g} s."
+            raise Invalid.field("ttl", error)
         has_time_left = Q(expires_at=None) | Q(expires_at__gt=timezone.now())
-        if won := instance.update_if_current(
-            has_time_left, ttl_override=ttl, expires_at=instance.end_after(ttl), due_at=due_soon()
-        ):
+        lifetime = {"ttl_override": ttl, "expires_at": instance.expiry_for(ttl)}
+        if updated := instance.update_if_current(has_time_left, **lifetime, due_at=due_soon()):
             clock.catch_up(instance, actor)
-            _refuse_ended(instance, "extend")  # Its project has just closed.
-        return won
+            _check_not_ended(instance, "extend")  # Its project may just have closed.
+        return updated
 
     instance.retry_on_conflict(attempt)
     if not instance.pod_ip:
-        instance.enqueue_reconcile()  # It may have fallen ill while it was expiring.
+        instance.enqueue_reconcile()  # Its pod may have failed while it was expiring.
 
 
 def retime(instance: Instance, ttl: float, ends_by: datetime | None, *, actor: str) -> None:
-    """For when the organiser changes the rules. Unlike `extend`, this can shorten it, or end it at once."""
+    """Set the instance's TTL and closing time, unless it is over. This can shorten it or end it at once."""
     _check_ttl("ttl", ttl, instance.template)
 
     @transaction.atomic
     def attempt() -> bool:
         if instance.is_over:
             return True
-        if won := instance.update_if_current(ttl_override=ttl, ends_by=ends_by, due_at=due_soon()):
+        if updated := instance.update_if_current(ttl_override=ttl, ends_by=ends_by, due_at=due_soon()):
             clock.catch_up(instance, actor)
-        return won
+        return updated
 
     instance.retry_on_conflict(attempt)
 
 
 def restart(instance: Instance, *, actor: str) -> None:
-    """Replace its pod, and so its files. The flag, endpoint and expiry stay."""
+    """Replace the instance's pod, and so its files. The flag, endpoint and expiry stay."""
 
     def attempt() -> bool:
-        _refuse_ended(instance, "restart")
+        _check_not_ended(instance, "restart")
         instance.project.admit()
         if instance.state not in STARTED_STATES:
             raise InvalidTransition(f"Cannot restart this instance: it is {instance.state}.")
-        fresh = {"restarting": True, "crashing_since": None, "health_changed_at": timezone.now()}
-        return instance.update_if_current(
-            **instance.rerouted(None) | fresh,
-            generation=instance.generation + 1,
-            reason=f"Restarted by {actor}",
-        )
+        reset = {"restarting": True, "crashing_since": None, "health_changed_at": timezone.now()}
+        columns = instance.rerouted(None) | reset | {"generation": instance.generation + 1}
+        return instance.update_if_current(**columns, reason=f"Restarted by {actor}")
 
     instance.retry_on_conflict(attempt)
     instance.enqueue_reconcile()
 
 
 def delete(instance: Instance, *, actor: str) -> None:
+    """End the instance now, and queue the removal of its pod."""
     instance.retry_on_conflict(
         lambda: instance.transition_to(Instance.remove, reason="Deleted on request", actor=actor)
     )
@@ -127,7 +120,7 @@ def delete(instance: Instance, *, actor: str) -> None:
 
 
 @transaction.atomic
-def _begin(
+def _create(
     project: Project,
     seat: Seat,
     template: Template,
@@ -135,9 +128,14 @@ def _begin(
     ends_by: datetime | None,
     actor: str,
 ) -> Instance:
+    """Create and return the seat's instance, from a warm pool's spare if there is one.
+
+    Raises IntegrityError if the seat has a live instance, QuotaExceeded at a limit, or ProjectClosed.
+    """
     spare = pools.claim(template, Instance.kind)
     instance_id = spare.id if spare else new_id(Instance.id_prefix)
-    flag = ((spare and spare.secret_env) or flags.new_secrets(template))[flags.VARIABLE]
+    secret_env = spare.secret_env if spare and spare.secret_env else flags.new_secrets(template)
+    flag = secret_env[flags.VARIABLE]
     instance = Instance(
         id=instance_id,
         organization_id=project.organization_id,
@@ -151,18 +149,19 @@ def _begin(
         warm=spare is not None,
         public_ports=spare.public_ports if spare else {},
     ).save_new(reason="Launched", actor=actor)
-    reconciler.follow_template(instance, actor)
+    reconciler.start_if_template_ready(instance, actor)
     if spare:
         instance.transition_to(Instance.run, reason="Claimed from the pool", actor=actor, pod=spare.pod)
-    _take_places(instance)  # Late, because every launch of the template waits here for the one before.
+    _count_against_limits(instance)  # This comes late, because its lock serializes the template's launches.
     clock.catch_up(instance, actor)
-    if project.closed:  # Meanwhile. This undoes all of it.
+    if project.closed:  # It has closed meanwhile, so roll everything back.
         raise ProjectClosed(project)
     instance.enqueue_reconcile()
     return instance
 
 
-def _take_places(instance: Instance) -> None:
+def _count_against_limits(instance: Instance) -> None:
+    """Increment the template's and the team's instance counters. Raises QuotaExceeded if either is full."""
     if not counters.increment(instance.template_counter, limit := instance.definition.max_instances):
         raise QuotaExceeded(f"{instance.template.name} has as many live instances as it may ({limit}).")
     if not counters.increment(instance.team_counter, limit := instance.project.max_instances_per_team):
@@ -172,14 +171,13 @@ def _take_places(instance: Instance) -> None:
 
 
 def _check_ttl(field: str, ttl: float | None, template: Template) -> None:
-    if ttl and ttl > template.definition.max_ttl:
-        raise Invalid.field(
-            field, f"It is longer than the template's max_ttl, {template.definition.max_ttl:g} s."
-        )
+    if ttl and ttl > (max_ttl := template.definition.max_ttl):
+        raise Invalid.field(field, f"It is longer than the template's max_ttl, {max_ttl:g} s.")
 
 
-def _refuse_ended(instance: Instance, act: str) -> None:
+def _check_not_ended(instance: Instance, action: str) -> None:
+    """Raise InvalidTransition, naming `action`, if the instance has ended or its time has run out."""
     if not instance.live:
-        raise InvalidTransition(f"Cannot {act} this instance: it is {instance.state}. Launch another.")
+        raise InvalidTransition(f"Cannot {action} this instance: it is {instance.state}. Launch another.")
     if instance.is_over:
-        raise InvalidTransition(f"Cannot {act} this instance: its time has run out. Launch another.")
+        raise InvalidTransition(f"Cannot {action} this instance: its time has run out. Launch another.")

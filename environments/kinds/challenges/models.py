@@ -19,14 +19,14 @@ from kimo.core.scheduling.deadlines import due_soon
 from projects.models import Project
 
 MAX_TEAM = 256
-WARNING = timedelta(seconds=60)
+EXPIRY_WARNING = timedelta(seconds=60)
 STARTED_STATES = ("Running", "Unhealthy", "Expiring")
 LIVE_STATES = ("Pending", "Creating", *STARTED_STATES)
 LIVE = Q(state__in=LIVE_STATES)
 
 
 class Seat(models.Model):
-    """One team at one challenge. Its name is theirs for good, and means their newest instance."""
+    """A team's place at one challenge. Its name never changes, and stands for the team's newest instance."""
 
     project = models.ForeignKey(Project, models.PROTECT, related_name="+", db_index=False)
     template_name = models.CharField(max_length=40)
@@ -69,18 +69,18 @@ class Instance(Workload):
     state = FSMField(choices=State, default=State.PENDING, editable=False)
     ttl_override = models.FloatField(null=True)
     ends_by = models.DateTimeField(null=True)
-    """A closing time of its own, beside its project's."""
+    """A time at which the instance ends whatever its TTL, as it does at its project's closing time."""
     started_at = models.DateTimeField(null=True)
     expires_at = models.DateTimeField(null=True)
 
     host = models.CharField(max_length=63, unique=True, default=addresses.secret_host, db_collation="C")
     node_address = models.TextField(blank=True)
-    """Any node reaches a public port, so it follows the pod only after a loss, which may be the node's."""
+    """The host of TCP endpoints. Any node serves them, so it changes only after a failure, not a restart."""
     public_ports = models.JSONField(default=dict)
 
     restarting = models.BooleanField(default=False)
     health_changed_at = models.DateTimeField(default=timezone.now)
-    """When it last gained or lost its route."""
+    """When the instance last gained or lost its route."""
     crashing_since = models.DateTimeField(null=True)
 
     class Meta:
@@ -104,9 +104,10 @@ class Instance(Workload):
 
     @transition(state, source=State.CREATING, target=State.RUNNING)
     def run(self, pod: Pod) -> Columns:
+        """Route to the ready pod, and start the instance's lifetime from now."""
         self.started_at = timezone.now()
-        clock = {"started_at": self.started_at, "expires_at": self.end_after(self.ttl)}
-        return {**self.rerouted(pod), **clock, "node_address": pod.node_address}
+        times = {"started_at": self.started_at, "expires_at": self.expiry_for(self.ttl)}
+        return {**self.rerouted(pod), **times, "node_address": pod.node_address}
 
     @transition(state, source=State.RUNNING, target=State.UNHEALTHY)
     def mark_unhealthy(self) -> Columns:
@@ -117,11 +118,11 @@ class Instance(Workload):
         return self.rerouted(pod) | ({} if self.restarting else {"node_address": pod.node_address})
 
     @transition(state, source=[State.RUNNING, State.UNHEALTHY], target=State.EXPIRING)
-    def warn(self) -> None: ...
+    def mark_expiring(self) -> None: ...
 
     @transition(state, source=State.EXPIRING, target=State.RUNNING)
-    def reprieve(self) -> Columns:
-        return {"due_at": due_soon()}  # Its health has gone unreported while it was expiring.
+    def postpone_expiry(self) -> Columns:
+        return {"due_at": due_soon()}  # An EXPIRING instance does not show its health, so check it again.
 
     @transition(state, source=State.EXPIRING, target=State.EXPIRED)
     def expire(self) -> Columns:
@@ -136,35 +137,36 @@ class Instance(Workload):
         return self.rerouted(None)
 
     def on_transition(self) -> None:
+        """Release the instance's share of the template's and the team's limits once it has ended."""
         if not self.live:
-            counters.decrement(self.template_counter)  # Always this one first, or two would deadlock.
+            counters.decrement(self.template_counter)  # Always lock in this order, to avoid deadlock.
             counters.decrement(self.team_counter)
 
     def precondition(self) -> Q:
-        return super().precondition() & Q(
-            ttl_override=self.ttl_override, ends_by=self.ends_by, expires_at=self.expires_at
-        )
+        lifetime = Q(ttl_override=self.ttl_override, ends_by=self.ends_by, expires_at=self.expires_at)
+        return super().precondition() & lifetime
 
     def rate(self) -> Rate | None:
-        """A restart is a start, and free, unless it drags on."""
+        """Return the compute rate, or None during a restart, which is free until it turns UNHEALTHY."""
         is_starting = self.restarting and self.state != self.State.UNHEALTHY
         return None if is_starting else self.compute_rate(self.definition.tier, self.expires_at)
 
     def rerouted(self, pod: Pod | None) -> Columns:
+        """Return the columns that route to the pod, or to nothing unless it serves, and make the row due."""
         columns = {**route_to(pod), "due_at": due_soon()}
         if bool(columns["pod_ip"]) != bool(self.pod_ip):
             columns["health_changed_at"] = timezone.now()
         return columns | ({"restarting": False} if columns["pod_ip"] else {})
 
-    def end_after(self, ttl_s: float) -> datetime | None:
-        """The TTL counts from the start, and a closing time cuts it short."""
+    def expiry_for(self, ttl_s: float) -> datetime | None:
+        """Return when this TTL would end the instance, capped by closing times, or None before it starts."""
         if self.started_at is None:
             return None
         ends = [self.started_at + timedelta(seconds=ttl_s), self.ends_by, self.project.closes_at]
         return max(min(filter(None, ends)), self.started_at)
 
     def event_data(self) -> dict[str, Any]:
-        """Not the flag: an event goes to more places than a flag should."""
+        """Return the fields of the instance's events, without the flag, because events are widely shared."""
         return super().event_data() | {
             "name": self.seat.name,
             "template": self.seat.template_name,
@@ -182,7 +184,7 @@ class Instance(Workload):
 
     @property
     def is_over(self) -> bool:
-        """Also in the moment between its expiry and the tick that sees it."""
+        """Return whether the instance has ended, or is past its expiry and about to be ended."""
         return not self.live or bool(self.expires_at and self.expires_at <= timezone.now())
 
     @property
@@ -199,13 +201,11 @@ class Instance(Workload):
 
     @property
     def endpoints(self) -> dict[str, str]:
-        """By the name of the port, in the template's order."""
+        """Return each port's URL or host:port by name, in the template's order, or {} unless it runs."""
         if self.state not in STARTED_STATES:
             return {}
         tcp_host = settings.TCP_HOST or self.node_address
-        known = self.urls | {
-            name: host_and_port(tcp_host, number) for name, number in self.public_ports.items()
-        }
+        known = self.urls | {name: host_and_port(tcp_host, port) for name, port in self.public_ports.items()}
         return {port.name: known[port.name] for port in self.definition.ports}
 
     @property
@@ -214,16 +214,17 @@ class Instance(Workload):
 
     @property
     def team_counter(self) -> str:
+        """Return the name of the counter of the team's live instances in the project."""
         return f"instances/{self.project_id}/{self.seat.team}"
 
     @property
     def template_counter(self) -> str:
-        """Over all versions and projects, or a new version would double the limit."""
+        """Return the name of the counter of the challenge's live instances, in all versions and projects."""
         return f"instances/{self.organization_id}/{self.seat.template_name}"
 
 
 class OldFlag(models.Model):
-    """All that is left of an instance that has been forgotten."""
+    """The flag of an instance that retention has deleted, kept so that the flag can still be checked."""
 
     flag_digest = models.CharField(primary_key=True, max_length=64, db_collation="C")
     seat = models.ForeignKey(Seat, models.PROTECT, related_name="+", db_index=False)
@@ -233,5 +234,5 @@ class OldFlag(models.Model):
 
 
 def instances() -> models.QuerySet[Instance]:
-    """With the rows that nearly every caller goes on to read."""
+    """Return all instances, joined with their project, seat and template, which most callers read."""
     return Instance.objects.select_related("project", "seat", "template")

@@ -16,12 +16,13 @@ from projects.models import Organization
 
 
 def _old_instances(cutoff: datetime) -> Q:
-    """A seat's name means its newest instance, so that one stays."""
+    """Return the filter for old, ended instances, except each seat's newest, which its name stands for."""
     newer = Instance.objects.filter(seat=OuterRef("seat"), created_at__gt=OuterRef("created_at"))
     return in_states(*set(Instance.State.values) - set(LIVE_STATES), due_at=None)(cutoff) & Q(Exists(newer))
 
 
 def _keep_flags(ids: list[str]) -> None:
+    """Copy these instances' flag digests to OldFlag, so that the flags can be checked after deletion."""
     flags = Instance.objects.filter(pk__in=ids).values("flag_digest", "seat_id")
     OldFlag.objects.bulk_create((OldFlag(**flag) for flag in flags), ignore_conflicts=True)
 
@@ -38,7 +39,7 @@ def set_up(demo_organization: Organization | None) -> None:
     if not demo_organization:
         return
     for challenge in sorted((settings.ASSETS / "examples/challenges").iterdir()):
-        definition = json.loads((challenge / "template.json").read_text())
-        checked = TemplateInput(data={**definition, "files": {"app.py": (challenge / "app.py").read_text()}})
-        checked.is_valid(raise_exception=True)
-        catalog.register(demo_organization, actor="setup", **checked.validated_data)
+        data = json.loads((challenge / "template.json").read_text())
+        serializer = TemplateInput(data={**data, "files": {"app.py": (challenge / "app.py").read_text()}})
+        serializer.is_valid(raise_exception=True)
+        catalog.register(demo_organization, actor="setup", **serializer.validated_data)

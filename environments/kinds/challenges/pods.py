@@ -12,6 +12,7 @@ FILE_VARIABLE = "FLAG_FILE"
 
 
 def challenge_spec(template: Template, ref: PodRef, secret_env: dict[str, str] | None) -> PodSpec:
+    """Return a challenge's pod spec. The flag in `secret_env` also goes in the template's `flag_file`."""
     assert secret_env
     spec, path = pod_spec(template, ref, None, {}, secret_env), template.definition.flag_file
     if path is None:
@@ -19,11 +20,12 @@ def challenge_spec(template: Template, ref: PodRef, secret_env: dict[str, str] |
     content = secret_env[flags.VARIABLE] + "\n"
     if path.startswith("/"):
         return replace(spec, secret_file=SecretFile(FILE_VARIABLE, path, content))
-    # Not a mount, whose way there the challenge could turn into a link.
+    # A relative path is not mounted, because the challenge could replace a parent folder with a symlink.
     return replace(spec, scratch={**(spec.scratch or {}), path: content}, paths={FILE_VARIABLE: path})
 
 
 def instance_spec(instance: Instance) -> PodSpec:
+    """Return the instance's pod, with its flag and the public ports that it already has."""
     spec = challenge_spec(instance.template, instance.ref, {flags.VARIABLE: instance.flag})
     ports = tuple(replace(port, outside=instance.public_ports.get(port.name)) for port in spec.ports)
     return replace(spec, ports=ports)

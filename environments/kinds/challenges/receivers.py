@@ -12,11 +12,11 @@ from projects.models import Project
 
 
 @receiver(signals.closing_time_moved)
-def review_instances(project: Project, actor: str, **_: Any) -> None:
+def apply_closing_time(project: Project, actor: str, **_: Any) -> None:
     KIND.apply_policy_to(Q(project=project), actor)
 
 
 @receiver(state_changed, sender=Template)
-def hurry_pending_instances(instance: Template, **_: Any) -> None:
+def enqueue_pending_instances(instance: Template, **_: Any) -> None:
     for waiting in Instance.objects.filter(state=Instance.State.PENDING, template=instance):
         waiting.enqueue_reconcile()

@@ -1,4 +1,4 @@
-"""Reads what is, compares it with what should be, and writes the difference."""
+"""Compares an instance's row with its pods, and changes both until they agree."""
 
 from collections.abc import Sequence
 from datetime import timedelta
@@ -9,10 +9,10 @@ from django.utils import timezone
 from environments.catalog.models import Template
 from environments.controller import pod_actions
 from environments.kinds.challenges import clock, decisions
-from environments.kinds.challenges.decisions import Step
+from environments.kinds.challenges.decisions import InstanceStep
 from environments.kinds.challenges.models import Instance, instances
 from environments.kinds.challenges.pods import instance_spec
-from environments.nodes.models import draining
+from environments.nodes.models import find_draining
 from environments.runtime import current
 from environments.runtime.pod import Pod
 from environments.runtime.workloads import RuntimeUnavailable
@@ -20,16 +20,17 @@ from environments.snapshots import lifecycle as snapshots
 from environments.workloads import pod_addresses
 from kimo.core.crypto import Unreadable
 from kimo.core.errors import Invalid
-from kimo.core.scheduling import deadlines
+from kimo.core.scheduling.deadlines import reschedule
 from projects.models import project_admits
 
-TEMPLATE_DEADLINE = timedelta(hours=1)
-KEPT_LINES = 200
-KEPT_CHARACTERS = 2**15
+TEMPLATE_BUILD_TIMEOUT = timedelta(hours=1)
+MAX_LOG_LINES = 200
+MAX_LOG_CHARACTERS = 2**15
 State = Instance.State
 
 
 def reconcile(instance_id: str, actor: str) -> None:
+    """Deploy, check or remove the instance's pod, apply its deadlines, and set when it is next due."""
     instance = instances().filter(pk=instance_id).first()
     if instance is None:
         pod_actions.delete_orphans(Instance.kind, instance_id)
@@ -38,67 +39,71 @@ def reconcile(instance_id: str, actor: str) -> None:
     apply_project_policy(instance, actor)
     pods = pod_actions.list_and_label(instance.owner)
     if instance.needs_pod:
-        _tend(instance, pods, actor)
+        _reconcile_pod(instance, pods, actor)
         clock.catch_up(instance, actor)
     if instance.live:
-        # What was just written may rest on pods that had already changed, so it earns one more look.
+        # A write above may have been based on stale pods. It has moved `due_at`, which earns another check.
         is_settled = bool(instance.pod_ip) and not instance.crashing_since and instance.due_at == due_at
         is_settled &= len(pods) == 1
     else:
         is_settled = pod_actions.undeploy(instance.ref, pods)
-    deadlines.reschedule(instance, is_settled=is_settled)
+    reschedule(instance, is_settled=is_settled)
 
 
 def apply_project_policy(instance: Instance, actor: str) -> None:
-    """Take the arrows that follow from its project, its template and the time."""
+    """Apply the transitions that follow from the instance's project, its template's build and the time."""
     if instance.live and (halt := instance.project.halt):
         instance.transition_to(Instance.fail, ~project_admits(), reason=halt, actor=actor)
     elif instance.state in Instance.transitional_states and instance.project.closed:
         instance.transition_to(Instance.fail, reason="Its project closed before it had started", actor=actor)
     elif instance.state == State.PENDING:
-        follow_template(instance, actor)
+        start_if_template_ready(instance, actor)
     else:
         clock.catch_up(instance, actor)
 
 
-def follow_template(instance: Instance, actor: str) -> None:
+def start_if_template_ready(instance: Instance, actor: str) -> None:
+    """Move a pending instance to CREATING if its template is built. Fail it if the build fails or hangs."""
     template = instance.template
     if template.state == Template.State.FAILED:
         instance.transition_to(Instance.fail, reason=f"Its template failed. {template.reason}", actor=actor)
     elif template.state != Template.State.BUILDING:
         instance.transition_to(Instance.create, reason="Its template is ready", actor=actor)
-    elif timezone.now() - instance.created_at > TEMPLATE_DEADLINE:
+    elif timezone.now() - instance.created_at > TEMPLATE_BUILD_TIMEOUT:
         instance.transition_to(Instance.fail, reason="Its template was not built in time", actor=actor)
 
 
-def _tend(instance: Instance, pods: Sequence[Pod], actor: str) -> None:
+def _reconcile_pod(instance: Instance, pods: Sequence[Pod], actor: str) -> None:
+    """Deploy the instance's pod if it is missing, and update the instance's state from the pod's health.
+
+    Fails the instance if the pod cannot be created, or its node is past a drain's deadline.
+    """
     pod_actions.delete_dead(pods)
     snapshots.serve(pods)
     candidates = [pod for pod in pods if pod.ref == instance.ref and not pod.gone]
     pod = max(candidates, key=lambda pod: pod.serving, default=None)
-    if pod and (node := draining(pod.node)) and node.is_past_deadline:
-        instance.transition_to(
-            Instance.fail, reason=f"Its node, {node}, was drained for maintenance", actor=actor
-        )
+    if pod and (node := find_draining(pod.node)) and node.is_past_deadline:
+        reason = f"Its node, {node}, was drained for maintenance"
+        instance.transition_to(Instance.fail, reason=reason, actor=actor)
         return
-    cause = pod.explain() if pod else _without_pod(instance, pods)
+    cause = pod.explain() if pod else _explain_missing_pod(instance, pods)
     lacks_ports = instance.definition.tcp_ports and not instance.public_ports
     if pod is None or lacks_ports:
         try:
             if not instance.confirm_pod(public_ports=current.workloads().deploy(instance_spec(instance))):
                 return
-        except RuntimeUnavailable as refusal:  # It did list the pods, so the deadline still counts.
-            pod, cause = None, f"The runtime does not take the pod yet: {refusal.message}"
-        except (Invalid, Unreadable) as refusal:
-            instance.transition_to(
-                Instance.fail, reason=f"The pod cannot be made: {refusal.message}", actor=actor
-            )
+        except RuntimeUnavailable as error:  # The pods were listed, so the start deadline still applies.
+            pod, cause = None, f"The runtime does not take the pod yet: {error.message}"
+        except (Invalid, Unreadable) as error:
+            reason = f"The pod cannot be made: {error.message}"
+            instance.transition_to(Instance.fail, reason=reason, actor=actor)
             return
-    vetted = pod_addresses.verify(instance, pod, has_served=instance.state != State.CREATING)
-    _take_step(instance, vetted, vetted.explain() if vetted else cause, actor)
+    verified = pod_addresses.verify(instance, pod, has_served=instance.state != State.CREATING)
+    _take_step(instance, verified, verified.explain() if verified else cause, actor)
 
 
-def _without_pod(instance: Instance, pods: Sequence[Pod]) -> str:
+def _explain_missing_pod(instance: Instance, pods: Sequence[Pod]) -> str:
+    """Return a sentence for users on why the instance has no live pod of its current generation."""
     if ended := next((pod for pod in pods if pod.ended and not pod.terminating_since), None):
         return ended.explain()
     if instance.restarting:
@@ -107,25 +112,26 @@ def _without_pod(instance: Instance, pods: Sequence[Pod]) -> str:
 
 
 def _take_step(instance: Instance, pod: Pod | None, cause: str, actor: str) -> None:
+    """Decide the instance's next step from its pod, and write that to the row with `cause` as the reason."""
     now = timezone.now()
     instance.update_if_changed(crashing_since=decisions.crashing_since(instance, pod, now))
     match decisions.next_step(instance, pod, now):
-        case Step.RUN:
+        case InstanceStep.RUN:
             instance.transition_to(Instance.run, project_admits(), reason=cause, actor=actor, pod=pod)
-        case Step.SICKEN:
+        case InstanceStep.MARK_UNHEALTHY:
             instance.transition_to(Instance.mark_unhealthy, reason=cause, actor=actor)
-        case Step.RECOVER:
+        case InstanceStep.RECOVER:
             instance.transition_to(Instance.recover, reason=cause, actor=actor, pod=pod)
-        case Step.FAIL:
-            instance.transition_to(Instance.fail, reason=cause, actor=actor, last_logs=_logs_to_keep(pod))
-        case Step.TIME_OUT:
+        case InstanceStep.FAIL:
+            instance.transition_to(Instance.fail, reason=cause, actor=actor, last_logs=_tail_logs(pod))
+        case InstanceStep.TIME_OUT:
             reason = f"It was not ready after {settings.START_DEADLINE_S:g} s. {cause}"
-            instance.transition_to(Instance.fail, reason=reason, actor=actor, last_logs=_logs_to_keep(pod))
-        case Step.ROUTE:
-            seen = {name: value for name, value in instance.rerouted(pod).items() if name != "due_at"}
+            instance.transition_to(Instance.fail, reason=reason, actor=actor, last_logs=_tail_logs(pod))
+        case InstanceStep.ROUTE:
+            route = {name: value for name, value in instance.rerouted(pod).items() if name != "due_at"}
             is_routine = instance.pod_ip and pod and pod.serving
-            instance.update_if_changed(**seen, reason=instance.reason if is_routine else cause)
+            instance.update_if_changed(**route, reason=instance.reason if is_routine else cause)
 
 
-def _logs_to_keep(pod: Pod | None) -> str:
-    return pod_actions.tail(pod, KEPT_LINES, KEPT_CHARACTERS) if pod else ""
+def _tail_logs(pod: Pod | None) -> str:
+    return pod_actions.tail(pod, MAX_LOG_LINES, MAX_LOG_CHARACTERS) if pod else ""

@@ -11,13 +11,13 @@ from environments.workloads.routing import Route, RouteState, Routing
 
 
 def find(hosts: Collection[str]) -> dict[str, Instance]:
-    """Return the instance at each host. One whose time is up is left out, even if nothing has ended it yet."""
+    """Return the started instance at each host, except those whose time is up but that have not ended yet."""
     rows = Instance.objects.filter(host__in=hosts, state__in=STARTED_STATES, expires_at__gt=timezone.now())
     return {row.host: row for row in rows.select_related("project", "seat")}
 
 
 def describe(instance: Instance, port: Port | None) -> Route:
-    """Return the instance's route. Its visitors are players, so that has neither causes nor logs."""
+    """Return the instance's route. Its visitors are players, so it reveals neither causes nor logs."""
     state, reason = RouteState.ACTIVE, ""
     if instance.restarting and instance.state != Instance.State.UNHEALTHY:
         state, reason = RouteState.STARTING, "It is being restarted"

@@ -18,7 +18,7 @@ from kimo.core.crypto import Unreadable
 
 
 class TeamField(serializers.CharField):
-    """Exactly as the players typed it."""
+    """A team's name, kept exactly as the players typed it. It cannot be only whitespace."""
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(max_length=MAX_TEAM, trim_whitespace=False, **kwargs)
@@ -28,8 +28,8 @@ class TeamField(serializers.CharField):
         return team if team.strip() else self.fail("blank")
 
 
-class ProjectQuery(serializers.Serializer):
-    project = NameField(required=False, help_text="Where a name is looked up.")
+class NameLookupQuery(serializers.Serializer):
+    project = NameField(required=False, help_text="The project in which a name is looked up.")
 
 
 class SeatInput(Input):
@@ -74,22 +74,14 @@ class InstanceSerializer(serializers.ModelSerializer):
         fields = (
             *("id", "organization", "project", "name", "team", "template", "template_digest"),
             *("phase", "reason", "start", "generation", "restarting", "endpoint", "endpoints", "flag"),
-            *(
-                "ttl",
-                "ttl_override",
-                "ends_by",
-                "cost",
-                "started_at",
-                "expires_at",
-                "created_at",
-                "changed_at",
-            ),
+            *("ttl", "ttl_override", "ends_by", "cost"),
+            *("started_at", "expires_at", "created_at", "changed_at"),
         )
 
     def get_flag(self, instance: Instance) -> str | None:
         try:
             return instance.flag
-        except Unreadable:  # One such row must not take the whole list with it.
+        except Unreadable:  # One flag that cannot be decrypted must not fail a whole list.
             return None
 
 

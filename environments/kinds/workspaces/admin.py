@@ -28,8 +28,12 @@ SHOWN_CONFLICTS = 10
 State = Environment.State
 
 
+def _is_live(environment: Environment) -> bool:
+    return environment.state != State.DELETED
+
+
 def _has_files(environment: Environment) -> bool:
-    return environment.state != State.DELETED and environment.revision > 0
+    return _is_live(environment) and environment.revision > 0
 
 
 class NewEnvironment(WorkloadCreation):
@@ -51,14 +55,12 @@ class NewEnvironment(WorkloadCreation):
 class PublishForm(forms.Form):
     shape = serializers.PublishInput
     to = forms.Text(label="Sibling's name")
-    replace = forms.Switch(
-        help_text="Also remove or overwrite the files that the sibling has made or changed."
-    )
+    replace = forms.Switch(help_text="Also remove or overwrite files that the sibling has made or changed.")
 
 
 class RestoreForm(forms.Form):
     shape = serializers.RestoreInput
-    snapshot_id = forms.Text(label="Snapshot's id", help_text="One of those on this page.")
+    snapshot_id = forms.Text(label="Snapshot's id", help_text="One of the snapshots on this page.")
 
 
 @admin.register(Environment)
@@ -68,22 +70,16 @@ class EnvironmentAdmin(WorkloadAdmin):
     creation = NewEnvironment
     resting_state = State.SUSPENDED
     list_display = [
-        "name",
-        "organization",
-        "project",
-        "state_label",
-        "reason",
-        "access",
-        "changed_at",
-        "open_button",
+        *("name", "organization", "project", "state_label"),
+        *("reason", "access", "changed_at", "open_button"),
     ]
     list_filter = [*WorkloadAdmin.list_filter, "public"]
     list_select_related = ["organization", "project"]
     search_fields = ["name", "=id", "=host", "project__name", "organization__name"]
     readonly_fields = fields = [
-        *("state_label", "reason", "last_output", "address", "access", "id", "organization"),
-        *("project", "runs", "next_template", "cost", "keep_alive", "latest_update", "schedule", "snapshots"),
-        "created_at",
+        *("state_label", "reason", "last_output", "address", "access", "id", "organization", "project"),
+        *("running_template", "next_template", "cost", "keep_alive", "latest_updates", "schedule"),
+        *("snapshots", "created_at"),
     ]
     actions_detail = [
         *("open", "wake", "retry", "restart", "suspend"),
@@ -96,23 +92,23 @@ class EnvironmentAdmin(WorkloadAdmin):
         return Q(state=State.FAILED) | is_crashing | problems.stuck(Environment)
 
     def start_times(self, rows: QuerySet[Any]) -> Iterable[tuple[str, timedelta]]:
-        """The last start of each. A claim from a pool is none: it is born active."""
+        """Return how long the last cold start of each recently changed environment took."""
         trace = Change.objects.filter(subject=OuterRef("pk")).order_by("-id")
-        up = trace.filter(source=State.STARTING, target=State.ACTIVE)
+        activation = trace.filter(source=State.STARTING, target=State.ACTIVE)
         latest = rows.filter(state__in=Environment.live_states).order_by("-changed_at")[:STARTS_IN_A_SAMPLE]
         starts = Environment.objects.filter(pk__in=latest.values("pk")).annotate(
-            up=Subquery(up.values("id")[:1]),
-            up_at=Subquery(up.values("at")[:1]),
-            asked_at=Subquery(trace.filter(id__lt=OuterRef("up")).values("at")[:1]),
+            activation=Subquery(activation.values("id")[:1]),
+            active_at=Subquery(activation.values("at")[:1]),
+            starting_at=Subquery(trace.filter(id__lt=OuterRef("activation")).values("at")[:1]),
         )
-        times = starts.values_list("asked_at", "up_at")
-        return [("cold", up_at - asked_at) for asked_at, up_at in times if asked_at]
+        times = starts.values_list("starting_at", "active_at")
+        return [("cold", active_at - starting_at) for starting_at, active_at in times if starting_at]
 
     def get_fields(self, request: HttpRequest, obj: Any = None) -> list[str]:
         shown = {
             "last_output": obj.last_logs,
             "next_template": obj.template_id != obj.started_template_id,
-            "latest_update": obj.last_update,
+            "latest_updates": obj.last_update,
             "schedule": obj.snapshot_every_s,
             "keep_alive": obj.needs_pod,
         }
@@ -130,28 +126,27 @@ class EnvironmentAdmin(WorkloadAdmin):
         return format_html('{}<p class="text-subtle">{}</p>', link(url, url), notice or "")
 
     def keep_alive(self, environment: Environment) -> str:
+        """Return the time left on each idle timer, as text."""
         left = timers.time_left([environment.pk])[environment.pk]
         if None in left.values():
             return "Unknown: Redis cannot be reached"
         return ", ".join(
-            f"{activity}: {left[f'{activity}_s']:.0f} s of {ttl_s:g} s left"
-            for _, activity, ttl_s in timers.both(environment)
+            f"{activity}: {left[f'{activity}_s']:.0f} s of {environment.ttl_s(activity):g} s left"
+            for activity in timers.PREFIXES
         )
 
     @admin.display(description="Template")
-    def runs(self, environment: Environment) -> str:
+    def running_template(self, environment: Environment) -> str:
         return link_to("catalog_template", environment.started_template_id, str(environment.started_template))
 
     @admin.display(description="From its next start")
     def next_template(self, environment: Environment) -> str:
         return link_to("catalog_template", environment.template_id, str(environment.template))
 
-    @admin.display(description="Latest updates")
-    def latest_update(self, environment: Environment) -> str:
+    def latest_updates(self, environment: Environment) -> str:
         latest = environment.updates.select_related("template").order_by("-created_at")[:SHOWN_UPDATES]
         shown = [
-            {"row": each, "conflicts": list(map(unquote, each.conflicts[:SHOWN_CONFLICTS]))}
-            for each in latest
+            {"row": row, "conflicts": list(map(unquote, row.conflicts[:SHOWN_CONFLICTS]))} for row in latest
         ]
         return render_to_string("console/updates_table.html", {"updates": shown})
 
@@ -162,7 +157,7 @@ class EnvironmentAdmin(WorkloadAdmin):
     def snapshots(self, environment: Environment) -> str:
         return snapshots_table(source_id=environment.pk)
 
-    @Action("Open", by=Who.MEMBER, when=lambda e: e.state != State.DELETED)
+    @Action("Open", by=Who.MEMBER, when=_is_live)
     def open(self, environment: Environment, scope: Scope) -> str:
         return lifecycle.log_in(environment, actor=scope.actor).url
 
@@ -174,12 +169,7 @@ class EnvironmentAdmin(WorkloadAdmin):
     def retry(self, environment: Environment, scope: Scope) -> None:
         lifecycle.retry(environment, actor=scope.actor)
 
-    @Action(
-        "Restart",
-        "Its pod is replaced. Its files stay.",
-        by=Who.MEMBER,
-        when=lambda e: e.state == State.ACTIVE,
-    )
+    @Action("Restart", "Its pod is replaced. Its files stay.", by=Who.MEMBER, when=lambda e: e.is_up)
     def restart(self, environment: Environment, scope: Scope) -> None:
         lifecycle.restart(environment, actor=scope.actor)
 
@@ -217,18 +207,14 @@ class EnvironmentAdmin(WorkloadAdmin):
         "Publish",
         "The sibling gets this workspace's files. Those that it has made or changed itself stay.",
         by=Who.MEMBER,
-        when=lambda e: e.state != State.DELETED,
+        when=_is_live,
         form=PublishForm,
     )
     def publish(self, environment: Environment, scope: Scope, to: str, replace: bool = False) -> Environment:
         return lifecycle.publish(environment, to, actor=scope.actor, replace=replace)
 
     @Action(
-        "Delete",
-        "Its pod and its files are removed, for good.",
-        by=Who.MEMBER,
-        when=lambda e: e.state != State.DELETED,
-        danger=True,
+        "Delete", "Its pod and its files are removed, for good.", by=Who.MEMBER, when=_is_live, danger=True
     )
     def remove(self, environment: Environment, scope: Scope) -> None:
         lifecycle.delete(environment, actor=scope.actor)

@@ -1,4 +1,4 @@
-"""Creates and deletes an environment's pods, so that it has those which its row calls for."""
+"""Creates and deletes an environment's pods to match its row."""
 
 from collections.abc import Sequence
 
@@ -18,78 +18,79 @@ from kimo.core.errors import Invalid
 State = Environment.State
 
 
-def align_pods(
-    environment: Environment, pods: Sequence[Pod], captures: Sequence[Snapshot], actor: str
-) -> bool:
-    """Delete and create pods. Returns whether there is nothing left to wait for.
+def sync_pods(environment: Environment, pods: Sequence[Pod], captures: list[Snapshot], actor: str) -> bool:
+    """Create and delete the environment's app and helper pods, and return whether nothing is left to do.
 
-    `captures` are its snapshots whose files have yet to be read.
+    `captures` are its snapshots whose files have yet to be read. Each is queued once a pod can serve it.
     """
     app = next((pod for pod in pods if pod.ref.role == MAIN), None)
-    has_app = _is_to_run(environment, app, is_read=bool(captures))
-    is_app_kept = app is not None and has_app and app.ref == environment.ref and not app.terminating_since
+    has_capture = bool(captures)
+    should_run = _should_run_app(environment, app, has_capture)
+    is_app_kept = app is not None and should_run and app.ref == environment.ref and not app.terminating_since
     if app and not is_app_kept:
         pod_actions.delete(app)
-    job = jobs.next_job(environment, pods, is_read=bool(captures))
+    job = jobs.next_job(environment, pods, has_capture=has_capture)
     helper = helper_pods.run_only(job, [pod for pod in pods if pod.ref.role not in (MAIN, FILE_SERVER)])
     if job and helper.failed and not helper.pod:
         jobs.record_failure(environment, job.ref, helper, actor)
         return False
     is_updater = job is not None and job.ref.role == UPDATER
-    server = _file_server(environment, is_read=bool(captures) and not (has_app or is_updater))
-    file_server = guests.run_file_server(
-        environment, server, [pod for pod in pods if pod.ref.role == FILE_SERVER]
-    )
+    server_spec = _needed_file_server(environment, has_capture and not (should_run or is_updater))
+    server_pods = [pod for pod in pods if pod.ref.role == FILE_SERVER]
+    file_server = guests.run_file_server(environment, server_spec, server_pods)
     for snapshot in captures:
-        if app and has_app and app.is_running:
+        if app and should_run and app.is_running:
             snapshots.enqueue_reconcile(snapshot.pk)
         elif not app:
             snapshots.follow_helper(snapshot, helper if is_updater else file_server, actor)
-    if has_app and not app and environment.state == State.STARTING and not _create_app(environment, actor):
+    if should_run and not app and environment.state == State.STARTING and not _create_app(environment, actor):
         return False
-    is_waiting = environment.needs_pod and not environment.pod_ip
+    awaits_route = environment.needs_pod and not environment.pod_ip
     has_others = any(pod is not app for pod in pods) or (app and not is_app_kept)
-    if is_waiting or job or server or captures or has_others or jobs.has_leftovers(environment):
+    if awaits_route or job or server_spec or captures or has_others or jobs.needs_cleanup(environment):
         return False
     _release_helpers(environment)
     return True
 
 
-def _is_to_run(environment: Environment, app: Pod | None, *, is_read: bool) -> bool:
-    """Return whether its app is to have a pod. One that cannot be frozen makes way for a capture."""
-    if not (environment.needs_pod and environment.revision) or environment.is_held_for_update:
+def _should_run_app(environment: Environment, app: Pod | None, has_capture: bool) -> bool:
+    """Return whether the app should have a pod now.
+
+    While a snapshot awaits capture, a starting app without a healthy pod to freeze makes way for a helper.
+    """
+    if not (environment.needs_pod and environment.revision) or environment.is_blocked_by_update:
         return False
-    is_steady = app is not None and app.ref == environment.ref and not (app.in_trouble or app.gone)
-    return not is_read or environment.state == State.ACTIVE or is_steady
+    is_healthy = app is not None and app.ref == environment.ref and not (app.in_trouble or app.gone)
+    return not has_capture or environment.state == State.ACTIVE or is_healthy
 
 
-def _file_server(environment: Environment, *, is_read: bool) -> PodSpec | None:
-    is_called = environment.is_file_server_wanted and environment.may_use_file_server
-    return file_server_spec(environment) if environment.revision and (is_called or is_read) else None
+def _needed_file_server(environment: Environment, for_capture: bool) -> PodSpec | None:
+    """Return the file server's spec if a file call or a snapshot capture needs that pod, or else None."""
+    is_requested = environment.is_file_server_wanted and environment.may_use_file_server
+    return file_server_spec(environment) if environment.revision and (is_requested or for_capture) else None
 
 
 def _release_helpers(environment: Environment) -> None:
-    """Remove the policy and secrets of each helper that has lost its pod, or never got one."""
+    """Remove the network policies and secrets of the environment's helpers that have no pod."""
     if pod_actions.release_helpers(environment.pk):
-        # Another reconcile may have made a helper meanwhile, which needs those.
+        # Another reconcile may have made a helper pod meanwhile, which needs them again.
         latest = environments().get(pk=environment.pk)
-        is_read = bool(saving.awaiting_capture(latest)) and latest.state != State.ACTIVE
-        for job in (jobs.next_job(latest, [], is_read=is_read), _file_server(latest, is_read=is_read)):
-            if job:
-                current.workloads().create(job)
+        has_capture = bool(saving.awaiting_capture(latest)) and latest.state != State.ACTIVE
+        specs = [jobs.next_job(latest, [], has_capture=has_capture), _needed_file_server(latest, has_capture)]
+        for spec in filter(None, specs):
+            current.workloads().create(spec)
 
 
 def _create_app(environment: Environment, actor: str) -> bool:
-    """Create the app's pod, or fail the environment. Returns whether it was created."""
+    """Create the app's pod and return True. If its spec is invalid, fail the environment and return False."""
     try:
         current.workloads().create(environment_spec(environment))
-    except (Invalid, Unreadable) as refusal:
-        environment.transition_to(
-            Environment.fail, reason=f"The pod cannot be made: {refusal.message}", actor=actor
-        )
+    except (Invalid, Unreadable) as error:
+        reason = f"The pod cannot be made: {error.message}"
+        environment.transition_to(Environment.fail, reason=reason, actor=actor)
         return False
     latest = environments().get(pk=environment.pk)
-    if latest.generation != environment.generation and _is_to_run(latest, None, is_read=False):
-        # This call came late, and may have put back an old policy or old secrets.
+    if latest.generation != environment.generation and _should_run_app(latest, None, has_capture=False):
+        # The row was stale, so the call may have put back an old network policy or old secrets.
         return _create_app(latest, actor)
     return True

@@ -28,8 +28,9 @@ class Environments(ExecTargetViewSet):
     log_in = staticmethod(lifecycle.log_in)
 
     def entered(self) -> Environment:
+        """Return the requested environment, after recording the call as activity and waking it."""
         environment = self.get_object()
-        lifecycle.enter(environment, actor=self.scope.actor, for_files=self.action in FILE_ACTIONS)
+        lifecycle.prepare_for_exec(environment, actor=self.scope.actor, for_files=self.action in FILE_ACTIONS)
         return environment
 
     def filter_queryset(self, queryset: Any) -> Any:
@@ -38,9 +39,8 @@ class Environments(ExecTargetViewSet):
         query = self.filters(serializers.EnvironmentQuery)
         columns = {"status": "state", "name": "name__iexact"}
         queryset = queryset.filter(**{columns.get(name, name): value for name, value in query.items()})
-        return (queryset if "status" in query else queryset.filter(LIVE)).prefetch_related(
-            "template", "started_template", "last_update__template", "publication"
-        )
+        rows = queryset if "status" in query else queryset.filter(LIVE)
+        return rows.prefetch_related("template", "started_template", "last_update__template", "publication")
 
     @extend_schema(request=serializers.EnvironmentInput)
     def create(self, request: Request) -> Response:
@@ -51,7 +51,7 @@ class Environments(ExecTargetViewSet):
 
     @extend_schema(request=serializers.EnvironmentUpdate)
     def partial_update(self, request: Request, id: str) -> Response:
-        """`template`, `env` and `secret_env` count from the next start, and the rest at once."""
+        """Change settings. `template`, `env` and `secret_env` apply from the next start, the rest at once."""
         environment = self.get_object()
         lifecycle.update(environment, **self.body(serializers.EnvironmentUpdate, partial=True))
         return self.answer(environment)
@@ -82,31 +82,30 @@ class Environments(ExecTargetViewSet):
 
     @verb(serializers.DeployInput)
     def deploy(self, request: Request, id: str) -> Response:
-        """Give it a template's version now, and start it. If that never becomes ready, it goes back."""
+        """Move the environment to a template version and start it. It rolls back if it never gets ready."""
         return self.act(lifecycle.deploy, serializers.DeployInput)
 
     @verb(serializers.ReplaceInput)
     def rollback(self, request: Request, id: str) -> Response:
-        """Go back to the last version before the present one with which it has become ready."""
+        """Go back to the last earlier version with which the environment became ready."""
         return self.act(lifecycle.roll_back, serializers.ReplaceInput)
 
     @verb(serializers.PublishInput)
     def publish(self, request: Request, id: str) -> Response:
-        """Deliver its files to a sibling, and restart that. Answers with the sibling."""
+        """Copy the environment's files to another in its project, and restart and return that one."""
         source, body = self.get_object(), self.body(serializers.PublishInput)
         return self.answer(lifecycle.publish(source, actor=self.scope.actor, **body))
 
     @verb(SnapshotInput, {201: SnapshotSerializer})
     def snapshot(self, request: Request, id: str) -> Response:
-        """Save its workspace. A running app is frozen only while the files are read."""
-        snapshot = lifecycle.take_snapshot(
-            self.get_object(), actor=self.scope.actor, **self.body(SnapshotInput)
-        )
+        """Take a snapshot of the workspace. A running app is frozen only while the files are read."""
+        environment, body = self.get_object(), self.body(SnapshotInput)
+        snapshot = lifecycle.take_snapshot(environment, actor=self.scope.actor, **body)
         return Response(SnapshotSerializer(snapshot).data, status=201)
 
     @verb(serializers.RestoreInput)
     def restore(self, request: Request, id: str) -> Response:
-        """Replace its workspace with a snapshot's, after saving the present one."""
+        """Replace the workspace with a snapshot, after saving the present files."""
         environment = self.get_object()
         snapshot = find_to_start_from(self, self.body(serializers.RestoreInput)["snapshot_id"])
         if snapshot.organization_id != environment.organization_id:  # A staff key reaches both.
@@ -117,46 +116,39 @@ class Environments(ExecTargetViewSet):
     @extend_schema(responses=serializers.UpdateSerializer(many=True))
     @action(["get"], detail=True, url_path="/updates")
     def updates(self, request: Request, id: str) -> Response:
-        """Its deploys, rollbacks, publishes, restores and moves to another version, newest first."""
+        """List the environment's deploys, rollbacks, publishes, restores and template moves, newest first."""
         page = self.paginate_queryset(self.get_object().updates.select_related("template"))
         return self.get_paginated_response(serializers.UpdateSerializer(page, many=True).data)
 
     @verb(serializers.KeepAliveInput)
     def keep_alive(self, request: Request, id: str) -> Response:
         """Report activity that the gateway did not see."""
-        environment = self.get_object()
-        lifecycle.keep_alive(
-            environment, self.body(serializers.KeepAliveInput)["kind"], actor=self.scope.actor
-        )
+        environment, body = self.get_object(), self.body(serializers.KeepAliveInput)
+        lifecycle.keep_alive(environment, body["kind"], actor=self.scope.actor)
         return self.answer(environment)
 
     @extend_schema(parameters=[serializers.PortQuery])
     @verb(PortInput, serializers.UpstreamSerializer, methods=("get", "post"))
     def ensure(self, request: Request, id: str) -> Response:
-        """For a proxy, before it forwards: wake the environment, and say where it is. 503 means not yet."""
-        return self._route(doubt=False)
+        """Wake the environment and return its upstream address, for a proxy. 503 means not ready yet."""
+        return self._respond_with_upstream(recheck=False)
 
     @extend_schema(parameters=[serializers.PortQuery])
     @verb(PortInput, serializers.UpstreamSerializer, methods=("get", "post"))
     def failure(self, request: Request, id: str) -> Response:
-        """For a proxy whose call to the upstream failed: check the pod, then answer as `ensure` does."""
-        return self._route(doubt=True)
+        """Check the pod after a proxy's call to the upstream has failed, then respond as `ensure` does."""
+        return self._respond_with_upstream(recheck=True)
 
-    def _route(self, *, doubt: bool) -> Response:
-        environment, actor = self.get_object(), self.scope.actor
-        name = (self.query(serializers.PortQuery) | self.body(PortInput)).get("port")
-        activity = environment.find_port(name).activity
-
-        def locate(doubt: bool = False) -> dict[str, str]:
-            lifecycle.ensure(environment, activity, actor=actor, doubt=doubt)
-            number = environment.pod_ports[environment.find_port(name).name]
-            return {
-                "status": environment.state,
-                "upstream": f"http://{host_and_port(environment.pod_ip, number)}",
-            }
-
-        answer = locate(doubt)
-        return Response(answer, headers={"Kimo-Upstream": answer["upstream"], "Cache-Control": "no-store"})
+    def _respond_with_upstream(self, *, recheck: bool) -> Response:
+        """Wake the environment and respond with its port's address. `recheck` distrusts the cached route."""
+        environment = self.get_object()
+        port_name = (self.query(serializers.PortQuery) | self.body(PortInput)).get("port")
+        activity = environment.find_port(port_name).activity
+        lifecycle.ensure(environment, activity, actor=self.scope.actor, recheck=recheck)
+        number = environment.pod_ports[environment.find_port(port_name).name]
+        upstream = f"http://{host_and_port(environment.pod_ip, number)}"
+        headers = {"Kimo-Upstream": upstream, "Cache-Control": "no-store"}
+        return Response({"status": environment.state, "upstream": upstream}, headers=headers)
 
 
 router = Router()

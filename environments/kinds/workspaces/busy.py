@@ -1,4 +1,4 @@
-"""Whether an environment whose timers have run out is still at work, by its own report or by its CPU."""
+"""Checks whether an environment whose timers have run out is still working, by its own report or its CPU."""
 
 import asyncio
 import json
@@ -20,35 +20,34 @@ from kimo.core.db.connections import release_connection
 from kimo.core.errors import Invalid, KimoError
 from kimo.core.networks import host_and_port
 
-# It is busy from this part of one core, or from half of its tier's CPU if that is less.
-BUSY_CPU = 0.1
+BUSY_CORES = 0.1
 # The first sample is short, since most environments are idle. Later ones outlast a pause in the work.
-FIRST_SAMPLE_S, LONGEST_SAMPLE_S = 2, 30
+FIRST_SAMPLE_S, MAX_SAMPLE_S = 2, 30
 GUEST_TIMEOUT_S = 30
 REPORT_TIMEOUT_S = 2
 MAX_REPORT_BYTES = 2**20
 
 
 def is_busy(environment: Environment, pod: Pod) -> bool:
-    """Return whether it should stay awake for now, and record when to look again."""
+    """Return whether the app's report or CPU use keeps the environment awake, and record the next check."""
     if time.time() < (environment.busy or {}).get("until", 0):
         return True
     return _reports_activity(environment, pod) or _uses_cpu(environment, pod)
 
 
-def next_look(environment: Environment) -> timedelta | None:
-    """Return the time until its CPU is to be sampled again, or None if its timers are what keeps it awake."""
+def time_to_next_sample(environment: Environment) -> timedelta | None:
+    """Return the time until the environment's CPU is next sampled, or None if it is not being sampled."""
     return timedelta(seconds=max(environment.busy["until"] - time.time(), 0)) if environment.busy else None
 
 
-def is_at_ceiling(environment: Environment) -> bool:
-    """Return whether it has been awake past its timers for as long as its template allows."""
+def is_past_max_busy(environment: Environment) -> bool:
+    """Return whether the environment has been awake past its timers for its template's `max_busy_s`."""
     since = (environment.busy or {}).get("since")
     return since is not None and time.time() - since >= environment.definition.max_busy_s
 
 
 def _reports_activity(environment: Environment, pod: Pod) -> bool:
-    """Ask the template's `idle_paths`. If the app was in use lately, its timer counts from then."""
+    """Return whether the app reports recent use at its `idle_paths`. If so, restart the app timer."""
     definition = environment.definition
     if not definition.idle_paths:
         return False
@@ -65,16 +64,16 @@ def _reports_activity(environment: Environment, pod: Pod) -> bool:
 
 
 async def _fetch_reports(urls: list[str]) -> list[Any]:
-    """Return the JSON at each address that has some. The app is hostile, so it gets little time and room."""
-    import aiohttp  # Late, since most processes never need it.
+    """Return the JSON at each URL, or None where that fails. Time and size are capped: apps are untrusted."""
+    import aiohttp  # Imported here to save memory, since most processes never need it.
 
     async def fetch(url: str) -> Any:
         with suppress(aiohttp.ClientError, TimeoutError, ValueError, RecursionError):
-            async with client.get(url, allow_redirects=False, raise_for_status=True) as answer:
+            async with client.get(url, allow_redirects=False, raise_for_status=True) as response:
                 try:
-                    await answer.content.readexactly(MAX_REPORT_BYTES)
-                except asyncio.IncompleteReadError as whole:
-                    return json.loads(whole.partial)
+                    await response.content.readexactly(MAX_REPORT_BYTES)
+                except asyncio.IncompleteReadError as short_read:
+                    return json.loads(short_read.partial)
         return None
 
     timeout = aiohttp.ClientTimeout(REPORT_TIMEOUT_S)
@@ -94,35 +93,40 @@ def _idle_times(report: Any) -> Iterator[float]:
         with suppress(KeyError, TypeError, ValueError, OverflowError):
             at = each["last_activity"]
             if isinstance(at, str):
-                at = (moment := datetime.fromisoformat(at)).replace(tzinfo=moment.tzinfo or UTC).timestamp()
+                moment = datetime.fromisoformat(at)
+                at = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
             yield max(0, time.time() - at)
 
 
 def _uses_cpu(environment: Environment, pod: Pod) -> bool:
-    """Sample its CPU time. It counts as busy until two samples show that it is not."""
-    if not environment.definition.max_busy_s or is_at_ceiling(environment):
+    """Sample the pod's CPU time into `busy`, and return True until two samples show that the pod is idle.
+
+    Returns False past `max_busy_s`, if CPU time cannot be read, or once the guest has been silent too long.
+    """
+    if not environment.definition.max_busy_s or is_past_max_busy(environment):
         return False
     last = environment.busy or {"since": time.time()}
     try:
         cpu_s, now = _cpu_seconds(pod), time.time()
     except guests.GuestNotReady:
         environment.update_if_changed(busy=last | {"until": time.time() + 1})
-        return time.time() - last.get("at", last["since"]) < GUEST_TIMEOUT_S + LONGEST_SAMPLE_S * (
-            "at" in last
-        )
-    if cpu_s is None or (
-        "cpu_s" in last and abs(cpu_s - last["cpu_s"]) < _threshold(environment) * (now - last["at"])
-    ):
+        if "at" in last:
+            return time.time() - last["at"] < GUEST_TIMEOUT_S + MAX_SAMPLE_S
+        return time.time() - last["since"] < GUEST_TIMEOUT_S
+    if cpu_s is None:
         return False
-    shortest_ttl_s = min(environment.agent_ttl_s, environment.app_ttl_s)
-    sample_s = max(FIRST_SAMPLE_S, min(shortest_ttl_s / 2, LONGEST_SAMPLE_S) if "cpu_s" in last else 0)
+    sample_s: float = FIRST_SAMPLE_S
+    if "cpu_s" in last:
+        if abs(cpu_s - last["cpu_s"]) < _busy_cores(environment) * (now - last["at"]):
+            return False
+        sample_s = max(sample_s, min(environment.agent_ttl_s / 2, environment.app_ttl_s / 2, MAX_SAMPLE_S))
     until = min(now + sample_s, last["since"] + environment.definition.max_busy_s)
     environment.update_if_changed(busy={"since": last["since"], "until": until, "cpu_s": cpu_s, "at": now})
     return True
 
 
 def _cpu_seconds(pod: Pod) -> float | None:
-    """Return the pod's CPU time, or None if it cannot be had. Raises NotYet while its guest is starting."""
+    """Return the pod's CPU time, or None if unavailable. Raises GuestNotReady while the guest starts."""
     if (seconds := current.workloads().cpu_seconds(pod)) is not None:
         return seconds
     with suppress(guests.GuestFailed):
@@ -132,7 +136,8 @@ def _cpu_seconds(pod: Pod) -> float | None:
     return None
 
 
-def _threshold(environment: Environment) -> float:
+def _busy_cores(environment: Environment) -> float:
+    """Return the CPU use that counts as busy: BUSY_CORES, or half of the tier's CPU if that is less."""
     with suppress(Invalid):  # The operator has removed its tier.
-        return min(BUSY_CPU, get_tier(environment.definition.tier).cpu / 2)
-    return BUSY_CPU
+        return min(BUSY_CORES, get_tier(environment.definition.tier).cpu / 2)
+    return BUSY_CORES

@@ -1,4 +1,4 @@
-"""State, pod and time in; the next step out."""
+"""Decides an environment's next step from its row, its pod and the time, with no side effects."""
 
 from datetime import datetime, timedelta
 from enum import Enum, auto
@@ -10,7 +10,7 @@ from environments.kinds.workspaces.models import Environment
 from environments.runtime.pod import Pod
 
 
-class Step(Enum):
+class EnvironmentStep(Enum):
     NOTHING = auto()
     WAIT = auto()
     ACTIVATE = auto()
@@ -25,37 +25,41 @@ class Step(Enum):
 
 
 def next_step(
-    environment: Environment, pod: Pod | None, *, wanted: bool, drained: bool, now: datetime
-) -> Step:
-    """`pod` is the one of the current generation, if it exists. `wanted` means that a timer is alive."""
+    environment: Environment, pod: Pod | None, *, in_use: bool, must_move: bool, now: datetime
+) -> EnvironmentStep:
+    """Return what the reconciler should do next, given the pod of the current generation, if there is one.
+
+    `in_use` means that a timer or some work keeps it awake, and `must_move` that the pod's node is draining.
+    """
     if not environment.needs_pod:
-        return Step.NOTHING
+        return EnvironmentStep.NOTHING
     if environment.project.halt:
-        return Step.SUSPEND_HALTED
+        return EnvironmentStep.SUSPEND_HALTED
     if environment.state == Environment.State.STARTING:
-        return Step.REPLACE if drained else _while_starting(environment, pod, wanted, now)
+        return EnvironmentStep.REPLACE if must_move else _starting_step(environment, pod, in_use, now)
     if pod and pod.over_limit:  # Another pod would go on writing to the same workspace.
-        return Step.STOP_AND_FAIL
-    if not wanted:
-        return Step.SUSPEND_IDLE
-    if drained:
-        return Step.MOVE
-    return Step.RECOVER if pod is None or pod.gone or pod.crash_looping else Step.ROUTE
+        return EnvironmentStep.STOP_AND_FAIL
+    if not in_use:
+        return EnvironmentStep.SUSPEND_IDLE
+    if must_move:
+        return EnvironmentStep.MOVE
+    return EnvironmentStep.RECOVER if pod is None or pod.gone or pod.crash_looping else EnvironmentStep.ROUTE
 
 
-def _while_starting(environment: Environment, pod: Pod | None, wanted: bool, now: datetime) -> Step:
-    if environment.recovering and not wanted:
-        return Step.SUSPEND_IDLE
+def _starting_step(environment: Environment, pod: Pod | None, in_use: bool, now: datetime) -> EnvironmentStep:
+    """Return whether to activate, fail or suspend a starting environment, replace its pod, or wait."""
+    if environment.recovering and not in_use:
+        return EnvironmentStep.SUSPEND_IDLE
     if pod and pod.serving:
-        return Step.ACTIVATE
+        return EnvironmentStep.ACTIVATE
     if pod and (pod.hopeless or pod.over_limit):
-        return Step.FAIL
+        return EnvironmentStep.FAIL
     # A start that is going well may outlast the timers, which then count from when it is ready.
     is_late = now - environment.changed_at > timedelta(seconds=settings.START_DEADLINE_S)
-    if not wanted and (is_late or environment.last_logs or (pod and pod.in_trouble)):
-        return Step.SUSPEND_IDLE
+    if not in_use and (is_late or environment.last_logs or (pod and pod.in_trouble)):
+        return EnvironmentStep.SUSPEND_IDLE
     if pod and not pod.terminating_since:
         age = now - pod.created_at
         if (pod.crash_looping and age > CRASH_LOOP_LIMIT) or (pod.ended and age > REPLACE_ENDED_AFTER):
-            return Step.REPLACE
-    return Step.WAIT
+            return EnvironmentStep.REPLACE
+    return EnvironmentStep.WAIT

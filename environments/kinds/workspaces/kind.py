@@ -26,7 +26,7 @@ KIND = kinds.register(
         routing=ROUTING,
         urls="environments.kinds.workspaces.api",
         deadlines=[Deadline(Environment.objects.all(), F("next_snapshot_at"))],
-        apply_deadlines=saving.keep_schedules,
+        apply_deadlines=saving.begin_due_snapshots,
         timers=timers,
     )
 )

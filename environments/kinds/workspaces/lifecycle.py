@@ -1,4 +1,4 @@
-"""What can be done to an environment. Each function commits a fact, and `reconcile` makes the pods follow."""
+"""The operations on an environment. Each commits a change to the row, and the reconciler updates the pods."""
 
 import unicodedata
 from collections.abc import Callable
@@ -34,14 +34,14 @@ from projects.models import Project, project_admits
 
 MAX_AWAITING_CAPTURE = 5
 
-State, Cause = Environment.State, Update.Cause
-DUPLICATES = {
+State, Cause, Trigger = Environment.State, Update.Cause, Snapshot.Trigger
+UNIQUE_ERRORS = {
     "environment_name": Invalid.field("name", "The project has an environment of this name."),
     "environment_host": Invalid.field("host", "Another environment has this host."),
 }
 
 
-class Failed(KimoError):
+class EnvironmentHasFailed(KimoError):
     status = 409
     code = "environment_failed"
 
@@ -55,14 +55,17 @@ def create(
     snapshot: Snapshot | None = None,
     **settings: Any,
 ) -> Environment:
-    """Create an environment. One that begins as a snapshot has its template, unless it is given another."""
+    """Create and return an environment, from a warm pool's spare if possible. `settings` are API fields.
+
+    A `snapshot` seeds the workspace, and supplies the template unless `template` names another.
+    """
     project.admit()
     disk.admit_new_work()
-    if not (template or snapshot):
+    if snapshot and not template:
+        template = snapshot.template_id
+    if not template:
         raise Invalid.field("template", "Give this, or a `snapshot_id`.")
-    version = resolve_template(
-        project.organization_id, template or (snapshot.template_id if snapshot else "")
-    )
+    version = resolve_template(project.organization_id, template)
     environment = Environment(
         id=new_id(Environment.id_prefix),
         organization_id=project.organization_id,
@@ -78,14 +81,15 @@ def create(
     settings.setdefault("host", f"{stem or 'env'}-{random_label(10)}")
     # A spare's command is running already, so no variable can reach it.
     can_be_warm = not (settings.get("env") or settings.get("secret_env") or snapshot)
-    with translate_unique_violations(DUPLICATES):
-        if spare := pools.claim(version, Environment.kind) if can_be_warm else None:
+    with translate_unique_violations(UNIQUE_ERRORS):
+        spare = pools.claim(version, Environment.kind) if can_be_warm else None
+        if spare:
             environment.id, environment.state = spare.id, State.ACTIVE
             settings |= {"warm": True, "revision": FIRST_REVISION, **route_to(spare.pod)}
             settings["good_versions"] = [environment.version]
         if snapshot:
             snapshots.hold(snapshot, environment.pk)
-        for column, value in _columns(environment, settings).items():
+        for column, value in _to_columns(environment, settings).items():
             setattr(environment, column, value)
         timers.start(environment)
         environment.save_new(reason="Claimed from the pool" if spare else "Created", actor=actor)
@@ -94,7 +98,7 @@ def create(
 
 
 def update(environment: Environment, **settings: Any) -> None:
-    """Change its settings. What shapes the pod or its files counts from the next start, the rest now."""
+    """Change the environment's settings. The template and variables apply from the next start, others now."""
     if "template" in settings:
         settings["template"] = resolve_template(environment.organization_id, settings["template"])
     # A start that is under way takes the new template. A gateway may yet write a timer with the old TTL.
@@ -102,15 +106,15 @@ def update(environment: Environment, **settings: Any) -> None:
         settings["due_at"] = due_soon()
 
     def attempt() -> bool:
-        _refuse_deleted(environment)
-        return not settings or environment.update_if_current(**_columns(environment, settings))
+        environment.check_not_deleted()
+        return not settings or environment.update_if_current(**_to_columns(environment, settings))
 
-    with translate_unique_violations(DUPLICATES):
+    with translate_unique_violations(UNIQUE_ERRORS):
         environment.retry_on_conflict(attempt)
     timers.shorten(environment)
     if "snapshot_keep" in settings:
-        saving.drop_old_scheduled(environment.pk, "kimo")
-    if environment.is_held_for_update:
+        saving.prune_scheduled(environment.pk, "kimo")
+    if environment.is_blocked_by_update:
         environment.enqueue_reconcile()
 
 
@@ -127,6 +131,7 @@ def retry(environment: Environment, *, actor: str) -> None:
 
 
 def suspend(environment: Environment, *, actor: str) -> None:
+    """Suspend the environment, so that its pod is deleted and its workspace is kept."""
     environment.retry_on_conflict(
         lambda: environment.transition_to(Environment.suspend, reason="Suspended on request", actor=actor)
     )
@@ -134,6 +139,7 @@ def suspend(environment: Environment, *, actor: str) -> None:
 
 
 def delete(environment: Environment, *, actor: str) -> None:
+    """Mark the environment deleted, and queue the removal of its pod and workspace."""
     environment.retry_on_conflict(
         lambda: environment.transition_to(Environment.remove, reason="Deleted on request", actor=actor)
     )
@@ -142,9 +148,8 @@ def delete(environment: Environment, *, actor: str) -> None:
 
 
 def keep_alive(environment: Environment, activity: str, *, actor: str) -> None:
-    """Activity that did not pass through the gateway. Like any other, it wakes."""
-    _refuse_deleted(environment)
-    environment.project.admit()
+    """Extend the "agent" or "app" timer for activity that bypassed the gateway, and wake the environment."""
+    _admit(environment)
     try:
         _record_activity(environment, activity)
     except RedisError:
@@ -152,39 +157,40 @@ def keep_alive(environment: Environment, activity: str, *, actor: str) -> None:
     _wake_if_suspended(environment, actor)
 
 
-def ensure(environment: Environment, activity: str, *, actor: str, doubt: bool = False) -> None:
-    """Return only if the environment can be routed to now, and otherwise get it going.
+def ensure(environment: Environment, activity: str, *, actor: str, recheck: bool = False) -> None:
+    """Record activity and wake the environment. Raise NotReady or EnvironmentHasFailed unless it has a route.
 
-    With `doubt`, a call to the cached address has failed, so the pod is read in any case.
+    Pass `recheck` after a call to the cached address has failed, to check the pod even if there is a route.
     """
-    _refuse_deleted(environment)
-    environment.project.admit()
+    _admit(environment)
     if environment.needs_pod:
         with suppress(RedisError):
             _record_activity(environment, activity)
-        if doubt or not environment.pod_ip:
+        if recheck or not environment.pod_ip:
             reconciler.reconcile(environment.pk, actor)
             environment.refresh_from_db()
     _wake_if_suspended(environment, actor)
-    _refuse_failed(environment)
+    _check_not_failed(environment)
     if not environment.pod_ip:
         raise NotReady(f"The environment is not ready yet. {environment.reason}.")
 
 
-def enter(environment: Environment, *, actor: str, for_files: bool = False) -> None:
-    """Record a run, a file call or a terminal as activity, which wakes it. Only files outlast a failure."""
-    _refuse_deleted(environment)
-    environment.project.admit()
+def prepare_for_exec(environment: Environment, *, actor: str, for_files: bool = False) -> None:
+    """Record a run, file call or terminal as agent activity, and wake the environment if it is suspended.
+
+    Raises EnvironmentHasFailed for a failed one, except `for_files` when it has a workspace.
+    """
+    _admit(environment)
     with suppress(RedisError):
         _record_activity(environment, "agent")
     _wake_if_suspended(environment, actor)
     if not (for_files and environment.revision):
-        _refuse_failed(environment)
+        _check_not_failed(environment)
 
 
 def log_in(environment: Environment, port: str | None = None, *, actor: str) -> logins.Login:
-    _refuse_deleted(environment)
-    environment.project.admit()
+    """Issue a single-use login link to the environment's port, or to its first HTTP port."""
+    _admit(environment)
     return logins.issue(environment, port, actor=actor)
 
 
@@ -197,29 +203,27 @@ def deploy(
     env: dict[str, str] | None = None,
     secret_env: dict[str, str] | None = None,
 ) -> None:
-    """Give the environment that version now, and start it. The variables are added to those that it has."""
-    _admit_work_on_files(environment)
+    """Begin an update that moves the environment to `template`, adds the variables, and starts the app."""
+    _admit_file_work(environment)
     version = resolve_template(environment.organization_id, template)
-    with updates.holding(environment):
+    with updates.locked(environment):
         added: updates.Variables = {"env": env, "secret_env": secret_env}
-        is_new = updates.variables_with(environment, added) != updates.variables_with(environment, {})
+        has_new_env = updates.variables_with(environment, added) != updates.variables_with(environment, {})
         has_conflicts = environment.last_update and environment.last_update.conflict_count
-        is_there = environment.version == Version(version.pk, "") and not (replace or has_conflicts or is_new)
+        has_version = environment.version == Version(version.pk, "")
         columns = {"cause": Cause.DEPLOY, "template": version, "replace": replace}
-        variables = added if is_new else None
-        update = updates.begin(
-            environment, reason=f"Deploying {version}", actor=actor, variables=variables, **columns
-        )
-        if is_there:  # It only has to be ready.
+        reason, variables = f"Deploying {version}", added if has_new_env else None
+        update = updates.begin(environment, reason=reason, actor=actor, variables=variables, **columns)
+        if has_version and not (replace or has_conflicts or has_new_env):  # There is nothing to copy.
             environment.update_if_current(template=version, last_revision=update.revision - 1)
             updates.wake(environment, update.reason, actor)
             update.transition_to(Update.start, reason=update.reason, actor=actor)
 
 
 def roll_back(environment: Environment, *, actor: str, replace: bool = False) -> None:
-    """Go back to the last version before the present one with which the environment has become ready."""
-    _admit_work_on_files(environment)
-    with updates.holding(environment):
+    """Begin an update to the last other version that became ready. Raises InvalidTransition if none did."""
+    _admit_file_work(environment)
+    with updates.locked(environment):
         earlier = [each for each in updates.usable_versions(environment) if each != environment.version]
         if not earlier:
             raise InvalidTransition(f"{environment} has no earlier version that has become ready.")
@@ -228,111 +232,111 @@ def roll_back(environment: Environment, *, actor: str, replace: bool = False) ->
 
 
 def publish(source: Environment, to: str, *, actor: str, replace: bool = False) -> Environment:
-    """Begin to deliver the source's files, as they are now, to a sibling. Returns the sibling."""
+    """Begin to copy a snapshot of `source` to the project's environment `to`, and return that environment."""
     target = environments().filter(LIVE, Q(name__iexact=to) | Q(pk=to), project=source.project_id).first()
     if target is None or target == source:
         raise Invalid.field("to", f"The project has no other environment named {to!r}.")
     with transaction.atomic():
-        # In one order, or two that are published to each other at once would deadlock.
+        # Lock in id order, or two environments that publish to each other at once would deadlock.
         for environment in sorted([source, target], key=lambda each: each.pk):
-            updates.hold(environment)
-        trigger, reason = Snapshot.Trigger.PUBLISH, f"To be published to {target}"
-        files = _begin_snapshot(source, trigger, reason=reason, actor=actor, target_id=target.pk)
-        columns: Columns = {"source": source, "snapshot_id": files.pk, "replace": replace}
+            updates.lock(environment)
+        reason = f"To be published to {target}"
+        snapshot = _begin_snapshot(source, Trigger.PUBLISH, reason=reason, actor=actor, target_id=target.pk)
+        columns: Columns = {"source": source, "snapshot_id": snapshot.pk, "replace": replace}
         updates.begin(target, reason=f"Copying from {source}", actor=actor, cause=Cause.PUBLISH, **columns)
     return target
 
 
 def take_snapshot(environment: Environment, *, actor: str, **settings: Any) -> Snapshot:
-    """Begin a snapshot of the environment's workspace. One that sleeps is not woken."""
-    with updates.holding(environment):
-        return _begin_snapshot(
-            environment, Snapshot.Trigger.REQUEST, reason="Asked for", actor=actor, **settings
-        )
+    """Begin and return a snapshot of the environment's workspace, without waking the environment."""
+    with updates.locked(environment):
+        return _begin_snapshot(environment, Trigger.REQUEST, reason="Asked for", actor=actor, **settings)
 
 
 def restore(environment: Environment, snapshot: Snapshot, *, actor: str) -> None:
-    """Replace the workspace with the snapshot's. One of its own also brings back the version that it ran."""
-    _admit_work_on_files(environment)
+    """Begin to replace the workspace with the snapshot. The environment's own also restores its template."""
+    _admit_file_work(environment)
     snapshots.check_usable(snapshot)
     template_id = snapshot.template_id if snapshot.source_id == environment.pk else None
-    columns: Columns = {"snapshot_id": snapshot.pk, "template_id": template_id, "replace": True}
-    with updates.holding(environment):
-        updates.begin(
-            environment, reason=f"Restoring {snapshot}", actor=actor, cause=Cause.RESTORE, **columns
-        )
+    columns: Columns = {"cause": Cause.RESTORE, "snapshot_id": snapshot.pk, "template_id": template_id}
+    with updates.locked(environment):
+        updates.begin(environment, reason=f"Restoring {snapshot}", actor=actor, replace=True, **columns)
 
 
 def resolve_template(organization_id: str, reference: str) -> Template:
-    """Return the version that the reference means, if an environment can run it."""
+    """Return the template version that `reference` names. Raises if an environment cannot run it."""
     template = catalog.resolve(organization_id, reference)
     grants.check_lasting_workspace(template.definition.user)
     return template
 
 
 def _begin_snapshot(environment: Environment, trigger: Snapshot.Trigger, **columns: Any) -> Snapshot:
-    _admit_work_on_files(environment)
+    """Begin a snapshot, with the row locked. Raises if there is no workspace, or too many are in progress."""
+    _admit_file_work(environment)
     if not environment.revision:
         raise InvalidTransition(f"{environment} has no workspace until it has started once.")
     if len(saving.awaiting_capture(environment)) >= MAX_AWAITING_CAPTURE:
-        raise InvalidTransition(
-            f"{MAX_AWAITING_CAPTURE} snapshots of {environment} are being taken. Wait for one."
-        )
+        message = f"{MAX_AWAITING_CAPTURE} snapshots of {environment} are being taken. Wait for one."
+        raise InvalidTransition(message)
     return saving.begin(environment, trigger, **columns)
 
 
-def _admit_work_on_files(environment: Environment) -> None:
-    """Raise if the environment is deleted, its project is halted, or the disk is full."""
-    _refuse_deleted(environment)
+def _admit(environment: Environment) -> None:
+    """Raise if the environment is deleted, or its project is disabled or at a spend cap."""
+    environment.check_not_deleted()
     environment.project.admit()
+
+
+def _admit_file_work(environment: Environment) -> None:
+    """Raise if the environment is deleted, its project is halted, or the disk is full."""
+    _admit(environment)
     disk.admit_new_work()
 
 
 def _record_activity(environment: Environment, activity: str) -> None:
+    """Extend the activity's timer, and reload the row if it may have been suspended. Raises RedisError."""
     if timers.record_activity([(environment.pk, activity, environment.ttl_s(activity))]):
         environment.refresh_from_db()
 
 
 def _wake_if_suspended(environment: Environment, actor: str) -> None:
     def attempt() -> bool:
-        return environment.state != State.SUSPENDED or _try_start(
-            environment, Environment.wake, "Accessed", actor
-        )
+        if environment.state != State.SUSPENDED:
+            return True
+        return _try_start(environment, Environment.wake, "Accessed", actor)
 
     environment.retry_on_conflict(attempt)
 
 
 def _start(environment: Environment, transition: Callable[..., Columns], reason: str, actor: str) -> None:
+    """Apply a transition that starts the environment, and retry if another writer changes the row first."""
     environment.retry_on_conflict(lambda: _try_start(environment, transition, reason, actor))
 
 
 def _try_start(environment: Environment, transition: Callable[..., Columns], reason: str, actor: str) -> bool:
+    """Apply a starting transition and start the idle timers. Returns False if another writer came first."""
     environment.project.admit()
     with transaction.atomic():
-        if won := environment.transition_to(transition, project_admits(), reason=reason, actor=actor):
-            timers.start(environment)  # Before the commit, so that nobody sees it starting and unwanted.
+        if started := environment.transition_to(transition, project_admits(), reason=reason, actor=actor):
+            timers.start(environment)  # Before the commit, so that no reconcile sees it starting and idle.
             environment.enqueue_reconcile()
-    return won
+    return started
 
 
-def _refuse_deleted(environment: Environment) -> None:
-    if environment.state == State.DELETED:
-        raise InvalidTransition("This environment has been deleted.")
-
-
-def _refuse_failed(environment: Environment) -> None:
+def _check_not_failed(environment: Environment) -> None:
     if environment.state == State.FAILED:
-        raise Failed(f"{environment.reason}. Mend that, then retry it.")
+        raise EnvironmentHasFailed(f"{environment.reason}. Fix that, then retry the environment.")
 
 
-def _columns(environment: Environment, settings: dict[str, Any]) -> Columns:
+def _to_columns(environment: Environment, settings: dict[str, Any]) -> Columns:
+    """Return the column values for these API settings, with the host checked and the secrets encrypted."""
     columns = dict(settings)
     if "host" in columns:
         hosts.check_chosen(columns["host"])
     if "snapshot_every_s" in columns:
         every_s = columns["snapshot_every_s"]
-        columns["next_snapshot_at"] = every_s and timezone.now() + timedelta(seconds=every_s)
-    if columns.keys() & {"env", "secret_env"}:  # No rollback is to undo this.
+        columns["next_snapshot_at"] = timezone.now() + timedelta(seconds=every_s) if every_s else None
+    if columns.keys() & {"env", "secret_env"}:  # A rollback must not undo this change.
         columns["sealed_good_variables"] = ""
     if "secret_env" in columns:
         columns["sealed_secret_env"] = crypto.seal(columns.pop("secret_env"), environment.pk)

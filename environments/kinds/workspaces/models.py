@@ -13,22 +13,24 @@ from environments.runtime.pod import Pod
 from environments.workloads import addresses
 from environments.workloads.models import SecretVariables, route_to
 from kimo.core.db.state_machine import Columns, StateMachine
+from kimo.core.errors import InvalidTransition
 from kimo.core.scheduling.deadlines import due_soon
 
 DEFAULT_TTL_S = 900.0
 DEFAULT_SNAPSHOT_KEEP = 7
-KEPT_VERSIONS = 10
+MAX_GOOD_VERSIONS = 10
 PUBLICATION = "publication"
 UNKNOWN_FILES = "unknown"
 LIVE = ~Q(state="deleted")
+NEWEST_FIRST = ["-created_at", "-id"]
 
 
 class Version(NamedTuple):
-    """What an environment has been given to run."""
+    """The template and the files that an environment has been given to run."""
 
     template_id: str
     snapshot_id: str
-    """The files that were published to it. Empty means those of the template."""
+    """The snapshot that was published to the environment. Empty means the template's files."""
 
 
 class Environment(SecretVariables, ExecTarget):
@@ -55,7 +57,7 @@ class Environment(SecretVariables, ExecTarget):
     app_ttl_s = models.FloatField(default=DEFAULT_TTL_S)
 
     snapshot_id = models.CharField(max_length=32, blank=True, default="", db_default="")
-    """What its workspace began as, if not as its template's."""
+    """The snapshot that seeds the workspace. Empty means that the template does."""
     snapshot_every_s = models.FloatField(null=True)
     snapshot_keep = models.PositiveSmallIntegerField(
         default=DEFAULT_SNAPSHOT_KEEP, db_default=DEFAULT_SNAPSHOT_KEEP
@@ -64,29 +66,29 @@ class Environment(SecretVariables, ExecTarget):
 
     state = FSMField(choices=State, default=State.STARTING, editable=False)
     started_template = models.ForeignKey(Template, models.PROTECT, related_name="+")
-    """The version that it runs, and whose files it has. It gets `template` at its next start."""
+    """The template version whose command and files are in use. `template` replaces it at the next start."""
     delivered_snapshot_id = models.CharField(max_length=32, blank=True, default="", db_default="")
-    """The files that were last published to it, unless a template's have been delivered since.
+    """The snapshot last published to the environment, or empty if a template's files were delivered since.
 
-    It is UNKNOWN_FILES after it has been given another workload's snapshot, or if a restore from a backup
-    has found that it was updated since that was made.
+    It is UNKNOWN_FILES after a restore of another workload's snapshot, and if Kimo was restored from a
+    backup that is older than the environment's last update.
     """
     manifest_id = models.CharField(max_length=32, blank=True, default="", db_default="")
-    """The Manifest of its files. Empty means that those of `started_template` were the last delivered."""
+    """The Manifest of the last delivery. Empty means that the files of `started_template` were the last."""
     sealed_good_variables = models.TextField(blank=True, default="", db_default="")
-    """Its `env` and `secret_env` from before the deploys that have changed them and not become ready yet."""
+    """The `env` and `secret_env` to roll back to, while a deploy that changed them has not become ready."""
     good_versions = models.JSONField(default=list, db_default=[])
-    """The latest Versions with which it has become ready, oldest first."""
+    """The latest Versions with which the environment has become ready, oldest first."""
     busy: Any = models.JSONField(null=True)
-    """While it is awake past its timers: since when, and the last sample of its CPU time."""
+    """While awake past its timers: `since` when, `until` the next check, and a sample (`cpu_s`, `at`)."""
     recovering = models.BooleanField(default=False)
-    """Nobody asked for this start, so it earns no time on the timers."""
+    """Whether this start replaces a lost pod. Nobody asked for it, so it does not extend the idle timers."""
 
     revision = models.PositiveIntegerField(default=0)
-    """Of the workspace that is in use. 0 before it is made, and after it is removed."""
+    """The workspace revision in use. It is 0 before the workspace is seeded, and after it is removed."""
     last_revision = models.PositiveIntegerField(default=1)
     pruned_revision = models.PositiveIntegerField(default=1)
-    """Up to here, no revision but the one in use is left on the volume."""
+    """All revisions up to this number, except the one in use, have been removed from the volume."""
     last_update = models.ForeignKey("Update", models.PROTECT, null=True, related_name="+")
     publication = models.ForeignKey("Update", models.PROTECT, null=True, related_name="+")
     """The latest update that was a publish."""
@@ -100,14 +102,10 @@ class Environment(SecretVariables, ExecTarget):
         ]
         # Partial or led by the state, so that deleted rows cost nothing however many there are.
         indexes = [
-            models.Index(fields=["-created_at", "-id"], condition=LIVE, name="environment_list"),
-            models.Index(
-                fields=["organization", "-created_at", "-id"], condition=LIVE, name="environment_by_org"
-            ),
-            models.Index(
-                fields=["project", "-created_at", "-id"], condition=LIVE, name="environment_by_project"
-            ),
-            models.Index(fields=["state", "-created_at", "-id"], name="environment_by_state"),
+            models.Index(fields=NEWEST_FIRST, condition=LIVE, name="environment_list"),
+            models.Index(fields=["organization", *NEWEST_FIRST], condition=LIVE, name="environment_by_org"),
+            models.Index(fields=["project", *NEWEST_FIRST], condition=LIVE, name="environment_by_project"),
+            models.Index(fields=["state", *NEWEST_FIRST], name="environment_by_state"),
             models.Index(fields=["due_at"], condition=Q(due_at__isnull=False), name="environment_due"),
             models.Index(
                 fields=["next_snapshot_at"],
@@ -126,17 +124,18 @@ class Environment(SecretVariables, ExecTarget):
 
     @transition(state, source=State.STARTING, target=State.ACTIVE)
     def activate(self, pod: Pod) -> Columns:
+        """Route to the ready pod, and record the running version as one to roll back to."""
         earlier = [each for each in self.good_versions if Version(*each) != self.version]
-        good = {"good_versions": [*earlier, self.version][-KEPT_VERSIONS:], "sealed_good_variables": ""}
-        return {**route_to(pod), "last_logs": "", **good}
+        versions = [*earlier, self.version][-MAX_GOOD_VERSIONS:]
+        return {**route_to(pod), "last_logs": "", "good_versions": versions, "sealed_good_variables": ""}
 
     @transition(state, source=State.STARTING, target=State.FAILED)
     def fail(self, last_logs: str = "") -> Columns:
-        return {**self._unrouted(), "last_logs": last_logs}
+        return {**self._columns_without_pod(), "last_logs": last_logs}
 
     @transition(state, source=[State.STARTING, State.ACTIVE], target=State.SUSPENDED)
     def suspend(self) -> Columns:
-        return self._unrouted()
+        return self._columns_without_pod()
 
     @transition(state, source=State.ACTIVE, target=State.STARTING)
     def restart(self) -> Columns:
@@ -144,34 +143,44 @@ class Environment(SecretVariables, ExecTarget):
 
     @transition(state, source=State.ACTIVE, target=State.STARTING)
     def recover(self, last_logs: str) -> Columns:
+        """Replace a pod that was lost or must leave its node, without extending the idle timers."""
         return {**self.next_generation(), "recovering": True, "last_logs": last_logs}
 
     @transition(state, source=State.FAILED, target=State.STARTING)
     def retry(self) -> Columns:
         return self.next_generation()
 
-    @transition(
-        state, source=[State.STARTING, State.ACTIVE, State.SUSPENDED, State.FAILED], target=State.DELETED
-    )
+    @transition(state, source=list(live_states), target=State.DELETED)
     def remove(self) -> Columns:
-        # A seed may be under way, so there may be something to remove.
-        forgotten = {"sealed_secret_env": "", "sealed_good_variables": "", "next_snapshot_at": None}
-        return {**self._unrouted(), **forgotten, "revision": max(self.revision, 1)}
+        """Delete the environment, and erase its secrets and snapshot schedule."""
+        # A seed may be under way, so a revision above 0 has the workspace removed in any case.
+        erased = {"sealed_secret_env": "", "sealed_good_variables": "", "next_snapshot_at": None}
+        return {**self._columns_without_pod(), **erased, "revision": max(self.revision, 1)}
 
     def next_generation(self) -> Columns:
-        """Return the columns that have its pod replaced."""
-        return {**self._unrouted(), "generation": self.generation + 1, "recovering": False, "last_logs": ""}
+        """Return the column values that make the reconciler replace the environment's pod."""
+        return {
+            **self._columns_without_pod(),
+            "generation": self.generation + 1,
+            "recovering": False,
+            "last_logs": "",
+        }
 
-    def _unrouted(self) -> Columns:
+    def _columns_without_pod(self) -> Columns:
+        """Return the column values that clear the route, guest and CPU sample, and make the row due."""
         return {**route_to(None), **self.without_guest(), "busy": None, "due_at": due_soon()}
+
+    def check_not_deleted(self) -> None:
+        if self.state == self.State.DELETED:
+            raise InvalidTransition("This environment has been deleted.")
 
     def precondition(self) -> Q:
         return super().precondition() & Q(last_update=self.last_update_id)
 
     def event_data(self) -> dict[str, Any]:
         template = Template.objects.filter(pk=self.started_template_id).values_list("name", flat=True)
-        about = {"name": self.name, "status": self.state, "template": template.get()}
-        return super().event_data() | about | {"url": self.url}
+        details = {"name": self.name, "status": self.state, "template": template.get(), "url": self.url}
+        return super().event_data() | details
 
     def rate(self) -> Rate:
         return self.compute_rate(self.definition.tier)
@@ -204,21 +213,21 @@ class Environment(SecretVariables, ExecTarget):
         return Version(self.started_template_id, self.delivered_snapshot_id)
 
     @property
-    def receiving(self) -> "Update | None":
-        """The update that is working on its files, if one is."""
+    def copying_update(self) -> "Update | None":
+        """Return the update that is copying files into the workspace, or None."""
         update = self.last_update
         return update if update and update.state == Update.State.COPYING else None
 
     @property
-    def is_held_for_update(self) -> bool:
-        """Whether nothing may run in its workspace or write to it now, because that is being replaced."""
-        if update := self.receiving:
+    def is_blocked_by_update(self) -> bool:
+        """Return whether the workspace is being replaced, so that nothing may run in it or write to it."""
+        if update := self.copying_update:
             return update.step != Update.Step.STAGE or update.cause == Update.Cause.TEMPLATE
         return self.state == self.State.STARTING and self.template_id != self.started_template_id
 
     @property
     def may_use_file_server(self) -> bool:
-        return self.state != self.State.DELETED and self.revision > 0 and not self.is_held_for_update
+        return self.state != self.State.DELETED and self.revision > 0 and not self.is_blocked_by_update
 
 
 class Update(StateMachine):
@@ -238,7 +247,7 @@ class Update(StateMachine):
         RESTORE = "restore"
 
     class Step(models.TextChoices):
-        """How far the copying has come."""
+        """The steps of an update while its state is COPYING."""
 
         STAGE = "stage", "the new files are being sent, while the app goes on"
         STOP = "stop", "the app is stopping, and its files are saved if need be"
@@ -252,14 +261,14 @@ class Update(StateMachine):
     step = models.CharField(max_length=8, choices=Step, default=Step.STAGE, db_default="stage")
     target = models.ForeignKey(Environment, models.PROTECT, related_name="updates")
     source = models.ForeignKey(Environment, models.PROTECT, null=True, related_name="+")
-    """Of a publish."""
+    """The environment that a publish copies from."""
     template = models.ForeignKey(Template, models.PROTECT, null=True, related_name="+")
-    """The version that the environment runs afterwards. None leaves that as it is."""
+    """The template version that the environment runs afterwards. None keeps the present one."""
     snapshot_id = models.CharField(max_length=32, blank=True, default="", db_default="")
-    """The new files. Empty means those of `template`."""
+    """The snapshot with the new files. Empty means the files of `template`."""
     replace = models.BooleanField(default=False, db_default=False)
     sealed_variables = models.TextField(blank=True, default="", db_default="")
-    """The `env` and `secret_env` that the environment is to have added."""
+    """The `env` and `secret_env` to add to the environment's own."""
     revision = models.PositiveIntegerField()
 
     undo_snapshot_id = models.CharField(max_length=32, blank=True, default="", db_default="")
@@ -289,8 +298,8 @@ class Update(StateMachine):
 
     def event_data(self) -> dict[str, Any]:
         owners = {"organization": self.target.organization_id, "project": self.target.project_id}
-        about = {"cause": self.cause, "conflict_count": self.conflict_count}
-        return owners | about | {"source": self.source_id, "target": self.target_id}
+        details = {"cause": self.cause, "conflict_count": self.conflict_count}
+        return owners | details | {"source": self.source_id, "target": self.target_id}
 
     @property
     def change_kind(self) -> str:
@@ -303,19 +312,19 @@ class Update(StateMachine):
 
     @property
     def starts_app(self) -> bool:
-        """Whether it wakes the environment, and is done only once that is ready."""
+        """Return whether the update starts the environment, and is done only once the app is ready."""
         return self.cause in (self.Cause.DEPLOY, self.Cause.ROLLBACK)
 
     @property
     def is_delivery(self) -> bool:
-        """Whether later updates are compared with its files, which is wrong for those that hold data too."""
+        """Return whether later updates compare against its files. A restore's include the app's data."""
         return self.cause != self.Cause.RESTORE
 
 
 class Manifest(models.Model):
-    """A copy of the record of what an update has delivered. It has that update's id.
+    """A copy of the list of files that an update has delivered. It has that update's id.
 
-    Snapshots name it, so that a workspace which is restored can still tell its own files from the others.
+    Snapshots refer to it, so that a restored workspace can still tell its own files from delivered ones.
     """
 
     id = models.CharField(primary_key=True, max_length=32)
@@ -328,5 +337,5 @@ class Manifest(models.Model):
 
 
 def environments() -> models.QuerySet[Environment]:
-    """With the rows that nearly every caller goes on to read."""
+    """Return all environments, joined with their project and last update, which most callers read."""
     return Environment.objects.select_related("project", "last_update")

@@ -31,7 +31,7 @@ def _unlink_updates(cutoff: datetime) -> None:
 
 
 def _old_manifests(cutoff: datetime) -> Q:
-    """Return the condition for manifests that are old, and that no environment or kept snapshot names."""
+    """Return the filter for old manifests that no live environment or kept snapshot refers to."""
     in_use = Environment.objects.filter(LIVE, manifest_id=OuterRef("pk"))
     saved = Snapshot.objects.exclude(state__in=ENDED_STATES).filter(manifest_id=OuterRef("pk"))
     return Q(~Exists(in_use), ~Exists(saved), created_at__lt=cutoff)
@@ -47,20 +47,20 @@ RETENTION_RULES = [
 
 
 def after_restore(restore: Restore) -> Iterator[str]:
+    """Check the secret key, match the rows to the workspaces on the volume, and yield any warnings."""
     yield from check_secret_key(Environment, "sealed_secret_env")
     yield from follow(restore.once(survey).environments, actor=restore.actor)
 
 
 def set_up(demo_organization: Organization | None) -> dict[str, str]:
-    """Create the demo in a new installation, and return its address for as long as it exists."""
+    """Create the demo environment if given an organization for it, and return its URL while it exists."""
     if demo_organization:
         files = {"app.py": (settings.ASSETS / "examples/notes/app.py").read_text()}
         definition: Any = {"command": ["python3", "app.py"], "ports": [{"name": "web", "port": 8000}]}
         catalog.register(demo_organization, DEMO, actor="setup", files=files, **definition)
         ttls: Any = {"agent_ttl_s": DEMO_TTL_S, "app_ttl_s": DEMO_TTL_S}
-        lifecycle.create(
-            demo_organization.projects.get(), DEMO, name=DEMO, public=True, actor="setup", **ttls
-        )
+        project = demo_organization.projects.get()
+        lifecycle.create(project, DEMO, name=DEMO, public=True, actor="setup", **ttls)
     first = Organization.objects.earliest("created_at")
     demo = Environment.objects.filter(LIVE, organization=first, name=DEMO).first()
     return {"Demo": demo.url} if demo else {}

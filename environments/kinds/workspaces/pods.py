@@ -14,15 +14,17 @@ from environments.runtime.spec import FILE_SERVER, UPDATER, Owner, PodRef, PodSp
 from environments.runtime.storage import FIRST_REVISION, HELPER_LIMITS, revisions, workspace
 from kimo.core.errors import Invalid
 
-# An update has the path of every file in memory.
+# The updater keeps the path of every file in memory.
 UPDATER_LIMITS = replace(HELPER_LIMITS, memory_mib=512)
 
 
 def spare_spec(template: Template, ref: PodRef, secret_env: dict[str, str] | None) -> PodSpec:
+    """Return the pod of a warm pool's spare, on the first revision of its workspace and with a guest."""
     return bundle.equip(pod_spec(template, ref, workspace(ref.owner.id, FIRST_REVISION), {}, secret_env))
 
 
 def environment_spec(environment: Environment) -> PodSpec:
+    """Return the app's pod, with a guest. Raises Unreadable if the secrets cannot be decrypted."""
     mount = workspace(environment.pk, environment.revision)
     template, secret_env = environment.started_template, environment.secret_env
     return bundle.equip(pod_spec(template, environment.ref, mount, environment.env, secret_env))
@@ -39,10 +41,8 @@ def file_server_spec(environment: Environment) -> PodSpec:
 
 def updater_spec(environment: Environment, update: Update) -> PodSpec:
     """Return the helper pod that makes the update's revision. It can capture the one in use, too."""
-    ref, in_use = (
-        PodRef(environment.owner, UPDATER, update.revision),
-        workspace(environment.pk, environment.revision),
-    )
+    ref = PodRef(environment.owner, UPDATER, update.revision)
+    in_use = workspace(environment.pk, environment.revision)
     return bundle.helper(ref, in_use, revisions(environment.owner), limits=UPDATER_LIMITS)
 
 

@@ -12,12 +12,13 @@ from kimo.core.observability import heartbeats
 
 
 def find(hosts: Collection[str]) -> dict[str, Environment]:
-    return {
-        row.host: row for row in Environment.objects.select_related("project").filter(LIVE, host__in=hosts)
-    }
+    """Return the live environment at each of the hosts that has one."""
+    rows = Environment.objects.select_related("project").filter(LIVE, host__in=hosts)
+    return {row.host: row for row in rows}
 
 
 def describe(environment: Environment, port: Port | None) -> Route:
+    """Return the gateway's route to the environment's port, with the idle timer that requests extend."""
     assert port
     return Route(
         environment.name,
@@ -34,12 +35,13 @@ def wake(timer: IdleTimer, state: RouteState, actor: str) -> bool:
     """Start the environment, or poll its pod while the watcher is down. Returns whether it did either."""
     if state == RouteState.STARTING and heartbeats.is_beating(heartbeats.WATCH):
         return False
-    with suppress(NotReady, lifecycle.Failed, InvalidTransition):
+    with suppress(NotReady, lifecycle.EnvironmentHasFailed, InvalidTransition):
         lifecycle.ensure(environments().get(pk=timer.owner_id), timer.activity, actor=actor)
     return True
 
 
 def retry(environment_id: str, actor: str) -> None:
+    """Start a failed environment again, for the button on the gateway's error page."""
     with suppress(InvalidTransition):  # Another visitor has pressed the button.
         lifecycle.retry(environments().get(pk=environment_id), actor=actor)
 

@@ -20,7 +20,7 @@ from kimo.core.api.fields import (
     OrNullField,
 )
 
-# With a port's name and the separator, it still fits in one label of a host name.
+# A host this long, with a port's name and the separator, still fits in one DNS label.
 MAX_HOST = 46
 
 
@@ -34,20 +34,17 @@ class EnvironmentUpdate(Input):
     agent_ttl_s = DurationField(required=False)
     app_ttl_s = DurationField(required=False)
     snapshot_every_s = DurationField(
-        least=60,
-        required=False,
-        allow_null=True,
-        help_text="How often to take a snapshot. Never, unless given.",
+        least=60, required=False, allow_null=True, help_text="How often to take a snapshot. Never by default."
     )
     snapshot_keep = serializers.IntegerField(
-        min_value=1, max_value=1000, required=False, help_text="How many of those are kept."
+        min_value=1, max_value=1000, required=False, help_text="How many scheduled snapshots are kept."
     )
 
 
 class EnvironmentInput(EnvironmentUpdate):
     project = NameField(required=False)
     template = serializers.CharField(max_length=200, required=False, help_text="A name, or name@<digest>.")
-    snapshot_id = NameField(required=False, help_text="What its workspace begins as. It gives a template.")
+    snapshot_id = NameField(required=False, help_text="Supplies its first files and default template.")
 
 
 class KeepAliveSerializer(serializers.Serializer):
@@ -60,7 +57,7 @@ class UpdateSerializer(serializers.ModelSerializer):
     template_digest = serializers.CharField(source="template.digest", allow_null=True)
     snapshot_id = OrNullField(help_text="Where its files come from, if not from the template.")
     undo_snapshot_id = OrNullField(help_text="The workspace as it was before, if that was saved.")
-    conflicts = serializers.SerializerMethodField(help_text="The first 100 files that were kept instead.")
+    conflicts = serializers.SerializerMethodField(help_text="The first 100 paths where its own file stayed.")
 
     class Meta:
         model = Update
@@ -107,7 +104,7 @@ class EnvironmentSerializer(serializers.ModelSerializer):
 
     @cached_property
     def _time_left(self) -> dict[str, Any]:
-        """One round trip for a whole page."""
+        """Return the timers of all environments being serialized, read in one round trip to Redis."""
         page: Any = self.parent.instance if self.parent else [self.instance]
         return timers.time_left([each.pk for each in page if each.needs_pod])
 
@@ -119,22 +116,21 @@ class EnvironmentQuery(Filters):
     host = LabelField(required=False)
 
     def to_internal_value(self, data: Any) -> Any:
-        if "state" in data:  # As other lists call it.
+        if "state" in data:  # Accept `state` too, which is the other lists' name for this filter.
             data = {"status": data.pop("state"), **data}
         return super().to_internal_value(data)
 
 
 class ReplaceInput(Input):
     replace = serializers.BooleanField(
-        required=False,
-        help_text="Also remove or overwrite the files that the environment has made or changed.",
+        required=False, help_text="Also remove or overwrite files that the environment has made or changed."
     )
 
 
 class DeployInput(ReplaceInput):
     template = serializers.CharField(max_length=200, help_text="A name, or name@<digest>.")
-    env = VariablesField(required=False, help_text="Added to those that it has.")
-    secret_env = VariablesField(required=False, help_text="Added to those that it has.")
+    env = VariablesField(required=False, help_text="Added to its present variables.")
+    secret_env = VariablesField(required=False, help_text="Added to its present secrets.")
 
 
 class RestoreInput(Input):

@@ -1,4 +1,4 @@
-"""The two keep-alive timers of an environment. Activity extends one, and it sleeps when both have run out."""
+"""An environment's two idle timers in Redis. Activity extends one, and it sleeps when both have run out."""
 
 from collections.abc import Collection, Iterable
 from contextlib import suppress
@@ -8,15 +8,19 @@ from django.db import transaction
 from redis import RedisError
 
 from environments.kinds.workspaces.models import Environment
+from environments.workloads.routing import IdleTimer
 from kimo.core import redis
 
 PREFIXES = {"agent": "kimo:timeout:", "app": "kimo:app-timeout:"}
-# Never expires, so its absence tells an emptied Redis from timers that ran out.
+# This key never expires, so its absence means that Redis has lost its data, not that the timers ran out.
 MARKER = "kimo:timers-kept"
 
 
 def extend(timers: Iterable[tuple[str, str, float]], *, nx: bool = False, get: bool = False) -> list[object]:
-    """Set each (environment's id, activity, seconds), with SET's options and replies. Raises RedisError."""
+    """Set each timer, given as (environment id, activity, seconds), and return Redis's replies.
+
+    `nx` and `get` are the options of Redis's SET. Raises RedisError.
+    """
     with redis.client().pipeline(transaction=False) as batch:
         for environment_id, activity, ttl_s in timers:
             batch.set(PREFIXES[activity] + environment_id, 1, px=round(ttl_s * 1000), nx=nx, get=get)
@@ -24,10 +28,10 @@ def extend(timers: Iterable[tuple[str, str, float]], *, nx: bool = False, get: b
 
 
 def record_activity(timers: Collection[tuple[str, str, float]]) -> set[str]:
-    """Extend timers, and return the environments that this may have come too late for. Raises RedisError.
+    """Extend the timers, and return the ids of environments that may be suspended already. Raises RedisError.
 
-    A suspension holds the row while it looks at the timers. So whoever sets a timer and then gets
-    the row, still active, knows that no suspension is under way.
+    A suspension locks the row while it checks the timers. So a caller that sets a timer, then locks the row
+    and finds it active, knows that no suspension is under way.
     """
     earlier = extend(timers, get=True)
     revived = {timer[0] for timer, value in zip(timers, earlier, strict=True) if value is None}
@@ -38,38 +42,35 @@ def record_activity(timers: Collection[tuple[str, str, float]]) -> set[str]:
         return revived - set(active.select_for_update(no_key=True).values_list("pk", flat=True))
 
 
-def both(environment: Environment) -> list[tuple[str, str, float]]:
-    return [(environment.pk, activity, environment.ttl_s(activity)) for activity in PREFIXES]
+def _all_timers(environment: Environment) -> list[IdleTimer]:
+    return [IdleTimer(environment.pk, activity, environment.ttl_s(activity)) for activity in PREFIXES]
 
 
 def start(environment: Environment) -> None:
-    """Without Redis the start goes ahead: nothing is suspended until it is back and has fresh timers."""
+    """Set both timers to their full TTL. A Redis outage is ignored, since nothing is suspended during one."""
     with suppress(RedisError):
-        extend(both(environment))
+        extend(_all_timers(environment))
 
 
-def feed_agent(environment: Environment) -> None:
+def extend_agent(environment: Environment) -> None:
+    """Set the environment's agent timer to its full TTL, ignoring a Redis outage."""
     with suppress(RedisError):
         extend([(environment.pk, "agent", environment.agent_ttl_s)])
 
 
 def shorten(environment: Environment) -> None:
-    """Cut each timer down to its TTL, which may have been lowered."""
+    """Cut each of the environment's timers down to its TTL, which may have been lowered."""
     left = time_left([environment.pk])[environment.pk]
     with suppress(RedisError):
-        extend(
-            (id, activity, ttl)
-            for id, activity, ttl in both(environment)
-            if (left[f"{activity}_s"] or 0) > ttl
-        )
+        extend(each for each in _all_timers(environment) if (left[f"{each.activity}_s"] or 0) > each.ttl_s)
 
 
 def find_idle(environment_ids: Collection[str]) -> set[str]:
-    """Those whose timers have both run out for certain. An outage proves nothing."""
+    """Return the ids whose timers have both expired, or no ids if Redis is down or has lost its data."""
     try:
         keys = [prefix + each for each in environment_ids for prefix in PREFIXES.values()]
         with redis.client().pipeline(transaction=False) as batch:
-            # A Redis that is full, or a replica, refuses this write as it does every extension.
+            # A full or read-only Redis cannot extend timers either, and this write makes it raise.
             batch.set(MARKER, 1, xx=True)
             batch.mget(MARKER, *keys)
             marker, *values = batch.execute()[1]
@@ -78,18 +79,19 @@ def find_idle(environment_ids: Collection[str]) -> set[str]:
             return set()
     except RedisError:
         return set()
-    alive = iter(values)
-    return {each for each in environment_ids if not any(list(islice(alive, len(PREFIXES))))}
+    replies = iter(values)
+    return {each for each in environment_ids if not any(list(islice(replies, len(PREFIXES))))}
 
 
 def renew_all() -> None:
+    """Start every missing timer of the running environments, and set the marker key. Raises RedisError."""
     running = Environment.objects.filter(state__in=Environment.pod_states).only("agent_ttl_s", "app_ttl_s")
-    extend((timer for environment in running for timer in both(environment)), nx=True)
+    extend((timer for environment in running for timer in _all_timers(environment)), nx=True)
     redis.client().set(MARKER, 1)
 
 
 def time_left(environment_ids: Collection[str]) -> dict[str, dict[str, float | None]]:
-    """Seconds on each timer, or None where Redis cannot say."""
+    """Return each environment's seconds left as `agent_s` and `app_s`, which are None if Redis is down."""
     timers = [(each, activity) for each in environment_ids for activity in PREFIXES]
     seconds: list[float | None] = [None] * len(timers)
     with suppress(RedisError), redis.client().pipeline(transaction=False) as batch:
@@ -103,4 +105,5 @@ def time_left(environment_ids: Collection[str]) -> dict[str, dict[str, float | N
 
 
 def owner_of(key: str) -> str | None:
+    """Return the id of the environment whose timer this Redis key is, or None for any other key."""
     return next((key.removeprefix(prefix) for prefix in PREFIXES.values() if key.startswith(prefix)), None)

@@ -1,6 +1,6 @@
-"""The porter's calls to an update's helper pod. Each can be cut off and repeated.
+"""The porter's calls to an update's helper pod. Each can be interrupted and repeated.
 
-The helper takes one call at a time, so no lease is needed: whoever comes second is refused, and leaves.
+The helper takes one call at a time and rejects a second caller, so no lease is needed.
 """
 
 import asyncio
@@ -23,25 +23,26 @@ ACTOR = "porter"
 
 
 def carry_out(update_id: str, actor: str) -> None:
-    """Do the update's present step, and record its outcome."""
+    """Run the update's current step in its helper pod, if that is running. An error fails the update."""
     environment = environments().filter(last_update=update_id).first()
-    if not (environment and (update := environment.receiving) and updates.has_files_to_send(update)):
+    if not (environment and (update := environment.copying_update) and updates.has_files_to_send(update)):
         return
     ref = PodRef(environment.owner, UPDATER, update.revision)
     for pod in current.workloads().list(environment.pk):
         if pod.ref == ref and pod.is_running:
             try:
                 with restores.transfers.acquire(environment.organization_id):
-                    _take_step(environment, update, guests.reach_helper(pod))
+                    _stage_or_apply(environment, update, guests.reach_helper(pod))
             except InvalidTransition:
-                pass  # Another porter is at work on it.
+                pass  # The helper pod is busy with another porter's call.
             except Unavailable:
                 raise
             except KimoError as error:
                 updates.fail(environment, update, f"The copy failed. {error.message}", ACTOR)
 
 
-def _take_step(environment: Environment, update: Update, helper: Guest) -> None:
+def _stage_or_apply(environment: Environment, update: Update, helper: Guest) -> None:
+    """Send the files to the helper and stop the app (STAGE), or build and commit the revision (APPLY)."""
     update.refresh_from_db()  # The wait for a slot may have been long.
     if update.state != Update.State.COPYING:
         return
@@ -62,7 +63,7 @@ def _take_step(environment: Environment, update: Update, helper: Guest) -> None:
 
 
 def _stage_last_delivery(helper: Guest, update: Update, manifest_id: str, template: Template) -> None:
-    """Tell the helper what was last delivered: by that manifest, or with none, by the template's files."""
+    """Send the helper what was last delivered: that manifest, or if there is none, the template's files."""
     if manifest := Manifest.objects.filter(pk=manifest_id).first():
         packed = seeds.archive({"manifest.json": zlib.decompress(manifest.content).decode()})
         _stage(helper, update, "manifest", archives.Tree([packed]).frames())
@@ -71,13 +72,14 @@ def _stage_last_delivery(helper: Guest, update: Update, manifest_id: str, templa
 
 
 def _stage(helper: Guest, update: Update, name: str, frames: Iterable[restores.Frame]) -> None:
+    """Send a file tree to the helper pod, which stores it as `name` for the update's revision."""
     restores.send_tree(helper, {"call": "stage", "revision": update.revision, "name": name}, frames, TREE_S)
 
 
 def _files_of(template: Template | None, snapshot_id: str) -> Iterable[restores.Frame]:
-    """Return the tree of the snapshot, or with none, what the template's workspaces begin as."""
-    if template and not (snapshot_id or template.starting_snapshot_id):
-        return archives.Tree([seeds.archive(template.definition.files)]).frames()
-    return restores.frames_of(
-        snapshots.find(snapshot_id or (template.starting_snapshot_id if template else ""))
-    )
+    """Return frames of the snapshot's files, or with no snapshot id, of the template's starting files."""
+    if template and not snapshot_id:
+        if not template.starting_snapshot_id:
+            return archives.Tree([seeds.archive(template.definition.files)]).frames()
+        snapshot_id = template.starting_snapshot_id
+    return restores.frames_of(snapshots.find(snapshot_id))

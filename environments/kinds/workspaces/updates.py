@@ -1,4 +1,4 @@
-"""The transitions of an update. Each holds its environment's row, so that the two change together.
+"""The transitions of an update. Each locks its environment's row, so that the two change together.
 
 An update sends the new files while the app runs, stops the app, makes a new revision of the workspace, and
 only then switches the environment to that. Until the switch, a failure leaves everything as it was.
@@ -28,28 +28,30 @@ Variables = dict[str, dict[str, str] | None]
 """An environment's `env` and `secret_env`."""
 
 
-def hold(environment: Environment) -> None:
-    """Hold the environment's row until the transaction ends, and read it again."""
-    # In two steps, since a row that is joined is not read again after the wait for the lock.
+def lock(environment: Environment) -> None:
+    """Lock the environment's row until the transaction ends, and reload the object."""
+    # These are two queries, because PostgreSQL does not read joined rows again after waiting for a lock.
     list(Environment.objects.select_for_update(no_key=True).filter(pk=environment.pk).values("pk"))
     environment.refresh_from_db(from_queryset=environments())
 
 
 @contextmanager
-def holding(environment: Environment) -> Iterator[None]:
-    """Make the block a transaction that holds the environment's row."""
+def locked(environment: Environment) -> Iterator[None]:
+    """Run the block in a transaction, with the environment's row locked and the object reloaded."""
     with transaction.atomic():
-        hold(environment)
+        lock(environment)
         yield
 
 
 def begin(
     environment: Environment, *, reason: str, actor: str, variables: Variables | None = None, **columns: Any
 ) -> Update:
-    """With the row held, create the environment's next update. It supersedes one that awaits the app."""
-    if environment.state == State.DELETED:
-        raise InvalidTransition("This environment has been deleted.")
-    if environment.receiving:
+    """Create and return the environment's next update. The caller must have locked the environment's row.
+
+    An earlier update that waits for the app is failed. One that is still copying raises InvalidTransition.
+    """
+    environment.check_not_deleted()
+    if environment.copying_update:
         raise InvalidTransition(f"The files of {environment} are being updated. Wait for that to end.")
     if (earlier := environment.last_update) and earlier.is_transitional:
         earlier.transition_to(Update.fail, reason="Another update began before it was ready", actor=actor)
@@ -59,24 +61,22 @@ def begin(
     update.revision = environment.last_revision + 1
     update.sealed_variables = crypto.seal(variables, update.pk) if variables else ""
     update.save_new(reason=reason, actor=actor)
-    publication = {"publication": update} if update.cause == Cause.PUBLISH else {}
-    environment.update_if_current(
-        last_revision=update.revision, last_update=update, due_at=due_soon(), **publication
-    )
+    links = {"last_update": update} | ({"publication": update} if update.cause == Cause.PUBLISH else {})
+    environment.update_if_current(last_revision=update.revision, due_at=due_soon(), **links)
     environment.enqueue_reconcile()
     return update
 
 
 def has_files_to_send(update: Update) -> bool:
-    """Return whether the new files are there, which those of a publish are only after a while."""
+    """Return whether the update's files can be sent, which they cannot while its snapshot is being taken."""
     source = snapshots.find(update.snapshot_id)
     return not (source and source.is_transitional)
 
 
 def stop_app(environment: Environment, update: Update, actor: str) -> None:
-    """Now that the new files are there, have everything that could write to the workspace stopped."""
-    with holding(environment):
-        if not (environment.receiving == update and update.update_if_current(step=Step.STOP)):
+    """Move a staged update to its STOP step, and have the app and the file server stopped."""
+    with locked(environment):
+        if not (environment.copying_update == update and update.update_if_current(step=Step.STOP)):
             return
         environment.update_if_current(files_contact=None, due_at=due_soon())
         if environment.state == State.STARTING:
@@ -85,30 +85,32 @@ def stop_app(environment: Environment, update: Update, actor: str) -> None:
             Environment.restart, project_admits(), reason=update.reason, actor=actor
         ):
             environment.project.refresh_from_db()
-            environment.transition_to(
-                Environment.suspend, reason=environment.project.halt or update.reason, actor=actor
-            )
+            reason = environment.project.halt or update.reason
+            environment.transition_to(Environment.suspend, reason=reason, actor=actor)
         environment.enqueue_reconcile()
 
 
 def commit(environment: Environment, update: Update, applied: Applied, actor: str) -> None:
-    """Switch the environment to the update's revision, with its template and its variables."""
-    with holding(environment):
-        if environment.receiving != update or environment.state == State.DELETED:
+    """Switch the environment to the update's revision, template and variables, and advance the update.
+
+    Does nothing if the update is no longer copying, the environment is deleted, or a snapshot awaits capture.
+    """
+    with locked(environment):
+        if environment.copying_update != update or environment.state == State.DELETED:
             return
-        if saving.awaiting_capture(environment):  # Such a snapshot is labelled with the version before.
+        if saving.awaiting_capture(environment):  # That snapshot is labelled with the old version.
             return
         outcome: Columns = {"conflicts": applied.conflicts, "conflict_count": applied.conflict_count}
         columns = {"revision": update.revision, "due_at": due_soon(), **_version_columns(environment, update)}
         columns |= _variable_columns(environment, update)
-        environment.update_if_current(
-            **columns | (environment.next_generation() if environment.needs_pod else {})
-        )
+        if environment.needs_pod:
+            columns |= environment.next_generation()
+        environment.update_if_current(**columns)
         environment.last_update = update
         if update.starts_app and wake(environment, update.reason, actor):
             update.transition_to(Update.start, reason=update.reason, actor=actor, **outcome)
         else:
-            update.transition_to(Update.finish, reason=_done(update), actor=actor, **outcome)
+            update.transition_to(Update.finish, reason=_success_reason(update), actor=actor, **outcome)
             if environment.state == State.FAILED and update.cause == Cause.RESTORE:
                 wake(environment, update.reason, actor)
         release_unused_snapshots(environment)
@@ -125,48 +127,41 @@ def wake(environment: Environment, reason: str, actor: str) -> bool:
     return environment.needs_pod
 
 
-def finish(environment: Environment, update: Update, actor: str, note: str = "") -> None:
-    """Record that the update's wait for the app is over."""
-    with holding(environment):
+def finish(environment: Environment, update: Update, actor: str, reason_suffix: str = "") -> None:
+    """Mark the update done, if it is still the environment's latest and is waiting for the app."""
+    with locked(environment):
         if (latest := environment.last_update) and latest == update and latest.state == Update.State.STARTING:
-            latest.transition_to(Update.finish, reason=_done(latest) + note, actor=actor)
-            environment.update_if_current(due_at=due_soon())  # This wakes whoever waits for the environment.
+            latest.transition_to(Update.finish, reason=_success_reason(latest) + reason_suffix, actor=actor)
+            environment.update_if_current(due_at=due_soon())  # The write notifies requests that wait.
             release_unused_snapshots(environment)
 
 
 def fail(environment: Environment, update: Update, reason: str, actor: str, last_logs: str = "") -> None:
-    """Fail the update. A deploy whose app did not become ready is followed by a rollback."""
-    with holding(environment):
+    """Fail the update, unless its state has changed. If it is an applied deploy, begin to undo it."""
+    with locked(environment):
         if (latest := environment.last_update) != update or not latest or latest.state != update.state:
             return
-        way_back = _way_back(environment, latest)
+        undo = _undo_columns(environment, latest)
         reason = reason.rstrip(". \n")
         latest.transition_to(Update.fail, reason=reason, actor=actor, last_logs=last_logs)
-        # Or each start would try the same version again.
-        is_given_up = latest.cause == Cause.TEMPLATE and environment.template_id == latest.template_id
-        environment.update_if_current(
-            due_at=due_soon(), **{"template_id": environment.started_template_id} if is_given_up else {}
-        )
-        if way_back:
-            begin(environment, reason=f"Going back after a failed deploy. {reason}", actor=actor, **way_back)
+        columns: Columns = {"due_at": due_soon()}
+        if latest.cause == Cause.TEMPLATE and environment.template_id == latest.template_id:
+            columns["template_id"] = environment.started_template_id  # Or each start would try it again.
+        environment.update_if_current(**columns)
+        if undo:
+            begin(environment, reason=f"Going back after a failed deploy. {reason}", actor=actor, **undo)
         release_unused_snapshots(environment)
         environment.enqueue_reconcile()
 
 
 def variables_with(environment: Environment, added: Variables) -> Variables:
-    """Return the environment's variables with these on top, and its secrets in the clear."""
+    """Return the environment's `env` and decrypted `secret_env`, each with the `added` values on top."""
     present: Variables = {"env": environment.env, "secret_env": environment.secret_env}
     return present | {name: (present[name] or {}) | more for name, more in added.items() if more}
 
 
-def _good_variables(environment: Environment) -> Variables | None:
-    """Return the variables to go back to, if a deploy has changed them since it last became ready."""
-    sealed = environment.sealed_good_variables
-    return crypto.unseal(sealed, environment.pk) if sealed else None
-
-
 def usable_versions(environment: Environment) -> list[Version]:
-    """Return the versions with which it has become ready and whose files are still there, newest first."""
+    """Return the environment's versions that became ready and whose files still exist, newest first."""
     versions = [Version(*each) for each in reversed(environment.good_versions)]
     kept = Snapshot.objects.filter(pk__in=[each.snapshot_id for each in versions])
     usable = {"", *(snapshot.pk for snapshot in kept if snapshot.is_usable)}
@@ -174,19 +169,16 @@ def usable_versions(environment: Environment) -> list[Version]:
 
 
 def release_unused_snapshots(environment: Environment) -> None:
-    """Let go of what was published to the environment, unless it has that now or could go back to it."""
-    used = {
-        environment.delivered_snapshot_id,
-        *(Version(*each).snapshot_id for each in environment.good_versions),
-    }
-    used |= {environment.receiving.snapshot_id} if environment.receiving else set()
-    snapshots.release(
-        Q(target_id=environment.pk) & ~Q(pk__in=used if environment.state != State.DELETED else ())
-    )
+    """Let the snapshots published to the environment expire, except those it uses or could roll back to."""
+    used = {Version(*each).snapshot_id for each in [environment.version, *environment.good_versions]}
+    if update := environment.copying_update:
+        used.add(update.snapshot_id)
+    kept = () if environment.state == State.DELETED else used
+    snapshots.release(Q(target_id=environment.pk) & ~Q(pk__in=kept))
 
 
 def _version_columns(environment: Environment, update: Update) -> Columns:
-    """Return the columns that say what the environment has, once it has the update's files."""
+    """Return the environment's template, manifest and delivery columns as they are after the update."""
     delivered_id = update.snapshot_id
     if not update.is_delivery:
         restored = snapshots.find(update.snapshot_id)
@@ -194,9 +186,9 @@ def _version_columns(environment: Environment, update: Update) -> Columns:
     columns: Columns = {"delivered_snapshot_id": delivered_id, "manifest_id": update.pk}
     if update.template_id:
         columns["started_template_id"] = update.template_id
-        # A version that was asked for during the update is still to come.
-        columns |= {} if update.cause == Cause.TEMPLATE else {"template_id": update.template_id}
-    elif update.cause == Cause.PUBLISH:  # A move that came after it would take the published files away.
+        if update.cause != Cause.TEMPLATE:  # A template that was chosen during such a move is still to come.
+            columns["template_id"] = update.template_id
+    elif update.cause == Cause.PUBLISH:  # A later move to `template` would remove the published files.
         columns["started_template_id"] = environment.template_id
     reached, versions = [update.template_id, delivered_id], environment.good_versions
     if update.cause == Cause.ROLLBACK and reached in versions:  # The next rollback goes further back.
@@ -205,8 +197,9 @@ def _version_columns(environment: Environment, update: Update) -> Columns:
 
 
 def _variable_columns(environment: Environment, update: Update) -> Columns:
-    """Return the columns that add a deploy's variables, or that go back to those from before a failed one."""
-    good = _good_variables(environment)
+    """Return the columns that add a deploy's variables, or that restore those from before a failed deploy."""
+    sealed_good = environment.sealed_good_variables
+    good = crypto.unseal(sealed_good, environment.pk) if sealed_good else None
     if update.sealed_variables:
         variables = variables_with(environment, crypto.unseal(update.sealed_variables, update.pk))
         sealed_good = crypto.seal(good or variables_with(environment, {}), environment.pk)
@@ -220,12 +213,10 @@ def _variable_columns(environment: Environment, update: Update) -> Columns:
     return {"env": variables["env"], "sealed_secret_env": sealed, "sealed_good_variables": sealed_good}
 
 
-def _way_back(environment: Environment, update: Update) -> dict[str, Any] | None:
-    """Return the columns of the update that undoes a deploy which was applied, if anything can."""
-    if (update.cause, update.state) != (
-        Cause.DEPLOY,
-        Update.State.STARTING,
-    ) or environment.state == State.DELETED:
+def _undo_columns(environment: Environment, update: Update) -> Columns | None:
+    """Return the columns of a restore or rollback that undoes an applied deploy, or None if there is none."""
+    is_applied_deploy = update.cause == Cause.DEPLOY and update.state == Update.State.STARTING
+    if not is_applied_deploy or environment.state == State.DELETED:
         return None
     if update.replace and (undo := snapshots.find(update.undo_snapshot_id)):
         restore = {"cause": Cause.RESTORE, "snapshot_id": undo.pk, "replace": True}
@@ -236,12 +227,11 @@ def _way_back(environment: Environment, update: Update) -> dict[str, Any] | None
     return {"cause": Cause.ROLLBACK, **good._asdict()}
 
 
-def _done(update: Update) -> str:
+def _success_reason(update: Update) -> str:
+    """Return the reason shown for a finished update, such as "Deployed" and the template."""
     if update.cause == Cause.PUBLISH:
         return f"Published from {update.source}"
     if update.cause == Cause.RESTORE:
         return f"Restored from {update.snapshot_id}"
-    verb = {Cause.DEPLOY.value: "Deployed", Cause.ROLLBACK.value: "Rolled back to"}.get(
-        update.cause, "Moved to"
-    )
-    return f"{verb} {update.template}"
+    verbs: dict[str, str] = {Cause.DEPLOY: "Deployed", Cause.ROLLBACK: "Rolled back to"}
+    return f"{verbs.get(update.cause, 'Moved to')} {update.template}"
