@@ -1,4 +1,4 @@
-"""Starting the guest in a pod, and reaching it, in the same way for every kind of workload."""
+"""Starts the guest in a pod and connects to it, in the same way for every kind of workload."""
 
 import asyncio
 import json
@@ -25,21 +25,21 @@ from kimo.core.models import installation_label
 
 RETRY = timedelta(seconds=0.5)
 HELLO_S = 1
-LISTENS_WITHIN_S = 3
+LISTEN_TIMEOUT_S = 3
 SUSPECT_FOR_S = 120
 SILENT = "The guest does not answer. Something has stopped it, or Kimo cannot reach the pod"
 NO_KIT = re.compile(r"no such file|not found", re.IGNORECASE)
 
-# Where a guest listens, and its `boot`. No pod but its own can answer there: see `wire`.
+# A guest's `host` and `port`, and its boot id as `boot`. The protocol keeps other pods from answering there.
 Contact = dict[str, Any]
 
 
 class GuestNotReady(NotReady):
-    """Nothing says that the guest cannot be started."""
+    """The guest does not answer yet, but a later attempt may succeed."""
 
 
 class CircuitOpen(GuestNotReady):
-    """It has not been asked this time."""
+    """The guest was not called, because other silent guests occupy all the threads allowed for them."""
 
 
 class GuestFailed(KimoError):
@@ -48,20 +48,23 @@ class GuestFailed(KimoError):
 
 
 class CircuitBreaker:
-    """Pods whose guests keep this process waiting. However many they are, they share a few of its threads."""
+    """Limits the threads that pods with silent guests can occupy, however many such pods there are."""
 
     def __init__(self, threads: int) -> None:
-        self._turns, self._lock = threading.Semaphore(threads), threading.Lock()
+        self._slots, self._lock = threading.Semaphore(threads), threading.Lock()
         self._since: dict[str, float] = {}
 
     @contextmanager
-    def asking(self, pod: Pod) -> Iterator[None]:
-        """A pod is suspect once a question has gone unanswered for a while, and until one is answered."""
+    def guard(self, pod: Pod) -> Iterator[None]:
+        """Wrap a call to the pod's guest. Raises CircuitOpen if the pod is suspect and no slot is free.
+
+        A pod is suspect once a call has gone unanswered for `HELLO_S`, and until one is answered.
+        """
         began = time.monotonic()
         with self._lock:
             self._since = {uid: at for uid, at in self._since.items() if began - at < SUSPECT_FOR_S}
             is_suspect = began - self._since.setdefault(pod.uid, began) >= HELLO_S
-        if is_suspect and not self._turns.acquire(blocking=False):
+        if is_suspect and not self._slots.acquire(blocking=False):
             raise CircuitOpen(SILENT)
         is_silent = False
         try:
@@ -72,66 +75,75 @@ class CircuitBreaker:
         finally:
             with self._lock:
                 self._since.pop(pod.uid, None)
-                self._since |= {pod.uid: began} if is_silent else {}
+                if is_silent:
+                    self._since[pod.uid] = began
             if is_suspect:
-                self._turns.release()
+                self._slots.release()
 
 
 circuit_breaker = CircuitBreaker(threads=2)
 
 
 def reach(ref: PodRef, contact: Contact) -> Guest:
+    """Return a client for the guest at `contact`, with the pod's token. No connection is made yet."""
     return Guest(contact["host"], contact["port"], bundle.token(ref))
 
 
 def place_in(pod: Pod) -> Contact:
+    """Return the host and the port at which the pod's guest listens."""
     return {"host": pod.ip, "port": pod.ports[bundle.PORT.name]}
 
 
 def start(pod: Pod, *, known: Contact | None = None, alone: bool = False) -> Contact:
-    """A guest that already runs is left as it is. For `alone`, see `kit.equip_alone`."""
-    with circuit_breaker.asking(pod):
+    """Return the contact of the pod's guest, started unless it runs. Raises GuestNotReady or GuestFailed.
+
+    The address in `known` is tried first. `alone` means that the pod has its own copy of the guest bundle.
+    """
+    with circuit_breaker.guard(pod):
         if known and (boot := probe(reach(pod.ref, known))):
             return {**known, "boot": boot}
         return _execute(pod, alone)
 
 
 def _execute(pod: Pod, alone: bool) -> Contact:
+    """Start the guest by an exec in the pod and return its contact. Raises GuestNotReady or GuestFailed."""
     if bundle.PORT.name not in pod.ports:
         raise GuestFailed("The pod was made without a guest. Restart it")
-    place = place_in(pod)
-    inside = {"host": pod.guest_address, "port": bundle.PORT.number} if pod.guest_address else place
+    address = place_in(pod)
+    inside = {"host": pod.guest_address, "port": bundle.PORT.number} if pod.guest_address else address
     line = json.dumps({**inside, "token": bundle.token(pod.ref), "whole_pod": not pod.shares_pids})
     try:
-        outcome = current.workloads().execute(
-            pod, bundle.start_command(settings.GUEST_IMAGE, alone=alone), line
-        )
+        command = bundle.start_command(settings.GUEST_IMAGE, alone=alone)
+        outcome = current.workloads().execute(pod, command, line)
         if not (outcome.succeeded or alone) and NO_KIT.search(outcome.output):
-            raise _pack_kit()
+            raise _install_bundle()
     except RuntimeUnavailable as outage:
         raise GuestNotReady(outage.message.rstrip(".")) from None
     if not outcome.succeeded:
         raise GuestFailed(f"The guest cannot be started ({plain(outcome.output[-300:])})")
-    if boot := probe(reach(pod.ref, place)):
-        return {**place, "boot": boot}
+    if boot := probe(reach(pod.ref, address)):
+        return {**address, "boot": boot}
     raise GuestNotReady(SILENT)
 
 
 def probe(guest: Guest | None, patience_s: float = HELLO_S) -> str | None:
-    """Its boot, if it answers."""
+    """Return the guest's boot id, or None if there is no guest or it does not answer in time."""
     return asyncio.run(guest.within(patience_s).boot_if_any()) if guest else None
 
 
 def reach_helper(pod: Pod) -> Guest:
-    """Return the program of a running helper pod, which may need a moment more to listen."""
-    guest, deadline = reach(pod.ref, place_in(pod)), time.monotonic() + LISTENS_WITHIN_S
+    """Return a client for a running helper pod, after waiting a few seconds at most for it to listen."""
+    guest, deadline = reach(pod.ref, place_in(pod)), time.monotonic() + LISTEN_TIMEOUT_S
     while not probe(guest) and time.monotonic() < deadline:
         time.sleep(0.03)
     return guest
 
 
-def _pack_kit() -> GuestNotReady | GuestFailed:
-    """The first pod to miss it has it made. So there is no record of it that could be wrong."""
+def _install_bundle() -> GuestNotReady | GuestFailed:
+    """Run the helper pod that installs the guest bundle, and return the error to raise meanwhile.
+
+    Any pod that finds the bundle missing causes this, so there is no record of it that could be wrong.
+    """
     job = bundle.packing_job(settings.GUEST_IMAGE, installation_label())
     helper = helper_pods.run(job, current.workloads().list(job.ref.owner.id))
     if helper.failed:
@@ -142,7 +154,7 @@ def _pack_kit() -> GuestNotReady | GuestFailed:
 
 
 def clean_up_installer(owner_id: str, actor: str) -> None:
-    """Delete the helper pod that installs the guest bundle, once it has ended."""
+    """Delete the helper pod that installs the guest bundle, once it has succeeded or is terminating."""
     for pod in current.workloads().list(owner_id):
         if pod.terminating_since or helper_pods.check(pod).succeeded:
             pod_actions.delete_and_release(pod)

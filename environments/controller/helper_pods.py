@@ -1,4 +1,4 @@
-"""Helper pods: those that Kimo runs for a job of its own, such as seeding a workspace or serving its files."""
+"""Helper pods, which Kimo runs for jobs of its own, such as seeding a workspace or serving its files."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -61,7 +61,10 @@ def run(spec: PodSpec, pods: Sequence[Pod]) -> HelperResult:
     if pod and pod.ref.generation == spec.ref.generation:
         return check(pod)
     try:
-        pod_actions.delete(pod) if pod else current.workloads().create(spec)
+        if pod:  # It is of another generation, and the next call creates its replacement.
+            pod_actions.delete(pod)
+        else:
+            current.workloads().create(spec)
     except Rejected as error:
         return HelperResult(Status.FAILED, error.message)
     return HelperResult(Status.PENDING, "Its pod is being made")
@@ -76,7 +79,7 @@ def run_only(spec: PodSpec | None, pods: Sequence[Pod]) -> HelperResult:
 
 
 def check(pod: Pod) -> HelperResult:
-    """Return how an existing helper is doing. One that its node has lost is deleted, and counts as pending."""
+    """Return how an existing helper is doing. One that its node has lost is deleted, and is pending."""
     if pod.terminating_since or (pod.dropped and pod.phase != Phase.SUCCEEDED):
         pod_actions.delete_dead([pod])
         return HelperResult(Status.PENDING, pod.explain())
@@ -85,6 +88,5 @@ def check(pod: Pod) -> HelperResult:
         if timezone.now() - pod.created_at > RETRY_FAILED_AFTER:
             pod_actions.delete(pod)
         return HelperResult(Status.FAILED, pod.explain(), pod, logs)
-    return HelperResult(
-        Status.SUCCEEDED if pod.phase == Phase.SUCCEEDED else Status.PENDING, pod.explain(), pod
-    )
+    status = Status.SUCCEEDED if pod.phase == Phase.SUCCEEDED else Status.PENDING
+    return HelperResult(status, pod.explain(), pod)

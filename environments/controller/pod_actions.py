@@ -1,4 +1,4 @@
-"""Steps with pods that every kind takes in the same way."""
+"""Operations on pods that all kinds of workload share."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -18,11 +18,11 @@ CRASH_LOOP_LIMIT = timedelta(seconds=60)
 REPLACE_ENDED_AFTER = timedelta(seconds=5)
 LAST_LINES = 20
 LAST_CHARACTERS = 4000
-SHORTEST_SECRET = 4
+MIN_SECRET_LENGTH = 4
 
 
 def list_and_label(owner: Owner) -> Sequence[Pod]:
-    """Its pods. One that began as a spare is given its project's label on the way."""
+    """Return the owner's pods, after giving its project's label to any that began as a spare."""
     pods = current.workloads().list(owner.id)
     for pod in pods:
         if pod.ref.owner != owner and not pod.gone:
@@ -40,14 +40,14 @@ def delete(pod: Pod) -> None:
 
 
 def delete_and_release(pod: Pod) -> None:
-    """Remove a pod that is done for good. A helper takes its policy and secrets with it."""
+    """Delete a pod that will not be replaced. A helper's network policy and secrets are removed first."""
     if pod.ref.role != MAIN:
         current.workloads().release(pod.ref)
     delete(pod)
 
 
 def release_helpers(owner_id: str) -> bool:
-    """For an owner with no pods. A helper whose making was cut off has left a policy. Returns if one had."""
+    """Remove the policies and secrets left by helpers of an owner with no pods. Returns if there were any."""
     refs = [ref for ref in current.workloads().attachments(owner_id) if ref.role != MAIN]
     for ref in refs:
         current.workloads().release(ref)
@@ -55,14 +55,14 @@ def release_helpers(owner_id: str) -> bool:
 
 
 def delete_dead(pods: Iterable[Pod]) -> None:
-    """What a deployment leaves lying, or waits for in vain: evicted pods, and those on a dead node."""
+    """Delete those of the pods that ended and are not brand new, or are stuck terminating on a dead node."""
     for pod in pods:
         if pod.terminating_since or (pod.ended and timezone.now() - pod.created_at > REPLACE_ENDED_AFTER):
             delete(pod)
 
 
 def undeploy(ref: PodRef, pods: Sequence[Pod]) -> bool:
-    """The policy goes last, so that no pod is without one. Returns whether nothing is left."""
+    """Remove a deployment, then its pods, and last their network policy. Returns whether nothing is left."""
     # A pod that is deleted in the instant after its Deployment is replaced all the same.
     if not current.workloads().withdraw(ref):
         for pod in pods:
@@ -79,7 +79,7 @@ def delete_orphans(kind: str, owner_id: str) -> None:
 
 
 def tear_down(ref: PodRef, pods: Sequence[Pod]) -> bool:
-    """Remove a bare pod for good, and then its policy. Returns whether nothing is left."""
+    """Delete bare pods, or once there are none, their network policy. Returns whether nothing is left."""
     for pod in pods:
         delete_and_release(pod)
     if not pods:
@@ -88,12 +88,12 @@ def tear_down(ref: PodRef, pods: Sequence[Pod]) -> bool:
 
 
 def last_log_lines(pod: Pod, secrets: Iterable[str] = ()) -> str:
-    """What a pod said before its command exited, if it has."""
+    """Return the redacted end of the pod's output if its command has exited, and otherwise nothing."""
     return "" if pod.exit_code is None else tail(pod, LAST_LINES, LAST_CHARACTERS, secrets)
 
 
 def tail(pod: Pod, lines: int, characters: int, secrets: Iterable[str] = ()) -> str:
-    """The end of the output of the command or service at fault, fit to store and to show."""
+    """Return the redacted end of the failing command's or service's output, or nothing in an outage."""
     text = ""
     with suppress(RuntimeUnavailable):
         text = current.workloads().logs(pod, lines, pod.service)
@@ -101,9 +101,9 @@ def tail(pod: Pod, lines: int, characters: int, secrets: Iterable[str] = ()) -> 
 
 
 def redact(text: str, secrets: Iterable[str]) -> str:
-    """Line by line, because the tail of a log may begin in the middle of a secret."""
+    """Return the text with each line of each secret masked, since a log's tail may begin inside a secret."""
     lines = {line.strip() for secret in secrets for line in secret.splitlines()}
     for line in sorted(lines, key=len, reverse=True):
-        if len(line) >= SHORTEST_SECRET:
+        if len(line) >= MIN_SECRET_LENGTH:
             text = text.replace(line, "[secret]")
     return text

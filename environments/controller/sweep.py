@@ -7,7 +7,7 @@ from kimo.core.scheduling.controllers import enqueue_reconcile
 
 
 def sweep(key: str = "", actor: str = "") -> None:
-    """Queue a reconcile for each owner that has drifted, and delete the policies and secrets of ended ones."""
+    """Queue a reconcile for each owner that has drifted, and delete ended owners' policies and secrets."""
     runtime = current.workloads()
     attachments, pods = runtime.attachments(), runtime.list(builders=True)
     names_in_use = {pod.ref.name for pod in pods}

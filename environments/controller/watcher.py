@@ -1,4 +1,4 @@
-"""Turns the runtime's events, expired timers and the time into calls on the kinds. It decides nothing."""
+"""Queues reconciles when pods or nodes change and timers expire, and applies deadlines on time."""
 
 import logging
 import threading
@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 from datetime import timedelta
+from functools import partial
 
 from redis import RedisError, ResponseError
 
@@ -20,9 +21,9 @@ from kimo.core.observability import heartbeats, liveness
 from kimo.core.scheduling import controllers, scheduler
 
 RETRY_S = 0.5
-CLOCK_S = 0.2
-# How near a moment must be for the clock to be looked at more often than the tick does.
-LOOK_AHEAD = timedelta(seconds=1.5)
+DEADLINE_POLL_S = 0.2
+# While a deadline is this near, deadlines are polled every DEADLINE_POLL_S, and otherwise once a second.
+LOOKAHEAD = timedelta(seconds=1.5)
 SILENT_AFTER_S = 10
 
 log = logging.getLogger(__name__)
@@ -31,44 +32,45 @@ log = logging.getLogger(__name__)
 class Watcher:
     def __init__(self) -> None:
         self.stopping = threading.Event()
-        self.reconciles = WorkQueue(
-            lambda kind, id: controllers.reconcile_or_enqueue(kind, id, "watcher"), threads=4
-        )
+        self.reconciles = WorkQueue(partial(controllers.reconcile_or_enqueue, actor="watcher"), threads=4)
         self.sweeps = WorkQueue(lambda: controllers.reconcile("sweep"), threads=1)
-        self.heard_at = -float("inf")
+        self.last_notice_at = -float("inf")
         self.redis_was_lost = False
         self.timers = {name: each.timers for name, each in pod_controllers().items() if each.timers}
 
     def run(self, *others: Callable[[], None]) -> None:
-        for follow in (self.follow_pods, self.follow_nodes, self.follow_timers, self.follow_clock, *others):
-            threading.Thread(target=self._persist, args=[follow], daemon=True).start()
+        """Run each watch, and each of `others`, on a thread of its own until `stopping` is set."""
+        for watch in (self.watch_pods, self.watch_nodes, self.watch_timers, self.watch_deadlines, *others):
+            threading.Thread(target=self._keep_running, args=[watch], daemon=True).start()
         while not self.stopping.wait(1):
             liveness.pulse()
-            self._beat()
+            self._send_heartbeat()
             self.reconciles.retry()
             self.sweeps.retry()
         self.reconciles.close()
         self.sweeps.close()
 
-    def follow_pods(self) -> None:
+    def watch_pods(self) -> None:
+        """Queue a reconcile for the owner of each pod that changes, and a sweep after a gap in the events."""
         with connection_scope():
             runtime = current.workloads()
         try:
             with closing(runtime.watch()) as notices:
                 for notice in notices:
-                    self.heard_at = time.monotonic()
+                    self.last_notice_at = time.monotonic()
                     if self.stopping.is_set():
                         return
                     if notice.after_gap:
-                        self._beat()
+                        self._send_heartbeat()
                         self.sweeps.add()
                         continue
-                    for pod in filter(_is_news, notice.pods):
+                    for pod in filter(_needs_reconcile, notice.pods):
                         self.reconciles.add(pod.ref.owner.kind, pod.ref.owner.id)
         finally:
-            self.heard_at = -float("inf")
+            self.last_notice_at = -float("inf")
 
-    def follow_nodes(self) -> None:
+    def watch_nodes(self) -> None:
+        """Queue a reconcile for each node that changes."""
         with connection_scope():
             nodes = current.nodes()
         with closing(nodes.watch()) as names:
@@ -78,12 +80,13 @@ class Watcher:
                 if name:
                     self.reconciles.add(NODE, name)
 
-    def follow_timers(self) -> None:
+    def watch_timers(self) -> None:
+        """Queue a reconcile when an idle timer expires in Redis. After an outage, first renew all timers."""
         client = redis.client()
         try:
             with client.pubsub() as expiries:
                 expiries.subscribe(f"__keyevent@{client.get_connection_kwargs().get('db', 0)}__:expired")
-                _check_notifications()
+                _check_expiry_events()
                 if self.redis_was_lost:
                     with connection_scope():
                         for timers in self.timers.values():
@@ -102,46 +105,50 @@ class Watcher:
             self.redis_was_lost = True
             raise
 
-    def follow_clock(self) -> None:
-        """The tick does this too, but it may have to queue behind a crowd of starts."""
+    def watch_deadlines(self) -> None:
+        """Apply deadlines as they pass. The tick does so too, but it may be queued behind many starts."""
         near: set[str] = set()
-        while not self.stopping.wait(CLOCK_S if near else 1):
+        while not self.stopping.wait(DEADLINE_POLL_S if near else 1):
             with connection_scope():
-                near, _ = scheduler.find_due(LOOK_AHEAD, with_rows=False)
+                near, _ = scheduler.find_due(LOOKAHEAD, with_rows=False)
                 for name in near:
                     controllers.registry[name].apply_deadlines("watcher")
 
     def _on_expiry(self, key: str) -> None:
+        """Queue a reconcile for the workload whose idle timer this Redis key was, if it was one."""
         for name, timers in self.timers.items():
             if owner_id := timers.owner_of(key):
                 self.reconciles.add(name, owner_id)
 
-    def _beat(self) -> None:
-        if (age_s := time.monotonic() - self.heard_at) < SILENT_AFTER_S:
+    def _send_heartbeat(self) -> None:
+        """Tell the other processes that the pod watch works, unless it has been silent for too long."""
+        if (age_s := time.monotonic() - self.last_notice_at) < SILENT_AFTER_S:
             heartbeats.beat(heartbeats.WATCH)
             heartbeats.note_watch(age_s)
 
-    def _persist(self, follow: Callable[[], None]) -> None:
-        last_complaint = ""
+    def _keep_running(self, watch: Callable[[], None]) -> None:
+        """Call `watch` again whenever it returns or raises, until stopped. An outage is logged once."""
+        last_error = ""
         while not self.stopping.is_set():
             try:
-                follow()
+                watch()
             except (Unavailable, RedisError) as outage:
-                if str(outage) != last_complaint:
+                if str(outage) != last_error:
                     log.warning("Trying again until this passes: %s", outage)
-                last_complaint = str(outage)
+                last_error = str(outage)
             except Exception:
-                log.exception("%s failed", follow.__name__)
+                log.exception("%s failed", watch.__name__)
             self.stopping.wait(RETRY_S)
 
 
-def _is_news(pod: Pod) -> bool:
-    """The first events of every start say only that it has begun."""
+def _needs_reconcile(pod: Pod) -> bool:
+    """Return whether a pod event is for a known controller, and says more than that a start has begun."""
     is_routine = pod.phase == Phase.PENDING and not (pod.in_trouble or pod.gone or pod.ip)
     return pod.ref.owner.kind in pod_controllers() and not is_routine
 
 
-def _check_notifications() -> None:
+def _check_expiry_events() -> None:
+    """Log a warning if Redis is not configured to publish an event when a key expires."""
     with suppress(ResponseError):  # Hosted servers often hide their configuration.
         flags = redis.client().config_get("notify-keyspace-events").get("notify-keyspace-events") or ""
         if "E" not in flags or not {"x", "A"} & set(flags):

@@ -16,16 +16,19 @@ class WorkQueue:
         self._work = work
         self._threads = ThreadPoolExecutor(threads)
         self._lock = threading.Lock()
-        self._again: dict[tuple[str, ...], bool] = {}
+        self._needs_run: dict[tuple[str, ...], bool] = {}
+        """Has each key that is queued or running, and whether it was added since its last run began."""
         self._unfinished: set[tuple[str, ...]] = set()
 
     def add(self, *key: str) -> None:
+        """Have the work run for this key. If it is running now, it runs once more afterwards."""
         with self._lock:
-            if key not in self._again:
+            if key not in self._needs_run:
                 self._threads.submit(self._run, key)
-            self._again[key] = True
+            self._needs_run[key] = True
 
     def retry(self) -> None:
+        """Add again each key whose work has returned False."""
         with self._lock:
             keys, self._unfinished = self._unfinished, set()
         for key in keys:
@@ -35,7 +38,8 @@ class WorkQueue:
         self._threads.shutdown(cancel_futures=True)
 
     def _run(self, key: tuple[str, ...]) -> None:
-        while self._take(key):
+        """Do the key's work until it has not been added again. An exception is logged, and not retried."""
+        while self._claim_run(key):
             try:
                 if not self._work(*key):
                     with self._lock:
@@ -43,8 +47,9 @@ class WorkQueue:
             except Exception:
                 log.exception("Work on %s failed", key)
 
-    def _take(self, key: tuple[str, ...]) -> bool:
+    def _claim_run(self, key: tuple[str, ...]) -> bool:
+        """Return whether the key needs another run, and mark that as begun. Otherwise forget the key."""
         with self._lock:
-            if self._again.pop(key):
-                self._again[key] = False
-            return key in self._again
+            if self._needs_run.pop(key):
+                self._needs_run[key] = False
+            return key in self._needs_run

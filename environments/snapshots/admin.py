@@ -15,8 +15,8 @@ from kimo.console.display import link_to
 from kimo.console.permissions import Who
 from projects.access import Scope
 
-MOST_IN_A_TABLE = 50
-KEPT: dict[str, str] = {
+MAX_TABLE_ROWS = 50
+RETENTION_TEXTS: dict[str, str] = {
     Snapshot.KeptFor.OWNER: "Until it is deleted or expires",
     Snapshot.KeptFor.SCHEDULE: "Until its environment's schedule has newer ones",
     Snapshot.KeptFor.NAME: "Until its session's name wakes or is deleted",
@@ -25,11 +25,11 @@ KEPT: dict[str, str] = {
 }
 
 
-def snapshots_table(**chosen: str) -> str:
-    snapshots = with_charges(
-        Snapshot.objects.filter(**chosen).exclude(state=Snapshot.State.DELETED)
-    ).order_by("-created_at")
-    return render_to_string("console/snapshots_table.html", {"snapshots": snapshots[:MOST_IN_A_TABLE]})
+def snapshots_table(**filters: str) -> str:
+    """Return an HTML table of the newest snapshots that match the filters and are not deleted."""
+    matching = Snapshot.objects.filter(**filters).exclude(state=Snapshot.State.DELETED)
+    newest = with_charges(matching).order_by("-created_at")[:MAX_TABLE_ROWS]
+    return render_to_string("console/snapshots_table.html", {"snapshots": newest})
 
 
 @admin.register(Snapshot)
@@ -44,8 +44,8 @@ class SnapshotAdmin(MeteredAdmin):
     search_fields = ["name", "=id", "=source_id", "project__name"]
     readonly_fields = fields = [
         *("id", "organization", "project", "template", "state_label", "reason", "source", "parent"),
-        *("trigger", "kept"),
-        *("size", "own", "shared", "frozen", "cost", "created_at", "expires_at", "children"),
+        *("trigger", "kept", "size", "own", "shared", "frozen", "cost"),
+        *("created_at", "expires_at", "children"),
     ]
     actions_detail = bulk_actions = ["remove"]
 
@@ -56,11 +56,9 @@ class SnapshotAdmin(MeteredAdmin):
         return with_charges(super().get_queryset(request))
 
     def kept(self, snapshot: Snapshot) -> str:
-        return (
-            f"{KEPT[snapshot.kept_for]}. It is {'free' if snapshot.is_free else 'charged'}"
-            if snapshot.project_id
-            else "Free"
-        )
+        if not snapshot.project_id:
+            return "Free"
+        return f"{RETENTION_TEXTS[snapshot.kept_for]}. It is {'free' if snapshot.is_free else 'charged'}"
 
     def source(self, snapshot: Snapshot) -> str:
         if snapshot.environment_id:

@@ -32,41 +32,39 @@ class Snapshots(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineV
         if self.action != "list":
             return queryset
         query = self.filters(SnapshotQuery)
-        return (
-            queryset.filter(**query)
-            if "state" in query
-            else queryset.filter(**query).exclude(state="deleted")
-        )
+        matching = queryset.filter(**query)
+        return matching if "state" in query else matching.exclude(state="deleted")
 
     @extend_schema(request=SnapshotInput)
     def partial_update(self, request: Request, id: str) -> Response:
-        """Rename it, or move its expiry."""
+        """Rename the snapshot, or change its expiry."""
         lifecycle.change(snapshot := self.get_object(), **self.body(SnapshotInput, partial=True))
         return self.answer(snapshot)
 
     def destroy(self, request: Request, id: str) -> Response:
-        """Remove the blocks that no other snapshot uses. The charge for the rest moves to one that does."""
+        """Delete the snapshot. Its shared blocks stay, and are charged to another snapshot that uses them."""
         return self.act(lifecycle.delete)
 
     @extend_schema(responses=BYTES_ANSWER)
     @action(["get"], detail=True, url_path="/tar")
     def tar(self, request: Request, id: str) -> HttpResponseBase:
-        """Its files, as a tar archive."""
-        from environments.snapshots import downloads  # Late, since few web processes need its libraries.
+        """Download the snapshot's files as a tar archive."""
+        from environments.snapshots import downloads  # Few web processes need its libraries in memory.
 
         lifecycle.check_usable(snapshot := self.get_object())
         headers = {"Content-Disposition": f'attachment; filename="{snapshot.pk}.tar"'}
-        return raw_bytes(_streamed(downloads.as_tar(snapshot)), headers)
+        return raw_bytes(_iterate_in_thread(downloads.as_tar(snapshot)), headers)
 
 
 def find_to_start_from(view: ScopedViewSet, snapshot_id: str) -> Snapshot:
-    """Return a snapshot that the view's key may use. Blocks never cross organizations, even for staff."""
-    ours = view.scope.limit(Snapshot.objects.filter(organization=view.key.organization_id))
-    if found := ours.filter(pk=snapshot_id).first():
+    """Return the snapshot, or raise Invalid. Even a staff key gets only those of its own organization."""
+    visible = view.scope.limit(Snapshot.objects.filter(organization=view.key.organization_id))
+    if found := visible.filter(pk=snapshot_id).first():
         return found
     raise Invalid.field("snapshot_id", "This key's organization or project has no such snapshot.")
 
 
-async def _streamed(pieces: Iterator[bytes]) -> AsyncIterator[bytes]:
+async def _iterate_in_thread(pieces: Iterator[bytes]) -> AsyncIterator[bytes]:
+    """Yield a blocking iterator's pieces, reading each on a thread so that the event loop keeps running."""
     while (piece := await in_thread(readers, next, pieces, None)) is not None:
         yield piece

@@ -9,6 +9,7 @@ import tarfile
 import time
 import zlib
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 from urllib.parse import quote
@@ -23,67 +24,65 @@ from kimo.core.storage import spool
 MAX_ENTRIES = 200_000
 MAX_PATH_BYTES = 3072
 # Each entry has a header, perhaps a long name, and padding.
-HEADER_BYTES = MAX_ENTRIES * 2048
+MAX_HEADER_BYTES = MAX_ENTRIES * 2048
 OPENERS: dict[bytes, Callable[..., Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
-DAMAGE = (tarfile.TarError, gzip.BadGzipFile, EOFError, zlib.error, lzma.LZMAError, RecursionError)
+READ_ERRORS = (tarfile.TarError, gzip.BadGzipFile, EOFError, zlib.error, lzma.LZMAError, RecursionError)
 
-Names = tuple[bytes, ...]
+PathParts = tuple[bytes, ...]
 
 
-class Member(NamedTuple):
+class ArchiveMember(NamedTuple):
     archive: tarfile.TarFile
     header: tarfile.TarInfo
 
 
-def decompress(packed: Path, plain: Path, room_bytes: int, carry_on: Callable[[], None]) -> None:
-    """Write the archive without its compression. Raises TooLarge once it cannot fit in `room_bytes`."""
+def decompress(packed: Path, plain: Path, room_bytes: int, check_cancelled: Callable[[], None]) -> None:
+    """Write `packed` uncompressed to `plain`. Raises TooLarge once its files cannot fit in `room_bytes`."""
     with packed.open("rb") as file:
         head = file.read(8)
-    opener = next((each for mark, each in OPENERS.items() if head.startswith(mark)), open)
+    opener = next((each for magic, each in OPENERS.items() if head.startswith(magic)), open)
     with opener(packed, "rb") as source, plain.open("wb") as target:
-        while piece := _read(source):
-            carry_on()
+        while piece := _read_piece(source):
+            check_cancelled()
             spool.check_room()
-            if target.tell() > room_bytes + HEADER_BYTES:
+            if target.tell() > room_bytes + MAX_HEADER_BYTES:
                 raise TooLarge(f"Its files are larger than its tier's disk, {room_bytes // 2**20} MiB.")
             target.write(piece)
 
 
 class Tree:
-    """The files, folders and links of tar archives. Of two entries with one path, the later counts."""
+    """The files, folders and links of tar archives. Of two entries with one path, the later one wins."""
 
     def __init__(self, archives: Sequence[IO[bytes] | bytes]) -> None:
-        """An archive is an open file with no compression, or the bytes of one that Kimo has packed."""
-        self._members: dict[Names, Member | None] = {}
+        """Index the archives, each an uncompressed open file or gzipped bytes. Raises Invalid or TooLarge."""
+        self._members: dict[PathParts, ArchiveMember | None] = {}
         """None stands for a folder that only the paths of other entries imply."""
         self._modified_ns = time.time_ns()
-        try:
+        with _as_invalid(*READ_ERRORS):
             for each in archives:
                 file, mode = (io.BytesIO(each), "r:gz") if isinstance(each, bytes) else (each, "r:")
+                # The header class overrides private hooks of tarfile, which has no public limit on headers.
                 self._index(tarfile.open(fileobj=file, mode=mode, tarinfo=PlainHeader))  # type: ignore[call-overload]  # noqa: SIM115
-        except DAMAGE as error:
-            raise Invalid(f"The archive cannot be read: {error}.") from None
 
     async def capture(self) -> AsyncGenerator[tuple[TreePart, bytes], None]:
         for frame in self.frames():
             yield frame
 
     def frames(self) -> Iterator[tuple[TreePart, bytes]]:
-        """Yield the tree as a guest sends one. Every entry has the time at which this was made."""
-        try:
+        """Yield the tree in the frames that a guest would send. Every entry is dated when this was built."""
+        with _as_invalid(*READ_ERRORS):
             for names in sorted(self._members):
                 yield from self._frames_of(names, self._members[names])
-        except DAMAGE as error:
-            raise Invalid(f"The archive cannot be read: {error}.") from None
         yield TreePart(is_last=True), b""
 
     def _index(self, archive: tarfile.TarFile) -> None:
+        """Add the archive's files, folders and links to the tree. Raises if they are too many or conflict."""
         for count, header in enumerate(archive):
             if max(count, len(self._members)) > MAX_ENTRIES:
                 raise TooLarge(f"An archive can have {MAX_ENTRIES:,} files, folders and links.")
-            names, member = _names_of(header.name), Member(archive, header)
+            names, member = _split_path(header.name), ArchiveMember(archive, header)
             if header.islnk():  # It becomes a copy of the file that it names.
-                member = self._members.get(_names_of(header.linkname)) or member
+                member = self._members.get(_split_path(header.linkname)) or member
             if names and (member.header.isfile() or member.header.isdir() or member.header.issym()):
                 self._members[names] = member
                 for depth in range(1, len(names)):
@@ -92,33 +91,43 @@ class Tree:
             if (parent := self._members.get(names[:-1])) and not parent.header.isdir():
                 raise Invalid(f"In the archive, {parent.header.name[:100]!a} is both a folder and not one.")
 
-    def _frames_of(self, names: Names, member: Member | None) -> Iterator[tuple[TreePart, bytes]]:
-        def announce(type: Any, mode: int, size: int = 0, target: str = "") -> TreePart:
+    def _frames_of(self, names: PathParts, member: ArchiveMember | None) -> Iterator[tuple[TreePart, bytes]]:
+        """Yield the frame that announces one entry, with a normalized mode, and then the rest of its data."""
+
+        def make_part(type: Any, mode: int, size: int = 0, target: str = "") -> TreePart:
             depth, name = len(names) - 1, quote(names[-1])
             return TreePart([TreeEntry(depth, name, type, mode, self._modified_ns, size, target, 0)])
 
         if member is None or member.header.isdir():
-            yield announce("folder", 0o755), b""
+            yield make_part("folder", 0o755), b""
         elif member.header.issym():
-            yield announce("link", 0o777, target=quote(os.fsencode(member.header.linkname))), b""
+            yield make_part("link", 0o777, target=quote(os.fsencode(member.header.linkname))), b""
         elif content := member.archive.extractfile(member.header):
             size, mode, first = member.header.size, member.header.mode, content.read(TREE_PIECE_BYTES)
             if size <= MAX_TEXT_BYTES:  # A script is treated as it is in a template's `files`.
                 first = runnable(first.decode(errors="surrogateescape")).encode(errors="surrogateescape")
                 size = len(first)
-            yield announce("file", 0o755 if mode & 0o100 or first.startswith(b"#!") else 0o644, size), first
+            yield make_part("file", 0o755 if mode & 0o100 or first.startswith(b"#!") else 0o644, size), first
             while piece := content.read(TREE_PIECE_BYTES):
                 yield TreePart(), piece
 
 
-def _read(source: IO[bytes]) -> bytes:
+@contextmanager
+def _as_invalid(*errors: type[Exception]) -> Iterator[None]:
+    """Raise Invalid, which blames the archive, in place of any of these errors."""
     try:
-        return source.read(TREE_PIECE_BYTES)
-    except (*DAMAGE, OSError) as error:
+        yield
+    except errors as error:
         raise Invalid(f"The archive cannot be read: {error}.") from None
 
 
-def _names_of(path: str) -> Names:
+def _read_piece(source: IO[bytes]) -> bytes:
+    with _as_invalid(*READ_ERRORS, OSError):
+        return source.read(TREE_PIECE_BYTES)
+
+
+def _split_path(path: str) -> PathParts:
+    """Return the components of a member's path. Raises Invalid if it escapes the workspace or is too long."""
     raw = os.fsencode(path)
     names = tuple(name for name in raw.split(b"/") if name not in (b"", b"."))
     if b".." in names or raw.startswith(b"/"):

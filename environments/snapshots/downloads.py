@@ -16,26 +16,28 @@ TYPES = {"file": tarfile.REGTYPE, "folder": tarfile.DIRTYPE, "link": tarfile.SYM
 
 
 def as_tar(snapshot: Snapshot) -> Iterator[bytes]:
-    """Return the archive in pieces. The database is used now, and later only to report a damaged block."""
+    """Return the snapshot as the pieces of a tar file. Iterating uses the database only to mark damage."""
     entries, content = blocks.read(snapshot)
-    return _joined(_members(trees.entries_in(entries), Content(content)))
+    return _coalesce(_encode_members(trees.decode_entries(entries), ContentReader(content)))
 
 
-class Content:
-    """Hands out the bytes of the files, which follow each other across the blocks."""
+class ContentReader:
+    """Reads file after file from the content stream, across the boundaries of its blocks."""
 
     def __init__(self, pieces: Iterator[bytes]) -> None:
-        self._pieces, self._rest = pieces, memoryview(b"")
+        self._pieces, self._unread = pieces, memoryview(b"")
 
-    def take(self, size: int) -> Iterator[bytes]:
+    def read(self, size: int) -> Iterator[bytes]:
+        """Yield the next `size` bytes, in as many pieces as the blocks that they span."""
         while size:
-            self._rest = self._rest or memoryview(next(self._pieces))
-            piece, self._rest = self._rest[:size], self._rest[size:]
+            self._unread = self._unread or memoryview(next(self._pieces))
+            piece, self._unread = self._unread[:size], self._unread[size:]
             size -= len(piece)
             yield bytes(piece)
 
 
-def _members(entries: Iterable[TreeEntry], content: Content) -> Iterator[bytes]:
+def _encode_members(entries: Iterable[TreeEntry], content: ContentReader) -> Iterator[bytes]:
+    """Yield a PAX tar archive: each entry's header, data and padding, and then the end marker."""
     names, first_paths = list[str](), dict[int, str]()
     for entry in entries:
         names[entry.depth :] = [os.fsdecode(unquote_to_bytes(entry.name))]
@@ -50,7 +52,7 @@ def _members(entries: Iterable[TreeEntry], content: Content) -> Iterator[bytes]:
         sparse_map = _mark_as_sparse(header, entry) if entry.holes else b""
         header.size = len(sparse_map) + entry.size
         yield header.tobuf(tarfile.PAX_FORMAT, "utf-8") + sparse_map
-        yield from content.take(entry.size)
+        yield from content.read(entry.size)
         yield _padding(entry.size)
     yield bytes(2 * tarfile.BLOCKSIZE)
 
@@ -66,10 +68,12 @@ def _mark_as_sparse(header: tarfile.TarInfo, entry: TreeEntry) -> bytes:
 
 
 def _padding(size: int) -> bytes:
+    """Return the zeros that fill `size` bytes up to a whole number of tar blocks."""
     return bytes(-size % tarfile.BLOCKSIZE)
 
 
-def _joined(pieces: Iterable[bytes]) -> Iterator[bytes]:
+def _coalesce(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    """Yield the same bytes in pieces of at least PIECE_BYTES, except for the last."""
     joined = bytearray()
     for piece in pieces:
         joined += piece

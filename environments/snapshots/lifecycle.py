@@ -1,4 +1,4 @@
-"""What can be done to a snapshot."""
+"""The operations on a snapshot."""
 
 from collections.abc import Iterable
 from datetime import datetime
@@ -24,10 +24,9 @@ State, KeptFor = Snapshot.State, Snapshot.KeptFor
 
 def begin(template: Template, *, reason: str, actor: str, **columns: Any) -> Snapshot:
     """Create a snapshot of the workspace of `source_id`, and queue its capture."""
-    snapshot = Snapshot(
-        organization_id=template.organization_id, template=template, due_at=due_soon(), **columns
-    )
-    if snapshot.is_counted and not counters.increment(snapshot.counter, MAX_SNAPSHOTS):
+    columns |= {"organization_id": template.organization_id, "template": template, "due_at": due_soon()}
+    snapshot = Snapshot(**columns)
+    if snapshot.counts_to_quota and not counters.increment(snapshot.quota_counter, MAX_SNAPSHOTS):
         raise QuotaExceeded(f"An organization can have {MAX_SNAPSHOTS:,} snapshots. Delete one first.")
     snapshot.save_new(reason=reason, actor=actor)
     enqueue_reconcile(snapshot.pk)
@@ -40,18 +39,17 @@ def find(snapshot_id: str) -> Snapshot | None:
 
 
 def change(snapshot: Snapshot, **columns: str | datetime | None) -> None:
-    """Change its name or its expiry. With a new expiry it is its owner's to keep, and to pay for."""
+    """Change the snapshot's name or expiry. With a new expiry it is kept for its owner, who pays for it."""
     if "expires_at" in columns:
         columns["kept_for"] = KeptFor.OWNER
 
     def attempt() -> bool:
-        _refuse_if_a_templates(snapshot)
+        _check_not_starting_snapshot(snapshot)
         if snapshot.state not in (State.CREATING, State.UPLOADING, State.READY) or snapshot.has_expired():
-            raise InvalidTransition(f"This snapshot cannot be changed: it is {_condition(snapshot)}.")
+            raise InvalidTransition(f"This snapshot cannot be changed: it is {_describe_unusable(snapshot)}.")
         due = {}
-        if (
-            "expires_at" in columns and not snapshot.is_transitional
-        ):  # A free one must first take over its charges.
+        if "expires_at" in columns and not snapshot.is_transitional:
+            # A snapshot that was free is due at once, to take over the charges for its blocks.
             due["due_at"] = due_soon() if snapshot.is_free else columns["expires_at"]
         return snapshot.update_if_current(**columns, **due) if columns else True
 
@@ -59,8 +57,10 @@ def change(snapshot: Snapshot, **columns: str | datetime | None) -> None:
 
 
 def delete(snapshot: Snapshot, *, actor: str) -> None:
+    """Begin to delete a ready snapshot. Raises InvalidTransition for any other, and for a template's."""
+
     def attempt() -> bool:
-        _refuse_if_a_templates(snapshot)
+        _check_not_starting_snapshot(snapshot)
         if snapshot.state != State.READY:
             why = "Nothing of it is stored" if snapshot.state in ENDED_STATES else "Only a ready one can"
             raise InvalidTransition(f"This snapshot cannot be deleted: it is {snapshot.state}. {why}.")
@@ -70,34 +70,31 @@ def delete(snapshot: Snapshot, *, actor: str) -> None:
     enqueue_reconcile(snapshot.pk)
 
 
-def call_off(snapshot_id: str, *, reason: str, actor: str) -> bool:
-    """Returns whether it was being captured. Never with its session's row held: this takes that second."""
-    with transaction.atomic():
-        creating = Snapshot.objects.select_for_update(no_key=True).filter(
-            pk=snapshot_id, state=State.CREATING
-        )
-        for snapshot in creating:
-            enqueue_reconcile(snapshot_id)
-            return snapshot.transition_to(Snapshot.fail, reason=reason, actor=actor, from_outside=True)
+@transaction.atomic
+def cancel_capture(snapshot_id: str, *, reason: str, actor: str) -> bool:
+    """Fail the snapshot if it is being captured, and return whether it was.
+
+    The caller must not have its session's row locked: this locks the snapshot first and the session second.
+    """
+    for snapshot in _lock(Q(pk=snapshot_id, state=State.CREATING)):
+        enqueue_reconcile(snapshot_id)
+        return snapshot.transition_to(Snapshot.fail, reason=reason, actor=actor, revoke_lease=True)
     return False
 
 
 @transaction.atomic
 def release(which: Q) -> None:
-    """Stop keeping these snapshots for a name or a rollback. They are then free, and soon expire."""
-    rows = Snapshot.objects.filter(which, kept_for__in=(KeptFor.NAME, KeptFor.ROLLBACK))
-    for snapshot in rows.select_for_update(no_key=True).order_by("pk"):
+    """Stop keeping the matching snapshots for a name or a rollback. They become free, and get an expiry."""
+    for snapshot in _lock(which & Q(kept_for__in=(KeptFor.NAME, KeptFor.ROLLBACK))):
         due = {"due_at": due_soon()} if snapshot.state == State.READY else {}
-        snapshot.update_if_current(
-            kept_for=KeptFor.RECOVERY, expires_at=timezone.now() + RECOVERY_PERIOD, **due
-        )
+        expires_at = timezone.now() + RECOVERY_PERIOD
+        snapshot.update_if_current(kept_for=KeptFor.RECOVERY, expires_at=expires_at, **due)
 
 
 @transaction.atomic
 def keep_for_name(snapshot_id: str, line_id: str) -> None:
-    """Keep a snapshot that would expire unasked, because the name of that line of sessions sleeps in it."""
-    rows = Snapshot.objects.filter(pk=snapshot_id, state=State.READY, kept_for=KeptFor.RECOVERY)
-    for snapshot in rows.select_for_update(no_key=True):
+    """Cancel the expiry of a ready recovery snapshot, because the named session `line_id` wakes from it."""
+    for snapshot in _lock(Q(pk=snapshot_id, state=State.READY, kept_for=KeptFor.RECOVERY)):
         snapshot.update_if_current(
             kept_for=KeptFor.NAME, target_id=line_id, expires_at=None, due_at=due_soon()
         )
@@ -105,18 +102,17 @@ def keep_for_name(snapshot_id: str, line_id: str) -> None:
 
 @transaction.atomic
 def discard(which: Q, *, reason: str, actor: str) -> None:
-    """Delete these snapshots, whatever their state. Call it with no row of their sources held."""
-    rows = Snapshot.objects.filter(which, state__in=(State.CREATING, State.UPLOADING, State.READY))
-    for snapshot in rows.select_for_update(no_key=True).order_by("pk"):
+    """Delete the matching snapshots, or fail those not yet ready. Do not lock their sources' rows first."""
+    for snapshot in _lock(which & Q(state__in=(State.CREATING, State.UPLOADING, State.READY))):
         if snapshot.state == State.READY:
             snapshot.transition_to(Snapshot.delete_data, reason=reason, actor=actor)
         else:
-            snapshot.transition_to(Snapshot.fail, reason=reason, actor=actor, from_outside=True)
+            snapshot.transition_to(Snapshot.fail, reason=reason, actor=actor, revoke_lease=True)
         enqueue_reconcile(snapshot.pk)
 
 
 def note_trouble(snapshot: Snapshot, cause: str) -> None:
-    """Record why its helper pod does not run yet. If that lasts, the capture fails with this cause."""
+    """Record why the capture's helper pod does not run yet. If that lasts, it fails with this cause."""
     waiting = Snapshot.objects.filter(pk=snapshot.pk, state=State.CREATING)
     waiting.update(reason=cause.rstrip("."), troubled_since=snapshot.troubled_since or timezone.now())
 
@@ -128,7 +124,7 @@ def follow_helper(snapshot: Snapshot, helper: HelperResult, actor: str) -> None:
     if helper.is_blocked or (helper.failed and not helper.pod):
         note_trouble(snapshot, helper.reason)
     elif helper.failed:
-        call_off(snapshot.pk, reason=f"Its helper pod failed. {helper.message}", actor=actor)
+        cancel_capture(snapshot.pk, reason=f"Its helper pod failed. {helper.message}", actor=actor)
     elif helper.pod and helper.succeeded:  # It serves until it is deleted, so something has stopped it.
         pod_actions.delete_dead([helper.pod])
     elif helper.pod and helper.pod.is_running:
@@ -138,23 +134,26 @@ def follow_helper(snapshot: Snapshot, helper: HelperResult, actor: str) -> None:
 def check_usable(snapshot: Snapshot) -> None:
     """Raise InvalidTransition unless the snapshot is ready and has not expired."""
     if not snapshot.is_usable:
-        raise InvalidTransition(
-            f"The snapshot {snapshot.pk} is {_condition(snapshot)}. Only a ready one can be used."
-        )
+        state = _describe_unusable(snapshot)
+        raise InvalidTransition(f"The snapshot {snapshot.pk} is {state}. Only a ready one can be used.")
 
 
 def hold(snapshot: Snapshot, holder_id: str) -> None:
-    """In the transaction that makes the holder. A deletion comes before it, or waits until `let_go`."""
-    check_usable(snapshot := Snapshot.objects.select_for_update(no_key=True).get(pk=snapshot.pk))
+    """Keep the snapshot's blocks until the holder has started. Raises InvalidTransition if it is unusable.
+
+    Call it in the transaction that creates the holder. A later deletion waits until the hold is removed.
+    """
+    check_usable(Snapshot.objects.select_for_update(no_key=True).get(pk=snapshot.pk))
     Hold.objects.create(snapshot=snapshot, holder_id=holder_id)
 
 
 def let_go(holder_id: str) -> None:
+    """Remove the workload's hold, if it has one, so that the snapshot it started from can be deleted."""
     Hold.objects.filter(holder_id=holder_id).delete()
 
 
 def serve(pods: Iterable[Pod]) -> None:
-    """For a reconciler, which looks again for as long as a pod is not ready."""
+    """Queue a transfer to each pod that waits for a snapshot. Call it on each reconcile until it is ready."""
     for pod in pods:
         if pod.can_be_filled:
             controllers.enqueue_reconcile("restore", pod.ref.owner.id)
@@ -164,12 +163,18 @@ def enqueue_reconcile(snapshot_id: str) -> None:
     controllers.enqueue_reconcile(Snapshot.kind, snapshot_id)
 
 
-def _condition(snapshot: Snapshot) -> str:
+def _lock(which: Q) -> Iterable[Snapshot]:
+    """Return the matching snapshots, locked in the order of their ids as they are read."""
+    return Snapshot.objects.filter(which).select_for_update(no_key=True).order_by("pk")
+
+
+def _describe_unusable(snapshot: Snapshot) -> str:
+    """Return a message's words for an unusable snapshot's state. A ready one can only have expired."""
     return "past its expires_at" if snapshot.state == State.READY else snapshot.state
 
 
-def _refuse_if_a_templates(snapshot: Snapshot) -> None:
+def _check_not_starting_snapshot(snapshot: Snapshot) -> None:
+    """Raise InvalidTransition if this is a template's starting snapshot, which nobody may change."""
     if snapshot.project_id is None:
-        raise InvalidTransition(
-            f"It is the starting snapshot of {snapshot.template}, and stays as long as that."
-        )
+        message = f"It is the starting snapshot of {snapshot.template}, and stays as long as that."
+        raise InvalidTransition(message)

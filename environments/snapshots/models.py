@@ -36,7 +36,7 @@ class Snapshot(Metered, Leased):
         DELETED = "deleted"
 
     class Trigger(models.TextChoices):
-        """Why it was taken."""
+        """Why a snapshot was taken."""
 
         REQUEST = "request"
         SCHEDULE = "schedule"
@@ -46,7 +46,7 @@ class Snapshot(Metered, Leased):
         TEMPLATE = "template"
 
     class KeptFor(models.TextChoices):
-        """Why it is kept, which decides for how long and who pays."""
+        """Why a snapshot is kept, which decides for how long and who pays."""
 
         OWNER = "owner"
         SCHEDULE = "schedule"
@@ -55,7 +55,7 @@ class Snapshot(Metered, Leased):
         RECOVERY = "recovery"
 
     class Origin(models.TextChoices):
-        """Where its files are read."""
+        """Where a snapshot's files are read from."""
 
         POD = "pod", "its source's running pod"
         STORE = "store", "a helper pod, once its source has no other"
@@ -74,7 +74,7 @@ class Snapshot(Metered, Leased):
     template = models.ForeignKey(Template, models.PROTECT, related_name="+")
     tier = models.PositiveSmallIntegerField()
     name = models.CharField(max_length=100, blank=True)
-    # These two are ids, which stay when what they name has been removed.
+    # These two are not foreign keys, because they outlive the rows that they name.
     source_id = models.CharField(max_length=32, db_collation="C")
     parent_id = models.CharField(max_length=32, blank=True, db_collation="C")
     expires_at = models.DateTimeField(null=True)
@@ -82,11 +82,11 @@ class Snapshot(Metered, Leased):
     kept_for = models.CharField(max_length=16, choices=KeptFor, default=KeptFor.OWNER, db_default="owner")
     origin = models.CharField(max_length=16, choices=Origin, default=Origin.POD, db_default="pod")
     target_id = models.CharField(max_length=32, blank=True, db_default="", default="", db_collation="C")
-    """Whom it is kept for: the environment that it was published to, or the `line_id` of a named session."""
+    """What it is kept for: the environment that it was published to, or a named session's `line_id`."""
     delivered_snapshot_id = models.CharField(max_length=32, blank=True, db_default="", default="")
-    """For an environment's: what had last been published to that, unless it had its template's files."""
+    """The snapshot last published to the source environment, or empty if that had its template's files."""
     manifest_id = models.CharField(max_length=32, blank=True, db_default="", default="")
-    """For an environment's: the record of which of its files were delivered, if it has ever been updated."""
+    """The record of which files were delivered to the source environment, if that was ever updated."""
 
     state = FSMField(choices=State, default=State.CREATING, editable=False)
     due_at = models.DateTimeField(null=True)
@@ -95,15 +95,16 @@ class Snapshot(Metered, Leased):
     entries = models.IntegerField(null=True)
     frozen_ms = models.IntegerField(null=True)
     stored_bytes = models.BigIntegerField(default=0)
-    """Of all the blocks that it uses, compressed, whoever is charged for them."""
+    """The compressed size of all the blocks that it uses, whichever snapshot is charged for them."""
 
     spooled = models.JSONField(null=True)
     """Until it is uploaded: the folder that its capture is in, and the checksum of each stream there."""
     troubled_since = models.DateTimeField(null=True)
+    """Since when every attempt at its capture or its upload has failed."""
     unseen_since = models.DateTimeField(null=True)
-    """Since when each porter that has looked for its capture has lacked it."""
+    """Since when no porter that tried to upload it has found its capture in the spool."""
     guest_failed = models.BooleanField(default=False)
-    """Its capture failed because the pod or the guest gave out, and not for what the workspace holds."""
+    """Whether its capture failed because the pod or the guest died, and not because of the files."""
 
     class Meta:
         indexes = [
@@ -127,10 +128,12 @@ class Snapshot(Metered, Leased):
 
     @transition(state, source=State.CREATING, target=State.UPLOADING)
     def upload(self, **capture: Any) -> Columns:
+        """Record the finished capture: `capture` has its sizes and its place in the spool."""
         return {**capture, "troubled_since": None}
 
     @transition(state, source=State.UPLOADING, target=State.READY)
     def finish(self, stored_bytes: int) -> Columns:
+        """Make it ready, and due at its expiry. One kept only for recovery gets the default expiry."""
         expires_at = self.expires_at
         if self.kept_for == self.KeptFor.RECOVERY and not expires_at:
             expires_at = timezone.now() + RECOVERY_PERIOD
@@ -138,8 +141,9 @@ class Snapshot(Metered, Leased):
         return {"stored_bytes": stored_bytes, "spooled": None, "troubled_since": None, **expiry}
 
     @transition(state, source=[State.CREATING, State.UPLOADING], target=State.ERROR)
-    def fail(self, guest_failed: bool = False, *, from_outside: bool = False) -> Columns:
-        lease = self.revoked_lease() if from_outside else {}
+    def fail(self, guest_failed: bool = False, *, revoke_lease: bool = False) -> Columns:
+        """Give it up. A caller without its lease passes `revoke_lease`, to stop the porter that has it."""
+        lease = self.revoked_lease() if revoke_lease else {}
         return {"guest_failed": guest_failed, "spooled": None, "due_at": due_soon(), **lease}
 
     @transition(state, source=State.READY, target=State.DELETING)
@@ -147,22 +151,23 @@ class Snapshot(Metered, Leased):
         return {"due_at": due_soon()}
 
     @transition(state, source=State.DELETING, target=State.DELETED)
-    def vanish(self) -> Columns:
+    def mark_deleted(self) -> Columns:
         return {"stored_bytes": 0, "due_at": None}
 
     def on_transition(self) -> None:
-        if self.state in ENDED_STATES and self.is_counted:
-            counters.decrement(self.counter)
+        if self.state in ENDED_STATES and self.counts_to_quota:
+            counters.decrement(self.quota_counter)
 
     def event_data(self) -> dict[str, Any]:
-        about = {"name": self.name or None, "session_id": self.session_id, "size_bytes": self.size_bytes}
-        about |= {"environment_id": self.environment_id, "trigger": self.trigger}
-        return {"organization": self.organization_id, "project": self.project_id, **about}
+        data = {"name": self.name or None, "session_id": self.session_id, "size_bytes": self.size_bytes}
+        data |= {"environment_id": self.environment_id, "trigger": self.trigger}
+        return {"organization": self.organization_id, "project": self.project_id, **data}
 
     def rate(self) -> Rate | None:
-        return None if self.is_free else Rate(meters.SNAPSHOT, self._own_bytes(), ends_by=self.expires_at)
+        return None if self.is_free else Rate(meters.SNAPSHOT, self._sum_charged(), ends_by=self.expires_at)
 
-    def _own_bytes(self) -> int:
+    def _sum_charged(self) -> int:
+        """Return the compressed size of the stored blocks that are charged to this snapshot."""
         return self.blocks.filter(KEPT).aggregate(total=Sum("stored_bytes", default=0))["total"]
 
     def has_expired(self) -> bool:
@@ -178,12 +183,12 @@ class Snapshot(Metered, Leased):
 
     @property
     def is_free(self) -> bool:
-        """Whether nobody has asked for it to be kept. A template's starting snapshot is free too."""
+        """Whether it costs nothing: nobody asked to keep it, or it is a template's starting snapshot."""
         return not self.project_id or self.kept_for in KEPT_FOR_FREE
 
     @property
-    def is_counted(self) -> bool:
-        """Whether it counts towards its organization's limit, as those that Kimo takes by itself do not."""
+    def counts_to_quota(self) -> bool:
+        """Whether it counts towards its organization's limit. Those that Kimo takes by itself do not."""
         return self.trigger in (self.Trigger.REQUEST, self.Trigger.SCHEDULE)
 
     @property
@@ -191,37 +196,37 @@ class Snapshot(Metered, Leased):
         return self.state == self.State.READY and not self.has_expired()
 
     @property
-    def counter(self) -> str:
+    def quota_counter(self) -> str:
         return f"snapshots/{self.organization_id}"
 
     @cached_property
     def billed_bytes(self) -> int:
-        """`with_charges` fills this in for many at once."""
-        return self._own_bytes()
+        """The compressed size of the blocks charged to it. `with_charges` sets this for many at once."""
+        return self._sum_charged()
 
     @property
     def shared_bytes(self) -> int:
-        """What it uses and another snapshot is charged for."""
+        """The compressed size of the blocks that it uses and another snapshot is charged for."""
         return max(self.stored_bytes - self.billed_bytes, 0)
 
 
 class Block(models.Model):
-    """One object in storage. Its row is written before it, and removed after it."""
+    """A piece of a stream, kept as one object in storage. Its row is written first and removed last."""
 
     class State(models.TextChoices):
         WRITING = "writing"
         STORED = "stored"
         DAMAGED = "damaged"
-        DOOMED = "doomed"
+        DOOMED = "doomed"  # No snapshot uses it, and it waits to be deleted from storage.
 
     organization = models.ForeignKey(Organization, models.PROTECT, related_name="+", db_index=False)
     digest = models.CharField(max_length=64, db_collation="C")
-    """SHA-256 of its content, before compression."""
+    """The SHA-256 of its content, before compression."""
     length = models.IntegerField()
     stored_bytes = models.IntegerField(default=0)
     state = models.CharField(max_length=8, choices=State, default=State.WRITING)
     payer = models.ForeignKey(Snapshot, models.PROTECT, related_name="blocks")
-    """One of those that use it. For a doomed block, the one that has yet to remove it."""
+    """The snapshot that is charged for it. For a doomed block, the snapshot that must delete it."""
 
     class Meta:
         constraints = [
@@ -237,7 +242,7 @@ class Block(models.Model):
 
     @property
     def key(self) -> str:
-        """With the row's number, so that a late removal cannot hit the same content, stored again."""
+        """Its key in storage. The row's id is in it, so that a late deletion spares a newer copy."""
         return f"blocks/v{BLOCK_FORMAT}/{self.organization_id}/{self.digest[:2]}/{self.digest}-{self.pk}"
 
 
@@ -264,7 +269,7 @@ class Use(models.Model):
 
 
 class Hold(models.Model):
-    """A workload that is starting from a snapshot. Its blocks stay for as long as one does."""
+    """Keeps a snapshot's blocks from being deleted while a workload is starting from it."""
 
     holder_id = models.CharField(primary_key=True, max_length=32, db_collation="C")
     snapshot = models.ForeignKey(Snapshot, models.PROTECT, related_name="holds")
@@ -274,6 +279,7 @@ class Hold(models.Model):
 
 
 def with_charges(snapshots: models.QuerySet[Snapshot]) -> models.QuerySet[Any]:
+    """Return the queryset with `billed_bytes` computed for each snapshot, in the same query."""
     charged = Block.objects.filter(KEPT, payer=OuterRef("pk")).values("payer")
     total = Subquery(charged.annotate(total=Sum("stored_bytes")).values("total"))
     return snapshots.annotate(billed_bytes=Coalesce(total, 0))  # type: ignore[no-redef]

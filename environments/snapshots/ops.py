@@ -17,29 +17,28 @@ RETENTION_RULES = [Rule(Snapshot, in_states("deleted", "error", due_at=None))]
 
 
 def after_restore(restore: Restore) -> Iterator[str]:
-    """Stop charging for snapshots that lack blocks, and put off expiries, which may have been moved since."""
-    lost = _lost_blocks()
-    for block in lost:  # Or a new snapshot of the same content would rely on it.
-        ledger.report_damage(block)
+    """Stop charging for snapshots that lack blocks, yield a message for each, and postpone near expiries."""
+    lost = _find_lost_blocks()
+    for block in lost:  # Otherwise a new snapshot of the same content would rely on it.
+        ledger.mark_damaged(block)
     ready = Snapshot.objects.filter(state=Snapshot.State.READY)
     broken = set(ready.filter(uses__block__in=lost).values_list("pk", flat=True))
     for snapshot in ready:
         snapshot.set_charged(snapshot.pk not in broken)
         if snapshot.pk in broken:
             yield f"The snapshot {snapshot.pk} lacks blocks. Restore them, or delete it."
-    # An expiry may have been put off since. This leaves the charge to end at the old one.
+    # An expiry may have been postponed since the backup. The charge still ends at the old one.
     spared_until = timezone.now() + SNAPSHOT_GRACE
     ready.filter(expires_at__lt=spared_until).update(expires_at=spared_until, due_at=spared_until)
 
 
-def _lost_blocks() -> list[Block]:
-    """One listing for each folder, where asking for each block would take hours on S3."""
+def _find_lost_blocks() -> list[Block]:
+    """Return the blocks that storage lacks. It lists folders, since a request for each block takes hours."""
     lost, folder, names = [], "", set[str]()
-    kept = Block.objects.filter(KEPT)
-    for block in kept.order_by("organization", "digest").iterator():
-        place, _, name = block.key.rpartition("/")
-        if place != folder:
-            folder, names = place, set(objects.names_in(place))
+    for block in Block.objects.filter(KEPT).order_by("organization", "digest").iterator():
+        parent, _, name = block.key.rpartition("/")
+        if parent != folder:
+            folder, names = parent, set(objects.names_in(parent))
         if name not in names:
             lost.append(block)
     return lost

@@ -18,19 +18,17 @@ from kimo.core.storage.objects import StorageError
 ACTOR = "porter"
 CAPTURE_DEADLINE = timedelta(minutes=15)
 UPLOAD_DEADLINE = timedelta(hours=6)
-# For how long each of these may keep failing.
-GUEST_PATIENCE = timedelta(seconds=20)
-STORAGE_PATIENCE = timedelta(minutes=10)
-SPOOL_PATIENCE = timedelta(minutes=2)
-# For one organization. Its next capture waits, so that it cannot fill the spool.
-MOST_SPOOLED = 4
+# How long the guest may be silent, storage may fail, and a capture may be missing from the spool.
+GUEST_TIMEOUT = timedelta(seconds=20)
+STORAGE_TIMEOUT = timedelta(minutes=10)
+SPOOL_TIMEOUT = timedelta(minutes=2)
+# With this many uploads unfinished, an organization's next capture waits, so that it cannot fill the spool.
+MAX_SPOOLED = 4
 State, Origin = Snapshot.State, Snapshot.Origin
 
-captures, uploads, removals = (
-    ConcurrencyLimit(4, each=2),
-    ConcurrencyLimit(2, each=1),
-    ConcurrencyLimit(2, each=1),
-)
+captures = ConcurrencyLimit(4, each=2)
+uploads = ConcurrencyLimit(2, each=1)
+removals = ConcurrencyLimit(2, each=1)
 
 
 def reconcile(snapshot_id: str, actor: str) -> None:
@@ -42,9 +40,9 @@ def reconcile(snapshot_id: str, actor: str) -> None:
 
 
 def _advance(snapshot: Snapshot) -> None:
-    """Capture, upload, expire or remove the snapshot, as its state calls for. Hold its lease."""
+    """Capture, upload, expire or remove the snapshot, as its state calls for. The caller has its lease."""
     if snapshot.state == State.CREATING:
-        _tend_capture(snapshot)
+        _advance_capture(snapshot)
     if snapshot.state == State.UPLOADING:
         _tend_upload(snapshot)
     if snapshot.state not in (State.CREATING, State.UPLOADING):
@@ -58,11 +56,12 @@ def _advance(snapshot: Snapshot) -> None:
         snapshot.update_if_current(unchanged, due_at=snapshot.expires_at)
     if snapshot.state in (State.DELETING, State.ERROR) and snapshot.due_at and not snapshot.holds.exists():
         with removals.acquire(snapshot.organization_id):
-            _remove(snapshot)
+            _remove_blocks(snapshot)
 
 
-def _tend_capture(snapshot: Snapshot) -> None:
-    # Stored files can wait for their turn, and through any time that Kimo is down.
+def _advance_capture(snapshot: Snapshot) -> None:
+    """Capture the snapshot if its source and a slot are ready. Fail it if it is late or its pod is gone."""
+    # Stored files can wait for a slot, and through any time that Kimo is down.
     waiting_since = snapshot.created_at if snapshot.origin == Origin.POD else snapshot.troubled_since
     if waiting_since and timezone.now() - waiting_since > CAPTURE_DEADLINE:
         _fail(snapshot, f"It was not captured in time. {snapshot.reason}")
@@ -71,89 +70,86 @@ def _tend_capture(snapshot: Snapshot) -> None:
     spooled = Snapshot.objects.filter(organization=snapshot.organization_id, state=State.UPLOADING)
     if pod is None and snapshot.origin == Origin.POD:
         _fail(snapshot, "Its pod ended before it was captured", guest_failed=True)
-    elif spooled.count() >= MOST_SPOOLED:
+    elif spooled.count() >= MAX_SPOOLED:
         snapshot.update_if_current(reason="It waits for its organization's other uploads")
-    elif snapshot.origin == Origin.ARCHIVE or (pod and not pod.frozen):  # Its owner is about to thaw it.
+    elif snapshot.origin == Origin.ARCHIVE or (pod and not pod.frozen):  # A frozen pod is soon thawed.
         with captures.acquire(snapshot.organization_id):
             _capture(snapshot, pod)
 
 
 def _capture(snapshot: Snapshot, pod: Pod | None) -> None:
+    """Spool the files of the pod, or with None of the template's archive, and record how that went."""
     try:
         with sources.open_pod(snapshot, pod) if pod else sources.open_archive(snapshot) as source:
             captured = capture.take(snapshot, source)
     except spool.Full as shortage:
         spool.remove(snapshot.pk)
-        if Snapshot.objects.filter(state=State.UPLOADING).exists():  # That will make room.
-            snapshot.update_if_current(
-                reason=shortage.message.rstrip("."), due_at=timezone.now() + GUEST_PATIENCE
-            )
+        if Snapshot.objects.filter(state=State.UPLOADING).exists():  # A finished upload makes room.
+            retry_at = timezone.now() + GUEST_TIMEOUT
+            snapshot.update_if_current(reason=shortage.message.rstrip("."), due_at=retry_at)
         else:
             _fail(snapshot, shortage.message)
-    except Unavailable as silence:
-        timeout = GUEST_PATIENCE if snapshot.origin == Origin.POD else CAPTURE_DEADLINE
-        if _has_lasted(snapshot, "troubled_since", silence.message, timeout):
-            _fail(snapshot, silence.message, guest_failed=snapshot.origin == Origin.POD)
-    except KimoError as refusal:
-        _fail(snapshot, f"It cannot be captured. {refusal.message}")
+    except Unavailable as outage:
+        timeout = GUEST_TIMEOUT if snapshot.origin == Origin.POD else CAPTURE_DEADLINE
+        if _record_problem(snapshot, "troubled_since", outage.message, timeout):
+            _fail(snapshot, outage.message, guest_failed=snapshot.origin == Origin.POD)
+    except KimoError as error:
+        _fail(snapshot, f"It cannot be captured. {error.message}")
     else:
         snapshot.transition_to(Snapshot.upload, reason="Captured", actor=ACTOR, **captured)
 
 
 def _tend_upload(snapshot: Snapshot) -> None:
+    """Upload the snapshot if its capture is on this machine. Fail it if it is late, lost or unstorable."""
     folder = spool.path(snapshot.pk, snapshot.spooled["folder"])
     if timezone.now() - snapshot.changed_at > UPLOAD_DEADLINE:
         _fail(snapshot, "It was not uploaded in time")
     elif not all((folder / stream).is_file() for stream in Use.Stream.values):
-        if _has_lasted(
-            snapshot, "unseen_since", "It waits for the porter that has its capture", SPOOL_PATIENCE
-        ):
+        problem = "It waits for the porter that has its capture"
+        if _record_problem(snapshot, "unseen_since", problem, SPOOL_TIMEOUT):
             _fail(snapshot, "Its capture is lost, with the machine or the folder that held it")
     elif not snapshot.unseen_since or snapshot.update_if_current(unseen_since=None):
         try:
             with uploads.acquire(snapshot.organization_id):
                 _upload(snapshot, folder)
         except StorageError as outage:
-            if _has_lasted(snapshot, "troubled_since", outage.message, STORAGE_PATIENCE):
+            if _record_problem(snapshot, "troubled_since", outage.message, STORAGE_TIMEOUT):
                 _fail(snapshot, outage.message)
 
 
 def _upload(snapshot: Snapshot, folder: Path) -> None:
-    """Blocks that an earlier attempt has stored are found again, and not written twice."""
+    """Store the capture in `folder` as blocks, and make the snapshot ready. No block is written twice."""
     ledger.abandon_unconfirmed(snapshot)
     checksums = {}
     for stream in Use.Stream.values:
         with (folder / stream).open("rb") as source:
             checksums[stream] = blocks.write(snapshot, stream, source)
-    blocks.collect(snapshot)
+    blocks.delete_doomed(snapshot)
     if checksums != snapshot.spooled["checksums"]:
         _fail(snapshot, "Its capture was damaged in KIMO_SPOOL, before it was uploaded")
         return
     ledger.move_charges_from_free(snapshot)
     # If its expiry has been moved meanwhile, the next attempt has nothing left to write.
     unchanged = Q(expires_at=snapshot.expires_at, kept_for=snapshot.kept_for)
-    size = ledger.stored_bytes(snapshot)
-    snapshot.transition_to(
-        Snapshot.finish, unchanged, reason="Every block is stored", actor=ACTOR, stored_bytes=size
-    )
+    reason, size = "Every block is stored", ledger.sum_stored_bytes(snapshot)
+    snapshot.transition_to(Snapshot.finish, unchanged, reason=reason, actor=ACTOR, stored_bytes=size)
 
 
-def _remove(snapshot: Snapshot) -> None:
+def _remove_blocks(snapshot: Snapshot) -> None:
+    """Delete the blocks that only this deleting or failed snapshot uses, and record that it is done."""
     ledger.release(snapshot)
-    blocks.collect(snapshot)
+    blocks.delete_doomed(snapshot)
     if snapshot.state == State.DELETING:
-        snapshot.transition_to(
-            Snapshot.vanish, reason="What no other snapshot uses has been removed", actor=ACTOR
-        )
+        snapshot.transition_to(Snapshot.mark_deleted, reason="Its unshared blocks are removed", actor=ACTOR)
     else:
         deadlines.reschedule(snapshot, is_settled=True)
 
 
-def _has_lasted(snapshot: Snapshot, clock: str, trouble: str, patience: timedelta) -> bool:
-    """Notes the trouble, and in the column `clock` since when there has been any."""
-    since = getattr(snapshot, clock) or timezone.now()
-    snapshot.update_if_current(reason=trouble.rstrip("."), **{clock: since})
-    return timezone.now() - since > patience
+def _record_problem(snapshot: Snapshot, since_column: str, problem: str, timeout: timedelta) -> bool:
+    """Record the problem, and in `since_column` when it began. Returns whether it has outlasted `timeout`."""
+    since = getattr(snapshot, since_column) or timezone.now()
+    snapshot.update_if_current(reason=problem.rstrip("."), **{since_column: since})
+    return timezone.now() - since > timeout
 
 
 def _fail(snapshot: Snapshot, reason: str, *, guest_failed: bool = False) -> None:

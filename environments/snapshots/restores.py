@@ -1,7 +1,7 @@
-"""Sends a snapshot to a pod that waits for it. That is the same for every kind, and needs no record.
+"""Sends a snapshot to a pod that waits for it, in the same way for every kind. No row records a transfer.
 
-A pod's status says what it awaits, and its intake takes one transfer at a time. So whoever sees such a pod
-asks for a transfer, and one that was cut off is begun again at the next look.
+A pod's status names the snapshot that it awaits, and its restore receiver takes one transfer at a time. So
+whoever sees such a pod queues a transfer, and the next reconcile queues one again if that was cut off.
 """
 
 import asyncio
@@ -31,6 +31,7 @@ transfers = ConcurrencyLimit(6, each=4)
 
 
 def send(owner_id: str, actor: str) -> None:
+    """Send each of the owner's pods the snapshot that it waits for, unless another transfer is under way."""
     for pod in current.workloads().list(owner_id):
         if pod.can_be_filled:
             snapshot = Snapshot.objects.filter(pk=pod.awaits, state__in=RESTORABLE).first()
@@ -38,12 +39,12 @@ def send(owner_id: str, actor: str) -> None:
                 transfers.acquire(snapshot.organization_id if snapshot else ""),
                 suppress(InvalidTransition),  # Another transfer is under way.
             ):
-                intake = guests.reach(pod.ref, guests.place_in(pod))
-                send_tree(intake, {"snapshot": pod.awaits}, frames_of(snapshot))
+                receiver = guests.reach(pod.ref, guests.place_in(pod))
+                send_tree(receiver, {"snapshot": pod.awaits}, frames_of(snapshot))
 
 
 def send_tree(guest: Guest, request: dict[str, Any], frames: Iterable[Frame], wait_s: float = 0) -> None:
-    """Send a tree with that request, and return once the pod has it. It may take `wait_s` more to say so."""
+    """Send the request and then the frames, and wait for the guest to confirm, for an extra `wait_s`."""
     # The event loop runs only for each frame, so that reading blocks can use the database.
     with asyncio.Runner() as runner, closing(runner.run(_connect(guest, request))) as link:
         with suppress(Unreachable):  # The pod may have said why it hung up.
@@ -53,8 +54,8 @@ def send_tree(guest: Guest, request: dict[str, Any], frames: Iterable[Frame], wa
 
 
 async def _connect(guest: Guest, request: dict[str, Any]) -> Link:
-    """Its pod says that it runs a moment before it listens."""
-    deadline = time.monotonic() + guests.LISTENS_WITHIN_S
+    """Open a transfer to the guest, with brief retries: a pod is reported running before it listens."""
+    deadline = time.monotonic() + guests.LISTEN_TIMEOUT_S
     while time.monotonic() < deadline:
         with suppress(Unreachable):
             return await guest.begin_tree(request)
@@ -63,13 +64,13 @@ async def _connect(guest: Guest, request: dict[str, Any]) -> Link:
 
 
 def frames_of(snapshot: Snapshot | None) -> Iterator[Frame]:
-    """An Answer tells the intake why there is no more, and that ends its pod with those words."""
+    """Yield the snapshot's frames. If it is missing or damaged, end with an error that fails the pod."""
     if snapshot is None or snapshot.format > FORMAT:
         yield Answer("invalid", "Its snapshot is gone, or was made by a later version of Kimo."), b""
         return
     try:
         streams = blocks.read(snapshot)
         release_connection()
-        yield from trees.parts(*streams)
-    except blocks.Damaged as damage:
+        yield from trees.to_frames(*streams)
+    except blocks.SnapshotDamaged as damage:
         yield Answer("invalid", damage.message), b""

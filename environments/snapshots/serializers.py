@@ -19,12 +19,8 @@ from kimo.core.api.fields import (
 
 class SnapshotInput(Input):
     name = NameField(required=False, allow_blank=True, allow_null=True)
-    ttl = DurationField(
-        required=False, allow_null=True, help_text="Another way to give `expires_at`: from now."
-    )
-    expires_at = MomentField(
-        required=False, allow_null=True, help_text="It is deleted then. Never, unless given."
-    )
+    ttl = DurationField(required=False, allow_null=True, help_text="Sets `expires_at` this long from now.")
+    expires_at = MomentField(required=False, allow_null=True, help_text="When it is deleted. Default: never.")
 
     def validate_expires_at(self, moment: datetime | None) -> datetime | None:
         if moment and moment <= timezone.now():
@@ -32,6 +28,7 @@ class SnapshotInput(Input):
         return moment
 
     def validate(self, data: dict[str, Any]) -> dict[str, Any]:
+        """Replace `ttl` with the `expires_at` that it means, and a null name with an empty one."""
         if "name" in data:
             data["name"] = data["name"] or ""
         if "ttl" in data and data["ttl"] is None:
@@ -48,12 +45,12 @@ class SnapshotSerializer(serializers.ModelSerializer):
     name = OrNullField()
     session_id = OrNullField()
     environment_id = OrNullField()
-    parent_id = OrNullField(help_text="The last snapshot of its session, or the one that this began as.")
+    parent_id = OrNullField(help_text="Its source's previous snapshot, or the one its source started from.")
     free = serializers.BooleanField(source="is_free", help_text="Whether nothing is charged for it.")
     template = serializers.CharField(source="template.name")
     template_digest = serializers.CharField(source="template.digest")
     billed_bytes = serializers.IntegerField(help_text="The compressed blocks that are charged to it.")
-    shared_bytes = serializers.IntegerField(help_text="Those that it uses, and another is charged for.")
+    shared_bytes = serializers.IntegerField(help_text="Blocks that it uses and another snapshot pays for.")
 
     class Meta:
         model = Snapshot

@@ -19,34 +19,34 @@ Origin = Snapshot.Origin
 
 
 def find_pod(snapshot: Snapshot) -> Pod | None:
-    """Return the pod to read now, if there is one. A helper is of no use while an app could be writing."""
+    """Return the pod to capture from now, or None. A helper will not do while a main pod could write."""
     pods = current.workloads().list(snapshot.source_id)
     if snapshot.origin == Origin.POD:
         own = (pod for pod in pods if pod.ref.role not in HELPER_ROLES and bundle.PORT.name in pod.ports)
         return next((pod for pod in own if not pod.gone), None)
-    if app := _app_in(pods):
+    if app := _find_main_pod(pods):
         return app if snapshot.origin == Origin.POD_OR_STORE and app.is_running else None
     return next((pod for pod in pods if pod.ref.role in HELPER_ROLES and pod.is_running), None)
 
 
 @contextmanager
-def open_pod(snapshot: Snapshot, pod: Pod) -> Iterator[capture.Source]:
-    """Yield the pod's guest, with nothing else writing. Raises NotReady if that turns out to be untrue."""
+def open_pod(snapshot: Snapshot, pod: Pod) -> Iterator[capture.TreeSource]:
+    """Yield the pod's guest while nothing else writes. Raises NotReady if a main pod started meanwhile."""
     runtime = current.workloads()
     if pod.ref.role in HELPER_ROLES:
         yield guests.reach_helper(pod)
-        if _app_in(runtime.list(snapshot.source_id)):
+        if _find_main_pod(runtime.list(snapshot.source_id)):
             raise NotReady("Its app started while its files were being read.")
     else:
         # A session's guest always runs, and an environment's is started when it is first needed.
-        place = guests.place_in(pod)
-        contact = place if snapshot.origin == Origin.POD else guests.start(pod, known=place)
+        address = guests.place_in(pod)
+        contact = address if snapshot.origin == Origin.POD else guests.start(pod, known=address)
         with runtime.holding_services(pod):
             yield guests.reach(pod.ref, contact)
 
 
 @contextmanager
-def open_archive(snapshot: Snapshot) -> Iterator[capture.Source]:
+def open_archive(snapshot: Snapshot) -> Iterator[capture.TreeSource]:
     """Yield the files of the template's archive, with those of its `files` on top."""
     template, definition = snapshot.template, snapshot.template.definition
     stored = contexts.find(template.organization_id, definition.archive or "").earliest("pk")
@@ -59,5 +59,5 @@ def open_archive(snapshot: Snapshot) -> Iterator[capture.Source]:
             yield archives.Tree([plain, seeds.archive(definition.files)])
 
 
-def _app_in(pods: Sequence[Pod]) -> Pod | None:
+def _find_main_pod(pods: Sequence[Pod]) -> Pod | None:
     return next((pod for pod in pods if pod.ref.role == MAIN), None)

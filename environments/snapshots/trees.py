@@ -22,18 +22,18 @@ _encoder, _decoder = msgspec.json.Encoder(), msgspec.json.Decoder(TreeEntry)
 
 
 class Inspector:
-    """Refuses, as it arrives, what is not a tree or is past a limit. A workload may have written it."""
+    """Checks a tree as it arrives, for its form and its limits, because a workload may have forged it."""
 
     def __init__(self, room_bytes: int) -> None:
         self.room_bytes = room_bytes
-        self.entries = self.size_bytes = self.received_bytes = self._listing_bytes = self._twins = 0
+        self.entries = self.size_bytes = self.received_bytes = self._listing_bytes = self._hard_links = 0
         self._last_names = [b""]
-        """The last one so far in each folder that is open."""
+        """The last name seen at each depth, down to the folder that is being listed."""
 
     def admit(self, part: TreePart, data: bytes) -> bytes:
-        """Returns the part's lines of `entries`."""
+        """Check and count one frame, and return its lines for `entries`. Raises TooLarge or Invalid."""
         for entry in part.entries:
-            self._admit(entry)
+            self._check_entry(entry)
         lines = _encoder.encode_lines(part.entries)
         self.received_bytes += len(data)
         self._listing_bytes += len(lines)
@@ -47,12 +47,13 @@ class Inspector:
             raise Invalid("Its guest sent files whose sizes are not those that it announced.")
         return lines
 
-    def _admit(self, entry: TreeEntry) -> None:
+    def _check_entry(self, entry: TreeEntry) -> None:
+        """Count the entry. Raises Invalid if it is out of order, or has an impossible name or fields."""
         name, target = unquote_to_bytes(entry.name), unquote_to_bytes(entry.target)
         del self._last_names[entry.depth + 1 :]
         is_in_order = entry.depth < len(self._last_names) and name > self._last_names[entry.depth]
-        is_name = name not in (b".", b"..") and len(name) <= 255 and b"/" not in name and b"\0" not in name
-        has_its_fields = (
+        is_legal = name not in (b".", b"..") and len(name) <= 255 and b"/" not in name and b"\0" not in name
+        has_valid_fields = (
             bool(target) == (entry.type == "link")
             and len(target) < 4096
             and b"\0" not in target
@@ -60,43 +61,45 @@ class Inspector:
             and all(length >= 0 for _, length in sparse.data_spans(entry.size, entry.holes))
             and entry.modified_ns < 2**63
         )
-        if not (is_in_order and is_name and has_its_fields and self._has_fit_number(entry)):
+        if not (is_in_order and is_legal and has_valid_fields and self._has_valid_link_number(entry)):
             raise Invalid(f"Its guest sent an entry that no folder can have: {entry.name[:100]}.")
         self._last_names[entry.depth] = name
         if entry.type == "folder":
             self._last_names.append(b"")
-        self._twins = max(self._twins, entry.twin)
+        self._hard_links = max(self._hard_links, entry.twin)
         self.entries += 1
         self.size_bytes += entry.size
 
-    def _has_fit_number(self, entry: TreeEntry) -> bool:
+    def _has_valid_link_number(self, entry: TreeEntry) -> bool:
+        """Return whether a hard link names an earlier file, and a linked file has the next number."""
         if entry.type == "twin":
-            return 1 <= entry.twin <= self._twins
-        return entry.twin == 0 or (entry.type == "file" and entry.twin == self._twins + 1)
+            return 1 <= entry.twin <= self._hard_links
+        return entry.twin == 0 or (entry.type == "file" and entry.twin == self._hard_links + 1)
 
 
-def parts(entries: Iterable[bytes], content: Iterable[bytes]) -> Iterator[tuple[TreePart, bytes]]:
-    """From the blocks of the two streams to frames. Content is never more than a block ahead."""
-    blocks, owed = iter(content), 0
+def to_frames(entries: Iterable[bytes], content: Iterable[bytes]) -> Iterator[tuple[TreePart, bytes]]:
+    """Yield a tree's frames from its streams' blocks. Content is at most a block ahead of its entries."""
+    blocks, missing_bytes = iter(content), 0
     for lines in _whole_lines(entries):
         batch = _decoder.decode_lines(lines)
         yield TreePart(batch), b""
-        owed += sum(entry.size for entry in batch)
-        while owed > 0 and (block := next(blocks, None)):
-            owed -= len(block)
+        missing_bytes += sum(entry.size for entry in batch)
+        while missing_bytes > 0 and (block := next(blocks, None)):
+            missing_bytes -= len(block)
             yield TreePart(), block
     yield TreePart(is_last=True), b""
 
 
-def entries_in(blocks: Iterable[bytes]) -> Iterator[TreeEntry]:
+def decode_entries(blocks: Iterable[bytes]) -> Iterator[TreeEntry]:
     """Yield the entries of a snapshot, given the blocks of its stream `entries`."""
     for lines in _whole_lines(blocks):
         yield from _decoder.decode_lines(lines)
 
 
 def _whole_lines(blocks: Iterable[bytes]) -> Iterator[bytes]:
-    rest = b""
+    """Yield the bytes of the blocks again, in pieces of about TREE_HEAD_BYTES that split no line."""
+    partial_line = b""
     for block in blocks:
         for start in range(0, len(block), TREE_HEAD_BYTES):
-            lines, _, rest = (rest + block[start : start + TREE_HEAD_BYTES]).rpartition(b"\n")
+            lines, _, partial_line = (partial_line + block[start : start + TREE_HEAD_BYTES]).rpartition(b"\n")
             yield lines

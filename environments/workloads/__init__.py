@@ -1,1 +1,1 @@
-"""What keeps pods in line with rows, for every kind of workload: the watcher, the tick and the sweep."""
+"""What all kinds of workload share: the base model, the registry, addresses, logs, views and pages."""

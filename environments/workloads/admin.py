@@ -1,4 +1,4 @@
-"""What the console shows alike of every kind of workload."""
+"""The console's base classes for every kind of workload."""
 
 from collections.abc import Iterable
 from datetime import timedelta
@@ -28,15 +28,16 @@ class WorkloadCreation(ProjectCreation):
         ready = self.organization.templates.filter(state=Template.State.READY).order_by("name")
         names = list(ready.values_list("name", "name"))
         self.offer("template", [("", "Choose one" if names else "There is none yet"), *names])
-        make_one = reverse("admin:catalog_template_add", query={"organization": self.organization.pk})
-        self.fields["template"].help_text = f"What it runs. {link(make_one, 'Make a template')}"
+        add_url = reverse("admin:catalog_template_add", query={"organization": self.organization.pk})
+        self.fields["template"].help_text = f"What it runs. {link(add_url, 'Make a template')}"
 
 
 class WorkloadAdmin(MeteredAdmin):
     resting_state = ""
+    """The live state that the front page lists last, such as `paused`."""
 
     def start_times(self, rows: QuerySet[Any]) -> Iterable[tuple[str, timedelta]]:
-        """How the latest were started, and how long each took."""
+        """Return "warm" or "cold", and how long the start took, for the newest rows that have started."""
         latest = rows.order_by("-created_at", "-id").values_list("warm", "created_at", "started_at")
         return [
             ("warm" if warm else "cold", started_at - created_at)
@@ -49,17 +50,18 @@ class WorkloadAdmin(MeteredAdmin):
         return self.button("open", workload) or " "
 
     def change_view(self, request: HttpRequest, object_id: str, *args: Any, **kwargs: Any) -> HttpResponse:
-        """The page of one that is on its way keeps asking, and is drawn again when there is news."""
-        if "seen" in request.GET and request.GET["seen"] == _news(self.get_object(request, object_id)):
+        """Render the page, or answer its polling with 204 if the workload still matches `?seen=`."""
+        if "seen" in request.GET and request.GET["seen"] == _fingerprint(self.get_object(request, object_id)):
             return HttpResponse(status=204)
         return super().change_view(request, object_id, *args, **kwargs)
 
     def render_change_form(self, request: HttpRequest, context: dict[str, Any], **kwargs: Any) -> Any:
-        context["seen"] = kwargs["obj"].is_transitional and _news(kwargs["obj"])
+        """Give the page of a transitional workload the fingerprint with which it polls for changes."""
+        context["seen"] = kwargs["obj"].is_transitional and _fingerprint(kwargs["obj"])
         return super().render_change_form(request, context, **kwargs)
 
 
-def _news(workload: Workload) -> str:
-    return crypto.digest(
-        repr([workload.state, workload.is_transitional, workload.reason, workload.last_logs])
-    )[:16]
+def _fingerprint(workload: Workload) -> str:
+    """Return a short hash that changes whenever the workload's page should be drawn again."""
+    shown = [workload.state, workload.is_transitional, workload.reason, workload.last_logs]
+    return crypto.digest(repr(shown))[:16]

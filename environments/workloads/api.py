@@ -3,7 +3,7 @@ from rest_framework import serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from environments.workloads.pod_list import Entry, read_pods
+from environments.workloads.pod_list import PodEntry, read_pods
 from kimo.core.api.fields import Filters
 from projects.views import ScopedViewSet
 
@@ -36,19 +36,19 @@ class PodQuery(Filters):
 
 
 class Pods(ScopedViewSet):
-    """Read live from the runtime. Kimo stores nothing about pods."""
+    """Pods, read live from the runtime. Kimo stores nothing about them."""
 
     serializer_class = PodSerializer
 
     @extend_schema(parameters=[PodQuery])
     def list(self, request: Request) -> Response:
-        """All of them on one page."""
+        """List all pods that the key may see, on one page."""
         query = self.query(PodQuery)
         project_id = self.scope.project(query["project"]).pk if "project" in query else None
 
-        def is_shown(entry: Entry) -> bool:
+        def is_shown(entry: PodEntry) -> bool:
             owner = entry.pod.ref.owner
-            visible = self.scope.covers(entry.owner.organization if entry.owner else "", owner.project)
+            visible = self.scope.covers(entry.organization, owner.project)
             return visible and project_id in (None, owner.project) and query.get("owner") in (None, owner.id)
 
         entries = filter(is_shown, read_pods(helpers=query["helpers"]))

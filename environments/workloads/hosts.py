@@ -20,7 +20,7 @@ def generating_kind(host: str) -> Kind[Any] | None:
 def behind_port_number(label: str) -> str | None:
     """Return the host in a label of the form `<number>-<host>`, if its kind serves ports by number."""
     numbered = NUMBERED.fullmatch(label)
-    kind = numbered and generating_kind(numbered[1])
+    kind = generating_kind(numbered[1]) if numbered else None
     return numbered[1] if numbered and kind and kind.routing.serves_any_port else None
 
 

@@ -71,15 +71,10 @@ class Kind(Generic[W]):
         """Return what the pods view shows of each of these workloads."""
         left = self.timers.time_left(ids) if self.timers else {}
         return {
-            each.pk: OwnerSummary(
-                str(each),
-                each.state,
-                each.organization_id,
-                each.project.name,
-                page_of(each),
-                left.get(each.pk, {}),
+            row.pk: OwnerSummary(
+                str(row), row.state, row.organization_id, row.project.name, page_of(row), left.get(row.pk, {})
             )
-            for each in self.rows.filter(pk__in=ids)
+            for row in self.rows.filter(pk__in=ids)
         }
 
 

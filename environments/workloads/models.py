@@ -22,12 +22,11 @@ from projects.models import Organization, Project
 
 
 class Workload(Metered):
-    """What every kind has."""
+    """The base model of every kind: a row that runs a template in a pod, and is billed for it."""
 
     kind: ClassVar[str]
     pod_states: ClassVar[tuple[str, ...]]
-    """Those in which it should have a pod."""
-
+    """The states in which it should have a pod."""
     live_states: ClassVar[tuple[str, ...]]
     """The states that are not final. The first is that of a workload that runs."""
     host: Any
@@ -43,7 +42,7 @@ class Workload(Metered):
     """Whether its first pod came from a pool."""
     last_logs = models.TextField(blank=True)
     due_at = models.DateTimeField(null=True, default=due_soon)
-    """When to look at it again. Empty while everything is as it should be."""
+    """When its next reconcile is due. None while it is settled."""
 
     # Only a routing cache: the runtime alone knows about pods.
     pod_ip = models.CharField(max_length=45, blank=True)
@@ -62,7 +61,7 @@ class Workload(Metered):
         return Rate(meters.compute(tier, self.kind), generation=self.generation, ends_by=ends_by)
 
     def update_if_changed(self, **columns: Any) -> None:
-        """Write what has been seen, if it is news."""
+        """Write the columns and make the row due, unless they have these values or another writer won."""
         if any(getattr(self, name) != value for name, value in columns.items()):
             self.update_if_current(**columns, due_at=due_soon())
 
@@ -70,16 +69,17 @@ class Workload(Metered):
         enqueue_reconcile(self.kind, self.pk)
 
     def confirm_pod(self, **columns: Any) -> bool:
-        """After making its pod. If the row has moved on, that pod came late, and a reconcile must see it."""
+        """Write the columns after creating a pod. If the row has changed, make it due and return False."""
         if not (is_current := self.update_if_current(**columns, due_at=due_soon())):
             type(self)._default_manager.filter(pk=self.pk).update(due_at=timezone.now())
         return is_current
 
     def is_served_by(self, pods: Sequence[Pod]) -> bool:
+        """Return whether `pods` is exactly one serving pod, of this generation and at the routed address."""
         return [(pod.ref, pod.serving, pod.ip) for pod in pods] == [(self.ref, True, self.pod_ip)]
 
     def find_port(self, name: str | None) -> Port:
-        """The first HTTP port, unless one is named."""
+        """Return the template's HTTP port of that name, or with None its first. Raises Invalid if missing."""
         for port in self.definition.http_ports:
             if name in (None, port.name):
                 return port
@@ -91,7 +91,7 @@ class Workload(Metered):
 
     @property
     def definition(self) -> Definition:
-        """Of what this generation runs."""
+        """The definition of the template that this generation runs."""
         return self.template.definition
 
     @property
@@ -109,7 +109,7 @@ class Workload(Metered):
 
     @property
     def secrets(self) -> Iterable[str]:
-        """What is taken out of its logs."""
+        """The values to redact from its logs."""
         return ()
 
     @property
@@ -126,7 +126,7 @@ class Workload(Metered):
 
 
 class SecretVariables(models.Model):
-    """Sealed to the row's id, so that a copy in another row cannot be opened."""
+    """Adds secret variables, encrypted with the row's id so that a copy in another row cannot be read."""
 
     sealed_secret_env = models.TextField(blank=True)
 
@@ -155,9 +155,10 @@ class LoginLink(models.Model):
 
 
 def route_to(pod: Pod | None) -> Columns:
-    return (
-        {"pod_ip": pod.ip, "pod_ports": pod.ports} if pod and pod.serving else {"pod_ip": "", "pod_ports": {}}
-    )
+    """Return the columns that route a workload to the pod, or to nowhere if there is no serving pod."""
+    if pod and pod.serving:
+        return {"pod_ip": pod.ip, "pod_ports": pod.ports}
+    return {"pod_ip": "", "pod_ports": {}}
 
 
 def count_live(workloads: models.QuerySet[Any]) -> dict[str, int]:

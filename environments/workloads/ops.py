@@ -16,9 +16,8 @@ diagnose = current.examine
 
 
 def database_metrics() -> Iterator[Metric]:
-    counts = [
-        (name, *pair) for name, kind in kinds.registry.items() for pair in count_live(kind.rows).items()
-    ]
+    registered = kinds.registry.values()
+    counts = [(kind.name, *pair) for kind in registered for pair in count_live(kind.rows).items()]
     yield Metric("workloads", "In each state that is not final.", "kind state", counts)
 
 

@@ -16,7 +16,7 @@ from kimo.console.front_page import Row, Visible, latest_first, panel
 from kimo.console.links import list_of
 from projects.access import UserScope
 
-MOST_WORKLOADS = 10
+MAX_WORKLOADS = 10
 
 
 @panel(
@@ -27,15 +27,17 @@ MOST_WORKLOADS = 10
     side="console/front/starts.html",
 )
 def workload_panels(request: HttpRequest, visible: Visible) -> dict[str, Any] | None:
+    """Return the context of the workload panels, or None if the user may see no kind of workload."""
     by_model = {admin.model: admin for admin in visible}
     admins = (by_model.get(kind.rows.model) for kind in workload_kinds.registry.values())
     if not (kinds := {admin: visible[admin] for admin in admins if admin}):
         return None
-    tallies = [_tally(admin, scope, request) for admin, scope in kinds.items()]
-    return {"tallies": tallies, "workloads": _workloads(kinds), "starts": list(_start_times(kinds))}
+    tallies = [_summarize(admin, scope, request) for admin, scope in kinds.items()]
+    return {"tallies": tallies, "workloads": _list_workloads(kinds), "starts": list(_summarize_starts(kinds))}
 
 
-def _tally(admin: Any, scope: UserScope, request: HttpRequest) -> dict[str, Any]:
+def _summarize(admin: Any, scope: UserScope, request: HttpRequest) -> dict[str, Any]:
+    """Return one kind's tile: its counts by live state with their links, and a link to add one if allowed."""
     up, *others = (
         {"state": state, "count": count, "page": list_of(admin.model, state=state)}
         for state, count in count_live(admin.rows(scope)).items()
@@ -49,29 +51,31 @@ def _tally(admin: Any, scope: UserScope, request: HttpRequest) -> dict[str, Any]
     }
 
 
-def _workloads(kinds: Visible) -> list[Row]:
-    """What runs, and after that what sleeps."""
+def _list_workloads(kinds: Visible) -> list[Row]:
+    """Return the live workloads that changed last, of all kinds, with paused or suspended ones at the end."""
     rows = []
     for admin, scope in kinds.items():
         live = latest_first(admin, scope).filter(state__in=admin.model.live_states).exclude(state="failed")
         asleep = Case(When(state=admin.resting_state, then=1), default=0)
-        for each in live.annotate(asleep=asleep).order_by("asleep", "-changed_at")[:MOST_WORKLOADS]:
+        for each in live.annotate(asleep=asleep).order_by("asleep", "-changed_at")[:MAX_WORKLOADS]:
             rows.append(Row(admin, each, each.state))
-    return sorted(rows, key=lambda row: (row.instance.asleep, -row.since.timestamp()))[:MOST_WORKLOADS]
+    return sorted(rows, key=lambda row: (row.instance.asleep, -row.since.timestamp()))[:MAX_WORKLOADS]
 
 
-def _start_times(kinds: Visible) -> Iterator[dict[str, Any]]:
+def _summarize_starts(kinds: Visible) -> Iterator[dict[str, Any]]:
+    """Yield the median and the 95th percentile of recent start times, for each kind, warm and cold."""
     for admin, scope in kinds.items():
         rows, times = admin.rows(scope), defaultdict(list)
         # An index gives the latest of all, or of one organization, but not of several.
-        for ours in [rows] if scope.staff else [rows.filter(organization=each) for each in scope.roles]:
-            for start, took in admin.start_times(ours):
-                times[start].append(took)
-        for start, taken in sorted(times.items(), reverse=True):
-            figures = {"median": _percentile(taken, 50), "slow": _percentile(taken, 95), "count": len(taken)}
-            yield {"admin": admin, "start": start, **figures}
+        for subset in [rows] if scope.staff else [rows.filter(organization=each) for each in scope.roles]:
+            for start, duration in admin.start_times(subset):
+                times[start].append(duration)
+        for start, durations in sorted(times.items(), reverse=True):
+            median, slow = _format_percentile(durations, 50), _format_percentile(durations, 95)
+            yield {"admin": admin, "start": start, "median": median, "slow": slow, "count": len(durations)}
 
 
-def _percentile(times: Sequence[timedelta], percent: int) -> str:
+def _format_percentile(times: Sequence[timedelta], percent: int) -> str:
+    """Return the nearest-rank percentile of the times, as text such as "40 ms" or "1.5 s"."""
     seconds = sorted(times)[math.ceil(len(times) * percent / 100) - 1].total_seconds()
     return f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:.1f} s"

@@ -1,4 +1,4 @@
-"""Addresses are reused, so a route that is out of date could lead into another tenant's pod."""
+"""Guards against stale routes: pod addresses are reused, so one could lead into another tenant's pod."""
 
 from django.utils import timezone
 from msgspec.structs import replace
@@ -10,7 +10,10 @@ from environments.workloads.models import Workload, route_to
 
 
 def verify(workload: Workload, pod: Pod | None, *, has_served: bool) -> Pod | None:
-    """The workload's pod, which counts as unready if its address may be another's."""
+    """Return the pod. If its address is new to the workload, first remove other workloads' routes to it.
+
+    With `has_served`, a pod whose new address another pod also reports is returned as not ready.
+    """
     if pod and pod.ip and not pod.gone and (pod.ip, pod.ports) != (workload.pod_ip, workload.pod_ports):
         take_address(pod)
         if has_served and _is_contested(pod):
@@ -19,17 +22,15 @@ def verify(workload: Workload, pod: Pod | None, *, has_served: bool) -> Pod | No
 
 
 def take_address(pod: Pod) -> None:
-    """Another workload that is routed to this address has lost its pod unnoticed."""
+    """Remove other workloads' routes to the pod's address, and make them due: their pods must be gone."""
     for kind in kinds.registry.values():
-        others = kind.rows.model._default_manager.filter(kind.routed, pod_ip=pod.ip).exclude(
-            pk=pod.ref.owner.id
-        )
-        for other in others.only("state", "generation", "pod_ip", "pod_ports"):
+        routed = kind.rows.model._default_manager.filter(kind.routed, pod_ip=pod.ip)
+        for other in routed.exclude(pk=pod.ref.owner.id).only("state", "generation", "pod_ip", "pod_ports"):
             if pod.holds(other.pod_ip, other.pod_ports):
                 other.update_if_current(**route_to(None), due_at=timezone.now())
 
 
 def _is_contested(pod: Pod) -> bool:
-    """One of two such reports is stale, and only their nodes know which."""
+    """Return whether another live pod reports this pod's address. Only their nodes know which is right."""
     neighbours = current.workloads().list(ip=pod.ip)
     return any(each.uid != pod.uid and not each.gone and each.holds(pod.ip, pod.ports) for each in neighbours)

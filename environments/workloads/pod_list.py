@@ -12,10 +12,14 @@ from environments.runtime.spec import MAIN
 
 
 @dataclass(frozen=True)
-class Entry:
+class PodEntry:
     pod: Pod
     owner: OwnerSummary | None
     """None for a pod that the sweep has yet to remove."""
+
+    @property
+    def organization(self) -> str:
+        return self.owner.organization if self.owner else ""
 
     @property
     def age_s(self) -> int:
@@ -26,11 +30,11 @@ class Entry:
         return timedelta(seconds=self.age_s)
 
 
-def read_pods(*, helpers: bool) -> list[Entry]:
-    """Newest first, from one call to the runtime and one query for each kind."""
+def read_pods(*, helpers: bool) -> list[PodEntry]:
+    """Return the main pods, or with `helpers` all, newest first and with their owners. Calls the runtime."""
     pods = [pod for pod in current.workloads().list() if helpers or pod.ref.role == MAIN]
     owners: dict[str, OwnerSummary] = {}
     for name, kind in pod_controllers().items():
         owners |= kind.describe({pod.ref.owner.id for pod in pods if pod.ref.owner.kind == name})
     pods.sort(key=lambda pod: pod.created_at, reverse=True)
-    return [Entry(pod, owners.get(pod.ref.owner.id)) for pod in pods]
+    return [PodEntry(pod, owners.get(pod.ref.owner.id)) for pod in pods]

@@ -6,14 +6,14 @@ from django.shortcuts import render
 
 from environments.runtime.workloads import RuntimeUnavailable
 from environments.workloads import kinds
-from environments.workloads.pod_list import Entry, read_pods
+from environments.workloads.pod_list import PodEntry, read_pods
 from kimo.console import sidebar
 from kimo.console.forms import Choice, Text
 from kimo.console.permissions import Who, scope_of
 from projects.access import UserScope
 
 
-class Choices(forms.Form):
+class PodFilterForm(forms.Form):
     q = Text(label="Search", required=False)
     kind = Choice(
         choices=lambda: [("", "All"), *((kind, kind.capitalize()) for kind in (*kinds.registry, "template"))],
@@ -21,7 +21,8 @@ class Choices(forms.Form):
     )
     ready = Choice(choices=[("", "All"), ("yes", "Yes"), ("no", "No")], required=False)
 
-    def admit(self, entry: Entry) -> bool:
+    def matches(self, entry: PodEntry) -> bool:
+        """Return whether the pod passes this validated form's search, kind and readiness filters."""
         pod, owner, chosen = entry.pod, entry.owner, self.cleaned_data
         words = [pod.name, pod.ref.owner.id, pod.node, *([owner.name, owner.project_name] if owner else [])]
         return (
@@ -32,15 +33,14 @@ class Choices(forms.Form):
 
 
 def pods_page(request: HttpRequest) -> HttpResponse:
+    """Render the pods that the user may see and the filters match, or the runtime's outage."""
     if (scope := _scope(request)).is_empty:
         raise PermissionDenied
-    context = {**admin.site.each_context(request), "title": "Pods", "form": (form := Choices(request.GET))}
+    form = PodFilterForm(request.GET)
+    context = {**admin.site.each_context(request), "title": "Pods", "form": form}
     try:
-        entries = read_pods(helpers=True) if form.is_valid() else []
-        visible = (
-            each for each in entries if scope.covers(each.owner.organization if each.owner else "", "")
-        )
-        context["entries"] = list(filter(form.admit, visible))
+        entries = filter(form.matches, read_pods(helpers=True)) if form.is_valid() else []
+        context["entries"] = [entry for entry in entries if scope.covers(entry.organization, "")]
     except RuntimeUnavailable as outage:
         context["outage"] = outage.message
     return render(request, "console/pods.html", context)
@@ -49,18 +49,14 @@ def pods_page(request: HttpRequest) -> HttpResponse:
 def _scope(request: HttpRequest) -> UserScope:
     """Return whose pods the visitor may see. Staff see all if they may read the first kind of workload."""
     opts = next(iter(kinds.registry.values())).rows.model._meta
-    return scope_of(
-        request, Who.MEMBER, *(f"{opts.app_label}.{verb}_{opts.model_name}" for verb in ("view", "change"))
-    )
+    permissions = (f"{opts.app_label}.{verb}_{opts.model_name}" for verb in ("view", "change"))
+    return scope_of(request, Who.MEMBER, *permissions)
+
+
+def _is_visible(request: HttpRequest) -> bool:
+    return not _scope(request).is_empty
 
 
 sidebar.pages.append(
-    sidebar.Page(
-        "Pods",
-        "deployed_code",
-        ("Workloads", 90),
-        "admin:pods",
-        pods_page,
-        lambda request: not _scope(request).is_empty,
-    )
+    sidebar.Page("Pods", "deployed_code", ("Workloads", 90), "admin:pods", pods_page, _is_visible)
 )

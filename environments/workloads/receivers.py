@@ -13,7 +13,7 @@ from projects.signals import project_halted
 
 
 @receiver(state_changed)
-def time_start(instance: object, change: Change, since: datetime, **_: Any) -> None:
+def record_start_time(instance: object, change: Change, since: datetime, **_: Any) -> None:
     if isinstance(instance, Workload):
         start_times.record(instance, change, since)
 

@@ -49,7 +49,7 @@ class Route(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class Routing(Generic[W]):
     find: Callable[[Collection[str]], Mapping[str, W]]
-    """Takes the first labels of host names, and returns the workload at each that has one, with its project."""
+    """Takes the first labels of host names, and returns the workloads found at them, with their projects."""
     describe: Callable[[W, Port | None], Route]
     """Returns the route to a port. That is None for a port asked for by number."""
     host_pattern: re.Pattern[str] | None = None

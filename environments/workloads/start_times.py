@@ -13,29 +13,15 @@ from environments.workloads.models import Workload
 from kimo.core.models import Change
 from kimo.core.observability import metric_totals
 
-BUCKETS = (
-    "0.05",
-    "0.1",
-    "0.25",
-    "0.5",
-    "1.0",
-    "2.5",
-    "5.0",
-    "10.0",
-    "30.0",
-    "60.0",
-    "120.0",
-    "300.0",
-    "+Inf",
-)
+BOUNDS_S = (0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 120.0, 300.0)
+BUCKETS = (*map(str, BOUNDS_S), "+Inf")
 
 
 def record(instance: Workload, change: Change, since: datetime) -> None:
-    """Count the start that this change ends, if it is the one into a billed state. Only a first is warm."""
+    """Count a start's duration if the change enters a billed state. Only a first start can be warm."""
     if change.target in instance.billed_states and change.source not in instance.billed_states:
-        start, asked_at = (
-            (instance.start, instance.created_at) if instance.generation == 1 else ("cold", since)
-        )
+        is_first = instance.generation == 1
+        start, asked_at = (instance.start, instance.created_at) if is_first else ("cold", since)
         seconds = max((change.at - asked_at).total_seconds(), 0)
         bucket = next(bound for bound in BUCKETS if seconds <= float(bound))
         amounts = {("starts", instance.kind, start, bucket): 1, ("starts", instance.kind, start): seconds}
@@ -43,7 +29,7 @@ def record(instance: Workload, change: Change, since: datetime) -> None:
 
 
 def histograms(totals: Mapping[metric_totals.Name, float]) -> Iterator[tuple[str, str, Any]]:
-    """For each kind and way of starting: those two, the count up to each bound, and the sum."""
+    """Yield (kind, "cold" or "warm", (cumulative count for each bucket, sum of seconds)) for each pair."""
     for kind in sorted(kinds.registry):
         for start in ("cold", "warm"):
             counts = accumulate(totals["starts", kind, start, bound] for bound in BUCKETS)

@@ -16,31 +16,32 @@ from environments.runtime.workloads import RuntimeUnavailable
 from kimo.core.db.ids import new_id
 
 KIND = "survey"
-# So many lines fit in a pod's log.
+# The lines that one helper pod prints. More might not fit in its log.
 PAGE = 20_000
 RUNTIME_PATIENCE_S = 20
-ENTRY = re.compile(r"^\w+/([^/\n]+)/([0-9]{1,9}(?:\.part)?)$", re.M)
-SESSION_ENTRY = re.compile(rf"^{SESSIONS}/([\w-]+)$", re.M)
+REVISION_LINE = re.compile(r"^\w+/([^/\n]+)/([0-9]{1,9}(?:\.part)?)$", re.M)
+SESSION_LINE = re.compile(rf"^{SESSIONS}/([\w-]+)$", re.M)
 
 
-class Survey(NamedTuple):
-    """What is on the shared volume."""
+class StoredFolders(NamedTuple):
+    """The folders on the shared volume."""
 
     environments: dict[str, list[str]]
-    """The names of each one's revisions, by its id."""
+    """The names of each environment's revisions, by the environment's id."""
     sessions: set[str]
-    """The ids of their workspaces."""
+    """The ids of the sessions' workspaces."""
 
 
-def survey() -> Survey:
-    found = Survey(defaultdict(list), set())
+def survey() -> StoredFolders:
+    """Return the folders on the shared volume, read by helper pods in pages. Raises RuntimeUnavailable."""
+    found = StoredFolders(defaultdict(list), set())
     lines = 0
     while lines % PAGE == 0:
         owner = Owner(KIND, new_id("svy"), "")
         listing = _output_of(current.storage().survey(owner, skipping=lines, most=PAGE))
-        for owner_id, name in ENTRY.findall(listing):
+        for owner_id, name in REVISION_LINE.findall(listing):
             found.environments[owner_id].append(name)
-        found.sessions.update(SESSION_ENTRY.findall(listing))
+        found.sessions.update(SESSION_LINE.findall(listing))
         if not (more := len(listing.splitlines()) - 1):
             break
         lines += more
@@ -48,7 +49,7 @@ def survey() -> Survey:
 
 
 def wait_for_runtime() -> None:
-    """The local node may have been started only a moment ago."""
+    """Wait until the runtime answers or a timeout passes, since the local node may have just started."""
     deadline = time.monotonic() + RUNTIME_PATIENCE_S
     while time.monotonic() < deadline:
         with suppress(RuntimeUnavailable):
@@ -58,16 +59,13 @@ def wait_for_runtime() -> None:
 
 
 def _output_of(job: PodSpec) -> str:
-    """Run the helper pod to its end, delete it, and return its output. Raises RuntimeUnavailable if it fails."""
+    """Run the helper pod to its end, delete it, and return its output. Raises RuntimeUnavailable."""
     runtime, deadline = current.workloads(), time.monotonic() + settings.START_DEADLINE_S
     try:
         while True:
             helper = helper_pods.run(job, runtime.list(job.ref.owner.id))
-            if (
-                helper.pod
-                and helper.succeeded
-                and (listing := runtime.logs(helper.pod, PAGE + 1)).endswith("end\n")
-            ):
+            listing = runtime.logs(helper.pod, PAGE + 1) if helper.pod and helper.succeeded else ""
+            if listing.endswith("end\n"):
                 return listing
             if helper.failed or time.monotonic() > deadline:
                 raise RuntimeUnavailable(f"The workspaces cannot be listed. {helper.message}.")

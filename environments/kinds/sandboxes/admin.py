@@ -1,3 +1,4 @@
+from functools import partial
 from typing import Any
 
 from django.contrib import admin
@@ -22,22 +23,20 @@ from kimo.console.permissions import Who
 from kimo.core.errors import Invalid
 from projects.access import Scope
 
-SHOWN_RUNS = 20
+MAX_RUNS_SHOWN = 20
 State = Session.State
+member_action = partial(Action, by=Who.MEMBER)
+staff_ending = partial(Action, when=lambda session: session.takes_runs, form=forms.ReasonForm, danger=True)
 
 
 class NewSession(WorkloadCreation):
     shape = serializers.SessionInput
     name = forms.Text(required=False, help_text="With one, it sleeps when it ends, and wakes with its files.")
     idle_timeout_s = forms.Text(label="Ends when idle for", required=False, help_text="15m, unless given.")
-    max_lifetime_s = forms.Text(
-        label="Ends at the latest after", required=False, help_text="24h, unless given."
-    )
+    max_lifetime_s = forms.Text(label="Maximum lifetime", required=False, help_text="24h, unless given.")
     volume_id = forms.Text(label="Volume", required=False, help_text="Its name or its id.")
     env = forms.Variables(label="Variables")
-    public = forms.Switch(
-        help_text="Whoever knows its address can reach its ports. Otherwise only members can."
-    )
+    public = forms.Switch(help_text="Anyone with its address can reach its ports, and not only members.")
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -57,15 +56,8 @@ class SessionAdmin(WorkloadAdmin):
     creation = NewSession
     resting_state = State.PAUSED
     list_display = [
-        "id",
-        "name",
-        "organization",
-        "project",
-        "runs",
-        "state_label",
-        "ended_by",
-        "start",
-        "created_at",
+        *("id", "name", "organization", "project", "template_name"),
+        *("state_label", "ended_by", "start", "created_at"),
     ]
     list_filter = [*WorkloadAdmin.list_filter, "state_reason", "warm", "preemptible", "public"]
     list_select_related = ["organization", "project", "template"]
@@ -73,20 +65,19 @@ class SessionAdmin(WorkloadAdmin):
     fields = [
         ("state_label", "detail"),
         ("organization", "project"),
-        "name",
-        "template",
+        *("name", "template"),
         ("size", "node"),
         ("start", "cost"),
         ("idle_at", "expires_at"),
         *("preemptible", "ended_by", "evict_at", "volume", "restart", "began_as", "kept_workspace"),
-        "snapshots",
-        *("addresses", "public", "labels", "last_output"),
+        *("snapshots", "addresses", "public", "labels", "last_output"),
     ]
     actions_detail = ["open", "pause", "resume", "snapshot", "carry_on", "stop", "terminate", "kill"]
     bulk_actions = ["stop"]
     change_form_outer_after_template = "console/session.html"
 
     def trouble(self) -> Q:
+        """Match the sessions that are stuck or failed lately, except those deleted while they started."""
         was_withdrawn = Q(state_reason=Reason.CLIENT_DELETE)
         return problems.stuck(Session) | (problems.failed_lately(Session) & ~was_withdrawn)
 
@@ -94,6 +85,7 @@ class SessionAdmin(WorkloadAdmin):
         return super().complaint(instance)[0], instance.state_detail
 
     def get_fields(self, request: HttpRequest, obj: Any = None) -> list[Any]:
+        """Return the page's fields, without the optional ones that this session has no value for."""
         shown = {"ended_by": obj.state_reason, "evict_at": obj.evict_at, "volume": obj.volume_id}
         shown |= {"restart": obj.restart_of, "addresses": obj.urls, "labels": obj.metadata}
         shown |= {"preemptible": obj.preemptible, "last_output": obj.last_logs, "began_as": obj.snapshot_id}
@@ -102,15 +94,16 @@ class SessionAdmin(WorkloadAdmin):
         return [row for row in self.fields if shown.get(str(row), True)]
 
     def render_change_form(self, request: HttpRequest, context: dict[str, Any], **kwargs: Any) -> Any:
+        """Add the session's latest runs that the user may see, oldest first, to its page."""
         visible = self.admin_site.get_model_admin(Run).get_queryset(request).defer(None)
         latest = visible.filter(target_id=kwargs["obj"].pk).defer("stdout_tail", "stderr_tail")
-        context["runs"] = [
-            {"run": run, "command": command_line(run), "streams": streams(run)} for run in latest[:SHOWN_RUNS]
-        ][::-1]
+        oldest_first = list(latest[:MAX_RUNS_SHOWN])[::-1]
+        runs = [{"run": run, "command": command_line(run), "streams": streams(run)} for run in oldest_first]
+        context["runs"] = runs
         return super().render_change_form(request, context, **kwargs)
 
     @admin.display(description="Template", ordering="template__name")
-    def runs(self, session: Session) -> str:
+    def template_name(self, session: Session) -> str:
         return session.template.name
 
     def detail(self, session: Session) -> str:
@@ -150,64 +143,47 @@ class SessionAdmin(WorkloadAdmin):
     def last_output(self, session: Session) -> str:
         return preformatted(session.last_logs)
 
-    @Action("Open", by=Who.MEMBER, when=lambda s: s.is_up and bool(s.urls))
+    @member_action("Open", when=lambda session: session.is_up and bool(session.urls))
     def open(self, session: Session, scope: Scope) -> str:
         return lifecycle.log_in(session, actor=scope.actor).url
 
-    @Action(
-        "Pause", "Its unfinished runs are cancelled.", by=Who.MEMBER, when=lambda s: s.state == State.RUNNING
-    )
+    @member_action("Pause", "Its unfinished runs are cancelled.", when=lambda s: s.state == State.RUNNING)
     def pause(self, session: Session, scope: Scope) -> None:
         lifecycle.pause(session, actor=scope.actor)
 
-    @Action("Resume", "It goes on where it was.", by=Who.MEMBER, when=lambda s: s.state == State.PAUSED)
+    @member_action("Resume", "It continues where it was.", when=lambda s: s.state == State.PAUSED)
     def resume(self, session: Session, scope: Scope) -> None:
         lifecycle.resume(session, actor=scope.actor)
 
-    @Action(
+    @member_action(
         "Snapshot",
         "It is frozen while its files are read.",
-        by=Who.MEMBER,
-        when=lambda s: s.state == State.RUNNING or s.is_workspace_kept,
+        when=lambda session: session.state == State.RUNNING or session.is_workspace_kept,
     )
     def snapshot(self, session: Session, scope: Scope) -> Snapshot:
         return lifecycle.take_snapshot(session, actor=scope.actor)
 
-    @Action(
+    @member_action(
         "Start again",
         "A new session begins with its files and its settings.",
-        by=Who.MEMBER,
         when=lambda session: not session.live and restarts.has_kept_files(session),
     )
     def carry_on(self, session: Session, scope: Scope) -> Session:
         return lifecycle.create(session.project, actor=scope.actor, restart_of=session.pk)
 
-    @Action(
+    @member_action(
         "Stop",
         "Its workspace is removed, for good. Its runs and their output stay.",
-        by=Who.MEMBER,
         when=lambda session: session.takes_runs,
         danger=True,
     )
     def stop(self, session: Session, scope: Scope) -> None:
         lifecycle.delete(session, actor=scope.actor)
 
-    @Action(
-        "Terminate",
-        "It ends with operator_terminated. Its owner sees the reason.",
-        when=lambda session: session.takes_runs,
-        form=forms.ReasonForm,
-        danger=True,
-    )
+    @staff_ending("Terminate", "It ends with operator_terminated. Its owner sees the reason.")
     def terminate(self, session: Session, scope: Scope, reason: str) -> None:
         lifecycle.terminate(session, actor=scope.actor, reason=reason)
 
-    @Action(
-        "Kill",
-        "It ends with policy_violation, and its files are removed. Its owner sees the reason.",
-        when=lambda session: session.takes_runs,
-        form=forms.ReasonForm,
-        danger=True,
-    )
+    @staff_ending("Kill", "It ends with policy_violation, and loses its files. Its owner sees the reason.")
     def kill(self, session: Session, scope: Scope, reason: str) -> None:
         lifecycle.kill(session, actor=scope.actor, reason=reason)

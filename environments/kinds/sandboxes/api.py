@@ -29,22 +29,23 @@ class Sessions(ExecTargetViewSet):
     log_in = staticmethod(lifecycle.log_in)
 
     def get_object(self) -> Session:
-        """A name stands for the newest session of its line."""
-        if ID.fullmatch(wanted := self.kwargs["id"]):
+        """Return the session with the id in the path, or the newest one with that name. Raises NotFound."""
+        if ID.fullmatch(id_or_name := self.kwargs["id"]):
             return super().get_object()
-        project = self.scope.project(self.query(serializers.ProjectQuery).get("project"))
-        if session := restarts.named(project, wanted):
+        project = self.scope.project(self.query(serializers.SessionNameQuery).get("project"))
+        if session := restarts.find_by_name(project, id_or_name):
             return session
         raise NotFound(f"No session has this id, or this name in the project {project.name!r}.")
 
     def entered(self) -> Session:
+        """Return the session for a run, a file or a terminal, after waking it if the path has its name."""
         session, actor = self.get_object(), self.scope.actor
         if session.pk != self.kwargs["id"]:
             session = lifecycle.wake(session, actor=actor)
         if self.action in FILE_ACTIONS and session.may_use_file_server:
             session.project.admit()
         else:
-            # A run keeps it from idling by being there.
+            # An unfinished run keeps the session from idling by itself.
             lifecycle.enter(session, actor=actor, touch=self.action != "run")
         return session
 
@@ -61,24 +62,23 @@ class Sessions(ExecTargetViewSet):
         body = self.body(serializers.SessionInput)
         old = self.get_queryset().filter(pk=body["restart_of"]).first() if "restart_of" in body else None
         if "snapshot_id" in body:
-            body["snapshot"] = (given := body.pop("snapshot_id")) and find_to_start_from(self, given)
+            snapshot_id = body.pop("snapshot_id")
+            body["snapshot"] = find_to_start_from(self, snapshot_id) if snapshot_id else None
         origin = old or body.get("snapshot")
         project = self.scope.project(body.pop("project", origin and origin.project_id), own=True)
         return self.answer(lifecycle.create(project, actor=self.scope.actor, **body), 201)
 
     @extend_schema(parameters=[serializers.EndingQuery])
     def destroy(self, request: Request, id: str) -> Response:
-        """End it, or remove what was kept of one that has ended. Its runs and their output stay."""
-        return self.act(
-            partial(lifecycle.delete, **self.query(serializers.EndingQuery)), serializers.EndingInput
-        )
+        """End the session, or if it has ended, remove its kept files. Its runs and their output stay."""
+        delete = partial(lifecycle.delete, **self.query(serializers.EndingQuery))
+        return self.act(delete, serializers.EndingInput)
 
     @verb(SnapshotInput, {201: SnapshotSerializer})
     def snapshot(self, request: Request, id: str) -> Response:
-        """Save its workspace, while it runs or after its final snapshot has failed."""
-        snapshot = lifecycle.take_snapshot(
-            self.get_object(), **self.body(SnapshotInput), actor=self.scope.actor
-        )
+        """Save the session's workspace, while it runs or after its final snapshot has failed."""
+        session = self.get_object()
+        snapshot = lifecycle.take_snapshot(session, **self.body(SnapshotInput), actor=self.scope.actor)
         return Response(SnapshotSerializer(snapshot).data, status=201)
 
     @extend_schema(exclude=True)
@@ -88,33 +88,33 @@ class Sessions(ExecTargetViewSet):
 
     @verb()
     def pause(self, request: Request, id: str) -> Response:
-        """Freeze it, for an hour at most. Memory and files stay, and unfinished runs are cancelled."""
+        """Freeze the session for an hour at most. Memory and files stay. Unfinished runs are cancelled."""
         return self.act(lifecycle.pause)
 
     @verb()
     def resume(self, request: Request, id: str) -> Response:
-        """Let a paused session go on."""
+        """Let a paused session continue."""
         return self.act(lifecycle.resume)
 
     @verb()
     def wake(self, request: Request, id: str) -> Response:
-        """Answer with the live session of its name, after starting that if the name is asleep."""
+        """Return the live session of this name, after starting one if the name is asleep."""
         self.body()
         return self.answer(lifecycle.wake(self.get_object(), actor=self.scope.actor))
 
     @verb()
     def keep_alive(self, request: Request, id: str) -> Response:
-        """Count as a use, so that its idle timeout starts again."""
+        """Restart the session's idle timeout."""
         return self.act(lifecycle.keep_alive)
 
     @verb(ReasonInput, permission_classes=[IsStaff])
     def terminate(self, request: Request, id: str) -> Response:
-        """End it with `operator_terminated`. Its owner sees the reason."""
+        """End the session with `operator_terminated`. Its owner sees the reason."""
         return self.act(lifecycle.terminate, ReasonInput)
 
     @verb(ReasonInput, permission_classes=[IsStaff])
     def kill(self, request: Request, id: str) -> Response:
-        """End it with `policy_violation`. Its owner sees the reason."""
+        """End the session with `policy_violation`, and remove its files. Its owner sees the reason."""
         return self.act(lifecycle.kill, ReasonInput)
 
 

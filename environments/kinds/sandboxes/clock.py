@@ -1,4 +1,4 @@
-"""The arrows that follow from the time alone. They never call the runtime."""
+"""Ends sessions that are idle, too old or due for eviction. Nothing here calls the runtime."""
 
 from collections.abc import Collection
 from datetime import timedelta
@@ -8,24 +8,25 @@ from django.db.models import F, Q, Value
 from django.db.models.functions import Greatest, Least
 from django.utils import timezone
 
-from environments.kinds.sandboxes.endings import close, end
+from environments.kinds.sandboxes.endings import apply_end_transition, end
 from environments.kinds.sandboxes.models import STARTED, Cause, Reason, Session
 from kimo.core.scheduling.deadlines import MAX_PER_TICK
 
 State = Session.State
-NEXT_MOMENT = Least("idle_at", "expires_at", "evict_at")
+NEXT_DEADLINE = Least("idle_at", "expires_at", "evict_at")
 
 
 def apply_deadlines(actor: str) -> None:
-    overdue = Session.objects.alias(next=NEXT_MOMENT).filter(STARTED, next__lte=timezone.now())
+    """End the started sessions that have a deadline in the past, up to MAX_PER_TICK of them."""
+    overdue = Session.objects.alias(next=NEXT_DEADLINE).filter(STARTED, next__lte=timezone.now())
     for session in overdue[:MAX_PER_TICK]:
         catch_up(session, actor)
 
 
 def catch_up(session: Session, actor: str) -> None:
-    """Of several times that have passed, the first is the cause."""
-    moments = [moment for moment in (session.expires_at, session.evict_at, session.idle_at) if moment]
-    if session.state not in (State.RUNNING, State.PAUSED) or (first := min(moments)) > timezone.now():
+    """End a running or paused session if a deadline has passed. The earliest deadline gives the cause."""
+    deadlines = [at for at in (session.expires_at, session.evict_at, session.idle_at) if at]
+    if session.state not in (State.RUNNING, State.PAUSED) or (first := min(deadlines)) > timezone.now():
         return
     if first == session.expires_at:
         _expire(session, actor)
@@ -39,7 +40,7 @@ def catch_up(session: Session, actor: str) -> None:
 
 
 def record_activity(timeouts_s: Collection[tuple[str, float]]) -> None:
-    """For each (session's id, its idle timeout). No other process needs to hear of it."""
+    """Restart the idle timeout for each (session id, timeout), without notifying other processes."""
     for session_id, timeout_s in timeouts_s:
         idle_at = Value(timezone.now() + timedelta(seconds=timeout_s))
         running = Session.objects.filter(pk=session_id, state__in=Session.run_states)
@@ -47,17 +48,19 @@ def record_activity(timeouts_s: Collection[tuple[str, float]]) -> None:
 
 
 def _expire(session: Session, actor: str) -> None:
+    """End a session at its maximum lifetime, unless that was just moved. Only a running one is `expired`."""
     cause = Cause(Reason.MAX_LIFETIME, f"It reached its max_lifetime_s, {session.max_lifetime_s:g} s")
     unchanged = Q(expires_at=session.expires_at)
     if session.state == State.PAUSED:
         end(session, cause, unchanged, actor=actor)
-    elif close(session, Session.expire, cause, unchanged, actor=actor):
+    elif apply_end_transition(session, Session.expire, cause, unchanged, actor=actor):
         session.enqueue_reconcile()
 
 
 def _stop_if_idle(session: Session, actor: str) -> None:
+    """Stop a session whose idle timeout has passed, or restart that timeout if it has unfinished runs."""
     with transaction.atomic():
-        # This write holds the row, as the making of a run does. So the look that follows misses none.
+        # This write locks the row, as creating a run does, so the query below misses no run.
         if not session.update_if_current(Q(idle_at=session.idle_at), idle_at=session.idle_from_now()):
             return
         if not session.unfinished_runs().exists():

@@ -11,11 +11,11 @@ from environments.kinds.sandboxes.models import STARTING_STATES, Cause, Reason, 
 from environments.nodes.models import Node
 from environments.runtime.pod import CRASHES, Pod
 
-# After an outage of the API server, nodes that are well can look silent until their next heartbeat.
-DOUBTFUL_NODE = timedelta(seconds=30)
+# After an outage of the API server, healthy nodes can look silent until their next heartbeat.
+NODE_PROBLEM_GRACE = timedelta(seconds=30)
 
 
-class Step(Enum):
+class SessionStep(Enum):
     CREATE_POD = auto()
     UNGATE_POD = auto()
     WAIT = auto()
@@ -25,73 +25,80 @@ class Step(Enum):
     TEAR_DOWN = auto()
 
 
-class Decision(NamedTuple):
-    step: Step
+class SessionDecision(NamedTuple):
+    step: SessionStep
     cause: Cause | None = None
     """Why the session ends, if the step is END."""
 
 
-def next_step(session: Session, pod: Pod | None, node: Node | None, *, is_node_down: bool) -> Decision:
+def next_step(session: Session, pod: Pod | None, node: Node | None, *, is_node_down: bool) -> SessionDecision:
     """Return what to do next. `is_node_down` means that the caller has confirmed the node's problem."""
     is_starting = session.state in STARTING_STATES
     if not (is_starting or session.started):
-        return Decision(Step.TEAR_DOWN)
+        return SessionDecision(SessionStep.TEAR_DOWN)
     if is_starting and pod is None:
-        return Decision(Step.CREATE_POD)
-    if cause := loss(pod, node) or (host_failure(node) if node and is_node_down else None):
-        return Decision(Step.END, cause)
-    assert pod
+        return SessionDecision(SessionStep.CREATE_POD)
+    if cause := explain_pod_loss(pod, node):
+        return SessionDecision(SessionStep.END, cause)
+    if node and is_node_down:
+        return SessionDecision(SessionStep.END, explain_node_failure(node))
     if not is_starting:
-        return Decision(Step.ROUTE)
-    return Decision(Step.UNGATE_POD if pod.gated else Step.START if pod.serving else Step.WAIT)
+        return SessionDecision(SessionStep.ROUTE)
+    assert pod
+    if pod.gated:
+        return SessionDecision(SessionStep.UNGATE_POD)
+    return SessionDecision(SessionStep.START if pod.serving else SessionStep.WAIT)
 
 
 def is_converged(session: Session, pods: Sequence[Pod]) -> bool:
-    """Return whether it has just the pod that it should. That need not be ready: a run may close a port."""
-    seen = [(pod.ref, pod.gone or pod.exit_code is not None, pod.ip, pod.frozen) for pod in pods]
-    return seen == [(session.ref, False, session.pod_ip, session.state == Session.State.PAUSED)]
+    """Return whether the session has exactly one pod, alive, at its address, and frozen only if paused.
+
+    The pod need not be ready, because a run may close a port.
+    """
+    actual = [(pod.ref, pod.gone or pod.exit_code is not None, pod.ip, pod.frozen) for pod in pods]
+    return actual == [(session.ref, False, session.pod_ip, session.state == Session.State.PAUSED)]
 
 
-def loss(pod: Pod | None, node: Node | None) -> Cause | None:
-    """What has become of a pod that the session had."""
+def explain_pod_loss(pod: Pod | None, node: Node | None) -> Cause | None:
+    """Return why a session must end if its pod is missing, dead or being deleted, and otherwise None."""
     if pod is None and node and node.closed and not node.problem:  # An eviction takes only a second or two.
         return Cause(Reason.HOST_MAINTENANCE, f"Its pod was removed from {node}, which is cordoned")
     if pod is None:
-        return Cause(
-            Reason.HOST_FAILURE,
-            "Its pod is gone: its host or the local runtime was restarted, or it was deleted",
-        )
+        detail = "Its pod is gone: its host or the local runtime was restarted, or it was deleted"
+        return Cause(Reason.HOST_FAILURE, detail)
     if node and node.problem and pod.gone:
-        return host_failure(node)
+        return explain_node_failure(node)
     if pod.over_limit:
         return Cause(Reason.POLICY_VIOLATION, pod.explain())
     if pod.out_of_disk:
         return Cause(Reason.POLICY_VIOLATION, f"It used more disk than its tier has. {pod.explain()}")
     if pod.evicted or pod.terminating_since:
-        how = pod.explain() if pod.evicted else "Its pod was evicted, or deleted from outside"
-        return Cause(Reason.HOST_MAINTENANCE, how)
+        detail = pod.explain() if pod.evicted else "Its pod was evicted, or deleted from outside"
+        return Cause(Reason.HOST_MAINTENANCE, detail)
     if pod.prelude_error:
         return Cause(Reason.HOST_FAILURE, pod.explain())
     if pod.out_of_memory:
         return Cause(Reason.OOM, "It used more memory than its tier has. Choose a larger tier")
     if pod.reason in CRASHES or pod.hopeless:
         return Cause(Reason.GUEST_PANIC, pod.explain())
-    if pod.ended:  # Its node refused it, shut down, or lost track of it.
+    if pod.ended:  # Its node rejected it, shut down, or lost track of it.
         is_full = pod.reason.startswith("OutOf")
         return Cause(Reason.CAPACITY_UNAVAILABLE if is_full else Reason.HOST_FAILURE, pod.explain())
     return None
 
 
-def host_failure(node: Node) -> Cause:
+def explain_node_failure(node: Node) -> Cause:
+    """Return the cause with which a session ends when its node has failed."""
     return Cause(Reason.HOST_FAILURE, f"Its node, {node}, has failed. {node.problem}".rstrip("."))
 
 
-def is_surely_down(node: Node, now: datetime) -> bool:
-    return node.problem_since is not None and now - node.problem_since > DOUBTFUL_NODE
+def has_lasting_problem(node: Node, now: datetime) -> bool:
+    """Return whether the node has had its problem for too long to blame an outage of the API server."""
+    return node.problem_since is not None and now - node.problem_since > NODE_PROBLEM_GRACE
 
 
-def lateness(session: Session, pod: Pod | None, progress: str, now: datetime) -> Cause | None:
-    """Of one that is still provisioning."""
+def check_start_deadline(session: Session, pod: Pod | None, progress: str, now: datetime) -> Cause | None:
+    """Return the cause to end a provisioning session that is late, or None. `progress` goes in its text."""
     if now - session.created_at <= timedelta(seconds=settings.START_DEADLINE_S):
         return None
     has_no_node = pod is not None and pod.reason == "Unschedulable"

@@ -25,10 +25,10 @@ KIND = kinds.register(
         is_converged=decisions.is_converged,
         routing=ROUTING,
         urls="environments.kinds.sandboxes.api",
-        deadlines=[Deadline(Session.objects.filter(STARTED), clock.NEXT_MOMENT)],
+        deadlines=[Deadline(Session.objects.filter(STARTED), clock.NEXT_DEADLINE)],
         apply_deadlines=clock.apply_deadlines,
     )
 )
 register_pool(Recipe(Session, sandbox_spec, removal=removal_spec, needs_guest=True))
 if settings.RUNTIME != "local":  # The local node measures its own pods.
-    register(Controller(name="disk-usage", reconcile=measuring.measure_all, process=PORTER, every_s=5))
+    register(Controller(name="disk-usage", reconcile=measuring.enforce_limits, process=PORTER, every_s=5))

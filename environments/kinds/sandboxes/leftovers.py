@@ -1,4 +1,4 @@
-"""What becomes of a session's workspace once its pod is gone: it is saved, kept for a while, or removed."""
+"""Saves, keeps for a while or removes a session's workspace, once its pod is gone."""
 
 import logging
 from collections.abc import Sequence
@@ -20,107 +20,111 @@ from environments.snapshots import lifecycle as snapshots
 from environments.snapshots.models import BEING_SAVED, RECOVERY_PERIOD, Snapshot
 from kimo.core.db.ids import new_id
 from kimo.core.errors import InvalidTransition
-from kimo.core.scheduling import deadlines
 from kimo.core.scheduling.backoff import Backoff
+from kimo.core.scheduling.deadlines import REQUEUE_AFTER, due_soon
 
-# So many of an organization's captures have a helper pod at once. The others wait in their order.
-MOST_HELPERS = 8
+# How many of an organization's captures have a helper pod at once. The others wait, oldest first.
+MAX_CAPTURES = 8
 BACKOFF = Backoff.exponential(300, RECOVERY_PERIOD.total_seconds())
 Workspace = Session.Workspace
 
 log = logging.getLogger(__name__)
 
 
-def tend(session: Session, final: Snapshot | None, helpers: Sequence[Pod], actor: str) -> timedelta | None:
-    """Take the next step with the workspace. Returns when to look again, or None if nothing is left."""
+def advance(session: Session, final: Snapshot | None, helpers: Sequence[Pod], actor: str) -> timedelta | None:
+    """Take the next step in saving, keeping or removing the workspace of a session whose pod is gone.
+
+    `final` is its final snapshot. Returns how soon to call again, or None once nothing is left to do.
+    """
     if session.workspace == Workspace.STORED and final and not session.discards_files:
         if final.state in BEING_SAVED:
-            _serve_capture(session, final, helpers, actor)
-            return deadlines.REQUEUE_AFTER
-        if final.state == Snapshot.State.ERROR and (wait := _keep(session, final, helpers, actor)):
+            _run_capture_helper(session, final, helpers, actor)
+            return REQUEUE_AFTER
+        if final.state == Snapshot.State.ERROR and (wait := _keep_and_retry(session, final, helpers, actor)):
             return wait
     if session.workspace == Workspace.STORED:
-        secrets = (
-            {} if final and final.is_usable and not session.discards_files else {"sealed_secret_env": ""}
-        )
-        gone = {"workspace": Workspace.REMOVING, "workspace_kept_until": None, "files_contact": None}
-        if not session.update_if_current(_as_read(session), **gone, **secrets):
-            return deadlines.REQUEUE_AFTER
-    if session.workspace == Workspace.REMOVING and not _remove(session, helpers):
-        return deadlines.REQUEUE_AFTER
+        columns = {"workspace": Workspace.REMOVING, "workspace_kept_until": None, "files_contact": None}
+        is_saved = final and final.is_usable and not session.discards_files
+        secrets = {} if is_saved else {"sealed_secret_env": ""}
+        if not session.update_if_current(_unchanged(session), **columns, **secrets):
+            return REQUEUE_AFTER
+    if session.workspace == Workspace.REMOVING and not _remove_workspace(session, helpers):
+        return REQUEUE_AFTER
     helper_pods.run_only(None, helpers)
     if helpers:
-        return deadlines.REQUEUE_AFTER
+        return REQUEUE_AFTER
     pod_actions.release_helpers(session.pk)
     return None
 
 
 @transaction.atomic
-def retry(session: Session, *, reason: str, actor: str, **settings: Any) -> Snapshot:
-    """Take the final snapshot again, from the workspace that was kept when the last one failed."""
-    is_retried = session.may_use_file_server and session.update_if_current(
-        _as_read(session), final_snapshot_id=new_id(Snapshot.id_prefix), due_at=deadlines.due_soon()
-    )
-    if not is_retried:
-        raise InvalidTransition(
-            f"This session is {session.state}, and has no workspace to take a snapshot of."
-        )
+def retry_final_snapshot(session: Session, *, reason: str, actor: str, **settings: Any) -> Snapshot:
+    """Begin a new final snapshot from the workspace kept after a failed one, or raise InvalidTransition."""
+    columns = {"final_snapshot_id": new_id(Snapshot.id_prefix), "due_at": due_soon()}
+    if not (session.may_use_file_server and session.update_if_current(_unchanged(session), **columns)):
+        message = f"This session is {session.state}, and has no workspace to take a snapshot of."
+        raise InvalidTransition(message)
     session.enqueue_reconcile()
     return begin_final_snapshot(session, reason, actor, **settings)
 
 
-def next_in_line(organization_id: str) -> list[str]:
-    """Return the ids of the sessions whose final snapshots may have a helper pod now."""
-    waiting = Snapshot.objects.filter(
-        organization=organization_id, state=Snapshot.State.CREATING, origin=Snapshot.Origin.STORE
-    )
-    return list(waiting.order_by("created_at").values_list("source_id", flat=True)[:MOST_HELPERS])
+def list_capturable(organization_id: str) -> list[str]:
+    """Return the ids of the sources of the organization's snapshots that may have a helper pod now."""
+    waiting = Snapshot.objects.filter(state=Snapshot.State.CREATING, origin=Snapshot.Origin.STORE)
+    oldest_first = waiting.filter(organization=organization_id).order_by("created_at")
+    return list(oldest_first.values_list("source_id", flat=True)[:MAX_CAPTURES])
 
 
-def _serve_capture(session: Session, final: Snapshot, helpers: Sequence[Pod], actor: str) -> None:
-    is_its_turn = final.state == Snapshot.State.CREATING and session.pk in next_in_line(final.organization_id)
+def _run_capture_helper(session: Session, final: Snapshot, helpers: Sequence[Pod], actor: str) -> None:
+    """Run the helper pod that the final snapshot is read from while it has a slot, and otherwise none."""
+    has_slot = final.state == Snapshot.State.CREATING and session.pk in list_capturable(final.organization_id)
     try:
-        helper = helper_pods.run_only(file_server_spec(session) if is_its_turn else None, helpers)
-    except Declined as refusal:
-        snapshots.note_trouble(final, refusal.message)
+        helper = helper_pods.run_only(file_server_spec(session) if has_slot else None, helpers)
+    except Declined as error:
+        snapshots.note_trouble(final, error.message)
     else:
         snapshots.follow_helper(final, helper, actor)
 
 
-def _keep(session: Session, final: Snapshot, helpers: Sequence[Pod], actor: str) -> timedelta | None:
-    """Keep the workspace after a failed capture. Returns when to look again, or None once its time is up."""
+def _keep_and_retry(
+    session: Session, final: Snapshot, helpers: Sequence[Pod], actor: str
+) -> timedelta | None:
+    """Keep the workspace after a failed final snapshot: serve its files on request, and retry the snapshot.
+
+    Returns how soon to call again, or None once the recovery period is over.
+    """
     now = timezone.now()
     if not (until := session.workspace_kept_until):
-        session.update_if_current(_as_read(session), workspace_kept_until=(until := now + RECOVERY_PERIOD))
-    retry_at = _next_retry(final, until)
-    if session.is_file_server_wanted:
-        guests.run_file_server(session, file_server_spec(session), helpers)
-        return deadlines.REQUEUE_AFTER
-    guests.run_file_server(session, None, helpers)
-    if helpers:
-        return deadlines.REQUEUE_AFTER
+        until = now + RECOVERY_PERIOD
+        session.update_if_current(_unchanged(session), workspace_kept_until=until)
+    retry_at = _next_retry_at(final, until)
+    spec = file_server_spec(session) if session.is_file_server_wanted else None
+    guests.run_file_server(session, spec, helpers)
+    if spec or helpers:
+        return REQUEUE_AFTER
     if retry_at and retry_at <= now:
-        asked = ("kept_for", "name", "expires_at") if final.kept_for == Snapshot.KeptFor.OWNER else ()
-        settings = {name: getattr(final, name) for name in asked}
-        retry(session, reason="Its last attempt failed", actor=actor, **settings)
-        return deadlines.REQUEUE_AFTER
+        copied = ("kept_for", "name", "expires_at") if final.kept_for == Snapshot.KeptFor.OWNER else ()
+        settings = {name: getattr(final, name) for name in copied}
+        retry_final_snapshot(session, reason="Its last attempt failed", actor=actor, **settings)
+        return REQUEUE_AFTER
     return (retry_at or until) - now if now < until else None
 
 
-def _next_retry(failed: Snapshot, kept_until: datetime) -> datetime | None:
-    """Return when to try again. The waits double, and the last one ends with the recovery period."""
+def _next_retry_at(failed: Snapshot, kept_until: datetime) -> datetime | None:
+    """Return when to retry a snapshot, or None if never. Waits double, and the last ends at `kept_until`."""
     wait = BACKOFF.delay_after(failed.changed_at - (kept_until - RECOVERY_PERIOD))
     return min(failed.changed_at + wait, kept_until) if failed.created_at < kept_until else None
 
 
-def _remove(session: Session, helpers: Sequence[Pod]) -> bool:
-    """Run the helper that removes the workspace, once no other uses it. Returns whether it is gone."""
+def _remove_workspace(session: Session, helpers: Sequence[Pod]) -> bool:
+    """Delete the other helper pods, then run the one that removes the workspace. Returns if that is done."""
     job = removal_spec(session.template, session.owner, session.workspace_id)
     helper = helper_pods.run_only(job if all(pod.ref == job.ref for pod in helpers) else None, helpers)
     if helper.failed:
         log.warning("Cannot remove the files of %s: %s", session.pk, helper.message)
-    return helper.succeeded and session.update_if_current(_as_read(session), workspace=Workspace.REMOVED)
+    return helper.succeeded and session.update_if_current(_unchanged(session), workspace=Workspace.REMOVED)
 
 
-def _as_read(session: Session) -> Q:
+def _unchanged(session: Session) -> Q:
+    """Return the condition that the session's workspace and final snapshot are still as they were read."""
     return Q(workspace=session.workspace, final_snapshot_id=session.final_snapshot_id)

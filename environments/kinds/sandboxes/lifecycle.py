@@ -1,4 +1,4 @@
-"""What can be done to a session. Each function commits a fact, and `reconcile` makes the pod follow."""
+"""The operations on a session. Each changes its row, and the reconciler makes the pod follow."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -35,55 +35,58 @@ State = Session.State
 
 @translate_unique_violations({"session_name": restarts.NAME_TAKEN})
 def create(project: Project, *, actor: str, **settings: Any) -> Session:
-    """Admit and place a session in one transaction, so that a crash cannot leave it pending.
+    """Create a session in one transaction, so that a crash cannot leave it pending, and return it.
 
-    `snapshot` is what its workspace begins as. Unless that is given, a restart has the earlier one's files.
+    It runs at once if it gets a spare, fails if no node could hold it, and otherwise is provisioning. Its
+    files come from `snapshot` if that is given, or else from the session that `restart_of` or `name` refers
+    to.
     """
     project.admit()
     disk.admit_new_work()
     earlier = restarts.find_earlier(project, settings)
     has_earlier_files = earlier is not None and "snapshot" not in settings
     snapshot = settings.pop("snapshot", None)
-    snapshot = restarts.inherited_snapshot(earlier) if earlier and has_earlier_files else snapshot
-    saved: Columns = {"template": snapshot.template_id, "tier": snapshot.tier} if snapshot else {}
+    if earlier and has_earlier_files:
+        snapshot = restarts.inherited_snapshot(earlier)
+    from_snapshot: Columns = {"template": snapshot.template_id, "tier": snapshot.tier} if snapshot else {}
     inherited = restarts.inherited_settings(earlier) if earlier else {}
-    settings = saved | inherited | settings | {"snapshot_id": snapshot.pk if snapshot else ""}
+    settings = from_snapshot | inherited | settings | {"snapshot_id": snapshot.pk if snapshot else ""}
     secret_env = settings.pop("secret_env", earlier.secret_env if earlier else None)
-    session = _draft(project, **settings)
+    session = _build_session(project, **settings)
     if earlier and has_earlier_files and earlier.is_workspace_kept and not snapshot:
-        restarts.take_workspace(session, earlier)
+        restarts.adopt_workspace(session, earlier)
     tier = get_tier(session.tier)
     shortage = nodes.shortage(tier.cpu, tier.memory_mib)
-    spare = pools.claim(session.template, Session.kind) if _can_be_warm(session, secret_env) else None
+    spare = pools.claim(session.template, Session.kind) if _can_use_spare(session, secret_env) else None
     session.id, session.warm = spare.id if spare else new_id(Session.id_prefix), spare is not None
     session.sealed_secret_env = crypto.seal(secret_env, session.pk) if secret_env else ""
     if session.name:
-        restarts.take_name(session, earlier)
+        restarts.claim_name(session, earlier)
     if snapshot:
-        saving.begin_from(snapshot, session)
-    quotas.take_slots(session)
+        saving.hold_snapshot(snapshot, session)
+    quotas.reserve_slots(session)
     if session.volume:
         volumes.attach(session.volume, session.pk, actor=actor)
     session.save_new(reason="Admitted", actor=actor)
     if spare:
-        session.transition_to(Session.place, reason="Claimed from the pool", actor=actor)
-        session.transition_to(
-            Session.run, reason="The guest answers", actor=actor, pod=spare.pod, guest=spare.guest_contact
-        )
+        session.transition_to(Session.provision, reason="Claimed from the pool", actor=actor)
+        pod, guest = spare.pod, spare.guest_contact
+        session.transition_to(Session.run, reason="The guest answers", actor=actor, pod=pod, guest=guest)
     elif shortage:
         end(session, Cause(Reason.CAPACITY_UNAVAILABLE, shortage), actor=actor)
     else:
-        session.transition_to(Session.place, reason="Its pod is being made", actor=actor)
+        session.transition_to(Session.provision, reason="Its pod is being made", actor=actor)
     if not spare:  # A spare's pod lacks only its project's label, which can wait for the tick.
         session.enqueue_reconcile()
     return session
 
 
 def wake(session: Session, *, actor: str) -> Session:
-    """Return the live session that this one's name means, after starting it if the name is asleep."""
+    """Return the live session of this one's name, started anew if need be, or raise InvalidTransition."""
     for _ in range(3):
-        latest = restarts.named(session.project, session.name) if session.name else None
-        clock.catch_up(latest := latest or sessions().get(pk=session.pk), actor)
+        named = restarts.find_by_name(session.project, session.name) if session.name else None
+        latest = named or sessions().get(pk=session.pk)
+        clock.catch_up(latest, actor)
         if latest.takes_runs:
             return latest
         if not (latest.has_name and restarts.has_kept_files(latest)):
@@ -95,11 +98,11 @@ def wake(session: Session, *, actor: str) -> Session:
 
 
 def pause(session: Session, *, actor: str) -> None:
-    _turn(session, Session.pause, "Paused on request", actor)
+    _pause_or_resume(session, Session.pause, "Paused on request", actor)
 
 
 def resume(session: Session, *, actor: str) -> None:
-    _turn(session, Session.resume, "Resumed on request", actor, project_admits())
+    _pause_or_resume(session, Session.resume, "Resumed on request", actor, project_admits())
 
 
 def take_snapshot(session: Session, *, actor: str, **settings: Any) -> Snapshot:
@@ -107,20 +110,18 @@ def take_snapshot(session: Session, *, actor: str, **settings: Any) -> Snapshot:
     disk.admit_new_work()
     if session.is_workspace_kept:
         session.project.admit()
-        return leftovers.retry(
-            session, reason="Asked for", actor=actor, kept_for=Snapshot.KeptFor.OWNER, **settings
-        )
+        settings["kept_for"] = Snapshot.KeptFor.OWNER
+        return leftovers.retry_final_snapshot(session, reason="Asked for", actor=actor, **settings)
     snapshot_id = new_id(Snapshot.id_prefix)
 
     def attempt() -> bool:
         session.project.admit()
         clock.catch_up(session, actor)
         with transaction.atomic():
-            columns = {"id": snapshot_id, **session.lineage, **settings}
+            columns = {"id": snapshot_id, **session.snapshot_columns, **settings}
             reason = f"{snapshot_id} is being captured"
-            if won := session.transition_to(
-                Session.snapshot, reason=reason, actor=actor, snapshot_id=snapshot_id
-            ):
+            won = session.transition_to(Session.snapshot, reason=reason, actor=actor, snapshot_id=snapshot_id)
+            if won:
                 snapshots.begin(session.template, reason="Asked for", actor=actor, **columns)
         return won
 
@@ -129,12 +130,13 @@ def take_snapshot(session: Session, *, actor: str, **settings: Any) -> Snapshot:
 
 
 def keep_alive(session: Session, *, actor: str) -> None:
+    """Restart the session's idle timeout and reload its row. Raises InvalidTransition if it has ended."""
     enter(session, actor=actor)
     session.refresh_from_db()
 
 
 def end_in(session: Session, seconds: float, *, actor: str, at_least: bool = False) -> None:
-    """Move the end of its lifetime to that far from now. With `at_least`, never to an earlier time."""
+    """Make the session expire `seconds` from now, or from a later start. `at_least` never shortens it."""
 
     def attempt() -> bool:
         enter(session, actor=actor, touch=False)
@@ -143,7 +145,7 @@ def end_in(session: Session, seconds: float, *, actor: str, at_least: bool = Fal
         lifetime_s = max(lifetime_s, session.max_lifetime_s) if at_least else lifetime_s
         if lifetime_s > MAX_LIFETIME_S:
             raise Invalid(f"A session can last {MAX_LIFETIME_S // 86400} days from its start at most.")
-        end_at = session.started_at and session.started_at + timedelta(seconds=lifetime_s)
+        end_at = session.started_at + timedelta(seconds=lifetime_s) if session.started_at else None
         unchanged = Q(max_lifetime_s=session.max_lifetime_s) & ~Q(expires_at__lte=now)
         return session.update_if_current(unchanged, max_lifetime_s=lifetime_s, expires_at=end_at)
 
@@ -151,7 +153,10 @@ def end_in(session: Session, seconds: float, *, actor: str, at_least: bool = Fal
 
 
 def enter(session: Session, *, actor: str, touch: bool = True) -> None:
-    """Before a run, a file or a terminal. One whose time is up is not used once more."""
+    """Check that a run, a file or a terminal may use the session, and with `touch` restart its idle timeout.
+
+    Raises if its project is halted or it has ended. A session that is past a deadline is ended first.
+    """
     session.project.admit()
     clock.catch_up(session, actor)
     if not session.takes_runs:
@@ -163,83 +168,101 @@ def enter(session: Session, *, actor: str, touch: bool = True) -> None:
 def delete(session: Session, *, actor: str, final_snapshot: bool | None = None) -> None:
     """End the session, or if it has ended, remove the files that were kept without its owner's asking.
 
-    It frees its name too, unless this call asks for a final snapshot, in which the name then sleeps.
+    Its name is released too, unless this call asks for a final snapshot, from which the name can then wake.
     """
     clock.catch_up(session, actor)
     if not (final_snapshot or session.takes_runs):
         is_unasked = final_snapshot is False or not session.wants_final_snapshot
         is_removable = is_unasked and restarts.has_kept_files(session)
-        if (is_removable and saving.discard(session, "Deleted on request", actor)) or session.has_name:
-            restarts.free_name(session)
+        is_removed = is_removable and saving.discard_kept_files(session, "Deleted on request", actor)
+        if is_removed or session.has_name:
+            restarts.release_name(session)
             return
     if final_snapshot is not None:
-        choice = {"keeps_files": True} if final_snapshot else {"discards_files": True}
-        session.retry_on_conflict(lambda: not session.takes_runs or session.update_if_current(**choice))
-    _end(session, Cause(Reason.CLIENT_DELETE, "Deleted on request"), actor)
+        _update_unless_ended(session, **{"keeps_files" if final_snapshot else "discards_files": True})
+    _end_or_raise(session, Cause(Reason.CLIENT_DELETE, "Deleted on request"), actor)
     if not final_snapshot:
-        restarts.free_name(session)
+        restarts.release_name(session)
 
 
 def terminate(session: Session, *, actor: str, reason: str = "") -> None:
-    _end(session, Cause(Reason.OPERATOR_TERMINATED, reason or "Terminated by staff"), actor)
+    """End the session for staff, with `operator_terminated`. Its files are kept as after any other end."""
+    _end_or_raise(session, Cause(Reason.OPERATOR_TERMINATED, reason or "Terminated by staff"), actor)
 
 
 def kill(session: Session, *, actor: str, reason: str = "") -> None:
     """End the session with no final snapshot, or if it has ended, remove the files that were kept of it."""
-    session.retry_on_conflict(
-        lambda: not session.takes_runs or session.update_if_current(discards_files=True)
-    )
-    if not (restarts.has_kept_files(session) and saving.discard(session, "Staff killed its session", actor)):
-        _end(session, Cause(Reason.POLICY_VIOLATION, reason or "Staff found that it broke a policy"), actor)
-        saving.call_off(session, actor)
+    _update_unless_ended(session, discards_files=True)
+    snapshot_reason = "Staff killed its session"
+    if restarts.has_kept_files(session) and saving.discard_kept_files(session, snapshot_reason, actor):
+        return
+    cause = Cause(Reason.POLICY_VIOLATION, reason or "Staff found that it broke a policy")
+    _end_or_raise(session, cause, actor)
+    # The end waits for a capture, which a hostile guest could drag out.
+    if snapshots.cancel_capture(session.last_snapshot_id, reason=snapshot_reason, actor=actor):
+        session.refresh_from_db()
 
 
 def log_in(session: Session, port: str | None = None, *, actor: str) -> logins.Login:
-    if not (session.has_name and restarts.has_kept_files(session)):  # Then the visit will wake it.
+    """Return a one-time login link to a port of the session, which must be live or able to wake."""
+    if not (
+        session.has_name and restarts.has_kept_files(session)
+    ):  # Otherwise opening the link will wake it.
         enter(session, actor=actor)
     return logins.issue(session, port, actor=actor)
 
 
-def _draft(project: Project, template: str = "", volume_id: str | None = None, **settings: Any) -> Session:
+def _build_session(
+    project: Project, template: str = "", volume_id: str | None = None, **settings: Any
+) -> Session:
+    """Return an unsaved session with its template and volume resolved. Raises Invalid for bad settings."""
     if not template:
         raise Invalid.field("template", "Give this, or a `snapshot_id`.")
     if settings.get("offline") and (problem := current.known_isolation().problem):
         raise Invalid.field("offline", f"No session can be taken offline, because {problem}.")
     version = catalog.resolve(project.organization_id, template)
     settings.setdefault("tier", version.definition.tier)
-    volume = volumes.resolve(project, volume_id) if volume_id else None
-    return Session(
-        organization=project.organization, project=project, template=version, volume=volume, **settings
-    )
+    settings["volume"] = volumes.resolve(project, volume_id) if volume_id else None
+    return Session(organization=project.organization, project=project, template=version, **settings)
 
 
-def _can_be_warm(session: Session, secret_env: dict[str, str] | None) -> bool:
+def _can_use_spare(session: Session, secret_env: dict[str, str] | None) -> bool:
+    """Return whether a spare from its template's pool would be the same as a pod made for this session."""
     definition = session.definition
     needs_variables = (session.env or secret_env) and not definition.runs_nothing
     has_files = session.snapshot_id or session.taken_workspace_id
-    is_special = session.volume or has_files or (session.offline and definition.egress)
-    return session.tier == definition.tier and not (is_special or needs_variables)
+    needs_own_pod = session.volume or has_files or (session.offline and definition.egress)
+    return session.tier == definition.tier and not (needs_own_pod or needs_variables)
 
 
-def _turn(
+def _pause_or_resume(
     session: Session, transition: Callable[..., Columns], reason: str, actor: str, *where: Condition
 ) -> None:
+    """Make the transition, and after the commit apply it to the pod without waiting for a reconcile."""
+
     def attempt() -> bool:
         session.project.admit()
         clock.catch_up(session, actor)
         return session.transition_to(transition, *where, reason=reason, actor=actor)
 
-    def align() -> None:
-        with suppress(Unavailable):  # It stays due.
+    def sync_pod() -> None:
+        with suppress(Unavailable):  # The session stays due, so a reconcile tries again.
             for pod in current.workloads().list(session.pk):
-                pausing.align(session, pod, actor, PATIENCE_S)
+                pausing.sync_pod(session, pod, actor, PATIENCE_S)
         session.enqueue_reconcile()
 
     session.retry_on_conflict(attempt)
-    transaction.on_commit(align)
+    transaction.on_commit(sync_pod)
 
 
-def _end(session: Session, cause: Cause, actor: str) -> None:
+def _update_unless_ended(session: Session, **columns: Any) -> None:
+    """Write the columns, with retries after a lost race, unless the session has begun to end."""
+    session.retry_on_conflict(lambda: not session.takes_runs or session.update_if_current(**columns))
+
+
+def _end_or_raise(session: Session, cause: Cause, actor: str) -> None:
+    """End the session, with retries after a lost race. Raises InvalidTransition if it has begun to end."""
+
     def attempt() -> bool:
         clock.catch_up(session, actor)
         if not session.takes_runs:

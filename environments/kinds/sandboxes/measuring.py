@@ -25,13 +25,13 @@ ROLE = "measure"
 ACTOR = "porter"
 
 
-def measure_all(key: str, actor: str) -> None:
+def enforce_limits(key: str, actor: str) -> None:
     """End each session whose workspace takes more disk than its tier has."""
     by_user: dict[int, list[Session]] = defaultdict(list)
     for session in sessions().filter(STARTED, workspace=Session.Workspace.STORED):
         by_user[helper_user(session.template)].append(session)
     owner = Owner(KIND, f"{KIND}-{installation_label()}", "")
-    jobs = {user: _job(owner, user) for user in by_user}
+    jobs = {user: _helper_spec(owner, user) for user in by_user}
     pods, refs = current.workloads().list(owner.id), {job.ref for job in jobs.values()}
     for pod in pods:
         if pod.ref not in refs:
@@ -43,24 +43,24 @@ def measure_all(key: str, actor: str) -> None:
         if helper and (helper.ended or is_closed(helper.node)):
             pod_actions.delete(helper)
         elif helper and helper.is_running:
-            _measure(helper, by_user[user])
+            _end_oversized(helper, by_user[user])
 
 
-def _job(owner: Owner, user: int) -> PodSpec:
-    return storage.as_user(
-        bundle.helper(PodRef(owner, f"{ROLE}-{user}"), storage.session_workspace("")), user
-    )
+def _helper_spec(owner: Owner, user: int) -> PodSpec:
+    """Return the spec of the helper pod that measures, as this Unix user, the workspaces of sessions."""
+    spec = bundle.helper(PodRef(owner, f"{ROLE}-{user}"), storage.session_workspace(""))
+    return storage.as_user(spec, user)
 
 
-def _measure(helper: Pod, measured: list[Session]) -> None:
+def _end_oversized(helper: Pod, measured: list[Session]) -> None:
+    """Have the running helper pod measure these sessions, and end those that exceed their tier's disk."""
     limits = {}
     for session in measured:
         with suppress(Invalid):  # The operator has removed its tier.
             limits[session.workspace_id] = session.room_bytes
     release_connection()
     oversized = asyncio.run(guests.reach_helper(helper).find_oversized(limits))
-    for session in sessions().filter(
-        STARTED, pk__in=[each.pk for each in measured if each.workspace_id in oversized]
-    ):
+    oversized_ids = [each.pk for each in measured if each.workspace_id in oversized]
+    for session in sessions().filter(STARTED, pk__in=oversized_ids):
         detail = f"It used more disk than its tier has, which is {session.room_bytes // 2**20} MiB"
         end(session, Cause(Reason.POLICY_VIOLATION, detail), actor=ACTOR)

@@ -51,7 +51,7 @@ class Reason(models.TextChoices):
 
 
 class Cause(NamedTuple):
-    """Why a session ends."""
+    """Why a session ends: a code for programs, and a sentence for people."""
 
     reason: Reason
     detail: str
@@ -61,7 +61,7 @@ class Cause(NamedTuple):
 
     @property
     def is_failure(self) -> bool:
-        """Something gave out, so there is nothing left to stop."""
+        """Whether the host, the pod or the guest has died, so that nothing is left to stop gracefully."""
         return self.reason in (Reason.HOST_FAILURE, Reason.OOM, Reason.GUEST_PANIC)
 
 
@@ -78,7 +78,7 @@ class Session(SecretVariables, ExecTarget):
         EXPIRED = "expired"
 
     class Workspace(models.TextChoices):
-        """Where its files are."""
+        """Where a session's files are."""
 
         STORED = "stored", "on the shared volume"
         REMOVING = "removing", "being removed from there"
@@ -105,43 +105,43 @@ class Session(SecretVariables, ExecTarget):
     max_lifetime_s = models.FloatField(default=DEFAULT_LIFETIME_S)
     preemptible = models.BooleanField(default=False)
     public = models.BooleanField(default=False)
-    """Whether its ports take visitors who have no key."""
+    """Whether its ports can be reached without a key or a login."""
     offline = models.BooleanField(default=False)
-    """Whether it goes without its template's egress."""
+    """Whether it has no network egress, whatever its template allows."""
     run_slots = models.PositiveSmallIntegerField(default=DEFAULT_SLOTS)
     restart_of = models.CharField(max_length=32, blank=True)
-    """An id, which stays when that session has been removed. So do those of snapshots."""
+    """The session that this one continues. Like the snapshot ids, it may outlive the row that it names."""
     snapshot_id = models.CharField(max_length=32, blank=True)
-    """What it began as."""
+    """The snapshot from which its workspace was restored."""
     final_snapshot = models.BooleanField(null=True, default=None)
-    """None means that it takes a free one, unless it is deleted."""
+    """Whether to take a snapshot at its end. None takes a free one, unless a DELETE ends the session."""
     keeps_files = models.BooleanField(default=False, db_default=False)
-    """Its DELETE has asked for a final snapshot. Sessions that carry on from it do not inherit this."""
+    """Whether its DELETE asked for a final snapshot. A restart does not inherit this."""
     discards_files = models.BooleanField(default=False, db_default=False)
-    """Its owner or staff have said, at or after its end, that nothing of it is to be kept."""
+    """Whether its owner or staff have asked, at or after its end, that none of its files be kept."""
     name = models.CharField(max_length=100, blank=True, default="", db_default="")
     has_name = models.BooleanField(default=False, db_default=False)
-    """Whether its name means this session, which is so until a later one takes the name."""
+    """Whether `name` refers to this session. It does until a later session takes the name, or a DELETE."""
     line_id = models.CharField(max_length=32, blank=True, default="", db_default="")
-    """For a named one, the id of the first of the sessions that have carried on from each other."""
+    """If it is named, the id of the first session in its chain of restarts. They share it as their host."""
 
     state = FSMField(choices=State, default=State.PENDING, editable=False)
     state_reason = models.CharField(max_length=32, choices=Reason, blank=True)
     started_at = models.DateTimeField(null=True)
     ended_at = models.DateTimeField(null=True)
     idle_at = models.DateTimeField(null=True)
-    """While it is paused, the end of the hour."""
+    """When it ends unless it is used, or if it is paused, unless it is resumed."""
     expires_at = models.DateTimeField(null=True)
     evict_at = models.DateTimeField(null=True)
 
-    turn = models.PositiveIntegerField(default=0)
-    """Raised by each pause and each resume."""
-    applied_turn = models.IntegerField(default=0)
-    """The last that its pod is known to have followed."""
-    thawed_turn = models.PositiveIntegerField(default=0)
-    """The last resume for which its pod has had its CPU back, whatever its guest made of that."""
+    turn = models.PositiveIntegerField(default=0, db_column="turn")
+    """Raised by each pause and each resume. The guest is sent it, and ignores a call with an older value."""
+    applied_turn = models.IntegerField(default=0, db_column="applied_turn")
+    """The last `turn` that its pod is known to have applied, or -1 if that is unknown."""
+    thawed_turn = models.PositiveIntegerField(default=0, db_column="thawed_turn")
+    """The `turn` of the last resume that gave its pod's CPU back, even if the guest was silent."""
     troubled_since = models.DateTimeField(null=True)
-    """Since when its pod has failed to follow its last arrow."""
+    """Since when its pod has failed to start, pause, resume or go away, as its last transition requires."""
     node = models.TextField(blank=True)
 
     last_snapshot_id = models.CharField(max_length=32, blank=True)
@@ -150,13 +150,13 @@ class Session(SecretVariables, ExecTarget):
         max_length=8, choices=Workspace, default=Workspace.STORED, db_default="in_pod"
     )
     taken_workspace_id = models.CharField(max_length=32, blank=True, default="", db_default="")
-    """The folder of an earlier session, if it has taken that over in the place of a snapshot."""
+    """The id of an earlier session's workspace, if it took over that folder for lack of a snapshot."""
     has_run_command = models.BooleanField(default=False, db_default=False)
     """Whether its template's command has started, which may write files before the session is running."""
     workspace_kept_until = models.DateTimeField(null=True)
-    """Set when its final snapshot has failed."""
+    """Until when its workspace is kept on the shared volume, because its final snapshot has failed."""
     pending_end = models.JSONField(null=True)
-    """The cause of an end that waits for a capture."""
+    """The Cause with which it will end once the capture that is under way has finished."""
 
     class Meta:
         constraints = [
@@ -181,23 +181,23 @@ class Session(SecretVariables, ExecTarget):
         return self.pk
 
     @transition(state, source=State.PENDING, target=State.PROVISIONING)
-    def place(self) -> None: ...
+    def provision(self) -> None: ...
 
     @transition(state, source=State.PROVISIONING, target=State.RUNNING)
     def run(self, pod: Pod, guest: Contact) -> Columns:
         now = timezone.now()
-        clock = {"started_at": now, "expires_at": now + timedelta(seconds=self.max_lifetime_s)}
-        place = {**route_to(pod), "node": pod.node, "guest_contact": guest, "troubled_since": None}
+        lifetime = {"started_at": now, "expires_at": now + timedelta(seconds=self.max_lifetime_s)}
+        location = {**route_to(pod), "node": pod.node, "guest_contact": guest, "troubled_since": None}
         workspace = self.Workspace.IN_POD if pod.loses_workspace else self.Workspace.STORED
-        return {**place, **clock, "workspace": workspace, "idle_at": self.idle_from_now()}
+        return {**location, **lifetime, "workspace": workspace, "idle_at": self.idle_from_now()}
 
     @transition(state, source=State.RUNNING, target=State.PAUSED)
     def pause(self) -> Columns:
-        return self._next_turn(idle_at=timezone.now() + LONGEST_PAUSE)
+        return self._pause_columns(idle_at=timezone.now() + LONGEST_PAUSE)
 
     @transition(state, source=State.PAUSED, target=State.RUNNING)
     def resume(self) -> Columns:
-        return self._next_turn(idle_at=self.idle_from_now())
+        return self._pause_columns(idle_at=self.idle_from_now())
 
     @transition(state, source=State.RUNNING, target=State.SNAPSHOTTING)
     def snapshot(self, snapshot_id: str) -> Columns:
@@ -209,7 +209,7 @@ class Session(SecretVariables, ExecTarget):
 
     @transition(state, source=[State.RUNNING, State.PAUSED], target=State.STOPPING)
     def stop(self, cause: Cause, final_snapshot_id: str = "") -> Columns:
-        return self._closed(cause, final_snapshot_id)
+        return self._end_columns(cause, final_snapshot_id)
 
     @transition(state, source=State.STOPPING, target=State.STOPPED)
     def finish(self) -> Columns:
@@ -217,50 +217,48 @@ class Session(SecretVariables, ExecTarget):
 
     @transition(state, source=State.RUNNING, target=State.EXPIRED)
     def expire(self, cause: Cause, final_snapshot_id: str = "") -> Columns:
-        return {**self._closed(cause, final_snapshot_id), "ended_at": self.expires_at}
+        return {**self._end_columns(cause, final_snapshot_id), "ended_at": self.expires_at}
 
-    @transition(
-        state,
-        source=[*STARTING_STATES, State.RUNNING, State.SNAPSHOTTING, State.STOPPING],
-        target=State.FAILED,
-    )
+    @transition(state, source=[State.RUNNING, *transitional_states], target=State.FAILED)
     def fail(self, cause: Cause, final_snapshot_id: str = "") -> Columns:
-        return {
-            **self._closed(cause, final_snapshot_id or self.final_snapshot_id),
-            "ended_at": timezone.now(),
-        }
+        columns = self._end_columns(cause, final_snapshot_id or self.final_snapshot_id)
+        return {**columns, "ended_at": timezone.now()}
 
-    def _next_turn(self, idle_at: datetime) -> Columns:
-        return {"turn": self.turn + 1, "idle_at": idle_at, "guest_wanted_since": None, **self._fresh_start()}
+    def _pause_columns(self, idle_at: datetime) -> Columns:
+        """Return the columns that both a pause and a resume write, so that a reconcile applies the change."""
+        due = {"troubled_since": None, "due_at": due_soon()}
+        return {"turn": self.turn + 1, "idle_at": idle_at, "guest_wanted_since": None, **due}
 
-    def _closed(self, cause: Cause, final_snapshot_id: str) -> Columns:
-        """Its secrets are kept for as long as its files are, for the session that carries on from it."""
-        cut_off = {**route_to(None), **self.without_guest(), "idle_at": None}
+    def _end_columns(self, cause: Cause, final_snapshot_id: str) -> Columns:
+        """Return the columns that every end writes. Secrets stay only with a snapshot, for a restart."""
+        unrouted = {**route_to(None), **self.without_guest(), "idle_at": None}
         kept = {"final_snapshot_id": final_snapshot_id} if final_snapshot_id else {"sealed_secret_env": ""}
-        return {**cut_off, **kept, "state_reason": cause.reason, **self._fresh_start()}
-
-    def _fresh_start(self) -> Columns:
-        return {"troubled_since": None, "due_at": due_soon()}
+        return unrouted | kept | {"state_reason": cause.reason, "troubled_since": None, "due_at": due_soon()}
 
     def on_transition(self) -> None:
+        """Drop the hold on its snapshot once it is past starting, and free its quota once it has ended."""
         if self.snapshot_id and self.state not in STARTING_STATES:
             snapshots.let_go(self.pk)
         if not self.live:
-            for counter in self.counters:
+            for counter in self.quota_counters:
                 counters.decrement(counter)
 
     def update_if_current(self, *where: Condition, **columns: Any) -> bool:
-        if (won := super().update_if_current(*where, **columns)) and self.route_id != self.pk:
+        """Write as any state machine does, and also announce the change under the id of its name's host."""
+        won = super().update_if_current(*where, **columns)
+        if won and self.route_id != self.pk:
             notifications.publish_change(self.route_id)
         return won
 
     def precondition(self) -> Q:
-        return super().precondition() & Q(turn=self.turn, last_snapshot_id=self.last_snapshot_id)
+        unchanged = Q(turn=self.turn, last_snapshot_id=self.last_snapshot_id)
+        return super().precondition() & unchanged
 
     def rate(self) -> Rate | None:
-        """After a resume, compute counts from when the pod has its CPU back."""
+        """Return what it costs now, or None. Compute is charged only once a resumed pod has its CPU back."""
         if self.state != self.State.PAUSED:
-            return self.compute_rate(self.tier, self.expires_at) if self.thawed_turn == self.turn else None
+            has_cpu = self.thawed_turn == self.turn
+            return self.compute_rate(self.tier, self.expires_at) if has_cpu else None
         with suppress(Invalid):  # The operator has removed its tier.
             tier = get_tier(self.tier)
             ends_by = min(filter(None, [self.idle_at, self.expires_at]))
@@ -272,19 +270,18 @@ class Session(SecretVariables, ExecTarget):
         return self.template.name
 
     def idle_from_now(self) -> datetime:
+        """Return the `idle_at` of a session that is used now."""
         return timezone.now() + timedelta(seconds=self.idle_timeout_s)
 
     def event_data(self) -> dict[str, Any]:
-        why = {"state_reason": self.state_reason or None, "state_detail": self.state_detail}
-        return (
-            super().event_data()
-            | why
-            | {"tier": self.tier, "metadata": self.metadata, "evict_at": self.evict_at}
-            | {"final_snapshot_id": self.final_snapshot_id or None, "name": self.name or None}
-        )
+        data = super().event_data() | {"state_reason": self.state_reason or None}
+        data |= {"state_detail": self.state_detail, "tier": self.tier, "metadata": self.metadata}
+        data |= {"evict_at": self.evict_at, "final_snapshot_id": self.final_snapshot_id or None}
+        return data | {"name": self.name or None}
 
     @property
     def state_detail(self) -> str:
+        """The text of `reason`, without the code that an end puts in front of it."""
         return self.reason.removeprefix(f"{self.state_reason}: ")
 
     @property
@@ -296,33 +293,29 @@ class Session(SecretVariables, ExecTarget):
         return self.state in STARTED_STATES
 
     @property
-    def is_turning(self) -> bool:
-        """Whether its pod has yet to follow a pause or a resume."""
+    def is_pausing_or_resuming(self) -> bool:
+        """Whether its pod has yet to apply the last pause or resume."""
         return self.started and self.applied_turn != self.turn
 
     @property
     def is_transitional(self) -> bool:
-        return super().is_transitional or self.is_turning
+        return super().is_transitional or self.is_pausing_or_resuming
 
     @property
     def is_up(self) -> bool:
-        """A command or a file that comes after a snapshot was asked for waits, and so is not in it."""
+        """Whether it takes commands and files now. During a capture they wait, to stay out of it."""
         return self.is_serving and self.state != self.State.SNAPSHOTTING
 
     @property
     def is_serving(self) -> bool:
-        return self.state in self.run_states and not self.is_turning
+        """Whether the gateway may forward requests to it, as it may during a capture."""
+        return self.state in self.run_states and not self.is_pausing_or_resuming
 
     @property
-    def lineage(self) -> dict[str, Any]:
-        """What a snapshot of it is told of where it comes from."""
-        parent_id = self.last_snapshot_id or self.snapshot_id or self.template.starting_snapshot_id
-        return {
-            "project_id": self.project_id,
-            "source_id": self.pk,
-            "tier": self.tier,
-            "parent_id": parent_id,
-        }
+    def snapshot_columns(self) -> dict[str, Any]:
+        """The columns that tell a new snapshot of this session where it comes from."""
+        parent = self.last_snapshot_id or self.snapshot_id or self.template.starting_snapshot_id
+        return {"project_id": self.project_id, "source_id": self.pk, "tier": self.tier, "parent_id": parent}
 
     @property
     def takes_runs(self) -> bool:
@@ -350,11 +343,12 @@ class Session(SecretVariables, ExecTarget):
 
     @property
     def urls(self) -> dict[str, str]:
+        """The URL of each HTTP port, while the session is live or a request could wake its name."""
         return super().urls if self.live or (self.has_name and self.final_snapshot_id) else {}
 
     @property
     def wants_final_snapshot(self) -> bool | None:
-        """What its owner has chosen, when making it or when deleting it. None if they have not."""
+        """Whether its owner asked for a final snapshot, at creation or deletion. None if they never said."""
         return self.keeps_files or self.final_snapshot
 
     @property
@@ -368,16 +362,16 @@ class Session(SecretVariables, ExecTarget):
 
     @property
     def may_use_file_server(self) -> bool:
-        """While its final snapshot is tried again, a change could miss that, and so be lost."""
+        """Whether its kept workspace may be changed: not during a retried capture, which could miss that."""
         final = snapshots.find(self.final_snapshot_id) if self.is_workspace_kept else None
         return final is not None and final.state == final.State.ERROR
 
     @property
-    def counters(self) -> tuple[str, str]:
-        """Always taken and given back in this order, or two transactions would deadlock."""
+    def quota_counters(self) -> tuple[str, str]:
+        """The counters of live sessions that include it. Change them in this order, to avoid deadlocks."""
         return f"sessions/{self.organization_id}", f"sessions/{self.project_id}"
 
 
 def sessions() -> models.QuerySet[Session]:
-    """With the rows that nearly every caller goes on to read."""
+    """Return all sessions, joined to the project and the template that nearly every caller reads."""
     return Session.objects.select_related("project", "template")

@@ -12,14 +12,13 @@ from kimo.ops.retention import Rule
 
 
 def _old_sessions(cutoff: datetime) -> Q:
-    """One whose final snapshot is kept stays too, for the session that will carry on from it."""
+    """Match the sessions that ended before `cutoff`, except those with a final snapshot to restart from."""
     kept = Snapshot.objects.filter(pk=OuterRef("final_snapshot_id"), state=Snapshot.State.READY)
     return Q(~Exists(kept), created_at__lt=cutoff, ended_at__lt=cutoff, due_at=None)
 
 
-RETENTION_RULES = [
-    runs_rule(
-        lambda cutoff: Q(Exists(Session.objects.filter(_old_sessions(cutoff), pk=OuterRef("target_id"))))
-    ),
-    Rule(Session, without_runs(_old_sessions)),
-]
+def _runs_of_old_sessions(cutoff: datetime) -> Q:
+    return Q(Exists(Session.objects.filter(_old_sessions(cutoff), pk=OuterRef("target_id"))))
+
+
+RETENTION_RULES = [runs_rule(_runs_of_old_sessions), Rule(Session, without_runs(_old_sessions))]

@@ -1,4 +1,4 @@
-"""Makes a session's pod follow its last pause or resume."""
+"""Pauses and resumes pods. The guest stops the processes, but can be subverted, so the CPU is taken too."""
 
 import asyncio
 from contextlib import suppress
@@ -20,61 +20,64 @@ from environments.runtime.workloads import RuntimeUnavailable
 from kimo.core.errors import KimoError
 
 
-def align(session: Session, pod: Pod, actor: str, patience_s: float = 2) -> None:
-    """The guest stops the processes. The runtime takes the CPU away, since a guest can be subverted."""
+def sync_pod(session: Session, pod: Pod, actor: str, timeout_s: float = 2) -> None:
+    """Freeze or thaw the pod to match the session, and record the result. A lasting problem ends it."""
     is_paused = session.state == Session.State.PAUSED
-    if not session.started or not (session.is_turning or (pod.frozen and not is_paused)):
+    if not session.started or not (session.is_pausing_or_resuming or (pod.frozen and not is_paused)):
         return
-    obstacle = _freeze(session, pod, actor, patience_s) if is_paused else _thaw(session, pod, patience_s)
+    problem = _freeze(session, pod, actor, timeout_s) if is_paused else _thaw(session, pod, timeout_s)
     with transaction.atomic():
-        if obstacle:
-            is_current = _wait_or_give_up(session, obstacle, actor)
-        elif is_current := session.update_if_current(
-            applied_turn=session.turn, troubled_since=None, reason=_last_reason(session)
-        ):
-            queue.promote(session)
-    if not is_current:  # This came late, and may have undone the next turn.
+        if problem:
+            is_current = _wait_or_end(session, problem, actor)
+        else:
+            applied = {"applied_turn": session.turn, "troubled_since": None}
+            if is_current := session.update_if_current(**applied, reason=_transition_reason(session)):
+                queue.promote(session)
+    if not is_current:  # This came late, and may have undone a later pause or resume.
         Session.objects.filter(STARTED, pk=session.pk).update(applied_turn=-1, due_at=timezone.now())
 
 
-def _freeze(session: Session, pod: Pod, actor: str, patience_s: float) -> Cause | None:
+def _freeze(session: Session, pod: Pod, actor: str, timeout_s: float) -> Cause | None:
+    """Stop the pod's processes and take its CPU away. Returns None, or why they may still be running."""
     if not pod.frozen:
         runs.kill_cancelled(session, actor)
-    silence = _tell_guest(session, patience_s, frozen=True)
-    return None if current.workloads().freeze(pod) else silence
+    guest_problem = _tell_guest(session, timeout_s, frozen=True)
+    return None if current.workloads().freeze(pod) else guest_problem
 
 
-def _thaw(session: Session, pod: Pod, patience_s: float) -> Cause | None:
-    runtime, cause = current.workloads(), "Its node has yet to give its CPU back"
+def _thaw(session: Session, pod: Pod, timeout_s: float) -> Cause | None:
+    """Give the pod its CPU back and continue its processes. Returns None, or why that has not worked."""
+    runtime, detail = current.workloads(), "Its node has yet to give its CPU back"
     try:
         runtime.thaw(pod, get_tier(session.tier).cpu)
-    except RuntimeUnavailable as refusal:  # It did list the pod, so this is no outage.
-        cause = f"Its CPU cannot be given back ({refusal.message})"
+    except RuntimeUnavailable as error:  # The runtime has just listed the pod, so this is no outage.
+        detail = f"Its CPU cannot be given back ({error.message})"
     if any(each.frozen for each in runtime.list(session.pk)):
-        return Cause(Reason.CAPACITY_UNAVAILABLE, cause)
+        return Cause(Reason.CAPACITY_UNAVAILABLE, detail)
     session.update_if_current(thawed_turn=session.turn)
-    return _tell_guest(session, patience_s, frozen=False)
+    return _tell_guest(session, timeout_s, frozen=False)
 
 
-def _tell_guest(session: Session, patience_s: float, *, frozen: bool) -> Cause | None:
+def _tell_guest(session: Session, timeout_s: float, *, frozen: bool) -> Cause | None:
+    """Ask the guest to stop or continue the pod's processes. Returns None, or a cause if it is silent."""
     with suppress(KimoError):
         if guest := session.guest:
-            asyncio.run(guest.within(patience_s).freeze(session.turn, frozen=frozen))
+            asyncio.run(guest.within(timeout_s).freeze(session.turn, frozen=frozen))
             return None
-    return Cause(
-        Reason.GUEST_PANIC, f"Its guest does not answer, so it cannot {'pause' if frozen else 'resume'}"
-    )
+    verb = "pause" if frozen else "resume"
+    return Cause(Reason.GUEST_PANIC, f"Its guest does not answer, so it cannot {verb}")
 
 
-def _wait_or_give_up(session: Session, obstacle: Cause, actor: str) -> bool:
+def _wait_or_end(session: Session, problem: Cause, actor: str) -> bool:
+    """Record why a pause or resume is stuck, or end the session if that lasts. False means a lost race."""
     now = timezone.now()
     since = session.troubled_since or now
-    lacks_cpu = obstacle.reason == Reason.CAPACITY_UNAVAILABLE
+    lacks_cpu = problem.reason == Reason.CAPACITY_UNAVAILABLE
     if now - since > (timedelta(seconds=settings.START_DEADLINE_S) if lacks_cpu else LONGEST_SILENCE):
-        return end(session, obstacle, actor=actor)
-    return session.update_if_current(applied_turn=-1, troubled_since=since, reason=obstacle.detail)
+        return end(session, problem, actor=actor)
+    return session.update_if_current(applied_turn=-1, troubled_since=since, reason=problem.detail)
 
 
-def _last_reason(session: Session) -> str:
-    """That of its last arrow, over which an obstacle may have been written."""
+def _transition_reason(session: Session) -> str:
+    """Return the reason of the session's last transition, which a problem may have overwritten in its row."""
     return session.trace.latest("id").reason if session.troubled_since else session.reason

@@ -14,42 +14,40 @@ from environments.runtime import current, storage
 from environments.runtime.spec import FILE_SERVER, USER_ID, Limits, Owner, PodRef, PodSpec
 from kimo.core.errors import Invalid
 
-# With nothing of its own running, a session has only its runs' processes to wait for.
+# The grace period of a pod with no command of its own, which has only its runs' processes to wait for.
 IDLE_GRACE_S = 1
-# Where programs written for E2B keep their files. An image of the template's own may have its own there.
+# Where programs written for E2B keep their files. A template's own image may already use this path.
 E2B_HOME = "/home/user"
 
 
 def sandbox_spec(
     template: Template, ref: PodRef, secret_env: dict[str, str] | None, env: dict[str, str] | None = None
 ) -> PodSpec:
-    """Nothing in it is restarted: its memory is part of the session."""
+    """Return the pod for a session or a spare of the template. It never restarts: memory is session state."""
     definition, spec = template.definition, pod_spec(template, ref, None, env or {}, secret_env)
     private = tuple(replace(port, public=False) for port in spec.ports)
     # With no port to serve, an image's own command is most often a prompt, which would exit at once.
     command = spec.command if definition.command or definition.ports else IDLE
     probe = spec.probe if definition.command or definition.has_image else None  # A run may open its ports.
-    spec = replace(spec, scratch_alias="" if definition.has_image else E2B_HOME)
+    spec = replace(spec, scratch_alias="" if definition.has_image else E2B_HOME, restart=False)
     spec = replace(spec, stored_at=storage.session_workspace(ref.owner.id).path)
     grace_s = definition.stop_grace_s or (IDLE_GRACE_S if definition.runs_nothing else spec.grace_s)
-    return bundle.equip(
-        replace(spec, command=command, ports=private, probe=probe, restart=False, grace_s=grace_s)
-    )
+    return bundle.equip(replace(spec, command=command, ports=private, probe=probe, grace_s=grace_s))
 
 
 def session_spec(session: Session) -> PodSpec:
+    """Return the session's pod: its template's, with its own variables, files, volume, tier and egress."""
     template = session.template
     secret_env, env = (None, {}) if template.definition.runs_nothing else (session.secret_env, session.env)
     spec = sandbox_spec(template, session.ref, secret_env, env)
     spec = bundle.begin_as(spec, session.snapshot_id) if session.snapshot_id else spec
     if session.taken_workspace_id:
-        spec = replace(
-            spec, scratch={}, prelude=None, stored_at=storage.session_workspace(session.workspace_id).path
-        )
+        folder = storage.session_workspace(session.workspace_id).path
+        spec = replace(spec, scratch={}, prelude=None, stored_at=folder)
     volumes = [storage.volume(session.volume.pk, session.volume.size_gib)] if session.volume else []
     mounts = (*spec.mounts, *volumes)
     spec = replace(spec, egress=False) if session.offline else spec
-    # A call to make it can arrive after the session has ended, when the volume may be another's.
+    # It is gated because it may be created after the session has ended, when the volume may be another's.
     return replace(spec, limits=Limits(*get_tier(session.tier)), mounts=mounts, gated=bool(session.volume_id))
 
 

@@ -8,21 +8,20 @@ from kimo.core.errors import QuotaExceeded
 from projects.models import Organization, Project
 
 
-def take_slots(session: Session) -> None:
-    """In the transaction that makes it. Its last arrow gives them back."""
-    for owner, counter in zip(_owners(session), session.counters, strict=True):
+def reserve_slots(session: Session) -> None:
+    """Count a new session against both quotas until it ends, or raise QuotaExceeded. Needs a transaction."""
+    for owner, counter in zip(_owners(session), session.quota_counters, strict=True):
         if not counters.increment(counter, owner.max_sessions):
-            raise QuotaExceeded(f"{_limit_of(owner)}, and that many are live. End one first.")
+            raise QuotaExceeded(f"{_describe_limit(owner)}, and that many are live. End one first.")
 
 
-def excess(session: Session) -> str:
-    """Why one that has not started may not any more. Those that run, and older ones, come first."""
+def explain_excess(session: Session) -> str:
+    """Return why a starting session is over a quota, or "" if it is not. Started and older ones go first."""
     ahead = Session.objects.filter(LIVE, ~Q(state__in=STARTING_STATES) | Q(created_at__lt=session.created_at))
     for owner in _owners(session):
-        if (limit := owner.max_sessions) is not None and ahead.filter(
-            **{_noun(owner): owner}
-        ).count() >= limit:
-            return f"{_limit_of(owner)} now, so it was withdrawn before it had started"
+        owned = ahead.filter(**{str(owner._meta.model_name): owner})
+        if owner.max_sessions is not None and owned.count() >= owner.max_sessions:
+            return f"{_describe_limit(owner)} now, so it was withdrawn before it had started"
     return ""
 
 
@@ -30,9 +29,5 @@ def _owners(session: Session) -> list[Organization | Project]:
     return [session.organization, session.project]
 
 
-def _noun(owner: Organization | Project) -> str:
-    return str(owner._meta.model_name)
-
-
-def _limit_of(owner: Organization | Project) -> str:
-    return f"The {_noun(owner)}'s max_sessions is {owner.max_sessions}"
+def _describe_limit(owner: Organization | Project) -> str:
+    return f"The {owner._meta.model_name}'s max_sessions is {owner.max_sessions}"

@@ -1,4 +1,4 @@
-"""Reads what is, compares it with what should be, and writes the difference."""
+"""Brings a session's row and its pod into line with each other."""
 
 from datetime import datetime, timedelta
 
@@ -9,13 +9,13 @@ from msgspec.structs import replace
 
 from environments.controller import guests, pod_actions
 from environments.kinds.sandboxes import clock, decisions, pausing, quotas, saving, teardown
-from environments.kinds.sandboxes.decisions import Step
+from environments.kinds.sandboxes.decisions import SessionStep
 from environments.kinds.sandboxes.endings import end
 from environments.kinds.sandboxes.models import STARTING_STATES, Cause, Reason, Session, sessions
 from environments.kinds.sandboxes.pods import session_spec
 from environments.nodes import models as nodes
 from environments.nodes.models import Node
-from environments.runs import guests as wants
+from environments.runs import guests as exec_guests
 from environments.runtime import current
 from environments.runtime.pod import Pod
 from environments.runtime.spec import MAIN
@@ -26,15 +26,17 @@ from environments.workloads.logs import last_log_lines
 from environments.workloads.models import route_to
 from kimo.core.crypto import Unreadable
 from kimo.core.errors import Invalid
-from kimo.core.scheduling import deadlines
+from kimo.core.scheduling.deadlines import REQUEUE_AFTER, due_soon, reschedule
 from projects.models import Halt, project_admits
 from projects.webhooks.lifecycle import emit
 
+# An exec also fails in a pod that is ending, and the runtime may need this long to say why.
 STATUS_LAG = timedelta(seconds=3)
 State = Session.State
 
 
 def reconcile(session_id: str, actor: str) -> None:
+    """Start, maintain or tear down the session, and schedule its next reconcile. An outage is raised."""
     session = sessions().filter(pk=session_id).first()
     if session is None:
         pod_actions.delete_orphans(Session.kind, session_id)
@@ -44,107 +46,111 @@ def reconcile(session_id: str, actor: str) -> None:
         pods = pod_actions.list_and_label(session.owner)
     except RuntimeUnavailable as outage:
         if session.state == State.PROVISIONING:
-            _wait_or_give_up(session, None, outage.message, actor)
+            _wait_or_time_out(session, None, outage.message, actor)
         raise
     pod = next((each for each in pods if each.ref.role == MAIN), None)
     node = nodes.find(pod.node if pod else session.node)
     if session.state == State.PROVISIONING:
         _provision(session, pod, node, actor)
-        if not (pod or session.live):  # It may have got a pod just before it was given up.
+        if not (pod or session.live):  # It may have got a pod just before it failed.
             pods = pod_actions.list_and_label(session.owner)
     if session.started:
         _take_step(session, pod, node, actor)
     if session.started:
-        is_in_doubt = session.is_turning or session.guest_wanted_since or (node and node.problem)
-        is_settled = bool(session.pod_ip) and not (is_in_doubt or session.evict_at)
-        deadlines.reschedule(session, is_settled=is_settled, after=wants.next_look(session))
+        is_waiting = session.is_pausing_or_resuming or session.guest_wanted_since or (node and node.problem)
+        is_settled = bool(session.pod_ip) and not (is_waiting or session.evict_at)
+        reschedule(session, is_settled=is_settled, after=exec_guests.next_look(session))
     elif session.state in STARTING_STATES:
-        after = guests.RETRY if pod and pod.serving else deadlines.REQUEUE_AFTER
-        deadlines.reschedule(session, is_settled=False, after=after)
+        after = guests.RETRY if pod and pod.serving else REQUEUE_AFTER
+        reschedule(session, is_settled=False, after=after)
     else:
         wait = teardown.tear_down(session, pods, node, actor)
-        deadlines.reschedule(session, is_settled=wait is None, after=wait or deadlines.REQUEUE_AFTER)
+        reschedule(session, is_settled=wait is None, after=wait or REQUEUE_AFTER)
 
 
 def apply_project_policy(session: Session, actor: str) -> None:
-    """Take the arrows that follow from its project, its quotas and the time."""
+    """End the session if its project is halted, it is starting and over a quota, or a deadline has passed."""
     is_starting = session.state in STARTING_STATES
     if (is_starting or session.started) and (halt := session.project.halt):
         cause = Cause(Reason.OPERATOR_TERMINATED if halt == Halt.DISABLED else Reason.SPEND_CAP, halt)
         end(session, cause, ~project_admits(), actor=actor)
-    elif is_starting and (excess := quotas.excess(session)):
+    elif is_starting and (excess := quotas.explain_excess(session)):
         end(session, Cause(Reason.QUOTA_EXCEEDED, excess), actor=actor)
     else:
         clock.catch_up(session, actor)
 
 
-def _take_step(session: Session, pod: Pod | None, node: Node | None, actor: str) -> Step:
+def _take_step(session: Session, pod: Pod | None, node: Node | None, actor: str) -> SessionStep:
     """Take the next step of a session that is provisioning or has started, and return which that was."""
     is_node_down = pod is not None and not pod.gone and teardown.is_node_down(session, node)
     step, cause = decisions.next_step(session, pod, node, is_node_down=is_node_down)
     match step:
-        case Step.CREATE_POD:
+        case SessionStep.CREATE_POD:
             current.workloads().create(session_spec(session))
             session.confirm_pod(workspace=Session.Workspace.STORED)
-        # The pod is older than this write. So whoever ends the session sees it, and waits for it to go.
-        case Step.UNGATE_POD if pod and session.update_if_current(due_at=deadlines.due_soon()):
+        # The pod exists before this write, so whoever ends the session later sees it and waits for it to go.
+        case SessionStep.UNGATE_POD if pod and session.update_if_current(due_at=due_soon()):
             current.workloads().let_through(pod)
-        case Step.START if pod:
+        case SessionStep.START if pod:
             pod_addresses.take_address(pod)
-            by = {"reason": ". ".join(filter(None, ["The guest answers", pod.warning])), "actor": actor}
-            conditions = project_admits(), Q(max_lifetime_s=session.max_lifetime_s)
-            session.transition_to(Session.run, *conditions, pod=pod, guest=guests.start(pod), **by)
-        case Step.ROUTE if pod:
-            _watch_over(session, pod, node, actor)
-        case Step.END if cause:
-            _end_with_last_words(session, cause, pod, actor)
+            reason = f"The guest answers. {pod.warning}" if pod.warning else "The guest answers"
+            where, guest = (project_admits(), Q(max_lifetime_s=session.max_lifetime_s)), guests.start(pod)
+            session.transition_to(Session.run, *where, reason=reason, actor=actor, pod=pod, guest=guest)
+        case SessionStep.ROUTE if pod:
+            _maintain(session, pod, node, actor)
+        case SessionStep.END if cause:
+            _save_logs_and_end(session, cause, pod, actor)
     return step
 
 
 def _provision(session: Session, pod: Pod | None, node: Node | None, actor: str) -> None:
+    """Take a provisioning session one step on. End it if its pod or guest cannot start, or it is too late."""
     if pod and pod.has_run_command and not session.definition.runs_nothing:
         session.update_if_changed(has_run_command=True)
     try:
-        if _take_step(session, pod, node, actor) in (Step.START, Step.END):
+        if _take_step(session, pod, node, actor) in (SessionStep.START, SessionStep.END):
             return
         snapshots.serve([pod] if pod else [])
         progress = pod.explain() if pod else session.reason
     except (guests.GuestNotReady, RuntimeUnavailable) as delay:
         progress = delay.message
     except guests.GuestFailed as problem:
-        if _has_lasted(session.troubled_since):
+        if _is_past_status_lag(session.troubled_since):
             end(session, Cause(Reason.GUEST_PANIC, problem.message), actor=actor)
         else:
             session.update_if_changed(troubled_since=session.troubled_since or timezone.now())
         return
-    except (Invalid, Unreadable) as refusal:
-        end(session, Cause(Reason.GUEST_PANIC, f"Its pod cannot be made: {refusal.message}"), actor=actor)
+    except (Invalid, Unreadable) as error:
+        end(session, Cause(Reason.GUEST_PANIC, f"Its pod cannot be made: {error.message}"), actor=actor)
         return
-    _wait_or_give_up(session, pod, progress, actor)
+    _wait_or_time_out(session, pod, progress, actor)
 
 
-def _wait_or_give_up(session: Session, pod: Pod | None, progress: str, actor: str) -> None:
-    if cause := decisions.lateness(
-        session, pod, progress, timezone.now() - saving.restore_allowance(session)
-    ):
+def _wait_or_time_out(session: Session, pod: Pod | None, progress: str, actor: str) -> None:
+    """End a provisioning session if it is past its start deadline, and otherwise record its progress."""
+    now = timezone.now() - saving.restore_allowance(session)
+    if cause := decisions.check_start_deadline(session, pod, progress, now):
         end(session, cause, actor=actor)
     else:
         session.update_if_changed(reason=progress)
 
 
-def _watch_over(session: Session, pod: Pod, node: Node | None, actor: str) -> None:
+def _maintain(session: Session, pod: Pod, node: Node | None, actor: str) -> None:
+    """Keep a started session's route, eviction time, pause and guest in line with its pod and its node."""
     # Readiness counts only at the start: a run may stop and start what listens on a port.
-    session.update_if_changed(
-        **route_to(pod_addresses.verify(session, replace(pod, ready=True), has_served=True))
-    )
-    _heed_drain(session, node)
-    pausing.align(session, pod, actor)
+    verified = pod_addresses.verify(session, replace(pod, ready=True), has_served=True)
+    session.update_if_changed(**route_to(verified))
+    _sync_evict_at(session, node)
+    pausing.sync_pod(session, pod, actor)
     if session.state != State.PAUSED:
         _check_guest(session, pod, actor)
 
 
-def _heed_drain(session: Session, node: Node | None) -> None:
-    evict_at = node and (node.notice_until if session.preemptible else node.deadline)
+def _sync_evict_at(session: Session, node: Node | None) -> None:
+    """Copy the time of its node's drain to the session, and send a preemptible one the notice, once."""
+    evict_at = None
+    if node:
+        evict_at = node.notice_until if session.preemptible else node.deadline
     if evict_at != session.evict_at:
         with transaction.atomic():
             won = session.update_if_current(Q(evict_at=session.evict_at), evict_at=evict_at)
@@ -153,28 +159,29 @@ def _heed_drain(session: Session, node: Node | None) -> None:
 
 
 def _check_guest(session: Session, pod: Pod, actor: str) -> None:
+    """If a caller has asked for the guest, confirm its contact, or end the session if that guest is dead."""
     try:
-        contact = wants.answer_want(session, pod)
+        contact = exec_guests.answer_want(session, pod)
     except guests.GuestFailed as problem:
-        if _has_lasted(session.guest_wanted_since):
+        if _is_past_status_lag(session.guest_wanted_since):
             end(session, Cause(Reason.GUEST_PANIC, problem.message), actor=actor)
         return
     if contact and contact != session.guest_contact:
         end(session, Cause(Reason.GUEST_PANIC, "Its guest died. A command may have killed it"), actor=actor)
     elif contact:
-        wants.adopt(session, contact, pod, actor)
+        exec_guests.adopt(session, contact, pod, actor)
 
 
-def _has_lasted(failing_since: datetime | None) -> bool:
-    """An exec also fails in a pod that is ending, and the runtime may be about to say why."""
+def _is_past_status_lag(failing_since: datetime | None) -> bool:
+    """Return whether a failure has lasted so long that the runtime would have reported a dying pod by now."""
     return failing_since is not None and timezone.now() - failing_since > STATUS_LAG
 
 
-def _end_with_last_words(session: Session, cause: Cause, pod: Pod | None, actor: str) -> None:
+def _save_logs_and_end(session: Session, cause: Cause, pod: Pod | None, actor: str) -> None:
+    """End the session. If its command has crashed, first store the last lines of the pod's output."""
     if pod and cause.reason == Reason.GUEST_PANIC:
         session.update_if_changed(last_logs=last_log_lines(session, pod))
         if session.started and session.definition.runs_nothing:
-            cause = cause._replace(
-                detail="Its first process, an idle `sh`, was killed. A run may have done that"
-            )
+            detail = "Its first process, an idle `sh`, was killed. A run may have done that"
+            cause = Cause(cause.reason, detail)
     end(session, cause, actor=actor)

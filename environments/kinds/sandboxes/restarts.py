@@ -1,4 +1,4 @@
-"""How a new session carries on from one that has ended: with its settings, its files and its name."""
+"""How a new session continues one that has ended: with its settings, its files and its name."""
 
 from typing import Any
 
@@ -14,43 +14,40 @@ from kimo.core.errors import Invalid, InvalidTransition, TryAgainSoon
 from projects.models import Project
 
 INHERITED = (
-    *("tier", "volume_id", "env", "metadata"),
+    *("tier", "volume_id", "env", "metadata", "public", "offline"),
     *("idle_timeout_s", "max_lifetime_s", "preemptible", "run_slots", "final_snapshot"),
-    *("public", "offline"),
 )
 NAME_TAKEN = Invalid.field("name", "The project has a live session of this name.")
 
 
-def named(project: Project, name: str) -> Session | None:
-    """Return the session that the name means, whether or not it has ended."""
+def find_by_name(project: Project, name: str) -> Session | None:
+    """Return the project's session that has this name now, whether or not it has ended, or None."""
     return sessions().filter(project=project, name__iexact=name, has_name=True).first()
 
 
 def has_kept_files(session: Session) -> bool:
     """Return whether the session has ended, and its files are saved, being saved, or in their folder."""
-    if (
-        session.takes_runs
-        or session.discards_files
-        or not (final := snapshots.find(session.final_snapshot_id))
-    ):
+    if session.takes_runs or session.discards_files:
         return False
-    is_stored = session.workspace == Session.Workspace.STORED
-    return (
-        final.is_usable or final.state in BEING_SAVED or (final.state == Snapshot.State.ERROR and is_stored)
-    )
+    final = snapshots.find(session.final_snapshot_id)
+    if final and final.state == Snapshot.State.ERROR:
+        return session.workspace == Session.Workspace.STORED
+    return final is not None and (final.is_usable or final.state in BEING_SAVED)
 
 
 def find_earlier(project: Project, settings: dict[str, Any]) -> Session | None:
-    """Return the session to carry on from, with its row held: `restart_of`, or that of a sleeping name."""
+    """Lock and return the session that a new one continues: `restart_of`, or an ended one with its `name`.
+
+    Returns None if there is none. Raises if `restart_of` is unknown, or the session has not finished ending.
+    """
     if session_id := settings.get("restart_of"):
-        if not (earlier := _held(project, Q(pk=session_id))):
+        if not (earlier := _lock_session(project, Q(pk=session_id))):
             raise Invalid.field("restart_of", f"The project {project.name!r} has no such session.")
-    elif (
-        not (name := settings.get("name"))
-        or not (earlier := _held(project, Q(name__iexact=name, has_name=True)))
-        or not has_kept_files(earlier)
-    ):
-        return None
+    else:
+        name = settings.get("name")
+        earlier = _lock_session(project, Q(name__iexact=name, has_name=True)) if name else None
+        if not (earlier and has_kept_files(earlier)):
+            return None
     if earlier.takes_runs:
         raise InvalidTransition(f"{earlier} is {earlier.state}. Only one that has ended can be restarted.")
     if _is_still_ending(earlier):
@@ -66,29 +63,32 @@ def inherited_settings(earlier: Session) -> dict[str, Any]:
 
 
 def inherited_snapshot(earlier: Session) -> Snapshot | None:
-    """Return what a new session begins as: the earlier one's final snapshot, or else what that began as."""
+    """Return the snapshot for a restart: the earlier session's final one, else its initial one, or None."""
     if (final := snapshots.find(earlier.final_snapshot_id)) and final.is_usable:
         return final
-    began_as = None if earlier.is_workspace_kept else snapshots.find(earlier.snapshot_id)
-    # One that Kimo took by itself has expired by itself, which is nothing to refuse a start for.
-    return None if began_as and began_as.is_free and not began_as.is_usable else began_as
+    initial = None if earlier.is_workspace_kept else snapshots.find(earlier.snapshot_id)
+    # A free snapshot expires without its owner's doing, so that is no reason to reject the start.
+    return None if initial and initial.is_free and not initial.is_usable else initial
 
 
-def take_workspace(session: Session, earlier: Session) -> None:
-    """Give the new session the folder that was kept when the earlier one's final snapshot failed."""
+def adopt_workspace(session: Session, earlier: Session) -> None:
+    """Give the new session the folder kept after a failed final snapshot. Raises Invalid if it cannot fit."""
     if get_tier(session.tier).disk_mib < get_tier(earlier.tier).disk_mib:
         raise Invalid.field("tier", f"The workspace of {earlier} needs as much disk as its own tier has.")
     if session.definition.user != earlier.definition.user:
         raise Invalid.field("template", f"The workspace of {earlier} needs the same `user` as it had.")
     session.taken_workspace_id = earlier.workspace_id
-    gone = {"workspace_kept_until": None, "files_contact": None, "sealed_secret_env": ""}
-    earlier.update_if_current(workspace=Session.Workspace.MOVED, due_at=session.due_at, **gone)
+    cleared = {"workspace_kept_until": None, "files_contact": None, "sealed_secret_env": ""}
+    earlier.update_if_current(workspace=Session.Workspace.MOVED, due_at=session.due_at, **cleared)
     earlier.enqueue_reconcile()
 
 
-def take_name(session: Session, earlier: Session | None) -> None:
-    """Make the new session the one that its name means. A unique index refuses a second live one."""
-    holder = _held(session.project, Q(name__iexact=session.name, has_name=True))
+def claim_name(session: Session, earlier: Session | None) -> None:
+    """Move the name to the new, unsaved session, in its transaction. A unique index rejects a racing claim.
+
+    Raises Invalid if the name is that of a live session, or of one other than `earlier` whose files are kept.
+    """
+    holder = _lock_session(session.project, Q(name__iexact=session.name, has_name=True))
     if holder and holder.takes_runs:
         raise Invalid(NAME_TAKEN.message, NAME_TAKEN.fields)
     if holder and holder != earlier and has_kept_files(holder):
@@ -102,25 +102,26 @@ def take_name(session: Session, earlier: Session | None) -> None:
 
 def is_asleep(session: Session) -> bool:
     """Lock the session's row, and return whether it has ended and still has its name and its files."""
-    held = _held(session.project, Q(pk=session.pk, has_name=True))
-    return held is not None and has_kept_files(held)
+    locked = _lock_session(session.project, Q(pk=session.pk, has_name=True))
+    return locked is not None and has_kept_files(locked)
 
 
-def free_name(session: Session) -> None:
-    """Make the session's name mean nothing, so that no call starts it again, and nothing is kept for it."""
+def release_name(session: Session) -> None:
+    """Take the name from the session, so that no call wakes it and no snapshot is kept for it."""
     if session.has_name:
         session.retry_on_conflict(lambda: session.update_if_current(has_name=False))
         release_snapshots_of_name(session)
 
 
-def _held(project: Project, which: Q) -> Session | None:
+def _lock_session(project: Project, which: Q) -> Session | None:
+    """Lock and return the project's session that matches, or None. Call it in a transaction."""
     return Session.objects.select_for_update(no_key=True).filter(which, project=project).first()
 
 
 def _is_still_ending(session: Session) -> bool:
+    """Return whether the session is still stopping, saving its files, or attached to its volume."""
     final = snapshots.find(session.final_snapshot_id)
     is_undecided = has_kept_files(session) and not (session.is_workspace_kept or (final and final.is_usable))
-    has_volume = (
-        session.volume_id and Volume.objects.filter(pk=session.volume_id, session_id=session.pk).exists()
-    )
+    volume_id = session.volume_id
+    has_volume = volume_id and Volume.objects.filter(pk=volume_id, session_id=session.pk).exists()
     return bool(session.live or is_undecided or has_volume or (final and final.state in BEING_SAVED))

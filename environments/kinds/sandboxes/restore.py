@@ -16,20 +16,19 @@ from kimo.core.scheduling.deadlines import due_soon
 from kimo.core.storage import spool
 from kimo.ops.restore import Restore
 
-# More than can have been used since a backup. A guest ignores a number below the last that it has had.
-TURNS_SKIPPED = 10**6
+# More pauses and resumes than can have followed a backup. A guest ignores a serial below its last one.
+PAUSE_SERIAL_JUMP = 10**6
 
 Workspace = Session.Workspace
 
 
 def after_restore(restore: Restore) -> Iterator[str]:
-    """Renew the started sessions, which may have been in use all along, and compare all with their folders."""
+    """Renew the started sessions, which may have been in use all along, and yield what is lost or unknown."""
     for session in Session.objects.filter(STARTED):
         is_paused = session.state == Session.State.PAUSED
         idle_at = timezone.now() + LONGEST_PAUSE if is_paused else session.idle_from_now()
-        session.update_if_current(
-            turn=session.turn + TURNS_SKIPPED, idle_at=idle_at, troubled_since=None, due_at=due_soon()
-        )
+        renewed = {"turn": session.turn + PAUSE_SERIAL_JUMP, "idle_at": idle_at}
+        session.update_if_current(**renewed, troubled_since=None, due_at=due_soon())
         session.follow_rate(timezone.now())
     refs = (pod.ref for pod in current.workloads().list())
     with_pods = {ref.owner.id for ref in refs if (ref.owner.kind, ref.role) == (Session.kind, MAIN)}
@@ -37,8 +36,11 @@ def after_restore(restore: Restore) -> Iterator[str]:
 
 
 def follow(folders: Collection[str], with_pods: Collection[str], *, actor: str) -> Iterator[str]:
-    """Record which workspaces are lost, and yield what an operator should know. Both arguments are ids."""
-    # An earlier call may have marked a started one as lost, before the operator put its folder back.
+    """Record which workspaces are lost, and yield a message for each and for each session with no row.
+
+    `folders` has the ids of the workspaces on the shared volume, and `with_pods` those of sessions with pods.
+    """
+    # An earlier call may have marked a started session's workspace as lost, before the operator put it back.
     stored = Q(workspace=Workspace.STORED) | Q(STARTED, workspace=Workspace.REMOVED)
     for session in Session.objects.filter(stored):
         if session.workspace_id in folders or session.pk in with_pods:
@@ -52,20 +54,20 @@ def follow(folders: Collection[str], with_pods: Collection[str], *, actor: str) 
 
 
 def _record_loss(session: Session, actor: str) -> bool:
-    """Keep a missing folder from being saved or taken over as empty. Returns whether files are lost."""
+    """Mark a missing workspace, so that it is not saved or adopted empty. Returns whether files are lost."""
     if session.started:
         return session.update_if_current(workspace=Workspace.REMOVED)
     final = snapshots.find(session.final_snapshot_id)
     if not final or final.state not in (*BEING_SAVED, final.State.ERROR) or _is_spooled(final):
         return False
     snapshots.discard(Q(pk=final.pk), reason="Its workspace was missing after a restore", actor=actor)
-    began_as = session.snapshot_id if session.restart_of else ""
+    initial_id = session.snapshot_id if session.restart_of else ""
     if session.has_name:
-        snapshots.keep_for_name(began_as, session.line_id)
-    return session.update_if_current(
-        workspace=Workspace.REMOVED, workspace_kept_until=None, final_snapshot_id=began_as
-    )
+        snapshots.keep_for_name(initial_id, session.line_id)
+    lost = {"workspace": Workspace.REMOVED, "workspace_kept_until": None}
+    return session.update_if_current(**lost, final_snapshot_id=initial_id)
 
 
 def _is_spooled(snapshot: Snapshot) -> bool:
+    """Return whether the snapshot's capture is in this machine's spool, so that it can still be uploaded."""
     return bool(snapshot.spooled) and spool.path(snapshot.pk, snapshot.spooled["folder"]).exists()

@@ -14,7 +14,7 @@ from environments.kinds.sandboxes.models import Reason, Session, sessions
 from environments.workloads.routing import IdleTimer, Route, RouteState, Routing
 from kimo.core.errors import InvalidTransition, TryAgainSoon
 
-# So that traffic does not start one failing session after another.
+# This keeps traffic from starting one failing session after another.
 WAKE_DELAY_AFTER_FAILURE = timedelta(seconds=30)
 
 
@@ -23,7 +23,7 @@ def find(hosts: Collection[str]) -> dict[str, Session]:
     rows = Session.objects.filter(Q(pk__in=hosts) | Q(line_id__in=hosts, has_name=True))
     found: dict[str, Session] = {}
     for row in rows.select_related("project"):
-        if _is_open(row):
+        if _is_usable(row):
             found[row.pk] = row
         if row.has_name and (row.takes_runs or restarts.has_kept_files(row)):
             found[row.line_id] = row
@@ -31,13 +31,12 @@ def find(hosts: Collection[str]) -> dict[str, Session]:
 
 
 def describe(session: Session, port: Port | None) -> Route:
+    """Return the gateway's route to the session. With no `port`, the route leads through its guest."""
     state, reason = RouteState.ACTIVE, ""
     if _has_just_failed(session):
-        state, reason = (
-            RouteState.UNHEALTHY,
-            "Its last session failed. The next request in a moment starts another",
-        )
-    elif not _is_open(session):
+        state = RouteState.UNHEALTHY
+        reason = "Its last session failed. The next request in a moment starts another"
+    elif not _is_usable(session):
         state, reason = RouteState.SUSPENDED, "It is being woken"
     elif session.state == Session.State.PAUSED:
         state, reason = RouteState.PAUSED, "The session is paused. Resume it"
@@ -56,11 +55,13 @@ def wake(timer: IdleTimer, state: RouteState, actor: str) -> bool:
 
 
 def record_activity(timers: Collection[IdleTimer]) -> Collection[str]:
+    """Restart the sessions' idle timeouts. Returns no ids, because a session is never suspended."""
     clock.record_activity([(each.owner_id, each.ttl_s) for each in timers])
     return ()
 
 
-def _is_open(session: Session) -> bool:
+def _is_usable(session: Session) -> bool:
+    """Return whether the session has neither begun to end nor passed the end of its lifetime."""
     return session.takes_runs and not (session.expires_at and session.expires_at <= timezone.now())
 
 

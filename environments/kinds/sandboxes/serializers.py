@@ -26,22 +26,16 @@ MAX_RUN_SLOTS = 32
 class SessionInput(Input):
     project = NameField(required=False)
     name = NameField(
-        required=False,
-        allow_null=True,
-        help_text="It means the newest session of its line, and wakes the next when that has ended.",
+        required=False, allow_null=True, help_text="Refers to its newest session, and wakes one if none runs."
     )
     template = serializers.CharField(max_length=200, required=False, help_text="A name, or name@<digest>.")
     snapshot_id = NameField(
-        required=False,
-        allow_null=True,
-        help_text="What its workspace begins as. It gives a template and a tier.",
+        required=False, allow_null=True, help_text="Gives the first files, and the default template and tier."
     )
     tier = serializers.IntegerField(required=False, help_text="The template's, unless given.")
     volume_id = NameField(required=False, allow_null=True, help_text="A volume's id or name.")
     env = VariablesField(required=False)
-    secret_env = VariablesField(
-        required=False, help_text="Stored encrypted while its files are kept, and never shown."
-    )
+    secret_env = VariablesField(required=False, help_text="Never shown. Kept encrypted as long as its files.")
     idle_timeout_s = DurationField(most=MAX_LIFETIME_S, required=False)
     max_lifetime_s = DurationField(most=MAX_LIFETIME_S, required=False)
     preemptible = serializers.BooleanField(required=False)
@@ -53,16 +47,12 @@ class SessionInput(Input):
         help_text="True keeps a snapshot of its end for good, and false none. The default is three days.",
     )
     run_slots = serializers.IntegerField(min_value=1, max_value=MAX_RUN_SLOTS, required=False)
-    restart_of = NameField(
-        required=False, help_text="An ended session, whose files and settings it begins with."
-    )
+    restart_of = NameField(required=False, help_text="An ended session to copy files and settings from.")
     metadata = serializers.DictField(required=False)
 
     def validate_name(self, name: str | None) -> str:
         if name and (re.search(r"[/:]", name) or not name.strip(".") or ID.fullmatch(name.lower())):
-            raise serializers.ValidationError(
-                "It goes into addresses, so it cannot hold / or :, or be an id."
-            )
+            raise serializers.ValidationError("It is used in URLs, so it cannot have / or :, or be an id.")
         return name or ""
 
     def validate_metadata(self, metadata: dict[str, Any]) -> dict[str, Any]:
@@ -76,11 +66,11 @@ class SessionInput(Input):
 
 
 class EndingInput(Input):
-    final_snapshot = serializers.BooleanField(required=False, help_text="As it was made, unless given.")
+    final_snapshot = serializers.BooleanField(required=False, help_text="Overrides the choice at creation.")
 
 
 class EndingQuery(Filters):
-    final_snapshot = serializers.BooleanField(required=False, help_text="As it was made, unless given.")
+    final_snapshot = serializers.BooleanField(required=False, help_text="Overrides the choice at creation.")
 
 
 class SessionSerializer(serializers.ModelSerializer):
@@ -110,14 +100,14 @@ class SessionSerializer(serializers.ModelSerializer):
         )
 
 
-class ProjectQuery(serializers.Serializer):
-    project = NameField(required=False, help_text="Where a name is looked up.")
+class SessionNameQuery(serializers.Serializer):
+    project = NameField(required=False, help_text="The project in which a name is looked up.")
 
 
 class SessionQuery(Filters):
     state = ChoiceField(Session.State.values, required=False)
     state_reason = ChoiceField(Reason.values, required=False)
-    live = serializers.BooleanField(required=False, help_text="Only those that have not ended, or that have.")
+    live = serializers.BooleanField(required=False, help_text="True for live sessions, false for ended ones.")
     project = NameField(required=False)
     name = NameField(required=False, source="name__iexact")
     template = LabelField(required=False, source="template__name")

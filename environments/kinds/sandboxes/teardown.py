@@ -18,7 +18,7 @@ from environments.runtime.workloads import RuntimeUnavailable
 from environments.snapshots import lifecycle as snapshots
 from environments.snapshots.models import BEING_SAVED, Snapshot
 from environments.volumes import lifecycle as volumes
-from kimo.core.scheduling import deadlines
+from kimo.core.scheduling.deadlines import REQUEUE_AFTER
 
 TEARDOWN_DEADLINE = timedelta(seconds=60)
 
@@ -29,7 +29,7 @@ def is_node_down(session: Session, node: Node | None) -> bool:
     """Return whether the node's reported problem is real, by asking the session's guest and the runtime."""
     if not (node and node.problem):
         return False
-    is_doubtful = not decisions.is_surely_down(node, timezone.now())
+    is_doubtful = not decisions.has_lasting_problem(node, timezone.now())
     if is_doubtful and (not session.guest or guests.probe(session.guest)):
         return False
     # The row may be older than an outage in which the node recovered.
@@ -37,41 +37,45 @@ def is_node_down(session: Session, node: Node | None) -> bool:
 
 
 def tear_down(session: Session, pods: Sequence[Pod], node: Node | None, actor: str) -> timedelta | None:
-    """Remove its pod, and then see to its files. Returns when to look again, or None if nothing is left."""
-    trouble, final = "It is still terminating", snapshots.find(session.final_snapshot_id)
-    own = [pod for pod in pods if pod.ref.role == MAIN]
+    """Remove an ending session's pod, then finish the session and clean up its workspace.
+
+    A pod that will not go fails the session. Returns how soon to call again, or None if all is done.
+    """
+    problem, final = "It is still terminating", snapshots.find(session.final_snapshot_id)
+    main_pods = [pod for pod in pods if pod.ref.role == MAIN]
     if session.workspace == Workspace.IN_POD and final and final.state == Snapshot.State.CREATING:
-        saving.make_way(session, own)
-        return deadlines.REQUEUE_AFTER
-    if own and session.workspace in (Workspace.REMOVING, Workspace.REMOVED):
-        # This pod was made late, and has made its folder again. So no removal from before it counts.
-        helper_pods.run_only(None, [pod for pod in pods if pod not in own])
+        saving.thaw_for_capture(session, main_pods)
+        return REQUEUE_AFTER
+    if main_pods and session.workspace in (Workspace.REMOVING, Workspace.REMOVED):
+        # This pod was created late and has made its folder again, so the removal must start over.
+        helper_pods.run_only(None, [pod for pod in pods if pod not in main_pods])
         session.update_if_current(workspace=Workspace.REMOVING)
     try:
-        is_gone = pod_actions.tear_down(session.ref, own)
-    except RuntimeUnavailable as refusal:  # It did list the pods, so this is no outage.
-        is_gone, trouble = False, refusal.message.rstrip(".")
+        is_gone = pod_actions.tear_down(session.ref, main_pods)
+    except RuntimeUnavailable as error:  # The runtime has just listed the pods, so this is no outage.
+        is_gone, problem = False, error.message.rstrip(".")
     if is_gone:
         _finish(session, final, actor)
-        wait = leftovers.tend(session, final, pods, actor)
-        return deadlines.REQUEUE_AFTER if session.live else wait
+        wait = leftovers.advance(session, final, pods, actor)
+        return REQUEUE_AFTER if session.live else wait
     if session.state == State.STOPPING:
-        since, grace = (
-            session.troubled_since or timezone.now(),
-            timedelta(seconds=own[0].grace_s if own else 0),
-        )
+        since = session.troubled_since or timezone.now()
+        grace = timedelta(seconds=main_pods[0].grace_s if main_pods else 0)
         if node and is_node_down(session, node):
-            end(session, decisions.host_failure(node), actor=actor)
+            end(session, decisions.explain_node_failure(node), actor=actor)
         elif timezone.now() - since > TEARDOWN_DEADLINE + grace:
-            end(session, Cause(Reason.HOST_FAILURE, f"Its pod could not be removed. {trouble}"), actor=actor)
+            end(session, Cause(Reason.HOST_FAILURE, f"Its pod could not be removed. {problem}"), actor=actor)
         elif not session.troubled_since:
             session.update_if_current(troubled_since=since)
-    return deadlines.REQUEUE_AFTER
+    return REQUEUE_AFTER
 
 
 @transaction.atomic
 def _finish(session: Session, final: Snapshot | None, actor: str) -> None:
-    """With its pod gone, stop it. If its owner asked for a final snapshot, that must be ready first."""
+    """Mark a stopping session whose pod is gone as stopped, and detach its volume.
+
+    If its owner asked for a final snapshot, the session waits for that, and fails if the snapshot fails.
+    """
     awaited = final.state if final and session.wants_final_snapshot else None
     if session.state == State.STOPPING and final and awaited == Snapshot.State.ERROR:
         is_kept = session.workspace == Workspace.STORED and not session.discards_files
