@@ -1,1 +1,1 @@
-"""The waking proxy. It owns Kimo's port, and passes hosts that are not workloads on to the web process."""
+"""The reverse proxy on Kimo's port. It wakes workloads on demand, and sends all other hosts to web."""

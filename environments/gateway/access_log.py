@@ -1,37 +1,28 @@
-"""A line for each request that web does not answer.
+"""The access log. A line names the workload, but not the host or the path, since either may be a secret."""
 
-It names the workload, and neither the host nor the path: an instance's host is a secret, and a path may be.
-"""
-
-from __future__ import annotations
-
-import logging
 import time
-from typing import TYPE_CHECKING
 
+from environments.gateway.exchange import Exchange
+from environments.gateway.state import request_log
 from kimo.core.api.client_addresses import address_among
 from kimo.core.observability import logs
 
-if TYPE_CHECKING:
-    from environments.gateway.exchange import Exchange
 
-log = logging.getLogger("kimo.request")
-
-
-def write(exchange: Exchange) -> None:
-    if exchange.attempts and not exchange.sent_to and exchange.answering:
+def log_exchange(exchange: Exchange) -> None:
+    """Log a finished exchange, unless the web process answered it and so has logged it."""
+    if exchange.attempts and not exchange.forwarded_to and exchange.response_started:
         return
     request, admission = exchange.request, exchange.admission
-    target = exchange.sent_to or (admission and admission.route.value)
-    scope = admission and admission.credential and admission.credential.value
-    hops = filter(None, [request.aside.get(b"x-forwarded-for"), exchange.client.peer])
-    facts = logs.fields(
+    target = exchange.forwarded_to or (admission.route.value if admission else None)
+    scope = admission.credential.value if admission and admission.credential else None
+    hops = filter(None, [request.managed.get(b"x-forwarded-for"), exchange.client.peer])
+    extra = logs.fields(
         request_id=request.id,
-        object_id=target and target.id,
-        actor=scope and scope.actor,
+        object_id=target.id if target else None,
+        actor=scope.actor if scope else None,
         method=request.method.decode(),
         status=exchange.status,
-        duration_ms=round((time.monotonic() - exchange.began) * 1000, 1),
+        duration_ms=round((time.monotonic() - exchange.started_at) * 1000, 1),
         client=address_among(b",".join(hops).decode("latin-1")),
     )
-    log.info("%s at the gateway", request.method.decode(), extra=facts)
+    request_log.info("%s at the gateway", request.method.decode(), extra=extra)

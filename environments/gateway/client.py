@@ -1,59 +1,60 @@
-"""A connection from a client: parses its requests, and has them answered one at a time."""
-
-from __future__ import annotations
+"""A connection from a client. It parses requests, and has them answered one at a time, in order."""
 
 import asyncio
 from collections import deque
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import httptools
 
-from environments.gateway import access_log, limits, pages
+from environments.gateway import access_log, limits, responses
+from environments.gateway.dispatch import Dispatcher
 from environments.gateway.exchange import Exchange
 from environments.gateway.request import Request
+from environments.gateway.state import GatewayState
 from kimo.core.errors import Invalid, KimoError
 
-if TYPE_CHECKING:
-    from environments.gateway.server import Gateway
 
+class ClientConnection(asyncio.Protocol):
+    """A connection that is in `clients` while open. The `on_*` methods are callbacks of its HTTP parser."""
 
-class Client(asyncio.Protocol):
     transport: asyncio.Transport
 
-    def __init__(self, gateway: Gateway) -> None:
-        self.gateway = gateway
+    def __init__(self, state: GatewayState, dispatcher: Dispatcher, clients: set["ClientConnection"]) -> None:
+        self.state, self.dispatcher, self.clients = state, dispatcher, clients
         self.parser = httptools.HttpRequestParser(self)
         self.exchanges: deque[Exchange] = deque()
         self.url = b""
         self.headers: list[tuple[bytes, bytes]] = []
-        self.unparsed = 0
-        """Bytes since the parser last made progress, which it is holding on to."""
-        self.since = gateway.now
-        self.upgrading = self.closing = self.congested = self.paused = False
+        self.unparsed_bytes = 0
+        """How much has arrived since the parser last completed a head, or passed on part of a body."""
+        self.waiting_since = state.now
+        """When the wait began for the next request, for the rest of its head, or for the client to close."""
+        self.upgrading = self.closing = self.congested = self.reading_paused = False
 
     @property
     def is_busy(self) -> bool:
-        is_asking = self.unparsed and not (self.closing or self.upgrading)
-        return bool(is_asking or self.exchanges or self.transport.get_write_buffer_size())
+        """Whether a request is arriving or unanswered, or a response has yet to be sent in full."""
+        is_receiving = self.unparsed_bytes and not (self.closing or self.upgrading)
+        return bool(is_receiving or self.exchanges or self.transport.get_write_buffer_size())
 
     def connection_made(self, transport: Any) -> None:
         self.transport = transport
         self.peer = (transport.get_extra_info("peername") or ["unknown"])[0].encode()
-        self.gateway.clients.add(self)
+        self.clients.add(self)
 
     def connection_lost(self, error: Exception | None) -> None:
-        self.gateway.clients.discard(self)
-        self._abandon()
-        del self.parser  # It points back here, and a cycle would wait for the collector.
+        self.clients.discard(self)
+        self._cancel_exchanges()
+        del self.parser  # It refers to this object, and a cycle would wait for the garbage collector.
 
     def data_received(self, data: bytes) -> None:
         if self.closing:
             return
         if self.upgrading:
-            self.exchanges[-1].send_frames(data)
+            self.exchanges[-1].add_frames(data)
         else:
-            if not self.unparsed:
-                self.since = self.gateway.now
+            if not self.unparsed_bytes:
+                self.waiting_since = self.state.now
             self._parse(data)
         self.advance()
 
@@ -77,116 +78,143 @@ class Client(asyncio.Protocol):
     def on_headers_complete(self) -> None:
         parser = self.parser
         request = Request(parser.get_method(), self.url, parser.get_http_version(), self.headers)
-        keep_alive = request.is_1_1 and parser.should_keep_alive() and not self.gateway.is_stopping
-        self.exchanges.append(Exchange(self, request, keep_alive=keep_alive))
-        self.url, self.headers, self.unparsed = b"", [], 0
+        keep_alive = request.is_1_1 and parser.should_keep_alive() and not self.state.is_stopping
+        self.exchanges.append(Exchange(self.state, self, request, keep_alive=keep_alive))
+        self.url, self.headers, self.unparsed_bytes = b"", [], 0
 
     def on_body(self, part: bytes) -> None:
-        self.unparsed = 0
+        self.unparsed_bytes = 0
         self.exchanges[-1].add_body(part)
 
     def on_message_complete(self) -> None:
-        self.headers.clear()  # Trailers, which would otherwise pass for the next request's headers.
-        self.unparsed = 0
+        self.headers.clear()  # These are trailers, which would be taken for the next request's headers.
+        self.unparsed_bytes = 0
         self.exchanges[-1].end_body()
 
     def advance(self) -> None:
-        """Start the next exchange if it is time, and read no faster than requests can be passed on."""
+        """Dispatch and flush the oldest exchange, and read no faster than requests can be forwarded."""
         if self.closing:
             return
-        pause = self.congested
+        must_pause = self.congested
         if self.exchanges:
-            first = self.exchanges[0]
-            if not first.dispatched and not self.congested:
-                first.dispatched = True
-                self.gateway.dispatcher.dispatch(first)
-            pause = first.flush() or len(self.exchanges) > 1
-        if pause != self.paused:
-            self.paused = pause
-            self.transport.pause_reading() if pause else self.transport.resume_reading()
+            exchange = self.exchanges[0]
+            if not exchange.dispatched and not self.congested:
+                exchange.dispatched = True
+                self.dispatcher.dispatch(exchange)
+            must_pause = exchange.flush_request() or len(self.exchanges) > 1
+        if must_pause != self.reading_paused:
+            self.reading_paused = must_pause
+            if must_pause:
+                self.transport.pause_reading()
+            else:
+                self.transport.resume_reading()
 
-    def done_with(self, exchange: Exchange) -> None:
-        self.since = self.gateway.now
+    def finish_exchange(self, exchange: Exchange) -> None:
+        """Log the oldest exchange, whose response is complete, and go on to the next or close."""
+        self.waiting_since = self.state.now
         if exchange.keep_alive:
             self.exchanges.popleft()
-            if self.gateway.logs_requests:
-                access_log.write(exchange)
-            if self.exchanges or self.paused:
+            if self.state.logs_requests:
+                access_log.log_exchange(exchange)
+            if self.exchanges or self.reading_paused:
                 self.advance()
         else:
             self.close()
+
+    def handle_lost_upstream(self, exchange: Exchange, *, reused: bool) -> None:
+        """End the exchange's response early if it has begun, and otherwise retry the request or send 502."""
+        exchange.upstream = None
+        if exchange.response_started:
+            exchange.interrupt_response()
+        else:
+            self.dispatcher.retry_or_fail(exchange, reused=reused)
 
     def write(self, data: bytes) -> None:
         if not self.transport.is_closing():
             self.transport.write(data)
 
-    def refuse(self, error: KimoError) -> None:
-        """End the connection, saying why unless an answer has begun."""
-        if self.exchanges and self.exchanges[0].answering:
-            self.exchanges[0].cut()
-        else:
-            page = pages.refusal(error)
-            self.write((self.exchanges[0].stamped(page) if self.exchanges else page).encode(keep_alive=False))
-            self.close()
+    def close_with_error(self, error: KimoError) -> None:
+        """Close the connection, after sending the error unless another response has begun."""
+        if self.exchanges and self.exchanges[0].response_started:
+            self.exchanges[0].interrupt_response()
+            return
+        response = responses.render_error(error)
+        if self.exchanges:
+            response = self.exchanges[0].adopt_response(response)
+        self.write(response.encode(keep_alive=False))
+        self.close()
 
     def close(self) -> None:
-        """Send what is left, and go on reading for a moment: a reset could destroy the answer."""
-        self._abandon()
-        self.since = self.gateway.now
+        """Cancel all exchanges and half-close. Reading goes on, since a reset could destroy the response."""
+        self._cancel_exchanges()
+        self.waiting_since = self.state.now
         if not self.transport.is_closing():
             self.transport.write_eof()
             self.transport.resume_reading()
 
-    def abort(self) -> None:
-        self._abandon()
-        self.transport.abort()
-
-    def enforce_deadlines(self, now: float) -> None:
-        waited = now - self.since
+    def enforce_timeouts(self, now: float) -> None:
+        """Close the connection if what it waits for has taken too long."""
+        waited_s = now - self.waiting_since
         if self.closing:
-            if waited > (limits.BODY_S if self.transport.get_write_buffer_size() else limits.LINGER_S):
-                self.abort()
+            if waited_s > (limits.BODY_S if self.transport.get_write_buffer_size() else limits.LINGER_S):
+                self.transport.abort()
         elif self.exchanges:
-            self.exchanges[0].enforce_deadlines(now)
-        elif self.unparsed and waited > limits.HEAD_S:
-            self.refuse(limits.TooSlow(f"A request's headers must arrive within {limits.HEAD_S} s."))
-        elif waited > limits.KEEPALIVE_S:
+            self._enforce_exchange_timeouts(self.exchanges[0], now)
+        elif self.unparsed_bytes and waited_s > limits.HEAD_S:
+            message = f"A request's headers must arrive within {limits.HEAD_S} s."
+            self.close_with_error(limits.RequestTimeout(message))
+        elif waited_s > limits.KEEPALIVE_S:
             self.close()
 
+    def _enforce_exchange_timeouts(self, exchange: Exchange, now: float) -> None:
+        """Close with 408 if the request's body has stalled, or with 504 if both sides stay silent."""
+        if self.reading_paused and not exchange.upstream and exchange.dispatched:
+            return  # The dispatcher holds the request, under a timeout of its own.
+        idle_s = now - exchange.last_io_at
+        awaits_body = not (exchange.body_ended or exchange.response_started or exchange.task)
+        if awaits_body and not self.reading_paused and idle_s > limits.BODY_S:
+            message = f"The request's body stalled for {limits.BODY_S} s."
+            self.close_with_error(limits.RequestTimeout(message))
+        elif idle_s > limits.SILENCE_S:
+            self.close_with_error(limits.GatewayTimeout(f"The app sent nothing for {limits.SILENCE_S} s."))
+
     def _parse(self, data: bytes) -> None:
-        self.unparsed += len(data)
+        """Parse the bytes into exchanges, and close with an error if a request is invalid or too large."""
+        self.unparsed_bytes += len(data)
         try:
             while data:
-                data = self._feed(data)
-            if self.unparsed > limits.MAX_HEAD_BYTES:
+                data = self._feed_parser(data)
+            if self.unparsed_bytes > limits.MAX_HEAD_BYTES:
                 raise limits.HeadTooLarge
-        except KimoError as refusal:
-            self.refuse(refusal)
+        except KimoError as error:
+            self.close_with_error(error)
 
-    def _feed(self, data: bytes) -> bytes:
-        """Returns what has to be parsed again."""
+    def _feed_parser(self, data: bytes) -> bytes:
+        """Parse the bytes, and return any that must be parsed again. Raises a KimoError for a bad request."""
         try:
             self.parser.feed_data(data)
         except httptools.HttpParserUpgrade as upgrade:
-            exchange, rest = self.exchanges[-1], data[upgrade.args[0] :]
+            exchange, remainder = self.exchanges[-1], data[upgrade.args[0] :]
             request = exchange.request
-            if not (request.replayable and request.aside.get(b"upgrade", b"").lower() == b"websocket"):
+            if not (request.replayable and request.managed.get(b"upgrade", b"").lower() == b"websocket"):
                 # An offer such as h2c is declined. The parser has skipped the body, so it starts over.
                 self.exchanges.pop()
                 self.parser = httptools.HttpRequestParser(self)
-                return request.without_upgrade() + rest
+                return request.encode_without_upgrade() + remainder
             self.upgrading = request.websocket = True
             exchange.keep_alive = False
-            exchange.send_frames(rest)
+            exchange.add_frames(remainder)
         except httptools.HttpParserError as error:
             if isinstance(error.__context__, KimoError):
                 raise error.__context__ from None
             raise Invalid(f"This is not valid HTTP: {error}.") from None
         return b""
 
-    def _abandon(self) -> None:
+    def _cancel_exchanges(self) -> None:
+        """Mark the connection as closing, and cancel and log each exchange that is left."""
         self.closing = True
         while self.exchanges:
-            (exchange := self.exchanges.pop()).release()
-            if self.gateway.logs_requests:
-                access_log.write(exchange)
+            exchange = self.exchanges.pop()
+            exchange.cancel()
+            if self.state.logs_requests:
+                access_log.log_exchange(exchange)

@@ -1,6 +1,4 @@
-"""Decides where each request goes, and holds it until it can."""
-
-from __future__ import annotations
+"""Decides where each request goes, and holds the request until its workload can take it."""
 
 import asyncio
 import logging
@@ -10,40 +8,38 @@ from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import lru_cache, partial
-from typing import TYPE_CHECKING
-from urllib.parse import parse_qs
 
 from django.conf import settings
 
-from environments.gateway import access, limits, pages, targets
+from environments.gateway import access, limits, responses, targets
 from environments.gateway.access import Admission
 from environments.gateway.cache import LiveCache
 from environments.gateway.exchange import Exchange
-from environments.gateway.pages import Page
-from environments.gateway.ramp import Ramp
-from environments.gateway.targets import Target, Tunnel
-from environments.gateway.upstream import Pools, Upstream
+from environments.gateway.responses import GatewayResponse
+from environments.gateway.state import GatewayState
+from environments.gateway.targets import PodEndpoint, RouteTarget, Tunnel
+from environments.gateway.throttle import ReleaseThrottle
+from environments.gateway.upstream import UpstreamConnection, UpstreamPool
 from environments.workloads import addresses, hosts, logins
 from environments.workloads.routing import RouteState
 from kimo.core.db.connections import in_thread
 from kimo.core.errors import KimoError, NotFound, NotReady, Unauthenticated, Unavailable
 from kimo.core.observability import logs
 
-if TYPE_CHECKING:
-    from environments.gateway.server import Gateway
-
 WEB = "web"
-OWN_PATHS = b"/.kimo/"
-PROBE_PATH = OWN_PATHS + b"healthz"
-MOST_ATTEMPTS = 4
+RESERVED_PREFIX = b"/.kimo/"
+PROBE_PATH = RESERVED_PREFIX + b"healthz"
+MAX_ATTEMPTS = 4
 LOCAL_PATH = re.compile(r"/(?![/\\])[!-~]*")
+# A slow-path handler returns the gateway's own response, or None once it has forwarded the request.
+Handler = Callable[[Exchange], Awaitable[GatewayResponse | None]]
 
 log = logging.getLogger(__name__)
 
 
 @lru_cache(4096)
-def label_of(host: bytes) -> str | None:
-    """The workload's part of a Host header, or None if it names Kimo itself."""
+def parse_label(host: bytes) -> str | None:
+    """Return the route cache's key for a Host header, or None if the host is not a workload's."""
     name = host.decode().lower().partition(":")[0].rstrip(".")
     label, _, domain = name.partition(".")
     if workload_host := hosts.behind_port_number(label):
@@ -52,51 +48,59 @@ def label_of(host: bytes) -> str | None:
 
 
 class Dispatcher:
-    def __init__(self, gateway: Gateway) -> None:
-        self.gateway, self.activity, self.pools = gateway, gateway.activity, Pools()
-        # Apart, so that calls which wait for a slow runtime cannot keep the caches from being read.
-        readers, self._actors = ThreadPoolExecutor(2, "read"), ThreadPoolExecutor(4, "act")
-        self.routes: LiveCache[Target] = LiveCache(
+    def __init__(self, state: GatewayState) -> None:
+        self.state, self.activity, self.pool = state, state.activity, UpstreamPool()
+        # There are two executors, so that calls which wait for a slow runtime cannot starve the caches.
+        readers, self._writers = ThreadPoolExecutor(2, "read"), ThreadPoolExecutor(4, "write")
+        self.routes: LiveCache[RouteTarget] = LiveCache(
             partial(in_thread, readers, targets.load), lambda target: (target.id, target.project)
         )
         self.credentials = LiveCache(
             partial(in_thread, readers, access.load_scopes), lambda scope: (scope.actor,)
         )
-        self._ramp = Ramp()
+        self._throttle = ReleaseThrottle()
         self._held: Counter[str] = Counter()
-        self._calls: dict[tuple[object, str], asyncio.Future[object]] = {}
+        self._shared_calls: dict[tuple[object, str], asyncio.Future[object]] = {}
+
+    def invalidate(self, subject: str) -> None:
+        """Mark as stale the cached routes and credentials that depend on the object with this id."""
+        self.routes.invalidate(subject)
+        self.credentials.invalidate(subject)
 
     def dispatch(self, exchange: Exchange) -> None:
-        """The fast path, which waits for nothing. Whatever it cannot settle goes to a task."""
-        label = label_of(exchange.request.host)
+        """Forward the request at once if the caches and the pool allow (the fast path), or start a task."""
+        label = parse_label(exchange.request.host)
         if label is None:
-            if exchange.request.url != PROBE_PATH and (upstream := self.pools.take(WEB, exchange)):
+            if exchange.request.url != PROBE_PATH and (upstream := self.pool.pop_idle(WEB, exchange)):
                 return exchange.attach(upstream, None)
         elif (target := self._admit_from_cache(exchange, label)) and (
-            upstream := self.pools.take(target.pod, exchange)
+            upstream := self.pool.pop_idle(target.pod, exchange)
         ):
             return exchange.attach(upstream, target)
-        return self._later(exchange, self._forward)
+        return self._start_task(exchange, self._handle)
 
-    def recover(self, exchange: Exchange, *, reused: bool) -> None:
-        """The upstream hung up without an answer."""
-        self._later(exchange, partial(self._after_loss, reused=reused))
+    def retry_or_fail(self, exchange: Exchange, *, reused: bool) -> None:
+        """Start a task that resends a request whose upstream closed with no response, or answers 502."""
+        self._start_task(exchange, partial(self._resend_if_safe, reused=reused))
 
-    def _admit_from_cache(self, exchange: Exchange, label: str) -> Target | None:
-        route, credential = self.routes.peek(label), None
-        if not (route and (target := route.value)) or exchange.request.url.startswith(OWN_PATHS):
+    def _admit_from_cache(self, exchange: Exchange, label: str) -> RouteTarget | None:
+        """Admit the request from fresh cache entries and return its target, or None for the slow path."""
+        route, credential = self.routes.get_fresh(label), None
+        if not (route and (target := route.value)) or exchange.request.url.startswith(RESERVED_PREFIX):
             return None
         try:
             if not target.public:
-                credential = self.credentials.peek(access.credential_of(exchange.request, target) or "")
+                name = access.read_credential(exchange.request, target)
+                credential = self.credentials.get_fresh(name or "")
             self._admit(exchange, Admission(route, credential))
         except KimoError:
             return None
-        return (
-            target if not exchange.timer or self.activity.can_wait(exchange.timer, self.gateway.now) else None
-        )
+        if exchange.timer and not self.activity.can_defer(exchange.timer, self.state.now):
+            return None
+        return target
 
-    def _admit(self, exchange: Exchange, admission: Admission) -> Target:
+    def _admit(self, exchange: Exchange, admission: Admission) -> None:
+        """Check access, and give the exchange its admission and, if it counts as activity, its idle timer."""
         target = admission.check()
         exchange.admission = admission
         request = exchange.request
@@ -104,169 +108,198 @@ class Dispatcher:
             target.reports_idleness and request.is_background_read
         )
         exchange.timer = None if is_quiet else target.timer
-        return target
 
-    def _later(self, exchange: Exchange, handle: Callable[[Exchange], Awaitable[Page | None]]) -> None:
-        async def run() -> None:
+    def _start_task(self, exchange: Exchange, handler: Handler) -> None:
+        """Run the handler as the exchange's task, and send the response or error that comes of it."""
+
+        async def run_handler() -> None:
             try:
-                page = await handle(exchange)
+                response = await handler(exchange)
             except KimoError as error:
-                page = pages.refusal(error, as_html=exchange.request.is_from_browser)
+                response = responses.render_error(error, as_html=exchange.request.is_from_browser)
             except Exception:
                 log.exception("A request failed")
-                page = pages.refusal(limits.BadGateway("The gateway failed. Its log says why."))
-            exchange.answer(page) if page else exchange.client.advance()
+                response = responses.render_error(limits.BadGateway("The gateway failed. Its log says why."))
+            if response:
+                exchange.respond(response)
+            else:
+                exchange.client.advance()
 
         with logs.about(request_id=exchange.request.id):
-            exchange.task = asyncio.create_task(run())
+            exchange.task = asyncio.create_task(run_handler())
 
-    async def _forward(self, exchange: Exchange) -> Page | None:
-        request, label = exchange.request, label_of(exchange.request.host)
-        if label is None and request.url == PROBE_PATH:
-            return (
-                pages.refusal(Unavailable("The gateway is stopping."))
-                if self.gateway.is_stopping
-                else Page(200)
-            )
+    async def _handle(self, exchange: Exchange) -> GatewayResponse | None:
+        """Route and admit a request on the slow path. Returns a response, or None once forwarded."""
+        request, label = exchange.request, parse_label(exchange.request.host)
         if label is None:
-            await self._to_web(exchange)
-            return None
+            return await self._handle_own_host(exchange)
         route = await self.routes.get(label)
         if not (route and (target := route.value)):
             raise NotFound(access.NO_SUCH_HOST)
         if target.routing.has_logins and request.path == logins.PATH and request.method == b"GET":
-            return await self._log_in(target, _parameter(request.url, "token"))
-        name = None if target.public else access.credential_of(request, target)
+            return await self._log_in(target, request.query_parameter("token"))
+        name = None if target.public else access.read_credential(request, target)
         admission = Admission(route, await self.credentials.get(name) if name else None)
         self._admit(exchange, admission)
-        if (retry := target.routing.retry) and request.path == pages.RETRY_PATH and request.method == b"POST":
-            return await self._retry(retry, exchange, admission, label)
-        if exchange.timer and not self.activity.can_wait(exchange.timer, self.gateway.now):
-            await self.activity.write_now(exchange.timer)
-        return await self._to_workload(exchange, admission, label)
+        if target.routing.retry and request.path == responses.RETRY_PATH and request.method == b"POST":
+            return await self._retry_workload(exchange, admission, label)
+        if exchange.timer and not self.activity.can_defer(exchange.timer, self.state.now):
+            await self.activity.extend_now(exchange.timer)
+        return await self._forward_when_ready(exchange, admission, label)
 
-    async def _to_web(self, exchange: Exchange) -> None:
+    async def _handle_own_host(self, exchange: Exchange) -> GatewayResponse | None:
+        """Return the response to a health probe, or forward any other request to web and return None."""
+        if exchange.request.url == PROBE_PATH:
+            if self.state.is_stopping:
+                return responses.render_error(Unavailable("The gateway is stopping."))
+            return GatewayResponse(200)
         try:
-            exchange.attach(await self.pools.connect(WEB, settings.WEB_ADDRESS), None)
+            exchange.attach(await self.pool.connect(WEB, settings.WEB_ADDRESS), None)
         except OSError:
             raise Unavailable("Kimo's web process cannot be reached.") from None
+        return None
 
-    async def _to_workload(self, exchange: Exchange, admission: Admission, label: str) -> Page | None:
-        deadline, refused_since, was_held = self.gateway.now + limits.HOLD_S, None, False
+    async def _forward_when_ready(
+        self, exchange: Exchange, admission: Admission, label: str
+    ) -> GatewayResponse | None:
+        """Wake the workload if need be, hold the request until its pod accepts a connection, and forward it.
+
+        Returns None once that is done, or else the response for a request that cannot wait. Raises a
+        KimoError if access lapses, too many requests are held, or the pod keeps refusing connections.
+        """
+        deadline, refused_since, was_held = self.state.now + limits.HOLD_S, None, False
         while True:
             if was_held and (pod := admission.check().pod):
-                await self._ramp.wait_for_turn(pod, exchange)
+                await self._throttle.acquire(pod, exchange)
             if not admission.route.fresh:
-                await self.routes.reread(label)
+                await self.routes.reload(label)
             target = admission.check()
-            if upstream := await self._connect(exchange, target, admission):
+            if target.pod and (upstream := await self._try_connect(exchange, target.pod, admission)):
                 exchange.attach(upstream, target)
                 return None
             was_held = True
-            with self._holding(target):
+            with self._count_as_held(target):
                 if target.pod:
-                    refused_since = refused_since or self.gateway.now
-                    if self.gateway.now - refused_since > limits.REFUSED_S:
+                    refused_since = refused_since or self.state.now
+                    if self.state.now - refused_since > limits.REFUSED_TIMEOUT_S:
                         raise limits.BadGateway("The app does not accept connections on this port.")
-                    if not isinstance(target.pod.address, Tunnel):  # There, a closed port is no news.
+                    if not isinstance(target.pod.address, Tunnel):  # A port chosen by number may be closed.
                         await self._report_failure(target, label)
                 else:
                     refused_since = None
                     may_wake = exchange.timer and target.state != RouteState.FAILED
-                    if may_wake and await self._once(targets.wake, target):
-                        await self.routes.reread(label)
-                now = admission.check()
-                if not now.pod and (page := self._give_up(exchange, now, deadline)):
-                    return page
-                if now.pod == target.pod:
-                    await admission.route.changed(0.25 if now.pod else 1)
+                    if may_wake and await self._share_call(targets.wake, target):
+                        await self.routes.reload(label)
+                latest = admission.check()
+                if not latest.pod and (response := self._render_not_ready(exchange, latest, deadline)):
+                    return response
+                if latest.pod == target.pod:
+                    await admission.route.wait_for_change(0.25 if latest.pod else 1)
 
-    async def _connect(self, exchange: Exchange, target: Target, admission: Admission) -> Upstream | None:
-        if not target.pod:
-            return None
+    async def _try_connect(
+        self, exchange: Exchange, pod: PodEndpoint, admission: Admission
+    ) -> UpstreamConnection | None:
+        """Return a connection to the pod, or None if connecting fails or the route has left that pod."""
         try:
-            upstream = await self._open(exchange, target.pod)
+            upstream = await self._connect(exchange, pod)
         except (OSError, KimoError):
             return None
-        if admission.route.value and admission.route.value.pod == target.pod:
+        if admission.route.value and admission.route.value.pod == pod:
             return upstream
-        upstream.discard()  # The address may have gone to another pod in the meantime.
+        upstream.abort()  # The address may have gone to another pod in the meantime.
         return None
 
-    async def _open(self, exchange: Exchange, pod: targets.Pod) -> Upstream:
+    async def _connect(self, exchange: Exchange, pod: PodEndpoint) -> UpstreamConnection:
+        """Connect to the pod. For a host that begins with a port number, try the pool first."""
         if not isinstance(pod.address, Tunnel):
-            return await self.pools.connect(pod, pod.address)
-        key = (pod, port := int(exchange.request.host.partition(b"-")[0]))
-        return self.pools.take(key, exchange) or await self.pools.connect(key, await pod.address.reach(port))
+            return await self.pool.connect(pod, pod.address)
+        port = int(exchange.request.host.partition(b"-")[0])
+        if upstream := self.pool.pop_idle((pod, port), exchange):
+            return upstream
+        return await self.pool.connect((pod, port), await pod.address.open(port))
 
-    def _give_up(self, exchange: Exchange, target: Target, deadline: float) -> Page | None:
+    def _render_not_ready(
+        self, exchange: Exchange, target: RouteTarget, deadline: float
+    ) -> GatewayResponse | None:
+        """Return the waiting page or the error for a target with no pod, or None to go on holding."""
         is_quiet = target.timer and not exchange.timer
         if exchange.request.is_from_browser and not is_quiet:
-            return pages.waiting(target, exchange.request.url.decode("latin-1"))
+            return responses.render_waiting_page(target, exchange.request.url.decode("latin-1"))
         if target.state == RouteState.FAILED:
-            return pages.refusal(limits.Failed(f"{target.reason}. Mend that, then retry the environment."))
+            return responses.render_error(limits.TargetFailed(target.kind, target.reason))
         if target.state in (RouteState.UNHEALTHY, RouteState.PAUSED):
-            return pages.refusal(NotReady(f"{target.reason}."))
-        if is_quiet:
-            return pages.refusal(
-                NotReady(f"The {target.kind} is {target.state}, and this path does not wake it.")
-            )
-        if self.gateway.now > deadline:
-            return pages.refusal(NotReady(f"The {target.kind} is not ready yet. {target.reason}."))
-        return None
+            message = f"{target.reason}."
+        elif is_quiet:
+            message = f"The {target.kind} is {target.state}, and this path does not wake it."
+        elif self.state.now > deadline:
+            message = f"The {target.kind} is not ready yet. {target.reason}."
+        else:
+            return None
+        return responses.render_error(NotReady(message))
 
-    async def _after_loss(self, exchange: Exchange, *, reused: bool) -> Page | None:
-        """Send again only what is safe to repeat, and only if an old connection or pod was at fault."""
-        target, label = exchange.sent_to, label_of(exchange.request.host)
-        can_repeat = exchange.request.replayable and exchange.attempts < MOST_ATTEMPTS
-        if target and label and exchange.admission and not (reused and can_repeat):
+    async def _resend_if_safe(self, exchange: Exchange, *, reused: bool) -> GatewayResponse | None:
+        """Handle a replayable request again if a reused connection or a replaced pod lost it.
+
+        Raises BadGateway otherwise. The failure is reported first, unless the request is simply resent.
+        """
+        target, label = exchange.forwarded_to, parse_label(exchange.request.host)
+        can_resend = exchange.request.replayable and exchange.attempts < MAX_ATTEMPTS
+        was_stale = reused
+        if target and label and exchange.admission and not (reused and can_resend):
             await self._report_failure(target, label)
-            reused = exchange.admission.check().pod != target.pod
-        if reused and can_repeat:
-            return await self._forward(exchange)
+            was_stale = exchange.admission.check().pod != target.pod
+        if was_stale and can_resend:
+            return await self._handle(exchange)
         raise limits.BadGateway("The app closed the connection without a valid answer.")
 
-    async def _report_failure(self, target: Target, label: str) -> None:
-        await self._once(targets.report_failure, target)
-        await self.routes.reread(label)
+    async def _report_failure(self, target: RouteTarget, label: str) -> None:
+        """Reconcile a workload whose pod has failed a request, and reload its route."""
+        await self._share_call(targets.report_failure, target)
+        await self.routes.reload(label)
 
-    async def _log_in(self, target: Target, token: str) -> Page:
-        if actor := await in_thread(self._actors, logins.redeem, target.id, token):
-            return pages.redirect("/", **{"Set-Cookie": access.login_cookie(target, actor)})
+    async def _log_in(self, target: RouteTarget, token: str) -> GatewayResponse:
+        """Redeem a login token and return a redirect that sets the cookie, or raise Unauthenticated."""
+        if actor := await in_thread(self._writers, logins.redeem, target.id, token):
+            return responses.redirect("/", **{"Set-Cookie": access.make_login_cookie(target, actor)})
         raise Unauthenticated("This login link has been used or has expired. Ask for a new one.")
 
-    async def _retry(
-        self, retry: Callable[[str, str], None], exchange: Exchange, admission: Admission, label: str
-    ) -> Page:
-        access.check_origin(exchange.request)
-        scope = admission.credential and admission.credential.value
-        await in_thread(self._actors, retry, admission.check().id, scope.actor if scope else "visitor")
-        await self.routes.reread(label)
-        back = _parameter(exchange.request.url, "next")
-        return pages.redirect(back if LOCAL_PATH.fullmatch(back) else "/")
+    async def _retry_workload(self, exchange: Exchange, admission: Admission, label: str) -> GatewayResponse:
+        """Start a failed workload again for the Retry button, and redirect to `next` if that is local."""
+        target = admission.check()
+        access.check_origin(exchange.request, target)
+        assert target.routing.retry
+        scope = admission.credential.value if admission.credential else None
+        await in_thread(self._writers, target.routing.retry, target.id, scope.actor if scope else "visitor")
+        await self.routes.reload(label)
+        next_path = exchange.request.query_parameter("next")
+        return responses.redirect(next_path if LOCAL_PATH.fullmatch(next_path) else "/")
 
-    async def _once(self, call: Callable[[Target], object], target: Target) -> object:
-        """A crowd shares one call. This saves work and decides nothing: the database does that."""
-        key = (call, target.id)
-        if key not in self._calls:
-            self._calls[key] = asyncio.ensure_future(in_thread(self._actors, call, target))
-            self._calls[key].add_done_callback(
-                lambda done: (self._calls.pop(key), done.cancelled() or done.exception())
-            )
-        return await asyncio.shield(self._calls[key])
+    async def _share_call(self, function: Callable[[RouteTarget], object], target: RouteTarget) -> object:
+        """Return `function(target)`, run in a thread. Concurrent callers for one workload share one call.
+
+        This only saves work: the database is what makes a repeated call harmless.
+        """
+        key = (function, target.id)
+
+        def forget_call(call: asyncio.Future[object]) -> None:
+            del self._shared_calls[key]
+            if not call.cancelled():
+                call.exception()  # If every caller has left, asyncio would log it as never retrieved.
+
+        if key not in self._shared_calls:
+            self._shared_calls[key] = asyncio.ensure_future(in_thread(self._writers, function, target))
+            self._shared_calls[key].add_done_callback(forget_call)
+        return await asyncio.shield(self._shared_calls[key])
 
     @contextmanager
-    def _holding(self, target: Target) -> Iterator[None]:
-        is_full = self._held[""] >= limits.MAX_HELD
-        most = limits.ALWAYS_HELD_PER_WORKLOAD if is_full else limits.MAX_HELD_PER_WORKLOAD
-        if self._held[target.id] >= most:
-            raise limits.Crowded("Too many requests are waiting for environments to start.")
-        self._held.update([target.id, ""])
+    def _count_as_held(self, target: RouteTarget) -> Iterator[None]:
+        """Count one held request for the block. Raises TooManyWaiting if the target is at its limit."""
+        is_full = self._held.total() >= limits.MAX_HELD
+        limit = limits.ALWAYS_HELD_PER_WORKLOAD if is_full else limits.MAX_HELD_PER_WORKLOAD
+        if self._held[target.id] >= limit:
+            raise limits.TooManyWaiting(f"Too many requests are waiting for this {target.kind} to start.")
+        self._held[target.id] += 1
         try:
             yield
         finally:
-            self._held -= Counter([target.id, ""])
-
-
-def _parameter(url: bytes, name: str) -> str:
-    return parse_qs(url.partition(b"?")[2].decode("latin-1")).get(name, [""])[0]
+            self._held -= Counter([target.id])  # This also removes a count that reaches zero.

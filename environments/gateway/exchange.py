@@ -1,50 +1,74 @@
-"""One request and its answer, between a client and an upstream."""
-
-from __future__ import annotations
+"""One request and its response, between a client and an upstream."""
 
 import asyncio
 from dataclasses import replace
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from environments.gateway import limits
+from environments.gateway.access import Admission
 from environments.gateway.frames import GOING_AWAY, Frames
-from environments.gateway.pages import Page
 from environments.gateway.request import Request
+from environments.gateway.responses import GatewayResponse
+from environments.gateway.state import GatewayState
+from environments.gateway.targets import RouteTarget
 from environments.workloads.routing import IdleTimer
-
-if TYPE_CHECKING:
-    from environments.gateway.access import Admission
-    from environments.gateway.client import Client
-    from environments.gateway.targets import IdleTimer, Target
-    from environments.gateway.upstream import Upstream
 
 LAST_CHUNK = b"0\r\n\r\n"
 
 
+class ClientSide(Protocol):
+    """What an exchange, and the code that serves it, needs of its ClientConnection."""
+
+    peer: bytes
+    congested: bool
+
+    def write(self, data: bytes) -> None: ...
+    def advance(self) -> None: ...
+    def finish_exchange(self, exchange: "Exchange") -> None: ...
+    def handle_lost_upstream(self, exchange: "Exchange", *, reused: bool) -> None: ...
+    def close(self) -> None: ...
+
+
+class UpstreamSide(Protocol):
+    """What an exchange needs of its UpstreamConnection."""
+
+    transport: asyncio.Transport
+    congested: bool
+
+    def start_request(self, exchange: "Exchange", head: bytes) -> None: ...
+    def write(self, data: bytes) -> None: ...
+    def abort(self) -> None: ...
+
+
 class Exchange:
-    upstream: Upstream | None = None
+    upstream: UpstreamSide | None = None
     task: asyncio.Task[None] | None = None
+    """The dispatcher's task, while the request is on the slow path."""
     admission: Admission | None = None
-    """Who was let in, and to what. None for Kimo's own pages."""
-    sent_to: Target | None = None
+    forwarded_to: RouteTarget | None = None
+    """The target of the last attempt. Like `admission`, it is None for a request to the web process."""
     timer: IdleTimer | None = None
-    """The one that this exchange feeds."""
-    frames: tuple[Frames, Frames] | None = None
-    """From the client and to it, once a WebSocket is open."""
+    """The idle timer that this exchange's traffic extends."""
+    client_frames: Frames | None = None
+    upstream_frames: Frames | None = None
+    """These two follow what each side sends, once a WebSocket is open."""
     superseded_at: float | None = None
-    dispatched = body_ended = answering = False
-    chunked_answer = event_stream = False
+    """When the gateway saw that the pod which has the request was replaced or stopped."""
+    dispatched = body_ended = response_started = chunked_response = event_stream = False
     unsent = b""
     attempts = 0
     status: int | None = None
 
-    def __init__(self, client: Client, request: Request, *, keep_alive: bool) -> None:
-        self.client, self.gateway, self.request, self.keep_alive = client, client.gateway, request, keep_alive
-        self.moved_at, self.began = client.gateway.now, monotonic()
+    def __init__(
+        self, state: GatewayState, client: ClientSide, request: Request, *, keep_alive: bool
+    ) -> None:
+        self.state, self.client, self.request, self.keep_alive = state, client, request, keep_alive
+        self.last_io_at, self.started_at = state.now, monotonic()
 
     def add_body(self, part: bytes) -> None:
-        self.moved_at = self.gateway.now
+        """Buffer a part of the request's body for the upstream, as a chunk if the request is chunked."""
+        self.last_io_at = self.state.now
         self.unsent += b"%x\r\n%b\r\n" % (len(part), part) if self.request.chunked else part
 
     def end_body(self) -> None:
@@ -52,88 +76,76 @@ class Exchange:
         if self.request.chunked:
             self.unsent += LAST_CHUNK
 
-    def send_frames(self, data: bytes) -> None:
+    def add_frames(self, data: bytes) -> None:
+        """Buffer the client's WebSocket bytes for the upstream."""
         self.unsent += data
 
-    def attach(self, upstream: Upstream, target: Target | None) -> None:
-        self.upstream, self.sent_to, self.task = upstream, target, None
+    def attach(self, upstream: UpstreamSide, target: RouteTarget | None) -> None:
+        """Begin an attempt: send the request's head to the target's pod, or with no target, to web."""
+        self.upstream, self.forwarded_to, self.task = upstream, target, None
         self.attempts += 1
-        self.moved_at = self.gateway.now
-        if self.client.congested:  # From an earlier attempt, so it will not be said again.
+        self.last_io_at = self.state.now
+        if self.client.congested:  # An earlier attempt filled the buffer, so pause_writing has been called.
             upstream.transport.pause_reading()
-        upstream.begin(self, self.request.head(self.client.peer, self.gateway.scheme, trusted=target is None))
+        head = self.request.encode_head(self.client.peer, self.state.scheme, trusted=target is None)
+        upstream.start_request(self, head)
 
-    def flush(self) -> bool:
-        """Pass on what the client has sent, and say whether it must wait before sending more."""
+    def flush_request(self) -> bool:
+        """Send the buffered bytes to the upstream, if it is ready. Returns whether the client must wait."""
         upstream = self.upstream
         # Before the handshake, an upstream would take early frames for another request.
-        if upstream is None or (self.request.websocket and not self.frames):
+        if upstream is None or (self.request.websocket and not self.client_frames):
             return len(self.unsent) > limits.MAX_UNSENT_BYTES
         if self.unsent:
-            self._moved(is_activity=not self.frames or self.frames[0].carries_data(self.unsent))
+            frames = self.client_frames
+            self._record_io(is_activity=not frames or frames.carries_data(self.unsent))
             upstream.write(self.unsent)
             self.unsent = b""
         return upstream.congested
 
-    def deliver(self, data: bytes) -> None:
-        self._moved(is_activity=not self.frames or self.frames[1].carries_data(data))
+    def send_to_client(self, data: bytes) -> None:
+        """Relay the upstream's bytes. They count as activity, unless they are WebSocket control frames."""
+        self._record_io(is_activity=not self.upstream_frames or self.upstream_frames.carries_data(data))
         self.client.write(data)
 
     def open_websocket(self, early_frames: bytes) -> None:
-        self.frames = (Frames(), Frames())
-        self.deliver(early_frames)
+        """Start relaying frames both ways, first those that came with the upstream's 101 response."""
+        self.client_frames, self.upstream_frames = Frames(), Frames()
+        self.send_to_client(early_frames)
         self.client.advance()
 
-    def answer(self, page: Page) -> None:
-        """Answer in the upstream's place."""
+    def respond(self, response: GatewayResponse) -> None:
+        """Finish the exchange with a response of the gateway's own. The exchange's task calls this."""
         self.task = None
-        self.release()
+        self.cancel()
         self.keep_alive &= self.body_ended
-        self.client.write(
-            self.stamped(page).encode(keep_alive=self.keep_alive, head_only=self.request.method == b"HEAD")
-        )
-        self.client.done_with(self)
+        response, head_only = self.adopt_response(response), self.request.method == b"HEAD"
+        self.client.write(response.encode(keep_alive=self.keep_alive, head_only=head_only))
+        self.client.finish_exchange(self)
 
-    def stamped(self, page: Page) -> Page:
-        """What the gateway says itself has the request's id. A workload's answer is left as it is."""
-        self.status = page.status
-        return replace(page, headers={**page.headers, "X-Request-Id": self.request.id})
+    def adopt_response(self, response: GatewayResponse) -> GatewayResponse:
+        """Record the response's status for the access log, and return a copy that has the request's id."""
+        self.status = response.status
+        return replace(response, headers={**response.headers, "X-Request-Id": self.request.id})
 
-    def upstream_lost(self, *, reused: bool) -> None:
-        self.upstream = None
-        if self.answering:
-            self.cut()
-        else:
-            self.gateway.dispatcher.recover(self, reused=reused)
-
-    def cut(self) -> None:
-        """End an answer early. A stream ends properly; anything else must not pass for complete."""
-        if self.frames:
-            self.client.write(GOING_AWAY if self.frames[1].can_close else b"")
-        elif self.event_stream and self.chunked_answer:
+    def interrupt_response(self) -> None:
+        """Close the client's connection in mid-response. Only a WebSocket or event stream ends cleanly."""
+        if self.upstream_frames:
+            self.client.write(GOING_AWAY if self.upstream_frames.can_close else b"")
+        elif self.event_stream and self.chunked_response:
             self.client.write(LAST_CHUNK)
         self.client.close()
 
-    def release(self) -> None:
+    def cancel(self) -> None:
+        """Cancel the exchange's task and abort its upstream connection, if it has them."""
         if self.task:
             self.task.cancel()
         if self.upstream:
-            self.upstream.discard()
+            self.upstream.abort()
         self.task = self.upstream = None
 
-    def enforce_deadlines(self, now: float) -> None:
-        if self.client.paused and not self.upstream and self.dispatched:
-            return  # It is being held, which has a deadline of its own.
-        silence = now - self.moved_at
-        if (
-            not (self.body_ended or self.answering or self.client.paused or self.task)
-            and silence > limits.BODY_S
-        ):
-            self.client.refuse(limits.TooSlow(f"The request's body stood still for {limits.BODY_S} s."))
-        elif silence > limits.SILENCE_S:
-            self.client.refuse(limits.NoAnswer(f"The app said nothing for {limits.SILENCE_S} s."))
-
-    def _moved(self, *, is_activity: bool) -> None:
-        self.moved_at = self.gateway.now
+    def _record_io(self, *, is_activity: bool) -> None:
+        """Restart the exchange's timeouts, and for activity, queue an extension of its idle timer."""
+        self.last_io_at = self.state.now
         if is_activity and self.timer:
-            self.gateway.activity.pending.add(self.timer)
+            self.state.activity.pending.add(self.timer)

@@ -1,12 +1,13 @@
-"""What the gateway bounds, and how it says no."""
+"""The gateway's limits and timeouts, and the errors that only the gateway answers with."""
 
 from kimo.core.errors import KimoError, Unavailable
 
 MAX_HEAD_BYTES = 64 * 2**10
 MAX_UNSENT_BYTES = 64 * 2**10
+# A request is held while it waits for its workload to accept connections.
 MAX_HELD_PER_WORKLOAD = 1024
 MAX_HELD = 4096
-# These are held even past MAX_HELD, so that one tenant's crowd cannot keep another's app asleep.
+# This many are held even past MAX_HELD, so that one tenant's traffic cannot keep another's app asleep.
 ALWAYS_HELD_PER_WORKLOAD = 8
 
 HEAD_S = 15
@@ -14,10 +15,10 @@ KEEPALIVE_S = 75
 BODY_S = 60
 SILENCE_S = 3600
 HOLD_S = 120
-CONNECT_S = 5
+CONNECT_TIMEOUT_S = 5
 # How long a pod that Kubernetes calls ready may refuse connections.
-REFUSED_S = 5
-# How long a pod that is being replaced has to finish its answers.
+REFUSED_TIMEOUT_S = 5
+# How long a pod that is being replaced has to finish its responses.
 DRAIN_S = 6
 LINGER_S = 2
 
@@ -30,7 +31,7 @@ class HeadTooLarge(KimoError):
         super().__init__(f"A request's address and headers can be {MAX_HEAD_BYTES // 2**10} KiB at most.")
 
 
-class TooSlow(KimoError):
+class RequestTimeout(KimoError):
     status = 408
     code = "request_timeout"
 
@@ -40,15 +41,18 @@ class BadGateway(KimoError):
     code = "bad_gateway"
 
 
-class NoAnswer(KimoError):
+class GatewayTimeout(KimoError):
     status = 504
     code = "gateway_timeout"
 
 
-class Crowded(Unavailable):
+class TooManyWaiting(Unavailable):
     code = "too_many_waiting"
 
 
-class Failed(Unavailable):
-    code = "environment_failed"
+class TargetFailed(Unavailable):
     retry_after_s = 5
+
+    def __init__(self, kind: str, reason: str) -> None:
+        super().__init__(f"{reason}. Fix that, then retry the {kind}.")
+        self.code = f"{kind}_failed"

@@ -1,7 +1,7 @@
-"""A request's head: checked once, and written anew so that both sides agree on where it ends."""
+"""A request's head. It is validated and re-encoded, so that both sides agree on where the request ends."""
 
 import re
-from urllib.parse import urlsplit
+from urllib.parse import parse_qs, urlsplit
 
 from environments.gateway.limits import MAX_HEAD_BYTES, HeadTooLarge
 from kimo.core.errors import Invalid
@@ -11,7 +11,8 @@ from projects.lifecycle import KEY_PREFIX
 COOKIE_PREFIX = b"kimo_"
 LOGIN_COOKIE = "kimo_login"
 HOP_BY_HOP = frozenset([b"connection", b"keep-alive", b"proxy-connection", b"te", b"trailer", b"upgrade"])
-SET_ASIDE = HOP_BY_HOP | {
+# The gateway drops, filters or rewrites these. It forwards all other headers as they came.
+MANAGED_HEADERS = HOP_BY_HOP | {
     *(b"host", b"content-length", b"transfer-encoding", b"kimo-token", b"cookie", b"authorization"),
     *(b"forwarded", b"x-forwarded-for", b"x-forwarded-host", b"x-forwarded-proto"),
 }
@@ -21,50 +22,53 @@ KIMO_KEY = re.compile(rb"bearer\s+" + KEY_PREFIX.encode(), re.IGNORECASE)
 
 
 class Request:
+    """`managed` has the MANAGED_HEADERS by lower-case name, and `plain_lines` has the others, encoded."""
+
     __slots__ = (
         "_id",
-        "aside",
         "chunked",
         "headers",
         "host",
         "is_1_1",
-        "lines",
+        "managed",
         "method",
+        "plain_lines",
         "replayable",
         "url",
         "websocket",
     )
 
     def __init__(self, method: bytes, url: bytes, version: str, headers: list[tuple[bytes, bytes]]) -> None:
+        """Raise HeadTooLarge, or Invalid for a bad version, method, host or framing."""
         self.method, self.url, self.headers, self.is_1_1 = method, url, headers, version == "1.1"
-        aside: dict[bytes, bytes] = {}
+        managed: dict[bytes, bytes] = {}
         lines = []
         for name, value in headers:
-            if (key := name.lower()) not in SET_ASIDE:
+            if (key := name.lower()) not in MANAGED_HEADERS:
                 lines.append(b"%b: %b\r\n" % (name, value))
-            elif key in aside:
-                aside[key] += (b"; " if key == b"cookie" else b", ") + value
+            elif key in managed:
+                managed[key] += (b"; " if key == b"cookie" else b", ") + value
             else:
-                aside[key] = value.rstrip()
-        self.aside, self.host, self.lines = aside, aside.get(b"host", b""), b"".join(lines)
-        if len(url) + len(self.lines) + sum(map(len, aside.values())) > MAX_HEAD_BYTES:
+                managed[key] = value.rstrip()
+        self.managed, self.host, self.plain_lines = managed, managed.get(b"host", b""), b"".join(lines)
+        if len(url) + len(self.plain_lines) + sum(map(len, managed.values())) > MAX_HEAD_BYTES:
             raise HeadTooLarge
         if not (self.is_1_1 or version == "1.0") or method == b"CONNECT":
-            raise Invalid("The gateway speaks HTTP/1.0 and HTTP/1.1, and does not take CONNECT.")
+            raise Invalid("The gateway supports only HTTP/1.0 and HTTP/1.1, without CONNECT.")
         if url[:1] != b"/" and url != b"*":
-            self._take_host_from_url()
+            self._split_absolute_url()
         if not HOST.fullmatch(self.host):
             raise Invalid("A request needs one valid Host header.")
-        self.chunked = b"transfer-encoding" in aside
-        if self.chunked and (aside[b"transfer-encoding"].lower() != b"chunked" or not self.is_1_1):
-            raise Invalid("The only Transfer-Encoding is chunked, once, in HTTP/1.1.")
-        has_body = self.chunked or aside.get(b"content-length", b"0") != b"0"
+        self.chunked = b"transfer-encoding" in managed
+        if self.chunked and (managed[b"transfer-encoding"].lower() != b"chunked" or not self.is_1_1):
+            raise Invalid("Transfer-Encoding can only be chunked, given once, in HTTP/1.1.")
+        has_body = self.chunked or managed.get(b"content-length", b"0") != b"0"
         self.replayable = method in SAFE_METHODS and not has_body
         self.websocket, self._id = False, ""
 
     @property
     def id(self) -> str:
-        """Made when it is first needed, which on the fast path to a workload is never."""
+        """The caller's X-Request-Id or a random id. It is lazy, because forwarding to a pod needs none."""
         self._id = self._id or logs.request_id_from(self.header(b"x-request-id"))
         return self._id
 
@@ -78,57 +82,62 @@ class Request:
 
     @property
     def is_background_read(self) -> bool:
-        """Whether a page that is already open has sent it, and it changes nothing. WebSockets are such."""
+        """Whether this is a GET, HEAD or WebSocket from a page that is already open, not a navigation."""
         is_from_page = any(map(self.header, (b"origin", b"referer", b"sec-fetch-mode")))
         return self.method in (b"GET", b"HEAD") and is_from_page and not self.is_from_browser
 
     def header(self, name: bytes) -> str:
-        return next(
-            (value.decode("latin-1").strip() for key, value in self.headers if key.lower() == name), ""
-        )
+        """Return the first value of the header with this lower-case name, or "" if there is none."""
+        values = (value for key, value in self.headers if key.lower() == name)
+        return next(values, b"").decode("latin-1").strip()
+
+    def query_parameter(self, name: str) -> str:
+        return parse_qs(self.url.partition(b"?")[2].decode("latin-1")).get(name, [""])[0]
 
     def login_cookies(self) -> list[str]:
-        pairs = (
-            pair.strip().partition("=")
-            for pair in self.aside.get(b"cookie", b"").decode("latin-1").split(";")
-        )
+        cookies = self.managed.get(b"cookie", b"").decode("latin-1").split(";")
+        pairs = (cookie.strip().partition("=") for cookie in cookies)
         return [value for name, _, value in pairs if name == LOGIN_COOKIE]
 
-    def head(self, peer: bytes, scheme: bytes, *, trusted: bool) -> bytes:
-        """As the next server gets it. Only a trusted one sees Kimo's credentials."""
-        aside, extra = self.aside, b""
-        if cookie := aside.get(b"cookie"):
+    def encode_head(self, peer: bytes, scheme: bytes, *, trusted: bool) -> bytes:
+        """Return the head to send upstream. Only a trusted upstream gets Kimo's cookies and API keys."""
+        managed, extra = self.managed, b""
+        if cookie := managed.get(b"cookie"):
             if not trusted and COOKIE_PREFIX in cookie:
                 kept = (pair for pair in cookie.split(b";") if not pair.lstrip().startswith(COOKIE_PREFIX))
                 cookie = b";".join(kept).strip()
-            extra += cookie and b"Cookie: %b\r\n" % cookie
-        if (authorization := aside.get(b"authorization")) and (trusted or not self._is_kimos(authorization)):
+            if cookie:
+                extra += b"Cookie: %b\r\n" % cookie
+        authorization = managed.get(b"authorization")
+        if authorization and (trusted or not self._has_kimo_key(authorization)):
             extra += b"Authorization: %b\r\n" % authorization
         if self.chunked:
             extra += b"Transfer-Encoding: chunked\r\n"
-        elif b"content-length" in aside:
-            extra += b"Content-Length: %b\r\n" % aside[b"content-length"]
+        elif b"content-length" in managed:
+            extra += b"Content-Length: %b\r\n" % managed[b"content-length"]
         if self.websocket:
             extra += b"Connection: Upgrade\r\nUpgrade: websocket\r\n"
-        if trusted:  # Of two, web takes the last.
+        if trusted:  # If the client has sent one too, web uses the last.
             extra += b"X-Request-Id: %b\r\n" % self.id.encode()
-        if b"x-forwarded-for" in aside:
-            peer = b"%b, %b" % (aside[b"x-forwarded-for"], peer)
+        if b"x-forwarded-for" in managed:
+            peer = b"%b, %b" % (managed[b"x-forwarded-for"], peer)
         return (
             b"%b %b HTTP/1.1\r\nHost: %b\r\n%b%b"
             b"X-Forwarded-For: %b\r\nX-Forwarded-Host: %b\r\nX-Forwarded-Proto: %b\r\n\r\n"
-        ) % (self.method, self.url, self.host, self.lines, extra, peer, self.host, scheme)
+        ) % (self.method, self.url, self.host, self.plain_lines, extra, peer, self.host, scheme)
 
-    def without_upgrade(self) -> bytes:
-        """The head as it came, but for an offer to change the protocol."""
+    def encode_without_upgrade(self) -> bytes:
+        """Return the head as the client sent it, less its Upgrade header."""
         lines = b"".join(b"%b: %b\r\n" % pair for pair in self.headers if pair[0].lower() != b"upgrade")
         return b"%b %b HTTP/1.%d\r\n%b\r\n" % (self.method, self.url, self.is_1_1, lines)
 
-    def _is_kimos(self, authorization: bytes) -> bool:
-        token = self.aside.get(b"kimo-token")
+    def _has_kimo_key(self, authorization: bytes) -> bool:
+        """Return whether an Authorization value has a Kimo API key, or repeats the request's Kimo-Token."""
+        token = self.managed.get(b"kimo-token")
         return bool(KIMO_KEY.search(authorization) or (token and token in authorization.split()))
 
-    def _take_host_from_url(self) -> None:
+    def _split_absolute_url(self) -> None:
+        """Move an absolute URL's host into `host`, and leave the path and query in `url`."""
         try:
             parts = urlsplit(self.url)
         except ValueError:

@@ -1,0 +1,61 @@
+"""The gateway's own responses: JSON for programs, and HTML for browsers."""
+
+import json
+from dataclasses import dataclass, field
+from http import HTTPStatus
+
+from django.template.loader import render_to_string
+
+from environments.gateway.targets import RouteTarget
+from environments.workloads.routing import RouteState
+from kimo.core.errors import KimoError
+
+RETRY_PATH = "/.kimo/retry"
+HEADLINES = {
+    RouteState.FAILED: "could not start",
+    RouteState.UNHEALTHY: "is down",
+    RouteState.PAUSED: "is paused",
+}
+HTML_HEADERS = {
+    "Content-Type": "text/html; charset=utf-8",
+    "Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'; img-src data:",
+}
+
+
+@dataclass(frozen=True)
+class GatewayResponse:
+    status: int
+    headers: dict[str, str] = field(default_factory=dict)
+    body: bytes = b""
+
+    def encode(self, *, keep_alive: bool, head_only: bool = False) -> bytes:
+        headers = {"Cache-Control": "no-store", "Content-Length": len(self.body), **self.headers}
+        if not keep_alive:
+            headers["Connection"] = "close"
+        lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+        head = f"HTTP/1.1 {self.status} {HTTPStatus(self.status).phrase}\r\n{lines}\r\n"
+        return head.encode() + (b"" if head_only else self.body)
+
+
+def render_error(error: KimoError, *, as_html: bool = False) -> GatewayResponse:
+    if as_html:
+        context = {"title": HTTPStatus(error.status).phrase, "message": error.message}
+        return _render_html(error.status, error.headers, "gateway/refusal.html", context)
+    headers = {**error.headers, "Content-Type": "application/json"}
+    return GatewayResponse(error.status, headers, json.dumps(error.body).encode())
+
+
+def render_waiting_page(target: RouteTarget, url: str) -> GatewayResponse:
+    """Return the 503 page for a target with no pod. It is served at `url`, and reloads itself."""
+    failed = target.state == RouteState.FAILED
+    headline = f"{target.name} {HEADLINES.get(target.state, 'is starting')}"
+    context = {"target": target, "headline": headline, "failed": failed, "retry_path": RETRY_PATH, "url": url}
+    return _render_html(503, {"Retry-After": "5" if failed else "1"}, "gateway/waiting.html", context)
+
+
+def redirect(path: str, **headers: str) -> GatewayResponse:
+    return GatewayResponse(303, {"Location": path, "Referrer-Policy": "no-referrer", **headers})
+
+
+def _render_html(status: int, headers: dict[str, str], template: str, context: dict) -> GatewayResponse:
+    return GatewayResponse(status, {**headers, **HTML_HEADERS}, render_to_string(template, context).encode())
