@@ -1,1 +1,1 @@
-"""Other products' protocols. Each adapter translates, and calls the same lifecycle functions as the API."""
+"""Adapters for other products' protocols. They call the same lifecycle functions as Kimo's own API."""

@@ -4,8 +4,8 @@ from contextlib import suppress
 from rest_framework.request import Request
 
 
-def basic_login(request: Request) -> tuple[str, str] | None:
-    """The user and the password of HTTP Basic, if that is what was sent."""
+def read_basic_auth(request: Request) -> tuple[str, str] | None:
+    """Return the user and password of the request's HTTP Basic header, or None if it has no valid one."""
     scheme, _, credentials = request.headers.get("Authorization", "").partition(" ")
     if scheme.lower() == "basic":
         with suppress(ValueError):

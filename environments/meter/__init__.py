@@ -1,1 +1,1 @@
-"""The meter on each node: it writes down which pods it sees running, and tells Kimo. It needs no Django."""
+"""The meter on each node. It records which pods run there, and reports that to Kimo. It needs no Django."""

@@ -1,4 +1,4 @@
-"""For `kimo up` on Kubernetes, where nothing is installed on the nodes: all their meters in one process."""
+"""Runs the meters of all nodes in one process, for `kimo up` on Kubernetes, which installs none on them."""
 
 import threading
 from collections.abc import Callable
@@ -9,28 +9,27 @@ from environments.runtime.kubernetes.kubelet import LOOK_S, Kubelet
 from environments.runtime.kubernetes.nodes import KubernetesNodes
 from environments.runtime.workloads import RuntimeUnavailable
 
-FIND_NODES_S = 5
+LIST_NODES_INTERVAL_S = 5
 
 
 def run(
-    setup: Setup, nodes: KubernetesNodes, kubelet_at: Callable[[str], Kubelet], stopping: threading.Event
+    config: Setup, nodes: KubernetesNodes, make_kubelet: Callable[[str], Kubelet], stopping: threading.Event
 ) -> None:
-    """The meter of a node that has left stays until it has delivered its log."""
+    """Run a meter for each node until `stopping`. A removed node keeps its meter until all is reported."""
     meters: dict[str, tuple[Kubelet, Service]] = {}
     while not stopping.is_set():
-        with suppress(RuntimeUnavailable):  # The watcher says so.
+        with suppress(RuntimeUnavailable):  # The watcher logs the outage.
             urls = nodes.kubelets()
-            for name in {*urls, *(path.stem for path in setup.folder.glob("*.log"))} - meters.keys():
-                kubelet = kubelet_at(urls.get(name, ""))
-                meters[name] = (
-                    kubelet,
-                    Service(setup, name, kubelet.running, LOOK_S, is_on_node=False).start(),
-                )
+            for name in {*urls, *(path.stem for path in config.folder.glob("*.log"))} - meters.keys():
+                kubelet = make_kubelet(urls.get(name, ""))
+                service = Service(config, name, kubelet.running, LOOK_S, is_on_node=False)
+                meters[name] = kubelet, service.start()
             for name, (kubelet, service) in list(meters.items()):
                 kubelet.url = urls.get(name, "")
                 if not kubelet.url and service.meter.is_empty:
-                    meters.pop(name)[1].close()
-                    (setup.folder / f"{name}.log").unlink(missing_ok=True)
-        stopping.wait(FIND_NODES_S)
+                    del meters[name]
+                    service.close()
+                    (config.folder / f"{name}.log").unlink(missing_ok=True)
+        stopping.wait(LIST_NODES_INTERVAL_S)
     for _, service in meters.values():
         service.close()

@@ -1,8 +1,8 @@
-"""A meter's way to Kimo."""
+"""The HTTP client with which a meter reports to Kimo."""
 
-import http.client
 import socket
 from contextlib import closing
+from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from urllib.parse import urlsplit
 
 import msgspec
@@ -13,7 +13,7 @@ from kimo.core.errors import Unavailable
 TIMEOUT_S = 15
 
 
-class UnixConnection(http.client.HTTPConnection):
+class UnixConnection(HTTPConnection):
     def __init__(self, path: str) -> None:
         super().__init__("localhost", timeout=TIMEOUT_S)
         self.path = path
@@ -25,25 +25,27 @@ class UnixConnection(http.client.HTTPConnection):
 
 
 class Link:
-    """`address` is Kimo's URL, or the path of its socket."""
+    """Posts reports to `address`, which is Kimo's URL or the path of its Unix socket."""
 
     def __init__(self, address: str, token: str) -> None:
         self._address, self._headers = urlsplit(address), {"Authorization": f"Bearer {token}"}
 
     def send(self, report: Report) -> Receipt:
+        """Post the report and return Kimo's receipt. Raises Unavailable on any failure."""
         try:
-            with closing(self._connection()) as connection:
+            with closing(self._make_connection()) as connection:
                 connection.request("POST", PATH, msgspec.json.encode(report), self._headers)
-                answer = connection.getresponse()
-                body = answer.read(2**16)
-            if answer.status != 200:
-                raise Unavailable(f"Kimo answered {answer.status}: {body[:300].decode(errors='replace')}")
+                response = connection.getresponse()
+                body = response.read(2**16)
+            if response.status != 200:
+                raise Unavailable(f"Kimo answered {response.status}: {body[:300].decode(errors='replace')}")
             return msgspec.json.decode(body, type=Receipt)
-        except (OSError, http.client.HTTPException, msgspec.DecodeError) as error:
+        except (OSError, HTTPException, msgspec.DecodeError) as error:
             raise Unavailable(f"Kimo cannot be reached: {error}") from None
 
-    def _connection(self) -> http.client.HTTPConnection:
+    def _make_connection(self) -> HTTPConnection:
         if not self._address.scheme:
             return UnixConnection(self._address.path)
-        kind = http.client.HTTPSConnection if self._address.scheme == "https" else http.client.HTTPConnection
-        return kind(self._address.netloc, timeout=TIMEOUT_S)
+        if self._address.scheme == "https":
+            return HTTPSConnection(self._address.netloc, timeout=TIMEOUT_S)
+        return HTTPConnection(self._address.netloc, timeout=TIMEOUT_S)

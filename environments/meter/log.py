@@ -1,4 +1,4 @@
-"""The write-ahead log: a header, then one record on each line, after its checksum."""
+"""The meter's write-ahead log: a header, then one line for each record, which begins with a checksum."""
 
 import os
 import zlib
@@ -10,26 +10,26 @@ HEADER = MAGIC + b"1"
 
 
 class Log:
-    """Each write is on the disk when it returns."""
+    """A file of records. Each write has been synced to the disk when it returns."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
 
     def read(self) -> list[bytes]:
-        """Leaves out a record that was torn or damaged, and no other."""
+        """Return every record whose checksum is right. Raises SystemExit if the log's format is newer."""
         header, *lines = (self.path.read_bytes() if self.path.exists() else b"").split(b"\n")
         if header != HEADER and header.removeprefix(MAGIC).isdigit():
             raise SystemExit(f"{self.path} was written by a later Kimo. Upgrade this meter.")
-        return [line[9:] for line in lines if _framed(line[9:]) == b"\n" + line]
+        return [line[9:] for line in lines if _frame(line[9:]) == b"\n" + line]
 
     def append(self, record: bytes) -> None:
-        _write(self.path, "ab", _framed(record))
+        _write_and_sync(self.path, "ab", _frame(record))
 
     def replace(self, records: Iterable[bytes]) -> None:
-        """All of the old log, or all of the new, is there after a crash."""
-        draft = self.path.with_name(f"{self.path.name}.new")
-        _write(draft, "wb", HEADER + b"".join(map(_framed, records)))
-        draft.replace(self.path)
+        """Replace all records atomically: a crash leaves either the whole old log or the whole new one."""
+        new_path = self.path.with_name(f"{self.path.name}.new")
+        _write_and_sync(new_path, "wb", HEADER + b"".join(map(_frame, records)))
+        new_path.replace(self.path)
         folder = os.open(self.path.parent, os.O_RDONLY)
         try:
             os.fsync(folder)
@@ -37,12 +37,12 @@ class Log:
             os.close(folder)
 
 
-def _framed(record: bytes) -> bytes:
-    """The line break comes first, so that a torn record cannot run into the next."""
+def _frame(record: bytes) -> bytes:
+    """Return the record as a line. The line break comes first, so a torn record cannot run into the next."""
     return b"\n%08x %s" % (zlib.crc32(record), record)
 
 
-def _write(path: Path, mode: str, content: bytes) -> None:
+def _write_and_sync(path: Path, mode: str, content: bytes) -> None:
     with path.open(mode) as file:
         file.write(content)
         file.flush()

@@ -1,4 +1,4 @@
-"""What a meter knows. Wherever it is in doubt about a time, it reports the shorter one."""
+"""Tracks when pods have run. Where a time is uncertain, the meter reports the shorter interval."""
 
 import logging
 import secrets
@@ -11,48 +11,49 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from environments.meter.clock import Offset
+from environments.meter.clock import ClockOffset
 from environments.meter.log import Log
 from environments.meter.wire import MOST_SIGHTINGS, Receipt, Report, Sighting
 from environments.runtime.pod import Running
 
-# So much of what Kimo has acknowledged is said again, which closes the seams between reports.
+# A report repeats this much of the time that Kimo has acknowledged, so that no gap opens between reports.
 OVERLAP_S = 60
-# While Kimo is out of reach, the log is written afresh after so many records.
+# While Kimo cannot be reached, the log is compacted after this many appended records.
 MOST_RECORDS = 100
-# From another machine, two looks that are further apart are not joined.
-LONGEST_BLINK_S = 5
+# A meter that is not on its node counts the time between two polls only if it is shorter than this.
+MAX_POLL_GAP_S = 5
 
 log = logging.getLogger(__name__)
 
 
-class Run(Struct, frozen=True):
-    """A pod that was seen running at each look from `since` to `until`, by the node's clock."""
+class ObservedRun(Struct, frozen=True):
+    """A pod that was running at each poll from `since` to `until`, by the node's monotonic clock."""
 
     id: str
     pod: Running
     boot: str
-    offset: Offset | None
+    offset: ClockOffset | None
     since: float
     until: float
     has_ended: bool = False
 
-    def sighting(self) -> Sighting:
+    def to_interval(self) -> Sighting:
+        """Return the time, by Kimo's clock, in which the pod surely ran. The run must have an offset."""
         assert self.offset
         since, until = self.offset.latest(self.since), self.offset.earliest(self.until)
         return Sighting(self.pod.owner_id, self.pod.generation, since, until)
 
 
-class Record(Struct, frozen=True):
-    """In the log. Of one run, and of the clock, the last word counts."""
+class WalRecord(Struct, frozen=True):
+    """A record of the write-ahead log. A later record overrides the offset, and any run that it repeats."""
 
     boot: str
-    offset: Offset | None
-    runs: list[Run]
+    offset: ClockOffset | None
+    runs: list[ObservedRun]
 
 
 class Meter:
-    """Looking, recording and delivering may each have a thread. A look never waits for the disk."""
+    """One node's runs. Polling, logging and delivery may each have a thread: a poll never waits for disk."""
 
     def __init__(
         self,
@@ -63,97 +64,103 @@ class Meter:
         *,
         is_on_node: bool = True,
     ) -> None:
-        self._is_on_node = is_on_node
-        self.node, self._wal, self._boot, self._clock = node, wal, boot, clock
-        self._lock, self._writing = threading.Lock(), threading.Lock()
+        self.node, self._wal, self._boot, self._clock, self._is_on_node = node, wal, boot, clock, is_on_node
+        self._lock, self._write_lock = threading.Lock(), threading.Lock()
         self._offset, self._runs = self._recover()
-        self._logged: dict[str, Run] = {}
-        self._records = 0
-        self.can_see, self._looked_at = False, 0.0
-        self.record(afresh=True)
+        self._logged: dict[str, ObservedRun] = {}
+        self._appended_records = 0
+        self._last_poll_worked, self._polled_at = False, 0.0
+        self.record(compact=True)
 
     @property
     def is_empty(self) -> bool:
         return not self._runs
 
     @property
-    def has_news(self) -> bool:
-        """Whether there is an end that Kimo has not acknowledged."""
+    def has_unreported_end(self) -> bool:
+        """Whether a run has ended, and Kimo has not acknowledged that."""
         with self._lock:
             return any(run.has_ended for run in self._runs.values())
 
-    def look(self, see: Callable[[], set[Running]]) -> None:
-        """A process that was there at the last look that worked, and is there now, has run in between.
+    def look(self, list_running: Callable[[], set[Running]]) -> None:
+        """List the running pods, and start, extend or end their runs. Raises what `list_running` raises.
 
-        From another machine that does not hold, since the node may have stood still meanwhile.
+        A process that two successful polls see has run in between. Off the node, that is assumed only for
+        polls that are consecutive and close, since the node may have been frozen meanwhile.
         """
         before = self._clock()
         try:
-            pods = see()
+            pods = list_running()
         except Exception:
-            self.can_see = False
+            self._last_poll_worked = False
             raise
         after = self._clock()
         with self._lock:
-            is_unbroken = self._is_on_node or (self.can_see and before - self._looked_at < LONGEST_BLINK_S)
-            self.can_see, self._looked_at = True, before
-            going = {run.pod: run for run in self._runs.values() if not run.has_ended}
-            same = pods & going.keys() if is_unbroken else set()
-            for pod, run in going.items():
-                self._runs[run.id] = (
-                    replace(run, until=before) if pod in same else replace(run, has_ended=True)
+            is_gap_short = self._last_poll_worked and before - self._polled_at < MAX_POLL_GAP_S
+            self._last_poll_worked, self._polled_at = True, before
+            open_runs = {run.pod: run for run in self._runs.values() if not run.has_ended}
+            continuing = pods & open_runs.keys() if self._is_on_node or is_gap_short else set()
+            for pod, run in open_runs.items():
+                if pod in continuing:
+                    self._runs[run.id] = replace(run, until=before)
+                else:
+                    self._runs[run.id] = replace(run, has_ended=True)
+            for pod in pods - continuing:
+                run = ObservedRun(
+                    secrets.token_hex(8), pod, self._boot, self._offset, since=after, until=after
                 )
-            for pod in pods - same:
-                run = Run(secrets.token_hex(8), pod, self._boot, self._offset, since=after, until=after)
                 self._runs[run.id] = run
 
-    def record(self, *, afresh: bool = False) -> None:
-        with self._writing:
+    def record(self, *, compact: bool = False) -> None:
+        """Append the changed runs to the log, or rewrite the whole log. A failure only logs a warning."""
+        with self._write_lock:
             with self._lock:
                 runs, offset = dict(self._runs), self._offset
-            news = [run for run in runs.values() if run != self._logged.get(run.id)]
+            changed_runs = [run for run in runs.values() if run != self._logged.get(run.id)]
             try:
-                if afresh or self._records >= MOST_RECORDS:
+                if compact or self._appended_records >= MOST_RECORDS:
+                    # A damaged record then loses one run at most. With no runs, one record keeps the offset.
                     groups = [[run] for run in runs.values()] or [[]]
-                    self._wal.replace(
-                        msgspec.json.encode(Record(self._boot, offset, each)) for each in groups
-                    )
-                    self._records = 0
-                elif news:
-                    self._wal.append(msgspec.json.encode(Record(self._boot, offset, news)))
-                    self._records += 1
+                    records = (WalRecord(self._boot, offset, group) for group in groups)
+                    self._wal.replace(map(msgspec.json.encode, records))
+                    self._appended_records = 0
+                elif changed_runs:
+                    self._wal.append(msgspec.json.encode(WalRecord(self._boot, offset, changed_runs)))
+                    self._appended_records += 1
             except OSError as error:
                 log.warning("The meter's log cannot be written, so a crash would lose usage: %s", error)
             else:
                 self._logged = runs
 
     def deliver(self, send: Callable[[Report], Receipt]) -> None:
-        """If `send` raises, all of it is sent again next time."""
+        """Send a report, and forget the time that it covers. If `send` raises, all is kept for the next."""
         with self._lock:
             runs = list(islice((run for run in self._runs.values() if run.offset), MOST_SIGHTINGS))
         self.record()
-        report, before = Report(1, self.node, self.can_see, [run.sighting() for run in runs]), self._clock()
+        report = Report(1, self.node, self._last_poll_worked, [run.to_interval() for run in runs])
+        before = self._clock()
         receipt, after = send(report), self._clock()
         with self._lock:
             for sent in runs:
                 run = self._runs.pop(sent.id)  # It goes to the back, so that the next report has the others.
                 if not sent.has_ended:
                     self._runs[run.id] = replace(run, since=max(run.since, sent.until - OVERLAP_S))
-            self._set_clock(Offset(after, receipt.answered_at - after, receipt.received_at - before))
-        self.record(afresh=True)
+            self._update_offset(ClockOffset(after, receipt.answered_at - after, receipt.received_at - before))
+        self.record(compact=True)
 
-    def _set_clock(self, heard: Offset) -> None:
-        agreed = self._offset.narrowed(heard) if self._offset else heard
-        self._offset = agreed or heard
+    def _update_offset(self, measured: ClockOffset) -> None:
+        """Refine the clock offset with a new measurement, and apply it to the runs. Needs `_lock` held."""
+        combined = self._offset.intersect(measured) if self._offset else measured
+        self._offset = combined or measured
         for run in self._runs.values():
-            if run.offset is None or (agreed and not run.has_ended):
+            if run.offset is None or (combined and not run.has_ended):
                 self._runs[run.id] = replace(run, offset=self._offset)
-            elif not run.has_ended:  # Its past is in the old time, and its future in the new.
+            elif not run.has_ended:  # The clock has jumped, so the next poll starts a new run.
                 self._runs[run.id] = replace(run, has_ended=True)
 
-    def _recover(self) -> tuple[Offset | None, dict[str, Run]]:
-        """A run from before a reboot has ended. If Kimo had never told the time, it cannot be placed."""
-        records = [msgspec.json.decode(record, type=Record) for record in self._wal.read()]
+    def _recover(self) -> tuple[ClockOffset | None, dict[str, ObservedRun]]:
+        """Return the offset and the runs in the log. A reboot ends runs, and drops those with no offset."""
+        records = [msgspec.json.decode(record, type=WalRecord) for record in self._wal.read()]
         runs = {run.id: run for record in records for run in record.runs}
         offset = records[-1].offset if records and records[-1].boot == self._boot else None
         return offset, {

@@ -1,6 +1,7 @@
-"""Keeps a meter at work. Neither a slow disk nor a slow Kimo delays a look."""
+"""Runs a meter on three threads, so that neither a slow disk nor a slow Kimo delays a poll."""
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -8,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from environments.meter.clock import boot_id
+from environments.meter.clock import read_boot_id
 from environments.meter.link import Link
 from environments.meter.log import Log
 from environments.meter.meter import Meter
@@ -16,10 +17,10 @@ from environments.runtime.pod import Running
 from kimo.core.errors import Unavailable
 from kimo.core.observability import liveness
 
-IDLE_REPORT_S = 15
+IDLE_REPORT_INTERVAL_S = 15
 RETRY_S = 1
-# Less than this is a process that restarts, and not worth a line in the log.
-LONG_TROUBLE_S = 20
+# A shorter failure is most likely a process that restarts, and is not worth a warning.
+WARN_AFTER_S = 20
 
 log = logging.getLogger(__name__)
 
@@ -34,66 +35,69 @@ class Setup:
 class Service:
     def __init__(
         self,
-        setup: Setup,
+        config: Setup,
         node: str,
-        see: Callable[[], set[Running]],
-        look_s: float,
+        list_running: Callable[[], set[Running]],
+        poll_s: float,
         *,
         is_on_node: bool = True,
     ) -> None:
-        self.meter = Meter(node, Log(setup.folder / f"{node}.log"), boot_id(), is_on_node=is_on_node)
-        self._setup, self._see, self._look_s = setup, see, look_s
-        self._stopping, self._news, self._report_due = (threading.Event() for _ in range(3))
-        self._troubled_since: dict[str, float] = {}
-        self._delivered_at = -float("inf")
+        self.meter = Meter(node, Log(config.folder / f"{node}.log"), read_boot_id(), is_on_node=is_on_node)
+        self._config, self._list_running, self._poll_s = config, list_running, poll_s
+        self._stopping, self._run_ended, self._report_due = (threading.Event() for _ in range(3))
+        self._failing_since: dict[str, float] = {}
+        self._delivered_at = -math.inf
 
     def start(self) -> "Service":
-        for loop in (self._keep_looking, self._keep_recording, self._keep_delivering):
+        for loop in (self._poll_loop, self._log_loop, self._delivery_loop):
             threading.Thread(target=loop, daemon=True).start()
         return self
 
     def close(self) -> None:
-        """What has not been delivered waits in the log for the next start."""
+        """Tell the threads to stop, and write the log. What is undelivered stays there for the next start."""
         self._stopping.set()
         self._report_due.set()
         self.meter.record()
 
-    def _keep_looking(self) -> None:
+    def _poll_loop(self) -> None:
         while not self._stopping.is_set():
             liveness.pulse()
-            with self._persisting("look"):
-                self.meter.look(self._see)
-            if self.meter.has_news:
-                self._news.set()
-            self._stopping.wait(self._look_s)
+            with self._tolerate_errors("list its pods"):
+                self.meter.look(self._list_running)
+            if self.meter.has_unreported_end:
+                self._run_ended.set()
+            self._stopping.wait(self._poll_s)
 
-    def _keep_recording(self) -> None:
-        step_s = self._setup.interval_s / 2  # So that a crash loses less than an interval.
+    def _log_loop(self) -> None:
+        """Write the log twice an interval and when a run ends, and ask for a report whenever one is due."""
+        step_s = self._config.interval_s / 2  # So that a crash loses less than an interval.
         while not self._stopping.is_set():
-            self._news.clear()
+            self._run_ended.clear()
             self.meter.record()
-            pause_s = IDLE_REPORT_S if self.meter.is_empty else self._setup.interval_s
-            if self.meter.has_news or time.monotonic() + step_s - self._delivered_at > pause_s:
+            report_interval_s = IDLE_REPORT_INTERVAL_S if self.meter.is_empty else self._config.interval_s
+            is_due = time.monotonic() + step_s - self._delivered_at > report_interval_s
+            if is_due or self.meter.has_unreported_end:
                 self._report_due.set()
-            self._news.wait(step_s)
+            self._run_ended.wait(step_s)
 
-    def _keep_delivering(self) -> None:
+    def _delivery_loop(self) -> None:
         while not self._stopping.is_set() and self._report_due.wait():
-            with self._persisting("deliver"):
-                self.meter.deliver(self._setup.link.send)
+            with self._tolerate_errors("deliver its report"):
+                self.meter.deliver(self._config.link.send)
                 self._delivered_at = time.monotonic()
             self._report_due.clear()
 
     @contextmanager
-    def _persisting(self, work: str) -> Iterator[None]:
+    def _tolerate_errors(self, action: str) -> Iterator[None]:
+        """Suppress an error in the block and wait RETRY_S. Warn once if `action` fails for WARN_AFTER_S."""
         try:
             yield
         except Exception as error:
-            since = self._troubled_since.setdefault(work, time.monotonic())
-            if time.monotonic() - since > LONG_TROUBLE_S:
-                self._troubled_since[work] = float("inf")  # It is said once.
+            since = self._failing_since.setdefault(action, time.monotonic())
+            if time.monotonic() - since > WARN_AFTER_S:
+                self._failing_since[action] = math.inf  # This keeps the warning from repeating.
                 is_bug = not isinstance(error, Unavailable)
-                log.warning("The meter of %s cannot %s: %s", self.meter.node, work, error, exc_info=is_bug)
+                log.warning("The meter of %s cannot %s: %s", self.meter.node, action, error, exc_info=is_bug)
             self._stopping.wait(RETRY_S)
         else:
-            self._troubled_since.pop(work, None)
+            self._failing_since.pop(action, None)

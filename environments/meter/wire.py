@@ -1,4 +1,4 @@
-"""What a meter and Kimo say to each other. Times are seconds since 1970, by Kimo's clock."""
+"""The messages between a meter and Kimo. Times are seconds since 1970, by Kimo's clock."""
 
 from typing import Annotated, Literal
 
@@ -7,27 +7,29 @@ from msgspec import Meta, Struct
 PATH = "/api/v1/meter"
 MOST_SIGHTINGS = 1000
 
-Moment = Annotated[float, Meta(ge=0, le=2**37)]
+Timestamp = Annotated[float, Meta(ge=0, le=2**37)]
 Name = Annotated[str, Meta(pattern=r"^[!-~]{1,253}\Z")]
 
 
 class Sighting(Struct, frozen=True):
-    """A pod ran for all of this time. A later one repeats an earlier one's end, so any may be lost."""
+    """A time throughout which a pod ran. Reports overlap, and repeat what Kimo has not acknowledged."""
 
     subject: Name
     generation: int
-    since: Moment
-    until: Moment
+    since: Timestamp
+    until: Timestamp
 
 
 class Report(Struct, frozen=True):
     format: Literal[1]
     node: Name
     can_see: bool
-    """Whether its last look worked. If not, the meter is as good as silent."""
+    """Whether the meter's last poll of the pods worked. If not, Kimo counts the meter as silent."""
     sightings: Annotated[list[Sighting], Meta(max_length=MOST_SIGHTINGS)]
 
 
 class Receipt(Struct, frozen=True):
+    """Kimo's acknowledgement of a report. Its times let the meter work out its clock's offset."""
+
     received_at: float
     answered_at: float

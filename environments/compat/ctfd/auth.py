@@ -1,22 +1,22 @@
 from django.contrib.auth.models import AnonymousUser
 from rest_framework.request import Request
 
-from environments.compat.basic import basic_login
+from environments.compat.basic_auth import read_basic_auth
 from kimo.core.errors import Unauthenticated
 from projects.auth import KeyAuthentication
 from projects.models import ApiKey
 
 
-class KeyInAddress(KeyAuthentication):
-    """The plugin has no setting for a key, but sends what stands before the @ of its address as Basic."""
+class PluginKeyAuthentication(KeyAuthentication):
+    """Accepts an API key as HTTP Basic. The plugin has no setting for a key, but its URL can carry one."""
 
     def authenticate(self, request: Request) -> tuple[AnonymousUser, ApiKey]:
-        if found := super().authenticate(request):
-            return found
+        if user_and_key := super().authenticate(request):
+            return user_and_key
         raise Unauthenticated("Put an API key in the plugin's address: http://ctfd:KEY@HOST/ctfd.")
 
     def secret_of(self, request: Request) -> str | None:
-        if login := basic_login(request):
-            user, password = login
+        if credentials := read_basic_auth(request):
+            user, password = credentials
             return password or user
         return super().secret_of(request)

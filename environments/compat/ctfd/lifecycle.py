@@ -1,4 +1,4 @@
-"""What the plugin asks for, in terms of what can be done to an instance."""
+"""The plugin's operations on challenges and launches, carried out through the lifecycle of instances."""
 
 from collections.abc import Collection
 from contextlib import suppress
@@ -18,81 +18,90 @@ from kimo.core.errors import Invalid, InvalidTransition, NotFound
 from projects.models import Project
 
 
-def find_challenge(project: Project, number: str, *, hold: bool = False) -> Challenge:
-    """Whatever changes it or adds a launch holds it, so that no launch misses a change."""
-    rows = Challenge.objects.select_for_update() if hold else Challenge.objects.all()
+def find_challenge(project: Project, number: str, *, lock: bool = False) -> Challenge:
+    """Return the project's challenge, or raise NotFound.
+
+    Whatever changes the challenge or adds a launch passes `lock`, so that no launch misses a change.
+    """
+    rows = Challenge.objects.select_for_update() if lock else Challenge.objects.all()
     if not (challenge := rows.filter(project=project, number=number).first()):
-        raise NotFound(
-            f"Kimo has no challenge {number}. The plugin's Import page sends it one that CTFd has."
-        )
+        raise NotFound(f"Kimo has no challenge {number}. Send it from the plugin's Import page.")
     challenge.project = project
     return challenge
 
 
-def find_launch(project: Project, number: str, source: str, *, hold: bool = False) -> Launch:
-    """Its instance may have ended."""
-    rows = Launch.objects.select_for_update(of=["self"]) if hold else Launch.objects.all()
-    theirs = rows.filter(challenge__project=project, challenge__number=number, source=source)
-    if not (launch := theirs.with_instances().first()):
+def find_launch(project: Project, number: str, source: str, *, lock: bool = False) -> Launch:
+    """Return the source's latest launch of the challenge, even if it has ended, or raise NotFound."""
+    rows = Launch.objects.select_for_update(of=["self"]) if lock else Launch.objects.all()
+    rows = rows.filter(challenge__project=project, challenge__number=number, source=source)
+    if not (launch := rows.with_instances().first()):
         raise NotFound(f"{source} has no instance of the challenge {number}.")
     return launch
 
 
 def create_challenge(project: Project, **settings: Any) -> Challenge:
+    """Save a new challenge. Raises Invalid for bad settings, and AlreadyExists if its number is taken."""
     challenge = Challenge(project=project, **settings)
-    _check(challenge, settings.keys())
-    taken = AlreadyExists(
+    _validate(challenge, settings.keys())
+    duplicate = AlreadyExists(
         f"The challenge {challenge} already exists in the project {project}. Give each CTFd its own project."
     )
-    with translate_unique_violations({"ctfd_challenge_once": taken}):
+    with translate_unique_violations({"ctfd_challenge_once": duplicate}):
         challenge.save()
     return challenge
 
 
 def update_challenge(project: Project, number: str, *, recreate: bool, actor: str, **settings: Any) -> None:
+    """Save the settings that differ, and apply a new `timeout` or `until` to the live instances.
+
+    With `recreate`, a new scenario ends those instances instead.
+    """
     with transaction.atomic():
-        challenge = find_challenge(project, number, hold=True)
+        challenge = find_challenge(project, number, lock=True)
         # The plugin sends every field at each save, which must not undo what was done in the console.
         changed = {name for name, value in settings.items() if getattr(challenge, name) != value}
         for name in changed:
             setattr(challenge, name, settings[name])
-        _check(challenge, changed)
+        _validate(challenge, changed)
         challenge.save(update_fields=changed)
     for launch in challenge.launches.live().with_instances():
         if recreate and "scenario" in changed:
-            end(launch, actor=actor)
+            end_launch(launch, actor=actor)
         elif changed & {"timeout", "until"}:
-            instances.retime(
-                launch.instance, launch.total_ttl(challenge.timeout), challenge.until, actor=actor
-            )
+            ttl = launch.total_ttl(challenge.timeout)
+            instances.retime(launch.instance, ttl, challenge.until, actor=actor)
 
 
 def delete_challenge(project: Project, number: str, *, actor: str) -> None:
+    """Delete the challenge with its launches, and then end its live instances."""
     with transaction.atomic():
-        challenge = find_challenge(project, number, hold=True)
+        challenge = find_challenge(project, number, lock=True)
         launches = list(challenge.launches.live().with_instances())
         challenge.delete()
-    for launch in launches:  # Each in its own transaction, or this could deadlock with the clock.
+    for launch in launches:  # In one transaction, this could deadlock with the expiry of instances.
         _end_instance(launch.instance, actor)
 
 
 @transaction.atomic
 def start(project: Project, number: str, source: str, *, actor: str) -> Launch:
-    challenge = find_challenge(project, number, hold=True)
-    theirs = challenge.launches.filter(source=source)
-    if theirs.live().exists():
+    """Start an instance of the challenge for the source, a team or a player, and return its launch.
+
+    Raises AlreadyExists if the source has a live one, and InvalidTransition if the challenge has ended.
+    """
+    challenge = find_challenge(project, number, lock=True)
+    launches = challenge.launches.filter(source=source)
+    if launches.live().exists():
         raise AlreadyExists(f"An instance of the challenge {number} already exists for {source}.")
     if challenge.until and challenge.until <= timezone.now():
         raise InvalidTransition(f"The challenge {number} ended at {challenge.until:%Y-%m-%d %H:%M:%S} UTC.")
-    theirs.delete()
-    most = _template_of(challenge).definition.max_ttl
-    limits: dict[str, Any] = {
-        "ttl_override": min(challenge.timeout or most, most),
-        "ends_by": challenge.until,
-    }
-    # A team has one instance of a template, and another challenge may be using that.
+    launches.delete()
+    max_ttl = _resolve_template(challenge).definition.max_ttl
+    ttl = min(challenge.timeout or max_ttl, max_ttl)
+    # A team can have one instance of a template. If another challenge uses it, a second team name is tried.
     for team in (source, f"{source} (challenge {number})"):
-        instance, _ = instances.launch(project, challenge.scenario, team, actor=actor, **limits)
+        instance, _ = instances.launch(
+            project, challenge.scenario, team, actor=actor, ttl_override=ttl, ends_by=challenge.until
+        )
         launch, is_new = Launch.objects.get_or_create(
             instance=instance, defaults={"challenge": challenge, "source": source}
         )
@@ -102,45 +111,46 @@ def start(project: Project, number: str, source: str, *, actor: str) -> Launch:
 
 
 @transaction.atomic
-def renew(project: Project, number: str, source: str, *, actor: str) -> Launch:
-    launch = find_launch(project, number, source, hold=True)
+def renew_launch(project: Project, number: str, source: str, *, actor: str) -> Launch:
+    """Restart the launch's timeout, within its template's max_ttl. Raises InvalidTransition if it cannot."""
+    launch = find_launch(project, number, source, lock=True)
     instance, timeout = launch.instance, launch.challenge.timeout
     if not timeout:
         raise InvalidTransition(f"The challenge {number} has no timeout, so there is nothing to renew.")
-    if not instance.is_over and instance.ttl >= (most := instance.template.definition.max_ttl):
-        raise InvalidTransition(
-            f"This instance has all the time that its template's max_ttl allows, {most:g} s."
-        )
+    if not instance.is_over and instance.ttl >= (max_ttl := instance.template.definition.max_ttl):
+        raise InvalidTransition(f"This instance has reached its template's max_ttl, {max_ttl:g} s.")
     launch.renewed_at = timezone.now() if instance.started_at else None
     launch.save(update_fields=["renewed_at"])
     instances.extend(instance, max(launch.total_ttl(timeout), instance.ttl), actor=actor)
     return launch
 
 
-def end(launch: Launch, *, actor: str) -> None:
+def end_launch(launch: Launch, *, actor: str) -> None:
     _end_instance(launch.instance, actor)
     launch.delete()
 
 
 def _end_instance(instance: Instance, actor: str) -> None:
-    with suppress(InvalidTransition):  # It has ended by itself, and CTFd's cache has not heard yet.
+    with suppress(InvalidTransition):  # It has ended already, and CTFd's cache is out of date.
         instances.delete(instance, actor=actor)
 
 
-def _template_of(challenge: Challenge) -> Template:
+def _resolve_template(challenge: Challenge) -> Template:
+    """Return the template that the challenge's scenario names, or raise Invalid for that field."""
     try:
         return catalog.resolve(challenge.project.organization_id, challenge.scenario, even_building=True)
-    except Invalid as refusal:
-        problem = refusal.message.removeprefix("template: ")
+    except Invalid as error:
+        problem = error.message.removeprefix("template: ")
         raise Invalid.field("scenario", f"{problem} A scenario is the name of a template in Kimo.") from None
 
 
-def _check(challenge: Challenge, changed: Collection[str]) -> None:
+def _validate(challenge: Challenge, changed: Collection[str]) -> None:
+    """Raise Invalid if `min` exceeds `max`, or if the `changed` settings do not fit the template."""
     if 0 < challenge.max < challenge.min:
         raise Invalid.field("min", "It cannot be more than max.")
     if {"scenario", "timeout", "min"}.isdisjoint(changed):
         return  # Its template may have been deprecated since.
-    template = _template_of(challenge)
+    template = _resolve_template(challenge)
     definition = template.definition
     if challenge.timeout and challenge.timeout > definition.max_ttl:
         raise Invalid.field("timeout", f"It is longer than the template's max_ttl, {definition.max_ttl:g} s.")

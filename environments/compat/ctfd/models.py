@@ -7,16 +7,16 @@ from django.utils import timezone
 from environments.kinds.challenges.models import LIVE_STATES, Instance
 from projects.models import Project
 
-MAX_ID = 64
+MAX_ID_LENGTH = 64
 
 
 class Challenge(models.Model):
-    """What CTFd has told of one of its challenges. Its numbers are its own, so a project serves one CTFd."""
+    """A challenge's settings, as CTFd sent them. `number` is CTFd's id, so a project serves only one CTFd."""
 
     project = models.ForeignKey(Project, models.PROTECT, related_name="+", db_index=False)
-    number = models.CharField(max_length=MAX_ID, db_collation="C")
+    number = models.CharField(max_length=MAX_ID_LENGTH, db_collation="C")
     scenario = models.CharField(max_length=200)
-    """A template, which is looked up anew at each launch."""
+    """The name or id of a template. It is resolved again at each launch."""
     timeout = models.FloatField(null=True)
     until = models.DateTimeField(null=True)
     min = models.PositiveIntegerField(default=0)
@@ -42,7 +42,7 @@ class Launch(models.Model):
     """The latest instance that a source, which is a team or a player, has had of a challenge."""
 
     challenge = models.ForeignKey(Challenge, models.CASCADE, related_name="launches", db_index=False)
-    source = models.CharField(max_length=MAX_ID, db_collation="C", db_index=True)
+    source = models.CharField(max_length=MAX_ID_LENGTH, db_collation="C", db_index=True)
     instance = models.OneToOneField(Instance, models.CASCADE, related_name="+")
     renewed_at = models.DateTimeField(null=True)
 
@@ -55,14 +55,15 @@ class Launch(models.Model):
         return f"{self.challenge}/{self.source}"
 
     @property
-    def since(self) -> datetime:
+    def started_at(self) -> datetime:
         return self.instance.started_at or self.instance.created_at
 
     @property
     def last_renewal(self) -> datetime:
-        return self.renewed_at or self.since
+        return self.renewed_at or self.started_at
 
     def total_ttl(self, timeout: float | None) -> float:
-        """CTFd's timeout counts from the last renewal, and Kimo's TTL from the start."""
-        most = self.instance.template.definition.max_ttl
-        return min((self.last_renewal - self.since).total_seconds() + timeout, most) if timeout else most
+        """Return the TTL from the start that ends `timeout` after the last renewal, at most max_ttl."""
+        max_ttl = self.instance.template.definition.max_ttl
+        elapsed_s = (self.last_renewal - self.started_at).total_seconds()
+        return min(elapsed_s + timeout, max_ttl) if timeout else max_ttl

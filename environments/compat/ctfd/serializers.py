@@ -1,21 +1,27 @@
+"""The plugin's requests and responses. chall-manager defines their field names."""
+
+from collections.abc import Iterable
 from typing import Any
 
 from django.utils.html import escape
 from rest_framework import serializers
 
-from environments.compat.ctfd.models import MAX_ID, Challenge, Launch
+from environments.compat.ctfd.models import MAX_ID_LENGTH, Challenge, Launch
 from kimo.core.api.fields import ChoiceField, DurationField, Filters, Input, MomentField
 from kimo.core.crypto import Unreadable
 
+# The value that each setting has once an update has cleared it.
 CLEARED = {"scenario": None, "timeout": None, "until": None, "additional": None, "min": 0, "max": 0}
+
+format_time = serializers.DateTimeField().to_representation
 
 
 class IdField(serializers.RegexField):
-    """One of CTFd's numbers. It must be fit for a path."""
+    """One of CTFd's ids. It must be usable as a segment of a URL's path."""
 
     def __init__(self, **kwargs: Any) -> None:
-        problem = {"invalid": "Use letters, digits, hyphens and underscores."}
-        super().__init__(r"\A[\w-]+\Z", max_length=MAX_ID, error_messages=problem, **kwargs)
+        messages = {"invalid": "Use letters, digits, hyphens and underscores."}
+        super().__init__(r"\A[\w-]+\Z", max_length=MAX_ID_LENGTH, error_messages=messages, **kwargs)
 
 
 class SettingsInput(Input):
@@ -28,14 +34,12 @@ class SettingsInput(Input):
 
     def validate_timeout(self, seconds: float | None) -> float | None:
         if seconds and seconds < 1:
-            raise serializers.ValidationError("One second is the least.")
+            raise serializers.ValidationError("It must be at least one second.")
         return seconds or None  # To the plugin, 0 means none.
 
     def validate(self, settings: dict[str, Any]) -> dict[str, Any]:
         if settings.pop("additional", None):
-            problem = (
-                "Kimo hands a template no settings. Leave this empty, and put them in the template's env."
-            )
+            problem = "Additional settings are not supported. Put them in the template's env instead."
             raise serializers.ValidationError({"additional": problem})
         return settings
 
@@ -48,7 +52,7 @@ class ChallengeUpdate(SettingsInput):
     updateStrategy = ChoiceField(["update_in_place", "blue_green", "recreate"], source="strategy")
 
     def to_internal_value(self, data: Any) -> Any:
-        """Only what the mask names changes, and it is cleared if it is null or missing."""
+        """Validate the settings that `updateMask` names, or all given. A null or missing one is cleared."""
         given = dict(data)
         mask = given.pop("updateMask", None)
         masked = CLEARED.keys() & given.keys() if mask is None else set(str(mask).replace(",", " ").split())
@@ -68,41 +72,41 @@ class LaunchQuery(Filters):
     sourceId = IdField(source="source", required=False)
 
 
-def show_launch(launch: Launch) -> dict[str, Any]:
-    instance, moment = launch.instance, serializers.DateTimeField().to_representation
+def dump_launch(launch: Launch) -> dict[str, Any]:
+    instance = launch.instance
     return {
         "challengeId": launch.challenge.number,
         "sourceId": launch.source,
-        "since": moment(launch.since),
-        "lastRenew": moment(launch.last_renewal),
-        **({"until": moment(instance.expires_at)} if instance.expires_at else {}),
-        "connectionInfo": _connection_info(instance.endpoints),
-        "flags": _flags(launch),
+        "since": format_time(launch.started_at),
+        "lastRenew": format_time(launch.last_renewal),
+        **({"until": format_time(instance.expires_at)} if instance.expires_at else {}),
+        "connectionInfo": _format_endpoints(instance.endpoints),
+        "flags": _read_flags(launch),
         "additional": {},
     }
 
 
-def show_challenge(challenge: Challenge, launches: list[Launch]) -> dict[str, Any]:
+def dump_challenge(challenge: Challenge, launches: Iterable[Launch]) -> dict[str, Any]:
     return {
         "id": challenge.number,
         "scenario": challenge.scenario,
-        "timeout": challenge.timeout and f"{challenge.timeout:.15g}s",
-        "until": challenge.until and serializers.DateTimeField().to_representation(challenge.until),
+        "timeout": f"{challenge.timeout:.15g}s" if challenge.timeout else None,
+        "until": format_time(challenge.until) if challenge.until else None,
         "additional": {},
         "min": challenge.min,
         "max": challenge.max,
-        "instances": [show_launch(launch) for launch in launches],
+        "instances": [dump_launch(launch) for launch in launches],
     }
 
 
-def _connection_info(endpoints: dict[str, str]) -> str:
-    """One of the plugin's pages inserts it as HTML and another as text, so it has no markup."""
+def _format_endpoints(endpoints: dict[str, str]) -> str:
+    """Return the endpoints as one escaped line with no markup, which the plugin shows as HTML or as text."""
     named = [f"{name}: {address}" for name, address in endpoints.items()]
     return escape(" | ".join(named if len(named) > 1 else endpoints.values()))
 
 
-def _flags(launch: Launch) -> list[str]:
+def _read_flags(launch: Launch) -> list[str]:
     try:
         return [launch.instance.flag]
-    except Unreadable:  # One such row must not take the whole list with it.
+    except Unreadable:  # One flag that cannot be decrypted must not fail a whole list.
         return []

@@ -1,1 +1,1 @@
-"""What the E2B SDK expects of a server. Its sandboxes are sessions."""
+"""The server side of the E2B SDK. An E2B sandbox is a Kimo session."""

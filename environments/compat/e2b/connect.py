@@ -1,17 +1,18 @@
 """The Connect protocol, with JSON as its codec: https://connectrpc.com/docs/protocol.
 
-A procedure is a function of a `Call`. If it is a generator, its answer is a stream.
+A procedure is an async function of an `EnvdCall`. If it is a generator, its response is a stream.
 """
 
 import asyncio
 import struct
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import msgspec
 from django.http import HttpResponse, HttpResponseBase, JsonResponse
+from django.http.request import HttpHeaders
 
 from environments.guest.link import Exists
 from environments.kinds.sandboxes.models import Session
@@ -24,15 +25,15 @@ from kimo.core.scheduling.notifications import notifier
 T = TypeVar("T")
 Reply = dict[str, Any]
 Stream = AsyncGenerator[Reply, None]
-Procedure = Callable[["Call"], Awaitable[Reply] | Stream]
+Procedure = Callable[["EnvdCall"], Awaitable[Reply] | Stream]
 
 STREAM_TYPE = "application/connect+json"
-PREFIX = struct.Struct(">BI")
-LAST = 2
+ENVELOPE = struct.Struct(">BI")
+END_STREAM_FLAG = 2
 FIRST_CHECK_S = 0.2  # Most streams end sooner, and so need no second check.
 RECHECK_S = 60
 MAX_MESSAGE_BYTES = 256 * 2**10
-CODES = {
+CODES_BY_STATUS = {
     400: "invalid_argument",
     401: "unauthenticated",
     402: "permission_denied",
@@ -49,88 +50,93 @@ CODES = {
 
 
 class Message(msgspec.Struct, rename="camel", kw_only=True):
-    """As in protobuf, a field that has its default is not sent."""
+    """The base of request messages. As in protobuf, a client omits a field that has its default."""
 
 
 @dataclass(frozen=True)
-class Call:
+class EnvdCall:
+    """An authenticated request to one sandbox. `body` is an async iterable of the bytes as they arrive."""
+
     session: Session
     actor: str
-    headers: Mapping[str, str]
+    headers: HttpHeaders
     body: Any
-    check_again: Callable[[], None]
-    """Raises if the call would be refused now."""
+    check_access: Callable[[], None]
+    """Raises a KimoError if the key has been revoked, or the session is paused or has ended."""
 
     @property
     def timeout_s(self) -> float | None:
+        """The call's Connect-Timeout-Ms in seconds, or None for no limit. Raises Invalid if malformed."""
         milliseconds = self.headers.get("Connect-Timeout-Ms", "0").strip()
         if milliseconds.isdecimal() and len(milliseconds) <= 10:
             return int(milliseconds) / 1000 or None
         raise Invalid.field("Connect-Timeout-Ms", "Must be a whole number of up to 10 digits.")
 
-    async def message(self, shape: type[T], most_bytes: int = MAX_MESSAGE_BYTES) -> T:
-        """The request's only one."""
-        found = None
-        async for each in self.messages(shape, most_bytes):
-            found = each
-        if found is None:
+    async def read_message(self, message_type: type[T], max_bytes: int = MAX_MESSAGE_BYTES) -> T:
+        """Read the whole request and return its last, normally only, message. Raises Invalid if none."""
+        last = None
+        async for message in self.read_messages(message_type, max_bytes):
+            last = message
+        if last is None:
             raise Invalid("The request has no message.")
-        return found
+        return last
 
-    async def messages(self, shape: type[T], most_bytes: int) -> AsyncIterator[T]:
-        is_framed, unread = self.headers.get("Content-Type", "").startswith(STREAM_TYPE), bytearray()
+    async def read_messages(self, message_type: type[T], max_bytes: int) -> AsyncIterator[T]:
+        """Yield each message of a streamed request, or a unary one's body. Raises Invalid or TooLarge."""
+        is_framed, buffer = self.headers.get("Content-Type", "").startswith(STREAM_TYPE), bytearray()
         async for chunk in self.body:
-            unread += chunk
-            while is_framed and len(unread) >= PREFIX.size:
-                if len(unread) < (end := PREFIX.size + PREFIX.unpack_from(unread)[1]):
+            buffer += chunk
+            while is_framed and len(buffer) >= ENVELOPE.size:
+                if len(buffer) < (end := ENVELOPE.size + ENVELOPE.unpack_from(buffer)[1]):
                     break
-                yield _decode(unread[PREFIX.size : end], shape, most_bytes)
-                del unread[:end]
-            _check_size(len(unread) - PREFIX.size, most_bytes)
+                yield _decode(buffer[ENVELOPE.size : end], message_type, max_bytes)
+                del buffer[:end]
+            _check_size(len(buffer) - ENVELOPE.size, max_bytes)
         if not is_framed:
-            yield _decode(unread or bytearray(b"{}"), shape, most_bytes)
-        elif unread:
+            yield _decode(buffer or bytearray(b"{}"), message_type, max_bytes)
+        elif buffer:
             raise Invalid("The request ends in the middle of a message.")
 
 
-async def answer(procedure: Procedure, call: Call) -> HttpResponseBase:
+async def run_procedure(call: EnvdCall, procedure: Procedure) -> HttpResponseBase:
+    """Call the procedure, and return its reply as JSON, or its replies as a Connect stream."""
     if isinstance(result := procedure(call), AsyncGenerator):
-        # The answer begins only with its first frame: once it has, the SDK may stop sending its request.
-        frames = _frames(_while_allowed(result, call))
-        return raw_bytes(_after(await anext(frames), frames), {"Content-Type": STREAM_TYPE})
+        # The headers wait for the first frame, because the SDK may stop sending its request once it has them.
+        frames = _encode_stream(_relay_while_allowed(result, call))
+        return raw_bytes(_prepend(await anext(frames), frames), {"Content-Type": STREAM_TYPE})
     return HttpResponse(msgspec.json.encode(await result), content_type="application/json")
 
 
-def refusal(error: KimoError) -> JsonResponse:
-    return JsonResponse(_describe(error), status=error.status, headers=error.headers)
+def render_error(error: KimoError) -> JsonResponse:
+    return JsonResponse(_dump_error(error), status=error.status, headers=error.headers)
 
 
-async def _after(first: bytes, rest: AsyncGenerator[bytes, None]) -> AsyncIterator[bytes]:
+async def _prepend(first: bytes, rest: AsyncGenerator[bytes, None]) -> AsyncIterator[bytes]:
     async with aclosing(rest):
         yield first
         async for frame in rest:
             yield frame
 
 
-async def _frames(replies: Stream) -> AsyncGenerator[bytes, None]:
+async def _encode_stream(replies: Stream) -> AsyncGenerator[bytes, None]:
+    """Yield a frame for each reply, and then the final frame, which has any KimoError that was raised."""
     try:
         async with aclosing(replies):
             async for reply in replies:
-                yield _frame(0, reply)
+                yield _encode_frame(0, reply)
     except KimoError as error:
-        yield _frame(LAST, {"error": _describe(error)})
+        yield _encode_frame(END_STREAM_FLAG, {"error": _dump_error(error)})
     else:
-        yield _frame(LAST, {})
+        yield _encode_frame(END_STREAM_FLAG, {})
 
 
-async def _while_allowed(replies: Stream, call: Call) -> Stream:
-    """A pause, an end or a revoked key cuts a stream, however quiet that is."""
-    tasks: list[asyncio.Future[Any]] = [
-        asyncio.create_task(_keep_checking(call, subject)) for subject in (call.session.pk, call.actor)
-    ]
+async def _relay_while_allowed(replies: Stream, call: EnvdCall) -> Stream:
+    """Yield the replies, but raise as soon as the call loses access, even while no reply is coming."""
+    checks = [asyncio.create_task(_watch_access(call, subject)) for subject in (call.session.pk, call.actor)]
+    tasks: list[asyncio.Future[Any]] = []
     try:
         while True:
-            tasks[2:] = [asyncio.ensure_future(anext(replies, None))]
+            tasks = [*checks, asyncio.ensure_future(anext(replies, None))]
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             if (reply := next(task for task in tasks if task.done()).result()) is None:
                 return
@@ -142,32 +148,32 @@ async def _while_allowed(replies: Stream, call: Call) -> Stream:
         await replies.aclose()
 
 
-async def _keep_checking(call: Call, subject: str) -> None:
-    """Raise as soon as the call is no longer allowed. It is checked whenever `subject` changes."""
+async def _watch_access(call: EnvdCall, subject: str) -> None:
+    """Check access whenever the object with the id `subject` changes, and raise once it has lapsed."""
     await asyncio.sleep(FIRST_CHECK_S)
     async for _ in notifier.changes(subject, poll_s=RECHECK_S):
         with suppress(Unavailable):
-            await in_thread(connections.threads, call.check_again)
+            await in_thread(connections.threads, call.check_access)
 
 
-def _frame(flags: int, reply: Reply) -> bytes:
+def _encode_frame(flags: int, reply: Reply) -> bytes:
     text = msgspec.json.encode(reply)
-    return PREFIX.pack(flags, len(text)) + text
+    return ENVELOPE.pack(flags, len(text)) + text
 
 
-def _describe(error: KimoError) -> Reply:
-    code = "already_exists" if isinstance(error, Exists) else CODES.get(error.status, "unknown")
+def _dump_error(error: KimoError) -> Reply:
+    code = "already_exists" if isinstance(error, Exists) else CODES_BY_STATUS.get(error.status, "unknown")
     return {"code": code, "message": error.message}
 
 
-def _decode(text: bytearray, shape: type[T], most_bytes: int) -> T:
-    _check_size(len(text), most_bytes)
+def _decode(text: bytearray, message_type: type[T], max_bytes: int) -> T:
+    _check_size(len(text), max_bytes)
     try:
-        return msgspec.json.decode(text, type=shape)
+        return msgspec.json.decode(text, type=message_type)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise Invalid(f"The message is not valid: {error}.") from None
 
 
-def _check_size(size: int, most_bytes: int) -> None:
-    if size > most_bytes:
-        raise TooLarge(f"This message can be {most_bytes // 2**10} KiB at most.")
+def _check_size(size: int, max_bytes: int) -> None:
+    if size > max_bytes:
+        raise TooLarge(f"This message can be {max_bytes // 2**10} KiB at most.")

@@ -1,4 +1,4 @@
-"""What all calls to E2B_API_URL have in common: the key, the shape of a refusal, pages and waiting."""
+"""What all calls to E2B_API_URL share: authentication, the form of errors, pagination and waiting."""
 
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -15,74 +15,78 @@ from projects.access import Scope
 from projects.auth import KeyAuthentication
 from projects.views import ScopedViewSet
 
-# The SDK hangs up after a minute.
+# The SDK's own timeout is a minute.
 LONGEST_WAIT_S = 50
-INSTEAD = {
+# What to do in place of each unsupported feature, by the feature's segment in E2B's paths.
+ALTERNATIVES = {
     "fork": "Take a snapshot, and create sandboxes from that.",
     "metrics": "Its usage and cost are at /api/v1/usage.",
     "network": "A template's `egress` says what its sandboxes can reach.",
     "paused-retention": "A sandbox can be paused for an hour. Take a snapshot to keep its files for longer.",
     "secrets": "Pass them as `envs`, which are stored encrypted.",
-    "templates": "Make them with `kimo templates apply`.",
-    "volumes": "Kimo's own are at /api/v1/volumes.",
+    "templates": "Create templates with `kimo templates apply`.",
+    "volumes": "Kimo's own volumes are at /api/v1/volumes.",
 }
 
 
-class HeaderKey(KeyAuthentication):
+class E2BKeyAuthentication(KeyAuthentication):
     def secret_of(self, request: Request) -> str | None:
         return request.headers.get("X-API-Key", "").strip() or super().secret_of(request)
 
 
 class ControlViewSet(ScopedViewSet):
-    authentication_classes = [HeaderKey]
+    authentication_classes = [E2BKeyAuthentication]
     schema = None
 
     @property
     def scope(self) -> Scope:
-        """A script that kills all that it can list must not reach other tenants, even with a staff key."""
+        """The key's own tenant, even for a staff key: a script that kills all it lists must spare others."""
         return Scope(super().scope.actor, self.key.organization_id, self.key.project_id)
 
     def refuse(self, error: KimoError) -> JsonResponse:
         headers = error.headers | ({} if error.retry_after_s else {"Should-Retry": "false"})
-        return JsonResponse(
-            {"code": error.status, "message": error.message}, status=error.status, headers=headers
-        )
+        body = {"code": error.status, "message": error.message}
+        return JsonResponse(body, status=error.status, headers=headers)
 
     def http_method_not_allowed(self, request: HttpRequest, *args: Any, **kwargs: Any) -> NoReturn:
-        instead = next((INSTEAD[word] for word in request.path.split("/") if word in INSTEAD), "")
-        raise Unsupported(f"this call of E2B's ({request.method} {request.path[:200]})", instead)
+        """Raise Unsupported for a call that has no route, with an alternative if one is known."""
+        alternatives = (ALTERNATIVES[word] for word in request.path.split("/") if word in ALTERNATIVES)
+        raise Unsupported(f"this E2B call ({request.method} {request.path[:200]})", next(alternatives, ""))
 
-    def page(self, rows: QuerySet, query: dict[str, Any], show: Callable[[Any], Any]) -> JsonResponse:
-        """The token is the id of the last row of the page before, which may have left the list since."""
-        beyond, sign = ("gt", "") if query.get("order") == "asc" else ("lt", "-")
+    def paginate(self, rows: QuerySet, query: dict[str, Any], dump: Callable[[Any], Any]) -> JsonResponse:
+        """Return a page of the rows by creation time, each through `dump`, with X-Next-Token if more follow.
+
+        The token is the id of the previous page's last row, which need not be among `rows` any longer.
+        """
+        lookup, sign = ("gt", "") if query.get("order") == "asc" else ("lt", "-")
         if token := query.get("nextToken"):
             if not (last := self.get_queryset().filter(pk=token).first()):
-                raise Invalid.field("nextToken", "Use the one that came with the page before.")
-            later = Q(**{f"created_at__{beyond}": last.created_at})
-            rows = rows.filter(later | Q(created_at=last.created_at, **{f"pk__{beyond}": last.pk}))
+                raise Invalid.field("nextToken", "Use the token that came with the previous page.")
+            later = Q(**{f"created_at__{lookup}": last.created_at})
+            rows = rows.filter(later | Q(created_at=last.created_at, **{f"pk__{lookup}": last.pk}))
         limit = query["limit"]
-        found = list(rows.order_by(f"{sign}created_at", f"{sign}id")[: limit + 1])
-        headers = {"X-Next-Token": found[limit - 1].pk} if len(found) > limit else {}
-        return JsonResponse([show(row) for row in found[:limit]], safe=False, headers=headers)
+        page = list(rows.order_by(f"{sign}created_at", f"{sign}id")[: limit + 1])
+        headers = {"X-Next-Token": page[limit - 1].pk} if len(page) > limit else {}
+        return JsonResponse([dump(row) for row in page[:limit]], safe=False, headers=headers)
 
-    def once_settled(
-        self, subject: StateMachine, answer: Callable[[Any], HttpResponseBase], seconds: float | None = None
+    def respond_when_settled(
+        self, row: StateMachine, render: Callable[[Any], HttpResponseBase], timeout_s: float | None = None
     ) -> HttpResponseBase:
-        def look() -> tuple[HttpResponseBase, bool]:
+        """Return `render(row)`, or its error. The waiting middleware redoes it until the row has settled."""
+
+        def try_render() -> tuple[HttpResponseBase, bool]:
+            """Return the response as of now, and whether the row is still in transition."""
             try:
-                return answer(subject), subject.is_transitional
+                return render(row), row.is_transitional
             except KimoError as error:
-                return self.refuse(error), subject.is_transitional
+                return self.refuse(error), row.is_transitional
 
-        def look_again() -> tuple[HttpResponseBase, bool]:
-            subject.refresh_from_db()
-            return look()
+        def reload_and_render() -> tuple[HttpResponseBase, bool]:
+            row.refresh_from_db()
+            return try_render()
 
-        response, is_passing = look()
-        if is_passing:
-            response.hold = Hold(subject.pk, seconds or LONGEST_WAIT_S, look_again)  # type: ignore[attr-defined]
+        response: Any
+        response, is_transitional = try_render()
+        if is_transitional:
+            response.hold = Hold(row.pk, timeout_s or LONGEST_WAIT_S, reload_and_render)
         return response
-
-
-class Unknown(ControlViewSet):
-    """For every call that has no route."""

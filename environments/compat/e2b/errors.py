@@ -5,20 +5,20 @@ class Unsupported(KimoError):
     status = 501
     code = "unsupported"
 
-    def __init__(self, what: str, instead: str = "") -> None:
-        super().__init__(f"Kimo does not support {what}. {instead}".strip())
+    def __init__(self, feature: str, alternative: str = "") -> None:
+        super().__init__(f"Kimo does not support {feature}. {alternative}".strip())
 
 
 class NotRunning(KimoError):
-    """The SDK knows this case by its status, and by the words "was not found"."""
+    """The sandbox is not running. The SDK recognises this by the status and the words "was not found"."""
 
     status = 502
     code = "not_running"
 
-    def __init__(self, why: str) -> None:
-        super().__init__(f"A running sandbox was not found. {why}")
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"A running sandbox was not found. {reason}")
 
 
-class TimedOut(KimoError):
+class SandboxTimeout(KimoError):
     status = 504
     code = "timed_out"

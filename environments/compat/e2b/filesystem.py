@@ -1,4 +1,4 @@
-"""Looking at files, moving them and watching them."""
+"""The procedures of E2B's filesystem service: inspecting, moving, removing and watching files."""
 
 import asyncio
 import stat
@@ -10,7 +10,7 @@ from urllib.parse import unquote
 
 from msgspec import Meta
 
-from environments.compat.e2b.connect import Call, Message, Procedure, Reply, Stream
+from environments.compat.e2b.connect import EnvdCall, Message, Procedure, Reply, Stream
 from environments.guest.answers import Change, Details
 from environments.guest.client import Guest
 from environments.runs import files
@@ -19,117 +19,119 @@ from kimo.core.db.ids import new_id
 from kimo.core.errors import Invalid, KimoError, NotFound
 
 WATCH_WAIT_S = 10
-TYPES = {"folder": "FILE_TYPE_DIRECTORY", "file": "FILE_TYPE_FILE", "other": "FILE_TYPE_FILE"}
+FILE_TYPES = {"folder": "FILE_TYPE_DIRECTORY", "file": "FILE_TYPE_FILE", "other": "FILE_TYPE_FILE"}
 TYPE_BITS = {"folder": stat.S_IFDIR, "link": stat.S_IFLNK}
 
 
-class Place(Message):
+class PathRequest(Message):
     path: str = ""
 
 
-class Depth(Place):
+class ListDirRequest(PathRequest):
     depth: Annotated[int, Meta(ge=0)] = 1
 
 
-class Move(Message):
+class MoveRequest(Message):
     source: str
     destination: str
 
 
-class Watch(Place):
+class WatchDirRequest(PathRequest):
     recursive: bool = False
     include_entry: bool = False
 
 
-class Watcher(Message):
+class WatcherRequest(Message):
     watcher_id: str
 
 
-async def inspect(call: Call) -> Reply:
-    async with _at(call, (await call.message(Place)).path) as (guest, path):
-        return {"entry": describe(await guest.inspect(path))}
+async def stat_path(call: EnvdCall) -> Reply:
+    async with _connect_for_path(call, (await call.read_message(PathRequest)).path) as (guest, path):
+        return {"entry": dump_entry(await guest.inspect(path))}
 
 
-async def list_folder(call: Call) -> Reply:
-    asked = await call.message(Depth)
-    async with _at(call, asked.path) as (guest, path):
-        return {"entries": [describe(each) for each in await guest.walk(path, asked.depth)]}
+async def list_folder(call: EnvdCall) -> Reply:
+    request = await call.read_message(ListDirRequest)
+    async with _connect_for_path(call, request.path) as (guest, path):
+        return {"entries": [dump_entry(each) for each in await guest.walk(path, request.depth)]}
 
 
-async def make_folder(call: Call) -> Reply:
-    async with _at(call, (await call.message(Place)).path) as (guest, path):
-        return {"entry": describe(await guest.make_folder(path))}
+async def make_folder(call: EnvdCall) -> Reply:
+    async with _connect_for_path(call, (await call.read_message(PathRequest)).path) as (guest, path):
+        return {"entry": dump_entry(await guest.make_folder(path))}
 
 
-async def move(call: Call) -> Reply:
-    asked = await call.message(Move)
-    async with _at(call, asked.source) as (guest, path):
-        return {"entry": describe(await guest.move(path, files.anywhere(asked.destination).path))}
+async def move(call: EnvdCall) -> Reply:
+    request = await call.read_message(MoveRequest)
+    async with _connect_for_path(call, request.source) as (guest, path):
+        return {"entry": dump_entry(await guest.move(path, files.anywhere(request.destination).path))}
 
 
-async def remove(call: Call) -> Reply:
-    path = (await call.message(Place)).path
-    with suppress(NotFound), naming(path):
+async def remove(call: EnvdCall) -> Reply:
+    """Delete the path. It is not an error if nothing is there."""
+    path = (await call.read_message(PathRequest)).path
+    with suppress(NotFound), prefix_errors(path):
         await files.delete(call.session, files.anywhere(path))
     return {}
 
 
-async def begin_watch(call: Call) -> Reply:
-    asked, watch_id = await call.message(Watch), new_id("watch")
-    async with _at(call, asked.path) as (guest, path):
-        await guest.watch(watch_id, path, recursive=asked.recursive, with_entries=asked.include_entry)
+async def create_watch(call: EnvdCall) -> Reply:
+    request, watch_id = await call.read_message(WatchDirRequest), new_id("watch")
+    async with _connect_for_path(call, request.path) as (guest, path):
+        await guest.watch(watch_id, path, recursive=request.recursive, with_entries=request.include_entry)
     return {"watcherId": watch_id}
 
 
-async def read_watch(call: Call) -> Reply:
-    watch_id = (await call.message(Watcher)).watcher_id
+async def read_watch(call: EnvdCall) -> Reply:
+    """Return the events that a watch has collected. This does not count as activity."""
+    watch_id = (await call.read_message(WatcherRequest)).watcher_id
     async with guest_connection(call.session, is_activity=False) as guest:
-        return {"events": [_event(change) for change in await guest.changes(watch_id)]}
+        return {"events": [_dump_event(change) for change in await guest.changes(watch_id)]}
 
 
-async def end_watch(call: Call) -> Reply:
-    watch_id = (await call.message(Watcher)).watcher_id
+async def remove_watch(call: EnvdCall) -> Reply:
+    watch_id = (await call.read_message(WatcherRequest)).watcher_id
     async with guest_connection(call.session, is_activity=False) as guest:
         await guest.unwatch(watch_id)
     return {}
 
 
-async def watch(call: Call) -> Stream:
-    watch_id = (await begin_watch(call))["watcherId"]
+async def stream_watch(call: EnvdCall) -> Stream:
+    """Watch a folder and yield its events, or keepalives, until the stream is closed."""
+    watch_id = (await create_watch(call))["watcherId"]
     async with guest_connection(call.session, is_activity=False) as guest:
         try:
             yield {"start": {}}
             while True:
-                replies = [
-                    {"filesystem": _event(each)} for each in await guest.changes(watch_id, WATCH_WAIT_S)
-                ]
+                changes = await guest.changes(watch_id, WATCH_WAIT_S)
+                replies = [{"filesystem": _dump_event(change)} for change in changes]
                 for reply in replies or [{"keepalive": {}}]:
                     yield reply
-                await asyncio.sleep(0.01 if replies else 0.1)  # A hostile guest need not wait as it should.
+                await asyncio.sleep(0.01 if replies else 0.1)  # A hostile guest could answer without waiting.
         finally:
-            with suppress(KimoError):  # The guest drops one that is abandoned when it needs the room.
+            with suppress(KimoError):  # The guest removes an abandoned watch when it needs the room.
                 await guest.within(0.5).unwatch(watch_id)
 
 
 PROCEDURES: dict[str, Procedure] = {
-    "filesystem.Filesystem/Stat": inspect,
+    "filesystem.Filesystem/Stat": stat_path,
     "filesystem.Filesystem/ListDir": list_folder,
     "filesystem.Filesystem/MakeDir": make_folder,
     "filesystem.Filesystem/Move": move,
     "filesystem.Filesystem/Remove": remove,
-    "filesystem.Filesystem/CreateWatcher": begin_watch,
+    "filesystem.Filesystem/CreateWatcher": create_watch,
     "filesystem.Filesystem/GetWatcherEvents": read_watch,
-    "filesystem.Filesystem/RemoveWatcher": end_watch,
-    "filesystem.Filesystem/WatchDir": watch,
+    "filesystem.Filesystem/RemoveWatcher": remove_watch,
+    "filesystem.Filesystem/WatchDir": stream_watch,
 }
 
 
-def describe(entry: Details) -> Reply:
-    """A link has the type of what it leads to."""
+def dump_entry(entry: Details) -> Reply:
+    """Return a file's details as E2B's EntryInfo. A symbolic link has the type of its target."""
     return {
         "name": unquote(entry.name),
         "path": unquote(entry.path),
-        "type": TYPES.get(entry.target_type or entry.type, "FILE_TYPE_SYMLINK"),
+        "type": FILE_TYPES.get(entry.target_type or entry.type, "FILE_TYPE_SYMLINK"),
         "size": entry.size,
         "mode": entry.mode & 0o777,
         "permissions": stat.filemode(TYPE_BITS.get(entry.type, stat.S_IFREG) | entry.mode & 0o7777),
@@ -143,8 +145,8 @@ def describe(entry: Details) -> Reply:
 
 
 @contextmanager
-def naming(path: str) -> Iterator[None]:
-    """The guest says what is wrong, and not with what."""
+def prefix_errors(path: str) -> Iterator[None]:
+    """Put the path before the message of an Invalid or NotFound, since the guest's errors do not name it."""
     try:
         yield
     except (Invalid, NotFound) as error:
@@ -152,13 +154,14 @@ def naming(path: str) -> Iterator[None]:
 
 
 @asynccontextmanager
-async def _at(call: Call, path: str) -> AsyncIterator[tuple[Guest, str]]:
-    with naming(path):
+async def _connect_for_path(call: EnvdCall, path: str) -> AsyncIterator[tuple[Guest, str]]:
+    """Yield the session's connected guest, and the path in the guest's form. Errors name the path."""
+    with prefix_errors(path):
         quoted = files.anywhere(path).path
         async with guest_connection(call.session) as guest:
             yield guest, quoted
 
 
-def _event(change: Change) -> Reply:
-    entry = change.entry and describe(change.entry)
+def _dump_event(change: Change) -> Reply:
+    entry = dump_entry(change.entry) if change.entry else None
     return {"name": unquote(change.path), "type": f"EVENT_TYPE_{change.kind.upper()}", "entry": entry}

@@ -1,4 +1,4 @@
-"""What the SDK sends to E2B_API_URL."""
+"""Serializers for what the SDK sends to E2B_API_URL."""
 
 import re
 from typing import Any
@@ -10,7 +10,7 @@ from rest_framework import serializers
 from environments.catalog.fields import VariablesField
 from environments.catalog.lifecycle import BASE
 from environments.catalog.models import Template
-from environments.compat.e2b.control import INSTEAD
+from environments.compat.e2b.control import ALTERNATIVES
 from environments.compat.e2b.errors import Unsupported
 from environments.kinds.sandboxes.models import MAX_LIFETIME_S
 from environments.kinds.sandboxes.serializers import SessionInput
@@ -19,28 +19,29 @@ from kimo.core.api.parsing import check_text
 from kimo.core.errors import Invalid
 
 DEFAULT_TIMEOUT_S = 300
-# By the name that is sent: what the SDK calls it, and what to do instead.
-OPTIONS = {
+# For each unsupported option, by its name on the wire: what the SDK calls it, and what to do instead.
+UNSUPPORTED_OPTIONS = {
     "autoPause": ("`on_timeout` = pause", "Call pause() before the timeout."),
     "autoResume": ("`auto_resume`", "Call connect()."),
-    "pausedRetentionSeconds": ("`paused_retention`", INSTEAD["paused-retention"]),
-    "volumeMounts": ("`volume_mounts`", INSTEAD["volumes"]),
-    "allowOut": ("`allow_out`", INSTEAD["network"]),
-    "denyOut": ("`deny_out`", INSTEAD["network"]),
+    "pausedRetentionSeconds": ("`paused_retention`", ALTERNATIVES["paused-retention"]),
+    "volumeMounts": ("`volume_mounts`", ALTERNATIVES["volumes"]),
+    "allowOut": ("`allow_out`", ALTERNATIVES["network"]),
+    "denyOut": ("`deny_out`", ALTERNATIVES["network"]),
     "cpuCount": ("a change of size", "Take a snapshot, and create a larger sandbox from that."),
     "memoryMB": ("a change of size", "Take a snapshot, and create a larger sandbox from that."),
 }
 
 
-class Options(Input):
-    """An option that Kimo lacks may be sent, so long as it asks for nothing."""
+class SdkInput(Input):
+    """Ignores an unknown option whose value is empty or false, and raises Unsupported for any other."""
 
     def to_internal_value(self, data: Any) -> Any:
         if not isinstance(data, dict):
             return super().to_internal_value(data)
         for name in data.keys() - self.fields.keys():
-            if any(data[name].values()) if isinstance(data[name], dict) else data[name]:
-                raise Unsupported(*OPTIONS.get(name, (f"the option `{name[:100]}`",)))
+            values = data[name].values() if isinstance(data[name], dict) else [data[name]]
+            if any(values):
+                raise Unsupported(*UNSUPPORTED_OPTIONS.get(name, (f"the option `{name[:100]}`",)))
         return super().to_internal_value({name: data[name] for name in data.keys() & self.fields.keys()})
 
 
@@ -50,12 +51,12 @@ class TimeoutField(DurationField):
 
 
 class EnvsField(VariablesField):
-    """Programs for E2B choose their own $PORT, which they may if the template has no ports."""
+    """Variables that may include $PORT, which E2B programs set. A template with ports still reserves it."""
 
     reserved = re.compile(r"WORKSPACE(_ALIAS)?|VOLUME")
 
 
-class NetworkInput(Options):
+class NetworkInput(SdkInput):
     allowPublicTraffic = serializers.BooleanField(default=True)
     exposeLocalhostPorts = serializers.BooleanField(default=True)
 
@@ -65,7 +66,7 @@ class NetworkInput(Options):
         return is_exposed
 
 
-class SandboxInput(Options):
+class SandboxInput(SdkInput):
     templateID = serializers.CharField(max_length=200, default=BASE)
     timeout = TimeoutField(default=DEFAULT_TIMEOUT_S)
     metadata = serializers.DictField(default=dict)
@@ -78,15 +79,16 @@ class SandboxInput(Options):
     validate_metadata = SessionInput.validate_metadata
 
     def validate(self, data: dict[str, Any]) -> dict[str, Any]:
+        """Replace `cpuCount` and `memoryMB` with `size`: the tier that fits, or nothing if both are unset."""
         cpus, memory_mib = data.pop("cpuCount"), data.pop("memoryMB")
-        return data | {"size": {"tier": _smallest_tier(cpus, memory_mib)} if cpus or memory_mib else {}}
+        return data | {"size": {"tier": _find_smallest_tier(cpus, memory_mib)} if cpus or memory_mib else {}}
 
 
-class TimeoutInput(Options):
+class TimeoutInput(SdkInput):
     timeout = TimeoutField(least=0)
 
 
-class KeepsMemory(Options):
+class KeepMemoryInput(SdkInput):
     memory = serializers.BooleanField(default=True)
 
     def validate_memory(self, is_kept: bool) -> bool:
@@ -95,21 +97,21 @@ class KeepsMemory(Options):
         return is_kept
 
 
-class PauseInput(KeepsMemory):
+class PauseInput(KeepMemoryInput):
     requireHealthyGuest = serializers.BooleanField(default=False)
 
 
-class ConnectInput(KeepsMemory):
+class ConnectInput(KeepMemoryInput):
     timeout = TimeoutField(default=DEFAULT_TIMEOUT_S)
 
 
-class SnapshotInput(Options):
+class SandboxSnapshotInput(SdkInput):
     name = NameField(default="")
     memory = serializers.BooleanField(default=False)
 
     def validate_memory(self, is_kept: bool) -> bool:
         if is_kept:
-            raise Unsupported("a snapshot of memory", "Its snapshots have the workspace's files.")
+            raise Unsupported("a snapshot of memory", "A snapshot has only the workspace's files.")
         return is_kept
 
 
@@ -126,29 +128,34 @@ class SandboxQuery(PageQuery):
     order = ChoiceField(["asc", "desc"], required=False)
 
     def validate_metadata(self, query: str) -> dict[str, str]:
-        """A query within the query, whose names and values are quoted once more."""
-        wanted = {unquote(name): unquote(value) for name, value in parse_qsl(query, keep_blank_values=True)}
-        check_text([*wanted, *wanted.values()])
-        return wanted
+        """Parse the filter, which is a query string whose names and values are percent-encoded twice."""
+        metadata = {unquote(name): unquote(value) for name, value in parse_qsl(query, keep_blank_values=True)}
+        check_text([*metadata, *metadata.values()])
+        return metadata
 
 
-class SnapshotQuery(PageQuery):
+class SandboxSnapshotQuery(PageQuery):
     sandboxID = NameField(required=False)
     name = NameField(required=False)
 
 
-def check_against(template: Template, body: dict[str, Any]) -> None:
+def check_fits_template(template: Template, body: dict[str, Any]) -> None:
+    """Raise Invalid if a new sandbox asks for egress that the template lacks, or sets a reserved variable."""
     definition = template.definition
     if body["allow_internet_access"] and not definition.egress:
         raise Invalid.field("allow_internet_access", f"The template {template} has no `egress`.")
-    taken = next(filter(VariablesField.reserved.fullmatch, body["envVars"]), None)
-    if taken and (definition.ports or definition.services):
-        raise Invalid.field("envs", f"{taken} is set by Kimo, since the template {template} has ports.")
+    reserved_name = next(filter(VariablesField.reserved.fullmatch, body["envVars"]), None)
+    if reserved_name and (definition.ports or definition.services):
+        raise Invalid.field(
+            "envs", f"{reserved_name} is set by Kimo, since the template {template} has ports."
+        )
 
 
-def _smallest_tier(cpus: int, memory_mib: int) -> int:
+def _find_smallest_tier(cpus: int, memory_mib: int) -> int:
+    """Return the number of the tier with the least memory that is large enough, or raise Invalid."""
     tiers = [(memory, cpu, number) for number, (cpu, memory, _) in enumerate(settings.TIERS, 1)]
-    if fitting := [tier for tier in tiers if tier[0] >= memory_mib and tier[1] >= cpus]:
-        return min(fitting)[2]
+    for memory, cpu, number in sorted(tiers):
+        if memory >= memory_mib and cpu >= cpus:
+            return number
     sizes = "; ".join(f"{cpu:g} CPUs and {memory} MiB" for memory, cpu, _ in tiers)
     raise Invalid(f"No tier is that large. They have {sizes}.")

@@ -1,16 +1,20 @@
-"""The calls to E2B_SANDBOX_URL. A view checks who asks, and the rest goes on in the event loop."""
+"""The calls to E2B_SANDBOX_URL, which E2B's own guest, envd, would serve.
+
+A view only checks the caller. The work is done in the event loop, with no database connection held.
+"""
 
 from collections.abc import Awaitable, Callable
 from functools import partial
+from typing import Any, cast
 
 from django.core.handlers.asgi import ASGIRequest
 from django.http import HttpRequest, HttpResponse, HttpResponseBase, JsonResponse
 from django.views.decorators.csrf import csrf_exempt
 from rest_framework.request import Request
 
-from environments.compat.basic import basic_login
+from environments.compat.basic_auth import read_basic_auth
 from environments.compat.e2b import connect, filesystem, processes, tokens, transfers
-from environments.compat.e2b.connect import Call
+from environments.compat.e2b.connect import EnvdCall
 from environments.compat.e2b.errors import NotRunning, Unsupported
 from environments.kinds.sandboxes import clock, lifecycle
 from environments.kinds.sandboxes.models import Session, sessions
@@ -22,67 +26,64 @@ PROCEDURES = processes.PROCEDURES | filesystem.PROCEDURES
 DEFAULT_USER = "user"
 
 
-class Inside(ScopedViewSet):
-    authentication_classes = [tokens.AccessToken]
+class EnvdViewSet(ScopedViewSet):
+    authentication_classes = [tokens.AccessTokenAuthentication]
     queryset = sessions()
     repeatable = ("upload", "call")
     schema = None
 
     def refuse(self, error: KimoError) -> JsonResponse:
-        return connect.refusal(error)
+        return connect.render_error(error)
 
     def health(self, request: Request) -> HttpResponse:
-        self._running()
+        self._get_running_session()
         return HttpResponse(status=204)
 
     def download(self, request: Request) -> Deferred:
-        return self._later(partial(transfers.download, self._entered(), request.query_params.get("path", "")))
+        return self._defer(transfers.download, request.query_params.get("path", ""))
 
     def upload(self, request: Request) -> Deferred:
-        return self._later(partial(transfers.upload, self._entered(), request.query_params.get("path", "")))
+        return self._defer(transfers.upload, request.query_params.get("path", ""))
 
     def call(self, request: Request, procedure: str) -> Deferred:
         if procedure not in PROCEDURES:
             raise Unsupported(f"the procedure {procedure[:100]}")
-        return self._later(partial(connect.answer, PROCEDURES[procedure], self._entered()))
+        return self._defer(connect.run_procedure, PROCEDURES[procedure])
 
-    def _running(self) -> Session:
+    def _get_running_session(self) -> Session:
+        """Return the session that the request names. Raises NotRunning unless it is starting or running."""
         session = self.get_queryset().filter(pk=self.request.headers[tokens.SANDBOX_HEADER]).first()
         if not session:
             raise NotRunning("It ended long ago")
         clock.catch_up(session, self.scope.actor)
         if session.state not in session.queue_states:
-            hint = (
-                ": connect() resumes it" if session.state == Session.State.PAUSED else f" ({session.reason})"
-            )
+            is_paused = session.state == Session.State.PAUSED
+            hint = ": connect() resumes it" if is_paused else f" ({session.reason})"
             raise NotRunning(f"It is {session.state}{hint}")
         return session
 
-    def _entered(self) -> Call:
-        lifecycle.enter(session := self._running(), actor=self.scope.actor, touch=False)
-        user = self._user() or DEFAULT_USER
+    def _defer(
+        self, handler: Callable[[EnvdCall, Any], Awaitable[HttpResponseBase]], argument: Any
+    ) -> Deferred:
+        """Check the session and the requested user, and leave `handler(call, argument)` to the event loop."""
+        session = self._get_running_session()
+        lifecycle.enter(session, actor=self.scope.actor, touch=False)
+        credentials = read_basic_auth(self.request)
+        user = (credentials[0] if credentials else self.request.query_params.get("username")) or DEFAULT_USER
         if not (user == DEFAULT_USER or (user == "root" and session.template.definition.user == 0)):
-            raise Unsupported(f"the user {user[:50]!r}", "A sandbox has the one `user` of its template.")
-        request = self.request._request
-        assert isinstance(request, ASGIRequest)
-        return Call(session, self.scope.actor, request.headers, request.scope.get("body"), self._check_again)
+            raise Unsupported(f"the user {user[:50]!r}", "A sandbox has only its template's `user`.")
+        body = cast(ASGIRequest, self.request).scope.get("body")  # DRF's Request proxies to Django's.
+        call = EnvdCall(session, self.scope.actor, self.request.headers, body, self._check_access)
+        return Deferred(partial(handler, call, argument), self.refuse)
 
-    def _check_again(self) -> None:
-        tokens.key_in_force(self.key.pk)
-        self._running()
-
-    def _user(self) -> str:
-        if login := basic_login(self.request):
-            return login[0]
-        return self.request.query_params.get("username", "")
-
-    def _later(self, work: Callable[[], Awaitable[HttpResponseBase]]) -> Deferred:
-        return Deferred(work, self.refuse)
+    def _check_access(self) -> None:
+        """Raise a KimoError if the caller's key has been revoked, or the session is no longer running."""
+        tokens.get_live_key(self.key.pk)
+        self._get_running_session()
 
 
 @csrf_exempt
 def signed_address(request: HttpRequest) -> JsonResponse:
-    """The SDK makes these outside of E2B_SANDBOX_URL, and names no sandbox in them."""
-    return connect.refusal(
-        Unsupported("download_url() and upload_url()", "Use files.read() and files.write().")
-    )
+    """Answer 501 to the SDK's signed file URLs, which are outside E2B_SANDBOX_URL and name no sandbox."""
+    error = Unsupported("download_url() and upload_url()", "Use files.read() and files.write().")
+    return connect.render_error(error)

@@ -1,4 +1,7 @@
-"""Commands and terminals. They are the guest's jobs: no row and no slot, so they live through a pause."""
+"""The procedures of E2B's process service. A command or terminal is a job in the guest, not a run.
+
+A job has no row and takes no slot, so it survives a pause.
+"""
 
 import asyncio
 import time
@@ -8,8 +11,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from environments.compat.e2b.connect import Call, Message, Procedure, Reply, Stream
-from environments.compat.e2b.errors import TimedOut
+from environments.compat.e2b.connect import EnvdCall, Message, Procedure, Reply, Stream
+from environments.compat.e2b.errors import SandboxTimeout
 from environments.guest.answers import Ending, Job, Process, Progress
 from environments.guest.client import Command, Guest
 from environments.guest.link import Unreachable, plain
@@ -21,69 +24,71 @@ from kimo.core.errors import Invalid, InvalidTransition
 
 MAX_INPUT_BYTES = 16 * 2**20 + 2**10  # 12 MiB, as Base64.
 INPUT_WAIT_S = 50
-Length = Annotated[int, Meta(ge=1, le=1000)]
+CellCount = Annotated[int, Meta(ge=1, le=1000)]
 
 
-class Config(Message):
+class ProcessConfig(Message):
     cmd: Annotated[str, Meta(min_length=1)]
     args: list[str] = []
     envs: dict[str, str] = {}
     cwd: str = ""
 
 
-class Size(Message):
-    cols: Length
-    rows: Length
+class PtySize(Message):
+    cols: CellCount
+    rows: CellCount
 
 
-class Terminal(Message):
-    size: Size
+class PtyConfig(Message):
+    size: PtySize
 
 
-class Start(Message):
-    process: Config
-    pty: Terminal | None = None
+class StartRequest(Message):
+    process: ProcessConfig
+    pty: PtyConfig | None = None
     tag: str = ""
     stdin: bool = True
 
 
-class Selector(Message):
+class ProcessSelector(Message):
     pid: int
 
 
-class Chosen(Message):
-    process: Selector
+class ProcessRequest(Message):
+    process: ProcessSelector
 
 
-class Resize(Chosen):
-    pty: Terminal
+class ResizeRequest(ProcessRequest):
+    pty: PtyConfig
 
 
-class Signal(Chosen):
+class SendSignalRequest(ProcessRequest):
     signal: Literal["SIGNAL_SIGKILL"]
 
 
-class Keys(Message):
+class InputBytes(Message):
     stdin: bytes = b""
     pty: bytes = b""
 
 
-class Input(Chosen):
-    input: Keys
+class SendInputRequest(ProcessRequest):
+    input: InputBytes
 
 
-class Data(Message):
-    input: Keys
+class InputEvent(Message):
+    input: InputBytes
 
 
-class InputPart(Message):
-    start: Chosen | None = None
-    data: Data | None = None
+class StreamInputRequest(Message):
+    start: ProcessRequest | None = None
+    data: InputEvent | None = None
 
 
-async def start(call: Call) -> Stream:
-    asked = await call.message(Start)
-    config, size = asked.process, (asked.pty.size.cols, asked.pty.size.rows) if asked.pty else None
+async def start(call: EnvdCall) -> Stream:
+    """Start a command, on a terminal if one is asked for, and yield its events until it ends."""
+    request = await call.read_message(StartRequest)
+    config = request.process
+    size = (request.pty.size.cols, request.pty.size.rows) if request.pty else None
     command = Command(
         new_id(terminals.ID_PREFIX if size else "job"),
         [config.cmd, *config.args],
@@ -94,73 +99,75 @@ async def start(call: Call) -> Stream:
         size,
     )
     async with guest_connection(call.session) as guest:
-        news = guest.start_job(command, Job(config.envs, config.cwd, asked.tag), has_input=asked.stdin)
-        async with aclosing(news):
-            async for event in _events(news):
+        updates = guest.start_job(command, Job(config.envs, config.cwd, request.tag), has_input=request.stdin)
+        async with aclosing(updates):
+            async for event in _convert_updates(updates):
                 yield {"event": event}
 
 
-async def reconnect(call: Call) -> Stream:
-    pid = (await call.message(Chosen)).process.pid
-    async with guest_connection(call.session) as guest, aclosing(guest.listen(pid)) as news:
-        async for event in _events(news):
+async def reconnect(call: EnvdCall) -> Stream:
+    """Yield the events of a job that has been started, from now until it ends."""
+    pid = (await call.read_message(ProcessRequest)).process.pid
+    async with guest_connection(call.session) as guest, aclosing(guest.listen(pid)) as updates:
+        async for event in _convert_updates(updates):
             yield {"event": event}
 
 
-async def list_all(call: Call) -> Reply:
+async def list_running(call: EnvdCall) -> Reply:
     async with guest_connection(call.session, is_activity=False) as guest:
-        return {
-            "processes": [
-                _describe(each, each.job) for each in await guest.processes() if each.job and not each.ending
-            ]
-        }
+        processes = await guest.processes()
+    return {
+        "processes": [_dump_process(each, each.job) for each in processes if each.job and not each.ending]
+    }
 
 
-async def send_input(call: Call) -> Reply:
-    asked = await call.message(Input, MAX_INPUT_BYTES)
+async def send_input(call: EnvdCall) -> Reply:
+    request = await call.read_message(SendInputRequest, MAX_INPUT_BYTES)
     async with guest_connection(call.session) as guest:
-        await _type(guest, asked.process.pid, asked.input)
+        await _write_input(guest, request.process.pid, request.input)
     return {}
 
 
-async def stream_input(call: Call) -> Stream:
+async def stream_input(call: EnvdCall) -> Stream:
+    """Write a stream of input to the process that its first message names, and then yield one reply."""
     pid = None
     async with guest_connection(call.session) as guest:
-        async for part in call.messages(InputPart, MAX_INPUT_BYTES):
+        async for part in call.read_messages(StreamInputRequest, MAX_INPUT_BYTES):
             if part.start:
-                await _type(guest, pid := part.start.process.pid, Keys())
+                pid = part.start.process.pid
+                await _write_input(guest, pid, InputBytes())
             elif pid is None:
                 raise Invalid("The first message must name the process.")
             elif part.data:
-                await _type(guest, pid, part.data.input)
+                await _write_input(guest, pid, part.data.input)
     yield {}
 
 
-async def close_input(call: Call) -> Reply:
-    pid = (await call.message(Chosen)).process.pid
+async def close_input(call: EnvdCall) -> Reply:
+    pid = (await call.read_message(ProcessRequest)).process.pid
     async with guest_connection(call.session) as guest:
         await guest.close_input(pid)
     return {}
 
 
-async def kill(call: Call) -> Reply:
-    pid = (await call.message(Signal)).process.pid
+async def kill(call: EnvdCall) -> Reply:
+    pid = (await call.read_message(SendSignalRequest)).process.pid
     async with guest_connection(call.session) as guest:
         await guest.kill(pid)
     return {}
 
 
-async def resize(call: Call) -> Reply:
-    asked = await call.message(Resize)
+async def resize(call: EnvdCall) -> Reply:
+    request = await call.read_message(ResizeRequest)
     async with guest_connection(call.session) as guest:
-        await guest.resize(asked.process.pid, (asked.pty.size.cols, asked.pty.size.rows))
+        await guest.resize(request.process.pid, (request.pty.size.cols, request.pty.size.rows))
     return {}
 
 
 PROCEDURES: dict[str, Procedure] = {
     "process.Process/Start": start,
     "process.Process/Connect": reconnect,
-    "process.Process/List": list_all,
+    "process.Process/List": list_running,
     "process.Process/SendInput": send_input,
     "process.Process/StreamInput": stream_input,
     "process.Process/CloseStdin": close_input,
@@ -169,62 +176,62 @@ PROCEDURES: dict[str, Procedure] = {
 }
 
 
-async def _events(news: AsyncGenerator[Process | Progress, None]) -> Stream:
-    process = await anext(news)
+async def _convert_updates(updates: AsyncGenerator[Process | Progress, None]) -> Stream:
+    """Yield E2B's start, data, keepalive and end events for a job. Raises Invalid if it could not start."""
+    process = await anext(updates)
     assert isinstance(process, Process)
     if process.ending and process.ending.cause == "start_error":
-        raise Invalid(f"It cannot be started. {plain(process.ending.message)}.")
+        raise Invalid(f"The command cannot be started. {plain(process.ending.message)}.")
     yield {"start": {"pid": process.pid}}
-    async for progress in _unless_dropped(news):
+    async for progress in _detect_slow_reader(updates):
         outputs = {"pty" if process.size else "stdout": progress.stdout.data, "stderr": progress.stderr.data}
         for name, data in outputs.items():
             if data:
                 yield {"data": {name: data}}
         if progress.ending:
-            yield {"end": _end(progress.ending)}
+            yield {"end": _dump_ending(progress.ending)}
         elif not any(outputs.values()):
             yield {"keepalive": {}}
-            await asyncio.sleep(0.1)  # A hostile guest need not wait as it should.
+            await asyncio.sleep(0.1)  # A hostile guest could answer without waiting.
 
 
-async def _unless_dropped(news: AsyncGenerator[Process | Progress, None]) -> AsyncIterator[Progress]:
-    """A guest that drops a listener cannot tell it why."""
+async def _detect_slow_reader(updates: AsyncGenerator[Process | Progress, None]) -> AsyncIterator[Progress]:
+    """Yield the job's progress. If the guest disconnects after the reader stalled, raise InvalidTransition.
+
+    The guest disconnects a slow listener without saying why, which would pass for an outage.
+    """
     has_stalled = False
     try:
-        async for progress in news:
+        async for progress in updates:
             assert isinstance(progress, Progress)
-            began = time.monotonic()
+            yielded_at = time.monotonic()
             yield progress
-            has_stalled |= time.monotonic() - began >= LISTENER_SILENCE_S
+            has_stalled |= time.monotonic() - yielded_at >= LISTENER_SILENCE_S
     except Unreachable:
         if has_stalled:
-            raise InvalidTransition(
-                f"Its output went unread for {LISTENER_SILENCE_S} s, so the command went on alone."
-            ) from None
+            message = f"The output was not read for {LISTENER_SILENCE_S} s, so the command was detached."
+            raise InvalidTransition(message) from None
         raise
 
 
-def _end(ending: Ending) -> Reply:
+def _dump_ending(ending: Ending) -> Reply:
+    """Return E2B's end event for a job. Raises SandboxTimeout if the job was killed at its timeout."""
     if ending.cause == "timeout":
-        raise TimedOut("The command was killed at its timeout")
-    status = (
-        "killed for using too much memory" if ending.cause == "oom" else f"exit status {ending.exit_code}"
-    )
+        raise SandboxTimeout("The command was killed at its timeout")
+    is_oom = ending.cause == "oom"
+    status = "killed for using too much memory" if is_oom else f"exit status {ending.exit_code}"
     error = {"error": status} if ending.exit_code else {}
     return {"exitCode": ending.exit_code, "exited": True, "status": status, **error}
 
 
-async def _type(guest: Guest, pid: int, keys: Keys) -> None:
-    data = keys.stdin + keys.pty
-    for at in range(0, len(data) or 1, PIECE_BYTES):
-        await guest.write(pid, data[at : at + PIECE_BYTES], wait_s=INPUT_WAIT_S)
+async def _write_input(guest: Guest, pid: int, content: InputBytes) -> None:
+    """Write the input to the job in pieces. Empty input still makes one call, which checks the pid."""
+    data = content.stdin + content.pty
+    for offset in range(0, len(data) or 1, PIECE_BYTES):
+        await guest.write(pid, data[offset : offset + PIECE_BYTES], wait_s=INPUT_WAIT_S)
 
 
-def _describe(process: Process, job: Job) -> Reply:
-    config = {
-        "cmd": "".join(process.argv[:1]),
-        "args": process.argv[1:],
-        "envs": job.env,
-        "cwd": job.cwd or None,
-    }
+def _dump_process(process: Process, job: Job) -> Reply:
+    cmd, *args = process.argv or [""]
+    config = {"cmd": cmd, "args": args, "envs": job.env, "cwd": job.cwd or None}
     return {"pid": process.pid, "tag": job.tag or None, "config": config}

@@ -1,4 +1,4 @@
-"""Snapshots, which the SDK starts from and deletes as it does templates."""
+"""E2B's calls for snapshots. The SDK starts from a snapshot, and deletes one, as if it were a template."""
 
 from typing import Any
 
@@ -9,28 +9,30 @@ from rest_framework.request import Request
 from environments.catalog.models import Template
 from environments.compat.e2b import inputs
 from environments.compat.e2b.control import ControlViewSet
-from environments.compat.e2b.errors import TimedOut, Unsupported
+from environments.compat.e2b.errors import SandboxTimeout, Unsupported
 from environments.snapshots import lifecycle
 from environments.snapshots.models import Snapshot
 from kimo.core.errors import InvalidTransition, NotFound
 from projects.access import Scope
 
 State = Snapshot.State
-# Not those that Kimo has taken or keeps by itself, of which a program for E2B knows nothing.
-OF_SESSIONS = Snapshot.objects.filter(source_id__startswith="ses-", kept_for=Snapshot.KeptFor.OWNER)
+# This leaves out the snapshots that Kimo takes or keeps by itself, which an E2B program knows nothing of.
+SANDBOX_SNAPSHOTS = Snapshot.objects.filter(source_id__startswith="ses-", kept_for=Snapshot.KeptFor.OWNER)
 
 
-class Snapshots(ControlViewSet):
-    queryset = OF_SESSIONS
+class SandboxSnapshotViewSet(ControlViewSet):
+    queryset = SANDBOX_SNAPSHOTS
 
     def list(self, request: Request) -> JsonResponse:
-        query, rows = self.query(inputs.SnapshotQuery), self.get_queryset().filter(state=State.READY)
+        query, rows = self.query(inputs.SandboxSnapshotQuery), self.get_queryset().filter(state=State.READY)
         if "sandboxID" in query:
             rows = rows.filter(source_id=query["sandboxID"])
-        return self.page(_named(rows, query["name"]) if "name" in query else rows, query, describe)
+        if "name" in query:
+            rows = _filter_by_id_or_name(rows, query["name"])
+        return self.paginate(rows, query, dump_snapshot)
 
     def destroy(self, request: Request, id: str) -> HttpResponse:
-        if snapshot := _find(self.scope, id):
+        if snapshot := _find_ready(self.scope, id):
             lifecycle.delete(snapshot, actor=self.scope.actor)
             return HttpResponse(status=204)
         if _is_template(self.scope, id):
@@ -39,31 +41,32 @@ class Snapshots(ControlViewSet):
 
 
 def find_for_start(scope: Scope, reference: str) -> Snapshot | None:
-    """A template's name means the template, whatever a snapshot is called."""
-    return None if _is_template(scope, reference) else _find(scope, reference)
+    """Return the snapshot that a `templateID` names, or None. A template of the same name comes first."""
+    return None if _is_template(scope, reference) else _find_ready(scope, reference)
 
 
-def taken(snapshot: Snapshot) -> JsonResponse:
+def render_created(snapshot: Snapshot) -> JsonResponse:
+    """Return 201 for a ready snapshot. Raises SandboxTimeout if unfinished, InvalidTransition if failed."""
     if snapshot.is_transitional:
-        raise TimedOut(
-            f"The snapshot {snapshot.pk} is still {snapshot.state}. It will be listed once it is ready."
+        raise SandboxTimeout(
+            f"The snapshot {snapshot.pk} is still {snapshot.state}. It is listed once ready."
         )
     if snapshot.state != State.READY:
         raise InvalidTransition(f"The snapshot failed. {snapshot.reason}.")
-    return JsonResponse(describe(snapshot), status=201)
+    return JsonResponse(dump_snapshot(snapshot), status=201)
 
 
-def describe(snapshot: Snapshot) -> dict[str, Any]:
+def dump_snapshot(snapshot: Snapshot) -> dict[str, Any]:
     return {"snapshotID": snapshot.pk, "names": [snapshot.name] if snapshot.name else []}
 
 
-def _find(scope: Scope, reference: str) -> Snapshot | None:
-    """Of several with one name, the newest."""
-    ready = scope.limit(OF_SESSIONS.filter(state=State.READY))
-    return _named(ready, reference).order_by("created_at").last()
+def _find_ready(scope: Scope, reference: str) -> Snapshot | None:
+    """Return the newest ready snapshot in the scope that has this id or name, or None."""
+    ready = scope.limit(SANDBOX_SNAPSHOTS.filter(state=State.READY))
+    return _filter_by_id_or_name(ready, reference).order_by("created_at").last()
 
 
-def _named(snapshots: QuerySet[Snapshot], reference: str) -> QuerySet[Snapshot]:
+def _filter_by_id_or_name(snapshots: QuerySet[Snapshot], reference: str) -> QuerySet[Snapshot]:
     return snapshots.filter(Q(pk=reference) | Q(name__iexact=reference))
 
 

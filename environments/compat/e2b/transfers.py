@@ -1,4 +1,4 @@
-"""Reading and writing files. None is ever held whole."""
+"""Downloads and uploads of files. They are streamed, so no file is ever whole in memory."""
 
 import re
 import zlib
@@ -10,7 +10,7 @@ from django.http import HttpResponseBase, JsonResponse
 from multipart import MultipartError, MultipartSegment, PushMultipartParser, parse_options_header
 
 from environments.compat.e2b import filesystem
-from environments.compat.e2b.connect import Call, Reply
+from environments.compat.e2b.connect import EnvdCall, Reply
 from environments.guest.answers import Found
 from environments.guest.program.wire import PIECE_BYTES
 from environments.runs import files
@@ -23,12 +23,13 @@ MAX_METADATA_BYTES = 2048
 MAX_FILES = 10_000
 
 
-class NoRoom(KimoError):
+class InsufficientStorage(KimoError):
     status = 507
 
 
-async def download(call: Call, path: str) -> HttpResponseBase:
-    with filesystem.naming(path):
+async def download(call: EnvdCall, path: str) -> HttpResponseBase:
+    """Return a response that streams the sandbox's file. Raises Invalid if the path is not a file."""
+    with filesystem.prefix_errors(path):
         parts = files.get(call.session, files.anywhere(path), "", 1)
         found = await anext(parts)
         assert isinstance(found, Found)
@@ -38,54 +39,55 @@ async def download(call: Call, path: str) -> HttpResponseBase:
     return raw_bytes(files.content_of(parts), {"Content-Length": found.entry.size})
 
 
-async def upload(call: Call, path: str) -> JsonResponse:
-    labels, body = _metadata(call), call.body
+async def upload(call: EnvdCall, path: str) -> JsonResponse:
+    """Write the body to `path`, or each multipart part to `path` or its filename, and list the files."""
+    labels, body = _read_metadata(call), call.body
     if call.headers.get("Content-Encoding", "").lower() == "gzip":
-        body = _unzipped(body)
+        body = _gunzip(body)
     content_type, options = parse_options_header(call.headers.get("Content-Type", ""))
     if content_type != "multipart/form-data":
-        return JsonResponse([await _write(call, path, body, labels)], safe=False)
-    written, events = [], _parsed(body, options.get("boundary", ""))
+        return JsonResponse([await _write_file(call, path, body, labels)], safe=False)
+    written, events = [], _parse_multipart(body, options.get("boundary", ""))
     async for part in events:
         assert isinstance(part, MultipartSegment)
-        written.append(await _write(call, path or _path_of(part), _until_next_part(events), labels))
+        written.append(await _write_file(call, path or _read_filename(part), _read_part(events), labels))
     return JsonResponse(written, safe=False)
 
 
-async def _write(call: Call, path: str, content: AsyncIterable[bytes], labels: dict[str, str]) -> Reply:
-    with filesystem.naming(path):
-        at = files.anywhere(path)
+async def _write_file(
+    call: EnvdCall, path: str, content: AsyncIterable[bytes], labels: dict[str, str]
+) -> Reply:
+    """Write one file in the sandbox and return its E2B entry. Raises InsufficientStorage if too large."""
+    with filesystem.prefix_errors(path):
+        location = files.anywhere(path)
         try:
-            await files.put(call.session, at, content, labels=labels)
+            await files.put(call.session, location, content, labels=labels)
         except TooLarge as error:
-            raise NoRoom(error.message) from None
+            raise InsufficientStorage(error.message) from None
         async with guest_connection(call.session, is_activity=False) as guest:
-            entry = filesystem.describe(await guest.inspect(at.path))
+            entry = filesystem.dump_entry(await guest.inspect(location.path))
     return {"name": entry["name"], "path": entry["path"], "type": "file", "metadata": labels}
 
 
-def _path_of(part: MultipartSegment) -> str:
-    """The parser would take it for a browser's, and cut what looks like a Windows folder."""
+def _read_filename(part: MultipartSegment) -> str:
+    """Return the part's filename as the SDK meant it. The parser would cut what looks like a Windows path."""
     quoted = re.search(r'filename="([^"]*)"', part.header("Content-Disposition", ""))
     if not quoted:
         return part.filename or ""
     return re.sub(r"%22|%[01][0-9A-F]", lambda code: unquote(code[0]), quoted[1]).replace("\\\\", "\\")
 
 
-def _metadata(call: Call) -> dict[str, str]:
-    headers = {name.lower(): value for name, value in call.headers.items()}
-    labels = {
-        name.removeprefix(METADATA_PREFIX): value
-        for name, value in headers.items()
-        if name.startswith(METADATA_PREFIX)
-    }
+def _read_metadata(call: EnvdCall) -> dict[str, str]:
+    """Return the file's labels from the X-Metadata-* headers. Raises Invalid if they are too large."""
+    names = [name for name in map(str.lower, call.headers) if name.startswith(METADATA_PREFIX)]
+    labels = {name.removeprefix(METADATA_PREFIX): call.headers[name] for name in names}
     if sum(map(len, [*labels, *labels.values()])) > MAX_METADATA_BYTES:
         raise Invalid.field("metadata", f"Can be {MAX_METADATA_BYTES} bytes at most.")
     return labels
 
 
-async def _parsed(body: AsyncIterable[bytes], boundary: str) -> AsyncIterator[Any]:
-    """For each part: its headers, pieces of its content, and None."""
+async def _parse_multipart(body: AsyncIterable[bytes], boundary: str) -> AsyncIterator[Any]:
+    """Yield each part's headers, then the pieces of its content, then None. Raises Invalid if malformed."""
     try:
         with PushMultipartParser(
             boundary, max_header_size=4 * files.MAX_PATH_BYTES, max_segment_count=MAX_FILES
@@ -97,22 +99,23 @@ async def _parsed(body: AsyncIterable[bytes], boundary: str) -> AsyncIterator[An
         raise Invalid(f"The upload is not valid multipart/form-data: {error}.") from None
 
 
-async def _until_next_part(events: AsyncIterator[Any]) -> AsyncIterator[bytes]:
+async def _read_part(events: AsyncIterator[Any]) -> AsyncIterator[bytes]:
+    """Yield the content of the current multipart part, and stop at its end."""
     while (piece := await anext(events)) is not None:
         yield bytes(piece)
 
 
-async def _unzipped(body: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
-    """A piece at a time, however much a chunk unpacks to."""
-    unzip = zlib.decompressobj(16 + zlib.MAX_WBITS)
+async def _gunzip(body: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
+    """Yield the decompressed body in bounded pieces, whatever its ratio. Raises Invalid for bad gzip."""
+    decompressor = zlib.decompressobj(16 + zlib.MAX_WBITS)
     try:
         async for chunk in body:
-            while piece := unzip.decompress(chunk, PIECE_BYTES):
-                chunk = unzip.unconsumed_tail
+            while piece := decompressor.decompress(chunk, PIECE_BYTES):
+                chunk = decompressor.unconsumed_tail
                 yield piece
-            if unzip.unused_data:
-                raise zlib.error("more follows its end")
-        if not unzip.eof:
+            if decompressor.unused_data:
+                raise zlib.error("it has trailing data")
+        if not decompressor.eof:
             raise zlib.error("it is cut short")
     except zlib.error as error:
         raise Invalid(f"The upload is not valid gzip: {error}.") from None
