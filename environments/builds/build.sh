@@ -11,7 +11,7 @@ fi
 
 mkdir context tmp
 if ! tar --no-same-owner -xf context.tar -C context 2>/dev/null; then
-    # A root file system has devices, which a user namespace cannot make. Any other fault shows again.
+    # A root file system has devices, which a user namespace cannot make. Any other error recurs below.
     tar -tvf context.tar | cut -c1 >kinds
     tar -tf context.tar | paste kinds - | sed -n 's/^[bc]\t//p' >devices
     tar --no-same-owner --anchored --no-wildcards --exclude-from=devices -xf context.tar -C context
@@ -22,7 +22,7 @@ echo '{"default": [{"type": "insecureAcceptAnything"}]}' >policy.json
 own_mounts=${2:-}
 set --
 
-# RUN finds the package indexes and authorities that this pod was given, and the image keeps none of them.
+# RUN uses the package indexes and CA certificates that this pod was given, but the image keeps none of them.
 for name in PIP_INDEX_URL PIP_EXTRA_INDEX_URL PIP_TRUSTED_HOST UV_DEFAULT_INDEX NPM_CONFIG_REGISTRY; do
     if printenv "$name" >/dev/null; then set -- "$@" "--env=$name" "--unsetenv=$name"; fi
 done
@@ -49,7 +49,7 @@ if [ -n "$own_mounts" ]; then
     cat /etc/apt/apt.conf.d/99kimo >>/dev/apt.conf 2>/dev/null || true
 fi
 
-# With no storage.conf of the image's, whose options are for another driver.
+# Override the builder image's storage.conf, whose options are for another driver.
 printf '[storage]\ndriver = "vfs"\n' >storage.conf
 export CONTAINERS_STORAGE_CONF="$PWD/storage.conf"
 exec buildah --root "$PWD/store" --runroot "$PWD/run" --storage-driver vfs build --isolation chroot \

@@ -1,19 +1,20 @@
-"""Builds a Containerfile in a pod that has no credential and no shared volume, and pushes what comes out."""
+"""Builds a Containerfile in a pod that has no credential and no shared volume, and pushes the image."""
 
 import asyncio
 import os
 import shutil
 from collections.abc import AsyncIterator, Iterable
 from contextlib import aclosing
+from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from django.conf import settings
 
 from environments.builds import skopeo, tools, workshop
-from environments.builds.outcomes import Done, Failed, with_images
+from environments.builds.outcomes import Failed, StepResult, image_columns
 from environments.catalog import contexts, registries
-from environments.catalog.models import BUILT, Image, Template
+from environments.catalog.models import BUILT_IMAGE, Image, Template
 from environments.catalog.pods import IDLE
 from environments.guest import bundle
 from environments.guest.client import Guest, Location
@@ -32,25 +33,24 @@ from kimo.core.storage import objects
 SCRIPT = Path(__file__).with_name("build.sh")
 
 
-def build(template: Template) -> Done:
+def build(template: Template) -> StepResult:
+    """Run the `build` step: build the Containerfile in a pod, check the image, and push or store it."""
     if not settings.REGISTRY and settings.RUNTIME != "local":
         raise Failed("KIMO_REGISTRY is no longer set")
     argv = ["sh", SCRIPT.name, "unconfined" if template.by_staff else "confined"]
-    guest = workshop.run(template, spec(template), argv, lambda guest: _send_sources(template, guest))
-    with tools.bench(template) as bench:
-        asyncio.run(_fetch(bench, guest, archive := bench.folder / "image.tar"))
-        layouts.unpack(archive, bench.folder / "image")
-        layouts.check(bench.folder / "image", bench.check_lease)
-        pinned = (
-            skopeo.push(bench, "image") if settings.REGISTRY else _store(template, bench.folder / "image")
-        )
-    return Done(
-        f"{'Pushed' if settings.REGISTRY else 'Stored'} as {pinned}",
-        {**with_images([Image(BUILT, pinned)]), "digest": template.definition.digest([pinned])},
-    )
+    guest = workshop.run_command(template, _pod_spec(template), argv, partial(_send_sources, template))
+    with tools.open_runner(template) as runner:
+        archive, layout = runner.folder / "image.tar", runner.folder / "image"
+        asyncio.run(_download_image(runner, guest, archive))
+        layouts.unpack(archive, layout)
+        layouts.check(layout, runner.check_can_continue)
+        pinned = skopeo.push(runner, layout.name) if settings.REGISTRY else _store_locally(template, layout)
+    columns = {**image_columns([Image(BUILT_IMAGE, pinned)]), "digest": template.definition.digest([pinned])}
+    return StepResult(f"{'Pushed' if settings.REGISTRY else 'Stored'} as {pinned}", columns)
 
 
-def spec(template: Template) -> PodSpec:
+def _pod_spec(template: Template) -> PodSpec:
+    """Return the spec of the builder pod, which idles until its guest is told to run the build script."""
     return bundle.equip_alone(
         PodSpec(
             ref=workshop.ref(template, BUILDER),
@@ -69,14 +69,14 @@ def spec(template: Template) -> PodSpec:
     )
 
 
-def _store(template: Template, layout: Path) -> str:
-    """Move a checked image into Kimo's home, for good, and return its name by its digest."""
-    (entry,) = layouts.parse(layouts.read_json(layout / "index.json"), layouts.Index).manifests
+def _store_locally(template: Template, layout: Path) -> str:
+    """Verify an image's digests, move its layout durably into Kimo's home, and return `repository@digest`."""
+    (entry,) = layouts.parse(layouts.read_json(layout / "index.json"), layouts.LayoutIndex).manifests
     layouts.verify_digests(layout)
-    place = registries.stored_layout(template)
-    place.parent.mkdir(parents=True, exist_ok=True)
-    shutil.rmtree(place, ignore_errors=True)
-    shutil.move(layout, place)
+    target = registries.layout_path(template)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    shutil.rmtree(target, ignore_errors=True)
+    shutil.move(layout, target)
     os.sync()
     return f"{registries.repository_of(template)}@{entry.digest}"
 
@@ -85,10 +85,11 @@ def _private_registries() -> tuple[tuple[str, int], ...]:
     """Return the host and port of each registry that the operator has added to the public ones."""
     added = [each for each in settings.SOURCE_REGISTRIES if each.prefix not in PUBLIC_REGISTRIES]
     urls = [(urlsplit(f"//{each.prefix}"), 80 if each.plain_http else 443) for each in added]
-    return tuple((url.hostname or "", url.port or usual) for url, usual in urls)
+    return tuple((url.hostname or "", url.port or default_port) for url, default_port in urls)
 
 
 def _send_sources(template: Template, guest: Guest) -> None:
+    """Upload the build script, the Containerfile, registries.conf and the context to the builder pod."""
     definition = template.definition
     assert definition.containerfile
     context: Iterable[bytes] = [seeds.archive(definition.files)]
@@ -102,39 +103,38 @@ def _send_sources(template: Template, guest: Guest) -> None:
     }
     template.check_lease()
     for name, content in sources.items():
-        asyncio.run(guest.put_file(Location("WORKSPACE", name), _streamed(content), None))
+        asyncio.run(guest.put_file(Location("WORKSPACE", name), _as_async(content), None))
 
 
 def _registries_conf() -> str:
-    """A short name means Docker Hub, as it does for Docker and Kubernetes."""
+    """Return buildah's registries.conf: short names mean Docker Hub, and plain HTTP hosts are allowed."""
     hosts = sorted(registries.plain_http_hosts())
-    plain = "".join(
-        f'[[registry]]\nprefix = "{host}"\nlocation = "{_from_pod(host)}"\ninsecure = true\n'
+    insecure = "".join(
+        f'[[registry]]\nprefix = "{host}"\nlocation = "{_address_from_pod(host)}"\ninsecure = true\n'
         for host in hosts
     )
-    return f'unqualified-search-registries = ["docker.io"]\n{plain}'
+    return f'unqualified-search-registries = ["docker.io"]\n{insecure}'
 
 
-def _from_pod(registry: str) -> str:
+def _address_from_pod(registry: str) -> str:
     """Return the address at which a builder reaches a registry, which differs for one on loopback."""
     host = registry.partition(":")[0]
-    return (
-        registry.replace(host, MACHINE_HOST)
-        if settings.RUNTIME == "local" and is_loopback(host)
-        else registry
-    )
+    if settings.RUNTIME == "local" and is_loopback(host):
+        return registry.replace(host, MACHINE_HOST)
+    return registry
 
 
-async def _streamed(pieces: Iterable[bytes]) -> AsyncIterator[bytes]:
-    for piece in pieces:
-        yield piece
+async def _as_async(chunks: Iterable[bytes]) -> AsyncIterator[bytes]:
+    for chunk in chunks:
+        yield chunk
 
 
-async def _fetch(bench: tools.Bench, guest: Guest, archive: Path) -> None:
+async def _download_image(runner: tools.ToolRunner, guest: Guest, archive: Path) -> None:
+    """Copy image.tar from the builder pod to `archive`. Raises `Failed` if it is too large."""
     async with aclosing(guest.get_file(Location("WORKSPACE", "image.tar"), "", 1)) as parts:
         with archive.open("wb") as file:
             async for part in parts:
-                bench.check_lease()
+                runner.check_can_continue()
                 if isinstance(part, bytes):
                     file.write(part)
                 elif part.entry.size > layouts.MAX_BYTES:

@@ -8,6 +8,7 @@ from kimo.core.scheduling.controllers import lazy, register
 
 
 def describe(ids: Collection[str]) -> dict[str, OwnerSummary]:
+    """Return, by template id, how the console shows each of these templates as the owner of build pods."""
     return {
         each.pk: OwnerSummary(f"Build of {each.name}", each.state, each.organization_id, "", page_of(each))
         for each in Template.objects.filter(pk__in=ids)

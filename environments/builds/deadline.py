@@ -1,4 +1,4 @@
-"""All of a version's steps share one deadline."""
+"""The build deadline, which all the steps of a template version share."""
 
 from django.conf import settings
 from django.utils import timezone
@@ -6,13 +6,10 @@ from django.utils import timezone
 from environments.catalog.models import Template
 
 
-def left_s(template: Template) -> float:
+def seconds_left(template: Template) -> float:
+    """Return the time until the version's build deadline, which is negative once that has passed."""
     return settings.BUILD_DEADLINE_S - (timezone.now() - template.created_at).total_seconds()
 
 
-def has_passed(template: Template) -> bool:
-    return left_s(template) < 0
-
-
-def complaint() -> str:
-    return f"It was not done after {settings.BUILD_DEADLINE_S:g} s"
+def timeout_message() -> str:
+    return f"It timed out after {settings.BUILD_DEADLINE_S:g} s"

@@ -1,4 +1,4 @@
-"""What osv-scanner is asked, and what is made of its answer."""
+"""Runs osv-scanner offline on a list of packages, and parses its report."""
 
 import json
 from collections.abc import Collection, Iterator
@@ -10,12 +10,12 @@ from msgspec import Struct
 
 from environments.builds.outcomes import Failed
 from environments.builds.packages import Package
-from environments.builds.tools import Bench
+from environments.builds.tools import ToolRunner
 from environments.catalog.models import Finding
 
 Severity = Finding.Severity
 COMMAND = ("osv-scanner", "scan", "source", "--offline", "--format=json", "--lockfile=osv-scanner:list.json")
-LEAST_SCORES = {Severity.CRITICAL: 9, Severity.HIGH: 7, Severity.MEDIUM: 4, Severity.LOW: 0}
+MIN_SCORES = {Severity.CRITICAL: 9, Severity.HIGH: 7, Severity.MEDIUM: 4, Severity.LOW: 0}
 RATINGS = {"moderate": Severity.MEDIUM, "negligible": Severity.LOW, **{each.value: each for each in Severity}}
 
 
@@ -25,45 +25,45 @@ class Named(Struct):
     ecosystem: str = ""
 
 
-class Range(Struct):
+class VersionRange(Struct):
     type: str
     events: list[dict[str, str]]
 
 
-class Affected(Struct):
+class AffectedPackage(Struct):
     package: Named = msgspec.field(default_factory=Named)
-    ranges: list[Range] = []
+    ranges: list[VersionRange] = []
 
 
 class Advisory(Struct):
     id: str
     summary: str = ""
     details: str = ""
-    affected: list[Affected] = []
+    affected: list[AffectedPackage] = []
     severity: list[dict[str, Any]] = []
     database_specific: dict[str, Any] = {}
 
 
 class Group(Struct):
-    """Advisories that are about one fault."""
+    """The ids of advisories that describe the same vulnerability."""
 
     ids: list[str]
     aliases: list[str] | None = None
     max_severity: str = ""
 
 
-class Result(Struct):
+class PackageResult(Struct):
     package: Named
     vulnerabilities: list[Advisory] = []
     groups: list[Group] = []
 
 
-class Source(Struct):
-    packages: list[Result]
+class SourceResult(Struct):
+    packages: list[PackageResult]
 
 
-class Report(Struct):
-    results: list[Source]
+class ScanReport(Struct):
+    results: list[SourceResult]
 
 
 class Fault(NamedTuple):
@@ -73,49 +73,50 @@ class Fault(NamedTuple):
 
     @property
     def severity(self) -> str:
-        """By its CVSS score, or else by its author's word. Malware has neither."""
+        """Return the severity by CVSS score, or else the advisories' worst rating. Malware is critical."""
         if any(name.startswith("MAL-") for name in self.group.ids):
             return Severity.CRITICAL
         if score := self.group.max_severity:
-            return next(severity for severity, least in LEAST_SCORES.items() if float(score) >= least)
-        words = [each.database_specific.get("severity") for each in self.advisories]
-        words += [rating.get("score") for each in self.advisories for rating in each.severity]
-        return min(
-            (RATINGS.get(str(word).lower(), Severity.UNKNOWN) for word in words), key=Severity.values.index
-        )
+            return next(severity for severity, minimum in MIN_SCORES.items() if float(score) >= minimum)
+        ratings = [each.database_specific.get("severity") for each in self.advisories]
+        ratings += [rating.get("score") for each in self.advisories for rating in each.severity]
+        severities = [RATINGS.get(str(rating).lower(), Severity.UNKNOWN) for rating in ratings]
+        return min(severities, key=Severity.values.index)
 
     @property
-    def fixes(self) -> list[str]:
-        ours = _identity(self.package)
+    def fixed_versions(self) -> list[str]:
+        """Return the versions of this package that the advisories list as fixed, leaving out git commits."""
+        key = _package_key(self.package)
         affected = (each for advisory in self.advisories for each in advisory.affected)
-        ranges = (span for each in affected if _identity(each.package) == ours for span in each.ranges)
+        ranges = (span for each in affected if _package_key(each.package) == key for span in each.ranges)
         events = (event for span in ranges if span.type != "GIT" for event in span.events)
         return sorted({event["fixed"] for event in events if "fixed" in event})
 
 
-def databases() -> set[str]:
+def available_databases() -> set[str]:
+    """Return the ecosystems for which KIMO_ADVISORIES has an advisory database."""
     files = settings.ADVISORIES.glob("osv-scanner/*/all.zip") if settings.ADVISORIES else ()
     return {file.parent.name for file in files}
 
 
-def look_up(bench: Bench, packages: Collection[Package]) -> Iterator[Fault]:
+def find_vulnerabilities(runner: ToolRunner, packages: Collection[Package]) -> Iterator[Fault]:
+    """Yield the packages' vulnerabilities. Raises `Failed` if a database or the report is unreadable."""
     listing = {"results": [{"packages": [{"package": each._asdict()} for each in sorted(packages)]}]}
-    (bench.folder / "list.json").write_text(json.dumps(listing))
+    (runner.folder / "list.json").write_text(json.dumps(listing))
     env = {"OSV_SCANNER_LOCAL_DB_CACHE_DIRECTORY": str(settings.ADVISORIES)}
-    answer = bench.run(*COMMAND, env=env, fine=(0, 1))
-    if "could not load" in bench.complaints:  # With a finding as well, its exit code does not tell.
+    output = runner.run(*COMMAND, env=env, ok_codes=(0, 1))
+    if "could not load" in runner.stderr:  # The exit code hides this error if there is also a finding.
         raise Failed("A file in KIMO_ADVISORIES cannot be read")
     try:
-        report = msgspec.json.decode(answer, type=Report)
+        report = msgspec.json.decode(output, type=ScanReport)
     except msgspec.DecodeError as error:
-        raise Failed(f"osv-scanner's answer cannot be read: {error}") from None
+        raise Failed(f"osv-scanner's report cannot be read: {error}") from None
     for result in (result for source in report.results for result in source.packages):
         for group in result.groups:
-            yield Fault(
-                result.package, group, [each for each in result.vulnerabilities if each.id in group.ids]
-            )
+            advisories = [advisory for advisory in result.vulnerabilities if advisory.id in group.ids]
+            yield Fault(result.package, group, advisories)
 
 
-def _identity(package: Named) -> tuple[str, str]:
-    """PyPI takes several spellings for one name."""
+def _package_key(package: Named) -> tuple[str, str]:
+    """Return the package's ecosystem and normalized name, since PyPI accepts several spellings of a name."""
     return package.ecosystem, package.name.lower().replace("_", "-").replace(".", "-")

@@ -1,27 +1,28 @@
-"""How a look at a step can end. Any step can be cut off, and is then begun again or taken further."""
+"""How a call of a build step can end. Any step can be interrupted, and then restarts or resumes."""
 
 from typing import NamedTuple
 
 import msgspec
 
-from environments.catalog.models import Image, Step
+from environments.catalog.models import BuildStep, Image
 from kimo.core.db.state_machine import Columns
 
 
-class Done(NamedTuple):
+class StepResult(NamedTuple):
     detail: str
     columns: Columns = {}
-    """Written together with the step's new state."""
-    state: str = Step.State.PASSED
+    """Columns of the template to write together with the step's new state."""
+    state: str = BuildStep.State.PASSED
 
 
-class Waiting(Exception):
-    """With what it waits for."""
+class StepWaiting(Exception):
+    """The step has not finished, and must be called again later. The message says what it waits for."""
 
 
 class Failed(Exception):
-    """With the cause, for the template's owner."""
+    """The step has failed, and so has the build. The message tells the template's owner why."""
 
 
-def with_images(images: list[Image]) -> Columns:
+def image_columns(images: list[Image]) -> Columns:
+    """Return the column values that store these as a template's images."""
     return {"stored_images": msgspec.to_builtins(images)}

@@ -1,4 +1,4 @@
-"""Takes a template through its steps, and clears its pods away."""
+"""Runs a template version's build steps in order, and cleans up after the build."""
 
 import shutil
 from collections.abc import Callable, Sequence
@@ -8,9 +8,9 @@ import msgspec
 from django.db import transaction
 
 from environments.builds import builder, deadline, images, scanner, trials, workshop
-from environments.builds.outcomes import Done, Failed, Waiting
+from environments.builds.outcomes import Failed, StepResult, StepWaiting
 from environments.catalog import lifecycle, logs, registries
-from environments.catalog.models import Step, Template
+from environments.catalog.models import BuildStep, Template
 from environments.controller import pod_actions
 from environments.runtime import current
 from environments.runtime.pod import Pod
@@ -22,8 +22,8 @@ from kimo.core.scheduling import deadlines
 from kimo.core.storage import spool
 
 ACTOR = "porter"
-NEXT_LOOK = timedelta()
-STEPS: dict[str, Callable[[Template], Done]] = {
+POLL_DELAY = timedelta()  # A waiting step is called again at the next tick.
+STEP_FUNCTIONS: dict[str, Callable[[Template], StepResult]] = {
     "build": builder.build,
     "resolve": images.resolve,
     "sbom": images.list_packages,
@@ -33,90 +33,100 @@ STEPS: dict[str, Callable[[Template], Done]] = {
     "setup": trials.set_up,
     "boot": trials.boot,
 }
-ROLES = {"build": BUILDER, "setup": trials.SETUP_ROLE, "boot": MAIN}
-UNDROPPED_STATES = (Snapshot.State.CREATING, Snapshot.State.UPLOADING, Snapshot.State.READY)
+POD_ROLES = {"build": BUILDER, "setup": trials.SETUP_ROLE, "boot": MAIN}
+LIVE_SNAPSHOT_STATES = (Snapshot.State.CREATING, Snapshot.State.UPLOADING, Snapshot.State.READY)
 State = Template.State
 
 
 def reconcile(template_id: str, actor: str) -> None:
-    """Advance the template's build, unless another porter has its lease."""
+    """Advance the template's build unless another porter has its lease, or delete its pods if it is gone."""
     if not (template := Template.objects.filter(pk=template_id).first()):
-        _dismiss_others(workshop.pods_of(template_id), None)
+        _delete_pods(workshop.list_pods(template_id))
     elif template.take_lease():
         with template.renewing_lease():
             _advance(template)
 
 
 def _advance(template: Template) -> None:
-    """Take as many steps as need no waiting, and clean up after the last. Hold the template's lease."""
+    """Run build steps until one has to wait. When the build has ended, delete its pods and temporary data.
+
+    The version becomes ready or failed here. The caller must hold the template's lease.
+    """
+    step_name = None
     try:
         while template.is_transitional and (step := template.next_step):
-            _take(template, step)
+            step_name = step.name
+            _run_step(template, step)
         if template.is_transitional:
             lifecycle.finish(template, actor=ACTOR)
-    except Waiting as delay:
-        if (reason := f"The step {step and step.name} is under way. {delay}") != template.reason:
+    except StepWaiting as wait:
+        if (reason := f"The step {step_name} is under way. {wait}") != template.reason:
             template.update_if_current(reason=reason)
-        deadlines.reschedule(template, is_settled=False, after=NEXT_LOOK)
+        deadlines.reschedule(template, is_settled=False, after=POLL_DELAY)
         return
-    except Failed as failure:
+    except Failed as error:
+        line = f"{step_name} failed: {error}"
         with transaction.atomic():
-            logs.say(template, reason := f"{step and step.name} failed: {failure}")
-            template.transition_to(
-                Template.fail, reason=f"The step {reason}", actor=ACTOR, cause=str(failure)
-            )
+            logs.add_status_line(template, line)
+            template.transition_to(Template.fail, reason=f"The step {line}", actor=ACTOR, cause=str(error))
     spool.remove(template.pk)
     if template.state == State.FAILED:
-        shutil.rmtree(registries.stored_layout(template), ignore_errors=True)
-    pods = workshop.pods_of(template.pk)
-    _dismiss_others(pods, None)
-    for role in () if pods else ROLES.values():  # Also for a pod that was lost.
-        current.workloads().release(workshop.ref(template, role))
-    deadlines.reschedule(template, is_settled=_drop_unused_snapshots(template) and not pods)
+        shutil.rmtree(registries.layout_path(template), ignore_errors=True)
+    pods = workshop.list_pods(template.pk)
+    _delete_pods(pods)
+    if not pods:  # A pod that was lost may have left resources behind.
+        for role in POD_ROLES.values():
+            current.workloads().release(workshop.ref(template, role))
+    deadlines.reschedule(template, is_settled=_delete_unused_snapshots(template) and not pods)
 
 
-def _take(template: Template, step: Step) -> None:
-    if deadline.has_passed(template):
-        raise Failed(f"{deadline.complaint()}. {template.reason}")
-    if step.state == Step.State.PENDING:
-        _record(template, step, Done("", state=Step.State.RUNNING), f"{step.name} has begun")
+def _run_step(template: Template, step: BuildStep) -> None:
+    """Delete other steps' pods, call this step, and save its result. Raises StepWaiting or `Failed`."""
+    if deadline.seconds_left(template) < 0:
+        raise Failed(f"{deadline.timeout_message()}. {template.reason}")
+    if step.state == BuildStep.State.PENDING:
+        _save_step(template, step, StepResult("", state=BuildStep.State.RUNNING), f"{step.name} has begun")
     try:
-        _dismiss_others(workshop.pods_of(template.pk), ROLES.get(step.name))
-        done = STEPS[step.name](template)
-    except spool.Full as shortage:
-        raise Failed(shortage.message.rstrip(".")) from None
-    except Unavailable as outage:
-        raise Waiting(outage.message.rstrip(".")) from None
-    except KimoError as refusal:
-        raise Failed(refusal.message.rstrip(".")) from None
+        _delete_pods(workshop.list_pods(template.pk), keep_role=POD_ROLES.get(step.name))
+        result = STEP_FUNCTIONS[step.name](template)
+    except spool.Full as error:
+        raise Failed(error.message.rstrip(".")) from None
+    except Unavailable as error:
+        raise StepWaiting(error.message.rstrip(".")) from None
+    except KimoError as error:
+        raise Failed(error.message.rstrip(".")) from None
     except OSError as error:
         raise Failed(f"Kimo cannot work in KIMO_SPOOL: {error.strerror}") from None
-    _record(template, step, done, f"{step.name} {done.state}: {done.detail}")
+    _save_step(template, step, result, f"{step.name} {result.state}: {result.detail}")
 
 
 @transaction.atomic
-def _record(template: Template, step: Step, done: Done, line: str) -> None:
+def _save_step(template: Template, step: BuildStep, result: StepResult, line: str) -> None:
+    """Write the step's new state and its result's columns, clear its progress, and log `line`."""
     steps = [
-        Step(step.name, done.state, done.detail) if each.name == step.name else each
+        BuildStep(step.name, result.state, result.detail) if each.name == step.name else each
         for each in template.steps
     ]
-    logs.say(template, line)
+    logs.add_status_line(template, line)
     template.update_or_raise(
-        stored_steps=msgspec.to_builtins(steps), progress={}, reason=f"The step {line}", **done.columns
+        stored_steps=msgspec.to_builtins(steps), progress={}, reason=f"The step {line}", **result.columns
     )
 
 
-def _dismiss_others(pods: Sequence[Pod], role: str | None) -> None:
+def _delete_pods(pods: Sequence[Pod], keep_role: str | None = None) -> None:
     for pod in pods:
-        if pod.ref.role != role:
+        if pod.ref.role != keep_role:
             pod_actions.delete_and_release(pod)
 
 
-def _drop_unused_snapshots(template: Template) -> bool:
-    """Returns whether none is left that has yet to be dropped."""
-    kept = template.starting_snapshot_id if template.state != State.FAILED else ""
-    unused = Snapshot.objects.filter(source_id=template.pk).exclude(pk=kept)
+def _delete_unused_snapshots(template: Template) -> bool:
+    """Delete the build's ready snapshots but its starting one, and return whether no unused one remains.
+
+    A failed version keeps none.
+    """
+    kept_id = template.starting_snapshot_id if template.state != State.FAILED else ""
+    unused = Snapshot.objects.filter(source_id=template.pk).exclude(pk=kept_id)
     for snapshot in unused.filter(state=Snapshot.State.READY):
         snapshot.transition_to(Snapshot.delete_data, reason="Its template has no use for it", actor=ACTOR)
         snapshots.enqueue_reconcile(snapshot.pk)
-    return not unused.filter(state__in=UNDROPPED_STATES).exists()
+    return not unused.filter(state__in=LIVE_SNAPSHOT_STATES).exists()

@@ -5,75 +5,81 @@ from django.db import transaction
 from msgspec.structs import replace
 
 from environments.builds import osv, packages, tools
-from environments.builds.outcomes import Done, Failed, with_images
+from environments.builds.outcomes import Failed, StepResult, image_columns
 from environments.builds.packages import Package
-from environments.catalog.models import Finding, Image, Step, Template
+from environments.catalog.models import BuildStep, Finding, Image, Template
 from environments.guest.link import plain
 from kimo.core.storage import objects
 
-MOST_FINDINGS = 5000
-MOST_NAMED = 5
-# Programs that syft knows only by their bytes. No advisory names them.
-UNLISTED = "generic"
+MAX_FINDINGS = 5000
+MAX_LISTED = 5  # How many blocking findings the error message names.
+# syft's type for programs that it recognizes only by their bytes. No advisory names them.
+GENERIC_ECOSYSTEM = "generic"
 SEVERITIES = Finding.Severity.values
 
 
-def scan(template: Template) -> Done:
+def scan(template: Template) -> StepResult:
+    """Run the `scan` step: record the images' vulnerabilities. Raises `Failed` if one blocks."""
     findings: list[Finding] = []
-    checked, unchecked, databases = set[Package](), set[Package](), osv.databases()
-    with tools.bench(template) as bench:
+    checked, unchecked, databases = set[Package](), set[Package](), osv.available_databases()
+    with tools.open_runner(template) as runner:
         for image in template.image_list:
             listed = set(packages.listed_in(objects.get(image.sbom)))
-            known = {each for each in listed if each.version and each.database in databases}
-            checked, unchecked = checked | known, unchecked | (listed - known)
-            findings += (
-                [_finding(template, image, each) for each in osv.look_up(bench, known)] if known else []
-            )
+            checkable = {each for each in listed if each.version and each.database in databases}
+            checked, unchecked = checked | checkable, unchecked | (listed - checkable)
+            if checkable:
+                vulnerabilities = osv.find_vulnerabilities(runner, checkable)
+                findings += [_build_finding(template, image, each) for each in vulnerabilities]
     findings.sort(key=lambda each: (not each.blocks, SEVERITIES.index(each.severity), each.package))
     with transaction.atomic():
         template.lock_or_raise()
         template.findings.all().delete()
-        Finding.objects.bulk_create(findings[:MOST_FINDINGS])
+        Finding.objects.bulk_create(findings[:MAX_FINDINGS])
     if blocking := [str(each) for each in findings if each.blocks]:
-        more = f", and {len(blocking) - MOST_NAMED} more" if len(blocking) > MOST_NAMED else ""
-        raise Failed(f"It has {', '.join(blocking[:MOST_NAMED])}{more}")
-    return _outcome(template, len(findings), checked, unchecked)
+        more = f", and {len(blocking) - MAX_LISTED} more" if len(blocking) > MAX_LISTED else ""
+        raise Failed(f"It has {', '.join(blocking[:MAX_LISTED])}{more}")
+    return _summarize(template, len(findings), checked, unchecked)
 
 
-def _outcome(template: Template, found: int, checked: set[Package], unchecked: set[Package]) -> Done:
-    """What could not be looked up is never shown as having passed."""
-    lacking = sorted({plain(each.database[:20]) for each in unchecked if each.version} - {UNLISTED})
-    gap = f"KIMO_ADVISORIES has none for {', '.join(lacking)}" if lacking else ""
-    if not (gap or checked):
-        gap = "It lists no package that an advisory could name"
-    if gap and "scan" in settings.REQUIRED_STEPS:
-        raise Failed(f"The operator requires a scan. {gap}")
+def _summarize(
+    template: Template, finding_count: int, checked: set[Package], unchecked: set[Package]
+) -> StepResult:
+    """Return the result of a scan with no blocking finding, which is "skipped" if nothing was checked.
+
+    The images count as scanned only if some package was checked and no advisory database was missing.
+    Otherwise, if the operator requires a scan, this raises `Failed`.
+    """
+    missing = sorted({plain(each.database[:20]) for each in unchecked if each.version} - {GENERIC_ECOSYSTEM})
+    problem = f"KIMO_ADVISORIES has none for {', '.join(missing)}" if missing else ""
+    if not (problem or checked):
+        problem = "It lists no package that an advisory could name"
+    if problem and "scan" in settings.REQUIRED_STEPS:
+        raise Failed(f"The operator requires a scan. {problem}")
     if not checked:
-        return Done(gap, state=Step.State.SKIPPED)
-    said = [
-        f"Packages checked: {len(checked)}",
-        f"Findings: {found}, none blocking" if found else "No finding",
-    ]
-    said += [f"Not checked: {len(unchecked)}" + (gap and f". {gap}")] if unchecked else []
-    return Done(
-        ". ".join(said), with_images([replace(each, scanned=not gap) for each in template.image_list])
-    )
+        return StepResult(problem, state=BuildStep.State.SKIPPED)
+    detail = f"Packages checked: {len(checked)}. "
+    detail += f"Findings: {finding_count}, none blocking" if finding_count else "No finding"
+    if unchecked:
+        detail += f". Not checked: {len(unchecked)}" + (f". {problem}" if problem else "")
+    images = [replace(image, scanned=not problem) for image in template.image_list]
+    return StepResult(detail, image_columns(images))
 
 
-def _finding(template: Template, image: Image, fault: osv.Fault) -> Finding:
-    names = {name.lower() for name in (*fault.group.ids, *(fault.group.aliases or ()))}
+def _build_finding(template: Template, image: Image, vulnerability: osv.Fault) -> Finding:
+    """Return an unsaved Finding, which blocks the build if it is severe enough and is not ignored."""
+    names = {name.lower() for name in (*vulnerability.group.ids, *(vulnerability.group.aliases or ()))}
     is_ignored = not names.isdisjoint(settings.SCAN_IGNORES)
-    is_ignored |= "unfixed" in settings.SCAN_IGNORES and not fault.fixes
-    is_bad = settings.SCAN_FAILS_ON in SEVERITIES[SEVERITIES.index(fault.severity) :]
+    is_ignored |= "unfixed" in settings.SCAN_IGNORES and not vulnerability.fixed_versions
+    is_severe = settings.SCAN_FAILS_ON in SEVERITIES[SEVERITIES.index(vulnerability.severity) :]
     return Finding(
         template=template,
         image=image.given or image.pinned,
-        ecosystem=plain(fault.package.ecosystem),
-        package=plain(fault.package.name),
-        version=plain(fault.package.version),
-        advisory=plain(fault.group.ids[0]),
-        severity=fault.severity,
-        fixed_in=plain(", ".join(fault.fixes)),
-        summary=plain(fault.advisories[0].summary or fault.advisories[0].details),
-        blocks=is_bad and not is_ignored,
+        ecosystem=plain(vulnerability.package.ecosystem),
+        package=plain(vulnerability.package.name),
+        version=plain(vulnerability.package.version),
+        advisory=plain(vulnerability.group.ids[0]),
+        severity=vulnerability.severity,
+        fixed_in=plain(", ".join(vulnerability.fixed_versions)),
+        summary=plain(vulnerability.advisories[0].summary or vulnerability.advisories[0].details),
+        blocks=is_severe and not is_ignored,
     )

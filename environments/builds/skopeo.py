@@ -1,43 +1,46 @@
-"""Reading and pushing images, and the logins for that, which cosign uses too."""
+"""Reads and pushes images with skopeo, and writes the registry logins that skopeo and cosign use."""
 
 from django.conf import settings
 
-from environments.builds.tools import Bench
+from environments.builds.tools import ToolRunner
 from environments.catalog import registries
 from environments.runtime.logins import docker_config
 from environments.runtime.spec import RegistryLogin, registry_of
 
-# The one name for it that every tool knows.
+# The only key for Docker Hub's login that every tool recognizes.
 DOCKER_HUB = "https://index.docker.io/v1/"
 
 
-def read(bench: Bench, verb: str, *arguments: str, given: str) -> bytes:
-    side = "" if verb == "inspect" else "src-"
-    return _run(bench, verb, side, given or registries.repository_of(bench.template), *arguments)
+def read(runner: ToolRunner, verb: str, *arguments: str, given: str) -> bytes:
+    """Run `skopeo inspect` or `copy` on the image `given` ("" for the built one), and return the output."""
+    prefix = "" if verb == "inspect" else "src-"
+    return _run(runner, verb, prefix, given or registries.repository_of(runner.template), *arguments)
 
 
-def push(bench: Bench, layout: str) -> str:
-    """Returns the image's name by its digest."""
-    repository = registries.repository_of(bench.template)
-    target = f"docker://{repository}:{bench.template.pk}"
-    _run(bench, "copy", "dest-", repository, "--digestfile=digest", f"oci:{layout}", target)
-    return f"{repository}@{(bench.folder / 'digest').read_text()}"
+def push(runner: ToolRunner, layout: str) -> str:
+    """Push an OCI layout in the runner's folder to Kimo's registry, and return `repository@digest`."""
+    repository = registries.repository_of(runner.template)
+    target = f"docker://{repository}:{runner.template.pk}"
+    _run(runner, "copy", "dest-", repository, "--digestfile=digest", f"oci:{layout}", target)
+    return f"{repository}@{(runner.folder / 'digest').read_text()}"
 
 
-def log_in(bench: Bench) -> None:
-    """Kimo's own login is good for this template's repository alone, whatever image a tenant names."""
-    template, logins = bench.template, {}
-    if template.definition.image and (login := registries.tenants_login(template)):
+def write_logins(runner: ToolRunner) -> None:
+    """Write the tenant's and Kimo's registry logins to config.json in the runner's folder."""
+    template, logins = runner.template, {}
+    if template.definition.image and (login := registries.tenant_login(template)):
         host = registry_of(template.definition.image)
         is_hub = host.removeprefix("index.") == "docker.io"
         logins[DOCKER_HUB if is_hub else host] = login
     if settings.REGISTRY and settings.REGISTRY.login:
+        # Kimo's login applies to this template's repository only, whatever image a tenant names.
         logins[registries.repository_of(template)] = RegistryLogin(*settings.REGISTRY.login)
-    (bench.folder / "config.json").write_text(docker_config(logins))
+    (runner.folder / "config.json").write_text(docker_config(logins))
 
 
-def _run(bench: Bench, verb: str, side: str, image: str, *arguments: str) -> bytes:
-    log_in(bench)
-    options = ["--retry-times=2", f"--{side}authfile=config.json"]
-    options.append(f"--{side}tls-verify={not registries.is_plain_http(image)}")
-    return bench.run("skopeo", "--insecure-policy", "--tmpdir=.", verb, *options, *arguments)
+def _run(runner: ToolRunner, verb: str, option_prefix: str, image: str, *arguments: str) -> bytes:
+    """Run a skopeo command with the logins and the TLS setting for `image`, and return its output."""
+    write_logins(runner)
+    options = ["--retry-times=2", f"--{option_prefix}authfile=config.json"]
+    options.append(f"--{option_prefix}tls-verify={not registries.is_plain_http(image)}")
+    return runner.run("skopeo", "--insecure-policy", "--tmpdir=.", verb, *options, *arguments)

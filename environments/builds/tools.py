@@ -1,9 +1,9 @@
-"""Runs skopeo, syft, osv-scanner and cosign: each in a scratch folder, with only what it needs to know."""
+"""Runs skopeo, syft, osv-scanner and cosign: each in a scratch folder, with a minimal environment."""
 
 import os
 import resource
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,27 +18,32 @@ from kimo.core.scheduling.concurrency import ConcurrencyLimit
 from kimo.core.scheduling.leases import LeaseLost
 from kimo.core.storage import spool
 
-INHERITED = ("PATH", "SSL_CERT_FILE", "SSL_CERT_DIR", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
-MAX_ANSWER_BYTES = 64 * 2**20
+INHERITED_ENV = ("PATH", "SSL_CERT_FILE", "SSL_CERT_DIR", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
+MAX_OUTPUT_BYTES = 64 * 2**20
 
-benches = ConcurrencyLimit(2, each=1)
+concurrency_limit = ConcurrencyLimit(2, each=1)
 
 
 @dataclass(frozen=True)
-class Bench:
+class ToolRunner:
+    """Runs external tools for one template's build, in the scratch directory `folder`."""
+
     template: Template
     folder: Path
 
-    def run(self, *command: str, env: dict[str, str] | None = None, fine: tuple[int, ...] = (0,)) -> bytes:
-        """Returns its output. It is killed if the build is cancelled or out of time."""
-        inherited = {name: value for name, value in os.environ.items() if name.upper() in INHERITED}
-        places = dict.fromkeys(("HOME", "TMPDIR", "DOCKER_CONFIG"), str(self.folder))
+    def run(self, *command: str, env: dict[str, str] | None = None, ok_codes: Sequence[int] = (0,)) -> bytes:
+        """Run a tool and return its standard output. It is killed if the build is cancelled or times out.
+
+        Raises `Failed` if the tool is missing, exits with a code outside `ok_codes`, or prints too much.
+        """
+        inherited = {name: value for name, value in os.environ.items() if name.upper() in INHERITED_ENV}
+        folders = dict.fromkeys(("HOME", "TMPDIR", "DOCKER_CONFIG"), str(self.folder))
         with (self.folder / "stdout").open("wb") as stdout, (self.folder / "stderr").open("wb") as stderr:
             try:
                 process = subprocess.Popen(
                     command,
                     cwd=self.folder,
-                    env=inherited | places | (env or {}),
+                    env=inherited | folders | (env or {}),
                     stdin=subprocess.DEVNULL,
                     stdout=stdout,
                     stderr=stderr,
@@ -52,37 +57,38 @@ class Bench:
         finally:
             process.kill()
             process.wait()
-        if process.returncode not in fine:
-            last_line = self.complaints.strip().rpartition("\n")[2]
-            raise Failed(
-                f"{command[0]}: {plain(last_line.rpartition(' msg=')[2][-300:]) or process.returncode}"
-            )
-        if (self.folder / "stdout").stat().st_size > MAX_ANSWER_BYTES:
-            raise Failed(f"{command[0]} answered with more than {MAX_ANSWER_BYTES // 2**20} MiB")
+        if process.returncode not in ok_codes:
+            last_line = self.stderr.strip().rpartition("\n")[2]
+            message = plain(last_line.rpartition(" msg=")[2][-300:])
+            raise Failed(f"{command[0]}: {message or process.returncode}")
+        if (self.folder / "stdout").stat().st_size > MAX_OUTPUT_BYTES:
+            raise Failed(f"{command[0]} printed more than {MAX_OUTPUT_BYTES // 2**20} MiB")
         return (self.folder / "stdout").read_bytes()
 
     @property
-    def complaints(self) -> str:
-        """Of the last tool that ran."""
+    def stderr(self) -> str:
+        """Return the standard error of the last tool that ran."""
         return (self.folder / "stderr").read_text(errors="replace")
 
-    def check_lease(self) -> None:
-        """Long work calls this often. It makes no query."""
+    def check_can_continue(self) -> None:
+        """Raise if the lease is lost, the build has timed out or the spool is full. It makes no query."""
         if self.template.is_lease_lost:
             raise LeaseLost
-        if deadline.has_passed(self.template):
-            raise Failed(deadline.complaint())
+        if deadline.seconds_left(self.template) < 0:
+            raise Failed(deadline.timeout_message())
         spool.check_room()
 
     def _wait(self, process: subprocess.Popen[bytes]) -> None:
+        """Wait for the process to exit with no database connection held, or raise if the build must stop."""
         release_connection()
         while process.poll() is None:
-            self.check_lease()
+            self.check_can_continue()
             with suppress(subprocess.TimeoutExpired):
                 process.wait(0.5)
 
 
 @contextmanager
-def bench(template: Template) -> Iterator[Bench]:
-    with benches.acquire(template.organization_id), spool.scratch(template.pk) as folder:
-        yield Bench(template, folder)
+def open_runner(template: Template) -> Iterator[ToolRunner]:
+    """Yield a runner with a new scratch folder, holding one of the process's slots for tools meanwhile."""
+    with concurrency_limit.acquire(template.organization_id), spool.scratch(template.pk) as folder:
+        yield ToolRunner(template, folder)

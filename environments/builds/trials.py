@@ -1,4 +1,4 @@
-"""The steps that make a template's starting snapshot, and try its command out."""
+"""The build steps that make a template's starting snapshot, and check that its command starts."""
 
 from django.conf import settings
 from django.db import transaction
@@ -6,8 +6,8 @@ from django.utils import timezone
 from msgspec.structs import replace
 
 from environments.builds import workshop
-from environments.builds.outcomes import Done, Failed, Waiting, with_images
-from environments.catalog.models import BUILT, Template
+from environments.builds.outcomes import Failed, StepResult, StepWaiting, image_columns
+from environments.catalog.models import BUILT_IMAGE, Template
 from environments.catalog.pods import IDLE, pod_spec
 from environments.controller import guests
 from environments.guest import bundle
@@ -20,29 +20,30 @@ from environments.snapshots.models import Snapshot
 from kimo.core.db.state_machine import Columns
 
 SETUP_ROLE = "setup"
-# A command with no port to probe is ready as soon as it runs, even if it is about to exit.
+# A command with no port to probe must run this long, since it counts as ready even if it is about to exit.
 STEADY_S = 2
-# It goes into an annotation of each pod, and those have 256 KiB in all.
+# The file goes into an annotation of each pod, and a pod's annotations are limited to 256 KiB in all.
 MAX_PASSWD_CHARACTERS = 16_000
 
 
-def unpack(template: Template) -> Done:
-    """Make the version's starting snapshot from its archive. Its `setup` then begins with those files."""
+def unpack(template: Template) -> StepResult:
+    """Run the `unpack` step: make the starting snapshot from the version's archive, before any `setup`."""
     if "snapshot" not in template.progress:
         _begin_snapshot(template, Snapshot.Origin.ARCHIVE, "Its template has an archive")
-    return _await_snapshot(template)
+    return _snapshot_result(template)
 
 
-def set_up(template: Template) -> Done:
-    """Run the version's `setup`, and make its starting snapshot from the workspace that this leaves."""
+def set_up(template: Template) -> StepResult:
+    """Run the `setup` step: run that command in a pod, and make the starting snapshot from its workspace."""
     if "snapshot" not in template.progress:
-        workshop.run(template, _setup_spec(template), template.definition.setup)
+        workshop.run_command(template, _setup_spec(template), template.definition.setup)
         _begin_snapshot(template, Snapshot.Origin.POD, "Its template's setup has run")
-    return _await_snapshot(template)
+    return _snapshot_result(template)
 
 
 @transaction.atomic
 def _begin_snapshot(template: Template, origin: str, reason: str) -> None:
+    """Begin the version's starting snapshot, and save its id in the step's progress."""
     snapshot = snapshots.begin(
         template,
         source_id=template.pk,
@@ -53,39 +54,44 @@ def _begin_snapshot(template: Template, origin: str, reason: str) -> None:
         reason=reason,
         actor="porter",
     )
-    workshop.note(template, snapshot=snapshot.pk)
+    workshop.save_progress(template, snapshot=snapshot.pk)
 
 
-def _await_snapshot(template: Template) -> Done:
+def _snapshot_result(template: Template) -> StepResult:
+    """Return the step's result if its snapshot is ready. Raises StepWaiting before that, or `Failed`."""
     snapshot = Snapshot.objects.get(pk=template.progress["snapshot"])
     if snapshot.is_transitional:
-        raise Waiting("Its starting snapshot is being made")
+        raise StepWaiting("Its starting snapshot is being made")
     if snapshot.state != Snapshot.State.READY:
         raise Failed(f"Its starting snapshot cannot be made. {snapshot.reason}")
-    return Done(f"Its starting snapshot is {snapshot.pk}", {"starting_snapshot_id": snapshot.pk})
+    return StepResult(f"Its starting snapshot is {snapshot.pk}", {"starting_snapshot_id": snapshot.pk})
 
 
-def boot(template: Template) -> Done:
+def boot(template: Template) -> StepResult:
+    """Run the `boot` step: start the version once in a pod, and pass when that is ready.
+
+    Raises StepWaiting until then, and `Failed` if the pod crashes or misses the start deadline.
+    """
     spec, now = _boot_spec(template), timezone.now().timestamp()
     if "since" not in template.progress:
-        workshop.note(template, since=now)
+        workshop.save_progress(template, since=now)
     try:
-        if not (pod := workshop.running_pod(template, spec)).serving:
-            raise Waiting(pod.explain())
-    except Waiting as delay:
+        if not (pod := workshop.ensure_running_pod(template, spec)).serving:
+            raise StepWaiting(pod.explain())
+    except StepWaiting as wait:
         if now - template.progress.get("since", now) <= settings.START_DEADLINE_S:
             raise
-        for pod in workshop.pods_of(template.pk):
-            workshop.keep_last_words(template, pod)
-        raise Failed(f"It was not ready after {settings.START_DEADLINE_S:g} s. {delay}") from None
+        for pod in workshop.list_pods(template.pk):
+            workshop.save_last_log_lines(template, pod)
+        raise Failed(f"It was not ready after {settings.START_DEADLINE_S:g} s. {wait}") from None
     if spec.allows_exec:
         guests.start(pod)
-        return Done("It started, and takes commands", _read_passwd(template, pod))
+        return StepResult("It started, and accepts commands", _read_passwd(template, pod))
     if not spec.probe:
-        workshop.note(template, ready_at=template.progress.get("ready_at", now))
+        workshop.save_progress(template, ready_at=template.progress.get("ready_at", now))
         if now - template.progress["ready_at"] < STEADY_S:
-            raise Waiting("Its command runs")
-    return Done("It started, and became ready", _read_passwd(template, pod))
+            raise StepWaiting("Its command is running")
+    return StepResult("It started, and became ready", _read_passwd(template, pod))
 
 
 def _read_passwd(template: Template, pod: Pod) -> Columns:
@@ -93,30 +99,29 @@ def _read_passwd(template: Template, pod: Pod) -> Columns:
 
     A kubelet gives a pod's user no account, so later pods get a copy of the file with one added.
     """
-    main = template.images.get(template.definition.image or BUILT)
+    main = template.images.get(template.definition.image or BUILT_IMAGE)
     if settings.RUNTIME == "local" or not main:
         return {}
-    read = current.workloads().execute(pod, ["cat", "/etc/passwd"], "")
-    if not read.succeeded or "\0" in read.output or len(read.output) > MAX_PASSWD_CHARACTERS:
+    result = current.workloads().execute(pod, ["cat", "/etc/passwd"], "")
+    if not result.succeeded or "\0" in result.output or len(result.output) > MAX_PASSWD_CHARACTERS:
         return {}
-    return with_images(
-        [replace(each, passwd=read.output) if each == main else each for each in template.image_list]
-    )
+    images = [replace(each, passwd=result.output) if each == main else each for each in template.image_list]
+    return image_columns(images)
 
 
 def _boot_spec(template: Template) -> PodSpec:
-    """An instance's if it has something to run, so that it has a flag, and else a session's."""
+    """Return the boot check's pod spec: an instance's, with a flag, if there is a command, or a session's."""
     definition = template.definition
     has_command = definition.command or (definition.has_image and definition.ports)
     recipe = recipes["instance" if has_command else "session"]
     spec = recipe.pod_spec(template, workshop.ref(template, MAIN), recipe.secrets(template))
-    private = tuple(replace(port, public=False) for port in spec.ports)
+    private_ports = tuple(replace(port, public=False) for port in spec.ports)
     restart = spec.restart and bool(spec.services)  # A command may exit until its database is up.
-    return replace(spec, ports=private, restart=restart, grace_s=1, stored_at="")
+    return replace(spec, ports=private_ports, restart=restart, grace_s=1, stored_at="")
 
 
 def _setup_spec(template: Template) -> PodSpec:
-    """Like a build, it may reach the internet, since it most often installs something."""
+    """Return the spec of an idle pod for `setup`. It has egress, since a setup usually installs packages."""
     spec = pod_spec(template, workshop.ref(template, SETUP_ROLE), None, {}, None)
     networks = (*settings.BUILD_NETWORKS, *(spec.egress if isinstance(spec.egress, tuple) else ()))
     idle = replace(spec, command=IDLE, ports=(), probe=None, services=(), restart=False, grace_s=1)

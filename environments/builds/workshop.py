@@ -1,4 +1,4 @@
-"""A pod that a step has to itself, and a command in it whose output goes to the build log."""
+"""Manages the pod of a build step, and runs a command there whose output goes to the build log."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -7,7 +7,7 @@ from typing import Any
 from django.db import transaction
 
 from environments.builds import deadline
-from environments.builds.outcomes import Failed, Waiting
+from environments.builds.outcomes import Failed, StepWaiting
 from environments.catalog import logs
 from environments.catalog.models import Template
 from environments.controller import guests, pod_actions
@@ -21,125 +21,136 @@ from environments.runtime.spec import Owner, PodRef, PodSpec
 from environments.snapshots import lifecycle as snapshots
 from environments.workloads import pod_addresses
 
-MOST_PODS = 3
-OUTPUT_BYTES = 16 * 2**20
-READS_PER_LOOK = 8
+MAX_POD_LOSSES = 3
+MAX_OUTPUT_BYTES = 16 * 2**20
+MAX_READS_PER_POLL = 8
 LINGER_S = 0.2
-LAST_CHARACTERS = 1000
+TAIL_LENGTH = 1000
 
 
 def ref(template: Template, role: str) -> PodRef:
     return PodRef(Owner(Template.kind, template.pk, ""), role)
 
 
-def pods_of(template_id: str) -> Sequence[Pod]:
+def list_pods(template_id: str) -> Sequence[Pod]:
     return current.workloads().list(template_id, builders=True)
 
 
-def note(template: Template, **progress: Any) -> None:
+def save_progress(template: Template, **progress: Any) -> None:
+    """Merge these keys into the running step's saved progress. Raises LeaseLost if the lease is lost."""
     template.update_or_raise(progress=template.progress | progress)
 
 
-def keep_last_words(template: Template, pod: Pod) -> str:
-    if words := pod_actions.tail(pod, pod_actions.LAST_LINES, pod_actions.LAST_CHARACTERS).rstrip():
-        logs.add_output(template, f"{words}\n".encode())
-    return words
+def save_last_log_lines(template: Template, pod: Pod) -> str:
+    """Copy the end of the pod's log to the build log, and return that text."""
+    if lines := pod_actions.tail(pod, pod_actions.LAST_LINES, pod_actions.LAST_CHARACTERS).rstrip():
+        logs.add_output(template, f"{lines}\n".encode())
+    return lines
 
 
-def running_pod(template: Template, spec: PodSpec) -> Pod:
-    """It is made if need be. One that its node has lost is made again, and the step begins afresh."""
-    pod = next((pod for pod in pods_of(template.pk) if pod.ref == spec.ref), None)
+def ensure_running_pod(template: Template, spec: PodSpec) -> Pod:
+    """Return the step's pod once it runs, creating it if need be. Raises StepWaiting until then.
+
+    A lost pod is replaced, and the step restarts. Raises `Failed` if the pod crashes or can never start.
+    """
+    pod = next((pod for pod in list_pods(template.pk) if pod.ref == spec.ref), None)
     if pod is None:
-        _create(template, spec)
-        raise Waiting("Its pod is being made")
+        _create_pod(template, spec)
+        raise StepWaiting("Its pod is being made")
     if template.progress.get("pod") != pod.uid:
-        note(template, pod=pod.uid)
-    has_crashed = (
-        pod.out_of_disk or pod.over_limit or pod.out_of_memory or (pod.reason in CRASHES and not spec.restart)
-    )
-    if (pod.hopeless or has_crashed) and not pod.terminating_since:
-        raise Failed(pod.explain() + _last_line(keep_last_words(template, pod)))
+        save_progress(template, pod=pod.uid)
+    hit_limit = pod.out_of_disk or pod.over_limit or pod.out_of_memory
+    has_crashed = pod.reason in CRASHES and not spec.restart
+    if (pod.hopeless or hit_limit or has_crashed) and not pod.terminating_since:
+        raise Failed(pod.explain() + _last_line_suffix(save_last_log_lines(template, pod)))
     if pod.gone:
         pod_actions.delete(pod)
-        raise Waiting(pod.explain())
+        raise StepWaiting(pod.explain())
     if pod.ip:
         pod_addresses.take_address(pod)
     snapshots.serve([pod])
     if pod.phase != Phase.RUNNING:
-        raise Waiting(pod.explain())
+        raise StepWaiting(pod.explain())
     return pod
 
 
-def run(
+def run_command(
     template: Template,
     spec: PodSpec,
     argv: Sequence[str],
     prepare: Callable[[Guest], None] = lambda guest: None,
 ) -> Guest:
-    """Returns once the command has succeeded. The guest keeps it, so any porter can take it further."""
-    pod, alone = running_pod(template, spec), spec.is_builder
+    """Start `argv` in the step's pod, after `prepare`, or resume it. Return the guest once it has succeeded.
+
+    Raises StepWaiting while it runs, and `Failed` if it fails. The guest keeps the command and its
+    output, so any porter can resume the step.
+    """
+    pod, alone = ensure_running_pod(template, spec), spec.is_builder
     if "guest" not in template.progress:
-        note(template, guest=guests.start(pod, alone=alone))
+        save_progress(template, guest=guests.start(pod, alone=alone))
     contact = template.progress["guest"]
     guest = guests.reach(pod.ref, contact)
     try:
         if "offsets" not in template.progress:
             prepare(guest)
-            # Into one stream, so that the log has both in their order.
+            # Merge stderr into stdout, so that the log has their lines in order.
             merged = ["sh", "-c", 'exec "$@" 2>&1', "sh", *argv]
-            command = Command("step", merged, {}, "", OUTPUT_BYTES, max(deadline.left_s(template), 1))
+            timeout_s = max(deadline.seconds_left(template), 1)
+            command = Command("step", merged, {}, "", MAX_OUTPUT_BYTES, timeout_s)
             asyncio.run(guest.start(contact["boot"], command))
-            note(template, offsets=[0, 0])
-        ending = _follow(template, guest)
+            save_progress(template, offsets=[0, 0])
+        ending = _poll_command(template, guest)
     except Unreachable:
         if guests.start(pod, alone=alone) != contact:
             raise Failed("Kimo's guest in its pod died. The command may have killed it") from None
         raise
     if ending.exit_code != 0:
-        raise Failed(
-            ". ".join(filter(None, [_cause(ending, template.progress.get("tail", "")), pod.failure_hint]))
-        )
+        cause = _describe_failure(ending, template.progress.get("tail", ""))
+        raise Failed(f"{cause}. {pod.failure_hint}" if pod.failure_hint else cause)
     return guest
 
 
-def _create(template: Template, spec: PodSpec) -> None:
+def _create_pod(template: Template, spec: PodSpec) -> None:
+    """Create the step's pod. If one was lost, reset the progress, or raise `Failed` after too many."""
     if "pod" in template.progress:
-        if (lost := template.progress.get("lost", 0) + 1) >= MOST_PODS:
+        if (lost := template.progress.get("lost", 0) + 1) >= MAX_POD_LOSSES:
             raise Failed(f"Its pod was lost {lost} times")
         with transaction.atomic():
-            logs.say(template, "Its pod was lost, so this step begins again")
+            logs.add_status_line(template, "Its pod was lost, so this step begins again")
             template.update_if_current(progress={"lost": lost})
     current.workloads().create(spec)
 
 
-def _follow(template: Template, guest: Guest) -> Ending:
-    for _ in range(READS_PER_LOOK):
+def _poll_command(template: Template, guest: Guest) -> Ending:
+    """Copy the command's new output to the build log, and return its ending, or raise StepWaiting."""
+    for _ in range(MAX_READS_PER_POLL):
         template.check_lease()
         progress = asyncio.run(guest.read("step", template.progress["offsets"], LINGER_S, LINGER_S))
         if data := progress.stdout.data:
-            text = data[-LAST_CHARACTERS:].decode(errors="replace").replace("\0", "")
-            tail = template.progress.get("tail", "") + text
+            text = data[-TAIL_LENGTH:].decode(errors="replace").replace("\0", "")
+            tail = (template.progress.get("tail", "") + text)[-TAIL_LENGTH:]
             with transaction.atomic():
                 logs.add_output(template, data)
-                note(template, offsets=[progress.stdout.offset + len(data), 0], tail=tail[-LAST_CHARACTERS:])
+                save_progress(template, offsets=[progress.stdout.offset + len(data), 0], tail=tail)
         if progress.ending:
             return progress.ending
-        if len(data) < PIECE_BYTES:  # The next tick looks again. Meanwhile this thread is free.
+        if len(data) < PIECE_BYTES:  # Free this thread until the next tick polls again.
             break
-    raise Waiting("Its command is running")
+    raise StepWaiting("Its command is running")
 
 
-def _cause(ending: Ending, tail: str) -> str:
+def _describe_failure(ending: Ending, tail: str) -> str:
     match ending.cause:
         case "timeout":
-            return deadline.complaint()
+            return deadline.timeout_message()
         case "oom":
             return "It ran out of memory"
         case "start_error":
             return f"It cannot be started. {plain(ending.message)}"
-    return f"It exited with code {ending.exit_code}{_last_line(tail)}"
+    return f"It exited with code {ending.exit_code}{_last_line_suffix(tail)}"
 
 
-def _last_line(output: str) -> str:
+def _last_line_suffix(output: str) -> str:
+    """Return the output's last line as " (line)", to append to a message, or "" if there is none."""
     line = plain(output.strip().rpartition("\n")[2][-300:])
     return f" ({line})" if line else ""

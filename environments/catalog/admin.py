@@ -19,9 +19,9 @@ from kimo.core.api.parsing import parse_object
 from kimo.core.errors import Invalid
 from projects.access import Scope
 
-MOST_VERSIONS = 20
-MOST_FINDINGS = 200
-MOST_LOG_CHARACTERS = 2**18
+MAX_VERSIONS = 20
+MAX_FINDINGS = 200
+MAX_LOG_CHARACTERS = 2**18
 State = Template.State
 EXAMPLE = """{
   "name": "site",
@@ -40,14 +40,15 @@ class NewTemplate(forms.Creation):
     )
 
     def body(self) -> dict[str, Any]:
+        """Return the form's JSON definition as an API request body. Raises Invalid if it is not an object."""
         try:
             return parse_object(self.cleaned_data["definition"].encode())
         except Invalid as error:
             raise Invalid.field("definition", error.message.replace("The body", "It")) from None
 
     def create(self, **body: Any) -> Template:
-        maker = self.scope
-        return lifecycle.register(self.organization, actor=maker.actor, by_staff=maker.staff, **body)[0]
+        scope = self.scope
+        return lifecycle.register(self.organization, actor=scope.actor, by_staff=scope.staff, **body)[0]
 
 
 @admin.register(Template)
@@ -62,7 +63,7 @@ class TemplateAdmin(StateMachineAdmin):
     search_fields = ["name", "=id", "digest", "organization__name"]
     readonly_fields = fields = [
         *("id", "name", "digest", "organization", "state_label", "reason"),
-        *("pinned_images", "begins_as", "contents", "containerfile", "files", "created_at"),
+        *("pinned_images", "starting_snapshot", "definition_json", "containerfile", "files", "created_at"),
     ]
     actions_detail = ["rebuild", "cancel", "deprecate"]
     change_form_outer_after_template = "console/template.html"
@@ -71,25 +72,28 @@ class TemplateAdmin(StateMachineAdmin):
         return problems.failed_lately(Template)
 
     def get_fields(self, request: HttpRequest, obj: Any = None) -> list[Any]:
-        shown = {
+        """Return the fields to show, leaving out the optional ones that this version has no value for."""
+        optional = {
             "pinned_images": obj.images,
-            "begins_as": obj.starting_snapshot_id,
+            "starting_snapshot": obj.starting_snapshot_id,
             "containerfile": obj.definition.containerfile,
         }
-        return [name for name in self.fields if shown.get(name, True)]
+        return [name for name in self.fields if optional.get(name, True)]
 
     def render_change_form(self, request: HttpRequest, context: dict[str, Any], **kwargs: Any) -> Any:
+        """Render the version's page, with the other versions of its name, its findings and its build log."""
         template = kwargs["obj"]
         versions = Template.objects.filter(organization=template.organization_id, name=template.name)
         context |= {
-            "versions": versions.order_by("-created_at")[:MOST_VERSIONS],
-            "findings": template.findings.order_by("pk")[:MOST_FINDINGS],
+            "versions": versions.order_by("-created_at")[:MAX_VERSIONS],
+            "findings": template.findings.order_by("pk")[:MAX_FINDINGS],
             "findings_count": template.findings.count(),
-            "log": logs.text(template)[-MOST_LOG_CHARACTERS:],
+            "log": logs.read_text(template)[-MAX_LOG_CHARACTERS:],
         }
         return super().render_change_form(request, context, **kwargs)
 
     def version(self, template: Template) -> str:
+        """Return the first hex digits of the version's digest."""
         return str(template).partition(":")[2]
 
     @admin.display(description="Images")
@@ -97,11 +101,11 @@ class TemplateAdmin(StateMachineAdmin):
         images = ((image.pinned, "signed" if image.signed else "not signed") for image in template.image_list)
         return format_html_join("", '<p style="overflow-wrap: anywhere">{} ({})</p>', images)
 
-    def begins_as(self, template: Template) -> str:
+    def starting_snapshot(self, template: Template) -> str:
         return link_to("snapshots_snapshot", template.starting_snapshot_id)
 
     @admin.display(description="Definition")
-    def contents(self, template: Template) -> str:
+    def definition_json(self, template: Template) -> str:
         stored = template.stored_definition
         shown = {name: value for name, value in stored.items() if name not in ("files", "containerfile")}
         return preformatted(json.dumps(shown, indent=2, ensure_ascii=False))
@@ -134,7 +138,7 @@ class TemplateAdmin(StateMachineAdmin):
 
     @Action(
         "Deprecate",
-        "The name stops resolving to this version. What runs it already is untouched.",
+        "The name stops resolving to this version. Workloads that use it are not affected.",
         by=Who.MEMBER,
         when=lambda template: template.state == State.READY,
         danger=True,

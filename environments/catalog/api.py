@@ -1,6 +1,5 @@
 from typing import Any
 
-from django.core.handlers.asgi import ASGIRequest
 from django.http import HttpResponse, HttpResponseBase, JsonResponse
 from drf_spectacular.types import OpenApiTypes
 from drf_spectacular.utils import extend_schema, extend_schema_view
@@ -10,7 +9,7 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from environments.catalog import contexts, lifecycle, logs, reports
-from environments.catalog.models import BUILT, Template
+from environments.catalog.models import BUILT_IMAGE, Template
 from environments.catalog.serializers import TemplateInput, TemplateQuery, TemplateSerializer
 from kimo.core.api.deferred import BYTES, BYTES_ANSWER, Deferred, raw_bytes
 from kimo.core.api.pagination import OldestFirst
@@ -20,7 +19,7 @@ from kimo.core.storage import objects
 from projects.auth import ProjectKeysOnlyRead
 from projects.views import ScopedViewSet
 
-OF_A_BUILD = ("logs", "findings", "cancel", "rebuild")
+BUILD_ACTIONS = ("logs", "findings", "cancel", "rebuild")
 CYCLONEDX = "application/vnd.cyclonedx+json"
 
 
@@ -34,8 +33,12 @@ class Templates(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineV
     project_column = None
 
     def get_object(self) -> Template:
-        """A name stands for its ready version. Where a build is meant, or none is ready, for its newest."""
-        visible, is_build = self.get_queryset(), self.action in OF_A_BUILD
+        """Return the version that the URL's id or name refers to, or raise NotFound.
+
+        A name means its ready version, or else its newest unless that is deprecated. For an action on a
+        build, a name always means its newest version.
+        """
+        visible, is_build = self.get_queryset(), self.action in BUILD_ACTIONS
         if by_id := visible.filter(pk=self.kwargs["id"]).first():
             return by_id
         versions = visible.filter(organization=self.key.organization_id, name=self.kwargs["id"].lower())
@@ -50,7 +53,7 @@ class Templates(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineV
 
     @extend_schema(request=TemplateInput)
     def create(self, request: Request) -> Response:
-        """A changed definition makes a new version of the name. The same one answers 200."""
+        """Create a new version of the name. If the definition is unchanged, return that version with 200."""
         body = self.body(TemplateInput)
         template, is_new = lifecycle.register(
             self.key.organization, actor=self.scope.actor, by_staff=self.key.staff, **body
@@ -59,21 +62,20 @@ class Templates(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineV
 
     @verb()
     def deprecate(self, request: Request, id: str) -> Response:
-        """The name stops resolving to this version. Whoever pins its digest can still run it."""
+        """Stop the name from resolving to this version. The version can still be run by its digest."""
         return self.act(lifecycle.deprecate)
 
     @verb()
     def cancel(self, request: Request, id: str) -> Response:
-        """End its build. It fails, and the version before it stays ready."""
+        """Cancel the version's build. The version fails, and the previous one stays ready."""
         return self.act(lifecycle.cancel)
 
     @verb()
     def rebuild(self, request: Request, id: str) -> Response:
         """Make a new version of the same definition, which is built, resolved and scanned afresh."""
         self.body()
-        return self.answer(
-            lifecycle.rebuild(self.get_object(), actor=self.scope.actor, by_staff=self.key.staff), 201
-        )
+        template = lifecycle.rebuild(self.get_object(), actor=self.scope.actor, by_staff=self.key.staff)
+        return self.answer(template, 201)
 
     @extend_schema(
         parameters=[reports.BuildLogQuery],
@@ -81,27 +83,26 @@ class Templates(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineV
     )
     @action(["get"], detail=True, url_path="/logs")
     def logs(self, request: Request, id: str) -> HttpResponseBase:
-        """What its steps have said so far."""
+        """Return the version's build log so far, or with `follow`, stream it until the build ends."""
         template, query = self.get_object(), self.query(reports.BuildLogQuery)
         if query["follow"]:
             return raw_bytes(logs.follow(template.pk))
-        return Response({"logs": "".join(logs.text(template).splitlines(True)[-query.get("lines", 0) :])})
+        lines = logs.read_text(template).splitlines(keepends=True)
+        return Response({"logs": "".join(lines[-query.get("lines", 0) :])})
 
     @extend_schema(responses=reports.FindingSerializer(many=True))
     @action(["get"], detail=True, url_path="/findings", pagination_class=OldestFirst)
     def findings(self, request: Request, id: str) -> Response:
-        """What its scan has found, the worst first."""
+        """List the vulnerabilities that the version's scan has found, the worst first."""
         page = self.paginate_queryset(self.get_object().findings.all())
         return self.get_paginated_response(reports.FindingSerializer(page, many=True).data)
 
     @extend_schema(parameters=[reports.SbomQuery], responses={(200, CYCLONEDX): OpenApiTypes.OBJECT})
     @action(["get"], detail=True, url_path="/sbom")
     def sbom(self, request: Request, id: str) -> HttpResponseBase:
-        """The packages in its image, as CycloneDX."""
-        template = self.get_object()
-        image = template.images.get(
-            self.query(reports.SbomQuery).get("image", template.definition.image or BUILT)
-        )
+        """Return the packages in one of the version's images, as a CycloneDX SBOM."""
+        template, query = self.get_object(), self.query(reports.SbomQuery)
+        image = template.images.get(query.get("image", template.definition.image or BUILT_IMAGE))
         if not (image and image.sbom):
             raise NotFound("No SBOM has been made of that image. The template's `steps` say why.")
         return HttpResponse(objects.get(image.sbom), content_type=CYCLONEDX)
@@ -112,12 +113,12 @@ class Contexts(ScopedViewSet):
 
     @extend_schema(request=BYTES, responses=reports.ContextSerializer)
     def upload(self, request: Request) -> Deferred:
-        """A tar archive for a template's `context` or `archive`. It is kept for a day, or as long as that."""
-        assert isinstance(request._request, ASGIRequest)
-        organization_id, body = self.key.organization_id, request._request.scope["body"]
-        contexts.check_room(organization_id, int(request.headers.get("Content-Length") or 0))
+        """Upload a tar archive for a template's `context` or `archive`. If unused, it expires after a day."""
+        organization_id = self.key.organization_id
+        body = request.scope["body"]  # type: ignore[attr-defined]  # DRF proxies it from the ASGIRequest.
+        contexts.check_limits(organization_id, int(request.headers.get("Content-Length") or 0))
 
-        async def work() -> HttpResponseBase:
+        async def store_body() -> HttpResponseBase:
             return JsonResponse(reports.ContextSerializer(await contexts.add(organization_id, body)).data)
 
-        return Deferred(work)
+        return Deferred(store_body)

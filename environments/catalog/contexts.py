@@ -1,4 +1,4 @@
-"""Archives for builds and workspaces. Only pods make files of them."""
+"""Contexts: uploaded tar archives for builds and workspaces. They are only ever extracted inside pods."""
 
 import asyncio
 import hashlib
@@ -19,76 +19,82 @@ from kimo.core.storage import objects, spool
 
 MAX_BYTES = 512 * 2**20
 MAX_UNUSED = 20
-KEPT_UNUSED = timedelta(days=1)
+RETENTION = timedelta(days=1)
 TOO_LARGE = f"A context can be {MAX_BYTES // 2**20} MiB at most."
-# Where gzip, bzip2, xz and tar have their marks.
-MARKS = {b"\x1f\x8b": 0, b"BZh": 0, b"\xfd7zXZ": 0, b"ustar": 257}
+# The magic bytes of gzip, bzip2, xz and tar, each with its offset in the file.
+MAGIC_OFFSETS = {b"\x1f\x8b": 0, b"BZh": 0, b"\xfd7zXZ": 0, b"ustar": 257}
 
-threads = ThreadPoolExecutor(2, "contexts")
+executor = ThreadPoolExecutor(2, "contexts")
 
 
-def check_room(organization_id: str, announced_bytes: int) -> None:
-    if announced_bytes > MAX_BYTES:
+def check_limits(organization_id: str, content_length: int) -> None:
+    """Raise TooLarge or QuotaExceeded unless the organization may upload another context of this size."""
+    if content_length > MAX_BYTES:
         raise TooLarge(TOO_LARGE)
-    is_used = _is_named(Q(context=OuterRef("digest")) | Q(archive=OuterRef("digest")))
+    is_used = _is_referenced(Q(context=OuterRef("digest")) | Q(archive=OuterRef("digest")))
     unused = Context.objects.filter(~is_used, organization=organization_id)
     if unused.count() >= MAX_UNUSED:
         raise QuotaExceeded(
-            f"An organization can have {MAX_UNUSED} contexts that no template uses. Each goes after a day."
+            f"An organization can have {MAX_UNUSED} contexts that no template uses. Each expires in a day."
         )
 
 
 async def add(organization_id: str, content: AsyncIterable[bytes]) -> Context:
+    """Spool an uploaded archive to disk, store it, and return its Context. Raises TooLarge or Invalid."""
     digest = hashlib.sha256()
     with spool.naming_shortage(), spool.scratch(new_id("ctx")) as folder:
         with (archive := folder / "archive").open("wb") as file:
-            async for piece in content:
-                if file.tell() + len(piece) > MAX_BYTES:
+            async for chunk in content:
+                if file.tell() + len(chunk) > MAX_BYTES:
                     raise TooLarge(TOO_LARGE)
                 spool.check_room()
-                digest.update(piece)
-                await asyncio.to_thread(file.write, piece)
-        return await in_thread(threads, _store, organization_id, f"sha256:{digest.hexdigest()}", archive)
+                digest.update(chunk)
+                await asyncio.to_thread(file.write, chunk)
+        return await in_thread(executor, _store, organization_id, f"sha256:{digest.hexdigest()}", archive)
 
 
 def find(organization_id: str, digest: str) -> QuerySet[Context]:
     return Context.objects.filter(organization=organization_id, digest=digest, is_stored=True)
 
 
-def keep(organization_id: str, digest: str, field: str) -> None:
+def mark_used(organization_id: str, digest: str, field: str) -> None:
+    """Restart a context's retention period. Raises Invalid, for the API's `field`, if it does not exist."""
     if not find(organization_id, digest).update(touched_at=timezone.now()):
         raise Invalid.field(field, "There is no such context. Send the archive with PUT /contexts first.")
 
 
-def unneeded_since(moment: datetime) -> Q:
-    """Return which contexts can be removed. A deprecated version has its archive's files in a snapshot."""
+def unused_since(moment: datetime) -> Q:
+    """Return a filter for the contexts that no version needs, and that were last used by `moment`."""
+    # A deprecated version does not need its archive, since its starting snapshot has those files.
     is_archive = Q(archive=OuterRef("digest")) & ~Q(state=Template.State.DEPRECATED)
-    return Q(~_is_named(Q(context=OuterRef("digest")) | is_archive), touched_at__lte=moment)
+    return Q(~_is_referenced(Q(context=OuterRef("digest")) | is_archive), touched_at__lte=moment)
 
 
-def remove_archives(ids: list[int]) -> None:
-    old = Context.objects.filter(unneeded_since(timezone.now() - KEPT_UNUSED), pk__in=ids)
-    old.update(is_stored=False)  # From here on, no template can name one.
-    for context in old.filter(is_stored=False):
+def delete_archives(ids: list[int]) -> None:
+    """Delete from object storage the archives of those of these contexts that are still expired."""
+    expired = Context.objects.filter(unused_since(timezone.now() - RETENTION), pk__in=ids)
+    expired.update(is_stored=False)  # From here on, no template can refer to these.
+    for context in expired.filter(is_stored=False):
         objects.delete(context.key)
 
 
-def _is_named(how: Q) -> Exists:
-    """Return whether a version that has not failed names the context in that way."""
+def _is_referenced(condition: Q) -> Exists:
+    """Return a subquery for whether a non-failed version of the context's organization meets `condition`."""
     versions = Template.objects.exclude(state=Template.State.FAILED).alias(
         context=KT("stored_definition__context"), archive=KT("stored_definition__archive")
     )
-    return Exists(versions.filter(how, organization=OuterRef("organization")))
+    return Exists(versions.filter(condition, organization=OuterRef("organization")))
 
 
 def _store(organization_id: str, digest: str, archive: Path) -> Context:
+    """Return the context with this digest, storing the archive if it is new. Raises Invalid for a non-tar."""
     with archive.open("rb") as file:
         head = file.read(512)
-        if not any(head.startswith(mark, offset) for mark, offset in MARKS.items()):
+        if not any(head.startswith(magic, offset) for magic, offset in MAGIC_OFFSETS.items()):
             raise Invalid("The body must be a tar archive, plain or compressed with gzip, bzip2 or xz.")
-        known = find(organization_id, digest)
-        known.update(touched_at=timezone.now())
-        if context := known.first():
+        existing = find(organization_id, digest)
+        existing.update(touched_at=timezone.now())
+        if context := existing.first():
             return context
         context = Context.objects.create(
             organization_id=organization_id, digest=digest, size_bytes=archive.stat().st_size

@@ -1,7 +1,6 @@
-"""What a template says, as it is stored and digested.
+"""A template's definition, with its stored form and its digest.
 
-Defaults are left out of both, so a field added later changes no digest. It follows that a default
-can never change.
+Both leave out default values, so a field added later changes no digest. A default can therefore never change.
 """
 
 import hashlib
@@ -12,7 +11,6 @@ import msgspec
 from msgspec import Struct
 
 FORMAT = 1
-
 
 POOLED_KINDS: list[str] = []
 """The values of `pool_for`. Each kind of workload that can be pooled adds its own."""
@@ -37,7 +35,7 @@ class ServiceReadiness(Struct, frozen=True):
     period_s: int = 1
 
 
-class Service(Struct, frozen=True):
+class ServiceDefinition(Struct, frozen=True):
     name: str
     image: str | None = None
     command: tuple[str, ...] = ()
@@ -62,7 +60,7 @@ class Definition(Struct, frozen=True):
     ttl: float = 1800.0
     max_ttl: float = 86400.0
     max_instances: int | None = None
-    services: list[Service] = []
+    services: list[ServiceDefinition] = []
     user: int | None = None
     capabilities: tuple[str, ...] = ()
     flag_file: str | None = None
@@ -78,16 +76,17 @@ class Definition(Struct, frozen=True):
 
     @property
     def has_image(self) -> bool:
-        """Of its own, where the operator's default would do otherwise."""
+        """Return whether the template names or builds its main image, instead of using the default one."""
         return bool(self.image or self.containerfile)
 
     @property
     def runs_nothing(self) -> bool:
-        """As a session, that is: it then only waits for runs."""
+        """Return whether a session of this template starts no program, and only waits for runs."""
         return not (self.command or self.services or (self.has_image and self.ports))
 
     @property
     def given_images(self) -> list[str]:
+        """Return the distinct image names of the main command and the services, sorted."""
         return sorted({image for image in (self.image, *(each.image for each in self.services)) if image})
 
     @property
@@ -98,15 +97,17 @@ class Definition(Struct, frozen=True):
     def http_ports(self) -> list[Port]:
         return [port for port in self.ports if port.protocol == "http"]
 
-    def stored(self) -> dict[str, Any]:
+    def to_stored(self) -> dict[str, Any]:
         return {"format": FORMAT, **_without_defaults(self)}
 
     def digest(self, pinned_images: Collection[str] = ()) -> str:
-        known = self.stored() | ({"pinned_images": sorted(pinned_images)} if pinned_images else {})
-        return "sha256:" + hashlib.sha256(msgspec.json.encode(known, order="sorted")).hexdigest()
+        """Return the SHA-256 digest of the stored definition, together with any pinned images."""
+        content = self.to_stored() | ({"pinned_images": sorted(pinned_images)} if pinned_images else {})
+        return "sha256:" + hashlib.sha256(msgspec.json.encode(content, order="sorted")).hexdigest()
 
 
 def _without_defaults(value: Any) -> Any:
+    """Convert nested Structs to dicts and lists, leaving out fields that are default, `{}` or `[]`."""
     if isinstance(value, tuple | list):
         return [_without_defaults(item) for item in value]
     if not isinstance(value, Struct):

@@ -1,4 +1,4 @@
-"""The parts of a definition that need more checking than their type."""
+"""Serializer fields for the parts of a template definition that need more than a type check."""
 
 import posixpath
 import re
@@ -18,25 +18,26 @@ MAX_TEXT_BYTES = 64 * 2**10
 MAX_FILES = 1000
 MAX_FILES_BYTES = 512 * 2**10
 MAX_NETWORKS = 100
-FOLDERS = (WORKSPACE_FOLDER, "/bin", "/dev", "/etc", "/kimo", "/lib", "/proc", "/sys", "/tmp", "/usr")
-KEPT_TREES = ("/dev/", "/kimo/", "/proc/", "/sys/")
+SYSTEM_FOLDERS = (WORKSPACE_FOLDER, "/bin", "/dev", "/etc", "/kimo", "/lib", "/proc", "/sys", "/tmp", "/usr")
+RESERVED_PREFIXES = ("/dev/", "/kimo/", "/proc/", "/sys/")
 STRINGS = {"type": "array", "items": {"type": "string"}}
 
 
-def _bound(texts: list[str], most_bytes: int) -> None:
-    if sum(len(text.encode()) for text in texts) > most_bytes:
-        raise ValidationError(f"Can be {most_bytes // 2**10} KiB at most, all together.")
+def _check_total_size(texts: list[str], max_bytes: int) -> None:
+    if sum(len(text.encode()) for text in texts) > max_bytes:
+        raise ValidationError(f"The total size can be {max_bytes // 2**10} KiB at most.")
 
 
 def runnable(text: str) -> str:
-    """A script that was saved on Windows cannot start as it is. Other files stay as they came."""
+    """Strip the BOM and CRLFs that stop a `#!` script from Windows from running. Other text is unchanged."""
     script = text.removeprefix("\ufeff")
     if not script.startswith("#!"):
         return text
     return script.replace("\r\n", "\n") if script.partition("\n")[0].endswith("\r") else script
 
 
-def _inner_path(given: str) -> str:
+def _clean_relative_path(given: str) -> str:
+    """Return the normalized path. Raises ValidationError if it is too long, or no file in the workspace."""
     path = posixpath.normpath(given)
     if path.split("/")[0] in ("", ".", "..") or given.endswith("/"):
         raise ValidationError(f"{given[:100]!r} does not name a file inside the workspace.")
@@ -45,10 +46,11 @@ def _inner_path(given: str) -> str:
     return path
 
 
-def refuse_clashes(paths: Collection[str]) -> None:
+def check_path_conflicts(paths: Collection[str]) -> None:
+    """Raise ValidationError if one of the file paths is also a parent folder of another."""
     folders = {path[:end] for path in paths for end, character in enumerate(path) if character == "/"}
-    if clashes := folders.intersection(paths):
-        raise ValidationError(f"{min(clashes)!r} cannot be both a file and a folder.")
+    if conflicts := folders.intersection(paths):
+        raise ValidationError(f"{min(conflicts)!r} cannot be both a file and a folder.")
 
 
 class VariablesField(serializers.DictField):
@@ -61,10 +63,10 @@ class VariablesField(serializers.DictField):
         variables = super().to_internal_value(data)
         for name in variables:
             if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,199}", name):
-                raise ValidationError(f"{name[:50]!r} is no name for a variable: use letters, digits and _.")
+                raise ValidationError(f"{name[:50]!r} is not a variable name: use letters, digits and _.")
             if self.reserved.fullmatch(name):
                 raise ValidationError(f"{name} is set by Kimo.")
-        _bound([*variables, *variables.values()], MAX_TEXT_BYTES)
+        _check_total_size([*variables, *variables.values()], MAX_TEXT_BYTES)
         return variables
 
 
@@ -76,26 +78,26 @@ class FilesField(serializers.DictField):
             raise ValidationError(f"There can be {MAX_FILES} files at most.")
         files: dict[str, str] = {}
         for given, text in super().to_internal_value(data).items():
-            if (path := _inner_path(given)) in files:
+            if (path := _clean_relative_path(given)) in files:
                 raise ValidationError(f"{path!r} is given twice.")
             files[path] = runnable(text)
-        _bound([*files, *files.values()], MAX_FILES_BYTES)
-        refuse_clashes(files)
+        _check_total_size([*files, *files.values()], MAX_FILES_BYTES)
+        check_path_conflicts(files)
         return files
 
 
 class FlagFileField(serializers.CharField):
-    """A path in the workspace is kept relative, however it was written."""
+    """A file's path. It is made relative if it lies in the workspace, and otherwise stays absolute."""
 
     def to_internal_value(self, data: Any) -> str:
         given = re.sub(r"^/+", "/", super().to_internal_value(data))
         given = re.sub(r"^(~|\$HOME|\$WORKSPACE)/", f"{WORKSPACE_FOLDER}/", given)
         path = posixpath.normpath(given).removeprefix(f"{WORKSPACE_FOLDER}/") + "/" * given.endswith("/")
         if not path.startswith("/"):
-            return _inner_path(path)
-        if path.endswith("/") or path in FOLDERS or path.startswith(KEPT_TREES) or ":" in path:
-            raise ValidationError(f"{given[:100]!r} is no place for a file. Try /flag.txt, or flag.txt.")
-        return "/" + _inner_path(path[1:])
+            return _clean_relative_path(path)
+        if path.endswith("/") or path in SYSTEM_FOLDERS or path.startswith(RESERVED_PREFIXES) or ":" in path:
+            raise ValidationError(f"{given[:100]!r} is a folder or is reserved. Try /flag.txt or flag.txt.")
+        return "/" + _clean_relative_path(path[1:])
 
 
 class ContainerfileField(serializers.CharField):
@@ -104,7 +106,7 @@ class ContainerfileField(serializers.CharField):
 
     def to_internal_value(self, data: Any) -> str:
         text = super().to_internal_value(data).removeprefix("\ufeff").replace("\r\n", "\n")
-        _bound([text], MAX_TEXT_BYTES)
+        _check_total_size([text], MAX_TEXT_BYTES)
         if not re.search(r"^[ \t]*FROM\b", text, re.IGNORECASE | re.MULTILINE):
             raise ValidationError("It has no FROM line. Give the file's text, and not its name.")
         return text
@@ -114,7 +116,7 @@ class DigestField(serializers.CharField):
     def to_internal_value(self, data: Any) -> str:
         digits = super().to_internal_value(data).lower().removeprefix("sha256:")
         if not re.fullmatch(r"[0-9a-f]{64}", digits):
-            raise ValidationError("Must be the `digest` that PUT /contexts has answered with.")
+            raise ValidationError("Must be the `digest` that PUT /contexts returned.")
         return f"sha256:{digits}"
 
 
@@ -144,18 +146,21 @@ class CommandField(serializers.ListField):
             data = ["sh", "-c", data.replace("\r\n", "\n")] if data.strip() else []
         if isinstance(data, list) and len(data) > 1000:
             raise ValidationError("There can be 1000 arguments at most.")
-        words = super().to_internal_value(data)
-        if words and not words[0].strip():
-            raise ValidationError("The first word names the program, and cannot be empty.")
-        _bound(words, MAX_TEXT_BYTES)
-        return words
+        arguments = super().to_internal_value(data)
+        if arguments and not arguments[0].strip():
+            raise ValidationError("The first argument names the program, and cannot be empty.")
+        _check_total_size(arguments, MAX_TEXT_BYTES)
+        return arguments
 
 
 @extend_schema_field({"oneOf": [{"type": "boolean"}, STRINGS]})
 class EgressField(serializers.Field):
+    """A boolean, or a list of CIDRs, which is normalized and sorted. An empty list becomes False."""
+
     def to_internal_value(self, data: Any) -> bool | list[str]:
         if not isinstance(data, list):
-            return serializers.BooleanField(error_messages=self.hint).to_internal_value(data)
+            messages: Any = {"invalid": "Must be true, false, or a list of CIDRs."}
+            return serializers.BooleanField(error_messages=messages).to_internal_value(data)
         if len(data) > MAX_NETWORKS:
             raise ValidationError(f"There can be {MAX_NETWORKS} networks at most.")
         try:
@@ -166,10 +171,8 @@ class EgressField(serializers.Field):
     def to_representation(self, value: Any) -> Any:
         return value
 
-    hint: Any = {"invalid": "Must be true, false, or a list of CIDRs."}
 
-
-class PathField(serializers.CharField):
+class UrlPathField(serializers.CharField):
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(max_length=500, **kwargs)
 

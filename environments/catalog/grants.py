@@ -1,4 +1,4 @@
-"""What a template may have only if the operator allows it."""
+"""Checks a template's user and capabilities against what the operator allows."""
 
 from collections.abc import Iterable
 
@@ -8,19 +8,23 @@ from environments.runtime.spec import USER_ID
 from kimo.core.errors import Invalid
 
 
-def check(user: int | None, capabilities: Iterable[str]) -> None:
-    """Raise Invalid for what is not allowed. A local pod's users exist only in its own user namespace."""
+def check_privileges(user: int | None, capabilities: Iterable[str]) -> None:
+    """Raise Invalid if the operator's settings do not allow the user id or one of the capabilities.
+
+    The local runtime allows any user, since a pod's users exist only in its own user namespace.
+    """
     if settings.RUNTIME != "local" and user not in (None, USER_ID, *settings.ALLOWED_USERS):
         raise Invalid.field("user", f"User {user} is not in the operator's KIMO_ALLOWED_USERS.")
-    for capability in capabilities:
-        if capability not in settings.ALLOWED_CAPABILITIES:
-            raise Invalid.field(
-                "capabilities", f"{capability} is not in the operator's KIMO_ALLOWED_CAPABILITIES."
-            )
+    for name in capabilities:
+        if name not in settings.ALLOWED_CAPABILITIES:
+            raise Invalid.field("capabilities", f"{name} is not in the operator's KIMO_ALLOWED_CAPABILITIES.")
 
 
 def check_lasting_workspace(user: int | None) -> None:
-    """Raise Invalid on Kubernetes, where helper pods could neither copy nor remove another user's files."""
+    """Raise Invalid if an environment on Kubernetes would run as a user other than the default one.
+
+    Helper pods there could neither copy nor remove that user's files in the persistent workspace.
+    """
     if settings.RUNTIME != "local" and user not in (None, USER_ID):
         raise Invalid.field(
             "template", f"An environment runs as user {USER_ID}. `user` is for instances and sessions."

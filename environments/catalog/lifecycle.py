@@ -1,4 +1,4 @@
-"""What can be done to templates."""
+"""Creates, finishes, cancels and deprecates template versions, and resolves references to them."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ from kimo.core.storage import disk
 from projects.models import Organization
 
 State = Template.State
-SHORTEST_DIGEST = 12
+MIN_DIGEST_DIGITS = 12
 MAX_BUILDING = 10
 BASE = "base"
 
@@ -31,15 +31,18 @@ def register(
     registry_auth: dict | None = None,
     **fields: Any,
 ) -> tuple[Template, bool]:
-    """Returns the name's newest version, and whether this call made it."""
+    """Return the name's version for the definition in `fields`, and whether this call created it.
+
+    The newest ready or building version is reused if its definition is the same.
+    """
     definition = msgspec.convert(fields, Definition)
-    _take_turn(organization.pk)
+    _lock_organization(organization.pk)
     versions = organization.templates.filter(name=name)
-    contenders = versions.filter(state__in=(State.BUILDING, State.READY), is_outdated=False)
-    newest = contenders.order_by("created_at").last()
+    candidates = versions.filter(state__in=(State.BUILDING, State.READY), is_outdated=False)
+    newest = candidates.order_by("created_at").last()
     sealed = crypto.seal(registry_auth, organization.pk) if registry_auth else ""
     if sealed:
-        # A password is rotated without a new version, and also for what runs an older one.
+        # Rotating a password makes no new version, and also applies to older versions with this image.
         versions.filter(stored_definition__image=definition.image).update(sealed_registry_auth=sealed)
     if newest and newest.definition_digest == definition.digest():
         return newest, False
@@ -47,12 +50,12 @@ def register(
     return _add_version(draft, definition, "Created", actor), True
 
 
-def add_base(organization_id: str) -> None:
-    """The default image, with a way out to the internet. A `base` of the organization's own is left alone."""
+def ensure_base(organization_id: str) -> None:
+    """Create the organization's `base` template (the default image, with egress), unless it has one."""
     versions = Template.objects.filter(organization=organization_id, name=BASE)
     if not versions.exists():
         with transaction.atomic():
-            _take_turn(organization_id)
+            _lock_organization(organization_id)
             if not versions.exists():
                 draft = Template(organization_id=organization_id, name=BASE)
                 _add_version(draft, Definition(egress=True), "Every organization has it", "kimo")
@@ -60,17 +63,21 @@ def add_base(organization_id: str) -> None:
 
 @transaction.atomic
 def rebuild(template: Template, *, actor: str, by_staff: bool) -> Template:
-    """A new version of the same definition, for a tag that has moved or advisories that have come."""
-    _take_turn(template.organization_id)
-    kept = {name: getattr(template, name) for name in ("organization_id", "name", "sealed_registry_auth")}
-    draft = Template(**kept, by_staff=by_staff and template.by_staff)
+    """Create and return a new version of the same definition, to pick up moved tags and new advisories."""
+    _lock_organization(template.organization_id)
+    copied = {name: getattr(template, name) for name in ("organization_id", "name", "sealed_registry_auth")}
+    draft = Template(**copied, by_staff=by_staff and template.by_staff)
     return _add_version(draft, template.definition, f"Rebuilt from {template.pk}", actor)
 
 
 @transaction.atomic
 def finish(template: Template, *, actor: str) -> None:
-    """It replaces the ready version, unless a later one has overtaken it."""
-    _take_turn(template.organization_id)
+    """Make a built version ready, and deprecate the version that was ready before it.
+
+    If a later version became ready first, this one is deprecated instead. Raises LeaseLost unless the
+    caller still holds the template's lease.
+    """
+    _lock_organization(template.organization_id)
     template.lock_or_raise()
     template.refresh_from_db(fields=["is_outdated"])
     versions = Template.objects.filter(organization=template.organization_id, name=template.name)
@@ -78,12 +85,14 @@ def finish(template: Template, *, actor: str) -> None:
         versions.filter(state=State.BUILDING, created_at__lt=template.created_at).update(is_outdated=True)
         for previous in versions.filter(state=State.READY).select_for_update(no_key=True):
             previous.transition_to(Template.deprecate, reason=f"Replaced by {template}", actor=actor)
-    template.transition_to(Template.finish, reason=plans.outcome(template.steps), actor=actor)
+    template.transition_to(Template.finish, reason=plans.summarize(template.steps), actor=actor)
     if template.is_outdated:
         template.transition_to(Template.deprecate, reason="A later version was ready before it", actor=actor)
 
 
 def cancel(template: Template, *, actor: str) -> None:
+    """Fail a version that is building. Raises InvalidTransition in any other state."""
+
     def attempt() -> bool:
         if template.state != State.BUILDING:
             raise InvalidTransition(f"There is no build to cancel: {template} is {template.state}.")
@@ -94,25 +103,29 @@ def cancel(template: Template, *, actor: str) -> None:
     template.retry_on_conflict(attempt)
 
 
-def _take_turn(organization_id: str) -> None:
-    """Versions of a name replace each other, so two that arrive together take turns."""
+def _lock_organization(organization_id: str) -> None:
+    """Lock the organization's row until the transaction ends, to serialize changes to its versions."""
     Organization.objects.select_for_update(no_key=True).get(pk=organization_id)
 
 
 def _add_version(template: Template, definition: Definition, reason: str, actor: str) -> Template:
-    template.stored_definition = definition.stored()
+    """Save a new version with its planned steps, and make it ready at once if none has to run.
+
+    The organization must be locked. Raises QuotaExceeded if it has too many builds running.
+    """
+    template.stored_definition = definition.to_stored()
     template.digest = template.definition_digest = definition.digest()
-    template.stored_steps = msgspec.to_builtins(plans.make(template))
+    template.stored_steps = msgspec.to_builtins(plans.plan_steps(template))
     for field in ("context", "archive"):
         if digest := getattr(definition, field):
-            contexts.keep(template.organization_id, digest, field)
+            contexts.mark_used(template.organization_id, digest, field)
     has_work = template.next_step is not None
-    building = Template.objects.filter(organization=template.organization_id, state=State.BUILDING)
-    if has_work and building.count() >= MAX_BUILDING:
-        raise QuotaExceeded(
-            f"An organization can build {MAX_BUILDING} templates at once. Wait, or cancel one."
-        )
     if has_work:
+        building = Template.objects.filter(organization=template.organization_id, state=State.BUILDING)
+        if building.count() >= MAX_BUILDING:
+            raise QuotaExceeded(
+                f"An organization can build {MAX_BUILDING} templates at once. Wait, or cancel one."
+            )
         disk.admit_new_work()
     template.due_at = due_soon() if has_work else None
     template.save_new(reason=reason, actor=actor)
@@ -128,22 +141,26 @@ def deprecate(template: Template, *, actor: str) -> None:
 
 
 def resolve(organization_id: str, reference: str, *, even_building: bool = False) -> Template:
-    """From `name`, `name@<digest>` or an id, to a version that can run."""
-    name, pinned, digest = _parse(reference)
+    """Return the version that `reference` means: a `name`, a `name@<digest>` or an id.
+
+    Raises Invalid if there is none, and InvalidTransition if it has failed or, unless `even_building`,
+    is still building. The `base` template is created on first use.
+    """
+    name, pinned, digest = _split_reference(reference)
     if name == BASE:
-        add_base(organization_id)
-    ours = Template.objects.filter(organization=organization_id).order_by("-created_at")
-    versions = ours.filter(name=name)
+        ensure_base(organization_id)
+    newest_first = Template.objects.filter(organization=organization_id).order_by("-created_at")
+    versions = newest_first.filter(name=name)
     if pinned:
         digest = digest.removeprefix("sha256:")
-        if len(digest) < SHORTEST_DIGEST:
-            raise Invalid.field("template", f"Give at least {SHORTEST_DIGEST} digits of the digest.")
-        found = _pinned(versions, f"sha256:{digest}")
+        if len(digest) < MIN_DIGEST_DIGITS:
+            raise Invalid.field("template", f"Give at least {MIN_DIGEST_DIGITS} digits of the digest.")
+        found = _find_by_digest(versions, f"sha256:{digest}")
     else:
         found = (
             versions.filter(state=State.READY).first()
             or versions.filter(state=State.BUILDING, is_outdated=False).first()
-            or ours.filter(pk=name).first()
+            or newest_first.filter(pk=name).first()
         )
     if found is None and not pinned and (last := versions.first()) and last.state == State.FAILED:
         found = last
@@ -156,22 +173,27 @@ def resolve(organization_id: str, reference: str, *, even_building: bool = False
 
 
 def name_of(organization_id: str, reference: str) -> str:
-    """For any version, even if none can run any more."""
-    name = _parse(reference)[0]
+    """Return the template name that a reference means, even if no version can run. Raises Invalid if none."""
+    name = _split_reference(reference)[0]
     matches = Template.objects.filter(Q(name=name) | Q(pk=name), organization=organization_id)
     if found := matches.values_list("name", flat=True).first():
         return found
     raise Invalid.field("template", f"{name!r} is not a template.")
 
 
-def _pinned(versions: QuerySet[Template], digest: str) -> Template | None:
-    """The digest that it had while it was building names it too, and stays with it through a rebuild."""
+def _find_by_digest(versions: QuerySet[Template], digest: str) -> Template | None:
+    """Return the version whose digest starts with `digest`, preferring a usable one, or None.
+
+    `versions` must be newest first. The digest that a version had while building matches too, and keeps
+    meaning the oldest usable version of that definition after a rebuild.
+    """
     by_digest = versions.filter(digest__startswith=digest)
     by_definition = versions.filter(definition_digest__startswith=digest)
     usable = Q(state__in=(State.READY, State.DEPRECATED))
     choices = (by_digest.filter(usable), by_definition.filter(usable).reverse(), by_digest | by_definition)
-    return next(filter(None, (each.first() for each in choices)), None)
+    return next(filter(None, (choice.first() for choice in choices)), None)
 
 
-def _parse(reference: str) -> list[str]:
+def _split_reference(reference: str) -> list[str]:
+    """Split `name@digest` into the name, the "@" and the digest, in lower case. Absent parts are empty."""
     return [part.strip() for part in reference.lower().partition("@")]

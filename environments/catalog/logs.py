@@ -1,4 +1,4 @@
-"""A template's build log. What is past the cap is left out, but never Kimo's own lines."""
+"""A template's build log. Command output is cut off at a size limit, but Kimo's status lines never are."""
 
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
@@ -10,42 +10,46 @@ from kimo.core.db.connections import in_thread
 from kimo.core.scheduling.notifications import notifier
 
 CAP_BYTES = 4 * 2**20
-CUT = f"\n[The output is cut off here, at {CAP_BYTES // 2**20} MiB.]\n".encode()
+TRUNCATION_NOTICE = f"\n[The output is cut off here, at {CAP_BYTES // 2**20} MiB.]\n".encode()
 
-readers = ThreadPoolExecutor(2, "build-logs")
+executor = ThreadPoolExecutor(2, "build-logs")
 
 
 def add_output(template: Template, data: bytes) -> None:
-    if data and (room := CAP_BYTES - template.log_bytes) > 0:
-        _add(template, data if len(data) < room else data[:room] + CUT)
+    """Append a command's output to the build log, dropping whatever exceeds the log's size limit."""
+    if data and (bytes_left := CAP_BYTES - template.log_bytes) > 0:
+        _append(template, data if len(data) < bytes_left else data[:bytes_left] + TRUNCATION_NOTICE)
 
 
-def say(template: Template, line: str) -> None:
-    _add(template, f"==> {line}\n".encode())
+def add_status_line(template: Template, line: str) -> None:
+    _append(template, f"==> {line}\n".encode())
 
 
-def text(template: Template) -> str:
+def read_text(template: Template) -> str:
     return b"".join(piece.data for piece in template.log_pieces.order_by("pk")).decode(errors="replace")
 
 
 async def follow(template_id: str) -> AsyncIterator[bytes]:
-    last = 0
+    """Yield the build log from its start, and then new output as it is written, until the build ends."""
+    last_id = 0
     async for _ in notifier.changes(template_id):
-        is_building, pieces = await in_thread(readers, _news, template_id, last)
+        is_building, pieces = await in_thread(executor, _read_after, template_id, last_id)
         for piece in pieces:
-            last = piece.pk
+            last_id = piece.pk
             yield bytes(piece.data)
         if not is_building:
             return
 
 
 @transaction.atomic
-def _add(template: Template, data: bytes) -> None:
+def _append(template: Template, data: bytes) -> None:
+    """Add bytes to the build log. Raises LeaseLost unless the caller still holds the template's lease."""
     template.update_or_raise(log_bytes=template.log_bytes + len(data))
     LogPiece.objects.create(template=template, data=data)
 
 
-def _news(template_id: str, after: int) -> tuple[bool, list[LogPiece]]:
-    """The state first, so that nothing is written after the last look."""
+def _read_after(template_id: str, last_id: int) -> tuple[bool, list[LogPiece]]:
+    """Return whether the template is still building, and its log pieces after `last_id`."""
+    # The state is read first, so that no piece is missed when the build ends between the two queries.
     is_building = Template.objects.filter(pk=template_id, state=Template.State.BUILDING).exists()
-    return is_building, list(LogPiece.objects.filter(template=template_id, pk__gt=after).order_by("pk"))
+    return is_building, list(LogPiece.objects.filter(template=template_id, pk__gt=last_id).order_by("pk"))

@@ -7,7 +7,6 @@ from django.db.models import Q
 from django.utils import timezone
 from django_fsm import FSMField, transition
 from msgspec import Struct
-from msgspec.structs import replace
 
 from environments.catalog.definition import Definition
 from kimo.core.db.state_machine import Columns
@@ -15,12 +14,12 @@ from kimo.core.scheduling.deadlines import due_soon
 from kimo.core.scheduling.leases import Leased
 from projects.models import Organization
 
-# In place of a name, for the image that Kimo built.
-BUILT = ""
-STEPS = ("build", "resolve", "sbom", "scan", "sign", "unpack", "setup", "boot")
+# The `given` name of an image that Kimo has built from a Containerfile.
+BUILT_IMAGE = ""
+STEP_NAMES = ("build", "resolve", "sbom", "scan", "sign", "unpack", "setup", "boot")
 
 
-class Step(Struct, frozen=True):
+class BuildStep(Struct, frozen=True):
     class State(models.TextChoices):
         PENDING = "pending"
         RUNNING = "running"
@@ -33,20 +32,23 @@ class Step(Struct, frozen=True):
     detail: str = ""
 
     @property
-    def is_open(self) -> bool:
+    def is_unfinished(self) -> bool:
         return self.state in (self.State.PENDING, self.State.RUNNING)
 
 
 class Image(Struct, frozen=True):
+    """An image of a template version whose digest is known."""
+
     given: str
+    """The name that the definition has for the image, or BUILT_IMAGE."""
     pinned: str
-    """`repository@digest`."""
+    """The name that pods run, as `repository@digest`."""
     sbom: str = ""
-    """Its key in object storage."""
+    """The key of its SBOM in object storage."""
     scanned: bool = False
     payload: str = ""
     signature: str = ""
-    """These two are cosign's, in base64."""
+    """cosign's signature of `payload`. Both are in base64."""
     passwd: str = ""
     """Its /etc/passwd, as read at the boot step on Kubernetes."""
 
@@ -56,7 +58,7 @@ class Image(Struct, frozen=True):
 
 
 class Template(Leased):
-    """One version. Its definition never changes, and once it is ready, nor do its images."""
+    """One version of a template. Its definition never changes, nor do its images once it is ready."""
 
     class State(models.TextChoices):
         BUILDING = "building"
@@ -78,13 +80,13 @@ class Template(Leased):
     sealed_registry_auth = models.TextField(blank=True)
     by_staff = models.BooleanField(default=False)
     is_outdated = models.BooleanField(default=False)
-    """A later version became ready while this one was building."""
+    """Whether a later version became ready while this one was building."""
 
     stored_steps = models.JSONField(default=list)
     stored_images = models.JSONField(default=list)
     starting_snapshot_id = models.CharField(max_length=32, blank=True)
     progress = models.JSONField(default=dict)
-    """What the step that is running needs in order to go on."""
+    """The saved state from which the running build step resumes."""
     log_bytes = models.IntegerField(default=0)
 
     class Meta:
@@ -109,19 +111,14 @@ class Template(Leased):
 
     @transition(state, source=State.BUILDING, target=State.FAILED)
     def fail(self, cause: str = "") -> Columns:
-        failed = self.next_step
-
-        def closed(step: Step) -> Step:
-            if step == failed:
-                return replace(step, state=Step.State.FAILED, detail=cause)
-            return (
-                replace(step, state=Step.State.SKIPPED, detail="An earlier step failed")
-                if step.is_open
-                else step
-            )
-
-        steps = msgspec.to_builtins([closed(step) for step in self.steps])
-        return {"stored_steps": steps, "due_at": due_soon(), **self.revoked_lease()}
+        """Mark the current build step as failed with `cause`, skip the later ones, and revoke the lease."""
+        current_step, steps = self.next_step, self.steps
+        for index, step in enumerate(steps):
+            if step == current_step:
+                steps[index] = BuildStep(step.name, BuildStep.State.FAILED, cause)
+            elif step.is_unfinished:
+                steps[index] = BuildStep(step.name, BuildStep.State.SKIPPED, "An earlier step failed")
+        return {"stored_steps": msgspec.to_builtins(steps), "due_at": due_soon(), **self.revoked_lease()}
 
     @transition(state, source=State.READY, target=State.DEPRECATED)
     def deprecate(self) -> None: ...
@@ -136,23 +133,24 @@ class Template(Leased):
     def has_files_of(self, other: "Template") -> bool:
         """Return whether the workspaces of both versions begin with the same files."""
 
-        def files(template: Template) -> tuple[object, ...]:
+        def file_sources(template: Template) -> tuple[object, ...]:
             definition = template.definition
-            return definition.files, definition.archive, definition.setup and template.starting_snapshot_id
+            setup_snapshot_id = template.starting_snapshot_id if definition.setup else None
+            return definition.files, definition.archive, setup_snapshot_id
 
-        return files(self) == files(other)
-
-    @property
-    def steps(self) -> list[Step]:
-        return msgspec.convert(self.stored_steps, list[Step])
+        return file_sources(self) == file_sources(other)
 
     @property
-    def next_step(self) -> Step | None:
-        return next((step for step in self.steps if step.is_open), None)
+    def steps(self) -> list[BuildStep]:
+        return msgspec.convert(self.stored_steps, list[BuildStep])
+
+    @property
+    def next_step(self) -> BuildStep | None:
+        return next((step for step in self.steps if step.is_unfinished), None)
 
     @property
     def images(self) -> dict[str, Image]:
-        """Those whose digest is known, by the name that the definition has for each."""
+        """Return the images whose digest is known, keyed by their names in the definition."""
         return {image.given: image for image in self.image_list}
 
     @property
@@ -169,8 +167,10 @@ class LogPiece(models.Model):
 
 
 class Finding(models.Model):
+    """A vulnerability that the scan step has found in a package of a version's image."""
+
     class Severity(models.TextChoices):
-        """The worst first."""
+        """Ordered from the most severe to the least."""
 
         CRITICAL = "critical"
         HIGH = "high"
@@ -201,7 +201,7 @@ class Context(models.Model):
     size_bytes = models.BigIntegerField()
     is_stored = models.BooleanField(default=False)
     touched_at = models.DateTimeField(default=timezone.now)
-    """When it was last sent, or named by a new version."""
+    """When the archive was last uploaded, or named by a new version."""
 
     class Meta:
         indexes = [models.Index(fields=["organization", "digest"], name="context_by_digest")]

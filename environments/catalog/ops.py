@@ -7,20 +7,20 @@ from kimo.ops.retention import Rule, in_states, older_than
 from projects.models import Organization
 
 
-def _remove_sboms(ids: list[str]) -> None:
+def _delete_sboms(ids: list[str]) -> None:
     for template in Template.objects.filter(pk__in=ids):
         for image in filter(lambda image: image.sbom, template.image_list):
             objects.delete(image.sbom)
 
 
 RETENTION_RULES = [
-    Rule(Template, in_states("failed", due_at=None), before_delete=_remove_sboms),
+    Rule(Template, in_states("failed", due_at=None), before_delete=_delete_sboms),
     Rule(LogPiece, older_than("template__changed_at", template__state="deprecated")),
-    Rule(Context, contexts.unneeded_since, contexts.KEPT_UNUSED, before_delete=contexts.remove_archives),
+    Rule(Context, contexts.unused_since, contexts.RETENTION, before_delete=contexts.delete_archives),
 ]
 
 
 def set_up(demo_organization: Organization | None) -> None:
     """Give the `base` template to each organization that lacks it."""
     for organization in Organization.objects.exclude(templates__name=lifecycle.BASE):
-        lifecycle.add_base(organization.pk)
+        lifecycle.ensure_base(organization.pk)

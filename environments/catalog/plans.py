@@ -1,75 +1,90 @@
-"""Which steps a new version takes. That follows from its definition, the settings and the tools at hand."""
+"""Plans the build steps of a new template version, from its definition, the settings and installed tools."""
 
 import shutil
 
 from django.conf import settings
 
 from environments.catalog import registries
-from environments.catalog.models import STEPS, Step, Template
+from environments.catalog.definition import Definition
+from environments.catalog.models import STEP_NAMES, BuildStep, Template
 from environments.runtime import current
 from kimo.core.errors import Forbidden, Invalid
 
-State = Step.State
+State = BuildStep.State
 
 
-def make(template: Template) -> list[Step]:
-    """Refuses what cannot be done, or is required and would be skipped."""
+def plan_steps(template: Template) -> list[BuildStep]:
+    """Return the version's build steps in order, each either pending or skipped with a reason.
+
+    Raises Invalid or Forbidden if it cannot be built, or a step that the operator requires cannot run.
+    """
     definition = template.definition
     for image in definition.given_images:
-        registries.refuse_if_anothers(template, image)
+        registries.check_image_owner(template, image)
     if definition.containerfile:
-        _refuse_unless_buildable(template)
-    unread = [image for image in definition.given_images if not registries.is_readable(image)]
-    why_not = {"build": "" if definition.containerfile else "It has no containerfile"}
+        _check_buildable(template)
+    unreadable = [image for image in definition.given_images if not registries.is_readable(image)]
+    reasons = _skip_reasons(definition, unreadable)
+    if definition.has_image or definition.given_images:
+        for name in sorted(settings.REQUIRED_STEPS):
+            if problem := reasons[name] or _describe_unreadable(unreadable):
+                raise Invalid(f"The operator requires the step `{name}`, which cannot run. {problem}.")
+    names = [name for name in STEP_NAMES if name != "unpack" or definition.archive]
+    return [
+        BuildStep(name, State.SKIPPED if reasons[name] else State.PENDING, reasons[name]) for name in names
+    ]
+
+
+def summarize(steps: list[BuildStep]) -> str:
+    """Return a line that lists the passed and the skipped steps, such as "Passed: boot. Skipped: scan"."""
+    passed = ", ".join(step.name for step in steps if step.state == State.PASSED)
+    skipped = ", ".join(step.name for step in steps if step.state == State.SKIPPED)
+    summary = f"Passed: {passed}" if passed else "Used as given"
+    return f"{summary}. Skipped: {skipped}" if skipped else summary
+
+
+def _skip_reasons(definition: Definition, unreadable: list[str]) -> dict[str, str]:
+    """Return why each step is skipped, or "" if it runs. `unreadable` are images in unlisted registries."""
     if not definition.given_images:
-        why_not["resolve"] = "It names no image"
-    elif unread == definition.given_images:
-        why_not["resolve"] = _out_of_reach(unread)
+        no_resolve = "It names no image"
+    elif unreadable == definition.given_images:
+        no_resolve = _describe_unreadable(unreadable)
     else:
-        why_not["resolve"] = _lacking("skopeo")
-    no_image = why_not["build"] and why_not["resolve"]
-    why_not["sbom"] = no_image or _lacking("syft")
-    why_not["scan"] = no_image or _lacking("syft", "osv-scanner", KIMO_ADVISORIES=settings.ADVISORIES)
-    why_not["sign"] = no_image or _lacking(
-        "cosign", KIMO_SIGNING_KEY=settings.SIGNING_KEY, KIMO_REGISTRY=settings.REGISTRY
-    )
-    why_not["setup"] = "" if definition.setup else "It has no setup"
-    why_not["boot"] = "There is nothing new to try out" if no_image and not definition.setup else ""
-    why_not["boot"] = why_not["boot"] if definition.boot_check else "Its boot_check is off"
-    why_not["unpack"] = ""
-    for name in sorted(settings.REQUIRED_STEPS) if definition.has_image or definition.given_images else ():
-        if problem := why_not[name] or _out_of_reach(unread):
-            raise Invalid(f"The operator requires the step `{name}`, and it cannot be taken. {problem}.")
-    names = [name for name in STEPS if name != "unpack" or definition.archive]
-    return [Step(name, State.SKIPPED if why_not[name] else State.PENDING, why_not[name]) for name in names]
-
-
-def outcome(steps: list[Step]) -> str:
-    names = {
-        state: ", ".join(step.name for step in steps if step.state == state)
-        for state in (State.PASSED, State.SKIPPED)
+        no_resolve = _describe_missing("skopeo")
+    no_image = "" if definition.containerfile else no_resolve
+    no_boot = "There is nothing new to try out" if no_image and not definition.setup else ""
+    signing = {"KIMO_SIGNING_KEY": settings.SIGNING_KEY, "KIMO_REGISTRY": settings.REGISTRY}
+    return {
+        "build": "" if definition.containerfile else "It has no containerfile",
+        "resolve": no_resolve,
+        "sbom": no_image or _describe_missing("syft"),
+        "scan": no_image or _describe_missing("syft", "osv-scanner", KIMO_ADVISORIES=settings.ADVISORIES),
+        "sign": no_image or _describe_missing("cosign", **signing),
+        "unpack": "",
+        "setup": "" if definition.setup else "It has no setup",
+        "boot": no_boot if definition.boot_check else "Its boot_check is off",
     }
-    said = [f"{state.label}: {listed}" for state, listed in names.items() if listed]
-    return ". ".join(said if names[State.PASSED] else ["Used as given", *said])
 
 
-def _refuse_unless_buildable(template: Template) -> None:
+def _check_buildable(template: Template) -> None:
+    """Raise Invalid if this Kimo cannot build a Containerfile, or Forbidden if only staff may build one."""
     if settings.RUNTIME == "local" and (found := current.known_isolation()).problem:
         raise Invalid.field("containerfile", f"It cannot be built, because {found.problem}. {found.remedy}.")
     needs_registry = settings.REGISTRY or settings.RUNTIME != "local"
-    if needs_registry and (problem := _lacking("skopeo", KIMO_REGISTRY=settings.REGISTRY)):
-        raise Invalid.field("containerfile", f"This Kimo cannot build one yet. {problem}.")
+    if needs_registry and (fix := _describe_missing("skopeo", KIMO_REGISTRY=settings.REGISTRY)):
+        raise Invalid.field("containerfile", f"This Kimo is not set up to build images. {fix}.")
     if not (template.by_staff or current.workloads().confines_builders()):
         raise Forbidden(
             "Builds have no user namespace of their own here, so only staff may post a containerfile."
         )
 
 
-def _lacking(*tools: str, **needed_settings: object) -> str:
+def _describe_missing(*tools: str, **required_settings: object) -> str:
+    """Return which of the tools to install and which of the settings to set, or "" if none is missing."""
     missing = " and ".join(tool for tool in tools if not shutil.which(tool))
-    unset = " and ".join(name for name, value in needed_settings.items() if not value)
-    return ". ".join(filter(None, [missing and f"Install {missing}", unset and f"Set {unset}"]))
+    unset = " and ".join(name for name, value in required_settings.items() if not value)
+    return ". ".join(f"{verb} {names}" for verb, names in (("Install", missing), ("Set", unset)) if names)
 
 
-def _out_of_reach(images: list[str]) -> str:
+def _describe_unreadable(images: list[str]) -> str:
     return f"{images[0]} is not in a registry of KIMO_SOURCE_REGISTRIES" if images else ""

@@ -1,12 +1,11 @@
-"""From a template to a pod, in the same way for every kind of workload."""
+"""Builds pod specs from templates, in the same way for every kind of workload."""
 
 from django.conf import settings
 
 from billing.tiers import get_tier
 from environments.catalog import grants, registries, trust
-from environments.catalog.definition import Readiness
-from environments.catalog.definition import Service as ServiceDefinition
-from environments.catalog.models import BUILT, Template
+from environments.catalog.definition import Readiness, ServiceDefinition, ServiceReadiness
+from environments.catalog.models import BUILT_IMAGE, Template
 from environments.guest import bundle
 from environments.runtime import current, passwd, storage
 from environments.runtime.spec import (
@@ -24,9 +23,9 @@ from environments.runtime.spec import (
 
 # The empty quotes keep `pkill -f tail` and `pkill -f sleep` from matching the shell, and ending the pod.
 IDLE = ("sh", "-c", "while :; do ta''il -f /dev/null || sle''ep 1; done")
-# The default grace of an environment, and of any other workload.
-LASTING_GRACE_S, GRACE_S = 30, 5
-# pip installs there by itself, since it cannot write to the image.
+# The default time from SIGTERM to SIGKILL, for an environment and for any other workload.
+ENVIRONMENT_GRACE_S, DEFAULT_GRACE_S = 30, 5
+# Global npm installs go to the workspace. pip goes there by itself, since it cannot write to the image.
 DEFAULT_IMAGE_ENV = {"NPM_CONFIG_PREFIX": f"{WORKSPACE_FOLDER}/.local"}
 
 
@@ -37,17 +36,19 @@ def pod_spec(
     env: dict[str, str],
     secret_env: dict[str, str] | None,
 ) -> PodSpec:
-    """With no `workspace`, it gets one that lasts as long as the pod."""
+    """Return the spec of a pod that runs the template. Raises Invalid if the template may not run.
+
+    With no `workspace` to mount, the pod gets a temporary one, with the template's files or snapshot.
+    """
     definition, probe = template.definition, None
     check_allowed(template)
     if definition.ports:
         readiness = definition.readiness or Readiness()
         port = readiness.port or definition.ports[0].name
         probe = Probe(port, readiness.path, readiness.period_s, definition.unhealthy_threshold)
-    image = _image(template, definition.image)
     spec = PodSpec(
         ref=ref,
-        image=image,
+        image=_image_name(template, definition.image),
         command=definition.command or (() if definition.has_image else IDLE),
         limits=Limits(*get_tier(definition.tier)),
         env=({} if definition.has_image else DEFAULT_IMAGE_ENV) | definition.env | env,
@@ -57,79 +58,82 @@ def pod_spec(
         mounts=(workspace,) if workspace else (),
         scratch=None if workspace else definition.files,
         has_template_files=bool(definition.files or definition.archive or definition.setup),
-        services=tuple(_service(service, template) for service in definition.services),
+        services=tuple(_service_spec(service, template) for service in definition.services),
         image_volumes=storage.image_volumes(ref.owner.id) if workspace else "",
-        user=_user(definition.user, has_image=definition.has_image),
+        user=_choose_user(definition.user, has_image=definition.has_image),
         capabilities=definition.capabilities,
         egress=definition.egress,
         registry_login=registries.pull_login(template),
-        image_sources=registries.sources(template),
+        image_sources=registries.image_sources(template),
         is_built=bool(definition.containerfile),
-        image_passwd=_passwd(template),
-        grace_s=definition.stop_grace_s or (LASTING_GRACE_S if workspace else GRACE_S),
+        image_passwd=_image_passwd(template),
+        grace_s=definition.stop_grace_s or (ENVIRONMENT_GRACE_S if workspace else DEFAULT_GRACE_S),
     )
-    has_start = template.starting_snapshot_id and not workspace
-    return bundle.begin_as(spec, template.starting_snapshot_id) if has_start else spec
+    needs_restore = template.starting_snapshot_id and not workspace
+    return bundle.begin_as(spec, template.starting_snapshot_id) if needs_restore else spec
 
 
 def check_allowed(template: Template) -> None:
-    """Before each use, since the operator may have taken back a grant or a key."""
-    grants.check(template.definition.user, template.definition.capabilities)
-    trust.check(template)
+    """Raise Invalid if the operator does not allow the template's user, capabilities or images.
+
+    Call this before each start, since the operator may have withdrawn a grant or a key.
+    """
+    grants.check_privileges(template.definition.user, template.definition.capabilities)
+    trust.check_images(template)
 
 
 def seed_job(template: Template, owner: Owner, snapshot_id: str = "") -> PodSpec:
-    """Return the helper pod that makes an environment's workspace, from the snapshot or else the template."""
+    """Return the spec of the helper pod that seeds a workspace, from the snapshot or else the template."""
     if snapshot_id := snapshot_id or template.starting_snapshot_id:
         return bundle.begin_as(current.storage().finish_seed(owner), snapshot_id, storage.FIRST_DRAFT)
     return current.storage().seed(owner, template.definition.files)
 
 
-def _image(template: Template, given: str | None) -> str:
-    """By its digest, if that is known."""
-    image = template.images.get(given or BUILT)
+def _image_name(template: Template, given: str | None) -> str:
+    """Return the pinned name of the `given` image, or else `given`. None means the built or default image."""
+    image = template.images.get(given or BUILT_IMAGE)
     return image.pinned if image else given or settings.DEFAULT_IMAGE
 
 
-def _passwd(template: Template) -> str:
-    """Return the /etc/passwd of the template's main image, or nothing if it is not known."""
+def _image_passwd(template: Template) -> str:
+    """Return the /etc/passwd of the template's main image, or "" if it is not known."""
     if not template.definition.has_image:
         return passwd.USUAL_USERS
-    image = template.images.get(template.definition.image or BUILT)
+    image = template.images.get(template.definition.image or BUILT_IMAGE)
     return image.passwd if image else ""
 
 
-def _service(service: ServiceDefinition, template: Template) -> Service:
-    definition, probe, readiness = template.definition, None, service.readiness
-    if service.port or readiness:
-        fixed = readiness and readiness.port
-        path, period_s = (readiness.path, readiness.period_s) if readiness else (None, 1)
-        probe = Probe(fixed or service.name, path, period_s, definition.unhealthy_threshold)
+def _service_spec(service: ServiceDefinition, template: Template) -> Service:
+    """Return the runtime's spec for one of the template's services, with a probe if it has a port."""
+    definition, probe = template.definition, None
+    readiness = service.readiness or ServiceReadiness()
+    if service.port or service.readiness:
+        port = readiness.port or service.name
+        probe = Probe(port, readiness.path, readiness.period_s, definition.unhealthy_threshold)
     return Service(
         name=service.name,
-        image=_image(template, service.image or definition.image),
+        image=_image_name(template, service.image or definition.image),
         command=service.command,
-        env=service.env | ({"PORT": str(readiness.port)} if readiness and readiness.port else {}),
+        env=service.env | ({"PORT": str(readiness.port)} if readiness.port else {}),
         port=service.port,
         probe=probe,
-        user=_user(definition.user, has_image=bool(service.image or definition.has_image)),
+        user=_choose_user(definition.user, has_image=bool(service.image or definition.has_image)),
     )
 
 
-def _user(given: int | None, *, has_image: bool) -> int | None:
-    """Return the user of a command. None leaves the choice to an image that the template names."""
+def _choose_user(given: int | None, *, has_image: bool) -> int | None:
+    """Return the user id that a command runs as, or None to leave that to the template's own image."""
     return USER_ID if given is None and not has_image else given
 
 
 def runtime_notice(template: Template) -> str | None:
-    """Return where the runtime departs from the template's definition, if it does."""
-    found, definition = current.known_isolation(), template.definition
-    if found.problem:
-        return f"Isolation: {found.summary}"
-    lacks = [
-        definition.has_image and found.one_user,
-        definition.egress
-        and found.no_egress
-        and f"It has no way out to the network, because {found.no_egress}",
-    ]
-    return " ".join(f"{each}." for each in lacks if each) or None
+    """Return a notice of what the runtime cannot do of the template's definition, or None if it does all."""
+    isolation, definition = current.known_isolation(), template.definition
+    if isolation.problem:
+        return f"Isolation: {isolation.summary}"
+    notices = []
+    if definition.has_image and isolation.one_user:
+        notices.append(f"{isolation.one_user}.")
+    if definition.egress and isolation.no_egress:
+        notices.append(f"It has no way out to the network, because {isolation.no_egress}.")
+    return " ".join(notices) or None

@@ -1,4 +1,4 @@
-"""Where images are: Kimo's own registry, and those that the operator lets it read."""
+"""Image names, locations and logins, for Kimo's own registry and those that the operator lets it read."""
 
 import re
 from contextlib import suppress
@@ -6,32 +6,33 @@ from pathlib import Path
 
 from django.conf import settings
 
-from environments.catalog.models import BUILT, Template
+from environments.catalog.models import BUILT_IMAGE, Template
 from environments.runtime import layouts
 from environments.runtime.spec import ImageSource, RegistryLogin, registry_of
 from kimo.core import crypto
 from kimo.core.errors import Invalid
 
-# In the place of a registry, in the name of an image that Kimo keeps itself. No such host can exist.
-OWN_STORE = "kimo.invalid"
+# The registry in the name of an image that Kimo keeps on its own disk. No such host can exist.
+LOCAL_STORE_HOST = "kimo.invalid"
 
 
 def parse(image: str) -> tuple[str, str] | None:
-    """Its repository in full, and `:tag` or `@digest`. None if it is no name for an image."""
+    """Return an image's full repository and its `:tag` or `@digest`, or None if the name is not valid."""
     with suppress(layouts.InvalidImage):
         return layouts.split_name(image)
     return None
 
 
 def is_readable(image: str) -> bool:
-    """A tenant chooses the name, so Kimo connects only where the operator has said that it may."""
+    """Return whether the image is in KIMO_SOURCE_REGISTRIES. A tenant cannot make Kimo connect elsewhere."""
     name = parse(image)
     return bool(name and any(name[0].startswith(f"{each.prefix}/") for each in settings.SOURCE_REGISTRIES))
 
 
 def plain_http_hosts() -> set[str]:
-    known = filter(None, [settings.REGISTRY, *settings.SOURCE_REGISTRIES])
-    return {each.prefix.partition("/")[0] for each in known if each.plain_http}
+    """Return the hosts of the configured registries that are reached without TLS."""
+    configured = filter(None, [settings.REGISTRY, *settings.SOURCE_REGISTRIES])
+    return {registry.prefix.partition("/")[0] for registry in configured if registry.plain_http}
 
 
 def is_plain_http(image: str) -> bool:
@@ -39,48 +40,55 @@ def is_plain_http(image: str) -> bool:
 
 
 def repository_of(template: Template) -> str:
-    """For what Kimo builds and signs."""
-    prefix = settings.REGISTRY.prefix if settings.REGISTRY else OWN_STORE
+    """Return the repository for the images and the signatures that Kimo makes for the template."""
+    prefix = settings.REGISTRY.prefix if settings.REGISTRY else LOCAL_STORE_HOST
     return f"{prefix}/{template.organization_id}/{template.name}"
 
 
-def stored_layout(template: Template) -> Path:
-    """Return the folder of the version's image, if that is built on the local runtime with no registry."""
+def layout_path(template: Template) -> Path:
+    """Return the folder for the version's image, when that is built on the local runtime with no registry."""
     return settings.HOME.path / "store/images/v1" / template.pk
 
 
-def sources(template: Template) -> dict[str, ImageSource]:
+def image_sources(template: Template) -> dict[str, ImageSource]:
     """Return where the local runtime gets each image that the version may run, by the name that pods use."""
-    definition, found = template.definition, {}
+    definition = template.definition
+    sources = {settings.DEFAULT_IMAGE: ImageSource(is_plain_http(settings.DEFAULT_IMAGE))}
     for given in filter(is_readable, definition.given_images):
         has_login = definition.image and registry_of(given) == registry_of(definition.image)
-        name = pinned.pinned if (pinned := template.images.get(given)) else given
-        found[name] = ImageSource(is_plain_http(given), tenants_login(template) if has_login else None)
-    if built := template.images.get(BUILT):
-        found[built.pinned] = (
-            ImageSource(layout=str(stored_layout(template)))
-            if registry_of(built.pinned) == OWN_STORE
-            else ImageSource(is_plain_http(built.pinned), pull_login(template))
-        )
-    return {settings.DEFAULT_IMAGE: ImageSource(is_plain_http(settings.DEFAULT_IMAGE)), **found}
+        name = resolved.pinned if (resolved := template.images.get(given)) else given
+        sources[name] = ImageSource(is_plain_http(given), tenant_login(template) if has_login else None)
+    if built := template.images.get(BUILT_IMAGE):
+        if registry_of(built.pinned) == LOCAL_STORE_HOST:
+            sources[built.pinned] = ImageSource(layout=str(layout_path(template)))
+        else:
+            sources[built.pinned] = ImageSource(is_plain_http(built.pinned), pull_login(template))
+    return sources
 
 
-def refuse_if_anothers(template: Template, image: str) -> None:
-    """A node that has an image would run it for anyone who can name it."""
+def check_image_owner(template: Template, image: str) -> None:
+    """Raise Invalid if the image is in another organization's part of Kimo's registry.
+
+    A node that has the image cached would run it, with no login, for anyone who names it.
+    """
     if settings.REGISTRY and (name := parse(image)):
-        theirs = rf"{re.escape(settings.REGISTRY.prefix)}/(?!{template.organization_id}/)org-[a-z0-9]{{20}}/"
-        if re.match(theirs, name[0]):
+        foreign = rf"{re.escape(settings.REGISTRY.prefix)}/(?!{template.organization_id}/)org-[a-z0-9]{{20}}/"
+        if re.match(foreign, name[0]):
             raise Invalid.field("image", "It belongs to another organization.")
 
 
-def tenants_login(template: Template) -> RegistryLogin | None:
+def tenant_login(template: Template) -> RegistryLogin | None:
+    """Return the template's decrypted `registry_auth`, or None if it has none."""
     sealed = template.sealed_registry_auth
     return RegistryLogin(**crypto.unseal(sealed, template.organization_id)) if sealed else None
 
 
 def pull_login(template: Template) -> RegistryLogin | None:
-    """Kimo's own is only for the image that it built, which no service's image can then borrow."""
+    """Return the login that pulls the main image: Kimo's for an image that it pushed, or else the tenant's.
+
+    Kimo's login is limited to the template's repository, so that no service's image is pulled with it.
+    """
     if not (template.definition.containerfile and settings.REGISTRY):
-        return tenants_login(template)
+        return tenant_login(template)
     account = settings.REGISTRY_PULL_LOGIN or settings.REGISTRY.login
     return RegistryLogin(*account, repository=repository_of(template)) if account else None

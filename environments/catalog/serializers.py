@@ -24,18 +24,19 @@ from kimo.core.api.fields import (
 DEFAULTS = Definition()
 MAX_POOL_SIZE = 200
 MAX_SERVICES = 8
+NULLABLE: dict[str, Any] = {"required": False, "allow_null": True}
 
 
 class PortSerializer(Input):
-    name = LabelField(max_length=15, required=False, help_text="`web` for the first, unless given.")
+    name = LabelField(max_length=15, required=False, help_text="The default is `web` for the first port.")
     port = serializers.IntegerField(min_value=1, max_value=65535)
     protocol = ChoiceField(["http", "tcp"], required=False)
-    activity = ChoiceField(["app", "agent"], required=False, help_text="The timer that its traffic feeds.")
+    activity = ChoiceField(["app", "agent"], required=False, help_text="Which idle timer its traffic resets.")
 
 
 class ReadinessSerializer(Input):
-    path = fields.PathField(required=False, allow_null=True, help_text="Without one, a TCP connection.")
-    port = LabelField(required=False, allow_null=True, help_text="A port's name or number.")
+    path = fields.UrlPathField(**NULLABLE, help_text="With no path, the check is a TCP connection.")
+    port = LabelField(**NULLABLE, help_text="A port's name or number.")
     period_s = DurationField(most=300, required=False)
 
     def validate_period_s(self, seconds: float) -> int:
@@ -49,38 +50,31 @@ class RegistryAuthSerializer(Input):
 
 class ProgramSerializer(Input):
     image = serializers.RegexField(
-        r"^\S+\Z",
-        max_length=512,
-        required=False,
-        allow_null=True,
-        error_messages={"invalid": "An image's name has no spaces."},
+        r"^\S+\Z", max_length=512, **NULLABLE, error_messages={"invalid": "An image's name has no spaces."}
     )
     command = fields.CommandField(required=False)
     env = fields.VariablesField(required=False)
 
     def validate_image(self, image: str | None) -> str | None:
-        """A node would look such a name up among all of its images, whoever they belong to."""
+        """Reject a bare digest, which a node would look up among all its images, whoever owns them."""
         if image and image.lower().startswith(("sha256:", "sha384:", "sha512:")):
             raise ValidationError("Name its repository too, as in python@sha256:….")
         return image
 
 
 class ServiceReadinessSerializer(ReadinessSerializer):
-    port: Any = serializers.IntegerField(min_value=1, max_value=65535, required=False, allow_null=True)
+    port: Any = serializers.IntegerField(min_value=1, max_value=65535, **NULLABLE)
 
 
 class ServiceSerializer(ProgramSerializer):
     name = LabelField(max_length=15)
     port = serializers.IntegerField(
-        min_value=1,
-        max_value=65535,
-        required=False,
-        allow_null=True,
-        help_text="The pod has it in $PORT_<NAME>.",
+        min_value=1, max_value=65535, **NULLABLE, help_text="The pod has it in $PORT_<NAME>."
     )
-    readiness = ServiceReadinessSerializer(required=False, allow_null=True)
+    readiness = ServiceReadinessSerializer(**NULLABLE)
 
     def validate(self, data: dict[str, Any]) -> dict[str, Any]:
+        """Require an image or a command, and a port for any readiness check to use."""
         if not (data.get("image") or data.get("command")):
             raise ValidationError("A service needs an `image` or a `command`.")
         if (readiness := data.get("readiness")) is not None:
@@ -92,37 +86,27 @@ class ServiceSerializer(ProgramSerializer):
 
 
 class DefinitionSerializer(ProgramSerializer):
-    containerfile = fields.ContainerfileField(
-        required=False, allow_null=True, help_text="In place of `image`."
-    )
-    context: Any = fields.DigestField(
-        required=False, allow_null=True, help_text="An archive for the build, in place of `files`."
-    )
-    setup = fields.CommandField(
-        required=False, help_text="Run once. Each workspace begins as it left its own."
-    )
+    containerfile = fields.ContainerfileField(**NULLABLE, help_text="In place of `image`.")
+    context: Any = fields.DigestField(**NULLABLE, help_text="An archive for the build, in place of `files`.")
+    setup = fields.CommandField(required=False, help_text="Run once, to make each workspace's first files.")
     files = fields.FilesField(required=False)
-    archive = fields.DigestField(
-        required=False, allow_null=True, help_text="An archive whose files each workspace begins with."
-    )
+    archive = fields.DigestField(**NULLABLE, help_text="An archive whose files each workspace begins with.")
     boot_check = serializers.BooleanField(
         required=False, help_text="Whether a new version must start once before it is ready."
     )
-    stop_grace_s = DurationField(
-        most=MAX_GRACE_S, required=False, allow_null=True, help_text="From SIGTERM to SIGKILL."
-    )
+    stop_grace_s = DurationField(most=MAX_GRACE_S, **NULLABLE, help_text="From SIGTERM to SIGKILL.")
     max_busy_s = DurationField(
         least=0, required=False, help_text="How long CPU use alone keeps an environment awake."
     )
     idle_paths = serializers.ListField(
-        child=fields.PathField(),
+        child=fields.UrlPathField(),
         max_length=4,
         required=False,
         help_text="Where the app reports its activity.",
     )
     ports = serializers.ListField(child=PortSerializer(), max_length=16, required=False)
-    readiness = ReadinessSerializer(required=False, allow_null=True)
-    quiet_paths = serializers.ListField(child=fields.PathField(), max_length=32, required=False)
+    readiness = ReadinessSerializer(**NULLABLE)
+    quiet_paths = serializers.ListField(child=fields.UrlPathField(), max_length=32, required=False)
     tier = serializers.IntegerField(required=False)
     egress = fields.EgressField(required=False)
     unhealthy_threshold = serializers.IntegerField(min_value=1, max_value=100, required=False)
@@ -130,11 +114,11 @@ class DefinitionSerializer(ProgramSerializer):
     pool_for = ChoiceField(POOLED_KINDS, required=False)
     ttl = DurationField(required=False)
     max_ttl = DurationField(required=False)
-    max_instances = serializers.IntegerField(min_value=1, max_value=10**6, required=False, allow_null=True)
+    max_instances = serializers.IntegerField(min_value=1, max_value=10**6, **NULLABLE)
     services = serializers.ListField(child=ServiceSerializer(), max_length=MAX_SERVICES, required=False)
-    user = fields.UserField(min_value=0, max_value=2**31 - 1, required=False, allow_null=True)
+    user = fields.UserField(min_value=0, max_value=2**31 - 1, **NULLABLE)
     capabilities = fields.CapabilitiesField(max_length=64, required=False)
-    flag_file = fields.FlagFileField(max_length=1024, required=False, allow_null=True)
+    flag_file = fields.FlagFileField(max_length=1024, **NULLABLE)
     flag_prefix = serializers.RegexField(
         r"^[A-Za-z0-9_-]+\Z",
         max_length=32,
@@ -155,40 +139,40 @@ class TemplateInput(DefinitionSerializer):
         return math.ceil(seconds) if seconds else None  # Kubernetes takes whole seconds.
 
     def validate_ports(self, ports: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Give each unnamed port its default name, and reject repeated names and numbers."""
         for index, port in enumerate(ports):
             port.setdefault("name", f"port-{port['port']}" if index else "web")
         for field in ("name", "port"):
             if len({port[field] for port in ports}) < len(ports):
-                raise ValidationError(f"Two of them have the same {field}.")
+                raise ValidationError(f"Two ports have the same {field}.")
         return ports
 
     def validate(self, data: dict[str, Any]) -> dict[str, Any]:
+        """Check the rules that span fields, name the readiness port, and fill in the default `ttl`."""
+        ports = data.get("ports", [])
         if readiness := data.get("readiness"):
-            names = {
-                str(port[key]): port["name"] for port in data.get("ports", []) for key in ("port", "name")
-            }
+            names = {str(port[key]): port["name"] for port in ports for key in ("port", "name")}
             if not names:
                 raise ValidationError({"readiness": "It needs a port to check: add one to `ports`."})
-            if (wanted := readiness.get("port")) and wanted not in names:
-                raise ValidationError({"readiness": f"There is no port {wanted[:50]!r} in `ports`."})
-            readiness["port"] = names.get(wanted)
-        self._check_services(data)
-        self._check_pool(data)
-        grants.check(data.get("user"), data.get("capabilities", ()))
+            if (given := readiness.get("port")) and given not in names:
+                raise ValidationError({"readiness": f"There is no port {given[:50]!r} in `ports`."})
+            readiness["port"] = names.get(given)
+        self._check_listeners([*ports, *data.get("services", [])])
+        if data.get("pool_size") and data.get("pool_for", DEFAULTS.pool_for) == "environments":
+            grants.check_lasting_workspace(data.get("user"))
+        grants.check_privileges(data.get("user"), data.get("capabilities", ()))
         if flag_file := data.get("flag_file"):
             try:
-                fields.refuse_clashes({*data.get("files", ()), flag_file})
-            except ValidationError as clash:
-                raise ValidationError({"flag_file": clash.detail}) from None
+                fields.check_path_conflicts({*data.get("files", ()), flag_file})
+            except ValidationError as error:
+                raise ValidationError({"flag_file": error.detail}) from None
         if data.get("image") and data.get("containerfile"):
             raise ValidationError({"containerfile": "Give this or an `image`, and not both."})
         if data.get("context") and not data.get("containerfile"):
             raise ValidationError({"context": "It needs a `containerfile` to be built with."})
-        has_http_port = any(port.get("protocol", "http") == "http" for port in data.get("ports", []))
+        has_http_port = any(port.get("protocol", "http") == "http" for port in ports)
         if data.get("idle_paths") and not has_http_port:
-            raise ValidationError(
-                {"idle_paths": "They need an HTTP port to be asked at: add one to `ports`."}
-            )
+            raise ValidationError({"idle_paths": "They need an HTTP port: add one to `ports`."})
         if "registry_auth" in data and not data.get("image"):
             raise ValidationError({"registry_auth": "It needs an `image` to log in for."})
         max_ttl = data.get("max_ttl", DEFAULTS.max_ttl)
@@ -196,21 +180,14 @@ class TemplateInput(DefinitionSerializer):
             raise ValidationError({"ttl": f"It is longer than max_ttl, which is {max_ttl:g} s."})
         return data
 
-    def _check_services(self, data: dict[str, Any]) -> None:
-        listeners = [*data.get("ports", []), *data.get("services", [])]
+    def _check_listeners(self, listeners: list[dict[str, Any]]) -> None:
+        """Raise ValidationError if ports and services share a name or a number, or use the guest's port."""
         for field in ("name", "port"):
             values = [each[field] for each in listeners if each.get(field)]
             if len(set(values)) < len(values):
-                raise ValidationError(
-                    {"services": f"One has the same {field} as another, or as one of `ports`."}
-                )
+                raise ValidationError({"services": f"A service has the same {field} as another, or a port."})
         if any(each.get("port") == GUEST_PORT for each in listeners):
-            raise ValidationError({"ports": f"Port {GUEST_PORT} is kept for Kimo's guest."})
-
-    def _check_pool(self, data: dict[str, Any]) -> None:
-        pool_for = data.get("pool_for", DEFAULTS.pool_for)
-        if data.get("pool_size") and pool_for == "environments":
-            grants.check_lasting_workspace(data.get("user"))
+            raise ValidationError({"ports": f"Port {GUEST_PORT} is reserved for Kimo's guest."})
 
 
 class TemplateSerializer(DefinitionSerializer):
@@ -219,7 +196,7 @@ class TemplateSerializer(DefinitionSerializer):
     name = serializers.CharField()
     state = serializers.ChoiceField(Template.State.choices)
     reason = serializers.CharField()
-    digest = serializers.CharField(help_text="Of its definition, and once they are known, of its images too.")
+    digest = serializers.CharField(help_text="The digest of its definition and, once resolved, its images.")
     steps = StepSerializer(many=True)
     images = ImageSerializer(many=True, source="image_list")
     starting_snapshot_id = OrNullField()
@@ -227,6 +204,7 @@ class TemplateSerializer(DefinitionSerializer):
     created_at = serializers.DateTimeField()
 
     def get_fields(self) -> dict[str, serializers.Field]:
+        """Return the fields, with those of the definition last and read from `template.definition`."""
         all_fields = super().get_fields()
         for name in Definition.__struct_fields__:
             all_fields[name] = all_fields.pop(name)

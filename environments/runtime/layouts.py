@@ -1,4 +1,4 @@
-"""An image as a folder in the OCI layout. It is untrusted, so it is checked before any tool reads it."""
+"""Reads images in the OCI layout. They are untrusted, so they are checked here before any tool reads them."""
 
 import gzip
 import hashlib
@@ -24,21 +24,20 @@ MAX_BYTES = 10 * 2**30
 MAX_FILES = 500
 MAX_JSON_BYTES = 4 * 2**20
 TOO_LARGE = f"The image is larger than {MAX_BYTES // 2**30} GiB"
-NO_IMAGE = "It is not an image that Kimo takes"
+INVALID_IMAGE = "It is not a valid image"
 CHECKED_KEYS = {"config", "digest", "layers", "manifests", "size", "urls"}
-FILE = re.compile(r"oci-layout|index\.json|blobs/sha256/[0-9a-f]{64}")
-FOLDERS = (".", "blobs", "blobs/sha256")
-
-
-PART = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"
-NAME = re.compile(
-    rf"(?P<path>{PART}(?:/{PART})*)(?::(?P<tag>\w[\w.-]{{0,127}}))?(?:@(?P<digest>sha256:[0-9a-f]{{64}}))?",
+LAYOUT_FILE = re.compile(r"oci-layout|index\.json|blobs/sha256/[0-9a-f]{64}")
+LAYOUT_FOLDERS = (".", "blobs", "blobs/sha256")
+MAX_TAR_HEADER_BYTES = 2**16
+NAME_PART = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"
+IMAGE_NAME = re.compile(
+    rf"(?P<path>{NAME_PART}(?:/{NAME_PART})*)(?::(?P<tag>\w[\w.-]{{0,127}}))?(?:@(?P<digest>sha256:[0-9a-f]{{64}}))?",
     re.ASCII,
 )
 
 
 class InvalidImage(Invalid):
-    """An image, or its name, is not one that Kimo takes."""
+    """An image, or its name, is invalid or unsupported."""
 
 
 class Platform(Struct):
@@ -49,7 +48,7 @@ class Platform(Struct):
 class Descriptor(Struct):
     digest: Annotated[str, Meta(pattern=r"\Asha256:[0-9a-f]{64}\Z")]
     urls: Annotated[list[str], Meta(max_length=0)] = []
-    """Whoever reads the image would fetch these."""
+    """Must be empty, since any tool that reads the image would fetch these URLs."""
     size: Annotated[int, Meta(ge=0)] = 0
     platform: Platform | None = None
 
@@ -58,45 +57,61 @@ class Descriptor(Struct):
         return self.digest.removeprefix("sha256:")
 
 
-class Index(Struct):
+class LayoutIndex(Struct):
+    """A layout's index.json, which must list exactly one image."""
+
     manifests: tuple[Descriptor]
 
 
-class Choice(Struct):
-    """What a tag leads to: images for several platforms, or with none of those, one image."""
+class PlatformIndex(Struct):
+    """The document that a tag points to. It has `manifests` only if it is a multi-platform index."""
 
     manifests: list[Descriptor] | None = None
 
 
-class Manifest(Struct):
+class ImageManifest(Struct):
     config: Descriptor
     layers: Annotated[list[Descriptor], Meta(max_length=MAX_FILES)]
 
 
 class PlainHeader(tarfile.TarInfo):
-    """An extended header is read into memory whole, whatever size it claims."""
+    """The `tarinfo` class for untrusted archives. It rejects metadata that tarfile would read without limit.
+
+    That is an oversized PAX or GNU long-name header, and a sparse map that is stored outside the header.
+    It overrides two private methods, because no public hook sees every header: recent patch releases
+    never call `frombuf`, and call `fromtarfile` only for the first of an entry's chained headers.
+    """
+
+    def __init__(self, name: str = "") -> None:
+        """Raise ReadError if tarfile lacks a method that is overridden here, so the guard fails closed."""
+        if not all(hasattr(tarfile.TarInfo, hook) for hook in ("_proc_member", "_proc_gnusparse_10")):
+            raise tarfile.ReadError("Kimo cannot read archives safely with this version of Python")
+        super().__init__(name)
 
     def _proc_member(self, archive: tarfile.TarFile) -> Any:
-        if self.type == tarfile.GNUTYPE_SPARSE or (not self.isfile() and self.size > 2**16):
+        """Raise ReadError for an old GNU sparse header or an oversized extended one, before it is read."""
+        if self.type == tarfile.GNUTYPE_SPARSE or (not self.isfile() and self.size > MAX_TAR_HEADER_BYTES):
             raise tarfile.ReadError("a header is too long")
         return super()._proc_member(archive)  # type: ignore[misc]
 
     def _proc_gnusparse_10(self, *_: Any) -> None:
+        """Raise ReadError instead of reading a sparse map of format 1.0, which can be of any length."""
         raise tarfile.ReadError("it has a sparse file")
 
 
 def unpack(archive: Path, folder: Path) -> None:
-    """Only plain files with the layout's own names are written."""
+    """Extract a builder's OCI archive into `folder`, and delete the archive.
+
+    Raises InvalidImage for any entry other than the regular files and folders that a layout has.
+    """
     (folder / "blobs/sha256").mkdir(parents=True)
     try:
         with tarfile.open(archive, "r:", tarinfo=PlainHeader) as members:
             for count, member in enumerate(members):
                 name = member.name.removeprefix("./")
-                is_file = member.isfile() and not member.issparse() and FILE.fullmatch(name)
-                if count > MAX_FILES or not (is_file or (member.isdir() and name in FOLDERS)):
-                    raise InvalidImage(
-                        f"The builder's archive has an entry that no image has: {name[:100]!a}"
-                    )
+                is_file = member.isfile() and not member.issparse() and LAYOUT_FILE.fullmatch(name)
+                if count > MAX_FILES or not (is_file or (member.isdir() and name in LAYOUT_FOLDERS)):
+                    raise InvalidImage(f"The builder's archive has an unexpected entry: {name[:100]!a}")
                 if content := members.extractfile(member):
                     with (folder / name).open("wb") as file:
                         shutil.copyfileobj(content, file, 2**20)
@@ -105,21 +120,24 @@ def unpack(archive: Path, folder: Path) -> None:
     archive.unlink()
 
 
-def check(folder: Path, carry_on: Callable[[], None]) -> None:
-    """It is one image, all of it is here, and it is not too large once it is decompressed."""
+def check(folder: Path, check_can_continue: Callable[[], None]) -> None:
+    """Raise InvalidImage unless the layout has one complete image that is not too large when decompressed.
+
+    `check_can_continue` is called before each read, and may raise to stop the work.
+    """
     try:
-        manifest, room = manifest_of(folder), MAX_BYTES
-        blob(folder, manifest.config).stat()
-        if sum(blob(folder, layer).stat().st_size for layer in manifest.layers) > MAX_BYTES:
+        manifest, bytes_left = read_manifest(folder), MAX_BYTES
+        blob_path(folder, manifest.config).stat()
+        if sum(blob_path(folder, layer).stat().st_size for layer in manifest.layers) > MAX_BYTES:
             raise InvalidImage(TOO_LARGE)
         for layer in manifest.layers:
-            for piece in _content(blob(folder, layer), carry_on):
-                if (room := room - len(piece)) < 0:
+            for chunk in _read_layer(blob_path(folder, layer), check_can_continue):
+                if (bytes_left := bytes_left - len(chunk)) < 0:
                     raise InvalidImage(TOO_LARGE)
     except FileNotFoundError:
         raise InvalidImage("A part of the image is missing") from None
     except (gzip.BadGzipFile, EOFError, zlib.error, zstandard.ZstdError) as error:
-        raise InvalidImage(f"{NO_IMAGE}: {error}") from None
+        raise InvalidImage(f"{INVALID_IMAGE}: {error}") from None
 
 
 def verify_digests(folder: Path) -> None:
@@ -130,54 +148,61 @@ def verify_digests(folder: Path) -> None:
                 raise InvalidImage("A part of the image does not have its digest")
 
 
-def manifest_of(folder: Path) -> Manifest:
+def read_manifest(folder: Path) -> ImageManifest:
     """Return the manifest of a layout's only image."""
-    (entry,) = parse(read_json(folder / "index.json"), Index).manifests
-    return parse(read_json(blob(folder, entry)), Manifest)
+    (entry,) = parse(read_json(folder / "index.json"), LayoutIndex).manifests
+    return parse(read_json(blob_path(folder, entry)), ImageManifest)
 
 
 def choose_platform(document: bytes, architecture: str, name: str) -> str | None:
-    """Return the digest of an index's image for that architecture, or None if it is a single image."""
-    if (choices := parse(document, Choice).manifests) is None:
+    """Return the digest of an index's image for that architecture, or None if the document is no index.
+
+    Raises InvalidImage, which mentions `name`, if the index has no such image.
+    """
+    if (choices := parse(document, PlatformIndex).manifests) is None:
         return None
-    if not (
-        chosen := next((each for each in choices if each.platform == Platform("linux", architecture)), None)
-    ):
-        raise InvalidImage(f"{name} has no image for linux/{architecture}")
-    return chosen.digest
+    for choice in choices:
+        if choice.platform == Platform("linux", architecture):
+            return choice.digest
+    raise InvalidImage(f"{name} has no image for linux/{architecture}")
 
 
 def split_name(image: str) -> tuple[str, str]:
-    """Return an image's repository in full, and its `:tag` or `@digest`."""
+    """Return an image's repository in full, and its `:tag` or `@digest`. Raises InvalidImage."""
     host = registry_of(image)
-    if not (name := NAME.fullmatch(image.removeprefix(f"{host}/"))):
-        raise InvalidImage(f"{image} is not a name for an image")
+    if not (name := IMAGE_NAME.fullmatch(image.removeprefix(f"{host}/"))):
+        raise InvalidImage(f"{image} is not a valid image name")
     host = "docker.io" if host == "index.docker.io" else host.lower()
     path = f"library/{name['path']}" if host == "docker.io" and "/" not in name["path"] else name["path"]
     return f"{host}/{path}", f"@{name['digest']}" if name["digest"] else f":{name['tag'] or 'latest'}"
 
 
-def decompressed(file: Any) -> Any:
-    """Return a file from which a layer's tar archive can be read."""
-    mark = file.peek(6)
-    if mark.startswith((b"BZh", b"\xfd7zXZ")):
+def open_decompressed(file: Any) -> Any:
+    """Return a reader of the tar in a gzip, zstd or plain layer. Raises InvalidImage for bzip2 or xz."""
+    magic = file.peek(6)
+    if magic.startswith((b"BZh", b"\xfd7zXZ")):
         raise InvalidImage("A layer of the image is compressed with neither gzip nor zstd")
-    if mark.startswith(b"\x1f\x8b"):
+    if magic.startswith(b"\x1f\x8b"):
         return gzip.GzipFile(fileobj=file)
-    if mark.startswith(zstandard.FRAME_HEADER):
+    if magic.startswith(zstandard.FRAME_HEADER):
         return zstandard.ZstdDecompressor().stream_reader(file, read_across_frames=True)
     return file
 
 
-def parse(document: bytes, shape: type[T]) -> T:
+def parse(document: bytes, struct_type: type[T]) -> T:
+    """Decode an image's JSON document. Raises InvalidImage if it is malformed, ambiguous or too long."""
     try:
-        return msgspec.convert(json.loads(document[:MAX_JSON_BYTES], object_pairs_hook=_unambiguous), shape)
+        decoded = json.loads(document[:MAX_JSON_BYTES], object_pairs_hook=_reject_ambiguous_keys)
+        return msgspec.convert(decoded, struct_type)
     except (msgspec.ValidationError, ValueError, RecursionError) as error:
-        raise InvalidImage(f"{NO_IMAGE}: {ascii(str(error)[:300])[1:-1]}") from None
+        raise InvalidImage(f"{INVALID_IMAGE}: {ascii(str(error)[:300])[1:-1]}") from None
 
 
-def _unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """The tools are written in Go, whose JSON reads "URLs" as "urls", and merges a repeated key."""
+def _reject_ambiguous_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Return a JSON object's pairs as a dict. Raises ValueError if a checked key repeats or has capitals.
+
+    The image tools are written in Go, whose JSON decoder reads "URLs" as "urls" and merges repeated keys.
+    """
     checked = [key for key, _ in pairs if key.casefold() in CHECKED_KEYS]
     if len(CHECKED_KEYS.intersection(checked)) < len(checked):
         raise ValueError("a key is there twice, or in another case")
@@ -185,25 +210,26 @@ def _unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def read_json(path: Path) -> bytes:
-    """Return a document's bytes, cut off at a size that no honest one has."""
+    """Return a JSON file's bytes, cut off at a size that no legitimate document reaches."""
     with path.open("rb") as file:
         return file.read(MAX_JSON_BYTES)
 
 
-def blob(folder: Path, descriptor: Descriptor) -> Path:
-    """Return the path at which a layout has that content."""
+def blob_path(folder: Path, descriptor: Descriptor) -> Path:
     return folder / "blobs" / descriptor.digest.replace(":", "/")
 
 
-def _content(layer: Path, carry_on: Callable[[], None]) -> Iterator[bytes]:
-    class Watched(io.FileIO):
-        """Padding can keep a decompressor busy for hours in which it gives nothing back."""
+def _read_layer(layer: Path, check_can_continue: Callable[[], None]) -> Iterator[bytes]:
+    """Yield a layer's decompressed bytes, calling `check_can_continue` before each read from the disk."""
+
+    class InterruptibleFile(io.FileIO):
+        """Checks on reads of input, since padding can keep a decompressor busy for hours with no output."""
 
         def readinto(self, buffer: Any) -> int | None:
-            carry_on()
+            check_can_continue()
             return super().readinto(buffer)
 
-    with io.BufferedReader(Watched(layer), 2**20) as file:
-        content = decompressed(file)
-        while piece := content.read(2**20):
-            yield piece
+    with io.BufferedReader(InterruptibleFile(layer), 2**20) as file:
+        content = open_decompressed(file)
+        while chunk := content.read(2**20):
+            yield chunk

@@ -1,7 +1,7 @@
-"""The image of templates that name none, and of helper pods. It needs no registry.
+"""The built-in image, for helper pods and for templates that name none. It needs no registry.
 
-It has the machine's system folders, read-only, with Python, Node.js and git from conda-forge in /opt/kimo.
-Nothing else of the machine shows: neither /usr/local, /opt and /home, nor Kimo's own Python.
+It has the host's system folders, read-only, with Python, Node.js and git from conda-forge in /opt/kimo.
+Nothing else of the host is visible: neither /usr/local, /opt and /home, nor Kimo's own Python.
 """
 
 import os
@@ -27,7 +27,7 @@ SYSTEM_FOLDERS = (
     "/nix/store",
 )
 # Not all of /etc, which may hold secrets.
-SETTINGS = (
+ETC_ENTRIES = (
     *("alternatives", "fonts", "gai.conf", "ld.so.cache", "localtime", "mime.types", "os-release"),
     *("pki/ca-trust", "pki/tls/certs", "protocols", "services", "ssl/certs", "ssl/openssl.cnf", "terminfo"),
 )
@@ -35,31 +35,30 @@ PASSWD = "root:x:0:0::/root:/bin/sh\nnobody:x:65534:65534::/nonexistent:/usr/sbi
 GROUP = "root:x:0:\nnogroup:x:65534:\n"
 
 
-def create(tools: Path, private: Collection[Path], ids: IdMap) -> Image:
+def create_image(tools: Path, private: Collection[Path], ids: IdMap) -> Image:
     """Lay out the image's one layer in memory, and return the image.
 
     `tools` is the conda prefix that was installed for TOOLS_FOLDER. Any of `private` that lies in a
-    system folder is covered with an empty file or folder.
+    system folder is masked with an empty file or folder.
     """
     layer = mounts.STAGING / "builtin"
     for folder in ("etc", "home", "opt", "root", "usr/local/bin", "var"):
         (layer / folder).mkdir(parents=True)
     paths.write_text(layer, "/etc/nsswitch.conf", "passwd: files\ngroup: files\nhosts: files dns\n", 0)
-    for name in SETTINGS:
+    for name in ETC_ENTRIES:
         _copy(Path("/etc", name), layer / "etc" / name)
-    shown = [folder for folder in map(Path, SYSTEM_FOLDERS) if folder.exists()]
-    for link in filter(Path.is_symlink, shown):
+    visible = [folder for folder in map(Path, SYSTEM_FOLDERS) if folder.exists()]
+    for link in filter(Path.is_symlink, visible):
         paths.make_folder(layer, str(link.parent), 0).joinpath(link.name).symlink_to(link.readlink())
     for path in (layer, *layer.rglob("*")):
-        os.chown(path, ids.outside(0), ids.outside(0), follow_symlinks=False)
+        os.chown(path, ids.to_host(0), ids.to_host(0), follow_symlinks=False)
         if path.is_dir() and not path.is_symlink():
             path.chmod(0o755)
-    folders = [folder for folder in shown if not folder.is_symlink()]
+    folders = [folder for folder in visible if not folder.is_symlink()]
     binds = [Bind("", folder, str(folder), read_only=True) for folder in folders]
-    binds += [Bind("", tools, TOOLS_FOLDER, read_only=True), *_covers(private, folders)]
-    config = Config(
-        env=[f"PATH={TOOLS_FOLDER}/bin:{USUAL_PATH}", "LANG=C.UTF-8"], user=f"{USER_ID}:{USER_ID}"
-    )
+    binds += [Bind("", tools, TOOLS_FOLDER, read_only=True), *_mask_private_paths(private, folders)]
+    env = [f"PATH={TOOLS_FOLDER}/bin:{USUAL_PATH}", "LANG=C.UTF-8"]
+    config = Config(env=env, user=f"{USER_ID}:{USER_ID}")
     return Image([str(layer)], config, PASSWD, GROUP, binds)
 
 
@@ -73,20 +72,22 @@ def with_buildah(image: Image, prefix: Path) -> Image:
 
 
 def _copy(source: Path, target: Path) -> None:
+    """Copy a file or a folder if it exists. Entries of a folder that not everyone may read are left out."""
     target.parent.mkdir(parents=True, exist_ok=True)
     if source.is_dir():
-        shutil.copytree(source, target, symlinks=True, ignore=_not_public)
+        shutil.copytree(source, target, symlinks=True, ignore=_not_world_readable)
     elif source.is_file():
         shutil.copy(source, target)
 
 
-def _not_public(folder: str, names: list[str]) -> list[str]:
+def _not_world_readable(folder: str, names: list[str]) -> list[str]:
     return [name for name in names if not Path(folder, name).lstat().st_mode & 0o004]
 
 
-def _covers(private: Collection[Path], shown: list[Path]) -> Iterator[Bind]:
+def _mask_private_paths(private: Collection[Path], visible: list[Path]) -> Iterator[Bind]:
+    """Yield an empty bind over each private path, and Kimo's virtualenv, that is in a `visible` folder."""
     (empty := mounts.STAGING / "empty").mkdir()
     hidden = {*private, *([Path(sys.prefix).resolve()] if sys.prefix != sys.base_prefix else [])}
     for path in sorted(hidden, reverse=True):
-        if path.exists() and any(path.is_relative_to(folder) for folder in shown):
+        if path.exists() and any(path.is_relative_to(folder) for folder in visible):
             yield Bind("", empty if path.is_dir() else Path(os.devnull), str(path), read_only=True)

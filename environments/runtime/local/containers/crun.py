@@ -16,7 +16,7 @@ from environments.runtime.local.engine import CannotStart, run_briefly
 from environments.runtime.workloads import Outcome
 
 POLL_S = 0.002
-START_S = 60
+START_TIMEOUT_S = 60
 
 
 class CrunContainer:
@@ -27,18 +27,19 @@ class CrunContainer:
     def __init__(self, crun: str, bundle: Path, state: Path, stop_signal: int) -> None:
         self._crun = (crun, f"--root={state}", "--cgroup-manager=disabled")
         self._bundle, self._name, self._stop_signal = bundle, bundle.name, stop_signal
-        self._parent: asyncio.subprocess.Process | None = None
-        self._first: psutil.Process | None = None
-        self._executing: set[int] = set()
+        self._crun_process: asyncio.subprocess.Process | None = None
+        self._init_process: psutil.Process | None = None
+        self._exec_pids: set[int] = set()
         self.shared_memory: Path | None = bundle / "shm"
 
-    async def start(self, container: oci.Container, output: int) -> None:
-        """Run the container, with `output` as its standard output and error. Raises CannotStart."""
+    async def start(self, container: oci.ContainerSpec, output: int) -> None:
+        """Run the container, with `output` as its standard output and error. Raises `CannotStart`."""
         config, log, pid_file = (self._bundle / name for name in ("config.json", "log", "pid"))
         config.touch(0o600)
-        config.write_bytes(msgspec.json.encode(described := oci.config(container)))
-        self._process = described["process"]
-        self._parent = await asyncio.create_subprocess_exec(
+        oci_config = oci.build_config(container)
+        config.write_bytes(msgspec.json.encode(oci_config))
+        self._process_config = oci_config["process"]
+        self._crun_process = await asyncio.create_subprocess_exec(
             *(*self._crun, f"--log={log}", "--log-format=json"),
             *("run", "--keep", f"--bundle={self._bundle}", f"--pid-file={pid_file}", self._name),
             stdin=asyncio.subprocess.DEVNULL,
@@ -47,35 +48,36 @@ class CrunContainer:
             env={},
             start_new_session=True,
         )
-        async with asyncio.timeout(START_S):
-            while self._parent.returncode is None and not _pid_in(pid_file):
+        async with asyncio.timeout(START_TIMEOUT_S):
+            while self._crun_process.returncode is None and not _read_pid(pid_file):
                 await asyncio.sleep(POLL_S)
-        if not (pid := _pid_in(pid_file)):
-            cause = f"crun exited with code {self._parent.returncode}"
+        if not (pid := _read_pid(pid_file)):
+            cause = f"crun exited with code {self._crun_process.returncode}"
             with suppress(OSError, IndexError, KeyError, msgspec.DecodeError):
                 cause = msgspec.json.decode(log.read_bytes().splitlines()[-1])["msg"]
             raise CannotStart(cause)
         self.pid = pid
         with suppress(psutil.Error):  # It may have ended already.
-            self._first = first if (first := psutil.Process(pid)).ppid() == self._parent.pid else None
+            first = psutil.Process(pid)
+            self._init_process = first if first.ppid() == self._crun_process.pid else None
 
     async def wait(self) -> int:
         """Return the exit code once every process has ended. A signal counts as 128 plus its number."""
-        assert self._parent
-        code = await self._parent.wait()
+        assert self._crun_process
+        code = await self._crun_process.wait()
         return code if code >= 0 else 128 - code
 
     def processes(self) -> list[psutil.Process]:
         """Return the first process with its descendants, and then what `execute` is running."""
-        if not (self._first and self._first.is_running()):
+        if not (self._init_process and self._init_process.is_running()):
             return []
-        executed = [each for crun in self._executing.copy() for each in trees.tree_of(crun)[1:]]
+        executed = [each for crun in self._exec_pids.copy() for each in trees.tree_of(crun)[1:]]
         return trees.tree_of(self.pid) + executed
 
     async def stop(self) -> None:
-        """Ask the processes to stop. The init is held meanwhile, since its exit would kill them all."""
+        """Send the processes the stop signal. The init is paused meanwhile, as its exit would kill them."""
         first = self.processes()[:1]
-        if self._process["args"][0] == init.IMAGES_OWN or len(self.processes()) < 2:
+        if self._process_config["args"][0] == init.S6_INIT or len(self.processes()) < 2:
             trees.send(self._stop_signal, first)
             return
         trees.send(signal.SIGSTOP, first)
@@ -84,25 +86,27 @@ class CrunContainer:
 
     def kill(self) -> None:
         """Kill the first process, which makes the kernel kill the rest."""
-        trees.send(signal.SIGKILL, filter(None, [self._first]))
+        trees.send(signal.SIGKILL, filter(None, [self._init_process]))
 
     async def execute(self, command: Sequence[str], line: str) -> Outcome | None:
+        """Run a command in the container with `line` as input. Returns None on a timeout or long output."""
         # Given only a command, crun would leave out the container's resource limits.
         with tempfile.NamedTemporaryFile(dir=mounts.STAGING, buffering=0) as process:
-            process.write(msgspec.json.encode(self._process | {"args": command}))
+            process.write(msgspec.json.encode(self._process_config | {"args": command}))
             arguments = [*self._crun, "exec", f"--process={process.name}", self._name]
-            return await run_briefly(arguments, line, self._executing, env={})
+            return await run_briefly(arguments, line, self._exec_pids, env={})
 
     async def close(self) -> None:
         """Kill what is left of the container, and wait until crun has exited."""
         self.kill()
-        if self._parent:
-            if not self.pid and self._parent.returncode is None:
-                trees.send(signal.SIGKILL, trees.tree_of(self._parent.pid))
-            await self._parent.wait()
+        if self._crun_process:
+            if not self.pid and self._crun_process.returncode is None:
+                trees.send(signal.SIGKILL, trees.tree_of(self._crun_process.pid))
+            await self._crun_process.wait()
 
 
-def _pid_in(file: Path) -> int:
+def _read_pid(file: Path) -> int:
+    """Return the process id in a pid file, or 0 if the file is not written yet."""
     with suppress(OSError, ValueError):
         return int(file.read_text())
     return 0

@@ -14,13 +14,14 @@ from typing import NamedTuple
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from environments.runtime.local.disks import discard
 from environments.runtime.local.engine import Bind
 from environments.runtime.spec import ImageSource, registry_of
 
 FORMAT = 3
-PROGRESS_S = 0.5
+PROGRESS_INTERVAL_S = 0.5
 
 
 class Config(Struct, frozen=True, rename="pascal"):
@@ -37,7 +38,7 @@ class Config(Struct, frozen=True, rename="pascal"):
 
 class Image(Struct, frozen=True):
     layers: list[str]
-    """Their folders, the lowest first."""
+    """The layers' folders, the lowest first."""
     config: Config
     passwd: str = ""
     group: str = ""
@@ -55,12 +56,10 @@ class Image(Struct, frozen=True):
         return (*(self.config.entrypoint or ()), *(self.config.cmd or ()))
 
 
-Report = Callable[[str], None]
+ProgressCallback = Callable[[str], None]
 
 
-class Pull(NamedTuple):
-    """A request to get one image."""
-
+class ImagePull(NamedTuple):
     name: str
     source: ImageSource
     layers: Path
@@ -68,14 +67,14 @@ class Pull(NamedTuple):
     reusable: set[str]
     """The cached layers that need no download: those of public images, and of this same source."""
     scratch: Path
-    report: Report
+    report: ProgressCallback
 
 
 class ImageCache:
     """Every method runs on the node's event loop, so that a pull and a collection never interleave."""
 
-    def __init__(self, parent: Path, ids_name: str, pull: Callable[[Pull], Awaitable[Image]]) -> None:
-        """Open the cache for that map of ids, and remove what any other format or map has left."""
+    def __init__(self, parent: Path, ids_name: str, pull: Callable[[ImagePull], Awaitable[Image]]) -> None:
+        """Open the cache for the id map named `ids_name`, and remove the caches of other formats or maps."""
         folder, self._pull = parent / f"v{FORMAT}-{ids_name}", pull
         self._records, self._layers, self._scratch = folder / "records", folder / "layers", folder / "scratch"
         for stale in [self._scratch, *set(parent.glob("*")) - {folder}]:
@@ -84,23 +83,23 @@ class ImageCache:
             each.mkdir(parents=True, exist_ok=True)
         self._pulls: dict[Path, asyncio.Task[None]] = {}
         self._progress: dict[Path, str] = {}
-        self._users = Counter[Path]()
+        self._use_counts = Counter[Path]()
 
     @asynccontextmanager
-    async def use(self, name: str, source: ImageSource, report: Report) -> AsyncIterator[Image]:
+    async def use(self, name: str, source: ImageSource, report: ProgressCallback) -> AsyncIterator[Image]:
         """Yield the image, after pulling it if need be. It is not collected until the block ends."""
         # The login is part of the key, so a private image is found only by someone who could pull it.
-        record = self._records / _key(name, source)
-        self._users[record] += 1
+        record = self._records / _cache_key(name, source)
+        self._use_counts[record] += 1
         try:
             if not record.exists():
                 await self._await_pull(record, name, source, report)
             os.utime(record)
             image = self._read(record)
-            yield msgspec.structs.replace(image, layers=[str(self._layers / each) for each in image.layers])
+            yield replace(image, layers=[str(self._layers / each) for each in image.layers])
         finally:
-            self._users -= Counter([record])
-            if record not in self._users and record in self._pulls:
+            self._use_counts -= Counter([record])
+            if record not in self._use_counts and record in self._pulls:
                 self._pulls.pop(record).cancel()
 
     async def collect(self, unused_s: float) -> None:
@@ -108,7 +107,7 @@ class ImageCache:
         if self._pulls:  # A pull counts on layers that no record names yet.
             return
         for record in list(self._records.iterdir()):
-            if record in self._users:
+            if record in self._use_counts:
                 os.utime(record)
             elif time.time() - record.stat().st_mtime > unused_s:
                 record.unlink()
@@ -117,30 +116,31 @@ class ImageCache:
         for folder in [each.rename(self._scratch / f"{each.name}-{time.time_ns()}") for each in unneeded]:
             await asyncio.to_thread(discard, folder)
 
-    async def _await_pull(self, record: Path, name: str, source: ImageSource, report: Report) -> None:
-        """Pods that ask for an image together share one pull."""
+    async def _await_pull(
+        self, record: Path, name: str, source: ImageSource, report: ProgressCallback
+    ) -> None:
+        """Start the image's pull or join the one under way, and report its progress until it ends."""
         if record not in self._pulls or self._pulls[record].done():
-            self._pulls[record] = asyncio.create_task(self._add(record, name, source))
+            self._pulls[record] = asyncio.create_task(self._pull_and_record(record, name, source))
         pull = self._pulls[record]
         while not pull.done():
             report(self._progress.get(record, f"Pulling {name}"))
-            await asyncio.wait([pull], timeout=PROGRESS_S)
+            await asyncio.wait([pull], timeout=PROGRESS_INTERVAL_S)
         if self._pulls.get(record) is pull:
             del self._pulls[record]
         pull.result()
 
-    async def _add(self, record: Path, name: str, source: ImageSource) -> None:
+    async def _pull_and_record(self, record: Path, name: str, source: ImageSource) -> None:
+        """Pull the image, reusing only cached layers that its source may read, and write its record."""
         scratch = Path(mkdtemp(dir=self._scratch))
         try:
-            key = _key(registry_of(name), source) if source.login or source.layout else ""
-            known = (
-                each for each in map(self._read, self._records.iterdir()) if each.source_key in ("", key)
-            )
-            reusable = {layer for each in known for layer in each.layers}
+            key = _cache_key(registry_of(name), source) if source.login or source.layout else ""
+            cached = map(self._read, self._records.iterdir())
+            reusable = {layer for each in cached if each.source_key in ("", key) for layer in each.layers}
             report = partial(self._progress.__setitem__, record)
-            image = await self._pull(Pull(name, source, self._layers, reusable, scratch, report))
+            image = await self._pull(ImagePull(name, source, self._layers, reusable, scratch, report))
             with (scratch / "record").open("wb", buffering=0) as draft:
-                draft.write(msgspec.json.encode(msgspec.structs.replace(image, source_key=key)))
+                draft.write(msgspec.json.encode(replace(image, source_key=key)))
                 await asyncio.to_thread(os.fsync, draft)
             (scratch / "record").rename(record)
         finally:
@@ -151,5 +151,5 @@ class ImageCache:
         return msgspec.convert(msgspec.json.decode(record.read_bytes()), Image)
 
 
-def _key(name: str, source: ImageSource) -> str:
+def _cache_key(name: str, source: ImageSource) -> str:
     return hashlib.sha256(msgspec.json.encode([name, source])).hexdigest()

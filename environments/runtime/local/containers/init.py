@@ -12,7 +12,7 @@ from environments.runtime.local.engine import Bind
 
 FOLDER = "/dev/.init"
 # The entry point of s6-overlay, which insists on being process 1 itself.
-IMAGES_OWN = "/init"
+S6_INIT = "/init"
 
 
 class Init(NamedTuple):
@@ -20,8 +20,8 @@ class Init(NamedTuple):
     prefix: tuple[str, ...]
 
     def wrap(self, command: tuple[str, ...]) -> tuple[str, ...]:
-        """Return the arguments that run the command under the init."""
-        return command if command[0] == IMAGES_OWN else (*self.prefix, "--single-child", "--", *command)
+        """Return the arguments that run the command under dumb-init, unless it is an init itself."""
+        return command if command[0] == S6_INIT else (*self.prefix, "--single-child", "--", *command)
 
 
 def stage() -> Init:
@@ -29,11 +29,10 @@ def stage() -> Init:
 
     It must need nothing of an image. Its wheel is static only on x86-64, so elsewhere its libraries go too.
     """
-    program = Path(
-        next(each for each in metadata.files("dumb-init") or () if each.name == "dumb-init").locate()
-    )
-    needs = subprocess.run(["ldd", program], capture_output=True, text=True).stdout
-    libraries = [Path(path) for path in re.findall(r"(/\S+) \(0x", needs)]
+    entry = next(each for each in metadata.files("dumb-init") or () if each.name == "dumb-init")
+    program = Path(entry.locate())
+    ldd_output = subprocess.run(["ldd", program], capture_output=True, text=True).stdout
+    libraries = [Path(path) for path in re.findall(r"(/\S+) \(0x", ldd_output)]
     (folder := mounts.STAGING / "init").mkdir()
     for file in (program, *libraries):
         shutil.copyfile(file, folder / file.name).chmod(0o755)

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from environments.runtime.local.containers import syscalls
 
-# A tmpfs here serves twice. crun refuses a machine with hybrid cgroups even when it is to use none, so they
-# are hidden. And a container's root user can enter this path, unlike Kimo's home, to find its mounts.
+# A tmpfs here has two uses. It hides hybrid cgroups, which crun rejects even when it is told to use no
+# cgroups. And a container's root user can enter this path, unlike Kimo's home, to find its mounts.
 STAGING = Path("/sys/fs/cgroup")
 LOCKED_FLAGS = syscalls.NO_SETUID | syscalls.NO_DEVICES | syscalls.NO_EXEC
 
@@ -31,24 +31,27 @@ def bind(source: Path, target: Path, *, read_only: bool) -> None:
 
     The kernel lets no container undo `read_only` here, as it could for a mount of crun's with SYS_ADMIN.
     """
-    target.mkdir(parents=True) if source.is_dir() else target.touch()
+    if source.is_dir():
+        target.mkdir(parents=True)
+    else:
+        target.touch()
     syscalls.mount(source, target, flags=syscalls.BIND)
     if read_only:
-        kept = os.statvfs(target).f_flag & LOCKED_FLAGS
-        syscalls.mount("", target, flags=syscalls.REMOUNT | syscalls.BIND | syscalls.READ_ONLY | kept)
+        locked = os.statvfs(target).f_flag & LOCKED_FLAGS
+        syscalls.mount("", target, flags=syscalls.REMOUNT | syscalls.BIND | syscalls.READ_ONLY | locked)
 
 
 def overlay(layers: Sequence[Path], upper: Path, work: Path, target: Path) -> None:
     """Mount `layers`, the lowest first, under the writable folder `upper`."""
     with ExitStack() as opened:
 
-        def short_name(folder: Path) -> str:
-            # The options must fit in 4 KiB, and cannot hold a comma or a colon.
+        def fd_path(folder: Path) -> str:
+            """Return a short alias for the folder: options must fit in 4 KiB, with no comma or colon."""
             opened.callback(os.close, descriptor := os.open(folder, os.O_PATH))
             return f"/proc/self/fd/{descriptor}"
 
-        lower = ":".join(map(short_name, dict.fromkeys(reversed(layers))))
-        options = f"userxattr,lowerdir={lower},upperdir={short_name(upper)},workdir={short_name(work)}"
+        lower = ":".join(map(fd_path, dict.fromkeys(reversed(layers))))
+        options = f"userxattr,lowerdir={lower},upperdir={fd_path(upper)},workdir={fd_path(work)}"
         target.mkdir()
         # Without `volatile`, each unmount would wait until the whole disk is synced.
         syscalls.mount("overlay", target, "overlay", options=f"{options},volatile")

@@ -5,7 +5,8 @@ import itertools
 import marshal
 import socket
 import sys
-from collections.abc import Iterable
+from asyncio.subprocess import PIPE
+from collections.abc import Iterable, Sequence
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 
@@ -15,22 +16,22 @@ from environments.runtime.local.containers.accounts import Account
 from environments.runtime.local.containers.helper import main as helper
 from environments.runtime.local.containers.helper.relay import CONNECTED
 from environments.runtime.local.containers.ids import IdMap
+from environments.runtime.local.containers.routing import RoutingRule
 from environments.runtime.local.engine import Streams
 
-START_S = 30
+START_TIMEOUT_S = 30
 # Above the range from which the kernel picks ports for outgoing connections. Each pod has an address of
 # its own, so all pods can use the same few numbers.
 FIRST_PRIVATE_PORT = 61000
 PROJECT_FOLDER = str(Path(environments.__file__).parents[1])
-HELPER = (
+HELPER_COMMAND = (
     *(sys.executable, "-I", "-S", "-c"),
     f"import sys; sys.path.append({PROJECT_FOLDER!r}); from {helper.__name__} import main; main()",
 )
-PIPE = asyncio.subprocess.PIPE
 
 
 class PodNetwork(AsyncExitStack):
-    """Leaving it closes the pod's ports, and ends its helper and pasta."""
+    """One pod's network. Exiting the stack closes the pod's ports, and kills its network helper and pasta."""
 
     helper: asyncio.subprocess.Process
 
@@ -41,7 +42,7 @@ class PodNetwork(AsyncExitStack):
         self._router, self._has_ipv6 = "", False
 
     def publish(self, port: int, host: str, number: int) -> None:
-        """Relay that address of the machine to a port of the pod. Call this before `start`."""
+        """Listen at `host`:`number`, and relay that to the pod's `port`. Call this before `start`."""
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, number), family=family, backlog=1024)
         self._listeners.append((self.enter_context(listener), port))
@@ -59,19 +60,19 @@ class PodNetwork(AsyncExitStack):
             numbers.append(number)
         return numbers
 
-    async def start(self, hostname: str, ids: IdMap, account: Account, rules: list[routing.Rule]) -> None:
+    async def start(self, hostname: str, ids: IdMap, account: Account, rules: list[RoutingRule]) -> None:
         """Create the pod's user, network, IPC and UTS namespaces. With no `rules` it gets no router."""
         probes = self.enter_context(socket.socket(socket.AF_UNIX))
         probes.bind(str(self._probe_socket))
         probes.listen()
         self._listeners.append((probes, 0))
         listeners = [(listener.fileno(), port) for listener, port in self._listeners]
-        self.helper = await self._spawn(*HELPER, pass_fds=[descriptor for descriptor, _ in listeners])
+        self.helper = await self._spawn(*HELPER_COMMAND, pass_fds=[descriptor for descriptor, _ in listeners])
         for listener, _ in self._listeners:
             listener.close()
         await _read_line(self.helper, "The network helper")
-        Path(f"/proc/{self.helper.pid}/uid_map").write_text(ids.lines(account.uid))
-        Path(f"/proc/{self.helper.pid}/gid_map").write_text(ids.lines(account.gid))
+        Path(f"/proc/{self.helper.pid}/uid_map").write_text(ids.format_map(account.uid))
+        Path(f"/proc/{self.helper.pid}/gid_map").write_text(ids.format_map(account.gid))
         self._has_ipv6 = bool(rules) and _has_ipv6_route()
         addresses = list(routing.POD_ADDRESSES[: 1 + self._has_ipv6])
         usable = [tuple(rule) for rule in rules if self._has_ipv6 or ":" not in rule.network]
@@ -79,15 +80,15 @@ class PodNetwork(AsyncExitStack):
         self.helper.stdin.write(marshal.dumps((hostname, addresses, usable, listeners)))
         self._router = await _read_line(self.helper, "The network helper")
 
-    async def open_way_out(self) -> str:
-        """Connect the router to the machine's network. Returns why that is impossible, or nothing."""
+    async def start_egress(self) -> str:
+        """Connect the pod's router, if any, to the host's network with pasta. Returns an error or ""."""
         if not self._router.isdigit():
             return self._router
         process = f"/proc/{self.helper.pid}"
         options = ["--foreground", "--quiet", "--config-net", "--pid=/dev/stdout", "--runas=0:0"]
         options += [f"--userns={process}/ns/user", f"--netns={process}/fd/{self._router}", "--ns-ifname=out"]
         options += [f"--{each}=none" for each in ("tcp-ports", "udp-ports", "tcp-ns", "udp-ns")]
-        options += [f"--dns-forward={routing.NAME_SERVER}", f"--map-host-loopback={routing.MACHINE_LOOPBACK}"]
+        options += [f"--dns-forward={routing.NAME_SERVER}", f"--map-host-loopback={routing.HOST_LOOPBACK}"]
         options += ["--no-map-gw", "--no-dhcp", "--no-dhcpv6", "--no-ra", "--netmask=28"]
         options += [] if self._has_ipv6 else ["--ipv4-only"]
         for family in range(1 + self._has_ipv6):
@@ -111,17 +112,12 @@ class PodNetwork(AsyncExitStack):
             raise
         return reader, writer
 
-    async def _spawn(self, *command: str, pass_fds: Iterable[int] = ()) -> asyncio.subprocess.Process:
+    async def _spawn(self, *command: str, pass_fds: Sequence[int] = ()) -> asyncio.subprocess.Process:
+        """Start a process with pipes and an empty environment. It is killed when the network is closed."""
         process = await asyncio.create_subprocess_exec(
-            *command,
-            stdin=PIPE,
-            stdout=PIPE,
-            stderr=PIPE,
-            pass_fds=[*pass_fds],
-            env={},
-            start_new_session=True,
+            *command, stdin=PIPE, stdout=PIPE, stderr=PIPE, pass_fds=pass_fds, env={}, start_new_session=True
         )
-        self.push_async_callback(_end, process)
+        self.push_async_callback(_kill_and_wait, process)
         return process
 
 
@@ -130,23 +126,24 @@ async def _read_line(process: asyncio.subprocess.Process, name: str) -> str:
     assert process.stdout
     assert process.stderr
     try:
-        async with asyncio.timeout(START_S):
+        async with asyncio.timeout(START_TIMEOUT_S):
             if line := await process.stdout.readline():
                 return line.decode().strip()
             errors = (await process.stderr.read()).decode(errors="replace").strip().splitlines()
     except TimeoutError:
-        raise OSError(f"{name} did not start in {START_S} s") from None
+        raise OSError(f"{name} did not start in {START_TIMEOUT_S} s") from None
     causes = [line for line in errors if "/dev/net/tun" in line] or errors[-1:] or ["it gave no cause"]
     raise OSError(f"{name} failed ({causes[0]})")
 
 
-async def _end(process: asyncio.subprocess.Process) -> None:
+async def _kill_and_wait(process: asyncio.subprocess.Process) -> None:
     with suppress(ProcessLookupError):
         process.kill()
     await process.communicate()
 
 
 def _has_ipv6_route() -> bool:
+    """Return whether the host has a default IPv6 route on an interface other than loopback."""
     with suppress(OSError):
         routes = map(str.split, Path("/proc/net/ipv6_route").read_text().splitlines())
         return any(bits == "00" and rest[-1] != "lo" for _, bits, *rest in routes)

@@ -1,6 +1,6 @@
-"""Reading and writing files under an image's root, whose links may point anywhere.
+"""Reads and writes files under an image's root, whose links may point anywhere.
 
-These are safe only while no process of the workload can change that root.
+These functions are safe only while no process of the workload can change that root.
 """
 
 import errno
@@ -13,23 +13,24 @@ MAX_TEXT_BYTES = 2**20
 
 def resolve(root: Path, path: str) -> Path:
     """Return where `path` leads for a process whose root folder is `root`. It need not exist."""
-    found, ahead, links = root, path.split("/"), 0
-    while ahead:
-        name = ahead.pop(0)
+    current, remaining, links = root, path.split("/"), 0
+    while remaining:
+        name = remaining.pop(0)
         if name == "..":
-            found = found if found == root else found.parent
-        elif name not in ("", ".") and (found / name).is_symlink():
+            current = current if current == root else current.parent
+        elif name not in ("", ".") and (current / name).is_symlink():
             if (links := links + 1) > MAX_LINKS:
                 raise OSError(errno.ELOOP, f"The image's {path} is a loop of links")
-            target = str((found / name).readlink())
-            found, ahead = root if target.startswith("/") else found, [*target.split("/"), *ahead]
+            target = str((current / name).readlink())
+            current = root if target.startswith("/") else current
+            remaining = [*target.split("/"), *remaining]
         else:
-            found /= name
-    return found
+            current /= name
+    return current
 
 
 def read_text(root: Path, path: str) -> str | None:
-    """Return the start of a regular file, or None if there is no such file."""
+    """Return up to MAX_TEXT_BYTES of the regular file at `path` under `root`, or None if there is none."""
     if not (file := resolve(root, path)).is_file():
         return None
     with file.open(encoding="utf-8", errors="replace") as text:
@@ -37,7 +38,7 @@ def read_text(root: Path, path: str) -> str | None:
 
 
 def write_text(root: Path, path: str, text: str, owner: int) -> None:
-    """Put a new file at `path`, in the place of any file or link there."""
+    """Write a new file at `path` under `root`, owned by `owner`, in place of any file or link there."""
     folder, _, name = path.rpartition("/")
     file = make_folder(root, folder, owner) / name
     file.unlink(missing_ok=True)
@@ -47,7 +48,7 @@ def write_text(root: Path, path: str, text: str, owner: int) -> None:
 
 
 def make_folder(root: Path, path: str, owner: int) -> Path:
-    """Create a folder and its parents where they are missing, and return it."""
+    """Create whatever is missing of the folder `path` under `root`, owned by `owner`, and return it."""
     folder = resolve(root, path)
     for each in [each for each in (*reversed(folder.parents), folder) if not each.exists()]:
         each.mkdir()

@@ -9,7 +9,7 @@ READ_ONLY, NO_SETUID, NO_DEVICES, NO_EXEC = 0x1, 0x2, 0x4, 0x8
 REMOUNT, BIND, RECURSIVE, SLAVE = 0x20, 0x1000, 0x4000, 0x80000
 DETACH = 2
 SET_CHILD_SUBREAPER = 36
-SECCOMP = {"x86_64": 317, "aarch64": 277}
+SECCOMP_NUMBERS = {"x86_64": 317, "aarch64": 277}
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -40,16 +40,17 @@ def become_subreaper() -> None:
     _call("prctl", SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0)
 
 
-def listen_to_calls(program: bytes) -> int:
+def add_seccomp_listener(program: bytes) -> int:
     """Add a BPF program to this process's seccomp filters, and return the descriptor that it reports to."""
     set_filter, allow_speculation, new_listener = 1, 0x4, 0x8
-    steps = ctypes.create_string_buffer(program)
-    header = struct.pack("HP", len(program) // 8, ctypes.addressof(steps))
-    numbers = (SECCOMP[os.uname().machine], set_filter, allow_speculation | new_listener)
+    buffer = ctypes.create_string_buffer(program)
+    header = struct.pack("HP", len(program) // 8, ctypes.addressof(buffer))
+    numbers = (SECCOMP_NUMBERS[os.uname().machine], set_filter, allow_speculation | new_listener)
     return _call("syscall", *map(ctypes.c_long, numbers), header)
 
 
 def _call(name: str, *arguments: object) -> int:
+    """Call the named libc function and return its result. Raises OSError if that is negative."""
     if (result := getattr(_libc, name)(*arguments)) < 0:
         raise OSError(ctypes.get_errno(), f"{name}: {os.strerror(ctypes.get_errno())}")
     return int(result)

@@ -23,7 +23,7 @@ def main(blob: str, folder: str, owner: str, first: str) -> None:
     """Unpack `blob` into the empty `folder`, with owners from the IdMap of `owner` and `first`."""
     ids = IdMap(int(owner), int(first) if first else None)
     with Path(blob).open("rb") as file:
-        content: Any = layouts.decompressed(file)
+        content: Any = layouts.open_decompressed(file)
         sys.meta_path.clear()
         os.chroot(folder)
         os.chdir("/")
@@ -32,21 +32,25 @@ def main(blob: str, folder: str, owner: str, first: str) -> None:
 
 
 def _extract(content: IO[bytes], ids: IdMap) -> None:
+    """Extract a layer's tar stream into `/`, with no filter. The process must be inside its chroot."""
     with tarfile.open(fileobj=content, mode="r|", bufsize=2**16, tarinfo=layouts.PlainHeader) as archive:
         archive.extraction_filter = lambda member, _: member  # The changed root is what confines it.
         archive.extractall("/", _members(archive, ids), numeric_owner=True)
 
 
 def _members(archive: tarfile.TarFile, ids: IdMap) -> Iterator[tarfile.TarInfo]:
-    """Yield the entries to extract, with their owners mapped. Whiteouts are carried out here."""
-    room = layouts.MAX_BYTES
+    """Yield the entries to extract, with their owners mapped, and skip devices. Raises if it is too large.
+
+    This also creates missing parent folders, and converts whiteout entries to overlayfs's own form.
+    """
+    bytes_left = layouts.MAX_BYTES
     for member in archive:
-        if (room := room - max(member.size, 4096)) < 0:
+        if (bytes_left := bytes_left - max(member.size, 4096)) < 0:
             raise layouts.InvalidImage(layouts.TOO_LARGE)
         path = Path(os.path.normpath(f"/{member.name.lstrip('/')}"))
         for parent in [each for each in reversed(path.parents) if not os.path.lexists(each)]:
             parent.mkdir()
-            os.chown(parent, ids.outside(0), ids.outside(0))
+            os.chown(parent, ids.to_host(0), ids.to_host(0))
         if path.name == OPAQUE:
             os.setxattr(path.parent, "user.overlay.opaque", b"y")
         elif path.name.startswith(WHITEOUT):
@@ -55,7 +59,7 @@ def _members(archive: tarfile.TarFile, ids: IdMap) -> Iterator[tarfile.TarInfo]:
         elif not (member.ischr() or member.isblk()):
             if path.is_symlink() or (path.exists() and not path.is_dir()):
                 path.unlink()
-            member.uid, member.gid = ids.outside(member.uid), ids.outside(member.gid)
+            member.uid, member.gid = ids.to_host(member.uid), ids.to_host(member.gid)
             yield member
 
 

@@ -1,6 +1,7 @@
 """Reaps the processes that crun leaves in a container's pid namespace.
 
-A container cannot end while one of them is a zombie, and the machine's process 1 may never reap them.
+A container cannot end while one of them is a zombie, and the host's process 1 may never reap them.
+So the node is a subreaper, which makes it their parent.
 """
 
 import asyncio
@@ -10,18 +11,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from environments.runtime.local import trees
-from environments.runtime.local.containers import syscalls
 
 PAUSE_S = 0.05
 
 
-def adopt() -> None:
-    """Make this process the parent of its descendants that lose their own."""
-    syscalls.become_subreaper()
-
-
-async def reap_continually() -> None:
-    """Reap whenever a child has exited, for ever."""
+async def reap_forever() -> None:
+    """Reap adopted zombies after each SIGCHLD, until the task is cancelled."""
     exited = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, exited.set)
     while await exited.wait():
@@ -31,17 +26,15 @@ async def reap_continually() -> None:
 
 
 def _reap() -> None:
-    """Reap each adopted zombie. Those that asyncio waits for are in no nested namespace, and are left."""
+    """Reap each zombie child in a nested pid namespace. The others are left for asyncio to wait for."""
     for pid in trees.children_of(os.getpid()):
         with suppress(OSError):
-            if os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) and _depth(pid) > _depth(
-                "self"
-            ):
+            has_exited = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+            if has_exited and _pid_namespace_depth(pid) > _pid_namespace_depth("self"):
                 os.waitpid(pid, os.WNOHANG)
 
 
-def _depth(pid: int | str) -> int:
-    """Return in how many pid namespaces the process is."""
-    return len(
-        Path(f"/proc/{pid}/status").read_bytes().rpartition(b"\nNSpid:")[2].partition(b"\n")[0].split()
-    )
+def _pid_namespace_depth(pid: int | str) -> int:
+    """Return in how many nested pid namespaces the process is."""
+    status = Path(f"/proc/{pid}/status").read_bytes()
+    return len(status.rpartition(b"\nNSpid:")[2].partition(b"\n")[0].split())

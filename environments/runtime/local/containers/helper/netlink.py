@@ -17,68 +17,71 @@ MTU = 65520
 def add_veth(name: str, peer_name: str, peer_namespace: int) -> None:
     """Create a pair of linked interfaces, with the peer in the network namespace of that descriptor."""
     kind, data, peer = 1, 2, 1
-    far_end = _link(peer_name) + _number(LINK_NAMESPACE, peer_namespace)
-    info = _attribute(kind, b"veth") + _attribute(data, _attribute(peer, far_end))
-    _request(NEW_LINK, _link(name) + _attribute(LINK_INFO, info))
+    far_end = _pack_link(peer_name) + _pack_int(LINK_NAMESPACE, peer_namespace)
+    info = _pack_attr(kind, b"veth") + _pack_attr(data, _pack_attr(peer, far_end))
+    _send_request(NEW_LINK, _pack_link(name) + _pack_attr(LINK_INFO, info))
 
 
-def set_up(name: str) -> None:
-    """Bring an interface up."""
-    _request(NEW_LINK, struct.pack("BxHiII", 0, 0, socket.if_nametoindex(name), LINK_UP, LINK_UP))
+def bring_up(name: str) -> None:
+    _send_request(NEW_LINK, struct.pack("BxHiII", 0, 0, socket.if_nametoindex(name), LINK_UP, LINK_UP))
 
 
 def add_address(name: str, address: str) -> None:
     """Give an interface one address, with no subnet."""
-    family, packed, bits = _parse(address)
+    family, packed, bits = _parse_network(address)
     local, no_duplicate_detection = 2, 0x2
     header = struct.pack("BBBBI", family, bits, no_duplicate_detection, 0, socket.if_nametoindex(name))
-    _request(NEW_ADDRESS, header + _attribute(local, packed))
+    _send_request(NEW_ADDRESS, header + _pack_attr(local, packed))
 
 
 def add_route(name: str, network: str) -> None:
     """Route a network through an interface."""
-    family, packed, bits = _parse(network)
+    family, packed, bits = _parse_network(network)
     destination, interface, static, unicast = 1, 4, 4, 1
     header = struct.pack("8BI", family, bits, 0, 0, MAIN_TABLE, static, 0, unicast, 0)
-    through = _number(interface, socket.if_nametoindex(name))
-    _request(NEW_ROUTE, header + _attribute(destination, packed) + through)
+    through = _pack_int(interface, socket.if_nametoindex(name))
+    _send_request(NEW_ROUTE, header + _pack_attr(destination, packed) + through)
 
 
 def add_rule(order: int, name: str, network: str, port: int, allow: bool) -> None:
-    """Decide whether what arrives on an interface is routed to a network. Port 0 means every port."""
-    family, packed, bits = _parse(network)
+    """Add a routing rule that allows or prohibits traffic from an interface to a network. Port 0 is any."""
+    family, packed, bits = _parse_network(network)
     destination, arrives_on, priority, protocol, port_range = 1, 3, 6, 22, 24
     table, action = (MAIN_TABLE, LOOK_UP) if allow else (0, PROHIBIT)
-    body = struct.pack("8BI", family, bits, 0, 0, table, 0, 0, action, 0) + _number(priority, order)
-    body += _attribute(arrives_on, name.encode() + b"\0") + _attribute(destination, packed)
+    body = struct.pack("8BI", family, bits, 0, 0, table, 0, 0, action, 0) + _pack_int(priority, order)
+    body += _pack_attr(arrives_on, name.encode() + b"\0") + _pack_attr(destination, packed)
     if port:
-        body += _attribute(protocol, bytes([socket.IPPROTO_TCP]))
-        body += _attribute(port_range, struct.pack("HH", port, port))
-    _request(NEW_RULE, body)
+        body += _pack_attr(protocol, bytes([socket.IPPROTO_TCP]))
+        body += _pack_attr(port_range, struct.pack("HH", port, port))
+    _send_request(NEW_RULE, body)
 
 
-def _link(name: str) -> bytes:
+def _pack_link(name: str) -> bytes:
+    """Return the netlink description of one end of a veth pair: no ARP, a fixed address and a large MTU."""
     header = struct.pack("BxHiII", 0, 0, 0, LINK_NO_ARP, LINK_NO_ARP)
-    named = _attribute(LINK_NAME, name.encode() + b"\0")
-    return header + named + _attribute(LINK_ADDRESS, HARDWARE_ADDRESS) + _number(LINK_MTU, MTU)
+    named = _pack_attr(LINK_NAME, name.encode() + b"\0")
+    return header + named + _pack_attr(LINK_ADDRESS, HARDWARE_ADDRESS) + _pack_int(LINK_MTU, MTU)
 
 
-def _parse(network: str) -> tuple[int, bytes, int]:
+def _parse_network(network: str) -> tuple[int, bytes, int]:
+    """Return the address family, the packed address and the prefix length of a CIDR or a single address."""
     address, _, bits = network.partition("/")
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     packed = socket.inet_pton(family, address)
     return family, packed, int(bits or 8 * len(packed))
 
 
-def _attribute(kind: int, value: bytes) -> bytes:
+def _pack_attr(kind: int, value: bytes) -> bytes:
+    """Return a netlink attribute: its length, its type and its value, padded to 4 bytes."""
     return struct.pack("HH", 4 + len(value), kind) + value + bytes(-len(value) % 4)
 
 
-def _number(kind: int, value: int) -> bytes:
-    return _attribute(kind, struct.pack("I", value))
+def _pack_int(kind: int, value: int) -> bytes:
+    return _pack_attr(kind, struct.pack("I", value))
 
 
-def _request(kind: int, body: bytes) -> None:
+def _send_request(kind: int, body: bytes) -> None:
+    """Send an rtnetlink request and wait for the reply. Raises OSError if the kernel rejects it."""
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as kernel:
         kernel.send(struct.pack("IHHII", 16 + len(body), kind, REQUEST_WITH_ACK | CREATE, 0, 0) + body)
         if error := -struct.unpack_from("i", kernel.recv(4096), 16)[0]:

@@ -1,4 +1,4 @@
-"""Copies bytes between connections that arrive from the machine and ports inside the pod."""
+"""Copies bytes between connections that arrive from the host and ports inside the pod."""
 
 import select
 import socket
@@ -10,7 +10,7 @@ from functools import partial
 
 CHUNK_BYTES = 2**18
 # A local connection is answered at once, unless the listener's backlog is full.
-CONNECT_MS = 20
+CONNECT_TIMEOUT_MS = 20
 RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 CONNECTED = b"+"
 
@@ -31,7 +31,7 @@ class Relay:
     """A single-threaded proxy. Threads would count against the pod's limit on processes."""
 
     def __init__(self, addresses: list[str]) -> None:
-        """A port is tried at each of `addresses` in turn."""
+        """Create a relay that connects to a port at the first of the pod's `addresses` that accepts."""
         self._addresses, self._epoll = addresses, select.epoll()
         self._handlers: dict[int, Callable[[int], None]] = {}
 
@@ -53,6 +53,7 @@ class Relay:
                     handler(events)
 
     def _accept(self, listener: socket.socket, port: int) -> None:
+        """Accept a client and pair it with a new connection to the port, or reset it if that fails."""
         try:
             client = listener.accept()[0]
         except OSError:  # Most likely there is no descriptor left, until a connection ends.
@@ -69,19 +70,22 @@ class Relay:
         outer.peer, inner.peer = inner, outer
         for end in (outer, inner):
             self._handlers[end.connection.fileno()] = partial(self._transfer, end)
-            self._watch(end)
+            self._update_events(end)
 
     def _connect(self, port: int) -> End:
+        """Connect to the port at the first address that does not refuse. Raises ConnectionRefusedError."""
         for address in self._addresses:
             end = End(socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET))
             end.connection.connect_ex((address, port))
-            (answer := select.poll()).register(end.connection, select.POLLOUT)
-            if not any(events & (select.POLLERR | select.POLLHUP) for _, events in answer.poll(CONNECT_MS)):
+            (poller := select.poll()).register(end.connection, select.POLLOUT)
+            ready = poller.poll(CONNECT_TIMEOUT_MS)
+            if not any(events & (select.POLLERR | select.POLLHUP) for _, events in ready):
                 return end
             end.connection.close()
         raise ConnectionRefusedError
 
     def _transfer(self, end: End, events: int) -> None:
+        """Handle a socket's epoll events: read, flush both directions, and close the pair when both end."""
         peer = end.peer
         try:
             if events != select.EPOLLOUT and not (end.is_at_eof or peer.unsent):
@@ -94,10 +98,11 @@ class Relay:
         if end.is_at_eof and peer.is_at_eof and not (end.unsent or peer.unsent):
             self._close(end, socket.socket.close)
         else:
-            self._watch(end)
-            self._watch(peer)
+            self._update_events(end)
+            self._update_events(peer)
 
     def _receive(self, end: End) -> None:
+        """Read one chunk from the socket into its peer's buffer, or pass an end of file on to the peer."""
         with suppress(BlockingIOError):
             end.peer.unsent = end.connection.recv(CHUNK_BYTES)
             if not end.peer.unsent:
@@ -106,15 +111,16 @@ class Relay:
                     end.peer.connection.shutdown(socket.SHUT_WR)
 
     def _send(self, end: End) -> None:
+        """Write as much of the socket's buffer as it accepts without blocking."""
         try:
             end.unsent = end.unsent[end.connection.send(end.unsent) :] if end.unsent else b""
         except BlockingIOError:
             pass
-        except OSError:  # It takes no more, but what it has already answered must still be passed on.
+        except OSError:  # The socket accepts no more, but what it has already sent must still be relayed.
             end.unsent, end.peer.is_at_eof = b"", True
 
-    def _watch(self, end: End) -> None:
-        """Read from an end only when its peer has taken the last chunk, so that memory stays bounded."""
+    def _update_events(self, end: End) -> None:
+        """Set the socket's epoll events. To bound memory, it is read only if its peer's buffer is empty."""
         events = select.EPOLLOUT if end.unsent else 0
         events |= 0 if end.is_at_eof or end.peer.unsent else select.EPOLLIN
         if events != end.events:
@@ -131,6 +137,6 @@ class Relay:
 
 
 def _reset(connection: socket.socket) -> None:
-    """Close it so that the other side sees an error, and not a clean end."""
+    """Close the connection so that the other side sees an error, and not a clean end."""
     with connection, suppress(OSError):
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, RESET_ON_CLOSE)
