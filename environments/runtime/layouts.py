@@ -29,6 +29,9 @@ CHECKED_KEYS = {"config", "digest", "layers", "manifests", "size", "urls"}
 LAYOUT_FILE = re.compile(r"oci-layout|index\.json|blobs/sha256/[0-9a-f]{64}")
 LAYOUT_FOLDERS = (".", "blobs", "blobs/sha256")
 MAX_TAR_HEADER_BYTES = 2**16
+# tarfile keeps every entry's names and PAX records in memory, each with a copy of the global records.
+MAX_TAR_METADATA_BYTES = 2**28
+PAX_RECORD_OVERHEAD_BYTES = 100
 NAME_PART = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"
 IMAGE_NAME = re.compile(
     rf"(?P<path>{NAME_PART}(?:/{NAME_PART})*)(?::(?P<tag>\w[\w.-]{{0,127}}))?(?:@(?P<digest>sha256:[0-9a-f]{{64}}))?",
@@ -88,11 +91,20 @@ class PlainHeader(tarfile.TarInfo):
             raise tarfile.ReadError("Kimo cannot read archives safely with this version of Python")
         super().__init__(name)
 
-    def _proc_member(self, archive: tarfile.TarFile) -> Any:
-        """Raise ReadError for an old GNU sparse header or an oversized extended one, before it is read."""
+    def _proc_member(self, archive: Any) -> Any:
+        """Read the entry, or raise ReadError if its header or the archive's metadata so far is too large."""
         if self.type == tarfile.GNUTYPE_SPARSE or (not self.isfile() and self.size > MAX_TAR_HEADER_BYTES):
             raise tarfile.ReadError("a header is too long")
-        return super()._proc_member(archive)  # type: ignore[misc]
+        entry = super()._proc_member(archive)  # type: ignore[misc]
+        records = sum(
+            PAX_RECORD_OVERHEAD_BYTES + len(key + value) for key, value in entry.pax_headers.items()
+        )
+        archive.metadata_bytes = (
+            getattr(archive, "metadata_bytes", 0) + records + len(entry.name + entry.linkname)
+        )
+        if archive.metadata_bytes > MAX_TAR_METADATA_BYTES:
+            raise tarfile.ReadError(f"its headers hold more than {MAX_TAR_METADATA_BYTES // 2**20} MiB")
+        return entry
 
     def _proc_gnusparse_10(self, *_: Any) -> None:
         """Raise ReadError instead of reading a sparse map of format 1.0, which can be of any length."""

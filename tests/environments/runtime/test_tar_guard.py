@@ -73,3 +73,16 @@ def test_no_archive_is_read_if_tarfile_lacks_a_hook(monkeypatch, hook):
     monkeypatch.delattr(tarfile.TarInfo, hook)
     with pytest.raises(tarfile.ReadError, match="this version of Python"):
         read_names(io.BytesIO(header() + END), "r:")
+
+
+@pytest.mark.parametrize("mode", ["r:", "r|"])
+@pytest.mark.parametrize("is_global", [True, False], ids=["global records", "records of each entry"])
+def test_small_headers_that_add_up_are_rejected(is_global, mode, monkeypatch):
+    monkeypatch.setattr("environments.runtime.layouts.MAX_TAR_METADATA_BYTES", 2**20)
+    records = {f"k{number}": "" for number in range(1000)}
+    first = tarfile.TarInfo.create_pax_global_header(records) if is_global else b""
+    entry = header() if is_global else header(pax_headers=records)
+
+    assert len(read_names(io.BytesIO(first + entry * 2 + END), mode)) == 2
+    with pytest.raises(tarfile.ReadError, match="headers hold more than 1 MiB"):
+        read_names(io.BytesIO(first + entry * 20 + END), mode)
