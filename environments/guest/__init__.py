@@ -1,1 +1,1 @@
-"""The helper that runs commands and moves files inside a workload, and Kimo's client of it."""
+"""The guest, Kimo's agent that runs commands and moves files in a pod, and Kimo's client for it."""

@@ -1,55 +1,63 @@
-"""What a guest says, in the only shapes that Kimo accepts. A workload may have taken its place."""
+"""The replies of a guest. Their values are bounded, since a workload may have replaced its guest.
+
+Their field names are part of the protocol.
+"""
 
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from environments.guest.program.wire import MAX_DEPTH, MAX_HOLES
 
-Count = Annotated[int, Meta(ge=0, lt=2**62)]
-Small = Annotated[int, Meta(ge=0, lt=2**31)]
-Label = Annotated[str, Meta(pattern=r"\A[a-z0-9-]{1,32}\Z")]
-Quoted = Annotated[str, Meta(pattern=r"\A[\x21-\x7e]{0,765}\Z")]
+Uint62 = Annotated[int, Meta(ge=0, lt=2**62)]
+Uint31 = Annotated[int, Meta(ge=0, lt=2**31)]
+ShortName = Annotated[str, Meta(pattern=r"\A[a-z0-9-]{1,32}\Z")]
+QuotedName = Annotated[str, Meta(pattern=r"\A[\x21-\x7e]{0,765}\Z")]
 QuotedPath = Annotated[str, Meta(pattern=r"\A[\x21-\x7e]{0,12285}\Z")]
 FileType = Literal["file", "folder", "link", "other"]
 
 
 class Answer(Struct, frozen=True):
+    """The error fields that any reply may have. A bare acknowledgement leaves them empty."""
+
     error: str = ""
     message: str = ""
 
 
-class Hello(Struct, frozen=True):
-    boot: Label
+class HelloReply(Struct, frozen=True):
+    boot: ShortName
 
 
 class Ending(Struct, frozen=True):
+    """How a process has ended. `cause` is empty if it exited by itself."""
+
     cause: Literal["", "timeout", "oom", "start_error"]
-    exit_code: Small | None = None
+    exit_code: Uint31 | None = None
     message: str = ""
 
 
-class Reading(Struct, frozen=True):
-    spans: tuple[tuple[Count, Count], tuple[Count, Count]]
+class ReadReply(Struct, frozen=True):
+    spans: tuple[tuple[Uint62, Uint62], tuple[Uint62, Uint62]]
+    """The stream offset and length of the stdout, and of the stderr, that the frame's data holds."""
     truncated: bool
     ending: Ending | None
 
 
-class Piece(Struct, frozen=True):
+class OutputChunk(Struct, frozen=True):
     offset: int
     data: bytes
 
 
 class Progress(Struct, frozen=True):
-    stdout: Piece
-    stderr: Piece
+    stdout: OutputChunk
+    stderr: OutputChunk
     truncated: bool
     ending: Ending | None
-    """Given only with the last of the output."""
+    """Set only along with the last of the output."""
 
 
 class Job(Struct, frozen=True):
-    """How a process was asked for, where no row says so."""
+    """The request for a process that Kimo has no row for. The guest stores it, and only sends it back."""
 
     env: dict[str, str]
     cwd: str
@@ -57,97 +65,99 @@ class Job(Struct, frozen=True):
 
 
 class Process(Struct, frozen=True):
-    id: Label
-    pid: Small | None
+    id: ShortName
+    pid: Uint31 | None
     argv: list[str]
-    size: tuple[Small, Small] | None
+    size: tuple[Uint31, Uint31] | None
     """A terminal's columns and rows."""
-    output_bytes: Count
+    output_bytes: Uint62
     ending: Ending | None
     job: Job | None = None
 
 
-class Processes(Struct, frozen=True):
-    processes: list[Process]
+class ProcessPage(Struct, frozen=True):
+    items: list[Process] = field(name="processes")
 
 
-class Entry(Struct, frozen=True, kw_only=True):
-    name: Quoted
+class FileEntry(Struct, frozen=True, kw_only=True):
+    name: QuotedName
     type: FileType
-    size: Count
-    mode: Small
+    size: Uint62
+    mode: Uint31
     modified: Annotated[float, Meta(ge=0, le=2**37)]
     link: QuotedPath | None = None
-    """What a symbolic link holds."""
+    """A symlink's target, as it was written."""
 
 
-class Details(Entry, frozen=True, kw_only=True):
+class Details(FileEntry, frozen=True, kw_only=True):
     path: QuotedPath
-    owner: Label
-    group: Label
-    labels: dict[Quoted, QuotedPath]
+    owner: ShortName
+    group: ShortName
+    labels: dict[QuotedName, QuotedPath]
     target: QuotedPath | None = None
     target_type: FileType | None = None
-    """None also for a link that leads nowhere."""
+    """The type of a symlink's resolved `target`. None for a broken symlink, and for other entries."""
 
 
-class Listing(Struct, frozen=True):
-    entries: list[Details]
+class FilePage(Struct, frozen=True):
+    items: list[Details] = field(name="entries")
 
 
 class Change(Struct, frozen=True):
     kind: Literal["create", "write", "remove", "rename", "chmod"]
     path: QuotedPath
-    """From the folder that is watched."""
+    """Relative to the watched folder."""
     entry: Details | None = None
 
 
-class Changes(Struct, frozen=True):
-    changes: list[Change]
+class ChangePage(Struct, frozen=True):
+    items: list[Change] = field(name="changes")
 
 
 class Found(Struct, frozen=True):
-    entry: Entry
-    entries: list[Entry] = []
-    last: Quoted = ""
-    """Where a folder's next page begins, if it has one."""
+    """The entry that a file call has acted on, with one page of `entries` if a folder was read."""
+
+    entry: FileEntry
+    entries: list[FileEntry] = []
+    last: QuotedName = ""
+    """The cursor for a folder's next page, or empty if this is the last page."""
 
 
 class TreeEntry(Struct, frozen=True, array_like=True):
-    """Snapshots are stored as these, so a field can only be added, at the end and with a default."""
+    """One entry of a tree. Snapshots store these, so a field can only be added, last and with a default."""
 
     depth: Annotated[int, Meta(ge=0, lt=MAX_DEPTH)]
-    name: Quoted
+    name: QuotedName
     type: Literal["file", "folder", "link", "twin"]
     mode: Annotated[int, Meta(ge=0, le=0o7777)]
     modified_ns: Annotated[int, Meta(ge=0)]
-    size: Count
+    size: Uint62
     target: QuotedPath
-    twin: Small
-    """Files with several names are numbered. A twin is a further name for the one with its number."""
-    holes: Annotated[list[tuple[Count, Count]], Meta(max_length=MAX_HOLES)] = []
+    twin: Uint31
+    """A number for a file with several names, or 0. The type "twin" is a hard link to the file with it."""
+    holes: Annotated[list[tuple[Uint62, Uint62]], Meta(max_length=MAX_HOLES)] = []
     """The offset and length of each hole of a sparse file. `size` does not count them."""
 
 
 class TreePart(Struct, frozen=True):
     entries: list[TreeEntry] = []
     is_last: bool = False
-    frozen_ms: Small = 0
+    frozen_ms: Uint31 = 0
 
 
-class CpuTime(Struct, frozen=True):
+class CpuTimeReply(Struct, frozen=True):
     seconds: Annotated[float, Meta(ge=0, le=2**53)]
 
 
-class Revision(Struct, frozen=True):
+class RevisionReply(Struct, frozen=True):
     has_manifest: bool
 
 
 class Applied(Struct, frozen=True):
     conflicts: list[str]
-    """The first of them, percent-encoded."""
-    conflict_count: Count
+    """The first few paths, percent-encoded."""
+    conflict_count: Uint62
 
 
-class Names(Struct, frozen=True):
-    names: list[Label]
+class OversizedReply(Struct, frozen=True):
+    names: list[ShortName]

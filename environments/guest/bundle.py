@@ -1,9 +1,9 @@
-"""The guest's program and an interpreter for it, on the shared volume, where each pod can mount them."""
+"""Gets the guest into pods: as a bundle with its own interpreter, or as source for an image with Python."""
 
 import hashlib
 import io
 import zipfile
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from django.conf import settings
@@ -25,101 +25,107 @@ from environments.runtime.spec import (
 from environments.runtime.storage import GUEST_KITS, HELPER_LIMITS
 
 KIND = "guest"
-# Of all kits, so that one which is packed later shows in a pod that already runs.
+# The folder of all bundles is mounted, so that a bundle packed later appears in pods that already run.
 MOUNT = Mount("KIMO_GUEST", GUEST_KITS, read_only=True)
 PORT = Port("_guest", GUEST_PORT, hidden=True)
-OWN_KIT = ".kimo/kit"
-FROM_SOURCE = """import os, pathlib, sys
+STANDALONE_FOLDER = ".kimo/kit"
+IMPORT_FROM_ZIP = """import os, pathlib, sys
 sys.path.insert(0, os.environ["FILES"] + "/guest.zip")
 """
-PACK = "from kimo_guest import pack; pack.main(pathlib.Path(os.environ[sys.argv[1]], sys.argv[2]))"
-INTAKE = "from kimo_guest import intake; intake.main(*sys.argv[1:])"
-HELPER = "from kimo_guest import helper; helper.main()"
+RUN_PACK = "from kimo_guest import pack; pack.main(pathlib.Path(os.environ[sys.argv[1]], sys.argv[2]))"
+RUN_RESTORE = "from kimo_guest import intake; intake.main(*sys.argv[1:])"
+RUN_HELPER = "from kimo_guest import helper; helper.main()"
+
+_helper_spec = partial(PodSpec, is_helper=True, restart=False, grace_s=1)
 
 
 def token(ref: PodRef) -> str:
+    """Return the secret that Kimo shares with the guest in that generation of a workload's pod."""
     return salted_hmac("kimo.guest", f"{ref.owner.id}/{ref.generation}", algorithm="sha256").hexdigest()
 
 
 def equip(spec: PodSpec) -> PodSpec:
-    """Give a pod what a guest needs. Until one is started, that costs it nothing."""
-    return replace(_with_port(spec), mounts=(*spec.mounts, MOUNT), allows_exec=True)
+    """Return the spec with the guest's port, the mount of bundles, and exec allowed. No guest is started."""
+    return replace(_add_port(spec), mounts=(*spec.mounts, MOUNT), allows_exec=True)
 
 
 def equip_alone(spec: PodSpec) -> PodSpec:
-    """For a pod that must not mount the shared volume: it packs a kit of its own."""
-    prelude = Prelude(settings.GUEST_IMAGE, _python(PACK, "WORKSPACE", OWN_KIT), {"guest.zip": _zipped()})
-    return replace(_with_port(spec), prelude=prelude, allows_exec=True)
+    """Return the spec with the guest's port, and an init container that packs a bundle into the workspace.
+
+    This is for a pod that must not mount the shared volume.
+    """
+    command = _python_command(RUN_PACK, "WORKSPACE", STANDALONE_FOLDER)
+    packer = Prelude(settings.GUEST_IMAGE, command, {"guest.zip": _build_zip()})
+    return replace(_add_port(spec), prelude=packer, allows_exec=True)
 
 
 def begin_as(spec: PodSpec, snapshot_id: str, subfolder: str = "") -> PodSpec:
-    """Return a pod in which nothing starts until Kimo has sent it that snapshot, into its workspace."""
-    command = _python(INTAKE, subfolder)
-    prelude = Prelude(settings.GUEST_IMAGE, command, _files(spec.ref), PORT.name, awaits=snapshot_id)
-    return replace(_with_port(spec), scratch={}, prelude=prelude)
+    """Return the spec with an init container that waits to receive that snapshot into the workspace."""
+    command = _python_command(RUN_RESTORE, subfolder)
+    receiver = Prelude(settings.GUEST_IMAGE, command, _program_files(spec.ref), PORT.name, awaits=snapshot_id)
+    return replace(_add_port(spec), scratch={}, prelude=receiver)
 
 
 def helper(ref: PodRef, *mounts: Mount, limits: Limits = HELPER_LIMITS) -> PodSpec:
-    """Return a helper pod that takes Kimo's calls about the files in these mounts, until it is deleted."""
-    return PodSpec(
+    """Return the spec of a helper pod that serves Kimo's calls on these mounts, until it is deleted."""
+    return _helper_spec(
         ref=ref,
         image=settings.GUEST_IMAGE,
-        command=_python(HELPER),
+        command=_python_command(RUN_HELPER),
         limits=limits,
         ports=(replace(PORT, hidden=False),),
         mounts=mounts,
-        files=_files(ref),
-        is_helper=True,
-        restart=False,
-        grace_s=1,
+        files=_program_files(ref),
     )
 
 
 def start_command(image: str, *, alone: bool = False) -> list[str]:
-    return pack.command(f"{WORKSPACE_FOLDER}/{OWN_KIT}" if alone else f"{MOUNT.folder}/{_version(image)}")
+    """Return the argv that starts the guest from the shared bundle for `image`, or from the pod's own."""
+    folder = f"{WORKSPACE_FOLDER}/{STANDALONE_FOLDER}" if alone else f"{MOUNT.folder}/{_version(image)}"
+    return pack.start_command(folder)
 
 
 def packing_job(image: str, installation: str) -> PodSpec:
-    """`image` has a Python, 3.11 or later."""
-    return PodSpec(
+    """Return the spec of a helper pod that packs a bundle from `image`, which needs Python 3.11 or later."""
+    return _helper_spec(
         ref=PodRef(Owner(KIND, f"{KIND}-{installation}-{_version(image)}", ""), "pack"),
         image=image,
-        command=_python(PACK, "STORE", f"{GUEST_KITS}/{_version(image)}"),
+        command=_python_command(RUN_PACK, "STORE", f"{GUEST_KITS}/{_version(image)}"),
         limits=HELPER_LIMITS,
         mounts=(Mount("STORE", ""),),
-        files={"guest.zip": _zipped()},
-        is_helper=True,
-        restart=False,
-        grace_s=1,
+        files={"guest.zip": _build_zip()},
     )
 
 
-def _with_port(spec: PodSpec) -> PodSpec:
+def _add_port(spec: PodSpec) -> PodSpec:
     return spec if PORT in spec.ports else replace(spec, ports=(*spec.ports, PORT))
 
 
-def _files(ref: PodRef) -> dict[str, bytes]:
-    return {"guest.zip": _zipped(), "token": token(ref).encode()}
+def _program_files(ref: PodRef) -> dict[str, bytes]:
+    return {"guest.zip": _build_zip(), "token": token(ref).encode()}
 
 
-def _python(statement: str, *arguments: str) -> tuple[str, ...]:
-    return ("python3", "-I", "-S", "-c", FROM_SOURCE + statement, *arguments)
+def _python_command(statement: str, *arguments: str) -> tuple[str, ...]:
+    """Return the argv that runs `statement` in the image's Python, with $FILES/guest.zip importable."""
+    return ("python3", "-I", "-S", "-c", IMPORT_FROM_ZIP + statement, *arguments)
 
 
 @cache
-def _zipped() -> bytes:
-    packed = io.BytesIO()
-    with zipfile.ZipFile(packed, "w") as archive:
-        for name, source in _sources().items():
+def _build_zip() -> bytes:
+    """Return a zip archive of the guest's source, as the package `kimo_guest`."""
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, source in _read_sources().items():
             archive.writestr(zipfile.ZipInfo(f"kimo_guest/{name}"), source, zipfile.ZIP_DEFLATED)
-    return packed.getvalue()
+    return buffer.getvalue()
 
 
 @cache
-def _sources() -> dict[str, bytes]:
+def _read_sources() -> dict[str, bytes]:
     return {path.name: path.read_bytes() for path in sorted(Path(pack.__file__).parent.glob("*.py"))}
 
 
 @cache
 def _version(image: str) -> str:
-    return hashlib.sha256(b"".join([image.encode(), *_sources().values()])).hexdigest()[:12]
+    """Return the name of a bundle's folder: a hash of the image's name and the guest's source."""
+    return hashlib.sha256(b"".join([image.encode(), *_read_sources().values()])).hexdigest()[:12]

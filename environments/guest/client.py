@@ -1,44 +1,33 @@
-"""The calls that a guest takes. Each has a connection of its own, so any number can run side by side."""
+"""The client for a guest's calls. Each call has its own connection, so any number can run at once.
+
+Call names and argument names are part of the protocol. Any call may raise Unreachable.
+"""
 
 import socket
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Sequence
 from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
-from environments.guest.answers import (
-    Answer,
-    Applied,
-    Change,
-    Changes,
-    CpuTime,
-    Details,
-    Found,
-    Hello,
-    Job,
-    Listing,
-    Names,
-    Piece,
-    Process,
-    Processes,
-    Progress,
-    Reading,
-    Revision,
-    TreePart,
-)
+from environments.guest import answers
+from environments.guest.answers import Answer, Details, Found, Job, Process, Progress
 from environments.guest.link import Link, Unreachable
 from environments.guest.program.wire import PIECE_BYTES
 from kimo.core.errors import KimoError, TooLarge
 
 T = TypeVar("T")
-DISK_S = 60
-WRITE_S = 3
+AnyPage = answers.ProcessPage | answers.FilePage | answers.ChangePage
+JobStream = AsyncGenerator[Process | Progress, None]
+
+# How much longer than its timeout a call may wait for a reply.
+DISK_WAIT_S = 60
+WRITE_WAIT_S = 3
 # For a helper pod's work on a whole workspace.
 TREE_S = 1800
-LISTEN_S = 30
-# Of an answer in many frames, which a hostile guest would never end.
+LISTEN_WAIT_S = 30
+# For a reply in many frames, which a hostile guest would never end.
 MAX_LIST_BYTES = 32 * 2**20
 
 
@@ -49,7 +38,7 @@ class Command:
     env: dict[str, str]
     cwd: str
     limit: int
-    """How much of each stream the guest keeps."""
+    """How many bytes of each output stream the guest keeps."""
     timeout_s: float | None = None
     size: tuple[int, int] | None = None
     """Columns and rows, for a terminal."""
@@ -57,7 +46,7 @@ class Command:
 
 class Location(NamedTuple):
     root: str
-    """The variable that names a folder."""
+    """The variable that names the folder where `path` starts, such as WORKSPACE, or else ANYWHERE."""
     path: str
     """Percent-encoded."""
 
@@ -67,16 +56,18 @@ class Guest:
     host: str
     port: int
     token: str = field(repr=False)
-    patience_s: float = 5
+    timeout_s: float = 5
+    """For each step of a call: connecting, and sending or receiving a frame."""
 
-    def within(self, patience_s: float) -> "Guest":
-        return replace(self, patience_s=patience_s)
+    def within(self, timeout_s: float) -> "Guest":
+        return replace(self, timeout_s=timeout_s)
 
     async def hello(self) -> str:
-        """Its boot: a name that no other guest has, before or after it."""
-        return (await self._call("hello", Hello))[0].boot
+        """Return the guest's boot id, which differs each time that a guest is started."""
+        return (await self._call("hello", answers.HelloReply)).boot
 
     async def boot_if_any(self) -> str | None:
+        """Return the guest's boot id, or None if it does not answer in time."""
         with suppress(KimoError):
             return await self.hello()
         return None
@@ -84,30 +75,35 @@ class Guest:
     async def start(
         self, boot: str, command: Command, stdin: bytes | None = b"", linger_s: float = 0
     ) -> Progress:
-        """Start the command at most once. With None for `stdin`, its input stays open for `write`."""
+        """Start the command at most once, and return its output after up to `linger_s`.
+
+        With None for `stdin`, the input stays open. Raises UnknownProcess if the guest has another boot id.
+        """
         arguments = {**asdict(command), "boot": boot, "linger_s": linger_s}
         if stdin is None:
             arguments["data"] = None
-        return _progress(*await self._call("start", Reading, stdin or b"", linger_s, **arguments))
+        async with self._request("start", stdin or b"", **arguments) as channel:
+            return await _receive_output(channel, linger_s)
 
     async def read(self, id: str, offsets: Sequence[int], wait_s: float = 0, linger_s: float = 0) -> Progress:
-        """Attach from these offsets of its two streams."""
-        arguments = {"id": id, "offsets": offsets, "wait_s": wait_s, "linger_s": linger_s}
-        return _progress(*await self._call("read", Reading, b"", wait_s + linger_s, **arguments))
+        """Return stdout and stderr from `offsets`, after up to `wait_s` for any and `linger_s` for more."""
+        async with self._request("read", id=id, offsets=offsets, wait_s=wait_s, linger_s=linger_s) as channel:
+            return await _receive_output(channel, wait_s + linger_s)
 
-    def start_job(
-        self, command: Command, job: Job, *, has_input: bool
-    ) -> AsyncGenerator[Process | Progress, None]:
-        """As `listen`, from its first byte on. A job has no record, and is known by its pid."""
-        return self._listen("start_job", **asdict(command), job=msgspec.to_builtins(job), has_input=has_input)
+    def start_job(self, command: Command, job: Job, *, has_input: bool) -> JobStream:
+        """Start a job, a process with no row in Kimo. Yield its description, and then all of its output."""
+        return self._stream("start_job", **asdict(command), job=msgspec.to_builtins(job), has_input=has_input)
 
-    def listen(self, pid: int) -> AsyncGenerator[Process | Progress, None]:
-        """Yields the job, and then all that it writes from now on. It waits for a caller who is slow."""
-        return self._listen("listen", id=pid)
+    def listen(self, pid: int) -> JobStream:
+        """Yield a job's description, and then its output from now on. The job waits for a slow caller."""
+        return self._stream("listen", id=pid)
 
-    async def write(self, id: str | int, data: bytes, once: str = "", wait_s: float = WRITE_S) -> Process:
-        """Write to the process's input. With a `wait_s` of 0, the guest waits for as long as that is open."""
-        return (await self._call("write", Process, data, wait_s, id=id, once=once, wait_s=wait_s))[0]
+    async def write(
+        self, id: str | int, data: bytes, idempotency_key: str = "", wait_s: float = WRITE_WAIT_S
+    ) -> Process:
+        """Write to a process's stdin, and describe the process. A `wait_s` of 0 sets the guest no limit."""
+        async with self._request("write", data, id=id, once=idempotency_key, wait_s=wait_s) as channel:
+            return (await channel.receive(Process, wait_s))[0]
 
     async def close_input(self, id: str | int) -> None:
         await self._call("close_input", Answer, id=id)
@@ -116,44 +112,47 @@ class Guest:
         await self._call("kill", Answer, id=pid)
 
     async def resize(self, id: str | int, size: tuple[int, int]) -> Process:
-        return (await self._call("resize", Process, id=id, size=size))[0]
+        return await self._call("resize", Process, id=id, size=size)
 
-    async def signal(self, id: str, name: str, once: str = "") -> Process:
-        return (await self._call("signal", Process, id=id, name=name, once=once))[0]
+    async def signal(self, id: str, name: str, idempotency_key: str = "") -> Process:
+        """Send the named signal to a terminal's foreground job, and describe the terminal."""
+        return await self._call("signal", Process, id=id, name=name, once=idempotency_key)
 
     async def describe(self, id: str) -> Process:
-        return (await self._call("describe", Process, id=id))[0]
+        return await self._call("describe", Process, id=id)
 
     async def processes(self) -> list[Process]:
-        return await self._collect("processes", Processes, lambda part: part.processes)
+        return await self._collect("processes", answers.ProcessPage)
 
     async def tunnel(self, port: int) -> socket.socket:
-        """A connection to what listens on that port, if that is one of the pod's own processes."""
-        async with self._asking("tunnel", port=port) as link:
-            await link.receive(Answer)
-            return link.unframed()
+        """Return a connection to that port. Raises NotFound unless a process of the pod listens there."""
+        async with self._request("tunnel", port=port) as channel:
+            await channel.receive(Answer)
+            return channel.duplicate_socket()
 
     async def cpu_seconds(self) -> float:
         """Return the CPU time that the pod's processes have used."""
-        return (await self._call("cpu_seconds", CpuTime))[0].seconds
+        return (await self._call("cpu_seconds", answers.CpuTimeReply)).seconds
 
     async def discard(self, id: str) -> None:
+        """Have the guest kill the process if it runs, forget it, and never start one with that id."""
         await self._call("discard", Answer, id=id)
 
-    async def freeze(self, turn: int, *, frozen: bool) -> None:
-        await self._call("freeze", Answer, turn=turn, frozen=frozen)
+    async def freeze(self, sequence: int, *, frozen: bool) -> None:
+        """Stop or continue the pod's processes, unless the guest has seen a higher sequence number."""
+        await self._call("freeze", Answer, turn=sequence, frozen=frozen)
 
     async def get_file(self, at: Location, after: str, limit: int) -> AsyncGenerator[Found | bytes, None]:
-        """Yields what it is, and then a file's bytes: as many as that said, or it raises."""
-        async with self._asking("get_file", **at._asdict(), after=after, limit=limit) as link:
-            found, _ = await link.receive(Found, DISK_S)
+        """Yield the entry, and then all of a file's bytes. `after` and `limit` choose a page of a folder."""
+        async with self._request("get_file", **at._asdict(), after=after, limit=limit) as channel:
+            found, _ = await channel.receive(Found, DISK_WAIT_S)
             yield found
-            left = found.entry.size if found.entry.type == "file" else 0
-            while left:
-                if not (piece := (await link.receive(Answer, DISK_S))[1][:left]):
+            remaining = found.entry.size if found.entry.type == "file" else 0
+            while remaining:
+                if not (chunk := (await channel.receive(Answer, DISK_WAIT_S))[1][:remaining]):
                     raise Unreachable("The file shrank while it was being read.")
-                left -= len(piece)
-                yield piece
+                remaining -= len(chunk)
+                yield chunk
 
     async def put_file(
         self,
@@ -162,131 +161,138 @@ class Guest:
         mode: int | None,
         labels: dict[str, str] | None = None,
     ) -> Found:
+        """Stream the content to a file, and return its entry. An old file stays until all has arrived."""
         arguments = {**at._asdict(), "mode": mode, "labels": labels or {}}
-        async with self.within(DISK_S)._asking("put_file", **arguments) as link:
-            await link.receive(Answer)
-            with suppress(Unreachable):  # The guest may have said why it hung up.
+        async with self.within(DISK_WAIT_S)._request("put_file", **arguments) as channel:
+            await channel.receive(Answer)
+            with suppress(Unreachable):  # The guest may have sent an error before it hung up.
                 async for chunk in content:
                     for start in range(0, len(chunk), PIECE_BYTES):
-                        await link.send({}, chunk[start : start + PIECE_BYTES])
-                await link.send({})
-            return (await link.receive(Found))[0]
+                        await channel.send({}, chunk[start : start + PIECE_BYTES])
+                await channel.send({})
+            return (await channel.receive(Found))[0]
 
     async def put_link(self, at: Location, target: str) -> Found:
-        """Make a symbolic link that holds `target`, which is percent-encoded."""
-        return (await self._call("put_link", Found, b"", DISK_S, **at._asdict(), target=target))[0]
+        """Make a symlink to `target`, which is percent-encoded, and return its entry."""
+        return await self._call("put_link", Found, DISK_WAIT_S, **at._asdict(), target=target)
 
     async def delete_file(self, at: Location) -> Found:
-        return (await self._call("delete_file", Found, b"", DISK_S, **at._asdict()))[0]
+        return await self._call("delete_file", Found, DISK_WAIT_S, **at._asdict())
 
     async def inspect(self, path: str) -> Details:
-        return (await self._call("inspect", Details, path=path))[0]
+        return await self._call("inspect", Details, path=path)
 
     async def walk(self, path: str, depth: int) -> list[Details]:
-        return await self._collect("walk", Listing, lambda part: part.entries, DISK_S, path=path, depth=depth)
+        """Return the details of a folder's entries, down to `depth` levels."""
+        return await self._collect("walk", answers.FilePage, DISK_WAIT_S, path=path, depth=depth)
 
     async def move(self, path: str, to: str) -> Details:
-        return (await self._call("move", Details, b"", DISK_S, path=path, to=to))[0]
+        return await self._call("move", Details, DISK_WAIT_S, path=path, to=to)
 
     async def make_folder(self, path: str) -> Details:
-        return (await self._call("make_folder", Details, b"", DISK_S, path=path))[0]
+        return await self._call("make_folder", Details, DISK_WAIT_S, path=path)
 
     async def watch(self, id: str, path: str, *, recursive: bool, with_entries: bool) -> None:
+        """Have the guest queue a folder's changes under that id, with files' details if `with_entries`."""
         arguments = {"id": id, "path": path, "recursive": recursive, "with_entries": with_entries}
-        await self._call("watch", Answer, b"", DISK_S, **arguments)
+        await self._call("watch", Answer, DISK_WAIT_S, **arguments)
 
-    async def changes(self, id: str, wait_s: float = 0) -> list[Change]:
-        return await self._collect(
-            "changes", Changes, lambda part: part.changes, wait_s, id=id, wait_s=wait_s
-        )
+    async def changes(self, id: str, wait_s: float = 0) -> list[answers.Change]:
+        """Return a watch's file changes since the last call, waiting up to `wait_s` for the first."""
+        return await self._collect("changes", answers.ChangePage, wait_s, id=id, wait_s=wait_s)
 
     async def unwatch(self, id: str) -> None:
         await self._call("unwatch", Answer, id=id)
 
-    async def capture(self) -> AsyncGenerator[tuple[TreePart, bytes], None]:
-        """The workspace, as a tree. The pod is frozen until the last part, or until the caller stops."""
-        async with self._asking("capture") as link:
+    async def capture(self) -> AsyncGenerator[tuple[answers.TreePart, bytes], None]:
+        """Yield the frames of the workspace's tree. The pod is frozen until the last, or the caller stops."""
+        async with self._request("capture") as channel:
             while True:
-                part, data = await link.receive(TreePart, DISK_S)
+                part, data = await channel.receive(answers.TreePart, DISK_WAIT_S)
                 yield part, data
                 if part.is_last:
                     return
 
     async def has_manifest(self, revision: int) -> bool:
-        """Ask a helper pod whether it is known what was delivered into that revision."""
-        answer, _ = await self._call("describe_revision", Revision, b"", DISK_S, revision=revision)
-        return answer.has_manifest
+        """Ask a helper pod whether it has a record of the files that were delivered into that revision."""
+        reply = await self._call("describe_revision", answers.RevisionReply, DISK_WAIT_S, revision=revision)
+        return reply.has_manifest
 
     async def read_manifest(self, revision: int) -> bytes:
-        """Return a helper pod's record of what was delivered into that revision."""
-        pieces = []
-        async with self._asking("send_manifest", revision=revision) as link:
-            while piece := (await link.receive(Answer, DISK_S))[1]:
-                pieces.append(piece)
-        return b"".join(pieces)
+        """Return a helper pod's record of the files that were delivered into that revision."""
+        chunks = []
+        async with self._request("send_manifest", revision=revision) as channel:
+            while chunk := (await channel.receive(Answer, DISK_WAIT_S))[1]:
+                chunks.append(chunk)
+        return b"".join(chunks)
 
-    async def apply(self, current: int, revision: int, *, replace: bool, is_delivery: bool) -> Applied:
-        """Have a helper pod make a revision from the current one and the trees that were staged for it."""
+    async def apply(
+        self, current: int, revision: int, *, replace: bool, is_delivery: bool
+    ) -> answers.Applied:
+        """Have a helper pod build `revision` from `current` and the staged trees. Return the conflicts."""
         arguments = {"current": current, "revision": revision, "replace": replace, "is_delivery": is_delivery}
-        return (await self._call("apply", Applied, b"", TREE_S, **arguments))[0]
+        return await self._call("apply", answers.Applied, TREE_S, **arguments)
 
     async def find_oversized(self, limits: dict[str, int]) -> list[str]:
         """Ask a helper pod which of these workspaces take more bytes than their limits."""
-        return (await self._call("find_oversized", Names, b"", TREE_S, limits=limits))[0].names
+        return (await self._call("find_oversized", answers.OversizedReply, TREE_S, limits=limits)).names
 
     async def begin_tree(self, request: dict[str, Any]) -> Link:
-        """Open a call to an intake, or a helper's `stage`. The caller sends a tree, and awaits an answer."""
-        link = Link(self.patience_s)
-        try:
-            await link.open(self.host, self.port, self.token)
-            await link.send(request)
-            await link.receive(Answer)
-        except BaseException:
-            link.close()
-            raise
-        link.patience_s = DISK_S
-        return link
+        """Send a request to a restore receiver or a helper pod's `stage`, and return the accepted channel.
 
-    async def _call(
-        self, call: str, shape: type[T], data: bytes = b"", takes_s: float = 0, /, **arguments: Any
-    ) -> tuple[T, bytes]:
-        async with self._asking(call, data, **arguments) as link:
-            return await link.receive(shape, takes_s)
+        The caller sends a tree on the channel, awaits the final reply, and closes it.
+        """
+        channel = Link(self.timeout_s)
+        try:
+            await channel.open(self.host, self.port, self.token)
+            await channel.send(request)
+            await channel.receive(Answer)
+        except BaseException:
+            channel.close()
+            raise
+        channel.timeout_s = DISK_WAIT_S
+        return channel
+
+    async def _call(self, call: str, reply_type: type[T], wait_s: float = 0, /, **arguments: Any) -> T:
+        """Make a call, and return its one reply, which may take `wait_s` longer than the timeout."""
+        async with self._request(call, **arguments) as channel:
+            return (await channel.receive(reply_type, wait_s))[0]
 
     async def _collect(
-        self,
-        call: str,
-        shape: type[T],
-        items: Callable[[T], list[Any]],
-        takes_s: float = 0,
-        /,
-        **arguments: Any,
-    ) -> list[Any]:
-        found = []
-        async with self._asking(call, **arguments) as link:
-            while part := items((await link.receive(shape, takes_s))[0]):
-                found += part
-                if link.received_bytes > MAX_LIST_BYTES:
+        self, call: str, page_type: type[AnyPage], wait_s: float = 0, /, **arguments: Any
+    ) -> list:
+        """Make a call, and return the items of all its pages. Raises TooLarge past MAX_LIST_BYTES."""
+        items: list = []
+        async with self._request(call, **arguments) as channel:
+            while page := (await channel.receive(page_type, wait_s))[0].items:
+                items += page
+                if channel.received_bytes > MAX_LIST_BYTES:
                     raise TooLarge(f"The list is longer than {MAX_LIST_BYTES // 2**20} MiB. Ask for less.")
-        return found
+        return items
 
-    async def _listen(self, call: str, **arguments: Any) -> AsyncGenerator[Process | Progress, None]:
-        async with self._asking(call, **arguments) as link:
-            yield (await link.receive(Process))[0]
+    async def _stream(self, call: str, **arguments: Any) -> JobStream:
+        """Make a call about a job. Yield the job's description, and then its output until it ends."""
+        async with self._request(call, **arguments) as channel:
+            yield (await channel.receive(Process))[0]
             while True:
-                yield (progress := _progress(*await link.receive(Reading, LISTEN_S)))
-                if progress.ending:
+                output = await _receive_output(channel, LISTEN_WAIT_S)
+                yield output
+                if output.ending:
                     return
 
     @asynccontextmanager
-    async def _asking(self, call: str, data: bytes = b"", /, **arguments: Any) -> AsyncIterator[Link]:
-        with closing(Link(self.patience_s)) as link:
-            await link.open(self.host, self.port, self.token)
-            await link.send({"call": call, **arguments}, data)
-            yield link
+    async def _request(self, call: str, data: bytes = b"", /, **arguments: Any) -> AsyncIterator[Link]:
+        """Connect, send the request, and yield the channel for its replies."""
+        with closing(Link(self.timeout_s)) as channel:
+            await channel.open(self.host, self.port, self.token)
+            await channel.send({"call": call, **arguments}, data)
+            yield channel
 
 
-def _progress(reading: Reading, data: bytes) -> Progress:
-    (out_at, out_size), (err_at, _) = reading.spans
-    stdout, stderr = Piece(out_at, data[:out_size]), Piece(err_at, data[out_size:])
-    return Progress(stdout, stderr, reading.truncated, reading.ending)
+async def _receive_output(channel: Link, wait_s: float) -> Progress:
+    """Receive one frame of a process's output, and split its data into stdout and stderr."""
+    reply, data = await channel.receive(answers.ReadReply, wait_s)
+    (stdout_offset, stdout_bytes), (stderr_offset, _) = reply.spans
+    stdout = answers.OutputChunk(stdout_offset, data[:stdout_bytes])
+    stderr = answers.OutputChunk(stderr_offset, data[stdout_bytes:])
+    return Progress(stdout, stderr, reply.truncated, reply.ending)

@@ -1,4 +1,4 @@
-"""Kimo's end of a connection to a guest."""
+"""Kimo's end of a connection to a guest, which carries the frames of one call."""
 
 import asyncio
 import hmac
@@ -15,25 +15,25 @@ from environments.guest.program import wire
 from kimo.core.errors import Invalid, InvalidTransition, KimoError, NotFound, TooLarge, Unavailable
 
 T = TypeVar("T")
-MAX_MESSAGE = 300
+MAX_MESSAGE_CHARS = 300
 
 
 class Unreachable(Unavailable):
-    """No guest with the pod's token answered. What was asked may have been done all the same."""
+    """No guest with the pod's token has answered, or it is busy. The call may still have taken effect."""
 
     code = "guest_unavailable"
     retry_after_s = 1
 
 
 class UnknownProcess(NotFound):
-    pass
+    """The guest has no process with that id, or is not the guest that the call was meant for."""
 
 
 class Exists(InvalidTransition):
-    pass
+    """The folder to be made is already there."""
 
 
-REFUSALS: dict[str, type[KimoError]] = {
+ERROR_CLASSES: dict[str, type[KimoError]] = {
     "not_found": NotFound,
     "conflict": InvalidTransition,
     "exists": Exists,
@@ -48,36 +48,42 @@ class Link:
     _writer: asyncio.StreamWriter | None = None
     received_bytes = 0
 
-    def __init__(self, patience_s: float) -> None:
-        self.patience_s = patience_s
+    def __init__(self, timeout_s: float) -> None:
+        self.timeout_s = timeout_s
 
     async def open(self, host: str, port: int, token: str) -> None:
-        ours = os.urandom(wire.NONCE_BYTES)
-        async with self._patiently():
+        """Connect and do the handshake. Raises Unreachable unless the peer proves that it has the token."""
+        our_nonce = os.urandom(wire.NONCE_BYTES)
+        async with self._translate_errors():
             self._reader, self._writer = await asyncio.open_connection(host, port, limit=wire.PIECE_BYTES)
-            self._writer.write(wire.GREETING + ours)
+            self._writer.write(wire.GREETING + our_nonce)
             proof = await self._reader.readexactly(wire.PROOF_BYTES)
-            if not hmac.compare_digest(proof, wire.proof(token, b"guest", ours)):
+            if not hmac.compare_digest(proof, wire.compute_proof(token, b"guest", our_nonce)):
                 raise ConnectionError("something else is at its address")
-            self._writer.write(wire.proof(token, b"kimo", await self._reader.readexactly(wire.NONCE_BYTES)))
+            their_nonce = await self._reader.readexactly(wire.NONCE_BYTES)
+            self._writer.write(wire.compute_proof(token, b"kimo", their_nonce))
 
-    async def send(self, head: wire.Head, data: bytes = b"") -> None:
+    async def send(self, header: wire.JsonObject, data: bytes = b"") -> None:
         assert self._writer
-        async with self._patiently():
-            self._writer.write(wire.frame(head, data))
+        async with self._translate_errors():
+            self._writer.write(wire.frame(header, data))
             await self._writer.drain()
 
-    async def receive(self, shape: type[T], wait_s: float = 0) -> tuple[T, bytes]:
-        async with self._patiently(wait_s):
-            sizes = wire.lengths(await self._reader.readexactly(wire.LENGTHS.size))
-            head, data = [await self._reader.readexactly(size) for size in sizes]
-            self.received_bytes += sum(sizes)
-            if (answer := msgspec.json.decode(head, type=Answer)).error:
-                raise REFUSALS.get(answer.error, Invalid)(plain(answer.message))
-            return msgspec.json.decode(head, type=shape), data
+    async def receive(self, reply_type: type[T], wait_s: float = 0) -> tuple[T, bytes]:
+        """Return the next frame's header as `reply_type`, and its data, allowing `wait_s` past the timeout.
 
-    def unframed(self) -> socket.socket:
-        """For a call that goes on in bare bytes. It outlasts `close`."""
+        Raises the KimoError for an error reply, and Unreachable for a late or malformed one.
+        """
+        async with self._translate_errors(wait_s):
+            sizes = wire.decode_lengths(await self._reader.readexactly(wire.LENGTHS.size))
+            header, data = [await self._reader.readexactly(size) for size in sizes]
+            self.received_bytes += sum(sizes)
+            if (status := msgspec.json.decode(header, type=Answer)).error:
+                raise ERROR_CLASSES.get(status.error, Invalid)(plain(status.message))
+            return msgspec.json.decode(header, type=reply_type), data
+
+    def duplicate_socket(self) -> socket.socket:
+        """Return a copy of the socket that outlasts `close`, for a call that goes on in raw bytes."""
         assert self._writer
         return self._writer.get_extra_info("socket").dup()
 
@@ -86,17 +92,17 @@ class Link:
             self._writer.transport.abort()
 
     @asynccontextmanager
-    async def _patiently(self, wait_s: float = 0) -> AsyncIterator[None]:
+    async def _translate_errors(self, wait_s: float = 0) -> AsyncIterator[None]:
+        """Limit the block to the timeout plus `wait_s`. Raise Unreachable for I/O and decoding errors."""
         try:
-            async with asyncio.timeout(self.patience_s + wait_s):
+            async with asyncio.timeout(self.timeout_s + wait_s):
                 yield
         except (OSError, EOFError, ValueError, RecursionError, msgspec.DecodeError) as error:
-            cause = {TimeoutError: "it is silent", asyncio.IncompleteReadError: "it hung up"}.get(type(error))
-            raise Unreachable(
-                f"The guest in the pod does not answer: {cause or plain(str(error))}."
-            ) from None
+            causes = {TimeoutError: "it is silent", asyncio.IncompleteReadError: "it hung up"}
+            cause = causes.get(type(error)) or plain(str(error))
+            raise Unreachable(f"The guest in the pod does not answer: {cause}.") from None
 
 
 def plain(text: str) -> str:
-    """A guest's words, fit to store and to show."""
-    return "".join(each if each.isprintable() else " " for each in text[:MAX_MESSAGE]).strip()
+    """Return untrusted text, shortened and with unprintable characters blanked, safe to store and show."""
+    return "".join(each if each.isprintable() else " " for each in text[:MAX_MESSAGE_CHARS]).strip()

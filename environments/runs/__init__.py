@@ -1,1 +1,1 @@
-"""Runs, files and terminals: what is done through the guest, in a session or an environment alike."""
+"""Runs, files and terminals: what users do through the guest, in a session or an environment."""

@@ -23,15 +23,13 @@ def command_line(run: Run) -> str:
 @admin.register(Run)
 class RunAdmin(StateMachineAdmin):
     icon, sidebar = "play_arrow", ("Workloads", 60)
-    about = (
-        "A run is a command in a session or an environment, with its result. The API and the SDKs make them."
-    )
+    about = "A run is a command in a session or an environment, with its result. Start one through the API."
     seen_by = Who.MEMBER
     list_display = ["short_command", "where", "state_label", "detail", "created_at"]
     list_filter = [StateFilter, OrganizationFilter, ProjectFilter]
     search_fields = ["=id", "=target_id", "argv"]
     readonly_fields = fields = [
-        *("id", "where", "project", "whole_command", "cwd", "state_label", "reason", "detail"),
+        *("id", "where", "project", "full_command", "cwd", "state_label", "reason", "detail"),
         *("stdout", "stderr", "started_at", "ended_at"),
     ]
     actions_detail = ["cancel"]
@@ -44,22 +42,23 @@ class RunAdmin(StateMachineAdmin):
         return Truncator(command_line(run)).chars(60)
 
     @admin.display(description="Command")
-    def whole_command(self, run: Run) -> str:
+    def full_command(self, run: Run) -> str:
         return preformatted(command_line(run))
 
     @admin.display(description="In")
     def where(self, run: Run) -> str:
+        """Return a link to the run's session or environment."""
         return link_to(exec_target_models()[run.target_kind]._meta.db_table, run.target_id)
 
     def stdout(self, run: Run) -> str:
-        return _shown(Stream(run, "stdout"))
+        return _render_output(Stream(run, "stdout"))
 
     def stderr(self, run: Run) -> str:
-        return _shown(Stream(run, "stderr"))
+        return _render_output(Stream(run, "stderr"))
 
     @Action(
         "Cancel run",
-        "All that it has started is killed.",
+        "The command is killed, with every process that it has started.",
         by=Who.MEMBER,
         when=lambda run: run.is_transitional,
         danger=True,
@@ -68,6 +67,9 @@ class RunAdmin(StateMachineAdmin):
         lifecycle.cancel(run, actor=scope.actor)
 
 
-def _shown(stream: Stream) -> str:
-    rest = f"\n[{stream.size - HEAD_BYTES} more bytes can be read through the API]"
-    return preformatted(stream.text + rest * (stream.size > HEAD_BYTES)) if stream.size else "-"
+def _render_output(stream: Stream) -> str:
+    """Return HTML for the start of a stream, noting how much is left out, or "-" if it is empty."""
+    text, hidden_bytes = stream.text, stream.size - HEAD_BYTES
+    if hidden_bytes > 0:
+        text += f"\n[{hidden_bytes} more bytes can be read through the API]"
+    return preformatted(text) if stream.size else "-"

@@ -1,4 +1,4 @@
-"""A request that goes on to a workplace's guest, from the event loop."""
+"""Finds the guest for an API request, from the event loop, and keeps its workload awake meanwhile."""
 
 import asyncio
 import time
@@ -18,41 +18,41 @@ from kimo.core.errors import InvalidTransition, NotReady, Unavailable
 from kimo.core.scheduling.notifications import notifier
 
 # How long a file call waits for an app that is starting, before it asks for a helper pod.
-OWN_GUEST_S = 3
+OWN_GUEST_WAIT_S = 3
 
-threads = ThreadPoolExecutor(4, "visit")
+threads = ThreadPoolExecutor(4, "guest")
 
 
 @asynccontextmanager
 async def guest_connection(
     target: ExecTarget, *, is_activity: bool = True, for_files: bool = False
 ) -> AsyncIterator[Guest]:
-    """Yield the workplace's guest, after waiting for it to start. The workplace is not idle meanwhile.
+    """Yield the workload's guest, once it has started. With `is_activity`, keep the workload awake.
 
-    With `for_files`, a helper pod stands in for a guest that is not to be had.
+    With `for_files`, a helper pod may stand in for the guest. Raises NotReady if the wait takes too long.
     """
-    guest = await _await_guest(target, for_files)
+    guest = await _wait_for_guest(target, for_files)
     is_helper = guest == target.file_server
-    keeping_up = asyncio.create_task(_keep_up(target, is_helper)) if is_activity else None
+    keep_awake = asyncio.create_task(_keep_awake(target, is_helper)) if is_activity else None
     try:
         yield guest
     except Unreachable:
-        await in_thread(threads, target.want_guest)
+        await in_thread(threads, target.request_guest)
         raise
     finally:
-        if keeping_up:
-            keeping_up.cancel()
+        if keep_awake:
+            keep_awake.cancel()
     if is_activity:
         await _touch(target)
 
 
-async def _await_guest(target: ExecTarget, for_files: bool) -> Guest:
-    """Return a guest that answers, once there is one. Raises NotReady after MAX_WAIT_S."""
+async def _wait_for_guest(target: ExecTarget, for_files: bool) -> Guest:
+    """Poll until there is a guest, or a helper pod that listens. Raises NotReady after MAX_WAIT_S."""
     began, has_waited = time.monotonic(), False
     async for _ in notifier.changes(target.pk, timeout_s=MAX_WAIT_S, poll_s=0.5):
         if has_waited:
             await in_thread(threads, target.refresh_from_db)
-        find = partial(_file_guest_of, waited_s=time.monotonic() - began) if for_files else _guest_of
+        find = partial(_find_file_guest, waited_s=time.monotonic() - began) if for_files else _find_guest
         guest = await in_thread(threads, find, target, has_waited)
         if guest and (guest != target.file_server or await _is_listening(guest)):
             return guest
@@ -63,40 +63,49 @@ async def _await_guest(target: ExecTarget, for_files: bool) -> Guest:
 async def _is_listening(helper: Guest) -> bool:
     """Return whether the helper pod answers within about half a second: it runs before it listens."""
     began = time.monotonic()
-    while not (boot := await helper.within(1).boot_if_any()) and time.monotonic() - began < 0.5:
+    while not (boot_id := await helper.within(1).boot_if_any()) and time.monotonic() - began < 0.5:
         await asyncio.sleep(0.05)
-    return bool(boot)
+    return bool(boot_id)
 
 
-def _guest_of(target: ExecTarget, has_waited: bool) -> Guest | None:
+def _find_guest(target: ExecTarget, has_waited: bool) -> Guest | None:
+    """Return the workload's guest, or else ask for one to be started and return None.
+
+    Raises GuestFailed if a start that was waited for has failed, and InvalidTransition if no pod is coming.
+    """
     if has_waited and target.guest_problem and not target.guest_wanted_since:
         raise GuestFailed(f"{target.guest_problem}.")
     if target.state not in target.queue_states:
         raise InvalidTransition(f"This {target.kind} is {target.state}, so nothing in it can be reached.")
-    return target.guest if reconciler.living_boot(target) else None
+    return target.guest if reconciler.find_live_boot(target) else None
 
 
-def _file_guest_of(target: ExecTarget, has_waited: bool, *, waited_s: float) -> Guest | None:
-    """Return its own guest, or if its pod is not up and may never be, ask for a helper and return that."""
-    may_come_up = target.takes_runs and not (target.last_logs or target.files_contact)
-    if target.is_up or (may_come_up and waited_s < OWN_GUEST_S):
-        return _guest_of(target, has_waited)
+def _find_file_guest(target: ExecTarget, has_waited: bool, *, waited_s: float) -> Guest | None:
+    """Return the guest for a file call, or None if the caller must wait.
+
+    That is the workload's own if its pod is up or may be soon. Otherwise request a helper pod, if allowed.
+    """
+    may_start = target.takes_runs and not (target.last_logs or target.files_contact)
+    if target.is_up or (may_start and waited_s < OWN_GUEST_WAIT_S):
+        return _find_guest(target, has_waited)
     if not target.may_use_file_server:
-        return None if target.is_transitional else _guest_of(target, has_waited)
-    target.want_file_server()
+        return None if target.is_transitional else _find_guest(target, has_waited)
+    target.request_file_server()
     return target.file_server
 
 
-async def _keep_up(target: ExecTarget, is_helper: bool) -> None:
+async def _keep_awake(target: ExecTarget, is_helper: bool) -> None:
+    """Mark the workload as used every few seconds, and renew the request for a helper pod, for ever."""
     while True:
         await asyncio.sleep(min(target.idle_s / 3, 5 if is_helper else 10))
         await _touch(target)
         if is_helper:
             with suppress(Unavailable):
                 await in_thread(threads, target.refresh_from_db)
-                await in_thread(threads, target.want_file_server)
+                await in_thread(threads, target.request_file_server)
 
 
 async def _touch(target: ExecTarget) -> None:
+    """Mark the workload as used, ignoring an outage of the database."""
     with suppress(Unavailable):
         await in_thread(threads, target.touch)

@@ -1,7 +1,7 @@
-"""Takes a run that has a slot to its end, one call to the guest at a time.
+"""Drives a started run to its end, one call to the guest at a time.
 
-The guest owns the process and its output, so any number of attendants can work on one run, and any
-can be killed. The web process attends for the first moments, and the watcher from then on.
+The guest owns the process and its output, so any number of drivers can work on one run, and any of them
+can be killed. The web process drives a run for its first moments, and the watcher from then on.
 """
 
 import asyncio
@@ -26,39 +26,45 @@ from kimo.core.errors import KimoError, Unavailable
 from kimo.core.scheduling.deadlines import due_soon
 from kimo.core.storage.objects import StorageError
 
-# The guest keeps a run's time. These two are for one that a workload has subverted.
-OVERDUE = timedelta(seconds=30)
-LONGEST_UNHEARD = timedelta(minutes=3)
-BRIEF_CALLS = 3
+# The guest enforces a run's timeout. These two limits end the run if a workload has subverted its guest.
+TIMEOUT_GRACE = timedelta(seconds=30)
+MAX_SILENCE = timedelta(minutes=3)
+MAX_BRIEF_CALLS = 3
 State = Run.State
 
-REASONS = {Unreachable: "guest_panic", UnknownProcess: "guest_panic", StorageError: "storage_error"}
+FAILURE_REASONS = {Unreachable: "guest_panic", UnknownProcess: "guest_panic", StorageError: "storage_error"}
 # What programs write when a container has no second user to change to.
 NEEDS_MORE_USERS = re.compile(rb"(?i)sudo: |chown|changing ownership|set(groups|(e|re|res)?[ug]id)")
 
-Reply = Progress | KimoError | None
+PollResult = Progress | KimoError | None
 
 
 class RunDriver:
-    def __init__(self, run: Run, target: ExecTarget, actor: str, patience_s: float = 5) -> None:
+    def __init__(self, run: Run, target: ExecTarget, actor: str, timeout_s: float = 5) -> None:
         self.run, self.target, self.actor = run, target, actor
-        self.guest = target.guest and target.guest.within(patience_s)
-        self.has_more = bool(self.guest and run.boot)
+        self.guest = target.guest and target.guest.within(timeout_s)
+        self.needs_polling = bool(self.guest and run.boot)
+        """False once the guest has discarded the process, or after an error."""
 
     @classmethod
     def of(cls, run_id: str, actor: str) -> "RunDriver | None":
+        """Return a driver for the run with that id, or None if there is no such run."""
         run = Run.objects.filter(pk=run_id).first()
         return cls(run, run.target_queryset().get(), actor) if run else None
 
-    def attend_briefly(self, linger_s: float = 0) -> None:
-        """For a few calls, while the guest has something ready."""
+    def drive_briefly(self, linger_s: float = 0) -> None:
+        """Poll the guest and record its replies a few times, stopping once it has nothing new."""
         with asyncio.Runner() as runner:
-            for _ in range(BRIEF_CALLS):
-                if not (self.has_more and self.note(runner.run(self.ask(0, linger_s)))):
+            for _ in range(MAX_BRIEF_CALLS):
+                if not self.needs_polling or not self.note(runner.run(self.ask(0, linger_s))):
                     return
 
-    async def ask(self, wait_s: float, linger_s: float) -> Reply:
-        """It makes no query, so that an event loop can wait here for thousands of runs."""
+    async def ask(self, wait_s: float, linger_s: float) -> PollResult:
+        """Have the guest start the command, read its output, or discard it if the run has ended.
+
+        Return the output, None after a discard, or the call's error. No query is made, so that one event
+        loop can wait here for thousands of runs.
+        """
         run, guest = self.run, self.guest
         assert guest
         try:
@@ -66,65 +72,72 @@ class RunDriver:
                 await guest.discard(run.pk)
                 return None
             if run.sealed_input:
-                return await guest.start(run.boot, *self._command(), linger_s)
-            return await guest.read(run.pk, self._sizes(), wait_s, linger_s)
+                return await guest.start(run.boot, *self._unseal_command(), linger_s)
+            return await guest.read(run.pk, self._stored_sizes(), wait_s, linger_s)
         except UnknownProcess:
-            return await self._why_unknown()
+            return await self._explain_unknown_process()
         except KimoError as error:
             return error
 
-    def note(self, reply: Reply) -> bool:
-        """Write down what it means. Returns whether asking again at once would be of use."""
-        match reply:
+    def note(self, result: PollResult) -> bool:
+        """Save the output or error of a poll to the run, and return whether to poll again at once."""
+        match result:
             case Progress():
                 try:
-                    return self._record(reply)
-                except Unavailable as trouble:
+                    return self._record_output(result)
+                except Unavailable as error:
                     self.run.refresh_from_db()
-                    return self.note(trouble)
+                    return self.note(error)
             case None:
-                self.has_more = False
+                self.needs_polling = False
                 if self.run.due_at:
                     Run.objects.filter(pk=self.run.pk).update(due_at=None)
             case _:
-                self.has_more = False
-                self._trouble(reply)
+                self.needs_polling = False
+                self._record_error(result)
         return False
 
-    async def _why_unknown(self) -> KimoError:
+    async def _explain_unknown_process(self) -> KimoError:
+        """Return the error for a process that the guest does not know: it lost it, or is another guest."""
         assert self.guest
         if await self.guest.boot_if_any() == self.run.boot:
-            return UnknownProcess("The guest has lost track of it")
-        return Unreachable("Another guest has taken its place.")
+            return UnknownProcess("The guest has lost track of the command")
+        return Unreachable("The guest has been restarted.")
 
-    def _command(self) -> tuple[Command, bytes | None]:
+    def _unseal_command(self) -> tuple[Command, bytes | None]:
+        """Decrypt the run's variables and stdin, and return its command and its stdin (None if open)."""
         run = self.run
         env, stdin = crypto.unseal(run.sealed_input, run.pk)
         env = self.target.run_variables | env
         command = Command(run.pk, run.argv, env, run.cwd, output.CAP_BYTES, run.timeout_ms / 1000)
         return command, None if stdin is None else stdin.encode()
 
-    def _record(self, progress: Progress) -> bool:
-        run, sizes = self.run, self._sizes()
-        if progress.stdout.offset > sizes[0] or progress.stderr.offset > sizes[1]:
-            run.refresh_from_db()  # Another attendant is ahead, or the guest is lying.
-            if sizes == self._sizes():
-                raise Unreachable("The guest has lost part of its output.")
+    def _record_output(self, reply: Progress) -> bool:
+        """Store the new output, and end the run if its process has ended or is long past its timeout.
+
+        Return whether to poll again at once. Raises Unreachable if the reply skips bytes that Kimo lacks.
+        """
+        run, sizes = self.run, self._stored_sizes()
+        if reply.stdout.offset > sizes[0] or reply.stderr.offset > sizes[1]:
+            run.refresh_from_db()  # Another driver is ahead, or the guest is lying.
+            if sizes == self._stored_sizes():
+                raise Unreachable("The guest has lost part of the command's output.")
             return True
-        columns, blocks = self._news(progress)
-        # What is appended to must be as it was read: another attendant may have the same bytes.
+        columns, blocks = self._plan_writes(reply)
+        # Append only if the sizes are unchanged, since another driver may have stored the same bytes.
         unchanged = Q(stdout_bytes=sizes[0], stderr_bytes=sizes[1])
-        is_overdue = run.deadline and timezone.now() > run.deadline + OVERDUE and not blocks
-        if not (columns or progress.ending or is_overdue):
+        is_overdue = run.deadline and timezone.now() > run.deadline + TIMEOUT_GRACE and not blocks
+        if not (columns or reply.ending or is_overdue):
             return False
-        hint = _failure_hint(run, progress)
+        hint = _failure_hint(run, reply)
         with transaction.atomic():
-            if progress.ending:
-                transition, outcome = _outcome(progress.ending, run)
+            if reply.ending:
+                transition, outcome = _choose_transition(reply.ending, run)
                 outcome["detail"] += hint
                 won = queue.end(run, transition, unchanged, actor=self.actor, **outcome, **columns)
             elif is_overdue:
-                won = queue.end(run, Run.time_out, actor=self.actor, **_timeout(run), due_at=due_soon())
+                outcome = _timeout_outcome(run)
+                won = queue.end(run, Run.time_out, actor=self.actor, **outcome, due_at=due_soon())
             else:
                 won = run.add_output(unchanged, columns)
             if won:
@@ -133,55 +146,60 @@ class RunDriver:
             run.refresh_from_db()
         return bool(blocks) or run.state != State.RUNNING
 
-    def _sizes(self) -> list[int]:
+    def _stored_sizes(self) -> list[int]:
         return [each.size for each in output.streams(self.run)]
 
-    def _news(self, progress: Progress) -> tuple[Columns, output.Blocks]:
+    def _plan_writes(self, reply: Progress) -> tuple[Columns, output.Blocks]:
+        """Return the columns to update and the blocks to store for the guest's reply. Nothing is written."""
         run = self.run
-        columns: Columns = {"sealed_input": ""} if run.sealed_input else {}
-        columns |= {"unheard_since": None} if run.unheard_since else {}
-        columns |= {"output_capped": True} if progress.truncated and not run.output_capped else {}
+        columns: Columns = {}
+        if run.sealed_input:
+            columns["sealed_input"] = ""
+        if run.unheard_since:
+            columns["unheard_since"] = None
+        if reply.truncated and not run.output_capped:
+            columns["output_capped"] = True
         blocks: output.Blocks = {}
-        for stream, piece in zip(output.streams(run), (progress.stdout, progress.stderr), strict=True):
-            more_columns, more_blocks = stream.with_more(piece.data[stream.size - piece.offset :])
+        for stream, chunk in zip(output.streams(run), (reply.stdout, reply.stderr), strict=True):
+            more_columns, more_blocks = stream.plan_append(chunk.data[stream.size - chunk.offset :])
             columns, blocks = columns | more_columns, blocks | more_blocks
         return columns, blocks
 
-    def _trouble(self, error: KimoError) -> None:
+    def _record_error(self, error: KimoError) -> None:
+        """Record an outage, and request a guest. Fail the run on any other error, or after MAX_SILENCE."""
         run, now = self.run, timezone.now()
-        if isinstance(error, Unavailable) and now - (run.unheard_since or now) < LONGEST_UNHEARD:
+        if isinstance(error, Unavailable) and now - (run.unheard_since or now) < MAX_SILENCE:
             Run.objects.filter(pk=run.pk, state=State.RUNNING, unheard_since=None).update(unheard_since=now)
-            self.target.want_guest()  # Whether it has died, and of what, is for the workplace to find out.
+            self.target.request_guest()  # The workload's reconciler finds out whether the guest has died.
         elif run.state == State.RUNNING:
-            reason = REASONS.get(type(error), "start_error")
+            reason = FAILURE_REASONS.get(type(error), "start_error")
             queue.end(run, Run.fail, reason=reason, detail=error.message, actor=self.actor, due_at=due_soon())
 
 
-def _outcome(ending: Ending, run: Run) -> tuple[Callable[..., Columns], dict[str, Any]]:
+def _choose_transition(ending: Ending, run: Run) -> tuple[Callable[..., Columns], dict[str, Any]]:
+    """Return the run's final transition for that ending, and its reason, detail and exit code."""
     code = {"exit_code": ending.exit_code}
     match ending.cause:
         case "timeout":
-            return Run.time_out, _timeout(run)
+            return Run.time_out, _timeout_outcome(run)
         case "oom":
             return Run.fail, {"reason": "oom", "detail": "A process was killed for lack of memory", **code}
         case "start_error":
-            detail = f"It cannot be started. {plain(ending.message)}"
+            detail = f"The command cannot be started. {plain(ending.message)}"
             return Run.fail, {"reason": "start_error", "detail": detail}
     transition = Run.succeed if ending.exit_code == 0 else Run.fail
     return transition, {"reason": "exited", "detail": f"It exited with code {ending.exit_code}", **code}
 
 
-def _failure_hint(run: Run, progress: Progress) -> str:
-    """Return how to get more users, to append to the detail of a run that failed for lack of them."""
-    if not (progress.ending and progress.ending.exit_code):
+def _failure_hint(run: Run, reply: Progress) -> str:
+    """Return a fix to append to the run's detail if it failed for lack of a second user, if any."""
+    if not (reply.ending and reply.ending.exit_code):
         return ""
-    errors = bytes(run.stderr_head) + progress.stderr.data
-    remedy = NEEDS_MORE_USERS.search(errors) and current.known_isolation().one_user
-    return f". {remedy}" if remedy else ""
+    stderr = bytes(run.stderr_head) + reply.stderr.data
+    fix = NEEDS_MORE_USERS.search(stderr) and current.known_isolation().one_user
+    return f". {fix}" if fix else ""
 
 
-def _timeout(run: Run) -> dict[str, Any]:
-    return {
-        "reason": "timeout",
-        "detail": f"It was killed after {run.timeout_ms} ms, with all that it started",
-    }
+def _timeout_outcome(run: Run) -> dict[str, Any]:
+    detail = f"It was killed after {run.timeout_ms} ms, with all that it started"
+    return {"reason": "timeout", "detail": detail}

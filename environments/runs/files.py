@@ -1,4 +1,4 @@
-"""Files, streamed between a client and a guest. None is ever held whole."""
+"""Streams files between a client and a guest, without ever holding a whole file in memory."""
 
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
 from contextlib import AbstractAsyncContextManager, aclosing
@@ -17,19 +17,20 @@ from kimo.core.errors import Invalid, TooLarge
 MAX_FILE_BYTES = 10 * 2**30
 MAX_NAME_BYTES = 255
 MAX_PATH_BYTES = 3072
-MAX_TARGET_BYTES = 4095
+MAX_LINK_BYTES = 4095
 
 
 def locate(root: str, path: bytes) -> Location:
+    """Return the location of a path under "workspace" or "volume". Raises Invalid if it could lead out."""
     names = [name for name in path.split(b"/") if name not in (b"", b".")]
     if b".." in names or path.startswith(b"/"):
-        raise Invalid.field("path", f"It must be relative to the {root}, and cannot hold `..`.")
+        raise Invalid.field("path", f"The path must be relative to the {root}, and cannot contain `..`.")
     _check_length(path)
     return Location(root.upper(), quote(b"/".join(names)))
 
 
 def anywhere(path: str) -> Location:
-    """Wherever a command could reach. A relative path begins at the workspace."""
+    """Return the location of any path that a command could reach. A relative one starts at the workspace."""
     check_text([path])
     _check_length(path.encode())
     return Location(ANYWHERE, quote(path))
@@ -43,14 +44,14 @@ def _check_length(path: bytes) -> None:
 async def get(
     target: ExecTarget, at: Location, after: str, limit: int
 ) -> AsyncGenerator[Found | bytes, None]:
-    """Yields what is there, and then a file's bytes."""
-    async with _visit(target, at) as guest, aclosing(guest.get_file(at, after, limit)) as parts:
+    """Yield the entry, and then a file's bytes. `after` and `limit` choose a page of a folder's entries."""
+    async with _connect(target, at) as guest, aclosing(guest.get_file(at, after, limit)) as parts:
         async for part in parts:
             yield part
 
 
 async def content_of(parts: AsyncGenerator[Any, None]) -> AsyncIterator[bytes]:
-    """The rest of what `get` yields."""
+    """Yield the remaining chunks of a download whose entry has been read, and close it at the end."""
     async with aclosing(parts):
         async for part in parts:
             yield part
@@ -60,46 +61,50 @@ async def put(
     target: ExecTarget,
     at: Location,
     content: AsyncIterable[bytes],
-    *,
     size: int = 0,
     mode: int | None = None,
     labels: dict[str, str] | None = None,
 ) -> Found:
-    """`size` is what the client has announced, if anything."""
-    room = target.room_bytes if at.root != "VOLUME" else None
-    limit = min(room or MAX_FILE_BYTES, MAX_FILE_BYTES)
+    """Stream the content to a file, and return its entry. `size` is what the client has announced, or 0.
+
+    Raises TooLarge if the file is larger than MAX_FILE_BYTES, or than the workspace's disk.
+    """
+    disk_bytes = target.room_bytes if at.root != "VOLUME" else None
+    limit = min(disk_bytes or MAX_FILE_BYTES, MAX_FILE_BYTES)
     too_large = TooLarge(f"A file here can be {limit // 2**20} MiB at most.")
 
-    async def bounded() -> AsyncIterator[bytes]:
-        left = limit
+    async def limit_size() -> AsyncIterator[bytes]:
+        remaining = limit
         async for chunk in content:
-            if (left := left - len(chunk)) < 0:
+            remaining -= len(chunk)
+            if remaining < 0:
                 raise too_large
             yield chunk
 
     if size > limit:
         raise too_large
-    async with _visit(target, at) as guest:
-        return await guest.put_file(at, bounded(), mode, labels)
+    async with _connect(target, at) as guest:
+        return await guest.put_file(at, limit_size(), mode, labels)
 
 
 async def put_link(target: ExecTarget, at: Location, content: AsyncIterable[bytes]) -> Found:
-    """Make a symbolic link that holds the content."""
+    """Make a symlink whose target is the content, and return its entry."""
     destination = b""
     async for chunk in content:
-        if len(destination := destination + chunk) > MAX_TARGET_BYTES:
-            raise TooLarge(f"A link can hold {MAX_TARGET_BYTES} bytes at most.")
+        destination += chunk
+        if len(destination) > MAX_LINK_BYTES:
+            raise TooLarge(f"A link can hold {MAX_LINK_BYTES} bytes at most.")
     if not (destination and at.path) or b"\0" in destination:
         raise Invalid("A link needs a name, and as the body, a path with no NUL in it.")
-    async with _visit(target, at) as guest:
+    async with _connect(target, at) as guest:
         return await guest.put_link(at, quote(destination))
 
 
 async def delete(target: ExecTarget, at: Location) -> Found:
-    async with _visit(target, at) as guest:
+    async with _connect(target, at) as guest:
         return await guest.delete_file(at)
 
 
-def _visit(target: ExecTarget, at: Location) -> AbstractAsyncContextManager[Guest]:
-    """Only the workspace can be reached without the workload's own pod."""
+def _connect(target: ExecTarget, at: Location) -> AbstractAsyncContextManager[Guest]:
+    """Connect to the guest for a file call. A helper pod can stand in for it only for the workspace."""
     return guest_connection(target, for_files=at.root == WORKSPACE_VARIABLE)

@@ -1,4 +1,4 @@
-"""In the watcher: waits at the guests for the output and the end of each run that it is asked to."""
+"""The part of the watcher that long-polls guests for the output and the end of runs."""
 
 import asyncio
 import logging
@@ -9,44 +9,46 @@ from kimo.core.db.connections import in_thread
 from kimo.core.errors import Unavailable
 from kimo.core.scheduling import notifications
 
-# Each run in progress is announced again every few seconds, so a lost message or watcher only delays.
+# The request is repeated every few seconds while a run lasts, so a lost message or watcher only delays it.
 PREFIX = "follow:"
 WAIT_S = 20
 LINGER_S = 0.05
-LEAST_PAUSE_S = 0.02
+MIN_PAUSE_S = 0.02
 
 log = logging.getLogger(__name__)
 
 
-def ask_to_follow(run_id: str) -> None:
+def request_following(run_id: str) -> None:
+    """Ask the watcher, through Redis, to drive the run until it ends."""
     notifications.publish_change(PREFIX + run_id)
 
 
 def follow_runs() -> None:
-    asyncio.run(Follower().listen())
+    """Listen for requests to follow runs, and drive those runs on one event loop, for ever."""
+    asyncio.run(notifications.listen(RunFollower().on_message))
 
 
-class Follower:
+class RunFollower:
     def __init__(self) -> None:
         self._threads = ThreadPoolExecutor(2, "runs")
-        self._following: dict[str, asyncio.Task[None]] = {}
+        self._tasks: dict[str, asyncio.Task[None]] = {}
 
-    async def listen(self) -> None:
-        await notifications.listen(self._hear)
-
-    def _hear(self, subject: str) -> None:
-        if subject.startswith(PREFIX) and (run_id := subject.removeprefix(PREFIX)) not in self._following:
-            self._following[run_id] = asyncio.create_task(self._follow(run_id))
+    def on_message(self, subject: str) -> None:
+        """Start a task for the run that a follow request names, unless it has one. Ignore other messages."""
+        if subject.startswith(PREFIX) and (run_id := subject.removeprefix(PREFIX)) not in self._tasks:
+            self._tasks[run_id] = asyncio.create_task(self._follow(run_id))
 
     async def _follow(self, run_id: str) -> None:
+        """Poll the run's guest and record its replies until there is no more to do. Errors are logged."""
         try:
             driver = await in_thread(self._threads, RunDriver.of, run_id, "watcher")
-            while driver and driver.has_more:
-                if not await in_thread(self._threads, driver.note, await driver.ask(WAIT_S, LINGER_S)):
-                    await asyncio.sleep(LEAST_PAUSE_S)  # A hostile guest need not wait as it was asked to.
-        except Unavailable as outage:
-            log.warning("%s must wait: %s", run_id, outage)
+            while driver and driver.needs_polling:
+                result = await driver.ask(WAIT_S, LINGER_S)
+                if not await in_thread(self._threads, driver.note, result):
+                    await asyncio.sleep(MIN_PAUSE_S)  # A hostile guest could otherwise cause a busy loop.
+        except Unavailable as error:
+            log.warning("%s must wait: %s", run_id, error)
         except Exception:
             log.exception("Following %s failed", run_id)
         finally:
-            del self._following[run_id]
+            del self._tasks[run_id]

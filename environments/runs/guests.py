@@ -1,4 +1,4 @@
-"""What a workplace's reconciler does when someone wants its guest."""
+"""The steps of a workload's reconcile that start its guest, or its file server, on request."""
 
 from collections.abc import Sequence
 from datetime import timedelta
@@ -20,37 +20,40 @@ LONGEST_SILENCE = timedelta(seconds=90)
 
 
 def next_look(target: ExecTarget) -> timedelta:
-    """Soon at first. A look at a silent guest holds a worker, so a workload must not force many."""
+    """Return the delay before the next reconcile: short only just after a guest has been requested.
+
+    Checking a silent guest blocks a worker, so a workload must not be able to force many checks.
+    """
     since = target.guest_wanted_since
-    return (
-        guests.RETRY
-        if since and timezone.now() - since < deadlines.CLAIM_TIMEOUT
-        else deadlines.REQUEUE_AFTER
-    )
+    is_recent = since and timezone.now() - since < deadlines.CLAIM_TIMEOUT
+    return guests.RETRY if is_recent else deadlines.REQUEUE_AFTER
 
 
 def answer_want(target: ExecTarget, pod: Pod) -> Contact | None:
-    """The guest that answers now, started if need be. None while that is not wanted, or not known."""
+    """Start the guest and return its contact, or return None if none is requested or it is not ready.
+
+    Raises GuestFailed if it cannot be started, or has not answered for LONGEST_SILENCE.
+    """
     if not target.guest_wanted_since:
         return None
     try:
         return guests.start(pod, known=target.guest_contact)
     except guests.CircuitOpen:
         pass
-    except GuestNotReady as delay:
+    except GuestNotReady as error:
         if timezone.now() - target.guest_wanted_since > LONGEST_SILENCE:
-            raise GuestFailed(delay.message) from None
+            raise GuestFailed(error.message) from None
     return None
 
 
 @transaction.atomic
 def adopt(target: ExecTarget, contact: Contact, pod: Pod, actor: str) -> None:
-    """The runs of any guest before it have ended with that."""
+    """Save the guest's contact, fail the runs of any earlier guest, and enqueue the next queued runs."""
     if target.update_if_current(**target.without_guest() | {"guest_contact": contact}):
         lost = target.unfinished_runs().filter(state=Run.State.RUNNING).exclude(boot=contact["boot"])
-        reason, detail = (
-            ("oom", "The pod ran out of memory") if pod.out_of_memory else ("guest_panic", "The guest died")
-        )
+        reason, detail = "guest_panic", "The guest died"
+        if pod.out_of_memory:
+            reason, detail = "oom", "The pod ran out of memory"
         for run in without_output(lost):
             run.transition_to(Run.fail, reason=reason, detail=detail, actor=actor)
         queue.promote(target)
@@ -58,6 +61,7 @@ def adopt(target: ExecTarget, contact: Contact, pod: Pod, actor: str) -> None:
 
 @transaction.atomic
 def give_up(target: ExecTarget, problem: str, actor: str) -> None:
+    """Save why the guest cannot be started, fail the running runs, and cancel the queued ones."""
     if target.update_if_current(**target.without_guest() | {"guest_problem": problem}):
         for run in without_output(target.unfinished_runs()):
             transition = Run.fail if run.state == Run.State.RUNNING else Run.cancel
@@ -65,7 +69,7 @@ def give_up(target: ExecTarget, problem: str, actor: str) -> None:
 
 
 def run_file_server(target: ExecTarget, spec: PodSpec | None, pods: Sequence[Pod]) -> HelperResult:
-    """Run the file server in place of `pods`, or with no spec only delete them, and record its address."""
+    """Run the file server's pod, delete the other `pods`, and save its address. With no spec, only delete."""
     helper, contact = helper_pods.run_only(spec, pods), None
     if helper.pod and helper.pod.is_running and target.may_use_file_server:
         contact = {**guests.place_in(helper.pod), "generation": helper.pod.ref.generation}

@@ -1,8 +1,7 @@
-"""What can be done to a run."""
+"""The operations on runs: create, cancel and fail."""
 
 import time
 from contextlib import suppress
-from itertools import takewhile
 
 from django.db import transaction
 
@@ -14,9 +13,8 @@ from kimo.core.db.connections import DATABASE_ERRORS
 from kimo.core.db.ids import new_id
 from kimo.core.errors import InvalidTransition, QuotaExceeded
 
-DEFAULT_TIMEOUT_MS = 3600_000
 MAX_UNFINISHED = 1000
-# Most commands end within this, and then never need another process.
+# Most commands end within this time, and then need no help from the watcher.
 LINGER_S = 0.03
 
 
@@ -25,13 +23,18 @@ def create(
     command: list[str],
     *,
     actor: str,
-    env: dict[str, str] | None = None,
-    cwd: str = "",
-    stdin: str = "",
-    keep_stdin_open: bool = False,
-    timeout_ms: int = DEFAULT_TIMEOUT_MS,
-    is_awaited: bool = False,
+    env: dict[str, str],
+    cwd: str,
+    stdin: str,
+    keep_stdin_open: bool,
+    timeout_ms: int,
+    is_awaited: bool,
 ) -> Run:
+    """Queue a run, and start it on commit if a slot and the guest are ready. Return the run.
+
+    With `is_awaited`, wait a moment for a quick command to end. Raises InvalidTransition if the workload
+    accepts no runs, and QuotaExceeded if it has too many unfinished ones.
+    """
     run = Run(
         id=new_id(Run.id_prefix),
         organization_id=target.organization_id,
@@ -42,48 +45,56 @@ def create(
         cwd=cwd,
         timeout_ms=timeout_ms,
     )
-    run.sealed_input = crypto.seal([env or {}, None if keep_stdin_open else stdin], run.pk)
-    boot = reconciler.living_boot(target)
+    run.sealed_input = crypto.seal([env, None if keep_stdin_open else stdin], run.pk)
+    boot = reconciler.find_live_boot(target)
     with transaction.atomic():
-        target = queue.hold(run)
+        target = queue.lock_target(run)
         if not target.takes_runs:
             raise InvalidTransition(f"This {target.kind} takes no runs: it is {target.state}.")
-        if len(line := queue.line_at(target)) >= MAX_UNFINISHED:
+        if len(slots := queue.line_at(target)) >= MAX_UNFINISHED:
             raise QuotaExceeded(f"There can be {MAX_UNFINISHED} unfinished runs in one {target.kind}.")
         run.save_new(reason="queued", actor=actor)
-        queue.take_slot(run, target, line | {run.pk: None}, boot=boot, actor=actor)
+        queue.start_if_next(run, target, slots | {run.pk: None}, boot=boot, actor=actor)
         if run.boot:
-            transaction.on_commit(lambda: _attend(run, target, actor, LINGER_S if is_awaited else 0))
+            transaction.on_commit(lambda: _drive(run, target, actor, LINGER_S if is_awaited else 0))
         elif run.due_at:
             run.enqueue_reconcile()
     return run
 
 
 def cancel(run: Run, *, actor: str, detail: str = "Cancelled on request") -> None:
-    """Its processes are killed, and the output that Kimo has stays."""
+    """Cancel the run, and kill its processes on commit. The output stored so far is kept."""
     outcome = {"reason": "client_delete", "detail": detail, "actor": actor}
     run.retry_on_conflict(lambda: queue.end(run, Run.cancel, **outcome))
-    transaction.on_commit(lambda: _attend(run, run.target_queryset().get(), actor))
+    transaction.on_commit(lambda: _drive(run, run.target_queryset().get(), actor))
 
 
 def kill_cancelled(target: ExecTarget, actor: str) -> None:
-    """Before a pause, after which its guest may not answer. What is left over is killed at the resume."""
-    alive = Run.objects.filter(target_id=target.pk, state=Run.State.CANCELLED, due_at__isnull=False)
+    """Kill the processes of cancelled runs before a pause, after which the guest may not answer.
+
+    This gives up after a short time. Whatever is left is killed at the resume.
+    """
+    cancelled = Run.objects.filter(target_id=target.pk, state=Run.State.CANCELLED, due_at__isnull=False)
     deadline = time.monotonic() + reconciler.PATIENCE_S
-    for run in takewhile(lambda _: time.monotonic() < deadline, alive):
-        RunDriver(run, target, actor, reconciler.PATIENCE_S).attend_briefly()
+    for run in cancelled:
+        if time.monotonic() >= deadline:
+            break
+        RunDriver(run, target, actor, reconciler.PATIENCE_S).drive_briefly()
 
 
 def fail_for_memory(target: ExecTarget, actor: str) -> None:
-    """With its row held: fail the runs that were running when its whole pod ran out of memory."""
+    """Fail the running runs of a workload whose pod ran out of memory. Its row must be locked."""
     for run in without_output(target.unfinished_runs().filter(state=Run.State.RUNNING)):
         run.transition_to(Run.fail, reason="oom", detail="The pod ran out of memory", actor=actor)
 
 
-def _attend(run: Run, target: ExecTarget, actor: str, linger_s: float = 0) -> None:
-    """What has been committed must not look as if it had failed. The run stays due."""
+def _drive(run: Run, target: ExecTarget, actor: str, linger_s: float = 0) -> None:
+    """Drive the run for a few calls to its guest, and leave the rest to the watcher.
+
+    Database errors are ignored, so that a committed change does not seem to have failed. The run stays due.
+    """
     driver = RunDriver(run, target, actor, reconciler.PATIENCE_S)
     with suppress(*DATABASE_ERRORS):
-        driver.attend_briefly(linger_s)
-    if run.is_transitional or driver.has_more:
-        follower.ask_to_follow(run.pk)
+        driver.drive_briefly(linger_s)
+    if run.is_transitional or driver.needs_polling:
+        follower.request_following(run.pk)

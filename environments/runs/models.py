@@ -20,7 +20,7 @@ from kimo.core.scheduling.deadlines import due_soon
 from projects.models import Organization, Project
 
 DEFAULT_SLOTS = 4
-FILES_SERVED_FOR = timedelta(seconds=15)
+FILE_SERVER_LIFETIME = timedelta(seconds=15)
 UNFINISHED_STATES = ("queued", "running")
 UNFINISHED = Q(state__in=UNFINISHED_STATES)
 
@@ -29,54 +29,57 @@ class ExecTarget(Workload):
     """A workload in which commands can be run."""
 
     run_states: ClassVar[tuple[str, ...]]
-    """An arrow to any other state cancels the runs that have started."""
+    """The states in which runs can run. A transition to any other cancels the running runs."""
     queue_states: ClassVar[tuple[str, ...]]
-    """An arrow to any other state cancels those that are queued, too."""
+    """The states in which runs can be queued. A transition to any other cancels the queued runs too."""
     outlives_guest: ClassVar[bool] = False
+    """Whether a guest that dies is replaced, rather than ending the workload."""
     run_slots: Any = DEFAULT_SLOTS
 
     guest_contact: Any = models.JSONField(null=True)
+    """The host, port and boot id of the guest."""
     guest_wanted_since = models.DateTimeField(null=True)
-    """Someone needs a guest, and there is none or it does not answer."""
+    """When a guest was requested, because there was none or it did not answer."""
     guest_problem = models.TextField(blank=True)
     files_wanted_until = models.DateTimeField(null=True)
-    """Until when a helper pod is to serve its files, because its own pod cannot."""
+    """Until when a helper pod should serve the workload's files, because its own pod cannot."""
     files_contact: Any = models.JSONField(null=True)
-    """Where that helper listens, with its pod's generation."""
+    """The host, port and generation of that helper pod."""
 
     class Meta:
         abstract = True
 
     def without_guest(self) -> Columns:
+        """Return the column values that forget the guest, any request for one, and any failure."""
         return {"guest_contact": None, "guest_wanted_since": None, "guest_problem": ""}
 
     def unfinished_runs(self) -> models.QuerySet["Run"]:
         return Run.objects.filter(UNFINISHED, target_id=self.pk).order_by("created_at", "id")
 
     def touch(self) -> None:
+        """Mark the workload as just used, which puts off its idle timeout."""
         signals.used.send(type(self), target=self)
 
-    def want_guest(self) -> None:
-        wanted = {"guest_wanted_since": timezone.now(), "due_at": due_soon()}
-        if self.is_up and self.update_if_current(Q(guest_wanted_since=None), **wanted):
+    def request_guest(self) -> None:
+        """Ask the reconciler to start or check the guest, if the pod is up and no request is pending."""
+        columns = {"guest_wanted_since": timezone.now(), "due_at": due_soon()}
+        if self.is_up and self.update_if_current(Q(guest_wanted_since=None), **columns):
             self.enqueue_reconcile()
 
-    def want_file_server(self) -> None:
-        """Have a helper pod serve its files, for FILES_SERVED_FOR from now."""
+    def request_file_server(self) -> None:
+        """Ask the reconciler to keep a helper pod serving the files, unless a recent request covers that."""
         now, until = timezone.now(), self.files_wanted_until
-        is_fresh = until and until - now > FILES_SERVED_FOR / 2
-        if not is_fresh and self.update_if_current(
-            files_wanted_until=now + FILES_SERVED_FOR, due_at=due_soon()
-        ):
+        if until and until - now > FILE_SERVER_LIFETIME / 2:
+            return
+        if self.update_if_current(files_wanted_until=now + FILE_SERVER_LIFETIME, due_at=due_soon()):
             self.enqueue_reconcile()
 
     @property
     def file_server(self) -> Guest | None:
-        """The helper pod that serves its files, if one is known to run."""
-        contact = self.files_contact
-        return (
-            guests.reach(PodRef(self.owner, FILE_SERVER, contact["generation"]), contact) if contact else None
-        )
+        """The client for the helper pod that serves the workload's files, if one is known to run."""
+        if not (contact := self.files_contact):
+            return None
+        return guests.reach(PodRef(self.owner, FILE_SERVER, contact["generation"]), contact)
 
     @property
     def is_file_server_wanted(self) -> bool:
@@ -84,7 +87,7 @@ class ExecTarget(Workload):
 
     @property
     def may_use_file_server(self) -> bool:
-        """Whether its files are stored, and a helper pod may change them now."""
+        """Whether the workload's files are stored, and a helper pod may change them now."""
         return False
 
     @property
@@ -93,7 +96,7 @@ class ExecTarget(Workload):
 
     @property
     def is_up(self) -> bool:
-        """Whether its pod takes commands now."""
+        """Whether the workload's pod can run commands now."""
         return self.state in self.run_states
 
     @property
@@ -102,17 +105,17 @@ class ExecTarget(Workload):
 
     @property
     def run_variables(self) -> dict[str, str]:
-        """For each run, besides those of the pod."""
+        """The environment variables that each run gets, besides those of the pod."""
         return {}
 
     @property
     def room_bytes(self) -> int | None:
-        """What its workspace can hold, if that has a limit."""
+        """The size of the workspace's disk, or None if it has no limit."""
         return None
 
     @property
     def idle_s(self) -> float:
-        """How long it stays up after it was last used."""
+        """How many seconds the workload stays up after it was last used."""
         raise NotImplementedError
 
 
@@ -137,22 +140,22 @@ class Run(StateMachine):
     cwd = models.TextField("folder", blank=True)
     timeout_ms = models.BigIntegerField()
     sealed_input = models.TextField(blank=True)
-    """Its variables and stdin (None if that stays open), until the guest is known to have them."""
+    """The encrypted variables and stdin (None if it stays open). Erased once the guest has them."""
 
     state = FSMField(choices=State, default=State.QUEUED, editable=False)
     detail = models.TextField(blank=True)
     slot = models.PositiveSmallIntegerField(null=True)
     boot = models.CharField(max_length=32, blank=True)
-    """Of the one guest that may start it."""
+    """The boot id of the one guest that may start the command."""
     exit_code = models.IntegerField(null=True)
     started_at = models.DateTimeField(null=True)
     ended_at = models.DateTimeField(null=True)
     unheard_since = models.DateTimeField(null=True)
-    """Since when each question about it has failed."""
+    """Since when every attempt to read the run's output from the guest, or to store it, has failed."""
     due_at = models.DateTimeField(null=True, default=due_soon)
-    """Once it has ended, this says that its processes have yet to be killed."""
+    """On a run that has ended, a value means that its processes have yet to be killed."""
 
-    # See `output`.
+    # The module `output` explains how these hold the two streams.
     stdout_head, stderr_head = models.BinaryField(default=bytes), models.BinaryField(default=bytes)
     stdout_tail, stderr_tail = models.BinaryField(default=bytes), models.BinaryField(default=bytes)
     stdout_bytes, stderr_bytes = models.IntegerField(default=0), models.IntegerField(default=0)
@@ -181,57 +184,60 @@ class Run(StateMachine):
 
     @transition(state, source=State.RUNNING, target=State.SUCCEEDED)
     def succeed(self, **outcome: Any) -> Columns:
-        return self._ended(outcome)
+        return self._final_columns(outcome)
 
     @transition(state, source=State.RUNNING, target=State.FAILED)
     def fail(self, **outcome: Any) -> Columns:
-        return self._ended(outcome)
+        return self._final_columns(outcome)
 
     @transition(state, source=State.RUNNING, target=State.TIMED_OUT)
     def time_out(self, **outcome: Any) -> Columns:
-        return self._ended(outcome)
+        return self._final_columns(outcome)
 
     @transition(state, source=list(UNFINISHED_STATES), target=State.CANCELLED)
     def cancel(self, **outcome: Any) -> Columns:
-        return self._ended({"due_at": due_soon() if self.boot else None, **outcome})
+        return self._final_columns({"due_at": due_soon() if self.boot else None, **outcome})
 
-    def _ended(self, outcome: Columns) -> Columns:
+    def _final_columns(self, outcome: Columns) -> Columns:
         return {"ended_at": timezone.now(), "sealed_input": "", "due_at": None, **outcome}
 
     def add_output(self, unchanged: Q, columns: Columns) -> bool:
-        """As `amend` does, but without waking those who wait only for its end."""
-        if won := bool(Run.objects.filter(self.precondition(), unchanged, pk=self.pk).update(**columns)):
+        """Write the columns if the state and `unchanged` still hold, and return whether they did.
+
+        Only those who follow the output are notified, not those who wait for the run's end.
+        """
+        if is_updated := bool(
+            Run.objects.filter(self.precondition(), unchanged, pk=self.pk).update(**columns)
+        ):
             vars(self).update(columns)
             notifications.publish_change(self.output_subject)
-        return won
+        return is_updated
 
     def on_transition(self) -> None:
         if not self.is_transitional:
             notifications.publish_change(self.output_subject)
 
     def event_data(self) -> dict[str, Any]:
-        """Not the command, which may hold a secret."""
+        """Return the fields of the run's events. The command is left out, since it may hold a secret."""
         owners = {"organization": self.organization_id, "project": self.project_id}
-        return owners | {
-            self.target_kind: self.target_id,
-            "exit_code": self.exit_code,
-            "detail": self.detail,
-        }
+        result = {"exit_code": self.exit_code, "detail": self.detail}
+        return {**owners, self.target_kind: self.target_id, **result}
 
     def enqueue_reconcile(self) -> None:
         enqueue_reconcile(self.kind, self.pk)
 
     def target_queryset(self) -> models.QuerySet[ExecTarget]:
-        """Its own, alone."""
+        """Return a queryset of just the run's session or environment."""
         return exec_target_models()[self.target_kind]._default_manager.filter(pk=self.target_id)
 
     @property
     def output_subject(self) -> str:
-        """What is announced when it has more output, or has ended."""
+        """The notification subject that is published when the run has more output, or has ended."""
         return f"{self.pk}/output"
 
     @property
     def command(self) -> str | list[str]:
+        """The script of an `sh -c` command, or else the list of arguments."""
         return self.argv[2] if len(self.argv) == 3 and self.argv[:2] == ["sh", "-c"] else self.argv
 
     @property
@@ -245,4 +251,5 @@ def exec_target_models() -> dict[str, type[ExecTarget]]:
 
 
 def without_output(runs: models.QuerySet[Run]) -> models.QuerySet[Run]:
+    """Return the queryset with its large columns, the output and the input, deferred."""
     return runs.defer("stdout_head", "stderr_head", "stdout_tail", "stderr_tail", "sealed_input")

@@ -10,24 +10,18 @@ from kimo.ops.retention import IsOld, Rule
 
 
 def runs_rule(is_old: IsOld) -> Rule:
-    """Return a rule that deletes old runs with their output. Each kind says when its runs are old."""
-    return Rule(Run, lambda cutoff: Q(is_old(cutoff), created_at__lt=cutoff), before_delete=_remove_output)
+    """Return a retention rule that deletes old runs, with their output, if they also match `is_old`."""
+    return Rule(Run, lambda cutoff: Q(is_old(cutoff), created_at__lt=cutoff), before_delete=output.delete)
 
 
 def without_runs(is_old: IsOld) -> IsOld:
-    """Return the condition for old workloads that have no run left."""
+    """Return the retention condition `is_old`, narrowed to workloads that have no runs left."""
     return lambda cutoff: Q(is_old(cutoff), ~Exists(Run.objects.filter(target_id=OuterRef("pk"))))
 
 
 def after_restore(restore: Restore) -> None:
     """Cancel the runs that had not begun when the backup was made, so that none runs twice."""
     detail = "Kimo was restored from a backup, and this may have run since that was made"
+    outcome = {"reason": "session_ended", "detail": detail, "actor": restore.actor}
     for run in Run.objects.filter(UNFINISHED, Q(state=Run.State.QUEUED) | ~Q(sealed_input="")):
-        queue.end(
-            run, Run.cancel, reason="session_ended", detail=detail, actor=restore.actor, due_at=due_soon()
-        )
-
-
-def _remove_output(ids: list[str]) -> None:
-    for run_id in ids:
-        output.remove(run_id)
+        queue.end(run, Run.cancel, **outcome, due_at=due_soon())

@@ -1,7 +1,7 @@
-"""Where a run's output is kept.
+"""Stores a run's stdout and stderr.
 
-Of each stream, the first 64 KiB are in the run's row. The rest is in object storage, in whole blocks at
-`runs/v1/<run>/<stream>-<number>`, and what does not yet fill a block is in the row again.
+A stream's head, its first 64 KiB, is in the run's row. Whole blocks after that are in object storage, at
+`runs/v1/<run>/<stream>-<number>`. Its tail, which does not yet fill a block, is in the row too.
 """
 
 import codecs
@@ -11,8 +11,7 @@ from environments.runs.models import Run
 from kimo.core.db.state_machine import Columns
 from kimo.core.storage import objects
 
-LAYOUT = "runs/v1"
-NAMES = ("stdout", "stderr")
+KEY_PREFIX = "runs/v1"
 CAP_BYTES = 16 * 2**20
 HEAD_BYTES = 64 * 2**10
 BLOCK_BYTES = 256 * 2**10
@@ -31,58 +30,62 @@ class Stream:
 
     @property
     def text(self) -> str:
-        """Of its head, without a last character that is cut in half."""
+        """The stream's head as text, without a last character that is cut in half."""
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
         return decoder.decode(self._column("head"), final=self.size <= HEAD_BYTES)
 
     def refresh(self) -> None:
-        self.run.refresh_from_db(
-            fields=["state", *(f"{self.name}_{part}" for part in ("head", "tail", "bytes"))]
-        )
+        """Reload the run's state and this stream's columns."""
+        columns = [f"{self.name}_{part}" for part in ("head", "tail", "bytes")]
+        self.run.refresh_from_db(fields=["state", *columns])
 
-    def with_more(self, data: bytes) -> tuple[Columns, Blocks]:
-        """What to write so that it has this as well."""
+    def plan_append(self, data: bytes) -> tuple[Columns, Blocks]:
+        """Return the columns to update and the blocks to store, to append the data up to the size cap."""
         if not (data := data[: CAP_BYTES - self.size]):
             return {}, {}
         columns: Columns = {f"{self.name}_bytes": self.size + len(data)}
-        if room := max(HEAD_BYTES - self.size, 0):
-            columns[f"{self.name}_head"] = self._column("head") + data[:room]
-        rest = self._column("tail") + data[room:]
-        whole = len(rest) // BLOCK_BYTES
-        columns[f"{self.name}_tail"] = rest[whole * BLOCK_BYTES :]
-        return columns, {
-            self._key(self._blocks + n): rest[n * BLOCK_BYTES :][:BLOCK_BYTES] for n in range(whole)
-        }
+        if head_room := max(HEAD_BYTES - self.size, 0):
+            columns[f"{self.name}_head"] = self._column("head") + data[:head_room]
+        rest = self._column("tail") + data[head_room:]
+        count = len(rest) // BLOCK_BYTES
+        columns[f"{self.name}_tail"] = rest[count * BLOCK_BYTES :]
+        first = self._block_count
+        return columns, {self._key(first + n): rest[n * BLOCK_BYTES :][:BLOCK_BYTES] for n in range(count)}
 
     def read(self, offset: int) -> bytes:
-        """From there to the end of the head, a block or the tail."""
+        """Return the bytes from `offset` to the end of the head, block or tail that it is in, if any."""
         if offset < HEAD_BYTES:
             return self._column("head")[offset:]
-        number, inside = divmod(offset - HEAD_BYTES, BLOCK_BYTES)
-        if number >= self._blocks:
-            return self._column("tail")[inside:] if number == self._blocks else b""
-        return objects.get(self._key(number))[inside:]
+        number, block_offset = divmod(offset - HEAD_BYTES, BLOCK_BYTES)
+        if number >= self._block_count:
+            return self._column("tail")[block_offset:] if number == self._block_count else b""
+        return objects.get(self._key(number))[block_offset:]
 
     @property
-    def _blocks(self) -> int:
+    def _block_count(self) -> int:
         return max(self.size - HEAD_BYTES, 0) // BLOCK_BYTES
 
     def _key(self, number: int) -> str:
-        return f"{LAYOUT}/{self.run.pk}/{self.name}-{number}"
+        return f"{KEY_PREFIX}/{self.run.pk}/{self.name}-{number}"
 
     def _column(self, part: str) -> bytes:
         return bytes(getattr(self.run, f"{self.name}_{part}"))
 
 
 def streams(run: Run) -> list[Stream]:
-    return [Stream(run, name) for name in NAMES]
+    return [Stream(run, "stdout"), Stream(run, "stderr")]
 
 
 def store(blocks: Blocks) -> None:
-    """With the run's row held, and before the commit, so that no reader meets half a block."""
+    """Put the blocks in object storage. Call it before the commit, with the run's row locked.
+
+    That way no reader sees a size that includes a missing or partial block.
+    """
     for key, block in blocks.items():
         objects.put(key, block)
 
 
-def remove(run_id: str) -> None:
-    objects.delete_folder(f"{LAYOUT}/{run_id}")
+def delete(run_ids: list[str]) -> None:
+    """Delete these runs' blocks of output from object storage."""
+    for run_id in run_ids:
+        objects.delete_folder(f"{KEY_PREFIX}/{run_id}")

@@ -1,7 +1,7 @@
-"""Runs take a workplace's slots in turn.
+"""The queue of a workload's runs, which get its slots in order of creation.
 
-Whoever starts or ends a run holds the workplace's row, as its own arrows do. So none starts in a
-workplace that has ended, and no slot falls free unnoticed.
+Whoever starts or ends a run locks the workload's row, as the workload's own transitions do. So no run
+starts in a workload that has ended, and no slot becomes free unnoticed.
 """
 
 from collections.abc import Callable
@@ -15,31 +15,35 @@ from kimo.core.scheduling.controllers import enqueue_reconcile
 from kimo.core.scheduling.deadlines import due_soon
 
 State = Run.State
-# Each unfinished run's id, oldest first, with its slot if it has one.
-Line = dict[str, int | None]
+SlotsByRun = dict[str, int | None]
 
 
-def hold(run: Run) -> ExecTarget:
+def lock_target(run: Run) -> ExecTarget:
+    """Lock and return the run's session or environment. Call it in a transaction."""
     return run.target_queryset().select_for_update(no_key=True).get()
 
 
-def line_at(target: ExecTarget) -> Line:
+def line_at(target: ExecTarget) -> SlotsByRun:
+    """Return the slot of each unfinished run of the workload, oldest first. A queued run has None."""
     return dict(target.unfinished_runs().values_list("pk", "slot"))
 
 
-def take_slot(run: Run, target: ExecTarget, line: Line, *, boot: str | None, actor: str) -> None:
-    """Start it if it is its turn, and the guest that the caller has found is still the one."""
-    slot = _offers(target, line).get(run.pk)
+def start_if_next(run: Run, target: ExecTarget, slots: SlotsByRun, *, boot: str | None, actor: str) -> None:
+    """Start the run if a slot is free for it, and `boot` is still the boot id of the workload's guest.
+
+    With no slot, the run stops being due. The workload's row must be locked.
+    """
+    slot = _assign_free_slots(target, slots).get(run.pk)
     if slot is None:
-        run.due_at = None  # Until `promote`.
+        run.due_at = None  # It becomes due again when a slot is free for it.
         Run.objects.filter(pk=run.pk, state=State.QUEUED).update(due_at=None)
     elif boot and boot == (target.guest_contact or {}).get("boot"):
         run.transition_to(Run.start, reason="started", actor=actor, slot=slot, boot=boot)
 
 
 def promote(target: ExecTarget) -> None:
-    """With its row held: call up those whose turn it is."""
-    if next_ids := list(_offers(target, line_at(target))):
+    """Enqueue a reconcile of each queued run that a slot is free for. The workload's row must be locked."""
+    if next_ids := list(_assign_free_slots(target, line_at(target))):
         Run.objects.filter(pk__in=next_ids).update(due_at=due_soon())
         for run_id in next_ids:
             enqueue_reconcile(Run.kind, run_id)
@@ -47,19 +51,24 @@ def promote(target: ExecTarget) -> None:
 
 @transaction.atomic(savepoint=False)
 def end(run: Run, transition: Callable[..., Columns], *where: Condition, **outcome: Any) -> bool:
-    target = hold(run)
-    if won := run.transition_to(transition, *where, **outcome):
+    """Take the run's final transition, and return whether it won. If so, pass its slot on to the next run."""
+    target = lock_target(run)
+    if has_ended := run.transition_to(transition, *where, **outcome):
         target.touch()
         promote(target)
-    return won
+    return has_ended
 
 
-def cancel_all(target: ExecTarget, *, reason: str, detail: str, actor: str, **only: str) -> None:
-    """With its row held. Whoever ends the workplace sees to the processes."""
-    for run in without_output(target.unfinished_runs().filter(**only)):
+def cancel_unfinished(target: ExecTarget, *, reason: str, detail: str, actor: str, **filters: str) -> None:
+    """Cancel the workload's unfinished runs that match `filters`, killing nothing. Its row must be locked."""
+    for run in without_output(target.unfinished_runs().filter(**filters)):
         run.transition_to(Run.cancel, reason=reason, detail=detail, actor=actor)
 
 
-def _offers(target: ExecTarget, line: Line) -> dict[str, int]:
-    free = [slot for slot in range(target.run_slots) if slot not in line.values()] if target.is_up else []
-    return dict(zip((run_id for run_id, slot in line.items() if slot is None), free, strict=False))
+def _assign_free_slots(target: ExecTarget, slots: SlotsByRun) -> dict[str, int]:
+    """Return a free slot for each of the oldest queued runs, or nothing while the workload is not up."""
+    if not target.is_up:
+        return {}
+    free = [slot for slot in range(target.run_slots) if slot not in slots.values()]
+    queued = [run_id for run_id, slot in slots.items() if slot is None]
+    return dict(zip(queued, free, strict=False))

@@ -10,13 +10,18 @@ from kimo.core.models import Change
 
 
 @receiver(signals.state_changed)
-def follow_workplace(instance: StateMachine, change: Change, **_: Any) -> None:
-    """In the transaction of its arrow, so that no run outlives it even for a moment."""
+def sync_runs_with_target(instance: StateMachine, change: Change, **_: Any) -> None:
+    """Enqueue a workload's queued runs when it comes up, and cancel its runs when it goes down.
+
+    This is in the transaction of the workload's transition, so that no run outlives it even for a moment.
+    """
     if not isinstance(instance, ExecTarget) or change.source is None:
         return
     if instance.state in instance.run_states:
         queue.promote(instance)
     elif instance.state not in instance.queue_states or change.source in instance.run_states:
-        only = {"state": Run.State.RUNNING} if instance.state in instance.queue_states else {}
+        filters = {"state": Run.State.RUNNING} if instance.state in instance.queue_states else {}
         detail = f"Its {instance.kind} is {instance.state} ({instance.reason})"
-        queue.cancel_all(instance, reason="session_ended", detail=detail, actor=change.actor, **only)
+        queue.cancel_unfinished(
+            instance, reason="session_ended", detail=detail, actor=change.actor, **filters
+        )

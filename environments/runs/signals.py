@@ -1,4 +1,4 @@
 from django.dispatch import Signal
 
-# With `workplace`, from its class: something has been done in it, so it is not idle.
+# Sent by a workload's class, with the workload as `target`, when it has been used and so is not idle.
 used = Signal()

@@ -16,8 +16,8 @@ from kimo.core.db.connections import in_thread
 from kimo.core.errors import Invalid, InvalidTransition, KimoError, NotReady, TooLarge, Unavailable
 from kimo.core.scheduling.notifications import notifier
 
-ENDED = "The run has ended, and takes no more input."
-BROKEN_OFF = "Its input broke off, and it is not known how much of it had arrived"
+RUN_ENDED = "The run has ended, and takes no more input."
+INPUT_INTERRUPTED = "Its input broke off, and it is not known how much of it had arrived"
 
 
 async def write(run: Run, body: AsyncIterable[bytes], *, close: bool, key: str, actor: str) -> int:
@@ -31,18 +31,20 @@ async def write(run: Run, body: AsyncIterable[bytes], *, close: bool, key: str, 
         body, key = await _buffer(body, f"{run.pk}/{key}")
     await _wait_for_start(run)
     # A write has no timeout, and a guest on a dead node never answers, so the run's end must interrupt it.
-    copying = asyncio.create_task(_copy(run, body, close, key))
+    copying = asyncio.create_task(_send_to_guest(run, body, close, key))
     ending = asyncio.create_task(_wait_for_end(run))
     try:
         await asyncio.wait([copying, ending], return_when=asyncio.FIRST_COMPLETED)
         if copying.done():
             with suppress(UnknownProcess):
                 return copying.result()
-        raise InvalidTransition(ENDED)
+        raise InvalidTransition(RUN_ENDED)
     except (Invalid, Unavailable, asyncio.CancelledError):
         if not key:
             with suppress(KimoError):
-                await in_thread(threads, partial(lifecycle.cancel, run, actor=actor, detail=BROKEN_OFF))
+                await in_thread(
+                    threads, partial(lifecycle.cancel, run, actor=actor, detail=INPUT_INTERRUPTED)
+                )
         raise
     finally:
         copying.cancel()
@@ -50,7 +52,7 @@ async def write(run: Run, body: AsyncIterable[bytes], *, close: bool, key: str, 
 
 
 async def _buffer(body: AsyncIterable[bytes], key: str) -> tuple[AsyncIterable[bytes], str]:
-    """Read the whole body, and return it as one chunk, with a digest of it and the key."""
+    """Read the whole body, and return it as one chunk, with a digest of the key and the body."""
     data = bytearray()
     async for chunk in body:
         data += chunk
@@ -63,10 +65,13 @@ async def _buffer(body: AsyncIterable[bytes], key: str) -> tuple[AsyncIterable[b
     return replay(), hashlib.sha256(f"{key}\n".encode() + data).hexdigest()
 
 
-async def _copy(run: Run, body: AsyncIterable[bytes], close: bool, key: str) -> int:
-    """Pass each chunk to the guest, which ignores a `key` that it has seen. Return the number of bytes."""
+async def _send_to_guest(run: Run, body: AsyncIterable[bytes], close: bool, key: str) -> int:
+    """Write the body to the run's stdin, `close` that if asked, and return the number of bytes.
+
+    The guest ignores a write whose idempotency `key` it has seen.
+    """
     if not (guest := await in_thread(threads, lambda: run.target_queryset().get().guest)):
-        raise InvalidTransition(ENDED)
+        raise InvalidTransition(RUN_ENDED)
     guest, size = guest.within(run.timeout_ms / 1000 + MAX_WAIT_S), 0
     async for chunk in body:
         for start in range(0, len(chunk), MAX_DATA_BYTES):
@@ -84,7 +89,7 @@ async def _wait_for_start(run: Run) -> None:
     async for _ in notifier.changes(run.output_subject, timeout_s=MAX_WAIT_S):
         await in_thread(threads, partial(run.refresh_from_db, fields=["state", "sealed_input"]))
         if not run.is_transitional:
-            raise InvalidTransition(ENDED)
+            raise InvalidTransition(RUN_ENDED)
         if not run.sealed_input:
             return
     raise NotReady("The run has not started yet, and none of this input has been written.")

@@ -1,11 +1,10 @@
-"""Terminals. They are the guest's alone: no row, no slot, and they last as long as the pod."""
+"""Terminals, which only the guest knows of. They have no row, take no run slot and end with the pod."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import asynccontextmanager
-from typing import TypeVar
 
-from environments.guest.answers import Piece, Process
+from environments.guest.answers import OutputChunk, Process
 from environments.guest.client import Command, Guest
 from environments.guest.link import UnknownProcess, plain
 from environments.runs.connections import guest_connection
@@ -13,7 +12,6 @@ from environments.runs.models import ExecTarget
 from kimo.core.db.ids import new_id
 from kimo.core.errors import Invalid, NotFound
 
-T = TypeVar("T")
 ID_PREFIX = "ter"
 SCROLLBACK_BYTES = 256 * 2**10
 SHELL = ["sh", "-c", 'exec "$(command -v bash || echo sh)" -i']
@@ -21,59 +19,54 @@ WAIT_S = 20
 
 
 async def start(
-    target: ExecTarget,
-    *,
-    size: tuple[int, int],
-    command: list[str],
-    env: dict[str, str],
-    cwd: str,
-    once: str,
+    target: ExecTarget, size: tuple[int, int], key: str, *, command: list[str], env: dict[str, str], cwd: str
 ) -> Process:
+    """Start a terminal, at most once for an idempotency `key`. Raises Invalid if its command cannot start."""
     env = {"TERM": "xterm-256color"} | target.run_variables | env
-    terminal_id = f"{ID_PREFIX}-{once[:20]}" if once else new_id(ID_PREFIX)
+    terminal_id = f"{ID_PREFIX}-{key[:20]}" if key else new_id(ID_PREFIX)
     terminal = Command(terminal_id, command or SHELL, env, cwd, SCROLLBACK_BYTES, size=size)
-    async with _visit(target, is_activity=True) as guest:
+    async with connect(target, is_activity=True) as guest:
         ending = (await guest.start(await guest.hello(), terminal)).ending
         if ending and ending.cause == "start_error":
             await guest.discard(terminal.id)
-            raise Invalid(f"It cannot be started. {plain(ending.message)}.")
+            raise Invalid(f"The command cannot be started. {plain(ending.message)}.")
         return await guest.describe(terminal.id)
 
 
 async def list_all(target: ExecTarget) -> list[Process]:
+    """Return the workload's terminals, newest first."""
     async with guest_connection(target, is_activity=False) as guest:
         return [process for process in reversed(await guest.processes()) if process.size]
 
 
-async def use(target: ExecTarget, call: Callable[[Guest], Awaitable[T]], *, is_activity: bool = True) -> T:
-    async with _visit(target, is_activity) as guest:
-        return await call(guest)
-
-
-async def kill(target: ExecTarget, terminal_id: str) -> Process:
-    async with _visit(target, is_activity=True) as guest:
-        last = await guest.describe(terminal_id)
-        await guest.discard(terminal_id)
-        return last
+async def kill(guest: Guest, terminal_id: str) -> Process:
+    """Kill the terminal, and return its description from just before."""
+    terminal = await guest.describe(terminal_id)
+    await guest.discard(terminal_id)
+    return terminal
 
 
 async def read(
     target: ExecTarget, terminal_id: str, offset: int, *, follow: bool
-) -> AsyncGenerator[Piece, None]:
-    """The first piece comes at once, even if it is empty. A screen that redraws itself is not activity."""
-    async with _visit(target, is_activity=False) as guest:
-        progress = await guest.read(terminal_id, [offset, 0])
-        yield progress.stdout
-        while follow and not progress.ending:
-            offset = progress.stdout.offset + len(progress.stdout.data)
-            progress = await guest.read(terminal_id, [offset, 0], WAIT_S, linger_s=0.002)
-            yield progress.stdout
-            if not (progress.stdout.data or progress.ending):
-                await asyncio.sleep(0.1)  # A hostile guest need not wait as it was asked to.
+) -> AsyncGenerator[OutputChunk, None]:
+    """Yield a terminal's output from `offset`: one chunk at once, and with `follow`, more until it ends.
+
+    Reading is not activity, or a screen that redraws itself would keep the workload awake.
+    """
+    async with connect(target, is_activity=False) as guest:
+        output = await guest.read(terminal_id, [offset, 0])
+        yield output.stdout
+        while follow and not output.ending:
+            offset = output.stdout.offset + len(output.stdout.data)
+            output = await guest.read(terminal_id, [offset, 0], WAIT_S, linger_s=0.002)
+            yield output.stdout
+            if not (output.stdout.data or output.ending):
+                await asyncio.sleep(0.1)  # A hostile guest may answer at once, and so cause a busy loop.
 
 
 @asynccontextmanager
-async def _visit(target: ExecTarget, is_activity: bool) -> AsyncIterator[Guest]:
+async def connect(target: ExecTarget, *, is_activity: bool) -> AsyncIterator[Guest]:
+    """Yield the workload's guest. Raises NotFound if a call in the block names an unknown terminal."""
     try:
         async with guest_connection(target, is_activity=is_activity) as guest:
             yield guest

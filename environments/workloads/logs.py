@@ -1,4 +1,4 @@
-"""A workload's output, with its secrets taken out."""
+"""Reads and follows a workload's log, with its secrets redacted."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -20,10 +20,10 @@ readers = ThreadPoolExecutor(2, "logs")
 
 
 def read(workload: Workload, lines: int, service: str = "") -> str:
-    """Return the end of the newest pod's log, or else what was kept of the last pod that crashed."""
+    """Return the last lines of the newest pod's log, or else those saved from the last pod that crashed."""
     if service and service not in {each.name for each in workload.definition.services}:
-        raise Invalid.field("service", f"Its template has no service named {service!r}.")
-    pod = _newest_pod(workload)
+        raise Invalid.field("service", f"The template has no service named {service!r}.")
+    pod = _find_newest_pod(workload)
     text = pod_actions.redact(current.workloads().logs(pod, lines, service), workload.secrets) if pod else ""
     return text or "".join(workload.last_logs.splitlines(keepends=True)[-lines:])
 
@@ -50,9 +50,8 @@ async def follow(
                         yield await asyncio.to_thread(_render, batch, secrets, cursors)
         elif workload.last_logs and not has_output:
             has_output = True
-            yield _render(
-                [(1, each) for each in workload.last_logs.encode().splitlines()[-lines:]], secrets, cursors
-            )
+            saved = [(1, line) for line in workload.last_logs.encode().splitlines()[-lines:]]
+            yield _render(saved, secrets, cursors)
         if workload.state not in workload.live_states or workload.state == "failed":
             return
         tail = None
@@ -60,31 +59,32 @@ async def follow(
 
 def _refresh(workload: Workload, secrets: set[str]) -> Pod | None:
     """Return the newest pod, after reloading the workload and adding its current secrets to `secrets`."""
-    pod = _newest_pod(workload)  # First, so that the pod has no secret that is newer than the row.
+    pod = _find_newest_pod(workload)  # First, so that the pod has no secret that is newer than the row.
     workload.refresh_from_db()
     secrets.update(workload.secrets)
     return pod
 
 
-def _newest_pod(workload: Workload) -> Pod | None:
-    """Return None unless the workload needs a pod: one that has ended no longer knows its pod's secrets."""
+def _find_newest_pod(workload: Workload) -> Pod | None:
+    """Return the newest main pod, or None if the workload needs none: it may then lack the pod's secrets."""
     pods = current.workloads().list(workload.pk) if workload.needs_pod else []
-    mains = (pod for pod in pods if pod.ref.role == MAIN)
-    return max(mains, key=lambda pod: (pod.ref.generation, not pod.gone), default=None)
+    main_pods = (pod for pod in pods if pod.ref.role == MAIN)
+    return max(main_pods, key=lambda pod: (pod.ref.generation, not pod.gone), default=None)
 
 
 def _render(batch: LogLines, secrets: set[str], cursors: bool) -> bytes:
-    """Return the lines as UTF-8 with the secrets redacted, and with `cursors`, each after its cursor."""
+    """Return the lines as UTF-8 with the secrets redacted. With `cursors`, each starts with its cursor."""
     redacted = pod_actions.redact(b"\n".join(line for _, line in batch).decode(errors="replace"), secrets)
-    shown = []
+    rendered = []
     for (cursor, line), text in zip(batch, redacted.split("\n"), strict=True):
         if len(line) > MAX_LOG_LINE_BYTES:  # It may have been cut in the middle of a secret.
             text = text[: -1 - max(map(len, secrets), default=0)] + " [line cut]"
-        shown.append(f"{cursor} {text}\n" if cursors else f"{text}\n")
-    return "".join(shown).encode()
+        rendered.append(f"{cursor} {text}\n" if cursors else f"{text}\n")
+    return "".join(rendered).encode()
 
 
 def last_log_lines(workload: Workload, pod: Pod | None) -> str:
+    """Return the redacted end of the pod's log, or "" with no pod or if the secrets cannot be decrypted."""
     with suppress(Unreadable):
         return pod_actions.last_log_lines(pod, workload.secrets) if pod else ""
     return ""

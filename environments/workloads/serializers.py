@@ -1,4 +1,4 @@
-"""What the API says alike of every kind of workload."""
+"""The serializers that all kinds of workload share."""
 
 from rest_framework import serializers
 
@@ -11,7 +11,7 @@ class StartField(serializers.ChoiceField):
 
 
 class PortInput(Input):
-    port = LabelField(required=False, help_text="The name of an HTTP port. The first, unless given.")
+    port = LabelField(required=False, help_text="The name of an HTTP port. Defaults to the first.")
 
 
 class LoginSerializer(serializers.Serializer):
@@ -21,7 +21,7 @@ class LoginSerializer(serializers.Serializer):
 
 class LogsQuery(Filters):
     lines = serializers.IntegerField(min_value=1, max_value=10000, default=200)
-    service = LabelField(required=False, help_text="The main command's, unless given.")
+    service = LabelField(required=False, help_text="Defaults to the main command.")
     follow = serializers.BooleanField(default=False, help_text="Stream raw text until the workload ends.")
     cursors = serializers.BooleanField(default=False, help_text="Put a cursor before each followed line.")
     after = serializers.IntegerField(

@@ -20,13 +20,13 @@ class WorkloadViewSet(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMa
     )
     @action(["get"], detail=True, url_path="/logs")
     def logs(self, request: Request, id: str) -> HttpResponseBase:
-        """The end of its pod's output, or what was kept of the last pod that crashed."""
+        """Read or follow the pod's log. With no pod, return the lines saved from the last crash."""
         workload, query = self.get_object(), self.query(LogsQuery)
         if not query.pop("follow"):
             return Response({"logs": logs.read(workload, query["lines"], query.get("service", ""))})
-        logs.read(workload, 1, query.get("service", ""))  # Raises while an error can still have a status.
+        logs.read(workload, 1, query.get("service", ""))  # Raises any error before the status is sent.
 
         async def stream() -> HttpResponseBase:
             return raw_bytes(logs.follow(workload, **query))
 
-        return Deferred(stream)  # So that the request's thread is released.
+        return Deferred(stream)  # This frees the request's thread while the log is streamed.

@@ -1,1 +1,1 @@
-"""What runs inside a pod. It is copied there, so it imports only itself and the standard library."""
+"""The code that runs in pods. It is copied there, so it imports only itself and the standard library."""

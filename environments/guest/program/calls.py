@@ -1,208 +1,192 @@
-"""What Kimo can ask of a guest. Each public method is one call, and any may be repeated or come late."""
+"""The calls that a guest serves in a workload's pod. Any call may be repeated, or may arrive late."""
 
 import os
 import threading
-import time
 from collections import deque
+from typing import Any
 
-from . import files, folders, trees, tunnels, watches
-from .capture import Sender
+from . import files, folders, procfs, tunnels, watches
+from .capture import send_workspace
 from .clock import clock
 from .link import Link
-from .process import Process
-from .wire import LISTENER_SILENCE_S, Head, Refusal
+from .process import ManagedProcess, ProcessSpec
+from .wire import LISTENER_SILENCE_S, JsonObject, Refusal
 
 MAX_TERMINALS = 16
 MAX_JOBS = 256
-REMEMBERED = 10_000
+MAX_REMEMBERED_IDS = 10_000
 # If Kimo stops reading a capture, the pod is thawed after this long.
-CAPTURE_SILENCE_S = 20
+CAPTURE_TIMEOUT_S = 20
 KEEPALIVE_S = 10
 
 
-class Calls:
-    get_file = staticmethod(files.get)
-    put_file = staticmethod(files.put)
+class GuestCalls:
+    """Each public method is one call. Their names and parameter names are part of the protocol."""
+
+    get_file = staticmethod(files.get_file)
+    put_file = staticmethod(files.put_file)
     put_link = staticmethod(files.put_link)
-    delete_file = staticmethod(files.delete)
+    delete_file = staticmethod(files.delete_file)
     inspect = staticmethod(folders.inspect)
     walk = staticmethod(folders.walk)
     move = staticmethod(folders.move)
-    make_folder = staticmethod(folders.make)
-    watch = staticmethod(watches.begin)
-    changes = staticmethod(watches.changes)
-    unwatch = staticmethod(watches.end)
+    make_folder = staticmethod(folders.make_folder)
+    watch = staticmethod(watches.start_watch)
+    changes = staticmethod(watches.send_changes)
+    unwatch = staticmethod(watches.stop_watch)
 
     def __init__(self, *, whole_pod: bool) -> None:
-        self._boot = os.urandom(8).hex()
+        """Pick a new boot id. `whole_pod` says that every visible process belongs to this pod."""
+        self._boot_id = os.urandom(8).hex()
         self._whole_pod = whole_pod
-        self._environment = _with_installed_programs(trees.first_environment())
+        self._environment = _with_local_bin(procfs.initial_environment())
         self._lock = threading.Lock()
-        self._processes: dict[str, Process] = {}
-        self._discarded: deque[str] = deque(maxlen=REMEMBERED)
-        self._keys: deque[str] = deque(maxlen=REMEMBERED)
-        self._turn, self._frozen, self._stopped = 0, False, list[int]()
-        self._is_capturing = False
+        self._processes: dict[str, ManagedProcess] = {}
+        self._discarded: deque[str] = deque(maxlen=MAX_REMEMBERED_IDS)
+        self._used_keys: deque[str] = deque(maxlen=MAX_REMEMBERED_IDS)
+        self._stopped_pids: list[int] = []
+        self._last_turn, self._is_paused, self._is_capturing = 0, False, False
 
-    def hello(self, link: Link) -> None:
-        link.send({"boot": self._boot})
+    def hello(self, channel: Link) -> None:
+        channel.send({"boot": self._boot_id})
 
-    def start(
-        self,
-        link: Link,
-        data: bytes | None = b"",
-        *,
-        boot: str,
-        id: str,
-        argv: list[str],
-        env: dict[str, str],
-        cwd: str,
-        timeout_s: float | None,
-        limit: int,
-        size: list[int] | None,
-        linger_s: float,
-    ) -> None:
-        """At most once for each id. Another guest may have had it, so the caller names the one it means.
+    def start(self, channel: Link, boot: str, linger_s: float, data: bytes | None = b"", **spec: Any) -> None:
+        """Start a command unless its id was started or discarded before, and send its first output.
 
-        `data` is its whole input. If the request has null for that, its input stays open.
+        `data` is its whole input, and None leaves stdin open. Raises unless `boot` is this guest's boot id,
+        since an earlier guest may already have run the command.
         """
-        if boot != self._boot:
-            raise Refusal("unknown_process", "The guest has been started again.")
+        command = ProcessSpec(**spec)
+        if boot != self._boot_id:
+            raise Refusal("unknown_process", "The guest has been restarted.")
         with self._lock:
-            if id not in self._processes and id not in self._discarded:
-                process, home = Process(id, argv, limit, size), self._environment.get("WORKSPACE", "/")
-                self._admit(process)
-                process.start(self._environment | env, os.path.join(home, cwd), data, timeout_s)
-        self.read(link, id, [0, 0], 0, linger_s)
+            if command.id not in self._processes and command.id not in self._discarded:
+                process = ManagedProcess(command)
+                self._register(process)
+                cwd = os.path.join(self._environment.get("WORKSPACE", "/"), command.cwd)
+                process.start(self._environment | command.env, cwd, data, command.timeout_s)
+        self.read(channel, command.id, [0, 0], 0, linger_s)
 
-    def start_job(
-        self,
-        link: Link,
-        *,
-        id: str,
-        argv: list[str],
-        env: dict[str, str],
-        cwd: str,
-        timeout_s: float | None,
-        limit: int,
-        size: list[int] | None,
-        job: Head,
-        has_input: bool,
-    ) -> None:
-        """Start it, and go on as `listen` does. A job is known by its pid, for as long as it runs."""
-        process, base = Process(id, argv, limit, size, job), dict(self._environment)
-        base["PWD"] = os.fsdecode(files.absolute(os.fsencode(cwd)))
-        if base.get("HOME") == base.get("WORKSPACE"):
-            base["HOME"] = os.fsdecode(files.home())
-        with process.listened_to() as offsets:
+    def start_job(self, channel: Link, job: JsonObject, has_input: bool, **spec: Any) -> None:
+        """Start a job, which is a process that Kimo has no row for, and stream its output until it ends."""
+        command = ProcessSpec(**spec)
+        process, env = ManagedProcess(command, job), dict(self._environment)
+        env["PWD"] = os.fsdecode(files.expand_path(os.fsencode(command.cwd)))
+        if env.get("HOME") == env.get("WORKSPACE"):
+            env["HOME"] = os.fsdecode(files.home_folder())
+        with process.add_listener() as offsets:
             with self._lock:
-                self._admit(process)
-                process.start(base | env, base["PWD"], None if has_input else b"", timeout_s)
-            _relay(link, process, offsets)
+                self._register(process)
+                process.start(env | command.env, env["PWD"], None if has_input else b"", command.timeout_s)
+            _stream_output(channel, process, offsets)
 
-    def listen(self, link: Link, id: int) -> None:
-        """Describe it, and then send all that it writes from now on, until it ends."""
-        with (process := self._find(id)).listened_to() as offsets:
-            _relay(link, process, offsets)
+    def listen(self, channel: Link, id: int) -> None:
+        """Send the description of the job with that pid, and stream its further output until it ends."""
+        with (process := self._find_process(id)).add_listener() as offsets:
+            _stream_output(channel, process, offsets)
 
-    def read(self, link: Link, id: str, offsets: list[int], wait_s: float, linger_s: float) -> None:
-        link.send(*self._find(id).read(offsets, wait_s, linger_s))
+    def read(self, channel: Link, id: str, offsets: list[int], wait_s: float, linger_s: float) -> None:
+        """Send the process's output from `offsets` on, waiting up to `wait_s` and `linger_s` for it."""
+        channel.send(*self._find_process(id).read(offsets, wait_s, linger_s))
 
-    def write(self, link: Link, id: str | int, once: str, wait_s: float, data: bytes = b"") -> None:
-        process = self._find(id)
-        if self._is_first(once):
+    def write(self, channel: Link, id: str | int, once: str, wait_s: float, data: bytes = b"") -> None:
+        """Write to the process's stdin, unless the idempotency key `once` was used, and describe it."""
+        process = self._find_process(id)
+        if self._claim_key(once):
             process.write(data, wait_s)
-        link.send(process.describe())
+        channel.send(process.describe())
 
-    def close_input(self, link: Link, id: str | int) -> None:
-        self._find(id).close_input()
-        link.send({})
+    def close_input(self, channel: Link, id: str | int) -> None:
+        self._find_process(id).close_input()
+        channel.send({})
 
-    def kill(self, link: Link, id: int) -> None:
-        (process := self._find(id)).kill()
+    def kill(self, channel: Link, id: int) -> None:
+        """Kill the job with that pid and its descendants, and forget it."""
+        process = self._find_process(id)
+        process.kill()
         with self._lock:
             self._processes.pop(process.id, None)
-        link.send({})
+        channel.send({})
 
-    def resize(self, link: Link, id: str | int, size: list[int]) -> None:
-        self._find(id).resize(size)
-        self.describe(link, id)
+    def resize(self, channel: Link, id: str | int, size: list[int]) -> None:
+        self._find_process(id).resize(size)
+        self.describe(channel, id)
 
-    def signal(self, link: Link, id: str, name: str, once: str) -> None:
-        if self._is_first(once):
-            self._find(id).signal(name)
-        self.describe(link, id)
+    def signal(self, channel: Link, id: str, name: str, once: str) -> None:
+        """Signal a terminal's foreground job, unless the idempotency key `once` was used, and describe it."""
+        if self._claim_key(once):
+            self._find_process(id).signal(name)
+        self.describe(channel, id)
 
-    def describe(self, link: Link, id: str | int) -> None:
-        link.send(self._find(id).describe())
+    def describe(self, channel: Link, id: str | int) -> None:
+        channel.send(self._find_process(id).describe())
 
-    def processes(self, link: Link) -> None:
-        described = [process.describe() for process in list(self._processes.values())]
-        link.send_list("processes", described, per_frame=1)  # A command can be long.
+    def processes(self, channel: Link) -> None:
+        descriptions = [process.describe() for process in list(self._processes.values())]
+        channel.send_list("processes", descriptions, per_frame=1)  # A command can be long.
 
-    def cpu_seconds(self, link: Link) -> None:
-        link.send({"seconds": trees.cpu_seconds()})
+    def cpu_seconds(self, channel: Link) -> None:
+        channel.send({"seconds": procfs.cpu_seconds()})
 
-    def tunnel(self, link: Link, port: int) -> None:
-        tunnels.join(link, port, whole_pod=self._whole_pod)
+    def tunnel(self, channel: Link, port: int) -> None:
+        tunnels.relay(channel, port, whole_pod=self._whole_pod)
 
-    def discard(self, link: Link, id: str) -> None:
-        """Kill it if it runs, forget it, and never start it."""
+    def discard(self, channel: Link, id: str) -> None:
+        """Kill the process if it runs, forget it, and keep a late `start` from using its id."""
         with self._lock:
             if process := self._processes.pop(id, None):
                 process.kill()
             self._discarded.append(id)
-        link.send({})
+        channel.send({})
 
-    def freeze(self, link: Link, turn: int, frozen: bool) -> None:
-        """Turns rise with each pause and each resume, so that a late call cannot undo a later one."""
+    def freeze(self, channel: Link, turn: int, frozen: bool) -> None:
+        """Stop or continue the pod's processes, and the clock of their timeouts.
+
+        `turn` rises with each pause and resume. A call with a lower one is late, and is ignored.
+        """
         with self._lock:
-            if turn >= self._turn:
-                self._turn, self._frozen = turn, frozen
+            if turn >= self._last_turn:
+                self._last_turn, self._is_paused = turn, frozen
                 clock.set_stopped(frozen)
-                self._stop_or_continue()
-        link.send({})
+                self._apply_freeze()
+        channel.send({})
 
-    def capture(self, link: Link) -> None:
-        """Send the workspace with every process stopped. However this call ends, they go on."""
-        link.wait_at_most(CAPTURE_SILENCE_S)
-        with files.stillness:
-            began = time.monotonic()
-            try:
-                self._set_capturing(True)
-                Sender(link).send_tree(os.path.realpath(os.environb[b"WORKSPACE"]))
-            finally:
-                self._set_capturing(False)
-        link.send({"is_last": True, "frozen_ms": round((time.monotonic() - began) * 1000)})
+    def capture(self, channel: Link) -> None:
+        """Send the workspace as a tree, with the pod's processes stopped until this call ends."""
+        send_workspace(channel, CAPTURE_TIMEOUT_S, self._set_capturing)
 
     def _set_capturing(self, is_capturing: bool) -> None:
         with self._lock:
             self._is_capturing = is_capturing
-            self._stop_or_continue()
+            self._apply_freeze()
 
-    def _stop_or_continue(self) -> None:
-        if self._frozen or self._is_capturing:
-            self._stopped += trees.stop_all(whole_pod=self._whole_pod)
+    def _apply_freeze(self) -> None:
+        """Stop the processes during a pause or a capture, and else continue them. Needs `_lock`."""
+        if self._is_paused or self._is_capturing:
+            self._stopped_pids += procfs.stop_all(whole_pod=self._whole_pod)
         else:
-            trees.continue_all(self._stopped)
-            self._stopped.clear()
+            procfs.continue_all(self._stopped_pids)
+            self._stopped_pids.clear()
 
-    def _is_first(self, key: str) -> bool:
-        """For a call that is not safe to repeat. One with no key always is."""
+    def _claim_key(self, key: str) -> bool:
+        """Record an idempotency key, and return whether it is new. An empty key is always new."""
         with self._lock:
-            if is_first := not key or key not in self._keys:
-                self._keys.extend([key] if key else [])
-            return is_first
+            if key in self._used_keys:
+                return False
+            if key:
+                self._used_keys.append(key)
+            return True
 
-    def _find(self, id: str | int) -> Process:
-        """By its id, or a job by its pid."""
+    def _find_process(self, id: str | int) -> ManagedProcess:
+        """Return the process with that id, or the running job with that pid. Raises if there is none."""
         for process in list(self._processes.values()):
             if process.id == id or (process.job and process.pid == id and not process.ending):
                 return process
         raise Refusal("unknown_process", "There is no such process.")
 
-    def _admit(self, process: Process) -> None:
-        if self._frozen or self._is_capturing:
+    def _register(self, process: ManagedProcess) -> None:
+        """Add a process, and forget ended jobs. Raises if the pod is frozen or at a limit. Needs `_lock`."""
+        if self._is_paused or self._is_capturing:
             raise Refusal("busy", "The pod is frozen.")
         for ended in [each for each in self._processes.values() if each.job and each.ending]:
             del self._processes[ended.id]
@@ -213,6 +197,7 @@ class Calls:
         self._processes[process.id] = process
 
     def _make_room_for_terminal(self) -> None:
+        """Forget the oldest ended terminal if terminals are at their limit. Raises if none has ended."""
         terminals = [process for process in self._processes.values() if process.size]
         if len(terminals) >= MAX_TERMINALS:
             if not (ended := next((each for each in terminals if each.ending), None)):
@@ -220,16 +205,19 @@ class Calls:
             del self._processes[ended.id]
 
 
-def _with_installed_programs(env: dict[str, str]) -> dict[str, str]:
-    """Return the variables with the folder on PATH into which pip and npm put programs in the workspace."""
+def _with_local_bin(env: dict[str, str]) -> dict[str, str]:
+    """Return the variables with the workspace's .local/bin, where pip and npm install programs, on PATH."""
     folder, path = f"{env.get('WORKSPACE')}/.local/bin", env.get("PATH", os.defpath)
-    return env if "WORKSPACE" not in env or folder in path.split(":") else env | {"PATH": f"{folder}:{path}"}
+    if "WORKSPACE" not in env or folder in path.split(":"):
+        return env
+    return env | {"PATH": f"{folder}:{path}"}
 
 
-def _relay(link: Link, process: Process, offsets: list[int]) -> None:
-    link.wait_at_most(LISTENER_SILENCE_S)
-    link.send(process.describe())
-    head: Head = {"ending": None}
-    while not head["ending"]:
-        head, data = process.read_on(offsets, KEEPALIVE_S)
-        link.send(head, data)
+def _stream_output(channel: Link, process: ManagedProcess, offsets: list[int]) -> None:
+    """Send the process's description, and then its output or keepalives until it has ended."""
+    channel.socket.settimeout(LISTENER_SILENCE_S)
+    channel.send(process.describe())
+    header: JsonObject = {"ending": None}
+    while not header["ending"]:
+        header, data = process.read_and_advance(offsets, KEEPALIVE_S)
+        channel.send(header, data)

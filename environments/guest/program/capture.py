@@ -1,8 +1,9 @@
-"""Sends the workspace as a tree (see `wire`). Each step starts from an open folder, and follows no link."""
+"""Sends the workspace as a tree (see `wire`). Entries are opened through their folder, never a symlink."""
 
 import os
 import stat
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from urllib.parse import quote
 
 from . import files, sparse
@@ -10,72 +11,91 @@ from .link import Link
 from .wire import MAX_DEPTH, TREE_HEAD_BYTES, TREE_PIECE_BYTES, Refusal
 
 
+def send_workspace(channel: Link, timeout_s: float, set_frozen: Callable[[bool], None]) -> None:
+    """Send $WORKSPACE as a tree, with file changes blocked and the pod frozen until it is sent or fails."""
+    channel.socket.settimeout(timeout_s)
+    with files.write_lock:
+        began = time.monotonic()
+        try:
+            set_frozen(True)
+            Sender(channel).send_tree(os.path.realpath(os.environb[b"WORKSPACE"]))
+        finally:
+            set_frozen(False)
+    channel.send({"is_last": True, "frozen_ms": round((time.monotonic() - began) * 1000)})
+
+
 class Sender:
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, channel: Link) -> None:
+        self._channel = channel
         self._entries: list[list[object]] = []
-        self._head_bytes, self._data = 0, bytearray()
-        self._twins: dict[tuple[int, int], int] = {}
+        self._header_bytes, self._data = 0, bytearray()
+        self._hard_links: dict[tuple[int, int], int] = {}
 
     def send_tree(self, root: bytes) -> None:
-        with files.opened(None, root, os.stat(root)) as folder:
-            self._add_children(folder, [])
+        """Send everything under `root`. The caller sends the final frame, which has `is_last`."""
+        with files.open_readable(None, root, os.stat(root)) as folder_fd:
+            self._add_children(folder_fd, [])
         self._flush()
 
-    def _add_children(self, folder: int, path: list[bytes]) -> None:
-        for name in sorted(map(os.fsencode, os.listdir(folder))):
-            if len(path) >= MAX_DEPTH:
-                raise Refusal("invalid", f"Its folders are nested more than {MAX_DEPTH} deep.")
+    def _add_children(self, folder_fd: int, parents: list[bytes]) -> None:
+        """Add a folder's entries by name, except uploads in progress. Raises if unreadable or too deep."""
+        for name in sorted(map(os.fsencode, os.listdir(folder_fd))):
+            if len(parents) >= MAX_DEPTH:
+                raise Refusal("invalid", f"The folders are nested more than {MAX_DEPTH} deep.")
             try:
                 if name not in files.open_drafts:
-                    self._add(folder, name, path)
+                    self._add_entry(folder_fd, name, parents)
             except (PermissionError, FileNotFoundError) as error:
-                place = b"/".join([*path, name]).decode(errors="replace")
-                raise Refusal("invalid", f"{place[-200:]} cannot be read: {error.strerror}.") from None
+                shown_path = b"/".join([*parents, name]).decode(errors="replace")
+                raise Refusal("invalid", f"{shown_path[-200:]} cannot be read: {error.strerror}.") from None
 
-    def _add(self, folder: int, name: bytes, path: list[bytes]) -> None:
-        status = os.lstat(name, dir_fd=folder)
+    def _add_entry(self, folder_fd: int, name: bytes, parents: list[bytes]) -> None:
+        """Add a symlink, a hard link, or a file or folder with its content. Other types are skipped."""
+        status = os.lstat(name, dir_fd=folder_fd)
 
-        def announce(
+        def append_entry(
             kind: str, size: int = 0, target: str = "", twin: int = 0, holes: Sequence[sparse.Span] = ()
         ) -> None:
-            mode, quoted = stat.S_IMODE(status.st_mode), quote(name)
+            """Buffer the entry, and send a frame once the header's estimated size reaches the limit."""
+            mode, quoted_name = stat.S_IMODE(status.st_mode), quote(name)
             modified_ns = min(max(status.st_mtime_ns, 0), 2**63 - 1)
-            entry: list[object] = [len(path), quoted, kind, mode, modified_ns, size, target, twin]
+            entry: list[object] = [len(parents), quoted_name, kind, mode, modified_ns, size, target, twin]
             self._entries.append([*entry, holes] if holes else entry)
-            self._head_bytes += len(quoted) + len(target) + 40 * len(holes) + 80
-            if self._head_bytes >= TREE_HEAD_BYTES:
+            self._header_bytes += len(quoted_name) + len(target) + 40 * len(holes) + 80
+            if self._header_bytes >= TREE_HEAD_BYTES:
                 self._flush()
 
         inode = status.st_dev, status.st_ino
         if stat.S_ISLNK(status.st_mode):
-            announce("link", target=quote(os.readlink(name, dir_fd=folder)))
+            append_entry("link", target=quote(os.readlink(name, dir_fd=folder_fd)))
         elif stat.S_ISDIR(status.st_mode):
-            announce("folder")
-            with files.opened(folder, name, status) as inner:
-                self._add_children(inner, [*path, name])
-        elif inode in self._twins:
-            announce("twin", twin=self._twins[inode])
+            append_entry("folder")
+            with files.open_readable(folder_fd, name, status) as child_fd:
+                self._add_children(child_fd, [*parents, name])
+        elif inode in self._hard_links:
+            append_entry("twin", twin=self._hard_links[inode])
         elif stat.S_ISREG(status.st_mode):
             if status.st_nlink > 1:
-                self._twins[inode] = len(self._twins) + 1
-            with files.opened(folder, name, status) as file:
-                holes = sparse.holes_of(file)
+                self._hard_links[inode] = len(self._hard_links) + 1
+            with files.open_readable(folder_fd, name, status) as file_fd:
+                holes = sparse.find_holes(file_fd)
                 size = status.st_size - sum(length for _, length in holes)
-                announce("file", size, twin=self._twins.get(inode, 0), holes=holes)
+                append_entry("file", size, twin=self._hard_links.get(inode, 0), holes=holes)
                 for offset, length in sparse.data_spans(size, holes):
-                    self._add_content(file, offset, length)
+                    self._add_content(file_fd, offset, length)
 
-    def _add_content(self, file: int, offset: int, left: int) -> None:
-        os.lseek(file, offset, os.SEEK_SET)
-        while left:
-            if not (piece := os.read(file, min(left, TREE_PIECE_BYTES - len(self._data)))):
+    def _add_content(self, file_fd: int, offset: int, remaining: int) -> None:
+        """Buffer `remaining` bytes of the file from `offset`, sending each frame that fills."""
+        os.lseek(file_fd, offset, os.SEEK_SET)
+        while remaining:
+            if not (chunk := os.read(file_fd, min(remaining, TREE_PIECE_BYTES - len(self._data)))):
                 raise Refusal("invalid", "A file shrank while it was being read.")
-            left -= len(piece)
-            self._data += piece
+            remaining -= len(chunk)
+            self._data += chunk
             if len(self._data) == TREE_PIECE_BYTES:
                 self._flush()
 
     def _flush(self) -> None:
-        self._link.send({"entries": self._entries}, self._data)
-        self._entries, self._head_bytes, self._data = [], 0, bytearray()
+        """Send the buffered entries and data as one frame."""
+        self._channel.send({"entries": self._entries}, self._data)
+        self._entries, self._header_bytes, self._data = [], 0, bytearray()

@@ -1,8 +1,8 @@
-"""Files under a root, which is the workspace or the volume. Paths are percent-encoded, so any name fits.
+"""The calls that read, write and delete one file. Paths are percent-encoded, so that any name fits in JSON.
 
-The sandbox is the boundary: the guest sees only what its commands see. The checks here keep a
-caller from following a link to a file that it did not mean. One who names ANYWHERE as the root goes
-without them, as a command does.
+A path is relative to a root: WORKSPACE, VOLUME or ANYWHERE. The security boundary is the sandbox, since the
+guest sees only what its commands see. The checks here only keep a caller from following a symlink to a file
+that it did not mean, and ANYWHERE skips them.
 """
 
 import heapq
@@ -15,213 +15,230 @@ from contextlib import contextmanager, suppress
 from urllib.parse import quote, unquote_to_bytes
 
 from .link import Link
-from .wire import ANYWHERE, PIECE_BYTES, Head, Refusal
+from .wire import ANYWHERE, PIECE_BYTES, JsonObject, Refusal
 
 ROOTS = ("WORKSPACE", "VOLUME")
 LABEL_PREFIX = "user.kimo."
 DRAFT_PREFIX = b".kimo-upload-"
-TYPES = {stat.S_IFREG: "file", stat.S_IFDIR: "folder", stat.S_IFLNK: "link"}
+FILE_TYPES = {stat.S_IFREG: "file", stat.S_IFDIR: "folder", stat.S_IFLNK: "link"}
+NOT_FILE_OR_FOLDER = "The path is neither a file nor a folder."
 
+# The names of the temporary files of uploads in progress. Listings and captures leave them out.
 open_drafts: set[bytes] = set()
-# A capture holds it, since the guest's own writes are not frozen with the processes.
-stillness = threading.Lock()
+# Taken for each change to files, and by a capture: freezing the pod does not stop the guest's own writes.
+write_lock = threading.Lock()
 
 
-def get(link: Link, root: str, path: str, after: str, limit: int) -> None:
-    """A folder's entries, or a file's entry and then its bytes."""
-    place = _resolve(root, path)
-    entry = entry_of(place, status := os.lstat(place))
-    with opened(None, place, status) as descriptor:
+def get_file(channel: Link, root: str, path: str, after: str, limit: int) -> None:
+    """Send a file's entry and then its content, or up to `limit` of a folder's entries past `after`."""
+    full_path = _resolve(root, path)
+    entry = describe_entry(full_path, status := os.lstat(full_path))
+    with open_readable(None, full_path, status) as descriptor:
         entry["size"] = os.fstat(descriptor).st_size
         if entry["type"] == "folder":
-            link.send({"entry": entry, **_list(place, unquote_to_bytes(after), limit)})
+            channel.send({"entry": entry, **_list_page(full_path, unquote_to_bytes(after), limit)})
             return
         if entry["type"] != "file":
-            raise Refusal("invalid", "It is neither a file nor a folder.")
+            raise Refusal("invalid", NOT_FILE_OR_FOLDER)
         if not entry["size"] and (content := _read_unsized(descriptor)):
-            link.send({"entry": entry | {"size": len(content)}})
-            link.send({}, content)
+            channel.send({"entry": entry | {"size": len(content)}})
+            channel.send({}, content)
             return
-        link.send({"entry": entry})
-        left = entry["size"]
-        while left and (piece := os.read(descriptor, min(left, PIECE_BYTES))):
-            link.send({}, piece)
-            left -= len(piece)
-        link.send({})
+        channel.send({"entry": entry})
+        remaining = entry["size"]
+        while remaining and (chunk := os.read(descriptor, min(remaining, PIECE_BYTES))):
+            channel.send({}, chunk)
+            remaining -= len(chunk)
+        channel.send({})
 
 
 @contextmanager
-def opened(folder: int | None, name: bytes, status: os.stat_result) -> Iterator[int]:
-    """Open a file or a folder for reading. What its owner may not read is made readable for that long."""
-    mode, needed = stat.S_IMODE(status.st_mode), 0o500 if stat.S_ISDIR(status.st_mode) else 0o400
-    if is_shut := mode & needed != needed and status.st_uid == os.geteuid():
-        os.chmod(name, mode | needed, dir_fd=folder)
+def open_readable(folder_fd: int | None, name: bytes, status: os.stat_result) -> Iterator[int]:
+    """Yield a read-only descriptor. If this user owns the entry but may not read it, allow that meanwhile."""
+    mode, read_bits = stat.S_IMODE(status.st_mode), 0o500 if stat.S_ISDIR(status.st_mode) else 0o400
+    if is_unreadable := mode & read_bits != read_bits and status.st_uid == os.geteuid():
+        os.chmod(name, mode | read_bits, dir_fd=folder_fd)
     try:
         # Without O_NONBLOCK, opening a FIFO would wait for a writer.
-        descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
+        descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder_fd)
         try:
             yield descriptor
         finally:
             os.close(descriptor)
     finally:
-        if is_shut:
-            os.chmod(name, mode, dir_fd=folder)
+        if is_unreadable:
+            os.chmod(name, mode, dir_fd=folder_fd)
 
 
-def put(link: Link, root: str, path: str, mode: int | None, labels: dict[str, str]) -> None:
-    """The bytes go to a draft, which takes the name only once the last of them has come."""
-    place = _resolve(root, path)
-    if os.path.isdir(place):
-        raise Refusal("invalid", "It is a folder.")
-    if (is_rewritten := root == ANYWHERE and os.path.exists(place)) and not os.path.isfile(place):
-        raise Refusal("invalid", "It is neither a file nor a folder.")
-    with suppress(FileExistsError):  # Opening the draft then says what is in the way.
-        os.makedirs(os.path.dirname(place), exist_ok=True)
+def put_file(channel: Link, root: str, path: str, mode: int | None, labels: dict[str, str]) -> None:
+    """Receive a file into a draft, move it to `path` once it is complete, and send its entry.
+
+    `mode` defaults to the old file's, or 644. Under ANYWHERE, an existing file is overwritten in place.
+    """
+    full_path = _resolve(root, path)
+    if os.path.isdir(full_path):
+        raise Refusal("invalid", "The path is a folder.")
+    is_in_place = root == ANYWHERE and os.path.exists(full_path)
+    if is_in_place and not os.path.isfile(full_path):
+        raise Refusal("invalid", NOT_FILE_OR_FOLDER)
+    with suppress(FileExistsError):  # Opening the draft then raises the better error.
+        os.makedirs(os.path.dirname(full_path), exist_ok=True)
     with suppress(FileNotFoundError):
-        mode = stat.S_IMODE(os.stat(place).st_mode) if mode is None else mode
+        mode = stat.S_IMODE(os.stat(full_path).st_mode) if mode is None else mode
     name = DRAFT_PREFIX + os.urandom(8).hex().encode()
-    with open(draft := os.path.join(os.path.dirname(place), name), "xb") as file:
+    with open(draft := os.path.join(os.path.dirname(full_path), name), "xb") as file:
         open_drafts.add(name)
         try:
             _set_labels(draft, labels)
-            link.send({})
-            while piece := link.receive()[1]:
-                file.write(piece)
+            channel.send({})
+            while chunk := channel.receive()[1]:
+                file.write(chunk)
             file.flush()
             os.fchmod(file.fileno(), 0o644 if mode is None else mode)
-            os.fsync(file.fileno())  # Or after a power cut, an empty file could replace the old one.
-            with stillness:
-                _rewrite(place, draft, labels) if is_rewritten else os.replace(draft, place)
+            os.fsync(file.fileno())  # Otherwise a power cut could leave an empty file for the old one.
+            with write_lock:
+                if is_in_place:  # As a command would write, so that a process with it open sees the change.
+                    shutil.copyfile(draft, full_path)
+                    _set_labels(full_path, labels)
+                    os.unlink(draft)
+                else:
+                    os.replace(draft, full_path)
         except BaseException:
             os.unlink(draft)
             raise
         finally:
             open_drafts.remove(name)
-        link.send({"entry": entry_of(place, os.fstat(file.fileno()))})
+        channel.send({"entry": describe_entry(full_path, os.fstat(file.fileno()))})
 
 
-def put_link(link: Link, root: str, path: str, target: str) -> None:
-    """Make a symbolic link, in the place of any file or link of that name."""
+def put_link(channel: Link, root: str, path: str, target: str) -> None:
+    """Make a symlink to `target`, atomically replacing any file or symlink, and send its entry."""
     folder, _, name = path.rpartition("/")
-    place = os.path.join(parent := _resolve(root, folder), unquote_to_bytes(name))
+    full_path = os.path.join(parent := _resolve(root, folder), unquote_to_bytes(name))
     os.makedirs(parent, exist_ok=True)
     draft = os.path.join(parent, DRAFT_PREFIX + os.urandom(8).hex().encode())
-    with stillness:
+    with write_lock:
         os.symlink(unquote_to_bytes(target), draft)
         try:
-            os.replace(draft, place)
+            os.replace(draft, full_path)
         except OSError:
             os.unlink(draft)
             raise
-    link.send({"entry": entry_of(place, os.lstat(place)) | {"link": target}})
+    channel.send({"entry": describe_entry(full_path, os.lstat(full_path)) | {"link": target}})
 
 
-def delete(link: Link, root: str, path: str) -> None:
-    """A folder goes with all that it holds. A link goes, and not what it leads to."""
+def delete_file(channel: Link, root: str, path: str) -> None:
+    """Delete a file, a whole folder, or a symlink (not its target), and send the entry that it had."""
     folder, _, name = path.rpartition("/")
     if root == ANYWHERE:
-        place = removable(path)
+        full_path = resolve_removable(path)
     elif name:
-        place = os.path.join(_resolve(root, folder), unquote_to_bytes(name))
+        full_path = os.path.join(_resolve(root, folder), unquote_to_bytes(name))
     else:
         raise Refusal("invalid", f"The {root.lower()} itself cannot be deleted.")
-    entry = entry_of(place, os.lstat(place))
-    with stillness:
-        remove_folder(place) if entry["type"] == "folder" else os.unlink(place)
-    link.send({"entry": entry})
+    entry = describe_entry(full_path, os.lstat(full_path))
+    with write_lock:
+        if entry["type"] == "folder":
+            remove_folder(full_path)
+        else:
+            os.unlink(full_path)
+    channel.send({"entry": entry})
 
 
-def remove_folder(place: bytes) -> None:
+def remove_folder(full_path: bytes) -> None:
+    """Remove a folder recursively, even if it has read-only subfolders."""
     try:
-        shutil.rmtree(place)
+        shutil.rmtree(full_path)
     except PermissionError:  # Some tools make their folders read-only.
-        os.chmod(place, 0o700)
-        for parent, names, _ in os.walk(place):
+        os.chmod(full_path, 0o700)
+        for parent, names, _ in os.walk(full_path):
             for folder in (os.path.join(parent, name) for name in names):
                 if not os.path.islink(folder):
                     os.chmod(folder, 0o700)
-        shutil.rmtree(place)
+        shutil.rmtree(full_path)
 
 
-def home() -> bytes:
-    """The workspace, by its other name if it has one."""
+def home_folder() -> bytes:
+    """Return the path of the workspace, preferring its alias if the pod has one."""
     return os.environb.get(b"WORKSPACE_ALIAS") or os.environb[b"WORKSPACE"]
 
 
-def absolute(path: bytes) -> bytes:
-    """As a shell at home would take it."""
+def expand_path(path: bytes) -> bytes:
+    """Return the absolute path, with the workspace as `~` and as cwd. Symlinks before a `..` are resolved."""
     if path == b"~" or path.startswith(b"~/"):
         path = b"." + path[1:]
-    before, up, after = os.path.join(home(), path, b"").rpartition(b"/../")
-    return os.path.normpath(os.path.join(os.path.realpath(before + up), after.lstrip(b"/")) if up else after)
+    before, separator, after = os.path.join(home_folder(), path, b"").rpartition(b"/../")
+    if separator:
+        after = os.path.join(os.path.realpath(before + separator), after.lstrip(b"/"))
+    return os.path.normpath(after)
 
 
-def removable(path: str) -> bytes:
-    place = absolute(unquote_to_bytes(path))
-    if not os.path.islink(place) and any(
-        (os.path.realpath(kept) + b"/").startswith(os.path.realpath(place).rstrip(b"/") + b"/")
-        for kept in (home(), os.environb[b"WORKSPACE"])
+def resolve_removable(path: str) -> bytes:
+    """Return the absolute path for a quoted one. Raises if it is the workspace, or a folder above that."""
+    full_path = expand_path(unquote_to_bytes(path))
+    if not os.path.islink(full_path) and any(
+        (os.path.realpath(workspace) + b"/").startswith(os.path.realpath(full_path).rstrip(b"/") + b"/")
+        for workspace in (home_folder(), os.environb[b"WORKSPACE"])
     ):
         raise Refusal("invalid", "The workspace itself cannot be moved or deleted.")
-    return place
+    return full_path
 
 
-def labels_of(place: bytes) -> list[str]:
+def list_label_names(full_path: bytes) -> list[str]:
+    """Return the names of the extended attributes that hold the file's labels, with their prefix."""
     with suppress(OSError, AttributeError):  # Not every disk has extended attributes, nor every system.
-        return [name for name in os.listxattr(place) if name.startswith(LABEL_PREFIX)]
+        return [name for name in os.listxattr(full_path) if name.startswith(LABEL_PREFIX)]
     return []
 
 
-def _set_labels(place: bytes, labels: dict[str, str]) -> None:
-    for name in labels_of(place):
-        os.removexattr(place, name)
+def _set_labels(full_path: bytes, labels: dict[str, str]) -> None:
+    """Replace all of the file's labels, which are stored as extended attributes."""
+    for name in list_label_names(full_path):
+        os.removexattr(full_path, name)
     for label, value in labels.items():
-        os.setxattr(place, LABEL_PREFIX + label, value.encode())
-
-
-def _rewrite(place: bytes, draft: bytes, labels: dict[str, str]) -> None:
-    """As a command would, so that whoever has it open sees the change."""
-    shutil.copyfile(draft, place)
-    _set_labels(place, labels)
-    os.unlink(draft)
+        os.setxattr(full_path, LABEL_PREFIX + label, value.encode())
 
 
 def _read_unsized(descriptor: int) -> bytes:
-    """A file in /proc says that it is empty."""
+    """Return up to about 1 MiB of a file that reports a size of 0, as those in /proc do."""
     content = b""
-    while len(content) < 4 * PIECE_BYTES and (piece := os.read(descriptor, PIECE_BYTES)):
-        content += piece
+    while len(content) < 4 * PIECE_BYTES and (chunk := os.read(descriptor, PIECE_BYTES)):
+        content += chunk
     return content
 
 
 def _resolve(root: str, path: str) -> bytes:
+    """Return the real path of a quoted path under `root`. Unless that is ANYWHERE, it must stay in ROOTS."""
     if root == ANYWHERE:
-        return os.path.realpath(absolute(unquote_to_bytes(path)))
+        return os.path.realpath(expand_path(unquote_to_bytes(path)))
     roots = {name: os.path.realpath(os.environb[name.encode()]) for name in ROOTS if name in os.environ}
     if root not in roots:
         raise Refusal("invalid", f"There is no {root.lower()} here.")
-    place = os.path.realpath(os.path.join(roots[root], unquote_to_bytes(path)))
-    if not any((place + b"/").startswith(each + b"/") for each in roots.values()):
+    full_path = os.path.realpath(os.path.join(roots[root], unquote_to_bytes(path)))
+    if not any((full_path + b"/").startswith(each + b"/") for each in roots.values()):
         raise Refusal("invalid", f"A link leads out of the {root.lower()}.")
-    return place
+    return full_path
 
 
-def _list(folder: bytes, after: bytes, limit: int) -> Head:
+def _list_page(folder: bytes, after: bytes, limit: int) -> JsonObject:
+    """Return the first `limit` entries whose names sort past `after`, and the next page's cursor, `last`."""
     with os.scandir(folder) as listing:
-        later = (each.name for each in listing if each.name > after)
-        names = heapq.nsmallest(limit + 1, (name for name in later if name not in open_drafts))
+        candidates = (each.name for each in listing if each.name > after)
+        names = heapq.nsmallest(limit + 1, (name for name in candidates if name not in open_drafts))
     entries = []
     for name in names[:limit]:
         with suppress(FileNotFoundError):
-            entry = entry_of(name, os.lstat(place := os.path.join(folder, name)))
-            entries.append(entry | {"link": quote(os.readlink(place))} if entry["type"] == "link" else entry)
+            entry = describe_entry(name, os.lstat(full_path := os.path.join(folder, name)))
+            if entry["type"] == "link":
+                entry["link"] = quote(os.readlink(full_path))
+            entries.append(entry)
     return {"entries": entries, "last": quote(names[limit - 1]) if len(names) > limit else ""}
 
 
-def entry_of(place: bytes, status: os.stat_result) -> Head:
+def describe_entry(full_path: bytes, status: os.stat_result) -> JsonObject:
     return {
-        "name": quote(os.path.basename(place)),
-        "type": TYPES.get(stat.S_IFMT(status.st_mode), "other"),
+        "name": quote(os.path.basename(full_path)),
+        "type": FILE_TYPES.get(stat.S_IFMT(status.st_mode), "other"),
         "size": status.st_size,
         "mode": stat.S_IMODE(status.st_mode),
         "modified": min(max(status.st_mtime, 0), 2**37),

@@ -1,4 +1,4 @@
-"""Looking at, moving and making things, wherever a command could. Paths are percent-encoded."""
+"""The calls that inspect, list, move and make files and folders at any path. Paths are percent-encoded."""
 
 import errno
 import os
@@ -10,73 +10,87 @@ from urllib.parse import quote, unquote_to_bytes
 
 from . import files
 from .link import Link
-from .wire import Head, Refusal
+from .wire import JsonObject, Refusal
 
 
-def inspect(link: Link, path: str) -> None:
+def inspect(channel: Link, path: str) -> None:
+    """Send the details of the entry at `path`, without following a final symlink."""
     try:
-        link.send(details_of(files.absolute(unquote_to_bytes(path))))
+        channel.send(describe_details(files.expand_path(unquote_to_bytes(path))))
     except NotADirectoryError:
-        raise Refusal("not_found", "A file is in the way.") from None
+        raise Refusal("not_found", "A part of the path is a file, not a folder.") from None
 
 
-def walk(link: Link, path: str, depth: int) -> None:
-    """By name, each folder before what it holds. Only the first may be a link."""
-    link.send_list("entries", _beneath(files.absolute(unquote_to_bytes(path)), depth))
+def walk(channel: Link, path: str, depth: int) -> None:
+    """Send the details of a folder's entries, down to `depth` levels. Only `path` may be a symlink."""
+    channel.send_list("entries", _walk(files.expand_path(unquote_to_bytes(path)), depth))
 
 
-def move(link: Link, path: str, to: str) -> None:
-    old, new = files.removable(path), files.absolute(unquote_to_bytes(to))
-    os.lstat(old)  # So that no folder is made for what is not there.
-    with files.stillness:
-        os.makedirs(os.path.dirname(new), exist_ok=True)
+def move(channel: Link, path: str, to: str) -> None:
+    """Move an entry, making missing folders and copying across file systems, and send its new details."""
+    source, destination = files.resolve_removable(path), files.expand_path(unquote_to_bytes(to))
+    os.lstat(source)  # Raises for a missing source before any folder is made.
+    with files.write_lock:
+        os.makedirs(os.path.dirname(destination), exist_ok=True)
         try:
-            os.replace(old, new)
+            os.replace(source, destination)
         except OSError as error:
-            if error.errno != errno.EXDEV or os.path.isdir(new):
+            if error.errno != errno.EXDEV or os.path.isdir(destination):
                 raise
-            shutil.move(os.fsdecode(old), os.fsdecode(new))
-    link.send(details_of(new))
+            shutil.move(os.fsdecode(source), os.fsdecode(destination))
+    channel.send(describe_details(destination))
 
 
-def make(link: Link, path: str) -> None:
-    place = files.absolute(unquote_to_bytes(path))
+def make_folder(channel: Link, path: str) -> None:
+    """Make a folder and its parents, and send its details. Raises if the name is taken."""
+    full_path = files.expand_path(unquote_to_bytes(path))
     try:
-        with files.stillness:
-            os.makedirs(place)
+        with files.write_lock:
+            os.makedirs(full_path)
     except FileExistsError:
-        if os.path.isdir(place):
-            raise Refusal("exists", "It is there already.") from None
+        if os.path.isdir(full_path):
+            raise Refusal("exists", "The folder already exists.") from None
         raise Refusal("invalid", "A file has that name.") from None
-    link.send(details_of(place))
+    channel.send(describe_details(full_path))
 
 
-def details_of(place: bytes) -> Head:
-    status = os.lstat(place)
-    details = files.entry_of(place, status) | {"path": quote(place), "labels": _labels(place)}
-    details |= {"owner": _name(status.st_uid, os.geteuid()), "group": _name(status.st_gid, os.getegid())}
+def describe_details(full_path: bytes) -> JsonObject:
+    """Return a file's entry with its path, labels, owner and group, and a symlink's resolved target."""
+    status = os.lstat(full_path)
+    details = files.describe_entry(full_path, status) | {
+        "path": quote(full_path),
+        "labels": _read_labels(full_path),
+    }
+    details |= {
+        "owner": _owner_name(status.st_uid, os.geteuid()),
+        "group": _owner_name(status.st_gid, os.getegid()),
+    }
     if stat.S_ISLNK(status.st_mode):
-        details["target"] = quote(os.path.realpath(place))
+        details["target"] = quote(os.path.realpath(full_path))
         with suppress(OSError):
-            details["target_type"] = files.entry_of(place, os.stat(place))["type"]
+            details["target_type"] = files.describe_entry(full_path, os.stat(full_path))["type"]
     return details
 
 
-def _beneath(folder: bytes, depth: int) -> Iterator[Head]:
+def _walk(folder: bytes, depth: int) -> Iterator[JsonObject]:
+    """Yield entries' details by name, each folder before its content, skipping what cannot be read."""
     for name in sorted(set(os.listdir(folder)) - files.open_drafts):
         with suppress(FileNotFoundError, PermissionError):
-            yield (details := details_of(place := os.path.join(folder, name)))
+            yield (details := describe_details(full_path := os.path.join(folder, name)))
             if depth > 1 and details["type"] == "folder":
-                yield from _beneath(place, depth - 1)
+                yield from _walk(full_path, depth - 1)
 
 
-def _labels(place: bytes) -> dict[str, str]:
+def _read_labels(full_path: bytes) -> dict[str, str]:
+    """Return the file's labels from its extended attributes, with names and values percent-encoded."""
     return {
-        quote(os.fsencode(name.removeprefix(files.LABEL_PREFIX))): quote(os.getxattr(place, name))
-        for name in files.labels_of(place)
+        quote(os.fsencode(name.removeprefix(files.LABEL_PREFIX))): quote(os.getxattr(full_path, name))
+        for name in files.list_label_names(full_path)
     }
 
 
-def _name(number: int, own: int) -> str:
-    """The image's own list of users would need its C library."""
-    return "root" if number == 0 else "user" if number == own else str(number)
+def _owner_name(owner_id: int, guest_id: int) -> str:
+    """Name a uid or gid "root", "user" or by number. Looking it up would need the image's C library."""
+    if owner_id == 0:
+        return "root"
+    return "user" if owner_id == guest_id else str(owner_id)

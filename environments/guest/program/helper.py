@@ -1,42 +1,36 @@
 """The program of a helper pod that works on stored files. No workload runs beside it."""
 
-import os
 import resource
-import time
 
 from . import files, revisions, server, sizes
-from .capture import Sender
+from .capture import send_workspace
 from .link import Link
 
 
 class HelperCalls:
-    """Each public method is one call."""
+    """The calls that a helper pod serves. Their names and parameter names are part of the protocol."""
 
-    get_file = staticmethod(files.get)
-    put_file = staticmethod(files.put)
+    get_file = staticmethod(files.get_file)
+    put_file = staticmethod(files.put_file)
     put_link = staticmethod(files.put_link)
-    delete_file = staticmethod(files.delete)
-    describe_revision = staticmethod(revisions.describe)
+    delete_file = staticmethod(files.delete_file)
+    describe_revision = staticmethod(revisions.describe_revision)
     send_manifest = staticmethod(revisions.send_manifest)
     stage = staticmethod(revisions.stage)
     apply = staticmethod(revisions.apply)
     find_oversized = staticmethod(sizes.find_oversized)
 
-    def hello(self, link: Link) -> None:
-        link.send({"boot": "helper"})
+    def hello(self, channel: Link) -> None:
+        channel.send({"boot": "helper"})
 
-    def capture(self, link: Link) -> None:
-        """Send the workspace as a tree. File calls wait meanwhile."""
-        link.wait_at_most(60)
-        with files.stillness:
-            began = time.monotonic()
-            Sender(link).send_tree(os.path.realpath(os.environb[b"WORKSPACE"]))
-        link.send({"is_last": True, "frozen_ms": round((time.monotonic() - began) * 1000)})
+    def capture(self, channel: Link) -> None:
+        """Send the workspace as a tree. There are no processes to freeze."""
+        send_workspace(channel, timeout_s=60, set_frozen=lambda _: None)
 
 
 def main() -> None:
-    """Answer calls until the pod is deleted."""
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    if most != resource.RLIM_INFINITY:  # Each level of folders takes a descriptor.
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    server.serve(*server.listen_as_pod(), HelperCalls())
+    """Raise the limit on open files, and serve Kimo's calls until the pod is deleted."""
+    hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    if hard_limit != resource.RLIM_INFINITY:  # Each level of folders takes a descriptor.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+    server.serve(*server.listen_on_pod_port(), HelperCalls())

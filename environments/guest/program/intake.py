@@ -1,7 +1,7 @@
-"""Runs before anything else in a pod: waits for Kimo to send a tree, fills the workspace, and exits.
+"""The init container that waits for Kimo to send a snapshot, restores it into the workspace, and exits.
 
-The tree is put together in a draft, so a transfer that is cut off leaves no half of a file. What the
-workspace has already stays as it is.
+The tree is assembled in a draft folder, so an interrupted transfer leaves no partial file. Files that the
+workspace already has are kept.
 """
 
 import os
@@ -19,155 +19,178 @@ from . import files, server, sparse
 from .link import Link
 from .wire import Refusal
 
-SILENCE_S = 60
-FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
-NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+RECEIVE_TIMEOUT_S = 60
+FOLDER_FLAGS = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+NEW_FILE_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 
-_turn = threading.Lock()
+_transfer_lock = threading.Lock()
 
 
 def main(subfolder: str = "") -> None:
-    """Fill the workspace, or that folder of it, and exit."""
-    listener, token = server.listen_as_pod()
+    """Accept connections until one has filled the workspace, or its `subfolder`, and exit the process."""
+    listener, token = server.listen_on_pod_port()
     os.makedirs(folder := os.fsencode(os.path.join(os.environ["WORKSPACE"], subfolder)), exist_ok=True)
     while True:
-        threading.Thread(target=_serve, args=(listener.accept()[0], token, folder), daemon=True).start()
+        threading.Thread(
+            target=_handle_transfer, args=(listener.accept()[0], token, folder), daemon=True
+        ).start()
 
 
-def _serve(connection: socket.socket, token: str, folder: bytes) -> None:
+def _handle_transfer(connection: socket.socket, token: str, folder: bytes) -> None:
+    """Restore the snapshot that a connection sends into `folder`, and exit the process: 0, or 1 on an error.
+
+    Return instead if the connection fails, or if another transfer is in progress.
+    """
     with connection, suppress(OSError):
-        link = Link(connection)
-        link.admit(token)
-        link.wait_at_most(SILENCE_S)
-        name = link.receive()[0]["snapshot"]
-        if not _turn.acquire(blocking=False):
-            link.send({"error": "conflict", "message": "Another transfer is under way."})
+        channel = Link(connection)
+        channel.admit(token)
+        channel.socket.settimeout(RECEIVE_TIMEOUT_S)
+        snapshot_id = channel.receive()[0]["snapshot"]
+        if not _transfer_lock.acquire(blocking=False):
+            channel.send({"error": "conflict", "message": "Another transfer is under way."})
             return
         try:
-            link.send({})
-            fill(link, folder, f".kimo-{name}".encode())
+            channel.send({})
+            fill(channel, folder, f".kimo-{snapshot_id}".encode())
         except (ConnectionError, TimeoutError):
-            pass  # Kimo will begin again.
-        except (OSError, Refusal) as problem:
-            print(getattr(problem, "strerror", None) or problem, file=sys.stderr, flush=True)
+            pass  # Kimo will retry the transfer.
+        except (OSError, Refusal) as error:
+            print(getattr(error, "strerror", None) or error, file=sys.stderr, flush=True)
             os._exit(1)
         else:
             with suppress(OSError):
-                link.send({})
+                channel.send({})
             os._exit(0)
         finally:
-            _turn.release()
+            _transfer_lock.release()
 
 
-def fill(link: Link, workspace: bytes, draft_name: bytes) -> None:
-    """Receive a tree, and add to the workspace what that does not have yet."""
-    _merge(receive(link, draft := os.path.join(workspace, draft_name)), workspace)
+def fill(channel: Link, workspace: bytes, draft_name: bytes) -> None:
+    """Receive a tree, and add to the workspace the entries that it does not have yet."""
+    _move_missing(receive_tree(channel, draft := os.path.join(workspace, draft_name)), workspace)
     files.remove_folder(draft)
 
 
-def receive(link: Link, draft: bytes) -> bytes:
+def receive_tree(channel: Link, draft: bytes) -> bytes:
     """Receive a tree into a new folder inside `draft`, which is emptied first, and return that folder."""
     with suppress(FileNotFoundError):
         files.remove_folder(draft)
-    tree, twins = os.path.join(draft, b"tree"), os.path.join(draft, b"twins")
-    for folder in (tree, twins):
+    tree, hard_links = os.path.join(draft, b"tree"), os.path.join(draft, b"twins")
+    for folder in (tree, hard_links):
         os.makedirs(folder)
-    _build(Incoming(link), tree, twins)
+    _write_tree(TreeReader(channel), tree, hard_links)
     return tree
 
 
-class Incoming:
-    def __init__(self, link: Link) -> None:
-        self._link, self._has_ended = link, False
+class TreeReader:
+    """Reads the frames of a tree as two streams: the entries, and the files' content."""
+
+    def __init__(self, channel: Link) -> None:
+        self._channel, self._has_ended = channel, False
         self._entries: deque[list[Any]] = deque()
         self._data: deque[memoryview] = deque()
 
-    def entries(self) -> Iterator[list[Any]]:
+    def read_entries(self) -> Iterator[list[Any]]:
+        """Yield the tree's entries, receiving frames as needed, until the last frame is used up."""
         while self._entries or not self._has_ended:
             if self._entries:
                 yield self._entries.popleft()
             else:
-                self._receive()
+                self._receive_frame()
 
-    def content(self, left: int) -> Iterator[memoryview]:
-        while left:
+    def read_content(self, remaining: int) -> Iterator[memoryview]:
+        """Yield the next `remaining` bytes of file content in chunks, receiving frames as needed."""
+        while remaining:
             while not self._data:
-                self._receive()
-            piece = self._data.popleft()
-            if len(piece) > left:
-                self._data.appendleft(piece[left:])
-            yield piece[:left]
-            left -= min(left, len(piece))
+                self._receive_frame()
+            chunk = self._data.popleft()
+            if len(chunk) > remaining:
+                self._data.appendleft(chunk[remaining:])
+            yield chunk[:remaining]
+            remaining -= min(remaining, len(chunk))
 
-    def _receive(self) -> None:
+    def _receive_frame(self) -> None:
+        """Buffer the next frame's entries and data. Raises if it is an error, or if the tree has ended."""
         if self._has_ended:
             raise Refusal("invalid", "The snapshot ends in the middle of a file.")
-        head, data = self._link.receive()
-        if "error" in head:
-            raise Refusal(head["error"], head["message"])
-        self._entries += head.get("entries", ())
-        self._data += [memoryview(data)] if data else []
-        self._has_ended = head.get("is_last", False)
+        header, data = self._channel.receive()
+        if "error" in header:
+            raise Refusal(header["error"], header["message"])
+        self._entries += header.get("entries", ())
+        if data:
+            self._data.append(memoryview(data))
+        self._has_ended = header.get("is_last", False)
 
 
-def _build(incoming: Incoming, tree: bytes, twins: bytes) -> None:
-    """A folder gets its mode and its time last, once nothing more is put in it."""
-    open_folders = [(os.open(tree, FOLDER), 0o700, 0)]
+def _write_tree(reader: TreeReader, tree: bytes, hard_links: bytes) -> None:
+    """Create the reader's entries under `tree`. A folder gets its mode and time once it is complete.
+
+    A file with several names is also linked into `hard_links` by number, where its other names find it.
+    """
+    open_folders = [(os.open(tree, FOLDER_FLAGS), 0o700, 0)]
 
     def close_down_to(depth: int) -> None:
+        """Finish the deepest open folders, until only `depth` of them are open."""
         while len(open_folders) > depth:
-            _finish(*open_folders.pop())
+            _finish_entry(*open_folders.pop())
 
     try:
-        for depth, quoted, kind, mode, modified_ns, size, target, twin, *rest in incoming.entries():
+        for entry in reader.read_entries():
+            depth, quoted_name, kind, mode, modified_ns, size, target, twin, *optional = entry
             close_down_to(depth + 1)
-            folder, name = open_folders[depth][0], unquote_to_bytes(quoted)
+            folder, name = open_folders[depth][0], unquote_to_bytes(quoted_name)
             if kind == "folder":
                 os.mkdir(name, dir_fd=folder)
-                open_folders.append((os.open(name, FOLDER, dir_fd=folder), mode, modified_ns))
+                open_folders.append((os.open(name, FOLDER_FLAGS, dir_fd=folder), mode, modified_ns))
             elif kind == "link":
                 os.symlink(unquote_to_bytes(target), name, dir_fd=folder)
                 os.utime(name, ns=(modified_ns, modified_ns), dir_fd=folder, follow_symlinks=False)
             elif kind == "twin":
-                os.link(b"%s/%d" % (twins, twin), name, dst_dir_fd=folder)
+                os.link(b"%s/%d" % (hard_links, twin), name, dst_dir_fd=folder)
             else:
-                file = os.open(name, NEW_FILE, 0o600, dir_fd=folder)
+                file_fd = os.open(name, NEW_FILE_FLAGS, 0o600, dir_fd=folder)
                 try:
-                    _write(file, incoming, size, rest[0] if rest else [])
+                    _write_content(file_fd, reader, size, optional[0] if optional else [])
                 finally:
-                    _finish(file, mode, modified_ns)
+                    _finish_entry(file_fd, mode, modified_ns)
                 if twin:
-                    os.link(name, b"%s/%d" % (twins, twin), src_dir_fd=folder)
+                    os.link(name, b"%s/%d" % (hard_links, twin), src_dir_fd=folder)
     finally:
         close_down_to(0)
 
 
-def _write(file: int, incoming: Incoming, size: int, holes: list[sparse.Span]) -> None:
+def _write_content(file_fd: int, reader: TreeReader, size: int, holes: list[sparse.Span]) -> None:
+    """Write the reader's next `size` bytes to the file, leaving the given holes."""
     for offset, length in sparse.data_spans(size, holes):
         if offset:
-            os.ftruncate(file, offset)
-            os.lseek(file, offset, os.SEEK_SET)
-        for piece in incoming.content(length):
-            while piece:
-                piece = piece[os.write(file, piece) :]
+            os.ftruncate(file_fd, offset)
+            os.lseek(file_fd, offset, os.SEEK_SET)
+        for chunk in reader.read_content(length):
+            while chunk:
+                chunk = chunk[os.write(file_fd, chunk) :]
 
 
-def _finish(descriptor: int, mode: int, modified_ns: int) -> None:
+def _finish_entry(descriptor: int, mode: int, modified_ns: int) -> None:
+    """Set the modification time and mode of an open file or folder, and close it."""
     os.utime(descriptor, ns=(modified_ns, modified_ns))
     os.fchmod(descriptor, mode)
     os.close(descriptor)
 
 
-def _merge(source: bytes, target: bytes) -> None:
+def _move_missing(source: bytes, target: bytes) -> None:
+    """Move the entries that `target` lacks there from `source`, merging the folders that both have."""
     for name in os.listdir(source):
-        old, new = os.path.join(source, name), os.path.join(target, name)
-        status, is_taken = os.lstat(old), os.path.lexists(new)
+        incoming, destination = os.path.join(source, name), os.path.join(target, name)
+        status, exists = os.lstat(incoming), os.path.lexists(destination)
         if not stat.S_ISDIR(status.st_mode):
-            if not is_taken:
-                os.rename(old, new)
-        elif not is_taken or stat.S_ISDIR(os.lstat(new).st_mode):
-            for folder in (old, new) if is_taken else (old,):
-                os.chmod(folder, 0o700)  # Moving a folder writes to it.
-            _merge(old, new) if is_taken else os.rename(old, new)
-            os.utime(new, ns=(status.st_mtime_ns, status.st_mtime_ns))
-            os.chmod(new, stat.S_IMODE(status.st_mode))
+            if not exists:
+                os.rename(incoming, destination)
+        elif not exists or stat.S_ISDIR(os.lstat(destination).st_mode):
+            os.chmod(incoming, 0o700)  # Moving a folder writes to it.
+            if exists:
+                os.chmod(destination, 0o700)
+                _move_missing(incoming, destination)
+            else:
+                os.rename(incoming, destination)
+            os.utime(destination, ns=(status.st_mtime_ns, status.st_mtime_ns))
+            os.chmod(destination, stat.S_IMODE(status.st_mode))

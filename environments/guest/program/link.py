@@ -1,4 +1,4 @@
-"""The guest's end of a connection."""
+"""The guest's end of a connection from Kimo, which carries the frames of one call."""
 
 import hmac
 import itertools
@@ -9,51 +9,47 @@ from collections.abc import Iterable
 
 from . import wire
 
-GREETING_S = 10
-SILENCE_S = 3600
+HANDSHAKE_TIMEOUT_S = 10
+IDLE_TIMEOUT_S = 3600
 
 
 class Link:
     def __init__(self, connection: socket.socket) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._connection = connection
+        self.socket = connection
 
     def admit(self, token: str) -> None:
-        self._connection.settimeout(GREETING_S)
-        if self._read(len(wire.GREETING)) != wire.GREETING:
+        """Do the handshake. Raises ConnectionError unless the peer proves that it has the pod's token."""
+        self.socket.settimeout(HANDSHAKE_TIMEOUT_S)
+        if self._read_exactly(len(wire.GREETING)) != wire.GREETING:
             raise ConnectionError("not Kimo")
-        theirs, ours = self._read(wire.NONCE_BYTES), os.urandom(wire.NONCE_BYTES)
-        self._connection.sendall(wire.proof(token, b"guest", theirs) + ours)
-        if not hmac.compare_digest(self._read(wire.PROOF_BYTES), wire.proof(token, b"kimo", ours)):
+        their_nonce, our_nonce = self._read_exactly(wire.NONCE_BYTES), os.urandom(wire.NONCE_BYTES)
+        self.socket.sendall(wire.compute_proof(token, b"guest", their_nonce) + our_nonce)
+        expected = wire.compute_proof(token, b"kimo", our_nonce)
+        if not hmac.compare_digest(self._read_exactly(wire.PROOF_BYTES), expected):
             raise ConnectionError("not this pod's token")
-        self._connection.settimeout(SILENCE_S)
+        self.socket.settimeout(IDLE_TIMEOUT_S)
 
-    def wait_at_most(self, seconds: float) -> None:
-        self._connection.settimeout(seconds)
+    def receive(self) -> tuple[wire.JsonObject, bytes]:
+        header_bytes, data_bytes = wire.decode_lengths(self._read_exactly(wire.LENGTHS.size))
+        return json.loads(self._read_exactly(header_bytes)), self._read_exactly(data_bytes)
 
-    def unframed(self) -> socket.socket:
-        """For a call that goes on in bare bytes."""
-        return self._connection
+    def send(self, header: wire.JsonObject, data: bytes | bytearray = b"") -> None:
+        self.socket.sendall(wire.frame(header, data))
 
-    def receive(self) -> tuple[wire.Head, bytes]:
-        head, data = wire.lengths(self._read(wire.LENGTHS.size))
-        return json.loads(self._read(head)), self._read(data)
-
-    def send(self, head: wire.Head, data: bytes | bytearray = b"") -> None:
-        self._connection.sendall(wire.frame(head, data))
-
-    def send_list(self, name: str, items: Iterable[wire.Head], per_frame: int = 50) -> None:
-        """In as many frames as it takes. An empty one ends them."""
+    def send_list(self, key: str, items: Iterable[wire.JsonObject], per_frame: int = 50) -> None:
+        """Send the items in batches under `key`, and then an empty batch to mark the end."""
         unsent = iter(items)
         while batch := list(itertools.islice(unsent, per_frame)):
-            self.send({name: batch})
-        self.send({name: []})
+            self.send({key: batch})
+        self.send({key: []})
 
-    def _read(self, size: int) -> bytes:
-        pieces = []
+    def _read_exactly(self, size: int) -> bytes:
+        """Read `size` bytes. Raises ConnectionError if the peer closes the connection first."""
+        chunks = []
         while size:
-            if not (piece := self._connection.recv(size)):
+            if not (chunk := self.socket.recv(size)):
                 raise ConnectionError("hung up")
-            pieces.append(piece)
-            size -= len(piece)
-        return b"".join(pieces)
+            chunks.append(chunk)
+            size -= len(chunk)
+        return b"".join(chunks)

@@ -1,4 +1,4 @@
-"""One command or terminal, with its output. It runs and is timed whether or not anyone is attached."""
+"""One process that the guest has started. It runs and times out whether or not Kimo is connected."""
 
 import fcntl
 import os
@@ -11,257 +11,301 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import NamedTuple
 
-from . import headroom, trees
+from . import process_limit, procfs
 from .clock import clock
-from .output import Output
-from .wire import PIECE_BYTES, Head, Refusal
+from .output import OutputBuffer
+from .wire import PIECE_BYTES, JsonObject, Refusal
 
-SHELL = "/bin/sh"  # Whatever a caller has made of $PATH.
+SHELL = "/bin/sh"  # By its full path, since a caller may have changed $PATH.
 MAX_PIPE_BYTES = 2**20
 READ_BYTES = 2**16
 # How long a job's output may still come after its exit, as through `exec > >(tee log)`.
 LATE_OUTPUT_S = 1
 
+# The buffer for each descriptor from which a process's output is read.
+Pipes = dict[int, OutputBuffer]
 
-class Process:
-    def __init__(
-        self, id: str, argv: list[str], limit: int, size: list[int] | None, job: Head | None = None
-    ) -> None:
-        """`job` is what Kimo wants to be told again of a process that it has no record of."""
-        self.id, self.argv, self.size, self.job = id, argv, size, job
-        self.outputs = [Output(limit, keeps_last=bool(size or job)) for _ in ("stdout", "stderr")]
+
+class ProcessSpec(NamedTuple):
+    """The arguments that the calls `start` and `start_job` share. See `client.Command`."""
+
+    id: str
+    argv: list[str]
+    env: dict[str, str]
+    cwd: str
+    limit: int
+    timeout_s: float | None
+    size: list[int] | None
+
+
+class ManagedProcess:
+    """A run's command, a terminal (which has a `size`), or a job (whose `job` is kept only for Kimo)."""
+
+    def __init__(self, spec: ProcessSpec, job: JsonObject | None = None) -> None:
+        self.id, self.argv, self.size, self.job = spec.id, spec.argv, spec.size, job
+        keeps_last = bool(spec.size or job)
+        self.outputs = [OutputBuffer(spec.limit, keeps_last=keeps_last) for _ in ("stdout", "stderr")]
         self.pid: int | None = None
-        self.ending: Head | None = None
-        self._news = threading.Condition()
-        self._input: int | None = None
-        self._input_lock, self._writing = threading.Lock(), threading.Lock()
-        self._timed_out = False
+        self.ending: JsonObject | None = None
+        self._changed = threading.Condition()
+        self._stdin_fd: int | None = None
+        self._stdin_lock, self._write_lock = threading.Lock(), threading.Lock()
         self._listeners: dict[object, list[int]] = {}
 
     def start(self, env: dict[str, str], cwd: str, stdin: bytes | None, timeout_s: float | None) -> None:
-        """With None for `stdin`, its input stays open."""
-        oom_kills = trees.oom_kills()
+        """Spawn the process, and the threads that feed and supervise it. A failure is recorded in `ending`.
+
+        `stdin` is its whole input. With None, or on a terminal with an empty `stdin`, the input stays open.
+        """
+        prior_ooms = procfs.count_oom_kills()
         try:
-            with headroom.withheld():
-                child, readable = self._spawn(env | {trees.MARK: self.id}, cwd)
+            with process_limit.original_soft_limit():
+                child, pipes = self._spawn(env | {procfs.MARKER_VARIABLE: self.id}, cwd)
         except (OSError, ValueError, subprocess.SubprocessError) as error:
-            culprit = getattr(error, "filename", None) or self.argv[0]
-            self._end(cause="start_error", message=f"{culprit}: {getattr(error, 'strerror', None) or error}")
+            filename = getattr(error, "filename", None) or self.argv[0]
+            reason = getattr(error, "strerror", None) or error
+            self._set_ending(cause="start_error", message=f"{filename}: {reason}")
             return
         self.pid = child.pid
-        trees.offer_to_oom_killer(child.pid)
+        procfs.raise_oom_score(child.pid)
         try:
-            exited, tell_exit = os.pipe()
-            _in_background(lambda: _close_after(child, tell_exit))
+            exit_fd, exit_write_fd = os.pipe()
+            _start_thread(_close_on_exit, child, exit_write_fd)
             if stdin:
-                _in_background(lambda: self._feed(stdin))
+                _start_thread(self._write_and_close_stdin, stdin)
             elif not (self.size or stdin is None):
-                self._close_input()
-            _in_background(lambda: self._attend(child, readable, exited, timeout_s, oom_kills))
+                self._close_stdin()
+            _start_thread(self._supervise, child, pipes, exit_fd, timeout_s, prior_ooms)
         except (OSError, RuntimeError) as error:  # The pod has no descriptor or thread to spare.
             self.kill()
-            self._end(cause="start_error", message=str(error))
-            self._close_input()
-            _close(list(readable))
+            self._set_ending(cause="start_error", message=str(error))
+            self._close_stdin()
+            _close_all(list(pipes))
 
-    def read(self, offsets: list[int], wait_s: float, linger_s: float) -> tuple[Head, bytes]:
-        """Wait for news, and then linger for more, so that a trickle does not cost a call for each line."""
+    def read(self, offsets: list[int], wait_s: float, linger_s: float) -> tuple[JsonObject, bytes]:
+        """Return a reply's header and data, with stdout and stderr from `offsets` on.
 
-        def has(amount: int) -> bool:
+        Wait up to `wait_s` for any output, and then up to `linger_s` for a full chunk, so that a trickle does
+        not cost a call for each line. The header has the `ending` only along with the last of the output.
+        """
+
+        def has_unread(amount: int) -> bool:
+            """Return whether either stream has `amount` bytes past its offset, or the process has ended."""
             unread = (output.end - offset for output, offset in zip(self.outputs, offsets, strict=True))
             return self.ending is not None or max(unread) >= amount
 
-        with self._news:
-            self._news.wait_for(lambda: has(1), wait_s)
-            self._news.wait_for(lambda: has(PIECE_BYTES), linger_s)
-            pieces = [output.read(offset) for output, offset in zip(self.outputs, offsets, strict=True)]
-            is_all = [start + len(data) for start, data in pieces] == [each.end for each in self.outputs]
-            head = {
-                "spans": [[start, len(data)] for start, data in pieces],
+        with self._changed:
+            self._changed.wait_for(lambda: has_unread(1), wait_s)
+            self._changed.wait_for(lambda: has_unread(PIECE_BYTES), linger_s)
+            chunks = [output.read(offset) for output, offset in zip(self.outputs, offsets, strict=True)]
+            is_last = [start + len(data) for start, data in chunks] == [each.end for each in self.outputs]
+            header = {
+                "spans": [[start, len(data)] for start, data in chunks],
                 "truncated": any(output.truncated for output in self.outputs),
-                "ending": self.ending if is_all else None,
+                "ending": self.ending if is_last else None,
             }
-        return head, b"".join(data for _, data in pieces)
+        return header, b"".join(data for _, data in chunks)
 
     @contextmanager
-    def listened_to(self) -> Iterator[list[int]]:
-        """Gives offsets for `read_on`. Until the caller leaves, the process cannot outrun them."""
-        with self._news:
+    def add_listener(self) -> Iterator[list[int]]:
+        """Yield the streams' end offsets. During the block, the process waits rather than overrun them."""
+        with self._changed:
             offsets = self._listeners[key := object()] = [output.end for output in self.outputs]
         try:
             yield offsets
         finally:
-            with self._news:
+            with self._changed:
                 del self._listeners[key]
-                self._news.notify_all()
+                self._changed.notify_all()
 
-    def read_on(self, offsets: list[int], wait_s: float) -> tuple[Head, bytes]:
-        with self._news:
-            head, data = self.read(offsets, wait_s, 0.002)
-            offsets[:] = map(sum, head["spans"])
-            self._news.notify_all()
-        return head, data
+    def read_and_advance(self, offsets: list[int], wait_s: float) -> tuple[JsonObject, bytes]:
+        """Return what `read` does, and move a listener's `offsets` past it, unblocking the process."""
+        with self._changed:
+            header, data = self.read(offsets, wait_s, 0.002)
+            offsets[:] = map(sum, header["spans"])
+            self._changed.notify_all()
+        return header, data
 
-    def write(self, data: bytes, patience_s: float | None) -> None:
+    def write(self, data: bytes, timeout_s: float | None) -> None:
+        """Write all of the data to stdin. Raises if that is closed, or after `timeout_s` if it is not 0."""
         sent, began = 0, time.monotonic()
-        with self._writing:
+        with self._write_lock:
             while sent < len(data):
-                if patience_s and time.monotonic() - began > patience_s:
-                    raise Refusal("conflict", f"It is not reading its input, and took only {sent} bytes.")
-                # With no lock, so that a close need not wait. A descriptor that has gone only ends the wait.
-                _ready([self._open_input()], 0.2, select.POLLOUT)
+                if timeout_s and time.monotonic() - began > timeout_s:
+                    raise Refusal("conflict", f"The process took only {sent} bytes of its input in time.")
+                # Polled without the lock, so that a close need not wait. A closed descriptor ends the poll.
+                _poll([self._require_stdin()], 0.2, select.POLLOUT)
                 try:
-                    with self._input_lock, suppress(BlockingIOError):
-                        sent += os.write(self._open_input(), data[sent : sent + PIECE_BYTES])
+                    with self._stdin_lock, suppress(BlockingIOError):
+                        sent += os.write(self._require_stdin(), data[sent : sent + PIECE_BYTES])
                 except BrokenPipeError:
-                    raise Refusal("conflict", "It has ended, or closed its input.") from None
+                    raise Refusal("conflict", "The process has ended, or closed its input.") from None
 
     def close_input(self) -> None:
         if self.size:
             raise Refusal("invalid", "A terminal's input cannot be closed. Type Ctrl-D.")
-        self._close_input()
+        self._close_stdin()
 
     def resize(self, size: list[int]) -> None:
+        """Set the terminal's columns and rows. Raises if the process has no terminal, or has ended."""
         if not self.size:
-            raise Refusal("invalid", "It has no terminal.")
-        with self._input_lock:
-            _set_size(self._open_input(), size)
+            raise Refusal("invalid", "The process has no terminal.")
+        with self._stdin_lock:
+            _set_size(self._require_stdin(), size)
             self.size = size
 
     def signal(self, name: str) -> None:
-        """To the job in a terminal's foreground, as a key would."""
-        with self._input_lock:
-            if (group := os.tcgetpgrp(self._open_input())) > 1:
+        """Send the named signal to the terminal's foreground process group."""
+        with self._stdin_lock:
+            if (group := os.tcgetpgrp(self._require_stdin())) > 1:
                 os.killpg(group, signal.Signals[name])
 
     def kill(self) -> None:
-        """The daemons of a run that has ended are left alone."""
+        """Kill the process and its descendants. Once it has ended, only a terminal's daemons are killed."""
         if self.size or not self.ending:
-            trees.kill_tree(None if self.ending else self.pid, self.id)
+            procfs.kill_tree(None if self.ending else self.pid, self.id)
 
-    def describe(self) -> Head:
-        known = {"id": self.id, "pid": self.pid, "argv": self.argv, "size": self.size}
-        return known | {"output_bytes": self.outputs[0].end, "ending": self.ending, "job": self.job}
+    def describe(self) -> JsonObject:
+        identity = {"id": self.id, "pid": self.pid, "argv": self.argv, "size": self.size}
+        return identity | {"output_bytes": self.outputs[0].end, "ending": self.ending, "job": self.job}
 
-    def _open_input(self) -> int:
-        if self._input is None or self.ending:
-            raise Refusal("conflict", "It has ended." if self.ending else "Its input is closed.")
-        return self._input
+    def _require_stdin(self) -> int:
+        """Return the descriptor of the process's stdin. Raises if it is closed, or the process has ended."""
+        if self.ending:
+            raise Refusal("conflict", "The process has ended.")
+        if self._stdin_fd is None:
+            raise Refusal("conflict", "The process's input is closed.")
+        return self._stdin_fd
 
-    def _spawn(self, env: dict[str, str], cwd: str) -> tuple[subprocess.Popen[bytes], dict[int, Output]]:
+    def _spawn(self, env: dict[str, str], cwd: str) -> tuple[subprocess.Popen[bytes], Pipes]:
+        """Start the child on a pty or on pipes, and return it with the buffer for each output descriptor."""
         if self.size:
             master, slave = os.openpty()
             _set_size(master, self.size)
-            ours, theirs = [master, os.dup(master)], [slave] * 3
+            guest_fds, child_fds = [master, os.dup(master)], [slave] * 3
         else:
             stdin, stdout, stderr = os.pipe(), os.pipe(), os.pipe()
-            ours, theirs = [stdin[1], stdout[0], stderr[0]], [stdin[0], stdout[1], stderr[1]]
+            guest_fds, child_fds = [stdin[1], stdout[0], stderr[0]], [stdin[0], stdout[1], stderr[1]]
         try:
             child = subprocess.Popen(
                 self.argv,
                 executable=SHELL if self.argv[0] == "sh" and os.path.exists(SHELL) else None,
-                stdin=theirs[0],
-                stdout=theirs[1],
-                stderr=theirs[2],
+                stdin=child_fds[0],
+                stdout=child_fds[1],
+                stderr=child_fds[2],
                 env=env,
                 cwd=cwd,
                 start_new_session=True,
-                preexec_fn=_take_terminal if self.size else None,
+                preexec_fn=_set_controlling_terminal if self.size else None,
             )
         except BaseException:
-            _close(ours)
+            _close_all(guest_fds)
             raise
         finally:
-            _close(theirs)
-        for descriptor in ours:
+            _close_all(child_fds)
+        for descriptor in guest_fds:
             os.set_blocking(descriptor, False)
-        self._input, *readable = ours
-        return child, dict(zip(readable, self.outputs, strict=False))
+        self._stdin_fd, *pipes = guest_fds
+        return child, dict(zip(pipes, self.outputs, strict=False))
 
-    def _attend(
+    def _supervise(
         self,
         child: subprocess.Popen[bytes],
-        readable: dict[int, Output],
-        exited: int,
+        pipes: Pipes,
+        exit_fd: int,
         timeout_s: float | None,
-        oom_kills: int,
+        prior_ooms: int,
     ) -> None:
-        deadline = clock.now() + (timeout_s or float("inf"))
-        while exited not in (ready := _ready([exited, *readable], max(deadline - clock.now(), 0.01))):
-            for descriptor in ready:
-                self._take(descriptor, readable, patience_s=0.2)
-            if clock.now() >= deadline:
-                self._timed_out, deadline = True, float("inf")
-                self.kill()
-        os.close(exited)
-        deadline = time.monotonic() + (LATE_OUTPUT_S if self.job else 0)
-        while readable and (left_s := deadline - time.monotonic()) > 0:
-            for descriptor in _ready(list(readable), left_s):
-                self._take(descriptor, readable)
-        # A daemon may hold the pipes open for good, so the output ends with what is in them now.
-        for descriptor in list(readable):
-            left = MAX_PIPE_BYTES
-            while left > 0 and (taken := self._take(descriptor, readable)):
-                left -= taken
-        code = child.returncode if child.returncode >= 0 else 128 - child.returncode
-        is_oom = code and trees.oom_kills() > oom_kills
-        self._end(exit_code=code, cause="timeout" if self._timed_out else "oom" if is_oom else "")
-        self._close_input()
-        while readable:  # With nobody reading, a daemon's next line would be its last.
-            for descriptor in _ready(list(readable), 3600):
-                self._take(descriptor, readable)
+        """Buffer the child's output, kill it after `timeout_s`, and record its `ending` when it exits.
 
-    def _take(self, descriptor: int, readable: dict[int, Output], patience_s: float | None = None) -> int:
-        with self._news:
-            if not self._news.wait_for(lambda: self.ending or self._has_room(), patience_s):
+        `exit_fd` becomes readable at the exit. Return only when any daemons have closed the pipes too.
+        """
+        cause, deadline = "", clock.now() + (timeout_s or float("inf"))
+        while exit_fd not in (ready := _poll([exit_fd, *pipes], max(deadline - clock.now(), 0.01))):
+            for descriptor in ready:
+                self._read_pipe(descriptor, pipes, timeout_s=0.2)
+            if clock.now() >= deadline:
+                cause, deadline = "timeout", float("inf")
+                self.kill()
+        os.close(exit_fd)
+        deadline = time.monotonic() + (LATE_OUTPUT_S if self.job else 0)
+        while pipes and (remaining_s := deadline - time.monotonic()) > 0:
+            for descriptor in _poll(list(pipes), remaining_s):
+                self._read_pipe(descriptor, pipes)
+        # A daemon may hold the pipes open for good, so the output ends with what is in them now.
+        for descriptor in list(pipes):
+            remaining = MAX_PIPE_BYTES
+            while remaining > 0 and (size := self._read_pipe(descriptor, pipes)):
+                remaining -= size
+        exit_code = child.returncode if child.returncode >= 0 else 128 - child.returncode
+        if not cause and exit_code and procfs.count_oom_kills() > prior_ooms:
+            cause = "oom"
+        self._set_ending(exit_code=exit_code, cause=cause)
+        self._close_stdin()
+        while pipes:  # Discard what daemons write: a closed pipe would kill them with SIGPIPE.
+            for descriptor in _poll(list(pipes), 3600):
+                self._read_pipe(descriptor, pipes)
+
+    def _read_pipe(self, descriptor: int, pipes: Pipes, timeout_s: float | None = None) -> int:
+        """Read once from a pipe into its buffer, and return the byte count. At EOF, close and remove it.
+
+        First wait up to `timeout_s` for slow listeners. Once the process has ended, the data is discarded.
+        """
+        with self._changed:
+            if not self._changed.wait_for(lambda: self.ending or self._listeners_have_room(), timeout_s):
                 return 0
         try:
             data = os.read(descriptor, READ_BYTES)
         except BlockingIOError:
             return 0
-        except OSError:  # This is how a terminal ends.
+        except OSError:  # A terminal reports its end with EIO.
             data = b""
         if not data:
-            del readable[descriptor]
+            del pipes[descriptor]
             os.close(descriptor)
         elif not self.ending:
-            with self._news:
-                readable[descriptor].add(data)
-                self._news.notify_all()
+            with self._changed:
+                pipes[descriptor].add(data)
+                self._changed.notify_all()
         return len(data)
 
-    def _has_room(self) -> bool:
+    def _listeners_have_room(self) -> bool:
+        """Return whether one more read fits in the buffers without losing what a listener has not read."""
         return all(
             output.end - offset + READ_BYTES <= output.limit
             for offsets in self._listeners.values()
             for output, offset in zip(self.outputs, offsets, strict=True)
         )
 
-    def _feed(self, stdin: bytes) -> None:
-        with suppress(OSError, Refusal):  # It need not read all of it.
+    def _write_and_close_stdin(self, stdin: bytes) -> None:
+        with suppress(OSError, Refusal):  # The process need not read all of its input.
             self.write(stdin, None)
-        self._close_input()
+        self._close_stdin()
 
-    def _close_input(self) -> None:
-        with self._input_lock:
-            _close([] if self._input is None else [self._input])
-            self._input = None
+    def _close_stdin(self) -> None:
+        with self._stdin_lock:
+            if self._stdin_fd is not None:
+                os.close(self._stdin_fd)
+            self._stdin_fd = None
 
-    def _end(self, **ending: object) -> None:
-        with self._news:
+    def _set_ending(self, **ending: object) -> None:
+        """Record how the process has ended, and wake the threads that wait for it."""
+        with self._changed:
             self.ending = ending
-            self._news.notify_all()
+            self._changed.notify_all()
 
 
-def _ready(descriptors: list[int], wait_s: float, event: int = select.POLLIN) -> list[int]:
+def _poll(descriptors: list[int], wait_s: float, event: int = select.POLLIN) -> list[int]:
+    """Return the descriptors that are ready for the event, waiting up to `wait_s` (an hour at most)."""
     poll = select.poll()
     for descriptor in descriptors:
         poll.register(descriptor, event)
     return [descriptor for descriptor, _ in poll.poll(min(wait_s, 3600) * 1000)]
 
 
-def _take_terminal() -> None:
+def _set_controlling_terminal() -> None:
     fcntl.ioctl(0, termios.TIOCSCTTY, 0)
 
 
@@ -270,15 +314,16 @@ def _set_size(terminal: int, size: list[int]) -> None:
     fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("HHHH", rows, columns, 0, 0))
 
 
-def _close_after(child: subprocess.Popen[bytes], descriptor: int) -> None:
+def _close_on_exit(child: subprocess.Popen[bytes], descriptor: int) -> None:
+    """Wait for the child to exit, and close a pipe's write end so that a poll on the other end wakes."""
     child.wait()
     os.close(descriptor)
 
 
-def _close(descriptors: list[int]) -> None:
+def _close_all(descriptors: list[int]) -> None:
     for descriptor in set(descriptors):
         os.close(descriptor)
 
 
-def _in_background(work: Callable[[], object]) -> None:
-    threading.Thread(target=work, daemon=True).start()
+def _start_thread(function: Callable[..., object], *args: object) -> None:
+    threading.Thread(target=function, args=args, daemon=True).start()

@@ -1,102 +1,107 @@
-"""Makes an environment's next revision from the one in use and a tree that Kimo sends.
+"""The calls that build an environment's next revision from the current one and a tree that Kimo sends.
 
-The revision in use is only read. The next one is built in `<number>.part` from hard links, and appears
-whole, by a rename. So each call can be cut off at any point, and repeated.
+The current revision is only read. The next is built in `<number>.part` from hard links, and appears
+atomically, by a rename. So each call can be interrupted at any point, and repeated.
 
-`manifests/<number>.json` says what was delivered into that revision. Its format is version 1:
-`delivered` maps each percent-encoded path to its signature.
-`conflicts` lists the paths at which the environment's own file was kept instead, and `own` those at which
-its own file was the same as the delivered one. Kimo keeps a copy, which goes with the revision's snapshots.
+The manifest `manifests/<number>.json` records what was delivered into a revision. In format 1, `delivered`
+maps each percent-encoded path to its signature, and `conflicts` and `own` are as in the `merge` module.
+Kimo keeps a copy of the manifest, which goes with the revision's snapshots.
 """
 
 import json
 import os
 import threading
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 from urllib.parse import quote, unquote_to_bytes
 
-from . import files, intake
+from . import files, intake, server
 from .link import Link
 from .linked_tree import LinkedTree
-from .merge import Merge
+from .merge import DeliveryRecord, Merge
 from .wire import PIECE_BYTES, Refusal
 
 FORMAT = 1
-MOST_CONFLICTS_SENT = 100
+MAX_CONFLICTS_SENT = 100
+BUSY = "An earlier call is still running."
 
-_working = threading.Lock()
-
-
-def describe(link: Link, revision: int) -> None:
-    """Say whether it is known what was delivered into the revision."""
-    link.send({"has_manifest": os.path.exists(_manifest_path(revision))})
+_revision_lock = threading.Lock()
 
 
-def send_manifest(link: Link, revision: int) -> None:
-    """Send the revision's manifest in pieces. An empty one ends them."""
+def describe_revision(channel: Link, revision: int) -> None:
+    """Send whether the revision has a manifest of the files that were delivered into it."""
+    channel.send({"has_manifest": os.path.exists(_manifest_path(revision))})
+
+
+def send_manifest(channel: Link, revision: int) -> None:
+    """Send the revision's manifest file in chunks, and then an empty one to mark the end."""
     with open(_manifest_path(revision), "rb") as file:
-        while piece := file.read(PIECE_BYTES):
-            link.send({}, piece)
-    link.send({})
+        while chunk := file.read(PIECE_BYTES):
+            channel.send({}, chunk)
+    channel.send({})
 
 
-def stage(link: Link, revision: int, name: str) -> None:
-    """Receive a tree for that revision: "incoming" has the new files.
+def stage(channel: Link, revision: int, name: str) -> None:
+    """Receive a tree into `<revision>.part/<name>`, for `apply` to use.
 
-    To say what was last delivered, "manifest" has a manifest.json, or "base" has those files themselves.
-    It appears whole, and is then never replaced, so that a call which comes late does no harm.
+    "incoming" has the new files. For the last delivery, "manifest" has its manifest.json, or "base" its
+    files. A tree appears atomically and is never replaced, so a call that comes late does no harm.
     """
-    with _alone():
-        link.wait_at_most(intake.SILENCE_S)
-        link.send({})
-        tree = intake.receive(link, _path(f"{revision}.part/draft"))
+    with server.acquire_or_raise(_revision_lock, Refusal("conflict", BUSY)):
+        channel.socket.settimeout(intake.RECEIVE_TIMEOUT_S)
+        channel.send({})
+        tree = intake.receive_tree(channel, _path(f"{revision}.part/draft"))
         os.sync()
-        if not os.path.isdir(place := _path(f"{revision}.part/{name}")):
-            os.rename(tree, place)
+        if not os.path.isdir(full_path := _path(f"{revision}.part/{name}")):
+            os.rename(tree, full_path)
             os.sync()
-    link.send({})
+    channel.send({})
 
 
-def apply(link: Link, current: int, revision: int, replace: bool, is_delivery: bool) -> None:
-    """Make the revision, and send its conflicts. A restored snapshot is no delivery: it holds data too."""
-    with _alone():
+def apply(channel: Link, current: int, revision: int, replace: bool, is_delivery: bool) -> None:
+    """Build `revision` from `current` and the staged trees, unless it exists, and send its conflicts.
+
+    With `replace`, the incoming tree is taken as it is, with no merge. `is_delivery` is false for a
+    restored snapshot, which holds the environment's own data too, and has no conflicts to report.
+    """
+    with server.acquire_or_raise(_revision_lock, Refusal("conflict", BUSY)):
         if not os.path.isdir(_path(str(revision))):
-            _build(current, revision, replace, is_delivery)
+            _build_revision(current, revision, replace, is_delivery)
     conflicts = _read_manifest(_manifest_path(revision))["conflicts"] if is_delivery else []
     conflicts = [path for path in conflicts if "__pycache__/" not in path]
-    link.send({"conflicts": conflicts[:MOST_CONFLICTS_SENT], "conflict_count": len(conflicts)})
+    channel.send({"conflicts": conflicts[:MAX_CONFLICTS_SENT], "conflict_count": len(conflicts)})
 
 
-def _build(current: int, revision: int, replace: bool, is_delivery: bool) -> None:
+def _build_revision(current: int, revision: int, replace: bool, is_delivery: bool) -> None:
+    """Write `revision` and its manifest: the staged files, merged into a copy of `current` or alone."""
     part = _path(f"{revision}.part")
     with suppress(FileNotFoundError):
         files.remove_folder(part + b"/work")
     os.mkdir(part + b"/work")
     incoming = LinkedTree(part + b"/incoming", part + b"/work/incoming")
     if replace:
-        manifest = _manifest(incoming.signatures()) if is_delivery else _staged_manifest(part)
+        manifest = _make_manifest(incoming.signatures()) if is_delivery else _load_staged_manifest(part)
         result = incoming
         result.folders[b""] = os.stat(_path(str(current)))
     else:
-        is_known = os.path.exists(_manifest_path(current))
-        last = _read_manifest(_manifest_path(current)) if is_known else _staged_manifest(part)
-        result, delivered = LinkedTree(_path(str(current)), part + b"/work/result"), incoming.signatures()
+        has_manifest = os.path.exists(_manifest_path(current))
+        last = _read_manifest(_manifest_path(current)) if has_manifest else _load_staged_manifest(part)
+        result = LinkedTree(_path(str(current)), part + b"/work/result")
         signatures = {unquote_to_bytes(path): each for path, each in last["delivered"].items()}
         conflicts, own = (set(map(unquote_to_bytes, last[name])) for name in ("conflicts", "own"))
-        merge = Merge(result, incoming, delivered, signatures, conflicts, own)
-        manifest = _manifest(delivered, merge.run(), merge.own)
-    _write_manifest(revision, manifest, keeping=current)
+        manifest = _make_manifest(*Merge(result, incoming, DeliveryRecord(signatures, conflicts, own)).run())
+    _write_manifest(revision, manifest, oldest_kept=current)
     result.restore_folders()
     os.sync()
     os.rename(result.root, _path(str(revision)))
     os.sync()
 
 
-def _manifest(
+def _make_manifest(
     delivered: dict[bytes, str], conflicts: Iterable[bytes] = (), own: Iterable[bytes] = ()
 ) -> dict[str, Any]:
+    """Return the JSON of a manifest, with its paths percent-encoded."""
     return {
         "format": FORMAT,
         "delivered": {quote(path): signature for path, signature in delivered.items()},
@@ -105,25 +110,27 @@ def _manifest(
     }
 
 
-def _staged_manifest(part: bytes) -> dict[str, Any]:
-    """Return the manifest that Kimo has sent, or else that of the files which it has sent in its place."""
+def _load_staged_manifest(part: bytes) -> dict[str, Any]:
+    """Return the manifest that Kimo has staged, or else compute one from the staged "base" files."""
     if os.path.exists(sent := part + b"/manifest/manifest.json"):
         return _read_manifest(sent)
-    return _manifest(LinkedTree(part + b"/base", part + b"/work/base").signatures())
+    return _make_manifest(LinkedTree(part + b"/base", part + b"/work/base").signatures())
 
 
 def _read_manifest(path: bytes) -> dict[str, Any]:
+    """Return the manifest in that file. Raises if its format is newer than this code."""
     with open(path) as file:
         manifest = json.load(file)
     if manifest["format"] > FORMAT:
-        raise Refusal("invalid", "Its files were last updated by a later version of Kimo.")
+        raise Refusal("invalid", "The environment's files were last updated by a later version of Kimo.")
     return manifest
 
 
-def _write_manifest(revision: int, manifest: dict[str, Any], *, keeping: int) -> None:
+def _write_manifest(revision: int, manifest: dict[str, Any], *, oldest_kept: int) -> None:
+    """Write the revision's manifest, after deleting those of the revisions before `oldest_kept`."""
     os.makedirs(folder := _path("manifests"), exist_ok=True)
     for name in os.listdir(folder):
-        if int(name.removesuffix(b".json")) < keeping:
+        if int(name.removesuffix(b".json")) < oldest_kept:
             os.unlink(os.path.join(folder, name))
     with open(_manifest_path(revision), "w") as file:
         json.dump(manifest, file)
@@ -135,13 +142,3 @@ def _manifest_path(revision: int) -> bytes:
 
 def _path(name: str) -> bytes:
     return os.fsencode(os.path.join(os.environ["REVISIONS"], name))
-
-
-@contextmanager
-def _alone() -> Iterator[None]:
-    if not _working.acquire(blocking=False):
-        raise Refusal("conflict", "An earlier call is still at work.")
-    try:
-        yield
-    finally:
-        _working.release()

@@ -1,4 +1,8 @@
-"""Takes Kimo's connections, and passes each request to a method of the same name."""
+"""Accepts Kimo's connections, and dispatches each request to a handler.
+
+A request names its handler in `call`, and its other keys are passed as keyword arguments. So the names of
+handlers and of their parameters are part of the protocol, and cannot be changed.
+"""
 
 import errno
 import os
@@ -6,48 +10,65 @@ import socket
 import sys
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import NoReturn
 
 from .link import Link
 from .wire import MAX_DEPTH, Refusal
 
-CODES = {errno.ENOENT: "not_found", errno.ENOSPC: "full", errno.EDQUOT: "full"}
+ERROR_CODES = {errno.ENOENT: "not_found", errno.ENOSPC: "full", errno.EDQUOT: "full"}
 
 
-def listen_as_pod() -> tuple[socket.socket, str]:
-    """For a program that is a container's own command: return its listening socket and its token."""
+def listen_on_pod_port() -> tuple[socket.socket, str]:
+    """Listen on $HOST and $PORT, and return the socket with the pod's token, read from $FILES."""
     with open(os.path.join(os.environ["FILES"], "token")) as file:
         token = file.read()
     host, port = os.environ["HOST"], int(os.environ["PORT"])
-    is_dual = host == "0.0.0.0" and socket.has_dualstack_ipv6()
-    family = socket.AF_INET6 if is_dual or ":" in host else socket.AF_INET
-    return socket.create_server(("" if is_dual else host, port), family=family, dualstack_ipv6=is_dual), token
+    is_dual_stack = host == "0.0.0.0" and socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if is_dual_stack or ":" in host else socket.AF_INET
+    address = ("" if is_dual_stack else host, port)
+    return socket.create_server(address, family=family, dualstack_ipv6=is_dual_stack), token
 
 
 def serve(listener: socket.socket, token: str, calls: object) -> NoReturn:
-    """Answer each connection on a thread of its own, for ever."""
-    sys.setrecursionlimit(4 * MAX_DEPTH)  # A capture takes two calls for each level of folders.
+    """Handle each connection on a thread of its own, with the methods of `calls`. Never returns."""
+    sys.setrecursionlimit(4 * MAX_DEPTH)  # A capture takes two stack frames for each level of folders.
     while True:
         try:
             connection = listener.accept()[0]
-            threading.Thread(target=_answer, args=(connection, token, calls), daemon=True).start()
+            threading.Thread(target=_handle_connection, args=(connection, token, calls), daemon=True).start()
         except (OSError, RuntimeError):  # The workload has used up descriptors or threads, for now.
             time.sleep(0.1)
 
 
-def _answer(connection: socket.socket, token: str, calls: object) -> None:
+@contextmanager
+def acquire_or_raise(lock: "threading.Lock | threading.Semaphore", error: Refusal) -> Iterator[None]:
+    """Hold the lock during the block, or raise `error` at once if it is taken."""
+    if not lock.acquire(blocking=False):
+        raise error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _handle_connection(connection: socket.socket, token: str, calls: object) -> None:
+    """Authenticate the peer, and run the method of `calls` that it names. Errors are sent as replies."""
     with connection, suppress(OSError):
-        link = Link(connection)
-        link.admit(token)
-        head, data = link.receive()
+        channel = Link(connection)
+        channel.admit(token)
+        header, data = channel.receive()
+        if data:
+            header["data"] = data
         try:
-            getattr(calls, head.pop("call"))(link, **head, **({"data": data} if data else {}))
-        except Refusal as refusal:
-            link.send({"error": refusal.code, "message": str(refusal)})
+            getattr(calls, header.pop("call"))(channel, **header)
+        except Refusal as error:
+            channel.send({"error": error.code, "message": str(error)})
         except (TimeoutError, ConnectionError):
-            pass  # Half of a frame may have been sent.
+            pass  # Half of a frame may have been sent, so no error can follow.
         except OSError as error:
-            link.send({"error": CODES.get(error.errno or 0, "invalid"), "message": f"{error.strerror}."})
+            code = ERROR_CODES.get(error.errno or 0, "invalid")
+            channel.send({"error": code, "message": f"{error.strerror}."})
         except RecursionError:
-            link.send({"error": "invalid", "message": "Its folders are nested too deeply."})
+            channel.send({"error": "invalid", "message": "The folders are nested too deeply."})

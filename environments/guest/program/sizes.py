@@ -6,51 +6,52 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 
-from . import files
+from . import files, server
 from .link import Link
 from .wire import Refusal
 
 BYTES_PER_FILE = 4096
 # Files could be hidden below any depth at which the count stopped, so a deeper tree counts as too large.
-DEEPEST = 2000
+MAX_LEVELS = 2000
 
-_measuring = threading.Lock()
+_measure_lock = threading.Lock()
 
 
-def find_oversized(link: Link, limits: dict[str, int]) -> None:
+def find_oversized(channel: Link, limits: dict[str, int]) -> None:
     """Send the names of the folders in $WORKSPACE that take more bytes than their limits."""
-    if not _measuring.acquire(blocking=False):
-        raise Refusal("busy", "An earlier measurement is still under way.")
-    try:
+    with server.acquire_or_raise(_measure_lock, Refusal("busy", "A measurement is already running.")):
         root = os.environb[b"WORKSPACE"]
-        names = [name for name, limit in limits.items() if _exceeds(os.path.join(root, name.encode()), limit)]
-    finally:
-        _measuring.release()
-    link.send({"names": names})
+        names = [name for name in limits if _is_oversized(os.path.join(root, name.encode()), limits[name])]
+    channel.send({"names": names})
 
 
-def _exceeds(top: bytes, limit: int) -> bool:
-    """Return whether the folder takes more disk than the limit. No link is followed."""
-    used = count = 0
-    linked: set[int] = set()
+def _is_oversized(top: bytes, limit: int) -> bool:
+    """Return whether the folder uses more than `limit` bytes of disk, or is nested deeper than MAX_LEVELS.
+
+    Symlinks are not followed, and hard links count once. BYTES_PER_FILE for each entry must fit too.
+    """
+    used_bytes = count = 0
+    counted_inodes: set[int] = set()
+    # For each open folder: what closes it, its descriptor, and the names that are yet to be counted.
     levels: list[tuple[ExitStack, int | None, Iterator[bytes]]] = [(ExitStack(), None, iter([top]))]
     try:
-        while levels and max(used, count * BYTES_PER_FILE) <= limit and len(levels) <= DEEPEST:
-            closing, folder, names = levels[-1]
-            with suppress(OSError):  # Its pod may remove or rename anything at any moment.
+        while levels and max(used_bytes, count * BYTES_PER_FILE) <= limit and len(levels) <= MAX_LEVELS:
+            closing, folder_fd, names = levels[-1]
+            with suppress(OSError):  # The workspace's pod may remove or rename anything at any moment.
                 if (name := next(names, None)) is None:
                     levels.pop()
                     closing.close()
                     continue
-                status, count = os.lstat(name, dir_fd=folder), count + 1
-                used += 0 if status.st_ino in linked else status.st_blocks * 512
+                status, count = os.lstat(name, dir_fd=folder_fd), count + 1
+                if status.st_ino not in counted_inodes:
+                    used_bytes += status.st_blocks * 512
                 if stat.S_ISDIR(status.st_mode):
                     with ExitStack() as opening:
-                        inner = opening.enter_context(files.opened(folder, name, status))
-                        listed = map(os.fsencode, os.listdir(inner))
-                        levels.append((opening.pop_all(), inner, listed))
+                        child_fd = opening.enter_context(files.open_readable(folder_fd, name, status))
+                        children = map(os.fsencode, os.listdir(child_fd))
+                        levels.append((opening.pop_all(), child_fd, children))
                 elif status.st_nlink > 1:
-                    linked.add(status.st_ino)
+                    counted_inodes.add(status.st_ino)
         return bool(levels)
     finally:
         for closing, _, _ in reversed(levels):

@@ -6,32 +6,32 @@ from collections.abc import Iterator, Sequence
 
 from .wire import MAX_HOLES
 
-SMALLEST_HOLE = 2**20
+MIN_HOLE_BYTES = 2**20
 
 Span = Sequence[int]
 """An offset and a length."""
 
 
-def holes_of(file: int) -> list[Span]:
-    """Return the open file's first large holes, in order."""
-    status, holes, offset = os.fstat(file), list[Span](), 0
-    if status.st_size - status.st_blocks * 512 < SMALLEST_HOLE:
+def find_holes(file_fd: int) -> list[Span]:
+    """Return the file's first MAX_HOLES holes of at least MIN_HOLE_BYTES, in order."""
+    status, holes, offset = os.fstat(file_fd), list[Span](), 0
+    if status.st_size - status.st_blocks * 512 < MIN_HOLE_BYTES:
         return holes
     while offset < status.st_size and len(holes) < MAX_HOLES:
-        start = os.lseek(file, offset, os.SEEK_HOLE)
+        start = os.lseek(file_fd, offset, os.SEEK_HOLE)
         try:
-            offset = os.lseek(file, start, os.SEEK_DATA)
+            offset = os.lseek(file_fd, start, os.SEEK_DATA)
         except OSError as error:
             if error.errno != errno.ENXIO:
                 raise
             offset = status.st_size
-        if offset - start >= SMALLEST_HOLE:
+        if offset - start >= MIN_HOLE_BYTES:
             holes.append((start, offset - start))
     return holes
 
 
 def data_spans(data_bytes: int, holes: Sequence[Span]) -> Iterator[Span]:
-    """Yield the spans around the holes. The last one ends where the file does, and may be empty."""
+    """Yield the offset and length of the data around the holes. The last span ends the file, even empty."""
     offset = 0
     for start, length in holes:
         yield offset, start - offset

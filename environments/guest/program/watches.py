@@ -1,4 +1,4 @@
-"""What changes in a folder, from inotify."""
+"""The calls that watch a folder for changes, with inotify."""
 
 import os
 import select
@@ -11,7 +11,7 @@ from urllib.parse import quote, unquote_to_bytes
 
 from . import files, folders
 from .link import Link
-from .wire import Head, Refusal
+from .wire import JsonObject, Refusal
 
 MAX_WATCHES = 32
 MAX_UNREAD = 10_000
@@ -20,7 +20,7 @@ ABANDONED_AFTER_S = 600
 # As in <sys/inotify.h>.
 EVENT = struct.Struct("iIII")
 MOVED_FROM, MOVED_TO, OVERFLOW, IGNORED, IS_FOLDER = 0x40, 0x80, 0x4000, 0x8000, 0x40000000
-KINDS = {
+CHANGE_KINDS = {
     0x2: "write",
     0x4: "chmod",
     MOVED_FROM: "rename",
@@ -29,140 +29,153 @@ KINDS = {
     0x200: "remove",
 }
 
-_watches: dict[str, "Watch"] = {}
+_watches: dict[str, "FolderWatch"] = {}
 _lock = threading.Lock()
 
 
-def begin(link: Link, id: str, path: str, recursive: bool, with_entries: bool) -> None:
+def start_watch(channel: Link, id: str, path: str, recursive: bool, with_entries: bool) -> None:
+    """Start watching a folder under that id. At the limit, stop an abandoned watch first, or else raise."""
     with _lock:
         if len(_watches) >= MAX_WATCHES:
-            idlest = min(_watches, key=lambda each: _watches[each].asked_at)
-            if time.monotonic() - _watches[idlest].asked_at < ABANDONED_AFTER_S:
+            oldest = min(_watches, key=lambda each: _watches[each].polled_at)
+            if time.monotonic() - _watches[oldest].polled_at < ABANDONED_AFTER_S:
                 raise Refusal("invalid", f"There can be {MAX_WATCHES} watches at once. Stop one first.")
-            _watches.pop(idlest).stop()
-        _watches[id] = Watch(files.absolute(unquote_to_bytes(path)), recursive, with_entries)
-    link.send({})
+            _watches.pop(oldest).stop()
+        _watches[id] = FolderWatch(files.expand_path(unquote_to_bytes(path)), recursive, with_entries)
+    channel.send({})
 
 
-def changes(link: Link, id: str, wait_s: float) -> None:
-    """All since the last call."""
-    link.send_list("changes", _find(id).take(wait_s))
+def send_changes(channel: Link, id: str, wait_s: float) -> None:
+    """Send the watch's changes since the last call, waiting up to `wait_s` for the first."""
+    channel.send_list("changes", _find_watch(id).pop_changes(wait_s))
 
 
-def end(link: Link, id: str) -> None:
+def stop_watch(channel: Link, id: str) -> None:
     with _lock:
-        _find(id).stop()
+        _find_watch(id).stop()
         del _watches[id]
-    link.send({})
+    channel.send({})
 
 
-def _find(id: str) -> "Watch":
+def _find_watch(id: str) -> "FolderWatch":
     if watch := _watches.get(id):
         return watch
     raise Refusal("not_found", "There is no such watch.")
 
 
-class Watch:
+class FolderWatch:
     def __init__(self, root: bytes, recursive: bool, with_entries: bool) -> None:
-        os.scandir(root).close()  # It must be a folder.
-        self.asked_at = time.monotonic()
+        """Start queueing the folder's changes on a thread. `with_entries` adds each file's details."""
+        os.scandir(root).close()  # Raises unless it is a folder.
+        self.polled_at = time.monotonic()
         self._root, self._recursive, self._with_entries = root, recursive, with_entries
         self._folders: dict[int, bytes] = {}
-        self._unread: list[Head] = []
-        self._news = threading.Condition()
-        self._problem, self._upload = "", 0
-        self._inotify = _libc("inotify_init1", os.O_CLOEXEC)
+        self._unread: list[JsonObject] = []
+        self._changed = threading.Condition()
+        self._problem, self._upload_cookie = "", 0
+        self._inotify = _call_libc("inotify_init1", os.O_CLOEXEC)
         try:
-            self._add(root)
-            self._stopped, self._stop = os.pipe()
+            self._watch_folder(root)
+            self._stop_read_fd, self._stop_write_fd = os.pipe()
         except BaseException:
             os.close(self._inotify)
             raise
-        threading.Thread(target=self._listen, daemon=True).start()
+        threading.Thread(target=self._read_events, daemon=True).start()
 
-    def take(self, wait_s: float) -> list[Head]:
-        self.asked_at = time.monotonic()
-        with self._news:
-            self._news.wait_for(lambda: self._unread or self._problem, wait_s)
+    def pop_changes(self, wait_s: float) -> list[JsonObject]:
+        """Return and clear the queued changes, waiting up to `wait_s`. Raises if the watch has failed."""
+        self.polled_at = time.monotonic()
+        with self._changed:
+            self._changed.wait_for(lambda: self._unread or self._problem, wait_s)
             if self._problem and not self._unread:
                 raise Refusal("conflict", f"Changes have been missed. {self._problem}.")
-            taken, self._unread = self._unread, []
-        return taken
+            changes, self._unread = self._unread, []
+        return changes
 
     def stop(self) -> None:
-        os.close(self._stop)
+        """Tell the watch's thread to end, by closing the pipe that it polls."""
+        os.close(self._stop_write_fd)
 
-    def _add(self, top: bytes) -> list[bytes]:
-        """Returns what it found beneath."""
-        self._folders[_libc("inotify_add_watch", self._inotify, top, sum(KINDS))] = top
+    def _watch_folder(self, top: bytes) -> list[bytes]:
+        """Add a folder to inotify. If recursive, add its subfolders too, and return all paths below it."""
+        self._folders[_call_libc("inotify_add_watch", self._inotify, top, sum(CHANGE_KINDS))] = top
         found = []
         for name in sorted(os.listdir(top)) if self._recursive else ():
-            found.append(place := os.path.join(top, name))
+            found.append(full_path := os.path.join(top, name))
             with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
-                found += self._add(place) if os.path.isdir(place) and not os.path.islink(place) else []
+                if os.path.isdir(full_path) and not os.path.islink(full_path):
+                    found += self._watch_folder(full_path)
         return found
 
-    def _listen(self) -> None:
+    def _read_events(self) -> None:
+        """Handle inotify events until the watch is stopped or fails, and then close its descriptors."""
         poll = select.poll()
-        for descriptor in (self._inotify, self._stopped):
+        for descriptor in (self._inotify, self._stop_read_fd):
             poll.register(descriptor, select.POLLIN)
-        while not self._problem and self._stopped not in dict(poll.poll()):
-            with self._news:
+        while not self._problem and self._stop_read_fd not in dict(poll.poll()):
+            with self._changed:
                 try:
-                    for event in _events(os.read(self._inotify, 2**16)):
-                        self._hear(*event)
-                except (OSError, Refusal, RecursionError) as problem:
-                    self._problem = str(problem).rstrip(".")
-                self._news.notify_all()
+                    for event in _parse_events(os.read(self._inotify, 2**16)):
+                        self._handle_event(*event)
+                except (OSError, Refusal, RecursionError) as error:
+                    self._problem = str(error).rstrip(".")
+                self._changed.notify_all()
         os.close(self._inotify)
-        os.close(self._stopped)
+        os.close(self._stop_read_fd)
 
-    def _hear(self, watched: int, mask: int, cookie: int, name: bytes) -> None:
+    def _handle_event(self, watch_id: int, mask: int, cookie: int, name: bytes) -> None:
+        """Queue the changes that one inotify event stands for. Raises if inotify has lost events."""
         if mask & OVERFLOW:
             raise Refusal("conflict", "They came faster than they could be read")
         if mask & IGNORED:
-            self._folders.pop(watched, None)
+            self._folders.pop(watch_id, None)
         if name.startswith(files.DRAFT_PREFIX):
-            self._upload = cookie if mask & MOVED_FROM else self._upload
-        elif name and watched in self._folders and (kind := KINDS.get(mask & ~IS_FOLDER)):
-            self._tell(kind, place := os.path.join(self._folders[watched], name))
-            if mask & MOVED_TO and cookie == self._upload:  # Its draft was written under another name.
-                self._tell("write", place)
+            if mask & MOVED_FROM:
+                self._upload_cookie = cookie
+        elif name and watch_id in self._folders and (kind := CHANGE_KINDS.get(mask & ~IS_FOLDER)):
+            self._queue_change(kind, full_path := os.path.join(self._folders[watch_id], name))
+            if mask & MOVED_TO and cookie == self._upload_cookie:  # An upload's draft was renamed.
+                self._queue_change("write", full_path)
             if mask & IS_FOLDER and self._recursive:
-                self._follow_folder(kind, place)
+                self._update_subfolder(kind, full_path)
 
-    def _follow_folder(self, kind: str, place: bytes) -> None:
+    def _update_subfolder(self, kind: str, full_path: bytes) -> None:
+        """Forget a subfolder that has moved away, or watch a new one and report its content as created."""
         if kind == "rename":
-            inside = {key for key, path in self._folders.items() if (path + b"/").startswith(place + b"/")}
-            self._folders = {key: path for key, path in self._folders.items() if key not in inside}
+            for watch_id, path in list(self._folders.items()):
+                if (path + b"/").startswith(full_path + b"/"):
+                    del self._folders[watch_id]
         elif kind == "create":  # It may have been filled before it was watched.
             with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
-                for early in self._add(place):
-                    self._tell("create", early)
+                for existing in self._watch_folder(full_path):
+                    self._queue_change("create", existing)
 
-    def _tell(self, kind: str, place: bytes) -> None:
+    def _queue_change(self, kind: str, full_path: bytes) -> None:
+        """Queue a change, unless it is to an upload's draft or repeats a write. Raises on a full queue."""
         if len(self._unread) >= MAX_UNREAD:
             raise Refusal("conflict", f"More than {MAX_UNREAD} were waiting to be read")
-        if os.path.basename(place).startswith(files.DRAFT_PREFIX):
+        if os.path.basename(full_path).startswith(files.DRAFT_PREFIX):
             return
-        change: Head = {"kind": kind, "path": quote(os.path.relpath(place, self._root))}
+        change: JsonObject = {"kind": kind, "path": quote(os.path.relpath(full_path, self._root))}
         with suppress(OSError):
             if self._with_entries and kind not in ("remove", "rename"):
-                change["entry"] = folders.details_of(place)
+                change["entry"] = folders.describe_details(full_path)
         if kind != "write" or self._unread[-1:] != [change]:
             self._unread.append(change)
 
 
-def _events(data: bytes) -> Iterator[tuple[int, int, int, bytes]]:
-    at = 0
-    while at < len(data):
-        watched, mask, cookie, length = EVENT.unpack_from(data, at)
-        at += EVENT.size + length
-        yield watched, mask, cookie, data[at - length : at].rstrip(b"\0")
+def _parse_events(data: bytes) -> Iterator[tuple[int, int, int, bytes]]:
+    """Yield the watch descriptor, mask, cookie and name of each inotify event in the data."""
+    offset = 0
+    while offset < len(data):
+        watch_id, mask, cookie, length = EVENT.unpack_from(data, offset)
+        offset += EVENT.size + length
+        yield watch_id, mask, cookie, data[offset - length : offset].rstrip(b"\0")
 
 
-def _libc(function: str, *arguments: object) -> int:
-    import ctypes  # Only a guest that watches pays for it.
+def _call_libc(function: str, *arguments: object) -> int:
+    """Call a function of the C library, and return its result. Raises OSError if that is negative."""
+    import ctypes  # Imported late, to save memory in a guest that watches nothing.
 
     if not (call := getattr(ctypes.CDLL(None, use_errno=True), function, None)):
         raise Refusal("invalid", "Watching needs Linux.")

@@ -1,4 +1,4 @@
-"""Making runs, at a session or an environment."""
+"""The routes that start and list the runs of one session or environment."""
 
 from typing import Any
 
@@ -22,7 +22,7 @@ class RunsViewSet(ScopedViewSet, StateMachineViewSet):
     @extend_schema(request=RunInput, responses={201: RunSerializer})
     @action(["post"], detail=True, url_path="/runs")
     def run(self, request: Request, id: str) -> Response:
-        """Queue a command. With `?wait`, the answer has its result."""
+        """Queue a command. With `?wait`, the response has its result."""
         body = self.body(RunInput)
         run = lifecycle.create(self.entered(), actor=self.scope.actor, is_awaited=bool(self.wait_s), **body)
         return Response(RunSerializer(run).data, status=201)
@@ -30,12 +30,13 @@ class RunsViewSet(ScopedViewSet, StateMachineViewSet):
     @extend_schema(parameters=[RunQuery], responses=RunSummarySerializer(many=True))
     @run.mapping.get
     def list_runs(self, request: Request, id: str) -> Response:
-        """Without their output."""
+        """List the runs, without their output."""
         runs = Run.objects.filter(target_id=self.get_object().pk).filter(**self.filters(RunQuery))
         page = self.paginate_queryset(without_output(runs))
         return self.get_paginated_response(RunSummarySerializer(page, many=True).data)
 
     def read_again(self, subject: str) -> Any:
+        """Return a serializer for the object with that id, freshly read: a run, if the request made one."""
         if self.action == "run":
             return RunSerializer(Run.objects.get(pk=subject))
         return super().read_again(subject)

@@ -1,4 +1,4 @@
-"""The routes for files."""
+"""The routes that read, write and delete files in a session or an environment."""
 
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
@@ -13,7 +13,7 @@ from rest_framework.decorators import action
 from rest_framework.request import Request
 from rest_framework.utils.urls import replace_query_param
 
-from environments.guest.answers import Entry, Found
+from environments.guest.answers import FileEntry, Found
 from environments.guest.client import Location
 from environments.runs import files
 from environments.runs.api.commands import RunsViewSet
@@ -21,7 +21,7 @@ from kimo.core.api.deferred import BYTES, BYTES_ANSWER, Deferred, raw_bytes
 from kimo.core.api.fields import ChoiceField, Filters
 from kimo.core.errors import Invalid
 
-FILE = r"/files/(?P<path>[\s\S]*)"
+FILE_PATH = r"/files/(?P<path>[\s\S]*)"
 FILE_ACTIONS = ("get_file", "list_files", "put_file", "delete_file")
 
 
@@ -34,37 +34,37 @@ class ModeField(serializers.CharField):
 
 
 class FileQuery(Filters):
-    at = ChoiceField(["workspace", "volume"], default="workspace", help_text="Where the path begins.")
+    at = ChoiceField(
+        ["workspace", "volume"], default="workspace", help_text="The folder that the path is in."
+    )
 
 
 class UploadQuery(FileQuery):
-    mode = ModeField(default=None, help_text="That of the file which it replaces, or 644, unless given.")
-    type = ChoiceField(["file", "link"], default="file", help_text="The body of a link is what it leads to.")
+    mode = ModeField(default=None, help_text="Octal. Defaults to the replaced file's mode, or 644.")
+    type = ChoiceField(["file", "link"], default="file", help_text="For a link, the body is its target.")
 
 
 class DownloadQuery(FileQuery):
-    limit = serializers.IntegerField(min_value=1, max_value=1000, default=1000, help_text="For a folder.")
+    limit = serializers.IntegerField(min_value=1, max_value=1000, default=1000, help_text="Entries per page.")
     cursor = serializers.RegexField(r"\A[!-~]{1,765}\Z", default="")
 
 
 class EntrySerializer(serializers.Serializer):
     name = serializers.SerializerMethodField()
-    href = serializers.CharField(
-        source="name", help_text="The name for a URL, exact even if it is not UTF-8."
-    )
+    href = serializers.CharField(source="name", help_text="The exact name, percent-encoded for a URL.")
     type = serializers.ChoiceField(["file", "folder", "link", "other"])
     size = serializers.IntegerField()
     mode = serializers.SerializerMethodField()
     modified_at = serializers.SerializerMethodField()
-    link = serializers.CharField(allow_null=True, help_text="What a link leads to, encoded as `href` is.")
+    link = serializers.CharField(allow_null=True, help_text="A link's target, percent-encoded.")
 
-    def get_name(self, entry: Entry) -> str:
+    def get_name(self, entry: FileEntry) -> str:
         return unquote(entry.name)
 
-    def get_mode(self, entry: Entry) -> str:
+    def get_mode(self, entry: FileEntry) -> str:
         return f"{entry.mode:04o}"
 
-    def get_modified_at(self, entry: Entry) -> datetime:
+    def get_modified_at(self, entry: FileEntry) -> datetime:
         return datetime.fromtimestamp(entry.modified, UTC)
 
 
@@ -73,30 +73,30 @@ class FilesViewSet(RunsViewSet):
         parameters=[DownloadQuery],
         responses=BYTES_ANSWER | {(200, "application/json"): EntrySerializer(many=True)},
     )
-    @action(["get"], detail=True, url_path=FILE)
+    @action(["get"], detail=True, url_path=FILE_PATH)
     def get_file(self, request: Request, id: str, path: str = "") -> Deferred:
-        """A file's bytes, or a folder's entries as JSON. The header Kimo-Type says which."""
+        """Download a file, or list a folder as JSON. The header Kimo-Type says which."""
         query = self.query(DownloadQuery)
-        at, target, url = self._location(query), self.entered(), request.build_absolute_uri()
+        at, target, url = self._locate(query), self.entered(), request.build_absolute_uri()
 
-        async def work() -> HttpResponseBase:
+        async def respond() -> HttpResponseBase:
             parts = files.get(target, at, query["cursor"], query["limit"])
             found = await anext(parts)
             assert isinstance(found, Found)
             if found.entry.type == "file":
-                return raw_bytes(
-                    files.content_of(parts), {"Content-Length": found.entry.size, "Kimo-Type": "file"}
-                )
+                headers = {"Content-Length": found.entry.size, "Kimo-Type": "file"}
+                return raw_bytes(files.content_of(parts), headers)
             await anext(parts, None)
-            more = replace_query_param(url, "cursor", found.last) if found.last else None
-            page = {"results": EntrySerializer(found.entries, many=True).data, "next": more}
+            next_url = replace_query_param(url, "cursor", found.last) if found.last else None
+            page = {"results": EntrySerializer(found.entries, many=True).data, "next": next_url}
             return JsonResponse(page, headers={"Kimo-Type": "folder"})
 
-        return Deferred(work)
+        return Deferred(respond)
 
     @extend_schema(exclude=True)
     @action(["get"], detail=True, url_path="/files")
     def list_files(self, request: Request, id: str) -> Deferred:
+        """List the root folder, for a URL with no final slash."""
         return self.get_file(request, id)
 
     @extend_schema(parameters=[UploadQuery], request=BYTES, responses=EntrySerializer)
@@ -104,30 +104,32 @@ class FilesViewSet(RunsViewSet):
     def put_file(self, request: Request, id: str, path: str) -> Deferred:
         """Write the body to a file, making its folders. The old file stays until the new one is whole."""
         query = self.query(UploadQuery)
-        at, target, size = self._location(query), self.entered(), request.headers.get("Content-Length")
+        at, target, size = self._locate(query), self.entered(), request.headers.get("Content-Length")
         if path.endswith("/") and size == "0":
-            raise Invalid.field("path", "It names a folder. Folders are made with the files in them.")
+            raise Invalid.field("path", "The path names a folder. To make a folder, upload a file into it.")
         body = cast(ASGIRequest, request).scope["body"]
         if query["type"] == "link":
-            return _entry(lambda: files.put_link(target, at, body))
-        return _entry(lambda: files.put(target, at, body, size=int(size or 0), mode=query["mode"]))
+            return _respond_with_entry(lambda: files.put_link(target, at, body))
+        return _respond_with_entry(lambda: files.put(target, at, body, int(size or 0), query["mode"]))
 
     @extend_schema(parameters=[FileQuery], responses=EntrySerializer)
     @get_file.mapping.delete
     def delete_file(self, request: Request, id: str, path: str) -> Deferred:
-        """Remove a file, a link, or a folder with all that it holds."""
-        at, target = self._location(self.query(FileQuery)), self.entered()
-        return _entry(lambda: files.delete(target, at))
+        """Delete a file, a link, or a folder with all its content."""
+        at, target = self._locate(self.query(FileQuery)), self.entered()
+        return _respond_with_entry(lambda: files.delete(target, at))
 
-    def _location(self, query: dict[str, Any]) -> Location:
-        """From the address as it was sent, since a name need not be UTF-8."""
-        whole = unquote_to_bytes(cast(ASGIRequest, self.request).scope["raw_path"])
-        path = whole.partition(f"/{self.kwargs['id']}/files/".encode())[2]  # A name can be "files".
+    def _locate(self, query: dict[str, Any]) -> Location:
+        """Return the location that the request names, from its raw URL, since a name need not be UTF-8."""
+        raw_path = unquote_to_bytes(cast(ASGIRequest, self.request).scope["raw_path"])
+        path = raw_path.partition(f"/{self.kwargs['id']}/files/".encode())[2]  # A name can be "files".
         return files.locate(query["at"], path)
 
 
-def _entry(work: Callable[[], Awaitable[Found]]) -> Deferred:
-    async def answer() -> HttpResponseBase:
-        return JsonResponse(EntrySerializer((await work()).entry).data)
+def _respond_with_entry(call: Callable[[], Awaitable[Found]]) -> Deferred:
+    """Return a response that awaits a file call on the event loop, and sends its entry as JSON."""
 
-    return Deferred(answer)
+    async def respond() -> HttpResponseBase:
+        return JsonResponse(EntrySerializer((await call()).entry).data)
+
+    return Deferred(respond)

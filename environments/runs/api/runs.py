@@ -24,12 +24,12 @@ from kimo.core.scheduling.notifications import notifier
 from projects.views import ScopedViewSet
 
 readers = ThreadPoolExecutor(2, "output")
-raw_output = extend_schema(parameters=[serializers.OutputQuery], responses=BYTES_ANSWER)
+output_schema = extend_schema(parameters=[serializers.OutputQuery], responses=BYTES_ANSWER)
 
 
 @extend_schema_view(list=extend_schema(parameters=[serializers.RunQuery]))
 class Runs(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineViewSet):
-    """Commands, with their results. They are made at a session or an environment. A list has no output."""
+    """Runs are commands in a session or an environment, with their results. A list leaves out the output."""
 
     queryset = Run.objects.all()
 
@@ -42,7 +42,7 @@ class Runs(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineViewSe
         return without_output(queryset.filter(**self.filters(serializers.RunQuery)))
 
     def destroy(self, request: Request, id: str) -> Response:
-        """Cancel it, and kill all that it has started."""
+        """Cancel the run, and kill every process that it has started."""
         return self.act(lifecycle.cancel)
 
     @extend_schema(
@@ -54,42 +54,44 @@ class Runs(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineViewSe
         run, close, actor = self.get_object(), self.query(serializers.StdinQuery)["close"], self.scope.actor
         body, key = cast(ASGIRequest, request).scope["body"], request.headers.get(idempotency.HEADER, "")
 
-        async def work() -> HttpResponseBase:
+        async def respond() -> HttpResponseBase:
             return JsonResponse({"bytes": await stdin.write(run, body, close=close, key=key, actor=actor)})
 
-        return Deferred(work)
+        return Deferred(respond)
 
-    @raw_output
+    @output_schema
     @action(["get"], detail=True, url_path="/stdout")
     def stdout(self, request: Request, id: str) -> HttpResponseBase:
-        """Byte for byte."""
-        return self._output("stdout")
+        """Download the run's standard output, as raw bytes."""
+        return self._send_output("stdout")
 
-    @raw_output
+    @output_schema
     @action(["get"], detail=True, url_path="/stderr")
     def stderr(self, request: Request, id: str) -> HttpResponseBase:
-        """Byte for byte."""
-        return self._output("stderr")
+        """Download the run's standard error, as raw bytes."""
+        return self._send_output("stderr")
 
-    def _output(self, name: str) -> HttpResponseBase:
+    def _send_output(self, name: str) -> HttpResponseBase:
+        """Stream stdout or stderr from `?offset`: what is stored, or with `?follow`, until the run ends."""
         stream, query = Stream(self.get_object(), name), self.query(serializers.OutputQuery)
         if query["follow"]:
-            return raw_bytes(_follow(stream, query["offset"]))
-        return raw_bytes(
-            _read(stream, query["offset"]), {"Content-Length": max(stream.size - query["offset"], 0)}
-        )
+            return raw_bytes(_follow_output(stream, query["offset"]))
+        size = max(stream.size - query["offset"], 0)
+        return raw_bytes(_read_stored(stream, query["offset"]), {"Content-Length": size})
 
 
-async def _read(stream: Stream, offset: int) -> AsyncIterator[bytes]:
+async def _read_stored(stream: Stream, offset: int) -> AsyncIterator[bytes]:
+    """Yield the stream's bytes from `offset` to its size as last loaded."""
     while data := await in_thread(readers, stream.read, offset):
         offset += len(data)
         yield data
 
 
-async def _follow(stream: Stream, offset: int) -> AsyncIterator[bytes]:
+async def _follow_output(stream: Stream, offset: int) -> AsyncIterator[bytes]:
+    """Yield the stream's bytes from `offset` as they are stored, until the run has ended."""
     async for _ in notifier.changes(stream.run.output_subject):
         await in_thread(readers, stream.refresh)
-        async for data in _read(stream, offset):
+        async for data in _read_stored(stream, offset):
             offset += len(data)
             yield data
         if not stream.run.is_transitional:

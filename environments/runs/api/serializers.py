@@ -4,19 +4,21 @@ from typing import Any
 
 from drf_spectacular.utils import extend_schema_field
 from rest_framework import serializers
+from rest_framework.exceptions import ValidationError
 
 from environments.catalog.fields import STRINGS, CommandField, VariablesField
-from environments.runs import lifecycle, output
+from environments.runs import output
 from environments.runs.models import Run
 from kimo.core.api.fields import ChoiceField, DurationField, Filters, Input, NameField, VerbatimField
 from kimo.core.durations import parse_duration
 
 MAX_STDIN_BYTES = 2**20
+DEFAULT_TIMEOUT_MS = 3600_000
 MAX_TIMEOUT_MS = 30 * 86400_000
 
 
 class MillisecondsField(DurationField):
-    """A bare number is milliseconds. Text with a unit means what it says."""
+    """A duration in milliseconds, given as a bare number of them, or as text with a unit such as "30s"."""
 
     def to_internal_value(self, data: Any) -> int:
         text = str(data).strip()
@@ -24,35 +26,33 @@ class MillisecondsField(DurationField):
             milliseconds = parse_duration(text) * (1 if re.fullmatch(r"[\d.eE+]+", text) else 1000)
             if 1 <= milliseconds <= MAX_TIMEOUT_MS:
                 return round(milliseconds)
-        raise serializers.ValidationError(
-            f'Must be 1 to {MAX_TIMEOUT_MS} milliseconds, or text such as "30s".'
-        )
+        raise ValidationError(f'Must be 1 to {MAX_TIMEOUT_MS} milliseconds, or text such as "30s".')
 
 
 class ProcessInput(Input):
     env = VariablesField(default=dict)
-    cwd = VerbatimField(max_length=4096, default="", help_text="From the workspace, unless it begins with /.")
+    cwd = VerbatimField(max_length=4096, default="", help_text="Absolute, or relative to the workspace.")
 
 
 class RunInput(ProcessInput):
     command = CommandField(help_text="A string for `sh -c`, or a list of arguments.")
     stdin = VerbatimField(default="")
     keep_stdin_open = serializers.BooleanField(default=False, help_text="For `PUT /runs/{id}/stdin`.")
-    timeout_ms = MillisecondsField(default=lifecycle.DEFAULT_TIMEOUT_MS)
+    timeout_ms = MillisecondsField(default=DEFAULT_TIMEOUT_MS)
 
     def validate_command(self, command: list[str]) -> list[str]:
         if not command:
-            raise serializers.ValidationError("It cannot be empty.")
+            raise ValidationError("The command cannot be empty.")
         return command
 
     def validate_stdin(self, stdin: str) -> str:
         if len(stdin.encode()) > MAX_STDIN_BYTES:
-            raise serializers.ValidationError("Can be 1 MiB at most. Stream it, with keep_stdin_open.")
+            raise ValidationError("Can be 1 MiB at most. Stream it, with keep_stdin_open.")
         return stdin
 
     def validate(self, data: dict[str, Any]) -> dict[str, Any]:
         if data["stdin"] and data["keep_stdin_open"]:
-            raise serializers.ValidationError({"stdin": "With keep_stdin_open, PUT all of the input."})
+            raise ValidationError({"stdin": "With keep_stdin_open, PUT all of the input."})
         return data
 
 
@@ -60,9 +60,7 @@ class RunSummarySerializer(serializers.ModelSerializer):
     session = serializers.SerializerMethodField()
     environment = serializers.SerializerMethodField()
     command = serializers.SerializerMethodField()
-    truncated = serializers.SerializerMethodField(
-        help_text="Whether there is more than `stdout` and `stderr` show."
-    )
+    truncated = serializers.SerializerMethodField(help_text="Whether `stdout` or `stderr` is cut short.")
 
     class Meta:
         model = Run
@@ -117,4 +115,4 @@ class StdinResultSerializer(serializers.Serializer):
 
 class OutputQuery(Filters):
     offset = serializers.IntegerField(min_value=0, max_value=2**53, default=0)
-    follow = serializers.BooleanField(default=False, help_text="Go on until it has ended.")
+    follow = serializers.BooleanField(default=False, help_text="Stream until the process ends.")

@@ -1,4 +1,4 @@
-"""The routes for terminals."""
+"""The routes for the terminals of a session or an environment."""
 
 import base64
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
@@ -12,7 +12,7 @@ from rest_framework.decorators import action
 from rest_framework.request import Request
 
 from environments.catalog.fields import CommandField
-from environments.guest.answers import Piece, Process
+from environments.guest.answers import OutputChunk, Process
 from environments.guest.client import Guest
 from environments.guest.link import plain
 from environments.runs import terminals
@@ -22,7 +22,7 @@ from kimo.core.api.deferred import BYTES_ANSWER, Deferred, raw_bytes
 from kimo.core.api.fields import ChoiceField, Input, VerbatimField
 from kimo.core.api.idempotency import fingerprint
 
-TERMINAL = r"/terminals/(?P<terminal>[^/:]+)"
+TERMINAL_PATH = r"/terminals/(?P<terminal>[^/:]+)"
 SIGNALS = ("SIGINT", "SIGTERM", "SIGKILL", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGSTOP", "SIGCONT")
 
 
@@ -34,7 +34,7 @@ class SizeInput(Input):
 class TerminalInput(ProcessInput):
     cols = serializers.IntegerField(min_value=1, max_value=1000, default=80)
     rows = serializers.IntegerField(min_value=1, max_value=1000, default=24)
-    command = CommandField(default=list, help_text="bash, or else sh, unless given.")
+    command = CommandField(default=list, help_text="Defaults to bash, or sh if there is no bash.")
 
 
 class KeysInput(Input):
@@ -45,7 +45,7 @@ class KeysInput(Input):
         try:
             return {"data": data["text"].encode() + base64.b64decode(data["base64"], validate=True)}
         except ValueError:
-            raise serializers.ValidationError({"base64": "It is not valid Base64."}) from None
+            raise serializers.ValidationError({"base64": "This is not valid Base64."}) from None
 
 
 class SignalInput(Input):
@@ -62,9 +62,7 @@ class TerminalSerializer(serializers.Serializer):
     cols = serializers.SerializerMethodField()
     rows = serializers.SerializerMethodField()
     output_bytes = serializers.IntegerField()
-    exit_code = serializers.IntegerField(
-        source="ending.exit_code", allow_null=True, help_text="Once it has ended."
-    )
+    exit_code = serializers.IntegerField(source="ending.exit_code", allow_null=True, help_text="Once ended.")
 
     def get_command(self, terminal: Process) -> list[str]:
         return [plain(word) for word in terminal.argv]
@@ -77,7 +75,7 @@ class TerminalSerializer(serializers.Serializer):
 
 
 class TerminalsViewSet(RunsViewSet):
-    # No transaction reaches into a pod, so the guest keeps their Idempotency-Keys.
+    # No transaction covers a pod, so the guest, not the database, records these actions' Idempotency-Keys.
     repeatable: ClassVar[tuple[str, ...]] = (
         "open_terminal",
         "write_terminal",
@@ -88,84 +86,85 @@ class TerminalsViewSet(RunsViewSet):
     @extend_schema(request=TerminalInput, responses={201: TerminalSerializer})
     @action(["post"], detail=True, url_path="/terminals")
     def open_terminal(self, request: Request, id: str) -> Deferred:
-        """Start a command on a terminal. It goes on whether or not anyone is attached."""
-        body, once = self.body(TerminalInput), fingerprint(request)
+        """Start a command on a new terminal. It keeps running whether or not anyone is attached."""
+        body, idempotency_key = self.body(TerminalInput), fingerprint(request)
         target, size = self.entered(), (body.pop("cols"), body.pop("rows"))
-        return _terminal(lambda: terminals.start(target, size=size, once=once, **body), 201)
+
+        async def respond() -> HttpResponseBase:
+            terminal = await terminals.start(target, size, idempotency_key, **body)
+            return JsonResponse(TerminalSerializer(terminal).data, status=201)
+
+        return Deferred(respond)
 
     @extend_schema(responses=TerminalSerializer(many=True))
     @open_terminal.mapping.get
     def list_terminals(self, request: Request, id: str) -> Deferred:
         target = self.get_object()
 
-        async def work() -> HttpResponseBase:
+        async def respond() -> HttpResponseBase:
             found = await terminals.list_all(target)
             return JsonResponse({"results": TerminalSerializer(found, many=True).data, "next": None})
 
-        return Deferred(work)
+        return Deferred(respond)
 
     @extend_schema(responses=TerminalSerializer)
-    @action(["get"], detail=True, url_path=TERMINAL)
+    @action(["get"], detail=True, url_path=TERMINAL_PATH)
     def get_terminal(self, request: Request, id: str, terminal: str) -> Deferred:
-        target = self.get_object()
-        return _terminal(
-            lambda: terminals.use(target, lambda guest: guest.describe(terminal), is_activity=False)
-        )
+        return self._call_guest(lambda guest: guest.describe(terminal), is_activity=False)
 
     @extend_schema(responses=TerminalSerializer)
     @get_terminal.mapping.delete
     def delete_terminal(self, request: Request, id: str, terminal: str) -> Deferred:
-        """Kill it, with all that it has started."""
-        target = self.get_object()
-        return _terminal(lambda: terminals.kill(target, terminal))
+        """Kill the terminal, and every process that it has started."""
+        return self._call_guest(lambda guest: terminals.kill(guest, terminal))
 
     @extend_schema(parameters=[OutputQuery], responses=BYTES_ANSWER)
-    @action(["get"], detail=True, url_path=f"{TERMINAL}/output")
+    @action(["get"], detail=True, url_path=f"{TERMINAL_PATH}/output")
     def read_terminal(self, request: Request, id: str, terminal: str) -> Deferred:
-        """Attach. The header Kimo-Offset says where the bytes begin: only the last 256 KiB are kept."""
+        """Read a terminal's output. The last 256 KiB are kept, and Kimo-Offset says where they begin."""
         target, query = self.get_object(), self.query(OutputQuery)
 
-        async def work() -> HttpResponseBase:
-            pieces = terminals.read(target, terminal, **query)
-            first = await anext(pieces)
-            return raw_bytes(_screen(first, pieces), {"Kimo-Offset": first.offset})
+        async def respond() -> HttpResponseBase:
+            chunks = terminals.read(target, terminal, **query)
+            first = await anext(chunks)
+            return raw_bytes(_chain_data(first, chunks), {"Kimo-Offset": first.offset})
 
-        return Deferred(work)
+        return Deferred(respond)
 
     @extend_schema(request=KeysInput, responses=TerminalSerializer)
-    @action(["post"], detail=True, url_path=f"{TERMINAL}:write")
+    @action(["post"], detail=True, url_path=f"{TERMINAL_PATH}:write")
     def write_terminal(self, request: Request, id: str, terminal: str) -> Deferred:
-        """Type."""
-        keys, once = self.body(KeysInput)["data"], fingerprint(request)
-        return self._on_terminal(lambda guest: guest.write(terminal, keys, once))
+        """Type text or bytes into the terminal."""
+        keys, idempotency_key = self.body(KeysInput)["data"], fingerprint(request)
+        return self._call_guest(lambda guest: guest.write(terminal, keys, idempotency_key))
 
     @extend_schema(request=SizeInput, responses=TerminalSerializer)
-    @action(["post"], detail=True, url_path=f"{TERMINAL}:resize")
+    @action(["post"], detail=True, url_path=f"{TERMINAL_PATH}:resize")
     def resize_terminal(self, request: Request, id: str, terminal: str) -> Deferred:
         size = self.body(SizeInput)
-        return self._on_terminal(lambda guest: guest.resize(terminal, (size["cols"], size["rows"])))
+        return self._call_guest(lambda guest: guest.resize(terminal, (size["cols"], size["rows"])))
 
     @extend_schema(request=SignalInput, responses=TerminalSerializer)
-    @action(["post"], detail=True, url_path=f"{TERMINAL}:signal")
+    @action(["post"], detail=True, url_path=f"{TERMINAL_PATH}:signal")
     def signal_terminal(self, request: Request, id: str, terminal: str) -> Deferred:
-        """To the job in its foreground."""
-        name, once = self.body(SignalInput)["signal"], fingerprint(request)
-        return self._on_terminal(lambda guest: guest.signal(terminal, name, once))
+        """Send a signal to the terminal's foreground job."""
+        name, idempotency_key = self.body(SignalInput)["signal"], fingerprint(request)
+        return self._call_guest(lambda guest: guest.signal(terminal, name, idempotency_key))
 
-    def _on_terminal(self, call: Callable[[Guest], Awaitable[Process]]) -> Deferred:
+    def _call_guest(self, call: Callable[[Guest], Awaitable[Process]], is_activity: bool = True) -> Deferred:
+        """Return a response that makes the call to the workload's guest, and sends the terminal as JSON."""
         target = self.get_object()
-        return _terminal(lambda: terminals.use(target, call))
+
+        async def respond() -> HttpResponseBase:
+            async with terminals.connect(target, is_activity=is_activity) as guest:
+                return JsonResponse(TerminalSerializer(await call(guest)).data)
+
+        return Deferred(respond)
 
 
-def _terminal(work: Callable[[], Awaitable[Process]], status: int = 200) -> Deferred:
-    async def answer() -> HttpResponseBase:
-        return JsonResponse(TerminalSerializer(await work()).data, status=status)
-
-    return Deferred(answer)
-
-
-async def _screen(first: Piece, rest: AsyncGenerator[Piece, None]) -> AsyncIterator[bytes]:
+async def _chain_data(first: OutputChunk, rest: AsyncGenerator[OutputChunk, None]) -> AsyncIterator[bytes]:
+    """Yield the bytes of `first` and then of each chunk in `rest`, which is closed at the end."""
     async with aclosing(rest):
         yield first.data
-        async for piece in rest:
-            yield piece.data
+        async for chunk in rest:
+            yield chunk.data

@@ -9,20 +9,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 SOFT_LIMIT, HARD_LIMIT = resource.getrlimit(resource.RLIMIT_NPROC)
-_spawning = threading.Lock()
+_spawn_lock = threading.Lock()
 
 
-def take() -> None:
-    """Raise this process's soft limit to its hard limit."""
+def raise_soft_limit() -> None:
+    """Raise this process's soft limit on processes and threads to its hard limit."""
     resource.setrlimit(resource.RLIMIT_NPROC, (HARD_LIMIT, HARD_LIMIT))
 
 
 @contextmanager
-def withheld() -> Iterator[None]:
-    """Restore the pod's soft limit, so that a process which starts in this block inherits that."""
-    with _spawning:
+def original_soft_limit() -> Iterator[None]:
+    """Restore the pod's soft limit on processes during the block, for a child started there to inherit."""
+    with _spawn_lock:
         resource.setrlimit(resource.RLIMIT_NPROC, (SOFT_LIMIT, HARD_LIMIT))
         try:
             yield
         finally:
-            take()
+            raise_soft_limit()
