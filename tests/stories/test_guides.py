@@ -8,7 +8,7 @@ from tests.support.waiting import ROOT
 @only_local
 @pytest.mark.parametrize("guide", guides.GUIDES)
 def test_it_works_word_for_word(stack, guide, tmp_path, package_index, request):
-    if guide == "docs/web-apps.md":
+    if guide == "docs/guides/web-apps.md":
         request.getfixturevalue("egress")
         package_index.add("-r", ROOT / "examples/guestbook/requirements.txt")
     guides.follow(stack, ROOT, guide, tmp_path)

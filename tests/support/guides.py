@@ -9,33 +9,38 @@ from pathlib import Path
 
 from tests.support.needs import need
 
-# What each must print, in this order.
+# What each guide must print, in this order.
 GUIDES = {
     "README.md": ["Linux", "Running", "http://notes-"],
-    "docs/web-apps.md": [
+    "docs/guides/web-apps.md": [
         *("http://guestbook.", "db.sqlite3", "Visitors", "Ada", "It failed", "Visitors", "Ada"),
         *("Guest book", "Ada", "rollback", "db.sqlite3", "suspended", "Ada", "deleted"),
     ],
-    "docs/ctf.md": ['"Running"', '"correct":false', "7200", '"demo-tcp"', '"finals"', '"secret"', '"secret"'],
-    "docs/sandboxes.md": ["42", "step 3", "done", "done", "paused", "running", "client_delete", "kept"],
-    "docs/e2b.md": ["42"],
+    "docs/guides/ctf.md": [
+        *('"Running"', '"correct":false', "7200", '"demo-tcp"'),
+        *('"finals"', '"secret"', '"secret"'),
+    ],
+    "docs/guides/sandboxes.md": [
+        *("42", "step 3", "done", "done"),
+        *("paused", "running", "client_delete", "kept"),
+    ],
+    "docs/guides/e2b.md": ["42"],
 }
-RELEASED_GUIDES = GUIDES | {
+# The same for the last release, under the paths that its guides had.
+RELEASED_GUIDES = {
     "README.md": ["Linux", "Running", "ready", "active"],
     "docs/web-apps.md": [
-        "First draft",
-        "Second draft",
-        "Second draft",
-        "suspended",
-        "Second draft",
-        "deleted",
+        *("First draft", "Second draft", "Second draft"),
+        *("suspended", "Second draft", "deleted"),
     ],
-    "docs/sandboxes.md": GUIDES["docs/sandboxes.md"][:-1],
+    "docs/ctf.md": GUIDES["docs/guides/ctf.md"],
+    "docs/sandboxes.md": GUIDES["docs/guides/sandboxes.md"][:-1],
+    "docs/e2b.md": GUIDES["docs/guides/e2b.md"],
 }
 
 
 def follow(stack, checkout, guide, folder, expected=GUIDES):
-    """Runs that checkout's guide in `folder`, and fails unless it prints what it should."""
+    """Run the checkout's guide in `folder`, and fail unless it prints what `expected` lists for it."""
     need(shutil.which("curl") and shutil.which("jq"), "The guides need curl and jq")
     script = "".join(
         code if language == "sh" else f"python3 <<'END'\n{code}END\n"
