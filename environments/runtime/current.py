@@ -1,4 +1,4 @@
-"""The runtime that the settings choose."""
+"""Access to the runtime that KIMO_RUNTIME selects."""
 
 import time
 from collections.abc import Iterator
@@ -6,25 +6,27 @@ from functools import cache, lru_cache
 
 from django.conf import settings
 
-from environments.runtime.nodes import Nodes
-from environments.runtime.storage import Storage
-from environments.runtime.volumes import Volumes
+from environments.runtime.nodes import RuntimeNodes
+from environments.runtime.storage import StorageJobs
+from environments.runtime.volumes import RuntimeVolumes
 from environments.runtime.workloads import Isolation, RuntimeUnavailable, Workloads
 from kimo.core.models import installation_label
 from kimo.core.observability.checks import Check
 
-ISOLATION_KEPT_S = 10
+ISOLATION_CACHE_S = 10
 
 
 @cache
 def workloads() -> Workloads:
+    """Return this process's client for the pods of the configured runtime."""
     # Imported here, so that a process loads only the client that it uses.
     if settings.RUNTIME == "kubernetes":
         from environments.runtime.kubernetes.manifests import Site
         from environments.runtime.kubernetes.workloads import KubernetesWorkloads
 
-        site = Site(installation_label(), helper_image=settings.HELPER_IMAGE, **settings.KUBERNETES)
-        return KubernetesWorkloads(site)
+        label = installation_label()
+        config = Site(label, helper_image=settings.HELPER_IMAGE, **settings.KUBERNETES)
+        return KubernetesWorkloads(config)
 
     from environments.runtime.local.workloads import LocalWorkloads
 
@@ -32,38 +34,39 @@ def workloads() -> Workloads:
 
 
 def examine() -> Iterator[Check]:
-    """Without the database, which may be what is broken."""
+    """Run `kimo doctor`'s checks of the runtime. They do not use the database, which may be down."""
     if settings.RUNTIME == "kubernetes":
-        from environments.runtime.kubernetes import checkup as cluster
+        from environments.runtime.kubernetes.checkup import check_cluster
         from environments.runtime.kubernetes.manifests import Site
 
-        return cluster.examine(Site("", helper_image=settings.HELPER_IMAGE, **settings.KUBERNETES))
+        return check_cluster(Site("", helper_image=settings.HELPER_IMAGE, **settings.KUBERNETES))
 
-    from environments.runtime.local import checkup as machine
+    from environments.runtime.local.checkup import check_node
 
-    return machine.examine(settings.NODE_SOCKET)
+    return check_node(settings.NODE_SOCKET)
 
 
 def known_isolation() -> Isolation:
-    """Return the runtime's isolation as of the last few seconds, or in an outage, an empty one."""
-    return _isolation(settings.RUNTIME, time.monotonic() // ISOLATION_KEPT_S)
+    """Return the runtime's isolation as of the last few seconds, or an empty Isolation in an outage."""
+    return _isolation(settings.RUNTIME, time.monotonic() // ISOLATION_CACHE_S)
 
 
 @lru_cache(maxsize=1)
 def _isolation(runtime: str, period: float) -> Isolation:
+    """Ask the local node for its isolation, or return an empty one. `period` only expires the cache."""
     try:
         return workloads().isolation() if runtime == "local" else Isolation()
     except RuntimeUnavailable:
         return Isolation()
 
 
-def nodes() -> Nodes:
+def nodes() -> RuntimeNodes:
     return workloads().nodes
 
 
-def volumes() -> Volumes:
+def volumes() -> RuntimeVolumes:
     return workloads().volumes
 
 
-def storage() -> Storage:
-    return Storage(settings.HELPER_IMAGE)
+def storage() -> StorageJobs:
+    return StorageJobs(settings.HELPER_IMAGE)

@@ -1,4 +1,4 @@
-"""The address ranges that a template's `egress` comes to."""
+"""Turns a template's `egress` into the address ranges that its pods may reach."""
 
 from collections.abc import Iterable
 from ipaddress import ip_network
@@ -8,13 +8,16 @@ from kimo.core.networks import EVERYWHERE, METADATA, PRIVATE
 
 
 def blocks(allowed: bool | tuple[str, ...], cluster_networks: Iterable[str]) -> list[dict[str, Any]]:
-    """A list may name private ranges. Nothing opens a cloud's metadata, or the cluster's own."""
-    wanted, closed = (allowed, ()) if isinstance(allowed, tuple) else (EVERYWHERE if allowed else (), PRIVATE)
-    holes: list[Any] = [ip_network(cidr) for cidr in (*closed, *METADATA, *cluster_networks)]
+    """Return the NetworkPolicy ipBlocks that open the `allowed` CIDRs, or for True, all public addresses.
+
+    A CIDR may be private, but clouds' metadata addresses and `cluster_networks` are always left out.
+    """
+    cidrs, closed = (allowed, ()) if isinstance(allowed, tuple) else (EVERYWHERE if allowed else (), PRIVATE)
+    denied: list[Any] = [ip_network(cidr) for cidr in (*closed, *METADATA, *cluster_networks)]
     result = []
-    for network in map(ip_network, wanted):
-        touching = [hole for hole in holes if hole.version == network.version and hole.overlaps(network)]
-        if not any(hole.supernet_of(network) for hole in touching):
-            exceptions = {"except": [str(hole) for hole in touching]} if touching else {}
+    for network in map(ip_network, cidrs):
+        overlaps = [each for each in denied if each.version == network.version and each.overlaps(network)]
+        if not any(each.supernet_of(network) for each in overlaps):
+            exceptions = {"except": [str(each) for each in overlaps]} if overlaps else {}
             result.append({"cidr": str(network), **exceptions})
     return result

@@ -1,4 +1,4 @@
-"""The lines of a followed log, as both runtimes give them."""
+"""Splits a followed log into lines, in the same way for both runtimes."""
 
 from collections.abc import AsyncIterable, AsyncIterator
 
@@ -6,7 +6,7 @@ MAX_LOG_LINE_BYTES = 2**18
 # With room for a timestamp, so that a line which was cut is always longer than the limit.
 KEPT_LINE_BYTES = MAX_LOG_LINE_BYTES + 64
 
-# Each line without its newline, after its cursor: a number that rises from line to line within one log.
+# Pairs of a cursor, which rises from line to line within one log, and a line without its newline.
 LogLines = list[tuple[int, bytes]]
 
 

@@ -8,7 +8,7 @@ from environments.runtime.spec import RegistryLogin
 
 
 def docker_config(logins: Mapping[str, RegistryLogin]) -> str:
-    """Each is for the registry or the repository that it is listed under."""
-    pairs = {place: f"{login.username}:{login.password}" for place, login in logins.items()}
-    auths = {place: {"auth": base64.b64encode(pair.encode()).decode()} for place, pair in pairs.items()}
+    """Return the text of a Docker config.json with these logins, keyed by registry or repository."""
+    pairs = {scope: f"{login.username}:{login.password}" for scope, login in logins.items()}
+    auths = {scope: {"auth": base64.b64encode(pair.encode()).decode()} for scope, pair in pairs.items()}
     return json.dumps({"auths": auths})

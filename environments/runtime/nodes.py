@@ -1,4 +1,4 @@
-"""The machines that pods run on."""
+"""The interface to the machines that pods run on."""
 
 from collections.abc import Generator, Sequence
 from typing import Protocol
@@ -7,27 +7,28 @@ from msgspec import Struct
 
 
 class Host(Struct, frozen=True):
-    """What a runtime says of a node."""
+    """A node as its runtime reports it."""
 
     name: str
     uid: str
     problem: str
-    """Empty while it is healthy."""
+    """Why the node is unhealthy, or empty if it is healthy."""
     cordoned: bool
     cpu: float
     memory_mib: int
 
 
-class Nodes(Protocol):
-    """Any call may raise RuntimeUnavailable, and any may be repeated."""
+class RuntimeNodes(Protocol):
+    """A runtime's nodes. Every call is idempotent, and may raise RuntimeUnavailable."""
 
-    def list(self, name: str = "") -> Sequence[Host]: ...
+    def list(self, name: str = "") -> Sequence[Host]:
+        """Return all nodes, or only the one with that name."""
 
     def cordon(self, host: Host, *, closed: bool) -> None:
-        """Keep new pods off it, or let them on again."""
+        """Keep new pods off the node, or allow them again."""
 
     def retire(self, host: Host) -> None:
-        """Keep new pods off it until its own administrator puts it back."""
+        """Keep new pods off the node until the machine's own administrator puts it back in service."""
 
     def watch(self) -> Generator[str | None, None, None]:
-        """The name of each that may have changed, beginning with all. Yields at least every ten seconds."""
+        """Yield every node's name, then that of each node that changes, and None at least every 10 s."""

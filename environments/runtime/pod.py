@@ -1,26 +1,25 @@
-"""What a runtime says of a pod. The words are Kubernetes's on both runtimes."""
+"""The status of a pod. Both runtimes report it in Kubernetes's terms."""
 
 from collections.abc import Sequence
 from datetime import datetime
 from enum import StrEnum
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from environments.runtime.spec import PodRef
 
-IMAGE_ERRORS = {"ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull"}
-# A crowd of starts, or a registry's bad moment. The kubelet tries again.
-PASSING_PULL_ERRORS = (
-    *("qps exceeded", "toomanyrequests", "too many requests"),
+PULL_ERROR_REASONS = {"ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull"}
+# Rate limits and brief outages of a registry. The kubelet retries, and is likely to succeed.
+TRANSIENT_PULL_ERRORS = (
+    *("qps exceeded", "toomanyrequests", "too many requests", "connection reset", "unexpected eof"),
     *("internal server error", "bad gateway", "service unavailable", "gateway time"),
     *("i/o timeout", "handshake timeout", "deadline exceeded", "context canceled"),
-    *("connection reset", "unexpected eof"),
 )
-NEVER_RAN = {"StartError", "ContainerCannotRun"}
-CRASHES = {"Error", "OOMKilled", "Completed", "RunContainerError", *NEVER_RAN}
-GATED = "SchedulingGated"
-ROUTINE = {"", "ContainerCreating", "PodInitializing"}
+START_ERROR_REASONS = {"StartError", "ContainerCannotRun"}
+CRASHES = {"Error", "OOMKilled", "Completed", "RunContainerError", *START_ERROR_REASONS}
+GATED_REASON = "SchedulingGated"
+NORMAL_REASONS = {"", "ContainerCreating", "PodInitializing"}
 
 
 class Phase(StrEnum):
@@ -31,10 +30,12 @@ class Phase(StrEnum):
 
 
 class Pod(Struct, frozen=True, kw_only=True):
+    """A pod as its runtime reports it. The serialized names are part of the local node's protocol."""
+
     ref: PodRef
     uid: str
     name: str = ""
-    """That of its ref, with a suffix if the runtime made it for a deployment."""
+    """`ref.name`, with a suffix if the runtime created the pod for a deployment."""
     created_at: datetime
     phase: Phase = Phase.PENDING
     node: str = ""
@@ -46,22 +47,22 @@ class Pod(Struct, frozen=True, kw_only=True):
     shares_ip: bool = False
     """Whether pods are told apart by their ports alone."""
     shares_pids: bool = False
-    """Whether its processes can see those of the machine."""
+    """Whether the pod's processes can see those of the machine."""
     frozen: bool = False
     loses_workspace: bool = False
-    """Whether its workspace is on its node's disk, and is removed with it."""
+    """Whether the workspace is on the node's disk, and is removed with the pod."""
     grace_s: int = 0
-    awaits: str = ""
-    """What its prelude is waiting for now."""
-    prelude_error: str = ""
+    awaits: str = field(default="", name="awaits")
+    """The id of the snapshot that the running init container waits to be sent."""
+    prelude_error: str = field(default="", name="prelude_error")
     progress: str = ""
     """How far the pull of an image has come."""
     warning: str = ""
-    """What it lacks, although it runs."""
+    """What the pod lacks although it runs, such as egress."""
     failure_hint: str = ""
-    """What may be the cause if one of its commands fails."""
+    """A likely cause, to be shown if one of the pod's commands fails."""
     over_limit: bool = False
-    """Whether the local runtime evicted it for passing a limit, which `message` names."""
+    """Whether the local runtime evicted the pod for exceeding a limit, which `message` names."""
     ready: bool = False
     services: tuple[str, ...] = ()
     service: str = ""
@@ -70,7 +71,7 @@ class Pod(Struct, frozen=True, kw_only=True):
     reason: str = ""
     message: str = ""
     exit_code: int | None = None
-    """Of the last run that ended, as are the next two."""
+    """This field and the next two describe the container's last exit."""
     start_error: str = ""
     out_of_memory: bool = False
     terminating_since: datetime | None = None
@@ -89,22 +90,24 @@ class Pod(Struct, frozen=True, kw_only=True):
 
     @property
     def is_running(self) -> bool:
-        """Whether its command runs at an address, whatever its readiness check says."""
-        return self.phase == Phase.RUNNING and bool(self.ip) and not (self.gone or self.crash_looping)
+        """Return whether the command runs and has an address, whatever its readiness check says."""
+        is_up = self.phase == Phase.RUNNING and not (self.terminating_since or self.crash_looping)
+        return is_up and bool(self.ip)
 
     @property
     def has_run_command(self) -> bool:
-        """Whether its workspace is known to have been prepared, and a command to have started in it."""
+        """Return whether the workspace is known to have been prepared, and a command to have started."""
         has_exited = self.reason in CRASHES and not (self.start_error or self.terminating_since)
         return not self.prelude_error and (self.phase == Phase.RUNNING or has_exited)
 
     @property
     def in_trouble(self) -> bool:
-        return not self.ready and (self.reason not in ROUTINE or self.restarts > 0)
+        """Return whether the pod is not ready for some other reason than a normal first start."""
+        return not self.ready and (self.reason not in NORMAL_REASONS or self.restarts > 0)
 
     @property
     def gated(self) -> bool:
-        return self.reason == GATED
+        return self.reason == GATED_REASON
 
     @property
     def evicted(self) -> bool:
@@ -112,58 +115,52 @@ class Pod(Struct, frozen=True, kw_only=True):
 
     @property
     def out_of_disk(self) -> bool:
-        """Past its own limit, where another eviction is for what its node lacks."""
+        """Return whether a kubelet evicted the pod for its own disk limit, not for the node's shortage."""
         return self.evicted and "local" in self.message and "storage" in self.message
 
     @property
     def dropped(self) -> bool:
-        """Its node refused it, shut down or ran short. Another pod may do better."""
-        is_own_doing = (
-            self.reason in {"", "CreateContainerError", *CRASHES} or self.out_of_disk or self.over_limit
-        )
-        return self.phase == Phase.FAILED and not is_own_doing
-
-    @property
-    def lacks_image(self) -> bool:
-        """And waiting will not bring it."""
-        may_pass = any(words in self.message.lower() for words in PASSING_PULL_ERRORS)
-        return self.reason in IMAGE_ERRORS and not may_pass
+        """Return whether the pod failed because its node rejected it, shut down or ran out of resources."""
+        is_command_fault = self.reason in {"", "CreateContainerError", *CRASHES}
+        return self.phase == Phase.FAILED and not (is_command_fault or self.out_of_disk or self.over_limit)
 
     @property
     def can_be_filled(self) -> bool:
-        """Its prelude awaits something, at an address where that can be sent."""
+        """Return whether the init container waits for a snapshot, at an address that it can be sent to."""
         return bool(self.awaits and self.ip) and not self.gone
 
     @property
     def hopeless(self) -> bool:
-        """Other errors in making a container, such as a time-out, may pass."""
-        if self.reason == "CreateContainerError" and self.ended and self.start_error:
+        """Return whether the image, the command or the init container has an error that no retry fixes."""
+        is_transient = any(text in self.message.lower() for text in TRANSIENT_PULL_ERRORS)
+        if self.prelude_error or (self.reason in PULL_ERROR_REASONS and not is_transient):
             return True
-        problem = self.message if self.reason == "CreateContainerError" else self.start_error
-        return self.lacks_image or "no command specified" in problem or bool(self.prelude_error)
+        if self.reason == "CreateContainerError":  # Its other causes, such as a timeout, may be transient.
+            return "no command specified" in self.message or (self.ended and bool(self.start_error))
+        return "no command specified" in self.start_error
 
     @property
     def crash_looping(self) -> bool:
-        # Between two back-offs a kubelet names the exit, not the loop.
+        # Between two back-offs a kubelet reports the exit, not the loop.
         return self.reason == "CrashLoopBackOff" or (self.reason in CRASHES and self.restarts > 0)
 
     def holds(self, ip: str, ports: dict[str, int]) -> bool:
-        """Whether traffic sent to this address could end up here."""
+        """Return whether traffic sent to that IP, at any of those ports, could reach this pod."""
         return self.ip == ip and not (self.shares_ip and set(ports.values()).isdisjoint(self.ports.values()))
 
     def explain(self) -> str:
-        """One sentence on how the pod is doing, for a person."""
-        return self._explain() + (
-            f", in the service {self.service}" if self.service and not self.ready else ""
-        )
+        """Return a sentence for users on the pod's status. It names the service that is not ready, if any."""
+        suffix = f", in the service {self.service}" if self.service and not self.ready else ""
+        return self._status_sentence() + suffix
 
-    def _explain(self) -> str:
+    def _status_sentence(self) -> str:
+        """Return the most important fact about the pod's status, as a sentence with no final full stop."""
         cause = ": ".join(filter(None, [self.reason, self.message]))
         if self.terminating_since:
             return "The pod is terminating"
         if self.ready:
             return ". ".join(filter(None, ["The pod is ready", self.warning]))
-        if self.reason in IMAGE_ERRORS:
+        if self.reason in PULL_ERROR_REASONS:
             return f"The image cannot be pulled ({cause})"
         if self.gated:
             return "The pod waits to be given a node"
@@ -193,20 +190,20 @@ class Pod(Struct, frozen=True, kw_only=True):
 
 
 class Running(Struct, frozen=True):
-    """A main command that a node sees running now."""
+    """A pod's main command that its node sees running. The meter charges for these."""
 
     process: str
-    """It differs after any restart."""
+    """An id that differs after any restart."""
     owner_id: str
     generation: int
 
 
-def prelude_error(output: str, exit_code: int) -> str:
-    """The last line that it wrote."""
+def summarize_init_error(output: str, exit_code: int) -> str:
+    """Return the last line of a failed init container's output, or with none, a sentence on its exit."""
     return output.strip().rpartition("\n")[2][-500:].rstrip(".") or f"It exited with code {exit_code}"
 
 
-def combine(views: Sequence[Pod]) -> Pod:
-    """From a view of a pod for each of its containers, the main one first, to the one that says most."""
+def merge_container_views(views: Sequence[Pod]) -> Pod:
+    """Given a Pod for each container, return the worst off (the first in a tie), ready only if all are."""
     worst = max(views, key=lambda view: (view.hopeless, view.in_trouble, not view.ready, view.restarts))
     return replace(worst, ready=all(view.ready for view in views))

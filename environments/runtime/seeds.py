@@ -1,4 +1,4 @@
-"""The files that a workspace begins as."""
+"""Packs the files that a workspace is seeded with."""
 
 import io
 import tarfile
@@ -6,10 +6,12 @@ import time
 
 
 def mode_of(text: str) -> int:
+    """Return the permissions for a file with this content: executable if it begins with a shebang."""
     return 0o755 if text.startswith("#!") else 0o644
 
 
 def archive(files: dict[str, str]) -> bytes:
+    """Return a gzipped tar archive of these texts, keyed by path."""
     packed = io.BytesIO()
     with tarfile.open(fileobj=packed, mode="w:gz", format=tarfile.GNU_FORMAT) as tar:
         for path, text in files.items():

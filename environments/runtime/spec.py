@@ -1,9 +1,9 @@
-"""What Kimo asks a runtime for. Nothing here knows which kind of workload is asking."""
+"""The spec of a pod, for any kind of workload. Serialized names are part of the local node's protocol."""
 
 from contextlib import suppress
 from ipaddress import ip_address
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 MAIN = "main"
 BUILDER = "build"
@@ -20,7 +20,7 @@ USER_NAME = "user"
 USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # The local runtime's own image. No registry can have an image of this name.
 BUILTIN_IMAGE = "(built-in)"
-# What a local pod calls the machine's loopback, at the few ports that it may reach there.
+# A local pod's host name for the machine's loopback, where it may reach only a few ports.
 MACHINE_HOST = "host.kimo.internal"
 GUEST_PORT = 49983
 GUEST_PROGRAM = "kimo-guest"
@@ -45,7 +45,7 @@ class PodRef(Struct, frozen=True):
 
     @property
     def name(self) -> str:
-        """The same in every generation, so that the runtime itself refuses a second pod."""
+        """Return the pod's name. All generations share it, so the runtime itself refuses a second pod."""
         return f"kimo-{self.owner.id}" + ("" if self.role == MAIN else f"-{self.role}")
 
 
@@ -53,38 +53,38 @@ class Port(Struct, frozen=True):
     name: str
     number: int
     public: bool = False
-    """Open to anyone, where other ports admit only Kimo."""
-    outside: int | None = None
-    """The number at which the world has been told to find it, which is kept if it can be."""
+    """Whether it is open to anyone. Other ports admit only Kimo."""
+    outside: int | None = field(default=None, name="outside")
+    """The number on the node that clients already know, which the runtime keeps if it can."""
     hidden: bool = False
-    """Kimo's own, which no variable names."""
+    """Whether it is Kimo's own, so that no environment variable names it."""
 
 
 class Probe(Struct, frozen=True):
     port: str | int
     """A port's name, or a number that no runtime changes."""
     path: str | None = None
-    """None asks only for a TCP connection."""
+    """The path to GET. With None, the probe only opens a TCP connection."""
     period_s: int = 1
     failure_threshold: int = 3
 
-    def number(self, numbers: dict[str, int]) -> int:
+    def port_number(self, numbers: dict[str, int]) -> int:
         return self.port if isinstance(self.port, int) else numbers[self.port]
 
 
 class Mount(Struct, frozen=True):
-    """A folder of the shared volume. The pod finds it through a variable."""
+    """A folder of the shared volume. The environment variable `variable` tells the pod where it is."""
 
     variable: str
     path: str
     read_only: bool = False
     volume: str = ""
-    """The id of a volume, to mount that in place of the shared one."""
+    """The id of a volume to mount in place of the shared one. `size_mib` is then its size."""
     size_mib: int = 0
-    """Of that volume."""
 
     @property
     def folder(self) -> str:
+        """Return the mount point inside the pod: /kimo/guest for the variable KIMO_GUEST."""
         return "/" + self.variable.lower().replace("_", "/")
 
 
@@ -98,7 +98,7 @@ class RegistryLogin(Struct, frozen=True):
     username: str
     password: str
     repository: str = ""
-    """If given, the login is good for no other on its registry."""
+    """If given, the login is valid only for this repository of its registry."""
 
 
 class ImageSource(Struct, frozen=True):
@@ -111,33 +111,33 @@ class ImageSource(Struct, frozen=True):
 
 
 class Prelude(Struct, frozen=True):
-    """Runs to its end in the scratch workspace, before the pod's programs start."""
+    """A command that runs to completion in the scratch workspace, before the pod's programs start."""
 
     image: str
     command: tuple[str, ...]
     files: dict[str, bytes]
-    """Read-only, in $FILES."""
+    """Files to mount read-only at $FILES."""
     port: str = ""
-    """The name of the pod's port that it has in $PORT."""
-    awaits: str = ""
-    """What it waits to be sent. The pod's status repeats this for as long as it runs."""
+    """The name of the pod's port whose number it gets in $PORT."""
+    awaits: str = field(default="", name="awaits")
+    """The id of the snapshot that it waits to be sent. The pod's status has this while it runs."""
 
 
 class Service(Struct, frozen=True, kw_only=True):
-    """Runs beside the main command, with its limits, secrets and workspace. Nothing outside reaches it."""
+    """One container: the main command, or a private service with the same limits, secrets and workspace."""
 
     name: str
     image: str
     command: tuple[str, ...]
     env: dict[str, str] = {}
     port: int | None = None
-    """Known to the whole pod by the service's name."""
+    """The service's port, which the whole pod knows by the service's name."""
     probe: Probe | None = None
     user: int | None = None
 
 
 class SecretFile(Struct, frozen=True):
-    """Read-only, for the main command, and outside the workspace."""
+    """A read-only file outside the workspace, which only the main command gets."""
 
     variable: str
     path: str
@@ -148,28 +148,28 @@ class PodSpec(Struct, frozen=True, kw_only=True):
     ref: PodRef
     image: str
     command: tuple[str, ...]
-    """Empty means the image's own."""
+    """Empty means the image's own command."""
     limits: Limits
     env: dict[str, str] = {}
     secret_env: dict[str, str] | None = None
-    """Empty wipes what an earlier pod was given. None says that there never was anything."""
+    """Empty wipes the secrets of an earlier pod. None says that there never were any."""
     ports: tuple[Port, ...] = ()
     probe: Probe | None = None
     mounts: tuple[Mount, ...] = ()
     """Without `scratch`, the first is $HOME, and the command starts there."""
     scratch: dict[str, str] | None = None
-    """The files that its workspace begins as, if that is not one of `mounts`."""
-    stored_at: str = ""
+    """The files to seed a new workspace with, by path. None if any workspace is one of `mounts`."""
+    stored_at: str = field(default="", name="stored_at")
     """The folder of the shared volume that holds that workspace. Without one, it ends with the pod."""
     scratch_alias: str = ""
-    """Another place at which that workspace is found."""
-    prelude: Prelude | None = None
+    """A second mount point for that workspace."""
+    prelude: Prelude | None = field(default=None, name="prelude")
     has_template_files: bool = False
-    """Even if they come by the prelude, and not in `scratch`."""
+    """Whether the template has files, be they in `scratch` or restored by the init container."""
     paths: dict[str, str] = {}
-    """Variables that hold the whole path of a file, given here from the workspace."""
+    """Environment variables whose values are paths in the workspace. The runtime makes them absolute."""
     files: dict[str, bytes] = {}
-    """Read-only, in $FILES."""
+    """Files to mount read-only at $FILES."""
     secret_file: SecretFile | None = None
     services: tuple[Service, ...] = ()
     image_volumes: str = ""
@@ -178,48 +178,50 @@ class PodSpec(Struct, frozen=True, kw_only=True):
     """None means the image's own on the local runtime, and USER_ID on Kubernetes."""
     capabilities: tuple[str, ...] = ()
     egress: bool | tuple[str, ...] = False
-    further_egress: tuple[str, ...] = ()
-    further_hosts: tuple[tuple[str, int], ...] = ()
-    """Servers that the local runtime lets it reach at any address, each with its port."""
+    further_egress: tuple[str, ...] = field(default=(), name="further_egress")
+    further_hosts: tuple[tuple[str, int], ...] = field(default=(), name="further_hosts")
+    """Hosts and ports that the local runtime lets the pod reach, whatever their addresses are."""
     registry_login: RegistryLogin | None = None
     image_sources: dict[str, ImageSource] = {}
-    """By name. The local runtime pulls no image that is not here."""
+    """The source of each image, by its name. The local runtime pulls no other image."""
     is_built: bool = False
-    """Whether Kimo built its image."""
+    """Whether Kimo built the image."""
     image_passwd: str = ""
-    """The main image's /etc/passwd, if it is known. On Kubernetes, its user's account is added to this."""
+    """The main image's /etc/passwd, if it is known. On Kubernetes, the user's account is added to this."""
     is_helper: bool = False
-    """Whether it runs only Kimo's own code, on stored files."""
+    """Whether the pod runs only Kimo's own code, on stored files."""
     restart: bool = True
     allows_exec: bool = False
     gated: bool = False
-    """It gets no node, and mounts nothing, until it is let through."""
+    """Whether the pod gets no node, and mounts nothing, until `Workloads.ungate` is called."""
     grace_s: int = 5
     """How long its processes have between SIGTERM and SIGKILL."""
 
     @property
     def main(self) -> Service:
-        """The main command, in the shape of those beside it. It has no name."""
+        """Return the main command in the same form as the services, with an empty name."""
         return Service(
             name="", image=self.image, command=self.command, env=self.env, probe=self.probe, user=self.user
         )
 
     @property
     def is_builder(self) -> bool:
-        """It is then root in a user namespace of its own, with what buildah needs there."""
+        """Return whether the pod builds an image, for which it is root in a user namespace of its own."""
         return self.ref.role == BUILDER
 
     @property
     def port_numbers(self) -> dict[str, int]:
+        """Return the number of each of the pod's ports and of each service's port, by name."""
         inner = {service.name: service.port for service in self.services if service.port}
         return {port.name: port.number for port in self.ports} | inner
 
     def starts_at_home(self, program: Service) -> bool:
-        """An image that brings both its command and its files also knows where it must start."""
+        """Return whether the program's working directory is $HOME, and not the WORKDIR of its image."""
         has_files = self.scratch != {} or self.has_template_files
         return bool(program.command) or (has_files and not program.name and not self.is_built)
 
     def port_variables(self, program: Service, numbers: dict[str, int]) -> dict[str, str]:
+        """Return PORT_<NAME> for each port that is not hidden, and PORT for the program's own port."""
         hidden = {port.name for port in self.ports if port.hidden}
         numbers = {name: number for name, number in numbers.items() if name not in hidden}
         named = {f"PORT_{name.upper().replace('-', '_')}": str(number) for name, number in numbers.items()}
@@ -235,5 +237,6 @@ def is_loopback(host: str) -> bool:
 
 
 def registry_of(image: str) -> str:
+    """Return the registry host in an image's name, or docker.io if it has none."""
     first, slash, _ = image.partition("/")
     return first if slash and ("." in first or ":" in first or first == "localhost") else "docker.io"

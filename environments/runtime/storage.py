@@ -1,7 +1,7 @@
-"""Workspaces on the shared volume, which Kimo's own processes never mount.
+"""Paths and jobs for the workspaces on the shared volume, which Kimo's own processes never mount.
 
-Each job is the spec of a helper pod, so it is the same on every runtime, nobody waits for it, and a link
-in a workspace leads no further than that pod's mounts. Each may be cut off, or run twice.
+Each job is the spec of a helper pod, so it is the same on every runtime, nobody waits for it, and a symlink
+in a workspace leads no further than that pod's mounts. A job is safe to interrupt, and to run twice.
 
 Layout 1: an environment has `v1/<id>/<revision>/`, and a revision appears whole, by a rename. A session has
 `sessions/v1/<id>/`.
@@ -19,12 +19,13 @@ SESSIONS = f"sessions/{LAYOUT}"
 FIRST_REVISION = 1
 FIRST_DRAFT = f"{FIRST_REVISION}.part"
 GUEST_KITS = "guest"
-# These save files or free space, so the local node runs them on a full disk and while it is cordoned.
-CLEANING_ROLES = ("prune", "remove", "survey", FILE_SERVER)
+# These pods save files or free space, so the local node runs them on a full disk and while it is cordoned.
+CLEANUP_ROLES = ("prune", "remove", "survey", FILE_SERVER)
+STORE = Mount("STORE", "")
 HELPER_LIMITS = Limits(cpu=0.5, memory_mib=256, disk_mib=64)
 
 # A workload may have taken the permissions off its own folders.
-PRELUDE = """set -eu
+SCRIPT_HEADER = """set -eu
 discard() {
     # Only folders are opened at first, since a file may be a hard link to one that is in use.
     rm -rf "$1" 2>/dev/null && return
@@ -43,15 +44,16 @@ PRUNE = """for entry in [0-9]*; do
     if [ -e "$entry" ] && [ "$entry" != "$1" ] && [ "${entry%.part}" -le "$2" ]; then discard "$entry"; fi
 done
 """
-SURVEY = """cd "$STORE"
+LIST_FOLDERS = """cd "$STORE"
 for entry in "$1"/*/[0-9]* "$2"/*; do [ ! -d "$entry" ] || echo "$entry"; done | tail -n "+$3" | head -n "$4"
 echo end
 """
 REMOVE = 'discard "$1"; discard "$1.part"'
-TRY_OUT = ": >.kimo-trial && rm .kimo-trial"
+CHECK_VOLUME = ": >.kimo-trial && rm .kimo-trial"
 
 
 def workspace(owner_id: str, revision: int) -> Mount:
+    """Return the mount of one revision of an environment's workspace."""
     return Mount(WORKSPACE_VARIABLE, f"{LAYOUT}/{owner_id}/{revision}")
 
 
@@ -76,50 +78,53 @@ def image_volumes(owner_id: str) -> str:
 
 
 def volume(volume_id: str, size_gib: int = 0) -> Mount:
+    """Return the mount of a whole volume, which the pod finds at $VOLUME."""
     return Mount("VOLUME", "", volume=volume_id, size_mib=size_gib * 1024)
 
 
 @dataclass(frozen=True)
-class Storage:
+class StorageJobs:
     helper_image: str
 
     def seed(self, owner: Owner, files: dict[str, str]) -> PodSpec:
         """Return the job that makes an environment's first revision from these files."""
-        arguments, packed = [f"{LAYOUT}/{owner.id}", FIRST_REVISION], {"seed.tar.gz": archive(files)}
-        return self._job(PodRef(owner, "seed"), SEED, arguments, Mount("STORE", ""), files=packed)
+        arguments, packed = [revisions(owner).path, FIRST_REVISION], {"seed.tar.gz": archive(files)}
+        return self._job(PodRef(owner, "seed"), SEED, arguments, STORE, files=packed)
 
     def finish_seed(self, owner: Owner) -> PodSpec:
-        """Return the job that makes it from FIRST_DRAFT, which the caller adds a prelude to fill."""
+        """Return the job that renames FIRST_DRAFT to revision 1. The caller adds what fills the draft."""
         job = self._job(PodRef(owner, "seed"), FINISH_SEED, [FIRST_REVISION])
         return replace(job, scratch={}, stored_at=revisions(owner).path)
 
     def prune(self, owner: Owner, *, keep: int, up_to: int) -> PodSpec:
+        """Return the job that removes an environment's revisions and drafts up to `up_to`, except `keep`."""
         return self._job(PodRef(owner, "prune", up_to), PRUNE, [keep, up_to], revisions(owner))
 
-    def remove(self, owner: Owner, turn: int = 0) -> PodSpec:
-        return self._job(PodRef(owner, "remove", turn), REMOVE, [f"{LAYOUT}/{owner.id}"], Mount("STORE", ""))
+    def remove(self, owner: Owner, generation: int = 0) -> PodSpec:
+        """Return the job that removes all of an environment's revisions."""
+        return self._job(PodRef(owner, "remove", generation), REMOVE, [revisions(owner).path], STORE)
 
     def remove_session_workspace(self, owner: Owner, workspace_id: str) -> PodSpec:
         """Return the job that removes a session's workspace."""
-        folder = session_workspace(workspace_id).path
-        return self._job(PodRef(owner, "remove"), REMOVE, [folder], Mount("STORE", ""))
+        return self._job(PodRef(owner, "remove"), REMOVE, [session_workspace(workspace_id).path], STORE)
 
     def survey(self, owner: Owner, *, skipping: int, most: int) -> PodSpec:
-        """Print the path of each environment's revisions and of each session's workspace, and then `end`."""
-        everything = Mount("STORE", "", read_only=True)
-        return self._job(PodRef(owner, "survey"), SURVEY, [LAYOUT, SESSIONS, skipping + 1, most], everything)
+        """Return the job that prints a page of the paths of revisions and session workspaces, then `end`."""
+        arguments = [LAYOUT, SESSIONS, skipping + 1, most]
+        return self._job(PodRef(owner, "survey"), LIST_FOLDERS, arguments, replace(STORE, read_only=True))
 
     def try_out(self, owner: Owner) -> PodSpec:
-        """Write to a new volume. Most storage classes make one only when a pod first asks for it."""
-        return self._job(PodRef(owner, "trial"), TRY_OUT, [], volume(owner.id))
+        """Return the job that writes to a new volume. Most storage classes provision only for a pod."""
+        return self._job(PodRef(owner, "trial"), CHECK_VOLUME, [], volume(owner.id))
 
     def _job(
         self, ref: PodRef, script: str, arguments: list, *mounts: Mount, files: dict[str, bytes] | None = None
     ) -> PodSpec:
+        """Return the spec of a helper pod that runs the shell script once, with these arguments."""
         return PodSpec(
             ref=ref,
             image=self.helper_image,
-            command=("sh", "-c", PRELUDE + script, ref.role, *map(str, arguments)),
+            command=("sh", "-c", SCRIPT_HEADER + script, ref.role, *map(str, arguments)),
             limits=HELPER_LIMITS,
             mounts=mounts,
             files=files or {},

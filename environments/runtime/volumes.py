@@ -1,17 +1,17 @@
-"""Disks that outlive the pods which mount them."""
+"""The interface to volumes: disks that outlive the pods which mount them."""
 
 from collections.abc import Collection
 from typing import Protocol
 
 
-class Volumes(Protocol):
-    """Any call may raise RuntimeUnavailable, and any may be repeated."""
+class RuntimeVolumes(Protocol):
+    """A runtime's volumes. Every call is idempotent, and may raise RuntimeUnavailable."""
 
     def create(self, volume_id: str, size_gib: int) -> None:
-        """Raises Rejected or Declined as a pod's creation does."""
+        """Create the volume unless it exists. Raises SpecRejected or OperatorActionRequired."""
 
     def delete(self, volume_id: str) -> None:
-        """Begin to remove it, with its data."""
+        """Begin to remove the volume and its data."""
 
     def list(self, volume_id: str = "") -> Collection[str]:
-        """The ids of this installation's, those that are being removed among them."""
+        """Return the ids of this installation's volumes, or only that id. One being removed counts too."""

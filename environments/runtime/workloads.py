@@ -1,43 +1,43 @@
-"""The interface that both runtimes implement, and one contract suite tests."""
+"""The interface to pods, which both runtimes implement and one contract suite tests."""
 
 from collections.abc import AsyncGenerator, Generator, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from environments.runtime.log_lines import LogLines
-from environments.runtime.nodes import Nodes
+from environments.runtime.nodes import RuntimeNodes
 from environments.runtime.pod import Pod
 from environments.runtime.spec import PodRef, PodSpec
-from environments.runtime.volumes import Volumes
+from environments.runtime.volumes import RuntimeVolumes
 from kimo.core.errors import Invalid, Unavailable
 
 MAX_LOG_BYTES = 2**20
 MAX_EXEC_BYTES = 2**16
-EXEC_S = 15
+EXEC_TIMEOUT_S = 15
 
 
 class RuntimeUnavailable(Unavailable):
-    """The runtime did not answer, or not now. This proves nothing about any pod."""
+    """The runtime did not answer, or cannot serve the call now. This proves nothing about any pod."""
 
     code = "runtime_unavailable"
 
 
 class Declined(RuntimeUnavailable):
-    """The runtime will not make the pod until its operator acts, as with a full quota."""
+    """The call will fail until the operator fixes something, such as a full quota or a missing permission."""
 
 
 class Rejected(Invalid):
-    """The pod cannot be made as specified, and asking again will not help."""
+    """The pod or volume cannot be created as specified, and a retry will not help."""
 
 
-class Notice(Struct, frozen=True):
-    """Pods that changed. With none, it says only that the watch still works."""
+class PodEvent(Struct, frozen=True):
+    """Pods that have changed. An event with no pods is a keep-alive of the watch."""
 
     pods: list[Pod] = []
-    after_gap: bool = False
-    """Changes may have been missed before this notice."""
+    after_gap: bool = field(default=False, name="after_gap")
+    """Whether it lists all pods, because earlier changes may have been missed."""
 
 
 class Outcome(Struct, frozen=True):
@@ -46,62 +46,60 @@ class Outcome(Struct, frozen=True):
 
 
 class Isolation(Struct, frozen=True):
-    """Where a runtime falls short on its machines. With every field empty, it does all that a spec says."""
+    """What a runtime cannot do on its machines. With every field empty, it does all that a spec says."""
 
     problem: str = ""
     """Why pods are not isolated at all."""
-    remedy: str = ""
+    remedy: str = field(default="", name="remedy")
     is_optional: bool = False
     """Whether the operator lets any code run in spite of `problem`."""
-    one_user: str = ""
+    one_user: str = field(default="", name="one_user")
     """If a container can have only one user, a sentence on how to get more."""
-    no_egress: str = ""
-    """Why no pod has a way out to the network."""
+    no_egress: str = field(default="", name="no_egress")
+    """Why no pod can reach the network."""
 
     @property
-    def rejection(self) -> str:
-        """The message for a workload that does not run because of `problem`."""
+    def demos_only_message(self) -> str:
+        """Return the error message for a workload that does not run because of `problem`."""
         override = "Or set KIMO_ISOLATION=optional, to let workloads run with all of Kimo's own rights"
         return f"Only the demos can run, because {self.problem}. {self.remedy}. {override}"
 
     @property
     def summary(self) -> str:
-        """One line for the operator."""
+        """Return one line that tells the operator how pods are isolated, and how to fix what is missing."""
         if self.problem and self.is_optional:
-            return (
-                f"NONE. Workloads run with all of Kimo's own rights, because {self.problem}. {self.remedy}."
-            )
+            risk = "Workloads run with all of Kimo's own rights"
+            return f"NONE. {risk}, because {self.problem}. {self.remedy}."
         if self.problem:
-            return f"NONE. {self.rejection}."
+            return f"NONE. {self.demos_only_message}."
         egress = self.no_egress and f"Pods have no way out to the network, because {self.no_egress}"
-        return (
-            ". ".join(
-                filter(None, ["Rootless containers, each pod with its own network", self.one_user, egress])
-            )
-            + "."
-        )
+        sentences = ["Rootless containers, each pod with its own network", self.one_user, egress]
+        return ". ".join(filter(None, sentences)) + "."
 
 
 class Workloads(Protocol):
-    """Any call may raise RuntimeUnavailable, and any may be repeated."""
+    """A runtime's pods. Every call is safe to repeat, and may raise RuntimeUnavailable.
 
-    nodes: Nodes
-    volumes: Volumes
+    A call that changes a Pod acts on that uid only, never on a later pod with the same name.
+    """
+
+    nodes: RuntimeNodes
+    volumes: RuntimeVolumes
 
     def create(self, spec: PodSpec) -> None:
-        """Make the pod, after what it needs. A pod that already has the name is left as it is."""
+        """Create the pod unless one has its name. Raises SpecRejected or OperatorActionRequired."""
 
     def let_through(self, pod: Pod) -> None:
-        """Open the gate of this very pod, never of a later one of its name."""
+        """Remove the scheduling gate of a pod that was created `gated`, so that it can get a node."""
 
     def deploy(self, spec: PodSpec) -> dict[str, int]:
-        """Keep one such pod until `withdraw`. A later generation replaces it, and an earlier one does not.
+        """Keep one such pod running until `undeploy`, and return each public port's number on the node.
 
-        Returns the number at which each public port is reached on the pod's node.
+        Only a later generation replaces the deployed spec. Raises as `create` does.
         """
 
     def withdraw(self, ref: PodRef) -> bool:
-        """Undo `deploy`. Its pod ends, and no other takes its place. Returns whether it was deployed."""
+        """Delete a deployment and its pod, and return whether the deployment existed."""
 
     def assign(self, pod: Pod, project: str) -> None:
         """Label a running pod with the project that has claimed it."""
@@ -109,16 +107,16 @@ class Workloads(Protocol):
     def list(
         self, owner_id: str | None = None, *, ip: str = "", node: str = "", builders: bool = False
     ) -> Sequence[Pod]:
-        """This installation's pods, or those of one owner, address or node, as they are now, in one call.
+        """Return this installation's pods, or those of one owner, address or node, with one uncached call.
 
-        Builders may be kept apart, where no watch sees them, and it takes another call to be sure of them.
+        Builders may be in another namespace, which no watch sees. `builders` includes it, for a second call.
         """
 
     def delete(self, pod: Pod, *, force: bool = False) -> None:
-        """End this very pod, never a later one of its name. `force` does not wait for its node."""
+        """Begin to delete the pod. With `force`, it has no grace period, and its node is not waited for."""
 
     def logs(self, pod: Pod, lines: int, service: str = "") -> str:
-        """The end of its output or a service's, or nothing if it has not run."""
+        """Return the last lines of the main command's or a service's log, or "" if that has not run."""
 
     def follow_logs(
         self, pod: Pod, service: str, lines: int | None, after: int
@@ -129,34 +127,34 @@ class Workloads(Protocol):
         """
 
     def execute(self, pod: Pod, command: Sequence[str], line: str) -> Outcome:
-        """Run a brief command beside the main one, with a line for its input. The spec must allow it."""
+        """Run a brief command in the main container, with `line` as its stdin. The spec must allow exec."""
 
     def freeze(self, pod: Pod) -> bool:
-        """Take its CPU away, in a way that the pod cannot undo. Returns whether that is all of it."""
+        """Take CPU away from the pod, in a way that it cannot undo. Return whether it is left with none."""
 
     def thaw(self, pod: Pod, cpu: float) -> None:
-        """The pod stays `frozen` until its node has room."""
+        """Give a frozen pod that much CPU again. It stays `frozen` until its node has room."""
 
     def holding_services(self, pod: Pod) -> AbstractContextManager[None]:
-        """Keeps still what the pod's guest cannot stop itself, until the block or this process ends."""
+        """Pause the services that the pod's guest cannot signal, until the block or this process ends."""
 
     def cpu_seconds(self, pod: Pod) -> float | None:
-        """Return the CPU time that its processes have used, or None where only its guest can tell."""
+        """Return the CPU time that the pod's processes have used, or None where only its guest can tell."""
 
     def confines_builders(self) -> bool:
-        """Whether a builder's pod gets a user namespace. Without one, its root is the machine's."""
+        """Return whether a builder's pod gets a user namespace. Without one, its root is the machine's."""
 
     def isolation(self) -> Isolation:
         """Return where the runtime falls short of isolating pods as their specs ask."""
 
-    def watch(self) -> Generator[Notice, None, None]:
-        """Yield at least every ten seconds. A pod that has vanished is reported as terminating."""
+    def watch(self) -> Generator[PodEvent, None, None]:
+        """Yield all pods, then each change, at least every 10 s. A deleted pod is reported as terminating."""
 
     def attachments(self, owner_id: str | None = None) -> Sequence[PodRef]:
-        """For whom the runtime keeps things that outlive a pod, such as a policy or a deployment.
+        """Return the refs that have attachments: objects that outlive a pod, such as a policy or deployment.
 
-        Those of builders are found only among everyone's.
+        Those of builders are included only with no `owner_id`.
         """
 
     def release(self, ref: PodRef) -> None:
-        """Remove those things. Only for a name that will not have a pod again soon."""
+        """Delete the ref's network policy and secrets. Call it only if no pod will have that name soon."""

@@ -1,4 +1,4 @@
-"""The official client, used for its credentials and transport.
+"""Calls the Kubernetes API, with the official client's credentials and transport.
 
 Its generated model classes are left out: importing them costs every process a second and 20 MB.
 """
@@ -18,31 +18,33 @@ import websocket
 from kubernetes import client, config
 from urllib3 import BaseHTTPResponse
 from urllib3.exceptions import HTTPError, NewConnectionError
-from urllib3.exceptions import TimeoutError as Silence
+from urllib3.exceptions import TimeoutError as TransportTimeout
+from websocket import WebSocket
 from yaml import YAMLError
 
 from environments.runtime.workloads import Declined, Rejected, RuntimeUnavailable
 
 CONNECT_TIMEOUT_S = 3
 READ_TIMEOUT_S = 8
-SUSPECT_FOR_S = 15
+CIRCUIT_OPEN_S = 15
 # The server ends each watch before the client's read would time out, so silence means a dead connection.
-WATCH_S = 5
+WATCH_TIMEOUT_S = 5
 # A followed log has no keep-alive, so a silent one is opened again in case its connection has died.
 LOG_SILENCE_S = 60
 JSON = "application/json"
-# Other answers of 403 (a full quota, a missing permission) are the operator's to mend, and pass.
-LASTING_403 = ("violates PodSecurity", "RuntimeClass", "usage per ", "denied")
-NO_NODE_PORT = "range is full"
-UNCHECKED = "none"
+AUTH = ["BearerToken"]
+# Other answers of 403 (a full quota, a missing permission) last only until the operator fixes them.
+PERMANENT_403_MESSAGES = ("violates PodSecurity", "RuntimeClass", "usage per ", "denied")
+NODE_PORTS_EXHAUSTED = "range is full"
+NO_VERIFY = "none"
 
 
 class TimedOut(RuntimeUnavailable):
-    pass
+    """The API server did not answer in time."""
 
 
 class Refused(RuntimeUnavailable):
-    """The API server's answer was not a success. Unless a caller knows better, that is an outage."""
+    """The API server answered with an error status. Unless a caller handles it, that counts as an outage."""
 
     def __init__(self, http_status: int, body: bytes) -> None:
         self.http_status, self.detail = http_status, body.decode(errors="replace")[:500]
@@ -52,35 +54,38 @@ class Refused(RuntimeUnavailable):
 
 
 @contextmanager
-def accepting(*statuses: int) -> Iterator[None]:
+def ignore_status(*statuses: int) -> Iterator[None]:
+    """Suppress a KubernetesError that has one of these HTTP statuses."""
     try:
         yield
-    except Refused as refusal:
-        if refusal.http_status not in statuses:
+    except Refused as error:
+        if error.http_status not in statuses:
             raise
 
 
 @contextmanager
-def naming_refusals() -> Iterator[None]:
+def classify_errors() -> Iterator[None]:
+    """Raise a KubernetesError again as SpecRejected or OperatorActionRequired, if it means either."""
     try:
         yield
-    except Refused as refusal:
-        is_lasting = refusal.http_status == 403 and any(words in refusal.detail for words in LASTING_403)
-        if is_lasting or refusal.http_status in (400, 413, 422):
-            raise Rejected(refusal.detail) from None
-        if refusal.http_status == 403 or NO_NODE_PORT in refusal.detail:
-            raise Declined(refusal.detail) from None
+    except Refused as error:
+        is_permanent = any(text in error.detail for text in PERMANENT_403_MESSAGES)
+        if error.http_status in (400, 413, 422) or (error.http_status == 403 and is_permanent):
+            raise Rejected(error.detail) from None
+        if error.http_status == 403 or NODE_PORTS_EXHAUSTED in error.detail:
+            raise Declined(error.detail) from None
         raise
 
 
 class Client:
     def __init__(self, kubeconfig: str) -> None:
         self.kubeconfig = kubeconfig
-        self._suspect_until = 0.0
-        self._scout = threading.Lock()
+        self._circuit_open_until = 0.0
+        self._trial_call = threading.Lock()
 
     @cached_property
     def _api(self) -> Any:
+        """Return the official client. Raises RuntimeUnavailable if there are no credentials."""
         settings = client.Configuration()
         try:
             if self.kubeconfig:
@@ -90,31 +95,43 @@ class Client:
         except (config.ConfigException, OSError, YAMLError) as error:
             raise RuntimeUnavailable(f"No credentials for Kubernetes. Set KUBECONFIG. ({error})") from None
         settings.retries, settings.connection_pool_maxsize = False, 16
-        settings.keep_alive = True  # A load balancer drops an idle connection without a word.
+        settings.keep_alive = True  # A load balancer drops an idle connection silently.
         api = client.ApiClient(settings)
-        files = dict.fromkeys(["ca_certs", "cert_file", "key_file"])  # The context has them.
-        api.rest_client.pool_manager.connection_pool_kw |= files | {"ssl_context": _tls(settings)}
+        # The client has no setting for an SSLContext, so this uses its undocumented `rest_client`.
+        files = dict.fromkeys(["ca_certs", "cert_file", "key_file"])  # The context has loaded these.
+        api.rest_client.pool_manager.connection_pool_kw |= files | {"ssl_context": _tls_context(settings)}
         return api
 
     def call(self, method: str, path: str, body: Any = None, **query: Any) -> bytes:
-        return self._read(method, path, body, query)
+        """Send a request with a JSON body, and return the response's body. Raises RuntimeUnavailable."""
+        return self._request(method, path, body, query)
 
     def apply(self, path: str, manifest: Any) -> bytes:
+        """Create or update an object by server-side apply, and return the response's body."""
         query = {"fieldManager": "kimo", "force": "true"}
-        return self._read("PATCH", path, manifest, query, "application/apply-patch+yaml")
+        return self._request("PATCH", path, manifest, query, "application/apply-patch+yaml")
 
     def merge(self, path: str, patch: Any) -> bytes:
-        return self._read("PATCH", path, patch, {}, "application/merge-patch+json")
+        return self._request("PATCH", path, patch, {}, "application/merge-patch+json")
 
-    def merge_by_name(self, path: str, patch: Any) -> bytes:
-        return self._read("PATCH", path, patch, {}, "application/strategic-merge-patch+json")
+    def strategic_merge_patch(self, path: str, patch: Any) -> bytes:
+        return self._request("PATCH", path, patch, {}, "application/strategic-merge-patch+json")
 
     def items(self, collection: str, **query: str) -> Any:
+        """Return the decoded list at that path, with its `items` and `metadata`."""
         return json.loads(self.call("GET", collection, **query))
 
-    def follow(self, collection: str, version: str, **selectors: str) -> Iterator[tuple[Any, bool] | None]:
-        """Each object that changes after that version, and whether it is gone. None says: still there."""
-        query = {"watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": WATCH_S, **selectors}
+    def watch(self, collection: str, version: str, **selectors: str) -> Iterator[tuple[Any, bool] | None]:
+        """Yield each object that changes after that version, and whether it was deleted, without end.
+
+        None is a keep-alive. Raises KubernetesError, with 410 if the version is too old.
+        """
+        query = {
+            "watch": "true",
+            "allowWatchBookmarks": "true",
+            "timeoutSeconds": WATCH_TIMEOUT_S,
+            **selectors,
+        }
         while True:
             for event in self._stream(collection, resourceVersion=version, **query):
                 item = event["object"]
@@ -132,16 +149,13 @@ class Client:
         """
         import aiohttp  # Late, since most processes never need it.
 
-        headers, settings = await asyncio.to_thread(self.credentials), self._api.configuration
+        headers, settings = await asyncio.to_thread(self.auth_headers), self._api.configuration
         timeout = aiohttp.ClientTimeout(connect=CONNECT_TIMEOUT_S, sock_read=LOG_SILENCE_S)
+        url, server_name = f"{settings.host}{path}?follow=true&{urlencode(query)}", settings.tls_server_name
         try:
             async with (
                 aiohttp.ClientSession(headers=headers, timeout=timeout) as session,
-                session.get(
-                    f"{settings.host}{path}?follow=true&{urlencode(query)}",
-                    ssl=self.tls(),
-                    server_hostname=settings.tls_server_name,
-                ) as response,
+                session.get(url, ssl=self.tls_context(), server_hostname=server_name) as response,
             ):
                 if response.ok:
                     async for chunk in response.content.iter_any():
@@ -154,27 +168,27 @@ class Client:
         except aiohttp.ClientError as error:
             raise RuntimeUnavailable(f"Kubernetes cannot be reached: {error}") from None
 
-    def credentials(self) -> dict[str, str]:
-        """Headers, as they are now, for a connection that the client does not make."""
-        _, _, headers, *_ = self._api.param_serialize("GET", "/", auth_settings=["BearerToken"])
+    def auth_headers(self) -> dict[str, str]:
+        """Return the current Authorization header, for connections made without the official client."""
+        _, _, headers, *_ = self._api.param_serialize("GET", "/", auth_settings=AUTH)
         return {name: value for name, value in headers.items() if name.lower() == "authorization"}
 
-    def tls(self, authority: str = "") -> ssl.SSLContext:
-        """For such a connection. `authority` is a file, or UNCHECKED. If empty, it is the cluster's."""
-        return _tls(self._api.configuration, authority)
+    def tls_context(self, ca_file: str = "") -> ssl.SSLContext:
+        """Return a TLS context that trusts `ca_file`: a path, NO_VERIFY, or empty for the cluster's CA."""
+        return _tls_context(self._api.configuration, ca_file)
 
     @contextmanager
-    def socket(self, path: str, query: list[tuple[str, str]], protocol: str) -> Iterator[websocket.WebSocket]:
-        """Not through `kubernetes.stream`, which patches a shared client, and has no time-out."""
+    def open_websocket(self, path: str, query: list[tuple[str, str]], protocol: str) -> Iterator[WebSocket]:
+        """Yield a WebSocket to the API server. `kubernetes.stream` has no timeout, and patches the client."""
         settings = self._api.configuration
         try:
             connection = websocket.create_connection(
                 f"ws{settings.host.removeprefix('http')}{path}?{urlencode(query)}",
                 timeout=READ_TIMEOUT_S,
-                header=self.credentials(),
+                header=self.auth_headers(),
                 subprotocols=[protocol],
                 suppress_origin=True,
-                sslopt={"context": self.tls(), "server_hostname": settings.tls_server_name},
+                sslopt={"context": self.tls_context(), "server_hostname": settings.tls_server_name},
                 http_no_proxy=["*"],
             )
             try:
@@ -187,80 +201,81 @@ class Client:
             raise RuntimeUnavailable(f"Kubernetes cannot be reached: {error}") from None
 
     def _stream(self, path: str, **query: Any) -> Iterator[Any]:
+        """GET the path, and yield each line of the response as decoded JSON."""
         with self._open("GET", path, None, query) as response:
             try:
                 yield from map(json.loads, response)
             except BaseException:
-                response.close()  # Half read, the connection is of no use to the next call.
+                response.close()  # A half-read connection must not go back to the pool.
                 raise
 
-    def _read(
+    def _request(
         self, method: str, path: str, body: Any, query: dict[str, Any], content_type: str = JSON
     ) -> bytes:
-        is_relayed = path.endswith("/log")  # From a node, so a time-out says nothing of the API server.
-        care = nullcontext() if is_relayed else self._sparingly()
-        with care, self._open(method, path, body, query, content_type) as response:
+        """Send a request through the circuit breaker, unless it is for a log, and return the body."""
+        is_relayed = path.endswith("/log")  # A node sends it, so a timeout says nothing of the API server.
+        breaker = nullcontext() if is_relayed else self._circuit_breaker()
+        with breaker, self._open(method, path, body, query, content_type) as response:
             return response.data
 
     @contextmanager
-    def _sparingly(self) -> Iterator[None]:
-        """After a time-out, one call at a time finds out whether it is back, or all threads would hang."""
-        is_suspect = time.monotonic() < self._suspect_until
-        if is_suspect and not self._scout.acquire(timeout=0.1):
+    def _circuit_breaker(self) -> Iterator[None]:
+        """For a while after a timeout, let one call through at a time, so that not all threads hang.
+
+        The other calls raise RuntimeUnavailable. A call that succeeds lifts the restriction.
+        """
+        is_open = time.monotonic() < self._circuit_open_until
+        if is_open and not self._trial_call.acquire(timeout=0.1):
             raise RuntimeUnavailable("Kubernetes cannot be reached: it has stopped answering.")
         try:
             yield
-            self._suspect_until = 0
+            self._circuit_open_until = 0
         except TimedOut:
-            self._suspect_until = time.monotonic() + SUSPECT_FOR_S
+            self._circuit_open_until = time.monotonic() + CIRCUIT_OPEN_S
             raise
         finally:
-            if is_suspect:
-                self._scout.release()
+            if is_open:
+                self._trial_call.release()
 
     @contextmanager
     def _open(
         self, method: str, path: str, body: Any, query: dict[str, Any], content_type: str = JSON
     ) -> Iterator[BaseHTTPResponse]:
+        """Yield the unread response to a request. Raises KubernetesError, or another RuntimeUnavailable."""
+        headers = {"Content-Type": content_type}
         try:
             request = self._api.param_serialize(
-                method,
-                path,
-                query_params=list(query.items()),
-                header_params={"Content-Type": content_type},
-                body=body,
-                auth_settings=["BearerToken"],
+                method, path, query_params=query, header_params=headers, body=body, auth_settings=AUTH
             )
-            response = self._api.call_api(
-                *request, _request_timeout=(CONNECT_TIMEOUT_S, READ_TIMEOUT_S)
-            ).response
+            timeouts = (CONNECT_TIMEOUT_S, READ_TIMEOUT_S)
+            response = self._api.call_api(*request, _request_timeout=timeouts).response
             if response.status >= 300:
                 raise Refused(response.status, response.data)
             yield response
         except (HTTPError, OSError, json.JSONDecodeError, client.ApiException) as error:
-            is_silent = isinstance(error, Silence) and not isinstance(error, NewConnectionError)
-            raise (TimedOut if is_silent else RuntimeUnavailable)(
-                f"Kubernetes cannot be reached: {error}"
-            ) from None
+            is_timeout = isinstance(error, TransportTimeout) and not isinstance(error, NewConnectionError)
+            error_class = TimedOut if is_timeout else RuntimeUnavailable
+            raise error_class(f"Kubernetes cannot be reached: {error}") from None
 
 
-def _tls(settings: Any, authority: str = "") -> ssl.SSLContext:
-    if not authority:
-        authority = (settings.ssl_ca_cert or "") if settings.verify_ssl else UNCHECKED
+def _tls_context(settings: Any, ca_file: str = "") -> ssl.SSLContext:
+    """Return the TLS context for these client settings. `ca_file`, if given, overrides their CA."""
+    if not ca_file:
+        ca_file = (settings.ssl_ca_cert or "") if settings.verify_ssl else NO_VERIFY
     try:
-        return _context(authority, settings.cert_file, settings.key_file)
+        return _load_tls_context(ca_file, settings.cert_file, settings.key_file)
     except OSError as error:
         raise RuntimeUnavailable(f"A certificate for Kubernetes cannot be read: {error}") from None
 
 
 @cache
-def _context(authority: str, certificate: str | None, key: str | None) -> ssl.SSLContext:
-    """Not the default one, which from Python 3.13 refuses some clusters' authorities, as of older EKS."""
+def _load_tls_context(ca_file: str, certificate: str | None, key: str | None) -> ssl.SSLContext:
+    """Build a TLS context by hand, since from Python 3.13 the default rejects CAs such as older EKS's."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    if authority.lower() == UNCHECKED:
+    if ca_file.lower() == NO_VERIFY:
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-    elif authority:
-        context.load_verify_locations(authority)
+    elif ca_file:
+        context.load_verify_locations(ca_file)
     else:
         context.load_default_certs()
     if certificate:

@@ -1,5 +1,6 @@
-"""From a spec to the containers of its pod, as pure functions."""
+"""Pure functions that turn a spec into the containers of a pod's manifest."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,23 +24,29 @@ Manifest = dict[str, Any]
 
 SERVICE_PREFIX = "service-"
 SEEDER = "seed"
-PRELUDE = "prelude"
+INIT_CONTAINER = "prelude"
 SEED_KEY = "scratch.tar.gz"
 SECRET_FILE_KEY = "secret-file"
 FROZEN_CPU = "10m"  # The least that the kernel can keep to: 1 ms in each 100.
 SCRATCH, STORE = "scratch", "store"
 PRE_STOP = Path(__file__).with_name("pre_stop.sh").read_text()
-# The hook checks ten times a second, and holds shells for half of the grace at most.
+# The hook checks ten times a second, and keeps shells stopped for half of the grace at most.
 PRE_STOP_CHECKS_PER_GRACE_S = 5
 FILES_MOUNT = {"name": "files", "mountPath": FILES_FOLDER, "readOnly": True}
 PASSWD_MOUNT = {"name": "account", "mountPath": "/etc/passwd", "subPath": "passwd", "readOnly": True}
 
 
-def name_of(service: str) -> str:
+def container_name(service: str) -> str:
+    """Return the name of a service's container, or for an empty name, that of the main container."""
     return SERVICE_PREFIX + service if service else MAIN
 
 
-def volume_of(mount: Mount) -> str:
+def service_name(container: str) -> str:
+    """Return the name of the service that the named container runs, or "" if it is no service's."""
+    return container.removeprefix(SERVICE_PREFIX) if container.startswith(SERVICE_PREFIX) else ""
+
+
+def volume_name(mount: Mount) -> str:
     return mount.volume or STORE
 
 
@@ -64,87 +71,92 @@ def passwd_of(spec: PodSpec) -> str:
     return passwd.with_user(spec.image_passwd, user, user, home, "/bin/sh")
 
 
-def files(spec: PodSpec) -> dict[str, bytes]:
-    """What the volume named "files" holds."""
+def secret_files(spec: PodSpec) -> dict[str, bytes]:
+    """Return the content of the pod's "files" Secret: its files, seed archive and secret file, by key."""
     seed = {SEED_KEY: seeds.archive(spec.scratch)} if spec.scratch else {}
     secret = {SECRET_FILE_KEY: spec.secret_file.content.encode()} if spec.secret_file else {}
     return spec.files | seed | secret | (spec.prelude.files if spec.prelude else {})
 
 
 def container(spec: PodSpec, program: Service) -> Manifest:
+    """Return the manifest of the container that runs the pod's main command or one of its services."""
     is_main = not program.name
-    places = {mount.variable: mount.folder for mount in spec.mounts}
-    mounts: list[Manifest] = [
-        present({"name": volume_of(m), "mountPath": m.folder, "subPath": m.path, "readOnly": m.read_only})
-        for m in spec.mounts
-    ]
+    paths = {mount.variable: mount.folder for mount in spec.mounts}
+    mounts = [_volume_mount(mount) for mount in spec.mounts]
     if spec.scratch is not None:
-        places = {WORKSPACE_VARIABLE: WORKSPACE_FOLDER, **places}
+        paths = {WORKSPACE_VARIABLE: WORKSPACE_FOLDER, **paths}
         mounts.append(workspace_mount(spec))
     if spec.scratch_alias:
-        places[ALIAS_VARIABLE] = spec.scratch_alias
+        paths[ALIAS_VARIABLE] = spec.scratch_alias
         mounts.append(workspace_mount(spec) | {"mountPath": spec.scratch_alias})
-    home = next(iter(places.values()), "/tmp")
-    places |= {variable: f"{home}/{path}" for variable, path in spec.paths.items()}
+    home = next(iter(paths.values()), "/tmp")
+    paths |= {variable: f"{home}/{path}" for variable, path in spec.paths.items()}
     if spec.files:
-        places[FILES_VARIABLE] = FILES_FOLDER
+        paths[FILES_VARIABLE] = FILES_FOLDER
         mounts.append(FILES_MOUNT)
     if is_main and (file := spec.secret_file):
-        places[file.variable] = file.path
+        paths[file.variable] = file.path
         mounts.append(FILES_MOUNT | {"mountPath": file.path, "subPath": SECRET_FILE_KEY})
     if program.image == spec.image and passwd_of(spec):
         mounts.append(PASSWD_MOUNT)
     # A plain variable would hide a secret of the same name.
     plain = {"HOST": "0.0.0.0", "HOME": home, **program.env}.items()
     env = {name: value for name, value in plain if name not in (spec.secret_env or {})}
-    env |= spec.port_variables(program, spec.port_numbers) | places
-    return present(
+    env |= spec.port_variables(program, spec.port_numbers) | paths
+    return drop_empty(
         {
-            "name": name_of(program.name),
+            "name": container_name(program.name),
             "image": program.image,
-            "command": [_literal(word) for word in program.command],
+            "command": [_escape(word) for word in program.command],
             "workingDir": spec.starts_at_home(program) and home,
-            "env": [{"name": name, "value": _literal(value)} for name, value in env.items()],
+            "env": [{"name": name, "value": _escape(value)} for name, value in env.items()],
             "envFrom": spec.secret_env and [{"secretRef": {"name": f"{spec.ref.name}-env"}}],
             "ports": is_main and [{"containerPort": port.number} for port in spec.ports],
             "volumeMounts": mounts,
             "readinessProbe": program.probe and _probe(program.probe, spec.port_numbers),
             "lifecycle": spec.grace_s > 1 and _pre_stop(spec.grace_s),
-            **_confinement(spec, spec.capabilities, can_mount=spec.is_builder),
+            **_limits_and_security(spec, spec.capabilities, can_mount=spec.is_builder),
         }
     )
 
 
-def seeder(spec: PodSpec, image: str) -> Manifest:
-    """Fills a scratch workspace before the others start."""
+def seed_container(spec: PodSpec, image: str) -> Manifest:
+    """Return the init container that unpacks `spec.scratch` into the workspace."""
     return {
         "name": SEEDER,
         "image": image,
         "command": ["tar", "-xozf", f"{FILES_FOLDER}/{SEED_KEY}", "-C", WORKSPACE_FOLDER],
         "volumeMounts": [workspace_mount(spec), FILES_MOUNT],
-        **_confinement(spec, ()),
+        **_limits_and_security(spec, ()),
     }
 
 
 def prelude(spec: PodSpec, program: Prelude) -> Manifest:
+    """Return the manifest of the spec's own init container, which has the workspace and $FILES."""
     env = {"HOST": "0.0.0.0", WORKSPACE_VARIABLE: WORKSPACE_FOLDER, FILES_VARIABLE: FILES_FOLDER}
     env |= {"PORT": str(spec.port_numbers[program.port])} if program.port else {}
     return {
-        "name": PRELUDE,
+        "name": INIT_CONTAINER,
         "image": program.image,
-        "command": [_literal(word) for word in program.command],
+        "command": [_escape(word) for word in program.command],
         "env": [{"name": name, "value": value} for name, value in env.items()],
         "volumeMounts": [workspace_mount(spec), FILES_MOUNT],
         "terminationMessagePolicy": "FallbackToLogsOnError",
-        **_confinement(spec, ()),
+        **_limits_and_security(spec, ()),
     }
 
 
-def present(fields: Manifest) -> Manifest:
+def drop_empty(fields: Manifest) -> Manifest:
     return {name: value for name, value in fields.items() if value}
 
 
-def _confinement(spec: PodSpec, capabilities: tuple[str, ...], *, can_mount: bool = False) -> Manifest:
+def _volume_mount(mount: Mount) -> Manifest:
+    source = {"name": volume_name(mount), "mountPath": mount.folder}
+    return source | drop_empty({"subPath": mount.path, "readOnly": mount.read_only})
+
+
+def _limits_and_security(spec: PodSpec, capabilities: Sequence[str], *, can_mount: bool = False) -> Manifest:
+    """Return a container's `resources`, and a `securityContext` with only these capabilities."""
     limits = {
         "cpu": millicores(spec.limits.cpu),
         "memory": f"{spec.limits.memory_mib}Mi",
@@ -154,7 +166,7 @@ def _confinement(spec: PodSpec, capabilities: tuple[str, ...], *, can_mount: boo
         "resources": {"requests": limits, "limits": limits},
         "securityContext": {
             "allowPrivilegeEscalation": False,
-            "capabilities": present({"drop": ["ALL"], "add": list(capabilities)}),
+            "capabilities": drop_empty({"drop": ["ALL"], "add": list(capabilities)}),
             # The container runtimes' own AppArmor profile forbids every mount.
             **({"appArmorProfile": {"type": "Unconfined"}} if can_mount else {}),
         },
@@ -168,7 +180,8 @@ def _pre_stop(grace_s: int) -> Manifest:
 
 
 def _probe(probe: Probe, numbers: dict[str, int]) -> Manifest:
-    port = {"port": probe.number(numbers)}
+    """Return the manifest of a readiness probe. `numbers` has the pod's ports by name."""
+    port = {"port": probe.port_number(numbers)}
     return {
         **({"httpGet": {**port, "path": probe.path}} if probe.path else {"tcpSocket": port}),
         "periodSeconds": probe.period_s,
@@ -176,6 +189,6 @@ def _probe(probe: Probe, numbers: dict[str, int]) -> Manifest:
     }
 
 
-def _literal(text: str) -> str:
-    """The kubelet expands $(NAME) and turns $$ into $."""
+def _escape(text: str) -> str:
+    """Double each $, since the kubelet expands $(NAME) in commands and variables, and turns $$ into $."""
     return text.replace("$", "$$")

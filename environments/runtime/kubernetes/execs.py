@@ -1,4 +1,4 @@
-"""An exec: a WebSocket on which each message begins with the number of its channel."""
+"""Runs a command in a pod, over a WebSocket on which each message begins with its channel's number."""
 
 import json
 import time
@@ -6,30 +6,33 @@ from collections.abc import Sequence
 
 from environments.runtime.kubernetes.client import Client
 from environments.runtime.spec import MAIN
-from environments.runtime.workloads import EXEC_S, MAX_EXEC_BYTES, Outcome, RuntimeUnavailable
+from environments.runtime.workloads import EXEC_TIMEOUT_S, MAX_EXEC_BYTES, Outcome, RuntimeUnavailable
 
 PROTOCOL = "v4.channel.k8s.io"
 STDIN, STATUS = b"\0", b"\3"
-# From a container runtime. Any other failure without an exit code may be the way there.
-NEVER_RAN = ("no such file", "not found in $path", "exec format error", "permission denied")
+# A container runtime's errors for a command that cannot start. Any other error may be the connection's.
+START_ERRORS = ("no such file", "not found in $path", "exec format error", "permission denied")
 
 
 def execute(client: Client, path: str, command: Sequence[str], line: str) -> Outcome:
-    query = [("container", MAIN), *((stream, "true") for stream in ("stdin", "stdout", "stderr"))]
-    output, deadline = b"", time.monotonic() + EXEC_S
-    with client.socket(path, [*query, *(("command", word) for word in command)], PROTOCOL) as socket:
+    """Run a command in the main container with `line` as stdin. Raises RuntimeUnavailable for a timeout."""
+    query = [("container", MAIN), ("stdin", "true"), ("stdout", "true"), ("stderr", "true")]
+    query += [("command", word) for word in command]
+    output, deadline = b"", time.monotonic() + EXEC_TIMEOUT_S
+    with client.open_websocket(path, query, PROTOCOL) as socket:
         socket.send_binary(STDIN + line.encode() + b"\n")
         while time.monotonic() < deadline and isinstance(message := socket.recv(), bytes):
             if message.startswith(STATUS) and message[1:]:
-                return _outcome(json.loads(message[1:]), output.decode(errors="replace"))
+                return _read_result(json.loads(message[1:]), output.decode(errors="replace"))
             output = (output + message[1:])[-MAX_EXEC_BYTES:]
     raise RuntimeUnavailable("The exec ended without a result.")
 
 
-def _outcome(status: dict[str, str], output: str) -> Outcome:
+def _read_result(status: dict[str, str], output: str) -> Outcome:
+    """Turn an exec's final status into its result. Raises RuntimeUnavailable unless the command caused it."""
     message = status.get("message", "")
     if status.get("status") == "Success" or status.get("reason") == "NonZeroExitCode":
         return Outcome(status["status"] == "Success", output)
-    if any(words in message.lower() for words in NEVER_RAN):
+    if any(text in message.lower() for text in START_ERRORS):
         return Outcome(False, output + message)
     raise RuntimeUnavailable(f"The exec failed: {message[:500]}")

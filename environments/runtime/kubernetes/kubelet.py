@@ -1,11 +1,11 @@
-"""Asks a node itself what runs on it. The API server goes on calling a dead node's pods running."""
+"""Asks a node's kubelet what runs on it, since the API server reports a dead node's pods as running."""
 
 import json
 
 import urllib3
 
 from environments.runtime.kubernetes import manifests
-from environments.runtime.kubernetes.client import UNCHECKED, Client, Refused, accepting
+from environments.runtime.kubernetes.client import NO_VERIFY, Client, Refused, ignore_status
 from environments.runtime.kubernetes.containers import Manifest
 from environments.runtime.kubernetes.status import read_ref
 from environments.runtime.pod import Running
@@ -17,46 +17,51 @@ TIMEOUT_S = 3
 
 
 class Kubelet:
-    """It gets the client's credentials. `authority` has signed its certificate: if empty, the cluster's."""
+    """A client for one kubelet. `authority` is the CA file for its certificate: if empty, the cluster's."""
 
     def __init__(self, client: Client, url: str, authority: str, namespace: str) -> None:
-        self.url, self._client, self._authority, self._namespace = url, client, authority, namespace
+        self.url, self._client, self._ca_file, self._namespace = url, client, authority, namespace
         self._pools = urllib3.PoolManager(1, timeout=TIMEOUT_S, retries=False)
-        if authority.lower() == UNCHECKED:
+        if authority.lower() == NO_VERIFY:
             urllib3.disable_warnings(urllib3.exceptions.InsecureRequestWarning)
 
     def running(self) -> set[Running]:
-        """/pods has labels, and a status that came back from the API server. /runningpods/ is first-hand."""
-        if not self.url:  # Its node has left.
+        """Return the main commands of Kimo's pods that run on the node. Raises RuntimeUnavailable."""
+        if not self.url:  # The node has left the cluster.
             return set()
-        found = {pod["metadata"]["uid"]: seen for pod in self._get("/pods") if (seen := self._read(pod))}
+        pods = self._get_pods("/pods")
+        found = {pod["metadata"]["uid"]: command for pod in pods if (command := self._read_command(pod))}
+        # The statuses in /pods came back from the API server. /runningpods/ is first-hand, but has no labels.
         if found:
-            with accepting(404, 405):  # The kubelet's debugging handlers are off.
-                alive = {pod["metadata"]["uid"] for pod in self._get("/runningpods/") if _has_main(pod)}
+            with ignore_status(404, 405):  # The kubelet's debugging handlers are off.
+                alive = {pod["metadata"]["uid"] for pod in self._get_pods("/runningpods/") if _has_main(pod)}
                 return {found[uid] for uid in found.keys() & alive}
         return set(found.values())
 
-    def _read(self, pod: Manifest) -> Running | None:
+    def _read_command(self, pod: Manifest) -> Running | None:
+        """Return the pod's main command if it runs and is chargeable: Kimo's, no helper, not terminating."""
         metadata, statuses = pod["metadata"], pod.get("status", {}).get("containerStatuses", [])
         main: Manifest = next((each for each in statuses if each["name"] == MAIN), {})
         owner = metadata.get("labels", {}).get(manifests.OWNER)
         is_ours = owner and metadata.get("namespace") == self._namespace
-        # A pod that is being deleted is in its grace, which is not charged.
+        # A pod that is being deleted is in its grace period, which is not charged.
         is_running = "running" in main.get("state", {}) and "deletionTimestamp" not in metadata
         if is_ours and is_running and (ref := read_ref(pod)).role == MAIN:
-            return Running(f"{metadata['uid']}/{main.get('restartCount', 0)}", ref.owner.id, ref.generation)
+            process = f"{metadata['uid']}/{main.get('restartCount', 0)}"
+            return Running(process, ref.owner.id, ref.generation)
         return None
 
-    def _get(self, path: str) -> list[Manifest]:
-        headers, tls = self._client.credentials(), self._client.tls(self._authority)
+    def _get_pods(self, path: str) -> list[Manifest]:
+        """Return the pods that the kubelet lists at that path. Raises RuntimeUnavailable."""
+        headers, tls = self._client.auth_headers(), self._client.tls_context(self._ca_file)
         try:
             pool = self._pools.connection_from_url(self.url, {"ssl_context": tls})
-            answer = pool.request("GET", path, headers=headers)
+            response = pool.request("GET", path, headers=headers)
         except (urllib3.exceptions.HTTPError, OSError, ValueError) as error:
             raise RuntimeUnavailable(f"The kubelet cannot be reached: {error}") from None
-        if answer.status != 200:
-            raise Refused(answer.status, answer.data)
-        return json.loads(answer.data).get("items") or []
+        if response.status != 200:
+            raise Refused(response.status, response.data)
+        return json.loads(response.data).get("items") or []
 
 
 def _has_main(pod: Manifest) -> bool:

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from environments.runtime.kubernetes.client import Client
 from environments.runtime.log_lines import LogLines, split_lines
 
-# What has no timestamp is not the container's output, but a message of the kubelet's own.
+# A line with no timestamp is not the container's output, but a message of the kubelet's own.
 STAMPED_LINE = re.compile(rb"([\dT:-]{19})\.(\d{9})(Z|[+-]\d\d:\d\d) (.*)")
 
 

@@ -1,11 +1,11 @@
-"""From a spec to Kubernetes objects, as pure functions."""
+"""Pure functions that turn a spec into Kubernetes objects."""
 
 import base64
 from dataclasses import dataclass
 
 from environments.runtime import egress
 from environments.runtime.kubernetes import containers
-from environments.runtime.kubernetes.containers import Manifest, present
+from environments.runtime.kubernetes.containers import Manifest, drop_empty
 from environments.runtime.logins import docker_config
 from environments.runtime.pod import Pod
 from environments.runtime.spec import USER_ID, Owner, PodRef, PodSpec, registry_of
@@ -17,18 +17,19 @@ PROJECT = "kimo.dev/project"
 ROLE = "kimo.dev/role"
 GENERATION = "kimo.dev/generation"
 PORT_NAMES = "kimo.dev/port-names"
-AWAITS = "kimo.dev/awaits"
+AWAITED_SNAPSHOT = "kimo.dev/awaits"
 PASSWD = "kimo.dev/passwd"
 GATE = "kimo.dev/still-wanted"
-NODE_TROUBLES = ("node.kubernetes.io/unreachable", "node.kubernetes.io/not-ready")
+NODE_FAILURE_TAINTS = ("node.kubernetes.io/unreachable", "node.kubernetes.io/not-ready")
 EARLY_PASS = "kimo.dev/early-pass"
+NETWORK_POLICY = {"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy"}
 # Karpenter evicts even a pod that nothing will replace, to pack nodes more tightly.
-STAY_PUT = "karpenter.sh/do-not-disrupt"
+DO_NOT_DISRUPT = "karpenter.sh/do-not-disrupt"
 
 
 @dataclass(frozen=True)
 class Site:
-    """What is particular to this installation and its cluster."""
+    """The settings of this installation and its cluster."""
 
     installation: str
     namespace: str
@@ -46,60 +47,62 @@ class Site:
     kubeconfig: str = ""
 
 
-def labels(ref: PodRef, site: Site) -> dict[str, str]:
+def labels(ref: PodRef, config: Site) -> dict[str, str]:
     return {
         "app.kubernetes.io/managed-by": "kimo",
-        INSTALLATION: site.installation,
+        INSTALLATION: config.installation,
         KIND: ref.owner.kind,
         OWNER: ref.owner.id,
         ROLE: ref.role,
     }
 
 
-def pod(spec: PodSpec, site: Site) -> Manifest:
+def pod(spec: PodSpec, config: Site) -> Manifest:
+    """Return the manifest of the spec's pod. It mounts the Secrets that `secrets` returns."""
+    init = spec.prelude
     claims = {
-        containers.volume_of(mount): claim_name(mount.volume) if mount.volume else site.workspace_claim
+        containers.volume_name(mount): claim_name(mount.volume) if mount.volume else config.workspace_claim
         for mount in spec.mounts
     }
-    claims |= {containers.STORE: site.workspace_claim} if spec.stored_at else {}
+    claims |= {containers.STORE: config.workspace_claim} if spec.stored_at else {}
     volumes: list[Manifest] = [
         {"name": name, "persistentVolumeClaim": {"claimName": claim}} for name, claim in claims.items()
     ]
     if spec.scratch is not None and not spec.stored_at:
         volumes.append({"name": containers.SCRATCH, "emptyDir": {}})
-    if spec.files or spec.scratch or spec.secret_file or spec.prelude:
+    if spec.files or spec.scratch or spec.secret_file or init:
         volumes.append({"name": "files", "secret": {"secretName": f"{spec.ref.name}-files"}})
     if passwd := containers.passwd_of(spec):  # From an annotation, which unlike a Secret costs no call.
         item = {"path": "passwd", "fieldRef": {"fieldPath": f"metadata.annotations['{PASSWD}']"}}
         volumes.append({"name": "account", "downwardAPI": {"items": [item]}})
+    init_containers = [containers.seed_container(spec, config.helper_image)] if spec.scratch else []
+    init_containers += [containers.prelude(spec, init)] if init else []
     optional = {
-        "initContainers": [
-            *([containers.seeder(spec, site.helper_image)] if spec.scratch else []),
-            *([containers.prelude(spec, spec.prelude)] if spec.prelude else []),
-        ],
+        "initContainers": init_containers,
         "volumes": volumes,
         "schedulingGates": spec.gated and [{"name": GATE}],
-        "runtimeClassName": site.runtime_class,
+        "runtimeClassName": config.runtime_class,
         "imagePullSecrets": spec.registry_login and [{"name": f"{spec.ref.name}-registry"}],
     }
     user = USER_ID if spec.user is None else spec.user
-    # A node port leads to a pod only once its kubelet calls it ready.
+    # A node port leads to a pod only once its kubelet reports it ready.
     may_pass_early = spec.probe and not any(port.public for port in spec.ports)
-    notes = {
-        AWAITS: spec.prelude and spec.prelude.awaits,
+    annotations = {
+        AWAITED_SNAPSHOT: init and init.awaits,
         PASSWD: passwd,
-        STAY_PUT: not spec.restart and "true",
+        DO_NOT_DISRUPT: not spec.restart and "true",
         EARLY_PASS: may_pass_early and "none",
     }
-    varying = {PROJECT: spec.ref.owner.project, GENERATION: str(spec.ref.generation)}
+    pod_labels = {PROJECT: spec.ref.owner.project, GENERATION: str(spec.ref.generation)}
+    toleration = {"operator": "Exists", "effect": "NoExecute", "tolerationSeconds": config.evict_after_s}
     return {
         "apiVersion": "v1",
         "kind": "Pod",
         "metadata": {
             "name": spec.ref.name,
-            "labels": labels(spec.ref, site) | varying,
+            "labels": labels(spec.ref, config) | pod_labels,
             # Kubernetes has narrower rules for a port's name than Kimo has.
-            "annotations": {PORT_NAMES: ",".join(port.name for port in spec.ports)} | present(notes),
+            "annotations": {PORT_NAMES: ",".join(port.name for port in spec.ports)} | drop_empty(annotations),
         },
         "spec": {
             "containers": [containers.container(spec, each) for each in (spec.main, *spec.services)],
@@ -108,15 +111,7 @@ def pod(spec: PodSpec, site: Site) -> Manifest:
             "automountServiceAccountToken": False,
             "enableServiceLinks": False,
             # Without these, Kubernetes leaves a pod on a dead node for five minutes.
-            "tolerations": [
-                {
-                    "key": key,
-                    "operator": "Exists",
-                    "effect": "NoExecute",
-                    "tolerationSeconds": site.evict_after_s,
-                }
-                for key in NODE_TROUBLES
-            ],
+            "tolerations": [{"key": key, **toleration} for key in NODE_FAILURE_TAINTS],
             # The command is then not process 1, so SIGTERM ends it even if it has no handler.
             "shareProcessNamespace": True,
             "securityContext": {
@@ -127,21 +122,22 @@ def pod(spec: PodSpec, site: Site) -> Manifest:
                 "fsGroupChangePolicy": "OnRootMismatch",
                 "seccompProfile": {"type": "RuntimeDefault"},
             },
-            **present(optional),
-            **({"hostUsers": False} if spec.is_builder and site.user_namespaces else {}),
+            **drop_empty(optional),
+            **({"hostUsers": False} if spec.is_builder and config.user_namespaces else {}),
         },
     }
 
 
-def without_gate(pod: Pod) -> Manifest:
-    """The cluster may have added gates of its own."""
+def ungate_patch(pod: Pod) -> Manifest:
+    """Return the patch that removes only Kimo's scheduling gate, since the cluster may have added others."""
     return {"metadata": {"uid": pod.uid}, "spec": {"schedulingGates": [{"name": GATE, "$patch": "delete"}]}}
 
 
-def resize(pod: Pod, cpu: str) -> Manifest:
-    """Requests stay equal to limits, since a resize cannot change a pod's class of service."""
+def resize_patch(pod: Pod, cpu: str) -> Manifest:
+    """Return the patch that sets each container's CPU. Requests equal limits, to keep the QoS class."""
     resources = {"requests": {"cpu": cpu}, "limits": {"cpu": cpu}}
-    resized = [{"name": containers.name_of(each), "resources": resources} for each in ("", *pod.services)]
+    names = map(containers.container_name, ("", *pod.services))
+    resized = [{"name": name, "resources": resources} for name in names]
     return {"metadata": {"uid": pod.uid}, "spec": {"containers": resized}}
 
 
@@ -149,29 +145,28 @@ def claim_name(volume_id: str) -> str:
     return f"kimo-{volume_id}"
 
 
-def claim(volume_id: str, size_gib: int, site: Site) -> Manifest:
+def claim(volume_id: str, size_gib: int, config: Site) -> Manifest:
+    ref = PodRef(Owner("volume", volume_id, ""))
     return {
         "apiVersion": "v1",
         "kind": "PersistentVolumeClaim",
-        "metadata": {
-            "name": claim_name(volume_id),
-            "labels": labels(PodRef(Owner("volume", volume_id, "")), site),
-        },
+        "metadata": {"name": claim_name(volume_id), "labels": labels(ref, config)},
         "spec": {
             "accessModes": ["ReadWriteOnce"],
             "resources": {"requests": {"storage": f"{size_gib}Gi"}},
-            **present({"storageClassName": site.volume_class}),
+            **drop_empty({"storageClassName": config.volume_class}),
         },
     }
 
 
-def deployment(spec: PodSpec, site: Site, policy_uid: str) -> Manifest:
-    template = pod(spec, site)
+def deployment(spec: PodSpec, config: Site, policy_uid: str) -> Manifest:
+    """Return a Deployment of one such pod, which the NetworkPolicy with that uid owns."""
+    template = pod(spec, config)
     del template["metadata"]["name"]
     return {
         "apiVersion": "apps/v1",
         "kind": "Deployment",
-        "metadata": _attached(spec.ref, site, policy_uid),
+        "metadata": _owned_metadata(spec.ref, config, policy_uid),
         "spec": {
             "replicas": 1,
             "strategy": {"type": "Recreate"},
@@ -182,97 +177,89 @@ def deployment(spec: PodSpec, site: Site, policy_uid: str) -> Manifest:
     }
 
 
-def service(spec: PodSpec, site: Site, policy_uid: str) -> Manifest:
-    """A NodePort Service opens every port that it lists, so that one lists no HTTP port."""
+def service(spec: PodSpec, config: Site, policy_uid: str) -> Manifest:
+    """Return a NodePort Service with only the pod's public ports, or if it has none, a headless Service."""
     public = [port for port in spec.ports if port.public]
     ports = [
-        present({"name": f"port-{port.number}", "port": port.number, "nodePort": port.outside})
+        drop_empty({"name": f"port-{port.number}", "port": port.number, "nodePort": port.outside})
         for port in public or spec.ports
     ]
     kind = {"type": "NodePort"} if public else {"clusterIP": "None"}
     return {
         "apiVersion": "v1",
         "kind": "Service",
-        "metadata": _attached(spec.ref, site, policy_uid),
-        "spec": present({**kind, "selector": _selector(spec.ref), "ports": ports}),
+        "metadata": _owned_metadata(spec.ref, config, policy_uid),
+        "spec": drop_empty({**kind, "selector": _selector(spec.ref), "ports": ports}),
     }
 
 
-def network_policy(spec: PodSpec, site: Site) -> Manifest:
+def network_policy(spec: PodSpec, config: Site) -> Manifest:
+    """Return the policy that admits Kimo to private ports and anyone to public ones, and limits egress."""
     gateway: Manifest = {
         "podSelector": {"matchLabels": {"app.kubernetes.io/name": "kimo"}},
-        "namespaceSelector": _namespace(site.gateway_namespace or site.namespace),
+        "namespaceSelector": _namespace_selector(config.gateway_namespace or config.namespace),
     }
-    kimo = [gateway, *({"ipBlock": {"cidr": network}} for network in site.gateway_networks)]
+    kimo = [gateway, *({"ipBlock": {"cidr": network}} for network in config.gateway_networks)]
     private, public = ([{"port": p.number} for p in spec.ports if p.public is flag] for flag in (False, True))
     # A rule with no ports would admit every port.
     ingress = [rule for rule in ({"from": kimo, "ports": private}, {"ports": public}) if rule["ports"]]
+    egress_rules = _egress_rules(spec.egress, config) + _egress_rules(spec.further_egress, config)
     return {
-        "apiVersion": "networking.k8s.io/v1",
-        "kind": "NetworkPolicy",
-        "metadata": {"name": spec.ref.name, "labels": labels(spec.ref, site)},
+        **NETWORK_POLICY,
+        "metadata": {"name": spec.ref.name, "labels": labels(spec.ref, config)},
         "spec": {
             "podSelector": {"matchLabels": _selector(spec.ref)},
             "policyTypes": ["Ingress", "Egress"],
-            **present(
-                {
-                    "ingress": ingress,
-                    "egress": _egress(spec.egress, site) + _egress(spec.further_egress, site),
-                }
-            ),
+            **drop_empty({"ingress": ingress, "egress": egress_rules}),
         },
     }
 
 
-def _egress(allowed: bool | tuple[str, ...], site: Site) -> list[Manifest]:
+def _egress_rules(allowed: bool | tuple[str, ...], config: Site) -> list[Manifest]:
+    """Return the NetworkPolicy rules for those CIDRs, or for True, for DNS and all public addresses."""
     if not allowed:
         return []
-    # A cache on the node's own network is no pod to a policy, whatever its namespace.
-    caches = [{"ipBlock": {"cidr": network}} for network in site.dns_networks]
+    # A DNS cache on the node's own network matches no pod selector, whatever its namespace.
+    caches = [{"ipBlock": {"cidr": network}} for network in config.dns_networks]
     dns = {
-        "to": [{"namespaceSelector": _namespace("kube-system")}, *caches],
+        "to": [{"namespaceSelector": _namespace_selector("kube-system")}, *caches],
         "ports": [{"port": 53, "protocol": "UDP"}, {"port": 53, "protocol": "TCP"}],
     }
-    blocks = egress.blocks(allowed, site.cluster_networks)
+    blocks = egress.blocks(allowed, config.cluster_networks)
     addresses = [{"to": [{"ipBlock": block} for block in blocks]}] if blocks else []
     return [dns, *addresses] if allowed is True else addresses
 
 
-def secrets(spec: PodSpec, site: Site, policy_uid: str) -> list[Manifest]:
+def secrets(spec: PodSpec, config: Site, policy_uid: str) -> list[Manifest]:
+    """Return the Secrets that the pod needs for its files, its secret variables and its registry login."""
+
     def secret(suffix: str, data: dict[str, bytes], kind: str = "Opaque") -> Manifest:
         return {
             "apiVersion": "v1",
             "kind": "Secret",
             "type": kind,
-            "metadata": _attached(spec.ref, site, policy_uid) | {"name": f"{spec.ref.name}-{suffix}"},
+            "metadata": _owned_metadata(spec.ref, config, policy_uid) | {"name": f"{spec.ref.name}-{suffix}"},
             "data": {key: base64.b64encode(value).decode() for key, value in data.items()},
         }
 
-    made = [secret("files", files)] if (files := containers.files(spec)) else []
+    result = [secret("files", files)] if (files := containers.secret_files(spec)) else []
     if spec.secret_env is not None:
-        made.append(secret("env", {name: value.encode() for name, value in spec.secret_env.items()}))
+        result.append(secret("env", {name: value.encode() for name, value in spec.secret_env.items()}))
     if login := spec.registry_login:
-        data = {
-            ".dockerconfigjson": docker_config({login.repository or registry_of(spec.image): login}).encode()
-        }
-        made.append(secret("registry", data, "kubernetes.io/dockerconfigjson"))
-    return made
+        auths = docker_config({login.repository or registry_of(spec.image): login}).encode()
+        result.append(secret("registry", {".dockerconfigjson": auths}, "kubernetes.io/dockerconfigjson"))
+    return result
 
 
-def _attached(ref: PodRef, site: Site, policy_uid: str) -> Manifest:
-    """Metadata for what belongs to the policy, so that Kubernetes removes it with the policy."""
-    owner = {
-        "apiVersion": "networking.k8s.io/v1",
-        "kind": "NetworkPolicy",
-        "name": ref.name,
-        "uid": policy_uid,
-    }
-    return {"name": ref.name, "labels": labels(ref, site), "ownerReferences": [owner]}
+def _owned_metadata(ref: PodRef, config: Site, policy_uid: str) -> Manifest:
+    """Return metadata for an object that the ref's NetworkPolicy owns, and is deleted with."""
+    owner = NETWORK_POLICY | {"name": ref.name, "uid": policy_uid}
+    return {"name": ref.name, "labels": labels(ref, config), "ownerReferences": [owner]}
 
 
 def _selector(ref: PodRef) -> dict[str, str]:
     return {OWNER: ref.owner.id, ROLE: ref.role}
 
 
-def _namespace(name: str) -> Manifest:
+def _namespace_selector(name: str) -> Manifest:
     return {"matchLabels": {"kubernetes.io/metadata.name": name}}

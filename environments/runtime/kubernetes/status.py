@@ -1,26 +1,26 @@
-"""From Kubernetes objects to what Kimo knows of a pod."""
+"""Reads a pod's status from its Kubernetes object."""
 
 import time
 from datetime import datetime, timedelta
 
 from msgspec.structs import replace
 
-from environments.runtime.kubernetes import early, manifests
-from environments.runtime.kubernetes.containers import (
-    FROZEN_CPU,
-    PRELUDE,
-    SCRATCH,
-    SEEDER,
-    SERVICE_PREFIX,
-    Manifest,
+from environments.runtime.kubernetes import containers, early_pass, manifests
+from environments.runtime.kubernetes.containers import Manifest
+from environments.runtime.pod import (
+    START_ERROR_REASONS,
+    Phase,
+    Pod,
+    merge_container_views,
+    summarize_init_error,
 )
-from environments.runtime.pod import NEVER_RAN, Phase, Pod, combine, prelude_error
 from environments.runtime.spec import MAIN, Owner, PodRef
 
-MAX_MESSAGE = 500
+MAX_MESSAGE_CHARS = 500
 
 
 def read_ref(manifest: Manifest) -> PodRef:
+    """Return the owner, role and generation that an object's labels give."""
     labels = manifest["metadata"]["labels"]
     owner = Owner(*(labels.get(name, "") for name in (manifests.KIND, manifests.OWNER, manifests.PROJECT)))
     generation = labels.get(manifests.GENERATION, "")
@@ -28,12 +28,12 @@ def read_ref(manifest: Manifest) -> PodRef:
 
 
 def read_pod(manifest: Manifest) -> Pod:
+    """Return the Pod for a Kubernetes pod object, with the status of its container that is worst off."""
     metadata, spec, status = manifest["metadata"], manifest["spec"], manifest.get("status", {})
     conditions = {condition["type"]: condition for condition in status.get("conditions", [])}
-    by_name = {each["name"]: each for each in spec["containers"]}
-    main = by_name.get(MAIN, {})
-    declared = main.get("ports", [])
-    names = metadata.get("annotations", {}).get(manifests.PORT_NAMES, "").split(",")
+    by_name, statuses = {each["name"]: each for each in spec["containers"]}, _container_statuses(status)
+    main, annotations = by_name.get(MAIN, {}), metadata.get("annotations", {})
+    ports = zip(annotations.get(manifests.PORT_NAMES, "").split(","), main.get("ports", []), strict=False)
     pod = Pod(
         ref=read_ref(manifest),
         uid=metadata["uid"],
@@ -43,83 +43,92 @@ def read_pod(manifest: Manifest) -> Pod:
         node=spec.get("nodeName", ""),
         node_address=status.get("hostIP", ""),
         ip=status.get("podIP", ""),
-        ports={name: port["containerPort"] for name, port in zip(names, declared, strict=False)},
-        frozen=any(map(_is_frozen, (main, _containers(status)[0]))),
-        loses_workspace=any(volume["name"] == SCRATCH for volume in spec.get("volumes", [])),
+        ports={name: port["containerPort"] for name, port in ports},
+        frozen=_is_frozen(main) or _is_frozen(statuses[0]),
+        loses_workspace=any(volume["name"] == containers.SCRATCH for volume in spec.get("volumes", [])),
         grace_s=spec.get("terminationGracePeriodSeconds", 0),
-        services=tuple(
-            name.removeprefix(SERVICE_PREFIX) for name in by_name if name.startswith(SERVICE_PREFIX)
-        ),
+        services=tuple(filter(None, map(containers.service_name, by_name))),
         terminating_since=_terminating_since(metadata),
     )
-    pod = _with_prelude(pod, manifest)
-    views = [_view(pod, status, each, conditions.get("PodScheduled")) for each in _containers(status)]
+    pod = _with_init_status(pod, statuses, annotations)
+    views = [_container_view(pod, status, each, conditions.get("PodScheduled")) for each in statuses]
     is_ready = conditions.get("Ready", {}).get("status") == "True" or _has_passed_early(manifest)
-    return replace(combine(views), ready=is_ready)
+    return replace(merge_container_views(views), ready=is_ready)
 
 
 def _has_passed_early(manifest: Manifest) -> bool:
-    wait = early.wait_of(manifest)
+    """Return whether Kimo has annotated the pod as ready ahead of its kubelet, and that has not expired."""
+    wait = early_pass.read_probe_wait(manifest)
     return wait is not None and time.time() < wait.passed_until
 
 
-def _containers(status: Manifest) -> list[Manifest]:
-    """Kimo's, with the main one first. An admission webhook may have added others."""
+def _container_statuses(status: Manifest) -> list[Manifest]:
+    """Return the statuses of the main container, the services, and the init containers yet to succeed.
+
+    Containers that an admission webhook has added are left out.
+    """
     by_name = {each["name"]: each for each in status.get("containerStatuses", [])}
-    services = [each for name, each in by_name.items() if name.startswith(SERVICE_PREFIX)]
-    seeding = [
+    services = [each for name, each in by_name.items() if containers.service_name(name)]
+    unfinished_init = [
         each
         for each in status.get("initContainerStatuses", [])
-        if each["name"] in (SEEDER, PRELUDE)
+        if each["name"] in (containers.SEEDER, containers.INIT_CONTAINER)
         and each.get("state", {}).get("terminated", {}).get("exitCode") != 0
     ]
-    return [by_name.get(MAIN, {}), *services, *seeding]
+    return [by_name.get(MAIN, {}), *services, *unfinished_init]
 
 
-def _with_prelude(pod: Pod, manifest: Manifest) -> Pod:
-    prelude = next(
-        (each for each in _containers(manifest.get("status", {})) if each.get("name") == PRELUDE), {}
-    )
-    state = prelude.get("state", {})
-    if "running" in state:
-        return replace(pod, awaits=manifest["metadata"].get("annotations", {}).get(manifests.AWAITS, ""))
-    ending = state.get("terminated") or prelude.get("lastState", {}).get("terminated")
-    if not (ending and ending["exitCode"]) or pod.terminating_since:
+def _with_init_status(pod: Pod, statuses: list[Manifest], annotations: dict[str, str]) -> Pod:
+    """Return the pod with the snapshot that its init container waits for, or with that container's error."""
+    init = next((each for each in statuses if each.get("name") == containers.INIT_CONTAINER), {})
+    if "running" in init.get("state", {}):
+        return replace(pod, awaits=annotations.get(manifests.AWAITED_SNAPSHOT, ""))
+    last_exit = _last_exit(init)
+    if not last_exit.get("exitCode") or pod.terminating_since:
         return pod
-    return replace(pod, prelude_error=prelude_error(ending.get("message", ""), ending["exitCode"]))
+    return replace(
+        pod, prelude_error=summarize_init_error(last_exit.get("message", ""), last_exit["exitCode"])
+    )
+
+
+def _last_exit(container: Manifest) -> Manifest:
+    """Return the details of a container's latest exit, or an empty dict if it has not exited."""
+    state, last_state = container.get("state", {}), container.get("lastState", {})
+    return state.get("terminated") or last_state.get("terminated") or {}
 
 
 def _is_frozen(container: Manifest) -> bool:
-    """By its spec, which is what was asked for, or by its status, which is what its node has done."""
-    return (container.get("resources") or {}).get("limits", {}).get("cpu") == FROZEN_CPU
+    """Return whether a container's spec (what was asked) or status (what was done) has the frozen CPU."""
+    return (container.get("resources") or {}).get("limits", {}).get("cpu") == containers.FROZEN_CPU
 
 
-def _view(pod: Pod, status: Manifest, container: Manifest, scheduling: Manifest | None) -> Pod:
-    name, state = container.get("name", ""), container.get("state", {})
-    last_exit = state.get("terminated") or container.get("lastState", {}).get("terminated") or {}
-    start_error = last_exit.get("message", "") if last_exit.get("reason") in NEVER_RAN else ""
+def _container_view(pod: Pod, status: Manifest, container: Manifest, scheduling: Manifest | None) -> Pod:
+    """Return the pod with one container's readiness, restarts, reason and last exit filled in."""
+    name, state, last_exit = container.get("name", ""), container.get("state", {}), _last_exit(container)
+    start_error = last_exit.get("message", "") if last_exit.get("reason") in START_ERROR_REASONS else ""
     causes = [status, state.get("waiting"), state.get("terminated"), scheduling]
     cause: Manifest = next((each for each in causes if each and each.get("reason")), {})
     return replace(
         pod,
         ready=container.get("ready", False),
-        service=name.removeprefix(SERVICE_PREFIX) if name.startswith(SERVICE_PREFIX) else "",
+        service=containers.service_name(name),
         restarts=container.get("restartCount", 0),
         reason=cause.get("reason", ""),
-        message=_shortened(cause.get("message", "")),
+        message=_shorten(cause.get("message", "")),
         exit_code=last_exit.get("exitCode"),
-        start_error=_shortened(start_error),
+        start_error=_shorten(start_error),
         out_of_memory=last_exit.get("reason") == "OOMKilled",
     )
 
 
-def _shortened(message: str) -> str:
-    """Each layer of a node wraps the error of the one below, so the cause is at the end."""
-    half = MAX_MESSAGE // 2
-    return message if len(message) <= MAX_MESSAGE else f"{message[:half]}…{message[-half:]}"
+def _shorten(message: str) -> str:
+    """Cut the middle out of a long error message. The cause is at its end, under each layer's prefix."""
+    half = MAX_MESSAGE_CHARS // 2
+    return message if len(message) <= MAX_MESSAGE_CHARS else f"{message[:half]}…{message[-half:]}"
 
 
 def _terminating_since(metadata: Manifest) -> datetime | None:
+    """Return when the object's deletion was requested, or None if it was not."""
     if deadline := metadata.get("deletionTimestamp"):
         grace = timedelta(seconds=metadata.get("deletionGracePeriodSeconds", 0))
         return datetime.fromisoformat(deadline) - grace

@@ -1,27 +1,29 @@
 from collections.abc import Collection
 
 from environments.runtime.kubernetes import manifests
-from environments.runtime.kubernetes.client import Client, accepting, naming_refusals
+from environments.runtime.kubernetes.client import Client, classify_errors, ignore_status
 from environments.runtime.kubernetes.manifests import Site
 from environments.runtime.kubernetes.status import read_ref
 
 
 class KubernetesVolumes:
-    def __init__(self, client: Client, site: Site) -> None:
-        self.client, self.site = client, site
-        self.claims = f"/api/v1/namespaces/{site.namespace}/persistentvolumeclaims"
+    def __init__(self, client: Client, config: Site) -> None:
+        self.client, self.config = client, config
+        self.claims = f"/api/v1/namespaces/{config.namespace}/persistentvolumeclaims"
 
     def create(self, volume_id: str, size_gib: int) -> None:
-        with naming_refusals(), accepting(409):
-            self.client.call("POST", self.claims, manifests.claim(volume_id, size_gib, self.site))
+        """Create the volume's PersistentVolumeClaim, unless it exists."""
+        with classify_errors(), ignore_status(409):
+            self.client.call("POST", self.claims, manifests.claim(volume_id, size_gib, self.config))
 
     def delete(self, volume_id: str) -> None:
-        with accepting(404):
+        with ignore_status(404):
             self.client.call("DELETE", f"{self.claims}/{manifests.claim_name(volume_id)}")
 
     def list(self, volume_id: str = "") -> Collection[str]:
-        selector = f"{manifests.INSTALLATION}={self.site.installation}"
+        """Return the ids of this installation's volumes that have a claim, or only that id."""
+        selector = f"{manifests.INSTALLATION}={self.config.installation}"
         selector += f",{manifests.OWNER}={volume_id}" if volume_id else ""
-        with naming_refusals():
+        with classify_errors():
             listing = self.client.items(self.claims, labelSelector=selector)
         return {read_ref(item).owner.id for item in listing["items"]}

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from msgspec.structs import replace
 
 from environments.runtime.kubernetes import containers, execs, logs, manifests
-from environments.runtime.kubernetes.client import Client, accepting, naming_refusals
+from environments.runtime.kubernetes.client import Client, classify_errors, ignore_status
 from environments.runtime.kubernetes.containers import Manifest
 from environments.runtime.kubernetes.manifests import Site
 from environments.runtime.kubernetes.nodes import KubernetesNodes
@@ -15,65 +15,70 @@ from environments.runtime.kubernetes.scouts import Scouts
 from environments.runtime.kubernetes.status import read_pod, read_ref
 from environments.runtime.kubernetes.volumes import KubernetesVolumes
 from environments.runtime.log_lines import LogLines
-from environments.runtime.nodes import Nodes
+from environments.runtime.nodes import RuntimeNodes
 from environments.runtime.pod import Pod
 from environments.runtime.spec import BUILDER, PodRef, PodSpec
-from environments.runtime.volumes import Volumes
-from environments.runtime.workloads import MAX_LOG_BYTES, Isolation, Notice, Outcome
+from environments.runtime.volumes import RuntimeVolumes
+from environments.runtime.workloads import MAX_LOG_BYTES, Isolation, Outcome, PodEvent
 
 
 class KubernetesWorkloads:
-    def __init__(self, site: Site) -> None:
-        self.site = site
-        self.client = Client(site.kubeconfig)
-        self.nodes: Nodes = KubernetesNodes(self.client)
-        self.volumes: Volumes = KubernetesVolumes(self.client, site)
-        self.pods = f"/api/v1/namespaces/{site.namespace}/pods"
-        self.secrets = f"/api/v1/namespaces/{site.namespace}/secrets"
-        self.services = f"/api/v1/namespaces/{site.namespace}/services"
-        self.deployments = f"/apis/apps/v1/namespaces/{site.namespace}/deployments"
-        self.policies = f"/apis/networking.k8s.io/v1/namespaces/{site.namespace}/networkpolicies"
-        self.ours = f"{manifests.INSTALLATION}={site.installation}"
+    """The Workloads interface, for one namespace. `builders` is the instance for the builds' namespace."""
+
+    def __init__(self, config: Site) -> None:
+        self.site = config
+        self.client = Client(config.kubeconfig)
+        self.nodes: RuntimeNodes = KubernetesNodes(self.client)
+        self.volumes: RuntimeVolumes = KubernetesVolumes(self.client, config)
+        self.pods = f"/api/v1/namespaces/{config.namespace}/pods"
+        self.secrets = f"/api/v1/namespaces/{config.namespace}/secrets"
+        self.services = f"/api/v1/namespaces/{config.namespace}/services"
+        self.deployments = f"/apis/apps/v1/namespaces/{config.namespace}/deployments"
+        self.policies = f"/apis/networking.k8s.io/v1/namespaces/{config.namespace}/networkpolicies"
         self.builders = self
-        if site.build_namespace not in ("", site.namespace):
-            kimo_is_in = site.gateway_namespace or site.namespace
-            apart = dataclasses.replace(site, namespace=site.build_namespace, gateway_namespace=kimo_is_in)
-            self.builders = KubernetesWorkloads(apart)
+        if config.build_namespace not in ("", config.namespace):
+            gateway = config.gateway_namespace or config.namespace
+            builds = dataclasses.replace(config, namespace=config.build_namespace, gateway_namespace=gateway)
+            self.builders = KubernetesWorkloads(builds)
 
     def create(self, spec: PodSpec) -> None:
-        with naming_refusals():
-            (home := self._home_of(spec.ref))._prepare(spec)
-            with accepting(409):
-                self.client.call("POST", home.pods, manifests.pod(spec, self.site))
+        """Apply the pod's NetworkPolicy and Secrets, and then create the pod unless one has its name."""
+        namespace = self._namespace_for(spec.ref)
+        with classify_errors():
+            namespace._apply_policy_and_secrets(spec)
+            with ignore_status(409):
+                self.client.call("POST", namespace.pods, manifests.pod(spec, self.site))
 
     def let_through(self, pod: Pod) -> None:
-        with accepting(404, 409, 422):  # It is gone, and its name may be another's.
-            self.client.merge_by_name(self._path_of(pod), manifests.without_gate(pod))
+        with ignore_status(404, 409, 422):  # The pod is gone, or another has its name.
+            self.client.strategic_merge_patch(self._pod_path(pod), manifests.ungate_patch(pod))
 
     def deploy(self, spec: PodSpec) -> dict[str, int]:
-        with naming_refusals():
-            policy_uid = self._prepare(spec)
-            service = self._expose(spec, policy_uid)
+        """Apply a Service, and a Deployment unless one as new exists. Return each public port's node port."""
+        with classify_errors():
+            policy_uid = self._apply_policy_and_secrets(spec)
+            service = self._apply_service(spec, policy_uid)
             deployed = self._get(self.deployments, spec.ref.name)
             if deployed is None:
-                # A Deployment is accepted whatever its pods are, and then fails to make them in silence.
+                # A Deployment is accepted whatever its pods are, and then fails silently to create them.
                 self.client.call("POST", self.pods, manifests.pod(spec, self.site), dryRun="All")
             if deployed is None or read_ref(deployed["spec"]["template"]).generation < spec.ref.generation:
-                self._write(self.deployments, manifests.deployment(spec, self.site, policy_uid), deployed)
-        outside = {port["port"]: port.get("nodePort") for port in service["spec"].get("ports", [])}
-        return {port.name: outside[port.number] for port in spec.ports if port.public}
+                self._put(self.deployments, manifests.deployment(spec, self.site, policy_uid), deployed)
+        node_ports = {port["port"]: port.get("nodePort") for port in service["spec"].get("ports", [])}
+        return {port.name: node_ports[port.number] for port in spec.ports if port.public}
 
     def withdraw(self, ref: PodRef) -> bool:
-        with accepting(404):
+        """Delete the ref's Service and Deployment, and return whether the Deployment existed."""
+        with ignore_status(404):
             self.client.call("DELETE", f"{self.services}/{ref.name}")
-        with accepting(404):
+        with ignore_status(404):
             self.client.call("DELETE", f"{self.deployments}/{ref.name}")
             return True
         return False
 
     def assign(self, pod: Pod, project: str) -> None:
         patch = {"metadata": {"uid": pod.uid, "labels": {manifests.PROJECT: project}}}
-        with accepting(404, 409, 422):  # It is gone, and its name may be another's.
+        with ignore_status(404, 409, 422):  # The pod is gone, or another has its name.
             self.client.merge(f"{self.pods}/{pod.name}", patch)
 
     def list(
@@ -82,21 +87,19 @@ class KubernetesWorkloads:
         fields = {"status.podIP": ip, "spec.nodeName": node}
         where = ",".join(f"{field}={value}" for field, value in fields.items() if value)
         paths = {self.pods, self.builders.pods if builders else self.pods}
-        return [
-            read_pod(item)
-            for path in paths
-            for item in self._list(path, self._of(owner_id), fieldSelector=where)["items"]
-        ]
+        listings = (self._list(path, owner_id, fieldSelector=where) for path in paths)
+        return [read_pod(item) for listing in listings for item in listing["items"]]
 
     def delete(self, pod: Pod, *, force: bool = False) -> None:
         options = {"preconditions": {"uid": pod.uid}, **({"gracePeriodSeconds": 0} if force else {})}
-        with accepting(404, 409):
-            self.client.call("DELETE", self._path_of(pod), options)
+        with ignore_status(404, 409):
+            self.client.call("DELETE", self._pod_path(pod), options)
 
     def logs(self, pod: Pod, lines: int, service: str = "") -> str:
-        path, output = f"{self._path_of(pod)}/log", b""
-        query = {"container": containers.name_of(service), "tailLines": lines, "limitBytes": MAX_LOG_BYTES}
-        with accepting(400, 404):  # It has not started, or is gone.
+        """Return a container's last lines, or if it has been silent since a restart, its previous run's."""
+        path, container, output = f"{self._pod_path(pod)}/log", containers.container_name(service), b""
+        query = {"container": container, "tailLines": lines, "limitBytes": MAX_LOG_BYTES}
+        with ignore_status(400, 404):  # The container has not started, or the pod is gone.
             output = self.client.call("GET", path, **query)
             if not output and pod.restarts:
                 output = self.client.call("GET", path, **query, previous="true")
@@ -105,16 +108,15 @@ class KubernetesWorkloads:
     def follow_logs(
         self, pod: Pod, service: str, lines: int | None, after: int
     ) -> AsyncGenerator[LogLines, None]:
-        path, container = f"{self._path_of(pod)}/log", containers.name_of(service)
+        path, container = f"{self._pod_path(pod)}/log", containers.container_name(service)
         return logs.follow(self.client, path, container, lines, after, has_restarted=pod.restarts > 0)
 
     def execute(self, pod: Pod, command: Sequence[str], line: str) -> Outcome:
-        return execs.execute(self.client, f"{self._path_of(pod)}/exec", command, line)
+        return execs.execute(self.client, f"{self._pod_path(pod)}/exec", command, line)
 
     def freeze(self, pod: Pod) -> bool:
-        with accepting(
-            403
-        ):  # A LimitRange may set a floor. The guest has stopped its processes all the same.
+        """Resize the pod to the least CPU possible. Return False, since that leaves it some."""
+        with ignore_status(403):  # A LimitRange may set a minimum. The guest has stopped its processes too.
             self._resize(pod, containers.FROZEN_CPU)
         return False
 
@@ -122,9 +124,11 @@ class KubernetesWorkloads:
         self._resize(pod, containers.millicores(cpu))
 
     def holding_services(self, pod: Pod) -> AbstractContextManager[None]:
-        return nullcontext()  # They share the guest's process namespace.
+        """Do nothing: services share the guest's process namespace, so the guest pauses them itself."""
+        return nullcontext()
 
     def cpu_seconds(self, pod: Pod) -> float | None:
+        """Return None, since on Kubernetes only the pod's guest can tell its CPU time."""
         return None
 
     def isolation(self) -> Isolation:
@@ -133,76 +137,83 @@ class KubernetesWorkloads:
     def confines_builders(self) -> bool:
         return self.site.user_namespaces
 
-    def watch(self) -> Generator[Notice, None, None]:
+    def watch(self) -> Generator[PodEvent, None, None]:
+        """Yield all pods, then each change or a keep-alive. Meanwhile, probe new pods for readiness."""
         while True:
-            listing = self._list(self.pods, self.ours)
-            yield Notice([read_pod(item) for item in listing["items"]], after_gap=True)
-            # 410 says that the server has forgotten where this watch was.
-            with accepting(410), closing(Scouts(self.client, self.pods)) as scouts:
+            listing = self._list(self.pods)
+            yield PodEvent([read_pod(item) for item in listing["items"]], after_gap=True)
+            # 410 says that the version has expired, so the pods are listed again.
+            with ignore_status(410), closing(Scouts(self.client, self.pods)) as prober:
                 for item in listing.pop("items"):
-                    scouts.follow(item)
+                    prober.follow(item)
                 version = listing["metadata"]["resourceVersion"]
-                for event in self.client.follow(self.pods, version, labelSelector=self.ours):
+                for event in self.client.watch(self.pods, version, labelSelector=self._label_selector()):
                     if event:
-                        scouts.follow(*event)
-                    yield Notice([_pod_of(*event)] if event else [])
+                        prober.follow(*event)
+                    yield PodEvent([_read_watched_pod(*event)] if event else [])
 
     def attachments(self, owner_id: str | None = None) -> Sequence[PodRef]:
+        """Return the refs that have a NetworkPolicy. With no `owner_id`, those of builders are included."""
         paths = {self.policies} if owner_id else {self.policies, self.builders.policies}
-        return [read_ref(item) for path in paths for item in self._list(path, self._of(owner_id))["items"]]
+        return [read_ref(item) for path in paths for item in self._list(path, owner_id)["items"]]
 
     def release(self, ref: PodRef) -> None:
-        with accepting(404):
-            self.client.call("DELETE", f"{self._home_of(ref).policies}/{ref.name}")
+        """Delete the ref's NetworkPolicy, and with it the objects that it owns, such as Secrets."""
+        with ignore_status(404):
+            self.client.call("DELETE", f"{self._namespace_for(ref).policies}/{ref.name}")
 
-    def _of(self, owner_id: str | None) -> str:
-        return self.ours if owner_id is None else f"{self.ours},{manifests.OWNER}={owner_id}"
+    def _label_selector(self, owner_id: str | None = None) -> str:
+        selector = f"{manifests.INSTALLATION}={self.site.installation}"
+        return selector if owner_id is None else f"{selector},{manifests.OWNER}={owner_id}"
 
-    def _home_of(self, ref: PodRef) -> "KubernetesWorkloads":
+    def _namespace_for(self, ref: PodRef) -> "KubernetesWorkloads":
+        """Return the instance whose namespace holds that ref's objects."""
         return self.builders if ref.role == BUILDER else self
 
-    def _path_of(self, pod: Pod) -> str:
-        return f"{self._home_of(pod.ref).pods}/{pod.name}"
+    def _pod_path(self, pod: Pod) -> str:
+        return f"{self._namespace_for(pod.ref).pods}/{pod.name}"
 
-    def _list(self, collection: str, selector: str, **query: str) -> Manifest:
-        return self.client.items(collection, labelSelector=selector, **query)
+    def _list(self, collection: str, owner_id: str | None = None, **query: str) -> Manifest:
+        return self.client.items(collection, labelSelector=self._label_selector(owner_id), **query)
 
     def _resize(self, pod: Pod, cpu: str) -> None:
-        with accepting(404, 409, 422):  # It is gone, or the cluster cannot resize it.
-            self.client.merge_by_name(f"{self.pods}/{pod.name}/resize", manifests.resize(pod, cpu))
+        with ignore_status(404, 409, 422):  # The pod is gone, or the cluster cannot resize it.
+            patch = manifests.resize_patch(pod, cpu)
+            self.client.strategic_merge_patch(f"{self.pods}/{pod.name}/resize", patch)
 
     def _apply(self, collection: str, manifest: Manifest) -> Manifest:
-        path = f"{collection}/{manifest['metadata']['name']}"
-        return json.loads(self.client.apply(path, manifest))
+        return json.loads(self.client.apply(f"{collection}/{manifest['metadata']['name']}", manifest))
 
     def _get(self, collection: str, name: str) -> Manifest | None:
-        with accepting(404):
+        with ignore_status(404):
             return json.loads(self.client.call("GET", f"{collection}/{name}"))
         return None
 
-    def _write(self, collection: str, manifest: Manifest, old: Manifest | None) -> None:
-        """Only over what was read. Whoever loses looks again later."""
-        with accepting(409):
+    def _put(self, collection: str, manifest: Manifest, old: Manifest | None) -> None:
+        """Create the object, or replace `old` if that is unchanged. A conflict is left to a later call."""
+        with ignore_status(409):
             if old:
                 manifest["metadata"]["resourceVersion"] = old["metadata"]["resourceVersion"]
                 self.client.call("PUT", f"{collection}/{manifest['metadata']['name']}", manifest)
             else:
                 self.client.call("POST", collection, manifest)
 
-    def _prepare(self, spec: PodSpec) -> str:
-        """Make what a pod needs first. Returns the uid of the policy, which owns the rest."""
-        policy_uid = self._apply(self.policies, manifests.network_policy(spec, self.site))["metadata"]["uid"]
-        for secret in manifests.secrets(spec, self.site, policy_uid):
+    def _apply_policy_and_secrets(self, spec: PodSpec) -> str:
+        """Apply the pod's NetworkPolicy and Secrets, and return the uid of the policy, which owns them."""
+        uid = self._apply(self.policies, manifests.network_policy(spec, self.site))["metadata"]["uid"]
+        for secret in manifests.secrets(spec, self.site, uid):
             self._apply(self.secrets, secret)
-        return policy_uid
+        return uid
 
-    def _expose(self, spec: PodSpec, policy_uid: str) -> Manifest:
-        with accepting(422):  # A node port that it used to have has gone to another Service.
+    def _apply_service(self, spec: PodSpec, policy_uid: str) -> Manifest:
+        """Apply and return the pod's Service, with the spec's node ports if they are free, or else any."""
+        with ignore_status(422):  # Another Service has one of those node ports.
             return self._apply(self.services, manifests.service(spec, self.site, policy_uid))
         anywhere = replace(spec, ports=tuple(replace(port, outside=None) for port in spec.ports))
         return self._apply(self.services, manifests.service(anywhere, self.site, policy_uid))
 
 
-def _pod_of(item: Manifest, is_gone: bool) -> Pod:
+def _read_watched_pod(item: Manifest, is_deleted: bool) -> Pod:
+    """Return the Pod of a watch event. One that has been deleted is marked as terminating."""
     pod = read_pod(item)
-    return replace(pod, terminating_since=datetime.now(UTC)) if is_gone else pod
+    return replace(pod, terminating_since=datetime.now(UTC)) if is_deleted else pod

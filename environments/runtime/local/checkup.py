@@ -1,42 +1,43 @@
-"""For `kimo doctor`: whether the node answers, and may do all that it does."""
+"""The checks of `kimo doctor` on the local runtime: the node answers, writes, and isolates pods."""
 
 from collections.abc import Iterator
 from pathlib import Path
 
 from environments.runtime.local import protocol
-from environments.runtime.local.client import Client
+from environments.runtime.local.client import NodeClient
 from environments.runtime.nodes import Host
 from environments.runtime.workloads import Isolation, RuntimeUnavailable
 from kimo.core.observability.checks import Check, failed, passed, skipped, warned
 
-START_IT = (
+START_NODE = (
     "Start `kimo up`, or `kimo serve node` with the same KIMO_HOME. "
     "If Kimo runs on Kubernetes, set KIMO_RUNTIME=kubernetes here too."
 )
 
 
-def examine(node_socket: Path) -> Iterator[Check]:
-    node = Client(node_socket)
+def check_node(node_socket: Path) -> Iterator[Check]:
+    """Yield the checks `runtime` and `permissions`, from what the node at that socket says of itself."""
+    node = NodeClient(node_socket)
     try:
-        host, rights = node.ask(protocol.Describe(), Host), node.ask(protocol.Examine(), protocol.Rights)
+        info = node.call(protocol.Describe(), Host)
+        diagnosis = node.call(protocol.Diagnose(), protocol.Rights)
     except RuntimeUnavailable as outage:
-        yield failed("runtime", outage.message, START_IT)
+        yield failed("runtime", outage.message, START_NODE)
         yield skipped("permissions", "That needs the node.")
         return
-    if host.cordoned:
-        yield failed(
-            "runtime", "The local node takes no new pods.", f"Run `kimo nodes uncordon {host.name}`."
-        )
+    if info.cordoned:
+        yield failed("runtime", "The local node is cordoned.", f"Run `kimo nodes uncordon {info.name}`.")
     else:
-        yield passed("runtime", f"The local node, with {host.cpu:g} CPUs and {host.memory_mib} MiB.")
-    yield _permissions(rights)
+        yield passed("runtime", f"The local node, with {info.cpu:g} CPUs and {info.memory_mib} MiB.")
+    yield _permissions(diagnosis)
 
 
-def _permissions(rights: protocol.Rights) -> Check:
-    if rights.cannot_write:
-        mend = "Free some space, or let Kimo's user write there."
-        return failed("permissions", f"The node cannot write its workspaces: {rights.cannot_write}", mend)
-    if rights.isolation != Isolation():
-        mend = rights.isolation.remedy or "See docs/local.md."
-        return warned("permissions", rights.isolation.summary, mend)
+def _permissions(diagnosis: protocol.Rights) -> Check:
+    """Return a failure if the node cannot write workspaces, or a warning if its isolation falls short."""
+    if diagnosis.cannot_write:
+        fix = "Free some space, or let Kimo's user write there."
+        return failed("permissions", f"The node cannot write its workspaces: {diagnosis.cannot_write}", fix)
+    if diagnosis.isolation != Isolation():
+        fix = diagnosis.isolation.remedy or "See docs/local.md."
+        return warned("permissions", diagnosis.isolation.summary, fix)
     return passed("permissions", "The node can write workspaces, and runs pods in rootless containers.")

@@ -1,4 +1,4 @@
-"""Folders that workloads fill: the node's volumes, and how much any of them holds."""
+"""Creates, measures and removes the folders that workloads write to."""
 
 import asyncio
 import os
@@ -11,25 +11,27 @@ from kimo.core.storage.disk import BYTES_PER_FILE
 
 
 class VolumeFolders:
-    def __init__(self, root: Path, hand_over: Callable[[Path], None]) -> None:
-        self.root, self._hand_over = root, hand_over
+    def __init__(self, root: Path, chown: Callable[[Path], None]) -> None:
+        self.root, self._chown = root, chown
         self._removals: dict[str, asyncio.Task[None]] = {}
 
     def create(self, volume_id: str, size_gib: int) -> str | None:
-        """Returns why not, if it cannot."""
+        """Create the volume's folder unless it exists. Return an error message, or None for success."""
         try:
             self.root.mkdir(exist_ok=True)
-            if size_gib > (whole_gib := shutil.disk_usage(self.root).total / 2**30):
-                return f"This machine's disk has only {whole_gib:.0f} GiB"
+            if size_gib > (total_gib := shutil.disk_usage(self.root).total / 2**30):
+                return f"This machine's disk has only {total_gib:.0f} GiB"
             (self.root / volume_id).mkdir(exist_ok=True)
-            self._hand_over(self.root / volume_id)
+            self._chown(self.root / volume_id)
         except OSError as error:
             return str(error)
         return None
 
     def delete(self, volume_id: str) -> None:
+        """Begin to remove the volume's folder in a thread, unless that is under way."""
         if volume_id not in self._removals:
-            self._removals[volume_id] = asyncio.create_task(asyncio.to_thread(discard, self.root / volume_id))
+            removal = asyncio.to_thread(discard, self.root / volume_id)
+            self._removals[volume_id] = asyncio.create_task(removal)
             self._removals[volume_id].add_done_callback(lambda _: self._removals.pop(volume_id))
 
     def ids(self) -> list[str]:
@@ -49,16 +51,17 @@ def used_bytes(folders: Collection[Path]) -> dict[Path, int]:
 
 
 def _du(unit: str, folders: Collection[Path]) -> dict[Path, int]:
+    """Run `du` with that option, and return its figure for each folder that exists."""
     listing = subprocess.run(["du", "-s", unit, *folders], capture_output=True).stdout
     pairs = (line.split(b"\t", 1) for line in listing.splitlines())
     return {Path(os.fsdecode(folder)): int(amount) for amount, folder in pairs}
 
 
 def discard(folder: Path) -> None:
-    """Neither step follows a link."""
+    """Remove a folder if it exists, whatever its permissions, following no link. A failure is ignored."""
     if folder.exists():
         try:
             shutil.rmtree(folder)
-        except (OSError, RecursionError):  # The workload has shut its own folders, or nested them deeply.
+        except (OSError, RecursionError):  # A workload has locked its folders, or nested them deeply.
             for command in (["chmod", "-R", "u+rwX"], ["rm", "-rf"]):
                 subprocess.run([*command, folder], capture_output=True)

@@ -3,24 +3,25 @@
 import asyncio
 import signal
 from collections.abc import Callable, Sequence
-from contextlib import AbstractAsyncContextManager, suppress
+from contextlib import AbstractAsyncContextManager
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from subprocess import STDOUT
+from typing import Any, NamedTuple, Protocol, cast
 
 import psutil
 
 from environments.runtime.local import trees
 from environments.runtime.spec import PodSpec, Service
-from environments.runtime.workloads import EXEC_S, MAX_EXEC_BYTES, Isolation, Outcome
+from environments.runtime.workloads import EXEC_TIMEOUT_S, MAX_EXEC_BYTES, Isolation, Outcome
 
 MAX_PROCESSES = 1024
-"""Of one container, with their threads."""
+"""The limit on one container's processes and threads together."""
 
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 
 class CannotPull(Exception):
-    """An image cannot be had. The message names it and the cause."""
+    """An image cannot be pulled. The message names the image and the cause."""
 
 
 class CannotStart(OSError):
@@ -41,7 +42,7 @@ def home_folder(binds: list[Bind]) -> str:
     return next((bind.folder for bind in binds if bind.source.is_dir()), "/tmp")
 
 
-class Container(Protocol):
+class RunningContainer(Protocol):
     """One run of one of a pod's commands."""
 
     pid: int
@@ -85,23 +86,23 @@ class Sandbox(Protocol):
         """Set up the pod's network, and let its user write to `binds`. Raises OSError."""
 
     def run(self, program: Service, binds: list[Bind], output: int) -> AbstractAsyncContextManager[Any]:
-        """Start a Container, whose home is the first bind. Nothing of it is left after the block."""
+        """Start a RunningContainer, whose home is the first bind. Nothing of it is left after the block."""
 
     async def connect(self, port: int) -> Streams:
         """Open a connection to one of the inner ports, or raise OSError."""
 
     async def lost(self) -> None:
-        """Return if the pod loses its network for good."""
+        """Wait until the pod has lost its network for good, which may be never."""
 
     async def aclose(self) -> None:
-        """Release all that the pod had."""
+        """Release the pod's network, mounts and images."""
 
 
 class Engine(Protocol):
     isolation: Isolation
 
     def rejection(self, spec: PodSpec) -> str:
-        """Return why this engine does not run such a pod, or nothing if it does."""
+        """Return why this engine does not run such a pod, or "" if it does."""
 
     def machine_ports(self, spec: PodSpec, *, is_deployed: bool) -> list[str]:
         """Return the names of the pod's ports that each need a number from KIMO_LOCAL_PORTS."""
@@ -110,7 +111,7 @@ class Engine(Protocol):
         """Make user 1000 of the pods the owner of a file that the node has created."""
 
     def sandbox(self, spec: PodSpec, folder: Path, store: Path) -> Sandbox:
-        """Return a new pod's sandbox. `folder` is the pod's own, and `store` holds the lasting workspaces."""
+        """Return a new pod's sandbox. `folder` is the pod's own, and `store` holds the stored workspaces."""
 
     async def collect_images(self, unused_s: float) -> None:
         """Remove the images that no pod has used for that long."""
@@ -121,48 +122,57 @@ def variables(
 ) -> dict[str, str]:
     """Return the variables that a command gets from its spec, in addition to those of its image."""
     home = home_folder(binds)
-    places = {bind.variable: bind.folder for bind in binds}
-    places |= {variable: f"{home}/{path}" for variable, path in spec.paths.items()}
-    secret = spec.secret_env if program == spec.main or program in spec.services else None
-    given = {"HOST": host, "HOME": home, **program.env, **(secret or {})}
-    return given | spec.port_variables(program, ports) | places
+    paths = {bind.variable: bind.folder for bind in binds}
+    paths |= {variable: f"{home}/{path}" for variable, path in spec.paths.items()}
+    secrets = spec.secret_env if program == spec.main or program in spec.services else None
+    env = {"HOST": host, "HOME": home, **program.env, **(secrets or {})}
+    return env | spec.port_variables(program, ports) | paths
 
 
-async def run_briefly(command: Sequence[str], line: str, running: set[int], **options: Any) -> Outcome | None:
-    """Run a command with a line of input. Returns None if it takes too long, or writes too much.
+class _ExecProtocol(asyncio.SubprocessProtocol):
+    """Collects a command's output. Unlike `asyncio.subprocess.Process`, it lets its owner close the pipes."""
 
-    Its process id is in `running` meanwhile.
+    def __init__(self) -> None:
+        self.output, self.done_reading, self.has_exited = b"", asyncio.Event(), asyncio.Event()
+
+    def pipe_data_received(self, fd: int, data: bytes) -> None:
+        self.output += data
+        if len(self.output) >= MAX_EXEC_BYTES:
+            self.done_reading.set()
+
+    def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
+        if fd == 1:
+            self.done_reading.set()
+
+    def process_exited(self) -> None:
+        self.has_exited.set()
+
+
+async def run_briefly(command: Sequence[str], line: str, pids: set[int], **options: Any) -> Outcome | None:
+    """Run a command with `line` as stdin, and return its result, or None for a timeout or too much output.
+
+    Its process id is in `pids` meanwhile. If it has not exited by the end, it is killed with its descendants.
     """
-    pipe, merged = asyncio.subprocess.PIPE, asyncio.subprocess.STDOUT
     try:
-        process = await asyncio.create_subprocess_exec(
-            *command, stdin=pipe, stdout=pipe, stderr=merged, start_new_session=True, **options
+        transport, protocol = await asyncio.get_running_loop().subprocess_exec(
+            _ExecProtocol, *command, stderr=STDOUT, start_new_session=True, **options
         )
     except OSError as error:
         return Outcome(False, str(error))
-    running.add(process.pid)
+    pids.add(pid := transport.get_pid())
     try:
-        return await _outcome_of(process, line)
-    finally:
-        running.discard(process.pid)
-        if process.returncode is None:
-            trees.send(signal.SIGKILL, reversed(trees.tree_of(process.pid)))
-        process._transport.close()  # type: ignore[attr-defined]  # This closes its pipes.
-
-
-async def _outcome_of(process: asyncio.subprocess.Process, line: str) -> Outcome | None:
-    assert process.stdin
-    assert process.stdout
-    process.stdin.write(f"{line}\n".encode())
-    process.stdin.close()
-    try:
-        async with asyncio.timeout(EXEC_S):
-            await process.stdout.readexactly(MAX_EXEC_BYTES)
-    except asyncio.IncompleteReadError as end:
-        with suppress(TimeoutError):
-            return Outcome(
-                await asyncio.wait_for(process.wait(), EXEC_S) == 0, end.partial.decode(errors="replace")
-            )
+        stdin = cast(asyncio.WriteTransport, transport.get_pipe_transport(0))
+        stdin.write(f"{line}\n".encode())
+        stdin.close()
+        await asyncio.wait_for(protocol.done_reading.wait(), EXEC_TIMEOUT_S)
+        if len(protocol.output) >= MAX_EXEC_BYTES:
+            return None
+        await asyncio.wait_for(protocol.has_exited.wait(), EXEC_TIMEOUT_S)
+        return Outcome(transport.get_returncode() == 0, protocol.output.decode(errors="replace"))
     except TimeoutError:
-        pass
-    return None
+        return None
+    finally:
+        pids.discard(pid)
+        if transport.get_returncode() is None:
+            trees.send(signal.SIGKILL, reversed(trees.tree_of(pid)))
+        transport.close()

@@ -14,7 +14,7 @@ OBJECTION = (
 
 
 @dataclass
-class Period:
+class OveragePeriod:
     began: float
     first_bytes: int
     latest_bytes: int
@@ -27,26 +27,23 @@ class Excess:
     """
 
     def __init__(self) -> None:
-        self._periods: dict[Path, Period] = {}
+        self._periods: dict[Path, OveragePeriod] = {}
 
     def record(self, folder: Path, size_bytes: int, *, is_over: bool) -> None:
-        """Note a measurement of a folder, and whether that was past its limit."""
+        """Record a folder's measured size if that is past its limit, and otherwise forget the folder."""
         if is_over:
             self._forget_old_periods()
-            period = self._periods.setdefault(folder, Period(time.time(), size_bytes, size_bytes))
+            period = self._periods.setdefault(folder, OveragePeriod(time.time(), size_bytes, size_bytes))
             period.latest_bytes = size_bytes
         else:
             self._periods.pop(folder, None)
 
     def objection(self, folders: Iterable[Path]) -> str:
-        """Return why a pod that writes to these folders may not start now, or nothing if it may."""
+        """Return why a pod that writes to these folders may not start now, or "" if it may."""
         self._forget_old_periods()
         periods = filter(None, map(self._periods.get, folders))
-        return (
-            OBJECTION
-            if any(each.latest_bytes - each.first_bytes > MAX_GROWTH_BYTES for each in periods)
-            else ""
-        )
+        has_grown = any(each.latest_bytes - each.first_bytes > MAX_GROWTH_BYTES for each in periods)
+        return OBJECTION if has_grown else ""
 
     def _forget_old_periods(self) -> None:
         oldest = time.time() - PERIOD_S

@@ -1,52 +1,65 @@
+"""The folders and state of the local node that all of its pods share."""
+
+import asyncio
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
 from environments.runtime.local.disks import VolumeFolders
-from environments.runtime.local.door import Door
 from environments.runtime.local.engine import Engine
 from environments.runtime.local.protocol import Rights
 from environments.runtime.nodes import Host
 from environments.runtime.pod import Pod
 from environments.runtime.spec import Mount, PodSpec
 
-# Not the machine's own name, which changes as a laptop moves between networks.
+# Not the machine's host name, which changes as a laptop moves between networks.
 NAME = "local"
 
 
-@dataclass(frozen=True)
 class Machine:
-    """What the node lends to each pod."""
+    def __init__(
+        self, engine: Engine, store: Path, state: Path, public_host: str, report: Callable[[Pod], None]
+    ) -> None:
+        """Public ports listen on `public_host`, and `report` is called with each new status of a pod."""
+        self.engine, self.store, self.public_host, self.report = engine, store, public_host, report
+        self.volumes = VolumeFolders(store.with_name("volumes"), engine.hand_over)
+        self.scratch, self._cordon_marker = state / "files", state / "cordoned"
+        self.schedulable = asyncio.Event()
+        if not self._cordon_marker.exists():
+            self.schedulable.set()
 
-    engine: Engine
-    store: Path
-    volumes: VolumeFolders
-    scratch: Path
-    door: Door
-    report: Callable[[Pod], None]
-    public_host: str
-    """Where a pod with a public port is to listen."""
+    def cordon(self, *, cordoned: bool, persist: bool) -> None:
+        """Keep new pods waiting, or let them start. With `persist`, a cordon outlasts a node restart."""
+        if cordoned and persist:
+            self._cordon_marker.touch()
+        else:
+            self._cordon_marker.unlink(missing_ok=True)
+        if cordoned:
+            self.schedulable.clear()
+        else:
+            self.schedulable.set()
 
     def describe(self) -> Host:
         cpus, memory_mib = psutil.cpu_count() or 1, psutil.virtual_memory().total // 2**20
-        return Host(NAME, NAME, "", not self.door.opened.is_set(), cpus, memory_mib)
+        return Host(NAME, NAME, "", not self.schedulable.is_set(), cpus, memory_mib)
 
-    def rights(self) -> Rights:
+    def diagnose(self) -> Rights:
+        """Try to write a file among the workspaces, and return any error with the engine's isolation."""
         try:
-            with tempfile.TemporaryFile(dir=self.store, buffering=0) as trial:
-                trial.write(b".")
+            with tempfile.TemporaryFile(dir=self.store, buffering=0) as file:
+                file.write(b".")
         except OSError as error:
             return Rights(self.engine.isolation, cannot_write=f"{self.store}: {error.strerror}.")
         return Rights(self.engine.isolation, cannot_write="")
 
     def source_of(self, mount: Mount) -> Path:
+        """Return the folder of this machine that the mount refers to."""
         return (self.volumes.root / mount.volume if mount.volume else self.store) / mount.path
 
-    def lasting_folders(self, spec: PodSpec) -> dict[Path, int]:
-        """Return what a pod can fill outside its own folder, each with its size in MiB if it is a volume."""
+    def persistent_folders(self, spec: PodSpec) -> dict[Path, int]:
+        """Return the writable folders that outlive the pod, each with its size in MiB if it is a volume."""
         writable = [mount for mount in spec.mounts if not mount.read_only and (mount.path or mount.volume)]
         folders = {self.source_of(mount): mount.size_mib for mount in writable}
         return folders | {self.store / path: 0 for path in (spec.stored_at, spec.image_volumes) if path}

@@ -11,27 +11,20 @@ import sys
 from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
+from subprocess import DEVNULL
 from typing import Any
 
 import psutil
 
-from environments.runtime.local import stopping, trees
-from environments.runtime.local.engine import (
-    Bind,
-    CannotPull,
-    CannotStart,
-    Streams,
-    home_folder,
-    run_briefly,
-    variables,
-)
+from environments.runtime.local import engine, stopping, trees
+from environments.runtime.local.engine import Bind, CannotPull, CannotStart, Streams
 from environments.runtime.spec import BUILTIN_IMAGE, USUAL_PATH, PodSpec, Service
 from environments.runtime.workloads import Isolation, Outcome
 from kimo.core.child_processes import Ledger, signal_group
 
 LOOPBACK = "127.0.0.1"
-EVERY_ADDRESS = ("0.0.0.0", "::")
-MARK = "KIMO_POD"
+WILDCARD_ADDRESSES = ("0.0.0.0", "::")
+MARKER_VARIABLE = "KIMO_POD"
 PATH = os.pathsep.join([str(Path(sys.executable).parent), USUAL_PATH])
 DEMO_COMMAND = ("python3", "app.py")
 
@@ -45,8 +38,9 @@ class PlainEngine:
         self._ledger.end_leftovers()
 
     def rejection(self, spec: PodSpec) -> str:
-        may_run = self.isolation.is_optional or spec.is_helper or self._demo_of(spec)
-        return "" if may_run else self.isolation.rejection
+        """Return why the pod may not run unisolated, or "" for a helper, a demo, or if all code may run."""
+        may_run = self.isolation.is_optional or spec.is_helper or self._find_demo(spec)
+        return "" if may_run else self.isolation.demos_only_message
 
     def machine_ports(self, spec: PodSpec, *, is_deployed: bool) -> list[str]:
         return list(spec.port_numbers)
@@ -55,13 +49,13 @@ class PlainEngine:
         """Do nothing, since pods run as the node's own user."""
 
     def sandbox(self, spec: PodSpec, folder: Path, store: Path) -> "PlainSandbox":
-        demo = None if self.isolation.is_optional else self._demo_of(spec)
+        demo = None if self.isolation.is_optional else self._find_demo(spec)
         return PlainSandbox(spec, self.isolation, self._ledger, demo)
 
     async def collect_images(self, unused_s: float) -> None:
         """Do nothing, since it has no images."""
 
-    def _demo_of(self, spec: PodSpec) -> Path | None:
+    def _find_demo(self, spec: PodSpec) -> Path | None:
         """Return the demo that the pod runs unchanged, if any. A variable could make it run other code."""
         names = {*spec.env, *(spec.secret_env or ())} - {"FLAG", "NPM_CONFIG_PREFIX"}
         if spec.command != DEMO_COMMAND or names or spec.services or spec.prelude:
@@ -82,39 +76,39 @@ class PlainSandbox:
         self.ip, self.ports, self.inner_ports, self.warning = "", dict[str, int](), dict[str, int](), ""
 
     async def pull(self, report: Any) -> None:
+        """Pull nothing, and raise CannotPull if the pod needs any image but the built-in one, or buildah."""
         for program in (self._spec.main, *self._spec.services):
             if program.image != BUILTIN_IMAGE or self._spec.is_builder:
                 name = "buildah" if self._spec.is_builder else program.image
                 raise CannotPull(f"{name} needs a container, and {self._isolation.problem}")
 
     async def open(self, binds: list[Bind], public_host: str, machine_ports: dict[str, int]) -> None:
+        """Choose the pod's listening address: `public_host` if it has a public port, else loopback."""
         self._host = public_host if any(port.public for port in self._spec.ports) else LOOPBACK
-        self.ip, self.inner_ports = LOOPBACK if self._host in EVERY_ADDRESS else self._host, machine_ports
+        self.ip = LOOPBACK if self._host in WILDCARD_ADDRESSES else self._host
+        self.inner_ports = machine_ports
         self.ports = {port.name: machine_ports[port.name] for port in self._spec.ports}
 
     @asynccontextmanager
     async def run(self, program: Service, binds: list[Bind], output: int) -> AsyncIterator["PlainContainer"]:
+        """Start the program as a process group, and kill all that it started when the block ends."""
         # Nothing is mounted, so each folder is where it is on the machine.
         in_place = [bind._replace(folder=str(bind.source)) for bind in binds]
         host = LOOPBACK if program in self._spec.services else self._host
-        env = {"PATH": PATH, "LANG": "C.UTF-8", MARK: secrets.token_hex(16)}
-        env |= variables(self._spec, program, in_place, host, self.inner_ports)
-        env = {name: _on_machine(value, binds) for name, value in env.items()}
+        env = {"PATH": PATH, "LANG": "C.UTF-8", MARKER_VARIABLE: secrets.token_hex(16)}
+        env |= engine.variables(self._spec, program, in_place, host, self.inner_ports)
+        env = {name: _to_machine_path(value, binds) for name, value in env.items()}
         # A demo runs from Kimo's own copy, so that no other file of its workspace is imported.
         command = (sys.executable, "-I", str(self._demo)) if self._demo else program.command
-        options: dict[str, Any] = {"env": env, "cwd": home_folder(in_place)}
+        options: dict[str, Any] = {"env": env, "cwd": engine.home_folder(in_place)}
         try:
             process = await asyncio.create_subprocess_exec(
-                *command,
-                stdin=asyncio.subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                start_new_session=True,
-                **options,
+                *command, stdin=DEVNULL, stdout=output, stderr=output, start_new_session=True, **options
             )
         except OSError as error:
             raise CannotStart(f"{command[0]}: {error.strerror}") from None
-        container = PlainContainer(process, binds, options, self._isolation.rejection if self._demo else "")
+        exec_error = self._isolation.demos_only_message if self._demo else ""
+        container = PlainContainer(process, binds, options, exec_error)
         self._ledger.add(process.pid)
         try:
             yield container
@@ -126,6 +120,7 @@ class PlainSandbox:
         return await asyncio.open_connection(self.ip if port in self.ports.values() else LOOPBACK, port)
 
     async def lost(self) -> None:
+        """Wait for ever, since the pod uses the machine's own network."""
         await asyncio.Event().wait()
 
     async def aclose(self) -> None:
@@ -136,19 +131,22 @@ class PlainContainer:
     shared_memory: Path | None = None
 
     def __init__(
-        self, process: asyncio.subprocess.Process, binds: list[Bind], options: dict[str, Any], no_exec: str
+        self, process: asyncio.subprocess.Process, binds: list[Bind], options: dict[str, Any], exec_error: str
     ) -> None:
-        """`no_exec` says why nothing else may be run in it, if that is so."""
-        self._process, self._binds, self._options, self._no_exec = process, binds, options, no_exec
+        """`options` has the command's env and cwd. With an `exec_error`, every exec fails with that."""
+        self._process, self._binds, self._options, self._exec_error = process, binds, options, exec_error
         self.pid = process.pid
 
     async def wait(self) -> int:
+        """Return the command's exit code once it has ended. A signal counts as 128 plus its number."""
         code = await self._process.wait()
         return code if code >= 0 else 128 - code
 
     def processes(self) -> list[psutil.Process]:
+        """Return the command's process tree, and any daemons that have inherited its marker variable."""
         tree = trees.tree_of(self.pid) if self._process.returncode is None else []
-        return list(dict.fromkeys(tree + trees.marked(MARK, self._options["env"][MARK])))
+        marked = trees.find_by_variable(MARKER_VARIABLE, self._options["env"][MARKER_VARIABLE])
+        return list(dict.fromkeys(tree + marked))
 
     async def stop(self) -> None:
         await stopping.stop_all(self.processes, signal.SIGTERM)
@@ -158,13 +156,13 @@ class PlainContainer:
         signal_group(self.pid, signal.SIGKILL)
 
     async def execute(self, command: Sequence[str], line: str) -> Outcome | None:
-        if self._no_exec:
-            return Outcome(False, self._no_exec)
-        arguments = [_on_machine(word, self._binds) for word in command]
-        return await run_briefly(arguments, line, set(), **self._options)
+        if self._exec_error:
+            return Outcome(False, self._exec_error)
+        arguments = [_to_machine_path(word, self._binds) for word in command]
+        return await engine.run_briefly(arguments, line, set(), **self._options)
 
 
-def _on_machine(path: str, binds: list[Bind]) -> str:
+def _to_machine_path(path: str, binds: list[Bind]) -> str:
     """Return the machine's own path for one that is under a bind, and any other text as it is."""
     for bind in binds:
         if f"{path}/".startswith(f"{bind.folder}/"):

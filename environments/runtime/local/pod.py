@@ -1,10 +1,10 @@
-"""One pod on the local node: its folders, its processes, and what they add up to."""
+"""One pod on the local node: its folders, its containers and its status."""
 
 import asyncio
 import socket
 import uuid
 from collections import Counter
-from collections.abc import Coroutine, Iterator
+from collections.abc import Coroutine, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
@@ -16,9 +16,9 @@ from environments.runtime import seeds
 from environments.runtime.local.disks import discard
 from environments.runtime.local.engine import Bind, CannotPull, CannotStart
 from environments.runtime.local.machine import NAME, Machine
-from environments.runtime.local.plain import EVERY_ADDRESS
-from environments.runtime.local.process import Process
-from environments.runtime.pod import GATED, Phase, Pod, combine, prelude_error
+from environments.runtime.local.plain import WILDCARD_ADDRESSES
+from environments.runtime.local.supervisor import ContainerSupervisor
+from environments.runtime.pod import GATED_REASON, Phase, Pod, merge_container_views, summarize_init_error
 from environments.runtime.spec import (
     ALIAS_VARIABLE,
     FILES_FOLDER,
@@ -29,30 +29,30 @@ from environments.runtime.spec import (
     Prelude,
     Service,
 )
-from environments.runtime.storage import CLEANING_ROLES
+from environments.runtime.storage import CLEANUP_ROLES
 
 RETRY_PULL_S = 10
-MEMORY_EVENTS = "/dev/.memory.events"
+MEMORY_EVENTS_FILE = "/dev/.memory.events"
 
 
 class LocalPod:
     def __init__(self, spec: PodSpec, ports: dict[str, int], machine: Machine) -> None:
-        """`ports` are the numbers that it has been given from KIMO_LOCAL_PORTS."""
+        """`ports` are the numbers that the pod has been given from KIMO_LOCAL_PORTS."""
         self.spec, self.ports, self.machine = spec, ports, machine
         self.gate, self._deleted, self._stopping = asyncio.Event(), asyncio.Event(), asyncio.Event()
         uid = str(uuid.uuid4())
         self.folder = machine.scratch / uid
         self._sandbox = sandbox = machine.engine.sandbox(spec, self.folder, machine.store)
-        self.processes = [
-            Process(spec, program, sandbox, self._stopping, self._report)
+        self.supervisors = [
+            ContainerSupervisor(spec, program, sandbox, self._stopping, self._report)
             for program in (spec.main, *spec.services)
         ]
-        self.all_processes = list(self.processes)
-        """With the prelude's, once that has begun."""
-        self.lasting_folders = machine.lasting_folders(spec)
-        self.new_folders = {folder for folder in self.lasting_folders if not folder.exists()}
-        self._holds = Counter[Process]()
-        self.status = self._shared = Pod(
+        self.all_supervisors = list(self.supervisors)
+        """The same, and the init container's once that has started."""
+        self.persistent_folders = machine.persistent_folders(spec)
+        self.new_folders = {folder for folder in self.persistent_folders if not folder.exists()}
+        self._pause_counts = Counter[ContainerSupervisor]()
+        self.status = self._pod_status = Pod(
             ref=spec.ref,
             uid=uid,
             name=spec.ref.name,
@@ -65,25 +65,26 @@ class LocalPod:
             services=tuple(service.name for service in spec.services),
         )
 
-    async def live(self) -> None:
-        """Returns once the pod has been deleted and its processes have ended."""
+    async def run_until_deleted(self) -> None:
+        """Run the pod, and return once it has been deleted, and its processes and folder are gone."""
         try:
-            if shortage := self._shortage():
-                self._update(reason="Unschedulable", message=shortage)
-            elif await self._let_in():
-                await self._run(self.folder)
+            if misfit := self._describe_misfit():
+                self._update(reason="Unschedulable", message=misfit)
+            elif await self._wait_until_schedulable():
+                await self._run()
         except* OSError as errors:
             cause = errors.exceptions[0]
-            lasting = {"start_error": str(cause)} if isinstance(cause, CannotStart) else {}
-            self._update(phase=Phase.FAILED, reason="CreateContainerError", message=str(cause), **lasting)
+            permanent = {"start_error": str(cause)} if isinstance(cause, CannotStart) else {}
+            self._update(phase=Phase.FAILED, reason="CreateContainerError", message=str(cause), **permanent)
         finally:
-            for process in self.processes:
-                process.output.close()
+            for supervisor in self.supervisors:
+                supervisor.log.close()
             await self._sandbox.aclose()
         await self._deleted.wait()
         await asyncio.to_thread(discard, self.folder)
 
     def delete(self, *, force: bool) -> None:
+        """Mark the pod as terminating and stop it. With `force`, or if it is frozen, kill it at once."""
         self._stop(force=force or self.status.frozen)
         if not self._deleted.is_set():
             self._deleted.set()
@@ -91,53 +92,63 @@ class LocalPod:
 
     def evict(self, cause: str) -> None:
         """Kill the pod for having passed one of its limits. `cause` is a sentence for its owner."""
-        if not self._shared.ended:
+        if not self._pod_status.ended:
             self._update(phase=Phase.FAILED, reason="Evicted", message=cause, over_limit=True)
             self._stop(force=True)
 
     def freeze(self, frozen: bool) -> None:
+        """Stop or continue all of the pod's processes, and show that in its status, unless it is stopping."""
         if not self._stopping.is_set():
             self._update(frozen=frozen)
-            self._stop_or_continue(self.processes)
+            self._apply_pauses(self.supervisors)
 
     @contextmanager
-    def held(self, *, only_services: bool = False) -> Iterator[None]:
-        """Keep its processes stopped until the block ends, without showing the pod as frozen."""
-        chosen = self.processes[1:] if only_services else list(self.all_processes)
-        self._holds.update(chosen)
+    def paused(self, *, only_services: bool = False) -> Iterator[None]:
+        """Keep the pod's processes stopped until the block ends, without showing the pod as frozen."""
+        chosen = self.supervisors[1:] if only_services else list(self.all_supervisors)
+        self._pause_counts.update(chosen)
         try:
-            self._stop_or_continue(chosen)
+            self._apply_pauses(chosen)
             yield
         finally:
-            self._holds.subtract(chosen)
-            self._stop_or_continue(chosen)
+            self._pause_counts.subtract(chosen)
+            self._apply_pauses(chosen)
 
     def assign(self, project: str) -> None:
         self._update(ref=replace(self.spec.ref, owner=replace(self.spec.ref.owner, project=project)))
 
     def _stop(self, *, force: bool) -> None:
+        """Tell the containers to stop within the grace period, or with `force`, kill them."""
         self._stopping.set()
-        for process in self.all_processes if force else ():
-            process.kill()
+        if force:
+            for supervisor in self.all_supervisors:
+                supervisor.kill()
 
-    def _stop_or_continue(self, processes: list[Process]) -> None:
-        for process in processes:
-            process.freeze() if self._holds[process] or self.status.frozen else process.thaw()
+    def _apply_pauses(self, supervisors: list[ContainerSupervisor]) -> None:
+        """Stop each container that is paused or in a frozen pod, and continue the others."""
+        for supervisor in supervisors:
+            if self._pause_counts[supervisor] or self.status.frozen:
+                supervisor.freeze()
+            else:
+                supervisor.thaw()
 
-    async def _let_in(self) -> bool:
+    async def _wait_until_schedulable(self) -> bool:
+        """Wait until the pod is ungated and the node uncordoned. Return False if the pod has been deleted."""
         if self.spec.gated:
-            await self._wait_for(self.gate, GATED, "")
-        if self.spec.ref.role not in CLEANING_ROLES:
-            await self._wait_for(self.machine.door.opened, "Unschedulable", "This machine is cordoned")
+            await self._wait_for(self.gate, GATED_REASON, "")
+        if self.spec.ref.role not in CLEANUP_ROLES:
+            await self._wait_for(self.machine.schedulable, "Unschedulable", "This machine is cordoned")
         return not self._deleted.is_set()
 
-    async def _wait_for(self, opened: asyncio.Event, reason: str, message: str) -> None:
-        if not opened.is_set():
+    async def _wait_for(self, event: asyncio.Event, reason: str, message: str) -> None:
+        """Wait until the event is set or the pod is deleted, with that reason in the status meanwhile."""
+        if not event.is_set():
             self._update(reason=reason, message=message)
-            await self._unless_deleted(opened.wait())
+            await self._unless_deleted(event.wait())
             self._update(reason="", message="")
 
     async def _unless_deleted(self, work: Coroutine[Any, Any, object]) -> None:
+        """Await `work`, but cancel it and return if the pod is deleted first."""
         waits = [asyncio.create_task(each) for each in (work, self._deleted.wait())]
         done, unneeded = await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
         for each in unneeded:
@@ -147,12 +158,10 @@ class LocalPod:
             each.result()
 
     async def _pull_images(self) -> None:
-        """Try until it succeeds, as a kubelet does. The pod's owner decides when to give up."""
+        """Pull the pod's images, retrying for ever as a kubelet does. The owner decides when to give up."""
         while True:
             try:
-                await self._sandbox.pull(
-                    lambda line: None if self._shared.reason else self._update(progress=line)
-                )
+                await self._sandbox.pull(self._report_progress)
             except CannotPull as error:
                 self._update(reason="ErrImagePull", message=str(error), progress="")
                 await asyncio.sleep(RETRY_PULL_S)
@@ -160,122 +169,130 @@ class LocalPod:
                 self._update(reason="", message="", progress="")
                 return
 
+    def _report_progress(self, line: str) -> None:
+        """Show a pull's progress in the status, unless that has an earlier error to show."""
+        if not self._pod_status.reason:
+            self._update(progress=line)
+
     async def _fail_if_network_is_lost(self) -> None:
         await self._sandbox.lost()
         self._update(phase=Phase.FAILED, reason="NetworkLost", message="Its network helper was killed")
         self._stop(force=True)
 
-    async def _run_prelude(self, prelude: Prelude, workspace: Bind) -> bool:
-        """Returns whether the rest can start."""
-        source = self._fill(
-            self.folder / "prelude", {name: (data, 0o644) for name, data in prelude.files.items()}
-        )
-        env = {"PORT": str(self._sandbox.inner_ports[prelude.port])} if prelude.port else {}
-        program = Service(name="_prelude", image=prelude.image, command=prelude.command, env=env)
-        process = Process(
-            replace(self.spec, restart=False), program, self._sandbox, self._stopping, lambda: None
-        )
-        self.all_processes.append(process)
-        self._update(awaits=prelude.awaits)
-        await process.supervise([workspace, Bind(FILES_VARIABLE, source, FILES_FOLDER, read_only=True)])
+    async def _run_init_container(self, init: Prelude, workspace: Bind) -> bool:
+        """Run the init container once, and return whether it succeeded. A failure goes into the status."""
+        source = self._create_folder(self.folder / "prelude", init.files)
+        env = {"PORT": str(self._sandbox.inner_ports[init.port])} if init.port else {}
+        # The name is part of a path under `image_volumes`, and no service can have it.
+        program = Service(name="_prelude", image=init.image, command=init.command, env=env)
+        spec = replace(self.spec, restart=False)
+        supervisor = ContainerSupervisor(spec, program, self._sandbox, self._stopping, on_change=lambda: None)
+        self.all_supervisors.append(supervisor)
+        self._update(awaits=init.awaits)
+        await supervisor.supervise([workspace, Bind(FILES_VARIABLE, source, FILES_FOLDER, read_only=True)])
         self._update(awaits="")
-        if (code := process.status.get("exit_code")) and not self._stopping.is_set():
-            self._update(
-                phase=Phase.PENDING if self.spec.restart else Phase.FAILED,
-                reason="Error",
-                prelude_error=process.status["start_error"] or prelude_error(process.output.tail(1), code),
-            )
+        if (code := supervisor.status.get("exit_code")) and not self._stopping.is_set():
+            error = supervisor.status["start_error"] or summarize_init_error(supervisor.log.tail(1), code)
+            phase = Phase.PENDING if self.spec.restart else Phase.FAILED
+            self._update(phase=phase, reason="Error", prelude_error=error)
         return code == 0
 
-    async def _run(self, folder: Path) -> None:
+    async def _run(self) -> None:
+        """Pull images, set up folders and network, then run the init container and the rest to their end."""
         host, sandbox = self.machine.public_host, self._sandbox
-        self._update(node=NAME, node_address=socket.gethostname() if host in EVERY_ADDRESS else host)
+        address = socket.gethostname() if host in WILDCARD_ADDRESSES else host
+        self._update(node=NAME, node_address=address)
         await self._unless_deleted(self._pull_images())
         if self._deleted.is_set():
             return
-        (main, *services), binds = self.processes, self._prepare(folder)
+        (main, *services), binds = self.supervisors, self._prepare_binds()
         await sandbox.open(binds, host, self.ports)
         self._update(ip=sandbox.ip, ports=sandbox.ports)
         watch = asyncio.create_task(self._fail_if_network_is_lost())
         try:
-            if self.spec.prelude and not await self._run_prelude(self.spec.prelude, binds[0]):
+            if (init := self.spec.prelude) and not await self._run_init_container(init, binds[0]):
                 return
             async with asyncio.TaskGroup() as group:
-                group.create_task(
-                    main.supervise([*binds, *self._secret_binds(folder), *self._memory_binds(folder)])
-                )
+                group.create_task(main.supervise([*binds, *self._secret_binds(), *self._memory_binds()]))
                 for service in services:
                     group.create_task(service.supervise(binds))
         finally:
             watch.cancel()
 
-    def _shortage(self) -> str:
-        host = self.machine.describe()
-        cpus, memory_mib = host.cpu, host.memory_mib
-        if self.spec.limits.cpu > cpus:
-            return f"Insufficient cpu: it needs {self.spec.limits.cpu:g}, and this machine has {cpus}"
-        if self.spec.limits.memory_mib > memory_mib:
-            return f"Insufficient memory: it needs {self.spec.limits.memory_mib} MiB of {memory_mib}"
+    def _describe_misfit(self) -> str:
+        """Return why the pod's CPU or memory is more than this whole machine has, or "" if it fits."""
+        limits, node = self.spec.limits, self.machine.describe()
+        if limits.cpu > node.cpu:
+            return f"Insufficient cpu: it needs {limits.cpu:g}, and this machine has {node.cpu}"
+        if limits.memory_mib > node.memory_mib:
+            return f"Insufficient memory: it needs {limits.memory_mib} MiB of {node.memory_mib}"
         return ""
 
-    def _prepare(self, folder: Path) -> list[Bind]:
+    def _prepare_binds(self) -> list[Bind]:
+        """Create the pod's workspace and $FILES, and return the binds that all of its containers get."""
         spec = self.spec
         binds = [Bind(m.variable, self.machine.source_of(m), m.folder, m.read_only) for m in spec.mounts]
         if spec.scratch is not None:
-            files = {path: (text.encode(), seeds.mode_of(text)) for path, text in spec.scratch.items()}
-            source = self._store(files) if spec.stored_at else self._fill(folder / "workspace", files)
+            source = self._prepare_workspace(spec.scratch)
             binds.insert(0, Bind(WORKSPACE_VARIABLE, source, WORKSPACE_FOLDER, read_only=False))
             if spec.scratch_alias:
                 binds.append(Bind(ALIAS_VARIABLE, source, spec.scratch_alias, read_only=False))
         if spec.files:
-            source = self._fill(folder / "files", {name: (data, 0o644) for name, data in spec.files.items()})
+            source = self._create_folder(self.folder / "files", spec.files)
             binds.append(Bind(FILES_VARIABLE, source, FILES_FOLDER, read_only=True))
         return binds
 
-    def _secret_binds(self, folder: Path) -> list[Bind]:
+    def _secret_binds(self) -> list[Bind]:
+        """Write the spec's secret file and return its bind, or nothing if the spec has none."""
         if not (file := self.spec.secret_file):
             return []
-        source = self._fill(folder / "secret", {"file": (file.content.encode(), 0o644)})
+        source = self._create_folder(self.folder / "secret", {"file": file.content.encode()})
         return [Bind(file.variable, source / "file", file.path, read_only=True)]
 
-    def _memory_binds(self, folder: Path) -> list[Bind]:
-        """Return the file that tells the guest when a process was killed for memory, if it has a guest."""
+    def _memory_binds(self) -> list[Bind]:
+        """Create and return the bind of the file that counts out-of-memory kills, if the pod has a guest."""
         if not self.spec.allows_exec:
             return []
-        source = self._fill(folder / "memory", {"events": (b"oom_kill 0\n", 0o644)}) / "events"
-        self.processes[0].memory_events = source
-        return [Bind("KIMO_MEMORY_EVENTS", source, MEMORY_EVENTS, read_only=True)]
+        source = self._create_folder(self.folder / "memory", {"events": b"oom_kill 0\n"}) / "events"
+        self.supervisors[0].memory_events = source
+        return [Bind("KIMO_MEMORY_EVENTS", source, MEMORY_EVENTS_FILE, read_only=True)]
 
-    def _store(self, files: dict[str, tuple[bytes, int]]) -> Path:
-        """Return the workspace in the store, after creating it with these files if it is not there."""
-        store = self.machine.store
-        if not (place := store / self.spec.stored_at).exists():
-            for parent in reversed(place.relative_to(store).parents[:-1]):
+    def _prepare_workspace(self, seed: dict[str, str]) -> Path:
+        """Return the workspace's folder, which is created from `seed` unless the store has it already."""
+        store, files = self.machine.store, {path: text.encode() for path, text in seed.items()}
+        modes = {path: seeds.mode_of(text) for path, text in seed.items()}
+        if not self.spec.stored_at:
+            return self._create_folder(self.folder / "workspace", files, modes)
+        if not (workspace := store / self.spec.stored_at).exists():
+            for parent in reversed(workspace.relative_to(store).parents[:-1]):
                 (store / parent).mkdir(exist_ok=True)
                 self.machine.engine.hand_over(store / parent)
-            discard(draft := place.with_suffix(".part"))
-            self._fill(draft, files).rename(place)
-        return place
+            discard(draft := workspace.with_suffix(".part"))
+            self._create_folder(draft, files, modes).rename(workspace)
+        return workspace
 
-    def _fill(self, root: Path, files: dict[str, tuple[bytes, int]]) -> Path:
-        """Only before the pod has run, when no link can be in the way."""
+    def _create_folder(self, root: Path, files: dict[str, bytes], modes: Mapping[str, int] = {}) -> Path:
+        """Create and return a folder with these files, for the pod's user. No pod may have written there."""
         root.mkdir(parents=True)
-        for path, (content, mode) in files.items():
+        for path, content in files.items():
             (root / path).parent.mkdir(parents=True, exist_ok=True)
             (root / path).write_bytes(content)
-            (root / path).chmod(mode)
+            (root / path).chmod(modes.get(path, 0o644))
         for each in (root, *root.rglob("*")):
             self.machine.engine.hand_over(each)
         return root
 
     def _update(self, **changes: Any) -> None:
-        self._shared = replace(self._shared, **changes)
+        """Change fields of the status that are about the whole pod, and report the result."""
+        self._pod_status = replace(self._pod_status, **changes)
         self._report()
 
     def _report(self) -> None:
-        status = replace(self._shared, warning=self._sandbox.warning, failure_hint=self._sandbox.failure_hint)
+        """Recompute `status` from the pod's and its containers' fields, and report it if it has changed."""
+        sandbox = self._sandbox
+        status = replace(self._pod_status, warning=sandbox.warning, failure_hint=sandbox.failure_hint)
         if not status.reason:
-            status = combine([replace(status, **process.status) for process in self.processes])
+            status = merge_container_views([replace(status, **each.status) for each in self.supervisors])
         if self._deleted.is_set():
             status = replace(status, ready=False)
         if status != self.status:

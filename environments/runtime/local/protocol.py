@@ -1,6 +1,9 @@
-"""What is said on the node's socket: one line of JSON to ask, and one (for a watch, many) to answer."""
+"""The messages on the node's socket: a request is one line of JSON, and so is each response.
 
-from msgspec import Struct
+Tags and serialized field names must stay, since the node may be of the previous release.
+"""
+
+from msgspec import Struct, field
 
 from environments.runtime.spec import PodRef, PodSpec
 from environments.runtime.workloads import Isolation
@@ -13,106 +16,99 @@ class Create(Struct, tag=True):
     spec: PodSpec
 
 
-class NotTaken(Struct, tag=True):
-    """The answer to Create or Deploy when the node does not make the pod."""
-
-    cause: str
-    may_pass: bool = False
-    """Whether asking again later can succeed."""
-
-
-class LetThrough(Struct, tag=True):
-    uid: str
-
-
 class Deploy(Struct, tag=True):
     spec: PodSpec
 
 
-class Withdraw(Struct, tag=True):
+class NotCreated(Struct, tag="NotTaken"):
+    """The response to Create or Deploy if the node does not create the pod."""
+
+    cause: str
+    is_transient: bool = field(default=False, name="may_pass")
+
+
+class Undeploy(Struct, tag="Withdraw"):
     ref: PodRef
 
 
-class Deployments(Struct, tag=True):
-    pass
+class ListDeployments(Struct, tag="Deployments"):
+    """Asks for the PodRef of each deployment."""
 
 
-class Assign(Struct, tag=True):
-    uid: str
-    project: str
-
-
-class List(Struct, tag=True):
+class ListPods(Struct, tag="List"):
     owner_id: str | None
 
 
-class Delete(Struct, tag=True):
+class WatchPods(Struct, tag="Watch"):
+    """Asks for a stream of PodEvents, which lasts as long as the connection."""
+
+
+class PodRequest(Struct, tag=True):
     uid: str
+
+
+class Ungate(PodRequest, tag="LetThrough"):
+    """Removes the pod's scheduling gate."""
+
+
+class SetProject(PodRequest, tag="Assign"):
+    project: str
+
+
+class Delete(PodRequest):
     force: bool
 
 
-class Logs(Struct, tag=True):
-    uid: str
+class Logs(PodRequest):
     lines: int
     service: str
 
 
-class FollowLogs(Struct, tag=True):
-    """The answer is not JSON: see `Output.follow`."""
+class FollowLogs(PodRequest):
+    """The response is not JSON: see `LogBuffer.follow`."""
 
-    uid: str
     service: str
     lines: int | None
     after: int
 
 
-class Watch(Struct, tag=True):
-    pass
-
-
-class Execute(Struct, tag=True):
-    uid: str
+class Execute(PodRequest):
     command: list[str]
     line: str
 
 
-class Freeze(Struct, tag=True):
-    uid: str
+class Freeze(PodRequest):
     frozen: bool
 
 
-class CpuSeconds(Struct, tag=True):
-    uid: str
+class CpuSeconds(PodRequest):
+    """Asks for the CPU time that the pod has used."""
 
 
-class HoldServices(Struct, tag=True):
-    """It lasts as long as the connection."""
-
-    uid: str
+class PauseServices(PodRequest, tag="HoldServices"):
+    """Stops the pod's services for as long as the connection lasts."""
 
 
 class Describe(Struct, tag=True):
-    pass
+    """Asks for the node's NodeInfo."""
 
 
 class DescribeIsolation(Struct, tag=True):
-    pass
+    """Asks for the node's Isolation."""
 
 
-class Examine(Struct, tag=True):
-    pass
+class Diagnose(Struct, tag="Examine"):
+    """Asks for a NodeDiagnosis."""
 
 
 class Rights(Struct):
-    """The answer to it."""
-
     isolation: Isolation
-    cannot_write: str
+    cannot_write: str = field(name="cannot_write")
 
 
 class Cordon(Struct, tag=True):
-    closed: bool
-    lasting: bool
+    cordoned: bool = field(name="closed")
+    persist: bool = field(name="lasting")
 
 
 class CreateVolume(Struct, tag=True):
@@ -125,9 +121,9 @@ class DeleteVolume(Struct, tag=True):
 
 
 class ListVolumes(Struct, tag=True):
-    pass
+    """Asks for the id of each volume."""
 
 
-AboutPods = Create | Deploy | Withdraw | Deployments | Assign | List | Delete | Logs | Execute | Freeze
-AboutTheMachine = Describe | Examine | DescribeIsolation | Cordon | CreateVolume | DeleteVolume | ListVolumes
-Request = AboutPods | AboutTheMachine | LetThrough | Watch | HoldServices | CpuSeconds | FollowLogs
+_ForOnePod = Ungate | SetProject | Delete | Logs | FollowLogs | Execute | Freeze | CpuSeconds | PauseServices
+_ForMachine = Describe | Diagnose | DescribeIsolation | Cordon | CreateVolume | DeleteVolume | ListVolumes
+NodeRequest = Create | Deploy | Undeploy | ListDeployments | ListPods | WatchPods | _ForOnePod | _ForMachine

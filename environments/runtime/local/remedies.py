@@ -16,11 +16,12 @@ CONTAINER_MARKERS = ("/.dockerenv", "/run/.containerenv")
 
 
 def without_containers(cause: object, *, is_optional: bool) -> Isolation:
-    """Describe a machine on which containers fail for that cause, with the remedy for this system."""
-    return Isolation(f"this machine cannot run containers ({cause})", _remedy(), is_optional)
+    """Return the Isolation of a machine on which containers fail for that cause, with a suggested fix."""
+    return Isolation(f"this machine cannot run containers ({cause})", _suggest_fix(), is_optional)
 
 
-def _remedy() -> str:
+def _suggest_fix() -> str:
+    """Return a sentence on how to make containers work on this system."""
     if sys.platform != "linux":
         return "Run Kimo in a Linux virtual machine, such as Lima's or WSL 2"
     for name, forbidding, allowing in SYSCTLS:

@@ -12,13 +12,13 @@ import psutil
 from environments.runtime.local import trees
 
 SHELLS = ("sh", "ash", "bash", "dash", "zsh")
-LONGEST_POLL_S = 0.2
+MAX_POLL_S = 0.2
 
 
-class Facts(NamedTuple):
+class ProcessInfo(NamedTuple):
     parent: int
     is_shell: bool
-    has_terminal: bool
+    is_interactive_shell: bool
 
 
 async def stop_all(processes: Callable[[], list[psutil.Process]], signum: int) -> None:
@@ -28,29 +28,30 @@ async def stop_all(processes: Callable[[], list[psutil.Process]], signum: int) -
     children, which get the signal only if they outlive it. `processes` lists parents before their children.
     """
     signalled, pause_s = set[psutil.Process](), 0.005
-    while living := {each: facts for each in processes() if (facts := _facts_of(each))}:
+    while living := {each: info for each in processes() if (info := _read_info(each))}:
         pids, shells = {each.pid for each in living}, set[int]()
-        for process, facts in living.items():
-            if process not in signalled and (facts.parent not in pids or facts.parent in shells):
+        for process, info in living.items():
+            if process not in signalled and (info.parent not in pids or info.parent in shells):
                 signalled.add(process)
-                shells |= {process.pid} if facts.is_shell else set()
+                if info.is_shell:
+                    shells.add(process.pid)
                 # An interactive shell ignores SIGTERM.
-                trees.send(signal.SIGHUP if facts.is_shell and facts.has_terminal else signum, [process])
-        await asyncio.sleep(pause_s := min(pause_s * 1.5, LONGEST_POLL_S))
+                trees.send(signal.SIGHUP if info.is_interactive_shell else signum, [process])
+        await asyncio.sleep(pause_s := min(pause_s * 1.5, MAX_POLL_S))
 
 
-def _facts_of(process: psutil.Process) -> Facts | None:
-    """Return None for a process that has exited, and for the guest, which ends with its container."""
+def _read_info(process: psutil.Process) -> ProcessInfo | None:
+    """Describe a process, or return None if it has exited or is the guest, which ends with its container."""
     with suppress(psutil.Error), process.oneshot():
         has_exited = process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1
         if not (has_exited or trees.is_guest(process)):
-            program = PurePosixPath(next(iter(process.cmdline()), "")).name
-            return Facts(process.ppid(), program in SHELLS, _has_terminal(process))
+            is_shell = PurePosixPath(next(iter(process.cmdline()), "")).name in SHELLS
+            return ProcessInfo(process.ppid(), is_shell, is_shell and _has_terminal(process))
     return None
 
 
 def _has_terminal(process: psutil.Process) -> bool:
-    """psutil knows only the machine's own terminals, and not those of a container."""
+    """Return whether the process has a controlling terminal. psutil does not see those of a container."""
     with suppress(OSError), open(f"/proc/{process.pid}/stat", "rb") as stat:  # noqa: PTH123
         return stat.read().rpartition(b")")[2].split()[4] != b"0"
     return False

@@ -1,4 +1,4 @@
-"""A process with all of its descendants."""
+"""Lists, signals and measures a process together with its descendants."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -12,7 +12,7 @@ KERNEL_LISTS_CHILDREN = Path("/proc/thread-self/children").exists()
 
 
 def tree_of(pid: int) -> list[psutil.Process]:
-    """Parents come before their children."""
+    """Return the process and its descendants, parents before children, or nothing if it is gone."""
     tree: list[psutil.Process] = []
     with suppress(psutil.Error):
         tree.append(psutil.Process(pid))
@@ -25,8 +25,8 @@ def tree_of(pid: int) -> list[psutil.Process]:
     return tree
 
 
-def marked(variable: str, value: str) -> list[psutil.Process]:
-    """With no pid namespace, a daemon is known as a pod's only by what it has inherited."""
+def find_by_variable(variable: str, value: str) -> list[psutil.Process]:
+    """Return the processes with that environment variable. With no pid namespace, it identifies daemons."""
     found = psutil.process_iter(["environ"], ad_value=None)
     return [each for each in found if (each.info["environ"] or {}).get(variable) == value]
 
@@ -60,7 +60,8 @@ def cpu_seconds(processes: Iterable[psutil.Process]) -> float:
     return total
 
 
-def is_awake(process: psutil.Process) -> bool:
+def is_unstopped(process: psutil.Process) -> bool:
+    """Return whether the process exists, and is not stopped by a signal."""
     with suppress(psutil.Error):
         return process.status() != psutil.STATUS_STOPPED  # A zombie may still have threads that run.
     return False

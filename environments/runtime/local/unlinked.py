@@ -13,14 +13,14 @@ DELETED = b" (deleted)"
 IN_MEMORY = (b"/memfd:", b"/dev/zero", b"/SYSV")
 
 
-class Unlinked(NamedTuple):
-    """Their size in bytes. Those in /dev/shm are left out, since that is measured as a whole."""
+class UnlinkedBytes(NamedTuple):
+    """The size of unlinked files. Those in /dev/shm are left out, since that is measured as a whole."""
 
     on_disk: int
     in_memory: int
 
 
-def measure(processes: Iterable[psutil.Process]) -> Unlinked:
+def measure(processes: Iterable[psutil.Process]) -> UnlinkedBytes:
     """Return the size of the processes' files that have no name, counting each file once."""
     on_disk, in_memory = dict[int, int](), dict[int, int]()
     for process in processes:
@@ -30,10 +30,11 @@ def measure(processes: Iterable[psutil.Process]) -> Unlinked:
                     status = link.stat()
                     sizes = in_memory if name.startswith(IN_MEMORY) else on_disk
                     sizes[status.st_ino] = status.st_blocks * 512 * stat.S_ISREG(status.st_mode)
-    return Unlinked(sum(on_disk.values()), sum(in_memory.values()))
+    return UnlinkedBytes(sum(on_disk.values()), sum(in_memory.values()))
 
 
 def _open_files(pid: int) -> Iterator[tuple[bytes, Path]]:
+    """Yield the former path and the /proc link of each deleted file that the process has open."""
     with suppress(OSError):
         for link in Path(f"/proc/{pid}/fd").iterdir():
             with suppress(OSError):
@@ -42,6 +43,7 @@ def _open_files(pid: int) -> Iterator[tuple[bytes, Path]]:
 
 
 def _mapped_files(pid: int) -> Iterator[tuple[bytes, Path]]:
+    """Yield the former path and the /proc link of each deleted file that the process has mapped."""
     with suppress(OSError):
         for line in Path(f"/proc/{pid}/maps").read_bytes().split(b"\n"):
             if line.endswith(DELETED):

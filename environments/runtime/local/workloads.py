@@ -4,154 +4,162 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from environments.runtime.local import protocol
-from environments.runtime.local.client import Client
+from environments.runtime.local.client import NodeClient
 from environments.runtime.log_lines import LogLines, split_lines
-from environments.runtime.nodes import Host, Nodes
+from environments.runtime.nodes import Host, RuntimeNodes
 from environments.runtime.pod import Pod
 from environments.runtime.spec import PodRef, PodSpec
-from environments.runtime.volumes import Volumes
+from environments.runtime.volumes import RuntimeVolumes
 from environments.runtime.workloads import (
-    EXEC_S,
+    EXEC_TIMEOUT_S,
     Declined,
     Isolation,
-    Notice,
     Outcome,
+    PodEvent,
     Rejected,
     RuntimeUnavailable,
 )
 
 
 class LocalWorkloads:
+    """The Workloads interface, as requests to the local node's socket."""
+
     def __init__(self, node_socket: Path) -> None:
-        self.node = Client(node_socket)
-        self.nodes: Nodes = LocalNodes(self.node)
-        self.volumes: Volumes = LocalVolumes(self.node)
+        self.node = NodeClient(node_socket)
+        self.nodes: RuntimeNodes = LocalNodes(self.node)
+        self.volumes: RuntimeVolumes = LocalVolumes(self.node)
 
     def create(self, spec: PodSpec) -> None:
-        if refusal := self.node.ask(protocol.Create(spec), protocol.NotTaken | None):
-            raise _error(refusal)
+        if response := self.node.call(protocol.Create(spec), protocol.NotCreated | None):
+            raise _to_exception(response)
 
     def let_through(self, pod: Pod) -> None:
-        self.node.ask(protocol.LetThrough(pod.uid), None)
+        self.node.call(protocol.Ungate(pod.uid), None)
 
     def deploy(self, spec: PodSpec) -> dict[str, int]:
-        answer = self.node.ask(protocol.Deploy(spec), Sequence[tuple[str, int]] | protocol.NotTaken)
-        if isinstance(answer, protocol.NotTaken):
-            raise _error(answer)
-        return dict(answer)
+        """Have the node keep one such pod running, and return the number of each public port."""
+        response = self.node.call(protocol.Deploy(spec), Sequence[tuple[str, int]] | protocol.NotCreated)
+        if isinstance(response, protocol.NotCreated):
+            raise _to_exception(response)
+        return dict(response)
 
     def withdraw(self, ref: PodRef) -> bool:
-        return self.node.ask(protocol.Withdraw(ref), bool)
+        return self.node.call(protocol.Undeploy(ref), bool)
 
     def assign(self, pod: Pod, project: str) -> None:
-        self.node.ask(protocol.Assign(pod.uid, project), None)
+        self.node.call(protocol.SetProject(pod.uid, project), None)
 
     def list(
         self, owner_id: str | None = None, *, ip: str = "", node: str = "", builders: bool = False
     ) -> Sequence[Pod]:
-        pods = self.node.ask(protocol.List(owner_id), Sequence[Pod])
+        pods = self.node.call(protocol.ListPods(owner_id), Sequence[Pod])
         return [pod for pod in pods if ip in ("", pod.ip) and node in ("", pod.node)]
 
     def delete(self, pod: Pod, *, force: bool = False) -> None:
-        self.node.ask(protocol.Delete(pod.uid, force), None)
+        self.node.call(protocol.Delete(pod.uid, force), None)
 
     def logs(self, pod: Pod, lines: int, service: str = "") -> str:
-        return self.node.ask(protocol.Logs(pod.uid, lines, service), str)
+        return self.node.call(protocol.Logs(pod.uid, lines, service), str)
 
     async def follow_logs(
         self, pod: Pod, service: str, lines: int | None, after: int
     ) -> AsyncGenerator[LogLines, None]:
-        async with self.node.stream(protocol.FollowLogs(pod.uid, service, lines, after)) as reader:
+        """Yield batches of the log's lines as they come, after a line on any bytes that the node dropped."""
+        async with self.node.open_stream(protocol.FollowLogs(pod.uid, service, lines, after)) as reader:
             if not (header := await reader.readline()):  # The pod is gone.
                 return
             offset, skipped = map(int, header.split())
             if skipped:
                 yield [(offset, b"kimo: %d bytes of this log were dropped before they were read" % skipped)]
-            async for batch in split_lines(_chunks(reader), offset):
+            async for batch in split_lines(_read_chunks(reader), offset):
                 yield batch
 
     def execute(self, pod: Pod, command: Sequence[str], line: str) -> Outcome:
-        if outcome := self.node.ask(protocol.Execute(pod.uid, [*command], line), Outcome | None, EXEC_S + 1):
-            return outcome
+        request = protocol.Execute(pod.uid, [*command], line)
+        if result := self.node.call(request, Outcome | None, EXEC_TIMEOUT_S + 1):
+            return result
         raise RuntimeUnavailable("The exec ended without a result.")
 
     def freeze(self, pod: Pod) -> bool:
-        self.node.ask(protocol.Freeze(pod.uid, frozen=True), None)
+        """Have the node stop all of the pod's processes. Return True, since that leaves it no CPU."""
+        self.node.call(protocol.Freeze(pod.uid, frozen=True), None)
         return True
 
     def thaw(self, pod: Pod, cpu: float) -> None:
-        self.node.ask(protocol.Freeze(pod.uid, frozen=False), None)
+        self.node.call(protocol.Freeze(pod.uid, frozen=False), None)
 
     @contextmanager
     def holding_services(self, pod: Pod) -> Iterator[None]:
-        with closing(self.node.answers(protocol.HoldServices(pod.uid), None)) as hold:
-            next(hold)
+        """Have the node keep the pod's services stopped until the block or this process ends."""
+        with closing(self.node.iter_responses(protocol.PauseServices(pod.uid), None)) as responses:
+            next(responses)
             yield
 
     def cpu_seconds(self, pod: Pod) -> float | None:
-        return self.node.ask(protocol.CpuSeconds(pod.uid), float)
+        return self.node.call(protocol.CpuSeconds(pod.uid), float)
 
     def confines_builders(self) -> bool:
+        """Return whether the node runs pods in containers, which gives builders a user namespace."""
         return not self.isolation().problem
 
     def isolation(self) -> Isolation:
-        return self.node.ask(protocol.DescribeIsolation(), Isolation)
+        return self.node.call(protocol.DescribeIsolation(), Isolation)
 
-    def watch(self) -> Generator[Notice, None, None]:
-        return self.node.answers(protocol.Watch(), Notice)
+    def watch(self) -> Generator[PodEvent, None, None]:
+        return self.node.iter_responses(protocol.WatchPods(), PodEvent)
 
     def attachments(self, owner_id: str | None = None) -> Sequence[PodRef]:
-        deployed = self.node.ask(protocol.Deployments(), Sequence[PodRef])
+        deployed = self.node.call(protocol.ListDeployments(), Sequence[PodRef])
         return [ref for ref in deployed if owner_id in (None, ref.owner.id)]
 
     def release(self, ref: PodRef) -> None:
-        pass  # The node keeps no policy and no secrets.
+        """Do nothing, since the node keeps no policy and no secrets."""
 
 
 class LocalNodes:
-    """There is one: this machine."""
+    """The RuntimeNodes interface. The only node is this machine."""
 
-    def __init__(self, node: Client) -> None:
+    def __init__(self, node: NodeClient) -> None:
         self.node = node
 
     def list(self, name: str = "") -> Sequence[Host]:
-        host = self.node.ask(protocol.Describe(), Host)
+        host = self.node.call(protocol.Describe(), Host)
         return [host] if name in ("", host.name) else []
 
     def cordon(self, host: Host, *, closed: bool) -> None:
-        self.node.ask(protocol.Cordon(closed, lasting=True), None)
+        self.node.call(protocol.Cordon(closed, persist=True), None)
 
     def retire(self, host: Host) -> None:
-        self.node.ask(protocol.Cordon(closed=True, lasting=False), None)
+        """Cordon the node until its process is restarted."""
+        self.node.call(protocol.Cordon(cordoned=True, persist=False), None)
 
     def watch(self) -> Generator[str | None, None, None]:
-        """It changes only when Kimo says so, or when it starts again, which ends this watch."""
-        with closing(self.node.answers(protocol.Watch(), Notice)) as notices:
-            for notice in notices:
-                yield self.list()[0].name if notice.after_gap else None
+        """Yield the node's name, then keep-alives. Only Kimo changes it, or a restart, which ends this."""
+        with closing(self.node.iter_responses(protocol.WatchPods(), PodEvent)) as events:
+            for event in events:
+                yield self.list()[0].name if event.after_gap else None
 
 
 class LocalVolumes:
-    def __init__(self, node: Client) -> None:
+    def __init__(self, node: NodeClient) -> None:
         self.node = node
 
     def create(self, volume_id: str, size_gib: int) -> None:
-        if refusal := self.node.ask(protocol.CreateVolume(volume_id, size_gib), str | None):
-            raise Rejected(refusal)
+        if error := self.node.call(protocol.CreateVolume(volume_id, size_gib), str | None):
+            raise Rejected(error)
 
     def delete(self, volume_id: str) -> None:
-        self.node.ask(protocol.DeleteVolume(volume_id), None)
+        self.node.call(protocol.DeleteVolume(volume_id), None)
 
     def list(self, volume_id: str = "") -> Collection[str]:
-        return {
-            each for each in self.node.ask(protocol.ListVolumes(), Sequence[str]) if volume_id in ("", each)
-        }
+        ids = self.node.call(protocol.ListVolumes(), Sequence[str])
+        return {each for each in ids if volume_id in ("", each)}
 
 
-async def _chunks(reader: asyncio.StreamReader) -> AsyncIterator[bytes]:
+async def _read_chunks(reader: asyncio.StreamReader) -> AsyncIterator[bytes]:
     while chunk := await reader.read(2**16):
         yield chunk
 
 
-def _error(answer: protocol.NotTaken) -> Declined | Rejected:
-    return Declined(answer.cause) if answer.may_pass else Rejected(answer.cause)
+def _to_exception(response: protocol.NotCreated) -> Declined | Rejected:
+    return Declined(response.cause) if response.is_transient else Rejected(response.cause)

@@ -9,13 +9,13 @@ from contextlib import closing, contextmanager, suppress
 from environments.runtime.local.protocol import KEEPALIVE_S
 from environments.runtime.workloads import MAX_LOG_BYTES
 
-BYTES_PER_S = 8 * 2**20
+MAX_BYTES_PER_S = 8 * 2**20
 CHUNK_BYTES = 2**16
 # How far a follower can fall behind before it loses output. The command never waits for one.
 MAX_BACKLOG_BYTES = 32 * 2**20
 
 
-class Output:
+class LogBuffer:
     """The end of what a command has written, over all of its restarts.
 
     Offsets count from the time of its creation in nanoseconds, so those of a later pod are higher.
@@ -43,7 +43,7 @@ class Output:
         finally:
             os.close(writable)
 
-    async def settle(self) -> None:
+    async def wait_for_eof(self) -> None:
         """Wait up to a second for the last output of a run that has ended."""
         with suppress(TimeoutError):
             async with asyncio.timeout(1):
@@ -67,12 +67,13 @@ class Output:
         The header is a line with the first offset, and the number of bytes before it that are no longer kept.
         Returns when the output is closed, or the client has hung up or fallen MAX_BACKLOG_BYTES behind.
         """
-        wanted = max(after, self._first_offset)
+        requested = max(after, self._first_offset)
         if lines:
             tail = self._since(self._kept_offset).splitlines(keepends=True)[-lines:]
-            wanted = self._kept_offset + len(self._kept) - sum(map(len, tail))
-        offset = wanted if wanted >= self._kept_offset else self._kept_offset + self._kept.find(b"\n") + 1
-        writer.write(b"%d %d\n" % (offset, offset - wanted))
+            requested = self._kept_offset + len(self._kept) - sum(map(len, tail))
+        first_whole_line = self._kept_offset + self._kept.find(b"\n") + 1
+        offset = requested if requested >= self._kept_offset else first_whole_line
+        writer.write(b"%d %d\n" % (offset, offset - requested))
         changed = asyncio.Event()
         try:
             while not reader.at_eof() and (index := offset - self._kept_offset) >= 0:
@@ -115,4 +116,4 @@ class Output:
                 del self._kept[: keep_from - self._kept_offset]
                 self._kept_offset = keep_from
                 self._wake_followers()
-                await asyncio.sleep(len(chunk) / BYTES_PER_S)  # One noisy pod must not take the node's time.
+                await asyncio.sleep(len(chunk) / MAX_BYTES_PER_S)  # A noisy pod must not starve the node.
