@@ -8,7 +8,7 @@ class RuntimeVolumes(Protocol):
     """A runtime's volumes. Every call is idempotent, and may raise RuntimeUnavailable."""
 
     def create(self, volume_id: str, size_gib: int) -> None:
-        """Create the volume unless it exists. Raises SpecRejected or OperatorActionRequired."""
+        """Create the volume unless it exists. Raises SpecRejected or NeedsOperator."""
 
     def delete(self, volume_id: str) -> None:
         """Begin to remove the volume and its data."""

@@ -87,7 +87,7 @@ class Workloads(Protocol):
     volumes: RuntimeVolumes
 
     def create(self, spec: PodSpec) -> None:
-        """Create the pod unless one has its name. Raises SpecRejected or OperatorActionRequired."""
+        """Create the pod unless one has its name. Raises SpecRejected or NeedsOperator."""
 
     def let_through(self, pod: Pod) -> None:
         """Remove the scheduling gate of a pod that was created `gated`, so that it can get a node."""

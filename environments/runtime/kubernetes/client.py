@@ -65,7 +65,7 @@ def ignore_status(*statuses: int) -> Iterator[None]:
 
 @contextmanager
 def classify_errors() -> Iterator[None]:
-    """Raise a KubernetesError again as SpecRejected or OperatorActionRequired, if it means either."""
+    """Raise a KubernetesError again as SpecRejected or NeedsOperator, if it means either."""
     try:
         yield
     except Refused as error:

@@ -111,7 +111,7 @@ class Engine(Protocol):
         """Make user 1000 of the pods the owner of a file that the node has created."""
 
     def sandbox(self, spec: PodSpec, folder: Path, store: Path) -> Sandbox:
-        """Return a new pod's sandbox. `folder` is the pod's own, and `store` holds the stored workspaces."""
+        """Return a new pod's sandbox. `folder` is the pod's own, and `store` holds persistent workspaces."""
 
     async def collect_images(self, unused_s: float) -> None:
         """Remove the images that no pod has used for that long."""

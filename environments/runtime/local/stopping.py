@@ -15,7 +15,7 @@ SHELLS = ("sh", "ash", "bash", "dash", "zsh")
 MAX_POLL_S = 0.2
 
 
-class ProcessInfo(NamedTuple):
+class ProcessTraits(NamedTuple):
     parent: int
     is_shell: bool
     is_interactive_shell: bool
@@ -28,7 +28,7 @@ async def stop_all(processes: Callable[[], list[psutil.Process]], signum: int) -
     children, which get the signal only if they outlive it. `processes` lists parents before their children.
     """
     signalled, pause_s = set[psutil.Process](), 0.005
-    while living := {each: info for each in processes() if (info := _read_info(each))}:
+    while living := {each: info for each in processes() if (info := _read_traits(each))}:
         pids, shells = {each.pid for each in living}, set[int]()
         for process, info in living.items():
             if process not in signalled and (info.parent not in pids or info.parent in shells):
@@ -40,13 +40,13 @@ async def stop_all(processes: Callable[[], list[psutil.Process]], signum: int) -
         await asyncio.sleep(pause_s := min(pause_s * 1.5, MAX_POLL_S))
 
 
-def _read_info(process: psutil.Process) -> ProcessInfo | None:
+def _read_traits(process: psutil.Process) -> ProcessTraits | None:
     """Describe a process, or return None if it has exited or is the guest, which ends with its container."""
     with suppress(psutil.Error), process.oneshot():
         has_exited = process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1
         if not (has_exited or trees.is_guest(process)):
             is_shell = PurePosixPath(next(iter(process.cmdline()), "")).name in SHELLS
-            return ProcessInfo(process.ppid(), is_shell, is_shell and _has_terminal(process))
+            return ProcessTraits(process.ppid(), is_shell, is_shell and _has_terminal(process))
     return None
 
 
