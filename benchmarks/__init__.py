@@ -1,1 +1,1 @@
-"""Each figure is a ratio to a peer in the same run. See docs/benchmarks.md."""
+"""Each figure is a ratio to a peer in the same run. See docs/development/benchmarks.md."""

@@ -14,7 +14,7 @@ class Skipped(Exception):
 
 
 def row(what: str, figure: str = "", against: str = "", ratio: str = "", target: str = "") -> None:
-    """Of the table in docs/benchmarks.md. Nothing else goes to standard output."""
+    """Of the table in docs/development/benchmarks.md. Nothing else goes to standard output."""
     print(f"| {' | '.join((what, figure, against, ratio, target))} |".replace("  ", " "), flush=True)
 
 

@@ -79,8 +79,8 @@ def unit_costs(running_id: str) -> list[tuple[str, str]]:
 
     def report(count: int) -> None:
         times = (now := timezone.now()) - timedelta(seconds=60), now
-        rating.confirm(
-            "local", [rating.Sighting(f"env-{n + 1}", model.generation, *times) for n in range(count)]
+        rating.charge_reported_usage(
+            "local", [rating.ReportedUsage(f"env-{n + 1}", model.generation, *times) for n in range(count)]
         )
 
     report(PODS_OF_A_NODE)

@@ -13,7 +13,7 @@ from django.db import connection, transaction
 
 from benchmarks.figures import compare, row
 from kimo import config
-from kimo.core.child_processes import Ledger
+from kimo.core.child_processes import PidRegistry
 from kimo.stack import servers
 from kimo.stack.supervisor import Supervisor
 
@@ -50,10 +50,10 @@ def measure(folder: Path, rows: int) -> tuple[list[float], str]:
         "KIMO_LOG_LEVEL": "error",
     }
     django.setup()
-    from billing.lifecycle import finalize
+    from billing.lifecycle import finalize_invoice
     from projects.lifecycle import create_organization
 
-    with Supervisor(Ledger(config.home().folder("pids"))) as supervisor:
+    with Supervisor(PidRegistry(config.home().folder("pids"))) as supervisor:
         servers.start_redis(supervisor, config.home())
         servers.start_postgres(supervisor, config.home())
         call_command("migrate", verbosity=0)
@@ -71,7 +71,7 @@ def measure(folder: Path, rows: int) -> tuple[list[float], str]:
             """It is undone, so that each round has the same to do."""
             with transaction.atomic():
                 began = time.perf_counter()
-                finalize(draft, actor="benchmark")
+                finalize_invoice(draft, actor="benchmark")
                 took_s = time.perf_counter() - began
                 assert sum(line.quantity for line in draft.lines.all()) == rows
                 transaction.set_rollback(True)

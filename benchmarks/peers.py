@@ -31,7 +31,7 @@ def configurable_http_proxy() -> Path:
 
 
 def _installed(name: str, steps: Callable[[Path], list[list[Any]]]) -> Path:
-    prefix = programs.place_for(name)
+    prefix = programs.cache_path(name)
     if not (prefix / "complete").exists():
         print(f"Installing {name} into {prefix}, once.", file=sys.stderr)
         shutil.rmtree(prefix, ignore_errors=True)

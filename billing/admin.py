@@ -16,11 +16,11 @@ from billing.models import Credit, Invoice, Price
 from billing.statements import get_statement
 from kimo.console import forms
 from kimo.console.actions import Action
-from kimo.console.display import link, pill
+from kimo.console.display import link, state_badge
 from kimo.console.filters import OrganizationFilter, StateFilter
-from kimo.console.links import list_of
+from kimo.console.links import changelist_url
 from kimo.console.model_admins import ConsoleAdmin, StateMachineAdmin
-from kimo.console.permissions import Who
+from kimo.console.permissions import MinRole
 from kimo.core import money
 from projects.access import Scope
 from projects.admin import OrganizationAdmin
@@ -33,7 +33,7 @@ InvoiceRenderer = Callable[[Invoice], HttpResponseBase]
 class InvoiceAdmin(StateMachineAdmin):
     icon, sidebar = "receipt_long", ("Billing", 20)
     about = "An organization has one invoice for each month. It is a draft until the month is over."
-    seen_by = Who.MEMBER
+    seen_by = MinRole.MEMBER
     list_display = ["invoice", "organization", "state_label", "period", "amount", "pay_by"]
     list_filter = [StateFilter, OrganizationFilter]
     list_select_related = ["organization"]
@@ -42,7 +42,7 @@ class InvoiceAdmin(StateMachineAdmin):
     actions_detail = ["finalize", "pay", "void"]
     change_form_outer_after_template = "console/invoice.html"
 
-    def trouble(self) -> Q:
+    def problem_filter(self) -> Q:
         return Q(state=Invoice.State.PAST_DUE)
 
     def get_search_results(self, request: HttpRequest, queryset: Any, search_term: str) -> tuple[Any, bool]:
@@ -74,11 +74,11 @@ class InvoiceAdmin(StateMachineAdmin):
     @admin.display(description="Total")
     def amount(self, invoice: Invoice) -> str:
         figures = get_statement(invoice) if invoice.is_draft else invoice
-        return f"{money.written(figures.total)} {figures.currency}"
+        return f"{money.format_amount(figures.total)} {figures.currency}"
 
     @Action("Finalize", "Its period closes now, and it can never be changed.", when=lambda i: i.is_draft)
     def finalize(self, invoice: Invoice, scope: Scope) -> None:
-        lifecycle.finalize(invoice, actor=scope.actor)
+        lifecycle.finalize_invoice(invoice, actor=scope.actor)
 
     @Action("Record payment", "A reference goes in Reason.", when=lambda i: i.is_owed, form=forms.ReasonForm)
     def pay(self, invoice: Invoice, scope: Scope, reason: str) -> None:
@@ -106,10 +106,10 @@ class RepriceInput(serializers.PriceInput):
     meter = None  # type: ignore[assignment]
 
 
-class PriceChangeForm(forms.Form):
-    shape = RepriceInput
-    unit_price = forms.Text(help_text="For a second of compute, or a GiB-month of storage.")
-    starts_at = forms.Text(required=False, help_text="In UTC, as in 2030-01-31 18:00. Empty means now.")
+class PriceChangeForm(forms.ConsoleForm):
+    serializer_class = RepriceInput
+    unit_price = forms.TextField(help_text="For a second of compute, or a GiB-month of storage.")
+    starts_at = forms.TextField(required=False, help_text="In UTC, as in 2030-01-31 18:00. Empty means now.")
 
 
 class PriceStateFilter(admin.SimpleListFilter):
@@ -145,10 +145,10 @@ class PriceAdmin(ConsoleAdmin):
 
     @admin.display(ordering="unit_price")
     def price(self, price: Price) -> str:
-        return f"{money.written(price.unit_price)} {settings.CURRENCY} a {meters.get_unit(price.meter)}"
+        return f"{money.format_amount(price.unit_price)} {settings.CURRENCY} a {meters.get_unit(price.meter)}"
 
     def state(self, price: Any) -> str:
-        return pill(price.state)
+        return state_badge(price.state)
 
     @Action("Change price", "Usage before the new price starts keeps the old price.", form=PriceChangeForm)
     def reprice(self, price: Price, scope: Scope, **terms: Any) -> Price:
@@ -157,14 +157,14 @@ class PriceAdmin(ConsoleAdmin):
     @Action("Withdraw", "The previous price stays in effect.", when=lambda p: not p.has_started, danger=True)
     def withdraw(self, price: Price, scope: Scope) -> str:
         lifecycle.withdraw_price(price)
-        return list_of(Price)
+        return changelist_url(Price)
 
 
 @admin.register(Credit)
 class CreditAdmin(ConsoleAdmin):
     icon, sidebar = "redeem", ("Billing", 30)
     about = "Invoices use up credit before anything is owed. Staff give it on an organization's page."
-    seen_by = Who.MEMBER
+    seen_by = MinRole.MEMBER
     list_display = ["created_at", "organization", "amount", "reason", "invoice", "actor"]
     fields = readonly_fields = list_display
     list_filter = [OrganizationFilter, "created_at"]
@@ -176,10 +176,10 @@ class CreditGrantInput(serializers.CreditInput):
     organization = None  # type: ignore[assignment]
 
 
-class CreditForm(forms.Form):
-    shape = CreditGrantInput
-    amount = forms.Text(help_text="Negative to take back.")
-    reason = forms.Text()
+class CreditForm(forms.ConsoleForm):
+    serializer_class = CreditGrantInput
+    amount = forms.TextField(help_text="Negative to take back.")
+    reason = forms.TextField()
 
 
 admin.site.unregister(Organization)
@@ -195,10 +195,10 @@ class BilledOrganizationAdmin(OrganizationAdmin):
     @admin.display(description="Spend this month")
     def spend(self, organization: Organization) -> str:
         url = reverse("admin:spend", query={"organization": organization.pk})
-        return link(url, money.shown(caps.get_spend(organization.pk)))
+        return link(url, money.format_with_currency(caps.get_spend(organization.pk)))
 
     def credit(self, organization: Organization) -> str:
-        return f"{money.written(reports.get_credit_balance(organization.pk))} {settings.CURRENCY}"
+        return f"{money.format_amount(reports.get_credit_balance(organization.pk))} {settings.CURRENCY}"
 
     @Action("Give credit", "The next invoices use it up.", form=CreditForm, permission="billing.add_credit")
     def give_credit(self, organization: Organization, scope: Scope, amount: Decimal, reason: str) -> None:

@@ -32,10 +32,10 @@ class UsageSums(ScopedViewSet):
     @extend_schema(parameters=[serializers.UsageQuery])
     def list(self, request: Request) -> Response:
         """Sum usage by the groups in `group_by`. The result is always one page."""
-        query = self.query(serializers.UsageQuery)
+        query = self.parse_query(serializers.UsageQuery)
         if "project" in query:
             scope = self.scope.in_organization(self.get_organization(query))
-            query["project"] = scope.project(query["project"])
+            query["project"] = scope.get_project(query["project"])
         is_bounded = query.keys() & {"to", "subject", "invoice"}
         start = query.pop("from", None if is_bounded else months.start_of(timezone.now()))
         by, end = query.pop("group_by"), query.pop("to", None)
@@ -47,10 +47,10 @@ class Balance(BillingViewSet):
     @extend_schema(parameters=[serializers.BalanceQuery], responses=serializers.BalanceSerializer)
     def retrieve(self, request: Request) -> Response:
         """Return this month's spend, the spend cap, and the credit that is left."""
-        query = self.query(serializers.BalanceQuery)
+        query = self.parse_query(serializers.BalanceQuery)
         organization, project = self.get_organization(query), None
         if "project" in query:
-            project = self.scope.in_organization(organization).project(query["project"], own=True)
+            project = self.scope.in_organization(organization).get_project(query["project"], own=True)
         balance = {
             "organization": organization.pk,
             "project": project.pk if project else None,
@@ -70,22 +70,26 @@ class Invoices(ListModelMixin, RetrieveModelMixin, BillingViewSet, StateMachineV
     serializer_class = serializers.InvoiceSerializer
 
     def filter_queryset(self, queryset: Any) -> Any:
-        return queryset.filter(**self.query(serializers.InvoiceQuery)) if self.action == "list" else queryset
+        return (
+            queryset.filter(**self.parse_query(serializers.InvoiceQuery))
+            if self.action == "list"
+            else queryset
+        )
 
     @verb(ReasonInput, permission_classes=[IsStaff])
     def finalize(self, request: Request, id: str) -> Response:
         """Finalize a draft now. A new draft covers the rest of the month."""
-        return self.act(lifecycle.finalize, ReasonInput)
+        return self.run_action(lifecycle.finalize_invoice, ReasonInput)
 
     @verb(ReasonInput, permission_classes=[IsStaff])
     def pay(self, request: Request, id: str) -> Response:
         """Record that the invoice has been paid. Give any payment reference as the `reason`."""
-        return self.act(lifecycle.pay_invoice, ReasonInput)
+        return self.run_action(lifecycle.pay_invoice, ReasonInput)
 
     @verb(RequiredReasonInput, permission_classes=[IsStaff])
     def void(self, request: Request, id: str) -> Response:
         """Cancel a finalized invoice. Its usage is not charged again, and its credit is refunded."""
-        return self.act(lifecycle.void_invoice, RequiredReasonInput)
+        return self.run_action(lifecycle.void_invoice, RequiredReasonInput)
 
     @extend_schema(responses={(200, "text/html"): OpenApiTypes.STR})
     @action(["get"], detail=True, url_path="/html")
@@ -117,14 +121,14 @@ class Credits(ListModelMixin, RetrieveModelMixin, BillingViewSet):
         return [IsStaff() if self.action == "create" else NoProjectKeys()]
 
     def filter_queryset(self, queryset: Any) -> Any:
-        return queryset.filter(**self.query(serializers.OrganizationQuery))
+        return queryset.filter(**self.parse_query(serializers.OrganizationQuery))
 
     @extend_schema(request=serializers.CreditInput)
     def create(self, request: Request) -> Response:
-        body = self.body(serializers.CreditInput)
+        body = self.parse_body(serializers.CreditInput)
         organization_id, actor = self.get_organization(body).pk, self.scope.actor
         entry = lifecycle.grant_credit(organization_id, body["amount"], reason=body["reason"], actor=actor)
-        return self.answer(entry, 201)
+        return self.respond(entry, 201)
 
 
 @extend_schema_view(list=extend_schema(parameters=[serializers.PriceQuery]))
@@ -138,14 +142,14 @@ class Prices(ListModelMixin, RetrieveModelMixin, ScopedViewSet):
         return [IsStaff() if self.action in ("create", "destroy") else HasKey()]
 
     def get_queryset(self) -> Any:
-        return Price.objects.filter(**self.query(serializers.PriceQuery))
+        return Price.objects.filter(**self.parse_query(serializers.PriceQuery))
 
     @extend_schema(request=serializers.PriceInput)
     def create(self, request: Request) -> Response:
-        price = lifecycle.set_price(**self.body(serializers.PriceInput), actor=self.scope.actor)
-        return self.answer(price, 201)
+        price = lifecycle.set_price(**self.parse_body(serializers.PriceInput), actor=self.scope.actor)
+        return self.respond(price, 201)
 
     def destroy(self, request: Request, id: str) -> Response:
         """Withdraw a price that has not started."""
         lifecycle.withdraw_price(price := self.get_object())
-        return self.answer(price)
+        return self.respond(price)

@@ -14,7 +14,7 @@ from kimo.core import mail, money
 from kimo.core.scheduling import notifications
 from projects.lifecycle import announce_halt
 from projects.models import Organization, Project
-from projects.webhooks.lifecycle import emit
+from projects.webhooks.lifecycle import emit_event
 
 WARNING_FRACTION = Decimal("0.8")
 FOREVER = datetime(9000, 1, 1, tzinfo=UTC)  # A cap of 0 is also reached in every month to come.
@@ -90,12 +90,12 @@ def _send_notices(owner: Owner, notices: tuple[str, ...], cap: Decimal, amount: 
     organization, project = (owner.organization, owner.pk) if isinstance(owner, Project) else (owner, None)
     kind = _get_model_name(owner)
     data = {"organization": organization.pk, "project": project, "name": owner.name}
-    data |= {"spend": money.written(amount), "spend_cap": money.written(cap)}
+    data |= {"spend": money.format_amount(amount), "spend_cap": money.format_amount(cap)}
     for notice in notices:
-        emit(f"{kind}.{notice}", owner.pk, data)
+        emit_event(f"{kind}.{notice}", owner.pk, data)
     subject = f"The {kind} {owner.name} {'has reached' if amount >= cap else 'is near'} its spend cap"
     context = {"subject": subject, "kind": kind, "id": owner.pk, "organization": organization.name}
-    context |= {"spend": money.shown(amount), "cap": money.shown(cap)}
+    context |= {"spend": money.format_with_currency(amount), "cap": money.format_with_currency(cap)}
     mail.queue_mail(organization.get_owner_emails(), subject, render_to_string("email/spend.txt", context))
 
 

@@ -4,15 +4,15 @@ from billing import reports
 from billing.metered import Metered
 from kimo.console.filters import OrganizationFilter, ProjectFilter, StateFilter
 from kimo.console.model_admins import StateMachineAdmin
-from kimo.console.permissions import Who
+from kimo.console.permissions import MinRole
 from kimo.core import money
 
 
 class MeteredAdmin(StateMachineAdmin):
     """The base admin for billed objects in a project, which any member may see and create."""
 
-    seen_by = created_by = Who.MEMBER
+    seen_by = created_by = MinRole.MEMBER
     list_filter: list[Any] = [StateFilter, OrganizationFilter, ProjectFilter]
 
     def cost(self, instance: Metered) -> str:
-        return money.shown(reports.get_costs([instance.pk])[instance.pk])
+        return money.format_with_currency(reports.get_costs([instance.pk])[instance.pk])

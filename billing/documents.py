@@ -13,7 +13,7 @@ from billing import meters
 from billing.models import Invoice, Line, Usage
 from billing.statements import get_statement
 from kimo.core import money
-from kimo.core.api.waiting import readers
+from kimo.core.api.waiting import read_executor
 from kimo.core.db.connections import in_thread
 
 CSV_COLUMNS = (
@@ -42,7 +42,7 @@ def format_invoice(invoice: Invoice) -> dict[str, Any]:
         "details": {"From": statement.seller, "To": customer, **details},
         "columns": ["Meter", "Quantity", "Unit", "Unit price", f"Amount ({statement.currency})"],
         "lines": [_format_line(line) for line in statement.lines],
-        "totals": {label: money.written(amount) for label, amount in totals.items()},
+        "totals": {label: money.format_amount(amount) for label, amount in totals.items()},
     }
 
 
@@ -72,7 +72,7 @@ def stream_usage_csv(invoice: Invoice) -> StreamingHttpResponse:
         yield _format_csv([CSV_COLUMNS])
         after_id: int | None = 0
         while after_id is not None:
-            text, after_id = await in_thread(readers, read_batch, after_id)
+            text, after_id = await in_thread(read_executor, read_batch, after_id)
             yield text
 
     headers = _get_download_headers(invoice, "csv", "text/csv; charset=utf-8")
@@ -80,16 +80,21 @@ def stream_usage_csv(invoice: Invoice) -> StreamingHttpResponse:
 
 
 def _format_line(line: Line) -> list[str]:
-    unit_price, amount = money.written(line.unit_price), money.written(line.amount)
-    return [line.meter, money.plain(line.quantity), line.unit, unit_price, amount]
+    unit_price, amount = money.format_amount(line.unit_price), money.format_amount(line.amount)
+    return [line.meter, money.format_decimal(line.quantity), line.unit, unit_price, amount]
 
 
 def _format_usage(row: Usage, invoice: Invoice, project_names: dict[str, str]) -> list[object]:
     """Return a usage row's cells in the order of CSV_COLUMNS."""
     is_late = row.started_at < invoice.period_start
     return [
-        *(row.meter, money.written(row.unit_price), money.plain(row.quantity), meters.get_unit(row.meter)),
-        *(money.plain(row.amount), row.subject, _escape_formula(row.name)),
+        *(
+            row.meter,
+            money.format_amount(row.unit_price),
+            money.format_decimal(row.quantity),
+            meters.get_unit(row.meter),
+        ),
+        *(money.format_decimal(row.amount), row.subject, _escape_formula(row.name)),
         *(row.project_id, _escape_formula(project_names.get(row.project_id, ""))),
         *(f"{moment:%Y-%m-%dT%H:%M:%S.%fZ}" for moment in (row.started_at, row.ended_at)),
         *(row.size_bytes or "", _escape_formula(row.node), str(is_late).lower()),

@@ -11,7 +11,7 @@ from projects.models import Organization
 ACTOR = "billing"
 
 
-class Drafts:
+class DraftInvoices:
     """An organization's draft invoices, oldest first. The organization must be locked while this is used."""
 
     def __init__(self, organization: Organization) -> None:

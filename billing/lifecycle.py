@@ -17,7 +17,7 @@ from django.template.loader import render_to_string
 from django.utils import timezone
 
 from billing import caps, rating, reports
-from billing.drafts import ACTOR, Drafts
+from billing.drafts import ACTOR, DraftInvoices
 from billing.models import BillingInterval, Credit, Invoice, Line, Price
 from billing.statements import STORED_FIELDS, get_statement
 from kimo.core import mail, money
@@ -37,10 +37,10 @@ def create_first_draft(organization_id: str) -> None:
     """Create a draft for this month if the organization has no invoice yet. Finalizing creates the next."""
     organization = lock_organization(organization_id)
     if not organization.invoices.exists():
-        Drafts(organization).get_or_create(timezone.now())
+        DraftInvoices(organization).get_or_create(timezone.now())
 
 
-def finalize(invoice: Invoice, *, actor: str, reason: str = "") -> None:
+def finalize_invoice(invoice: Invoice, *, actor: str, reason: str = "") -> None:
     """Number a draft, store its figures, apply credit, and email the owners if anything is left to pay.
 
     A period that is not over ends now, and later usage goes on the next draft.
@@ -66,7 +66,7 @@ def finalize(invoice: Invoice, *, actor: str, reason: str = "") -> None:
             project_names=dict(organization.projects.values_list("pk", "name")),
             **{name: getattr(statement, name) for name in (*STORED_FIELDS, "total")},
         )
-        Drafts(organization).get_or_create(max(now, invoice.period_end))
+        DraftInvoices(organization).get_or_create(max(now, invoice.period_end))
         if invoice.credits:
             entry = {"amount": -invoice.credits, "reason": f"Used for {invoice}"}
             organization.credits.create(**entry, invoice=invoice, actor=actor)
@@ -126,7 +126,7 @@ def apply_deadline(invoice: Invoice) -> None:
         if not invoice.due_at or invoice.due_at > timezone.now():
             return
         if invoice.is_draft:
-            finalize(invoice, actor=ACTOR, reason="Its period has ended")
+            finalize_invoice(invoice, actor=ACTOR, reason="Its period has ended")
         elif invoice.total:
             mark_past_due(invoice, actor=ACTOR, reason=f"It was not paid by {invoice.pay_by:%Y-%m-%d}")
         else:
@@ -140,10 +140,10 @@ def grant_credit(organization_id: str, amount: Decimal, *, reason: str, actor: s
     Raises Invalid if the amount is 0, has too many decimal places, or would make the balance negative.
     """
     organization = lock_organization(organization_id)
-    if not amount or amount != money.rounded(amount):
+    if not amount or amount != money.round_to_currency(amount):
         raise Invalid.field("amount", "Must be a whole number of the currency's smallest unit, and not 0.")
     if (balance := reports.get_credit_balance(organization_id)) + amount < 0:
-        raise Invalid.field("amount", f"Only {money.shown(balance)} is left to take back.")
+        raise Invalid.field("amount", f"Only {money.format_with_currency(balance)} is left to take back.")
     return organization.credits.create(amount=amount, reason=reason, actor=actor)
 
 
@@ -173,7 +173,7 @@ def lock_invoice(invoice: Invoice) -> Iterator[Organization]:
 
 
 def _email_owners(invoice: Invoice, subject: str) -> None:
-    total = f"{money.written(invoice.total)} {invoice.currency}"
+    total = f"{money.format_amount(invoice.total)} {invoice.currency}"
     url = f"{settings.PUBLIC_URL.geturl()}/api/v1/invoices/{invoice.pk}"
     body = render_to_string("email/invoice.txt", {"invoice": invoice, "total": total, "url": url})
     mail.queue_mail(invoice.organization.get_owner_emails(), subject, body)

@@ -32,7 +32,7 @@ class Metered(StateMachine):
     class Meta:
         abstract = True
 
-    def rate(self) -> Rate | None:
+    def get_rate(self) -> Rate | None:
         """Return what the object is billed for now, or None if it is free. Called only in `billed_states`."""
         raise NotImplementedError
 
@@ -45,7 +45,7 @@ class Metered(StateMachine):
         with transaction.atomic(savepoint=False):
             super().save_new(reason=reason, actor=actor)
             if self.state in self.billed_states:
-                self.follow_rate(self.changed_at)
+                self.sync_billing_interval(self.changed_at)
         return self
 
     def update_if_current(self, *where: Condition, **columns: Any) -> bool:
@@ -59,15 +59,15 @@ class Metered(StateMachine):
                 unwritten = [name for name in self.rate_columns if name not in columns]
                 if unwritten and self.state in self.billed_states:
                     self.refresh_from_db(fields=unwritten)
-                self.follow_rate(columns.get("changed_at") or timezone.now())
+                self.sync_billing_interval(columns.get("changed_at") or timezone.now())
         return updated
 
-    def follow_rate(self, at: datetime) -> None:
+    def sync_billing_interval(self, at: datetime) -> None:
         """End the open billing interval at `at` if the rate has changed, and open one for any new rate.
 
         If only the expiry has changed, the open interval is updated. The object's row must be locked.
         """
-        rate = self.rate() if self.state in self.billed_states else None
+        rate = self.get_rate() if self.state in self.billed_states else None
         if interval := BillingInterval.objects.filter(subject=self.pk, ended_at=None).first():
             at = max(at, interval.started_at)
             if rate and rate[:3] == (interval.meter, interval.size_bytes, interval.generation):
@@ -86,13 +86,13 @@ class Metered(StateMachine):
                 **rate._asdict(),
             )
 
-    def set_charged(self, is_charged: bool) -> None:
+    def restore_billing(self, is_charged: bool) -> None:
         """After a restore, bill the object from now if `is_charged`, and otherwise end its open interval."""
         now, open_intervals = timezone.now(), BillingInterval.objects.filter(subject=self.pk, ended_at=None)
         if not is_charged:
             open_intervals.update(started_at=now, ended_at=now, due_at=None)
         elif not open_intervals.exists():  # An earlier restore found its data missing.
-            self.follow_rate(now)
+            self.sync_billing_interval(now)
 
 
 def _move_expiry(interval: BillingInterval, ends_by: datetime | None, now: datetime) -> None:

@@ -14,15 +14,15 @@ PLACES = 18
 MICROSECOND = timedelta(microseconds=1)
 
 
-def compute(tier: int, kind: str) -> str:
+def get_compute_meter(tier: int, kind: str) -> str:
     """Return the name of the meter for running seconds of this kind of workload at this tier."""
     return f"tier{tier}.{kind}_s"
 
 
-def known() -> list[str]:
+def list_meters() -> list[str]:
     """Return the names of all meters: one for each tier and kind of workload, and those for storage."""
     tiers = range(1, len(settings.TIERS) + 1)
-    return [*(compute(tier, kind) for tier in tiers for kind in COMPUTE_KINDS), *STORAGE]
+    return [*(get_compute_meter(tier, kind) for tier in tiers for kind in COMPUTE_KINDS), *STORAGE]
 
 
 def get_unit(meter: str) -> str:

@@ -115,7 +115,7 @@ class Invoice(StateMachine):
 
     def event_data(self) -> dict[str, Any]:
         period = {"period_start": self.period_start, "period_end": self.period_end}
-        total = None if self.is_draft else money.written(self.total)
+        total = None if self.is_draft else money.format_amount(self.total)
         owed = {"total": total, "currency": self.currency or None}
         return {"organization": self.organization_id, "number": self.number, **period, **owed}
 
@@ -257,4 +257,4 @@ class Credit(Resource):
     invoice = models.ForeignKey(Invoice, models.PROTECT, null=True, related_name="+", db_index=False)
 
     def __str__(self) -> str:
-        return money.shown(self.amount)
+        return money.format_with_currency(self.amount)

@@ -4,7 +4,7 @@ from django.contrib.auth.models import Group, Permission
 from django.db.models import Q
 from django.utils import timezone
 
-from billing import prices
+from billing import example_prices
 from billing.lifecycle import create_first_draft, skip_invoice_numbers
 from billing.models import BillingInterval
 from kimo.ops.restore import Restore
@@ -22,7 +22,7 @@ def after_restore(restore: Restore) -> None:
 
 def set_up(demo_organization: Organization | None) -> None:
     """Add what is missing of the example prices, the group for billing staff, and first draft invoices."""
-    prices.add_examples()
+    example_prices.add_example_prices()
     group, is_new = Group.objects.get_or_create(name="Billing staff")
     if is_new:
         permissions = Q(content_type__app_label__in=["billing", "payments"]) | Q(codename="view_organization")

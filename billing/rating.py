@@ -15,7 +15,7 @@ from django.db.models import Q
 from django.utils import timezone
 
 from billing import caps, meters, months
-from billing.drafts import Drafts
+from billing.drafts import DraftInvoices
 from billing.models import BillingInterval, Price, Usage
 from kimo.core import money
 from kimo.core.scheduling.deadlines import due_soon
@@ -28,7 +28,7 @@ SETTLE_NEW_EVERY, SETTLE_OLD_EVERY = timedelta(seconds=5), timedelta(minutes=5)
 MAX_SETTLED_AT_ONCE = 2000
 
 
-class Sighting(NamedTuple):
+class ReportedUsage(NamedTuple):
     """A node's report that one generation of a subject's pod ran from `since` to `until`."""
 
     subject: str
@@ -46,14 +46,14 @@ class BillableSpan(NamedTuple):
     node: str = ""
 
 
-def confirm(node: str, reports: Collection[Sighting]) -> None:
+def charge_reported_usage(node: str, reports: Collection[ReportedUsage]) -> None:
     """Charge the running times that a node's meter has reported, in one transaction per organization.
 
     A pod that has no billing interval, such as a spare, is ignored.
     """
     if not reports:
         return
-    by_pod: dict[tuple[str, int | None], list[Sighting]] = defaultdict(list)
+    by_pod: dict[tuple[str, int | None], list[ReportedUsage]] = defaultdict(list)
     for report in reports:
         by_pod[report.subject, report.generation].append(report)
     intervals = BillingInterval.objects.filter(
@@ -104,7 +104,7 @@ def _record_usage(organization: Organization, spans: Sequence[BillableSpan], now
     """
     if not spans:
         return
-    intervals, drafts = {span.interval for span in spans}, Drafts(organization)
+    intervals, drafts = {span.interval for span in spans}, DraftInvoices(organization)
     prices: dict[str, list[Price]] = defaultdict(list)
     for price in Price.objects.filter(meter__in={each.meter for each in intervals}).order_by("starts_at"):
         prices[price.meter].append(price)
@@ -163,7 +163,7 @@ def _split_by_price(
         start = stop
 
 
-def _trim_and_merge(rows: Iterable[Usage], interval: BillingInterval, drafts: Drafts) -> list[Usage]:
+def _trim_and_merge(rows: Iterable[Usage], interval: BillingInterval, drafts: DraftInvoices) -> list[Usage]:
     """Return the rows to keep, after trimming those on a draft to the interval's end and merging neighbours.
 
     Rows are changed in memory only. Late usage, from before the first draft's period, is kept apart.

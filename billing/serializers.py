@@ -12,12 +12,12 @@ from kimo.core.api.fields import ChoiceField, Filters, Input, MomentField, Money
 
 class QuantityField(MoneyField):
     def to_representation(self, value: Any) -> str:
-        return money.plain(value)
+        return money.format_decimal(value)
 
 
 class MeterField(ChoiceField):
     def __init__(self, **kwargs: Any) -> None:
-        super().__init__(meters.known(), **kwargs)
+        super().__init__(meters.list_meters(), **kwargs)
 
 
 class OrganizationQuery(Filters):
@@ -116,12 +116,12 @@ class InvoiceQuery(OrganizationQuery):
 
 class CreditInput(Input):
     organization = NameField(help_text="The organization's id.")
-    amount = MoneyField(least=None, help_text="Negative to take back.")
+    amount = MoneyField(min_value=None, help_text="Negative to take back.")
     reason = serializers.CharField(max_length=500)
 
 
 class CreditSerializer(serializers.ModelSerializer):
-    amount = MoneyField(least=None)
+    amount = MoneyField(min_value=None)
 
     class Meta:
         model = Credit

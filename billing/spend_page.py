@@ -17,7 +17,7 @@ from unfold.widgets import UnfoldAdminSelectWidget as Select
 from billing import months, reports
 from billing.models import Invoice, Usage
 from kimo.console import sidebar
-from kimo.console.permissions import Who, scope_of
+from kimo.console.permissions import MinRole, scope_of
 from kimo.core import money
 from kimo.core.errors import TooLarge
 from projects.access import UserScope
@@ -40,16 +40,16 @@ class SpendFilterForm(forms.Form):
     def __init__(self, data: Any, scope: UserScope) -> None:
         """Offer the organizations that the user can see, this month, and the months of their invoices."""
         super().__init__(data)
-        organizations = scope.limit(Organization.objects.order_by("name"), "pk")
+        organizations = scope.restrict(Organization.objects.order_by("name"), "pk")
         self.fields["organization"].queryset = organizations  # type: ignore[attr-defined]
-        billed = {timezone.now(), *scope.limit(Invoice.objects.all()).datetimes("period_start", "month")}
+        billed = {timezone.now(), *scope.restrict(Invoice.objects.all()).datetimes("period_start", "month")}
         names = {f"{moment:%Y-%m}": f"{moment:%B %Y}" for moment in billed}
         self.fields["month"].choices = sorted(names.items(), reverse=True)  # type: ignore[attr-defined]
 
 
 def spend_view(request: HttpRequest) -> HttpResponse:
     """Render the spend chart for a member, or for staff who may see invoices."""
-    scope = scope_of(request, Who.MEMBER, "billing.view_invoice", "billing.change_invoice")
+    scope = scope_of(request, MinRole.MEMBER, "billing.view_invoice", "billing.change_invoice")
     if scope.is_empty:
         raise PermissionDenied
     form = SpendFilterForm(request.GET, scope)
@@ -66,7 +66,7 @@ def _build_report(scope: UserScope, month: str, organization: Organization | Non
     """Return the template context for the spend in `month` (YYYY-MM, or empty for now), grouped `by`."""
     start = datetime.strptime(month, "%Y-%m").replace(tzinfo=UTC) if month else timezone.now()
     start, end, by = months.start_of(start), months.end_of(start), by or "project"
-    usage, draft = scope.limit(Usage.objects.all()), None
+    usage, draft = scope.restrict(Usage.objects.all()), None
     if organization:
         usage = usage.filter(organization=organization)
         draft = organization.invoices.filter(state=Invoice.State.DRAFT).order_by("period_start").last()
@@ -107,11 +107,16 @@ def _build_chart(
     def describe(key: str, amount: Decimal, whole: Decimal) -> dict[str, str]:
         """Return the name, amount, percentage of `whole` and colour of a bar's segment or a legend's row."""
         share, colour = f"{100 * amount / whole:.1f}", colours[series.get(key, OTHERS)]
-        return {"name": labels.get(key, key), "amount": money.shown(amount), "share": share, "colour": colour}
+        return {
+            "name": labels.get(key, key),
+            "amount": money.format_with_currency(amount),
+            "share": share,
+            "colour": colour,
+        }
 
     return {
-        "total": money.shown(totals.total() or Decimal(0)),
-        "scale": [money.written(step * line) for line in range(GRID_LINES, -1, -1)],
+        "total": money.format_with_currency(totals.total() or Decimal(0)),
+        "scale": [money.format_amount(step * line) for line in range(GRID_LINES, -1, -1)],
         "bars": {
             day: [describe(key, stacks[day][key], step * GRID_LINES) for key in colours if stacks[day][key]]
             for day in days
@@ -131,5 +136,5 @@ def _may_read_invoices(request: HttpRequest) -> bool:
 
 
 sidebar.pages.append(
-    sidebar.Page("Spend", "bar_chart", ("Billing", 10), "admin:spend", spend_view, _may_read_invoices)
+    sidebar.SidebarPage("Spend", "bar_chart", ("Billing", 10), "admin:spend", spend_view, _may_read_invoices)
 )

@@ -38,7 +38,7 @@ def get_statement(invoice: Invoice) -> Statement:
     sums = invoice.usage.values_list("meter", "unit_price").annotate(Sum("quantity"))
     lines = []
     for meter, price, quantity in sorted(sums):
-        amount = money.rounded(money.EXACT.multiply(quantity, price))
+        amount = money.round_to_currency(money.EXACT.multiply(quantity, price))
         lines.append(Line(invoice=invoice, meter=meter, unit_price=price, quantity=quantity, amount=amount))
     subtotal, organization = sum((line.amount for line in lines), Decimal(0)), invoice.organization
     return Statement(

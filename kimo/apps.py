@@ -13,4 +13,4 @@ class KimoConfig(AppConfig):
 class ConsoleConfig(SimpleAdminConfig):
     """Installs the admin site without autodiscovery. kimo.urls does that, so that no worker loads pages."""
 
-    default_site = "kimo.console.site.Console"
+    default_site = "kimo.console.site.ConsoleSite"

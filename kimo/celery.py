@@ -17,7 +17,7 @@ app.set_default()  # Threads do not inherit the current app.
 log = logging.getLogger(__name__)
 
 
-class Scheduler(beat.Scheduler):
+class BeatScheduler(beat.Scheduler):
     """Beat's scheduler. Celery does not document the hooks, so tests/kimo/test_private_apis.py pins them."""
 
     def setup_schedule(self) -> None:
@@ -52,8 +52,8 @@ class LivenessStep(bootsteps.StartStopStep):
     repeating: Any = None
 
     def start(self, parent: Any) -> None:
-        liveness.pulse()
-        self.repeating = parent.timer.call_repeatedly(5, liveness.pulse)
+        liveness.mark_alive()
+        self.repeating = parent.timer.call_repeatedly(5, liveness.mark_alive)
 
     def stop(self, parent: Any) -> None:
         if self.repeating:

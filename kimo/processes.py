@@ -21,7 +21,7 @@ from kimo.stack import programs
 from kimo.stack.ports import require_free_port
 
 if TYPE_CHECKING:
-    from environments.meter.service import Setup
+    from environments.meter.service import MeterConfig
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -67,9 +67,9 @@ def beat() -> None:
     """Run Celery beat, which queues the periodic reconciles. Each one that it queues marks it alive."""
     from celery.signals import after_task_publish
 
-    after_task_publish.connect(lambda **_: liveness.pulse(), weak=False)
+    after_task_publish.connect(lambda **_: liveness.mark_alive(), weak=False)
     # Due times live in rows, so the schedule needs no file.
-    _run_celery("beat", "--scheduler=kimo.celery:Scheduler")
+    _run_celery("beat", "--scheduler=kimo.celery:BeatScheduler")
 
 
 def watcher() -> None:
@@ -87,9 +87,9 @@ def watcher() -> None:
 
 def node() -> None:
     """Run the local runtime's node, which runs pods on this machine, with its meter."""
-    from environments.meter.service import Service
-    from environments.runtime.local.machine import NAME
-    from environments.runtime.local.node import LOOK_S, Node
+    from environments.meter.service import MeterService
+    from environments.runtime.local.machine import NODE_NAME
+    from environments.runtime.local.node import POLL_S, LocalNode
     from kimo.stack import engines
 
     home = config.home()
@@ -98,24 +98,24 @@ def node() -> None:
         node_socket, meter_setup = home.node_socket, _meter_setup()
         engine = engines.choose(home, runner)
         host, ports = config.bind()[0], config.local_ports()
-        process = Node(engine, home.workspaces, home.folder("node"), config.disk(), host, ports)
-        with closing(Service(meter_setup, NAME, process.running, LOOK_S).start()):
+        process = LocalNode(engine, home.workspaces, home.folder("node"), config.disk(), host, ports)
+        with closing(MeterService(meter_setup, NODE_NAME, process.list_running, POLL_S).start()):
             runner.run(process.serve(node_socket))
 
 
 def meter() -> None:
     """Meter the pods on the Kubernetes node KIMO_NODE_NAME, or on every node if that is unset."""
     from environments.meter import fleet
-    from environments.meter.service import Service
-    from environments.runtime.kubernetes.client import Client
-    from environments.runtime.kubernetes.kubelet import LOOK_S, Kubelet
+    from environments.meter.service import MeterService
+    from environments.runtime.kubernetes.client import KubernetesClient
+    from environments.runtime.kubernetes.kubelet import POLL_S, Kubelet
     from environments.runtime.kubernetes.nodes import KubernetesNodes
 
     stopping = threading.Event()
     for signum in STOP_SIGNALS:
         signal.signal(signum, lambda *_: stopping.set())
     _serve_probe()
-    client = Client(config.kubeconfig())
+    client = KubernetesClient(config.kubeconfig())
     kubelet_at = partial(
         Kubelet, client, authority=config.text("KIMO_KUBELET_CA"), namespace=config.namespace()
     )
@@ -123,8 +123,8 @@ def meter() -> None:
         if not (name := config.text("KIMO_NODE_NAME")):
             fleet.run(_meter_setup(), KubernetesNodes(client), kubelet_at, stopping)
             return
-        list_running = kubelet_at(billing.kubelet_url()).running
-        with closing(Service(_meter_setup(), name, list_running, LOOK_S).start()):
+        list_running = kubelet_at(billing.kubelet_url()).list_running
+        with closing(MeterService(_meter_setup(), name, list_running, POLL_S).start()):
             stopping.wait()
 
 
@@ -167,12 +167,12 @@ def _serve_probe(is_blocked_by_outage: Callable[[], bool] = lambda: False) -> No
         liveness.serve(*address, is_blocked_by_outage)
 
 
-def _meter_setup() -> "Setup":
-    from environments.meter.link import Link
-    from environments.meter.service import Setup
+def _meter_setup() -> "MeterConfig":
+    from environments.meter.client import MeterClient
+    from environments.meter.service import MeterConfig
 
-    link = Link(billing.meter_destination(), billing.meter_token())
-    return Setup(config.home().folder("meter"), link, billing.meter_interval_s())
+    link = MeterClient(billing.meter_destination(), billing.meter_token())
+    return MeterConfig(config.home().folder("meter"), link, billing.meter_interval_s())
 
 
 def _run_celery_worker(process: str, *, threads: int) -> None:

@@ -1,4 +1,4 @@
-"""Everything that an operator sets comes from the environment. See docs/settings.md."""
+"""Everything that an operator sets comes from the environment. See docs/reference/settings.md."""
 
 import warnings
 from pathlib import Path
@@ -198,7 +198,7 @@ REST_FRAMEWORK = {
     "DEFAULT_PARSER_CLASSES": ["kimo.core.api.parsing.JSONParser"],
     "DEFAULT_RENDERER_CLASSES": ["rest_framework.renderers.JSONRenderer"],
     "DEFAULT_CONTENT_NEGOTIATION_CLASS": "kimo.core.api.parsing.JSONOnlyNegotiation",
-    "DEFAULT_PAGINATION_CLASS": "kimo.core.api.pagination.NewestFirst",
+    "DEFAULT_PAGINATION_CLASS": "kimo.core.api.pagination.NewestFirstPagination",
     "DEFAULT_SCHEMA_CLASS": "kimo.core.api.schema.AutoSchema",
     "DEFAULT_METADATA_CLASS": None,
     "EXCEPTION_HANDLER": "kimo.core.api.errors.handle_exception",

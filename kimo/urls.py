@@ -6,12 +6,12 @@ from drf_spectacular.views import SpectacularJSONAPIView, SpectacularSwaggerView
 from billing import api as billing
 from billing.payments import api as payments
 from environments.catalog.api import Contexts
-from environments.compat.e2b.inside import signed_address
-from environments.nodes.api import Meters, Nodes
+from environments.compat.e2b.envd import reject_signed_url
+from environments.nodes.api import Meters, NodeViewSet
 from environments.pools.api import PooledTemplates
 from environments.runs.api.runs import Runs
 from environments.snapshots.api import Snapshots
-from environments.volumes.api import Volumes
+from environments.volumes.api import VolumeViewSet
 from environments.workloads import kinds
 from environments.workloads.api import Pods
 from kimo.core.api.errors import no_such_route
@@ -26,13 +26,13 @@ admin.autodiscover()
 router = Router()
 router.register("organizations", tenants.Organizations, "organization")
 router.register("members", tenants.Members, "member")
-router.register("keys", tenants.Keys, "key")
+router.register("keys", tenants.ApiKeys, "key")
 router.register("projects", tenants.Projects, "project")
 router.register("templates", PooledTemplates, "template")
 router.register("runs", Runs, "run")
 router.register("snapshots", Snapshots, "snapshot")
-router.register("volumes", Volumes, "volume")
-router.register("nodes", Nodes, "node")
+router.register("volumes", VolumeViewSet, "volume")
+router.register("nodes", NodeViewSet, "node")
 router.register("pods", Pods, "pod")
 router.register("events", Events, "event")
 router.register("webhooks", Webhooks, "webhook")
@@ -61,13 +61,13 @@ api = [
 
 urlpatterns = [
     path("", RedirectView.as_view(pattern_name="admin:index")),
-    path("card/<outcome>", payments.back_from_stripe, name="back-from-stripe"),
+    path("card/<outcome>", payments.stripe_return_view, name="back-from-stripe"),
     path("admin/", admin.site.urls),
     path("api/v1/", include(api)),
     re_path(r"^api/", no_such_route),
     path("ctfd/", include("environments.compat.ctfd.urls")),
     path("e2b/", include("environments.compat.e2b.urls")),
-    path("files", signed_address),
+    path("files", reject_signed_url),
     re_path(r"^healthz/?$", health.alive),
     re_path(r"^readyz/?$", health.ready),
     re_path(r"^metrics/?$", health.metrics),

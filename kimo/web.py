@@ -8,7 +8,7 @@ from typing import Any
 import uvicorn
 
 from kimo import config
-from kimo.config.serving import Stop
+from kimo.config.serving import ShutdownTimeouts
 
 # Long polls end this long before the shutdown's deadline, which leaves time to read their objects once more.
 FINAL_POLL_S = 1
@@ -27,7 +27,7 @@ class WebServer(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-def serve(address: tuple[str, int] | str, timeouts: Stop) -> None:
+def serve(address: tuple[str, int] | str, timeouts: ShutdownTimeouts) -> None:
     """Serve Django on a host and port, or on a Unix socket, until a stop signal."""
     listener: dict[str, Any]
     if isinstance(address, str):

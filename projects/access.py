@@ -24,7 +24,7 @@ class Scope:
     staff: bool = False
 
     @classmethod
-    def of(cls, key: ApiKey) -> "Scope":
+    def for_key(cls, key: ApiKey) -> "Scope":
         return cls(f"key:{key.id}", key.organization_id, key.project_id, key.staff)
 
     def is_user(self, member: Member) -> bool:
@@ -40,7 +40,9 @@ class Scope:
         is_own = self.organization_id == organization_id and self.project_id in (None, project_id)
         return self.staff or is_own
 
-    def limit(self, rows: Rows, organization: str = "organization", project: str | None = "project") -> Rows:
+    def restrict(
+        self, rows: Rows, organization: str = "organization", project: str | None = "project"
+    ) -> Rows:
         """Filter `rows` to those that the scope may access, given the columns that name their owners.
 
         Pass None as `project` for rows that all of an organization's projects share.
@@ -50,7 +52,7 @@ class Scope:
         rows = rows.filter(**{organization: self.organization_id})
         return rows.filter(**{project: self.project_id}) if project and self.project_id else rows
 
-    def project(self, name_or_id: str | None, *, own: bool = False) -> Project:
+    def get_project(self, name_or_id: str | None, *, own: bool = False) -> Project:
         """Return the accessible project with this id or name, or raise NotFound. None means the default.
 
         A name is looked up in the scope's own organization. With `own`, so is an id, even for staff.
@@ -59,7 +61,7 @@ class Scope:
         is_own = Q(organization=self.organization_id)
         by_id = Q(pk=name_or_id) & is_own if own else Q(pk=name_or_id)
         by_name = Q(name__iexact=name_or_id) & is_own
-        matches = self.limit(Project.objects.all(), project="pk").filter(by_id | by_name)
+        matches = self.restrict(Project.objects.all(), project="pk").filter(by_id | by_name)
         if not matches:
             raise NotFound(f"There is no project {name_or_id!r} in this key's organization.")
         return min(matches, key=lambda project: project.pk != name_or_id)
@@ -73,7 +75,7 @@ class UserScope(Scope):
     """The user's role in each of their organizations, by the organization's id."""
 
     @classmethod
-    def of_user(cls, user: User) -> "UserScope":
+    def for_user(cls, user: User) -> "UserScope":
         roles = {member.organization_id: member.role for member in user.memberships.all()}
         return cls(f"user:{user.get_username()}", None, staff=user.is_staff, roles=roles)
 
@@ -81,7 +83,7 @@ class UserScope(Scope):
     def is_empty(self) -> bool:
         return not (self.staff or self.roles)
 
-    def only_as(self, roles: Collection[str]) -> "UserScope":
+    def restrict_to_roles(self, roles: Collection[str]) -> "UserScope":
         """Return a copy without staff rights, for the organizations where the user has one of `roles`."""
         kept = {organization: role for organization, role in self.roles.items() if role in roles}
         return replace(self, staff=False, roles=kept)
@@ -89,25 +91,27 @@ class UserScope(Scope):
     def covers(self, organization_id: str, project_id: str) -> bool:
         return self.staff or organization_id in self.roles
 
-    def limit(self, rows: Rows, organization: str = "organization", project: str | None = "project") -> Rows:
+    def restrict(
+        self, rows: Rows, organization: str = "organization", project: str | None = "project"
+    ) -> Rows:
         return rows if self.staff else rows.filter(**{f"{organization}__in": list(self.roles)})
 
 
-def live_keys() -> QuerySet[ApiKey]:
+def get_usable_keys() -> QuerySet[ApiKey]:
     """Return the API keys that are not revoked and do not belong to a deactivated user."""
     return ApiKey.objects.filter(Q(member=None) | Q(member__user__is_active=True), revoked_at=None)
 
 
 def find_key(secret: str) -> ApiKey | None:
     """Return the usable API key that has this secret, or None."""
-    return live_keys().select_related("member").filter(digest=crypto.digest(secret)).first()
+    return get_usable_keys().select_related("member").filter(digest=crypto.digest(secret)).first()
 
 
-def scopes_of(actors: Collection[str]) -> dict[str, Scope]:
+def get_scopes(actors: Collection[str]) -> dict[str, Scope]:
     """Return the current scope of each actor ("key:<id>" or "user:<name>") that still has any access."""
     named = [actor.partition(":") for actor in actors]
-    keys = live_keys().filter(pk__in=[name for kind, _, name in named if kind == "key"])
+    keys = get_usable_keys().filter(pk__in=[name for kind, _, name in named if kind == "key"])
     users = User.objects.filter(username__in=[name for kind, _, name in named if kind == "user"])
-    people = map(UserScope.of_user, users.filter(is_active=True).prefetch_related("memberships"))
-    scopes = [*map(Scope.of, keys), *(person for person in people if not person.is_empty)]
+    people = map(UserScope.for_user, users.filter(is_active=True).prefetch_related("memberships"))
+    scopes = [*map(Scope.for_key, keys), *(person for person in people if not person.is_empty)]
     return {scope.actor: scope for scope in scopes}

@@ -13,11 +13,11 @@ from unfold import forms as unfold_forms
 
 from kimo.console import forms
 from kimo.console.actions import Action
-from kimo.console.display import pill
+from kimo.console.display import state_badge
 from kimo.console.filters import OrganizationFilter, ProjectFilter, StateFilter
-from kimo.console.links import list_of
+from kimo.console.links import changelist_url
 from kimo.console.model_admins import ConsoleAdmin, StateMachineAdmin
-from kimo.console.permissions import ScopedAdmin, Who
+from kimo.console.permissions import MinRole, ScopedAdmin
 from kimo.core import money
 from projects import lifecycle, passwords, serializers
 from projects.access import Scope, UserScope
@@ -27,38 +27,42 @@ CAP_HELP = "The cap is monthly. When it is reached, all work stops. Leave it emp
 
 
 class CappedAdmin(ConsoleAdmin):
-    seen_by = Who.MEMBER
+    seen_by = MinRole.MEMBER
 
     @admin.display(description="Spend cap", ordering="spend_cap")
     def cap(self, owner: Organization | Project) -> str:
         """Return the spend cap as text and, for a project that is capped, why it is halted."""
-        cap = "None" if owner.spend_cap is None else f"{money.written(owner.spend_cap)} {settings.CURRENCY}"
-        return f"{cap}. {owner.halt}" if isinstance(owner, Project) and owner.capped else cap
+        cap = (
+            "None"
+            if owner.spend_cap is None
+            else f"{money.format_amount(owner.spend_cap)} {settings.CURRENCY}"
+        )
+        return f"{cap}. {owner.halt_reason}" if isinstance(owner, Project) and owner.capped else cap
 
 
-class NewProjectForm(forms.Creation):
-    shape = serializers.ProjectInput
-    name = forms.Text()
-    spend_cap = forms.Text(required=False, help_text=CAP_HELP)
+class NewProjectForm(forms.CreateForm):
+    serializer_class = serializers.ProjectInput
+    name = forms.TextField()
+    spend_cap = forms.TextField(required=False, help_text=CAP_HELP)
 
     def create(self, **body: Any) -> Project:
         return lifecycle.create_project(self.organization, actor=self.scope.actor, **body)
 
 
-class ProjectSettingsForm(forms.Settings):
-    shape = serializers.ProjectUpdate
-    name = forms.Text()
-    spend_cap = forms.Text(required=False)
-    max_sessions = forms.Text(required=False)
-    max_instances_per_team = forms.Text(required=False)
-    closes_at = forms.Text(required=False, help_text="When its instances end. In UTC: 2030-01-31 18:00.")
+class ProjectSettingsForm(forms.SettingsForm):
+    serializer_class = serializers.ProjectUpdate
+    name = forms.TextField()
+    spend_cap = forms.TextField(required=False)
+    max_sessions = forms.TextField(required=False)
+    max_instances_per_team = forms.TextField(required=False)
+    closes_at = forms.TextField(required=False, help_text="When its instances end. In UTC: 2030-01-31 18:00.")
 
 
 @admin.register(Project)
 class ProjectAdmin(CappedAdmin, StateMachineAdmin):
     icon, sidebar = "folder", ("Tenants", 20)
     about = "A project groups workloads, and can have limits and a spend cap of its own."
-    creation, created_by = NewProjectForm, Who.MEMBER
+    create_form, created_by = NewProjectForm, MinRole.MEMBER
     list_display = ["name", "organization", "state_label", "cap", "created_at"]
     list_filter = [StateFilter, OrganizationFilter]
     list_select_related = ["organization"]
@@ -69,14 +73,16 @@ class ProjectAdmin(CappedAdmin, StateMachineAdmin):
     ]
     actions_detail = ["edit", "disable", "enable"]
 
-    def trouble(self) -> Q:
+    def problem_filter(self) -> Q:
         return Q(state=Project.State.DISABLED) | Q(capped_until__gt=timezone.now())
 
-    def complaint(self, instance: Project) -> tuple[str, str]:
+    def describe_problem(self, instance: Project) -> tuple[str, str]:
         """Return the state and reason to show for a project that is capped or disabled."""
-        return ("capped", str(instance.halt)) if instance.enabled else super().complaint(instance)
+        return (
+            ("capped", str(instance.halt_reason)) if instance.enabled else super().describe_problem(instance)
+        )
 
-    @Action("Edit", "An empty field means no limit.", by=Who.MEMBER, form=ProjectSettingsForm)
+    @Action("Edit", "An empty field means no limit.", by=MinRole.MEMBER, form=ProjectSettingsForm)
     def edit(self, project: Project, scope: Scope, **changes: Any) -> None:
         lifecycle.update_project(project, actor=scope.actor, **changes)
 
@@ -95,48 +101,48 @@ class ProjectAdmin(CappedAdmin, StateMachineAdmin):
         lifecycle.enable_project(project, actor=scope.actor)
 
 
-class NewOrganizationForm(forms.Creation):
-    shape = serializers.OrganizationInput
+class NewOrganizationForm(forms.CreateForm):
+    serializer_class = serializers.OrganizationInput
     is_in_an_organization = False
-    name = forms.Text()
-    spend_cap = forms.Text(required=False, help_text=CAP_HELP)
+    name = forms.TextField()
+    spend_cap = forms.TextField(required=False, help_text=CAP_HELP)
 
     def create(self, **body: Any) -> Organization:
         return lifecycle.create_organization(actor=self.scope.actor, **body)
 
 
-class OrganizationForm(forms.Settings):
-    shape = serializers.OrganizationInput
-    name = forms.Text()
-    billing_details = forms.Lines(required=False, help_text="For invoices: an address, a tax number.")
+class OrganizationForm(forms.SettingsForm):
+    serializer_class = serializers.OrganizationInput
+    name = forms.TextField()
+    billing_details = forms.TextareaField(required=False, help_text="For invoices: an address, a tax number.")
 
 
-class SpendCapForm(forms.Settings):
-    shape = serializers.OrganizationInput
-    spend_cap = forms.Text(required=False)
+class SpendCapForm(forms.SettingsForm):
+    serializer_class = serializers.OrganizationInput
+    spend_cap = forms.TextField(required=False)
 
 
-class QuotaForm(forms.Settings):
-    shape = serializers.OrganizationInput
-    max_sessions = forms.Text(required=False)
+class QuotaForm(forms.SettingsForm):
+    serializer_class = serializers.OrganizationInput
+    max_sessions = forms.TextField(required=False)
 
 
 @admin.register(Organization)
 class OrganizationAdmin(CappedAdmin):
     icon, sidebar = "apartment", ("Tenants", 10)
     about = "An organization owns members, keys, templates and projects, and gets one invoice a month."
-    creation, organization_column = NewOrganizationForm, "pk"
+    create_form, organization_column = NewOrganizationForm, "pk"
     list_display = ["name", "id", "max_sessions", "cap", "created_at"]
     list_filter = ["created_at"]
     search_fields = ["name", "=id"]
     fields = readonly_fields = [*list_display, "billing_details"]
     actions_detail = ["edit", "set_cap", "set_quota"]
 
-    @Action("Edit", "Invoices that are finalized stay as they are.", by=Who.OWNER, form=OrganizationForm)
+    @Action("Edit", "Invoices that are finalized stay as they are.", by=MinRole.OWNER, form=OrganizationForm)
     def edit(self, organization: Organization, scope: Scope, **changes: Any) -> None:
         lifecycle.update_organization(organization, actor=scope.actor, **changes)
 
-    @Action("Set spend cap", CAP_HELP, by=Who.OWNER, form=SpendCapForm)
+    @Action("Set spend cap", CAP_HELP, by=MinRole.OWNER, form=SpendCapForm)
     def set_cap(self, organization: Organization, scope: Scope, **changes: Any) -> None:
         lifecycle.update_organization(organization, actor=scope.actor, **changes)
 
@@ -145,19 +151,19 @@ class OrganizationAdmin(CappedAdmin):
         lifecycle.update_organization(organization, actor=scope.actor, **changes)
 
 
-class RoleForm(forms.Form):
-    shape = serializers.RoleInput
-    role = forms.Choice(choices=Member.Role.choices)
+class RoleForm(forms.ConsoleForm):
+    serializer_class = serializers.RoleInput
+    role = forms.SelectField(choices=Member.Role.choices)
 
     @classmethod
     def initial_for(cls, instance: Any) -> dict[str, Any]:
         return {"role": instance.role}
 
 
-class NewMemberForm(forms.Creation):
-    shape = serializers.MemberInput
-    email = forms.Text()
-    role = forms.Choice(choices=Member.Role.choices, initial=Member.Role.MEMBER)
+class NewMemberForm(forms.CreateForm):
+    serializer_class = serializers.MemberInput
+    email = forms.TextField()
+    role = forms.SelectField(choices=Member.Role.choices, initial=Member.Role.MEMBER)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -175,8 +181,8 @@ class NewMemberForm(forms.Creation):
 class MemberAdmin(ConsoleAdmin):
     icon, sidebar = "group", ("Tenants", 30)
     about = "A member works with all projects of the organization. An owner also manages people and keys."
-    creation = NewMemberForm
-    seen_by = created_by = Who.OWNER
+    create_form = NewMemberForm
+    seen_by = created_by = MinRole.OWNER
     list_display = fields = readonly_fields = ["person", "organization", "role", "created_at"]
     list_filter = ["role", OrganizationFilter]
     list_select_related = ["user", "organization"]
@@ -192,11 +198,11 @@ class MemberAdmin(ConsoleAdmin):
         "Anyone with the link can log in as this member. Hand it over yourself, not through an owner.",
         permission="auth.change_user",
     )
-    def password_link(self, member: Member, scope: Scope) -> forms.Secret:
+    def password_link(self, member: Member, scope: Scope) -> forms.OneTimeSecret:
         link = passwords.make_link_for_staff(member)
-        return forms.Secret("Password link", link, "It works once, within a day.")
+        return forms.OneTimeSecret("Password link", link, "It works once, within a day.")
 
-    @Action("Change role", "Their keys get the new role too.", by=Who.OWNER, form=RoleForm)
+    @Action("Change role", "Their keys get the new role too.", by=MinRole.OWNER, form=RoleForm)
     def change_role(self, member: Member, scope: Scope, role: str) -> str | None:
         lifecycle.change_role(member, role)
         return _get_redirect_if_self(member, scope)
@@ -204,12 +210,12 @@ class MemberAdmin(ConsoleAdmin):
     @Action(
         "Remove",
         "They lose this organization at once, and the keys in their name are revoked. Other keys stay.",
-        by=Who.OWNER,
+        by=MinRole.OWNER,
         danger=True,
     )
     def remove(self, member: Member, scope: Scope) -> str:
         lifecycle.remove_member(member)
-        return _get_redirect_if_self(member, scope) or list_of(Member)
+        return _get_redirect_if_self(member, scope) or changelist_url(Member)
 
 
 def _get_redirect_if_self(member: Member, scope: Scope) -> str | None:
@@ -217,29 +223,29 @@ def _get_redirect_if_self(member: Member, scope: Scope) -> str | None:
     return reverse("admin:index") if scope.is_user(member) else None
 
 
-class NewKeyForm(forms.Creation):
-    shape = serializers.KeyInput
-    name = forms.Text()
-    member = forms.Choice(required=False, help_text="The key has their role, until they leave.")
-    project = forms.Choice(required=False)
-    only = forms.Choice(label="For", choices=[("", "Everything"), *ApiKey.Only.choices], required=False)
+class NewKeyForm(forms.CreateForm):
+    serializer_class = serializers.KeyInput
+    name = forms.TextField()
+    member = forms.SelectField(required=False, help_text="The key has their role, until they leave.")
+    project = forms.SelectField(required=False)
+    only = forms.SelectField(label="For", choices=[("", "Everything"), *ApiKey.Only.choices], required=False)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         members = self.organization.members.select_related("user").order_by("user__username")
-        self.offer("member", [("", "Nobody: it has an owner's rights"), *((m.pk, m) for m in members)])
+        self.set_choices("member", [("", "Nobody: it has an owner's rights"), *((m.pk, m) for m in members)])
         # The default is the user, who would otherwise keep an owner's key after being removed.
         self.fields["member"].initial = next((m.pk for m in members if self.scope.is_user(m)), "")
-        self.offer("project", [("", "All"), *self.projects()])
+        self.set_choices("project", [("", "All"), *self.project_choices()])
 
-    def create(self, **body: Any) -> forms.Secret:
+    def create(self, **body: Any) -> forms.OneTimeSecret:
         """Create the API key, and return its secret to be shown once."""
         key = ApiKey(organization=self.organization, name=body["name"], only=body["only"])
         if "project" in body:
             key.project = self.find_project(body["project"])
         if "member" in body:
             key.member = get_object_or_404(self.organization.members, pk=body["member"])
-        return forms.Secret(f"The key {key}", lifecycle.create_key(key), "Kimo keeps only its hash.")
+        return forms.OneTimeSecret(f"The key {key}", lifecycle.create_key(key), "Kimo keeps only its hash.")
 
 
 class RevokedFilter(admin.SimpleListFilter):
@@ -256,8 +262,8 @@ class RevokedFilter(admin.SimpleListFilter):
 class ApiKeyAdmin(ConsoleAdmin):
     icon, sidebar = "key", ("Tenants", 40)
     about = "A key lets a program, an SDK or the kimo command work in the organization."
-    creation = NewKeyForm
-    seen_by = created_by = Who.OWNER
+    create_form = NewKeyForm
+    seen_by = created_by = MinRole.OWNER
     list_display = ["name", "hint", "organization", "state", "access", "created_at"]
     list_filter = [RevokedFilter, OrganizationFilter, ProjectFilter, "only"]
     list_select_related = ["organization", "project", "member"]
@@ -270,7 +276,7 @@ class ApiKeyAdmin(ConsoleAdmin):
         return super().rows(scope) if scope.staff else super().rows(scope).filter(staff=False)
 
     def state(self, key: ApiKey) -> str:
-        return pill("revoked" if key.revoked_at else "active")
+        return state_badge("revoked" if key.revoked_at else "active")
 
     @admin.display(description="May work with")
     def access(self, key: ApiKey) -> str:
@@ -281,7 +287,7 @@ class ApiKeyAdmin(ConsoleAdmin):
     @Action(
         "Revoke",
         "The key stops working at once, permanently.",
-        by=Who.OWNER,
+        by=MinRole.OWNER,
         when=lambda key: not key.revoked_at,
         danger=True,
     )

@@ -36,17 +36,17 @@ class Organizations(ListModelMixin, RetrieveModelMixin, ScopedViewSet):
 
     @extend_schema(request=serializers.OrganizationInput)
     def create(self, request: Request) -> Response:
-        body = self.body(serializers.OrganizationInput)
-        return self.answer(lifecycle.create_organization(actor=self.scope.actor, **body), 201)
+        body = self.parse_body(serializers.OrganizationInput)
+        return self.respond(lifecycle.create_organization(actor=self.scope.actor, **body), 201)
 
     @extend_schema(request=serializers.OrganizationInput)
     def partial_update(self, request: Request, id: str) -> Response:
         organization = self.get_object()
-        settings = self.body(serializers.OrganizationInput, partial=True)
+        settings = self.parse_body(serializers.OrganizationInput, partial=True)
         if "max_sessions" in settings and not self.key.staff:
             raise Forbidden("Only a staff key may set an organization's max_sessions.")
         lifecycle.update_organization(organization, actor=self.scope.actor, **settings)
-        return self.answer(organization)
+        return self.respond(organization)
 
 
 class OwnerOnlyViewSet(ListModelMixin, RetrieveModelMixin, ScopedViewSet):
@@ -62,25 +62,25 @@ class Members(OwnerOnlyViewSet):
 
     @extend_schema(request=serializers.MemberInput)
     def create(self, request: Request) -> Response:
-        body = self.body(serializers.MemberInput)
+        body = self.parse_body(serializers.MemberInput)
         member = lifecycle.add_member(self.get_organization(body), body["email"], body["role"])
-        return self.answer(member, 201)
+        return self.respond(member, 201)
 
     @extend_schema(request=serializers.RoleInput)
     def partial_update(self, request: Request, id: str) -> Response:
         member = self.get_object()
-        lifecycle.change_role(member, self.body(serializers.RoleInput)["role"])
-        return self.answer(member)
+        lifecycle.change_role(member, self.parse_body(serializers.RoleInput)["role"])
+        return self.respond(member)
 
     def destroy(self, request: Request, id: str) -> Response:
         """Remove the member, and revoke their keys."""
         member = self.get_object()
         lifecycle.remove_member(member)
-        return self.answer(member)
+        return self.respond(member)
 
 
 @extend_schema_view(list=extend_schema(parameters=[serializers.KeyQuery]))
-class Keys(OwnerOnlyViewSet):
+class ApiKeys(OwnerOnlyViewSet):
     """An API key authenticates requests. Only a hash of its secret is stored."""
 
     queryset = ApiKey.objects.select_related("member")
@@ -91,18 +91,18 @@ class Keys(OwnerOnlyViewSet):
         return keys if self.key.staff else keys.filter(staff=False)
 
     def filter_queryset(self, queryset: Any) -> Any:
-        project = self.query(serializers.KeyQuery).get("project")
-        return queryset.filter(project=self.scope.project(project)) if project else queryset
+        project = self.parse_query(serializers.KeyQuery).get("project")
+        return queryset.filter(project=self.scope.get_project(project)) if project else queryset
 
     @extend_schema(request=serializers.KeyInput, responses={201: serializers.NewKeySerializer})
     def create(self, request: Request) -> Response:
-        body = self.body(serializers.KeyInput)
+        body = self.parse_body(serializers.KeyInput)
         if body["staff"] and not self.key.staff:
             raise Forbidden("Only a staff key may create a staff key.")
         organization = self.get_organization(body)
         key = ApiKey(name=body["name"], organization=organization, staff=body["staff"], only=body["only"])
         if body.get("project"):
-            key.project = self.scope.in_organization(organization).project(body["project"])
+            key.project = self.scope.in_organization(organization).get_project(body["project"])
         if "member" in body:
             key.member = get_object_or_404(organization.members, pk=body["member"])
         key.secret = lifecycle.create_key(key)  # type: ignore[attr-defined]
@@ -111,7 +111,7 @@ class Keys(OwnerOnlyViewSet):
     def destroy(self, request: Request, id: str) -> Response:
         """Revoke the key, and with it the browser logins that it made."""
         lifecycle.revoke_keys(self.get_queryset().filter(pk=id))
-        return self.answer(self.get_object())
+        return self.respond(self.get_object())
 
 
 @extend_schema_view(list=extend_schema(parameters=[serializers.ProjectListQuery]))
@@ -124,32 +124,32 @@ class Projects(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineVi
     project_column = "pk"
 
     def get_object(self) -> Project:
-        return self.scope.project(self.kwargs["id"])
+        return self.scope.get_project(self.kwargs["id"])
 
     def filter_queryset(self, queryset: Any) -> Any:
-        if (enabled := self.query(serializers.ProjectListQuery).get("enabled")) is None:
+        if (enabled := self.parse_query(serializers.ProjectListQuery).get("enabled")) is None:
             return queryset
         return queryset.filter(state=Project.State.ENABLED if enabled else Project.State.DISABLED)
 
     @extend_schema(request=serializers.ProjectInput)
     def create(self, request: Request) -> Response:
-        body = self.body(serializers.ProjectInput)
+        body = self.parse_body(serializers.ProjectInput)
         project = lifecycle.create_project(self.key.organization, actor=self.scope.actor, **body)
-        return self.answer(project, 201)
+        return self.respond(project, 201)
 
     @extend_schema(request=serializers.ProjectUpdate)
     def partial_update(self, request: Request, id: str) -> Response:
         project = self.get_object()
-        settings = self.body(serializers.ProjectUpdate, partial=True)
+        settings = self.parse_body(serializers.ProjectUpdate, partial=True)
         lifecycle.update_project(project, actor=self.scope.actor, **settings)
-        return self.answer(project)
+        return self.respond(project)
 
     @verb(serializers.ReasonInput, permission_classes=[IsStaff])
     def disable(self, request: Request, id: str) -> Response:
         """Stop everything in the project, and let nothing start. Its data stays."""
-        return self.act(lifecycle.disable_project, serializers.ReasonInput)
+        return self.run_action(lifecycle.disable_project, serializers.ReasonInput)
 
     @verb(serializers.ReasonInput, permission_classes=[IsStaff])
     def enable(self, request: Request, id: str) -> Response:
         """Let work start again. Environments wake on their next request."""
-        return self.act(lifecycle.enable_project, serializers.ReasonInput)
+        return self.run_action(lifecycle.enable_project, serializers.ReasonInput)

@@ -16,13 +16,13 @@ from projects.models import ApiKey, Member
 class KeyAuthentication(BaseAuthentication):
     def authenticate(self, request: Request) -> tuple[AnonymousUser, ApiKey] | None:
         """Return the request's key, or None if it sends none. Raises Unauthenticated for an unusable key."""
-        if not (secret := self.secret_of(request)):
+        if not (secret := self.get_secret(request)):
             return None
         if key := find_key(secret):
             return AnonymousUser(), key
         raise Unauthenticated("This API key is unknown or has been revoked.")
 
-    def secret_of(self, request: Request) -> str | None:
+    def get_secret(self, request: Request) -> str | None:
         """Return the bearer token in the request's Authorization header, or None."""
         match request.headers.get("Authorization", "").split():
             case [scheme, secret] if scheme.lower() == "bearer":

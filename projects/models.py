@@ -33,18 +33,18 @@ class ProjectClosed(Forbidden):
         super().__init__(f"The project closed at {closes_at} UTC, so no instance starts.")
 
 
-class Halt(StrEnum):
+class HaltReason(StrEnum):
     """Why nothing may run in a project. The value is recorded as the reason when a workload is stopped."""
 
     DISABLED = "Its project was disabled"
     ORGANIZATION_CAP = "Its organization has reached its spend_cap for this month"
     PROJECT_CAP = "Its project has reached its spend_cap for this month"
 
-    def refusal(self) -> KimoError:
+    def as_error(self) -> KimoError:
         """Return the error for a request to start work in a project that is halted for this reason."""
-        if self == Halt.DISABLED:
+        if self == HaltReason.DISABLED:
             return ProjectDisabled()
-        whose = "project" if self == Halt.PROJECT_CAP else "organization"
+        whose = "project" if self == HaltReason.PROJECT_CAP else "organization"
         return SpendCapReached(
             f"The {whose} has reached its spend_cap. Nothing starts until that is raised, or the month ends."
         )
@@ -141,19 +141,19 @@ class Project(StateMachine):
         return self.capped_until is not None and self.capped_until > timezone.now()
 
     @property
-    def halt(self) -> Halt | None:
+    def halt_reason(self) -> HaltReason | None:
         """Return why nothing may run in the project, or None if work may run."""
         if not self.enabled:
-            return Halt.DISABLED
-        return Halt[f"{self.capped_by.upper()}_CAP"] if self.capped else None
+            return HaltReason.DISABLED
+        return HaltReason[f"{self.capped_by.upper()}_CAP"] if self.capped else None
 
-    def admit(self) -> None:
+    def raise_if_halted(self) -> None:
         """Raise ProjectDisabled or SpendCapReached unless work may start in the project."""
-        if halt := self.halt:
-            raise halt.refusal()
+        if halt := self.halt_reason:
+            raise halt.as_error()
 
 
-def project_admits() -> Exists:
+def project_is_not_halted() -> Exists:
     """Return a condition for rows that have a `project`: that it is enabled and not at a spend cap."""
     enabled = Project.objects.filter(pk=OuterRef("project_id"), state=Project.State.ENABLED)
     return Exists(enabled.exclude(capped_until__gt=timezone.now()))

@@ -29,23 +29,23 @@ def make_link_for_staff(member: Member) -> str:
     """
     if member.user.is_staff or member.user.memberships.count() > 1:
         raise Forbidden("This person is staff, or in another organization too. Set their password in Users.")
-    return _link(member.user)
+    return _make_link(member.user)
 
 
 def send_invitation(member: Member) -> None:
     """Email a new member the console's address, and a password link if they have no password yet."""
-    link = "" if member.user.has_usable_password() else _link(member.user)
+    link = "" if member.user.has_usable_password() else _make_link(member.user)
     context = {"member": member, "link": link, "console": _make_url("admin:index")}
     _send_email(member.user, "invitation", "You have been added to an organization in Kimo", context)
 
 
-def mail_link(email: str) -> None:
+def send_password_link(email: str) -> None:
     """Email a password link to each user with this address, without revealing whether there is one."""
     for user in User.objects.filter(email__iexact=email):
-        _send_email(user, "password", "Choose your password for Kimo", {"link": _link(user)})
+        _send_email(user, "password", "Choose your password for Kimo", {"link": _make_link(user)})
 
 
-def _link(user: User) -> str:
+def _make_link(user: User) -> str:
     """Return a URL for choosing the user's password. It works once, until PASSWORD_RESET_TIMEOUT."""
     token = default_token_generator.make_token(user)
     return _make_url("admin:choose_password", urlsafe_base64_encode(str(user.pk).encode()), token)
@@ -61,6 +61,8 @@ def _send_email(user: User, template: str, subject: str, context: dict[str, Any]
     if not (settings.HAS_MAIL_SERVER and user.is_active):  # With no server, the link would go to the log.
         return
     with suppress(throttle.Throttled):
-        throttle.take([throttle.Limit(f"mail/{template}/{user.pk}", MAX_MAILS_PER_HOUR, timedelta(hours=1))])
+        throttle.count_attempt(
+            [throttle.Limit(f"mail/{template}/{user.pk}", MAX_MAILS_PER_HOUR, timedelta(hours=1))]
+        )
         body = render_to_string(f"email/{template}.txt", {**context, "user": user})
         mail.queue_mail([user.email], subject, body)

@@ -25,25 +25,25 @@ class ScopedViewSet(ViewSet):
 
     @property
     def scope(self) -> Scope:
-        return Scope.of(self.key)
+        return Scope.for_key(self.key)
 
     def get_organization(self, fields: dict[str, Any]) -> Organization:
         """Return the organization named in a body or query, or else the key's. Raises NotFound if hidden."""
-        visible = self.scope.limit(Organization.objects.all(), "pk", None)
+        visible = self.scope.restrict(Organization.objects.all(), "pk", None)
         if found := visible.filter(pk=fields.get("organization", self.key.organization_id)).first():
             return found
         raise NotFound("organization: This key can access no organization with that id.")
 
-    def act(self, action: Callable[..., None], shape: type[Input] = Input) -> Response:
+    def run_action(self, action: Callable[..., None], shape: type[Input] = Input) -> Response:
         """Call a lifecycle function with the object, the actor and the body's fields. Return the object."""
         instance = self.get_object()
-        action(instance, actor=self.scope.actor, **self.body(shape))
-        return self.answer(instance)
+        action(instance, actor=self.scope.actor, **self.parse_body(shape))
+        return self.respond(instance)
 
-    def filters(self, shape: type[Filters]) -> dict[str, Any]:
+    def get_filters(self, shape: type[Filters]) -> dict[str, Any]:
         """Return the validated query parameters, with any `project` resolved to a Project."""
-        query = self.query(shape)
-        return query | {"project": self.scope.project(query["project"])} if "project" in query else query
+        query = self.parse_query(shape)
+        return query | {"project": self.scope.get_project(query["project"])} if "project" in query else query
 
     def get_queryset(self) -> Any:
-        return self.scope.limit(super().get_queryset(), self.organization_column, self.project_column)
+        return self.scope.restrict(super().get_queryset(), self.organization_column, self.project_column)

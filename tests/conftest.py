@@ -15,7 +15,7 @@ from playwright.sync_api import sync_playwright
 from environments.kinds.workspaces import timers
 from environments.runtime import current
 from kimo.core import redis
-from kimo.core.child_processes import Ledger
+from kimo.core.child_processes import PidRegistry
 from kimo.core.scheduling import controllers
 from kimo.stack import servers
 from kimo.stack.home import Home
@@ -97,7 +97,7 @@ def django_db_modify_db_settings():
     post_migrate.disconnect(create_contenttypes)
     home = django_settings.HOME
     home.prepare()
-    with Supervisor(Ledger(home.folder("pids"))) as supervisor:
+    with Supervisor(PidRegistry(home.folder("pids"))) as supervisor:
         servers.start_redis(supervisor, home)
         servers.start_postgres(supervisor, home)
         with psycopg.connect(home.database_url, autocommit=True) as connection:
@@ -127,7 +127,7 @@ def quick_flush():
 
 @pytest.fixture
 def organization(transactional_db):
-    current._isolation.cache_clear()
+    current._fetch_isolation.cache_clear()
     redis.client().flushall()
     redis.client().set(timers.MARKER, 1)
     for folder in ("objects", "spool"):
@@ -192,13 +192,13 @@ def containers(request):
 
 @pytest.fixture
 def many_users(containers, isolation):
-    need(not isolation.one_user, isolation.one_user)
+    need(not isolation.single_user_hint, isolation.single_user_hint)
 
 
 @pytest.fixture
 def egress(request, containers):
     if "kubernetes" not in tiers.parameters_of(request.node):
-        problem = request.getfixturevalue("isolation").no_egress
+        problem = request.getfixturevalue("isolation").egress_problem
         need(not problem, f"It needs a way out of pods, and {problem}")
 
 
@@ -218,8 +218,8 @@ def runtime(request, settings, organization):
     current.workloads.cache_clear()
     chosen.configure(settings)
     workloads = current.workloads()
-    for ref in workloads.attachments():
-        workloads.withdraw(ref), workloads.release(ref)
+    for ref in workloads.list_attachments():
+        workloads.undeploy(ref), workloads.release(ref)
     eventually(lambda: not [workloads.delete(pod, force=True) for pod in workloads.list(builders=True)])
     for volume_id in workloads.volumes.list():
         workloads.volumes.delete(volume_id)

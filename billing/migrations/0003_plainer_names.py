@@ -22,6 +22,18 @@ class Migration(migrations.Migration):
                     name="usage_by_subject",
                 ),
                 migrations.AlterField(
+                    model_name="spend",
+                    name="told_of",
+                    field=models.DecimalField(
+                        db_column="told_of", decimal_places=12, max_digits=24, null=True
+                    ),
+                ),
+                migrations.RenameField(
+                    model_name="spend",
+                    old_name="told_of",
+                    new_name="notified_cap",
+                ),
+                migrations.AlterField(
                     model_name="usage",
                     name="stretch",
                     field=models.ForeignKey(

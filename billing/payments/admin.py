@@ -7,7 +7,7 @@ from kimo.console import forms, problems
 from kimo.console.actions import Action
 from kimo.console.filters import OrganizationFilter, StateFilter
 from kimo.console.model_admins import StateMachineAdmin
-from kimo.console.permissions import Who
+from kimo.console.permissions import MinRole
 from projects.access import Scope
 
 
@@ -15,7 +15,7 @@ from projects.access import Scope
 class ChargeAdmin(StateMachineAdmin):
     icon, sidebar = "credit_card", ("Billing", 40)
     about = "A charge is one attempt to collect an invoice from the organization's saved card."
-    seen_by, organization_column = Who.OWNER, "invoice__organization"
+    seen_by, organization_column = MinRole.OWNER, "invoice__organization"
     list_display = ["id", "invoice", "state_label", "reason", "payment_intent", "created_at"]
     list_filter = [StateFilter, OrganizationFilter]
     list_select_related = ["invoice"]
@@ -23,7 +23,7 @@ class ChargeAdmin(StateMachineAdmin):
     readonly_fields = fields = list_display
     actions_detail = ["abandon"]
 
-    def trouble(self) -> Q:
+    def problem_filter(self) -> Q:
         return problems.stuck(Charge)
 
     @Action(

@@ -83,7 +83,7 @@ class Cards(BillingViewSet):
     @extend_schema(parameters=[OrganizationQuery], responses=SavedCardSerializer)
     def retrieve(self, request: Request) -> Response:
         """Return the card that invoices are charged to."""
-        organization = self.get_organization(self.query(OrganizationQuery))
+        organization = self.get_organization(self.parse_query(OrganizationQuery))
         customer = Customer.objects.filter(organization=organization).first()
         return Response({"organization": organization.pk, "card": customer.card if customer else None})
 
@@ -93,7 +93,7 @@ class Cards(BillingViewSet):
         lifecycle.require_stripe()
         from billing.payments import cards
 
-        body = self.body(CardInput)
+        body = self.parse_body(CardInput)
         return Response({"url": cards.start_card_setup(self.get_organization(body), body["return_url"])})
 
     @extend_schema(parameters=[OrganizationQuery], responses={200: SavedCardSerializer})
@@ -102,7 +102,7 @@ class Cards(BillingViewSet):
         lifecycle.require_stripe()
         from billing.payments import cards
 
-        cards.remove_card(self.get_organization(self.query(OrganizationQuery)))
+        cards.remove_card(self.get_organization(self.parse_query(OrganizationQuery)))
         return self.retrieve(request)
 
 
@@ -116,19 +116,19 @@ class Charges(ListModelMixin, RetrieveModelMixin, BillingViewSet, StateMachineVi
     organization_column = "invoice__organization"
 
     def filter_queryset(self, queryset: Any) -> Any:
-        return queryset.filter(**self.query(ChargeQuery))
+        return queryset.filter(**self.parse_query(ChargeQuery))
 
     @extend_schema(request=ChargeInput)
     def create(self, request: Request) -> Response:
         """Charge an unpaid invoice to the saved card again."""
-        visible = self.scope.limit(Invoice.objects.all(), project=None)
-        invoice = get_object_or_404(visible, pk=self.body(ChargeInput)["invoice"])
-        return self.answer(lifecycle.create_charge(invoice, actor=self.scope.actor), 201)
+        visible = self.scope.restrict(Invoice.objects.all(), project=None)
+        invoice = get_object_or_404(visible, pk=self.parse_body(ChargeInput)["invoice"])
+        return self.respond(lifecycle.create_charge(invoice, actor=self.scope.actor), 201)
 
     @verb(RequiredReasonInput, permission_classes=[IsStaff])
     def abandon(self, request: Request, id: str) -> Response:
         """Fail a pending charge whose outcome Kimo cannot learn. Check it in Stripe first."""
-        return self.act(lifecycle.abandon_charge, RequiredReasonInput)
+        return self.run_action(lifecycle.abandon_charge, RequiredReasonInput)
 
 
 @extend_schema(exclude=True)
@@ -157,7 +157,7 @@ class StripeEvents(ViewSet):
         return Response({"received": True})
 
 
-def back_from_stripe(request: HttpRequest, outcome: str) -> HttpResponse:
+def stripe_return_view(request: HttpRequest, outcome: str) -> HttpResponse:
     """Render the page that Stripe sends the browser to after card entry is saved or cancelled."""
     if outcome not in RETURN_PAGES:
         raise Http404

@@ -12,10 +12,10 @@ ACTOR = "stripe"
 
 
 def reconcile(charge_id: str, actor: str) -> None:
-    collect(Charge.objects.select_related("invoice").get(pk=charge_id))
+    collect_charge(Charge.objects.select_related("invoice").get(pk=charge_id))
 
 
-def collect(charge: Charge) -> None:
+def collect_charge(charge: Charge) -> None:
     """Create and confirm a pending charge's PaymentIntent, and record the outcome or the error.
 
     Once there is an intent, only its status ends the charge: failing on an error could let a second begin.
@@ -34,7 +34,7 @@ def collect(charge: Charge) -> None:
 
 def _create_intent(charge: Charge) -> bool:
     """Create a PaymentIntent and store its id. Returns False if the charge has changed meanwhile."""
-    smallest_units = int(charge.invoice.total.scaleb(money.places(charge.invoice.currency)))
+    smallest_units = int(charge.invoice.total.scaleb(money.decimal_places(charge.invoice.currency)))
     intent_id = provider.create_intent(charge, smallest_units)
     return charge.update_if_current(payment_intent=intent_id, reason="Sent to Stripe")
 

@@ -67,5 +67,5 @@ class Charge(StateMachine):
         return super().precondition() & Q(payment_intent=self.payment_intent)
 
     def event_data(self) -> dict[str, Any]:
-        owed = {"amount": money.written(self.invoice.total), "currency": self.invoice.currency}
+        owed = {"amount": money.format_amount(self.invoice.total), "currency": self.invoice.currency}
         return {"organization": self.invoice.organization_id, "invoice": self.invoice_id, **owed}

@@ -34,7 +34,7 @@ def after_restore(restore: Restore) -> Iterator[str]:
         if invoice.charges.filter(payment_intent=intent.payment_intent).exists():
             continue
         if invoice.is_draft:
-            invoices.finalize(invoice, actor=actor, reason=f"It was issued as {intent.description}")
+            invoices.finalize_invoice(invoice, actor=actor, reason=f"It was issued as {intent.description}")
             # The owners got the invoice's email before the restore.
             Email.objects.filter(subject__startswith=f"{invoice} ").delete()
         if invoice.is_owed:

@@ -1,4 +1,4 @@
-# See docs/install.md.
+# See docs/getting-started/install-on-kubernetes.md.
 
 # Required. The image that you built from deploy/Containerfile, with its tag or digest.
 image: ""
@@ -15,7 +15,7 @@ publicSuffixes: []
 # A Secret of yours in this namespace. Each of its keys is a setting, and these must be there:
 # KIMO_SECRET_KEY, KIMO_DATABASE_URL, KIMO_REDIS_URL and KIMO_OBJECTS.
 secret: kimo
-# Settings that are no secret, such as KIMO_RUNTIME_CLASS: gvisor. See docs/settings.md.
+# Settings that are no secret, such as KIMO_RUNTIME_CLASS: gvisor. See docs/reference/settings.md.
 settings: {}
 logFormat: json
 # CIDRs of the Ingress controller and the load balancers before it. Required with an Ingress.
@@ -114,6 +114,6 @@ meter:
 
 # Only the namespaces, the rights and the claim: for a `kimo up` outside the cluster, or to stop Kimo for a restore.
 accessOnly: false
-# For the one upgrade that starts Kimo on data from a backup. See docs/backup.md.
+# For the one upgrade that starts Kimo on data from a backup. See docs/operations/backup.md.
 restored: false
 lastInvoice: 0

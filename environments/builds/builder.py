@@ -11,11 +11,11 @@ from urllib.parse import urlsplit
 
 from django.conf import settings
 
-from environments.builds import skopeo, tools, workshop
-from environments.builds.outcomes import Failed, StepResult, image_columns
+from environments.builds import skopeo, step_pods, tools
+from environments.builds.outcomes import StepFailed, StepResult, image_columns
 from environments.catalog import contexts, registries
-from environments.catalog.models import BUILT_IMAGE, Image, Template
-from environments.catalog.pods import IDLE
+from environments.catalog.models import BUILT_IMAGE, PinnedImage, Template
+from environments.catalog.pods import IDLE_COMMAND
 from environments.guest import bundle
 from environments.guest.client import Guest, Location
 from environments.runtime import layouts, seeds
@@ -36,33 +36,36 @@ SCRIPT = Path(__file__).with_name("build.sh")
 def build(template: Template) -> StepResult:
     """Run the `build` step: build the Containerfile in a pod, check the image, and push or store it."""
     if not settings.REGISTRY and settings.RUNTIME != "local":
-        raise Failed("KIMO_REGISTRY is no longer set")
+        raise StepFailed("KIMO_REGISTRY is no longer set")
     argv = ["sh", SCRIPT.name, "unconfined" if template.by_staff else "confined"]
-    guest = workshop.run_command(template, _pod_spec(template), argv, partial(_send_sources, template))
+    guest = step_pods.run_command(template, _pod_spec(template), argv, partial(_send_sources, template))
     with tools.open_runner(template) as runner:
         archive, layout = runner.folder / "image.tar", runner.folder / "image"
         asyncio.run(_download_image(runner, guest, archive))
         layouts.unpack(archive, layout)
-        layouts.check(layout, runner.check_can_continue)
+        layouts.check_image(layout, runner.check_can_continue)
         pinned = skopeo.push(runner, layout.name) if settings.REGISTRY else _store_locally(template, layout)
-    columns = {**image_columns([Image(BUILT_IMAGE, pinned)]), "digest": template.definition.digest([pinned])}
+    columns = {
+        **image_columns([PinnedImage(BUILT_IMAGE, pinned)]),
+        "digest": template.definition.digest([pinned]),
+    }
     return StepResult(f"{'Pushed' if settings.REGISTRY else 'Stored'} as {pinned}", columns)
 
 
 def _pod_spec(template: Template) -> PodSpec:
     """Return the spec of the builder pod, which idles until its guest is told to run the build script."""
-    return bundle.equip_alone(
+    return bundle.add_standalone_guest(
         PodSpec(
-            ref=workshop.ref(template, BUILDER),
+            ref=step_pods.pod_ref(template, BUILDER),
             image=settings.BUILD_IMAGE,
-            command=IDLE,
+            command=IDLE_COMMAND,
             limits=Limits(*settings.BUILD_SIZE),
             scratch={},
             user=0,
             capabilities=BUILDER_CAPABILITIES,
             egress=True,
-            further_egress=settings.BUILD_NETWORKS,
-            further_hosts=_private_registries(),
+            extra_egress=settings.BUILD_NETWORKS,
+            extra_hosts=_private_registries(),
             restart=False,
             grace_s=1,
         )
@@ -94,7 +97,7 @@ def _send_sources(template: Template, guest: Guest) -> None:
     assert definition.containerfile
     context: Iterable[bytes] = [seeds.archive(definition.files)]
     if digest := definition.context or definition.archive:
-        context = objects.pieces(contexts.find(template.organization_id, digest).earliest("pk").key)
+        context = objects.read_chunks(contexts.find(template.organization_id, digest).earliest("pk").key)
     sources = {
         SCRIPT.name: [SCRIPT.read_bytes()],
         "Containerfile": [definition.containerfile.encode()],
@@ -130,7 +133,7 @@ async def _as_async(chunks: Iterable[bytes]) -> AsyncIterator[bytes]:
 
 
 async def _download_image(runner: tools.ToolRunner, guest: Guest, archive: Path) -> None:
-    """Copy image.tar from the builder pod to `archive`. Raises `Failed` if it is too large."""
+    """Copy image.tar from the builder pod to `archive`. Raises `StepFailed` if it is too large."""
     async with aclosing(guest.get_file(Location("WORKSPACE", "image.tar"), "", 1)) as parts:
         with archive.open("wb") as file:
             async for part in parts:
@@ -138,4 +141,4 @@ async def _download_image(runner: tools.ToolRunner, guest: Guest, archive: Path)
                 if isinstance(part, bytes):
                     file.write(part)
                 elif part.entry.size > layouts.MAX_BYTES:
-                    raise Failed(layouts.TOO_LARGE)
+                    raise StepFailed(layouts.TOO_LARGE)

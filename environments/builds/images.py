@@ -9,9 +9,9 @@ from django.conf import settings
 from msgspec.structs import replace
 
 from environments.builds import packages, skopeo, tools
-from environments.builds.outcomes import Failed, StepResult, image_columns
+from environments.builds.outcomes import StepFailed, StepResult, image_columns
 from environments.catalog import registries, trust
-from environments.catalog.models import Image, Template
+from environments.catalog.models import PinnedImage, Template
 from environments.runtime import layouts
 from environments.runtime.spec import ImageSource
 from kimo.core.storage import objects
@@ -28,11 +28,11 @@ def resolve(template: Template) -> StepResult:
     images, details = template.image_list, []
     with tools.open_runner(template) as runner:
         for given in template.definition.given_images:
-            if (name := registries.parse(given)) and registries.is_readable(given):
+            if (name := registries.parse_image_name(given)) and registries.is_allowed_source(given):
                 try:
-                    images.append(Image(given, _pin(runner, given, *name)))
-                except Failed as error:
-                    raise Failed(f"{error}, for the image {given}") from None
+                    images.append(PinnedImage(given, _pin(runner, given, *name)))
+                except StepFailed as error:
+                    raise StepFailed(f"{error}, for the image {given}") from None
                 details.append(f"{given} is {images[-1].pinned.partition('@')[2]}")
             else:
                 details.append(f"{given} is not pinned, since it is not in KIMO_SOURCE_REGISTRIES")
@@ -50,12 +50,12 @@ def list_packages(template: Template) -> StepResult:
                 shutil.copytree(layout, runner.folder / "image")
             else:
                 skopeo.read(runner, "copy", f"docker://{image.pinned}", "oci:image", given=image.given)
-            layouts.check(runner.folder / "image", runner.check_can_continue)
+            layouts.check_image(runner.folder / "image", runner.check_can_continue)
             sbom = runner.run(*SYFT, f"--source-name={image.pinned}", env=SYFT_ENV)
             key = f"sboms/v1/{template.pk}/{number}.cdx.json"
             objects.put(key, sbom)
             images.append(replace(image, sbom=key))
-            count += len(packages.listed_in(sbom))
+            count += len(packages.parse_sbom(sbom))
             shutil.rmtree(runner.folder / "image")
     return StepResult(f"Packages listed: {count}", image_columns(images))
 
@@ -63,7 +63,7 @@ def list_packages(template: Template) -> StepResult:
 def sign(template: Template) -> StepResult:
     """Run the `sign` step: sign each image with cosign, and verify that against the trusted keys."""
     if not (settings.REGISTRY and settings.SIGNING_KEY):
-        raise Failed("KIMO_REGISTRY or KIMO_SIGNING_KEY is no longer set")
+        raise StepFailed("KIMO_REGISTRY or KIMO_SIGNING_KEY is no longer set")
     images, repository = [], registries.repository_of(template)
     env = {name: value for name, value in os.environ.items() if name.startswith(KMS_VARIABLE_PREFIXES)}
     env |= {"COSIGN_PASSWORD": settings.SIGNING_PASSWORD, "COSIGN_REPOSITORY": repository}
@@ -78,12 +78,12 @@ def sign(template: Template) -> StepResult:
             signature = (runner.folder / "signature").read_text()
             images.append(replace(image, payload=payload, signature=signature))
             if not trust.has_trusted_signature(images[-1]):
-                raise Failed("The signature does not verify: add the public key to KIMO_TRUSTED_KEYS")
+                raise StepFailed("The signature does not verify: add the public key to KIMO_TRUSTED_KEYS")
     return StepResult(f"Signed, and verified. The signature is in {repository}", image_columns(images))
 
 
 def _pin(runner: tools.ToolRunner, given: str, repository: str, tag: str) -> str:
-    """Return `repository@digest` for the tag. Raises `Failed` if the image is too large.
+    """Return `repository@digest` for the tag. Raises `StepFailed` if the image is too large.
 
     The digest is that of one platform's image, never an index, so that every node runs what was scanned.
     """
@@ -92,5 +92,5 @@ def _pin(runner: tools.ToolRunner, given: str, repository: str, tag: str) -> str
         document = skopeo.read(runner, "inspect", "--raw", f"docker://{repository}@{chosen}", given=given)
     manifest = layouts.parse(document, layouts.ImageManifest)
     if sum(layer.size for layer in manifest.layers) > layouts.MAX_BYTES:
-        raise Failed(layouts.TOO_LARGE)
+        raise StepFailed(layouts.TOO_LARGE)
     return f"{repository}@sha256:{hashlib.sha256(document).hexdigest()}"

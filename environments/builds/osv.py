@@ -8,7 +8,7 @@ import msgspec
 from django.conf import settings
 from msgspec import Struct
 
-from environments.builds.outcomes import Failed
+from environments.builds.outcomes import StepFailed
 from environments.builds.packages import Package
 from environments.builds.tools import ToolRunner
 from environments.catalog.models import Finding
@@ -19,7 +19,7 @@ MIN_SCORES = {Severity.CRITICAL: 9, Severity.HIGH: 7, Severity.MEDIUM: 4, Severi
 RATINGS = {"moderate": Severity.MEDIUM, "negligible": Severity.LOW, **{each.value: each for each in Severity}}
 
 
-class Named(Struct):
+class OsvPackage(Struct):
     name: str = ""
     version: str = ""
     ecosystem: str = ""
@@ -31,7 +31,7 @@ class VersionRange(Struct):
 
 
 class AffectedPackage(Struct):
-    package: Named = msgspec.field(default_factory=Named)
+    package: OsvPackage = msgspec.field(default_factory=OsvPackage)
     ranges: list[VersionRange] = []
 
 
@@ -44,7 +44,7 @@ class Advisory(Struct):
     database_specific: dict[str, Any] = {}
 
 
-class Group(Struct):
+class AdvisoryGroup(Struct):
     """The ids of advisories that describe the same vulnerability."""
 
     ids: list[str]
@@ -53,9 +53,9 @@ class Group(Struct):
 
 
 class PackageResult(Struct):
-    package: Named
+    package: OsvPackage
     vulnerabilities: list[Advisory] = []
-    groups: list[Group] = []
+    groups: list[AdvisoryGroup] = []
 
 
 class SourceResult(Struct):
@@ -66,9 +66,9 @@ class ScanReport(Struct):
     results: list[SourceResult]
 
 
-class Fault(NamedTuple):
-    package: Named
-    group: Group
+class Vulnerability(NamedTuple):
+    package: OsvPackage
+    group: AdvisoryGroup
     advisories: list[Advisory]
 
     @property
@@ -99,24 +99,24 @@ def available_databases() -> set[str]:
     return {file.parent.name for file in files}
 
 
-def find_vulnerabilities(runner: ToolRunner, packages: Collection[Package]) -> Iterator[Fault]:
-    """Yield the packages' vulnerabilities. Raises `Failed` if a database or the report is unreadable."""
+def find_vulnerabilities(runner: ToolRunner, packages: Collection[Package]) -> Iterator[Vulnerability]:
+    """Yield the packages' vulnerabilities. Raises `StepFailed` if a database or the report is unreadable."""
     listing = {"results": [{"packages": [{"package": each._asdict()} for each in sorted(packages)]}]}
     (runner.folder / "list.json").write_text(json.dumps(listing))
     env = {"OSV_SCANNER_LOCAL_DB_CACHE_DIRECTORY": str(settings.ADVISORIES)}
     output = runner.run(*COMMAND, env=env, ok_codes=(0, 1))
     if "could not load" in runner.stderr:  # The exit code hides this error if there is also a finding.
-        raise Failed("A file in KIMO_ADVISORIES cannot be read")
+        raise StepFailed("A file in KIMO_ADVISORIES cannot be read")
     try:
         report = msgspec.json.decode(output, type=ScanReport)
     except msgspec.DecodeError as error:
-        raise Failed(f"osv-scanner's report cannot be read: {error}") from None
+        raise StepFailed(f"osv-scanner's report cannot be read: {error}") from None
     for result in (result for source in report.results for result in source.packages):
         for group in result.groups:
             advisories = [advisory for advisory in result.vulnerabilities if advisory.id in group.ids]
-            yield Fault(result.package, group, advisories)
+            yield Vulnerability(result.package, group, advisories)
 
 
-def _package_key(package: Named) -> tuple[str, str]:
+def _package_key(package: OsvPackage) -> tuple[str, str]:
     """Return the package's ecosystem and normalized name, since PyPI accepts several spellings of a name."""
     return package.ecosystem, package.name.lower().replace("_", "-").replace(".", "-")

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from environments.catalog.models import BuildStep, Image
+from environments.catalog.models import BuildStep, PinnedImage
 from kimo.core.db.state_machine import Columns
 
 
@@ -19,10 +19,10 @@ class StepWaiting(Exception):
     """The step has not finished, and must be called again later. The message says what it waits for."""
 
 
-class Failed(Exception):
+class StepFailed(Exception):
     """The step has failed, and so has the build. The message tells the template's owner why."""
 
 
-def image_columns(images: list[Image]) -> Columns:
+def image_columns(images: list[PinnedImage]) -> Columns:
     """Return the column values that store these as a template's images."""
     return {"stored_images": msgspec.to_builtins(images)}

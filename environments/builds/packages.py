@@ -45,7 +45,7 @@ class Package(NamedTuple):
         return self.ecosystem.partition(":")[0]
 
 
-def listed_in(sbom: bytes) -> list[Package]:
+def parse_sbom(sbom: bytes) -> list[Package]:
     """Return a Package for each component of a CycloneDX SBOM that has a package URL."""
     return [_parse_purl(each.purl) for each in msgspec.json.decode(sbom, type=Sbom).components if each.purl]
 

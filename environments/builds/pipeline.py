@@ -7,8 +7,8 @@ from datetime import timedelta
 import msgspec
 from django.db import transaction
 
-from environments.builds import builder, deadline, images, scanner, trials, workshop
-from environments.builds.outcomes import Failed, StepResult, StepWaiting
+from environments.builds import builder, deadline, images, scanner, step_pods, workspace_steps
+from environments.builds.outcomes import StepFailed, StepResult, StepWaiting
 from environments.catalog import lifecycle, logs, registries
 from environments.catalog.models import BuildStep, Template
 from environments.controller import pod_actions
@@ -29,11 +29,11 @@ STEP_FUNCTIONS: dict[str, Callable[[Template], StepResult]] = {
     "sbom": images.list_packages,
     "scan": scanner.scan,
     "sign": images.sign,
-    "unpack": trials.unpack,
-    "setup": trials.set_up,
-    "boot": trials.boot,
+    "unpack": workspace_steps.unpack,
+    "setup": workspace_steps.set_up,
+    "boot": workspace_steps.boot,
 }
-POD_ROLES = {"build": BUILDER, "setup": trials.SETUP_ROLE, "boot": MAIN}
+POD_ROLES = {"build": BUILDER, "setup": workspace_steps.SETUP_ROLE, "boot": MAIN}
 LIVE_SNAPSHOT_STATES = (Snapshot.State.CREATING, Snapshot.State.UPLOADING, Snapshot.State.READY)
 State = Template.State
 
@@ -41,7 +41,7 @@ State = Template.State
 def reconcile(template_id: str, actor: str) -> None:
     """Advance the template's build unless another porter has its lease, or delete its pods if it is gone."""
     if not (template := Template.objects.filter(pk=template_id).first()):
-        _delete_pods(workshop.list_pods(template_id))
+        _delete_pods(step_pods.list_pods(template_id))
     elif template.take_lease():
         with template.renewing_lease():
             _advance(template)
@@ -64,7 +64,7 @@ def _advance(template: Template) -> None:
             template.update_if_current(reason=reason)
         deadlines.reschedule(template, is_settled=False, after=POLL_DELAY)
         return
-    except Failed as error:
+    except StepFailed as error:
         line = f"{step_name} failed: {error}"
         with transaction.atomic():
             logs.add_status_line(template, line)
@@ -72,31 +72,31 @@ def _advance(template: Template) -> None:
     spool.remove(template.pk)
     if template.state == State.FAILED:
         shutil.rmtree(registries.layout_path(template), ignore_errors=True)
-    pods = workshop.list_pods(template.pk)
+    pods = step_pods.list_pods(template.pk)
     _delete_pods(pods)
     if not pods:  # A pod that was lost may have left resources behind.
         for role in POD_ROLES.values():
-            current.workloads().release(workshop.ref(template, role))
+            current.workloads().release(step_pods.pod_ref(template, role))
     deadlines.reschedule(template, is_settled=_delete_unused_snapshots(template) and not pods)
 
 
 def _run_step(template: Template, step: BuildStep) -> None:
-    """Delete other steps' pods, call this step, and save its result. Raises StepWaiting or `Failed`."""
+    """Delete other steps' pods, call this step, and save its result. Raises StepWaiting or `StepFailed`."""
     if deadline.seconds_left(template) < 0:
-        raise Failed(f"{deadline.timeout_message()}. {template.reason}")
+        raise StepFailed(f"{deadline.timeout_message()}. {template.reason}")
     if step.state == BuildStep.State.PENDING:
         _save_step(template, step, StepResult("", state=BuildStep.State.RUNNING), f"{step.name} has begun")
     try:
-        _delete_pods(workshop.list_pods(template.pk), keep_role=POD_ROLES.get(step.name))
+        _delete_pods(step_pods.list_pods(template.pk), keep_role=POD_ROLES.get(step.name))
         result = STEP_FUNCTIONS[step.name](template)
-    except spool.Full as error:
-        raise Failed(error.message.rstrip(".")) from None
+    except spool.SpoolFull as error:
+        raise StepFailed(error.message.rstrip(".")) from None
     except Unavailable as error:
         raise StepWaiting(error.message.rstrip(".")) from None
     except KimoError as error:
-        raise Failed(error.message.rstrip(".")) from None
+        raise StepFailed(error.message.rstrip(".")) from None
     except OSError as error:
-        raise Failed(f"Kimo cannot work in KIMO_SPOOL: {error.strerror}") from None
+        raise StepFailed(f"Kimo cannot work in KIMO_SPOOL: {error.strerror}") from None
     _save_step(template, step, result, f"{step.name} {result.state}: {result.detail}")
 
 

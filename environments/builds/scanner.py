@@ -5,10 +5,10 @@ from django.db import transaction
 from msgspec.structs import replace
 
 from environments.builds import osv, packages, tools
-from environments.builds.outcomes import Failed, StepResult, image_columns
+from environments.builds.outcomes import StepFailed, StepResult, image_columns
 from environments.builds.packages import Package
-from environments.catalog.models import BuildStep, Finding, Image, Template
-from environments.guest.link import plain
+from environments.catalog.models import BuildStep, Finding, PinnedImage, Template
+from environments.guest.channel import sanitize
 from kimo.core.storage import objects
 
 MAX_FINDINGS = 5000
@@ -19,12 +19,12 @@ SEVERITIES = Finding.Severity.values
 
 
 def scan(template: Template) -> StepResult:
-    """Run the `scan` step: record the images' vulnerabilities. Raises `Failed` if one blocks."""
+    """Run the `scan` step: record the images' vulnerabilities. Raises `StepFailed` if one blocks."""
     findings: list[Finding] = []
     checked, unchecked, databases = set[Package](), set[Package](), osv.available_databases()
     with tools.open_runner(template) as runner:
         for image in template.image_list:
-            listed = set(packages.listed_in(objects.get(image.sbom)))
+            listed = set(packages.parse_sbom(objects.get(image.sbom)))
             checkable = {each for each in listed if each.version and each.database in databases}
             checked, unchecked = checked | checkable, unchecked | (listed - checkable)
             if checkable:
@@ -37,7 +37,7 @@ def scan(template: Template) -> StepResult:
         Finding.objects.bulk_create(findings[:MAX_FINDINGS])
     if blocking := [str(each) for each in findings if each.blocks]:
         more = f", and {len(blocking) - MAX_LISTED} more" if len(blocking) > MAX_LISTED else ""
-        raise Failed(f"It has {', '.join(blocking[:MAX_LISTED])}{more}")
+        raise StepFailed(f"It has {', '.join(blocking[:MAX_LISTED])}{more}")
     return _summarize(template, len(findings), checked, unchecked)
 
 
@@ -47,14 +47,16 @@ def _summarize(
     """Return the result of a scan with no blocking finding, which is "skipped" if nothing was checked.
 
     The images count as scanned only if some package was checked and no advisory database was missing.
-    Otherwise, if the operator requires a scan, this raises `Failed`.
+    Otherwise, if the operator requires a scan, this raises `StepFailed`.
     """
-    missing = sorted({plain(each.database[:20]) for each in unchecked if each.version} - {GENERIC_ECOSYSTEM})
+    missing = sorted(
+        {sanitize(each.database[:20]) for each in unchecked if each.version} - {GENERIC_ECOSYSTEM}
+    )
     problem = f"KIMO_ADVISORIES has none for {', '.join(missing)}" if missing else ""
     if not (problem or checked):
         problem = "It lists no package that an advisory could name"
     if problem and "scan" in settings.REQUIRED_STEPS:
-        raise Failed(f"The operator requires a scan. {problem}")
+        raise StepFailed(f"The operator requires a scan. {problem}")
     if not checked:
         return StepResult(problem, state=BuildStep.State.SKIPPED)
     detail = f"Packages checked: {len(checked)}. "
@@ -65,7 +67,7 @@ def _summarize(
     return StepResult(detail, image_columns(images))
 
 
-def _build_finding(template: Template, image: Image, vulnerability: osv.Fault) -> Finding:
+def _build_finding(template: Template, image: PinnedImage, vulnerability: osv.Vulnerability) -> Finding:
     """Return an unsaved Finding, which blocks the build if it is severe enough and is not ignored."""
     names = {name.lower() for name in (*vulnerability.group.ids, *(vulnerability.group.aliases or ()))}
     is_ignored = not names.isdisjoint(settings.SCAN_IGNORES)
@@ -74,12 +76,12 @@ def _build_finding(template: Template, image: Image, vulnerability: osv.Fault) -
     return Finding(
         template=template,
         image=image.given or image.pinned,
-        ecosystem=plain(vulnerability.package.ecosystem),
-        package=plain(vulnerability.package.name),
-        version=plain(vulnerability.package.version),
-        advisory=plain(vulnerability.group.ids[0]),
+        ecosystem=sanitize(vulnerability.package.ecosystem),
+        package=sanitize(vulnerability.package.name),
+        version=sanitize(vulnerability.package.version),
+        advisory=sanitize(vulnerability.group.ids[0]),
         severity=vulnerability.severity,
-        fixed_in=plain(", ".join(vulnerability.fixed_versions)),
-        summary=plain(vulnerability.advisories[0].summary or vulnerability.advisories[0].details),
+        fixed_in=sanitize(", ".join(vulnerability.fixed_versions)),
+        summary=sanitize(vulnerability.advisories[0].summary or vulnerability.advisories[0].details),
         blocks=is_severe and not is_ignored,
     )

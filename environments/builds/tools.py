@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from environments.builds import deadline
-from environments.builds.outcomes import Failed
+from environments.builds.outcomes import StepFailed
 from environments.catalog.models import Template
-from environments.guest.link import plain
+from environments.guest.channel import sanitize
 from environments.runtime import layouts
 from kimo.core.db.connections import release_connection
 from kimo.core.scheduling.concurrency import ConcurrencyLimit
@@ -34,7 +34,7 @@ class ToolRunner:
     def run(self, *command: str, env: dict[str, str] | None = None, ok_codes: Sequence[int] = (0,)) -> bytes:
         """Run a tool and return its standard output. It is killed if the build is cancelled or times out.
 
-        Raises `Failed` if the tool is missing, exits with a code outside `ok_codes`, or prints too much.
+        Raises `StepFailed` if the tool is missing, exits with a code outside `ok_codes`, or prints too much.
         """
         inherited = {name: value for name, value in os.environ.items() if name.upper() in INHERITED_ENV}
         folders = dict.fromkeys(("HOME", "TMPDIR", "DOCKER_CONFIG"), str(self.folder))
@@ -49,7 +49,7 @@ class ToolRunner:
                     stderr=stderr,
                 )
             except FileNotFoundError:
-                raise Failed(f"{command[0]} is not installed where the porter runs") from None
+                raise StepFailed(f"{command[0]} is not installed where the porter runs") from None
         with suppress(AttributeError, OSError):  # Only Linux has this.
             resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (layouts.MAX_BYTES,) * 2)
         try:
@@ -59,10 +59,10 @@ class ToolRunner:
             process.wait()
         if process.returncode not in ok_codes:
             last_line = self.stderr.strip().rpartition("\n")[2]
-            message = plain(last_line.rpartition(" msg=")[2][-300:])
-            raise Failed(f"{command[0]}: {message or process.returncode}")
+            message = sanitize(last_line.rpartition(" msg=")[2][-300:])
+            raise StepFailed(f"{command[0]}: {message or process.returncode}")
         if (self.folder / "stdout").stat().st_size > MAX_OUTPUT_BYTES:
-            raise Failed(f"{command[0]} printed more than {MAX_OUTPUT_BYTES // 2**20} MiB")
+            raise StepFailed(f"{command[0]} printed more than {MAX_OUTPUT_BYTES // 2**20} MiB")
         return (self.folder / "stdout").read_bytes()
 
     @property
@@ -75,7 +75,7 @@ class ToolRunner:
         if self.template.is_lease_lost:
             raise LeaseLost
         if deadline.seconds_left(self.template) < 0:
-            raise Failed(deadline.timeout_message())
+            raise StepFailed(deadline.timeout_message())
         spool.check_room()
 
     def _wait(self, process: subprocess.Popen[bytes]) -> None:
@@ -90,5 +90,5 @@ class ToolRunner:
 @contextmanager
 def open_runner(template: Template) -> Iterator[ToolRunner]:
     """Yield a runner with a new scratch folder, holding one of the process's slots for tools meanwhile."""
-    with concurrency_limit.acquire(template.organization_id), spool.scratch(template.pk) as folder:
+    with concurrency_limit.acquire(template.organization_id), spool.temporary_folder(template.pk) as folder:
         yield ToolRunner(template, folder)

@@ -14,7 +14,7 @@ from kimo.console.actions import Action
 from kimo.console.display import link_to, preformatted
 from kimo.console.filters import OrganizationFilter, StateFilter
 from kimo.console.model_admins import StateMachineAdmin
-from kimo.console.permissions import Who
+from kimo.console.permissions import MinRole
 from kimo.core.api.parsing import parse_object
 from kimo.core.errors import Invalid
 from projects.access import Scope
@@ -31,9 +31,9 @@ EXAMPLE = """{
 }"""
 
 
-class NewTemplate(forms.Creation):
-    shape = TemplateInput
-    definition = forms.Lines(
+class NewTemplate(forms.CreateForm):
+    serializer_class = TemplateInput
+    definition = forms.TextareaField(
         rows=18,
         initial=EXAMPLE,
         help_text="JSON, as the API takes it. A name that exists gets a new version.",
@@ -55,8 +55,8 @@ class NewTemplate(forms.Creation):
 class TemplateAdmin(StateMachineAdmin):
     icon, sidebar = "description", ("Workloads", 70)
     about = "A template says what a workload runs. One catalog serves environments, instances and sessions."
-    creation = NewTemplate
-    seen_by = created_by = Who.MEMBER
+    create_form = NewTemplate
+    seen_by = created_by = MinRole.MEMBER
     list_display = ["name", "version", "organization", "state_label", "reason", "created_at"]
     list_filter = [StateFilter, OrganizationFilter]
     list_select_related = ["organization"]
@@ -68,8 +68,8 @@ class TemplateAdmin(StateMachineAdmin):
     actions_detail = ["rebuild", "cancel", "deprecate"]
     change_form_outer_after_template = "console/template.html"
 
-    def trouble(self) -> Q:
-        return problems.failed_lately(Template)
+    def problem_filter(self) -> Q:
+        return problems.failed_recently(Template)
 
     def get_fields(self, request: HttpRequest, obj: Any = None) -> list[Any]:
         """Return the fields to show, leaving out the optional ones that this version has no value for."""
@@ -120,7 +120,7 @@ class TemplateAdmin(StateMachineAdmin):
     @Action(
         "Rebuild",
         "This makes a new version of the same definition, which replaces the ready one.",
-        by=Who.MEMBER,
+        by=MinRole.MEMBER,
         when=lambda template: template.state != State.BUILDING,
     )
     def rebuild(self, template: Template, scope: Scope) -> Template:
@@ -129,7 +129,7 @@ class TemplateAdmin(StateMachineAdmin):
     @Action(
         "Cancel build",
         "This version fails, and the one before it stays ready.",
-        by=Who.MEMBER,
+        by=MinRole.MEMBER,
         when=lambda template: template.state == State.BUILDING,
         danger=True,
     )
@@ -139,7 +139,7 @@ class TemplateAdmin(StateMachineAdmin):
     @Action(
         "Deprecate",
         "The name stops resolving to this version. Workloads that use it are not affected.",
-        by=Who.MEMBER,
+        by=MinRole.MEMBER,
         when=lambda template: template.state == State.READY,
         danger=True,
     )

@@ -11,8 +11,8 @@ from rest_framework.response import Response
 from environments.catalog import contexts, lifecycle, logs, reports
 from environments.catalog.models import BUILT_IMAGE, Template
 from environments.catalog.serializers import TemplateInput, TemplateQuery, TemplateSerializer
-from kimo.core.api.deferred import BYTES, BYTES_ANSWER, Deferred, raw_bytes
-from kimo.core.api.pagination import OldestFirst
+from kimo.core.api.deferred import BINARY_REQUEST, BINARY_RESPONSE, DeferredResponse, stream_bytes
+from kimo.core.api.pagination import OldestFirstPagination
 from kimo.core.api.views import StateMachineViewSet, verb
 from kimo.core.errors import NotFound
 from kimo.core.storage import objects
@@ -49,49 +49,49 @@ class Templates(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineV
         return found
 
     def filter_queryset(self, queryset: Any) -> Any:
-        return queryset.filter(**self.query(TemplateQuery)) if self.action == "list" else queryset
+        return queryset.filter(**self.parse_query(TemplateQuery)) if self.action == "list" else queryset
 
     @extend_schema(request=TemplateInput)
     def create(self, request: Request) -> Response:
         """Create a new version of the name. If the definition is unchanged, return that version with 200."""
-        body = self.body(TemplateInput)
+        body = self.parse_body(TemplateInput)
         template, is_new = lifecycle.register(
             self.key.organization, actor=self.scope.actor, by_staff=self.key.staff, **body
         )
-        return self.answer(template, 201 if is_new else 200)
+        return self.respond(template, 201 if is_new else 200)
 
     @verb()
     def deprecate(self, request: Request, id: str) -> Response:
         """Stop the name from resolving to this version. The version can still be run by its digest."""
-        return self.act(lifecycle.deprecate)
+        return self.run_action(lifecycle.deprecate)
 
     @verb()
     def cancel(self, request: Request, id: str) -> Response:
         """Cancel the version's build. The version fails, and the previous one stays ready."""
-        return self.act(lifecycle.cancel)
+        return self.run_action(lifecycle.cancel)
 
     @verb()
     def rebuild(self, request: Request, id: str) -> Response:
         """Make a new version of the same definition, which is built, resolved and scanned afresh."""
-        self.body()
+        self.parse_body()
         template = lifecycle.rebuild(self.get_object(), actor=self.scope.actor, by_staff=self.key.staff)
-        return self.answer(template, 201)
+        return self.respond(template, 201)
 
     @extend_schema(
         parameters=[reports.BuildLogQuery],
-        responses={(200, "application/json"): reports.BuildLogSerializer, **BYTES_ANSWER},
+        responses={(200, "application/json"): reports.BuildLogSerializer, **BINARY_RESPONSE},
     )
     @action(["get"], detail=True, url_path="/logs")
     def logs(self, request: Request, id: str) -> HttpResponseBase:
         """Return the version's build log so far, or with `follow`, stream it until the build ends."""
-        template, query = self.get_object(), self.query(reports.BuildLogQuery)
+        template, query = self.get_object(), self.parse_query(reports.BuildLogQuery)
         if query["follow"]:
-            return raw_bytes(logs.follow(template.pk))
+            return stream_bytes(logs.follow(template.pk))
         lines = logs.read_text(template).splitlines(keepends=True)
         return Response({"logs": "".join(lines[-query.get("lines", 0) :])})
 
     @extend_schema(responses=reports.FindingSerializer(many=True))
-    @action(["get"], detail=True, url_path="/findings", pagination_class=OldestFirst)
+    @action(["get"], detail=True, url_path="/findings", pagination_class=OldestFirstPagination)
     def findings(self, request: Request, id: str) -> Response:
         """List the vulnerabilities that the version's scan has found, the worst first."""
         page = self.paginate_queryset(self.get_object().findings.all())
@@ -101,7 +101,7 @@ class Templates(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineV
     @action(["get"], detail=True, url_path="/sbom")
     def sbom(self, request: Request, id: str) -> HttpResponseBase:
         """Return the packages in one of the version's images, as a CycloneDX SBOM."""
-        template, query = self.get_object(), self.query(reports.SbomQuery)
+        template, query = self.get_object(), self.parse_query(reports.SbomQuery)
         image = template.images.get(query.get("image", template.definition.image or BUILT_IMAGE))
         if not (image and image.sbom):
             raise NotFound("No SBOM has been made of that image. The template's `steps` say why.")
@@ -111,8 +111,8 @@ class Templates(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineV
 class Contexts(ScopedViewSet):
     permission_classes = [ProjectKeysOnlyRead]
 
-    @extend_schema(request=BYTES, responses=reports.ContextSerializer)
-    def upload(self, request: Request) -> Deferred:
+    @extend_schema(request=BINARY_REQUEST, responses=reports.ContextSerializer)
+    def upload(self, request: Request) -> DeferredResponse:
         """Upload a tar archive for a template's `context` or `archive`. If unused, it expires after a day."""
         organization_id = self.key.organization_id
         body = request.scope["body"]  # type: ignore[attr-defined]  # DRF proxies it from the ASGIRequest.
@@ -121,4 +121,4 @@ class Contexts(ScopedViewSet):
         async def store_body() -> HttpResponseBase:
             return JsonResponse(reports.ContextSerializer(await contexts.add(organization_id, body)).data)
 
-        return Deferred(store_body)
+        return DeferredResponse(store_body)

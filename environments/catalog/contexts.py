@@ -42,7 +42,7 @@ def check_limits(organization_id: str, content_length: int) -> None:
 async def add(organization_id: str, content: AsyncIterable[bytes]) -> Context:
     """Spool an uploaded archive to disk, store it, and return its Context. Raises TooLarge or Invalid."""
     digest = hashlib.sha256()
-    with spool.naming_shortage(), spool.scratch(new_id("ctx")) as folder:
+    with spool.translate_os_errors(), spool.temporary_folder(new_id("ctx")) as folder:
         with (archive := folder / "archive").open("wb") as file:
             async for chunk in content:
                 if file.tell() + len(chunk) > MAX_BYTES:

@@ -16,7 +16,7 @@ POOLED_KINDS: list[str] = []
 """The values of `pool_for`. Each kind of workload that can be pooled adds its own."""
 
 
-class Port(Struct, frozen=True):
+class PortDefinition(Struct, frozen=True):
     name: str
     port: int
     protocol: str = "http"
@@ -49,7 +49,7 @@ class Definition(Struct, frozen=True):
     command: tuple[str, ...] = ()
     files: dict[str, str] = {}
     env: dict[str, str] = {}
-    ports: list[Port] = []
+    ports: list[PortDefinition] = []
     readiness: Readiness | None = None
     quiet_paths: list[str] = []
     tier: int = 1
@@ -90,11 +90,11 @@ class Definition(Struct, frozen=True):
         return sorted({image for image in (self.image, *(each.image for each in self.services)) if image})
 
     @property
-    def tcp_ports(self) -> list[Port]:
+    def tcp_ports(self) -> list[PortDefinition]:
         return [port for port in self.ports if port.protocol == "tcp"]
 
     @property
-    def http_ports(self) -> list[Port]:
+    def http_ports(self) -> list[PortDefinition]:
         return [port for port in self.ports if port.protocol == "http"]
 
     def to_stored(self) -> dict[str, Any]:

@@ -20,7 +20,7 @@ MAX_FILES_BYTES = 512 * 2**10
 MAX_NETWORKS = 100
 SYSTEM_FOLDERS = (WORKSPACE_FOLDER, "/bin", "/dev", "/etc", "/kimo", "/lib", "/proc", "/sys", "/tmp", "/usr")
 RESERVED_PREFIXES = ("/dev/", "/kimo/", "/proc/", "/sys/")
-STRINGS = {"type": "array", "items": {"type": "string"}}
+STRING_ARRAY_SCHEMA = {"type": "array", "items": {"type": "string"}}
 
 
 def _check_total_size(texts: list[str], max_bytes: int) -> None:
@@ -28,7 +28,7 @@ def _check_total_size(texts: list[str], max_bytes: int) -> None:
         raise ValidationError(f"The total size can be {max_bytes // 2**10} KiB at most.")
 
 
-def runnable(text: str) -> str:
+def normalize_script(text: str) -> str:
     """Strip the BOM and CRLFs that stop a `#!` script from Windows from running. Other text is unchanged."""
     script = text.removeprefix("\ufeff")
     if not script.startswith("#!"):
@@ -80,7 +80,7 @@ class FilesField(serializers.DictField):
         for given, text in super().to_internal_value(data).items():
             if (path := _clean_relative_path(given)) in files:
                 raise ValidationError(f"{path!r} is given twice.")
-            files[path] = runnable(text)
+            files[path] = normalize_script(text)
         _check_total_size([*files, *files.values()], MAX_FILES_BYTES)
         check_path_conflicts(files)
         return files
@@ -134,7 +134,7 @@ class CapabilitiesField(serializers.ListField):
         return sorted({name.upper().removeprefix("CAP_") for name in super().to_internal_value(data)})
 
 
-@extend_schema_field({"oneOf": [{"type": "string"}, STRINGS]})
+@extend_schema_field({"oneOf": [{"type": "string"}, STRING_ARRAY_SCHEMA]})
 class CommandField(serializers.ListField):
     """A list of arguments, or one string for the shell."""
 
@@ -153,7 +153,7 @@ class CommandField(serializers.ListField):
         return arguments
 
 
-@extend_schema_field({"oneOf": [{"type": "boolean"}, STRINGS]})
+@extend_schema_field({"oneOf": [{"type": "boolean"}, STRING_ARRAY_SCHEMA]})
 class EgressField(serializers.Field):
     """A boolean, or a list of CIDRs, which is normalized and sorted. An empty list becomes False."""
 

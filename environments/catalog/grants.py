@@ -20,7 +20,7 @@ def check_privileges(user: int | None, capabilities: Iterable[str]) -> None:
             raise Invalid.field("capabilities", f"{name} is not in the operator's KIMO_ALLOWED_CAPABILITIES.")
 
 
-def check_lasting_workspace(user: int | None) -> None:
+def check_environment_user(user: int | None) -> None:
     """Raise Invalid if an environment on Kubernetes would run as a user other than the default one.
 
     Helper pods there could neither copy nor remove that user's files in the persistent workspace.

@@ -140,10 +140,10 @@ def deprecate(template: Template, *, actor: str) -> None:
     )
 
 
-def resolve(organization_id: str, reference: str, *, even_building: bool = False) -> Template:
+def resolve(organization_id: str, reference: str, *, allow_building: bool = False) -> Template:
     """Return the version that `reference` means: a `name`, a `name@<digest>` or an id.
 
-    Raises Invalid if there is none, and InvalidTransition if it has failed or, unless `even_building`,
+    Raises Invalid if there is none, and InvalidTransition if it has failed or, unless `allow_building`,
     is still building. The `base` template is created on first use.
     """
     name, pinned, digest = _split_reference(reference)
@@ -167,12 +167,12 @@ def resolve(organization_id: str, reference: str, *, even_building: bool = False
     if found is None:
         problem = "has no such version" if pinned else "is deprecated: pin a version as name@<digest>"
         raise Invalid.field("template", f"{name!r} {problem if versions.exists() else 'is not a template'}.")
-    if found.state == State.FAILED or (found.state == State.BUILDING and not even_building):
+    if found.state == State.FAILED or (found.state == State.BUILDING and not allow_building):
         raise InvalidTransition(f"The template {found} is {found.state} ({found.reason}).")
     return found
 
 
-def name_of(organization_id: str, reference: str) -> str:
+def resolve_name(organization_id: str, reference: str) -> str:
     """Return the template name that a reference means, even if no version can run. Raises Invalid if none."""
     name = _split_reference(reference)[0]
     matches = Template.objects.filter(Q(name=name) | Q(pk=name), organization=organization_id)

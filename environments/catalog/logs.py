@@ -9,15 +9,15 @@ from environments.catalog.models import LogPiece, Template
 from kimo.core.db.connections import in_thread
 from kimo.core.scheduling.notifications import notifier
 
-CAP_BYTES = 4 * 2**20
-TRUNCATION_NOTICE = f"\n[The output is cut off here, at {CAP_BYTES // 2**20} MiB.]\n".encode()
+MAX_LOG_BYTES = 4 * 2**20
+TRUNCATION_NOTICE = f"\n[The output is cut off here, at {MAX_LOG_BYTES // 2**20} MiB.]\n".encode()
 
 executor = ThreadPoolExecutor(2, "build-logs")
 
 
 def add_output(template: Template, data: bytes) -> None:
     """Append a command's output to the build log, dropping whatever exceeds the log's size limit."""
-    if data and (bytes_left := CAP_BYTES - template.log_bytes) > 0:
+    if data and (bytes_left := MAX_LOG_BYTES - template.log_bytes) > 0:
         _append(template, data if len(data) < bytes_left else data[:bytes_left] + TRUNCATION_NOTICE)
 
 

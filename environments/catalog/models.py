@@ -36,7 +36,7 @@ class BuildStep(Struct, frozen=True):
         return self.state in (self.State.PENDING, self.State.RUNNING)
 
 
-class Image(Struct, frozen=True):
+class PinnedImage(Struct, frozen=True):
     """An image of a template version whose digest is known."""
 
     given: str
@@ -130,7 +130,7 @@ class Template(Leased):
     def definition(self) -> Definition:
         return msgspec.convert(self.stored_definition, Definition)
 
-    def has_files_of(self, other: "Template") -> bool:
+    def has_same_files_as(self, other: "Template") -> bool:
         """Return whether the workspaces of both versions begin with the same files."""
 
         def file_sources(template: Template) -> tuple[object, ...]:
@@ -149,13 +149,13 @@ class Template(Leased):
         return next((step for step in self.steps if step.is_unfinished), None)
 
     @property
-    def images(self) -> dict[str, Image]:
+    def images(self) -> dict[str, PinnedImage]:
         """Return the images whose digest is known, keyed by their names in the definition."""
         return {image.given: image for image in self.image_list}
 
     @property
-    def image_list(self) -> list[Image]:
-        return msgspec.convert(self.stored_images, list[Image])
+    def image_list(self) -> list[PinnedImage]:
+        return msgspec.convert(self.stored_images, list[PinnedImage])
 
 
 class LogPiece(models.Model):

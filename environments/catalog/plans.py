@@ -23,7 +23,7 @@ def plan_steps(template: Template) -> list[BuildStep]:
         registries.check_image_owner(template, image)
     if definition.containerfile:
         _check_buildable(template)
-    unreadable = [image for image in definition.given_images if not registries.is_readable(image)]
+    unreadable = [image for image in definition.given_images if not registries.is_allowed_source(image)]
     reasons = _skip_reasons(definition, unreadable)
     if definition.has_image or definition.given_images:
         for name in sorted(settings.REQUIRED_STEPS):
@@ -68,8 +68,8 @@ def _skip_reasons(definition: Definition, unreadable: list[str]) -> dict[str, st
 
 def _check_buildable(template: Template) -> None:
     """Raise Invalid if this Kimo cannot build a Containerfile, or Forbidden if only staff may build one."""
-    if settings.RUNTIME == "local" and (found := current.known_isolation()).problem:
-        raise Invalid.field("containerfile", f"It cannot be built, because {found.problem}. {found.remedy}.")
+    if settings.RUNTIME == "local" and (found := current.cached_isolation()).problem:
+        raise Invalid.field("containerfile", f"It cannot be built, because {found.problem}. {found.fix}.")
     needs_registry = settings.REGISTRY or settings.RUNTIME != "local"
     if needs_registry and (fix := _describe_missing("skopeo", KIMO_REGISTRY=settings.REGISTRY)):
         raise Invalid.field("containerfile", f"This Kimo is not set up to build images. {fix}.")

@@ -14,15 +14,15 @@ from environments.runtime.spec import (
     Limits,
     Mount,
     Owner,
+    PodPort,
     PodRef,
     PodSpec,
-    Port,
     Probe,
-    Service,
+    ProgramSpec,
 )
 
 # The empty quotes keep `pkill -f tail` and `pkill -f sleep` from matching the shell, and ending the pod.
-IDLE = ("sh", "-c", "while :; do ta''il -f /dev/null || sle''ep 1; done")
+IDLE_COMMAND = ("sh", "-c", "while :; do ta''il -f /dev/null || sle''ep 1; done")
 # The default time from SIGTERM to SIGKILL, for an environment and for any other workload.
 ENVIRONMENT_GRACE_S, DEFAULT_GRACE_S = 30, 5
 # Global npm installs go to the workspace. pip goes there by itself, since it cannot write to the image.
@@ -49,11 +49,13 @@ def pod_spec(
     spec = PodSpec(
         ref=ref,
         image=_image_name(template, definition.image),
-        command=definition.command or (() if definition.has_image else IDLE),
+        command=definition.command or (() if definition.has_image else IDLE_COMMAND),
         limits=Limits(*get_tier(definition.tier)),
         env=({} if definition.has_image else DEFAULT_IMAGE_ENV) | definition.env | env,
         secret_env=secret_env,
-        ports=tuple(Port(port.name, port.port, public=port.protocol == "tcp") for port in definition.ports),
+        ports=tuple(
+            PodPort(port.name, port.port, public=port.protocol == "tcp") for port in definition.ports
+        ),
         probe=probe,
         mounts=(workspace,) if workspace else (),
         scratch=None if workspace else definition.files,
@@ -70,7 +72,7 @@ def pod_spec(
         grace_s=definition.stop_grace_s or (ENVIRONMENT_GRACE_S if workspace else DEFAULT_GRACE_S),
     )
     needs_restore = template.starting_snapshot_id and not workspace
-    return bundle.begin_as(spec, template.starting_snapshot_id) if needs_restore else spec
+    return bundle.add_restore_receiver(spec, template.starting_snapshot_id) if needs_restore else spec
 
 
 def check_allowed(template: Template) -> None:
@@ -82,10 +84,12 @@ def check_allowed(template: Template) -> None:
     trust.check_images(template)
 
 
-def seed_job(template: Template, owner: Owner, snapshot_id: str = "") -> PodSpec:
+def seed_pod_spec(template: Template, owner: Owner, snapshot_id: str = "") -> PodSpec:
     """Return the spec of the helper pod that seeds a workspace, from the snapshot or else the template."""
     if snapshot_id := snapshot_id or template.starting_snapshot_id:
-        return bundle.begin_as(current.storage().finish_seed(owner), snapshot_id, storage.FIRST_DRAFT)
+        return bundle.add_restore_receiver(
+            current.storage().finish_seed(owner), snapshot_id, storage.FIRST_DRAFT
+        )
     return current.storage().seed(owner, template.definition.files)
 
 
@@ -98,19 +102,19 @@ def _image_name(template: Template, given: str | None) -> str:
 def _image_passwd(template: Template) -> str:
     """Return the /etc/passwd of the template's main image, or "" if it is not known."""
     if not template.definition.has_image:
-        return passwd.USUAL_USERS
+        return passwd.DEFAULT_PASSWD
     image = template.images.get(template.definition.image or BUILT_IMAGE)
     return image.passwd if image else ""
 
 
-def _service_spec(service: ServiceDefinition, template: Template) -> Service:
+def _service_spec(service: ServiceDefinition, template: Template) -> ProgramSpec:
     """Return the runtime's spec for one of the template's services, with a probe if it has a port."""
     definition, probe = template.definition, None
     readiness = service.readiness or ServiceReadiness()
     if service.port or service.readiness:
         port = readiness.port or service.name
         probe = Probe(port, readiness.path, readiness.period_s, definition.unhealthy_threshold)
-    return Service(
+    return ProgramSpec(
         name=service.name,
         image=_image_name(template, service.image or definition.image),
         command=service.command,
@@ -128,12 +132,12 @@ def _choose_user(given: int | None, *, has_image: bool) -> int | None:
 
 def runtime_notice(template: Template) -> str | None:
     """Return a notice of what the runtime cannot do of the template's definition, or None if it does all."""
-    isolation, definition = current.known_isolation(), template.definition
+    isolation, definition = current.cached_isolation(), template.definition
     if isolation.problem:
         return f"Isolation: {isolation.summary}"
     notices = []
-    if definition.has_image and isolation.one_user:
-        notices.append(f"{isolation.one_user}.")
-    if definition.egress and isolation.no_egress:
-        notices.append(f"It has no way out to the network, because {isolation.no_egress}.")
+    if definition.has_image and isolation.single_user_hint:
+        notices.append(f"{isolation.single_user_hint}.")
+    if definition.egress and isolation.egress_problem:
+        notices.append(f"It has no way out to the network, because {isolation.egress_problem}.")
     return " ".join(notices) or None

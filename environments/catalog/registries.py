@@ -16,16 +16,16 @@ from kimo.core.errors import Invalid
 LOCAL_STORE_HOST = "kimo.invalid"
 
 
-def parse(image: str) -> tuple[str, str] | None:
+def parse_image_name(image: str) -> tuple[str, str] | None:
     """Return an image's full repository and its `:tag` or `@digest`, or None if the name is not valid."""
     with suppress(layouts.InvalidImage):
         return layouts.split_name(image)
     return None
 
 
-def is_readable(image: str) -> bool:
+def is_allowed_source(image: str) -> bool:
     """Return whether the image is in KIMO_SOURCE_REGISTRIES. A tenant cannot make Kimo connect elsewhere."""
-    name = parse(image)
+    name = parse_image_name(image)
     return bool(name and any(name[0].startswith(f"{each.prefix}/") for each in settings.SOURCE_REGISTRIES))
 
 
@@ -54,7 +54,7 @@ def image_sources(template: Template) -> dict[str, ImageSource]:
     """Return where the local runtime gets each image that the version may run, by the name that pods use."""
     definition = template.definition
     sources = {settings.DEFAULT_IMAGE: ImageSource(is_plain_http(settings.DEFAULT_IMAGE))}
-    for given in filter(is_readable, definition.given_images):
+    for given in filter(is_allowed_source, definition.given_images):
         has_login = definition.image and registry_of(given) == registry_of(definition.image)
         name = resolved.pinned if (resolved := template.images.get(given)) else given
         sources[name] = ImageSource(is_plain_http(given), tenant_login(template) if has_login else None)
@@ -71,7 +71,7 @@ def check_image_owner(template: Template, image: str) -> None:
 
     A node that has the image cached would run it, with no login, for anyone who names it.
     """
-    if settings.REGISTRY and (name := parse(image)):
+    if settings.REGISTRY and (name := parse_image_name(image)):
         foreign = rf"{re.escape(settings.REGISTRY.prefix)}/(?!{template.organization_id}/)org-[a-z0-9]{{20}}/"
         if re.match(foreign, name[0]):
             raise Invalid.field("image", "It belongs to another organization.")

@@ -37,7 +37,7 @@ class PortSerializer(Input):
 class ReadinessSerializer(Input):
     path = fields.UrlPathField(**NULLABLE, help_text="With no path, the check is a TCP connection.")
     port = LabelField(**NULLABLE, help_text="A port's name or number.")
-    period_s = DurationField(most=300, required=False)
+    period_s = DurationField(max_value=300, required=False)
 
     def validate_period_s(self, seconds: float) -> int:
         return math.ceil(seconds)  # Kubernetes takes whole seconds.
@@ -94,9 +94,9 @@ class DefinitionSerializer(ProgramSerializer):
     boot_check = serializers.BooleanField(
         required=False, help_text="Whether a new version must start once before it is ready."
     )
-    stop_grace_s = DurationField(most=MAX_GRACE_S, **NULLABLE, help_text="From SIGTERM to SIGKILL.")
+    stop_grace_s = DurationField(max_value=MAX_GRACE_S, **NULLABLE, help_text="From SIGTERM to SIGKILL.")
     max_busy_s = DurationField(
-        least=0, required=False, help_text="How long CPU use alone keeps an environment awake."
+        min_value=0, required=False, help_text="How long CPU use alone keeps an environment awake."
     )
     idle_paths = serializers.ListField(
         child=fields.UrlPathField(),
@@ -159,7 +159,7 @@ class TemplateInput(DefinitionSerializer):
             readiness["port"] = names.get(given)
         self._check_listeners([*ports, *data.get("services", [])])
         if data.get("pool_size") and data.get("pool_for", DEFAULTS.pool_for) == "environments":
-            grants.check_lasting_workspace(data.get("user"))
+            grants.check_environment_user(data.get("user"))
         grants.check_privileges(data.get("user"), data.get("capabilities", ()))
         if flag_file := data.get("flag_file"):
             try:

@@ -11,7 +11,7 @@ from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.serialization import load_pem_public_key
 from django.conf import settings
 
-from environments.catalog.models import BUILT_IMAGE, Image, Template
+from environments.catalog.models import BUILT_IMAGE, PinnedImage, Template
 from kimo.core.errors import Invalid
 
 PUBLIC_KEY = re.compile(rb"-----BEGIN PUBLIC KEY-----.+?-----END PUBLIC KEY-----", re.DOTALL)
@@ -28,7 +28,7 @@ def check_images(template: Template) -> None:
     """
     definition, images = template.definition, template.images
     for name in [*definition.given_images, *([BUILT_IMAGE] if definition.containerfile else [])]:
-        image = images.get(name) or Image(name, name)
+        image = images.get(name) or PinnedImage(name, name)
         if "scan" in settings.REQUIRED_STEPS and not image.scanned:
             raise Untrusted(f"An image of {template} was not scanned, which the operator requires")
         if "sign" in settings.REQUIRED_STEPS and not image.signed:
@@ -40,7 +40,7 @@ def check_images(template: Template) -> None:
             )
 
 
-def has_trusted_signature(image: Image) -> bool:
+def has_trusted_signature(image: PinnedImage) -> bool:
     """Return whether a key in KIMO_TRUSTED_KEYS has signed a cosign payload that names the image's digest."""
     with suppress(ValueError, KeyError, TypeError, OSError):
         payload, signature = base64.b64decode(image.payload), base64.b64decode(image.signature)

@@ -14,8 +14,8 @@ from django.conf import settings
 
 from environments.controller import helper_pods, pod_actions
 from environments.guest import bundle
+from environments.guest.channel import sanitize
 from environments.guest.client import Guest
-from environments.guest.link import plain
 from environments.runtime import current
 from environments.runtime.pod import Pod
 from environments.runtime.spec import PodRef
@@ -23,12 +23,12 @@ from environments.runtime.workloads import RuntimeUnavailable
 from kimo.core.errors import KimoError, NotReady
 from kimo.core.models import installation_label
 
-RETRY = timedelta(seconds=0.5)
-HELLO_S = 1
+RETRY_AFTER = timedelta(seconds=0.5)
+PROBE_TIMEOUT_S = 1
 LISTEN_TIMEOUT_S = 3
 SUSPECT_FOR_S = 120
-SILENT = "The guest does not answer. Something has stopped it, or Kimo cannot reach the pod"
-NO_KIT = re.compile(r"no such file|not found", re.IGNORECASE)
+NO_ANSWER = "The guest does not answer. Something has stopped it, or Kimo cannot reach the pod"
+BUNDLE_MISSING = re.compile(r"no such file|not found", re.IGNORECASE)
 
 # A guest's `host` and `port`, and its boot id as `boot`. The protocol keeps other pods from answering there.
 Contact = dict[str, Any]
@@ -58,19 +58,19 @@ class CircuitBreaker:
     def guard(self, pod: Pod) -> Iterator[None]:
         """Wrap a call to the pod's guest. Raises CircuitOpen if the pod is suspect and no slot is free.
 
-        A pod is suspect once a call has gone unanswered for `HELLO_S`, and until one is answered.
+        A pod is suspect once a call has gone unanswered for `PROBE_TIMEOUT_S`, and until one is answered.
         """
         began = time.monotonic()
         with self._lock:
             self._since = {uid: at for uid, at in self._since.items() if began - at < SUSPECT_FOR_S}
-            is_suspect = began - self._since.setdefault(pod.uid, began) >= HELLO_S
+            is_suspect = began - self._since.setdefault(pod.uid, began) >= PROBE_TIMEOUT_S
         if is_suspect and not self._slots.acquire(blocking=False):
-            raise CircuitOpen(SILENT)
+            raise CircuitOpen(NO_ANSWER)
         is_silent = False
         try:
             yield
         except GuestNotReady:
-            is_silent = time.monotonic() - began >= HELLO_S
+            is_silent = time.monotonic() - began >= PROBE_TIMEOUT_S
             raise
         finally:
             with self._lock:
@@ -84,56 +84,56 @@ class CircuitBreaker:
 circuit_breaker = CircuitBreaker(threads=2)
 
 
-def reach(ref: PodRef, contact: Contact) -> Guest:
+def get_client(ref: PodRef, contact: Contact) -> Guest:
     """Return a client for the guest at `contact`, with the pod's token. No connection is made yet."""
-    return Guest(contact["host"], contact["port"], bundle.token(ref))
+    return Guest(contact["host"], contact["port"], bundle.derive_token(ref))
 
 
-def place_in(pod: Pod) -> Contact:
+def address_in(pod: Pod) -> Contact:
     """Return the host and the port at which the pod's guest listens."""
     return {"host": pod.ip, "port": pod.ports[bundle.PORT.name]}
 
 
-def start(pod: Pod, *, known: Contact | None = None, alone: bool = False) -> Contact:
+def start(pod: Pod, *, known: Contact | None = None, standalone: bool = False) -> Contact:
     """Return the contact of the pod's guest, started unless it runs. Raises GuestNotReady or GuestFailed.
 
     The address in `known` is tried first. `alone` means that the pod has its own copy of the guest bundle.
     """
     with circuit_breaker.guard(pod):
-        if known and (boot := probe(reach(pod.ref, known))):
+        if known and (boot := probe(get_client(pod.ref, known))):
             return {**known, "boot": boot}
-        return _execute(pod, alone)
+        return _execute(pod, standalone)
 
 
-def _execute(pod: Pod, alone: bool) -> Contact:
+def _execute(pod: Pod, standalone: bool) -> Contact:
     """Start the guest by an exec in the pod and return its contact. Raises GuestNotReady or GuestFailed."""
     if bundle.PORT.name not in pod.ports:
         raise GuestFailed("The pod was made without a guest. Restart it")
-    address = place_in(pod)
+    address = address_in(pod)
     inside = {"host": pod.guest_address, "port": bundle.PORT.number} if pod.guest_address else address
-    line = json.dumps({**inside, "token": bundle.token(pod.ref), "whole_pod": not pod.shares_pids})
+    line = json.dumps({**inside, "token": bundle.derive_token(pod.ref), "whole_pod": not pod.shares_pids})
     try:
-        command = bundle.start_command(settings.GUEST_IMAGE, alone=alone)
+        command = bundle.start_command(settings.GUEST_IMAGE, standalone=standalone)
         outcome = current.workloads().execute(pod, command, line)
-        if not (outcome.succeeded or alone) and NO_KIT.search(outcome.output):
+        if not (outcome.succeeded or standalone) and BUNDLE_MISSING.search(outcome.output):
             raise _install_bundle()
     except RuntimeUnavailable as outage:
         raise GuestNotReady(outage.message.rstrip(".")) from None
     if not outcome.succeeded:
-        raise GuestFailed(f"The guest cannot be started ({plain(outcome.output[-300:])})")
-    if boot := probe(reach(pod.ref, address)):
+        raise GuestFailed(f"The guest cannot be started ({sanitize(outcome.output[-300:])})")
+    if boot := probe(get_client(pod.ref, address)):
         return {**address, "boot": boot}
-    raise GuestNotReady(SILENT)
+    raise GuestNotReady(NO_ANSWER)
 
 
-def probe(guest: Guest | None, patience_s: float = HELLO_S) -> str | None:
+def probe(guest: Guest | None, timeout_s: float = PROBE_TIMEOUT_S) -> str | None:
     """Return the guest's boot id, or None if there is no guest or it does not answer in time."""
-    return asyncio.run(guest.within(patience_s).boot_if_any()) if guest else None
+    return asyncio.run(guest.with_timeout(timeout_s).probe_boot_id()) if guest else None
 
 
-def reach_helper(pod: Pod) -> Guest:
+def wait_for_helper(pod: Pod) -> Guest:
     """Return a client for a running helper pod, after waiting a few seconds at most for it to listen."""
-    guest, deadline = reach(pod.ref, place_in(pod)), time.monotonic() + LISTEN_TIMEOUT_S
+    guest, deadline = get_client(pod.ref, address_in(pod)), time.monotonic() + LISTEN_TIMEOUT_S
     while not probe(guest) and time.monotonic() < deadline:
         time.sleep(0.03)
     return guest
@@ -144,7 +144,7 @@ def _install_bundle() -> GuestNotReady | GuestFailed:
 
     Any pod that finds the bundle missing causes this, so there is no record of it that could be wrong.
     """
-    job = bundle.packing_job(settings.GUEST_IMAGE, installation_label())
+    job = bundle.installer_pod_spec(settings.GUEST_IMAGE, installation_label())
     helper = helper_pods.run(job, current.workloads().list(job.ref.owner.id))
     if helper.failed:
         return GuestFailed(f"The guest cannot be installed from KIMO_GUEST_IMAGE. {helper.message}")

@@ -11,7 +11,7 @@ from environments.controller import pod_actions
 from environments.runtime import current
 from environments.runtime.pod import Phase, Pod
 from environments.runtime.spec import PodSpec
-from environments.runtime.workloads import Rejected
+from environments.runtime.workloads import SpecRejected
 
 # A failed helper stays this long from its creation, for the operator to see.
 RETRY_FAILED_AFTER = timedelta(seconds=60)
@@ -43,7 +43,7 @@ class HelperResult:
     @property
     def is_blocked(self) -> bool:
         """Whether it is pending for a reason that is worth showing, such as a failed image pull."""
-        return self.status == Status.PENDING and self.pod is not None and self.pod.in_trouble
+        return self.status == Status.PENDING and self.pod is not None and self.pod.has_problem
 
     @property
     def message(self) -> str:
@@ -65,7 +65,7 @@ def run(spec: PodSpec, pods: Sequence[Pod]) -> HelperResult:
             pod_actions.delete(pod)
         else:
             current.workloads().create(spec)
-    except Rejected as error:
+    except SpecRejected as error:
         return HelperResult(Status.FAILED, error.message)
     return HelperResult(Status.PENDING, "Its pod is being made")
 
@@ -80,13 +80,13 @@ def run_only(spec: PodSpec | None, pods: Sequence[Pod]) -> HelperResult:
 
 def check(pod: Pod) -> HelperResult:
     """Return how an existing helper is doing. One that its node has lost is deleted, and is pending."""
-    if pod.terminating_since or (pod.dropped and pod.phase != Phase.SUCCEEDED):
+    if pod.terminating_since or (pod.failed_by_node and pod.phase != Phase.SUCCEEDED):
         pod_actions.delete_dead([pod])
-        return HelperResult(Status.PENDING, pod.explain())
-    if pod.phase == Phase.FAILED or pod.hopeless:
+        return HelperResult(Status.PENDING, pod.describe_status())
+    if pod.phase == Phase.FAILED or pod.cannot_start:
         logs = pod_actions.last_log_lines(pod)
         if timezone.now() - pod.created_at > RETRY_FAILED_AFTER:
             pod_actions.delete(pod)
-        return HelperResult(Status.FAILED, pod.explain(), pod, logs)
+        return HelperResult(Status.FAILED, pod.describe_status(), pod, logs)
     status = Status.SUCCEEDED if pod.phase == Phase.SUCCEEDED else Status.PENDING
-    return HelperResult(status, pod.explain(), pod)
+    return HelperResult(status, pod.describe_status(), pod)

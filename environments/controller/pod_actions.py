@@ -16,8 +16,8 @@ from environments.runtime.workloads import RuntimeUnavailable
 CRASH_LOOP_LIMIT = timedelta(seconds=60)
 # A node that rejects every pod at once must not be sent new ones as fast.
 REPLACE_ENDED_AFTER = timedelta(seconds=5)
-LAST_LINES = 20
-LAST_CHARACTERS = 4000
+MAX_LOG_LINES = 20
+MAX_LOG_CHARACTERS = 4000
 MIN_SECRET_LENGTH = 4
 
 
@@ -25,8 +25,8 @@ def list_and_label(owner: Owner) -> Sequence[Pod]:
     """Return the owner's pods, after giving its project's label to any that began as a spare."""
     pods = current.workloads().list(owner.id)
     for pod in pods:
-        if pod.ref.owner != owner and not pod.gone:
-            current.workloads().assign(pod, owner.project)
+        if pod.ref.owner != owner and not pod.ended_or_terminating:
+            current.workloads().set_project(pod, owner.project)
     return [replace(pod, ref=replace(pod.ref, owner=owner)) for pod in pods]
 
 
@@ -48,7 +48,7 @@ def delete_and_release(pod: Pod) -> None:
 
 def release_helpers(owner_id: str) -> bool:
     """Remove the policies and secrets left by helpers of an owner with no pods. Returns if there were any."""
-    refs = [ref for ref in current.workloads().attachments(owner_id) if ref.role != MAIN]
+    refs = [ref for ref in current.workloads().list_attachments(owner_id) if ref.role != MAIN]
     for ref in refs:
         current.workloads().release(ref)
     return bool(refs)
@@ -64,7 +64,7 @@ def delete_dead(pods: Iterable[Pod]) -> None:
 def undeploy(ref: PodRef, pods: Sequence[Pod]) -> bool:
     """Remove a deployment, then its pods, and last their network policy. Returns whether nothing is left."""
     # A pod that is deleted in the instant after its Deployment is replaced all the same.
-    if not current.workloads().withdraw(ref):
+    if not current.workloads().undeploy(ref):
         for pod in pods:
             delete(pod)
     if not pods:
@@ -89,7 +89,7 @@ def tear_down(ref: PodRef, pods: Sequence[Pod]) -> bool:
 
 def last_log_lines(pod: Pod, secrets: Iterable[str] = ()) -> str:
     """Return the redacted end of the pod's output if its command has exited, and otherwise nothing."""
-    return "" if pod.exit_code is None else tail(pod, LAST_LINES, LAST_CHARACTERS, secrets)
+    return "" if pod.exit_code is None else tail(pod, MAX_LOG_LINES, MAX_LOG_CHARACTERS, secrets)
 
 
 def tail(pod: Pod, lines: int, characters: int, secrets: Iterable[str] = ()) -> str:

@@ -9,7 +9,7 @@ from kimo.core.scheduling.controllers import enqueue_reconcile
 def sweep(key: str = "", actor: str = "") -> None:
     """Queue a reconcile for each owner that has drifted, and delete ended owners' policies and secrets."""
     runtime = current.workloads()
-    attachments, pods = runtime.attachments(), runtime.list(builders=True)
+    attachments, pods = runtime.list_attachments(), runtime.list(builders=True)
     names_in_use = {pod.ref.name for pod in pods}
     for kind, controller in pod_controllers().items():
         for owner_id in set(controller.find_drifted([pod for pod in pods if pod.ref.owner.kind == kind])):

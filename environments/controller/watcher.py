@@ -43,7 +43,7 @@ class Watcher:
         for watch in (self.watch_pods, self.watch_nodes, self.watch_timers, self.watch_deadlines, *others):
             threading.Thread(target=self._keep_running, args=[watch], daemon=True).start()
         while not self.stopping.wait(1):
-            liveness.pulse()
+            liveness.mark_alive()
             self._send_heartbeat()
             self.reconciles.retry()
             self.sweeps.retry()
@@ -60,7 +60,7 @@ class Watcher:
                     self.last_notice_at = time.monotonic()
                     if self.stopping.is_set():
                         return
-                    if notice.after_gap:
+                    if notice.is_resync:
                         self._send_heartbeat()
                         self.sweeps.add()
                         continue
@@ -124,7 +124,7 @@ class Watcher:
         """Tell the other processes that the pod watch works, unless it has been silent for too long."""
         if (age_s := time.monotonic() - self.last_notice_at) < SILENT_AFTER_S:
             heartbeats.beat(heartbeats.WATCH)
-            heartbeats.note_watch(age_s)
+            heartbeats.record_watch_age(age_s)
 
     def _keep_running(self, watch: Callable[[], None]) -> None:
         """Call `watch` again whenever it returns or raises, until stopped. An outage is logged once."""
@@ -143,7 +143,7 @@ class Watcher:
 
 def _needs_reconcile(pod: Pod) -> bool:
     """Return whether a pod event is for a known controller, and says more than that a start has begun."""
-    is_routine = pod.phase == Phase.PENDING and not (pod.in_trouble or pod.gone or pod.ip)
+    is_routine = pod.phase == Phase.PENDING and not (pod.has_problem or pod.ended_or_terminating or pod.ip)
     return pod.ref.owner.kind in pod_controllers() and not is_routine
 
 

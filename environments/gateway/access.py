@@ -13,7 +13,7 @@ from environments.gateway.request import LOGIN_COOKIE, Request
 from environments.gateway.targets import RouteTarget
 from kimo.core import crypto
 from kimo.core.errors import Forbidden, NotFound, Unauthenticated
-from projects.access import Scope, live_keys, scopes_of
+from projects.access import Scope, get_scopes, get_usable_keys
 
 LOGIN_TTL_S = 12 * 3600
 NO_SUCH_HOST = "Nothing is at this address."
@@ -43,8 +43,8 @@ class Admission(NamedTuple):
                 )
             if not scope.covers(target.organization, target.project):
                 raise NotFound(NO_SUCH_HOST)
-        if target.halt:
-            raise target.halt.refusal()
+        if target.halt_reason:
+            raise target.halt_reason.as_error()
         return target
 
 
@@ -74,8 +74,8 @@ def check_origin(request: Request, target: RouteTarget) -> None:
 def load_scopes(credentials: Collection[str]) -> dict[str, Scope]:
     """Return the scope of each credential that is still valid: "digest:<an API key's digest>" or an actor."""
     digests = [name.removeprefix("digest:") for name in credentials if name.startswith("digest:")]
-    keys = live_keys().filter(digest__in=digests, only="")
-    return {f"digest:{key.digest}": Scope.of(key) for key in keys} | scopes_of(credentials)
+    keys = get_usable_keys().filter(digest__in=digests, only="")
+    return {f"digest:{key.digest}": Scope.for_key(key) for key in keys} | get_scopes(credentials)
 
 
 def make_login_cookie(target: RouteTarget, actor: str) -> str:

@@ -4,7 +4,7 @@ import time
 
 from environments.gateway.exchange import Exchange
 from environments.gateway.state import request_log
-from kimo.core.api.client_addresses import address_among
+from kimo.core.api.client_addresses import resolve_client_address
 from kimo.core.observability import logs
 
 
@@ -23,6 +23,6 @@ def log_exchange(exchange: Exchange) -> None:
         method=request.method.decode(),
         status=exchange.status,
         duration_ms=round((time.monotonic() - exchange.started_at) * 1000, 1),
-        client=address_among(b",".join(hops).decode("latin-1")),
+        client=resolve_client_address(b",".join(hops).decode("latin-1")),
     )
     request_log.info("%s at the gateway", request.method.decode(), extra=extra)

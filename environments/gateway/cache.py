@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 from kimo.core.errors import DatabaseUnavailable, Unavailable
 
 V = TypeVar("V")
-REREAD_S = 1
+REFRESH_INTERVAL_S = 1
 # An entry that is unused for this many refreshes is reloaded only on demand. It is kept in case of an outage.
 STALE_AFTER_REFRESHES = 10
 EVICT_AFTER_REFRESHES = 120
@@ -94,7 +94,7 @@ class LiveCache(Generic[V]):
                 async with asyncio.timeout_at(refresh_at):
                     await self._load_requested.wait()
             if clock() >= refresh_at:
-                refresh_at = clock() + REREAD_S
+                refresh_at = clock() + REFRESH_INTERVAL_S
                 self._age_entries()
             keys, self._queued_keys, self._changed_subjects = self._queued_keys, set(), set()
             loaded, self._next_load = self._next_load, asyncio.Future()

@@ -156,14 +156,16 @@ class ClientConnection(asyncio.Protocol):
         """Close the connection if what it waits for has taken too long."""
         waited_s = now - self.waiting_since
         if self.closing:
-            if waited_s > (limits.BODY_S if self.transport.get_write_buffer_size() else limits.LINGER_S):
+            if waited_s > (
+                limits.BODY_TIMEOUT_S if self.transport.get_write_buffer_size() else limits.LINGER_S
+            ):
                 self.transport.abort()
         elif self.exchanges:
             self._enforce_exchange_timeouts(self.exchanges[0], now)
-        elif self.unparsed_bytes and waited_s > limits.HEAD_S:
-            message = f"A request's headers must arrive within {limits.HEAD_S} s."
+        elif self.unparsed_bytes and waited_s > limits.HEAD_TIMEOUT_S:
+            message = f"A request's headers must arrive within {limits.HEAD_TIMEOUT_S} s."
             self.close_with_error(limits.RequestTimeout(message))
-        elif waited_s > limits.KEEPALIVE_S:
+        elif waited_s > limits.KEEPALIVE_TIMEOUT_S:
             self.close()
 
     def _enforce_exchange_timeouts(self, exchange: Exchange, now: float) -> None:
@@ -172,11 +174,13 @@ class ClientConnection(asyncio.Protocol):
             return  # The dispatcher holds the request, under a timeout of its own.
         idle_s = now - exchange.last_io_at
         awaits_body = not (exchange.body_ended or exchange.response_started or exchange.task)
-        if awaits_body and not self.reading_paused and idle_s > limits.BODY_S:
-            message = f"The request's body stalled for {limits.BODY_S} s."
+        if awaits_body and not self.reading_paused and idle_s > limits.BODY_TIMEOUT_S:
+            message = f"The request's body stalled for {limits.BODY_TIMEOUT_S} s."
             self.close_with_error(limits.RequestTimeout(message))
-        elif idle_s > limits.SILENCE_S:
-            self.close_with_error(limits.GatewayTimeout(f"The app sent nothing for {limits.SILENCE_S} s."))
+        elif idle_s > limits.RESPONSE_TIMEOUT_S:
+            self.close_with_error(
+                limits.GatewayTimeout(f"The app sent nothing for {limits.RESPONSE_TIMEOUT_S} s.")
+            )
 
     def _parse(self, data: bytes) -> None:
         """Parse the bytes into exchanges, and close with an error if a request is invalid or too large."""

@@ -42,7 +42,7 @@ def parse_label(host: bytes) -> str | None:
     """Return the route cache's key for a Host header, or None if the host is not a workload's."""
     name = host.decode().lower().partition(":")[0].rstrip(".")
     label, _, domain = name.partition(".")
-    if workload_host := hosts.behind_port_number(label):
+    if workload_host := hosts.strip_port_number(label):
         label = targets.ANY_PORT + addresses.PORT_SEPARATOR + workload_host
     return label if domain == settings.DOMAIN and name != settings.PUBLIC_URL.hostname else None
 
@@ -125,7 +125,7 @@ class Dispatcher:
             else:
                 exchange.client.advance()
 
-        with logs.about(request_id=exchange.request.id):
+        with logs.context(request_id=exchange.request.id):
             exchange.task = asyncio.create_task(run_handler())
 
     async def _handle(self, exchange: Exchange) -> GatewayResponse | None:
@@ -167,7 +167,7 @@ class Dispatcher:
         Returns None once that is done, or else the response for a request that cannot wait. Raises a
         KimoError if access lapses, too many requests are held, or the pod keeps refusing connections.
         """
-        deadline, refused_since, was_held = self.state.now + limits.HOLD_S, None, False
+        deadline, refused_since, was_held = self.state.now + limits.HOLD_TIMEOUT_S, None, False
         while True:
             if was_held and (pod := admission.check().pod):
                 await self._throttle.acquire(pod, exchange)

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from environments.gateway import limits
 from environments.gateway.access import Admission
-from environments.gateway.frames import GOING_AWAY, Frames
+from environments.gateway.frames import GOING_AWAY, FrameTracker
 from environments.gateway.request import Request
 from environments.gateway.responses import GatewayResponse
 from environments.gateway.state import GatewayState
@@ -50,8 +50,8 @@ class Exchange:
     """The target of the last attempt. Like `admission`, it is None for a request to the web process."""
     timer: IdleTimer | None = None
     """The idle timer that this exchange's traffic extends."""
-    client_frames: Frames | None = None
-    upstream_frames: Frames | None = None
+    client_frames: FrameTracker | None = None
+    upstream_frames: FrameTracker | None = None
     """These two follow what each side sends, once a WebSocket is open."""
     superseded_at: float | None = None
     """When the gateway saw that the pod which has the request was replaced or stopped."""
@@ -98,19 +98,19 @@ class Exchange:
             return len(self.unsent) > limits.MAX_UNSENT_BYTES
         if self.unsent:
             frames = self.client_frames
-            self._record_io(is_activity=not frames or frames.carries_data(self.unsent))
+            self._record_io(is_activity=not frames or frames.scan_for_data(self.unsent))
             upstream.write(self.unsent)
             self.unsent = b""
         return upstream.congested
 
     def send_to_client(self, data: bytes) -> None:
         """Relay the upstream's bytes. They count as activity, unless they are WebSocket control frames."""
-        self._record_io(is_activity=not self.upstream_frames or self.upstream_frames.carries_data(data))
+        self._record_io(is_activity=not self.upstream_frames or self.upstream_frames.scan_for_data(data))
         self.client.write(data)
 
     def open_websocket(self, early_frames: bytes) -> None:
         """Start relaying frames both ways, first those that came with the upstream's 101 response."""
-        self.client_frames, self.upstream_frames = Frames(), Frames()
+        self.client_frames, self.upstream_frames = FrameTracker(), FrameTracker()
         self.send_to_client(early_frames)
         self.client.advance()
 

@@ -6,7 +6,7 @@ EXTENDED_LENGTH_BYTES = {126: 2, 127: 8}
 GOING_AWAY = b"\x88\x02" + (1001).to_bytes(2)
 
 
-class Frames:
+class FrameTracker:
     """Tracks the frame boundaries in one direction of a WebSocket."""
 
     def __init__(self) -> None:
@@ -20,7 +20,7 @@ class Frames:
         """Whether a close frame can be inserted: the stream is between frames, and has not had one."""
         return not (self._header or self._payload_left or self._closed)
 
-    def carries_data(self, chunk: bytes) -> bool:
+    def scan_for_data(self, chunk: bytes) -> bool:
         """Advance over the stream's next bytes, and return whether any belong to a data frame."""
         data, self._header = self._header + chunk, b""
         has_data = bool(data) and self._payload_left > 0 and self._opcode < FIRST_CONTROL_OPCODE

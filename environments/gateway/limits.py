@@ -10,16 +10,16 @@ MAX_HELD = 4096
 # This many are held even past MAX_HELD, so that one tenant's traffic cannot keep another's app asleep.
 ALWAYS_HELD_PER_WORKLOAD = 8
 
-HEAD_S = 15
-KEEPALIVE_S = 75
-BODY_S = 60
-SILENCE_S = 3600
-HOLD_S = 120
+HEAD_TIMEOUT_S = 15
+KEEPALIVE_TIMEOUT_S = 75
+BODY_TIMEOUT_S = 60
+RESPONSE_TIMEOUT_S = 3600
+HOLD_TIMEOUT_S = 120
 CONNECT_TIMEOUT_S = 5
 # How long a pod that Kubernetes calls ready may refuse connections.
 REFUSED_TIMEOUT_S = 5
 # How long a pod that is being replaced has to finish its responses.
-DRAIN_S = 6
+DRAIN_TIMEOUT_S = 6
 LINGER_S = 2
 
 

@@ -69,7 +69,7 @@ class Request:
     @property
     def id(self) -> str:
         """The caller's X-Request-Id or a random id. It is lazy, because forwarding to a pod needs none."""
-        self._id = self._id or logs.request_id_from(self.header(b"x-request-id"))
+        self._id = self._id or logs.choose_request_id(self.header(b"x-request-id"))
         return self._id
 
     @property

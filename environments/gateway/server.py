@@ -75,7 +75,7 @@ class Gateway:
         if upstream and forwarded_to and not (has_pod and target.generation == forwarded_to.generation):
             # A pod on a dead node never closes its connections.
             exchange.superseded_at = exchange.superseded_at or now
-            if now - exchange.superseded_at > limits.DRAIN_S:
+            if now - exchange.superseded_at > limits.DRAIN_TIMEOUT_S:
                 exchange.superseded_at = None
                 upstream.abort()
                 client.handle_lost_upstream(exchange, reused=False)

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from environments.catalog.definition import Port
+from environments.catalog.definition import PortDefinition
 from environments.catalog.models import Template
 from environments.guest.client import Guest
 from environments.workloads import addresses, hosts, kinds
 from environments.workloads.models import Workload
 from environments.workloads.routing import IdleTimer, RouteState, Routing
 from kimo.core.scheduling import controllers
-from projects.models import Halt
+from projects.models import HaltReason
 
 ACTOR = "gateway"
 # This stands for any port number, so that one route serves them all. No template can name a port so.
@@ -23,7 +23,7 @@ ANY_PORT = "*"
 class HttpSettings(NamedTuple):
     """The parts of a template that the gateway needs."""
 
-    ports: list[Port]
+    ports: list[PortDefinition]
     quiet_paths: frozenset[str]
     reports_idleness: bool
 
@@ -57,7 +57,7 @@ class RouteTarget:
     organization: str
     project: str
     name: str
-    halt: Halt | None
+    halt_reason: HaltReason | None
     public: bool
     state: RouteState
     generation: int
@@ -78,7 +78,7 @@ class RouteTarget:
 def load(labels: Collection[str]) -> dict[str, RouteTarget]:
     """Return the target for each first label of a host name that has one, with one query for each kind."""
     parsed = {label: label.rpartition(addresses.PORT_SEPARATOR) for label in labels}
-    generated_by = {host: hosts.generating_kind(host) for _, _, host in parsed.values()}
+    generated_by = {host: hosts.find_generating_kind(host) for _, _, host in parsed.values()}
     by_host: dict[str, Workload] = {}
     for kind in kinds.registry.values():
         owner = kind if kind.routing.host_pattern else None
@@ -125,7 +125,7 @@ def _build_target(row: Workload | None, port_name: str) -> RouteTarget | None:
         organization=row.organization_id,
         project=row.project_id,
         name=route.name,
-        halt=row.project.halt,
+        halt_reason=row.project.halt_reason,
         public=route.public,
         state=route.state,
         generation=row.generation,

@@ -14,59 +14,61 @@ from environments.guest.program import pack
 from environments.runtime.spec import (
     GUEST_PORT,
     WORKSPACE_FOLDER,
+    InitContainer,
     Limits,
     Mount,
     Owner,
+    PodPort,
     PodRef,
     PodSpec,
-    Port,
-    Prelude,
 )
-from environments.runtime.storage import GUEST_KITS, HELPER_LIMITS
+from environments.runtime.storage import GUEST_BUNDLES, HELPER_LIMITS
 
 KIND = "guest"
 # The folder of all bundles is mounted, so that a bundle packed later appears in pods that already run.
-MOUNT = Mount("KIMO_GUEST", GUEST_KITS, read_only=True)
-PORT = Port("_guest", GUEST_PORT, hidden=True)
+MOUNT = Mount("KIMO_GUEST", GUEST_BUNDLES, read_only=True)
+PORT = PodPort("_guest", GUEST_PORT, hidden=True)
 STANDALONE_FOLDER = ".kimo/kit"
 IMPORT_FROM_ZIP = """import os, pathlib, sys
 sys.path.insert(0, os.environ["FILES"] + "/guest.zip")
 """
 RUN_PACK = "from kimo_guest import pack; pack.main(pathlib.Path(os.environ[sys.argv[1]], sys.argv[2]))"
-RUN_RESTORE = "from kimo_guest import intake; intake.main(*sys.argv[1:])"
+RUN_RESTORE = "from kimo_guest import restore_receiver; restore_receiver.main(*sys.argv[1:])"
 RUN_HELPER = "from kimo_guest import helper; helper.main()"
 
 _helper_spec = partial(PodSpec, is_helper=True, restart=False, grace_s=1)
 
 
-def token(ref: PodRef) -> str:
+def derive_token(ref: PodRef) -> str:
     """Return the secret that Kimo shares with the guest in that generation of a workload's pod."""
     return salted_hmac("kimo.guest", f"{ref.owner.id}/{ref.generation}", algorithm="sha256").hexdigest()
 
 
-def equip(spec: PodSpec) -> PodSpec:
+def add_guest(spec: PodSpec) -> PodSpec:
     """Return the spec with the guest's port, the mount of bundles, and exec allowed. No guest is started."""
     return replace(_add_port(spec), mounts=(*spec.mounts, MOUNT), allows_exec=True)
 
 
-def equip_alone(spec: PodSpec) -> PodSpec:
+def add_standalone_guest(spec: PodSpec) -> PodSpec:
     """Return the spec with the guest's port, and an init container that packs a bundle into the workspace.
 
     This is for a pod that must not mount the shared volume.
     """
     command = _python_command(RUN_PACK, "WORKSPACE", STANDALONE_FOLDER)
-    packer = Prelude(settings.GUEST_IMAGE, command, {"guest.zip": _build_zip()})
-    return replace(_add_port(spec), prelude=packer, allows_exec=True)
+    packer = InitContainer(settings.GUEST_IMAGE, command, {"guest.zip": _build_zip()})
+    return replace(_add_port(spec), init_container=packer, allows_exec=True)
 
 
-def begin_as(spec: PodSpec, snapshot_id: str, subfolder: str = "") -> PodSpec:
+def add_restore_receiver(spec: PodSpec, snapshot_id: str, subfolder: str = "") -> PodSpec:
     """Return the spec with an init container that waits to receive that snapshot into the workspace."""
     command = _python_command(RUN_RESTORE, subfolder)
-    receiver = Prelude(settings.GUEST_IMAGE, command, _program_files(spec.ref), PORT.name, awaits=snapshot_id)
-    return replace(_add_port(spec), scratch={}, prelude=receiver)
+    receiver = InitContainer(
+        settings.GUEST_IMAGE, command, _program_files(spec.ref), PORT.name, awaited_snapshot=snapshot_id
+    )
+    return replace(_add_port(spec), scratch={}, init_container=receiver)
 
 
-def helper(ref: PodRef, *mounts: Mount, limits: Limits = HELPER_LIMITS) -> PodSpec:
+def helper_pod_spec(ref: PodRef, *mounts: Mount, limits: Limits = HELPER_LIMITS) -> PodSpec:
     """Return the spec of a helper pod that serves Kimo's calls on these mounts, until it is deleted."""
     return _helper_spec(
         ref=ref,
@@ -79,18 +81,18 @@ def helper(ref: PodRef, *mounts: Mount, limits: Limits = HELPER_LIMITS) -> PodSp
     )
 
 
-def start_command(image: str, *, alone: bool = False) -> list[str]:
+def start_command(image: str, *, standalone: bool = False) -> list[str]:
     """Return the argv that starts the guest from the shared bundle for `image`, or from the pod's own."""
-    folder = f"{WORKSPACE_FOLDER}/{STANDALONE_FOLDER}" if alone else f"{MOUNT.folder}/{_version(image)}"
+    folder = f"{WORKSPACE_FOLDER}/{STANDALONE_FOLDER}" if standalone else f"{MOUNT.folder}/{_version(image)}"
     return pack.start_command(folder)
 
 
-def packing_job(image: str, installation: str) -> PodSpec:
+def installer_pod_spec(image: str, installation: str) -> PodSpec:
     """Return the spec of a helper pod that packs a bundle from `image`, which needs Python 3.11 or later."""
     return _helper_spec(
         ref=PodRef(Owner(KIND, f"{KIND}-{installation}-{_version(image)}", ""), "pack"),
         image=image,
-        command=_python_command(RUN_PACK, "STORE", f"{GUEST_KITS}/{_version(image)}"),
+        command=_python_command(RUN_PACK, "STORE", f"{GUEST_BUNDLES}/{_version(image)}"),
         limits=HELPER_LIMITS,
         mounts=(Mount("STORE", ""),),
         files={"guest.zip": _build_zip()},
@@ -102,7 +104,7 @@ def _add_port(spec: PodSpec) -> PodSpec:
 
 
 def _program_files(ref: PodRef) -> dict[str, bytes]:
-    return {"guest.zip": _build_zip(), "token": token(ref).encode()}
+    return {"guest.zip": _build_zip(), "token": derive_token(ref).encode()}
 
 
 def _python_command(statement: str, *arguments: str) -> tuple[str, ...]:

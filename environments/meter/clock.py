@@ -6,7 +6,7 @@ import psutil
 from msgspec import Struct
 
 # The largest relative difference in speed between two clocks. Quartz stays well within it.
-DRIFT = 1e-4
+MAX_DRIFT = 1e-4
 # The clocks of two of Kimo's own machines may differ by this much, and either may be right.
 MAX_SKEW_S = 1
 
@@ -20,11 +20,11 @@ class ClockOffset(Struct, frozen=True):
 
     def earliest(self, node_time: float) -> float:
         """Return the earliest time that Kimo's clock can have shown at this time of the node."""
-        return node_time + self.least - DRIFT * abs(node_time - self.at)
+        return node_time + self.least - MAX_DRIFT * abs(node_time - self.at)
 
     def latest(self, node_time: float) -> float:
         """Return the latest time that Kimo's clock can have shown at this time of the node."""
-        return node_time + self.most + DRIFT * abs(node_time - self.at)
+        return node_time + self.most + MAX_DRIFT * abs(node_time - self.at)
 
     def intersect(self, other: "ClockOffset") -> "ClockOffset | None":
         """Return the bounds that fit both offsets, or None if a clock was set or the machine slept."""

@@ -4,8 +4,8 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
-from environments.meter.service import Service, Setup
-from environments.runtime.kubernetes.kubelet import LOOK_S, Kubelet
+from environments.meter.service import MeterConfig, MeterService
+from environments.runtime.kubernetes.kubelet import POLL_S, Kubelet
 from environments.runtime.kubernetes.nodes import KubernetesNodes
 from environments.runtime.workloads import RuntimeUnavailable
 
@@ -13,16 +13,19 @@ LIST_NODES_INTERVAL_S = 5
 
 
 def run(
-    config: Setup, nodes: KubernetesNodes, make_kubelet: Callable[[str], Kubelet], stopping: threading.Event
+    config: MeterConfig,
+    nodes: KubernetesNodes,
+    make_kubelet: Callable[[str], Kubelet],
+    stopping: threading.Event,
 ) -> None:
     """Run a meter for each node until `stopping`. A removed node keeps its meter until all is reported."""
-    meters: dict[str, tuple[Kubelet, Service]] = {}
+    meters: dict[str, tuple[Kubelet, MeterService]] = {}
     while not stopping.is_set():
         with suppress(RuntimeUnavailable):  # The watcher logs the outage.
-            urls = nodes.kubelets()
+            urls = nodes.kubelet_urls()
             for name in {*urls, *(path.stem for path in config.folder.glob("*.log"))} - meters.keys():
                 kubelet = make_kubelet(urls.get(name, ""))
-                service = Service(config, name, kubelet.running, LOOK_S, is_on_node=False)
+                service = MeterService(config, name, kubelet.list_running, POLL_S, is_on_node=False)
                 meters[name] = kubelet, service.start()
             for name, (kubelet, service) in list(meters.items()):
                 kubelet.url = urls.get(name, "")

@@ -12,14 +12,14 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from environments.meter.clock import ClockOffset
-from environments.meter.log import Log
-from environments.meter.wire import MOST_SIGHTINGS, Receipt, Report, Sighting
-from environments.runtime.pod import Running
+from environments.meter.wal import WriteAheadLog
+from environments.meter.wire import MAX_INTERVALS, MeterReport, Receipt, RunInterval
+from environments.runtime.pod import RunningCommand
 
 # A report repeats this much of the time that Kimo has acknowledged, so that no gap opens between reports.
 OVERLAP_S = 60
 # While Kimo cannot be reached, the log is compacted after this many appended records.
-MOST_RECORDS = 100
+MAX_APPENDED_RECORDS = 100
 # A meter that is not on its node counts the time between two polls only if it is shorter than this.
 MAX_POLL_GAP_S = 5
 
@@ -30,18 +30,18 @@ class ObservedRun(Struct, frozen=True):
     """A pod that was running at each poll from `since` to `until`, by the node's monotonic clock."""
 
     id: str
-    pod: Running
+    pod: RunningCommand
     boot: str
     offset: ClockOffset | None
     since: float
     until: float
     has_ended: bool = False
 
-    def to_interval(self) -> Sighting:
+    def to_interval(self) -> RunInterval:
         """Return the time, by Kimo's clock, in which the pod surely ran. The run must have an offset."""
         assert self.offset
         since, until = self.offset.latest(self.since), self.offset.earliest(self.until)
-        return Sighting(self.pod.owner_id, self.pod.generation, since, until)
+        return RunInterval(self.pod.owner_id, self.pod.generation, since, until)
 
 
 class WalRecord(Struct, frozen=True):
@@ -58,7 +58,7 @@ class Meter:
     def __init__(
         self,
         node: str,
-        wal: Log,
+        wal: WriteAheadLog,
         boot: str,
         clock: Callable[[], float] = time.monotonic,
         *,
@@ -70,7 +70,7 @@ class Meter:
         self._logged: dict[str, ObservedRun] = {}
         self._appended_records = 0
         self._last_poll_worked, self._polled_at = False, 0.0
-        self.record(compact=True)
+        self.write_log(compact=True)
 
     @property
     def is_empty(self) -> bool:
@@ -82,7 +82,7 @@ class Meter:
         with self._lock:
             return any(run.has_ended for run in self._runs.values())
 
-    def look(self, list_running: Callable[[], set[Running]]) -> None:
+    def poll(self, list_running: Callable[[], set[RunningCommand]]) -> None:
         """List the running pods, and start, extend or end their runs. Raises what `list_running` raises.
 
         A process that two successful polls see has run in between. Off the node, that is assumed only for
@@ -111,14 +111,14 @@ class Meter:
                 )
                 self._runs[run.id] = run
 
-    def record(self, *, compact: bool = False) -> None:
+    def write_log(self, *, compact: bool = False) -> None:
         """Append the changed runs to the log, or rewrite the whole log. A failure only logs a warning."""
         with self._write_lock:
             with self._lock:
                 runs, offset = dict(self._runs), self._offset
             changed_runs = [run for run in runs.values() if run != self._logged.get(run.id)]
             try:
-                if compact or self._appended_records >= MOST_RECORDS:
+                if compact or self._appended_records >= MAX_APPENDED_RECORDS:
                     # A damaged record then loses one run at most. With no runs, one record keeps the offset.
                     groups = [[run] for run in runs.values()] or [[]]
                     records = (WalRecord(self._boot, offset, group) for group in groups)
@@ -132,12 +132,12 @@ class Meter:
             else:
                 self._logged = runs
 
-    def deliver(self, send: Callable[[Report], Receipt]) -> None:
+    def deliver(self, send: Callable[[MeterReport], Receipt]) -> None:
         """Send a report, and forget the time that it covers. If `send` raises, all is kept for the next."""
         with self._lock:
-            runs = list(islice((run for run in self._runs.values() if run.offset), MOST_SIGHTINGS))
-        self.record()
-        report = Report(1, self.node, self._last_poll_worked, [run.to_interval() for run in runs])
+            runs = list(islice((run for run in self._runs.values() if run.offset), MAX_INTERVALS))
+        self.write_log()
+        report = MeterReport(1, self.node, self._last_poll_worked, [run.to_interval() for run in runs])
         before = self._clock()
         receipt, after = send(report), self._clock()
         with self._lock:
@@ -146,7 +146,7 @@ class Meter:
                 if not sent.has_ended:
                     self._runs[run.id] = replace(run, since=max(run.since, sent.until - OVERLAP_S))
             self._update_offset(ClockOffset(after, receipt.answered_at - after, receipt.received_at - before))
-        self.record(compact=True)
+        self.write_log(compact=True)
 
     def _update_offset(self, measured: ClockOffset) -> None:
         """Refine the clock offset with a new measurement, and apply it to the runs. Needs `_lock` held."""

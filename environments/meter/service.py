@@ -9,11 +9,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from environments.meter.client import MeterClient
 from environments.meter.clock import read_boot_id
-from environments.meter.link import Link
-from environments.meter.log import Log
 from environments.meter.meter import Meter
-from environments.runtime.pod import Running
+from environments.meter.wal import WriteAheadLog
+from environments.runtime.pod import RunningCommand
 from kimo.core.errors import Unavailable
 from kimo.core.observability import liveness
 
@@ -26,29 +26,31 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Setup:
+class MeterConfig:
     folder: Path
-    link: Link
+    client: MeterClient
     interval_s: float
 
 
-class Service:
+class MeterService:
     def __init__(
         self,
-        config: Setup,
+        config: MeterConfig,
         node: str,
-        list_running: Callable[[], set[Running]],
+        list_running: Callable[[], set[RunningCommand]],
         poll_s: float,
         *,
         is_on_node: bool = True,
     ) -> None:
-        self.meter = Meter(node, Log(config.folder / f"{node}.log"), read_boot_id(), is_on_node=is_on_node)
+        self.meter = Meter(
+            node, WriteAheadLog(config.folder / f"{node}.log"), read_boot_id(), is_on_node=is_on_node
+        )
         self._config, self._list_running, self._poll_s = config, list_running, poll_s
         self._stopping, self._run_ended, self._report_due = (threading.Event() for _ in range(3))
         self._failing_since: dict[str, float] = {}
         self._delivered_at = -math.inf
 
-    def start(self) -> "Service":
+    def start(self) -> "MeterService":
         for loop in (self._poll_loop, self._log_loop, self._delivery_loop):
             threading.Thread(target=loop, daemon=True).start()
         return self
@@ -57,13 +59,13 @@ class Service:
         """Tell the threads to stop, and write the log. What is undelivered stays there for the next start."""
         self._stopping.set()
         self._report_due.set()
-        self.meter.record()
+        self.meter.write_log()
 
     def _poll_loop(self) -> None:
         while not self._stopping.is_set():
-            liveness.pulse()
+            liveness.mark_alive()
             with self._tolerate_errors("list its pods"):
-                self.meter.look(self._list_running)
+                self.meter.poll(self._list_running)
             if self.meter.has_unreported_end:
                 self._run_ended.set()
             self._stopping.wait(self._poll_s)
@@ -73,7 +75,7 @@ class Service:
         step_s = self._config.interval_s / 2  # So that a crash loses less than an interval.
         while not self._stopping.is_set():
             self._run_ended.clear()
-            self.meter.record()
+            self.meter.write_log()
             report_interval_s = IDLE_REPORT_INTERVAL_S if self.meter.is_empty else self._config.interval_s
             is_due = time.monotonic() + step_s - self._delivered_at > report_interval_s
             if is_due or self.meter.has_unreported_end:
@@ -83,7 +85,7 @@ class Service:
     def _delivery_loop(self) -> None:
         while not self._stopping.is_set() and self._report_due.wait():
             with self._tolerate_errors("deliver its report"):
-                self.meter.deliver(self._config.link.send)
+                self.meter.deliver(self._config.client.send)
                 self._delivered_at = time.monotonic()
             self._report_due.clear()
 

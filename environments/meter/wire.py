@@ -5,13 +5,13 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 PATH = "/api/v1/meter"
-MOST_SIGHTINGS = 1000
+MAX_INTERVALS = 1000
 
 Timestamp = Annotated[float, Meta(ge=0, le=2**37)]
 Name = Annotated[str, Meta(pattern=r"^[!-~]{1,253}\Z")]
 
 
-class Sighting(Struct, frozen=True):
+class RunInterval(Struct, frozen=True):
     """A time throughout which a pod ran. Reports overlap, and repeat what Kimo has not acknowledged."""
 
     subject: Name
@@ -20,12 +20,12 @@ class Sighting(Struct, frozen=True):
     until: Timestamp
 
 
-class Report(Struct, frozen=True):
+class MeterReport(Struct, frozen=True):
     format: Literal[1]
     node: Name
     can_see: bool
     """Whether the meter's last poll of the pods worked. If not, Kimo counts the meter as silent."""
-    sightings: Annotated[list[Sighting], Meta(max_length=MOST_SIGHTINGS)]
+    sightings: Annotated[list[RunInterval], Meta(max_length=MAX_INTERVALS)]
 
 
 class Receipt(Struct, frozen=True):

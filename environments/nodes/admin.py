@@ -13,10 +13,10 @@ from projects.access import Scope
 State = Node.State
 
 
-class DrainForm(forms.Form):
-    shape = DrainInput
-    notice_s = forms.Text(label="Preemptible sessions end after", initial="2m")
-    deadline_s = forms.Text(label="All other work ends after", initial="1h")
+class DrainForm(forms.ConsoleForm):
+    serializer_class = DrainInput
+    notice_s = forms.TextField(label="Preemptible sessions end after", initial="2m")
+    deadline_s = forms.TextField(label="All other work ends after", initial="1h")
 
 
 @admin.register(Node)
@@ -32,13 +32,13 @@ class NodeAdmin(StateMachineAdmin):
     ]
     actions_detail = ["cordon", "uncordon", "drain", "retire"]
 
-    def trouble(self) -> Q:
+    def problem_filter(self) -> Q:
         return Q(state=State.UNHEALTHY) | Q(meter_is_silent=True, state__in=Node.serving_states)
 
-    def complaint(self, instance: Node) -> tuple[str, str]:
+    def describe_problem(self, instance: Node) -> tuple[str, str]:
         """Return a label and a sentence for the node's problem: it is unhealthy, or its meter is silent."""
         if instance.state == State.UNHEALTHY:
-            return super().complaint(instance)
+            return super().describe_problem(instance)
         return "silent", "Its meter has gone silent, so what runs on it is not being charged"
 
     def meter(self, node: Node) -> str:

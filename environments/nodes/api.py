@@ -10,7 +10,7 @@ from rest_framework.mixins import ListModelMixin, RetrieveModelMixin
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from environments.meter.wire import Receipt, Report
+from environments.meter.wire import MeterReport, Receipt
 from environments.nodes import lifecycle, metering
 from environments.nodes.models import Node, find
 from kimo.core.api.fields import ChoiceField, DurationField, Filters, Input
@@ -35,12 +35,16 @@ class NodeQuery(Filters):
 
 
 class DrainInput(Input):
-    deadline_s = DurationField(least=0, default=lifecycle.DEADLINE_S, help_text="Until all work on it ends.")
-    notice_s = DurationField(least=0, default=lifecycle.NOTICE_S, help_text="Until preemptible sessions end.")
+    deadline_s = DurationField(
+        min_value=0, default=lifecycle.DEADLINE_S, help_text="Until all work on it ends."
+    )
+    notice_s = DurationField(
+        min_value=0, default=lifecycle.NOTICE_S, help_text="Until preemptible sessions end."
+    )
 
 
 @extend_schema_view(list=extend_schema(parameters=[NodeQuery]))
-class Nodes(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineViewSet):
+class NodeViewSet(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineViewSet):
     """The machines that pods run on, for staff. A node's name can stand in for its id."""
 
     queryset = Node.objects.all()
@@ -51,27 +55,27 @@ class Nodes(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineViewS
         return find(self.kwargs["id"]) or super().get_object()
 
     def filter_queryset(self, queryset: Any) -> Any:
-        return queryset.filter(**self.query(NodeQuery))
+        return queryset.filter(**self.parse_query(NodeQuery))
 
     @verb()
     def cordon(self, request: Request, id: str) -> Response:
         """Keep new work off the node. What runs there goes on."""
-        return self.act(lifecycle.cordon)
+        return self.run_action(lifecycle.cordon)
 
     @verb()
     def uncordon(self, request: Request, id: str) -> Response:
         """Let the node take work again, and cancel any drain."""
-        return self.act(lifecycle.uncordon)
+        return self.run_action(lifecycle.uncordon)
 
     @verb(DrainInput)
     def drain(self, request: Request, id: str) -> Response:
         """Move or end all work on the node, for maintenance."""
-        return self.act(lifecycle.drain, DrainInput)
+        return self.run_action(lifecycle.drain, DrainInput)
 
     @verb()
     def retire(self, request: Request, id: str) -> Response:
         """Stop using a node that is provisioning, unhealthy or in maintenance."""
-        return self.act(lifecycle.retire)
+        return self.run_action(lifecycle.retire)
 
 
 @extend_schema(exclude=True)
@@ -88,8 +92,8 @@ class Meters(ViewSet):
         if not constant_time_compare(authorization, f"Bearer {settings.METER_TOKEN}"):
             raise Unauthenticated("This takes a meter's token, which `kimo manage metertoken` prints.")
         try:
-            report = msgspec.convert(request.data, Report)
+            report = msgspec.convert(request.data, MeterReport)
         except msgspec.ValidationError as error:
             raise Invalid(f"This is not a meter's report: {error}.") from None
-        metering.receive(report)
+        metering.record_report(report)
         return Response(msgspec.to_builtins(Receipt(received_at, time.time())))

@@ -10,10 +10,10 @@ from django.db.models.functions import Coalesce
 from django.utils import timezone
 
 from billing import rating
-from environments.meter.wire import Report
+from environments.meter.wire import MeterReport
 from environments.nodes.models import LIVE, Node
 from kimo.core.scheduling.controllers import Deadline
-from projects.webhooks.lifecycle import emit
+from projects.webhooks.lifecycle import emit_event
 
 LAST_HEARD = Coalesce("meter_heard_at", "created_at")
 SILENCE_DEADLINE = Deadline(
@@ -23,17 +23,19 @@ SILENCE_DEADLINE = Deadline(
 log = logging.getLogger(__name__)
 
 
-def receive(report: Report) -> None:
+def record_report(report: MeterReport) -> None:
     """Charge for the usage in a meter's report, and record that the meter was heard.
 
     The report may come from a retired node. Everything is committed when this returns.
     """
     usage = [
-        rating.Sighting(each.subject, each.generation, _to_datetime(each.since), _to_datetime(each.until))
+        rating.ReportedUsage(
+            each.subject, each.generation, _to_datetime(each.since), _to_datetime(each.until)
+        )
         for each in report.sightings
         if each.since < each.until
     ]
-    rating.confirm(report.node, usage)
+    rating.charge_reported_usage(report.node, usage)
     nodes = Node.objects.filter(LIVE, name=report.node)
     if report.can_see and not nodes.filter(meter_is_silent=False).update(meter_heard_at=timezone.now()):
         _set_silence(nodes, is_silent=False, meter_heard_at=timezone.now())
@@ -55,7 +57,7 @@ def _set_silence(nodes: QuerySet[Node], is_silent: bool, **columns: datetime) ->
         with transaction.atomic():
             if changing.filter(pk=node.pk).update(meter_is_silent=is_silent, **columns):
                 status = {"state": node.state, "last_heard_at": node.meter_heard_at}
-                emit(event, node.pk, node.event_data() | status)
+                emit_event(event, node.pk, node.event_data() | status)
                 changed.append(node)
     return changed
 

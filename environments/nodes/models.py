@@ -58,7 +58,7 @@ class Node(StateMachine):
         return self.name
 
     @transition(state, source=[State.PROVISIONING, State.UNHEALTHY], target=State.READY)
-    def admit(self) -> None: ...
+    def mark_ready(self) -> None: ...
 
     @transition(state, source=State.READY, target=State.CORDONED)
     def cordon(self) -> Columns:
@@ -123,7 +123,7 @@ def open_nodes() -> models.QuerySet[Node]:
     return Node.objects.filter(state=Node.State.READY)
 
 
-def shortage(cpu: float, memory_mib: int) -> str:
+def explain_shortage(cpu: float, memory_mib: int) -> str:
     """Return why no open node could fit this CPU and memory even if it were empty, or "" if one could."""
     if open_nodes().filter(cpu__gte=cpu, memory_mib__gte=memory_mib).exists() or not Node.objects.exists():
         return ""

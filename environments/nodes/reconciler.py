@@ -10,9 +10,9 @@ from environments.controller import pod_actions
 from environments.controller.registry import pod_controllers
 from environments.nodes.models import LIVE, Node, find
 from environments.runtime import current
-from environments.runtime.nodes import Host
+from environments.runtime.nodes import NodeInfo
 from environments.runtime.pod import Pod
-from environments.runtime.workloads import Declined
+from environments.runtime.workloads import NeedsOperator
 from kimo.core.db.state_machine import Columns
 from kimo.core.scheduling import controllers, deadlines
 
@@ -44,7 +44,7 @@ def find_drifted() -> Iterator[str]:
     """Yield the names of the nodes that are new, gone, unhealthy or not open."""
     try:
         hosts = {host.name: host for host in current.nodes().list()}
-    except Declined:  # Kimo may not list nodes, which the watcher logs.
+    except NeedsOperator:  # Kimo may not list nodes, which the watcher logs.
         return
     for node in Node.objects.filter(LIVE):
         host = hosts.pop(node.name, None)
@@ -60,18 +60,18 @@ def apply_to_runtime(node: Node) -> None:
         if host.uid == node.uid and node.state == State.RETIRED:
             current.nodes().retire(host)
         elif host.uid == node.uid:
-            current.nodes().cordon(host, closed=node.closed)
+            current.nodes().cordon(host, cordoned=node.closed)
     if not node.update_if_current(is_applied=True):  # A stale call may have undone a newer request.
         Node.objects.filter(pk=node.pk).update(is_applied=False, due_at=timezone.now())
 
 
-def _has_been_replaced(node: Node, host: Host) -> bool:
+def _has_been_replaced(node: Node, host: NodeInfo) -> bool:
     """Return whether the node is retired, but its name has a new host or was uncordoned from outside."""
     was_uncordoned = node.is_applied and not host.cordoned
     return node.state == State.RETIRED and (host.uid != node.uid or was_uncordoned)
 
 
-def _reconcile_node(node: Node, host: Host | None, actor: str) -> None:
+def _reconcile_node(node: Node, host: NodeInfo | None, actor: str) -> None:
     """Sync the node's health and cordon, finish a drain if it is empty, and queue the owners of its pods.
 
     `host` is the runtime's view of the node, or None if the node has left the cluster.
@@ -88,7 +88,7 @@ def _reconcile_node(node: Node, host: Host | None, actor: str) -> None:
     _reschedule(node, pods)
 
 
-def _sync_health(node: Node, host: Host | None, actor: str) -> None:
+def _sync_health(node: Node, host: NodeInfo | None, actor: str) -> None:
     """Copy the host's problem and size to the node, and mark it unhealthy, healthy or (no host) retired."""
     problem = host.problem if host else LEFT_CLUSTER
     since = (node.problem_since or timezone.now()) if problem else None
@@ -110,13 +110,13 @@ def _sync_health(node: Node, host: Host | None, actor: str) -> None:
 def _recover(node: Node, actor: str) -> None:
     """Move a node that has become healthy to READY or CORDONED, and resume a drain that was interrupted."""
     was_cordoned = node.closed and node.state == State.UNHEALTHY
-    transition = Node.recover_cordoned if was_cordoned else Node.admit
+    transition = Node.recover_cordoned if was_cordoned else Node.mark_ready
     if node.transition_to(transition, reason="It is healthy", actor=actor) and node.deadline:
         times = {"notice_until": node.notice_until, "deadline": node.deadline}
         node.transition_to(Node.drain, reason="Its drain goes on", actor=actor, **times)
 
 
-def _sync_cordon(node: Node, host: Host, actor: str) -> None:
+def _sync_cordon(node: Node, host: NodeInfo, actor: str) -> None:
     """Adopt a cordon or uncordon that was made outside Kimo, such as with kubectl."""
     if not node.is_applied or host.cordoned == node.closed:
         return
@@ -131,12 +131,16 @@ def _sync_cordon(node: Node, host: Host, actor: str) -> None:
 
 def _is_empty(node: Node, pods: Sequence[Pod]) -> bool:
     """Return whether the node has no pods. Terminating pods do not count on an unhealthy node."""
-    return all(pod.gone for pod in pods) if node.state == State.UNHEALTHY else not pods
+    return all(pod.ended_or_terminating for pod in pods) if node.state == State.UNHEALTHY else not pods
 
 
 def _reschedule(node: Node, pods: Sequence[Pod]) -> None:
     """Set when the node is next due: soon while a drain or a request is pending, and otherwise never."""
     now = timezone.now()
     waits = [moment - now for moment in (node.notice_until, node.deadline) if moment and moment > now]
-    waits.append(deadlines.REQUEUE_AFTER / 5 if all(pod.gone for pod in pods) else deadlines.REQUEUE_AFTER)
+    waits.append(
+        deadlines.REQUEUE_AFTER / 5
+        if all(pod.ended_or_terminating for pod in pods)
+        else deadlines.REQUEUE_AFTER
+    )
     deadlines.reschedule(node, is_settled=node.is_applied and not node.deadline, after=min(waits))

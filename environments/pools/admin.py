@@ -7,10 +7,10 @@ from django.template.loader import render_to_string
 
 from environments.pools.models import Pool, pools_with_counts
 from kimo.console.filters import OrganizationFilter
-from kimo.console.front_page import Visible, panel
-from kimo.console.links import list_of
+from kimo.console.front_page import VisibleAdmins, panel
+from kimo.console.links import changelist_url
 from kimo.console.model_admins import ConsoleAdmin
-from kimo.console.permissions import Who
+from kimo.console.permissions import MinRole
 from projects.access import UserScope
 
 SHOWN_POOLS = 6
@@ -20,7 +20,7 @@ SHOWN_POOLS = 6
 class PoolAdmin(ConsoleAdmin):
     icon, sidebar = "local_fire_department", ("Workloads", 71)
     about = "A pool keeps spares running, so that a start is warm. Give a template a pool_size to get one."
-    seen_by, organization_column = Who.MEMBER, "template__organization"
+    seen_by, organization_column = MinRole.MEMBER, "template__organization"
     list_display = ["template", "organization", "kind", "ready", "warming", "problem"]
     list_filter = ["kind", OrganizationFilter]
     list_select_related = ["template__organization"]
@@ -30,10 +30,10 @@ class PoolAdmin(ConsoleAdmin):
     def rows(self, scope: UserScope) -> QuerySet[Any]:
         return pools_with_counts().filter(pk__in=super().rows(scope).values("pk"))
 
-    def trouble(self) -> Q:
+    def problem_filter(self) -> Q:
         return ~Q(problem="")
 
-    def complaint(self, instance: Pool) -> tuple[str, str]:
+    def describe_problem(self, instance: Pool) -> tuple[str, str]:
         return "failing", instance.problem
 
     def organization(self, pool: Pool) -> str:
@@ -50,9 +50,9 @@ class PoolAdmin(ConsoleAdmin):
 
 
 @panel(30, side="console/front/pools.html")
-def pools_panel(request: HttpRequest, visible: Visible) -> dict[str, Any] | None:
+def pools_panel(request: HttpRequest, visible: VisibleAdmins) -> dict[str, Any] | None:
     """Return the context that shows the emptiest pools on the front page."""
     if (pools := admin.site.get_model_admin(Pool)) not in visible:
         return None
     rows = pools.rows(visible[pools]).select_related("template").order_by("ready", "template__name")  # type: ignore[attr-defined]
-    return {"pools": {"page": list_of(Pool), "rows": rows[:SHOWN_POOLS]}}
+    return {"pools": {"page": changelist_url(Pool), "rows": rows[:SHOWN_POOLS]}}

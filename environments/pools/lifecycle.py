@@ -12,8 +12,8 @@ from django.utils import timezone
 from environments.catalog.models import Template
 from environments.catalog.pods import check_allowed
 from environments.nodes.models import is_closed
+from environments.pools.kinds import pooled_kinds
 from environments.pools.models import Pool, Spare, pools_with_counts
-from environments.pools.recipes import recipes
 from environments.runtime import current
 from environments.runtime.pod import Pod
 from environments.runtime.workloads import RuntimeUnavailable
@@ -49,7 +49,7 @@ def claim(template: Template, kind: str) -> ClaimedSpare | None:
     ready = Spare.objects.filter(pool__in=pool, state=State.READY).order_by("created_at")
     with suppress(RuntimeUnavailable):  # A cold start can wait for the runtime.
         while spare := _lock_first(ready):
-            if claimed := _inspect(spare, template):
+            if claimed := _verify_spare(spare, template):
                 spare.delete()
                 return claimed
             spare.update_if_current(state=State.DROPPED, due_at=timezone.now())
@@ -65,12 +65,12 @@ def _lock_first(ready: QuerySet[Spare]) -> Spare | None:
     return None
 
 
-def _inspect(spare: Spare, template: Template) -> ClaimedSpare | None:
+def _verify_spare(spare: Spare, template: Template) -> ClaimedSpare | None:
     """Return the spare's details if its pod serves on an open node and its template is allowed, or None.
 
     The watcher may not have reported a lost pod yet, and settings may have changed since the spare started.
     """
-    with suppress(Invalid, crypto.Unreadable):
+    with suppress(Invalid, crypto.SecretUnreadable):
         check_allowed(template)
         pod = next(filter(spare.is_served_by, current.workloads().list(spare.pk)), None)
         if pod and not is_closed(pod.node):
@@ -90,7 +90,7 @@ def pools_to_resize() -> QuerySet[Any]:
     """Return the pools to refill or drain, with a `due_at`: a refill waits for the pool's back-off."""
     is_active = Q(template__state=Template.State.READY)
     pools = pools_with_counts().filter(Q(size__gt=F("warming") + F("ready")) | ~is_active)
-    return pools.alias(due_at=Case(When(is_active, then="resting_until"), default="created_at"))
+    return pools.alias(due_at=Case(When(is_active, then="backoff_until"), default="created_at"))
 
 
 @transaction.atomic
@@ -103,17 +103,17 @@ def refill(pool_id: str, actor: str) -> None:
     if pool.template.state != Template.State.READY:
         _drain(pool)
         return
-    if pool.resting_until > timezone.now():
+    if pool.backoff_until > timezone.now():
         return
-    recipe, counts = recipes[pool.kind], pools_with_counts().get(pk=pool_id)
-    recent: QuerySet = recipe.model._default_manager.filter(changed_at__gt=timezone.now() - RECENT_START)
-    starts = recent.filter(state__in=recipe.model.transitional_states)
+    pooled, counts = pooled_kinds[pool.kind], pools_with_counts().get(pk=pool_id)
+    recent: QuerySet = pooled.model._default_manager.filter(changed_at__gt=timezone.now() - RECENT_START)
+    starts = recent.filter(state__in=pooled.model.transitional_states)
     max_warming = MIN_WARMING if pool.failures or starts.exists() else MAX_WARMING
     # Dropped spares that cannot be removed must not pile up.
     room = 2 * pool.size + 1 - counts.dropped - counts.ready
     for _ in range(min(pool.size - counts.ready, max_warming, room) - counts.warming):
-        spare = Spare(id=new_id(recipe.model.id_prefix), pool=pool)
-        if secrets := recipe.secrets(pool.template):
+        spare = Spare(id=new_id(pooled.model.id_prefix), pool=pool)
+        if secrets := pooled.secrets(pool.template):
             spare.sealed_secret_env = crypto.seal(secrets, spare.pk)
         spare.save(force_insert=True)
         enqueue_reconcile(pool.kind, spare.pk)

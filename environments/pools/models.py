@@ -23,7 +23,7 @@ class Pool(Resource):
     failures = models.PositiveIntegerField(default=0)
     """How many rounds of spares in a row did not start, or did not last."""
     problem = models.TextField(blank=True)
-    resting_until = models.DateTimeField(default=timezone.now, db_column="resting_until")
+    backoff_until = models.DateTimeField(default=timezone.now, db_column="resting_until")
 
     def __str__(self) -> str:
         return str(self.template)

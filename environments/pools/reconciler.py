@@ -14,18 +14,18 @@ from django.db.models import F
 from django.utils import timezone
 from msgspec.structs import replace
 
-from environments.catalog.pods import seed_job
+from environments.catalog.pods import seed_pod_spec
 from environments.controller import guests, helper_pods, pod_actions
 from environments.nodes.models import is_closed
+from environments.pools.kinds import pooled_kinds
 from environments.pools.models import Pool, Spare, run_id
-from environments.pools.recipes import recipes
 from environments.runtime import current
 from environments.runtime.pod import Pod
 from environments.runtime.spec import MAIN, PodSpec
-from environments.runtime.workloads import Declined
+from environments.runtime.workloads import NeedsOperator
 from environments.snapshots import lifecycle as snapshots
 from environments.workloads import pod_addresses
-from kimo.core.crypto import Unreadable
+from kimo.core.crypto import SecretUnreadable
 from kimo.core.errors import Invalid
 from kimo.core.scheduling import deadlines
 from kimo.core.scheduling.backoff import Backoff
@@ -44,23 +44,23 @@ class SpareStartFailed(Exception):
 def reconcile(spare_id: str, actor: str) -> bool:
     """Start, check or remove the spare. Returns False if there is none with this id."""
     if spare := Spare.objects.in_bulk([spare_id]).get(spare_id):
-        _reconcile(spare)
+        _reconcile_spare(spare)
     return spare is not None
 
 
-def _reconcile(spare: Spare) -> None:
+def _reconcile_spare(spare: Spare) -> None:
     """Start, check or remove the spare according to its state, and set when it is next due."""
     pods = current.workloads().list(spare.pk)
     for pod in pods:
-        if pod.ref.role == MAIN and pod.ip and not pod.gone:
-            pod_addresses.take_address(pod)
+        if pod.ref.role == MAIN and pod.ip and not pod.ended_or_terminating:
+            pod_addresses.clear_stale_routes(pod)
     if spare.state != State.DROPPED and any(is_closed(pod.node) for pod in pods if pod.ref.role == MAIN):
         spare.update_if_current(state=State.DROPPED)
     if spare.state == State.WARMING:
-        snapshots.serve(pods)
+        snapshots.enqueue_restores(pods)
         try:
             _warm(spare, pods)
-        except (SpareStartFailed, Declined, Invalid, Unreadable, guests.GuestFailed) as error:
+        except (SpareStartFailed, NeedsOperator, Invalid, SecretUnreadable, guests.GuestFailed) as error:
             _drop_and_back_off(spare, str(error))
     elif spare.state == State.READY:
         _check_ready(spare, pods)
@@ -72,7 +72,7 @@ def _reconcile(spare: Spare) -> None:
         pod_actions.delete_and_release(helper)
     is_settled = spare.state == State.READY and not (helpers or spare.pool.failures)
     awaits_guest = spare.state == State.WARMING and any(pod.serving for pod in pods)
-    after = guests.RETRY if awaits_guest else deadlines.REQUEUE_AFTER
+    after = guests.RETRY_AFTER if awaits_guest else deadlines.REQUEUE_AFTER
     deadlines.reschedule(spare, is_settled=is_settled, after=after)
 
 
@@ -81,13 +81,13 @@ def _warm(spare: Spare, pods: Sequence[Pod]) -> None:
 
     Raises SpareStartFailed if the pod cannot start, keeps crashing, or misses the start deadline.
     """
-    recipe, runtime, template = recipes[spare.pool.kind], current.workloads(), spare.pool.template
+    pooled, runtime, template = pooled_kinds[spare.pool.kind], current.workloads(), spare.pool.template
     pod = next((pod for pod in pods if pod.ref.role == MAIN and not pod.terminating_since), None)
-    spec = recipe.pod_spec(template, spare.ref, spare.secret_env)
-    lacks_ports = recipe.is_deployed and any(port.public for port in spec.ports) and not spare.public_ports
+    spec = pooled.pod_spec(template, spare.ref, spare.secret_env)
+    lacks_ports = pooled.is_deployed and any(port.public for port in spec.ports) and not spare.public_ports
     if pod and pod.serving and not lacks_ports:
         with suppress(guests.GuestNotReady):
-            contact = guests.start(pod) if recipe.needs_guest else None
+            contact = guests.start(pod) if pooled.needs_guest else None
             spare.update_if_current(
                 state=State.READY, run=run_id(pod), guest_contact=contact, ready_at=timezone.now()
             )
@@ -95,16 +95,16 @@ def _warm(spare: Spare, pods: Sequence[Pod]) -> None:
     age = timezone.now() - spare.created_at
     # The age includes the image pull, so it proves a crash loop only together with several restarts.
     keeps_crashing = pod and pod.crash_looping and pod.restarts >= 3 and age > pod_actions.CRASH_LOOP_LIMIT
-    if pod and (pod.hopeless or pod.ended or keeps_crashing):
-        raise SpareStartFailed(pod.explain())
+    if pod and (pod.cannot_start or pod.ended or keeps_crashing):
+        raise SpareStartFailed(pod.describe_status())
     if age > timedelta(seconds=settings.START_DEADLINE_S):
-        cause = pod.explain() if pod else "It got no pod"
+        cause = pod.describe_status() if pod else "It got no pod"
         raise SpareStartFailed(f"It did not become ready in time. {cause}")
     if pod and not lacks_ports:
         return
-    if recipe.is_deployed:
+    if pooled.is_deployed:
         spare.update_if_current(public_ports=runtime.deploy(spec))
-    elif not recipe.needs_seed or spare.is_seeded or _seed(spare, pods):
+    elif not pooled.needs_seed or spare.is_seeded or _seed(spare, pods):
         runtime.create(spec)
 
 
@@ -114,15 +114,17 @@ def _check_ready(spare: Spare, pods: Sequence[Pod]) -> None:
     if any(map(spare.is_served_by, pods)):
         if is_stable and spare.pool.failures:
             Pool.objects.filter(pk=spare.pool_id).update(failures=0, problem="")
-    elif not is_stable and (pod := next((p for p in pods if p.uid in spare.run and not p.gone), None)):
-        _drop_and_back_off(spare, f"It did not stay up. {replace(pod, ready=False).explain()}")
+    elif not is_stable and (
+        pod := next((p for p in pods if p.uid in spare.run and not p.ended_or_terminating), None)
+    ):
+        _drop_and_back_off(spare, f"It did not stay up. {replace(pod, ready=False).describe_status()}")
     else:
         spare.update_if_current(state=State.DROPPED)
 
 
 def _seed(spare: Spare, pods: Sequence[Pod]) -> bool:
     """Run the helper pod that seeds the workspace, and return whether it is done. Raises SpareStartFailed."""
-    helper = helper_pods.run(seed_job(spare.pool.template, spare.ref.owner), pods)
+    helper = helper_pods.run(seed_pod_spec(spare.pool.template, spare.ref.owner), pods)
     if helper.failed:
         raise SpareStartFailed(f"Its workspace cannot be made. {helper.reason}")
     return helper.succeeded and spare.update_if_current(is_seeded=True)
@@ -133,25 +135,25 @@ def _drop_and_back_off(spare: Spare, problem: str) -> None:
     if spare.update_if_current(state=State.DROPPED):
         delay = BACKOFF.delay(spare.pool.failures)
         # Spares that were started together count as one failure.
-        Pool.objects.filter(pk=spare.pool_id, resting_until__lte=spare.created_at).update(
-            failures=F("failures") + 1, problem=problem, resting_until=timezone.now() + delay
+        Pool.objects.filter(pk=spare.pool_id, backoff_until__lte=spare.created_at).update(
+            failures=F("failures") + 1, problem=problem, backoff_until=timezone.now() + delay
         )
 
 
 def _tear_down(spare: Spare, pods: Sequence[Pod]) -> bool:
     """Take the next step in removing a dropped spare's pods and workspace, and return whether all is gone."""
-    recipe = recipes[spare.pool.kind]
-    if recipe.is_deployed:
+    pooled = pooled_kinds[spare.pool.kind]
+    if pooled.is_deployed:
         return pod_actions.undeploy(spare.ref, pods)
-    if recipe.removal and not spare.is_wiped:
+    if pooled.removal and not spare.is_wiped:
         others = [pod for pod in pods if pod.ref.role != "remove"]
         for pod in others:
             pod_actions.delete_and_release(pod)
         if not others:
-            _wipe(spare, recipe.removal(spare.pool.template, spare.ref.owner), pods)
+            _wipe(spare, pooled.removal(spare.pool.template, spare.ref.owner), pods)
         if not spare.is_wiped:
             return False
-    if recipe.removal and not pods:
+    if pooled.removal and not pods:
         pod_actions.release_helpers(spare.pk)
     return pod_actions.tear_down(spare.ref, pods)
 

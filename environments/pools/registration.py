@@ -6,21 +6,21 @@ from dataclasses import replace
 from environments.catalog import definition
 from environments.controller.registry import OwnerSummary, ids_among, pod_controllers
 from environments.pools import reconciler
+from environments.pools.kinds import PooledKind, pooled_kinds
 from environments.pools.models import Spare, spares
-from environments.pools.recipes import Recipe, recipes
 from environments.runtime.pod import Pod
-from kimo.console.links import page_of
+from kimo.console.links import detail_url
 from kimo.core.scheduling import controllers
 
 
-def register_pool(recipe: Recipe) -> None:
+def register_pool(pooled: PooledKind) -> None:
     """Let templates have a pool of a registered kind, and extend that kind's controller to its spares.
 
     A spare's pod has the labels that its workload's will have. Spares are always read before workloads,
     and a claim is one transaction, so an id that is claimed meanwhile is found as one or the other.
     """
-    kind = recipe.model.kind
-    recipes[kind], inner = recipe, pod_controllers()[kind]
+    kind = pooled.model.kind
+    pooled_kinds[kind], inner = pooled, pod_controllers()[kind]
     definition.POOLED_KINDS.append(f"{kind}s")
 
     def reconcile(owner_id: str, actor: str) -> None:
@@ -48,7 +48,7 @@ def _describe(ids: Collection[str]) -> dict[str, OwnerSummary]:
     templates = ((each, each.pool.template) for each in spares().filter(pk__in=ids))
     return {
         spare.pk: OwnerSummary(
-            f"Spare of {template.name}", spare.state, template.organization_id, "", page_of(spare.pool)
+            f"Spare of {template.name}", spare.state, template.organization_id, "", detail_url(spare.pool)
         )
         for spare, template in templates
     }

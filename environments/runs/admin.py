@@ -12,7 +12,7 @@ from kimo.console.actions import Action
 from kimo.console.display import link_to, preformatted
 from kimo.console.filters import OrganizationFilter, ProjectFilter, StateFilter
 from kimo.console.model_admins import StateMachineAdmin
-from kimo.console.permissions import Who
+from kimo.console.permissions import MinRole
 from projects.access import Scope
 
 
@@ -24,7 +24,7 @@ def command_line(run: Run) -> str:
 class RunAdmin(StateMachineAdmin):
     icon, sidebar = "play_arrow", ("Workloads", 60)
     about = "A run is a command in a session or an environment, with its result. Start one through the API."
-    seen_by = Who.MEMBER
+    seen_by = MinRole.MEMBER
     list_display = ["short_command", "where", "state_label", "detail", "created_at"]
     list_filter = [StateFilter, OrganizationFilter, ProjectFilter]
     search_fields = ["=id", "=target_id", "argv"]
@@ -59,7 +59,7 @@ class RunAdmin(StateMachineAdmin):
     @Action(
         "Cancel run",
         "The command is killed, with every process that it has started.",
-        by=Who.MEMBER,
+        by=MinRole.MEMBER,
         when=lambda run: run.is_transitional,
         danger=True,
     )

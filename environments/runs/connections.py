@@ -8,8 +8,8 @@ from contextlib import asynccontextmanager, suppress
 from functools import partial
 
 from environments.controller.guests import GuestFailed
+from environments.guest.channel import Unreachable
 from environments.guest.client import Guest
-from environments.guest.link import Unreachable
 from environments.runs import reconciler
 from environments.runs.models import ExecTarget
 from kimo.core.api.waiting import MAX_WAIT_S
@@ -63,7 +63,7 @@ async def _wait_for_guest(target: ExecTarget, for_files: bool) -> Guest:
 async def _is_listening(helper: Guest) -> bool:
     """Return whether the helper pod answers within about half a second: it runs before it listens."""
     began = time.monotonic()
-    while not (boot_id := await helper.within(1).boot_if_any()) and time.monotonic() - began < 0.5:
+    while not (boot_id := await helper.with_timeout(1).probe_boot_id()) and time.monotonic() - began < 0.5:
         await asyncio.sleep(0.05)
     return bool(boot_id)
 
@@ -85,7 +85,7 @@ def _find_file_guest(target: ExecTarget, has_waited: bool, *, waited_s: float) -
 
     That is the workload's own if its pod is up or may be soon. Otherwise request a helper pod, if allowed.
     """
-    may_start = target.takes_runs and not (target.last_logs or target.files_contact)
+    may_start = target.accepts_runs and not (target.last_logs or target.files_contact)
     if target.is_up or (may_start and waited_s < OWN_GUEST_WAIT_S):
         return _find_guest(target, has_waited)
     if not target.may_use_file_server:

@@ -14,9 +14,9 @@ from django.db import transaction
 from django.db.models import Q
 from django.utils import timezone
 
-from environments.guest.answers import Ending, Progress
+from environments.guest.channel import UnknownProcess, Unreachable, sanitize
 from environments.guest.client import Command
-from environments.guest.link import UnknownProcess, Unreachable, plain
+from environments.guest.replies import Ending, ProcessOutput
 from environments.runs import output, queue
 from environments.runs.models import ExecTarget, Run
 from environments.runtime import current
@@ -36,18 +36,18 @@ FAILURE_REASONS = {Unreachable: "guest_panic", UnknownProcess: "guest_panic", St
 # What programs write when a container has no second user to change to.
 NEEDS_MORE_USERS = re.compile(rb"(?i)sudo: |chown|changing ownership|set(groups|(e|re|res)?[ug]id)")
 
-PollResult = Progress | KimoError | None
+PollResult = ProcessOutput | KimoError | None
 
 
 class RunDriver:
     def __init__(self, run: Run, target: ExecTarget, actor: str, timeout_s: float = 5) -> None:
         self.run, self.target, self.actor = run, target, actor
-        self.guest = target.guest and target.guest.within(timeout_s)
+        self.guest = target.guest and target.guest.with_timeout(timeout_s)
         self.needs_polling = bool(self.guest and run.boot)
         """False once the guest has discarded the process, or after an error."""
 
     @classmethod
-    def of(cls, run_id: str, actor: str) -> "RunDriver | None":
+    def load(cls, run_id: str, actor: str) -> "RunDriver | None":
         """Return a driver for the run with that id, or None if there is no such run."""
         run = Run.objects.filter(pk=run_id).first()
         return cls(run, run.target_queryset().get(), actor) if run else None
@@ -56,10 +56,10 @@ class RunDriver:
         """Poll the guest and record its replies a few times, stopping once it has nothing new."""
         with asyncio.Runner() as runner:
             for _ in range(MAX_BRIEF_CALLS):
-                if not self.needs_polling or not self.note(runner.run(self.ask(0, linger_s))):
+                if not self.needs_polling or not self.record_result(runner.run(self.poll_guest(0, linger_s))):
                     return
 
-    async def ask(self, wait_s: float, linger_s: float) -> PollResult:
+    async def poll_guest(self, wait_s: float, linger_s: float) -> PollResult:
         """Have the guest start the command, read its output, or discard it if the run has ended.
 
         Return the output, None after a discard, or the call's error. No query is made, so that one event
@@ -79,15 +79,15 @@ class RunDriver:
         except KimoError as error:
             return error
 
-    def note(self, result: PollResult) -> bool:
+    def record_result(self, result: PollResult) -> bool:
         """Save the output or error of a poll to the run, and return whether to poll again at once."""
         match result:
-            case Progress():
+            case ProcessOutput():
                 try:
                     return self._record_output(result)
                 except Unavailable as error:
                     self.run.refresh_from_db()
-                    return self.note(error)
+                    return self.record_result(error)
             case None:
                 self.needs_polling = False
                 if self.run.due_at:
@@ -100,7 +100,7 @@ class RunDriver:
     async def _explain_unknown_process(self) -> KimoError:
         """Return the error for a process that the guest does not know: it lost it, or is another guest."""
         assert self.guest
-        if await self.guest.boot_if_any() == self.run.boot:
+        if await self.guest.probe_boot_id() == self.run.boot:
             return UnknownProcess("The guest has lost track of the command")
         return Unreachable("The guest has been restarted.")
 
@@ -109,10 +109,10 @@ class RunDriver:
         run = self.run
         env, stdin = crypto.unseal(run.sealed_input, run.pk)
         env = self.target.run_variables | env
-        command = Command(run.pk, run.argv, env, run.cwd, output.CAP_BYTES, run.timeout_ms / 1000)
+        command = Command(run.pk, run.argv, env, run.cwd, output.MAX_STREAM_BYTES, run.timeout_ms / 1000)
         return command, None if stdin is None else stdin.encode()
 
-    def _record_output(self, reply: Progress) -> bool:
+    def _record_output(self, reply: ProcessOutput) -> bool:
         """Store the new output, and end the run if its process has ended or is long past its timeout.
 
         Return whether to poll again at once. Raises Unreachable if the reply skips bytes that Kimo lacks.
@@ -149,7 +149,7 @@ class RunDriver:
     def _stored_sizes(self) -> list[int]:
         return [each.size for each in output.streams(self.run)]
 
-    def _plan_writes(self, reply: Progress) -> tuple[Columns, output.Blocks]:
+    def _plan_writes(self, reply: ProcessOutput) -> tuple[Columns, output.Blocks]:
         """Return the columns to update and the blocks to store for the guest's reply. Nothing is written."""
         run = self.run
         columns: Columns = {}
@@ -185,18 +185,18 @@ def _choose_transition(ending: Ending, run: Run) -> tuple[Callable[..., Columns]
         case "oom":
             return Run.fail, {"reason": "oom", "detail": "A process was killed for lack of memory", **code}
         case "start_error":
-            detail = f"The command cannot be started. {plain(ending.message)}"
+            detail = f"The command cannot be started. {sanitize(ending.message)}"
             return Run.fail, {"reason": "start_error", "detail": detail}
     transition = Run.succeed if ending.exit_code == 0 else Run.fail
     return transition, {"reason": "exited", "detail": f"It exited with code {ending.exit_code}", **code}
 
 
-def _failure_hint(run: Run, reply: Progress) -> str:
+def _failure_hint(run: Run, reply: ProcessOutput) -> str:
     """Return a fix to append to the run's detail if it failed for lack of a second user, if any."""
     if not (reply.ending and reply.ending.exit_code):
         return ""
     stderr = bytes(run.stderr_head) + reply.stderr.data
-    fix = NEEDS_MORE_USERS.search(stderr) and current.known_isolation().one_user
+    fix = NEEDS_MORE_USERS.search(stderr) and current.cached_isolation().single_user_hint
     return f". {fix}" if fix else ""
 
 

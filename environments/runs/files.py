@@ -5,9 +5,9 @@ from contextlib import AbstractAsyncContextManager, aclosing
 from typing import Any
 from urllib.parse import quote
 
-from environments.guest.answers import Found
 from environments.guest.client import Guest, Location
 from environments.guest.program.wire import ANYWHERE
+from environments.guest.replies import FileReply
 from environments.runs.connections import guest_connection
 from environments.runs.models import ExecTarget
 from environments.runtime.spec import WORKSPACE_VARIABLE
@@ -29,7 +29,7 @@ def locate(root: str, path: bytes) -> Location:
     return Location(root.upper(), quote(b"/".join(names)))
 
 
-def anywhere(path: str) -> Location:
+def locate_anywhere(path: str) -> Location:
     """Return the location of any path that a command could reach. A relative one starts at the workspace."""
     check_text([path])
     _check_length(path.encode())
@@ -41,35 +41,35 @@ def _check_length(path: bytes) -> None:
         raise Invalid.field("path", f"A name can be {MAX_NAME_BYTES} bytes, and a path {MAX_PATH_BYTES}.")
 
 
-async def get(
+async def download(
     target: ExecTarget, at: Location, after: str, limit: int
-) -> AsyncGenerator[Found | bytes, None]:
+) -> AsyncGenerator[FileReply | bytes, None]:
     """Yield the entry, and then a file's bytes. `after` and `limit` choose a page of a folder's entries."""
     async with _connect(target, at) as guest, aclosing(guest.get_file(at, after, limit)) as parts:
         async for part in parts:
             yield part
 
 
-async def content_of(parts: AsyncGenerator[Any, None]) -> AsyncIterator[bytes]:
+async def iter_content(parts: AsyncGenerator[Any, None]) -> AsyncIterator[bytes]:
     """Yield the remaining chunks of a download whose entry has been read, and close it at the end."""
     async with aclosing(parts):
         async for part in parts:
             yield part
 
 
-async def put(
+async def upload(
     target: ExecTarget,
     at: Location,
     content: AsyncIterable[bytes],
     size: int = 0,
     mode: int | None = None,
     labels: dict[str, str] | None = None,
-) -> Found:
+) -> FileReply:
     """Stream the content to a file, and return its entry. `size` is what the client has announced, or 0.
 
     Raises TooLarge if the file is larger than MAX_FILE_BYTES, or than the workspace's disk.
     """
-    disk_bytes = target.room_bytes if at.root != "VOLUME" else None
+    disk_bytes = target.disk_limit_bytes if at.root != "VOLUME" else None
     limit = min(disk_bytes or MAX_FILE_BYTES, MAX_FILE_BYTES)
     too_large = TooLarge(f"A file here can be {limit // 2**20} MiB at most.")
 
@@ -87,7 +87,7 @@ async def put(
         return await guest.put_file(at, limit_size(), mode, labels)
 
 
-async def put_link(target: ExecTarget, at: Location, content: AsyncIterable[bytes]) -> Found:
+async def put_link(target: ExecTarget, at: Location, content: AsyncIterable[bytes]) -> FileReply:
     """Make a symlink whose target is the content, and return its entry."""
     destination = b""
     async for chunk in content:
@@ -100,7 +100,7 @@ async def put_link(target: ExecTarget, at: Location, content: AsyncIterable[byte
         return await guest.put_link(at, quote(destination))
 
 
-async def delete(target: ExecTarget, at: Location) -> Found:
+async def delete(target: ExecTarget, at: Location) -> FileReply:
     async with _connect(target, at) as guest:
         return await guest.delete_file(at)
 

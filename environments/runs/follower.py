@@ -41,10 +41,10 @@ class RunFollower:
     async def _follow(self, run_id: str) -> None:
         """Poll the run's guest and record its replies until there is no more to do. Errors are logged."""
         try:
-            driver = await in_thread(self._threads, RunDriver.of, run_id, "watcher")
+            driver = await in_thread(self._threads, RunDriver.load, run_id, "watcher")
             while driver and driver.needs_polling:
-                result = await driver.ask(WAIT_S, LINGER_S)
-                if not await in_thread(self._threads, driver.note, result):
+                result = await driver.poll_guest(WAIT_S, LINGER_S)
+                if not await in_thread(self._threads, driver.record_result, result):
                     await asyncio.sleep(MIN_PAUSE_S)  # A hostile guest could otherwise cause a busy loop.
         except Unavailable as error:
             log.warning("%s must wait: %s", run_id, error)

@@ -49,9 +49,9 @@ def create(
     boot = reconciler.find_live_boot(target)
     with transaction.atomic():
         target = queue.lock_target(run)
-        if not target.takes_runs:
+        if not target.accepts_runs:
             raise InvalidTransition(f"This {target.kind} takes no runs: it is {target.state}.")
-        if len(slots := queue.line_at(target)) >= MAX_UNFINISHED:
+        if len(slots := queue.load_slots(target)) >= MAX_UNFINISHED:
             raise QuotaExceeded(f"There can be {MAX_UNFINISHED} unfinished runs in one {target.kind}.")
         run.save_new(reason="queued", actor=actor)
         queue.start_if_next(run, target, slots | {run.pk: None}, boot=boot, actor=actor)
@@ -75,14 +75,14 @@ def kill_cancelled(target: ExecTarget, actor: str) -> None:
     This gives up after a short time. Whatever is left is killed at the resume.
     """
     cancelled = Run.objects.filter(target_id=target.pk, state=Run.State.CANCELLED, due_at__isnull=False)
-    deadline = time.monotonic() + reconciler.PATIENCE_S
+    deadline = time.monotonic() + reconciler.GUEST_TIMEOUT_S
     for run in cancelled:
         if time.monotonic() >= deadline:
             break
-        RunDriver(run, target, actor, reconciler.PATIENCE_S).drive_briefly()
+        RunDriver(run, target, actor, reconciler.GUEST_TIMEOUT_S).drive_briefly()
 
 
-def fail_for_memory(target: ExecTarget, actor: str) -> None:
+def fail_out_of_memory(target: ExecTarget, actor: str) -> None:
     """Fail the running runs of a workload whose pod ran out of memory. Its row must be locked."""
     for run in without_output(target.unfinished_runs().filter(state=Run.State.RUNNING)):
         run.transition_to(Run.fail, reason="oom", detail="The pod ran out of memory", actor=actor)
@@ -93,7 +93,7 @@ def _drive(run: Run, target: ExecTarget, actor: str, linger_s: float = 0) -> Non
 
     Database errors are ignored, so that a committed change does not seem to have failed. The run stays due.
     """
-    driver = RunDriver(run, target, actor, reconciler.PATIENCE_S)
+    driver = RunDriver(run, target, actor, reconciler.GUEST_TIMEOUT_S)
     with suppress(*DATABASE_ERRORS):
         driver.drive_briefly(linger_s)
     if run.is_transitional or driver.needs_polling:

@@ -49,7 +49,7 @@ class ExecTarget(Workload):
     class Meta:
         abstract = True
 
-    def without_guest(self) -> Columns:
+    def cleared_guest_columns(self) -> Columns:
         """Return the column values that forget the guest, any request for one, and any failure."""
         return {"guest_contact": None, "guest_wanted_since": None, "guest_problem": ""}
 
@@ -58,7 +58,7 @@ class ExecTarget(Workload):
 
     def touch(self) -> None:
         """Mark the workload as just used, which puts off its idle timeout."""
-        signals.used.send(type(self), target=self)
+        signals.target_used.send(type(self), target=self)
 
     def request_guest(self) -> None:
         """Ask the reconciler to start or check the guest, if the pod is up and no request is pending."""
@@ -79,10 +79,10 @@ class ExecTarget(Workload):
         """The client for the helper pod that serves the workload's files, if one is known to run."""
         if not (contact := self.files_contact):
             return None
-        return guests.reach(PodRef(self.owner, FILE_SERVER, contact["generation"]), contact)
+        return guests.get_client(PodRef(self.owner, FILE_SERVER, contact["generation"]), contact)
 
     @property
-    def is_file_server_wanted(self) -> bool:
+    def is_file_server_requested(self) -> bool:
         return self.files_wanted_until is not None and self.files_wanted_until > timezone.now()
 
     @property
@@ -92,7 +92,7 @@ class ExecTarget(Workload):
 
     @property
     def guest(self) -> Guest | None:
-        return guests.reach(self.ref, self.guest_contact) if self.guest_contact else None
+        return guests.get_client(self.ref, self.guest_contact) if self.guest_contact else None
 
     @property
     def is_up(self) -> bool:
@@ -100,7 +100,7 @@ class ExecTarget(Workload):
         return self.state in self.run_states
 
     @property
-    def takes_runs(self) -> bool:
+    def accepts_runs(self) -> bool:
         return self.state in self.queue_states
 
     @property
@@ -109,7 +109,7 @@ class ExecTarget(Workload):
         return {}
 
     @property
-    def room_bytes(self) -> int | None:
+    def disk_limit_bytes(self) -> int | None:
         """The size of the workspace's disk, or None if it has no limit."""
         return None
 

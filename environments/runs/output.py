@@ -12,7 +12,7 @@ from kimo.core.db.state_machine import Columns
 from kimo.core.storage import objects
 
 KEY_PREFIX = "runs/v1"
-CAP_BYTES = 16 * 2**20
+MAX_STREAM_BYTES = 16 * 2**20
 HEAD_BYTES = 64 * 2**10
 BLOCK_BYTES = 256 * 2**10
 
@@ -41,7 +41,7 @@ class Stream:
 
     def plan_append(self, data: bytes) -> tuple[Columns, Blocks]:
         """Return the columns to update and the blocks to store, to append the data up to the size cap."""
-        if not (data := data[: CAP_BYTES - self.size]):
+        if not (data := data[: MAX_STREAM_BYTES - self.size]):
             return {}, {}
         columns: Columns = {f"{self.name}_bytes": self.size + len(data)}
         if head_room := max(HEAD_BYTES - self.size, 0):

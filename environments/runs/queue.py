@@ -23,7 +23,7 @@ def lock_target(run: Run) -> ExecTarget:
     return run.target_queryset().select_for_update(no_key=True).get()
 
 
-def line_at(target: ExecTarget) -> SlotsByRun:
+def load_slots(target: ExecTarget) -> SlotsByRun:
     """Return the slot of each unfinished run of the workload, oldest first. A queued run has None."""
     return dict(target.unfinished_runs().values_list("pk", "slot"))
 
@@ -41,9 +41,9 @@ def start_if_next(run: Run, target: ExecTarget, slots: SlotsByRun, *, boot: str 
         run.transition_to(Run.start, reason="started", actor=actor, slot=slot, boot=boot)
 
 
-def promote(target: ExecTarget) -> None:
+def enqueue_next(target: ExecTarget) -> None:
     """Enqueue a reconcile of each queued run that a slot is free for. The workload's row must be locked."""
-    if next_ids := list(_assign_free_slots(target, line_at(target))):
+    if next_ids := list(_assign_free_slots(target, load_slots(target))):
         Run.objects.filter(pk__in=next_ids).update(due_at=due_soon())
         for run_id in next_ids:
             enqueue_reconcile(Run.kind, run_id)
@@ -55,7 +55,7 @@ def end(run: Run, transition: Callable[..., Columns], *where: Condition, **outco
     target = lock_target(run)
     if has_ended := run.transition_to(transition, *where, **outcome):
         target.touch()
-        promote(target)
+        enqueue_next(target)
     return has_ended
 
 

@@ -18,7 +18,7 @@ def sync_runs_with_target(instance: StateMachine, change: Change, **_: Any) -> N
     if not isinstance(instance, ExecTarget) or change.source is None:
         return
     if instance.state in instance.run_states:
-        queue.promote(instance)
+        queue.enqueue_next(instance)
     elif instance.state not in instance.queue_states or change.source in instance.run_states:
         filters = {"state": Run.State.RUNNING} if instance.state in instance.queue_states else {}
         detail = f"Its {instance.kind} is {instance.state} ({instance.reason})"

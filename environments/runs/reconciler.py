@@ -10,7 +10,7 @@ from kimo.core.observability import heartbeats
 from kimo.core.scheduling import deadlines
 
 # A silent guest must not block a worker, or a thread of the API, for long.
-PATIENCE_S = 0.5
+GUEST_TIMEOUT_S = 0.5
 State = Run.State
 
 
@@ -23,14 +23,14 @@ def reconcile(run_id: str, actor: str) -> None:
         boot = find_live_boot(target)
         with transaction.atomic():
             target = queue.lock_target(run)
-            queue.start_if_next(run, target, queue.line_at(target), boot=boot, actor=actor)
+            queue.start_if_next(run, target, queue.load_slots(target), boot=boot, actor=actor)
     if run.due_at:
         deadlines.reschedule(run, is_settled=not (run.is_transitional or target.guest))
     if run.boot and run.due_at:
         if heartbeats.is_beating(heartbeats.WATCH):
             follower.request_following(run.pk)
         else:
-            RunDriver(run, target, actor, PATIENCE_S).drive_briefly()
+            RunDriver(run, target, actor, GUEST_TIMEOUT_S).drive_briefly()
 
 
 def find_live_boot(target: ExecTarget) -> str | None:
@@ -40,7 +40,7 @@ def find_live_boot(target: ExecTarget) -> str | None:
     """
     boot = target.guest_contact["boot"] if target.is_up and target.guest_contact else None
     if boot and target.outlives_guest:
-        is_alive = not target.guest_wanted_since and guests.probe(target.guest, PATIENCE_S) == boot
+        is_alive = not target.guest_wanted_since and guests.probe(target.guest, GUEST_TIMEOUT_S) == boot
         boot = boot if is_alive else None
     if boot is None:
         target.request_guest()

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterable
 from contextlib import suppress
 from functools import partial
 
-from environments.guest.link import UnknownProcess
+from environments.guest.channel import UnknownProcess
 from environments.guest.program.wire import MAX_DATA_BYTES
 from environments.runs import lifecycle
 from environments.runs.connections import threads
@@ -72,7 +72,7 @@ async def _send_to_guest(run: Run, body: AsyncIterable[bytes], close: bool, key:
     """
     if not (guest := await in_thread(threads, lambda: run.target_queryset().get().guest)):
         raise InvalidTransition(RUN_ENDED)
-    guest, size = guest.within(run.timeout_ms / 1000 + MAX_WAIT_S), 0
+    guest, size = guest.with_timeout(run.timeout_ms / 1000 + MAX_WAIT_S), 0
     async for chunk in body:
         for start in range(0, len(chunk), MAX_DATA_BYTES):
             await guest.write(run.pk, chunk[start : start + MAX_DATA_BYTES], key, wait_s=0)

@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import asynccontextmanager
 
-from environments.guest.answers import OutputChunk, Process
+from environments.guest.channel import UnknownProcess, sanitize
 from environments.guest.client import Command, Guest
-from environments.guest.link import UnknownProcess, plain
+from environments.guest.replies import OutputChunk, ProcessInfo
 from environments.runs.connections import guest_connection
 from environments.runs.models import ExecTarget
 from kimo.core.db.ids import new_id
@@ -20,7 +20,7 @@ WAIT_S = 20
 
 async def start(
     target: ExecTarget, size: tuple[int, int], key: str, *, command: list[str], env: dict[str, str], cwd: str
-) -> Process:
+) -> ProcessInfo:
     """Start a terminal, at most once for an idempotency `key`. Raises Invalid if its command cannot start."""
     env = {"TERM": "xterm-256color"} | target.run_variables | env
     terminal_id = f"{ID_PREFIX}-{key[:20]}" if key else new_id(ID_PREFIX)
@@ -29,17 +29,17 @@ async def start(
         ending = (await guest.start(await guest.hello(), terminal)).ending
         if ending and ending.cause == "start_error":
             await guest.discard(terminal.id)
-            raise Invalid(f"The command cannot be started. {plain(ending.message)}.")
+            raise Invalid(f"The command cannot be started. {sanitize(ending.message)}.")
         return await guest.describe(terminal.id)
 
 
-async def list_all(target: ExecTarget) -> list[Process]:
+async def list_all(target: ExecTarget) -> list[ProcessInfo]:
     """Return the workload's terminals, newest first."""
     async with guest_connection(target, is_activity=False) as guest:
         return [process for process in reversed(await guest.processes()) if process.size]
 
 
-async def kill(guest: Guest, terminal_id: str) -> Process:
+async def kill(guest: Guest, terminal_id: str) -> ProcessInfo:
     """Kill the terminal, and return its description from just before."""
     terminal = await guest.describe(terminal_id)
     await guest.discard(terminal_id)

@@ -21,11 +21,11 @@ def workloads() -> Workloads:
     """Return this process's client for the pods of the configured runtime."""
     # Imported here, so that a process loads only the client that it uses.
     if settings.RUNTIME == "kubernetes":
-        from environments.runtime.kubernetes.manifests import Site
+        from environments.runtime.kubernetes.manifests import ClusterConfig
         from environments.runtime.kubernetes.workloads import KubernetesWorkloads
 
         label = installation_label()
-        config = Site(label, helper_image=settings.HELPER_IMAGE, **settings.KUBERNETES)
+        config = ClusterConfig(label, helper_image=settings.HELPER_IMAGE, **settings.KUBERNETES)
         return KubernetesWorkloads(config)
 
     from environments.runtime.local.workloads import LocalWorkloads
@@ -33,26 +33,26 @@ def workloads() -> Workloads:
     return LocalWorkloads(settings.NODE_SOCKET)
 
 
-def examine() -> Iterator[Check]:
+def check_runtime() -> Iterator[Check]:
     """Run `kimo doctor`'s checks of the runtime. They do not use the database, which may be down."""
     if settings.RUNTIME == "kubernetes":
-        from environments.runtime.kubernetes.checkup import check_cluster
-        from environments.runtime.kubernetes.manifests import Site
+        from environments.runtime.kubernetes.diagnostics import check_cluster
+        from environments.runtime.kubernetes.manifests import ClusterConfig
 
-        return check_cluster(Site("", helper_image=settings.HELPER_IMAGE, **settings.KUBERNETES))
+        return check_cluster(ClusterConfig("", helper_image=settings.HELPER_IMAGE, **settings.KUBERNETES))
 
-    from environments.runtime.local.checkup import check_node
+    from environments.runtime.local.diagnostics import check_node
 
     return check_node(settings.NODE_SOCKET)
 
 
-def known_isolation() -> Isolation:
+def cached_isolation() -> Isolation:
     """Return the runtime's isolation as of the last few seconds, or an empty Isolation in an outage."""
-    return _isolation(settings.RUNTIME, time.monotonic() // ISOLATION_CACHE_S)
+    return _fetch_isolation(settings.RUNTIME, time.monotonic() // ISOLATION_CACHE_S)
 
 
 @lru_cache(maxsize=1)
-def _isolation(runtime: str, period: float) -> Isolation:
+def _fetch_isolation(runtime: str, period: float) -> Isolation:
     """Ask the local node for its isolation, or return an empty one. `period` only expires the cache."""
     try:
         return workloads().isolation() if runtime == "local" else Isolation()

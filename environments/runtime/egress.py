@@ -7,7 +7,7 @@ from typing import Any
 from kimo.core.networks import EVERYWHERE, METADATA, PRIVATE
 
 
-def blocks(allowed: bool | tuple[str, ...], cluster_networks: Iterable[str]) -> list[dict[str, Any]]:
+def ip_blocks(allowed: bool | tuple[str, ...], cluster_networks: Iterable[str]) -> list[dict[str, Any]]:
     """Return the NetworkPolicy ipBlocks that open the `allowed` CIDRs, or for True, all public addresses.
 
     A CIDR may be private, but clouds' metadata addresses and `cluster_networks` are always left out.

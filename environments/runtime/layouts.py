@@ -77,7 +77,7 @@ class ImageManifest(Struct):
     layers: Annotated[list[Descriptor], Meta(max_length=MAX_FILES)]
 
 
-class PlainHeader(tarfile.TarInfo):
+class GuardedTarInfo(tarfile.TarInfo):
     """The `tarinfo` class for untrusted archives. It rejects metadata that tarfile would read without limit.
 
     That is an oversized PAX or GNU long-name header, and a sparse map that is stored outside the header.
@@ -118,7 +118,7 @@ def unpack(archive: Path, folder: Path) -> None:
     """
     (folder / "blobs/sha256").mkdir(parents=True)
     try:
-        with tarfile.open(archive, "r:", tarinfo=PlainHeader) as members:
+        with tarfile.open(archive, "r:", tarinfo=GuardedTarInfo) as members:
             for count, member in enumerate(members):
                 name = member.name.removeprefix("./")
                 is_file = member.isfile() and not member.issparse() and LAYOUT_FILE.fullmatch(name)
@@ -132,7 +132,7 @@ def unpack(archive: Path, folder: Path) -> None:
     archive.unlink()
 
 
-def check(folder: Path, check_can_continue: Callable[[], None]) -> None:
+def check_image(folder: Path, check_can_continue: Callable[[], None]) -> None:
     """Raise InvalidImage unless the layout has one complete image that is not too large when decompressed.
 
     `check_can_continue` is called before each read, and may raise to stop the work.

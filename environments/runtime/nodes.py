@@ -6,7 +6,7 @@ from typing import Protocol
 from msgspec import Struct
 
 
-class Host(Struct, frozen=True):
+class NodeInfo(Struct, frozen=True):
     """A node as its runtime reports it."""
 
     name: str
@@ -21,13 +21,13 @@ class Host(Struct, frozen=True):
 class RuntimeNodes(Protocol):
     """A runtime's nodes. Every call is idempotent, and may raise RuntimeUnavailable."""
 
-    def list(self, name: str = "") -> Sequence[Host]:
+    def list(self, name: str = "") -> Sequence[NodeInfo]:
         """Return all nodes, or only the one with that name."""
 
-    def cordon(self, host: Host, *, closed: bool) -> None:
+    def cordon(self, host: NodeInfo, *, cordoned: bool) -> None:
         """Keep new pods off the node, or allow them again."""
 
-    def retire(self, host: Host) -> None:
+    def retire(self, host: NodeInfo) -> None:
         """Keep new pods off the node until the machine's own administrator puts it back in service."""
 
     def watch(self) -> Generator[str | None, None, None]:

@@ -4,13 +4,13 @@ from environments.runtime.spec import USER_NAME
 
 DISABLED_SHELLS = ("", "nologin", "false")
 # What Kimo assumes of the operator's default image on Kubernetes, which it never reads.
-USUAL_USERS = "root:x:0:0::/root:/bin/sh\nnobody:x:65534:65534::/nonexistent:/usr/sbin/nologin\n"
+DEFAULT_PASSWD = "root:x:0:0::/root:/bin/sh\nnobody:x:65534:65534::/nonexistent:/usr/sbin/nologin\n"
 MAX_ID_DIGITS = 10
 
 
 def with_user(passwd: str, uid: int, gid: int, home: str, shell: str) -> str:
     """Return that /etc/passwd, changed so that the user has a name, that home, and a shell."""
-    entries = users(passwd)
+    entries = parse_users(passwd)
     if not (entry := next((each for each in entries if int(each[2]) == uid), None)):
         entries.append(entry := [_free_name(uid, entries), "x", str(uid), str(gid), "", "/", ""])
     if not set(home) & set(":\n"):
@@ -22,18 +22,18 @@ def with_user(passwd: str, uid: int, gid: int, home: str, shell: str) -> str:
 
 def with_group(group: str, gid: int) -> str:
     """Return that /etc/group, changed so that the group has a name."""
-    entries = groups(group)
+    entries = parse_groups(group)
     if gid not in (int(each[2]) for each in entries):
         entries.append([_free_name(gid, entries), "x", str(gid), ""])
     return _format_entries(entries)
 
 
-def users(passwd: str) -> list[list[str]]:
+def parse_users(passwd: str) -> list[list[str]]:
     """Return the fields of each valid line of an /etc/passwd."""
     return _parse_entries(passwd, fields=7)
 
 
-def groups(group: str) -> list[list[str]]:
+def parse_groups(group: str) -> list[list[str]]:
     """Return the fields of each valid line of an /etc/group."""
     return _parse_entries(group, fields=4)
 

@@ -17,7 +17,7 @@ TRANSIENT_PULL_ERRORS = (
     *("i/o timeout", "handshake timeout", "deadline exceeded", "context canceled"),
 )
 START_ERROR_REASONS = {"StartError", "ContainerCannotRun"}
-CRASHES = {"Error", "OOMKilled", "Completed", "RunContainerError", *START_ERROR_REASONS}
+EXIT_REASONS = {"Error", "OOMKilled", "Completed", "RunContainerError", *START_ERROR_REASONS}
 GATED_REASON = "SchedulingGated"
 NORMAL_REASONS = {"", "ContainerCreating", "PodInitializing"}
 
@@ -52,9 +52,9 @@ class Pod(Struct, frozen=True, kw_only=True):
     loses_workspace: bool = False
     """Whether the workspace is on the node's disk, and is removed with the pod."""
     grace_s: int = 0
-    awaits: str = field(default="", name="awaits")
+    awaited_snapshot: str = field(default="", name="awaits")
     """The id of the snapshot that the running init container waits to be sent."""
-    prelude_error: str = field(default="", name="prelude_error")
+    init_error: str = field(default="", name="prelude_error")
     progress: str = ""
     """How far the pull of an image has come."""
     warning: str = ""
@@ -81,12 +81,12 @@ class Pod(Struct, frozen=True, kw_only=True):
         return self.phase in (Phase.SUCCEEDED, Phase.FAILED)
 
     @property
-    def gone(self) -> bool:
+    def ended_or_terminating(self) -> bool:
         return self.ended or self.terminating_since is not None
 
     @property
     def serving(self) -> bool:
-        return self.ready and bool(self.ip) and not self.gone
+        return self.ready and bool(self.ip) and not self.ended_or_terminating
 
     @property
     def is_running(self) -> bool:
@@ -97,11 +97,11 @@ class Pod(Struct, frozen=True, kw_only=True):
     @property
     def has_run_command(self) -> bool:
         """Return whether the workspace is known to have been prepared, and a command to have started."""
-        has_exited = self.reason in CRASHES and not (self.start_error or self.terminating_since)
-        return not self.prelude_error and (self.phase == Phase.RUNNING or has_exited)
+        has_exited = self.reason in EXIT_REASONS and not (self.start_error or self.terminating_since)
+        return not self.init_error and (self.phase == Phase.RUNNING or has_exited)
 
     @property
-    def in_trouble(self) -> bool:
+    def has_problem(self) -> bool:
         """Return whether the pod is not ready for some other reason than a normal first start."""
         return not self.ready and (self.reason not in NORMAL_REASONS or self.restarts > 0)
 
@@ -119,21 +119,21 @@ class Pod(Struct, frozen=True, kw_only=True):
         return self.evicted and "local" in self.message and "storage" in self.message
 
     @property
-    def dropped(self) -> bool:
+    def failed_by_node(self) -> bool:
         """Return whether the pod failed because its node rejected it, shut down or ran out of resources."""
-        is_command_fault = self.reason in {"", "CreateContainerError", *CRASHES}
+        is_command_fault = self.reason in {"", "CreateContainerError", *EXIT_REASONS}
         return self.phase == Phase.FAILED and not (is_command_fault or self.out_of_disk or self.over_limit)
 
     @property
-    def can_be_filled(self) -> bool:
+    def can_receive_snapshot(self) -> bool:
         """Return whether the init container waits for a snapshot, at an address that it can be sent to."""
-        return bool(self.awaits and self.ip) and not self.gone
+        return bool(self.awaited_snapshot and self.ip) and not self.ended_or_terminating
 
     @property
-    def hopeless(self) -> bool:
+    def cannot_start(self) -> bool:
         """Return whether the image, the command or the init container has an error that no retry fixes."""
         is_transient = any(text in self.message.lower() for text in TRANSIENT_PULL_ERRORS)
-        if self.prelude_error or (self.reason in PULL_ERROR_REASONS and not is_transient):
+        if self.init_error or (self.reason in PULL_ERROR_REASONS and not is_transient):
             return True
         if self.reason == "CreateContainerError":  # Its other causes, such as a timeout, may be transient.
             return "no command specified" in self.message or (self.ended and bool(self.start_error))
@@ -142,13 +142,13 @@ class Pod(Struct, frozen=True, kw_only=True):
     @property
     def crash_looping(self) -> bool:
         # Between two back-offs a kubelet reports the exit, not the loop.
-        return self.reason == "CrashLoopBackOff" or (self.reason in CRASHES and self.restarts > 0)
+        return self.reason == "CrashLoopBackOff" or (self.reason in EXIT_REASONS and self.restarts > 0)
 
-    def holds(self, ip: str, ports: dict[str, int]) -> bool:
+    def has_address(self, ip: str, ports: dict[str, int]) -> bool:
         """Return whether traffic sent to that IP, at any of those ports, could reach this pod."""
         return self.ip == ip and not (self.shares_ip and set(ports.values()).isdisjoint(self.ports.values()))
 
-    def explain(self) -> str:
+    def describe_status(self) -> str:
         """Return a sentence for users on the pod's status. It names the service that is not ready, if any."""
         suffix = f", in the service {self.service}" if self.service and not self.ready else ""
         return self._status_sentence() + suffix
@@ -170,26 +170,26 @@ class Pod(Struct, frozen=True, kw_only=True):
             return self.message
         if self.evicted:
             return f"The pod was evicted ({self.message})"
-        if self.prelude_error:
-            return f"Its workspace cannot be prepared: {self.prelude_error}"
+        if self.init_error:
+            return f"Its workspace cannot be prepared: {self.init_error}"
         if self.start_error:
             return f"The command cannot be started ({self.start_error})"
         if self.out_of_memory:
             return "The command ran out of memory (OOMKilled)"
-        if self.exit_code is not None and self.reason in {"", "CrashLoopBackOff", *CRASHES}:
+        if self.exit_code is not None and self.reason in {"", "CrashLoopBackOff", *EXIT_REASONS}:
             loop = " and keeps doing so (CrashLoopBackOff)" if self.crash_looping else ""
             hint = f". {self.failure_hint}" if self.exit_code and self.failure_hint else ""
             return f"The command exited with code {self.exit_code}{loop}{hint}"
-        if self.in_trouble or self.ended:
+        if self.has_problem or self.ended:
             return f"The pod {'has ended' if self.ended else 'is not running'} ({cause or self.phase})"
         if self.phase == Phase.RUNNING:
             return "The command runs, but does not pass its readiness check"
-        if self.awaits:
-            return f"Its files are being restored from {self.awaits}"
+        if self.awaited_snapshot:
+            return f"Its files are being restored from {self.awaited_snapshot}"
         return self.progress or "The pod is being set up"
 
 
-class Running(Struct, frozen=True):
+class RunningCommand(Struct, frozen=True):
     """A pod's main command that its node sees running. The meter charges for these."""
 
     process: str
@@ -205,5 +205,5 @@ def summarize_init_error(output: str, exit_code: int) -> str:
 
 def merge_container_views(views: Sequence[Pod]) -> Pod:
     """Given a Pod for each container, return the worst off (the first in a tie), ready only if all are."""
-    worst = max(views, key=lambda view: (view.hopeless, view.in_trouble, not view.ready, view.restarts))
+    worst = max(views, key=lambda view: (view.cannot_start, view.has_problem, not view.ready, view.restarts))
     return replace(worst, ready=all(view.ready for view in views))

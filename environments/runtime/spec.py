@@ -17,7 +17,7 @@ ALIAS_VARIABLE = "WORKSPACE_ALIAS"
 MAX_GRACE_S = 600
 USER_ID = 1000
 USER_NAME = "user"
-USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # The local runtime's own image. No registry can have an image of this name.
 BUILTIN_IMAGE = "(built-in)"
 # A local pod's host name for the machine's loopback, where it may reach only a few ports.
@@ -49,12 +49,12 @@ class PodRef(Struct, frozen=True):
         return f"kimo-{self.owner.id}" + ("" if self.role == MAIN else f"-{self.role}")
 
 
-class Port(Struct, frozen=True):
+class PodPort(Struct, frozen=True):
     name: str
     number: int
     public: bool = False
     """Whether it is open to anyone. Other ports admit only Kimo."""
-    outside: int | None = field(default=None, name="outside")
+    node_port: int | None = field(default=None, name="outside")
     """The number on the node that clients already know, which the runtime keeps if it can."""
     hidden: bool = False
     """Whether it is Kimo's own, so that no environment variable names it."""
@@ -110,7 +110,7 @@ class ImageSource(Struct, frozen=True):
     """The folder of an image that Kimo has built with no registry."""
 
 
-class Prelude(Struct, frozen=True):
+class InitContainer(Struct, frozen=True):
     """A command that runs to completion in the scratch workspace, before the pod's programs start."""
 
     image: str
@@ -119,11 +119,11 @@ class Prelude(Struct, frozen=True):
     """Files to mount read-only at $FILES."""
     port: str = ""
     """The name of the pod's port whose number it gets in $PORT."""
-    awaits: str = field(default="", name="awaits")
+    awaited_snapshot: str = field(default="", name="awaits")
     """The id of the snapshot that it waits to be sent. The pod's status has this while it runs."""
 
 
-class Service(Struct, frozen=True, kw_only=True):
+class ProgramSpec(Struct, frozen=True, kw_only=True):
     """One container: the main command, or a private service with the same limits, secrets and workspace."""
 
     name: str
@@ -153,17 +153,17 @@ class PodSpec(Struct, frozen=True, kw_only=True):
     env: dict[str, str] = {}
     secret_env: dict[str, str] | None = None
     """Empty wipes the secrets of an earlier pod. None says that there never were any."""
-    ports: tuple[Port, ...] = ()
+    ports: tuple[PodPort, ...] = ()
     probe: Probe | None = None
     mounts: tuple[Mount, ...] = ()
     """Without `scratch`, the first is $HOME, and the command starts there."""
     scratch: dict[str, str] | None = None
     """The files to seed a new workspace with, by path. None if any workspace is one of `mounts`."""
-    stored_at: str = field(default="", name="stored_at")
+    store_path: str = field(default="", name="stored_at")
     """The folder of the shared volume that holds that workspace. Without one, it ends with the pod."""
     scratch_alias: str = ""
     """A second mount point for that workspace."""
-    prelude: Prelude | None = field(default=None, name="prelude")
+    init_container: InitContainer | None = field(default=None, name="prelude")
     has_template_files: bool = False
     """Whether the template has files, be they in `scratch` or restored by the init container."""
     paths: dict[str, str] = {}
@@ -171,15 +171,15 @@ class PodSpec(Struct, frozen=True, kw_only=True):
     files: dict[str, bytes] = {}
     """Files to mount read-only at $FILES."""
     secret_file: SecretFile | None = None
-    services: tuple[Service, ...] = ()
+    services: tuple[ProgramSpec, ...] = ()
     image_volumes: str = ""
     """A folder of the shared volume, in which the local runtime keeps the images' VOLUME folders."""
     user: int | None = None
     """None means the image's own on the local runtime, and USER_ID on Kubernetes."""
     capabilities: tuple[str, ...] = ()
     egress: bool | tuple[str, ...] = False
-    further_egress: tuple[str, ...] = field(default=(), name="further_egress")
-    further_hosts: tuple[tuple[str, int], ...] = field(default=(), name="further_hosts")
+    extra_egress: tuple[str, ...] = field(default=(), name="further_egress")
+    extra_hosts: tuple[tuple[str, int], ...] = field(default=(), name="further_hosts")
     """Hosts and ports that the local runtime lets the pod reach, whatever their addresses are."""
     registry_login: RegistryLogin | None = None
     image_sources: dict[str, ImageSource] = {}
@@ -198,9 +198,9 @@ class PodSpec(Struct, frozen=True, kw_only=True):
     """How long its processes have between SIGTERM and SIGKILL."""
 
     @property
-    def main(self) -> Service:
+    def main(self) -> ProgramSpec:
         """Return the main command in the same form as the services, with an empty name."""
-        return Service(
+        return ProgramSpec(
             name="", image=self.image, command=self.command, env=self.env, probe=self.probe, user=self.user
         )
 
@@ -215,12 +215,12 @@ class PodSpec(Struct, frozen=True, kw_only=True):
         inner = {service.name: service.port for service in self.services if service.port}
         return {port.name: port.number for port in self.ports} | inner
 
-    def starts_at_home(self, program: Service) -> bool:
+    def starts_at_home(self, program: ProgramSpec) -> bool:
         """Return whether the program's working directory is $HOME, and not the WORKDIR of its image."""
         has_files = self.scratch != {} or self.has_template_files
         return bool(program.command) or (has_files and not program.name and not self.is_built)
 
-    def port_variables(self, program: Service, numbers: dict[str, int]) -> dict[str, str]:
+    def port_variables(self, program: ProgramSpec, numbers: dict[str, int]) -> dict[str, str]:
         """Return PORT_<NAME> for each port that is not hidden, and PORT for the program's own port."""
         hidden = {port.name for port in self.ports if port.hidden}
         numbers = {name: number for name, number in numbers.items() if name not in hidden}

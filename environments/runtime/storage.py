@@ -18,7 +18,7 @@ LAYOUT = "v1"
 SESSIONS = f"sessions/{LAYOUT}"
 FIRST_REVISION = 1
 FIRST_DRAFT = f"{FIRST_REVISION}.part"
-GUEST_KITS = "guest"
+GUEST_BUNDLES = "guest"
 # These pods save files or free space, so the local node runs them on a full disk and while it is cordoned.
 CLEANUP_ROLES = ("prune", "remove", "survey", FILE_SERVER)
 STORE = Mount("STORE", "")
@@ -94,7 +94,7 @@ class StorageJobs:
     def finish_seed(self, owner: Owner) -> PodSpec:
         """Return the job that renames FIRST_DRAFT to revision 1. The caller adds what fills the draft."""
         job = self._job(PodRef(owner, "seed"), FINISH_SEED, [FIRST_REVISION])
-        return replace(job, scratch={}, stored_at=revisions(owner).path)
+        return replace(job, scratch={}, store_path=revisions(owner).path)
 
     def prune(self, owner: Owner, *, keep: int, up_to: int) -> PodSpec:
         """Return the job that removes an environment's revisions and drafts up to `up_to`, except `keep`."""
@@ -108,12 +108,12 @@ class StorageJobs:
         """Return the job that removes a session's workspace."""
         return self._job(PodRef(owner, "remove"), REMOVE, [session_workspace(workspace_id).path], STORE)
 
-    def survey(self, owner: Owner, *, skipping: int, most: int) -> PodSpec:
+    def list_folders(self, owner: Owner, *, offset: int, limit: int) -> PodSpec:
         """Return the job that prints a page of the paths of revisions and session workspaces, then `end`."""
-        arguments = [LAYOUT, SESSIONS, skipping + 1, most]
+        arguments = [LAYOUT, SESSIONS, offset + 1, limit]
         return self._job(PodRef(owner, "survey"), LIST_FOLDERS, arguments, replace(STORE, read_only=True))
 
-    def try_out(self, owner: Owner) -> PodSpec:
+    def check_volume(self, owner: Owner) -> PodSpec:
         """Return the job that writes to a new volume. Most storage classes provision only for a pod."""
         return self._job(PodRef(owner, "trial"), CHECK_VOLUME, [], volume(owner.id))
 

@@ -24,11 +24,11 @@ class RuntimeUnavailable(Unavailable):
     code = "runtime_unavailable"
 
 
-class Declined(RuntimeUnavailable):
+class NeedsOperator(RuntimeUnavailable):
     """The call will fail until the operator fixes something, such as a full quota or a missing permission."""
 
 
-class Rejected(Invalid):
+class SpecRejected(Invalid):
     """The pod or volume cannot be created as specified, and a retry will not help."""
 
 
@@ -36,11 +36,11 @@ class PodEvent(Struct, frozen=True):
     """Pods that have changed. An event with no pods is a keep-alive of the watch."""
 
     pods: list[Pod] = []
-    after_gap: bool = field(default=False, name="after_gap")
+    is_resync: bool = field(default=False, name="after_gap")
     """Whether it lists all pods, because earlier changes may have been missed."""
 
 
-class Outcome(Struct, frozen=True):
+class ExecResult(Struct, frozen=True):
     succeeded: bool
     output: str
 
@@ -50,30 +50,30 @@ class Isolation(Struct, frozen=True):
 
     problem: str = ""
     """Why pods are not isolated at all."""
-    remedy: str = field(default="", name="remedy")
+    fix: str = field(default="", name="remedy")
     is_optional: bool = False
     """Whether the operator lets any code run in spite of `problem`."""
-    one_user: str = field(default="", name="one_user")
+    single_user_hint: str = field(default="", name="one_user")
     """If a container can have only one user, a sentence on how to get more."""
-    no_egress: str = field(default="", name="no_egress")
+    egress_problem: str = field(default="", name="no_egress")
     """Why no pod can reach the network."""
 
     @property
     def demos_only_message(self) -> str:
         """Return the error message for a workload that does not run because of `problem`."""
         override = "Or set KIMO_ISOLATION=optional, to let workloads run with all of Kimo's own rights"
-        return f"Only the demos can run, because {self.problem}. {self.remedy}. {override}"
+        return f"Only the demos can run, because {self.problem}. {self.fix}. {override}"
 
     @property
     def summary(self) -> str:
         """Return one line that tells the operator how pods are isolated, and how to fix what is missing."""
         if self.problem and self.is_optional:
             risk = "Workloads run with all of Kimo's own rights"
-            return f"NONE. {risk}, because {self.problem}. {self.remedy}."
+            return f"NONE. {risk}, because {self.problem}. {self.fix}."
         if self.problem:
             return f"NONE. {self.demos_only_message}."
-        egress = self.no_egress and f"Pods have no way out to the network, because {self.no_egress}"
-        sentences = ["Rootless containers, each pod with its own network", self.one_user, egress]
+        egress = self.egress_problem and f"Pods have no way out to the network, because {self.egress_problem}"
+        sentences = ["Rootless containers, each pod with its own network", self.single_user_hint, egress]
         return ". ".join(filter(None, sentences)) + "."
 
 
@@ -89,7 +89,7 @@ class Workloads(Protocol):
     def create(self, spec: PodSpec) -> None:
         """Create the pod unless one has its name. Raises SpecRejected or NeedsOperator."""
 
-    def let_through(self, pod: Pod) -> None:
+    def ungate(self, pod: Pod) -> None:
         """Remove the scheduling gate of a pod that was created `gated`, so that it can get a node."""
 
     def deploy(self, spec: PodSpec) -> dict[str, int]:
@@ -98,10 +98,10 @@ class Workloads(Protocol):
         Only a later generation replaces the deployed spec. Raises as `create` does.
         """
 
-    def withdraw(self, ref: PodRef) -> bool:
+    def undeploy(self, ref: PodRef) -> bool:
         """Delete a deployment and its pod, and return whether the deployment existed."""
 
-    def assign(self, pod: Pod, project: str) -> None:
+    def set_project(self, pod: Pod, project: str) -> None:
         """Label a running pod with the project that has claimed it."""
 
     def list(
@@ -126,7 +126,7 @@ class Workloads(Protocol):
         It ends with the pod, and may end sooner. To go on, call it again with the last cursor.
         """
 
-    def execute(self, pod: Pod, command: Sequence[str], line: str) -> Outcome:
+    def execute(self, pod: Pod, command: Sequence[str], line: str) -> ExecResult:
         """Run a brief command in the main container, with `line` as its stdin. The spec must allow exec."""
 
     def freeze(self, pod: Pod) -> bool:
@@ -135,7 +135,7 @@ class Workloads(Protocol):
     def thaw(self, pod: Pod, cpu: float) -> None:
         """Give a frozen pod that much CPU again. It stays `frozen` until its node has room."""
 
-    def holding_services(self, pod: Pod) -> AbstractContextManager[None]:
+    def pause_services(self, pod: Pod) -> AbstractContextManager[None]:
         """Pause the services that the pod's guest cannot signal, until the block or this process ends."""
 
     def cpu_seconds(self, pod: Pod) -> float | None:
@@ -150,7 +150,7 @@ class Workloads(Protocol):
     def watch(self) -> Generator[PodEvent, None, None]:
         """Yield all pods, then each change, at least every 10 s. A deleted pod is reported as terminating."""
 
-    def attachments(self, owner_id: str | None = None) -> Sequence[PodRef]:
+    def list_attachments(self, owner_id: str | None = None) -> Sequence[PodRef]:
         """Return the refs that have attachments: objects that outlive a pod, such as a policy or deployment.
 
         Those of builders are included only with no `owner_id`.

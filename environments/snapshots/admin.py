@@ -12,7 +12,7 @@ from environments.snapshots.models import Snapshot, with_charges
 from kimo.console import problems
 from kimo.console.actions import Action
 from kimo.console.display import link_to
-from kimo.console.permissions import Who
+from kimo.console.permissions import MinRole
 from projects.access import Scope
 
 MAX_TABLE_ROWS = 50
@@ -49,8 +49,8 @@ class SnapshotAdmin(MeteredAdmin):
     ]
     actions_detail = bulk_actions = ["remove"]
 
-    def trouble(self) -> Q:
-        return Q(state=Snapshot.State.ERROR) & problems.failed_lately(Snapshot)
+    def problem_filter(self) -> Q:
+        return Q(state=Snapshot.State.ERROR) & problems.failed_recently(Snapshot)
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Any]:
         return with_charges(super().get_queryset(request))
@@ -92,7 +92,7 @@ class SnapshotAdmin(MeteredAdmin):
     @Action(
         "Delete",
         "What no other snapshot uses is removed, for good.",
-        by=Who.MEMBER,
+        by=MinRole.MEMBER,
         when=lambda snapshot: snapshot.state == Snapshot.State.READY and bool(snapshot.project_id),
         danger=True,
     )

@@ -12,7 +12,7 @@ from rest_framework.response import Response
 from environments.snapshots import lifecycle
 from environments.snapshots.models import Snapshot, with_charges
 from environments.snapshots.serializers import SnapshotInput, SnapshotQuery, SnapshotSerializer
-from kimo.core.api.deferred import BYTES_ANSWER, raw_bytes
+from kimo.core.api.deferred import BINARY_RESPONSE, stream_bytes
 from kimo.core.api.views import StateMachineViewSet
 from kimo.core.db.connections import in_thread
 from kimo.core.errors import Invalid
@@ -31,21 +31,21 @@ class Snapshots(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineV
     def filter_queryset(self, queryset: Any) -> Any:
         if self.action != "list":
             return queryset
-        query = self.filters(SnapshotQuery)
+        query = self.get_filters(SnapshotQuery)
         matching = queryset.filter(**query)
         return matching if "state" in query else matching.exclude(state="deleted")
 
     @extend_schema(request=SnapshotInput)
     def partial_update(self, request: Request, id: str) -> Response:
         """Rename the snapshot, or change its expiry."""
-        lifecycle.change(snapshot := self.get_object(), **self.body(SnapshotInput, partial=True))
-        return self.answer(snapshot)
+        lifecycle.change(snapshot := self.get_object(), **self.parse_body(SnapshotInput, partial=True))
+        return self.respond(snapshot)
 
     def destroy(self, request: Request, id: str) -> Response:
         """Delete the snapshot. Its shared blocks stay, and are charged to another snapshot that uses them."""
-        return self.act(lifecycle.delete)
+        return self.run_action(lifecycle.delete)
 
-    @extend_schema(responses=BYTES_ANSWER)
+    @extend_schema(responses=BINARY_RESPONSE)
     @action(["get"], detail=True, url_path="/tar")
     def tar(self, request: Request, id: str) -> HttpResponseBase:
         """Download the snapshot's files as a tar archive."""
@@ -53,12 +53,12 @@ class Snapshots(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineV
 
         lifecycle.check_usable(snapshot := self.get_object())
         headers = {"Content-Disposition": f'attachment; filename="{snapshot.pk}.tar"'}
-        return raw_bytes(_iterate_in_thread(downloads.as_tar(snapshot)), headers)
+        return stream_bytes(_iterate_in_thread(downloads.as_tar(snapshot)), headers)
 
 
 def find_to_start_from(view: ScopedViewSet, snapshot_id: str) -> Snapshot:
     """Return the snapshot, or raise Invalid. Even a staff key gets only those of its own organization."""
-    visible = view.scope.limit(Snapshot.objects.filter(organization=view.key.organization_id))
+    visible = view.scope.restrict(Snapshot.objects.filter(organization=view.key.organization_id))
     if found := visible.filter(pk=snapshot_id).first():
         return found
     raise Invalid.field("snapshot_id", "This key's organization or project has no such snapshot.")

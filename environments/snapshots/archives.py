@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 from urllib.parse import quote
 
-from environments.catalog.fields import MAX_TEXT_BYTES, runnable
-from environments.guest.answers import TreeEntry, TreePart
-from environments.guest.program.wire import MAX_DEPTH, TREE_PIECE_BYTES
-from environments.runtime.layouts import PlainHeader
+from environments.catalog.fields import MAX_TEXT_BYTES, normalize_script
+from environments.guest.program.wire import MAX_DEPTH, TREE_CHUNK_BYTES
+from environments.guest.replies import TreeEntry, TreePart
+from environments.runtime.layouts import GuardedTarInfo
 from kimo.core.errors import Invalid, TooLarge
 from kimo.core.storage import spool
 
@@ -50,7 +50,7 @@ def decompress(packed: Path, plain: Path, room_bytes: int, check_cancelled: Call
             target.write(piece)
 
 
-class Tree:
+class ArchiveTree:
     """The files, folders and links of tar archives. Of two entries with one path, the later one wins."""
 
     def __init__(self, archives: Sequence[IO[bytes] | bytes]) -> None:
@@ -62,7 +62,7 @@ class Tree:
             for each in archives:
                 file, mode = (io.BytesIO(each), "r:gz") if isinstance(each, bytes) else (each, "r:")
                 # The header class overrides private hooks of tarfile, which has no public limit on headers.
-                self._index(tarfile.open(fileobj=file, mode=mode, tarinfo=PlainHeader))  # type: ignore[call-overload]  # noqa: SIM115
+                self._index(tarfile.open(fileobj=file, mode=mode, tarinfo=GuardedTarInfo))  # type: ignore[call-overload]  # noqa: SIM115
 
     async def capture(self) -> AsyncGenerator[tuple[TreePart, bytes], None]:
         for frame in self.frames():
@@ -103,12 +103,14 @@ class Tree:
         elif member.header.issym():
             yield make_part("link", 0o777, target=quote(os.fsencode(member.header.linkname))), b""
         elif content := member.archive.extractfile(member.header):
-            size, mode, first = member.header.size, member.header.mode, content.read(TREE_PIECE_BYTES)
+            size, mode, first = member.header.size, member.header.mode, content.read(TREE_CHUNK_BYTES)
             if size <= MAX_TEXT_BYTES:  # A script is treated as it is in a template's `files`.
-                first = runnable(first.decode(errors="surrogateescape")).encode(errors="surrogateescape")
+                first = normalize_script(first.decode(errors="surrogateescape")).encode(
+                    errors="surrogateescape"
+                )
                 size = len(first)
             yield make_part("file", 0o755 if mode & 0o100 or first.startswith(b"#!") else 0o644, size), first
-            while piece := content.read(TREE_PIECE_BYTES):
+            while piece := content.read(TREE_CHUNK_BYTES):
                 yield TreePart(), piece
 
 
@@ -123,7 +125,7 @@ def _as_invalid(*errors: type[Exception]) -> Iterator[None]:
 
 def _read_piece(source: IO[bytes]) -> bytes:
     with _as_invalid(*READ_ERRORS, OSError):
-        return source.read(TREE_PIECE_BYTES)
+        return source.read(TREE_CHUNK_BYTES)
 
 
 def _split_path(path: str) -> PathParts:

@@ -13,16 +13,16 @@ import zstandard
 from django.db.models import Q
 from pyfastcdc import FastCDC
 
-from environments.snapshots import ledger
+from environments.snapshots import block_index
 from environments.snapshots.models import Block, Snapshot, Use
 from kimo.core.errors import KimoError
 from kimo.core.scheduling.leases import LeaseLost
 from kimo.core.storage import objects
-from kimo.core.storage.objects import Missing, StorageError
+from kimo.core.storage.objects import ObjectMissing, StorageError
 
 # Other sizes would split the same content differently, and share nothing with what is stored.
-CUTS = {"avg_size": 2**19, "min_size": 2**17, "max_size": 2**21}
-BATCH = 16
+CHUNK_SIZES = {"avg_size": 2**19, "min_size": 2**17, "max_size": 2**21}
+WRITE_BATCH_SIZE = 16
 READ_AHEAD = 6
 DELETE_BATCH_SIZE = 24
 
@@ -42,14 +42,16 @@ def write(snapshot: Snapshot, stream: str, source: IO[bytes]) -> int:
 
     Only new blocks are written, one batch while the next is chunked. The caller has the snapshot's lease.
     """
-    chunks = (bytes(chunk.data) for chunk in FastCDC(**CUTS).cut_stream(source))  # type: ignore[arg-type]
+    chunks = (bytes(chunk.data) for chunk in FastCDC(**CHUNK_SIZES).cut_stream(source))  # type: ignore[arg-type]
     position = checksum = 0
     unconfirmed: deque[PendingWrites] = deque()
     try:
-        while batch := list(islice(chunks, BATCH)):
+        while batch := list(islice(chunks, WRITE_BATCH_SIZE)):
             digests = [hashlib.sha256(chunk).hexdigest() for chunk in batch]
             contents = dict(zip(digests, batch, strict=True))
-            new = ledger.enter(snapshot, stream, position, [(each, len(contents[each])) for each in digests])
+            new = block_index.add_chunks(
+                snapshot, stream, position, [(each, len(contents[each])) for each in digests]
+            )
             writes = {block: threads.submit(_put_block, block, contents[block.digest]) for block in new}
             unconfirmed.append(writes)
             for chunk in batch:
@@ -94,7 +96,7 @@ def _confirm_writes(snapshot: Snapshot, unconfirmed: deque[PendingWrites], *, le
         for write in unconfirmed[0].values():
             write.result()
         if unconfirmed[0]:
-            ledger.confirm(snapshot, list(unconfirmed[0]))
+            block_index.confirm(snapshot, list(unconfirmed[0]))
         unconfirmed.popleft()
 
 
@@ -108,7 +110,7 @@ def _read_blocks(snapshot: Snapshot, blocks: list[Block]) -> Iterator[bytes]:
         try:
             yield content.result()
         except SnapshotDamaged as damage:
-            if not ledger.mark_damaged(block):
+            if not block_index.mark_damaged(block):
                 raise StorageError("A block was replaced while it was being read.") from None
             raise SnapshotDamaged(f"The snapshot {snapshot.pk} is damaged: {damage.message}.") from None
 
@@ -125,7 +127,7 @@ def _get_block(block: Block) -> bytes:
     """Return the block's content. Raises SnapshotDamaged if it is missing or does not match its hash."""
     try:
         packed = objects.get(block.key)
-    except Missing:
+    except ObjectMissing:
         raise SnapshotDamaged(f"block {block.digest[:16]} is missing from object storage") from None
     with suppress(zstandard.ZstdError):
         if zstandard.frame_content_size(packed) == block.length:  # This bounds the memory that is used.

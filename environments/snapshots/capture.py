@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Protocol
 
 from billing.tiers import get_tier
-from environments.guest.answers import TreePart
+from environments.guest.replies import TreePart
 from environments.snapshots.models import Snapshot, Use
-from environments.snapshots.trees import Inspector
+from environments.snapshots.trees import TreeValidator
 from kimo.core.db.state_machine import Columns
 from kimo.core.errors import Invalid
 from kimo.core.scheduling.leases import LeaseLost
@@ -30,22 +30,22 @@ class TreeSource(Protocol):
         """Yield the files as a tree."""
 
 
-def room_bytes(snapshot: Snapshot) -> int:
+def max_size_bytes(snapshot: Snapshot) -> int:
     """Return the limit on the snapshot's size. A stored workspace is saved even if it exceeds its tier."""
     is_stored = snapshot.origin in (Snapshot.Origin.STORE, Snapshot.Origin.POD_OR_STORE)
     return MAX_STORED_BYTES if is_stored else get_tier(snapshot.tier).disk_mib * 2**20
 
 
-def take(snapshot: Snapshot, source: TreeSource) -> Columns:
+def write_to_spool(snapshot: Snapshot, source: TreeSource) -> Columns:
     """Write the source's files to the spool, and return the snapshot's new columns. Needs its lease."""
-    validator = Inspector(room_bytes(snapshot))
+    validator = TreeValidator(max_size_bytes(snapshot))
     snapshot.check_lease()
-    with spool.naming_shortage():
-        folder = spool.make(snapshot.pk, str(snapshot.lease))
+    with spool.translate_os_errors():
+        folder = spool.make_folder(snapshot.pk, str(snapshot.lease))
         return asyncio.run(_receive(snapshot, source, validator, folder))
 
 
-async def _receive(snapshot: Snapshot, source: TreeSource, validator: Inspector, folder: Path) -> Columns:
+async def _receive(snapshot: Snapshot, source: TreeSource, validator: TreeValidator, folder: Path) -> Columns:
     """Write the source's two streams into `folder`, and return the columns with their sizes and checksums.
 
     Raises if the tree is invalid, too large or too slow, the spool is full, or the lease is lost.
@@ -55,7 +55,7 @@ async def _receive(snapshot: Snapshot, source: TreeSource, validator: Inspector,
         files = {stream: open_files.enter_context((folder / stream).open("wb")) for stream in checksums}
         async with aclosing(source.capture()) as parts:
             async for part, data in parts:
-                pieces = {Use.Stream.ENTRIES: validator.admit(part, data), Use.Stream.CONTENT: data}
+                pieces = {Use.Stream.ENTRIES: validator.check_frame(part, data), Use.Stream.CONTENT: data}
                 spool.check_room()
                 for stream, piece in pieces.items():
                     files[stream].write(piece)
@@ -68,7 +68,7 @@ async def _receive(snapshot: Snapshot, source: TreeSource, validator: Inspector,
     return {**sizes, "spooled": {"folder": folder.name, "checksums": checksums}}
 
 
-def _timeout_s(validator: Inspector) -> float:
+def _timeout_s(validator: TreeValidator) -> float:
     """Return how long a capture may have taken, given the bytes and entries that it has received so far."""
     earned_s = validator.received_bytes / MIN_BYTES_PER_S + validator.entries / MIN_ENTRIES_PER_S
     return min(BASE_TIMEOUT_S + earned_s, MAX_TIMEOUT_S)

@@ -5,8 +5,8 @@ import tarfile
 from collections.abc import Iterable, Iterator
 from urllib.parse import unquote_to_bytes
 
-from environments.guest.answers import TreeEntry
 from environments.guest.program import sparse
+from environments.guest.replies import TreeEntry
 from environments.runtime.spec import USER_ID
 from environments.snapshots import blocks, trees
 from environments.snapshots.models import Snapshot

@@ -22,7 +22,7 @@ MAX_SNAPSHOTS = 10_000
 State, KeptFor = Snapshot.State, Snapshot.KeptFor
 
 
-def begin(template: Template, *, reason: str, actor: str, **columns: Any) -> Snapshot:
+def create(template: Template, *, reason: str, actor: str, **columns: Any) -> Snapshot:
     """Create a snapshot of the workspace of `source_id`, and queue its capture."""
     columns |= {"organization_id": template.organization_id, "template": template, "due_at": due_soon()}
     snapshot = Snapshot(**columns)
@@ -83,7 +83,7 @@ def cancel_capture(snapshot_id: str, *, reason: str, actor: str) -> bool:
 
 
 @transaction.atomic
-def release(which: Q) -> None:
+def stop_keeping(which: Q) -> None:
     """Stop keeping the matching snapshots for a name or a rollback. They become free, and get an expiry."""
     for snapshot in _lock(which & Q(kept_for__in=(KeptFor.NAME, KeptFor.ROLLBACK))):
         due = {"due_at": due_soon()} if snapshot.state == State.READY else {}
@@ -111,18 +111,18 @@ def discard(which: Q, *, reason: str, actor: str) -> None:
         enqueue_reconcile(snapshot.pk)
 
 
-def note_trouble(snapshot: Snapshot, cause: str) -> None:
+def record_helper_problem(snapshot: Snapshot, cause: str) -> None:
     """Record why the capture's helper pod does not run yet. If that lasts, it fails with this cause."""
     waiting = Snapshot.objects.filter(pk=snapshot.pk, state=State.CREATING)
     waiting.update(reason=cause.rstrip("."), troubled_since=snapshot.troubled_since or timezone.now())
 
 
-def follow_helper(snapshot: Snapshot, helper: HelperResult, actor: str) -> None:
+def apply_helper_result(snapshot: Snapshot, helper: HelperResult, actor: str) -> None:
     """Queue the capture if the helper pod that it waits for runs, and fail it if that pod has failed."""
     if snapshot.state != State.CREATING:
         return
     if helper.is_blocked or (helper.failed and not helper.pod):
-        note_trouble(snapshot, helper.reason)
+        record_helper_problem(snapshot, helper.reason)
     elif helper.failed:
         cancel_capture(snapshot.pk, reason=f"Its helper pod failed. {helper.message}", actor=actor)
     elif helper.pod and helper.succeeded:  # It serves until it is deleted, so something has stopped it.
@@ -138,7 +138,7 @@ def check_usable(snapshot: Snapshot) -> None:
         raise InvalidTransition(f"The snapshot {snapshot.pk} is {state}. Only a ready one can be used.")
 
 
-def hold(snapshot: Snapshot, holder_id: str) -> None:
+def add_hold(snapshot: Snapshot, holder_id: str) -> None:
     """Keep the snapshot's blocks until the holder has started. Raises InvalidTransition if it is unusable.
 
     Call it in the transaction that creates the holder. A later deletion waits until the hold is removed.
@@ -147,15 +147,15 @@ def hold(snapshot: Snapshot, holder_id: str) -> None:
     Hold.objects.create(snapshot=snapshot, holder_id=holder_id)
 
 
-def let_go(holder_id: str) -> None:
+def remove_hold(holder_id: str) -> None:
     """Remove the workload's hold, if it has one, so that the snapshot it started from can be deleted."""
     Hold.objects.filter(holder_id=holder_id).delete()
 
 
-def serve(pods: Iterable[Pod]) -> None:
+def enqueue_restores(pods: Iterable[Pod]) -> None:
     """Queue a transfer to each pod that waits for a snapshot. Call it on each reconcile until it is ready."""
     for pod in pods:
-        if pod.can_be_filled:
+        if pod.can_receive_snapshot:
             controllers.enqueue_reconcile("restore", pod.ref.owner.id)
 
 

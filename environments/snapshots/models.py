@@ -163,7 +163,7 @@ class Snapshot(Metered, Leased):
         data |= {"environment_id": self.environment_id, "trigger": self.trigger}
         return {"organization": self.organization_id, "project": self.project_id, **data}
 
-    def rate(self) -> Rate | None:
+    def get_rate(self) -> Rate | None:
         return None if self.is_free else Rate(meters.SNAPSHOT, self._sum_charged(), ends_by=self.expires_at)
 
     def _sum_charged(self) -> int:

@@ -5,7 +5,7 @@ from datetime import timedelta
 
 from django.utils import timezone
 
-from environments.snapshots import ledger
+from environments.snapshots import block_index
 from environments.snapshots.models import KEPT, Block, Snapshot
 from kimo.core.storage import objects
 from kimo.ops.restore import Restore
@@ -20,11 +20,11 @@ def after_restore(restore: Restore) -> Iterator[str]:
     """Stop charging for snapshots that lack blocks, yield a message for each, and postpone near expiries."""
     lost = _find_lost_blocks()
     for block in lost:  # Otherwise a new snapshot of the same content would rely on it.
-        ledger.mark_damaged(block)
+        block_index.mark_damaged(block)
     ready = Snapshot.objects.filter(state=Snapshot.State.READY)
     broken = set(ready.filter(uses__block__in=lost).values_list("pk", flat=True))
     for snapshot in ready:
-        snapshot.set_charged(snapshot.pk not in broken)
+        snapshot.restore_billing(snapshot.pk not in broken)
         if snapshot.pk in broken:
             yield f"The snapshot {snapshot.pk} lacks blocks. Restore them, or delete it."
     # An expiry may have been postponed since the backup. The charge still ends at the old one.
@@ -38,7 +38,7 @@ def _find_lost_blocks() -> list[Block]:
     for block in Block.objects.filter(KEPT).order_by("organization", "digest").iterator():
         parent, _, name = block.key.rpartition("/")
         if parent != folder:
-            folder, names = parent, set(objects.names_in(parent))
+            folder, names = parent, set(objects.list_names(parent))
         if name not in names:
             lost.append(block)
     return lost

@@ -7,7 +7,7 @@ from django.db.models import Q
 from django.utils import timezone
 
 from environments.runtime.pod import Pod
-from environments.snapshots import blocks, capture, ledger, sources
+from environments.snapshots import block_index, blocks, capture, sources
 from environments.snapshots.models import Snapshot, Use
 from kimo.core.errors import KimoError, Unavailable
 from kimo.core.scheduling import deadlines
@@ -44,14 +44,14 @@ def _advance(snapshot: Snapshot) -> None:
     if snapshot.state == State.CREATING:
         _advance_capture(snapshot)
     if snapshot.state == State.UPLOADING:
-        _tend_upload(snapshot)
+        _advance_upload(snapshot)
     if snapshot.state not in (State.CREATING, State.UPLOADING):
         spool.remove(snapshot.pk)
     if snapshot.state == State.READY and snapshot.has_expired():
         unchanged = Q(expires_at=snapshot.expires_at)
         snapshot.transition_to(Snapshot.delete_data, unchanged, reason="It has expired", actor=ACTOR)
     elif snapshot.state == State.READY and snapshot.due_at != snapshot.expires_at:  # `kept_for` has changed.
-        ledger.move_charges_from_free(snapshot)
+        block_index.move_charges_from_free(snapshot)
         unchanged = Q(expires_at=snapshot.expires_at, kept_for=snapshot.kept_for)
         snapshot.update_if_current(unchanged, due_at=snapshot.expires_at)
     if snapshot.state in (State.DELETING, State.ERROR) and snapshot.due_at and not snapshot.holds.exists():
@@ -81,8 +81,8 @@ def _capture(snapshot: Snapshot, pod: Pod | None) -> None:
     """Spool the files of the pod, or with None of the template's archive, and record how that went."""
     try:
         with sources.open_pod(snapshot, pod) if pod else sources.open_archive(snapshot) as source:
-            captured = capture.take(snapshot, source)
-    except spool.Full as shortage:
+            captured = capture.write_to_spool(snapshot, source)
+    except spool.SpoolFull as shortage:
         spool.remove(snapshot.pk)
         if Snapshot.objects.filter(state=State.UPLOADING).exists():  # A finished upload makes room.
             retry_at = timezone.now() + GUEST_TIMEOUT
@@ -99,7 +99,7 @@ def _capture(snapshot: Snapshot, pod: Pod | None) -> None:
         snapshot.transition_to(Snapshot.upload, reason="Captured", actor=ACTOR, **captured)
 
 
-def _tend_upload(snapshot: Snapshot) -> None:
+def _advance_upload(snapshot: Snapshot) -> None:
     """Upload the snapshot if its capture is on this machine. Fail it if it is late, lost or unstorable."""
     folder = spool.path(snapshot.pk, snapshot.spooled["folder"])
     if timezone.now() - snapshot.changed_at > UPLOAD_DEADLINE:
@@ -119,7 +119,7 @@ def _tend_upload(snapshot: Snapshot) -> None:
 
 def _upload(snapshot: Snapshot, folder: Path) -> None:
     """Store the capture in `folder` as blocks, and make the snapshot ready. No block is written twice."""
-    ledger.abandon_unconfirmed(snapshot)
+    block_index.abandon_unconfirmed(snapshot)
     checksums = {}
     for stream in Use.Stream.values:
         with (folder / stream).open("rb") as source:
@@ -128,16 +128,16 @@ def _upload(snapshot: Snapshot, folder: Path) -> None:
     if checksums != snapshot.spooled["checksums"]:
         _fail(snapshot, "Its capture was damaged in KIMO_SPOOL, before it was uploaded")
         return
-    ledger.move_charges_from_free(snapshot)
+    block_index.move_charges_from_free(snapshot)
     # If its expiry has been moved meanwhile, the next attempt has nothing left to write.
     unchanged = Q(expires_at=snapshot.expires_at, kept_for=snapshot.kept_for)
-    reason, size = "Every block is stored", ledger.sum_stored_bytes(snapshot)
+    reason, size = "Every block is stored", block_index.sum_stored_bytes(snapshot)
     snapshot.transition_to(Snapshot.finish, unchanged, reason=reason, actor=ACTOR, stored_bytes=size)
 
 
 def _remove_blocks(snapshot: Snapshot) -> None:
     """Delete the blocks that only this deleting or failed snapshot uses, and record that it is done."""
-    ledger.release(snapshot)
+    block_index.release(snapshot)
     blocks.delete_doomed(snapshot)
     if snapshot.state == State.DELETING:
         snapshot.transition_to(Snapshot.mark_deleted, reason="Its unshared blocks are removed", actor=ACTOR)

@@ -13,9 +13,9 @@ from typing import Any
 import msgspec
 
 from environments.controller import guests
-from environments.guest.answers import Answer, TreePart
+from environments.guest.channel import GuestChannel, Unreachable
 from environments.guest.client import Guest
-from environments.guest.link import Link, Unreachable
+from environments.guest.replies import StatusReply, TreePart
 from environments.runtime import current
 from environments.snapshots import blocks, trees
 from environments.snapshots.models import FORMAT, Snapshot
@@ -25,7 +25,7 @@ from kimo.core.scheduling.concurrency import ConcurrencyLimit
 
 RESTORABLE = (Snapshot.State.READY, Snapshot.State.DELETING)
 
-Frame = tuple[TreePart | Answer, bytes]
+Frame = tuple[TreePart | StatusReply, bytes]
 
 transfers = ConcurrencyLimit(6, each=4)
 
@@ -33,14 +33,14 @@ transfers = ConcurrencyLimit(6, each=4)
 def send(owner_id: str, actor: str) -> None:
     """Send each of the owner's pods the snapshot that it waits for, unless another transfer is under way."""
     for pod in current.workloads().list(owner_id):
-        if pod.can_be_filled:
-            snapshot = Snapshot.objects.filter(pk=pod.awaits, state__in=RESTORABLE).first()
+        if pod.can_receive_snapshot:
+            snapshot = Snapshot.objects.filter(pk=pod.awaited_snapshot, state__in=RESTORABLE).first()
             with (
                 transfers.acquire(snapshot.organization_id if snapshot else ""),
                 suppress(InvalidTransition),  # Another transfer is under way.
             ):
-                receiver = guests.reach(pod.ref, guests.place_in(pod))
-                send_tree(receiver, {"snapshot": pod.awaits}, frames_of(snapshot))
+                receiver = guests.get_client(pod.ref, guests.address_in(pod))
+                send_tree(receiver, {"snapshot": pod.awaited_snapshot}, read_frames(snapshot))
 
 
 def send_tree(guest: Guest, request: dict[str, Any], frames: Iterable[Frame], wait_s: float = 0) -> None:
@@ -50,27 +50,27 @@ def send_tree(guest: Guest, request: dict[str, Any], frames: Iterable[Frame], wa
         with suppress(Unreachable):  # The pod may have said why it hung up.
             for part, data in frames:
                 runner.run(link.send(msgspec.to_builtins(part), data))
-        runner.run(link.receive(Answer, wait_s))
+        runner.run(link.receive(StatusReply, wait_s))
 
 
-async def _connect(guest: Guest, request: dict[str, Any]) -> Link:
+async def _connect(guest: Guest, request: dict[str, Any]) -> GuestChannel:
     """Open a transfer to the guest, with brief retries: a pod is reported running before it listens."""
     deadline = time.monotonic() + guests.LISTEN_TIMEOUT_S
     while time.monotonic() < deadline:
         with suppress(Unreachable):
-            return await guest.begin_tree(request)
+            return await guest.open_tree_upload(request)
         await asyncio.sleep(0.03)
-    return await guest.begin_tree(request)
+    return await guest.open_tree_upload(request)
 
 
-def frames_of(snapshot: Snapshot | None) -> Iterator[Frame]:
+def read_frames(snapshot: Snapshot | None) -> Iterator[Frame]:
     """Yield the snapshot's frames. If it is missing or damaged, end with an error that fails the pod."""
     if snapshot is None or snapshot.format > FORMAT:
-        yield Answer("invalid", "Its snapshot is gone, or was made by a later version of Kimo."), b""
+        yield StatusReply("invalid", "Its snapshot is gone, or was made by a later version of Kimo."), b""
         return
     try:
         streams = blocks.read(snapshot)
         release_connection()
         yield from trees.to_frames(*streams)
     except blocks.SnapshotDamaged as damage:
-        yield Answer("invalid", damage.message), b""
+        yield StatusReply("invalid", damage.message), b""

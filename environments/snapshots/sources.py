@@ -23,7 +23,7 @@ def find_pod(snapshot: Snapshot) -> Pod | None:
     pods = current.workloads().list(snapshot.source_id)
     if snapshot.origin == Origin.POD:
         own = (pod for pod in pods if pod.ref.role not in HELPER_ROLES and bundle.PORT.name in pod.ports)
-        return next((pod for pod in own if not pod.gone), None)
+        return next((pod for pod in own if not pod.ended_or_terminating), None)
     if app := _find_main_pod(pods):
         return app if snapshot.origin == Origin.POD_OR_STORE and app.is_running else None
     return next((pod for pod in pods if pod.ref.role in HELPER_ROLES and pod.is_running), None)
@@ -34,15 +34,15 @@ def open_pod(snapshot: Snapshot, pod: Pod) -> Iterator[capture.TreeSource]:
     """Yield the pod's guest while nothing else writes. Raises NotReady if a main pod started meanwhile."""
     runtime = current.workloads()
     if pod.ref.role in HELPER_ROLES:
-        yield guests.reach_helper(pod)
+        yield guests.wait_for_helper(pod)
         if _find_main_pod(runtime.list(snapshot.source_id)):
             raise NotReady("Its app started while its files were being read.")
     else:
         # A session's guest always runs, and an environment's is started when it is first needed.
-        address = guests.place_in(pod)
+        address = guests.address_in(pod)
         contact = address if snapshot.origin == Origin.POD else guests.start(pod, known=address)
-        with runtime.holding_services(pod):
-            yield guests.reach(pod.ref, contact)
+        with runtime.pause_services(pod):
+            yield guests.get_client(pod.ref, contact)
 
 
 @contextmanager
@@ -50,13 +50,13 @@ def open_archive(snapshot: Snapshot) -> Iterator[capture.TreeSource]:
     """Yield the files of the template's archive, with those of its `files` on top."""
     template, definition = snapshot.template, snapshot.template.definition
     stored = contexts.find(template.organization_id, definition.archive or "").earliest("pk")
-    with spool.naming_shortage(), spool.scratch(f"{snapshot.pk}-archive") as folder:
+    with spool.translate_os_errors(), spool.temporary_folder(f"{snapshot.pk}-archive") as folder:
         with (folder / "packed").open("wb") as file:
-            file.writelines(objects.pieces(stored.key))
-        room_bytes = capture.room_bytes(snapshot)
+            file.writelines(objects.read_chunks(stored.key))
+        room_bytes = capture.max_size_bytes(snapshot)
         archives.decompress(folder / "packed", folder / "plain", room_bytes, snapshot.check_lease)
         with (folder / "plain").open("rb") as plain:
-            yield archives.Tree([plain, seeds.archive(definition.files)])
+            yield archives.ArchiveTree([plain, seeds.archive(definition.files)])
 
 
 def _find_main_pod(pods: Sequence[Pod]) -> Pod | None:

@@ -10,9 +10,9 @@ from urllib.parse import unquote_to_bytes
 
 import msgspec
 
-from environments.guest.answers import TreeEntry, TreePart
 from environments.guest.program import sparse
-from environments.guest.program.wire import TREE_HEAD_BYTES
+from environments.guest.program.wire import TREE_HEADER_BYTES
+from environments.guest.replies import TreeEntry, TreePart
 from kimo.core.errors import Invalid, TooLarge
 
 MAX_ENTRIES = 1_000_000
@@ -21,7 +21,7 @@ MAX_LISTING_BYTES = 256 * 2**20
 _encoder, _decoder = msgspec.json.Encoder(), msgspec.json.Decoder(TreeEntry)
 
 
-class Inspector:
+class TreeValidator:
     """Checks a tree as it arrives, for its form and its limits, because a workload may have forged it."""
 
     def __init__(self, room_bytes: int) -> None:
@@ -30,7 +30,7 @@ class Inspector:
         self._last_names = [b""]
         """The last name seen at each depth, down to the folder that is being listed."""
 
-    def admit(self, part: TreePart, data: bytes) -> bytes:
+    def check_frame(self, part: TreePart, data: bytes) -> bytes:
         """Check and count one frame, and return its lines for `entries`. Raises TooLarge or Invalid."""
         for entry in part.entries:
             self._check_entry(entry)
@@ -100,6 +100,8 @@ def _whole_lines(blocks: Iterable[bytes]) -> Iterator[bytes]:
     """Yield the bytes of the blocks again, in pieces of about TREE_HEAD_BYTES that split no line."""
     partial_line = b""
     for block in blocks:
-        for start in range(0, len(block), TREE_HEAD_BYTES):
-            lines, _, partial_line = (partial_line + block[start : start + TREE_HEAD_BYTES]).rpartition(b"\n")
+        for start in range(0, len(block), TREE_HEADER_BYTES):
+            lines, _, partial_line = (partial_line + block[start : start + TREE_HEADER_BYTES]).rpartition(
+                b"\n"
+            )
             yield lines

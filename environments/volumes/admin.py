@@ -10,14 +10,14 @@ from environments.volumes.models import Volume
 from kimo.console import forms, problems
 from kimo.console.actions import Action
 from kimo.console.display import link_to
-from kimo.console.permissions import Who
+from kimo.console.permissions import MinRole
 from projects.access import Scope
 
 
-class NewVolume(forms.ProjectCreation):
-    shape = VolumeInput
-    name = forms.Text(required=False)
-    size_gib = forms.Text(label="Size in GiB", initial=1)
+class NewVolume(forms.CreateInProjectForm):
+    serializer_class = VolumeInput
+    name = forms.TextField(required=False)
+    size_gib = forms.TextField(label="Size in GiB", initial=1)
 
     def create(self, **body: Any) -> Volume:
         return lifecycle.create(self.find_project(body.pop("project")), actor=self.scope.actor, **body)
@@ -27,7 +27,7 @@ class NewVolume(forms.ProjectCreation):
 class VolumeAdmin(MeteredAdmin):
     icon, sidebar = "hard_drive", ("Workloads", 62)
     about = "A volume is a disk that outlives sessions, and serves one at a time."
-    creation = NewVolume
+    create_form = NewVolume
     list_display = [
         *("name", "organization", "project", "state_label"),
         *("size_gib", "session", "reason", "created_at"),
@@ -37,8 +37,8 @@ class VolumeAdmin(MeteredAdmin):
     readonly_fields = fields = ["id", *list_display, "cost"]
     actions_detail = bulk_actions = ["remove"]
 
-    def trouble(self) -> Q:
-        return Q(state=Volume.State.ERROR) & problems.failed_lately(Volume)
+    def problem_filter(self) -> Q:
+        return Q(state=Volume.State.ERROR) & problems.failed_recently(Volume)
 
     def session(self, volume: Volume) -> str:
         return link_to("sandboxes_session", volume.session_id)
@@ -46,7 +46,7 @@ class VolumeAdmin(MeteredAdmin):
     @Action(
         "Delete",
         "Its data is removed, for good.",
-        by=Who.MEMBER,
+        by=MinRole.MEMBER,
         when=lambda volume: volume.state == Volume.State.AVAILABLE,
         danger=True,
     )

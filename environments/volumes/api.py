@@ -42,7 +42,7 @@ class VolumeQuery(Filters):
 
 
 @extend_schema_view(list=extend_schema(parameters=[VolumeQuery]))
-class Volumes(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineViewSet):
+class VolumeViewSet(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineViewSet):
     """Disks that outlive sessions, and serve one at a time, at $VOLUME. A name can stand in for an id."""
 
     queryset = Volume.objects.all()
@@ -53,22 +53,22 @@ class Volumes(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineVie
         visible, id_or_name = self.get_queryset(), self.kwargs["id"]
         if volume := visible.filter(pk=id_or_name).first():
             return volume
-        project = self.scope.project(self.request.query_params.get("project"))
+        project = self.scope.get_project(self.request.query_params.get("project"))
         return get_object_or_404(visible, LIVE, project=project, name__iexact=id_or_name)
 
     def filter_queryset(self, queryset: Any) -> Any:
         if self.action != "list":
             return queryset
-        query = self.filters(VolumeQuery)
+        query = self.get_filters(VolumeQuery)
         queryset = queryset.filter(**query)
         return queryset if "state" in query else queryset.exclude(state="deleted")
 
     @extend_schema(request=VolumeInput)
     def create(self, request: Request) -> Response:
-        body = self.body(VolumeInput)
-        project = self.scope.project(body.pop("project", None), own=True)
-        return self.answer(lifecycle.create(project, actor=self.scope.actor, **body), 201)
+        body = self.parse_body(VolumeInput)
+        project = self.scope.get_project(body.pop("project", None), own=True)
+        return self.respond(lifecycle.create(project, actor=self.scope.actor, **body), 201)
 
     def destroy(self, request: Request, id: str) -> Response:
         """Delete the volume and its data, for good. It must be available."""
-        return self.act(lifecycle.delete)
+        return self.run_action(lifecycle.delete)

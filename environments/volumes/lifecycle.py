@@ -17,7 +17,7 @@ UNIQUE_ERRORS = {"volume_name": Invalid.field("name", "The project has a volume 
 
 def create(project: Project, *, size_gib: int, actor: str, name: str = "") -> Volume:
     """Create and return a volume, and queue the making of its disk. Raises QuotaExceeded at MAX_VOLUMES."""
-    project.admit()
+    project.raise_if_halted()
     disk.admit_new_work()
     name = name or f"volume-{random_label(6)}"
     volume = Volume(organization_id=project.organization_id, project=project, name=name, size_gib=size_gib)

@@ -72,7 +72,7 @@ class Volume(Metered):
         return {"due_at": due_soon()}
 
     @transition(state, source=State.DELETING, target=State.DELETED)
-    def vanish(self) -> None: ...
+    def mark_deleted(self) -> None: ...
 
     def on_transition(self) -> None:
         if self.state in ENDED_STATES:
@@ -81,7 +81,7 @@ class Volume(Metered):
     def precondition(self) -> Q:
         return super().precondition() & Q(session_id=self.session_id)
 
-    def rate(self) -> Rate:
+    def get_rate(self) -> Rate:
         return Rate(meters.VOLUME, self.size_gib * meters.GIB)
 
     def event_data(self) -> dict[str, Any]:

@@ -17,7 +17,7 @@ def after_restore(restore: Restore) -> Iterator[str]:
     for volume in Volume.objects.filter(state=Volume.State.CREATING, pk__in=disks):
         volume.transition_to(Volume.finish, reason="Its disk was found after a restore", actor=restore.actor)
     for volume in Volume.objects.filter(state__in=Volume.billed_states):
-        volume.set_charged(volume.pk in disks)
+        volume.restore_billing(volume.pk in disks)
         if volume.pk not in disks:
             yield f"The disk of {volume.pk} is missing. Restore it, or delete the volume."
     for volume_id in sorted(set(disks) - set(Volume.objects.values_list("pk", flat=True))):

@@ -10,7 +10,7 @@ from environments.controller import helper_pods, pod_actions
 from environments.controller.helper_pods import HelperResult, Status
 from environments.runtime import current
 from environments.runtime.pod import Pod
-from environments.runtime.workloads import Declined, Rejected
+from environments.runtime.workloads import NeedsOperator, SpecRejected
 from environments.volumes.models import ENDED_STATES, Volume
 from kimo.core.scheduling import deadlines
 
@@ -48,8 +48,8 @@ def _create_disk(volume: Volume, pods: Sequence[Pod], actor: str) -> None:
     try:
         if not pods:
             current.volumes().create(volume.pk, volume.size_gib)
-        helper = helper_pods.run(current.storage().try_out(volume.owner), pods)
-    except (Rejected, Declined) as error:
+        helper = helper_pods.run(current.storage().check_volume(volume.owner), pods)
+    except (SpecRejected, NeedsOperator) as error:
         helper = HelperResult(Status.FAILED, error.message)
     if helper.succeeded:
         volume.transition_to(Volume.finish, reason="It has been made", actor=actor)
@@ -68,5 +68,5 @@ def _delete_disk(volume: Volume, actor: str) -> bool:
     if current.volumes().list(volume.pk):
         return False
     if volume.state == State.DELETING:
-        volume.transition_to(Volume.vanish, reason="Its data has been removed", actor=actor)
+        volume.transition_to(Volume.mark_deleted, reason="Its data has been removed", actor=actor)
     return True

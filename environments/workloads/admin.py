@@ -14,26 +14,26 @@ from environments.catalog.models import Template
 from environments.workloads import panels, pods_page  # noqa: F401 (they register themselves)
 from environments.workloads.models import Workload
 from kimo.console.display import link
-from kimo.console.forms import Choice, ProjectCreation
+from kimo.console.forms import CreateInProjectForm, SelectField
 from kimo.core import crypto
 
-STARTS_IN_A_SAMPLE = 100
+START_SAMPLE_SIZE = 100
 
 
-class WorkloadCreation(ProjectCreation):
-    template = Choice()
+class WorkloadCreation(CreateInProjectForm):
+    template = SelectField()
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         ready = self.organization.templates.filter(state=Template.State.READY).order_by("name")
         names = list(ready.values_list("name", "name"))
-        self.offer("template", [("", "Choose one" if names else "There is none yet"), *names])
+        self.set_choices("template", [("", "Choose one" if names else "There is none yet"), *names])
         add_url = reverse("admin:catalog_template_add", query={"organization": self.organization.pk})
         self.fields["template"].help_text = f"What it runs. {link(add_url, 'Make a template')}"
 
 
 class WorkloadAdmin(MeteredAdmin):
-    resting_state = ""
+    sleeping_state = ""
     """The live state that the front page lists last, such as `paused`."""
 
     def start_times(self, rows: QuerySet[Any]) -> Iterable[tuple[str, timedelta]]:
@@ -41,13 +41,13 @@ class WorkloadAdmin(MeteredAdmin):
         latest = rows.order_by("-created_at", "-id").values_list("warm", "created_at", "started_at")
         return [
             ("warm" if warm else "cold", started_at - created_at)
-            for warm, created_at, started_at in latest[:STARTS_IN_A_SAMPLE]
+            for warm, created_at, started_at in latest[:START_SAMPLE_SIZE]
             if started_at
         ]
 
     @admin.display(description="")
     def open_button(self, workload: Any) -> str:
-        return self.button("open", workload) or " "
+        return self.render_button("open", workload) or " "
 
     def change_view(self, request: HttpRequest, object_id: str, *args: Any, **kwargs: Any) -> HttpResponse:
         """Render the page, or answer its polling with 204 if the workload still matches `?seen=`."""

@@ -20,7 +20,7 @@ class PodSerializer(serializers.Serializer):
     ready = serializers.BooleanField(source="pod.serving")
     terminating_since = serializers.DateTimeField(source="pod.terminating_since", allow_null=True)
     reason = serializers.CharField(source="pod.reason")
-    detail = serializers.CharField(source="pod.explain")
+    detail = serializers.CharField(source="pod.describe_status")
     restarts = serializers.IntegerField(source="pod.restarts")
     node = serializers.CharField(source="pod.node")
     ip = serializers.CharField(source="pod.ip")
@@ -43,8 +43,8 @@ class Pods(ScopedViewSet):
     @extend_schema(parameters=[PodQuery])
     def list(self, request: Request) -> Response:
         """List all pods that the key may see, on one page."""
-        query = self.query(PodQuery)
-        project_id = self.scope.project(query["project"]).pk if "project" in query else None
+        query = self.parse_query(PodQuery)
+        project_id = self.scope.get_project(query["project"]).pk if "project" in query else None
 
         def is_shown(entry: PodEntry) -> bool:
             owner = entry.pod.ref.owner

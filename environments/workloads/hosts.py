@@ -11,16 +11,16 @@ from kimo.core.errors import Invalid
 NUMBERED = re.compile(r"\d{1,5}-(.+)")
 
 
-def generating_kind(host: str) -> Kind[Any] | None:
+def find_generating_kind(host: str) -> Kind[Any] | None:
     """Return the kind that generates hosts of this form, or None if it is one that users choose."""
     patterns = ((kind, kind.routing.host_pattern) for kind in registry.values())
     return next((kind for kind, pattern in patterns if pattern and pattern.fullmatch(host)), None)
 
 
-def behind_port_number(label: str) -> str | None:
+def strip_port_number(label: str) -> str | None:
     """Return the host in a label of the form `<number>-<host>`, if its kind serves ports by number."""
     numbered = NUMBERED.fullmatch(label)
-    kind = generating_kind(numbered[1]) if numbered else None
+    kind = find_generating_kind(numbered[1]) if numbered else None
     return numbered[1] if numbered and kind and kind.routing.serves_any_port else None
 
 
@@ -28,5 +28,5 @@ def check_chosen(host: str) -> None:
     """Raise Invalid unless a user may choose this host."""
     if f"{host}.{settings.DOMAIN}" == settings.PUBLIC_URL.hostname:
         raise Invalid.field("host", "This is Kimo's own address.")
-    if generating_kind(host) or behind_port_number(host):
+    if find_generating_kind(host) or strip_port_number(host):
         raise Invalid.field("host", "Hosts of this form are kept for instances and sessions.")

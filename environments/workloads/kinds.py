@@ -12,7 +12,7 @@ from environments.controller.registry import IdleTimers, OwnerSummary, PodContro
 from environments.runtime.pod import Pod
 from environments.workloads.models import Workload
 from environments.workloads.routing import Routing, W
-from kimo.console.links import page_of
+from kimo.console.links import detail_url
 from kimo.core.scheduling import controllers
 from kimo.core.scheduling.controllers import Deadline
 
@@ -62,7 +62,7 @@ class Kind(Generic[W]):
             by_owner[pod.ref.owner.id].append(pod)
         running = list(self.rows.filter(self.running))
         for each in running:
-            if not self.is_converged(each, by_owner.pop(each.pk, [])) or each.project.halt:
+            if not self.is_converged(each, by_owner.pop(each.pk, [])) or each.project.halt_reason:
                 yield each.pk
         yield from by_owner
         yield from self.timers.find_idle([each.pk for each in running]) if self.timers else ()
@@ -72,7 +72,12 @@ class Kind(Generic[W]):
         left = self.timers.time_left(ids) if self.timers else {}
         return {
             row.pk: OwnerSummary(
-                str(row), row.state, row.organization_id, row.project.name, page_of(row), left.get(row.pk, {})
+                str(row),
+                row.state,
+                row.organization_id,
+                row.project.name,
+                detail_url(row),
+                left.get(row.pk, {}),
             )
             for row in self.rows.filter(pk__in=ids)
         }

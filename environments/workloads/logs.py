@@ -11,7 +11,7 @@ from environments.runtime.log_lines import MAX_LOG_LINE_BYTES, LogLines
 from environments.runtime.pod import Pod
 from environments.runtime.spec import MAIN
 from environments.workloads.models import Workload
-from kimo.core.crypto import Unreadable
+from kimo.core.crypto import SecretUnreadable
 from kimo.core.db.connections import in_thread
 from kimo.core.errors import Invalid
 from kimo.core.scheduling.notifications import notifier
@@ -69,7 +69,7 @@ def _find_newest_pod(workload: Workload) -> Pod | None:
     """Return the newest main pod, or None if the workload needs none: it may then lack the pod's secrets."""
     pods = current.workloads().list(workload.pk) if workload.needs_pod else []
     main_pods = (pod for pod in pods if pod.ref.role == MAIN)
-    return max(main_pods, key=lambda pod: (pod.ref.generation, not pod.gone), default=None)
+    return max(main_pods, key=lambda pod: (pod.ref.generation, not pod.ended_or_terminating), default=None)
 
 
 def _render(batch: LogLines, secrets: set[str], cursors: bool) -> bytes:
@@ -85,6 +85,6 @@ def _render(batch: LogLines, secrets: set[str], cursors: bool) -> bytes:
 
 def last_log_lines(workload: Workload, pod: Pod | None) -> str:
     """Return the redacted end of the pod's log, or "" with no pod or if the secrets cannot be decrypted."""
-    with suppress(Unreadable):
+    with suppress(SecretUnreadable):
         return pod_actions.last_log_lines(pod, workload.secrets) if pod else ""
     return ""

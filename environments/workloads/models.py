@@ -8,7 +8,7 @@ from django.utils import timezone
 
 from billing import meters
 from billing.metered import Metered, Rate
-from environments.catalog.definition import Definition, Port
+from environments.catalog.definition import Definition, PortDefinition
 from environments.catalog.models import Template
 from environments.runtime.pod import Pod
 from environments.runtime.spec import MAIN, Owner, PodRef
@@ -58,7 +58,7 @@ class Workload(Metered):
         return {"organization": self.organization_id, "project": self.project_id, "start": self.start}
 
     def compute_rate(self, tier: int, ends_by: datetime | None = None) -> Rate:
-        return Rate(meters.compute(tier, self.kind), generation=self.generation, ends_by=ends_by)
+        return Rate(meters.get_compute_meter(tier, self.kind), generation=self.generation, ends_by=ends_by)
 
     def update_if_changed(self, **columns: Any) -> None:
         """Write the columns and make the row due, unless they have these values or another writer won."""
@@ -78,7 +78,7 @@ class Workload(Metered):
         """Return whether `pods` is exactly one serving pod, of this generation and at the routed address."""
         return [(pod.ref, pod.serving, pod.ip) for pod in pods] == [(self.ref, True, self.pod_ip)]
 
-    def find_port(self, name: str | None) -> Port:
+    def find_port(self, name: str | None) -> PortDefinition:
         """Return the template's HTTP port of that name, or with None its first. Raises Invalid if missing."""
         for port in self.definition.http_ports:
             if name in (None, port.name):

@@ -12,7 +12,7 @@ from kimo.ops.retention import Rule, older_than
 
 RETENTION_RULES = [Rule(LoginLink, older_than("expires_at"), timedelta())]
 
-diagnose = current.examine
+diagnose = current.check_runtime
 
 
 def database_metrics() -> Iterator[Metric]:

@@ -12,8 +12,8 @@ from django.urls import reverse
 
 from environments.workloads import kinds as workload_kinds
 from environments.workloads.models import count_live
-from kimo.console.front_page import Row, Visible, latest_first, panel
-from kimo.console.links import list_of
+from kimo.console.front_page import PanelRow, VisibleAdmins, latest_first, panel
+from kimo.console.links import changelist_url
 from projects.access import UserScope
 
 MAX_WORKLOADS = 10
@@ -26,43 +26,47 @@ MAX_WORKLOADS = 10
     main="console/front/workloads.html",
     side="console/front/starts.html",
 )
-def workload_panels(request: HttpRequest, visible: Visible) -> dict[str, Any] | None:
+def workload_panels(request: HttpRequest, visible: VisibleAdmins) -> dict[str, Any] | None:
     """Return the context of the workload panels, or None if the user may see no kind of workload."""
     by_model = {admin.model: admin for admin in visible}
     admins = (by_model.get(kind.rows.model) for kind in workload_kinds.registry.values())
     if not (kinds := {admin: visible[admin] for admin in admins if admin}):
         return None
-    tallies = [_summarize(admin, scope, request) for admin, scope in kinds.items()]
-    return {"tallies": tallies, "workloads": _list_workloads(kinds), "starts": list(_summarize_starts(kinds))}
+    summaries = [_summarize(admin, scope, request) for admin, scope in kinds.items()]
+    return {
+        "summaries": summaries,
+        "workloads": _list_workloads(kinds),
+        "starts": list(_summarize_starts(kinds)),
+    }
 
 
 def _summarize(admin: Any, scope: UserScope, request: HttpRequest) -> dict[str, Any]:
     """Return one kind's tile: its counts by live state with their links, and a link to add one if allowed."""
     up, *others = (
-        {"state": state, "count": count, "page": list_of(admin.model, state=state)}
+        {"state": state, "count": count, "page": changelist_url(admin.model, state=state)}
         for state, count in count_live(admin.rows(scope)).items()
     )
     return {
         "admin": admin,
-        "page": list_of(admin.model),
+        "page": changelist_url(admin.model),
         "up": up,
         "others": [each for each in others if each["count"]],
         "new": admin.has_add_permission(request) and reverse(f"admin:{admin.opts.db_table}_add"),
     }
 
 
-def _list_workloads(kinds: Visible) -> list[Row]:
+def _list_workloads(kinds: VisibleAdmins) -> list[PanelRow]:
     """Return the live workloads that changed last, of all kinds, with paused or suspended ones at the end."""
     rows = []
     for admin, scope in kinds.items():
         live = latest_first(admin, scope).filter(state__in=admin.model.live_states).exclude(state="failed")
-        asleep = Case(When(state=admin.resting_state, then=1), default=0)
+        asleep = Case(When(state=admin.sleeping_state, then=1), default=0)
         for each in live.annotate(asleep=asleep).order_by("asleep", "-changed_at")[:MAX_WORKLOADS]:
-            rows.append(Row(admin, each, each.state))
+            rows.append(PanelRow(admin, each, each.state))
     return sorted(rows, key=lambda row: (row.instance.asleep, -row.since.timestamp()))[:MAX_WORKLOADS]
 
 
-def _summarize_starts(kinds: Visible) -> Iterator[dict[str, Any]]:
+def _summarize_starts(kinds: VisibleAdmins) -> Iterator[dict[str, Any]]:
     """Yield the median and the 95th percentile of recent start times, for each kind, warm and cold."""
     for admin, scope in kinds.items():
         rows, times = admin.rows(scope), defaultdict(list)

@@ -8,18 +8,18 @@ from environments.runtime.workloads import RuntimeUnavailable
 from environments.workloads import kinds
 from environments.workloads.pod_list import PodEntry, read_pods
 from kimo.console import sidebar
-from kimo.console.forms import Choice, Text
-from kimo.console.permissions import Who, scope_of
+from kimo.console.forms import SelectField, TextField
+from kimo.console.permissions import MinRole, scope_of
 from projects.access import UserScope
 
 
 class PodFilterForm(forms.Form):
-    q = Text(label="Search", required=False)
-    kind = Choice(
+    q = TextField(label="Search", required=False)
+    kind = SelectField(
         choices=lambda: [("", "All"), *((kind, kind.capitalize()) for kind in (*kinds.registry, "template"))],
         required=False,
     )
-    ready = Choice(choices=[("", "All"), ("yes", "Yes"), ("no", "No")], required=False)
+    ready = SelectField(choices=[("", "All"), ("yes", "Yes"), ("no", "No")], required=False)
 
     def matches(self, entry: PodEntry) -> bool:
         """Return whether the pod passes this validated form's search, kind and readiness filters."""
@@ -50,7 +50,7 @@ def _scope(request: HttpRequest) -> UserScope:
     """Return whose pods the visitor may see. Staff see all if they may read the first kind of workload."""
     opts = next(iter(kinds.registry.values())).rows.model._meta
     permissions = (f"{opts.app_label}.{verb}_{opts.model_name}" for verb in ("view", "change"))
-    return scope_of(request, Who.MEMBER, *permissions)
+    return scope_of(request, MinRole.MEMBER, *permissions)
 
 
 def _is_visible(request: HttpRequest) -> bool:
@@ -58,5 +58,5 @@ def _is_visible(request: HttpRequest) -> bool:
 
 
 sidebar.pages.append(
-    sidebar.Page("Pods", "deployed_code", ("Workloads", 90), "admin:pods", pods_page, _is_visible)
+    sidebar.SidebarPage("Pods", "deployed_code", ("Workloads", 90), "admin:pods", pods_page, _is_visible)
 )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import StrEnum, auto
 from typing import Generic, NamedTuple, TypeVar
 
-from environments.catalog.definition import Port
+from environments.catalog.definition import PortDefinition
 from environments.guest.client import Guest
 from environments.workloads.models import Workload
 
@@ -50,7 +50,7 @@ class Route(NamedTuple):
 class Routing(Generic[W]):
     find: Callable[[Collection[str]], Mapping[str, W]]
     """Takes the first labels of host names, and returns the workloads found at them, with their projects."""
-    describe: Callable[[W, Port | None], Route]
+    describe: Callable[[W, PortDefinition | None], Route]
     """Returns the route to a port. That is None for a port asked for by number."""
     host_pattern: re.Pattern[str] | None = None
     """The form of its hosts, which no other kind may use. Without one, users choose their hosts."""

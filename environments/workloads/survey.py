@@ -17,8 +17,8 @@ from kimo.core.db.ids import new_id
 
 KIND = "survey"
 # The lines that one helper pod prints. More might not fit in its log.
-PAGE = 20_000
-RUNTIME_PATIENCE_S = 20
+PAGE_LINES = 20_000
+RUNTIME_TIMEOUT_S = 20
 REVISION_LINE = re.compile(r"^\w+/([^/\n]+)/([0-9]{1,9}(?:\.part)?)$", re.M)
 SESSION_LINE = re.compile(rf"^{SESSIONS}/([\w-]+)$", re.M)
 
@@ -32,13 +32,13 @@ class StoredFolders(NamedTuple):
     """The ids of the sessions' workspaces."""
 
 
-def survey() -> StoredFolders:
+def list_folders() -> StoredFolders:
     """Return the folders on the shared volume, read by helper pods in pages. Raises RuntimeUnavailable."""
     found = StoredFolders(defaultdict(list), set())
     lines = 0
-    while lines % PAGE == 0:
+    while lines % PAGE_LINES == 0:
         owner = Owner(KIND, new_id("svy"), "")
-        listing = _output_of(current.storage().survey(owner, skipping=lines, most=PAGE))
+        listing = _run_and_read_output(current.storage().list_folders(owner, offset=lines, limit=PAGE_LINES))
         for owner_id, name in REVISION_LINE.findall(listing):
             found.environments[owner_id].append(name)
         found.sessions.update(SESSION_LINE.findall(listing))
@@ -50,7 +50,7 @@ def survey() -> StoredFolders:
 
 def wait_for_runtime() -> None:
     """Wait until the runtime answers or a timeout passes, since the local node may have just started."""
-    deadline = time.monotonic() + RUNTIME_PATIENCE_S
+    deadline = time.monotonic() + RUNTIME_TIMEOUT_S
     while time.monotonic() < deadline:
         with suppress(RuntimeUnavailable):
             current.workloads().list()
@@ -58,13 +58,13 @@ def wait_for_runtime() -> None:
         time.sleep(0.5)
 
 
-def _output_of(job: PodSpec) -> str:
+def _run_and_read_output(job: PodSpec) -> str:
     """Run the helper pod to its end, delete it, and return its output. Raises RuntimeUnavailable."""
     runtime, deadline = current.workloads(), time.monotonic() + settings.START_DEADLINE_S
     try:
         while True:
             helper = helper_pods.run(job, runtime.list(job.ref.owner.id))
-            listing = runtime.logs(helper.pod, PAGE + 1) if helper.pod and helper.succeeded else ""
+            listing = runtime.logs(helper.pod, PAGE_LINES + 1) if helper.pod and helper.succeeded else ""
             if listing.endswith("end\n"):
                 return listing
             if helper.failed or time.monotonic() > deadline:

@@ -7,7 +7,7 @@ from rest_framework.response import Response
 
 from environments.workloads import logs
 from environments.workloads.serializers import LogsQuery, LogsSerializer
-from kimo.core.api.deferred import BYTES_ANSWER, Deferred, raw_bytes
+from kimo.core.api.deferred import BINARY_RESPONSE, DeferredResponse, stream_bytes
 from kimo.core.api.views import StateMachineViewSet
 from projects.views import ScopedViewSet
 
@@ -16,17 +16,17 @@ class WorkloadViewSet(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMa
     """The routes that every kind of workload has."""
 
     @extend_schema(
-        parameters=[LogsQuery], responses={(200, "application/json"): LogsSerializer, **BYTES_ANSWER}
+        parameters=[LogsQuery], responses={(200, "application/json"): LogsSerializer, **BINARY_RESPONSE}
     )
     @action(["get"], detail=True, url_path="/logs")
     def logs(self, request: Request, id: str) -> HttpResponseBase:
         """Read or follow the pod's log. With no pod, return the lines saved from the last crash."""
-        workload, query = self.get_object(), self.query(LogsQuery)
+        workload, query = self.get_object(), self.parse_query(LogsQuery)
         if not query.pop("follow"):
             return Response({"logs": logs.read(workload, query["lines"], query.get("service", ""))})
         logs.read(workload, 1, query.get("service", ""))  # Raises any error before the status is sent.
 
         async def stream() -> HttpResponseBase:
-            return raw_bytes(logs.follow(workload, **query))
+            return stream_bytes(logs.follow(workload, **query))
 
-        return Deferred(stream)  # This frees the request's thread while the log is streamed.
+        return DeferredResponse(stream)  # This frees the request's thread while the log is streamed.

@@ -92,12 +92,12 @@ def _look_from_here() -> Iterator[Check]:
         return
     from django.conf import settings
 
-    from kimo.ops.diagnostics import examine
+    from kimo.ops.diagnostics import run_checks
 
     yield passed(
         "settings", f"Those of this shell: the {settings.RUNTIME} runtime, and {settings.HOME.path}."
     )
-    yield from examine()
+    yield from run_checks()
 
 
 def _show(checks: list[Check]) -> None:

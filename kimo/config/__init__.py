@@ -261,7 +261,7 @@ def object_storage() -> dict[str, Any]:
         raise BadSetting("KIMO_OBJECTS is not valid. It must be a folder, or s3://bucket/prefix.")
     endpoint = url("KIMO_S3_ENDPOINT", "", "https", "http") if text("KIMO_S3_ENDPOINT") else None
     options = {"bucket_name": location.netloc, "location": location.path.strip("/"), "endpoint_url": endpoint}
-    return {"BACKEND": "kimo.core.storage.s3.Bucket", "OPTIONS": options}
+    return {"BACKEND": "kimo.core.storage.s3.BucketStorage", "OPTIONS": options}
 
 
 def private_paths() -> list[Path]:

@@ -13,7 +13,9 @@ OWN_LOGGERS = ("kimo", "projects", "billing", "environments")
 def logging() -> dict[str, Any]:
     """Return the `dictConfig` for KIMO_LOG_LEVEL and KIMO_LOG_FORMAT."""
     level = config.choice("KIMO_LOG_LEVEL", "warning", "info", "error").upper()
-    formatter = {"text": logs.Text, "json": logs.Json}[config.choice("KIMO_LOG_FORMAT", "text", "json")]
+    formatter = {"text": logs.TextFormatter, "json": logs.JsonFormatter}[
+        config.choice("KIMO_LOG_FORMAT", "text", "json")
+    ]
     # At info, libraries write the addresses that they call, and a webhook's may hold a token.
     others = "WARNING" if level == "INFO" else level
     return {

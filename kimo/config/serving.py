@@ -7,14 +7,14 @@ from kimo import config
 from kimo.core.durations import parse_duration
 
 
-class Stop(NamedTuple):
+class ShutdownTimeouts(NamedTuple):
     delay_s: int = 0
     """How long a stopping server still takes requests, without keep-alive, so load balancers can notice."""
     grace_s: int = 5
     """How long it then waits for the requests that are in progress."""
 
 
-def shutdown_timeouts() -> Stop:
+def shutdown_timeouts() -> ShutdownTimeouts:
     """Return the timeouts of a graceful shutdown, from KIMO_STOP_DELAY_S and KIMO_STOP_GRACE_S."""
 
     def seconds(name: str, default: int, min_s: int) -> int:
@@ -25,8 +25,10 @@ def shutdown_timeouts() -> Stop:
 
         return config.parse_setting(name, str(default), parse, f"a duration from {min_s} s to an hour")
 
-    delay_s, grace_s = Stop()
-    return Stop(seconds("KIMO_STOP_DELAY_S", delay_s, 0), seconds("KIMO_STOP_GRACE_S", grace_s, 2))
+    delay_s, grace_s = ShutdownTimeouts()
+    return ShutdownTimeouts(
+        seconds("KIMO_STOP_DELAY_S", delay_s, 0), seconds("KIMO_STOP_GRACE_S", grace_s, 2)
+    )
 
 
 def probe_address() -> tuple[str, int] | None:

@@ -8,8 +8,8 @@ from django.http import HttpRequest, HttpResponse
 from unfold.decorators import action
 from unfold.enums import ActionVariant
 
-from kimo.console.forms import ActionResult, Form
-from kimo.console.permissions import Who
+from kimo.console.forms import ActionResult, ConsoleForm
+from kimo.console.permissions import MinRole
 
 
 @dataclass(frozen=True)
@@ -19,12 +19,12 @@ class Action:
     label: str
     question: str = ""
     """The question that asks for confirmation. Only a harmless action may go without one."""
-    by: Who = Who.STAFF
+    by: MinRole = MinRole.STAFF
     permission: str = ""
     """The Django permission that staff need. The default is the one to change the model."""
     when: Callable[[Any], bool] = lambda instance: True
     danger: bool = False
-    form: type[Form] = Form
+    form: type[ConsoleForm] = ConsoleForm
 
     do_not_call_in_templates = True
 

@@ -23,9 +23,9 @@ from projects.access import UserScope
 
 WINDOW = timedelta(minutes=15)
 # The first limit is the lowest, so that an attacker at one address cannot lock an account.
-MOST_FOR_AN_ACCOUNT_FROM_AN_ADDRESS = 5
-MOST_FOR_AN_ACCOUNT = 20
-MOST_FROM_AN_ADDRESS = 50
+MAX_LOGINS_PER_ACCOUNT_AND_ADDRESS = 5
+MAX_LOGINS_PER_ACCOUNT = 20
+MAX_LOGINS_PER_ADDRESS = 50
 MAX_LINKS_PER_ADDRESS = 20
 
 
@@ -35,7 +35,7 @@ class ThrottledForm(forms.Form):
     def count_attempt(self, limits: list[Limit]) -> None:
         """Count an attempt against the limits. Over a limit, keep the error and raise ValidationError."""
         try:
-            throttle.take(limits)
+            throttle.count_attempt(limits)
         except throttle.Throttled as error:
             self.throttle_error = error
             raise forms.ValidationError(error.message) from None
@@ -71,9 +71,9 @@ class LoginForm(ThrottledForm, AuthenticationForm):
             return self.cleaned_data
         account, address = self.cleaned_data["username"].lower(), client_address(self.request)
         limits = [
-            Limit(f"login/both/{address}/{account}", MOST_FOR_AN_ACCOUNT_FROM_AN_ADDRESS, WINDOW),
-            Limit(f"login/account/{account}", MOST_FOR_AN_ACCOUNT, WINDOW),
-            Limit(f"login/address/{address}", MOST_FROM_AN_ADDRESS, WINDOW),
+            Limit(f"login/both/{address}/{account}", MAX_LOGINS_PER_ACCOUNT_AND_ADDRESS, WINDOW),
+            Limit(f"login/account/{account}", MAX_LOGINS_PER_ACCOUNT, WINDOW),
+            Limit(f"login/address/{address}", MAX_LOGINS_PER_ADDRESS, WINDOW),
         ]
         self.count_attempt(limits)  # First, or concurrent guesses would all pass under the limit.
         super().clean()
@@ -81,7 +81,7 @@ class LoginForm(ThrottledForm, AuthenticationForm):
         return self.cleaned_data
 
     def confirm_login_allowed(self, user: User) -> None:
-        if UserScope.of_user(user).is_empty:
+        if UserScope.for_user(user).is_empty:
             raise forms.ValidationError(self.error_messages["no_organization"])
 
 
@@ -124,7 +124,7 @@ class PasswordLinkView(SiteContextMixin, FormView):
         return {**super().get_form_kwargs(), "client": client_address(self.request)}
 
     def form_valid(self, form: PasswordLinkForm) -> HttpResponse:
-        passwords.mail_link(form.cleaned_data["email"])
+        passwords.send_password_link(form.cleaned_data["email"])
         return self.render_to_response(self.get_context_data(form=form, is_sent=True))
 
     def form_invalid(self, form: PasswordLinkForm) -> HttpResponse:

@@ -13,7 +13,7 @@ TONES = {
 TONE_OF = {state: tone for tone, states in TONES.items() for state in states.split()}
 
 
-def pill(state: str) -> str:
+def state_badge(state: str) -> str:
     """Return a badge that shows the state, in a colour that tells how healthy it is."""
     return format_html('<span class="kimo-pill {}">{}</span>', TONE_OF.get(state.lower(), ""), state)
 

@@ -27,7 +27,7 @@ class ExactFilter(SimpleListFilter):
         return str(self.parameter_name)
 
 
-def linked_by(name: str) -> type[SimpleListFilter]:
+def make_link_filter(name: str) -> type[SimpleListFilter]:
     """Return a filter on the column `name`, for links from other pages. It shows only while it is in use."""
 
     def lookups(self: ExactFilter, request: HttpRequest, model_admin: Any) -> Any:
@@ -41,7 +41,7 @@ class OrganizationFilter(ExactFilter):
 
     def lookups(self, request: HttpRequest, model_admin: Any) -> Any:
         self.admin = model_admin
-        visible = model_admin.reading_scope(request).limit(Organization.objects.all(), "pk")
+        visible = model_admin.reading_scope(request).restrict(Organization.objects.all(), "pk")
         return visible.order_by("name").values_list("pk", "name")[:MAX_CHOICES]
 
     @property
@@ -54,7 +54,7 @@ class ProjectFilter(ExactFilter):
 
     def lookups(self, request: HttpRequest, model_admin: Any) -> Any:
         """Return the projects that the user may see, with their organization's name if there are several."""
-        visible = model_admin.reading_scope(request).limit(Project.objects.select_related("organization"))
+        visible = model_admin.reading_scope(request).restrict(Project.objects.select_related("organization"))
         if chosen := request.GET.get("organization"):
             visible = visible.filter(organization=chosen)
         projects = visible.order_by("organization__name", "name")[:MAX_CHOICES]
@@ -70,10 +70,10 @@ class StateFilter(SimpleListFilter):
 
     def lookups(self, request: HttpRequest, model_admin: Any) -> Any:
         self.admin = model_admin
-        attention = [(ATTENTION, "Needs attention")] if model_admin.trouble else []
+        attention = [(ATTENTION, "Needs attention")] if model_admin.problem_filter else []
         return [*attention, *((state, name.capitalize()) for state, name in model_admin.model.State.choices)]
 
     def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
-        if self.value() == ATTENTION and self.admin.trouble:
-            return queryset.filter(self.admin.trouble())
+        if self.value() == ATTENTION and self.admin.problem_filter:
+            return queryset.filter(self.admin.problem_filter())
         return queryset.filter(state=self.value()) if self.value() else queryset.exclude(state="deleted")

@@ -15,7 +15,7 @@ from projects.models import DEFAULT_PROJECT, Organization, Project
 from projects.serializers import ReasonInput, RequiredReasonInput
 
 
-class Secret(NamedTuple):
+class OneTimeSecret(NamedTuple):
     """A secret to show once, in the response itself. A Django message would be stored in the session."""
 
     title: str
@@ -23,21 +23,21 @@ class Secret(NamedTuple):
     advice: str
 
 
-ActionResult = Model | Secret | str | None
+ActionResult = Model | OneTimeSecret | str | None
 """What to show after an action: an object's page, a secret, a URL, or for None the page of origin."""
 
 
-class Text(forms.CharField):
+class TextField(forms.CharField):
     widget = widgets.UnfoldAdminTextInputWidget
 
 
-class Lines(forms.CharField):
+class TextareaField(forms.CharField):
     def __init__(self, *, rows: int = 3, **kwargs: Any) -> None:
         attributes = {"rows": rows, "class": "kimo-code", "spellcheck": "false"}
         super().__init__(widget=widgets.UnfoldAdminTextareaWidget(attributes), **kwargs)
 
 
-class Variables(Lines):
+class EnvLinesField(TextareaField):
     """A text area of NAME=value lines, which cleans to a dictionary."""
 
     def __init__(self, help_text: str = "", **kwargs: Any) -> None:
@@ -54,19 +54,19 @@ class Variables(Lines):
         return variables
 
 
-class Choice(forms.ChoiceField):
+class SelectField(forms.ChoiceField):
     widget = widgets.UnfoldAdminSelectWidget
 
 
-class Switch(forms.BooleanField):
+class SwitchField(forms.BooleanField):
     widget = widgets.UnfoldBooleanSwitchWidget
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(required=False, **kwargs)
 
 
-class Form(forms.Form):
-    shape: ClassVar[type[Input]] = Input
+class ConsoleForm(forms.Form):
+    serializer_class: ClassVar[type[Input]] = Input
     is_partial: ClassVar[bool] = False
 
     @classmethod
@@ -96,43 +96,46 @@ class Form(forms.Form):
 
     def validate_body(self) -> dict[str, Any]:
         """Return the body as validated by the API's serializer, or raise Invalid."""
-        serializer = self.shape(data=self.body(), partial=self.is_partial)
+        serializer = self.serializer_class(data=self.body(), partial=self.is_partial)
         if not serializer.is_valid():
             raise to_invalid(serializer.errors)
         return dict(serializer.validated_data)
 
 
-class Settings(Form):
+class SettingsForm(ConsoleForm):
     """Edits some of an object's settings, as a PATCH does. An empty field unsets a nullable one."""
 
     is_partial = True
 
     @classmethod
     def initial_for(cls, instance: Model) -> dict[str, Any]:
-        fields, stored = cls.shape().fields, {name: getattr(instance, name) for name in cls.base_fields}
+        fields, stored = (
+            cls.serializer_class().fields,
+            {name: getattr(instance, name) for name in cls.base_fields},
+        )
         return {
             name: fields[name].to_representation(value) for name, value in stored.items() if value is not None
         }
 
     def body(self) -> dict[str, Any]:
-        fields = self.shape().fields
+        fields = self.serializer_class().fields
         return {
             name: None if value == "" and fields[name].allow_null else value
             for name, value in self.cleaned_data.items()
         }
 
 
-class ReasonForm(Form):
-    shape = ReasonInput
-    reason = Text(required=False)
+class ReasonForm(ConsoleForm):
+    serializer_class = ReasonInput
+    reason = TextField(required=False)
 
 
-class RequiredReasonForm(Form):
-    shape = RequiredReasonInput
-    reason = Text()
+class RequiredReasonForm(ConsoleForm):
+    serializer_class = RequiredReasonInput
+    reason = TextField()
 
 
-class Creation(Form):
+class CreateForm(ConsoleForm):
     """Creates an object in one organization, with the scope that an API key of that organization has."""
 
     is_in_an_organization = True
@@ -145,21 +148,21 @@ class Creation(Form):
         """Create the object from the validated fields, and return what to show next."""
         raise NotImplementedError
 
-    def offer(self, field: str, choices: Any) -> None:
+    def set_choices(self, field: str, choices: Any) -> None:
         self.fields[field].choices = choices  # type: ignore[attr-defined]
 
-    def projects(self) -> list[tuple[str, str]]:
+    def project_choices(self) -> list[tuple[str, str]]:
         """Return the id and name of each of the organization's projects, the default project first."""
         named = self.organization.projects.order_by("name").values_list("pk", "name")
         return sorted(named, key=lambda project: project[1] != DEFAULT_PROJECT)
 
     def find_project(self, project_id: str) -> Project:
-        return self.scope.project(project_id, own=True)
+        return self.scope.get_project(project_id, own=True)
 
 
-class ProjectCreation(Creation):
+class CreateInProjectForm(CreateForm):
     """Creates an object in a project, which the user picks in an extra first field."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.fields = {"project": Choice(choices=self.projects()), **self.fields}
+        self.fields = {"project": SelectField(choices=self.project_choices()), **self.fields}

@@ -14,9 +14,9 @@ from django.http import HttpRequest
 from django.template.loader import render_to_string
 from django.utils import timezone
 
-from kimo.console.display import pill
+from kimo.console.display import state_badge
 from kimo.console.filters import ATTENTION, StateFilter
-from kimo.console.links import list_of, page_of
+from kimo.console.links import changelist_url, detail_url
 from kimo.console.model_admins import ConsoleAdmin, console_admins
 from kimo.core import redis
 from kimo.core.observability import heartbeats
@@ -33,7 +33,7 @@ OUTAGE_MESSAGES = {
 }
 
 
-Visible = Mapping[Any, UserScope]
+VisibleAdmins = Mapping[Any, UserScope]
 """The model admins whose rows the user may read, each with the scope of those rows."""
 
 
@@ -41,7 +41,7 @@ class Panel(NamedTuple):
     templates: Mapping[str, str]
     """Its template for each area in which it shows: `actions`, `tiles`, `main` or `side`."""
     position: int
-    get_context: Callable[[HttpRequest, Visible], dict[str, Any] | None]
+    get_context: Callable[[HttpRequest, VisibleAdmins], dict[str, Any] | None]
     """Returns the templates' context, or None if the user is not shown this panel."""
 
 
@@ -58,7 +58,7 @@ def panel(position: int, **templates: str) -> Callable[[Any], Any]:
     return register
 
 
-class Row(NamedTuple):
+class PanelRow(NamedTuple):
     """One object in a panel that lists objects of several models."""
 
     admin: Any
@@ -68,7 +68,7 @@ class Row(NamedTuple):
 
     @property
     def page(self) -> str:
-        return page_of(self.instance)
+        return detail_url(self.instance)
 
     @property
     def place(self) -> str:
@@ -78,7 +78,7 @@ class Row(NamedTuple):
 
     @property
     def pill(self) -> str:
-        return pill(self.state)
+        return state_badge(self.state)
 
     @property
     def since(self) -> datetime:
@@ -117,7 +117,9 @@ def latest_first(admin: ConsoleAdmin, scope: UserScope) -> QuerySet[Any]:
 
 def _outages() -> list[str]:
     """Return a message for each problem of the installation: a full disk, Redis or a process being down."""
-    messages = [shortage] if settings.RUNTIME == "local" and (shortage := settings.DISK.shortage()) else []
+    messages = (
+        [shortage] if settings.RUNTIME == "local" and (shortage := settings.DISK.describe_shortage()) else []
+    )
     if not redis.is_reachable():
         return [*messages, "Redis does not answer, so nothing starts or is suspended."]
     return messages + [
@@ -126,16 +128,16 @@ def _outages() -> list[str]:
 
 
 @panel(10, main="console/front/problems.html")
-def _problems_panel(request: HttpRequest, visible: Visible) -> dict[str, Any]:
+def _problems_panel(request: HttpRequest, visible: VisibleAdmins) -> dict[str, Any]:
     """Return the context of the panel of objects that need attention: a few of each model, and links."""
     rows, more = [], {}
     for admin, scope in visible.items():
-        if admin.trouble:
-            matching = latest_first(admin, scope).filter(admin.trouble())
+        if admin.problem_filter:
+            matching = latest_first(admin, scope).filter(admin.problem_filter())
             shown = matching[:MAX_PROBLEMS_PER_MODEL]
-            rows += [Row(admin, each, *admin.complaint(each)) for each in shown]
+            rows += [PanelRow(admin, each, *admin.describe_problem(each)) for each in shown]
             if len(shown) == MAX_PROBLEMS_PER_MODEL and (rest := matching.count() - len(shown)):
                 noun = admin.opts.verbose_name_plural if rest > 1 else admin.opts.verbose_name
                 only = {"state": ATTENTION} if StateFilter in admin.list_filter else {}
-                more[f"{rest} more {noun}"] = list_of(admin.model, **only)
+                more[f"{rest} more {noun}"] = changelist_url(admin.model, **only)
     return {"problems": sorted(rows, key=lambda row: row.since, reverse=True), "more_problems": more}

@@ -4,9 +4,9 @@ from django.db.models import Model
 from django.urls import reverse
 
 
-def page_of(instance: Model) -> str:
+def detail_url(instance: Model) -> str:
     return reverse(f"admin:{instance._meta.app_label}_{instance._meta.model_name}_change", args=[instance.pk])
 
 
-def list_of(model: type[Model], **filters: str) -> str:
+def changelist_url(model: type[Model], **filters: str) -> str:
     return reverse(f"admin:{model._meta.app_label}_{model._meta.model_name}_changelist", query=filters)

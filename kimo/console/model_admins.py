@@ -14,11 +14,11 @@ from django.urls import reverse
 from django.utils.html import format_html
 
 from kimo.console.actions import Action
-from kimo.console.display import pill
-from kimo.console.forms import ActionResult, Creation, Secret
-from kimo.console.links import list_of, page_of
+from kimo.console.display import state_badge
+from kimo.console.forms import ActionResult, CreateForm, OneTimeSecret
+from kimo.console.links import changelist_url, detail_url
 from kimo.console.paging import LookaheadPaginator
-from kimo.console.permissions import ScopedAdmin, Who, get_user_scope, scope_of
+from kimo.console.permissions import MinRole, ScopedAdmin, get_user_scope, scope_of
 from kimo.core.db.state_machine import StateMachine
 from kimo.core.errors import KimoError
 from projects.access import Scope, UserScope
@@ -28,10 +28,10 @@ TRACE_LENGTH = 50
 
 
 class ConsoleAdmin(ScopedAdmin):
-    creation: type[Creation] | None = None
-    created_by = Who.STAFF
+    create_form: type[CreateForm] | None = None
+    created_by = MinRole.STAFF
     bulk_actions: Sequence[str] = ()
-    trouble: Any = None
+    problem_filter: Any = None
     """A subclass's method that returns the condition for rows that need attention."""
 
     ordering = ["-created_at"]
@@ -43,7 +43,7 @@ class ConsoleAdmin(ScopedAdmin):
     show_facets = admin.ShowFacets.NEVER
 
     def has_add_permission(self, request: HttpRequest) -> bool:
-        return bool(self.creation) and not self.scope(request, self.created_by, "add").is_empty
+        return bool(self.create_form) and not self.scope(request, self.created_by, "add").is_empty
 
     def has_change_permission(self, request: HttpRequest, obj: Model | None = None) -> bool:
         return False
@@ -51,7 +51,7 @@ class ConsoleAdmin(ScopedAdmin):
     def has_delete_permission(self, request: HttpRequest, obj: Model | None = None) -> bool:
         return False
 
-    def complaint(self, instance: Any) -> tuple[str, str]:
+    def describe_problem(self, instance: Any) -> tuple[str, str]:
         """Return the state to show for a row that needs attention, and the reason."""
         return "stuck" if instance.is_transitional else instance.state, instance.reason
 
@@ -66,16 +66,16 @@ class ConsoleAdmin(ScopedAdmin):
 
     def add_view(self, request: HttpRequest, form_url: str = "", extra_context: Any = None) -> HttpResponse:
         """Show or submit the creation form. On success, show a new secret or redirect to the result."""
-        if not (self.creation and self.has_add_permission(request)):
+        if not (self.create_form and self.has_add_permission(request)):
             raise PermissionDenied
         user_scope = self.scope(request, self.created_by, "add")
-        organizations = list(user_scope.limit(Organization.objects.order_by("name"), "pk"))
+        organizations = list(user_scope.restrict(Organization.objects.order_by("name"), "pk"))
         organization = _choose_organization(organizations, request)
         scope = Scope(user_scope.actor, organization.pk, staff=user_scope.staff)
         data = request.POST if request.method == "POST" else None
-        form = self.creation(data, scope, organization)
+        form = self.create_form(data, scope, organization)
         result = form.submit(form.create)
-        if result and not isinstance(result, Secret):
+        if result and not isinstance(result, OneTimeSecret):
             return redirect(_url_of(result))
         context = {"form": form, "secret": result, "organizations": organizations}
         return self._render(request, "console/create.html", f"New {self.opts.verbose_name}", context)
@@ -108,14 +108,14 @@ class ConsoleAdmin(ScopedAdmin):
         elif "HX-Request" in request.headers:
             form = button.action.form(initial=button.action.form.initial_for(instance))
         else:
-            return redirect(page_of(instance))
+            return redirect(detail_url(instance))
         result = form.submit(partial(button.perform, self, instance, scope))
-        if form.is_valid() and not isinstance(result, Secret):
+        if form.is_valid() and not isinstance(result, OneTimeSecret):
             return HttpResponse(headers={"HX-Redirect": _url_of(result or instance)})
         context = {"action": button.action, "instance": instance, "form": form, "secret": result}
         return render(request, "console/dialog.html", context)
 
-    def button(self, name: str, instance: Model) -> str:
+    def render_button(self, name: str, instance: Model) -> str:
         """Return the named action's button for a row of a list, or "" if the action does not apply."""
         action = getattr(self, name).action
         if not action.when(instance):
@@ -167,7 +167,7 @@ class ConsoleAdmin(ScopedAdmin):
         return self.scope(request, action.by, "change")
 
     def _render(self, request: HttpRequest, template: str, title: str, context: Any) -> HttpResponse:
-        shared = {"title": title, "opts": self.opts, "back": list_of(self.model), "admin": self}
+        shared = {"title": title, "opts": self.opts, "back": changelist_url(self.model), "admin": self}
         return render(request, template, {**self.admin_site.each_context(request), **shared, **context})
 
 
@@ -176,7 +176,7 @@ class StateMachineAdmin(ConsoleAdmin):
 
     @admin.display(description="State", ordering="state")
     def state_label(self, instance: StateMachine) -> str:
-        return pill(instance.state)
+        return state_badge(instance.state)
 
     def render_change_form(self, request: HttpRequest, context: dict[str, Any], **kwargs: Any) -> Any:
         context["trace"] = list(kwargs["obj"].trace.reverse()[:TRACE_LENGTH])[::-1]
@@ -198,4 +198,4 @@ def _choose_organization(organizations: list[Organization], request: HttpRequest
 
 
 def _url_of(result: ActionResult) -> str:
-    return page_of(result) if isinstance(result, Model) else str(result)
+    return detail_url(result) if isinstance(result, Model) else str(result)

@@ -15,7 +15,7 @@ NOBODY = UserScope("", None)
 FILTER_LOOKUPS = ("", "exact", "id__exact", "isnull", "gte", "lt")
 
 
-class Who(Enum):
+class MinRole(Enum):
     """The least role that a page or an action requires. Each value is the set of roles that suffice."""
 
     MEMBER = frozenset({Member.Role.MEMBER, Member.Role.OWNER})
@@ -26,16 +26,16 @@ class Who(Enum):
 def get_user_scope(request: Any) -> UserScope:
     """Return the logged-in user's scope, or an empty one. It is cached on the request."""
     if not hasattr(request, "user_scope"):
-        request.user_scope = UserScope.of_user(request.user) if request.user.is_active else NOBODY
+        request.user_scope = UserScope.for_user(request.user) if request.user.is_active else NOBODY
     return request.user_scope
 
 
-def scope_of(request: HttpRequest, role: Who, *permissions: str) -> UserScope:
+def scope_of(request: HttpRequest, role: MinRole, *permissions: str) -> UserScope:
     """Return the user's scope, cut to where they have `role` unless staff with one of `permissions`."""
     scope = get_user_scope(request)
     if scope.staff and any(map(request.user.has_perm, permissions)):
         return scope
-    return scope.only_as(role.value)
+    return scope.restrict_to_roles(role.value)
 
 
 class ScopedAdmin(ModelAdmin):
@@ -46,10 +46,10 @@ class ScopedAdmin(ModelAdmin):
     """Its group in the sidebar, and its position in that."""
     about = ""
     """Explains the model to the user, on an empty list and on the creation form."""
-    seen_by = Who.STAFF
+    seen_by = MinRole.STAFF
     organization_column = "organization"
 
-    def scope(self, request: HttpRequest, role: Who, *verbs: str) -> UserScope:
+    def scope(self, request: HttpRequest, role: MinRole, *verbs: str) -> UserScope:
         """Return the user's scope for this model. Staff need permission for one of `verbs`, such as "add"."""
         permissions = (f"{self.opts.app_label}.{verb}_{self.opts.model_name}" for verb in verbs)
         return scope_of(request, role, *permissions)
@@ -60,7 +60,7 @@ class ScopedAdmin(ModelAdmin):
     def rows(self, scope: UserScope) -> QuerySet[Any]:
         """Return the model's rows that belong to the scope's organizations."""
         rows = self.model._default_manager.all()
-        return rows.none() if scope.is_empty else scope.limit(rows, self.organization_column)
+        return rows.none() if scope.is_empty else scope.restrict(rows, self.organization_column)
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Any]:
         return self.rows(self.reading_scope(request)).order_by(*self.get_ordering(request))
@@ -87,10 +87,10 @@ class ScopedAdmin(ModelAdmin):
         return not self.reading_scope(request).is_empty
 
     def has_add_permission(self, request: HttpRequest) -> bool:
-        return self.scope(request, Who.STAFF, "add").staff
+        return self.scope(request, MinRole.STAFF, "add").staff
 
     def has_change_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        return self.scope(request, Who.STAFF, "change").staff
+        return self.scope(request, MinRole.STAFF, "change").staff
 
     def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        return self.scope(request, Who.STAFF, "delete").staff
+        return self.scope(request, MinRole.STAFF, "delete").staff

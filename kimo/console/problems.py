@@ -13,7 +13,7 @@ from projects.access import UserScope
 
 STUCK_AFTER = timedelta(seconds=30)
 FAILURES_SHOW_FOR = timedelta(hours=24)
-MOST_FAILURES = 200
+MAX_FAILURES = 200
 
 
 def stuck(model: type[StateMachine]) -> Q:
@@ -21,12 +21,12 @@ def stuck(model: type[StateMachine]) -> Q:
     return Q(state__in=model.transitional_states, changed_at__lt=timezone.now() - STUCK_AFTER)
 
 
-def failed_lately(model: type[StateMachine]) -> Q:
+def failed_recently(model: type[StateMachine]) -> Q:
     """Return the condition for the rows of the latest failures within FAILURES_SHOW_FOR."""
     since = timezone.now() - FAILURES_SHOW_FOR
     failures = Change.objects.filter(FAILURE, kind=str(model._meta.model_name), at__gte=since)
     # A list, because beside an OR a subquery would be tested against every row.
-    return Q(pk__in=list(failures.order_by("-at").values_list("subject", flat=True)[:MOST_FAILURES]))
+    return Q(pk__in=list(failures.order_by("-at").values_list("subject", flat=True)[:MAX_FAILURES]))
 
 
 def count_all() -> Iterator[tuple[Any, int]]:
@@ -35,5 +35,5 @@ def count_all() -> Iterator[tuple[Any, int]]:
 
     everything = UserScope("", None, staff=True)
     for admin in console_admins():
-        if admin.trouble:
-            yield admin.opts.model_name, admin.rows(everything).filter(admin.trouble()).count()
+        if admin.problem_filter:
+            yield admin.opts.model_name, admin.rows(everything).filter(admin.problem_filter()).count()

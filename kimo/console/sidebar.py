@@ -7,12 +7,12 @@ from django.http import HttpRequest, HttpResponse
 from django.urls import reverse
 from django.utils.text import capfirst
 
-from kimo.console.links import list_of
+from kimo.console.links import changelist_url
 
 GROUPS = ("", "Workloads", "Billing", "Tenants", "Integration", "Staff")
 
 
-class Page(NamedTuple):
+class SidebarPage(NamedTuple):
     """A page of the console that is not a model's list."""
 
     title: str
@@ -26,8 +26,8 @@ class Page(NamedTuple):
 
 
 pages = [
-    Page("Overview", "dashboard", ("", 0), "admin:index"),
-    Page("API reference", "api", ("Integration", 90), "api-docs"),
+    SidebarPage("Overview", "dashboard", ("", 0), "admin:index"),
+    SidebarPage("API reference", "api", ("Integration", 90), "api-docs"),
 ]
 
 
@@ -41,7 +41,7 @@ def groups(request: HttpRequest, admins: list[Any]) -> list[dict[str, Any]]:
     for admin in admins:
         if admin.has_view_permission(request):
             title = capfirst(admin.opts.verbose_name_plural)
-            entries.append((admin.sidebar, title, admin.icon, list_of(admin.model)))
+            entries.append((admin.sidebar, title, admin.icon, changelist_url(admin.model)))
 
     def item(title: str, icon: str, link: str) -> dict[str, Any]:
         is_here = request.path == link if link == reverse("admin:index") else request.path.startswith(link)

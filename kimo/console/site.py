@@ -23,7 +23,7 @@ ERROR_PAGES = {
 }
 
 
-class Console(UnfoldAdminSite):
+class ConsoleSite(UnfoldAdminSite):
     login_form = auth_views.LoginForm
     login_template = "console/login.html"
 

@@ -12,13 +12,13 @@ from kimo.core import redis
 
 SKIP_AFTER_TIMEOUT_S = 5
 
-resting_until = 0.0
+skip_until = 0.0
 
 
 def run_pipeline(commands: Callable[[Pipeline], object]) -> list[Any] | None:
     """Run what `commands` adds to a pipeline as one transaction. Returns the replies, or None on failure."""
-    global resting_until
-    if time.monotonic() < resting_until:
+    global skip_until
+    if time.monotonic() < skip_until:
         return None
     try:
         with redis.client().pipeline() as pipeline:
@@ -26,5 +26,5 @@ def run_pipeline(commands: Callable[[Pipeline], object]) -> list[Any] | None:
             return pipeline.execute()
     except RedisError as error:
         if isinstance(error, RedisTimeout):
-            resting_until = time.monotonic() + SKIP_AFTER_TIMEOUT_S
+            skip_until = time.monotonic() + SKIP_AFTER_TIMEOUT_S
         return None

@@ -21,7 +21,7 @@ def die_with_parent(signum: signal.Signals) -> Callable[[], object] | None:
     return lambda: prctl(PR_SET_PDEATHSIG, int(signum))
 
 
-class Ledger:
+class PidRegistry:
     """A folder with one pid file for each process group that was started and has not been seen to end."""
 
     def __init__(self, folder: Path) -> None:
@@ -36,7 +36,7 @@ class Ledger:
     def remove(self, pid: int) -> None:
         (self.folder / str(pid)).unlink(missing_ok=True)
 
-    def end_leftovers(self, timeout_s: float = 5) -> None:
+    def kill_leftovers(self, timeout_s: float = 5) -> None:
         """Send each recorded group that still runs SIGTERM, then SIGKILL after the timeout, and forget it."""
         leftovers = []
         for entry in self.folder.iterdir():

@@ -13,7 +13,7 @@ from kimo.core.errors import KimoError
 FORMAT = "v1:"
 
 
-class Unreadable(KimoError):
+class SecretUnreadable(KimoError):
     status = 409
     code = "secret_unreadable"
 
@@ -33,7 +33,7 @@ def unseal(sealed: str, context: str) -> Any:
     try:
         return json.loads(_cipher(context).decrypt(sealed.removeprefix(FORMAT)))
     except InvalidToken:
-        raise Unreadable("A stored secret cannot be decrypted: KIMO_SECRET_KEY has changed.") from None
+        raise SecretUnreadable("A stored secret cannot be decrypted: KIMO_SECRET_KEY has changed.") from None
 
 
 def _cipher(context: str) -> Fernet:

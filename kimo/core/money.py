@@ -16,27 +16,27 @@ WHOLE_UNITS = {
 }
 
 
-def places(currency: str) -> int:
+def decimal_places(currency: str) -> int:
     """Return the number of decimal places in the currency's smallest unit."""
     return 0 if currency in WHOLE_UNITS else 2
 
 
-def rounded(amount: Decimal) -> Decimal:
+def round_to_currency(amount: Decimal) -> Decimal:
     """Round the amount, half up, to the smallest unit of the installation's currency."""
-    return amount.quantize(Decimal(1).scaleb(-places(settings.CURRENCY)), ROUND_HALF_UP, EXACT)
+    return amount.quantize(Decimal(1).scaleb(-decimal_places(settings.CURRENCY)), ROUND_HALF_UP, EXACT)
 
 
-def plain(number: Decimal) -> str:
+def format_decimal(number: Decimal) -> str:
     """Format the number with no exponent and no trailing zeros, cut off at 18 decimal places."""
     return f"{number.quantize(FINEST, ROUND_DOWN, EXACT).normalize(EXACT):f}"
 
 
-def written(amount: Decimal) -> str:
+def format_amount(amount: Decimal) -> str:
     """Format the amount with the currency's decimal places, and with more if rounding would change it."""
-    return f"{rounded(amount):f}" if rounded(amount) == amount else plain(amount)
+    return f"{round_to_currency(amount):f}" if round_to_currency(amount) == amount else format_decimal(amount)
 
 
-def shown(amount: Decimal) -> str:
+def format_with_currency(amount: Decimal) -> str:
     """Format the amount for people, as in "1.50 USD". One below 1 keeps three significant digits."""
-    short = rounded(amount) if abs(amount) >= 1 else Context(prec=3).plus(amount)
-    return f"{written(short)} {settings.CURRENCY}"
+    short = round_to_currency(amount) if abs(amount) >= 1 else Context(prec=3).plus(amount)
+    return f"{format_amount(short)} {settings.CURRENCY}"

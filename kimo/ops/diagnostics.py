@@ -37,10 +37,10 @@ PROCESSES = {
 NEEDS = {"beat": ("worker", "database"), "watcher": ("runtime",)}
 
 
-def examine() -> list[Check]:
+def run_checks() -> list[Check]:
     """Run every check, and return the results. They name hosts and paths, so they are for staff only."""
     app_checks = (check for diagnose in hooks.find("diagnose") for check in diagnose())
-    return _add_process_checks([_check_database(), *_redis(), *app_checks, *_check_disk()])
+    return _add_process_checks([_check_database(), *_check_redis(), *app_checks, *_check_disk()])
 
 
 def run_public_checks(*, is_database_up: bool, is_redis_up: bool) -> list[Check]:
@@ -76,13 +76,13 @@ def _check_disk() -> Iterator[Check]:
     """Yield the check of KIMO_HOME's free space, if the runtime is local."""
     if settings.RUNTIME != "local":
         return
-    if shortage := settings.DISK.shortage():
+    if shortage := settings.DISK.describe_shortage():
         yield failed("disk", shortage, "New work is taken again as soon as there is room.")
     else:
         yield passed("disk", "The disk of KIMO_HOME has room.")
 
 
-def _redis() -> Iterator[Check]:
+def _check_redis() -> Iterator[Check]:
     """Yield the check of Redis itself, and then that of its notifications of expired keys."""
     try:
         redis.client().set(key := f"kimo:doctor:{new_id('key')}", 1, ex=1)

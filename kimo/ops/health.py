@@ -36,7 +36,7 @@ def ready(request: HttpRequest) -> JsonResponse:
         "watcher_and_runtime": heartbeats.is_beating(heartbeats.WATCH),
     }
     if settings.RUNTIME == "local":
-        checks["disk"] = not settings.DISK.shortage()
+        checks["disk"] = not settings.DISK.describe_shortage()
     return JsonResponse(checks, status=200 if all(checks.values()) else 503)
 
 
@@ -86,7 +86,7 @@ def _verbose_report(request: HttpRequest) -> JsonResponse:
     is_database_up = _is_database_up()
     is_staff = is_database_up and _is_staff(request)
     if is_staff:
-        checks = diagnostics.examine()
+        checks = diagnostics.run_checks()
     else:
         checks = diagnostics.run_public_checks(
             is_database_up=is_database_up, is_redis_up=redis.is_reachable()

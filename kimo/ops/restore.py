@@ -45,5 +45,5 @@ def check_secret_key(model: type[Model], column: str) -> Iterator[str]:
     for pk, sealed in newest.values_list("pk", column)[:1]:
         try:
             crypto.unseal(sealed, pk)
-        except crypto.Unreadable:
+        except crypto.SecretUnreadable:
             yield f"KIMO_SECRET_KEY does not open the secrets of {pk}. Set the one that goes with the backup."

@@ -6,7 +6,7 @@ import os
 import sys
 from pathlib import Path
 
-from environments.runtime.local import remedies
+from environments.runtime.local import isolation_fixes
 from environments.runtime.local.engine import Engine
 from environments.runtime.local.plain import PlainEngine
 from kimo import config
@@ -27,7 +27,7 @@ def choose(home: Home, runner: asyncio.Runner) -> Engine:
             return _start_containers(home, runner)
         except OSError as error:
             cause = error.strerror or error
-    isolation = remedies.without_containers(cause, is_optional=config.isolation_is_optional())
+    isolation = isolation_fixes.describe_missing_isolation(cause, is_optional=config.isolation_is_optional())
     log.warning("Isolation: %s", isolation.summary)
     examples = next(each for each in (PACKAGE / "examples", PACKAGE.parent / "examples") if each.is_dir())
     return PlainEngine(isolation, home.folder("node"), home.workspaces, list(examples.rglob("app.py")))
@@ -36,7 +36,8 @@ def choose(home: Home, runner: asyncio.Runner) -> Engine:
 def _start_containers(home: Home, runner: asyncio.Runner) -> Engine:
     """Start and return the container engine, fetching its tools. Raises OSError if containers fail."""
     from environments.runtime.local.containers import builtin
-    from environments.runtime.local.containers.engine import ContainerEngine, Programs
+    from environments.runtime.local.containers.engine import ContainerEngine
+    from environments.runtime.local.containers.resources import Programs
 
     def fetch_buildah() -> Path:
         try:

@@ -66,7 +66,7 @@ def builtin_image_tools() -> Path:
 
 def add_fetched_tools_to_path() -> None:
     """Let this process find the fetched skopeo, after any of the machine's own."""
-    tools = place_for("-".join(CONTAINER_PACKAGES)) / "bin"
+    tools = cache_path("-".join(CONTAINER_PACKAGES)) / "bin"
     os.environ["PATH"] = f"{os.environ.get('PATH', os.defpath)}{os.pathsep}{tools}"
 
 
@@ -77,7 +77,7 @@ def cache_folder() -> Path:
     return Path(config.text("KIMO_CACHE") or default).expanduser().resolve()
 
 
-def place_for(name: str) -> Path:
+def cache_path(name: str) -> Path:
     """Return the path in this user's cache for the named set of packages."""
     return cache_folder() / re.sub(r"\W+", "-", name)
 
@@ -87,7 +87,7 @@ def fetch(*specs: str, used_at: str = "") -> Path:
 
     With `used_at`, they are made to work where a container has that folder mounted, and not on the machine.
     """
-    prefix = place_for("-".join(specs) + used_at)
+    prefix = cache_path("-".join(specs) + used_at)
     if (prefix / "complete").exists():  # Before the lock, which another download may hold for minutes.
         return prefix / "bin"
     cache = prefix.parent

@@ -15,7 +15,7 @@ import psycopg
 
 from kimo.stack import programs
 from kimo.stack.home import Home
-from kimo.stack.supervisor import Service, Supervisor
+from kimo.stack.supervisor import SupervisedService, Supervisor
 
 START_TIMEOUT_S = 120
 
@@ -31,7 +31,7 @@ def start_redis(supervisor: Supervisor, home: Home) -> None:
         "logfile": "redis.log",
     }
     arguments = [word for name, value in options.items() for word in (f"--{name}", str(value))]
-    supervisor.start(Service("Redis", [programs.redis(), *arguments]))
+    supervisor.start(SupervisedService("Redis", [programs.redis(), *arguments]))
 
 
 def start_postgres(supervisor: Supervisor, home: Home) -> None:
@@ -47,7 +47,9 @@ def start_postgres(supervisor: Supervisor, home: Home) -> None:
     command = [folder / "postgres", "-D", data_path, *arguments]
     log = home.folder("logs") / "postgres.log"
     options["stderr"] = log.open("wb")
-    supervisor.start(Service("PostgreSQL", command, signal.SIGINT, options, lambda: _clear_locks(data, home)))
+    supervisor.start(
+        SupervisedService("PostgreSQL", command, signal.SIGINT, options, lambda: _clear_locks(data, home))
+    )
     if not supervisor.wait_until(lambda: _create_database(home), START_TIMEOUT_S):
         raise SystemExit(f"PostgreSQL did not start. See {log}.")
 
@@ -61,7 +63,7 @@ def _initialize(supervisor: Supervisor, folder: Path, data: Path) -> None:
     # Plain C comes last, since it knows letter case for ASCII alone.
     language = next(name for name in ("C.UTF-8", "en_US.UTF-8", "C") if _has_locale(name))
     arguments = ["-D", path, "-U", "kimo", "--auth=trust", "-E", "UTF8", f"--locale={language}"]
-    supervisor.run_once(Service("initdb", [folder / "initdb", *arguments], options=options))
+    supervisor.run_once(SupervisedService("initdb", [folder / "initdb", *arguments], options=options))
     draft.rename(data)
 
 

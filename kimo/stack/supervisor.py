@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from kimo.core.child_processes import Ledger, die_with_parent, signal_group
+from kimo.core.child_processes import PidRegistry, die_with_parent, signal_group
 
 POLL_S = 0.1
 BACKOFF_S = (0, 0.5, 1, 2, 5)
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class Service:
+class SupervisedService:
     name: str
     command: Sequence[Any]
     stop_signal: signal.Signals = signal.SIGTERM
@@ -31,7 +31,7 @@ class Service:
 
 @dataclass
 class Child:
-    service: Service
+    service: SupervisedService
     process: subprocess.Popen[bytes] | None = None
     started_at: float = 0
     crashes: int = 0
@@ -39,12 +39,12 @@ class Child:
 
 
 class Supervisor:
-    def __init__(self, registry: Ledger) -> None:
+    def __init__(self, registry: PidRegistry) -> None:
         self.registry = registry
         self.groups: list[list[Child]] = []
 
     def __enter__(self) -> "Supervisor":
-        self.registry.end_leftovers()
+        self.registry.kill_leftovers()
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -59,12 +59,12 @@ class Supervisor:
                     time.sleep(0.02)
                 self._reap(child, process)
 
-    def start(self, *services: Service) -> None:
+    def start(self, *services: SupervisedService) -> None:
         """Start the services as one group, whose members are later stopped together."""
         self.groups.append([Child(service) for service in services])
-        self.tend()
+        self.restart_exited()
 
-    def run_once(self, service: Service) -> bytes:
+    def run_once(self, service: SupervisedService) -> bytes:
         """Run the service to its end and return its standard output. Exits if it fails."""
         child = Child(service)
         process = self._spawn(child, stdout=subprocess.PIPE)
@@ -83,10 +83,10 @@ class Supervisor:
             if time.monotonic() > deadline:
                 return False
             time.sleep(POLL_S)
-            self.tend()
+            self.restart_exited()
         return True
 
-    def tend(self) -> None:
+    def restart_exited(self) -> None:
         """Reap the children that have exited, and start each one that is down once its back-off is over."""
         now = time.monotonic()
         for child in (child for group in self.groups for child in group):

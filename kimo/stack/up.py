@@ -13,13 +13,13 @@ from environments.runtime.spec import MAX_GRACE_S
 from environments.runtime.workloads import RuntimeUnavailable
 from kimo import config
 from kimo.config import billing, operating
-from kimo.core.child_processes import Ledger
+from kimo.core.child_processes import PidRegistry
 from kimo.core.observability import logs
 from kimo.core.storage.disk import Disk
 from kimo.stack import ballast, programs, servers
 from kimo.stack.home import Home
 from kimo.stack.ports import require_free_port
-from kimo.stack.supervisor import STOP_TIMEOUT_S, Service, Supervisor
+from kimo.stack.supervisor import STOP_TIMEOUT_S, SupervisedService, Supervisor
 
 KIMO = (sys.executable, "-m", "kimo")
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -40,7 +40,11 @@ def up(*, restored: bool = False, last_invoice: int = 0) -> None:
     logs.configure("up", operating.logging())
     home, is_local = config.home(), config.runtime() == "local"
     ballast.adjust(disk := config.disk())  # First, since even the lock needs some room.
-    with home.locked("up"), suppress(StopRequested), Supervisor(Ledger(home.folder("pids"))) as supervisor:
+    with (
+        home.locked("up"),
+        suppress(StopRequested),
+        Supervisor(PidRegistry(home.folder("pids"))) as supervisor,
+    ):
         require_free_port(*config.bind())
         for signum in STOP_SIGNALS:
             if signum != signal.SIGHUP or signal.getsignal(signum) != signal.SIG_IGN:  # As nohup leaves it.
@@ -51,12 +55,16 @@ def up(*, restored: bool = False, last_invoice: int = 0) -> None:
             servers.start_redis(supervisor, home)
         if not config.text("KIMO_DATABASE_URL"):
             servers.start_postgres(supervisor, home)
-        summary = json.loads(supervisor.run_once(Service("setup", [*KIMO, "manage", "setup", "--json"])))
+        summary = json.loads(
+            supervisor.run_once(SupervisedService("setup", [*KIMO, "manage", "setup", "--json"]))
+        )
         try:
             supervisor.start(_node_service() if is_local else _kimo_service("meter"))
             if restored:
                 command = [*KIMO, "manage", "restored", f"--last-invoice={last_invoice}"]
-                print(supervisor.run_once(Service("restored", command)).decode(), end="", flush=True)
+                print(
+                    supervisor.run_once(SupervisedService("restored", command)).decode(), end="", flush=True
+                )
             supervisor.start(*map(_kimo_service, PROCESSES))
             is_ready = supervisor.wait_until(lambda: not _unready_parts(), READY_TIMEOUT_S)
             summary |= _describe_machine(home, disk) if is_local else {}
@@ -67,7 +75,7 @@ def up(*, restored: bool = False, last_invoice: int = 0) -> None:
         while True:
             ballast.adjust(disk)
             time.sleep(POLL_S)
-            supervisor.tend()
+            supervisor.restart_exited()
 
 
 def _prepare_node(is_local: bool) -> None:
@@ -82,18 +90,18 @@ def _prepare_node(is_local: bool) -> None:
             programs.builtin_image_tools()
 
 
-def _kimo_service(name: str) -> Service:
-    return Service(name, [*KIMO, "serve", name])
+def _kimo_service(name: str) -> SupervisedService:
+    return SupervisedService(name, [*KIMO, "serve", name])
 
 
-def _node_service() -> Service:
+def _node_service() -> SupervisedService:
     """Return the local node's service, whose stop timeout allows for each pod's grace period."""
     return replace(_kimo_service("node"), stop_timeout_s=MAX_GRACE_S + STOP_TIMEOUT_S)
 
 
 def _describe_machine(home: Home, disk: Disk) -> dict[str, str]:
     """Return the lines on the isolation that is in force, and on the disk if it is nearly full."""
-    summary = {"Disk": disk.shortage()}
+    summary = {"Disk": disk.describe_shortage()}
     with suppress(RuntimeUnavailable):
         summary["Isolation"] = LocalWorkloads(home.node_socket).isolation().summary
     return {label: line for label, line in summary.items() if line}

@@ -8,10 +8,10 @@ from django.template.loader import render_to_string
 from kimo.console import forms
 from kimo.console.actions import Action
 from kimo.console.display import preformatted
-from kimo.console.filters import OrganizationFilter, ProjectFilter, StateFilter, linked_by
-from kimo.console.links import list_of
+from kimo.console.filters import OrganizationFilter, ProjectFilter, StateFilter, make_link_filter
+from kimo.console.links import changelist_url
 from kimo.console.model_admins import ConsoleAdmin, StateMachineAdmin
-from kimo.console.permissions import Who
+from kimo.console.permissions import MinRole
 from projects.access import Scope
 from projects.webhooks import lifecycle, messages
 from projects.webhooks.models import Delivery, Event, Webhook
@@ -24,30 +24,34 @@ State = Webhook.State
 def _render_deliveries(rows: Any, **filters: str) -> str:
     """Return an HTML table of the newest of these deliveries, and a link to the list with `filters`."""
     recent = rows.select_related("event", "webhook").order_by("-created_at")[:MAX_RECENT]
-    everything = list_of(Delivery, **filters)
+    everything = changelist_url(Delivery, **filters)
     return render_to_string("console/deliveries.html", {"deliveries": recent, "everything": everything})
 
 
-class NewWebhookForm(forms.Creation):
-    shape = WebhookInput
-    url = forms.Text(label="URL")
-    events = forms.Text(initial="*", help_text="With spaces between them, as in: instance.* session.failed")
-    description = forms.Text(required=False)
+class NewWebhookForm(forms.CreateForm):
+    serializer_class = WebhookInput
+    url = forms.TextField(label="URL")
+    events = forms.TextField(
+        initial="*", help_text="With spaces between them, as in: instance.* session.failed"
+    )
+    description = forms.TextField(required=False)
 
     def clean_events(self) -> list[str]:
         return self.cleaned_data["events"].replace(",", " ").split()
 
-    def create(self, **body: Any) -> forms.Secret:
+    def create(self, **body: Any) -> forms.OneTimeSecret:
         _, secret = lifecycle.create_webhook(self.organization, actor=self.scope.actor, **body)
-        return forms.Secret("The webhook's secret", secret, "Each request to the webhook is signed with it.")
+        return forms.OneTimeSecret(
+            "The webhook's secret", secret, "Each request to the webhook is signed with it."
+        )
 
 
 @admin.register(Webhook)
 class WebhookAdmin(StateMachineAdmin):
     icon, sidebar = "webhook", ("Integration", 20)
     about = "A webhook is a URL of yours to which Kimo sends the organization's events, signed."
-    creation = NewWebhookForm
-    seen_by = created_by = Who.MEMBER
+    create_form = NewWebhookForm
+    seen_by = created_by = MinRole.MEMBER
     list_display = ["url", "organization", "state_label", "reason", "patterns", "created_at"]
     list_filter = [StateFilter, OrganizationFilter]
     list_select_related = ["organization"]
@@ -58,7 +62,7 @@ class WebhookAdmin(StateMachineAdmin):
     ]
     actions_detail = ["ping", "enable", "disable", "remove"]
 
-    def trouble(self) -> Q:
+    def problem_filter(self) -> Q:
         return Q(state=State.DISABLED)
 
     @admin.display(description="Events")
@@ -68,22 +72,24 @@ class WebhookAdmin(StateMachineAdmin):
     def recent_deliveries(self, webhook: Webhook) -> str:
         return _render_deliveries(webhook.deliveries, webhook=webhook.pk)
 
-    @Action("Ping", "Kimo sends one test event.", by=Who.MEMBER, when=lambda w: w.state != State.DELETED)
+    @Action("Ping", "Kimo sends one test event.", by=MinRole.MEMBER, when=lambda w: w.state != State.DELETED)
     def ping(self, webhook: Webhook, scope: Scope) -> Delivery:
         return lifecycle.ping_webhook(webhook, actor=scope.actor)
 
-    @Action("Enable", "Kimo sends events again.", by=Who.MEMBER, when=lambda w: w.state == State.DISABLED)
+    @Action("Enable", "Kimo sends events again.", by=MinRole.MEMBER, when=lambda w: w.state == State.DISABLED)
     def enable(self, webhook: Webhook, scope: Scope) -> None:
         lifecycle.enable_webhook(webhook, actor=scope.actor)
 
-    @Action("Disable", "Sending stops, and pending deliveries fail.", by=Who.MEMBER, when=lambda w: w.enabled)
+    @Action(
+        "Disable", "Sending stops, and pending deliveries fail.", by=MinRole.MEMBER, when=lambda w: w.enabled
+    )
     def disable(self, webhook: Webhook, scope: Scope) -> None:
         lifecycle.disable_webhook(webhook, actor=scope.actor)
 
     @Action(
         "Delete",
         "Sending stops permanently.",
-        by=Who.MEMBER,
+        by=MinRole.MEMBER,
         when=lambda w: w.state != State.DELETED,
         danger=True,
     )
@@ -95,9 +101,9 @@ class WebhookAdmin(StateMachineAdmin):
 class DeliveryAdmin(StateMachineAdmin):
     icon, sidebar = "outbox", ("Integration", 30)
     about = "A delivery is one event on its way to one webhook. There are none until there is a webhook."
-    seen_by, organization_column = Who.MEMBER, "webhook__organization"
+    seen_by, organization_column = MinRole.MEMBER, "webhook__organization"
     list_display = ["id", "event", "webhook", "state_label", "attempt_count", "reason", "created_at"]
-    list_filter = [StateFilter, OrganizationFilter, linked_by("webhook"), linked_by("event")]
+    list_filter = [StateFilter, OrganizationFilter, make_link_filter("webhook"), make_link_filter("event")]
     list_select_related = ["event", "webhook"]
     search_fields = ["=id", "=event__id", "=event__subject"]
     fields = ["id", "event", "webhook", "state_label", "reason", "due_at", "body", "attempt_log"]
@@ -111,7 +117,9 @@ class DeliveryAdmin(StateMachineAdmin):
     def attempt_log(self, delivery: Delivery) -> str:
         return render_to_string("console/attempts.html", {"attempts": delivery.attempts.all()})
 
-    @Action("Replay", "The webhook gets the event again.", by=Who.MEMBER, when=lambda d: d.webhook.enabled)
+    @Action(
+        "Replay", "The webhook gets the event again.", by=MinRole.MEMBER, when=lambda d: d.webhook.enabled
+    )
     def replay(self, delivery: Delivery, scope: Scope) -> Delivery:
         return lifecycle.replay_event(delivery.event, delivery.webhook, actor=scope.actor)[0]
 
@@ -120,7 +128,7 @@ class DeliveryAdmin(StateMachineAdmin):
 class EventAdmin(ConsoleAdmin):
     icon, sidebar = "history", ("Integration", 10)
     about = "Every change of state is an event, and is kept for 30 days."
-    seen_by = Who.MEMBER
+    seen_by = MinRole.MEMBER
     ordering = ["-sequence"]
     list_display = ["type", "subject_name", "organization", "project", "created_at"]
     list_filter = [OrganizationFilter, ProjectFilter, "created_at"]
@@ -140,6 +148,6 @@ class EventAdmin(ConsoleAdmin):
     def recent_deliveries(self, event: Event) -> str:
         return _render_deliveries(event.deliveries, event=event.pk)
 
-    @Action("Replay", "Kimo sends the event again to each webhook that subscribes to it.", by=Who.MEMBER)
+    @Action("Replay", "Kimo sends the event again to each webhook that subscribes to it.", by=MinRole.MEMBER)
     def replay(self, event: Event, scope: Scope) -> None:
         lifecycle.replay_event(event, actor=scope.actor)

@@ -8,7 +8,7 @@ from rest_framework.mixins import ListModelMixin, RetrieveModelMixin
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from kimo.core.api.pagination import NewestFirst
+from kimo.core.api.pagination import NewestFirstPagination
 from kimo.core.api.views import StateMachineViewSet, verb
 from projects.auth import NoProjectKeys, ProjectKeysOnlyRead
 from projects.views import ScopedViewSet
@@ -18,7 +18,7 @@ from projects.webhooks.models import Delivery, Event, Webhook
 DELIVERIES = Delivery.objects.select_related("event").prefetch_related("attempts")
 
 
-class EventPagination(NewestFirst):
+class EventPagination(NewestFirstPagination):
     ordering = "-sequence"
 
 
@@ -33,7 +33,7 @@ class Events(ListModelMixin, RetrieveModelMixin, ScopedViewSet):
 
     def filter_queryset(self, queryset: Any) -> Any:
         """Apply the list's filters. In `type`, an asterisk matches any text."""
-        query = self.filters(serializers.EventQuery) if self.action == "list" else {}
+        query = self.get_filters(serializers.EventQuery) if self.action == "list" else {}
         if "type" in query:
             query["type__regex"] = "^" + query.pop("type").replace(".", r"\.").replace("*", ".*") + "$"
         return queryset.filter(**query)
@@ -42,7 +42,7 @@ class Events(ListModelMixin, RetrieveModelMixin, ScopedViewSet):
     def replay(self, request: Request, id: str) -> Response:
         """Send the event again, as a new delivery with the same `webhook-id`."""
         event, webhook = self.get_object(), None
-        if webhook_id := self.body(serializers.ReplayInput).get("webhook"):
+        if webhook_id := self.parse_body(serializers.ReplayInput).get("webhook"):
             webhook = get_object_or_404(Webhook, pk=webhook_id, organization=event.organization_id)
         event.new_deliveries = lifecycle.replay_event(event, webhook, actor=self.scope.actor)
         return Response(serializers.ReplaySerializer(event).data)
@@ -65,7 +65,7 @@ class Webhooks(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineVi
         """Apply the list's filters. Deleted webhooks are left out unless a state is asked for."""
         if self.action != "list":
             return queryset
-        query = self._load_project(self.query(serializers.WebhookQuery), self.key.organization_id)
+        query = self._load_project(self.parse_query(serializers.WebhookQuery), self.key.organization_id)
         if "enabled" in query:
             query["state"] = Webhook.State.ENABLED if query.pop("enabled") else Webhook.State.DISABLED
         if "state" not in query:
@@ -74,50 +74,52 @@ class Webhooks(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineVi
 
     @extend_schema(request=serializers.WebhookInput, responses={201: serializers.WebhookSecretSerializer})
     def create(self, request: Request) -> Response:
-        body = self._load_project(self.body(serializers.WebhookInput), self.key.organization_id)
+        body = self._load_project(self.parse_body(serializers.WebhookInput), self.key.organization_id)
         webhook, secret = lifecycle.create_webhook(self.key.organization, actor=self.scope.actor, **body)
         return self._respond_with_secret(webhook, secret, 201)
 
     @extend_schema(request=serializers.WebhookUpdate)
     def partial_update(self, request: Request, id: str) -> Response:
         webhook = self.get_object()
-        body = self._load_project(self.body(serializers.WebhookUpdate, partial=True), webhook.organization_id)
+        body = self._load_project(
+            self.parse_body(serializers.WebhookUpdate, partial=True), webhook.organization_id
+        )
         lifecycle.update_webhook(webhook, actor=self.scope.actor, **body)
-        return self.answer(webhook)
+        return self.respond(webhook)
 
     def destroy(self, request: Request, id: str) -> Response:
         """Delete the webhook. Its pending deliveries fail."""
-        return self.act(lifecycle.delete_webhook)
+        return self.run_action(lifecycle.delete_webhook)
 
     @verb()
     def enable(self, request: Request, id: str) -> Response:
         """Resume sending events to the webhook. `:replay` sends those that it has missed."""
-        return self.act(lifecycle.enable_webhook)
+        return self.run_action(lifecycle.enable_webhook)
 
     @verb()
     def disable(self, request: Request, id: str) -> Response:
         """Stop sending events to the webhook. Its pending deliveries fail."""
-        return self.act(lifecycle.disable_webhook)
+        return self.run_action(lifecycle.disable_webhook)
 
     @verb(serializers.RotateInput, serializers.WebhookSecretSerializer)
     def rotate(self, request: Request, id: str) -> Response:
         """Replace the webhook's secret, and return the new one."""
         webhook = self.get_object()
-        secret = lifecycle.rotate_secret(webhook, **self.body(serializers.RotateInput))
+        secret = lifecycle.rotate_secret(webhook, **self.parse_body(serializers.RotateInput))
         return self._respond_with_secret(webhook, secret, 200)
 
-    @verb(answer=serializers.DeliverySerializer)
+    @verb(response=serializers.DeliverySerializer)
     def ping(self, request: Request, id: str) -> Response:
         """Send the webhook a `webhook.ping` event, with no retries, and return the delivery."""
         webhook = self.get_object()
-        self.body()  # This rejects a body that has fields.
+        self.parse_body()  # This rejects a body that has fields.
         delivery = lifecycle.ping_webhook(webhook, actor=self.scope.actor)
         return Response(serializers.DeliverySerializer(delivery).data)
 
     @verb(serializers.ReplayMissedInput, serializers.ReplayedSerializer)
     def replay(self, request: Request, id: str) -> Response:
         """Send the subscribed events that the webhook has missed since a time, up to 1,000 per call."""
-        webhook, since = self.get_object(), self.body(serializers.ReplayMissedInput)["since"]
+        webhook, since = self.get_object(), self.parse_body(serializers.ReplayMissedInput)["since"]
         replayed, more = lifecycle.replay_missed(webhook, since, actor=self.scope.actor)
         return Response({"replayed": replayed, "more": more})
 
@@ -127,21 +129,21 @@ class Webhooks(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineVi
     @action(["get"], detail=True, url_path="/deliveries")
     def deliveries(self, request: Request, id: str) -> Response:
         """List the webhook's deliveries, each with its attempts."""
-        rows = DELIVERIES.filter(webhook=self.get_object(), **self.query(serializers.DeliveryQuery))
+        rows = DELIVERIES.filter(webhook=self.get_object(), **self.parse_query(serializers.DeliveryQuery))
         page = self.paginate_queryset(rows)
         return self.get_paginated_response(serializers.DeliverySerializer(page, many=True).data)
 
-    def read_again(self, subject: str) -> Any:
+    def reload_serializer(self, subject: str) -> Any:
         """Return a fresh serializer of the object that `?wait` waits for: after a ping, the delivery."""
         if self.action == "ping":
             return serializers.DeliverySerializer(DELIVERIES.get(pk=subject))
-        return super().read_again(subject)
+        return super().reload_serializer(subject)
 
     def _load_project(self, fields: dict[str, Any], organization_id: str) -> dict[str, Any]:
         """Replace any `project` name or id in `fields` with that organization's Project, and return them."""
         if fields.get("project"):
             scope = replace(self.scope, organization_id=organization_id)
-            fields["project"] = scope.project(fields["project"], own=True)
+            fields["project"] = scope.get_project(fields["project"], own=True)
         return fields
 
     def _respond_with_secret(self, webhook: Any, secret: str, status: int) -> Response:

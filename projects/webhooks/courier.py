@@ -6,7 +6,7 @@ import time
 from django.db import transaction
 from django.utils import timezone
 
-from kimo.core.crypto import Unreadable
+from kimo.core.crypto import SecretUnreadable
 from kimo.core.scheduling.backoff import Backoff
 from kimo.core.scheduling.controllers import enqueue_reconcile
 from projects.webhooks import breaker, messages
@@ -52,7 +52,7 @@ class WebhookSender:
                     return
                 self.webhook.check_lease()
                 if self.in_flight and (attempts := transport.collect(timeout_s=REFRESH_S)):
-                    record(*attempts)
+                    record_attempts(*attempts)
                     for attempt in attempts:
                         del self.in_flight[attempt.delivery.event.subject]
 
@@ -80,16 +80,16 @@ class WebhookSender:
         attempt, body = Attempt(delivery=delivery, url=webhook.url), messages.build_body(event)
         try:
             attempt.request_headers = messages.build_headers(event.pk, body, webhook.signing_secrets)
-        except Unreadable as error:
+        except SecretUnreadable as error:
             attempt.error = f"{error.message} Rotate the webhook's secret"
-            record(attempt)
+            record_attempts(attempt)
         else:
             self.in_flight[event.subject] = delivery
             transport.start(attempt, body)
 
 
 @transaction.atomic
-def record(*attempts: Attempt) -> None:
+def record_attempts(*attempts: Attempt) -> None:
     """Save attempts for one webhook, update their deliveries, and run the circuit breaker.
 
     An attempt is discarded if another courier has already recorded one in its place.

@@ -11,33 +11,33 @@ from kimo.core import networks
 NAT64 = ip_network("64:ff9b::/96")
 
 
-class Blocked(OSError):
+class BlockedAddress(OSError):
     def __init__(self, address: str) -> None:
         super().__init__(
             f"{address} is not a public address, and is not in the operator's KIMO_WEBHOOK_ALLOWED_NETWORKS"
         )
 
 
-def check(address: str) -> None:
-    """Raise Blocked unless webhooks may connect to this IP address, or ValueError if it is not one."""
+def check_address(address: str) -> None:
+    """Raise BlockedAddress unless webhooks may connect to this IP address, or ValueError if it is not one."""
     ip = _unwrap_ipv4(ip_address(address))
     if _is_in(ip, settings.WEBHOOK_ALLOWED_NETWORKS):
         return
     denied = (*networks.PRIVATE, *networks.METADATA, *settings.KUBERNETES["cluster_networks"])
     if not (ip.is_global and _is_in(ip, networks.EVERYWHERE)) or _is_in(ip, denied):
-        raise Blocked(address)
+        raise BlockedAddress(address)
 
 
 def open_socket(address_info: tuple[Any, ...]) -> socket.socket:
-    """Return an unconnected socket for a getaddrinfo() result, or raise Blocked for its address.
+    """Return an unconnected socket for a getaddrinfo() result, or raise BlockedAddress for its address.
 
     This checks the address of each connection, so a DNS record that changes cannot get around it.
     """
     family, kind, protocol, _, (address, *_) = address_info
     try:
-        check(address)
+        check_address(address)
     except ValueError:  # A spelling that only the C library understands.
-        raise Blocked(address) from None
+        raise BlockedAddress(address) from None
     return socket.socket(family, kind, protocol)
 
 

@@ -24,7 +24,7 @@ MAX_REPLAYED = 1000
 State = Webhook.State
 
 
-def emit(type: str, subject: str, data: dict[str, Any], *, at: datetime | None = None) -> Event:
+def emit_event(type: str, subject: str, data: dict[str, Any], *, at: datetime | None = None) -> Event:
     """Record an event and queue its deliveries. Call this in the transaction of the change it describes.
 
     `data` must have the id of the `organization`, and may have that of a `project`.
@@ -117,7 +117,7 @@ def rotate_secret(webhook: Webhook, overlap_s: float) -> str:
 def ping_webhook(webhook: Webhook, *, actor: str) -> Delivery:
     """Queue a test event, even to a disabled webhook. It gets one attempt, which the breaker ignores."""
     _require_not_deleted(webhook)
-    event = emit(PING, webhook.pk, webhook.event_data())
+    event = emit_event(PING, webhook.pk, webhook.event_data())
     return _add_deliveries(webhook, [event], "Pinged", actor)[0]
 
 

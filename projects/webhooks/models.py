@@ -123,7 +123,9 @@ class Webhook(Leased):
         """Return the secrets that sign requests now, newest first. Raises Unreadable if the newest is."""
         secrets = [crypto.unseal(self.sealed_secret, self.pk)]
         if self.old_secret_until and self.old_secret_until > timezone.now():
-            with suppress(crypto.Unreadable):  # Rotating the secret must recover from a lost KIMO_SECRET_KEY.
+            with suppress(
+                crypto.SecretUnreadable
+            ):  # Rotating the secret must recover from a lost KIMO_SECRET_KEY.
                 secrets.append(crypto.unseal(self.sealed_old_secret, self.pk))
         return secrets
 
@@ -203,7 +205,7 @@ class Attempt(models.Model):
         return _format_head(f"POST {self.url}", self.request_headers)
 
     @property
-    def answer(self) -> str:
+    def response(self) -> str:
         """Return the response's status, headers and body as text, or an empty string if none came."""
         if not self.status:
             return ""

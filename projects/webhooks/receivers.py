@@ -14,4 +14,4 @@ def emit_transition_event(instance: StateMachine, change: Change, **_: Any) -> N
     if (summary := instance.event_data()) is not None:
         transition = {"state": change.target, "previous_state": change.source, "reason": change.reason}
         event_type = f"{change.kind}.{change.target.lower()}"
-        lifecycle.emit(event_type, change.subject, summary | transition, at=change.at)
+        lifecycle.emit_event(event_type, change.subject, summary | transition, at=change.at)

@@ -44,8 +44,8 @@ class UrlField(serializers.CharField):
             raise ValidationError("The URL cannot have a user or a password. Check the signature instead.")
         try:
             with suppress(ValueError):  # A host name is checked at each connection instead.
-                guard.check(host)
-        except guard.Blocked as error:
+                guard.check_address(host)
+        except guard.BlockedAddress as error:
             raise ValidationError(f"{error}.") from None
         return url
 
@@ -124,7 +124,10 @@ class WebhookQuery(Filters):
 
 class RotateInput(Input):
     overlap_s = DurationField(
-        least=0, most=7 * 86400, default=DEFAULT_SECRET_OVERLAP_S, help_text="How long the old secret signs."
+        min_value=0,
+        max_value=7 * 86400,
+        default=DEFAULT_SECRET_OVERLAP_S,
+        help_text="How long the old secret signs.",
     )
 
 

@@ -7,7 +7,7 @@ import pytest
 import time_machine
 from django.conf import settings
 
-from billing import meters, prices
+from billing import lifecycle, meters
 from environments.kinds.sandboxes.endings import end
 from environments.kinds.sandboxes.models import Cause, Reason, Session
 from environments.runtime.pod import Pod
@@ -21,7 +21,7 @@ POD = Pod(
     ref=PodRef(Owner("", "", "")), uid="", created_at=START, ip="127.0.0.1", ports={"web": 1}, ready=True
 )
 BY = {"reason": "By hand", "actor": "test"}
-SESSION = meters.compute(1, "session")
+SESSION = meters.get_compute_meter(1, "session")
 
 
 class Clock:
@@ -42,14 +42,14 @@ class Books:
 
     def session(self, api=None, **body):
         session = (api or self.api).session(**{"max_lifetime_s": "30d", "idle_timeout_s": "30d"} | body)
-        row_of(session).transition_to(Session.run, pod=POD, guest=None, **BY)
+        row_of(session).transition_to(Session.mark_running, pod=POD, guest=None, **BY)
         session.since = self.clock.now
         return session
 
-    def turn(self, session, transition, *, followed=True):
+    def pause_serial(self, session, transition, *, followed=True):
         (row := row_of(session)).transition_to(transition, **BY)
         if followed:
-            row.update_if_current(applied_turn=row.turn, thawed_turn=row.turn)
+            row.update_if_current(applied_pause_serial=row.pause_serial, thawed_pause_serial=row.pause_serial)
 
     def end(self, session, reason=Reason.CLIENT_DELETE):
         end(row_of(session), Cause(reason, "By hand"), actor="test")
@@ -83,8 +83,8 @@ def clock():
 @pytest.fixture
 def organization(clock, organization):
     """Made at START. A second of tier 1 costs a cent, and a GiB-month 1.00."""
-    for meter in meters.known():
-        prices.set_price(meter, Decimal("1" if meter in meters.STORAGE else "0.01"), actor="test")
+    for meter in meters.list_meters():
+        lifecycle.set_price(meter, Decimal("1" if meter in meters.STORAGE else "0.01"), actor="test")
     return organization
 
 

@@ -13,12 +13,12 @@ from hypothesis import strategies as st
 from billing import meters
 from billing.models import Usage
 from environments.kinds.sandboxes.models import Reason, Session
-from environments.meter.clock import DRIFT
-from environments.meter.log import Log
+from environments.meter.clock import MAX_DRIFT
 from environments.meter.meter import Meter
+from environments.meter.wal import WriteAheadLog
 from environments.meter.wire import Receipt
 from environments.nodes import metering
-from environments.runtime.pod import Running
+from environments.runtime.pod import RunningCommand
 from tests.billing.conftest import BY, POD, SESSION
 from tests.support.runtimes import row_of
 
@@ -57,7 +57,7 @@ class Life:
 class World:
     def __init__(self, books, staff, template, folder, skew_s, rate):
         self.books, self.staff, self.template, self.clock = books, staff, template, books.clock
-        self.log, self.node_time, self.rate, self.boot = Log(Path(folder, "log")), skew_s, rate, 0
+        self.log, self.node_time, self.rate, self.boot = WriteAheadLog(Path(folder, "log")), skew_s, rate, 0
         self.lives, self.sent = [], []
         self.restart(), self.deliver(0)
 
@@ -70,13 +70,15 @@ class World:
 
     def look(self, after_s=LOOK_S):
         self.wait(after_s)
-        self.meter.look(
-            lambda: {Running(each.session.id, each.session.id, 1) for each in self.lives if each.is_alive}
+        self.meter.poll(
+            lambda: {
+                RunningCommand(each.session.id, each.session.id, 1) for each in self.lives if each.is_alive
+            }
         )
 
     def step(self, act, choice, part_s):
         self.wait(part_s), getattr(self, act)(choice)
-        self.look(LOOK_S - part_s), self.meter.record(), self.look(), self.meter.record()
+        self.look(LOOK_S - part_s), self.meter.write_log(), self.look(), self.meter.write_log()
 
     def pick(self, choice, *states, becomes=None):
         found = [each for each in self.lives if each.state in states]
@@ -89,7 +91,7 @@ class World:
 
     def ready(self, choice):
         for life in self.pick(choice, "provisioning", becomes="running"):
-            row_of(life.session).transition_to(Session.run, pod=POD, guest=None, **BY)
+            row_of(life.session).transition_to(Session.mark_running, pod=POD, guest=None, **BY)
 
     def pause(self, choice):
         for life in self.pick(choice, "running", becomes="paused"):
@@ -120,7 +122,7 @@ class World:
             self.sent += [report] * is_kept
             self.wait(choice / 2000)
             if arrives:
-                metering.receive(report)
+                metering.record_report(report)
             now = self.clock.now.timestamp()
             self.wait(choice % 10 / 200)
             if not (arrives and is_answered):
@@ -140,12 +142,12 @@ class World:
         self.deliver(choice, arrives=False)
 
     def repeat(self, choice):
-        metering.receive(self.sent[choice % len(self.sent)])
+        metering.record_report(self.sent[choice % len(self.sent)])
 
     def outage(self, choice):
         for _ in range(choice * 3):
             self.look()
-        self.meter.record()
+        self.meter.write_log()
 
     def crash(self, choice):
         """In the middle of a write."""
@@ -187,7 +189,7 @@ def test_no_instant_is_charged_that_did_not_run_and_in_the_end_all_that_did(book
         suppress_health_check=list(HealthCheck),
         database=None,
     )
-    @given(steps, st.floats(-1e7, 1e9), st.floats(1 - 0.9 * DRIFT, 1 + 0.9 * DRIFT))
+    @given(steps, st.floats(-1e7, 1e9), st.floats(1 - 0.9 * MAX_DRIFT, 1 + 0.9 * MAX_DRIFT))
     def check(steps, skew_s, rate):
         with tempfile.TemporaryDirectory() as folder:
             world = World(books, staff, template, folder, skew_s, rate)

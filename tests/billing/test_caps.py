@@ -5,7 +5,7 @@ from environments.kinds.sandboxes.models import Session
 from environments.kinds.workspaces.models import Environment
 from kimo.core.models import Email
 from projects import signals
-from projects.models import Project, project_admits
+from projects.models import Project, project_is_not_halted
 from tests.billing.conftest import APRIL, BY, POD
 from tests.support.api import expect, refusal
 from tests.support.runtimes import row_of
@@ -117,4 +117,4 @@ def test_a_start_that_read_the_project_before_the_cap_cannot_finish(api, monkeyp
     api.patch("projects/default", json={"spend_cap": 0})
 
     assert Project.objects.get().capped
-    assert not late.transition_to(Session.run, project_admits(), pod=POD, guest=None, **BY)
+    assert not late.transition_to(Session.mark_running, project_is_not_halted(), pod=POD, guest=None, **BY)

@@ -120,7 +120,9 @@ def test_two_workers_close_a_period_while_usage_arrives_across_its_end(books, cl
     def arrive(first):
         for second in range(first, 200, 40):
             since = session.since + timedelta(seconds=second)
-            rating.confirm("node-1", [rating.Sighting(session.id, 1, since, since + timedelta(seconds=10))])
+            rating.charge_reported_usage(
+                "node-1", [rating.ReportedUsage(session.id, 1, since, since + timedelta(seconds=10))]
+            )
 
     work = [close, close, *(lambda first=first: arrive(first) for first in range(0, 40, 10))]
     assert at_once(*(connection_scope()(each) for each in work)) == [None] * 6
@@ -191,8 +193,8 @@ def test_ten_thousand_seconds_at_a_fraction_of_a_cent_are_rounded_once_for_each_
     )
     clock.wait(1)
     for first in range(0, len(ids), 1000):
-        rating.confirm(
-            "node-1", [rating.Sighting(each, 1, START, clock.now) for each in ids[first : first + 1000]]
+        rating.charge_reported_usage(
+            "node-1", [rating.ReportedUsage(each, 1, START, clock.now) for each in ids[first : first + 1000]]
         )
 
     (invoice := Invoice.draft(staff)).do("finalize")
@@ -214,8 +216,8 @@ def test_numbers_have_no_gaps_through_races_and_failures(staff, monkeypatch):
         staff.create("organizations", name=f"Tenant {number}")
     drafts = list(models.Invoice.objects.all())
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):  # noqa: PT012
-        patch.setattr(lifecycle, "Drafts", lambda _: 1 / 0)
-        lifecycle.finalize(drafts[0], actor="test")
+        patch.setattr(lifecycle, "DraftInvoices", lambda _: 1 / 0)
+        lifecycle.finalize_invoice(drafts[0], actor="test")
 
     answers = at_once(*(lambda each=each: staff.post(f"invoices/{each.pk}:finalize") for each in drafts * 2))
 

@@ -145,7 +145,9 @@ def test_several_couriers_at_once_take_it_once(invoice, save_card, stripe):
     save_card(GOOD), invoice.do("finalize")
 
     assert (
-        at_once(*(connection_scope()(lambda: collector.collect(Charge.objects.get())) for _ in range(4)))
+        at_once(
+            *(connection_scope()(lambda: collector.collect_charge(Charge.objects.get())) for _ in range(4))
+        )
         == [None] * 4
     )
     assert (invoice.states()[-1], stripe.taken) == ("paid", TWELVE)
@@ -165,7 +167,7 @@ def test_a_void_before_stripe_has_been_asked_calls_the_charge_off(invoice, save_
     save_card(GOOD), invoice.do("finalize")
     late = Charge.objects.get()
 
-    invoice.do("void", reason="A mistake"), collector.collect(late), play("courier")
+    invoice.do("void", reason="A mistake"), collector.collect_charge(late), play("courier")
 
     assert (Charge.objects.get().state, stripe.taken) == ("failed", [])
 
@@ -245,7 +247,7 @@ def test_a_restored_database_learns_of_charges_and_makes_none_again(
     invoice, save_card, stripe, books, staff, retry, tmp_path, monkeypatch, card
 ):
     """One is a draft in the backup, and the other has a charge that Stripe has not been asked for."""
-    monkeypatch.setattr("environments.workloads.survey._output_of", lambda job: "end\n")
+    monkeypatch.setattr("environments.workloads.survey._run_and_read_output", lambda job: "end\n")
     nothing = SimpleNamespace(list=list)
     empty = SimpleNamespace(list=list, volumes=nothing, isolation=Isolation)
     monkeypatch.setattr(current, "workloads", lambda: empty)

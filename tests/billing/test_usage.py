@@ -3,9 +3,9 @@ from decimal import Decimal
 
 import pytest
 
-from billing import prices, rating
+from billing import example_prices, rating
 from billing.models import BillingInterval, Price, Usage
-from environments.kinds.challenges import clock as instance_clock
+from environments.kinds.challenges import deadlines as instance_clock
 from environments.kinds.challenges.models import Instance
 from environments.kinds.sandboxes.models import Reason, Session
 from environments.kinds.workspaces.models import Environment
@@ -25,7 +25,7 @@ def at(seconds):
 def test_only_what_is_both_billed_and_seen_is_charged(books, clock, api):
     session = api.session()
     clock.wait(5)
-    row_of(session).transition_to(Session.run, pod=POD, guest=None, **BY)
+    row_of(session).transition_to(Session.mark_running, pod=POD, guest=None, **BY)
     clock.wait(20)
     assert (session.usage(), session["cost"]) == ({}, "0.00")
 
@@ -41,9 +41,9 @@ def test_only_what_is_both_billed_and_seen_is_charged(books, clock, api):
 
 def test_a_pause_costs_storage_and_a_resume_counts_once_the_pod_has_its_cpu(books, clock):
     session = books.session()
-    clock.wait(10), books.turn(session, Session.pause)
-    clock.wait(600), books.turn(session, Session.resume, followed=False)
-    clock.wait(7), (row := row_of(session)).update_if_current(thawed_turn=row.turn)
+    clock.wait(10), books.pause_serial(session, Session.pause)
+    clock.wait(600), books.pause_serial(session, Session.resume, followed=False)
+    clock.wait(7), (row := row_of(session)).update_if_current(thawed_pause_serial=row.pause_serial)
     books.run_for(session, 3)
 
     gib_months = (512 + 256) / 1024 * 600 / (31 * 86400)
@@ -52,9 +52,9 @@ def test_a_pause_costs_storage_and_a_resume_counts_once_the_pod_has_its_cpu(book
 
 def test_an_old_copy_of_the_row_does_not_end_the_charge(books, clock):
     session = books.session()
-    books.turn(session, Session.pause), books.turn(session, Session.resume, followed=False)
+    books.pause_serial(session, Session.pause), books.pause_serial(session, Session.resume, followed=False)
     old, fresh = row_of(session), row_of(session)
-    fresh.update_if_current(thawed_turn=fresh.turn)
+    fresh.update_if_current(thawed_pause_serial=fresh.pause_serial)
 
     old.transition_to(Session.snapshot, snapshot_id="snp-1", **BY)
 
@@ -69,7 +69,7 @@ def test_an_expiry_counts_at_its_instant_however_late_kimo_acts(books):
 
 def test_a_node_is_silent_for_ten_minutes_and_its_session_died_after_one(books, clock, staff):
     node = Node(name="node-1", uid="1", cpu=1, memory_mib=512).save_new(**BY)
-    node.transition_to(Node.admit, **BY)
+    node.transition_to(Node.mark_ready, **BY)
     session = books.run_for(books.session(), 5)
 
     clock.wait(59), books.keep()
@@ -115,7 +115,7 @@ def test_rows_grow_with_changes_and_not_with_time(books, clock):
         books.run_for(session, 20_000)
     assert (BillingInterval.objects.count(), Usage.objects.count()) == (1, 1)
 
-    books.turn(session, Session.pause), books.run_for(session, 5)
+    books.pause_serial(session, Session.pause), books.run_for(session, 5)
     assert (BillingInterval.objects.count(), Usage.objects.count()) == (2, 2)
 
 
@@ -143,7 +143,7 @@ def test_an_instance_is_charged_until_its_extended_end_but_not_for_a_restart(boo
     (
         clock.wait(5),
         (row := row_of(instance)).update_if_changed(
-            **{k: v for k, v in row.rerouted(POD).items() if k != "due_at"}
+            **{k: v for k, v in row.route_columns(POD).items() if k != "due_at"}
         ),
     )
     clock.wait(500)
@@ -208,7 +208,7 @@ def test_a_bad_price_is_refused(staff, body, cause):
 def test_every_meter_has_an_example_price_until_someone_sets_one(organization):
     Price.objects.exclude(meter=SESSION).delete()
 
-    prices.add_examples(), prices.add_examples()
+    example_prices.add_example_prices(), example_prices.add_example_prices()
 
     found = dict(Price.objects.values_list("meter", "unit_price"))
     assert (len(found), Price.objects.count(), found[SESSION]) == (15, 15, Decimal("0.01"))
@@ -266,7 +266,9 @@ def test_past_usage_costs_a_report_and_a_round_of_the_books_nothing(books, clock
 
     def work():
         clock.wait(1)
-        rating.confirm("node-1", [rating.Sighting(session.id, 1, session.since, clock.now)])
+        rating.charge_reported_usage(
+            "node-1", [rating.ReportedUsage(session.id, 1, session.since, clock.now)]
+        )
         books.keep(), books.api.all("sessions")
 
     before = cost.cost(work)

@@ -12,7 +12,7 @@ import httpx
 import pytest
 from kubernetes.config import incluster_config
 
-from environments.runtime.kubernetes.client import Client, Refused
+from environments.runtime.kubernetes.client import KubernetesClient, KubernetesError
 from kimo import config
 from tests.cluster.cluster import helm
 from tests.support.api import APP, Api
@@ -112,10 +112,10 @@ def test_in_a_pod_it_uses_the_mounted_token_which_opens_nothing_at_home(kimo, mo
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
     monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(kimo.api_port))
     monkeypatch.delenv("KUBECONFIG", raising=False)
-    client = Client(config.kubeconfig())
-    assert client.items(f"/api/v1/namespaces/{kimo.namespace.name}/pods")["kind"] == "PodList"
-    with pytest.raises(Refused, match="403"):
-        client.items(f"/api/v1/namespaces/{kimo.name}/pods")
+    client = KubernetesClient(config.kubeconfig())
+    assert client.list_objects(f"/api/v1/namespaces/{kimo.namespace.name}/pods")["kind"] == "PodList"
+    with pytest.raises(KubernetesError, match="403"):
+        client.list_objects(f"/api/v1/namespaces/{kimo.name}/pods")
 
 
 def test_each_process_answers_its_probes(kimo):

@@ -7,7 +7,7 @@ import tomllib
 import pytest
 import yaml
 
-from environments.runtime.kubernetes import checkup
+from environments.runtime.kubernetes import diagnostics
 from kimo.core.db.ids import random_label
 from tests.cluster.cluster import helm
 from tests.support.waiting import ROOT
@@ -75,10 +75,10 @@ def test_it_grants_just_what_the_doctor_asks_for():
         if kind.endswith("Role")
     }
     assert granted == {
-        ("kimo-workloads", "kimo"): checkup.FOR_WORKLOADS,
-        ("kimo-builds", "kimo"): checkup.FOR_BUILDS,
-        (None, "kimo-kimo"): checkup.FOR_NODES,
-        (None, "kimo-kimo-meter"): checkup.FOR_METERS,
+        ("kimo-workloads", "kimo"): diagnostics.WORKLOAD_PERMISSIONS,
+        ("kimo-builds", "kimo"): diagnostics.BUILD_PERMISSIONS,
+        (None, "kimo-kimo"): diagnostics.NODE_PERMISSIONS,
+        (None, "kimo-kimo-meter"): diagnostics.METER_PERMISSIONS,
     }
 
 

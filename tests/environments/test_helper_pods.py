@@ -12,7 +12,7 @@ from environments.runtime import current
 from environments.runtime.pod import Phase, Pod
 from environments.runtime.spec import Owner, PodRef, PodSpec
 from environments.runtime.storage import HELPER_LIMITS
-from environments.runtime.workloads import Rejected, RuntimeUnavailable
+from environments.runtime.workloads import RuntimeUnavailable, SpecRejected
 
 NOW = datetime(2030, 1, 1, tzinfo=UTC)
 LONG_AGO = NOW - timedelta(days=1)
@@ -99,7 +99,7 @@ def terminating(pod, since=NOW):
 def test_check(fake, pod, status, has_pod, calls):
     result = helper_pods.check(pod)
     assert (result.status, result.pod, fake.calls) == (status, pod if has_pod else None, calls)
-    assert result.reason == pod.explain()
+    assert result.reason == pod.describe_status()
 
 
 @table(
@@ -112,8 +112,8 @@ def test_check(fake, pod, status, has_pod, calls):
         "failed": ([FAILED], None, Status.FAILED, FAILED, []),
         "generation-before-success": ([OUTDATED], None, Status.PENDING, None, ["delete outdated"]),
         "outdated-and-terminating": ([terminating(OUTDATED)], None, Status.PENDING, None, []),
-        "rejected": ([], Rejected("The image is not allowed."), Status.FAILED, None, []),
-        "existing-before-rejected": ([RUNNING], Rejected("Too late."), Status.PENDING, RUNNING, []),
+        "rejected": ([], SpecRejected("The image is not allowed."), Status.FAILED, None, []),
+        "existing-before-rejected": ([RUNNING], SpecRejected("Too late."), Status.PENDING, RUNNING, []),
     },
 )
 def test_run(fake, pods, create_error, status, pod, calls):
@@ -123,7 +123,7 @@ def test_run(fake, pods, create_error, status, pod, calls):
 
 
 def test_run_reports_a_rejection_but_raises_an_outage(fake):
-    fake.create_error = Rejected("The image is not allowed.")
+    fake.create_error = SpecRejected("The image is not allowed.")
     assert helper_pods.run(SPEC, []).message == "The image is not allowed"
     fake.create_error = RuntimeUnavailable("It does not answer.")
     with pytest.raises(RuntimeUnavailable):

@@ -34,7 +34,7 @@ class Machine:
     def things(self):
         return [
             *(Thing("Pod", pod.ref.owner.id, pod.ref.role) for pod in self.node.list()),
-            *(Thing("Deployment", ref.owner.id) for ref in self.node.attachments()),
+            *(Thing("Deployment", ref.owner.id) for ref in self.node.list_attachments()),
             *(Thing("Disk", folder.name) for folder in self.store.with_name("volumes").glob("*")),
         ]
 

@@ -118,7 +118,7 @@ class Invariants:
             if row.agent_ttl_s < 60:
                 yield f"{row.id} is still awake, though nobody uses it"
         for row in self.ours("session", "running", "paused"):
-            if row.applied_turn != row.turn:
+            if row.applied_pause_serial != row.pause_serial:
                 yield f"{row.id} is {row.state}, and its pod has not followed"
         for row in self.ours("volume", "attached"):
             if self.by_id[row.session_id][1].ended_at:

@@ -37,7 +37,7 @@ def test_a_secret_that_was_sealed_in_format_1_still_opens(settings):
         "AAjmJe43gMVjqabzrc-6YUVFFIOvUdd1Xg8e0gNUOML-MSJ0tcrk="
     )
     assert crypto.unseal(sealed, "env-1") == {"TOKEN": "h\N{LATIN SMALL LETTER U WITH DIAERESIS}sh"}
-    with pytest.raises(crypto.Unreadable):
+    with pytest.raises(crypto.SecretUnreadable):
         crypto.unseal(sealed, "env-2")
 
 
@@ -99,7 +99,7 @@ def test_an_older_database_removes_no_files_and_ends_no_session(api, runtime, tm
     last_event = api.all("events")[0]["sequence"]
 
     backups.roll_back(tmp_path), redis.client().flushall()
-    monkeypatch.setattr("environments.workloads.survey.PAGE", 2 if runtime.name == "local" else 10**4)
+    monkeypatch.setattr("environments.workloads.survey.PAGE_LINES", 2 if runtime.name == "local" else 10**4)
     with later(3700):
         said = backups.restored()
         assert f"The workspace {spare_id} has no environment" in said
@@ -159,7 +159,7 @@ def test_what_was_deleted_since_is_named_and_free_and_what_was_prolonged_stays(
 
 
 def test_without_the_runtime_nothing_is_changed(api, settings, monkeypatch, tmp_path):
-    monkeypatch.setattr("environments.workloads.survey.RUNTIME_PATIENCE_S", 0)
+    monkeypatch.setattr("environments.workloads.survey.RUNTIME_TIMEOUT_S", 0)
     settings.RUNTIME, settings.NODE_SOCKET = "local", tmp_path / "none"
     current.workloads.cache_clear()
     with pytest.raises(CommandError, match=r"node cannot be reached.*Nothing has been changed"):

@@ -56,7 +56,7 @@ def test_the_table_of_kinds_agrees_with_the_schema():
 
 
 def test_every_command_has_help_and_is_in_the_manual():
-    manual, context = (ROOT / "docs/cli.md").read_text(), click.Context(cli.main)
+    manual, context = (ROOT / "docs/reference/cli.md").read_text(), click.Context(cli.main)
     for name in cli.main.list_commands(context):
         assert re.search(rf"^  {name} +\w", Cli()("--help").stdout, re.M)
         assert re.search(rf"`(kimo )?{name}\b", manual), name

@@ -10,8 +10,8 @@ from django.db import connection
 from django.db.migrations.recorder import MigrationRecorder
 
 from environments.runtime import current
-from environments.runtime.local import checkup as machine
-from environments.runtime.local.protocol import Rights
+from environments.runtime.local import diagnostics as machine
+from environments.runtime.local.protocol import NodeDiagnosis
 from environments.runtime.workloads import Isolation
 from kimo.core import redis
 from kimo.core.observability import heartbeats
@@ -47,11 +47,11 @@ def test_all_is_well_until_no_node_takes_pods(kimo, runtime, request):
     hosts = current.nodes().list()
     try:
         for host in hosts:
-            current.nodes().cordon(host, closed=True)
+            current.nodes().cordon(host, cordoned=True)
         assert "kimo nodes uncordon" in failure(kimo, "runtime")
     finally:
         for host in hosts:
-            current.nodes().cordon(host, closed=host.cordoned)
+            current.nodes().cordon(host, cordoned=host.cordoned)
 
 
 @on_local
@@ -105,7 +105,7 @@ def test_a_database_that_is_behind_or_a_replica(kimo, monkeypatch):
         newest.save()
     replica = connection.get_connection_params() | {"options": "-c default_transaction_read_only=on"}
     monkeypatch.setattr(connection, "get_connection_params", lambda: replica)
-    assert "takes no writes" in diagnostics.examine()[0].detail
+    assert "takes no writes" in diagnostics.run_checks()[0].detail
 
 
 @on_local
@@ -115,7 +115,10 @@ def test_a_node_that_cannot_write_or_isolate(kimo, runtime):
         assert f"cannot write its workspaces: {runtime.store}" in failure(kimo, "permissions")
     finally:
         aside.rename(runtime.store)
-    assert machine._permissions(Rights(Isolation("no namespaces"), cannot_write="")).status == "warning"
+    assert (
+        machine._check_permissions(NodeDiagnosis(Isolation("no namespaces"), write_error="")).status
+        == "warning"
+    )
 
 
 @on_kubernetes

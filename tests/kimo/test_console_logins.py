@@ -23,11 +23,11 @@ NAME, PASSWORD = "one@example.com", "correct horse"
 @pytest.fixture
 def member(organization, monkeypatch):
     for limit, most in {
-        "FOR_AN_ACCOUNT_FROM_AN_ADDRESS": 2,
-        "FOR_AN_ACCOUNT": 4,
-        "FROM_AN_ADDRESS": 6,
+        "ACCOUNT_AND_ADDRESS": 2,
+        "ACCOUNT": 4,
+        "ADDRESS": 6,
     }.items():
-        monkeypatch.setattr(auth_views, f"MOST_{limit}", most)
+        monkeypatch.setattr(auth_views, f"MAX_LOGINS_PER_{limit}", most)
     return organization.members.create(user=User.objects.create_user(NAME, NAME, PASSWORD), role="member")
 
 

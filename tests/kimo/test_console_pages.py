@@ -20,7 +20,7 @@ from environments.kinds.workspaces.models import Environment
 from environments.pools.models import Pool
 from environments.runtime import current
 from kimo.console import problems
-from kimo.console.links import list_of, page_of
+from kimo.console.links import changelist_url, detail_url
 from kimo.core.models import Change
 from kimo.core.observability import heartbeats
 from projects.models import ApiKey, Member, Organization, Project
@@ -44,7 +44,7 @@ def secret(answer):
 
 
 def test_the_front_page_says_what_is_wrong_and_why_without_asking_the_runtime(api, owner, monkeypatch):
-    assert "Nothing is stuck" in words(owner.get("/admin/"), "troubles")
+    assert "Nothing is stuck" in words(owner.get("/admin/"), "problems")
     template = api.template(name="app", pool_size=2)["name"]
     _, stuck, woken = (api.environment(template=template, name=name).id for name in ("new", "stuck", "woken"))
     long_ago = timezone.now() - timedelta(hours=1)
@@ -65,7 +65,7 @@ def test_the_front_page_says_what_is_wrong_and_why_without_asking_the_runtime(ap
     monkeypatch.setattr(current, "workloads", None)
     monkeypatch.setattr(heartbeats, "is_beating", lambda name: name != heartbeats.WATCH)
     page = owner.get("/admin/", headers=DIALOG)
-    troubles = words(page, "troubles")
+    troubles = words(page, "problems")
     causes = re.findall(r"Cause \d|No node has room|Its command exited|Deleted|new|\d more \w+", troubles)
     assert sorted(causes) == [
         "1 more instance",
@@ -78,13 +78,11 @@ def test_the_front_page_says_what_is_wrong_and_why_without_asking_the_runtime(ap
     assert "app for sessions 0 of 2" in words(page, "pools")
     assert "12.35 USD" in words(page, "spend")
     assert "The runtime or its watcher does not answer" in page.text
-    assert owner.get(list_of(Instance, state="attention")).context["cl"].result_count == 5
+    assert owner.get(changelist_url(Instance, state="attention")).context["cl"].result_count == 5
 
 
 def test_the_front_page_reads_only_the_latest_of_what_has_ended(api, owner, monkeypatch):
-    monkeypatch.setattr(
-        problems, "MOST_FAILURES", 5
-    )  # For 200 of so few rows, PostgreSQL would use no index.
+    monkeypatch.setattr(problems, "MAX_FAILURES", 5)  # For 200 of so few rows, PostgreSQL would use no index.
     template = api.template()["name"]
     named = {"id": "'old-' || n", "created_at": "now()", "due_at": "NULL"}
     unique = dict.fromkeys(["host", "flag_digest"], named["id"])
@@ -106,7 +104,7 @@ def test_the_front_page_reads_only_the_latest_of_what_has_ended(api, owner, monk
 
 def test_a_refused_form_keeps_its_input_and_names_the_cause(api, owner, organization):
     api.environment(template=api.template(name="app")["name"], name="taken")
-    add = list_of(Environment) + "add/"
+    add = changelist_url(Environment) + "add/"
     typed = {
         "project": organization.projects.get().pk,
         "template": "app",
@@ -125,7 +123,7 @@ def test_a_refused_form_keeps_its_input_and_names_the_cause(api, owner, organiza
         assert form["name"].value() == (typed | mistake)["name"]
     made = owner.post(add, typed | {"app_ttl_s": "2 Hours", "secret_env": "TOKEN=x"})
     environment = Environment.objects.get(name="<mine>")
-    assert made.url == page_of(environment)
+    assert made.url == detail_url(environment)
     assert (environment.env, environment.secret_env, environment.public) == (
         {"A": "1=2"},
         {"TOKEN": "x"},
@@ -139,7 +137,7 @@ def test_a_refused_form_keeps_its_input_and_names_the_cause(api, owner, organiza
     press(owner, session, "stop")
     assert Session.objects.get().state_reason == "client_delete"
 
-    add = list_of(Template) + "add/"
+    add = changelist_url(Template) + "add/"
     for definition, cause in {
         '{\n"name": }': "line 2",
         '{"name": "a", "comand": "x"}': "Did you mean command",
@@ -153,7 +151,7 @@ def test_a_refused_form_keeps_its_input_and_names_the_cause(api, owner, organiza
 
 
 def test_a_new_organization_starts_a_public_session_without_making_a_template(owner, organization):
-    add = list_of(Session) + "add/"
+    add = changelist_url(Session) + "add/"
     form = owner.get(add + "?public=on").context["form"]
     assert not form["public"].value(), "A link from a workload must not fill in a form"
     chosen = {"project": organization.projects.get().pk, "template": form["template"].value(), "public": "on"}
@@ -175,7 +173,7 @@ def test_an_owner_sets_up_an_organization(owner, organization):
     assert "Create the first" in owner.get("/admin/volumes/volume/").text
     create("projects/project", name="ctf", spend_cap="1500")
     project = Project.objects.get(name="ctf", spend_cap=1500)
-    assert 'value="1500.00"' in owner.get(page_of(project).replace("change", "edit"), headers=DIALOG).text
+    assert 'value="1500.00"' in owner.get(detail_url(project).replace("change", "edit"), headers=DIALOG).text
     press(owner, project, "edit", name="finals", spend_cap="", closes_at="2100-01-31 18:00")
     assert Project.objects.get(name="finals", spend_cap=None).closes_at.hour == 18
     create("volumes/volume", project=project.pk, name="data", size_gib="2")
@@ -186,22 +184,22 @@ def test_an_owner_sets_up_an_organization(owner, organization):
     assert "Name the project" in create("projects/apikey", name="ctfd", only="instances").text
     key = Api.in_process(secret(create("projects/apikey", name="ctfd", only="instances", project=project.pk)))
     assert (key.read("me")["only"], key.read("me")["project"]) == ("instances", project.pk)
-    assert "Only the instances of finals" in owner.get(list_of(ApiKey)).text
+    assert "Only the instances of finals" in owner.get(changelist_url(ApiKey)).text
     chosen = {"action": "revoke", "_selected_action": key.read("me")["key"]}
-    assert "Revoke 1 API key?" in words(owner.post(list_of(ApiKey), chosen | {"index": 0}))
+    assert "Revoke 1 API key?" in words(owner.post(changelist_url(ApiKey), chosen | {"index": 0}))
     assert key.get("me").status_code == 200
-    owner.post(list_of(ApiKey), chosen | {"confirmed": ""})
+    owner.post(changelist_url(ApiKey), chosen | {"confirmed": ""})
     assert key.get("me").status_code == 401
 
     create("projects/member", email="Two@example.com", role="member")
     second, first = Member.objects.get(user__username="two@example.com"), owner.user.memberships.get()
     assert "last owner" in press(owner, first, "remove").text
     press(owner, second, "change_role", role="owner"), press(owner, organization, "edit", name="Renamed")
-    assert owner.get(list_of(ApiKey) + "add/").context["form"]["member"].value() == first.pk
+    assert owner.get(changelist_url(ApiKey) + "add/").context["form"]["member"].value() == first.pk
     assert press(owner, first, "remove")["HX-Redirect"] == "/admin/"
     assert list(Organization.objects.get(name="Renamed").members.all()) == [second]
 
     staff = visitor(is_staff=True, is_superuser=True)
-    staff.post(list_of(Organization) + "add/", {"name": "Lab"})
+    staff.post(changelist_url(Organization) + "add/", {"name": "Lab"})
     press(staff, Organization.objects.get(name="Lab"), "set_quota", max_sessions="3")
     assert Organization.objects.get(name="Lab").max_sessions == 3

@@ -1,5 +1,5 @@
 from environments.kinds.workspaces.models import Environment
-from kimo.console.links import list_of
+from kimo.console.links import changelist_url
 from tests.support.console import visitor
 from tests.support.cost import multiply
 
@@ -9,7 +9,7 @@ def test_a_long_list_is_counted_only_near_the_page_and_can_be_read_to_its_end(ap
         Environment(pk=api.environment().id), 1000, **dict.fromkeys(("id", "name", "host"), "'env-' || n")
     )
     staff = visitor(is_staff=True, is_superuser=True)
-    assert "More than 550 environments" in staff.get(list_of(Environment)).text
-    last = staff.get(list_of(Environment, p=21))
+    assert "More than 550 environments" in staff.get(changelist_url(Environment)).text
+    last = staff.get(changelist_url(Environment, p=21))
     assert (last.context["cl"].result_count, len(last.context["cl"].result_list)) == (1001, 1)
     assert "More than" not in last.text

@@ -13,17 +13,17 @@ from django.test import Client
 from django.urls import URLResolver
 from django.utils import timezone
 
-from billing import months, prices
+from billing import example_prices, months
 from billing.console import MeteredAdmin
 from billing.models import BillingInterval, Price, Spend, Usage
 from billing.payments.models import Charge
 from environments.nodes.models import Node
 from environments.snapshots.models import Snapshot
-from kimo.console.links import list_of, page_of
+from kimo.console.links import changelist_url, detail_url
 from kimo.console.permissions import ScopedAdmin
-from kimo.console.site import Console
+from kimo.console.site import ConsoleSite
 from kimo.core.models import Change
-from projects.access import scopes_of
+from projects.access import get_scopes
 from projects.models import ApiKey, Member, Organization, Project
 from tests.support.console import DIALOG, press, visitor
 
@@ -38,7 +38,7 @@ MEMBERS_MAY = {
     "environment": {"add", "open", "wake", "retry", "restart", "suspend", "publish", "remove"}
     | {"snapshot", "restore", "rollback"},
     "instance": {"add", "open", "extend", "restart", "remove"},
-    "session": {"add", "open", "pause", "resume", "snapshot", "stop", "carry_on"},
+    "session": {"add", "open", "pause", "resume", "snapshot", "stop", "start_again"},
     "template": {"add", "rebuild", "cancel", "deprecate"},
     "webhook": {"add", "ping", "enable", "disable", "remove"},
     "volume": {"add", "remove"},
@@ -86,7 +86,7 @@ def things(organization, staff, api):
     stretch, draft = BillingInterval.objects.create(**used), organization.invoices.get()
     Usage.objects.create(interval=stretch, invoice=draft, quantity=7, unit_price=1, **used)
     Project.objects.filter(pk=project).update(state="disabled", reason=MARKUP)
-    Group.objects.create(name=MARKUP), prices.add_examples()
+    Group.objects.create(name=MARKUP), example_prices.add_example_prices()
     ordinary = {ApiKey: {"name": MARKUP}, Project: {"pk": project}, Organization: {"pk": organization.pk}}
     ordinary[apps.get_model("webhooks.Event")] = {"project": project}
     return {model: model.objects.filter(**ordinary.get(model, {}))[0] for model in admin.site._registry}
@@ -102,7 +102,7 @@ def routes(patterns=None, prefix=""):
 
 def address(route, things):
     """With the id of the first organization's object, if it takes one."""
-    ids = {list_of(model): thing.pk for model, thing in things.items()}
+    ids = {changelist_url(model): thing.pk for model, thing in things.items()}
     owner = "/admin/" + "".join(re.findall(r"^\w+/\w+/", route))
     return "/admin/" + re.sub(r"<.*?>", str(ids.get(owner)), route)
 
@@ -140,10 +140,10 @@ def test_no_route_serves_nobody_or_someone_of_another_organization(things, organ
             assert not telling.search(outsider.get(path).text), route
 
     for model, thing in things.items():
-        assert outsider.get(page_of(thing)).status_code == 404, model
+        assert outsider.get(detail_url(thing)).status_code == 404, model
         for action in getattr(admin.site.get_model_admin(model), "bulk_actions", ["delete_selected"]):
             chosen = {"action": action, "_selected_action": thing.pk, "confirmed": "", "post": "yes"}
-            assert SECRET not in outsider.post(list_of(model), chosen).text
+            assert SECRET not in outsider.post(changelist_url(model), chosen).text
     for query in (f"organization={organization.pk}", f"project={project.pk}", "state=attention"):
         assert SECRET not in outsider.get(f"/admin/workspaces/environment/?{query}").text
     assert SECRET not in outsider.get(f"/admin/spend/?organization={organization.pk}").text
@@ -166,26 +166,31 @@ def test_a_person_may_do_in_each_organization_what_their_key_could(things, organ
     )
 
     def may(model):
-        pages, page = admin.site.get_model_admin(model), page_of(things[model]).removesuffix("change/")
+        pages, page = admin.site.get_model_admin(model), detail_url(things[model]).removesuffix("change/")
         asked = {name: f"{page}{name}/" for name in pages.actions_detail}
-        asked["add"] = f"{list_of(model)}add/?organization={organization.pk}"
+        asked["add"] = f"{changelist_url(model)}add/?organization={organization.pk}"
         return {name for name, path in asked.items() if person.get(path, headers=DIALOG).status_code == 200}
 
     def rights():
-        pages = {model: person.get(page_of(thing)) for model, thing in things.items()}
+        pages = {model: person.get(detail_url(thing)) for model, thing in things.items()}
         assert not any(MARKUP in page.text for page in pages.values())
         return {
             model._meta.model_name: may(model) for model, page in pages.items() if page.status_code == 200
         }
 
     assert rights() == MEMBERS_MAY
-    assert "Set spend cap" not in person.get(page_of(organization)).text
+    assert "Set spend cap" not in person.get(detail_url(organization)).text
     organization.members.filter(user=person.user).update(role="owner")
     assert rights() == OWNERS_MAY
-    assert "Set spend cap" in person.get(page_of(organization)).text
-    assert person.get(page_of(ApiKey.objects.get(staff=True))).status_code == 404
+    assert "Set spend cap" in person.get(detail_url(organization)).text
+    assert person.get(detail_url(ApiKey.objects.get(staff=True))).status_code == 404
     sidebar = person.get("/admin/").text
-    assert [list_of(model) in sidebar for model in (Member, Node, Price, User)] == [True, False, False, False]
+    assert [changelist_url(model) in sidebar for model in (Member, Node, Price, User)] == [
+        True,
+        False,
+        False,
+        False,
+    ]
 
 
 def test_staff_see_all_and_every_list_can_be_searched_and_filtered(things, stranger):
@@ -193,14 +198,16 @@ def test_staff_see_all_and_every_list_can_be_searched_and_filtered(things, stran
     for model, thing in things.items():
         pages = admin.site.get_model_admin(model)
         assert all([pages.search_fields, pages.list_filter]), model
-        listed = staff.get(list_of(model)).text
-        assert page_of(thing) in listed, model
+        listed = staff.get(changelist_url(model)).text
+        assert detail_url(thing) in listed, model
         assert MARKUP not in listed
         if model not in (User, Group):
-            assert staff.post(page_of(thing), {"_saveasnew": ""}).status_code == 403, model
-        assert f"No {model._meta.verbose_name} matches" in staff.get(list_of(model, q="'\"%nothing")).text
+            assert staff.post(detail_url(thing), {"_saveasnew": ""}).status_code == 403, model
+        assert (
+            f"No {model._meta.verbose_name} matches" in staff.get(changelist_url(model, q="'\"%nothing")).text
+        )
     for model in (Node, Price, User, Group):
-        assert staff.get(page_of(things[model])).status_code == 200
+        assert staff.get(detail_url(things[model])).status_code == 200
     assert all("7.00 USD" in staff.get(path).text for path in ("/admin/", "/admin/spend/"))
     environments = "/admin/workspaces/environment/"
     for odd in (
@@ -213,13 +220,19 @@ def test_staff_see_all_and_every_list_can_be_searched_and_filtered(things, stran
     assert staff.post(environments, {"action": "remove", "_selected_action": "\0"}).status_code == 400
     assert staff.get(f"{environments}?state=x&project=y&p=99999999999999999999&o=77").status_code == 200
     assert (
-        staff.post(list_of(User), {"action": "delete_selected", "_selected_action": "x"}).status_code == 400
+        staff.post(changelist_url(User), {"action": "delete_selected", "_selected_action": "x"}).status_code
+        == 400
     )
-    assert staff.get(list_of(Organization, created_at__gte="2030-01-01T00:00+23:00")).status_code == 400
+    assert (
+        staff.get(changelist_url(Organization, created_at__gte="2030-01-01T00:00+23:00")).status_code == 400
+    )
 
     create_permissions(apps.get_app_config("billing"), verbosity=0)
     things[Group].permissions.set(Permission.objects.filter(content_type__app_label="billing"))
-    found = [staff.get(list_of(Group, area=area)).context["cl"].result_count for area in ("billing", "nodes")]
+    found = [
+        staff.get(changelist_url(Group, area=area)).context["cl"].result_count
+        for area in ("billing", "nodes")
+    ]
     assert found == [1, 0]
 
 
@@ -228,8 +241,8 @@ def test_someone_in_two_organizations_is_shown_whose_a_workload_is(things, organ
     Organization.objects.get(name="Second").members.create(user=person.user, role="member")
     for model, thing in things.items():
         if isinstance(admin.site.get_model_admin(model), MeteredAdmin):
-            assert page_of(organization) in person.get(page_of(thing)).text, model
-            assert "field-organization" in person.get(list_of(model)).text, model
+            assert detail_url(organization) in person.get(detail_url(thing)).text, model
+            assert "field-organization" in person.get(changelist_url(model)).text, model
 
 
 def test_only_opening_goes_without_a_question():
@@ -246,7 +259,7 @@ def test_a_page_that_does_not_say_who_sees_it_is_for_staff(organization, rf):
     request.user = visitor(organization, "owner").user
     silent = ScopedAdmin(Project, admin.site)
     assert (silent.has_view_permission(request), list(silent.get_queryset(request))) == (False, [])
-    (site := Console("other")).register(Project)
+    (site := ConsoleSite("other")).register(Project)
     with pytest.raises(ImproperlyConfigured, match="every organization's rows"):
         site.get_urls()
 
@@ -267,7 +280,7 @@ def test_staff_need_djangos_permissions(organization):
 def test_neither_a_link_nor_another_site_nor_a_form_changes_a_state(organization):
     lax, strict = visitor(is_staff=True, is_superuser=True), Client(enforce_csrf_checks=True)
     strict.force_login(lax.user)
-    page = page_of(project := organization.projects.get())
+    page = detail_url(project := organization.projects.get())
     assert strict.get(page.replace("change", "disable")).url == page
     assert press(strict, project, "disable").status_code == 403
     assert lax.post(page, {"state": "disabled"}).status_code == 403
@@ -277,9 +290,9 @@ def test_neither_a_link_nor_another_site_nor_a_form_changes_a_state(organization
 def test_a_member_who_is_removed_loses_the_console_and_the_gateway(organization, api, stranger):
     person, others = visitor(organization, "member"), Organization.objects.get(name="Second")
     actor = f"user:{person.user}"
-    scope = scopes_of([actor])[actor]
+    scope = get_scopes([actor])[actor]
     assert (scope.covers(organization.pk, "any"), scope.covers(others.pk, "any")) == (True, False)
     api.delete(f"members/{person.user.memberships.get().pk}")
-    assert scopes_of([actor]) == {}
+    assert get_scopes([actor]) == {}
     assert person.get("/admin/").url.startswith("/admin/login/")
     assert person.get("/admin/", headers=DIALOG).headers["HX-Refresh"] == "true"

@@ -15,7 +15,7 @@ from django.urls import URLResolver, get_resolver, resolve
 from django.utils.regex_helper import normalize
 
 from environments.compat.e2b import control
-from environments.compat.e2b.inside import PROCEDURES
+from environments.compat.e2b.envd import PROCEDURES
 from tests.support.needs import on_local
 from tests.support.tenant import REFERENCES
 
@@ -104,7 +104,7 @@ def rows():
 @pytest.mark.slow
 @on_local
 def test_no_route_shows_or_changes_an_organization_for_an_outsider(tenant_of, staff, request, monkeypatch):
-    monkeypatch.setattr(control, "LONGEST_WAIT_S", 0.1)  # No worker runs, so no sandbox would start.
+    monkeypatch.setattr(control, "WAIT_TIMEOUT_S", 0.1)  # No worker runs, so no sandbox would start.
     first, known = tenant_of(request.getfixturevalue("api")), list(routes())
     inside = [each for each in known if each[1].startswith(IN_A_SANDBOX)]
     known = [each for each in known if each not in inside]

@@ -8,7 +8,7 @@ from tests.support.waiting import free_port
 
 
 def test_a_loop_is_alive_while_it_goes_round_or_has_an_excuse(monkeypatch):
-    monkeypatch.setattr(liveness, "_pulsed_at", -math.inf)
+    monkeypatch.setattr(liveness, "_alive_at", -math.inf)
     excuses = ["Redis is down"]
     with liveness.serve("127.0.0.1", port := free_port(), lambda: bool(excuses)) as server:
 
@@ -16,7 +16,7 @@ def test_a_loop_is_alive_while_it_goes_round_or_has_an_excuse(monkeypatch):
             return httpx.get(f"http://127.0.0.1:{port}/healthz", **PLAIN).is_success
 
         assert not is_alive()
-        liveness.pulse()
+        liveness.mark_alive()
         monkeypatch.setattr(liveness, "STUCK_AFTER_S", 0)
         assert is_alive()
         excuses.clear()

@@ -62,7 +62,7 @@ def test_a_change_that_is_rolled_back_is_not_logged(organization):
 
 
 def test_no_secret_is_logged_wherever_it_turns_up(web):
-    link = passwords._link(User.objects.create_user("someone"))
+    link = passwords._make_link(User.objects.create_user("someone"))
     with listening() as lines:
         web.get(link.replace(":8080", ""))
         web.get("me", params={"anything": "in-a-query"})
@@ -83,5 +83,9 @@ def test_no_secret_is_logged_wherever_it_turns_up(web):
 def test_text_has_the_same_facts_on_one_line():
     facts = logs.fields(reason="Two\nlines", status=200, actor=None)
     record = logging.makeLogRecord({"name": "kimo", "levelname": "INFO", "msg": "Hello", **facts})
-    with logs.about(request_id="mine-3"):
-        assert logs.Text().format(record).endswith(r'Hello request_id=mine-3 reason="Two\nlines" status=200')
+    with logs.context(request_id="mine-3"):
+        assert (
+            logs.TextFormatter()
+            .format(record)
+            .endswith(r'Hello request_id=mine-3 reason="Two\nlines" status=200')
+        )

@@ -20,7 +20,7 @@ from environments.snapshots.models import Snapshot
 from environments.volumes.models import Volume
 from kimo.core.errors import InvalidTransition
 from kimo.core.models import Change
-from projects.models import Project, project_admits
+from projects.models import Project, project_is_not_halted
 from projects.webhooks.models import Delivery, Webhook
 from tests.support.waiting import at_once
 
@@ -171,7 +171,7 @@ def test_a_state_that_left_and_came_back_is_not_the_same(row):
 
 def test_a_further_condition_is_part_of_the_update(row):
     row.project.transition_to(Project.disable, **BY)
-    assert not row.transition_to(Environment.activate, project_admits(), pod=POD, **BY)
+    assert not row.transition_to(Environment.activate, project_is_not_halted(), pod=POD, **BY)
 
 
 def test_no_change_without_its_record(row, monkeypatch):

@@ -70,7 +70,7 @@ def test_late_work_silence_and_waiting_deliveries_show(api, staff):
     assert seen["meter_silent", "quiet"] == seen["nodes", "provisioning"] == seen["deliveries_pending",] == 1
     assert (seen["process_up", "worker"], seen["watch_age_seconds",]) == (0, math.inf)
     Delivery.objects.get().transition_to(Delivery.fail, reason="No answer", actor="test")
-    heartbeats.note_watch(7)
+    heartbeats.record_watch_age(7)
     seen = scrape(staff)
     assert (seen["deliveries_pending",], seen["deliveries_total", "failed"]) == (0, 1)
     assert 7 <= seen["watch_age_seconds",] < 100
@@ -115,6 +115,6 @@ def test_history_costs_nothing(api, staff):
 
 
 def test_the_docs_name_every_metric_and_no_other(staff):
-    page = Path(__file__).parents[2].joinpath("docs/operating.md").read_text()
+    page = Path(__file__).parents[2].joinpath("docs/operations/monitoring.md").read_text()
     served = {family.name for family in text_string_to_metric_families(get(staff).text)}
     assert {re.sub("_(total|bucket)$", "", name) for name in re.findall(r"\bkimo_\w+", page)} == served

@@ -11,7 +11,7 @@ from django.db import connection, connections
 from psycopg_pool import ConnectionPool
 from storages.utils import safe_join
 
-from kimo.celery import Scheduler, app
+from kimo.celery import BeatScheduler, app
 from kimo.core.db.postgres import base
 from kimo.core.models import Counter
 from kimo.web import WebServer
@@ -58,9 +58,9 @@ def test_celery_lists_waiting_tasks_and_passes_their_request_dict_on(monkeypatch
 
 
 def test_celery_beat_calls_the_schedulers_overrides(monkeypatch):
-    monkeypatch.setattr(Scheduler, "adjust", adjust := Mock(side_effect=lambda seconds: seconds))
-    monkeypatch.setattr(Scheduler, "apply_async", apply_async := Mock())
-    beat = Scheduler(app)
+    monkeypatch.setattr(BeatScheduler, "adjust", adjust := Mock(side_effect=lambda seconds: seconds))
+    monkeypatch.setattr(BeatScheduler, "apply_async", apply_async := Mock())
+    beat = BeatScheduler(app)
     beat.apply_entry(beat.schedule["tick"])
     assert apply_async.call_count == 1
     beat.tick()

@@ -58,4 +58,4 @@ def test_the_settings_page_has_every_variable_and_no_other():
     packages = ("kimo", "projects", "billing", "environments")
     source = "".join(path.read_text() for package in packages for path in (ROOT / package).rglob("*.py"))
     read = set(re.findall(r"""["'](KIMO_[A-Z0-9_]+)["']""", source)) - SET_IN_PODS
-    assert read == set(re.findall(r"`(KIMO_[A-Z0-9_]+)`", (ROOT / "docs/settings.md").read_text()))
+    assert read == set(re.findall(r"`(KIMO_[A-Z0-9_]+)`", (ROOT / "docs/reference/settings.md").read_text()))

@@ -64,7 +64,7 @@ def test_without_redis_every_call_goes_through(api, settings, monkeypatch, hangi
     monkeypatch.setattr(redis, "TIMEOUT_S", 0.05)
     with without_redis(hanging=hanging):
         assert [call(api, DOORS[0], secret).status_code for secret in [None, "wrong"] * 2] == [200, 401] * 2
-        assert bool(best_effort.resting_until) == hanging, "Only the first call waits for one that hangs"
+        assert bool(best_effort.skip_until) == hanging, "Only the first call waits for one that hangs"
 
 
 def test_a_rate_is_read_as_people_write_it(monkeypatch):
@@ -137,7 +137,7 @@ def test_the_e2b_sdk_waits_for_its_turn_or_raises_its_own_error(api, limited, se
     assert e2b.Sandbox.list(**at).next_items() == []
 
     settings.KEY_RATE = None
-    row_of(session := api.session()).transition_to(Session.run, pod=POD, guest=None, **BY)
+    row_of(session := api.session()).transition_to(Session.mark_running, pod=POD, guest=None, **BY)
     sandbox = e2b.Sandbox.connect(session.id, **at)
     settings.KEY_RATE = (1, 600)
     redis.client().set(window, 1, ex=600)

@@ -58,5 +58,5 @@ def test_no_timer_runs_out_while_none_can_be_extended(organization):
 
 def test_the_doctor_warns_of_a_redis_that_evicts(organization):
     with configured("maxmemory-policy", "volatile-lru"), configured("maxmemory", "1gb"):
-        check = next(diagnostics._redis())
+        check = next(diagnostics._check_redis())
     assert (check.status, "noeviction" in check.mend) == ("warning", True)

@@ -84,7 +84,7 @@ def test_what_has_ended_goes_after_ninety_days_with_its_trace(api, staff, caplog
     ended[0].do("login")
     for each in ended:
         each.delete()
-    row_of(volume).transition_to(Volume.vanish, **BY), run_billing()
+    row_of(volume).transition_to(Volume.mark_deleted, **BY), run_billing()
     Environment.objects.update(revision=0, due_at=None), Volume.objects.update(due_at=None)
     node = Node(name="old", cpu=1, memory_mib=1).save_new(**BY)
     node.transition_to(Node.retire, **BY), node.update_if_current(due_at=None)
@@ -98,7 +98,7 @@ def test_what_has_ended_goes_after_ninety_days_with_its_trace(api, staff, caplog
     key = expect(staff.post("keys", headers={"Idempotency-Key": "once"}), 201)["id"]
     staff.delete(f"keys/{key}")
     LogEntry.objects.create(user=User.objects.create(), action_flag=1)
-    SessionStore().create(), throttle.take([throttle.Limit("name", 5, timedelta(minutes=15))])
+    SessionStore().create(), throttle.count_attempt([throttle.Limit("name", 5, timedelta(minutes=15))])
 
     assert removed_after(0) == {}
     brief = ["core.IdempotentRequest", "core.ThrottleCounter", "control.LoginLink", "sessions.Session"]

@@ -11,7 +11,7 @@ from kombu.exceptions import OperationalError as BrokerError
 from environments.kinds.challenges.models import Instance
 from environments.kinds.sandboxes.models import Session
 from environments.pools.models import Spare
-from kimo.celery import Scheduler, app
+from kimo.celery import BeatScheduler, app
 from kimo.core import mail, redis
 from kimo.core.models import Email
 from kimo.core.observability import heartbeats
@@ -103,7 +103,7 @@ def test_an_outage_after_a_project_is_disabled_is_a_warning(api, staff, monkeypa
 @pytest.mark.parametrize(("error", "level"), [(BrokerError, "WARNING"), (TypeError, "ERROR")])
 def test_beat_tells_an_outage_from_a_fault(monkeypatch, caplog, error, level):
     monkeypatch.setattr(app, "send_task", Mock(side_effect=error))
-    beat = Scheduler(app)
+    beat = BeatScheduler(app)
     beat.apply_entry(beat.schedule["tick"])
     assert [each.levelname for each in caplog.records if each.levelno > logging.INFO] == [level]
 

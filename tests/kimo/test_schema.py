@@ -30,7 +30,7 @@ def test_every_answer_is_as_the_schema_says(tenant_of, staff, runtime, monkeypat
         fuzzer.run()
     finally:
         for host in current.nodes().list(runtime.node_name):
-            current.nodes().cordon(host, closed=False)
+            current.nodes().cordon(host, cordoned=False)
     assert not fuzzer.faults, "\n\n".join(f"{where} {fault}" for where, fault in fuzzer.faults.items())
     unreached = {label for label, statuses in fuzzer.statuses.items() if statuses[0] not in (200, 201, 409)}
     assert unreached == NEVER_FOUND

@@ -82,7 +82,7 @@ def test_a_member_works_in_their_own_organization_until_staff_disable_the_projec
     create(page, project="<i>Shop</i>", template="app", name="mine", app_ttl_s="soon")
     expect(page.locator("#content")).to_contain_text("is not a duration")
     create(page, app_ttl_s="1 hour")
-    expect(page.locator(".kimo-facts .kimo-pill")).to_have_text("active")
+    expect(page.locator(".kimo-fields .kimo-pill")).to_have_text("active")
     picture(page, "environment")
     environment = Environment(tenant, tenant.all("environments", name="mine")[0])
     assert stack.request(environment).status_code == 401
@@ -110,7 +110,7 @@ def test_an_environments_actions(stack, page, console):
     console(address := f"workspaces/environment/{environment.id}/change/")
     for label, status in [("Suspend", "suspended"), ("Wake", "active"), ("Restart", "active")]:
         act(page, label)
-        expect(page.locator(".kimo-facts .kimo-pill")).to_have_text(status)
+        expect(page.locator(".kimo-fields .kimo-pill")).to_have_text(status)
     act(page, "Publish", to="nobody", answer="no other environment named 'nobody'")
     console(address)
     act(page, "Publish", to="production")
@@ -144,7 +144,7 @@ def test_an_environment_is_saved_restored_and_rolled_back(stack, page, console):
 
     eventually(lambda: serves("2", "mine"))
     console(address)
-    expect(page.locator(".kimo-facts")).to_contain_text("notes")
+    expect(page.locator(".kimo-fields")).to_contain_text("notes")
     act(page, "Roll back")
     eventually(lambda: serves("1", "mine"))
     act(page, "Restore", snapshot_id=snapshot["id"])

@@ -24,7 +24,7 @@ def test_an_instance_is_launched_from_a_pool_counts_down_and_is_extended_and_del
 
     console("challenges/instance/add/")
     create(page, template="warm-one", team=TEAM)
-    expect(page.locator(".kimo-facts .kimo-pill")).to_have_text("Running")
+    expect(page.locator(".kimo-fields .kimo-pill")).to_have_text("Running")
     instance = Instance(stack.api, stack.api.all("instances", team=TEAM)[0])
     console("challenges/instance/?q=Équipe&state=Running")
     timer = page.locator("tr", has_text=TEAM).get_by_role("timer")
@@ -40,7 +40,7 @@ def test_an_instance_is_launched_from_a_pool_counts_down_and_is_extended_and_del
     picture(page, "instance")
     act(page, "Restart")
     assert instance["generation"] == 2
-    expect(page.locator("#news")).to_have_count(0)
+    expect(page.locator("#refresher")).to_have_count(0)
     act(page, "Delete")
     assert instance.trace()[-1]["actor"] == "user:admin"
 

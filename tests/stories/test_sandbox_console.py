@@ -23,7 +23,7 @@ def test_a_session_shows_its_timeline_beside_its_runs_and_its_node_is_drained(st
     page.get_by_role("link", name=session.id).click()
     for label in ("Pause", "Resume"):
         act(page, label)
-        expect(page.locator("#news")).to_have_count(0)
+        expect(page.locator("#refresher")).to_have_count(0)
     expect(page.locator("#trace li")).to_contain_text(
         ["pending", "provisioning", "running", "paused", "running"]
     )
@@ -41,7 +41,7 @@ def test_a_session_shows_its_timeline_beside_its_runs_and_its_node_is_drained(st
     picture(page, "paused")
 
     console(f"sandboxes/session/{session.id}/change/")
-    expect(page.locator("#news")).to_have_count(0)
+    expect(page.locator("#refresher")).to_have_count(0)
     act(page, "Kill", reason="Mining")
     assert (session.becomes("stopped")["state_reason"], session["state_detail"]) == (
         "policy_violation",

@@ -12,7 +12,7 @@ from django.db import connection
 from kimo.stack import programs
 from tests.support.waiting import ROOT
 
-BACK_UP, RESTORE = re.findall(r"(?ms)^```sh\n(.*?)^```", (ROOT / "docs/backup.md").read_text())
+BACK_UP, RESTORE = re.findall(r"(?ms)^```sh\n(.*?)^```", (ROOT / "docs/operations/backup.md").read_text())
 
 
 def database_url(name=None):

@@ -3,7 +3,7 @@
 from django.contrib.auth.models import User
 from django.test import Client
 
-from kimo.console.links import page_of
+from kimo.console.links import detail_url
 from kimo.core.db.ids import random_label
 
 DIALOG = {"HX-Request": "true"}
@@ -20,4 +20,4 @@ def visitor(organization=None, role="member", **user):
 
 
 def press(client, instance, action, **fields):
-    return client.post(page_of(instance).replace("/change/", f"/{action}/"), fields, headers=DIALOG)
+    return client.post(detail_url(instance).replace("/change/", f"/{action}/"), fields, headers=DIALOG)

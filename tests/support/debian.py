@@ -21,7 +21,7 @@ UNUSED = (
 
 def layer():
     """Returns it as a compressed layer."""
-    archive = programs.place_for(f"debian-{'-'.join(PACKAGES)}") / "root.tar.gz"
+    archive = programs.cache_path(f"debian-{'-'.join(PACKAGES)}") / "root.tar.gz"
     archive.parent.mkdir(parents=True, exist_ok=True)
     with (archive.parent / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

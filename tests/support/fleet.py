@@ -14,10 +14,10 @@ from pathlib import Path
 
 import httpx
 
-from kimo.core.child_processes import Ledger
+from kimo.core.child_processes import PidRegistry
 from kimo.core.db.ids import random_label
 from kimo.stack import servers
-from kimo.stack.supervisor import Service, Supervisor
+from kimo.stack.supervisor import SupervisedService, Supervisor
 from tests.support.api import PLAIN, Api
 from tests.support.balancer import Balancer
 from tests.support.stack import RunningKimo
@@ -88,7 +88,7 @@ class Fleet(RunningKimo):
             self.output = running.enter_context(self.log.open("a"))
             # A child dies with the thread that started it, so one thread starts them all and outlives them.
             self.parent = running.enter_context(ThreadPoolExecutor(1))
-            self.supervisor = running.enter_context(Supervisor(Ledger(self.home.folder("pids"))))
+            self.supervisor = running.enter_context(Supervisor(PidRegistry(self.home.folder("pids"))))
             for name, start in {"redis": servers.start_redis, "postgres": servers.start_postgres}.items():
                 self.parent.submit(start, self.supervisor, self.home).result()
                 self.copies[name] = [server := Copy(Spec(name, (), {}), self.home.path)]
@@ -114,7 +114,9 @@ class Fleet(RunningKimo):
         copies = [Copy(spec, self.folder / f"{spec.name}-{n}") for spec in specs for n in range(spec.copies)]
         output = {"stdout": self.output, "stderr": self.output}
         services = [
-            Service(copy.folder.name, copy.spec.command, options={"env": self._environ(copy), **output})
+            SupervisedService(
+                copy.folder.name, copy.spec.command, options={"env": self._environ(copy), **output}
+            )
             for copy in copies
         ]
         self.parent.submit(self.supervisor.start, *services).result()
@@ -180,7 +182,7 @@ class Fleet(RunningKimo):
 
     def _tend(self):
         while not self.stopping.wait(0.2):
-            self.parent.submit(self.supervisor.tend).result()
+            self.parent.submit(self.supervisor.restart_exited).result()
             for name, service in self.services.items():
                 for copy in self.copies.get(name, ()):
                     if (process := copy.process) is not copy.served_by:

@@ -9,7 +9,7 @@ from kimo.core.observability import logs
 def listening():
     """The lines that this process would write at info, as JSON."""
     lines, handler, own = [], logging.Handler(), logging.getLogger("kimo")
-    handler.emit = lambda record: lines.append(json.loads(logs.Json().format(record)))
+    handler.emit = lambda record: lines.append(json.loads(logs.JsonFormatter().format(record)))
     level = own.level
     own.setLevel(logging.INFO)
     logging.root.addHandler(handler)

@@ -23,7 +23,7 @@ def without_redis(*, hanging=False):
                 yield
         finally:
             redis.client.cache_clear()
-            best_effort.resting_until = 0
+            best_effort.skip_until = 0
 
 
 @contextmanager

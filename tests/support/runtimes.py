@@ -139,7 +139,7 @@ class Runtime:
         workloads = current.workloads()
         return [
             *workloads.list(owner_id),
-            *(ref for ref in workloads.attachments() if ref.owner.id == owner_id),
+            *(ref for ref in workloads.list_attachments() if ref.owner.id == owner_id),
         ]
 
     def pod(self, workload, role="main"):

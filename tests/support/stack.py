@@ -83,7 +83,7 @@ class RunningKimo:
         if self.namespace:
             return self.namespace.objects(owner_id)
         node = LocalWorkloads(self.home.node_socket)
-        return [*node.list(owner_id), *(ref for ref in node.attachments() if ref.owner.id == owner_id)]
+        return [*node.list(owner_id), *(ref for ref in node.list_attachments() if ref.owner.id == owner_id)]
 
     def environment(self, definition=None, *, ttl=None, **body):
         ttls = {"agent_ttl_s": ttl, "app_ttl_s": ttl} if ttl else {}

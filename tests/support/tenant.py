@@ -139,7 +139,7 @@ class Tenant:
     def make_challenges(self):
         project, number = Project.objects.get(pk=self.api.read("projects/default")["id"]), random_label(8)
         ctfd.create_challenge(project, number=number, scenario=self["templates"], timeout=600)
-        ctfd.start(project, number, "7", actor="test")
+        ctfd.start_launch(project, number, "7", actor="test")
         return number
 
     def make_runs(self):

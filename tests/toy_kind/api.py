@@ -17,11 +17,11 @@ class Kiosks(WorkloadViewSet):
     serializer_class = KioskSerializer
 
     def create(self, request):
-        project = self.scope.project(None, own=True)
+        project = self.scope.get_project(None, own=True)
         template = catalog.resolve(project.organization_id, request.data["template"])
         kiosk = Kiosk(organization=project.organization, project=project, template=template)
         kiosk.save_new(reason="Created", actor=self.scope.actor).enqueue_reconcile()
-        return self.answer(kiosk, 201)
+        return self.respond(kiosk, 201)
 
 
 router = Router()

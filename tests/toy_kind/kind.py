@@ -31,7 +31,7 @@ def reconcile(kiosk_id, actor):
 
 
 def apply_project_policy(kiosk, actor):
-    if kiosk.needs_pod and (halt := kiosk.project.halt):
+    if kiosk.needs_pod and (halt := kiosk.project.halt_reason):
         kiosk.transition_to(Kiosk.close, reason=halt, actor=actor)
 
 

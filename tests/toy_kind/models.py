@@ -30,7 +30,7 @@ class Kiosk(Workload):
     def close(self):
         return {**route_to(None), "due_at": due_soon()}
 
-    def rate(self):
+    def get_rate(self):
         return self.compute_rate(self.definition.tier)
 
     @property

@@ -16,7 +16,7 @@ COMMIT = "00db04907aa8d229d04c3c94fb658f25fc267fef"
 
 def checkout():
     """Returns its folder, which is made once and kept in Kimo's cache."""
-    folder = programs.place_for(f"release-{COMMIT[:7]}")
+    folder = programs.cache_path(f"release-{COMMIT[:7]}")
     folder.parent.mkdir(parents=True, exist_ok=True)
     with folder.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

@@ -108,6 +108,6 @@ def test_a_session_is_charged_from_the_meters_log_and_on_a_cluster_goes_on_with_
         assert made.session.becomes("failed")["state_reason"] == "host_failure"
 
 
-@pytest.mark.parametrize("guide", guides.GUIDES)
+@pytest.mark.parametrize("guide", guides.RELEASED_GUIDES)
 def test_the_guides_of_the_release_work_word_for_word(upgraded, release, guide, tmp_path):
     guides.follow(upgraded, release, guide, tmp_path, guides.RELEASED_GUIDES)

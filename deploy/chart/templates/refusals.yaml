@@ -59,7 +59,7 @@
 {{- fail "KIMO_OBJECTS must begin with s3://, since Kimo's pods share no folder." }}
 {{- end }}
 {{- if and .Values.restored (or .Release.IsInstall (lookup "apps/v1" "Deployment" .Release.Namespace (printf "%s-web" .Release.Name))) }}
-{{- fail "Set restored only for the upgrade that follows one with accessOnly. See docs/backup.md." }}
+{{- fail "Set restored only for the upgrade that follows one with accessOnly. See docs/operations/backup.md." }}
 {{- end }}
 {{- end }}
 {{- end }}

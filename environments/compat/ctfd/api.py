@@ -18,13 +18,13 @@ from environments.compat.ctfd.models import Challenge, Launch, LaunchQuerySet
 from environments.compat.ctfd.serializers import dump_challenge, dump_launch
 from environments.kinds.challenges.models import Instance, instances
 from kimo.core.api.errors import as_kimo_error
-from kimo.core.api.waiting import Hold
+from kimo.core.api.waiting import LongPoll
 from kimo.core.errors import KimoError, NotFound
 from projects.models import ApiKey, Project
 from projects.views import ScopedViewSet
 
 # This is a little less than the plugin's own timeout, so that the plugin gets the reason for a slow start.
-LONGEST_START_S = 590
+START_TIMEOUT_S = 590
 
 log = logging.getLogger(__name__)
 
@@ -39,19 +39,19 @@ class PluginViewSet(ScopedViewSet):
 
     @cached_property
     def project(self) -> Project:
-        return self.scope.project(None, own=True)
+        return self.scope.get_project(None, own=True)
 
     def live_launches(self) -> LaunchQuerySet:
         return Launch.objects.filter(challenge__project=self.project).live().with_instances().order_by("pk")
 
-    def refuse(self, error: KimoError) -> JsonResponse:
+    def render_error(self, error: KimoError) -> JsonResponse:
         return render_error(error)
 
     def handle_exception(self, exception: Exception) -> Any:
         """Return any exception in the plugin's error form, and log it if it is not a known error."""
         if not (error := as_kimo_error(exception)):
             log.error("A call from CTFd failed", exc_info=exception)
-        return self.refuse(error or PluginInternalError("Kimo failed. Its log says why."))
+        return self.render_error(error or PluginInternalError("Kimo failed. Its log says why."))
 
 
 class PluginHealthViewSet(PluginViewSet):
@@ -69,7 +69,7 @@ class ChallengeViewSet(PluginViewSet):
         return _render_ndjson(dump_challenge(challenge, launches[challenge.pk]) for challenge in challenges)
 
     def create(self, request: Request) -> HttpResponse:
-        challenge = lifecycle.create_challenge(self.project, **self.body(serializers.ChallengeInput))
+        challenge = lifecycle.create_challenge(self.project, **self.parse_body(serializers.ChallengeInput))
         return JsonResponse(dump_challenge(challenge, []))
 
     def retrieve(self, request: Request, number: str) -> HttpResponse:
@@ -77,7 +77,7 @@ class ChallengeViewSet(PluginViewSet):
         return JsonResponse(dump_challenge(challenge, self.live_launches().filter(challenge=challenge)))
 
     def partial_update(self, request: Request, number: str) -> HttpResponse:
-        body = self.body(serializers.ChallengeUpdate, partial=True)
+        body = self.parse_body(serializers.ChallengeUpdate, partial=True)
         recreate = body.pop("strategy", None) == "recreate"
         lifecycle.update_challenge(self.project, number, recreate=recreate, actor=self.scope.actor, **body)
         return self.retrieve(request, number)
@@ -90,11 +90,13 @@ class ChallengeViewSet(PluginViewSet):
 class LaunchViewSet(PluginViewSet):
     def list(self, request: Request) -> HttpResponse:
         """List the live launches, even starting ones, since the plugin counts a team's quota from this."""
-        launches = self.live_launches().filter(**self.query(serializers.LaunchQuery))
+        launches = self.live_launches().filter(**self.parse_query(serializers.LaunchQuery))
         return _render_ndjson(map(dump_launch, launches))
 
     def create(self, request: Request) -> HttpResponse:
-        launch = lifecycle.start(self.project, **self.body(serializers.LaunchInput), actor=self.scope.actor)
+        launch = lifecycle.start_launch(
+            self.project, **self.parse_body(serializers.LaunchInput), actor=self.scope.actor
+        )
         return _respond_when_started(launch, PluginInternalError)
 
     def retrieve(self, request: Request, number: str, source: str) -> HttpResponse:
@@ -138,7 +140,7 @@ def _respond_when_started(launch: Launch, error_if_ended: type[KimoError]) -> Ht
     response: Any
     response, is_starting = render()
     if is_starting:
-        response.hold = Hold(launch.instance_id, LONGEST_START_S, reload_and_render)
+        response.long_poll = LongPoll(launch.instance_id, START_TIMEOUT_S, reload_and_render)
     return response
 
 

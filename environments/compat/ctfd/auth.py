@@ -15,8 +15,8 @@ class PluginKeyAuthentication(KeyAuthentication):
             return user_and_key
         raise Unauthenticated("Put an API key in the plugin's address: http://ctfd:KEY@HOST/ctfd.")
 
-    def secret_of(self, request: Request) -> str | None:
+    def get_secret(self, request: Request) -> str | None:
         if credentials := read_basic_auth(request):
             user, password = credentials
             return password or user
-        return super().secret_of(request)
+        return super().get_secret(request)

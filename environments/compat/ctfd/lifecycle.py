@@ -69,7 +69,7 @@ def update_challenge(project: Project, number: str, *, recreate: bool, actor: st
             end_launch(launch, actor=actor)
         elif changed & {"timeout", "until"}:
             ttl = launch.total_ttl(challenge.timeout)
-            instances.retime(launch.instance, ttl, challenge.until, actor=actor)
+            instances.set_lifetime(launch.instance, ttl, challenge.until, actor=actor)
 
 
 def delete_challenge(project: Project, number: str, *, actor: str) -> None:
@@ -83,7 +83,7 @@ def delete_challenge(project: Project, number: str, *, actor: str) -> None:
 
 
 @transaction.atomic
-def start(project: Project, number: str, source: str, *, actor: str) -> Launch:
+def start_launch(project: Project, number: str, source: str, *, actor: str) -> Launch:
     """Start an instance of the challenge for the source, a team or a player, and return its launch.
 
     Raises AlreadyExists if the source has a live one, and InvalidTransition if the challenge has ended.
@@ -138,7 +138,7 @@ def _end_instance(instance: Instance, actor: str) -> None:
 def _resolve_template(challenge: Challenge) -> Template:
     """Return the template that the challenge's scenario names, or raise Invalid for that field."""
     try:
-        return catalog.resolve(challenge.project.organization_id, challenge.scenario, even_building=True)
+        return catalog.resolve(challenge.project.organization_id, challenge.scenario, allow_building=True)
     except Invalid as error:
         problem = error.message.removeprefix("template: ")
         raise Invalid.field("scenario", f"{problem} A scenario is the name of a template in Kimo.") from None

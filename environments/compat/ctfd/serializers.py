@@ -8,7 +8,7 @@ from rest_framework import serializers
 
 from environments.compat.ctfd.models import MAX_ID_LENGTH, Challenge, Launch
 from kimo.core.api.fields import ChoiceField, DurationField, Filters, Input, MomentField
-from kimo.core.crypto import Unreadable
+from kimo.core.crypto import SecretUnreadable
 
 # The value that each setting has once an update has cleared it.
 CLEARED = {"scenario": None, "timeout": None, "until": None, "additional": None, "min": 0, "max": 0}
@@ -26,7 +26,7 @@ class IdField(serializers.RegexField):
 
 class SettingsInput(Input):
     scenario = serializers.CharField(max_length=200)
-    timeout = DurationField(least=0, default=None, allow_null=True)
+    timeout = DurationField(min_value=0, default=None, allow_null=True)
     until = MomentField(default=None, allow_null=True)
     additional = serializers.JSONField(required=False, allow_null=True)
     min = serializers.IntegerField(min_value=0, max_value=10**6, default=0)
@@ -108,5 +108,5 @@ def _format_endpoints(endpoints: dict[str, str]) -> str:
 def _read_flags(launch: Launch) -> list[str]:
     try:
         return [launch.instance.flag]
-    except Unreadable:  # One flag that cannot be decrypted must not fail a whole list.
+    except SecretUnreadable:  # One flag that cannot be decrypted must not fail a whole list.
         return []

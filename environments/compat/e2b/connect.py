@@ -14,10 +14,10 @@ import msgspec
 from django.http import HttpResponse, HttpResponseBase, JsonResponse
 from django.http.request import HttpHeaders
 
-from environments.guest.link import Exists
+from environments.guest.channel import FolderExists
 from environments.kinds.sandboxes.models import Session
 from environments.runs import connections
-from kimo.core.api.deferred import raw_bytes
+from kimo.core.api.deferred import stream_bytes
 from kimo.core.db.connections import in_thread
 from kimo.core.errors import Invalid, KimoError, TooLarge, Unavailable
 from kimo.core.scheduling.notifications import notifier
@@ -103,7 +103,7 @@ async def run_procedure(call: EnvdCall, procedure: Procedure) -> HttpResponseBas
     if isinstance(result := procedure(call), AsyncGenerator):
         # The headers wait for the first frame, because the SDK may stop sending its request once it has them.
         frames = _encode_stream(_relay_while_allowed(result, call))
-        return raw_bytes(_prepend(await anext(frames), frames), {"Content-Type": STREAM_TYPE})
+        return stream_bytes(_prepend(await anext(frames), frames), {"Content-Type": STREAM_TYPE})
     return HttpResponse(msgspec.json.encode(await result), content_type="application/json")
 
 
@@ -162,7 +162,9 @@ def _encode_frame(flags: int, reply: Reply) -> bytes:
 
 
 def _dump_error(error: KimoError) -> Reply:
-    code = "already_exists" if isinstance(error, Exists) else CODES_BY_STATUS.get(error.status, "unknown")
+    code = (
+        "already_exists" if isinstance(error, FolderExists) else CODES_BY_STATUS.get(error.status, "unknown")
+    )
     return {"code": code, "message": error.message}
 
 

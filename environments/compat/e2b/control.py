@@ -8,7 +8,7 @@ from django.http import HttpRequest, HttpResponseBase, JsonResponse
 from rest_framework.request import Request
 
 from environments.compat.e2b.errors import Unsupported
-from kimo.core.api.waiting import Hold
+from kimo.core.api.waiting import LongPoll
 from kimo.core.db.state_machine import StateMachine
 from kimo.core.errors import Invalid, KimoError
 from projects.access import Scope
@@ -16,7 +16,7 @@ from projects.auth import KeyAuthentication
 from projects.views import ScopedViewSet
 
 # The SDK's own timeout is a minute.
-LONGEST_WAIT_S = 50
+WAIT_TIMEOUT_S = 50
 # What to do in place of each unsupported feature, by the feature's segment in E2B's paths.
 ALTERNATIVES = {
     "fork": "Take a snapshot, and create sandboxes from that.",
@@ -30,8 +30,8 @@ ALTERNATIVES = {
 
 
 class E2BKeyAuthentication(KeyAuthentication):
-    def secret_of(self, request: Request) -> str | None:
-        return request.headers.get("X-API-Key", "").strip() or super().secret_of(request)
+    def get_secret(self, request: Request) -> str | None:
+        return request.headers.get("X-API-Key", "").strip() or super().get_secret(request)
 
 
 class ControlViewSet(ScopedViewSet):
@@ -43,7 +43,7 @@ class ControlViewSet(ScopedViewSet):
         """The key's own tenant, even for a staff key: a script that kills all it lists must spare others."""
         return Scope(super().scope.actor, self.key.organization_id, self.key.project_id)
 
-    def refuse(self, error: KimoError) -> JsonResponse:
+    def render_error(self, error: KimoError) -> JsonResponse:
         headers = error.headers | ({} if error.retry_after_s else {"Should-Retry": "false"})
         body = {"code": error.status, "message": error.message}
         return JsonResponse(body, status=error.status, headers=headers)
@@ -79,7 +79,7 @@ class ControlViewSet(ScopedViewSet):
             try:
                 return render(row), row.is_transitional
             except KimoError as error:
-                return self.refuse(error), row.is_transitional
+                return self.render_error(error), row.is_transitional
 
         def reload_and_render() -> tuple[HttpResponseBase, bool]:
             row.refresh_from_db()
@@ -88,5 +88,5 @@ class ControlViewSet(ScopedViewSet):
         response: Any
         response, is_transitional = try_render()
         if is_transitional:
-            response.hold = Hold(row.pk, timeout_s or LONGEST_WAIT_S, reload_and_render)
+            response.long_poll = LongPoll(row.pk, timeout_s or WAIT_TIMEOUT_S, reload_and_render)
         return response

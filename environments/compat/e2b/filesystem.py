@@ -11,8 +11,8 @@ from urllib.parse import unquote
 from msgspec import Meta
 
 from environments.compat.e2b.connect import EnvdCall, Message, Procedure, Reply, Stream
-from environments.guest.answers import Change, Details
 from environments.guest.client import Guest
+from environments.guest.replies import FileChange, FileDetails
 from environments.runs import files
 from environments.runs.connections import guest_connection
 from kimo.core.db.ids import new_id
@@ -64,14 +64,14 @@ async def make_folder(call: EnvdCall) -> Reply:
 async def move(call: EnvdCall) -> Reply:
     request = await call.read_message(MoveRequest)
     async with _connect_for_path(call, request.source) as (guest, path):
-        return {"entry": dump_entry(await guest.move(path, files.anywhere(request.destination).path))}
+        return {"entry": dump_entry(await guest.move(path, files.locate_anywhere(request.destination).path))}
 
 
 async def remove(call: EnvdCall) -> Reply:
     """Delete the path. It is not an error if nothing is there."""
     path = (await call.read_message(PathRequest)).path
     with suppress(NotFound), prefix_errors(path):
-        await files.delete(call.session, files.anywhere(path))
+        await files.delete(call.session, files.locate_anywhere(path))
     return {}
 
 
@@ -110,7 +110,7 @@ async def stream_watch(call: EnvdCall) -> Stream:
                 await asyncio.sleep(0.01 if replies else 0.1)  # A hostile guest could answer without waiting.
         finally:
             with suppress(KimoError):  # The guest removes an abandoned watch when it needs the room.
-                await guest.within(0.5).unwatch(watch_id)
+                await guest.with_timeout(0.5).unwatch(watch_id)
 
 
 PROCEDURES: dict[str, Procedure] = {
@@ -126,7 +126,7 @@ PROCEDURES: dict[str, Procedure] = {
 }
 
 
-def dump_entry(entry: Details) -> Reply:
+def dump_entry(entry: FileDetails) -> Reply:
     """Return a file's details as E2B's EntryInfo. A symbolic link has the type of its target."""
     return {
         "name": unquote(entry.name),
@@ -157,11 +157,11 @@ def prefix_errors(path: str) -> Iterator[None]:
 async def _connect_for_path(call: EnvdCall, path: str) -> AsyncIterator[tuple[Guest, str]]:
     """Yield the session's connected guest, and the path in the guest's form. Errors name the path."""
     with prefix_errors(path):
-        quoted = files.anywhere(path).path
+        quoted = files.locate_anywhere(path).path
         async with guest_connection(call.session) as guest:
             yield guest, quoted
 
 
-def _dump_event(change: Change) -> Reply:
+def _dump_event(change: FileChange) -> Reply:
     entry = dump_entry(change.entry) if change.entry else None
     return {"name": unquote(change.path), "type": f"EVENT_TYPE_{change.kind.upper()}", "entry": entry}

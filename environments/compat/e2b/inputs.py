@@ -47,7 +47,7 @@ class SdkInput(Input):
 
 class TimeoutField(DurationField):
     def __init__(self, **kwargs: Any) -> None:
-        super().__init__(most=MAX_LIFETIME_S, **kwargs)
+        super().__init__(max_value=MAX_LIFETIME_S, **kwargs)
 
 
 class EnvsField(VariablesField):
@@ -85,7 +85,7 @@ class SandboxInput(SdkInput):
 
 
 class TimeoutInput(SdkInput):
-    timeout = TimeoutField(least=0)
+    timeout = TimeoutField(min_value=0)
 
 
 class KeepMemoryInput(SdkInput):

@@ -13,10 +13,10 @@ from msgspec import Meta
 
 from environments.compat.e2b.connect import EnvdCall, Message, Procedure, Reply, Stream
 from environments.compat.e2b.errors import SandboxTimeout
-from environments.guest.answers import Ending, Job, Process, Progress
+from environments.guest.channel import Unreachable, sanitize
 from environments.guest.client import Command, Guest
-from environments.guest.link import Unreachable, plain
-from environments.guest.program.wire import LISTENER_SILENCE_S, PIECE_BYTES
+from environments.guest.program.wire import CHUNK_BYTES, LISTENER_TIMEOUT_S
+from environments.guest.replies import Ending, Job, ProcessInfo, ProcessOutput
 from environments.runs import terminals
 from environments.runs.connections import guest_connection
 from kimo.core.db.ids import new_id
@@ -176,12 +176,12 @@ PROCEDURES: dict[str, Procedure] = {
 }
 
 
-async def _convert_updates(updates: AsyncGenerator[Process | Progress, None]) -> Stream:
+async def _convert_updates(updates: AsyncGenerator[ProcessInfo | ProcessOutput, None]) -> Stream:
     """Yield E2B's start, data, keepalive and end events for a job. Raises Invalid if it could not start."""
     process = await anext(updates)
-    assert isinstance(process, Process)
+    assert isinstance(process, ProcessInfo)
     if process.ending and process.ending.cause == "start_error":
-        raise Invalid(f"The command cannot be started. {plain(process.ending.message)}.")
+        raise Invalid(f"The command cannot be started. {sanitize(process.ending.message)}.")
     yield {"start": {"pid": process.pid}}
     async for progress in _detect_slow_reader(updates):
         outputs = {"pty" if process.size else "stdout": progress.stdout.data, "stderr": progress.stderr.data}
@@ -195,7 +195,9 @@ async def _convert_updates(updates: AsyncGenerator[Process | Progress, None]) ->
             await asyncio.sleep(0.1)  # A hostile guest could answer without waiting.
 
 
-async def _detect_slow_reader(updates: AsyncGenerator[Process | Progress, None]) -> AsyncIterator[Progress]:
+async def _detect_slow_reader(
+    updates: AsyncGenerator[ProcessInfo | ProcessOutput, None],
+) -> AsyncIterator[ProcessOutput]:
     """Yield the job's progress. If the guest disconnects after the reader stalled, raise InvalidTransition.
 
     The guest disconnects a slow listener without saying why, which would pass for an outage.
@@ -203,13 +205,13 @@ async def _detect_slow_reader(updates: AsyncGenerator[Process | Progress, None])
     has_stalled = False
     try:
         async for progress in updates:
-            assert isinstance(progress, Progress)
+            assert isinstance(progress, ProcessOutput)
             yielded_at = time.monotonic()
             yield progress
-            has_stalled |= time.monotonic() - yielded_at >= LISTENER_SILENCE_S
+            has_stalled |= time.monotonic() - yielded_at >= LISTENER_TIMEOUT_S
     except Unreachable:
         if has_stalled:
-            message = f"The output was not read for {LISTENER_SILENCE_S} s, so the command was detached."
+            message = f"The output was not read for {LISTENER_TIMEOUT_S} s, so the command was detached."
             raise InvalidTransition(message) from None
         raise
 
@@ -227,11 +229,11 @@ def _dump_ending(ending: Ending) -> Reply:
 async def _write_input(guest: Guest, pid: int, content: InputBytes) -> None:
     """Write the input to the job in pieces. Empty input still makes one call, which checks the pid."""
     data = content.stdin + content.pty
-    for offset in range(0, len(data) or 1, PIECE_BYTES):
-        await guest.write(pid, data[offset : offset + PIECE_BYTES], wait_s=INPUT_WAIT_S)
+    for offset in range(0, len(data) or 1, CHUNK_BYTES):
+        await guest.write(pid, data[offset : offset + CHUNK_BYTES], wait_s=INPUT_WAIT_S)
 
 
-def _dump_process(process: Process, job: Job) -> Reply:
+def _dump_process(process: ProcessInfo, job: Job) -> Reply:
     cmd, *args = process.argv or [""]
     config = {"cmd": cmd, "args": args, "envs": job.env, "cwd": job.cwd or None}
     return {"pid": process.pid, "tag": job.tag or None, "config": config}

@@ -17,15 +17,15 @@ from billing.tiers import Tier, get_tier
 from environments.catalog import lifecycle as catalog
 from environments.compat.e2b import inputs, snapshots, tokens
 from environments.compat.e2b.control import ControlViewSet
-from environments.kinds.sandboxes import clock, lifecycle
-from environments.kinds.sandboxes.models import LONGEST_PAUSE, MAX_LIFETIME_S, Session, sessions
+from environments.kinds.sandboxes import deadlines, lifecycle
+from environments.kinds.sandboxes.models import MAX_LIFETIME_S, MAX_PAUSE, Session, sessions
 from environments.workloads import addresses
 from kimo.core.errors import Invalid, InvalidTransition, NotFound, NotReady
 
 # The SDK disables each feature that this version of envd, E2B's own guest, lacks.
 ENVD_VERSION = "0.6.4"
 KILL_WAIT_S = 10
-PAUSE_RETENTION_S = LONGEST_PAUSE.total_seconds()
+PAUSE_RETENTION_S = MAX_PAUSE.total_seconds()
 State = Session.State
 STATES_BY_E2B_NAME = {"running": Session.queue_states, "paused": (State.PAUSED,)}
 
@@ -38,13 +38,13 @@ class SandboxViewSet(ControlViewSet):
     def get_object(self) -> Session:
         """Return the session, with its deadlines applied. Raises NotFound if it has ended, as E2B does."""
         session = super().get_object()
-        clock.catch_up(session, self.scope.actor)
-        if not session.takes_runs:
+        deadlines.end_if_overdue(session, self.scope.actor)
+        if not session.accepts_runs:
             raise NotFound(f"The sandbox is {session.state} ({session.reason}).")
         return session
 
     def list(self, request: Request) -> JsonResponse:
-        query = self.query(inputs.SandboxQuery)
+        query = self.parse_query(inputs.SandboxQuery)
         states = [state for name in query["state"].split(",") for state in STATES_BY_E2B_NAME[name]]
         rows = self.get_queryset().filter(state__in=states).exclude(expires_at__lte=timezone.now())
         if "metadata" in query:
@@ -60,7 +60,7 @@ class SandboxViewSet(ControlViewSet):
 
     def create(self, request: Request) -> Response:
         """Create a session from a template or a snapshot. `finalize_response` makes E2B's response of it."""
-        body, project = self.body(inputs.SandboxInput), self.scope.project(None)
+        body, project = self.parse_body(inputs.SandboxInput), self.scope.get_project(None)
         reference = body["templateID"]
         snapshot = snapshots.find_for_start(self.scope, reference)
         template = snapshot.template if snapshot else catalog.resolve(project.organization_id, reference)
@@ -88,30 +88,30 @@ class SandboxViewSet(ControlViewSet):
 
     def connect(self, request: Request, id: str) -> HttpResponseBase:
         """Return an access token. Resume a paused sandbox with a new timeout, or only extend another's."""
-        timeout_s, session = self.body(inputs.ConnectInput)["timeout"], self.get_object()
+        timeout_s, session = self.parse_body(inputs.ConnectInput)["timeout"], self.get_object()
         with transaction.atomic():
             _lock(session)
             if is_paused := session.state == State.PAUSED:
                 lifecycle.resume(session, actor=self.scope.actor)
-            lifecycle.end_in(session, timeout_s, actor=self.scope.actor, at_least=not is_paused)
+            lifecycle.set_time_left(session, timeout_s, actor=self.scope.actor, at_least=not is_paused)
         return self._respond_with_token(session, 201 if is_paused else 200)
 
     def set_timeout(self, request: Request, id: str) -> HttpResponseBase:
         """Make the sandbox end `timeout` seconds from now. Raises InvalidTransition if it is paused."""
-        timeout_s, session = self.body(inputs.TimeoutInput)["timeout"], self.get_object()
+        timeout_s, session = self.parse_body(inputs.TimeoutInput)["timeout"], self.get_object()
         if session.state == State.PAUSED:
             raise InvalidTransition("The sandbox is paused. Give connect() the timeout.")
-        lifecycle.end_in(session, timeout_s, actor=self.scope.actor)
+        lifecycle.set_time_left(session, timeout_s, actor=self.scope.actor)
         return render_no_content(session)
 
     def pause(self, request: Request, id: str) -> HttpResponseBase:
-        self.body(inputs.PauseInput)
+        self.parse_body(inputs.PauseInput)
         session = self.get_object()
         with transaction.atomic():
             _lock_settled(session)
             lifecycle.pause(session, actor=self.scope.actor)
             with suppress(Invalid):  # In E2B a paused sandbox does not time out, so its lifetime is extended.
-                lifecycle.end_in(session, PAUSE_RETENTION_S, actor=self.scope.actor, at_least=True)
+                lifecycle.set_time_left(session, PAUSE_RETENTION_S, actor=self.scope.actor, at_least=True)
         return self.respond_when_settled(session, render_no_content)
 
     def destroy(self, request: Request, id: str) -> HttpResponseBase:
@@ -123,7 +123,7 @@ class SandboxViewSet(ControlViewSet):
         return self.respond_when_settled(session, render_no_content, KILL_WAIT_S)
 
     def snapshot(self, request: Request, id: str) -> HttpResponseBase:
-        name, session = self.body(inputs.SandboxSnapshotInput)["name"], self.get_object()
+        name, session = self.parse_body(inputs.SandboxSnapshotInput)["name"], self.get_object()
         with transaction.atomic():
             _lock_settled(session)
             snapshot = lifecycle.take_snapshot(session, name=name, actor=self.scope.actor)
@@ -133,7 +133,7 @@ class SandboxViewSet(ControlViewSet):
         """Return the sandbox and its access token once it runs, or at the timeout: commands then wait."""
 
         def render(session: Session) -> JsonResponse:
-            if not session.takes_runs:
+            if not session.accepts_runs:
                 raise InvalidTransition(f"The sandbox {session} is {session.state} ({session.reason}).")
             access = {
                 "domain": addresses.domain(),

@@ -24,7 +24,10 @@ class SandboxSnapshotViewSet(ControlViewSet):
     queryset = SANDBOX_SNAPSHOTS
 
     def list(self, request: Request) -> JsonResponse:
-        query, rows = self.query(inputs.SandboxSnapshotQuery), self.get_queryset().filter(state=State.READY)
+        query, rows = (
+            self.parse_query(inputs.SandboxSnapshotQuery),
+            self.get_queryset().filter(state=State.READY),
+        )
         if "sandboxID" in query:
             rows = rows.filter(source_id=query["sandboxID"])
         if "name" in query:
@@ -62,7 +65,7 @@ def dump_snapshot(snapshot: Snapshot) -> dict[str, Any]:
 
 def _find_ready(scope: Scope, reference: str) -> Snapshot | None:
     """Return the newest ready snapshot in the scope that has this id or name, or None."""
-    ready = scope.limit(SANDBOX_SNAPSHOTS.filter(state=State.READY))
+    ready = scope.restrict(SANDBOX_SNAPSHOTS.filter(state=State.READY))
     return _filter_by_id_or_name(ready, reference).order_by("created_at").last()
 
 
@@ -71,4 +74,4 @@ def _filter_by_id_or_name(snapshots: QuerySet[Snapshot], reference: str) -> Quer
 
 
 def _is_template(scope: Scope, name: str) -> bool:
-    return scope.limit(Template.objects.filter(name=name.lower()), project=None).exists()
+    return scope.restrict(Template.objects.filter(name=name.lower()), project=None).exists()

@@ -6,7 +6,7 @@ from rest_framework.authentication import BaseAuthentication
 from rest_framework.request import Request
 
 from kimo.core.errors import Unauthenticated
-from projects.access import live_keys
+from projects.access import get_usable_keys
 from projects.models import ApiKey
 
 SANDBOX_HEADER = "E2b-Sandbox-Id"
@@ -18,7 +18,7 @@ def make_token(session_id: str, key_id: str) -> str:
 
 
 def get_live_key(key_id: str) -> ApiKey:
-    if key := live_keys().filter(pk=key_id).first():
+    if key := get_usable_keys().filter(pk=key_id).first():
         return key
     raise Unauthenticated("The key that connected to this sandbox has been revoked. Connect with another.")
 

@@ -11,11 +11,11 @@ from multipart import MultipartError, MultipartSegment, PushMultipartParser, par
 
 from environments.compat.e2b import filesystem
 from environments.compat.e2b.connect import EnvdCall, Reply
-from environments.guest.answers import Found
-from environments.guest.program.wire import PIECE_BYTES
+from environments.guest.program.wire import CHUNK_BYTES
+from environments.guest.replies import FileReply
 from environments.runs import files
 from environments.runs.connections import guest_connection
-from kimo.core.api.deferred import raw_bytes
+from kimo.core.api.deferred import stream_bytes
 from kimo.core.errors import Invalid, KimoError, TooLarge
 
 METADATA_PREFIX = "x-metadata-"
@@ -30,13 +30,13 @@ class InsufficientStorage(KimoError):
 async def download(call: EnvdCall, path: str) -> HttpResponseBase:
     """Return a response that streams the sandbox's file. Raises Invalid if the path is not a file."""
     with filesystem.prefix_errors(path):
-        parts = files.get(call.session, files.anywhere(path), "", 1)
+        parts = files.download(call.session, files.locate_anywhere(path), "", 1)
         found = await anext(parts)
-        assert isinstance(found, Found)
+        assert isinstance(found, FileReply)
         if found.entry.type != "file":
             await parts.aclose()
             raise Invalid("It is a folder.")
-    return raw_bytes(files.content_of(parts), {"Content-Length": found.entry.size})
+    return stream_bytes(files.iter_content(parts), {"Content-Length": found.entry.size})
 
 
 async def upload(call: EnvdCall, path: str) -> JsonResponse:
@@ -59,9 +59,9 @@ async def _write_file(
 ) -> Reply:
     """Write one file in the sandbox and return its E2B entry. Raises InsufficientStorage if too large."""
     with filesystem.prefix_errors(path):
-        location = files.anywhere(path)
+        location = files.locate_anywhere(path)
         try:
-            await files.put(call.session, location, content, labels=labels)
+            await files.upload(call.session, location, content, labels=labels)
         except TooLarge as error:
             raise InsufficientStorage(error.message) from None
         async with guest_connection(call.session, is_activity=False) as guest:
@@ -110,7 +110,7 @@ async def _gunzip(body: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
     decompressor = zlib.decompressobj(16 + zlib.MAX_WBITS)
     try:
         async for chunk in body:
-            while piece := decompressor.decompress(chunk, PIECE_BYTES):
+            while piece := decompressor.decompress(chunk, CHUNK_BYTES):
                 chunk = decompressor.unconsumed_tail
                 yield piece
             if decompressor.unused_data:

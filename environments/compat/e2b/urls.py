@@ -1,7 +1,7 @@
 from django.urls import re_path
 
 from environments.compat.e2b.control import ControlViewSet
-from environments.compat.e2b.inside import EnvdViewSet
+from environments.compat.e2b.envd import EnvdViewSet
 from environments.compat.e2b.sandboxes import SandboxViewSet
 from environments.compat.e2b.snapshots import SandboxSnapshotViewSet
 

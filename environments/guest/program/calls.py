@@ -7,10 +7,10 @@ from typing import Any
 
 from . import files, folders, procfs, tunnels, watches
 from .capture import send_workspace
+from .channel import Channel
 from .clock import clock
-from .link import Link
 from .process import ManagedProcess, ProcessSpec
-from .wire import LISTENER_SILENCE_S, JsonObject, Refusal
+from .wire import LISTENER_TIMEOUT_S, CallError, JsonObject
 
 MAX_TERMINALS = 16
 MAX_JOBS = 256
@@ -47,10 +47,12 @@ class GuestCalls:
         self._stopped_pids: list[int] = []
         self._last_turn, self._is_paused, self._is_capturing = 0, False, False
 
-    def hello(self, channel: Link) -> None:
+    def hello(self, channel: Channel) -> None:
         channel.send({"boot": self._boot_id})
 
-    def start(self, channel: Link, boot: str, linger_s: float, data: bytes | None = b"", **spec: Any) -> None:
+    def start(
+        self, channel: Channel, boot: str, linger_s: float, data: bytes | None = b"", **spec: Any
+    ) -> None:
         """Start a command unless its id was started or discarded before, and send its first output.
 
         `data` is its whole input, and None leaves stdin open. Raises unless `boot` is this guest's boot id,
@@ -58,7 +60,7 @@ class GuestCalls:
         """
         command = ProcessSpec(**spec)
         if boot != self._boot_id:
-            raise Refusal("unknown_process", "The guest has been restarted.")
+            raise CallError("unknown_process", "The guest has been restarted.")
         with self._lock:
             if command.id not in self._processes and command.id not in self._discarded:
                 process = ManagedProcess(command)
@@ -67,7 +69,7 @@ class GuestCalls:
                 process.start(self._environment | command.env, cwd, data, command.timeout_s)
         self.read(channel, command.id, [0, 0], 0, linger_s)
 
-    def start_job(self, channel: Link, job: JsonObject, has_input: bool, **spec: Any) -> None:
+    def start_job(self, channel: Channel, job: JsonObject, has_input: bool, **spec: Any) -> None:
         """Start a job, which is a process that Kimo has no row for, and stream its output until it ends."""
         command = ProcessSpec(**spec)
         process, env = ManagedProcess(command, job), dict(self._environment)
@@ -80,27 +82,27 @@ class GuestCalls:
                 process.start(env | command.env, env["PWD"], None if has_input else b"", command.timeout_s)
             _stream_output(channel, process, offsets)
 
-    def listen(self, channel: Link, id: int) -> None:
+    def listen(self, channel: Channel, id: int) -> None:
         """Send the description of the job with that pid, and stream its further output until it ends."""
         with (process := self._find_process(id)).add_listener() as offsets:
             _stream_output(channel, process, offsets)
 
-    def read(self, channel: Link, id: str, offsets: list[int], wait_s: float, linger_s: float) -> None:
+    def read(self, channel: Channel, id: str, offsets: list[int], wait_s: float, linger_s: float) -> None:
         """Send the process's output from `offsets` on, waiting up to `wait_s` and `linger_s` for it."""
         channel.send(*self._find_process(id).read(offsets, wait_s, linger_s))
 
-    def write(self, channel: Link, id: str | int, once: str, wait_s: float, data: bytes = b"") -> None:
+    def write(self, channel: Channel, id: str | int, once: str, wait_s: float, data: bytes = b"") -> None:
         """Write to the process's stdin, unless the idempotency key `once` was used, and describe it."""
         process = self._find_process(id)
         if self._claim_key(once):
             process.write(data, wait_s)
         channel.send(process.describe())
 
-    def close_input(self, channel: Link, id: str | int) -> None:
+    def close_input(self, channel: Channel, id: str | int) -> None:
         self._find_process(id).close_input()
         channel.send({})
 
-    def kill(self, channel: Link, id: int) -> None:
+    def kill(self, channel: Channel, id: int) -> None:
         """Kill the job with that pid and its descendants, and forget it."""
         process = self._find_process(id)
         process.kill()
@@ -108,30 +110,30 @@ class GuestCalls:
             self._processes.pop(process.id, None)
         channel.send({})
 
-    def resize(self, channel: Link, id: str | int, size: list[int]) -> None:
+    def resize(self, channel: Channel, id: str | int, size: list[int]) -> None:
         self._find_process(id).resize(size)
         self.describe(channel, id)
 
-    def signal(self, channel: Link, id: str, name: str, once: str) -> None:
+    def signal(self, channel: Channel, id: str, name: str, once: str) -> None:
         """Signal a terminal's foreground job, unless the idempotency key `once` was used, and describe it."""
         if self._claim_key(once):
             self._find_process(id).signal(name)
         self.describe(channel, id)
 
-    def describe(self, channel: Link, id: str | int) -> None:
+    def describe(self, channel: Channel, id: str | int) -> None:
         channel.send(self._find_process(id).describe())
 
-    def processes(self, channel: Link) -> None:
+    def processes(self, channel: Channel) -> None:
         descriptions = [process.describe() for process in list(self._processes.values())]
         channel.send_list("processes", descriptions, per_frame=1)  # A command can be long.
 
-    def cpu_seconds(self, channel: Link) -> None:
+    def cpu_seconds(self, channel: Channel) -> None:
         channel.send({"seconds": procfs.cpu_seconds()})
 
-    def tunnel(self, channel: Link, port: int) -> None:
+    def tunnel(self, channel: Channel, port: int) -> None:
         tunnels.relay(channel, port, whole_pod=self._whole_pod)
 
-    def discard(self, channel: Link, id: str) -> None:
+    def discard(self, channel: Channel, id: str) -> None:
         """Kill the process if it runs, forget it, and keep a late `start` from using its id."""
         with self._lock:
             if process := self._processes.pop(id, None):
@@ -139,7 +141,7 @@ class GuestCalls:
             self._discarded.append(id)
         channel.send({})
 
-    def freeze(self, channel: Link, turn: int, frozen: bool) -> None:
+    def freeze(self, channel: Channel, turn: int, frozen: bool) -> None:
         """Stop or continue the pod's processes, and the clock of their timeouts.
 
         `turn` rises with each pause and resume. A call with a lower one is late, and is ignored.
@@ -151,7 +153,7 @@ class GuestCalls:
                 self._apply_freeze()
         channel.send({})
 
-    def capture(self, channel: Link) -> None:
+    def capture(self, channel: Channel) -> None:
         """Send the workspace as a tree, with the pod's processes stopped until this call ends."""
         send_workspace(channel, CAPTURE_TIMEOUT_S, self._set_capturing)
 
@@ -182,18 +184,18 @@ class GuestCalls:
         for process in list(self._processes.values()):
             if process.id == id or (process.job and process.pid == id and not process.ending):
                 return process
-        raise Refusal("unknown_process", "There is no such process.")
+        raise CallError("unknown_process", "There is no such process.")
 
     def _register(self, process: ManagedProcess) -> None:
         """Add a process, and forget ended jobs. Raises if the pod is frozen or at a limit. Needs `_lock`."""
         if self._is_paused or self._is_capturing:
-            raise Refusal("busy", "The pod is frozen.")
+            raise CallError("busy", "The pod is frozen.")
         for ended in [each for each in self._processes.values() if each.job and each.ending]:
             del self._processes[ended.id]
         if process.size:
             self._make_room_for_terminal()
         if process.job and sum(bool(each.job) for each in self._processes.values()) >= MAX_JOBS:
-            raise Refusal("invalid", f"There can be {MAX_JOBS} commands running at once. Kill one first.")
+            raise CallError("invalid", f"There can be {MAX_JOBS} commands running at once. Kill one first.")
         self._processes[process.id] = process
 
     def _make_room_for_terminal(self) -> None:
@@ -201,7 +203,9 @@ class GuestCalls:
         terminals = [process for process in self._processes.values() if process.size]
         if len(terminals) >= MAX_TERMINALS:
             if not (ended := next((each for each in terminals if each.ending), None)):
-                raise Refusal("invalid", f"There can be {MAX_TERMINALS} terminals at once. Delete one first.")
+                raise CallError(
+                    "invalid", f"There can be {MAX_TERMINALS} terminals at once. Delete one first."
+                )
             del self._processes[ended.id]
 
 
@@ -213,9 +217,9 @@ def _with_local_bin(env: dict[str, str]) -> dict[str, str]:
     return env | {"PATH": f"{folder}:{path}"}
 
 
-def _stream_output(channel: Link, process: ManagedProcess, offsets: list[int]) -> None:
+def _stream_output(channel: Channel, process: ManagedProcess, offsets: list[int]) -> None:
     """Send the process's description, and then its output or keepalives until it has ended."""
-    channel.socket.settimeout(LISTENER_SILENCE_S)
+    channel.socket.settimeout(LISTENER_TIMEOUT_S)
     channel.send(process.describe())
     header: JsonObject = {"ending": None}
     while not header["ending"]:

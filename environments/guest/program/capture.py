@@ -7,25 +7,25 @@ from collections.abc import Callable, Sequence
 from urllib.parse import quote
 
 from . import files, sparse
-from .link import Link
-from .wire import MAX_DEPTH, TREE_HEAD_BYTES, TREE_PIECE_BYTES, Refusal
+from .channel import Channel
+from .wire import MAX_DEPTH, TREE_CHUNK_BYTES, TREE_HEADER_BYTES, CallError
 
 
-def send_workspace(channel: Link, timeout_s: float, set_frozen: Callable[[bool], None]) -> None:
+def send_workspace(channel: Channel, timeout_s: float, set_frozen: Callable[[bool], None]) -> None:
     """Send $WORKSPACE as a tree, with file changes blocked and the pod frozen until it is sent or fails."""
     channel.socket.settimeout(timeout_s)
     with files.write_lock:
         began = time.monotonic()
         try:
             set_frozen(True)
-            Sender(channel).send_tree(os.path.realpath(os.environb[b"WORKSPACE"]))
+            TreeSender(channel).send_tree(os.path.realpath(os.environb[b"WORKSPACE"]))
         finally:
             set_frozen(False)
     channel.send({"is_last": True, "frozen_ms": round((time.monotonic() - began) * 1000)})
 
 
-class Sender:
-    def __init__(self, channel: Link) -> None:
+class TreeSender:
+    def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._entries: list[list[object]] = []
         self._header_bytes, self._data = 0, bytearray()
@@ -41,13 +41,13 @@ class Sender:
         """Add a folder's entries by name, except uploads in progress. Raises if unreadable or too deep."""
         for name in sorted(map(os.fsencode, os.listdir(folder_fd))):
             if len(parents) >= MAX_DEPTH:
-                raise Refusal("invalid", f"The folders are nested more than {MAX_DEPTH} deep.")
+                raise CallError("invalid", f"The folders are nested more than {MAX_DEPTH} deep.")
             try:
                 if name not in files.open_drafts:
                     self._add_entry(folder_fd, name, parents)
             except (PermissionError, FileNotFoundError) as error:
                 shown_path = b"/".join([*parents, name]).decode(errors="replace")
-                raise Refusal("invalid", f"{shown_path[-200:]} cannot be read: {error.strerror}.") from None
+                raise CallError("invalid", f"{shown_path[-200:]} cannot be read: {error.strerror}.") from None
 
     def _add_entry(self, folder_fd: int, name: bytes, parents: list[bytes]) -> None:
         """Add a symlink, a hard link, or a file or folder with its content. Other types are skipped."""
@@ -62,7 +62,7 @@ class Sender:
             entry: list[object] = [len(parents), quoted_name, kind, mode, modified_ns, size, target, twin]
             self._entries.append([*entry, holes] if holes else entry)
             self._header_bytes += len(quoted_name) + len(target) + 40 * len(holes) + 80
-            if self._header_bytes >= TREE_HEAD_BYTES:
+            if self._header_bytes >= TREE_HEADER_BYTES:
                 self._flush()
 
         inode = status.st_dev, status.st_ino
@@ -88,11 +88,11 @@ class Sender:
         """Buffer `remaining` bytes of the file from `offset`, sending each frame that fills."""
         os.lseek(file_fd, offset, os.SEEK_SET)
         while remaining:
-            if not (chunk := os.read(file_fd, min(remaining, TREE_PIECE_BYTES - len(self._data)))):
-                raise Refusal("invalid", "A file shrank while it was being read.")
+            if not (chunk := os.read(file_fd, min(remaining, TREE_CHUNK_BYTES - len(self._data)))):
+                raise CallError("invalid", "A file shrank while it was being read.")
             remaining -= len(chunk)
             self._data += chunk
-            if len(self._data) == TREE_PIECE_BYTES:
+            if len(self._data) == TREE_CHUNK_BYTES:
                 self._flush()
 
     def _flush(self) -> None:

@@ -3,7 +3,7 @@
 import time
 
 
-class Clock:
+class PausableClock:
     def __init__(self) -> None:
         # The seconds spent stopped, and when it stopped. One tuple, so that threads see both change at once.
         self._state: tuple[float, float | None] = (0, None)
@@ -19,4 +19,4 @@ class Clock:
         self._state = (now - self.now(), now if is_stopped else None)
 
 
-clock = Clock()
+clock = PausableClock()

@@ -14,8 +14,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from urllib.parse import quote, unquote_to_bytes
 
-from .link import Link
-from .wire import ANYWHERE, PIECE_BYTES, JsonObject, Refusal
+from .channel import Channel
+from .wire import ANYWHERE, CHUNK_BYTES, CallError, JsonObject
 
 ROOTS = ("WORKSPACE", "VOLUME")
 LABEL_PREFIX = "user.kimo."
@@ -29,7 +29,7 @@ open_drafts: set[bytes] = set()
 write_lock = threading.Lock()
 
 
-def get_file(channel: Link, root: str, path: str, after: str, limit: int) -> None:
+def get_file(channel: Channel, root: str, path: str, after: str, limit: int) -> None:
     """Send a file's entry and then its content, or up to `limit` of a folder's entries past `after`."""
     full_path = _resolve(root, path)
     entry = describe_entry(full_path, status := os.lstat(full_path))
@@ -39,14 +39,14 @@ def get_file(channel: Link, root: str, path: str, after: str, limit: int) -> Non
             channel.send({"entry": entry, **_list_page(full_path, unquote_to_bytes(after), limit)})
             return
         if entry["type"] != "file":
-            raise Refusal("invalid", NOT_FILE_OR_FOLDER)
+            raise CallError("invalid", NOT_FILE_OR_FOLDER)
         if not entry["size"] and (content := _read_unsized(descriptor)):
             channel.send({"entry": entry | {"size": len(content)}})
             channel.send({}, content)
             return
         channel.send({"entry": entry})
         remaining = entry["size"]
-        while remaining and (chunk := os.read(descriptor, min(remaining, PIECE_BYTES))):
+        while remaining and (chunk := os.read(descriptor, min(remaining, CHUNK_BYTES))):
             channel.send({}, chunk)
             remaining -= len(chunk)
         channel.send({})
@@ -70,17 +70,17 @@ def open_readable(folder_fd: int | None, name: bytes, status: os.stat_result) ->
             os.chmod(name, mode, dir_fd=folder_fd)
 
 
-def put_file(channel: Link, root: str, path: str, mode: int | None, labels: dict[str, str]) -> None:
+def put_file(channel: Channel, root: str, path: str, mode: int | None, labels: dict[str, str]) -> None:
     """Receive a file into a draft, move it to `path` once it is complete, and send its entry.
 
     `mode` defaults to the old file's, or 644. Under ANYWHERE, an existing file is overwritten in place.
     """
     full_path = _resolve(root, path)
     if os.path.isdir(full_path):
-        raise Refusal("invalid", "The path is a folder.")
+        raise CallError("invalid", "The path is a folder.")
     is_in_place = root == ANYWHERE and os.path.exists(full_path)
     if is_in_place and not os.path.isfile(full_path):
-        raise Refusal("invalid", NOT_FILE_OR_FOLDER)
+        raise CallError("invalid", NOT_FILE_OR_FOLDER)
     with suppress(FileExistsError):  # Opening the draft then raises the better error.
         os.makedirs(os.path.dirname(full_path), exist_ok=True)
     with suppress(FileNotFoundError):
@@ -111,7 +111,7 @@ def put_file(channel: Link, root: str, path: str, mode: int | None, labels: dict
         channel.send({"entry": describe_entry(full_path, os.fstat(file.fileno()))})
 
 
-def put_link(channel: Link, root: str, path: str, target: str) -> None:
+def put_link(channel: Channel, root: str, path: str, target: str) -> None:
     """Make a symlink to `target`, atomically replacing any file or symlink, and send its entry."""
     folder, _, name = path.rpartition("/")
     full_path = os.path.join(parent := _resolve(root, folder), unquote_to_bytes(name))
@@ -127,7 +127,7 @@ def put_link(channel: Link, root: str, path: str, target: str) -> None:
     channel.send({"entry": describe_entry(full_path, os.lstat(full_path)) | {"link": target}})
 
 
-def delete_file(channel: Link, root: str, path: str) -> None:
+def delete_file(channel: Channel, root: str, path: str) -> None:
     """Delete a file, a whole folder, or a symlink (not its target), and send the entry that it had."""
     folder, _, name = path.rpartition("/")
     if root == ANYWHERE:
@@ -135,7 +135,7 @@ def delete_file(channel: Link, root: str, path: str) -> None:
     elif name:
         full_path = os.path.join(_resolve(root, folder), unquote_to_bytes(name))
     else:
-        raise Refusal("invalid", f"The {root.lower()} itself cannot be deleted.")
+        raise CallError("invalid", f"The {root.lower()} itself cannot be deleted.")
     entry = describe_entry(full_path, os.lstat(full_path))
     with write_lock:
         if entry["type"] == "folder":
@@ -180,7 +180,7 @@ def resolve_removable(path: str) -> bytes:
         (os.path.realpath(workspace) + b"/").startswith(os.path.realpath(full_path).rstrip(b"/") + b"/")
         for workspace in (home_folder(), os.environb[b"WORKSPACE"])
     ):
-        raise Refusal("invalid", "The workspace itself cannot be moved or deleted.")
+        raise CallError("invalid", "The workspace itself cannot be moved or deleted.")
     return full_path
 
 
@@ -202,7 +202,7 @@ def _set_labels(full_path: bytes, labels: dict[str, str]) -> None:
 def _read_unsized(descriptor: int) -> bytes:
     """Return up to about 1 MiB of a file that reports a size of 0, as those in /proc do."""
     content = b""
-    while len(content) < 4 * PIECE_BYTES and (chunk := os.read(descriptor, PIECE_BYTES)):
+    while len(content) < 4 * CHUNK_BYTES and (chunk := os.read(descriptor, CHUNK_BYTES)):
         content += chunk
     return content
 
@@ -213,10 +213,10 @@ def _resolve(root: str, path: str) -> bytes:
         return os.path.realpath(expand_path(unquote_to_bytes(path)))
     roots = {name: os.path.realpath(os.environb[name.encode()]) for name in ROOTS if name in os.environ}
     if root not in roots:
-        raise Refusal("invalid", f"There is no {root.lower()} here.")
+        raise CallError("invalid", f"There is no {root.lower()} here.")
     full_path = os.path.realpath(os.path.join(roots[root], unquote_to_bytes(path)))
     if not any((full_path + b"/").startswith(each + b"/") for each in roots.values()):
-        raise Refusal("invalid", f"A link leads out of the {root.lower()}.")
+        raise CallError("invalid", f"A link leads out of the {root.lower()}.")
     return full_path
 
 

@@ -9,24 +9,24 @@ from contextlib import suppress
 from urllib.parse import quote, unquote_to_bytes
 
 from . import files
-from .link import Link
-from .wire import JsonObject, Refusal
+from .channel import Channel
+from .wire import CallError, JsonObject
 
 
-def inspect(channel: Link, path: str) -> None:
+def inspect(channel: Channel, path: str) -> None:
     """Send the details of the entry at `path`, without following a final symlink."""
     try:
         channel.send(describe_details(files.expand_path(unquote_to_bytes(path))))
     except NotADirectoryError:
-        raise Refusal("not_found", "A part of the path is a file, not a folder.") from None
+        raise CallError("not_found", "A part of the path is a file, not a folder.") from None
 
 
-def walk(channel: Link, path: str, depth: int) -> None:
+def walk(channel: Channel, path: str, depth: int) -> None:
     """Send the details of a folder's entries, down to `depth` levels. Only `path` may be a symlink."""
     channel.send_list("entries", _walk(files.expand_path(unquote_to_bytes(path)), depth))
 
 
-def move(channel: Link, path: str, to: str) -> None:
+def move(channel: Channel, path: str, to: str) -> None:
     """Move an entry, making missing folders and copying across file systems, and send its new details."""
     source, destination = files.resolve_removable(path), files.expand_path(unquote_to_bytes(to))
     os.lstat(source)  # Raises for a missing source before any folder is made.
@@ -41,7 +41,7 @@ def move(channel: Link, path: str, to: str) -> None:
     channel.send(describe_details(destination))
 
 
-def make_folder(channel: Link, path: str) -> None:
+def make_folder(channel: Channel, path: str) -> None:
     """Make a folder and its parents, and send its details. Raises if the name is taken."""
     full_path = files.expand_path(unquote_to_bytes(path))
     try:
@@ -49,8 +49,8 @@ def make_folder(channel: Link, path: str) -> None:
             os.makedirs(full_path)
     except FileExistsError:
         if os.path.isdir(full_path):
-            raise Refusal("exists", "The folder already exists.") from None
-        raise Refusal("invalid", "A file has that name.") from None
+            raise CallError("exists", "The folder already exists.") from None
+        raise CallError("invalid", "A file has that name.") from None
     channel.send(describe_details(full_path))
 
 

@@ -4,7 +4,7 @@ import resource
 
 from . import files, revisions, server, sizes
 from .capture import send_workspace
-from .link import Link
+from .channel import Channel
 
 
 class HelperCalls:
@@ -20,10 +20,10 @@ class HelperCalls:
     apply = staticmethod(revisions.apply)
     find_oversized = staticmethod(sizes.find_oversized)
 
-    def hello(self, channel: Link) -> None:
+    def hello(self, channel: Channel) -> None:
         channel.send({"boot": "helper"})
 
-    def capture(self, channel: Link) -> None:
+    def capture(self, channel: Channel) -> None:
         """Send the workspace as a tree. There are no processes to freeze."""
         send_workspace(channel, timeout_s=60, set_frozen=lambda _: None)
 

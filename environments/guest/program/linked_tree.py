@@ -7,7 +7,7 @@ import stat
 from contextlib import ExitStack, suppress
 
 from . import files, sparse
-from .wire import TREE_PIECE_BYTES
+from .wire import TREE_CHUNK_BYTES
 
 FOLDER = "folder"
 
@@ -100,6 +100,6 @@ def _hash_content(file_fd: int, size: int) -> str:
     holes = sparse.find_holes(file_fd)
     digest = hashlib.sha256(b"%r\n" % holes)
     for offset, length in sparse.data_spans(size - sum(length for _, length in holes), holes):
-        for start in range(offset, offset + length, TREE_PIECE_BYTES):
-            digest.update(os.pread(file_fd, min(TREE_PIECE_BYTES, offset + length - start), start))
+        for start in range(offset, offset + length, TREE_CHUNK_BYTES):
+            digest.update(os.pread(file_fd, min(TREE_CHUNK_BYTES, offset + length - start), start))
     return digest.hexdigest()

@@ -1,6 +1,6 @@
 """The buffer for one output stream of a process."""
 
-from .wire import PIECE_BYTES
+from .wire import CHUNK_BYTES
 
 
 class OutputBuffer:
@@ -31,7 +31,7 @@ class OutputBuffer:
         offset = min(max(offset, self.start), self.end)
         if not self.keeps_last:
             self._discard_before(offset)
-        return offset, bytes(self.data[offset - self.start : offset - self.start + 2 * PIECE_BYTES])
+        return offset, bytes(self.data[offset - self.start : offset - self.start + 2 * CHUNK_BYTES])
 
     def _discard_before(self, offset: int) -> None:
         if offset > self.start:

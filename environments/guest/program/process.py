@@ -16,7 +16,7 @@ from typing import NamedTuple
 from . import process_limit, procfs
 from .clock import clock
 from .output import OutputBuffer
-from .wire import PIECE_BYTES, JsonObject, Refusal
+from .wire import CHUNK_BYTES, CallError, JsonObject
 
 SHELL = "/bin/sh"  # By its full path, since a caller may have changed $PATH.
 MAX_PIPE_BYTES = 2**20
@@ -98,7 +98,7 @@ class ManagedProcess:
 
         with self._changed:
             self._changed.wait_for(lambda: has_unread(1), wait_s)
-            self._changed.wait_for(lambda: has_unread(PIECE_BYTES), linger_s)
+            self._changed.wait_for(lambda: has_unread(CHUNK_BYTES), linger_s)
             chunks = [output.read(offset) for output, offset in zip(self.outputs, offsets, strict=True)]
             is_last = [start + len(data) for start, data in chunks] == [each.end for each in self.outputs]
             header = {
@@ -134,24 +134,24 @@ class ManagedProcess:
         with self._write_lock:
             while sent < len(data):
                 if timeout_s and time.monotonic() - began > timeout_s:
-                    raise Refusal("conflict", f"The process took only {sent} bytes of its input in time.")
+                    raise CallError("conflict", f"The process took only {sent} bytes of its input in time.")
                 # Polled without the lock, so that a close need not wait. A closed descriptor ends the poll.
                 _poll([self._require_stdin()], 0.2, select.POLLOUT)
                 try:
                     with self._stdin_lock, suppress(BlockingIOError):
-                        sent += os.write(self._require_stdin(), data[sent : sent + PIECE_BYTES])
+                        sent += os.write(self._require_stdin(), data[sent : sent + CHUNK_BYTES])
                 except BrokenPipeError:
-                    raise Refusal("conflict", "The process has ended, or closed its input.") from None
+                    raise CallError("conflict", "The process has ended, or closed its input.") from None
 
     def close_input(self) -> None:
         if self.size:
-            raise Refusal("invalid", "A terminal's input cannot be closed. Type Ctrl-D.")
+            raise CallError("invalid", "A terminal's input cannot be closed. Type Ctrl-D.")
         self._close_stdin()
 
     def resize(self, size: list[int]) -> None:
         """Set the terminal's columns and rows. Raises if the process has no terminal, or has ended."""
         if not self.size:
-            raise Refusal("invalid", "The process has no terminal.")
+            raise CallError("invalid", "The process has no terminal.")
         with self._stdin_lock:
             _set_size(self._require_stdin(), size)
             self.size = size
@@ -174,9 +174,9 @@ class ManagedProcess:
     def _require_stdin(self) -> int:
         """Return the descriptor of the process's stdin. Raises if it is closed, or the process has ended."""
         if self.ending:
-            raise Refusal("conflict", "The process has ended.")
+            raise CallError("conflict", "The process has ended.")
         if self._stdin_fd is None:
-            raise Refusal("conflict", "The process's input is closed.")
+            raise CallError("conflict", "The process's input is closed.")
         return self._stdin_fd
 
     def _spawn(self, env: dict[str, str], cwd: str) -> tuple[subprocess.Popen[bytes], Pipes]:
@@ -280,7 +280,7 @@ class ManagedProcess:
         )
 
     def _write_and_close_stdin(self, stdin: bytes) -> None:
-        with suppress(OSError, Refusal):  # The process need not read all of its input.
+        with suppress(OSError, CallError):  # The process need not read all of its input.
             self.write(stdin, None)
         self._close_stdin()
 

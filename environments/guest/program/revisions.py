@@ -16,11 +16,11 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import quote, unquote_to_bytes
 
-from . import files, intake, server
-from .link import Link
+from . import files, restore_receiver, server
+from .channel import Channel
 from .linked_tree import LinkedTree
 from .merge import DeliveryRecord, Merge
-from .wire import PIECE_BYTES, Refusal
+from .wire import CHUNK_BYTES, CallError
 
 FORMAT = 1
 MAX_CONFLICTS_SENT = 100
@@ -29,29 +29,29 @@ BUSY = "An earlier call is still running."
 _revision_lock = threading.Lock()
 
 
-def describe_revision(channel: Link, revision: int) -> None:
+def describe_revision(channel: Channel, revision: int) -> None:
     """Send whether the revision has a manifest of the files that were delivered into it."""
     channel.send({"has_manifest": os.path.exists(_manifest_path(revision))})
 
 
-def send_manifest(channel: Link, revision: int) -> None:
+def send_manifest(channel: Channel, revision: int) -> None:
     """Send the revision's manifest file in chunks, and then an empty one to mark the end."""
     with open(_manifest_path(revision), "rb") as file:
-        while chunk := file.read(PIECE_BYTES):
+        while chunk := file.read(CHUNK_BYTES):
             channel.send({}, chunk)
     channel.send({})
 
 
-def stage(channel: Link, revision: int, name: str) -> None:
+def stage(channel: Channel, revision: int, name: str) -> None:
     """Receive a tree into `<revision>.part/<name>`, for `apply` to use.
 
     "incoming" has the new files. For the last delivery, "manifest" has its manifest.json, or "base" its
     files. A tree appears atomically and is never replaced, so a call that comes late does no harm.
     """
-    with server.acquire_or_raise(_revision_lock, Refusal("conflict", BUSY)):
-        channel.socket.settimeout(intake.RECEIVE_TIMEOUT_S)
+    with server.acquire_or_raise(_revision_lock, CallError("conflict", BUSY)):
+        channel.socket.settimeout(restore_receiver.RECEIVE_TIMEOUT_S)
         channel.send({})
-        tree = intake.receive_tree(channel, _path(f"{revision}.part/draft"))
+        tree = restore_receiver.receive_tree(channel, _path(f"{revision}.part/draft"))
         os.sync()
         if not os.path.isdir(full_path := _path(f"{revision}.part/{name}")):
             os.rename(tree, full_path)
@@ -59,13 +59,13 @@ def stage(channel: Link, revision: int, name: str) -> None:
     channel.send({})
 
 
-def apply(channel: Link, current: int, revision: int, replace: bool, is_delivery: bool) -> None:
+def apply(channel: Channel, current: int, revision: int, replace: bool, is_delivery: bool) -> None:
     """Build `revision` from `current` and the staged trees, unless it exists, and send its conflicts.
 
     With `replace`, the incoming tree is taken as it is, with no merge. `is_delivery` is false for a
     restored snapshot, which holds the environment's own data too, and has no conflicts to report.
     """
-    with server.acquire_or_raise(_revision_lock, Refusal("conflict", BUSY)):
+    with server.acquire_or_raise(_revision_lock, CallError("conflict", BUSY)):
         if not os.path.isdir(_path(str(revision))):
             _build_revision(current, revision, replace, is_delivery)
     conflicts = _read_manifest(_manifest_path(revision))["conflicts"] if is_delivery else []
@@ -122,7 +122,7 @@ def _read_manifest(path: bytes) -> dict[str, Any]:
     with open(path) as file:
         manifest = json.load(file)
     if manifest["format"] > FORMAT:
-        raise Refusal("invalid", "The environment's files were last updated by a later version of Kimo.")
+        raise CallError("invalid", "The environment's files were last updated by a later version of Kimo.")
     return manifest
 
 

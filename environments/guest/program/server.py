@@ -14,8 +14,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NoReturn
 
-from .link import Link
-from .wire import MAX_DEPTH, Refusal
+from .channel import Channel
+from .wire import MAX_DEPTH, CallError
 
 ERROR_CODES = {errno.ENOENT: "not_found", errno.ENOSPC: "full", errno.EDQUOT: "full"}
 
@@ -43,7 +43,7 @@ def serve(listener: socket.socket, token: str, calls: object) -> NoReturn:
 
 
 @contextmanager
-def acquire_or_raise(lock: "threading.Lock | threading.Semaphore", error: Refusal) -> Iterator[None]:
+def acquire_or_raise(lock: "threading.Lock | threading.Semaphore", error: CallError) -> Iterator[None]:
     """Hold the lock during the block, or raise `error` at once if it is taken."""
     if not lock.acquire(blocking=False):
         raise error
@@ -56,14 +56,14 @@ def acquire_or_raise(lock: "threading.Lock | threading.Semaphore", error: Refusa
 def _handle_connection(connection: socket.socket, token: str, calls: object) -> None:
     """Authenticate the peer, and run the method of `calls` that it names. Errors are sent as replies."""
     with connection, suppress(OSError):
-        channel = Link(connection)
-        channel.admit(token)
+        channel = Channel(connection)
+        channel.authenticate(token)
         header, data = channel.receive()
         if data:
             header["data"] = data
         try:
             getattr(calls, header.pop("call"))(channel, **header)
-        except Refusal as error:
+        except CallError as error:
             channel.send({"error": error.code, "message": str(error)})
         except (TimeoutError, ConnectionError):
             pass  # Half of a frame may have been sent, so no error can follow.

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 
 from . import files, server
-from .link import Link
-from .wire import Refusal
+from .channel import Channel
+from .wire import CallError
 
 BYTES_PER_FILE = 4096
 # Files could be hidden below any depth at which the count stopped, so a deeper tree counts as too large.
@@ -17,9 +17,9 @@ MAX_LEVELS = 2000
 _measure_lock = threading.Lock()
 
 
-def find_oversized(channel: Link, limits: dict[str, int]) -> None:
+def find_oversized(channel: Channel, limits: dict[str, int]) -> None:
     """Send the names of the folders in $WORKSPACE that take more bytes than their limits."""
-    with server.acquire_or_raise(_measure_lock, Refusal("busy", "A measurement is already running.")):
+    with server.acquire_or_raise(_measure_lock, CallError("busy", "A measurement is already running.")):
         root = os.environb[b"WORKSPACE"]
         names = [name for name in limits if _is_oversized(os.path.join(root, name.encode()), limits[name])]
     channel.send({"names": names})

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from . import procfs, server
-from .link import Link
-from .wire import Refusal
+from .channel import Channel
+from .wire import CallError
 
 MAX_TUNNELS = 256
 CONNECT_TIMEOUT_S = 3
@@ -23,9 +23,9 @@ LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 _tunnel_slots = threading.BoundedSemaphore(MAX_TUNNELS)
 
 
-def relay(channel: Link, port: int, *, whole_pod: bool) -> None:
+def relay(channel: Channel, port: int, *, whole_pod: bool) -> None:
     """Connect to the port, acknowledge the call, and copy raw bytes both ways until either side closes."""
-    too_many = Refusal("busy", f"There can be {MAX_TUNNELS} connections at once.")
+    too_many = CallError("busy", f"There can be {MAX_TUNNELS} connections at once.")
     with server.acquire_or_raise(_tunnel_slots, too_many), _connect(port, whole_pod) as app:
         channel.send({})
         channel.socket.settimeout(None)
@@ -51,7 +51,7 @@ def _connect(port: int, whole_pod: bool) -> socket.socket:
             connection.settimeout(None)
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, SEND_TIMEOUT)
             return connection.dup()
-    raise Refusal("not_found", f"Nothing in the pod listens on port {port}.")
+    raise CallError("not_found", f"Nothing in the pod listens on port {port}.")
 
 
 def _find_listeners(port: int) -> Iterator[tuple[str, str]]:

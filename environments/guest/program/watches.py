@@ -10,8 +10,8 @@ from contextlib import suppress
 from urllib.parse import quote, unquote_to_bytes
 
 from . import files, folders
-from .link import Link
-from .wire import JsonObject, Refusal
+from .channel import Channel
+from .wire import CallError, JsonObject
 
 MAX_WATCHES = 32
 MAX_UNREAD = 10_000
@@ -33,24 +33,24 @@ _watches: dict[str, "FolderWatch"] = {}
 _lock = threading.Lock()
 
 
-def start_watch(channel: Link, id: str, path: str, recursive: bool, with_entries: bool) -> None:
+def start_watch(channel: Channel, id: str, path: str, recursive: bool, with_entries: bool) -> None:
     """Start watching a folder under that id. At the limit, stop an abandoned watch first, or else raise."""
     with _lock:
         if len(_watches) >= MAX_WATCHES:
             oldest = min(_watches, key=lambda each: _watches[each].polled_at)
             if time.monotonic() - _watches[oldest].polled_at < ABANDONED_AFTER_S:
-                raise Refusal("invalid", f"There can be {MAX_WATCHES} watches at once. Stop one first.")
+                raise CallError("invalid", f"There can be {MAX_WATCHES} watches at once. Stop one first.")
             _watches.pop(oldest).stop()
         _watches[id] = FolderWatch(files.expand_path(unquote_to_bytes(path)), recursive, with_entries)
     channel.send({})
 
 
-def send_changes(channel: Link, id: str, wait_s: float) -> None:
+def send_changes(channel: Channel, id: str, wait_s: float) -> None:
     """Send the watch's changes since the last call, waiting up to `wait_s` for the first."""
     channel.send_list("changes", _find_watch(id).pop_changes(wait_s))
 
 
-def stop_watch(channel: Link, id: str) -> None:
+def stop_watch(channel: Channel, id: str) -> None:
     with _lock:
         _find_watch(id).stop()
         del _watches[id]
@@ -60,7 +60,7 @@ def stop_watch(channel: Link, id: str) -> None:
 def _find_watch(id: str) -> "FolderWatch":
     if watch := _watches.get(id):
         return watch
-    raise Refusal("not_found", "There is no such watch.")
+    raise CallError("not_found", "There is no such watch.")
 
 
 class FolderWatch:
@@ -88,7 +88,7 @@ class FolderWatch:
         with self._changed:
             self._changed.wait_for(lambda: self._unread or self._problem, wait_s)
             if self._problem and not self._unread:
-                raise Refusal("conflict", f"Changes have been missed. {self._problem}.")
+                raise CallError("conflict", f"Changes have been missed. {self._problem}.")
             changes, self._unread = self._unread, []
         return changes
 
@@ -117,7 +117,7 @@ class FolderWatch:
                 try:
                     for event in _parse_events(os.read(self._inotify, 2**16)):
                         self._handle_event(*event)
-                except (OSError, Refusal, RecursionError) as error:
+                except (OSError, CallError, RecursionError) as error:
                     self._problem = str(error).rstrip(".")
                 self._changed.notify_all()
         os.close(self._inotify)
@@ -126,7 +126,7 @@ class FolderWatch:
     def _handle_event(self, watch_id: int, mask: int, cookie: int, name: bytes) -> None:
         """Queue the changes that one inotify event stands for. Raises if inotify has lost events."""
         if mask & OVERFLOW:
-            raise Refusal("conflict", "They came faster than they could be read")
+            raise CallError("conflict", "They came faster than they could be read")
         if mask & IGNORED:
             self._folders.pop(watch_id, None)
         if name.startswith(files.DRAFT_PREFIX):
@@ -153,7 +153,7 @@ class FolderWatch:
     def _queue_change(self, kind: str, full_path: bytes) -> None:
         """Queue a change, unless it is to an upload's draft or repeats a write. Raises on a full queue."""
         if len(self._unread) >= MAX_UNREAD:
-            raise Refusal("conflict", f"More than {MAX_UNREAD} were waiting to be read")
+            raise CallError("conflict", f"More than {MAX_UNREAD} were waiting to be read")
         if os.path.basename(full_path).startswith(files.DRAFT_PREFIX):
             return
         change: JsonObject = {"kind": kind, "path": quote(os.path.relpath(full_path, self._root))}
@@ -178,7 +178,7 @@ def _call_libc(function: str, *arguments: object) -> int:
     import ctypes  # Imported late, to save memory in a guest that watches nothing.
 
     if not (call := getattr(ctypes.CDLL(None, use_errno=True), function, None)):
-        raise Refusal("invalid", "Watching needs Linux.")
+        raise CallError("invalid", "Watching needs Linux.")
     if (result := call(*arguments)) < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return result

@@ -24,20 +24,20 @@ PROOF_BYTES = 32
 LENGTHS = struct.Struct(">II")
 MAX_HEADER_BYTES = 2 * 2**20
 MAX_DATA_BYTES = 2 * 2**20
-PIECE_BYTES = 2**18
-TREE_HEAD_BYTES = 2**17
-TREE_PIECE_BYTES = 2**20
+CHUNK_BYTES = 2**18
+TREE_HEADER_BYTES = 2**17
+TREE_CHUNK_BYTES = 2**20
 MAX_DEPTH = 512
 MAX_HOLES = 1024
 # A listener that reads nothing for this long is disconnected, so that it stops blocking its process.
-LISTENER_SILENCE_S = 30
+LISTENER_TIMEOUT_S = 30
 # The root of a file call that may reach any path in the pod.
 ANYWHERE = "ANYWHERE"
 
 JsonObject = dict[str, Any]
 
 
-class Refusal(Exception):
+class CallError(Exception):
     """An error reply. Its code is invalid, not_found, conflict, exists, full, busy or unknown_process."""
 
     def __init__(self, code: str, message: str) -> None:
@@ -50,7 +50,7 @@ def compute_proof(token: str, side: bytes, nonce: bytes) -> bytes:
     return hmac.digest(token.encode(), side + nonce, "sha256")
 
 
-def frame(header: JsonObject, data: bytes | bytearray = b"") -> bytes:
+def encode_frame(header: JsonObject, data: bytes | bytearray = b"") -> bytes:
     """Return a frame's bytes: the two lengths, the header as JSON, and the data."""
     text = json.dumps(header).encode()
     return LENGTHS.pack(len(text), len(data)) + text + data

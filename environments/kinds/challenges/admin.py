@@ -13,7 +13,7 @@ from environments.workloads.admin import WorkloadAdmin, WorkloadCreation
 from kimo.console import forms, problems
 from kimo.console.actions import Action
 from kimo.console.display import link
-from kimo.console.permissions import Who
+from kimo.console.permissions import MinRole
 from kimo.core.errors import KimoError
 from projects.access import Scope
 
@@ -22,9 +22,9 @@ State = Instance.State
 
 
 class NewInstance(WorkloadCreation):
-    shape = serializers.InstanceInput
-    team = forms.Text(help_text="If it has a live instance of this template, you get that one.")
-    ttl_override = forms.Text(
+    serializer_class = serializers.InstanceInput
+    team = forms.TextField(help_text="If it has a live instance of this template, you get that one.")
+    ttl_override = forms.TextField(
         label="Lasts", required=False, help_text="Such as 2h. The template's, unless given."
     )
 
@@ -32,16 +32,16 @@ class NewInstance(WorkloadCreation):
         return lifecycle.launch(self.find_project(body.pop("project")), actor=self.scope.actor, **body)[0]
 
 
-class ExtendForm(forms.Form):
-    shape = serializers.ExtendInput
-    ttl = forms.Text(label="Total from its start", help_text="Such as 2h, or 90 min.")
+class ExtendForm(forms.ConsoleForm):
+    serializer_class = serializers.ExtendInput
+    ttl = forms.TextField(label="Total from its start", help_text="Such as 2h, or 90 min.")
 
 
 @admin.register(Instance)
 class InstanceAdmin(WorkloadAdmin):
     icon, sidebar = "flag", ("Workloads", 20)
     about = "An instance is one team's copy of a challenge, with its own flag. It ends when its time is up."
-    creation = NewInstance
+    create_form = NewInstance
     list_display = [
         *("__str__", "team", "organization", "project"),
         *("state_label", "time_left", "reason", "open_button"),
@@ -60,8 +60,8 @@ class InstanceAdmin(WorkloadAdmin):
     class Media:
         js = ["kimo/countdown.js"]
 
-    def trouble(self) -> Q:
-        return Q(state=State.UNHEALTHY) | problems.stuck(Instance) | problems.failed_lately(Instance)
+    def problem_filter(self) -> Q:
+        return Q(state=State.UNHEALTHY) | problems.stuck(Instance) | problems.failed_recently(Instance)
 
     def render_change_form(self, request: HttpRequest, context: dict[str, Any], **kwargs: Any) -> Any:
         try:
@@ -99,25 +99,29 @@ class InstanceAdmin(WorkloadAdmin):
         except KimoError as error:
             return error.message
 
-    @Action("Open", by=Who.MEMBER, when=lambda instance: "://" in (instance.endpoint or ""))
+    @Action("Open", by=MinRole.MEMBER, when=lambda instance: "://" in (instance.endpoint or ""))
     def open(self, instance: Instance, scope: Scope) -> str | None:
         return instance.endpoint
 
-    @Action("Extend", "Set its whole lifetime.", by=Who.MEMBER, when=lambda i: i.live, form=ExtendForm)
+    @Action("Extend", "Set its whole lifetime.", by=MinRole.MEMBER, when=lambda i: i.live, form=ExtendForm)
     def extend(self, instance: Instance, scope: Scope, ttl: float) -> None:
         lifecycle.extend(instance, ttl, actor=scope.actor)
 
     @Action(
         "Restart",
         "Its pod and files are replaced. Its flag, endpoint and expiry stay.",
-        by=Who.MEMBER,
+        by=MinRole.MEMBER,
         when=lambda instance: instance.state in STARTED_STATES,
     )
     def restart(self, instance: Instance, scope: Scope) -> None:
         lifecycle.restart(instance, actor=scope.actor)
 
     @Action(
-        "Delete", "It ends now. The team can launch again.", by=Who.MEMBER, when=lambda i: i.live, danger=True
+        "Delete",
+        "It ends now. The team can launch again.",
+        by=MinRole.MEMBER,
+        when=lambda i: i.live,
+        danger=True,
     )
     def remove(self, instance: Instance, scope: Scope) -> None:
         lifecycle.delete(instance, actor=scope.actor)

@@ -35,14 +35,14 @@ class Instances(WorkloadViewSet):
         id_or_name, visible = self.kwargs["id"].strip().lower(), self.get_queryset()
         if instance := visible.filter(pk=id_or_name).first():
             return instance
-        project = self.scope.project(self.query(serializers.NameLookupQuery).get("project"))
+        project = self.scope.get_project(self.parse_query(serializers.NameLookupQuery).get("project"))
         named = visible.filter(seat__project=project, seat__name=id_or_name)
         if instance := named.filter(LIVE).first() or named.order_by("-created_at").first():
             return instance
         raise NotFound(f"No instance has this id, or this name in the project {project.name!r}.")
 
     def filter_queryset(self, queryset: Any) -> Any:
-        query = self.filters(serializers.InstanceQuery)
+        query = self.get_filters(serializers.InstanceQuery)
         if "live" in query:
             queryset = queryset.filter(LIVE if query.pop("live") else ~LIVE)
         columns = {"phase": "state", "team": "seat__team", "template": "seat__template_name"}
@@ -54,27 +54,27 @@ class Instances(WorkloadViewSet):
     )
     def create(self, request: Request) -> Response:
         """Launch an instance. If the team has a live one of this template, return that one with 200."""
-        body = self.body(serializers.InstanceInput)
-        project = self.scope.project(body.pop("project", request.query_params.get("project")), own=True)
+        body = self.parse_body(serializers.InstanceInput)
+        project = self.scope.get_project(body.pop("project", request.query_params.get("project")), own=True)
         instance, is_new = lifecycle.launch(project, actor=self.scope.actor, **body)
-        return self.answer(instance, 201 if is_new else 200)
+        return self.respond(instance, 201 if is_new else 200)
 
     def destroy(self, request: Request, id: str) -> Response:
         """End the instance now. The team can launch another, and this one's flag stays correct."""
-        return self.act(lifecycle.delete)
+        return self.run_action(lifecycle.delete)
 
     @extend_schema(request=serializers.ExtendInput)
     @action(["patch"], detail=True, url_path="/extend")
     def extend(self, request: Request, id: str) -> Response:
         """Set the instance's whole lifetime, counted from `started_at`."""
         instance = self.get_object()
-        lifecycle.extend(instance, self.body(serializers.ExtendInput)["ttl"], actor=self.scope.actor)
-        return self.answer(instance)
+        lifecycle.extend(instance, self.parse_body(serializers.ExtendInput)["ttl"], actor=self.scope.actor)
+        return self.respond(instance)
 
     @verb()
     def restart(self, request: Request, id: str) -> Response:
         """Replace the instance's pod and files. The flag, endpoint and expiry stay."""
-        return self.act(lifecycle.restart)
+        return self.run_action(lifecycle.restart)
 
 
 class Flags(ScopedViewSet):
@@ -84,9 +84,9 @@ class Flags(ScopedViewSet):
     @extend_schema(request=serializers.FlagInput, responses=serializers.VerdictSerializer)
     def check(self, request: Request) -> Response:
         """Check whether a flag is one that the team was given for the challenge, or another team's."""
-        body = self.body(serializers.FlagInput)
-        project = self.scope.project(body.get("project", request.query_params.get("project")))
-        template_name = catalog.name_of(project.organization_id, body["template"])
+        body = self.parse_body(serializers.FlagInput)
+        project = self.scope.get_project(body.get("project", request.query_params.get("project")))
+        template_name = catalog.resolve_name(project.organization_id, body["template"])
         return Response(flags.check(project, template_name, body["team"], body["flag"])._asdict())
 
 

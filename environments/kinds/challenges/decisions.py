@@ -35,12 +35,12 @@ def next_step(instance: Instance, pod: Pod | None, now: datetime) -> InstanceSte
     if pod and pod.crash_looping and since and now - since >= CRASH_LOOP_LIMIT:
         return InstanceStep.FAIL
     if instance.state == State.CREATING:
-        if pod and pod.hopeless:
+        if pod and pod.cannot_start:
             return InstanceStep.FAIL
         is_late = now - instance.changed_at > timedelta(seconds=settings.START_DEADLINE_S)
         return InstanceStep.TIME_OUT if is_late else InstanceStep.ROUTE
     is_in_grace = instance.restarting and now - instance.health_changed_at < RESTART_GRACE
-    if instance.state != State.RUNNING or (is_in_grace and not (pod and pod.in_trouble)):
+    if instance.state != State.RUNNING or (is_in_grace and not (pod and pod.has_problem)):
         return InstanceStep.ROUTE
     return InstanceStep.MARK_UNHEALTHY
 

@@ -2,11 +2,11 @@
 
 from django.db.models import Q
 
-from environments.kinds.challenges import clock, flags, reconciler
+from environments.kinds.challenges import deadlines, flags, reconciler
 from environments.kinds.challenges.models import LIVE, Instance
 from environments.kinds.challenges.pods import challenge_spec
 from environments.kinds.challenges.routing import ROUTING
-from environments.pools.recipes import Recipe
+from environments.pools.kinds import PooledKind
 from environments.pools.registration import register_pool
 from environments.workloads import kinds
 
@@ -22,8 +22,8 @@ KIND = kinds.register(
         is_converged=lambda row, pods: row.is_served_by(pods) and row.expires_at == row.expiry_for(row.ttl),
         routing=ROUTING,
         urls="environments.kinds.challenges.api",
-        deadlines=clock.DEADLINES,
-        apply_deadlines=clock.apply_deadlines,
+        deadlines=deadlines.DEADLINES,
+        apply_deadlines=deadlines.apply_deadlines,
     )
 )
-register_pool(Recipe(Instance, challenge_spec, flags.new_secrets, is_deployed=True))
+register_pool(PooledKind(Instance, challenge_spec, flags.new_secrets, is_deployed=True))

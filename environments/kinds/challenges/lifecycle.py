@@ -8,7 +8,7 @@ from django.utils import timezone
 
 from environments.catalog import lifecycle as catalog
 from environments.catalog.models import Template
-from environments.kinds.challenges import clock, flags, reconciler, seats
+from environments.kinds.challenges import deadlines, flags, reconciler, seats
 from environments.kinds.challenges.models import LIVE, STARTED_STATES, Instance, Seat, instances
 from environments.pools import lifecycle as pools
 from kimo.core import crypto
@@ -34,18 +34,18 @@ def launch(
     ends_by: datetime | None = None,
 ) -> tuple[Instance, bool]:
     """Return the team's live instance of the challenge, creating one if need be, and whether it is new."""
-    project.admit()
+    project.raise_if_halted()
     disk.admit_new_work()
-    template_name = catalog.name_of(project.organization_id, template)
+    template_name = catalog.resolve_name(project.organization_id, template)
     live = instances().filter(LIVE, seat__project=project, seat__template_name=template_name, seat__team=team)
     for _ in range(MAX_LAUNCH_ATTEMPTS):
         if instance := live.first():
-            clock.catch_up(instance, actor)  # This ends it if its time is up.
+            deadlines.catch_up(instance, actor)  # This ends it if its time is up.
             if instance.live:
                 return instance, False
         if project.closed:
             raise ProjectClosed(project)
-        version = catalog.resolve(project.organization_id, template, even_building=True)
+        version = catalog.resolve(project.organization_id, template, allow_building=True)
         _check_ttl("ttl_override", ttl_override, version)
         if ends_by and ends_by <= timezone.now():
             raise Invalid.field("ends_by", "That time has passed.")
@@ -71,7 +71,7 @@ def extend(instance: Instance, ttl: float, *, actor: str) -> None:
         has_time_left = Q(expires_at=None) | Q(expires_at__gt=timezone.now())
         lifetime = {"ttl_override": ttl, "expires_at": instance.expiry_for(ttl)}
         if updated := instance.update_if_current(has_time_left, **lifetime, due_at=due_soon()):
-            clock.catch_up(instance, actor)
+            deadlines.catch_up(instance, actor)
             _check_not_ended(instance, "extend")  # Its project may just have closed.
         return updated
 
@@ -80,7 +80,7 @@ def extend(instance: Instance, ttl: float, *, actor: str) -> None:
         instance.enqueue_reconcile()  # Its pod may have failed while it was expiring.
 
 
-def retime(instance: Instance, ttl: float, ends_by: datetime | None, *, actor: str) -> None:
+def set_lifetime(instance: Instance, ttl: float, ends_by: datetime | None, *, actor: str) -> None:
     """Set the instance's TTL and closing time, unless it is over. This can shorten it or end it at once."""
     _check_ttl("ttl", ttl, instance.template)
 
@@ -89,7 +89,7 @@ def retime(instance: Instance, ttl: float, ends_by: datetime | None, *, actor: s
         if instance.is_over:
             return True
         if updated := instance.update_if_current(ttl_override=ttl, ends_by=ends_by, due_at=due_soon()):
-            clock.catch_up(instance, actor)
+            deadlines.catch_up(instance, actor)
         return updated
 
     instance.retry_on_conflict(attempt)
@@ -100,11 +100,11 @@ def restart(instance: Instance, *, actor: str) -> None:
 
     def attempt() -> bool:
         _check_not_ended(instance, "restart")
-        instance.project.admit()
+        instance.project.raise_if_halted()
         if instance.state not in STARTED_STATES:
             raise InvalidTransition(f"Cannot restart this instance: it is {instance.state}.")
         reset = {"restarting": True, "crashing_since": None, "health_changed_at": timezone.now()}
-        columns = instance.rerouted(None) | reset | {"generation": instance.generation + 1}
+        columns = instance.route_columns(None) | reset | {"generation": instance.generation + 1}
         return instance.update_if_current(**columns, reason=f"Restarted by {actor}")
 
     instance.retry_on_conflict(attempt)
@@ -153,7 +153,7 @@ def _create(
     if spare:
         instance.transition_to(Instance.run, reason="Claimed from the pool", actor=actor, pod=spare.pod)
     _count_against_limits(instance)  # This comes late, because its lock serializes the template's launches.
-    clock.catch_up(instance, actor)
+    deadlines.catch_up(instance, actor)
     if project.closed:  # It has closed meanwhile, so roll everything back.
         raise ProjectClosed(project)
     instance.enqueue_reconcile()

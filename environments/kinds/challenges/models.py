@@ -107,15 +107,15 @@ class Instance(Workload):
         """Route to the ready pod, and start the instance's lifetime from now."""
         self.started_at = timezone.now()
         times = {"started_at": self.started_at, "expires_at": self.expiry_for(self.ttl)}
-        return {**self.rerouted(pod), **times, "node_address": pod.node_address}
+        return {**self.route_columns(pod), **times, "node_address": pod.node_address}
 
     @transition(state, source=State.RUNNING, target=State.UNHEALTHY)
     def mark_unhealthy(self) -> Columns:
-        return self.rerouted(None)
+        return self.route_columns(None)
 
     @transition(state, source=State.UNHEALTHY, target=State.RUNNING)
     def recover(self, pod: Pod) -> Columns:
-        return self.rerouted(pod) | ({} if self.restarting else {"node_address": pod.node_address})
+        return self.route_columns(pod) | ({} if self.restarting else {"node_address": pod.node_address})
 
     @transition(state, source=[State.RUNNING, State.UNHEALTHY], target=State.EXPIRING)
     def mark_expiring(self) -> None: ...
@@ -126,15 +126,15 @@ class Instance(Workload):
 
     @transition(state, source=State.EXPIRING, target=State.EXPIRED)
     def expire(self) -> Columns:
-        return self.rerouted(None)
+        return self.route_columns(None)
 
     @transition(state, source=list(LIVE_STATES), target=State.FAILED)
     def fail(self, last_logs: str = "") -> Columns:
-        return {**self.rerouted(None), "last_logs": last_logs}
+        return {**self.route_columns(None), "last_logs": last_logs}
 
     @transition(state, source=list(LIVE_STATES), target=State.DELETED)
     def remove(self) -> Columns:
-        return self.rerouted(None)
+        return self.route_columns(None)
 
     def on_transition(self) -> None:
         """Release the instance's share of the template's and the team's limits once it has ended."""
@@ -146,12 +146,12 @@ class Instance(Workload):
         lifetime = Q(ttl_override=self.ttl_override, ends_by=self.ends_by, expires_at=self.expires_at)
         return super().precondition() & lifetime
 
-    def rate(self) -> Rate | None:
+    def get_rate(self) -> Rate | None:
         """Return the compute rate, or None during a restart, which is free until it turns UNHEALTHY."""
         is_starting = self.restarting and self.state != self.State.UNHEALTHY
         return None if is_starting else self.compute_rate(self.definition.tier, self.expires_at)
 
-    def rerouted(self, pod: Pod | None) -> Columns:
+    def route_columns(self, pod: Pod | None) -> Columns:
         """Return the columns that route to the pod, or to nothing unless it serves, and make the row due."""
         columns = {**route_to(pod), "due_at": due_soon()}
         if bool(columns["pod_ip"]) != bool(self.pod_ip):

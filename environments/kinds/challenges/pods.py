@@ -27,5 +27,5 @@ def challenge_spec(template: Template, ref: PodRef, secret_env: dict[str, str] |
 def instance_spec(instance: Instance) -> PodSpec:
     """Return the instance's pod, with its flag and the public ports that it already has."""
     spec = challenge_spec(instance.template, instance.ref, {flags.VARIABLE: instance.flag})
-    ports = tuple(replace(port, outside=instance.public_ports.get(port.name)) for port in spec.ports)
+    ports = tuple(replace(port, node_port=instance.public_ports.get(port.name)) for port in spec.ports)
     return replace(spec, ports=ports)

@@ -8,7 +8,7 @@ from django.utils import timezone
 
 from environments.catalog.models import Template
 from environments.controller import pod_actions
-from environments.kinds.challenges import clock, decisions
+from environments.kinds.challenges import deadlines, decisions
 from environments.kinds.challenges.decisions import InstanceStep
 from environments.kinds.challenges.models import Instance, instances
 from environments.kinds.challenges.pods import instance_spec
@@ -18,10 +18,10 @@ from environments.runtime.pod import Pod
 from environments.runtime.workloads import RuntimeUnavailable
 from environments.snapshots import lifecycle as snapshots
 from environments.workloads import pod_addresses
-from kimo.core.crypto import Unreadable
+from kimo.core.crypto import SecretUnreadable
 from kimo.core.errors import Invalid
 from kimo.core.scheduling.deadlines import reschedule
-from projects.models import project_admits
+from projects.models import project_is_not_halted
 
 TEMPLATE_BUILD_TIMEOUT = timedelta(hours=1)
 MAX_LOG_LINES = 200
@@ -40,7 +40,7 @@ def reconcile(instance_id: str, actor: str) -> None:
     pods = pod_actions.list_and_label(instance.owner)
     if instance.needs_pod:
         _reconcile_pod(instance, pods, actor)
-        clock.catch_up(instance, actor)
+        deadlines.catch_up(instance, actor)
     if instance.live:
         # A write above may have been based on stale pods. It has moved `due_at`, which earns another check.
         is_settled = bool(instance.pod_ip) and not instance.crashing_since and instance.due_at == due_at
@@ -52,14 +52,14 @@ def reconcile(instance_id: str, actor: str) -> None:
 
 def apply_project_policy(instance: Instance, actor: str) -> None:
     """Apply the transitions that follow from the instance's project, its template's build and the time."""
-    if instance.live and (halt := instance.project.halt):
-        instance.transition_to(Instance.fail, ~project_admits(), reason=halt, actor=actor)
+    if instance.live and (halt := instance.project.halt_reason):
+        instance.transition_to(Instance.fail, ~project_is_not_halted(), reason=halt, actor=actor)
     elif instance.state in Instance.transitional_states and instance.project.closed:
         instance.transition_to(Instance.fail, reason="Its project closed before it had started", actor=actor)
     elif instance.state == State.PENDING:
         start_if_template_ready(instance, actor)
     else:
-        clock.catch_up(instance, actor)
+        deadlines.catch_up(instance, actor)
 
 
 def start_if_template_ready(instance: Instance, actor: str) -> None:
@@ -79,14 +79,14 @@ def _reconcile_pod(instance: Instance, pods: Sequence[Pod], actor: str) -> None:
     Fails the instance if the pod cannot be created, or its node is past a drain's deadline.
     """
     pod_actions.delete_dead(pods)
-    snapshots.serve(pods)
-    candidates = [pod for pod in pods if pod.ref == instance.ref and not pod.gone]
+    snapshots.enqueue_restores(pods)
+    candidates = [pod for pod in pods if pod.ref == instance.ref and not pod.ended_or_terminating]
     pod = max(candidates, key=lambda pod: pod.serving, default=None)
     if pod and (node := find_draining(pod.node)) and node.is_past_deadline:
         reason = f"Its node, {node}, was drained for maintenance"
         instance.transition_to(Instance.fail, reason=reason, actor=actor)
         return
-    cause = pod.explain() if pod else _explain_missing_pod(instance, pods)
+    cause = pod.describe_status() if pod else _explain_missing_pod(instance, pods)
     lacks_ports = instance.definition.tcp_ports and not instance.public_ports
     if pod is None or lacks_ports:
         try:
@@ -94,18 +94,18 @@ def _reconcile_pod(instance: Instance, pods: Sequence[Pod], actor: str) -> None:
                 return
         except RuntimeUnavailable as error:  # The pods were listed, so the start deadline still applies.
             pod, cause = None, f"The runtime does not take the pod yet: {error.message}"
-        except (Invalid, Unreadable) as error:
+        except (Invalid, SecretUnreadable) as error:
             reason = f"The pod cannot be made: {error.message}"
             instance.transition_to(Instance.fail, reason=reason, actor=actor)
             return
     verified = pod_addresses.verify(instance, pod, has_served=instance.state != State.CREATING)
-    _take_step(instance, verified, verified.explain() if verified else cause, actor)
+    _take_step(instance, verified, verified.describe_status() if verified else cause, actor)
 
 
 def _explain_missing_pod(instance: Instance, pods: Sequence[Pod]) -> str:
     """Return a sentence for users on why the instance has no live pod of its current generation."""
     if ended := next((pod for pod in pods if pod.ended and not pod.terminating_since), None):
-        return ended.explain()
+        return ended.describe_status()
     if instance.restarting:
         return "It is being restarted"
     return "Its pod is being made" if instance.state == State.CREATING else "Its pod is gone"
@@ -117,7 +117,7 @@ def _take_step(instance: Instance, pod: Pod | None, cause: str, actor: str) -> N
     instance.update_if_changed(crashing_since=decisions.crashing_since(instance, pod, now))
     match decisions.next_step(instance, pod, now):
         case InstanceStep.RUN:
-            instance.transition_to(Instance.run, project_admits(), reason=cause, actor=actor, pod=pod)
+            instance.transition_to(Instance.run, project_is_not_halted(), reason=cause, actor=actor, pod=pod)
         case InstanceStep.MARK_UNHEALTHY:
             instance.transition_to(Instance.mark_unhealthy, reason=cause, actor=actor)
         case InstanceStep.RECOVER:
@@ -128,7 +128,7 @@ def _take_step(instance: Instance, pod: Pod | None, cause: str, actor: str) -> N
             reason = f"It was not ready after {settings.START_DEADLINE_S:g} s. {cause}"
             instance.transition_to(Instance.fail, reason=reason, actor=actor, last_logs=_tail_logs(pod))
         case InstanceStep.ROUTE:
-            route = {name: value for name, value in instance.rerouted(pod).items() if name != "due_at"}
+            route = {name: value for name, value in instance.route_columns(pod).items() if name != "due_at"}
             is_routine = instance.pod_ip and pod and pod.serving
             instance.update_if_changed(**route, reason=instance.reason if is_routine else cause)
 

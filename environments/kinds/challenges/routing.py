@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from django.utils import timezone
 
-from environments.catalog.definition import Port
+from environments.catalog.definition import PortDefinition
 from environments.kinds.challenges.models import STARTED_STATES, Instance
 from environments.workloads.routing import Route, RouteState, Routing
 
@@ -16,7 +16,7 @@ def find(hosts: Collection[str]) -> dict[str, Instance]:
     return {row.host: row for row in rows.select_related("project", "seat")}
 
 
-def describe(instance: Instance, port: Port | None) -> Route:
+def describe(instance: Instance, port: PortDefinition | None) -> Route:
     """Return the instance's route. Its visitors are players, so it reveals neither causes nor logs."""
     state, reason = RouteState.ACTIVE, ""
     if instance.restarting and instance.state != Instance.State.UNHEALTHY:

@@ -14,7 +14,7 @@ from kimo.core.api.fields import (
     MomentField,
     NameField,
 )
-from kimo.core.crypto import Unreadable
+from kimo.core.crypto import SecretUnreadable
 
 
 class TeamField(serializers.CharField):
@@ -81,7 +81,7 @@ class InstanceSerializer(serializers.ModelSerializer):
     def get_flag(self, instance: Instance) -> str | None:
         try:
             return instance.flag
-        except Unreadable:  # One flag that cannot be decrypted must not fail a whole list.
+        except SecretUnreadable:  # One flag that cannot be decrypted must not fail a whole list.
             return None
 
 

@@ -19,24 +19,28 @@ from environments.workloads.admin import WorkloadAdmin, WorkloadCreation
 from kimo.console import forms, problems
 from kimo.console.actions import Action
 from kimo.console.display import link_to, preformatted
-from kimo.console.permissions import Who
+from kimo.console.permissions import MinRole
 from kimo.core.errors import Invalid
 from projects.access import Scope
 
 MAX_RUNS_SHOWN = 20
 State = Session.State
-member_action = partial(Action, by=Who.MEMBER)
-staff_ending = partial(Action, when=lambda session: session.takes_runs, form=forms.ReasonForm, danger=True)
+member_action = partial(Action, by=MinRole.MEMBER)
+staff_ending = partial(Action, when=lambda session: session.accepts_runs, form=forms.ReasonForm, danger=True)
 
 
 class NewSession(WorkloadCreation):
-    shape = serializers.SessionInput
-    name = forms.Text(required=False, help_text="With one, it sleeps when it ends, and wakes with its files.")
-    idle_timeout_s = forms.Text(label="Ends when idle for", required=False, help_text="15m, unless given.")
-    max_lifetime_s = forms.Text(label="Maximum lifetime", required=False, help_text="24h, unless given.")
-    volume_id = forms.Text(label="Volume", required=False, help_text="Its name or its id.")
-    env = forms.Variables(label="Variables")
-    public = forms.Switch(help_text="Anyone with its address can reach its ports, and not only members.")
+    serializer_class = serializers.SessionInput
+    name = forms.TextField(
+        required=False, help_text="With one, it sleeps when it ends, and wakes with its files."
+    )
+    idle_timeout_s = forms.TextField(
+        label="Ends when idle for", required=False, help_text="15m, unless given."
+    )
+    max_lifetime_s = forms.TextField(label="Maximum lifetime", required=False, help_text="24h, unless given.")
+    volume_id = forms.TextField(label="Volume", required=False, help_text="Its name or its id.")
+    env = forms.EnvLinesField(label="Variables")
+    public = forms.SwitchField(help_text="Anyone with its address can reach its ports, and not only members.")
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -53,8 +57,8 @@ class NewSession(WorkloadCreation):
 class SessionAdmin(WorkloadAdmin):
     icon, sidebar = "terminal", ("Workloads", 30)
     about = "A session is a sandbox for running code. It lasts until it is stopped, idle or too old."
-    creation = NewSession
-    resting_state = State.PAUSED
+    create_form = NewSession
+    sleeping_state = State.PAUSED
     list_display = [
         *("id", "name", "organization", "project", "template_name"),
         *("state_label", "ended_by", "start", "created_at"),
@@ -72,17 +76,17 @@ class SessionAdmin(WorkloadAdmin):
         *("preemptible", "ended_by", "evict_at", "volume", "restart", "began_as", "kept_workspace"),
         *("snapshots", "addresses", "public", "labels", "last_output"),
     ]
-    actions_detail = ["open", "pause", "resume", "snapshot", "carry_on", "stop", "terminate", "kill"]
+    actions_detail = ["open", "pause", "resume", "snapshot", "start_again", "stop", "terminate", "kill"]
     bulk_actions = ["stop"]
     change_form_outer_after_template = "console/session.html"
 
-    def trouble(self) -> Q:
+    def problem_filter(self) -> Q:
         """Match the sessions that are stuck or failed lately, except those deleted while they started."""
         was_withdrawn = Q(state_reason=Reason.CLIENT_DELETE)
-        return problems.stuck(Session) | (problems.failed_lately(Session) & ~was_withdrawn)
+        return problems.stuck(Session) | (problems.failed_recently(Session) & ~was_withdrawn)
 
-    def complaint(self, instance: Session) -> tuple[str, str]:
-        return super().complaint(instance)[0], instance.state_detail
+    def describe_problem(self, instance: Session) -> tuple[str, str]:
+        return super().describe_problem(instance)[0], instance.state_detail
 
     def get_fields(self, request: HttpRequest, obj: Any = None) -> list[Any]:
         """Return the page's fields, without the optional ones that this session has no value for."""
@@ -168,13 +172,13 @@ class SessionAdmin(WorkloadAdmin):
         "A new session begins with its files and its settings.",
         when=lambda session: not session.live and restarts.has_kept_files(session),
     )
-    def carry_on(self, session: Session, scope: Scope) -> Session:
+    def start_again(self, session: Session, scope: Scope) -> Session:
         return lifecycle.create(session.project, actor=scope.actor, restart_of=session.pk)
 
     @member_action(
         "Stop",
         "Its workspace is removed, for good. Its runs and their output stay.",
-        when=lambda session: session.takes_runs,
+        when=lambda session: session.accepts_runs,
         danger=True,
     )
     def stop(self, session: Session, scope: Scope) -> None:

@@ -32,53 +32,53 @@ class Sessions(ExecTargetViewSet):
         """Return the session with the id in the path, or the newest one with that name. Raises NotFound."""
         if ID.fullmatch(id_or_name := self.kwargs["id"]):
             return super().get_object()
-        project = self.scope.project(self.query(serializers.SessionNameQuery).get("project"))
+        project = self.scope.get_project(self.parse_query(serializers.SessionNameQuery).get("project"))
         if session := restarts.find_by_name(project, id_or_name):
             return session
         raise NotFound(f"No session has this id, or this name in the project {project.name!r}.")
 
-    def entered(self) -> Session:
+    def wake_target(self) -> Session:
         """Return the session for a run, a file or a terminal, after waking it if the path has its name."""
         session, actor = self.get_object(), self.scope.actor
         if session.pk != self.kwargs["id"]:
             session = lifecycle.wake(session, actor=actor)
         if self.action in FILE_ACTIONS and session.may_use_file_server:
-            session.project.admit()
+            session.project.raise_if_halted()
         else:
             # An unfinished run keeps the session from idling by itself.
-            lifecycle.enter(session, actor=actor, touch=self.action != "run")
+            lifecycle.prepare_for_use(session, actor=actor, touch=self.action != "run")
         return session
 
     def filter_queryset(self, queryset: Any) -> Any:
         if self.action != "list":
             return queryset
-        query = self.filters(serializers.SessionQuery)
+        query = self.get_filters(serializers.SessionQuery)
         if "live" in query:
             queryset = queryset.filter(LIVE if query.pop("live") else ~LIVE)
         return queryset.filter(**query).select_related(None).prefetch_related("template")
 
     @extend_schema(request=serializers.SessionInput)
     def create(self, request: Request) -> Response:
-        body = self.body(serializers.SessionInput)
+        body = self.parse_body(serializers.SessionInput)
         old = self.get_queryset().filter(pk=body["restart_of"]).first() if "restart_of" in body else None
         if "snapshot_id" in body:
             snapshot_id = body.pop("snapshot_id")
             body["snapshot"] = find_to_start_from(self, snapshot_id) if snapshot_id else None
         origin = old or body.get("snapshot")
-        project = self.scope.project(body.pop("project", origin and origin.project_id), own=True)
-        return self.answer(lifecycle.create(project, actor=self.scope.actor, **body), 201)
+        project = self.scope.get_project(body.pop("project", origin and origin.project_id), own=True)
+        return self.respond(lifecycle.create(project, actor=self.scope.actor, **body), 201)
 
     @extend_schema(parameters=[serializers.EndingQuery])
     def destroy(self, request: Request, id: str) -> Response:
         """End the session, or if it has ended, remove its kept files. Its runs and their output stay."""
-        delete = partial(lifecycle.delete, **self.query(serializers.EndingQuery))
-        return self.act(delete, serializers.EndingInput)
+        delete = partial(lifecycle.delete, **self.parse_query(serializers.EndingQuery))
+        return self.run_action(delete, serializers.EndingInput)
 
     @verb(SnapshotInput, {201: SnapshotSerializer})
     def snapshot(self, request: Request, id: str) -> Response:
         """Save the session's workspace, while it runs or after its final snapshot has failed."""
         session = self.get_object()
-        snapshot = lifecycle.take_snapshot(session, **self.body(SnapshotInput), actor=self.scope.actor)
+        snapshot = lifecycle.take_snapshot(session, **self.parse_body(SnapshotInput), actor=self.scope.actor)
         return Response(SnapshotSerializer(snapshot).data, status=201)
 
     @extend_schema(exclude=True)
@@ -89,33 +89,33 @@ class Sessions(ExecTargetViewSet):
     @verb()
     def pause(self, request: Request, id: str) -> Response:
         """Freeze the session for an hour at most. Memory and files stay. Unfinished runs are cancelled."""
-        return self.act(lifecycle.pause)
+        return self.run_action(lifecycle.pause)
 
     @verb()
     def resume(self, request: Request, id: str) -> Response:
         """Let a paused session continue."""
-        return self.act(lifecycle.resume)
+        return self.run_action(lifecycle.resume)
 
     @verb()
     def wake(self, request: Request, id: str) -> Response:
         """Return the live session of this name, after starting one if the name is asleep."""
-        self.body()
-        return self.answer(lifecycle.wake(self.get_object(), actor=self.scope.actor))
+        self.parse_body()
+        return self.respond(lifecycle.wake(self.get_object(), actor=self.scope.actor))
 
     @verb()
     def keep_alive(self, request: Request, id: str) -> Response:
         """Restart the session's idle timeout."""
-        return self.act(lifecycle.keep_alive)
+        return self.run_action(lifecycle.keep_alive)
 
     @verb(ReasonInput, permission_classes=[IsStaff])
     def terminate(self, request: Request, id: str) -> Response:
         """End the session with `operator_terminated`. Its owner sees the reason."""
-        return self.act(lifecycle.terminate, ReasonInput)
+        return self.run_action(lifecycle.terminate, ReasonInput)
 
     @verb(ReasonInput, permission_classes=[IsStaff])
     def kill(self, request: Request, id: str) -> Response:
         """End the session with `policy_violation`, and remove its files. Its owner sees the reason."""
-        return self.act(lifecycle.kill, ReasonInput)
+        return self.run_action(lifecycle.kill, ReasonInput)
 
 
 router = Router()

@@ -9,7 +9,7 @@ from django.conf import settings
 
 from environments.kinds.sandboxes.models import STARTING_STATES, Cause, Reason, Session
 from environments.nodes.models import Node
-from environments.runtime.pod import CRASHES, Pod
+from environments.runtime.pod import EXIT_REASONS, Pod
 
 # After an outage of the API server, healthy nodes can look silent until their next heartbeat.
 NODE_PROBLEM_GRACE = timedelta(seconds=30)
@@ -55,7 +55,9 @@ def is_converged(session: Session, pods: Sequence[Pod]) -> bool:
 
     The pod need not be ready, because a run may close a port.
     """
-    actual = [(pod.ref, pod.gone or pod.exit_code is not None, pod.ip, pod.frozen) for pod in pods]
+    actual = [
+        (pod.ref, pod.ended_or_terminating or pod.exit_code is not None, pod.ip, pod.frozen) for pod in pods
+    ]
     return actual == [(session.ref, False, session.pod_ip, session.state == Session.State.PAUSED)]
 
 
@@ -66,24 +68,24 @@ def explain_pod_loss(pod: Pod | None, node: Node | None) -> Cause | None:
     if pod is None:
         detail = "Its pod is gone: its host or the local runtime was restarted, or it was deleted"
         return Cause(Reason.HOST_FAILURE, detail)
-    if node and node.problem and pod.gone:
+    if node and node.problem and pod.ended_or_terminating:
         return explain_node_failure(node)
     if pod.over_limit:
-        return Cause(Reason.POLICY_VIOLATION, pod.explain())
+        return Cause(Reason.POLICY_VIOLATION, pod.describe_status())
     if pod.out_of_disk:
-        return Cause(Reason.POLICY_VIOLATION, f"It used more disk than its tier has. {pod.explain()}")
+        return Cause(Reason.POLICY_VIOLATION, f"It used more disk than its tier has. {pod.describe_status()}")
     if pod.evicted or pod.terminating_since:
-        detail = pod.explain() if pod.evicted else "Its pod was evicted, or deleted from outside"
+        detail = pod.describe_status() if pod.evicted else "Its pod was evicted, or deleted from outside"
         return Cause(Reason.HOST_MAINTENANCE, detail)
-    if pod.prelude_error:
-        return Cause(Reason.HOST_FAILURE, pod.explain())
+    if pod.init_error:
+        return Cause(Reason.HOST_FAILURE, pod.describe_status())
     if pod.out_of_memory:
         return Cause(Reason.OOM, "It used more memory than its tier has. Choose a larger tier")
-    if pod.reason in CRASHES or pod.hopeless:
-        return Cause(Reason.GUEST_PANIC, pod.explain())
+    if pod.reason in EXIT_REASONS or pod.cannot_start:
+        return Cause(Reason.GUEST_PANIC, pod.describe_status())
     if pod.ended:  # Its node rejected it, shut down, or lost track of it.
         is_full = pod.reason.startswith("OutOf")
-        return Cause(Reason.CAPACITY_UNAVAILABLE if is_full else Reason.HOST_FAILURE, pod.explain())
+        return Cause(Reason.CAPACITY_UNAVAILABLE if is_full else Reason.HOST_FAILURE, pod.describe_status())
     return None
 
 

@@ -58,7 +58,7 @@ def apply_end_transition(
     deciding_columns = ("keeps_files", "discards_files", "has_run_command")
     conditions = (*where, Q(**{name: getattr(session, name) for name in deciding_columns}))
     if cause.reason == Reason.OOM and session.update_if_current(*conditions, due_at=due_soon()):
-        runs.fail_for_memory(session, actor)
+        runs.fail_out_of_memory(session, actor)
     arguments: dict[str, Any] = {"cause": cause, "final_snapshot_id": final_id or inherited_id}
     won = session.transition_to(transition, *conditions, reason=str(cause), actor=actor, **arguments)
     if won and final_id:
@@ -77,13 +77,13 @@ def begin_final_snapshot(session: Session, reason: str, actor: str, **settings: 
     origin = Snapshot.Origin.POD if session.workspace == Session.Workspace.IN_POD else Snapshot.Origin.STORE
     columns = {"id": session.final_snapshot_id, "trigger": Snapshot.Trigger.FINAL, **session.snapshot_columns}
     columns |= {"kept_for": kept_for, "origin": origin, "target_id": session.line_id, **settings}
-    return snapshots.begin(session.template, reason=reason, actor=actor, **columns)
+    return snapshots.create(session.template, reason=reason, actor=actor, **columns)
 
 
 def release_snapshots_of_name(session: Session) -> None:
     """Stop keeping, and charging for, the snapshots that were kept for its name before this session began."""
     if session.line_id and session.restart_of:
-        snapshots.release(Q(created_at__lt=session.created_at, target_id=session.line_id))
+        snapshots.stop_keeping(Q(created_at__lt=session.created_at, target_id=session.line_id))
 
 
 def _should_keep_files(session: Session, cause: Cause) -> bool:

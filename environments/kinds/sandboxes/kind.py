@@ -3,11 +3,11 @@
 from django.conf import settings
 from django.db.models import Q
 
-from environments.kinds.sandboxes import clock, decisions, measuring, reconciler
+from environments.kinds.sandboxes import deadlines, decisions, disk_usage, reconciler
 from environments.kinds.sandboxes.models import LIVE, STARTED, Session
 from environments.kinds.sandboxes.pods import removal_spec, sandbox_spec
 from environments.kinds.sandboxes.routing import ROUTING
-from environments.pools.recipes import Recipe
+from environments.pools.kinds import PooledKind
 from environments.pools.registration import register_pool
 from environments.workloads import kinds
 from kimo.core.observability.heartbeats import PORTER
@@ -25,10 +25,10 @@ KIND = kinds.register(
         is_converged=decisions.is_converged,
         routing=ROUTING,
         urls="environments.kinds.sandboxes.api",
-        deadlines=[Deadline(Session.objects.filter(STARTED), clock.NEXT_DEADLINE)],
-        apply_deadlines=clock.apply_deadlines,
+        deadlines=[Deadline(Session.objects.filter(STARTED), deadlines.NEXT_DEADLINE)],
+        apply_deadlines=deadlines.apply_deadlines,
     )
 )
-register_pool(Recipe(Session, sandbox_spec, removal=removal_spec, needs_guest=True))
+register_pool(PooledKind(Session, sandbox_spec, removal=removal_spec, needs_guest=True))
 if settings.RUNTIME != "local":  # The local node measures its own pods.
-    register(Controller(name="disk-usage", reconcile=measuring.enforce_limits, process=PORTER, every_s=5))
+    register(Controller(name="disk-usage", reconcile=disk_usage.enforce_limits, process=PORTER, every_s=5))

@@ -11,12 +11,12 @@ from django.utils import timezone
 
 from billing.tiers import get_tier
 from environments.catalog import lifecycle as catalog
-from environments.kinds.sandboxes import clock, leftovers, pausing, quotas, restarts, saving
+from environments.kinds.sandboxes import cleanup, deadlines, pausing, quotas, restarts, snapshotting
 from environments.kinds.sandboxes.endings import end
 from environments.kinds.sandboxes.models import MAX_LIFETIME_S, Cause, Reason, Session, sessions
 from environments.nodes import models as nodes
 from environments.pools import lifecycle as pools
-from environments.runs.reconciler import PATIENCE_S
+from environments.runs.reconciler import GUEST_TIMEOUT_S
 from environments.runtime import current
 from environments.snapshots import lifecycle as snapshots
 from environments.snapshots.models import Snapshot
@@ -28,7 +28,7 @@ from kimo.core.db.ids import new_id
 from kimo.core.db.state_machine import Columns, Condition
 from kimo.core.errors import Invalid, InvalidTransition, TryAgainSoon, Unavailable
 from kimo.core.storage import disk
-from projects.models import Project, project_admits
+from projects.models import Project, project_is_not_halted
 
 State = Session.State
 
@@ -41,7 +41,7 @@ def create(project: Project, *, actor: str, **settings: Any) -> Session:
     files come from `snapshot` if that is given, or else from the session that `restart_of` or `name` refers
     to.
     """
-    project.admit()
+    project.raise_if_halted()
     disk.admit_new_work()
     earlier = restarts.find_earlier(project, settings)
     has_earlier_files = earlier is not None and "snapshot" not in settings
@@ -56,14 +56,14 @@ def create(project: Project, *, actor: str, **settings: Any) -> Session:
     if earlier and has_earlier_files and earlier.is_workspace_kept and not snapshot:
         restarts.adopt_workspace(session, earlier)
     tier = get_tier(session.tier)
-    shortage = nodes.shortage(tier.cpu, tier.memory_mib)
+    shortage = nodes.explain_shortage(tier.cpu, tier.memory_mib)
     spare = pools.claim(session.template, Session.kind) if _can_use_spare(session, secret_env) else None
     session.id, session.warm = spare.id if spare else new_id(Session.id_prefix), spare is not None
     session.sealed_secret_env = crypto.seal(secret_env, session.pk) if secret_env else ""
     if session.name:
         restarts.claim_name(session, earlier)
     if snapshot:
-        saving.hold_snapshot(snapshot, session)
+        snapshotting.hold_snapshot(snapshot, session)
     quotas.reserve_slots(session)
     if session.volume:
         volumes.attach(session.volume, session.pk, actor=actor)
@@ -71,7 +71,9 @@ def create(project: Project, *, actor: str, **settings: Any) -> Session:
     if spare:
         session.transition_to(Session.provision, reason="Claimed from the pool", actor=actor)
         pod, guest = spare.pod, spare.guest_contact
-        session.transition_to(Session.run, reason="The guest answers", actor=actor, pod=pod, guest=guest)
+        session.transition_to(
+            Session.mark_running, reason="The guest answers", actor=actor, pod=pod, guest=guest
+        )
     elif shortage:
         end(session, Cause(Reason.CAPACITY_UNAVAILABLE, shortage), actor=actor)
     else:
@@ -86,8 +88,8 @@ def wake(session: Session, *, actor: str) -> Session:
     for _ in range(3):
         named = restarts.find_by_name(session.project, session.name) if session.name else None
         latest = named or sessions().get(pk=session.pk)
-        clock.catch_up(latest, actor)
-        if latest.takes_runs:
+        deadlines.end_if_overdue(latest, actor)
+        if latest.accepts_runs:
             return latest
         if not (latest.has_name and restarts.has_kept_files(latest)):
             raise InvalidTransition(f"This session is {latest.state} ({latest.reason}). Start another.")
@@ -102,27 +104,27 @@ def pause(session: Session, *, actor: str) -> None:
 
 
 def resume(session: Session, *, actor: str) -> None:
-    _pause_or_resume(session, Session.resume, "Resumed on request", actor, project_admits())
+    _pause_or_resume(session, Session.resume, "Resumed on request", actor, project_is_not_halted())
 
 
 def take_snapshot(session: Session, *, actor: str, **settings: Any) -> Snapshot:
     """Begin a snapshot of a running session, or try the final one of an ended session again."""
     disk.admit_new_work()
     if session.is_workspace_kept:
-        session.project.admit()
+        session.project.raise_if_halted()
         settings["kept_for"] = Snapshot.KeptFor.OWNER
-        return leftovers.retry_final_snapshot(session, reason="Asked for", actor=actor, **settings)
+        return cleanup.retry_final_snapshot(session, reason="Asked for", actor=actor, **settings)
     snapshot_id = new_id(Snapshot.id_prefix)
 
     def attempt() -> bool:
-        session.project.admit()
-        clock.catch_up(session, actor)
+        session.project.raise_if_halted()
+        deadlines.end_if_overdue(session, actor)
         with transaction.atomic():
             columns = {"id": snapshot_id, **session.snapshot_columns, **settings}
             reason = f"{snapshot_id} is being captured"
             won = session.transition_to(Session.snapshot, reason=reason, actor=actor, snapshot_id=snapshot_id)
             if won:
-                snapshots.begin(session.template, reason="Asked for", actor=actor, **columns)
+                snapshots.create(session.template, reason="Asked for", actor=actor, **columns)
         return won
 
     session.retry_on_conflict(attempt)
@@ -131,15 +133,15 @@ def take_snapshot(session: Session, *, actor: str, **settings: Any) -> Snapshot:
 
 def keep_alive(session: Session, *, actor: str) -> None:
     """Restart the session's idle timeout and reload its row. Raises InvalidTransition if it has ended."""
-    enter(session, actor=actor)
+    prepare_for_use(session, actor=actor)
     session.refresh_from_db()
 
 
-def end_in(session: Session, seconds: float, *, actor: str, at_least: bool = False) -> None:
+def set_time_left(session: Session, seconds: float, *, actor: str, at_least: bool = False) -> None:
     """Make the session expire `seconds` from now, or from a later start. `at_least` never shortens it."""
 
     def attempt() -> bool:
-        enter(session, actor=actor, touch=False)
+        prepare_for_use(session, actor=actor, touch=False)
         now = timezone.now()
         lifetime_s = (now - (session.started_at or now)).total_seconds() + seconds
         lifetime_s = max(lifetime_s, session.max_lifetime_s) if at_least else lifetime_s
@@ -152,14 +154,14 @@ def end_in(session: Session, seconds: float, *, actor: str, at_least: bool = Fal
     session.retry_on_conflict(attempt)
 
 
-def enter(session: Session, *, actor: str, touch: bool = True) -> None:
+def prepare_for_use(session: Session, *, actor: str, touch: bool = True) -> None:
     """Check that a run, a file or a terminal may use the session, and with `touch` restart its idle timeout.
 
     Raises if its project is halted or it has ended. A session that is past a deadline is ended first.
     """
-    session.project.admit()
-    clock.catch_up(session, actor)
-    if not session.takes_runs:
+    session.project.raise_if_halted()
+    deadlines.end_if_overdue(session, actor)
+    if not session.accepts_runs:
         raise InvalidTransition(f"This session is {session.state} ({session.reason}). Start another.")
     if touch:
         session.touch()
@@ -170,11 +172,11 @@ def delete(session: Session, *, actor: str, final_snapshot: bool | None = None) 
 
     Its name is released too, unless this call asks for a final snapshot, from which the name can then wake.
     """
-    clock.catch_up(session, actor)
-    if not (final_snapshot or session.takes_runs):
+    deadlines.end_if_overdue(session, actor)
+    if not (final_snapshot or session.accepts_runs):
         is_unasked = final_snapshot is False or not session.wants_final_snapshot
         is_removable = is_unasked and restarts.has_kept_files(session)
-        is_removed = is_removable and saving.discard_kept_files(session, "Deleted on request", actor)
+        is_removed = is_removable and snapshotting.discard_kept_files(session, "Deleted on request", actor)
         if is_removed or session.has_name:
             restarts.release_name(session)
             return
@@ -194,7 +196,7 @@ def kill(session: Session, *, actor: str, reason: str = "") -> None:
     """End the session with no final snapshot, or if it has ended, remove the files that were kept of it."""
     _update_unless_ended(session, discards_files=True)
     snapshot_reason = "Staff killed its session"
-    if restarts.has_kept_files(session) and saving.discard_kept_files(session, snapshot_reason, actor):
+    if restarts.has_kept_files(session) and snapshotting.discard_kept_files(session, snapshot_reason, actor):
         return
     cause = Cause(Reason.POLICY_VIOLATION, reason or "Staff found that it broke a policy")
     _end_or_raise(session, cause, actor)
@@ -208,7 +210,7 @@ def log_in(session: Session, port: str | None = None, *, actor: str) -> logins.L
     if not (
         session.has_name and restarts.has_kept_files(session)
     ):  # Otherwise opening the link will wake it.
-        enter(session, actor=actor)
+        prepare_for_use(session, actor=actor)
     return logins.issue(session, port, actor=actor)
 
 
@@ -218,7 +220,7 @@ def _build_session(
     """Return an unsaved session with its template and volume resolved. Raises Invalid for bad settings."""
     if not template:
         raise Invalid.field("template", "Give this, or a `snapshot_id`.")
-    if settings.get("offline") and (problem := current.known_isolation().problem):
+    if settings.get("offline") and (problem := current.cached_isolation().problem):
         raise Invalid.field("offline", f"No session can be taken offline, because {problem}.")
     version = catalog.resolve(project.organization_id, template)
     settings.setdefault("tier", version.definition.tier)
@@ -241,14 +243,14 @@ def _pause_or_resume(
     """Make the transition, and after the commit apply it to the pod without waiting for a reconcile."""
 
     def attempt() -> bool:
-        session.project.admit()
-        clock.catch_up(session, actor)
+        session.project.raise_if_halted()
+        deadlines.end_if_overdue(session, actor)
         return session.transition_to(transition, *where, reason=reason, actor=actor)
 
     def sync_pod() -> None:
         with suppress(Unavailable):  # The session stays due, so a reconcile tries again.
             for pod in current.workloads().list(session.pk):
-                pausing.sync_pod(session, pod, actor, PATIENCE_S)
+                pausing.sync_pod(session, pod, actor, GUEST_TIMEOUT_S)
         session.enqueue_reconcile()
 
     session.retry_on_conflict(attempt)
@@ -257,15 +259,15 @@ def _pause_or_resume(
 
 def _update_unless_ended(session: Session, **columns: Any) -> None:
     """Write the columns, with retries after a lost race, unless the session has begun to end."""
-    session.retry_on_conflict(lambda: not session.takes_runs or session.update_if_current(**columns))
+    session.retry_on_conflict(lambda: not session.accepts_runs or session.update_if_current(**columns))
 
 
 def _end_or_raise(session: Session, cause: Cause, actor: str) -> None:
     """End the session, with retries after a lost race. Raises InvalidTransition if it has begun to end."""
 
     def attempt() -> bool:
-        clock.catch_up(session, actor)
-        if not session.takes_runs:
+        deadlines.end_if_overdue(session, actor)
+        if not session.accepts_runs:
             raise InvalidTransition(f"Cannot end this session: it is {session.state} ({session.reason}).")
         return end(session, cause, actor=actor)
 

@@ -26,7 +26,7 @@ from kimo.core.scheduling.deadlines import due_soon
 DEFAULT_IDLE_S = 900.0
 DEFAULT_LIFETIME_S = 86400.0
 MAX_LIFETIME_S = 30 * 86400
-LONGEST_PAUSE = timedelta(hours=1)
+MAX_PAUSE = timedelta(hours=1)
 STARTING_STATES = ("pending", "provisioning")
 STARTED_STATES = ("running", "paused", "snapshotting")
 LIVE_STATES = (*STARTING_STATES, *STARTED_STATES, "stopping")
@@ -95,7 +95,7 @@ class Session(SecretVariables, ExecTarget):
     pod_states = (State.PROVISIONING, *STARTED_STATES)
     extra_events = ("drain_notice",)
     billed_states = STARTED_STATES
-    rate_columns = ("thawed_turn", "expires_at")
+    rate_columns = ("thawed_pause_serial", "expires_at")
 
     tier = models.PositiveSmallIntegerField()
     volume = models.ForeignKey(Volume, models.PROTECT, null=True, related_name="+", db_index=False)
@@ -134,12 +134,12 @@ class Session(SecretVariables, ExecTarget):
     expires_at = models.DateTimeField(null=True)
     evict_at = models.DateTimeField(null=True)
 
-    turn = models.PositiveIntegerField(default=0, db_column="turn")
+    pause_serial = models.PositiveIntegerField(default=0, db_column="turn")
     """Raised by each pause and each resume. The guest is sent it, and ignores a call with an older value."""
-    applied_turn = models.IntegerField(default=0, db_column="applied_turn")
-    """The last `turn` that its pod is known to have applied, or -1 if that is unknown."""
-    thawed_turn = models.PositiveIntegerField(default=0, db_column="thawed_turn")
-    """The `turn` of the last resume that gave its pod's CPU back, even if the guest was silent."""
+    applied_pause_serial = models.IntegerField(default=0, db_column="applied_turn")
+    """The last `pause_serial` that its pod is known to have applied, or -1 if that is unknown."""
+    thawed_pause_serial = models.PositiveIntegerField(default=0, db_column="thawed_turn")
+    """The `pause_serial` of the last resume that gave its pod's CPU back, even if the guest was silent."""
     troubled_since = models.DateTimeField(null=True)
     """Since when its pod has failed to start, pause, resume or go away, as its last transition requires."""
     node = models.TextField(blank=True)
@@ -184,7 +184,7 @@ class Session(SecretVariables, ExecTarget):
     def provision(self) -> None: ...
 
     @transition(state, source=State.PROVISIONING, target=State.RUNNING)
-    def run(self, pod: Pod, guest: Contact) -> Columns:
+    def mark_running(self, pod: Pod, guest: Contact) -> Columns:
         now = timezone.now()
         lifetime = {"started_at": now, "expires_at": now + timedelta(seconds=self.max_lifetime_s)}
         location = {**route_to(pod), "node": pod.node, "guest_contact": guest, "troubled_since": None}
@@ -193,7 +193,7 @@ class Session(SecretVariables, ExecTarget):
 
     @transition(state, source=State.RUNNING, target=State.PAUSED)
     def pause(self) -> Columns:
-        return self._pause_columns(idle_at=timezone.now() + LONGEST_PAUSE)
+        return self._pause_columns(idle_at=timezone.now() + MAX_PAUSE)
 
     @transition(state, source=State.PAUSED, target=State.RUNNING)
     def resume(self) -> Columns:
@@ -227,18 +227,18 @@ class Session(SecretVariables, ExecTarget):
     def _pause_columns(self, idle_at: datetime) -> Columns:
         """Return the columns that both a pause and a resume write, so that a reconcile applies the change."""
         due = {"troubled_since": None, "due_at": due_soon()}
-        return {"turn": self.turn + 1, "idle_at": idle_at, "guest_wanted_since": None, **due}
+        return {"pause_serial": self.pause_serial + 1, "idle_at": idle_at, "guest_wanted_since": None, **due}
 
     def _end_columns(self, cause: Cause, final_snapshot_id: str) -> Columns:
         """Return the columns that every end writes. Secrets stay only with a snapshot, for a restart."""
-        unrouted = {**route_to(None), **self.without_guest(), "idle_at": None}
+        unrouted = {**route_to(None), **self.cleared_guest_columns(), "idle_at": None}
         kept = {"final_snapshot_id": final_snapshot_id} if final_snapshot_id else {"sealed_secret_env": ""}
         return unrouted | kept | {"state_reason": cause.reason, "troubled_since": None, "due_at": due_soon()}
 
     def on_transition(self) -> None:
         """Drop the hold on its snapshot once it is past starting, and free its quota once it has ended."""
         if self.snapshot_id and self.state not in STARTING_STATES:
-            snapshots.let_go(self.pk)
+            snapshots.remove_hold(self.pk)
         if not self.live:
             for counter in self.quota_counters:
                 counters.decrement(counter)
@@ -251,13 +251,13 @@ class Session(SecretVariables, ExecTarget):
         return won
 
     def precondition(self) -> Q:
-        unchanged = Q(turn=self.turn, last_snapshot_id=self.last_snapshot_id)
+        unchanged = Q(pause_serial=self.pause_serial, last_snapshot_id=self.last_snapshot_id)
         return super().precondition() & unchanged
 
-    def rate(self) -> Rate | None:
+    def get_rate(self) -> Rate | None:
         """Return what it costs now, or None. Compute is charged only once a resumed pod has its CPU back."""
         if self.state != self.State.PAUSED:
-            has_cpu = self.thawed_turn == self.turn
+            has_cpu = self.thawed_pause_serial == self.pause_serial
             return self.compute_rate(self.tier, self.expires_at) if has_cpu else None
         with suppress(Invalid):  # The operator has removed its tier.
             tier = get_tier(self.tier)
@@ -295,7 +295,7 @@ class Session(SecretVariables, ExecTarget):
     @property
     def is_pausing_or_resuming(self) -> bool:
         """Whether its pod has yet to apply the last pause or resume."""
-        return self.started and self.applied_turn != self.turn
+        return self.started and self.applied_pause_serial != self.pause_serial
 
     @property
     def is_transitional(self) -> bool:
@@ -318,15 +318,15 @@ class Session(SecretVariables, ExecTarget):
         return {"project_id": self.project_id, "source_id": self.pk, "tier": self.tier, "parent_id": parent}
 
     @property
-    def takes_runs(self) -> bool:
-        return super().takes_runs or self.state == self.State.PAUSED
+    def accepts_runs(self) -> bool:
+        return super().accepts_runs or self.state == self.State.PAUSED
 
     @property
     def run_variables(self) -> dict[str, str]:
         return self.env | (self.secret_env or {})
 
     @property
-    def room_bytes(self) -> int:
+    def disk_limit_bytes(self) -> int:
         return get_tier(self.tier).disk_mib * 2**20
 
     @property

@@ -13,7 +13,7 @@ from environments.kinds.sandboxes.endings import end
 from environments.kinds.sandboxes.models import STARTED, Cause, Reason, Session
 from environments.runs import lifecycle as runs
 from environments.runs import queue
-from environments.runs.guests import LONGEST_SILENCE
+from environments.runs.guest_requests import MAX_GUEST_SILENCE
 from environments.runtime import current
 from environments.runtime.pod import Pod
 from environments.runtime.workloads import RuntimeUnavailable
@@ -30,11 +30,11 @@ def sync_pod(session: Session, pod: Pod, actor: str, timeout_s: float = 2) -> No
         if problem:
             is_current = _wait_or_end(session, problem, actor)
         else:
-            applied = {"applied_turn": session.turn, "troubled_since": None}
+            applied = {"applied_pause_serial": session.pause_serial, "troubled_since": None}
             if is_current := session.update_if_current(**applied, reason=_transition_reason(session)):
-                queue.promote(session)
+                queue.enqueue_next(session)
     if not is_current:  # This came late, and may have undone a later pause or resume.
-        Session.objects.filter(STARTED, pk=session.pk).update(applied_turn=-1, due_at=timezone.now())
+        Session.objects.filter(STARTED, pk=session.pk).update(applied_pause_serial=-1, due_at=timezone.now())
 
 
 def _freeze(session: Session, pod: Pod, actor: str, timeout_s: float) -> Cause | None:
@@ -54,7 +54,7 @@ def _thaw(session: Session, pod: Pod, timeout_s: float) -> Cause | None:
         detail = f"Its CPU cannot be given back ({error.message})"
     if any(each.frozen for each in runtime.list(session.pk)):
         return Cause(Reason.CAPACITY_UNAVAILABLE, detail)
-    session.update_if_current(thawed_turn=session.turn)
+    session.update_if_current(thawed_pause_serial=session.pause_serial)
     return _tell_guest(session, timeout_s, frozen=False)
 
 
@@ -62,7 +62,7 @@ def _tell_guest(session: Session, timeout_s: float, *, frozen: bool) -> Cause | 
     """Ask the guest to stop or continue the pod's processes. Returns None, or a cause if it is silent."""
     with suppress(KimoError):
         if guest := session.guest:
-            asyncio.run(guest.within(timeout_s).freeze(session.turn, frozen=frozen))
+            asyncio.run(guest.with_timeout(timeout_s).freeze(session.pause_serial, frozen=frozen))
             return None
     verb = "pause" if frozen else "resume"
     return Cause(Reason.GUEST_PANIC, f"Its guest does not answer, so it cannot {verb}")
@@ -73,9 +73,9 @@ def _wait_or_end(session: Session, problem: Cause, actor: str) -> bool:
     now = timezone.now()
     since = session.troubled_since or now
     lacks_cpu = problem.reason == Reason.CAPACITY_UNAVAILABLE
-    if now - since > (timedelta(seconds=settings.START_DEADLINE_S) if lacks_cpu else LONGEST_SILENCE):
+    if now - since > (timedelta(seconds=settings.START_DEADLINE_S) if lacks_cpu else MAX_GUEST_SILENCE):
         return end(session, problem, actor=actor)
-    return session.update_if_current(applied_turn=-1, troubled_since=since, reason=problem.detail)
+    return session.update_if_current(applied_pause_serial=-1, troubled_since=since, reason=problem.detail)
 
 
 def _transition_reason(session: Session) -> str:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from billing.tiers import get_tier
 from environments.catalog.models import Template
-from environments.catalog.pods import IDLE, pod_spec
+from environments.catalog.pods import IDLE_COMMAND, pod_spec
 from environments.guest import bundle
 from environments.kinds.sandboxes.models import Session
 from environments.runtime import current, storage
@@ -27,12 +27,12 @@ def sandbox_spec(
     definition, spec = template.definition, pod_spec(template, ref, None, env or {}, secret_env)
     private = tuple(replace(port, public=False) for port in spec.ports)
     # With no port to serve, an image's own command is most often a prompt, which would exit at once.
-    command = spec.command if definition.command or definition.ports else IDLE
+    command = spec.command if definition.command or definition.ports else IDLE_COMMAND
     probe = spec.probe if definition.command or definition.has_image else None  # A run may open its ports.
     spec = replace(spec, scratch_alias="" if definition.has_image else E2B_HOME, restart=False)
-    spec = replace(spec, stored_at=storage.session_workspace(ref.owner.id).path)
+    spec = replace(spec, store_path=storage.session_workspace(ref.owner.id).path)
     grace_s = definition.stop_grace_s or (IDLE_GRACE_S if definition.runs_nothing else spec.grace_s)
-    return bundle.equip(replace(spec, command=command, ports=private, probe=probe, grace_s=grace_s))
+    return bundle.add_guest(replace(spec, command=command, ports=private, probe=probe, grace_s=grace_s))
 
 
 def session_spec(session: Session) -> PodSpec:
@@ -40,10 +40,10 @@ def session_spec(session: Session) -> PodSpec:
     template = session.template
     secret_env, env = (None, {}) if template.definition.runs_nothing else (session.secret_env, session.env)
     spec = sandbox_spec(template, session.ref, secret_env, env)
-    spec = bundle.begin_as(spec, session.snapshot_id) if session.snapshot_id else spec
+    spec = bundle.add_restore_receiver(spec, session.snapshot_id) if session.snapshot_id else spec
     if session.taken_workspace_id:
         folder = storage.session_workspace(session.workspace_id).path
-        spec = replace(spec, scratch={}, prelude=None, stored_at=folder)
+        spec = replace(spec, scratch={}, init_container=None, store_path=folder)
     volumes = [storage.volume(session.volume.pk, session.volume.size_gib)] if session.volume else []
     mounts = (*spec.mounts, *volumes)
     spec = replace(spec, egress=False) if session.offline else spec
@@ -57,7 +57,7 @@ def file_server_spec(session: Session) -> PodSpec:
     with suppress(Invalid):  # The operator has removed its tier.
         limits = replace(limits, disk_mib=get_tier(session.tier).disk_mib)
     ref, mount = PodRef(session.owner, FILE_SERVER), storage.session_workspace(session.workspace_id)
-    return storage.as_user(bundle.helper(ref, mount, limits=limits), helper_user(session.template))
+    return storage.as_user(bundle.helper_pod_spec(ref, mount, limits=limits), helper_user(session.template))
 
 
 def removal_spec(template: Template, owner: Owner, workspace_id: str = "") -> PodSpec:

@@ -3,10 +3,10 @@ from typing import Any
 from django.db.models import Q
 from django.dispatch import receiver
 
-from environments.kinds.sandboxes import clock, endings, saving
+from environments.kinds.sandboxes import deadlines, endings, snapshotting
 from environments.kinds.sandboxes.kind import KIND
 from environments.kinds.sandboxes.models import STARTING_STATES, Session
-from environments.runs.signals import used
+from environments.runs.signals import target_used
 from environments.snapshots.models import Snapshot
 from kimo.core.models import Change
 from kimo.core.signals import state_changed
@@ -22,7 +22,7 @@ def end_starts_over_quota(organization_id: str, actor: str, **_: Any) -> None:
 def update_session_of_snapshot(instance: Snapshot, change: Change, **_: Any) -> None:
     """Tell a session how its capture went, and erase its secrets once its final snapshot is deleted."""
     if change.source in (Snapshot.State.CREATING, Snapshot.State.UPLOADING):
-        saving.apply_snapshot_progress(instance, change.actor)
+        snapshotting.apply_snapshot_progress(instance, change.actor)
     elif change.target == Snapshot.State.DELETED and instance.session_id:
         # Not sooner, since a restart has the session's row locked while it waits to lock a ready snapshot's.
         with_secrets = Session.objects.exclude(sealed_secret_env="")
@@ -37,6 +37,6 @@ def release_snapshot_of_name(instance: Session, change: Change, **_: Any) -> Non
         endings.release_snapshots_of_name(instance)
 
 
-@receiver(used, sender=Session)
+@receiver(target_used, sender=Session)
 def restart_idle_timeout(target: Session, **_: Any) -> None:
-    clock.record_activity([(target.pk, target.idle_timeout_s)])
+    deadlines.record_activity([(target.pk, target.idle_timeout_s)])

@@ -8,14 +8,14 @@ from django.utils import timezone
 from msgspec.structs import replace
 
 from environments.controller import guests, pod_actions
-from environments.kinds.sandboxes import clock, decisions, pausing, quotas, saving, teardown
+from environments.kinds.sandboxes import deadlines, decisions, pausing, quotas, snapshotting, teardown
 from environments.kinds.sandboxes.decisions import SessionStep
 from environments.kinds.sandboxes.endings import end
 from environments.kinds.sandboxes.models import STARTING_STATES, Cause, Reason, Session, sessions
 from environments.kinds.sandboxes.pods import session_spec
 from environments.nodes import models as nodes
 from environments.nodes.models import Node
-from environments.runs import guests as exec_guests
+from environments.runs import guest_requests as exec_guests
 from environments.runtime import current
 from environments.runtime.pod import Pod
 from environments.runtime.spec import MAIN
@@ -24,11 +24,11 @@ from environments.snapshots import lifecycle as snapshots
 from environments.workloads import pod_addresses
 from environments.workloads.logs import last_log_lines
 from environments.workloads.models import route_to
-from kimo.core.crypto import Unreadable
+from kimo.core.crypto import SecretUnreadable
 from kimo.core.errors import Invalid
 from kimo.core.scheduling.deadlines import REQUEUE_AFTER, due_soon, reschedule
-from projects.models import Halt, project_admits
-from projects.webhooks.lifecycle import emit
+from projects.models import HaltReason, project_is_not_halted
+from projects.webhooks.lifecycle import emit_event
 
 # An exec also fails in a pod that is ending, and the runtime may need this long to say why.
 STATUS_LAG = timedelta(seconds=3)
@@ -59,9 +59,9 @@ def reconcile(session_id: str, actor: str) -> None:
     if session.started:
         is_waiting = session.is_pausing_or_resuming or session.guest_wanted_since or (node and node.problem)
         is_settled = bool(session.pod_ip) and not (is_waiting or session.evict_at)
-        reschedule(session, is_settled=is_settled, after=exec_guests.next_look(session))
+        reschedule(session, is_settled=is_settled, after=exec_guests.requeue_delay(session))
     elif session.state in STARTING_STATES:
-        after = guests.RETRY if pod and pod.serving else REQUEUE_AFTER
+        after = guests.RETRY_AFTER if pod and pod.serving else REQUEUE_AFTER
         reschedule(session, is_settled=False, after=after)
     else:
         wait = teardown.tear_down(session, pods, node, actor)
@@ -71,18 +71,18 @@ def reconcile(session_id: str, actor: str) -> None:
 def apply_project_policy(session: Session, actor: str) -> None:
     """End the session if its project is halted, it is starting and over a quota, or a deadline has passed."""
     is_starting = session.state in STARTING_STATES
-    if (is_starting or session.started) and (halt := session.project.halt):
-        cause = Cause(Reason.OPERATOR_TERMINATED if halt == Halt.DISABLED else Reason.SPEND_CAP, halt)
-        end(session, cause, ~project_admits(), actor=actor)
+    if (is_starting or session.started) and (halt := session.project.halt_reason):
+        cause = Cause(Reason.OPERATOR_TERMINATED if halt == HaltReason.DISABLED else Reason.SPEND_CAP, halt)
+        end(session, cause, ~project_is_not_halted(), actor=actor)
     elif is_starting and (excess := quotas.explain_excess(session)):
         end(session, Cause(Reason.QUOTA_EXCEEDED, excess), actor=actor)
     else:
-        clock.catch_up(session, actor)
+        deadlines.end_if_overdue(session, actor)
 
 
 def _take_step(session: Session, pod: Pod | None, node: Node | None, actor: str) -> SessionStep:
     """Take the next step of a session that is provisioning or has started, and return which that was."""
-    is_node_down = pod is not None and not pod.gone and teardown.is_node_down(session, node)
+    is_node_down = pod is not None and not pod.ended_or_terminating and teardown.is_node_down(session, node)
     step, cause = decisions.next_step(session, pod, node, is_node_down=is_node_down)
     match step:
         case SessionStep.CREATE_POD:
@@ -90,12 +90,17 @@ def _take_step(session: Session, pod: Pod | None, node: Node | None, actor: str)
             session.confirm_pod(workspace=Session.Workspace.STORED)
         # The pod exists before this write, so whoever ends the session later sees it and waits for it to go.
         case SessionStep.UNGATE_POD if pod and session.update_if_current(due_at=due_soon()):
-            current.workloads().let_through(pod)
+            current.workloads().ungate(pod)
         case SessionStep.START if pod:
-            pod_addresses.take_address(pod)
+            pod_addresses.clear_stale_routes(pod)
             reason = f"The guest answers. {pod.warning}" if pod.warning else "The guest answers"
-            where, guest = (project_admits(), Q(max_lifetime_s=session.max_lifetime_s)), guests.start(pod)
-            session.transition_to(Session.run, *where, reason=reason, actor=actor, pod=pod, guest=guest)
+            where, guest = (
+                (project_is_not_halted(), Q(max_lifetime_s=session.max_lifetime_s)),
+                guests.start(pod),
+            )
+            session.transition_to(
+                Session.mark_running, *where, reason=reason, actor=actor, pod=pod, guest=guest
+            )
         case SessionStep.ROUTE if pod:
             _maintain(session, pod, node, actor)
         case SessionStep.END if cause:
@@ -110,8 +115,8 @@ def _provision(session: Session, pod: Pod | None, node: Node | None, actor: str)
     try:
         if _take_step(session, pod, node, actor) in (SessionStep.START, SessionStep.END):
             return
-        snapshots.serve([pod] if pod else [])
-        progress = pod.explain() if pod else session.reason
+        snapshots.enqueue_restores([pod] if pod else [])
+        progress = pod.describe_status() if pod else session.reason
     except (guests.GuestNotReady, RuntimeUnavailable) as delay:
         progress = delay.message
     except guests.GuestFailed as problem:
@@ -120,7 +125,7 @@ def _provision(session: Session, pod: Pod | None, node: Node | None, actor: str)
         else:
             session.update_if_changed(troubled_since=session.troubled_since or timezone.now())
         return
-    except (Invalid, Unreadable) as error:
+    except (Invalid, SecretUnreadable) as error:
         end(session, Cause(Reason.GUEST_PANIC, f"Its pod cannot be made: {error.message}"), actor=actor)
         return
     _wait_or_time_out(session, pod, progress, actor)
@@ -128,7 +133,7 @@ def _provision(session: Session, pod: Pod | None, node: Node | None, actor: str)
 
 def _wait_or_time_out(session: Session, pod: Pod | None, progress: str, actor: str) -> None:
     """End a provisioning session if it is past its start deadline, and otherwise record its progress."""
-    now = timezone.now() - saving.restore_allowance(session)
+    now = timezone.now() - snapshotting.restore_allowance(session)
     if cause := decisions.check_start_deadline(session, pod, progress, now):
         end(session, cause, actor=actor)
     else:
@@ -155,13 +160,15 @@ def _sync_evict_at(session: Session, node: Node | None) -> None:
         with transaction.atomic():
             won = session.update_if_current(Q(evict_at=session.evict_at), evict_at=evict_at)
             if won and evict_at and session.preemptible:
-                emit("session.drain_notice", session.pk, session.event_data() | {"state": session.state})
+                emit_event(
+                    "session.drain_notice", session.pk, session.event_data() | {"state": session.state}
+                )
 
 
 def _check_guest(session: Session, pod: Pod, actor: str) -> None:
     """If a caller has asked for the guest, confirm its contact, or end the session if that guest is dead."""
     try:
-        contact = exec_guests.answer_want(session, pod)
+        contact = exec_guests.start_if_requested(session, pod)
     except guests.GuestFailed as problem:
         if _is_past_status_lag(session.guest_wanted_since):
             end(session, Cause(Reason.GUEST_PANIC, problem.message), actor=actor)
@@ -169,7 +176,7 @@ def _check_guest(session: Session, pod: Pod, actor: str) -> None:
     if contact and contact != session.guest_contact:
         end(session, Cause(Reason.GUEST_PANIC, "Its guest died. A command may have killed it"), actor=actor)
     elif contact:
-        exec_guests.adopt(session, contact, pod, actor)
+        exec_guests.record_contact(session, contact, pod, actor)
 
 
 def _is_past_status_lag(failing_since: datetime | None) -> bool:

@@ -27,7 +27,7 @@ def find_by_name(project: Project, name: str) -> Session | None:
 
 def has_kept_files(session: Session) -> bool:
     """Return whether the session has ended, and its files are saved, being saved, or in their folder."""
-    if session.takes_runs or session.discards_files:
+    if session.accepts_runs or session.discards_files:
         return False
     final = snapshots.find(session.final_snapshot_id)
     if final and final.state == Snapshot.State.ERROR:
@@ -48,7 +48,7 @@ def find_earlier(project: Project, settings: dict[str, Any]) -> Session | None:
         earlier = _lock_session(project, Q(name__iexact=name, has_name=True)) if name else None
         if not (earlier and has_kept_files(earlier)):
             return None
-    if earlier.takes_runs:
+    if earlier.accepts_runs:
         raise InvalidTransition(f"{earlier} is {earlier.state}. Only one that has ended can be restarted.")
     if _is_still_ending(earlier):
         raise TryAgainSoon(f"{earlier} is still ending, and its files may not be saved yet.", earlier.pk)
@@ -89,7 +89,7 @@ def claim_name(session: Session, earlier: Session | None) -> None:
     Raises Invalid if the name is that of a live session, or of one other than `earlier` whose files are kept.
     """
     holder = _lock_session(session.project, Q(name__iexact=session.name, has_name=True))
-    if holder and holder.takes_runs:
+    if holder and holder.accepts_runs:
         raise Invalid(NAME_TAKEN.message, NAME_TAKEN.fields)
     if holder and holder != earlier and has_kept_files(holder):
         raise Invalid.field("name", f"It is the name of {holder}, whose files are kept. Delete that first.")

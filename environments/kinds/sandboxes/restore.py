@@ -5,13 +5,13 @@ from collections.abc import Collection, Iterator
 from django.db.models import Q
 from django.utils import timezone
 
-from environments.kinds.sandboxes.models import LONGEST_PAUSE, STARTED, Session
+from environments.kinds.sandboxes.models import MAX_PAUSE, STARTED, Session
 from environments.runtime import current
 from environments.runtime.spec import MAIN
 from environments.runtime.storage import SESSIONS
 from environments.snapshots import lifecycle as snapshots
 from environments.snapshots.models import BEING_SAVED, Snapshot
-from environments.workloads.survey import survey
+from environments.workloads.survey import list_folders
 from kimo.core.scheduling.deadlines import due_soon
 from kimo.core.storage import spool
 from kimo.ops.restore import Restore
@@ -26,16 +26,16 @@ def after_restore(restore: Restore) -> Iterator[str]:
     """Renew the started sessions, which may have been in use all along, and yield what is lost or unknown."""
     for session in Session.objects.filter(STARTED):
         is_paused = session.state == Session.State.PAUSED
-        idle_at = timezone.now() + LONGEST_PAUSE if is_paused else session.idle_from_now()
-        renewed = {"turn": session.turn + PAUSE_SERIAL_JUMP, "idle_at": idle_at}
+        idle_at = timezone.now() + MAX_PAUSE if is_paused else session.idle_from_now()
+        renewed = {"pause_serial": session.pause_serial + PAUSE_SERIAL_JUMP, "idle_at": idle_at}
         session.update_if_current(**renewed, troubled_since=None, due_at=due_soon())
-        session.follow_rate(timezone.now())
+        session.sync_billing_interval(timezone.now())
     refs = (pod.ref for pod in current.workloads().list())
     with_pods = {ref.owner.id for ref in refs if (ref.owner.kind, ref.role) == (Session.kind, MAIN)}
-    return follow(restore.once(survey).sessions, with_pods, actor=restore.actor)
+    return compare_folders(restore.once(list_folders).sessions, with_pods, actor=restore.actor)
 
 
-def follow(folders: Collection[str], with_pods: Collection[str], *, actor: str) -> Iterator[str]:
+def compare_folders(folders: Collection[str], with_pods: Collection[str], *, actor: str) -> Iterator[str]:
     """Record which workspaces are lost, and yield a message for each and for each session with no row.
 
     `folders` has the ids of the workspaces on the shared volume, and `with_pods` those of sessions with pods.

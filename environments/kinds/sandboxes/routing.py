@@ -8,8 +8,8 @@ from datetime import timedelta
 from django.db.models import Q
 from django.utils import timezone
 
-from environments.catalog.definition import Port
-from environments.kinds.sandboxes import clock, lifecycle, restarts
+from environments.catalog.definition import PortDefinition
+from environments.kinds.sandboxes import deadlines, lifecycle, restarts
 from environments.kinds.sandboxes.models import Reason, Session, sessions
 from environments.workloads.routing import IdleTimer, Route, RouteState, Routing
 from kimo.core.errors import InvalidTransition, TryAgainSoon
@@ -25,12 +25,12 @@ def find(hosts: Collection[str]) -> dict[str, Session]:
     for row in rows.select_related("project"):
         if _is_usable(row):
             found[row.pk] = row
-        if row.has_name and (row.takes_runs or restarts.has_kept_files(row)):
+        if row.has_name and (row.accepts_runs or restarts.has_kept_files(row)):
             found[row.line_id] = row
     return found
 
 
-def describe(session: Session, port: Port | None) -> Route:
+def describe(session: Session, port: PortDefinition | None) -> Route:
     """Return the gateway's route to the session. With no `port`, the route leads through its guest."""
     state, reason = RouteState.ACTIVE, ""
     if _has_just_failed(session):
@@ -56,13 +56,13 @@ def wake(timer: IdleTimer, state: RouteState, actor: str) -> bool:
 
 def record_activity(timers: Collection[IdleTimer]) -> Collection[str]:
     """Restart the sessions' idle timeouts. Returns no ids, because a session is never suspended."""
-    clock.record_activity([(each.owner_id, each.ttl_s) for each in timers])
+    deadlines.record_activity([(each.owner_id, each.ttl_s) for each in timers])
     return ()
 
 
 def _is_usable(session: Session) -> bool:
     """Return whether the session has neither begun to end nor passed the end of its lifetime."""
-    return session.takes_runs and not (session.expires_at and session.expires_at <= timezone.now())
+    return session.accepts_runs and not (session.expires_at and session.expires_at <= timezone.now())
 
 
 def _has_just_failed(session: Session) -> bool:

@@ -7,7 +7,7 @@ from django.db import transaction
 from django.utils import timezone
 
 from environments.controller import guests, helper_pods, pod_actions
-from environments.kinds.sandboxes import decisions, leftovers, saving
+from environments.kinds.sandboxes import cleanup, decisions, snapshotting
 from environments.kinds.sandboxes.endings import end
 from environments.kinds.sandboxes.models import Cause, Reason, Session
 from environments.nodes.models import Node
@@ -44,7 +44,7 @@ def tear_down(session: Session, pods: Sequence[Pod], node: Node | None, actor: s
     problem, final = "It is still terminating", snapshots.find(session.final_snapshot_id)
     main_pods = [pod for pod in pods if pod.ref.role == MAIN]
     if session.workspace == Workspace.IN_POD and final and final.state == Snapshot.State.CREATING:
-        saving.thaw_for_capture(session, main_pods)
+        snapshotting.thaw_for_capture(session, main_pods)
         return REQUEUE_AFTER
     if main_pods and session.workspace in (Workspace.REMOVING, Workspace.REMOVED):
         # This pod was created late and has made its folder again, so the removal must start over.
@@ -56,7 +56,7 @@ def tear_down(session: Session, pods: Sequence[Pod], node: Node | None, actor: s
         is_gone, problem = False, error.message.rstrip(".")
     if is_gone:
         _finish(session, final, actor)
-        wait = leftovers.advance(session, final, pods, actor)
+        wait = cleanup.advance(session, final, pods, actor)
         return REQUEUE_AFTER if session.live else wait
     if session.state == State.STOPPING:
         since = session.troubled_since or timezone.now()

@@ -14,11 +14,11 @@ from environments.kinds.workspaces import lifecycle, serializers, timers
 from environments.kinds.workspaces.models import Environment
 from environments.snapshots.admin import snapshots_table
 from environments.snapshots.models import Snapshot
-from environments.workloads.admin import STARTS_IN_A_SAMPLE, WorkloadAdmin, WorkloadCreation
+from environments.workloads.admin import START_SAMPLE_SIZE, WorkloadAdmin, WorkloadCreation
 from kimo.console import forms, problems
 from kimo.console.actions import Action
 from kimo.console.display import link, link_to, preformatted
-from kimo.console.permissions import Who
+from kimo.console.permissions import MinRole
 from kimo.core.errors import Invalid
 from kimo.core.models import Change
 from projects.access import Scope
@@ -37,14 +37,14 @@ def _has_files(environment: Environment) -> bool:
 
 
 class NewEnvironment(WorkloadCreation):
-    shape = serializers.EnvironmentInput
-    name = forms.Text(required=False)
-    app_ttl_s = forms.Text(
+    serializer_class = serializers.EnvironmentInput
+    name = forms.TextField(required=False)
+    app_ttl_s = forms.TextField(
         label="Sleeps after", required=False, help_text="With no visit for this long: 15m, 2h."
     )
-    env = forms.Variables(label="Variables")
-    secret_env = forms.Variables(label="Secrets", help_text="They are stored encrypted, and never shown.")
-    public = forms.Switch(help_text="Whoever knows its address can open it. Otherwise only members can.")
+    env = forms.EnvLinesField(label="Variables")
+    secret_env = forms.EnvLinesField(label="Secrets", help_text="They are stored encrypted, and never shown.")
+    public = forms.SwitchField(help_text="Whoever knows its address can open it. Otherwise only members can.")
 
     def create(self, **body: Any) -> Environment:
         if "app_ttl_s" in body:
@@ -52,23 +52,25 @@ class NewEnvironment(WorkloadCreation):
         return lifecycle.create(self.find_project(body.pop("project")), actor=self.scope.actor, **body)
 
 
-class PublishForm(forms.Form):
-    shape = serializers.PublishInput
-    to = forms.Text(label="Sibling's name")
-    replace = forms.Switch(help_text="Also remove or overwrite files that the sibling has made or changed.")
+class PublishForm(forms.ConsoleForm):
+    serializer_class = serializers.PublishInput
+    to = forms.TextField(label="Sibling's name")
+    replace = forms.SwitchField(
+        help_text="Also remove or overwrite files that the sibling has made or changed."
+    )
 
 
-class RestoreForm(forms.Form):
-    shape = serializers.RestoreInput
-    snapshot_id = forms.Text(label="Snapshot's id", help_text="One of the snapshots on this page.")
+class RestoreForm(forms.ConsoleForm):
+    serializer_class = serializers.RestoreInput
+    snapshot_id = forms.TextField(label="Snapshot's id", help_text="One of the snapshots on this page.")
 
 
 @admin.register(Environment)
 class EnvironmentAdmin(WorkloadAdmin):
     icon, sidebar = "web", ("Workloads", 10)
     about = "An environment is a web app with a disk that lasts. It sleeps when idle, and wakes on a request."
-    creation = NewEnvironment
-    resting_state = State.SUSPENDED
+    create_form = NewEnvironment
+    sleeping_state = State.SUSPENDED
     list_display = [
         *("name", "organization", "project", "state_label"),
         *("reason", "access", "changed_at", "open_button"),
@@ -87,7 +89,7 @@ class EnvironmentAdmin(WorkloadAdmin):
     ]
     bulk_actions = ["suspend", "wake", "remove"]
 
-    def trouble(self) -> Q:
+    def problem_filter(self) -> Q:
         is_crashing = Q(state=State.STARTING) & ~Q(last_logs="")
         return Q(state=State.FAILED) | is_crashing | problems.stuck(Environment)
 
@@ -95,7 +97,7 @@ class EnvironmentAdmin(WorkloadAdmin):
         """Return how long the last cold start of each recently changed environment took."""
         trace = Change.objects.filter(subject=OuterRef("pk")).order_by("-id")
         activation = trace.filter(source=State.STARTING, target=State.ACTIVE)
-        latest = rows.filter(state__in=Environment.live_states).order_by("-changed_at")[:STARTS_IN_A_SAMPLE]
+        latest = rows.filter(state__in=Environment.live_states).order_by("-changed_at")[:START_SAMPLE_SIZE]
         starts = Environment.objects.filter(pk__in=latest.values("pk")).annotate(
             activation=Subquery(activation.values("id")[:1]),
             active_at=Subquery(activation.values("at")[:1]),
@@ -157,39 +159,41 @@ class EnvironmentAdmin(WorkloadAdmin):
     def snapshots(self, environment: Environment) -> str:
         return snapshots_table(source_id=environment.pk)
 
-    @Action("Open", by=Who.MEMBER, when=_is_live)
+    @Action("Open", by=MinRole.MEMBER, when=_is_live)
     def open(self, environment: Environment, scope: Scope) -> str:
         return lifecycle.log_in(environment, actor=scope.actor).url
 
-    @Action("Wake", "It gets a new pod.", by=Who.MEMBER, when=lambda e: e.state == State.SUSPENDED)
+    @Action("Wake", "It gets a new pod.", by=MinRole.MEMBER, when=lambda e: e.state == State.SUSPENDED)
     def wake(self, environment: Environment, scope: Scope) -> None:
         lifecycle.wake(environment, actor=scope.actor)
 
-    @Action("Retry", "It gets a new pod.", by=Who.MEMBER, when=lambda e: e.state == State.FAILED)
+    @Action("Retry", "It gets a new pod.", by=MinRole.MEMBER, when=lambda e: e.state == State.FAILED)
     def retry(self, environment: Environment, scope: Scope) -> None:
         lifecycle.retry(environment, actor=scope.actor)
 
-    @Action("Restart", "Its pod is replaced. Its files stay.", by=Who.MEMBER, when=lambda e: e.is_up)
+    @Action("Restart", "Its pod is replaced. Its files stay.", by=MinRole.MEMBER, when=lambda e: e.is_up)
     def restart(self, environment: Environment, scope: Scope) -> None:
         lifecycle.restart(environment, actor=scope.actor)
 
-    @Action("Suspend", "Its pod is deleted. Its files stay.", by=Who.MEMBER, when=lambda e: e.needs_pod)
+    @Action("Suspend", "Its pod is deleted. Its files stay.", by=MinRole.MEMBER, when=lambda e: e.needs_pod)
     def suspend(self, environment: Environment, scope: Scope) -> None:
         lifecycle.suspend(environment, actor=scope.actor)
 
-    @Action("Snapshot", "A running app is frozen while its files are read.", by=Who.MEMBER, when=_has_files)
+    @Action(
+        "Snapshot", "A running app is frozen while its files are read.", by=MinRole.MEMBER, when=_has_files
+    )
     def snapshot(self, environment: Environment, scope: Scope) -> Snapshot:
         return lifecycle.take_snapshot(environment, actor=scope.actor)
 
     @Action(
         "Restore",
         "The snapshot replaces all of its files. The present ones are saved first, and kept for three days.",
-        by=Who.MEMBER,
+        by=MinRole.MEMBER,
         when=_has_files,
         form=RestoreForm,
     )
     def restore(self, environment: Environment, scope: Scope, snapshot_id: str) -> None:
-        visible = scope.limit(Snapshot.objects.filter(organization=environment.organization_id))
+        visible = scope.restrict(Snapshot.objects.filter(organization=environment.organization_id))
         if not (snapshot := visible.filter(pk=snapshot_id).first()):
             raise Invalid.field("snapshot_id", "Its organization has no such snapshot.")
         lifecycle.restore(environment, snapshot, actor=scope.actor)
@@ -197,7 +201,7 @@ class EnvironmentAdmin(WorkloadAdmin):
     @Action(
         "Roll back",
         "It goes back to its last version that became ready. Files that it has made or changed stay.",
-        by=Who.MEMBER,
+        by=MinRole.MEMBER,
         when=lambda e: _has_files(e) and any(tuple(each) != e.version for each in e.good_versions),
     )
     def rollback(self, environment: Environment, scope: Scope) -> None:
@@ -206,7 +210,7 @@ class EnvironmentAdmin(WorkloadAdmin):
     @Action(
         "Publish",
         "The sibling gets this workspace's files. Those that it has made or changed itself stay.",
-        by=Who.MEMBER,
+        by=MinRole.MEMBER,
         when=_is_live,
         form=PublishForm,
     )
@@ -214,7 +218,11 @@ class EnvironmentAdmin(WorkloadAdmin):
         return lifecycle.publish(environment, to, actor=scope.actor, replace=replace)
 
     @Action(
-        "Delete", "Its pod and its files are removed, for good.", by=Who.MEMBER, when=_is_live, danger=True
+        "Delete",
+        "Its pod and its files are removed, for good.",
+        by=MinRole.MEMBER,
+        when=_is_live,
+        danger=True,
     )
     def remove(self, environment: Environment, scope: Scope) -> None:
         lifecycle.delete(environment, actor=scope.actor)

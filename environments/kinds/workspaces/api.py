@@ -27,7 +27,7 @@ class Environments(ExecTargetViewSet):
     repeatable = (*ExecTargetViewSet.repeatable, "ensure", "failure")
     log_in = staticmethod(lifecycle.log_in)
 
-    def entered(self) -> Environment:
+    def wake_target(self) -> Environment:
         """Return the requested environment, after recording the call as activity and waking it."""
         environment = self.get_object()
         lifecycle.prepare_for_exec(environment, actor=self.scope.actor, for_files=self.action in FILE_ACTIONS)
@@ -36,7 +36,7 @@ class Environments(ExecTargetViewSet):
     def filter_queryset(self, queryset: Any) -> Any:
         if self.action != "list":
             return queryset
-        query = self.filters(serializers.EnvironmentQuery)
+        query = self.get_filters(serializers.EnvironmentQuery)
         columns = {"status": "state", "name": "name__iexact"}
         queryset = queryset.filter(**{columns.get(name, name): value for name, value in query.items()})
         rows = queryset if "status" in query else queryset.filter(LIVE)
@@ -44,62 +44,62 @@ class Environments(ExecTargetViewSet):
 
     @extend_schema(request=serializers.EnvironmentInput)
     def create(self, request: Request) -> Response:
-        body = self.body(serializers.EnvironmentInput)
+        body = self.parse_body(serializers.EnvironmentInput)
         snapshot = find_to_start_from(self, body.pop("snapshot_id")) if "snapshot_id" in body else None
-        project = self.scope.project(body.pop("project", snapshot and snapshot.project_id), own=True)
-        return self.answer(lifecycle.create(project, actor=self.scope.actor, snapshot=snapshot, **body), 201)
+        project = self.scope.get_project(body.pop("project", snapshot and snapshot.project_id), own=True)
+        return self.respond(lifecycle.create(project, actor=self.scope.actor, snapshot=snapshot, **body), 201)
 
     @extend_schema(request=serializers.EnvironmentUpdate)
     def partial_update(self, request: Request, id: str) -> Response:
         """Change settings. `template`, `env` and `secret_env` apply from the next start, the rest at once."""
         environment = self.get_object()
-        lifecycle.update(environment, **self.body(serializers.EnvironmentUpdate, partial=True))
-        return self.answer(environment)
+        lifecycle.update(environment, **self.parse_body(serializers.EnvironmentUpdate, partial=True))
+        return self.respond(environment)
 
     def destroy(self, request: Request, id: str) -> Response:
         """Remove the pod and the workspace, for good."""
-        return self.act(lifecycle.delete)
+        return self.run_action(lifecycle.delete)
 
     @verb()
     def wake(self, request: Request, id: str) -> Response:
         """Start a suspended environment."""
-        return self.act(lifecycle.wake)
+        return self.run_action(lifecycle.wake)
 
     @verb()
     def suspend(self, request: Request, id: str) -> Response:
         """Delete the pod and keep the workspace."""
-        return self.act(lifecycle.suspend)
+        return self.run_action(lifecycle.suspend)
 
     @verb()
     def restart(self, request: Request, id: str) -> Response:
         """Replace the pod of an active environment."""
-        return self.act(lifecycle.restart)
+        return self.run_action(lifecycle.restart)
 
     @verb()
     def retry(self, request: Request, id: str) -> Response:
         """Start a failed environment."""
-        return self.act(lifecycle.retry)
+        return self.run_action(lifecycle.retry)
 
     @verb(serializers.DeployInput)
     def deploy(self, request: Request, id: str) -> Response:
         """Move the environment to a template version and start it. It rolls back if it never gets ready."""
-        return self.act(lifecycle.deploy, serializers.DeployInput)
+        return self.run_action(lifecycle.deploy, serializers.DeployInput)
 
     @verb(serializers.ReplaceInput)
     def rollback(self, request: Request, id: str) -> Response:
         """Go back to the last earlier version with which the environment became ready."""
-        return self.act(lifecycle.roll_back, serializers.ReplaceInput)
+        return self.run_action(lifecycle.roll_back, serializers.ReplaceInput)
 
     @verb(serializers.PublishInput)
     def publish(self, request: Request, id: str) -> Response:
         """Copy the environment's files to another in its project, and restart and return that one."""
-        source, body = self.get_object(), self.body(serializers.PublishInput)
-        return self.answer(lifecycle.publish(source, actor=self.scope.actor, **body))
+        source, body = self.get_object(), self.parse_body(serializers.PublishInput)
+        return self.respond(lifecycle.publish(source, actor=self.scope.actor, **body))
 
     @verb(SnapshotInput, {201: SnapshotSerializer})
     def snapshot(self, request: Request, id: str) -> Response:
         """Take a snapshot of the workspace. A running app is frozen only while the files are read."""
-        environment, body = self.get_object(), self.body(SnapshotInput)
+        environment, body = self.get_object(), self.parse_body(SnapshotInput)
         snapshot = lifecycle.take_snapshot(environment, actor=self.scope.actor, **body)
         return Response(SnapshotSerializer(snapshot).data, status=201)
 
@@ -107,11 +107,11 @@ class Environments(ExecTargetViewSet):
     def restore(self, request: Request, id: str) -> Response:
         """Replace the workspace with a snapshot, after saving the present files."""
         environment = self.get_object()
-        snapshot = find_to_start_from(self, self.body(serializers.RestoreInput)["snapshot_id"])
+        snapshot = find_to_start_from(self, self.parse_body(serializers.RestoreInput)["snapshot_id"])
         if snapshot.organization_id != environment.organization_id:  # A staff key reaches both.
             raise Invalid.field("snapshot_id", "It belongs to another organization than the environment.")
         lifecycle.restore(environment, snapshot, actor=self.scope.actor)
-        return self.answer(environment)
+        return self.respond(environment)
 
     @extend_schema(responses=serializers.UpdateSerializer(many=True))
     @action(["get"], detail=True, url_path="/updates")
@@ -123,9 +123,9 @@ class Environments(ExecTargetViewSet):
     @verb(serializers.KeepAliveInput)
     def keep_alive(self, request: Request, id: str) -> Response:
         """Report activity that the gateway did not see."""
-        environment, body = self.get_object(), self.body(serializers.KeepAliveInput)
+        environment, body = self.get_object(), self.parse_body(serializers.KeepAliveInput)
         lifecycle.keep_alive(environment, body["kind"], actor=self.scope.actor)
-        return self.answer(environment)
+        return self.respond(environment)
 
     @extend_schema(parameters=[serializers.PortQuery])
     @verb(PortInput, serializers.UpstreamSerializer, methods=("get", "post"))
@@ -142,7 +142,7 @@ class Environments(ExecTargetViewSet):
     def _respond_with_upstream(self, *, recheck: bool) -> Response:
         """Wake the environment and respond with its port's address. `recheck` distrusts the cached route."""
         environment = self.get_object()
-        port_name = (self.query(serializers.PortQuery) | self.body(PortInput)).get("port")
+        port_name = (self.parse_query(serializers.PortQuery) | self.parse_body(PortInput)).get("port")
         activity = environment.find_port(port_name).activity
         lifecycle.ensure(environment, activity, actor=self.scope.actor, recheck=recheck)
         number = environment.pod_ports[environment.find_port(port_name).name]

@@ -130,9 +130,9 @@ def _cpu_seconds(pod: Pod) -> float | None:
     if (seconds := current.workloads().cpu_seconds(pod)) is not None:
         return seconds
     with suppress(guests.GuestFailed):
-        guest = guests.reach(pod.ref, guests.start(pod, known=guests.place_in(pod)))
+        guest = guests.get_client(pod.ref, guests.start(pod, known=guests.address_in(pod)))
         with suppress(KimoError):
-            return asyncio.run(guest.within(guests.HELLO_S).cpu_seconds())
+            return asyncio.run(guest.with_timeout(guests.PROBE_TIMEOUT_S).cpu_seconds())
     return None
 
 

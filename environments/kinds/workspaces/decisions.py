@@ -33,7 +33,7 @@ def next_step(
     """
     if not environment.needs_pod:
         return EnvironmentStep.NOTHING
-    if environment.project.halt:
+    if environment.project.halt_reason:
         return EnvironmentStep.SUSPEND_HALTED
     if environment.state == Environment.State.STARTING:
         return EnvironmentStep.REPLACE if must_move else _starting_step(environment, pod, in_use, now)
@@ -43,7 +43,11 @@ def next_step(
         return EnvironmentStep.SUSPEND_IDLE
     if must_move:
         return EnvironmentStep.MOVE
-    return EnvironmentStep.RECOVER if pod is None or pod.gone or pod.crash_looping else EnvironmentStep.ROUTE
+    return (
+        EnvironmentStep.RECOVER
+        if pod is None or pod.ended_or_terminating or pod.crash_looping
+        else EnvironmentStep.ROUTE
+    )
 
 
 def _starting_step(environment: Environment, pod: Pod | None, in_use: bool, now: datetime) -> EnvironmentStep:
@@ -52,11 +56,11 @@ def _starting_step(environment: Environment, pod: Pod | None, in_use: bool, now:
         return EnvironmentStep.SUSPEND_IDLE
     if pod and pod.serving:
         return EnvironmentStep.ACTIVATE
-    if pod and (pod.hopeless or pod.over_limit):
+    if pod and (pod.cannot_start or pod.over_limit):
         return EnvironmentStep.FAIL
     # A start that is going well may outlast the timers, which then count from when it is ready.
     is_late = now - environment.changed_at > timedelta(seconds=settings.START_DEADLINE_S)
-    if not in_use and (is_late or environment.last_logs or (pod and pod.in_trouble)):
+    if not in_use and (is_late or environment.last_logs or (pod and pod.has_problem)):
         return EnvironmentStep.SUSPEND_IDLE
     if pod and not pod.terminating_since:
         age = now - pod.created_at

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from django.db.models import F, Q
 
-from environments.catalog.pods import seed_job
+from environments.catalog.pods import seed_pod_spec
 from environments.controller import helper_pods, pod_actions
 from environments.controller.helper_pods import HelperResult
 from environments.kinds.workspaces import updates
@@ -34,7 +34,9 @@ def next_job(environment: Environment, pods: Sequence[Pod], *, has_capture: bool
         return storage.remove(owner, environment.last_revision) if environment.revision else None
     if not environment.revision:
         is_needed = environment.needs_pod or environment.copying_update
-        return seed_job(environment.started_template, owner, environment.snapshot_id) if is_needed else None
+        return (
+            seed_pod_spec(environment.started_template, owner, environment.snapshot_id) if is_needed else None
+        )
     if update := environment.copying_update:
         return updater_spec(environment, update) if updates.has_files_to_send(update) else None
     in_use = [PodRef(owner, FILE_SERVER, environment.revision)]
@@ -94,12 +96,12 @@ def _record_success(environment: Environment, helper: Pod) -> None:
     match helper.ref.role:
         case "seed":
             environment.update_if_current(Q(revision=0), revision=FIRST_REVISION)
-            snapshots.let_go(environment.pk)
+            snapshots.remove_hold(environment.pk)
         case "prune":
             environment.update_if_current(Q(pruned_revision__lt=revision), pruned_revision=revision)
         case "remove":
             current.workloads().release(PodRef(environment.owner))
-            snapshots.let_go(environment.pk)
+            snapshots.remove_hold(environment.pk)
             environment.update_if_current(Q(last_revision=revision), revision=0, pruned_revision=revision)
         case _:  # An updater never exits by itself, so something has stopped it. A new one replaces it.
             pod_actions.delete(helper)

@@ -2,11 +2,11 @@
 
 from django.db.models import F, Q
 
-from environments.kinds.workspaces import reconciler, saving, timers
+from environments.kinds.workspaces import reconciler, snapshotting, timers
 from environments.kinds.workspaces.models import Environment
 from environments.kinds.workspaces.pods import removal_spec, spare_spec
 from environments.kinds.workspaces.routing import ROUTING
-from environments.pools.recipes import Recipe
+from environments.pools.kinds import PooledKind
 from environments.pools.registration import register_pool
 from environments.workloads import kinds
 from kimo.core.observability.heartbeats import PORTER
@@ -26,13 +26,13 @@ KIND = kinds.register(
         routing=ROUTING,
         urls="environments.kinds.workspaces.api",
         deadlines=[Deadline(Environment.objects.all(), F("next_snapshot_at"))],
-        apply_deadlines=saving.begin_due_snapshots,
+        apply_deadlines=snapshotting.begin_due_snapshots,
         timers=timers,
     )
 )
-register_pool(Recipe(Environment, spare_spec, needs_seed=True, removal=removal_spec))
+register_pool(PooledKind(Environment, spare_spec, needs_seed=True, removal=removal_spec))
 register(
     Controller(
-        name="update", reconcile=lazy("environments.kinds.workspaces.transfers.carry_out"), process=PORTER
+        name="update", reconcile=lazy("environments.kinds.workspaces.transfers.run_step"), process=PORTER
     )
 )

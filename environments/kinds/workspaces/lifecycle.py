@@ -15,7 +15,7 @@ from redis import RedisError
 from environments.catalog import grants
 from environments.catalog import lifecycle as catalog
 from environments.catalog.models import Template
-from environments.kinds.workspaces import reconciler, saving, timers, updates
+from environments.kinds.workspaces import reconciler, snapshotting, timers, updates
 from environments.kinds.workspaces.models import LIVE, Environment, Update, Version, environments
 from environments.pools import lifecycle as pools
 from environments.runtime.storage import FIRST_REVISION
@@ -30,7 +30,7 @@ from kimo.core.db.state_machine import Columns
 from kimo.core.errors import Invalid, InvalidTransition, KimoError, NotReady, Unavailable
 from kimo.core.scheduling.deadlines import due_soon
 from kimo.core.storage import disk
-from projects.models import Project, project_admits
+from projects.models import Project, project_is_not_halted
 
 MAX_AWAITING_CAPTURE = 5
 
@@ -59,7 +59,7 @@ def create(
 
     A `snapshot` seeds the workspace, and supplies the template unless `template` names another.
     """
-    project.admit()
+    project.raise_if_halted()
     disk.admit_new_work()
     if snapshot and not template:
         template = snapshot.template_id
@@ -88,7 +88,7 @@ def create(
             settings |= {"warm": True, "revision": FIRST_REVISION, **route_to(spare.pod)}
             settings["good_versions"] = [environment.version]
         if snapshot:
-            snapshots.hold(snapshot, environment.pk)
+            snapshots.add_hold(snapshot, environment.pk)
         for column, value in _to_columns(environment, settings).items():
             setattr(environment, column, value)
         timers.start(environment)
@@ -113,7 +113,7 @@ def update(environment: Environment, **settings: Any) -> None:
         environment.retry_on_conflict(attempt)
     timers.shorten(environment)
     if "snapshot_keep" in settings:
-        saving.prune_scheduled(environment.pk, "kimo")
+        snapshotting.prune_scheduled(environment.pk, "kimo")
     if environment.is_blocked_by_update:
         environment.enqueue_reconcile()
 
@@ -266,7 +266,7 @@ def restore(environment: Environment, snapshot: Snapshot, *, actor: str) -> None
 def resolve_template(organization_id: str, reference: str) -> Template:
     """Return the template version that `reference` names. Raises if an environment cannot run it."""
     template = catalog.resolve(organization_id, reference)
-    grants.check_lasting_workspace(template.definition.user)
+    grants.check_environment_user(template.definition.user)
     return template
 
 
@@ -275,16 +275,16 @@ def _begin_snapshot(environment: Environment, trigger: Snapshot.Trigger, **colum
     _admit_file_work(environment)
     if not environment.revision:
         raise InvalidTransition(f"{environment} has no workspace until it has started once.")
-    if len(saving.awaiting_capture(environment)) >= MAX_AWAITING_CAPTURE:
+    if len(snapshotting.awaiting_capture(environment)) >= MAX_AWAITING_CAPTURE:
         message = f"{MAX_AWAITING_CAPTURE} snapshots of {environment} are being taken. Wait for one."
         raise InvalidTransition(message)
-    return saving.begin(environment, trigger, **columns)
+    return snapshotting.begin(environment, trigger, **columns)
 
 
 def _admit(environment: Environment) -> None:
     """Raise if the environment is deleted, or its project is disabled or at a spend cap."""
     environment.check_not_deleted()
-    environment.project.admit()
+    environment.project.raise_if_halted()
 
 
 def _admit_file_work(environment: Environment) -> None:
@@ -315,9 +315,11 @@ def _start(environment: Environment, transition: Callable[..., Columns], reason:
 
 def _try_start(environment: Environment, transition: Callable[..., Columns], reason: str, actor: str) -> bool:
     """Apply a starting transition and start the idle timers. Returns False if another writer came first."""
-    environment.project.admit()
+    environment.project.raise_if_halted()
     with transaction.atomic():
-        if started := environment.transition_to(transition, project_admits(), reason=reason, actor=actor):
+        if started := environment.transition_to(
+            transition, project_is_not_halted(), reason=reason, actor=actor
+        ):
             timers.start(environment)  # Before the commit, so that no reconcile sees it starting and idle.
             environment.enqueue_reconcile()
     return started

@@ -168,7 +168,7 @@ class Environment(SecretVariables, ExecTarget):
 
     def _columns_without_pod(self) -> Columns:
         """Return the column values that clear the route, guest and CPU sample, and make the row due."""
-        return {**route_to(None), **self.without_guest(), "busy": None, "due_at": due_soon()}
+        return {**route_to(None), **self.cleared_guest_columns(), "busy": None, "due_at": due_soon()}
 
     def check_not_deleted(self) -> None:
         if self.state == self.State.DELETED:
@@ -182,7 +182,7 @@ class Environment(SecretVariables, ExecTarget):
         details = {"name": self.name, "status": self.state, "template": template.get(), "url": self.url}
         return super().event_data() | details
 
-    def rate(self) -> Rate:
+    def get_rate(self) -> Rate:
         return self.compute_rate(self.definition.tier)
 
     def ttl_s(self, activity: str) -> float:

@@ -10,10 +10,10 @@ from django.db.models import Exists, OuterRef, Q
 from environments.catalog import lifecycle as catalog
 from environments.kinds.workspaces import lifecycle
 from environments.kinds.workspaces.models import LIVE, Environment, Manifest, Update
-from environments.kinds.workspaces.restore import follow
+from environments.kinds.workspaces.restore import adopt_revisions
 from environments.runs.ops import runs_rule, without_runs
 from environments.snapshots.models import ENDED_STATES, Snapshot
-from environments.workloads.survey import survey
+from environments.workloads.survey import list_folders
 from kimo.ops.restore import Restore, check_secret_key
 from kimo.ops.retention import Rule, in_states, older_than, trace_rule
 from projects.models import Organization
@@ -49,7 +49,7 @@ RETENTION_RULES = [
 def after_restore(restore: Restore) -> Iterator[str]:
     """Check the secret key, match the rows to the workspaces on the volume, and yield any warnings."""
     yield from check_secret_key(Environment, "sealed_secret_env")
-    yield from follow(restore.once(survey).environments, actor=restore.actor)
+    yield from adopt_revisions(restore.once(list_folders).environments, actor=restore.actor)
 
 
 def set_up(demo_organization: Organization | None) -> dict[str, str]:

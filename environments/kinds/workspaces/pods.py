@@ -20,14 +20,14 @@ UPDATER_LIMITS = replace(HELPER_LIMITS, memory_mib=512)
 
 def spare_spec(template: Template, ref: PodRef, secret_env: dict[str, str] | None) -> PodSpec:
     """Return the pod of a warm pool's spare, on the first revision of its workspace and with a guest."""
-    return bundle.equip(pod_spec(template, ref, workspace(ref.owner.id, FIRST_REVISION), {}, secret_env))
+    return bundle.add_guest(pod_spec(template, ref, workspace(ref.owner.id, FIRST_REVISION), {}, secret_env))
 
 
 def environment_spec(environment: Environment) -> PodSpec:
     """Return the app's pod, with a guest. Raises Unreadable if the secrets cannot be decrypted."""
     mount = workspace(environment.pk, environment.revision)
     template, secret_env = environment.started_template, environment.secret_env
-    return bundle.equip(pod_spec(template, environment.ref, mount, environment.env, secret_env))
+    return bundle.add_guest(pod_spec(template, environment.ref, mount, environment.env, secret_env))
 
 
 def file_server_spec(environment: Environment) -> PodSpec:
@@ -36,14 +36,14 @@ def file_server_spec(environment: Environment) -> PodSpec:
     with suppress(Invalid):  # The operator has removed its tier.
         limits = replace(limits, disk_mib=get_tier(environment.definition.tier).disk_mib)
     ref = PodRef(environment.owner, FILE_SERVER, revision)
-    return bundle.helper(ref, workspace(environment.pk, revision), limits=limits)
+    return bundle.helper_pod_spec(ref, workspace(environment.pk, revision), limits=limits)
 
 
 def updater_spec(environment: Environment, update: Update) -> PodSpec:
     """Return the helper pod that makes the update's revision. It can capture the one in use, too."""
     ref = PodRef(environment.owner, UPDATER, update.revision)
     in_use = workspace(environment.pk, environment.revision)
-    return bundle.helper(ref, in_use, revisions(environment.owner), limits=UPDATER_LIMITS)
+    return bundle.helper_pod_spec(ref, in_use, revisions(environment.owner), limits=UPDATER_LIMITS)
 
 
 def removal_spec(template: Template, owner: Owner) -> PodSpec:

@@ -2,9 +2,9 @@ from typing import Any
 
 from django.dispatch import receiver
 
-from environments.kinds.workspaces import lifecycle, saving, timers
+from environments.kinds.workspaces import lifecycle, snapshotting, timers
 from environments.kinds.workspaces.models import Environment
-from environments.runs.signals import used
+from environments.runs.signals import target_used
 from environments.snapshots.models import BEING_SAVED, Snapshot
 from kimo.core.models import Change
 from kimo.core.scheduling.controllers import enqueue_reconcile
@@ -15,7 +15,7 @@ from projects.models import Project
 FIRST_ENVIRONMENT_NAME = "main"
 
 
-@receiver(used, sender=Environment)
+@receiver(target_used, sender=Environment)
 def extend_agent_timer(target: Environment, **_: Any) -> None:
     timers.extend_agent(target)
 
@@ -28,7 +28,7 @@ def on_snapshot_transition(instance: Snapshot, change: Change, **_: Any) -> None
     for environment_id in filter(None, [instance.environment_id, instance.target_id]):
         enqueue_reconcile(Environment.kind, environment_id)
     if (instance.kept_for, change.target) == (Snapshot.KeptFor.SCHEDULE, Snapshot.State.READY):
-        saving.prune_scheduled(instance.environment_id, change.actor)
+        snapshotting.prune_scheduled(instance.environment_id, change.actor)
 
 
 @receiver(signals.template_requested)

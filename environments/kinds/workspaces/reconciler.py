@@ -8,19 +8,19 @@ from django.utils import timezone
 
 from environments.controller import pod_actions
 from environments.controller.guests import GuestFailed
-from environments.kinds.workspaces import alignment, busy, jobs, progress, saving, timers
+from environments.kinds.workspaces import busy, jobs, pod_sync, snapshotting, timers, update_reconciler
 from environments.kinds.workspaces.decisions import EnvironmentStep, next_step
 from environments.kinds.workspaces.models import Environment, environments
 from environments.nodes.models import Node, find_draining, open_nodes
-from environments.runs import guests
+from environments.runs import guest_requests
 from environments.runtime.pod import Pod
-from environments.runtime.workloads import Declined
+from environments.runtime.workloads import NeedsOperator
 from environments.snapshots import lifecycle as snapshots
 from environments.workloads import pod_addresses
 from environments.workloads.logs import last_log_lines
 from environments.workloads.models import route_to
 from kimo.core.scheduling import deadlines
-from projects.models import project_admits
+from projects.models import project_is_not_halted
 
 State = Environment.State
 
@@ -41,25 +41,25 @@ def reconcile(environment_id: str, actor: str) -> None:
             return
     _take_step(environment, pods, actor)
     precondition = environment.precondition()
-    progress.advance(environment, pods, actor)
+    update_reconciler.advance(environment, pods, actor)
     if environment.precondition() != precondition:
         reconcile(environment_id, actor)  # The row is now newer than the list of pods.
         return
-    captures = saving.awaiting_capture(environment)
+    captures = snapshotting.awaiting_capture(environment)
     jobs.record_outcome(environment, pods, actor, has_capture=bool(captures))
-    snapshots.serve(pods)
+    snapshots.enqueue_restores(pods)
     try:
-        is_settled = alignment.sync_pods(environment, pods, captures, actor)
-    except Declined as error:
+        is_settled = pod_sync.sync_pods(environment, pods, captures, actor)
+    except NeedsOperator as error:
         for snapshot in captures:
-            snapshots.note_trouble(snapshot, error.message)
+            snapshots.record_helper_problem(snapshot, error.message)
         if environment.state != State.STARTING:
             raise
         is_settled = False
         environment.update_if_changed(reason=f"The runtime does not take the pod yet: {error.message}")
     sample_in = busy.time_to_next_sample(environment)
     is_settled &= not (environment.guest_wanted_since or environment.is_transitional)
-    after = guests.next_look(environment)
+    after = guest_requests.requeue_delay(environment)
     if sample_in is not None:
         after = sample_in if is_settled else min(after, sample_in)
     deadlines.reschedule(environment, is_settled=is_settled and sample_in is None, after=after)
@@ -67,8 +67,8 @@ def reconcile(environment_id: str, actor: str) -> None:
 
 def apply_project_policy(environment: Environment, actor: str) -> None:
     """Suspend the environment if its project is disabled or at a spend cap."""
-    if halt := environment.project.halt:
-        environment.transition_to(Environment.suspend, ~project_admits(), reason=halt, actor=actor)
+    if halt := environment.project.halt_reason:
+        environment.transition_to(Environment.suspend, ~project_is_not_halted(), reason=halt, actor=actor)
 
 
 def _take_step(environment: Environment, pods: Sequence[Pod], actor: str) -> None:
@@ -81,17 +81,17 @@ def _take_step(environment: Environment, pods: Sequence[Pod], actor: str) -> Non
     in_use = environment.needs_pod and _is_in_use(environment)
     if in_use:
         environment.update_if_changed(busy=None)
-    elif environment.state == State.ACTIVE and pod and pod.is_running and not environment.project.halt:
+    elif environment.state == State.ACTIVE and pod and pod.is_running and not environment.project.halt_reason:
         in_use = busy.is_busy(environment, pod)
     node = _node_to_leave(pod)
     step = next_step(environment, pod, in_use=in_use, must_move=bool(node), now=timezone.now())
-    cause = pod.explain() if pod else "Its pod is gone"
+    cause = pod.describe_status() if pod else "Its pod is gone"
     transition_to = partial(environment.transition_to, actor=actor)
     match step:
         case EnvironmentStep.ACTIVATE:
             if not environment.recovering:
                 timers.start(environment)  # Idle time counts from when the app is up.
-            transition_to(Environment.activate, project_admits(), reason=cause, pod=pod)
+            transition_to(Environment.activate, project_is_not_halted(), reason=cause, pod=pod)
         case EnvironmentStep.FAIL:
             transition_to(Environment.fail, reason=cause)
         case EnvironmentStep.STOP_AND_FAIL:
@@ -100,10 +100,10 @@ def _take_step(environment: Environment, pods: Sequence[Pod], actor: str) -> Non
                     transition_to(Environment.fail, reason=cause)
         case EnvironmentStep.RECOVER:
             logs = last_log_lines(environment, pod)
-            transition_to(Environment.recover, project_admits(), reason=cause, last_logs=logs)
+            transition_to(Environment.recover, project_is_not_halted(), reason=cause, last_logs=logs)
         case EnvironmentStep.MOVE:
             reason = f"Its node, {node}, is being drained"
-            transition_to(Environment.recover, project_admits(), reason=reason, last_logs="")
+            transition_to(Environment.recover, project_is_not_halted(), reason=reason, last_logs="")
         case EnvironmentStep.REPLACE:
             kept = {"recovering": environment.recovering, "last_logs": environment.last_logs}
             environment.update_if_current(**environment.next_generation() | kept)
@@ -114,7 +114,7 @@ def _take_step(environment: Environment, pods: Sequence[Pod], actor: str) -> Non
         case EnvironmentStep.ROUTE if pod:
             environment.update_if_changed(**route_to(pod), reason=cause)
             _start_guest_if_requested(environment, pod, actor)
-        case EnvironmentStep.WAIT if pod and (pod.in_trouble or not environment.last_logs):
+        case EnvironmentStep.WAIT if pod and (pod.has_problem or not environment.last_logs):
             # The reason and logs of a crashed pod stay until its replacement has a problem too.
             logs = last_log_lines(environment, pod) or environment.last_logs
             environment.update_if_changed(reason=cause, last_logs=logs)
@@ -144,14 +144,14 @@ def _is_in_use(environment: Environment) -> bool:
 
 def _node_to_leave(pod: Pod | None) -> Node | None:
     """Return the pod's node if it is draining, and another node is open or the deadline has passed."""
-    node = find_draining(pod.node) if pod and pod.node and not pod.gone else None
+    node = find_draining(pod.node) if pod and pod.node and not pod.ended_or_terminating else None
     return node if node and (node.is_past_deadline or open_nodes().exists()) else None
 
 
 def _start_guest_if_requested(environment: Environment, pod: Pod, actor: str) -> None:
     """Start the pod's guest if a caller waits for it. If it cannot start, end the unfinished runs."""
     try:
-        if contact := guests.answer_want(environment, pod):
-            guests.adopt(environment, contact, pod, actor)
+        if contact := guest_requests.start_if_requested(environment, pod):
+            guest_requests.record_contact(environment, contact, pod, actor)
     except GuestFailed as error:
-        guests.give_up(environment, error.message, actor)
+        guest_requests.record_failure(environment, error.message, actor)

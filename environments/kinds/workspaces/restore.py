@@ -6,7 +6,7 @@ from environments.kinds.workspaces.models import LIVE, UNKNOWN_FILES, Environmen
 from environments.runtime.storage import FIRST_REVISION
 
 
-def follow(folders: dict[str, list[str]], *, actor: str) -> Iterator[str]:
+def adopt_revisions(folders: dict[str, list[str]], *, actor: str) -> Iterator[str]:
     """Point each live environment at a revision that exists, and yield warnings for the operator.
 
     `folders` maps each environment id on the volume to the names of its revision folders.

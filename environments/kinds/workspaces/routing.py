@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from contextlib import suppress
 
-from environments.catalog.definition import Port
+from environments.catalog.definition import PortDefinition
 from environments.kinds.workspaces import lifecycle, timers
 from environments.kinds.workspaces.models import LIVE, Environment, environments
 from environments.workloads.routing import IdleTimer, Route, RouteState, Routing
@@ -17,7 +17,7 @@ def find(hosts: Collection[str]) -> dict[str, Environment]:
     return {row.host: row for row in rows}
 
 
-def describe(environment: Environment, port: Port | None) -> Route:
+def describe(environment: Environment, port: PortDefinition | None) -> Route:
     """Return the gateway's route to the environment's port, with the idle timer that requests extend."""
     assert port
     return Route(

@@ -34,7 +34,10 @@ class EnvironmentUpdate(Input):
     agent_ttl_s = DurationField(required=False)
     app_ttl_s = DurationField(required=False)
     snapshot_every_s = DurationField(
-        least=60, required=False, allow_null=True, help_text="How often to take a snapshot. Never by default."
+        min_value=60,
+        required=False,
+        allow_null=True,
+        help_text="How often to take a snapshot. Never by default.",
     )
     snapshot_keep = serializers.IntegerField(
         min_value=1, max_value=1000, required=False, help_text="How many scheduled snapshots are kept."

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 from environments.catalog.models import Template
 from environments.controller import guests
-from environments.guest.client import TREE_S, Guest
+from environments.guest.client import TREE_WAIT_S, Guest
 from environments.kinds.workspaces import updates
 from environments.kinds.workspaces.models import Environment, Manifest, Update, environments
 from environments.runtime import current, seeds
@@ -22,7 +22,7 @@ from kimo.core.errors import InvalidTransition, KimoError, Unavailable
 ACTOR = "porter"
 
 
-def carry_out(update_id: str, actor: str) -> None:
+def run_step(update_id: str, actor: str) -> None:
     """Run the update's current step in its helper pod, if that is running. An error fails the update."""
     environment = environments().filter(last_update=update_id).first()
     if not (environment and (update := environment.copying_update) and updates.has_files_to_send(update)):
@@ -32,7 +32,7 @@ def carry_out(update_id: str, actor: str) -> None:
         if pod.ref == ref and pod.is_running:
             try:
                 with restores.transfers.acquire(environment.organization_id):
-                    _stage_or_apply(environment, update, guests.reach_helper(pod))
+                    _stage_or_apply(environment, update, guests.wait_for_helper(pod))
             except InvalidTransition:
                 pass  # The helper pod is busy with another porter's call.
             except Unavailable:
@@ -66,20 +66,22 @@ def _stage_last_delivery(helper: Guest, update: Update, manifest_id: str, templa
     """Send the helper what was last delivered: that manifest, or if there is none, the template's files."""
     if manifest := Manifest.objects.filter(pk=manifest_id).first():
         packed = seeds.archive({"manifest.json": zlib.decompress(manifest.content).decode()})
-        _stage(helper, update, "manifest", archives.Tree([packed]).frames())
+        _stage(helper, update, "manifest", archives.ArchiveTree([packed]).frames())
     else:
         _stage(helper, update, "base", _files_of(template, ""))
 
 
 def _stage(helper: Guest, update: Update, name: str, frames: Iterable[restores.Frame]) -> None:
     """Send a file tree to the helper pod, which stores it as `name` for the update's revision."""
-    restores.send_tree(helper, {"call": "stage", "revision": update.revision, "name": name}, frames, TREE_S)
+    restores.send_tree(
+        helper, {"call": "stage", "revision": update.revision, "name": name}, frames, TREE_WAIT_S
+    )
 
 
 def _files_of(template: Template | None, snapshot_id: str) -> Iterable[restores.Frame]:
     """Return frames of the snapshot's files, or with no snapshot id, of the template's starting files."""
     if template and not snapshot_id:
         if not template.starting_snapshot_id:
-            return archives.Tree([seeds.archive(template.definition.files)]).frames()
+            return archives.ArchiveTree([seeds.archive(template.definition.files)]).frames()
         snapshot_id = template.starting_snapshot_id
-    return restores.frames_of(snapshots.find(snapshot_id))
+    return restores.read_frames(snapshots.find(snapshot_id))

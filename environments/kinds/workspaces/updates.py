@@ -11,8 +11,8 @@ from typing import Any
 from django.db import transaction
 from django.db.models import Q
 
-from environments.guest.answers import Applied
-from environments.kinds.workspaces import saving, timers
+from environments.guest.replies import ApplyReply
+from environments.kinds.workspaces import snapshotting, timers
 from environments.kinds.workspaces.models import UNKNOWN_FILES, Environment, Update, Version, environments
 from environments.snapshots import lifecycle as snapshots
 from environments.snapshots.models import Snapshot
@@ -21,7 +21,7 @@ from kimo.core.db.ids import new_id
 from kimo.core.db.state_machine import Columns
 from kimo.core.errors import InvalidTransition
 from kimo.core.scheduling.deadlines import due_soon
-from projects.models import project_admits
+from projects.models import project_is_not_halted
 
 State, Cause, Step = Environment.State, Update.Cause, Update.Step
 Variables = dict[str, dict[str, str] | None]
@@ -82,15 +82,15 @@ def stop_app(environment: Environment, update: Update, actor: str) -> None:
         if environment.state == State.STARTING:
             environment.update_if_current(**environment.next_generation(), reason=update.reason)
         elif environment.state == State.ACTIVE and not environment.transition_to(
-            Environment.restart, project_admits(), reason=update.reason, actor=actor
+            Environment.restart, project_is_not_halted(), reason=update.reason, actor=actor
         ):
             environment.project.refresh_from_db()
-            reason = environment.project.halt or update.reason
+            reason = environment.project.halt_reason or update.reason
             environment.transition_to(Environment.suspend, reason=reason, actor=actor)
         environment.enqueue_reconcile()
 
 
-def commit(environment: Environment, update: Update, applied: Applied, actor: str) -> None:
+def commit(environment: Environment, update: Update, applied: ApplyReply, actor: str) -> None:
     """Switch the environment to the update's revision, template and variables, and advance the update.
 
     Does nothing if the update is no longer copying, the environment is deleted, or a snapshot awaits capture.
@@ -98,7 +98,7 @@ def commit(environment: Environment, update: Update, applied: Applied, actor: st
     with locked(environment):
         if environment.copying_update != update or environment.state == State.DELETED:
             return
-        if saving.awaiting_capture(environment):  # That snapshot is labelled with the old version.
+        if snapshotting.awaiting_capture(environment):  # That snapshot is labelled with the old version.
             return
         outcome: Columns = {"conflicts": applied.conflicts, "conflict_count": applied.conflict_count}
         columns = {"revision": update.revision, "due_at": due_soon(), **_version_columns(environment, update)}
@@ -121,7 +121,7 @@ def wake(environment: Environment, reason: str, actor: str) -> bool:
     """Start the environment if it has no pod, and return whether it now runs or is starting."""
     if not environment.needs_pod:
         transition = Environment.retry if environment.state == State.FAILED else Environment.wake
-        environment.transition_to(transition, project_admits(), reason=reason, actor=actor)
+        environment.transition_to(transition, project_is_not_halted(), reason=reason, actor=actor)
     if environment.needs_pod:
         timers.start(environment)
     return environment.needs_pod
@@ -174,7 +174,7 @@ def release_unused_snapshots(environment: Environment) -> None:
     if update := environment.copying_update:
         used.add(update.snapshot_id)
     kept = () if environment.state == State.DELETED else used
-    snapshots.release(Q(target_id=environment.pk) & ~Q(pk__in=kept))
+    snapshots.stop_keeping(Q(target_id=environment.pk) & ~Q(pk__in=kept))
 
 
 def _version_columns(environment: Environment, update: Update) -> Columns:

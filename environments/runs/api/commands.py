@@ -15,7 +15,7 @@ from projects.views import ScopedViewSet
 
 
 class RunsViewSet(ScopedViewSet, StateMachineViewSet):
-    def entered(self) -> Any:
+    def wake_target(self) -> Any:
         """Return the workload that the request names, after waking it. Raises if it cannot be used."""
         raise NotImplementedError
 
@@ -23,20 +23,22 @@ class RunsViewSet(ScopedViewSet, StateMachineViewSet):
     @action(["post"], detail=True, url_path="/runs")
     def run(self, request: Request, id: str) -> Response:
         """Queue a command. With `?wait`, the response has its result."""
-        body = self.body(RunInput)
-        run = lifecycle.create(self.entered(), actor=self.scope.actor, is_awaited=bool(self.wait_s), **body)
+        body = self.parse_body(RunInput)
+        run = lifecycle.create(
+            self.wake_target(), actor=self.scope.actor, is_awaited=bool(self.wait_s), **body
+        )
         return Response(RunSerializer(run).data, status=201)
 
     @extend_schema(parameters=[RunQuery], responses=RunSummarySerializer(many=True))
     @run.mapping.get
     def list_runs(self, request: Request, id: str) -> Response:
         """List the runs, without their output."""
-        runs = Run.objects.filter(target_id=self.get_object().pk).filter(**self.filters(RunQuery))
+        runs = Run.objects.filter(target_id=self.get_object().pk).filter(**self.get_filters(RunQuery))
         page = self.paginate_queryset(without_output(runs))
         return self.get_paginated_response(RunSummarySerializer(page, many=True).data)
 
-    def read_again(self, subject: str) -> Any:
+    def reload_serializer(self, subject: str) -> Any:
         """Return a serializer for the object with that id, freshly read: a run, if the request made one."""
         if self.action == "run":
             return RunSerializer(Run.objects.get(pk=subject))
-        return super().read_again(subject)
+        return super().reload_serializer(subject)

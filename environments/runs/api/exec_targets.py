@@ -22,11 +22,11 @@ class ExecTargetViewSet(WorkloadViewSet, TerminalsViewSet, FilesViewSet):
     @verb(PortInput, LoginSerializer)
     def login(self, request: Request, id: str) -> Response:
         """Create a one-time link that logs a browser in to the workload."""
-        login = self.log_in(self.get_object(), **self.body(PortInput), actor=self.scope.actor)
+        login = self.log_in(self.get_object(), **self.parse_body(PortInput), actor=self.scope.actor)
         return Response(LoginSerializer(login).data)
 
-    def read_again(self, subject: str) -> Any:
+    def reload_serializer(self, subject: str) -> Any:
         """Return a serializer for the object with that id, freshly read. It may be a snapshot."""
         if subject.startswith(Snapshot.id_prefix):
             return SnapshotSerializer(Snapshot.objects.get(pk=subject))
-        return super().read_again(subject)
+        return super().reload_serializer(subject)

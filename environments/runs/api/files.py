@@ -13,11 +13,11 @@ from rest_framework.decorators import action
 from rest_framework.request import Request
 from rest_framework.utils.urls import replace_query_param
 
-from environments.guest.answers import FileEntry, Found
 from environments.guest.client import Location
+from environments.guest.replies import FileEntry, FileReply
 from environments.runs import files
 from environments.runs.api.commands import RunsViewSet
-from kimo.core.api.deferred import BYTES, BYTES_ANSWER, Deferred, raw_bytes
+from kimo.core.api.deferred import BINARY_REQUEST, BINARY_RESPONSE, DeferredResponse, stream_bytes
 from kimo.core.api.fields import ChoiceField, Filters
 from kimo.core.errors import Invalid
 
@@ -71,52 +71,52 @@ class EntrySerializer(serializers.Serializer):
 class FilesViewSet(RunsViewSet):
     @extend_schema(
         parameters=[DownloadQuery],
-        responses=BYTES_ANSWER | {(200, "application/json"): EntrySerializer(many=True)},
+        responses=BINARY_RESPONSE | {(200, "application/json"): EntrySerializer(many=True)},
     )
     @action(["get"], detail=True, url_path=FILE_PATH)
-    def get_file(self, request: Request, id: str, path: str = "") -> Deferred:
+    def get_file(self, request: Request, id: str, path: str = "") -> DeferredResponse:
         """Download a file, or list a folder as JSON. The header Kimo-Type says which."""
-        query = self.query(DownloadQuery)
-        at, target, url = self._locate(query), self.entered(), request.build_absolute_uri()
+        query = self.parse_query(DownloadQuery)
+        at, target, url = self._locate(query), self.wake_target(), request.build_absolute_uri()
 
         async def respond() -> HttpResponseBase:
-            parts = files.get(target, at, query["cursor"], query["limit"])
+            parts = files.download(target, at, query["cursor"], query["limit"])
             found = await anext(parts)
-            assert isinstance(found, Found)
+            assert isinstance(found, FileReply)
             if found.entry.type == "file":
                 headers = {"Content-Length": found.entry.size, "Kimo-Type": "file"}
-                return raw_bytes(files.content_of(parts), headers)
+                return stream_bytes(files.iter_content(parts), headers)
             await anext(parts, None)
             next_url = replace_query_param(url, "cursor", found.last) if found.last else None
             page = {"results": EntrySerializer(found.entries, many=True).data, "next": next_url}
             return JsonResponse(page, headers={"Kimo-Type": "folder"})
 
-        return Deferred(respond)
+        return DeferredResponse(respond)
 
     @extend_schema(exclude=True)
     @action(["get"], detail=True, url_path="/files")
-    def list_files(self, request: Request, id: str) -> Deferred:
+    def list_files(self, request: Request, id: str) -> DeferredResponse:
         """List the root folder, for a URL with no final slash."""
         return self.get_file(request, id)
 
-    @extend_schema(parameters=[UploadQuery], request=BYTES, responses=EntrySerializer)
+    @extend_schema(parameters=[UploadQuery], request=BINARY_REQUEST, responses=EntrySerializer)
     @get_file.mapping.put
-    def put_file(self, request: Request, id: str, path: str) -> Deferred:
+    def put_file(self, request: Request, id: str, path: str) -> DeferredResponse:
         """Write the body to a file, making its folders. The old file stays until the new one is whole."""
-        query = self.query(UploadQuery)
-        at, target, size = self._locate(query), self.entered(), request.headers.get("Content-Length")
+        query = self.parse_query(UploadQuery)
+        at, target, size = self._locate(query), self.wake_target(), request.headers.get("Content-Length")
         if path.endswith("/") and size == "0":
             raise Invalid.field("path", "The path names a folder. To make a folder, upload a file into it.")
         body = cast(ASGIRequest, request).scope["body"]
         if query["type"] == "link":
             return _respond_with_entry(lambda: files.put_link(target, at, body))
-        return _respond_with_entry(lambda: files.put(target, at, body, int(size or 0), query["mode"]))
+        return _respond_with_entry(lambda: files.upload(target, at, body, int(size or 0), query["mode"]))
 
     @extend_schema(parameters=[FileQuery], responses=EntrySerializer)
     @get_file.mapping.delete
-    def delete_file(self, request: Request, id: str, path: str) -> Deferred:
+    def delete_file(self, request: Request, id: str, path: str) -> DeferredResponse:
         """Delete a file, a link, or a folder with all its content."""
-        at, target = self._locate(self.query(FileQuery)), self.entered()
+        at, target = self._locate(self.parse_query(FileQuery)), self.wake_target()
         return _respond_with_entry(lambda: files.delete(target, at))
 
     def _locate(self, query: dict[str, Any]) -> Location:
@@ -126,10 +126,10 @@ class FilesViewSet(RunsViewSet):
         return files.locate(query["at"], path)
 
 
-def _respond_with_entry(call: Callable[[], Awaitable[Found]]) -> Deferred:
+def _respond_with_entry(call: Callable[[], Awaitable[FileReply]]) -> DeferredResponse:
     """Return a response that awaits a file call on the event loop, and sends its entry as JSON."""
 
     async def respond() -> HttpResponseBase:
         return JsonResponse(EntrySerializer((await call()).entry).data)
 
-    return Deferred(respond)
+    return DeferredResponse(respond)

@@ -17,14 +17,14 @@ from environments.runs.api import serializers
 from environments.runs.models import Run, without_output
 from environments.runs.output import Stream
 from kimo.core.api import idempotency
-from kimo.core.api.deferred import BYTES, BYTES_ANSWER, Deferred, raw_bytes
+from kimo.core.api.deferred import BINARY_REQUEST, BINARY_RESPONSE, DeferredResponse, stream_bytes
 from kimo.core.api.views import StateMachineViewSet
 from kimo.core.db.connections import in_thread
 from kimo.core.scheduling.notifications import notifier
 from projects.views import ScopedViewSet
 
 readers = ThreadPoolExecutor(2, "output")
-output_schema = extend_schema(parameters=[serializers.OutputQuery], responses=BYTES_ANSWER)
+output_schema = extend_schema(parameters=[serializers.OutputQuery], responses=BINARY_RESPONSE)
 
 
 @extend_schema_view(list=extend_schema(parameters=[serializers.RunQuery]))
@@ -39,25 +39,31 @@ class Runs(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineViewSe
     def filter_queryset(self, queryset: Any) -> Any:
         if self.action != "list":
             return queryset
-        return without_output(queryset.filter(**self.filters(serializers.RunQuery)))
+        return without_output(queryset.filter(**self.get_filters(serializers.RunQuery)))
 
     def destroy(self, request: Request, id: str) -> Response:
         """Cancel the run, and kill every process that it has started."""
-        return self.act(lifecycle.cancel)
+        return self.run_action(lifecycle.cancel)
 
     @extend_schema(
-        parameters=[serializers.StdinQuery], request=BYTES, responses=serializers.StdinResultSerializer
+        parameters=[serializers.StdinQuery],
+        request=BINARY_REQUEST,
+        responses=serializers.StdinResultSerializer,
     )
     @action(["put"], detail=True, url_path="/stdin")
-    def put_stdin(self, request: Request, id: str) -> Deferred:
+    def put_stdin(self, request: Request, id: str) -> DeferredResponse:
         """Stream the body to a run that was made with `keep_stdin_open`, as fast as its command reads."""
-        run, close, actor = self.get_object(), self.query(serializers.StdinQuery)["close"], self.scope.actor
+        run, close, actor = (
+            self.get_object(),
+            self.parse_query(serializers.StdinQuery)["close"],
+            self.scope.actor,
+        )
         body, key = cast(ASGIRequest, request).scope["body"], request.headers.get(idempotency.HEADER, "")
 
         async def respond() -> HttpResponseBase:
             return JsonResponse({"bytes": await stdin.write(run, body, close=close, key=key, actor=actor)})
 
-        return Deferred(respond)
+        return DeferredResponse(respond)
 
     @output_schema
     @action(["get"], detail=True, url_path="/stdout")
@@ -73,11 +79,11 @@ class Runs(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineViewSe
 
     def _send_output(self, name: str) -> HttpResponseBase:
         """Stream stdout or stderr from `?offset`: what is stored, or with `?follow`, until the run ends."""
-        stream, query = Stream(self.get_object(), name), self.query(serializers.OutputQuery)
+        stream, query = Stream(self.get_object(), name), self.parse_query(serializers.OutputQuery)
         if query["follow"]:
-            return raw_bytes(_follow_output(stream, query["offset"]))
+            return stream_bytes(_follow_output(stream, query["offset"]))
         size = max(stream.size - query["offset"], 0)
-        return raw_bytes(_read_stored(stream, query["offset"]), {"Content-Length": size})
+        return stream_bytes(_read_stored(stream, query["offset"]), {"Content-Length": size})
 
 
 async def _read_stored(stream: Stream, offset: int) -> AsyncIterator[bytes]:

@@ -6,7 +6,7 @@ from drf_spectacular.utils import extend_schema_field
 from rest_framework import serializers
 from rest_framework.exceptions import ValidationError
 
-from environments.catalog.fields import STRINGS, CommandField, VariablesField
+from environments.catalog.fields import STRING_ARRAY_SCHEMA, CommandField, VariablesField
 from environments.runs import output
 from environments.runs.models import Run
 from kimo.core.api.fields import ChoiceField, DurationField, Filters, Input, NameField, VerbatimField
@@ -76,7 +76,7 @@ class RunSummarySerializer(serializers.ModelSerializer):
     def get_environment(self, run: Run) -> str | None:
         return run.target_id if run.target_kind == "environment" else None
 
-    @extend_schema_field({"oneOf": [{"type": "string"}, STRINGS]})
+    @extend_schema_field({"oneOf": [{"type": "string"}, STRING_ARRAY_SCHEMA]})
     def get_command(self, run: Run) -> str | list[str]:
         return run.command
 

@@ -12,13 +12,13 @@ from rest_framework.decorators import action
 from rest_framework.request import Request
 
 from environments.catalog.fields import CommandField
-from environments.guest.answers import OutputChunk, Process
+from environments.guest.channel import sanitize
 from environments.guest.client import Guest
-from environments.guest.link import plain
+from environments.guest.replies import OutputChunk, ProcessInfo
 from environments.runs import terminals
 from environments.runs.api.commands import RunsViewSet
 from environments.runs.api.serializers import OutputQuery, ProcessInput
-from kimo.core.api.deferred import BYTES_ANSWER, Deferred, raw_bytes
+from kimo.core.api.deferred import BINARY_RESPONSE, DeferredResponse, stream_bytes
 from kimo.core.api.fields import ChoiceField, Input, VerbatimField
 from kimo.core.api.idempotency import fingerprint
 
@@ -64,13 +64,13 @@ class TerminalSerializer(serializers.Serializer):
     output_bytes = serializers.IntegerField()
     exit_code = serializers.IntegerField(source="ending.exit_code", allow_null=True, help_text="Once ended.")
 
-    def get_command(self, terminal: Process) -> list[str]:
-        return [plain(word) for word in terminal.argv]
+    def get_command(self, terminal: ProcessInfo) -> list[str]:
+        return [sanitize(word) for word in terminal.argv]
 
-    def get_cols(self, terminal: Process) -> int:
+    def get_cols(self, terminal: ProcessInfo) -> int:
         return terminal.size[0] if terminal.size else 0
 
-    def get_rows(self, terminal: Process) -> int:
+    def get_rows(self, terminal: ProcessInfo) -> int:
         return terminal.size[1] if terminal.size else 0
 
 
@@ -85,73 +85,75 @@ class TerminalsViewSet(RunsViewSet):
 
     @extend_schema(request=TerminalInput, responses={201: TerminalSerializer})
     @action(["post"], detail=True, url_path="/terminals")
-    def open_terminal(self, request: Request, id: str) -> Deferred:
+    def open_terminal(self, request: Request, id: str) -> DeferredResponse:
         """Start a command on a new terminal. It keeps running whether or not anyone is attached."""
-        body, idempotency_key = self.body(TerminalInput), fingerprint(request)
-        target, size = self.entered(), (body.pop("cols"), body.pop("rows"))
+        body, idempotency_key = self.parse_body(TerminalInput), fingerprint(request)
+        target, size = self.wake_target(), (body.pop("cols"), body.pop("rows"))
 
         async def respond() -> HttpResponseBase:
             terminal = await terminals.start(target, size, idempotency_key, **body)
             return JsonResponse(TerminalSerializer(terminal).data, status=201)
 
-        return Deferred(respond)
+        return DeferredResponse(respond)
 
     @extend_schema(responses=TerminalSerializer(many=True))
     @open_terminal.mapping.get
-    def list_terminals(self, request: Request, id: str) -> Deferred:
+    def list_terminals(self, request: Request, id: str) -> DeferredResponse:
         target = self.get_object()
 
         async def respond() -> HttpResponseBase:
             found = await terminals.list_all(target)
             return JsonResponse({"results": TerminalSerializer(found, many=True).data, "next": None})
 
-        return Deferred(respond)
+        return DeferredResponse(respond)
 
     @extend_schema(responses=TerminalSerializer)
     @action(["get"], detail=True, url_path=TERMINAL_PATH)
-    def get_terminal(self, request: Request, id: str, terminal: str) -> Deferred:
+    def get_terminal(self, request: Request, id: str, terminal: str) -> DeferredResponse:
         return self._call_guest(lambda guest: guest.describe(terminal), is_activity=False)
 
     @extend_schema(responses=TerminalSerializer)
     @get_terminal.mapping.delete
-    def delete_terminal(self, request: Request, id: str, terminal: str) -> Deferred:
+    def delete_terminal(self, request: Request, id: str, terminal: str) -> DeferredResponse:
         """Kill the terminal, and every process that it has started."""
         return self._call_guest(lambda guest: terminals.kill(guest, terminal))
 
-    @extend_schema(parameters=[OutputQuery], responses=BYTES_ANSWER)
+    @extend_schema(parameters=[OutputQuery], responses=BINARY_RESPONSE)
     @action(["get"], detail=True, url_path=f"{TERMINAL_PATH}/output")
-    def read_terminal(self, request: Request, id: str, terminal: str) -> Deferred:
+    def read_terminal(self, request: Request, id: str, terminal: str) -> DeferredResponse:
         """Read a terminal's output. The last 256 KiB are kept, and Kimo-Offset says where they begin."""
-        target, query = self.get_object(), self.query(OutputQuery)
+        target, query = self.get_object(), self.parse_query(OutputQuery)
 
         async def respond() -> HttpResponseBase:
             chunks = terminals.read(target, terminal, **query)
             first = await anext(chunks)
-            return raw_bytes(_chain_data(first, chunks), {"Kimo-Offset": first.offset})
+            return stream_bytes(_chain_data(first, chunks), {"Kimo-Offset": first.offset})
 
-        return Deferred(respond)
+        return DeferredResponse(respond)
 
     @extend_schema(request=KeysInput, responses=TerminalSerializer)
     @action(["post"], detail=True, url_path=f"{TERMINAL_PATH}:write")
-    def write_terminal(self, request: Request, id: str, terminal: str) -> Deferred:
+    def write_terminal(self, request: Request, id: str, terminal: str) -> DeferredResponse:
         """Type text or bytes into the terminal."""
-        keys, idempotency_key = self.body(KeysInput)["data"], fingerprint(request)
+        keys, idempotency_key = self.parse_body(KeysInput)["data"], fingerprint(request)
         return self._call_guest(lambda guest: guest.write(terminal, keys, idempotency_key))
 
     @extend_schema(request=SizeInput, responses=TerminalSerializer)
     @action(["post"], detail=True, url_path=f"{TERMINAL_PATH}:resize")
-    def resize_terminal(self, request: Request, id: str, terminal: str) -> Deferred:
-        size = self.body(SizeInput)
+    def resize_terminal(self, request: Request, id: str, terminal: str) -> DeferredResponse:
+        size = self.parse_body(SizeInput)
         return self._call_guest(lambda guest: guest.resize(terminal, (size["cols"], size["rows"])))
 
     @extend_schema(request=SignalInput, responses=TerminalSerializer)
     @action(["post"], detail=True, url_path=f"{TERMINAL_PATH}:signal")
-    def signal_terminal(self, request: Request, id: str, terminal: str) -> Deferred:
+    def signal_terminal(self, request: Request, id: str, terminal: str) -> DeferredResponse:
         """Send a signal to the terminal's foreground job."""
-        name, idempotency_key = self.body(SignalInput)["signal"], fingerprint(request)
+        name, idempotency_key = self.parse_body(SignalInput)["signal"], fingerprint(request)
         return self._call_guest(lambda guest: guest.signal(terminal, name, idempotency_key))
 
-    def _call_guest(self, call: Callable[[Guest], Awaitable[Process]], is_activity: bool = True) -> Deferred:
+    def _call_guest(
+        self, call: Callable[[Guest], Awaitable[ProcessInfo]], is_activity: bool = True
+    ) -> DeferredResponse:
         """Return a response that makes the call to the workload's guest, and sends the terminal as JSON."""
         target = self.get_object()
 
@@ -159,7 +161,7 @@ class TerminalsViewSet(RunsViewSet):
             async with terminals.connect(target, is_activity=is_activity) as guest:
                 return JsonResponse(TerminalSerializer(await call(guest)).data)
 
-        return Deferred(respond)
+        return DeferredResponse(respond)
 
 
 async def _chain_data(first: OutputChunk, rest: AsyncGenerator[OutputChunk, None]) -> AsyncIterator[bytes]:

@@ -22,7 +22,7 @@ from urllib3.exceptions import TimeoutError as TransportTimeout
 from websocket import WebSocket
 from yaml import YAMLError
 
-from environments.runtime.workloads import Declined, Rejected, RuntimeUnavailable
+from environments.runtime.workloads import NeedsOperator, RuntimeUnavailable, SpecRejected
 
 CONNECT_TIMEOUT_S = 3
 READ_TIMEOUT_S = 8
@@ -39,11 +39,11 @@ NODE_PORTS_EXHAUSTED = "range is full"
 NO_VERIFY = "none"
 
 
-class TimedOut(RuntimeUnavailable):
+class KubernetesTimeout(RuntimeUnavailable):
     """The API server did not answer in time."""
 
 
-class Refused(RuntimeUnavailable):
+class KubernetesError(RuntimeUnavailable):
     """The API server answered with an error status. Unless a caller handles it, that counts as an outage."""
 
     def __init__(self, http_status: int, body: bytes) -> None:
@@ -58,7 +58,7 @@ def ignore_status(*statuses: int) -> Iterator[None]:
     """Suppress a KubernetesError that has one of these HTTP statuses."""
     try:
         yield
-    except Refused as error:
+    except KubernetesError as error:
         if error.http_status not in statuses:
             raise
 
@@ -68,16 +68,16 @@ def classify_errors() -> Iterator[None]:
     """Raise a KubernetesError again as SpecRejected or NeedsOperator, if it means either."""
     try:
         yield
-    except Refused as error:
+    except KubernetesError as error:
         is_permanent = any(text in error.detail for text in PERMANENT_403_MESSAGES)
         if error.http_status in (400, 413, 422) or (error.http_status == 403 and is_permanent):
-            raise Rejected(error.detail) from None
+            raise SpecRejected(error.detail) from None
         if error.http_status == 403 or NODE_PORTS_EXHAUSTED in error.detail:
-            raise Declined(error.detail) from None
+            raise NeedsOperator(error.detail) from None
         raise
 
 
-class Client:
+class KubernetesClient:
     def __init__(self, kubeconfig: str) -> None:
         self.kubeconfig = kubeconfig
         self._circuit_open_until = 0.0
@@ -111,13 +111,13 @@ class Client:
         query = {"fieldManager": "kimo", "force": "true"}
         return self._request("PATCH", path, manifest, query, "application/apply-patch+yaml")
 
-    def merge(self, path: str, patch: Any) -> bytes:
+    def merge_patch(self, path: str, patch: Any) -> bytes:
         return self._request("PATCH", path, patch, {}, "application/merge-patch+json")
 
     def strategic_merge_patch(self, path: str, patch: Any) -> bytes:
         return self._request("PATCH", path, patch, {}, "application/strategic-merge-patch+json")
 
-    def items(self, collection: str, **query: str) -> Any:
+    def list_objects(self, collection: str, **query: str) -> Any:
         """Return the decoded list at that path, with its `items` and `metadata`."""
         return json.loads(self.call("GET", collection, **query))
 
@@ -136,7 +136,7 @@ class Client:
             for event in self._stream(collection, resourceVersion=version, **query):
                 item = event["object"]
                 if event["type"] == "ERROR":
-                    raise Refused(item.get("code", 500), json.dumps(item).encode())
+                    raise KubernetesError(item.get("code", 500), json.dumps(item).encode())
                 version = item["metadata"]["resourceVersion"]
                 if event["type"] != "BOOKMARK":
                     yield item, event["type"] == "DELETED"
@@ -162,7 +162,7 @@ class Client:
                         yield chunk
                     yield b"\n"
                 elif response.status not in (400, 404):
-                    raise Refused(response.status, await response.read())
+                    raise KubernetesError(response.status, await response.read())
         except aiohttp.SocketTimeoutError:
             return
         except aiohttp.ClientError as error:
@@ -196,7 +196,7 @@ class Client:
             finally:
                 connection.shutdown()
         except websocket.WebSocketBadStatusException as error:
-            raise Refused(error.status_code, error.resp_body or b"") from None
+            raise KubernetesError(error.status_code, error.resp_body or b"") from None
         except (websocket.WebSocketException, OSError) as error:
             raise RuntimeUnavailable(f"Kubernetes cannot be reached: {error}") from None
 
@@ -230,7 +230,7 @@ class Client:
         try:
             yield
             self._circuit_open_until = 0
-        except TimedOut:
+        except KubernetesTimeout:
             self._circuit_open_until = time.monotonic() + CIRCUIT_OPEN_S
             raise
         finally:
@@ -250,11 +250,11 @@ class Client:
             timeouts = (CONNECT_TIMEOUT_S, READ_TIMEOUT_S)
             response = self._api.call_api(*request, _request_timeout=timeouts).response
             if response.status >= 300:
-                raise Refused(response.status, response.data)
+                raise KubernetesError(response.status, response.data)
             yield response
         except (HTTPError, OSError, json.JSONDecodeError, client.ApiException) as error:
             is_timeout = isinstance(error, TransportTimeout) and not isinstance(error, NewConnectionError)
-            error_class = TimedOut if is_timeout else RuntimeUnavailable
+            error_class = KubernetesTimeout if is_timeout else RuntimeUnavailable
             raise error_class(f"Kubernetes cannot be reached: {error}") from None
 
 

@@ -13,11 +13,11 @@ from environments.runtime.spec import (
     USER_ID,
     WORKSPACE_FOLDER,
     WORKSPACE_VARIABLE,
+    InitContainer,
     Mount,
     PodSpec,
-    Prelude,
     Probe,
-    Service,
+    ProgramSpec,
 )
 
 Manifest = dict[str, Any]
@@ -52,7 +52,7 @@ def volume_name(mount: Mount) -> str:
 
 def workspace_mount(spec: PodSpec) -> Manifest:
     """Return the mount of the workspace that begins as `spec.scratch`."""
-    source = {"name": STORE, "subPath": spec.stored_at} if spec.stored_at else {"name": SCRATCH}
+    source = {"name": STORE, "subPath": spec.store_path} if spec.store_path else {"name": SCRATCH}
     return source | {"mountPath": WORKSPACE_FOLDER}
 
 
@@ -75,10 +75,10 @@ def secret_files(spec: PodSpec) -> dict[str, bytes]:
     """Return the content of the pod's "files" Secret: its files, seed archive and secret file, by key."""
     seed = {SEED_KEY: seeds.archive(spec.scratch)} if spec.scratch else {}
     secret = {SECRET_FILE_KEY: spec.secret_file.content.encode()} if spec.secret_file else {}
-    return spec.files | seed | secret | (spec.prelude.files if spec.prelude else {})
+    return spec.files | seed | secret | (spec.init_container.files if spec.init_container else {})
 
 
-def container(spec: PodSpec, program: Service) -> Manifest:
+def container(spec: PodSpec, program: ProgramSpec) -> Manifest:
     """Return the manifest of the container that runs the pod's main command or one of its services."""
     is_main = not program.name
     paths = {mount.variable: mount.folder for mount in spec.mounts}
@@ -131,7 +131,7 @@ def seed_container(spec: PodSpec, image: str) -> Manifest:
     }
 
 
-def prelude(spec: PodSpec, program: Prelude) -> Manifest:
+def init_container(spec: PodSpec, program: InitContainer) -> Manifest:
     """Return the manifest of the spec's own init container, which has the workspace and $FILES."""
     env = {"HOST": "0.0.0.0", WORKSPACE_VARIABLE: WORKSPACE_FOLDER, FILES_VARIABLE: FILES_FOLDER}
     env |= {"PORT": str(spec.port_numbers[program.port])} if program.port else {}

@@ -4,9 +4,9 @@ import json
 import time
 from collections.abc import Sequence
 
-from environments.runtime.kubernetes.client import Client
+from environments.runtime.kubernetes.client import KubernetesClient
 from environments.runtime.spec import MAIN
-from environments.runtime.workloads import EXEC_TIMEOUT_S, MAX_EXEC_BYTES, Outcome, RuntimeUnavailable
+from environments.runtime.workloads import EXEC_TIMEOUT_S, MAX_EXEC_BYTES, ExecResult, RuntimeUnavailable
 
 PROTOCOL = "v4.channel.k8s.io"
 STDIN, STATUS = b"\0", b"\3"
@@ -14,7 +14,7 @@ STDIN, STATUS = b"\0", b"\3"
 START_ERRORS = ("no such file", "not found in $path", "exec format error", "permission denied")
 
 
-def execute(client: Client, path: str, command: Sequence[str], line: str) -> Outcome:
+def execute(client: KubernetesClient, path: str, command: Sequence[str], line: str) -> ExecResult:
     """Run a command in the main container with `line` as stdin. Raises RuntimeUnavailable for a timeout."""
     query = [("container", MAIN), ("stdin", "true"), ("stdout", "true"), ("stderr", "true")]
     query += [("command", word) for word in command]
@@ -28,11 +28,11 @@ def execute(client: Client, path: str, command: Sequence[str], line: str) -> Out
     raise RuntimeUnavailable("The exec ended without a result.")
 
 
-def _read_result(status: dict[str, str], output: str) -> Outcome:
+def _read_result(status: dict[str, str], output: str) -> ExecResult:
     """Turn an exec's final status into its result. Raises RuntimeUnavailable unless the command caused it."""
     message = status.get("message", "")
     if status.get("status") == "Success" or status.get("reason") == "NonZeroExitCode":
-        return Outcome(status["status"] == "Success", output)
+        return ExecResult(status["status"] == "Success", output)
     if any(text in message.lower() for text in START_ERRORS):
-        return Outcome(False, output + message)
+        return ExecResult(False, output + message)
     raise RuntimeUnavailable(f"The exec failed: {message[:500]}")

@@ -5,27 +5,27 @@ import json
 import urllib3
 
 from environments.runtime.kubernetes import manifests
-from environments.runtime.kubernetes.client import NO_VERIFY, Client, Refused, ignore_status
+from environments.runtime.kubernetes.client import NO_VERIFY, KubernetesClient, KubernetesError, ignore_status
 from environments.runtime.kubernetes.containers import Manifest
 from environments.runtime.kubernetes.status import read_ref
-from environments.runtime.pod import Running
+from environments.runtime.pod import RunningCommand
 from environments.runtime.spec import MAIN
 from environments.runtime.workloads import RuntimeUnavailable
 
-LOOK_S = 0.5
+POLL_S = 0.5
 TIMEOUT_S = 3
 
 
 class Kubelet:
     """A client for one kubelet. `authority` is the CA file for its certificate: if empty, the cluster's."""
 
-    def __init__(self, client: Client, url: str, authority: str, namespace: str) -> None:
+    def __init__(self, client: KubernetesClient, url: str, authority: str, namespace: str) -> None:
         self.url, self._client, self._ca_file, self._namespace = url, client, authority, namespace
         self._pools = urllib3.PoolManager(1, timeout=TIMEOUT_S, retries=False)
         if authority.lower() == NO_VERIFY:
             urllib3.disable_warnings(urllib3.exceptions.InsecureRequestWarning)
 
-    def running(self) -> set[Running]:
+    def list_running(self) -> set[RunningCommand]:
         """Return the main commands of Kimo's pods that run on the node. Raises RuntimeUnavailable."""
         if not self.url:  # The node has left the cluster.
             return set()
@@ -38,7 +38,7 @@ class Kubelet:
                 return {found[uid] for uid in found.keys() & alive}
         return set(found.values())
 
-    def _read_command(self, pod: Manifest) -> Running | None:
+    def _read_command(self, pod: Manifest) -> RunningCommand | None:
         """Return the pod's main command if it runs and is chargeable: Kimo's, no helper, not terminating."""
         metadata, statuses = pod["metadata"], pod.get("status", {}).get("containerStatuses", [])
         main: Manifest = next((each for each in statuses if each["name"] == MAIN), {})
@@ -48,7 +48,7 @@ class Kubelet:
         is_running = "running" in main.get("state", {}) and "deletionTimestamp" not in metadata
         if is_ours and is_running and (ref := read_ref(pod)).role == MAIN:
             process = f"{metadata['uid']}/{main.get('restartCount', 0)}"
-            return Running(process, ref.owner.id, ref.generation)
+            return RunningCommand(process, ref.owner.id, ref.generation)
         return None
 
     def _get_pods(self, path: str) -> list[Manifest]:
@@ -60,7 +60,7 @@ class Kubelet:
         except (urllib3.exceptions.HTTPError, OSError, ValueError) as error:
             raise RuntimeUnavailable(f"The kubelet cannot be reached: {error}") from None
         if response.status != 200:
-            raise Refused(response.status, response.data)
+            raise KubernetesError(response.status, response.data)
         return json.loads(response.data).get("items") or []
 
 

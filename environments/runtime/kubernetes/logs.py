@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from datetime import UTC, datetime
 
-from environments.runtime.kubernetes.client import Client
+from environments.runtime.kubernetes.client import KubernetesClient
 from environments.runtime.log_lines import LogLines, split_lines
 
 # A line with no timestamp is not the container's output, but a message of the kubelet's own.
@@ -13,7 +13,7 @@ STAMPED_LINE = re.compile(rb"([\dT:-]{19})\.(\d{9})(Z|[+-]\d\d:\d\d) (.*)")
 
 
 async def follow(
-    client: Client, path: str, container: str, lines: int | None, after: int, has_restarted: bool
+    client: KubernetesClient, path: str, container: str, lines: int | None, after: int, has_restarted: bool
 ) -> AsyncGenerator[LogLines, None]:
     """Yield the last `lines`, or with None all past the cursor `after`, and go on until the container exits.
 

@@ -28,7 +28,7 @@ DO_NOT_DISRUPT = "karpenter.sh/do-not-disrupt"
 
 
 @dataclass(frozen=True)
-class Site:
+class ClusterConfig:
     """The settings of this installation and its cluster."""
 
     installation: str
@@ -47,7 +47,7 @@ class Site:
     kubeconfig: str = ""
 
 
-def labels(ref: PodRef, config: Site) -> dict[str, str]:
+def labels(ref: PodRef, config: ClusterConfig) -> dict[str, str]:
     return {
         "app.kubernetes.io/managed-by": "kimo",
         INSTALLATION: config.installation,
@@ -57,18 +57,18 @@ def labels(ref: PodRef, config: Site) -> dict[str, str]:
     }
 
 
-def pod(spec: PodSpec, config: Site) -> Manifest:
+def pod(spec: PodSpec, config: ClusterConfig) -> Manifest:
     """Return the manifest of the spec's pod. It mounts the Secrets that `secrets` returns."""
-    init = spec.prelude
+    init = spec.init_container
     claims = {
         containers.volume_name(mount): claim_name(mount.volume) if mount.volume else config.workspace_claim
         for mount in spec.mounts
     }
-    claims |= {containers.STORE: config.workspace_claim} if spec.stored_at else {}
+    claims |= {containers.STORE: config.workspace_claim} if spec.store_path else {}
     volumes: list[Manifest] = [
         {"name": name, "persistentVolumeClaim": {"claimName": claim}} for name, claim in claims.items()
     ]
-    if spec.scratch is not None and not spec.stored_at:
+    if spec.scratch is not None and not spec.store_path:
         volumes.append({"name": containers.SCRATCH, "emptyDir": {}})
     if spec.files or spec.scratch or spec.secret_file or init:
         volumes.append({"name": "files", "secret": {"secretName": f"{spec.ref.name}-files"}})
@@ -76,7 +76,7 @@ def pod(spec: PodSpec, config: Site) -> Manifest:
         item = {"path": "passwd", "fieldRef": {"fieldPath": f"metadata.annotations['{PASSWD}']"}}
         volumes.append({"name": "account", "downwardAPI": {"items": [item]}})
     init_containers = [containers.seed_container(spec, config.helper_image)] if spec.scratch else []
-    init_containers += [containers.prelude(spec, init)] if init else []
+    init_containers += [containers.init_container(spec, init)] if init else []
     optional = {
         "initContainers": init_containers,
         "volumes": volumes,
@@ -88,7 +88,7 @@ def pod(spec: PodSpec, config: Site) -> Manifest:
     # A node port leads to a pod only once its kubelet reports it ready.
     may_pass_early = spec.probe and not any(port.public for port in spec.ports)
     annotations = {
-        AWAITED_SNAPSHOT: init and init.awaits,
+        AWAITED_SNAPSHOT: init and init.awaited_snapshot,
         PASSWD: passwd,
         DO_NOT_DISRUPT: not spec.restart and "true",
         EARLY_PASS: may_pass_early and "none",
@@ -145,7 +145,7 @@ def claim_name(volume_id: str) -> str:
     return f"kimo-{volume_id}"
 
 
-def claim(volume_id: str, size_gib: int, config: Site) -> Manifest:
+def claim(volume_id: str, size_gib: int, config: ClusterConfig) -> Manifest:
     ref = PodRef(Owner("volume", volume_id, ""))
     return {
         "apiVersion": "v1",
@@ -159,7 +159,7 @@ def claim(volume_id: str, size_gib: int, config: Site) -> Manifest:
     }
 
 
-def deployment(spec: PodSpec, config: Site, policy_uid: str) -> Manifest:
+def deployment(spec: PodSpec, config: ClusterConfig, policy_uid: str) -> Manifest:
     """Return a Deployment of one such pod, which the NetworkPolicy with that uid owns."""
     template = pod(spec, config)
     del template["metadata"]["name"]
@@ -177,11 +177,11 @@ def deployment(spec: PodSpec, config: Site, policy_uid: str) -> Manifest:
     }
 
 
-def service(spec: PodSpec, config: Site, policy_uid: str) -> Manifest:
+def service(spec: PodSpec, config: ClusterConfig, policy_uid: str) -> Manifest:
     """Return a NodePort Service with only the pod's public ports, or if it has none, a headless Service."""
     public = [port for port in spec.ports if port.public]
     ports = [
-        drop_empty({"name": f"port-{port.number}", "port": port.number, "nodePort": port.outside})
+        drop_empty({"name": f"port-{port.number}", "port": port.number, "nodePort": port.node_port})
         for port in public or spec.ports
     ]
     kind = {"type": "NodePort"} if public else {"clusterIP": "None"}
@@ -193,7 +193,7 @@ def service(spec: PodSpec, config: Site, policy_uid: str) -> Manifest:
     }
 
 
-def network_policy(spec: PodSpec, config: Site) -> Manifest:
+def network_policy(spec: PodSpec, config: ClusterConfig) -> Manifest:
     """Return the policy that admits Kimo to private ports and anyone to public ones, and limits egress."""
     gateway: Manifest = {
         "podSelector": {"matchLabels": {"app.kubernetes.io/name": "kimo"}},
@@ -203,7 +203,7 @@ def network_policy(spec: PodSpec, config: Site) -> Manifest:
     private, public = ([{"port": p.number} for p in spec.ports if p.public is flag] for flag in (False, True))
     # A rule with no ports would admit every port.
     ingress = [rule for rule in ({"from": kimo, "ports": private}, {"ports": public}) if rule["ports"]]
-    egress_rules = _egress_rules(spec.egress, config) + _egress_rules(spec.further_egress, config)
+    egress_rules = _egress_rules(spec.egress, config) + _egress_rules(spec.extra_egress, config)
     return {
         **NETWORK_POLICY,
         "metadata": {"name": spec.ref.name, "labels": labels(spec.ref, config)},
@@ -215,7 +215,7 @@ def network_policy(spec: PodSpec, config: Site) -> Manifest:
     }
 
 
-def _egress_rules(allowed: bool | tuple[str, ...], config: Site) -> list[Manifest]:
+def _egress_rules(allowed: bool | tuple[str, ...], config: ClusterConfig) -> list[Manifest]:
     """Return the NetworkPolicy rules for those CIDRs, or for True, for DNS and all public addresses."""
     if not allowed:
         return []
@@ -225,12 +225,12 @@ def _egress_rules(allowed: bool | tuple[str, ...], config: Site) -> list[Manifes
         "to": [{"namespaceSelector": _namespace_selector("kube-system")}, *caches],
         "ports": [{"port": 53, "protocol": "UDP"}, {"port": 53, "protocol": "TCP"}],
     }
-    blocks = egress.blocks(allowed, config.cluster_networks)
+    blocks = egress.ip_blocks(allowed, config.cluster_networks)
     addresses = [{"to": [{"ipBlock": block} for block in blocks]}] if blocks else []
     return [dns, *addresses] if allowed is True else addresses
 
 
-def secrets(spec: PodSpec, config: Site, policy_uid: str) -> list[Manifest]:
+def secrets(spec: PodSpec, config: ClusterConfig, policy_uid: str) -> list[Manifest]:
     """Return the Secrets that the pod needs for its files, its secret variables and its registry login."""
 
     def secret(suffix: str, data: dict[str, bytes], kind: str = "Opaque") -> Manifest:
@@ -251,7 +251,7 @@ def secrets(spec: PodSpec, config: Site, policy_uid: str) -> list[Manifest]:
     return result
 
 
-def _owned_metadata(ref: PodRef, config: Site, policy_uid: str) -> Manifest:
+def _owned_metadata(ref: PodRef, config: ClusterConfig, policy_uid: str) -> Manifest:
     """Return metadata for an object that the ref's NetworkPolicy owns, and is deleted with."""
     owner = NETWORK_POLICY | {"name": ref.name, "uid": policy_uid}
     return {"name": ref.name, "labels": labels(ref, config), "ownerReferences": [owner]}

@@ -1,9 +1,9 @@
 import re
 from collections.abc import Generator, Sequence
 
-from environments.runtime.kubernetes.client import Client, classify_errors, ignore_status
+from environments.runtime.kubernetes.client import KubernetesClient, classify_errors, ignore_status
 from environments.runtime.kubernetes.containers import Manifest
-from environments.runtime.nodes import Host
+from environments.runtime.nodes import NodeInfo
 from kimo.core.networks import host_and_port
 
 NODES = "/api/v1/nodes"
@@ -15,18 +15,18 @@ QUANTITY_SUFFIXES = {
 
 
 class KubernetesNodes:
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: KubernetesClient) -> None:
         self.client = client
 
-    def list(self, name: str = "") -> Sequence[Host]:
+    def list(self, name: str = "") -> Sequence[NodeInfo]:
         with classify_errors():
-            listing = self.client.items(NODES, fieldSelector=f"metadata.name={name}" if name else "")
+            listing = self.client.list_objects(NODES, fieldSelector=f"metadata.name={name}" if name else "")
         return [read_node(item) for item in listing["items"]]
 
-    def kubelets(self) -> dict[str, str]:
+    def kubelet_urls(self) -> dict[str, str]:
         """Return the URL of each node's kubelet, by node name. A node with no address is left out."""
         urls = {}
-        for node in self.client.items(NODES)["items"]:
+        for node in self.client.list_objects(NODES)["items"]:
             status = node.get("status", {})
             ips = (each["address"] for each in status.get("addresses", []) if each["type"] == "InternalIP")
             ip = next(ips, "")
@@ -34,19 +34,19 @@ class KubernetesNodes:
                 urls[node["metadata"]["name"]] = f"https://{host_and_port(ip, port)}"
         return urls
 
-    def cordon(self, host: Host, *, closed: bool) -> None:
-        patch = {"metadata": {"uid": host.uid}, "spec": {"unschedulable": closed}}
+    def cordon(self, host: NodeInfo, *, cordoned: bool) -> None:
+        patch = {"metadata": {"uid": host.uid}, "spec": {"unschedulable": cordoned}}
         with ignore_status(404, 409, 422):  # The node is gone, or another has its name.
-            self.client.merge(f"{NODES}/{host.name}", patch)
+            self.client.merge_patch(f"{NODES}/{host.name}", patch)
 
-    def retire(self, host: Host) -> None:
-        self.cordon(host, closed=True)
+    def retire(self, host: NodeInfo) -> None:
+        self.cordon(host, cordoned=True)
 
     def watch(self) -> Generator[str | None, None, None]:
         """Yield every node's name, then that of each node that changes, with None as a keep-alive."""
-        known: dict[str, Host | None] = {}
+        known: dict[str, NodeInfo | None] = {}
         while True:
-            listing = self.client.items(NODES)
+            listing = self.client.list_objects(NODES)
             nodes = {node.name: node for node in map(read_node, listing["items"])}
             yield from {*known, *nodes}
             known = dict(nodes)
@@ -62,11 +62,11 @@ class KubernetesNodes:
                         yield name
 
 
-def read_node(manifest: Manifest) -> Host:
+def read_node(manifest: Manifest) -> NodeInfo:
     metadata, status = manifest["metadata"], manifest.get("status", {})
     ready: Manifest = next((each for each in status.get("conditions", []) if each["type"] == "Ready"), {})
     allocatable = status.get("allocatable", {})
-    return Host(
+    return NodeInfo(
         name=metadata["name"],
         uid=metadata["uid"],
         problem="" if ready.get("status") == "True" else ready.get("message") or "It has not reported yet.",

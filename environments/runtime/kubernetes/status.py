@@ -82,13 +82,11 @@ def _with_init_status(pod: Pod, statuses: list[Manifest], annotations: dict[str,
     """Return the pod with the snapshot that its init container waits for, or with that container's error."""
     init = next((each for each in statuses if each.get("name") == containers.INIT_CONTAINER), {})
     if "running" in init.get("state", {}):
-        return replace(pod, awaits=annotations.get(manifests.AWAITED_SNAPSHOT, ""))
+        return replace(pod, awaited_snapshot=annotations.get(manifests.AWAITED_SNAPSHOT, ""))
     last_exit = _last_exit(init)
     if not last_exit.get("exitCode") or pod.terminating_since:
         return pod
-    return replace(
-        pod, prelude_error=summarize_init_error(last_exit.get("message", ""), last_exit["exitCode"])
-    )
+    return replace(pod, init_error=summarize_init_error(last_exit.get("message", ""), last_exit["exitCode"]))
 
 
 def _last_exit(container: Manifest) -> Manifest:

@@ -1,13 +1,13 @@
 from collections.abc import Collection
 
 from environments.runtime.kubernetes import manifests
-from environments.runtime.kubernetes.client import Client, classify_errors, ignore_status
-from environments.runtime.kubernetes.manifests import Site
+from environments.runtime.kubernetes.client import KubernetesClient, classify_errors, ignore_status
+from environments.runtime.kubernetes.manifests import ClusterConfig
 from environments.runtime.kubernetes.status import read_ref
 
 
 class KubernetesVolumes:
-    def __init__(self, client: Client, config: Site) -> None:
+    def __init__(self, client: KubernetesClient, config: ClusterConfig) -> None:
         self.client, self.config = client, config
         self.claims = f"/api/v1/namespaces/{config.namespace}/persistentvolumeclaims"
 
@@ -25,5 +25,5 @@ class KubernetesVolumes:
         selector = f"{manifests.INSTALLATION}={self.config.installation}"
         selector += f",{manifests.OWNER}={volume_id}" if volume_id else ""
         with classify_errors():
-            listing = self.client.items(self.claims, labelSelector=selector)
+            listing = self.client.list_objects(self.claims, labelSelector=selector)
         return {read_ref(item).owner.id for item in listing["items"]}

@@ -7,11 +7,11 @@ from datetime import UTC, datetime
 from msgspec.structs import replace
 
 from environments.runtime.kubernetes import containers, execs, logs, manifests
-from environments.runtime.kubernetes.client import Client, classify_errors, ignore_status
+from environments.runtime.kubernetes.client import KubernetesClient, classify_errors, ignore_status
 from environments.runtime.kubernetes.containers import Manifest
-from environments.runtime.kubernetes.manifests import Site
+from environments.runtime.kubernetes.manifests import ClusterConfig
 from environments.runtime.kubernetes.nodes import KubernetesNodes
-from environments.runtime.kubernetes.scouts import Scouts
+from environments.runtime.kubernetes.readiness_prober import ReadinessProber
 from environments.runtime.kubernetes.status import read_pod, read_ref
 from environments.runtime.kubernetes.volumes import KubernetesVolumes
 from environments.runtime.log_lines import LogLines
@@ -19,15 +19,15 @@ from environments.runtime.nodes import RuntimeNodes
 from environments.runtime.pod import Pod
 from environments.runtime.spec import BUILDER, PodRef, PodSpec
 from environments.runtime.volumes import RuntimeVolumes
-from environments.runtime.workloads import MAX_LOG_BYTES, Isolation, Outcome, PodEvent
+from environments.runtime.workloads import MAX_LOG_BYTES, ExecResult, Isolation, PodEvent
 
 
 class KubernetesWorkloads:
     """The Workloads interface, for one namespace. `builders` is the instance for the builds' namespace."""
 
-    def __init__(self, config: Site) -> None:
-        self.site = config
-        self.client = Client(config.kubeconfig)
+    def __init__(self, config: ClusterConfig) -> None:
+        self.config = config
+        self.client = KubernetesClient(config.kubeconfig)
         self.nodes: RuntimeNodes = KubernetesNodes(self.client)
         self.volumes: RuntimeVolumes = KubernetesVolumes(self.client, config)
         self.pods = f"/api/v1/namespaces/{config.namespace}/pods"
@@ -47,9 +47,9 @@ class KubernetesWorkloads:
         with classify_errors():
             namespace._apply_policy_and_secrets(spec)
             with ignore_status(409):
-                self.client.call("POST", namespace.pods, manifests.pod(spec, self.site))
+                self.client.call("POST", namespace.pods, manifests.pod(spec, self.config))
 
-    def let_through(self, pod: Pod) -> None:
+    def ungate(self, pod: Pod) -> None:
         with ignore_status(404, 409, 422):  # The pod is gone, or another has its name.
             self.client.strategic_merge_patch(self._pod_path(pod), manifests.ungate_patch(pod))
 
@@ -61,13 +61,13 @@ class KubernetesWorkloads:
             deployed = self._get(self.deployments, spec.ref.name)
             if deployed is None:
                 # A Deployment is accepted whatever its pods are, and then fails silently to create them.
-                self.client.call("POST", self.pods, manifests.pod(spec, self.site), dryRun="All")
+                self.client.call("POST", self.pods, manifests.pod(spec, self.config), dryRun="All")
             if deployed is None or read_ref(deployed["spec"]["template"]).generation < spec.ref.generation:
-                self._put(self.deployments, manifests.deployment(spec, self.site, policy_uid), deployed)
+                self._put(self.deployments, manifests.deployment(spec, self.config, policy_uid), deployed)
         node_ports = {port["port"]: port.get("nodePort") for port in service["spec"].get("ports", [])}
         return {port.name: node_ports[port.number] for port in spec.ports if port.public}
 
-    def withdraw(self, ref: PodRef) -> bool:
+    def undeploy(self, ref: PodRef) -> bool:
         """Delete the ref's Service and Deployment, and return whether the Deployment existed."""
         with ignore_status(404):
             self.client.call("DELETE", f"{self.services}/{ref.name}")
@@ -76,10 +76,10 @@ class KubernetesWorkloads:
             return True
         return False
 
-    def assign(self, pod: Pod, project: str) -> None:
+    def set_project(self, pod: Pod, project: str) -> None:
         patch = {"metadata": {"uid": pod.uid, "labels": {manifests.PROJECT: project}}}
         with ignore_status(404, 409, 422):  # The pod is gone, or another has its name.
-            self.client.merge(f"{self.pods}/{pod.name}", patch)
+            self.client.merge_patch(f"{self.pods}/{pod.name}", patch)
 
     def list(
         self, owner_id: str | None = None, *, ip: str = "", node: str = "", builders: bool = False
@@ -111,7 +111,7 @@ class KubernetesWorkloads:
         path, container = f"{self._pod_path(pod)}/log", containers.container_name(service)
         return logs.follow(self.client, path, container, lines, after, has_restarted=pod.restarts > 0)
 
-    def execute(self, pod: Pod, command: Sequence[str], line: str) -> Outcome:
+    def execute(self, pod: Pod, command: Sequence[str], line: str) -> ExecResult:
         return execs.execute(self.client, f"{self._pod_path(pod)}/exec", command, line)
 
     def freeze(self, pod: Pod) -> bool:
@@ -123,7 +123,7 @@ class KubernetesWorkloads:
     def thaw(self, pod: Pod, cpu: float) -> None:
         self._resize(pod, containers.millicores(cpu))
 
-    def holding_services(self, pod: Pod) -> AbstractContextManager[None]:
+    def pause_services(self, pod: Pod) -> AbstractContextManager[None]:
         """Do nothing: services share the guest's process namespace, so the guest pauses them itself."""
         return nullcontext()
 
@@ -135,24 +135,24 @@ class KubernetesWorkloads:
         return Isolation()
 
     def confines_builders(self) -> bool:
-        return self.site.user_namespaces
+        return self.config.user_namespaces
 
     def watch(self) -> Generator[PodEvent, None, None]:
         """Yield all pods, then each change or a keep-alive. Meanwhile, probe new pods for readiness."""
         while True:
             listing = self._list(self.pods)
-            yield PodEvent([read_pod(item) for item in listing["items"]], after_gap=True)
+            yield PodEvent([read_pod(item) for item in listing["items"]], is_resync=True)
             # 410 says that the version has expired, so the pods are listed again.
-            with ignore_status(410), closing(Scouts(self.client, self.pods)) as prober:
+            with ignore_status(410), closing(ReadinessProber(self.client, self.pods)) as prober:
                 for item in listing.pop("items"):
-                    prober.follow(item)
+                    prober.observe(item)
                 version = listing["metadata"]["resourceVersion"]
                 for event in self.client.watch(self.pods, version, labelSelector=self._label_selector()):
                     if event:
-                        prober.follow(*event)
+                        prober.observe(*event)
                     yield PodEvent([_read_watched_pod(*event)] if event else [])
 
-    def attachments(self, owner_id: str | None = None) -> Sequence[PodRef]:
+    def list_attachments(self, owner_id: str | None = None) -> Sequence[PodRef]:
         """Return the refs that have a NetworkPolicy. With no `owner_id`, those of builders are included."""
         paths = {self.policies} if owner_id else {self.policies, self.builders.policies}
         return [read_ref(item) for path in paths for item in self._list(path, owner_id)["items"]]
@@ -163,7 +163,7 @@ class KubernetesWorkloads:
             self.client.call("DELETE", f"{self._namespace_for(ref).policies}/{ref.name}")
 
     def _label_selector(self, owner_id: str | None = None) -> str:
-        selector = f"{manifests.INSTALLATION}={self.site.installation}"
+        selector = f"{manifests.INSTALLATION}={self.config.installation}"
         return selector if owner_id is None else f"{selector},{manifests.OWNER}={owner_id}"
 
     def _namespace_for(self, ref: PodRef) -> "KubernetesWorkloads":
@@ -174,7 +174,7 @@ class KubernetesWorkloads:
         return f"{self._namespace_for(pod.ref).pods}/{pod.name}"
 
     def _list(self, collection: str, owner_id: str | None = None, **query: str) -> Manifest:
-        return self.client.items(collection, labelSelector=self._label_selector(owner_id), **query)
+        return self.client.list_objects(collection, labelSelector=self._label_selector(owner_id), **query)
 
     def _resize(self, pod: Pod, cpu: str) -> None:
         with ignore_status(404, 409, 422):  # The pod is gone, or the cluster cannot resize it.
@@ -200,17 +200,17 @@ class KubernetesWorkloads:
 
     def _apply_policy_and_secrets(self, spec: PodSpec) -> str:
         """Apply the pod's NetworkPolicy and Secrets, and return the uid of the policy, which owns them."""
-        uid = self._apply(self.policies, manifests.network_policy(spec, self.site))["metadata"]["uid"]
-        for secret in manifests.secrets(spec, self.site, uid):
+        uid = self._apply(self.policies, manifests.network_policy(spec, self.config))["metadata"]["uid"]
+        for secret in manifests.secrets(spec, self.config, uid):
             self._apply(self.secrets, secret)
         return uid
 
     def _apply_service(self, spec: PodSpec, policy_uid: str) -> Manifest:
         """Apply and return the pod's Service, with the spec's node ports if they are free, or else any."""
         with ignore_status(422):  # Another Service has one of those node ports.
-            return self._apply(self.services, manifests.service(spec, self.site, policy_uid))
-        anywhere = replace(spec, ports=tuple(replace(port, outside=None) for port in spec.ports))
-        return self._apply(self.services, manifests.service(anywhere, self.site, policy_uid))
+            return self._apply(self.services, manifests.service(spec, self.config, policy_uid))
+        anywhere = replace(spec, ports=tuple(replace(port, node_port=None) for port in spec.ports))
+        return self._apply(self.services, manifests.service(anywhere, self.config, policy_uid))
 
 
 def _read_watched_pod(item: Manifest, is_deleted: bool) -> Pod:

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 from environments.runtime.local import disks, unlinked
 from environments.runtime.local.engine import Engine
-from environments.runtime.local.excess import Excess
+from environments.runtime.local.overage import OverageTracker
 from environments.runtime.local.pod import LocalPod
 from environments.runtime.local.supervisor import ContainerSupervisor
 from environments.runtime.spec import FILE_SERVER, MAIN
@@ -43,7 +43,7 @@ class DiskMonitor:
         self._pods, self._disk, self._engine = pods, disk, engine
         self._usage = WeakKeyDictionary[LocalPod, PodDiskUsage]()
         self._free_when_checked = disk.free_bytes()
-        self.overage = Excess()
+        self.overage = OverageTracker()
 
     async def enforce_limits(self) -> None:
         """Measure pods every few seconds, or sooner after big writes, and evict those past a limit."""

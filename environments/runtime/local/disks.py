@@ -30,7 +30,7 @@ class VolumeFolders:
     def delete(self, volume_id: str) -> None:
         """Begin to remove the volume's folder in a thread, unless that is under way."""
         if volume_id not in self._removals:
-            removal = asyncio.to_thread(discard, self.root / volume_id)
+            removal = asyncio.to_thread(remove_tree, self.root / volume_id)
             self._removals[volume_id] = asyncio.create_task(removal)
             self._removals[volume_id].add_done_callback(lambda _: self._removals.pop(volume_id))
 
@@ -57,7 +57,7 @@ def _du(unit: str, folders: Collection[Path]) -> dict[Path, int]:
     return {Path(os.fsdecode(folder)): int(amount) for amount, folder in pairs}
 
 
-def discard(folder: Path) -> None:
+def remove_tree(folder: Path) -> None:
     """Remove a folder if it exists, whatever its permissions, following no link. A failure is ignored."""
     if folder.exists():
         try:

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, Protocol, cast
 
 import psutil
 
-from environments.runtime.local import trees
-from environments.runtime.spec import PodSpec, Service
-from environments.runtime.workloads import EXEC_TIMEOUT_S, MAX_EXEC_BYTES, Isolation, Outcome
+from environments.runtime.local import process_trees
+from environments.runtime.spec import PodSpec, ProgramSpec
+from environments.runtime.workloads import EXEC_TIMEOUT_S, MAX_EXEC_BYTES, ExecResult, Isolation
 
 MAX_PROCESSES = 1024
 """The limit on one container's processes and threads together."""
@@ -61,7 +61,7 @@ class RunningContainer(Protocol):
     def kill(self) -> None:
         """Kill all of its processes."""
 
-    async def execute(self, command: Sequence[str], line: str) -> Outcome | None:
+    async def execute(self, command: Sequence[str], line: str) -> ExecResult | None:
         """Run a command in it, with a line of input. Returns None if that does not end in time."""
 
 
@@ -85,13 +85,13 @@ class Sandbox(Protocol):
     async def open(self, binds: list[Bind], public_host: str, machine_ports: dict[str, int]) -> None:
         """Set up the pod's network, and let its user write to `binds`. Raises OSError."""
 
-    def run(self, program: Service, binds: list[Bind], output: int) -> AbstractAsyncContextManager[Any]:
+    def run(self, program: ProgramSpec, binds: list[Bind], output: int) -> AbstractAsyncContextManager[Any]:
         """Start a RunningContainer, whose home is the first bind. Nothing of it is left after the block."""
 
     async def connect(self, port: int) -> Streams:
         """Open a connection to one of the inner ports, or raise OSError."""
 
-    async def lost(self) -> None:
+    async def wait_for_network_loss(self) -> None:
         """Wait until the pod has lost its network for good, which may be never."""
 
     async def aclose(self) -> None:
@@ -101,13 +101,13 @@ class Sandbox(Protocol):
 class Engine(Protocol):
     isolation: Isolation
 
-    def rejection(self, spec: PodSpec) -> str:
+    def rejection_reason(self, spec: PodSpec) -> str:
         """Return why this engine does not run such a pod, or "" if it does."""
 
     def machine_ports(self, spec: PodSpec, *, is_deployed: bool) -> list[str]:
         """Return the names of the pod's ports that each need a number from KIMO_LOCAL_PORTS."""
 
-    def hand_over(self, path: Path) -> None:
+    def chown_to_pod_user(self, path: Path) -> None:
         """Make user 1000 of the pods the owner of a file that the node has created."""
 
     def sandbox(self, spec: PodSpec, folder: Path, store: Path) -> Sandbox:
@@ -117,8 +117,8 @@ class Engine(Protocol):
         """Remove the images that no pod has used for that long."""
 
 
-def variables(
-    spec: PodSpec, program: Service, binds: list[Bind], host: str, ports: dict[str, int]
+def build_env(
+    spec: PodSpec, program: ProgramSpec, binds: list[Bind], host: str, ports: dict[str, int]
 ) -> dict[str, str]:
     """Return the variables that a command gets from its spec, in addition to those of its image."""
     home = home_folder(binds)
@@ -148,7 +148,7 @@ class _ExecProtocol(asyncio.SubprocessProtocol):
         self.has_exited.set()
 
 
-async def run_briefly(command: Sequence[str], line: str, pids: set[int], **options: Any) -> Outcome | None:
+async def run_exec(command: Sequence[str], line: str, pids: set[int], **options: Any) -> ExecResult | None:
     """Run a command with `line` as stdin, and return its result, or None for a timeout or too much output.
 
     Its process id is in `pids` meanwhile. If it has not exited by the end, it is killed with its descendants.
@@ -158,7 +158,7 @@ async def run_briefly(command: Sequence[str], line: str, pids: set[int], **optio
             _ExecProtocol, *command, stderr=STDOUT, start_new_session=True, **options
         )
     except OSError as error:
-        return Outcome(False, str(error))
+        return ExecResult(False, str(error))
     pids.add(pid := transport.get_pid())
     try:
         stdin = cast(asyncio.WriteTransport, transport.get_pipe_transport(0))
@@ -168,11 +168,11 @@ async def run_briefly(command: Sequence[str], line: str, pids: set[int], **optio
         if len(protocol.output) >= MAX_EXEC_BYTES:
             return None
         await asyncio.wait_for(protocol.has_exited.wait(), EXEC_TIMEOUT_S)
-        return Outcome(transport.get_returncode() == 0, protocol.output.decode(errors="replace"))
+        return ExecResult(transport.get_returncode() == 0, protocol.output.decode(errors="replace"))
     except TimeoutError:
         return None
     finally:
         pids.discard(pid)
         if transport.get_returncode() is None:
-            trees.send(signal.SIGKILL, reversed(trees.tree_of(pid)))
+            process_trees.send_signal(signal.SIGKILL, reversed(process_trees.tree_of(pid)))
         transport.close()

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import psutil
 
-from environments.runtime.local import trees
+from environments.runtime.local import process_trees
 from environments.runtime.local.engine import MAX_PROCESSES, RunningContainer
 from environments.runtime.local.pod import LocalPod
 from environments.runtime.local.supervisor import ContainerSupervisor
@@ -65,7 +65,7 @@ def _choose_victims(sizes: dict[psutil.Process, int], excess: int) -> list[psuti
     """Return the largest processes that together hold the excess, or none if all of them hold less."""
     victims = []
     for process in sorted(sizes, key=sizes.__getitem__, reverse=True):
-        if not trees.is_guest(process):
+        if not process_trees.is_guest(process):
             victims.append(process)
             if (excess := excess - sizes[process]) <= 0:
                 return victims

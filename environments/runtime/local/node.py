@@ -15,20 +15,20 @@ import msgspec
 
 from environments.runtime.local import memory_monitor, protocol
 from environments.runtime.local.disk_monitor import DiskMonitor
-from environments.runtime.local.disks import discard
+from environments.runtime.local.disks import remove_tree
 from environments.runtime.local.engine import Engine
 from environments.runtime.local.log_buffer import LogBuffer
 from environments.runtime.local.machine import Machine
 from environments.runtime.local.pod import LocalPod
 from environments.runtime.local.ports import NoFreePort, PortAllocator
-from environments.runtime.local.trees import cpu_seconds, is_alive
-from environments.runtime.pod import Pod, Running
+from environments.runtime.local.process_trees import cpu_seconds, is_alive
+from environments.runtime.pod import Pod, RunningCommand
 from environments.runtime.spec import MAIN, PodSpec
-from environments.runtime.storage import CLEANUP_ROLES, GUEST_KITS
+from environments.runtime.storage import CLEANUP_ROLES, GUEST_BUNDLES
 from environments.runtime.workloads import PodEvent
 from kimo.core.storage.disk import Disk
 
-LOOK_S = 0.25
+POLL_S = 0.25
 MAX_FAILURES_PER_MINUTE = 20
 MAX_UNREAD_BYTES = 16 * 2**20
 NO_FREE_PORT = "Every port in KIMO_LOCAL_PORTS is taken"
@@ -41,7 +41,7 @@ class Deployment(NamedTuple):
     ports: dict[str, int]
 
 
-class Node:
+class LocalNode:
     def __init__(
         self, engine: Engine, store: Path, state: Path, disk: Disk, public_host: str, ports: range
     ) -> None:
@@ -58,11 +58,11 @@ class Node:
 
         If a monitor of the limits keeps failing, stop in the same way and raise its error.
         """
-        discard(self.machine.scratch)
+        remove_tree(self.machine.scratch)
         self.machine.scratch.mkdir(exist_ok=True)
-        for folder in (self.machine.store, self.machine.store / GUEST_KITS):
+        for folder in (self.machine.store, self.machine.store / GUEST_BUNDLES):
             folder.mkdir(parents=True, exist_ok=True)
-            self.machine.engine.hand_over(folder)
+            self.machine.engine.chown_to_pod_user(folder)
         stopping = asyncio.Event()
         for signum in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(signum, stopping.set)
@@ -87,7 +87,7 @@ class Node:
             with suppress(asyncio.CancelledError):
                 await each
 
-    def running(self) -> set[Running]:
+    def list_running(self) -> set[RunningCommand]:
         """Return the running main commands that the meter may charge for, leaving out terminating pods.
 
         It runs on the meter's thread, and asks the kernel, since this loop may be late to hear of an exit.
@@ -95,7 +95,7 @@ class Node:
         pods = [pod for pod in list(self.pods.values()) if not pod.status.terminating_since]
         mains = ((pod.spec.ref, pod.status.uid, pod.supervisors[0].container) for pod in pods)
         return {
-            Running(f"{uid}/{container.pid}", ref.owner.id, ref.generation)
+            RunningCommand(f"{uid}/{container.pid}", ref.owner.id, ref.generation)
             for ref, uid, container in mains
             if container and ref.role == MAIN and is_alive(container.pid)
         }
@@ -138,7 +138,7 @@ class Node:
             case protocol.Ungate() if pod:
                 pod.gate.set()
             case protocol.SetProject(project=project) if pod:
-                pod.assign(project)
+                pod.set_project(project)
             case protocol.Delete(force=force) if pod:
                 pod.delete(force=force)
             case protocol.Execute(command=command, line=line) if pod:
@@ -205,13 +205,13 @@ class Node:
 
     def _check_admission(self, spec: PodSpec) -> protocol.NotCreated | None:
         """Return why the node will not create this pod now, or None. Cleanup pods run on a full disk too."""
-        if error := self.machine.engine.rejection(spec):
+        if error := self.machine.engine.rejection_reason(spec):
             return protocol.NotCreated(error)
         is_new = spec.ref.name not in self.pods and spec.ref.name not in self.deployments
-        if is_new and spec.ref.role not in CLEANUP_ROLES and (shortage := self.disk.shortage()):
+        if is_new and spec.ref.role not in CLEANUP_ROLES and (shortage := self.disk.describe_shortage()):
             return protocol.NotCreated(shortage.rstrip("."), is_transient=True)
         folders = self.machine.persistent_folders(spec) if is_new and spec.ref.role == MAIN else {}
-        if error := self.disk_monitor.overage.objection(folders):
+        if error := self.disk_monitor.overage.blocking_error(folders):
             return protocol.NotCreated(error)
         return None
 
@@ -226,13 +226,13 @@ class Node:
     def _choose_ports(self, spec: PodSpec, *, is_deployed: bool) -> dict[str, int]:
         """Return a free port of the machine for each of the pod's ports that needs one. Raises NoFreePort."""
         in_use = {number for pod in self.pods.values() for number in pod.ports.values()}
-        preferred = {port.name: port.outside for port in spec.ports}
+        preferred = {port.name: port.node_port for port in spec.ports}
         names = self.machine.engine.machine_ports(spec, is_deployed=is_deployed)
         return {name: self.ports.allocate(in_use, preferred.get(name)) for name in names}
 
     async def _watch(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         """Send the client all pods, and then each change and a regular keep-alive, until it disconnects."""
-        _send(writer, PodEvent([pod.status for pod in self.pods.values()], after_gap=True))
+        _send(writer, PodEvent([pod.status for pod in self.pods.values()], is_resync=True))
         self.watchers.add(writer)
         try:
             while not reader.at_eof() and not writer.is_closing():

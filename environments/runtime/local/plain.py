@@ -16,16 +16,16 @@ from typing import Any
 
 import psutil
 
-from environments.runtime.local import engine, stopping, trees
+from environments.runtime.local import engine, process_trees, stopping
 from environments.runtime.local.engine import Bind, CannotPull, CannotStart, Streams
-from environments.runtime.spec import BUILTIN_IMAGE, USUAL_PATH, PodSpec, Service
-from environments.runtime.workloads import Isolation, Outcome
-from kimo.core.child_processes import Ledger, signal_group
+from environments.runtime.spec import BUILTIN_IMAGE, DEFAULT_PATH, PodSpec, ProgramSpec
+from environments.runtime.workloads import ExecResult, Isolation
+from kimo.core.child_processes import PidRegistry, signal_group
 
 LOOPBACK = "127.0.0.1"
 WILDCARD_ADDRESSES = ("0.0.0.0", "::")
 MARKER_VARIABLE = "KIMO_POD"
-PATH = os.pathsep.join([str(Path(sys.executable).parent), USUAL_PATH])
+PATH = os.pathsep.join([str(Path(sys.executable).parent), DEFAULT_PATH])
 DEMO_COMMAND = ("python3", "app.py")
 
 
@@ -34,10 +34,10 @@ class PlainEngine:
         """`demos` are Kimo's own copies of each demo's app.py."""
         self.isolation, self._store = isolation, store
         self._demos = {demo.read_text(): demo for demo in demos}
-        self._ledger = Ledger(state / "pids")
-        self._ledger.end_leftovers()
+        self._ledger = PidRegistry(state / "pids")
+        self._ledger.kill_leftovers()
 
-    def rejection(self, spec: PodSpec) -> str:
+    def rejection_reason(self, spec: PodSpec) -> str:
         """Return why the pod may not run unisolated, or "" for a helper, a demo, or if all code may run."""
         may_run = self.isolation.is_optional or spec.is_helper or self._find_demo(spec)
         return "" if may_run else self.isolation.demos_only_message
@@ -45,7 +45,7 @@ class PlainEngine:
     def machine_ports(self, spec: PodSpec, *, is_deployed: bool) -> list[str]:
         return list(spec.port_numbers)
 
-    def hand_over(self, path: Path) -> None:
+    def chown_to_pod_user(self, path: Path) -> None:
         """Do nothing, since pods run as the node's own user."""
 
     def sandbox(self, spec: PodSpec, folder: Path, store: Path) -> "PlainSandbox":
@@ -58,7 +58,7 @@ class PlainEngine:
     def _find_demo(self, spec: PodSpec) -> Path | None:
         """Return the demo that the pod runs unchanged, if any. A variable could make it run other code."""
         names = {*spec.env, *(spec.secret_env or ())} - {"FLAG", "NPM_CONFIG_PREFIX"}
-        if spec.command != DEMO_COMMAND or names or spec.services or spec.prelude:
+        if spec.command != DEMO_COMMAND or names or spec.services or spec.init_container:
             return None
         if spec.scratch is not None:
             return self._demos.get(spec.scratch.get("app.py", ""))
@@ -71,7 +71,7 @@ class PlainSandbox:
     guest_address = failure_hint = ""
     shares_ip = shares_pids = True
 
-    def __init__(self, spec: PodSpec, isolation: Isolation, ledger: Ledger, demo: Path | None) -> None:
+    def __init__(self, spec: PodSpec, isolation: Isolation, ledger: PidRegistry, demo: Path | None) -> None:
         self._spec, self._isolation, self._ledger, self._demo = spec, isolation, ledger, demo
         self.ip, self.ports, self.inner_ports, self.warning = "", dict[str, int](), dict[str, int](), ""
 
@@ -90,13 +90,15 @@ class PlainSandbox:
         self.ports = {port.name: machine_ports[port.name] for port in self._spec.ports}
 
     @asynccontextmanager
-    async def run(self, program: Service, binds: list[Bind], output: int) -> AsyncIterator["PlainContainer"]:
+    async def run(
+        self, program: ProgramSpec, binds: list[Bind], output: int
+    ) -> AsyncIterator["PlainContainer"]:
         """Start the program as a process group, and kill all that it started when the block ends."""
         # Nothing is mounted, so each folder is where it is on the machine.
         in_place = [bind._replace(folder=str(bind.source)) for bind in binds]
         host = LOOPBACK if program in self._spec.services else self._host
         env = {"PATH": PATH, "LANG": "C.UTF-8", MARKER_VARIABLE: secrets.token_hex(16)}
-        env |= engine.variables(self._spec, program, in_place, host, self.inner_ports)
+        env |= engine.build_env(self._spec, program, in_place, host, self.inner_ports)
         env = {name: _to_machine_path(value, binds) for name, value in env.items()}
         # A demo runs from Kimo's own copy, so that no other file of its workspace is imported.
         command = (sys.executable, "-I", str(self._demo)) if self._demo else program.command
@@ -119,7 +121,7 @@ class PlainSandbox:
     async def connect(self, port: int) -> Streams:
         return await asyncio.open_connection(self.ip if port in self.ports.values() else LOOPBACK, port)
 
-    async def lost(self) -> None:
+    async def wait_for_network_loss(self) -> None:
         """Wait for ever, since the pod uses the machine's own network."""
         await asyncio.Event().wait()
 
@@ -144,22 +146,22 @@ class PlainContainer:
 
     def processes(self) -> list[psutil.Process]:
         """Return the command's process tree, and any daemons that have inherited its marker variable."""
-        tree = trees.tree_of(self.pid) if self._process.returncode is None else []
-        marked = trees.find_by_variable(MARKER_VARIABLE, self._options["env"][MARKER_VARIABLE])
+        tree = process_trees.tree_of(self.pid) if self._process.returncode is None else []
+        marked = process_trees.find_by_variable(MARKER_VARIABLE, self._options["env"][MARKER_VARIABLE])
         return list(dict.fromkeys(tree + marked))
 
     async def stop(self) -> None:
         await stopping.stop_all(self.processes, signal.SIGTERM)
 
     def kill(self) -> None:
-        trees.send(signal.SIGKILL, self.processes())
+        process_trees.send_signal(signal.SIGKILL, self.processes())
         signal_group(self.pid, signal.SIGKILL)
 
-    async def execute(self, command: Sequence[str], line: str) -> Outcome | None:
+    async def execute(self, command: Sequence[str], line: str) -> ExecResult | None:
         if self._exec_error:
-            return Outcome(False, self._exec_error)
+            return ExecResult(False, self._exec_error)
         arguments = [_to_machine_path(word, self._binds) for word in command]
-        return await engine.run_briefly(arguments, line, set(), **self._options)
+        return await engine.run_exec(arguments, line, set(), **self._options)
 
 
 def _to_machine_path(path: str, binds: list[Bind]) -> str:

@@ -13,9 +13,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from environments.runtime import seeds
-from environments.runtime.local.disks import discard
+from environments.runtime.local.disks import remove_tree
 from environments.runtime.local.engine import Bind, CannotPull, CannotStart
-from environments.runtime.local.machine import NAME, Machine
+from environments.runtime.local.machine import NODE_NAME, Machine
 from environments.runtime.local.plain import WILDCARD_ADDRESSES
 from environments.runtime.local.supervisor import ContainerSupervisor
 from environments.runtime.pod import GATED_REASON, Phase, Pod, merge_container_views, summarize_init_error
@@ -25,9 +25,9 @@ from environments.runtime.spec import (
     FILES_VARIABLE,
     WORKSPACE_FOLDER,
     WORKSPACE_VARIABLE,
+    InitContainer,
     PodSpec,
-    Prelude,
-    Service,
+    ProgramSpec,
 )
 from environments.runtime.storage import CLEANUP_ROLES
 
@@ -60,7 +60,7 @@ class LocalPod:
             guest_address=sandbox.guest_address,
             shares_ip=sandbox.shares_ip,
             shares_pids=sandbox.shares_pids,
-            loses_workspace=spec.scratch is not None and not spec.stored_at,
+            loses_workspace=spec.scratch is not None and not spec.store_path,
             grace_s=spec.grace_s,
             services=tuple(service.name for service in spec.services),
         )
@@ -81,7 +81,7 @@ class LocalPod:
                 supervisor.log.close()
             await self._sandbox.aclose()
         await self._deleted.wait()
-        await asyncio.to_thread(discard, self.folder)
+        await asyncio.to_thread(remove_tree, self.folder)
 
     def delete(self, *, force: bool) -> None:
         """Mark the pod as terminating and stop it. With `force`, or if it is frozen, kill it at once."""
@@ -114,7 +114,7 @@ class LocalPod:
             self._pause_counts.subtract(chosen)
             self._apply_pauses(chosen)
 
-    def assign(self, project: str) -> None:
+    def set_project(self, project: str) -> None:
         self._update(ref=replace(self.spec.ref, owner=replace(self.spec.ref.owner, project=project)))
 
     def _stop(self, *, force: bool) -> None:
@@ -175,33 +175,33 @@ class LocalPod:
             self._update(progress=line)
 
     async def _fail_if_network_is_lost(self) -> None:
-        await self._sandbox.lost()
+        await self._sandbox.wait_for_network_loss()
         self._update(phase=Phase.FAILED, reason="NetworkLost", message="Its network helper was killed")
         self._stop(force=True)
 
-    async def _run_init_container(self, init: Prelude, workspace: Bind) -> bool:
+    async def _run_init_container(self, init: InitContainer, workspace: Bind) -> bool:
         """Run the init container once, and return whether it succeeded. A failure goes into the status."""
         source = self._create_folder(self.folder / "prelude", init.files)
         env = {"PORT": str(self._sandbox.inner_ports[init.port])} if init.port else {}
         # The name is part of a path under `image_volumes`, and no service can have it.
-        program = Service(name="_prelude", image=init.image, command=init.command, env=env)
+        program = ProgramSpec(name="_prelude", image=init.image, command=init.command, env=env)
         spec = replace(self.spec, restart=False)
         supervisor = ContainerSupervisor(spec, program, self._sandbox, self._stopping, on_change=lambda: None)
         self.all_supervisors.append(supervisor)
-        self._update(awaits=init.awaits)
+        self._update(awaited_snapshot=init.awaited_snapshot)
         await supervisor.supervise([workspace, Bind(FILES_VARIABLE, source, FILES_FOLDER, read_only=True)])
-        self._update(awaits="")
+        self._update(awaited_snapshot="")
         if (code := supervisor.status.get("exit_code")) and not self._stopping.is_set():
             error = supervisor.status["start_error"] or summarize_init_error(supervisor.log.tail(1), code)
             phase = Phase.PENDING if self.spec.restart else Phase.FAILED
-            self._update(phase=phase, reason="Error", prelude_error=error)
+            self._update(phase=phase, reason="Error", init_error=error)
         return code == 0
 
     async def _run(self) -> None:
         """Pull images, set up folders and network, then run the init container and the rest to their end."""
         host, sandbox = self.machine.public_host, self._sandbox
         address = socket.gethostname() if host in WILDCARD_ADDRESSES else host
-        self._update(node=NAME, node_address=address)
+        self._update(node=NODE_NAME, node_address=address)
         await self._unless_deleted(self._pull_images())
         if self._deleted.is_set():
             return
@@ -210,7 +210,7 @@ class LocalPod:
         self._update(ip=sandbox.ip, ports=sandbox.ports)
         watch = asyncio.create_task(self._fail_if_network_is_lost())
         try:
-            if (init := self.spec.prelude) and not await self._run_init_container(init, binds[0]):
+            if (init := self.spec.init_container) and not await self._run_init_container(init, binds[0]):
                 return
             async with asyncio.TaskGroup() as group:
                 group.create_task(main.supervise([*binds, *self._secret_binds(), *self._memory_binds()]))
@@ -261,13 +261,13 @@ class LocalPod:
         """Return the workspace's folder, which is created from `seed` unless the store has it already."""
         store, files = self.machine.store, {path: text.encode() for path, text in seed.items()}
         modes = {path: seeds.mode_of(text) for path, text in seed.items()}
-        if not self.spec.stored_at:
+        if not self.spec.store_path:
             return self._create_folder(self.folder / "workspace", files, modes)
-        if not (workspace := store / self.spec.stored_at).exists():
+        if not (workspace := store / self.spec.store_path).exists():
             for parent in reversed(workspace.relative_to(store).parents[:-1]):
                 (store / parent).mkdir(exist_ok=True)
-                self.machine.engine.hand_over(store / parent)
-            discard(draft := workspace.with_suffix(".part"))
+                self.machine.engine.chown_to_pod_user(store / parent)
+            remove_tree(draft := workspace.with_suffix(".part"))
             self._create_folder(draft, files, modes).rename(workspace)
         return workspace
 
@@ -279,7 +279,7 @@ class LocalPod:
             (root / path).write_bytes(content)
             (root / path).chmod(modes.get(path, 0o644))
         for each in (root, *root.rglob("*")):
-            self.machine.engine.hand_over(each)
+            self.machine.engine.chown_to_pod_user(each)
         return root
 
     def _update(self, **changes: Any) -> None:

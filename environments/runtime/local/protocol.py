@@ -101,9 +101,9 @@ class Diagnose(Struct, tag="Examine"):
     """Asks for a NodeDiagnosis."""
 
 
-class Rights(Struct):
+class NodeDiagnosis(Struct):
     isolation: Isolation
-    cannot_write: str = field(name="cannot_write")
+    write_error: str = field(name="cannot_write")
 
 
 class Cordon(Struct, tag=True):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import psutil
 
-from environments.runtime.local import trees
+from environments.runtime.local import process_trees
 
 SHELLS = ("sh", "ash", "bash", "dash", "zsh")
 MAX_POLL_S = 0.2
@@ -36,7 +36,7 @@ async def stop_all(processes: Callable[[], list[psutil.Process]], signum: int) -
                 if info.is_shell:
                     shells.add(process.pid)
                 # An interactive shell ignores SIGTERM.
-                trees.send(signal.SIGHUP if info.is_interactive_shell else signum, [process])
+                process_trees.send_signal(signal.SIGHUP if info.is_interactive_shell else signum, [process])
         await asyncio.sleep(pause_s := min(pause_s * 1.5, MAX_POLL_S))
 
 
@@ -44,7 +44,7 @@ def _read_traits(process: psutil.Process) -> ProcessTraits | None:
     """Describe a process, or return None if it has exited or is the guest, which ends with its container."""
     with suppress(psutil.Error), process.oneshot():
         has_exited = process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1
-        if not (has_exited or trees.is_guest(process)):
+        if not (has_exited or process_trees.is_guest(process)):
             is_shell = PurePosixPath(next(iter(process.cmdline()), "")).name in SHELLS
             return ProcessTraits(process.ppid(), is_shell, is_shell and _has_terminal(process))
     return None

@@ -12,12 +12,12 @@ from typing import Any
 
 import psutil
 
-from environments.runtime.local import probes, trees
+from environments.runtime.local import probes, process_trees
 from environments.runtime.local.engine import Bind, RunningContainer, Sandbox
 from environments.runtime.local.log_buffer import LogBuffer
 from environments.runtime.pod import Phase
-from environments.runtime.spec import MAIN, PodSpec, Probe, Service
-from environments.runtime.workloads import Outcome
+from environments.runtime.spec import MAIN, PodSpec, Probe, ProgramSpec
+from environments.runtime.workloads import ExecResult
 
 BACKOFF_S = (0, 1, 2, 5, 10, 30)
 STABLE_AFTER_S = 60
@@ -30,7 +30,7 @@ class ContainerSupervisor:
     def __init__(
         self,
         spec: PodSpec,
-        program: Service,
+        program: ProgramSpec,
         sandbox: Sandbox,
         stopping: asyncio.Event,
         on_change: Callable[[], None],
@@ -73,7 +73,7 @@ class ContainerSupervisor:
                 async with asyncio.timeout(delay):
                     await self._stopping.wait()
 
-    async def execute(self, command: Sequence[str], line: str) -> Outcome | None:
+    async def execute(self, command: Sequence[str], line: str) -> ExecResult | None:
         """Run a command in the container. Return None if none runs, exec is not allowed, or it times out."""
         if self.container and self.spec.allows_exec:
             return await self.container.execute(command, line)
@@ -84,13 +84,15 @@ class ContainerSupervisor:
 
     def freeze(self) -> None:
         """Send SIGSTOP to the container's processes, until none is left that could undo it."""
-        while new := [p for p in self.processes() if p not in self._stopped and trees.is_unstopped(p)]:
-            trees.send(signal.SIGSTOP, new)
+        while new := [
+            p for p in self.processes() if p not in self._stopped and process_trees.is_unstopped(p)
+        ]:
+            process_trees.send_signal(signal.SIGSTOP, new)
             self._stopped += new
 
     def thaw(self) -> None:
         """Send SIGCONT to the processes that `freeze` stopped, children first."""
-        trees.send(signal.SIGCONT, reversed(self._stopped))
+        process_trees.send_signal(signal.SIGCONT, reversed(self._stopped))
         self._stopped = []
 
     def kill_for_memory(self, victims: list[psutil.Process]) -> None:
@@ -102,7 +104,7 @@ class ContainerSupervisor:
             with suppress(OSError), self.memory_events.open("r+") as file:
                 file.write(f"oom_kill {self._memory_kills}\n")
         if victims:
-            trees.send(signal.SIGKILL, victims)
+            process_trees.send_signal(signal.SIGKILL, victims)
         else:
             self.kill()
 

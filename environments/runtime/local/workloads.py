@@ -6,18 +6,18 @@ from pathlib import Path
 from environments.runtime.local import protocol
 from environments.runtime.local.client import NodeClient
 from environments.runtime.log_lines import LogLines, split_lines
-from environments.runtime.nodes import Host, RuntimeNodes
+from environments.runtime.nodes import NodeInfo, RuntimeNodes
 from environments.runtime.pod import Pod
 from environments.runtime.spec import PodRef, PodSpec
 from environments.runtime.volumes import RuntimeVolumes
 from environments.runtime.workloads import (
     EXEC_TIMEOUT_S,
-    Declined,
+    ExecResult,
     Isolation,
-    Outcome,
+    NeedsOperator,
     PodEvent,
-    Rejected,
     RuntimeUnavailable,
+    SpecRejected,
 )
 
 
@@ -33,7 +33,7 @@ class LocalWorkloads:
         if response := self.node.call(protocol.Create(spec), protocol.NotCreated | None):
             raise _to_exception(response)
 
-    def let_through(self, pod: Pod) -> None:
+    def ungate(self, pod: Pod) -> None:
         self.node.call(protocol.Ungate(pod.uid), None)
 
     def deploy(self, spec: PodSpec) -> dict[str, int]:
@@ -43,10 +43,10 @@ class LocalWorkloads:
             raise _to_exception(response)
         return dict(response)
 
-    def withdraw(self, ref: PodRef) -> bool:
+    def undeploy(self, ref: PodRef) -> bool:
         return self.node.call(protocol.Undeploy(ref), bool)
 
-    def assign(self, pod: Pod, project: str) -> None:
+    def set_project(self, pod: Pod, project: str) -> None:
         self.node.call(protocol.SetProject(pod.uid, project), None)
 
     def list(
@@ -74,9 +74,9 @@ class LocalWorkloads:
             async for batch in split_lines(_read_chunks(reader), offset):
                 yield batch
 
-    def execute(self, pod: Pod, command: Sequence[str], line: str) -> Outcome:
+    def execute(self, pod: Pod, command: Sequence[str], line: str) -> ExecResult:
         request = protocol.Execute(pod.uid, [*command], line)
-        if result := self.node.call(request, Outcome | None, EXEC_TIMEOUT_S + 1):
+        if result := self.node.call(request, ExecResult | None, EXEC_TIMEOUT_S + 1):
             return result
         raise RuntimeUnavailable("The exec ended without a result.")
 
@@ -89,7 +89,7 @@ class LocalWorkloads:
         self.node.call(protocol.Freeze(pod.uid, frozen=False), None)
 
     @contextmanager
-    def holding_services(self, pod: Pod) -> Iterator[None]:
+    def pause_services(self, pod: Pod) -> Iterator[None]:
         """Have the node keep the pod's services stopped until the block or this process ends."""
         with closing(self.node.iter_responses(protocol.PauseServices(pod.uid), None)) as responses:
             next(responses)
@@ -108,7 +108,7 @@ class LocalWorkloads:
     def watch(self) -> Generator[PodEvent, None, None]:
         return self.node.iter_responses(protocol.WatchPods(), PodEvent)
 
-    def attachments(self, owner_id: str | None = None) -> Sequence[PodRef]:
+    def list_attachments(self, owner_id: str | None = None) -> Sequence[PodRef]:
         deployed = self.node.call(protocol.ListDeployments(), Sequence[PodRef])
         return [ref for ref in deployed if owner_id in (None, ref.owner.id)]
 
@@ -122,14 +122,14 @@ class LocalNodes:
     def __init__(self, node: NodeClient) -> None:
         self.node = node
 
-    def list(self, name: str = "") -> Sequence[Host]:
-        host = self.node.call(protocol.Describe(), Host)
+    def list(self, name: str = "") -> Sequence[NodeInfo]:
+        host = self.node.call(protocol.Describe(), NodeInfo)
         return [host] if name in ("", host.name) else []
 
-    def cordon(self, host: Host, *, closed: bool) -> None:
-        self.node.call(protocol.Cordon(closed, persist=True), None)
+    def cordon(self, host: NodeInfo, *, cordoned: bool) -> None:
+        self.node.call(protocol.Cordon(cordoned, persist=True), None)
 
-    def retire(self, host: Host) -> None:
+    def retire(self, host: NodeInfo) -> None:
         """Cordon the node until its process is restarted."""
         self.node.call(protocol.Cordon(cordoned=True, persist=False), None)
 
@@ -137,7 +137,7 @@ class LocalNodes:
         """Yield the node's name, then keep-alives. Only Kimo changes it, or a restart, which ends this."""
         with closing(self.node.iter_responses(protocol.WatchPods(), PodEvent)) as events:
             for event in events:
-                yield self.list()[0].name if event.after_gap else None
+                yield self.list()[0].name if event.is_resync else None
 
 
 class LocalVolumes:
@@ -146,7 +146,7 @@ class LocalVolumes:
 
     def create(self, volume_id: str, size_gib: int) -> None:
         if error := self.node.call(protocol.CreateVolume(volume_id, size_gib), str | None):
-            raise Rejected(error)
+            raise SpecRejected(error)
 
     def delete(self, volume_id: str) -> None:
         self.node.call(protocol.DeleteVolume(volume_id), None)
@@ -161,5 +161,5 @@ async def _read_chunks(reader: asyncio.StreamReader) -> AsyncIterator[bytes]:
         yield chunk
 
 
-def _to_exception(response: protocol.NotCreated) -> Declined | Rejected:
-    return Declined(response.cause) if response.is_transient else Rejected(response.cause)
+def _to_exception(response: protocol.NotCreated) -> NeedsOperator | SpecRejected:
+    return NeedsOperator(response.cause) if response.is_transient else SpecRejected(response.cause)

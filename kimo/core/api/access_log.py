@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 from kimo.core.api.body_limits import Application, Message, Receive, Send
-from kimo.core.api.client_addresses import address_among
+from kimo.core.api.client_addresses import resolve_client_address
 from kimo.core.observability import logs
 
 HEADER = b"x-request-id"
@@ -18,7 +18,7 @@ def log_requests(application: Application) -> Application:
 
     async def logged(scope: dict[str, Any], receive: Receive, send: Send) -> None:
         started_at, status = time.monotonic(), None
-        request_id = logs.request_id_from(dict(scope["headers"]).get(HEADER, b"").decode("latin-1"))
+        request_id = logs.choose_request_id(dict(scope["headers"]).get(HEADER, b"").decode("latin-1"))
 
         async def send_with_id(message: Message) -> None:
             nonlocal status
@@ -27,7 +27,7 @@ def log_requests(application: Application) -> Application:
                 message = {**message, "headers": [*message["headers"], (HEADER, request_id.encode())]}
             await send(message)
 
-        with logs.about(request_id=request_id):
+        with logs.context(request_id=request_id):
             try:
                 await application(scope, receive, send_with_id)
             finally:
@@ -46,6 +46,6 @@ def _log_request(scope: dict[str, Any], status: int | None, seconds: float) -> N
         path=path,
         status=status,
         duration_ms=round(seconds * 1000, 1),
-        client=address_among(hops or (scope.get("client") or [""])[0]),
+        client=resolve_client_address(hops or (scope.get("client") or [""])[0]),
     )
     log.info("%s %s", scope["method"], path, extra=extra)

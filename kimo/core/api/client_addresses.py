@@ -8,10 +8,12 @@ from django.http import HttpRequest
 
 
 def client_address(request: HttpRequest) -> str:
-    return address_among(request.headers.get("X-Forwarded-For") or request.META.get("REMOTE_ADDR", ""))
+    return resolve_client_address(
+        request.headers.get("X-Forwarded-For") or request.META.get("REMOTE_ADDR", "")
+    )
 
 
-def address_among(hops: str) -> str:
+def resolve_client_address(hops: str) -> str:
     """Return the client's address, given the value of X-Forwarded-For, or "unknown".
 
     That is the last hop that is not a trusted proxy: the gateway appends its own peer, and earlier hops may

@@ -19,11 +19,11 @@ RAW_HEADERS = {
     "X-Accel-Buffering": "no",
 }
 # These describe a binary request and a binary response to `extend_schema`.
-BYTES = {RAW_HEADERS["Content-Type"]: OpenApiTypes.BINARY}
-BYTES_ANSWER = {(200, RAW_HEADERS["Content-Type"]): OpenApiTypes.BINARY}
+BINARY_REQUEST = {RAW_HEADERS["Content-Type"]: OpenApiTypes.BINARY}
+BINARY_RESPONSE = {(200, RAW_HEADERS["Content-Type"]): OpenApiTypes.BINARY}
 
 
-class Deferred(HttpResponse):
+class DeferredResponse(HttpResponse):
     """A placeholder that the middleware replaces with the result of `work`, holding no thread meanwhile."""
 
     def __init__(
@@ -42,7 +42,9 @@ class Deferred(HttpResponse):
             return self._render_error(error)
 
 
-def raw_bytes(content: AsyncIterator[bytes], headers: dict[str, Any] | None = None) -> StreamingHttpResponse:
+def stream_bytes(
+    content: AsyncIterator[bytes], headers: dict[str, Any] | None = None
+) -> StreamingHttpResponse:
     """Return a streaming response for untrusted bytes, with headers that stop a browser rendering them."""
     return StreamingHttpResponse(content, headers=RAW_HEADERS | (headers or {}))
 

@@ -28,7 +28,7 @@ def error_response(error: errors.KimoError) -> JsonResponse:
 
 def handle_exception(exception: Exception, context: dict[str, Any]) -> JsonResponse | None:
     """Render an exception for DRF in the view's error format, or return None if it is a bug in Kimo."""
-    render = getattr(context.get("view"), "refuse", error_response)
+    render = getattr(context.get("view"), "render_error", error_response)
     return render(error) if (error := as_kimo_error(exception)) else None
 
 

@@ -87,17 +87,17 @@ class ChoiceField(serializers.ChoiceField):
 class DurationField(serializers.Field):
     """A duration in seconds, given as a number or as text such as "1h30m"."""
 
-    def __init__(self, *, least: float = 1, most: float = YEAR_S, **kwargs: Any) -> None:
+    def __init__(self, *, min_value: float = 1, max_value: float = YEAR_S, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.least, self.most = least, most
+        self.min_value, self.max_value = min_value, max_value
 
     def to_internal_value(self, data: Any) -> float:
         try:
             seconds = parse_duration(data)
         except ValueError as error:
             raise serializers.ValidationError(str(error)) from None
-        if not self.least <= seconds <= self.most:
-            raise serializers.ValidationError(f"Must be from {self.least} to {self.most} seconds.")
+        if not self.min_value <= seconds <= self.max_value:
+            raise serializers.ValidationError(f"Must be from {self.min_value} to {self.max_value} seconds.")
         return float(seconds)
 
     def to_representation(self, value: float) -> float:
@@ -122,8 +122,8 @@ class MomentField(serializers.DateTimeField):
 class MoneyField(serializers.DecimalField):
     """An amount that is returned as a decimal string, and accepted as a string or a number."""
 
-    def __init__(self, *, least: Decimal | None = Decimal(0), **kwargs: Any) -> None:
-        super().__init__(money.DIGITS, money.PLACES, min_value=least, **kwargs)
+    def __init__(self, *, min_value: Decimal | None = Decimal(0), **kwargs: Any) -> None:
+        super().__init__(money.DIGITS, money.PLACES, min_value=min_value, **kwargs)
 
     def validate_empty_values(self, data: Any) -> Any:
         """Bypass DecimalField's rule that empty text means null, since that is more often a mistake."""
@@ -141,7 +141,7 @@ class MoneyField(serializers.DecimalField):
         return super().to_internal_value(digits) + 0  # Adding zero turns -0 into 0.
 
     def to_representation(self, value: Any) -> str:
-        return money.written(value)
+        return money.format_amount(value)
 
 
 class OrNullField(serializers.CharField):

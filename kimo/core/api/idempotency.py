@@ -55,5 +55,5 @@ def _sealing_context(request: Request) -> str:
     key = request.headers[HEADER].strip()
     if not 0 < len(key) <= MAX_LENGTH:
         raise Invalid.field(HEADER, f"Must be 1 to {MAX_LENGTH} characters long.")
-    secret = request.successful_authenticator.secret_of(request)  # type: ignore[union-attr]
+    secret = request.successful_authenticator.get_secret(request)  # type: ignore[union-attr]
     return f"{secret}\n{key}"

@@ -8,7 +8,7 @@ from rest_framework.response import Response
 from kimo.core.errors import Invalid
 
 
-class NewestFirst(pagination.CursorPagination):
+class NewestFirstPagination(pagination.CursorPagination):
     ordering: Any = ("-created_at", "-id")
     page_size = 50
     page_size_query_param = "limit"
@@ -38,6 +38,6 @@ class NewestFirst(pagination.CursorPagination):
         }
 
 
-class OldestFirst(NewestFirst):
+class OldestFirstPagination(NewestFirstPagination):
     ordering = "id"
     page_size = 500

@@ -16,9 +16,9 @@ from rest_framework.response import Response
 from kimo.core.api import idempotency, rate_limits
 from kimo.core.api.errors import error_response
 from kimo.core.api.fields import Input
-from kimo.core.api.pagination import OldestFirst
+from kimo.core.api.pagination import OldestFirstPagination
 from kimo.core.api.parsing import check_text
-from kimo.core.api.waiting import MAX_WAIT_S, Hold, WaitQuery
+from kimo.core.api.waiting import MAX_WAIT_S, LongPoll, WaitQuery
 from kimo.core.db.connections import release_connection
 from kimo.core.errors import KimoError, NotFound, RateLimited, Unauthenticated, Unavailable
 from kimo.core.observability import logs
@@ -29,13 +29,16 @@ SLOT_TIMEOUT_S = 30
 
 
 def verb(
-    body: type[Input] | None = None, answer: Any = None, methods: tuple[Any, ...] = ("post",), **options: Any
+    body: type[Input] | None = None,
+    response: Any = None,
+    methods: tuple[Any, ...] = ("post",),
+    **options: Any,
 ) -> Callable[[Any], Any]:
     """Return a decorator that routes a method as `…/{id}:its-name`, with these schemas in OpenAPI."""
 
     def decorate(method: Any) -> Any:
         path = ":" + method.__name__.replace("_", "-")
-        described = extend_schema(request=body, **({"responses": answer} if answer else {}))
+        described = extend_schema(request=body, **({"responses": response} if response else {}))
         return described(action(methods, detail=True, url_path=path, **options)(method))
 
     return decorate
@@ -51,19 +54,19 @@ class ViewSet(viewsets.GenericViewSet):
     def dispatch(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponseBase:
         """Handle the request once a slot is free, and count a 401 against the client's address."""
         if not request_slots.acquire(timeout=SLOT_TIMEOUT_S):
-            return self.refuse(Unavailable("Kimo has more requests than it can answer now."))
+            return self.render_error(Unavailable("Kimo has more requests than it can answer now."))
         try:
             response = super().dispatch(request, *args, **kwargs)
             if response.status_code == Unauthenticated.status:
                 rate_limits.count_failure(request)
             return response
         except RateLimited as error:
-            return self.refuse(error)
+            return self.render_error(error)
         finally:
             release_connection()
             request_slots.release()
 
-    def refuse(self, error: KimoError) -> JsonResponse:
+    def render_error(self, error: KimoError) -> JsonResponse:
         """Return the response for an error. An adapter overrides this to use its own protocol's format."""
         return error_response(error)
 
@@ -77,20 +80,20 @@ class ViewSet(viewsets.GenericViewSet):
         """Validate the URL and `?wait`, and make a POST with an Idempotency-Key run only once."""
         super().initial(request, *args, **kwargs)
         check_text([request.path, *request.query_params.dict().values()])
-        self.wait_s = min(self.query(WaitQuery)["wait"], MAX_WAIT_S)
+        self.wait_s = min(self.parse_query(WaitQuery)["wait"], MAX_WAIT_S)
         if self.action and idempotency.HEADER in request.headers and self.action not in self.repeatable:
             handler = partial(getattr(self, self.action), request, *args, **kwargs)
             self.post = lambda *_, **__: idempotency.run_once(request, handler)
 
-    def body(self, serializer_class: type[Input] = Input, *, partial: bool = False) -> dict[str, Any]:
+    def parse_body(self, serializer_class: type[Input] = Input, *, partial: bool = False) -> dict[str, Any]:
         """Return the request's body as validated by the serializer, or raise ValidationError."""
         return _validate(serializer_class(data=self.request.data, partial=partial))
 
-    def query(self, serializer_class: type[serializers.Serializer]) -> dict[str, Any]:
+    def parse_query(self, serializer_class: type[serializers.Serializer]) -> dict[str, Any]:
         """Return the query parameters as validated by the serializer, or raise ValidationError."""
         return _validate(serializer_class(data=self.request.query_params.dict()))
 
-    def answer(self, instance: Model, status: int = 200) -> Response:
+    def respond(self, instance: Model, status: int = 200) -> Response:
         return Response(self.get_serializer(instance).data, status=status)
 
 
@@ -114,7 +117,7 @@ class StateMachineViewSet(ViewSet):
     """Adds the `/trace` route, and `?wait` for every response that shows the object."""
 
     @extend_schema(responses=ChangeSerializer(many=True))
-    @action(["get"], detail=True, url_path="/trace", pagination_class=OldestFirst)
+    @action(["get"], detail=True, url_path="/trace", pagination_class=OldestFirstPagination)
     def trace(self, request: Request, id: str) -> Response:
         """Every change of state, oldest first."""
         page = self.paginate_queryset(self.get_object().trace)
@@ -127,10 +130,10 @@ class StateMachineViewSet(ViewSet):
             instance = data.serializer.instance if hasattr(data, "serializer") else None
             if instance is None or instance.is_transitional:  # A replayed response is always read again.
                 poll = partial(self._poll, subject, response.status_code)
-                response.hold = Hold(subject, self.wait_s, poll)
+                response.long_poll = LongPoll(subject, self.wait_s, poll)
         return super().finalize_response(request, response, *args, **kwargs)
 
-    def read_again(self, subject: str) -> Any:
+    def reload_serializer(self, subject: str) -> Any:
         """Return a serializer of the object with that id, freshly read. Raises NotFound if it is gone."""
         if instance := self.get_queryset().filter(pk=subject).first():
             return self.get_serializer(instance)
@@ -138,5 +141,5 @@ class StateMachineViewSet(ViewSet):
 
     def _poll(self, subject: str, status: int) -> tuple[HttpResponseBase, bool]:
         """Return a fresh response for the object, and whether the object is still transitional."""
-        serializer = self.read_again(subject)
+        serializer = self.reload_serializer(subject)
         return JsonResponse(serializer.data, status=status), serializer.instance.is_transitional

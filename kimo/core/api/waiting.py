@@ -8,7 +8,7 @@ from typing import Any
 from django.http import HttpRequest, HttpResponseBase
 from django.utils.decorators import async_only_middleware
 
-from kimo.core.api.deferred import Deferred
+from kimo.core.api.deferred import DeferredResponse
 from kimo.core.api.errors import error_response
 from kimo.core.api.fields import DurationField, Filters
 from kimo.core.api.request_threads import release_thread
@@ -21,12 +21,12 @@ MAX_WAIT_S = 60
 AsyncView = Callable[[HttpRequest], Awaitable[HttpResponseBase]]
 
 # It has few threads, so that many waiting requests cannot take every database connection from the API.
-readers = ThreadPoolExecutor(2, "wait")
+read_executor = ThreadPoolExecutor(2, "wait")
 
 
 class WaitQuery(Filters):
     wait = DurationField(
-        least=0, default=0, help_text=f"Hold the answer until the object settles, {MAX_WAIT_S} s at most."
+        min_value=0, default=0, help_text=f"Hold the answer until the object settles, {MAX_WAIT_S} s at most."
     )
 
     def to_internal_value(self, data: Any) -> Any:
@@ -34,7 +34,7 @@ class WaitQuery(Filters):
 
 
 @dataclass(frozen=True)
-class Hold:
+class LongPoll:
     """A view sets this as its response's `long_poll`, to delay the response until an object settles."""
 
     subject: str
@@ -55,10 +55,10 @@ def waiting_middleware(get_response: AsyncView) -> AsyncView:
         if "wait" in request.META.get("QUERY_STRING", ""):
             notifier.subscribe()
         first = await _call_until_ready(request, get_response)
-        if isinstance(first, Deferred):
+        if isinstance(first, DeferredResponse):
             release_thread()
             last = await first.finish()
-        elif long_poll := getattr(first, "hold", None):
+        elif long_poll := getattr(first, "long_poll", None):
             release_thread()
             last = await _wait(long_poll) or first
         else:
@@ -82,12 +82,12 @@ async def _call_until_ready(request: HttpRequest, get_response: AsyncView) -> Ht
     return response
 
 
-async def _wait(long_poll: Hold) -> HttpResponseBase | None:
+async def _wait(long_poll: LongPoll) -> HttpResponseBase | None:
     """Return the response once the object has settled or time is up, or None if it could not be read."""
     response, is_transitional = None, True
     async for _ in notifier.changes(long_poll.subject, timeout_s=long_poll.timeout_s):
         try:
-            response, is_transitional = await in_thread(readers, long_poll.poll)
+            response, is_transitional = await in_thread(read_executor, long_poll.poll)
         except KimoError as error:
             # The request has taken effect, so an outage while waiting must not make it look as if it failed.
             if error.status < 500:

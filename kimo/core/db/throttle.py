@@ -37,7 +37,7 @@ class Throttled(QuotaExceeded):
         super().__init__(f"Too many attempts. Try again in {minutes} minute{'s' * (minutes > 1)}.")
 
 
-def take(limits: Iterable[Limit]) -> None:
+def count_attempt(limits: Iterable[Limit]) -> None:
     """Count an attempt against all of the limits, or raise Throttled and count it against none."""
     now = timezone.now()
     with transaction.atomic(), connection.cursor() as cursor:

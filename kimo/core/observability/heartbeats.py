@@ -31,7 +31,7 @@ def is_beating(name: str) -> bool:
         return False
 
 
-def note_watch(age_s: float) -> None:
+def record_watch_age(age_s: float) -> None:
     """Record that a watcher last heard from the runtime `age_s` seconds ago. A Redis error is ignored."""
     with suppress(RedisError):
         redis.client().set(WATCH_AGE_KEY, 1, px=WATCH_AGE_TTL_MS - round(age_s * 1000))

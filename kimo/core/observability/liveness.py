@@ -11,13 +11,13 @@ from socketserver import ThreadingTCPServer
 
 STUCK_AFTER_S = 30
 
-_pulsed_at = -math.inf
+_alive_at = -math.inf
 
 
-def pulse() -> None:
+def mark_alive() -> None:
     """Record that the process's main loop is running."""
-    global _pulsed_at
-    _pulsed_at = time.monotonic()
+    global _alive_at
+    _alive_at = time.monotonic()
 
 
 def serve(host: str, port: int, is_blocked_by_outage: Callable[[], bool]) -> ThreadingTCPServer:
@@ -30,7 +30,7 @@ def serve(host: str, port: int, is_blocked_by_outage: Callable[[], bool]) -> Thr
         timeout = 5
 
         def do_GET(self) -> None:
-            silent_s = time.monotonic() - _pulsed_at
+            silent_s = time.monotonic() - _alive_at
             has_begun = silent_s < math.inf
             is_alive = silent_s < STUCK_AFTER_S or (has_begun and is_blocked_by_outage())
             self.send_response(200 if is_alive else 503)

@@ -44,7 +44,7 @@ def configure(name: str, configuration: dict[str, Any]) -> None:
 
 
 @contextmanager
-def about(**values: Any) -> Iterator[None]:
+def context(**values: Any) -> Iterator[None]:
     """Put these fields, in place of any outer ones, on each line that is logged in the block."""
     token = _context.set(values)
     try:
@@ -68,7 +68,7 @@ def request_id() -> str | None:
     return _context.get({}).get("request_id")
 
 
-def request_id_from(offered: str) -> str:
+def choose_request_id(offered: str) -> str:
     """Return the request id that the client offered if it is well formed, and otherwise a new one."""
     return offered if REQUEST_ID.fullmatch(offered) else secrets.token_hex(16)
 
@@ -80,7 +80,7 @@ def redact(text: str) -> str:
     return text
 
 
-class Text(logging.Formatter):
+class TextFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         message, values, traceback = self.parts(record)
         words = [self.formatTime(record), record.levelname, process, f"{record.name}:", message]
@@ -100,7 +100,7 @@ class Text(logging.Formatter):
         return message, known, redact(self.formatException(record.exc_info)) if record.exc_info else ""
 
 
-class Json(Text):
+class JsonFormatter(TextFormatter):
     def format(self, record: logging.LogRecord) -> str:
         message, values, traceback = self.parts(record)
         line = {

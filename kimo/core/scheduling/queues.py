@@ -32,7 +32,7 @@ class TracedTask(Task):
         if not deduplication.claim_run(self.request):
             return None
         request_id = self.request.get("request_id") or logs.request_id()
-        with logs.about(request_id=request_id, object_id=find_id(str(args)), task=self.name):
+        with logs.context(request_id=request_id, object_id=find_id(str(args)), task=self.name):
             try:
                 return self.run(*args, **kwargs)
             except Exception:

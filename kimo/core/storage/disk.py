@@ -43,7 +43,7 @@ class Disk:
         """Return whether snapshots and uploads may write here. They stop well before new work is refused."""
         return self.free_bytes() >= self.reserve_bytes * 3 // 4
 
-    def shortage(self) -> str:
+    def describe_shortage(self) -> str:
         """Return a message that names the disk if it is too full for new work, or else an empty string."""
         if (free := self.free_bytes()) >= (needed := self.reserve_bytes // 2):
             return ""
@@ -54,7 +54,7 @@ class Disk:
 
     def check_room(self) -> None:
         """Raise DiskFull if the disk is too full for new work."""
-        if shortage := self.shortage():
+        if shortage := self.describe_shortage():
             raise DiskFull(shortage)
 
 

@@ -19,7 +19,7 @@ class StorageError(Unavailable):
     """Object storage cannot be read or written."""
 
 
-class Missing(StorageError):
+class ObjectMissing(StorageError):
     """The object does not exist."""
 
 
@@ -55,7 +55,7 @@ def get(key: str) -> bytes:
         return file.read()
 
 
-def pieces(key: str) -> Iterator[bytes]:
+def read_chunks(key: str) -> Iterator[bytes]:
     """Yield the object's content in chunks of 1 MiB."""
     with _translate_errors("read"), default_storage.open(key) as file:
         yield from file.chunks(2**20)
@@ -66,17 +66,17 @@ def delete(key: str) -> None:
         default_storage.delete(key)
 
 
-def names_in(folder: str) -> list[str]:
+def list_names(folder: str) -> list[str]:
     """Return the names of the objects directly in the folder, or none if the folder does not exist."""
-    with suppress(Missing), _translate_errors("read"):
+    with suppress(ObjectMissing), _translate_errors("read"):
         return default_storage.listdir(folder)[1]
     return []
 
 
 def delete_folder(folder: str) -> None:
     """Delete the objects directly in the folder, and then the folder, if it exists."""
-    with suppress(Missing), _translate_errors("changed"):
-        for name in names_in(folder):
+    with suppress(ObjectMissing), _translate_errors("changed"):
+        for name in list_names(folder):
             default_storage.delete(f"{folder}/{name}")
         default_storage.delete(folder)
 
@@ -87,7 +87,7 @@ def _translate_errors(action: str) -> Iterator[None]:
     try:
         yield
     except FileNotFoundError:
-        raise Missing(f"Object storage cannot be {action}: an object is missing.") from None
+        raise ObjectMissing(f"Object storage cannot be {action}: an object is missing.") from None
     except OSError as error:
         raise StorageError(f"Object storage cannot be {action}: {error.strerror or error}.") from None
     except getattr(default_storage, "errors", ()) as error:

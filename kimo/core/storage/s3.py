@@ -16,7 +16,7 @@ from storages.utils import safe_join
 from urllib3.exceptions import HTTPError
 
 
-class Bucket(S3Storage):
+class BucketStorage(S3Storage):
     errors = (Boto3Error, BotoCoreError, ClientError, HTTPError)
 
     def get_default_settings(self) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from kimo.core.storage.disk import Disk
 ABANDONED_AFTER_S = 12 * 3600
 
 
-class Full(Unavailable):
+class SpoolFull(Unavailable):
     """A temporary file cannot be written to the spool."""
 
 
@@ -23,7 +23,7 @@ def path(owner_id: str, name: str) -> Path:
     return settings.SPOOL / owner_id / name
 
 
-def make(owner_id: str, name: str) -> Path:
+def make_folder(owner_id: str, name: str) -> Path:
     """Create and return an empty spool folder for the owner, deleting all that the owner had there."""
     remove(owner_id)
     settings.SPOOL.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -34,14 +34,14 @@ def make(owner_id: str, name: str) -> Path:
 def check_room() -> None:
     """Raise SpoolFull if the spool's disk is nearly full, since the database may be on it too."""
     if not (disk := _disk()).has_room_for_copies():
-        raise Full(
+        raise SpoolFull(
             f"The disk of KIMO_SPOOL is nearly full: {disk.free_bytes() // 2**20} MiB are free. "
             "Free some space, or set KIMO_SPOOL to a folder on a larger disk."
         )
 
 
 @contextmanager
-def naming_shortage() -> Iterator[None]:
+def translate_os_errors() -> Iterator[None]:
     """Raise an OSError in the block as SpoolFull, with its cause and the free space if that can be read."""
     try:
         yield
@@ -49,7 +49,7 @@ def naming_shortage() -> Iterator[None]:
         message = f"Kimo cannot write a temporary file in KIMO_SPOOL: {error.strerror or error}."
         with suppress(OSError):
             message += f" {_disk().free_bytes() // 2**20} MiB are free there."
-        raise Full(message) from None
+        raise SpoolFull(message) from None
 
 
 def _disk() -> Disk:
@@ -61,9 +61,9 @@ def remove(owner_id: str) -> None:
 
 
 @contextmanager
-def scratch(owner_id: str) -> Iterator[Path]:
+def temporary_folder(owner_id: str) -> Iterator[Path]:
     """Yield a new, empty spool folder for the owner, and delete it after the block."""
-    folder = make(owner_id, random_label(8))
+    folder = make_folder(owner_id, random_label(8))
     try:
         yield folder
     finally:

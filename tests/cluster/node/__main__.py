@@ -5,7 +5,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-from environments.runtime.local.disks import discard, used_bytes
+from environments.runtime.local.disks import remove_tree, used_bytes
 from tests.cluster.node import endpoints
 from tests.cluster.node.api import Api
 from tests.cluster.node.container import now
@@ -93,7 +93,7 @@ class Node:
         owner = {key: claim["metadata"][key] for key in ("namespace", "name", "uid")}
         folder = self.claim_folder(owner["namespace"], owner["name"])
         if gone:
-            await asyncio.to_thread(discard, folder)
+            await asyncio.to_thread(remove_tree, folder)
             await self.api.call("DELETE", f"/api/v1/persistentvolumes/{owner['uid']}")
         if gone or claim["spec"].get("volumeName") or claim["spec"].get("storageClassName"):
             return

@@ -13,7 +13,7 @@ from datetime import UTC, datetime
 import psutil
 from kubernetes.utils import parse_quantity
 
-from environments.runtime.local.trees import send
+from environments.runtime.local.process_trees import send_signal
 from tests.cluster.node import images, pretend_root
 from tests.cluster.node.images import CannotStart
 from tests.cluster.node.log import Log
@@ -89,7 +89,7 @@ class Container:
 
     def kill(self):
         if self.process:
-            send(signal.SIGKILL, self.pod.sandbox.members(self.scratch))
+            send_signal(signal.SIGKILL, self.pod.sandbox.members(self.scratch))
             self.process.kill()
 
     async def execute(self, command, *streams, is_container=False):
@@ -261,7 +261,7 @@ class Container:
                 self.out_of_memory, self.oom_kills = True, self.oom_kills + 1
                 if self.pod.node.oom_kills == "process":
                     self._count_oom_kills()
-                    send(signal.SIGKILL, [max(sizes, key=sizes.get)])
+                    send_signal(signal.SIGKILL, [max(sizes, key=sizes.get)])
                 else:
                     self.kill()
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from environments.runtime.local.trees import is_alive, send, tree_of
+from environments.runtime.local.process_trees import is_alive, send_signal, tree_of
 
 KILLED = 137
 
@@ -48,7 +48,7 @@ class Process:
                 main.terminate()
 
     def kill(self):
-        send(signal.SIGKILL, family_of(self.root))
+        send_signal(signal.SIGKILL, family_of(self.root))
 
 
 class Sandbox:

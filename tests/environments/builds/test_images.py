@@ -7,7 +7,7 @@ import json
 import httpx
 import pytest
 
-from environments.builds import workshop
+from environments.builds import step_pods
 from environments.catalog import contexts
 from environments.catalog.models import Context, Template
 from environments.controller import guests
@@ -103,7 +103,7 @@ def test_a_build_has_no_credential_and_says_why_it_fails(api, runtime, bench, bu
     hidden = f"{settings.HOME.path} /kimo/guest {bench.folder}"
     look = f"cat /proc/*/environ *.*; env; ls {hidden} 2>&1; cat /proc/self/uid_map"
     command = Command("look", ["sh", "-c", look], {}, "", 2**20)
-    reached = guests.reach(workshop.ref(Template.objects.get(), BUILDER), guest)
+    reached = guests.get_client(step_pods.pod_ref(Template.objects.get(), BUILDER), guest)
     seen = asyncio.run(reached.start(guest["boot"], command, linger_s=5)).stdout.data.decode(errors="replace")
     assert "unqualified-search-registries" in seen
     assert seen.count("No such file or directory") == 3
@@ -128,7 +128,7 @@ def test_a_build_is_cancelled_or_runs_out_of_time_and_leaves_no_pod(api, runtime
     cancelled.do("cancel")
     assert "Cancelled" in runtime.settle(waiting, "Failed")["reason"]
     with later(settings.BUILD_DEADLINE_S):
-        assert "not done after 1800 s" in runtime.settle(late, "failed")["reason"]
+        assert "timed out after 1800 s" in runtime.settle(late, "failed")["reason"]
     for version in (runtime.settle(cancelled, "failed"), late):
         assert (version.steps()["build"], runtime.leftovers(version.id)) == ("failed", [])
 

@@ -12,9 +12,9 @@ import msgspec
 import pytest
 
 from environments.builds import builder, osv, packages, scanner
-from environments.builds.outcomes import Failed
+from environments.builds.outcomes import StepFailed
 from environments.catalog import lifecycle, registries
-from environments.catalog.models import Image, Template
+from environments.catalog.models import PinnedImage, Template
 from environments.catalog.pods import check_allowed
 from environments.runtime import layouts
 from kimo import config
@@ -109,7 +109,7 @@ def test_a_containerfile_from_windows_is_the_same_version_and_a_context_must_exi
 def test_only_a_listed_registry_is_read(settings, monkeypatch, image, parsed, is_readable):
     monkeypatch.setenv("KIMO_SOURCE_REGISTRIES", "Docker.io, https://ghcr.io/ours/")
     settings.SOURCE_REGISTRIES = builds.source_registries()
-    assert (registries.parse(image), registries.is_readable(image)) == (parsed, is_readable)
+    assert (registries.parse_image_name(image), registries.is_allowed_source(image)) == (parsed, is_readable)
 
 
 def test_the_build_script_refuses_a_tenant_where_the_cluster_has_ignored_host_users(tmp_path):
@@ -145,18 +145,18 @@ def archive_of(folder, layer=b"layer", descriptor=None, extra=None):
 @pytest.mark.parametrize(
     ("oddity", "cause"),
     [
-        ({"extra": {"name": "../outside"}}, "no image has"),
+        ({"extra": {"name": "../outside"}}, "unexpected entry"),
         (
             {"extra": {"name": "oci-layout", "type": tarfile.SYMTYPE, "linkname": "/etc/passwd"}},
-            "no image has",
+            "unexpected entry",
         ),
         ({"extra": {"name": "oci-layout", "pax_headers": {"comment": "x" * 2**17}}}, "header is too long"),
-        ({"descriptor": {"digest": "sha256:../../../x"}}, "not an image that Kimo takes"),
-        ({"descriptor": {"urls": ["http://127.0.0.1:1/"]}}, "not an image that Kimo takes"),
+        ({"descriptor": {"digest": "sha256:../../../x"}}, "not a valid image"),
+        ({"descriptor": {"urls": ["http://127.0.0.1:1/"]}}, "not a valid image"),
         ({"descriptor": {"URLs": ["http://127.0.0.1:1/"]}}, "in another case"),
         ({"descriptor": {"digest": "sha256:" + "0" * 64}}, "is missing"),
         ({"layer": gzip.compress(bytes(2**21))}, "is larger than"),
-        ({"layer": gzip.compress(b"layer")[:-5]}, "not an image that Kimo takes"),
+        ({"layer": gzip.compress(b"layer")[:-5]}, "not a valid image"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -178,7 +178,7 @@ def test_a_layer_that_is_all_padding_can_be_called_off(tmp_path):
 
 def take_in(archive, folder, carry_on=lambda: None):
     layouts.unpack(archive, folder)
-    layouts.check(folder, carry_on)
+    layouts.check_image(folder, carry_on)
 
 
 def sbom_of(*purls):
@@ -207,7 +207,7 @@ def sbom_of(*purls):
     ],
 )
 def test_a_package_is_named_as_advisories_name_it(purl, package):
-    assert packages.listed_in(sbom_of(purl)) == [package]
+    assert packages.parse_sbom(sbom_of(purl)) == [package]
 
 
 @pytest.fixture
@@ -215,7 +215,7 @@ def scan(api, bench):
     def run(*purls):
         objects.put("sbom", sbom_of(*purls))
         template = Template.objects.get(pk=api.version(setup="true").id)
-        template.stored_images = msgspec.to_builtins([Image("", "image", sbom="sbom")])
+        template.stored_images = msgspec.to_builtins([PinnedImage("", "image", sbom="sbom")])
         return scanner.scan(template)
 
     return run
@@ -226,11 +226,11 @@ def test_a_distributions_package_is_looked_up_by_its_source_in_its_release(scan,
         "pkg:deb/debian/libc6@2.36-9?distro=debian-12&upstream=glibc",
         "pkg:deb/debian/bash@5?distro=debian-12",
     )
-    with pytest.raises(Failed, match=r"^It has glibc 2.36-9 \(TEST-3, critical\)$"):
+    with pytest.raises(StepFailed, match=r"^It has glibc 2.36-9 \(TEST-3, critical\)$"):
         scan(*purls)
     for settings.SCAN_IGNORES in (("test-3",), ("unfixed",)):
         assert scan(*purls).state == "passed"
-    with pytest.raises(Failed, match="leaky"):
+    with pytest.raises(StepFailed, match="leaky"):
         scan("pkg:pypi/leaky@1.0")
     assert scan("pkg:pypi/leaky@1.1").detail == "Packages checked: 1. No finding"
 
@@ -245,7 +245,12 @@ def test_a_distributions_package_is_looked_up_by_its_source_in_its_release(scan,
     ],
 )
 def test_a_fault_with_no_score_has_its_authors_rating(name, advisory, severity):
-    assert osv.Fault(osv.Named(), osv.Group([name]), [osv.Advisory(name, **advisory)]).severity == severity
+    assert (
+        osv.Vulnerability(
+            osv.OsvPackage(), osv.AdvisoryGroup([name]), [osv.Advisory(name, **advisory)]
+        ).severity
+        == severity
+    )
 
 
 def test_what_could_not_be_looked_up_is_not_shown_as_passed(scan, settings, tmp_path):
@@ -255,14 +260,14 @@ def test_what_could_not_be_looked_up_is_not_shown_as_passed(scan, settings, tmp_
     assert partly.detail.endswith("Not checked: 1. KIMO_ADVISORIES has none for npm")
     assert not partly.columns["stored_images"][0]["scanned"]
     settings.REQUIRED_STEPS = {"scan"}
-    with pytest.raises(Failed, match="requires a scan"):
+    with pytest.raises(StepFailed, match="requires a scan"):
         scan("pkg:npm/left@1", "pkg:pypi/sound@1")
     (
         (tmp_path / "osv-scanner/PyPI").mkdir(parents=True),
         (tmp_path / "osv-scanner/PyPI/all.zip").write_text("half"),
     )
     settings.ADVISORIES = tmp_path
-    with pytest.raises(Failed):
+    with pytest.raises(StepFailed):
         scan("pkg:pypi/sound@1")
 
 

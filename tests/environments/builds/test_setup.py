@@ -2,7 +2,7 @@
 
 import pytest
 
-from environments.builds import trials
+from environments.builds import workspace_steps
 from environments.catalog import logs
 from environments.pools.models import Spare
 from environments.runtime.pod import Phase
@@ -57,7 +57,9 @@ def test_every_kind_begins_as_setup_left_the_workspace(api, runtime):
 def test_a_version_that_fails_says_why_and_leaves_nothing(
     api, runtime, monkeypatch, definition, reason, logged
 ):
-    monkeypatch.setattr(trials, "STEADY_S", 60)  # On a busy machine, the news of an exit can be slow.
+    monkeypatch.setattr(
+        workspace_steps, "MIN_UPTIME_S", 60
+    )  # On a busy machine, the news of an exit can be slow.
     version = runtime.template(api, "failed", **definition)
     assert version["reason"] == f"The step {reason}"
     assert logged in version.log()
@@ -85,7 +87,7 @@ def test_a_step_whose_pod_is_lost_begins_again_but_not_for_ever(api, runtime):
 
 @on_local
 def test_the_log_is_capped_and_the_cause_is_still_named(api, runtime, monkeypatch):
-    monkeypatch.setattr(logs, "CAP_BYTES", 10_000)
+    monkeypatch.setattr(logs, "MAX_LOG_BYTES", 10_000)
     version = runtime.template(api, "failed", setup=r"yes | head -c 3000000; printf 'the\0 \377end'; false")
     assert len(version.log()) < 11_000
     assert "is cut off" in version.log()

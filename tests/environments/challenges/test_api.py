@@ -7,7 +7,7 @@ import pytest
 from django.utils import timezone
 
 from environments.catalog.models import Template
-from environments.kinds.challenges import clock, lifecycle, reconciler
+from environments.kinds.challenges import deadlines, lifecycle, reconciler
 from environments.kinds.challenges.models import Instance, instances
 from environments.runtime.pod import Pod
 from kimo.core.db.connections import connection_scope
@@ -211,7 +211,7 @@ def test_an_extension_in_the_instant_of_expiry_is_never_granted_and_lost(api, fi
 
     def expire():
         with later(11):
-            clock.catch_up(for_expiry, "test")
+            deadlines.catch_up(for_expiry, "test")
 
     if first == "extend":
         lifecycle.extend(for_extend, 30, actor="test")  # So little that it stays in its phase.

@@ -54,7 +54,9 @@ def test_a_restart_keeps_the_flag_endpoint_and_expiry_and_resets_the_files(api, 
     assert (second["boot"] != first["boot"], httpx.get(file, **PLAIN).status_code) == (True, 404)
     current.workloads().deploy(old_spec)
     assert runtime.settle(instance, "Running").states() == ["Pending", "Creating", "Running"]
-    assert not runtime.pod(instance).gone, "A late call for the generation before changes nothing"
+    assert not runtime.pod(instance).ended_or_terminating, (
+        "A late call for the generation before changes nothing"
+    )
     assert call_tcp(instance["endpoint"])["boot"] == second["boot"]
     assert runtime.pod(instance).uid == pod.uid
 
@@ -65,7 +67,7 @@ def test_a_lost_pod_or_deployment_comes_back_at_the_same_endpoint(api, runtime):
     workloads.delete(first)
     eventually(lambda: any(pod.serving and pod.uid != first.uid for pod in workloads.list(instance.id)))
     runtime.settle(instance, "Running")
-    workloads.withdraw(first.ref)
+    workloads.undeploy(first.ref)
     eventually(lambda: not runtime.pod(instance))
     runtime.settle(instance, "Running")
     assert instance.states()[-2:] == ["Unhealthy", "Running"]

@@ -20,7 +20,7 @@ INVALID, PRECONDITION, MISSING, DUPLICATE, STARTING = (400, 3), (400, 9), (404, 
 @pytest.fixture
 def plugin(api, monkeypatch):
     """With a challenge 1. No worker runs, so a launch does not wait for its start."""
-    monkeypatch.setattr(views, "LONGEST_START_S", 0)
+    monkeypatch.setattr(views, "START_TIMEOUT_S", 0)
     api.template(name="web", max_ttl="1h")
     plugin = Plugin(api.with_new_key(project="default", only="instances"))
     expect(plugin.add(1, "web", timeout="600s"), 200)
@@ -81,7 +81,7 @@ def test_a_launch_waits_for_the_start_or_says_why_it_failed(api, plugin, monkeyp
             return start(instances().get())
         return instances().get().transition_to(Instance.fail, reason="No image <b>x</b>", actor="test")
 
-    monkeypatch.setattr(views, "LONGEST_START_S", 60)
+    monkeypatch.setattr(views, "START_TIMEOUT_S", 60)
     answer, settled = at_once(lambda: plugin.launch(1, 7), settle)
     assert not isinstance(settled, Exception)
     if succeeds:

@@ -10,7 +10,7 @@ import uvloop
 
 from environments.gateway.server import Gateway
 from environments.kinds.workspaces.models import Environment
-from kimo.config.serving import Stop
+from kimo.config.serving import ShutdownTimeouts
 from tests.support.waiting import eventually, free_port
 
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
@@ -56,7 +56,7 @@ def environment(api, upstream):
 
 @pytest.fixture
 def stop():
-    return Stop()
+    return ShutdownTimeouts()
 
 
 @pytest.fixture

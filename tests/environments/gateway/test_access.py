@@ -99,7 +99,7 @@ def test_revoking_a_key_ends_its_logins(private, send, api, staff):
 
 
 def test_a_change_is_heard_by_message(environment, send, monkeypatch):
-    monkeypatch.setattr(cache, "REREAD_S", 3600)
+    monkeypatch.setattr(cache, "REFRESH_INTERVAL_S", 3600)
     eventually(lambda: redis.client().pubsub_numsub("kimo:changes")[0][1])
     for public, expected in [(False, 401), (True, 200)] * 3:
         environment.patch(public=public)
@@ -118,7 +118,7 @@ def test_a_change_with_no_message_is_found_by_reading_again(private, send, api):
 def test_the_fast_path_asks_the_database_nothing(private, send, api, monkeypatch):
     authorized, queries, execute = request("GET /", f"Kimo-Token: {api.key}"), [], CursorWrapper.execute
     send(authorized)
-    monkeypatch.setattr(cache, "REREAD_S", 3600)
+    monkeypatch.setattr(cache, "REFRESH_INTERVAL_S", 3600)
     monkeypatch.setattr(CursorWrapper, "execute", lambda *args: queries.append(args[1]) or execute(*args))
     assert {status(send(authorized)) for _ in range(100)} == {200}
     assert len(queries) <= 3  # One last periodic read.

@@ -4,7 +4,7 @@ import pytest
 
 from environments.gateway import limits
 from environments.gateway.exchange import Exchange
-from environments.gateway.frames import Frames
+from environments.gateway.frames import FrameTracker
 from environments.kinds.workspaces.models import Environment
 from tests.environments.gateway.conftest import OK, request, status
 from tests.support.waiting import eventually, throughout
@@ -47,10 +47,10 @@ def test_a_head_is_bounded_whether_it_ends_or_not(send):
 @pytest.mark.parametrize(
     ("limit", "data", "expected"),
     [
-        ("HEAD_S", b"GET / HT", b"HTTP/1.1 408"),
-        ("KEEPALIVE_S", b"", b""),
-        ("BODY_S", request("POST /", "Content-Length: 9", body=b"hi"), b"HTTP/1.1 408"),
-        ("SILENCE_S", request(), b"HTTP/1.1 504"),
+        ("HEAD_TIMEOUT_S", b"GET / HT", b"HTTP/1.1 408"),
+        ("KEEPALIVE_TIMEOUT_S", b"", b""),
+        ("BODY_TIMEOUT_S", request("POST /", "Content-Length: 9", body=b"hi"), b"HTTP/1.1 408"),
+        ("RESPONSE_TIMEOUT_S", request(), b"HTTP/1.1 504"),
     ],
     ids=["head", "between requests", "body", "answer"],
 )
@@ -62,7 +62,7 @@ def test_idle_time_is_bounded(send, upstream, monkeypatch, limit, data, expected
 
 def test_held_requests_are_bounded_in_number_and_time(environment, gateway, monkeypatch):
     monkeypatch.setattr(limits, "MAX_HELD_PER_WORKLOAD", 3)
-    monkeypatch.setattr(limits, "HOLD_S", 2)
+    monkeypatch.setattr(limits, "HOLD_TIMEOUT_S", 2)
     monkeypatch.setattr("environments.gateway.targets.wake", lambda target: None)
     environment.do("restart")
     connections = [gateway() for _ in range(5)]
@@ -143,7 +143,7 @@ def test_a_request_sent_again_is_read_no_faster_than_its_client_reads(gateway, u
     """Interim answers fill the client's buffers, and still leave the request fit to be sent again."""
     attached, attach = [], Exchange.attach
     monkeypatch.setattr(Exchange, "attach", lambda *args: attached.append(args[:2]) or attach(*args))
-    monkeypatch.setattr(limits, "DRAIN_S", 0)
+    monkeypatch.setattr(limits, "DRAIN_TIMEOUT_S", 0)
     upstream.answer = b"HTTP/1.1 103 Hints\r\nLink: %b\r\n\r\n" % bytes(b"a" * 2**15) * 1000
     with gateway() as client:
         client.sendall(request())
@@ -188,12 +188,12 @@ def test_an_answer_that_ends_with_its_connection_is_chunked(send, upstream):
 @pytest.mark.parametrize("step", [1, 3, 1000, 10**6])
 def test_frames_are_told_apart_however_they_are_cut(step):
     ping, text = b"\x89\x84mask\x81\x81\x81\x81", b"\x82\x7f" + (70_000).to_bytes(8) + b"\x89" * 70_000
-    frames = Frames()
+    frames = FrameTracker()
     for data, is_data in [
         (ping * 3, False),
         (text, True),
         (ping, False),
         (b"\x81\x7e\x00\x80" + bytes(128), True),
     ]:
-        found = [frames.carries_data(data[start : start + step]) for start in range(0, len(data), step)]
+        found = [frames.scan_for_data(data[start : start + step]) for start in range(0, len(data), step)]
         assert (any(found), frames.can_close) == (is_data, True)

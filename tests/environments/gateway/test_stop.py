@@ -3,14 +3,14 @@
 import pytest
 
 from environments.kinds.workspaces.models import Environment
-from kimo.config.serving import Stop
+from kimo.config.serving import ShutdownTimeouts
 from tests.environments.gateway.conftest import request, status
 from tests.support.waiting import eventually
 
 PROBE = b"GET /.kimo/healthz HTTP/1.0\r\nHost: 127.0.0.1\r\n\r\n"
 
 
-@pytest.mark.parametrize("stop", [Stop(delay_s=3)])
+@pytest.mark.parametrize("stop", [ShutdownTimeouts(delay_s=3)])
 def test_during_the_delay_it_answers_and_says_that_the_connection_ends(gateway, send):
     with gateway() as kept, kept.makefile("rb") as rest:
         kept.sendall(request(close=False))
@@ -22,7 +22,7 @@ def test_during_the_delay_it_answers_and_says_that_the_connection_ends(gateway, 
         assert rest.read().endswith(b"Connection: close\r\n\r\nok")
 
 
-@pytest.mark.parametrize("stop", [Stop(grace_s=0)])
+@pytest.mark.parametrize("stop", [ShutdownTimeouts(grace_s=0)])
 @pytest.mark.parametrize(("state", "expected"), [("active", 504), ("starting", 503)])
 def test_past_the_grace_it_says_whether_a_request_was_passed_on(
     gateway, upstream, monkeypatch, state, expected

@@ -9,16 +9,16 @@ from types import SimpleNamespace
 
 import pytest
 
-from environments.guest.answers import Job
+from environments.guest.channel import UnknownProcess, Unreachable
 from environments.guest.client import Command
-from environments.guest.link import UnknownProcess, Unreachable
 from environments.guest.program import wire
-from environments.guest.program.clock import Clock
-from environments.guest.program.link import Link
+from environments.guest.program.channel import Channel
+from environments.guest.program.clock import PausableClock
+from environments.guest.replies import Job
 from environments.kinds.sandboxes.models import Session
 from environments.runs.driver import RunDriver
 from environments.runs.models import Run
-from environments.runs.output import CAP_BYTES
+from environments.runs.output import MAX_STREAM_BYTES
 from kimo.core.db.ids import random_label
 from kimo.core.errors import TooLarge
 from tests.support.needs import on_local
@@ -66,8 +66,8 @@ def replaced(serve):
 
 def answering(token, head, data=b""):
     def serve(connection):
-        link = Link(connection)
-        link.admit(token)
+        link = Channel(connection)
+        link.authenticate(token)
         request = link.receive()[0]
         link.send(head(request) if callable(head) else head, data)
 
@@ -87,12 +87,12 @@ def test_a_command_starts_at_most_once(guest):
 
 def test_an_attendant_that_is_behind_cannot_undo_what_another_has_stored(session):
     run = session.start("for x in a b c; do until [ -e $x ]; do sleep 0.02; done; printf $x; done")
-    behind = RunDriver.of(run.id, "test")
+    behind = RunDriver.load(run.id, "test")
     session.start("touch a")
-    old_news = asyncio.run(behind.ask(10, 0))
+    old_news = asyncio.run(behind.poll_guest(10, 0))
     session.start("touch b")
     eventually(lambda: reconcile(run) or run["stdout"] == "ab")
-    behind.note(old_news)
+    behind.record_result(old_news)
     assert run["stdout"] == "ab"
 
 
@@ -129,7 +129,7 @@ def test_a_job_waits_for_a_listener_who_is_slow_and_not_for_one_who_has_left(gue
 
 
 def test_a_pause_uses_up_none_of_a_timeout(guest, monkeypatch):
-    now, clock = 100, Clock()
+    now, clock = 100, PausableClock()
     monkeypatch.setattr("environments.guest.program.clock.time", SimpleNamespace(monotonic=lambda: now))
     clock.set_stopped(True)
     now = 500
@@ -152,8 +152,8 @@ def test_a_pause_uses_up_none_of_a_timeout(guest, monkeypatch):
 
 def test_a_list_that_never_ends_is_cut_off(guest):
     def serve(connection):
-        link = Link(connection)
-        link.admit(guest.token)
+        link = Channel(connection)
+        link.authenticate(guest.token)
         while True:
             link.send({"changes": [{"kind": "write", "path": "x" * 10_000}] * 100})
 
@@ -170,7 +170,7 @@ def test_it_answers_only_to_its_own_pods_token(api, runtime, guest):
         its_proof = connection.recv(wire.PROOF_BYTES + wire.NONCE_BYTES, socket.MSG_WAITALL)[
             : wire.PROOF_BYTES
         ]
-        connection.sendall(its_proof + wire.frame({"call": "hello"}))
+        connection.sendall(its_proof + wire.encode_frame({"call": "hello"}))
         with suppress(ConnectionResetError):
             assert connection.recv(1) == b""
 
@@ -244,4 +244,4 @@ def test_kimo_keeps_to_the_cap_if_the_guest_does_not(session, guest):
         run = session.start("true")
         for _ in range(4):
             reconcile(run)
-    assert run["stdout_bytes"] == CAP_BYTES
+    assert run["stdout_bytes"] == MAX_STREAM_BYTES

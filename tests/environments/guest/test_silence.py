@@ -16,12 +16,12 @@ def test_silent_guests_share_two_threads_and_leave_the_rest_to_others(monkeypatc
     def start(uid):
         return guests.start(Pod(ref=PodRef(Owner("", uid, "")), uid=uid, created_at=datetime.now(UTC)))
 
-    def execute(pod, alone):
+    def execute(pod, standalone):
         if pod.uid not in silent:
             return {"boot": pod.uid}
         clock[0] += 2
         asked.release(), gives_up.wait(30)
-        raise guests.GuestNotReady(guests.SILENT)
+        raise guests.GuestNotReady(guests.NO_ANSWER)
 
     monkeypatch.setattr(guests, "circuit_breaker", guests.CircuitBreaker(threads=2))
     monkeypatch.setattr(guests, "time", type("Clock", (), {"monotonic": lambda: clock[0]}))

@@ -6,18 +6,18 @@ from contextlib import suppress
 import pytest
 
 from environments.meter import meter as meter_module
-from environments.meter.log import Log
 from environments.meter.meter import Meter
+from environments.meter.wal import WriteAheadLog
 from environments.meter.wire import Receipt
-from environments.runtime.pod import Running
+from environments.runtime.pod import RunningCommand
 
-POD = Running("uid/0", "ses-1", 1)
+POD = RunningCommand("uid/0", "ses-1", 1)
 KIMO_AHEAD_S = 1_000_000
 
 
 class Bench:
     def __init__(self, path):
-        self.log, self.now, self.ahead_s, self.heard = Log(path), 0.0, KIMO_AHEAD_S, []
+        self.log, self.now, self.ahead_s, self.heard = WriteAheadLog(path), 0.0, KIMO_AHEAD_S, []
         self.restart()
 
     def restart(self, boot="first", **options):
@@ -25,11 +25,11 @@ class Bench:
 
     def see(self, *pods, after_s=1):
         self.now += after_s
-        self.meter.look(lambda: set(pods)), self.meter.record()
+        self.meter.poll(lambda: set(pods)), self.meter.write_log()
 
     def blink(self):
         with suppress(ZeroDivisionError):
-            self.meter.look(lambda: 1 / 0)
+            self.meter.poll(lambda: 1 / 0)
 
     def deliver(self):
         """Returns the times in its report, by a clock that agreed with the node's at the start."""
@@ -47,7 +47,7 @@ def bench(tmp_path):
 
 
 def test_a_log_that_is_cut_anywhere_keeps_each_whole_record_and_takes_more(tmp_path):
-    log, records = Log(tmp_path / "log"), [b"[1]", b'["two"]', b"[3]"]
+    log, records = WriteAheadLog(tmp_path / "log"), [b"[1]", b'["two"]', b"[3]"]
     log.replace(records)
     whole = log.path.read_bytes()
 
@@ -60,7 +60,7 @@ def test_a_log_that_is_cut_anywhere_keeps_each_whole_record_and_takes_more(tmp_p
 
 
 def test_a_damaged_record_costs_no_other_and_a_later_format_is_refused(tmp_path):
-    log = Log(tmp_path / "log")
+    log = WriteAheadLog(tmp_path / "log")
     log.path.write_bytes(b"kimo-meter-log 1\n4c2f32b8 [1]\n4c2f32b8 [7]\n4c2f32b8 [1]")
     assert log.read() == [b"[1]", b"[1]"]
 
@@ -83,7 +83,7 @@ def test_a_record_of_format_1_is_read(bench):
 
 
 def test_it_is_on_the_disk_before_it_is_sent_and_leaves_once_acknowledged(bench, monkeypatch):
-    bench.see(POD), bench.see(POD), bench.meter.look(set)
+    bench.see(POD), bench.see(POD), bench.meter.poll(set)
     steps, fsync = [], os.fsync
     monkeypatch.setattr(os, "fsync", lambda descriptor: steps.append("sync") or fsync(descriptor))
 
@@ -104,13 +104,13 @@ def test_the_log_stays_small_while_kimo_is_away(bench, monkeypatch):
     for _ in range(1000):
         bench.see(POD)
 
-    assert len(bench.log.read()) <= meter_module.MOST_RECORDS + 1
+    assert len(bench.log.read()) <= meter_module.MAX_APPENDED_RECORDS + 1
     assert (bench.restart(), bench.deliver()) == (None, [(1, 1000)])
 
 
 def test_a_long_backlog_goes_in_several_reports(bench, monkeypatch):
-    monkeypatch.setattr(meter_module, "MOST_SIGHTINGS", 2)
-    pods = [Running(str(number), f"ses-{number}", 1) for number in range(5)]
+    monkeypatch.setattr(meter_module, "MAX_INTERVALS", 2)
+    pods = [RunningCommand(str(number), f"ses-{number}", 1) for number in range(5)]
     bench.see(*pods), bench.see(*pods)
 
     for _ in range(3):
@@ -121,7 +121,7 @@ def test_a_long_backlog_goes_in_several_reports(bench, monkeypatch):
 
 def test_the_same_process_has_run_while_the_meter_was_down_and_a_restarted_one_may_not_have(bench):
     bench.see(POD), bench.restart(), bench.blink(), bench.see(POD, after_s=30)
-    bench.restart(), bench.see(Running("uid/1", "ses-1", 1), after_s=30)
+    bench.restart(), bench.see(RunningCommand("uid/1", "ses-1", 1), after_s=30)
 
     assert bench.deliver() == [(1, 31), (61, 61)]
 
@@ -180,6 +180,6 @@ def test_a_disk_that_cannot_be_written_stops_no_report(bench, caplog):
 def test_a_look_does_not_wait_for_the_disk(bench, monkeypatch):
     bench.see(POD)
     bench.now += 5
-    monkeypatch.setattr(bench.log, "replace", lambda _: bench.meter.look(lambda: {POD}))
+    monkeypatch.setattr(bench.log, "replace", lambda _: bench.meter.poll(lambda: {POD}))
 
     assert (bench.deliver(), bench.deliver()) == ([(1, 1)], [(1, 6)])

@@ -24,7 +24,7 @@ def node(staff, runtime, request):
         request.getfixturevalue("stand_in")
     yield runtime.node(staff)
     for host in current.nodes().list(runtime.node_name):
-        current.nodes().cordon(host, closed=False)
+        current.nodes().cordon(host, cordoned=False)
 
 
 def test_a_cordon_keeps_all_new_work_off_and_lets_the_rest_go_on(api, runtime, node):
@@ -80,7 +80,7 @@ def test_a_drain_gives_notice_and_ends_each_kind_in_its_time(api, staff, runtime
     assert staff.all("events", type="node.retired")
     assert not api.all("events", type="node.*")
 
-    current.nodes().cordon(current.nodes().list(node["name"])[0], closed=False)
+    current.nodes().cordon(current.nodes().list(node["name"])[0], cordoned=False)
     assert runtime.node(staff).id != node.id
     assert [each["state"] for each in staff.all("nodes")] == ["ready", "retired"]
 

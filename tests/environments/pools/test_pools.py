@@ -158,7 +158,7 @@ def test_a_spare_that_is_claimed_while_it_is_looked_at_keeps_its_pod(api, runtim
     stale, instance = spares().get(), api.instance(template="a")
     instance.do("restart")
     uid = runtime.pod(runtime.settle(instance, "Running")).uid
-    reconciler._reconcile(stale)
+    reconciler._reconcile_spare(stale)
     assert [(pod["uid"], pod["ready"]) for pod in instance.pods()] == [(uid, True)]
 
 
@@ -217,10 +217,10 @@ def test_a_spare_from_before_a_change_of_settings_is_not_handed_out(api, runtime
 @on_local
 def test_a_claim_in_the_instant_of_closing_is_refused_and_undone(api, runtime, monkeypatch):
     api.template(name="a", pool_size=1, pool_for="instances")
-    ready, inspect = runtime.fill_pools(1), lifecycle._inspect
+    ready, inspect = runtime.fill_pools(1), lifecycle._verify_spare
     api.patch("projects/default", json={"closes_at": time.time() + 600})
     with later(0) as clock:
-        monkeypatch.setattr(lifecycle, "_inspect", lambda *args: clock.shift(601) or inspect(*args))
+        monkeypatch.setattr(lifecycle, "_verify_spare", lambda *args: clock.shift(601) or inspect(*args))
         expect(api.post("instances", json={"template": "a", "team": "alpha"}), 403)
     assert (runtime.fill_pools(1), Counter.objects.count()) == (ready, 0)
 

@@ -9,12 +9,12 @@ import pytest
 from django.conf import settings as django_settings
 from msgspec.structs import replace
 
-from environments.controller.guests import NO_KIT
+from environments.controller.guests import BUNDLE_MISSING
 from environments.runtime import current
 from environments.runtime.pod import Phase
-from environments.runtime.spec import Limits, Owner, PodRef, PodSpec, Port, Probe
+from environments.runtime.spec import Limits, Owner, PodPort, PodRef, PodSpec, Probe
 from environments.runtime.storage import workspace
-from environments.runtime.workloads import Outcome
+from environments.runtime.workloads import ExecResult
 from kimo.core.db.ids import new_id
 from tests.support.api import PLAIN
 from tests.support.needs import needs_containers, on_kubernetes
@@ -65,7 +65,7 @@ def in_workspace(owner, script, revision=1):
 
 
 def test_a_pod_is_ready_when_its_port_answers(workloads, owner):
-    wanted = spec(owner, *SERVER, ports=(Port("web", 8000),), probe=Probe("web", "/"))
+    wanted = spec(owner, *SERVER, ports=(PodPort("web", 8000),), probe=Probe("web", "/"))
     workloads.create(wanted)
     pod = until(wanted.ref, lambda pod: pod.serving)
     assert httpx.get(f"http://{pod.ip}:{pod.ports['web']}/", **PLAIN).status_code == 200
@@ -76,7 +76,14 @@ def test_a_pod_is_ready_when_its_port_answers(workloads, owner):
 def test_readiness_is_lost_and_found(workloads, owner):
     script = 'cd /tmp; (touch ok; sleep 3; rm ok; sleep 3; touch ok) & exec "$@"'
     wanted = spec(
-        owner, "sh", "-c", script, "-", *SERVER, ports=(Port("web", 8080),), probe=Probe("web", "/ok", 1, 1)
+        owner,
+        "sh",
+        "-c",
+        script,
+        "-",
+        *SERVER,
+        ports=(PodPort("web", 8080),),
+        probe=Probe("web", "/ok", 1, 1),
     )
     workloads.create(wanted)
     for ready in (True, False, True):
@@ -100,7 +107,7 @@ def test_a_late_delete_does_not_hit_the_next_pod(workloads, owner):
     workloads.delete(first, force=True)
     (second,) = workloads.list()
     assert second.uid != first.uid
-    assert not second.gone
+    assert not second.ended_or_terminating
 
 
 def test_a_command_gets_sigterm_and_then_its_grace(workloads, owner):
@@ -118,7 +125,7 @@ def test_a_crash_loop_keeps_its_exit_code_and_output(workloads, owner):
     wanted = spec(owner, "sh", "-c", "echo first; echo broken >/dev/stderr; exit 3")
     workloads.create(wanted)
     pod = until(wanted.ref, lambda pod: pod.reason == "CrashLoopBackOff")
-    assert (pod.crash_looping, pod.exit_code, pod.gone) == (True, 3, False)
+    assert (pod.crash_looping, pod.exit_code, pod.ended_or_terminating) == (True, 3, False)
     assert workloads.logs(pod, 1) == "broken\n"
 
 
@@ -164,13 +171,15 @@ def test_too_much_memory_is_named(workloads, owner):
     greedy = "import time; held = b'x' * 120 * 2**20; time.sleep(20)"
     wanted = spec(owner, "python3", "-c", greedy, limits=Limits(0.1, 48, 64), restart=False)
     workloads.create(wanted)
-    assert "out of memory" in until(wanted.ref, lambda pod: pod.ended).explain()
+    assert "out of memory" in until(wanted.ref, lambda pod: pod.ended).describe_status()
 
 
 def test_too_much_cpu_is_named(workloads, owner):
     wanted = spec(owner, limits=Limits(1000, 64, 64))
     workloads.create(wanted)
-    assert "Insufficient cpu" in until(wanted.ref, lambda pod: pod.reason == "Unschedulable").explain()
+    assert (
+        "Insufficient cpu" in until(wanted.ref, lambda pod: pod.reason == "Unschedulable").describe_status()
+    )
 
 
 @needs_containers
@@ -188,12 +197,12 @@ def test_text_reaches_the_command_as_it_is_and_nothing_of_kimos_does(workloads, 
 
 def test_the_watch_tells_of_a_pods_whole_life(workloads, owner):
     with closing(workloads.watch()) as notices:
-        assert next(notices).after_gap
+        assert next(notices).is_resync
         workloads.create(spec(owner))
         pods = (pod for notice in notices for pod in notice.pods)
         ready = next(pod for pod in pods if pod.ready)
         workloads.delete(ready)
-        assert next(pod for pod in pods if pod.gone).uid == ready.uid
+        assert next(pod for pod in pods if pod.ended_or_terminating).uid == ready.uid
 
 
 def test_a_workspace_is_seeded_once_and_outlives_its_pods(runtime, owner):
@@ -242,12 +251,12 @@ def test_an_exec_shares_the_pods_files_and_variables_and_may_leave_a_daemon(work
     eventually(lambda: shell("cat /tmp/a").succeeded)
     lines = [f"it's $line {number}" for number in range(8)]
     outcomes = at_once(*(lambda line=line: shell('read -r line; echo "$A $line"', line) for line in lines))
-    assert outcomes == [Outcome(True, f"1 {line}\n") for line in lines]
-    assert shell("(sleep 0.2; echo later >/tmp/b) >/dev/null 2>&1 & echo no >&2; exit 3") == Outcome(
+    assert outcomes == [ExecResult(True, f"1 {line}\n") for line in lines]
+    assert shell("(sleep 0.2; echo later >/tmp/b) >/dev/null 2>&1 & echo no >&2; exit 3") == ExecResult(
         False, "no\n"
     )
     eventually(lambda: shell("cat /tmp/b").output == "later\n")
-    assert NO_KIT.search(workloads.execute(pod, ["/no/program"], "").output)
+    assert BUNDLE_MISSING.search(workloads.execute(pod, ["/no/program"], "").output)
 
     workloads.freeze(pod)
     until(main.ref, lambda pod: pod.frozen)

@@ -17,7 +17,7 @@ from environments.kinds.workspaces.models import Environment
 from environments.kinds.workspaces.reconciler import reconcile
 from environments.runtime import current, egress
 from environments.runtime.kubernetes import client, manifests
-from environments.runtime.kubernetes.manifests import Site
+from environments.runtime.kubernetes.manifests import ClusterConfig
 from environments.runtime.kubernetes.status import read_pod
 from environments.runtime.kubernetes.workloads import KubernetesWorkloads
 from environments.runtime.pod import Pod
@@ -146,7 +146,7 @@ def test_a_helper_that_its_node_turns_away_is_made_again(api, runtime, monkeypat
     def rejected(spec):
         """With the status that a kubelet writes when it has no room after all."""
         monkeypatch.setattr(current.workloads(), "create", create)
-        pod = manifests.pod(spec, current.workloads().site)
+        pod = manifests.pod(spec, current.workloads().config)
         pod["spec"]["schedulerName"] = "none"
         runtime.namespace.kubectl("create", "-f-", stdin=json.dumps(pod))
         status = json.dumps({"status": {"phase": "Failed", "reason": "OutOfcpu"}})
@@ -169,13 +169,13 @@ def test_what_a_container_runtime_says_of_a_command_that_cannot_start():
 
     ending = {"reason": "StartError", "exitCode": 128, "message": '"pyhton": executable file not found'}
     mistyped = pod(state=waiting("CrashLoopBackOff"), lastState={"terminated": ending})
-    assert ending["message"] in mistyped.explain()
+    assert ending["message"] in mistyped.describe_status()
     assert pod(
         state=waiting("CreateContainerError", "failed to generate spec: no command specified")
-    ).hopeless
-    assert not pod(state=waiting("CreateContainerError", "context deadline exceeded")).hopeless
-    assert pod(state=waiting("ErrImagePull", "not found")).hopeless
-    assert not pod(state=waiting("ErrImagePull", "pull QPS exceeded")).hopeless
+    ).cannot_start
+    assert not pod(state=waiting("CreateContainerError", "context deadline exceeded")).cannot_start
+    assert pod(state=waiting("ErrImagePull", "not found")).cannot_start
+    assert not pod(state=waiting("ErrImagePull", "pull QPS exceeded")).cannot_start
 
 
 @pytest.fixture
@@ -191,21 +191,25 @@ def unanswered(tmp_path):
 
 def test_a_silent_api_server_holds_up_one_caller_at_a_time(unanswered, monkeypatch):
     monkeypatch.setattr(client, "READ_TIMEOUT_S", 2)
-    call = partial(client.Client(unanswered).call, "GET", "/api")
+    call = partial(client.KubernetesClient(unanswered).call, "GET", "/api")
     outcomes = [*at_once(call), *at_once(*[call] * 6)]
-    assert Counter(map(type, outcomes)) == {client.TimedOut: 2, RuntimeUnavailable: 5}
+    assert Counter(map(type, outcomes)) == {client.KubernetesTimeout: 2, RuntimeUnavailable: 5}
 
 
 def test_logs_that_a_dead_node_never_sends_turn_no_other_caller_away(unanswered, monkeypatch):
     monkeypatch.setattr(client, "READ_TIMEOUT_S", 0.3)
-    workloads = KubernetesWorkloads(Site("a", "b", "c", "d", kubeconfig=unanswered))
+    workloads = KubernetesWorkloads(ClusterConfig("a", "b", "c", "d", kubeconfig=unanswered))
     pod = Pod(ref=PodRef(Owner("session", "a", "")), uid="1", created_at=timezone.now())
     logs = partial(workloads.logs, pod, 1)
-    assert set(map(type, [*at_once(logs), *at_once(logs, logs, workloads.list)])) == {client.TimedOut}
+    assert set(map(type, [*at_once(logs), *at_once(logs, logs, workloads.list)])) == {
+        client.KubernetesTimeout
+    }
 
 
 def test_a_list_of_networks_never_opens_link_local_or_cluster_ranges():
-    blocks = egress.blocks(("10.0.0.0/8", "169.254.0.0/24", "128.0.0.0/1", "10.96.1.0/24"), ["10.96.0.0/12"])
+    blocks = egress.ip_blocks(
+        ("10.0.0.0/8", "169.254.0.0/24", "128.0.0.0/1", "10.96.1.0/24"), ["10.96.0.0/12"]
+    )
     assert blocks == [
         {"cidr": "10.0.0.0/8", "except": ["10.96.0.0/12"]},
         {"cidr": "128.0.0.0/1", "except": ["169.254.0.0/16", "168.63.129.16/32"]},
@@ -308,7 +312,7 @@ def test_kimo_uses_every_verb_of_its_role(api, runtime, proxy):
     with closing(current.workloads().watch()) as notices:
         next(notices), environment.delete(), reconcile(environment.id, "test"), next(notices)
     runtime.settle(environment, "deleted")
-    current.workloads().attachments()
+    current.workloads().list_attachments()
     template = api.template(pool_size=1, pool_for="instances")
     runtime.fill_pools(1)
     instance = runtime.settle(api.instance(template=template["name"]), "Running")

@@ -5,7 +5,7 @@ import tarfile
 
 import pytest
 
-from environments.runtime.layouts import MAX_TAR_HEADER_BYTES, PlainHeader
+from environments.runtime.layouts import MAX_TAR_HEADER_BYTES, GuardedTarInfo
 
 LONG = "x" * 2 * MAX_TAR_HEADER_BYTES
 END = bytes(2 * tarfile.BLOCKSIZE)
@@ -19,7 +19,7 @@ def header(format=tarfile.PAX_FORMAT, **fields):
     return member.tobuf(format)
 
 
-def read_names(content, mode, tarinfo=PlainHeader):
+def read_names(content, mode, tarinfo=GuardedTarInfo):
     with tarfile.open(fileobj=content, mode=mode, tarinfo=tarinfo) as archive:
         return archive.getnames()
 

@@ -203,7 +203,7 @@ class Kimo(stateful.RuleBasedStateMachine):
         self.work_until(is_all_over)
         assert not Run.objects.filter(UNFINISHED).exists()
         assert (Block.objects.count(), Hold.objects.count(), stored_objects()) == (0, 0, {})
-        assert not [ref for ref in current.workloads().attachments() if ref.owner.kind in MODELS]
+        assert not [ref for ref in current.workloads().list_attachments() if ref.owner.kind in MODELS]
         for check in (self.only_listed_arrows_occur, self.slots_in_use_equal_live_sessions):
             check()
 

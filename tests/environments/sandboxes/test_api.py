@@ -45,8 +45,8 @@ def test_a_crowd_gets_exactly_the_quota_and_each_slot_is_freed_once(api, staff, 
 
 
 def test_no_run_slips_in_as_its_session_ends(api, template, monkeypatch):
-    session, line_at = api.session(template=template), queue.line_at
-    monkeypatch.setattr(queue, "line_at", lambda workplace: time.sleep(0.3) or line_at(workplace))
+    session, line_at = api.session(template=template), queue.load_slots
+    monkeypatch.setattr(queue, "load_slots", lambda workplace: time.sleep(0.3) or line_at(workplace))
     run, _ = at_once(lambda: session.start("true"), lambda: time.sleep(0.15) or session.delete())
     assert session["state"] == "failed"
     assert isinstance(run, AssertionError) or run["state"] == "cancelled"

@@ -1,5 +1,5 @@
 from billing.models import BillingInterval
-from environments.kinds.sandboxes import clock, lifecycle
+from environments.kinds.sandboxes import deadlines, lifecycle
 from environments.kinds.sandboxes.models import Session
 from tests.support.needs import on_local
 from tests.support.waiting import later
@@ -9,11 +9,11 @@ from tests.support.waiting import later
 def test_a_lifetime_that_is_moved_takes_its_charge_and_its_expiry_along(api, runtime):
     session = runtime.session(api, max_lifetime_s=300, idle_timeout_s="1d")
     stale = Session.objects.get()
-    lifecycle.end_in(row := Session.objects.get(), 3000, actor="test")
+    lifecycle.set_time_left(row := Session.objects.get(), 3000, actor="test")
     assert BillingInterval.objects.get(subject=session.id).ends_by == row.expires_at > stale.expires_at
     with later(600):
-        clock.catch_up(stale, "test")
+        deadlines.end_if_overdue(stale, "test")
         assert session["state"] == "running"
     with later(3600):
-        clock.catch_up(row, "test")
+        deadlines.end_if_overdue(row, "test")
     assert session["state"] == "expired"

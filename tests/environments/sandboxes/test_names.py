@@ -123,10 +123,10 @@ def test_a_capture_that_a_backup_lacks_leaves_the_name_its_snapshot_before(api, 
     first = terminate(staff, runtime, with_work(api, runtime, name="agent"))
     second = wake(api, runtime, "agent")
     with monkeypatch.context() as patch:
-        patch.setattr(porter, "_tend_upload", lambda snapshot: None)
+        patch.setattr(porter, "_advance_upload", lambda snapshot: None)
         staff.post(f"{second.path}:terminate")
         runtime.reconcile_until(second, lambda: final_of(second)["state"] == "uploading")
-    assert list(restore.follow(set(), set(), actor="test")) == []
+    assert list(restore.compare_folders(set(), set(), actor="test")) == []
     spool.remove(second["final_snapshot_id"])
-    assert len(list(restore.follow(set(), set(), actor="test"))) == 1
+    assert len(list(restore.compare_folders(set(), set(), actor="test"))) == 1
     assert (final_of(second).id, final_of(first)["kept_for"]) == (final_of(first).id, "name")

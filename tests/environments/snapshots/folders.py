@@ -8,9 +8,9 @@ import msgspec
 from django.core.files.storage import default_storage
 
 from environments.catalog.models import Template
-from environments.guest.answers import TreePart
-from environments.guest.program import intake
-from environments.guest.program.capture import Sender
+from environments.guest.program import restore_receiver
+from environments.guest.program.capture import TreeSender
+from environments.guest.replies import TreePart
 from environments.snapshots import capture, lifecycle, restores
 from environments.snapshots.models import Snapshot
 from projects.models import Project
@@ -31,7 +31,7 @@ class Wire(list):
 
 def captured(api, folder):
     """Returns it as `uploading`."""
-    Sender(wire := Wire()).send_tree(os.fsencode(folder))
+    TreeSender(wire := Wire()).send_tree(os.fsencode(folder))
     wire.send({"is_last": True})
     template = Template.objects.get(pk=api.post("templates", json={"name": "plain"}).json()["id"])
     source = {
@@ -39,8 +39,10 @@ def captured(api, folder):
         "source_id": "ses-x",
         "tier": 1,
     }
-    snapshot = lifecycle.begin(template, reason="", actor="test", **source)
-    assert snapshot.transition_to(Snapshot.upload, reason="", actor="test", **capture.take(snapshot, wire))
+    snapshot = lifecycle.create(template, reason="", actor="test", **source)
+    assert snapshot.transition_to(
+        Snapshot.upload, reason="", actor="test", **capture.write_to_spool(snapshot, wire)
+    )
     return snapshot
 
 
@@ -57,8 +59,8 @@ def saved(api, folder):
 
 def restored(snapshot, folder):
     folder.mkdir(exist_ok=True)
-    wire = Wire((msgspec.to_builtins(part), data) for part, data in restores.frames_of(snapshot))
-    intake.fill(wire, os.fsencode(folder), b".draft")
+    wire = Wire((msgspec.to_builtins(part), data) for part, data in restores.read_frames(snapshot))
+    restore_receiver.fill_workspace(wire, os.fsencode(folder), b".draft")
     return description(folder)
 
 

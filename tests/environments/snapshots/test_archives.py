@@ -5,7 +5,7 @@ import tarfile
 
 import pytest
 
-from environments.snapshots.archives import Tree
+from environments.snapshots.archives import ArchiveTree
 from kimo.core.errors import Invalid
 
 SPARSE = {"GNU.sparse.major": "1", "GNU.sparse.minor": "0", "GNU.sparse.realsize": "0"}
@@ -18,7 +18,7 @@ def archive_with(pax_headers):
 
 
 def test_a_short_extended_header_is_read():
-    (part, _), _ = Tree([archive_with({"comment": "short"})]).frames()
+    (part, _), _ = ArchiveTree([archive_with({"comment": "short"})]).frames()
     assert [entry.name for entry in part.entries] == ["file"]
 
 
@@ -29,4 +29,4 @@ def test_a_short_extended_header_is_read():
 )
 def test_a_header_that_could_fill_memory_is_rejected(pax_headers, message):
     with pytest.raises(Invalid, match=message):
-        Tree([archive_with(pax_headers)])
+        ArchiveTree([archive_with(pax_headers)])

@@ -11,7 +11,7 @@ from environments.kinds.sandboxes.models import Session
 from environments.snapshots import capture
 from environments.snapshots.models import Block, Hold
 from environments.snapshots.models import Snapshot as SnapshotRow
-from environments.snapshots.trees import Inspector
+from environments.snapshots.trees import TreeValidator
 from kimo.core.storage import objects, spool
 from kimo.ops.retention import delete_old
 from tests.environments.snapshots.folders import captured, saved, stored_objects
@@ -120,7 +120,7 @@ def test_a_pod_that_is_lost_in_a_capture_fails_its_session_and_leaves_no_snapsho
 def test_a_guest_that_stays_silent_fails_its_session(api, runtime):
     session = runtime.session(api)
     session.start("kill -9 $PPID")
-    eventually(lambda: not guests.probe(Session.objects.get().guest, patience_s=10))
+    eventually(lambda: not guests.probe(Session.objects.get().guest, timeout_s=10))
     reconcile(snapshot := session.snapshot())
     assert (snapshot["state"], session["state"]) == ("creating", "snapshotting")
     with later(30):
@@ -140,7 +140,7 @@ def test_a_guest_that_stays_silent_fails_its_session(api, runtime):
 def test_a_workspace_past_a_limit_gets_no_snapshot_and_loses_nothing(
     api, runtime, settings, monkeypatch, command, cause
 ):
-    monkeypatch.setattr(capture, "room_bytes", lambda _: 2**20)
+    monkeypatch.setattr(capture, "max_size_bytes", lambda _: 2**20)
     session = runtime.session(api)
     runtime.output(session, command)
     assert cause in runtime.settle(session.snapshot(), "error")["reason"]
@@ -214,7 +214,7 @@ def test_a_capture_waits_for_room_in_the_spool_if_an_upload_will_make_some(
 
 def test_a_service_is_frozen_for_the_capture_too(api, runtime, monkeypatch):
     session = runtime.session(api, {"services": [{"name": "db", "command": f"{TICKER} wait"}]})
-    admit, span = Inspector.admit, []
+    admit, span = TreeValidator.check_frame, []
 
     def slowly(inspector, part, data):
         if not span:
@@ -222,7 +222,7 @@ def test_a_service_is_frozen_for_the_capture_too(api, runtime, monkeypatch):
         return admit(inspector, part, data)
 
     runtime.output(session, "head -c 100000000 /dev/zero >large")
-    monkeypatch.setattr(Inspector, "admit", slowly)
+    monkeypatch.setattr(TreeValidator, "check_frame", slowly)
     runtime.snapshot(session)
     assert not [tick for tick in ticks_up_to(span[1], runtime, session) if span[0] < tick < span[1]]
 

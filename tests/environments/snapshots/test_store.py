@@ -16,9 +16,9 @@ from hypothesis import strategies as st
 
 from billing.meters import SNAPSHOT
 from billing.models import BillingInterval, Usage
-from environments.guest.answers import TreeEntry, TreePart
-from environments.guest.program.wire import Refusal
-from environments.snapshots import blocks, ledger, lifecycle, reconciler, trees
+from environments.guest.program.wire import CallError
+from environments.guest.replies import TreeEntry, TreePart
+from environments.snapshots import block_index, blocks, lifecycle, reconciler, trees
 from environments.snapshots.models import Block, Snapshot, Use
 from kimo import config
 from kimo.core.errors import KimoError
@@ -46,8 +46,8 @@ class Killed(BaseException):
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
     """So that a few kilobytes make many blocks, and several batches."""
-    monkeypatch.setattr(blocks, "CUTS", {"avg_size": 2048, "min_size": 512, "max_size": 8192})
-    monkeypatch.setattr(blocks, "BATCH", 4)
+    monkeypatch.setattr(blocks, "CHUNK_SIZES", {"avg_size": 2048, "min_size": 512, "max_size": 8192})
+    monkeypatch.setattr(blocks, "WRITE_BATCH_SIZE", 4)
 
 
 @pytest.fixture
@@ -187,7 +187,7 @@ def test_a_damaged_block_gives_no_file_and_is_mended_by_the_next_snapshot_that_h
     )
     if harm == "missing":
         objects.delete(block.key)
-    with pytest.raises(Refusal, match=f"{snapshot.pk} is damaged: block {block.digest[:16]}"):
+    with pytest.raises(CallError, match=f"{snapshot.pk} is damaged: block {block.digest[:16]}"):
         restored(snapshot, tmp_path / "copy")
     assert not (tmp_path / "copy/data").exists()
     saved(api, folder)
@@ -261,7 +261,7 @@ def test_one_tenant_cannot_take_every_slot(monkeypatch):
 
 
 def test_an_upload_that_has_been_given_up_takes_back_what_it_wrote_late(api, folder, monkeypatch):
-    snapshot, enter = captured(api, folder), ledger.enter
+    snapshot, enter = captured(api, folder), block_index.add_chunks
 
     def stall(*arguments):
         new = enter(*arguments)
@@ -270,7 +270,7 @@ def test_an_upload_that_has_been_given_up_takes_back_what_it_wrote_late(api, fol
             assert advanced(snapshot).state == "error"
         return new
 
-    monkeypatch.setattr(ledger, "enter", stall)
+    monkeypatch.setattr(block_index, "add_chunks", stall)
     advanced(snapshot)
     assert (stored_objects(), Block.objects.count()) == ({}, 0)
 
@@ -282,18 +282,18 @@ def test_a_porter_whose_lease_has_passed_on_writes_nothing(api, folder):
     with later(11):
         assert Snapshot.objects.get().take_lease()
     with pytest.raises(LeaseLost):
-        ledger.abandon_unconfirmed(snapshot)
+        block_index.abandon_unconfirmed(snapshot)
 
 
 def test_a_deletion_spares_the_blocks_that_an_upload_has_begun_to_rely_on(api, folder, tmp_path, monkeypatch):
-    parent, child, enter = saved(api, folder), captured(api, folder), ledger.enter
+    parent, child, enter = saved(api, folder), captured(api, folder), block_index.add_chunks
 
     def delete_midway(snapshot, stream, first, chunks):
         if first == 8:
             assert delete(parent).state == "deleted"
         return enter(snapshot, stream, first, chunks)
 
-    monkeypatch.setattr(ledger, "enter", delete_midway)
+    monkeypatch.setattr(block_index, "add_chunks", delete_midway)
     assert restored(advanced(child), tmp_path / "copy") == description(folder)
     assert Snapshot.objects.get(pk=parent.pk).state == "deleted"
     assert_accounted_for()
@@ -318,10 +318,10 @@ def test_uploads_and_deletions_of_the_same_blocks_at_once(api, folder, tmp_path,
 def test_a_deletion_waits_for_a_restore(api, folder, tmp_path):
     snapshot = saved(api, folder)
     with transaction.atomic():
-        lifecycle.hold(snapshot, "ses-y")
+        lifecycle.add_hold(snapshot, "ses-y")
     assert delete(snapshot).state == "deleting"
     assert restored(snapshot, tmp_path / "copy") == description(folder)
-    lifecycle.let_go("ses-y")
+    lifecycle.remove_hold("ses-y")
     assert (advanced(snapshot).state, stored_objects()) == ("deleted", {})
 
 
@@ -359,7 +359,7 @@ def entry(name, type="file", depth=0, size=0, target="", twin=0):
 def test_what_no_honest_guest_sends_is_refused(entries, data, cause, monkeypatch):
     monkeypatch.setattr(trees, "MAX_ENTRIES", 3)
     with pytest.raises(KimoError, match=cause):
-        trees.Inspector(2**20).admit(TreePart(entries, is_last=True), data)
+        trees.TreeValidator(2**20).check_frame(TreePart(entries, is_last=True), data)
 
 
 def test_format_1_can_still_be_read(api, tmp_path):
@@ -397,7 +397,7 @@ def test_it_works_on_s3(api, folder, tmp_path, settings, monkeypatch):
         first = advanced(first)
         (folder / "more").write_bytes(os.urandom(9000))
         second = saved(api, folder)
-        assert type(default_storage._wrapped).__name__ == "Bucket"
+        assert type(default_storage._wrapped).__name__ == "BucketStorage"
         assert 0 < second.billed_bytes < first.billed_bytes
         delete(first), assert_accounted_for()
         assert restored(second, tmp_path / "copy") == description(folder)
@@ -407,7 +407,7 @@ def test_it_works_on_s3(api, folder, tmp_path, settings, monkeypatch):
         connect(**variables, AWS_REGION="eu-north-1")
         assert default_storage.connection.meta.client.meta.region_name == "eu-north-1"
         objects.delete(second.uses.last().block.key)
-        with pytest.raises(Refusal, match="missing from object storage"):
+        with pytest.raises(CallError, match="missing from object storage"):
             restored(second, tmp_path / "other")
         delete(second)
         assert stored_objects() == {}

@@ -50,7 +50,7 @@ def test_a_pod_that_is_made_after_its_session_has_ended_never_mounts_the_volume(
 
     workloads.create(spec)
     late = eventually(lambda: (pod := runtime.pod(session)).gated and pod)
-    workloads.let_through(first)
+    workloads.ungate(first)
     _provision(stale_row, late, None, "test")
     assert (runtime.pod(session).gated, runtime.pod(session).node) == (True, "")
     runtime.reconcile_until(session, lambda: not runtime.leftovers(session.id))

@@ -93,7 +93,7 @@ def test_a_snapshot_in_the_middle_of_an_update_has_the_files_of_the_version_that
     version(api, page="2"), production.do("deploy", template="app")
     eventually(lambda: reconcile(production, porter=update().step == "stage") or update().step == "apply")
     snapshot = Snapshot(api, production.do("snapshot", 201))
-    transfers.carry_out(update().pk, "test")
+    transfers.run_step(update().pk, "test")
     runtime.reconcile_until(production, lambda: reconcile(snapshot) or snapshot["state"] == "ready")
     assert (snapshot["template_digest"], files_of(snapshot)["page"]) == (first, b"1")
     assert read(runtime.settle(production, "active"), "page") == "2"
@@ -136,7 +136,7 @@ def test_a_restore_fails_if_its_snapshot_is_deleted_before_it_is_read(runtime, p
     production.do("restore", snapshot_id=snapshot.id)
     eventually(lambda: reconcile(production, porter=False) or runtime.pod(production, UPDATER).is_running)
     redis.client().delete("porter"), snapshot.delete(), play_porter()
-    eventually(lambda: transfers.carry_out(production["last_update"]["id"], "test") or True)
+    eventually(lambda: transfers.run_step(production["last_update"]["id"], "test") or True)
     update = runtime.settle(production, "active")["last_update"]
     assert (update["state"], "has been deleted" in update["reason"]) == ("failed", True)
     assert read(production, "page") == "1"
@@ -163,7 +163,7 @@ def test_a_lost_workspace_begins_again_without_the_snapshot_that_it_first_began_
     snapshot.delete(), runtime.settle(snapshot, "deleted")
     copy.do("suspend"), runtime.settle(copy, "suspended")
     shutil.rmtree(runtime.store / "v1" / copy.id)
-    assert len(list(restore.follow({production.id: ["1"]}, actor="test"))) == 1
+    assert len(list(restore.adopt_revisions({production.id: ["1"]}, actor="test"))) == 1
     copy.do("wake")
     assert read(runtime.settle(copy, "active"), "page") == "1"
 
@@ -173,6 +173,6 @@ def test_a_deploy_of_the_version_in_a_backup_replaces_the_files_of_a_later_one(a
     backup = rows.values("template", "started_template", "revision", "last_revision", "last_update").get()
     version(api, page="2"), production.do("deploy", template="app"), runtime.settle(production, "active")
     rows.update(**backup)
-    assert not list(restore.follow({production.id: ["2"]}, actor="test"))
+    assert not list(restore.adopt_revisions({production.id: ["2"]}, actor="test"))
     runtime.settle(production, "suspended").do("deploy", template=f"app@{first}")
     assert read(runtime.settle(production, "active"), "page") == "1"

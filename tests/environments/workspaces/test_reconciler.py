@@ -271,7 +271,7 @@ def test_the_sweep_mends_what_nobody_saw(api, runtime, sweep):
         sweep()
         assert {each: each["status"] for each in expected} == expected
         assert {pod.ref.owner.id for pod in current.workloads().list()} == {lost.id, unstarted.id}
-        return orphan.id not in {ref.owner.id for ref in current.workloads().attachments()}
+        return orphan.id not in {ref.owner.id for ref in current.workloads().list_attachments()}
 
     eventually(is_mended)
     assert lost.states() == ["starting", "active", "starting", "active"]

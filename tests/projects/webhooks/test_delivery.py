@@ -116,7 +116,7 @@ def test_an_attempt_that_is_written_down_late_changes_nothing(hook, happen, send
     stale = Delivery.objects.get()
     send_due()
     before = server.deliveries()
-    courier.record(Attempt(delivery=stale, status=500))
+    courier.record_attempts(Attempt(delivery=stale, status=500))
     assert server.deliveries() == before
 
 
@@ -139,7 +139,7 @@ def flood(wire):
         ({"raw": drip}, "pending", "did not answer within"),
         ({"raw": lambda wire: wire.write(b"\0\xffnonsense\r\n\r\n")}, "pending", "not valid HTTP"),
         ({"raw": lambda wire: None}, "pending", "disconnected"),
-        ({"raw": flood}, "succeeded", "It answered 200"),
+        ({"raw": flood}, "succeeded", "The receiver returned 200"),
     ],
     ids=["silent", "drip", "nonsense", "hangs up", "flood"],
 )
@@ -195,7 +195,7 @@ def test_each_owner_is_emailed_once_when_the_mail_server_is_back(api, hook, end,
     smtp.stop()
     assert sorted(message["To"] for message in inbox) == ["one@example.com", "two@example.com"]
     text = inbox[0].get_payload(decode=True).decode()
-    assert "It answered 503" in text
+    assert "The receiver returned 503" in text
     assert f"{server.path}:enable" in text
     assert "/hook" not in text
 

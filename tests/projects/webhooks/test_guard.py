@@ -68,15 +68,15 @@ def test_no_redirect_or_proxy_is_followed(api, hook, receiver, send_due, monkeyp
 )
 def test_what_counts_as_private(address):
     """Nothing is sent: this is arithmetic."""
-    with pytest.raises(guard.Blocked):
-        guard.check(address)
+    with pytest.raises(guard.BlockedAddress):
+        guard.check_address(address)
 
 
 def test_what_counts_as_public_and_what_the_operator_adds(settings):
     for address in ("11.0.0.1", "2a00::1", "64:ff9b::11.0.0.1"):
-        assert guard.check(address) is None
+        assert guard.check_address(address) is None
     settings.WEBHOOK_ALLOWED_NETWORKS = ("10.1.0.0/16",)
     settings.KUBERNETES = settings.KUBERNETES | {"cluster_networks": ("11.0.0.0/8",)}
-    assert guard.check("10.1.2.3") is None
-    with pytest.raises(guard.Blocked):
-        guard.check("11.0.0.1")
+    assert guard.check_address("10.1.2.3") is None
+    with pytest.raises(guard.BlockedAddress):
+        guard.check_address("11.0.0.1")

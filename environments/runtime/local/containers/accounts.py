@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from environments.runtime import passwd
 from environments.runtime.local.containers.ids import ID_COUNT
-from environments.runtime.local.containers.images import Image
+from environments.runtime.local.containers.images import UnpackedImage
 from environments.runtime.local.engine import CannotStart
 
 
@@ -14,13 +14,13 @@ class Account(NamedTuple):
     groups: tuple[int, ...] = ()
 
 
-def resolve_account(image: Image, uid: int | None) -> Account:
+def resolve_account(image: UnpackedImage, uid: int | None) -> Account:
     """Return the user and group ids for `uid`, or if that is None, for the image's USER, as Docker does.
 
     Raises `CannotStart` if the image lacks a name that it uses, or an id is beyond the mapped range.
     """
     user, _, group = (image.config.user or "0" if uid is None else f"{uid}:{uid}").partition(":")
-    users, groups = passwd.users(image.passwd), passwd.groups(image.group)
+    users, groups = passwd.parse_users(image.passwd), passwd.parse_groups(image.group)
     entry = next((each for each in users if user in (each[0], each[2])), None)
     account = Account(
         _resolve_id(user, users, "user"),

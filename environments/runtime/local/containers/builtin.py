@@ -14,9 +14,9 @@ from msgspec.structs import replace
 
 from environments.runtime.local.containers import mounts, paths
 from environments.runtime.local.containers.ids import IdMap
-from environments.runtime.local.containers.images import Config, Image
+from environments.runtime.local.containers.images import ImageConfig, UnpackedImage
 from environments.runtime.local.engine import Bind
-from environments.runtime.spec import USER_ID, USUAL_PATH
+from environments.runtime.spec import DEFAULT_PATH, USER_ID
 
 TOOLS_FOLDER = "/opt/kimo"
 BUILDAH_FOLDER = "/opt/buildah"
@@ -35,7 +35,7 @@ PASSWD = "root:x:0:0::/root:/bin/sh\nnobody:x:65534:65534::/nonexistent:/usr/sbi
 GROUP = "root:x:0:\nnogroup:x:65534:\n"
 
 
-def create_image(tools: Path, private: Collection[Path], ids: IdMap) -> Image:
+def create_image(tools: Path, private: Collection[Path], ids: IdMap) -> UnpackedImage:
     """Lay out the image's one layer in memory, and return the image.
 
     `tools` is the conda prefix that was installed for TOOLS_FOLDER. Any of `private` that lies in a
@@ -57,12 +57,12 @@ def create_image(tools: Path, private: Collection[Path], ids: IdMap) -> Image:
     folders = [folder for folder in visible if not folder.is_symlink()]
     binds = [Bind("", folder, str(folder), read_only=True) for folder in folders]
     binds += [Bind("", tools, TOOLS_FOLDER, read_only=True), *_mask_private_paths(private, folders)]
-    env = [f"PATH={TOOLS_FOLDER}/bin:{USUAL_PATH}", "LANG=C.UTF-8"]
-    config = Config(env=env, user=f"{USER_ID}:{USER_ID}")
-    return Image([str(layer)], config, PASSWD, GROUP, binds)
+    env = [f"PATH={TOOLS_FOLDER}/bin:{DEFAULT_PATH}", "LANG=C.UTF-8"]
+    config = ImageConfig(env=env, user=f"{USER_ID}:{USER_ID}")
+    return UnpackedImage([str(layer)], config, PASSWD, GROUP, binds)
 
 
-def with_buildah(image: Image, prefix: Path) -> Image:
+def with_buildah(image: UnpackedImage, prefix: Path) -> UnpackedImage:
     """Return the built-in image with buildah in it, for the pod that builds a Containerfile."""
     env = [*(image.config.env or ()), f"PATH={BUILDAH_FOLDER}/bin:{image.env['PATH']}"]
     binds = [*image.binds, Bind("", prefix, BUILDAH_FOLDER, read_only=True)]

@@ -10,10 +10,10 @@ from pathlib import Path
 import msgspec
 import psutil
 
-from environments.runtime.local import stopping, trees
+from environments.runtime.local import process_trees, stopping
 from environments.runtime.local.containers import init, mounts, oci
-from environments.runtime.local.engine import CannotStart, run_briefly
-from environments.runtime.workloads import Outcome
+from environments.runtime.local.engine import CannotStart, run_exec
+from environments.runtime.workloads import ExecResult
 
 POLL_S = 0.002
 START_TIMEOUT_S = 60
@@ -71,37 +71,37 @@ class CrunContainer:
         """Return the first process with its descendants, and then what `execute` is running."""
         if not (self._init_process and self._init_process.is_running()):
             return []
-        executed = [each for crun in self._exec_pids.copy() for each in trees.tree_of(crun)[1:]]
-        return trees.tree_of(self.pid) + executed
+        executed = [each for crun in self._exec_pids.copy() for each in process_trees.tree_of(crun)[1:]]
+        return process_trees.tree_of(self.pid) + executed
 
     async def stop(self) -> None:
         """Send the processes the stop signal. The init is paused meanwhile, as its exit would kill them."""
         first = self.processes()[:1]
         if self._process_config["args"][0] == init.S6_INIT or len(self.processes()) < 2:
-            trees.send(self._stop_signal, first)
+            process_trees.send_signal(self._stop_signal, first)
             return
-        trees.send(signal.SIGSTOP, first)
+        process_trees.send_signal(signal.SIGSTOP, first)
         await stopping.stop_all(lambda: self.processes()[1:], self._stop_signal)
-        trees.send(signal.SIGCONT, first)
+        process_trees.send_signal(signal.SIGCONT, first)
 
     def kill(self) -> None:
         """Kill the first process, which makes the kernel kill the rest."""
-        trees.send(signal.SIGKILL, filter(None, [self._init_process]))
+        process_trees.send_signal(signal.SIGKILL, filter(None, [self._init_process]))
 
-    async def execute(self, command: Sequence[str], line: str) -> Outcome | None:
+    async def execute(self, command: Sequence[str], line: str) -> ExecResult | None:
         """Run a command in the container with `line` as input. Returns None on a timeout or long output."""
         # Given only a command, crun would leave out the container's resource limits.
         with tempfile.NamedTemporaryFile(dir=mounts.STAGING, buffering=0) as process:
             process.write(msgspec.json.encode(self._process_config | {"args": command}))
             arguments = [*self._crun, "exec", f"--process={process.name}", self._name]
-            return await run_briefly(arguments, line, self._exec_pids, env={})
+            return await run_exec(arguments, line, self._exec_pids, env={})
 
     async def close(self) -> None:
         """Kill what is left of the container, and wait until crun has exited."""
         self.kill()
         if self._crun_process:
             if not self.pid and self._crun_process.returncode is None:
-                trees.send(signal.SIGKILL, trees.tree_of(self._crun_process.pid))
+                process_trees.send_signal(signal.SIGKILL, process_trees.tree_of(self._crun_process.pid))
             await self._crun_process.wait()
 
 

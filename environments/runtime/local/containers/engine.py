@@ -7,7 +7,7 @@ from pathlib import Path
 from environments.runtime.local.containers.ids import SUBORDINATE_IDS_HINT
 from environments.runtime.local.containers.resources import Programs, SharedResources
 from environments.runtime.local.containers.sandbox import ContainerSandbox
-from environments.runtime.local.disks import discard
+from environments.runtime.local.disks import remove_tree
 from environments.runtime.local.engine import CannotStart
 from environments.runtime.spec import BUILTIN_IMAGE, USER_ID, Limits, Owner, PodRef, PodSpec
 from environments.runtime.workloads import Isolation
@@ -35,7 +35,7 @@ class ContainerEngine:
     async def start(self) -> None:
         """Run a trial container, and set `isolation` from the result. Raises OSError if containers fail."""
         self._shared.start()
-        discard(folder := self._state / "trial")
+        remove_tree(folder := self._state / "trial")
         async with self.sandbox(TRIAL_POD, folder, folder) as sandbox:
             await sandbox.pull(lambda _: None)
             await sandbox.open([], "", {})
@@ -44,9 +44,11 @@ class ContainerEngine:
                     if code := await container.wait():
                         raise CannotStart(f"a trial container exited with code {code}")
         hint = "" if self._shared.ids.has_many_users else SUBORDINATE_IDS_HINT
-        self.isolation = Isolation(one_user=hint, no_egress=sandbox.warning.partition("because ")[2])
+        self.isolation = Isolation(
+            single_user_hint=hint, egress_problem=sandbox.warning.partition("because ")[2]
+        )
 
-    def rejection(self, spec: PodSpec) -> str:
+    def rejection_reason(self, spec: PodSpec) -> str:
         """Return no reason to reject the pod, since containers can run any spec."""
         return ""
 
@@ -54,7 +56,7 @@ class ContainerEngine:
         """Return the names of the ports to publish on the host. As on Kubernetes, only deployments do."""
         return [port.name for port in spec.ports if port.public and is_deployed]
 
-    def hand_over(self, path: Path) -> None:
+    def chown_to_pod_user(self, path: Path) -> None:
         """Make the pods' user 1000 the owner of a file that the node has created."""
         os.chown(path, self._shared.ids.owner, self._shared.ids.owner)
 

@@ -16,7 +16,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from environments.runtime.local.disks import discard
+from environments.runtime.local.disks import remove_tree
 from environments.runtime.local.engine import Bind
 from environments.runtime.spec import ImageSource, registry_of
 
@@ -24,7 +24,7 @@ FORMAT = 3
 PROGRESS_INTERVAL_S = 0.5
 
 
-class Config(Struct, frozen=True, rename="pascal"):
+class ImageConfig(Struct, frozen=True, rename="pascal"):
     """How an image asks to be run, as the OCI image specification names it."""
 
     env: list[str] | None = None
@@ -36,10 +36,10 @@ class Config(Struct, frozen=True, rename="pascal"):
     stop_signal: str | None = None
 
 
-class Image(Struct, frozen=True):
+class UnpackedImage(Struct, frozen=True):
     layers: list[str]
     """The layers' folders, the lowest first."""
-    config: Config
+    config: ImageConfig
     passwd: str = ""
     group: str = ""
     binds: list[Bind] = []
@@ -73,12 +73,14 @@ class ImagePull(NamedTuple):
 class ImageCache:
     """Every method runs on the node's event loop, so that a pull and a collection never interleave."""
 
-    def __init__(self, parent: Path, ids_name: str, pull: Callable[[ImagePull], Awaitable[Image]]) -> None:
+    def __init__(
+        self, parent: Path, ids_name: str, pull: Callable[[ImagePull], Awaitable[UnpackedImage]]
+    ) -> None:
         """Open the cache for the id map named `ids_name`, and remove the caches of other formats or maps."""
         folder, self._pull = parent / f"v{FORMAT}-{ids_name}", pull
         self._records, self._layers, self._scratch = folder / "records", folder / "layers", folder / "scratch"
         for stale in [self._scratch, *set(parent.glob("*")) - {folder}]:
-            discard(stale)
+            remove_tree(stale)
         for each in (self._records, self._layers, self._scratch):
             each.mkdir(parents=True, exist_ok=True)
         self._pulls: dict[Path, asyncio.Task[None]] = {}
@@ -86,7 +88,9 @@ class ImageCache:
         self._use_counts = Counter[Path]()
 
     @asynccontextmanager
-    async def use(self, name: str, source: ImageSource, report: ProgressCallback) -> AsyncIterator[Image]:
+    async def use(
+        self, name: str, source: ImageSource, report: ProgressCallback
+    ) -> AsyncIterator[UnpackedImage]:
         """Yield the image, after pulling it if need be. It is not collected until the block ends."""
         # The login is part of the key, so a private image is found only by someone who could pull it.
         record = self._records / _cache_key(name, source)
@@ -114,7 +118,7 @@ class ImageCache:
         needed = {layer for record in self._records.iterdir() for layer in self._read(record).layers}
         unneeded = [layer for layer in self._layers.iterdir() if layer.name not in needed]
         for folder in [each.rename(self._scratch / f"{each.name}-{time.time_ns()}") for each in unneeded]:
-            await asyncio.to_thread(discard, folder)
+            await asyncio.to_thread(remove_tree, folder)
 
     async def _await_pull(
         self, record: Path, name: str, source: ImageSource, report: ProgressCallback
@@ -145,10 +149,10 @@ class ImageCache:
             (scratch / "record").rename(record)
         finally:
             self._progress.pop(record, None)
-            await asyncio.to_thread(discard, scratch)
+            await asyncio.to_thread(remove_tree, scratch)
 
-    def _read(self, record: Path) -> Image:
-        return msgspec.convert(msgspec.json.decode(record.read_bytes()), Image)
+    def _read(self, record: Path) -> UnpackedImage:
+        return msgspec.convert(msgspec.json.decode(record.read_bytes()), UnpackedImage)
 
 
 def _cache_key(name: str, source: ImageSource) -> str:

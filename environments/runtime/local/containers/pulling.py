@@ -16,7 +16,7 @@ from msgspec import Struct
 from environments.runtime import layouts
 from environments.runtime.local.containers import paths, unpack
 from environments.runtime.local.containers.ids import IdMap
-from environments.runtime.local.containers.images import Config, Image, ImagePull
+from environments.runtime.local.containers.images import ImageConfig, ImagePull, UnpackedImage
 from environments.runtime.local.engine import CannotPull
 from environments.runtime.logins import docker_config
 from environments.runtime.spec import registry_of
@@ -29,7 +29,7 @@ TOOL_ENV = ("PATH", "PYTHONPATH", "SSL_CERT_FILE", "SSL_CERT_DIR", "HTTP_PROXY",
 
 
 class ConfigDocument(Struct):
-    config: Config | None = None
+    config: ImageConfig | None = None
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Puller:
     ids: IdMap
     disk: Disk
 
-    async def __call__(self, pull: ImagePull) -> Image:
+    async def __call__(self, pull: ImagePull) -> UnpackedImage:
         """Download and unpack an image, and return it with its layers' folder names. Raises `CannotPull`."""
         try:
             async with asyncio.timeout(TIMEOUT_S):
@@ -85,7 +85,7 @@ class Puller:
         await self._run([*skopeo, "copy", *options, pinned, "oci:layout"], scratch, report_progress)
         return layout
 
-    async def _unpack(self, pull: ImagePull, layout: Path) -> Image:
+    async def _unpack(self, pull: ImagePull, layout: Path) -> UnpackedImage:
         """Unpack the layout's layers that are not cached yet, each in a subprocess, and return the image."""
         manifest, layers, scratch = layouts.read_manifest(layout), pull.layers, pull.scratch
         if not 0 < len(manifest.layers) <= MAX_LAYERS:
@@ -108,9 +108,9 @@ class Puller:
             return next((text for text in texts if text is not None), "")
 
         document = layouts.read_json(layouts.blob_path(layout, manifest.config))
-        config = msgspec.json.decode(document, type=ConfigDocument).config or Config()
+        config = msgspec.json.decode(document, type=ConfigDocument).config or ImageConfig()
         folders = [layer.hex for layer in manifest.layers]
-        return Image(folders, config, read_topmost("/etc/passwd"), read_topmost("/etc/group"))
+        return UnpackedImage(folders, config, read_topmost("/etc/passwd"), read_topmost("/etc/group"))
 
     async def _run(
         self, command: list[str], scratch: Path, on_wait: Callable[[], None] = lambda: None

@@ -22,7 +22,7 @@ from environments.runtime.local.containers import (
     zombies,
 )
 from environments.runtime.local.containers.allocations import FallocateLimiter
-from environments.runtime.local.containers.images import Image, ImageCache, ProgressCallback
+from environments.runtime.local.containers.images import ImageCache, ProgressCallback, UnpackedImage
 from environments.runtime.local.containers.pulling import Puller
 from environments.runtime.local.engine import CannotPull
 from environments.runtime.spec import BUILTIN_IMAGE, PodSpec
@@ -74,7 +74,9 @@ class SharedResources:
         self._endpoints = self._refresh = asyncio.create_task(self._resolve_indexes())
 
     @asynccontextmanager
-    async def use_image(self, name: str, spec: PodSpec, report: ProgressCallback) -> AsyncIterator[Image]:
+    async def use_image(
+        self, name: str, spec: PodSpec, report: ProgressCallback
+    ) -> AsyncIterator[UnpackedImage]:
         """Yield one of the pod's images, after pulling it if need be. Raises `CannotPull`."""
         if name == BUILTIN_IMAGE and spec.is_builder:
             report("Fetching buildah")
@@ -104,7 +106,7 @@ class SharedResources:
             self._endpoints = self._refresh
             if time.monotonic() - self._resolved_at > DNS_CACHE_S:
                 self._refresh = asyncio.create_task(self._resolve_indexes())
-        extra = await asyncio.to_thread(routing.resolve, spec.further_hosts) if spec.further_hosts else []
+        extra = await asyncio.to_thread(routing.resolve, spec.extra_hosts) if spec.extra_hosts else []
         return await asyncio.shield(self._indexes), [*await asyncio.shield(self._endpoints), *extra]
 
     async def _resolve_indexes(self) -> list[routing.Endpoint]:

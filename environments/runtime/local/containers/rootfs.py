@@ -11,8 +11,8 @@ from environments.runtime import passwd
 from environments.runtime.local.containers import mounts, paths
 from environments.runtime.local.containers.accounts import Account
 from environments.runtime.local.containers.ids import IdMap
-from environments.runtime.local.containers.images import Image
-from environments.runtime.local.disks import discard, used_bytes
+from environments.runtime.local.containers.images import UnpackedImage
+from environments.runtime.local.disks import remove_tree, used_bytes
 from environments.runtime.local.engine import Bind, CannotStart
 from kimo.core.storage.disk import Disk
 
@@ -24,7 +24,7 @@ class RootFilesystem:
     """A container's root folder: its image's layers under a writable one that is new for each run."""
 
     path: Path
-    image: Image
+    image: UnpackedImage
     ids: IdMap
 
     def mount(self, scratch: Path, owner: int) -> None:
@@ -71,7 +71,7 @@ class RootFilesystem:
         for folder in sorted({os.path.normpath(f"/{each}") for each in self._volume_paths()}):
             volume = store / hashlib.sha256(f"{service}:{folder}".encode()).hexdigest()[:16]
             if not volume.exists():
-                discard(draft := volume.with_suffix(".part"))
+                remove_tree(draft := volume.with_suffix(".part"))
                 source = self.make_folder(folder)
                 needed, used = (used_bytes([each]).get(each, 0) for each in (source, store))
                 if needed + used > limit_mib * 2**20:

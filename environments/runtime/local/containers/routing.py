@@ -58,8 +58,8 @@ def build_rules(spec: PodSpec, endpoints: Iterable[Endpoint]) -> list[RoutingRul
     rules += [RoutingRule(NAME_SERVER, 0, True)] if spec.egress is True else []
     rules += [RoutingRule(network, 0, False) for network in (*ALWAYS_BLOCKED, *_host_addresses())]
     # A list has fewer exceptions than `true`, so it must come first.
-    for allowed in (spec.further_egress, spec.egress):
-        for block in egress.blocks(allowed, ()):
+    for allowed in (spec.extra_egress, spec.egress):
+        for block in egress.ip_blocks(allowed, ()):
             rules += [RoutingRule(network, 0, False) for network in block.get("except", ())]
             rules.append(RoutingRule(block["cidr"], 0, True))
     return [*dict.fromkeys(rules), RoutingRule("0.0.0.0/0", 0, False), RoutingRule("::/0", 0, False)]

@@ -13,13 +13,13 @@ from environments.runtime.local.containers import accounts, mounts, oci, rootfs,
 from environments.runtime.local.containers.accounts import Account
 from environments.runtime.local.containers.crun import CrunContainer
 from environments.runtime.local.containers.ids import SUBORDINATE_IDS_HINT
-from environments.runtime.local.containers.images import Image, ProgressCallback
+from environments.runtime.local.containers.images import ProgressCallback, UnpackedImage
 from environments.runtime.local.containers.indexes import PackageIndexes
 from environments.runtime.local.containers.network import PodNetwork
 from environments.runtime.local.containers.resources import SharedResources
-from environments.runtime.local.disks import discard
-from environments.runtime.local.engine import Bind, CannotStart, Streams, home_folder, variables
-from environments.runtime.spec import BUILTIN_IMAGE, USUAL_PATH, WORKSPACE_VARIABLE, PodSpec, Service
+from environments.runtime.local.disks import remove_tree
+from environments.runtime.local.engine import Bind, CannotStart, Streams, build_env, home_folder
+from environments.runtime.spec import BUILTIN_IMAGE, DEFAULT_PATH, WORKSPACE_VARIABLE, PodSpec, ProgramSpec
 
 CERTIFICATES = "/etc/ssl/kimo-ca-bundle.crt"
 CERTIFICATE_VARIABLES = (
@@ -38,7 +38,7 @@ class ContainerSandbox(AsyncExitStack):
         super().__init__()
         self._shared, self._spec, self._folder, self._store = shared, spec, folder, store
         self._staging, self._hostname = mounts.STAGING / folder.name, spec.ref.name[:63]
-        self._images: dict[str, Image] = {}
+        self._images: dict[str, UnpackedImage] = {}
         self._indexes, self._endpoints = PackageIndexes(), list[routing.Endpoint]()
         self.ip, self.ports, self.inner_ports = "", dict[str, int](), spec.port_numbers
         self.warning = self.failure_hint = ""
@@ -46,7 +46,7 @@ class ContainerSandbox(AsyncExitStack):
     async def pull(self, report: ProgressCallback) -> None:
         """Get each of the pod's images, and keep them in the cache until the sandbox is closed."""
         spec = self._spec
-        for name in {each.image for each in (spec.main, *spec.services, spec.prelude) if each}:
+        for name in {each.image for each in (spec.main, *spec.services, spec.init_container) if each}:
             if name not in self._images:
                 image = await self.enter_async_context(self._shared.use_image(name, spec, report))
                 self._images[name] = image
@@ -81,7 +81,7 @@ class ContainerSandbox(AsyncExitStack):
         self._egress_task = asyncio.create_task(self._network.start_egress())
         self.push_async_callback(asyncio.wait, [self._egress_task])
 
-    async def lost(self) -> None:
+    async def wait_for_network_loss(self) -> None:
         """Wait until the pod's network helper exits, which cuts the pod off for good."""
         await self._network.helper.wait()
 
@@ -89,7 +89,7 @@ class ContainerSandbox(AsyncExitStack):
         return await self._network.connect(port)
 
     @asynccontextmanager
-    async def run(self, program: Service, binds: list[Bind], output: int) -> AsyncIterator[CrunContainer]:
+    async def run(self, program: ProgramSpec, binds: list[Bind], output: int) -> AsyncIterator[CrunContainer]:
         """Start and yield a container for `program` that writes to `output`. It is removed afterwards."""
         shared, image, name = self._shared, self._images[program.image], secrets.token_hex(8)
         bundle, state, scratch = mounts.STAGING / name, shared.crun_state / name, self._folder / name
@@ -120,7 +120,7 @@ class ContainerSandbox(AsyncExitStack):
         is_first_start = bool(spec.image_volumes) and not (self._store / spec.image_volumes).exists()
         users = {self._account_of(program).uid for program in (spec.main, *spec.services)}
         for bind in (each for each in binds if not (each.read_only or spec.is_helper)):
-            is_scratch = bind.source.is_relative_to(self._folder) or (spec.stored_at and bind == binds[0])
+            is_scratch = bind.source.is_relative_to(self._folder) or (spec.store_path and bind == binds[0])
             if self._account.uid or is_first_start or is_scratch:
                 rootfs.transfer_ownership(bind.source, self._account, ids)
             if users - {0, self._account.uid}:
@@ -129,7 +129,7 @@ class ContainerSandbox(AsyncExitStack):
             (self._store / spec.image_volumes).mkdir()
             os.chown(self._store / spec.image_volumes, ids.owner, ids.owner)
 
-    def _account_of(self, program: Service) -> Account:
+    def _account_of(self, program: ProgramSpec) -> Account:
         """Return the account that a program runs as. Only a service can differ from the main command."""
         has_own_user = program in self._spec.services and self._shared.ids.has_many_users
         return (
@@ -138,7 +138,9 @@ class ContainerSandbox(AsyncExitStack):
             else self._account
         )
 
-    def _prepare(self, program: Service, binds: list[Bind], bundle: Path, scratch: Path) -> oci.ContainerSpec:
+    def _prepare(
+        self, program: ProgramSpec, binds: list[Bind], bundle: Path, scratch: Path
+    ) -> oci.ContainerSpec:
         """Mount all that one run of a container needs under `bundle`, and return its description."""
         spec, ids, image = self._spec, self._shared.ids, self._images[program.image]
         is_builtin, account = program.image == BUILTIN_IMAGE, self._account_of(program)
@@ -183,16 +185,16 @@ class ContainerSandbox(AsyncExitStack):
             may_allocate=self._shared.fallocate_limiter.is_listening,
         )
 
-    def _working_dir(self, program: Service, image: Image, home: str) -> str:
+    def _working_dir(self, program: ProgramSpec, image: UnpackedImage, home: str) -> str:
         """Return where a command starts. An image's WORKDIR yields only to a template's command or files."""
         own, spec = image.config.working_dir, self._spec
         if own and not (program.command or spec.has_template_files):
             return own
         return home if spec.starts_at_home(program) else own or "/"
 
-    def _build_env(self, program: Service, image: Image, binds: list[Bind]) -> dict[str, str]:
+    def _build_env(self, program: ProgramSpec, image: UnpackedImage, binds: list[Bind]) -> dict[str, str]:
         """Return a program's environment: Kimo's defaults, then the image's variables, then the spec's."""
-        defaults = {"HOSTNAME": self._hostname, "PATH": USUAL_PATH}
+        defaults = {"HOSTNAME": self._hostname, "PATH": DEFAULT_PATH}
         defaults |= dict.fromkeys(CERTIFICATE_VARIABLES if self._indexes.certificates else (), CERTIFICATES)
         defaults |= self._indexes.variables | image.env
         if binds and "NVM_DIR" not in defaults:  # nvm fails if npm's prefix is set.
@@ -201,7 +203,7 @@ class ContainerSandbox(AsyncExitStack):
             # Never ahead of an image's own programs, which may run as root while others write there.
             order = (f"{installed}/bin", defaults["PATH"])
             defaults["PATH"] = ":".join(order if self._spec.allows_exec and image.binds else reversed(order))
-        return defaults | variables(self._spec, program, binds, "0.0.0.0", self.inner_ports)
+        return defaults | build_env(self._spec, program, binds, "0.0.0.0", self.inner_ports)
 
     def _write_network_files(self, root: rootfs.RootFilesystem) -> None:
         root.write("/etc/hostname", f"{self._hostname}\n")
@@ -224,4 +226,4 @@ def _remove_run_files(bundle: Path, state: Path, scratch: Path) -> None:
         syscalls.unmount(bundle)
         bundle.rmdir()
     shutil.rmtree(state, ignore_errors=True)
-    discard(scratch)
+    remove_tree(scratch)

@@ -33,7 +33,7 @@ def main(blob: str, folder: str, owner: str, first: str) -> None:
 
 def _extract(content: IO[bytes], ids: IdMap) -> None:
     """Extract a layer's tar stream into `/`, with no filter. The process must be inside its chroot."""
-    with tarfile.open(fileobj=content, mode="r|", bufsize=2**16, tarinfo=layouts.PlainHeader) as archive:
+    with tarfile.open(fileobj=content, mode="r|", bufsize=2**16, tarinfo=layouts.GuardedTarInfo) as archive:
         archive.extraction_filter = lambda member, _: member  # The changed root is what confines it.
         archive.extractall("/", _members(archive, ids), numeric_owner=True)
 

@@ -10,7 +10,7 @@ import signal
 from contextlib import suppress
 from pathlib import Path
 
-from environments.runtime.local import trees
+from environments.runtime.local import process_trees
 
 PAUSE_S = 0.05
 
@@ -27,7 +27,7 @@ async def reap_forever() -> None:
 
 def _reap() -> None:
     """Reap each zombie child in a nested pid namespace. The others are left for asyncio to wait for."""
-    for pid in trees.children_of(os.getpid()):
+    for pid in process_trees.children_of(os.getpid()):
         with suppress(OSError):
             has_exited = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
             if has_exited and _pid_namespace_depth(pid) > _pid_namespace_depth("self"):

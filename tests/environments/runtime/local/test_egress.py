@@ -82,7 +82,7 @@ def serving(enter, folder, *addresses):
 def closed_network(tmp_path_factory, isolation):
     """Yields a function that starts a node on a machine of that network."""
     need(os.geteuid() == 0 and shutil.which("ip"), "It needs root, and ip")
-    need(not (isolation.problem or isolation.no_egress), isolation.summary)
+    need(not (isolation.problem or isolation.egress_problem), isolation.summary)
     folder = tmp_path_factory.mktemp("egress")
     (folder / "resolv.conf").write_text(f"nameserver {outside.NAME_SERVER}\n")
     with ExitStack() as running:
@@ -149,7 +149,7 @@ def test_the_probe_reaches_every_server_from_the_machine_itself(closed_network):
     ids=["none", "true", "build", "list", "everything"],
 )
 def test_a_pod_reaches_what_its_egress_names_and_never_the_machine(node, egress, further, reached, resolved):
-    _, output = run(node, "python3", "-c", PROBE, *TARGETS, egress=egress, further_egress=further)
+    _, output = run(node, "python3", "-c", PROBE, *TARGETS, egress=egress, extra_egress=further)
     assert json.loads(output) == [sorted(reached), resolved]
 
 

@@ -11,7 +11,7 @@ import pytest
 
 from environments.catalog.models import Template
 from environments.runtime import current, layouts
-from environments.runtime.local.containers.images import Config, Image, ImageCache
+from environments.runtime.local.containers.images import ImageCache, ImageConfig, UnpackedImage
 from environments.runtime.spec import ImageSource
 from kimo.config import builds
 from tests.support.api import PLAIN
@@ -133,7 +133,7 @@ def test_a_pull_shows_its_progress(api, runtime, registry):
         version = api.version(image=image)
         runtime.reconcile_until(version, lambda: runtime.pod(version))
         pod = next(pod for notice in notices for pod in notice.pods if pod.progress)
-    assert pod.explain().startswith(f"Pulling {registry.host}/large@sha256:")
+    assert pod.describe_status().startswith(f"Pulling {registry.host}/large@sha256:")
 
 
 @on_local
@@ -212,7 +212,7 @@ def test_pods_share_a_pull_and_only_unused_images_are_collected(tmp_path):
         await asyncio.sleep(0.01)
         for each in ("shared", name):
             (request.layers / each).mkdir(exist_ok=True)
-        return Image(["shared", name], Config())
+        return UnpackedImage(["shared", name], ImageConfig())
 
     async def use(name):
         async with cache.use(name, ImageSource(), lambda line: None):

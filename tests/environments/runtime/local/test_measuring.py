@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from environments.runtime.local import disks, excess
+from environments.runtime.local import disks, overage
 from tests.support.waiting import later
 
 
@@ -17,12 +17,20 @@ def test_a_folder_inside_another_has_its_own_size(tmp_path):
 
 
 def test_a_folder_that_keeps_growing_past_its_limit_is_refused_only_for_a_while():
-    record, growing, cleaned, large = excess.Excess(), Path("growing"), Path("cleaned"), Path("large")
+    record, growing, cleaned, large = (
+        overage.OverageTracker(),
+        Path("growing"),
+        Path("cleaned"),
+        Path("large"),
+    )
     for gib in (5, 7):
         for folder in (growing, cleaned):
             record.record(folder, gib * 2**30, is_over=True)
         record.record(large, 100 * 2**30, is_over=True)
     record.record(cleaned, 0, is_over=False)
-    assert (record.objection([large, growing]), record.objection([large, cleaned])) == (excess.OBJECTION, "")
-    with later(excess.PERIOD_S + 1):
-        assert record.objection([growing]) == ""
+    assert (record.blocking_error([large, growing]), record.blocking_error([large, cleaned])) == (
+        overage.OVERAGE_ERROR,
+        "",
+    )
+    with later(overage.PERIOD_S + 1):
+        assert record.blocking_error([growing]) == ""

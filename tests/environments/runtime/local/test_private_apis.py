@@ -7,9 +7,9 @@ import ssl
 import psutil
 import pytest
 
-from environments.runtime.kubernetes.client import Client
+from environments.runtime.kubernetes.client import KubernetesClient
 from environments.runtime.local import engine
-from environments.runtime.workloads import Outcome
+from environments.runtime.workloads import ExecResult
 
 
 def test_the_kubernetes_client_still_takes_kimos_tls_context(tmp_path):
@@ -17,7 +17,7 @@ def test_the_kubernetes_client_still_takes_kimos_tls_context(tmp_path):
     context = {"name": "a", "context": {"cluster": "a"}}
     config = {"current-context": "a", "clusters": [cluster], "contexts": [context]}
     (tmp_path / "config").write_text(json.dumps(config))
-    client = Client(str(tmp_path / "config"))
+    client = KubernetesClient(str(tmp_path / "config"))
     pool = client._api.rest_client.pool_manager.connection_from_url("https://127.0.0.1:1")  # No I/O.
     assert pool.conn_kw["ssl_context"] is client.tls_context()
     assert client.tls_context().verify_mode == ssl.CERT_REQUIRED
@@ -26,8 +26,8 @@ def test_the_kubernetes_client_still_takes_kimos_tls_context(tmp_path):
 @pytest.mark.parametrize(
     ("script", "result"),
     [
-        ("cat; echo error >&2", Outcome(True, "line\nerror\n")),
-        ("exit 3", Outcome(False, "")),
+        ("cat; echo error >&2", ExecResult(True, "line\nerror\n")),
+        ("exit 3", ExecResult(False, "")),
         ("yes", None),
         ("sleep 5", None),
         ("exec >&- 2>&-; sleep 5", None),
@@ -39,7 +39,7 @@ def test_an_exec_leaves_no_pipe_open(monkeypatch, script, result):
 
     async def run():
         before, pids = psutil.Process().num_fds(), set()
-        assert await engine.run_briefly(["sh", "-c", script], "line", pids) == result
+        assert await engine.run_exec(["sh", "-c", script], "line", pids) == result
         await asyncio.sleep(0.2)  # Transports close their pipes on a later pass of the loop.
         assert not pids
         assert psutil.Process().num_fds() <= before

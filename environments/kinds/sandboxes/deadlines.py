@@ -20,10 +20,10 @@ def apply_deadlines(actor: str) -> None:
     """End the started sessions that have a deadline in the past, up to MAX_PER_TICK of them."""
     overdue = Session.objects.alias(next=NEXT_DEADLINE).filter(STARTED, next__lte=timezone.now())
     for session in overdue[:MAX_PER_TICK]:
-        catch_up(session, actor)
+        end_if_overdue(session, actor)
 
 
-def catch_up(session: Session, actor: str) -> None:
+def end_if_overdue(session: Session, actor: str) -> None:
     """End a running or paused session if a deadline has passed. The earliest deadline gives the cause."""
     deadlines = [at for at in (session.expires_at, session.evict_at, session.idle_at) if at]
     if session.state not in (State.RUNNING, State.PAUSED) or (first := min(deadlines)) > timezone.now():
@@ -66,4 +66,4 @@ def _stop_if_idle(session: Session, actor: str) -> None:
         if not session.unfinished_runs().exists():
             detail = f"It was not used for its idle_timeout_s, {session.idle_timeout_s:g} s"
             end(session, Cause(Reason.IDLE_TIMEOUT, detail), actor=actor)
-    catch_up(session, actor)
+    end_if_overdue(session, actor)

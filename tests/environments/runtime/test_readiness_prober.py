@@ -11,16 +11,16 @@ from types import SimpleNamespace
 import pytest
 
 from environments.runtime import current
-from environments.runtime.kubernetes import manifests, scouts
+from environments.runtime.kubernetes import manifests, readiness_prober
 from environments.runtime.kubernetes.status import read_pod
-from environments.runtime.spec import Owner, Port, Probe
+from environments.runtime.spec import Owner, PodPort, Probe
 from kimo.core.db.ids import new_id
 from tests.environments.runtime.test_contract import SERVER, spec
 from tests.support.needs import on_kubernetes
 from tests.support.waiting import eventually
 
-WEB = (Port("web", 8000),)
-SITE = manifests.Site("here", "kimo", "claim", "helper")
+WEB = (PodPort("web", 8000),)
+SITE = manifests.ClusterConfig("here", "kimo", "claim", "helper")
 FOR_EVER = f"0/then {2**40}"
 
 
@@ -84,7 +84,7 @@ def test_a_pass_counts_only_for_its_own_wait():
         *map(waiting_pod, ["none", "0/then 5", "0/then nonsense"]),
         waiting_pod(FOR_EVER, restartCount=1),
         waiting_pod(FOR_EVER, state={"terminated": {"exitCode": 1}}),
-        waiting_pod(FOR_EVER, ports=(*WEB, Port("raw", 9000, public=True))),
+        waiting_pod(FOR_EVER, ports=(*WEB, PodPort("raw", 9000, public=True))),
     ]
     assert not any(read_pod(each).ready for each in (disowned, with_service, gated, *others))
 
@@ -104,39 +104,41 @@ def test_a_pass_counts_only_for_its_own_wait():
 )
 def test_only_a_clear_answer_passes(kind, serve, passes):
     with listening(serve) as port:
-        assert scouts.passes("127.0.0.1", {kind: {"port": port, "path": "/"}}) is passes
+        assert readiness_prober.passes("127.0.0.1", {kind: {"port": port, "path": "/"}}) is passes
 
 
 @pytest.fixture
 def team(monkeypatch):
     """Of one scout, for whom every check passes. It keeps what it would write."""
-    for name, value in {"MOST_AT_ONCE": 1, "MARGIN_S": -1, "passes": lambda *_: True}.items():
-        monkeypatch.setattr(scouts, name, value)
+    for name, value in {"MAX_THREADS": 1, "MARGIN_S": -1, "passes": lambda *_: True}.items():
+        monkeypatch.setattr(readiness_prober, name, value)
     notes = []
-    client = SimpleNamespace(merge=lambda _, patch: notes.extend(patch["metadata"]["annotations"].values()))
-    with closing(scouts.Scouts(client, "pods")) as team:
+    client = SimpleNamespace(
+        merge_patch=lambda _, patch: notes.extend(patch["metadata"]["annotations"].values())
+    )
+    with closing(readiness_prober.ReadinessProber(client, "pods")) as team:
         team.notes = notes
         yield team
 
 
 def rest(team):
-    assert team._room.acquire(timeout=30)
-    team._room.release()
+    assert team._slots.acquire(timeout=30)
+    team._slots.release()
 
 
 def test_a_pass_that_the_kubelet_does_not_confirm_is_taken_back_for_good(team):
-    team.follow(waiting_pod(age_s=60)), rest(team)
+    team.observe(waiting_pod(age_s=60)), rest(team)
     assert team.notes == []
-    team.follow(pod := waiting_pod()), rest(team)
-    team.follow(pod), rest(team)
+    team.observe(pod := waiting_pod()), rest(team)
+    team.observe(pod), rest(team)
     given, taken_back = team.notes
     assert (float(given.split()[1]) > 0, taken_back) == (True, "0/then -1")
 
 
 def test_a_crowd_is_left_to_the_kubelet_and_a_confirmed_pass_frees_its_scout(team, monkeypatch):
-    monkeypatch.setattr(scouts, "MARGIN_S", 600)
-    team.follow(first := waiting_pod()), team.follow(waiting_pod())
+    monkeypatch.setattr(readiness_prober, "MARGIN_S", 600)
+    team.observe(first := waiting_pod()), team.observe(waiting_pod())
     eventually(lambda: team.notes)
     first["status"]["containerStatuses"][0]["ready"] = True
-    team.follow(first), rest(team)
+    team.observe(first), rest(team)
     assert len(team.notes) == 1

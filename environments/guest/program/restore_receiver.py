@@ -16,8 +16,8 @@ from typing import Any
 from urllib.parse import unquote_to_bytes
 
 from . import files, server, sparse
-from .link import Link
-from .wire import Refusal
+from .channel import Channel
+from .wire import CallError
 
 RECEIVE_TIMEOUT_S = 60
 FOLDER_FLAGS = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
@@ -42,8 +42,8 @@ def _handle_transfer(connection: socket.socket, token: str, folder: bytes) -> No
     Return instead if the connection fails, or if another transfer is in progress.
     """
     with connection, suppress(OSError):
-        channel = Link(connection)
-        channel.admit(token)
+        channel = Channel(connection)
+        channel.authenticate(token)
         channel.socket.settimeout(RECEIVE_TIMEOUT_S)
         snapshot_id = channel.receive()[0]["snapshot"]
         if not _transfer_lock.acquire(blocking=False):
@@ -51,10 +51,10 @@ def _handle_transfer(connection: socket.socket, token: str, folder: bytes) -> No
             return
         try:
             channel.send({})
-            fill(channel, folder, f".kimo-{snapshot_id}".encode())
+            fill_workspace(channel, folder, f".kimo-{snapshot_id}".encode())
         except (ConnectionError, TimeoutError):
             pass  # Kimo will retry the transfer.
-        except (OSError, Refusal) as error:
+        except (OSError, CallError) as error:
             print(getattr(error, "strerror", None) or error, file=sys.stderr, flush=True)
             os._exit(1)
         else:
@@ -65,13 +65,13 @@ def _handle_transfer(connection: socket.socket, token: str, folder: bytes) -> No
             _transfer_lock.release()
 
 
-def fill(channel: Link, workspace: bytes, draft_name: bytes) -> None:
+def fill_workspace(channel: Channel, workspace: bytes, draft_name: bytes) -> None:
     """Receive a tree, and add to the workspace the entries that it does not have yet."""
     _move_missing(receive_tree(channel, draft := os.path.join(workspace, draft_name)), workspace)
     files.remove_folder(draft)
 
 
-def receive_tree(channel: Link, draft: bytes) -> bytes:
+def receive_tree(channel: Channel, draft: bytes) -> bytes:
     """Receive a tree into a new folder inside `draft`, which is emptied first, and return that folder."""
     with suppress(FileNotFoundError):
         files.remove_folder(draft)
@@ -85,7 +85,7 @@ def receive_tree(channel: Link, draft: bytes) -> bytes:
 class TreeReader:
     """Reads the frames of a tree as two streams: the entries, and the files' content."""
 
-    def __init__(self, channel: Link) -> None:
+    def __init__(self, channel: Channel) -> None:
         self._channel, self._has_ended = channel, False
         self._entries: deque[list[Any]] = deque()
         self._data: deque[memoryview] = deque()
@@ -112,10 +112,10 @@ class TreeReader:
     def _receive_frame(self) -> None:
         """Buffer the next frame's entries and data. Raises if it is an error, or if the tree has ended."""
         if self._has_ended:
-            raise Refusal("invalid", "The snapshot ends in the middle of a file.")
+            raise CallError("invalid", "The snapshot ends in the middle of a file.")
         header, data = self._channel.receive()
         if "error" in header:
-            raise Refusal(header["error"], header["message"])
+            raise CallError(header["error"], header["message"])
         self._entries += header.get("entries", ())
         if data:
             self._data.append(memoryview(data))

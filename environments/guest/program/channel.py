@@ -13,12 +13,12 @@ HANDSHAKE_TIMEOUT_S = 10
 IDLE_TIMEOUT_S = 3600
 
 
-class Link:
+class Channel:
     def __init__(self, connection: socket.socket) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.socket = connection
 
-    def admit(self, token: str) -> None:
+    def authenticate(self, token: str) -> None:
         """Do the handshake. Raises ConnectionError unless the peer proves that it has the pod's token."""
         self.socket.settimeout(HANDSHAKE_TIMEOUT_S)
         if self._read_exactly(len(wire.GREETING)) != wire.GREETING:
@@ -35,7 +35,7 @@ class Link:
         return json.loads(self._read_exactly(header_bytes)), self._read_exactly(data_bytes)
 
     def send(self, header: wire.JsonObject, data: bytes | bytearray = b"") -> None:
-        self.socket.sendall(wire.frame(header, data))
+        self.socket.sendall(wire.encode_frame(header, data))
 
     def send_list(self, key: str, items: Iterable[wire.JsonObject], per_frame: int = 50) -> None:
         """Send the items in batches under `key`, and then an empty batch to mark the end."""

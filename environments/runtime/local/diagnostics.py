@@ -5,7 +5,7 @@ from pathlib import Path
 
 from environments.runtime.local import protocol
 from environments.runtime.local.client import NodeClient
-from environments.runtime.nodes import Host
+from environments.runtime.nodes import NodeInfo
 from environments.runtime.workloads import Isolation, RuntimeUnavailable
 from kimo.core.observability.checks import Check, failed, passed, skipped, warned
 
@@ -19,8 +19,8 @@ def check_node(node_socket: Path) -> Iterator[Check]:
     """Yield the checks `runtime` and `permissions`, from what the node at that socket says of itself."""
     node = NodeClient(node_socket)
     try:
-        info = node.call(protocol.Describe(), Host)
-        diagnosis = node.call(protocol.Diagnose(), protocol.Rights)
+        info = node.call(protocol.Describe(), NodeInfo)
+        diagnosis = node.call(protocol.Diagnose(), protocol.NodeDiagnosis)
     except RuntimeUnavailable as outage:
         yield failed("runtime", outage.message, START_NODE)
         yield skipped("permissions", "That needs the node.")
@@ -29,15 +29,15 @@ def check_node(node_socket: Path) -> Iterator[Check]:
         yield failed("runtime", "The local node is cordoned.", f"Run `kimo nodes uncordon {info.name}`.")
     else:
         yield passed("runtime", f"The local node, with {info.cpu:g} CPUs and {info.memory_mib} MiB.")
-    yield _permissions(diagnosis)
+    yield _check_permissions(diagnosis)
 
 
-def _permissions(diagnosis: protocol.Rights) -> Check:
+def _check_permissions(diagnosis: protocol.NodeDiagnosis) -> Check:
     """Return a failure if the node cannot write workspaces, or a warning if its isolation falls short."""
-    if diagnosis.cannot_write:
+    if diagnosis.write_error:
         fix = "Free some space, or let Kimo's user write there."
-        return failed("permissions", f"The node cannot write its workspaces: {diagnosis.cannot_write}", fix)
+        return failed("permissions", f"The node cannot write its workspaces: {diagnosis.write_error}", fix)
     if diagnosis.isolation != Isolation():
-        fix = diagnosis.isolation.remedy or "See docs/local.md."
+        fix = diagnosis.isolation.fix or "See docs/operations/local-runtime.md."
         return warned("permissions", diagnosis.isolation.summary, fix)
     return passed("permissions", "The node can write workspaces, and runs pods in rootless containers.")

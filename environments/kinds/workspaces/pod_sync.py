@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 
 from environments.controller import helper_pods, pod_actions
-from environments.kinds.workspaces import jobs, saving
+from environments.kinds.workspaces import jobs, snapshotting
 from environments.kinds.workspaces.models import Environment, environments
 from environments.kinds.workspaces.pods import environment_spec, file_server_spec
-from environments.runs import guests
+from environments.runs import guest_requests
 from environments.runtime import current
 from environments.runtime.pod import Pod
 from environments.runtime.spec import FILE_SERVER, MAIN, UPDATER, PodSpec
 from environments.snapshots import lifecycle as snapshots
 from environments.snapshots.models import Snapshot
-from kimo.core.crypto import Unreadable
+from kimo.core.crypto import SecretUnreadable
 from kimo.core.errors import Invalid
 
 State = Environment.State
@@ -37,12 +37,12 @@ def sync_pods(environment: Environment, pods: Sequence[Pod], captures: list[Snap
     is_updater = job is not None and job.ref.role == UPDATER
     server_spec = _needed_file_server(environment, has_capture and not (should_run or is_updater))
     server_pods = [pod for pod in pods if pod.ref.role == FILE_SERVER]
-    file_server = guests.run_file_server(environment, server_spec, server_pods)
+    file_server = guest_requests.run_file_server(environment, server_spec, server_pods)
     for snapshot in captures:
         if app and should_run and app.is_running:
             snapshots.enqueue_reconcile(snapshot.pk)
         elif not app:
-            snapshots.follow_helper(snapshot, helper if is_updater else file_server, actor)
+            snapshots.apply_helper_result(snapshot, helper if is_updater else file_server, actor)
     if should_run and not app and environment.state == State.STARTING and not _create_app(environment, actor):
         return False
     awaits_route = environment.needs_pod and not environment.pod_ip
@@ -60,13 +60,15 @@ def _should_run_app(environment: Environment, app: Pod | None, has_capture: bool
     """
     if not (environment.needs_pod and environment.revision) or environment.is_blocked_by_update:
         return False
-    is_healthy = app is not None and app.ref == environment.ref and not (app.in_trouble or app.gone)
+    is_healthy = (
+        app is not None and app.ref == environment.ref and not (app.has_problem or app.ended_or_terminating)
+    )
     return not has_capture or environment.state == State.ACTIVE or is_healthy
 
 
 def _needed_file_server(environment: Environment, for_capture: bool) -> PodSpec | None:
     """Return the file server's spec if a file call or a snapshot capture needs that pod, or else None."""
-    is_requested = environment.is_file_server_wanted and environment.may_use_file_server
+    is_requested = environment.is_file_server_requested and environment.may_use_file_server
     return file_server_spec(environment) if environment.revision and (is_requested or for_capture) else None
 
 
@@ -75,7 +77,7 @@ def _release_helpers(environment: Environment) -> None:
     if pod_actions.release_helpers(environment.pk):
         # Another reconcile may have made a helper pod meanwhile, which needs them again.
         latest = environments().get(pk=environment.pk)
-        has_capture = bool(saving.awaiting_capture(latest)) and latest.state != State.ACTIVE
+        has_capture = bool(snapshotting.awaiting_capture(latest)) and latest.state != State.ACTIVE
         specs = [jobs.next_job(latest, [], has_capture=has_capture), _needed_file_server(latest, has_capture)]
         for spec in filter(None, specs):
             current.workloads().create(spec)
@@ -85,7 +87,7 @@ def _create_app(environment: Environment, actor: str) -> bool:
     """Create the app's pod and return True. If its spec is invalid, fail the environment and return False."""
     try:
         current.workloads().create(environment_spec(environment))
-    except (Invalid, Unreadable) as error:
+    except (Invalid, SecretUnreadable) as error:
         reason = f"The pod cannot be made: {error.message}"
         environment.transition_to(Environment.fail, reason=reason, actor=actor)
         return False

@@ -11,14 +11,14 @@ from datetime import datetime
 from threading import Event, Semaphore, Thread
 from urllib.parse import quote
 
-from environments.runtime.kubernetes.client import Client, ignore_status
+from environments.runtime.kubernetes.client import KubernetesClient, ignore_status
 from environments.runtime.kubernetes.containers import Manifest
 from environments.runtime.kubernetes.early_pass import ProbeWait, read_probe_wait
 from environments.runtime.kubernetes.manifests import EARLY_PASS
 from environments.runtime.spec import MAIN
 from environments.runtime.workloads import RuntimeUnavailable
 
-MOST_AT_ONCE = 100
+MAX_THREADS = 100
 # Counted from the container's start. An older status may be from a dead node, whose IPs get reused.
 DEADLINE_S = 30
 # The pause grows with the number of pods being probed, so that many cost no more than one.
@@ -31,17 +31,17 @@ MARGIN_S = 5
 log = logging.getLogger(__name__)
 
 
-class Scouts:
+class ReadinessProber:
     """Probes the pods that one watch reports, each in a thread of its own."""
 
-    def __init__(self, client: Client, collection: str) -> None:
+    def __init__(self, client: KubernetesClient, collection: str) -> None:
         self._client, self._collection = client, collection
         self._probes: dict[str, tuple[str, Event]] = {}
         """For each pod's uid, the stamp of its ProbeWait and the event that cancels its thread."""
-        self._room = Semaphore(MOST_AT_ONCE)
+        self._slots = Semaphore(MAX_THREADS)
         self._polling: set[Event] = set()
 
-    def follow(self, pod: Manifest, is_deleted: bool = False) -> None:
+    def observe(self, pod: Manifest, is_deleted: bool = False) -> None:
         """Start a thread for a pod that waits for its probe, and cancel the thread of a wait that is over.
 
         Each wait gets only one thread, so that a pod cannot stay ready against its kubelet's verdict.
@@ -49,7 +49,7 @@ class Scouts:
         uid, wait = pod["metadata"]["uid"], None if is_deleted else read_probe_wait(pod)
         if uid in self._probes and not (wait and wait.stamp == self._probes[uid][0]):
             self._probes.pop(uid)[1].set()
-        if wait and uid not in self._probes and self._room.acquire(blocking=False):
+        if wait and uid not in self._probes and self._slots.acquire(blocking=False):
             self._probes[uid] = wait.stamp, (cancelled := Event())
             Thread(target=self._probe_and_annotate, args=[pod, wait, cancelled], daemon=True).start()
 
@@ -71,7 +71,7 @@ class Scouts:
         except RuntimeUnavailable as outage:
             log.info("%s must wait for its kubelet: %s", pod["metadata"]["name"], outage)
         finally:
-            self._room.release()
+            self._slots.release()
 
     def _poll(self, ip: str, probe: Manifest, wait: ProbeWait, cancelled: Event) -> bool:
         """Repeat the probe, and return whether it passed before the deadline and was not cancelled."""
@@ -91,7 +91,7 @@ class Scouts:
         """Set the pod's EARLY_PASS annotation, unless the pod is gone or another has its name."""
         patch = {"metadata": {"uid": pod["metadata"]["uid"], "annotations": {EARLY_PASS: value}}}
         with ignore_status(404, 409, 422):
-            self._client.merge(f"{self._collection}/{pod['metadata']['name']}", patch)
+            self._client.merge_patch(f"{self._collection}/{pod['metadata']['name']}", patch)
 
 
 def passes(ip: str, probe: Manifest) -> bool:

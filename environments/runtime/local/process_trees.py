@@ -31,7 +31,7 @@ def find_by_variable(variable: str, value: str) -> list[psutil.Process]:
     return [each for each in found if (each.info["environ"] or {}).get(variable) == value]
 
 
-def send(signum: int, processes: Iterable[psutil.Process]) -> None:
+def send_signal(signum: int, processes: Iterable[psutil.Process]) -> None:
     for process in processes:
         with suppress(psutil.Error):
             process.send_signal(signum)

@@ -16,23 +16,23 @@ from environments.runtime.spec import PodSpec
 from kimo.core.scheduling import deadlines
 
 # Longer than Kubernetes takes to notice a dead node, which would be the truer cause.
-LONGEST_SILENCE = timedelta(seconds=90)
+MAX_GUEST_SILENCE = timedelta(seconds=90)
 
 
-def next_look(target: ExecTarget) -> timedelta:
+def requeue_delay(target: ExecTarget) -> timedelta:
     """Return the delay before the next reconcile: short only just after a guest has been requested.
 
     Checking a silent guest blocks a worker, so a workload must not be able to force many checks.
     """
     since = target.guest_wanted_since
     is_recent = since and timezone.now() - since < deadlines.CLAIM_TIMEOUT
-    return guests.RETRY if is_recent else deadlines.REQUEUE_AFTER
+    return guests.RETRY_AFTER if is_recent else deadlines.REQUEUE_AFTER
 
 
-def answer_want(target: ExecTarget, pod: Pod) -> Contact | None:
+def start_if_requested(target: ExecTarget, pod: Pod) -> Contact | None:
     """Start the guest and return its contact, or return None if none is requested or it is not ready.
 
-    Raises GuestFailed if it cannot be started, or has not answered for LONGEST_SILENCE.
+    Raises GuestFailed if it cannot be started, or has not answered for MAX_GUEST_SILENCE.
     """
     if not target.guest_wanted_since:
         return None
@@ -41,28 +41,28 @@ def answer_want(target: ExecTarget, pod: Pod) -> Contact | None:
     except guests.CircuitOpen:
         pass
     except GuestNotReady as error:
-        if timezone.now() - target.guest_wanted_since > LONGEST_SILENCE:
+        if timezone.now() - target.guest_wanted_since > MAX_GUEST_SILENCE:
             raise GuestFailed(error.message) from None
     return None
 
 
 @transaction.atomic
-def adopt(target: ExecTarget, contact: Contact, pod: Pod, actor: str) -> None:
+def record_contact(target: ExecTarget, contact: Contact, pod: Pod, actor: str) -> None:
     """Save the guest's contact, fail the runs of any earlier guest, and enqueue the next queued runs."""
-    if target.update_if_current(**target.without_guest() | {"guest_contact": contact}):
+    if target.update_if_current(**target.cleared_guest_columns() | {"guest_contact": contact}):
         lost = target.unfinished_runs().filter(state=Run.State.RUNNING).exclude(boot=contact["boot"])
         reason, detail = "guest_panic", "The guest died"
         if pod.out_of_memory:
             reason, detail = "oom", "The pod ran out of memory"
         for run in without_output(lost):
             run.transition_to(Run.fail, reason=reason, detail=detail, actor=actor)
-        queue.promote(target)
+        queue.enqueue_next(target)
 
 
 @transaction.atomic
-def give_up(target: ExecTarget, problem: str, actor: str) -> None:
+def record_failure(target: ExecTarget, problem: str, actor: str) -> None:
     """Save why the guest cannot be started, fail the running runs, and cancel the queued ones."""
-    if target.update_if_current(**target.without_guest() | {"guest_problem": problem}):
+    if target.update_if_current(**target.cleared_guest_columns() | {"guest_problem": problem}):
         for run in without_output(target.unfinished_runs()):
             transition = Run.fail if run.state == Run.State.RUNNING else Run.cancel
             run.transition_to(transition, reason="guest_panic", detail=problem, actor=actor)
@@ -72,7 +72,7 @@ def run_file_server(target: ExecTarget, spec: PodSpec | None, pods: Sequence[Pod
     """Run the file server's pod, delete the other `pods`, and save its address. With no spec, only delete."""
     helper, contact = helper_pods.run_only(spec, pods), None
     if helper.pod and helper.pod.is_running and target.may_use_file_server:
-        contact = {**guests.place_in(helper.pod), "generation": helper.pod.ref.generation}
+        contact = {**guests.address_in(helper.pod), "generation": helper.pod.ref.generation}
     target.update_if_changed(files_contact=contact)
     pod_actions.delete_dead([helper.pod] if helper.pod else [])
     return helper

@@ -6,7 +6,7 @@ from datetime import timedelta
 from django.db.models import Q
 
 from billing.tiers import get_tier
-from environments.kinds.sandboxes import clock, leftovers
+from environments.kinds.sandboxes import cleanup, deadlines
 from environments.kinds.sandboxes.endings import end
 from environments.kinds.sandboxes.models import Cause, Reason, Session
 from environments.runtime import current
@@ -32,7 +32,7 @@ def apply_snapshot_progress(snapshot: Snapshot, actor: str) -> None:
         session.update_if_current(due_at=due_soon())
         session.enqueue_reconcile()
         # A capture slot may have come free, and it would go to the last of these.
-        for waiting_id in leftovers.list_capturable(session.organization_id)[leftovers.MAX_CAPTURES - 1 :]:
+        for waiting_id in cleanup.list_capturable(session.organization_id)[cleanup.MAX_CAPTURES - 1 :]:
             enqueue_reconcile(Session.kind, waiting_id)
     for session in rows.filter(state=Session.State.SNAPSHOTTING, last_snapshot_id=snapshot.pk):
         if snapshot.guest_failed:
@@ -44,7 +44,7 @@ def apply_snapshot_progress(snapshot: Snapshot, actor: str) -> None:
             reason, last_id = f"{snapshot.pk} failed. {snapshot.reason}", snapshot.parent_id
         session.transition_to(Session.finish_capture, reason=reason, actor=actor, last_snapshot_id=last_id)
         if not (pending and pending[0] == Reason.POLICY_VIOLATION):
-            clock.catch_up(session, actor)
+            deadlines.end_if_overdue(session, actor)
         if pending and session.started:
             end(session, Cause(Reason(pending[0]), pending[1]), actor=actor)
 
@@ -79,14 +79,14 @@ def restore_allowance(session: Session) -> timedelta:
 def thaw_for_capture(session: Session, pods: Sequence[Pod]) -> None:
     """Give frozen pods their CPU back, so the final snapshot can read them. Their processes stay stopped."""
     for pod in pods:
-        if pod.frozen and not pod.gone:
+        if pod.frozen and not pod.ended_or_terminating:
             current.workloads().thaw(pod, get_tier(session.tier).cpu)
             snapshots.enqueue_reconcile(session.final_snapshot_id)
 
 
 def hold_snapshot(snapshot: Snapshot, session: Session) -> None:
     """Keep the snapshot until the new session has started. Raises if it is unusable or too large for it."""
-    snapshots.hold(snapshot, session.pk)
-    if (size_bytes := snapshot.size_bytes or 0) > session.room_bytes:
+    snapshots.add_hold(snapshot, session.pk)
+    if (size_bytes := snapshot.size_bytes or 0) > session.disk_limit_bytes:
         size = f"{size_bytes / 2**20:.0f} MiB"
         raise Invalid.field("tier", f"The snapshot has {size} of files, which is more than this tier's disk.")

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from environments.meter.wire import PATH, Receipt, Report
+from environments.meter.wire import PATH, MeterReport, Receipt
 from kimo.core.errors import Unavailable
 
 TIMEOUT_S = 15
@@ -24,13 +24,13 @@ class UnixConnection(HTTPConnection):
         self.sock.connect(self.path)
 
 
-class Link:
+class MeterClient:
     """Posts reports to `address`, which is Kimo's URL or the path of its Unix socket."""
 
     def __init__(self, address: str, token: str) -> None:
         self._address, self._headers = urlsplit(address), {"Authorization": f"Bearer {token}"}
 
-    def send(self, report: Report) -> Receipt:
+    def send(self, report: MeterReport) -> Receipt:
         """Post the report and return Kimo's receipt. Raises Unavailable on any failure."""
         try:
             with closing(self._make_connection()) as connection:

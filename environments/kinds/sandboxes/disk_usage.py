@@ -48,7 +48,7 @@ def enforce_limits(key: str, actor: str) -> None:
 
 def _helper_spec(owner: Owner, user: int) -> PodSpec:
     """Return the spec of the helper pod that measures, as this Unix user, the workspaces of sessions."""
-    spec = bundle.helper(PodRef(owner, f"{ROLE}-{user}"), storage.session_workspace(""))
+    spec = bundle.helper_pod_spec(PodRef(owner, f"{ROLE}-{user}"), storage.session_workspace(""))
     return storage.as_user(spec, user)
 
 
@@ -57,10 +57,10 @@ def _end_oversized(helper: Pod, measured: list[Session]) -> None:
     limits = {}
     for session in measured:
         with suppress(Invalid):  # The operator has removed its tier.
-            limits[session.workspace_id] = session.room_bytes
+            limits[session.workspace_id] = session.disk_limit_bytes
     release_connection()
-    oversized = asyncio.run(guests.reach_helper(helper).find_oversized(limits))
+    oversized = asyncio.run(guests.wait_for_helper(helper).find_oversized(limits))
     oversized_ids = [each.pk for each in measured if each.workspace_id in oversized]
     for session in sessions().filter(STARTED, pk__in=oversized_ids):
-        detail = f"It used more disk than its tier has, which is {session.room_bytes // 2**20} MiB"
+        detail = f"It used more disk than its tier has, which is {session.disk_limit_bytes // 2**20} MiB"
         end(session, Cause(Reason.POLICY_VIOLATION, detail), actor=ACTOR)

@@ -15,7 +15,7 @@ SYSCTLS = (
 CONTAINER_MARKERS = ("/.dockerenv", "/run/.containerenv")
 
 
-def without_containers(cause: object, *, is_optional: bool) -> Isolation:
+def describe_missing_isolation(cause: object, *, is_optional: bool) -> Isolation:
     """Return the Isolation of a machine on which containers fail for that cause, with a suggested fix."""
     return Isolation(f"this machine cannot run containers ({cause})", _suggest_fix(), is_optional)
 

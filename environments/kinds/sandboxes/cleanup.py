@@ -13,9 +13,9 @@ from environments.controller import helper_pods, pod_actions
 from environments.kinds.sandboxes.endings import begin_final_snapshot
 from environments.kinds.sandboxes.models import Session
 from environments.kinds.sandboxes.pods import file_server_spec, removal_spec
-from environments.runs import guests
+from environments.runs import guest_requests
 from environments.runtime.pod import Pod
-from environments.runtime.workloads import Declined
+from environments.runtime.workloads import NeedsOperator
 from environments.snapshots import lifecycle as snapshots
 from environments.snapshots.models import BEING_SAVED, RECOVERY_PERIOD, Snapshot
 from kimo.core.db.ids import new_id
@@ -80,10 +80,10 @@ def _run_capture_helper(session: Session, final: Snapshot, helpers: Sequence[Pod
     has_slot = final.state == Snapshot.State.CREATING and session.pk in list_capturable(final.organization_id)
     try:
         helper = helper_pods.run_only(file_server_spec(session) if has_slot else None, helpers)
-    except Declined as error:
-        snapshots.note_trouble(final, error.message)
+    except NeedsOperator as error:
+        snapshots.record_helper_problem(final, error.message)
     else:
-        snapshots.follow_helper(final, helper, actor)
+        snapshots.apply_helper_result(final, helper, actor)
 
 
 def _keep_and_retry(
@@ -98,8 +98,8 @@ def _keep_and_retry(
         until = now + RECOVERY_PERIOD
         session.update_if_current(_unchanged(session), workspace_kept_until=until)
     retry_at = _next_retry_at(final, until)
-    spec = file_server_spec(session) if session.is_file_server_wanted else None
-    guests.run_file_server(session, spec, helpers)
+    spec = file_server_spec(session) if session.is_file_server_requested else None
+    guest_requests.run_file_server(session, spec, helpers)
     if spec or helpers:
         return REQUEUE_AFTER
     if retry_at and retry_at <= now:

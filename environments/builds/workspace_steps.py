@@ -5,13 +5,13 @@ from django.db import transaction
 from django.utils import timezone
 from msgspec.structs import replace
 
-from environments.builds import workshop
-from environments.builds.outcomes import Failed, StepResult, StepWaiting, image_columns
+from environments.builds import step_pods
+from environments.builds.outcomes import StepFailed, StepResult, StepWaiting, image_columns
 from environments.catalog.models import BUILT_IMAGE, Template
-from environments.catalog.pods import IDLE, pod_spec
+from environments.catalog.pods import IDLE_COMMAND, pod_spec
 from environments.controller import guests
 from environments.guest import bundle
-from environments.pools.recipes import recipes
+from environments.pools.kinds import pooled_kinds
 from environments.runtime import current
 from environments.runtime.pod import Pod
 from environments.runtime.spec import MAIN, PodSpec
@@ -21,7 +21,7 @@ from kimo.core.db.state_machine import Columns
 
 SETUP_ROLE = "setup"
 # A command with no port to probe must run this long, since it counts as ready even if it is about to exit.
-STEADY_S = 2
+MIN_UPTIME_S = 2
 # The file goes into an annotation of each pod, and a pod's annotations are limited to 256 KiB in all.
 MAX_PASSWD_CHARACTERS = 16_000
 
@@ -36,7 +36,7 @@ def unpack(template: Template) -> StepResult:
 def set_up(template: Template) -> StepResult:
     """Run the `setup` step: run that command in a pod, and make the starting snapshot from its workspace."""
     if "snapshot" not in template.progress:
-        workshop.run_command(template, _setup_spec(template), template.definition.setup)
+        step_pods.run_command(template, _setup_spec(template), template.definition.setup)
         _begin_snapshot(template, Snapshot.Origin.POD, "Its template's setup has run")
     return _snapshot_result(template)
 
@@ -44,7 +44,7 @@ def set_up(template: Template) -> StepResult:
 @transaction.atomic
 def _begin_snapshot(template: Template, origin: str, reason: str) -> None:
     """Begin the version's starting snapshot, and save its id in the step's progress."""
-    snapshot = snapshots.begin(
+    snapshot = snapshots.create(
         template,
         source_id=template.pk,
         tier=template.definition.tier,
@@ -54,42 +54,42 @@ def _begin_snapshot(template: Template, origin: str, reason: str) -> None:
         reason=reason,
         actor="porter",
     )
-    workshop.save_progress(template, snapshot=snapshot.pk)
+    step_pods.save_progress(template, snapshot=snapshot.pk)
 
 
 def _snapshot_result(template: Template) -> StepResult:
-    """Return the step's result if its snapshot is ready. Raises StepWaiting before that, or `Failed`."""
+    """Return the step's result if its snapshot is ready. Raises StepWaiting before that, or `StepFailed`."""
     snapshot = Snapshot.objects.get(pk=template.progress["snapshot"])
     if snapshot.is_transitional:
         raise StepWaiting("Its starting snapshot is being made")
     if snapshot.state != Snapshot.State.READY:
-        raise Failed(f"Its starting snapshot cannot be made. {snapshot.reason}")
+        raise StepFailed(f"Its starting snapshot cannot be made. {snapshot.reason}")
     return StepResult(f"Its starting snapshot is {snapshot.pk}", {"starting_snapshot_id": snapshot.pk})
 
 
 def boot(template: Template) -> StepResult:
     """Run the `boot` step: start the version once in a pod, and pass when that is ready.
 
-    Raises StepWaiting until then, and `Failed` if the pod crashes or misses the start deadline.
+    Raises StepWaiting until then, and `StepFailed` if the pod crashes or misses the start deadline.
     """
     spec, now = _boot_spec(template), timezone.now().timestamp()
     if "since" not in template.progress:
-        workshop.save_progress(template, since=now)
+        step_pods.save_progress(template, since=now)
     try:
-        if not (pod := workshop.ensure_running_pod(template, spec)).serving:
-            raise StepWaiting(pod.explain())
+        if not (pod := step_pods.ensure_running_pod(template, spec)).serving:
+            raise StepWaiting(pod.describe_status())
     except StepWaiting as wait:
         if now - template.progress.get("since", now) <= settings.START_DEADLINE_S:
             raise
-        for pod in workshop.list_pods(template.pk):
-            workshop.save_last_log_lines(template, pod)
-        raise Failed(f"It was not ready after {settings.START_DEADLINE_S:g} s. {wait}") from None
+        for pod in step_pods.list_pods(template.pk):
+            step_pods.save_last_log_lines(template, pod)
+        raise StepFailed(f"It was not ready after {settings.START_DEADLINE_S:g} s. {wait}") from None
     if spec.allows_exec:
         guests.start(pod)
         return StepResult("It started, and accepts commands", _read_passwd(template, pod))
     if not spec.probe:
-        workshop.save_progress(template, ready_at=template.progress.get("ready_at", now))
-        if now - template.progress["ready_at"] < STEADY_S:
+        step_pods.save_progress(template, ready_at=template.progress.get("ready_at", now))
+        if now - template.progress["ready_at"] < MIN_UPTIME_S:
             raise StepWaiting("Its command is running")
     return StepResult("It started, and became ready", _read_passwd(template, pod))
 
@@ -113,16 +113,16 @@ def _boot_spec(template: Template) -> PodSpec:
     """Return the boot check's pod spec: an instance's, with a flag, if there is a command, or a session's."""
     definition = template.definition
     has_command = definition.command or (definition.has_image and definition.ports)
-    recipe = recipes["instance" if has_command else "session"]
-    spec = recipe.pod_spec(template, workshop.ref(template, MAIN), recipe.secrets(template))
+    pooled = pooled_kinds["instance" if has_command else "session"]
+    spec = pooled.pod_spec(template, step_pods.pod_ref(template, MAIN), pooled.secrets(template))
     private_ports = tuple(replace(port, public=False) for port in spec.ports)
     restart = spec.restart and bool(spec.services)  # A command may exit until its database is up.
-    return replace(spec, ports=private_ports, restart=restart, grace_s=1, stored_at="")
+    return replace(spec, ports=private_ports, restart=restart, grace_s=1, store_path="")
 
 
 def _setup_spec(template: Template) -> PodSpec:
     """Return the spec of an idle pod for `setup`. It has egress, since a setup usually installs packages."""
-    spec = pod_spec(template, workshop.ref(template, SETUP_ROLE), None, {}, None)
+    spec = pod_spec(template, step_pods.pod_ref(template, SETUP_ROLE), None, {}, None)
     networks = (*settings.BUILD_NETWORKS, *(spec.egress if isinstance(spec.egress, tuple) else ()))
-    idle = replace(spec, command=IDLE, ports=(), probe=None, services=(), restart=False, grace_s=1)
-    return bundle.equip(replace(idle, egress=True, further_egress=networks))
+    idle = replace(spec, command=IDLE_COMMAND, ports=(), probe=None, services=(), restart=False, grace_s=1)
+    return bundle.add_guest(replace(idle, egress=True, extra_egress=networks))

@@ -18,7 +18,7 @@ State = Block.State
 BY_FREE_SNAPSHOT = Q(snapshot__kept_for__in=KEPT_FOR_FREE)
 
 
-def enter(snapshot: Snapshot, stream: str, first: int, chunks: Sequence[tuple[str, int]]) -> list[Block]:
+def add_chunks(snapshot: Snapshot, stream: str, first: int, chunks: Sequence[tuple[str, int]]) -> list[Block]:
     """Record the (digest, length) chunks from position `first` of a stream. Returns the blocks to write."""
     with _lock_blocks(snapshot):
         blocks = _find_blocks(snapshot, dict(chunks), Q(state=State.STORED))
@@ -117,7 +117,7 @@ def _reassign_payers(blocks: QuerySet[Block], uses: QuerySet[Use]) -> None:
 def _update_rates(payers: Collection[str]) -> None:
     """Lock these snapshots and update their billing rates, because the blocks they pay for have changed."""
     for payer in Snapshot.objects.filter(pk__in=payers).select_for_update(no_key=True).order_by("pk"):
-        payer.follow_rate(timezone.now())
+        payer.sync_billing_interval(timezone.now())
 
 
 def _find_blocks(snapshot: Snapshot, digests: Collection[str], which: Q) -> dict[str, Block]:

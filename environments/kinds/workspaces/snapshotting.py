@@ -28,7 +28,7 @@ def begin(
     """Create and return a snapshot of the workspace, and queue its capture. Call it in a transaction."""
     Environment.objects.filter(pk=environment.pk).update(due_at=due_soon())
     environment.enqueue_reconcile()
-    return snapshots.begin(
+    return snapshots.create(
         environment.started_template,
         project_id=environment.project_id,
         source_id=environment.pk,
@@ -57,7 +57,11 @@ def begin_due_snapshots(actor: str) -> None:
             unchanged = Q(next_snapshot_at=environment.next_snapshot_at, revision=environment.revision)
             if not environment.update_if_current(unchanged, next_snapshot_at=next_at):
                 continue
-            if environment.revision and not environment.project.halt and _may_have_changed(environment):
+            if (
+                environment.revision
+                and not environment.project.halt_reason
+                and _may_have_changed(environment)
+            ):
                 _begin_scheduled(environment, actor)
 
 

@@ -9,7 +9,7 @@ from django.db.models import Q
 from django.utils import timezone
 
 from environments.controller.pod_actions import CRASH_LOOP_LIMIT
-from environments.kinds.workspaces import saving, updates
+from environments.kinds.workspaces import snapshotting, updates
 from environments.kinds.workspaces.models import Environment, Update
 from environments.runtime.pod import Pod
 from environments.runtime.spec import FILE_SERVER, MAIN, UPDATER
@@ -53,7 +53,7 @@ def _move_to_template(environment: Environment, actor: str) -> None:
         template = environment.template
         if environment.copying_update or not environment.is_blocked_by_update:
             return
-        if template.has_files_of(environment.started_template):
+        if template.has_same_files_as(environment.started_template):
             environment.update_if_current(started_template=template, **environment.next_generation())
         else:
             reason = f"Moving to {template}"
@@ -76,13 +76,13 @@ def _snapshot_before_apply(environment: Environment, update: Update, actor: str)
     if needs_snapshot and not update.undo_snapshot_id:
         with transaction.atomic():
             reason = f"Before {update.pk}"
-            undo = saving.begin(environment, Snapshot.Trigger.UPDATE, reason=reason, actor=actor)
+            undo = snapshotting.begin(environment, Snapshot.Trigger.UPDATE, reason=reason, actor=actor)
             if not update.update_if_current(Q(undo_snapshot_id=""), undo_snapshot_id=undo.pk):
                 transaction.set_rollback(True)
     elif (saved := snapshots.find(update.undo_snapshot_id)) and saved.state == Snapshot.State.ERROR:
         reason = f"Its present files could not be saved first. {saved.reason}"
         updates.fail(environment, update, reason, actor)
-    elif not (saved and saved.is_transitional) and not saving.awaiting_capture(environment):
+    elif not (saved and saved.is_transitional) and not snapshotting.awaiting_capture(environment):
         update.update_if_current(Q(undo_snapshot_id=update.undo_snapshot_id), step=Step.APPLY)
 
 
@@ -109,4 +109,4 @@ def _problem_with_app(environment: Environment, update: Update, pod: Pod | None)
     has_crashed_often = pod.restarts >= MAX_RESTARTS and not pod.services
     keeps_crashing = pod.crash_looping and (has_crashed_often or now - update.changed_at > CRASH_LOOP_LIMIT)
     is_late = now - pod.created_at > timedelta(seconds=settings.START_DEADLINE_S)
-    return pod.explain() if keeps_crashing or is_late else ""
+    return pod.describe_status() if keeps_crashing or is_late else ""

@@ -7,16 +7,16 @@ from typing import Any
 from django.db import transaction
 
 from environments.builds import deadline
-from environments.builds.outcomes import Failed, StepWaiting
+from environments.builds.outcomes import StepFailed, StepWaiting
 from environments.catalog import logs
 from environments.catalog.models import Template
 from environments.controller import guests, pod_actions
-from environments.guest.answers import Ending
+from environments.guest.channel import Unreachable, sanitize
 from environments.guest.client import Command, Guest
-from environments.guest.link import Unreachable, plain
-from environments.guest.program.wire import PIECE_BYTES
+from environments.guest.program.wire import CHUNK_BYTES
+from environments.guest.replies import Ending
 from environments.runtime import current
-from environments.runtime.pod import CRASHES, Phase, Pod
+from environments.runtime.pod import EXIT_REASONS, Phase, Pod
 from environments.runtime.spec import Owner, PodRef, PodSpec
 from environments.snapshots import lifecycle as snapshots
 from environments.workloads import pod_addresses
@@ -28,7 +28,7 @@ LINGER_S = 0.2
 TAIL_LENGTH = 1000
 
 
-def ref(template: Template, role: str) -> PodRef:
+def pod_ref(template: Template, role: str) -> PodRef:
     return PodRef(Owner(Template.kind, template.pk, ""), role)
 
 
@@ -43,7 +43,7 @@ def save_progress(template: Template, **progress: Any) -> None:
 
 def save_last_log_lines(template: Template, pod: Pod) -> str:
     """Copy the end of the pod's log to the build log, and return that text."""
-    if lines := pod_actions.tail(pod, pod_actions.LAST_LINES, pod_actions.LAST_CHARACTERS).rstrip():
+    if lines := pod_actions.tail(pod, pod_actions.MAX_LOG_LINES, pod_actions.MAX_LOG_CHARACTERS).rstrip():
         logs.add_output(template, f"{lines}\n".encode())
     return lines
 
@@ -51,7 +51,7 @@ def save_last_log_lines(template: Template, pod: Pod) -> str:
 def ensure_running_pod(template: Template, spec: PodSpec) -> Pod:
     """Return the step's pod once it runs, creating it if need be. Raises StepWaiting until then.
 
-    A lost pod is replaced, and the step restarts. Raises `Failed` if the pod crashes or can never start.
+    A lost pod is replaced, and the step restarts. Raises `StepFailed` if the pod crashes or can never start.
     """
     pod = next((pod for pod in list_pods(template.pk) if pod.ref == spec.ref), None)
     if pod is None:
@@ -60,17 +60,17 @@ def ensure_running_pod(template: Template, spec: PodSpec) -> Pod:
     if template.progress.get("pod") != pod.uid:
         save_progress(template, pod=pod.uid)
     hit_limit = pod.out_of_disk or pod.over_limit or pod.out_of_memory
-    has_crashed = pod.reason in CRASHES and not spec.restart
-    if (pod.hopeless or hit_limit or has_crashed) and not pod.terminating_since:
-        raise Failed(pod.explain() + _last_line_suffix(save_last_log_lines(template, pod)))
-    if pod.gone:
+    has_crashed = pod.reason in EXIT_REASONS and not spec.restart
+    if (pod.cannot_start or hit_limit or has_crashed) and not pod.terminating_since:
+        raise StepFailed(pod.describe_status() + _last_line_suffix(save_last_log_lines(template, pod)))
+    if pod.ended_or_terminating:
         pod_actions.delete(pod)
-        raise StepWaiting(pod.explain())
+        raise StepWaiting(pod.describe_status())
     if pod.ip:
-        pod_addresses.take_address(pod)
-    snapshots.serve([pod])
+        pod_addresses.clear_stale_routes(pod)
+    snapshots.enqueue_restores([pod])
     if pod.phase != Phase.RUNNING:
-        raise StepWaiting(pod.explain())
+        raise StepWaiting(pod.describe_status())
     return pod
 
 
@@ -82,14 +82,14 @@ def run_command(
 ) -> Guest:
     """Start `argv` in the step's pod, after `prepare`, or resume it. Return the guest once it has succeeded.
 
-    Raises StepWaiting while it runs, and `Failed` if it fails. The guest keeps the command and its
+    Raises StepWaiting while it runs, and `StepFailed` if it fails. The guest keeps the command and its
     output, so any porter can resume the step.
     """
-    pod, alone = ensure_running_pod(template, spec), spec.is_builder
+    pod, standalone = ensure_running_pod(template, spec), spec.is_builder
     if "guest" not in template.progress:
-        save_progress(template, guest=guests.start(pod, alone=alone))
+        save_progress(template, guest=guests.start(pod, standalone=standalone))
     contact = template.progress["guest"]
-    guest = guests.reach(pod.ref, contact)
+    guest = guests.get_client(pod.ref, contact)
     try:
         if "offsets" not in template.progress:
             prepare(guest)
@@ -101,20 +101,20 @@ def run_command(
             save_progress(template, offsets=[0, 0])
         ending = _poll_command(template, guest)
     except Unreachable:
-        if guests.start(pod, alone=alone) != contact:
-            raise Failed("Kimo's guest in its pod died. The command may have killed it") from None
+        if guests.start(pod, standalone=standalone) != contact:
+            raise StepFailed("Kimo's guest in its pod died. The command may have killed it") from None
         raise
     if ending.exit_code != 0:
         cause = _describe_failure(ending, template.progress.get("tail", ""))
-        raise Failed(f"{cause}. {pod.failure_hint}" if pod.failure_hint else cause)
+        raise StepFailed(f"{cause}. {pod.failure_hint}" if pod.failure_hint else cause)
     return guest
 
 
 def _create_pod(template: Template, spec: PodSpec) -> None:
-    """Create the step's pod. If one was lost, reset the progress, or raise `Failed` after too many."""
+    """Create the step's pod. If one was lost, reset the progress, or raise `StepFailed` after too many."""
     if "pod" in template.progress:
         if (lost := template.progress.get("lost", 0) + 1) >= MAX_POD_LOSSES:
-            raise Failed(f"Its pod was lost {lost} times")
+            raise StepFailed(f"Its pod was lost {lost} times")
         with transaction.atomic():
             logs.add_status_line(template, "Its pod was lost, so this step begins again")
             template.update_if_current(progress={"lost": lost})
@@ -134,7 +134,7 @@ def _poll_command(template: Template, guest: Guest) -> Ending:
                 save_progress(template, offsets=[progress.stdout.offset + len(data), 0], tail=tail)
         if progress.ending:
             return progress.ending
-        if len(data) < PIECE_BYTES:  # Free this thread until the next tick polls again.
+        if len(data) < CHUNK_BYTES:  # Free this thread until the next tick polls again.
             break
     raise StepWaiting("Its command is running")
 
@@ -146,11 +146,11 @@ def _describe_failure(ending: Ending, tail: str) -> str:
         case "oom":
             return "It ran out of memory"
         case "start_error":
-            return f"It cannot be started. {plain(ending.message)}"
+            return f"It cannot be started. {sanitize(ending.message)}"
     return f"It exited with code {ending.exit_code}{_last_line_suffix(tail)}"
 
 
 def _last_line_suffix(output: str) -> str:
     """Return the output's last line as " (line)", to append to a message, or "" if there is none."""
-    line = plain(output.strip().rpartition("\n")[2][-300:])
+    line = sanitize(output.strip().rpartition("\n")[2][-300:])
     return f" ({line})" if line else ""

@@ -9,7 +9,7 @@ MAGIC = b"kimo-meter-log "
 HEADER = MAGIC + b"1"
 
 
-class Log:
+class WriteAheadLog:
     """A file of records. Each write has been synced to the disk when it returns."""
 
     def __init__(self, path: Path) -> None:

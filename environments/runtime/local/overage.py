@@ -7,7 +7,7 @@ from pathlib import Path
 
 PERIOD_S = 3600
 MAX_GROWTH_BYTES = 2**30
-OBJECTION = (
+OVERAGE_ERROR = (
     f"Its files were past their limit, and have grown by another {MAX_GROWTH_BYTES // 2**30} GiB. "
     f"Wait up to {PERIOD_S // 60} minutes, then start it again to clean them up"
 )
@@ -20,7 +20,7 @@ class OveragePeriod:
     latest_bytes: int
 
 
-class Excess:
+class OverageTracker:
     """Remembers how much each folder has grown in the hour since it passed its limit.
 
     A pod writes for a moment before it is measured, so each start could add to such a folder.
@@ -38,12 +38,12 @@ class Excess:
         else:
             self._periods.pop(folder, None)
 
-    def objection(self, folders: Iterable[Path]) -> str:
+    def blocking_error(self, folders: Iterable[Path]) -> str:
         """Return why a pod that writes to these folders may not start now, or "" if it may."""
         self._forget_old_periods()
         periods = filter(None, map(self._periods.get, folders))
         has_grown = any(each.latest_bytes - each.first_bytes > MAX_GROWTH_BYTES for each in periods)
-        return OBJECTION if has_grown else ""
+        return OVERAGE_ERROR if has_grown else ""
 
     def _forget_old_periods(self) -> None:
         oldest = time.time() - PERIOD_S

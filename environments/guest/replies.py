@@ -17,7 +17,7 @@ QuotedPath = Annotated[str, Meta(pattern=r"\A[\x21-\x7e]{0,12285}\Z")]
 FileType = Literal["file", "folder", "link", "other"]
 
 
-class Answer(Struct, frozen=True):
+class StatusReply(Struct, frozen=True):
     """The error fields that any reply may have. A bare acknowledgement leaves them empty."""
 
     error: str = ""
@@ -48,7 +48,7 @@ class OutputChunk(Struct, frozen=True):
     data: bytes
 
 
-class Progress(Struct, frozen=True):
+class ProcessOutput(Struct, frozen=True):
     stdout: OutputChunk
     stderr: OutputChunk
     truncated: bool
@@ -64,7 +64,7 @@ class Job(Struct, frozen=True):
     tag: str
 
 
-class Process(Struct, frozen=True):
+class ProcessInfo(Struct, frozen=True):
     id: ShortName
     pid: Uint31 | None
     argv: list[str]
@@ -76,7 +76,7 @@ class Process(Struct, frozen=True):
 
 
 class ProcessPage(Struct, frozen=True):
-    items: list[Process] = field(name="processes")
+    items: list[ProcessInfo] = field(name="processes")
 
 
 class FileEntry(Struct, frozen=True, kw_only=True):
@@ -89,7 +89,7 @@ class FileEntry(Struct, frozen=True, kw_only=True):
     """A symlink's target, as it was written."""
 
 
-class Details(FileEntry, frozen=True, kw_only=True):
+class FileDetails(FileEntry, frozen=True, kw_only=True):
     path: QuotedPath
     owner: ShortName
     group: ShortName
@@ -100,21 +100,21 @@ class Details(FileEntry, frozen=True, kw_only=True):
 
 
 class FilePage(Struct, frozen=True):
-    items: list[Details] = field(name="entries")
+    items: list[FileDetails] = field(name="entries")
 
 
-class Change(Struct, frozen=True):
+class FileChange(Struct, frozen=True):
     kind: Literal["create", "write", "remove", "rename", "chmod"]
     path: QuotedPath
     """Relative to the watched folder."""
-    entry: Details | None = None
+    entry: FileDetails | None = None
 
 
 class ChangePage(Struct, frozen=True):
-    items: list[Change] = field(name="changes")
+    items: list[FileChange] = field(name="changes")
 
 
-class Found(Struct, frozen=True):
+class FileReply(Struct, frozen=True):
     """The entry that a file call has acted on, with one page of `entries` if a folder was read."""
 
     entry: FileEntry
@@ -153,7 +153,7 @@ class RevisionReply(Struct, frozen=True):
     has_manifest: bool
 
 
-class Applied(Struct, frozen=True):
+class ApplyReply(Struct, frozen=True):
     conflicts: list[str]
     """The first few paths, percent-encoded."""
     conflict_count: Uint62

@@ -11,7 +11,7 @@ Secrets = dict[str, str] | None
 
 
 @dataclass(frozen=True)
-class Recipe:
+class PooledKind:
     model: type[Workload]
     pod_spec: Callable[[Template, PodRef, Secrets], PodSpec]
     secrets: Callable[[Template], Secrets] = lambda template: None
@@ -25,4 +25,4 @@ class Recipe:
     needs_guest: bool = False
 
 
-recipes: dict[str, Recipe] = {}
+pooled_kinds: dict[str, PooledKind] = {}

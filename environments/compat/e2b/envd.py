@@ -16,9 +16,9 @@ from environments.compat.basic_auth import read_basic_auth
 from environments.compat.e2b import connect, filesystem, processes, tokens, transfers
 from environments.compat.e2b.connect import EnvdCall
 from environments.compat.e2b.errors import NotRunning, Unsupported
-from environments.kinds.sandboxes import clock, lifecycle
+from environments.kinds.sandboxes import deadlines, lifecycle
 from environments.kinds.sandboxes.models import Session, sessions
-from kimo.core.api.deferred import Deferred
+from kimo.core.api.deferred import DeferredResponse
 from kimo.core.errors import KimoError
 from projects.views import ScopedViewSet
 
@@ -32,20 +32,20 @@ class EnvdViewSet(ScopedViewSet):
     repeatable = ("upload", "call")
     schema = None
 
-    def refuse(self, error: KimoError) -> JsonResponse:
+    def render_error(self, error: KimoError) -> JsonResponse:
         return connect.render_error(error)
 
     def health(self, request: Request) -> HttpResponse:
         self._get_running_session()
         return HttpResponse(status=204)
 
-    def download(self, request: Request) -> Deferred:
+    def download(self, request: Request) -> DeferredResponse:
         return self._defer(transfers.download, request.query_params.get("path", ""))
 
-    def upload(self, request: Request) -> Deferred:
+    def upload(self, request: Request) -> DeferredResponse:
         return self._defer(transfers.upload, request.query_params.get("path", ""))
 
-    def call(self, request: Request, procedure: str) -> Deferred:
+    def call(self, request: Request, procedure: str) -> DeferredResponse:
         if procedure not in PROCEDURES:
             raise Unsupported(f"the procedure {procedure[:100]}")
         return self._defer(connect.run_procedure, PROCEDURES[procedure])
@@ -55,7 +55,7 @@ class EnvdViewSet(ScopedViewSet):
         session = self.get_queryset().filter(pk=self.request.headers[tokens.SANDBOX_HEADER]).first()
         if not session:
             raise NotRunning("It ended long ago")
-        clock.catch_up(session, self.scope.actor)
+        deadlines.end_if_overdue(session, self.scope.actor)
         if session.state not in session.queue_states:
             is_paused = session.state == Session.State.PAUSED
             hint = ": connect() resumes it" if is_paused else f" ({session.reason})"
@@ -64,17 +64,17 @@ class EnvdViewSet(ScopedViewSet):
 
     def _defer(
         self, handler: Callable[[EnvdCall, Any], Awaitable[HttpResponseBase]], argument: Any
-    ) -> Deferred:
+    ) -> DeferredResponse:
         """Check the session and the requested user, and leave `handler(call, argument)` to the event loop."""
         session = self._get_running_session()
-        lifecycle.enter(session, actor=self.scope.actor, touch=False)
+        lifecycle.prepare_for_use(session, actor=self.scope.actor, touch=False)
         credentials = read_basic_auth(self.request)
         user = (credentials[0] if credentials else self.request.query_params.get("username")) or DEFAULT_USER
         if not (user == DEFAULT_USER or (user == "root" and session.template.definition.user == 0)):
             raise Unsupported(f"the user {user[:50]!r}", "A sandbox has only its template's `user`.")
         body = cast(ASGIRequest, self.request).scope.get("body")  # DRF's Request proxies to Django's.
         call = EnvdCall(session, self.scope.actor, self.request.headers, body, self._check_access)
-        return Deferred(partial(handler, call, argument), self.refuse)
+        return DeferredResponse(partial(handler, call, argument), self.render_error)
 
     def _check_access(self) -> None:
         """Raise a KimoError if the caller's key has been revoked, or the session is no longer running."""
@@ -83,7 +83,7 @@ class EnvdViewSet(ScopedViewSet):
 
 
 @csrf_exempt
-def signed_address(request: HttpRequest) -> JsonResponse:
+def reject_signed_url(request: HttpRequest) -> JsonResponse:
     """Answer 501 to the SDK's signed file URLs, which are outside E2B_SANDBOX_URL and name no sandbox."""
     error = Unsupported("download_url() and upload_url()", "Use files.read() and files.write().")
     return connect.render_error(error)

@@ -10,8 +10,8 @@ from typing import TypeVar
 
 import msgspec
 
-from environments.guest.answers import Answer
 from environments.guest.program import wire
+from environments.guest.replies import StatusReply
 from kimo.core.errors import Invalid, InvalidTransition, KimoError, NotFound, TooLarge, Unavailable
 
 T = TypeVar("T")
@@ -29,21 +29,21 @@ class UnknownProcess(NotFound):
     """The guest has no process with that id, or is not the guest that the call was meant for."""
 
 
-class Exists(InvalidTransition):
+class FolderExists(InvalidTransition):
     """The folder to be made is already there."""
 
 
 ERROR_CLASSES: dict[str, type[KimoError]] = {
     "not_found": NotFound,
     "conflict": InvalidTransition,
-    "exists": Exists,
+    "exists": FolderExists,
     "full": TooLarge,
     "unknown_process": UnknownProcess,
     "busy": Unreachable,
 }
 
 
-class Link:
+class GuestChannel:
     _reader: asyncio.StreamReader
     _writer: asyncio.StreamWriter | None = None
     received_bytes = 0
@@ -55,7 +55,7 @@ class Link:
         """Connect and do the handshake. Raises Unreachable unless the peer proves that it has the token."""
         our_nonce = os.urandom(wire.NONCE_BYTES)
         async with self._translate_errors():
-            self._reader, self._writer = await asyncio.open_connection(host, port, limit=wire.PIECE_BYTES)
+            self._reader, self._writer = await asyncio.open_connection(host, port, limit=wire.CHUNK_BYTES)
             self._writer.write(wire.GREETING + our_nonce)
             proof = await self._reader.readexactly(wire.PROOF_BYTES)
             if not hmac.compare_digest(proof, wire.compute_proof(token, b"guest", our_nonce)):
@@ -66,7 +66,7 @@ class Link:
     async def send(self, header: wire.JsonObject, data: bytes = b"") -> None:
         assert self._writer
         async with self._translate_errors():
-            self._writer.write(wire.frame(header, data))
+            self._writer.write(wire.encode_frame(header, data))
             await self._writer.drain()
 
     async def receive(self, reply_type: type[T], wait_s: float = 0) -> tuple[T, bytes]:
@@ -78,8 +78,8 @@ class Link:
             sizes = wire.decode_lengths(await self._reader.readexactly(wire.LENGTHS.size))
             header, data = [await self._reader.readexactly(size) for size in sizes]
             self.received_bytes += sum(sizes)
-            if (status := msgspec.json.decode(header, type=Answer)).error:
-                raise ERROR_CLASSES.get(status.error, Invalid)(plain(status.message))
+            if (status := msgspec.json.decode(header, type=StatusReply)).error:
+                raise ERROR_CLASSES.get(status.error, Invalid)(sanitize(status.message))
             return msgspec.json.decode(header, type=reply_type), data
 
     def duplicate_socket(self) -> socket.socket:
@@ -99,10 +99,10 @@ class Link:
                 yield
         except (OSError, EOFError, ValueError, RecursionError, msgspec.DecodeError) as error:
             causes = {TimeoutError: "it is silent", asyncio.IncompleteReadError: "it hung up"}
-            cause = causes.get(type(error)) or plain(str(error))
+            cause = causes.get(type(error)) or sanitize(str(error))
             raise Unreachable(f"The guest in the pod does not answer: {cause}.") from None
 
 
-def plain(text: str) -> str:
+def sanitize(text: str) -> str:
     """Return untrusted text, shortened and with unprintable characters blanked, safe to store and show."""
     return "".join(each if each.isprintable() else " " for each in text[:MAX_MESSAGE_CHARS]).strip()
