@@ -1,4 +1,4 @@
-"""The `kimo` command. A subcommand is imported once it is called, so that none carries another's weight."""
+"""The `kimo` command. Each subcommand is imported only when it is called, so that all start quickly."""
 
 import os
 import signal
@@ -8,47 +8,38 @@ from typing import Any
 
 import click
 
-from kimo.cli.errors import of_os
-from kimo.cli.parsing import Group, json_option
+from kimo.cli.errors import to_cli_error
+from kimo.cli.parsing import AliasedGroup, json_option
 
-WORK = {
-    "deploy": "Run a folder or a git repository as an environment.",
-    "rollback": "Give an environment its last good version.",
-    "run": "Run a command in a fresh sandbox.",
-    "exec": "Run a command in a session or an environment.",
-    "shell": "Open a terminal in one, or in a fresh sandbox.",
-    "cp": "Copy files and folders to or from one.",
-    "logs": "Show or follow the output of a workload, a run or a build.",
-    "open": "Open a workload, or the console, in a browser.",
-    "trace": "Show every change of an object's state.",
+# For each command: the module in this package that defines it as `<name>_command`, and its summary.
+WORK_COMMANDS = {
+    "deploy": ("deploys", "Run a folder or a git repository as an environment."),
+    "rollback": ("deploys", "Return an environment to its last good version."),
+    "run": ("runs", "Run a command in a fresh sandbox."),
+    "exec": ("runs", "Run a command in a session or an environment."),
+    "shell": ("shell", "Open a terminal in a session, an environment or a fresh sandbox."),
+    "cp": ("copying", "Copy files and folders to or from a session or an environment."),
+    "logs": ("inspection", "Show or follow the output of a workload, a run or a build."),
+    "open": ("inspection", "Open a workload, or the console, in a browser."),
+    "trace": ("inspection", "Show every change of an object's state."),
 }
-OPERATION = {
-    "up": "Run all of Kimo in the foreground.",
-    "serve": "Run one of its processes.",
-    "manage": "Run a Django command.",
-    "doctor": "Check each part of Kimo, and say how to mend it.",
+OPERATION_COMMANDS = {
+    "up": ("server", "Run all of Kimo in the foreground."),
+    "serve": ("server", "Run one of Kimo's processes."),
+    "manage": ("server", "Run a Django command."),
+    "doctor": ("doctor", "Check each part of Kimo, and say how to fix it."),
 }
-PLACES = {
-    "deploy": "deploys:deploy",
-    "rollback": "deploys:rollback",
-    "run": "runs:run",
-    "exec": "runs:execute",
-    "shell": "shell:shell",
-    "cp": "copying:cp",
-    "logs": "logs:logs",
-    "open": "looking:browse",
-    "trace": "looking:trace",
-    "up": "server:up",
-    "serve": "server:serve",
-    "manage": "server:manage",
-    "doctor": "doctor:doctor",
-}
+COMMANDS = WORK_COMMANDS | OPERATION_COMMANDS
+HELP_SETTINGS = {"help_option_names": ["-h", "--help"], "max_content_width": 110}
 
 
-class Kimo(Group):
+class KimoGroup(AliasedGroup):
+    """The top-level group: the commands in COMMANDS, and a subgroup for each kind of object."""
+
     def invoke(self, ctx: click.Context) -> Any:
+        """Run the subcommand. Ctrl-C exits with 130, and a client command's OSError becomes a message."""
         for name in ("stdin", "stdout", "stderr"):
-            if getattr(sys, name) is None:  # It was closed.
+            if getattr(sys, name) is None:  # The caller has closed this stream.
                 setattr(sys, name, open(os.devnull, "r+"))  # noqa: PTH123, SIM115
         try:
             return super().invoke(ctx)
@@ -57,9 +48,10 @@ class Kimo(Group):
         except OSError as error:
             if isinstance(error, BrokenPipeError) or ctx.invoked_subcommand in ("up", "serve", "manage"):
                 raise
-            raise of_os(error) from None
+            raise to_cli_error(error) from None
 
-    def hint(self, ctx: click.Context, name: str) -> str:
+    def suggest(self, ctx: click.Context, name: str) -> str:
+        """Return what an unknown command probably meant: an option, a subgroup's verb, or a similar name."""
         from kimo.cli.kinds import KINDS
 
         if name in ("help", "version"):
@@ -68,31 +60,34 @@ class Kimo(Group):
             return "`kimo templates apply`"
         if name in ("list", "show") or any(name in kind.verbs for kind in KINDS.values()):
             return f"`kimo KIND {name}`"
-        return super().hint(ctx, name)
+        return super().suggest(ctx, name)
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         from kimo.cli.kinds import KINDS
 
-        return [*PLACES, *KINDS]
+        return [*COMMANDS, *KINDS]
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name in PLACES:
-            module, name = PLACES[cmd_name].split(":")
-            return getattr(import_module(f"kimo.cli.{module}"), name)
+        """Import and return the command, or build the subgroup for a kind. Return None if it is neither."""
+        if cmd_name in COMMANDS:
+            module, _ = COMMANDS[cmd_name]
+            return getattr(import_module(f"kimo.cli.{module}"), f"{cmd_name}_command")
         from kimo.cli import kinds, resources
 
-        return resources.group(kind) if (kind := kinds.named(cmd_name)) else None
+        return resources.build_group(kind) if (kind := kinds.find_by_name(cmd_name)) else None
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        """List the commands in three sections of the help, without importing them."""
         from kimo.cli.kinds import KINDS
 
-        objects = {name: kind.help for name, kind in KINDS.items()}
-        for title, summaries in {"Work": WORK, "Objects": objects, "Operation": OPERATION}.items():
+        objects = {name: ("resources", kind.__doc__ or "") for name, kind in KINDS.items()}
+        sections = {"Work": WORK_COMMANDS, "Objects": objects, "Operation": OPERATION_COMMANDS}
+        for title, commands in sections.items():
             with formatter.section(title):
-                formatter.write_dl([(name.ljust(13), summary) for name, summary in summaries.items()])
+                formatter.write_dl([(name.ljust(13), summary) for name, (_, summary) in commands.items()])
 
 
-@click.group(cls=Kimo, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.group(cls=KimoGroup, context_settings=HELP_SETTINGS)
 @click.version_option(package_name="kimo")
 @json_option
 def main() -> None:

@@ -1,4 +1,4 @@
-"""What a command makes for its own use is removed however the command ends."""
+"""Objects that a command creates for its own use, and deletes however the command ends."""
 
 import signal
 from collections.abc import Iterator
@@ -6,52 +6,54 @@ from contextlib import contextmanager
 
 from kimo.cli import output
 from kimo.cli.client import Api, Json
-from kimo.cli.errors import Failure, Refusal
-from kimo.cli.progress import Progress
+from kimo.cli.errors import ApiResponseError, Failure
+from kimo.cli.progress import ProgressBar
 
-INSISTENT = 3
+SIGNALS_TO_FORCE_EXIT = 3
 
 
 @contextmanager
-def temporary(api: Api, collection: str, body: Json, *, home: str = "") -> Iterator[Json]:
-    """Posts to `collection`, and afterwards deletes from there, or from `home`.
+def temporary_object(api: Api, collection: str, body: Json, *, delete_from: str = "") -> Iterator[Json]:
+    """POST to `collection`, yield the new object, and then delete it from there, or from `delete_from`.
 
-    A signal ends the block, but it waits for those two calls, unless it is sent again and again.
+    SIGINT, SIGTERM and SIGHUP end the block with SystemExit. They interrupt the POST or the DELETE only
+    once SIGNALS_TO_FORCE_EXIT have arrived. This must run in the main thread.
     """
-    caught: list[int] = []
-    may_end = False
+    received: list[int] = []
+    is_interruptible = False
 
     def on_signal(signum: int, _: object) -> None:
-        nonlocal may_end
-        caught.append(signum)
-        if may_end or len(caught) >= INSISTENT:
-            may_end = False
+        """Record the signal, and exit if the caller's block is running or the user keeps signalling."""
+        nonlocal is_interruptible
+        received.append(signum)
+        if is_interruptible or len(received) >= SIGNALS_TO_FORCE_EXIT:
+            is_interruptible = False
             raise SystemExit(128 + signum)
 
     is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     signals = [signal.SIGINT, signal.SIGTERM, *([] if is_under_nohup else [signal.SIGHUP])]
-    handlers = {signum: signal.signal(signum, on_signal) for signum in signals}
+    previous_handlers = {signum: signal.signal(signum, on_signal) for signum in signals}
     try:
-        made = api.call("POST", collection, body)
+        created = api.call("POST", collection, body)
         try:
-            may_end = True
-            if not caught:
-                yield made
+            is_interruptible = True
+            if not received:
+                yield created
         finally:
-            may_end = False
-            _remove(api, f"{home or collection}/{made['id']}")
+            is_interruptible = False
+            _delete_or_warn(api, f"{delete_from or collection}/{created['id']}")
     finally:
-        for signum, handler in handlers.items():
+        for signum, handler in previous_handlers.items():
             signal.signal(signum, handler)
-        if caught:
-            raise SystemExit(128 + caught[0])
+        if received:
+            raise SystemExit(128 + received[0])
 
 
-def _remove(api: Api, path: str) -> None:
+def _delete_or_warn(api: Api, path: str) -> None:
+    """Delete the object at `path`. If that fails, print a warning, unless the object has already ended."""
     try:
-        with Progress(f"Removing {path}"):
-            api.patiently(lambda: api.call("DELETE", path))
-    except Failure as failure:
-        has_ended = isinstance(failure, Refusal) and failure.status in (404, 409)
-        if not has_ended:
-            output.note(f"Could not remove {path}. {failure.message}")
+        with ProgressBar(f"Removing {path}"):
+            api.call_with_retry("DELETE", path)
+    except Failure as error:
+        if not (isinstance(error, ApiResponseError) and error.status in (404, 409)):
+            output.note(f"Could not remove {path}. {error.message}")

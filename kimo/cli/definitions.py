@@ -1,111 +1,107 @@
-"""What a template's file can say and the API cannot: paths on this machine, and two short forms."""
+"""Expanding what a template file may have and the API does not take: local paths, and two short forms."""
 
+import re
 from pathlib import Path
 from typing import Any
 
-from kimo.cli import ignoring, loose
-from kimo.cli.contexts import Members
+from kimo.cli.archives import Members
 from kimo.cli.documents import Document
+from kimo.cli.ignore_rules import select_files
+from kimo.cli.text_files import find_file, read_text
 
 CONTAINERFILES = ("Containerfile", "Dockerfile")
-MAX_FILES_BYTES = 512 * 2**10
-MAX_FILES = 1000
+MAX_INLINE_BYTES = 512 * 2**10
+MAX_INLINE_FILES = 1000
 
 Uploads = dict[str, Members | Path]
-"""The archives that are still to be sent, by the field that will hold their digest."""
+"""The archives that are still to be uploaded, by the field that will have their digest."""
 
 
-def take_env_files(document: Document) -> list[Path]:
+def pop_env_files(document: Document) -> list[Path]:
     """Remove `env_file` from the document, and return the paths that it named."""
-    given = document.fields.pop("env_file", None) or []
-    return [_path(document, "env_file", each) for each in (given if isinstance(given, list) else [given])]
+    value = document.fields.pop("env_file", None) or []
+    names = value if isinstance(value, list) else [value]
+    return [_resolve_path(document, "env_file", name) for name in names]
 
 
 def expand(document: Document, secrets: list[Path], *, may_inline: bool = True) -> Uploads:
-    """Turn the document's fields into those of a request, and return what has to be uploaded first.
+    """Rewrite the document's fields in place as the API takes them, and return the archives to upload.
 
     The files in `secrets` are left out of any folder. Small text files go in the request if `may_inline`.
     """
     fields, uploads = document.fields, Uploads()
     if isinstance(ports := fields.get("ports"), str | list):
-        listed = ports.replace(",", " ").split() if isinstance(ports, str) else ports
-        fields["ports"] = [{"port": port} if isinstance(port, str) else port for port in listed]
+        ports = ports.replace(",", " ").split() if isinstance(ports, str) else ports
+        fields["ports"] = [{"port": port} if isinstance(port, str) else port for port in ports]
     if isinstance(fields.get("env"), list):
-        fields["env"] = _variables(document)
+        fields["env"] = _parse_env_list(document)
     context = None
-    if isinstance(given := fields.get("context"), str) and not given.lower().startswith("sha256:"):
-        context = _path(document, "context", given)
-        uploads["context"] = _members(context, secrets) if context.is_dir() else context
-    if isinstance(given := fields.get("containerfile"), str) and not _is_its_text(given):
-        fields["containerfile"] = _text(document, "containerfile", given)
-    elif context and not given:
-        if not (found := containerfile_in(context)):
-            raise document.failure(
-                "context", "It has no Containerfile or Dockerfile. Give a `containerfile`."
-            )
-        fields["containerfile"] = _text(document, "context", str(found.absolute()))
+    if isinstance(value := fields.get("context"), str) and not value.lower().startswith("sha256:"):
+        context = _resolve_path(document, "context", value)
+        uploads["context"] = select_files(context, secrets=secrets) if context.is_dir() else context
+    containerfile = fields.get("containerfile")
+    # A value that has several lines, or begins with FROM, is the text itself and not a path.
+    if isinstance(containerfile, str) and not re.search(r"(?i)\n|^FROM ", containerfile):
+        fields["containerfile"] = read_text(_resolve_path(document, "containerfile", containerfile))
+    elif context and not containerfile:
+        if not (file := find_file(context, CONTAINERFILES)):
+            raise document.error_at("context", "It has no Containerfile or Dockerfile. Give `containerfile`.")
+        fields["containerfile"] = read_text(_resolve_path(document, "context", str(file.absolute())))
     if isinstance(fields.get("files"), str | list):
-        members = _listed_members(document, secrets)
-        if may_inline and (texts := _as_texts(members)) is not None:
+        members = _collect_files(document, secrets)
+        if may_inline and (texts := _read_for_inlining(members)) is not None:
             fields["files"] = texts
         else:
             del fields["files"]
             uploads["archive"] = members
-            if fields.get("containerfile") and not fields.get("context"):  # `files` would be its context.
+            if fields.get("containerfile") and not fields.get("context"):  # `files` is the default context.
                 uploads["context"] = members
     return uploads
 
 
-def containerfile_in(folder: Path) -> Path | None:
-    """Return the folder's Containerfile or Dockerfile, if it has one."""
-    return next((folder / name for name in CONTAINERFILES if (folder / name).is_file()), None)
-
-
-def _is_its_text(containerfile: str) -> bool:
-    return "\n" in containerfile or containerfile.upper().startswith("FROM ")
-
-
-def _variables(document: Document) -> dict[str, str]:
-    """Return the variables of a list that is written as Compose has it."""
+def _parse_env_list(document: Document) -> dict[str, str]:
+    """Return the document's Compose-style `env` list of NAME=value as a dict, or raise Failure."""
     variables: dict[str, str] = {}
     for index, pair in enumerate(document.fields["env"]):
         if not (isinstance(pair, str) and "=" in pair):
-            raise document.failure(f"env.{index}", "Write NAME=value, or with no dash, `NAME: value`.")
+            raise document.error_at(f"env.{index}", "Write NAME=value, or with no dash, `NAME: value`.")
         name, _, value = pair.partition("=")
         if name in variables:
-            raise document.failure(f"env.{index}", f"{name} is given twice.")
+            raise document.error_at(f"env.{index}", f"{name} is given twice.")
         variables[name] = value
     return variables
 
 
-def _members(folder: Path, secrets: list[Path], root: Path | None = None) -> Members:
-    selection = ignoring.select(folder, root=root, secrets=secrets)
-    selection.report()
-    return {path.relative_to(selection.folder).as_posix(): path for path in selection.paths}
+def _collect_files(document: Document, secrets: list[Path]) -> Members:
+    """Return the local paths that `files` names, by their names in the workspace.
 
-
-def _listed_members(document: Document, secrets: list[Path]) -> Members:
-    """Return what `files` names, each under its own name. A folder that stands alone is the workspace."""
-    given, members = document.fields["files"], Members()
-    for index, each in enumerate([given] if isinstance(given, str) else given):
-        top = _path(document, "files" if each is given else f"files.{index}", each)
+    A path keeps its name relative to the document, or its base name if it is outside the document's folder.
+    A folder that is given alone, and not in a list, is the workspace itself.
+    """
+    files, members = document.fields["files"], Members()
+    is_list = isinstance(files, list)
+    for index, value in enumerate(files if is_list else [files]):
+        top = _resolve_path(document, f"files.{index}" if is_list else "files", value)
+        is_inside = top.is_relative_to(document.folder) and ".." not in top.relative_to(document.folder).parts
+        top_name = top.relative_to(document.folder).as_posix() if is_inside else top.name
         if not top.is_dir():
-            members[_inner_name(document, top)] = top.resolve()
+            members[top_name] = top.resolve()
             continue
-        for name, path in _members(top, secrets, document.folder).items():
-            # A link to a file elsewhere on this machine would lead nowhere in the workspace.
-            is_borrowed = path.is_file() and not path.resolve().is_relative_to(top.resolve())
-            inner = Path("" if each is given else _inner_name(document, top), name).as_posix()
-            members[inner] = path.resolve() if is_borrowed and not document.boundary else path
+        for name, path in select_files(top, root=document.folder, secrets=secrets).items():
+            # A link to a file outside the folder would dangle in the workspace, so the file itself is sent.
+            if path.is_file() and not path.resolve().is_relative_to(top.resolve()) and not document.boundary:
+                path = path.resolve()
+            members[Path(top_name if is_list else "", name).as_posix()] = path
     return members
 
 
-def _as_texts(members: Members) -> dict[str, str] | None:
-    """Return the files as text by name, or None if one is a link or not text, or they are too large."""
+def _read_for_inlining(members: Members) -> dict[str, str] | None:
+    """Return the files' texts by name, or None if one is a link or not UTF-8 text, or they are too large."""
     if any(path.is_symlink() for path in members.values()):
         return None
     files = {name: path for name, path in members.items() if path.is_file()}
-    if len(files) > MAX_FILES or sum(path.stat().st_size for path in files.values()) > MAX_FILES_BYTES:
+    size = sum(path.stat().st_size for path in files.values())
+    if len(files) > MAX_INLINE_FILES or size > MAX_INLINE_BYTES:
         return None
     try:
         texts = {name: path.read_bytes().decode() for name, path in files.items()}
@@ -114,25 +110,16 @@ def _as_texts(members: Members) -> dict[str, str] | None:
     return None if any("\0" in text for text in texts.values()) else texts
 
 
-def _inner_name(document: Document, path: Path) -> str:
-    is_below = path.is_relative_to(document.folder) and ".." not in path.relative_to(document.folder).parts
-    return path.relative_to(document.folder).as_posix() if is_below else path.name
+def _resolve_path(document: Document, field: str, value: Any) -> Path:
+    """Return the file or folder that a field's value names, relative to the document's folder.
 
-
-def _path(document: Document, field: str, given: Any) -> Path:
-    if not isinstance(given, str):
-        raise document.failure(field, "Must be a path. To give text, write `name: text`, with no dash.")
-    path = document.folder / given.replace("\\", "/")
+    Raise Failure if the value is not a path, is outside the document's boundary, or does not exist.
+    """
+    if not isinstance(value, str):
+        raise document.error_at(field, "Must be a path. To give text, write `name: text`, with no dash.")
+    path = document.folder / value.replace("\\", "/")
     if document.boundary and not path.resolve().is_relative_to(document.boundary.resolve()):
-        raise document.failure(field, f"{given[:200]} is outside the repository.")
+        raise document.error_at(field, f"{value[:200]} is outside the repository.")
     if not (path.is_file() or path.is_dir()):
-        raise document.failure(field, f"There is no file or folder {str(path)[:200]}.")
+        raise document.error_at(field, f"There is no file or folder {str(path)[:200]}.")
     return path
-
-
-def _text(document: Document, field: str, given: str) -> str:
-    path = _path(document, field, given)
-    try:
-        return loose.decoded(path.read_bytes())
-    except loose.Fault as fault:
-        raise document.failure(field, f"{path}, line {fault.line}: {fault.cause}") from None

@@ -10,85 +10,85 @@ from kimo.cli.client import Api, Json
 from kimo.cli.errors import Failure
 from kimo.cli.kinds import KINDS
 from kimo.cli.parsing import json_option, project_option, wants_json
-from kimo.cli.progress import Progress
+from kimo.cli.progress import ProgressBar
 
-ENVIRONMENTS = KINDS["environments"]
-OPTIONS = ("env", "secret_env", "env_file", "public", "host", "replace")
+DEPLOY_FIELDS = ("env", "secret_env", "env_file", "public", "host", "replace")
 
 
-@click.command(params=[*map(fields.option, OPTIONS)])
+@click.command("deploy", params=fields.build_options(*DEPLOY_FIELDS))
 @click.argument("source", default=".", metavar="[FOLDER|GIT_URL]")
-@click.option("--name", help="That of its environment. It is the template's, or the folder's, unless given.")
+@click.option("--name", help="The environment's name. By default it is the template's, or the folder's.")
 @click.option("--command", help="What starts the app, in a shell. It must listen on $HOST and $PORT.")
 @click.option("--port", metavar="NUMBER", help="The port that it listens on.")
 @project_option
 @json_option
-def deploy(source: str, name: str | None, command: str | None, port: str | None, **options: Any) -> None:
+def deploy_command(source: str, command: str | None, port: str | None, **options: Any) -> None:
     """Run the app in a folder or a git repository as an environment, and print its address.
 
-    Again, it updates the app's files and keeps its data. If the new version never becomes ready, the last
-    good one comes back. The app is described by a kimo.yaml, a Dockerfile, a Procfile or --command.
+    A later deploy updates the app's files and keeps its data. If the new version never becomes ready, the
+    last good one comes back. The app is described by a kimo.yaml, a Dockerfile, a Procfile or --command.
 
     \b
       kimo deploy --public
       kimo deploy https://example.com/team/shop.git#main --env-file .env
     """
-    api, options = Api(), fields.given(options)
-    with apps.fetched(source) as fetched:
-        document = apps.describe(fetched, fields.given({"command": command, "ports": port}))
-        secret_files = [*definitions.take_env_files(document), *map(Path, options.pop("env_file", ()))]
-        secrets = env_files.read(secret_files) | options.pop("secret_env", {})
+    api, options = Api(), fields.to_body(options)
+    with apps.open_source(source) as app_source:
+        document = apps.load_definition(app_source, fields.to_body({"command": command, "ports": port}))
+        secret_files = [*definitions.pop_env_files(document), *map(Path, options.pop("env_file", ()))]
+        secrets = env_files.read_variables(secret_files) | options.pop("secret_env", {})
         uploads = definitions.expand(document, secret_files, may_inline=False)
         template = templates.register(api, document, uploads, wait=True)
     if template["state"] == "failed":
         raise Failure(f"{template['name']} has failed, so nothing was deployed. {template['reason']}")
-    body = {
-        "template": template["id"],
-        **fields.given({"env": options.pop("env", {}), "secret_env": secrets}),
-    }
-    replace = options.pop("replace", False)
-    environment = _find_or_create(api, name or template["name"], body, options)
-    _follow(api, api.call("POST", f"environments/{environment['id']}:deploy", body | {"replace": replace}))
+    body = fields.to_body({"template": template["id"], "env": options.pop("env", {}), "secret_env": secrets})
+    name, replace = options.pop("name", None) or template["name"], options.pop("replace", False)
+    environment = _create_or_update_environment(api, name, body, options)
+    _run_update(api, f"environments/{environment['id']}:deploy", body | {"replace": replace})
 
 
-@click.command(params=[fields.option("replace")])
+@click.command("rollback", params=fields.build_options("replace"))
 @click.argument("environment")
 @project_option
 @json_option
-def rollback(environment: str, project: str | None, replace: bool | None) -> None:
-    """Give an environment the last good version before its present one. Its data stays."""
+def rollback_command(environment: str, project: str | None, replace: bool | None) -> None:
+    """Return an environment to the last good version before its present one. Its data stays."""
     api = Api()
-    path = targets.find(api, environment, [ENVIRONMENTS], project).path
-    _follow(api, api.call("POST", f"{path}:rollback", {"replace": bool(replace)}))
+    path = targets.resolve(api, environment, ["environments"], project).path
+    _run_update(api, f"{path}:rollback", {"replace": bool(replace)})
 
 
-def _find_or_create(api: Api, name: str, body: Json, settings: Json) -> Json:
-    """Return the environment of that name in the project, with the settings that were given."""
+def _create_or_update_environment(api: Api, name: str, body: Json, settings: Json) -> Json:
+    """Apply `settings` to the environment of that name, or create it with `body` too, and return it."""
     project = settings.pop("project", None)
-    if not (found := targets.named(api, ENVIRONMENTS, name, project, fields=["name"])):
-        return api.call(
-            "POST", "environments", body | fields.given({"name": name, "project": project}) | settings
-        )
-    if len(found) > 1:
-        raise Failure(f"{len(found)} projects have an environment called {name!r}. Give --project.")
-    return api.call("PATCH", f"environments/{found[0]['id']}", settings) if settings else found[0]
+    matches = targets.list_by_name(api, KINDS["environments"], name, project, fields=["name"])
+    if not matches:
+        identity = fields.to_body({"name": name, "project": project})
+        return api.call("POST", "environments", body | identity | settings)
+    if len(matches) > 1:
+        raise Failure(f"{len(matches)} projects have an environment called {name!r}. Give --project.")
+    return api.call("PATCH", f"environments/{matches[0]['id']}", settings) if settings else matches[0]
 
 
-def _follow(api: Api, environment: Json) -> None:
-    """Wait for the environment's update, and for the rollback if it fails. Print the address, or why not."""
+def _run_update(api: Api, path: str, body: Json) -> None:
+    """POST a deploy or a rollback to `path`, wait for it, and print the environment's address.
+
+    If the update fails, wait for the automatic rollback, and raise Failure with the reason.
+    """
+    environment = api.call("POST", path, body)
     update_id = environment["last_update"]["id"]
-    with Progress(environment["last_update"]["reason"]) as progress:
-        environment = waiting.settle(api, environment, progress, until_updated=True)
-    update = next(
-        each for each in api.each(f"environments/{environment['id']}/updates") if each["id"] == update_id
-    )
+    with ProgressBar(environment["last_update"]["reason"]) as progress:
+        environment = waiting.wait_until_settled(api, environment, progress, only_update=True)
+    updates = api.paginate(f"environments/{environment['id']}/updates")
+    update = next(each for each in updates if each["id"] == update_id)
     if wants_json():
-        output.as_json(environment)
+        output.print_json(environment)
     if update["state"] == "failed":
-        latest = environment["last_update"]
-        sequel = f"\n{latest['reason']}. {environment['name']} is {environment['status']}."
-        raise Failure(waiting.update_failure(update).message + (sequel if latest["id"] != update_id else ""))
+        message, latest = waiting.update_error(update).message, environment["last_update"]
+        if latest["id"] != update_id:
+            message += f"\n{latest['reason']}. {environment['name']} is {environment['status']}."
+        raise Failure(message)
     output.note(f"{update['reason']}.")
-    waiting.note_conflicts(update)
+    waiting.print_conflicts(update)
     if not wants_json():
         click.echo(environment["url"])

@@ -1,225 +1,317 @@
-"""Request bodies from a file of YAML or JSON, which remember the line of each field.
+"""Request bodies that are read from YAML or JSON, with the line of each field for error messages.
 
-Every value stays the text that was typed, since the API reads numbers and truth from text. So `no`, `1:30`,
-`0755` and `3.10` are never anything else.
+Every value stays the text that was typed, since the API parses numbers and booleans from text. So `no`,
+`1:30`, `0755` and `3.10` are never converted. JSON goes through the YAML parser too: that gives lines, which
+JSON parsers do not, and it accepts trailing commas, single quotes and bare keys.
 """
 
 import json
 import re
-import sys
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+import click
 import yaml
 
-from kimo.cli import loose
-from kimo.cli.errors import Failure, Refusal
-from kimo.cli.loose import Fault
+from kimo.cli.errors import ApiResponseError, Failure
+from kimo.cli.text_files import decode
 
 MAX_BYTES = 4 * 2**20
 MAX_DEPTH = 16
 MAX_VALUES = 50_000
 LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 NULLS = ("", "~", "null", "Null", "NULL")
-OF_TEXT = ("env", "secret_env", "files")
-CURLY_QUOTES = ("\u201c", "\u201d", "\u201e", "\u2018")
-QUOTE_IT = "Put the value in quotes."
-SPACE_IT = "A field is written `name: value`, with a space after the colon."
-# What the parser says, and what most often lies behind it.
+TEXT_MAPPINGS = ("env", "secret_env", "files")
+# As in Compose, an x- field exists only for its anchor. $schema is for editors.
+IGNORED_FIELDS = ("x-", "$schema")
+
+JSON_COMMENT = r"\#[^\n]*|//[^\n]*|/\*.*?(?:\*/|\Z)"
+JSON_START = re.compile(rf"(?:\s+|{JSON_COMMENT})*+[{{\[]", re.DOTALL)
+# The first alternatives skip single-quoted strings and bare words, in which // starts no comment.
+JSON_TOKEN = re.compile(
+    rf"""'[^'\n]*'|\w(?:[\w./@#-]|:/+)*|(?P<string>"(?:[^"\\]|\\.)*+"?|')|(?P<blank>{JSON_COMMENT}|\t)""",
+    re.DOTALL,
+)
+BLOCK_SCALAR_HEADER = re.compile(r"[^#]*[:-]\s+(&\S+\s+)?[|>][+-]?\s*(#.*)?")
+
+QUOTE_HINT = "Put the value in quotes."
+# The likely fix for a syntax error, by a pattern for the parser's message, a line break and the faulty line.
 HINTS = {
-    "mapping values are not allowed": "Check its indentation, and put quotes around a value that holds `: `.",
-    "expected key": "Check its indentation, and its quotes.",
-    "expected ':'": SPACE_IT,
+    r"\n *\t": "This line is indented with a tab, and others with spaces. Use spaces.",
+    r"\xa0": "This line has a no-break space (U+00A0). Use ordinary spaces.",
+    r"\n```": "Remove the Markdown code fence.",
+    "mapping values|expected ':'": "Check the indentation, write `name: value`, and quote a value with `: `.",
+    "expected key": "Check the indentation and the quotes.",
     "expected ','": "Look for a missing comma or bracket.",
-    "cannot start any token": QUOTE_IT,
-    "expected alphabetic": QUOTE_IT,
+    "cannot start any token|expected alphabetic": QUOTE_HINT,
+    "undefined alias": "Define the anchor above it, or put the value in quotes.",
     "unknown escape": "Use single quotes around a backslash.",
     "end of stream": "A quote is not closed.",
-    "document start": "Put several in a list, or in YAML, `---` between them.",
+    "document start": "Put several definitions in a list, or in YAML, put `---` between them.",
 }
 
 
 @dataclass
 class Document:
+    """The fields of one request body, from the file `source`. Paths in them are relative to `folder`."""
+
     source: str
     folder: Path
     fields: dict[str, Any]
     lines: dict[str, int]
-    """By dotted path, as the API names a field. One that was not read from a file has none."""
+    """The line of each field, by its dotted path. Empty if the fields were not read from a file."""
     boundary: Path | None = None
-    """The folder outside which it may name no file, if it is not the user's own."""
+    """For a cloned repository, its root. The fields may name no file outside it."""
 
-    def locate(self, path: str, message: str) -> str:
+    def error_at(self, path: str, message: str) -> Failure:
+        """Return an error with the file and line of the field at the dotted `path`, or else of its parent."""
         nearest = path
         while nearest and nearest not in self.lines:
             nearest = nearest.rpartition(".")[0]
         label = "" if path in ("", "body") else f"{path}: "
         line = f", line {self.lines[nearest]}" if self.lines else ""
-        return f"{self.source}{line}: {label}{message}"
+        return Failure(f"{self.source}{line}: {label}{message}")
 
-    def failure(self, path: str, message: str) -> Failure:
-        return Failure(self.locate(path, message))
-
-    def blame(self, refusal: Refusal) -> Failure:
-        """The API's complaints, each at its line."""
-        if not refusal.fields:
-            return self.failure("", refusal.message) if refusal.status in (400, 413) else refusal
-        return Failure("\n".join(self.locate(path, " ".join(each)) for path, each in refusal.fields.items()))
+    def locate_error(self, error: ApiResponseError) -> Failure:
+        """Return the API's error with a file and line for each message, if the error is about the body."""
+        if not error.fields:
+            return self.error_at("", error.message) if error.status in (400, 413) else error
+        errors = [self.error_at(path, " ".join(messages)) for path, messages in error.fields.items()]
+        return Failure("\n".join(each.message for each in errors))
 
 
-class Node(NamedTuple):
-    line: int
-    value: "str | list[Node] | dict[str, Node]"
-    is_bare: bool = False
+class LineError(Exception):
+    """A problem on one line of the text. `read_all` adds the file's name."""
+
+    def __init__(self, line: int, cause: str) -> None:
+        super().__init__(f"line {line}: {cause}")
 
 
-def read(source: str, *, under: str = "") -> list[Document]:
-    """One for each document, or each item of a list, which may stand `under` a key. `-` is standard input."""
+def read_all(source: str, *, list_key: str = "") -> list[Document]:
+    """Return a Document for each YAML document or list item of a file, or of standard input for `-`.
+
+    The list may be the value of `list_key`. Raise Failure, with the line, if the file is invalid or empty.
+    """
     name = "standard input" if source == "-" else source
-    with sys.stdin.buffer if source == "-" else Path(source).open("rb") as file:
-        raw = file.read(MAX_BYTES + 1)
-    if len(raw) > MAX_BYTES:
+    with click.open_file(source, "rb") as file:
+        content = file.read(MAX_BYTES + 1)
+    if len(content) > MAX_BYTES:
         raise Failure(f"{name} is too large. It can be {MAX_BYTES // 2**20} MiB at most.")
+    documents, converter = [], NodeConverter()
     try:
-        composer, found = Composer(loose.as_yaml(raw)), []
-        for node in (item for document in composer.documents() for item in _items(document, under)):
-            lines: dict[str, int] = {}
-            found.append(Document(name, Path(source).parent, composer.plain(node, (), lines), lines))
-    except Fault as fault:
-        raise Failure(f"{name}, line {fault.line}: {fault.cause}") from None
-    if not found:
+        for root in _parse(decode(content, name)):
+            for node in converter.list_definitions(root, list_key):
+                lines: dict[str, int] = {}
+                fields = converter.to_dict(node, (), lines)
+                documents.append(Document(name, Path(source).parent, fields, lines))
+    except LineError as error:
+        raise Failure(f"{name}, {error}") from None
+    if not documents:
         raise Failure(f"{name} defines nothing.")
-    return found
+    return documents
 
 
-def _items(node: Node, under: str) -> Iterator[Node]:
-    if isinstance(node.value, dict) and under in node.value:
-        if others := [key for key in node.value if key != under and not key.startswith("x-")]:
-            raise Fault(node.value[others[0]].line, f"{others[0]}: Nothing can stand beside `{under}`.")
-        node = node.value[under]
-    for item in node.value if isinstance(node.value, list) else [node] if node.value else []:
-        if not isinstance(item.value, dict):
-            raise Fault(item.line, "This must be fields, such as `name: site`, with a space after the colon.")
-        # As in Compose, x- holds what is there only for its anchor. $schema is for editors.
-        kept = {key: value for key, value in item.value.items() if not key.startswith(("x-", "$schema"))}
-        yield item._replace(value=kept)
+def read_one(source: str, *, list_key: str = "") -> Document:
+    """Return the only Document of a file. Raise Failure if the file is invalid, or has none or several."""
+    document, *others = read_all(source, list_key=list_key)
+    if others:
+        raise others[0].error_at("", "This command takes one definition, and a second begins here.")
+    return document
 
 
-class Composer:
-    """From the parser's events, where the library's own composer has no limits, and takes a key twice."""
+def _parse(text: str) -> list[yaml.Node]:
+    """Return the root node of each non-empty document in YAML or JSON text, or raise LineError."""
+    if JSON_START.match(text):
+        text = JSON_TOKEN.sub(_json_token_to_yaml, text)
+    elif not re.search(r"(?m)^ +[^\s#]", text):
+        text = _expand_tab_indents(text)
+    text = text.removesuffix("\n") + "\n"  # A block scalar at the end then keeps its last line break.
+    try:
+        _check_events(text)
+        return [root for root in yaml.compose_all(text, LOADER) if root.value]
+    except yaml.MarkedYAMLError as error:
+        raise _explain_syntax_error(error, text) from None
+    except yaml.reader.ReaderError as error:
+        line = text.partition(chr(error.character))[0].count("\n") + 1
+        raise LineError(line, f"Remove the control character U+{error.character:04X}.") from None
 
-    def __init__(self, text: str) -> None:
-        self.text, self.rows = text, text.split("\n")
-        self.events = yaml.parse(text, LOADER)
-        self.anchors: dict[str, Node] = {}
-        self.values_left, self.characters_left = MAX_VALUES, MAX_BYTES
 
-    def documents(self) -> list[Node]:
-        try:
-            starts = (event for event in self.events if isinstance(event, yaml.DocumentStartEvent))
-            found = [self._node(next(self.events), 0) for _ in starts]
-        except yaml.MarkedYAMLError as error:
-            raise self._fault(error) from None
-        except yaml.reader.ReaderError as error:
-            line = self.text.count("\n", 0, self.text.find(chr(max(error.character, 0)))) + 1
-            raise Fault(line, f"It holds the control character U+{error.character:04X}. Remove it.") from None
-        self.values_left = MAX_VALUES  # `plain` counts them again.
-        return found
+def _json_token_to_yaml(token: re.Match[str]) -> str:
+    """Return a match of JSON_TOKEN as YAML on the same lines: blank for a comment, re-escaped for a string.
 
-    def plain(self, node: Node, path: tuple[str, ...], lines: dict[str, int]) -> Any:
-        """With each alias written out, and so counted."""
-        self._count(node.line, 1, len(node.value) if isinstance(node.value, str) else 0, len(path))
-        lines[".".join(path)] = node.line
-        if isinstance(node.value, dict):
-            self._count(node.line, 0, sum(map(len, node.value)), 0)
-            return {key: self.plain(inner, (*path, key), lines) for key, inner in node.value.items()}
-        if isinstance(node.value, list):
-            return [self.plain(inner, (*path, str(index)), lines) for index, inner in enumerate(node.value)]
-        return _meaning(node.value, path) if node.is_bare else node.value
+    YAML would reject JSON's surrogate pairs, and fold some characters into spaces. Raise LineError for a
+    string that is not valid JSON.
+    """
+    if token["blank"]:
+        return " " + "\n" * token[0].count("\n")
+    if not token["string"]:
+        return token[0]
+    try:
+        escaped = json.loads(token[0]).encode("unicode_escape").decode().replace('"', r"\"")
+    except ValueError:
+        cause = r"A string is not closed on this line, or has a raw tab or backslash. Write \n, \t and \\."
+        raise LineError(token.string.count("\n", 0, token.start()) + 1, cause) from None
+    return f'"{escaped}"'
 
-    def _node(self, event: Any, depth: int) -> Node:
-        line = event.start_mark.line + 1
-        self._count(line, 1, 0, depth)
-        if isinstance(event, yaml.AliasEvent):
-            if event.anchor not in self.anchors:
-                raise Fault(line, f"There is no &{event.anchor} for this alias. If it is text: {QUOTE_IT}")
-            return self.anchors[event.anchor]
-        if event.tag and not re.fullmatch(r"tag:yaml.org,2002:(str|int|float|bool|null|map|seq)", event.tag):
-            raise Fault(line, f"YAML takes `!` for a tag, and Kimo has none. {QUOTE_IT}")
-        if isinstance(event, yaml.ScalarEvent):
-            node = self._scalar(event, line)
-        elif isinstance(event, yaml.SequenceStartEvent):
-            node = Node(line, list(self._children(depth)))
-        else:
-            node = Node(line, self._mapping(depth))
-        if event.anchor:
-            self.anchors[event.anchor] = node
-        return node
 
-    def _children(self, depth: int) -> Iterator[Node]:
-        while not isinstance(event := next(self.events), yaml.CollectionEndEvent):
-            yield self._node(event, depth + 1)
+def _expand_tab_indents(text: str) -> str:
+    """Return YAML with two spaces for each tab of indentation. The text of a block scalar keeps its tabs."""
+    lines, block_indent, follows_header = [], "", False
+    for line in text.split("\n"):
+        indent = line.removesuffix(line.lstrip("\t"))
+        if follows_header and line.strip():
+            block_indent, follows_header = indent, False
+        if block_indent and line.startswith(block_indent):
+            indent = block_indent
+        elif line.strip():
+            block_indent, follows_header = "", bool(BLOCK_SCALAR_HEADER.fullmatch(line))
+        lines.append("  " * len(indent) + line.removeprefix(indent))
+    return "\n".join(lines)
 
-    def _scalar(self, event: Any, line: int) -> Node:
-        if "\0" in event.value:
-            raise Fault(line, "Text cannot hold a NUL character.")
-        is_bare = not (event.style or event.tag)
-        if is_bare and not event.value:
-            rest = "".join(self.rows[line - 1 : line])[event.end_mark.column :]
-            if event.anchor or re.match(r"\s*#\S", rest):
-                raise Fault(line, f"YAML does not take what begins with & or # for a value. {QUOTE_IT}")
-        if is_bare and event.value.startswith(CURLY_QUOTES):
-            raise Fault(line, "A curly quote is not taken for a quote. Use \" or '.")
-        return Node(line, event.value, is_bare)
 
-    def _mapping(self, depth: int) -> dict[str, Node]:
-        own: dict[str, Node] = {}
-        merged: dict[str, Node] = {}
-        children = self._children(depth)
-        for key, value in zip(children, children, strict=True):
-            if not isinstance(key.value, str):
-                raise Fault(key.line, f"A field's name must be text. If this is a value: {QUOTE_IT}")
-            if key.value in own:
-                raise Fault(key.line, f"{key.value} is given twice, here and on line {own[key.value].line}.")
-            if key.value != "<<" or not key.is_bare:
-                own[key.value] = value._replace(line=key.line)
+def _check_events(text: str) -> None:
+    """Raise LineError for text that YAML would silently read as other than it looks, or that is too large.
+
+    This must precede `yaml.compose_all`, which recurses in C and builds a tree of any size.
+    """
+    rows, depth, size = dict(enumerate(text.split("\n"), 1)), 0, SizeCounter()
+    for event in yaml.parse(text, LOADER):
+        line = _line_of(event)
+        if isinstance(event, yaml.NodeEvent):
+            size.add(line, depth, values=1)
+        if getattr(event, "tag", None):
+            raise LineError(line, f"YAML takes `!` for a tag, and Kimo has none. {QUOTE_HINT}")
+        if isinstance(event, yaml.CollectionStartEvent):
+            depth += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            depth -= 1
+        elif isinstance(event, yaml.ScalarEvent):
+            _check_scalar(event, line, rows.get(line, ""))
+
+
+def _check_scalar(event: Any, line: int, row: str) -> None:
+    """Raise LineError if the scalar event, on the line whose text is `row`, is not what the user meant."""
+    if "\0" in event.value:
+        raise LineError(line, "Text cannot contain a NUL character.")
+    if event.style:  # It is quoted, or a block.
+        return
+    if not event.value and (event.anchor or re.match(r"\s*#\S", row[event.end_mark.column :])):
+        raise LineError(line, f"YAML does not take what begins with & or # for a value. {QUOTE_HINT}")
+    if event.value.startswith(("\u201c", "\u201d", "\u201e", "\u2018")):
+        raise LineError(line, "A curly quote is not taken for a quote. Use \" or '.")
+    if re.match(r"(-|[\w.-]+:)?\xa0", event.value):
+        raise LineError(line, HINTS[r"\xa0"])
+
+
+def _explain_syntax_error(error: yaml.MarkedYAMLError, text: str) -> LineError:
+    """Return the YAML parser's error in `text` as a LineError, with the first of the HINTS that fits."""
+    rows, problem = text.rstrip().split("\n"), error.problem or ""
+    # The parser notices a missing colon or closing quote only on a later line.
+    mark = error.context_mark if re.search("':'|end of stream", problem) else error.problem_mark
+    line = min(mark.line + 1 if mark else 1, len(rows))
+    hints = (hint for pattern, hint in HINTS.items() if re.search(pattern, f"{problem}\n{rows[line - 1]}"))
+    return LineError(line, f"Invalid syntax: {problem}. {next(hints, '')}".strip())
+
+
+@dataclass
+class SizeCounter:
+    """The running size of one file."""
+
+    values: int = 0
+    characters: int = 0
+
+    def add(self, line: int, depth: int, *, values: int = 0, characters: int = 0) -> None:
+        """Add to the totals. Raise LineError at `line` if a total, or `depth`, is over its limit."""
+        self.values += values
+        self.characters += characters
+        if depth > MAX_DEPTH:
+            raise LineError(line, f"This is nested more than {MAX_DEPTH} levels deep.")
+        if self.values > MAX_VALUES or self.characters > MAX_BYTES:
+            limits = f"{MAX_VALUES:,} values or {MAX_BYTES // 2**20} MiB"
+            raise LineError(line, f"With its aliases written out, the file has more than {limits}.")
+
+
+class NodeConverter(SizeCounter):
+    """Converts one file's YAML nodes to plain values, and counts an alias each time that it is used.
+
+    PyYAML's own constructors keep no lines, have no limits, and let a repeated key override the first.
+    """
+
+    def list_definitions(self, root: yaml.Node, list_key: str) -> list[yaml.Node]:
+        """Return the items of a list that is the root or is under `list_key`, or else the root alone."""
+        if isinstance(root, yaml.MappingNode) and list_key in (fields := self._resolve_fields(root)):
+            for name, (line, _) in fields.items():
+                if name != list_key and not name.startswith(IGNORED_FIELDS):
+                    raise LineError(line, f"{name}: No other field is allowed beside `{list_key}`.")
+            _, root = fields[list_key]
+        return _list_items(root) if root.value else []
+
+    def to_dict(self, node: yaml.Node, path: tuple[str, ...], lines: dict[str, int]) -> dict[str, Any]:
+        """Return the mapping node at `path` as a dict, and record the line of each field in `lines`."""
+        lines.setdefault(".".join(path), _line_of(node))
+        return {
+            name: self._to_value(child, line, (*path, name), lines)
+            for name, (line, child) in self._resolve_fields(node).items()
+            if path or not name.startswith(IGNORED_FIELDS)
+        }
+
+    def _to_value(self, node: yaml.Node, line: int, path: tuple[str, ...], lines: dict[str, int]) -> Any:
+        """Return the node at `path` as a dict, a list or a scalar, and record its `line` in `lines`."""
+        lines[".".join(path)] = line
+        self.add(line, len(path), values=1)
+        if isinstance(node, yaml.ScalarNode):
+            self.add(line, len(path), characters=len(node.value))
+            return node.value if node.style else _interpret_unquoted(node.value, path)
+        if isinstance(node, yaml.SequenceNode):
+            items = enumerate(node.value)
+            return [self._to_value(item, _line_of(item), (*path, str(index)), lines) for index, item in items]
+        return self.to_dict(node, path, lines)
+
+    def _resolve_fields(self, node: yaml.Node, merge_depth: int = 0) -> dict[str, tuple[int, yaml.Node]]:
+        """Return the line and value node of each key of a mapping node, with `<<` merges applied.
+
+        Raise LineError if the node is not a mapping, or a key is repeated or is not text.
+        """
+        if not isinstance(node, yaml.MappingNode):
+            raise LineError(_line_of(node), "This must be fields, such as `name: site`. Note the space.")
+        own: dict[str, tuple[int, yaml.Node]] = {}
+        merged: dict[str, tuple[int, yaml.Node]] = {}
+        for key, value in node.value:
+            line, name = _line_of(key), key.value
+            if not isinstance(name, str):
+                raise LineError(line, f"A field's name must be text. If this is a value: {QUOTE_HINT}")
+            if name in own:
+                raise LineError(line, f"{name} is given twice, here and on line {own[name][0]}.")
+            self.add(line, merge_depth, characters=len(name))
+            if name != "<<" or key.style:
+                own[name] = line, value
                 continue
-            for base in value.value if isinstance(value.value, list) else [value]:
-                if not isinstance(base.value, dict):
-                    raise Fault(key.line, "`<<` merges fields, and this has none.")
-                merged = base.value | merged
-                self._count(key.line, len(merged), 0, 0)
+            for base in _list_items(value):
+                merged = self._resolve_fields(base, merge_depth + 1) | merged
+                self.add(line, merge_depth, values=len(merged) + 1)
         return merged | own
 
-    def _count(self, line: int, values: int, characters: int, depth: int) -> None:
-        self.values_left -= values
-        self.characters_left -= characters
-        if depth > MAX_DEPTH:
-            raise Fault(line, f"This is nested more than {MAX_DEPTH} levels deep.")
-        if min(self.values_left, self.characters_left) < 0:
-            limits = f"{MAX_VALUES:,} values or {MAX_BYTES // 2**20} MiB"
-            raise Fault(line, f"With its aliases written out, the file has more than {limits}.")
 
-    def _fault(self, error: yaml.MarkedYAMLError) -> Fault:
-        problem, mark, origin = error.problem or "", error.problem_mark, error.context_mark
-        hint = next((hint for words, hint in HINTS.items() if words in problem), "")
-        line = min(mark.line + 1 if mark else 1, self.text.rstrip().count("\n") + 1)
-        if origin and ("':'" in problem or "end of stream" in problem):  # It is noticed only later.
-            line = origin.line + 1
-        above = "\n".join(self.rows[: line - 1]).rstrip().split("\n")
-        if "mapping values" in problem and re.fullmatch(r"[ -]*[\w.-]+:[^\s:]((?!: ).)*", above[-1]):
-            return Fault(len(above), SPACE_IT)  # That line was read as text, which ran on into this one.
-        within = f", in what begins on line {origin.line + 1}" if origin and origin.line + 1 != line else ""
-        return Fault(line, f"The parser stopped: {problem}{within}. {hint}".strip())
+def _list_items(node: yaml.Node) -> list[yaml.Node]:
+    """Return the items of a sequence node, or a list of any other node alone."""
+    return node.value if isinstance(node, yaml.SequenceNode) else [node]
 
 
-def _meaning(bare: str, path: tuple[str, ...]) -> Any:
-    if path[0] == "metadata":  # The one field whose types are the user's own.
+def _line_of(node_or_event: Any) -> int:
+    return node_or_event.start_mark.line + 1
+
+
+def _interpret_unquoted(text: str, path: tuple[str, ...]) -> Any:
+    """Return an unquoted scalar as it was typed, with two exceptions.
+
+    In `metadata`, whose types are the user's own, a JSON number or boolean is parsed if that loses nothing.
+    YAML's spellings of null give None, except for a variable, a file or a list item.
+    """
+    if path[0] == "metadata":
         with suppress(ValueError):
-            if json.dumps(value := json.loads(bare), allow_nan=False) == bare:
+            if json.dumps(value := json.loads(text), allow_nan=False) == text:
                 return value
-    is_text = len(path) > 1 and (path[-2] in OF_TEXT or path[-1].isdecimal())
-    return None if bare in NULLS and not is_text else bare
+    is_text = len(path) > 1 and (path[-2] in TEXT_MAPPINGS or path[-1].isdecimal())
+    return None if text in NULLS and not is_text else text

@@ -1,17 +1,22 @@
+"""Errors that end a command with a message and no traceback."""
+
 from typing import Any
 
 import click
 
-from kimo.cli.text import printable
+from kimo.cli.text import escape_controls
 
 
 class Failure(click.ClickException):
+    """An error that click prints to standard error before it exits with 1."""
+
     def format_message(self) -> str:
-        return "\n".join(map(printable, self.message.split("\n")))
+        """Return the message with every control character escaped, except its line breaks."""
+        return "\n".join(map(escape_controls, self.message.split("\n")))
 
 
-class Refusal(Failure):
-    """The API has answered with an error."""
+class ApiResponseError(Failure):
+    """An error response of the API. `fields` has the messages for each invalid field, by dotted path."""
 
     def __init__(self, status: int, error: dict[str, Any]) -> None:
         super().__init__(error["message"] + (" Check KIMO_API_KEY." if status == 401 else ""))
@@ -19,10 +24,13 @@ class Refusal(Failure):
         self.fields: dict[str, list[str]] = error.get("fields", {})
 
 
-class Outage(Failure):
-    """Kimo cannot answer now. The same call may work later."""
+class OutageError(Failure):
+    """Kimo is unreachable or unavailable. The same request may succeed later."""
 
 
-def of_os(error: OSError) -> Failure:
-    path = error.filename2 or error.filename
-    return Failure(f"{f'{path}: ' if path else ''}{error.strerror or error}.")
+def to_cli_error(error: OSError | Failure) -> Failure:
+    """Return an OSError as a Failure that names the file and the cause. Return a Failure unchanged."""
+    if isinstance(error, Failure):
+        return error
+    path, cause = error.filename2 or error.filename, error.strerror or error
+    return Failure(f"{path}: {cause}." if path else f"{cause}.")

@@ -1,32 +1,40 @@
-"""The API's fields as options. The API checks their values, and takes text for a number."""
+"""The API's fields as command-line options. Values are sent as text, which the API parses and validates."""
 
+import os
 from typing import Any
 
 import click
 
-from kimo.cli.parsing import pairs
+
+def parse_pairs(ctx: click.Context, option: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:
+    """Return NAME=VALUE pairs as a dict. A bare NAME takes that environment variable, hidden from `ps`."""
+    values = {}
+    for name, has_value, value in (pair.partition("=") for pair in pairs):
+        if not has_value and name not in os.environ:
+            raise click.BadParameter("Write NAME=VALUE, or the name of a variable that is set.")
+        values[name] = value if has_value else os.environ[name]
+    return values
+
 
 SWITCH: dict[str, Any] = {"type": bool, "default": None}
-PAIRS: dict[str, Any] = {"metavar": "NAME=VALUE", "multiple": True, "callback": pairs}
+PAIRS: dict[str, Any] = {"metavar": "NAME=VALUE", "multiple": True, "callback": parse_pairs}
 FILES: dict[str, Any] = {"metavar": "FILE", "multiple": True}
 DURATION = {"metavar": "DURATION"}
 LIMIT = {"metavar": "NUMBER|none"}
 NUMBER = {"metavar": "NUMBER"}
 
+# The help text and the click.Option settings for each field. Any other field is a plain option.
 FIELDS: dict[str, tuple[str, dict[str, Any]]] = {
     "agent_ttl_s": ("How long an agent's activity keeps it awake.", DURATION),
-    "app_ttl_s": ("How long a visit keeps it awake.", DURATION),
+    "app_ttl_s": ("How long a request to its app keeps it awake.", DURATION),
     "closes_at": ("When its instances end.", {"metavar": "TIME|none"}),
     "command": ("What it runs, in a shell.", {}),
-    "deadline_s": ("When to end what is left.", DURATION),
-    "enabled": ("Only those that are, or are not.", SWITCH),
+    "deadline_s": ("When to end the workloads that are still on it.", DURATION),
+    "enabled": ("Only enabled ones, or only disabled ones.", SWITCH),
     "env": ("A variable. Repeat it for more.", PAIRS),
     "env_file": ("A file such as .env, whose variables are stored encrypted.", FILES),
     "events": ("A pattern, such as 'session.*'. Repeat it for more.", {"multiple": True}),
-    "final_snapshot": (
-        "Keep a snapshot of its end for good, or take none. Otherwise one lasts 3 days.",
-        SWITCH,
-    ),
+    "final_snapshot": ("Keep a last snapshot for good, or take none. By default one lasts 3 days.", SWITCH),
     "group_by": ("Any of meter, project, subject and day, with commas between them.", {}),
     "helpers": ("Also the pods that work on workspaces and builds.", SWITCH),
     "host": ("The first label of its address.", {}),
@@ -37,7 +45,7 @@ FIELDS: dict[str, tuple[str, dict[str, Any]]] = {
     "max_sessions": ("How many sessions can be live at once.", LIMIT),
     "metadata": ("A label of your own. Repeat it for more.", PAIRS),
     "notice_s": ("The notice that a preemptible session gets.", DURATION),
-    "only": ("Limit it to this in its project: instances.", {}),
+    "only": ("Give `instances` to limit the key to its project's instances.", {}),
     "overlap_s": ("How long the old secret also signs.", DURATION),
     "pool_size": ("How many spares to keep warm.", NUMBER),
     "preemptible": ("Let a drain end it early.", SWITCH),
@@ -46,11 +54,11 @@ FIELDS: dict[str, tuple[str, dict[str, Any]]] = {
     "replace": ("Also overwrite or remove the files that the environment has made or changed.", SWITCH),
     "restart_of": ("An ended session, whose files and settings it takes.", {"metavar": "ID"}),
     "role": ("owner or member.", {}),
-    "secret_env": ("A variable that is stored encrypted. A bare NAME takes yours.", PAIRS),
+    "secret_env": ("A variable that is stored encrypted. A bare NAME is read from your shell.", PAIRS),
     "setup": ("A command that prepares the workspace, once.", {}),
     "size_gib": ("Its size, in GiB.", NUMBER),
     "snapshot_every_s": ("How often to take a snapshot.", {"metavar": "DURATION|none"}),
-    "snapshot_keep": ("How many of those to keep.", NUMBER),
+    "snapshot_keep": ("How many periodic snapshots to keep.", NUMBER),
     "snapshot_id": ("The name or id of a snapshot to start from.", {}),
     "spend_cap": ("The most that it may spend in a month.", LIMIT),
     "staff": ("Let it act on every organization.", SWITCH),
@@ -60,28 +68,28 @@ FIELDS: dict[str, tuple[str, dict[str, Any]]] = {
     "ttl_override": ("Its lifetime, in place of the template's.", DURATION),
     "volume_id": ("A volume's name or id. It is at $VOLUME.", {}),
 }
-LETTERS = {"env": "-e", "project": "-p", "template": "-t"}
+SHORT_FLAGS = {"env": ["-e"], "project": ["-p"], "template": ["-t"]}
 
 
-def spelling(field: str) -> str:
+def to_flag(field: str) -> str:
+    """Return the long option for an API field, such as --idle-timeout for idle_timeout_s."""
     return "--" + field.removesuffix("_s").removesuffix("_id").removesuffix("_override").replace("_", "-")
 
 
-def option(field: str) -> click.Option:
-    help, shape = FIELDS.get(field, (None, {}))
-    name = spelling(field) + (f"/--no-{spelling(field)[2:]}" if shape is SWITCH else "")
-    return click.Option([field, name, *filter(None, [LETTERS.get(field)])], help=help, **shape)
+def build_options(*names: str) -> list[click.Parameter]:
+    """Return an option for each API field, which passes its value under the field's own name."""
+    options: list[click.Parameter] = []
+    for name in names:
+        help, settings = FIELDS.get(name, (None, {}))
+        flag = to_flag(name) + (f"/--no-{to_flag(name)[2:]}" if settings is SWITCH else "")
+        options.append(click.Option([name, flag, *SHORT_FLAGS.get(name, [])], help=help, **settings))
+    return options
 
 
-def given(values: dict[str, Any]) -> dict[str, Any]:
-    """Those that were typed. `none` lifts a limit."""
-    return {
-        field: None if _lifts(field, value) else value
-        for field, value in values.items()
-        if value not in (None, (), {})
-    }
-
-
-def _lifts(field: str, value: Any) -> bool:
-    _, shape = FIELDS.get(field, (None, {}))
-    return shape.get("metavar", "").endswith("|none") and value.lower() in ("none", "null")
+def to_body(values: dict[str, Any]) -> dict[str, Any]:
+    """Return the option values that the user gave, with None where `none` was given to clear a field."""
+    body = {name: value for name, value in values.items() if value not in (None, (), {})}
+    for name in body.keys() & FIELDS.keys():
+        if FIELDS[name][1].get("metavar", "").endswith("|none") and body[name].lower() in ("none", "null"):
+            body[name] = None
+    return body

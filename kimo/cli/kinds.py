@@ -1,309 +1,310 @@
-"""The kinds of object, and what can be done with each. `resources` makes their commands from this."""
+"""The kinds of API object, and the verbs of each. `resources` builds their commands from these classes."""
 
 from typing import NamedTuple
 
+KINDS: dict[str, "ObjectKind"] = {}
+SYNONYMS = {"sandbox": "sessions", "sandboxes": "sessions", "env": "environments", "envs": "environments"}
+
 
 class Verb(NamedTuple):
+    """One subcommand, `kimo <kind> <verb>`, and the request that it makes."""
+
     help: str
     fields: str = ""
-    """Those of its body, each an option. One in capitals can be an argument too."""
+    """The fields of the request body, each an option. A field in capitals can also be an argument."""
     route: str = "POST {object}:{verb}"
-    of: str = ""
-    """The kind of its object, where that is another."""
-    destroys: bool = False
+    target_kind: str = ""
+    """The kind of the object that the verb acts on, if that is not the kind that lists the verb."""
+    is_destructive: bool = False
     columns: str = ""
-    """For one that answers with a list."""
+    """The columns to print, for a verb whose response is a list."""
 
 
-class Kind(NamedTuple):
+class ObjectKind:
+    """One collection of the API. Lists of names are strings with spaces between the names."""
+
     name: str
     prefix: str
-    """Of its ids. Without one, it can only be listed."""
-    help: str
+    """The prefix of its ids. A kind without one can only be listed."""
     columns: str
-    filters: str = ""
+    filters = ""
     verbs: dict[str, Verb] = {}
-    transitional_states: str = ""
-    """The states that are waited out."""
-    has_trace: bool = True
-    has_logs: bool = False
+    transitional_states = ""
+    """The states that a verb waits for an object to leave."""
+    has_trace = True
+    has_logs = False
+
+    def __init_subclass__(cls, name: str, prefix: str = "") -> None:
+        """Register an instance of the subclass in KINDS. The subclass's docstring is its help text."""
+        cls.name, cls.prefix = name, prefix
+        KINDS[name] = cls()
 
     @property
     def singular(self) -> str:
         return self.name.removesuffix("s")
 
 
+def find_by_name(word: str) -> ObjectKind | None:
+    """Return the kind that the word names, in the plural, in the singular or by a synonym, or None."""
+    return KINDS.get(word) or KINDS.get(f"{word}s") or KINDS.get(SYNONYMS.get(word, ""))
+
+
+def find_by_id(word: str) -> ObjectKind | None:
+    """Return the kind whose ids look like the word, or None if the word is not an id."""
+    prefix, _, label = word.partition("-")
+    is_id = len(prefix) == 3 and len(label) == 20 and label.isalnum()
+    return next((kind for kind in KINDS.values() if is_id and kind.prefix == prefix), None)
+
+
 def create(help: str, fields: str) -> Verb:
+    """Return a verb that POSTs `fields` to the kind's collection."""
     return Verb(help, fields, "POST {kind}")
 
 
 def update(fields: str) -> Verb:
+    """Return a verb that PATCHes `fields` of one object."""
     return Verb("Change it.", fields, "PATCH {object}")
 
 
 def delete(help: str, route: str = "DELETE {object}") -> Verb:
-    return Verb(help, route=route, destroys=True)
+    """Return a verb that removes an object, and so asks for confirmation on a terminal."""
+    return Verb(help, route=route, is_destructive=True)
 
 
-ENVIRONMENT = "name public host env secret_env env_file agent_ttl_s app_ttl_s snapshot_every_s snapshot_keep"
-PROJECT = "max_instances_per_team max_sessions spend_cap closes_at"
-SNAPSHOT = Verb("Save a session's workspace.", "name ttl", "POST {object}:snapshot", of="sessions")
-
-_KINDS = [
-    Kind(
-        "environments",
-        "env",
-        "Web apps that sleep when idle.",
-        "id name template status url reason",
-        "status project name",
-        {
-            "create": create("Make one, and start it.", f"TEMPLATE snapshot_id project {ENVIRONMENT}"),
-            "update": update(f"template {ENVIRONMENT}"),
-            "delete": delete("Remove it and its workspace, for good."),
-            "wake": Verb("Start one that is suspended."),
-            "suspend": Verb("Remove its pod, and keep its workspace."),
-            "restart": Verb("Replace its pod."),
-            "retry": Verb("Start one that has failed."),
-            "publish": Verb("Deliver its files to a sibling, which keeps its own.", "TO replace"),
-            "snapshot": Verb("Save its workspace.", "name ttl"),
-            "restore": Verb(
-                "Replace its workspace with a snapshot's. The present one is saved.", "SNAPSHOT_ID"
-            ),
-            "updates": Verb(
-                "List its deploys, rollbacks, publishes and restores.",
-                route="GET {object}/updates",
-                columns="id cause state created_at conflict_count undo_snapshot_id reason",
-            ),
-        },
-        transitional_states="starting",
-        has_logs=True,
-    ),
-    Kind(
-        "instances",
-        "ins",
-        "Each team's copy of a CTF challenge.",
-        "id name phase expires_at endpoint reason",
-        "phase live project template team",
-        {
-            "create": create("Launch one, unless the team has one.", "TEMPLATE TEAM project ttl_override"),
-            "delete": delete("End it now."),
-            "extend": Verb("Set its whole lifetime, counted from its start.", "TTL", "PATCH {object}/extend"),
-            "restart": Verb("Replace its pod and its files."),
-            "check": Verb(
-                "Say whether a flag is a team's.", "TEMPLATE TEAM FLAG project", "POST flags:check"
-            ),
-        },
-        transitional_states="Pending Creating",
-        has_logs=True,
-    ),
-    Kind(
-        "sessions",
-        "ses",
-        "Sandboxes for running code.",
-        "id name template state created_at cost state_reason",
-        "state live project template",
-        {
-            "create": create(
-                "Start one, of the template `base` unless another is given.",
-                "TEMPLATE name snapshot_id project tier volume_id env secret_env env_file idle_timeout_s "
-                "max_lifetime_s preemptible final_snapshot restart_of metadata",
-            ),
-            "delete": delete("End it. Its workspace goes."),
-            "pause": Verb("Freeze it. Its memory and files stay."),
-            "resume": Verb("Let a paused one go on."),
-            "wake": Verb("Start the next session of a name that sleeps."),
-            "snapshot": SNAPSHOT,
-            "keep-alive": Verb("Start its idle timeout again."),
-            "terminate": Verb("End it, as staff.", "reason", destroys=True),
-            "kill": Verb("End it for a violation of policy, as staff.", "reason", destroys=True),
-        },
-        transitional_states="pending provisioning snapshotting stopping",
-        has_logs=True,
-    ),
-    Kind(
-        "templates",
-        "tpl",
-        "What workloads run.",
-        "id name state digest spares created_at reason",
-        "state name",
-        {
-            "create": create(
-                "Make a simple one. `apply` takes any.", "NAME image command setup tier pool_size"
-            ),
-            "delete": delete("The same as deprecate.", "POST {object}:deprecate"),
-            "deprecate": delete("Retire a version. Its digest still works.", "POST {object}:deprecate"),
-            "cancel": Verb("End its build."),
-            "rebuild": Verb("Build the same definition afresh."),
-            "findings": Verb(
-                "List what its scan has found.",
-                route="GET {object}/findings",
-                columns="advisory severity package version fixed_in summary",
-            ),
-        },
-        transitional_states="building",
-        has_logs=True,
-    ),
-    Kind(
-        "runs",
-        "run",
-        "Commands, and their results.",
-        "id state exit_code created_at command",
-        "state project session environment",
-        {"delete": Verb("Cancel it.", route="DELETE {object}")},
-        has_logs=True,
-    ),
-    Kind(
-        "snapshots",
-        "snp",
-        "Saved workspaces, to start from or restore.",
-        "id name state trigger size_bytes created_at expires_at reason",
-        "state project name session_id environment_id trigger",
-        {"create": SNAPSHOT, "update": update("name ttl"), "delete": delete("Remove it, for good.")},
-        transitional_states="creating uploading deleting",
-    ),
-    Kind(
-        "volumes",
-        "vol",
-        "Disks that outlast their sessions.",
-        "id name state size_gib session_id reason",
-        "state project name",
-        {
-            "create": create("Make one.", "NAME size_gib project"),
-            "delete": delete("Remove it and its data, for good."),
-        },
-        transitional_states="creating deleting",
-    ),
-    Kind(
-        "projects",
-        "prj",
-        "Groups of workloads, with their limits.",
-        "id name enabled max_sessions spend_cap reason",
-        "enabled",
-        {
-            "create": create("Make one.", f"NAME template {PROJECT}"),
-            "update": update(f"name {PROJECT}"),
-            "disable": Verb("Stop all of its workloads, as staff.", "reason", destroys=True),
-            "enable": Verb("Let them start again, as staff.", "reason"),
-        },
-    ),
-    Kind(
-        "organizations",
-        "org",
-        "Tenants.",
-        "id name max_sessions spend_cap created_at",
-        verbs={
-            "create": create("Make one, as staff.", "NAME max_sessions spend_cap"),
-            "update": update("name max_sessions spend_cap"),
-        },
-        has_trace=False,
-    ),
-    Kind(
-        "members",
-        "mem",
-        "The people of an organization.",
-        "id email role organization",
-        verbs={
-            "create": create("Add one.", "EMAIL role organization"),
-            "update": update("role"),
-            "delete": delete("Remove them, and revoke their keys."),
-        },
-        has_trace=False,
-    ),
-    Kind(
-        "keys",
-        "key",
-        "API keys.",
-        "id name hint role staff project only revoked_at",
-        "project",
-        {
-            "create": create(
-                "Make one. Its secret is shown this once.", "NAME project only member organization staff"
-            ),
-            "delete": delete("Revoke it."),
-        },
-        has_trace=False,
-    ),
-    Kind(
-        "webhooks",
-        "whk",
-        "Addresses that are sent events.",
-        "id state url events",
-        "state project",
-        {
-            "create": create("Make one. Its secret is shown this once.", "URL events project description"),
-            "update": update("url events description"),
-            "delete": delete("Remove it."),
-            "disable": Verb("Send it nothing."),
-            "enable": Verb("Send it events again."),
-            "ping": Verb("Send it a test."),
-            "rotate": Verb("Give it a new secret.", "overlap_s"),
-            "replay": Verb("Send again what it has missed.", "SINCE"),
-            "deliveries": Verb(
-                "List what it has been sent.",
-                route="GET {object}/deliveries",
-                columns="id type state created_at reason",
-            ),
-        },
-    ),
-    Kind(
-        "events",
-        "evt",
-        "What has happened.",
-        "id timestamp type",
-        "type subject project since",
-        {"replay": Verb("Send it again.", "webhook")},
-        has_trace=False,
-    ),
-    Kind(
-        "usage",
-        "",
-        "What has been metered, and its cost.",
-        "organization project subject day meter quantity amount",
-        "subject project meter from to group_by",
-    ),
-    Kind(
-        "invoices",
-        "inv",
-        "A bill for each month.",
-        "id number state period_start total currency",
-        "state organization",
-        {
-            "finalize": Verb("Close its period now, as staff.", "reason", destroys=True),
-            "pay": Verb("Mark it paid, as staff.", "reason"),
-            "void": Verb("Cancel it, as staff.", "reason", destroys=True),
-        },
-    ),
-    Kind(
-        "nodes",
-        "nod",
-        "The machines that pods run on.",
-        "id name state cpu memory_mib reason",
-        "state",
-        {
-            "cordon": Verb("Keep new pods off it."),
-            "uncordon": Verb("Let them on again."),
-            "drain": Verb("Move or end what runs on it.", "deadline_s notice_s", destroys=True),
-            "retire": Verb("Take it out of use.", destroys=True),
-        },
-        transitional_states="draining",
-    ),
-    Kind(
-        "pods",
-        "",
-        "What the runtime has now.",
-        "owner kind phase ready restarts node age_s reason",
-        "project owner helpers",
-    ),
-]
-KINDS = {kind.name: kind for kind in _KINDS}
-SYNONYMS = {"sandbox": "sessions", "sandboxes": "sessions", "env": "environments", "envs": "environments"}
+def sublist(help: str, columns: str) -> Verb:
+    """Return a verb that prints the list at <object>/<verb> as a table."""
+    return Verb(help, route="GET {object}/{verb}", columns=columns)
 
 
-def named(word: str) -> Kind | None:
-    return KINDS.get(word) or KINDS.get(f"{word}s") or KINDS.get(SYNONYMS.get(word, ""))
+SNAPSHOT = Verb("Save a session's workspace.", "name ttl", "POST {object}:snapshot", target_kind="sessions")
 
 
-def of_id(word: str) -> Kind | None:
-    prefix, _, label = word.partition("-")
-    is_id = len(prefix) == 3 and len(label) == 20 and label.isalnum()
-    return next((kind for kind in _KINDS if is_id and kind.prefix == prefix), None)
+class EnvironmentsKind(ObjectKind, name="environments", prefix="env"):
+    """Web apps that sleep when idle."""
+
+    columns = "id name template status url reason"
+    filters = "status project name"
+    transitional_states = "starting"
+    has_logs = True
+    settings = "name public host env secret_env env_file agent_ttl_s app_ttl_s snapshot_every_s snapshot_keep"
+    verbs = {
+        "create": create("Make one, and start it.", f"TEMPLATE snapshot_id project {settings}"),
+        "update": update(f"template {settings}"),
+        "delete": delete("Remove it and its workspace, for good."),
+        "wake": Verb("Start one that is suspended."),
+        "suspend": Verb("Remove its pod, and keep its workspace."),
+        "restart": Verb("Replace its pod."),
+        "retry": Verb("Start one that has failed."),
+        "publish": Verb("Copy its files to another environment, which keeps its own changes.", "TO replace"),
+        "snapshot": Verb("Save its workspace.", "name ttl"),
+        "restore": Verb("Save its workspace, and replace it with a snapshot's.", "SNAPSHOT_ID"),
+        "updates": sublist(
+            "List its deploys, rollbacks, publishes and restores.",
+            "id cause state created_at conflict_count undo_snapshot_id reason",
+        ),
+    }
+
+
+class InstancesKind(ObjectKind, name="instances", prefix="ins"):
+    """Each team's copy of a CTF challenge."""
+
+    columns = "id name phase expires_at endpoint reason"
+    filters = "phase live project template team"
+    transitional_states = "Pending Creating"
+    has_logs = True
+    verbs = {
+        "create": create("Launch one, unless the team has one.", "TEMPLATE TEAM project ttl_override"),
+        "delete": delete("End it now."),
+        "extend": Verb("Set its whole lifetime, counted from its start.", "TTL", "PATCH {object}/extend"),
+        "restart": Verb("Replace its pod and its files."),
+        "check": Verb("Say whether a flag is a team's.", "TEMPLATE TEAM FLAG project", "POST flags:check"),
+    }
+
+
+class SessionsKind(ObjectKind, name="sessions", prefix="ses"):
+    """Sandboxes for running code."""
+
+    columns = "id name template state created_at cost state_reason"
+    filters = "state live project template"
+    transitional_states = "pending provisioning snapshotting stopping"
+    has_logs = True
+    verbs = {
+        "create": create(
+            "Start one, of the template `base` unless another is given.",
+            "TEMPLATE name snapshot_id project tier volume_id env secret_env env_file idle_timeout_s "
+            "max_lifetime_s preemptible final_snapshot restart_of metadata",
+        ),
+        "delete": delete("End it, and remove its workspace."),
+        "pause": Verb("Freeze it. Its memory and files stay."),
+        "resume": Verb("Resume a paused one."),
+        "wake": Verb("Start a sleeping named session again."),
+        "snapshot": SNAPSHOT,
+        "keep-alive": Verb("Start its idle timeout again."),
+        "terminate": Verb("End it, as staff.", "reason", is_destructive=True),
+        "kill": Verb("End it for a violation of policy, as staff.", "reason", is_destructive=True),
+    }
+
+
+class TemplatesKind(ObjectKind, name="templates", prefix="tpl"):
+    """What workloads run."""
+
+    columns = "id name state digest spares created_at reason"
+    filters = "state name"
+    transitional_states = "building"
+    has_logs = True
+    verbs = {
+        "create": create("Make a simple one. See also `apply`.", "NAME image command setup tier pool_size"),
+        "delete": delete("The same as deprecate.", "POST {object}:deprecate"),
+        "deprecate": delete("Retire a version. Its digest still works.", "POST {object}:deprecate"),
+        "cancel": Verb("End its build."),
+        "rebuild": Verb("Build the same definition afresh."),
+        "findings": sublist("List vulnerabilities.", "advisory severity package version fixed_in summary"),
+    }
+
+
+class RunsKind(ObjectKind, name="runs", prefix="run"):
+    """Commands, and their results."""
+
+    columns = "id state exit_code created_at command"
+    filters = "state project session environment"
+    has_logs = True
+    verbs = {"delete": Verb("Cancel it.", route="DELETE {object}")}
+
+
+class SnapshotsKind(ObjectKind, name="snapshots", prefix="snp"):
+    """Saved workspaces, to start from or restore."""
+
+    columns = "id name state trigger size_bytes created_at expires_at reason"
+    filters = "state project name session_id environment_id trigger"
+    transitional_states = "creating uploading deleting"
+    verbs = {"create": SNAPSHOT, "update": update("name ttl"), "delete": delete("Remove it, for good.")}
+
+
+class VolumesKind(ObjectKind, name="volumes", prefix="vol"):
+    """Disks that outlast their sessions."""
+
+    columns = "id name state size_gib session_id reason"
+    filters = "state project name"
+    transitional_states = "creating deleting"
+    verbs = {
+        "create": create("Make one.", "NAME size_gib project"),
+        "delete": delete("Remove it and its data, for good."),
+    }
+
+
+class ProjectsKind(ObjectKind, name="projects", prefix="prj"):
+    """Groups of workloads, with their limits."""
+
+    columns = "id name enabled max_sessions spend_cap reason"
+    filters = "enabled"
+    limits = "max_instances_per_team max_sessions spend_cap closes_at"
+    verbs = {
+        "create": create("Make one.", f"NAME template {limits}"),
+        "update": update(f"name {limits}"),
+        "disable": Verb("Stop all of its workloads, as staff.", "reason", is_destructive=True),
+        "enable": Verb("Let its workloads start again, as staff.", "reason"),
+    }
+
+
+class OrganizationsKind(ObjectKind, name="organizations", prefix="org"):
+    """Tenants."""
+
+    columns = "id name max_sessions spend_cap created_at"
+    has_trace = False
+    verbs = {
+        "create": create("Make one, as staff.", "NAME max_sessions spend_cap"),
+        "update": update("name max_sessions spend_cap"),
+    }
+
+
+class MembersKind(ObjectKind, name="members", prefix="mem"):
+    """The people of an organization."""
+
+    columns = "id email role organization"
+    has_trace = False
+    verbs = {
+        "create": create("Add one.", "EMAIL role organization"),
+        "update": update("role"),
+        "delete": delete("Remove them, and revoke their keys."),
+    }
+
+
+class KeysKind(ObjectKind, name="keys", prefix="key"):
+    """API keys."""
+
+    columns = "id name hint role staff project only revoked_at"
+    filters = "project"
+    has_trace = False
+    verbs = {
+        "create": create("Make one, and show it this once.", "NAME project only member organization staff"),
+        "delete": delete("Revoke it."),
+    }
+
+
+class WebhooksKind(ObjectKind, name="webhooks", prefix="whk"):
+    """Addresses that are sent events."""
+
+    columns = "id state url events"
+    filters = "state project"
+    verbs = {
+        "create": create("Make one. Its secret is shown once.", "URL events project description"),
+        "update": update("url events description"),
+        "delete": delete("Remove it."),
+        "disable": Verb("Stop sending it events."),
+        "enable": Verb("Send it events again."),
+        "ping": Verb("Send it a test."),
+        "rotate": Verb("Give it a new secret.", "overlap_s"),
+        "replay": Verb("Send again what it has missed.", "SINCE"),
+        "deliveries": sublist("List what it has been sent.", "id type state created_at reason"),
+    }
+
+
+class EventsKind(ObjectKind, name="events", prefix="evt"):
+    """What has happened."""
+
+    columns = "id timestamp type"
+    filters = "type subject project since"
+    has_trace = False
+    verbs = {"replay": Verb("Send it again.", "webhook")}
+
+
+class UsageKind(ObjectKind, name="usage"):
+    """What has been metered, and its cost."""
+
+    columns = "organization project subject day meter quantity amount"
+    filters = "subject project meter from to group_by"
+    has_trace = False
+
+
+class InvoicesKind(ObjectKind, name="invoices", prefix="inv"):
+    """A bill for each month."""
+
+    columns = "id number state period_start total currency"
+    filters = "state organization"
+    verbs = {
+        "finalize": Verb("Close its period now, as staff.", "reason", is_destructive=True),
+        "pay": Verb("Mark it paid, as staff.", "reason"),
+        "void": Verb("Cancel it, as staff.", "reason", is_destructive=True),
+    }
+
+
+class NodesKind(ObjectKind, name="nodes", prefix="nod"):
+    """The machines that pods run on."""
+
+    columns = "id name state cpu memory_mib reason"
+    filters = "state"
+    transitional_states = "draining"
+    verbs = {
+        "cordon": Verb("Keep new pods off it."),
+        "uncordon": Verb("Let new pods on it again."),
+        "drain": Verb("Move or end what runs on it.", "deadline_s notice_s", is_destructive=True),
+        "retire": Verb("Take it out of use.", is_destructive=True),
+    }
+
+
+class PodsKind(ObjectKind, name="pods"):
+    """The pods that the runtime has now."""
+
+    columns = "owner kind phase ready restarts node age_s reason"
+    filters = "project owner helpers"
+    has_trace = False

@@ -1,4 +1,4 @@
-"""Results go to standard output, as text or as JSON. All else goes to standard error."""
+"""Printing. Results go to standard output, as text or as JSON. Everything else goes to standard error."""
 
 import json
 import shutil
@@ -19,76 +19,81 @@ COLOURS = {
     **dict.fromkeys(["failed", "error", "timed_out", "unhealthy", "past_due", "disabled"], "red"),
 }
 GAP = "  "
-LEAST_LAST_COLUMN = 24
+MIN_LAST_WIDTH = 24  # A table's last column is never truncated to less.
 
 
 def note(message: str) -> None:
-    click.echo(text.printable(message), err=True)
+    """Print one line to standard error, with its control characters escaped."""
+    click.echo(text.escape_controls(message), err=True)
 
 
-def as_json(value: Any) -> None:
+def print_json(value: Any) -> None:
     click.echo(json.dumps(value, indent=2))
 
 
-def table(rows: Sequence[dict[str, Any]], columns: Sequence[str], *, cuts: bool = True) -> None:
-    """Only the last column is ever cut, and only on a terminal, so that an id can always be copied."""
+def print_table(rows: Sequence[dict[str, Any]], columns: Sequence[str], *, truncate: bool = True) -> None:
+    """Print the rows as a table, without the columns that no row has. With --json, print them whole.
+
+    Only the last column is truncated, and only on a terminal, so that an id can always be copied.
+    """
     if wants_json():
-        return as_json(rows)
+        print_json(rows)
+        return
     from rich.cells import cell_len, set_cell_size
 
-    *columns, last = [name for name in columns if not rows or any(name in row for row in rows)]
-    lines = [[name.removesuffix("_at").removesuffix("_s").upper() for name in [*columns, last]]]
-    lines += [[_cell(name, row.get(name)) for name in [*columns, last]] for row in rows]
-    widths = [max(cell_len(line[index]) for line in lines) for index in range(len(columns))]
-    room = max(shutil.get_terminal_size().columns - sum(widths) - len(GAP) * len(widths), LEAST_LAST_COLUMN)
-    for *cells, end in lines:
-        if cuts and sys.stdout.isatty() and cell_len(end) > room:
-            end = set_cell_size(end, room - 1) + "…"
-        padded = [
-            _coloured(name, set_cell_size(cell, width))
-            for name, cell, width in zip(columns, cells, widths, strict=True)
-        ]
-        click.echo(click.style(GAP.join([*padded, end]), bold=cells == lines[0][:-1] or None))
-    return None
+    columns = [name for name in columns if not rows or any(name in row for row in rows)]
+    header = [name.removesuffix("_at").removesuffix("_s").upper() for name in columns]
+    lines = [header, *([_format_cell(name, row.get(name)) for name in columns] for row in rows)]
+    widths = [max(cell_len(line[index]) for line in lines) for index in range(len(columns) - 1)]
+    room = max(shutil.get_terminal_size().columns - sum(widths) - len(GAP) * len(widths), MIN_LAST_WIDTH)
+    for line in lines:
+        *cells, last = line
+        if truncate and sys.stdout.isatty() and cell_len(last) > room:
+            last = set_cell_size(last, room - 1) + "…"
+        padded = map(_colour_state, columns, map(set_cell_size, cells, widths))
+        click.echo(click.style(GAP.join([*padded, last]), bold=True if line is header else None))
 
 
-def details(item: dict[str, Any]) -> None:
-    """A line for each field that has a value."""
+def print_details(item: dict[str, Any]) -> None:
+    """Print each non-empty field of an API object beside its name. With --json, print the object whole."""
     if wants_json():
-        return as_json(item)
-    fields = [(text.printable(path), value) for path, value in _flatten(item) if value]
+        print_json(item)
+        return
+    fields = [(text.escape_controls(path), value) for path, value in _flatten(item) if value]
     width = max(len(path) for path, _ in fields)
     for path, value in fields:
         for index, line in enumerate(value.splitlines()):
             label = click.style(("" if index else path).ljust(width), bold=True)
-            click.echo(label + GAP + _coloured(path, text.printable(line.expandtabs())))
-    return None
+            click.echo(label + GAP + _colour_state(path, text.escape_controls(line.expandtabs())))
 
 
-def _cell(field: str, value: Any) -> str:
+def _format_cell(field: str, value: Any) -> str:
+    """Return a value in its short form for a table, or "-" if it is empty."""
     if value and field.endswith("_at"):
-        return text.from_now(value)
+        return text.format_relative_time(value)
     if value and field == "digest":
         return value.removeprefix("sha256:")[:12]
     if value and field in ("cost", "amount"):
         return f"{Decimal(value):.4f}"
-    return text.printable(text.written(field, value)) or "-"
+    return text.escape_controls(text.format_value(field, value)) or "-"
 
 
-def _coloured(field: str, cell: str) -> str:
+def _colour_state(field: str, cell: str) -> str:
+    """Return the cell in its state's colour if the field is a state, and otherwise unchanged."""
     colour = COLOURS.get(cell.strip().lower()) if field in STATE_FIELDS else None
     return click.style(cell, fg=colour) if colour else cell
 
 
-def _flatten(item: dict[str, Any], above: str = "") -> Iterator[tuple[str, str]]:
+def _flatten(item: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    """Yield the dotted path and text of each nested field. A list of objects has one line for each."""
     for field, value in item.items():
         if isinstance(value, dict):
-            yield from _flatten(value, f"{above}{field}.")
+            yield from _flatten(value, f"{prefix}{field}.")
         elif isinstance(value, list) and value and all(isinstance(each, dict) for each in value):
-            yield above + field, "\n".join(map(_in_brief, value))
+            yield prefix + field, "\n".join(map(_format_on_one_line, value))
         else:
-            yield above + field, text.written(field, value)
+            yield prefix + field, text.format_value(field, value)
 
 
-def _in_brief(item: dict[str, Any]) -> str:
+def _format_on_one_line(item: dict[str, Any]) -> str:
     return ", ".join(f"{path}: {value}" for path, value in _flatten(item) if value)

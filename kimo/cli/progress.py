@@ -1,4 +1,4 @@
-"""Progress, on standard error. Work that ends soon shows none, and so never imports rich."""
+"""Progress, on standard error. Work that ends quickly shows none, and so never imports rich."""
 
 import sys
 import threading
@@ -7,46 +7,49 @@ from contextlib import suppress
 from kimo.cli import output, text
 
 TERMINAL_DELAY_S = 0.4
-FRAME_S = 0.1
-LINE_EVERY_S = 3
+FRAME_INTERVAL_S = 0.1
+LINE_INTERVAL_S = 3
 
 
-class Progress:
-    """A spinner or a bar on a terminal. Elsewhere, a line now and then."""
+class ProgressBar:
+    """A context manager whose thread shows `message` and the byte counts, which the caller may update.
+
+    On a terminal it draws a spinner and a bar. Elsewhere it prints a line every few seconds.
+    """
 
     def __init__(self, message: str) -> None:
         self.message = message
         self.done_bytes = 0
         self.total_bytes: int | None = None
-        self._ended = threading.Event()
-        self._painter = threading.Thread(target=self._paint, daemon=True)
+        self._finished = threading.Event()
+        self._thread = threading.Thread(target=self._show_until_finished, daemon=True)
 
-    def __enter__(self) -> "Progress":
-        self._painter.start()
+    def __enter__(self) -> "ProgressBar":
+        self._thread.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._ended.set()
-        self._painter.join()
+        self._finished.set()
+        self._thread.join()
 
     def __str__(self) -> str:
-        total = f" of {text.size(self.total_bytes)}" if self.total_bytes else ""
-        amount = f" ({text.size(self.done_bytes)}{total})" if self.done_bytes else ""
-        return text.printable(self.message + amount)
+        total = f" of {text.format_size(self.total_bytes)}" if self.total_bytes else ""
+        amount = f" ({text.format_size(self.done_bytes)}{total})" if self.done_bytes else ""
+        return text.escape_controls(self.message + amount)
 
-    def _paint(self) -> None:
-        with suppress(OSError):  # Nobody is reading.
-            self._animate() if sys.stderr.isatty() else self._write_lines()
-
-    def _write_lines(self) -> None:
-        said = ""
-        while not self._ended.wait(LINE_EVERY_S):
-            if str(self) != said:
-                output.note(said := str(self))
+    def _show_until_finished(self) -> None:
+        """Print the status whenever it has changed, or on a terminal, animate it after a short delay."""
+        with suppress(OSError):  # Standard error has no reader.
+            if not sys.stderr.isatty():
+                last_line = ""
+                while not self._finished.wait(LINE_INTERVAL_S):
+                    if str(self) != last_line:
+                        output.note(last_line := str(self))
+            elif not self._finished.wait(TERMINAL_DELAY_S):
+                self._animate()
 
     def _animate(self) -> None:
-        if self._ended.wait(TERMINAL_DELAY_S):
-            return
+        """Draw a spinner and a bar until the work has finished, and then erase them."""
         from rich import console, progress
 
         with progress.Progress(
@@ -60,5 +63,5 @@ class Progress:
             redirect_stderr=False,
         ) as display:
             task = display.add_task(str(self), total=None)
-            while not self._ended.wait(FRAME_S):
+            while not self._finished.wait(FRAME_INTERVAL_S):
                 display.update(task, description=str(self), total=self.total_bytes, completed=self.done_bytes)

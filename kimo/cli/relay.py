@@ -13,76 +13,81 @@ from queue import SimpleQueue
 from typing import TextIO
 
 from kimo.cli import text
-from kimo.cli.client import RETRY_S, Api
-from kimo.cli.errors import Failure, Outage, Refusal, of_os
+from kimo.cli.client import RETRY_INTERVAL_S, Api
+from kimo.cli.errors import ApiResponseError, Failure, OutageError, to_cli_error
 
-STDIN_PIECE_BYTES = 2 * 2**20
+STDIN_CHUNK_BYTES = 2 * 2**20
 # How long input is gathered for one request, so that a fast writer does not cost a request for each line.
 GATHER_S = 0.02
 
 
-def relay(api: Api, run_id: str, *, follow: bool = True, as_log: bool = False) -> None:
-    """Byte for byte, unless it is a log and goes to a terminal. Trouble with either stream ends both."""
-    endings: SimpleQueue[Exception | None] = SimpleQueue()
+def relay_output(api: Api, run_path: str, *, follow: bool = True, as_log: bool = False) -> None:
+    """Copy a run's stdout and stderr to this process's, and raise the first error of either stream.
 
-    def carry(name: str, stream: TextIO) -> None:
+    The bytes are unchanged, except that `as_log` escapes control characters for a terminal.
+    """
+    results: SimpleQueue[Exception | None] = SimpleQueue()
+
+    def copy_stream(path: str, stream: TextIO) -> None:
+        """Copy the output at `path` to the stream, and then put the exception, or None, in `results`."""
         try:
-            pieces = (api.follow if follow else api.stream)(f"runs/{run_id}/{name}")
+            chunks = api.follow_output(path) if follow else api.stream(path)
             if as_log and stream.isatty():
-                parts = codecs.iterdecode(pieces, "utf-8", "replace")
-                pieces = (text.printable_log(part).encode() for part in parts)
-            pour(pieces, stream)
-        except Exception as trouble:
-            endings.put(trouble)
-        else:
-            endings.put(None)
+                parts = codecs.iterdecode(chunks, "utf-8", "replace")
+                chunks = (text.escape_log(part).encode() for part in parts)
+            write_unbuffered(chunks, stream)
+            results.put(None)
+        except Exception as error:
+            results.put(error)
 
     streams = {"stdout": sys.stdout, "stderr": sys.stderr}
     for name, stream in streams.items():
-        threading.Thread(target=carry, args=[name, stream], daemon=True).start()
+        threading.Thread(target=copy_stream, args=[f"{run_path}/{name}", stream], daemon=True).start()
     for _ in streams:
-        if trouble := endings.get():
-            raise trouble
+        if error := results.get():
+            raise error
 
 
-def pour(pieces: Iterable[bytes], stream: TextIO) -> None:
-    """Past the stream's own buffer, whose lock no thread may hold when the process ends."""
-    with open(stream.fileno(), "wb", closefd=False) as sink:
-        for piece in pieces:
-            sink.write(piece)
-            sink.flush()
+def write_unbuffered(chunks: Iterable[bytes], stream: TextIO) -> None:
+    """Write each chunk to the stream's descriptor at once.
+
+    This bypasses the stream's own buffer, whose lock a daemon thread must not hold when Python exits.
+    """
+    with open(stream.fileno(), "wb", closefd=False) as file:
+        for chunk in chunks:
+            file.write(chunk)
+            file.flush()
 
 
-def send_stdin(api: Api, run_path: str, failures: list[Failure]) -> None:
-    """Send all of standard input to the run. If that fails, add the error to `failures` and cancel the run.
+def send_stdin(api: Api, run_path: str, errors: list[Failure]) -> None:
+    """Send all of standard input to the run. If that fails, add the error to `errors` and cancel the run.
 
-    Each piece is a request of its own, which can be repeated, and which no proxy that buffers can hold back.
+    Each chunk is a request of its own, which can be repeated, and which a buffering proxy cannot delay.
     """
     try:
-        has_ended = False
-        while not has_ended:
-            piece, has_ended = _read_stdin()
-            _put_stdin(api, run_path, piece, close=has_ended)
+        is_eof = False
+        while not is_eof:
+            chunk, is_eof = _read_stdin()
+            _put_stdin(api, f"{run_path}/stdin", chunk, close=is_eof)
     except (Failure, OSError) as error:
-        if isinstance(error, Refusal) and error.status == 409:  # The command has ended, or closed its input.
-            return
-        failures.append(of_os(error) if isinstance(error, OSError) else error)
+        if isinstance(error, ApiResponseError) and error.status == 409:
+            return  # The command has ended, or closed its input.
+        errors.append(to_cli_error(error))
         with suppress(Failure):
-            api.patiently(lambda: api.call("DELETE", run_path))
+            api.call_with_retry("DELETE", run_path)
 
 
 def _read_stdin() -> tuple[bytes, bool]:
-    """Wait for standard input, and return what comes within GATHER_S, and whether it has ended."""
+    """Wait for standard input, and return what arrives within GATHER_S, and whether the input has ended."""
     select.select([sys.stdin], [], [])
     data, deadline = bytearray(), time.monotonic() + GATHER_S
-    while (
-        len(data) < STDIN_PIECE_BYTES
-        and select.select([sys.stdin], [], [], max(deadline - time.monotonic(), 0))[0]
-    ):
+    while len(data) < STDIN_CHUNK_BYTES:
+        if not select.select([sys.stdin], [], [], max(deadline - time.monotonic(), 0))[0]:
+            break
         try:
-            chunk = os.read(sys.stdin.fileno(), STDIN_PIECE_BYTES - len(data))
+            chunk = os.read(sys.stdin.fileno(), STDIN_CHUNK_BYTES - len(data))
         except OSError as error:
-            if error.errno != errno.EBADF:  # nohup leaves it open, but not for reading.
+            if error.errno != errno.EBADF:  # nohup leaves standard input open, but not for reading.
                 raise
             chunk = b""
         if not chunk:
@@ -91,17 +96,14 @@ def _read_stdin() -> tuple[bytes, bool]:
     return bytes(data), False
 
 
-def _put_stdin(api: Api, run_path: str, piece: bytes, close: bool) -> None:
-    """Send one piece exactly once, retrying for as long as the run is queued or a proxy times out.
+def _put_stdin(api: Api, path: str, chunk: bytes, close: bool) -> None:
+    """PUT one chunk of stdin exactly once, retrying while the run is queued or a proxy times out.
 
-    The thread that follows the run's output ends the process if Kimo stays away.
+    This has no deadline: the thread that follows the run's output ends the process after a long outage.
     """
-    options = {"idempotency_key": os.urandom(16).hex(), "timeout_s": None}
+    options = {"headers": {"Idempotency-Key": os.urandom(16).hex()}, "timeout_s": None}
     while True:
-        with (
-            suppress(Outage),
-            api.open("PUT", f"{run_path}/stdin", {"close": close}, piece, **options) as answer,
-        ):
-            answer.read()
+        with suppress(OutageError), api.open("PUT", path, {"close": close}, chunk, **options) as response:
+            response.read()
             return
-        time.sleep(RETRY_S)
+        time.sleep(RETRY_INTERVAL_S)

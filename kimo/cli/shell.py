@@ -3,7 +3,6 @@
 import base64
 import os
 import select
-import shutil
 import signal
 import sys
 import termios
@@ -16,21 +15,21 @@ from typing import Any
 import click
 
 from kimo.cli import fields, runs, targets
-from kimo.cli.cleanup import temporary
+from kimo.cli.cleanup import temporary_object
 from kimo.cli.client import Api, Json
 from kimo.cli.errors import Failure
-from kimo.cli.relay import pour
+from kimo.cli.relay import write_unbuffered
 
-KEYS_BYTES = 2**14
-LARGEST = 1000
+READ_BYTES = 2**14
+MAX_ROWS_OR_COLUMNS = 1000
 
 
-@click.command(cls=runs.CommandLast, params=[*map(fields.option, (*runs.SANDBOX, "env"))])
+@click.command("shell", cls=runs.RemoteExecCommand, params=fields.build_options(*runs.SANDBOX_FIELDS, "env"))
 @runs.copy_option
 @runs.cwd_option
 @click.argument("target", required=False)
 @click.argument("command", nargs=-1, type=click.UNPROCESSED)
-def shell(
+def shell_command(
     target: str | None, command: tuple[str, ...], copy: tuple[str, ...], env: Json, cwd: str, **sandbox: Any
 ) -> None:
     """Open a terminal in a session or an environment, or with no TARGET, in a fresh sandbox.
@@ -38,71 +37,71 @@ def shell(
     It runs COMMAND, or else bash or sh. A script that is piped in runs with no terminal.
     """
     api = Api()
-    if target and (copy or fields.given(sandbox).keys() - {"project"}):
+    if target and (copy or fields.to_body(sandbox).keys() - {"project"}):
         raise click.UsageError("Those options are for a fresh sandbox. Leave them out, or the target.")
-    with ExitStack() as made:
+    with ExitStack() as stack:
         if target:
-            workplace = targets.enter(api, target, sandbox["project"]).path
+            exec_target = targets.resolve_exec_target(api, target, sandbox["project"])
         else:
-            workplace = made.enter_context(runs.fresh_sandbox(api, sandbox, copy))
+            exec_target = stack.enter_context(runs.temporary_sandbox(api, sandbox, copy))
         if sys.stdin.isatty():
             words = command[0] if len(command) == 1 else command
-            code = _attach(api, workplace, {"command": words, "env": env, "cwd": cwd})
+            code = _attach_terminal(api, exec_target, {"command": words, "env": env, "cwd": cwd})
         else:
-            code = runs.carry_out(api, workplace, command or ("sh", "-s"), env=env, cwd=cwd)
+            code = runs.run_remotely(api, exec_target, command or ("sh", "-s"), env=env, cwd=cwd)
     raise SystemExit(code)
 
 
-def _attach(api: Api, workplace: str, options: Json) -> int:
-    with temporary(api, f"{workplace}/terminals", options | _size()) as terminal:
-        path = f"{workplace}/terminals/{terminal['id']}"
-        with _raw_mode(), _resizes() as resized:
-            threading.Thread(target=_type, args=[api, path, resized], daemon=True).start()
-            pour(api.follow(f"{path}/output"), sys.stdout)
+def _attach_terminal(api: Api, exec_target: str, body: Json) -> int:
+    """Create a remote terminal, connect the user's to it until its command ends, and return the exit code."""
+    with temporary_object(api, f"{exec_target}/terminals", body | _get_window_size()) as terminal:
+        path = f"{exec_target}/terminals/{terminal['id']}"
+        with _raw_mode(), _watch_resizes() as resize_fd:
+            threading.Thread(target=_forward_input, args=[api, path, resize_fd], daemon=True).start()
+            write_unbuffered(api.follow_output(f"{path}/output"), sys.stdout)
         code = api.get(path)["exit_code"]
     return runs.KIMO_FAILED if code is None else code
 
 
-def _type(api: Api, terminal: str, resized: int) -> None:
-    keyboard = sys.stdin.fileno()
+def _forward_input(api: Api, terminal_path: str, resize_fd: int) -> None:
+    """Send keystrokes and changes of the window's size to the remote terminal, until standard input ends."""
     with suppress(OSError):  # The window has been closed.
         while True:
-            ready, _, _ = select.select([keyboard, resized], [], [])
-            with suppress(Failure):  # If the terminal is gone, its output ends too.
-                if resized in ready:
-                    os.read(resized, KEYS_BYTES)
-                    api.call("POST", f"{terminal}:resize", _size())
-                elif keys := os.read(keyboard, KEYS_BYTES):
-                    api.call("POST", f"{terminal}:write", {"base64": base64.b64encode(keys).decode()})
+            ready, _, _ = select.select([sys.stdin, resize_fd], [], [])
+            with suppress(Failure):  # If the remote terminal is gone, its output ends, and so the command.
+                if resize_fd in ready:
+                    os.read(resize_fd, READ_BYTES)
+                    api.call("POST", f"{terminal_path}:resize", _get_window_size())
+                elif keys := os.read(sys.stdin.fileno(), READ_BYTES):
+                    api.call("POST", f"{terminal_path}:write", {"base64": base64.b64encode(keys).decode()})
                 else:
                     return
 
 
-def _size() -> Json:
-    try:
-        size = os.get_terminal_size(sys.stdin.fileno())
-    except OSError:
-        size = shutil.get_terminal_size()
-    return {"cols": min(size.columns or 80, LARGEST), "rows": min(size.lines or 24, LARGEST)}
+def _get_window_size() -> Json:
+    """Return the size of the user's terminal as the API's `cols` and `rows`, within the API's limit."""
+    columns, rows = os.get_terminal_size(sys.stdin.fileno())
+    return {"cols": min(columns or 80, MAX_ROWS_OR_COLUMNS), "rows": min(rows or 24, MAX_ROWS_OR_COLUMNS)}
 
 
 @contextmanager
 def _raw_mode() -> Iterator[None]:
-    before = termios.tcgetattr(sys.stdin)
-    tty.setraw(sys.stdin, termios.TCSANOW)  # What was typed ahead is kept.
+    """Put the user's terminal in raw mode for the block, and keep what was typed ahead."""
+    previous_mode = termios.tcgetattr(sys.stdin)
+    tty.setraw(sys.stdin, termios.TCSANOW)
     try:
         yield
     finally:
         with suppress(termios.error):
-            termios.tcsetattr(sys.stdin, termios.TCSADRAIN, before)
+            termios.tcsetattr(sys.stdin, termios.TCSADRAIN, previous_mode)
 
 
 @contextmanager
-def _resizes() -> Iterator[int]:
-    """A descriptor that is readable when the window has changed. A signal's handler must make no call."""
-    resized, tell = os.pipe()
-    before = signal.signal(signal.SIGWINCH, lambda *_: os.write(tell, b"."))
+def _watch_resizes() -> Iterator[int]:
+    """Yield a descriptor that is readable after each SIGWINCH, since a handler must make no request."""
+    read_fd, write_fd = os.pipe()
+    previous_handler = signal.signal(signal.SIGWINCH, lambda *_: os.write(write_fd, b"."))
     try:
-        yield resized
+        yield read_fd
     finally:
-        signal.signal(signal.SIGWINCH, before)
+        signal.signal(signal.SIGWINCH, previous_handler)

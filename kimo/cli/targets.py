@@ -1,4 +1,4 @@
-"""From what was typed to one object: an id, a name, or kind/name."""
+"""Resolving what the user typed (an id, a name, or kind/name) to one object."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,25 +6,22 @@ from urllib.parse import quote
 
 from kimo.cli import kinds, waiting
 from kimo.cli.client import Api, Json
-from kimo.cli.errors import Failure, Refusal
-from kimo.cli.kinds import KINDS, Kind
-from kimo.cli.progress import Progress
+from kimo.cli.errors import ApiResponseError, Failure
+from kimo.cli.kinds import KINDS, ObjectKind
+from kimo.cli.progress import ProgressBar
 
-WORKPLACES = [KINDS["environments"], KINDS["sessions"]]
-FOUND_BY_THE_API = ("sessions", "instances", "templates", "projects", "nodes")
-# For the others, the fields that can stand for an id.
-NAMED_BY = {
+# The API accepts a name in place of the id for these kinds.
+RESOLVED_BY_API = ("sessions", "instances", "templates", "projects", "nodes")
+# For other kinds, the CLI searches the list by these fields, in order.
+NAME_FIELDS = {
     "environments": ("name", "host"),
-    "snapshots": ("name",),
-    "volumes": ("name",),
-    "organizations": ("name",),
-    "keys": ("name",),
     "members": ("email",),
+    **dict.fromkeys(["snapshots", "volumes", "organizations", "keys"], ("name",)),
 }
 
 
-class Target(NamedTuple):
-    kind: Kind
+class ObjectRef(NamedTuple):
+    kind: ObjectKind
     id: str
 
     @property
@@ -32,64 +29,66 @@ class Target(NamedTuple):
         return f"{self.kind.name}/{self.id}"
 
 
-def find(api: Api, typed: str, among: Sequence[Kind], project: str | None = None) -> Target:
-    """Where kinds share a name, the first of them has it."""
-    word, _, name = (typed := typed.strip()).partition("/")
-    if name and (kind := kinds.named(word.lower())) and kind in among:
-        among, typed = [kind], name
-    wanted = " or ".join(kind.singular for kind in among) if len(among) <= 3 else "such object"
-    if kind := kinds.of_id(typed.lower()):
-        if kind not in among:
-            raise Failure(f"{typed} is among the {kind.name}. This takes {', '.join(k.name for k in among)}.")
-        return Target(kind, quote(typed.lower()))
-    for kind in among:
-        found = named(api, kind, typed, project)
-        if len(found) > 1:
-            ids = ", ".join(each["id"] for each in found[:5])
-            raise Failure(f"{len(found)} {kind.name} are called {typed!r}. Give an id: {ids}.")
-        if found:
-            return Target(kind, found[0]["id"])
-    raise Failure(f"No {wanted} has the id or name {typed!r}.")
+def resolve(api: Api, target: str, kind_names: Sequence[str], project: str | None = None) -> ObjectRef:
+    """Return the object that an id, a name or kind/name refers to. The first kind that has the name wins.
+
+    An id is not checked for existence. Raise Failure if the target is unknown, ambiguous or of another kind.
+    """
+    target = target.strip()
+    prefix, _, name = target.partition("/")
+    if name and (kind := kinds.find_by_name(prefix.lower())) and kind.name in kind_names:
+        kind_names, target = [kind.name], name
+    if kind := kinds.find_by_id(target.lower()):
+        if kind.name not in kind_names:
+            raise Failure(f"{target} is among the {kind.name}. This takes {', '.join(kind_names)}.")
+        return ObjectRef(kind, quote(target.lower()))
+    candidates = [KINDS[name] for name in kind_names]
+    for kind in candidates:
+        matches = list_by_name(api, kind, target, project)
+        if len(matches) > 1:
+            ids = ", ".join(each["id"] for each in matches[:5])
+            raise Failure(f"{len(matches)} {kind.name} are called {target!r}. Give an id: {ids}.")
+        if matches:
+            return ObjectRef(kind, matches[0]["id"])
+    noun = " or ".join(kind.singular for kind in candidates) if len(candidates) <= 3 else "such object"
+    raise Failure(f"No {noun} has the id or name {target!r}.")
 
 
-def enter(api: Api, typed: str, project: str | None) -> Target:
-    """Return the session or environment to work in. A named session that sleeps is started first."""
-    target = find(api, typed, WORKPLACES, project)
-    if target.kind.name != "sessions" or typed.strip().lower().endswith(target.id):
-        return target
-    with Progress(f"Starting {typed}") as progress:
-        return Target(
-            target.kind, waiting.settle(api, api.call("POST", f"{target.path}:wake"), progress)["id"]
-        )
+def resolve_exec_target(api: Api, target: str, project: str | None) -> str:
+    """Return the API path of an environment or a session. A session that is given by name is woken first."""
+    ref = resolve(api, target, ["environments", "sessions"], project)
+    if ref.kind.name != "sessions" or target.strip().lower().endswith(ref.id):
+        return ref.path
+    with ProgressBar(f"Starting {target}") as progress:
+        session = waiting.wait_until_settled(api, api.call("POST", f"{ref.path}:wake"), progress)
+    return f"sessions/{session['id']}"
 
 
-def named(api: Api, kind: Kind, name: str, project: str | None, fields: Sequence[str] = ()) -> list[Json]:
+def list_by_name(
+    api: Api, kind: ObjectKind, name: str, project: str | None, fields: Sequence[str] = ()
+) -> list[Json]:
     """Return the objects of the key's own organization that have the name, in one of `fields` if given."""
-    if kind.name in FOUND_BY_THE_API and name.strip("."):
+    if kind.name in RESOLVED_BY_API and name.strip("."):
         try:
             return [api.get(f"{kind.name}/{quote(name, safe='', errors='replace')}", project=project)]
-        except Refusal as refusal:
-            if refusal.status != 404:
+        except ApiResponseError as error:
+            if error.status != 404:
                 raise
-    for field in fields or NAMED_BY.get(kind.name, ()):
-        if found := [
-            each for each in _candidates(api, kind, field, name, project) if _has(each, field, name)
-        ]:
-            # A staff key sees every tenant's, and a name must never reach one of those by accident.
-            own = api.get("me")["organization"]
-            return [each for each in found if each.get("organization", own) == own]
+    for field in fields or NAME_FIELDS.get(kind.name, ()):
+        if matches := _list_by_field(api, kind, field, name, project):
+            # A staff key sees every tenant's objects, and a name must never reach one of those by accident.
+            organization = api.get("me")["organization"]
+            return [each for each in matches if each.get("organization", organization) == organization]
     return []
 
 
-def _candidates(api: Api, kind: Kind, field: str, name: str, project: str | None) -> list[Json]:
+def _list_by_field(api: Api, kind: ObjectKind, field: str, value: str, project: str | None) -> list[Json]:
+    """Return the objects whose `field` equals `value` in any letter case, unless deleted or revoked."""
     try:
-        return list(api.each(kind.name, project=project, **{field: name} if kind.filters else {}))
-    except Refusal as refusal:
-        if field in refusal.fields:  # It could be no name of that sort.
+        items = list(api.paginate(kind.name, project=project, **{field: value} if kind.filters else {}))
+    except ApiResponseError as error:
+        if field in error.fields:  # The value is not valid for this field, so no object has it.
             return []
         raise
-
-
-def _has(item: Json, field: str, name: str) -> bool:
-    is_gone = item.get("state") == "deleted" or item.get("revoked_at")
-    return not is_gone and (item[field] or "").casefold() == name.casefold()
+    live = [item for item in items if item.get("state") != "deleted" and not item.get("revoked_at")]
+    return [item for item in live if (item[field] or "").casefold() == value.casefold()]

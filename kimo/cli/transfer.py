@@ -1,4 +1,4 @@
-"""Files and folders, streamed both ways. No name that a sandbox gives may lead out of the destination."""
+"""Streaming files and folders both ways. No name that a sandbox lists may lead out of the destination."""
 
 import os
 import posixpath
@@ -8,51 +8,50 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 from urllib.parse import quote, unquote_to_bytes
 
 from kimo.cli import output
-from kimo.cli.client import PIECE_BYTES, Api, Json, pieces
-from kimo.cli.errors import Failure, Refusal
-from kimo.cli.progress import Progress
+from kimo.cli.client import CHUNK_BYTES, Api, Json, iter_chunks
+from kimo.cli.errors import ApiResponseError, Failure
+from kimo.cli.progress import ProgressBar
 
-AT_ONCE = 4
+MAX_PARALLEL_COPIES = 4
 
 
-@dataclass(frozen=True)
-class Place:
-    """A path in a session or an environment."""
+class Place(NamedTuple):
+    """A path in the workspace or the volume of the session or environment at the API path `exec_target`."""
 
-    workplace: str
+    exec_target: str
     path: str = ""
-    at: str = "workspace"
+    root: str = "workspace"
 
     @property
     def route(self) -> str:
-        return f"{self.workplace}/files/{quote(os.fsencode(self.path))}"
+        return f"{self.exec_target}/files/{quote(os.fsencode(self.path))}"
 
-    @property
-    def name(self) -> str:
-        return posixpath.basename(self.path)
-
-    def joined(self, name: str) -> "Place":
-        return replace(self, path=posixpath.join(self.path, name))
+    def join(self, name: str) -> "Place":
+        return self._replace(path=posixpath.join(self.path, name))
 
 
 @dataclass
-class Tally:
+class TransferTotals:
+    """What has been copied. `kimo cp --json` prints these fields."""
+
     files: int = 0
     bytes: int = 0
     skipped: list[str] = field(default_factory=list)
 
 
 class Transfer:
+    """A set of copies with shared totals. As a context manager, it shows progress and lists skipped paths."""
+
     def __init__(self, api: Api) -> None:
-        self.api, self.tally, self.progress = api, Tally(), Progress("Copying")
-        self._counting, self._is_given_up = threading.Lock(), False
+        self.api, self.tally, self.progress = api, TransferTotals(), ProgressBar("Copying")
+        self._totals_lock, self._is_cancelled = threading.Lock(), False
 
     def __enter__(self) -> "Transfer":
         self.progress.__enter__()
@@ -63,208 +62,224 @@ class Transfer:
         for path in self.tally.skipped:
             output.note(f"Left out {path}: it is not a file, a folder or a link.")
 
-    def is_folder(self, place: Place) -> bool:
-        if not place.path:
+    def is_folder(self, remote: Place) -> bool:
+        """Return whether the remote path is a folder. An API error gives False: the copy will report it."""
+        if not remote.path:
             return True
         try:
-            with self.api.open("GET", place.route, {"at": place.at, "limit": 1}) as answer:
-                return answer.headers.get("Kimo-Type") == "folder"
-        except Refusal:  # If it is more than a missing file, the copy will say so.
+            with self.api.open("GET", remote.route, {"at": remote.root, "limit": 1}) as response:
+                return response.headers.get("Kimo-Type") == "folder"
+        except ApiResponseError:
             return False
 
-    def send(self, source: Path, place: Place) -> None:
-        if not source.is_dir():
-            return self._put_file(source, place)
-        files, empty_folders = self._survey(source)
-        self._together(
-            [partial(self._put_member, path, place.joined(str(path.relative_to(source)))) for path in files],
-            sum(path.lstat().st_size for path in files),
-        )
-        for path in empty_folders:  # The API makes a folder only for a file.
-            marker = place.joined(str(path.relative_to(source) / f".kimo-{os.urandom(6).hex()}"))
-            self.api.upload(marker.route, [], 0, at=marker.at)
-            self.api.call("DELETE", marker.route, at=marker.at)
-        return None
+    def download(self, remote: Place, destination: Path, *, follow_link: bool) -> None:
+        """Copy a remote file or folder to `destination`. No link below the destination is followed.
 
-    def fetch(self, place: Place, destination: Path, *, is_chosen: bool) -> None:
-        """A destination that the user has chosen may be a link or a device. Below it, none is followed."""
-        if self.is_folder(place):
-            self._get_folder(place, destination.resolve() if is_chosen else destination)
-        elif is_chosen and destination.exists() and not destination.is_file():
+        With `follow_link`, for a path that the user typed, the destination itself may be a link or a device.
+        """
+        path = destination.resolve() if follow_link else destination
+        if self.is_folder(remote):
+            self._download_folder(remote, path)
+        elif follow_link and destination.exists() and not destination.is_file():
             with destination.open("wb") as device:
-                self.get(place, device)
+                self.download_stream(remote, device)
         else:
-            self._get_file(place, destination.resolve() if is_chosen else destination, self._mode_of(place))
+            self._download_file(remote, path, self._fetch_mode(remote))
 
-    def _survey(self, folder: Path) -> tuple[list[Path], list[Path]]:
-        files, empty_folders, unseen = list[Path](), list[Path](), [folder]
-        while unseen:
-            paths = sorted((parent := unseen.pop()).iterdir())
+    def upload(self, source: Path, destination: Place) -> None:
+        """Upload a file, or a folder's files, links and empty folders. Record other entries as skipped."""
+        if not source.is_dir():
+            self._upload_file(source, destination)
+            return
+        pending, copies, size = [(source, destination)], list[Callable[[], None]](), 0
+        empty_folders = []
+        while pending:
+            folder, remote = pending.pop()
+            paths = sorted(folder.iterdir())
             kept = [path for path in paths if path.is_symlink() or path.is_dir() or path.is_file()]
             self.tally.skipped += map(str, sorted({*paths} - {*kept}))
-            unseen += [path for path in kept if path.is_dir() and not path.is_symlink()]
-            files += [path for path in kept if path.is_symlink() or path.is_file()]
-            empty_folders += [] if kept else [parent]
-        return files, empty_folders
+            if not kept:
+                empty_folders.append(remote)
+            for path in kept:
+                if path.is_symlink() or path.is_file():
+                    upload = self._upload_link if path.is_symlink() else self._upload_file
+                    copies.append(partial(upload, path, remote.join(path.name)))
+                    size += path.lstat().st_size
+                else:
+                    pending.append((path, remote.join(path.name)))
+        self._run_in_parallel(copies, size)
+        for remote in empty_folders:  # The API creates a folder only as the parent of a file.
+            marker = remote.join(_make_temporary_name())
+            self.api.upload(marker.route, [], 0, at=marker.root)
+            self.api.call("DELETE", marker.route, at=marker.root)
 
-    def _put_member(self, path: Path, place: Place) -> None:
-        """Send a file of a folder, or a link as a link."""
-        if not path.is_symlink():
-            return self._put_file(path, place)
-        target = os.readlink(os.fsencode(path))  # noqa: PTH115
-        with _naming(place), self._copying(place, None):
-            self.api.upload(place.route, lambda: [target], len(target), at=place.at, type="link")
-        return None
+    def _upload_link(self, path: Path, remote: Place) -> None:
+        """Create a symbolic link at the remote path, with the same target as the local link."""
+        target = os.fsencode(os.readlink(path))  # noqa: PTH115  # pathlib would normalize the target.
+        with _prefix_errors(remote), self._track_file(remote, None):
+            self.api.upload(remote.route, lambda: [target], len(target), at=remote.root, type="link")
 
-    def _put_file(self, path: Path, place: Place) -> None:
+    def _upload_file(self, path: Path, remote: Place) -> None:
+        """Upload a file with its permission bits. It may be a pipe or a device, of unknown size."""
         with path.open("rb") as file:
             status = os.fstat(file.fileno())
             size = status.st_size if stat.S_ISREG(status.st_mode) and status.st_size else None
-            self.put(file, place, size, f"{status.st_mode & 0o777:03o}")
+            self.put(file, remote, size, f"{status.st_mode & 0o777:03o}")
 
-    def put(self, file: BinaryIO, place: Place, size: int | None = None, mode: str | None = None) -> None:
+    def put(self, file: BinaryIO, remote: Place, size: int | None = None, mode: str | None = None) -> None:
+        """Upload `size` bytes of an open file, or all the rest. Only a seekable file can be sent again."""
         start, sent = file.tell() if file.seekable() else None, 0
 
-        def content() -> Iterator[bytes]:
+        def read_chunks() -> Iterator[bytes]:
+            """Yield the content from its start and count it. Raise Failure if it ends before `size`."""
             nonlocal sent
             if start is not None:
                 file.seek(start)
-            self._count(-sent)  # By a try that was refused.
-            sent, left = 0, sys.maxsize if size is None else size  # A file that grows is sent as it was.
-            while left and (piece := file.read(min(left, PIECE_BYTES))):
-                self._count(len(piece))
-                sent, left = sent + len(piece), left - len(piece)
-                yield piece
-            if size and left:
+            self._add_bytes(-sent)  # Take back the count of a rate-limited attempt.
+            sent, limit = 0, sys.maxsize if size is None else size
+            while chunk := file.read(min(limit - sent, CHUNK_BYTES)):
+                self._add_bytes(len(chunk))
+                sent += len(chunk)
+                yield chunk
+            if size and sent < size:
                 raise Failure(f"{file.name} has shrunk while it was being copied.")
 
-        with _naming(place), self._copying(place, size):
-            self.api.upload(
-                place.route, content() if start is None else content, size, at=place.at, mode=mode
-            )
+        with _prefix_errors(remote), self._track_file(remote, size):
+            content = read_chunks() if start is None else read_chunks
+            self.api.upload(remote.route, content, size, at=remote.root, mode=mode)
 
-    def _get_folder(self, top: Place, destination: Path) -> None:
-        unseen, copies, size = [(top, destination)], list[Callable[[], None]](), 0
+    def _download_folder(self, source: Place, destination: Path) -> None:
+        """Download a folder's contents. Raise Failure rather than write through a local link."""
+        pending, copies, size = [(source, destination)], list[Callable[[], None]](), 0
         links: dict[Path, bytes] = {}
-        while unseen:
-            place, folder = unseen.pop()
+        while pending:
+            remote, folder = pending.pop()
             if folder.is_symlink():
                 raise Failure(f"{folder} is a link here, and nothing is written through one.")
             folder.mkdir(parents=True, exist_ok=True)
-            with _naming(place):
-                entries = list(self.api.each(place.route, at=place.at))
+            with _prefix_errors(remote):
+                entries = list(self.api.paginate(remote.route, at=remote.root))
             for entry in entries:
-                name = _checked_name(entry)
+                name = _parse_name(entry)
                 if entry["type"] == "folder":
-                    unseen.append((place.joined(name), folder / name))
+                    pending.append((remote.join(name), folder / name))
                 elif entry["type"] == "file":
-                    copies.append(partial(self._get_file, place.joined(name), folder / name, _mode(entry)))
+                    mode = _parse_mode(entry)
+                    copies.append(partial(self._download_file, remote.join(name), folder / name, mode))
                     size += entry["size"]
                 elif entry["type"] == "link" and entry.get("link"):
                     links[folder / name] = unquote_to_bytes(entry["link"]).replace(b"\0", b"")
                 else:
-                    self.tally.skipped.append(place.joined(name).path)
-        self._together(copies, size)
-        self._make_links(links)
-
-    def _make_links(self, links: dict[Path, bytes]) -> None:
-        """Make the links after everything else, so that nothing is written through one."""
-        for path, target in links.items():
-            with _draft_of(path) as draft:
-                draft.symlink_to(os.fsdecode(target))
+                    self.tally.skipped.append(remote.join(name).path)
+        self._run_in_parallel(copies, size)
+        for path, target in links.items():  # Links come last, so that nothing is written through one.
+            with _replace_on_success(path) as temporary:
+                temporary.symlink_to(os.fsdecode(target))
             self.tally.files += 1
 
-    def _together(self, copies: list[Callable[[], None]], size: int) -> None:
-        self.progress.total_bytes = self.progress.done_bytes + size
-        threads = ThreadPoolExecutor(AT_ONCE)
+    def _run_in_parallel(self, copies: list[Callable[[], None]], total_bytes: int) -> None:
+        """Call the functions on a few threads. On an error or Ctrl-C, cancel the others and raise it."""
+        self.progress.total_bytes = self.progress.done_bytes + total_bytes
+        executor = ThreadPoolExecutor(MAX_PARALLEL_COPIES)
         try:
-            for copy in [*map(threads.submit, copies)]:
-                copy.result()
+            for future in [executor.submit(copy) for copy in copies]:
+                future.result()
         except BaseException:
-            self._is_given_up = True  # Those under way stop at their next piece, and remove their drafts.
+            self._is_cancelled = True  # Running copies stop at their next chunk, and remove partial files.
             raise
         finally:
-            threads.shutdown(cancel_futures=True)
+            executor.shutdown(cancel_futures=True)
 
-    def _get_file(self, place: Place, path: Path, mode: int) -> None:
-        with replacing(path, mode) as file:
-            self.get(place, file)
+    def _download_file(self, remote: Place, path: Path, mode: int) -> None:
+        """Download a file, which replaces `path` only once it is complete."""
+        with open_atomically(path, mode) as file:
+            self.download_stream(remote, file)
 
-    def get(self, place: Place, file: BinaryIO) -> None:
-        with _naming(place), self.api.open("GET", place.route, {"at": place.at}) as answer:
-            if answer.headers.get("Kimo-Type") != "file":
-                raise Failure(f"{place.path or 'The workspace'} is a folder. Copy it to a folder.")
-            with self._copying(place, answer.length_remaining):
-                for piece in pieces(answer):
-                    self._count(len(piece))
-                    file.write(piece)
+    def download_stream(self, remote: Place, file: BinaryIO) -> None:
+        """Write a remote file's content to an open file. Raise Failure if the remote path is a folder."""
+        with _prefix_errors(remote), self.api.open("GET", remote.route, {"at": remote.root}) as response:
+            if response.headers.get("Kimo-Type") != "file":
+                raise Failure(f"{remote.path or 'The workspace'} is a folder. Copy it to a folder.")
+            with self._track_file(remote, int(response.headers.get("Content-Length", 0))):
+                for chunk in iter_chunks(response):
+                    self._add_bytes(len(chunk))
+                    file.write(chunk)
             file.flush()
 
-    def _mode_of(self, place: Place) -> int:
-        with _naming(place):
-            for entry in self.api.each(replace(place, path=posixpath.dirname(place.path)).route, at=place.at):
-                if entry["type"] == "file" and _checked_name(entry) == place.name:
-                    return _mode(entry)
+    def _fetch_mode(self, remote: Place) -> int:
+        """Return a remote file's permission bits from its folder's listing, or 0o644 if it is not listed."""
+        folder, name = posixpath.split(remote.path)
+        with _prefix_errors(remote):
+            for entry in self.api.paginate(remote._replace(path=folder).route, at=remote.root):
+                if entry["type"] == "file" and _parse_name(entry) == name:
+                    return _parse_mode(entry)
         return 0o644
 
     @contextmanager
-    def _copying(self, place: Place, size: int | None) -> Iterator[None]:
-        self.progress.message = f"Copying {place.path}"
+    def _track_file(self, remote: Place, size: int | None) -> Iterator[None]:
+        """Show the file in the progress bar, and count it as copied if the block succeeds."""
+        self.progress.message = f"Copying {remote.path}"
         if size:
             self.progress.total_bytes = max(self.progress.total_bytes or 0, self.progress.done_bytes + size)
         yield
-        with self._counting:
+        with self._totals_lock:
             self.tally.files += 1
 
-    def _count(self, more_bytes: int) -> None:
-        if self._is_given_up:
-            raise Failure("The copy has been given up.")
-        with self._counting:
-            self.progress.done_bytes = self.tally.bytes = self.tally.bytes + more_bytes
+    def _add_bytes(self, count: int) -> None:
+        """Add to the bytes copied. Raise Failure, which stops the calling copy, if another has failed."""
+        if self._is_cancelled:
+            raise Failure("The copy was cancelled.")
+        with self._totals_lock:
+            self.progress.done_bytes = self.tally.bytes = self.tally.bytes + count
 
 
 @contextmanager
-def replacing(path: Path, mode: int) -> Iterator[BinaryIO]:
-    """Yield a new file that takes the name once it is whole. It replaces a link, and follows none."""
-    with (
-        _draft_of(path) as draft,
-        os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file,
-    ):
+def open_atomically(path: Path, mode: int) -> Iterator[BinaryIO]:
+    """Yield a new file that replaces `path` if the block succeeds. A link there is replaced, not followed."""
+    opener = partial(os.open, mode=mode)
+    with _replace_on_success(path) as temporary, open(temporary, "xb", opener=opener) as file:
         yield file
 
 
 @contextmanager
-def _draft_of(path: Path) -> Iterator[Path]:
+def _replace_on_success(path: Path) -> Iterator[Path]:
+    """Yield an unused path beside `path`. Rename it to `path` if the block succeeds, or else remove it."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".kimo-{os.urandom(6).hex()}")
+    temporary = path.with_name(_make_temporary_name())
     try:
-        yield draft
-        draft.replace(path)
+        yield temporary
+        temporary.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
-def name_of(source: str) -> str:
-    """What it is called in the folder that it goes into. `.` has no name: what it holds is copied."""
+def _make_temporary_name() -> str:
+    return f".kimo-{os.urandom(6).hex()}"
+
+
+def get_copy_name(source: str) -> str:
+    """Return a source's name in the destination folder, or "" for `.` and `..`, whose contents are copied."""
     name = posixpath.basename(source.rstrip("/"))
     return "" if name in (".", "..") else name
 
 
 @contextmanager
-def _naming(place: Place) -> Iterator[None]:
+def _prefix_errors(remote: Place) -> Iterator[None]:
+    """Raise an API error from the block again as a Failure that begins with ID:PATH."""
     try:
         yield
-    except Refusal as refusal:
-        raise Failure(f"{place.workplace.partition('/')[2]}:{place.path}: {refusal.message}") from None
+    except ApiResponseError as error:
+        raise Failure(f"{remote.exec_target.partition('/')[2]}:{remote.path}: {error.message}") from None
 
 
-def _mode(entry: Json) -> int:
-    """With no setuid bit."""
+def _parse_mode(entry: Json) -> int:
+    """Return the permission bits of an entry in a folder listing, without setuid, setgid and sticky."""
     return int(entry["mode"], 8) & 0o777
 
 
-def _checked_name(entry: Json) -> str:
+def _parse_name(entry: Json) -> str:
+    """Return the name of an entry in a folder listing. Raise Failure if it could lead out of the folder."""
     name = os.fsdecode(unquote_to_bytes(entry["href"]))
     if name in ("", ".", "..") or "/" in name or "\0" in name:
-        raise Failure(f"The sandbox has listed {name[:100]!r}, which is no name for a file.")
+        raise Failure(f"The sandbox has listed {name[:100]!r}, which is not a valid file name.")
     return name

@@ -13,7 +13,7 @@ from drf_spectacular.generators import SchemaGenerator
 
 from kimo import cli
 from kimo.cli import cleanup, client, progress, resources, runs, text, waiting
-from kimo.cli.errors import Outage
+from kimo.cli.errors import OutageError
 from kimo.cli.kinds import KINDS
 from tests.support.api import handler
 from tests.support.cli import Cli, serving
@@ -46,7 +46,9 @@ def test_the_table_of_kinds_agrees_with_the_schema():
         if kind.prefix:
             assert kind.has_trace == (f"/api/v1/{kind.name}/{{id}}/trace" in schema["paths"])
         for name, verb in kind.verbs.items():
-            route = verb.route.format(kind=kind.name, verb=name, object=f"{verb.of or kind.name}/{{id}}")
+            route = verb.route.format(
+                kind=kind.name, verb=name, object=f"{verb.target_kind or kind.name}/{{id}}"
+            )
             found = operation(*route.split())
             if verb.fields:
                 sent = {*verb.fields.lower().split()} - {"env_file"}  # That is read into `secret_env`.
@@ -109,8 +111,8 @@ def test_json_can_be_asked_for_anywhere(kimo, staff):
 
 def test_a_list_is_followed_through_its_pages(kimo, monkeypatch):
     ids = [kimo("projects", "create", f"p{number}", "-q").stdout.strip() for number in range(4)]
-    monkeypatch.setattr(resources, "PAGE", 2)
-    monkeypatch.setattr(resources, "ROWS", 3)
+    monkeypatch.setattr(resources, "PAGE_SIZE", 2)
+    monkeypatch.setattr(resources, "DEFAULT_ROWS", 3)
     assert kimo("projects", "list", "-q").stdout.split()[:4] == ids[::-1]
     assert len(kimo.json("projects", "list")) == 5
     shown = kimo("projects", "list")
@@ -199,7 +201,7 @@ def test_what_others_wrote_cannot_steer_a_terminal(kimo, staff):
     assert shown.count(r"[red]\x1b]0;owned\x07\x9b2J\u202e") == 2
     assert r"[red]\u202eflipped" in shown
     assert shown.replace("\n", "").isprintable()
-    assert text.printable_log(f"\x1b[31mred\x1b[0m\t{HOSTILE}\n").startswith(
+    assert text.escape_log(f"\x1b[31mred\x1b[0m\t{HOSTILE}\n").startswith(
         "\x1b[31mred\x1b[0m\t[red]\\x1b]0;owned\\x07\\x9b"
     )
 
@@ -214,7 +216,7 @@ def test_a_followed_log_goes_on_after_its_last_whole_line(monkeypatch):
 
     with serving(application) as url:
         monkeypatch.setenv("KIMO_URL", url)
-        assert "".join(client.Api(needs_key=False).follow_lines("sessions/any/logs")) == "a\n\nhalf b\n"
+        assert "".join(client.Api(needs_key=False).follow_log("sessions/any/logs")) == "a\n\nhalf b\n"
 
 
 def test_output_goes_on_from_where_a_connection_was_lost(monkeypatch):
@@ -225,7 +227,7 @@ def test_output_goes_on_from_where_a_connection_was_lost(monkeypatch):
 
     with serving(application) as url:
         monkeypatch.setenv("KIMO_URL", url)
-        assert b"".join(client.Api(needs_key=False).follow("runs/any/stdout")) == b"abcdef"
+        assert b"".join(client.Api(needs_key=False).follow_output("runs/any/stdout")) == b"abcdef"
 
 
 def test_an_outage_is_waited_out_once_and_not_again_to_clean_up(monkeypatch, capsys):
@@ -240,25 +242,26 @@ def test_an_outage_is_waited_out_once_and_not_again_to_clean_up(monkeypatch, cap
 
     with serving(application) as url:
         monkeypatch.setenv("KIMO_URL", url)
-        monkeypatch.setattr(client, "RETRY_S", 10)
+        monkeypatch.setattr(client, "RETRY_INTERVAL_S", 10)
         api = client.Api(needs_key=False)
-        with pytest.raises(Outage), cleanup.temporary(api, "sessions", {}):
-            list(api.follow("runs/any/stdout"))
-    assert client.PATIENCE_S < now[-1] < 2 * client.PATIENCE_S
+        with pytest.raises(OutageError), cleanup.temporary_object(api, "sessions", {}):
+            list(api.follow_output("runs/any/stdout"))
+    assert client.OUTAGE_TIMEOUT_S < now[-1] < 2 * client.OUTAGE_TIMEOUT_S
     assert "Could not remove sessions/one" in capsys.readouterr().err
 
 
 def test_with_no_scheme_the_key_goes_in_the_clear_only_to_this_machine(monkeypatch):
     for typed, scheme in {"localhost:8443": "http", "kimo.example.com:8443": "https"}.items():
         monkeypatch.setenv("KIMO_URL", typed)
-        assert client._origin() == f"{scheme}://{typed}"
+        assert client._read_origin() == f"{scheme}://{typed}"
 
 
 @pytest.mark.parametrize(
     "words", ["-w a it grep -w b", "it -w a grep -w b", "it -w a -- grep -w b", "-w a -- it grep -w b"]
 )
 def test_a_command_keeps_its_own_options(words):
-    given = runs.execute.make_context("exec", words.split()).params
+    """This also fails if the private parser class behind click's `make_parser` changes."""
+    given = runs.exec_command.make_context("exec", words.split()).params
     assert (given["target"], given["cwd"], given["command"]) == ("it", "a", ("grep", "-w", "b"))
 
 
@@ -275,7 +278,7 @@ def test_what_was_made_is_named_after_ctrl_c(kimo, staff, monkeypatch):
     def interrupted(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(waiting, "settle", interrupted)
+    monkeypatch.setattr(waiting, "wait_until_settled", interrupted)
     shown = kimo("sessions", "create", staff.template()["name"], "-q", code=130)
     assert shown.stdout.split() == [each["id"] for each in staff.all("sessions")]
 
@@ -292,23 +295,23 @@ def test_a_verb_fails_with_its_object_unless_that_was_its_aim(words, prefix, cod
         Cli(url, "key")(*words.split(), label, code=code)
 
 
-def test_a_run_that_waits_for_its_turn_says_so(monkeypatch, capsys):
-    monkeypatch.setattr(runs, "QUEUED_S", 0)
+def test_a_queued_run_says_so(monkeypatch, capsys):
+    monkeypatch.setattr(runs, "QUEUED_NOTICE_DELAY_S", 0)
     with answering(state="queued") as url:
         monkeypatch.setenv("KIMO_URL", url)
-        runs._tell_if_queued(client.Api(needs_key=False), "runs/any")
+        runs._warn_if_queued(client.Api(needs_key=False), "runs/any")
     assert "paused" in capsys.readouterr().err
 
 
 def test_long_work_says_how_it_goes_and_quick_work_says_nothing(capsys, monkeypatch):
-    monkeypatch.setattr(progress, "LINE_EVERY_S", 600)
-    with progress.Progress("Quick"):
+    monkeypatch.setattr(progress, "LINE_INTERVAL_S", 600)
+    with progress.ProgressBar("Quick"):
         pass
     assert capsys.readouterr() == ("", "")
-    monkeypatch.setattr(progress, "LINE_EVERY_S", 0.01)
+    monkeypatch.setattr(progress, "LINE_INTERVAL_S", 0.01)
     said = []
     monkeypatch.setattr(progress.output, "note", said.append)
-    with progress.Progress("Copying") as shown:
+    with progress.ProgressBar("Copying") as shown:
         shown.total_bytes, shown.done_bytes = 2**21, 2**19
         eventually(lambda: "Copying (512 KiB of 2 MiB)" in said)
 
@@ -334,7 +337,7 @@ def listing(*entries):
 )
 def test_a_sandbox_cannot_name_a_file_outside_the_destination(tmp_path, href):
     with listing((href, "file")) as url:
-        assert "no name for a file" in Cli(url, "key").error("cp", f"ses-{'a' * 20}:", tmp_path / "into")
+        assert "not a valid file name" in Cli(url, "key").error("cp", f"ses-{'a' * 20}:", tmp_path / "into")
     assert list(tmp_path.rglob("*")) == [tmp_path / "into"]
 
 

@@ -62,7 +62,7 @@ def test_a_silent_process_is_named_to_any_key(kimo, api):
         assert f"kimo serve {name}" in failure(kimo, name)
         heartbeats.beat(heartbeat)
     redis.client().delete(f"kimo:heartbeat:{heartbeats.WORKER}", f"kimo:heartbeat:{heartbeats.TICK}")
-    assert "To mend it: Start `kimo up`, or `kimo serve worker`" in kimo("doctor", code=1).stdout
+    assert "To fix it: Start `kimo up`, or `kimo serve worker`" in kimo("doctor", code=1).stdout
     assert failure(kimo, "worker")
 
 

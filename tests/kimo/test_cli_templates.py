@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kimo.cli import documents, loose
+from kimo.cli import documents
 from kimo.cli.errors import Failure
 from tests.support.api import handler
 from tests.support.cli import Cli, serving
@@ -38,6 +38,8 @@ LOOSE_JSON = r"""// A comment, with a " in it.
 	"ports": [{"name": "web", "port": 8000},],
 }"""
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(9))
+MERGES = "".join(f"x-{n + 1}: &a{n + 1} {{<<: [{f'*a{n}, ' * 9}]}}, " for n in range(9))
+MERGE_BOMB = f"{{x-0: &a0 {{}}, {MERGES} env: *a9}}"
 
 
 @pytest.fixture
@@ -53,7 +55,7 @@ def read(tmp_path):
         (file := tmp_path / "kimo.yaml").write_bytes(
             content.encode() if isinstance(content, str) else content
         )
-        return [document.fields for document in documents.read(str(file), under="templates")]
+        return [document.fields for document in documents.read_all(str(file), list_key="templates")]
 
     return fields
 
@@ -61,6 +63,7 @@ def read(tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"], ids=["lf", "crlf", "cr"])
 def test_a_file_can_be_saved_anywhere(read, encoding, line_end):
+    """This also fails if the undocumented `json.detect_encoding` changes."""
     for content in (YAML, LOOSE_JSON):
         assert read(content.replace("\n", line_end).encode(encoding)) == [SITE]
 
@@ -69,18 +72,13 @@ def test_a_file_can_be_saved_anywhere(read, encoding, line_end):
     "content",
     [
         YAML.replace("  ", "\t"),
-        YAML.replace("  ", "\xa0\xa0")
-        .replace("\xa0#", " #")
-        .replace("/b\xa0", "/b")
-        .replace("name: ", "name:\xa0"),
         YAML.replace("name: site", "name:\tsite\t"),
-        f"```yaml\n{YAML}```\n",
         f"---\n{YAML}---\n",
         f"x-base: &base {{name: site}}\n{YAML.replace('name: site', '<<: *base')}",
         json.dumps([SITE], indent="\t"),
         json.dumps({"templates": [SITE]}),
     ],
-    ids=["tabs", "no-break", "after-colon", "fenced", "dashes", "merge", "list", "under-a-key"],
+    ids=["tabs", "after-colon", "dashes", "merge", "list", "under-a-key"],
 )
 def test_a_file_can_be_typed_loosely(read, content):
     assert read(content) == [SITE]
@@ -101,8 +99,8 @@ def test_a_variable_is_what_was_typed(read, value):
         ('{"name": "a",\n "name": "b"}', 2, "name is given twice"),
         ("name: a\nenv:\n  A: 1\n\tB: 2\n", 4, "indented with a tab"),
         ("name: a\nenv:\n    A: 1\n  B: 2\n", 4, "indentation"),
-        ("name: a\ncommand: echo a: b\n", 2, "put quotes around"),
-        ("name: a\ntier:2\nttl: 1h\n", 2, "a space after the colon"),
+        ("name: a\ncommand: echo a: b\n", 2, "quote a value"),
+        ("name: a\ntier:2\nttl: 1h\n", 2, "write `name: value`"),
         ('name: a\ncommand: "echo\nttl: 1h\n', 2, "A quote is not closed"),
         ("name: a\nenv:\n  COLOUR: #fff\n", 3, "in quotes"),
         ("name: a\nenv:\n  PASSWORD: !abc\n", 3, "in quotes"),
@@ -110,19 +108,30 @@ def test_a_variable_is_what_was_typed(read, value):
         ("name: a\nenv:\n  GLOB: *txt\n", 3, "in quotes"),
         ("name: a\nenv:\n  A: {{ b }}\n", 3, "in quotes"),
         ("name: !!python/object/apply:os.getpid []\n", 1, "Kimo has none"),
-        ("name: a\nenv: &loop\n  A: *loop\n", 3, "There is no &loop"),
+        ("name: a\nenv: &loop\n  A: *loop\n", 3, "nested more than 16"),
         ("name: a\n# \x07\n", 2, "U+0007"),
         ("name: a\nenv:\n  A: é\n".encode("cp1252"), 3, "Save the file as UTF-8"),
         ('{"name": "a"\n "tier": 1}', 2, "missing comma"),
         ('{"name": "a",\n "env": {"A": "b"}\n', 2, "missing comma or bracket"),
         ('{"name": "a",\n "context": "C:\\Users"}', 2, "backslash"),
         ('{"name": "a",\n "command": "one\ntwo"}', 2, "is not closed"),
+        ("{name: 'a',\n command: echo'}", 2, "is not closed"),
+        ('{"name": "a",\n\xa0"tier": 1}', 2, "no-break space"),
         ("- name: a\n- just words\n", 2, "must be fields"),
+        ("name: a\nenv:\n\xa0\xa0A: 1\n", 3, "no-break space"),
+        ("name: a\ntier:\xa01\nttl: 1h\n", 2, "no-break space"),
+        ("```yaml\nname: a\n```\n", 1, "code fence"),
+        ('name: a\ncommand: "a\\0"\n', 2, "NUL"),
+        ("name: a\nenv: &loop\n  <<: *loop\n", 3, "nested more than 16"),
+        ("name: a\nenv:\n  <<: text\n", 3, "must be fields"),
+        ("templates: []\nname: a\n", 2, "beside `templates`"),
         pytest.param(BOMB, 1, "aliases written out", id="bomb"),
+        pytest.param(MERGE_BOMB, 1, "aliases written out", id="merge-bomb"),
+        pytest.param("[" * 100_000, 1, "nest", id="very-deep"),
         pytest.param("[" * 17 + "[]" + "]" * 17, 1, "nested more than 16", id="deep"),
     ],
 )
-def test_a_fault_is_named_with_its_line(read, content, line, cause):
+def test_an_error_is_named_with_its_line(read, content, line, cause):
     with pytest.raises(Failure) as caught:
         read(content)
     assert cause in caught.value.message
@@ -134,12 +143,11 @@ def test_a_fault_is_named_with_its_line(read, content, line, cause):
     st.dictionaries(st.text(max_size=20), st.text(st.characters(codec="utf-8", min_codepoint=1))),
     st.booleans(),
 )
-def test_strict_json_means_what_it_does_to_any_parser(values, ensure_ascii):
+def test_strict_json_means_what_it_does_to_any_parser(tmp_path_factory, values, ensure_ascii):
     values = {key.replace("\0", ""): value for key, value in values.items()}
-    composer = documents.Composer(
-        loose.as_yaml(json.dumps({"env": values}, ensure_ascii=ensure_ascii).encode())
-    )
-    assert composer.plain(*composer.documents(), (), {}) == {"env": values}
+    file = tmp_path_factory.getbasetemp() / "strict.json"
+    file.write_text(json.dumps({"env": values}, ensure_ascii=ensure_ascii))
+    assert documents.read_one(str(file)).fields == {"env": values}
 
 
 def test_only_what_has_changed_gets_a_version(kimo, api, tmp_path):
@@ -152,7 +160,7 @@ def test_only_what_has_changed_gets_a_version(kimo, api, tmp_path):
     assert api.read("templates/second")["env"] == {}
 
 
-def test_the_servers_complaints_are_put_at_their_lines(kimo, api, tmp_path):
+def test_the_servers_errors_are_put_at_their_lines(kimo, api, tmp_path):
     (tmp_path / "a.yaml").write_text(
         "name: good\n---\nname: b\nports:\n- port: 80\n- name: x\n  port: y\nttl: soon\n"
     )
@@ -176,7 +184,7 @@ def test_the_servers_complaints_are_put_at_their_lines(kimo, api, tmp_path):
         ("# Nothing.\n", "defines nothing"),
     ],
 )
-def test_nothing_is_sent_from_a_file_with_a_fault(kimo, api, tmp_path, content, message):
+def test_nothing_is_sent_from_a_file_with_an_error(kimo, api, tmp_path, content, message):
     (tmp_path / "kimo.yaml").write_text(content)
     before = api.all("templates")
     assert message in kimo.error("templates", "apply")
@@ -200,6 +208,6 @@ def test_a_missing_space_and_curly_quotes_are_named_and_ports_need_no_list():
     def read(text, code):
         return Cli()("templates", "apply", "-", "--dry-run", stdin=text, code=code).output
 
-    assert "line 1: A field is written `name: value`" in read("name:site\n\ncommand: x\n", 1)
+    assert "write `name: value`" in read("name:site\n\ncommand: x\n", 1)
     assert "line 2: A curly quote" in read("name: site\ncommand: \u201cecho hi\u201d\n", 1)
     assert json.loads(read("ports: 80, 81", 0)) == [{"ports": [{"port": "80"}, {"port": "81"}]}]
