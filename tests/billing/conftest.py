@@ -1,4 +1,4 @@
-"""Billing with no pods: arrows are taken by hand, a meter's reports are written out, and the clock is set."""
+"""Fixtures that test billing without pods. Tests make the transitions and reports, and set the clock."""
 
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
@@ -36,7 +36,9 @@ class Clock:
         self.set(self.now + timedelta(seconds=seconds))
 
 
-class Books:
+class BillingDriver:
+    """Drives sessions through their states and reports their usage, in place of workers and meters."""
+
     def __init__(self, api, clock):
         self.api, self.clock, self.meter = api, clock, Api.in_process(settings.METER_TOKEN)
 
@@ -46,19 +48,20 @@ class Books:
         session.since = self.clock.now
         return session
 
-    def pause_serial(self, session, transition, *, followed=True):
+    def transition(self, session, transition, *, is_applied=True):
+        """Pause or resume the session. If `is_applied`, also record that its pod has followed."""
         (row := row_of(session)).transition_to(transition, **BY)
-        if followed:
+        if is_applied:
             row.update_if_current(applied_pause_serial=row.pause_serial, thawed_pause_serial=row.pause_serial)
 
     def end(self, session, reason=Reason.CLIENT_DELETE):
         end(row_of(session), Cause(reason, "By hand"), actor="test")
 
-    def report(self, *sightings, node="node-1"):
-        """Each is (workload, since, until), and may add a generation."""
+    def report(self, *usage_reports, node="node-1"):
+        """Post usage reports as a node's meter. Each is (workload, since, until[, generation])."""
         body = [
             {"subject": each.id, "generation": [*rest, 1][0], "since": a.timestamp(), "until": b.timestamp()}
-            for each, a, b, *rest in sightings
+            for each, a, b, *rest in usage_reports
         ]
         return expect(
             self.meter.post("meter", json={"format": 1, "node": node, "can_see": True, "sightings": body}),
@@ -70,7 +73,7 @@ class Books:
         self.report((session, session.since, self.clock.now))
         return session
 
-    def keep(self):
+    def settle(self):
         run_billing()
 
 
@@ -82,12 +85,12 @@ def clock():
 
 @pytest.fixture
 def organization(clock, organization):
-    """Made at START. A second of tier 1 costs a cent, and a GiB-month 1.00."""
+    """Create the organization at START. A second of compute costs 0.01, and a GiB-month 1.00."""
     for meter in meters.list_meters():
         lifecycle.set_price(meter, Decimal("1" if meter in meters.STORAGE else "0.01"), actor="test")
     return organization
 
 
 @pytest.fixture
-def books(api, clock):
-    return Books(api, clock)
+def billing(api, clock):
+    return BillingDriver(api, clock)

@@ -15,7 +15,7 @@ CAPPED = (402, "spend_cap")
 
 @pytest.fixture(params=["organization", "project"])
 def owner(request, api, organization):
-    """The path of each in turn, with a cap of 1.00."""
+    """Set a spend cap of 1.00 on the organization or on its project, and return that owner's API path."""
     owner_id = organization.pk if request.param == "organization" else organization.projects.get().pk
     path = f"{request.param}s/{owner_id}"
     assert expect(api.patch(path, json={"spend_cap": " 1 "}), 200)["spend_cap"] == "1.00"
@@ -23,33 +23,33 @@ def owner(request, api, organization):
     return path
 
 
-def notices(api):
+def spend_events(api):
     return [each["type"] for each in api.all("events") if ".spend" in each["type"]][::-1]
 
 
-def test_a_warning_comes_first_then_all_work_stops_until_the_cap_is_raised(owner, books, api, stranger):
+def test_a_warning_comes_first_then_all_work_stops_until_the_cap_is_raised(owner, billing, api, stranger):
     api.create("members", email="owner@example.org", role="owner")
     noun = owner.partition("s/")[0]
     session, paused, starting, others = (
-        books.session(),
-        books.session(),
+        billing.session(),
+        billing.session(),
         api.session(),
-        books.session(stranger),
+        billing.session(stranger),
     )
-    books.turn(paused, Session.pause)
+    billing.transition(paused, Session.pause)
     environment, instance = api.environment(), api.instance()
     (
         row_of(environment).transition_to(Environment.activate, pod=POD, **BY),
         row_of(instance).transition_to(Instance.run, pod=POD, **BY),
     )
 
-    books.run_for(session, 79)
-    assert notices(api) == []
-    books.run_for(session, 1), books.run_for(session, 19)
-    assert (notices(api), session["state"]) == ([f"{noun}.spend_warning"], "running")
+    billing.run_for(session, 79)
+    assert spend_events(api) == []
+    billing.run_for(session, 1), billing.run_for(session, 19)
+    assert (spend_events(api), session["state"]) == ([f"{noun}.spend_warning"], "running")
 
-    books.run_for(session, 1)
-    assert notices(api) == [f"{noun}.spend_warning", f"{noun}.spend_cap_reached"]
+    billing.run_for(session, 1)
+    assert spend_events(api) == [f"{noun}.spend_warning", f"{noun}.spend_cap_reached"]
     assert [each.ending() for each in (session, paused, starting, others)] == [
         *(("stopping", "spend_cap"), ("stopping", "spend_cap"), ("failed", "spend_cap"), ("running", None))
     ]
@@ -66,28 +66,30 @@ def test_a_warning_comes_first_then_all_work_stops_until_the_cap_is_raised(owner
 
     api.patch(owner, json={"spend_cap": 2})
     assert environment.do("wake")["status"] == "starting"
-    books.run_for(books.session(), 100)
-    assert len(notices(api)) == 4
+    billing.run_for(billing.session(), 100)
+    assert len(spend_events(api)) == 4
     api.patch(owner, json={"spend_cap": None})
     assert api.session()["state"] == "provisioning"
 
 
-def test_lowering_it_stops_work_at_once_and_a_new_month_frees_it(owner, books, clock, api):
-    session = books.run_for(books.session(), 50)
+def test_lowering_the_cap_stops_work_at_once_and_a_new_month_resets_the_spend(owner, billing, clock, api):
+    session = billing.run_for(billing.session(), 50)
 
     api.patch(owner, json={"spend_cap": "0.5"})
     assert session.ending() == ("stopping", "spend_cap")
 
     clock.set(APRIL)
-    assert books.run_for(books.session(), 10)["state"] == "running"
+    assert billing.run_for(billing.session(), 10)["state"] == "running"
     api.patch(owner, json={"spend_cap": 0}), clock.wait(90 * 86400)
     assert refusal(api.post("volumes")) == CAPPED
 
 
-def test_a_projects_cap_leaves_the_others_and_an_organizations_takes_in_new_ones(books, api, organization):
+def test_a_project_cap_spares_other_projects_and_an_organization_cap_covers_new_ones(
+    billing, api, organization
+):
     api.create("projects", name="lab", spend_cap="0.10")
-    bystander = books.session()
-    assert (books.run_for(books.session(project="lab"), 10)["state"], bystander["state"]) == (
+    bystander = billing.session()
+    assert (billing.run_for(billing.session(project="lab"), 10)["state"], bystander["state"]) == (
         "stopping",
         "running",
     )
@@ -102,19 +104,19 @@ def test_a_projects_cap_leaves_the_others_and_an_organizations_takes_in_new_ones
     )
 
 
-def test_work_that_missed_the_news_is_stopped_by_the_next_report(owner, books, monkeypatch):
-    session = books.session()
+def test_work_that_missed_the_halt_signal_is_stopped_by_the_next_report(owner, billing, monkeypatch):
+    session = billing.session()
     with monkeypatch.context() as crash:
         crash.setattr(signals.project_halted, "send_robust", lambda *_, **__: None)
-        assert books.run_for(session, 100)["state"] == "running"
+        assert billing.run_for(session, 100)["state"] == "running"
 
-    assert books.run_for(session, 2).ending() == ("stopping", "spend_cap")
+    assert billing.run_for(session, 2).ending() == ("stopping", "spend_cap")
 
 
 def test_a_start_that_read_the_project_before_the_cap_cannot_finish(api, monkeypatch):
-    late = row_of(api.session())
+    stale = row_of(api.session())
     monkeypatch.setattr(signals.project_halted, "send_robust", lambda *_, **__: None)
     api.patch("projects/default", json={"spend_cap": 0})
 
     assert Project.objects.get().capped
-    assert not late.transition_to(Session.mark_running, project_is_not_halted(), pod=POD, guest=None, **BY)
+    assert not stale.transition_to(Session.mark_running, project_is_not_halted(), pod=POD, guest=None, **BY)

@@ -25,20 +25,20 @@ INVALID = (409, "invalid_state_transition")
 
 
 @pytest.fixture
-def invoice(books, staff):
-    """A draft for 12.00."""
-    books.end(books.run_for(books.session(), 1200))
+def invoice(billing, staff):
+    """Return a draft invoice for 12.00."""
+    billing.end(billing.run_for(billing.session(), 1200))
     return Invoice.draft(staff)
 
 
-def test_a_month_closes_by_itself_once_the_meters_have_had_their_time(
-    invoice, books, clock, staff, organization
+def test_a_month_closes_automatically_after_the_grace_period_for_meters(
+    invoice, billing, clock, staff, organization
 ):
     staff.create("members", email="owner@example.org", role="owner")
-    clock.set(APRIL + timedelta(seconds=59)), books.keep()
+    clock.set(APRIL + timedelta(seconds=59)), billing.settle()
     assert (invoice["state"], invoice["number"], invoice["total"]) == ("draft", None, "12.00")
 
-    clock.wait(1), books.keep()
+    clock.wait(1), billing.settle()
     assert (invoice["state"], invoice["number"], invoice["period_end"]) == (
         "finalized",
         1,
@@ -47,7 +47,7 @@ def test_a_month_closes_by_itself_once_the_meters_have_had_their_time(
     assert invoice.lines() == [(SESSION, "1200", "0.01", "12.00")]
     assert Invoice.draft(staff)["period_start"] == invoice["period_end"]
 
-    clock.wait(14 * 86400), books.keep()
+    clock.wait(14 * 86400), billing.settle()
     invoice.do("pay", reason="Transfer 4711")
     assert invoice.states() == ["draft", "finalized", "past_due", "paid"]
     assert staff.all("events", subject=invoice.id)[0]["type"] == "invoice.paid"
@@ -56,9 +56,9 @@ def test_a_month_closes_by_itself_once_the_meters_have_had_their_time(
     ] * 2
 
 
-def test_months_in_which_kimo_was_down_each_get_their_invoice(books, clock, api):
+def test_months_in_which_kimo_was_down_each_get_their_invoice(billing, clock, api):
     row_of(api.volume(size_gib=3)).transition_to(Volume.finish, **BY)
-    clock.set(APRIL.replace(month=6, day=2)), books.keep(), books.keep()
+    clock.set(APRIL.replace(month=6, day=2)), billing.settle(), billing.settle()
 
     found = sorted((each["period_start"][:7], each["number"], each["total"]) for each in api.all("invoices"))
     assert found == [
@@ -69,26 +69,26 @@ def test_months_in_which_kimo_was_down_each_get_their_invoice(books, clock, api)
     ]
 
 
-def test_other_arrows_are_refused(invoice, staff):
-    def asked(verb):
+def test_invalid_invoice_transitions_are_rejected(invoice, staff):
+    def error_from(verb):
         return refusal(staff.post(f"{invoice.path}:{verb}", json={"reason": "Because"}))
 
-    assert asked("pay") == asked("void") == INVALID
+    assert error_from("pay") == error_from("void") == INVALID
     invoice.do("finalize")
-    assert asked("finalize") == INVALID
+    assert error_from("finalize") == INVALID
     assert "reason" in invoice.do("void", 400, reason=" ")["error"]["fields"]
     assert invoice.do("void", reason="Wrong customer")["reason"] == "Wrong customer"
-    assert asked("pay") == asked("void") == asked("finalize") == INVALID
+    assert error_from("pay") == error_from("void") == error_from("finalize") == INVALID
 
 
-def test_an_empty_invoice_is_never_past_due(books, clock, staff):
+def test_an_empty_invoice_is_never_past_due(billing, clock, staff):
     (invoice := Invoice.draft(staff)).do("finalize")
-    clock.wait(15 * 86400), books.keep()
+    clock.wait(15 * 86400), billing.settle()
 
     assert invoice.states() == ["draft", "finalized", "paid"]
 
 
-def test_who_may_see_and_do_what(invoice, api, stranger):
+def test_billing_routes_enforce_staff_tenant_and_project_permissions(invoice, api, stranger):
     for verb in ("finalize", "pay", "void"):
         assert refusal(api.post(f"{invoice.path}:{verb}", json={"reason": "x"})) == (403, "forbidden")
     for path, body in [
@@ -103,28 +103,28 @@ def test_who_may_see_and_do_what(invoice, api, stranger):
         )
     assert stranger.get("balance", params={"organization": invoice["organization"]}).status_code == 404
     assert stranger.all("usage", invoice=invoice.id) == []
-    narrow = api.with_new_key(project="default")
+    project_key = api.with_new_key(project="default")
     assert {
-        narrow.get(path).status_code for path in ("invoices", "credits", "balance", "card", "charges")
+        project_key.get(path).status_code for path in ("invoices", "credits", "balance", "card", "charges")
     } == {403}
 
 
-def test_two_workers_close_a_period_while_usage_arrives_across_its_end(books, clock, staff):
+def test_two_workers_close_a_period_while_usage_arrives_across_its_end(billing, clock, staff):
     clock.set(APRIL - timedelta(seconds=100))
-    session, march = books.session(), Invoice.draft(staff)
+    session, march = billing.session(), Invoice.draft(staff)
     clock.wait(200)
 
     def close():
         lifecycle.apply_deadline(models.Invoice.objects.get(pk=march.id))
 
-    def arrive(first):
+    def report_usage(first):
         for second in range(first, 200, 40):
             since = session.since + timedelta(seconds=second)
             rating.charge_reported_usage(
                 "node-1", [rating.ReportedUsage(session.id, 1, since, since + timedelta(seconds=10))]
             )
 
-    work = [close, close, *(lambda first=first: arrive(first) for first in range(0, 40, 10))]
+    work = [close, close, *(lambda first=first: report_usage(first) for first in range(0, 40, 10))]
     assert at_once(*(connection_scope()(each) for each in work)) == [None] * 6
 
     april = Invoice.draft(staff)
@@ -136,13 +136,13 @@ def test_two_workers_close_a_period_while_usage_arrives_across_its_end(books, cl
     assert [end for _, end in spans[:-1]] == [start for start, _ in spans[1:]]
 
 
-def test_late_usage_goes_on_the_next_invoice_at_the_price_of_its_time(books, clock, staff):
-    session = books.run_for(books.session(), 100)
-    clock.wait(50), books.end(session)
+def test_late_usage_goes_on_the_next_invoice_at_the_price_of_its_time(billing, clock, staff):
+    session = billing.run_for(billing.session(), 100)
+    clock.wait(50), billing.end(session)
     (first := Invoice.draft(staff)).do("finalize")
     staff.create("prices", meter=SESSION, unit_price=9)
 
-    books.run_for(session, 1)
+    billing.run_for(session, 1)
 
     second = Invoice.draft(staff)
     assert (first.lines(), second.lines()) == (
@@ -152,9 +152,14 @@ def test_late_usage_goes_on_the_next_invoice_at_the_price_of_its_time(books, clo
     assert [row["late"] for each in (first, second) for row in each.rows()] == ["false", "true"]
 
 
-def test_a_row_is_late_for_all_of_its_time_or_for_none(books, clock, staff):
-    session = books.session()
-    clock.wait(5), Invoice.draft(staff).do("finalize"), books.run_for(session, 2), books.run_for(session, 1)
+def test_a_usage_row_is_split_at_the_end_of_the_billing_period(billing, clock, staff):
+    session = billing.session()
+    (
+        clock.wait(5),
+        Invoice.draft(staff).do("finalize"),
+        billing.run_for(session, 2),
+        billing.run_for(session, 1),
+    )
 
     assert [(row["quantity"], row["late"]) for row in Invoice.draft(staff).rows()] == [
         ("5", "true"),
@@ -174,7 +179,7 @@ def test_a_void_invoice_says_so_and_no_longer_counts_against_a_cap(invoice, staf
 
 
 def test_ten_thousand_seconds_at_a_fraction_of_a_cent_are_rounded_once_for_each_line(
-    books, clock, staff, organization
+    billing, clock, staff, organization
 ):
     prices = {SESSION: "0.0000149", "tier2.session_s": "0.0000051"}
     for meter, price in prices.items():
@@ -211,7 +216,7 @@ def test_ten_thousand_seconds_at_a_fraction_of_a_cent_are_rounded_once_for_each_
     )
 
 
-def test_numbers_have_no_gaps_through_races_and_failures(staff, monkeypatch):
+def test_invoice_numbers_have_no_gaps_after_races_and_failures(staff, monkeypatch):
     for number in range(5):
         staff.create("organizations", name=f"Tenant {number}")
     drafts = list(models.Invoice.objects.all())
@@ -231,7 +236,7 @@ def test_the_database_itself_refuses_to_change_what_has_been_billed(invoice, sta
     draft, before = Invoice.draft(staff), (staff.read(invoice.path), invoice.rows())
     usage = ", ".join(field.column for field in Usage._meta.concrete_fields[1:])
 
-    def refuses(statement):
+    def assert_rejected(statement):
         with pytest.raises(IntegrityError, match=r"closed invoice|ledger"), transaction.atomic():
             connection.cursor().execute(statement)
 
@@ -242,37 +247,40 @@ def test_the_database_itself_refuses_to_change_what_has_been_billed(invoice, sta
         "reason = 'Another'",
         "state = 'draft', number = NULL",
     ):
-        refuses(f"UPDATE billing_invoice SET {change} WHERE number = 1")
+        assert_rejected(f"UPDATE billing_invoice SET {change} WHERE number = 1")
     for table, column in [("line", "amount"), ("usage", "quantity"), ("credit", "amount")]:
-        refuses(f"UPDATE billing_{table} SET {column} = 0"), refuses(f"DELETE FROM billing_{table}")
-    refuses("DELETE FROM billing_invoice WHERE number = 1")
-    refuses(f"UPDATE billing_usage SET invoice_id = '{draft.id}'")
-    refuses(f"INSERT INTO billing_usage ({usage}) SELECT {usage} FROM billing_usage")
+        (
+            assert_rejected(f"UPDATE billing_{table} SET {column} = 0"),
+            assert_rejected(f"DELETE FROM billing_{table}"),
+        )
+    assert_rejected("DELETE FROM billing_invoice WHERE number = 1")
+    assert_rejected(f"UPDATE billing_usage SET invoice_id = '{draft.id}'")
+    assert_rejected(f"INSERT INTO billing_usage ({usage}) SELECT {usage} FROM billing_usage")
     assert (staff.read(invoice.path), invoice.rows()) == before
     invoice.do("void", reason="A mistake")
-    refuses("UPDATE billing_invoice SET reason = 'Another' WHERE number = 1")
-    refuses("UPDATE billing_invoice SET state = 'finalized' WHERE number = 1")
+    assert_rejected("UPDATE billing_invoice SET reason = 'Another' WHERE number = 1")
+    assert_rejected("UPDATE billing_invoice SET state = 'finalized' WHERE number = 1")
 
 
-def test_it_is_the_same_after_its_sessions_are_removed_and_all_else_has_changed(books, staff, settings):
+def test_a_finalized_invoice_is_unchanged_by_retention_renames_and_new_prices(billing, staff, settings):
     name, details = '=Çà & <img src="/x"> 株式会社', "1 <b>Main</b> St\n Жулинці"
     organization = f"organizations/{staff.read('me')['organization']}"
     staff.patch(organization, json={"name": name, "billing_details": details})
     staff.create("projects", name="=1+1")
-    books.end(session := books.run_for(books.session(project="=1+1"), 1200))
+    billing.end(session := billing.run_for(billing.session(project="=1+1"), 1200))
     (invoice := Invoice.draft(staff)).do("finalize")
 
-    def papers():
+    def documents():
         return [staff.get(invoice.path + part).content for part in ("", "/html", "/pdf", "/csv")]
 
-    before, template = papers(), session["template"]
-    books.keep(), Session.objects.update(state="stopped", ended_at=books.clock.now, due_at=None)
-    books.clock.wait(91 * 86400), delete_old()
+    before, template = documents(), session["template"]
+    billing.settle(), Session.objects.update(state="stopped", ended_at=billing.clock.now, due_at=None)
+    billing.clock.wait(91 * 86400), delete_old()
     assert (Session.objects.count(), BillingInterval.objects.count()) == (0, 0)
     staff.create("prices", meter=SESSION, unit_price=5)
     staff.patch(organization, json={"name": "Other"}), staff.patch("projects/=1+1", json={"name": "other"})
     settings.SELLER = "Someone else"
-    assert papers() == before
+    assert documents() == before
 
     (row,) = invoice.rows()
     assert (row["subject"], row["name"], row["project_name"], row["node"]) == (
@@ -297,7 +305,7 @@ def test_it_is_the_same_after_its_sessions_are_removed_and_all_else_has_changed(
     ]
 
 
-def test_credit_is_used_up_by_invoices_and_comes_back_from_a_void_one(invoice, books, staff, api):
+def test_credit_is_used_by_invoices_and_refunded_when_an_invoice_is_voided(invoice, billing, staff, api):
     ours = {"organization": invoice["organization"]}
     staff.create("credits", **ours, amount="5", reason="Welcome")
     invoice.do("finalize")
@@ -310,7 +318,7 @@ def test_credit_is_used_up_by_invoices_and_comes_back_from_a_void_one(invoice, b
     assert staff.post("credits", json=ours | {"amount": "0.001", "reason": "Dust"}).status_code == 400
     invoice.do("void", reason="A mistake")
 
-    books.run_for(books.session(), 300)
+    billing.run_for(billing.session(), 300)
     covered = Invoice.draft(staff).do("finalize")
 
     assert (covered["state"], covered["total"], api.read("balance")["credits"]) == ("paid", "0.00", "2.00")

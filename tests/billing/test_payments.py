@@ -1,4 +1,4 @@
-"""Through Stripe's own SDK, against a local server."""
+"""Card payments, tested through Stripe's own SDK against a local server."""
 
 from datetime import timedelta
 from types import SimpleNamespace
@@ -19,7 +19,7 @@ from tests.support.runtimes import play, row_of
 from tests.support.stripe import DECLINED, GOOD, NEEDS_APPROVAL, SLOW, Stripe
 from tests.support.waiting import at_once
 
-TWELVE = [(1200, "usd")]
+ONE_PAYMENT = [(1200, "usd")]
 
 
 @pytest.fixture
@@ -42,17 +42,17 @@ def save_card(stripe, api, clock):
 
 
 @pytest.fixture
-def invoice(books, staff):
-    books.end(books.run_for(books.session(), 1200))
+def invoice(billing, staff):
+    billing.end(billing.run_for(billing.session(), 1200))
     return Invoice.draft(staff)
 
 
 @pytest.fixture
-def retry(books, clock):
-    return lambda seconds=3600: (clock.wait(seconds), books.keep(), play("courier"))
+def retry(billing, clock):
+    return lambda seconds=3600: (clock.wait(seconds), billing.settle(), play("courier"))
 
 
-def test_without_keys_staff_record_payments(invoice, api):
+def test_without_stripe_keys_staff_record_payments(invoice, api):
     invoice.do("finalize")
 
     for path, body in [("/card:save", {}), ("charges", {"invoice": invoice.id}), ("stripe/webhook", {})]:
@@ -70,7 +70,7 @@ def test_a_saved_card_is_charged_once_whatever_stripe_says_afterwards(
     for event in [*reversed(stripe.events), *stripe.events]:
         expect(stripe.deliver(api, event), 200), play("courier")
 
-    assert (invoice.states(), stripe.taken) == (["draft", "finalized", "paid"], TWELVE)
+    assert (invoice.states(), stripe.taken) == (["draft", "finalized", "paid"], ONE_PAYMENT)
     assert [(each["state"], each["amount"]) for each in api.all("charges")] == [("succeeded", "12.00")]
     assert (stranger.all("charges"), stranger.read("card")["card"]) == ([], None)
     assert api.post("charges", json={"invoice": invoice.id}).status_code == 409
@@ -78,7 +78,7 @@ def test_a_saved_card_is_charged_once_whatever_stripe_says_afterwards(
 
 
 @pytest.mark.parametrize("card", [DECLINED, NEEDS_APPROVAL])
-def test_a_decline_makes_it_past_due_and_the_next_card_pays(invoice, save_card, stripe, api, card):
+def test_a_decline_makes_the_invoice_past_due_and_the_next_card_pays(invoice, save_card, stripe, api, card):
     save_card(card), invoice.do("finalize"), play("courier")
     assert (invoice["state"], "declined" in invoice["reason"]) == ("past_due", True)
     failure = stripe.events[-1]
@@ -86,11 +86,11 @@ def test_a_decline_makes_it_past_due_and_the_next_card_pays(invoice, save_card, 
 
     save_card(GOOD), play("courier"), expect(stripe.deliver(api, failure), 200), play("courier")
 
-    assert (invoice.states()[-2:], stripe.taken) == (["past_due", "paid"], TWELVE)
+    assert (invoice.states()[-2:], stripe.taken) == (["past_due", "paid"], ONE_PAYMENT)
     assert sorted(each["state"] for each in api.all("charges")) == ["failed", "failed", "succeeded"]
 
 
-def test_the_last_card_counts_in_any_order_and_a_removed_one_stays_removed(save_card, stripe, api):
+def test_the_latest_card_wins_in_any_event_order_and_a_removed_card_stays_removed(save_card, stripe, api):
     first, second = save_card(DECLINED, deliver=False), save_card(GOOD)
     expect(stripe.deliver(api, first), 200)
     assert api.read("card")["card"]["last4"] == GOOD
@@ -125,23 +125,23 @@ def test_a_fault_at_any_call_takes_the_money_once(invoice, save_card, stripe, re
 
     retry()
 
-    assert (invoice["state"], stripe.taken) == ("paid", TWELVE)
+    assert (invoice["state"], stripe.taken) == ("paid", ONE_PAYMENT)
     is_one_left_unused = (call, fault) == ("payment_intents", "late error")
     assert (
         sum(each["object"] == "payment_intent" for each in stripe.objects.values()) == 1 + is_one_left_unused
     )
 
 
-def test_an_answer_that_is_lost_for_longer_than_stripe_keeps_its_keys(invoice, save_card, stripe, retry):
+def test_a_response_lost_until_the_idempotency_key_expires_charges_once(invoice, save_card, stripe, retry):
     stripe.faults["confirm"] = "hang up"
     save_card(GOOD), invoice.do("finalize"), play("courier")
 
     stripe.replies.clear(), retry(2 * 86400)
 
-    assert (invoice["state"], stripe.taken) == ("paid", TWELVE)
+    assert (invoice["state"], stripe.taken) == ("paid", ONE_PAYMENT)
 
 
-def test_several_couriers_at_once_take_it_once(invoice, save_card, stripe):
+def test_concurrent_couriers_charge_the_card_once(invoice, save_card, stripe):
     save_card(GOOD), invoice.do("finalize")
 
     assert (
@@ -150,10 +150,10 @@ def test_several_couriers_at_once_take_it_once(invoice, save_card, stripe):
         )
         == [None] * 4
     )
-    assert (invoice.states()[-1], stripe.taken) == ("paid", TWELVE)
+    assert (invoice.states()[-1], stripe.taken) == ("paid", ONE_PAYMENT)
 
 
-def test_staff_cannot_settle_it_while_money_may_be_on_its_way(invoice, save_card, stripe, api):
+def test_staff_cannot_pay_or_void_an_invoice_while_a_charge_is_pending(invoice, save_card, stripe, api):
     save_card(SLOW), invoice.do("finalize"), play("courier")
     for verb in ("pay", "void"):
         assert "being charged" in invoice.do(verb, 409, reason="Now")["error"]["message"]
@@ -163,11 +163,11 @@ def test_staff_cannot_settle_it_while_money_may_be_on_its_way(invoice, save_card
     assert invoice.states() == ["draft", "finalized", "paid"]
 
 
-def test_a_void_before_stripe_has_been_asked_calls_the_charge_off(invoice, save_card, stripe):
+def test_a_void_before_stripe_is_called_cancels_the_charge(invoice, save_card, stripe):
     save_card(GOOD), invoice.do("finalize")
-    late = Charge.objects.get()
+    stale = Charge.objects.get()
 
-    invoice.do("void", reason="A mistake"), collector.collect_charge(late), play("courier")
+    invoice.do("void", reason="A mistake"), collector.collect_charge(stale), play("courier")
 
     assert (Charge.objects.get().state, stripe.taken) == ("failed", [])
 
@@ -187,10 +187,10 @@ def test_a_card_that_is_removed_in_the_middle_fails_the_charge(
     )
 
 
-def test_a_card_that_is_saved_during_a_charge_is_tried_when_that_fails(invoice, save_card, stripe):
+def test_a_card_saved_during_a_charge_is_tried_when_the_charge_fails(invoice, save_card, stripe):
     save_card(DECLINED), invoice.do("finalize"), save_card(GOOD), play("courier")
 
-    assert (invoice.states(), stripe.taken) == (["draft", "finalized", "paid"], TWELVE)
+    assert (invoice.states(), stripe.taken) == (["draft", "finalized", "paid"], ONE_PAYMENT)
 
 
 @pytest.mark.parametrize("cause", ["no keys", "another account"])
@@ -212,7 +212,7 @@ def test_a_charge_whose_outcome_is_unknown_blocks_another_until_staff_abandon_it
         403,
         200,
     ]
-    assert (invoice.do("pay")["state"], stripe.taken) == ("paid", TWELVE)
+    assert (invoice.do("pay")["state"], stripe.taken) == ("paid", ONE_PAYMENT)
 
 
 def test_a_customer_that_stripe_no_longer_has_is_made_again(save_card, stripe, api):
@@ -223,8 +223,8 @@ def test_a_customer_that_stripe_no_longer_has_is_made_again(save_card, stripe, a
     assert api.read("card")["card"]["last4"] == GOOD
 
 
-def test_too_small_an_amount_is_never_past_due(books, staff, save_card, retry):
-    save_card(GOOD), books.run_for(books.session(), 20)
+def test_too_small_an_amount_is_never_past_due(billing, staff, save_card, retry):
+    save_card(GOOD), billing.run_for(billing.session(), 20)
     (invoice := Invoice.draft(staff)).do("finalize"), play("courier"), retry(15 * 86400)
 
     assert (invoice["state"], "at least" in staff.all("charges")[0]["reason"]) == ("finalized", True)
@@ -244,9 +244,9 @@ def test_a_wrong_key_is_named_and_not_quoted(invoice, save_card, stripe, setting
 
 @pytest.mark.parametrize("card", [GOOD, DECLINED])
 def test_a_restored_database_learns_of_charges_and_makes_none_again(
-    invoice, save_card, stripe, books, staff, retry, tmp_path, monkeypatch, card
+    invoice, save_card, stripe, billing, staff, retry, tmp_path, monkeypatch, card
 ):
-    """One is a draft in the backup, and the other has a charge that Stripe has not been asked for."""
+    """In the backup, one invoice is a draft, and the other has a charge not yet sent to Stripe."""
     monkeypatch.setattr("environments.workloads.survey._run_and_read_output", lambda job: "end\n")
     nothing = SimpleNamespace(list=list)
     empty = SimpleNamespace(list=list, volumes=nothing, isolation=Isolation)
@@ -255,19 +255,19 @@ def test_a_restored_database_learns_of_charges_and_makes_none_again(
     save_card(card), invoice.do("finalize")
     volume = staff.volume(size_gib=10)
     row_of(volume).transition_to(Volume.finish, **BY)
-    session = books.run_for(books.session(), 600)
+    session = billing.run_for(billing.session(), 600)
     second = Invoice.draft(staff)
     backups.dump(tmp_path)
 
-    books.run_for(session, 300), second.do("finalize"), retry(0)
+    billing.run_for(session, 300), second.do("finalize"), retry(0)
     taken, states, intents = [*stripe.taken], [invoice["state"], second["state"]], set(stripe.objects)
     assert (len(taken), states) == ((2, ["paid"] * 2) if card == GOOD else (0, ["past_due"] * 2))
 
-    backups.roll_back(tmp_path), stripe.replies.clear(), books.clock.wait(2 * 86400)
+    backups.roll_back(tmp_path), stripe.replies.clear(), billing.clock.wait(2 * 86400)
     assert backups.restored().count("takes the outcome of pi_") == 2
     assert "takes the outcome" not in backups.restored()
     assert not Email.objects.filter(subject__contains="000003").exists()
-    books.report((session, session.since, session.since + timedelta(seconds=900))), retry(0)
+    billing.report((session, session.since, session.since + timedelta(seconds=900))), retry(0)
 
     assert (stripe.taken, [invoice["state"], second["state"]], set(stripe.objects)) == (
         taken,

@@ -5,7 +5,7 @@ import pytest
 
 from billing import example_prices, rating
 from billing.models import BillingInterval, Price, Usage
-from environments.kinds.challenges import deadlines as instance_clock
+from environments.kinds.challenges import deadlines
 from environments.kinds.challenges.models import Instance
 from environments.kinds.sandboxes.models import Reason, Session
 from environments.kinds.workspaces.models import Environment
@@ -22,121 +22,121 @@ def at(seconds):
     return START + timedelta(seconds=seconds)
 
 
-def test_only_what_is_both_billed_and_seen_is_charged(books, clock, api):
+def test_only_time_that_is_both_billable_and_reported_is_charged(billing, clock, api):
     session = api.session()
     clock.wait(5)
     row_of(session).transition_to(Session.mark_running, pod=POD, guest=None, **BY)
     clock.wait(20)
     assert (session.usage(), session["cost"]) == ({}, "0.00")
 
-    books.report((session, at(0), at(15)))
+    billing.report((session, at(0), at(15)))
     assert (session.usage(), session["cost"]) == ({SESSION: 10}, "0.10")
 
-    books.report((session, at(0), at(9999)))  # Nothing is charged ahead of Kimo's own clock.
+    billing.report((session, at(0), at(9999)))  # Nothing is charged ahead of Kimo's own clock.
     assert session.usage() == {SESSION: 20}
 
-    books.end(session), clock.wait(30), books.report((session, at(0), at(55)))
+    billing.end(session), clock.wait(30), billing.report((session, at(0), at(55)))
     assert [each["cost"] for each in api.all("sessions")] == ["0.20"]
 
 
-def test_a_pause_costs_storage_and_a_resume_counts_once_the_pod_has_its_cpu(books, clock):
-    session = books.session()
-    clock.wait(10), books.pause_serial(session, Session.pause)
-    clock.wait(600), books.pause_serial(session, Session.resume, followed=False)
+def test_a_pause_costs_storage_and_a_resume_counts_once_the_pod_has_its_cpu(billing, clock):
+    session = billing.session()
+    clock.wait(10), billing.transition(session, Session.pause)
+    clock.wait(600), billing.transition(session, Session.resume, followed=False)
     clock.wait(7), (row := row_of(session)).update_if_current(thawed_pause_serial=row.pause_serial)
-    books.run_for(session, 3)
+    billing.run_for(session, 3)
 
     gib_months = (512 + 256) / 1024 * 600 / (31 * 86400)
     assert session.usage() == {SESSION: 13, "paused_gib_month": pytest.approx(gib_months)}
 
 
-def test_an_old_copy_of_the_row_does_not_end_the_charge(books, clock):
-    session = books.session()
-    books.pause_serial(session, Session.pause), books.pause_serial(session, Session.resume, followed=False)
+def test_a_stale_copy_of_the_row_does_not_end_the_billing_interval(billing, clock):
+    session = billing.session()
+    billing.transition(session, Session.pause), billing.transition(session, Session.resume, followed=False)
     old, fresh = row_of(session), row_of(session)
     fresh.update_if_current(thawed_pause_serial=fresh.pause_serial)
 
     old.transition_to(Session.snapshot, snapshot_id="snp-1", **BY)
 
-    assert books.run_for(session, 5).usage() == {SESSION: 5}
+    assert billing.run_for(session, 5).usage() == {SESSION: 5}
 
 
-def test_an_expiry_counts_at_its_instant_however_late_kimo_acts(books):
-    session = books.session(max_lifetime_s=30)
+def test_an_expiry_counts_at_its_instant_however_late_kimo_acts(billing):
+    session = billing.session(max_lifetime_s=30)
 
-    assert books.run_for(session, 100).usage() == {SESSION: 30}
+    assert billing.run_for(session, 100).usage() == {SESSION: 30}
 
 
-def test_a_node_is_silent_for_ten_minutes_and_its_session_died_after_one(books, clock, staff):
+def test_a_silent_meter_is_flagged_and_its_late_report_is_charged(billing, clock, staff):
     node = Node(name="node-1", uid="1", cpu=1, memory_mib=512).save_new(**BY)
     node.transition_to(Node.mark_ready, **BY)
-    session = books.run_for(books.session(), 5)
+    session = billing.run_for(billing.session(), 5)
 
-    clock.wait(59), books.keep()
+    clock.wait(59), billing.settle()
     assert not staff.read("nodes/node-1")["meter_is_silent"]
-    clock.wait(541), books.keep(), books.keep(), books.end(session, Reason.HOST_FAILURE)
+    clock.wait(541), billing.settle(), billing.settle(), billing.end(session, Reason.HOST_FAILURE)
     assert (session.usage(), staff.read("nodes/node-1")["meter_is_silent"]) == ({SESSION: 5}, True)
 
     for _ in range(2):
-        books.report((session, at(0), at(65))), books.keep()
+        billing.report((session, at(0), at(65))), billing.settle()
     assert session.usage() == {SESSION: 65}
     assert [each["type"] for each in staff.all("events", subject=node.pk)][:3] == [
         *("node.meter_heard", "node.meter_silent", "node.ready")
     ]
 
 
-def test_batches_that_come_three_times_and_out_of_order_count_once(books, clock):
-    session = books.session()
+def test_batches_that_come_three_times_and_out_of_order_count_once(billing, clock):
+    session = billing.session()
     clock.wait(100)
     batches = [(session, at(a), at(b)) for a, b in [(60, 90), (0, 20), (20, 45), (40, 60)]]
 
     for batch in batches:
-        results = at_once(*[lambda batch=batch: books.report(batch)] * 3)
+        results = at_once(*[lambda batch=batch: billing.report(batch)] * 3)
         assert not [each for each in results if isinstance(each, Exception)]
-    books.report(*batches, *batches)
+    billing.report(*batches, *batches)
 
     assert (session.usage(), Usage.objects.count()) == ({SESSION: 90}, 1)
-    assert books.api.read("balance")["spend"] == "0.90"
+    assert billing.api.read("balance")["spend"] == "0.90"
 
 
-def test_a_report_that_races_the_arrow_is_cut_back(books, clock):
-    session = books.run_for(books.session(), 10)
-    clock.set(at(8)), books.end(session), clock.set(at(11))  # Its time was taken before it was committed.
+def test_a_report_that_races_the_final_transition_is_trimmed(billing, clock):
+    session = billing.run_for(billing.session(), 10)
+    clock.set(at(8)), billing.end(session), clock.set(at(11))  # The end is timed before its commit.
 
-    books.keep()
+    billing.settle()
 
-    assert (session.usage(), books.api.read("balance")["spend"]) == ({SESSION: 8}, "0.08")
+    assert (session.usage(), billing.api.read("balance")["spend"]) == ({SESSION: 8}, "0.08")
     assert not BillingInterval.objects.exclude(due_at=None).exists()
 
 
-def test_rows_grow_with_changes_and_not_with_time(books, clock):
-    session = books.session()
+def test_rows_grow_with_changes_and_not_with_time(billing, clock):
+    session = billing.session()
     for _ in range(20):
-        books.run_for(session, 20_000)
+        billing.run_for(session, 20_000)
     assert (BillingInterval.objects.count(), Usage.objects.count()) == (1, 1)
 
-    books.pause_serial(session, Session.pause), books.run_for(session, 5)
+    billing.transition(session, Session.pause), billing.run_for(session, 5)
     assert (BillingInterval.objects.count(), Usage.objects.count()) == (2, 2)
 
 
-def test_an_environment_is_charged_while_active_and_only_for_its_own_generation(books, clock, api):
+def test_an_environment_is_charged_while_active_and_only_for_its_own_generation(billing, clock, api):
     environment = api.environment({"tier": 2})
-    for transition, facts in [
+    for transition, arguments in [
         ("activate", {"pod": POD}),
         ("restart", {}),
         ("activate", {"pod": POD}),
         ("suspend", {}),
     ]:
-        clock.wait(10), row_of(environment).transition_to(getattr(Environment, transition), **facts, **BY)
+        clock.wait(10), row_of(environment).transition_to(getattr(Environment, transition), **arguments, **BY)
     clock.wait(10)
 
-    books.report((environment, at(0), at(50), 1))
+    billing.report((environment, at(0), at(50), 1))
     assert environment.usage() == {"tier2.environment_s": 10}
-    books.report((environment, at(0), at(50), 2))
+    billing.report((environment, at(0), at(50), 2))
     assert (environment.usage(), environment["cost"]) == ({"tier2.environment_s": 20}, "0.20")
 
 
-def test_an_instance_is_charged_until_its_extended_end_but_not_for_a_restart(books, clock, api):
+def test_an_instance_is_charged_until_its_extended_end_but_not_for_a_restart(billing, clock, api):
     instance = api.instance(ttl_override=100)
     row_of(instance).transition_to(Instance.run, pod=POD, **BY)
     clock.wait(10), instance.extend(200), instance.do("restart")
@@ -148,40 +148,40 @@ def test_an_instance_is_charged_until_its_extended_end_but_not_for_a_restart(boo
     )
     clock.wait(500)
 
-    books.report((instance, at(0), at(11), 1), (instance, at(12), at(515), 2))
+    billing.report((instance, at(0), at(11), 1), (instance, at(12), at(515), 2))
 
     assert (instance.usage(), instance["cost"]) == ({"tier1.instance_s": 195}, "1.95")
 
 
-def test_a_closing_time_in_the_past_gives_no_time_back(books, clock, api):
+def test_a_closing_time_in_the_past_gives_no_time_back(billing, clock, api):
     instance = api.instance()
     row_of(instance).transition_to(Instance.run, pod=POD, **BY)
     clock.wait(100), api.patch("projects/default", json={"closes_at": at(1).isoformat()})
-    instance_clock.catch_up(row_of(instance), "test"), clock.wait(5)
+    deadlines.catch_up(row_of(instance), "test"), clock.wait(5)
 
-    books.report((instance, at(0), at(105))), books.keep()
+    billing.report((instance, at(0), at(105))), billing.settle()
 
     assert (instance["phase"], instance.usage()) == ("Expired", {"tier1.instance_s": 100})
 
 
-def test_a_volume_costs_its_size_for_each_calendar_month_and_needs_no_meter(books, clock, api):
+def test_a_volume_costs_its_size_for_each_calendar_month_and_needs_no_meter(billing, clock, api):
     volume = api.volume(size_gib=7)
     clock.set(APRIL), row_of(volume).transition_to(Volume.finish, **BY)
-    clock.wait(86400), row_of(volume).transition_to(Volume.attach, session_id="ses-1", **BY), books.keep()
+    clock.wait(86400), row_of(volume).transition_to(Volume.attach, session_id="ses-1", **BY), billing.settle()
     row_of(volume).transition_to(Volume.detach, **BY)
-    clock.set(APRIL.replace(month=6)), volume.delete(), clock.wait(86400), books.keep()
+    clock.set(APRIL.replace(month=6)), volume.delete(), clock.wait(86400), billing.settle()
 
     assert (volume.usage(), volume["cost"], Usage.objects.count()) == ({"volume_gib_month": 14}, "14.00", 2)
 
 
-def test_a_new_price_leaves_the_past_as_it_was(books, clock, staff):
-    session = books.session()
+def test_a_new_price_leaves_the_past_as_it_was(billing, clock, staff):
+    session = billing.session()
     staff.create("prices", meter=" TIER1.Session_S", unit_price=0.5, starts_at=at(10).isoformat())
     coming = staff.create("prices", meter=SESSION, unit_price="1,000.0", starts_at=at(15).isoformat())
     assert (coming["unit_price"], staff.delete(f"prices/{coming['id']}").status_code) == ("1000.00", 200)
     clock.wait(20), staff.create("prices", meter=SESSION, unit_price="1e-12")
 
-    books.run_for(session, 10)  # All of it is reported late.
+    billing.run_for(session, 10)  # All of it is reported late.
 
     assert session["cost"] == "5.10000000001"
     started = staff.all("prices", meter=SESSION)[0]
@@ -205,7 +205,7 @@ def test_a_bad_price_is_refused(staff, body, cause):
     assert (answer.status_code, cause in answer.text) == (400, True), answer.text
 
 
-def test_every_meter_has_an_example_price_until_someone_sets_one(organization):
+def test_example_prices_are_added_only_for_meters_without_a_price(organization):
     Price.objects.exclude(meter=SESSION).delete()
 
     example_prices.add_example_prices(), example_prices.add_example_prices()
@@ -215,10 +215,10 @@ def test_every_meter_has_an_example_price_until_someone_sets_one(organization):
     assert found["tier2.instance_s"] == Decimal("0.00002")
 
 
-def test_usage_is_grouped_and_cut_to_the_times_asked_for(books, clock, api, stranger, staff):
+def test_usage_is_grouped_and_cut_to_the_times_asked_for(billing, clock, api, stranger, staff):
     lab = api.create("projects", name="lab")
-    first, second = books.session(), books.session(project="lab", tier=2)
-    books.run_for(first, 86400), books.run_for(second, 0), books.run_for(books.session(stranger), 1)
+    first, second = billing.session(), billing.session(project="lab", tier=2)
+    billing.run_for(first, 86400), billing.run_for(second, 0), billing.run_for(billing.session(stranger), 1)
 
     def sums(client=api, **query):
         return [tuple(each.values()) for each in client.all("usage", **query)]
@@ -244,32 +244,32 @@ def test_usage_is_grouped_and_cut_to_the_times_asked_for(books, clock, api, stra
         assert refusal(api.get("usage", params=bad)) == (400, "invalid_request")
 
 
-def test_the_meters_token_opens_one_route_and_no_key_opens_that(books, staff):
+def test_the_meter_route_accepts_only_the_meter_token_which_opens_no_other_route(billing, staff):
     report = {"format": 1, "node": "node-1", "can_see": True, "sightings": []}
 
     assert refusal(staff.post("meter", json=report)) == (401, "unauthenticated")
-    assert {books.meter.get(path).status_code for path in ("me", "usage", "sessions", "invoices")} == {401}
-    sighting = {"subject": "ses-1", "generation": 1, "since": 0, "until": 1}
+    assert {billing.meter.get(path).status_code for path in ("me", "usage", "sessions", "invoices")} == {401}
+    usage_report = {"subject": "ses-1", "generation": 1, "since": 0, "until": 1}
     for bad in (
         {"format": 2},
-        {"sightings": [sighting | {"until": 1e300}]},
-        {"sightings": [sighting] * 1001},
+        {"sightings": [usage_report | {"until": 1e300}]},
+        {"sightings": [usage_report] * 1001},
     ):
-        assert refusal(books.meter.post("meter", json=report | bad)) == (400, "invalid_request")
-    assert books.meter.post("meter", json=report | {"sightings": [sighting]}).status_code == 200
+        assert refusal(billing.meter.post("meter", json=report | bad)) == (400, "invalid_request")
+    assert billing.meter.post("meter", json=report | {"sightings": [usage_report]}).status_code == 200
 
 
-def test_past_usage_costs_a_report_and_a_round_of_the_books_nothing(books, clock):
-    old = books.run_for(books.session(), 1)
-    books.end(old), books.keep()
-    session = books.run_for(books.session(), 1)
+def test_past_usage_adds_no_queries_or_rows_to_reporting_and_settlement(billing, clock):
+    old = billing.run_for(billing.session(), 1)
+    billing.end(old), billing.settle()
+    session = billing.run_for(billing.session(), 1)
 
     def work():
         clock.wait(1)
         rating.charge_reported_usage(
             "node-1", [rating.ReportedUsage(session.id, 1, session.since, clock.now)]
         )
-        books.keep(), books.api.all("sessions")
+        billing.settle(), billing.api.all("sessions")
 
     before = cost.cost(work)
     for model in (BillingInterval, Usage):

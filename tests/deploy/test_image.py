@@ -1,4 +1,4 @@
-"""deploy/Containerfile."""
+"""The image that deploy/Containerfile builds."""
 
 import json
 import os
@@ -20,9 +20,9 @@ from tests.support.waiting import ROOT, eventually, free_port
 
 PROBES = {"gateway": "/.kimo/healthz", "web": "/healthz", "courier": "/healthz"}
 PAGES = ("admin/login/", "static/kimo/countdown.js", "static/unfold/css/styles.css", "api/v1/docs")
-# Where each folder of the checkout is, once the wheel is installed.
-PLACES = {name: name for name in ("kimo", "projects", "billing", "environments")}
-PLACES |= {"templates": "kimo/templates", "examples": "kimo/examples"}
+# This maps each folder of the checkout to its path in the installed wheel.
+INSTALLED_PATHS = {name: name for name in ("kimo", "projects", "billing", "environments")}
+INSTALLED_PATHS |= {"templates": "kimo/templates", "examples": "kimo/examples"}
 
 
 @pytest.mark.slow
@@ -31,9 +31,9 @@ def test_kimo_runs_from_its_image_as_its_user_on_a_read_only_root(transactional_
         os.geteuid() == 0 and shutil.which("buildah") and shutil.which("busybox"),
         "It needs root, buildah and busybox",
     )
-    image = Image(tmp_path, TOOLS="")  # They are 500 MB, and the other tests run the same ones.
+    image = Image(tmp_path, TOOLS="")  # The tools take 500 MB, and other tests cover them.
     sockets = (settings.HOME.redis_socket, settings.HOME.postgres_sockets / ".s.PGSQL.5432")
-    sockets[0].chmod(0o666)  # Its folder stays private.
+    sockets[0].chmod(0o666)  # The socket's folder stays private.
     ports = {name: free_port() for name in PROBES}
     environ = {
         "KIMO_DATABASE_URL": f"postgresql://kimo@%2Ftmp/{settings.DATABASES['default']['NAME']}",
@@ -47,7 +47,11 @@ def test_kimo_runs_from_its_image_as_its_user_on_a_read_only_root(transactional_
     with ExitStack() as running:
         running.callback(shutil.rmtree, tmp_path / "store")
         (installed,) = image.root.glob("opt/kimo/lib/*/site-packages")
-        shipped = {f"{place}/{name}" for folder, place in PLACES.items() for name in files_in(ROOT / folder)}
+        shipped = {
+            f"{target}/{name}"
+            for folder, target in INSTALLED_PATHS.items()
+            for name in files_in(ROOT / folder)
+        }
         assert {"kimo/core/migrations/0001_initial.py", "kimo/static/kimo/countdown.js"} < shipped
         assert [name for name in shipped if not (installed / name).exists()] == []
         assert list(installed.glob("django/db/__pycache__/*.pyc"))
@@ -67,8 +71,8 @@ def test_kimo_runs_from_its_image_as_its_user_on_a_read_only_root(transactional_
 
         served = Api(f"http://127.0.0.1:{ports['gateway']}", key)
         assert [client.get(f"{served.origin}/{page}").status_code for page in PAGES] == [200] * len(PAGES)
-        refusal = client.get(served.origin, headers={"Host": "none.localhost", "Accept": "text/html"})
-        assert refusal.text.startswith("<!doctype")
+        error_page = client.get(served.origin, headers={"Host": "none.localhost", "Accept": "text/html"})
+        assert error_page.text.startswith("<!doctype")
         assert "demo-web" in [template["name"] for template in served.all("templates")]
         webhook = served.create("webhooks", url=receiver().url)["id"]
         assert served.post(f"webhooks/{webhook}:ping?wait=30").json()["state"] == "succeeded"

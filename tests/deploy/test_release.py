@@ -1,4 +1,4 @@
-"""The installed chart, through its own processes."""
+"""The installed chart, tested by running its pods' commands as processes."""
 
 import json
 import socket
@@ -19,7 +19,7 @@ from tests.support.api import APP, Api
 from tests.support.release import METRICS_TOKEN, Release
 from tests.support.waiting import eventually
 
-MOST_ROUNDS = 1000
+MAX_ROUNDS = 1000
 
 
 @pytest.fixture(scope="module")
@@ -36,14 +36,14 @@ def kimo(release):
         yield release
 
 
-def test_set_up_comes_first_and_tells_no_secret(kimo):
+def test_setup_runs_before_the_deployments_and_logs_no_secret(kimo):
     log, deployments = kimo.first_setup
     assert [line for line in log.splitlines() if line[0] != "{"] == [f"Console: {kimo.origin}/admin/"]
     assert (kimo.api.key in log, deployments) == (False, [])
     assert [template["name"] for template in kimo.api.all("templates") if "demo" in template["name"]] == []
 
 
-def test_it_is_not_installed_without_its_secret(kimo):
+def test_the_chart_is_not_installed_without_its_secret(kimo):
     with pytest.raises(RuntimeError, match=r"a Secret absent in the namespace .* KIMO_SECRET_KEY"):
         helm(
             "upgrade",
@@ -53,19 +53,19 @@ def test_it_is_not_installed_without_its_secret(kimo):
         )
 
 
-def test_pod_security_would_have_warned(kimo):
-    """Helm printed no warning at the install. It does once a pod breaks a rule."""
+def test_pod_security_warns_of_a_pod_that_breaks_a_rule(kimo):
+    """This shows that the absence of warnings when the release was installed means something."""
     values = kimo.values | {"volumes": [{"name": "disk", "hostPath": {"path": "/nowhere"}}]}
     values |= {"meter": {"enabled": False}, "builds": {"enabled": False}, "ingress": {"enabled": False}}
     values |= {"workloads": {"workspaces": {"existingClaim": "none"}}, "createNamespaces": False}
-    place = {"kubeconfig": kimo.cluster.kubeconfig, "release": "unsafe"}
+    target = {"kubeconfig": kimo.cluster.kubeconfig, "release": "unsafe"}
     values["networkPolicy"] = {"enabled": False}
     values["workloads"]["namespace"] = "default"
     try:
         with pytest.raises(RuntimeError, match=r"would violate PodSecurity .*restricted.*hostPath"):
-            helm("install", values, f"-n{kimo.name}", "--no-hooks", **place)
+            helm("install", values, f"-n{kimo.name}", "--no-hooks", **target)
     finally:
-        helm("uninstall", None, f"-n{kimo.name}", **place)
+        helm("uninstall", None, f"-n{kimo.name}", **target)
 
 
 def test_an_upgrade_sets_up_first_and_changes_only_what_it_must(kimo):
@@ -92,7 +92,7 @@ def test_an_upgrade_sets_up_first_and_changes_only_what_it_must(kimo):
     assert session.output("echo still here") == "still here\n"
 
 
-def test_the_commands_in_its_notes_work_in_the_pod_that_they_name(kimo):
+def test_the_commands_in_the_chart_notes_work_in_the_pod_that_they_name(kimo):
     assert "deploy/kimo-gateway -- kimo doctor" in kimo.notes
     key = kimo.execute("gateway", "manage", "createkey").split()[-1]
     assert Api(kimo.origin, key).get("nodes").is_success
@@ -100,11 +100,11 @@ def test_the_commands_in_its_notes_work_in_the_pod_that_they_name(kimo):
         each["name"]: each for each in json.loads(kimo.execute("gateway", "doctor", "--json"))["checks"]
     }
     assert [checks[name]["status"] for name in ("api", "database")] == ["ok", "ok"]
-    # Given a kubeconfig, it takes itself for `kimo up`, whose meters need one right more.
+    # Given a kubeconfig, the doctor assumes `kimo up`, whose meters need one more permission.
     assert checks["permissions"]["detail"].startswith("Kimo may not get nodes/pods,")
 
 
-def test_in_a_pod_it_uses_the_mounted_token_which_opens_nothing_at_home(kimo, monkeypatch, tmp_path):
+def test_the_client_uses_the_mounted_token_which_cannot_list_kimos_own_pods(kimo, monkeypatch, tmp_path):
     """The release's processes get the same token in a kubeconfig."""
     (tmp_path / "token").write_text(kimo.namespace.token)
     monkeypatch.setattr(incluster_config, "SERVICE_TOKEN_FILENAME", str(tmp_path / "token"))
@@ -119,22 +119,22 @@ def test_in_a_pod_it_uses_the_mounted_token_which_opens_nothing_at_home(kimo, mo
 
 
 def test_each_process_answers_its_probes(kimo):
-    def silent_s(copy):
-        return kimo.http.get(f"http://127.0.0.1:{copy.port}/healthz").json()["silent_s"]
+    def silent_s(replica):
+        return kimo.http.get(f"http://127.0.0.1:{replica.port}/healthz").json()["silent_s"]
 
     for name in kimo.pods.keys() - {"setup", "restored"}:
         (container,) = kimo.pods[name]["containers"]
         paths = {
             container[f"{kind}Probe"]["httpGet"]["path"] for kind in ("startup", "readiness", "liveness")
         }
-        for copy in kimo.copies[name]:
-            assert paths == {copy.spec.readiness}
-            eventually(copy.answers)
-            if name not in kimo.services:  # Its loop has gone round again.
-                eventually(lambda copy=copy: silent_s(copy) < 1.5)
+        for replica in kimo.copies[name]:
+            assert paths == {replica.spec.readiness}
+            eventually(replica.answers)
+            if name not in kimo.services:  # Wait for another iteration of its main loop.
+                eventually(lambda replica=replica: silent_s(replica) < 1.5)
 
 
-def test_metrics_take_the_token(kimo):
+def test_metrics_require_the_token(kimo):
     assert kimo.http.get(f"{kimo.origin}/metrics").status_code == 401
     scrape = kimo.http.get(f"{kimo.origin}/metrics", headers={"Authorization": f"Bearer {METRICS_TOKEN}"})
     assert 'kimo_process_up{process="courier"} 1' in scrape.text
@@ -150,7 +150,7 @@ def test_an_environment_sleeps_wakes_and_is_metered(kimo):
     assert kimo.request(environment, "/file?name=kept").text == "yes"
 
 
-def test_an_instance_has_its_flag_and_the_scoreboard_hears_of_it(kimo, receiver):
+def test_an_instance_has_its_flag_and_the_scoreboard_gets_its_events(kimo, receiver):
     scoreboard = receiver()
     kimo.api.create("webhooks", url=scoreboard.url)
     instance = kimo.api.instance().becomes("Running")
@@ -178,24 +178,24 @@ def test_a_rolling_restart_drops_no_request(kimo):
     sleeper = kimo.environment(gated).becomes("active")
     (workspace,) = kimo.namespace.store.glob(f"v1/{sleeper.id}/*")
     with steady_load(kimo, busy), ThreadPoolExecutor(8) as threads:
-        for copy in (*kimo.copies["web"], *kimo.copies["gateway"]):
+        for replica in (*kimo.copies["web"], *kimo.copies["gateway"]):
             (workspace / "shut").touch()
             sleeper.do("suspend")
             eventually(lambda: not sleeper.pods())
-            # Through the Service, and to be sure that this copy holds one, past it.
-            own, gate = f"http://127.0.0.1:{copy.port}", f"open-{copy.port}"
+            # Call through the Service, and also directly, so that this replica has a request in flight.
+            own, gate = f"http://127.0.0.1:{replica.port}", f"open-{replica.port}"
             command = {"command": f"until [ -e {gate} ]; do sleep 0.1; done"}
             apis = [Api(origin, kimo.api.key) for origin in (kimo.origin, own)]
             waits = [threads.submit(api.post, f"{session.path}/runs?wait=60", json=command) for api in apis]
-            doors = [kimo.address(sleeper)]
-            doors += [doors[0] | {"url": own}] * (copy.spec.name == "gateway")
-            wakes = [threads.submit(kimo.http.post, **door, content=b"once") for door in doors]
+            addresses = [kimo.address(sleeper)]
+            addresses += [addresses[0] | {"url": own}] * (replica.spec.name == "gateway")
+            wakes = [threads.submit(kimo.http.post, **address, content=b"once") for address in addresses]
             eventually(lambda gate=gate: str(kimo.api.all(f"{session.path}/runs")).count(gate) == 2)
             eventually(sleeper.pods)
 
-            grace_s = kimo.pods[copy.spec.name]["terminationGracePeriodSeconds"]
-            stop = threads.submit(kimo.stop, copy, still_served_s=1, grace_s=grace_s)
-            eventually(lambda copy=copy: not is_listening(copy))
+            grace_s = kimo.pods[replica.spec.name]["terminationGracePeriodSeconds"]
+            stop = threads.submit(kimo.stop, replica, still_served_s=1, grace_s=grace_s)
+            eventually(lambda replica=replica: not is_listening(replica))
             assert not any(each.done() for each in (stop, *waits, *wakes))
             (workspace / "shut").unlink()
             assert kimo.api.put(session.file(gate), content=b"").is_success
@@ -205,14 +205,14 @@ def test_a_rolling_restart_drops_no_request(kimo):
             eventually(kimo.is_whole, 120)
 
 
-def test_all_that_its_processes_have_logged_is_json_with_no_secret(kimo):
+def test_every_log_line_is_json_and_contains_no_secret(kimo):
     lines = [json.loads(line) for line in kimo.said().splitlines()]
     assert {line["process"] for line in lines} >= {"web", "gateway", "watcher"}
     assert [name for name in ("KIMO_SECRET_KEY", "KIMO_API_KEY") if kimo.settings[name] in kimo.said()] == []
 
 
 def test_after_a_restore_a_job_catches_up_before_anything_is_deployed(release):
-    """It comes last, since it takes the release's Deployments away."""
+    """This test must run last, since it removes the release's Deployments."""
     with pytest.raises(RuntimeError, match="Set restored only"):
         release.helm("upgrade", restored=True)
     release.helm("upgrade", accessOnly=True), release.stop_for_good()
@@ -223,14 +223,14 @@ def test_after_a_restore_a_job_catches_up_before_anything_is_deployed(release):
     assert job["spec"]["template"]["spec"]["containers"][0]["args"][-1] == "--last-invoice=1000000"
 
 
-def is_listening(copy):
-    with socket.socket() as trial:
-        return trial.connect_ex(("127.0.0.1", copy.port)) == 0
+def is_listening(replica):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", replica.port)) == 0
 
 
 @contextmanager
 def steady_load(kimo, environment):
-    """On connections that are kept open, with no second try. Each call must succeed, and take effect once."""
+    """Send requests on keep-alive connections without retries. Each must succeed and take effect once."""
     done, api, numbers = threading.Event(), Api(kimo.origin, kimo.api.key), count()
     calls = {
         "read": lambda: api.get(environment.path),
@@ -240,7 +240,7 @@ def steady_load(kimo, environment):
 
     def repeat(call):
         outcomes = Counter()
-        while outcomes.total() < MOST_ROUNDS and not done.wait(0.1):
+        while outcomes.total() < MAX_ROUNDS and not done.wait(0.1):
             try:
                 outcomes[call().status_code] += 1
             except httpx.TransportError as error:

@@ -12,7 +12,7 @@ from kimo.core.db.ids import random_label
 from tests.cluster.cluster import helm
 from tests.support.waiting import ROOT
 
-ENOUGH = {
+REQUIRED_VALUES = {
     "image": "registry.example/kimo:1",
     "publicUrl": "https://kimo.example.com",
     "domain": "example.net",
@@ -20,16 +20,18 @@ ENOUGH = {
 }
 
 
-def rendered(**values):
-    """By kind, namespace and name."""
-    objects = filter(None, yaml.load_all(helm("template", ENOUGH | values, "-nkimo"), yaml.CSafeLoader))
+def render_chart(**values):
+    """Render the chart, and return its objects by kind, namespace and name."""
+    objects = filter(
+        None, yaml.load_all(helm("template", REQUIRED_VALUES | values, "-nkimo"), yaml.CSafeLoader)
+    )
     return {
         (each["kind"], each["metadata"].get("namespace"), each["metadata"]["name"]): each for each in objects
     }
 
 
 @pytest.mark.parametrize(
-    ("values", "said"),
+    ("values", "message"),
     [
         ({"image": ""}, "Set image"),
         ({"publicUrl": "kimo.example.com"}, "/publicUrl"),
@@ -48,9 +50,9 @@ def rendered(**values):
         ({"processes": {"workers": {"replicas": 3}}}, "'workers' not allowed"),
     ],
 )
-def test_a_bad_value_is_refused_by_name(values, said):
-    with pytest.raises(RuntimeError, match=said):
-        rendered(**values)
+def test_a_bad_value_is_refused_by_name(values, message):
+    with pytest.raises(RuntimeError, match=message):
+        render_chart(**values)
 
 
 @pytest.mark.parametrize(
@@ -58,20 +60,20 @@ def test_a_bad_value_is_refused_by_name(values, said):
     [("kimo.one.co.uk", "two.co.uk", []), ("one.hosts.example", "two.hosts.example", ["hosts.example"])],
 )
 def test_the_ingress_leads_both_domains_to_the_gateway(host, domain, suffixes):
-    objects = rendered(publicUrl=f"https://{host}:8443/", domain=f"*.{domain}", publicSuffixes=suffixes)
+    objects = render_chart(publicUrl=f"https://{host}:8443/", domain=f"*.{domain}", publicSuffixes=suffixes)
     rules = objects["Ingress", "kimo", "kimo"]["spec"]["rules"]
     services = {rule["host"]: rule["http"]["paths"][0]["backend"]["service"]["name"] for rule in rules}
     assert services == {host: "kimo-gateway", f"*.{domain}": "kimo-gateway"}
 
 
-def test_it_grants_just_what_the_doctor_asks_for():
+def test_the_chart_grants_exactly_the_permissions_that_the_doctor_checks():
     granted = {
         (namespace, name): {
             f"{resource}.{rule['apiGroups'][0]}".rstrip("."): " ".join(rule["verbs"])
             for rule in role["rules"]
             for resource in rule["resources"]
         }
-        for (kind, namespace, name), role in rendered(builds={"enabled": True}).items()
+        for (kind, namespace, name), role in render_chart(builds={"enabled": True}).items()
         if kind.endswith("Role")
     }
     assert granted == {
@@ -83,28 +85,28 @@ def test_it_grants_just_what_the_doctor_asks_for():
 
 
 def test_services_and_probes_name_the_ports_that_the_processes_are_told_to_open():
-    """The tests that run the processes give each another address, and would not notice."""
-    objects, told = rendered(), {}
+    """The tests that run the processes override their addresses, and so would miss a mismatch."""
+    objects, environs = render_chart(), {}
     for (kind, _, name), each in objects.items():
         if kind in ("Deployment", "DaemonSet"):
             (container,) = each["spec"]["template"]["spec"]["containers"]
-            env = told[name] = {variable["name"]: variable.get("value") for variable in container["env"]}
+            env = environs[name] = {variable["name"]: variable.get("value") for variable in container["env"]}
             port = env["KIMO_PORT" if name == "kimo-gateway" else "KIMO_PROBE_PORT"]
             opened = env["KIMO_WEB_ADDRESS"] if name == "kimo-web" else f"{env['KIMO_BIND']}:{port}"
             assert opened == f"0.0.0.0:{container['ports'][0]['containerPort']}"
     web, gateway = (objects["Service", "kimo", f"kimo-{name}"]["spec"] for name in ("web", "gateway"))
-    assert told["kimo-gateway"]["KIMO_WEB_ADDRESS"] == f"kimo-web:{web['ports'][0]['port']}"
-    assert told["kimo-meter"]["KIMO_METER_URL"] == "http://kimo-gateway.kimo.svc"
+    assert environs["kimo-gateway"]["KIMO_WEB_ADDRESS"] == f"kimo-web:{web['ports'][0]['port']}"
+    assert environs["kimo-meter"]["KIMO_METER_URL"] == "http://kimo-gateway.kimo.svc"
     assert gateway["ports"][0]["port"] == 80
     policy = objects["NetworkPolicy", "kimo", "kimo-web"]["spec"]
     assert policy["podSelector"]["matchLabels"] == web["selector"]
     only_gateway = [{"podSelector": {"matchLabels": gateway["selector"]}}]
-    port = int(told["kimo-web"]["KIMO_WEB_ADDRESS"].partition(":")[2])
+    port = int(environs["kimo-web"]["KIMO_WEB_ADDRESS"].partition(":")[2])
     assert policy["ingress"] == [{"from": only_gateway, "ports": [{"port": port}]}]
 
 
-def test_django_finds_nothing_to_warn_of_in_the_settings_that_it_gives(tmp_path):
-    (web,) = rendered()["Deployment", "kimo", "kimo-web"]["spec"]["template"]["spec"]["containers"]
+def test_django_deploy_checks_pass_with_the_charts_settings(tmp_path):
+    (web,) = render_chart()["Deployment", "kimo", "kimo-web"]["spec"]["template"]["spec"]["containers"]
     environ = {variable["name"]: variable["value"] for variable in web["env"] if "value" in variable}
     environ |= {"KIMO_HOME": str(tmp_path), "KIMO_SECRET_KEY": random_label(50)}
     command = [sys.executable, "-m", "kimo", "manage", "check", "--deploy", "--fail-level=DEBUG"]
@@ -112,7 +114,7 @@ def test_django_finds_nothing_to_warn_of_in_the_settings_that_it_gives(tmp_path)
     assert checked.stdout + checked.stderr == "System check identified no issues (0 silenced).\n"
 
 
-def test_its_version_is_kimos():
+def test_the_chart_version_matches_the_package_version():
     chart = yaml.safe_load((ROOT / "deploy/chart/Chart.yaml").read_text())
     version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
     assert (chart["version"], chart["appVersion"]) == (version, version)

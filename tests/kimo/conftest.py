@@ -8,7 +8,7 @@ from tests.support.tenant import Tenant
 
 @pytest.fixture
 def tenant_of(staff, runtime, settings):
-    """Makes a `Tenant` of a key. No worker runs, so nothing is built, delivered or mailed."""
+    """Yield a factory of `Tenant`s from API clients. No worker runs, so nothing is built or sent."""
     with AsgiTransport() as transport, Stripe() as stripe:
         settings.STRIPE = stripe.settings
         yield lambda api: Tenant(Api(api.origin, api.key, transport), staff, runtime, stripe)

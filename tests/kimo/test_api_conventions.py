@@ -32,7 +32,7 @@ def test_wrong_routes_and_methods_answer_in_json(api):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_body_is_json_whatever_its_label(api, encoding):
+def test_a_body_is_parsed_as_json_whatever_its_content_type(api, encoding):
     form = {"Content-Type": "application/x-www-form-urlencoded"}
     response = api.post("projects", content='{\r\n"name": " Équipe "}'.encode(encoding), headers=form)
     assert expect(response, 201)["name"] == "Équipe"
@@ -63,7 +63,7 @@ def test_bad_input_names_its_cause(api, body, cause):
 @pytest.mark.parametrize(
     "query", ["limit=0", "limit=x", "cursor=x", "cursor=cD14", "wait=x", "status=x", "name=%00"]
 )
-def test_bad_queries(api, query):
+def test_a_bad_query_parameter_is_rejected(api, query):
     assert refusal(api.get(f"environments?{query}")) == INVALID
 
 
@@ -79,7 +79,7 @@ def test_cursors_go_through_everything_once_newest_first(api):
     assert seen == [*reversed(made), "default"]
 
 
-def test_a_repeat_returns_the_first_result(api):
+def test_a_repeated_idempotency_key_returns_the_first_result(api):
     first, again = (api.post("keys", json={"name": "a"}, headers={"Idempotency-Key": "1"}) for _ in range(2))
     assert expect(first, 201) == expect(again, 201)
     assert first.json()["secret"] not in json.dumps(list(IdempotentRequest.objects.values()), default=str)
@@ -95,7 +95,7 @@ def test_simultaneous_repeats_take_effect_once(api):
     assert len(api.all("environments")) == 1
 
 
-def test_an_idempotency_key_is_the_callers_own_and_a_refusal_does_not_spend_it(api, stranger):
+def test_an_idempotency_key_is_scoped_to_the_caller_and_reusable_after_an_error(api, stranger):
     once = {"Idempotency-Key": "1"}
     assert refusal(api.post("projects", json={"name": "default"}, headers=once)) == INVALID
     ours, theirs = (
@@ -104,25 +104,27 @@ def test_an_idempotency_key_is_the_callers_own_and_a_refusal_does_not_spend_it(a
     assert ours["id"] != theirs["id"]
 
 
-def test_those_who_wait_hold_no_thread_and_no_connection(api):
-    instance, crowd = api.instance(), 20  # More than the pool has connections.
+def test_waiting_requests_hold_no_thread_and_no_database_connection(api):
+    instance, clients = api.instance(), 20  # The pool has fewer connections than this.
 
     def count_then_end():
         try:
-            eventually(lambda: len(notifier.waiters.get(instance.id, ())) == crowd)
-            return eventually(lambda: threading.active_count() < before + crowd + crowd // 2)
+            eventually(lambda: len(notifier.waiters.get(instance.id, ())) == clients)
+            return eventually(lambda: threading.active_count() < before + clients + clients // 2)
         finally:
             instance.delete()
 
     with AsgiTransport() as transport:
         served, before = Api(api.origin, api.key, transport), threading.active_count()
-        are_few, *shown = at_once(count_then_end, *[lambda: served.read(instance.path, wait=60)] * crowd)
-    assert are_few is True, "Beside the crowd's own threads"
+        has_few_threads, *shown = at_once(
+            count_then_end, *[lambda: served.read(instance.path, wait=60)] * clients
+        )
+    assert has_few_threads is True, "Only the clients' own threads may have been added"
     assert {each["phase"] for each in shown} == {"Deleted"}
 
 
 @pytest.mark.slow
-def test_the_openapi_document_is_valid_and_whole(api, tmp_path):
+def test_the_openapi_document_is_valid_and_complete(api, tmp_path):
     call_command("spectacular", "--validate", "--fail-on-warn", file=tmp_path / "schema.yaml")
     paths = api.get("schema", headers={"Authorization": ""}).json()["paths"]
     assert {"/api/v1/environments/{id}:wake", "/api/v1/environments/{id}/trace", "/api/v1/me"} <= paths.keys()

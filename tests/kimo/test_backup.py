@@ -1,4 +1,4 @@
-"""With PostgreSQL's own programs. What a restore does to invoices is tested with the payments."""
+"""Backup and restore, with PostgreSQL's own programs. test_payments.py covers restored invoices."""
 
 import shutil
 import sys
@@ -78,7 +78,9 @@ def test_all_that_was_backed_up_works_in_a_new_home_with_a_new_database(api, run
 
 
 @pytest.mark.slow
-def test_an_older_database_removes_no_files_and_ends_no_session(api, runtime, tmp_path, sweep, monkeypatch):
+def test_restoring_an_older_database_removes_no_files_and_ends_no_session(
+    api, runtime, tmp_path, sweep, monkeypatch
+):
     pooled = api.template(pool_size=1, pool_for="environments")["name"]
     (spare_id,) = runtime.fill_pools(1)
     source, target = (runtime.settle(api.environment(name=name), "active") for name in ("source", "target"))
@@ -118,7 +120,7 @@ def test_an_older_database_removes_no_files_and_ends_no_session(api, runtime, tm
 
 
 @on_local
-def test_what_was_deleted_since_is_named_and_free_and_what_was_prolonged_stays(
+def test_a_restore_reports_and_stops_billing_deleted_data_and_keeps_extended_snapshots(
     api, runtime, tmp_path, settings
 ):
     environment = runtime.settle(api.environment(secret_env={"TOKEN": "hush"}), "active")
@@ -140,14 +142,14 @@ def test_what_was_deleted_since_is_named_and_free_and_what_was_prolonged_stays(
         key, settings.SECRET_KEY = settings.SECRET_KEY, "another"
         said = backups.restored()
         settings.SECRET_KEY = key
-        for words in (
+        for message in (
             f"KIMO_SECRET_KEY does not open the secrets of {environment.id}",
             f"The workspace of {environment.id} is missing",
             f"The disk of {volume.id} is missing",
             f"The snapshot {deleted.id} lacks blocks",
             f"The session {newer.id} has no row",
         ):
-            assert words in said
+            assert message in said
         reconcile(prolonged)
         assert (prolonged["state"], stored_objects()) == ("ready", kept)
         assert (is_charged(volume), is_charged(deleted)) == (False, False)
@@ -158,7 +160,7 @@ def test_what_was_deleted_since_is_named_and_free_and_what_was_prolonged_stays(
         runtime.settle(environment, "suspended").do("wake"), runtime.settle(environment, "active")
 
 
-def test_without_the_runtime_nothing_is_changed(api, settings, monkeypatch, tmp_path):
+def test_a_restore_changes_nothing_if_the_runtime_is_unreachable(api, settings, monkeypatch, tmp_path):
     monkeypatch.setattr("environments.workloads.survey.RUNTIME_TIMEOUT_S", 0)
     settings.RUNTIME, settings.NODE_SOCKET = "local", tmp_path / "none"
     current.workloads.cache_clear()
@@ -167,7 +169,7 @@ def test_without_the_runtime_nothing_is_changed(api, settings, monkeypatch, tmp_
     current.workloads.cache_clear()
 
 
-def test_a_name_whose_workspace_is_lost_wakes_from_the_snapshot_that_it_began_as(api, staff, runtime):
+def test_a_named_session_whose_workspace_is_lost_wakes_from_its_source_snapshot(api, staff, runtime):
     def sleep(session):
         staff.post(f"{session.path}:terminate"), runtime.settle(session, "stopped")
 

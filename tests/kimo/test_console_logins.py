@@ -1,4 +1,4 @@
-"""Logging in, its limits, and getting a password."""
+"""Console logins, their rate limits, and password links."""
 
 import html
 import re
@@ -22,12 +22,12 @@ NAME, PASSWORD = "one@example.com", "correct horse"
 
 @pytest.fixture
 def member(organization, monkeypatch):
-    for limit, most in {
+    for limit, maximum in {
         "ACCOUNT_AND_ADDRESS": 2,
         "ACCOUNT": 4,
         "ADDRESS": 6,
     }.items():
-        monkeypatch.setattr(auth_views, f"MAX_LOGINS_PER_{limit}", most)
+        monkeypatch.setattr(auth_views, f"MAX_LOGINS_PER_{limit}", maximum)
     return organization.members.create(user=User.objects.create_user(NAME, NAME, PASSWORD), role="member")
 
 
@@ -44,19 +44,19 @@ def link_in(text):
     return re.search(r"http://[^\s<]+/admin/password/[^\s<]+", html.unescape(text))[0]
 
 
-def choose(link, password=PASSWORD):
+def set_password(link, password=PASSWORD):
     form = (client := Client()).get(link, follow=True).request["PATH_INFO"]
     return client.post(form, {"new_password1": password, "new_password2": password}, follow=True)
 
 
-def test_guesses_are_limited_by_account_even_when_they_come_together(member):
+def test_login_attempts_are_limited_by_account_even_when_concurrent(member):
     assert sorted(statuses(at_once(*[log_in] * 5))) == [200, 200, 429, 429, 429]
     refused = log_in(NAME.upper(), PASSWORD)
     assert (refused.status_code, 0 < int(refused["Retry-After"]) <= 900) == (429, True)
     assert re.search(r"Too many attempts. Try again in \d+ minutes.", refused.text)
     elsewhere = partial(log_in, NAME.title(), PASSWORD, "192.0.2.2")
     assert statuses(elsewhere() for _ in range(3)) == [302] * 3, (
-        "Neither a stranger nor success shuts one out"
+        "Neither another address's failures nor successful logins lock the user out"
     )
     assert statuses(log_in(address=f"192.0.2.{n}") for n in (3, 4, 5)) == [200, 200, 429]
     with later(901):
@@ -65,7 +65,7 @@ def test_guesses_are_limited_by_account_even_when_they_come_together(member):
     assert not ThrottleCounter.objects.filter(digest__contains=NAME)
 
 
-def test_guesses_are_limited_by_an_address_that_the_client_cannot_choose(member):
+def test_login_attempts_are_limited_by_an_address_that_the_client_cannot_choose(member):
     answers = (log_in(f"user{n}", address=f"198.51.100.{n}, 192.0.2.1") for n in range(7))
     assert statuses(answers) == [200] * 6 + [429]
     assert log_in(password=PASSWORD, address="192.0.2.2").status_code == 302
@@ -104,8 +104,8 @@ def test_a_new_member_is_mailed_a_link_that_works_once(api, settings, client):
     api.post("members", json={"email": NAME}, headers={"Host": "evil.example"})
     link = link_in(Email.objects.get(to=NAME).body)
     assert link.startswith(settings.PUBLIC_URL.geturl())
-    assert "too short" in choose(link, "short").text
-    assert "Needs attention" in choose(link).text
+    assert "too short" in set_password(link, "short").text
+    assert "Needs attention" in set_password(link).text
     assert "has been used" in client.get(link).text
 
     def ask(email):
@@ -117,7 +117,7 @@ def test_a_new_member_is_mailed_a_link_that_works_once(api, settings, client):
     assert links[0].startswith(settings.PUBLIC_URL.geturl())
     with later(24 * 3600 + 60):
         assert "more than a day old" in client.get(links[0]).text
-    choose(links[0], "battery staple")
+    set_password(links[0], "battery staple")
     assert log_in(password="battery staple").status_code == 302
 
 
@@ -131,9 +131,9 @@ def test_adding_an_address_gives_an_owner_no_way_into_its_account(member, strang
     assert log_in(password=PASSWORD).status_code == 302
 
 
-def test_with_no_mail_server_no_link_is_logged_and_staff_hand_one_over(api, client):
+def test_without_a_mail_server_no_link_is_logged_and_staff_can_create_a_link(api, client):
     added = Member.objects.get(pk=api.create("members", email=NAME)["id"])
     assert "Ask its staff" in client.post("/admin/password/", {"email": NAME}).text
     assert not Email.objects.exists()
-    choose(link_in(press(visitor(is_staff=True, is_superuser=True), added, "password_link").text))
+    set_password(link_in(press(visitor(is_staff=True, is_superuser=True), added, "password_link").text))
     assert log_in(password=PASSWORD).status_code == 302

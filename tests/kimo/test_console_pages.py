@@ -1,4 +1,4 @@
-"""The front page, and the forms that make and change things."""
+"""The console's front page, and its forms that create and edit objects."""
 
 import html
 import re
@@ -34,7 +34,7 @@ def owner(organization):
     return visitor(organization, "owner")
 
 
-def words(answer, section=None):
+def visible_text(answer, section=None):
     text = re.search(rf'id="{section}">(.*?)</section>', answer.text, re.S)[1] if section else answer.text
     return " ".join(html.unescape(strip_tags(text.replace("<", " <"))).split())
 
@@ -44,7 +44,7 @@ def secret(answer):
 
 
 def test_the_front_page_says_what_is_wrong_and_why_without_asking_the_runtime(api, owner, monkeypatch):
-    assert "Nothing is stuck" in words(owner.get("/admin/"), "problems")
+    assert "Nothing is stuck" in visible_text(owner.get("/admin/"), "problems")
     template = api.template(name="app", pool_size=2)["name"]
     _, stuck, woken = (api.environment(template=template, name=name).id for name in ("new", "stuck", "woken"))
     long_ago = timezone.now() - timedelta(hours=1)
@@ -65,24 +65,28 @@ def test_the_front_page_says_what_is_wrong_and_why_without_asking_the_runtime(ap
     monkeypatch.setattr(current, "workloads", None)
     monkeypatch.setattr(heartbeats, "is_beating", lambda name: name != heartbeats.WATCH)
     page = owner.get("/admin/", headers=DIALOG)
-    troubles = words(page, "problems")
-    causes = re.findall(r"Cause \d|No node has room|Its command exited|Deleted|new|\d more \w+", troubles)
+    problems_text = visible_text(page, "problems")
+    causes = re.findall(
+        r"Cause \d|No node has room|Its command exited|Deleted|new|\d more \w+", problems_text
+    )
     assert sorted(causes) == [
         "1 more instance",
         *(f"Cause {n}" for n in range(1, 5)),
         "Its command exited",
         "No node has room",
     ]
-    assert words(page, "environments").endswith("1 active 2 starting")
-    assert words(page, "starts").endswith("Environments, cold 2.5 s 2.5 s 1 Instances, warm 40 ms 40 ms 6")
-    assert "app for sessions 0 of 2" in words(page, "pools")
-    assert "12.35 USD" in words(page, "spend")
+    assert visible_text(page, "environments").endswith("1 active 2 starting")
+    assert visible_text(page, "starts").endswith(
+        "Environments, cold 2.5 s 2.5 s 1 Instances, warm 40 ms 40 ms 6"
+    )
+    assert "app for sessions 0 of 2" in visible_text(page, "pools")
+    assert "12.35 USD" in visible_text(page, "spend")
     assert "The runtime or its watcher does not answer" in page.text
     assert owner.get(changelist_url(Instance, state="attention")).context["cl"].result_count == 5
 
 
-def test_the_front_page_reads_only_the_latest_of_what_has_ended(api, owner, monkeypatch):
-    monkeypatch.setattr(problems, "MAX_FAILURES", 5)  # For 200 of so few rows, PostgreSQL would use no index.
+def test_the_front_page_reads_few_rows_however_many_workloads_have_ended(api, owner, monkeypatch):
+    monkeypatch.setattr(problems, "MAX_FAILURES", 5)  # At 200, PostgreSQL would scan these small tables.
     template = api.template()["name"]
     named = {"id": "'old-' || n", "created_at": "now()", "due_at": "NULL"}
     unique = dict.fromkeys(["host", "flag_digest"], named["id"])
@@ -111,13 +115,13 @@ def test_a_refused_form_keeps_its_input_and_names_the_cause(api, owner, organiza
         "name": "<mine>",
         "env": "A=1=2\r\n",
     }
-    refusals = {
+    mistakes = {
         "The project has an environment of this name": {"name": "taken"},
         "Line 2 is not of the form": {"env": "A=1\r\nB"},
         "PORT is set by Kimo": {"env": "PORT=1"},
         "Must be from 1 to": {"app_ttl_s": "0"},
     }
-    for cause, mistake in refusals.items():
+    for cause, mistake in mistakes.items():
         form = owner.post(add, typed | mistake).context["form"]
         assert cause in str(form.errors[next(iter(mistake))])
         assert form["name"].value() == (typed | mistake)["name"]
@@ -142,7 +146,7 @@ def test_a_refused_form_keeps_its_input_and_names_the_cause(api, owner, organiza
         '{\n"name": }': "line 2",
         '{"name": "a", "comand": "x"}': "Did you mean command",
     }.items():
-        assert cause in words(owner.post(add, {"definition": definition}))
+        assert cause in visible_text(owner.post(add, {"definition": definition}))
     owner.post(add, {"definition": '{"name": "mine"}'})
     assert not Template.objects.get(name="mine").by_staff
     Template.objects.update(by_staff=True)
@@ -155,7 +159,7 @@ def test_a_new_organization_starts_a_public_session_without_making_a_template(ow
     form = owner.get(add + "?public=on").context["form"]
     assert not form["public"].value(), "A link from a workload must not fill in a form"
     chosen = {"project": organization.projects.get().pk, "template": form["template"].value(), "public": "on"}
-    assert "Public" in words(owner.post(add, chosen, follow=True))
+    assert "Public" in visible_text(owner.post(add, chosen, follow=True))
     assert Session.objects.get(template__name="base").public
 
 
@@ -186,7 +190,7 @@ def test_an_owner_sets_up_an_organization(owner, organization):
     assert (key.read("me")["only"], key.read("me")["project"]) == ("instances", project.pk)
     assert "Only the instances of finals" in owner.get(changelist_url(ApiKey)).text
     chosen = {"action": "revoke", "_selected_action": key.read("me")["key"]}
-    assert "Revoke 1 API key?" in words(owner.post(changelist_url(ApiKey), chosen | {"index": 0}))
+    assert "Revoke 1 API key?" in visible_text(owner.post(changelist_url(ApiKey), chosen | {"index": 0}))
     assert key.get("me").status_code == 200
     owner.post(changelist_url(ApiKey), chosen | {"confirmed": ""})
     assert key.get("me").status_code == 401

@@ -1,4 +1,4 @@
-"""Celery's own worker, with one thread, in a process of its own since it takes over the logging."""
+"""Task deduplication in a one-thread Celery worker. It runs in a subprocess, as it takes over logging."""
 
 import json
 import subprocess
@@ -31,8 +31,8 @@ with start_worker(app, pool="threads", perform_ping_check=False):
 """
 
 
-def test_twins_that_wait_run_once_and_one_that_came_after_the_start_runs_again(monkeypatch):
-    monkeypatch.delenv("DJANGO_SETTINGS_MODULE")  # Or Kimo's own app would become the current one.
+def test_queued_duplicates_run_once_and_a_duplicate_of_a_started_task_runs_again(monkeypatch):
+    monkeypatch.delenv("DJANGO_SETTINGS_MODULE")  # Otherwise Celery would use Kimo's own app.
     command = [sys.executable, "-c", WORKER, "a", "b", "a", "b", "c", "a", "b"]
     worker = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
     assert worker.returncode == 0, worker.stderr

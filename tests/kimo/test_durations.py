@@ -7,13 +7,13 @@ SPELLINGS |= {" 45 ": 45, "1 hour, 30 minutes": 5400, "01:30:00": 5400, "P1DT1M"
 
 
 @pytest.mark.parametrize(("text", "seconds"), SPELLINGS.items())
-def test_ordinary_spellings(text, seconds):
+def test_common_spellings_of_a_duration_are_parsed(text, seconds):
     assert parse_duration(text) == seconds
 
 
 @pytest.mark.parametrize(
     "text", ["", "soon", "1 fortnight", "P1M", "1h30", "1e999", True, None, [], "9" * 100]
 )
-def test_what_is_no_duration(text):
+def test_an_invalid_duration_is_rejected(text):
     with pytest.raises(ValueError, match="is not a duration"):
         parse_duration(text)

@@ -1,4 +1,4 @@
-"""A whole Kimo whose home is a disk of 600 MB."""
+"""Tests of `kimo up` with its home on a disk of 600 MB."""
 
 import os
 import shutil
@@ -15,7 +15,7 @@ from tests.support.namespaces import namespace
 from tests.support.needs import need
 from tests.support.waiting import eventually
 
-ENDLESS = {
+ENDLESS_WRITERS = {
     "fast": "cat /dev/zero >log",
     "appending": "while head -c 1M /dev/zero >>log; do sleep 0.005; done",
     "allocating": "for name in $(seq 60); do fallocate -l 15M $name & done; sleep 99",
@@ -52,7 +52,7 @@ def test_one_tenant_writes_without_end_and_another_sees_no_error(small_disk):
     free_at_first = shutil.disk_usage(stack.disk).free
     (worker := threading.Thread(target=work)).start()
     try:
-        for command in ENDLESS.values():
+        for command in ENDLESS_WRITERS.values():
             (writer := stack.session()).start(command)
             assert writer.becomes("stopped", 60).ending() == ("stopped", "policy_violation")
             assert writer["state_detail"] == "It kept writing when the disk of KIMO_HOME was nearly full"
@@ -60,7 +60,9 @@ def test_one_tenant_writes_without_end_and_another_sees_no_error(small_disk):
             writer.delete()  # Until then its files are kept.
             eventually(lambda: shutil.disk_usage(stack.disk).free > free_at_first - 100 * 2**20)
         # An environment's files stay, so the disk stays low.
-        environment = stack.environment({"command": ENDLESS["fast"], "ports": []}).becomes("failed", 60)
+        environment = stack.environment({"command": ENDLESS_WRITERS["fast"], "ports": []}).becomes(
+            "failed", 60
+        )
         assert "nearly full" in environment["reason"]
         count = len(rounds)
         eventually(lambda: errors or len(rounds) > count + 2, 60)
@@ -84,7 +86,7 @@ def test_a_final_snapshot_that_does_not_fit_leaves_room_for_new_work(small_disk,
     assert stack.session().output("echo new") == "new\n"
 
 
-def test_a_disk_that_something_else_fills_is_named_and_kimo_still_deletes_and_starts(small_disk, page):
+def test_a_disk_filled_from_outside_is_reported_and_kimo_still_deletes_and_starts(small_disk, page):
     stack = small_disk
     environment, session = stack.environment().becomes("active"), stack.session()
 
@@ -98,7 +100,7 @@ def test_a_disk_that_something_else_fills_is_named_and_kimo_still_deletes_and_st
         answer = stack.api.post(collection, json={"template": "demo-web", **body})
         assert (refusal(answer), "disk of KIMO_HOME" in answer.text) == ((503, "disk_full"), True)
     ready = stack.http.get(f"{stack.origin}/readyz")
-    assert (ready.status_code, [name for name, is_well in ready.json().items() if not is_well]) == (
+    assert (ready.status_code, [name for name, is_ok in ready.json().items() if not is_ok]) == (
         503,
         ["disk"],
     )

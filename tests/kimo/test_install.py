@@ -1,6 +1,6 @@
-"""The README's first command, in an environment of its own: the tests' libraries would hide a missing one.
+"""Run the README's first command in a new virtualenv, where test libraries hide no missing dependency.
 
-The wheel is tested in the image, which installs one.
+tests/deploy/test_image.py tests the wheel, since the image installs it.
 """
 
 import os
@@ -21,12 +21,12 @@ from tests.support.registry import Registry, busybox_layer
 from tests.support.waiting import ROOT, eventually
 
 PAGES = ("admin/login/", "static/kimo/countdown.js", "static/unfold/css/styles.css", "api/v1/schema")
-SECOND_USER = "touch file && chown 7 file && stat -c %u file"
+CHOWN_TO_SECOND_USER = "touch file && chown 7 file && stat -c %u file"
 
 
 @pytest.fixture
-def fresh(new_stack, package_index, tmp_path):
-    """`scripts/up` in a new checkout, not yet started. Root hands it to a user with no subordinate ids."""
+def fresh_stack(new_stack, package_index, tmp_path):
+    """Yield an unstarted `scripts/up` in a new checkout. Root runs it as a user with no subordinate ids."""
     with ExitStack() as running:
         folder, prefix = Path(running.enter_context(tempfile.TemporaryDirectory())), []
         shutil.copytree(ROOT, folder / "checkout", ignore=shutil.ignore_patterns(".*", "__pycache__"))
@@ -49,7 +49,7 @@ def fresh(new_stack, package_index, tmp_path):
             "KIMO_ISOLATION": "",
             "KIMO_SOURCE_REGISTRIES": registry.host,
             "PYTHON": str(programs.fetch("python=3.13", "pip") / "python3"),
-            "PIP_COMPILE": "false",  # Most of what it installs is never imported.
+            "PIP_COMPILE": "false",  # Most of what pip installs is never imported.
         }
         stack = new_stack(folder, [*prefix, folder / "checkout/scripts/up"], {"cwd": "/"}, **settings)
         stack.image = registry.push("plain", [busybox_layer()], Env=["PATH=/bin"])
@@ -58,8 +58,8 @@ def fresh(new_stack, package_index, tmp_path):
 
 
 @needs_containers
-def test_scripts_up_in_a_fresh_checkout_for_an_ordinary_user(fresh, package_index, tmp_path):
-    with fresh as stack:
+def test_scripts_up_works_in_a_fresh_checkout_for_an_ordinary_user(fresh_stack, package_index, tmp_path):
+    with fresh_stack as stack:
         assert stack.facts["Isolation"].startswith("Rootless containers")
         assert "Notes" in stack.request(stack.facts["Demo"]).text
         assert [stack.http.get(f"{stack.origin}/{page}").status_code for page in PAGES] == [200] * 4
@@ -80,7 +80,7 @@ def test_scripts_up_in_a_fresh_checkout_for_an_ordinary_user(fresh, package_inde
         version = stack.api.version(image=stack.image, command="sleep 999", egress=True).becomes("ready", 60)
         environment = stack.environment(template=version["name"]).becomes("active")
         assert environment.output("id -u; mkdir /app; echo kept >note") == "0\n"
-        failed = environment.run(SECOND_USER)
+        failed = environment.run(CHOWN_TO_SECOND_USER)
         assert (failed["exit_code"], "usermod --add-subuids" in failed["detail"]) == (1, True)
         stack.stop()
 
@@ -88,7 +88,7 @@ def test_scripts_up_in_a_fresh_checkout_for_an_ordinary_user(fresh, package_inde
         (tmp_path / "ranges").write_text("nobody:200000:65536\n")
         stack.environ |= package_index.environ
         assert stack.start()["Isolation"] == "Rootless containers, each pod with its own network."
-        assert environment.output(f"cat note; {SECOND_USER}") == "kept\n7\n"
+        assert environment.output(f"cat note; {CHOWN_TO_SECOND_USER}") == "kept\n7\n"
         assert (stack.home.workspaces / f"v1/{environment.id}/1/file").stat().st_uid == 200007
         base = stack.api.session(template="base").becomes("running")
         assert base.output("pip install -q greet && greet") == "hello from pip\n"

@@ -7,10 +7,10 @@ from tests.support.api import PLAIN
 from tests.support.waiting import free_port
 
 
-def test_a_loop_is_alive_while_it_goes_round_or_has_an_excuse(monkeypatch):
+def test_a_loop_is_alive_while_it_iterates_or_a_dependency_is_down(monkeypatch):
     monkeypatch.setattr(liveness, "_alive_at", -math.inf)
-    excuses = ["Redis is down"]
-    with liveness.serve("127.0.0.1", port := free_port(), lambda: bool(excuses)) as server:
+    outages = ["Redis is down"]
+    with liveness.serve("127.0.0.1", port := free_port(), lambda: bool(outages)) as server:
 
         def is_alive():
             return httpx.get(f"http://127.0.0.1:{port}/healthz", **PLAIN).is_success
@@ -19,7 +19,7 @@ def test_a_loop_is_alive_while_it_goes_round_or_has_an_excuse(monkeypatch):
         liveness.mark_alive()
         monkeypatch.setattr(liveness, "STUCK_AFTER_S", 0)
         assert is_alive()
-        excuses.clear()
+        outages.clear()
         assert not is_alive()
         monkeypatch.setattr(liveness, "STUCK_AFTER_S", 3600)
         assert is_alive()

@@ -1,4 +1,4 @@
-"""In this process. tests/stories/test_restore.py reads the log of a whole Kimo."""
+"""Logging, tested in this process. tests/stories/test_restore.py reads the log of a whole Kimo."""
 
 import json
 import logging
@@ -38,7 +38,7 @@ def test_a_request_its_changes_and_its_tasks_share_an_id(web, api):
 
 
 @pytest.mark.parametrize("offered", ["", "two words", "x" * 129])
-def test_an_id_that_is_missing_or_odd_is_replaced(web, offered):
+def test_a_missing_or_malformed_request_id_is_replaced(web, offered):
     ids = {web.get("nothing", headers={"X-Request-Id": offered}).headers["X-Request-Id"] for _ in range(2)}
     assert [len(each) for each in ids] == [32, 32]
 
@@ -80,9 +80,9 @@ def test_no_secret_is_logged_wherever_it_turns_up(web):
     )
 
 
-def test_text_has_the_same_facts_on_one_line():
-    facts = logs.fields(reason="Two\nlines", status=200, actor=None)
-    record = logging.makeLogRecord({"name": "kimo", "levelname": "INFO", "msg": "Hello", **facts})
+def test_the_text_format_puts_all_fields_on_one_line():
+    fields = logs.fields(reason="Two\nlines", status=200, actor=None)
+    record = logging.makeLogRecord({"name": "kimo", "levelname": "INFO", "msg": "Hello", **fields})
     with logs.context(request_id="mine-3"):
         assert (
             logs.TextFormatter()

@@ -1,4 +1,4 @@
-"""The rules that every state machine follows, and each machine's arrows."""
+"""The rules that every state machine follows, and each machine's transitions."""
 
 from datetime import UTC, datetime
 from itertools import product
@@ -119,7 +119,7 @@ BY = {"reason": "because", "actor": "test"}
 
 
 @pytest.mark.parametrize("model", ARROWS)
-def test_every_pair_of_states(model):
+def test_only_the_listed_transitions_are_possible(model):
     for source, target in product(model.State.values, repeat=2):
         reachable = {
             transition.target for transition in model(state=source).get_available_state_transitions()
@@ -132,7 +132,7 @@ def row(api):
     return Environment.objects.get(pk=api.environment().id)
 
 
-def test_a_move_is_recorded_with_time_reason_and_actor(row):
+def test_a_transition_is_recorded_with_time_reason_and_actor(row):
     assert row.transition_to(Environment.suspend, **BY)
     change = row.trace.last()
     assert (change.source, change.target, change.reason, change.actor) == (
@@ -144,7 +144,7 @@ def test_a_move_is_recorded_with_time_reason_and_actor(row):
     assert change.at == Environment.objects.get().changed_at
 
 
-def test_another_arrow_is_refused(row):
+def test_an_invalid_transition_is_rejected(row):
     with pytest.raises(InvalidTransition, match="Cannot retry this environment: it is starting"):
         row.transition_to(Environment.retry, **BY)
 
@@ -161,20 +161,20 @@ def test_of_simultaneous_writers_one_wins(row):
     assert row.trace.filter(target="suspended").count() == 1
 
 
-def test_a_state_that_left_and_came_back_is_not_the_same(row):
-    late = Environment.objects.get()
+def test_a_stale_row_cannot_transition_after_its_state_changed_and_changed_back(row):
+    stale = Environment.objects.get()
     row.transition_to(Environment.suspend, **BY)
     row.transition_to(Environment.wake, **BY)
-    assert not late.transition_to(Environment.activate, pod=POD, **BY)
-    assert (late.state, Environment.objects.get().state) == ("starting", "starting")
+    assert not stale.transition_to(Environment.activate, pod=POD, **BY)
+    assert (stale.state, Environment.objects.get().state) == ("starting", "starting")
 
 
-def test_a_further_condition_is_part_of_the_update(row):
+def test_a_failed_precondition_blocks_the_transition(row):
     row.project.transition_to(Project.disable, **BY)
     assert not row.transition_to(Environment.activate, project_is_not_halted(), pod=POD, **BY)
 
 
-def test_no_change_without_its_record(row, monkeypatch):
+def test_a_transition_is_rolled_back_if_it_cannot_be_recorded(row, monkeypatch):
     monkeypatch.setattr(Change, "save", lambda *_, **__: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         row.transition_to(Environment.suspend, **BY)

@@ -16,7 +16,7 @@ from kimo.core.db.postgres import base
 from kimo.core.models import Counter
 from kimo.web import WebServer
 
-# In a process of its own, since a worker takes over the logging.
+# This script runs in a subprocess, since a Celery worker takes over logging.
 WORKER = """
 import queue, threading
 from celery import Celery, signals
@@ -52,7 +52,7 @@ with start_worker(app, pool="threads", perform_ping_check=False):
 
 
 def test_celery_lists_waiting_tasks_and_passes_their_request_dict_on(monkeypatch):
-    monkeypatch.delenv("DJANGO_SETTINGS_MODULE")  # Or Kimo's own app would become the current one.
+    monkeypatch.delenv("DJANGO_SETTINGS_MODULE")  # Otherwise Celery would use Kimo's own app.
     worker = subprocess.run([sys.executable, "-c", WORKER], capture_output=True, text=True, timeout=120)
     assert worker.returncode == 0, worker.stderr
 
@@ -103,7 +103,7 @@ def test_uvicorn_calls_shutdown_as_it_stops(monkeypatch):
         self.started = True
 
     monkeypatch.setattr(WebServer, "shutdown", shutdown)
-    monkeypatch.setattr(WebServer, "startup", skip)  # So that it listens nowhere.
+    monkeypatch.setattr(WebServer, "startup", skip)  # The server must not open a socket.
     monkeypatch.setattr(WebServer, "main_loop", skip)
     WebServer(uvicorn.Config(Mock(), lifespan="off", ws="none", log_config=None)).run()
     assert calls == [None]

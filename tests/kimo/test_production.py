@@ -23,14 +23,14 @@ def production(settings, monkeypatch):
         setattr(settings, name, value)
 
 
-def test_django_finds_nothing_to_warn_of_and_nothing_is_silenced():
+def test_django_deploy_checks_pass_with_none_silenced():
     command = [sys.executable, "manage.py", "check", "--deploy", "--fail-level=DEBUG"]
     environ = os.environ | PRODUCTION | {"DJANGO_SETTINGS_MODULE": "kimo.settings"}
     checked = subprocess.run(command, cwd=ROOT, env=environ, capture_output=True, text=True)
     assert checked.stdout + checked.stderr == "System check identified no issues (0 silenced).\n"
 
 
-def test_people_are_sent_to_https_and_machines_that_call_web_itself_are_not(production, client, db):
+def test_browsers_are_redirected_to_https_but_probes_metrics_and_meters_are_not(production, client, db):
     assert client.get("/admin/login/")["Location"] == "https://kimo.example.com/admin/login/"
     proxied = client.get("/admin/login/", headers={"X-Forwarded-Proto": "https"})
     assert (proxied.status_code, "includeSubDomains" in proxied["Strict-Transport-Security"]) == (200, True)
@@ -39,7 +39,7 @@ def test_people_are_sent_to_https_and_machines_that_call_web_itself_are_not(prod
 
 
 @pytest.mark.parametrize("name", ["KIMO_DOMAIN", "KIMO_TCP_HOST"])
-def test_browsers_are_told_nothing_of_the_hosts_of_workloads(production, monkeypatch, name):
+def test_hsts_excludes_subdomains_when_workloads_are_hosted_on_them(production, monkeypatch, name):
     monkeypatch.setenv(name, "apps.kimo.example.com")
     assert operating.https()["SECURE_HSTS_INCLUDE_SUBDOMAINS"] is False
 
@@ -47,9 +47,9 @@ def test_browsers_are_told_nothing_of_the_hosts_of_workloads(production, monkeyp
 @pytest.mark.parametrize("password", ["top@secret", "top/secret"])
 def test_a_password_that_libpq_would_spill_into_its_errors_is_refused(monkeypatch, password):
     monkeypatch.setenv("KIMO_DATABASE_URL", f"postgresql://kimo:{password}@127.0.0.1/kimo")
-    with pytest.raises(config.BadSetting, match="%40 for @ and %2F for /") as refusal:
+    with pytest.raises(config.BadSetting, match="%40 for @ and %2F for /") as raised:
         config.database()
-    assert "secret" not in str(refusal.value)
+    assert "secret" not in str(raised.value)
     monkeypatch.setenv("KIMO_DATABASE_URL", f"postgresql://kimo:{quote(password, safe='')}@127.0.0.1/kimo")
     assert config.database()["password"] == password
 

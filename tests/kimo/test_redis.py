@@ -1,4 +1,4 @@
-"""What a Redis of the operator's own may do, and the embedded one never does."""
+"""Behaviour that an external Redis can have, and the embedded Redis never has."""
 
 import ssl
 from contextlib import contextmanager
@@ -25,7 +25,7 @@ def configured(name, value):
 
 
 @pytest.mark.parametrize(
-    ("url", "read"),
+    ("url", "expected"),
     [
         ("redis://127.0.0.1?db=3&protocol=2", (None, None, "3", False)),
         ("redis://[::1]:7000/2?password=a%2Fb", (None, "a/b", "2", False)),
@@ -33,12 +33,12 @@ def configured(name, value):
         ("rediss://127.0.0.1/1?ssl_cert_reqs=none", (None, None, "1", {"ssl_cert_reqs": ssl.CERT_NONE})),
     ],
 )
-def test_celery_reads_the_url_as_the_client_does(url, read):
+def test_celery_reads_the_url_as_the_client_does(url, expected):
     connection = kombu.Connection(broker.url(url))
-    assert (connection.userid, connection.password, connection.virtual_host, connection.ssl) == read
+    assert (connection.userid, connection.password, connection.virtual_host, connection.ssl) == expected
 
 
-def test_a_connection_to_a_demoted_primary_is_given_up(organization):
+def test_a_connection_to_a_demoted_primary_is_closed(organization):
     client = redis.client()
     before = client.client_id()
     client.replicaof("127.0.0.1", free_port())

@@ -1,4 +1,4 @@
-"""Sessions, runs, snapshots, contexts, events and invoices are tested with their kinds."""
+"""Retention rules. Sessions, runs, snapshots, contexts, events and invoices have their own tests."""
 
 from collections import Counter
 from datetime import timedelta
@@ -27,9 +27,9 @@ from tests.support.waiting import later
 
 BY = {"reason": "By hand", "actor": "test"}
 DAY_S = 86400
-# The tables with no retention rule, by the reason.
-UNRULED = {
-    "The books are kept for good, so that each line of an invoice leads back to its usage": (
+# These tables have no retention rule. They are grouped by the reason.
+EXEMPT_TABLES = {
+    "Billing records are kept forever, so that each line of an invoice leads back to its usage": (
         *("billing.Invoice", "billing.Line", "billing.Usage", "billing.Spend", "billing.Credit"),
         *("billing.Price", "payments.Charge"),
     ),
@@ -47,22 +47,24 @@ UNRULED = {
 }
 
 
-def census():
+def row_counts():
     return Counter({model._meta.label: model._default_manager.count() for model in apps.get_models()})
 
 
 def removed_after(days):
-    """How many rows of each table, leaving out traces and events."""
-    before = census()
+    """Run retention `days` later, and return the count of deleted rows by table, except traces and events."""
+    before = row_counts()
     with later(days * DAY_S):
         delete_old()
     return {
-        label: n for label, n in (before - census()).items() if label not in ("core.Change", "webhooks.Event")
+        label: n
+        for label, n in (before - row_counts()).items()
+        if label not in ("core.Change", "webhooks.Event")
     }
 
 
-def published(api):
-    """A source and a target."""
+def publish_environment(api):
+    """Publish one new environment to another, and return the source and the target."""
     source, target = api.environment(), api.environment()
     Environment.objects.update(revision=1)
     source.do("publish", to=target.id)
@@ -70,16 +72,16 @@ def published(api):
     return source, target
 
 
-def test_every_table_has_a_rule_or_a_reason_to_have_none():
+def test_every_table_has_a_retention_rule_or_a_stated_exemption():
     listed = [
         *{rule.model._meta.label for rule in retention.all_rules()},
-        *(label for labels in UNRULED.values() for label in labels),
+        *(label for labels in EXEMPT_TABLES.values() for label in labels),
     ]
     assert sorted(listed) == sorted(model._meta.label for model in apps.get_models())
 
 
-def test_what_has_ended_goes_after_ninety_days_with_its_trace(api, staff, caplog):
-    ended = [*published(api), volume := api.volume()]
+def test_ended_objects_are_deleted_with_their_traces_after_ninety_days(api, staff, caplog):
+    ended = [*publish_environment(api), volume := api.volume()]
     row_of(volume).transition_to(Volume.finish, **BY)
     ended[0].do("login")
     for each in ended:
@@ -101,8 +103,8 @@ def test_what_has_ended_goes_after_ninety_days_with_its_trace(api, staff, caplog
     SessionStore().create(), throttle.count_attempt([throttle.Limit("name", 5, timedelta(minutes=15))])
 
     assert removed_after(0) == {}
-    brief = ["core.IdempotentRequest", "core.ThrottleCounter", "control.LoginLink", "sessions.Session"]
-    assert removed_after(89) == dict.fromkeys(brief, 1)
+    short_lived = ["core.IdempotentRequest", "core.ThrottleCounter", "control.LoginLink", "sessions.Session"]
+    assert removed_after(89) == dict.fromkeys(short_lived, 1)
     assert removed_after(91) == {"workspaces.Environment": 2} | dict.fromkeys(
         [
             *(
@@ -126,15 +128,15 @@ def test_what_has_ended_goes_after_ninety_days_with_its_trace(api, staff, caplog
     assert (stored_objects("sboms"), "could not be removed" in caplog.text) == ({}, False)
 
 
-def test_an_environment_that_was_published_to_and_deleted_under_the_first_release_goes(api):
-    for environment in published(api):
+def test_a_publication_target_deleted_under_the_first_release_is_removed(api):
+    for environment in publish_environment(api):
         environment.delete()
     Environment.objects.update(revision=0, due_at=None, last_update=None)
     assert removed_after(91)["workspaces.Environment"] == 2
 
 
-def test_what_is_live_or_unfinished_stays_however_old(api, caplog):
-    source, target = published(api)
+def test_live_or_unfinished_objects_are_kept_however_old(api, caplog):
+    source, target = publish_environment(api)
     source.delete(), Environment.objects.filter(pk=source.id).update(revision=0)
     target.do("suspend")
     api.environment().delete()  # Its workspace has yet to be removed.
@@ -171,7 +173,7 @@ def test_a_flag_outlasts_its_instance_and_a_name_still_means_the_newest(api):
         assert (own["correct"], other["correct"], other["shared_from"]) == (True, False, "alpha")
 
 
-def test_a_backlog_takes_several_turns_and_one_tables_trouble_stops_no_other(
+def test_a_backlog_takes_several_runs_and_an_error_in_one_table_stops_no_other(
     organization, monkeypatch, caplog
 ):
     monkeypatch.setattr(retention, "BATCH", 2), monkeypatch.setattr(retention, "MAX_BATCHES", 2)

@@ -24,11 +24,11 @@ from tests.support.waiting import at_once, later
 
 
 @pytest.fixture
-def watched(monkeypatch):
+def live_watcher(monkeypatch):
     monkeypatch.setattr(heartbeats, "is_beating", lambda name: True)
 
 
-def test_an_idle_tick_makes_one_query(api, watched):
+def test_an_idle_tick_makes_one_query(api, live_watcher):
     assert cost(scheduler.tick)[0] == 1
 
 
@@ -42,7 +42,7 @@ def test_every_model_with_a_due_at_has_a_controller():
 @pytest.mark.parametrize(
     ("state", "due_in_s"), [("Running", 40), ("Unhealthy", 40), ("Expiring", 100), ("running", 100)]
 )
-def test_a_clock_is_seen_when_its_moment_is_near(api, state, due_in_s):
+def test_find_due_finds_a_deadline_that_has_passed_or_is_within_the_lookahead(api, state, due_in_s):
     end = timezone.now() + timedelta(seconds=100)
     kind = "session" if state == "running" else "instance"
     if kind == "session":
@@ -59,14 +59,14 @@ def test_a_clock_is_seen_when_its_moment_is_near(api, state, due_in_s):
 
 
 @pytest.mark.parametrize(("meanwhile", "is_due"), [({}, True), ({"state": "stopped"}, False)])
-def test_a_reconcile_with_more_to_do_outweighs_one_that_found_nothing(api, meanwhile, is_due):
+def test_an_unsettled_reconcile_restores_a_cleared_deadline_unless_the_state_changed(api, meanwhile, is_due):
     session = Session.objects.get(pk=api.session().id)
     Session.objects.update(due_at=None, **meanwhile)
     deadlines.reschedule(session, is_settled=False)
     assert bool(Session.objects.get().due_at) == is_due
 
 
-def test_a_short_pool_is_due_until_it_is_filled(api, watched):
+def test_an_underfilled_pool_is_due_until_it_is_filled(api, live_watcher):
     api.template(pool_size=1)
     Spare.objects.all().delete()
     scheduler.tick(), play("celery")
@@ -81,59 +81,59 @@ def test_an_outage_in_one_part_of_the_tick_is_a_warning(api, monkeypatch, caplog
     assert [(each.levelname, each.exc_info) for each in caplog.records] == [("WARNING", None)]
 
 
-def test_a_nudge_connects_and_disconnects_as_any_signal_does(transactional_db):
+def test_a_best_effort_signal_connects_and_disconnects_like_any_signal(transactional_db):
     def receiver(**_):
         return "heard"
 
-    nudge = BestEffortSignal()
-    nudge.connect(receiver), nudge.connect(receiver)
-    assert [answer for _, answer in nudge.send(None)] == ["heard"]
-    assert nudge.disconnect(receiver)
-    assert not nudge.send(None)
+    signal = BestEffortSignal()
+    signal.connect(receiver), signal.connect(receiver)
+    assert [answer for _, answer in signal.send(None)] == ["heard"]
+    assert signal.disconnect(receiver)
+    assert not signal.send(None)
 
 
 def test_an_outage_after_a_project_is_disabled_is_a_warning(api, staff, monkeypatch, caplog):
     instance = api.instance()
     monkeypatch.setattr(Instance, "transition_to", Mock(side_effect=OperationalError))
     assert staff.post(f"projects/{instance['project']}:disable").status_code == 200
-    complaints = [each for each in caplog.records if each.levelno > logging.INFO]
-    assert [(each.levelname, each.exc_info) for each in complaints] == [("WARNING", None)]
+    records = [each for each in caplog.records if each.levelno > logging.INFO]
+    assert [(each.levelname, each.exc_info) for each in records] == [("WARNING", None)]
 
 
 @pytest.mark.parametrize(("error", "level"), [(BrokerError, "WARNING"), (TypeError, "ERROR")])
-def test_beat_tells_an_outage_from_a_fault(monkeypatch, caplog, error, level):
+def test_beat_logs_an_outage_as_a_warning_and_a_bug_as_an_error(monkeypatch, caplog, error, level):
     monkeypatch.setattr(app, "send_task", Mock(side_effect=error))
     beat = BeatScheduler(app)
     beat.apply_entry(beat.schedule["tick"])
     assert [each.levelname for each in caplog.records if each.levelno > logging.INFO] == [level]
 
 
-def queued(queue):
+def queue_length(queue):
     return redis.client().llen(queue)
 
 
 def test_a_transaction_queues_one_task_for_a_key_and_a_rollback_queues_none(api):
-    before = queued("porter")
+    before = queue_length("porter")
     with transaction.atomic():
         with transaction.atomic():
             controllers.enqueue_reconcile("snapshot", "a"), controllers.enqueue_reconcile("snapshot", "b")
             transaction.set_rollback(True)
         controllers.enqueue_reconcile("snapshot", "a"), controllers.enqueue_reconcile("snapshot", "a")
-        assert queued("porter") == before
-    assert queued("porter") == before + 1
+        assert queue_length("porter") == before
+    assert queue_length("porter") == before + 1
 
     controllers.enqueue_reconcile("snapshot", "a")
-    assert queued("porter") == before + 2
+    assert queue_length("porter") == before + 2
 
 
-def test_the_tick_stops_queuing_for_a_process_that_takes_no_tasks(api, watched, monkeypatch):
-    monkeypatch.setattr(queues, "UNSERVED_FROM", queued("courier") + 2)
+def test_the_tick_stops_queuing_for_a_process_that_takes_no_tasks(api, live_watcher, monkeypatch):
+    monkeypatch.setattr(queues, "UNSERVED_FROM", queue_length("courier") + 2)
     Email.objects.create(to="a@example.com")
 
     for _ in range(5):
         scheduler.tick()
 
-    assert queued("courier") == queues.UNSERVED_FROM
+    assert queue_length("courier") == queues.UNSERVED_FROM
 
 
 def test_a_controller_with_a_backoff_makes_one_attempt_however_many_tasks_arrive(api, monkeypatch):

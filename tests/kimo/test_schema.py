@@ -11,12 +11,12 @@ from kimo.core.api import views
 from tests.support.fuzz import Fuzzer
 from tests.support.needs import on_local
 
-NEVER_FOUND = {"GET /api/v1/templates/{id}/sbom"}  # That takes an image, and a scanner.
+NEVER_FOUND = {"GET /api/v1/templates/{id}/sbom"}  # An SBOM needs an image and a scanner.
 
 
 @pytest.mark.slow
 @on_local
-def test_every_answer_is_as_the_schema_says(tenant_of, staff, runtime, monkeypatch):
+def test_every_response_matches_the_schema(tenant_of, staff, runtime, monkeypatch):
     for module in (views, connections):  # No worker runs, so no wait would end early.
         monkeypatch.setattr(module, "MAX_WAIT_S", 0.01)
     # Hypothesis mixes in the literals of whichever modules are loaded, and so would differ from run to run.

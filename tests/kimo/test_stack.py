@@ -1,4 +1,4 @@
-"""`kimo up` and `kimo serve`, as an operator meets them."""
+"""`kimo up` and `kimo serve`, run as an operator runs them."""
 
 import shutil
 import socket
@@ -16,7 +16,7 @@ from tests.support.waiting import eventually, free_port
 KIMO = [sys.executable, "-m", "kimo"]
 
 
-def complaint(environ, **changes):
+def startup_error(environ, **changes):
     done = subprocess.run([*KIMO, "up"], env=environ | changes, capture_output=True, text=True, timeout=120)
     assert done.returncode == 1
     assert "Traceback" not in done.stderr
@@ -58,9 +58,9 @@ def test_a_stop_leaves_no_process_and_the_next_start_has_all_the_data(new_stack,
 
 
 @only_local
-def test_a_second_copy_and_a_busy_port(stack, tmp_path):
-    assert f"Another Kimo (process {stack.up.pid}) is already running" in complaint(stack.environ)
-    assert f"Port {stack.port} is already in use" in complaint(stack.environ, KIMO_HOME=str(tmp_path))
+def test_up_fails_if_the_home_or_the_port_is_in_use(stack, tmp_path):
+    assert f"Another Kimo (process {stack.up.pid}) is already running" in startup_error(stack.environ)
+    assert f"Port {stack.port} is already in use" in startup_error(stack.environ, KIMO_HOME=str(tmp_path))
     assert stack.is_ready()
 
 
@@ -78,7 +78,7 @@ def test_a_second_copy_and_a_busy_port(stack, tmp_path):
     ],
 )
 def test_a_bad_setting_is_named(tmp_path, setting, message):
-    assert message in complaint(Stack(tmp_path).environ, **setting)
+    assert message in startup_error(Stack(tmp_path).environ, **setting)
 
 
 @pytest.mark.slow
@@ -90,10 +90,10 @@ def test_a_command_says_when_kimo_is_not_running(tmp_path):
 
 def test_data_of_a_later_format_is_left_alone(tmp_path):
     (tmp_path / "format").write_text("2")
-    assert "Upgrade Kimo" in complaint(Stack(tmp_path).environ, KIMO_HOME=str(tmp_path))
+    assert "Upgrade Kimo" in startup_error(Stack(tmp_path).environ, KIMO_HOME=str(tmp_path))
 
 
-def test_with_no_namespaces_it_runs_the_demos_and_refuses_the_rest(new_stack, tmp_path, isolation):
+def test_without_namespaces_only_the_demos_run(new_stack, tmp_path, isolation):
     command = [*forbidding_namespaces(isolation), *KIMO, "up"]
     with new_stack(tmp_path, command, KIMO_ISOLATION="") as stack:
         line = stack.facts["Isolation"]
@@ -118,7 +118,7 @@ def test_with_no_namespaces_it_runs_the_demos_and_refuses_the_rest(new_stack, tm
     assert (marker.exists(), "Traceback" in stack.said()) == (False, False)
 
 
-def test_with_isolation_optional_it_waits_for_free_ports_and_runs_plain_processes(
+def test_with_optional_isolation_workloads_wait_for_free_ports_and_run_as_processes(
     new_stack, tmp_path, isolation
 ):
     ports = range(first := free_port(run_of=8), first + 8)

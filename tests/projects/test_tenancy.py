@@ -8,7 +8,7 @@ from tests.support.api import expect, refusal
 FORBIDDEN, NOT_FOUND = (403, "forbidden"), (404, "not_found")
 
 
-def test_an_organization_is_born_with_a_default_project(stranger):
+def test_a_new_organization_has_a_default_project(stranger):
     assert [project["name"] for project in stranger.all("projects")] == ["default"]
     assert [each["id"] for each in stranger.all("organizations")] == [stranger.read("me")["organization"]]
 
@@ -20,9 +20,9 @@ def test_a_secret_is_shown_once_and_stored_hashed(api):
 
 
 def test_a_revoked_key_stops_working(api):
-    doomed = api.with_new_key()
-    assert expect(api.delete(f"keys/{doomed.key_id}"), 200)["revoked_at"]
-    assert doomed.get("me").status_code == 401
+    revoked = api.with_new_key()
+    assert expect(api.delete(f"keys/{revoked.key_id}"), 200)["revoked_at"]
+    assert revoked.get("me").status_code == 401
 
 
 def test_another_organization_sees_nothing(api, stranger):
@@ -56,26 +56,26 @@ def test_another_organization_sees_nothing(api, stranger):
 
 def test_a_project_key_sees_one_project(api):
     elsewhere, project = api.environment(), api.create("projects", name="Shop")
-    narrow = api.with_new_key(project="shop")
-    mine = narrow.environment(template=elsewhere["template"])
+    project_key = api.with_new_key(project="shop")
+    mine = project_key.environment(template=elsewhere["template"])
     assert mine["project"] == project["id"]
-    assert [each["id"] for each in narrow.all("environments")] == [mine.id]
-    assert refusal(narrow.get(elsewhere.path)) == NOT_FOUND
+    assert [each["id"] for each in project_key.all("environments")] == [mine.id]
+    assert refusal(project_key.get(elsewhere.path)) == NOT_FOUND
     for collection in ("keys", "projects", "templates", "members"):
-        assert refusal(narrow.post(collection, json={"name": "x"})) == FORBIDDEN
+        assert refusal(project_key.post(collection, json={"name": "x"})) == FORBIDDEN
 
 
 def test_a_key_can_be_limited_to_one_projects_instances(api):
     elsewhere, project = api.instance(), api.create("projects", name="Finals")
-    narrow = api.with_new_key(project="finals", only=" Instances")
-    assert narrow.read("me")["only"] == api.read(f"keys/{narrow.key_id}")["only"] == "instances"
-    mine = narrow.instance(template=elsewhere["template"])
+    project_key = api.with_new_key(project="finals", only=" Instances")
+    assert project_key.read("me")["only"] == api.read(f"keys/{project_key.key_id}")["only"] == "instances"
+    mine = project_key.instance(template=elsewhere["template"])
     assert mine["project"] == project["id"]
     guess = {field: mine[field] for field in ("template", "team", "flag")}
-    assert expect(narrow.post("/flags:check", json=guess), 200)["correct"]
-    assert refusal(narrow.get(elsewhere.path)) == NOT_FOUND
+    assert expect(project_key.post("/flags:check", json=guess), 200)["correct"]
+    assert refusal(project_key.get(elsewhere.path)) == NOT_FOUND
     for collection in ("keys", "environments", "sessions", "templates", "events"):
-        assert refusal(narrow.get(collection)) == refusal(narrow.post(collection)) == FORBIDDEN
+        assert refusal(project_key.get(collection)) == refusal(project_key.post(collection)) == FORBIDDEN
     assert api.post("keys", json={"only": "instances"}).json()["error"]["fields"].keys() == {"project"}
     assert api.create("keys", only="")["only"] == ""
 
@@ -85,7 +85,7 @@ def test_keys_are_filtered_by_project(api):
     assert [key["id"] for key in api.all("keys", project="default")] == [limited.key_id]
 
 
-def test_staff_act_everywhere_and_create_at_home(staff, stranger):
+def test_staff_act_in_any_organization_and_create_in_their_own(staff, stranger):
     theirs = stranger.environment()
     assert expect(staff.post(f"{theirs.path}:suspend"), 200)["status"] == "suspended"
     assert staff.environment()["organization"] == staff.read("me")["organization"]
@@ -95,7 +95,7 @@ def test_staff_act_everywhere_and_create_at_home(staff, stranger):
     ("path", "body"),
     [("organizations", {"name": "x"}), ("keys", {"staff": True}), ("projects/default:disable", {})],
 )
-def test_only_staff_may(api, path, body):
+def test_staff_only_routes_reject_other_keys(api, path, body):
     assert refusal(api.post(path, json=body)) == FORBIDDEN
 
 
@@ -115,7 +115,7 @@ def test_a_members_key_has_their_role_and_ends_with_them(api):
     assert theirs.get("me").status_code == 401
 
 
-def test_the_last_owner_stays(api):
+def test_the_last_owner_cannot_be_removed(api):
     owner = api.create("members", email="owner@example.com", role="owner")
     assert "last owner" in api.delete(f"members/{owner['id']}").json()["error"]["message"]
 
@@ -132,7 +132,7 @@ def test_a_project_with_a_template_gets_its_first_environment_or_is_not_made(api
     assert refusal(api.get("projects/b")) == NOT_FOUND
 
 
-def test_disable_and_enable(api, staff):
+def test_a_disabled_project_suspends_and_rejects_work_until_it_is_enabled(api, staff):
     environment = api.environment()
     assert expect(staff.post("projects/default:disable", json={"reason": "Unpaid"}), 200)["enabled"] is False
     assert environment["status"] == "suspended"

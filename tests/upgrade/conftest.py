@@ -15,7 +15,7 @@ def release():
 
 @pytest.fixture(scope="module", params=["local", "kubernetes"])
 def upgraded(request, release, new_stack, workbench, tmp_path_factory):
-    """Today's Kimo on a home that the release has filled. `made` is what it stored there."""
+    """Yield the current Kimo on a home that the last release filled. `made` is what that release stored."""
     folder = tmp_path_factory.mktemp("upgrade")
     stack = new_stack(
         folder, [release / ".venv/bin/kimo", "up"], {"cwd": folder}, **needed(workbench).environ

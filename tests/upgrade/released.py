@@ -15,7 +15,7 @@ COMMIT = "00db04907aa8d229d04c3c94fb658f25fc267fef"
 
 
 def checkout():
-    """Returns its folder, which is made once and kept in Kimo's cache."""
+    """Return the release's folder, which is installed once and kept in Kimo's cache."""
     folder = programs.cache_path(f"release-{COMMIT[:7]}")
     folder.parent.mkdir(parents=True, exist_ok=True)
     with folder.with_suffix(".lock").open("w") as lock:
@@ -24,7 +24,9 @@ def checkout():
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir()
             subprocess.run(["tar", "-xC", folder], input=_archive(), check=True)
-            path = f"{os.environ['PATH']}{os.pathsep}{Path(sys.executable).parent}"  # It may have uv.
+            path = (
+                f"{os.environ['PATH']}{os.pathsep}{Path(sys.executable).parent}"  # That folder may hold uv.
+            )
             environ = os.environ | {"PATH": path, "PYTHON": sys._base_executable}
             subprocess.run([folder / "scripts/venv", "requirements.txt"], env=environ, check=True)
     return folder

@@ -1,4 +1,4 @@
-"""One of each thing that Kimo stores, made through the API."""
+"""Helpers that create, through the API, one of each kind of object that Kimo stores."""
 
 import re
 import signal
@@ -10,14 +10,14 @@ from tests.support.waiting import eventually
 from tests.support.workbench import FROM_BUSYBOX, installing
 
 COLLECTIONS = ("organizations", "projects", "keys", "templates", "webhooks", "snapshots", "runs", "credits")
-FILL = """mkdir -p deep/empty; seq 300000 >deep/numbers; printf '\\377\\0' >'café 1'
+CREATE_FILES = """mkdir -p deep/empty; seq 300000 >deep/numbers; printf '\\377\\0' >'café 1'
     echo 'echo ran' >tool; chmod 750 tool; ln -s deep/numbers link; echo mine >private; chmod 600 private"""
-LIST = """find . -mindepth 1 ! -name app.py -printf '%p %y %m %l\\n' | sort
+LIST_FILES = """find . -mindepth 1 ! -name app.py -printf '%p %y %m %l\\n' | sort
     find . -type f ! -name app.py -exec sha256sum {} + | sort"""
 
 
 def make(stack, workbench, receiver):
-    """Returns what was made, with all that the API then said of it."""
+    """Create the objects, and return them with the API's responses about them, for later comparison."""
     staff, made = stack.api, SimpleNamespace()
     organization = staff.create("organizations", name="Lab")["id"]
     made.api = api = staff.with_new_key(organization=organization)
@@ -33,15 +33,15 @@ def make(stack, workbench, receiver):
     )
 
     made.environment = api.environment(public=True, secret_env={"TOKEN": "hush"}).becomes("active", 90)
-    made.workspace = made.environment.output(f"{FILL}; {LIST}")
+    made.workspace = made.environment.output(f"{CREATE_FILES}; {LIST_FILES}")
     made.environment.do("suspend")
     made.instance = api.instance({"ttl": "2h"}).becomes("Running", 90)
     made.flag, made.endpoint = made.instance["flag"], made.instance.url
 
     made.volume = api.volume().becomes("available", 90)
     session = api.session(volume_id=made.volume.id).becomes("running", 90)
-    made.files = session.output(f"{FILL}; {LIST}")
-    made.volume_files = session.output(f"cd $VOLUME; {FILL}; {LIST}")
+    made.files = session.output(f"{CREATE_FILES}; {LIST_FILES}")
+    made.volume_files = session.output(f"cd $VOLUME; {CREATE_FILES}; {LIST_FILES}")
     made.run = session.run("seq 100000")["id"]
     made.snapshot = session.snapshot().becomes("ready", 90)
     session.delete(), session.becomes("stopped")
@@ -61,14 +61,12 @@ def make(stack, workbench, receiver):
 
 
 def stop_with_usage_unreported(stack):
-    """Returns a time until which only the meter's log knows that pods ran."""
+    """Stop the stack, and return a time up to which pods ran that only the meter's log has recorded."""
     log = stack.home.path / "meter" / ("node-1.log" if stack.namespace else "local.log")
     with stack.supervisor_frozen():
         stack.process("web").kill()
-        since, by_the_meter = time.time(), time.monotonic()
-        eventually(
-            lambda: max(map(float, re.findall(r'"until":([\d.]+)', log.read_text()))) > by_the_meter + 3
-        )
+        since, meter_time = time.time(), time.monotonic()
+        eventually(lambda: max(map(float, re.findall(r'"until":([\d.]+)', log.read_text()))) > meter_time + 3)
         stack.up.send_signal(signal.SIGINT)
     assert stack.up.wait(60) == 0
     return since + 2

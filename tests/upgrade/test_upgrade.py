@@ -1,4 +1,4 @@
-"""What the last release stored opens whole, and its guides still work."""
+"""The data that the last release stored is intact after an upgrade, and its guides still work."""
 
 from datetime import datetime
 
@@ -13,7 +13,7 @@ from tests.upgrade import stored
 
 pytestmark = needs_containers
 
-# These change with time or with the runtime.
+# These fields change with time or with the runtime.
 NOT_STORED = {"cost", "last_used_at", "notice"}
 
 
@@ -23,7 +23,7 @@ def test_the_home_has_every_kind_of_object(upgraded):
 
 
 @pytest.mark.parametrize("collection", stored.COLLECTIONS)
-def test_each_row_is_as_it_was(upgraded, collection):
+def test_each_row_is_unchanged_by_the_upgrade(upgraded, collection):
     now = {row["id"]: row for row in upgraded.api.all(collection, limit=1000)}
     assert upgraded.made.rows[collection]
     for row in upgraded.made.rows[collection]:
@@ -43,19 +43,19 @@ def test_traces_run_output_logs_sboms_and_invoices_are_the_same_bytes(upgraded):
 def test_an_environment_has_its_files_and_its_secret_and_can_still_write(upgraded):
     environment = upgraded.made.environment
     assert upgraded.request(environment).json()["env"]["TOKEN"] == "hush"
-    assert environment.output(stored.LIST) == upgraded.made.workspace
+    assert environment.output(stored.LIST_FILES) == upgraded.made.workspace
     assert environment.output("echo too >>private; cat private; ./tool") == "mine\ntoo\nran\n"
 
 
 def test_an_environment_takes_a_deploy_keeps_its_own_files_and_can_go_back(upgraded):
     environment = upgraded.made.environment
-    before = environment.output(stored.LIST)
+    before = environment.output(stored.LIST_FILES)
     version = environment.api.template(files=APP["files"] | {"new": "page"})
     for verb, body, added in [("deploy", {"template": version["id"]}, "page"), ("rollback", {}, "")]:
         environment.do(verb, **body)
         eventually(lambda: environment["last_update"]["state"] == "done", 90)
         assert environment.output("cat new 2>/dev/null; :") == added
-    assert environment.output(stored.LIST) == before
+    assert environment.output(stored.LIST_FILES) == before
 
 
 def test_an_instance_is_back_with_its_flag(upgraded):
@@ -63,11 +63,11 @@ def test_an_instance_is_back_with_its_flag(upgraded):
     assert eventually(lambda: upgraded.request(made.endpoint).json()["env"]["FLAG"], 60) == made.flag
 
 
-def test_a_snapshot_and_a_volume_are_whole_and_a_webhook_has_its_secret(upgraded):
+def test_a_snapshot_and_a_volume_are_intact_and_a_webhook_has_its_secret(upgraded):
     made = upgraded.made
     fork = made.api.session(snapshot_id=made.snapshot.id, volume_id=made.volume.id).becomes("running", 60)
-    assert fork.output(stored.LIST) == made.files
-    assert fork.output(f"cd $VOLUME; {stored.LIST}; touch private") == made.volume_files
+    assert fork.output(stored.LIST_FILES) == made.files
+    assert fork.output(f"cd $VOLUME; {stored.LIST_FILES}; touch private") == made.volume_files
     snapshot = fork.snapshot().becomes("ready", 60)
     received = eventually(
         lambda: [each for each in upgraded.receiver.requests if snapshot.id.encode() in each.body]

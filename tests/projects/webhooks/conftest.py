@@ -5,13 +5,13 @@ from tests.support.runtimes import run_due
 
 @pytest.fixture
 def send_due():
-    """What the tick and the courier do, in this thread."""
+    """Return a function that sends the due deliveries in this thread, as the tick and the courier would."""
     return lambda: run_due("delivery")
 
 
 @pytest.fixture
 def hook(api, receiver):
-    """A webhook for the events of projects, with its receiver."""
+    """Return a function that creates a webhook, by default for project events, and returns its receiver."""
 
     def make(events=("project.*",), **options):
         server = receiver(**options)

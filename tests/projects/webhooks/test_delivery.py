@@ -19,17 +19,17 @@ from tests.support.waiting import at_once, eventually, free_port, later
 
 
 @pytest.fixture
-def happen(api):
-    """Makes so many events."""
+def make_events(api):
+    """Return a function that causes `count` project events."""
     return lambda count=1: [api.create("projects", name=f"é {time.monotonic_ns()}") for _ in range(count)]
 
 
 @pytest.fixture
-def end(happen, send_due):
-    """Ends so many new deliveries, as their last attempt would."""
+def end_deliveries(make_events, send_due):
+    """Return a function that creates `count` deliveries and answers their last attempt with `status`."""
 
     def run(server, count, status):
-        happen(count)
+        make_events(count)
         Delivery.objects.filter(state="pending").update(attempt_count=7)
         server.status = status
         send_due()
@@ -37,9 +37,9 @@ def end(happen, send_due):
     return run
 
 
-def test_a_delivery_verifies_and_is_the_event(api, hook, happen, send_due):
+def test_a_delivery_is_signed_and_its_body_is_the_event(api, hook, make_events, send_due):
     server = hook()
-    happen(), send_due(), send_due()
+    make_events(), send_due(), send_due()
     (request,), (delivery,) = server.requests, server.deliveries()
     assert request.verify(server.secret) == api.read(f"events/{request.headers['webhook-id']}")
     with pytest.raises(WebhookVerificationError):
@@ -54,22 +54,24 @@ def test_a_delivery_verifies_and_is_the_event(api, hook, happen, send_due):
     assert server.secret not in str([api.read(server.path), delivery, list(Webhook.objects.values())])
 
 
-def test_after_a_rotation_both_secrets_verify_until_the_overlap_ends(api, hook, happen, send_due):
+def test_after_a_rotation_both_secrets_verify_until_the_overlap_ends(api, hook, make_events, send_due):
     server = hook()
     new = expect(api.post(f"{server.path}:rotate", json={"overlap_s": "1h"}), 200)["secret"]
-    happen(), send_due()
+    make_events(), send_due()
     assert server.requests[0].verify(server.secret) == server.requests[0].verify(new)
     with later(3601):
-        happen(), send_due()
+        make_events(), send_due()
         assert server.requests[1].verify(new)
         with pytest.raises(WebhookVerificationError):
             server.requests[1].verify(server.secret)
 
 
-def test_a_changed_secret_key_is_named_and_a_rotation_mends_it(api, hook, happen, send_due, settings):
+def test_a_changed_secret_key_is_reported_and_a_rotation_fixes_delivery(
+    api, hook, make_events, send_due, settings
+):
     server = hook()
     settings.SECRET_KEY = "another"
-    happen(), send_due()
+    make_events(), send_due()
     assert "Rotate the webhook's secret" in server.deliveries()[0]["reason"]
     secret = expect(api.post(f"{server.path}:rotate"), 200)["secret"]
     with later(12):
@@ -77,9 +79,9 @@ def test_a_changed_secret_key_is_named_and_a_rotation_mends_it(api, hook, happen
         assert server.requests[0].verify(secret)
 
 
-def test_eight_attempts_over_a_day_each_once_at_its_time(hook, happen, send_due):
+def test_a_failing_delivery_is_attempted_eight_times_over_a_day_on_schedule(hook, make_events, send_due):
     server = hook(status=500)
-    happen(), send_due()
+    make_events(), send_due()
     while due_at := Delivery.objects.get().due_at:
         for offset_s, more in [(-2, 0), (0, 1)]:
             with time_machine.travel(due_at + timedelta(seconds=offset_s)):
@@ -99,7 +101,7 @@ def test_eight_attempts_over_a_day_each_once_at_its_time(hook, happen, send_due)
     )
 
 
-def test_couriers_at_once_send_each_once_and_in_order(api, hook):
+def test_concurrent_couriers_send_each_event_once_and_in_order(api, hook):
     server = hook(["instance.*"], delay_s=0.02)
     made = [api.instance() for _ in range(6)]
     for instance in made:
@@ -110,9 +112,9 @@ def test_couriers_at_once_send_each_once_and_in_order(api, hook):
     ] * 6
 
 
-def test_an_attempt_that_is_written_down_late_changes_nothing(hook, happen, send_due):
+def test_an_attempt_recorded_from_a_stale_delivery_changes_nothing(hook, make_events, send_due):
     server = hook(status=500)
-    happen()
+    make_events()
     stale = Delivery.objects.get()
     send_due()
     before = server.deliveries()
@@ -120,16 +122,16 @@ def test_an_attempt_that_is_written_down_late_changes_nothing(hook, happen, send
     assert server.deliveries() == before
 
 
-def drip(wire):
+def drip(stream):
     for byte in b"HTTP/1.1 200 OK\r\nX: " + b"x" * 50:
-        wire.write(bytes([byte]))
+        stream.write(bytes([byte]))
         time.sleep(0.1)
 
 
-def flood(wire):
-    wire.write(b"HTTP/1.1 200 OK\r\nX-Odd: \xff\r\n\r\n\0\xff")
+def flood(stream):
+    stream.write(b"HTTP/1.1 200 OK\r\nX-Odd: \xff\r\n\r\n\0\xff")
     for _ in range(200):
-        wire.write(b"x" * 2**20)
+        stream.write(b"x" * 2**20)
 
 
 @pytest.mark.parametrize(
@@ -137,34 +139,38 @@ def flood(wire):
     [
         ({"delay_s": 30}, "pending", "did not answer within"),
         ({"raw": drip}, "pending", "did not answer within"),
-        ({"raw": lambda wire: wire.write(b"\0\xffnonsense\r\n\r\n")}, "pending", "not valid HTTP"),
-        ({"raw": lambda wire: None}, "pending", "disconnected"),
+        ({"raw": lambda stream: stream.write(b"\0\xffnonsense\r\n\r\n")}, "pending", "not valid HTTP"),
+        ({"raw": lambda stream: None}, "pending", "disconnected"),
         ({"raw": flood}, "succeeded", "The receiver returned 200"),
     ],
     ids=["silent", "drip", "nonsense", "hangs up", "flood"],
 )
-def test_a_receiver_that_misbehaves(hook, happen, send_due, monkeypatch, behaviour, state, reason):
+def test_a_misbehaving_receiver_is_cut_off_and_the_reason_is_recorded(
+    hook, make_events, send_due, monkeypatch, behaviour, state, reason
+):
     monkeypatch.setattr(transport, "TIMEOUT_S", 1)
     server = hook(**behaviour)
-    happen(), send_due()
+    make_events(), send_due()
     (delivery,) = server.deliveries()
     assert (delivery["state"], reason in delivery["reason"]) == (state, True), delivery["reason"]
     assert len(delivery["attempts"][0]["response_body"]) <= 4096
 
 
-def test_the_breaker_needs_five_ended_and_more_than_half_failed_within_the_hour(api, hook, end):
+def test_the_breaker_needs_five_ended_and_more_than_half_failed_within_the_hour(api, hook, end_deliveries):
     server = hook()
-    end(server, 4, 500)
+    end_deliveries(server, 4, 500)
     with later(3601):
         for count, status in [(3, 200), (3, 500)]:
-            end(server, count, status)
+            end_deliveries(server, count, status)
             assert api.read(server.path)["enabled"]
-        end(server, 1, 500)
+        end_deliveries(server, 1, 500)
     assert api.read(server.path)["reason"].startswith("4 of the 7 deliveries")
     assert api.all("events", subject=server.id)[0]["type"] == "webhook.disabled"
 
 
-def test_each_owner_is_emailed_once_when_the_mail_server_is_back(api, hook, end, settings, monkeypatch):
+def test_each_owner_is_emailed_once_when_the_mail_server_is_back(
+    api, hook, end_deliveries, settings, monkeypatch
+):
     for address, role in [
         ("one@example.com", "owner"),
         ("two@example.com", "owner"),
@@ -185,7 +191,7 @@ def test_each_owner_is_emailed_once_when_the_mail_server_is_back(api, hook, end,
             return "250 OK"
 
     server = hook()
-    end(server, 7, 503)
+    end_deliveries(server, 7, 503)
     run_due("email")
     smtp = Controller(Inbox(), hostname="127.0.0.1", port=port)
     smtp.start()
@@ -200,13 +206,15 @@ def test_each_owner_is_emailed_once_when_the_mail_server_is_back(api, hook, end,
     assert "/hook" not in text
 
 
-def test_once_enabled_again_it_starts_afresh_and_can_be_sent_what_it_missed(api, hook, happen, end, send_due):
+def test_a_reenabled_webhook_has_a_reset_breaker_and_can_replay_missed_events(
+    api, hook, make_events, end_deliveries, send_due
+):
     server, since = hook(), {"since": timezone.now().isoformat()}
-    end(server, 1, 200), end(server, 4, 500), happen(2), send_due()
+    end_deliveries(server, 1, 200), end_deliveries(server, 4, 500), make_events(2), send_due()
     assert (api.read(server.path)["enabled"], len(server.requests)) == (False, 5)
     assert refusal(api.post(f"{server.path}:replay", json=since)) == (409, "invalid_state_transition")
     assert expect(api.patch(server.path, json={"enabled": True}), 200)["enabled"]
-    end(server, 1, 500)
+    end_deliveries(server, 1, 500)
     server.status, server.requests = 200, []
     for replayed in (7, 0):
         assert expect(api.post(f"{server.path}:replay", json=since), 200) == {
@@ -217,18 +225,20 @@ def test_once_enabled_again_it_starts_afresh_and_can_be_sent_what_it_missed(api,
     assert (api.read(server.path)["enabled"], len(server.requests)) == (True, 7)
 
 
-def test_a_replay_does_not_leave_retries_waiting(api, hook, happen, send_due):
+def test_a_replay_does_not_leave_retries_waiting(api, hook, make_events, send_due):
     server, since = hook(status=500), {"since": time.time()}
-    happen(), send_due()
+    make_events(), send_due()
     server.status = 200
     api.post(f"{server.path}:replay", json=since), send_due()
     assert [each["state"] for each in server.deliveries()] == ["succeeded"]
 
 
 @pytest.mark.parametrize("act", ["disable", "delete"])
-def test_what_waits_for_a_webhook_that_is_switched_off_fails_unsent(api, hook, happen, send_due, act):
+def test_pending_deliveries_fail_unsent_when_the_webhook_is_disabled_or_deleted(
+    api, hook, make_events, send_due, act
+):
     server = hook(status=500)
-    happen(), send_due()
+    make_events(), send_due()
     expect(api.post(f"{server.path}:disable") if act == "disable" else api.delete(server.path), 200)
     send_due()
     assert [(each["state"], each["reason"]) for each in server.deliveries()] == [

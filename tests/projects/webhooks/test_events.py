@@ -34,11 +34,11 @@ def test_every_recorded_change_of_every_kind_is_an_event(api, staff, hook):
     }
     assert {each["type"].partition(".")[0] for each in events} == kinds
     assert Delivery.objects.count() == len(events) - 3, (
-        "All but the first project and draft, and its own making"
+        "All events but the creation of the first project, the first draft and the webhook itself"
     )
 
 
-def test_an_event_says_how_things_stood_at_the_time(api):
+def test_an_event_holds_the_objects_data_at_the_time_of_the_change(api):
     instance = api.instance(team="Équipe")
     instance.delete()
     deleted, creating, pending = api.all("events", subject=instance.id)
@@ -46,14 +46,14 @@ def test_an_event_says_how_things_stood_at_the_time(api):
     assert [each["timestamp"] for each in (pending, creating, deleted)] == [
         each["at"] for each in instance.trace()
     ]
-    wanted = {"id": instance.id, "team": "Équipe", "phase": "Creating", "previous_state": "Pending"}
-    assert wanted.items() <= creating["data"].items()
+    expected = {"id": instance.id, "team": "Équipe", "phase": "Creating", "previous_state": "Pending"}
+    assert expected.items() <= creating["data"].items()
     assert api.read(f"events/{creating['id']}") == creating
     assert api.all("events", type="Instance.*ing") == [creating, pending]
     assert api.all("events", since=deleted["timestamp"]) == [deleted]
 
 
-def test_no_change_without_its_event(api, monkeypatch):
+def test_a_transition_is_rolled_back_if_its_event_cannot_be_saved(api, monkeypatch):
     row = Environment.objects.get(pk=api.environment().id)
     monkeypatch.setattr(Event, "save", lambda *_, **__: 1 / 0)
     with pytest.raises(ZeroDivisionError):
@@ -108,7 +108,7 @@ def test_a_replay_is_a_new_delivery_with_the_same_id_for_thirty_days(api, hook, 
         assert "30 days" in expect(api.post(f"events/{event['id']}:replay"), 409)["error"]["message"]
 
 
-def test_old_events_are_forgotten_unless_they_are_on_their_way(api, hook, send_due):
+def test_old_events_are_deleted_unless_a_delivery_is_pending(api, hook, send_due):
     hook()
     api.create("projects", name="sent"), send_due(), api.create("projects", name="waiting")
     with later(29 * DAY_S):
@@ -142,13 +142,13 @@ def test_a_bad_webhook_names_its_cause(api, body, cause):
     assert cause in expect(response, 400)["error"]["message"]
 
 
-def test_a_repeat_that_waits_still_shows_the_secret(api):
+def test_an_idempotent_repeat_with_wait_still_shows_the_secret(api):
     request = {"json": {"url": "https://scoreboard.example"}, "headers": {"Idempotency-Key": "1"}}
     first, again = (expect(api.post("webhooks?wait=5", **request), 201) for _ in range(2))
     assert first["secret"] == again["secret"]
 
 
-def test_patterns_in_other_words(api):
+def test_event_patterns_are_normalized(api):
     made = api.create("webhooks", url=" HTTPS://scoreboard.example ", events="Instance.*, *.failed")
     assert made["events"] == ["instance.*", "*.failed"]
 

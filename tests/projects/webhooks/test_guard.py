@@ -9,7 +9,7 @@ from projects.webhooks.models import Webhook
 from tests.support.waiting import later
 
 
-def resolving(monkeypatch, name, *addresses):
+def stub_dns(monkeypatch, name, *addresses):
     real = socket.getaddrinfo
 
     def getaddrinfo(host, *rest, **options):
@@ -24,7 +24,7 @@ def resolving(monkeypatch, name, *addresses):
 )
 def test_loopback_is_not_reached_by_any_name_unless_allowed(api, hook, send_due, settings, monkeypatch, host):
     server, settings.WEBHOOK_ALLOWED_NETWORKS = hook(), ()
-    resolving(monkeypatch, "scoreboard.test", "127.0.0.1")
+    stub_dns(monkeypatch, "scoreboard.test", "127.0.0.1")
     Webhook.objects.update(url=server.url.replace("127.0.0.1", host))
     api.create("projects", name="a"), send_due()
     (delivery,) = server.deliveries()
@@ -32,13 +32,15 @@ def test_loopback_is_not_reached_by_any_name_unless_allowed(api, hook, send_due,
     assert host == "2130706433" or "KIMO_WEBHOOK_ALLOWED_NETWORKS" in delivery["reason"], delivery["reason"]
 
 
-def test_a_name_that_later_leads_elsewhere_is_checked_again(api, hook, send_due, settings, monkeypatch):
+def test_a_host_name_is_resolved_and_checked_again_for_each_attempt(
+    api, hook, send_due, settings, monkeypatch
+):
     server = hook(host="127.0.0.1", status=500)
     api.patch(server.path, json={"url": server.url.replace("127.0.0.1", "scoreboard.test")})
     with socket.create_server(("127.0.0.2", server.server_port)) as inner:
-        resolving(monkeypatch, "scoreboard.test", "127.0.0.2", "127.0.0.1")
+        stub_dns(monkeypatch, "scoreboard.test", "127.0.0.2", "127.0.0.1")
         api.create("projects", name="a"), send_due()
-        resolving(monkeypatch, "scoreboard.test", "127.0.0.2")
+        stub_dns(monkeypatch, "scoreboard.test", "127.0.0.2")
         with later(12):
             send_due()
         inner.setblocking(False)
@@ -66,13 +68,13 @@ def test_no_redirect_or_proxy_is_followed(api, hook, receiver, send_due, monkeyp
         *("::ffff:10.0.0.1", "64:ff9b::10.0.0.1", "2002:a00:1::", "2001::1"),
     ],
 )
-def test_what_counts_as_private(address):
-    """Nothing is sent: this is arithmetic."""
+def test_private_addresses_are_blocked(address):
+    """The check only classifies the address, so nothing is sent."""
     with pytest.raises(guard.BlockedAddress):
         guard.check_address(address)
 
 
-def test_what_counts_as_public_and_what_the_operator_adds(settings):
+def test_public_addresses_are_allowed_and_settings_can_allow_or_block_networks(settings):
     for address in ("11.0.0.1", "2a00::1", "64:ff9b::11.0.0.1"):
         assert guard.check_address(address) is None
     settings.WEBHOOK_ALLOWED_NETWORKS = ("10.1.0.0/16",)

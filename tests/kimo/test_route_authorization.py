@@ -1,7 +1,7 @@
-"""Walks every route that the URL resolver has, with keys that must get nothing from it.
+"""Call every route in the URL resolver with keys that must get nothing from it.
 
-A route with an object in its path is walked as soon as `Tenant.request` can fill it in. One without must
-be in `ANYONES` or `EACH_ITS_OWN`. Until then the test fails.
+A route with an object in its path is covered once `Tenant.request` can fill it in. Any other route must
+be in `KEYLESS_ROUTES` or `CALLER_SCOPED_ROUTES`. Until then the test fails.
 """
 
 import itertools
@@ -19,24 +19,24 @@ from environments.compat.e2b.envd import PROCEDURES
 from tests.support.needs import on_local
 from tests.support.tenant import REFERENCES
 
-# Each place that is walked, with the headers that carry a key there.
-PLACES = {
+# This maps each URL prefix under test to the headers that carry a key there.
+AUTH_HEADERS = {
     "/api/v1/": lambda key: {"Authorization": f"Bearer {key}"},
     "/ctfd/": lambda key: {"Authorization": f"Bearer {key}"},
     "/e2b/": lambda key: {"X-API-Key": key, "X-Access-Token": key},
 }
-# Here a header names the object, and a token stands for the key.
-IN_A_SANDBOX = "/e2b/sandbox/"
-# What these answer to anyone, since they take no API key.
-ANYONES = {
+# Under this prefix, a header names the sandbox, and an access token replaces the key.
+SANDBOX_PREFIX = "/e2b/sandbox/"
+# These routes take no API key, so every caller gets the status given here.
+KEYLESS_ROUTES = {
     "/api/v1/schema": 200,
     "/api/v1/docs": 200,
     "/api/v1/meter": 401,
     "/api/v1/stripe/webhook": 400,
     "/ctfd/": 404,
 }
-# These list or make the caller's own.
-EACH_ITS_OWN = {
+# These routes list or create the caller's own objects.
+CALLER_SCOPED_ROUTES = {
     *(f"/api/v1/{name}" for name in ("me", "organizations", "members", "keys", "projects", "templates")),
     *(
         f"/api/v1/{name}"
@@ -60,7 +60,7 @@ class Call(NamedTuple):
     body: dict | bytes
 
     def send(self, api, key, more_headers=(), **query):
-        headers = next(PLACES[place] for place in PLACES if self.route.startswith(place))(key)
+        headers = next(AUTH_HEADERS[prefix] for prefix in AUTH_HEADERS if self.route.startswith(prefix))(key)
         body = {"content" if isinstance(self.body, bytes) else "json": self.body}
         request = api.build_request(self.method, api.origin + self.path, params=query, **body)
         del request.headers["Authorization"]
@@ -73,12 +73,12 @@ def routes(resolver=None, prefix="/"):
         route = prefix + re.sub(r"%\((\w+)\)s", r"{\1}", normalize(each.pattern.regex.pattern)[0][0])
         if isinstance(each, URLResolver):
             yield from routes(each, route)
-        elif route.startswith(tuple(PLACES)):
+        elif route.startswith(tuple(AUTH_HEADERS)):
             methods = getattr(each.callback, "actions", {"get": None}).keys() - {"head"}
             yield from ((method.upper(), route, each.callback) for method in sorted(methods))
 
 
-def call_of(tenant, method, route, view):
+def build_call(tenant, method, route, view):
     parts, body = tenant.request(method, route)
     path = route.format(**parts)
     assert resolve(path).func is view, "Or a 404 would prove nothing"
@@ -86,7 +86,7 @@ def call_of(tenant, method, route, view):
 
 
 def references(schema, method, route):
-    """The filters, and the fields of the body, that can name an object."""
+    """Return the operation's query filters and body fields that can name an object."""
     operation = schema["paths"].get(route, {}).get(method.lower(), {})
     filters = {each["name"] for each in operation.get("parameters", [])}
     shape = re.search(r"schemas/(\w+)", str(operation.get("requestBody")))
@@ -106,25 +106,27 @@ def rows():
 def test_no_route_shows_or_changes_an_organization_for_an_outsider(tenant_of, staff, request, monkeypatch):
     monkeypatch.setattr(control, "WAIT_TIMEOUT_S", 0.1)  # No worker runs, so no sandbox would start.
     first, known = tenant_of(request.getfixturevalue("api")), list(routes())
-    inside = [each for each in known if each[1].startswith(IN_A_SANDBOX)]
+    inside = [each for each in known if each[1].startswith(SANDBOX_PREFIX)]
     known = [each for each in known if each not in inside]
-    assert {route for _, route, _ in known if "{" not in route} == EACH_ITS_OWN | ANYONES.keys()
-    calls = [call_of(first, *each) for each in known]
+    assert {
+        route for _, route, _ in known if "{" not in route
+    } == CALLER_SCOPED_ROUTES | KEYLESS_ROUTES.keys()
+    calls = [build_call(first, *each) for each in known]
     theirs = {name: first[collection] for name, collection in REFERENCES.items()}
-    narrow = first.api.with_new_key(project="default", only="instances")
+    instance_key = first.api.with_new_key(project="default", only="instances")
     private = {*ID.findall(" ".join(rows())), first.api.read(f"instances/{first['instances']}")["flag"]}
-    private -= {staff.read("me")["key"]}  # It makes the second organization, and is in that one's traces.
+    private -= {staff.read("me")["key"]}  # The staff key also appears in the second organization's traces.
 
     second, schema = tenant_of(request.getfixturevalue("stranger")), staff.read("schema")
     probes = []
     for each in known:
         filters, fields = references(schema, *each[:2])
-        if filters or fields or each[1] in EACH_ITS_OWN:
-            own = call_of(second, *each)
+        if filters or fields or each[1] in CALLER_SCOPED_ROUTES:
+            own = build_call(second, *each)
             probes += [(own, {}), *((own, {name: theirs[name]}) for name in filters)]
             probes += [(own._replace(body=own.body | {name: theirs[name]}), {}) for name in fields]
 
-    def rows_of_the_first():
+    def first_tenant_rows():
         return {row for row in rows() if private & {*ID.findall(row)}}
 
     def status(call, key, **query):
@@ -133,14 +135,14 @@ def test_no_route_shows_or_changes_an_organization_for_an_outsider(tenant_of, st
         assert not shown, (call, query)
         return answer.status_code
 
-    before, sandbox = rows_of_the_first(), {"E2b-Sandbox-Id": first["sessions"]}
+    before, sandbox = first_tenant_rows(), {"E2b-Sandbox-Id": first["sessions"]}
     for call in calls:
-        if call.route in ANYONES:
-            assert status(call, None) == status(call, second.api.key) == ANYONES[call.route], call
+        if call.route in KEYLESS_ROUTES:
+            assert status(call, None) == status(call, second.api.key) == KEYLESS_ROUTES[call.route], call
             continue
         assert status(call, None) == 401, call
         if not OPEN_TO_INSTANCE_KEYS.fullmatch(call.route):
-            assert status(call, narrow.key) == 403, call
+            assert status(call, instance_key.key) == 403, call
         if "{" in call.route and call[:2] not in SHARED_BY_ALL:
             assert status(call, second.api.key) in (403, 404), call
         elif ID.search(str(call.body)):
@@ -154,9 +156,9 @@ def test_no_route_shows_or_changes_an_organization_for_an_outsider(tenant_of, st
     ]
     for (method, route, _), procedure in itertools.product(inside, PROCEDURES):
         call = Call(method, route, route.format(procedure=procedure), {"path": "notes"})
-        for credential in (None, second.api.key, narrow.key, tokens[1]):
+        for credential in (None, second.api.key, instance_key.key, tokens[1]):
             assert status(call, credential, more_headers=sandbox, path="notes") == 401, call
-    health = Call("GET", IN_A_SANDBOX, f"{IN_A_SANDBOX}health", {})
+    health = Call("GET", SANDBOX_PREFIX, f"{SANDBOX_PREFIX}health", {})
     assert status(health, tokens[0], more_headers=sandbox) == 204, "Or a 401 would prove nothing"
-    assert rows_of_the_first() == before
+    assert first_tenant_rows() == before
     assert first.api.get(f"sessions/{first['sessions']}/files/notes").content == b"private"

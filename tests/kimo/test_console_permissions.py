@@ -1,4 +1,4 @@
-"""Who may see and do what, over every route of the console."""
+"""Permissions and tenant isolation on every route of the console."""
 
 import re
 from datetime import timedelta
@@ -31,10 +31,18 @@ admin.autodiscover()
 
 SECRET = "zebra"
 MARKUP = f"<b>{SECRET}</b>"
-DOORS = {"login/", "password/", "password/<uidb64>/<token>/"}
-WITHOUT_OBJECT = {"", "logout/", "password_change/", "password_change/done/", "jsi18n/", "pods/", "spend/"}
-# As an API key may. Whatever is not here is for staff.
-MEMBERS_MAY = {
+PUBLIC_ROUTES = {"login/", "password/", "password/<uidb64>/<token>/"}
+ROUTES_WITHOUT_OBJECT = {
+    "",
+    "logout/",
+    "password_change/",
+    "password_change/done/",
+    "jsi18n/",
+    "pods/",
+    "spend/",
+}
+# A member may do what their API key may. Actions that neither table lists are for staff.
+MEMBER_ACTIONS = {
     "environment": {"add", "open", "wake", "retry", "restart", "suspend", "publish", "remove"}
     | {"snapshot", "restore", "rollback"},
     "instance": {"add", "open", "extend", "restart", "remove"},
@@ -52,7 +60,7 @@ MEMBERS_MAY = {
     "credit": set(),
     "organization": set(),
 }
-OWNERS_MAY = MEMBERS_MAY | {
+OWNER_ACTIONS = MEMBER_ACTIONS | {
     "organization": {"edit", "set_cap"},
     "member": {"add", "change_role", "remove"},
     "apikey": {"add", "revoke"},
@@ -61,8 +69,8 @@ OWNERS_MAY = MEMBERS_MAY | {
 
 
 @pytest.fixture
-def things(organization, staff, api):
-    """One of everything, in the first organization, and with a telling name wherever it has one."""
+def samples(organization, staff, api):
+    """Return an object of each console model, made in the first organization with SECRET in its name."""
     staff.patch(f"organizations/{organization.pk}", json={"name": MARKUP})
     project = api.create("projects", name=MARKUP)["id"]
     api.create("webhooks", url=f"http://127.0.0.1:1/{SECRET}", description=MARKUP)
@@ -83,13 +91,13 @@ def things(organization, staff, api):
     Spend.objects.create(owner=project, month=month, amount=7)
     used = {"organization": organization, "project_id": project, "size_bytes": 0, "meter": "tier1.session_s"}
     used |= {"started_at": month, "ended_at": month + timedelta(seconds=7)}
-    stretch, draft = BillingInterval.objects.create(**used), organization.invoices.get()
-    Usage.objects.create(interval=stretch, invoice=draft, quantity=7, unit_price=1, **used)
+    interval, draft = BillingInterval.objects.create(**used), organization.invoices.get()
+    Usage.objects.create(interval=interval, invoice=draft, quantity=7, unit_price=1, **used)
     Project.objects.filter(pk=project).update(state="disabled", reason=MARKUP)
     Group.objects.create(name=MARKUP), example_prices.add_example_prices()
-    ordinary = {ApiKey: {"name": MARKUP}, Project: {"pk": project}, Organization: {"pk": organization.pk}}
-    ordinary[apps.get_model("webhooks.Event")] = {"project": project}
-    return {model: model.objects.filter(**ordinary.get(model, {}))[0] for model in admin.site._registry}
+    filters = {ApiKey: {"name": MARKUP}, Project: {"pk": project}, Organization: {"pk": organization.pk}}
+    filters[apps.get_model("webhooks.Event")] = {"project": project}
+    return {model: model.objects.filter(**filters.get(model, {}))[0] for model in admin.site._registry}
 
 
 def routes(patterns=None, prefix=""):
@@ -100,32 +108,32 @@ def routes(patterns=None, prefix=""):
             yield prefix + str(each.pattern)
 
 
-def address(route, things):
-    """With the id of the first organization's object, if it takes one."""
-    ids = {changelist_url(model): thing.pk for model, thing in things.items()}
+def path_for(route, samples):
+    """Return the route's path, with the id of the sample object if the route takes an id."""
+    ids = {changelist_url(model): sample.pk for model, sample in samples.items()}
     owner = "/admin/" + "".join(re.findall(r"^\w+/\w+/", route))
     return "/admin/" + re.sub(r"<.*?>", str(ids.get(owner)), route)
 
 
-def everything():
+def all_rows():
     return [list(model.objects.order_by("pk").values()) for model in (*admin.site._registry, Change)]
 
 
 @pytest.mark.slow
-def test_no_route_serves_nobody_or_someone_of_another_organization(things, organization, stranger, client):
+def test_no_route_serves_an_anonymous_user_or_another_organization(samples, organization, stranger, client):
     others = Organization.objects.get(name="Second")
     outsider = visitor(others, "owner")
     for app in apps.get_app_configs():
         create_permissions(app, verbosity=0)
-    outsider.user.user_permissions.set(Permission.objects.all())  # They count only for staff.
-    before, project = everything(), things[Project]
-    telling = re.compile(
-        "|".join([SECRET, *(each.pk for each in things.values() if isinstance(each.pk, str))])
+    outsider.user.user_permissions.set(Permission.objects.all())  # Permissions count only for staff.
+    before, project = all_rows(), samples[Project]
+    private_text = re.compile(
+        "|".join([SECRET, *(each.pk for each in samples.values() if isinstance(each.pk, str))])
     )
 
     assert len(list(routes())) > 150
-    for route in sorted(set(routes()) - DOORS - {"logout/"}):
-        path = address(route, things)
+    for route in sorted(set(routes()) - PUBLIC_ROUTES - {"logout/"}):
+        path = path_for(route, samples)
         assert client.post(path).url.startswith("/admin/login/"), route
         if route.endswith("<path:object_id>/"):
             continue  # Django redirects it to …/change/.
@@ -134,15 +142,17 @@ def test_no_route_serves_nobody_or_someone_of_another_organization(things, organ
         elif route.endswith("/add/"):
             theirs = {"project": project.pk, "template": SECRET, "name": "n", "email": "a@example.com"}
             assert outsider.post(f"{path}?organization={organization.pk}", theirs).status_code in (403, 404)
-            assert not telling.search(outsider.get(path).text), route
+            assert not private_text.search(outsider.get(path).text), route
         else:
-            assert route in WITHOUT_OBJECT or route.count("/") == 2, "A new kind of route needs its own check"
-            assert not telling.search(outsider.get(path).text), route
+            assert route in ROUTES_WITHOUT_OBJECT or route.count("/") == 2, (
+                "A new kind of route needs its own check"
+            )
+            assert not private_text.search(outsider.get(path).text), route
 
-    for model, thing in things.items():
-        assert outsider.get(detail_url(thing)).status_code == 404, model
+    for model, sample in samples.items():
+        assert outsider.get(detail_url(sample)).status_code == 404, model
         for action in getattr(admin.site.get_model_admin(model), "bulk_actions", ["delete_selected"]):
-            chosen = {"action": action, "_selected_action": thing.pk, "confirmed": "", "post": "yes"}
+            chosen = {"action": action, "_selected_action": sample.pk, "confirmed": "", "post": "yes"}
             assert SECRET not in outsider.post(changelist_url(model), chosen).text
     for query in (f"organization={organization.pk}", f"project={project.pk}", "state=attention"):
         assert SECRET not in outsider.get(f"/admin/workspaces/environment/?{query}").text
@@ -155,33 +165,35 @@ def test_no_route_serves_nobody_or_someone_of_another_organization(things, organ
         "r/1/1/",
     ):
         assert outsider.get(f"/admin/{path}").status_code == 404
-    assert everything() == before
+    assert all_rows() == before
 
 
 @pytest.mark.slow
-def test_a_person_may_do_in_each_organization_what_their_key_could(things, organization, stranger):
+def test_a_person_may_do_in_each_organization_what_their_key_could(samples, organization, stranger):
     person = visitor(organization, "member")
     Member.objects.create(
         organization=Organization.objects.get(name="Second"), user=person.user, role="owner"
     )
 
-    def may(model):
-        pages, page = admin.site.get_model_admin(model), detail_url(things[model]).removesuffix("change/")
+    def allowed_actions(model):
+        pages, page = admin.site.get_model_admin(model), detail_url(samples[model]).removesuffix("change/")
         asked = {name: f"{page}{name}/" for name in pages.actions_detail}
         asked["add"] = f"{changelist_url(model)}add/?organization={organization.pk}"
         return {name for name, path in asked.items() if person.get(path, headers=DIALOG).status_code == 200}
 
     def rights():
-        pages = {model: person.get(detail_url(thing)) for model, thing in things.items()}
+        pages = {model: person.get(detail_url(sample)) for model, sample in samples.items()}
         assert not any(MARKUP in page.text for page in pages.values())
         return {
-            model._meta.model_name: may(model) for model, page in pages.items() if page.status_code == 200
+            model._meta.model_name: allowed_actions(model)
+            for model, page in pages.items()
+            if page.status_code == 200
         }
 
-    assert rights() == MEMBERS_MAY
+    assert rights() == MEMBER_ACTIONS
     assert "Set spend cap" not in person.get(detail_url(organization)).text
     organization.members.filter(user=person.user).update(role="owner")
-    assert rights() == OWNERS_MAY
+    assert rights() == OWNER_ACTIONS
     assert "Set spend cap" in person.get(detail_url(organization)).text
     assert person.get(detail_url(ApiKey.objects.get(staff=True))).status_code == 404
     sidebar = person.get("/admin/").text
@@ -193,21 +205,21 @@ def test_a_person_may_do_in_each_organization_what_their_key_could(things, organ
     ]
 
 
-def test_staff_see_all_and_every_list_can_be_searched_and_filtered(things, stranger):
+def test_staff_see_all_and_every_list_can_be_searched_and_filtered(samples, stranger):
     staff = visitor(is_staff=True, is_superuser=True)
-    for model, thing in things.items():
+    for model, sample in samples.items():
         pages = admin.site.get_model_admin(model)
         assert all([pages.search_fields, pages.list_filter]), model
         listed = staff.get(changelist_url(model)).text
-        assert detail_url(thing) in listed, model
+        assert detail_url(sample) in listed, model
         assert MARKUP not in listed
         if model not in (User, Group):
-            assert staff.post(detail_url(thing), {"_saveasnew": ""}).status_code == 403, model
+            assert staff.post(detail_url(sample), {"_saveasnew": ""}).status_code == 403, model
         assert (
             f"No {model._meta.verbose_name} matches" in staff.get(changelist_url(model, q="'\"%nothing")).text
         )
     for model in (Node, Price, User, Group):
-        assert staff.get(detail_url(things[model])).status_code == 200
+        assert staff.get(detail_url(samples[model])).status_code == 200
     assert all("7.00 USD" in staff.get(path).text for path in ("/admin/", "/admin/spend/"))
     environments = "/admin/workspaces/environment/"
     for odd in (
@@ -228,7 +240,7 @@ def test_staff_see_all_and_every_list_can_be_searched_and_filtered(things, stran
     )
 
     create_permissions(apps.get_app_config("billing"), verbosity=0)
-    things[Group].permissions.set(Permission.objects.filter(content_type__app_label="billing"))
+    samples[Group].permissions.set(Permission.objects.filter(content_type__app_label="billing"))
     found = [
         staff.get(changelist_url(Group, area=area)).context["cl"].result_count
         for area in ("billing", "nodes")
@@ -236,16 +248,16 @@ def test_staff_see_all_and_every_list_can_be_searched_and_filtered(things, stran
     assert found == [1, 0]
 
 
-def test_someone_in_two_organizations_is_shown_whose_a_workload_is(things, organization, stranger):
+def test_a_user_in_two_organizations_is_shown_each_workloads_organization(samples, organization, stranger):
     person = visitor(organization)
     Organization.objects.get(name="Second").members.create(user=person.user, role="member")
-    for model, thing in things.items():
+    for model, sample in samples.items():
         if isinstance(admin.site.get_model_admin(model), MeteredAdmin):
-            assert detail_url(organization) in person.get(detail_url(thing)).text, model
+            assert detail_url(organization) in person.get(detail_url(sample)).text, model
             assert "field-organization" in person.get(changelist_url(model)).text, model
 
 
-def test_only_opening_goes_without_a_question():
+def test_only_the_open_action_runs_without_confirmation():
     buttons = [
         getattr(pages, name).action
         for pages in admin.site._registry.values()
@@ -254,11 +266,11 @@ def test_only_opening_goes_without_a_question():
     assert {action.label for action in buttons if action.is_instant} == {"Open"}
 
 
-def test_a_page_that_does_not_say_who_sees_it_is_for_staff(organization, rf):
+def test_an_admin_page_that_declares_no_scope_is_for_staff_only(organization, rf):
     request = rf.get("/")
     request.user = visitor(organization, "owner").user
-    silent = ScopedAdmin(Project, admin.site)
-    assert (silent.has_view_permission(request), list(silent.get_queryset(request))) == (False, [])
+    unscoped = ScopedAdmin(Project, admin.site)
+    assert (unscoped.has_view_permission(request), list(unscoped.get_queryset(request))) == (False, [])
     (site := ConsoleSite("other")).register(Project)
     with pytest.raises(ImproperlyConfigured, match="every organization's rows"):
         site.get_urls()
@@ -277,7 +289,7 @@ def test_staff_need_djangos_permissions(organization):
     assert not Project.objects.get().enabled
 
 
-def test_neither_a_link_nor_another_site_nor_a_form_changes_a_state(organization):
+def test_state_is_not_changed_by_a_get_a_cross_site_post_or_the_change_form(organization):
     lax, strict = visitor(is_staff=True, is_superuser=True), Client(enforce_csrf_checks=True)
     strict.force_login(lax.user)
     page = detail_url(project := organization.projects.get())

@@ -24,38 +24,40 @@ from tests.support.metrics import scrape
 from tests.support.outages import without_redis
 from tests.support.runtimes import row_of
 
-DOORS = ["api/v1/me", "e2b/v2/sandboxes", "ctfd/healthcheck"]
+ROUTES = ["api/v1/me", "e2b/v2/sandboxes", "ctfd/healthcheck"]
 
 
-def call(api, door, secret=None, address="127.0.0.1"):
+def call(api, route, secret=None, address="127.0.0.1"):
     headers = {"Authorization": f"Bearer {secret or api.key}", "X-Forwarded-For": address}
-    return api.get(httpx.URL(f"{api.origin}/{door}"), headers=headers)
+    return api.get(httpx.URL(f"{api.origin}/{route}"), headers=headers)
 
 
-def test_a_key_has_one_allowance_at_all_doors_and_each_refuses_in_its_own_way(api, stranger, staff, settings):
+def test_a_key_has_one_rate_limit_across_all_apis_and_each_uses_its_own_error_format(
+    api, stranger, staff, settings
+):
     settings.KEY_RATE = (3, 600)
-    assert [call(api, door).status_code for door in DOORS] == [200] * 3
-    own, e2b, ctfd = refused = [call(api, door) for door in DOORS]
+    assert [call(api, route).status_code for route in ROUTES] == [200] * 3
+    own, e2b, ctfd = refused = [call(api, route) for route in ROUTES]
     assert all(0 < int(each.headers["Retry-After"]) <= 600 and each.status_code == 429 for each in refused)
     assert (refusal(own)[1], e2b.json()["code"], ctfd.json()["code"]) == ("rate_limited", 429, 8)
     assert ("3 calls in 600 s" in own.text, "Should-Retry" in e2b.headers) == (True, False)
-    assert call(stranger, DOORS[0]).status_code == 200
+    assert call(stranger, ROUTES[0]).status_code == 200
     assert scrape(staff)["rate_limited_total", "key"] == 3
     window = f"kimo:rate:key:{api.key_id}"
     assert 0 < redis.client().ttl(window) <= 600
     redis.client().delete(window)
-    assert call(api, DOORS[0]).status_code == 200
+    assert call(api, ROUTES[0]).status_code == 200
 
 
-@pytest.mark.parametrize("door", [*DOORS, "e2b/sandbox/health", "metrics"])
-def test_an_address_that_keeps_failing_is_refused_but_its_good_keys_work(api, settings, door):
+@pytest.mark.parametrize("route", [*ROUTES, "e2b/sandbox/health", "metrics"])
+def test_an_address_that_keeps_failing_is_refused_but_its_good_keys_work(api, settings, route):
     settings.FAILURE_RATE = (2, 600)
-    # What stands before the gateway's own entry is the sender's to choose, and does not count.
-    answers = [call(api, door, "wrong", f"192.0.2.{n}, 127.0.0.1") for n in range(3)]
+    # The client chooses the X-Forwarded-For entries before the gateway's own, so they do not count.
+    answers = [call(api, route, "wrong", f"192.0.2.{n}, 127.0.0.1") for n in range(3)]
     assert [each.status_code for each in answers] == [401, 401, 429]
     assert int(answers[-1].headers["Retry-After"]) > 0
-    assert call(api, door, "wrong", "127.0.0.2").status_code == 401
-    assert call(api, DOORS[0]).status_code == 200
+    assert call(api, route, "wrong", "127.0.0.2").status_code == 401
+    assert call(api, ROUTES[0]).status_code == 200
 
 
 @pytest.mark.parametrize("hanging", [False, True])
@@ -63,11 +65,11 @@ def test_without_redis_every_call_goes_through(api, settings, monkeypatch, hangi
     settings.KEY_RATE = settings.FAILURE_RATE = (1, 600)
     monkeypatch.setattr(redis, "TIMEOUT_S", 0.05)
     with without_redis(hanging=hanging):
-        assert [call(api, DOORS[0], secret).status_code for secret in [None, "wrong"] * 2] == [200, 401] * 2
-        assert bool(best_effort.skip_until) == hanging, "Only the first call waits for one that hangs"
+        assert [call(api, ROUTES[0], secret).status_code for secret in [None, "wrong"] * 2] == [200, 401] * 2
+        assert bool(best_effort.skip_until) == hanging, "Only the first call waits for a hanging Redis"
 
 
-def test_a_rate_is_read_as_people_write_it(monkeypatch):
+def test_common_spellings_of_a_rate_are_parsed(monkeypatch):
     def read(text):
         monkeypatch.setenv("KIMO_KEY_RATE", text)
         return operating.rate("KIMO_KEY_RATE", "5/s")
@@ -81,7 +83,7 @@ def test_a_rate_is_read_as_people_write_it(monkeypatch):
 
 @pytest.fixture
 def limited(api, settings):
-    """Kimo's address. The key has no calls left, until `pause` is called in the place of sleeping."""
+    """Serve Kimo with the key's rate limit used up. `pause` replaces sleeping, and resets the limit."""
     settings.KEY_RATE, pauses = (1, 30), []
 
     def pause(seconds):
@@ -92,7 +94,7 @@ def limited(api, settings):
         yield SimpleNamespace(url=url, pause=pause, pauses=pauses)
 
 
-def test_the_command_waits_for_its_turn_unless_that_is_far_off(api, limited, settings, monkeypatch):
+def test_the_cli_waits_for_retry_after_unless_it_is_too_long(api, limited, settings, monkeypatch):
     monkeypatch.setattr(client, "time", SimpleNamespace(sleep=limited.pause, monotonic=time.monotonic))
     kimo = Cli(limited.url, api.key)
     assert re.search(
@@ -128,17 +130,21 @@ def test_a_file_is_sent_again_from_its_start_and_a_pipe_is_not(monkeypatch, is_p
     assert (bodies, copy.tally.bytes) == ([b"content"] * (1 if is_pipe else 2), 7)
 
 
-def test_the_e2b_sdk_waits_for_its_turn_or_raises_its_own_error(api, limited, settings, monkeypatch):
+def test_the_e2b_sdk_waits_for_retry_after_or_raises_its_own_error(api, limited, settings, monkeypatch):
     import e2b
 
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    at = {"api_key": api.key, "api_url": f"{limited.url}/e2b", "sandbox_url": f"{limited.url}/e2b/sandbox"}
+    connection = {
+        "api_key": api.key,
+        "api_url": f"{limited.url}/e2b",
+        "sandbox_url": f"{limited.url}/e2b/sandbox",
+    }
     redis.client().set(window := f"kimo:rate:key:{api.key_id}", 1, px=900)
-    assert e2b.Sandbox.list(**at).next_items() == []
+    assert e2b.Sandbox.list(**connection).next_items() == []
 
     settings.KEY_RATE = None
     row_of(session := api.session()).transition_to(Session.mark_running, pod=POD, guest=None, **BY)
-    sandbox = e2b.Sandbox.connect(session.id, **at)
+    sandbox = e2b.Sandbox.connect(session.id, **connection)
     settings.KEY_RATE = (1, 600)
     redis.client().set(window, 1, ex=600)
     for attempt in (
@@ -150,8 +156,8 @@ def test_the_e2b_sdk_waits_for_its_turn_or_raises_its_own_error(api, limited, se
             attempt()
 
 
-def test_ctfd_does_not_take_a_refused_list_for_an_empty_one(api, limited):
-    """It would let a team launch past its mana."""
+def test_ctfd_does_not_mistake_a_rate_limited_list_for_an_empty_list(api, limited):
+    """An empty list would let a team launch more instances than its mana allows."""
     assert failure(Plugin(api).get("instance"), "Try again in") == (429, 8)
     with pytest.raises(json.JSONDecodeError):
         Plugin(api).all("instance", sourceId="7")
