@@ -12,7 +12,7 @@ from typing import NamedTuple
 from kimo.cli import documents, output
 from kimo.cli.client import Json
 from kimo.cli.definitions import CONTAINERFILES
-from kimo.cli.errors import Failure
+from kimo.cli.errors import CliError
 from kimo.cli.templates import DEFINITION_NAMES
 from kimo.cli.text_files import find_file, read_text
 
@@ -30,9 +30,9 @@ class AppSource(NamedTuple):
     is_clone: bool
 
     def confine(self, file: Path) -> Path:
-        """Return the file, or raise Failure if it links out of a clone, which may be a stranger's."""
+        """Return the file, or raise CliError if it links out of a clone, which may be a stranger's."""
         if self.is_clone and not file.resolve().is_relative_to(self.path.resolve()):
-            raise Failure(f"{file.name} is a link that leads out of the repository.")
+            raise CliError(f"{file.name} is a link that leads out of the repository.")
         return file
 
 
@@ -41,14 +41,14 @@ def open_source(source: str) -> Iterator[AppSource]:
     """Yield a local folder or file, or a temporary clone of a git URL, which can end in #branch or #tag."""
     if not GIT_URL.fullmatch(source):
         if not (path := Path(source)).exists():
-            raise Failure(f"{source} is neither a folder nor a git URL.")
+            raise CliError(f"{source} is neither a folder nor a git URL.")
         yield AppSource(path, (path if path.is_dir() else path.parent).resolve().name, is_clone=False)
         return
     url, _, branch = source.partition("#")
     options = ["--quiet", "--depth=1", "--recurse-submodules", *([f"--branch={branch}"] if branch else [])]
     with tempfile.TemporaryDirectory(prefix="kimo-") as folder:
         if subprocess.run(["git", "clone", *options, "--", url, folder], stdout=2).returncode:
-            raise Failure("git could not clone the repository.")
+            raise CliError("git could not clone the repository.")
         # .git has the URL with any password, and the repository could name .git among the files to send.
         shutil.rmtree(git_folder := Path(folder, ".git"))
         git_folder.mkdir()  # The search for .gitignore files stops at this marker.
@@ -75,7 +75,7 @@ def load_definition(source: AppSource, overrides: Json) -> documents.Document:
 
 
 def _infer_fields(source: AppSource, overrides: Json) -> Json:
-    """Infer template fields from a Containerfile, Procfile, package.json or index.html, or raise Failure."""
+    """Infer template fields from a Containerfile, Procfile, package.json or index.html, or raise CliError."""
     folder = source.path
     if containerfile := find_file(folder, CONTAINERFILES):
         exposed = re.search(r"(?im)^\s*EXPOSE\s+(\d+)", read_text(source.confine(containerfile)))
@@ -87,10 +87,10 @@ def _infer_fields(source: AppSource, overrides: Json) -> Json:
         return fields
     if (procfile := folder / "Procfile").is_file():
         if not (web := re.search(r"(?m)^\s*web\s*:\s*(\S.*)", read_text(source.confine(procfile)))):
-            raise Failure("The Procfile has no line that begins with `web:`.")
+            raise CliError("The Procfile has no line that begins with `web:`.")
         return fields | {"command": web[1].strip()}
     if (folder / "package.json").is_file():
         return fields | {"command": "npm start"}
     if (folder / "index.html").is_file() and not setup:
         return {"command": STATIC_SERVER}
-    raise Failure(f"Nothing says how {source.name} starts. Give --command, a kimo.yaml or a Dockerfile.")
+    raise CliError(f"Nothing says how {source.name} starts. Give --command, a kimo.yaml or a Dockerfile.")

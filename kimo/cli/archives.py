@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO
 
 from kimo.cli.client import CHUNK_BYTES, Api
-from kimo.cli.errors import Failure
+from kimo.cli.errors import CliError
 from kimo.cli.progress import ProgressBar
 
 MAX_MIB = 512
@@ -38,7 +38,7 @@ def upload(api: Api, content: Members | Path) -> str:
 
 
 def pack(members: Members, archive: IO[bytes]) -> None:
-    """Write the members as a reproducible .tar.gz. Raise Failure once that is larger than MAX_MIB."""
+    """Write the members as a reproducible .tar.gz. Raise CliError once that is larger than MAX_MIB."""
     with (
         gzip.GzipFile("", "wb", compresslevel=3, fileobj=archive, mtime=0) as compressed,
         tarfile.open(fileobj=compressed, mode="w") as tar,
@@ -46,7 +46,7 @@ def pack(members: Members, archive: IO[bytes]) -> None:
         for name, path in members.items():
             tar.add(path, name, recursive=False, filter=partial(_normalize_entry, path))
             if archive.tell() > MAX_MIB * 2**20:
-                raise Failure(f"With {name}, the files are over {MAX_MIB} MiB, packed. See .dockerignore.")
+                raise CliError(f"With {name}, the files are over {MAX_MIB} MiB, packed. See .dockerignore.")
 
 
 def _normalize_entry(path: Path, entry: tarfile.TarInfo) -> tarfile.TarInfo:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from kimo.cli import output
 from kimo.cli.client import Api, Json
-from kimo.cli.errors import ApiResponseError, Failure
+from kimo.cli.errors import ApiResponseError, CliError
 from kimo.cli.progress import ProgressBar
 
 SIGNALS_TO_FORCE_EXIT = 3
@@ -54,6 +54,6 @@ def _delete_or_warn(api: Api, path: str) -> None:
     try:
         with ProgressBar(f"Removing {path}"):
             api.call_with_retry("DELETE", path)
-    except Failure as error:
+    except CliError as error:
         if not (isinstance(error, ApiResponseError) and error.status in (404, 409)):
             output.note(f"Could not remove {path}. {error.message}")

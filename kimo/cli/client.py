@@ -13,7 +13,7 @@ import urllib3
 from urllib3 import BaseHTTPResponse
 
 from kimo.cli import output
-from kimo.cli.errors import ApiResponseError, Failure, OutageError
+from kimo.cli.errors import ApiResponseError, CliError, OutageError
 
 Json = dict[str, Any]
 # A function is called again for each attempt. An iterator, such as over a pipe, can be sent only once.
@@ -34,7 +34,9 @@ class Api:
     def __init__(self, *, needs_key: bool = True, rate_limit_timeout_s: float = 120) -> None:
         self.origin, self.key, self.rate_limit_timeout_s = _read_origin(), _read_key(), rate_limit_timeout_s
         if needs_key and not self.key:
-            raise Failure("Set KIMO_API_KEY to the key from the first `kimo up`, or `kimo manage createkey`.")
+            raise CliError(
+                "Set KIMO_API_KEY to the key from the first `kimo up`, or `kimo manage createkey`."
+            )
         self._pool = _create_pool(self.origin)
         self._outage_started_at: float | None = None
 
@@ -116,7 +118,7 @@ class Api:
     def open(
         self, method: str, path: str, query: Json, body: Any = None, **options: Any
     ) -> Iterator[BaseHTTPResponse]:
-        """Yield the unread 2xx response to an API request, or raise Failure. `options` go to `send`.
+        """Yield the unread 2xx response to an API request, or raise CliError. `options` go to `send`.
 
         A rate-limited request has had no effect, so it is repeated after its Retry-After, for up to
         `rate_limit_timeout_s`, unless its body is an iterator.
@@ -169,14 +171,14 @@ class Api:
             raise OutageError(f"{message} Start it, or set KIMO_URL.") from None
 
     def decode(self, response: BaseHTTPResponse) -> Json:
-        """Return the response's body as a dict. Raise Failure if it is not a JSON object."""
+        """Return the response's body as a dict. Raise CliError if it is not a JSON object."""
         with suppress(ValueError):
             if isinstance(body := json.loads(response.read()), dict):
                 return body
         raise self._explain_foreign_response(response)
 
-    def _parse_error(self, response: BaseHTTPResponse) -> Failure:
-        """Return the error for a response that is not 2xx. Raise Failure if its body is not JSON."""
+    def _parse_error(self, response: BaseHTTPResponse) -> CliError:
+        """Return the error for a response that is not 2xx. Raise CliError if its body is not JSON."""
         match self.decode(response):
             case {"error": {"message": str(message)}} if response.status in (502, 503, 504):
                 return OutageError(message)
@@ -184,16 +186,16 @@ class Api:
                 return ApiResponseError(response.status, error)
         return self._explain_foreign_response(response)
 
-    def _explain_foreign_response(self, response: BaseHTTPResponse) -> Failure:
+    def _explain_foreign_response(self, response: BaseHTTPResponse) -> CliError:
         """Return the error for a response that came from a proxy or another server, and not from Kimo."""
         answered = f"{self.origin} answered {response.status}"
         if response.status >= 500:
             return OutageError(f"{answered} {response.reason}. Try `kimo doctor`.")
         if response.status == 429:
-            return Failure(f"{answered}: something in front of Kimo limits the rate of calls.")
+            return CliError(f"{answered}: something in front of Kimo limits the rate of calls.")
         location = response.get_redirect_location()
         detail = f"with a redirect to {location}" if location else "and not as Kimo's API does"
-        return Failure(f"{answered}, {detail}. Check KIMO_URL.")
+        return CliError(f"{answered}, {detail}. Check KIMO_URL.")
 
 
 def iter_chunks(response: BaseHTTPResponse) -> Iterator[bytes]:
@@ -213,10 +215,10 @@ def _read_variable(name: str) -> str:
 
 
 def _read_key() -> str:
-    """Return KIMO_API_KEY, or "" if it is not set. Raise Failure if it could not go in a header."""
+    """Return KIMO_API_KEY, or "" if it is not set. Raise CliError if it could not go in a header."""
     key = _read_variable("KIMO_API_KEY").removeprefix("Bearer ")
     if not re.fullmatch(r"[!-~]*", key):
-        raise Failure("KIMO_API_KEY is not valid. A key is ASCII, with no spaces.")
+        raise CliError("KIMO_API_KEY is not valid. A key is ASCII, with no spaces.")
     return key
 
 
@@ -229,7 +231,7 @@ def _read_origin() -> str:
         scheme = url.scheme or ("http" if LOOPBACK_HOST.fullmatch(url.host or "") else "https")
         if url.host and scheme in ("http", "https"):
             return f"{scheme}://{url.netloc}" + re.sub(r"(/api(/v1)?|/admin)?/*$", "", url.path or "")
-    raise Failure("KIMO_URL is not valid. It must be an address such as https://kimo.example.com.")
+    raise CliError("KIMO_URL is not valid. It must be an address such as https://kimo.example.com.")
 
 
 def _create_pool(origin: str) -> urllib3.PoolManager:
@@ -244,7 +246,7 @@ def _create_pool(origin: str) -> urllib3.PoolManager:
                 login = urllib3.make_headers(proxy_basic_auth=unquote(proxy.auth) if proxy.auth else None)
                 return urllib3.ProxyManager(proxy.url, proxy_headers=login, maxsize=8)
             except ValueError:
-                raise Failure(f"${url.scheme}_proxy must be the address of an HTTP proxy.") from None
+                raise CliError(f"${url.scheme}_proxy must be the address of an HTTP proxy.") from None
     return urllib3.PoolManager(maxsize=8)
 
 

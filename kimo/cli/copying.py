@@ -9,10 +9,10 @@ import click
 
 from kimo.cli import output, targets, text
 from kimo.cli.client import Api
-from kimo.cli.errors import Failure
+from kimo.cli.errors import CliError
 from kimo.cli.parsing import json_option, project_option, wants_json
 from kimo.cli.progress import ProgressBar
-from kimo.cli.transfer import Place, Transfer, get_copy_name, open_atomically
+from kimo.cli.transfer import RemotePath, Transfer, get_copy_name, open_atomically
 
 STDIO = "-"
 ROOTS = {"~": "workspace", "/workspace": "workspace", "$WORKSPACE": "workspace"}
@@ -50,7 +50,7 @@ def cp_command(sources: tuple[str, ...], destination: str, project: str | None) 
                 elif is_folder:
                     raise click.UsageError("Standard input needs the name of a file to go to.")
                 else:
-                    transfer.put(sys.stdin.buffer, remote)
+                    transfer.upload_stream(sys.stdin.buffer, remote)
         elif destination == STDIO:
             for source in sources:
                 transfer.download_stream(_resolve_remote_path(api, source, project), sys.stdout.buffer)
@@ -61,10 +61,10 @@ def cp_command(sources: tuple[str, ...], destination: str, project: str | None) 
                 name = posixpath.basename(remote.path) if is_folder and not source.endswith("/.") else ""
                 transfer.download(remote, Path(destination, name), follow_link=not name)
     if wants_json():
-        output.print_json(vars(transfer.tally))
+        output.print_json(vars(transfer.totals))
     elif sys.stderr.isatty() and destination != STDIO:
-        noun = "file" if transfer.tally.files == 1 else "files"
-        output.note(f"Copied {transfer.tally.files} {noun}, {text.format_size(transfer.tally.bytes)}.")
+        noun = "file" if transfer.totals.files == 1 else "files"
+        output.note(f"Copied {transfer.totals.files} {noun}, {text.format_size(transfer.totals.bytes)}.")
 
 
 @click.command("download")
@@ -88,12 +88,12 @@ def _is_remote(argument: str) -> bool:
     return bool(target and has_colon) and not target.startswith((".", "/")) and not os.path.lexists(argument)
 
 
-def _resolve_remote_path(api: Api, argument: str, project: str | None) -> Place:
-    """Return the Place for TARGET:PATH. Raise Failure if it is outside the workspace and the volume."""
+def _resolve_remote_path(api: Api, argument: str, project: str | None) -> RemotePath:
+    """Return the RemotePath for TARGET:PATH. Raise CliError if it is outside the workspace and the volume."""
     target, _, typed_path = argument.partition(":")
     path, root = posixpath.normpath(typed_path or "."), "workspace"
     if prefix := next((prefix for prefix in ROOTS if f"{path}/".startswith(f"{prefix}/")), None):
         path, root = path[len(prefix) + 1 :], ROOTS[prefix]
     if path.startswith("/") or path.split("/")[0] == "..":
-        raise Failure(f"{typed_path} is outside the workspace and the volume. Give a path in the workspace.")
-    return Place(targets.resolve_exec_target(api, target, project), "" if path == "." else path, root)
+        raise CliError(f"{typed_path} is outside the workspace and the volume. Give a path in the workspace.")
+    return RemotePath(targets.resolve_exec_target(api, target, project), "" if path == "." else path, root)

@@ -60,7 +60,7 @@ def expand(document: Document, secrets: list[Path], *, may_inline: bool = True) 
 
 
 def _parse_env_list(document: Document) -> dict[str, str]:
-    """Return the document's Compose-style `env` list of NAME=value as a dict, or raise Failure."""
+    """Return the document's Compose-style `env` list of NAME=value as a dict, or raise CliError."""
     variables: dict[str, str] = {}
     for index, pair in enumerate(document.fields["env"]):
         if not (isinstance(pair, str) and "=" in pair):
@@ -113,7 +113,7 @@ def _read_for_inlining(members: Members) -> dict[str, str] | None:
 def _resolve_path(document: Document, field: str, value: Any) -> Path:
     """Return the file or folder that a field's value names, relative to the document's folder.
 
-    Raise Failure if the value is not a path, is outside the document's boundary, or does not exist.
+    Raise CliError if the value is not a path, is outside the document's boundary, or does not exist.
     """
     if not isinstance(value, str):
         raise document.error_at(field, "Must be a path. To give text, write `name: text`, with no dash.")

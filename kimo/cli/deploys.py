@@ -7,7 +7,7 @@ import click
 
 from kimo.cli import apps, definitions, env_files, fields, output, targets, templates, waiting
 from kimo.cli.client import Api, Json
-from kimo.cli.errors import Failure
+from kimo.cli.errors import CliError
 from kimo.cli.kinds import KINDS
 from kimo.cli.parsing import json_option, project_option, wants_json
 from kimo.cli.progress import ProgressBar
@@ -40,7 +40,7 @@ def deploy_command(source: str, command: str | None, port: str | None, **options
         uploads = definitions.expand(document, secret_files, may_inline=False)
         template = templates.register(api, document, uploads, wait=True)
     if template["state"] == "failed":
-        raise Failure(f"{template['name']} has failed, so nothing was deployed. {template['reason']}")
+        raise CliError(f"{template['name']} has failed, so nothing was deployed. {template['reason']}")
     body = fields.to_body({"template": template["id"], "env": options.pop("env", {}), "secret_env": secrets})
     name, replace = options.pop("name", None) or template["name"], options.pop("replace", False)
     environment = _create_or_update_environment(api, name, body, options)
@@ -66,14 +66,14 @@ def _create_or_update_environment(api: Api, name: str, body: Json, settings: Jso
         identity = fields.to_body({"name": name, "project": project})
         return api.call("POST", "environments", body | identity | settings)
     if len(matches) > 1:
-        raise Failure(f"{len(matches)} projects have an environment called {name!r}. Give --project.")
+        raise CliError(f"{len(matches)} projects have an environment called {name!r}. Give --project.")
     return api.call("PATCH", f"environments/{matches[0]['id']}", settings) if settings else matches[0]
 
 
 def _run_update(api: Api, path: str, body: Json) -> None:
     """POST a deploy or a rollback to `path`, wait for it, and print the environment's address.
 
-    If the update fails, wait for the automatic rollback, and raise Failure with the reason.
+    If the update fails, wait for the automatic rollback, and raise CliError with the reason.
     """
     environment = api.call("POST", path, body)
     update_id = environment["last_update"]["id"]
@@ -87,7 +87,7 @@ def _run_update(api: Api, path: str, body: Json) -> None:
         message, latest = waiting.update_error(update).message, environment["last_update"]
         if latest["id"] != update_id:
             message += f"\n{latest['reason']}. {environment['name']} is {environment['status']}."
-        raise Failure(message)
+        raise CliError(message)
     output.note(f"{update['reason']}.")
     waiting.print_conflicts(update)
     if not wants_json():

@@ -7,7 +7,7 @@ import click
 
 from kimo.cli import output, text
 from kimo.cli.client import Api
-from kimo.cli.errors import ApiResponseError, Failure
+from kimo.cli.errors import ApiResponseError, CliError
 from kimo.cli.parsing import json_option, wants_json
 from kimo.cli.progress import ProgressBar
 from kimo.core.observability.checks import Check, failed, passed, skipped
@@ -45,13 +45,13 @@ def _check_through_api() -> tuple[list[Check], list[Check], bool]:
     """Return the checks of the connection and the key, the checks from /readyz, and whether those are all."""
     try:
         api = Api(needs_key=False, rate_limit_timeout_s=0)
-    except Failure as error:
+    except CliError as error:
         return [failed("api", error.message, "Correct that variable.")], [], False
     try:
         with api.send("GET", "readyz", {"verbose": True}, timeout_s=READYZ_TIMEOUT_S) as response:
             report = api.decode(response)
         server_checks = [Check(*(str(check[field]) for field in Check._fields)) for check in report["checks"]]
-    except Failure as error:
+    except CliError as error:
         problem = error.message.removesuffix(" Start it, or set KIMO_URL.")
         return [failed("api", problem, START_FIX)], [], False
     except (KeyError, TypeError):
@@ -66,7 +66,7 @@ def _check_key(api: Api) -> Check:
         return skipped("key", "KIMO_API_KEY is not set.")
     try:
         me = api.get("me")
-    except Failure as error:
+    except CliError as error:
         if isinstance(error, ApiResponseError) and error.status == 401:
             return failed("key", error.message, "`kimo manage createkey` makes a new one.")
         return skipped("key", error.message)

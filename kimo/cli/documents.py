@@ -15,7 +15,7 @@ from typing import Any
 import click
 import yaml
 
-from kimo.cli.errors import ApiResponseError, Failure
+from kimo.cli.errors import ApiResponseError, CliError
 from kimo.cli.text_files import decode
 
 MAX_BYTES = 4 * 2**20
@@ -65,21 +65,21 @@ class Document:
     boundary: Path | None = None
     """For a cloned repository, its root. The fields may name no file outside it."""
 
-    def error_at(self, path: str, message: str) -> Failure:
+    def error_at(self, path: str, message: str) -> CliError:
         """Return an error with the file and line of the field at the dotted `path`, or else of its parent."""
         nearest = path
         while nearest and nearest not in self.lines:
             nearest = nearest.rpartition(".")[0]
         label = "" if path in ("", "body") else f"{path}: "
         line = f", line {self.lines[nearest]}" if self.lines else ""
-        return Failure(f"{self.source}{line}: {label}{message}")
+        return CliError(f"{self.source}{line}: {label}{message}")
 
-    def locate_error(self, error: ApiResponseError) -> Failure:
+    def locate_error(self, error: ApiResponseError) -> CliError:
         """Return the API's error with a file and line for each message, if the error is about the body."""
         if not error.fields:
             return self.error_at("", error.message) if error.status in (400, 413) else error
         errors = [self.error_at(path, " ".join(messages)) for path, messages in error.fields.items()]
-        return Failure("\n".join(each.message for each in errors))
+        return CliError("\n".join(each.message for each in errors))
 
 
 class LineError(Exception):
@@ -92,13 +92,13 @@ class LineError(Exception):
 def read_all(source: str, *, list_key: str = "") -> list[Document]:
     """Return a Document for each YAML document or list item of a file, or of standard input for `-`.
 
-    The list may be the value of `list_key`. Raise Failure, with the line, if the file is invalid or empty.
+    The list may be the value of `list_key`. Raise CliError, with the line, if the file is invalid or empty.
     """
     name = "standard input" if source == "-" else source
     with click.open_file(source, "rb") as file:
         content = file.read(MAX_BYTES + 1)
     if len(content) > MAX_BYTES:
-        raise Failure(f"{name} is too large. It can be {MAX_BYTES // 2**20} MiB at most.")
+        raise CliError(f"{name} is too large. It can be {MAX_BYTES // 2**20} MiB at most.")
     documents, converter = [], NodeConverter()
     try:
         for root in _parse(decode(content, name)):
@@ -107,14 +107,14 @@ def read_all(source: str, *, list_key: str = "") -> list[Document]:
                 fields = converter.to_dict(node, (), lines)
                 documents.append(Document(name, Path(source).parent, fields, lines))
     except LineError as error:
-        raise Failure(f"{name}, {error}") from None
+        raise CliError(f"{name}, {error}") from None
     if not documents:
-        raise Failure(f"{name} defines nothing.")
+        raise CliError(f"{name} defines nothing.")
     return documents
 
 
 def read_one(source: str, *, list_key: str = "") -> Document:
-    """Return the only Document of a file. Raise Failure if the file is invalid, or has none or several."""
+    """Return the only Document of a file. Raise CliError if the file is invalid, or has none or several."""
     document, *others = read_all(source, list_key=list_key)
     if others:
         raise others[0].error_at("", "This command takes one definition, and a second begins here.")

@@ -9,7 +9,7 @@ from pathlib import Path
 from dotenv.parser import parse_stream
 
 from kimo.cli import output
-from kimo.cli.errors import Failure
+from kimo.cli.errors import CliError
 from kimo.cli.text_files import read_text
 
 NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
@@ -18,7 +18,7 @@ SET_BY_KIMO = ("HOST", "PORT")
 
 
 def read_variables(paths: Iterable[Path]) -> dict[str, str]:
-    """Return the variables of the files, except HOST and PORT. Raise Failure for an invalid line.
+    """Return the variables of the files, except HOST and PORT. Raise CliError for an invalid line.
 
     A later value overrides an earlier one, and `$` is not expanded.
     """
@@ -28,7 +28,7 @@ def read_variables(paths: Iterable[Path]) -> dict[str, str]:
             text = binding.original.string  # It begins with any blank lines above the variable.
             line = binding.original.line + text.removesuffix(text.lstrip()).count("\n")
             if binding.error or (binding.key and (binding.value is None or not NAME.fullmatch(binding.key))):
-                raise Failure(f"{path}, line {line}: Write NAME=value, and close every quote.")
+                raise CliError(f"{path}, line {line}: Write NAME=value, and close every quote.")
             if binding.key in SET_BY_KIMO:
                 output.note(f"{path}, line {line}: {binding.key} is left out, because Kimo sets it.")
             elif binding.key and binding.value is not None:

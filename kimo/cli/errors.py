@@ -7,7 +7,7 @@ import click
 from kimo.cli.text import escape_controls
 
 
-class Failure(click.ClickException):
+class CliError(click.ClickException):
     """An error that click prints to standard error before it exits with 1."""
 
     def format_message(self) -> str:
@@ -15,7 +15,7 @@ class Failure(click.ClickException):
         return "\n".join(map(escape_controls, self.message.split("\n")))
 
 
-class ApiResponseError(Failure):
+class ApiResponseError(CliError):
     """An error response of the API. `fields` has the messages for each invalid field, by dotted path."""
 
     def __init__(self, status: int, error: dict[str, Any]) -> None:
@@ -24,13 +24,13 @@ class ApiResponseError(Failure):
         self.fields: dict[str, list[str]] = error.get("fields", {})
 
 
-class OutageError(Failure):
+class OutageError(CliError):
     """Kimo is unreachable or unavailable. The same request may succeed later."""
 
 
-def to_cli_error(error: OSError | Failure) -> Failure:
-    """Return an OSError as a Failure that names the file and the cause. Return a Failure unchanged."""
-    if isinstance(error, Failure):
+def to_cli_error(error: OSError | CliError) -> CliError:
+    """Return an OSError as a CliError that names the file and the cause. Return a CliError unchanged."""
+    if isinstance(error, CliError):
         return error
     path, cause = error.filename2 or error.filename, error.strerror or error
-    return Failure(f"{path}: {cause}." if path else f"{cause}.")
+    return CliError(f"{path}: {cause}." if path else f"{cause}.")

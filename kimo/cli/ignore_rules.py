@@ -13,7 +13,7 @@ from pathspec import GitIgnoreSpec
 
 from kimo.cli import output, text
 from kimo.cli.archives import Members
-from kimo.cli.errors import Failure
+from kimo.cli.errors import CliError
 from kimo.cli.text_files import find_file, read_text
 
 DOCKERIGNORE_NAMES = (".containerignore", ".dockerignore")
@@ -129,7 +129,7 @@ def _drop_rules_excluding(folder: Path, git_rules: GitRules) -> GitRules:
 def _read_docker_rules(folder: Path, root: Path) -> list[DockerRule]:
     """Return the rules of the folder's .dockerignore, or else those of `root` that do not match the folder.
 
-    Raise Failure for an invalid pattern.
+    Raise CliError for an invalid pattern.
     """
     if not (file := find_file(folder, DOCKERIGNORE_NAMES) or find_file(root, DOCKERIGNORE_NAMES)):
         return []
@@ -141,7 +141,7 @@ def _read_docker_rules(folder: Path, root: Path) -> list[DockerRule]:
             try:
                 regex = re.compile(f"{expression}(/.*)?", re.DOTALL)
             except re.error as error:
-                raise Failure(f"{file}, line {number}: This pattern is not valid ({error.msg}).") from None
+                raise CliError(f"{file}, line {number}: This pattern is not valid ({error.msg}).") from None
             rules.append(DockerRule(file.parent, pattern, regex, line.startswith("!")))
     return [rule for rule in rules if rule.root == folder or not rule.matches(folder)]
 

@@ -11,7 +11,7 @@ import click
 
 from kimo.cli import output, targets, text, waiting
 from kimo.cli.client import Api
-from kimo.cli.errors import Failure
+from kimo.cli.errors import CliError
 from kimo.cli.kinds import KINDS
 from kimo.cli.parsing import json_option, project_option, wants_json
 from kimo.cli.relay import relay_output
@@ -121,7 +121,7 @@ def open_command(target: tuple[str, ...], port: str | None, browser: bool, proje
 
 
 def _fetch_workload_url(api: Api, target: str, port: str | None, project: str | None) -> str:
-    """Return a workload's address, or a one-time login link if it is private. Raise Failure if none."""
+    """Return a workload's address, or a one-time login link if it is private. Raise CliError if none."""
     ref = targets.resolve(api, target, ["environments", "instances", "sessions"], project)
     workload = api.get(ref.path)
     if ref.kind.name != "instances" and not workload.get("public"):
@@ -130,4 +130,4 @@ def _fetch_workload_url(api: Api, target: str, port: str | None, project: str | 
     if address := addresses.get(port) if port else workload.get("url") or workload.get("endpoint"):
         return address
     detail = f" for the port {port!r}. It has: {', '.join(addresses)}" if addresses else " now"
-    raise Failure(f"{ref.id} has no address{detail}.")
+    raise CliError(f"{ref.id} has no address{detail}.")

@@ -14,7 +14,7 @@ from typing import TextIO
 
 from kimo.cli import text
 from kimo.cli.client import RETRY_INTERVAL_S, Api
-from kimo.cli.errors import ApiResponseError, Failure, OutageError, to_cli_error
+from kimo.cli.errors import ApiResponseError, CliError, OutageError, to_cli_error
 
 STDIN_CHUNK_BYTES = 2 * 2**20
 # How long input is gathered for one request, so that a fast writer does not cost a request for each line.
@@ -59,7 +59,7 @@ def write_unbuffered(chunks: Iterable[bytes], stream: TextIO) -> None:
             file.flush()
 
 
-def send_stdin(api: Api, run_path: str, errors: list[Failure]) -> None:
+def send_stdin(api: Api, run_path: str, errors: list[CliError]) -> None:
     """Send all of standard input to the run. If that fails, add the error to `errors` and cancel the run.
 
     Each chunk is a request of its own, which can be repeated, and which a buffering proxy cannot delay.
@@ -69,11 +69,11 @@ def send_stdin(api: Api, run_path: str, errors: list[Failure]) -> None:
         while not is_eof:
             chunk, is_eof = _read_stdin()
             _put_stdin(api, f"{run_path}/stdin", chunk, close=is_eof)
-    except (Failure, OSError) as error:
+    except (CliError, OSError) as error:
         if isinstance(error, ApiResponseError) and error.status == 409:
             return  # The command has ended, or closed its input.
         errors.append(to_cli_error(error))
-        with suppress(Failure):
+        with suppress(CliError):
             api.call_with_retry("DELETE", run_path)
 
 

@@ -10,7 +10,7 @@ import click
 
 from kimo.cli import fields, inspection, kinds, output, targets, waiting
 from kimo.cli.client import PAGE_SIZE, Api, Json
-from kimo.cli.errors import ApiResponseError, Failure
+from kimo.cli.errors import ApiResponseError, CliError
 from kimo.cli.kinds import KINDS, ObjectKind, Verb
 from kimo.cli.parsing import AliasedGroup, json_option, project_option, wants_json
 from kimo.cli.progress import ProgressBar
@@ -105,7 +105,7 @@ def _build_verb_command(kind: ObjectKind, name: str) -> click.Command:
 def _run_verb(kind: ObjectKind, name: str, /, target: str | tuple[str, ...] = (), **options: Any) -> None:
     """Make the request of the verb `name` for each target, or once if it has none, and print the results.
 
-    `options` has the other command-line values. Raise Failure if a request or a resulting object has failed.
+    `options` has the other command-line values. Raise CliError if a request or a resulting object has failed.
     """
     api, verb = Api(), kind.verbs[name]
     file, wait, yes, quiet = (options.pop(option, None) for option in ("file", "wait", "yes", "quiet"))
@@ -134,7 +134,7 @@ def _run_verb(kind: ObjectKind, name: str, /, target: str | tuple[str, ...] = ()
 
 
 def _raise_if_failed(result: Json, name: str, verb: Verb) -> None:
-    """Raise Failure if the object or its update has failed, unless the verb was meant to end the object."""
+    """Raise CliError if the object or its update has failed, unless the verb was meant to end the object."""
     if name in ("publish", "restore"):
         waiting.print_conflicts(update := result["last_update"])
         if update["state"] == "failed":
@@ -160,7 +160,7 @@ def _merge_arguments(verb: Verb, options: Json) -> Json:
 def _send_options(api: Api, method: str, path: str, options: Json, file: str | None, wait: bool) -> Json:
     """Send the fields of `file` (if any) and `options`, which override them, and return the response.
 
-    Raise Failure with the option, or the file and line, of each field that the API rejects.
+    Raise CliError with the option, or the file and line, of each field that the API rejects.
     """
     document, body = None, options
     if file or "env_file" in options:
@@ -186,7 +186,7 @@ def _send_options(api: Api, method: str, path: str, options: Json, file: str | N
         if not error.fields or "body" in error.fields:
             raise
         lines = (f"{fields.to_flag(name)}: {' '.join(messages)}" for name, messages in error.fields.items())
-        raise Failure("\n".join(lines)) from None
+        raise CliError("\n".join(lines)) from None
 
 
 def prepare_session_body(api: Api, body: Json) -> Json:

@@ -15,12 +15,12 @@ import click
 from kimo.cli import fields, output, targets, waiting
 from kimo.cli.cleanup import temporary_object
 from kimo.cli.client import Api, Json
-from kimo.cli.errors import Failure, to_cli_error
+from kimo.cli.errors import CliError, to_cli_error
 from kimo.cli.parsing import json_option, project_option, wants_json
 from kimo.cli.progress import ProgressBar
 from kimo.cli.relay import relay_output, send_stdin
 from kimo.cli.resources import prepare_session_body
-from kimo.cli.transfer import Place, Transfer, get_copy_name
+from kimo.cli.transfer import RemotePath, Transfer, get_copy_name
 
 # The exit codes that `timeout`, `docker run` and shells use.
 TIMED_OUT, KIMO_FAILED, NOT_STARTED = 124, 125, 127
@@ -63,7 +63,7 @@ class RemoteExecCommand(click.Command):
             return super().invoke(ctx)
         except BrokenPipeError:
             raise SystemExit(128 + signal.SIGPIPE) from None
-        except (Failure, OSError) as error:
+        except (CliError, OSError) as error:
             to_cli_error(error).show()
             raise SystemExit(KIMO_FAILED) from None
 
@@ -116,7 +116,7 @@ def temporary_sandbox(api: Api, options: Json, copies: tuple[str, ...]) -> Itera
             session = waiting.wait_until_settled(api, session, progress)
         if session["state"] != "running":
             raise waiting.state_error(session)
-        workspace = Place(f"sessions/{session['id']}")
+        workspace = RemotePath(f"sessions/{session['id']}")
         with Transfer(api) as transfer:
             for source in copies:
                 transfer.upload(Path(source), workspace.join(get_copy_name(source)))
@@ -136,7 +136,7 @@ def run_remotely(
     words = ["sh", "-c", *command] if len(command) == 1 else list(command)
     body: Json = {"command": words, "env": env, "cwd": cwd, "timeout_ms": timeout or None}
     body["keep_stdin_open"] = not sys.stdin.isatty()
-    stdin_errors: list[Failure] = []
+    stdin_errors: list[CliError] = []
     with temporary_object(api, f"{exec_target}/runs", body, delete_from="runs") as run:
         path = f"runs/{run['id']}"
         if body["keep_stdin_open"]:
@@ -148,14 +148,14 @@ def run_remotely(
     if wants_json():
         output.print_json(run)
     if stdin_errors and run["reason"] == "client_delete":
-        raise Failure(f"The command's input could not be sent. {stdin_errors[0].message}")
+        raise CliError(f"The command's input could not be sent. {stdin_errors[0].message}")
     return _report_exit(run)
 
 
 def _warn_if_queued(api: Api, run_path: str) -> None:
     """Sleep for a few seconds, and then tell the user if the run has not started."""
     time.sleep(QUEUED_NOTICE_DELAY_S)
-    with suppress(Failure, OSError):
+    with suppress(CliError, OSError):
         if api.get(run_path)["state"] == "queued":
             output.note("The run is queued. Its workload is paused, starting, or busy with other runs.")
 

@@ -17,7 +17,7 @@ import click
 from kimo.cli import fields, runs, targets
 from kimo.cli.cleanup import temporary_object
 from kimo.cli.client import Api, Json
-from kimo.cli.errors import Failure
+from kimo.cli.errors import CliError
 from kimo.cli.relay import write_unbuffered
 
 READ_BYTES = 2**14
@@ -68,7 +68,7 @@ def _forward_input(api: Api, terminal_path: str, resize_fd: int) -> None:
     with suppress(OSError):  # The window has been closed.
         while True:
             ready, _, _ = select.select([sys.stdin, resize_fd], [], [])
-            with suppress(Failure):  # If the remote terminal is gone, its output ends, and so the command.
+            with suppress(CliError):  # If the remote terminal is gone, its output ends, and so the command.
                 if resize_fd in ready:
                     os.read(resize_fd, READ_BYTES)
                     api.call("POST", f"{terminal_path}:resize", _get_window_size())

@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 from kimo.cli import kinds, waiting
 from kimo.cli.client import Api, Json
-from kimo.cli.errors import ApiResponseError, Failure
+from kimo.cli.errors import ApiResponseError, CliError
 from kimo.cli.kinds import KINDS, ObjectKind
 from kimo.cli.progress import ProgressBar
 
@@ -32,7 +32,7 @@ class ObjectRef(NamedTuple):
 def resolve(api: Api, target: str, kind_names: Sequence[str], project: str | None = None) -> ObjectRef:
     """Return the object that an id, a name or kind/name refers to. The first kind that has the name wins.
 
-    An id is not checked for existence. Raise Failure if the target is unknown, ambiguous or of another kind.
+    An id is not checked for existence. Raise CliError if the target is unknown, ambiguous or of another kind.
     """
     target = target.strip()
     prefix, _, name = target.partition("/")
@@ -40,18 +40,18 @@ def resolve(api: Api, target: str, kind_names: Sequence[str], project: str | Non
         kind_names, target = [kind.name], name
     if kind := kinds.find_by_id(target.lower()):
         if kind.name not in kind_names:
-            raise Failure(f"{target} is among the {kind.name}. This takes {', '.join(kind_names)}.")
+            raise CliError(f"{target} is among the {kind.name}. This takes {', '.join(kind_names)}.")
         return ObjectRef(kind, quote(target.lower()))
     candidates = [KINDS[name] for name in kind_names]
     for kind in candidates:
         matches = list_by_name(api, kind, target, project)
         if len(matches) > 1:
             ids = ", ".join(each["id"] for each in matches[:5])
-            raise Failure(f"{len(matches)} {kind.name} are called {target!r}. Give an id: {ids}.")
+            raise CliError(f"{len(matches)} {kind.name} are called {target!r}. Give an id: {ids}.")
         if matches:
             return ObjectRef(kind, matches[0]["id"])
     noun = " or ".join(kind.singular for kind in candidates) if len(candidates) <= 3 else "such object"
-    raise Failure(f"No {noun} has the id or name {target!r}.")
+    raise CliError(f"No {noun} has the id or name {target!r}.")
 
 
 def resolve_exec_target(api: Api, target: str, project: str | None) -> str:

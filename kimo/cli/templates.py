@@ -8,7 +8,7 @@ import click
 
 from kimo.cli import inspection, output, waiting
 from kimo.cli.client import Api, Json
-from kimo.cli.errors import ApiResponseError, Failure, OutageError
+from kimo.cli.errors import ApiResponseError, CliError, OutageError
 from kimo.cli.parsing import json_option, wants_json
 from kimo.cli.progress import ProgressBar
 from kimo.cli.text_files import find_file
@@ -82,14 +82,14 @@ def register(api: Api, document: "Document", uploads: "Uploads", *, wait: bool) 
 def _read_templates(sources: tuple[str, ...]) -> list["Document"]:
     """Return the templates in the files, or in the kimo.yaml of each folder.
 
-    Raise Failure if two have the same name, since each `apply` would then make two new versions.
+    Raise CliError if two have the same name, since each `apply` would then make two new versions.
     """
     from kimo.cli.documents import read_all
 
     documents = []
     for source in sources:
         if not (file := find_file(Path(source), DEFINITION_NAMES) if Path(source).is_dir() else source):
-            raise Failure(f"There is no kimo.yaml in {Path(source).resolve()}. Give the name of a file.")
+            raise CliError(f"There is no kimo.yaml in {Path(source).resolve()}. Give the name of a file.")
         documents += read_all(str(file), list_key="templates")
     names = [str(document.fields.get("name") or "").strip().lower() for document in documents]
     for index, name in enumerate(names):

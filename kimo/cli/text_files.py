@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from kimo.cli.errors import Failure
+from kimo.cli.errors import CliError
 
 
 def find_file(folder: Path, names: Iterable[str]) -> Path | None:
@@ -14,16 +14,16 @@ def find_file(folder: Path, names: Iterable[str]) -> Path | None:
 
 
 def read_text(file: Path) -> str:
-    """Return the file's text with Unix line ends. Raise Failure if it is not UTF-8, UTF-16 or UTF-32."""
+    """Return the file's text with Unix line ends. Raise CliError if it is not UTF-8, UTF-16 or UTF-32."""
     return decode(file.read_bytes(), str(file))
 
 
 def decode(content: bytes, filename: str) -> str:
-    """Return UTF-8, UTF-16 or UTF-32 as text with Unix line ends, or raise Failure with the bad line."""
+    """Return UTF-8, UTF-16 or UTF-32 as text with Unix line ends, or raise CliError with the bad line."""
     try:
         # This is how json.loads decodes bytes. The function is undocumented, and has no documented equal.
         text = content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
-        raise Failure(f"{filename}, line {line}: This is not Unicode. Save the file as UTF-8.") from None
+        raise CliError(f"{filename}, line {line}: This is not Unicode. Save the file as UTF-8.") from None
     return re.sub(r"\r\r?\n|\r", "\n", text)

@@ -2,7 +2,7 @@
 
 from kimo.cli import kinds, output, text
 from kimo.cli.client import Api, Json
-from kimo.cli.errors import Failure
+from kimo.cli.errors import CliError
 from kimo.cli.progress import ProgressBar
 
 POLL_S = 2
@@ -39,15 +39,15 @@ def wait_for_run(api: Api, run_path: str) -> Json:
             return run
 
 
-def state_error(item: Json) -> Failure:
+def state_error(item: Json) -> CliError:
     """Return the error for an object in the wrong state, with its reason and its last log lines."""
     summary = f"{item['id']} is in the state {get_state(item)}. {_get_reason(item)}"
-    return Failure(summary.strip() + _format_last_logs(item))
+    return CliError(summary.strip() + _format_last_logs(item))
 
 
-def update_error(update: Json) -> Failure:
+def update_error(update: Json) -> CliError:
     """Return the error for an environment's failed update, with the app's last log lines."""
-    return Failure(f"The {update['cause']} has failed. {update['reason']}.{_format_last_logs(update)}")
+    return CliError(f"The {update['cause']} has failed. {update['reason']}.{_format_last_logs(update)}")
 
 
 def print_conflicts(update: Json) -> None:

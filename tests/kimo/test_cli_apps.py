@@ -9,7 +9,7 @@ import pytest
 from dotenv.parser import parse_stream
 
 from kimo.cli import apps, archives, definitions, env_files
-from kimo.cli.errors import Failure
+from kimo.cli.errors import CliError
 from kimo.cli.ignore_rules import select_files
 from tests.support.cli import Cli
 
@@ -126,7 +126,7 @@ def test_an_env_file_as_people_write_it(tmp_path, encoding, line_end):
 
 @pytest.mark.parametrize("line", ['B="hush', "hush", "B: hush", "my-name=hush"])
 def test_an_error_in_an_env_file_is_named_by_its_line_and_not_shown(tmp_path, line):
-    with pytest.raises(Failure, match="line 3: Write NAME=value") as caught:
+    with pytest.raises(CliError, match="line 3: Write NAME=value") as caught:
         env_files.read_variables([write(tmp_path, {".env": f"A=1\n\n{line}\n"}) / ".env"])
     assert "hush" not in caught.value.message
 
@@ -156,5 +156,5 @@ def test_a_repository_cannot_have_a_file_of_this_machine_sent(tmp_path, line):
     git(repository, "init"), git(repository, "add", "."), git(repository, "commit", "-m", "First")
     with apps.open_source(repository.as_uri()) as source:
         document = apps.load_definition(source, {})
-        with pytest.raises(Failure, match="outside the repository"):
+        with pytest.raises(CliError, match="outside the repository"):
             definitions.expand(document, definitions.pop_env_files(document))

@@ -11,8 +11,8 @@ import pytest
 
 from environments.kinds.sandboxes.models import Session
 from kimo.cli import client
-from kimo.cli.errors import Failure
-from kimo.cli.transfer import Place, Transfer
+from kimo.cli.errors import CliError
+from kimo.cli.transfer import RemotePath, Transfer
 from kimo.config import BadSetting, operating
 from kimo.core import best_effort, redis
 from projects.models import Project
@@ -125,9 +125,9 @@ def test_a_file_is_sent_again_from_its_start_and_a_pipe_is_not(monkeypatch, is_p
     with serving(proxy) as url:
         monkeypatch.setenv("KIMO_URL", url), monkeypatch.setenv("KIMO_API_KEY", "key")
         copy = Transfer(client.Api())
-        with pytest.raises(Failure, match="limits the rate") if is_pipe else nullcontext():
-            copy.put(source, Place("sessions/ses-1", "file"), 7)
-    assert (bodies, copy.tally.bytes) == ([b"content"] * (1 if is_pipe else 2), 7)
+        with pytest.raises(CliError, match="limits the rate") if is_pipe else nullcontext():
+            copy.upload_stream(source, RemotePath("sessions/ses-1", "file"), 7)
+    assert (bodies, copy.totals.bytes) == ([b"content"] * (1 if is_pipe else 2), 7)
 
 
 def test_the_e2b_sdk_waits_for_retry_after_or_raises_its_own_error(api, limited, settings, monkeypatch):
