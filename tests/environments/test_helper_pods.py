@@ -1,4 +1,4 @@
-"""What `helper_pods` asks of the runtime, and what it reports, for each state of a helper pod."""
+"""Tests of what `helper_pods` asks of the runtime, and what it reports, for each state of a helper pod."""
 
 from datetime import UTC, datetime, timedelta
 
@@ -86,7 +86,7 @@ def terminating(pod, since=NOW):
         "failed-is-then-deleted": (FAILED_LONG_AGO, Status.FAILED, True, ["delete helper"]),
         "missing-image": (NO_IMAGE, Status.FAILED, True, []),
         "missing-image-retried": (NO_IMAGE_LONG_AGO, Status.FAILED, True, ["delete helper"]),
-        "passing-pull-error": (replace(NO_IMAGE, message="i/o timeout"), Status.PENDING, True, []),
+        "transient-pull-error": (replace(NO_IMAGE, message="i/o timeout"), Status.PENDING, True, []),
         "evicted-before-failed": (EVICTED, Status.PENDING, False, []),
         "evicted-6-s-old": (aged(EVICTED, timedelta(seconds=6)), Status.PENDING, False, ["delete helper"]),
         "evicted-for-own-limit": (replace(EVICTED, over_limit=True), Status.FAILED, True, []),
@@ -154,6 +154,6 @@ def test_run_only(fake, spec, pods, pod, calls):
         "lost-by-its-node": (EVICTED, False, "The pod was evicted (The node was low on memory)"),
     },
 )
-def test_what_a_result_shows(fake, pod, is_blocked, message):
+def test_a_result_has_a_message_and_tells_whether_it_is_blocked(fake, pod, is_blocked, message):
     result = helper_pods.check(pod)
     assert (result.is_blocked, result.message) == (is_blocked, message)

@@ -7,14 +7,17 @@ logins = {}  # Checking a password is slow on purpose, so it is done once for ea
 
 @pytest.fixture
 def console(stack, page):
-    """Signed in. Any request that fails, or leaves Kimo, fails the test."""
-    trouble, errors = [], []
+    """Sign in, and yield a function that opens a console page.
+
+    The test fails on a request that leaves Kimo, a missing static file, or a script error in the console.
+    """
+    bad_urls, errors = [], []
     page.on(
-        "request", lambda request: f"localhost:{stack.port}" in request.url or trouble.append(request.url)
+        "request", lambda request: f"localhost:{stack.port}" in request.url or bad_urls.append(request.url)
     )
     page.on(
         "response",
-        lambda answer: answer.status == 404 and "/static/" in answer.url and trouble.append(answer.url),
+        lambda answer: answer.status == 404 and "/static/" in answer.url and bad_urls.append(answer.url),
     )
     page.on("pageerror", lambda error: "/admin/" in page.url and errors.append(error))
     if stack not in logins:
@@ -29,4 +32,4 @@ def console(stack, page):
     page.context.add_cookies(logins[stack])
     yield lambda path: page.goto(stack.facts["Console"] + path)
     assert not errors
-    assert not [url for url in trouble if url.startswith("http")]
+    assert not [url for url in bad_urls if url.startswith("http")]

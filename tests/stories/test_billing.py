@@ -1,4 +1,4 @@
-"""Real pods, real meters and a whole Kimo."""
+"""End-to-end tests of billing, with real pods and real meters."""
 
 import re
 import time
@@ -31,12 +31,12 @@ def stand_ins(stack, request):
         request.getfixturevalue("stand_in")
 
 
-def stretches(workload, state):
+def intervals_in_state(workload, state):
     pairs = pairwise(workload.trace())
-    return [(one["at"], other["at"]) for one, other in pairs if one["to"] == state]
+    return [(change["at"], next_change["at"]) for change, next_change in pairs if change["to"] == state]
 
 
-def seconds(start, end):
+def seconds_between(start, end):
     return (datetime.fromisoformat(end) - datetime.fromisoformat(start)).total_seconds()
 
 
@@ -48,24 +48,24 @@ def test_a_session_that_runs_pauses_and_resumes_is_charged_what_its_trace_says(
         time.sleep(2), session.do("pause"), time.sleep(2)
         asked_at = time.monotonic()
         tenant.post(f"{session.path}:resume?wait=30")
-        thaw_s = time.monotonic() - asked_at  # It is free, and on a busy machine may be long.
+        thaw_s = time.monotonic() - asked_at  # Thawing is not charged, and may be slow on a busy machine.
         time.sleep(2), session.delete(), session.becomes("stopped")
         eventually(lambda: session.id.encode() not in log.read_bytes())
 
     rows = Invoice.draft(tenant).rows()
     charged = sorted((row["started_at"], row["ended_at"]) for row in rows if row["meter"] == SESSION)
     for (start, end), (since, until), free_s in zip(
-        stretches(session, "running"), charged, (0, thaw_s), strict=True
+        intervals_in_state(session, "running"), charged, (0, thaw_s), strict=True
     ):
-        assert min(seconds(start, since), seconds(until, end)) >= 0
-        assert seconds(since, until) >= seconds(start, end) - 1 - free_s
-    assert [(row["started_at"], row["ended_at"]) for row in rows if row["meter"] != SESSION] == stretches(
-        session, "paused"
-    )
+        assert min(seconds_between(start, since), seconds_between(until, end)) >= 0
+        assert seconds_between(since, until) >= seconds_between(start, end) - 1 - free_s
+    assert [
+        (row["started_at"], row["ended_at"]) for row in rows if row["meter"] != SESSION
+    ] == intervals_in_state(session, "paused")
     assert float(session["cost"]) == pytest.approx(sum(float(row["amount"]) for row in rows))
 
 
-def test_at_the_cap_every_kind_stops_and_a_higher_one_lets_it_start(stack, tenant):
+def test_the_spend_cap_stops_every_kind_and_raising_it_allows_starts(stack, tenant):
     organization = f"organizations/{tenant.organization}"
     work = session, environment, instance = (
         tenant.session(),
@@ -86,7 +86,7 @@ def test_at_the_cap_every_kind_stops_and_a_higher_one_lets_it_start(stack, tenan
     volume.delete()
 
 
-def test_a_node_that_stands_still_while_its_session_dies_adds_nothing(stack, stand_ins, tenant, tmp_path):
+def test_a_session_that_dies_while_its_node_is_frozen_is_not_overcharged(stack, stand_ins, tenant, tmp_path):
     with meter_on_node(stack, tmp_path) as log:
         session = tenant.session({"command": ["sleep", "987"]})
         session.becomes("running"), eventually(session.usage)
@@ -107,16 +107,16 @@ def test_a_node_that_stands_still_while_its_session_dies_adds_nothing(stack, sta
     assert 0 < session.usage()[SESSION] <= died_at - datetime.fromisoformat(session["started_at"]).timestamp()
 
 
-def test_what_ran_while_kimo_was_away_is_charged_from_the_log_by_the_next_meter(stack, stand_ins, tenant):
+def test_usage_during_an_outage_is_charged_from_the_log_by_the_next_meter(stack, stand_ins, tenant):
     session, name = tenant.session().becomes("running"), "meter" if stack.namespace else "node"
     eventually(session.usage)
 
     with stack.supervisor_frozen():
         stack.process("web").kill()
-        away_since, by_the_node = time.time(), time.monotonic()
+        away_since, node_clock_s = time.time(), time.monotonic()
         log = stack.home.path / "meter" / ("node-1.log" if stack.namespace else "local.log")
         eventually(
-            lambda: max(map(float, re.findall(r'"until":([\d.]+)', log.read_text()))) > by_the_node + 3
+            lambda: max(map(float, re.findall(r'"until":([\d.]+)', log.read_text()))) > node_clock_s + 3
         )
         stack.process(name).kill()
 

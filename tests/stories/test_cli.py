@@ -1,4 +1,4 @@
-"""The `kimo` command against a whole Kimo."""
+"""End-to-end tests of the `kimo` command."""
 
 import hashlib
 import os
@@ -28,7 +28,7 @@ def kimo(stack):
 
 @pytest.fixture
 def start(stack):
-    """The command as a process of its own, for what needs real pipes and signals."""
+    """Return a context manager that runs `kimo` as a subprocess, for tests of real pipes and signals."""
 
     @contextmanager
     def started(*words, **options):
@@ -48,13 +48,13 @@ def endings(stack, count):
     return {(each["state"] in ("stopping", "stopped"), each["state_reason"]) for each in newest}
 
 
-def test_a_run_in_a_fresh_sandbox_is_live_both_ways(stack, start, tmp_path):
+def test_run_streams_input_and_output_in_a_fresh_sandbox(stack, start, tmp_path):
     (tmp_path / "talk.sh").write_text(
         'echo "$WORD"; read -r line; echo "$line" >&2; sha256sum; ls -A; exit 7'
     )
     noise = os.urandom(2**21)
     with start("run", "-e", "WORD=first", "--copy", tmp_path / "talk.sh", "sh", "talk.sh", stdin=PIPE) as run:
-        assert run.stdout.readline() == b"first\n"  # It has not ended: it is waiting for its input.
+        assert run.stdout.readline() == b"first\n"  # The command is still waiting for its input.
         out, err = run.communicate(b"second\n" + noise)
     assert (run.returncode, out.split()[0].decode()) == (7, hashlib.sha256(noise).hexdigest())
     assert err.endswith(b"second\n")
@@ -63,7 +63,7 @@ def test_a_run_in_a_fresh_sandbox_is_live_both_ways(stack, start, tmp_path):
 
 
 @only_local
-def test_the_sandbox_goes_however_the_run_ends(stack, start):
+def test_run_deletes_its_sandbox_after_a_signal_or_a_broken_pipe(stack, start):
     for signum in (signal.SIGINT, signal.SIGTERM):
         with start("run", "--", "echo up; sleep 100") as run:
             assert run.stdout.readline() == b"up\n"
@@ -78,7 +78,7 @@ def test_the_sandbox_goes_however_the_run_ends(stack, start):
 
 
 @only_local
-def test_exec_tells_how_a_command_has_ended(stack, start):
+def test_the_exit_code_of_exec_tells_how_the_command_ended(stack, start):
     session = stack.session()
 
     def outcome(*words, text=b""):
@@ -91,10 +91,10 @@ def test_exec_tells_how_a_command_has_ended(stack, start):
         b"a\xc3\xa9\xff",
     )
     assert outcome("no-such-program", "-l")[0] == 127
-    code, _, said = outcome("--timeout", "0.2", "sleep", "100")
-    assert (code, "timeout" in said) == (124, True)
-    code, out, said = outcome("head -c 17000000 /dev/zero")
-    assert (code, len(out), "the rest was lost" in said) == (125, 2**24, True)
+    code, _, stderr_text = outcome("--timeout", "0.2", "sleep", "100")
+    assert (code, "timeout" in stderr_text) == (124, True)
+    code, out, stderr_text = outcome("head -c 17000000 /dev/zero")
+    assert (code, len(out), "the rest was lost" in stderr_text) == (125, 2**24, True)
 
     with start("exec", session.id, "sleep 100 & echo up; wait", stdin=PIPE) as run:  # Its input stays open.
         assert run.stdout.readline() == b"up\n"
@@ -115,7 +115,7 @@ def test_input_and_a_followed_log_outlast_the_web_process(stack, start):
         ) as run,
     ):
         first = int(logs.stdout.readline())
-        run.stdin.write(noise[: 2**20])  # More than a pipe holds, so its request is in progress.
+        run.stdin.write(noise[: 2**20])  # This overfills the pipe, so the request is in progress.
         assert run.stdout.readline() == b"up\n"
         stack.kill("web")
         eventually(lambda: session.output("touch go") == "")
@@ -132,7 +132,7 @@ def test_a_shell_is_raw_follows_the_window_and_leaves_the_terminal_as_it_was(sta
     termios.tcsetwinsize(terminal, (30, 100))
     before = termios.tcgetattr(terminal)
 
-    def shows(keys, expected):
+    def type_and_expect(keys, expected):
         os.write(keyboard, keys)
         while expected not in screen:
             assert select.select([keyboard], [], [], 60)[0], screen
@@ -140,13 +140,13 @@ def test_a_shell_is_raw_follows_the_window_and_leaves_the_terminal_as_it_was(sta
 
     with start("shell", session.id, stdin=terminal, stdout=terminal) as shell:
         eventually(lambda: not termios.tcgetattr(terminal)[3] & termios.ICANON)
-        shows(b"stty size\r", b"30 100")
+        type_and_expect(b"stty size\r", b"30 100")
         termios.tcsetwinsize(terminal, (40, 120))
         shell.send_signal(signal.SIGWINCH)
         eventually(lambda: stack.api.all(f"{session.path}/terminals")[0]["cols"] == 120)
-        shows(b"stty size; sh -c 'echo sle\"\"eping; exec sleep 100'\r", b"sleeping")
-        shows(b"\x03", b"^C")
-        shows(b"echo $((6 * 7))x; exit 5\r", b"42x")
+        type_and_expect(b"stty size; sh -c 'echo sle\"\"eping; exec sleep 100'\r", b"sleeping")
+        type_and_expect(b"\x03", b"^C")
+        type_and_expect(b"echo $((6 * 7))x; exit 5\r", b"42x")
         assert shell.wait() == 5
     assert b"40 120" in screen
     assert termios.tcgetattr(terminal) == before
@@ -154,7 +154,7 @@ def test_a_shell_is_raw_follows_the_window_and_leaves_the_terminal_as_it_was(sta
     os.close(keyboard), os.close(terminal)
 
 
-def test_a_folder_goes_in_and_comes_back(stack, kimo, tmp_path):
+def test_cp_copies_a_folder_in_and_out(stack, kimo, tmp_path):
     session = stack.session()
     files = {"a b/c%?#.txt": b"text", os.fsdecode(b"\xff"): b"", "run.sh": os.urandom(2**20 + 1)}
     for name, content in files.items():
@@ -220,7 +220,7 @@ def test_apply_builds_a_folder_and_shows_the_build(stack, kimo, workbench, tmp_p
     assert result.stdout.split()[-3:-1] == ["new", "ready"]
 
 
-def test_the_doctor_finds_all_well(stack, kimo):
+def test_doctor_reports_every_check_as_ok(stack, kimo):
     def statuses():
         return {check["name"]: check["status"] for check in kimo.json("doctor")["checks"]}
 

@@ -1,4 +1,4 @@
-"""In a real browser."""
+"""Tests of the console in a real browser."""
 
 import json
 import re
@@ -35,7 +35,7 @@ def test_each_cause_is_named_in_the_console_and_the_waiting_page(stack, page, co
 
     page.goto(f"{stack.origin}/api/v1/docs")
     expect(page.get_by_text("/api/v1/balance").first).to_be_visible()
-    page.goto(crashing.url)  # Last, because the waiting page's reload would cut off the way to another.
+    page.goto(crashing.url)  # This comes last, as the page's reload would abort a later navigation.
     expect(page.locator("body")).to_contain_text("exited with code 1")
     expect(page.locator("pre")).to_have_text("<b>no config</b>")
     picture(page, "waiting")
@@ -104,7 +104,7 @@ def test_a_member_works_in_their_own_organization_until_staff_disable_the_projec
 
 
 @only_local
-def test_an_environments_actions(stack, page, console):
+def test_an_environment_is_suspended_woken_restarted_published_and_deleted(stack, page, console):
     environment = stack.environment(name="draft").becomes("active")
     sibling = stack.environment(name="production").becomes("active")
     console(address := f"workspaces/environment/{environment.id}/change/")
@@ -180,7 +180,7 @@ def test_jupyterlab_runs_a_cell_and_keeps_its_files(stack, page, package_index):
     page.keyboard.press("Shift+Enter")
     expect(page.locator(".jp-OutputArea-output")).to_have_text("42")
     picture(page, "jupyterlab")
-    # A cell that uses no CPU and prints nothing keeps it up. The tab, which stays open, does not.
+    # A cell that uses no CPU and prints nothing keeps the environment awake. An open tab does not.
     page.locator(".jp-Notebook .cm-content").last.fill("import time; time.sleep(25)")
     page.keyboard.press("Shift+Enter")
     expect(page.locator("#jp-main-statusbar")).to_contain_text("Busy")

@@ -1,4 +1,4 @@
-"""What a user can do in a pod, and what keeps tenants apart, through a whole `kimo up`."""
+"""End-to-end tests of what a user can do in a pod, and of the isolation between tenants."""
 
 import json
 import os
@@ -14,7 +14,7 @@ from tests.support.waiting import eventually
 
 pytestmark = needs_containers
 
-# It tries each port at each address, and prints those that take a connection.
+# This script tries each port at each address, and prints those that accept a connection.
 SCAN = """import json, socket, sys
 from concurrent.futures import ThreadPoolExecutor
 addresses, ports = json.load(sys.stdin)
@@ -59,7 +59,9 @@ def test_base_installs_from_the_machines_indexes_and_shows_nothing_of_kimo(stack
         git -c user.name=a -c user.email=a@b commit -qm first --allow-empty && git log --format=%s
         python3 -m venv /tmp/v && /tmp/v/bin/pip install -q greet && ls /tmp/v/bin/greet"""
     assert session.output(script) == "hello from pip\nhello from npm\nfirst\n/tmp/v/bin/greet\n"
-    assert "could not create" not in session.run("python3 -v -c 'import http.server'")["stderr"]  # A .pyc.
+    assert (
+        "could not create" not in session.run("python3 -v -c 'import http.server'")["stderr"]
+    )  # No .pyc is written.
     assert session.run("python3 -c 'import django'")["exit_code"] == 1
     assert session.output(f"ls -d {sys.prefix}/pyvenv.cfg {stack.home.path} /etc/shadow; true") == ""
     offline = stack.api.session(template="base", offline=True).becomes("running")
@@ -105,21 +107,21 @@ def test_no_sandbox_reaches_a_port_of_another_organization_or_of_kimo(stack, pac
     for number, sandbox in enumerate(sandboxes):
         ports = [*{each.port for each in listeners}, 8000, 3001 - number, package_index.server_port]
         found = sandbox.output(["python3", "-c", SCAN], stdin=json.dumps([addresses, ports]))
-        # The machine's own pip uses that.
+        # Only the package index that the machine's own pip uses is reachable.
         assert found == f"[('192.0.0.132', {package_index.server_port})]\n"
 
 
 @only_local
 def test_the_ports_of_environments_are_not_taken_from_the_machines_range(stack):
     ports = [{"port": 8000 + each, "protocol": "tcp" if each % 2 else "http"} for each in range(16)]
-    hoard = [stack.environment({"ports": ports, "command": "sleep 100"}) for _ in range(3)]
+    environments = [stack.environment({"ports": ports, "command": "sleep 100"}) for _ in range(3)]
     first, last = map(int, os.environ["KIMO_LOCAL_PORTS"].split("-"))
-    for environment in hoard:
+    for environment in environments:
         pod = eventually(
             lambda each=environment: next(p for p in stack.leftovers(each.id) if len(p.ports) == 17)
         )
         assert not [number for number in pod.ports.values() if first <= number <= last]
-    assert len({stack.leftovers(each.id)[0].ip for each in hoard}) == len(hoard)
+    assert len({stack.leftovers(each.id)[0].ip for each in environments}) == len(environments)
 
 
 @only_local
@@ -130,7 +132,7 @@ def test_an_environment_recovers_when_a_process_beside_its_container_is_killed(s
     boot = stack.request(environment).json()["boot"]
     started = [each for each in stack.node_process().children() if each not in before]
     (process,) = (each for each in started if victim in " ".join(each.cmdline()))
-    family = [each for parent in started for each in (parent, *parent.children(recursive=True))]
+    descendants = [each for parent in started for each in (parent, *parent.children(recursive=True))]
     process.kill()
     eventually(lambda: stack.request(environment).json()["boot"] != boot)
-    assert not [each for each in family if each.is_running() and "app.py" in each.cmdline()]
+    assert not [each for each in descendants if each.is_running() and "app.py" in each.cmdline()]

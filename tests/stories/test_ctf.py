@@ -1,4 +1,4 @@
-"""An event, as its organiser, its players and its scoreboard see it."""
+"""End-to-end tests of a CTF event, as its organiser, its players and its scoreboard see it."""
 
 import html
 import os
@@ -50,17 +50,17 @@ def test_the_tcp_demo_is_solved(stack):
     with socket.create_connection((host, port), timeout=20) as shop:
         shop.sendall(b"1 flag\n-500 apple\n1 flag\n")
         shop.shutdown(socket.SHUT_WR)
-        said = shop.makefile().read()
-    assert "cannot afford" in said
-    assert is_correct(stack, instance, re.search(r"flag\{\w+\}", said)[0])
+        output = shop.makefile().read()
+    assert "cannot afford" in output
+    assert is_correct(stack, instance, re.search(r"flag\{\w+\}", output)[0])
 
 
-def test_the_scoreboard_hears_of_sickness_recovery_a_warning_and_an_extension(stack, receiver):
+def test_webhooks_report_ill_health_recovery_expiring_and_an_extension(stack, receiver):
     scoreboard = receiver()
     secret = stack.api.create("webhooks", url=scoreboard.url, events=["instance.*"])["secret"]
     instance = stack.api.instance(HEALTH).becomes("Running")
     url, boot = instance.url, stack.request(instance).json()["boot"]
-    if stack.namespace:  # Until the kubelet agrees, an early pass would outlast a sickness this short.
+    if stack.namespace:  # Until the kubelet confirms it, an early pass would hide so short a failure.
         stack.namespace.kubectl("wait", "pod", f"-lkimo.dev/owner={instance.id}", "--for=condition=Ready")
     stack.request(url, "/sicken?seconds=6")
     instance.becomes("Unhealthy")
@@ -84,7 +84,7 @@ def test_the_scoreboard_hears_of_sickness_recovery_a_warning_and_an_extension(st
     )[::-1]
 
 
-def test_one_is_extended_in_time_and_one_expires_leaving_nothing(stack):
+def test_an_extended_instance_survives_and_an_expired_instance_leaves_nothing(stack):
     template = stack.api.template()["name"]
     saved, lost = (stack.api.instance(template=template, team=str(ttl), ttl_override=ttl) for ttl in (62, 3))
     assert saved.becomes("Expiring").extend("10 min")["phase"] == "Running"
@@ -120,7 +120,7 @@ def test_pools_fill_hand_out_and_refill_by_themselves(stack):
     eventually(lambda: all(pod["project"] for pod in stack.api.all("pods")))
 
 
-def test_what_ran_out_while_kimo_was_down_is_shut_and_then_removed(stack):
+def test_an_instance_that_expires_while_workers_are_down_is_unreachable_and_then_removed(stack):
     instance = stack.api.instance(ttl_override=4).becomes("Expiring")
     url = instance.url
     with stack.frozen("worker", "beat", "watcher"):
@@ -134,7 +134,7 @@ def test_what_ran_out_while_kimo_was_down_is_shut_and_then_removed(stack):
 
 
 @only_kubernetes
-def test_time_is_kept_while_the_api_server_is_out_of_reach(stack):
+def test_an_instance_expires_while_the_api_server_is_unreachable(stack):
     instance = stack.api.instance(ttl_override=4).becomes("Expiring")
     with stack.proxy.failing("error"):
         instance.becomes("Expired")

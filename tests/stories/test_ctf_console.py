@@ -1,4 +1,4 @@
-"""An organiser's pages and a player's, in a real browser."""
+"""Tests of a CTF organiser's pages and a player's pages, in a real browser."""
 
 import re
 
@@ -18,7 +18,7 @@ def test_an_instance_is_launched_from_a_pool_counts_down_and_is_extended_and_del
     eventually(lambda: stack.api.read(f"templates/{template['id']}")["spares"] == 2)
     console("")
     level = page.get_by_role("link", name=re.compile(r"warm-one.*2 of 2"))
-    page.goto(stack.origin + level.get_attribute("href"))  # A click could fall into a refresh.
+    page.goto(stack.origin + level.get_attribute("href"))  # A click could race with a refresh.
     expect(page.locator("#spares tbody tr")).to_have_count(2)
     picture(page, "pool")
 

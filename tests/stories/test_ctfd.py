@@ -1,4 +1,4 @@
-"""An event that CTFd runs, by the calls that its plugin makes."""
+"""End-to-end tests of an event that CTFd runs, through the calls that its plugin makes."""
 
 import html
 import re

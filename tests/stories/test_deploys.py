@@ -1,4 +1,4 @@
-"""Deploys, rollbacks, publishes and snapshots of environments, on a whole Kimo."""
+"""End-to-end tests of deploys, rollbacks, publishes and snapshots of environments."""
 
 import os
 import subprocess
@@ -73,9 +73,9 @@ def test_an_app_is_deployed_updated_broken_and_rolled_back_and_keeps_its_data(st
     good = environment["running_template_digest"]
 
     (folder / "app.py").write_text("raise SystemExit('no settings')")
-    complaint = kimo.error("deploy", folder, "--secret-env", "A=wrong")
-    assert all(each in complaint for each in ("did not become ready", "no settings", "Rolled back")), (
-        complaint
+    error_text = kimo.error("deploy", folder, "--secret-env", "A=wrong")
+    assert all(each in error_text for each in ("did not become ready", "no settings", "Rolled back")), (
+        error_text
     )
     assert (environment["running_template_digest"], read(stack, environment, "page")) == (good, b"2")
     assert stack.request(environment).json()["env"]["A"] == "hush"
@@ -88,7 +88,7 @@ def test_an_app_is_deployed_updated_broken_and_rolled_back_and_keeps_its_data(st
 
 
 @only_local
-def test_a_first_deploy_from_git_that_crashes_says_why_and_the_next_mends_it(stack, kimo, folder):
+def test_a_first_deploy_from_git_that_crashes_says_why_and_the_next_fixes_it(stack, kimo, folder):
     def commit():
         git = "git -c user.name=a -c user.email=a@example.com"
         subprocess.run(
@@ -117,7 +117,7 @@ def test_a_new_template_version_brings_its_files_at_the_next_start(stack):
     assert environment["running_template_digest"] == new["digest"]
 
 
-def test_a_crashing_app_is_mended_by_a_file_call(stack):
+def test_a_crashing_app_is_fixed_through_the_files_api(stack):
     environment = stack.environment({"files": {"app.py": "oops"}})
     eventually(lambda: "oops" in environment["last_logs"], 60)
     assert stack.api.get(environment.file("app.py")).text == "oops"
@@ -125,7 +125,7 @@ def test_a_crashing_app_is_mended_by_a_file_call(stack):
     environment.becomes("active", 120)
 
 
-def test_a_publish_is_of_one_moment_keeps_the_targets_own_and_can_be_undone(stack, kimo):
+def test_a_publish_is_consistent_keeps_the_targets_files_and_can_be_undone(stack, kimo):
     source = stack.environment().becomes("active")
     target = stack.environment(template=source["template"], name=random_label(8)).becomes("active")
     target.output("echo mine >own"), source.output("echo secret >shut; chmod 0 shut; ln -s /etc link")
@@ -139,7 +139,7 @@ def test_a_publish_is_of_one_moment_keeps_the_targets_own_and_can_be_undone(stac
     assert target.output("ls").split() == ["app.py", "own"]
 
 
-def test_an_environments_snapshots(stack, kimo, tmp_path):
+def test_environment_snapshots_are_taken_listed_restored_downloaded_and_copied(stack, kimo, tmp_path):
     environment = stack.environment().becomes("active")
     environment.output("echo one >data")
     awake = kimo.json("environments", "snapshot", environment.id)
@@ -175,7 +175,7 @@ def test_a_slow_start_outlasts_its_timers(stack):
     assert environment.becomes("suspended", 90).states() == ["starting", "active", "suspended"]
 
 
-def test_a_busy_cpu_keeps_an_environment_awake_up_to_its_ceiling(stack):
+def test_a_busy_cpu_keeps_an_environment_awake_up_to_max_busy_s(stack):
     busy = {"command": "while :; do :; done & exec python3 app.py", "max_busy_s": 10, "stop_grace_s": 1}
     environment = stack.environment(busy, ttl=1).becomes("active")
     assert "busy for its max_busy_s, 10 s" in environment.becomes("suspended", 60)["reason"]

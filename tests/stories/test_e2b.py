@@ -1,4 +1,4 @@
-"""The E2B SDK, as it comes from PyPI, against a whole Kimo."""
+"""End-to-end tests with the unmodified E2B SDK from PyPI."""
 
 import asyncio
 import gzip
@@ -22,7 +22,7 @@ from tests.support.waiting import eventually, free_port
 
 @pytest.fixture
 def api(stack, monkeypatch):
-    """Of a new organization, to which the SDK is pointed."""
+    """Return an API client for a new organization, and point the SDK at that organization."""
     api = stack.api.with_new_key(organization=stack.api.create("organizations", name="Agents")["id"])
     monkeypatch.setenv("E2B_API_URL", f"{stack.origin}/e2b")
     monkeypatch.setenv("E2B_SANDBOX_URL", f"{stack.origin}/e2b/sandbox")
@@ -44,7 +44,7 @@ def seconds_left(sandbox):
     return (sandbox.get_info().end_at - datetime.now(UTC)).total_seconds()
 
 
-def visit(stack, sandbox, port, path="/", **options):
+def request_port(stack, sandbox, port, path="/", **options):
     return stack.request(f"http://{sandbox.get_host(port)}", path, **options)
 
 
@@ -63,7 +63,7 @@ def test_commands_and_terminals(sandbox):
     with pytest.raises(e2b.InvalidArgumentException, match="nowhere: No such file"):
         run("true", cwd="/nowhere")
 
-    # It can end only if its first line has come while it ran.
+    # The command can end only if its first line is delivered while it runs.
     answer = lambda line: sandbox.files.write("heard", line)  # noqa: E731
     assert (
         run("echo first; until [ -e heard ]; do sleep 0.05; done; cat heard", on_stdout=answer).stdout
@@ -82,10 +82,10 @@ def test_commands_and_terminals(sandbox):
     again.close_stdin()
     assert again.wait().stdout == "one two three done\n"
 
-    deaf = run("sleep 100", background=True, stdin=True)
+    non_reader = run("sleep 100", background=True, stdin=True)
     with ThreadPoolExecutor(1) as thread:
-        sending = thread.submit(deaf.send_stdin, bytes(2**20))
-        deaf.close_stdin(), deaf.kill()
+        sending = thread.submit(non_reader.send_stdin, bytes(2**20))
+        non_reader.close_stdin(), non_reader.kill()
         assert isinstance(sending.exception(), e2b.SandboxException)
 
     sleeper = run("sleep 100 & sleep 100", background=True)
@@ -108,7 +108,7 @@ def test_commands_and_terminals(sandbox):
     assert sandbox.pty.kill(sandbox.pty.create(PtySize(rows=24, cols=80)).pid)
 
 
-def test_files(sandbox):
+def test_files_are_written_read_listed_moved_and_watched(sandbox):
     files, run, large = sandbox.files, sandbox.commands.run, os.urandom(5 * 2**20)
     written = files.write("a b/ü.txt", "text\r\n", metadata={"Kind": "note"})
     assert (written.name, written.path, written.type) == ("ü.txt", "/home/user/a b/ü.txt", FileType.FILE)
@@ -178,7 +178,7 @@ def test_files(sandbox):
     watch, seen = files.watch_dir("tree", recursive=True, include_entry=True), {}
     files.write("tree/in/up", "loaded")
     run("cd tree; mkdir -p x/y; echo >x/y/z; chmod 600 in/up; mv in/empty new; rm -r new/er")
-    wanted = {
+    expected_events = {
         "write in/up",
         "create x/y/z",
         "chmod in/up",
@@ -189,14 +189,14 @@ def test_files(sandbox):
 
     def has_seen_all():
         seen.update({f"{each.type.value} {each.name}": each.entry for each in watch.get_new_events()})
-        return wanted <= seen.keys()
+        return expected_events <= seen.keys()
 
     eventually(has_seen_all)
     assert (seen["write in/up"].size, [name for name in seen if "kimo" in name]) == (6, [])
     watch.stop()
 
 
-def test_a_sandbox_from_its_start_to_its_end(stack, api, sandbox):
+def test_a_sandbox_is_extended_paused_resumed_snapshotted_forked_and_killed(stack, api, sandbox):
     session, port, info = session_of(api, sandbox), free_port(), sandbox.get_info()
     assert (info.template_id, info.state, info.metadata) == (
         "base",
@@ -210,9 +210,9 @@ def test_a_sandbox_from_its_start_to_its_end(stack, api, sandbox):
 
     sandbox.files.write("index.html", "kept")
     server = sandbox.commands.run(f"python3 -m http.server {port} -b 127.0.0.1", background=True, timeout=0)
-    eventually(lambda: visit(stack, sandbox, port).text == "kept")
+    eventually(lambda: request_port(stack, sandbox, port).text == "kept")
     assert (sandbox.pause(), sandbox.pause(), sandbox.is_running()) == (True, False, False)
-    assert visit(stack, sandbox, port).status_code == 503
+    assert request_port(stack, sandbox, port).status_code == 503
     for refused in (
         server.wait,
         lambda: sandbox.commands.run("true"),
@@ -224,7 +224,7 @@ def test_a_sandbox_from_its_start_to_its_end(stack, api, sandbox):
     assert paused.paused_expires_at > datetime.now(UTC) + timedelta(minutes=55)
 
     sandbox = Sandbox.connect(sandbox.sandbox_id, timeout=200)
-    assert (visit(stack, sandbox, port).text, sandbox.is_running()) == ("kept", True)
+    assert (request_port(stack, sandbox, port).text, sandbox.is_running()) == ("kept", True)
     assert [each.pid for each in sandbox.commands.list()] == [server.pid]
     assert 100 < seconds_left(sandbox) <= 200
 
@@ -234,11 +234,11 @@ def test_a_sandbox_from_its_start_to_its_end(stack, api, sandbox):
         snapshot.snapshot_id, metadata={"user": "other"}, network={"allow_public_traffic": False}
     )
     assert fork.files.read("index.html") == "kept"
-    assert visit(stack, fork, port).status_code == 401
+    assert request_port(stack, fork, port).status_code == 401
     fork.commands.run(f"python3 -m http.server {(other_port := free_port())}", background=True)
-    eventually(lambda: visit(stack, fork, other_port, headers={"Kimo-Token": api.key}).text == "kept")
+    eventually(lambda: request_port(stack, fork, other_port, headers={"Kimo-Token": api.key}).text == "kept")
     narrow = api.with_new_key(project="default", only="instances").key
-    assert visit(stack, fork, other_port, headers={"Kimo-Token": narrow}).status_code == 401
+    assert request_port(stack, fork, other_port, headers={"Kimo-Token": narrow}).status_code == 401
     pages = Sandbox.list(limit=1)
     assert [each.sandbox_id for _ in "12" for each in pages.next_items()] == [
         fork.sandbox_id,
@@ -271,7 +271,7 @@ def test_a_sandbox_from_its_start_to_its_end(stack, api, sandbox):
 
 
 def test_the_async_client(api):
-    async def story():
+    async def scenario():
         async with await AsyncSandbox.create() as sandbox:
             events, lines, screen = asyncio.Queue(), [], []
             watch = await sandbox.files.watch_dir("/home/user", events.put_nowait)
@@ -296,12 +296,12 @@ def test_the_async_client(api):
             assert b"42\r\n" in b"".join(screen)
         assert await AsyncSandbox.list().next_items() == []
 
-    with ThreadPoolExecutor(1) as thread:  # Playwright may have left a loop on this one.
-        thread.submit(asyncio.run, story()).result()
+    with ThreadPoolExecutor(1) as thread:  # Playwright may have left an event loop on the main thread.
+        thread.submit(asyncio.run, scenario()).result()
 
 
 @only_local
-def test_what_is_refused(stack, api, sandbox):
+def test_unsupported_and_unauthorized_calls_raise_with_the_cause(stack, api, sandbox):
     for call, words in [
         (sandbox.get_metrics, "/api/v1/usage"),
         (sandbox.fork, "Take a snapshot"),
@@ -324,11 +324,11 @@ def test_what_is_refused(stack, api, sandbox):
     with pytest.raises(e2b.RateLimitException, match="max_sessions"):
         Sandbox.create()
 
-    with socket.create_server(("127.0.0.1", 0)) as machines_own:
-        assert visit(stack, sandbox, machines_own.getsockname()[1]).status_code == 502
-        machines_own.setblocking(False)
+    with socket.create_server(("127.0.0.1", 0)) as host_listener:
+        assert request_port(stack, sandbox, host_listener.getsockname()[1]).status_code == 502
+        host_listener.setblocking(False)
         with pytest.raises(BlockingIOError):
-            machines_own.accept()
+            host_listener.accept()
 
     assert Sandbox.list(api_key=stack.api.key).next_items() == []
     waiting = sandbox.commands.run("sleep 100", background=True)
@@ -388,9 +388,9 @@ def test_a_sandbox_can_go_without_the_internet(stack, api, sandbox):
         Sandbox.create(api.template()["name"], allow_internet_access=True)
 
 
-def test_a_number_reaches_a_templates_port_and_never_its_service(stack, api):
+def test_a_port_number_reaches_a_templates_port_and_never_its_service(stack, api):
     port = free_port()
     service = {"name": "db", "command": f"exec python3 -S -m http.server {port}"}
     sandbox = Sandbox.create(api.template(services=[service])["name"])
     sandbox.commands.run(f"until : </dev/tcp/127.0.0.1/{port}; do sleep 0.1; done")
-    assert [visit(stack, sandbox, each).status_code for each in (8000, port)] == [200, 502]
+    assert [request_port(stack, sandbox, each).status_code for each in (8000, port)] == [200, 502]

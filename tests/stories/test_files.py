@@ -1,4 +1,4 @@
-"""Files in a session, through a whole Kimo."""
+"""End-to-end tests of the files API of a session."""
 
 import hashlib
 import os
@@ -29,7 +29,7 @@ def session(stack):
     return stack.session()
 
 
-def test_any_bytes_under_any_name(stack, session):
+def test_any_bytes_round_trip_under_any_file_name(stack, session):
     api = stack.api
     for name in NAMES:
         content = name.encode() + bytes(range(256))
@@ -56,7 +56,7 @@ def test_any_bytes_under_any_name(stack, session):
     assert session.output("ls -A") == ""
 
 
-def test_mistakes_are_named(stack, session):
+def test_invalid_file_requests_name_their_cause(stack, session):
     api = stack.api
     session.output("mkdir folder; mkfifo pipe; echo old >file; chmod 750 file; ln -s loop loop")
     assert expect(api.put(session.file("file"), content="new"), 200)["mode"] == "0750"
@@ -79,7 +79,7 @@ def test_mistakes_are_named(stack, session):
     assert refusal(api.get(session.file("file"))) == (409, "invalid_state_transition")
 
 
-def test_no_path_or_link_leads_out(stack, session):
+def test_no_path_or_symlink_escapes_the_workspace(stack, session):
     api, secret = stack.api, stack.home.path / "secret-key"
     session.output(
         f"echo in >in; ln -s in near; ln -s {secret} far; ln -s / root; ln -s .. up; ln -s /tmp/x new"

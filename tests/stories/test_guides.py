@@ -7,7 +7,7 @@ from tests.support.waiting import ROOT
 
 @only_local
 @pytest.mark.parametrize("guide", guides.GUIDES)
-def test_it_works_word_for_word(stack, guide, tmp_path, package_index, request):
+def test_a_guide_works_when_followed_word_for_word(stack, guide, tmp_path, package_index, request):
     if guide == "docs/guides/web-apps.md":
         request.getfixturevalue("egress")
         package_index.add("-r", ROOT / "examples/guestbook/requirements.txt")

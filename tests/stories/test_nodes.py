@@ -1,11 +1,11 @@
-"""Two stand-in nodes under a whole Kimo. The second ends one process for memory, as cgroup v1 does."""
+"""End-to-end tests on two stand-in nodes. The second kills one process when out of memory, like cgroup v1."""
 
 from tests.support.api import Node
 from tests.support.kept import final_of, kept_files
 from tests.support.needs import only_kubernetes
 from tests.support.waiting import eventually
 
-GREEDY = "python3 -Sc 'import time; held = b\"x\" * 80 * 2**20; time.sleep(30)'"
+MEMORY_HOG = "python3 -Sc 'import time; held = b\"x\" * 80 * 2**20; time.sleep(30)'"
 
 
 def node_of(workload):
@@ -13,7 +13,7 @@ def node_of(workload):
 
 
 @only_kubernetes
-def test_a_drain_moves_work_to_the_other_node_whose_death_then_ends_it(stack, stand_in):
+def test_a_drain_moves_workloads_to_the_other_node_and_its_failure_ends_sessions(stack, stand_in):
     api = stack.api
     session, environment = api.session(preemptible=True), stack.environment()
     assert node_of(session.becomes("running")) == node_of(environment.becomes("active")) == "node-1"
@@ -33,7 +33,7 @@ def test_a_drain_moves_work_to_the_other_node_whose_death_then_ends_it(stack, st
             "node-2",
         }
 
-        result = small.run(GREEDY)
+        result = small.run(MEMORY_HOG)
         assert (result["state"], result["reason"], small.output("echo mine >work; echo alive")) == (
             "failed",
             "oom",
@@ -42,7 +42,7 @@ def test_a_drain_moves_work_to_the_other_node_whose_death_then_ends_it(stack, st
         first.do("uncordon")
         for each in api.all(
             "environments", status="active"
-        ):  # Their way off a dead node is slow, and tested apart.
+        ):  # Moving an environment off a dead node is slow, and is tested separately.
             api.post(f"environments/{each['id']}:suspend")
         eventually(lambda: {pod["kind"] for pod in api.all("pods", helpers=True)} == {"session", "disk"})
         run = running.start("echo so far; sleep 100")

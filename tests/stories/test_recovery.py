@@ -76,7 +76,7 @@ def test_the_watch_survives_silence_and_410(stack):
     eventually(lambda: len(environment.trace()) == 8)
 
 
-def test_a_loss_seen_while_postgres_is_down_is_mended_when_it_is_back(stack):
+def test_a_pod_lost_while_postgres_is_down_is_replaced_when_postgres_is_back(stack):
     environment = stack.environment().becomes("active")
     eventually(lambda: len(environment.pods(helpers=True)) == 1)
     with psycopg.connect(stack.home.database_url, autocommit=True) as database:
@@ -123,7 +123,7 @@ def test_a_pod_stuck_on_a_dead_node_is_forced_out(stack, stand_in):
     stand_in.kubectl("delete", "node", "doomed")
 
 
-def test_redis_restarts_empty(stack):
+def test_timers_and_queued_starts_survive_redis_restarting_empty(stack):
     busy, idle = stack.environment(ttl=4), stack.environment(ttl=600)
     assert stack.request(busy).is_success
     idle.becomes("active")
@@ -156,7 +156,7 @@ def test_traffic_flows_and_nothing_sleeps_through_an_outage(stack, server):
     assert environment.states() == ["starting", "active"]
 
 
-def test_all_of_kimo_is_killed_during_a_start(stack):
+def test_environments_recover_after_every_process_is_killed_during_a_start(stack):
     running = stack.environment()
     stack.request(running, "/file?name=kept", "PUT", content=b"yes")
     starting = stack.environment({"command": "sleep 1; exec python3 app.py"})

@@ -1,4 +1,4 @@
-"""Commands in a session, through a whole Kimo."""
+"""End-to-end tests of running commands in a session."""
 
 import hashlib
 import re
@@ -11,7 +11,7 @@ from tests.support.api import SLEEPERS, Run, expect, refusal
 from tests.support.needs import only_kubernetes
 from tests.support.waiting import at_once, eventually, throughout
 
-KIMO = ("web", "gateway", "worker", "courier", "porter", "beat", "watcher")
+KIMO_PROCESSES = ("web", "gateway", "worker", "courier", "porter", "beat", "watcher")
 
 
 @pytest.fixture
@@ -20,7 +20,7 @@ def session(stack):
 
 
 @pytest.mark.quick
-def test_a_command_gets_what_it_was_given(session):
+def test_a_command_gets_its_arguments_env_cwd_and_stdin_and_reports_its_result(session):
     result = session.run("echo out; echo err >&2; exit 3")
     assert [result[name] for name in ("state", "reason", "exit_code", "stdout", "stderr", "truncated")] == [
         *("failed", "exited", 3, "out\n", "err\n", False)
@@ -38,12 +38,18 @@ def test_a_command_gets_what_it_was_given(session):
         result = session.run(**body)
         assert (result["state"], result["reason"], result["exit_code"]) == ("failed", "start_error", None)
         assert f"{culprit}: No such file" in result["detail"]
-    innocent = "for each in /proc/[0-9]*; do [ $each = /proc/$$ ] || tr '\\0' ' ' <$each/cmdline; echo; done"
-    lasting = [
-        line for line in session.output(innocent).splitlines() if "kimo-guest" in line or "while" in line
+    list_command_lines = (
+        "for each in /proc/[0-9]*; do [ $each = /proc/$$ ] || tr '\\0' ' ' <$each/cmdline; echo; done"
+    )
+    guest_processes = [
+        line
+        for line in session.output(list_command_lines).splitlines()
+        if "kimo-guest" in line or "while" in line
     ]
-    assert lasting
-    ours = [each for each in lasting if "bwrap" not in each]  # The test cluster's own is no part of a pod.
+    assert guest_processes
+    ours = [
+        each for each in guest_processes if "bwrap" not in each
+    ]  # The test cluster's bwrap is not part of a pod.
     assert not re.search("python|server|main|sleep|tail", "".join(ours))
     assert session.output("kill $PPID; echo unmoved") == "unmoved\n"
     variables = session.output("env")
@@ -102,7 +108,7 @@ def test_output_is_followed_live_and_kept_byte_for_byte(stack, session):
 def test_endless_output_stops_at_the_cap(stack, session):
     session.output("true")
     guest_memory = "grep VmRSS /proc/$PPID/status | tr -dc 0-9"
-    before = {name: stack.process(name).memory_info().rss for name in KIMO}
+    before = {name: stack.process(name).memory_info().rss for name in KIMO_PROCESSES}
     run = session.start("yes")
     eventually(lambda: run["output_capped"] and run["stdout_bytes"] == 16 * 2**20)
     throughout(lambda: (run["state"], run["stdout_bytes"]) == ("running", 16 * 2**20), 1)
@@ -110,16 +116,16 @@ def test_endless_output_stops_at_the_cap(stack, session):
     run.delete()
     assert stack.api.get(f"{run.path}/stdout").content == b"y\n" * 2**23
     assert sum(path.stat().st_size for path in stack.home.path.glob(f"objects/runs/v1/{run.id}/*")) < 2**24
-    assert max(stack.process(name).memory_info().rss - before[name] for name in KIMO) < 50 * 2**20
+    assert max(stack.process(name).memory_info().rss - before[name] for name in KIMO_PROCESSES) < 50 * 2**20
 
 
 def test_a_run_outlasts_the_death_of_every_process(stack, session):
     run = session.start("echo once >>count; for n in 1 2 3 4 5 6 7 8; do echo $n; sleep 0.25; done; exit 7")
     eventually(lambda: run["stdout"])
     with stack.supervisor_frozen():
-        for process in map(stack.process, KIMO):
+        for process in map(stack.process, KIMO_PROCESSES):
             process.kill()
-        time.sleep(2.5)  # It ends while there is nobody to see it.
+        time.sleep(2.5)  # The command ends while all of Kimo's processes are down.
     eventually(lambda: run["state"] == "failed", 90)
     assert (run["exit_code"], run["stdout"].split()) == (7, list("12345678"))
     assert session.output("cat count") == "once\n"
@@ -159,7 +165,7 @@ def test_a_run_wakes_an_environment_and_keeps_it_awake(stack):
 
 
 @only_kubernetes
-def test_a_root_with_only_busybox(stack, busybox):
+def test_runs_files_and_terminals_work_in_an_image_with_only_busybox(stack, busybox):
     session = stack.session({"image": BUSYBOX})
     assert session.run("command -v python3 python || ls /usr /lib")["state"] == "failed"
     expect(stack.api.put(session.file("hello.sh"), content="echo hello $1", params={"mode": "755"}), 200)

@@ -1,4 +1,4 @@
-"""The pages for sessions, runs, volumes and nodes, in a real browser."""
+"""Tests of the console pages for sessions, runs, volumes and nodes, in a real browser."""
 
 from playwright.sync_api import expect
 

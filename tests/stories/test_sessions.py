@@ -1,4 +1,4 @@
-"""Sessions, through a whole Kimo."""
+"""End-to-end tests of sessions."""
 
 import psutil
 
@@ -60,7 +60,7 @@ def cpu_limit(stack, session):
     return None
 
 
-def test_each_way_to_outgrow_or_break_a_sandbox_is_named(stack):
+def test_exceeding_the_disk_or_killing_the_guest_ends_a_session_with_the_reason(stack):
     causes = {
         "head -c 260m /dev/zero >large; sleep 30": ("stopped", "policy_violation", "more disk"),
         "kill -9 $PPID; sleep 30": ("failed", "guest_panic", "guest died"),
@@ -88,7 +88,7 @@ def test_a_command_that_exits_at_once_is_not_blamed_on_the_guest(stack):
         )
 
 
-def test_its_ports_are_private_and_traffic_keeps_it_from_idling(stack):
+def test_a_sessions_ports_are_private_and_traffic_keeps_it_from_idling(stack):
     session = stack.session(APP, idle_timeout_s=3)
     key = {"Kimo-Token": stack.api.key}
     assert stack.request(session.url).status_code == 401
@@ -107,7 +107,7 @@ def test_its_ports_are_private_and_traffic_keeps_it_from_idling(stack):
     assert refusal(stack.request(url, headers=key)) == (404, "not_found")
 
 
-def test_a_warm_session_runs_in_the_call_that_makes_it_and_a_volume_outlives_its_own(stack):
+def test_a_warm_session_is_running_on_creation_and_a_volume_outlives_its_session(stack):
     template, volume = stack.api.create("templates", name="warm", pool_size=1), stack.api.volume()
     eventually(lambda: stack.api.read(f"templates/{template['id']}")["spares"])
     warm = stack.api.create("sessions", template="warm", env={"A": "1"}, secret_env={"B": "2"})
@@ -125,7 +125,7 @@ def test_a_warm_session_runs_in_the_call_that_makes_it_and_a_volume_outlives_its
 
 
 @only_local
-def test_the_local_node_is_a_host_that_can_fail(stack):
+def test_killing_the_local_node_fails_its_sessions_with_host_failure(stack):
     running, paused = stack.session(), stack.session()
     paused.do("pause")
     stack.kill("node")

@@ -40,7 +40,7 @@ def test_a_browser_waits_and_then_gets_the_page_that_it_asked_for(stack, page):
 
 
 def test_fifty_requests_make_one_pod_and_get_fifty_answers(stack):
-    environment = stack.sleeping(env={"BACKLOG": "5"})  # As Python's own servers have it.
+    environment = stack.sleeping(env={"BACKLOG": "5"})  # Python's own servers have this backlog.
     bodies = [bytes([number]) * (number * 4000 + 1) for number in range(50)]
     calls = [
         lambda body=body: stack.request(environment, f"/{body[0]}", "POST", content=body) for body in bodies
@@ -52,7 +52,7 @@ def test_fifty_requests_make_one_pod_and_get_fifty_answers(stack):
     assert len(environment.pods()) == 1
 
 
-def test_messages_keep_it_awake_and_their_end_lets_it_sleep(stack):
+def test_messages_keep_an_environment_awake_and_an_idle_stream_does_not(stack):
     environment = stack.environment(ttl=3).becomes("active")
     with stack.websocket(environment) as socket:
         for number in range(10):
@@ -68,7 +68,7 @@ def test_messages_keep_it_awake_and_their_end_lets_it_sleep(stack):
     assert environment.trace()[-1]["reason"] == "Both timers ran out"
 
 
-def test_a_socket_that_only_pings_does_not_and_is_closed_cleanly(stack):
+def test_a_websocket_that_only_pings_is_not_activity_and_is_closed_cleanly(stack):
     environment = stack.environment(ttl=3).becomes("active")
     with (
         stack.websocket(environment, ping_interval=0.3) as socket,
@@ -86,7 +86,7 @@ def test_a_request_that_is_held_or_in_progress_is_activity(stack):
     assert environment.states()[3:5] == ["starting", "active"]
 
 
-def test_each_port_feeds_its_own_timer(stack):
+def test_each_port_extends_its_own_timer(stack):
     ports = [{"name": "web", "port": 8000}, {"name": "agent", "port": 8001, "activity": "agent"}]
     command = "PORT=$PORT_AGENT python3 app.py & sleep 0.5; exec python3 app.py"
     environment = stack.environment({"ports": ports, "command": command}, ttl=3).becomes("active")
@@ -96,7 +96,7 @@ def test_each_port_feeds_its_own_timer(stack):
     assert environment.states() == ["starting", "active"]
 
 
-def test_a_request_between_the_flip_and_the_pods_end_gets_a_new_pod(stack):
+def test_a_request_between_a_suspend_and_the_pods_exit_gets_a_new_pod(stack):
     environment = stack.environment({"command": "trap 'sleep 1; exit' TERM; python3 app.py & wait"}).becomes(
         "active"
     )
@@ -108,7 +108,7 @@ def test_a_request_between_the_flip_and_the_pods_end_gets_a_new_pod(stack):
     assert environment.states() == ["starting", "active", "suspended", "starting", "active"]
 
 
-def test_wait_holds_the_answer_until_it_has_settled(stack):
+def test_the_wait_parameter_delays_the_response_until_the_object_has_settled(stack):
     template = stack.api.template(**SLOW_START)["name"]
     made = stack.api.post("environments?wait=30", json={"template": template, "name": "source"})
     assert (made.status_code, made.json()["status"]) == (201, "active")

@@ -1,7 +1,7 @@
-"""Snapshots and builds with a whole Kimo."""
+"""End-to-end tests of snapshots and builds."""
 
 from django.template.defaultfilters import filesizeformat
-from playwright.sync_api import expect as sees
+from playwright.sync_api import expect as expect_page
 
 from tests.support.api import Session, Snapshot, expect, refusal
 from tests.support.browser import act, picture
@@ -38,7 +38,7 @@ def test_ten_rounds_of_write_pause_resume_snapshot_and_restore(stack):
 
 
 @only_local
-def test_a_porter_that_is_killed_in_an_upload_goes_on(stack):
+def test_an_upload_resumes_after_the_porter_is_killed(stack):
     session = stack.session()
     checksum = session.output("head -c 150000000 /dev/urandom >large; cksum large")
     before, snapshot = stored_bytes(stack), session.snapshot()
@@ -81,11 +81,11 @@ def test_the_console_shows_versions_logs_findings_and_snapshots(stack, workbench
     second = stack.api.version(name="shown", containerfile="\n".join(lines))
     page.set_viewport_size({"width": 1440, "height": 2200})
     console(f"catalog/template/{second.id}/change/")
-    sees(page.locator("#findings tbody tr")).to_contain_text(
+    expect_page(page.locator("#findings tbody tr")).to_contain_text(
         ["critical, blocks", "<b>A fault</b> in creaky"], timeout=90_000
     )
-    sees(page.locator("#log")).to_contain_text("\n<b>working</b>")
-    sees(page.locator("#versions tbody tr")).to_contain_text(["failed", "ready"])
+    expect_page(page.locator("#log")).to_contain_text("\n<b>working</b>")
+    expect_page(page.locator("#versions tbody tr")).to_contain_text(["failed", "ready"])
     page.reload(), picture(page, "template-failed")
     page.locator("#versions a").click(), picture(page, "template-ready")
 
@@ -95,11 +95,11 @@ def test_the_console_shows_versions_logs_findings_and_snapshots(stack, workbench
     console(f"sandboxes/session/{session.id}/change/"), act(page, "Snapshot")
     snapshot = Snapshot(stack.api, stack.api.all("snapshots", session_id=session.id)[0]).becomes("ready")
     page.get_by_role("link", name=first["starting_snapshot_id"]).click()
-    sees(page.locator("#snapshots tbody tr")).to_contain_text([snapshot.id])
+    expect_page(page.locator("#snapshots tbody tr")).to_contain_text([snapshot.id])
     picture(page, "snapshot")
     console(f"sandboxes/session/{session.id}/change/"), picture(page, "session-snapshots")
     console("snapshots/snapshot/"), picture(page, "snapshots")
-    sees(page.locator("#result_list tbody tr").first).to_contain_text(
+    expect_page(page.locator("#result_list tbody tr").first).to_contain_text(
         filesizeformat(snapshot["shared_bytes"])
     )
     page.get_by_role("link", name=snapshot.id).click(), act(page, "Delete")

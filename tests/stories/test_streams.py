@@ -1,4 +1,4 @@
-"""Streamed stdin and followed logs, through a whole Kimo."""
+"""End-to-end tests of streamed stdin and followed logs."""
 
 import hashlib
 import os
@@ -17,7 +17,7 @@ CONFLICT = (409, "invalid_state_transition")
 TICKS = 'i=0; while echo "$((i += 1))"; do sleep 0.02; done'
 
 
-def put(run, content, key=None, **options):
+def put_stdin(run, content, key=None, **options):
     headers, timeout = {"Idempotency-Key": key} if key else {}, options.pop("timeout", 60)
     return run.api.put(f"{run.path}/stdin", content=content, params=options, headers=headers, timeout=timeout)
 
@@ -26,7 +26,7 @@ def stdout_of(run):
     return run.becomes("succeeded")["stdout"]
 
 
-def after_file(name):
+def wait_for_file(name):
     return f"until [ -e $WORKSPACE/{name} ]; do sleep 0.05; done"
 
 
@@ -37,14 +37,14 @@ def following(workload, **query):
         yield answer.iter_lines()
 
 
-def take(lines, count):
+def read_lines(lines, count):
     return [next(lines) for _ in range(count)]
 
 
 def test_stdin_is_binary_and_waits_for_a_queued_run_and_a_slow_reader(stack):
     session, block, sent = stack.session(run_slots=1), os.urandom(2**20), []
-    first = session.start(after_file("start"))
-    run = session.start(f"{after_file('read')}; sha256sum", keep_stdin_open=True)
+    first = session.start(wait_for_file("start"))
+    run = session.start(f"{wait_for_file('read')}; sha256sum", keep_stdin_open=True)
 
     def body():
         for number in range(200):
@@ -52,7 +52,7 @@ def test_stdin_is_binary_and_waits_for_a_queued_run_and_a_slow_reader(stack):
             yield block
 
     with ThreadPoolExecutor() as pool:
-        putting = pool.submit(put, run, body())
+        putting = pool.submit(put_stdin, run, body())
         eventually(lambda: sent)
         assert (first["state"], run["state"]) == ("running", "queued")
         stack.api.put(session.file("start"))
@@ -61,21 +61,21 @@ def test_stdin_is_binary_and_waits_for_a_queued_run_and_a_slow_reader(stack):
         stack.api.put(session.file("read"))
         assert expect(putting.result(), 200) == {"bytes": 200 * 2**20}
     assert stdout_of(run).split()[0] == hashlib.sha256(block * 200).hexdigest()
-    assert refusal(put(run, b"late")) == CONFLICT
+    assert refusal(put_stdin(run, b"late")) == CONFLICT
 
 
 def test_stdin_ends_with_the_command_or_its_input(stack):
     session, plenty = stack.session(), [bytes(2**20)] * 20
     early = session.start("head -c 3", keep_stdin_open=True)
-    assert (refusal(put(early, iter([b"abc", *plenty]))), stdout_of(early)) == (CONFLICT, "abc")
+    assert (refusal(put_stdin(early, iter([b"abc", *plenty]))), stdout_of(early)) == (CONFLICT, "abc")
 
-    deaf = session.start("exec <&-; sleep 100", keep_stdin_open=True)
-    assert (refusal(put(deaf, iter(plenty))), deaf["state"]) == (CONFLICT, "running")
-    assert refusal(put(session.start("sleep 100"), b"not asked for")) == CONFLICT
+    closed_stdin = session.start("exec <&-; sleep 100", keep_stdin_open=True)
+    assert (refusal(put_stdin(closed_stdin, iter(plenty))), closed_stdin["state"]) == (CONFLICT, "running")
+    assert refusal(put_stdin(session.start("sleep 100"), b"not asked for")) == CONFLICT
 
     stuck = session.start("head -c 1; sleep 100", keep_stdin_open=True)
     with ThreadPoolExecutor() as pool:
-        putting = pool.submit(put, stuck, iter(plenty))
+        putting = pool.submit(put_stdin, stuck, iter(plenty))
         eventually(lambda: stuck["stdout_bytes"])
         stuck.delete()
         assert refusal(putting.result()) == CONFLICT
@@ -84,17 +84,17 @@ def test_stdin_ends_with_the_command_or_its_input(stack):
     assert refusal(stack.api.post(f"{session.path}/runs", json=both)) == (400, "invalid_request")
 
 
-def test_a_piece_with_a_key_is_written_once_and_a_cut_stream_cancels_the_run(stack):
+def test_a_chunk_with_an_idempotency_key_is_written_once_and_a_cut_stream_cancels_the_run(stack):
     session, piece = stack.session(), os.urandom(2**21)
-    run = session.start(f"{after_file('read')}; sha256sum", keep_stdin_open=True)
+    run = session.start(f"{wait_for_file('read')}; sha256sum", keep_stdin_open=True)
     for _ in range(2):  # A repeat is not answered before the first attempt has been read.
         with pytest.raises(httpx.ReadTimeout):
-            put(run, piece, "one", close=False, timeout=1)
+            put_stdin(run, piece, "one", close=False, timeout=1)
     stack.api.put(session.file("read"))
     for key in ("one", "two", "two"):
-        expect(put(run, piece, key, close=False), 200)
-    assert refusal(put(run, piece + b"!", "three")) == (413, "too_large")
-    expect(put(run, b""), 200)
+        expect(put_stdin(run, piece, key, close=False), 200)
+    assert refusal(put_stdin(run, piece + b"!", "three")) == (413, "too_large")
+    expect(put_stdin(run, b""), 200)
     assert stdout_of(run).split()[0] == hashlib.sha256(piece * 2).hexdigest()
 
     run = session.start("cat; echo whole", keep_stdin_open=True)
@@ -107,7 +107,7 @@ def test_a_piece_with_a_key_is_written_once_and_a_cut_stream_cancels_the_run(sta
 
 
 def test_a_followed_log_has_every_line_of_a_burst_and_no_secret(stack):
-    script = f"""seq 5; {after_file("go")}
+    script = f"""seq 5; {wait_for_file("go")}
         printf 'a hush-'; sleep 0.3; printf 'hush b\\n\\n\\377\\n'
         head -c 262200 /dev/zero | tr '\\0' x; echo "$TOKEN$TOKEN$TOKEN"
         seq 400000; yes same | head -n 9000
@@ -117,11 +117,11 @@ def test_a_followed_log_has_every_line_of_a_burst_and_no_secret(stack):
     unknown = stack.api.get(f"{session.path}/logs", params={"follow": True, "service": "db"})
     assert refusal(unknown) == (400, "invalid_request")
     with following(session, lines=2) as lines:
-        assert take(lines, 2) == ["4", "5"]
+        assert read_lines(lines, 2) == ["4", "5"]
         stack.api.put(session.file("go"))
-        assert take(lines, 3) == ["a [secret] b", "", "\ufffd"]
+        assert read_lines(lines, 3) == ["a [secret] b", "", "\ufffd"]
         assert next(lines).lstrip("x") == " [line cut]"
-        assert take(lines, 409001) == [*map(str, range(1, 400001)), *["same"] * 9000, "waiting"]
+        assert read_lines(lines, 409001) == [*map(str, range(1, 400001)), *["same"] * 9000, "waiting"]
         session.delete()
         assert [line for line in lines if line != "Terminated"] == ["bye [secret]"]
     assert session["state"] == "stopped"
@@ -131,7 +131,7 @@ def test_a_followed_log_has_every_line_of_a_burst_and_no_secret(stack):
 
 def test_a_followed_log_resumes_at_a_cursor_and_goes_on_through_restarts_and_sleep(stack):
     script = f"""echo "begun $TOKEN"; [ -e crashed ] && exec "$@"
-        "$@" & {after_file("crash")}; >crashed; echo crash"""
+        "$@" & {wait_for_file("crash")}; >crashed; echo crash"""
     environment = stack.environment(
         {
             "command": ["sh", "-c", script, "-", *APP["command"]],
@@ -147,13 +147,13 @@ def test_a_followed_log_resumes_at_a_cursor_and_goes_on_through_restarts_and_sle
         )
     )
     with following(environment, service="t", after=cursor, lines=1) as lines:
-        assert take(lines, 20) == [str(int(number) + each) for each in range(1, 21)]
+        assert read_lines(lines, 20) == [str(int(number) + each) for each in range(1, 21)]
 
     with following(environment) as everything:
         lines = (line for line in everything if line.startswith(("begun", "crash")))
         assert next(lines) == "begun [secret]"
         stack.api.put(environment.file("crash"))
-        assert take(lines, 2) == ["crash", "begun [secret]"]
+        assert read_lines(lines, 2) == ["crash", "begun [secret]"]
         environment.becomes("active").do("suspend")
         environment.becomes("suspended").patch(secret_env={"TOKEN": "second-secret"})
         environment.do("wake")
@@ -172,7 +172,9 @@ def test_a_followed_log_of_an_instance_ends_with_it(stack):
 
 @only_local
 def test_a_reader_that_falls_far_behind_is_told_so_and_does_not_stall_the_command(stack):
-    script = f"echo up; {after_file('go')}; yes $(printf %0999d 0) | head -n 60000; echo end; exec sleep 100"
+    script = (
+        f"echo up; {wait_for_file('go')}; yes $(printf %0999d 0) | head -n 60000; echo end; exec sleep 100"
+    )
     session = stack.session({"command": script})
     with following(session) as lines:
         assert next(lines) == "up"

@@ -20,7 +20,7 @@ from tests.support.waiting import ROOT, eventually, free_port
 NEVER_READY = {"command": ["sleep", "600"]}
 
 
-def head(environment, line):
+def request_head(environment, line):
     return f"{line} HTTP/1.1\r\nHost: {httpx.URL(environment.url).host}\r\n\r\n".encode()
 
 
@@ -64,8 +64,12 @@ def test_clients_that_hang_up_leave_no_socket(stack):
         with ExitStack() as open_sockets:
             clients = [open_sockets.enter_context(stack.connect()) for _ in range(100)]
             for client in clients:
-                client.sendall(head(waking, "GET /") if batch % 2 else head(answering, "GET /events?count=1"))
-                if batch % 4 > 1:  # Some with a reset.
+                client.sendall(
+                    request_head(waking, "GET /")
+                    if batch % 2
+                    else request_head(answering, "GET /events?count=1")
+                )
+                if batch % 4 > 1:  # Half of the batches disconnect with a TCP reset.
                     client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             assert batch % 2 or all(client.recv(12) == b"HTTP/1.1 200" for client in clients)
     eventually(lambda: len(gateway.net_connections("tcp")) <= before)
@@ -75,7 +79,7 @@ def test_clients_that_hang_up_leave_no_socket(stack):
 @pytest.mark.parametrize("cause", ["disable", "revoke"])
 def test_disabling_and_revoking_end_open_streams(stack, cause):
     project, visitor = stack.api.create("projects", name=cause), stack.api.with_new_key()
-    # Deaf to SIGTERM, so that it is the gateway that ends the socket.
+    # The app ignores SIGTERM, so that it is the gateway that closes the socket.
     environment = stack.environment(
         {"command": "trap '' TERM; exec python3 app.py"}, public=False, project=cause
     )
@@ -91,7 +95,7 @@ def test_disabling_and_revoking_end_open_streams(stack, cause):
 
 
 @only_local
-def test_a_crowd_of_waiters_holds_no_connection_and_starves_nobody(stack):
+def test_many_waiting_requests_hold_no_database_connection_and_starve_no_other_request(stack):
     environment = stack.environment(NEVER_READY)
     request = f"GET /api/v1/{environment.path}?wait=60 HTTP/1.1\r\nHost: localhost\r\n"
     with ExitStack() as open_sockets, psycopg.connect(stack.home.database_url, autocommit=True) as database:
@@ -118,13 +122,13 @@ def test_nginx_can_stand_in_for_the_gateway(stack, tmp_path):
     need(shutil.which("nginx"), "It needs nginx")
     environment, port = stack.sleeping(), free_port()
     server = (ROOT / "examples/nginx.conf").read_text()
-    facts = {
+    placeholders = {
         "KIMO": f"127.0.0.1:{stack.port}",
         "ENVIRONMENT": environment.id,
         "KEY": stack.api.key,
         "PORT": port,
     }
-    server = re.sub(r"<(\w+)>", lambda name: str(facts[name[1]]), server)
+    server = re.sub(r"<(\w+)>", lambda name: str(placeholders[name[1]]), server)
     folders = "".join(f"{kind}_temp_path .;" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
     (tmp_path / "conf").write_text(f"pid pid; events {{}} http {{ access_log off; {folders}\n{server} }}")
     options = ["-p", tmp_path, "-c", "conf", "-e", "stderr", "-g", "daemon off; master_process off;"]

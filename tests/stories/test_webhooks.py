@@ -13,29 +13,31 @@ from tests.support.waiting import at_once, eventually, throughout
 
 @only_local
 def test_with_workers_killed_at_random_every_event_arrives_and_a_repeat_has_its_id(stack, receiver):
-    scoreboard, chance, done = receiver(delay_s=0.05), random.Random(1), threading.Event()
+    scoreboard, rng, done = receiver(delay_s=0.05), random.Random(1), threading.Event()
     projects = [stack.api.create("projects", name=f"flicker {number}")["id"] for number in range(5)]
     secret = stack.api.create("webhooks", url=scoreboard.url, events=["project.*"])["secret"]
 
-    def flicker():
-        for turn in range(40):
+    def toggle_projects():
+        for attempt in range(40):
             for project in projects:
-                stack.api.post(f"projects/{project}:{'enable' if turn % 2 else 'disable'}").raise_for_status()
+                stack.api.post(
+                    f"projects/{project}:{'enable' if attempt % 2 else 'disable'}"
+                ).raise_for_status()
             done.wait(0.2)
 
     def kill():
         for _ in range(4):
-            # While a request is being answered, so that the courier cannot know its fate.
-            enough = len(scoreboard.requests) + chance.randrange(5, 40)
+            # Kill while a request is being answered, so that the courier cannot know the outcome.
+            enough = len(scoreboard.requests) + rng.randrange(5, 40)
             while len(scoreboard.requests) < enough and not done.wait(0.005):
                 pass
-            for name in ("courier", "worker")[: chance.choice([1, 2])]:
-                with suppress(AttributeError, psutil.Error):  # It is between two lives.
+            for name in ("courier", "worker")[: rng.choice([1, 2])]:
+                with suppress(AttributeError, psutil.Error):  # The process is restarting.
                     stack.process(name).kill()
 
     timeout = threading.Timer(90, done.set)
     timeout.start()
-    assert at_once(flicker, kill) == [None, None]
+    assert at_once(toggle_projects, kill) == [None, None]
     timeout.cancel()
     events = [each for project in projects for each in stack.api.all("events", subject=project)[:-1]]
     assert len(events) == 200
@@ -79,7 +81,7 @@ def test_a_retry_hours_away_outlives_its_worker_and_redis_and_happens_once(stack
 
 @only_local
 def test_receivers_that_never_answer_delay_neither_a_quick_one_nor_starts(stack, receiver):
-    """The order shows it: all is done before the first attempt at any silent one has been given up."""
+    """Everything finishes before the first attempt at any silent receiver has timed out."""
     silent, quick = receiver(delay_s=600), receiver()
     hooks = [stack.api.create("webhooks", url=each.url)["id"] for each in [silent] * 12 + [quick]]
     template = stack.api.template()["name"]

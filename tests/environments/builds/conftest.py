@@ -4,7 +4,7 @@ from tests.support.workbench import needed
 
 
 @pytest.fixture
-def bench(workbench, settings, monkeypatch):
-    """This process, set up to build, scan and sign."""
+def configured_tools(workbench, settings, monkeypatch):
+    """Configure this process to build, scan and sign images."""
     needed(workbench).configure(settings, monkeypatch)
     return workbench

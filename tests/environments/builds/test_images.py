@@ -1,4 +1,4 @@
-"""From a Containerfile or an image's name to a pod, with the real tools and registries."""
+"""Tests of the path from a Containerfile or an image name to a pod, with real tools and registries."""
 
 import asyncio
 import base64
@@ -26,25 +26,29 @@ from tests.support.workbench import FROM_BUSYBOX, installing
 
 
 @pytest.fixture
-def no_scan(bench, monkeypatch, tmp_path):
-    """syft is the slowest step, and most tests are about another."""
+def no_scan(configured_tools, monkeypatch, tmp_path):
+    """Hide syft from PATH, because it is the slowest step and most tests do not need it."""
     for tool in ("skopeo", "cosign"):
-        (tmp_path / tool).symlink_to(bench.folder / "bin" / tool)
-    monkeypatch.setenv("PATH", bench.environ["PATH"].replace(str(bench.folder / "bin"), str(tmp_path)))
+        (tmp_path / tool).symlink_to(configured_tools.folder / "bin" / tool)
+    monkeypatch.setenv(
+        "PATH", configured_tools.environ["PATH"].replace(str(configured_tools.folder / "bin"), str(tmp_path))
+    )
 
 
 @pytest.fixture
-def busybox_and(api, bench):
-    async def pieces():
-        yield bench.busybox_context()
+def busybox_definition(api, configured_tools):
+    async def chunks():
+        yield configured_tools.busybox_context()
 
-    context = asyncio.run(contexts.add(api.read("me")["organization"], pieces())).digest
+    context = asyncio.run(contexts.add(api.read("me")["organization"], chunks())).digest
     return lambda lines: {"containerfile": f"{FROM_BUSYBOX}\n{lines}", "context": context}
 
 
-def test_an_image_with_a_package_in_an_advisory_fails_and_names_it(api, runtime, busybox_and):
+def test_scan_fails_an_image_with_a_vulnerable_package_and_names_the_package(
+    api, runtime, busybox_definition
+):
     good = api.create("templates", name="app")
-    version = runtime.template(api, "failed", name="app", **busybox_and(installing("leaky")))
+    version = runtime.template(api, "failed", name="app", **busybox_definition(installing("leaky")))
     assert version["reason"] == "The step scan failed: It has leaky 1.0 (TEST-1, critical)"
     assert list(version.steps().values()) == ["passed", "skipped", "passed", "failed", *["skipped"] * 3]
     (finding,) = api.all(f"{version.path}/findings")
@@ -59,23 +63,30 @@ def test_an_image_with_a_package_in_an_advisory_fails_and_names_it(api, runtime,
 
 
 def test_an_image_whose_signature_does_not_verify_is_not_run(
-    api, runtime, bench, busybox_and, no_scan, settings
+    api, runtime, configured_tools, busybox_definition, no_scan, settings
 ):
     server = 'WORKDIR /srv\nRUN echo built >index.html\nCMD exec httpd -f -p "$PORT"'
     definition = {
-        **busybox_and(server),
+        **busybox_definition(server),
         "ports": [{"port": 8000}],
         "readiness": {"path": "/"},
     }
     version = runtime.template(api, **definition, pool_size=1, files={"other": ""})
     (image,), name = version["images"], version["name"]
-    (bench.folder / ".docker").mkdir(exist_ok=True)
-    bench.cosign("login", bench.hosts[0], "-u", bench.login["username"], "-p", bench.login["password"])
+    (configured_tools.folder / ".docker").mkdir(exist_ok=True)
+    configured_tools.cosign(
+        "login",
+        configured_tools.hosts[0],
+        "-u",
+        configured_tools.login["username"],
+        "-p",
+        configured_tools.login["password"],
+    )
     options = ("--key=cosign.pub", "--insecure-ignore-tlog", "--new-bundle-format=false")
-    assert bench.cosign("verify", *options, image["pinned"]).returncode == 0
+    assert configured_tools.cosign("verify", *options, image["pinned"]).returncode == 0
     runtime.fill_pools(1)
 
-    settings.TRUSTED_KEYS = bench.new_key("other")
+    settings.TRUSTED_KEYS = configured_tools.new_key("other")
     session, instance, environment = (
         api.session(template=name),
         api.instance(template=name),
@@ -86,40 +97,46 @@ def test_an_image_whose_signature_does_not_verify_is_not_run(
         assert "does not verify" in workload.trace()[-1]["reason"]
         assert not runtime.pod(workload)
 
-    settings.TRUSTED_KEYS = bench.folder / "cosign.pub"
+    settings.TRUSTED_KEYS = configured_tools.folder / "cosign.pub"
     assert runtime.settle(api.instance(template=name), "Running")
     (stored,) = Template.objects.get().stored_images
     Template.objects.update(
-        stored_images=[stored | {"pinned": f"{bench.base.rpartition(':')[0]}@sha256:{'0' * 64}"}]
+        stored_images=[stored | {"pinned": f"{configured_tools.base.rpartition(':')[0]}@sha256:{'0' * 64}"}]
     )
     assert "does not verify" in runtime.settle(api.session(template=name), "failed")["state_detail"]
 
 
-def test_a_build_has_no_credential_and_says_why_it_fails(api, runtime, bench, busybox_and, settings):
-    version = api.version(**busybox_and("RUN sleep 100"))
+def test_a_build_has_no_credential_and_says_why_it_fails(
+    api, runtime, configured_tools, busybox_definition, settings
+):
+    version = api.version(**busybox_definition("RUN sleep 100"))
     runtime.reconcile_until(version, lambda: "RUN sleep 100" in version.log())
-    # As one that has left buildah's chroot would see it.
+    # Inspect the pod as a process that has escaped buildah's chroot would see it.
     guest = Template.objects.get().progress["guest"]
-    hidden = f"{settings.HOME.path} /kimo/guest {bench.folder}"
-    look = f"cat /proc/*/environ *.*; env; ls {hidden} 2>&1; cat /proc/self/uid_map"
-    command = Command("look", ["sh", "-c", look], {}, "", 2**20)
-    reached = guests.get_client(step_pods.pod_ref(Template.objects.get(), BUILDER), guest)
-    seen = asyncio.run(reached.start(guest["boot"], command, linger_s=5)).stdout.data.decode(errors="replace")
-    assert "unqualified-search-registries" in seen
-    assert seen.count("No such file or directory") == 3
+    hidden = f"{settings.HOME.path} /kimo/guest {configured_tools.folder}"
+    inspect_script = f"cat /proc/*/environ *.*; env; ls {hidden} 2>&1; cat /proc/self/uid_map"
+    command = Command("look", ["sh", "-c", inspect_script], {}, "", 2**20)
+    client = guests.get_client(step_pods.pod_ref(Template.objects.get(), BUILDER), guest)
+    output = asyncio.run(client.start(guest["boot"], command, linger_s=5)).stdout.data.decode(
+        errors="replace"
+    )
+    assert "unqualified-search-registries" in output
+    assert output.count("No such file or directory") == 3
     assert not [
-        secret for secret in (bench.login["password"], "key-password", "KIMO_REGISTRY") if secret in seen
+        secret
+        for secret in (configured_tools.login["password"], "key-password", "KIMO_REGISTRY")
+        if secret in output
     ]
-    assert int(seen.split()[-1]) <= 2**16  # Outside a user namespace, the map has every id.
+    assert int(output.split()[-1]) <= 2**16  # Outside a user namespace, the map has every id.
     version.do("cancel")
-    failed = runtime.template(api, "failed", **busybox_and("RUN echo why >&2; exit 7"))
+    failed = runtime.template(api, "failed", **busybox_definition("RUN echo why >&2; exit 7"))
     assert "exit status 7" in failed["reason"]
     assert ": RUN echo why >&2; exit 7\nwhy\n" in failed.log()
 
 
 @on_local
-def test_a_build_is_cancelled_or_runs_out_of_time_and_leaves_no_pod(api, runtime, bench, settings):
-    endless = {"containerfile": f"FROM {bench.base}\nRUN echo begun && sleep 1000"}
+def test_a_build_is_cancelled_or_runs_out_of_time_and_leaves_no_pod(api, runtime, configured_tools, settings):
+    endless = {"containerfile": f"FROM {configured_tools.base}\nRUN echo begun && sleep 1000"}
     cancelled, late = api.version(**endless), api.version(**endless)
     waiting = api.instance(template=cancelled["name"])
     assert refusal(api.post("sessions", json={"template": late["name"]})) == (409, "invalid_state_transition")
@@ -134,10 +151,12 @@ def test_a_build_is_cancelled_or_runs_out_of_time_and_leaves_no_pod(api, runtime
 
 
 @on_local
-def test_no_link_in_an_image_leads_a_mount_out_of_it(api, runtime, bench, no_scan, tmp_path):
+def test_symlinks_in_an_image_cannot_redirect_a_mount_to_the_host(
+    api, runtime, configured_tools, no_scan, tmp_path
+):
     links = {"/srv/flag": f"/oldroot{tmp_path}/made", "/machine": tmp_path, "/kimo": tmp_path}
-    traps = " && ".join(f"ln -s {target} {link}" for link, target in links.items())
-    containerfile = f"FROM {bench.base}\nRUN mkdir /srv && echo kept >/srv/note && {traps}"
+    link_commands = " && ".join(f"ln -s {target} {link}" for link, target in links.items())
+    containerfile = f"FROM {configured_tools.base}\nRUN mkdir /srv && echo kept >/srv/note && {link_commands}"
     command = "cat /srv/flag /srv/note; ls /machine/ 2>&1; id -u; exec sleep 100"
     version = runtime.template(
         api, containerfile=containerfile, command=command, flag_file="/srv/flag", user=1000
@@ -151,9 +170,9 @@ def test_no_link_in_an_image_leads_a_mount_out_of_it(api, runtime, bench, no_sca
 
 @on_kubernetes
 def test_a_builder_has_a_user_namespace_no_shared_volume_and_a_namespace_that_admits_it(
-    api, runtime, bench, settings
+    api, runtime, configured_tools, settings
 ):
-    reconcile(version := api.version(containerfile=f"FROM {bench.base}"))
+    reconcile(version := api.version(containerfile=f"FROM {configured_tools.base}"))
     (pod,) = runtime.namespace.get("pods", f"-lkimo.dev/owner={version.id}", "--all-namespaces")
     assert pod["metadata"]["namespace"] == runtime.namespace.for_builds
     assert (pod["spec"]["hostUsers"], pod["spec"]["automountServiceAccountToken"]) == (False, False)
@@ -170,35 +189,41 @@ def test_a_builder_has_a_user_namespace_no_shared_volume_and_a_namespace_that_ad
 
 
 @on_kubernetes
-def test_a_given_image_is_pinned_and_pulled_with_its_owners_login_alone(api, runtime, bench, no_scan):
-    refused = runtime.template(api, "failed", image=bench.private_image)
+def test_a_given_image_is_pinned_and_pulled_with_its_owners_login_alone(
+    api, runtime, configured_tools, no_scan
+):
+    refused = runtime.template(api, "failed", image=configured_tools.private_image)
     assert refused["reason"].startswith("The step resolve failed: skopeo:")
-    version = api.version(image=bench.private_image, registry_auth=bench.login)
+    version = api.version(image=configured_tools.private_image, registry_auth=configured_tools.login)
     first_digest = version["digest"]
     (image,) = runtime.settle(version, "ready")["images"]
-    assert (image["given"], image["signed"], image["scanned"]) == (bench.private_image, True, False)
+    assert (image["given"], image["signed"], image["scanned"]) == (
+        configured_tools.private_image,
+        True,
+        False,
+    )
     assert version["digest"] != first_digest
     assert {"name": "sbom", "state": "skipped", "detail": "Install syft"} in version["steps"]
     session = runtime.session(api, template=f"{version['name']}@{first_digest}")
     (pod,) = runtime.namespace.get("pods", f"-lkimo.dev/owner={session.id}")
     assert pod["spec"]["containers"][0]["image"] == image["pinned"]
     assert "@sha256:" in image["pinned"]
-    assert base64.b64encode(bench.login["password"].encode()).decode() not in json.dumps(
+    assert base64.b64encode(configured_tools.login["password"].encode()).decode() not in json.dumps(
         api.read(version.path)
     )
 
 
-def test_the_user_gets_an_account_in_an_image_that_has_none_for_it(api, runtime, busybox_and, no_scan):
+def test_the_user_gets_an_account_in_an_image_that_has_none_for_it(api, runtime, busybox_definition, no_scan):
     accounts = "RUN mkdir -p /etc && echo 'user:x:70:70::/srv:/bin/false' >/etc/passwd"
-    version = runtime.template(api, **busybox_and(accounts), user=1000)
+    version = runtime.template(api, **busybox_definition(accounts), user=1000)
     session = runtime.session(api, template=version["name"])
     script = 'whoami; id -u user; grep -c ":$HOME:/bin/sh$" /etc/passwd'
     assert runtime.output(session, script) == "user1000\n70\n1\n"
 
 
 @on_local
-def test_a_rebuild_meets_new_advisories_and_new_rules(api, runtime, bench, settings):
-    first = runtime.template(api, containerfile=f"FROM {bench.base}\n{installing('creaky')}")
+def test_a_rebuild_applies_the_current_scan_threshold(api, runtime, configured_tools, settings):
+    first = runtime.template(api, containerfile=f"FROM {configured_tools.base}\n{installing('creaky')}")
     assert "Findings: 1, none blocking" in first.log()
     assert [each["severity"] for each in api.all(f"{first.path}/findings")] == ["low"]
     again = api.post("templates", json={"name": first["name"], "containerfile": first["containerfile"]})
@@ -208,7 +233,9 @@ def test_a_rebuild_meets_new_advisories_and_new_rules(api, runtime, bench, setti
     assert ("creaky" in second["reason"], first["state"]) == (True, "ready")
 
 
-def test_without_a_user_namespace_only_staff_may_build(api, staff, bench, runtime, settings, monkeypatch):
+def test_without_a_user_namespace_only_staff_may_build(
+    api, staff, configured_tools, runtime, settings, monkeypatch
+):
     assert current.workloads().confines_builders()
     monkeypatch.setattr(type(current.workloads()), "confines_builders", lambda _: False)
     body = {"name": "a", "containerfile": "FROM scratch"}
@@ -216,8 +243,8 @@ def test_without_a_user_namespace_only_staff_may_build(api, staff, bench, runtim
     assert expect(staff.post("templates", json=body), 201)["state"] == "building"
 
 
-def test_a_context_is_kept_for_a_day_or_as_long_as_a_template(staff, bench, busybox_and):
-    version = staff.version(**busybox_and(""))
+def test_a_context_is_kept_for_a_day_or_as_long_as_a_template(staff, configured_tools, busybox_definition):
+    version = staff.version(**busybox_definition(""))
     unused = Context.objects.create(
         organization=Context.objects.get().organization, size_bytes=1, is_stored=True
     )
@@ -232,13 +259,17 @@ def test_a_context_is_kept_for_a_day_or_as_long_as_a_template(staff, bench, busy
 
 
 @on_local
-def test_an_image_for_several_platforms_is_pinned_to_one(api, runtime, bench, no_scan, settings):
-    with httpx.Client(base_url=f"http://{bench.hosts[1]}/v2/private/manifests/", **PLAIN) as registry:
-        one = registry.get("1", headers={"Accept": MANIFEST})
+def test_a_multi_platform_image_is_pinned_to_the_configured_architecture(
+    api, runtime, configured_tools, no_scan, settings
+):
+    with httpx.Client(
+        base_url=f"http://{configured_tools.hosts[1]}/v2/private/manifests/", **PLAIN
+    ) as registry:
+        manifest = registry.get("1", headers={"Accept": MANIFEST})
         entry = {
             "mediaType": MANIFEST,
-            "digest": one.headers["Docker-Content-Digest"],
-            "size": len(one.content),
+            "digest": manifest.headers["Docker-Content-Digest"],
+            "size": len(manifest.content),
         }
         index = {
             "schemaVersion": 2,
@@ -247,7 +278,7 @@ def test_an_image_for_several_platforms_is_pinned_to_one(api, runtime, bench, no
         registry.put(
             "many", json=index, headers={"Content-Type": "application/vnd.oci.image.index.v1+json"}
         ).raise_for_status()
-    image = f"{bench.hosts[1]}/private:many"
+    image = f"{configured_tools.hosts[1]}/private:many"
     version = runtime.template(api, image=image, services=[{"name": "db", "command": "sleep 100"}])
     assert version["images"][0]["pinned"].endswith(entry["digest"])
     settings.ARCHITECTURE = "riscv64"

@@ -1,4 +1,4 @@
-"""What is decided before any pod is made, and what is made of a builder's archive and an SBOM."""
+"""Tests of build planning, which needs no pod, and of reading a builder's archive and an SBOM."""
 
 import gzip
 import hashlib
@@ -25,7 +25,7 @@ from tests.support.api import expect, refusal
 from tests.support.needs import need
 
 
-def message(api, status=400, **definition):
+def create_error_message(api, status=400, **definition):
     return expect(api.post("templates", json={"name": "a", **definition}), status)["error"]["message"]
 
 
@@ -38,36 +38,36 @@ def test_without_the_tools_a_plain_template_works_and_a_containerfile_says_what_
     assert (version["state"], set(version.steps().values()), version["images"]) == ("ready", {"skipped"}, [])
     assert "KIMO_SOURCE_REGISTRIES" in version["steps"][1]["detail"]
     assert (version.log(), refusal(api.get(f"{version.path}/sbom"))) == ("", (404, "not_found"))
-    said = message(api, containerfile="FROM scratch")
-    assert all(word in said for word in ("Install skopeo", "Set KIMO_REGISTRY"))
+    error_message = create_error_message(api, containerfile="FROM scratch")
+    assert all(word in error_message for word in ("Install skopeo", "Set KIMO_REGISTRY"))
 
 
 @pytest.mark.parametrize("step", ["scan", "sign"])
-def test_a_required_step_cannot_be_got_around(api, bench, settings, step):
+def test_a_required_step_cannot_be_bypassed(api, configured_tools, settings, step):
     api.version(name="old", image="nginx")
     settings.REQUIRED_STEPS = {step}
     with pytest.raises(Invalid, match="which the operator requires"):
         check_allowed(Template.objects.get())
-    assert "nginx is not in a registry" in message(api, image="nginx")
-    assert "redis is not in a registry" in message(
-        api, image=bench.base, services=[{"name": "db", "image": "redis"}]
+    assert "nginx is not in a registry" in create_error_message(api, image="nginx")
+    assert "redis is not in a registry" in create_error_message(
+        api, image=configured_tools.base, services=[{"name": "db", "image": "redis"}]
     )
     assert api.version()["state"] == "ready"
     settings.ADVISORIES = settings.SIGNING_KEY = None
-    assert f"requires the step `{step}`" in message(api, image=bench.base)
+    assert f"requires the step `{step}`" in create_error_message(api, image=configured_tools.base)
 
 
-def test_another_organizations_image_cannot_be_named(api, stranger, bench):
-    theirs = f"{bench.hosts[0]}/kimo/{stranger.read('me')['organization']}/app@sha256:{'0' * 64}"
-    assert "another organization" in message(api, image=theirs)
-    assert "another organization" in message(api, services=[{"name": "db", "image": theirs}])
+def test_another_organizations_image_cannot_be_named(api, stranger, configured_tools):
+    theirs = f"{configured_tools.hosts[0]}/kimo/{stranger.read('me')['organization']}/app@sha256:{'0' * 64}"
+    assert "another organization" in create_error_message(api, image=theirs)
+    assert "another organization" in create_error_message(api, services=[{"name": "db", "image": theirs}])
     assert stranger.version(image=theirs)["state"] == "building"
 
 
-def test_builds_at_once_have_a_limit(api):
+def test_concurrent_builds_are_limited(api):
     for _ in range(lifecycle.MAX_BUILDING):
         version = api.version(setup="true")
-    assert "10 templates at once" in message(api, 429, setup="true")
+    assert "10 templates at once" in create_error_message(api, 429, setup="true")
     version.do("cancel")
     assert api.version(setup="true")["state"] == "building"
 
@@ -84,14 +84,14 @@ def test_builds_at_once_have_a_limit(api):
     ],
 )
 def test_a_bad_definition_names_its_cause(api, definition, cause):
-    assert cause in message(api, **definition)
+    assert cause in create_error_message(api, **definition)
 
 
-def test_a_containerfile_from_windows_is_the_same_version_and_a_context_must_exist(staff, bench):
+def test_a_containerfile_from_windows_is_the_same_version_and_a_context_must_exist(staff, configured_tools):
     first = staff.version(name="a", containerfile="from scratch\nCOPY . /\n")
     again = staff.post("templates", json={"name": "a", "containerfile": "\ufefffrom scratch\r\nCOPY . /\r\n"})
     assert expect(again, 200)["id"] == first.id
-    assert "no such context" in message(staff, containerfile="FROM a", context="0" * 64)
+    assert "no such context" in create_error_message(staff, containerfile="FROM a", context="0" * 64)
 
 
 @pytest.mark.parametrize(
@@ -122,7 +122,7 @@ def test_the_build_script_refuses_a_tenant_where_the_cluster_has_ignored_host_us
     assert (done.returncode, "only staff may build" in done.stderr, [*tmp_path.iterdir()]) == (1, True, [])
 
 
-def archive_of(folder, layer=b"layer", descriptor=None, extra=None):
+def write_image_archive(folder, layer=b"layer", descriptor=None, extra=None):
     def blob(content):
         files[f"blobs/sha256/{hashlib.sha256(content).hexdigest()}"] = content
         return {"digest": f"sha256:{hashlib.sha256(content).hexdigest()}"}
@@ -143,7 +143,7 @@ def archive_of(folder, layer=b"layer", descriptor=None, extra=None):
 
 
 @pytest.mark.parametrize(
-    ("oddity", "cause"),
+    ("defect", "cause"),
     [
         ({"extra": {"name": "../outside"}}, "unexpected entry"),
         (
@@ -160,25 +160,27 @@ def archive_of(folder, layer=b"layer", descriptor=None, extra=None):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_only_an_image_comes_out_of_a_builder(tmp_path, monkeypatch, oddity, cause):
+def test_a_builder_archive_that_is_not_a_valid_image_is_rejected(tmp_path, monkeypatch, defect, cause):
     monkeypatch.setattr(layouts, "MAX_BYTES", 2**20)
-    take_in(archive_of(tmp_path), tmp_path / "sound")
+    unpack_and_check(write_image_archive(tmp_path), tmp_path / "sound")
     with pytest.raises(layouts.InvalidImage, match=cause):
-        take_in(archive_of(tmp_path, **oddity), tmp_path / "odd")
+        unpack_and_check(write_image_archive(tmp_path, **defect), tmp_path / "odd")
     assert not (tmp_path / "outside").exists()
 
 
-def test_a_layer_that_is_all_padding_can_be_called_off(tmp_path):
-    looks = iter(range(2))
+def test_checking_a_layer_of_padding_can_be_cancelled(tmp_path):
+    progress_calls = iter(range(2))
     with pytest.raises(RuntimeError, match="StopIteration"):
-        take_in(
-            archive_of(tmp_path, gzip.compress(b"x") + bytes(2**22)), tmp_path / "image", lambda: next(looks)
+        unpack_and_check(
+            write_image_archive(tmp_path, gzip.compress(b"x") + bytes(2**22)),
+            tmp_path / "image",
+            lambda: next(progress_calls),
         )
 
 
-def take_in(archive, folder, carry_on=lambda: None):
+def unpack_and_check(archive, folder, check_can_continue=lambda: None):
     layouts.unpack(archive, folder)
-    layouts.check_image(folder, carry_on)
+    layouts.check_image(folder, check_can_continue)
 
 
 def sbom_of(*purls):
@@ -211,7 +213,7 @@ def test_a_package_is_named_as_advisories_name_it(purl, package):
 
 
 @pytest.fixture
-def scan(api, bench):
+def scan(api, configured_tools):
     def run(*purls):
         objects.put("sbom", sbom_of(*purls))
         template = Template.objects.get(pk=api.version(setup="true").id)
@@ -244,7 +246,7 @@ def test_a_distributions_package_is_looked_up_by_its_source_in_its_release(scan,
         ("DSA-1", {}, "unknown"),
     ],
 )
-def test_a_fault_with_no_score_has_its_authors_rating(name, advisory, severity):
+def test_a_vulnerability_without_a_score_uses_the_advisory_severity(name, advisory, severity):
     assert (
         osv.Vulnerability(
             osv.OsvPackage(), osv.AdvisoryGroup([name]), [osv.Advisory(name, **advisory)]
@@ -253,7 +255,7 @@ def test_a_fault_with_no_score_has_its_authors_rating(name, advisory, severity):
     )
 
 
-def test_what_could_not_be_looked_up_is_not_shown_as_passed(scan, settings, tmp_path):
+def test_packages_without_advisory_data_are_not_reported_as_passed(scan, settings, tmp_path):
     assert scan("pkg:npm/left@1")[::2] == ("KIMO_ADVISORIES has none for npm", "skipped")
     assert scan("pkg:generic/busybox@1").state == scan().state == "skipped"
     partly = scan("pkg:npm/left@1", "pkg:pypi/sound@1")
@@ -282,7 +284,7 @@ def test_what_could_not_be_looked_up_is_not_shown_as_passed(scan, settings, tmp_
         ("KIMO_OBJECTS", "s3://key:hunter2@bucket", config.object_storage),
     ],
 )
-def test_a_bad_setting_is_named_and_not_shown(monkeypatch, variable, value, read):
+def test_a_bad_setting_error_names_the_variable_and_hides_the_value(monkeypatch, variable, value, read):
     monkeypatch.setenv(variable, value)
     with pytest.raises(config.BadSetting, match=variable) as refused:
         read()

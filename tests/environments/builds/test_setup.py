@@ -1,4 +1,4 @@
-"""`setup`, the boot, and how versions replace each other. None of it needs a tool."""
+"""Tests of the setup and boot steps, and of how versions replace each other. No image tool is needed."""
 
 import pytest
 
@@ -13,7 +13,7 @@ from tests.support.runtimes import reconcile, tend_pools
 from tests.support.waiting import eventually, later
 
 
-def test_every_kind_begins_as_setup_left_the_workspace(api, runtime):
+def test_every_kind_starts_with_the_files_that_setup_made(api, runtime):
     definition = {
         "files": APP["files"] | {"input": "given", "gone": ""},
         "setup": "echo working; rm gone; mkdir made; date +%N | cat - input >made/result",
@@ -59,7 +59,7 @@ def test_a_version_that_fails_says_why_and_leaves_nothing(
 ):
     monkeypatch.setattr(
         workspace_steps, "MIN_UPTIME_S", 60
-    )  # On a busy machine, the news of an exit can be slow.
+    )  # On a busy machine, an exit can be reported late.
     version = runtime.template(api, "failed", **definition)
     assert version["reason"] == f"The step {reason}"
     assert logged in version.log()
@@ -77,7 +77,7 @@ def test_a_command_that_never_listens_does_not_boot(api, runtime, settings):
 
 
 @on_local
-def test_a_step_whose_pod_is_lost_begins_again_but_not_for_ever(api, runtime):
+def test_a_step_whose_pod_is_lost_is_tried_at_most_three_times(api, runtime):
     version = api.version(setup="echo begun; sleep 100")
     for count in (1, 2, 3):
         runtime.reconcile_until(version, lambda count=count: version.log().count("\nbegun") == count)

@@ -19,18 +19,18 @@ def test_only_a_name_is_needed(api):
 
 
 @needs_containers
-def test_it_has_no_notice_where_containers_run(api):
+def test_a_template_has_no_notice_where_containers_run(api):
     assert api.create("templates", name="plain")["notice"] is None
 
 
 def test_digests_are_stable():
-    """Users pin these, so the way in which they are computed can never change."""
+    """Users pin digests, so the way in which a digest is computed can never change."""
     stored = {"format": 1, "image": "nginx", "ports": [{"name": "web", "port": 80}]}
     digest = Template(stored_definition=stored).definition.digest()
     assert digest == "sha256:d94a994b0e2130c677b2258823450b265f98c15a07dc9c56ec3536341bedca21"
 
 
-def test_the_same_definition_in_other_words_is_the_same_version(api):
+def test_an_equivalent_definition_is_the_same_version(api):
     first = api.create("templates", name="a", command="run\r\nthis", ports=WEB)
     ports = [{"name": "WEB", "port": "80", "protocol": "HTTP"}]
     again = {
@@ -44,7 +44,7 @@ def test_the_same_definition_in_other_words_is_the_same_version(api):
     assert expect(api.post("templates", json=again), 200) == first
 
 
-def test_a_script_from_windows_is_made_fit_to_run(api):
+def test_a_script_loses_its_bom_and_windows_line_endings(api):
     files = {"run": "\ufeff#!/bin/sh\r\ntrue\r\n", "notes.txt": "\ufeffa\r\n"}
     assert api.create("templates", name="a", files=files)["files"] == files | {"run": "#!/bin/sh\ntrue\n"}
 
@@ -68,13 +68,13 @@ def test_a_deprecated_name_no_longer_resolves(api):
     assert "deprecated" in expect(api.post("environments", json={"template": "a"}), 400)["error"]["message"]
 
 
-def test_a_name_stands_for_its_ready_version(api, stranger):
+def test_a_name_resolves_to_its_ready_version(api, stranger):
     *_, new = (api.create("templates", name="a", env={"V": version}) for version in "12")
     assert refusal(stranger.get("templates/a")) == (404, "not_found")
     assert expect(api.post("templates/A:deprecate"), 200)["id"] == new["id"]
 
 
-def test_versions_posted_at_once_leave_one_ready(api):
+def test_concurrent_posts_leave_one_ready_version(api):
     answers = at_once(
         *(lambda v=v: api.post("templates", json={"name": "a", "env": {"V": v}}) for v in "12345")
     )
@@ -136,5 +136,5 @@ def test_a_registry_password_is_write_only_and_rotates_in_place(api):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_definition_names_its_cause(api, settings, definition, cause):
-    settings.RUNTIME = "kubernetes"  # Only there do users need the operator's leave.
+    settings.RUNTIME = "kubernetes"  # Only on Kubernetes must the operator allow each user.
     assert cause in expect(api.post("templates", json={"name": "a", **definition}), 400)["error"]["message"]

@@ -1,4 +1,4 @@
-"""Launching, limits, names, flags and time. No pod is needed for any of it."""
+"""Tests of instance launches, limits, names, flags and expiry that need no pod."""
 
 import threading
 from datetime import UTC, datetime, timedelta
@@ -17,17 +17,17 @@ from projects.models import Project
 from tests.support.api import expect, refusal
 from tests.support.waiting import at_once, later
 
-FULL = (429, "quota_exceeded")
+QUOTA_EXCEEDED = (429, "quota_exceeded")
 
 
-def start(instance):
+def mark_running(instance):
     row = instances().get(pk=instance.id)
     pod = Pod(ref=row.ref, uid="", created_at=timezone.now(), ready=True, ip="127.0.0.1", ports={"web": 1})
     assert row.transition_to(Instance.run, reason="test", actor="test", pod=pod)
     return instance
 
 
-def keep_time():
+def apply_deadlines():
     registry["instance"].apply_deadlines("test")
 
 
@@ -41,7 +41,7 @@ def launch(api, template, team, **body):
     return api.post("instances", json={"template": template, "team": team, **body})
 
 
-def check(api, template, team, flag, **body):
+def check_flag(api, template, team, flag, **body):
     return expect(
         api.post("/flags:check", json={"template": template, "team": team, "flag": flag, **body}), 200
     )
@@ -60,9 +60,9 @@ def test_twenty_teams_at_once_get_no_more_than_max_instances(api):
     answers = at_once(*(lambda team=team: launch(api, "a", f"team {team}") for team in range(20)))
     assert sorted(answer.status_code for answer in answers) == [201] * 5 + [429] * 15
     assert len({each["flag"] for each in api.all("instances")}) == 5
-    assert len(api.all("events", type="instance.pending")) == 5, "A refusal leaves no event"
+    assert len(api.all("events", type="instance.pending")) == 5, "A rejected launch leaves no event"
     api.template(name="a", max_instances=5, env={"VERSION": "2"})
-    assert refusal(launch(api, "a", "late")) == FULL
+    assert refusal(launch(api, "a", "late")) == QUOTA_EXCEEDED
     api.delete(f"instances/{api.all('instances')[0]['id']}")
     expect(launch(api, "a", "late"), 201)
 
@@ -76,7 +76,7 @@ def test_a_teams_limit_holds_under_a_race_and_can_be_set_late(api):
     expect(launch(api, names[0], "beta"), 201)
 
 
-def test_a_place_is_freed_once_however_many_end_the_instance(api):
+def test_concurrent_deletes_free_the_quota_slot_once(api):
     api.template(name="a")
     api.instance(template="a", team="beta")
     path = api.instance(template="a").path
@@ -86,7 +86,7 @@ def test_a_place_is_freed_once_however_many_end_the_instance(api):
     assert sorted(counter.used for counter in Counter.objects.all()) == [0, 1, 1]
 
 
-def test_pairs_that_would_share_a_name_do_not(api):
+def test_template_and_team_pairs_with_the_same_slug_get_distinct_names(api):
     api.template(name="x"), api.template(name="x-a")
     pairs = [("x", "a-b"), ("x-a", "b"), ("x", "Équipe 1"), ("x", "équipe_1")]
     made = [api.instance(template=template, team=team) for template, team in pairs]
@@ -100,11 +100,13 @@ def test_pairs_that_would_share_a_name_do_not(api):
     ]
     made[1].delete()
     again = [api.instance(template=template, team=team) for template, team in reversed(pairs[:2])]
-    assert [instance["name"] for instance in again] == names[1::-1], "A name is the pair's for good"
+    assert [instance["name"] for instance in again] == names[1::-1], (
+        "A template and team always get the same name"
+    )
     assert api.read("instances/X-A-B")["id"] == again[1].id
 
 
-def test_a_team_is_whatever_was_typed(api):
+def test_a_team_name_is_stored_verbatim(api):
     api.template(name="a")
     teams = [
         "黑客",
@@ -142,7 +144,7 @@ def test_a_name_is_looked_up_in_one_project_and_never_in_a_strangers(api, staff,
         for response in (key.get(path), key.delete(path), key.patch(f"{path}/extend", json={"ttl": "1h"})):
             assert refusal(response) == (404, "not_found")
     assert stranger.all("instances") == []
-    assert check(finals, "a", "alpha", first["flag"]) == {"correct": False, "shared_from": None}
+    assert check_flag(finals, "a", "alpha", first["flag"]) == {"correct": False, "shared_from": None}
 
 
 def test_flags_are_each_teams_own_and_outlive_their_instances(api):
@@ -152,16 +154,16 @@ def test_flags_are_each_teams_own_and_outlive_their_instances(api):
     other = api.instance(template="b")
     old.delete(), api.post(f"templates/{template['id']}:deprecate")
     assert old["flag"].startswith("ctf{")
-    assert check(api, "A", "alpha", f" {old['flag']}\r\n") == {"correct": True, "shared_from": None}
-    assert check(api, "a", "alpha", theirs["flag"]) == {"correct": False, "shared_from": "Beta"}
+    assert check_flag(api, "A", "alpha", f" {old['flag']}\r\n") == {"correct": True, "shared_from": None}
+    assert check_flag(api, "a", "alpha", theirs["flag"]) == {"correct": False, "shared_from": "Beta"}
     for wrong in (other["flag"], "ctf{guess}", ""):
-        assert check(api, "a", "alpha", wrong) == {"correct": False, "shared_from": None}
+        assert check_flag(api, "a", "alpha", wrong) == {"correct": False, "shared_from": None}
     expect(api.post("/flags:check", json={"template": "none", "team": "alpha", "flag": "x"}), 400)
     assert old["flag"] not in str([list(Instance.objects.values()), api.all("events")])
 
 
 def test_extend_sets_the_total_from_the_start(api):
-    instance = start(api.instance({"ttl": "30m", "max_ttl": "4h"}))
+    instance = mark_running(api.instance({"ttl": "30m", "max_ttl": "4h"}))
     assert lifetime(instance) == 1800
     with later(600):
         assert lifetime(instance.extend("2h")) == lifetime(instance.extend("PT2H")) == 7200
@@ -172,18 +174,18 @@ def test_extend_sets_the_total_from_the_start(api):
     instance.extend("3h", 409)
 
 
-def test_it_is_warned_can_be_saved_and_expires(api):
-    instance = start(api.instance(ttl_override=100))
+def test_an_instance_enters_expiring_can_be_extended_and_expires(api):
+    instance = mark_running(api.instance(ttl_override=100))
     for seconds, phase in [(35, "Running"), (41, "Expiring")]:
         with later(seconds):
-            keep_time()
+            apply_deadlines()
             assert instance["phase"] == phase
     with later(80):
         assert instance.extend(110)["phase"] == "Expiring"
         assert instance.extend(200)["phase"] == "Running"
     with later(201):
         instance.extend(300, 409)
-        keep_time()
+        apply_deadlines()
     assert instance.states() == [
         "Pending",
         "Creating",
@@ -196,8 +198,8 @@ def test_it_is_warned_can_be_saved_and_expires(api):
     assert instance["endpoint"] is None
 
 
-def test_a_launch_after_the_time_is_up_does_not_wait_for_the_clock(api):
-    old = start(api.instance(ttl_override=100))
+def test_a_launch_replaces_an_overdue_instance_before_the_tick(api):
+    old = mark_running(api.instance(ttl_override=100))
     with later(101):
         assert api.instance(template=old["template"]).id != old.id
     assert old["phase"] == "Expired"
@@ -205,8 +207,8 @@ def test_a_launch_after_the_time_is_up_does_not_wait_for_the_clock(api):
 
 @pytest.mark.parametrize("first", ["extend", "expiry"])
 def test_an_extension_in_the_instant_of_expiry_is_never_granted_and_lost(api, first):
-    instance = start(api.instance(ttl_override=10))
-    keep_time()
+    instance = mark_running(api.instance(ttl_override=10))
+    apply_deadlines()
     for_extend, for_expiry = instances().get(), instances().get()
 
     def expire():
@@ -214,7 +216,9 @@ def test_an_extension_in_the_instant_of_expiry_is_never_granted_and_lost(api, fi
             deadlines.catch_up(for_expiry, "test")
 
     if first == "extend":
-        lifecycle.extend(for_extend, 30, actor="test")  # So little that it stays in its phase.
+        lifecycle.extend(
+            for_extend, 30, actor="test"
+        )  # The extension is so short that the phase stays the same.
         expire()
         assert (instance["phase"], lifetime(instance)) == ("Expiring", 30)
     else:
@@ -224,10 +228,10 @@ def test_an_extension_in_the_instant_of_expiry_is_never_granted_and_lost(api, fi
         assert (instance["phase"], lifetime(instance)) == ("Expired", 10)
 
 
-def test_extensions_race_the_real_clock(api):
+def test_an_extension_that_races_expiry_is_either_applied_or_rejected(api):
     api.template(name="a", ttl=2)
-    racers = [start(api.instance(template="a", team=str(team))) for team in range(8)]
-    ends = [datetime.fromisoformat(each["expires_at"]) for each in racers]
+    running_instances = [mark_running(api.instance(template="a", team=str(team))) for team in range(8)]
+    ends = [datetime.fromisoformat(each["expires_at"]) for each in running_instances]
     done = threading.Event()
 
     def extend(instance, at):
@@ -236,24 +240,24 @@ def test_extensions_race_the_real_clock(api):
 
     def run_clock():
         while not done.is_set():
-            connection_scope()(keep_time)()
+            connection_scope()(apply_deadlines)()
 
     ticking = threading.Thread(target=run_clock)
     ticking.start()
     calls = [
         (each, end - timedelta(milliseconds=2 ** (n + 2)))
-        for n, (each, end) in enumerate(zip(racers, ends, strict=True))
+        for n, (each, end) in enumerate(zip(running_instances, ends, strict=True))
     ]
     statuses = at_once(*(lambda call=call: extend(*call) for call in calls))
-    done.set(), ticking.join(), keep_time()
-    assert {(status, each["phase"]) for status, each in zip(statuses, racers, strict=True)} <= {
+    done.set(), ticking.join(), apply_deadlines()
+    assert {(status, each["phase"]) for status, each in zip(statuses, running_instances, strict=True)} <= {
         *((200, "Expiring"), (409, "Expired"))
     }
 
 
 def test_a_closing_time_ends_instances_and_refuses_launches(api):
     api.template(name="a", ttl="1h")
-    running, starting = start(api.instance(template="a")), api.instance(template="a", team="slow")
+    running, starting = mark_running(api.instance(template="a")), api.instance(template="a", team="slow")
 
     def close_in(seconds):
         moment = datetime.now(UTC) + timedelta(seconds=seconds)
@@ -262,13 +266,13 @@ def test_a_closing_time_ends_instances_and_refuses_launches(api):
     assert (close_in(30), "Expiring") == (running["expires_at"], running["phase"])
     assert (close_in(600), "Running") == (running.extend("2h")["expires_at"], running["phase"])
     with later(601):
-        keep_time(), reconciler.apply_project_policy(instances().get(pk=starting.id), "test")
+        apply_deadlines(), reconciler.apply_project_policy(instances().get(pk=starting.id), "test")
         assert refusal(launch(api, "a", "late")) == (403, "project_closed")
     assert [(each["phase"], "closed" in each["reason"]) for each in (running, starting)] == [
         *(("Expired", True), ("Failed", True))
     ]
     api.patch("projects/default", json={"closes_at": None})
-    assert lifetime(start(api.instance(template="a"))) == 3600
+    assert lifetime(mark_running(api.instance(template="a"))) == 3600
 
 
 @pytest.mark.parametrize(
@@ -281,22 +285,22 @@ def test_a_closing_time_ends_instances_and_refuses_launches(api):
         1896112800,
     ],
 )
-def test_a_closing_time_in_other_words(api, spelling):
+def test_closes_at_accepts_several_formats(api, spelling):
     assert api.create("projects", name="a", closes_at=spelling)["closes_at"] == "2030-01-31T18:00:00Z"
 
 
 @pytest.mark.parametrize(
     "spelling", ["tomorrow", "2030-13-01", "0001-01-01T00:00+10:00", "9999-12-31T23:59", [], True]
 )
-def test_a_closing_time_that_is_none(api, spelling):
+def test_an_invalid_closes_at_is_rejected(api, spelling):
     assert (
         "closes_at"
         in expect(api.post("projects", json={"name": "a", "closes_at": spelling}), 400)["error"]["fields"]
     )
 
 
-def test_an_extension_after_a_closing_that_it_has_not_heard_of_is_refused(api):
-    instance = start(api.instance())
+def test_an_extension_is_rejected_once_the_project_has_closed(api):
+    instance = mark_running(api.instance())
     Project.objects.update(closes_at=timezone.now())
     instance.extend("1h", 409)
 
@@ -310,7 +314,7 @@ def test_a_team_gets_its_live_instance_even_of_a_deprecated_template(api):
 
 
 def test_disabling_a_project_fails_its_instances(api, staff):
-    instance = start(api.instance())
+    instance = mark_running(api.instance())
     staff.post("projects/default:disable")
     assert (instance["phase"], instance["reason"]) == ("Failed", "Its project was disabled")
     assert refusal(launch(api, instance["template"], "alpha")) == (403, "project_disabled")
@@ -319,7 +323,7 @@ def test_disabling_a_project_fails_its_instances(api, staff):
 @pytest.mark.parametrize(
     ("outcome", "phase"), [("ready", "Creating"), ("failed", "Failed"), ("building", "Failed")]
 )
-def test_it_waits_for_a_template_that_is_building(api, outcome, phase):
+def test_an_instance_waits_for_a_template_that_is_building(api, outcome, phase):
     api.template(name="a")
     Template.objects.update(state="building")
     instance = api.instance(template="a")
@@ -333,7 +337,7 @@ def test_it_waits_for_a_template_that_is_building(api, outcome, phase):
 
 
 def test_no_environment_can_take_an_instances_host(api):
-    instance = start(api.instance())
+    instance = mark_running(api.instance())
     host = instance.url.removeprefix("http://").partition(".")[0]
     body = {"template": instance["template"], "host": host}
     assert "kept for instances" in expect(api.post("environments", json=body), 400)["error"]["message"]
@@ -341,7 +345,7 @@ def test_no_environment_can_take_an_instances_host(api):
 
 def test_an_instance_can_have_a_closing_time_of_its_own(api):
     ends_by = (datetime.now(UTC) + timedelta(minutes=10)).strftime("%Y-%m-%dT%H:%M:%SZ")
-    instance = start(api.instance(ends_by=ends_by))
+    instance = mark_running(api.instance(ends_by=ends_by))
     assert instance.extend("2h")["expires_at"] == ends_by
     late = launch(api, instance["template"], "late", ends_by="2020-01-01")
     assert expect(late, 400)["error"]["fields"] == {"ends_by": ["That time has passed."]}

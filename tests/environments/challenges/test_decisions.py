@@ -1,4 +1,4 @@
-"""The step that an instance takes next, for each state, pod and time. No database is used."""
+"""Tests of an instance's next step for each state, pod and time. No database is used."""
 
 from datetime import UTC, datetime, timedelta
 
@@ -49,7 +49,7 @@ def case(name, state, pod, step, **columns):
         case("serving", "Expiring", SERVING, "ROUTE"),
         case("serving before timeout", "Creating", SERVING, "RUN", changed_at=LATE),
         case("serving before crash loop", "Unhealthy", READY_IN_A_LOOP, "RECOVER", crashing_since=LONG_AGO),
-        # Then a crash loop that has reached its limit, in any state.
+        # Next comes a crash loop that has reached its limit, in any state.
         case("long crash loop", "Unhealthy", CRASHING, "FAIL", crashing_since=LONG_AGO),
         case("long crash loop", "Expiring", CRASHING, "FAIL", crashing_since=LONG_AGO),
         case("crash loop before unhealthy", "Running", CRASHING, "FAIL", crashing_since=LONG_AGO),
@@ -58,7 +58,7 @@ def case(name, state, pod, step, **columns):
         case("crash loop not recorded yet", "Unhealthy", CRASHING, "ROUTE"),
         case("no longer crashing", "Unhealthy", UNREADY, "ROUTE", crashing_since=LONG_AGO),
         case("crashed and has no pod", "Unhealthy", None, "ROUTE", crashing_since=LONG_AGO),
-        # Then the first start.
+        # Next comes the first start.
         case("missing image", "Creating", NO_IMAGE, "FAIL"),
         case("missing image before timeout", "Creating", NO_IMAGE, "FAIL", changed_at=LATE),
         case("late and unready", "Creating", UNREADY, "TIME_OUT", changed_at=LATE),
@@ -66,7 +66,7 @@ def case(name, state, pod, step, **columns):
         case("at the deadline", "Creating", UNREADY, "ROUTE", changed_at=LATE + SECOND),
         case("no pod yet", "Creating", None, "ROUTE"),
         case("transient pull error", "Creating", SLOW_PULL, "ROUTE"),
-        # Then the health of a started instance.
+        # Last comes the health of a started instance.
         case("unready", "Running", UNREADY, "MARK_UNHEALTHY"),
         case("pod lost", "Running", None, "MARK_UNHEALTHY"),
         case("missing image does not fail it", "Running", NO_IMAGE, "MARK_UNHEALTHY"),

@@ -1,4 +1,4 @@
-"""Instances on real pods, with each step taken by hand."""
+"""Tests of instances on real pods. The tests run each reconcile themselves."""
 
 import json
 import socket
@@ -41,8 +41,8 @@ def output_of(api, runtime, script, **definition):
 
 def test_a_restart_keeps_the_flag_endpoint_and_expiry_and_resets_the_files(api, runtime):
     instance = runtime.settle(api.instance(TCP), "Running")
-    kept = lambda: [instance[field] for field in ("flag", "endpoint", "started_at", "expires_at")]  # noqa: E731
-    before, first = kept(), call_tcp(instance["endpoint"])
+    stable_fields = lambda: [instance[field] for field in ("flag", "endpoint", "started_at", "expires_at")]  # noqa: E731
+    before, first = stable_fields(), call_tcp(instance["endpoint"])
     assert first["env"]["FLAG"] == instance["flag"]
     file = f"http://{instance['endpoint']}/file?name=new"
     assert httpx.put(file, content=b"x", **PLAIN).text == "x"
@@ -50,7 +50,11 @@ def test_a_restart_keeps_the_flag_endpoint_and_expiry_and_resets_the_files(api, 
     assert instance.do("restart")["restarting"]
     runtime.settle(instance, "Running")
     second, pod = call_tcp(instance["endpoint"]), runtime.pod(instance)
-    assert (kept(), second["env"]["FLAG"], instance["restarting"]) == (before, instance["flag"], False)
+    assert (stable_fields(), second["env"]["FLAG"], instance["restarting"]) == (
+        before,
+        instance["flag"],
+        False,
+    )
     assert (second["boot"] != first["boot"], httpx.get(file, **PLAIN).status_code) == (True, 404)
     current.workloads().deploy(old_spec)
     assert runtime.settle(instance, "Running").states() == ["Pending", "Creating", "Running"]
@@ -74,7 +78,7 @@ def test_a_lost_pod_or_deployment_comes_back_at_the_same_endpoint(api, runtime):
     assert (instance["endpoint"], call_tcp(endpoint)["env"]["FLAG"]) == (endpoint, instance["flag"])
 
 
-def test_one_that_fails_to_start_leaves_its_logs_and_nothing_else(api, runtime):
+def test_an_instance_that_fails_to_start_leaves_only_its_logs(api, runtime):
     instance = api.instance({"command": "echo no such table; exit 3", "max_instances": 1, **TCP})
     runtime.reconcile_until(instance, lambda: "CrashLoopBackOff" in instance["reason"])
     with later(50):
@@ -83,14 +87,14 @@ def test_one_that_fails_to_start_leaves_its_logs_and_nothing_else(api, runtime):
     with later(61):
         runtime.reconcile_until(instance, lambda: instance["phase"] == "Failed")
     assert api.instance(template=instance["template"]).id != instance.id, (
-        "At once, while the pod is still there"
+        "A new instance can be launched while the failed pod still exists"
     )
     assert "exited with code 3" in runtime.settle(instance, "Failed")["reason"]
     eventually(lambda: not runtime.leftovers(instance.id))
     assert api.read(f"{instance.path}/logs") == {"logs": "no such table\n"}
 
 
-def test_one_that_never_becomes_ready_fails_at_its_deadline(api, runtime):
+def test_an_instance_that_never_becomes_ready_fails_at_its_deadline(api, runtime):
     instance = api.instance({"command": "echo waiting; sleep 600"})
     runtime.reconcile_until(instance, lambda: "waiting" in api.read(f"{instance.path}/logs")["logs"])
     with later(301):
@@ -100,7 +104,7 @@ def test_one_that_never_becomes_ready_fails_at_its_deadline(api, runtime):
 
 
 @on_local
-def test_one_that_the_runtime_keeps_refusing_fails_at_its_deadline(api, runtime, monkeypatch):
+def test_an_instance_that_cannot_be_deployed_fails_at_its_deadline(api, runtime, monkeypatch):
     monkeypatch.setattr(current.workloads(), "deploy", Mock(side_effect=RuntimeUnavailable("no webhook")))
     instance = api.instance()
     with later(301):
@@ -108,7 +112,7 @@ def test_one_that_the_runtime_keeps_refusing_fails_at_its_deadline(api, runtime,
     assert (instance["phase"], "no webhook" in instance["reason"]) == ("Failed", True)
 
 
-def test_one_that_comes_up_between_its_crashes_still_fails(api, runtime):
+def test_an_instance_that_is_briefly_ready_between_crashes_still_fails(api, runtime):
     instance = api.instance({"command": "sleep 1.5; exit 1", "ports": []})
     runtime.reconcile_until(
         instance, lambda: instance["phase"] == "Unhealthy" and Instance.objects.get().crashing_since
@@ -197,20 +201,20 @@ def test_locally_any_user_is_allowed_and_further_capabilities_are_not(api, runti
 def test_a_deploy_that_comes_after_the_end_is_undone(api, runtime, monkeypatch):
     instance, workloads = api.instance(), current.workloads()
 
-    def overtaken(spec):
+    def deploy_after_delete(spec):
         monkeypatch.undo()
         instance.delete()
         runtime.settle(instance, "Deleted")
         return workloads.deploy(spec)
 
-    monkeypatch.setattr(workloads, "deploy", overtaken)
+    monkeypatch.setattr(workloads, "deploy", deploy_after_delete)
     reconcile(instance)
     assert Instance.objects.get().due_at
     runtime.settle(instance, "Deleted")
     eventually(lambda: not runtime.leftovers(instance.id))
 
 
-def test_the_sweep_ends_what_nobody_saw(api, runtime, sweep):
+def test_the_sweep_removes_overdue_and_orphaned_instances(api, runtime, sweep):
     overdue, orphan, stays = (
         runtime.settle(api.instance(ttl_override=ttl), "Running") for ttl in (100, 900, 900)
     )
@@ -230,7 +234,9 @@ def test_an_address_is_taken_from_a_workload_of_another_kind(api, runtime):
 
 
 @on_local
-def test_a_workspace_is_removed_whatever_was_done_to_it(api, runtime, settings, tmp_path):
+def test_a_workspace_is_removed_despite_its_modes_and_without_following_symlinks(
+    api, runtime, settings, tmp_path
+):
     (tmp_path / "outside").touch()
     instance, _ = output_of(api, runtime, f"mkdir -p a/b; ln -s {tmp_path} link; chmod 0 a/b a")
     folder = settings.HOME.path / "node/files" / runtime.pod(instance).uid
@@ -241,7 +247,7 @@ def test_a_workspace_is_removed_whatever_was_done_to_it(api, runtime, settings, 
 
 
 @on_kubernetes
-def test_it_is_a_deployment_a_service_and_a_policy_and_only_tcp_is_opened(api, runtime, settings):
+def test_an_instance_has_a_deployment_a_service_and_a_policy_and_exposes_only_tcp(api, runtime, settings):
     settings.TCP_HOST = "play.example"
     ports = [*APP["ports"], *TCP["ports"]]
     instance = runtime.settle(
@@ -267,7 +273,7 @@ def test_it_is_a_deployment_a_service_and_a_policy_and_only_tcp_is_opened(api, r
     ],
     ids=["image", "service", "root"],
 )
-def test_what_can_never_start_fails_at_once(api, runtime, settings, definition, cause):
+def test_an_instance_that_can_never_start_fails_immediately(api, runtime, settings, definition, cause):
     settings.ALLOWED_USERS = (0,)
     instance = runtime.settle(api.instance(definition), "Failed")
     assert cause in instance["reason"]
@@ -291,7 +297,7 @@ def test_a_full_quota_delays_a_launch_but_not_a_restart(api, runtime):
 
 @on_kubernetes
 def test_every_live_phase_can_fail_and_be_deleted(api, staff, runtime):
-    def one_in_each_phase(project):
+    def instance_in_each_phase(project):
         api.create("projects", name=project)
         building = api.template()
         api.template(name=project, readiness={"path": "/health"}, unhealthy_threshold=1)
@@ -305,13 +311,13 @@ def test_every_live_phase_can_fail_and_be_deleted(api, staff, runtime):
             runtime.reconcile_until(made[phase], lambda phase=phase: made[phase]["phase"] == phase)
         return made
 
-    ended = {"Failed": one_in_each_phase("failed"), "Deleted": one_in_each_phase("deleted")}
+    ended = {"Failed": instance_in_each_phase("failed"), "Deleted": instance_in_each_phase("deleted")}
     staff.post("projects/failed:disable")
     for instance in ended["Deleted"].values():
         instance.delete()
-    everyone = [(phase, end, each) for end, made in ended.items() for phase, each in made.items()]
-    for _, _, instance in everyone:
+    cases = [(phase, end, each) for end, made in ended.items() for phase, each in made.items()]
+    for _, _, instance in cases:
         reconcile(instance)
-    for phase, end, instance in everyone:
+    for phase, end, instance in cases:
         assert runtime.settle(instance, end).states()[-2:] == [phase, end]
         eventually(lambda instance=instance: not runtime.leftovers(instance.id))

@@ -10,7 +10,7 @@ from tests.support.needs import on_local
 
 
 @on_local
-def test_past_instances_events_and_deliveries_cost_nothing(api, runtime):
+def test_history_does_not_increase_the_rows_read(api, runtime):
     webhook = api.create("webhooks", url="https://scoreboard.example")["id"]
     past = api.instance(team="past")
     past.delete()
@@ -33,7 +33,9 @@ def test_past_instances_events_and_deliveries_cost_nothing(api, runtime):
     for name, each in work.items():
         assert getattr(each(), "status_code", 200) == 200, name
         assert cost(each)[1] < 50, name
-    assert cost(lambda: Instance.objects.filter(reason="none").count())[1] >= 20_000, "The count can fail"
+    assert cost(lambda: Instance.objects.filter(reason="none").count())[1] >= 20_000, (
+        "The measurement detects a full scan"
+    )
 
 
 def test_a_list_makes_no_query_for_each_row(api):

@@ -1,4 +1,4 @@
-"""The protocol. No pod is needed for any of it."""
+"""Tests of the CTFd plugin's protocol that need no pod."""
 
 from datetime import UTC, datetime, timedelta
 
@@ -8,7 +8,7 @@ from django.utils import timezone
 from environments.compat.ctfd import api as views
 from environments.compat.ctfd import lifecycle
 from environments.kinds.challenges.models import Instance, instances
-from tests.environments.challenges.test_api import keep_time, lifetime, start
+from tests.environments.challenges.test_api import apply_deadlines, lifetime, mark_running
 from tests.support import api as support
 from tests.support.api import expect
 from tests.support.ctfd import Plugin, failure
@@ -19,7 +19,7 @@ INVALID, PRECONDITION, MISSING, DUPLICATE, STARTING = (400, 3), (400, 9), (404, 
 
 @pytest.fixture
 def plugin(api, monkeypatch):
-    """With a challenge 1. No worker runs, so a launch does not wait for its start."""
+    """Return a plugin client with challenge 1 added. No worker runs, so a launch does not wait."""
     monkeypatch.setattr(views, "START_TIMEOUT_S", 0)
     api.template(name="web", max_ttl="1h")
     plugin = Plugin(api.with_new_key(project="default", only="instances"))
@@ -31,12 +31,12 @@ def plugin(api, monkeypatch):
 def running(api, plugin):
     def launch(number, source):
         assert failure(plugin.launch(number, source), "has not started yet") == STARTING
-        return start(support.Instance(api, api.all("instances")[0]))
+        return mark_running(support.Instance(api, api.all("instances")[0]))
 
     return launch
 
 
-def seconds(shown, first, last):
+def seconds_between(shown, first, last):
     return (datetime.fromisoformat(shown[last]) - datetime.fromisoformat(shown[first])).total_seconds()
 
 
@@ -44,7 +44,7 @@ def in_seconds(count):
     return (datetime.now(UTC) + timedelta(seconds=count)).strftime("%Y-%m-%dT%H:%M:%S.000Z")
 
 
-def test_an_instance_is_an_ordinary_one(api, plugin, running):
+def test_a_ctfd_instance_is_an_ordinary_kimo_instance(api, plugin, running):
     assert plugin.get("instance", params={"sourceId": 7}).content == b""
     assert failure(plugin.get("instance/1/7")) == MISSING
     instance, shared = running(1, 7), running(1, 0)
@@ -78,7 +78,7 @@ def test_a_launch_waits_for_the_start_or_says_why_it_failed(api, plugin, monkeyp
         (starting,) = eventually(lambda: plugin.all("instance", sourceId=7))
         assert "T" in starting["since"]
         if succeeds:
-            return start(instances().get())
+            return mark_running(instances().get())
         return instances().get().transition_to(Instance.fail, reason="No image <b>x</b>", actor="test")
 
     monkeypatch.setattr(views, "START_TIMEOUT_S", 60)
@@ -116,14 +116,14 @@ def test_renewal_counts_from_now_up_to_max_ttl(plugin, running):
             before = timezone.now()
             shown = expect(plugin.renew(1, 7), 200)
             assert before <= datetime.fromisoformat(shown["lastRenew"]) <= timezone.now()
-        assert seconds(shown, "lastRenew", "until") == pytest.approx(600), "Renewals do not add up"
-        assert instance["ttl"] == pytest.approx(seconds(shown, "since", "until"))
+        assert seconds_between(shown, "lastRenew", "until") == pytest.approx(600), "Renewals do not add up"
+        assert instance["ttl"] == pytest.approx(seconds_between(shown, "since", "until"))
     with later(3050):
-        assert seconds(expect(plugin.renew(1, 7), 200), "since", "until") == 3600
+        assert seconds_between(expect(plugin.renew(1, 7), 200), "since", "until") == 3600
         assert failure(plugin.renew(1, 7), "max_ttl") == PRECONDITION
 
 
-def test_one_whose_time_is_up_is_gone_before_the_tick_sees_it(plugin, running):
+def test_an_overdue_instance_is_gone_before_the_tick_expires_it(plugin, running):
     first = running(1, 7)
     with later(601):
         assert failure(plugin.get("instance/1/7"), "time ran out") == MISSING
@@ -131,7 +131,7 @@ def test_one_whose_time_is_up_is_gone_before_the_tick_sees_it(plugin, running):
         assert failure(plugin.renew(1, 7), "run out") == PRECONDITION
         assert running(1, 7).id != first.id
     with later(1300):
-        keep_time()
+        apply_deadlines()
         assert expect(plugin.delete("instance/1/7"), 200) == {}, "Or CTFd would keep it in its cache"
 
 
@@ -166,7 +166,7 @@ def test_a_changed_timeout_moves_live_instances_and_a_plain_save_does_not(plugin
     assert (instance["phase"], lifetime(instance)) == ("Running", 1800)
 
 
-def test_only_what_the_mask_names_changes(plugin):
+def test_a_patch_changes_only_the_fields_in_update_mask(plugin):
     def patched(**body):
         return expect(plugin.patch("challenge/1", json=body), 200)["timeout"]
 
@@ -191,7 +191,7 @@ def test_a_changed_scenario_is_for_new_launches(api, plugin, running, strategy, 
     assert plugin.instance(1, 8)["connectionInfo"] == f"app: {endpoints['app']} | bot: {endpoints['bot']}"
 
 
-def test_what_cannot_be_met_is_refused_with_its_cause(api, plugin):
+def test_invalid_challenge_fields_are_rejected_with_the_cause(api, plugin):
     for fields, words in [
         ({"scenario": "registry.example/web:1"}, "A scenario is the name of a template"),
         ({"timeout": "3601s"}, "max_ttl, 3600 s"),
@@ -210,7 +210,7 @@ def test_what_cannot_be_met_is_refused_with_its_cause(api, plugin):
     assert expect(plugin.add(2, "warm", min=2, max=9), 200)["min"] == 2
 
 
-def test_kimos_limits_hold(api, staff, plugin, running):
+def test_quotas_and_disabled_projects_apply_to_launches(api, staff, plugin, running):
     api.template(name="web", max_instances=1)
     running(1, 7)
     assert failure(plugin.launch(1, 8), "as many live instances") == (429, 8)
@@ -226,7 +226,7 @@ def test_a_key_works_in_its_project_or_in_default(api, plugin):
     expect(finals.add(1, "web"), 200)
     finals.launch(1, 7)
     assert len(api.all("instances", project="finals")) == len(api.all("instances")) == 1
-    for auth in [("ctfd", api.key), (api.key, ""), None]:  # The last is a bearer's.
+    for auth in [("ctfd", api.key), (api.key, ""), None]:  # None sends the bearer token.
         assert api.get(f"{api.origin}/ctfd//healthcheck", auth=auth).status_code == 200
 
 

@@ -1,4 +1,4 @@
-"""A gateway in this process, in front of an upstream that says whatever a test wants."""
+"""Fixtures that run a gateway in this process, in front of an upstream with a scripted response."""
 
 import asyncio
 import socket
@@ -17,7 +17,7 @@ OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
 
 
 class Upstream:
-    """Sends `answer` after each request's head, and then hangs up if `closes`."""
+    """A server that sends `answer` after each request head, and then disconnects if `closes` is true."""
 
     def __init__(self):
         self.listener = socket.create_server(("127.0.0.1", 0))
@@ -27,9 +27,9 @@ class Upstream:
     def _accept(self):
         with suppress(OSError):
             while True:
-                threading.Thread(target=self._talk, args=[self.listener.accept()[0]], daemon=True).start()
+                threading.Thread(target=self._serve, args=[self.listener.accept()[0]], daemon=True).start()
 
-    def _talk(self, connection):
+    def _serve(self, connection):
         with connection, suppress(OSError):
             while data := connection.recv(2**16):
                 self.received += data
@@ -55,17 +55,17 @@ def environment(api, upstream):
 
 
 @pytest.fixture
-def stop():
+def shutdown_timeouts():
     return ShutdownTimeouts()
 
 
 @pytest.fixture
-def gateway(environment, stop, monkeypatch):
+def gateway(environment, shutdown_timeouts, monkeypatch):
     monkeypatch.setattr("environments.gateway.targets.report_failure", lambda target: None)
     port, loop, stopping = free_port(), uvloop.new_event_loop(), asyncio.Event()
 
     async def serve():
-        await Gateway().serve("127.0.0.1", port, stopping, *stop)
+        await Gateway().serve("127.0.0.1", port, stopping, *shutdown_timeouts)
 
     def connect():
         return socket.create_connection(("127.0.0.1", port), timeout=20)
@@ -73,16 +73,16 @@ def gateway(environment, stop, monkeypatch):
     thread = threading.Thread(target=loop.run_until_complete, args=[serve()])
     thread.start()
     eventually(connect).close()
-    connect.begin_to_stop = lambda: loop.call_soon_threadsafe(stopping.set)
+    connect.begin_shutdown = lambda: loop.call_soon_threadsafe(stopping.set)
     yield connect
-    connect.begin_to_stop()
+    connect.begin_shutdown()
     thread.join()
     loop.close()
 
 
 @pytest.fixture
 def send(gateway):
-    """Write raw bytes, and read until the gateway hangs up."""
+    """Return a function that sends raw bytes, and reads until the gateway closes the connection."""
 
     def exchange(data):
         with gateway() as connection, connection.makefile("rb") as answer:

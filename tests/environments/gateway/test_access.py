@@ -21,12 +21,15 @@ def private(environment):
     return environment
 
 
-def link(environment):
+def login_request_line(environment):
     return "GET " + environment.do("login")["url"].removeprefix(environment.url)
 
 
-def cookie(send, environment):
-    return "Cookie: " + re.search(rb"Set-Cookie: ([^;]+)", send(request(link(environment))))[1].decode()
+def login_cookie(send, environment):
+    return (
+        "Cookie: "
+        + re.search(rb"Set-Cookie: ([^;]+)", send(request(login_request_line(environment))))[1].decode()
+    )
 
 
 def test_a_private_environment_takes_only_its_owners_keys(private, send, api, staff, stranger):
@@ -42,7 +45,7 @@ def test_a_private_environment_takes_only_its_owners_keys(private, send, api, st
     assert status(send(request())) == 401
 
 
-def test_a_refused_request_wakes_nothing_and_feeds_no_timer(private, send):
+def test_an_unauthorized_request_wakes_nothing_and_extends_no_timer(private, send):
     private.do("suspend")
     redis.client().delete(timers.PREFIXES["app"] + private.id)
     assert status(send(request())) == 401
@@ -51,7 +54,7 @@ def test_a_refused_request_wakes_nothing_and_feeds_no_timer(private, send):
 
 
 def test_kimos_credentials_never_reach_a_workload(private, send, api, staff, upstream):
-    login = cookie(send, private)
+    login = login_cookie(send, private)
     headers = [
         f"Kimo-Token: {api.key}",
         f"Authorization: bearer {staff.key}",
@@ -73,18 +76,18 @@ def test_a_workload_cannot_set_kimos_cookies(send, upstream):
 
 
 def test_a_login_link_works_once_for_a_while_and_for_its_own_host(private, send, api):
-    line = link(private)
+    line = login_request_line(private)
     first = send(request(line))
     assert (status(first), b"HttpOnly" in first, status(send(request(line)))) == (303, True, 401)
-    assert status(send(request(link(api.environment())))) == 401
-    line = link(private)
+    assert status(send(request(login_request_line(api.environment())))) == 401
+    line = login_request_line(private)
     LoginLink.objects.update(expires_at=timezone.now() - timedelta(seconds=1))
     assert status(send(request(line))) == 401
 
 
 def test_a_cookie_opens_one_environment_to_its_own_pages(private, send, api):
     api.environment(host="other")
-    login = cookie(send, private)
+    login = login_cookie(send, private)
     assert status(send(request("POST /", login, "Origin: http://app.localhost"))) == 200
     assert status(send(request("POST /", login, "Origin: http://other.localhost"))) == 403
     assert status(send(request("GET /", login).replace(b"app.", b"other."))) == 401
@@ -92,13 +95,13 @@ def test_a_cookie_opens_one_environment_to_its_own_pages(private, send, api):
 
 
 def test_revoking_a_key_ends_its_logins(private, send, api, staff):
-    login = cookie(send, private)
+    login = login_cookie(send, private)
     assert status(send(request("GET /", login))) == 200
     staff.delete(f"keys/{api.key_id}")
     eventually(lambda: status(send(request("GET /", login))) == 401)
 
 
-def test_a_change_is_heard_by_message(environment, send, monkeypatch):
+def test_a_change_notification_invalidates_the_cache(environment, send, monkeypatch):
     monkeypatch.setattr(cache, "REFRESH_INTERVAL_S", 3600)
     eventually(lambda: redis.client().pubsub_numsub("kimo:changes")[0][1])
     for public, expected in [(False, 401), (True, 200)] * 3:
@@ -106,7 +109,7 @@ def test_a_change_is_heard_by_message(environment, send, monkeypatch):
         eventually(lambda expected=expected: status(send(request())) == expected)
 
 
-def test_a_change_with_no_message_is_found_by_reading_again(private, send, api):
+def test_the_periodic_refresh_finds_a_change_without_a_notification(private, send, api):
     authorized = request("GET /", f"Kimo-Token: {api.key}")
     assert status(send(authorized)) == 200
     ApiKey.objects.update(revoked_at=timezone.now())
@@ -115,16 +118,16 @@ def test_a_change_with_no_message_is_found_by_reading_again(private, send, api):
     eventually(lambda: status(send(authorized)) == 404)
 
 
-def test_the_fast_path_asks_the_database_nothing(private, send, api, monkeypatch):
+def test_a_cached_request_makes_no_database_query(private, send, api, monkeypatch):
     authorized, queries, execute = request("GET /", f"Kimo-Token: {api.key}"), [], CursorWrapper.execute
     send(authorized)
     monkeypatch.setattr(cache, "REFRESH_INTERVAL_S", 3600)
     monkeypatch.setattr(CursorWrapper, "execute", lambda *args: queries.append(args[1]) or execute(*args))
     assert {status(send(authorized)) for _ in range(100)} == {200}
-    assert len(queries) <= 3  # One last periodic read.
+    assert len(queries) <= 3  # One periodic refresh may still run.
 
 
-def test_a_quiet_path_neither_counts_nor_wakes(environment, send):
+def test_a_quiet_path_neither_extends_the_timer_nor_wakes_the_environment(environment, send):
     key = timers.PREFIXES["app"] + environment.id
     redis.client().expire(key, 100)
     assert status(send(request("GET /health?x=1"))) == 200
@@ -133,7 +136,7 @@ def test_a_quiet_path_neither_counts_nor_wakes(environment, send):
     assert (environment["status"], redis.client().ttl(key) <= 100) == ("suspended", True)
 
 
-def test_traffic_does_not_retry_but_the_pages_button_does(environment, send):
+def test_a_failed_environment_is_retried_by_the_retry_button_and_not_by_traffic(environment, send):
     Environment.objects.update(state="failed", pod_ip="", reason="<script>", last_logs="<img>")
     assert b"environment_failed" in send(request())
     page = send(request("GET /a?b=1", "Accept: text/html"))
@@ -148,7 +151,7 @@ def test_traffic_does_not_retry_but_the_pages_button_does(environment, send):
     assert b"Location: /\r\n" in send(request("POST /.kimo/retry?next=//elsewhere.example"))
 
 
-def test_an_unknown_host_or_port(send):
+def test_an_unknown_host_or_port_returns_404(send):
     assert status(send(request().replace(b"app.", b"none."))) == 404
     assert status(send(request().replace(b"app.", b"none--app."))) == 404
     assert status(send(request().replace(b"app.", b"web--app."))) == 200

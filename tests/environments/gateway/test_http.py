@@ -1,4 +1,4 @@
-"""Framing and limits, from both sides."""
+"""Tests of HTTP framing and limits, on both the client's side and the upstream's."""
 
 import pytest
 
@@ -38,7 +38,7 @@ def test_ambiguous_framing_is_refused_and_nothing_is_forwarded(send, upstream):
     assert upstream.received == b""
 
 
-def test_a_head_is_bounded_whether_it_ends_or_not(send):
+def test_an_oversized_request_head_returns_431_even_if_unterminated(send):
     assert status(send(request("GET /", "A: " + "a" * 60_000))) == 200
     assert status(send(request("GET /", "A: " + "a" * 70_000))) == 431
     assert status(send(b"GET / HTTP/1.1\r\nA: " + b"a" * 10**6)) == 431
@@ -87,7 +87,7 @@ def test_pipelined_requests_are_answered_in_order(send, upstream):
 
 
 @pytest.mark.parametrize("framing", ["Content-Length: 100", "Transfer-Encoding: chunked"])
-def test_an_answer_ahead_of_the_body_says_that_the_connection_ends(send, framing):
+def test_a_response_before_the_request_body_ends_closes_the_connection(send, framing):
     answer = send(request("POST /", framing, body=b"2\r\nab\r\n", close=False))
     assert answer.endswith(b"Connection: close\r\n\r\nok")
 
@@ -108,19 +108,19 @@ def test_an_offer_of_h2c_is_declined_and_the_body_kept(send, upstream):
     assert b"Upgrade" not in upstream.received
 
 
-def test_what_follows_a_refused_upgrade_is_not_forwarded(send, upstream):
+def test_bytes_after_a_declined_upgrade_are_not_forwarded(send, upstream):
     upgrade = request("GET /", "Connection: Upgrade", "Upgrade: websocket", close=False)
     assert status(send(upgrade + request("GET /smuggled"))) == 200
     assert b"smuggled" not in upstream.received
 
 
-def test_an_absolute_address_and_http_1_0(send, upstream):
+def test_an_http_1_0_request_with_an_absolute_url_is_proxied(send, upstream):
     upstream.answer = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n" + CHUNKED
     assert send(b"GET http://APP.localhost:1/a?b HTTP/1.0\r\n\r\n").endswith(b"Connection: close\r\n\r\nhi")
     assert upstream.received.startswith(b"GET /a?b HTTP/1.1\r\n")
 
 
-def test_head_interim_and_empty_answers(send, upstream):
+def test_head_interim_and_204_responses_are_relayed_without_a_body(send, upstream):
     upstream.answer = b"HTTP/1.1 200 OK\r\nContent-Length: 99\r\n\r\n"
     assert send(request("HEAD /", close=False) + request("HEAD /")).count(b"Content-Length: 99") == 2
     upstream.answer = b"HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 204 No Content\r\n\r\n"
@@ -134,13 +134,13 @@ def test_a_workload_cannot_answer_for_the_next_request(send, upstream):
 
 
 @pytest.mark.parametrize("code", [204, 304])
-def test_an_answer_that_has_no_body_cannot_carry_one(send, upstream, code):
+def test_a_204_or_304_response_cannot_carry_a_body(send, upstream, code):
     upstream.answer = b"HTTP/1.1 %d None\r\nContent-Length: %d\r\n\r\n%b" % (code, len(OK), OK)
     assert b"200 OK" not in send(request())
 
 
-def test_a_request_sent_again_is_read_no_faster_than_its_client_reads(gateway, upstream, monkeypatch):
-    """Interim answers fill the client's buffers, and still leave the request fit to be sent again."""
+def test_a_retried_request_keeps_backpressure_from_its_client(gateway, upstream, monkeypatch):
+    """Interim responses fill the client's buffers, and the request can still be retried after them."""
     attached, attach = [], Exchange.attach
     monkeypatch.setattr(Exchange, "attach", lambda *args: attached.append(args[:2]) or attach(*args))
     monkeypatch.setattr(limits, "DRAIN_TIMEOUT_S", 0)
@@ -166,13 +166,13 @@ def test_a_request_sent_again_is_read_no_faster_than_its_client_reads(gateway, u
     ],
     ids=["nothing", "nonsense", "endless head", "ambiguous", "upgrade", "odd interim", "interim with a body"],
 )
-def test_a_bad_answer_is_a_502_and_the_request_was_sent_once(send, upstream, answer):
+def test_an_invalid_response_returns_502_and_is_not_retried(send, upstream, answer):
     upstream.answer, upstream.closes = answer, True
     assert status(send(request("POST /"))) == status(send(request())) == 502
     assert upstream.received.count(b"Host: app") - upstream.received.count(b"-Host: app") == 2
 
 
-def test_a_broken_answer_does_not_look_whole(send, upstream):
+def test_a_truncated_response_gets_no_final_chunk(send, upstream):
     upstream.answer, upstream.closes = (
         b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n2\r\nhi\r\n",
         True,
@@ -180,13 +180,13 @@ def test_a_broken_answer_does_not_look_whole(send, upstream):
     assert send(request(close=False)).endswith(b"2\r\nhi\r\n")
 
 
-def test_an_answer_that_ends_with_its_connection_is_chunked(send, upstream):
+def test_a_close_delimited_response_is_relayed_chunked(send, upstream):
     upstream.answer, upstream.closes = b"HTTP/1.0 200 OK\r\n\r\nhi", True
     assert send(request(close=False) + request()).count(CHUNKED) == 2
 
 
 @pytest.mark.parametrize("step", [1, 3, 1000, 10**6])
-def test_frames_are_told_apart_however_they_are_cut(step):
+def test_websocket_frames_are_tracked_across_any_split(step):
     ping, text = b"\x89\x84mask\x81\x81\x81\x81", b"\x82\x7f" + (70_000).to_bytes(8) + b"\x89" * 70_000
     frames = FrameTracker()
     for data, is_data in [

@@ -1,4 +1,4 @@
-"""The guest's own promises, and what Kimo makes of one that a workload has replaced."""
+"""Tests of the guest's guarantees, and of how Kimo handles a guest that a workload has replaced."""
 
 import asyncio
 import socket
@@ -44,8 +44,8 @@ def start(guest, id, script, boot=None):
 
 
 @contextmanager
-def replaced(serve):
-    """The session's guest is now a server of the test's, with the same boot."""
+def fake_guest(serve):
+    """Point the session at a fake guest that has the same boot id and calls `serve` for each connection."""
 
     def accept():
         with suppress(OSError):
@@ -66,10 +66,10 @@ def replaced(serve):
 
 def answering(token, head, data=b""):
     def serve(connection):
-        link = Channel(connection)
-        link.authenticate(token)
-        request = link.receive()[0]
-        link.send(head(request) if callable(head) else head, data)
+        channel = Channel(connection)
+        channel.authenticate(token)
+        request = channel.receive()[0]
+        channel.send(head(request) if callable(head) else head, data)
 
     return serve
 
@@ -85,14 +85,14 @@ def test_a_command_starts_at_most_once(guest):
     assert start(guest, "d", "cat count") == b"x\n"
 
 
-def test_an_attendant_that_is_behind_cannot_undo_what_another_has_stored(session):
+def test_a_stale_run_driver_cannot_overwrite_newer_output(session):
     run = session.start("for x in a b c; do until [ -e $x ]; do sleep 0.02; done; printf $x; done")
-    behind = RunDriver.load(run.id, "test")
+    stale_driver = RunDriver.load(run.id, "test")
     session.start("touch a")
-    old_news = asyncio.run(behind.poll_guest(10, 0))
+    stale_result = asyncio.run(stale_driver.poll_guest(10, 0))
     session.start("touch b")
     eventually(lambda: reconcile(run) or run["stdout"] == "ab")
-    behind.record_result(old_news)
+    stale_driver.record_result(stale_result)
     assert run["stdout"] == "ab"
 
 
@@ -104,25 +104,25 @@ def test_a_late_freeze_does_not_undo_a_resume(guest):
     assert start(guest, "b", "echo awake") == b"awake\n"
 
 
-def job(guest, script, timeout_s=None):
+def start_job(guest, script, timeout_s=None):
     command = Command("job", ["sh", "-c", script], {}, "", 2**18, timeout_s)
     return guest.start_job(command, Job({}, "", ""), has_input=False)
 
 
-def test_a_job_waits_for_a_listener_who_is_slow_and_not_for_one_who_has_left(guest):
+def test_a_job_blocks_on_a_slow_reader_but_not_on_a_disconnected_reader(guest):
     async def listen():
-        news, heard = (
-            job(guest, "head -c 50000000 /dev/zero; touch half; yes | head -c 50000000; touch all"),
+        updates, received = (
+            start_job(guest, "head -c 50000000 /dev/zero; touch half; yes | head -c 50000000; touch all"),
             0,
         )
-        await anext(news)
+        await anext(updates)
         await asyncio.sleep(1)
         assert await guest.walk("", 1) == []
-        while heard < 50_000_000:
-            piece = (await anext(news)).stdout
-            assert piece.offset == heard
-            heard += len(piece.data)
-        await news.aclose()
+        while received < 50_000_000:
+            piece = (await anext(updates)).stdout
+            assert piece.offset == received
+            received += len(piece.data)
+        await updates.aclose()
 
     asyncio.run(listen())
     eventually(lambda: start(guest, random_label(8), "ls") == b"all\nhalf\n")
@@ -139,66 +139,66 @@ def test_a_pause_uses_up_none_of_a_timeout(guest, monkeypatch):
     now = 507
     assert clock.now() == 107
 
-    async def outlast():
-        await anext(news := job(guest, "until [ -e go ]; do sleep 0.05; done", timeout_s=3))
+    async def pause_past_timeout():
+        await anext(updates := start_job(guest, "until [ -e go ]; do sleep 0.05; done", timeout_s=3))
         await guest.freeze(1, frozen=True)
         await asyncio.sleep(3)
         await guest.make_folder("go")
         await guest.freeze(2, frozen=False)
-        return [progress.ending async for progress in news][-1]
+        return [progress.ending async for progress in updates][-1]
 
-    assert asyncio.run(outlast()).exit_code == 0
+    assert asyncio.run(pause_past_timeout()).exit_code == 0
 
 
 def test_a_list_that_never_ends_is_cut_off(guest):
     def serve(connection):
-        link = Channel(connection)
-        link.authenticate(guest.token)
+        channel = Channel(connection)
+        channel.authenticate(guest.token)
         while True:
-            link.send({"changes": [{"kind": "write", "path": "x" * 10_000}] * 100})
+            channel.send({"changes": [{"kind": "write", "path": "x" * 10_000}] * 100})
 
-    with replaced(serve), pytest.raises(TooLarge):
+    with fake_guest(serve), pytest.raises(TooLarge):
         asyncio.run(Session.objects.get().guest.changes("any"))
 
 
-def test_it_answers_only_to_its_own_pods_token(api, runtime, guest):
+def test_the_guest_accepts_only_its_own_pods_token(api, runtime, guest):
     other = Session.objects.get(pk=runtime.session(api).id).guest
     with pytest.raises(Unreachable, match="something else is at its address"):
         asyncio.run(replace(guest, token=other.token).hello())
     with socket.create_connection((guest.host, guest.port), timeout=10) as connection:
         connection.sendall(wire.GREETING + bytes(wire.NONCE_BYTES))
-        its_proof = connection.recv(wire.PROOF_BYTES + wire.NONCE_BYTES, socket.MSG_WAITALL)[
+        guest_proof = connection.recv(wire.PROOF_BYTES + wire.NONCE_BYTES, socket.MSG_WAITALL)[
             : wire.PROOF_BYTES
         ]
-        connection.sendall(its_proof + wire.encode_frame({"call": "hello"}))
+        connection.sendall(guest_proof + wire.encode_frame({"call": "hello"}))
         with suppress(ConnectionResetError):
             assert connection.recv(1) == b""
 
 
-def test_a_stranger_at_its_address_is_told_nothing(session):
-    heard = []
+def test_an_impostor_at_the_guests_address_receives_only_the_greeting(session):
+    received = []
 
     def serve(connection):
         connection.sendall(bytes(wire.PROOF_BYTES + wire.NONCE_BYTES))
         while data := connection.recv(2**16):
-            heard.append(data)
+            received.append(data)
 
-    with replaced(serve):
+    with fake_guest(serve):
         session.start("echo secret")
-        assert len(b"".join(eventually(lambda: heard))) == len(wire.GREETING) + wire.NONCE_BYTES
+        assert len(b"".join(eventually(lambda: received))) == len(wire.GREETING) + wire.NONCE_BYTES
 
 
-NOTHING = {"spans": [[0, 0], [0, 0]], "truncated": False, "ending": None}
+NO_OUTPUT = {"spans": [[0, 0], [0, 0]], "truncated": False, "ending": None}
 
 
 @pytest.mark.parametrize(
     ("head", "state", "reason"),
     [
-        (NOTHING, "timed_out", "timeout"),
-        ({**NOTHING, "spans": [[9, 0], [0, 0]]}, "failed", "guest_panic"),
-        ({**NOTHING, "ending": {"cause": "", "exit_code": 2**40}}, "failed", "guest_panic"),
+        (NO_OUTPUT, "timed_out", "timeout"),
+        ({**NO_OUTPUT, "spans": [[9, 0], [0, 0]]}, "failed", "guest_panic"),
+        ({**NO_OUTPUT, "ending": {"cause": "", "exit_code": 2**40}}, "failed", "guest_panic"),
         (
-            {**NOTHING, "ending": {"cause": "start_error", "message": "\0\x1b" * 9999}},
+            {**NO_OUTPUT, "ending": {"cause": "start_error", "message": "\0\x1b" * 9999}},
             "failed",
             "start_error",
         ),
@@ -206,26 +206,26 @@ NOTHING = {"spans": [[0, 0], [0, 0]], "truncated": False, "ending": None}
         ([], "failed", "guest_panic"),
     ],
 )
-def test_nothing_that_a_guest_says_keeps_a_run_from_ending(session, guest, head, state, reason):
-    with replaced(answering(guest.token, head)):
+def test_a_run_ends_despite_invalid_guest_replies(session, guest, head, state, reason):
+    with fake_guest(answering(guest.token, head)):
         run = session.start("true", timeout_ms=1000)
         with later(200):
             reconcile(run)
     assert (run["state"], run["reason"], len(run["detail"]) < 400) == (state, reason, True)
 
 
-def test_a_trickle_does_not_put_off_the_timeout(session, guest):
+def test_trickling_output_does_not_delay_the_timeout(session, guest):
     def trickle(request):
-        return {**NOTHING, "spans": [[request.get("offsets", [0])[0], 1], [0, 0]]}
+        return {**NO_OUTPUT, "spans": [[request.get("offsets", [0])[0], 1], [0, 0]]}
 
-    with replaced(answering(guest.token, trickle, b"x")):
+    with fake_guest(answering(guest.token, trickle, b"x")):
         run = session.start("true", timeout_ms=1000)
         with later(40):
             reconcile(run)
     assert run["state"] == "timed_out"
 
 
-def test_a_run_whose_output_cannot_be_stored_says_so(session, settings, tmp_path):
+def test_a_run_whose_output_cannot_be_stored_fails_with_storage_error(session, settings, tmp_path):
     (tmp_path / "file").touch()
     broken = {**settings.STORAGES["default"], "OPTIONS": {"location": tmp_path / "file"}}
     settings.STORAGES = settings.STORAGES | {"default": broken}
@@ -236,11 +236,11 @@ def test_a_run_whose_output_cannot_be_stored_says_so(session, settings, tmp_path
     assert (run["state"], run["reason"]) == ("failed", "storage_error")
 
 
-def test_kimo_keeps_to_the_cap_if_the_guest_does_not(session, guest):
+def test_kimo_caps_output_even_if_the_guest_does_not(session, guest):
     def endless(request):
-        return {**NOTHING, "spans": [[request.get("offsets", [0])[0], 2**21], [0, 0]]}
+        return {**NO_OUTPUT, "spans": [[request.get("offsets", [0])[0], 2**21], [0, 0]]}
 
-    with replaced(answering(guest.token, endless, bytes(2**21))):
+    with fake_guest(answering(guest.token, endless, bytes(2**21))):
         run = session.start("true")
         for _ in range(4):
             reconcile(run)

@@ -1,4 +1,4 @@
-"""The meter by itself, with its clock and Kimo's in the test's hands."""
+"""Tests of the meter in isolation. The tests control both the node's clock and Kimo's."""
 
 import os
 from contextlib import suppress
@@ -15,38 +15,40 @@ POD = RunningCommand("uid/0", "ses-1", 1)
 KIMO_AHEAD_S = 1_000_000
 
 
-class Bench:
+class MeterHarness:
     def __init__(self, path):
-        self.log, self.now, self.ahead_s, self.heard = WriteAheadLog(path), 0.0, KIMO_AHEAD_S, []
+        self.log, self.now, self.ahead_s, self.reports = WriteAheadLog(path), 0.0, KIMO_AHEAD_S, []
         self.restart()
 
     def restart(self, boot="first", **options):
         self.meter = Meter("node-1", self.log, boot, lambda: self.now, **options)
 
-    def see(self, *pods, after_s=1):
+    def observe(self, *pods, after_s=1):
         self.now += after_s
         self.meter.poll(lambda: set(pods)), self.meter.write_log()
 
-    def blink(self):
+    def fail_poll(self):
         with suppress(ZeroDivisionError):
             self.meter.poll(lambda: 1 / 0)
 
     def deliver(self):
-        """Returns the times in its report, by a clock that agreed with the node's at the start."""
+        """Deliver a report and return its intervals, by a clock that agreed with the node's at first."""
         self.meter.deliver(
-            lambda report: self.heard.append(report) or Receipt(*[self.now + self.ahead_s] * 2)
+            lambda report: self.reports.append(report) or Receipt(*[self.now + self.ahead_s] * 2)
         )
-        spans = ((each.since - KIMO_AHEAD_S, each.until - KIMO_AHEAD_S) for each in self.heard[-1].sightings)
+        spans = (
+            (each.since - KIMO_AHEAD_S, each.until - KIMO_AHEAD_S) for each in self.reports[-1].sightings
+        )
         return sorted((round(since), round(until)) for since, until in spans)
 
 
 @pytest.fixture
-def bench(tmp_path):
-    (made := Bench(tmp_path / "node-1.log")).deliver()
+def harness(tmp_path):
+    (made := MeterHarness(tmp_path / "node-1.log")).deliver()
     return made
 
 
-def test_a_log_that_is_cut_anywhere_keeps_each_whole_record_and_takes_more(tmp_path):
+def test_a_truncated_log_keeps_its_whole_records_and_accepts_appends(tmp_path):
     log, records = WriteAheadLog(tmp_path / "log"), [b"[1]", b'["two"]', b"[3]"]
     log.replace(records)
     whole = log.path.read_bytes()
@@ -59,7 +61,7 @@ def test_a_log_that_is_cut_anywhere_keeps_each_whole_record_and_takes_more(tmp_p
             assert len(kept) >= whole[:length].count(b"\n") - 1
 
 
-def test_a_damaged_record_costs_no_other_and_a_later_format_is_refused(tmp_path):
+def test_a_corrupt_record_is_skipped_and_a_newer_format_is_rejected(tmp_path):
     log = WriteAheadLog(tmp_path / "log")
     log.path.write_bytes(b"kimo-meter-log 1\n4c2f32b8 [1]\n4c2f32b8 [7]\n4c2f32b8 [1]")
     assert log.read() == [b"[1]", b"[1]"]
@@ -69,117 +71,123 @@ def test_a_damaged_record_costs_no_other_and_a_later_format_is_refused(tmp_path)
         log.read()
 
 
-def test_a_record_of_format_1_is_read(bench):
+def test_a_record_of_format_1_is_read(harness):
     pod = b'"pod":{"process":"uid/0","owner_id":"ses-1","generation":1}'
     times = b'"offset":{"at":0,"least":1000000,"most":1000000},"since":3,"until":9,"has_ended":false'
     (
-        bench.log.replace(
+        harness.log.replace(
             [b'{"boot":"earlier","offset":null,"runs":[{"id":"a","boot":"earlier",%s,%s}]}' % (pod, times)]
         ),
-        bench.restart(),
+        harness.restart(),
     )
 
-    assert bench.deliver() == [(3, 9)]
+    assert harness.deliver() == [(3, 9)]
 
 
-def test_it_is_on_the_disk_before_it_is_sent_and_leaves_once_acknowledged(bench, monkeypatch):
-    bench.see(POD), bench.see(POD), bench.meter.poll(set)
+def test_usage_is_synced_before_sending_and_removed_once_acknowledged(harness, monkeypatch):
+    harness.observe(POD), harness.observe(POD), harness.meter.poll(set)
     steps, fsync = [], os.fsync
     monkeypatch.setattr(os, "fsync", lambda descriptor: steps.append("sync") or fsync(descriptor))
 
     with pytest.raises(ZeroDivisionError):
-        bench.meter.deliver(lambda _: steps.append("send") or 1 / 0)
+        harness.meter.deliver(lambda _: steps.append("send") or 1 / 0)
     assert steps == ["sync", "send"]
 
-    bench.restart()
-    assert (bench.deliver(), b"ses-1" in bench.log.path.read_bytes(), bench.deliver()) == (
+    harness.restart()
+    assert (harness.deliver(), b"ses-1" in harness.log.path.read_bytes(), harness.deliver()) == (
         [(1, 2)],
         False,
         [],
     )
 
 
-def test_the_log_stays_small_while_kimo_is_away(bench, monkeypatch):
+def test_the_log_stays_small_while_kimo_is_unreachable(harness, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda _: None)
     for _ in range(1000):
-        bench.see(POD)
+        harness.observe(POD)
 
-    assert len(bench.log.read()) <= meter_module.MAX_APPENDED_RECORDS + 1
-    assert (bench.restart(), bench.deliver()) == (None, [(1, 1000)])
+    assert len(harness.log.read()) <= meter_module.MAX_APPENDED_RECORDS + 1
+    assert (harness.restart(), harness.deliver()) == (None, [(1, 1000)])
 
 
-def test_a_long_backlog_goes_in_several_reports(bench, monkeypatch):
+def test_a_long_backlog_goes_in_several_reports(harness, monkeypatch):
     monkeypatch.setattr(meter_module, "MAX_INTERVALS", 2)
     pods = [RunningCommand(str(number), f"ses-{number}", 1) for number in range(5)]
-    bench.see(*pods), bench.see(*pods)
+    harness.observe(*pods), harness.observe(*pods)
 
     for _ in range(3):
-        bench.deliver()
+        harness.deliver()
 
-    assert len({each.subject for report in bench.heard for each in report.sightings}) == 5
-
-
-def test_the_same_process_has_run_while_the_meter_was_down_and_a_restarted_one_may_not_have(bench):
-    bench.see(POD), bench.restart(), bench.blink(), bench.see(POD, after_s=30)
-    bench.restart(), bench.see(RunningCommand("uid/1", "ses-1", 1), after_s=30)
-
-    assert bench.deliver() == [(1, 31), (61, 61)]
+    assert len({each.subject for report in harness.reports for each in report.sightings}) == 5
 
 
-def test_from_another_machine_no_gap_is_bridged(bench):
-    bench.restart(is_on_node=False), bench.deliver()
-    bench.see(POD), bench.see(POD), bench.blink(), bench.see(POD), bench.see(POD, after_s=30)
+def test_meter_downtime_is_counted_only_if_the_same_process_still_runs(harness):
+    harness.observe(POD), harness.restart(), harness.fail_poll(), harness.observe(POD, after_s=30)
+    harness.restart(), harness.observe(RunningCommand("uid/1", "ses-1", 1), after_s=30)
 
-    assert bench.deliver() == [(1, 2), (3, 3), (33, 33)]
-
-
-def test_a_meter_that_cannot_see_says_so(bench):
-    bench.see(), bench.deliver(), bench.blink(), bench.deliver()
-
-    assert [each.can_see for each in bench.heard[-2:]] == [True, False]
+    assert harness.deliver() == [(1, 31), (61, 61)]
 
 
-def test_a_machine_that_slept_is_not_charged_for_its_sleep(bench):
-    bench.see(POD), bench.see(POD, after_s=9)
-    bench.ahead_s += 3600
+def test_a_meter_off_the_node_bridges_no_gap(harness):
+    harness.restart(is_on_node=False), harness.deliver()
+    (
+        harness.observe(POD),
+        harness.observe(POD),
+        harness.fail_poll(),
+        harness.observe(POD),
+        harness.observe(POD, after_s=30),
+    )
 
-    assert bench.deliver() == [(1, 10)]
-    bench.see(POD), bench.see(POD, after_s=5)
-    assert bench.deliver() == [(1, 10), (3611, 3616)]
+    assert harness.deliver() == [(1, 2), (3, 3), (33, 33)]
 
 
-def test_what_was_seen_before_kimo_first_answered_is_placed_unless_the_node_has_rebooted(tmp_path):
+def test_a_failed_poll_is_flagged_in_the_report(harness):
+    harness.observe(), harness.deliver(), harness.fail_poll(), harness.deliver()
+
+    assert [each.can_see for each in harness.reports[-2:]] == [True, False]
+
+
+def test_a_machine_that_slept_is_not_charged_for_its_sleep(harness):
+    harness.observe(POD), harness.observe(POD, after_s=9)
+    harness.ahead_s += 3600
+
+    assert harness.deliver() == [(1, 10)]
+    harness.observe(POD), harness.observe(POD, after_s=5)
+    assert harness.deliver() == [(1, 10), (3611, 3616)]
+
+
+def test_usage_before_the_first_clock_sync_is_reported_unless_the_node_rebooted(tmp_path):
     for boot, placed in [("first", [(1, 2)]), ("second", [])]:
-        bench = Bench(tmp_path / boot)
-        bench.see(POD), bench.see(POD), bench.see(), bench.restart(boot)
+        harness = MeterHarness(tmp_path / boot)
+        harness.observe(POD), harness.observe(POD), harness.observe(), harness.restart(boot)
 
-        assert (bench.deliver(), bench.deliver()) == ([], placed)
-
-
-def test_an_idle_meter_that_restarts_still_knows_the_time(bench):
-    bench.restart(), bench.see(POD), bench.see(POD, after_s=599), bench.restart("second")
-
-    assert bench.deliver() == [(1, 600)]
+        assert (harness.deliver(), harness.deliver()) == ([], placed)
 
 
-def test_two_copies_of_kimo_whose_clocks_differ_a_little_break_no_run(bench):
-    for turn in range(20):
-        bench.ahead_s = KIMO_AHEAD_S + turn % 2 * 0.3
-        bench.see(POD), bench.deliver()
+def test_an_idle_meter_keeps_its_clock_offset_across_a_restart(harness):
+    harness.restart(), harness.observe(POD), harness.observe(POD, after_s=599), harness.restart("second")
 
-    assert bench.deliver() == [(1, 20)]
+    assert harness.deliver() == [(1, 600)]
 
 
-def test_a_disk_that_cannot_be_written_stops_no_report(bench, caplog):
-    bench.log.path = bench.log.path / "no-such-folder" / "log"
-    bench.see(POD), bench.see(POD)
+def test_small_clock_skew_between_replicas_does_not_split_an_interval(harness):
+    for number in range(20):
+        harness.ahead_s = KIMO_AHEAD_S + number % 2 * 0.3
+        harness.observe(POD), harness.deliver()
 
-    assert (bench.deliver(), "cannot be written" in caplog.text) == ([(1, 2)], True)
+    assert harness.deliver() == [(1, 20)]
 
 
-def test_a_look_does_not_wait_for_the_disk(bench, monkeypatch):
-    bench.see(POD)
-    bench.now += 5
-    monkeypatch.setattr(bench.log, "replace", lambda _: bench.meter.poll(lambda: {POD}))
+def test_a_disk_that_cannot_be_written_stops_no_report(harness, caplog):
+    harness.log.path = harness.log.path / "no-such-folder" / "log"
+    harness.observe(POD), harness.observe(POD)
 
-    assert (bench.deliver(), bench.deliver()) == ([(1, 1)], [(1, 6)])
+    assert (harness.deliver(), "cannot be written" in caplog.text) == ([(1, 2)], True)
+
+
+def test_a_poll_does_not_wait_for_the_disk(harness, monkeypatch):
+    harness.observe(POD)
+    harness.now += 5
+    monkeypatch.setattr(harness.log, "replace", lambda _: harness.meter.poll(lambda: {POD}))
+
+    assert (harness.deliver(), harness.deliver()) == ([(1, 1)], [(1, 6)])

@@ -1,4 +1,4 @@
-"""Nodes. The tests play the background processes."""
+"""Tests of nodes. The tests run each reconcile themselves."""
 
 import json
 
@@ -27,7 +27,7 @@ def node(staff, runtime, request):
         current.nodes().cordon(host, cordoned=False)
 
 
-def test_a_cordon_keeps_all_new_work_off_and_lets_the_rest_go_on(api, runtime, node):
+def test_a_cordon_blocks_new_workloads_and_leaves_running_workloads_alone(api, runtime, node):
     assert (node.states(), node["cpu"] >= 1, node["memory_mib"] > 100) == (
         ["provisioning", "ready"],
         True,
@@ -46,12 +46,12 @@ def test_a_cordon_keeps_all_new_work_off_and_lets_the_rest_go_on(api, runtime, n
     runtime.settle(environment, "active")
 
 
-def test_a_drain_gives_notice_and_ends_each_kind_in_its_time(api, staff, runtime, node):
+def test_a_drain_gives_notice_and_ends_each_kind_at_its_deadline(api, staff, runtime, node):
     work = api.session(preemptible=True), api.session(), api.environment(), api.instance()
     for each in work:
         reconcile(each)
     states = ("running", "running", "active", "Running")
-    preemptible, patient, environment, instance = map(runtime.settle, work, states)
+    preemptible, regular, environment, instance = map(runtime.settle, work, states)
 
     def states_after(seconds):
         with later(seconds):
@@ -69,7 +69,7 @@ def test_a_drain_gives_notice_and_ends_each_kind_in_its_time(api, staff, runtime
     assert notices[0]["data"]["evict_at"][:19] == preemptible["evict_at"][:19] == node["notice_until"][:19]
     assert states_after(31) == ["stopping", *states[1:]]
     assert states_after(51)[1:] == ["stopping", "starting", "Failed"]
-    assert {preemptible["state_reason"], patient["state_reason"]} == {"host_maintenance"}
+    assert {preemptible["state_reason"], regular["state_reason"]} == {"host_maintenance"}
     assert "drained" in instance["reason"]
     assert "drained" in environment.trace()[-1]["reason"]
     runtime.reconcile_until(node, lambda: states_after(0) and node["state"] == "maintenance")
@@ -86,7 +86,7 @@ def test_a_drain_gives_notice_and_ends_each_kind_in_its_time(api, staff, runtime
 
 
 @on_kubernetes
-def test_health_and_kubectl_are_followed(staff, runtime, stand_in):
+def test_node_state_follows_its_ready_condition_and_kubectl_cordon(staff, runtime, stand_in):
     kubectl, name = stand_in.kubectl, "paper"
 
     def report(ready):
@@ -96,7 +96,7 @@ def test_health_and_kubectl_are_followed(staff, runtime, stand_in):
         kubectl("patch", "node", name, "--subresource=status", "-p", json.dumps(status))
         return runtime.node(staff, name)["state"]
 
-    # With no room for a pod, so that nothing is scheduled on it.
+    # The node has no capacity, so that nothing is scheduled on it.
     kubectl(
         "create", "-f-", stdin=json.dumps({"apiVersion": "v1", "kind": "Node", "metadata": {"name": name}})
     )
@@ -125,7 +125,7 @@ def test_health_and_kubectl_are_followed(staff, runtime, stand_in):
     assert node.states()[-3:] == ["ready", "unhealthy", "retired"]
 
 
-def test_old_news_of_a_failure_ends_no_session(api, runtime, node):
+def test_a_stale_node_problem_ends_no_session(api, runtime, node):
     session = runtime.session(api)
     Node.objects.update(state="unhealthy", problem="Before an outage", problem_since=timezone.now())
     with later(60):
@@ -139,7 +139,7 @@ def test_old_news_of_a_failure_ends_no_session(api, runtime, node):
 
 
 @on_local
-def test_what_was_asked_in_an_outage_is_applied_after_it(staff, runtime, node, settings, tmp_path):
+def test_a_cordon_requested_during_an_outage_is_applied_afterwards(staff, runtime, node, settings, tmp_path):
     socket, settings.NODE_SOCKET = settings.NODE_SOCKET, tmp_path / "absent"
     current.workloads.cache_clear()
     assert expect(staff.post("nodes/local:cordon"), 200)["state"] == "cordoned"

@@ -1,4 +1,4 @@
-"""Pools on real pods, with each step taken by hand."""
+"""Tests of warm pools on real pods. The tests run each reconcile themselves."""
 
 import time
 from contextlib import suppress
@@ -41,7 +41,7 @@ def pod_of(spare_id):
     return pod
 
 
-def test_a_new_project_claims_its_first_environment_in_one_flip(api, runtime):
+def test_a_new_project_claims_its_first_environment_in_one_transition(api, runtime):
     template = api.template(name="a", pool_size=1, pool_for="environments")
     (spare,) = runtime.fill_pools(1)
     assert api.read(f"templates/{template['id']}")["spares"] == 1
@@ -78,11 +78,11 @@ def test_a_claimed_instance_records_every_phase_and_has_its_spares_flag_and_port
     assert runtime.settle(instance, "Running").pods()[0]["project"] == instance["project"]
     instance.delete()
     runtime.settle(instance, "Deleted")
-    assert spare not in runtime.fill_pools(1), "A used one never goes back"
+    assert spare not in runtime.fill_pools(1), "A claimed spare never goes back"
 
 
 @both_kinds
-def test_callers_at_once_never_get_the_same_spare(api, runtime, kind):
+def test_concurrent_callers_never_get_the_same_spare(api, runtime, kind):
     api.template(name="a", pool_size=3, pool_for=kind)
     ready = runtime.fill_pools(3)
     bodies = [{"team": str(n)} if kind == "instances" else {} for n in range(8)]
@@ -92,7 +92,7 @@ def test_callers_at_once_never_get_the_same_spare(api, runtime, kind):
 
 
 @on_local
-def test_what_a_spare_cannot_be_starts_cold_and_a_refusal_spends_none(api, runtime):
+def test_an_incompatible_request_starts_cold_and_a_rejected_request_uses_no_spare(api, runtime):
     api.template(name="a", pool_size=1, pool_for="environments")
     ready = runtime.fill_pools(1)
     cold = [api.environment(template="a", name="taken", env={"A": "1"}), api.instance(template="a")]
@@ -123,7 +123,7 @@ def test_a_spare_that_is_deleted_or_crashes_is_never_handed_out(api, runtime, ki
     with suppress(httpx.TransportError):
         call(pod_of(crashed), "/exit")
     eventually(lambda: pod_of(crashed).restarts and pod_of(crashed).serving)
-    assert start(api, kind)["start"] == "cold", "Even though no watcher has told of it"
+    assert start(api, kind)["start"] == "cold", "No watcher needs to have reported the loss"
     assert not runtime.fill_pools(2) & lost
     for spare in lost:
         eventually(lambda spare=spare: not runtime.leftovers(spare))
@@ -147,12 +147,12 @@ def test_a_new_version_leaves_instances_alone_and_replaces_the_spares(api, runti
     running[0].do("restart")
     assert call(runtime.pod(runtime.settle(running[0], "Running"))).json()["env"]["VERSION"] == "1"
     eventually(lambda: not runtime.leftovers(old_spare))
-    tend_pools()  # A pool goes in the round after its last spare.
+    tend_pools()  # A pool is deleted in the reconcile after the one that deletes its last spare.
     assert not Pool.objects.filter(template=old["id"]).exists()
 
 
 @on_local
-def test_a_spare_that_is_claimed_while_it_is_looked_at_keeps_its_pod(api, runtime):
+def test_a_spare_that_is_claimed_during_its_reconcile_keeps_its_pod(api, runtime):
     api.template(name="a", pool_size=1, pool_for="instances")
     runtime.fill_pools(1)
     stale, instance = spares().get(), api.instance(template="a")
@@ -173,7 +173,7 @@ def test_the_sweep_leaves_spares_alone_and_finds_a_lost_one(api, runtime, sweep,
 
 
 @on_local
-def test_a_pool_whose_spares_cannot_start_says_why_and_slows_down(api, runtime):
+def test_a_pool_whose_spares_cannot_start_reports_why_and_backs_off(api, runtime):
     template = api.template(pool_size=3, pool_for="instances", command="exit 4")
     eventually(lambda: tend_pools() or sum(pod.crash_looping for pod in current.workloads().list()) == 3)
     with later(61):
@@ -185,7 +185,7 @@ def test_a_pool_whose_spares_cannot_start_says_why_and_slows_down(api, runtime):
 
 
 @on_local
-def test_spares_that_start_and_then_die_slow_the_pool_down_until_one_lasts(api, runtime):
+def test_a_pool_whose_spares_crash_backs_off_until_a_spare_stays_up(api, runtime):
     path = f"templates/{api.template(pool_size=2, pool_for='instances')['id']}"
     for spare in runtime.fill_pools(2):
         with suppress(httpx.TransportError):
@@ -217,15 +217,15 @@ def test_a_spare_from_before_a_change_of_settings_is_not_handed_out(api, runtime
 @on_local
 def test_a_claim_in_the_instant_of_closing_is_refused_and_undone(api, runtime, monkeypatch):
     api.template(name="a", pool_size=1, pool_for="instances")
-    ready, inspect = runtime.fill_pools(1), lifecycle._verify_spare
+    ready, verify_spare = runtime.fill_pools(1), lifecycle._verify_spare
     api.patch("projects/default", json={"closes_at": time.time() + 600})
     with later(0) as clock:
-        monkeypatch.setattr(lifecycle, "_verify_spare", lambda *args: clock.shift(601) or inspect(*args))
+        monkeypatch.setattr(lifecycle, "_verify_spare", lambda *args: clock.shift(601) or verify_spare(*args))
         expect(api.post("instances", json={"template": "a", "team": "alpha"}), 403)
     assert (runtime.fill_pools(1), Counter.objects.count()) == (ready, 0)
 
 
-def test_spares_that_cannot_be_cleared_away_do_not_pile_up(api):
+def test_spares_that_cannot_be_deleted_do_not_accumulate(api):
     api.template(pool_size=2, pool_for="environments")
     for _ in range(10):
         run_due("pool")
@@ -233,7 +233,7 @@ def test_spares_that_cannot_be_cleared_away_do_not_pile_up(api):
     assert Spare.objects.count() == 5
 
 
-def test_refills_at_once_make_no_more_than_the_size_and_wait_behind_real_starts(api, monkeypatch):
+def test_concurrent_refills_keep_to_the_pool_size_and_yield_to_cold_starts(api, monkeypatch):
     api.template(name="a", pool_size=5, pool_for="instances")
     api.instance(template="a")
     run_due("pool"), run_due("pool")
@@ -245,7 +245,7 @@ def test_refills_at_once_make_no_more_than_the_size_and_wait_behind_real_starts(
 
 
 @on_local
-def test_a_spare_whose_row_is_being_written_is_still_claimed(api, runtime, monkeypatch):
+def test_a_spare_whose_row_is_locked_is_still_claimed(api, runtime, monkeypatch):
     name = api.create("templates", name="a", pool_size=1)["name"]
     runtime.fill_pools(1)
     with psycopg.connect(**connection.get_connection_params()) as reconciler:

@@ -1,4 +1,4 @@
-"""What both runtimes must do alike."""
+"""Tests of the behaviour that both runtimes must share."""
 
 import asyncio
 import json
@@ -43,7 +43,7 @@ def spec(owner, *command, **fields):
     return PodSpec(command=command or ("sleep", "600"), **defaults | fields)
 
 
-def until(ref, condition):
+def wait_for_pod(ref, condition):
     pods = lambda: current.workloads().list(ref.owner.id)  # noqa: E731
     return eventually(lambda: next(pod for pod in pods() if pod.ref == ref and condition(pod)))
 
@@ -52,7 +52,7 @@ def run(job, phase=Phase.SUCCEEDED):
     """Run a pod to its end, and return its output."""
     workloads = current.workloads()
     workloads.create(replace(job, restart=False))
-    pod = until(job.ref, lambda pod: pod.ended)
+    pod = wait_for_pod(job.ref, lambda pod: pod.ended)
     output = workloads.logs(pod, 1000)
     assert pod.phase == phase, output
     workloads.delete(pod, force=True)
@@ -65,17 +65,17 @@ def in_workspace(owner, script, revision=1):
 
 
 def test_a_pod_is_ready_when_its_port_answers(workloads, owner):
-    wanted = spec(owner, *SERVER, ports=(PodPort("web", 8000),), probe=Probe("web", "/"))
-    workloads.create(wanted)
-    pod = until(wanted.ref, lambda pod: pod.serving)
+    pod_spec = spec(owner, *SERVER, ports=(PodPort("web", 8000),), probe=Probe("web", "/"))
+    workloads.create(pod_spec)
+    pod = wait_for_pod(pod_spec.ref, lambda pod: pod.serving)
     assert httpx.get(f"http://{pod.ip}:{pod.ports['web']}/", **PLAIN).status_code == 200
     assert (pod.restarts, pod.phase, bool(pod.node)) == (0, Phase.RUNNING, True)
     assert workloads.list("tst-other") == []
 
 
-def test_readiness_is_lost_and_found(workloads, owner):
+def test_readiness_is_lost_and_regained_without_a_restart(workloads, owner):
     script = 'cd /tmp; (touch ok; sleep 3; rm ok; sleep 3; touch ok) & exec "$@"'
-    wanted = spec(
+    pod_spec = spec(
         owner,
         "sh",
         "-c",
@@ -85,46 +85,46 @@ def test_readiness_is_lost_and_found(workloads, owner):
         ports=(PodPort("web", 8080),),
         probe=Probe("web", "/ok", 1, 1),
     )
-    workloads.create(wanted)
+    workloads.create(pod_spec)
     for ready in (True, False, True):
-        assert until(wanted.ref, lambda pod, ready=ready: pod.ready is ready).restarts == 0
+        assert wait_for_pod(pod_spec.ref, lambda pod, ready=ready: pod.ready is ready).restarts == 0
 
 
-def test_creators_agree_on_one_pod(workloads, owner):
+def test_concurrent_creates_make_one_pod(workloads, owner):
     assert at_once(*[lambda: workloads.create(spec(owner, secret_env={"A": "b"}))] * 5) == [None] * 5
     workloads.create(spec(owner, ref=PodRef(owner, generation=2)))
     assert [pod.ref.generation for pod in workloads.list()] == [1]
 
 
 def test_a_late_delete_does_not_hit_the_next_pod(workloads, owner):
-    wanted = spec(owner)
-    workloads.create(wanted)
-    first = until(wanted.ref, lambda pod: pod.ready)
+    pod_spec = spec(owner)
+    workloads.create(pod_spec)
+    first = wait_for_pod(pod_spec.ref, lambda pod: pod.ready)
     workloads.delete(first)
     eventually(lambda: not workloads.list())
     workloads.delete(first)
-    workloads.create(wanted)
+    workloads.create(pod_spec)
     workloads.delete(first, force=True)
     (second,) = workloads.list()
     assert second.uid != first.uid
     assert not second.ended_or_terminating
 
 
-def test_a_command_gets_sigterm_and_then_its_grace(workloads, owner):
-    wanted = spec(
+def test_a_command_gets_sigterm_and_then_its_grace_period(workloads, owner):
+    pod_spec = spec(
         owner, "sh", "-c", "trap 'echo asked' TERM; echo up; while :; do sleep 0.1; done", grace_s=3
     )
-    workloads.create(wanted)
-    pod = until(wanted.ref, lambda pod: "up" in workloads.logs(pod, 9))
+    workloads.create(pod_spec)
+    pod = wait_for_pod(pod_spec.ref, lambda pod: "up" in workloads.logs(pod, 9))
     workloads.delete(pod)
-    assert until(wanted.ref, lambda pod: "asked" in workloads.logs(pod, 9)).terminating_since
+    assert wait_for_pod(pod_spec.ref, lambda pod: "asked" in workloads.logs(pod, 9)).terminating_since
     eventually(lambda: not workloads.list())
 
 
 def test_a_crash_loop_keeps_its_exit_code_and_output(workloads, owner):
-    wanted = spec(owner, "sh", "-c", "echo first; echo broken >/dev/stderr; exit 3")
-    workloads.create(wanted)
-    pod = until(wanted.ref, lambda pod: pod.reason == "CrashLoopBackOff")
+    pod_spec = spec(owner, "sh", "-c", "echo first; echo broken >/dev/stderr; exit 3")
+    workloads.create(pod_spec)
+    pod = wait_for_pod(pod_spec.ref, lambda pod: pod.reason == "CrashLoopBackOff")
     assert (pod.crash_looping, pod.exit_code, pod.ended_or_terminating) == (True, 3, False)
     assert workloads.logs(pod, 1) == "broken\n"
 
@@ -142,8 +142,8 @@ def follow(pod, lines=None, after=0, count=100):
 
 
 def test_a_followed_log_ends_with_its_pod_and_resumes_at_any_cursor(workloads, owner):
-    workloads.create(wanted := spec(owner, "printf", r"same\nsame\n\nunfinished", restart=False))
-    pod = until(wanted.ref, lambda pod: pod.ended)
+    workloads.create(pod_spec := spec(owner, "printf", r"same\nsame\n\nunfinished", restart=False))
+    pod = wait_for_pod(pod_spec.ref, lambda pod: pod.ended)
     lines = follow(pod)
     assert [text for _, text in lines] == [b"same", b"same", b"", b"unfinished"]
     assert [follow(pod, after=cursor) for cursor, _ in lines] == [lines[1:], lines[2:], lines[3:], []]
@@ -154,48 +154,55 @@ def test_a_followed_log_ends_with_its_pod_and_resumes_at_any_cursor(workloads, o
 
 
 def test_a_followed_log_has_the_run_before_a_restart(workloads, owner):
-    workloads.create(wanted := spec(owner, "echo", "crashed"))
-    pod = until(wanted.ref, lambda pod: pod.reason == "CrashLoopBackOff")
+    workloads.create(pod_spec := spec(owner, "echo", "crashed"))
+    pod = wait_for_pod(pod_spec.ref, lambda pod: pod.reason == "CrashLoopBackOff")
     assert [text for _, text in follow(pod, count=2)] == [b"crashed"] * 2
 
 
 @on_kubernetes
-def test_a_silent_log_is_let_go_so_that_it_can_be_opened_again(workloads, owner, monkeypatch):
+def test_following_a_silent_log_times_out(workloads, owner, monkeypatch):
     monkeypatch.setattr("environments.runtime.kubernetes.client.LOG_SILENCE_S", 1)
-    workloads.create(wanted := spec(owner, "sh", "-c", "echo up; printf half; sleep 100"))
-    pod = until(wanted.ref, lambda pod: "half" in workloads.logs(pod, 9))
+    workloads.create(pod_spec := spec(owner, "sh", "-c", "echo up; printf half; sleep 100"))
+    pod = wait_for_pod(pod_spec.ref, lambda pod: "half" in workloads.logs(pod, 9))
     assert [text for _, text in follow(pod)] == [b"up"]
 
 
-def test_too_much_memory_is_named(workloads, owner):
+def test_an_out_of_memory_kill_is_reported(workloads, owner):
     greedy = "import time; held = b'x' * 120 * 2**20; time.sleep(20)"
-    wanted = spec(owner, "python3", "-c", greedy, limits=Limits(0.1, 48, 64), restart=False)
-    workloads.create(wanted)
-    assert "out of memory" in until(wanted.ref, lambda pod: pod.ended).describe_status()
+    pod_spec = spec(owner, "python3", "-c", greedy, limits=Limits(0.1, 48, 64), restart=False)
+    workloads.create(pod_spec)
+    assert "out of memory" in wait_for_pod(pod_spec.ref, lambda pod: pod.ended).describe_status()
 
 
-def test_too_much_cpu_is_named(workloads, owner):
-    wanted = spec(owner, limits=Limits(1000, 64, 64))
-    workloads.create(wanted)
+def test_an_unschedulable_cpu_request_is_reported(workloads, owner):
+    pod_spec = spec(owner, limits=Limits(1000, 64, 64))
+    workloads.create(pod_spec)
     assert (
-        "Insufficient cpu" in until(wanted.ref, lambda pod: pod.reason == "Unschedulable").describe_status()
+        "Insufficient cpu"
+        in wait_for_pod(pod_spec.ref, lambda pod: pod.reason == "Unschedulable").describe_status()
     )
 
 
 @needs_containers
-def test_text_reaches_the_command_as_it_is_and_nothing_of_kimos_does(workloads, owner):
-    awkward = "$(HOME) $$ $HOME `id` 'a' \"b\" \\n\né"
+def test_arguments_and_env_arrive_verbatim_and_kimos_env_does_not_leak(workloads, owner):
+    special_text = "$(HOME) $$ $HOME `id` 'a' \"b\" \\n\né"
     show = "import json, os, sys; print(json.dumps([sys.argv[1], dict(os.environ), os.getuid()]))"
     job = spec(
-        owner, "python3", "-c", show, awkward, env={"A": awkward, "B": "plain"}, secret_env={"B": awkward}
+        owner,
+        "python3",
+        "-c",
+        show,
+        special_text,
+        env={"A": special_text, "B": "plain"},
+        secret_env={"B": special_text},
     )
     argument, env, uid = json.loads(run(job))
-    assert argument == env["A"] == env["B"] == awkward
+    assert argument == env["A"] == env["B"] == special_text
     assert not [name for name in env if name.startswith(("KIMO", "DJANGO", "KUBECONFIG", "PYTEST"))]
     assert uid != 0
 
 
-def test_the_watch_tells_of_a_pods_whole_life(workloads, owner):
+def test_the_watch_reports_a_pods_readiness_and_deletion(workloads, owner):
     with closing(workloads.watch()) as notices:
         assert next(notices).is_resync
         workloads.create(spec(owner))
@@ -243,7 +250,7 @@ def test_prune_and_remove_follow_no_link(runtime, owner):
 def test_an_exec_shares_the_pods_files_and_variables_and_may_leave_a_daemon(workloads, owner):
     main = spec(owner, "sh", "-c", "echo main >/tmp/a; sleep 600", env={"A": "1"}, allows_exec=True)
     workloads.create(main)
-    pod = until(main.ref, lambda pod: pod.ready)
+    pod = wait_for_pod(main.ref, lambda pod: pod.ready)
 
     def shell(script, line=""):
         return workloads.execute(pod, ["sh", "-c", script], line)
@@ -259,7 +266,7 @@ def test_an_exec_shares_the_pods_files_and_variables_and_may_leave_a_daemon(work
     assert BUNDLE_MISSING.search(workloads.execute(pod, ["/no/program"], "").output)
 
     workloads.freeze(pod)
-    until(main.ref, lambda pod: pod.frozen)
+    wait_for_pod(main.ref, lambda pod: pod.frozen)
     workloads.thaw(pod, 0.1)
-    assert until(main.ref, lambda pod: not pod.frozen).uid == workloads.list(node=pod.node)[0].uid
+    assert wait_for_pod(main.ref, lambda pod: not pod.frozen).uid == workloads.list(node=pod.node)[0].uid
     assert shell("true").succeeded

@@ -1,4 +1,4 @@
-"""What only the Kubernetes runtime has."""
+"""Tests of behaviour that only the Kubernetes runtime has."""
 
 import json
 import socket
@@ -42,7 +42,7 @@ def proxy(runtime, settings):
         yield proxy
 
 
-def objects(runtime, kind, environment):
+def owned_objects(runtime, kind, environment):
     return runtime.namespace.get(kind, f"-lkimo.dev/owner={environment.id}")
 
 
@@ -52,8 +52,8 @@ def test_a_pod_is_locked_down_and_its_secrets_are_elsewhere(api, runtime):
         api.environment({"ports": PORTS}, secret_env={"TOKEN": "hush-hush"}), "active"
     )
     (pod,), (policy,) = (
-        objects(runtime, "pods", environment),
-        objects(runtime, "networkpolicies", environment),
+        owned_objects(runtime, "pods", environment),
+        owned_objects(runtime, "networkpolicies", environment),
     )
     assert "hush-hush" not in json.dumps(pod)
     assert pod["spec"]["automountServiceAccountToken"] is False
@@ -75,18 +75,20 @@ def test_policy_and_secrets_follow_changes_and_go_with_the_environment(api, runt
     environment = runtime.settle(
         api.environment({"egress": True}, secret_env={"TOKEN": "hush-hush"}), "active"
     )
-    dns, addresses = objects(runtime, "networkpolicies", environment)[0]["spec"]["egress"]
+    dns, addresses = owned_objects(runtime, "networkpolicies", environment)[0]["spec"]["egress"]
     assert {port["port"] for port in dns["ports"]} == {53}
     assert {"ipBlock": {"cidr": "169.254.20.10/32"}} in dns["to"]
     assert {"10.0.0.0/8", "169.254.0.0/16"} <= set(addresses["to"][0]["ipBlock"]["except"])
     environment.patch(template=api.template()["name"], secret_env={})
     environment.do("restart")
     runtime.settle(environment, "active")
-    assert "egress" not in objects(runtime, "networkpolicies", environment)[0]["spec"]
-    eventually(lambda: [secret.get("data") for secret in objects(runtime, "secrets", environment)] == [None])
+    assert "egress" not in owned_objects(runtime, "networkpolicies", environment)[0]["spec"]
+    eventually(
+        lambda: [secret.get("data") for secret in owned_objects(runtime, "secrets", environment)] == [None]
+    )
     environment.delete()
     runtime.settle(environment, "deleted")
-    eventually(lambda: not objects(runtime, "pods,networkpolicies,secrets", environment))
+    eventually(lambda: not owned_objects(runtime, "pods,networkpolicies,secrets", environment))
 
 
 @on_kubernetes
@@ -95,16 +97,16 @@ def test_a_start_that_comes_late_does_not_bring_back_an_old_policy(api, runtime,
     environment.do("restart")
     runtime.lose_pod(environment)
 
-    def overtaken(spec):
+    def create_after_newer_start(spec):
         monkeypatch.undo()
         environment.patch(template=api.template()["name"])
         environment.do("suspend"), environment.do("wake")
         runtime.settle(environment, "active")
         workloads.create(spec)
 
-    monkeypatch.setattr(workloads, "create", overtaken)
+    monkeypatch.setattr(workloads, "create", create_after_newer_start)
     reconcile(environment.id, "test")
-    assert "egress" not in objects(runtime, "networkpolicies", environment)[0]["spec"]
+    assert "egress" not in owned_objects(runtime, "networkpolicies", environment)[0]["spec"]
 
 
 @on_kubernetes
@@ -139,12 +141,12 @@ def test_a_full_quota_is_named_and_waited_out(api, runtime):
 
 
 @on_kubernetes
-def test_a_helper_that_its_node_turns_away_is_made_again(api, runtime, monkeypatch):
+def test_a_helper_pod_that_its_node_rejects_is_recreated(api, runtime, monkeypatch):
     monkeypatch.setattr(pod_actions, "REPLACE_ENDED_AFTER", timedelta(0))
     create = current.workloads().create
 
-    def rejected(spec):
-        """With the status that a kubelet writes when it has no room after all."""
+    def create_rejected(spec):
+        """Create the pod with the status that a kubelet writes when it has no room after all."""
         monkeypatch.setattr(current.workloads(), "create", create)
         pod = manifests.pod(spec, current.workloads().config)
         pod["spec"]["schedulerName"] = "none"
@@ -152,11 +154,11 @@ def test_a_helper_that_its_node_turns_away_is_made_again(api, runtime, monkeypat
         status = json.dumps({"status": {"phase": "Failed", "reason": "OutOfcpu"}})
         runtime.namespace.kubectl("patch", "pod", spec.ref.name, "--subresource=status", "-p", status)
 
-    monkeypatch.setattr(current.workloads(), "create", rejected)
+    monkeypatch.setattr(current.workloads(), "create", create_rejected)
     assert runtime.settle(api.environment(), "active").states() == ["starting", "active"]
 
 
-def test_what_a_container_runtime_says_of_a_command_that_cannot_start():
+def test_container_start_errors_are_described_and_classified():
     """The stand-in node has no such runtime, so these statuses are written out."""
 
     def pod(**container):
@@ -179,8 +181,8 @@ def test_what_a_container_runtime_says_of_a_command_that_cannot_start():
 
 
 @pytest.fixture
-def unanswered(tmp_path):
-    """A kubeconfig for a server that never answers."""
+def unresponsive_kubeconfig(tmp_path):
+    """Yield the path of a kubeconfig for a server that never responds."""
     with socket.create_server(("127.0.0.1", 0)) as silent:
         cluster = {"name": "a", "cluster": {"server": f"http://127.0.0.1:{silent.getsockname()[1]}"}}
         context = {"name": "a", "context": {"cluster": "a"}}
@@ -189,16 +191,16 @@ def unanswered(tmp_path):
         yield str(tmp_path / "config")
 
 
-def test_a_silent_api_server_holds_up_one_caller_at_a_time(unanswered, monkeypatch):
+def test_a_silent_api_server_holds_up_one_caller_at_a_time(unresponsive_kubeconfig, monkeypatch):
     monkeypatch.setattr(client, "READ_TIMEOUT_S", 2)
-    call = partial(client.KubernetesClient(unanswered).call, "GET", "/api")
+    call = partial(client.KubernetesClient(unresponsive_kubeconfig).call, "GET", "/api")
     outcomes = [*at_once(call), *at_once(*[call] * 6)]
     assert Counter(map(type, outcomes)) == {client.KubernetesTimeout: 2, RuntimeUnavailable: 5}
 
 
-def test_logs_that_a_dead_node_never_sends_turn_no_other_caller_away(unanswered, monkeypatch):
+def test_a_log_read_that_times_out_does_not_fail_other_calls_fast(unresponsive_kubeconfig, monkeypatch):
     monkeypatch.setattr(client, "READ_TIMEOUT_S", 0.3)
-    workloads = KubernetesWorkloads(ClusterConfig("a", "b", "c", "d", kubeconfig=unanswered))
+    workloads = KubernetesWorkloads(ClusterConfig("a", "b", "c", "d", kubeconfig=unresponsive_kubeconfig))
     pod = Pod(ref=PodRef(Owner("session", "a", "")), uid="1", created_at=timezone.now())
     logs = partial(workloads.logs, pod, 1)
     assert set(map(type, [*at_once(logs), *at_once(logs, logs, workloads.list)])) == {
@@ -229,7 +231,7 @@ def test_a_pod_that_the_cluster_refuses_fails_the_environment(api, runtime, sett
 @pytest.mark.parametrize(
     ("image", "cause"), [("nowhere/nothing:1", "ErrImagePull|BackOff"), ("NO:NO:", "Invalid")]
 )
-def test_a_wrong_image_fails_until_it_is_mended_and_retried(api, runtime, image, cause):
+def test_a_wrong_image_fails_until_it_is_fixed_and_retried(api, runtime, image, cause):
     environment = runtime.settle(api.environment({"image": image}), "failed")
     assert image in environment["reason"]
     assert any(word in environment["reason"] for word in cause.split("|"))
@@ -261,7 +263,7 @@ def test_a_private_image_needs_its_login(api, runtime, stand_in, tmp_path):
         definition = {"image": image, "command": [], "files": {"index.html": "hello"}}
         assert "401" in runtime.settle(api.environment(definition), "failed")["reason"]
         environment = runtime.settle(api.environment({**definition, "registry_auth": login}), "active")
-    assert login["password"] not in json.dumps(objects(runtime, "pods", environment))
+    assert login["password"] not in json.dumps(owned_objects(runtime, "pods", environment))
 
 
 @on_kubernetes
@@ -275,7 +277,7 @@ def test_helpers_and_apps_need_no_more_than_busybox(api, runtime, settings, busy
 
 
 @on_kubernetes
-def test_an_api_server_that_answers_500_flips_nothing(api, runtime, proxy):
+def test_an_api_server_that_answers_500_changes_no_state(api, runtime, proxy):
     active, starting = runtime.settle(api.environment(), "active"), api.environment()
     before = list(Environment.objects.order_by("pk").values())
     with proxy.failing("error"):
@@ -306,7 +308,7 @@ def test_the_pods_view_is_one_list_call(api, runtime, proxy):
 
 @on_kubernetes
 def test_kimo_uses_every_verb_of_its_role(api, runtime, proxy):
-    """That it needs no other is shown by every test, since they all run under this Role."""
+    """Every test runs under this Role, so the other tests show that Kimo needs no further verb."""
     environment = runtime.settle(api.environment(), "active")
     api.read(f"{environment.path}/logs")
     with closing(current.workloads().watch()) as notices:

@@ -1,4 +1,4 @@
-"""A new pod's check is tried ahead of its kubelet, which has the last word."""
+"""Tests of the prober, which checks a new pod's readiness ahead of the kubelet and then defers to it."""
 
 import socket
 import struct
@@ -20,16 +20,16 @@ from tests.support.needs import on_kubernetes
 from tests.support.waiting import eventually
 
 WEB = (PodPort("web", 8000),)
-SITE = manifests.ClusterConfig("here", "kimo", "claim", "helper")
-FOR_EVER = f"0/then {2**40}"
+CLUSTER_CONFIG = manifests.ClusterConfig("here", "kimo", "claim", "helper")
+UNEXPIRED_PASS = f"0/then {2**40}"
 
 
-def waiting_pod(note="none", ports=WEB, age_s=0, **main):
-    pod = manifests.pod(spec(Owner("test", "tst-1", ""), ports=ports, probe=Probe("web")), SITE)
+def waiting_pod(early_pass="none", ports=WEB, age_s=0, **main):
+    pod = manifests.pod(spec(Owner("test", "tst-1", ""), ports=ports, probe=Probe("web")), CLUSTER_CONFIG)
     began = (datetime.now(UTC) - timedelta(seconds=age_s)).isoformat()
     pod["metadata"] |= {"uid": new_id("uid"), "creationTimestamp": began}
-    if manifests.EARLY_PASS in (notes := pod["metadata"]["annotations"]):
-        notes[manifests.EARLY_PASS] = note
+    if manifests.EARLY_PASS in (annotations := pod["metadata"]["annotations"]):
+        annotations[manifests.EARLY_PASS] = early_pass
     running = {"name": "main", "ready": False, "restartCount": 0, "state": {"running": {"startedAt": began}}}
     unready = {"type": "Ready", "status": "False", "lastTransitionTime": "then"}
     status = {"phase": "Running", "podIP": "127.0.0.1", "conditions": [unready]}
@@ -64,29 +64,29 @@ def reset(connection):
 @on_kubernetes
 def test_a_new_pod_serves_before_its_kubelet_probes_again_and_only_once_it_listens(runtime):
     late = ("sh", "-c", 'sleep 1; echo listening; exec "$@"', "-", *SERVER)
-    wanted = spec(Owner("test", new_id("tst"), "prj-1"), *late, ports=WEB, probe=Probe("web", None, 300))
+    pod_spec = spec(Owner("test", new_id("tst"), "prj-1"), *late, ports=WEB, probe=Probe("web", None, 300))
     with closing((workloads := current.workloads()).watch()) as notices:
-        next(notices), workloads.create(wanted)
+        next(notices), workloads.create(pod_spec)
         pod = next(pod for _, notice in zip(range(15), notices) for pod in notice.pods if pod.serving)  # noqa: B905
     assert "listening" in workloads.logs(pod, 9)
-    assert workloads.list(wanted.ref.owner.id)[0].serving
-    (seen,) = runtime.namespace.get("pods", f"-lkimo.dev/owner={wanted.ref.owner.id}")
+    assert workloads.list(pod_spec.ref.owner.id)[0].serving
+    (seen,) = runtime.namespace.get("pods", f"-lkimo.dev/owner={pod_spec.ref.owner.id}")
     assert not seen["status"]["containerStatuses"][0]["ready"]
 
 
-def test_a_pass_counts_only_for_its_own_wait():
-    assert read_pod(waiting_pod(FOR_EVER)).serving
-    disowned, with_service, gated = (waiting_pod(FOR_EVER) for _ in range(3))
-    disowned["status"]["conditions"][0]["lastTransitionTime"] = "later"
+def test_an_early_pass_counts_only_for_the_unready_period_that_it_names():
+    assert read_pod(waiting_pod(UNEXPIRED_PASS)).serving
+    superseded, with_service, gated = (waiting_pod(UNEXPIRED_PASS) for _ in range(3))
+    superseded["status"]["conditions"][0]["lastTransitionTime"] = "later"
     with_service["status"]["containerStatuses"].append({"name": "service-db", "ready": False})
     gated["spec"]["readinessGates"] = [{"conditionType": "another's"}]
     others = [
         *map(waiting_pod, ["none", "0/then 5", "0/then nonsense"]),
-        waiting_pod(FOR_EVER, restartCount=1),
-        waiting_pod(FOR_EVER, state={"terminated": {"exitCode": 1}}),
-        waiting_pod(FOR_EVER, ports=(*WEB, PodPort("raw", 9000, public=True))),
+        waiting_pod(UNEXPIRED_PASS, restartCount=1),
+        waiting_pod(UNEXPIRED_PASS, state={"terminated": {"exitCode": 1}}),
+        waiting_pod(UNEXPIRED_PASS, ports=(*WEB, PodPort("raw", 9000, public=True))),
     ]
-    assert not any(read_pod(each).ready for each in (disowned, with_service, gated, *others))
+    assert not any(read_pod(each).ready for each in (superseded, with_service, gated, *others))
 
 
 @pytest.mark.parametrize(
@@ -102,43 +102,43 @@ def test_a_pass_counts_only_for_its_own_wait():
         ("tcpSocket", reset, False),
     ],
 )
-def test_only_a_clear_answer_passes(kind, serve, passes):
+def test_only_an_unambiguous_probe_response_passes(kind, serve, passes):
     with listening(serve) as port:
         assert readiness_prober.passes("127.0.0.1", {kind: {"port": port, "path": "/"}}) is passes
 
 
 @pytest.fixture
-def team(monkeypatch):
-    """Of one scout, for whom every check passes. It keeps what it would write."""
+def prober(monkeypatch):
+    """Yield a one-thread prober whose checks all pass, and which records its writes in `annotations`."""
     for name, value in {"MAX_THREADS": 1, "MARGIN_S": -1, "passes": lambda *_: True}.items():
         monkeypatch.setattr(readiness_prober, name, value)
-    notes = []
+    annotations = []
     client = SimpleNamespace(
-        merge_patch=lambda _, patch: notes.extend(patch["metadata"]["annotations"].values())
+        merge_patch=lambda _, patch: annotations.extend(patch["metadata"]["annotations"].values())
     )
-    with closing(readiness_prober.ReadinessProber(client, "pods")) as team:
-        team.notes = notes
-        yield team
+    with closing(readiness_prober.ReadinessProber(client, "pods")) as prober:
+        prober.annotations = annotations
+        yield prober
 
 
-def rest(team):
-    assert team._slots.acquire(timeout=30)
-    team._slots.release()
+def wait_until_idle(prober):
+    assert prober._slots.acquire(timeout=30)
+    prober._slots.release()
 
 
-def test_a_pass_that_the_kubelet_does_not_confirm_is_taken_back_for_good(team):
-    team.observe(waiting_pod(age_s=60)), rest(team)
-    assert team.notes == []
-    team.observe(pod := waiting_pod()), rest(team)
-    team.observe(pod), rest(team)
-    given, taken_back = team.notes
-    assert (float(given.split()[1]) > 0, taken_back) == (True, "0/then -1")
+def test_an_early_pass_that_the_kubelet_does_not_confirm_is_revoked_permanently(prober):
+    prober.observe(waiting_pod(age_s=60)), wait_until_idle(prober)
+    assert prober.annotations == []
+    prober.observe(pod := waiting_pod()), wait_until_idle(prober)
+    prober.observe(pod), wait_until_idle(prober)
+    given, revoked = prober.annotations
+    assert (float(given.split()[1]) > 0, revoked) == (True, "0/then -1")
 
 
-def test_a_crowd_is_left_to_the_kubelet_and_a_confirmed_pass_frees_its_scout(team, monkeypatch):
+def test_excess_pods_are_left_to_the_kubelet_and_a_confirmed_pass_frees_its_thread(prober, monkeypatch):
     monkeypatch.setattr(readiness_prober, "MARGIN_S", 600)
-    team.observe(first := waiting_pod()), team.observe(waiting_pod())
-    eventually(lambda: team.notes)
+    prober.observe(first := waiting_pod()), prober.observe(waiting_pod())
+    eventually(lambda: prober.annotations)
     first["status"]["containerStatuses"][0]["ready"] = True
-    team.observe(first), rest(team)
-    assert len(team.notes) == 1
+    prober.observe(first), wait_until_idle(prober)
+    assert len(prober.annotations) == 1

@@ -1,4 +1,4 @@
-"""What needs no pod: admission, input and rights."""
+"""Tests of session admission, input validation and permissions that need no pod."""
 
 import time
 from datetime import timedelta
@@ -21,17 +21,19 @@ def template(api):
     return api.create("templates", name="plain")["name"]
 
 
-def slots():
+def used_slots():
     return set(Counter.objects.filter(name__startswith="sessions/").values_list("used", flat=True))
 
 
-def test_a_crowd_gets_exactly_the_quota_and_each_slot_is_freed_once(api, staff, organization, template):
+def test_concurrent_creates_get_exactly_the_quota_and_each_slot_is_freed_once(
+    api, staff, organization, template
+):
     path = f"organizations/{organization.pk}"
     assert refusal(api.patch(path, json={"max_sessions": 99})) == (403, "forbidden")
     assert expect(staff.patch(path, json={"max_sessions": 3}), 200)["max_sessions"] == 3
     answers = at_once(*[lambda: api.post("sessions", json={"template": template})] * 12)
     assert sorted(answer.status_code for answer in answers) == [201] * 3 + [429] * 9
-    assert (Session.objects.count(), slots()) == (3, {3})
+    assert (Session.objects.count(), used_slots()) == (3, {3})
 
     first = f"sessions/{Session.objects.first().pk}"
     endings = [
@@ -40,13 +42,13 @@ def test_a_crowd_gets_exactly_the_quota_and_each_slot_is_freed_once(api, staff, 
         lambda: staff.post(f"{first}:kill"),
     ]
     assert sorted(answer.status_code for answer in at_once(*endings * 2)) == [200] + [409] * 5
-    assert slots() == {2}
+    assert used_slots() == {2}
     api.session(template=template)
 
 
 def test_no_run_slips_in_as_its_session_ends(api, template, monkeypatch):
-    session, line_at = api.session(template=template), queue.load_slots
-    monkeypatch.setattr(queue, "load_slots", lambda workplace: time.sleep(0.3) or line_at(workplace))
+    session, load_slots = api.session(template=template), queue.load_slots
+    monkeypatch.setattr(queue, "load_slots", lambda exec_target: time.sleep(0.3) or load_slots(exec_target))
     run, _ = at_once(lambda: session.start("true"), lambda: time.sleep(0.15) or session.delete())
     assert session["state"] == "failed"
     assert isinstance(run, AssertionError) or run["state"] == "cancelled"
@@ -56,10 +58,10 @@ def test_a_project_has_a_quota_of_its_own(api, template):
     api.create("projects", name="small", max_sessions=0)
     refused = api.post("sessions", json={"template": template, "project": "small"})
     assert (*refusal(refused), "project's max_sessions is 0" in refused.text) == (429, "quota_exceeded", True)
-    assert slots() == set()
+    assert used_slots() == set()
 
 
-def test_what_has_not_started_can_be_withdrawn(api, staff, organization, template):
+def test_a_session_that_has_not_started_can_be_ended(api, staff, organization, template):
     deleted, oldest, newest = (api.session(template=template) for _ in range(3))
     run = deleted.start("true")
     deleted.delete()
@@ -74,7 +76,7 @@ def test_what_has_not_started_can_be_withdrawn(api, staff, organization, templat
     assert [each.ending() for each in (deleted, newest, oldest)] == [
         ("failed", reason) for reason in ("client_delete", "quota_exceeded", "operator_terminated")
     ]
-    assert (oldest.states(), slots()) == (["pending", "provisioning", "failed"], {0})
+    assert (oldest.states(), used_slots()) == (["pending", "provisioning", "failed"], {0})
     assert refusal(api.post("sessions", json={"template": template})) == (403, "project_disabled")
     events = api.all("events", subject=newest.id)
     assert (events[0]["type"], events[0]["data"]["state_reason"]) == ("session.failed", "quota_exceeded")
@@ -138,7 +140,7 @@ def test_a_misspelt_filter_does_not_select_everything(api, misspelt):
     assert "Did you mean" in expect(api.get(misspelt), 400)["error"]["message"]
 
 
-def test_strangers_see_nothing_and_only_staff_kill(api, stranger, template):
+def test_other_organizations_see_nothing_and_only_staff_can_kill(api, stranger, template):
     session, volume = api.session(template=template), api.volume()
     run = session.start("true")
     for each in (session, run, volume):
@@ -146,8 +148,8 @@ def test_strangers_see_nothing_and_only_staff_kill(api, stranger, template):
         assert refusal(stranger.get(each.path)) == refusal(stranger.delete(each.path)) == (404, "not_found")
     assert refusal(stranger.post(f"{session.path}/runs", json={"command": "true"})) == (404, "not_found")
     stranger.create("templates", name="theirs")
-    for theft in ({"volume_id": volume.id}, {"restart_of": session.id}):
-        assert refusal(stranger.post("sessions", json={"template": "theirs", **theft})) == (
+    for foreign_reference in ({"volume_id": volume.id}, {"restart_of": session.id}):
+        assert refusal(stranger.post("sessions", json={"template": "theirs", **foreign_reference})) == (
             400,
             "invalid_request",
         )
@@ -164,7 +166,7 @@ def test_a_repeated_request_makes_one_run(api, template):
     assert (first.json()["id"], Run.objects.count()) == (again.json()["id"], 1)
 
 
-def test_ended_sessions_and_runs_cost_nothing(api, template):
+def test_ended_sessions_and_runs_do_not_increase_the_rows_read(api, template):
     ended, live = api.session(template=template), api.session(template=template)
     run = ended.start("true")
     ended.delete()

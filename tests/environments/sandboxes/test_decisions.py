@@ -1,4 +1,4 @@
-"""The pure functions that decide a session's next step. No row is saved."""
+"""Tests of the pure functions that decide a session's next step. No row is saved."""
 
 import re
 from datetime import UTC, datetime, timedelta
@@ -38,8 +38,8 @@ OVER_LIMIT = replace(EVICTED, over_limit=True, message="It ran too many processe
 OOM_NOT_ENDED = replace(UNREADY, out_of_memory=True)
 GATED_DELETED = replace(GATED, terminating_since=NOW)
 GATED_SERVING = replace(GATED, ready=True, ip=IP)
-INIT_ERROR_DELETED = replace(TERMINATING, prelude_error="No space")
-INIT_ERROR_OOM = replace(OUT_OF_MEMORY, prelude_error="No space")
+INIT_ERROR_DELETED = replace(TERMINATING, init_error="No space")
+INIT_ERROR_OOM = replace(OUT_OF_MEMORY, init_error="No space")
 COMPLETED = replace(UNREADY, phase=Phase.SUCCEEDED, reason="Completed", exit_code=0)
 SLOW_REGISTRY = replace(PENDING, reason="ErrImagePull", message="i/o timeout")
 
@@ -123,7 +123,7 @@ def test_next_step(state, pod, node, is_node_down, step, reason):
             Reason.HOST_MAINTENANCE,
             "deleted from outside",
         ),
-        "init-error": (replace(PENDING, prelude_error="No space"), None, Reason.HOST_FAILURE, "No space"),
+        "init-error": (replace(PENDING, init_error="No space"), None, Reason.HOST_FAILURE, "No space"),
         "init-error-before-memory": (INIT_ERROR_OOM, None, Reason.HOST_FAILURE, "No space"),
         "memory-before-crash": (OUT_OF_MEMORY, None, Reason.OOM, "Choose a larger tier"),
         "crash-before-ended": (CRASHED, None, Reason.GUEST_PANIC, "exited with code 1"),
@@ -134,7 +134,7 @@ def test_next_step(state, pod, node, is_node_down, step, reason):
         "serving": (SERVING, HEALTHY_NODE, None, None),
         "pending": (PENDING, None, None, None),
         "alive-on-silent-node": (SERVING, SILENT_NODE, None, None),
-        "passing-pull-error": (SLOW_REGISTRY, None, None, None),
+        "transient-pull-error": (SLOW_REGISTRY, None, None, None),
     },
 )
 def test_explain_pod_loss(pod, node, reason, detail):

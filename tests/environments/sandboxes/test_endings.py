@@ -1,4 +1,4 @@
-"""Each way for a session to end, by its real cause. The tests play the background processes."""
+"""Tests of each way in which a session ends, from its real cause. The tests run each reconcile themselves."""
 
 import json
 
@@ -16,11 +16,11 @@ from tests.support.needs import on_kubernetes, on_local
 from tests.support.runtimes import reconcile
 from tests.support.waiting import at_once, later
 
-# The owner's DELETE, and the policy kill of staff. Every other ending keeps the files.
+# The owner's DELETE and a policy kill by staff discard the files. Every other ending keeps them.
 ENDINGS_THAT_DISCARD = ("client_delete", "policy_violation")
 
 
-def keep_time():
+def apply_deadlines():
     registry["session"].apply_deadlines("test")
 
 
@@ -48,7 +48,7 @@ def start_all(runtime, *sessions):
     return sessions
 
 
-def test_time(api, runtime):
+def test_idle_timeout_max_lifetime_and_pause_limit_end_sessions(api, runtime):
     idle, busy, kept, old, paused, old_and_paused = start_all(
         runtime,
         *(api.session(idle_timeout_s=100) for _ in range(3)),
@@ -61,7 +61,7 @@ def test_time(api, runtime):
     with later(90):
         kept.do("keep-alive"), api.read(idle.path)
     with later(160):
-        keep_time()
+        apply_deadlines()
         assert [each["state"] for each in (idle, busy, kept, old, paused, old_and_paused)] == [
             *("stopping", "running", "running", "expired", "paused", "stopping")
         ]
@@ -72,10 +72,10 @@ def test_time(api, runtime):
             409,
             "invalid_state_transition",
         )
-        keep_time()
+        apply_deadlines()
         assert busy["state"] == "running"
     with later(3601):
-        keep_time()
+        apply_deadlines()
     endings = dict.fromkeys([idle, busy, kept, paused], ("stopped", "idle_timeout"))
     settle_all(
         runtime, endings | {old: ("expired", "max_lifetime"), old_and_paused: ("stopped", "max_lifetime")}
@@ -83,7 +83,7 @@ def test_time(api, runtime):
     assert "paused for an hour" in paused["state_detail"]
 
 
-def test_people_and_lost_pods(api, staff, runtime):
+def test_delete_terminate_kill_pod_loss_and_project_disable_end_sessions(api, staff, runtime):
     deleted, terminated, killed, lost, disabled = start_all(runtime, *(api.session() for _ in range(5)))
     assert (deleted.delete()["state"], runtime.pod(deleted).ref.owner.project) == (
         "stopping",
@@ -109,7 +109,7 @@ def test_people_and_lost_pods(api, staff, runtime):
     assert deleted.states() == ["pending", "provisioning", "running", "stopping", "stopped"]
 
 
-def test_a_command_that_exits_a_guest_that_dies_a_drain_and_a_spend_cap(api, staff, runtime):
+def test_command_exit_guest_death_spend_cap_and_drain_end_sessions(api, staff, runtime):
     waits = {"command": "until [ -e /tmp/go ]; do sleep 0.1; done; exit 3"}
     exited, orphaned = start_all(runtime, api.session(waits), api.session())
     exited.start("touch /tmp/go"), orphaned.start("kill -9 $PPID")
@@ -125,24 +125,26 @@ def test_a_command_that_exits_a_guest_that_dies_a_drain_and_a_spend_cap(api, sta
     node.do("drain", deadline_s=1)
     try:
         with later(2):
-            runtime.reconcile_until(node, lambda: reconcile(drained) or keep_time() or drained["ended_at"])
+            runtime.reconcile_until(
+                node, lambda: reconcile(drained) or apply_deadlines() or drained["ended_at"]
+            )
     finally:
         node.do("uncordon"), reconcile(node)
     settle_all(runtime, {drained: ("stopped", "host_maintenance")})
 
 
-def test_starts_that_fail(api, staff, runtime):
+def test_a_failed_start_reports_its_reason(api, staff, runtime):
     crashing = api.session(APP | {"command": "echo token is $TOKEN; exit 3"}, secret_env={"TOKEN": "hush"})
-    deaf, huge = api.session(APP | {"command": "sleep 100"}), api.session(tier=3)
+    never_ready, huge = api.session(APP | {"command": "sleep 100"}), api.session(tier=3)
     runtime.reconcile_until(huge, lambda: "No node can take" in huge["state_detail"])
-    runtime.reconcile_until(deaf, lambda: "readiness" in deaf["state_detail"])
+    runtime.reconcile_until(never_ready, lambda: "readiness" in never_ready["state_detail"])
     runtime.settle(crashing, "failed")
     assert (crashing["state_detail"], crashing["last_logs"]) == (
         "The command exited with code 3",
         "token is [secret]\n",
     )
     with later(django_settings.START_DEADLINE_S + 1):
-        reconcile(deaf), reconcile(huge)
+        reconcile(never_ready), reconcile(huge)
 
     runtime.node(staff)
     known_huge = api.session(tier=3)
@@ -151,12 +153,12 @@ def test_starts_that_fail(api, staff, runtime):
         True,
     )
     endings = dict.fromkeys([huge, known_huge], ("failed", "capacity_unavailable"))
-    ran = {crashing: ("failed", "guest_panic"), deaf: ("failed", "provision_timeout")}
+    ran = {crashing: ("failed", "guest_panic"), never_ready: ("failed", "provision_timeout")}
     settle_all(runtime, endings | ran, ran_before_ready=ran)
 
 
 @on_kubernetes
-def test_eviction_a_wrong_image_and_a_pod_that_will_not_go(api, runtime):
+def test_eviction_a_wrong_image_and_a_stuck_pod_end_sessions(api, runtime):
     wrong = api.session({"image": "nope:1"})
     evicted, stuck = start_all(runtime, api.session(), api.session())
     kubectl, eviction = runtime.namespace.kubectl, {"apiVersion": "policy/v1", "kind": "Eviction"}
@@ -184,7 +186,7 @@ def test_eviction_a_wrong_image_and_a_pod_that_will_not_go(api, runtime):
 
 
 @on_kubernetes
-def test_a_resume_waits_for_its_cpu_but_not_for_good(api, runtime, settings, stand_in):
+def test_a_resume_waits_for_cpu_until_the_start_deadline(api, runtime, settings, stand_in):
     settings.TIERS = [(40, 512, 256)]  # A node has room for one of these.
     first = runtime.session(api)
     first.do("pause"), runtime.settle(first, "paused")
@@ -205,7 +207,7 @@ def test_a_resume_waits_for_its_cpu_but_not_for_good(api, runtime, settings, sta
 
 
 @on_kubernetes
-def test_a_pause_that_the_guest_ignores_is_not_taken_for_done(api, runtime):
+def test_a_pause_that_the_guest_ignores_fails_the_session(api, runtime):
     session = runtime.session(api)
     run = session.start("kill -STOP $PPID; sleep 100")
     runtime.reconcile_until(run, lambda: Session.objects.get().guest_wanted_since)
@@ -234,7 +236,7 @@ def test_a_tier_is_in_the_manifest_and_no_port_is_public(api, runtime):
     assert objects.keys() == {"Pod", "NetworkPolicy"}
 
 
-def test_when_a_start_is_warm(api, runtime):
+def test_a_start_is_warm_only_if_the_request_matches_a_free_spare(api, runtime):
     template = api.template(pool_size=1)["name"]
     (spare,) = runtime.fill_pools(1)
     volume = runtime.settle(api.volume(), "available")
@@ -248,7 +250,7 @@ def test_when_a_start_is_warm(api, runtime):
 
 
 @on_local
-def test_a_guest_that_has_been_silenced_ends_its_session(api, runtime):
+def test_an_unresponsive_guest_ends_its_session(api, runtime):
     session = runtime.session(api)
     run = session.start("kill -STOP $PPID; sleep 100")
     runtime.reconcile_until(run, lambda: Session.objects.get().guest_wanted_since)
@@ -260,7 +262,7 @@ def test_a_guest_that_has_been_silenced_ends_its_session(api, runtime):
 
 
 @on_local
-def test_ninety_days_later_all_of_it_is_gone(api, runtime):
+def test_ended_sessions_runs_and_output_are_deleted_after_ninety_days(api, runtime):
     session, environment = runtime.session(api), runtime.settle(api.environment(), "active")
     runs = [each.start("head -c 400000 /dev/zero") for each in (session, environment)]
     for run in runs:

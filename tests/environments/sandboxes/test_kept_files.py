@@ -1,4 +1,4 @@
-"""A session's files after its end, on real pods. The tests play the background processes."""
+"""Tests of a session's files after it ends, on real pods. The tests run each reconcile themselves."""
 
 import io
 import tarfile
@@ -18,7 +18,7 @@ DAY = 86400
 TOO_DEEP = f"mkdir -p {'d/' * (MAX_DEPTH + 1)}"
 
 
-def with_work(api, runtime, definition=None, **body):
+def session_with_files(api, runtime, definition=None, **body):
     session = runtime.session(api, definition, **body)
     runtime.output(session, "echo mine >work")
     return session
@@ -29,8 +29,8 @@ def terminate(staff, runtime, session):
     return runtime.settle(session, "stopped")
 
 
-def test_a_snapshot_that_nobody_asked_for_is_free_and_lasts_three_days_with_the_secrets(api, staff, runtime):
-    session = with_work(api, runtime, env={"A": "1"}, secret_env={"B": "2"})
+def test_an_automatic_final_snapshot_is_free_and_lasts_three_days_with_the_secrets(api, staff, runtime):
+    session = session_with_files(api, runtime, env={"A": "1"}, secret_env={"B": "2"})
     final = final_of(terminate(staff, runtime, session))
     assert (final["free"], final["trigger"], stored_workspaces(runtime) & {session.id}) == (
         True,
@@ -47,9 +47,9 @@ def test_a_snapshot_that_nobody_asked_for_is_free_and_lasts_three_days_with_the_
     assert (Session.objects.get(pk=session.id).sealed_secret_env, final.usage()) == ("", {})
 
 
-def test_files_go_when_their_owner_or_a_policy_kill_says_so(api, staff, runtime):
-    deleted, killed, later_deleted = (with_work(api, runtime) for _ in range(3))
-    unwanted = with_work(api, runtime, final_snapshot=False)
+def test_files_are_discarded_on_delete_policy_kill_or_opt_out(api, staff, runtime):
+    deleted, killed, later_deleted = (session_with_files(api, runtime) for _ in range(3))
+    unwanted = session_with_files(api, runtime, final_snapshot=False)
     deleted.delete(), expect(staff.post(f"{killed.path}:kill"), 200), terminate(staff, runtime, unwanted)
     for session in (deleted, killed, unwanted):
         assert runtime.settle(session, "stopped")["final_snapshot_id"] is None
@@ -77,7 +77,7 @@ def test_sparse_files_and_deep_folders_are_saved(api, runtime):
 def test_after_a_failed_capture_the_workspace_is_kept_with_the_true_cause_and_tried_again(
     api, runtime, monkeypatch
 ):
-    session = with_work(api, runtime, final_snapshot=True)
+    session = session_with_files(api, runtime, final_snapshot=True)
     with monkeypatch.context() as patch:
         patch.setattr(spool.Disk, "has_room_for_copies", lambda disk: disk.setting != "KIMO_SPOOL")
         session.delete()
@@ -92,7 +92,7 @@ def test_after_a_failed_capture_the_workspace_is_kept_with_the_true_cause_and_tr
 
 
 def test_a_workspace_that_cannot_be_captured_is_taken_over_by_a_restart(api, runtime):
-    session = with_work(api, runtime, final_snapshot=True)
+    session = session_with_files(api, runtime, final_snapshot=True)
     runtime.output(session, TOO_DEEP), session.delete()
     runtime.reconcile_until(session, lambda: session["workspace_kept_until"])
     again = runtime.session(api, restart_of=session.id, final_snapshot=False)
@@ -103,8 +103,8 @@ def test_a_workspace_that_cannot_be_captured_is_taken_over_by_a_restart(api, run
 
 
 @on_local
-def test_a_kept_workspace_is_tried_again_unasked_and_goes_after_three_days(api, staff, runtime):
-    session = with_work(api, runtime)
+def test_a_kept_workspace_is_retried_automatically_and_removed_after_three_days(api, staff, runtime):
+    session = session_with_files(api, runtime)
     runtime.output(session, TOO_DEEP), staff.post(f"{session.path}:terminate")
     runtime.reconcile_until(session, lambda: session["workspace_kept_until"])
     first = session["final_snapshot_id"]
@@ -118,8 +118,8 @@ def test_a_kept_workspace_is_tried_again_unasked_and_goes_after_three_days(api, 
     assert session.id not in stored_workspaces(runtime)
 
 
-def test_a_name_sleeps_and_wakes_and_two_callers_start_one_session(api, staff, runtime):
-    first = with_work(api, runtime, name="Agent", secret_env={"B": "2"})
+def test_a_named_session_sleeps_and_concurrent_callers_wake_it_once(api, staff, runtime):
+    first = session_with_files(api, runtime, name="Agent", secret_env={"B": "2"})
     assert (
         "name"
         in expect(api.post("sessions", json={"name": "agent", "template": first["template"]}), 400)["error"][
@@ -145,7 +145,7 @@ def test_a_name_sleeps_and_wakes_and_two_callers_start_one_session(api, staff, r
 
 
 @on_local
-def test_a_name_is_its_projects_own(api, stranger, runtime):
+def test_a_session_name_is_scoped_to_its_project(api, stranger, runtime):
     session = api.session(name="agent")
     neighbour = api.with_new_key(project=api.create("projects", name="other")["id"])
     for key in (stranger, neighbour):
@@ -155,7 +155,7 @@ def test_a_name_is_its_projects_own(api, stranger, runtime):
 
 @on_local
 def test_a_snapshot_downloads_as_a_tar_with_its_modes_and_links(api, runtime):
-    session = with_work(api, runtime)
+    session = session_with_files(api, runtime)
     runtime.output(session, "mkdir empty; chmod 750 work; ln work twin; ln -s /etc out; truncate -s 9M hole")
     content = api.get(f"{runtime.snapshot(session).path}/tar").content
     with tarfile.open(fileobj=io.BytesIO(content)) as tar:

@@ -6,7 +6,7 @@ from tests.support.waiting import later
 
 
 @on_local
-def test_a_lifetime_that_is_moved_takes_its_charge_and_its_expiry_along(api, runtime):
+def test_changing_the_lifetime_moves_the_billing_interval_end_and_the_expiry(api, runtime):
     session = runtime.session(api, max_lifetime_s=300, idle_timeout_s="1d")
     stale = Session.objects.get()
     lifecycle.set_time_left(row := Session.objects.get(), 3000, actor="test")

@@ -1,4 +1,4 @@
-"""Snapshots of plain folders: the guest's own two ends, with no pod around them and nothing to freeze."""
+"""Helpers that snapshot and restore plain folders with the guest's own code, and with no pod."""
 
 import os
 import stat
@@ -17,7 +17,7 @@ from projects.models import Project
 from tests.support.runtimes import advance_snapshot
 
 
-class Wire(list):
+class FakeChannel(list):
     def send(self, head, data=b""):
         self.append((head, bytes(data)))
 
@@ -29,10 +29,10 @@ class Wire(list):
             yield msgspec.convert(head, TreePart), data
 
 
-def captured(api, folder):
-    """Returns it as `uploading`."""
-    TreeSender(wire := Wire()).send_tree(os.fsencode(folder))
-    wire.send({"is_last": True})
+def capture_folder(api, folder):
+    """Capture `folder` into the spool, and return its snapshot in the state `uploading`."""
+    TreeSender(channel := FakeChannel()).send_tree(os.fsencode(folder))
+    channel.send({"is_last": True})
     template = Template.objects.get(pk=api.post("templates", json={"name": "plain"}).json()["id"])
     source = {
         "project": Project.objects.get(organization=template.organization),
@@ -41,30 +41,30 @@ def captured(api, folder):
     }
     snapshot = lifecycle.create(template, reason="", actor="test", **source)
     assert snapshot.transition_to(
-        Snapshot.upload, reason="", actor="test", **capture.write_to_spool(snapshot, wire)
+        Snapshot.upload, reason="", actor="test", **capture.write_to_spool(snapshot, channel)
     )
     return snapshot
 
 
-def advanced(snapshot):
+def advance_and_reload(snapshot):
     advance_snapshot(snapshot.pk)
     return Snapshot.objects.get(pk=snapshot.pk)
 
 
-def saved(api, folder):
-    snapshot = advanced(captured(api, folder))
+def snapshot_folder(api, folder):
+    snapshot = advance_and_reload(capture_folder(api, folder))
     assert snapshot.state == "ready", snapshot.reason
     return snapshot
 
 
-def restored(snapshot, folder):
+def restore_and_describe(snapshot, folder):
     folder.mkdir(exist_ok=True)
-    wire = Wire((msgspec.to_builtins(part), data) for part, data in restores.read_frames(snapshot))
-    restore_receiver.fill_workspace(wire, os.fsencode(folder), b".draft")
-    return description(folder)
+    channel = FakeChannel((msgspec.to_builtins(part), data) for part, data in restores.read_frames(snapshot))
+    restore_receiver.fill_workspace(channel, os.fsencode(folder), b".draft")
+    return describe_folder(folder)
 
 
-def description(folder):
+def describe_folder(folder):
     found, first_names = {}, {}
     for path in sorted(folder.rglob("*")):
         status, name = path.lstat(), os.fsencode(path.relative_to(folder))
@@ -79,7 +79,7 @@ def description(folder):
 
 
 def stored_objects(folder="blocks"):
-    """Each one's size, by its key, as the storage itself has them."""
+    """Return the size of each object under `folder` by its key, read from the storage itself."""
     found = {}
     with suppress(FileNotFoundError):
         folders, files = default_storage.listdir(folder)

@@ -1,4 +1,4 @@
-"""Snapshots of real pods. The tests play the worker and the porter, so they choose what happens when."""
+"""Tests of snapshots of real pods. The tests run the worker's and the porter's steps in a chosen order."""
 
 import asyncio
 import time
@@ -14,14 +14,14 @@ from environments.snapshots.models import Snapshot as SnapshotRow
 from environments.snapshots.trees import TreeValidator
 from kimo.core.storage import objects, spool
 from kimo.ops.retention import delete_old
-from tests.environments.snapshots.folders import captured, saved, stored_objects
+from tests.environments.snapshots.folders import capture_folder, snapshot_folder, stored_objects
 from tests.support.api import Snapshot, expect, refusal
 from tests.support.kept import final_of
 from tests.support.needs import on_local
 from tests.support.runtimes import advance_snapshot, reconcile
 from tests.support.waiting import eventually, later
 
-ODDITIES = r"""
+MAKE_UNUSUAL_FILES = r"""
 mkdir -p empty deep/er shut && echo hi >deep/er/file && echo secret >shut/file && chmod 0 shut/file shut
 printf x >"$(printf 'odd\377 name')" && printf '#!/bin/sh\n' >run && chmod 750 run && chmod 555 deep
 ln -s /etc/passwd out && ln -s nowhere dangling && ln run twin && mkfifo pipe
@@ -35,7 +35,7 @@ TICKER = "(while :; do date +%s%N >>ticks; sleep 0.02; done) >/dev/null 2>&1 &"
 
 
 def ticks_up_to(moment, runtime, session):
-    """Once the ticker has gone on past that."""
+    """Wait until the ticker has passed `moment`, and return all of its timestamps."""
     return eventually(
         lambda: (seen := [*map(int, runtime.output(session, "cat ticks").split())])[-1] > moment and seen
     )
@@ -43,7 +43,7 @@ def ticks_up_to(moment, runtime, session):
 
 def test_a_fork_has_the_same_files_modes_links_and_empty_folders(api, runtime):
     session = runtime.session(api, {"files": {"given": "by the template"}})
-    runtime.output(session, ODDITIES)
+    runtime.output(session, MAKE_UNUSUAL_FILES)
     snapshot = runtime.snapshot(session, name="First")
     assert snapshot.states() == ["creating", "uploading", "ready"]
     assert session.states()[-3:] == ["running", "snapshotting", "running"]
@@ -150,7 +150,7 @@ def test_a_workspace_past_a_limit_gets_no_snapshot_and_loses_nothing(
 
 
 @pytest.mark.parametrize("ending", ["deleted while paused", "expired"])
-def test_a_final_snapshot(api, runtime, ending):
+def test_a_final_snapshot_is_taken_on_expiry_or_on_delete_while_paused(api, runtime, ending):
     session = runtime.session(api, final_snapshot=ending == "expired", max_lifetime_s=100)
     runtime.output(session, "echo last >words")
     if ending == "expired":
@@ -196,7 +196,7 @@ def test_a_policy_kill_waits_for_no_capture_and_takes_no_final_snapshot(api, sta
 def test_a_capture_waits_for_room_in_the_spool_if_an_upload_will_make_some(
     api, runtime, tmp_path, monkeypatch
 ):
-    session, others = runtime.session(api), [captured(api, tmp_path) for _ in range(4)]
+    session, others = runtime.session(api), [capture_folder(api, tmp_path) for _ in range(4)]
     snapshot = session.snapshot()
     advance_snapshot(snapshot.id)
     assert (snapshot["state"], snapshot["reason"]) == (
@@ -214,22 +214,22 @@ def test_a_capture_waits_for_room_in_the_spool_if_an_upload_will_make_some(
 
 def test_a_service_is_frozen_for_the_capture_too(api, runtime, monkeypatch):
     session = runtime.session(api, {"services": [{"name": "db", "command": f"{TICKER} wait"}]})
-    admit, span = TreeValidator.check_frame, []
+    check_frame, span = TreeValidator.check_frame, []
 
-    def slowly(inspector, part, data):
+    def slow_check_frame(validator, part, data):
         if not span:
             span.append(time.time_ns()), time.sleep(0.5), span.append(time.time_ns())
-        return admit(inspector, part, data)
+        return check_frame(validator, part, data)
 
     runtime.output(session, "head -c 100000000 /dev/zero >large")
-    monkeypatch.setattr(TreeValidator, "check_frame", slowly)
+    monkeypatch.setattr(TreeValidator, "check_frame", slow_check_frame)
     runtime.snapshot(session)
     assert not [tick for tick in ticks_up_to(span[1], runtime, session) if span[0] < tick < span[1]]
 
 
 def test_a_session_from_a_damaged_snapshot_fails_and_names_the_block(api, runtime, tmp_path):
     (tmp_path / "file").write_text("content")
-    snapshot = saved(api, tmp_path)
+    snapshot = snapshot_folder(api, tmp_path)
     objects.put((block := Block.objects.get(uses__stream="content")).key, b"rubbish")
     fork = runtime.settle(api.session(snapshot_id=snapshot.pk), "failed")
     assert fork["state_reason"] == "host_failure"
@@ -241,7 +241,7 @@ def test_a_restore_that_is_cut_off_begins_again_and_its_snapshot_outlasts_a_dele
     api, runtime, tmp_path, monkeypatch
 ):
     (tmp_path / "file").write_text("content")
-    snapshot, get, reads = Snapshot(api, {"id": saved(api, tmp_path).pk}), objects.get, []
+    snapshot, get, reads = Snapshot(api, {"id": snapshot_folder(api, tmp_path).pk}), objects.get, []
     content_key = Block.objects.get(uses__stream="content").key
 
     def flaky(key):
@@ -264,8 +264,8 @@ def test_a_restore_that_is_cut_off_begins_again_and_its_snapshot_outlasts_a_dele
     assert (stored_objects(), snapshot["billed_bytes"], api.all("snapshots")) == ({}, 0, [])
 
 
-def test_a_snapshot_expires_and_is_forgotten(api, tmp_path):
-    snapshot = Snapshot(api, {"id": saved(api, tmp_path).pk})
+def test_a_snapshot_expires_and_its_row_is_deleted_later(api, tmp_path):
+    snapshot = Snapshot(api, {"id": snapshot_folder(api, tmp_path).pk})
     assert snapshot.patch(ttl="1h", name="Mine")["expires_at"]
     assert SnapshotRow.objects.get().due_at == SnapshotRow.objects.get().expires_at
     assert snapshot.patch(expires_at=None)["expires_at"] is SnapshotRow.objects.get().due_at is None
@@ -286,7 +286,7 @@ def test_a_snapshot_expires_and_is_forgotten(api, tmp_path):
 
 
 def test_only_its_owners_see_or_use_a_snapshot(api, staff, stranger, tmp_path):
-    ours, theirs = saved(api, tmp_path).pk, saved(stranger, tmp_path).pk
+    ours, theirs = snapshot_folder(api, tmp_path).pk, snapshot_folder(stranger, tmp_path).pk
     neighbour = api.with_new_key(project=api.create("projects", name="other")["id"])
     for key, snapshot_id in ((stranger, ours), (neighbour, ours), (staff, theirs)):
         assert (
@@ -298,7 +298,7 @@ def test_only_its_owners_see_or_use_a_snapshot(api, staff, stranger, tmp_path):
 
 
 def test_bad_requests_name_their_cause(api, tmp_path):
-    snapshot = saved(api, tmp_path)
+    snapshot = snapshot_folder(api, tmp_path)
     for body, cause in [
         ({"expires_at": "2001-01-01"}, "has passed"),
         ({"ttl": 1, "expires_at": "2999-01-01"}, "not both"),

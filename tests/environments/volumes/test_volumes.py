@@ -10,7 +10,7 @@ from tests.support.waiting import at_once, eventually, later
 CONFLICT = (409, "invalid_state_transition")
 
 
-def test_one_session_at_a_time_until_its_pod_is_gone(api, runtime):
+def test_a_volume_is_attached_to_one_session_until_its_pod_is_gone(api, runtime):
     volume, template = api.volume(name="Data", size_gib=2), api.create("templates", name="plain")["name"]
     body = {"template": template, "volume_id": "data"}
     assert refusal(api.post("sessions", json=body)) == refusal(api.delete(volume.path)) == CONFLICT
@@ -73,14 +73,14 @@ def test_a_claim_that_nothing_provisions_is_an_error_and_is_removed(api, runtime
 
 
 @on_local
-def test_one_that_is_larger_than_the_disk_is_an_error(api, runtime):
+def test_a_volume_larger_than_the_disk_is_an_error(api, runtime):
     volume = api.volume()
-    Volume.objects.update(size_gib=2**30)  # Past the API's limit, since a disk may be larger than that.
+    Volume.objects.update(size_gib=2**30)  # This bypasses the API's limit, since a disk may exceed it.
     assert "disk has only" in runtime.settle(volume, "error")["reason"]
 
 
 @on_kubernetes
-def test_a_trial_on_a_dead_node_is_forced_out_and_made_again(api, runtime, stand_in, settings):
+def test_a_trial_pod_on_a_dead_node_is_force_deleted_and_recreated(api, runtime, stand_in, settings):
     settings.FORCE_DELETE_AFTER_S = 1
     with stand_in.with_node("doomed", start_delay_s=600):
         stand_in.kubectl("cordon", "node-1")

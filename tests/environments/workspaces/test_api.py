@@ -1,4 +1,4 @@
-"""What needs no pod."""
+"""Tests of the environments API that need no pod."""
 
 import json
 
@@ -11,7 +11,7 @@ from tests.support.api import expect, refusal
 CONFLICT = (409, "invalid_state_transition")
 
 
-def test_a_new_environment(api):
+def test_a_new_environment_is_starting_and_has_urls_timers_and_a_trace(api):
     ports = [
         {"name": "web", "port": 1},
         {"name": "ide", "port": 2},
@@ -63,7 +63,7 @@ def test_secrets_are_write_only_and_encrypted(api):
         ("deleted", set()),
     ],
 )
-def test_other_arrows_answer_409(api, state, allowed):
+def test_invalid_transitions_return_409(api, state, allowed):
     environment = api.environment()
     for verb in ("wake", "suspend", "restart", "retry"):
         Environment.objects.update(state=state)
@@ -83,7 +83,7 @@ def test_nothing_changes_once_deleted(api):
         assert refusal(api.post(f"{environment.path}:{verb}", json=body)) == CONFLICT
 
 
-def test_lists_filter_and_hide_what_is_deleted(api):
+def test_lists_are_filtered_and_hide_deleted_environments(api):
     api.create("projects", name="other")
     here, there, gone = api.environment(name="Here"), api.environment(project="other"), api.environment()
     there.do("suspend"), gone.delete()
@@ -102,7 +102,7 @@ def test_state_filters_as_status_does(api):
     assert [len(api.all("environments", state=state)) for state in ("starting", "suspended")] == [1, 0]
 
 
-def test_keep_alive_feeds_one_timer_and_reading_feeds_none(api):
+def test_keep_alive_extends_one_timer_and_reading_extends_none(api):
     environment = api.environment()
     for key in redis.client().keys("kimo:*timeout:*"):
         redis.client().expire(key, 100)
@@ -111,12 +111,12 @@ def test_keep_alive_feeds_one_timer_and_reading_feeds_none(api):
     assert left["agent_s"] <= 100 < 890 < left["app_s"]
 
 
-def test_a_lowered_ttl_counts_at_once(api):
+def test_a_lowered_ttl_applies_immediately(api):
     assert api.environment().patch(app_ttl_s=5)["keep_alive"]["app_s"] <= 5
 
 
 @pytest.mark.parametrize("verb", ["ensure", "keep-alive"])
-def test_access_wakes(api, verb):
+def test_ensure_and_keep_alive_wake_a_suspended_environment(api, verb):
     environment = api.environment()
     environment.do("suspend")
     assert api.post(f"{environment.path}:{verb}").status_code == {"ensure": 503, "keep-alive": 200}[verb]

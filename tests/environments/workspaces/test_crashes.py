@@ -26,14 +26,14 @@ def test_a_start_killed_at_any_step_ends_active_with_one_pod(api, runtime):
         | runtime.environ
         | {"KIMO_DATABASE_URL": database, "DJANGO_SETTINGS_MODULE": "kimo.settings"}
     )
-    doomed = [
+    crashing_command = [
         sys.executable,
         "-m",
         "tests.support.doomed",
         api.template()["name"],
         str(MORE_STEPS_THAN_A_START_HAS),
     ]
-    codes = list(map(int, subprocess.check_output(doomed, env=env, cwd=ROOT).split()))
+    codes = list(map(int, subprocess.check_output(crashing_command, env=env, cwd=ROOT).split()))
     assert codes.count(-signal.SIGKILL) > 12
     assert set(codes) == {-signal.SIGKILL, 0}, "Some start got through every step"
     redis.client().delete("celery")
@@ -44,13 +44,13 @@ def test_a_start_killed_at_any_step_ends_active_with_one_pod(api, runtime):
             process = subprocess.Popen(command, env=env, preexec_fn=die_with_parent(signal.SIGKILL))
             running.enter_context(process), running.callback(process.terminate)
 
-        def all_is_well():
+        def assert_all_active():
             environments, pods = api.all("environments"), current.workloads().list()
             assert {each["status"] for each in environments} == {"active"}
             assert sorted(pod.ref.owner.id for pod in pods) == sorted(each["id"] for each in environments)
             return environments
 
-        for environment in eventually(all_is_well, 90):
+        for environment in eventually(assert_all_active, 90):
             assert [change["to"] for change in api.all(f"environments/{environment['id']}/trace")] == [
                 *("starting", "active")
             ]

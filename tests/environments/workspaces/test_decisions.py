@@ -1,4 +1,4 @@
-"""The step that an environment takes next, for each state, pod and time. No database is used."""
+"""Tests of an environment's next step for each state, pod and time. No database is used."""
 
 from datetime import UTC, datetime, timedelta
 
@@ -15,7 +15,7 @@ NOW = datetime(2030, 1, 1, tzinfo=UTC)
 SECOND = timedelta(seconds=1)
 START_DEADLINE = timedelta(minutes=10)
 
-# Fields of a pod.
+# Each of these dicts holds the fields of a pod.
 PENDING = {"phase": Phase.PENDING}
 UNREADY = {"phase": Phase.RUNNING, "ip": "127.0.0.1"}
 SERVING = UNREADY | {"ready": True}
@@ -45,12 +45,12 @@ def case(name, state, pod, step, *, in_use=True, must_move=False, project="enabl
         case("leftover pod", "failed", SERVING, "NOTHING"),
         case("leftover pod", "deleted", SERVING, "NOTHING"),
         case("state before halt", "suspended", None, "NOTHING", project="disabled"),
-        # A halted project.
+        # The project is halted in these cases.
         case("halt before ready", "starting", SERVING, "SUSPEND_HALTED", project="disabled"),
         case("halt before drain", "starting", PENDING, "SUSPEND_HALTED", project="disabled", must_move=True),
         case("halt before limit", "active", OVER_LIMIT, "SUSPEND_HALTED", project="disabled"),
         case("halt before idle", "active", SERVING, "SUSPEND_HALTED", project="disabled", in_use=False),
-        # Starting, in the order in which the branches are tried.
+        # The cases for `starting` follow the order in which the branches are tried.
         case("drain before ready", "starting", SERVING, "REPLACE", must_move=True),
         case("drain first", "starting", PENDING, "REPLACE", must_move=True, recovering=True, in_use=False),
         case("idle recovery first", "starting", SERVING, "SUSPEND_IDLE", recovering=True, in_use=False),
@@ -78,7 +78,7 @@ def case(name, state, pod, step, *, in_use=True, must_move=False, project="enabl
         case("ended at its limit", "starting", ENDED | {"created_at": NOW - REPLACE_ENDED_AFTER}, "WAIT"),
         case("old but not crashing", "starting", UNREADY | {"created_at": LATE}, "WAIT"),
         case("already being replaced", "starting", LONG_CRASHING | TERMINATING, "WAIT"),
-        # Active, in the order in which the branches are tried.
+        # The cases for `active` follow the order in which the branches are tried.
         case("over a limit", "active", OVER_LIMIT, "STOP_AND_FAIL"),
         case("limit comes first", "active", OVER_LIMIT, "STOP_AND_FAIL", in_use=False, must_move=True),
         case("idle", "active", SERVING, "SUSPEND_IDLE", in_use=False),

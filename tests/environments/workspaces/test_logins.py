@@ -7,7 +7,7 @@ from kimo.core.db.connections import connection_scope
 from tests.support.waiting import at_once
 
 
-def test_of_browsers_that_use_a_link_together_one_gets_in(api):
+def test_a_login_link_is_redeemed_once_under_concurrent_use(api):
     environment = api.environment()
     token, all_have_read = environment.do("login")["url"].partition("token=")[2], threading.Barrier(4)
 

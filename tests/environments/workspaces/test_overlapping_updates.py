@@ -1,4 +1,4 @@
-"""Updates that meet each other, the removal of stored files, or a restore from a backup."""
+"""Tests of updates that overlap with each other, the removal of stored files, or a backup restore."""
 
 import asyncio
 import shutil
@@ -106,7 +106,7 @@ def test_lowering_snapshot_keep_deletes_the_older_ones_at_once(runtime, producti
     assert (older["state"], newer["state"]) == ("deleting", "ready")
 
 
-def test_a_template_that_is_still_to_come_does_not_undo_a_publish(api, runtime, production):
+def test_a_pending_template_change_does_not_undo_a_publish(api, runtime, production):
     digest = version(api, page="2")["digest"]
     write(staging := runtime.settle(api.environment(template="app"), "active"), "feature", "new")
     production.patch(template="app"), publish(runtime, staging, production)
@@ -121,7 +121,7 @@ def test_a_template_that_is_set_while_a_deploy_starts_takes_its_place(api, runti
 
 
 @pytest.mark.parametrize("replace", [False, True])
-def test_two_failed_deploys_go_back_to_what_was_there_before_both(api, runtime, production, replace):
+def test_two_failed_deploys_roll_back_to_the_state_before_both(api, runtime, production, replace):
     write(production, "db", "rows")
     version(api, **{"app.py": "raise SystemExit(1)"})
     for _ in range(2):
@@ -157,7 +157,7 @@ def test_a_rollback_works_after_the_archive_of_its_version_has_been_removed(api,
     assert read(runtime.settle(production, "active"), "page") == "2"
 
 
-def test_a_lost_workspace_begins_again_without_the_snapshot_that_it_first_began_as(api, runtime, production):
+def test_a_lost_workspace_is_seeded_again_after_its_source_snapshot_is_deleted(api, runtime, production):
     snapshot = snapshot_of(runtime, production)
     copy = runtime.settle(Environment(api, api.create("environments", snapshot_id=snapshot.id)), "active")
     snapshot.delete(), runtime.settle(snapshot, "deleted")

@@ -1,4 +1,4 @@
-"""Delivering one environment's files to a sibling, and its snapshots, on real pods."""
+"""Tests of publishing an environment's files to a sibling, and of its snapshots, on real pods."""
 
 import pytest
 
@@ -13,7 +13,7 @@ from tests.support.waiting import eventually, later
 
 
 def publish(runtime, source, target, **body):
-    """Returns the publication, once it has ended."""
+    """Publish `source` to `target`, and return the publication once it has ended."""
     source.do("publish", to=target.id, **body)
     runtime.reconcile_until(source, lambda: reconcile(target) or target["publication"]["state"] != "copying")
     return runtime.settle(target, "active")["publication"]
@@ -83,7 +83,7 @@ def test_a_helper_that_is_made_late_does_not_bring_a_removed_workspace_back(api,
 
 
 @on_local
-def test_a_schedule_keeps_its_number_and_skips_what_has_slept(api, runtime, active):
+def test_a_schedule_keeps_snapshot_keep_snapshots_and_skips_a_suspended_environment(api, runtime, active):
     def tick(hours):
         with later(hours * 3600 + 10 * hours):
             registry["environment"].apply_deadlines("test")

@@ -1,4 +1,4 @@
-"""Each step of the lifecycle, taken by hand on real pods."""
+"""Tests of each step of an environment's lifecycle on real pods. The tests run each reconcile themselves."""
 
 import threading
 
@@ -25,11 +25,11 @@ CRASHES = {"command": ["sh", "-c", 'echo "no config for $TOKEN"; exit 1']}
 NEVER_READY = {"command": ["sleep", "600"]}
 
 
-def lapse(environment, *activities):
+def expire_timers(environment, *activities):
     redis.client().delete(*(timers.PREFIXES[each] + environment.id for each in activities or timers.PREFIXES))
 
 
-def test_ensure_goes_from_not_yet_to_an_upstream(api, runtime):
+def test_ensure_returns_503_until_there_is_an_upstream(api, runtime):
     environment = api.environment(env={"A": "1"}, secret_env={"B": "2"})
     response = api.post(f"{environment.path}:ensure")
     assert (*refusal(response), response.headers["Retry-After"]) == (503, "not_ready", "1")
@@ -44,7 +44,7 @@ def test_ensure_goes_from_not_yet_to_an_upstream(api, runtime):
     assert api.read(f"{environment.path}/logs") == {"logs": f"Listening as {answer['boot']}\n"}
 
 
-def test_changes_count_from_the_next_start_and_files_stay(active, runtime):
+def test_changes_apply_from_the_next_start_and_files_stay(active, runtime):
     call(active, "/file?name=kept", "PUT", content=b"yes")
     active.patch(env={"A": "new"}, secret_env={"B": "new"})
     assert "A" not in call(runtime.settle(active, "active")).json()["env"]
@@ -63,17 +63,17 @@ def test_only_a_pod_of_this_generation_activates(active, runtime):
 
 
 def test_a_reconcile_that_comes_late_leaves_the_next_pod(active, runtime, monkeypatch):
-    """It read the row as suspended, and lists the pods only after a wake has finished."""
+    """The reconcile read the row as suspended, and lists the pods only after a wake has finished."""
     active.do("suspend")
     workloads = current.workloads()
 
-    def overtaken(owner_id):
+    def racing_call(owner_id):
         monkeypatch.undo()
         active.do("wake")
         runtime.settle(active, "active")
         return workloads.list(owner_id)
 
-    monkeypatch.setattr(workloads, "list", overtaken)
+    monkeypatch.setattr(workloads, "list", racing_call)
     reconcile(active.id, "test")
     assert runtime.pod(active).serving
 
@@ -94,18 +94,18 @@ def test_a_removal_from_before_a_late_pod_does_not_count(active, runtime):
     assert not runtime.revisions(runtime.settle(active, "deleted"))
 
 
-def test_a_stale_list_of_pods_does_not_pass_for_a_loss(active, runtime, monkeypatch):
-    """It listed the old pod, and reads the row again only after the restart has finished."""
+def test_a_stale_pod_list_is_not_mistaken_for_a_lost_pod(active, runtime, monkeypatch):
+    """The reconcile listed the old pod, and reads the row again only after the restart has finished."""
     active.do("restart")
     workloads = current.workloads()
 
-    def overtaken(owner_id):
+    def racing_call(owner_id):
         monkeypatch.undo()
         stale = workloads.list(owner_id)
         runtime.settle(active, "active")
         return stale
 
-    monkeypatch.setattr(workloads, "list", overtaken)
+    monkeypatch.setattr(workloads, "list", racing_call)
     reconcile(active.id, "test")
     assert active.states() == ["starting", "active", "starting", "active"]
 
@@ -122,7 +122,7 @@ def test_failure_repairs_the_cache_or_replaces_the_pod(active, runtime):
 
 
 def test_recovery_extends_no_timer(active, runtime):
-    lapse(active, "agent")
+    expire_timers(active, "agent")
     redis.client().expire(timers.PREFIXES["app"] + active.id, 100)
     runtime.lose_pod(active)
     left = runtime.settle(active, "active")["keep_alive"]
@@ -131,7 +131,7 @@ def test_recovery_extends_no_timer(active, runtime):
 
 def test_with_both_timers_lapsed_a_lost_pod_is_not_replaced(active, runtime):
     runtime.lose_pod(active)
-    lapse(active)
+    expire_timers(active)
     assert runtime.settle(active, "suspended").states() == ["starting", "active", "suspended"]
 
 
@@ -144,36 +144,36 @@ def test_a_disable_that_lands_during_recovery_wins(active, runtime, monkeypatch)
     assert (active.states(), runtime.pod(active)) == (["starting", "active"], None)
 
 
-def test_it_sleeps_only_when_both_timers_are_gone(active, runtime):
-    lapse(active, "app")
+def test_an_environment_is_suspended_only_when_both_timers_have_expired(active, runtime):
+    expire_timers(active, "app")
     runtime.settle(active, "active")
-    lapse(active, "agent")
+    expire_timers(active, "agent")
     runtime.settle(active, "suspended")
     assert not runtime.pod(active)
 
 
-def test_activity_that_lands_before_the_flip_prevents_it(active, monkeypatch):
-    def overtaken(*args, **facts):
+def test_activity_just_before_the_transition_prevents_a_suspend(active, monkeypatch):
+    def racing_call(*args, **kwargs):
         active.do("ensure")
-        return next_step(*args, **facts)
+        return next_step(*args, **kwargs)
 
-    lapse(active)
-    monkeypatch.setattr(reconciler, "next_step", overtaken)
+    expire_timers(active)
+    monkeypatch.setattr(reconciler, "next_step", racing_call)
     reconcile(active.id, "test")
     assert active["status"] == "active"
 
 
-def test_activity_that_lands_during_the_flip_is_not_sent_to_the_old_pod(api, active, monkeypatch):
-    has_decided, move = threading.Event(), Environment.transition_to
+def test_activity_during_a_suspend_is_not_sent_to_the_old_pod(api, active, monkeypatch):
+    has_decided, transition_to = threading.Event(), Environment.transition_to
 
-    def slow_move(*args, **facts):
+    def slow_transition(*args, **kwargs):
         has_decided.set()
         eventually(lambda: redis.client().exists(timers.PREFIXES["app"] + active.id))
-        return move(*args, **facts)
+        return transition_to(*args, **kwargs)
 
-    lapse(active)
+    expire_timers(active)
     monkeypatch.setattr(busy, "is_busy", lambda *_: False)
-    monkeypatch.setattr(Environment, "transition_to", slow_move)
+    monkeypatch.setattr(Environment, "transition_to", slow_transition)
     _, answer = at_once(
         lambda: controllers.reconcile("environment", active.id),
         lambda: has_decided.wait(30) and api.post(f"{active.path}:ensure"),
@@ -194,10 +194,10 @@ def test_an_emptied_redis_gives_fresh_timers(active, runtime):
     assert min(runtime.settle(active, "active")["keep_alive"].values()) > 890
 
 
-def test_a_start_that_nobody_wants_is_given_up(api, runtime):
+def test_an_idle_start_is_suspended_at_the_start_deadline(api, runtime):
     environment = api.environment(NEVER_READY)
     runtime.reconcile_until(environment, lambda: "readiness" in environment["reason"])
-    lapse(environment)
+    expire_timers(environment)
     with later(11):
         reconcile(environment.id, "test")
     assert environment["status"] == "starting"
@@ -235,7 +235,7 @@ def test_delete_leaves_no_pod_and_no_file(active, runtime):
 
 @on_kubernetes
 def test_a_helper_that_comes_after_its_owners_row_has_gone_leaves_nothing(runtime):
-    """As a dropped spare's does."""
+    """This happens to the helper pod of a discarded spare."""
     owner = Owner(Environment.kind, new_id(Environment.id_prefix), "")
     current.workloads().create(current.storage().remove(owner))
     assert {each["kind"] for each in runtime.leftovers(owner.id)} >= {"NetworkPolicy"}
@@ -244,7 +244,7 @@ def test_a_helper_that_comes_after_its_owners_row_has_gone_leaves_nothing(runtim
 
 @on_kubernetes
 @pytest.mark.parametrize("end", ["suspended", "deleted"])
-def test_a_helper_whose_making_was_cut_off_leaves_nothing(api, runtime, end):
+def test_a_partly_created_helper_pod_leaves_nothing(api, runtime, end):
     environment = api.environment()
     current.workloads()._prepare(jobs.next_job(row_of(environment), []))
     assert {each["kind"] for each in runtime.leftovers(environment.id)} == {"NetworkPolicy", "Secret"}
@@ -253,7 +253,7 @@ def test_a_helper_whose_making_was_cut_off_leaves_nothing(api, runtime, end):
     eventually(lambda: not runtime.leftovers(environment.id))
 
 
-def test_the_sweep_mends_what_nobody_saw(api, runtime, sweep):
+def test_the_sweep_repairs_drift_that_no_event_reported(api, runtime, sweep):
     api.create("projects", name="other")
     lost, idle, orphan, asleep = (api.environment() for _ in range(4))
     disabled = api.environment(project="other")
@@ -261,19 +261,19 @@ def test_the_sweep_mends_what_nobody_saw(api, runtime, sweep):
         runtime.settle(environment, "active")
     unstarted = api.environment()
     runtime.lose_pod(lost)
-    lapse(idle)
+    expire_timers(idle)
     Environment.objects.filter(pk=orphan.id).delete()
     Environment.objects.filter(pk=asleep.id).update(state="suspended", pod_ip="")
     Project.objects.filter(name="other").update(state="disabled")
     expected = {lost: "active", unstarted: "active", idle: "suspended", disabled: "suspended"}
 
-    def is_mended():
+    def has_converged():
         sweep()
         assert {each: each["status"] for each in expected} == expected
         assert {pod.ref.owner.id for pod in current.workloads().list()} == {lost.id, unstarted.id}
         return orphan.id not in {ref.owner.id for ref in current.workloads().list_attachments()}
 
-    eventually(is_mended)
+    eventually(has_converged)
     assert lost.states() == ["starting", "active", "starting", "active"]
 
 

@@ -1,4 +1,4 @@
-"""History costs nothing: counted in queries and in rows that PostgreSQL reads."""
+"""Tests that history adds no queries, and no rows for PostgreSQL to read."""
 
 from functools import partial
 
@@ -15,7 +15,7 @@ from tests.support.needs import on_local
 
 
 def add_history(model_id):
-    """Newer than the live rows, so that a list would have to pass over it."""
+    """Add deleted rows that are newer than the live rows, so that a list would have to skip them."""
     deleted = {"state": "'deleted'", "due_at": "NULL", "revision": "0"}
     multiply(Environment(pk=model_id), 100_000, id="'env-' || n", created_at="now()", **deleted)
     with connection.cursor() as cursor:
@@ -29,7 +29,7 @@ def add_history(model_id):
 
 @pytest.mark.slow
 @on_local
-def test_lists_the_pods_view_and_the_tick_cost_what_they_did(api, staff, runtime, client):
+def test_history_does_not_increase_the_cost_of_lists_the_pods_view_or_the_tick(api, staff, runtime, client):
     live = [runtime.settle(api.environment(), "active") for _ in range(3)]
     client.force_login(User.objects.create_superuser("admin"))
     paths = ["environments", "environments?status=active", "environments?project=default", "pods"]
@@ -52,7 +52,9 @@ def test_lists_the_pods_view_and_the_tick_cost_what_they_did(api, staff, runtime
         queries, rows = cost(each)
         assert 0 < queries == before[name][0], name
         assert rows <= max(before[name][1], 2 * len(live)), name
-    assert cost(lambda: Environment.objects.filter(reason="none").count())[1] >= 100_000, "The count can fail"
+    assert cost(lambda: Environment.objects.filter(reason="none").count())[1] >= 100_000, (
+        "The measurement detects a full scan"
+    )
 
 
 def test_a_list_makes_no_query_for_each_row(api):

@@ -13,7 +13,7 @@ def loopback_registry(tmp_path_factory):
 
 @pytest.fixture
 def registry(containers, loopback_registry, settings, monkeypatch, tmp_path):
-    """A registry that Kimo may pull from. Of the tools for images, only the fetched skopeo is at hand."""
+    """Return a registry that Kimo may pull from, and put the downloaded skopeo on PATH."""
     (tmp_path / "skopeo").symlink_to(programs.container_tools()[2])
     monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
     monkeypatch.setenv("KIMO_SOURCE_REGISTRIES", loopback_registry.host)

@@ -1,4 +1,4 @@
-"""Ordinary software from Debian's packages, in images like the official ones."""
+"""Tests that run ordinary Debian packages, in images that resemble the official ones."""
 
 import hashlib
 import socket
@@ -104,7 +104,7 @@ def test_sudo_apt_get_and_a_setuid_program_work(api, runtime, debian, package_in
     assert runtime.output(session, script) == "www-data\nkeeper\n"
 
 
-def test_what_root_installs_with_pip_in_a_setup_is_in_every_workspace(api, runtime, debian, tmp_path):
+def test_a_package_that_setup_installs_with_pip_is_in_every_workspace(api, runtime, debian, tmp_path):
     wheel = write_wheel(tmp_path)
     image = debian("python", {wheel.name: wheel.read_bytes()})
     version = runtime.template(api, image=image, setup=f"pip install --break-system-packages /{wheel.name}")

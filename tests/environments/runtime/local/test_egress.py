@@ -1,4 +1,4 @@
-"""What a pod can reach. The node and all servers are in two network namespaces with no route out."""
+"""Tests of what a pod can reach. The node and all servers are in two network namespaces with no route out."""
 
 import json
 import os
@@ -14,7 +14,7 @@ from environments.runtime.spec import BUILTIN_IMAGE, Limits, Owner, PodRef, PodS
 from kimo.core.db.ids import new_id
 from kimo.stack import programs
 from kimo.stack.home import Home
-from tests.environments.runtime.local import outside
+from tests.environments.runtime.local import egress_servers
 from tests.support.namespaces import namespace
 from tests.support.needs import need
 from tests.support.runtimes import LocalRuntime
@@ -24,11 +24,18 @@ pytestmark = pytest.mark.xdist_group("egress")
 
 PUBLIC, PUBLIC_6, OTHER_PUBLIC = "203.0.113.10", "2001:db8:1::10", "198.51.100.10"
 PRIVATE, PRIVATE_6, LINK_LOCAL = "192.168.7.7", "fd12::7", "169.254.7.7"
-MACHINE, MACHINE_6 = "203.0.113.2", "2001:db8::2"  # Public addresses, as a rented server has.
-FAR = [PUBLIC, OTHER_PUBLIC, PRIVATE, LINK_LOCAL, outside.INDEX, outside.NAME_SERVER]
-# The rest is what a pod's own network calls the machine, its router and its gateway.
+MACHINE, MACHINE_6 = "203.0.113.2", "2001:db8::2"  # These are public, as on a rented server.
+REMOTE = [
+    PUBLIC,
+    OTHER_PUBLIC,
+    PRIVATE,
+    LINK_LOCAL,
+    egress_servers.INDEX,
+    egress_servers.NAME_SERVER,
+]
+# The last four are the addresses of the machine, the router and the gateway in a pod's own network.
 TARGETS = [
-    *FAR,
+    *REMOTE,
     PUBLIC_6,
     PRIVATE_6,
     MACHINE,
@@ -36,7 +43,7 @@ TARGETS = [
     "127.0.0.1",
     *(f"192.0.0.{n}" for n in range(131, 135)),
 ]
-# It also tries with its socket bound to the interface, which skips the pod's own routing table.
+# The probe also binds its socket to the interface, which bypasses the pod's own routing table.
 PROBE = """import json, socket, sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -67,7 +74,7 @@ print(json.dumps([sorted({a for (a, _, _), ok in zip(trials, results) if ok}), n
 
 @contextmanager
 def serving(enter, folder, *addresses):
-    command = [*enter, sys.executable, "-m", outside.__name__, folder, *addresses]
+    command = [*enter, sys.executable, "-m", egress_servers.__name__, folder, *addresses]
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, env=os.environ | {"PYTHONPATH": str(ROOT)}
     ) as server:
@@ -80,11 +87,11 @@ def serving(enter, folder, *addresses):
 
 @pytest.fixture(scope="module")
 def closed_network(tmp_path_factory, isolation):
-    """Yields a function that starts a node on a machine of that network."""
+    """Build the isolated network, and yield a function that starts a node on its machine."""
     need(os.geteuid() == 0 and shutil.which("ip"), "It needs root, and ip")
     need(not (isolation.problem or isolation.egress_problem), isolation.summary)
     folder = tmp_path_factory.mktemp("egress")
-    (folder / "resolv.conf").write_text(f"nameserver {outside.NAME_SERVER}\n")
+    (folder / "resolv.conf").write_text(f"nameserver {egress_servers.NAME_SERVER}\n")
     with ExitStack() as running:
         machine, world = (running.enter_context(namespace("--net", "--mount")) for _ in range(2))
         machine.run(f"""mount --bind {folder}/resolv.conf /etc/resolv.conf; ip link set lo up
@@ -93,8 +100,8 @@ def closed_network(tmp_path_factory, isolation):
             ip route add default via 203.0.113.1; ip route add default via 2001:db8::1""")
         world.run(f"""ip link set lo up; ip link set downlink up
             ip address add 203.0.113.1/30 dev downlink; ip address add 2001:db8::1/64 dev downlink nodad
-            for each in {" ".join([*FAR, PUBLIC_6, PRIVATE_6])}; do ip address add $each dev lo; done""")
-        running.enter_context(serving(world.enter, folder, *FAR))
+            for each in {" ".join([*REMOTE, PUBLIC_6, PRIVATE_6])}; do ip address add $each dev lo; done""")
+        running.enter_context(serving(world.enter, folder, *REMOTE))
         running.enter_context(serving(machine.enter, folder, "127.0.0.1", MACHINE))
 
         def start(name, **settings):
@@ -108,17 +115,17 @@ def closed_network(tmp_path_factory, isolation):
 @pytest.fixture(scope="module")
 def node(closed_network):
     (closed_network.folder / "pip.conf").write_text(
-        f"[global]\nindex-url = http://ci:operators-token@mirror.test:{outside.INDEX_PORT}/simple\n"
+        f"[global]\nindex-url = http://ci:operators-token@mirror.test:{egress_servers.INDEX_PORT}/simple\n"
         "trusted-host = mirror.test\n"
     )
-    registry = f"http://{outside.INDEX}:{outside.INDEX_PORT}/npm/"
+    registry = f"http://{egress_servers.INDEX}:{egress_servers.INDEX_PORT}/npm/"
     return closed_network(
         "home", PIP_CONFIG_FILE=str(closed_network.folder / "pip.conf"), NPM_CONFIG_REGISTRY=registry
     )
 
 
 def run(node, *command, **fields):
-    """Returns the pod once it has ended, and its output."""
+    """Run a pod to completion, and return the pod and its output."""
     ref, limits = PodRef(Owner("test", new_id("tst"), "")), Limits(0.1, 512, 256)
     node.create(
         PodSpec(
@@ -138,22 +145,24 @@ def test_the_probe_reaches_every_server_from_the_machine_itself(closed_network):
 
 
 @pytest.mark.parametrize(
-    ("egress", "further", "reached", "resolved"),
+    ("egress", "extra_egress", "reached", "resolved"),
     [
         (False, (), [], None),
         (True, (), [PUBLIC, PUBLIC_6, OTHER_PUBLIC], PUBLIC),
         (True, ("192.168.0.0/16",), [PUBLIC, PUBLIC_6, OTHER_PUBLIC, PRIVATE], PUBLIC),
         (("203.0.113.0/24", "192.168.7.0/24", "fd12::/64"), (), [PUBLIC, PRIVATE, PRIVATE_6], None),
-        (("0.0.0.0/0", "::/0"), (), {*FAR, PUBLIC_6, PRIVATE_6} - {LINK_LOCAL}, None),
+        (("0.0.0.0/0", "::/0"), (), {*REMOTE, PUBLIC_6, PRIVATE_6} - {LINK_LOCAL}, None),
     ],
     ids=["none", "true", "build", "list", "everything"],
 )
-def test_a_pod_reaches_what_its_egress_names_and_never_the_machine(node, egress, further, reached, resolved):
-    _, output = run(node, "python3", "-c", PROBE, *TARGETS, egress=egress, extra_egress=further)
+def test_a_pod_reaches_what_its_egress_names_and_never_the_machine(
+    node, egress, extra_egress, reached, resolved
+):
+    _, output = run(node, "python3", "-c", PROBE, *TARGETS, egress=egress, extra_egress=extra_egress)
     assert json.loads(output) == [sorted(reached), resolved]
 
 
-def test_the_machines_private_mirrors_and_authorities_need_no_set_up(node):
+def test_pods_inherit_the_machines_package_mirrors_and_ca_certificates(node):
     script = """pip install -q greet && npm install -g --silent greet-js && greet && greet-js && env
         grep -c BEGIN "$SSL_CERT_FILE" """
     _, output = run(node, "sh", "-ec", script, egress=True)
@@ -161,9 +170,9 @@ def test_the_machines_private_mirrors_and_authorities_need_no_set_up(node):
     assert int(output.split()[-1]) >= ssl.create_default_context().cert_store_stats()["x509"] > 0
 
 
-def test_without_a_way_out_a_pod_starts_and_says_so(closed_network, tmp_path):
+def test_a_pod_starts_with_a_warning_if_egress_is_unavailable(closed_network, tmp_path):
     real = programs.container_tools()[1]
-    # As on a machine where /dev/net/tun is missing, or is root's alone.
+    # Simulate a machine where /dev/net/tun is missing, or only root may open it.
     hide = '/bin/mount -t tmpfs none /dev/net; exec "$@"'
     script = f"""#!/bin/sh\nexec /usr/bin/unshare -m /bin/sh -c '{hide}' - {real} "$@" """
     (tmp_path / "pasta").write_text(script), (tmp_path / "pasta").chmod(0o755)

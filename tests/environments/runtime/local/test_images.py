@@ -1,4 +1,4 @@
-"""A template's image is what runs, as it would under `docker run`."""
+"""Tests that the local runtime runs a template's image as `docker run` would."""
 
 import asyncio
 import gzip
@@ -26,7 +26,7 @@ ACCOUNTS = {
 }
 
 
-def page(workload, path="/"):
+def fetch_page(workload, path="/"):
     row = row_of(workload)
     return httpx.get(f"http://{row.pod_ip}:{row.pod_ports['web']}{path}", **PLAIN).text
 
@@ -37,7 +37,7 @@ def cached_layers(settings):
 
 @on_local
 @needs_many_users
-def test_the_entry_point_user_folder_variables_and_port_of_an_image_hold(api, runtime, registry):
+def test_an_images_entry_point_user_workdir_env_and_port_are_applied(api, runtime, registry):
     start = '#!/bin/sh\necho "$(id) $PWD $COLOUR $(stat -c %u .)" >index.html\nexec "$@"'
     files = layer(ACCOUNTS | {"start": start}, entry("srv", type=tarfile.DIRTYPE, uid=70, mode=0o700))
     config = {"Entrypoint": ["/start"], "Cmd": ["httpd", "-f", "-p", "80"], "WorkingDir": "/srv"}
@@ -47,11 +47,15 @@ def test_the_entry_point_user_folder_variables_and_port_of_an_image_hold(api, ru
     registry.push("site", [busybox_layer()], Cmd=["false"])  # The tag moves, and the version does not.
     instance = runtime.settle(api.instance(template=version["name"]), "Running")
     environment = runtime.settle(api.environment(template=version["name"]), "active")
-    assert page(instance) == page(environment) == "uid=70(app) gid=71(app) groups=72(extra) /srv red 70\n"
+    assert (
+        fetch_page(instance)
+        == fetch_page(environment)
+        == "uid=70(app) gid=71(app) groups=72(extra) /srv red 70\n"
+    )
 
 
 @on_local
-def test_root_needs_no_leave_and_is_nobody_on_the_machine(api, runtime, registry):
+def test_root_needs_no_allow_list_and_is_unprivileged_on_the_host(api, runtime, registry):
     version = runtime.template(api, image=registry.push("plain", [busybox_layer()]), command="sleep 100")
     environment = runtime.settle(api.environment(template=version["name"]), "active")
     script = """id -u; mkdir /app && touch /bin/new mine; stat -c %u .
@@ -66,13 +70,13 @@ def test_root_needs_no_leave_and_is_nobody_on_the_machine(api, runtime, registry
 
 
 @on_local
-def test_layers_are_shared_and_their_whiteouts_hold(api, runtime, registry, settings):
+def test_layers_are_shared_and_whiteouts_are_applied(api, runtime, registry, settings):
     base = [busybox_layer(), layer({"a/gone": "", "a/kept": "", "b/old": ""})]
     first = runtime.template(api, image=registry.push("first", base))
     before = cached_layers(settings)
     top = layer({"a/.wh.gone": "", "b/.wh..wh..opq": "", "b/new": ""})
     image = registry.push("second", [*base, top, top])
-    registry.delete_blobs(base)  # So a pull that asked for them again would fail.
+    registry.delete_blobs(base)  # A pull that asked for these blobs again would fail.
     second = runtime.template(api, image=image)
     assert len(cached_layers(settings).items() - before.items()) == 1
     for version, listing in ((first, "/a/gone /a/kept /b/old\n"), (second, "/a/kept /b/new\n")):
@@ -83,14 +87,16 @@ def test_layers_are_shared_and_their_whiteouts_hold(api, runtime, registry, sett
 def test_no_entry_of_a_layer_reaches_the_machine(api, runtime, registry, tmp_path):
     (outside := tmp_path / "outside").mkdir()
     (outside / "passwd").write_text("secret:x:0:0::/:/bin/sh\n")
-    traps = layer(
+    hostile_layer = layer(
         {f"../../../../../../../../..{outside}/climbed": "", f"{outside}/absolute": ""},
         entry("link", type=tarfile.SYMTYPE, linkname=str(outside)),
         entry("link/through"),
         entry("etc", type=tarfile.SYMTYPE, linkname=str(outside)),
         entry("disk", type=tarfile.BLKTYPE, devmajor=254, mode=0o666),
     )
-    image = registry.push("traps", [busybox_layer(), traps], Volumes={"/link": {}, "/../../link/x": {}})
+    image = registry.push(
+        "traps", [busybox_layer(), hostile_layer], Volumes={"/link": {}, "/../../link/x": {}}
+    )
     version = runtime.template(api, image=image, command="sleep 100")
     environment = runtime.settle(api.environment(template=version["name"]), "active")
     assert runtime.output(environment, "whoami; touch /link/written; test ! -e /disk") == "root\n"
@@ -98,7 +104,7 @@ def test_no_entry_of_a_layer_reaches_the_machine(api, runtime, registry, tmp_pat
 
 
 @on_local
-def test_an_image_that_cannot_be_had_is_named_with_the_cause(api, runtime, registry, settings):
+def test_an_unusable_image_is_named_with_the_cause(api, runtime, registry, settings):
     missing = f"{registry.host}/missing:1"
     reason = runtime.template(api, "failed", image=missing, command="true")["reason"]
     assert (missing in reason, "manifest unknown" in reason) == (True, True)
@@ -106,7 +112,7 @@ def test_an_image_that_cannot_be_had_is_named_with_the_cause(api, runtime, regis
     unlisted = runtime.settle(api.session({"image": "127.0.0.1:1/a", "command": "sleep 100"}), "failed")
     assert "127.0.0.1:1/a is not an image in a registry of KIMO_SOURCE_REGISTRIES" in unlisted["state_detail"]
 
-    # As a version is stored when its image was never resolved.
+    # Store a version as if its image had never been resolved.
     name = api.template()["name"]
     Template.objects.filter(name=name).update(stored_definition={"format": 1, "image": missing})
     for workload, state in (
@@ -154,7 +160,7 @@ def test_a_private_image_in_the_cache_is_not_run_without_its_login(
 
 
 @on_local
-def test_a_private_layer_in_the_cache_is_not_had_by_naming_its_digest(
+def test_a_cached_private_layer_cannot_be_obtained_by_its_digest(
     api, stranger, runtime, registry, settings, monkeypatch, tmp_path
 ):
     layers = [busybox_layer(), layer({"secret": "theirs alone"})]
@@ -191,13 +197,13 @@ def test_a_containerfile_builds_and_runs_with_no_registry_of_kimos(
         CMD echo " $(whoami) ${{PIP_INDEX_URL:-unset}}" >/srv/who; exec httpd -f -p 80"""
     version = runtime.template(api, containerfile=containerfile, ports=[{"port": 80}])
     instance = runtime.settle(api.instance(template=version["name"]), "Running")
-    assert ("greet-1.0" in page(instance), page(instance, "/who")) == (True, " app unset\n")
+    assert ("greet-1.0" in fetch_page(instance), fetch_page(instance, "/who")) == (True, " app unset\n")
     assert [each.name for each in settings.HOME.path.glob(f"store/images/v1/{version.id}")] == [version.id]
     borrowed = stranger.session({"image": version["images"][0]["pinned"]})
     assert "not an image in a registry" in runtime.settle(borrowed, "failed")["state_detail"]
 
 
-def test_a_built_layer_cannot_take_the_name_of_another(tmp_path):
+def test_a_built_layer_must_match_its_digest(tmp_path):
     (tmp_path / "blobs/sha256").mkdir(parents=True)
     (tmp_path / "blobs/sha256" / ("0" * 64)).write_text("forged")
     with pytest.raises(layouts.InvalidImage, match="does not have its digest"):
@@ -223,7 +229,7 @@ def test_pods_share_a_pull_and_only_unused_images_are_collected(tmp_path):
             await cache.collect(unused_s=100)
         return sorted(each.name for each in tmp_path.glob("*/layers/*"))
 
-    async def story():
+    async def scenario():
         await asyncio.gather(use("old"), use("old"))
         async with cache.use("busy", ImageSource(), lambda line: None):
             assert await layers_after(0) == ["busy", "old", "shared"]
@@ -232,7 +238,7 @@ def test_pods_share_a_pull_and_only_unused_images_are_collected(tmp_path):
 
     (tmp_path / "of-another-format").mkdir()
     cache = ImageCache(tmp_path, "ids", pull)
-    asyncio.run(story())
+    asyncio.run(scenario())
     assert (pulls, (tmp_path / "of-another-format").exists()) == (["old", "busy"], False)
 
 

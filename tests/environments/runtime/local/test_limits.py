@@ -1,4 +1,4 @@
-"""Memory, processes and disk, which the local node keeps by measuring."""
+"""Tests of the memory, process and disk limits, which the local node enforces by measuring."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -12,17 +12,17 @@ from tests.support.runtimes import reconcile
 
 pytestmark = [on_local, needs_containers]
 
-SMALL = 4  # The tier with 48 MiB of memory and 256 MiB of disk.
+SMALL_TIER = 4  # This tier has 48 MiB of memory and 256 MiB of disk.
 FILL = "head -c {}M /dev/zero >{}"
-# It goes on growing, since what a folder holds when its pod is first measured is tolerated.
+# The command keeps writing, since what a folder holds when its pod is first measured is tolerated.
 GROW = "for _ in $(seq 30); do fallocate -l 100M large-$(date +%N); sleep 0.5; done; sleep 100"
-HOLD = """python3 -c 'import ctypes, os, time; file = {}
+WRITE_TO_OPEN_FILE = """python3 -c 'import ctypes, os, time; file = {}
 [os.write(file, bytes(2**20)) for _ in range({})]; time.sleep(99)'"""
 
 
-def start(runtime, workplace, command):
-    run = workplace.start(command)
-    runtime.reconcile_until(workplace, lambda: reconcile(run) or run["state"] != "queued")
+def start(runtime, exec_target, command):
+    run = exec_target.start(command)
+    runtime.reconcile_until(exec_target, lambda: reconcile(run) or run["state"] != "queued")
     return run
 
 
@@ -32,7 +32,7 @@ def ending_of(runtime, session, command):
     return session["state_reason"], session["state_detail"]
 
 
-def test_a_mapped_file_and_shared_pages_do_not_count_as_more_than_they_are(api, runtime):
+def test_mapped_files_and_shared_pages_are_not_overcounted(api, runtime):
     script = """import mmap, os, time
 with open("large", "wb") as file, open("/dev/shm/shared", "wb") as shared:
     [file.write(bytes(2**20)) for _ in range(100)], [shared.write(bytes(2**20)) for _ in range(18)]
@@ -42,17 +42,17 @@ children = os.fork(), os.fork()
 total = sum(sum(each[::4096]) for each in maps)
 time.sleep(2)
 all(children) and print("read", total)"""
-    session = runtime.session(api, {"tier": SMALL})
+    session = runtime.session(api, {"tier": SMALL_TIER})
     assert runtime.output(session, ["python3", "-S", "-c", script]) == "read 0\n"
 
 
 @pytest.mark.parametrize(
     "command",
-    [FILL.format(90, "/dev/shm/a"), HOLD.format('ctypes.CDLL(None).memfd_create(b"a", 0)', 90)],
+    [FILL.format(90, "/dev/shm/a"), WRITE_TO_OPEN_FILE.format('ctypes.CDLL(None).memfd_create(b"a", 0)', 90)],
     ids=["shm", "memfd"],
 )
 def test_files_in_memory_count_as_memory(api, runtime, command):
-    session = runtime.session(api, {"tier": SMALL})
+    session = runtime.session(api, {"tier": SMALL_TIER})
     run = session.start(f"{command}; sleep 100" if "shm" in command else f"exec {command}")
     runtime.reconcile_until(session, lambda: reconcile(run) or run["ended_at"])
     assert run["reason"] == "oom"
@@ -62,13 +62,13 @@ def test_files_in_memory_count_as_memory(api, runtime, command):
     "command",
     [
         f"mkdir /app; {FILL.format(100, '/tmp/a')}; {FILL.format(100, '/app/a')}; {FILL.format(100, 'a')}",
-        HOLD.format('os.open("/tmp", os.O_TMPFILE | os.O_WRONLY)', 300),
+        WRITE_TO_OPEN_FILE.format('os.open("/tmp", os.O_TMPFILE | os.O_WRONLY)', 300),
         "seq 70000 | xargs touch",
     ],
     ids=["tmp-root-and-workspace", "unlinked", "empty-files"],
 )
 def test_all_that_a_session_writes_counts_against_its_tier(api, runtime, command):
-    reason, detail = ending_of(runtime, runtime.session(api, {"tier": SMALL}), command)
+    reason, detail = ending_of(runtime, runtime.session(api, {"tier": SMALL_TIER}), command)
     assert (reason, detail) == ("policy_violation", "It used more disk than its tier has, which is 256 MiB")
 
 
@@ -92,14 +92,14 @@ time.sleep(99)"""
 def test_a_file_that_only_a_mapping_holds_counts_too(api, runtime, opening, count, reason):
     need(os.geteuid() == 0, "The kernel shows mapped files only to root")
     command = ["python3", "-c", MAP_AND_CLOSE.format(opening=opening, count=count)]
-    session = runtime.session(api, {"tier": SMALL})
+    session = runtime.session(api, {"tier": SMALL_TIER})
     run = session.start(command)
     runtime.reconcile_until(session, lambda: reconcile(run) or run["ended_at"])
     runtime.reconcile_until(session, lambda: reason in (run["reason"], session["state_reason"]))
 
 
-def test_what_kimo_executes_in_a_container_counts_as_its_memory(api, runtime):
-    session = runtime.session(api, {"tier": SMALL})
+def test_an_exec_counts_against_the_containers_memory(api, runtime):
+    session = runtime.session(api, {"tier": SMALL_TIER})
     command = ["python3", "-c", "import time; held = b'x' * 90 * 2**20; time.sleep(99)"]
     with ThreadPoolExecutor() as pool:
         execution = pool.submit(current.workloads().execute, runtime.pod(session), command, "")
@@ -114,7 +114,7 @@ print(libc.clone(libc.getpid, ctypes.byref(stack, 2**15), 0x8000, None), os.stre
     assert runtime.output(runtime.session(api), ["python3", "-c", script]) == "-1 Operation not permitted\n"
 
 
-def test_one_call_cannot_reserve_more_than_the_limit(api, runtime):
+def test_fallocate_cannot_reserve_more_than_the_disk_limit(api, runtime):
     session = runtime.session(api)
     script = (
         "fallocate -l 10M small && du -m small && fallocate -p -l 1G small && ! fallocate -l 1G large 2>&1"

@@ -1,4 +1,4 @@
-"""Behaviour that the runtimes get from a dependency's internals, or from code written to avoid them."""
+"""Tests of behaviour that relies on a dependency's internals, or on code written to avoid them."""
 
 import asyncio
 import json
@@ -18,7 +18,9 @@ def test_the_kubernetes_client_still_takes_kimos_tls_context(tmp_path):
     config = {"current-context": "a", "clusters": [cluster], "contexts": [context]}
     (tmp_path / "config").write_text(json.dumps(config))
     client = KubernetesClient(str(tmp_path / "config"))
-    pool = client._api.rest_client.pool_manager.connection_from_url("https://127.0.0.1:1")  # No I/O.
+    pool = client._api.rest_client.pool_manager.connection_from_url(
+        "https://127.0.0.1:1"
+    )  # This does no I/O.
     assert pool.conn_kw["ssl_context"] is client.tls_context()
     assert client.tls_context().verify_mode == ssl.CERT_REQUIRED
 

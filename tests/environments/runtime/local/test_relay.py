@@ -1,4 +1,4 @@
-"""The relay between the machine and a pod's ports, here with both sides on loopback."""
+"""Tests of the relay between the machine and a pod's ports, with both sides on loopback."""
 
 import os
 import socket
@@ -14,8 +14,8 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="It uses epoll")
 
 
 @pytest.fixture
-def ends():
-    """Yields the app's listener, and a function that connects to it through the relay."""
+def endpoints():
+    """Yield the app's listener, and a function that connects to it through the relay."""
     with socket.create_server(("127.0.0.1", 0)) as app, socket.create_server(("127.0.0.1", 0)) as front:
         (relay := Relay(["127.0.0.2", "127.0.0.1"])).listen(front, app.getsockname()[1])
         readable, writable = os.pipe()
@@ -24,8 +24,8 @@ def ends():
         os.close(writable), thread.join(), os.close(readable)
 
 
-def test_each_direction_ends_by_itself_and_loses_nothing(ends):
-    (app, connect), data = ends, os.urandom(20_000_000)
+def test_each_direction_closes_independently_and_loses_no_data(endpoints):
+    (app, connect), data = endpoints, os.urandom(20_000_000)
 
     def send(connection):
         connection.sendall(data)
@@ -37,8 +37,8 @@ def test_each_direction_ends_by_itself_and_loses_nothing(ends):
             assert receiver.makefile("rb").read() == data
 
 
-def test_a_connection_that_is_not_read_does_not_hold_up_another(ends):
-    app, connect = ends
+def test_a_connection_that_is_not_read_does_not_hold_up_another(endpoints):
+    app, connect = endpoints
     with connect() as flood, app.accept()[0]:
         flood.settimeout(0.5)
         with pytest.raises(TimeoutError):
@@ -48,8 +48,8 @@ def test_a_connection_that_is_not_read_does_not_hold_up_another(ends):
             assert server.recv(5) == b"hello"
 
 
-def test_a_closed_port_is_an_error_and_no_empty_answer(ends):
-    app, connect = ends
+def test_a_closed_port_resets_the_connection(endpoints):
+    app, connect = endpoints
     app.close()
     with pytest.raises(ConnectionResetError), connect() as client:
         client.recv(1)

@@ -1,4 +1,4 @@
-"""The parts of the disk monitor that need no node."""
+"""Tests of the parts of the disk monitor that need no node."""
 
 from pathlib import Path
 
@@ -17,7 +17,7 @@ def test_a_folder_inside_another_has_its_own_size(tmp_path):
 
 
 def test_a_folder_that_keeps_growing_past_its_limit_is_refused_only_for_a_while():
-    record, growing, cleaned, large = (
+    tracker, growing, cleaned, large = (
         overage.OverageTracker(),
         Path("growing"),
         Path("cleaned"),
@@ -25,12 +25,12 @@ def test_a_folder_that_keeps_growing_past_its_limit_is_refused_only_for_a_while(
     )
     for gib in (5, 7):
         for folder in (growing, cleaned):
-            record.record(folder, gib * 2**30, is_over=True)
-        record.record(large, 100 * 2**30, is_over=True)
-    record.record(cleaned, 0, is_over=False)
-    assert (record.blocking_error([large, growing]), record.blocking_error([large, cleaned])) == (
+            tracker.record(folder, gib * 2**30, is_over=True)
+        tracker.record(large, 100 * 2**30, is_over=True)
+    tracker.record(cleaned, 0, is_over=False)
+    assert (tracker.blocking_error([large, growing]), tracker.blocking_error([large, cleaned])) == (
         overage.OVERAGE_ERROR,
         "",
     )
     with later(overage.PERIOD_S + 1):
-        assert record.blocking_error([growing]) == ""
+        assert tracker.blocking_error([growing]) == ""

@@ -9,8 +9,8 @@ from environments.runtime.pod import Pod
 from environments.runtime.spec import Owner, PodRef
 
 
-def test_silent_guests_share_two_threads_and_leave_the_rest_to_others(monkeypatch):
-    clock, asked, gives_up = [0], threading.Semaphore(0), threading.Event()
+def test_unresponsive_guests_share_two_threads_and_do_not_block_healthy_guests(monkeypatch):
+    clock, asked, timed_out = [0], threading.Semaphore(0), threading.Event()
     silent = {"a", "b", "c"}
 
     def start(uid):
@@ -20,18 +20,18 @@ def test_silent_guests_share_two_threads_and_leave_the_rest_to_others(monkeypatc
         if pod.uid not in silent:
             return {"boot": pod.uid}
         clock[0] += 2
-        asked.release(), gives_up.wait(30)
+        asked.release(), timed_out.wait(30)
         raise guests.GuestNotReady(guests.NO_ANSWER)
 
     monkeypatch.setattr(guests, "circuit_breaker", guests.CircuitBreaker(threads=2))
     monkeypatch.setattr(guests, "time", type("Clock", (), {"monotonic": lambda: clock[0]}))
     monkeypatch.setattr(guests, "_execute", execute)
-    gives_up.set()
+    timed_out.set()
     for uid in "abc":
         with pytest.raises(guests.GuestNotReady):
             start(uid)
         asked.acquire()
-    gives_up.clear()
+    timed_out.clear()
 
     with ThreadPoolExecutor(2) as threads:
         for uid in "ab":
@@ -40,6 +40,6 @@ def test_silent_guests_share_two_threads_and_leave_the_rest_to_others(monkeypatc
             with pytest.raises(guests.CircuitOpen):
                 start(uid)
         assert start("healthy") == {"boot": "healthy"}
-        gives_up.set()
+        timed_out.set()
     silent.remove("c")
     assert start("c") == {"boot": "c"}

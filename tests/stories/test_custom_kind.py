@@ -1,4 +1,4 @@
-"""The kind in tests/toy_kind/, which Kimo knows of only through one line of settings."""
+"""End-to-end tests of the workload kind in tests/toy_kind/, which one line of settings adds to Kimo."""
 
 import psycopg
 import pytest

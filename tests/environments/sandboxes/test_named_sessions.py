@@ -1,10 +1,10 @@
-"""What is kept for a sleeping name, who pays for it, and what frees the name."""
+"""Tests of what is kept for a sleeping named session, who pays for it, and what frees the name."""
 
 from environments.gateway import targets
 from environments.kinds.sandboxes import lifecycle, restarts, restore
 from environments.snapshots import reconciler as porter
 from kimo.core.storage import spool
-from tests.environments.sandboxes.test_kept_files import terminate, with_work
+from tests.environments.sandboxes.test_kept_files import session_with_files, terminate
 from tests.support.api import APP, Session, expect, refusal
 from tests.support.kept import final_of, kept_files
 from tests.support.needs import on_local
@@ -26,7 +26,7 @@ def wake(api, runtime, name):
 
 @on_local
 def test_a_copy_that_fails_to_start_never_takes_the_files_of_its_original(api, staff, runtime):
-    original = terminate(staff, runtime, with_work(api, runtime, name="original"))
+    original = terminate(staff, runtime, session_with_files(api, runtime, name="original"))
     for name in ("deleted", "retried"):
         end_before_it_starts(api, staff, runtime, restart_of=original.id, name=name)
     expect(api.delete("sessions/deleted"), 200)
@@ -37,7 +37,7 @@ def test_a_copy_that_fails_to_start_never_takes_the_files_of_its_original(api, s
 
 @on_local
 def test_a_wake_whose_command_crashes_keeps_the_files_in_one_snapshot(api, staff, runtime):
-    first = terminate(staff, runtime, with_work(api, runtime, name="agent"))
+    first = terminate(staff, runtime, session_with_files(api, runtime, name="agent"))
     crashing = api.template(command="echo more >>work; exit 1")["name"]
     second = start(api, runtime, "failed", name="agent", template=crashing)
     assert kept_files(second) == {"work": b"mine\nmore\n"}
@@ -47,7 +47,7 @@ def test_a_wake_whose_command_crashes_keeps_the_files_in_one_snapshot(api, staff
 @on_local
 def test_delete_frees_a_name_whose_snapshot_stays(api, staff, runtime):
     live, asleep = (
-        with_work(api, runtime, APP, name=name, final_snapshot=True, public=True) for name in "ab"
+        session_with_files(api, runtime, APP, name=name, final_snapshot=True, public=True) for name in "ab"
     )
     terminate(staff, runtime, asleep)
     assert targets.load([asleep.id])
@@ -59,15 +59,15 @@ def test_delete_frees_a_name_whose_snapshot_stays(api, staff, runtime):
 
 @on_local
 def test_delete_with_a_final_snapshot_puts_a_name_to_sleep_this_once(api, runtime):
-    first = with_work(api, runtime, name="agent", final_snapshot=False)
+    first = session_with_files(api, runtime, name="agent", final_snapshot=False)
     expect(api.delete("sessions/agent?final_snapshot=true"), 200), runtime.settle(first, "stopped")
     second = wake(api, runtime, "agent")
     assert (runtime.output(second, "cat work"), second["final_snapshot"]) == ("mine\n", False)
 
 
 @on_local
-def test_a_name_that_goes_on_from_an_older_snapshot_stops_paying_for_its_last(api, staff, runtime):
-    first = with_work(api, runtime, name="agent")
+def test_a_name_restarted_from_an_older_snapshot_stops_paying_for_its_latest_snapshot(api, staff, runtime):
+    first = session_with_files(api, runtime, name="agent")
     older = runtime.snapshot(first)
     terminate(staff, runtime, first)
     end_before_it_starts(api, staff, runtime, name="agent", snapshot_id=older.id)
@@ -77,7 +77,7 @@ def test_a_name_that_goes_on_from_an_older_snapshot_stops_paying_for_its_last(ap
 
 
 @on_local
-def test_a_free_snapshot_never_covers_the_blocks_of_one_that_is_paid_for(api, staff, runtime):
+def test_shared_blocks_are_billed_to_the_paid_snapshot_and_not_the_free_snapshot(api, staff, runtime):
     first = runtime.session(api, name="agent")
     runtime.output(first, "head -c 3000000 /dev/urandom >big")
     terminate(staff, runtime, first)
@@ -90,7 +90,7 @@ def test_a_free_snapshot_never_covers_the_blocks_of_one_that_is_paid_for(api, st
 
 @on_local
 def test_a_name_keeps_the_snapshot_that_it_has_from_an_earlier_session(api, staff, runtime):
-    first = terminate(staff, runtime, with_work(api, runtime))
+    first = terminate(staff, runtime, session_with_files(api, runtime))
     end_before_it_starts(api, staff, runtime, restart_of=first.id, name="agent")
     assert refusal(api.delete(first.path)) == (409, "invalid_state_transition")
     assert [final_of(first)[each] for each in ("state", "kept_for", "expires_at")] == ["ready", "name", None]
@@ -100,7 +100,7 @@ def test_a_name_keeps_the_snapshot_that_it_has_from_an_earlier_session(api, staf
 
 @on_local
 def test_a_name_with_nothing_to_wake_with_is_charged_no_longer_once_it_is_deleted(api, staff, runtime):
-    first = with_work(api, runtime, name="agent")
+    first = session_with_files(api, runtime, name="agent")
     older = runtime.snapshot(first)
     terminate(staff, runtime, first)
     end_before_it_starts(api, staff, runtime, name="agent", snapshot_id=older.id)
@@ -110,7 +110,10 @@ def test_a_name_with_nothing_to_wake_with_is_charged_no_longer_once_it_is_delete
 
 @on_local
 def test_a_wake_does_not_bring_back_a_name_that_was_deleted_a_moment_before(api, staff, runtime, monkeypatch):
-    first, is_asleep = terminate(staff, runtime, with_work(api, runtime, name="agent")), restarts.is_asleep
+    first, is_asleep = (
+        terminate(staff, runtime, session_with_files(api, runtime, name="agent")),
+        restarts.is_asleep,
+    )
     monkeypatch.setattr(
         restarts, "is_asleep", lambda row: lifecycle.delete(row, actor="test") or is_asleep(row)
     )
@@ -119,8 +122,10 @@ def test_a_wake_does_not_bring_back_a_name_that_was_deleted_a_moment_before(api,
 
 
 @on_local
-def test_a_capture_that_a_backup_lacks_leaves_the_name_its_snapshot_before(api, staff, runtime, monkeypatch):
-    first = terminate(staff, runtime, with_work(api, runtime, name="agent"))
+def test_a_name_falls_back_to_its_previous_snapshot_if_a_backup_lacks_the_capture(
+    api, staff, runtime, monkeypatch
+):
+    first = terminate(staff, runtime, session_with_files(api, runtime, name="agent"))
     second = wake(api, runtime, "agent")
     with monkeypatch.context() as patch:
         patch.setattr(porter, "_advance_upload", lambda snapshot: None)

@@ -11,7 +11,7 @@ def lines(environment):
         yield lines
 
 
-def test_a_workloads_request_is_logged_without_its_address_and_gets_no_header(
+def test_a_proxied_request_is_logged_without_its_url_and_gets_no_request_id_header(
     lines, send, upstream, environment
 ):
     answers = send(request("GET /hidden?a=hidden", close=False) + request("GET /", "X-Request-Id: mine"))
@@ -22,7 +22,7 @@ def test_a_workloads_request_is_logged_without_its_address_and_gets_no_header(
 
 
 @pytest.mark.parametrize(("host", "status"), [(b"nothing.localhost", 404), (b"localhost", 503)])
-def test_what_the_gateway_answers_itself_has_an_id(lines, send, host, status):
+def test_the_gateways_own_responses_have_a_request_id(lines, send, host, status):
     answer = send(request().replace(b"app.localhost", host))
     (line,) = eventually(lambda: lines)
     assert (line["status"], f"X-Request-Id: {line['request_id']}\r\n".encode() in answer) == (status, True)

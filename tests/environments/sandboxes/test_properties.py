@@ -1,4 +1,4 @@
-"""API calls, pod events, crashes and time, in a seeded order, against real pods."""
+"""Property tests that apply API calls, pod events, crashes and time in a seeded order to real pods."""
 
 import os
 import time
@@ -27,7 +27,7 @@ from tests.support.runtimes import play_porter
 
 QUOTA = 4
 MODELS = {model.kind: model for model in (Session, Run, Volume, Snapshot)}
-which = st.integers(0, 2)
+indexes = st.integers(0, 2)
 crashes = st.sampled_from([None] * 24 + list(range(1, 17)))
 
 
@@ -36,25 +36,25 @@ class Crash(BaseException):
 
 
 @contextmanager
-def dying_at(query):
-    """The process dies just before its query of this number, if it makes so many."""
+def crashing_at_query(query):
+    """Simulate a process crash just before database query number `query`, if there are that many."""
     numbers = count(1)
 
-    def execute_or_die(execute, *arguments):
+    def execute_or_crash(execute, *arguments):
         if query and next(numbers) >= query:
             raise Crash
         return execute(*arguments)
 
-    with suppress(Crash), connection.execute_wrapper(execute_or_die):
+    with suppress(Crash), connection.execute_wrapper(execute_or_crash):
         yield
 
 
-def recent(rows, number):
+def recent_id(rows, number):
     ids = list(rows.order_by("-created_at").values_list("pk", flat=True)[:3])
     return ids[number % len(ids)] if ids else "none"
 
 
-class Kimo(stateful.RuleBasedStateMachine):
+class SessionStateMachine(stateful.RuleBasedStateMachine):
     """No rule depends on what exists, so the steps are the same however fast the pods are."""
 
     def __init__(self, staff, organization, clock):
@@ -71,23 +71,23 @@ class Kimo(stateful.RuleBasedStateMachine):
         self.work_until(lambda: not Run.objects.filter(UNFINISHED, target_id=self.session(1)).exists())
 
     def call(self, method, path, crash=None, **body):
-        with dying_at(crash):
+        with crashing_at_query(crash):
             answer = self.api.request(method, path, json=body)
             assert answer.status_code in (200, 201, 400, 403, 404, 409, 429), answer.text
 
     def session(self, number):
-        return recent(Session.objects.filter(LIVE), number)
+        return recent_id(Session.objects.filter(LIVE), number)
 
     @rule(volume=st.booleans(), lifetime=st.sampled_from([200, 9000]), starts=st.booleans(), crash=crashes)
     def create(self, volume, lifetime, starts, crash):
-        volume_id = recent(Volume.objects.all(), 0) if volume else None
+        volume_id = recent_id(Volume.objects.all(), 0) if volume else None
         body = {"volume_id": volume_id, "idle_timeout_s": 300, "max_lifetime_s": lifetime, "run_slots": 1}
         self.call("POST", "sessions", crash, template="plain", **body)
         if starts:
             self.work_until(lambda: not Session.objects.filter(state="provisioning").exists())
 
     @rule(
-        number=which,
+        number=indexes,
         commands=st.lists(st.sampled_from(["true", "false", "sleep 60"]), min_size=1, max_size=3),
         crash=crashes,
     )
@@ -96,7 +96,7 @@ class Kimo(stateful.RuleBasedStateMachine):
             self.call("POST", f"sessions/{self.session(number)}/runs", crash, command=command)
 
     @rule(
-        number=which,
+        number=indexes,
         verbs=st.sampled_from([["pause"], ["resume"], ["pause", "resume"], ["kill"]]),
         crash=crashes,
     )
@@ -104,32 +104,34 @@ class Kimo(stateful.RuleBasedStateMachine):
         for verb in verbs:
             self.call("POST", f"sessions/{self.session(number)}:{verb}", crash)
 
-    @rule(number=which, final=st.booleans(), crash=crashes)
+    @rule(number=indexes, final=st.booleans(), crash=crashes)
     def snapshot(self, number, final, crash):
         self.call("POST", f"sessions/{self.session(number)}:snapshot", crash, ttl=1000)
         if final:
             self.call("DELETE", f"sessions/{self.session(number)}", crash, final_snapshot=True)
 
-    @rule(number=which, crash=crashes)
+    @rule(number=indexes, crash=crashes)
     def fork(self, number, crash):
-        self.carry(None)
-        self.call("POST", "sessions", crash, snapshot_id=recent(Snapshot.objects.all(), number), run_slots=1)
+        self.advance_snapshots(None)
+        self.call(
+            "POST", "sessions", crash, snapshot_id=recent_id(Snapshot.objects.all(), number), run_slots=1
+        )
 
     @rule(crash=crashes)
-    def carry(self, crash):
-        with dying_at(crash and 3 * crash):
+    def advance_snapshots(self, crash):
+        with crashing_at_query(crash and 3 * crash):
             play_porter()
 
-    @rule(kind=st.sampled_from(list(MODELS)), number=which, crash=crashes)
+    @rule(kind=st.sampled_from(list(MODELS)), number=indexes, crash=crashes)
     def delete(self, kind, number, crash):
-        self.call("DELETE", f"{kind}s/{recent(MODELS[kind].objects.all(), number)}", crash)
+        self.call("DELETE", f"{kind}s/{recent_id(MODELS[kind].objects.all(), number)}", crash)
 
     @rule(limit=st.sampled_from([1, QUOTA, QUOTA]))
     def set_quota(self, limit):
         self.call("PATCH", f"organizations/{self.organization.pk}", max_sessions=limit)
 
-    @rule(number=which, event=st.sampled_from(["evict", "lose", "kill guest", "disable"]), crash=crashes)
-    def mishap(self, number, event, crash):
+    @rule(number=indexes, event=st.sampled_from(["evict", "lose", "kill guest", "disable"]), crash=crashes)
+    def inject_fault(self, number, event, crash):
         if event == "kill guest":
             self.call("POST", f"sessions/{self.session(number)}/runs", command="kill -9 $PPID")
         elif event == "disable":
@@ -141,17 +143,17 @@ class Kimo(stateful.RuleBasedStateMachine):
     @rule(seconds=st.sampled_from([5, 5, 100, 250, 3700]), crash=crashes)
     def wait(self, seconds, crash):
         self.clock.shift(seconds)
-        with dying_at(crash and 5 * crash):
+        with crashing_at_query(crash and 5 * crash):
             scheduler.tick()
 
-    @rule(kind=st.sampled_from(list(MODELS)), number=which, crash=crashes)
+    @rule(kind=st.sampled_from(list(MODELS)), number=indexes, crash=crashes)
     def reconcile(self, kind, number, crash):
-        owner_id = recent(MODELS[kind].objects.all(), number)
-        with dying_at(crash):
+        owner_id = recent_id(MODELS[kind].objects.all(), number)
+        with crashing_at_query(crash):
             registry[kind].reconcile(owner_id, "test")
 
     @invariant()
-    def only_listed_arrows_occur(self):
+    def only_listed_transitions_occur(self):
         changes = list(
             Change.objects.filter(kind__in=MODELS, pk__gt=self.first_change).order_by("subject", "id")
         )
@@ -186,10 +188,10 @@ class Kimo(stateful.RuleBasedStateMachine):
         assert all(user == holder for user, holder in users)
 
     def teardown(self):
-        """Left alone, everything ends by itself."""
+        """Check that everything ends and is cleaned up once enough time has passed."""
         self.clock.shift(10_000)
 
-        def is_all_over():
+        def is_cleaned_up():
             pods = [pod for pod in current.workloads().list() if pod.ref.owner.kind in MODELS]
             busy = [each.objects.exclude(due_at=None).exists() for each in MODELS.values()]
             for snapshot in Snapshot.objects.filter(state="ready"):
@@ -200,15 +202,15 @@ class Kimo(stateful.RuleBasedStateMachine):
             busy.append(Snapshot.objects.filter(state="ready").exists())
             return not (pods or any(busy) or Volume.objects.filter(state="attached").exists())
 
-        self.work_until(is_all_over)
+        self.work_until(is_cleaned_up)
         assert not Run.objects.filter(UNFINISHED).exists()
         assert (Block.objects.count(), Hold.objects.count(), stored_objects()) == (0, 0, {})
         assert not [ref for ref in current.workloads().list_attachments() if ref.owner.kind in MODELS]
-        for check in (self.only_listed_arrows_occur, self.slots_in_use_equal_live_sessions):
+        for check in (self.only_listed_transitions_occur, self.slots_in_use_equal_live_sessions):
             check()
 
     def work_until(self, condition):
-        """By the tick alone: no message arrives but the porter's, and no sweep runs."""
+        """Run only the tick and the porter until `condition` holds. No sweep runs."""
         deadline = time.monotonic() + 60
         while not condition():
             assert time.monotonic() < deadline, [
@@ -221,12 +223,12 @@ class Kimo(stateful.RuleBasedStateMachine):
 
 
 @pytest.mark.slow
-def test_whatever_happens(staff, organization, runtime, sweep):
+def test_invariants_hold_under_any_sequence_of_calls_and_crashes(staff, organization, runtime, sweep):
     staff.create("templates", name="plain", files={"note": "for snapshots"})
     examples = int(os.environ.get("KIMO_TEST_EXAMPLES") or {"local": 8, "kubernetes": 3}[runtime.name])
     options = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
     with time_machine.travel(time.time()) as clock:
-        machine = seed(12)(lambda: Kimo(staff, organization, clock))
+        machine = seed(12)(lambda: SessionStateMachine(staff, organization, clock))
         stateful.run_state_machine_as_test(
             machine,
             settings=settings(

@@ -1,4 +1,4 @@
-"""Servers for the tests of egress: HTTP and UDP echo on each address, a name server, and a package index."""
+"""Servers for the egress tests: HTTP and UDP echo on each address, a name server, and a package index."""
 
 import socket
 import sys
@@ -25,7 +25,7 @@ def answer_datagrams(address, reply):
 
 
 def resolve(query):
-    """Answers a question for an IPv4 address by its name's first label."""
+    """Return the DNS response to an IPv4 query, chosen by the first label of the name."""
     end = query.index(b"\0", 12) + 5
     address = query[end - 3] == 1 and NAMES.get(query[13 : 13 + query[12]])
     record = b"\xc0\x0c\0\1\0\1\0\0\0\1\0\4" + socket.inet_aton(address) if address else b""

@@ -1,4 +1,4 @@
-"""Sessions that outlast their pods, on a whole Kimo."""
+"""End-to-end tests of sessions whose files outlast their pods."""
 
 import signal
 
@@ -11,10 +11,10 @@ from tests.support.kept import final_of, kept_files
 from tests.support.needs import needs_containers, only_kubernetes, only_local
 from tests.support.waiting import at_once, eventually
 
-HOG = ["python3", "-c", "import time; held = b'x' * 200 * 2**20; time.sleep(99)"]
+MEMORY_HOG = ["python3", "-c", "import time; held = b'x' * 200 * 2**20; time.sleep(99)"]
 
 
-def saved(session):
+def wait_for_saved_files(session):
     eventually(lambda: final_of(session)["state"] == "ready", 90)
     return kept_files(session)
 
@@ -44,8 +44,8 @@ def test_a_named_sandbox_is_woken_by_a_run_a_file_call_a_request_and_the_cli(sta
 def test_where_the_kernel_kills_the_whole_container_the_workspace_survives(stack, stand_in):
     session = stack.session({"tier": 4})
     session.output("echo mine >work")
-    assert (session.run(HOG)["reason"], session.ending()) == ("oom", ("failed", "oom"))
-    assert saved(session) == {"work": b"mine\n"}
+    assert (session.run(MEMORY_HOG)["reason"], session.ending()) == ("oom", ("failed", "oom"))
+    assert wait_for_saved_files(session) == {"work": b"mine\n"}
 
 
 @only_local
@@ -53,7 +53,7 @@ def test_where_the_kernel_kills_the_whole_container_the_workspace_survives(stack
 def test_out_of_memory_ends_the_process_and_not_the_sandbox(stack):
     session = stack.session({"tier": 4})
     session.output("echo mine >work")
-    bystander, run = session.start("until [ -e go ]; do sleep 0.1; done"), session.run(HOG)
+    bystander, run = session.start("until [ -e go ]; do sleep 0.1; done"), session.run(MEMORY_HOG)
     assert (run["state"], run["reason"]) == ("failed", "oom")
     assert (session["state"], session.output("cat work; touch go")) == ("running", "mine\n")
     bystander.becomes("succeeded")
@@ -71,36 +71,39 @@ def test_a_workspace_past_its_disk_ends_its_session_and_is_kept(stack):
     assert again.output("cat work") == "mine\n"
 
 
-def test_the_files_of_a_workspace_that_cannot_be_captured_can_be_read_and_mended(stack):
+def test_the_files_of_a_workspace_that_cannot_be_captured_can_be_read_and_fixed(stack):
     session = stack.session(final_snapshot=True)
     session.output(f"echo mine >work; mkdir -p {'d/' * 600}"), session.delete()
     eventually(lambda: session["workspace_kept_until"], 60)
     assert stack.api.get(session.file("work")).text == "mine\n"
     expect(stack.api.delete(session.file("d")), 200), session.snapshot()
-    assert saved(session) == {"work": b"mine\n"}
+    assert wait_for_saved_files(session) == {"work": b"mine\n"}
 
 
 @needs_containers
 @pytest.mark.timeout(400)
 def test_local_sessions_keep_their_files_through_ctrl_c_and_sigkill(new_stack, tmp_path):
-    def with_work(count, **body):
+    def start_sessions_with_files(count, **body):
         sessions = [stack.api.session(**body) for _ in range(count)]
         for session in sessions:
             session.becomes("running", 90).output(f"echo {session.id} >work")
         return sessions
 
     with new_stack(tmp_path) as stack:
-        deleted, (running, paused) = with_work(8, final_snapshot=True), with_work(2)
+        deleted, (running, paused) = (
+            start_sessions_with_files(8, final_snapshot=True),
+            start_sessions_with_files(2),
+        )
         paused.do("pause"), at_once(*(session.delete for session in deleted))
         assert stack.stop() == 0
         stack.start()
-        (killed,) = with_work(1)
-        for process in reversed(stack.processes()):  # As a power cut would, but for the page cache.
+        (killed,) = start_sessions_with_files(1)
+        for process in reversed(stack.processes()):  # This simulates a power cut, except for the page cache.
             if process.is_running():
                 process.send_signal(signal.SIGKILL)
         stack.up.wait(), stack.start()
         for session in (*deleted, running, paused, killed):
-            assert saved(session) == {"work": f"{session.id}\n".encode()}
+            assert wait_for_saved_files(session) == {"work": f"{session.id}\n".encode()}
         assert {session.becomes("stopped")["state_reason"] for session in deleted} == {"client_delete"}
         eventually(lambda: not list(stack.home.workspaces.glob("sessions/v1/*")), 60)
         assert not stack.crashes()

@@ -1,4 +1,4 @@
-"""What a gateway does between SIGTERM and its end."""
+"""Tests of what a gateway does between SIGTERM and its exit."""
 
 import pytest
 
@@ -10,21 +10,21 @@ from tests.support.waiting import eventually
 PROBE = b"GET /.kimo/healthz HTTP/1.0\r\nHost: 127.0.0.1\r\n\r\n"
 
 
-@pytest.mark.parametrize("stop", [ShutdownTimeouts(delay_s=3)])
-def test_during_the_delay_it_answers_and_says_that_the_connection_ends(gateway, send):
-    with gateway() as kept, kept.makefile("rb") as rest:
+@pytest.mark.parametrize("shutdown_timeouts", [ShutdownTimeouts(delay_s=3)])
+def test_during_the_shutdown_delay_responses_close_the_connection(gateway, send):
+    with gateway() as kept, kept.makefile("rb") as reader:
         kept.sendall(request(close=False))
         assert b"Connection: close" not in kept.recv(1000)
         assert status(send(PROBE)) == 200
-        gateway.begin_to_stop()
+        gateway.begin_shutdown()
         eventually(lambda: status(send(PROBE)) == 503)
         kept.sendall(request("POST /", close=False))
-        assert rest.read().endswith(b"Connection: close\r\n\r\nok")
+        assert reader.read().endswith(b"Connection: close\r\n\r\nok")
 
 
-@pytest.mark.parametrize("stop", [ShutdownTimeouts(grace_s=0)])
+@pytest.mark.parametrize("shutdown_timeouts", [ShutdownTimeouts(grace_s=0)])
 @pytest.mark.parametrize(("state", "expected"), [("active", 504), ("starting", 503)])
-def test_past_the_grace_it_says_whether_a_request_was_passed_on(
+def test_after_the_grace_period_the_status_tells_whether_a_request_was_forwarded(
     gateway, upstream, monkeypatch, state, expected
 ):
     woken, upstream.answer = [], b""
@@ -34,5 +34,5 @@ def test_past_the_grace_it_says_whether_a_request_was_passed_on(
     with gateway() as connection, connection.makefile("rb") as answer:
         connection.sendall(request("POST /", close=False))
         eventually(lambda: woken or upstream.received)
-        gateway.begin_to_stop()
+        gateway.begin_shutdown()
         assert status(answer.read()) == expected

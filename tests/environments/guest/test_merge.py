@@ -1,4 +1,4 @@
-"""The rule for updating files, run by the helper's own code on real folders."""
+"""Tests of the rule that merges an update into a workspace, using the helper's code on real folders."""
 
 import itertools
 import os
@@ -15,8 +15,17 @@ from hypothesis import strategies as st
 from environments.guest.program import revisions
 
 KILLED = 9
-CHANGES = {"open", "os.chmod", "os.link", "os.mkdir", "os.remove", "os.rename", "os.rmdir", "os.utime"}
-# So few names that files, links and folders often take each other's places.
+FILESYSTEM_AUDIT_EVENTS = {
+    "open",
+    "os.chmod",
+    "os.link",
+    "os.mkdir",
+    "os.remove",
+    "os.rename",
+    "os.rmdir",
+    "os.utime",
+}
+# There are so few names that files, links and folders often replace each other.
 paths = st.lists(st.sampled_from("abc"), min_size=1, max_size=3).map("/".join)
 trees = st.dictionaries(paths, st.sampled_from(["one", "two", "-> a", "-> /etc", "folder"]), max_size=6)
 edits = st.lists(st.tuples(paths, st.sampled_from(["write", "append", "link", "delete"])), max_size=4)
@@ -25,7 +34,7 @@ kills = st.lists(st.integers(0, 50), max_size=2)
 
 
 def put(root, name, content):
-    """Puts a file, a link or a folder there, in the place of whatever is in the way."""
+    """Replace whatever is at `name` with a file, a link or a folder, or with nothing if `content` is None."""
     for parent in reversed(Path(name).parents):
         if (root / parent).is_symlink() or (root / parent).is_file():
             (root / parent).unlink()
@@ -78,7 +87,9 @@ class Workspace:
         if not (pid := os.fork()):
             steps = itertools.count()
             sys.addaudithook(
-                lambda event, _: event in CHANGES and next(steps) == fatal_step and os._exit(KILLED)
+                lambda event, _: (
+                    event in FILESYSTEM_AUDIT_EVENTS and next(steps) == fatal_step and os._exit(KILLED)
+                )
             )
             try:
                 self.apply(), os._exit(0)
