@@ -1,4 +1,4 @@
-"""The pure functions that decide a session's next step. No row is saved."""
+"""Tests of the pure functions that decide a session's next step. No row is saved."""
 
 import re
 from datetime import UTC, datetime, timedelta
@@ -134,7 +134,7 @@ def test_next_step(state, pod, node, is_node_down, step, reason):
         "serving": (SERVING, HEALTHY_NODE, None, None),
         "pending": (PENDING, None, None, None),
         "alive-on-silent-node": (SERVING, SILENT_NODE, None, None),
-        "passing-pull-error": (SLOW_REGISTRY, None, None, None),
+        "transient-pull-error": (SLOW_REGISTRY, None, None, None),
     },
 )
 def test_explain_pod_loss(pod, node, reason, detail):
