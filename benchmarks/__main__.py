@@ -41,7 +41,7 @@ def main() -> None:
             print(f"{name} took {time.monotonic() - began:.0f} s.", file=sys.stderr)
         except Skipped as reason:
             row("Skipped", str(reason))
-        except (Exception, SystemExit):  # The others' figures are still worth having.
+        except (Exception, SystemExit):  # The other benchmarks still run.
             traceback.print_exc()
             failed.append(name)
     if failed:

@@ -1,4 +1,4 @@
-"""A cold sandbox on the local runtime, against the same container started by hand. Then 100 idle ones."""
+"""Times a cold local sandbox against the same container started by hand, and measures 100 idle ones."""
 
 import io
 import json
@@ -43,11 +43,11 @@ def run(folder: Path) -> None:
             raise Skipped(stack.facts["Isolation"])
         stack.api.delete(f"environments/{stack.api.all('environments')[0]['id']}")
         template = stack.api.version(image=registry.image, egress=True).becomes("ready", 120)["name"]
-        _cold_starts(stack, template, folder)
-        _idle(stack)
+        _measure_cold_starts(stack, template, folder)
+        _measure_idle(stack)
 
 
-def _cold_starts(stack: Stack, template: str, folder: Path) -> None:
+def _measure_cold_starts(stack: Stack, template: str, folder: Path) -> None:
     with tarfile.open(fileobj=io.BytesIO(busybox_layer())) as layer:
         layer.extraction_filter = lambda member, _: member
         layer.extractall(folder / "layer")
@@ -91,8 +91,8 @@ def _start_by_hand(bundle: Path) -> float:
         return (time.perf_counter() - began) * 1000
 
 
-def _idle(stack: Stack) -> None:
-    """Measure what the node and all beneath it grow by, for sandboxes of `base`, which has egress."""
+def _measure_idle(stack: Stack) -> None:
+    """Report the memory and CPU that idle sandboxes of `base`, which has egress, add to the node."""
     eventually(lambda: not stack.api.all("pods", helpers=True))
     before = _memory_by_program(stack.process("node"))
     for _ in range(IDLE_SANDBOXES // AT_ONCE):

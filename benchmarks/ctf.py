@@ -1,4 +1,4 @@
-"""A hundred teams launch at once on the local runtime, and a scoreboard times the warnings and the ends."""
+"""Launches 100 teams at once on the local runtime, and times their expiry events at a scoreboard."""
 
 import html
 import time
@@ -13,7 +13,7 @@ from tests.support.stack import Stack
 from tests.support.waiting import at_once, eventually
 
 TEAMS = 100
-# The first warns teams while others are still starting. In the second, all time runs out in one instant.
+# With the TTL, some teams are warned while others still start. With the closing time, all expire at once.
 TTL_S = 63
 CLOSES_IN_S = 85
 
@@ -21,12 +21,12 @@ CLOSES_IN_S = 85
 def run(folder: Path) -> None:
     with Stack(folder) as stack, Receiver() as scoreboard:
         stack.api.create("webhooks", url=scoreboard.url, events=["instance.*"])
-        _event(stack, scoreboard, f"A TTL of {TTL_S} s", {"ttl_override": TTL_S})
+        _run_competition(stack, scoreboard, f"A TTL of {TTL_S} s", {"ttl_override": TTL_S})
         stack.api.create("projects", name="finals", closes_at=time.time() + CLOSES_IN_S)
-        _event(stack, scoreboard, "One closing time", {"project": "finals"})
+        _run_competition(stack, scoreboard, "One closing time", {"project": "finals"})
 
 
-def _event(stack: Stack, scoreboard: Receiver, title: str, settings: dict) -> None:
+def _run_competition(stack: Stack, scoreboard: Receiver, title: str, settings: dict) -> None:
     def launch(team: int) -> tuple[int, dict]:
         body = {"template": "demo-web", "team": f"team {team}", **settings}
         response = stack.api.post("instances?wait=60", json=body)
@@ -34,27 +34,27 @@ def _event(stack: Stack, scoreboard: Receiver, title: str, settings: dict) -> No
 
     scoreboard.requests.clear()
     began = time.perf_counter()
-    answers = at_once(*(lambda team=team: launch(team) for team in range(TEAMS)))
+    responses = at_once(*(lambda team=team: launch(team) for team in range(TEAMS)))
     took_s = time.perf_counter() - began
-    made = [body for status, body in answers if status == 201 and body["endpoint"]]
+    made = [body for status, body in responses if status == 201 and body["endpoint"]]
     if len(made) < TEAMS:
-        raise SystemExit(f"Not every team got an instance: {Counter(status for status, _ in answers)}")
+        raise SystemExit(f"Not every team got an instance: {Counter(status for status, _ in responses)}")
     pages = (html.unescape(stack.request(each["endpoint"], "/?q='+OR+1=1--").text) for each in made)
     own = {each["flag"] for each, page in zip(made, pages, strict=True) if each["flag"] in page}
     if len(own) < TEAMS:
         raise SystemExit(f"Only {len(own)} instances serve a flag of their own.")
     row(f"{title}: all {TEAMS} run after", f"{took_s:.1f} s")
-    time.sleep(max(_seconds(each["expires_at"]) for each in made) - time.time() + 3)
+    time.sleep(max(_timestamp(each["expires_at"]) for each in made) - time.time() + 3)
     eventually(lambda: scoreboard.types().count("instance.expired") == TEAMS)
     for kind, notice_s in (("instance.expiring", 60), ("instance.expired", 0)):
-        heard = [each for each in scoreboard.requests if each.event["type"] == kind]
-        due = [_seconds(each.event["data"]["expires_at"]) - notice_s for each in heard]
-        late = [each.at - at for each, at in zip(heard, due, strict=True)]
+        received = [each for each in scoreboard.requests if each.event["type"] == kind]
+        due = [_timestamp(each.event["data"]["expires_at"]) - notice_s for each in received]
+        late = [each.at - at for each, at in zip(received, due, strict=True)]
         if len(late) != TEAMS:
             raise SystemExit(f"The scoreboard heard {kind} {len(late)} times.")
         row(f"`{kind}` is late by", f"{median(late):.2f} s, at most {max(late):.2f}", target="≤ 2 s")
     eventually(lambda: not [pod for pod in stack.api.all("pods") if pod["kind"] == "instance"])
 
 
-def _seconds(moment: str) -> float:
+def _timestamp(moment: str) -> float:
     return datetime.fromisoformat(moment).timestamp()

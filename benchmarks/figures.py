@@ -1,4 +1,4 @@
-"""How figures are printed, and how a benchmark says that it cannot run here."""
+"""Prints figures, and lets a benchmark report that it cannot run on this machine."""
 
 import shutil
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ class Skipped(Exception):
 
 
 def row(what: str, figure: str = "", against: str = "", ratio: str = "", target: str = "") -> None:
-    """Of the table in docs/development/benchmarks.md. Nothing else goes to standard output."""
+    """Print a row of the table in docs/development/benchmarks.md. Nothing else goes to standard output."""
     print(f"| {' | '.join((what, figure, against, ratio, target))} |".replace("  ", " "), flush=True)
 
 
@@ -24,12 +24,14 @@ def compare(what: str, ours: Series, name: str, theirs: Series, target: str = ""
 
 
 def spread(values: Series, unit: str = "ms") -> str:
+    """Format the median of the values, followed by their range."""
     digits = 0 if median(values) >= 10 and unit != "s" else 1
     middle, least, most = (f"{each:,.{digits}f}" for each in (median(values), min(values), max(values)))
     return f"{middle} {unit} ({least} to {most})"
 
 
 def program(name: str) -> str:
+    """Return the path of a program. Raises Skipped if it is not installed."""
     if found := shutil.which(name) or shutil.which(name, path="/usr/sbin"):
         return found
     raise Skipped(f"It needs {name} on PATH")

@@ -1,4 +1,4 @@
-"""Requests a second through one process of each proxy, to the same app."""
+"""Measures requests per second through one process of each proxy, to the same app."""
 
 import re
 import subprocess
@@ -43,12 +43,12 @@ def run(folder: Path) -> None:
         rates: dict[str, list[float]] = {name: [] for name in ports}
         for _ in range(ROUNDS):
             for name, port in ports.items():
-                rates[name].append(_load(wrk, f"http://127.0.0.1:{port}/", headers))
+                rates[name].append(_requests_per_second(wrk, f"http://127.0.0.1:{port}/", headers))
     for name, target in {"configurable-http-proxy": "≥ 2", "nginx": "≥ 0.33"}.items():
         compare("Requests", rates["Kimo"], name, rates[name], target, "a second")
 
 
-def _load(wrk: str, url: str, headers: dict[str, str]) -> float:
+def _requests_per_second(wrk: str, url: str, headers: dict[str, str]) -> float:
     eventually(lambda: httpx.get(url, headers=headers, trust_env=False).text == "hello")
     options = [f"-H{name}: {value}" for name, value in headers.items()]
     report = subprocess.check_output(

@@ -1,4 +1,4 @@
-"""JupyterHub with KubeSpawner and its own proxy, on loopback, starting a given container for each user."""
+"""Runs JupyterHub with KubeSpawner and its own proxy on loopback, with a given container for each user."""
 
 import json
 import os
@@ -37,7 +37,10 @@ class Hub:
         eventually(lambda: not self.api.get("users", params={"state": "active"}).json(), 120)
 
     async def start(self, user: str) -> None:
-        """To the app's first byte. The hub says when it is ready, so no time is lost to polling."""
+        """Start a user's server, and wait for the app's first byte.
+
+        The hub reports when the server is ready, so no time is lost to polling.
+        """
         server = f"/hub/api/users/{user}/server"
         headers = {"Authorization": self.api.headers["Authorization"]}
         async with aiohttp.ClientSession(self.origin, raise_for_status=True) as session:
@@ -47,7 +50,7 @@ class Hub:
                 async with session.get(f"{server}/progress", headers=headers) as events:
                     await events.read()
             page = await session.get(f"/user/{user}/", allow_redirects=False, raise_for_status=False)
-            # The app has no such folder. That it is the app which says so is what counts.
+            # The app answers 404 for this path. What counts is that the response comes from the app.
             if "SimpleHTTP" not in page.headers.get("Server", ""):
                 raise RuntimeError(f"JupyterHub did not start {user}:\n{self.log.read_text()[-4000:]}")
             page.close()
@@ -75,7 +78,7 @@ def running(folder: Path, namespace: Namespace, spec: dict[str, Any]) -> Iterato
                 raise SystemExit(f"JupyterHub did not start:\n{(folder / 'hub.log').read_text()}")
             yield Hub(origin, api, folder / "hub.log")
     finally:
-        process.terminate()  # It stops its proxy.
+        process.terminate()  # The hub stops its proxy.
         try:
             process.wait(60)
         finally:
@@ -83,7 +86,10 @@ def running(folder: Path, namespace: Namespace, spec: dict[str, Any]) -> Iterato
 
 
 def _settings(port: int, token: str, namespace: Namespace, spec: dict[str, Any]) -> dict[str, Any]:
-    """Its defaults, but for addresses and the pod. It polls the app itself, so that pod has no probe."""
+    """Return JupyterHub's configuration, which changes only the addresses and the pod.
+
+    The hub polls the app itself, so the pod has no probe.
+    """
     (main,) = spec["containers"]
     return {
         "JupyterHub": {

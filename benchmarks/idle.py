@@ -1,4 +1,4 @@
-"""What the embedded stack holds and spends when nothing runs."""
+"""Measures the memory and CPU that `kimo up` uses when no workload runs."""
 
 import time
 from collections import Counter, defaultdict
@@ -16,12 +16,12 @@ SETTLE_S = 12
 
 def run(folder: Path) -> None:
     with Stack(folder, KIMO_SWEEP_S="60") as stack:
-        # Used once first, so that everything that loads late has loaded.
+        # Use Kimo once first, so that all lazy imports have happened.
         demo = Environment(stack.api, stack.api.all("environments")[0])
         stack.request(demo).raise_for_status()
         stack.http.get(f"{stack.origin}/admin/login/").raise_for_status()
         demo.do("suspend")
-        shares = shares_of_a_core(stack, seconds=20)
+        shares = measure_cpu_shares(stack, seconds=20)
         sizes: Counter[str] = Counter()
         for process in stack.processes():
             sizes[_name(process)] += process.memory_full_info().pss
@@ -31,16 +31,17 @@ def run(folder: Path) -> None:
     row("By process", ", ".join(f"{name} {shares[name] * 100:.1f}" for name, _ in sizes.most_common()))
 
 
-def shares_of_a_core(stack: Stack, seconds: int) -> dict[str, float]:
+def measure_cpu_shares(stack: Stack, seconds: int) -> dict[str, float]:
+    """Wait until the stack is quiet, and return each process's share of a core over `seconds`."""
     eventually(lambda: not stack.api.all("pods", helpers=True), 60)
     time.sleep(SETTLE_S)
-    before = _busy_s(stack)
+    before = _cpu_seconds(stack)
     time.sleep(seconds)
-    return {name: (spent - before[name]) / seconds for name, spent in _busy_s(stack).items()}
+    return {name: (spent - before[name]) / seconds for name, spent in _cpu_seconds(stack).items()}
 
 
-def _busy_s(stack: Stack) -> dict[str, float]:
-    """With children that have ended, such as PostgreSQL's."""
+def _cpu_seconds(stack: Stack) -> dict[str, float]:
+    """Return the CPU seconds by process name, including those of children that have exited."""
     spent: dict[str, float] = defaultdict(float)
     for process in stack.processes():
         spent[_name(process)] += sum(process.cpu_times()[:4])

@@ -1,4 +1,4 @@
-"""Closing a period of a million rows of usage, against one of 100,000."""
+"""Times closing a period with a million rows of usage, against one with 100,000."""
 
 import os
 import time
@@ -21,7 +21,7 @@ SIZES = (100_000, 1_000_000)
 ROUNDS = 7
 COMMON = "organization_id, project_id, subject, name, meter, size_bytes, started_at, ended_at"
 FILL = f"""
-WITH stretches AS (
+WITH intervals AS (
     INSERT INTO billing_stretch ({COMMON}, generation)
     SELECT %(organization)s, %(project)s, 'ses-' || left(md5(n::text), 20), 'sandbox',
         'tier' || mod(n, 5) + 1 || '.session_s', 0, start, start + interval '1 s', 1
@@ -29,18 +29,23 @@ WITH stretches AS (
     RETURNING *
 )
 INSERT INTO billing_usage ({COMMON}, stretch_id, invoice_id, node, quantity, unit_price)
-SELECT {COMMON}, id, %(invoice)s, 'local', 1, 0.000014 FROM stretches
+SELECT {COMMON}, id, %(invoice)s, 'local', 1, 0.000014 FROM intervals
 """
 
 
 def run(folder: Path) -> None:
     results = []
     for rows in SIZES:
-        with get_context("spawn").Pool(1) as alone:  # Each size has a database and a Django of its own.
-            results.append(alone.apply(measure, [folder / str(rows), rows]))
-    (few, less), (many, more) = results
-    compare(f"Closing {SIZES[1]:,} rows of usage", many, f"{SIZES[0]:,}", few, "≤ 12")
-    row("Most memory, in Python and in the connection", more, f"{SIZES[0]:,}: {less}", target="flat")
+        with get_context("spawn").Pool(1) as pool:  # Each size has a database and a Django of its own.
+            results.append(pool.apply(measure, [folder / str(rows), rows]))
+    (small_times, small_memory), (large_times, large_memory) = results
+    compare(f"Closing {SIZES[1]:,} rows of usage", large_times, f"{SIZES[0]:,}", small_times, "≤ 12")
+    row(
+        "Most memory, in Python and in the connection",
+        large_memory,
+        f"{SIZES[0]:,}: {small_memory}",
+        target="flat",
+    )
 
 
 def measure(folder: Path, rows: int) -> tuple[list[float], str]:
@@ -64,11 +69,11 @@ def measure(folder: Path, rows: int) -> tuple[list[float], str]:
         cursor.execute("VACUUM ANALYZE")
         connection.close()
         connection.close_pool()
-        connection.ensure_connection()  # One that has filled nothing.
+        connection.ensure_connection()  # A new connection holds no memory from filling the tables.
         backend = psutil.Process(connection.connection.info.backend_pid)
 
         def close() -> float:
-            """It is undone, so that each round has the same to do."""
+            """Return the seconds to finalize the draft, and roll back so that all rounds do equal work."""
             with transaction.atomic():
                 began = time.perf_counter()
                 finalize_invoice(draft, actor="benchmark")

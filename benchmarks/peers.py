@@ -1,4 +1,4 @@
-"""Other products, each installed once into Kimo's cache."""
+"""Installs the products that Kimo is compared with, once each, into Kimo's cache."""
 
 import shutil
 import subprocess

@@ -1,4 +1,4 @@
-"""A claim from a pool against the same template's cold start, both from the API call to the first byte."""
+"""Times a warm start against a cold start of the same template, from the API call to the first byte."""
 
 import time
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""A first and a further command, against a plain GET of a session. Then a large file, for its memory."""
+"""Times a session's first and later commands against a GET, and measures memory use for a large file."""
 
 import hashlib
 import os
@@ -21,7 +21,7 @@ from tests.support.waiting import eventually
 ROUNDS = 15
 CALLS_PER_ROUND = 8
 FILE_MIB = 1024
-KIMO = ("web", "gateway", "worker", "courier", "porter", "beat", "watcher", "node")
+PROCESSES = ("web", "gateway", "worker", "courier", "porter", "beat", "watcher", "node")
 
 
 def run(folder: Path) -> None:
@@ -29,26 +29,26 @@ def run(folder: Path) -> None:
         (folder / name).mkdir()
     with Stack(folder / "local") as stack:
         _measure("Local", stack)
-        _large_file(stack, stack.process("node"))
-        _command_line(stack)
+        _measure_large_file(stack, stack.process("node"))
+        _measure_cli(stack)
     need_cluster()
     with (
         TestCluster(folder / "cluster") as cluster,
         Stack(folder / "kubernetes", **cluster.namespace().settings()) as stack,
     ):
         _measure("Test cluster", stack)
-        _large_file(stack, psutil.Process(cluster.processes["node-1"].pid))
+        _measure_large_file(stack, psutil.Process(cluster.processes["node-1"].pid))
 
 
 def _measure(runtime: str, stack: Stack) -> None:
     stack.api.delete(f"environments/{stack.api.all('environments')[0]['id']}")
-    times = _commands(stack)
+    times = _time_commands(stack)
     compare(f"{runtime}: create, to a first output", times["first command"], "A GET", times["GET"], "≤ 15")
     compare("A further command", times["further command"], "A GET", times["GET"], "≤ 6")
     row("Time in `pending`", spread(times["pending"]), target="< 10 ms")
 
 
-def _command_line(stack: Stack) -> None:
+def _measure_cli(stack: Stack) -> None:
     environ = os.environ | {"KIMO_URL": stack.origin, "KIMO_API_KEY": stack.api.key}
     for words in ("--help", "sessions list -n 20", "run true"):
         times = []
@@ -60,7 +60,7 @@ def _command_line(stack: Stack) -> None:
         row(f"`kimo {words}`", spread(times))
 
 
-def _commands(stack: Stack) -> dict[str, list[float]]:
+def _time_commands(stack: Stack) -> dict[str, list[float]]:
     api, template = stack.api, stack.api.create("templates", name="pooled", pool_size=1)
     times: dict[str, list[float]] = {
         label: [] for label in ("GET", "first command", "further command", "pending")
@@ -94,10 +94,10 @@ def _commands(stack: Stack) -> dict[str, list[float]]:
     return times
 
 
-def _large_file(stack: Stack, node: psutil.Process) -> None:
+def _measure_large_file(stack: Stack, node: psutil.Process) -> None:
     session, piece = stack.session(), os.urandom(2**20)
     sent, received, done = hashlib.sha256(), hashlib.sha256(), threading.Event()
-    processes = {name: process for name in KIMO if (process := stack.process(name))}
+    processes = {name: process for name in PROCESSES if (process := stack.process(name))}
     guests = (each for each in node.children(recursive=True) if each.name() == "kimo-guest")
     processes["guest"] = max(guests, key=psutil.Process.create_time)
     before = {name: process.memory_info().rss for name, process in processes.items()}

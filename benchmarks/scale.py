@@ -1,4 +1,4 @@
-"""10,000 environments and a million changes, against a tenth of each. Then the larger Kimo is left idle."""
+"""Compares 10,000 environments and a million changes with a tenth of each, and then measures idle CPU."""
 
 import os
 import time
@@ -24,36 +24,36 @@ RUNNING = 5
 ROUNDS = 25
 
 
-class Site(NamedTuple):
+class Installation(NamedTuple):
     stack: Stack
     running: list[Environment]
-    inside: Callable[..., Any]
-    """Calls a function of `benchmarks.inside`, in a process that has this Kimo's settings."""
+    call_in_process: Callable[..., Any]
+    """Calls a function of `benchmarks.scale_in_process`, in a process that has this Kimo's settings."""
     session: str
 
 
 def run(folder: Path) -> None:
-    with _site(folder, LARGE) as large:
-        with _site(folder, SMALL) as small:
-            _compare(_work(small), _work(large))
-        for cells in large.inside("unit_costs", large.running[0].id):
+    with _installation(folder, LARGE) as large:
+        with _installation(folder, SMALL) as small:
+            _compare(_measurements(small), _measurements(large))
+        for cells in large.call_in_process("unit_costs", large.running[0].id):
             row(*cells)
         for environment in large.running:
             environment.do("suspend")
-        large.inside("leave")
-        shares = idle.shares_of_a_core(large.stack, seconds=20)
+        large.call_in_process("close_database")
+        shares = idle.measure_cpu_shares(large.stack, seconds=20)
         row(f"Idle with {LARGE:,} asleep, of a core", f"{sum(shares.values()):.1%}", target="< 5%")
 
 
 @contextmanager
-def _site(folder: Path, size: int) -> Iterator[Site]:
+def _installation(folder: Path, size: int) -> Iterator[Installation]:
     (home := folder / str(size)).mkdir()
     with (
         Stack(home, KIMO_SWEEP_S="60") as stack,
-        get_context("spawn").Pool(1, _enter, [stack.environ]) as process,
+        get_context("spawn").Pool(1, _set_up_django, [stack.environ]) as process,
     ):
 
-        def inside(*arguments: Any) -> Any:
+        def call_in_process(*arguments: Any) -> Any:
             return process.apply(_call, arguments)
 
         demo = Environment(stack.api, stack.api.all("environments")[0])
@@ -61,15 +61,17 @@ def _site(folder: Path, size: int) -> Iterator[Site]:
         demo.delete()
         for environment in running:
             environment.becomes("active", 120)
-        inside("fill", running[0].id, size - RUNNING, size * 100)
-        yield Site(stack, running, inside, inside("log_in"))
+        call_in_process("fill", running[0].id, size - RUNNING, size * 100)
+        yield Installation(stack, running, call_in_process, call_in_process("log_in"))
 
 
-def _work(site: Site) -> dict[str, Callable[[], float]]:
-    api, first = site.stack.api, site.running[0].path
+def _measurements(installation: Installation) -> dict[str, Callable[[], float]]:
+    api, first = installation.stack.api, installation.running[0].path
 
     def page(path: str) -> httpx.Response:
-        return site.stack.http.get(f"{site.stack.origin}/admin/{path}", headers={"Cookie": site.session})
+        return installation.stack.http.get(
+            f"{installation.stack.origin}/admin/{path}", headers={"Cookie": installation.session}
+        )
 
     requests = {
         "A list": partial(api.get, "environments"),
@@ -88,7 +90,7 @@ def _work(site: Site) -> dict[str, Callable[[], float]]:
         "The sweep": "sweep",
     }
     return {name: partial(_time, request) for name, request in requests.items()} | {
-        name: partial(site.inside, task) for name, task in tasks.items()
+        name: partial(installation.call_in_process, task) for name, task in tasks.items()
     }
 
 
@@ -98,7 +100,8 @@ def _compare(*sides: dict[str, Callable[[], float]]) -> None:
         for _ in range(ROUNDS + 1):
             for number, side in enumerate(sides):
                 times[number].append(side[name]())
-        small, large = (each[1:] for each in times.values())  # The first loads what loads late.
+        # The first round is dropped, because it pays for lazy imports.
+        small, large = (each[1:] for each in times.values())
         compare(name, large, "A tenth", small, "≤ 1.5")
 
 
@@ -108,10 +111,10 @@ def _time(request: Callable[[], httpx.Response]) -> float:
     return (time.perf_counter() - began) * 1000
 
 
-def _enter(environ: dict[str, str]) -> None:
+def _set_up_django(environ: dict[str, str]) -> None:
     os.environ |= environ | {"DJANGO_SETTINGS_MODULE": "kimo.settings"}
     django.setup()
 
 
 def _call(name: str, *arguments: Any) -> Any:
-    return getattr(import_module("benchmarks.inside"), name)(*arguments)
+    return getattr(import_module("benchmarks.scale_in_process"), name)(*arguments)

@@ -1,4 +1,4 @@
-"""A snapshot and a restore of 1 GiB of mixed files, against restic's of the same folder."""
+"""Times a snapshot and a restore of 1 GiB of mixed files, against restic on the same folder."""
 
 import os
 import random
@@ -63,26 +63,26 @@ def run(folder: Path) -> None:
 
 
 def _fill(workspace: Path) -> None:
-    """A third each: source files, large files that compress, and large files that do not."""
-    chance, library = random.Random(1), Path(sysconfig.get_path("stdlib"))
+    """Write 1 GiB, in thirds: source files, large compressible files, and large random files."""
+    rng, library = random.Random(1), Path(sysconfig.get_path("stdlib"))
     lines = [line for path in sorted(library.glob("*.py")) for line in path.read_bytes().splitlines(True)]
 
     def text(size: int) -> bytes:
-        return b"".join(chance.choices(lines, k=size // 30))[:size]
+        return b"".join(rng.choices(lines, k=size // 30))[:size]
 
-    (workspace / "changed.bin").write_bytes(chance.randbytes(left := 2**30 // 100))
+    (workspace / "changed.bin").write_bytes(rng.randbytes(left := 2**30 // 100))
     left, number = 2**30 - left, 0
     for third, make, sizes in [
         (3, text, (200, 40_000)),
         (2, text, (MIB, 30 * MIB)),
-        (1, chance.randbytes, (MIB, 60 * MIB)),
+        (1, rng.randbytes, (MIB, 60 * MIB)),
     ]:
         share = left // third
         while share > 0:
             (path := workspace / f"{third}/{number // 100}/{number}").parent.mkdir(
                 parents=True, exist_ok=True
             )
-            written = path.write_bytes(make(min(chance.randint(*sizes), share)) or b"\n")
+            written = path.write_bytes(make(min(rng.randint(*sizes), share)) or b"\n")
             share, left, number = share - written, left - written, number + 1
 
 
@@ -97,7 +97,7 @@ def _fork(snapshot: Snapshot) -> Session:
 
 
 def _restic(folder: Path, workspace: Path, timed: Callable[[str, Callable[[], Any]], Any]) -> int:
-    """Returns the size of its repository."""
+    """Time a backup and a restore with restic, and return the size of its repository in bytes."""
     place = folder / "restic"
 
     def restic(*arguments: Any) -> None:
@@ -120,7 +120,7 @@ def _restic(folder: Path, workspace: Path, timed: Callable[[str, Callable[[], An
 
 @contextmanager
 def _peak_memory(stack: Stack) -> Iterator[dict[str, float]]:
-    """Resident MiB of the porter, and of the largest of Kimo's programs in a pod."""
+    """Yield a dict that tracks the peak resident MiB of the porter, and of any guest process in a pod."""
     peaks, done, porter, node = (
         {"porter": 0.0, "in the pod": 0.0},
         threading.Event(),

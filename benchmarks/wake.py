@@ -1,4 +1,4 @@
-"""A wake through Kimo against a bare pod of the same manifest and JupyterHub, each to the first byte."""
+"""Times a wake to the first byte, against a bare pod of the same manifest and against JupyterHub."""
 
 import asyncio
 import json
@@ -21,8 +21,8 @@ from tests.support.stack import Stack
 from tests.support.waiting import eventually
 
 APP = {"command": ["python3", "-m", "http.server", "8000"], "files": {}}
-ROUNDS = {1: 41, 30: 3}  # JupyterHub pauses at random, so the median of a few starts is luck.
-REST_S = {1: 0.5, 30: 4}
+ROUNDS = {1: 41, 30: 3}  # JupyterHub pauses at random, so a stable median needs many starts.
+PAUSE_S = {1: 0.5, 30: 4}
 POLL_S = 0.015
 HUB, BARE, EAGER = "JupyterHub", "Bare", "Eager"
 TARGETS = {HUB: {1: "≤ 1", 30: "≤ 0.67"}, BARE: {1: "≤ 2", 30: "≤ 1.6"}, EAGER: {}}
@@ -39,14 +39,14 @@ def run(folder: Path) -> None:
         environments = [stack.environment(template=template) for _ in range(max(ROUNDS))]
         hosts = [httpx.URL(each.becomes("active", 300).url).host for each in environments]
         specs = [pod["spec"] for pod in namespace.get("pods", "-lkimo.dev/role=main")]
-        weight = _weigh(namespace)
+        listing_row = _measure_pod_listing(namespace)
 
         def wake(count: int) -> float:
             return asyncio.run(_time(lambda host: _get("127.0.0.1", stack.port, host), hosts[:count]))
 
         starters: dict[str, Callable[[int], float]] = {
-            EAGER: lambda n: asyncio.run(_bare(namespace, specs[:n], heeds_probe=False)),
-            BARE: lambda n: asyncio.run(_bare(namespace, specs[:n], heeds_probe=True)),
+            EAGER: lambda n: asyncio.run(_time_bare_pods(namespace, specs[:n], waits_for_ready=False)),
+            BARE: lambda n: asyncio.run(_time_bare_pods(namespace, specs[:n], waits_for_ready=True)),
             "Kimo": wake,
         }
         try:
@@ -69,13 +69,14 @@ def run(folder: Path) -> None:
             for _ in range(rounds):
                 for name, start in starters.items():
                     clear()
-                    time.sleep(REST_S[count])
+                    time.sleep(PAUSE_S[count])
                     times[name].append(start(count))
             _report(count, times)
-        row(*weight)
+        row(*listing_row)
 
 
-def _weigh(namespace: Namespace) -> tuple[str, str]:
+def _measure_pod_listing(namespace: Namespace) -> tuple[str, str]:
+    """Return a table row with the size of one pod in a list, and the CPU time to parse it."""
     listing = namespace.kubectl("get", f"--raw=/api/v1/namespaces/{namespace.name}/pods")
     began = time.process_time()
     count = len([read_pod(item) for item in json.loads(listing)["items"]])
@@ -97,13 +98,16 @@ def _report(count: int, times: dict[str, list[float]]) -> None:
         row("Kimo adds to an eager pod", f"{kimo - eager:,.0f} ms")
 
 
-async def _bare(namespace: Namespace, specs: list[dict[str, Any]], *, heeds_probe: bool) -> float:
+async def _time_bare_pods(
+    namespace: Namespace, specs: list[dict[str, Any]], *, waits_for_ready: bool
+) -> float:
+    """Create pods directly, and return the milliseconds until all have answered a request."""
     api, path = Api(namespace.cluster.kubeconfig), f"/api/v1/namespaces/{namespace.name}/pods"
     addresses: dict[str, asyncio.Future[str]] = defaultdict(asyncio.Future)
 
-    async def note(pod: dict[str, Any], gone: bool) -> None:
+    async def on_pod(pod: dict[str, Any], gone: bool) -> None:
         conditions = {each["type"]: each["status"] for each in pod["status"].get("conditions", [])}
-        is_up = conditions.get("Ready") == "True" if heeds_probe else "podIP" in pod["status"]
+        is_up = conditions.get("Ready") == "True" if waits_for_ready else "podIP" in pod["status"]
         if is_up and not (address := addresses[pod["metadata"]["name"]]).done():
             address.set_result(pod["status"]["podIP"])
 
@@ -117,7 +121,7 @@ async def _bare(namespace: Namespace, specs: list[dict[str, Any]], *, heeds_prob
             await asyncio.sleep(POLL_S * len(specs))
 
     async with api.session:
-        watching = asyncio.create_task(api.follow(path, note))
+        watching = asyncio.create_task(api.follow(path, on_pod))
         await asyncio.sleep(0.3)
         took_ms = await _time(start, specs)
         watching.cancel()

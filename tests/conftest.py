@@ -34,23 +34,25 @@ from tests.support.stack import Stack
 from tests.support.waiting import eventually
 from tests.support.workbench import Workbench
 
-gc.set_threshold(50_000)  # Collecting less often saves CPU, of which the tests are short.
+gc.set_threshold(50_000)  # Collecting garbage less often saves CPU, which limits the suite.
 
-USED_TABLES = """SELECT relname, pg_relation_size(oid) FROM pg_class
+NONEMPTY_TABLES_SQL = """SELECT relname, pg_relation_size(oid) FROM pg_class
 WHERE relnamespace = 'public'::regnamespace AND relkind = 'r' AND relname <> 'django_migrations'
 AND pg_relation_size(oid) > 0"""
-SERVERS_OF_A_GROUP = ("cluster", "local_stack")
+GROUP_SERVER_FIXTURES = ("cluster", "local_stack")
 LONG_TESTS = ("test_image.py", "test_install.py", "test_faults.py", "test_schema.py", "test_stack.py")
 started_servers = []
 RUNTIMES = ["local", "kubernetes"]
-BROWSERS = ("chromium-headless-shell", "chromium", "google-chrome")  # The lightest first.
-QUIET_BROWSER = [
+BROWSERS = ("chromium-headless-shell", "chromium", "google-chrome")  # The lightest browser comes first.
+OFFLINE_BROWSER_ARGS = [
     "--disable-background-networking",
     "--disable-component-update",
     "--disable-quic",
     "--disable-gpu",
 ]
-QUIET_BROWSER += ["--host-resolver-rules=MAP *.localhost 127.0.0.1, MAP localhost 127.0.0.1, MAP * ~NOTFOUND"]
+OFFLINE_BROWSER_ARGS += [
+    "--host-resolver-rules=MAP *.localhost 127.0.0.1, MAP localhost 127.0.0.1, MAP * ~NOTFOUND"
+]
 
 
 def pytest_addoption(parser):
@@ -59,7 +61,10 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """Most tests wait more than they work. Each group starts its servers once, and the rest fill in."""
+    """Mark, select and order the tests.
+
+    Tests that share a cluster or a stack form one xdist group, so that their servers start only once.
+    """
     for item in items:
         tiers.mark(item)
         needs_cluster, needs_stack = bool(item.get_closest_marker("cluster")), "stack" in item.fixturenames
@@ -68,20 +73,21 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.xdist_group(f"{group}-upgrade"))
         elif needs_cluster or needs_stack:
             item.add_marker(pytest.mark.xdist_group(group))
-    if tiers.only_quick_are_wanted(config):
+    if tiers.selects_only_quick_tests(config):
         config.hook.pytest_deselected(items=[item for item in items if not tiers.is_quick(item)])
         items[:] = filter(tiers.is_quick, items)
-    items.sort(key=lambda item: item.path.name not in LONG_TESTS)  # Or one process ends them alone.
+    # Long tests start first, so that no worker is left to finish one while the others are idle.
+    items.sort(key=lambda item: item.path.name not in LONG_TESTS)
 
 
 def pytest_fixture_setup(fixturedef, request):
-    if fixturedef.argname in SERVERS_OF_A_GROUP:
+    if fixturedef.argname in GROUP_SERVER_FIXTURES:
         started_servers.append((fixturedef, request))
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_teardown(nextitem):
-    """A process whose group is done goes on with other tests. Its idle servers would take their CPU."""
+    """Stop a group's servers when its worker moves on to other tests, since idle servers use CPU."""
     yield
     if nextitem and "PYTEST_XDIST_WORKER" in os.environ and not nextitem.get_closest_marker("xdist_group"):
         while started_servers:
@@ -91,8 +97,8 @@ def pytest_runtest_teardown(nextitem):
 
 @pytest.fixture(scope="session")
 def django_db_modify_db_settings():
-    """A real PostgreSQL and Redis, started as `kimo up` starts them."""
-    # A test that needs these rows makes them, since the one before it has removed them.
+    """Start a real PostgreSQL and Redis, as `kimo up` does."""
+    # Each test empties the tables, so a test that needs permissions or content types creates them itself.
     post_migrate.disconnect(dispatch_uid="django.contrib.auth.management.create_permissions")
     post_migrate.disconnect(create_contenttypes)
     home = django_settings.HOME
@@ -108,12 +114,13 @@ def django_db_modify_db_settings():
 
 @pytest.fixture(scope="session", autouse=True)
 def quick_flush():
-    """Django empties the tables with TRUNCATE, which for a few rows takes longer than most tests do."""
+    """Empty small tables with DELETE, since Django's TRUNCATE takes longer than most tests do."""
 
     def flush(*_, **__):
         with transaction.atomic(), connection.cursor() as cursor:
-            cursor.execute("SET LOCAL session_replication_role = replica")  # No triggers, no foreign keys.
-            cursor.execute(USED_TABLES)
+            # This turns off triggers and foreign key checks.
+            cursor.execute("SET LOCAL session_replication_role = replica")
+            cursor.execute(NONEMPTY_TABLES_SQL)
             sizes = dict(cursor.fetchall())
             if max(sizes.values(), default=0) > 2**19:
                 cursor.execute(f"TRUNCATE {', '.join(sizes)} CASCADE")
@@ -137,7 +144,10 @@ def organization(transactional_db):
 
 @pytest.fixture
 def staff(organization):
-    """The API in this process. No worker runs, so pods change only when a test reconciles."""
+    """Return a staff client of the API in this process.
+
+    No worker runs, so pods change only when a test reconciles.
+    """
     return Api.in_process(create_key(ApiKey(name="staff", organization=organization, staff=True)))
 
 
@@ -148,6 +158,7 @@ def api(staff):
 
 @pytest.fixture
 def stranger(staff):
+    """Return an API client of a second organization."""
     return staff.with_new_key(organization=staff.create("organizations", name="Second")["id"])
 
 
@@ -164,8 +175,9 @@ def cluster(tmp_path_factory):
 
 @pytest.fixture
 def stand_in(cluster):
+    """Return the test cluster, or skip the test on a real cluster, whose nodes it cannot control."""
     if not cluster.is_stand_in:
-        pytest.skip("It reaches into the test cluster's nodes")
+        pytest.skip("This test controls the test cluster's nodes")
     return cluster
 
 
@@ -177,29 +189,31 @@ def local_runtime(django_db_modify_db_settings, package_index):
 
 @pytest.fixture(scope="session")
 def isolation(tmp_path_factory):
-    """What the local runtime lacks on this machine."""
-    with closing(LocalRuntime(Home(tmp_path_factory.mktemp("trial")))) as trial:
-        return trial.workloads.isolation()
+    """Return the local runtime's report of which kinds of isolation this machine supports."""
+    with closing(LocalRuntime(Home(tmp_path_factory.mktemp("trial")))) as runtime:
+        return runtime.workloads.isolation()
 
 
 @pytest.fixture
 def containers(request):
-    """Skips a test of the local runtime where that has no containers."""
+    """Skip a test of the local runtime if this machine cannot run containers."""
     if "kubernetes" not in tiers.parameters_of(request.node):
         problem = request.getfixturevalue("isolation").problem
-        need(not problem, f"It needs containers, and {problem}")
+        need(not problem, f"This test needs containers, and {problem}")
 
 
 @pytest.fixture
 def many_users(containers, isolation):
+    """Skip the test if a local container can have only one user."""
     need(not isolation.single_user_hint, isolation.single_user_hint)
 
 
 @pytest.fixture
 def egress(request, containers):
+    """Skip a test of the local runtime if its pods have no network access."""
     if "kubernetes" not in tiers.parameters_of(request.node):
         problem = request.getfixturevalue("isolation").egress_problem
-        need(not problem, f"It needs a way out of pods, and {problem}")
+        need(not problem, f"This test needs network access from pods, and {problem}")
 
 
 @pytest.fixture(scope="session")
@@ -210,7 +224,7 @@ def kubernetes_runtime(cluster):
 
 @pytest.fixture(params=RUNTIMES)
 def runtime(request, settings, organization):
-    """Each runtime in turn, as the one that this process uses."""
+    """Configure this process for each runtime, and delete all pods and volumes afterwards."""
     chosen = request.getfixturevalue(f"{request.param}_runtime")
     chosen.configure(settings)
     current.workloads.cache_clear()
@@ -228,7 +242,10 @@ def runtime(request, settings, organization):
 
 @pytest.fixture(scope="session")
 def workbench(request, tmp_path_factory):
-    """All that templates are built, scanned and signed with. It is None if a part is missing, or unwanted."""
+    """Yield the services that build, scan and sign templates.
+
+    Yields None if a program is missing, or if no selected test uses them.
+    """
     if Workbench.lacking() or not any("workbench" in item.fixturenames for item in request.session.items):
         yield None
     else:
@@ -267,7 +284,7 @@ def kubernetes_stack(cluster, tmp_path_factory, workbench):
 
 @pytest.fixture(params=RUNTIMES)
 def stack(request):
-    """`kimo up` on each runtime in turn."""
+    """Yield a running `kimo up` on each runtime, and clean up after the test."""
     running = request.getfixturevalue(f"{request.param}_stack")
     with running.kept_clean():
         yield running
@@ -275,7 +292,7 @@ def stack(request):
 
 @pytest.fixture(scope="session")
 def new_stack():
-    """Makes a `kimo up` that a test has to itself."""
+    """Return the Stack class, for a test that needs a `kimo up` of its own."""
     return Stack
 
 
@@ -289,20 +306,21 @@ def page():
     chromium = os.environ.get("KIMO_TEST_CHROMIUM") or next(filter(None, map(shutil.which, BROWSERS)), None)
     need(chromium, "Browser tests need chromium on PATH, or in KIMO_TEST_CHROMIUM")
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=QUIET_BROWSER)
+        browser = playwright.chromium.launch(executable_path=chromium, args=OFFLINE_BROWSER_ARGS)
         yield browser.new_page(viewport={"width": 1440, "height": 900})
         browser.close()
 
 
 @pytest.fixture
 def sweep(monkeypatch):
+    """Return a function that runs the sweep and its reconciles in this process."""
     monkeypatch.setattr("environments.controller.sweep.enqueue_reconcile", controllers.reconcile_or_enqueue)
     return lambda: controllers.reconcile("sweep")
 
 
 @pytest.fixture
 def receiver():
-    """Makes servers that take webhooks."""
+    """Yield a function that starts a webhook receiver."""
     with ExitStack() as running:
         yield lambda **options: running.enter_context(Receiver(**options))
 

@@ -1,4 +1,4 @@
-"""Kimo's settings, on a home of this test process's own."""
+"""Kimo's settings for tests, with a separate KIMO_HOME for each test process."""
 
 import atexit
 import os
@@ -11,14 +11,14 @@ for name in [name for name in os.environ if name.startswith("KIMO_") and not nam
     if name != "KIMO_CACHE":
         del os.environ[name]
 os.environ["KIMO_HOME"] = tempfile.mkdtemp(prefix="kimo-test-")
-# An ordinary tier, one for JupyterLab, one that no node has room for, and one that is easily outgrown.
+# The tiers are: ordinary, large enough for JupyterLab, too large for any node, and low on memory.
 os.environ["KIMO_TIERS"] = "0.1:512:256, 1:2048:4096, 1000:512:256, 0.1:48:256"
 os.environ["KIMO_WEBHOOK_ALLOWED_NETWORKS"] = "127.0.0.1/32"
-# In the place of the public registries, to which no test may connect.
+# This replaces the public registries, to which no test may connect.
 os.environ["KIMO_SOURCE_REGISTRIES"] = "127.0.0.1:9"
 # Where the machine allows no containers, all tests that need none still run.
 os.environ["KIMO_ISOLATION"] = "optional"
-# Apart for each test process: a pod binds its port some time after its node has found it free.
+# Each test process has its own range, because a pod binds its port some time after the node chose it.
 _first_port = 20000 + 1200 * process_number()
 os.environ["KIMO_LOCAL_PORTS"] = f"{_first_port}-{_first_port + 1199}"
 atexit.register(shutil.rmtree, os.environ["KIMO_HOME"], ignore_errors=True)

@@ -2,25 +2,25 @@
 
 # Required. The image that you built from deploy/Containerfile, with its tag or digest.
 image: ""
-# Names of Secrets in this namespace. The meter's namespace needs the same.
+# Names of Secrets in this namespace. The meter's namespace needs Secrets of the same names.
 imagePullSecrets: []
 
 # Required. Where users reach the API and the console, such as https://kimo.example.com.
 publicUrl: ""
 # Required. Workloads are at <host>.<domain>. It is a registered domain of their own, such as example.net.
 domain: ""
-# Further endings under which unrelated people register names, as they do under co.uk.
+# Further public suffixes, such as co.uk, under which unrelated people register names.
 publicSuffixes: []
 
 # A Secret of yours in this namespace. Each of its keys is a setting, and these must be there:
 # KIMO_SECRET_KEY, KIMO_DATABASE_URL, KIMO_REDIS_URL and KIMO_OBJECTS.
 secret: kimo
-# Settings that are no secret, such as KIMO_RUNTIME_CLASS: gvisor. See docs/reference/settings.md.
+# Settings that are not secret, such as KIMO_RUNTIME_CLASS: gvisor. See docs/reference/settings.md.
 settings: {}
 logFormat: json
-# CIDRs of the Ingress controller and the load balancers before it. Required with an Ingress.
+# CIDRs of the Ingress controller and the load balancers in front of it. Required with an Ingress.
 trustedProxies: []
-# The cluster's pod, service and node ranges, which no template can open.
+# The cluster's pod, service and node ranges, to which no template can allow egress.
 clusterNetworks: []
 # Whether the first start makes the demo templates, and a public environment.
 demos: false
@@ -37,7 +37,7 @@ service:
   type: ClusterIP
   annotations: {}
 
-# Each can also have a nodeSelector, tolerations and podAnnotations of its own.
+# Each process can also have its own nodeSelector, tolerations and podAnnotations.
 processes:
   web: {replicas: 2, resources: {requests: {cpu: 250m, memory: 256Mi}, limits: {memory: 1Gi}}}
   gateway: {replicas: 2, resources: {requests: {cpu: 250m, memory: 192Mi}, limits: {memory: 1Gi}}}
@@ -51,69 +51,72 @@ processes:
 nodeSelector: {}
 tolerations: []
 podAnnotations: {}
-# For files that settings name, such as KIMO_TRUSTED_KEYS. They must exist before the chart is installed.
+# Volumes for files that settings name, such as KIMO_TRUSTED_KEYS. They must exist before the install.
 volumes: []
 volumeMounts: []
 
 serviceAccount:
-  # Such as a cloud's role for the bucket.
+  # For example, the cloud role that gives access to the bucket.
   annotations: {}
 
-# Seconds. After SIGTERM, web and gateway go on taking requests for `delay`, until no Service or Ingress sends them
-# any. Answers then have `grace` to finish. A wake may be held for 120.
+# After SIGTERM, web and gateway accept requests for `delay` seconds, until no Service or Ingress sends any.
+# Responses then have `grace` seconds to finish. A request may wait up to 120 seconds for a wake.
 stop:
   delay: 10
   grace: 125
 
-# Room for captures, images and contexts on their way, in each porter and web.
+# Temporary disk space in each porter and web pod, for snapshots, images and build contexts in transit.
 spool:
   size: 30Gi
-  # With a class, a porter's is a volume of that class. Otherwise it is on the node's disk.
+  # With a class, each porter's spool is a volume of that class. Otherwise it is on the node's disk.
   storageClass: ""
 
 networkPolicy:
   enabled: true
-  # NetworkPolicy peers that may reach web past the gateway, such as Prometheus.
-  # Web believes the X-Forwarded-For that they send.
+  # NetworkPolicy peers that may reach web directly, such as Prometheus.
+  # Web trusts the X-Forwarded-For header that they send.
   webFrom: []
 
-# Without this, make the three namespaces below yourself, with their Pod Security labels.
+# If false, create the three namespaces below yourself, with their Pod Security labels.
 createNamespaces: true
 
 workloads:
-  # <this namespace>-workloads, if empty.
+  # Empty means <this namespace>-workloads.
   namespace: ""
-  # `baseline` if templates may run as root.
+  # Set this to `baseline` if templates may run as root.
   podSecurity: restricted
   workspaces:
     size: 50Gi
-    # With several nodes, one that offers ReadWriteMany. The cluster's default, if empty.
+    # With several nodes, the class must offer ReadWriteMany. Empty means the cluster's default class.
     storageClass: ""
     accessMode: ReadWriteMany
-    # A claim of yours in that namespace, to use instead.
+    # An existing claim in that namespace, to use instead of creating one.
     existingClaim: ""
 
 # A namespace for the pods that build Containerfiles. Pod Security admits them only at `privileged`.
 builds:
   enabled: false
-  # <this namespace>-builds, if empty.
+  # Empty means <this namespace>-builds.
   namespace: ""
 
 # Without a meter, nothing is charged for.
 meter:
   enabled: true
-  # <this namespace>-meter, if empty.
+  # Empty means <this namespace>-meter.
   namespace: ""
-  # Made at the first install, if empty. Set it if you apply the output of `helm template`, which would make a new one each time.
+  # If empty, a token is generated at the first install. Set one if you apply the output of `helm template`,
+  # which would generate a new token each time.
   token: ""
-  # PEM of the authority behind the kubelets' certificates, or `none` for no check. The cluster's, if empty.
+  # The PEM of the CA that signs the kubelets' certificates, or `none` to skip the check. Empty means the
+  # cluster's CA.
   kubeletAuthority: ""
   nodeSelector: {}
   tolerations: [{operator: Exists}]
   resources: {requests: {cpu: 20m, memory: 96Mi}, limits: {memory: 256Mi}}
 
-# Only the namespaces, the rights and the claim: for a `kimo up` outside the cluster, or to stop Kimo for a restore.
+# Install only the namespaces, the permissions and the claim. Use this for a `kimo up` outside the cluster, or
+# to stop Kimo for a restore.
 accessOnly: false
-# For the one upgrade that starts Kimo on data from a backup. See docs/operations/backup.md.
+# Set these only for the upgrade that starts Kimo on data from a backup. See docs/operations/backup.md.
 restored: false
 lastInvoice: 0

@@ -18,7 +18,7 @@ PACKAGES = ("kubernetes-server=1.34", "kubernetes-client=1.34", "etcd", "openssl
 
 
 def unavailable():
-    """Why the test cluster cannot run on this machine, if it cannot."""
+    """Return why the test cluster cannot run on this machine, or None if it can."""
     if sys.platform != "linux":
         return "The test cluster needs Linux"
     trial = [bubblewrap.path(), "--unshare-user", "--unshare-net", "--dev-bind", "/", "/", "true"]
@@ -28,7 +28,7 @@ def unavailable():
 
 
 def helm(verb, values, *options, kubeconfig=os.devnull, release="kimo"):
-    """With values, on Kimo's chart. A warning counts as a failure."""
+    """Run Helm, on Kimo's chart if there are values, and return its output. A warning raises too."""
     chart = (ROOT / "deploy/chart", "--values=-") if values else ()
     program = programs.fetch("kubernetes-helm=4") / "helm"
     command = [program, verb, release, *chart, f"--kubeconfig={kubeconfig}", *options]
@@ -39,7 +39,7 @@ def helm(verb, values, *options, kubeconfig=os.devnull, release="kimo"):
 
 
 class Cluster:
-    """Any cluster, through an administrator's kubeconfig."""
+    """Any Kubernetes cluster, reached through an administrator's kubeconfig."""
 
     is_stand_in = False
 
@@ -61,7 +61,7 @@ class Cluster:
         return self.kubectl("create", "token", account, f"--namespace={namespace}", "--duration=12h").strip()
 
     def namespace(self):
-        """For a Kimo that runs outside the cluster."""
+        """Create and return a namespace, with permissions, for a Kimo that runs outside the cluster."""
         name = f"kimo-test-{random_label(6)}"
         values = {"accessOnly": True, "workloads": {"namespace": name}, "builds": {"enabled": True}}
         self.kubectl("apply", "-f-", stdin=helm("template", values, f"--namespace={name}"))
@@ -79,7 +79,8 @@ class TestCluster(Cluster):
     def __enter__(self):
         try:
             script = Path(__file__).with_name("control-plane")
-            first = 32000 + 70 * process_number()  # Past the local node's ports, and apart for each process.
+            # Each test process has its own range of node ports, above the local node's ports.
+            first = 32000 + 70 * process_number()
             self._start("control-plane", script, self.folder, free_port(run_of=3), f"{first}-{first + 69}")
             eventually((self.folder / "ready").exists, 90)
             self.add_node("node-1")
@@ -94,7 +95,7 @@ class TestCluster(Cluster):
 
     @contextmanager
     def with_node(self, name, **options):
-        """A further node, for a while. Afterwards the first is as it was."""
+        """Add a node for the duration of the block. Afterwards, delete it and uncordon node-1."""
         self.add_node(name, **options)
         try:
             yield
@@ -104,9 +105,9 @@ class TestCluster(Cluster):
             self.kubectl("delete", "node", name, "--ignore-not-found")
             self.kubectl("uncordon", "node-1")
 
-    def add_node(self, name, **habits):
+    def add_node(self, name, **overrides):
         options = [
-            f"--{option.replace('_', '-')}={value}" for option, value in (self.delays | habits).items()
+            f"--{option.replace('_', '-')}={value}" for option, value in (self.delays | overrides).items()
         ]
         node = [
             sys.executable,
@@ -126,7 +127,7 @@ class TestCluster(Cluster):
 
     def _start(self, name, *command):
         self.folder.mkdir(parents=True, exist_ok=True)
-        # Its output is this process's, so that a crash shows beside the first test that it fails.
+        # The child shares this process's output, so a crash shows beside the first test that it fails.
         self.processes[name] = subprocess.Popen(
             list(map(str, command)),
             cwd=ROOT,
@@ -137,7 +138,7 @@ class TestCluster(Cluster):
 
 
 class Namespace:
-    """For workloads, as the chart has made it. `kubeconfig` has only the rights of Kimo's ServiceAccount."""
+    """A workloads namespace that the chart made. `kubeconfig` has the rights of Kimo's ServiceAccount."""
 
     def __init__(self, cluster, name, release_namespace):
         self.cluster, self.name, self.release_namespace = cluster, name, release_namespace

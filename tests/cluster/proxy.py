@@ -1,4 +1,4 @@
-"""Stands between Kimo and the real API server, and fails on cue."""
+"""A proxy between Kimo and the real API server, which injects faults on demand."""
 
 import asyncio
 import base64
@@ -23,7 +23,7 @@ class FaultProxy:
 
     @contextmanager
     def failing(self, fault):
-        """On "error" every answer is 500. On "silence" watches hang, and on "expired" they get 410."""
+        """Inject a fault: "error" answers 500, "silence" hangs watches, and "expired" gives watches 410."""
         self.fault = fault
         try:
             yield
@@ -90,10 +90,10 @@ class FaultProxy:
             async with self.session.ws_connect(request.rel_url, protocols=protocols, headers=headers) as real:
                 await ours.prepare(request)
                 await asyncio.gather(copy(ours, real), copy(real, ours))
-        except aiohttp.WSServerHandshakeError as refusal:
-            return web.Response(status=refusal.status, text=refusal.message)
+        except aiohttp.WSServerHandshakeError as error:
+            return web.Response(status=error.status, text=error.message)
         return ours
 
     async def _hang_if_silenced(self, is_watch):
         if is_watch and self.fault == "silence":
-            await asyncio.Future()  # Until the client gives up.
+            await asyncio.Future()  # This waits until the client disconnects.

@@ -1,4 +1,4 @@
-"""The stand-in node does what the other tests take it to do."""
+"""The stand-in node behaves as the other tests assume."""
 
 import json
 import socket
@@ -6,7 +6,7 @@ import socket
 import pytest
 
 from kimo.core.db.ids import random_label
-from tests.cluster.node.images import BUSYBOX, MACHINE
+from tests.cluster.node.images import BUSYBOX, HOST_PYTHON
 from tests.support.waiting import eventually
 
 
@@ -26,7 +26,9 @@ def create(kubectl, kind, **fields):
 
 
 def pod(kubectl, *containers, **spec):
-    containers = [{"name": f"c{index}", "image": MACHINE, **each} for index, each in enumerate(containers)]
+    containers = [
+        {"name": f"c{index}", "image": HOST_PYTHON, **each} for index, each in enumerate(containers)
+    ]
     base = {
         "containers": containers,
         "automountServiceAccountToken": False,
@@ -39,19 +41,19 @@ def field(kubectl, name, path):
     return kubectl("get", name, f"-ojsonpath={{{path}}}")
 
 
-def test_a_field_that_it_does_not_understand_fails_the_pod(kubectl):
+def test_an_unsupported_field_fails_the_pod(kubectl):
     name = pod(kubectl, {"command": ["true"], "livenessProbe": {"tcpSocket": {"port": 1}}})
     assert "spec.containers.livenessProbe" in eventually(
         lambda: field(kubectl, f"pod/{name}", ".status.message")
     )
 
 
-def test_pod_security_is_really_enforced(kubernetes_runtime, cluster):
+def test_pod_security_is_enforced(kubernetes_runtime, cluster):
     with pytest.raises(RuntimeError, match="violates PodSecurity"):
         pod(kubernetes_runtime.namespace.kubectl, {"command": ["true"]})
 
 
-def test_exec_and_volumes_in_a_root_with_only_busybox(kubectl, busybox):
+def test_exec_and_volumes_work_in_a_busybox_image(kubectl, busybox):
     volumes = [{"name": "c", "configMap": {"name": create(kubectl, "ConfigMap", data={"a": "b"})}}]
     volumes.append({"name": "e", "emptyDir": {}})
     mounts = [{"name": name, "mountPath": f"/{name}"} for name in "ce"]

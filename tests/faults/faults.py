@@ -1,4 +1,4 @@
-"""The faults, and the order that a seed gives them."""
+"""The faults that a run injects, in an order that a seed determines."""
 
 import random
 import signal
@@ -15,9 +15,9 @@ SERVERS = ("postgres", "redis", "node")
 
 
 class Faults:
-    def __init__(self, fleet, ground, outage_s):
-        self.fleet, self.ground, self.outage_s = fleet, ground, outage_s
-        self.turns = defaultdict(threading.Lock)
+    def __init__(self, fleet, backend, outage_s):
+        self.fleet, self.backend, self.outage_s = fleet, backend, outage_s
+        self.locks = defaultdict(threading.Lock)
         self.kinds = {
             **{
                 f"{name} killed": partial(self.kill, name)
@@ -32,48 +32,51 @@ class Faults:
         }
 
     def plan(self, seed, count):
-        """Each kind once, and then any. An outage is late and rare: little happens in one."""
-        chance, names = random.Random(seed), list(self.kinds)
+        """Return (fault name, random generator) pairs: each kind once, and then kinds at random.
+
+        The outage comes late and rarely, because little else happens during one.
+        """
+        rng, names = random.Random(seed), list(self.kinds)
         weights = [
             {OUTAGE: 0.5, "pods deleted": 2, "PostgreSQL restarted": 1.5}.get(name, 1) for name in names
         ]
-        order = chance.sample(names, len(names))
+        order = rng.sample(names, len(names))
         order.insert(-2, order.pop(order.index(OUTAGE)))
-        order += chance.choices(names, weights, k=count)
+        order += rng.choices(names, weights, k=count)
         return [(name, random.Random(f"{seed}/{n}")) for n, name in enumerate(order[: count or len(names)])]
 
-    def strike(self, name, chance):
-        """Returns how. Faults overlap, but not two of one kind."""
-        with self.turns[name]:
-            return self.kinds[name](chance) or ""
+    def inject(self, name, rng):
+        """Inject a fault, and return a note on its variant. Only faults of different kinds overlap."""
+        with self.locks[name]:
+            return self.kinds[name](rng) or ""
 
-    def kill(self, name, chance):
+    def kill(self, name, rng):
         copies = self.fleet.copies[name]
-        chosen = copies if chance.random() < 0.3 else [chance.choice(copies)]
+        chosen = copies if rng.random() < 0.3 else [rng.choice(copies)]
         for copy in chosen:
             self.fleet.kill(copy)
         return ", ".join(copy.folder.name for copy in chosen)
 
-    def empty_redis(self, chance):
-        if chance.random() < 0.5:
+    def empty_redis(self, rng):
+        if rng.random() < 0.5:
             with suppress(redis.ConnectionError):
                 self.fleet.redis().flushall()
                 return "FLUSHALL"
         self.fleet.kill(self.fleet.copies["redis"][0])
         return "SIGKILL"
 
-    def restart_postgres(self, chance):
-        how = chance.choice([signal.SIGINT, signal.SIGKILL])
+    def restart_postgres(self, rng):
+        how = rng.choice([signal.SIGINT, signal.SIGKILL])
         self.fleet.kill(self.fleet.copies["postgres"][0], how)
         return how.name
 
-    def cut_off_runtime(self, chance):
-        with self.ground.unreachable(chance) as how:
+    def cut_off_runtime(self, rng):
+        with self.backend.unreachable(rng) as how:
             time.sleep(self.outage_s)
         return how
 
-    def delete_pods(self, chance):
-        self.ground.delete_pods(chance)
+    def delete_pods(self, rng):
+        self.backend.delete_pods(rng)
 
-    def kill_node(self, chance):
-        self.ground.kill_node()
+    def kill_node(self, rng):
+        self.backend.kill_node()

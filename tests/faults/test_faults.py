@@ -1,14 +1,14 @@
-"""A mixed load, two copies of each process, and faults in an order that a seed gives."""
+"""Runs a mixed load on two replicas of each process, with faults in an order that a seed determines."""
 
 import os
 from contextlib import closing
 
 import pytest
 
-from tests.faults.grounds import Kubernetes, Machine
+from tests.faults.backends import KubernetesBackend, LocalBackend
 from tests.faults.run import FULL, SHORT, FaultRun
 from tests.support.balancer import Balancer
-from tests.support.fleet import KIMO, Fleet, Spec
+from tests.support.fleet import KIMO, Fleet, ProcessSpec
 
 SEED = int(os.environ.get("KIMO_TEST_SEED", 1))
 COUNT = int(os.environ.get("KIMO_TEST_FAULTS", 0))
@@ -18,25 +18,25 @@ pytestmark = pytest.mark.timeout(600 + 30 * COUNT)
 
 
 def start(fleet, settings, on_node):
-    # The sweep is out of reach, so that nothing is mended thanks to it.
+    # The sweep never runs, so it cannot hide a failure to recover.
     settings = fleet.settings | {"KIMO_SWEEP_S": "1h", "KIMO_TIERS": "0.1:512:256"} | settings
-    fleet.run(Spec("setup", [*KIMO, "manage", "setup"], settings))
+    fleet.run(ProcessSpec("setup", [*KIMO, "manage", "setup"], settings))
     fleet.start(
-        Spec(on_node, [*KIMO, "serve", on_node], settings, copies=1 if on_node == "node" else 2),
-        *(Spec(name, [*KIMO, "serve", name], settings) for name in PROCESSES),
+        ProcessSpec(on_node, [*KIMO, "serve", on_node], settings, copies=1 if on_node == "node" else 2),
+        *(ProcessSpec(name, [*KIMO, "serve", name], settings) for name in PROCESSES),
     )
 
 
 @pytest.fixture
-def local_ground(tmp_path):
+def local_backend(tmp_path):
     with Fleet(tmp_path) as fleet:
         ports = {"KIMO_LOCAL_PORTS": os.environ["KIMO_LOCAL_PORTS"]}
         start(fleet, {"KIMO_HOME": str(fleet.home.path), **ports}, "node")
-        yield Machine(fleet)
+        yield LocalBackend(fleet)
 
 
 @pytest.fixture
-def kubernetes_ground(stand_in, tmp_path):
+def kubernetes_backend(stand_in, tmp_path):
     namespace = stand_in.namespace()
     port = int(namespace.server["server"].rpartition(":")[2])
     with closing(Balancer(port)) as api_server, Fleet(tmp_path) as fleet:
@@ -49,14 +49,14 @@ def kubernetes_ground(stand_in, tmp_path):
             "KIMO_EVICT_AFTER_S": "1",
         }
         start(fleet, settings, "meter")
-        yield Kubernetes(fleet)
+        yield KubernetesBackend(fleet)
     namespace.delete()
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("where", ["local", "kubernetes"])
 def test_nothing_is_stuck_leaked_or_overcharged_after_faults(request, where):
-    ground = request.getfixturevalue(f"{where}_ground")
-    run = FaultRun(ground.fleet, ground, SEED, FULL if COUNT else SHORT)
-    run.play(COUNT)
-    assert not run.breaches, "\n".join(run.story)
+    backend = request.getfixturevalue(f"{where}_backend")
+    run = FaultRun(backend.fleet, backend, SEED, FULL if COUNT else SHORT)
+    run.execute(COUNT)
+    assert not run.violations, "\n".join(run.history)

@@ -1,3 +1,5 @@
+"""An API client for tests, and a handle for each kind of resource."""
+
 import csv
 import io
 from functools import cache
@@ -16,12 +18,12 @@ APP = {
     "ports": [{"name": "web", "port": 8000}],
 }
 
-# A command that counts the processes which are `sleep 100`.
+# This shell command counts the processes that run `sleep 100`.
 SLEEPERS = (
     r"for each in /proc/[0-9]*; do tr '\0' ' ' <$each/cmdline; echo; done | grep -x 'sleep 100 ' | wc -l"
 )
 
-# For httpx, on loopback: no proxy, and no authorities, which take longer to load than a request does.
+# These httpx options skip proxies, and CA certificates, which take longer to load than a request takes.
 PLAIN = {"trust_env": False, "verify": False}
 
 handler = cache(WSGIHandler)
@@ -33,16 +35,16 @@ class Api(httpx.Client):
         super().__init__(
             base_url=f"{origin}/api/v1/", headers=headers, transport=transport, timeout=70, **PLAIN
         )
-        self.origin, self.key, self.given_transport = origin, key, transport
+        self.origin, self.key, self.custom_transport = origin, key, transport
 
     @classmethod
     def in_process(cls, key):
         return cls("http://localhost", key, httpx.WSGITransport(handler()))
 
     def with_new_key(self, **body):
-        made = self.create("keys", **body)
-        api = Api(self.origin, made["secret"], self.given_transport)
-        api.key_id = made["id"]
+        key = self.create("keys", **body)
+        api = Api(self.origin, key["secret"], self.custom_transport)
+        api.key_id = key["id"]
         return api
 
     def create(self, collection, **body):
@@ -55,11 +57,14 @@ class Api(httpx.Client):
         return self.read(path, **query)["results"]
 
     def template(self, **definition):
+        """Create a template that runs the test app unless `definition` overrides it, and return its JSON."""
         return self.create("templates", **{"name": f"t{random_label(8)}", **APP, **definition})
 
     def version(self, **definition):
-        """A template that has only what is given, and may have steps to take."""
-        return Version(self, self.create("templates", **{"name": f"t{random_label(8)}", **definition}))
+        """Create a template with no default app, and return its version, which may still be building."""
+        return TemplateVersion(
+            self, self.create("templates", **{"name": f"t{random_label(8)}", **definition})
+        )
 
     def environment(self, definition=None, **body):
         if "template" not in body:
@@ -82,7 +87,9 @@ class Api(httpx.Client):
         return Volume(self, self.create("volumes", **body))
 
 
-class Workload:
+class Resource:
+    """A handle on one API object. `resource["field"]` reads the field afresh from the API."""
+
     def __init__(self, api, body):
         self.api, self.id, self.path = api, body["id"], f"{self.collection}/{body['id']}"
 
@@ -90,6 +97,7 @@ class Workload:
         return self.api.read(self.path)[field]
 
     def do(self, verb, status=200, **body):
+        """POST to the object's `:verb` action, assert the status code, and return the JSON body."""
         return expect(self.api.post(f"{self.path}:{verb}", json=body), status)
 
     def patch(self, **body):
@@ -99,6 +107,7 @@ class Workload:
         return expect(self.api.delete(self.path), 200)
 
     def becomes(self, status, seconds=30):
+        """Wait until the object has that status, and return self."""
         try:
             eventually(lambda: self[self.state_field] == status, seconds)
         except AssertionError:
@@ -118,15 +127,18 @@ class Workload:
         return self.api.all("pods", owner=self.id, **query)
 
 
-class Workplace(Workload):
+class ExecTarget(Resource):
+    """A session or an environment, in which commands can run."""
+
     def start(self, command, **body):
         return Run(self.api, self.api.create(f"{self.path}/runs", command=command, **body))
 
     def run(self, command, **body):
-        """To its end. It takes a whole stack."""
+        """Run a command and return the finished run. This needs a running stack."""
         return self.api.create(f"{self.path}/runs?wait=60", command=command, **body)
 
     def output(self, command, **body):
+        """Run a command, assert that it succeeds, and return its stdout."""
         result = self.run(command, **body)
         assert result["state"] == "succeeded", result
         return result["stdout"]
@@ -135,7 +147,7 @@ class Workplace(Workload):
         return f"{self.path}/files/{quote(path)}"
 
 
-class Session(Workplace):
+class Session(ExecTarget):
     collection, state_field = "sessions", "state"
 
     @property
@@ -143,17 +155,18 @@ class Session(Workplace):
         return next(iter(self["urls"].values()))
 
     def ending(self):
+        """Return the session's state and the reason for it."""
         return self["state"], self["state_reason"]
 
     def snapshot(self, **body):
         return Snapshot(self.api, self.do("snapshot", 201, **body))
 
 
-class Snapshot(Workload):
+class Snapshot(Resource):
     collection, state_field = "snapshots", "state"
 
 
-class Version(Workload):
+class TemplateVersion(Resource):
     collection, state_field = "templates", "state"
 
     def steps(self):
@@ -163,7 +176,7 @@ class Version(Workload):
         return self.api.read(f"{self.path}/logs")["logs"]
 
 
-class Invoice(Workload):
+class Invoice(Resource):
     collection, state_field = "invoices", "state"
 
     @classmethod
@@ -176,20 +189,20 @@ class Invoice(Workload):
         ]
 
     def rows(self):
-        answer = self.api.get(f"{self.path}/csv")
-        assert answer.status_code == 200, answer.text
-        return list(csv.DictReader(io.StringIO(answer.text)))
+        response = self.api.get(f"{self.path}/csv")
+        assert response.status_code == 200, response.text
+        return list(csv.DictReader(io.StringIO(response.text)))
 
 
-class Run(Workload):
+class Run(Resource):
     collection, state_field = "runs", "state"
 
 
-class Volume(Workload):
+class Volume(Resource):
     collection, state_field = "volumes", "state"
 
 
-class Node(Workload):
+class Node(Resource):
     collection, state_field = "nodes", "state"
 
     @classmethod
@@ -197,7 +210,7 @@ class Node(Workload):
         return cls(api, eventually(lambda: api.read(f"nodes/{name}")))
 
 
-class Environment(Workplace):
+class Environment(ExecTarget):
     collection, state_field = "environments", "status"
 
     def __init__(self, api, body):
@@ -205,7 +218,7 @@ class Environment(Workplace):
         self.url = body["url"]
 
 
-class Instance(Workload):
+class Instance(Resource):
     collection, state_field = "instances", "phase"
 
     @property
@@ -217,9 +230,11 @@ class Instance(Workload):
 
 
 def expect(response, status):
+    """Assert the response's status code, and return its JSON body."""
     assert response.status_code == status, response.text
     return response.json()
 
 
 def refusal(response):
+    """Return an error response's HTTP status and Kimo's error code."""
     return response.status_code, response.json()["error"]["code"]

@@ -13,7 +13,7 @@ from urllib.parse import parse_qsl
 BOOT = os.urandom(6).hex()
 COMPRESSED = gzip.compress(b"squeeze me " * 500, mtime=0)
 seen = []
-sick_until = [0]
+unhealthy_until = [0]
 
 
 class App(BaseHTTPRequestHandler):
@@ -62,11 +62,12 @@ class App(BaseHTTPRequestHandler):
         self.answer(file.read_bytes()) if file.exists() else self.answer(b"", 404)
 
     def on_sicken(self):
-        sick_until[0] = time.monotonic() + float(self.query["seconds"])
+        """Make /health answer 500 for the given number of seconds."""
+        unhealthy_until[0] = time.monotonic() + float(self.query["seconds"])
         self.answer(b"")
 
     def on_health(self):
-        self.answer(b"", 500 if time.monotonic() < sick_until[0] else 200)
+        self.answer(b"", 500 if time.monotonic() < unhealthy_until[0] else 200)
 
     def on_exit(self):
         os._exit(1)
@@ -96,7 +97,7 @@ class App(BaseHTTPRequestHandler):
             self.wfile.write(bytes(2**20))
 
     def on_socket(self):
-        """Echoes short frames, and answers pings."""
+        """Accept a WebSocket, echo its short frames, and answer pings."""
         self.close_connection = True
         key = self.headers["Sec-WebSocket-Key"] + "258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
         accept = base64.b64encode(hashlib.sha1(key.encode()).digest())

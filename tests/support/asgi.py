@@ -1,4 +1,4 @@
-"""Kimo in this process as the web process serves it. Uploads and files need that, and WSGI will not do."""
+"""Serves Kimo over ASGI in this process. Uploads and file routes do not work over WSGI."""
 
 import asyncio
 import threading
@@ -16,7 +16,7 @@ class AsgiTransport(httpx.BaseTransport):
         return self
 
     def __exit__(self, *_):
-        asyncio.run_coroutine_threadsafe(self._cancel_the_rest(), self.loop).result()
+        asyncio.run_coroutine_threadsafe(self._cancel_other_tasks(), self.loop).result()
         self.loop.call_soon_threadsafe(self.loop.stop)
         self.thread.join()
         self.loop.close()
@@ -30,8 +30,8 @@ class AsgiTransport(httpx.BaseTransport):
         body = httpx.ByteStream(b"".join([part async for part in response.stream]))
         return httpx.Response(response.status_code, headers=response.headers, stream=body)
 
-    async def _cancel_the_rest(self):
-        rest = asyncio.all_tasks() - {asyncio.current_task()}
-        for task in rest:
+    async def _cancel_other_tasks(self):
+        others = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in others:
             task.cancel()
-        await asyncio.gather(*rest, return_exceptions=True)
+        await asyncio.gather(*others, return_exceptions=True)

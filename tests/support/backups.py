@@ -1,4 +1,4 @@
-"""The commands of the manual's page on backups, word for word."""
+"""Runs the commands of docs/operations/backup.md, word for word."""
 
 import io
 import os
@@ -20,6 +20,7 @@ def database_url(name=None):
 
 
 def follow(script, folder, **variables):
+    """Run a shell script with PostgreSQL's programs on PATH, and assert that it succeeds with no stderr."""
     major = int((settings.HOME.path / "postgres/PG_VERSION").read_text())
     variables |= {"PATH": f"{programs.postgres(major)}{os.pathsep}{os.environ['PATH']}"}
     done = subprocess.run(["bash", "-ec", script], cwd=folder, env=variables, capture_output=True, text=True)
@@ -31,11 +32,12 @@ def dump(folder):
 
 
 def roll_back(folder):
-    """This process's database, and nothing around it."""
+    """Restore this process's database from the dump in `folder`. Redis and files are left as they are."""
     connection.close(), connection.close_pool()
     follow(f"{RESTORE.splitlines()[0]} --clean", folder, KIMO_DATABASE_URL=database_url())
 
 
 def restored(*options):
-    call_command("restored", *options, stdout=(said := io.StringIO()))
-    return said.getvalue()
+    """Run `kimo manage restored`, and return its output."""
+    call_command("restored", *options, stdout=(output := io.StringIO()))
+    return output.getvalue()

@@ -1,4 +1,4 @@
-"""Stands for a Kubernetes Service: each connection to its port goes to the next back end."""
+"""A stand-in for a Kubernetes Service, which sends each connection to the next back end."""
 
 import asyncio
 import itertools
@@ -9,10 +9,10 @@ from tests.support.waiting import free_port
 
 
 class Balancer:
-    """`back_ends` is a set of loopback ports. One that leaves it keeps the connections that it has."""
+    """Balances over `back_ends`, a set of loopback ports. A removed port keeps its open connections."""
 
     def __init__(self, *back_ends):
-        self.port, self.back_ends, self.turns = free_port(), set(back_ends), itertools.count()
+        self.port, self.back_ends, self.connection_numbers = free_port(), set(back_ends), itertools.count()
         self.relays, self.flowing, self.loop = set(), asyncio.Event(), asyncio.new_event_loop()
         self.flowing.set()
         threading.Thread(target=self.loop.run_forever, daemon=True).start()
@@ -20,8 +20,8 @@ class Balancer:
 
     @contextmanager
     def refusing(self):
-        """As when the server is down: connections break, and new ones are refused."""
-        self._await(self._hang_up())
+        """Simulate a server that is down: open connections break, and new ones are refused."""
+        self._await(self._disconnect_all())
         try:
             yield "refusing"
         finally:
@@ -29,7 +29,7 @@ class Balancer:
 
     @contextmanager
     def silent(self):
-        """As when the network is down: nothing is answered, and what was sent arrives afterwards."""
+        """Simulate a network outage: nothing is answered, and what was sent arrives afterwards."""
         self.loop.call_soon_threadsafe(self.flowing.clear)
         try:
             yield "silent"
@@ -37,7 +37,7 @@ class Balancer:
             self.loop.call_soon_threadsafe(self.flowing.set)
 
     def close(self):
-        self._await(self._hang_up())
+        self._await(self._disconnect_all())
         self.loop.call_soon_threadsafe(self.loop.stop)
 
     def _await(self, work):
@@ -46,7 +46,7 @@ class Balancer:
     async def _listen(self):
         self.server = await asyncio.start_server(self._accept, "127.0.0.1", self.port, backlog=1024)
 
-    async def _hang_up(self):
+    async def _disconnect_all(self):
         self.server.close()
         for relay in self.relays:
             relay.cancel()
@@ -57,10 +57,10 @@ class Balancer:
         relay.add_done_callback(self.relays.discard)
 
     async def _relay(self, reader, writer):
-        """Like a Service, it tries no second back end."""
+        """Relay a connection to the next back end. Like a Service, do not retry with another."""
         with closing(writer), suppress(OSError):
             if ports := sorted(self.back_ends):
-                port = ports[next(self.turns) % len(ports)]
+                port = ports[next(self.connection_numbers) % len(ports)]
                 answers, requests = await asyncio.open_connection("127.0.0.1", port)
                 with closing(requests):
                     await asyncio.gather(self._copy(reader, requests), self._copy(answers, writer))

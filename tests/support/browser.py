@@ -1,4 +1,4 @@
-"""Set KIMO_TEST_SCREENSHOTS to a folder to keep a picture of each page."""
+"""Helpers for browser tests. Set KIMO_TEST_SCREENSHOTS to a folder to keep a screenshot of each page."""
 
 import os
 
@@ -13,7 +13,10 @@ def picture(page, name):
 
 
 def act(page, label, *, answer=None, **fields):
-    """Press a button and confirm. With an `answer`, the dialog must stay open and say that."""
+    """Click an action's button and confirm its dialog.
+
+    With `answer`, assert that the dialog stays open and shows that text.
+    """
     page.get_by_role("link", name=label, exact=True).click()
     dialog = page.locator("#dialog")
     for name, value in fields.items():
@@ -31,7 +34,7 @@ def act(page, label, *, answer=None, **fields):
 
 
 def create(page, **fields):
-    """Fill in the form that is open, and send it."""
+    """Fill in the open form, and submit it."""
     for name, value in fields.items():
         field = page.locator(f"[name={name}]")
         field.select_option(label=value) if name in ("project", "template") else field.fill(value)

@@ -1,4 +1,4 @@
-"""bubblewrap, which the stand-in nodes and the first release run pods with."""
+"""Finds bubblewrap, with which the stand-in nodes and the first release run pods."""
 
 import shutil
 

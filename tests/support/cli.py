@@ -1,4 +1,4 @@
-"""The `kimo` command, called in this process against a server on a thread."""
+"""Calls the `kimo` command in this process, against a server that runs on a thread."""
 
 import json
 import threading
@@ -10,14 +10,14 @@ from click.testing import CliRunner
 from kimo.cli import main
 
 
-class Silent(WSGIRequestHandler):
+class QuietHandler(WSGIRequestHandler):
     def log_message(self, *_):
         pass
 
 
 @contextmanager
 def serving(application):
-    with make_server("127.0.0.1", 0, application, handler_class=Silent) as server:
+    with make_server("127.0.0.1", 0, application, handler_class=QuietHandler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}"
@@ -30,6 +30,7 @@ class Cli:
         self.variables = {"KIMO_URL": url, "KIMO_API_KEY": key, **variables}
 
     def but(self, **variables):
+        """Return a copy of this CLI with these environment variables changed."""
         return Cli(**self.variables | variables)
 
     def __call__(self, *words, code=0, stdin=None):

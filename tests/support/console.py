@@ -1,4 +1,4 @@
-"""The console through Django's test client."""
+"""Helpers that use the console through Django's test client."""
 
 from django.contrib.auth.models import User
 from django.test import Client
@@ -10,7 +10,7 @@ DIALOG = {"HX-Request": "true"}
 
 
 def visitor(organization=None, role="member", **user):
-    """A client that is logged in."""
+    """Create a user, as a member of `organization` if one is given, and return a logged-in client."""
     client = Client()
     client.user = User.objects.create_user(f"{random_label(6)}@example.com", **user)
     if organization:
@@ -20,4 +20,5 @@ def visitor(organization=None, role="member", **user):
 
 
 def press(client, instance, action, **fields):
+    """Submit the dialog of a console action on `instance`, and return the response."""
     return client.post(detail_url(instance).replace("/change/", f"/{action}/"), fields, headers=DIALOG)

@@ -1,8 +1,8 @@
-"""What work costs, counted in queries and in rows that PostgreSQL reads from the tables that grow."""
+"""Measures work by its queries, and by the rows that PostgreSQL reads from the tables that keep growing."""
 
 from django.db import connection
 
-HISTORY = (
+GROWING_TABLES = (
     "workspaces_environment",
     "challenges_instance",
     "sandboxes_session",
@@ -16,22 +16,24 @@ HISTORY = (
 
 
 def rows_read(plan):
+    """Return how many rows a query plan read from the tables that keep growing."""
     own = (
         plan["Actual Rows"] + plan.get("Rows Removed by Filter", 0)
-        if plan.get("Relation Name") in HISTORY
+        if plan.get("Relation Name") in GROWING_TABLES
         else 0
     )
     return own * plan["Actual Loops"] + sum(map(rows_read, plan.get("Plans", [])))
 
 
 def cost(work):
+    """Call `work`, and return the number of its queries and of the rows that its SELECTs read."""
     queries = []
 
-    def note(execute, sql, parameters, *rest):
+    def record(execute, sql, parameters, *rest):
         queries.append((sql, parameters))
         return execute(sql, parameters, *rest)
 
-    with connection.execute_wrapper(note):
+    with connection.execute_wrapper(record):
         work()
     rows = 0
     with connection.cursor() as cursor:
@@ -42,7 +44,7 @@ def cost(work):
 
 
 def multiply(row, copies=20_000, **changed):
-    """Add copies of a row. `changed` holds SQL, in which `n` is the copy's number."""
+    """Insert copies of a row. `changed` maps columns to SQL, in which `n` is the copy's number."""
     table, columns = row._meta.db_table, [field.column for field in row._meta.concrete_fields]
     with connection.cursor() as cursor:
         cursor.execute(

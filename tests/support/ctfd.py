@@ -10,7 +10,7 @@ from tests.support.api import PLAIN, expect
 class Plugin(httpx.Client):
     def __init__(self, api):
         address = httpx.URL(f"{api.origin}/ctfd/api/v1/", username="ctfd", password=api.key)
-        super().__init__(base_url=address, transport=api.given_transport, timeout=70, **PLAIN)
+        super().__init__(base_url=address, transport=api.custom_transport, timeout=70, **PLAIN)
 
     def add(self, number, scenario, **fields):
         form = {"timeout": None, "until": None, "additional": {}, "min": 0, "max": 0, **fields}
@@ -34,7 +34,10 @@ class Plugin(httpx.Client):
 
 
 def failure(response, words=""):
-    """The status and the gRPC code, of an answer that the plugin can read and that has these words."""
+    """Return an error's HTTP status and gRPC code.
+
+    Asserts that the error has the shape that the plugin reads, and that its message contains `words`.
+    """
     error = response.json()
     assert error.keys() == {"code", "message", "details"}
     assert words in error["message"]

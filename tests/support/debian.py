@@ -8,8 +8,8 @@ from kimo.stack import programs
 from tests.support.needs import need
 
 PACKAGES = ("nginx-light", "postgresql-15", "python3-pip", "sudo")
-NO_CLUSTER = 'mkdir -p "$1/etc/postgresql-common/createcluster.d" && echo create_main_cluster=false >"$1/etc/postgresql-common/createcluster.d/none.conf"'  # noqa: E501
-UNUSED = (
+SKIP_POSTGRES_CLUSTER = 'mkdir -p "$1/etc/postgresql-common/createcluster.d" && echo create_main_cluster=false >"$1/etc/postgresql-common/createcluster.d/none.conf"'  # noqa: E501
+EXCLUDED_PATHS = (
     "/usr/share/doc/*",
     "/usr/share/locale/*",
     "/usr/share/man/*",
@@ -20,20 +20,23 @@ UNUSED = (
 
 
 def layer():
-    """Returns it as a compressed layer."""
+    """Return the root file system as a compressed image layer, building it on first use."""
     archive = programs.cache_path(f"debian-{'-'.join(PACKAGES)}") / "root.tar.gz"
     archive.parent.mkdir(parents=True, exist_ok=True)
     with (archive.parent / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not archive.exists():
-            need(shutil.which("mmdebstrap"), "It needs mmdebstrap")
+            need(shutil.which("mmdebstrap"), "This test needs mmdebstrap")
             options = [
                 "--quiet",
                 "--variant=apt",
                 f"--include={','.join(PACKAGES)}",
-                f"--setup-hook={NO_CLUSTER}",
+                f"--setup-hook={SKIP_POSTGRES_CLUSTER}",
             ]
-            options += ["--dpkgopt=force-unsafe-io", *(f"--dpkgopt=path-exclude={each}" for each in UNUSED)]
+            options += [
+                "--dpkgopt=force-unsafe-io",
+                *(f"--dpkgopt=path-exclude={each}" for each in EXCLUDED_PATHS),
+            ]
             subprocess.run(
                 ["mmdebstrap", *options, "bookworm", draft := archive.with_name("draft.tar.gz")], check=True
             )

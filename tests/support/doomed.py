@@ -25,6 +25,7 @@ from tests.support.waiting import eventually
 
 
 def start(template, fatal_step):
+    """Start an environment, and kill this process just before step number `fatal_step`."""
     steps, workloads = itertools.count(1), current.workloads()
 
     def step():
@@ -49,9 +50,9 @@ def start(template, fatal_step):
     )
     with connection.execute_wrapper(count_writes):
         environment = lifecycle.create(Project.objects.get(), template, actor="test")
-        for has_got_there in (lambda pod: pod.ended, lambda pod: pod.serving):
+        for is_reached in (lambda pod: pod.ended, lambda pod: pod.serving):
             reconcile(environment.pk, "test")
-            eventually(lambda there=has_got_there: any(map(there, workloads.list(environment.pk))), 90)
+            eventually(lambda reached=is_reached: any(map(reached, workloads.list(environment.pk))), 90)
         reconcile(environment.pk, "test")
 
 

@@ -1,4 +1,4 @@
-"""Kimo as a cluster runs it: several copies of each process, with Services in front."""
+"""Runs Kimo as a cluster does: several replicas of each process, with Services in front."""
 
 import os
 import signal
@@ -24,26 +24,26 @@ from tests.support.stack import RunningKimo
 from tests.support.waiting import eventually, free_port
 
 KIMO = (sys.executable, "-m", "kimo")
-START_S = 300
+START_TIMEOUT_S = 300
 
 
 @dataclass
-class Spec:
+class ProcessSpec:
     name: str
     command: Sequence[str]
     environ: dict[str, str]
     copies: int = 2
-    own: Callable[["Copy"], dict[str, str]] = lambda copy: {}
-    """Settings that differ from copy to copy, as a port must where all share one address."""
+    replica_environ: Callable[["Replica"], dict[str, str]] = lambda replica: {}
+    """Returns the settings that differ between replicas, such as a port when all share one address."""
     readiness: str | None = None
-    """A path that answers 200 once a web or gateway may join its Service. Without one, an open port does."""
+    """A replica joins its Service once this path answers 200. With None, an open port is enough."""
 
 
 @dataclass(eq=False)
-class Copy:
-    """It keeps its port and its folder when it is started again."""
+class Replica:
+    """One replica of a process. Its port and its folder stay the same across restarts."""
 
-    spec: Spec
+    spec: ProcessSpec
     folder: Path
     port: int = field(default_factory=free_port)
     child = None
@@ -63,7 +63,10 @@ class Copy:
 
 
 class Fleet(RunningKimo):
-    """Entering it starts PostgreSQL and Redis. Give `settings` to a `run` that migrates, then to `start`."""
+    """A replicated Kimo. Entering it starts PostgreSQL and Redis.
+
+    Pass `settings` first to a `run` that migrates the database, and then to `start`.
+    """
 
     def __init__(self, folder):
         self.services = {"gateway": Balancer(), "web": Balancer()}
@@ -86,15 +89,15 @@ class Fleet(RunningKimo):
             for service in self.services.values():
                 running.enter_context(closing(service))
             self.output = running.enter_context(self.log.open("a"))
-            # A child dies with the thread that started it, so one thread starts them all and outlives them.
+            # A child dies with the thread that started it, so one long-lived thread starts them all.
             self.parent = running.enter_context(ThreadPoolExecutor(1))
             self.supervisor = running.enter_context(Supervisor(PidRegistry(self.home.folder("pids"))))
             for name, start in {"redis": servers.start_redis, "postgres": servers.start_postgres}.items():
                 self.parent.submit(start, self.supervisor, self.home).result()
-                self.copies[name] = [server := Copy(Spec(name, (), {}), self.home.path)]
+                self.copies[name] = [server := Replica(ProcessSpec(name, (), {}), self.home.path)]
                 (server.child,) = self.supervisor.groups[-1]
-            (tender := threading.Thread(target=self._tend, daemon=True)).start()
-            running.callback(tender.join)
+            (thread := threading.Thread(target=self._supervise, daemon=True)).start()
+            running.callback(thread.join)
             running.callback(self.stopping.set)
             self.running = running.pop_all()
         return self
@@ -103,90 +106,106 @@ class Fleet(RunningKimo):
         self.running.close()
 
     def run(self, spec):
-        """To its end, as a Job. Returns what it printed."""
-        environ = self._environ(Copy(spec, self.folder / spec.name))
-        done = subprocess.run(spec.command, env=environ, capture_output=True, text=True, timeout=START_S)
+        """Run a command to completion, as a Job does, and return its stdout."""
+        environ = self._environ(Replica(spec, self.folder / spec.name))
+        done = subprocess.run(
+            spec.command, env=environ, capture_output=True, text=True, timeout=START_TIMEOUT_S
+        )
         assert done.returncode == 0, done.stderr
         return done.stdout
 
     def start(self, *specs):
-        """Returns once Kimo is ready. From now on, a copy that ends is started again."""
-        copies = [Copy(spec, self.folder / f"{spec.name}-{n}") for spec in specs for n in range(spec.copies)]
+        """Start the replicas, and wait until Kimo is ready. A replica that exits is restarted."""
+        copies = [
+            Replica(spec, self.folder / f"{spec.name}-{n}") for spec in specs for n in range(spec.copies)
+        ]
         output = {"stdout": self.output, "stderr": self.output}
         services = [
             SupervisedService(
-                copy.folder.name, copy.spec.command, options={"env": self._environ(copy), **output}
+                replica.folder.name, replica.spec.command, options={"env": self._environ(replica), **output}
             )
-            for copy in copies
+            for replica in copies
         ]
         self.parent.submit(self.supervisor.start, *services).result()
-        for copy, child in zip(copies, self.supervisor.groups[-1], strict=True):
-            copy.child = child
-            self.copies[copy.spec.name] = [*self.copies.get(copy.spec.name, ()), copy]
+        for replica, child in zip(copies, self.supervisor.groups[-1], strict=True):
+            replica.child = child
+            self.copies[replica.spec.name] = [*self.copies.get(replica.spec.name, ()), replica]
         try:
-            eventually(lambda: self.is_whole() and self.is_ready(), START_S)
+            eventually(lambda: self.is_whole() and self.is_ready(), START_TIMEOUT_S)
         except (AssertionError, httpx.TransportError):
             raise AssertionError(f"The fleet did not start:\n{self.said()[-5000:]}") from None
 
     def is_whole(self):
-        """Every copy runs, and is in its Service if it has one."""
+        """Return whether every replica is running, and is in its Service if it has one."""
         return all(
-            (process := copy.process)
+            (process := replica.process)
             and process.poll() is None
-            and (name not in self.services or copy.served_by is process)
+            and (name not in self.services or replica.served_by is process)
             for name, copies in self.copies.items()
-            for copy in copies
+            for replica in copies
         )
 
-    def stop(self, copy, *, still_served_s=0, grace_s=30):
-        """As when its pod is deleted, of which a Service may hear late. Returns its exit code."""
-        process = self.running_process(copy)
+    def stop(self, replica, *, still_served_s=0, grace_s=30):
+        """Stop a replica as the deletion of its pod would, and return its exit code.
+
+        Its Service keeps sending it connections for `still_served_s` after the signal.
+        """
+        process = self.running_process(replica)
         if not still_served_s:
-            self._withdraw(copy)
-        process.send_signal(copy.child.service.stop_signal)
+            self._remove_from_service(replica)
+        process.send_signal(replica.child.service.stop_signal)
         with suppress(subprocess.TimeoutExpired):
             process.wait(still_served_s)
-        self._withdraw(copy)
+        self._remove_from_service(replica)
         with suppress(subprocess.TimeoutExpired):
             process.wait(grace_s - still_served_s)
         process.kill()
         return process.wait()
 
     def stop_for_good(self):
-        """All but PostgreSQL and Redis."""
+        """Kill every process except PostgreSQL and Redis, and restart none."""
         self.stopping.set()
-        copies = [copy for name in self.copies.keys() - {"postgres", "redis"} for copy in self.copies[name]]
-        for copy in copies:
-            self.kill(copy)
+        copies = [
+            replica for name in self.copies.keys() - {"postgres", "redis"} for replica in self.copies[name]
+        ]
+        for replica in copies:
+            self.kill(replica)
 
-    def kill(self, copy, signum=signal.SIGKILL):
-        process = self.running_process(copy)
+    def kill(self, replica, signum=signal.SIGKILL):
+        process = self.running_process(replica)
         process.send_signal(signum)
         process.wait()
 
-    def running_process(self, copy):
-        return eventually(lambda: (process := copy.process).poll() is None and process)
+    def running_process(self, replica):
+        return eventually(lambda: (process := replica.process).poll() is None and process)
 
-    def _environ(self, copy):
-        """Like a pod, a copy has an address of its own, and a home of its own unless it is given one."""
+    def _environ(self, replica):
+        """Return a replica's environment, with its own address and, by default, its own home."""
         inherited = {name: os.environ[name] for name in ("PATH", "HOME", "KIMO_CACHE") if name in os.environ}
         address = {
-            "gateway": {"KIMO_BIND": "127.0.0.1", "KIMO_PORT": str(copy.port)},
-            "web": {"KIMO_WEB_ADDRESS": f"127.0.0.1:{copy.port}"},
-        }.get(copy.spec.name, {})
-        return inherited | {"KIMO_HOME": str(copy.folder)} | copy.spec.environ | address | copy.spec.own(copy)
+            "gateway": {"KIMO_BIND": "127.0.0.1", "KIMO_PORT": str(replica.port)},
+            "web": {"KIMO_WEB_ADDRESS": f"127.0.0.1:{replica.port}"},
+        }.get(replica.spec.name, {})
+        return (
+            inherited
+            | {"KIMO_HOME": str(replica.folder)}
+            | replica.spec.environ
+            | address
+            | replica.spec.replica_environ(replica)
+        )
 
-    def _withdraw(self, copy):
-        if service := self.services.get(copy.spec.name):
-            service.back_ends.discard(copy.port)
+    def _remove_from_service(self, replica):
+        if service := self.services.get(replica.spec.name):
+            service.back_ends.discard(replica.port)
 
-    def _tend(self):
+    def _supervise(self):
+        """Restart the replicas that have exited, and add each to its Service once it is ready."""
         while not self.stopping.wait(0.2):
             self.parent.submit(self.supervisor.restart_exited).result()
             for name, service in self.services.items():
-                for copy in self.copies.get(name, ()):
-                    if (process := copy.process) is not copy.served_by:
-                        self._withdraw(copy)
-                        if process and copy.answers():
-                            service.back_ends.add(copy.port)
-                            copy.served_by = process
+                for replica in self.copies.get(name, ()):
+                    if (process := replica.process) is not replica.served_by:
+                        self._remove_from_service(replica)
+                        if process and replica.answers():
+                            service.back_ends.add(replica.port)
+                            replica.served_by = process

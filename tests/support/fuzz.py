@@ -1,4 +1,4 @@
-"""Schemathesis writes requests from the OpenAPI document, and holds each answer against it."""
+"""Generates requests from the OpenAPI document with Schemathesis, and validates each response."""
 
 import random
 from collections import defaultdict
@@ -13,10 +13,10 @@ from schemathesis.specs.openapi import checks
 from tests.support.tenant import REFERENCES
 
 CHECKS = [checks.status_code_conformance, checks.content_type_conformance, checks.response_schema_conformance]
-# By a route's last word. No generated text may reach a shell.
+# The keys are a route's last segment. These fixed commands keep generated text from reaching a shell.
 COMMANDS = {"runs": ["true"], "terminals": ["cat"]}
-# These can stop all that the others need.
-LAST = ("PATCH /api/v1/organizations", "POST /api/v1/nodes")
+# These operations run last, because they can disable what the others need.
+RUN_LAST = ("PATCH /api/v1/organizations", "POST /api/v1/nodes")
 
 
 class Fuzzer:
@@ -28,33 +28,33 @@ class Fuzzer:
         config = schemathesis.Config.from_dict({"generation": {"with-security-parameters": False}})
         schema = schemathesis.openapi.from_dict(self.tenant.api.read("schema"), config=config)
         operations = [each.ok() for each in schema.get_all_operations()]
-        for operation in sorted(operations, key=lambda each: each.label.startswith(LAST)):
-            self.try_out(operation)
+        for operation in sorted(operations, key=lambda each: each.label.startswith(RUN_LAST)):
+            self.fuzz_operation(operation)
 
-    def try_out(self, operation):
-        """First a valid request, so that an answer which is no refusal gets checked too."""
+    def fuzz_operation(self, operation):
+        """Send one valid request, so that a successful response is validated too, and then generated ones."""
         self.tenant.replace_if_used(operation.path.split("/")[3])
         parts, valid = self.tenant.request(operation.method.upper(), operation.path)
-        dice, media_type = random.Random(f"{self.seed} {operation.label}"), next(iter(operation.body), None)
+        rng, media_type = random.Random(f"{self.seed} {operation.label}"), next(iter(operation.body), None)
         body = {"body": valid, "media_type": media_type.media_type} if media_type else {}
         self.send(operation.Case(path_parameters=parts, **body))
         has_own_query = {each.name for each in operation.query} - {"wait", "cursor", "limit"}
         has_fields = media_type and isinstance(valid, dict)
         for mode in GenerationMode if has_own_query or has_fields else [GenerationMode.POSITIVE]:
             for case in self.generate(operation, mode):
-                if mode.is_positive or dice.random() < 0.8:
-                    kept = {"path"} if mode.is_positive and dice.random() < 0.5 else set()
+                if mode.is_positive or rng.random() < 0.8:
+                    kept = {"path"} if mode.is_positive and rng.random() < 0.5 else set()
                     case.path_parameters |= {name: parts[name] for name in parts.keys() - kept}
-                case.query = self.mix({}, case.query, dice)
+                case.query = self.mix({}, case.query, rng)
                 if isinstance(case.body, dict) and isinstance(valid, dict):
-                    case.body = self.mix(valid, case.body, dice)
+                    case.body = self.mix(valid, case.body, rng)
                 if case.path_parameters != parts or "terminal" in parts or case.path.endswith("/logs"):
-                    case.query.pop("follow", None)  # It might never end.
-                self.pin(case)
+                    case.query.pop("follow", None)  # A followed stream might never end.
+                self.pin_command(case)
                 self.send(case)
 
     def generate(self, operation, mode):
-        """All before any is sent, so that they do not depend on what Kimo answers."""
+        """Return generated cases. All are made before any is sent, so none depends on a response."""
         cases = []
         options = {"database": None, "deadline": None, "suppress_health_check": list(HealthCheck)}
 
@@ -67,17 +67,23 @@ class Fuzzer:
         collect()
         return cases[1:]  # The first is always the emptiest.
 
-    def mix(self, valid, generated, dice):
-        """One wrong field hides what the others would do, so often only one is kept."""
-        if generated and dice.random() < 0.6:
-            generated = valid | dict([dice.choice(sorted(generated.items()))])
+    def mix(self, valid, generated, rng):
+        """Return generated fields, mixed with valid ones and with the ids of real objects.
+
+        One invalid field hides the effect of the others, so often only one generated field is kept.
+        """
+        if generated and rng.random() < 0.6:
+            generated = valid | dict([rng.choice(sorted(generated.items()))])
         for name in sorted(REFERENCES.keys() & generated.keys()):
-            if isinstance(generated[name], str) and (name == "template" or dice.random() < 0.8):
+            if isinstance(generated[name], str) and (name == "template" or rng.random() < 0.8):
                 generated[name] = self.tenant[REFERENCES[name]]
         return generated
 
-    def pin(self, case):
-        """A generated template never runs either, since `mix` lets no request name one."""
+    def pin_command(self, case):
+        """Replace a generated command with a harmless one.
+
+        A generated template never runs either, since `mix` lets no request name one.
+        """
         if case.method == "POST" and (command := COMMANDS.get(case.path.rpartition("/")[2])):
             case.body = (case.body if isinstance(case.body, dict) else {}) | {"command": command}
 
@@ -85,11 +91,11 @@ class Fuzzer:
         api = self.tenant.api
         sent = requests.Request(**case.as_transport_kwargs(base_url=api.origin)).prepare()
         headers = {name: value.encode("latin-1") for name, value in sent.headers.items()}
-        answer = api.request(sent.method, sent.url, headers=headers, content=sent.body)
-        self.statuses[case.operation.label].append(answer.status_code)
+        response = api.request(sent.method, sent.url, headers=headers, content=sent.body)
+        self.statuses[case.operation.label].append(response.status_code)
         try:
-            assert answer.status_code < 500 or "Retry-After" in answer.headers, answer.text
-            case.validate_response(answer, checks=CHECKS)
+            assert response.status_code < 500 or "Retry-After" in response.headers, response.text
+            case.validate_response(response, checks=CHECKS)
         except (AssertionError, FailureGroup) as fault:
-            told = f"{sent.url} {sent.body!r:.500}: {getattr(fault, 'message', fault)}"
-            self.faults.setdefault((case.operation.label, answer.status_code), told)
+            description = f"{sent.url} {sent.body!r:.500}: {getattr(fault, 'message', fault)}"
+            self.faults.setdefault((case.operation.label, response.status_code), description)

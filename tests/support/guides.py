@@ -1,4 +1,4 @@
-"""Each guide's commands, in order, as a reader would paste them."""
+"""Runs each guide's commands in order, as a reader would paste them."""
 
 import os
 import re
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tests.support.needs import need
 
-# What each guide must print, in this order.
+# Each guide must print these, in this order.
 GUIDES = {
     "README.md": ["Linux", "Running", "http://notes-"],
     "docs/guides/web-apps.md": [
@@ -26,7 +26,7 @@ GUIDES = {
     ],
     "docs/guides/e2b.md": ["42"],
 }
-# The same for the last release, under the paths that its guides had.
+# These are the last release's guides, under the paths that they had in it.
 RELEASED_GUIDES = {
     "README.md": ["Linux", "Running", "ready", "active"],
     "docs/web-apps.md": [

@@ -1,4 +1,4 @@
-"""Kimo's image, built with no registry, and its processes as a container runtime would start them."""
+"""Builds Kimo's image without a registry, and starts its processes as a container runtime would."""
 
 import json
 import os
@@ -14,19 +14,32 @@ from tests.cluster.node.images import build_busybox_root
 from tests.support.waiting import ROOT
 
 GLIBC = re.compile(r"(ld-linux.*|lib(c|dl|m|pthread|resolv|rt|util))\.so\.\d")
-UNUSED = ("*.a", "libpython*", "libicu*", "libtcl*", "libtk*", "tcl*", "tk*", "idlelib", "ensurepip", "test")
-AUTHORITIES = "/etc/ssl/certs/ca-certificates.crt"
+EXCLUDED_FILES = (
+    "*.a",
+    "libpython*",
+    "libicu*",
+    "libtcl*",
+    "libtk*",
+    "tcl*",
+    "tk*",
+    "idlelib",
+    "ensurepip",
+    "test",
+)
+CA_BUNDLE = "/etc/ssl/certs/ca-certificates.crt"
 
 
 class Image:
-    """It needs root. `root` holds its files, and `config` says how it is started."""
+    """The built image, which takes root to build. `root` holds its files, and `config` its OCI config."""
 
     def __init__(self, folder, **arguments):
         self.folder = folder
         self._make_base("localhost/base")
         arguments = [f"--build-arg={name}={value}" for name, value in arguments.items()]
-        how = ("--isolation=chroot", "--network=host", "--pull-never", "--build-arg=BASE=localhost/base")
-        self.buildah("build", *how, *arguments, "--file=deploy/Containerfile", "--tag=localhost/kimo", ".")
+        options = ("--isolation=chroot", "--network=host", "--pull-never", "--build-arg=BASE=localhost/base")
+        self.buildah(
+            "build", *options, *arguments, "--file=deploy/Containerfile", "--tag=localhost/kimo", "."
+        )
         self.config = json.loads(self.buildah("inspect", "--type=image", "localhost/kimo"))["OCIv1"]["config"]
         self.root = Path(self.buildah("mount", self.buildah("from", "--pull-never", "localhost/kimo")))
 
@@ -35,7 +48,10 @@ class Image:
         return subprocess.check_output(["buildah", *store, *arguments], cwd=ROOT, text=True).strip()
 
     def command(self, *arguments, environ, sockets=()):
-        """With a read-only root. Of this machine it sees only `sockets`, which are in its /tmp."""
+        """Return a command that runs the image with a read-only root.
+
+        The process sees none of this machine's files except `sockets`, which are mounted in its /tmp.
+        """
         variables = [*self.config["Env"], *map("=".join, environ.items())]
         start = ["env", "-i", *variables, shutil.which("chroot"), f"--userspec={self.config['User']}", "."]
         steps = [
@@ -49,23 +65,23 @@ class Image:
         return ["unshare", "--mount", "sh", "-c", " && ".join(steps)]
 
     def _make_base(self, name):
-        """The default base's Python, from conda-forge, with this machine's busybox and C library."""
+        """Build a base image from conda-forge's Python and this machine's busybox and C library."""
         container = self.buildah("from", "scratch")
         root, python = Path(self.buildah("mount", container)), programs.fetch("python=3.13", "pip")
         build_busybox_root(root)
         for folder in ("dev", "proc", "tmp", "lib", "usr/local/bin", "etc/ssl/certs"):
             (root / folder).mkdir(parents=True)
         shutil.copy(python / "python3", root / "usr/local/bin")
-        ignore = shutil.ignore_patterns(*UNUSED)
+        ignore = shutil.ignore_patterns(*EXCLUDED_FILES)
         shutil.copytree(python.parent / "lib", root / "usr/local/lib", symlinks=True, ignore=ignore)
         linked = subprocess.check_output(["ldd", "/bin/sh"], text=True)
         libc, loader = (Path(re.search(rf"/\S+/{name}\S+", linked)[0]) for name in (r"libc\.", "ld-linux"))
         for library in [loader, *(each for each in libc.parent.iterdir() if GLIBC.fullmatch(each.name))]:
             (copy := root / library.relative_to("/")).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(library, copy)
-        shutil.copy(ssl.get_default_verify_paths().cafile or AUTHORITIES, f"{root}{AUTHORITIES}")
+        shutil.copy(ssl.get_default_verify_paths().cafile or CA_BUNDLE, f"{root}{CA_BUNDLE}")
         (root / "etc/passwd").write_text("root:x:0:0::/:/bin/sh\n")
-        variables = {"PATH": "/usr/local/bin:/bin", "SSL_CERT_FILE": AUTHORITIES, "PIP_CERT": AUTHORITIES}
+        variables = {"PATH": "/usr/local/bin:/bin", "SSL_CERT_FILE": CA_BUNDLE, "PIP_CERT": CA_BUNDLE}
         variables |= {name: os.environ[name] for name in ["PIP_INDEX_URL"] if name in os.environ}
         self.buildah("config", *(f"--env={name}={value}" for name, value in variables.items()), container)
         self.buildah("commit", "--quiet", "--rm", container, name)

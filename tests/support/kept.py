@@ -1,4 +1,4 @@
-"""What is left of a workload's files."""
+"""Reads the files that remain of a workload, in snapshots and on the shared volume."""
 
 import io
 import tarfile
@@ -11,10 +11,10 @@ def final_of(session):
 
 
 def files_of(snapshot):
-    """Returns the content of each file, from its download."""
-    answer = snapshot.api.get(f"{snapshot.path}/tar")
-    assert answer.status_code == 200, answer.text
-    with tarfile.open(fileobj=io.BytesIO(answer.content)) as tar:
+    """Download a snapshot, and return each file's content by its path."""
+    response = snapshot.api.get(f"{snapshot.path}/tar")
+    assert response.status_code == 200, response.text
+    with tarfile.open(fileobj=io.BytesIO(response.content)) as tar:
         return {each.name: tar.extractfile(each).read() for each in tar if each.isfile()}
 
 
@@ -23,5 +23,5 @@ def kept_files(session):
 
 
 def stored_workspaces(runtime):
-    """Returns the ids of the sessions that have a folder on the shared volume."""
+    """Return the ids of the sessions that have a folder on the shared volume."""
     return {path.name for path in runtime.store.glob("sessions/v1/*")}

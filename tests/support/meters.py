@@ -10,7 +10,10 @@ from tests.support.waiting import eventually
 
 @contextmanager
 def meter_on_node(stack, folder):
-    """Yields its log. On Kubernetes it runs as in the DaemonSet, in place of the one that `kimo up` has."""
+    """Yield the path of a running meter's log.
+
+    On Kubernetes, this freezes the meter of `kimo up` and starts one configured as in the DaemonSet.
+    """
     if not stack.namespace:
         yield stack.home.path / "meter" / "local.log"
         return

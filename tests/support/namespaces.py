@@ -8,7 +8,7 @@ from kimo.core.child_processes import die_with_parent
 
 
 def forbidding_namespaces(isolation):
-    """Returns a prefix that runs a command where it can create no namespace, as Docker does."""
+    """Return a command prefix under which no namespace can be created, as in a Docker container."""
     if isolation.problem:
         return []
     if os.geteuid() == 0:
@@ -22,7 +22,10 @@ def forbidding_namespaces(isolation):
 
 @contextmanager
 def namespace(*kinds):
-    """New namespaces, named as `unshare` names them. `enter` is a prefix that runs a command in them."""
+    """Create the namespaces that these `unshare` options name.
+
+    The result's `enter` is a command prefix that runs a command in them.
+    """
     command = ["unshare", *kinds, "sh", "-c", "echo; exec cat"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(command, **pipes, preexec_fn=die_with_parent(signal.SIGKILL)) as holder:

@@ -1,4 +1,4 @@
-"""Servers that this process cannot reach, for a while."""
+"""Simulates outages of Redis and PostgreSQL for this process."""
 
 import socket
 import tempfile
@@ -28,7 +28,7 @@ def without_redis(*, hanging=False):
 
 @contextmanager
 def without_database():
-    """As the pool reports it, without the seconds that it waits first."""
+    """Make connecting fail with the pool's error, but without the pool's wait."""
     connection.close()
     with mock.patch.object(connection, "connect", side_effect=OperationalError("couldn't get a connection")):
         yield

@@ -45,7 +45,7 @@ class Handler(SimpleHTTPRequestHandler):
 
 
 class PackageIndex(ThreadingHTTPServer):
-    """It has `greet` for pip and `greet-js` for npm. Each installs a program of that name."""
+    """Serves `greet` for pip and `greet-js` for npm. Each installs a program of the same name."""
 
     def __init__(self, folder, address=("127.0.0.1", 0)):
         super().__init__(address, partial(Handler, directory=folder))
@@ -55,7 +55,7 @@ class PackageIndex(ThreadingHTTPServer):
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def add(self, *requirements):
-        """Downloads real packages for the Python of local pods, which then install them from here."""
+        """Download real packages for the Python of local pods, which then install them from here."""
         pip = [programs.fetch("python=3.13", "pip") / "python3", "-m", "pip"]
         subprocess.run([*pip, "download", "--quiet", *requirements, "--dest", self.folder], check=True)
 

@@ -45,7 +45,7 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class Receiver(ThreadingHTTPServer):
-    """Takes webhooks on loopback. `raw` is a function that writes the answer itself."""
+    """Records webhook requests on loopback. `raw` is a function that writes the response itself."""
 
     request_queue_size = 128
 

@@ -26,7 +26,7 @@ HTPASSWD = "builder:$2b$04$K5FKbYz9.sEP6SBlCRMu7eZ9YYOKeYnNTDV/keSHTo7izwvZ97g8y
 
 
 class Registry(ExitStack):
-    """It begins with one `image`, which is busybox serving HTTP on port 8000."""
+    """A running registry. It starts with one `image`: busybox, serving HTTP on port 8000."""
 
     def __init__(self, folder, *, is_private=True):
         super().__init__()
@@ -35,7 +35,7 @@ class Registry(ExitStack):
     def __enter__(self):
         need(
             shutil.which("docker-registry") and shutil.which("busybox"),
-            "It needs docker-registry and busybox",
+            "This test needs docker-registry and busybox",
         )
         (self.folder / "htpasswd").write_text(HTPASSWD)
         auth = {"auth": {"htpasswd": {"realm": "test", "path": str(self.folder / "htpasswd")}}}
@@ -58,7 +58,7 @@ class Registry(ExitStack):
         return self
 
     def push(self, name, layers, **config):
-        """Returns the image's name. `config` is in the words of the OCI image specification."""
+        """Push an image, and return its reference. `config` uses the OCI image specification's keys."""
         description = {"os": "linux", "architecture": builds.architecture(), "config": config}
         description["rootfs"] = {"type": "layers", "diff_ids": [diff_id(each) for each in layers]}
         manifest = {
@@ -102,7 +102,7 @@ def diff_id(content):
 
 
 def entry(name, content=b"", **attributes):
-    """One member of a layer, with any attributes of a TarInfo."""
+    """Return one member of a layer as (TarInfo, content). `attributes` are set on the TarInfo."""
     member = tarfile.TarInfo(name)
     member.size, member.mode = len(content), 0o755 if content.startswith(b"#!") else 0o644
     for attribute, value in attributes.items():
@@ -111,7 +111,7 @@ def entry(name, content=b"", **attributes):
 
 
 def layer(*parts):
-    """Each part is an `entry`, or the contents of files by their paths."""
+    """Return a tar archive. Each part is an `entry`, or a dict of file contents by path."""
     with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w") as archive:
         for part in parts:
             files = part.items() if isinstance(part, dict) else ()

@@ -1,4 +1,4 @@
-"""The chart, installed with Helm, and its pods as processes of this machine.
+"""Installs the chart with Helm, and runs its pods as processes of this machine.
 
 A stand-in node gives a pod no network, so the release's own pods are kept off every node. What runs in their
 place is read back from the API server. Only addresses and folders are changed.
@@ -14,7 +14,7 @@ from pathlib import Path
 
 from kimo.core.db.ids import random_label
 from tests.cluster.cluster import Namespace, helm
-from tests.support.fleet import Copy, Fleet, Spec
+from tests.support.fleet import Fleet, ProcessSpec, Replica
 from tests.support.s3 import s3_server
 from tests.support.waiting import eventually
 
@@ -23,7 +23,7 @@ NO_NODE = {"kimo.dev/test": "no-node-has-this"}
 METRICS_TOKEN = "metrics-" + random_label(20)
 SETTINGS = {
     "KIMO_LOG_LEVEL": "info",
-    "KIMO_SWEEP_S": "1h",  # Out of reach, so that no test passes thanks to it.
+    "KIMO_SWEEP_S": "1h",  # The sweep never runs, so no test passes because of it.
     "KIMO_TIERS": "0.1:512:256",
     "KIMO_FORCE_DELETE_AFTER_S": 2,
     "KIMO_WEBHOOK_ALLOWED_NETWORKS": "127.0.0.1/32",
@@ -31,7 +31,7 @@ SETTINGS = {
 
 
 class Release(Fleet):
-    """`pods` has a pod's spec for each process."""
+    """An installed Helm release. `pods` maps each process's name to its pod spec."""
 
     def __init__(self, folder, cluster):
         super().__init__(folder)
@@ -51,7 +51,7 @@ class Release(Fleet):
     def __enter__(self):
         with ExitStack() as running:
             running.callback(self._remove)
-            objects = running.enter_context(s3_server(self.home_of("s3")))
+            objects = running.enter_context(s3_server(self.subfolder("s3")))
             server = self.cluster.kubectl("config", "view", "--minify", "-ojsonpath={..server}")
             self.api_port = int(server.rpartition(":")[2])
             super().__enter__()
@@ -60,11 +60,11 @@ class Release(Fleet):
             self.notes = self.helm("install")
             self.first_setup = (self.setup_log, self.deployed_during_setup)
             self.namespace = Namespace(self.cluster, f"{self.name}-workloads", self.name)
-            self.start(*map(self._deployed, self.get("deployments")), self._meter())
+            self.start(*map(self._deployment_spec, self.get("deployments")), self._meter_spec())
             self.running = running.pop_all()
         return self
 
-    def home_of(self, name):
+    def subfolder(self, name):
         (self.folder / name).mkdir(exist_ok=True)
         return self.folder / name
 
@@ -74,28 +74,33 @@ class Release(Fleet):
         return found.get("items", found)
 
     def helm(self, verb, **changes):
-        """Runs the jobs that Helm waits for. Keeps the last one's log, and the Deployments of that moment."""
+        """Run a Helm command and the hook jobs that it waits for, and return its output.
+
+        Records the last job's log, and the Deployments that existed when it ended.
+        """
         where, kubeconfig = f"--namespace={self.name}", self.cluster.kubeconfig
         pending = ("-ljob-name", "--field-selector=status.phase=Pending")
         with ThreadPoolExecutor(1) as thread:
-            helming = thread.submit(helm, verb, self.values | changes, where, kubeconfig=kubeconfig)
+            helm_call = thread.submit(helm, verb, self.values | changes, where, kubeconfig=kubeconfig)
             while (
-                found := eventually(lambda: helming.done() or self.get("pods", *pending), 120)
+                found := eventually(lambda: helm_call.done() or self.get("pods", *pending), 120)
             ) is not True:
-                self._do_job(*found)
-            return helming.result()
+                self._run_job(*found)
+            return helm_call.result()
 
     def execute(self, name, *arguments):
-        """As `kubectl exec deploy/kimo-<name> -- kimo <arguments>`."""
+        """Return the output of the equivalent of `kubectl exec deploy/kimo-<name> -- kimo <arguments>`."""
         done = self._run([ENTRYPOINT, *arguments], self.copies[name][0])
         assert done.returncode == 0, done
         return done.stdout
 
-    def _run(self, command, copy):
-        return subprocess.run(command, env=self._environ(copy), capture_output=True, text=True, timeout=120)
+    def _run(self, command, replica):
+        return subprocess.run(
+            command, env=self._environ(replica), capture_output=True, text=True, timeout=120
+        )
 
     def _prepare(self, objects):
-        """What the operator does first."""
+        """Create the namespace and the Secret, as an operator does before installing."""
         levels = {f"pod-security.kubernetes.io/{mode}": "restricted" for mode in ("enforce", "warn")}
         given = ("KIMO_DATABASE_URL", "KIMO_REDIS_URL", "KIMO_SECRET_KEY", "KIMO_API_KEY")
         secrets = {name: self.settings[name] for name in given}
@@ -111,30 +116,30 @@ class Release(Fleet):
         manifests = "\n".join(json.dumps({"apiVersion": "v1", **item}) for item in items)
         self.cluster.kubectl("create", "-f-", stdin=manifests)
 
-    def _do_job(self, pod):
+    def _run_job(self, pod):
         where, phase = f"--namespace={self.name}", "Failed"
         try:
             spec = self._spec(pod["spec"], self.name)
-            job = self._run(spec.command, Copy(spec, self.folder / spec.name))
+            job = self._run(spec.command, Replica(spec, self.folder / spec.name))
             self.setup_log, self.deployed_during_setup = job.stdout + job.stderr, self.get("deployments")
             print(self.setup_log)
             phase = "Failed" if job.returncode else "Succeeded"
         finally:
-            if phase == "Failed":  # Or Helm would wait for further tries.
-                no_more = '{"spec": {"backoffLimit": 0}}'
+            if phase == "Failed":  # Otherwise Helm would wait for retries.
+                no_retries = '{"spec": {"backoffLimit": 0}}'
                 self.cluster.kubectl(
-                    "patch", "job", pod["metadata"]["labels"]["job-name"], where, "-p", no_more
+                    "patch", "job", pod["metadata"]["labels"]["job-name"], where, "-p", no_retries
                 )
             status = ("--subresource=status", "-p", json.dumps({"status": {"phase": phase}}))
             self.cluster.kubectl("patch", "pod", pod["metadata"]["name"], where, *status)
 
-    def _deployed(self, deployment):
-        """From a pod, which is there only if Pod Security has admitted it."""
+    def _deployment_spec(self, deployment):
+        """Return a Deployment's process spec, read from a pod so that Pod Security must have admitted it."""
         selector = ",".join(map("=".join, deployment["spec"]["selector"]["matchLabels"].items()))
         pod, *_ = eventually(lambda: self.get("pods", f"-l{selector}"))
         return self._spec(pod["spec"], self.name, deployment["spec"]["replicas"])
 
-    def _meter(self):
+    def _meter_spec(self):
         (daemons,) = self.get("daemonsets", namespace=(namespace := f"{self.name}-meter"))
         spec = self._spec(daemons["spec"]["template"]["spec"], namespace)
         port = self.get("node", "node-1")["status"]["daemonEndpoints"]["kubeletEndpoint"]["Port"]
@@ -158,13 +163,17 @@ class Release(Fleet):
             environ["KUBECONFIG"] = str(self.folder / "no-credentials")
         writable = {mount["mountPath"] for mount in container["volumeMounts"]}
 
-        def own(copy):
-            folders = {name: f"{copy.folder}{value}" for name, value in environ.items() if value in writable}
+        def replica_environ(replica):
+            folders = {
+                name: f"{replica.folder}{value}" for name, value in environ.items() if value in writable
+            }
             assert "KIMO_HOME" in folders
-            return folders | {"KIMO_PROBE_PORT": str(copy.port)}
+            return folders | {"KIMO_PROBE_PORT": str(replica.port)}
 
         readiness = container.get("readinessProbe", {}).get("httpGet", {}).get("path")
-        return Spec(name, [ENTRYPOINT, *container["args"]], environ, copies, own, readiness)
+        return ProcessSpec(
+            name, [ENTRYPOINT, *container["args"]], environ, copies, replica_environ, readiness
+        )
 
     def _variables(self, container, namespace):
         secrets = {

@@ -1,4 +1,4 @@
-"""The two runtimes, for tests that play the part of Kimo's background processes themselves."""
+"""The two runtimes, for tests that do the work of Kimo's background processes themselves."""
 
 import base64
 import json
@@ -26,6 +26,7 @@ from tests.support.waiting import eventually
 
 
 def reconcile(workload, *, porter=True):
+    """Reconcile an API object once and then, unless `porter` is false, run the porter's queued tasks."""
     kind = workload.collection.removesuffix("s")
     key, controller = workload["name"] if kind == "node" else workload.id, registry[kind]
     if controller.process == "worker":
@@ -37,14 +38,14 @@ def reconcile(workload, *, porter=True):
 
 
 def run_due(*names):
-    """Do at once, in this thread, what the tick would queue for these controllers."""
+    """Run in this thread the reconciles that the tick would queue for these controllers."""
     for name in names:
         for key in scheduler.due_keys(registry[name]):
             controllers.reconcile(name, key)
 
 
 def run_billing():
-    """Do what is due in billing, and queue the charges that are due for the courier."""
+    """Run the billing work that is due, and queue the due charges for the courier."""
     run_due("stretch", "invoice")
     registry["node"].apply_deadlines("test")
     for charge_id in scheduler.due_keys(registry["charge"]):
@@ -60,7 +61,7 @@ def play_porter():
 
 
 def play(queue):
-    """Do what has been queued for that process."""
+    """Run the Celery tasks in that queue, in this thread, until it is empty."""
     while queued := redis.client().rpop(queue):
         message = json.loads(queued)
         celery.tasks[message["headers"]["task"]](*json.loads(base64.b64decode(message["body"]))[0])
@@ -89,13 +90,13 @@ def use_runtime(settings, name):
 
 class Runtime:
     def settle(self, workload, status, seconds=30):
-        """Reconcile until it has this status, with nothing left to do."""
+        """Reconcile until the object has this status and is no longer due, and return the object."""
 
         def is_settled():
             reconcile(workload)
             row = row_of(workload)
             if row.state.lower() == "failed" != status.lower() and row.kind != "environment":
-                pytest.fail(f"It has failed for good: {row.reason}")
+                pytest.fail(f"It has failed permanently: {row.reason}")
             assert (row.state, row.due_at) == (status, None), (row.reason, getattr(row, "last_logs", ""))
             return True
 
@@ -114,9 +115,9 @@ class Runtime:
     def template(self, api, state="ready", **definition):
         return self.settle(api.version(**definition), state, seconds=60)
 
-    def output(self, workplace, command):
-        run = workplace.start(command)
-        eventually(lambda: reconcile(workplace) or reconcile(run) or run["ended_at"])
+    def output(self, target, command):
+        run = target.start(command)
+        eventually(lambda: reconcile(target) or reconcile(run) or run["ended_at"])
         assert run["state"] == "succeeded", run.api.read(run.path)
         return run["stdout"]
 
@@ -125,7 +126,7 @@ class Runtime:
         return Node.named(staff, name)
 
     def fill_pools(self, size):
-        """Returns the ids of the spares, once there are so many, all ready."""
+        """Reconcile the pools until exactly `size` spares exist and all are ready, and return their ids."""
         eventually(
             lambda: (
                 tend_pools() or list(Spare.objects.values_list("state", "due_at")) == [("ready", None)] * size
@@ -135,7 +136,7 @@ class Runtime:
         return set(Spare.objects.values_list("pk", flat=True))
 
     def leftovers(self, owner_id):
-        """All that the runtime has of it."""
+        """Return the pods and other objects that the runtime still has for this owner."""
         workloads = current.workloads()
         return [
             *workloads.list(owner_id),
@@ -146,7 +147,7 @@ class Runtime:
         return next((pod for pod in current.workloads().list(workload.id) if pod.ref.role == role), None)
 
     def revisions(self, workload):
-        """What the volume holds of its workspace, or None on a cluster whose volume is out of reach."""
+        """Return the workspace's revisions on the volume, or None if tests cannot read the volume."""
         return (
             sorted(path.name for path in self.store.glob(f"v1/{workload.id}/[0-9]*")) if self.store else None
         )
@@ -160,7 +161,7 @@ class LocalRuntime(Runtime):
     name = node_name = "local"
 
     def __init__(self, home, prefix=(), **settings):
-        """`prefix` is a command that runs the node, for instance in another network namespace."""
+        """Start a node. `prefix` is a command that wraps it, for example to enter a network namespace."""
         home.prepare()
         self.store, self.environ = home.workspaces, {"KIMO_RUNTIME": "local"}
         self.process = subprocess.Popen(

@@ -16,7 +16,7 @@ KEY, SECRET = "kimo", "bucket-secret"
 
 @contextmanager
 def s3_server(folder):
-    """Yields the variables that make Kimo use it."""
+    """Run the server, and yield the environment variables that make Kimo use it."""
     identity = {"name": KEY, "credentials": [{"accessKey": KEY, "secretKey": SECRET}], "actions": ["Admin"]}
     (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
     ports = {

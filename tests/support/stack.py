@@ -1,4 +1,4 @@
-"""A whole Kimo, used from outside."""
+"""Runs a complete Kimo, which tests use from outside."""
 
 import os
 import re
@@ -22,7 +22,7 @@ from tests.support.waiting import eventually, free_port
 
 
 class RunningKimo:
-    """What a test does with any Kimo that runs, however it was started."""
+    """The operations of a test on a running Kimo, however it was started."""
 
     namespace = proxy = None
 
@@ -39,7 +39,7 @@ class RunningKimo:
 
     @contextmanager
     def kept_clean(self):
-        """Leave nothing running for the next test, and fail if any process crashed."""
+        """Delete what the test left running, and fail if any process logged a crash."""
         offset = self.log.stat().st_size
         yield
         print(self.said(offset))
@@ -59,7 +59,7 @@ class RunningKimo:
         assert not self.crashes(offset)
 
     def crashes(self, offset=0):
-        """The tracebacks in the log that pass through Kimo's own code."""
+        """Return the tracebacks in the log that pass through Kimo's own code."""
         tracebacks = re.findall(r"Traceback.*\n(?:  .*\n)+.*", self.said(offset))
         return [
             each
@@ -71,7 +71,7 @@ class RunningKimo:
         return redis.Redis(unix_socket_path=str(self.home.redis_socket))
 
     def delete_pod(self, environment):
-        """From outside, as an administrator or an eviction would."""
+        """Delete a workload's pod directly in the runtime, as an administrator or an eviction would."""
         if self.namespace:
             self.namespace.kubectl("delete", "pod", f"-lkimo.dev/owner={environment.id}", "--wait=false")
         else:
@@ -79,7 +79,7 @@ class RunningKimo:
             node.delete(node.list(environment.id)[0])
 
     def leftovers(self, owner_id):
-        """All that the runtime has of it."""
+        """Return the pods and other objects that the runtime still has for this owner."""
         if self.namespace:
             return self.namespace.objects(owner_id)
         node = LocalWorkloads(self.home.node_socket)
@@ -93,13 +93,17 @@ class RunningKimo:
         return self.api.session(definition, **body).becomes("running")
 
     def sleeping(self, definition=None, **body):
+        """Return a new environment that has started once, is suspended, and has no pod."""
         environment = self.environment(definition, **body).becomes("active")
         environment.do("suspend")
         eventually(lambda: not environment.pods())
         return environment
 
     def address(self, url, path="/", headers=None):
-        """Arguments for httpx. Not every resolver knows that *.localhost is this machine."""
+        """Return httpx arguments that reach a workload's URL through 127.0.0.1.
+
+        Not every resolver maps *.localhost to this machine.
+        """
         host = httpx.URL(getattr(url, "url", url)).netloc.decode()
         return {"url": f"http://127.0.0.1:{self.port}{path}", "headers": {"Host": host, **(headers or {})}}
 
@@ -118,13 +122,13 @@ class RunningKimo:
 
 
 class Stack(RunningKimo):
-    """Started by `kimo up`."""
+    """A Kimo that is started by `kimo up`."""
 
     def __init__(self, folder, command=(sys.executable, "-m", "kimo", "up"), options=None, **settings):
         super().__init__(folder, free_port())
         self.command, self.options = command, options or {}
         self.environ = {name: value for name, value in os.environ.items() if name != "DJANGO_SETTINGS_MODULE"}
-        # The sweep is out of reach, so that no test passes thanks to it.
+        # The sweep never runs, so no test passes because of it.
         self.environ |= {"KIMO_HOME": str(self.home.path), "KIMO_PORT": str(self.port), "KIMO_SWEEP_S": "1h"}
         self.environ |= {"KIMO_WEBHOOK_ALLOWED_NETWORKS": "127.0.0.1/32", **settings}
 
@@ -137,7 +141,7 @@ class Stack(RunningKimo):
         self.stop()
 
     def start(self):
-        """Returns what it printed for the user."""
+        """Start `kimo up`, wait until it is ready, and return its printed summary as a dict."""
         with self.log.open("a") as log:
             offset = log.tell()
             self.up = subprocess.Popen(
@@ -160,7 +164,7 @@ class Stack(RunningKimo):
         return [root := psutil.Process(self.up.pid), *root.children(recursive=True)]
 
     def process(self, name):
-        """One of the supervisor's children: a Kimo process, "postgres" or "redis"."""
+        """Return the supervisor's child of that name (a Kimo process, "postgres" or "redis"), or None."""
         for child in psutil.Process(self.up.pid).children():
             with suppress(psutil.Error, IndexError):
                 program = child.name().replace("valkey", "redis").removesuffix("-server")
@@ -176,7 +180,7 @@ class Stack(RunningKimo):
         )
 
     def kill(self, name):
-        """Returns once the supervisor has started another."""
+        """Kill a process, and wait until the supervisor has started another."""
         old = self.process(name)
         old.kill()
         eventually(lambda: self.process(name) not in (None, old))
@@ -195,7 +199,7 @@ class Stack(RunningKimo):
 
     @contextmanager
     def supervisor_frozen(self):
-        """So that nothing is started again."""
+        """Suspend the supervisor, so that it restarts no process."""
         psutil.Process(self.up.pid).suspend()
         try:
             yield

@@ -13,9 +13,9 @@ from kimo.core.db.ids import random_label
 
 KEY, WEBHOOK_SECRET = "sk_test_local", "whsec_local"
 GOOD, DECLINED, NEEDS_APPROVAL, SLOW = "4242", "0341", "3184", "0077"
-SMALLEST_AMOUNT = 50
-# The SDK's own lists of what each call takes.
-TAKES = {
+MIN_AMOUNT = 50
+# These are the SDK's own lists of the parameters that each call accepts.
+ACCEPTED_PARAMETERS = {
     "customers": params.CustomerCreateParams,
     "checkout/sessions": params.checkout.SessionCreateParams,
     "payment_intents": params.PaymentIntentCreateParams,
@@ -35,7 +35,10 @@ class Stripe(ThreadingHTTPServer):
         self.settings = {"key": KEY, "webhook_secret": WEBHOOK_SECRET, "url": self.url}
         self.objects, self.replies, self.events, self.taken = {}, {}, [], []
         self.faults, self.lock = {}, threading.Lock()
-        """By a path's last word, once: a 500 before ("error") or after ("late error"), or "hang up"."""
+        """Maps a path's last segment to a fault that happens once.
+
+        "error" is a 500 before the work, "late error" is a 500 after it, and "hang up" sends no response.
+        """
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
@@ -45,7 +48,7 @@ class Stripe(ThreadingHTTPServer):
         self.shutdown(), self.server_close()
 
     def enter_card(self, page_url, last4):
-        """What a customer does on the hosted page. Returns the event."""
+        """Save a card as a customer does on the hosted page, and return the resulting event."""
         session = self.objects[page_url.rpartition("/")[2]]
         card = {"brand": "visa", "last4": last4, "exp_month": 12, "exp_year": 2040}
         method = self._make("pm", "payment_method", type="card", card=card, customer=session["customer"])
@@ -73,8 +76,10 @@ class Stripe(ThreadingHTTPServer):
             del self.faults[last]
             reply = error(500, "api_error", "Something went wrong.")
         elif (
-            takes := TAKES.get("list" if method == "GET" and "/" not in path else path, TAKES.get(last))
-        ) and (unknown := {name.partition("[")[0] for name in form} - takes.__annotations__.keys()):
+            accepted := ACCEPTED_PARAMETERS.get(
+                "list" if method == "GET" and "/" not in path else path, ACCEPTED_PARAMETERS.get(last)
+            )
+        ) and (unknown := {name.partition("[")[0] for name in form} - accepted.__annotations__.keys()):
             return error(400, "invalid_request_error", f"Received unknown parameter: {unknown}")
         else:
             reply = json.loads(json.dumps(self._perform(method, path.split("/"), form)))
@@ -104,7 +109,7 @@ class Stripe(ThreadingHTTPServer):
             case "POST", ["checkout", "sessions"]:
                 session = self._make("cs", "checkout.session", status="open", setup_intent=None, **form)
                 return 200, session | {"url": f"{self.url}/pay/{session['id']}"}
-            case "POST", ["payment_intents"] if int(form["amount"]) < SMALLEST_AMOUNT:
+            case "POST", ["payment_intents"] if int(form["amount"]) < MIN_AMOUNT:
                 return error(
                     400, "invalid_request_error", "Amount must be at least $0.50 usd", code="amount_too_small"
                 )
@@ -132,13 +137,13 @@ class Stripe(ThreadingHTTPServer):
             case "POST", ["payment_methods", card, "detach"]:
                 self.objects[card]["customer"] = None
                 return 200, self._emit("payment_method.detached", self.objects[card])["data"]["object"]
-            case "GET", [_, wanted]:
-                found = self.objects[wanted]
+            case "GET", [_, object_id]:
+                found = self.objects[object_id]
                 return 200, found | {name: self.objects[found[name]] for name in form.values()}
         return error(400, "invalid_request_error", "That cannot be done.")
 
     def _list_intents(self, form):
-        """Newest first, and one to a page."""
+        """Return a page of payment intents, newest first, with one intent to a page."""
         ids = [
             each["id"]
             for each in reversed(self.objects.values())

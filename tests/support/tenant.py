@@ -17,8 +17,8 @@ from tests.support.api import expect
 from tests.support.runtimes import run_billing
 from tests.support.stripe import GOOD
 
-NOBODY = "http://127.0.0.1:9/"
-# The fields and filters that name an object, with its collection.
+CLOSED_PORT_URL = "http://127.0.0.1:9/"
+# This maps each field or filter that names an object to the object's collection.
 REFERENCES = {
     **{name: f"{name}s" for name in ("organization", "project", "member", "template", "environment")},
     **{name: f"{name}s" for name in ("session", "invoice", "event", "webhook")},
@@ -27,7 +27,7 @@ REFERENCES = {
     "environment_id": "environments",
     "volume_id": "volumes",
 }
-# What a route needs in its body. A `{collection}` stands for the tenant's object in it.
+# This is the body that each route requires. `{collection}` stands for the id of the tenant's object.
 BODIES = {
     "POST */charges": {"invoice": "{invoices}"},
     "POST */credits": {"organization": "{organizations}", "amount": "1", "reason": "A gift"},
@@ -45,7 +45,7 @@ BODIES = {
     "POST */projects": {"name": "Another"},
     "POST */sessions": {"template": "{templates}"},
     "POST */templates": {"name": "another"},
-    "POST */webhooks": {"url": NOBODY},
+    "POST */webhooks": {"url": CLOSED_PORT_URL},
     "POST */webhooks/{id}:replay": {"since": 0},
     "POST */runs": {"command": ["true"]},
     "POST */terminals": {"command": ["cat"]},
@@ -61,7 +61,7 @@ BODIES = {
 
 
 class Tenant:
-    """`tenant["sessions"]` is the id of one. It is made when it is first asked for."""
+    """Holds one object of each collection. `tenant["sessions"]` returns an id, and creates on first use."""
 
     def __init__(self, api, staff, runtime, stripe):
         self.api, self.staff, self.runtime, self.stripe = api, staff, runtime, stripe
@@ -74,12 +74,12 @@ class Tenant:
         return self.ids[collection]
 
     def replace_if_used(self, collection):
-        """One that has left the state in which it was made is made again."""
+        """Forget the collection's object if its state has changed, so that the next use creates another."""
         if collection in self.ids and self._state(collection) != self.states[collection]:
             del self.ids[collection]
 
     def request(self, method, route):
-        """The parts of the path, and the body as JSON or bytes."""
+        """Return valid path parameters for the route, and a valid body as a dict or bytes."""
         collection = route.split("/")[3] if route.startswith("/api/") else None
         if route.startswith("/e2b/"):
             collection = "snapshots" if "/templates/" in route else "sessions"
@@ -158,7 +158,7 @@ class Tenant:
         return self.runtime.node(self.staff).id
 
     def make_webhooks(self):
-        return self.api.create("webhooks", url=NOBODY)["id"]
+        return self.api.create("webhooks", url=CLOSED_PORT_URL)["id"]
 
     def make_deliveries(self):
         return expect(self.api.post(f"webhooks/{self['webhooks']}:ping"), 200)["id"]
@@ -178,7 +178,7 @@ class Tenant:
         ]
 
     def make_invoices(self):
-        """A draft with a line. The price leaves every cost with more places than a currency has."""
+        """Return the id of a draft with one line, whose cost has more decimal places than a currency."""
         self.staff.create("prices", meter="tier1.session_s", unit_price="999.999999999999")
         seen = {
             "subject": self._session().id,
@@ -207,9 +207,9 @@ class Tenant:
         self.replace_if_used("sessions")
         return support.Session(self.api, {"id": self["sessions"]})
 
-    def _with_guest(self, workplace, state):
-        self.runtime.output(self.runtime.settle(workplace, state), "true")
-        return workplace.id
+    def _with_guest(self, target, state):
+        self.runtime.output(self.runtime.settle(target, state), "true")
+        return target.id
 
     def _state(self, collection):
         shown = self.staff.get(f"{collection}/{self.ids[collection]}").json()

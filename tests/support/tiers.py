@@ -30,6 +30,6 @@ def is_quick(item):
     return "quick" in marks or not marks & SLOW_MARKS
 
 
-def only_quick_are_wanted(config):
+def selects_only_quick_tests(config):
     names_tests = config.args_source == pytest.Config.ArgsSource.ARGS
     return not (config.option.all or config.option.keyword or config.option.markexpr or names_tests)

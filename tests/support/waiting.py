@@ -11,18 +11,18 @@ from pathlib import Path
 import time_machine
 
 ROOT = Path(__file__).parents[2]
-# In rotation, because a port that was handed out may not be bound yet.
-_port_turns = itertools.count(random.randrange(990))
+# Ports are handed out in rotation, because an earlier one may not be bound yet.
+_port_counter = itertools.count(random.randrange(990))
 
 
 def eventually(condition, seconds=30, longest_pause_s=0.4):
-    """The first truthy result. Until the deadline, an exception counts as not yet."""
+    """Poll `condition`, and return its first truthy result. Exceptions are ignored until the deadline."""
     began = time.monotonic()
     while (waited := time.monotonic() - began) < seconds:
         with suppress(Exception):
             if result := condition():
                 return result
-        # Asking takes the CPU from what is being waited for, and more so the longer it takes.
+        # Polling takes CPU from the awaited work, so a slow condition is polled less often.
         took = time.monotonic() - began - waited
         time.sleep(min(0.05 + waited / 6 + 1.5 * took, longest_pause_s))
     result = condition()
@@ -31,6 +31,7 @@ def eventually(condition, seconds=30, longest_pause_s=0.4):
 
 
 def throughout(condition, seconds):
+    """Assert that `condition` stays true for that many seconds."""
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
         assert condition()
@@ -38,12 +39,12 @@ def throughout(condition, seconds):
 
 
 def later(seconds):
-    """Within this, the clock of this process is so far ahead, and runs on."""
+    """Return a context manager in which this process's clock runs `seconds` ahead."""
     return time_machine.travel(time.time() + seconds)
 
 
 def at_once(*calls):
-    """Run each on its own thread, from one barrier. An exception is returned as a result."""
+    """Start the calls together, each on a thread, and return their results or exceptions."""
     barrier = threading.Barrier(len(calls))
 
     def run(call):
@@ -62,11 +63,14 @@ def process_number():
 
 
 def free_port(run_of=1):
-    """Below the ranges of the kernel and the local node, and apart for each test process."""
+    """Return the first of `consecutive` free ports.
+
+    Each test process has its own range, below those of the kernel and the local node.
+    """
     first = 10000 + 1000 * process_number()
     while True:
-        turn, *_ = itertools.islice(_port_turns, run_of)
-        port = first + turn % 990
+        number, *_ = itertools.islice(_port_counter, run_of)
+        port = first + number % 990
         with suppress(OSError), ExitStack() as trials:
             for offset in range(run_of):
                 trials.enter_context(socket.socket()).bind(("127.0.0.1", port + offset))

@@ -1,4 +1,4 @@
-"""Real registries on loopback, the real tools, a signing key, and advisories of the tests' own."""
+"""What builds need: registries on loopback, the real tools, a signing key, and made-up advisories."""
 
 import gzip
 import io
@@ -74,15 +74,16 @@ class Workbench(ExitStack):
         )
 
     def new_key(self, name):
-        """Returns the public half."""
+        """Create a cosign key pair unless it exists, and return the public key's path."""
         if not (self.folder / f"{name}.pub").exists():
             self.cosign("generate-key-pair", f"--output-key-prefix={name}").check_returncode()
         return self.folder / f"{name}.pub"
 
     def busybox_context(self):
-        """For FROM_BUSYBOX. The test cluster's pods have no network, so they can pull no base."""
+        """Return a build context for FROM_BUSYBOX, since the test cluster's pods cannot pull a base image."""
         with tarfile.open(fileobj=(packed := io.BytesIO(busybox_layer())), mode="a") as archive:
-            (device := tarfile.TarInfo("./dev/null")).type = tarfile.CHRTYPE  # As a root file system has.
+            # A real root file system has device nodes too.
+            (device := tarfile.TarInfo("./dev/null")).type = tarfile.CHRTYPE
             archive.addfile(device)
         return gzip.compress(packed.getvalue(), 1)
 
@@ -108,7 +109,7 @@ class Workbench(ExitStack):
 
 
 def installing(name):
-    """A Containerfile's line, after which pip seems to have installed version 1.0 of that."""
+    """Return a Containerfile line that makes version 1.0 of a pip package appear to be installed."""
     folder, metadata = (
         f"/usr/lib/python3/site-packages/{name}-1.0.dist-info",
         rf"Name: {name}\nVersion: 1.0\n",

@@ -22,14 +22,14 @@
 {{ .Values.domain | lower | trimPrefix "*" | trimAll "." }}
 {{- end }}
 
-{{/* Takes the context and a process. Workloads admit the pods that have the first of these. */}}
+{{/* Takes the context and a process name. Workloads' network policies admit pods by the first label. */}}
 {{- define "kimo.labels" -}}
 app.kubernetes.io/name: kimo
 app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
 app.kubernetes.io/component: {{ last . }}
 {{- end }}
 
-{{/* It is put among the values, so that all templates get the same one. */}}
+{{/* Returns the meter's token. A generated token is stored in the values, so that all templates get the same one. */}}
 {{- define "kimo.meterToken" -}}
 {{- if not .Values.meter.token }}
 {{- $kept := lookup "v1" "Secret" .Release.Namespace (printf "%s-meter" .Release.Name) }}
@@ -65,15 +65,15 @@ KIMO_STOP_GRACE_S: {{ .Values.stop.grace | quote }}
 {{- end }}
 
 {{/*
-Takes the context, and a process's own settings. They stand in the pod and not in a ConfigMap,
-so that a change restarts it, and so that the set-up job of an upgrade has the new ones.
+Takes the context, and a process's own settings. Settings are in the pod spec and not in a ConfigMap,
+so that a change restarts the pod, and so that the set-up job of an upgrade has the new values.
 */}}
 {{- define "kimo.environment" -}}
 {{- $ := first . -}}
 envFrom:
   - secretRef: {name: {{ $.Values.secret | quote }}}
 env:
-  {{- /* Without one of these, each pod would quietly keep its own in its home. */}}
+  {{- /* These keys are required: without one, each pod would silently use a default in its own home. */}}
   {{- range include "kimo.neededKeys" $ | splitList " " }}
   - {name: {{ . }}, valueFrom: {secretKeyRef: {name: {{ $.Values.secret | quote }}, key: {{ . }}}}}
   {{- end }}
@@ -136,7 +136,7 @@ volumeMounts:
   {{- end }}
 {{- end }}
 
-{{/* Takes a path. Each asks about its own process alone: an outage elsewhere takes out no pod, and restarts none. */}}
+{{/* Takes a path. The probes check only their own process, so an outage elsewhere makes no pod unready or restart. */}}
 {{- define "kimo.probes" -}}
 startupProbe: {httpGet: {path: {{ . }}, port: http}, periodSeconds: 2, timeoutSeconds: 10, failureThreshold: 90}
 readinessProbe: {httpGet: {path: {{ . }}, port: http}, periodSeconds: 5, timeoutSeconds: 5}

@@ -11,7 +11,7 @@ subjects:
   - {kind: ServiceAccount, name: {{ quote $.Release.Name }}, namespace: {{ quote $.Release.Namespace }}}
 {{- end -}}
 
-# It has no right in its own namespace.
+# Kimo's ServiceAccount has no permissions in its own namespace.
 apiVersion: v1
 kind: ServiceAccount
 metadata:

@@ -56,7 +56,7 @@ spec:
       enableServiceLinks: false
       nodeSelector: {{ toJson .Values.meter.nodeSelector }}
       tolerations: {{ toJson .Values.meter.tolerations }}
-      # The kubelet makes the folder, as root.
+      # The meter runs as root, because the kubelet creates the hostPath folder as root.
       securityContext: {runAsUser: 0}
       volumes:
         - {name: home, hostPath: {path: /var/lib/{{ $namespace }}, type: DirectoryOrCreate}}

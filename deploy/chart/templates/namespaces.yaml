@@ -6,7 +6,7 @@ metadata:
   labels:
     pod-security.kubernetes.io/enforce: {{ .Values.workloads.podSecurity }}
   annotations:
-    # Users' workspaces and volumes are in it.
+    # The namespace survives an uninstall, because it holds users' workspaces and volumes.
     helm.sh/resource-policy: keep
 {{- if .Values.builds.enabled }}
 ---
@@ -24,7 +24,7 @@ kind: Namespace
 metadata:
   name: {{ include "kimo.meterNamespace" . | quote }}
   labels:
-    # Its log must outlast its pod, so it is on the node's disk, which the stricter levels forbid.
+    # The meter's log must outlast its pod, so it is on a hostPath, which the stricter levels forbid.
     pod-security.kubernetes.io/enforce: privileged
 {{- end }}
 {{- end }}

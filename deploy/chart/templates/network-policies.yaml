@@ -1,4 +1,4 @@
-# Each workload has a policy of its own. This one closes a pod in the moments when it has none.
+# Each workload has a policy of its own. This policy blocks a pod's traffic whenever that one is missing.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -33,7 +33,7 @@ spec:
     matchExpressions: [{key: app.kubernetes.io/component, operator: NotIn, values: [gateway]}]
   policyTypes: [Ingress]
 ---
-# Web believes the X-Forwarded headers that it gets.
+# Only the gateway and `webFrom` may reach web, because web trusts X-Forwarded headers.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

@@ -26,7 +26,7 @@ spec:
     spec:
       {{- include "kimo.pod" (list $ (merge (dict "spools" (eq $name "porter")) $values)) | nindent 6 }}
       serviceAccountName: {{ $.Release.Name }}
-      # These two never call Kubernetes.
+      # Beat and the courier never call Kubernetes.
       automountServiceAccountToken: {{ not (has $name (list "beat" "courier")) }}
       terminationGracePeriodSeconds: {{ empty $port | ternary 30 (add $.Values.stop.delay $.Values.stop.grace 5) }}
       topologySpreadConstraints:

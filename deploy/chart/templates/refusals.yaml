@@ -1,6 +1,6 @@
-{{- /* What values.schema.json cannot check, or cannot explain. */}}
+{{- /* Validates what values.schema.json cannot check, or cannot explain in its errors. */}}
 
-{{- /* Takes the context and a host. A browser lets any host under the result set cookies for all of it. */}}
+{{- /* Takes the context and a host, and returns its registered domain, within which hosts can share cookies. */}}
 {{- define "kimo.registeredDomain" -}}
 {{- $host := last . }}
 {{- $suffixes := list `[^.]+` `(ac|co|com|edu|go|gov|ne|net|or|org)\.[a-z]{2}` }}

@@ -8,7 +8,7 @@
 {{- $name := first $command }}
 {{- $isSetup := eq $name "setup" }}
 ---
-# Helm changes nothing else until this has succeeded. So at an install it can use nothing that the chart makes.
+# Helm changes nothing else until this job succeeds, so at install the job cannot use the chart's resources.
 apiVersion: batch/v1
 kind: Job
 metadata:
@@ -17,7 +17,7 @@ metadata:
   annotations:
     helm.sh/hook: pre-install,pre-upgrade
     helm.sh/hook-weight: {{ quote $turn }}
-    # What a restore has found is in its log, so that job stays.
+    # The `restored` job is kept, because its log reports what the restore found.
     helm.sh/hook-delete-policy: before-hook-creation{{ if $isSetup }},hook-succeeded{{ end }}
 spec:
   backoffLimit: 2

@@ -29,7 +29,7 @@ class Node:
         self.api, self.subnet = Api(self.cluster / "kubeconfig"), self._claim_subnet()
         port = await endpoints.serve(self, self.cluster)
         async with asyncio.TaskGroup() as self.tasks:
-            self.tasks.create_task(self._beat(port))
+            self.tasks.create_task(self._send_heartbeats(port))
             self.tasks.create_task(self._watch_disks())
             mine = f"spec.nodeName={self.name}"
             self.tasks.create_task(self.api.follow("/api/v1/pods", self._on_pod, fieldSelector=mine))
@@ -38,7 +38,7 @@ class Node:
 
     @contextmanager
     def address(self):
-        """The lowest that is free, so that addresses are reused as soon as they can be."""
+        """Reserve the lowest free pod address, so that addresses are reused as soon as possible."""
         ip = next(ip for host in range(1, 255) if (ip := f"{self.subnet}.{host}") not in self.addresses)
         self.addresses.add(ip)
         yield ip
@@ -55,7 +55,7 @@ class Node:
                 return f"127.1.{third}"
         raise SystemExit("Too many stand-in nodes are running.")
 
-    async def _beat(self, port):
+    async def _send_heartbeats(self, port):
         labels = {"kubernetes.io/hostname": self.name, "kubernetes.io/os": "linux"}
         await self.api.call("POST", "/api/v1/nodes", {"metadata": {"name": self.name, "labels": labels}})
         while True:
@@ -85,11 +85,11 @@ class Node:
             return
         if uid not in self.pods:
             self.pods[uid] = Pod(self, manifest)
-            self.tasks.create_task(self.pods[uid].live())
+            self.tasks.create_task(self.pods[uid].run())
         self.pods[uid].update(manifest)
 
     async def _on_claim(self, claim, gone):
-        """It provisions the default class alone, and reclaims by deleting."""
+        """Provision a volume for a claim of the default class, and delete it when the claim is gone."""
         owner = {key: claim["metadata"][key] for key in ("namespace", "name", "uid")}
         folder = self.claim_folder(owner["namespace"], owner["name"])
         if gone:
@@ -110,7 +110,10 @@ class Node:
         self.tasks.create_task(self._remind_scheduler(owner["uid"]))
 
     async def _remind_scheduler(self, volume):
-        """It may retry a pod before its own cache has the volume, and would then wait five minutes."""
+        """Annotate the volume so that the scheduler retries pending pods.
+
+        The scheduler may retry a pod before its cache has the volume, and would then wait five minutes.
+        """
         for pause_s in (3, 9):
             await asyncio.sleep(pause_s)
             change = {"metadata": {"annotations": {"reminded": now()}}}
@@ -120,11 +123,14 @@ class Node:
         for relay in self.node_ports.pop(service["metadata"]["uid"], []):
             relay.close()
         for port in [] if gone else service["spec"].get("ports", []):
-            with suppress(OSError, KeyError):  # Another node has the port, or this one is no node port.
-                relay = await Relay(partial(self._reach, service, port)).listen("127.0.0.1", port["nodePort"])
+            # Another node may have bound the port, or it may not be a node port.
+            with suppress(OSError, KeyError):
+                relay = await Relay(partial(self._connect_to_service, service, port)).listen(
+                    "127.0.0.1", port["nodePort"]
+                )
                 self.node_ports.setdefault(service["metadata"]["uid"], []).append(relay)
 
-    async def _reach(self, service, port):
+    async def _connect_to_service(self, service, port):
         selector = ",".join(map("=".join, service["spec"]["selector"].items()))
         path = f"/api/v1/namespaces/{service['metadata']['namespace']}/pods"
         for pod in (await self.api.call("GET", path, labelSelector=selector))["items"]:

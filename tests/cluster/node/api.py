@@ -1,4 +1,4 @@
-"""The node's side of the API server."""
+"""The node's client for the API server."""
 
 import asyncio
 import json
@@ -23,7 +23,7 @@ class Api:
         )
 
     async def call(self, method, path, body=None, **query):
-        """None if the object is gone, or is no longer the one that was meant."""
+        """Return the response's JSON, or None on an error. Errors other than 404 and 409 are printed."""
         headers = {"Content-Type": "application/merge-patch+json"} if method == "PATCH" else {}
         async with self.session.request(method, path, json=body, params=query, headers=headers) as response:
             if response.status >= 400 and response.status not in (404, 409):
@@ -31,7 +31,7 @@ class Api:
             return await response.json() if response.ok else None
 
     async def follow(self, path, handle, **query):
-        """Call back with each object and whether it is gone, for good."""
+        """List and watch `path` forever, and await `handle(object, is_gone)` for each change."""
         known = {}
         while True:
             with suppress(aiohttp.ClientError):

@@ -19,7 +19,7 @@ from tests.cluster.node.images import CannotStart
 from tests.cluster.node.log import Log
 from tests.cluster.node.sandbox import reader_of
 
-FIRST_BACKOFF_S, LONGEST_BACKOFF_S = 10, 300
+MIN_BACKOFF_S, MAX_BACKOFF_S = 10, 300
 
 
 def now():
@@ -59,30 +59,31 @@ class Container:
             self.status |= changes
             self.pod.changed.set()
 
-    async def live(self):
+    async def run(self):
+        """Configure the container, and run and restart it as the pod's restart policy says."""
         if not await self._configure():
             return
         policy, backoff_s = self.pod.spec["restartPolicy"], 0
         if self.group == "initContainers" and policy == "Always":
             policy = "OnFailure"
         for restarts in itertools.count():
-            ending = await self._run(restarts)
+            ending = await self._run_once(restarts)
             self.report(state={"terminated": ending}, ready=False)
             if (
                 policy == "Never"
-                or self.pod.refusal
+                or self.pod.failure
                 or (policy == "OnFailure" and not ending["exitCode"])
-                or await self.pod.rest(0.3)
+                or await self.pod.wait_for_deletion(0.3)
             ):
                 return
             if backoff_s:
                 message = f"back-off {backoff_s}s restarting failed container={self.name}"
                 waiting = {"reason": "CrashLoopBackOff", "message": message}
                 self.report(state={"waiting": waiting}, lastState={"terminated": ending})
-                if await self.pod.rest(backoff_s):
+                if await self.pod.wait_for_deletion(backoff_s):
                     return
             self.status["lastState"] = {"terminated": ending}
-            backoff_s = min(backoff_s * 2 or FIRST_BACKOFF_S, LONGEST_BACKOFF_S)
+            backoff_s = min(backoff_s * 2 or MIN_BACKOFF_S, MAX_BACKOFF_S)
 
     def limit(self, resource):
         return parse_quantity(self.spec.get("resources", {}).get("limits", {}).get(resource, 0))
@@ -93,12 +94,13 @@ class Container:
             self.process.kill()
 
     async def execute(self, command, *streams, is_container=False):
-        # A kubelet gives such a pod 65536 users. Here it has one, and can only seem to have more.
+        # A kubelet gives such a pod 65536 users. Here it has one, and a seccomp filter fakes the others.
         many_users = pretend_root.COMMAND if self.pod.spec.get("hostUsers") is False else []
         argv = [*self.launcher, "--", *many_users, *command]
         return await self.pod.sandbox.spawn(argv, *streams, is_container=is_container)
 
     async def _configure(self):
+        """Pull the image and build the command, retrying on errors. Returns False if the pod is deleted."""
         while True:
             try:
                 image = await images.pull(self.spec["image"], await self._logins(), self.pod.node.folder)
@@ -106,10 +108,10 @@ class Container:
                 self.launcher = await self._launcher(image)
             except CannotStart as problem:
                 self.report(state={"waiting": {"reason": problem.reason, "message": problem.message}})
-                if problem.reason == "ErrImagePull" and not await self.pod.rest(1):
+                if problem.reason == "ErrImagePull" and not await self.pod.wait_for_deletion(1):
                     message = f'Back-off pulling image "{self.spec["image"]}": {problem.message}'
                     self.report(state={"waiting": {"reason": "ImagePullBackOff", "message": message}})
-                if await self.pod.rest(FIRST_BACKOFF_S):
+                if await self.pod.wait_for_deletion(MIN_BACKOFF_S):
                     return False
             else:
                 given = {
@@ -203,7 +205,7 @@ class Container:
     def is_alive(self):
         return "running" in self.status["state"] and self.process.is_alive()
 
-    async def _run(self, restarts):
+    async def _run_once(self, restarts):
         self.previous_log, self.log = (self.log if restarts else None), Log()
         output, theirs = os.pipe()
         with open(os.devnull) as nothing:  # noqa: PTH123
@@ -213,20 +215,22 @@ class Container:
         os.close(theirs)
         started_at, self.out_of_memory, probe = now(), False, self.spec.get("readinessProbe")
         self.report(state={"running": {"startedAt": started_at}}, restartCount=restarts, ready=not probe)
-        logging = asyncio.create_task(self._keep_log(output))
-        chores = [self._watch_memory(), self._stop_when_deleted(), *([self._probe(probe)] if probe else [])]
-        chores = list(map(asyncio.create_task, chores))
+        logging = asyncio.create_task(self._collect_log(output))
+        tasks = [self._watch_memory(), self._stop_when_deleted(), *([self._probe(probe)] if probe else [])]
+        tasks = list(map(asyncio.create_task, tasks))
         code = await self.process.exit
-        for chore in chores:
-            chore.cancel()
+        for task in tasks:
+            task.cancel()
         self.kill()
         await asyncio.wait([logging], timeout=1)
         reason = "OOMKilled" if self.out_of_memory else "Error" if code else "Completed"
         ending = {"exitCode": code, "reason": reason, "startedAt": started_at, "finishedAt": now()}
-        tells_why = code and self.spec.get("terminationMessagePolicy") == "FallbackToLogsOnError"
-        return ending | ({"message": bytes(self.log)[-2048:].decode(errors="replace")} if tells_why else {})
+        includes_log = code and self.spec.get("terminationMessagePolicy") == "FallbackToLogsOnError"
+        return ending | (
+            {"message": bytes(self.log)[-2048:].decode(errors="replace")} if includes_log else {}
+        )
 
-    async def _keep_log(self, descriptor):
+    async def _collect_log(self, descriptor):
         await self.log.fill(await reader_of(descriptor))
 
     async def _stop_when_deleted(self):
@@ -266,7 +270,7 @@ class Container:
                     self.kill()
 
     def _count_oom_kills(self):
-        """A plain file, in the words of cgroup v1."""
+        """Write the number of OOM kills to a plain file, in the format of cgroup v1."""
         self.oom_control.write_text(f"oom_kill_disable 0\nunder_oom 0\noom_kill {self.oom_kills}\n")
 
     async def _probe(self, probe):

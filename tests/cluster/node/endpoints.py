@@ -1,4 +1,4 @@
-"""What the API server asks of a kubelet: logs, exec and the list of pods."""
+"""The kubelet endpoints that the API server calls: logs, exec and the list of pods."""
 
 import asyncio
 import json
@@ -14,7 +14,7 @@ STDIN, STDOUT, STDERR, STATUS, CLOSE = 0, 1, 2, 3, 255
 
 
 async def serve(node, certificates):
-    """Returns the port."""
+    """Start the kubelet's HTTPS server, and return its port."""
 
     def container_of(request):
         where = request.match_info
@@ -53,11 +53,11 @@ async def serve(node, certificates):
         return socket
 
     async def pods(request):
-        """With their status as it has come back from the API server."""
+        """List the pods, with the status that the API server last reported."""
         return web.json_response({"kind": "PodList", "items": [pod.manifest for pod in node.pods.values()]})
 
     async def running_pods(request):
-        """Only what a container runtime knows: no labels, and no status."""
+        """List the running pods as a container runtime knows them, with no labels and no status."""
         items = [
             {
                 "metadata": {"name": pod.name, "namespace": pod.namespace, "uid": pod.uid},
@@ -88,7 +88,7 @@ async def _execute(container, command, socket, *, has_input):
         os.close(descriptor)
     feed, _ = await asyncio.get_running_loop().connect_write_pipe(asyncio.Protocol, os.fdopen(stdin, "wb"))
 
-    async def take_input():
+    async def forward_input():
         async for message in socket:
             data = message.data if isinstance(message.data, bytes) else message.data.encode()
             feed.close() if data == bytes([CLOSE, STDIN]) else feed.write(
@@ -102,11 +102,11 @@ async def _execute(container, command, socket, *, has_input):
 
     if not has_input:
         feed.close()
-    taking = asyncio.create_task(take_input())
+    input_task = asyncio.create_task(forward_input())
     code, *_ = await asyncio.gather(process.exit, send(STDOUT, stdout), send(STDERR, stderr))
     causes = [{"reason": "ExitCode", "message": str(code)}]
     failure = {"status": "Failure", "reason": "NonZeroExitCode", "details": {"causes": causes}}
     await socket.send_bytes(bytes([STATUS]) + json.dumps(failure if code else {"status": "Success"}).encode())
     await socket.close()
-    taking.cancel()
+    input_task.cancel()
     feed.close()

@@ -3,35 +3,35 @@
 ANY = object()
 
 
-def some(*names, **nested):
+def allow(*names, **nested):
     return dict.fromkeys(names, ANY) | nested
 
 
-PROBE = some(
+PROBE = allow(
     *("periodSeconds", "timeoutSeconds", "failureThreshold", "initialDelaySeconds"),
     successThreshold={1},
-    httpGet=some("path", "port", scheme={"HTTP"}),
-    tcpSocket=some("port"),
-    exec=some("command"),
+    httpGet=allow("path", "port", scheme={"HTTP"}),
+    tcpSocket=allow("port"),
+    exec=allow("command"),
 )
-RESOURCES = some("cpu", "memory", "ephemeral-storage")
-CONTAINER = some(
+RESOURCES = allow("cpu", "memory", "ephemeral-storage")
+CONTAINER = allow(
     *("name", "image", "imagePullPolicy", "command", "args", "workingDir", "resizePolicy"),
     *("terminationMessagePath", "terminationMessagePolicy"),
-    env=some("name", "value"),
-    envFrom=some(secretRef=some("name"), configMapRef=some("name")),
-    ports=some("name", "containerPort", protocol={"TCP"}),
-    volumeMounts=some("name", "mountPath", "subPath", "readOnly"),
-    resources=some(requests=RESOURCES, limits=RESOURCES),
+    env=allow("name", "value"),
+    envFrom=allow(secretRef=allow("name"), configMapRef=allow("name")),
+    ports=allow("name", "containerPort", protocol={"TCP"}),
+    volumeMounts=allow("name", "mountPath", "subPath", "readOnly"),
+    resources=allow(requests=RESOURCES, limits=RESOURCES),
     readinessProbe=PROBE,
-    lifecycle=some(preStop=some(exec=some("command"))),
-    securityContext=some(
+    lifecycle=allow(preStop=allow(exec=allow("command"))),
+    securityContext=allow(
         allowPrivilegeEscalation={False},
-        capabilities=some("add", drop={"ALL"}),
-        appArmorProfile=some(type={"Unconfined"}),
+        capabilities=allow("add", drop={"ALL"}),
+        appArmorProfile=allow(type={"Unconfined"}),
     ),
 )
-POD = some(
+POD = allow(
     # These are for the scheduler and the API server.
     *("nodeName", "nodeSelector", "affinity", "tolerations", "schedulerName", "priority", "preemptionPolicy"),
     *(
@@ -45,32 +45,37 @@ POD = some(
     hostUsers={False},
     containers=CONTAINER,
     initContainers=CONTAINER,
-    imagePullSecrets=some("name"),
-    securityContext=some(
+    imagePullSecrets=allow("name"),
+    securityContext=allow(
         *("runAsUser", "runAsGroup", "runAsNonRoot", "fsGroup", "fsGroupChangePolicy"),
-        seccompProfile=some(type={"RuntimeDefault"}),
+        seccompProfile=allow(type={"RuntimeDefault"}),
     ),
-    volumes=some(
+    volumes=allow(
         "name",
-        emptyDir=some("sizeLimit"),
-        secret=some("secretName", defaultMode={0o644}),
-        configMap=some("name", defaultMode={0o644}),
-        downwardAPI=some(items=some("path", fieldRef=some("fieldPath", "apiVersion")), defaultMode={0o644}),
-        persistentVolumeClaim=some("claimName"),
+        emptyDir=allow("sizeLimit"),
+        secret=allow("secretName", defaultMode={0o644}),
+        configMap=allow("name", defaultMode={0o644}),
+        downwardAPI=allow(
+            items=allow("path", fieldRef=allow("fieldPath", "apiVersion")), defaultMode={0o644}
+        ),
+        persistentVolumeClaim=allow("claimName"),
     ),
 )
 
 
-def not_understood(value, shape=POD, path="spec"):
+def unsupported_fields(value, shape=POD, path="spec"):
+    """Yield the path of each field or value in `value` that `shape` does not allow."""
     if shape is ANY:
         return
     if isinstance(value, list):
         for item in value:
-            yield from not_understood(item, shape, path)
+            yield from unsupported_fields(item, shape, path)
     elif isinstance(shape, set):
         yield from [] if value in shape else [f"{path}={value}"]
     else:
         for name, inner in value.items():
             yield from (
-                not_understood(inner, shape[name], f"{path}.{name}") if name in shape else [f"{path}.{name}"]
+                unsupported_fields(inner, shape[name], f"{path}.{name}")
+                if name in shape
+                else [f"{path}.{name}"]
             )

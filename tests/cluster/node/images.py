@@ -1,4 +1,8 @@
-"""Two names stand for the machine's programs and one for busybox. A loopback registry is really pulled."""
+"""The images of a stand-in node.
+
+Two names stand for this machine's programs, and one for busybox. Images in a loopback registry are really
+pulled.
+"""
 
 import io
 import re
@@ -12,7 +16,7 @@ from pathlib import Path
 
 import aiohttp
 
-MACHINE = "python:3.13-slim"
+HOST_PYTHON = "python:3.13-slim"
 BUILDAH = "quay.io/buildah/stable:v1"
 BUSYBOX = "busybox:1.37"
 MANIFEST = "application/vnd.oci.image.manifest.v1+json"
@@ -38,7 +42,7 @@ async def pull(name, logins, cache):
         raise CannotStart(
             "InvalidImageName", f'Failed to apply default image tag "{name}": invalid reference format'
         )
-    if name in (MACHINE, BUILDAH):
+    if name in (HOST_PYTHON, BUILDAH):
         folders = {
             "/usr",
             "/bin",
@@ -58,7 +62,7 @@ async def pull(name, logins, cache):
         return Image(_mounts(cache / "busybox"))
     cause = "not found"
     if match := re.fullmatch(r"(127\.0\.0\.1:\d+)/([^:@]+)[:@]?(.*)", name):
-        # As for a kubelet, a login is for each image whose name begins with its key.
+        # As in a kubelet, a login applies to each image whose name begins with its key.
         login = next((login for key, login in logins.items() if name.startswith(key)), None)
         try:
             return await _download(match[1], match[2], match[3] or "latest", login, cache)
@@ -66,7 +70,7 @@ async def pull(name, logins, cache):
             cause = f"unexpected status from {error.request_info.url}: {error.status} {error.message}"
         except aiohttp.ClientError as error:
             cause = str(error)
-    # As containerd does, it names the image again at each level, and the cause last.
+    # Like containerd's, this message repeats the image at each level and ends with the cause.
     raise CannotStart(
         "ErrImagePull", f'failed to pull and unpack image "{name}": failed to resolve "{name}": {cause}'
     )

@@ -8,7 +8,7 @@ from functools import partial
 from kubernetes.utils import parse_quantity
 
 from tests.cluster.node.container import Container, now
-from tests.cluster.node.fields import not_understood
+from tests.cluster.node.fields import unsupported_fields
 from tests.cluster.node.relay import Relay
 from tests.cluster.node.sandbox import Sandbox
 
@@ -16,7 +16,7 @@ from tests.cluster.node.sandbox import Sandbox
 class Pod:
     def __init__(self, node, manifest):
         metadata = manifest["metadata"]
-        self.node, self.manifest, self.ip, self.refusal = node, manifest, None, None
+        self.node, self.manifest, self.ip, self.failure = node, manifest, None, None
         self.namespace, self.name, self.uid = metadata["namespace"], metadata["name"], metadata["uid"]
         self.path = f"/api/v1/namespaces/{self.namespace}/pods/{self.name}"
         self.folder = node.folder / self.uid
@@ -42,23 +42,24 @@ class Pod:
         limit = sum(container.limit("ephemeral-storage") for container in self.containers.values())
         if limit and used_bytes > limit:
             message = f"Pod ephemeral local storage usage exceeds the total limit of containers {limit}. "
-            self.refusal = "Evicted", message
+            self.failure = "Evicted", message
             for container in self.containers.values():
                 container.kill()
 
-    async def rest(self, seconds):
-        """Sleep, and say whether the pod has been deleted meanwhile."""
+    async def wait_for_deletion(self, seconds):
+        """Sleep for `seconds` or until the pod is deleted, and return whether it is deleted."""
         with suppress(TimeoutError):
             await asyncio.wait_for(self.deleted.wait(), seconds)
         return self.deleted.is_set()
 
-    async def live(self):
-        reporting = asyncio.create_task(self._keep_reporting())
+    async def run(self):
+        """Run the pod and report its status. Once it is deleted, remove its files and its API object."""
+        reporting = asyncio.create_task(self._report_status())
         self.changed.set()
-        if unknown := list(not_understood(self.spec)):
-            self.refusal = "UnsupportedField", f"The stand-in node does not understand {', '.join(unknown)}"
-        elif not await self.rest(self.node.start_delay_s):
-            await self._run()
+        if unknown := list(unsupported_fields(self.spec)):
+            self.failure = "UnsupportedField", f"The stand-in node does not understand {', '.join(unknown)}"
+        elif not await self.wait_for_deletion(self.node.start_delay_s):
+            await self._run_containers()
         self.ended = True
         self.changed.set()
         for pod in self.node.pods.values():  # There may be room for a resize now.
@@ -71,7 +72,7 @@ class Pod:
         options = {"gracePeriodSeconds": 0, "preconditions": {"uid": self.uid}}
         await self.node.api.call("DELETE", self.path, options)
 
-    async def _run(self):
+    async def _run_containers(self):
         self.folder.mkdir(exist_ok=True)
         with self.node.address() as self.ip:
             self.sandbox = Sandbox(self.node.bwrap, self.ip)
@@ -83,26 +84,26 @@ class Pod:
                 await Relay(partial(self.sandbox.connect, port)).listen(self.ip, port) for port in ports
             ]
             if await self._initialize():
-                await asyncio.gather(*(container.live() for container in self.containers.values()))
+                await asyncio.gather(*(container.run() for container in self.containers.values()))
             for relay in relays:
                 relay.close()
             await self.sandbox.stop()
 
     async def _initialize(self):
         for container in self.init_containers.values():
-            await container.live()
+            await container.run()
             if container.status["state"].get("terminated", {}).get("exitCode") != 0:
                 return False
         return True
 
-    async def _keep_reporting(self):
+    async def _report_status(self):
         while await self.changed.wait():
             self.changed.clear()
             patch = {"metadata": {"uid": self.uid}, "status": self._status()}
             await self.node.api.call("PATCH", f"{self.path}/status", patch)
 
     def _resize(self):
-        """It is deferred while the node has no room for it."""
+        """Apply the containers' requested resources, unless the node has too little CPU for them."""
         others = [
             each
             for pod in self.node.pods.values()
@@ -118,8 +119,8 @@ class Pod:
                 container.resources = resources
 
     def _status(self):
-        if self.refusal:
-            return {"phase": "Failed", "reason": self.refusal[0], "message": self.refusal[1]}
+        if self.failure:
+            return {"phase": "Failed", "reason": self.failure[0], "message": self.failure[1]}
         self._resize()
         statuses = [each.status | {"resources": each.resources} for each in self.containers.values()]
         ready = str(all(status["ready"] for status in statuses))

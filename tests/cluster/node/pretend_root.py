@@ -9,7 +9,7 @@ import os
 import struct
 import sys
 
-# The architecture's number, and those of chown, mknod, setuid, setgid, setgroups and their relatives.
+# Each entry has the audit architecture, and the numbers of chown, mknod, setuid and related calls.
 CALLS = {
     "x86_64": (0xC000003E, [92, 93, 94, 260, 133, 259, 105, 106, 113, 114, 116, 117, 119, 122, 123]),
     "aarch64": (0xC00000B7, [54, 55, 33, 143, 144, 145, 146, 147, 149, 151, 152, 159]),

@@ -17,8 +17,8 @@ from environments.runtime.local.process_trees import is_alive, send_signal, tree
 KILLED = 137
 
 
-def family_of(root):
-    # Once it has ended, its id may be another's.
+def process_tree(root):
+    # The id of a process that has exited may have been reused.
     return tree_of(root.pid) if root and root.is_running() else []
 
 
@@ -37,7 +37,7 @@ class Process:
 
     def programs(self):
         found = []
-        for process in family_of(self.root):
+        for process in process_tree(self.root):
             with suppress(psutil.Error):
                 found += [process] if process.name() != "bwrap" else []
         return found
@@ -48,7 +48,7 @@ class Process:
                 main.terminate()
 
     def kill(self):
-        send_signal(signal.SIGKILL, family_of(self.root))
+        send_signal(signal.SIGKILL, process_tree(self.root))
 
 
 class Sandbox:
@@ -56,46 +56,46 @@ class Sandbox:
         self.bwrap, self.ip = bwrap, ip
 
     async def start(self, folder, *, shared_pids):
-        self.folder = os.open(folder, os.O_RDONLY)  # Its own path is too long for a socket's.
+        self.folder = os.open(folder, os.O_RDONLY)  # The folder's real path is too long for a socket address.
         self.path = f"/proc/self/fd/{self.folder}/first"
         with socket.socket(socket.AF_UNIX) as listener:
             listener.bind(self.path)
             listener.listen(4096)
-            self.first = await asyncio.create_subprocess_exec(
+            self.init = await asyncio.create_subprocess_exec(
                 *(self.bwrap, "--die-with-parent", "--unshare-user", "--uid", "1", "--gid", "1"),
                 *("--unshare-net", "--dev-bind", "/", "/"),
-                # As process 1 it cannot be stopped from inside, where a real pod has no such process at all.
+                # As process 1 it cannot be killed from inside the pod. A real pod has no such process.
                 *(("--unshare-pid", "--as-pid-1", "--proc", "/proc") if shared_pids else ()),
-                *(sys.executable, "-IS", Path(__file__).with_name("first.py"), str(listener.fileno())),
+                *(sys.executable, "-IS", Path(__file__).with_name("pod_init.py"), str(listener.fileno())),
                 stdin=asyncio.subprocess.PIPE,
                 pass_fds=[listener.fileno()],
                 env={},
             )
-        self.root = psutil.Process(self.first.pid)
+        self.root = psutil.Process(self.init.pid)
 
     async def stop(self):
-        self.first.stdin.close()
-        await self.first.wait()
+        self.init.stdin.close()
+        await self.init.wait()
         os.close(self.folder)
-        self.path = ""  # The number may go to another pod's folder.
+        self.path = ""  # The descriptor's number may be reused for another pod's folder.
 
     async def spawn(self, argv, stdin, stdout, stderr, *, is_container):
-        pid, reader, writer = await self._ask([argv, is_container], stdin, stdout, stderr)
+        pid, reader, writer = await self._request([argv, is_container], stdin, stdout, stderr)
         return Process(self._find(int(pid)), reader, writer)
 
     def members(self, scratch):
-        """What a cgroup would hold: all that has this container's /tmp, execs and their daemons too."""
+        """Return the processes that a cgroup would hold: all that share this container's /tmp."""
         found = []
-        for process in family_of(self.root):
+        for process in process_tree(self.root):
             with suppress(OSError):
                 found += [process] if scratch.samefile(f"/proc/{process.pid}/root/tmp") else []
         return found
 
     async def connect(self, port):
-        """To the pod's own address, so that an app which listens only on 127.0.0.1 is out of reach."""
-        return (await self._ask([self.ip, port]))[1:]
+        """Connect to the pod's own address, so that an app that listens only on 127.0.0.1 is unreachable."""
+        return (await self._request([self.ip, port]))[1:]
 
-    async def _ask(self, request, *descriptors):
+    async def _request(self, request, *descriptors):
         message, line = json.dumps(request).encode() + b"\n", socket.socket(socket.AF_UNIX)
         try:
             line.connect(self.path)
@@ -114,13 +114,13 @@ class Sandbox:
         return answer, reader, writer
 
     def _find(self, inner_pid):
-        """The first process knows it by another number, if the pod has its own pid namespace."""
-        for process in family_of(self.root):
+        """Return the process with that id in the pod's pid namespace, or None if it has exited."""
+        for process in process_tree(self.root):
             with suppress(OSError):
                 status = Path(f"/proc/{process.pid}/status").read_text()
                 if int(re.search(r"^NSpid:.*\s(\d+)$", status, re.M)[1]) == inner_pid:
                     return process
-        return None  # It has ended already.
+        return None
 
 
 async def reader_of(descriptor):

@@ -22,16 +22,16 @@ from kimo.core.scheduling.controllers import registry
 from tests.support.cost import multiply
 
 CHANGES = """INSERT INTO core_change (kind, subject, source, target, at, reason, actor)
-SELECT 'environment', 'env-' || mod(n, %(environments)s) + 1, arrow[turn], arrow[turn + 1],
+SELECT 'environment', 'env-' || mod(n, %(environments)s) + 1, states[step], states[step + 1],
     now() - (%(changes)s - n) * interval '1 s', 'The benchmark made it up', 'benchmark'
 FROM generate_series(1, %(changes)s) n, LATERAL (
     SELECT ARRAY['suspended', 'starting', 'active', 'suspended'], mod(n / %(environments)s, 3) + 1
-) cycle (arrow, turn)"""
+) cycle (states, step)"""
 PODS_OF_A_NODE = 100
 
 
 def fill(model_id: str, environments: int, changes: int) -> None:
-    """With sleeping copies of one environment."""
+    """Fill the database with suspended copies of one environment, and with changes for them."""
     names = dict.fromkeys(("id", "name", "host"), "'env-' || n")
     ages = dict.fromkeys(("created_at", "changed_at"), "now() - n * interval '1 minute'")
     asleep = {"state": "'suspended'", "due_at": "NULL", "pod_ip": "''"}
@@ -43,11 +43,12 @@ def fill(model_id: str, environments: int, changes: int) -> None:
 
 
 def log_in() -> str:
+    """Log in as the admin user, and return the session cookie."""
     (client := Client()).force_login(User.objects.get(username="admin"))
     return f"{settings.SESSION_COOKIE_NAME}={client.session.session_key}"
 
 
-def leave() -> None:
+def close_database() -> None:
     connection.close()
     connection.close_pool()
 
@@ -67,15 +68,18 @@ def sweep() -> float:
 
 @transaction.atomic
 def unit_costs(running_id: str) -> list[tuple[str, str]]:
-    """Every row is made to look as the running one does, in a transaction that is undone."""
+    """Return (label, time) for work that grows with the number of running environments.
+
+    Every environment is made to look active, in a transaction that is rolled back.
+    """
     model, (pod,) = Environment.objects.get(pk=running_id), current.workloads().list(running_id)
     Environment.objects.filter(state="suspended").update(
         state="active", pod_ip=model.pod_ip, pod_ports=model.pod_ports
     )
     rows = list(Environment.objects.all())
     pods = [replace(pod, ref=each.ref) for each in rows]
-    stretch = BillingInterval.objects.get(subject=running_id, ended_at=None)
-    multiply(stretch, PODS_OF_A_NODE, id="n + 1000000", subject="'env-' || n")
+    interval = BillingInterval.objects.get(subject=running_id, ended_at=None)
+    multiply(interval, PODS_OF_A_NODE, id="n + 1000000", subject="'env-' || n")
 
     def report(count: int) -> None:
         times = (now := timezone.now()) - timedelta(seconds=60), now

@@ -16,7 +16,7 @@ children, children_changed = {}, Condition()
 
 
 def run(node, descriptors, argv, is_container):
-    """Answers with the process's id, and later with its exit code."""
+    """Run a program, and send the node its process id and later its exit code."""
     stdin, stdout, stderr = descriptors
     with children_changed:
         try:
@@ -33,7 +33,7 @@ def run(node, descriptors, argv, is_container):
 
 
 def reap():
-    """Orphans too, as the pause container does."""
+    """Reap children forever, including orphans, as the pause container does."""
     while True:
         try:
             pid = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT).si_pid
@@ -43,9 +43,8 @@ def reap():
             continue
         with children_changed, suppress(ChildProcessError):
             child, is_container = children.pop(pid, (None, False))
-            if (
-                is_container
-            ):  # It takes along what it left behind. Until it is reaped, its id is no one else's.
+            if is_container:
+                # Kill the container's remaining processes. Its id cannot be reused until it is reaped.
                 os.killpg(pid, signal.SIGKILL)
             child.wait() if child else os.waitpid(pid, 0)
             children_changed.notify_all()
