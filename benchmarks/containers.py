@@ -39,8 +39,8 @@ def run(folder: Path) -> None:
         Registry(folder / "registry", is_private=False) as registry,
         Stack(folder, KIMO_SOURCE_REGISTRIES=registry.host) as stack,
     ):
-        if "NONE" in stack.facts["Isolation"] or "no way out" in stack.facts["Isolation"]:
-            raise Skipped(stack.facts["Isolation"])
+        if "NONE" in stack.summary["Isolation"] or "no way out" in stack.summary["Isolation"]:
+            raise Skipped(stack.summary["Isolation"])
         stack.api.delete(f"environments/{stack.api.all('environments')[0]['id']}")
         template = stack.api.version(image=registry.image, egress=True).becomes("ready", 120)["name"]
         _measure_cold_starts(stack, template, folder)

@@ -10,7 +10,7 @@ from statistics import median
 from benchmarks.figures import row
 from tests.support.receiver import Receiver
 from tests.support.stack import Stack
-from tests.support.waiting import at_once, eventually
+from tests.support.waiting import eventually, run_concurrently
 
 TEAMS = 100
 # With the TTL, some teams are warned while others still start. With the closing time, all expire at once.
@@ -34,7 +34,7 @@ def _run_competition(stack: Stack, scoreboard: Receiver, title: str, settings: d
 
     scoreboard.requests.clear()
     began = time.perf_counter()
-    responses = at_once(*(lambda team=team: launch(team) for team in range(TEAMS)))
+    responses = run_concurrently(*(lambda team=team: launch(team) for team in range(TEAMS)))
     took_s = time.perf_counter() - began
     made = [body for status, body in responses if status == 201 and body["endpoint"]]
     if len(made) < TEAMS:

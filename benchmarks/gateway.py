@@ -29,7 +29,11 @@ def run(folder: Path) -> None:
         app = {"command": command, "files": {"conf": NGINX.format(TEMP_PATHS, APP)}}
         environment = stack.environment(app, public=False).becomes("active")
         upstream, host = environment.do("ensure")["upstream"], httpx.URL(environment.url).host
-        ports = {"nginx": free_port(), "configurable-http-proxy": free_port(run_of=2), "Kimo": stack.port}
+        ports = {
+            "nginx": free_port(),
+            "configurable-http-proxy": free_port(consecutive=2),
+            "Kimo": stack.port,
+        }
         (folder / "conf").write_text(NGINX.format(TEMP_PATHS, PROXY.format(upstream[7:], ports["nginx"])))
         chp_port = ports["configurable-http-proxy"]
         chp_options = [f"--port={chp_port}", f"--api-port={chp_port + 1}", f"--default-target={upstream}"]

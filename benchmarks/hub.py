@@ -58,7 +58,7 @@ class Hub:
 
 @contextmanager
 def running(folder: Path, namespace: Namespace, spec: dict[str, Any]) -> Iterator[Hub]:
-    port, token = free_port(run_of=3), secrets.token_hex(16)
+    port, token = free_port(consecutive=3), secrets.token_hex(16)
     (folder / "hub.json").write_text(json.dumps(_settings(port, token, namespace, spec)))
     with (folder / "hub.log").open("w") as log:
         process = subprocess.Popen(

@@ -19,7 +19,7 @@ from environments.kinds.workspaces.models import Environment
 from environments.runtime import current
 from kimo.core.scheduling import controllers, scheduler
 from kimo.core.scheduling.controllers import registry
-from tests.support.cost import multiply
+from tests.support.cost import insert_copies
 
 CHANGES = """INSERT INTO core_change (kind, subject, source, target, at, reason, actor)
 SELECT 'environment', 'env-' || mod(n, %(environments)s) + 1, states[step], states[step + 1],
@@ -35,7 +35,7 @@ def fill(model_id: str, environments: int, changes: int) -> None:
     names = dict.fromkeys(("id", "name", "host"), "'env-' || n")
     ages = dict.fromkeys(("created_at", "changed_at"), "now() - n * interval '1 minute'")
     asleep = {"state": "'suspended'", "due_at": "NULL", "pod_ip": "''"}
-    multiply(Environment(pk=model_id), environments, **names, **ages, **asleep)
+    insert_copies(Environment(pk=model_id), environments, **names, **ages, **asleep)
     with connection.cursor() as cursor:
         cursor.execute(CHANGES, {"environments": environments, "changes": changes})
         cursor.execute("VACUUM ANALYZE")
@@ -79,7 +79,7 @@ def unit_costs(running_id: str) -> list[tuple[str, str]]:
     rows = list(Environment.objects.all())
     pods = [replace(pod, ref=each.ref) for each in rows]
     interval = BillingInterval.objects.get(subject=running_id, ended_at=None)
-    multiply(interval, PODS_OF_A_NODE, id="n + 1000000", subject="'env-' || n")
+    insert_copies(interval, PODS_OF_A_NODE, id="n + 1000000", subject="'env-' || n")
 
     def report(count: int) -> None:
         times = (now := timezone.now()) - timedelta(seconds=60), now

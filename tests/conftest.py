@@ -26,13 +26,13 @@ from tests.cluster.cluster import Cluster, TestCluster, unavailable
 from tests.cluster.proxy import FaultProxy
 from tests.support import debian, tiers
 from tests.support.api import Api
+from tests.support.build_services import BuildServices
 from tests.support.needs import need
 from tests.support.package_index import PackageIndex
 from tests.support.receiver import Receiver
 from tests.support.runtimes import KubernetesRuntime, LocalRuntime
 from tests.support.stack import Stack
 from tests.support.waiting import eventually
-from tests.support.workbench import Workbench
 
 gc.set_threshold(50_000)  # Collecting garbage less often saves CPU, which limits the suite.
 
@@ -157,7 +157,7 @@ def api(staff):
 
 
 @pytest.fixture
-def stranger(staff):
+def other_org_api(staff):
     """Return an API client of a second organization."""
     return staff.with_new_key(organization=staff.create("organizations", name="Second")["id"])
 
@@ -241,16 +241,18 @@ def runtime(request, settings, organization):
 
 
 @pytest.fixture(scope="session")
-def workbench(request, tmp_path_factory):
+def build_services(request, tmp_path_factory):
     """Yield the services that build, scan and sign templates.
 
     Yields None if a program is missing, or if no selected test uses them.
     """
-    if Workbench.lacking() or not any("workbench" in item.fixturenames for item in request.session.items):
+    if BuildServices.missing_programs() or not any(
+        "build_services" in item.fixturenames for item in request.session.items
+    ):
         yield None
     else:
-        with Workbench(tmp_path_factory.mktemp("bench")) as bench:
-            yield bench
+        with BuildServices(tmp_path_factory.mktemp("bench")) as services:
+            yield services
 
 
 @pytest.fixture(scope="session")
@@ -260,21 +262,21 @@ def package_index(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def local_stack(tmp_path_factory, workbench, package_index):
-    settings = package_index.environ | (workbench.environ if workbench else {})
+def local_stack(tmp_path_factory, build_services, package_index):
+    settings = package_index.environ | (build_services.environ if build_services else {})
     with Stack(tmp_path_factory.mktemp("home"), **settings) as stack:
         yield stack
 
 
 @pytest.fixture(scope="session")
-def kubernetes_stack(cluster, tmp_path_factory, workbench):
+def kubernetes_stack(cluster, tmp_path_factory, build_services):
     namespace = cluster.namespace()
     with closing(FaultProxy(namespace)) as proxy:
         settings = namespace.settings() | {
             "KUBECONFIG": str(proxy.kubeconfig),
             "KIMO_KUBELET_CA": str(cluster.folder / "api.crt") if cluster.is_stand_in else "none",
             "KIMO_FORCE_DELETE_AFTER_S": "8",
-            **(workbench.environ if workbench else {}),
+            **(build_services.environ if build_services else {}),
         }
         with Stack(tmp_path_factory.mktemp("home"), **settings) as stack:
             stack.namespace, stack.proxy = namespace, proxy
@@ -286,7 +288,7 @@ def kubernetes_stack(cluster, tmp_path_factory, workbench):
 def stack(request):
     """Yield a running `kimo up` on each runtime, and clean up after the test."""
     running = request.getfixturevalue(f"{request.param}_stack")
-    with running.kept_clean():
+    with running.cleaning_up():
         yield running
 
 

@@ -9,7 +9,7 @@ import pytest
 from environments.kinds.challenges.models import Instance
 from environments.kinds.sandboxes.models import Session
 from environments.kinds.workspaces.models import Environment
-from tests.kimo.test_machine import ARROWS
+from tests.kimo.test_state_machine import TRANSITIONS
 from tests.support.waiting import ROOT
 
 DOCS = ROOT / "docs"
@@ -46,7 +46,7 @@ def transitions_in(diagram):
 def test_the_state_diagram_has_the_transitions_of_its_kind(model):
     page = DOCS / f"concepts/{model.__name__.lower()}s.md"
     (diagram,) = re.findall(r"(?s)stateDiagram-v2(.*?)```", page.read_text())
-    assert transitions_in(diagram) == ARROWS[model]
+    assert transitions_in(diagram) == TRANSITIONS[model]
 
 
 def test_the_layout_is_the_one_that_import_linter_checks():

@@ -7,7 +7,7 @@ from kimo.core.models import Email
 from projects import signals
 from projects.models import Project, project_is_not_halted
 from tests.billing.conftest import APRIL, BY, POD
-from tests.support.api import expect, refusal
+from tests.support.api import expect, status_and_code
 from tests.support.runtimes import row_of
 
 CAPPED = (402, "spend_cap")
@@ -27,14 +27,16 @@ def spend_events(api):
     return [each["type"] for each in api.all("events") if ".spend" in each["type"]][::-1]
 
 
-def test_a_warning_comes_first_then_all_work_stops_until_the_cap_is_raised(owner, billing, api, stranger):
+def test_a_warning_comes_first_then_all_work_stops_until_the_cap_is_raised(
+    owner, billing, api, other_org_api
+):
     api.create("members", email="owner@example.org", role="owner")
     noun = owner.partition("s/")[0]
     session, paused, starting, others = (
         billing.session(),
         billing.session(),
         api.session(),
-        billing.session(stranger),
+        billing.session(other_org_api),
     )
     billing.transition(paused, Session.pause)
     environment, instance = api.environment(), api.instance()
@@ -61,7 +63,7 @@ def test_a_warning_comes_first_then_all_work_stops_until_the_cap_is_raised(owner
         *(("sessions", template), ("environments", template), ("instances", template | {"team": "b"})),
         *(("volumes", {}), (f"{environment.path}:wake", {}), (f"{environment.path}:ensure", {})),
     ]:
-        assert refusal(api.post(path, json=body)) == CAPPED
+        assert status_and_code(api.post(path, json=body)) == CAPPED
     assert api.read("projects/default")["capped"]
 
     api.patch(owner, json={"spend_cap": 2})
@@ -81,7 +83,7 @@ def test_lowering_the_cap_stops_work_at_once_and_a_new_month_resets_the_spend(ow
     clock.set(APRIL)
     assert billing.run_for(billing.session(), 10)["state"] == "running"
     api.patch(owner, json={"spend_cap": 0}), clock.wait(90 * 86400)
-    assert refusal(api.post("volumes")) == CAPPED
+    assert status_and_code(api.post("volumes")) == CAPPED
 
 
 def test_a_project_cap_spares_other_projects_and_an_organization_cap_covers_new_ones(
@@ -97,8 +99,8 @@ def test_a_project_cap_spares_other_projects_and_an_organization_cap_covers_new_
     api.patch(f"organizations/{organization.pk}", json={"spend_cap": "0.10"})
 
     assert api.create("projects", name="loophole")["capped"]
-    assert refusal(api.post("volumes", json={"project": "loophole"})) == CAPPED
-    assert refusal(api.with_new_key(project="lab").patch("projects/lab", json={"spend_cap": 9})) == (
+    assert status_and_code(api.post("volumes", json={"project": "loophole"})) == CAPPED
+    assert status_and_code(api.with_new_key(project="lab").patch("projects/lab", json={"spend_cap": 9})) == (
         403,
         "forbidden",
     )

@@ -17,9 +17,9 @@ from kimo.core.db.connections import connection_scope
 from kimo.core.models import Email
 from kimo.ops.retention import delete_old
 from tests.billing.conftest import APRIL, BY, SESSION, START
-from tests.support.api import Invoice, refusal
+from tests.support.api import Invoice, status_and_code
 from tests.support.runtimes import row_of
-from tests.support.waiting import at_once
+from tests.support.waiting import run_concurrently
 
 INVALID = (409, "invalid_state_transition")
 
@@ -71,7 +71,7 @@ def test_months_in_which_kimo_was_down_each_get_their_invoice(billing, clock, ap
 
 def test_invalid_invoice_transitions_are_rejected(invoice, staff):
     def error_from(verb):
-        return refusal(staff.post(f"{invoice.path}:{verb}", json={"reason": "Because"}))
+        return status_and_code(staff.post(f"{invoice.path}:{verb}", json={"reason": "Because"}))
 
     assert error_from("pay") == error_from("void") == INVALID
     invoice.do("finalize")
@@ -88,21 +88,24 @@ def test_an_empty_invoice_is_never_past_due(billing, clock, staff):
     assert invoice.states() == ["draft", "finalized", "paid"]
 
 
-def test_billing_routes_enforce_staff_tenant_and_project_permissions(invoice, api, stranger):
+def test_billing_routes_enforce_staff_tenant_and_project_permissions(invoice, api, other_org_api):
     for verb in ("finalize", "pay", "void"):
-        assert refusal(api.post(f"{invoice.path}:{verb}", json={"reason": "x"})) == (403, "forbidden")
+        assert status_and_code(api.post(f"{invoice.path}:{verb}", json={"reason": "x"})) == (403, "forbidden")
     for path, body in [
         ("credits", {"amount": 1, "reason": "x"}),
         ("prices", {"meter": SESSION, "unit_price": 0}),
     ]:
-        assert refusal(api.post(path, json=body)) == (403, "forbidden")
+        assert status_and_code(api.post(path, json=body)) == (403, "forbidden")
     for part in ("", "/trace", "/html", "/pdf", "/csv"):
-        assert (api.get(invoice.path + part).status_code, stranger.get(invoice.path + part).status_code) == (
+        assert (
+            api.get(invoice.path + part).status_code,
+            other_org_api.get(invoice.path + part).status_code,
+        ) == (
             200,
             404,
         )
-    assert stranger.get("balance", params={"organization": invoice["organization"]}).status_code == 404
-    assert stranger.all("usage", invoice=invoice.id) == []
+    assert other_org_api.get("balance", params={"organization": invoice["organization"]}).status_code == 404
+    assert other_org_api.all("usage", invoice=invoice.id) == []
     project_key = api.with_new_key(project="default")
     assert {
         project_key.get(path).status_code for path in ("invoices", "credits", "balance", "card", "charges")
@@ -125,7 +128,7 @@ def test_two_workers_close_a_period_while_usage_arrives_across_its_end(billing, 
             )
 
     work = [close, close, *(lambda first=first: report_usage(first) for first in range(0, 40, 10))]
-    assert at_once(*(connection_scope()(each) for each in work)) == [None] * 6
+    assert run_concurrently(*(connection_scope()(each) for each in work)) == [None] * 6
 
     april = Invoice.draft(staff)
     assert [each["number"] for each in staff.all("invoices")] == [None, 1]
@@ -224,7 +227,9 @@ def test_invoice_numbers_have_no_gaps_after_races_and_failures(staff, monkeypatc
         patch.setattr(lifecycle, "DraftInvoices", lambda _: 1 / 0)
         lifecycle.finalize_invoice(drafts[0], actor="test")
 
-    answers = at_once(*(lambda each=each: staff.post(f"invoices/{each.pk}:finalize") for each in drafts * 2))
+    answers = run_concurrently(
+        *(lambda each=each: staff.post(f"invoices/{each.pk}:finalize") for each in drafts * 2)
+    )
 
     assert sorted(each.status_code for each in answers) == [200] * 6 + [409] * 6
     assert sorted(each["number"] for each in staff.all("invoices", state="finalized")) == [1, 2, 3, 4, 5, 6]

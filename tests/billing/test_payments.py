@@ -14,10 +14,10 @@ from kimo.core.db.connections import connection_scope
 from kimo.core.models import Email
 from tests.billing.conftest import BY
 from tests.support import backups
-from tests.support.api import Invoice, expect, refusal
-from tests.support.runtimes import play, row_of
-from tests.support.stripe import DECLINED, GOOD, NEEDS_APPROVAL, SLOW, Stripe
-from tests.support.waiting import at_once
+from tests.support.api import Invoice, expect, status_and_code
+from tests.support.runtimes import row_of, run_queued
+from tests.support.stripe import DECLINED_CARD, NEEDS_APPROVAL_CARD, SLOW_CARD, VALID_CARD, Stripe
+from tests.support.waiting import run_concurrently
 
 ONE_PAYMENT = [(1200, "usd")]
 
@@ -49,62 +49,72 @@ def invoice(billing, staff):
 
 @pytest.fixture
 def retry(billing, clock):
-    return lambda seconds=3600: (clock.wait(seconds), billing.settle(), play("courier"))
+    return lambda seconds=3600: (clock.wait(seconds), billing.settle(), run_queued("courier"))
 
 
 def test_without_stripe_keys_staff_record_payments(invoice, api):
     invoice.do("finalize")
 
     for path, body in [("/card:save", {}), ("charges", {"invoice": invoice.id}), ("stripe/webhook", {})]:
-        assert refusal(api.post(path, json=body)) == (409, "payments_not_set_up")
+        assert status_and_code(api.post(path, json=body)) == (409, "payments_not_set_up")
     assert (api.read("card")["card"], invoice.do("pay")["state"]) == (None, "paid")
 
 
 def test_a_saved_card_is_charged_once_whatever_stripe_says_afterwards(
-    invoice, save_card, stripe, api, stranger
+    invoice, save_card, stripe, api, other_org_api
 ):
-    save_card(GOOD)
-    assert api.read("card")["card"] == {"brand": "visa", "last4": GOOD, "exp_month": 12, "exp_year": 2040}
+    save_card(VALID_CARD)
+    assert api.read("card")["card"] == {
+        "brand": "visa",
+        "last4": VALID_CARD,
+        "exp_month": 12,
+        "exp_year": 2040,
+    }
 
-    invoice.do("finalize"), play("courier")
+    invoice.do("finalize"), run_queued("courier")
     for event in [*reversed(stripe.events), *stripe.events]:
-        expect(stripe.deliver(api, event), 200), play("courier")
+        expect(stripe.deliver(api, event), 200), run_queued("courier")
 
-    assert (invoice.states(), stripe.taken) == (["draft", "finalized", "paid"], ONE_PAYMENT)
+    assert (invoice.states(), stripe.collected) == (["draft", "finalized", "paid"], ONE_PAYMENT)
     assert [(each["state"], each["amount"]) for each in api.all("charges")] == [("succeeded", "12.00")]
-    assert (stranger.all("charges"), stranger.read("card")["card"]) == ([], None)
+    assert (other_org_api.all("charges"), other_org_api.read("card")["card"]) == ([], None)
     assert api.post("charges", json={"invoice": invoice.id}).status_code == 409
-    assert stranger.post("charges", json={"invoice": invoice.id}).status_code == 404
+    assert other_org_api.post("charges", json={"invoice": invoice.id}).status_code == 404
 
 
-@pytest.mark.parametrize("card", [DECLINED, NEEDS_APPROVAL])
+@pytest.mark.parametrize("card", [DECLINED_CARD, NEEDS_APPROVAL_CARD])
 def test_a_decline_makes_the_invoice_past_due_and_the_next_card_pays(invoice, save_card, stripe, api, card):
-    save_card(card), invoice.do("finalize"), play("courier")
+    save_card(card), invoice.do("finalize"), run_queued("courier")
     assert (invoice["state"], "declined" in invoice["reason"]) == ("past_due", True)
     failure = stripe.events[-1]
-    api.create("charges", invoice=invoice.id), play("courier")
+    api.create("charges", invoice=invoice.id), run_queued("courier")
 
-    save_card(GOOD), play("courier"), expect(stripe.deliver(api, failure), 200), play("courier")
+    (
+        save_card(VALID_CARD),
+        run_queued("courier"),
+        expect(stripe.deliver(api, failure), 200),
+        run_queued("courier"),
+    )
 
-    assert (invoice.states()[-2:], stripe.taken) == (["past_due", "paid"], ONE_PAYMENT)
+    assert (invoice.states()[-2:], stripe.collected) == (["past_due", "paid"], ONE_PAYMENT)
     assert sorted(each["state"] for each in api.all("charges")) == ["failed", "failed", "succeeded"]
 
 
 def test_the_latest_card_wins_in_any_event_order_and_a_removed_card_stays_removed(save_card, stripe, api):
-    first, second = save_card(DECLINED, deliver=False), save_card(GOOD)
+    first, second = save_card(DECLINED_CARD, deliver=False), save_card(VALID_CARD)
     expect(stripe.deliver(api, first), 200)
-    assert api.read("card")["card"]["last4"] == GOOD
+    assert api.read("card")["card"]["last4"] == VALID_CARD
 
     assert expect(api.delete("card"), 200)["card"] is None
     detached = stripe.events[-1]
     expect(stripe.deliver(api, second), 200)
     assert (api.read("card")["card"], api.delete("card").status_code) == (None, 404)
-    save_card(SLOW), expect(stripe.deliver(api, detached), 200)
-    assert api.read("card")["card"]["last4"] == SLOW
+    save_card(SLOW_CARD), expect(stripe.deliver(api, detached), 200)
+    assert api.read("card")["card"]["last4"] == SLOW_CARD
 
 
 def test_an_event_must_be_signed_and_fresh(save_card, stripe, api):
-    event = save_card(GOOD, deliver=False)
+    event = save_card(VALID_CARD, deliver=False)
 
     for answer in (
         stripe.deliver(api, event, secret="whsec_other"),
@@ -112,7 +122,7 @@ def test_an_event_must_be_signed_and_fresh(save_card, stripe, api):
         api.post("stripe/webhook", json=event),
         api.post("stripe/webhook", content=b"\xff", headers={"Stripe-Signature": "t=x,v1"}),
     ):
-        assert refusal(answer) == (400, "invalid_request")
+        assert status_and_code(answer) == (400, "invalid_request")
     assert api.read("card")["card"] is None
 
 
@@ -120,12 +130,12 @@ def test_an_event_must_be_signed_and_fresh(save_card, stripe, api):
 @pytest.mark.parametrize("fault", ["error", "late error", "hang up"])
 def test_a_fault_at_any_call_takes_the_money_once(invoice, save_card, stripe, retry, call, fault):
     stripe.faults[call] = fault
-    save_card(GOOD), invoice.do("finalize"), play("courier")
+    save_card(VALID_CARD), invoice.do("finalize"), run_queued("courier")
     assert (invoice["state"], stripe.faults) == ("finalized", {})
 
     retry()
 
-    assert (invoice["state"], stripe.taken) == ("paid", ONE_PAYMENT)
+    assert (invoice["state"], stripe.collected) == ("paid", ONE_PAYMENT)
     is_one_left_unused = (call, fault) == ("payment_intents", "late error")
     assert (
         sum(each["object"] == "payment_intent" for each in stripe.objects.values()) == 1 + is_one_left_unused
@@ -134,42 +144,42 @@ def test_a_fault_at_any_call_takes_the_money_once(invoice, save_card, stripe, re
 
 def test_a_response_lost_until_the_idempotency_key_expires_charges_once(invoice, save_card, stripe, retry):
     stripe.faults["confirm"] = "hang up"
-    save_card(GOOD), invoice.do("finalize"), play("courier")
+    save_card(VALID_CARD), invoice.do("finalize"), run_queued("courier")
 
     stripe.replies.clear(), retry(2 * 86400)
 
-    assert (invoice["state"], stripe.taken) == ("paid", ONE_PAYMENT)
+    assert (invoice["state"], stripe.collected) == ("paid", ONE_PAYMENT)
 
 
 def test_concurrent_couriers_charge_the_card_once(invoice, save_card, stripe):
-    save_card(GOOD), invoice.do("finalize")
+    save_card(VALID_CARD), invoice.do("finalize")
 
     assert (
-        at_once(
+        run_concurrently(
             *(connection_scope()(lambda: collector.collect_charge(Charge.objects.get())) for _ in range(4))
         )
         == [None] * 4
     )
-    assert (invoice.states()[-1], stripe.taken) == ("paid", ONE_PAYMENT)
+    assert (invoice.states()[-1], stripe.collected) == ("paid", ONE_PAYMENT)
 
 
 def test_staff_cannot_pay_or_void_an_invoice_while_a_charge_is_pending(invoice, save_card, stripe, api):
-    save_card(SLOW), invoice.do("finalize"), play("courier")
+    save_card(SLOW_CARD), invoice.do("finalize"), run_queued("courier")
     for verb in ("pay", "void"):
         assert "being charged" in invoice.do(verb, 409, reason="Now")["error"]["message"]
 
-    stripe.deliver(api, stripe.settle(Charge.objects.get().payment_intent)), play("courier")
+    stripe.deliver(api, stripe.settle(Charge.objects.get().payment_intent)), run_queued("courier")
 
     assert invoice.states() == ["draft", "finalized", "paid"]
 
 
 def test_a_void_before_stripe_is_called_cancels_the_charge(invoice, save_card, stripe):
-    save_card(GOOD), invoice.do("finalize")
+    save_card(VALID_CARD), invoice.do("finalize")
     stale = Charge.objects.get()
 
-    invoice.do("void", reason="A mistake"), collector.collect_charge(stale), play("courier")
+    invoice.do("void", reason="A mistake"), collector.collect_charge(stale), run_queued("courier")
 
-    assert (Charge.objects.get().state, stripe.taken) == ("failed", [])
+    assert (Charge.objects.get().state, stripe.collected) == ("failed", [])
 
 
 @pytest.mark.parametrize("has_intent", [False, True])
@@ -177,7 +187,7 @@ def test_a_card_that_is_removed_in_the_middle_fails_the_charge(
     invoice, save_card, stripe, api, retry, has_intent
 ):
     stripe.faults["confirm" if has_intent else "payment_intents"] = "error"
-    save_card(GOOD), invoice.do("finalize"), play("courier"), api.delete("card"), retry()
+    save_card(VALID_CARD), invoice.do("finalize"), run_queued("courier"), api.delete("card"), retry()
 
     intents = [each["status"] for each in stripe.objects.values() if each["object"] == "payment_intent"]
     assert (invoice["state"], "detached" in invoice["reason"], intents) == (
@@ -188,9 +198,9 @@ def test_a_card_that_is_removed_in_the_middle_fails_the_charge(
 
 
 def test_a_card_saved_during_a_charge_is_tried_when_the_charge_fails(invoice, save_card, stripe):
-    save_card(DECLINED), invoice.do("finalize"), save_card(GOOD), play("courier")
+    save_card(DECLINED_CARD), invoice.do("finalize"), save_card(VALID_CARD), run_queued("courier")
 
-    assert (invoice.states(), stripe.taken) == (["draft", "finalized", "paid"], ONE_PAYMENT)
+    assert (invoice.states(), stripe.collected) == (["draft", "finalized", "paid"], ONE_PAYMENT)
 
 
 @pytest.mark.parametrize("cause", ["no keys", "another account"])
@@ -198,7 +208,7 @@ def test_a_charge_whose_outcome_is_unknown_blocks_another_until_staff_abandon_it
     invoice, save_card, stripe, settings, api, staff, retry, cause
 ):
     stripe.faults["confirm"] = "hang up"
-    save_card(GOOD), invoice.do("finalize"), play("courier")
+    save_card(VALID_CARD), invoice.do("finalize"), run_queued("courier")
     if cause == "no keys":
         settings.STRIPE = None
     else:
@@ -212,28 +222,28 @@ def test_a_charge_whose_outcome_is_unknown_blocks_another_until_staff_abandon_it
         403,
         200,
     ]
-    assert (invoice.do("pay")["state"], stripe.taken) == ("paid", ONE_PAYMENT)
+    assert (invoice.do("pay")["state"], stripe.collected) == ("paid", ONE_PAYMENT)
 
 
 def test_a_customer_that_stripe_no_longer_has_is_made_again(save_card, stripe, api):
-    save_card(DECLINED), stripe.objects.clear()
+    save_card(DECLINED_CARD), stripe.objects.clear()
 
-    save_card(GOOD)
+    save_card(VALID_CARD)
 
-    assert api.read("card")["card"]["last4"] == GOOD
+    assert api.read("card")["card"]["last4"] == VALID_CARD
 
 
 def test_too_small_an_amount_is_never_past_due(billing, staff, save_card, retry):
-    save_card(GOOD), billing.run_for(billing.session(), 20)
-    (invoice := Invoice.draft(staff)).do("finalize"), play("courier"), retry(15 * 86400)
+    save_card(VALID_CARD), billing.run_for(billing.session(), 20)
+    (invoice := Invoice.draft(staff)).do("finalize"), run_queued("courier"), retry(15 * 86400)
 
     assert (invoice["state"], "at least" in staff.all("charges")[0]["reason"]) == ("finalized", True)
 
 
 def test_a_wrong_key_is_named_and_not_quoted(invoice, save_card, stripe, settings, api, retry):
-    save_card(GOOD)
+    save_card(VALID_CARD)
     settings.STRIPE = stripe.settings | {"key": "sk_test_wrong"}
-    invoice.do("finalize"), play("courier")
+    invoice.do("finalize"), run_queued("courier")
 
     for text in (api.post("/card:save").text, api.all("charges")[0]["reason"]):
         assert ("KIMO_STRIPE_KEY" in text, "sk_test" in text) == (True, False)
@@ -242,7 +252,7 @@ def test_a_wrong_key_is_named_and_not_quoted(invoice, save_card, stripe, setting
     assert invoice["state"] == "paid"
 
 
-@pytest.mark.parametrize("card", [GOOD, DECLINED])
+@pytest.mark.parametrize("card", [VALID_CARD, DECLINED_CARD])
 def test_a_restored_database_learns_of_charges_and_makes_none_again(
     invoice, save_card, stripe, billing, staff, retry, tmp_path, monkeypatch, card
 ):
@@ -260,16 +270,16 @@ def test_a_restored_database_learns_of_charges_and_makes_none_again(
     backups.dump(tmp_path)
 
     billing.run_for(session, 300), second.do("finalize"), retry(0)
-    taken, states, intents = [*stripe.taken], [invoice["state"], second["state"]], set(stripe.objects)
-    assert (len(taken), states) == ((2, ["paid"] * 2) if card == GOOD else (0, ["past_due"] * 2))
+    taken, states, intents = [*stripe.collected], [invoice["state"], second["state"]], set(stripe.objects)
+    assert (len(taken), states) == ((2, ["paid"] * 2) if card == VALID_CARD else (0, ["past_due"] * 2))
 
     backups.roll_back(tmp_path), stripe.replies.clear(), billing.clock.wait(2 * 86400)
-    assert backups.restored().count("takes the outcome of pi_") == 2
-    assert "takes the outcome" not in backups.restored()
+    assert backups.run_restored_command().count("takes the outcome of pi_") == 2
+    assert "takes the outcome" not in backups.run_restored_command()
     assert not Email.objects.filter(subject__contains="000003").exists()
     billing.report((session, session.since, session.since + timedelta(seconds=900))), retry(0)
 
-    assert (stripe.taken, [invoice["state"], second["state"]], set(stripe.objects)) == (
+    assert (stripe.collected, [invoice["state"], second["state"]], set(stripe.objects)) == (
         taken,
         states,
         intents,

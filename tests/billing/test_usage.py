@@ -13,9 +13,9 @@ from environments.nodes.models import Node
 from environments.volumes.models import Volume
 from tests.billing.conftest import APRIL, BY, POD, SESSION, START
 from tests.support import cost
-from tests.support.api import refusal
+from tests.support.api import status_and_code
 from tests.support.runtimes import row_of
-from tests.support.waiting import at_once
+from tests.support.waiting import run_concurrently
 
 
 def at(seconds):
@@ -91,7 +91,7 @@ def test_batches_that_come_three_times_and_out_of_order_count_once(billing, cloc
     batches = [(session, at(a), at(b)) for a, b in [(60, 90), (0, 20), (20, 45), (40, 60)]]
 
     for batch in batches:
-        results = at_once(*[lambda batch=batch: billing.report(batch)] * 3)
+        results = run_concurrently(*[lambda batch=batch: billing.report(batch)] * 3)
         assert not [each for each in results if isinstance(each, Exception)]
     billing.report(*batches, *batches)
 
@@ -185,7 +185,7 @@ def test_a_new_price_leaves_the_past_as_it_was(billing, clock, staff):
 
     assert session["cost"] == "5.10000000001"
     started = staff.all("prices", meter=SESSION)[0]
-    assert refusal(staff.delete(f"prices/{started['id']}")) == (409, "invalid_state_transition")
+    assert status_and_code(staff.delete(f"prices/{started['id']}")) == (409, "invalid_state_transition")
 
 
 @pytest.mark.parametrize(
@@ -215,10 +215,14 @@ def test_example_prices_are_added_only_for_meters_without_a_price(organization):
     assert found["tier2.instance_s"] == Decimal("0.00002")
 
 
-def test_usage_is_grouped_and_cut_to_the_times_asked_for(billing, clock, api, stranger, staff):
+def test_usage_is_grouped_and_cut_to_the_times_asked_for(billing, clock, api, other_org_api, staff):
     lab = api.create("projects", name="lab")
     first, second = billing.session(), billing.session(project="lab", tier=2)
-    billing.run_for(first, 86400), billing.run_for(second, 0), billing.run_for(billing.session(stranger), 1)
+    (
+        billing.run_for(first, 86400),
+        billing.run_for(second, 0),
+        billing.run_for(billing.session(other_org_api), 1),
+    )
 
     def sums(client=api, **query):
         return [tuple(each.values()) for each in client.all("usage", **query)]
@@ -231,9 +235,9 @@ def test_usage_is_grouped_and_cut_to_the_times_asked_for(billing, clock, api, st
     assert sums(subject=first.id, **{"from": "2031-03-10T23:59:50Z", "to": "2031-03-11"}) == [
         (SESSION, "10", "0.10")
     ]
-    theirs = stranger.read("me")["organization"]
+    theirs = other_org_api.read("me")["organization"]
     assert sums(staff, organization=theirs, project="default") == [(SESSION, "1", "0.01")]
-    assert sums(stranger, subject=first.id) == []
+    assert sums(other_org_api, subject=first.id) == []
     assert sums(api.with_new_key(project="lab")) == [("tier2.session_s", "86400", "864.00")]
     for bad in (
         {"group_by": "colour"},
@@ -241,13 +245,13 @@ def test_usage_is_grouped_and_cut_to_the_times_asked_for(billing, clock, api, st
         {"from": "2031-04-01", "to": "2031-03-01"},
         {"subjet": "x"},
     ):
-        assert refusal(api.get("usage", params=bad)) == (400, "invalid_request")
+        assert status_and_code(api.get("usage", params=bad)) == (400, "invalid_request")
 
 
 def test_the_meter_route_accepts_only_the_meter_token_which_opens_no_other_route(billing, staff):
     report = {"format": 1, "node": "node-1", "can_see": True, "sightings": []}
 
-    assert refusal(staff.post("meter", json=report)) == (401, "unauthenticated")
+    assert status_and_code(staff.post("meter", json=report)) == (401, "unauthenticated")
     assert {billing.meter.get(path).status_code for path in ("me", "usage", "sessions", "invoices")} == {401}
     usage_report = {"subject": "ses-1", "generation": 1, "since": 0, "until": 1}
     for bad in (
@@ -255,7 +259,7 @@ def test_the_meter_route_accepts_only_the_meter_token_which_opens_no_other_route
         {"sightings": [usage_report | {"until": 1e300}]},
         {"sightings": [usage_report] * 1001},
     ):
-        assert refusal(billing.meter.post("meter", json=report | bad)) == (400, "invalid_request")
+        assert status_and_code(billing.meter.post("meter", json=report | bad)) == (400, "invalid_request")
     assert billing.meter.post("meter", json=report | {"sightings": [usage_report]}).status_code == 200
 
 
@@ -271,9 +275,9 @@ def test_past_usage_adds_no_queries_or_rows_to_reporting_and_settlement(billing,
         )
         billing.settle(), billing.api.all("sessions")
 
-    before = cost.cost(work)
+    before = cost.measure_cost(work)
     for model in (BillingInterval, Usage):
-        cost.multiply(model.objects.get(subject=old.id), id="-n", subject="'ses-' || n")
+        cost.insert_copies(model.objects.get(subject=old.id), id="-n", subject="'ses-' || n")
 
-    queries, rows = cost.cost(work)
+    queries, rows = cost.measure_cost(work)
     assert (queries, rows <= before[1]) == (before[0], True), rows

@@ -81,7 +81,9 @@ class TestCluster(Cluster):
             script = Path(__file__).with_name("control-plane")
             # Each test process has its own range of node ports, above the local node's ports.
             first = 32000 + 70 * process_number()
-            self._start("control-plane", script, self.folder, free_port(run_of=3), f"{first}-{first + 69}")
+            self._start(
+                "control-plane", script, self.folder, free_port(consecutive=3), f"{first}-{first + 69}"
+            )
             eventually((self.folder / "ready").exists, 90)
             self.add_node("node-1")
         except BaseException:
@@ -142,7 +144,7 @@ class Namespace:
 
     def __init__(self, cluster, name, release_namespace):
         self.cluster, self.name, self.release_namespace = cluster, name, release_namespace
-        self.for_builds = f"{release_namespace}-builds"
+        self.build_namespace = f"{release_namespace}-builds"
         if cluster.is_stand_in:
             self.kubectl("wait", "--for=jsonpath={.status.phase}=Bound", "pvc/kimo-workspaces")
         self.token = cluster.token(release_namespace, "kimo")
@@ -183,12 +185,12 @@ class Namespace:
             "KIMO_RUNTIME": "kubernetes",
             "KUBECONFIG": str(self.kubeconfig),
             "KIMO_NAMESPACE": self.name,
-            "KIMO_BUILD_NAMESPACE": self.for_builds,
+            "KIMO_BUILD_NAMESPACE": self.build_namespace,
         }
 
     def delete(self):
         now = ("--wait=false", "--ignore-not-found")
-        self.cluster.kubectl("delete", "namespace", self.name, self.for_builds, *now)
+        self.cluster.kubectl("delete", "namespace", self.name, self.build_namespace, *now)
         self.cluster.kubectl(
             "delete", "clusterrole,clusterrolebinding", f"{self.release_namespace}-kimo", *now
         )

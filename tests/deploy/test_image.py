@@ -13,7 +13,7 @@ import pytest
 from django.conf import settings
 
 from kimo.core.child_processes import die_with_parent
-from tests.support.api import PLAIN, Api
+from tests.support.api import LOOPBACK_OPTIONS, Api
 from tests.support.image import Image
 from tests.support.needs import need
 from tests.support.waiting import ROOT, eventually, free_port
@@ -58,7 +58,7 @@ def test_kimo_runs_from_its_image_as_its_user_on_a_read_only_root(transactional_
 
         setup = image.command("manage", "setup", "--json", environ=environ, sockets=sockets)
         key = json.loads(subprocess.check_output(setup))["API key"]
-        client, processes = running.enter_context(httpx.Client(timeout=60, **PLAIN)), []
+        client, processes = running.enter_context(httpx.Client(timeout=60, **LOOPBACK_OPTIONS)), []
         for name, port in ports.items():
             command = image.command(
                 "serve", name, environ=environ | {"KIMO_PROBE_PORT": str(port)}, sockets=sockets

@@ -32,7 +32,7 @@ def release(cluster, tmp_path_factory):
 
 @pytest.fixture
 def kimo(release):
-    with release.kept_clean():
+    with release.cleaning_up():
         yield release
 
 
@@ -127,7 +127,7 @@ def test_each_process_answers_its_probes(kimo):
         paths = {
             container[f"{kind}Probe"]["httpGet"]["path"] for kind in ("startup", "readiness", "liveness")
         }
-        for replica in kimo.copies[name]:
+        for replica in kimo.replicas[name]:
             assert paths == {replica.spec.readiness}
             eventually(replica.answers)
             if name not in kimo.services:  # Wait for another iteration of its main loop.
@@ -178,7 +178,7 @@ def test_a_rolling_restart_drops_no_request(kimo):
     sleeper = kimo.environment(gated).becomes("active")
     (workspace,) = kimo.namespace.store.glob(f"v1/{sleeper.id}/*")
     with steady_load(kimo, busy), ThreadPoolExecutor(8) as threads:
-        for replica in (*kimo.copies["web"], *kimo.copies["gateway"]):
+        for replica in (*kimo.replicas["web"], *kimo.replicas["gateway"]):
             (workspace / "shut").touch()
             sleeper.do("suspend")
             eventually(lambda: not sleeper.pods())
@@ -202,20 +202,22 @@ def test_a_rolling_restart_drops_no_request(kimo):
             assert [each.result().json().get("state") for each in waits] == ["succeeded"] * 2
             assert {each.result().status_code for each in wakes} == {200}
             assert stop.result() == 0
-            eventually(kimo.is_whole, 120)
+            eventually(kimo.all_replicas_are_up, 120)
 
 
 def test_every_log_line_is_json_and_contains_no_secret(kimo):
-    lines = [json.loads(line) for line in kimo.said().splitlines()]
+    lines = [json.loads(line) for line in kimo.read_log().splitlines()]
     assert {line["process"] for line in lines} >= {"web", "gateway", "watcher"}
-    assert [name for name in ("KIMO_SECRET_KEY", "KIMO_API_KEY") if kimo.settings[name] in kimo.said()] == []
+    assert [
+        name for name in ("KIMO_SECRET_KEY", "KIMO_API_KEY") if kimo.settings[name] in kimo.read_log()
+    ] == []
 
 
 def test_after_a_restore_a_job_catches_up_before_anything_is_deployed(release):
     """This test must run last, since it removes the release's Deployments."""
     with pytest.raises(RuntimeError, match="Set restored only"):
         release.helm("upgrade", restored=True)
-    release.helm("upgrade", accessOnly=True), release.stop_for_good()
+    release.helm("upgrade", accessOnly=True), release.kill_kimo_processes()
     release.helm("upgrade", restored=True, lastInvoice=1_000_000)
     assert "The database has caught up" in release.setup_log
     assert (release.deployed_during_setup, len(release.get("deployments"))) == ([], 7)

@@ -44,11 +44,11 @@ class LocalBackend:
                 self.node.delete(pod, force=rng.random() < 0.3)
 
     def kill_node(self):
-        self.fleet.kill(self.fleet.copies["node"][0])
+        self.fleet.kill(self.fleet.replicas["node"][0])
 
     @contextmanager
     def unreachable(self, rng):
-        node = psutil.Process(self.fleet.running_process(self.fleet.copies["node"][0]).pid)
+        node = psutil.Process(self.fleet.running_process(self.fleet.replicas["node"][0]).pid)
         node.suspend()
         try:
             yield

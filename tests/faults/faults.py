@@ -21,7 +21,7 @@ class Faults:
         self.kinds = {
             **{
                 f"{name} killed": partial(self.kill, name)
-                for name in sorted(fleet.copies)
+                for name in sorted(fleet.replicas)
                 if name not in SERVERS
             },
             "Redis emptied": self.empty_redis,
@@ -51,8 +51,8 @@ class Faults:
             return self.kinds[name](rng) or ""
 
     def kill(self, name, rng):
-        copies = self.fleet.copies[name]
-        chosen = copies if rng.random() < 0.3 else [rng.choice(copies)]
+        replicas = self.fleet.replicas[name]
+        chosen = replicas if rng.random() < 0.3 else [rng.choice(replicas)]
         for copy in chosen:
             self.fleet.kill(copy)
         return ", ".join(copy.folder.name for copy in chosen)
@@ -62,12 +62,12 @@ class Faults:
             with suppress(redis.ConnectionError):
                 self.fleet.redis().flushall()
                 return "FLUSHALL"
-        self.fleet.kill(self.fleet.copies["redis"][0])
+        self.fleet.kill(self.fleet.replicas["redis"][0])
         return "SIGKILL"
 
     def restart_postgres(self, rng):
         how = rng.choice([signal.SIGINT, signal.SIGKILL])
-        self.fleet.kill(self.fleet.copies["postgres"][0], how)
+        self.fleet.kill(self.fleet.replicas["postgres"][0], how)
         return how.name
 
     def cut_off_runtime(self, rng):

@@ -12,11 +12,11 @@ import psycopg
 from psycopg.rows import namedtuple_row
 
 from environments.pools.models import Spare
-from tests.kimo.test_machine import ARROWS
+from tests.kimo.test_state_machine import TRANSITIONS
 from tests.support.api import Snapshot
-from tests.support.kept import files_of
+from tests.support.workspace_files import snapshot_files
 
-MODELS = {model._meta.model_name: model for model in ARROWS}
+MODELS = {model._meta.model_name: model for model in TRANSITIONS}
 INITIAL_STATES = {
     "environment": {"starting", "active"},
     "instance": {"Pending"},
@@ -212,7 +212,7 @@ class Invariants:
                 is_complete
                 and (kind not in INITIAL_STATES or transitions[0][1] in INITIAL_STATES[kind])
                 and all(before[1] == after[0] for before, after in pairwise(transitions))
-                and ARROWS[MODELS[kind]].issuperset(transitions[1:])
+                and TRANSITIONS[MODELS[kind]].issuperset(transitions[1:])
             ):
                 yield f"{row.id} is {row.state} after {transitions}"
 
@@ -295,7 +295,7 @@ class Invariants:
         with suppress(FileNotFoundError):
             return (self.run.backend.store / folder / name).read_text() == name
         return target_id not in self.run.load.discarded and any(
-            files_of(Snapshot(api, each)).get(name) == name.encode()
+            snapshot_files(Snapshot(api, each)).get(name) == name.encode()
             for holder in self.workspace_holders(target_id)
             for each in api.all("snapshots", state="ready", session_id=holder)
         )

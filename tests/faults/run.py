@@ -138,7 +138,7 @@ class FaultRun:
             for check in state.eventual_checks():
                 if is_thorough or not unsettled:
                     unsettled += [each for each in check() if each not in self._stuck]
-            return state, unsettled or ([] if self.fleet.is_whole() else ["A process is not back"])
+            return state, unsettled or ([] if self.fleet.all_replicas_are_up() else ["A process is not back"])
         return None, ["Kimo, its database or its runtime does not answer"]
 
     def _record_violations(self, violations):

@@ -22,7 +22,7 @@ def start(fleet, settings, on_node):
     settings = fleet.settings | {"KIMO_SWEEP_S": "1h", "KIMO_TIERS": "0.1:512:256"} | settings
     fleet.run(ProcessSpec("setup", [*KIMO, "manage", "setup"], settings))
     fleet.start(
-        ProcessSpec(on_node, [*KIMO, "serve", on_node], settings, copies=1 if on_node == "node" else 2),
+        ProcessSpec(on_node, [*KIMO, "serve", on_node], settings, replicas=1 if on_node == "node" else 2),
         *(ProcessSpec(name, [*KIMO, "serve", name], settings) for name in PROCESSES),
     )
 

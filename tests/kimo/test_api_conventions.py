@@ -6,9 +6,9 @@ from django.core.management import call_command
 
 from kimo.core.models import IdempotentRequest
 from kimo.core.scheduling.notifications import notifier
-from tests.support.api import Api, expect, refusal
+from tests.support.api import Api, expect, status_and_code
 from tests.support.asgi import AsgiTransport
-from tests.support.waiting import at_once, eventually
+from tests.support.waiting import eventually, run_concurrently
 
 INVALID = (400, "invalid_request")
 
@@ -16,7 +16,7 @@ INVALID = (400, "invalid_request")
 @pytest.mark.parametrize("header", ["", "Bearer wrong", "Basic YTpi", "Bearer"])
 def test_a_key_is_needed(api, header):
     response = api.get("me", headers={"Authorization": header})
-    assert refusal(response) == (401, "unauthenticated")
+    assert status_and_code(response) == (401, "unauthenticated")
     assert response.headers["WWW-Authenticate"] == "Bearer"
 
 
@@ -26,9 +26,9 @@ def test_a_final_slash_is_optional(api):
 
 
 def test_wrong_routes_and_methods_answer_in_json(api):
-    assert refusal(api.get("nothing")) == (404, "not_found")
-    assert refusal(api.put("projects")) == (405, "method_not_allowed")
-    assert refusal(api.request("TRACE", "projects")) == (405, "method_not_allowed")
+    assert status_and_code(api.get("nothing")) == (404, "not_found")
+    assert status_and_code(api.put("projects")) == (405, "method_not_allowed")
+    assert status_and_code(api.request("TRACE", "projects")) == (405, "method_not_allowed")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -56,7 +56,7 @@ def test_a_body_is_parsed_as_json_whatever_its_content_type(api, encoding):
 )
 def test_bad_input_names_its_cause(api, body, cause):
     response = api.post("projects", content=body)
-    assert refusal(response) == INVALID
+    assert status_and_code(response) == INVALID
     assert cause in response.json()["error"]["message"]
 
 
@@ -64,7 +64,7 @@ def test_bad_input_names_its_cause(api, body, cause):
     "query", ["limit=0", "limit=x", "cursor=x", "cursor=cD14", "wait=x", "status=x", "name=%00"]
 )
 def test_a_bad_query_parameter_is_rejected(api, query):
-    assert refusal(api.get(f"environments?{query}")) == INVALID
+    assert status_and_code(api.get(f"environments?{query}")) == INVALID
 
 
 def test_cursors_go_through_everything_once_newest_first(api):
@@ -83,23 +83,25 @@ def test_a_repeated_idempotency_key_returns_the_first_result(api):
     first, again = (api.post("keys", json={"name": "a"}, headers={"Idempotency-Key": "1"}) for _ in range(2))
     assert expect(first, 201) == expect(again, 201)
     assert first.json()["secret"] not in json.dumps(list(IdempotentRequest.objects.values()), default=str)
-    assert refusal(api.post("keys", json={"name": "b"}, headers={"Idempotency-Key": "1"})) == INVALID
+    assert status_and_code(api.post("keys", json={"name": "b"}, headers={"Idempotency-Key": "1"})) == INVALID
 
 
 def test_simultaneous_repeats_take_effect_once(api):
     body = {"template": api.template()["name"]}
-    answers = at_once(*[lambda: api.post("environments", json=body, headers={"Idempotency-Key": "1"})] * 6)
+    answers = run_concurrently(
+        *[lambda: api.post("environments", json=body, headers={"Idempotency-Key": "1"})] * 6
+    )
     assert {expect(answer, 201)["id"] for answer in answers} == {
         each["id"] for each in api.all("environments")
     }
     assert len(api.all("environments")) == 1
 
 
-def test_an_idempotency_key_is_scoped_to_the_caller_and_reusable_after_an_error(api, stranger):
+def test_an_idempotency_key_is_scoped_to_the_caller_and_reusable_after_an_error(api, other_org_api):
     once = {"Idempotency-Key": "1"}
-    assert refusal(api.post("projects", json={"name": "default"}, headers=once)) == INVALID
+    assert status_and_code(api.post("projects", json={"name": "default"}, headers=once)) == INVALID
     ours, theirs = (
-        expect(each.post("projects", json={"name": "a"}, headers=once), 201) for each in (api, stranger)
+        expect(each.post("projects", json={"name": "a"}, headers=once), 201) for each in (api, other_org_api)
     )
     assert ours["id"] != theirs["id"]
 
@@ -116,7 +118,7 @@ def test_waiting_requests_hold_no_thread_and_no_database_connection(api):
 
     with AsgiTransport() as transport:
         served, before = Api(api.origin, api.key, transport), threading.active_count()
-        has_few_threads, *shown = at_once(
+        has_few_threads, *shown = run_concurrently(
             count_then_end, *[lambda: served.read(instance.path, wait=60)] * clients
         )
     assert has_few_threads is True, "Only the clients' own threads may have been added"

@@ -15,7 +15,7 @@ from environments.runtime import current
 from kimo.core import crypto, redis
 from tests.environments.snapshots.folders import stored_objects
 from tests.support import backups
-from tests.support.api import PLAIN, Api, Environment, Session
+from tests.support.api import LOOPBACK_OPTIONS, Api, Environment, Session
 from tests.support.needs import on_local
 from tests.support.runtimes import reconcile, row_of
 from tests.support.waiting import eventually, later
@@ -23,7 +23,7 @@ from tests.support.waiting import eventually, later
 
 def notes(environment, text=None):
     address = environment.do("ensure")["upstream"] + "/file?name=notes"
-    return httpx.request("PUT" if text else "GET", address, content=text, **PLAIN).text
+    return httpx.request("PUT" if text else "GET", address, content=text, **LOOPBACK_OPTIONS).text
 
 
 def is_charged(stored):
@@ -49,7 +49,7 @@ def test_all_that_was_backed_up_works_in_a_new_home_with_a_new_database(api, run
     session = runtime.session(api, volume_id=volume.id)
     runtime.output(session, 'echo saved >file; echo lasting >"$VOLUME/file"; head -c 400000 /dev/zero')
     run, snapshot = api.all("runs")[0], runtime.snapshot(session)
-    backups.follow(
+    backups.run_script(
         backups.BACK_UP,
         tmp_path,
         KIMO_HOME=django_settings.HOME.path,
@@ -60,11 +60,11 @@ def test_all_that_was_backed_up_works_in_a_new_home_with_a_new_database(api, run
         server.execute("CREATE DATABASE restored")
     command, url = (sys.executable, "-m", "kimo", "up", "--restored"), backups.database_url("restored")
     stack = new_stack(tmp_path, command, KIMO_DATABASE_URL=url)
-    backups.follow(backups.RESTORE, tmp_path, KIMO_HOME=stack.home.path, KIMO_DATABASE_URL=url)
+    backups.run_script(backups.RESTORE, tmp_path, KIMO_HOME=stack.home.path, KIMO_DATABASE_URL=url)
     try:
         stack.start()
-        assert "The database has caught up" in stack.said()
-        assert "missing" not in stack.said()
+        assert "The database has caught up" in stack.read_log()
+        assert "missing" not in stack.read_log()
         again = Api(stack.origin, api.key)
         environment = Environment(again, again.read(environment.path))
         assert stack.request(environment, "/file?name=notes").text == "First draft"
@@ -103,7 +103,7 @@ def test_restoring_an_older_database_removes_no_files_and_ends_no_session(
     backups.roll_back(tmp_path), redis.client().flushall()
     monkeypatch.setattr("environments.workloads.survey.PAGE_LINES", 2 if runtime.name == "local" else 10**4)
     with later(3700):
-        said = backups.restored()
+        said = backups.run_restored_command()
         assert f"The workspace {spare_id} has no environment" in said
         assert f"The disk {newer.id} has no volume" in said
         assert "missing" not in said
@@ -140,7 +140,7 @@ def test_a_restore_reports_and_stops_billing_deleted_data_and_keeps_extended_sna
     backups.roll_back(tmp_path)
     with later(7200):
         key, settings.SECRET_KEY = settings.SECRET_KEY, "another"
-        said = backups.restored()
+        said = backups.run_restored_command()
         settings.SECRET_KEY = key
         for message in (
             f"KIMO_SECRET_KEY does not open the secrets of {environment.id}",
@@ -155,7 +155,7 @@ def test_a_restore_reports_and_stops_billing_deleted_data_and_keeps_extended_sna
         assert (is_charged(volume), is_charged(deleted)) == (False, False)
 
         current.volumes().create(volume.id, 1)
-        assert volume.id not in backups.restored()
+        assert volume.id not in backups.run_restored_command()
         assert is_charged(volume)
         runtime.settle(environment, "suspended").do("wake"), runtime.settle(environment, "active")
 
@@ -165,7 +165,7 @@ def test_a_restore_changes_nothing_if_the_runtime_is_unreachable(api, settings, 
     settings.RUNTIME, settings.NODE_SOCKET = "local", tmp_path / "none"
     current.workloads.cache_clear()
     with pytest.raises(CommandError, match=r"node cannot be reached.*Nothing has been changed"):
-        backups.restored()
+        backups.run_restored_command()
     current.workloads.cache_clear()
 
 
@@ -180,7 +180,7 @@ def test_a_named_session_whose_workspace_is_lost_wakes_from_its_source_snapshot(
     runtime.lose_pod(second := wake())
     eventually(lambda: not runtime.pod(second))
     shutil.move(runtime.store / "sessions/v1" / second.id, runtime.store / "sessions/v1/ses-stray")
-    said = backups.restored()
+    said = backups.run_restored_command()
     assert f"The workspace of {second.id} is missing" in said
     assert "The session ses-stray has no row" in said
     runtime.settle(second, "failed")

@@ -15,7 +15,7 @@ from kimo import cli
 from kimo.cli import cleanup, client, progress, resources, runs, text, waiting
 from kimo.cli.errors import OutageError
 from kimo.cli.kinds import KINDS
-from tests.support.api import handler
+from tests.support.api import wsgi_handler
 from tests.support.cli import Cli, serving
 from tests.support.waiting import ROOT, eventually, free_port
 
@@ -24,7 +24,7 @@ HOSTILE = "[red]\x1b]0;owned\x07\x9b2J\u202e"
 
 @pytest.fixture
 def kimo(staff):
-    with serving(handler()) as url:
+    with serving(wsgi_handler()) as url:
         yield Cli(url, staff.key)
 
 
@@ -120,8 +120,8 @@ def test_a_list_is_followed_through_its_pages(kimo, monkeypatch):
     assert "the newest 3" in shown.stderr
 
 
-def test_a_name_never_reaches_another_tenant_nor_guesses_between_projects(kimo, staff, stranger):
-    stranger.environment(name="theirs")
+def test_a_name_never_reaches_another_tenant_nor_guesses_between_projects(kimo, staff, other_org_api):
+    other_org_api.environment(name="theirs")
     assert "No environment" in kimo.error("environments", "delete", "theirs")
     staff.create("projects", name="other")
     first, second = (staff.environment(name="twin", project=name) for name in ("default", "other"))
@@ -133,10 +133,10 @@ def test_limits_secrets_and_several_objects(kimo):
     assert kimo.json("projects", "create", "--name=ctf", "--max-sessions=3")["max_sessions"] == 3
     assert kimo.json("projects", "update", "ctf", "--max-sessions=none")["max_sessions"] is None
     secret = kimo("keys", "create", "robot", "-p", "ctf", "-q").stdout.strip()
-    assert [each["name"] for each in kimo.but(KIMO_API_KEY=secret).json("projects", "list")] == ["ctf"]
+    assert [each["name"] for each in kimo.with_env(KIMO_API_KEY=secret).json("projects", "list")] == ["ctf"]
     partly = kimo("keys", "delete", "robot", "key-" + "a" * 20, code=1)
     assert "robot" in partly.stdout
-    assert "revoked. Check KIMO_API_KEY" in kimo.but(KIMO_API_KEY=secret).error("projects", "list")
+    assert "revoked. Check KIMO_API_KEY" in kimo.with_env(KIMO_API_KEY=secret).error("projects", "list")
 
 
 def test_a_file_gives_the_fields_of_any_kind(kimo, staff, tmp_path):

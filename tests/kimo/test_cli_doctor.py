@@ -16,7 +16,7 @@ from environments.runtime.workloads import Isolation
 from kimo.core import redis
 from kimo.core.observability import heartbeats
 from kimo.ops import diagnostics
-from tests.support.api import handler
+from tests.support.api import wsgi_handler
 from tests.support.cli import Cli, serving
 from tests.support.needs import needs_containers, on_kubernetes, on_local
 from tests.support.waiting import free_port
@@ -28,7 +28,7 @@ def kimo(staff, runtime, monkeypatch):
     monkeypatch.setattr(heartbeats, "LIFETIME_S", 600)
     for heartbeat, _ in diagnostics.PROCESSES.values():
         heartbeats.beat(heartbeat)
-    with serving(handler()) as url:
+    with serving(wsgi_handler()) as url:
         yield Cli(url, staff.key, KIMO_HOME=None)
 
 
@@ -56,7 +56,7 @@ def test_all_is_well_until_no_node_takes_pods(kimo, runtime, request):
 
 @on_local
 def test_a_silent_process_is_named_to_any_key(kimo, api):
-    kimo = kimo.but(KIMO_API_KEY=api.key)
+    kimo = kimo.with_env(KIMO_API_KEY=api.key)
     for name, (heartbeat, _) in diagnostics.PROCESSES.items():
         redis.client().delete(f"kimo:heartbeat:{heartbeat}")
         assert f"kimo serve {name}" in failure(kimo, name)
@@ -71,11 +71,14 @@ def test_only_staff_and_those_with_the_settings_are_told_the_causes(kimo, api, s
     settings.NODE_SOCKET = tmp_path / "gone"
     assert "kimo serve node" in failure(kimo, "runtime")
     assert "kimo serve node" in failure(
-        kimo.but(KIMO_API_KEY=None, KIMO_HOME=str(settings.HOME.path)), "runtime"
+        kimo.with_env(KIMO_API_KEY=None, KIMO_HOME=str(settings.HOME.path)), "runtime"
     )
     for key in (api.key, None):
-        assert "skipped  runtime        That takes a staff key" in kimo.but(KIMO_API_KEY=key)("doctor").stdout
-    assert "createkey" in failure(kimo.but(KIMO_API_KEY="wrong"), "key")
+        assert (
+            "skipped  runtime        That takes a staff key"
+            in kimo.with_env(KIMO_API_KEY=key)("doctor").stdout
+        )
+    assert "createkey" in failure(kimo.with_env(KIMO_API_KEY="wrong"), "key")
     settings.NODE_SOCKET = settings.HOME.node_socket
 
 
@@ -124,9 +127,9 @@ def test_a_node_that_cannot_write_or_isolate(kimo, runtime):
 @on_kubernetes
 def test_a_cluster_that_withholds_rights_a_claim_or_any_answer(kimo, runtime, settings, tmp_path):
     namespace, right = runtime.namespace, settings.KUBERNETES
-    settings.KUBERNETES = right | {"namespace": namespace.for_builds}  # Its Role is smaller.
+    settings.KUBERNETES = right | {"namespace": namespace.build_namespace}  # Its Role is smaller.
     said = failure(kimo, "permissions")
-    assert f"In {namespace.for_builds}, Kimo may not: patch pods, watch pods, patch pods/resize," in said
+    assert f"In {namespace.build_namespace}, Kimo may not: patch pods, watch pods, patch pods/resize," in said
     assert "update deployments.apps" in said
     assert "create pods," not in said
     assert "Install the chart" in said

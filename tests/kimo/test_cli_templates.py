@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from kimo.cli import documents
 from kimo.cli.errors import CliError
-from tests.support.api import handler
+from tests.support.api import wsgi_handler
 from tests.support.cli import Cli, serving
 from tests.support.waiting import ROOT
 
@@ -45,7 +45,7 @@ MERGE_BOMB = f"{{x-0: &a0 {{}}, {MERGES} env: *a9}}"
 @pytest.fixture
 def kimo(api, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with serving(handler()) as url:
+    with serving(wsgi_handler()) as url:
         yield Cli(url, api.key)
 
 

@@ -14,8 +14,8 @@ import kimo.settings
 from kimo.console import auth_views
 from kimo.core.models import Email, ThrottleCounter
 from projects.models import Member
-from tests.support.console import press, visitor
-from tests.support.waiting import at_once, later
+from tests.support.console import logged_in_client, post_action
+from tests.support.waiting import later, run_concurrently
 
 NAME, PASSWORD = "one@example.com", "correct horse"
 
@@ -50,7 +50,7 @@ def set_password(link, password=PASSWORD):
 
 
 def test_login_attempts_are_limited_by_account_even_when_concurrent(member):
-    assert sorted(statuses(at_once(*[log_in] * 5))) == [200, 200, 429, 429, 429]
+    assert sorted(statuses(run_concurrently(*[log_in] * 5))) == [200, 200, 429, 429, 429]
     refused = log_in(NAME.upper(), PASSWORD)
     assert (refused.status_code, 0 < int(refused["Retry-After"]) <= 900) == (429, True)
     assert re.search(r"Too many attempts. Try again in \d+ minutes.", refused.text)
@@ -121,12 +121,14 @@ def test_a_new_member_is_mailed_a_link_that_works_once(api, settings, client):
     assert log_in(password="battery staple").status_code == 302
 
 
-def test_adding_an_address_gives_an_owner_no_way_into_its_account(member, stranger, settings):
+def test_adding_an_address_gives_an_owner_no_way_into_its_account(member, other_org_api, settings):
     settings.HAS_MAIL_SERVER = True
-    added = Member.objects.get(pk=stranger.create("members", email=NAME)["id"])
+    added = Member.objects.get(pk=other_org_api.create("members", email=NAME)["id"])
     assert "/password/" not in Email.objects.get(to=NAME).body
-    assert press(visitor(added.organization, "owner"), added, "password_link").status_code == 403
-    refused = press(visitor(is_staff=True, is_superuser=True), added, "password_link").text
+    assert (
+        post_action(logged_in_client(added.organization, "owner"), added, "password_link").status_code == 403
+    )
+    refused = post_action(logged_in_client(is_staff=True, is_superuser=True), added, "password_link").text
     assert ("in another organization too" in refused, "/password/" in refused) == (True, False)
     assert log_in(password=PASSWORD).status_code == 302
 
@@ -135,5 +137,7 @@ def test_without_a_mail_server_no_link_is_logged_and_staff_can_create_a_link(api
     added = Member.objects.get(pk=api.create("members", email=NAME)["id"])
     assert "Ask its staff" in client.post("/admin/password/", {"email": NAME}).text
     assert not Email.objects.exists()
-    set_password(link_in(press(visitor(is_staff=True, is_superuser=True), added, "password_link").text))
+    set_password(
+        link_in(post_action(logged_in_client(is_staff=True, is_superuser=True), added, "password_link").text)
+    )
     assert log_in(password=PASSWORD).status_code == 302

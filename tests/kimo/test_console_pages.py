@@ -25,13 +25,13 @@ from kimo.core.models import Change
 from kimo.core.observability import heartbeats
 from projects.models import ApiKey, Member, Organization, Project
 from tests.support.api import Api
-from tests.support.console import DIALOG, press, visitor
-from tests.support.cost import cost, multiply
+from tests.support.console import HTMX_HEADERS, logged_in_client, post_action
+from tests.support.cost import insert_copies, measure_cost
 
 
 @pytest.fixture
 def owner(organization):
-    return visitor(organization, "owner")
+    return logged_in_client(organization, "owner")
 
 
 def visible_text(answer, section=None):
@@ -64,7 +64,7 @@ def test_the_front_page_says_what_is_wrong_and_why_without_asking_the_runtime(ap
 
     monkeypatch.setattr(current, "workloads", None)
     monkeypatch.setattr(heartbeats, "is_beating", lambda name: name != heartbeats.WATCH)
-    page = owner.get("/admin/", headers=DIALOG)
+    page = owner.get("/admin/", headers=HTMX_HEADERS)
     problems_text = visible_text(page, "problems")
     causes = re.findall(
         r"Cause \d|No node has room|Its command exited|Deleted|new|\d more \w+", problems_text
@@ -90,9 +90,9 @@ def test_the_front_page_reads_few_rows_however_many_workloads_have_ended(api, ow
     template = api.template()["name"]
     named = {"id": "'old-' || n", "created_at": "now()", "due_at": "NULL"}
     unique = dict.fromkeys(["host", "flag_digest"], named["id"])
-    multiply(Environment(pk=api.environment(template=template).id), 3000, state="'deleted'", **named)
-    multiply(Instance(pk=api.instance(template=template).id), 3000, state="'Failed'", **named, **unique)
-    multiply(Session(pk=api.session(template=template).id), 3000, state="'failed'", **named)
+    insert_copies(Environment(pk=api.environment(template=template).id), 3000, state="'deleted'", **named)
+    insert_copies(Instance(pk=api.instance(template=template).id), 3000, state="'Failed'", **named, **unique)
+    insert_copies(Session(pk=api.session(template=template).id), 3000, state="'failed'", **named)
     with connection.cursor() as cursor:
         cursor.execute(
             """INSERT INTO core_change (kind, subject, target, at, reason, actor)
@@ -100,8 +100,8 @@ def test_the_front_page_reads_few_rows_however_many_workloads_have_ended(api, ow
             FROM generate_series(1, 3000) n, unnest('{instance,session}'::text[]) kind;
             ANALYZE core_change"""
         )
-    for client in (owner, visitor(is_staff=True, is_superuser=True)):
-        queries, rows = cost(partial(client.get, "/admin/", headers=DIALOG))
+    for client in (owner, logged_in_client(is_staff=True, is_superuser=True)):
+        queries, rows = measure_cost(partial(client.get, "/admin/", headers=HTMX_HEADERS))
         assert queries < 40
         assert rows < 300
 
@@ -134,11 +134,11 @@ def test_a_refused_form_keeps_its_input_and_names_the_cause(api, owner, organiza
         False,
     )
     assert (environment.agent_ttl_s, environment.trace.get().actor) == (7200, f"user:{owner.user}")
-    refused = press(owner, environment, "publish", to="nobody")
+    refused = post_action(owner, environment, "publish", to="nobody")
     assert ('value="nobody"' in refused.text, "no other environment named" in refused.text) == (True, True)
 
     session = Session.objects.get(pk=api.session().id)
-    press(owner, session, "stop")
+    post_action(owner, session, "stop")
     assert Session.objects.get().state_reason == "client_delete"
 
     add = changelist_url(Template) + "add/"
@@ -150,7 +150,7 @@ def test_a_refused_form_keeps_its_input_and_names_the_cause(api, owner, organiza
     owner.post(add, {"definition": '{"name": "mine"}'})
     assert not Template.objects.get(name="mine").by_staff
     Template.objects.update(by_staff=True)
-    press(owner, Template.objects.get(name="mine"), "rebuild")
+    post_action(owner, Template.objects.get(name="mine"), "rebuild")
     assert not Template.objects.get(name="mine", state="ready").by_staff
 
 
@@ -164,9 +164,10 @@ def test_a_new_organization_starts_a_public_session_without_making_a_template(ow
 
 
 def test_an_owner_who_steps_down_is_not_sent_to_a_page_for_owners(owner, organization):
-    visitor(organization, "owner")
+    logged_in_client(organization, "owner")
     assert (
-        press(owner, owner.user.memberships.get(), "change_role", role="member")["HX-Redirect"] == "/admin/"
+        post_action(owner, owner.user.memberships.get(), "change_role", role="member")["HX-Redirect"]
+        == "/admin/"
     )
 
 
@@ -177,8 +178,11 @@ def test_an_owner_sets_up_an_organization(owner, organization):
     assert "Create the first" in owner.get("/admin/volumes/volume/").text
     create("projects/project", name="ctf", spend_cap="1500")
     project = Project.objects.get(name="ctf", spend_cap=1500)
-    assert 'value="1500.00"' in owner.get(detail_url(project).replace("change", "edit"), headers=DIALOG).text
-    press(owner, project, "edit", name="finals", spend_cap="", closes_at="2100-01-31 18:00")
+    assert (
+        'value="1500.00"'
+        in owner.get(detail_url(project).replace("change", "edit"), headers=HTMX_HEADERS).text
+    )
+    post_action(owner, project, "edit", name="finals", spend_cap="", closes_at="2100-01-31 18:00")
     assert Project.objects.get(name="finals", spend_cap=None).closes_at.hour == 18
     create("volumes/volume", project=project.pk, name="data", size_gib="2")
     assert secret(
@@ -197,13 +201,16 @@ def test_an_owner_sets_up_an_organization(owner, organization):
 
     create("projects/member", email="Two@example.com", role="member")
     second, first = Member.objects.get(user__username="two@example.com"), owner.user.memberships.get()
-    assert "last owner" in press(owner, first, "remove").text
-    press(owner, second, "change_role", role="owner"), press(owner, organization, "edit", name="Renamed")
+    assert "last owner" in post_action(owner, first, "remove").text
+    (
+        post_action(owner, second, "change_role", role="owner"),
+        post_action(owner, organization, "edit", name="Renamed"),
+    )
     assert owner.get(changelist_url(ApiKey) + "add/").context["form"]["member"].value() == first.pk
-    assert press(owner, first, "remove")["HX-Redirect"] == "/admin/"
+    assert post_action(owner, first, "remove")["HX-Redirect"] == "/admin/"
     assert list(Organization.objects.get(name="Renamed").members.all()) == [second]
 
-    staff = visitor(is_staff=True, is_superuser=True)
+    staff = logged_in_client(is_staff=True, is_superuser=True)
     staff.post(changelist_url(Organization) + "add/", {"name": "Lab"})
-    press(staff, Organization.objects.get(name="Lab"), "set_quota", max_sessions="3")
+    post_action(staff, Organization.objects.get(name="Lab"), "set_quota", max_sessions="3")
     assert Organization.objects.get(name="Lab").max_sessions == 3

@@ -25,7 +25,7 @@ from kimo.console.site import ConsoleSite
 from kimo.core.models import Change
 from projects.access import get_scopes
 from projects.models import ApiKey, Member, Organization, Project
-from tests.support.console import DIALOG, press, visitor
+from tests.support.console import HTMX_HEADERS, logged_in_client, post_action
 
 admin.autodiscover()
 
@@ -120,9 +120,11 @@ def all_rows():
 
 
 @pytest.mark.slow
-def test_no_route_serves_an_anonymous_user_or_another_organization(samples, organization, stranger, client):
+def test_no_route_serves_an_anonymous_user_or_another_organization(
+    samples, organization, other_org_api, client
+):
     others = Organization.objects.get(name="Second")
-    outsider = visitor(others, "owner")
+    outsider = logged_in_client(others, "owner")
     for app in apps.get_app_configs():
         create_permissions(app, verbosity=0)
     outsider.user.user_permissions.set(Permission.objects.all())  # Permissions count only for staff.
@@ -169,8 +171,8 @@ def test_no_route_serves_an_anonymous_user_or_another_organization(samples, orga
 
 
 @pytest.mark.slow
-def test_a_person_may_do_in_each_organization_what_their_key_could(samples, organization, stranger):
-    person = visitor(organization, "member")
+def test_a_person_may_do_in_each_organization_what_their_key_could(samples, organization, other_org_api):
+    person = logged_in_client(organization, "member")
     Member.objects.create(
         organization=Organization.objects.get(name="Second"), user=person.user, role="owner"
     )
@@ -179,7 +181,9 @@ def test_a_person_may_do_in_each_organization_what_their_key_could(samples, orga
         pages, page = admin.site.get_model_admin(model), detail_url(samples[model]).removesuffix("change/")
         asked = {name: f"{page}{name}/" for name in pages.actions_detail}
         asked["add"] = f"{changelist_url(model)}add/?organization={organization.pk}"
-        return {name for name, path in asked.items() if person.get(path, headers=DIALOG).status_code == 200}
+        return {
+            name for name, path in asked.items() if person.get(path, headers=HTMX_HEADERS).status_code == 200
+        }
 
     def rights():
         pages = {model: person.get(detail_url(sample)) for model, sample in samples.items()}
@@ -205,8 +209,8 @@ def test_a_person_may_do_in_each_organization_what_their_key_could(samples, orga
     ]
 
 
-def test_staff_see_all_and_every_list_can_be_searched_and_filtered(samples, stranger):
-    staff = visitor(is_staff=True, is_superuser=True)
+def test_staff_see_all_and_every_list_can_be_searched_and_filtered(samples, other_org_api):
+    staff = logged_in_client(is_staff=True, is_superuser=True)
     for model, sample in samples.items():
         pages = admin.site.get_model_admin(model)
         assert all([pages.search_fields, pages.list_filter]), model
@@ -248,8 +252,10 @@ def test_staff_see_all_and_every_list_can_be_searched_and_filtered(samples, stra
     assert found == [1, 0]
 
 
-def test_a_user_in_two_organizations_is_shown_each_workloads_organization(samples, organization, stranger):
-    person = visitor(organization)
+def test_a_user_in_two_organizations_is_shown_each_workloads_organization(
+    samples, organization, other_org_api
+):
+    person = logged_in_client(organization)
     Organization.objects.get(name="Second").members.create(user=person.user, role="member")
     for model, sample in samples.items():
         if isinstance(admin.site.get_model_admin(model), MeteredAdmin):
@@ -268,7 +274,7 @@ def test_only_the_open_action_runs_without_confirmation():
 
 def test_an_admin_page_that_declares_no_scope_is_for_staff_only(organization, rf):
     request = rf.get("/")
-    request.user = visitor(organization, "owner").user
+    request.user = logged_in_client(organization, "owner").user
     unscoped = ScopedAdmin(Project, admin.site)
     assert (unscoped.has_view_permission(request), list(unscoped.get_queryset(request))) == (False, [])
     (site := ConsoleSite("other")).register(Project)
@@ -277,34 +283,34 @@ def test_an_admin_page_that_declares_no_scope_is_for_staff_only(organization, rf
 
 
 def test_staff_need_djangos_permissions(organization):
-    helper, project = visitor(is_staff=True), organization.projects.get()
+    helper, project = logged_in_client(is_staff=True), organization.projects.get()
     for path in ("pods/", "spend/", "projects/project/"):
         assert helper.get(f"/admin/{path}").status_code == 403
     assert helper.get("/admin/").status_code == 200
     create_permissions(apps.get_app_config("projects"), verbosity=0)
     helper.user.user_permissions.add(Permission.objects.get(codename="view_project"))
-    assert press(helper, project, "disable").status_code == 403
+    assert post_action(helper, project, "disable").status_code == 403
     helper.user.user_permissions.add(Permission.objects.get(codename="change_project"))
-    press(helper, project, "disable")
+    post_action(helper, project, "disable")
     assert not Project.objects.get().enabled
 
 
 def test_state_is_not_changed_by_a_get_a_cross_site_post_or_the_change_form(organization):
-    lax, strict = visitor(is_staff=True, is_superuser=True), Client(enforce_csrf_checks=True)
+    lax, strict = logged_in_client(is_staff=True, is_superuser=True), Client(enforce_csrf_checks=True)
     strict.force_login(lax.user)
     page = detail_url(project := organization.projects.get())
     assert strict.get(page.replace("change", "disable")).url == page
-    assert press(strict, project, "disable").status_code == 403
+    assert post_action(strict, project, "disable").status_code == 403
     assert lax.post(page, {"state": "disabled"}).status_code == 403
     assert Project.objects.get().enabled
 
 
-def test_a_member_who_is_removed_loses_the_console_and_the_gateway(organization, api, stranger):
-    person, others = visitor(organization, "member"), Organization.objects.get(name="Second")
+def test_a_member_who_is_removed_loses_the_console_and_the_gateway(organization, api, other_org_api):
+    person, others = logged_in_client(organization, "member"), Organization.objects.get(name="Second")
     actor = f"user:{person.user}"
     scope = get_scopes([actor])[actor]
     assert (scope.covers(organization.pk, "any"), scope.covers(others.pk, "any")) == (True, False)
     api.delete(f"members/{person.user.memberships.get().pk}")
     assert get_scopes([actor]) == {}
     assert person.get("/admin/").url.startswith("/admin/login/")
-    assert person.get("/admin/", headers=DIALOG).headers["HX-Refresh"] == "true"
+    assert person.get("/admin/", headers=HTMX_HEADERS).headers["HX-Refresh"] == "true"

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.api import Snapshot, refusal
-from tests.support.browser import picture
+from tests.support.api import Snapshot, status_and_code
+from tests.support.browser import save_screenshot
 from tests.support.namespaces import namespace
 from tests.support.needs import need
 from tests.support.waiting import eventually
@@ -69,7 +69,7 @@ def test_one_tenant_writes_without_end_and_another_sees_no_error(small_disk):
     finally:
         stopping.set(), worker.join()
     assert errors == []
-    assert "Restarting it" not in stack.said()
+    assert "Restarting it" not in stack.read_log()
 
 
 @pytest.mark.parametrize(("share", "step"), [(0.9, "error"), (0.4, "uploading")])
@@ -98,18 +98,20 @@ def test_a_disk_filled_from_outside_is_reported_and_kimo_still_deletes_and_start
     fill("most", leaving=40 * 2**20)
     for collection, body in {"sessions": {}, "environments": {}, "instances": {"team": "a"}}.items():
         answer = stack.api.post(collection, json={"template": "demo-web", **body})
-        assert (refusal(answer), "disk of KIMO_HOME" in answer.text) == ((503, "disk_full"), True)
+        assert (status_and_code(answer), "disk of KIMO_HOME" in answer.text) == ((503, "disk_full"), True)
     ready = stack.http.get(f"{stack.origin}/readyz")
     assert (ready.status_code, [name for name, is_ok in ready.json().items() if not is_ok]) == (
         503,
         ["disk"],
     )
-    page.goto(stack.facts["Console"])
-    for label, text in zip(("#id_username", "#id_password"), stack.facts["Login"].split(" / "), strict=True):
+    page.goto(stack.summary["Console"])
+    for label, text in zip(
+        ("#id_username", "#id_password"), stack.summary["Login"].split(" / "), strict=True
+    ):
         page.fill(label, text)
     page.get_by_role("button", name="Log in").click()
     expect(page.get_by_role("alert").filter(has_text="disk of KIMO_HOME is nearly full")).to_be_visible()
-    picture(page, "disk-full")
+    save_screenshot(page, "disk-full")
     assert session.output("echo alive") == "alive\n"
 
     stack.stop()

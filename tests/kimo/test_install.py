@@ -54,14 +54,14 @@ def fresh_stack(new_stack, package_index, tmp_path):
         stack = new_stack(folder, [*prefix, folder / "checkout/scripts/up"], {"cwd": "/"}, **settings)
         stack.image = registry.push("plain", [busybox_layer()], Env=["PATH=/bin"])
         yield stack
-        assert "Traceback" not in stack.said()
+        assert "Traceback" not in stack.read_log()
 
 
 @needs_containers
 def test_scripts_up_works_in_a_fresh_checkout_for_an_ordinary_user(fresh_stack, package_index, tmp_path):
     with fresh_stack as stack:
-        assert stack.facts["Isolation"].startswith("Rootless containers")
-        assert "Notes" in stack.request(stack.facts["Demo"]).text
+        assert stack.summary["Isolation"].startswith("Rootless containers")
+        assert "Notes" in stack.request(stack.summary["Demo"]).text
         assert [stack.http.get(f"{stack.origin}/{page}").status_code for page in PAGES] == [200] * 4
         demo = stack.api.instance(template="demo-web").becomes("Running")
         assert "The Library" in stack.request(demo).text

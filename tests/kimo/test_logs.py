@@ -15,7 +15,7 @@ from projects import passwords
 from projects.models import Project
 from tests.support.api import Api
 from tests.support.asgi import AsgiTransport
-from tests.support.logs import listening
+from tests.support.logs import captured_logs
 
 
 @pytest.fixture
@@ -27,7 +27,7 @@ def web(api):
 def test_a_request_its_changes_and_its_tasks_share_an_id(web, api):
     template = api.template()["name"]
     redis.client().delete("celery")
-    with listening() as lines:
+    with captured_logs() as lines:
         made = web.post("environments", json={"template": template}, headers={"X-Request-Id": "mine-1"})
     change, request = lines
     assert made.headers["X-Request-Id"] == change["request_id"] == request["request_id"] == "mine-1"
@@ -44,7 +44,7 @@ def test_a_missing_or_malformed_request_id_is_replaced(web, offered):
 
 
 def test_a_task_that_fails_is_logged_with_its_ids():
-    with listening() as lines:
+    with captured_logs() as lines:
         controllers.reconcile.push_request(request_id="mine-2", called_directly=False)
         try:
             controllers.reconcile("no such kind", owner := "env-" + "a" * 20)
@@ -55,7 +55,7 @@ def test_a_task_that_fails_is_logged_with_its_ids():
 
 
 def test_a_change_that_is_rolled_back_is_not_logged(organization):
-    with listening() as lines, suppress(ZeroDivisionError), transaction.atomic():
+    with captured_logs() as lines, suppress(ZeroDivisionError), transaction.atomic():
         assert Project.objects.get().transition_to(Project.disable, reason="Testing", actor="test")
         raise ZeroDivisionError
     assert not lines
@@ -63,7 +63,7 @@ def test_a_change_that_is_rolled_back_is_not_logged(organization):
 
 def test_no_secret_is_logged_wherever_it_turns_up(web):
     link = passwords._make_link(User.objects.create_user("someone"))
-    with listening() as lines:
+    with captured_logs() as lines:
         web.get(link.replace(":8080", ""))
         web.get("me", params={"anything": "in-a-query"})
         web.get(f"keys/{web.key}")

@@ -15,8 +15,8 @@ from kimo.core.models import Change
 from kimo.core.observability import heartbeats
 from kimo.core.scheduling import controllers, queues
 from projects.webhooks.models import Delivery
-from tests.support.api import refusal
-from tests.support.cost import cost, multiply
+from tests.support.api import status_and_code
+from tests.support.cost import insert_copies, measure_cost
 from tests.support.metrics import scrape
 from tests.support.needs import on_local
 from tests.support.outages import without_database, without_redis
@@ -29,7 +29,7 @@ def get_metrics(api, secret=None):
 
 
 def test_metrics_require_a_staff_key_or_the_token(api, staff, settings):
-    assert (refusal(get_metrics(api)), refusal(get_metrics(api, TOKEN))) == (
+    assert (status_and_code(get_metrics(api)), status_and_code(get_metrics(api, TOKEN))) == (
         (403, "forbidden"),
         (401, "unauthenticated"),
     )
@@ -117,12 +117,12 @@ def test_metrics_report_a_server_that_is_down_and_still_serve_the_rest(api, staf
 def test_the_cost_of_a_scrape_does_not_grow_with_history(api, staff):
     api.create("webhooks", url="http://127.0.0.1:9/", events=["environment.*"])
     api.environment()
-    before = cost(partial(scrape, staff))
+    before = measure_cost(partial(scrape, staff))
     ended = {"id": "'old-' || n", "due_at": "NULL"}
-    multiply(Environment.objects.get(), 5000, state="'deleted'", **ended)
-    multiply(Delivery.objects.get(), 5000, state="'succeeded'", **ended)
-    multiply(Change.objects.last(), id="n + 1000000000")
-    queries, rows = cost(partial(scrape, staff))
+    insert_copies(Environment.objects.get(), 5000, state="'deleted'", **ended)
+    insert_copies(Delivery.objects.get(), 5000, state="'succeeded'", **ended)
+    insert_copies(Change.objects.last(), id="n + 1000000000")
+    queries, rows = measure_cost(partial(scrape, staff))
     assert (queries, rows <= before[1] + 10) == (before[0], True)
 
 

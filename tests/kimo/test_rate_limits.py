@@ -17,9 +17,9 @@ from kimo.config import BadSetting, operating
 from kimo.core import best_effort, redis
 from projects.models import Project
 from tests.billing.conftest import BY, POD
-from tests.support.api import handler, refusal
+from tests.support.api import status_and_code, wsgi_handler
 from tests.support.cli import Cli, serving
-from tests.support.ctfd import Plugin, failure
+from tests.support.ctfd import Plugin, status_and_grpc_code
 from tests.support.metrics import scrape
 from tests.support.outages import without_redis
 from tests.support.runtimes import row_of
@@ -33,15 +33,15 @@ def call(api, route, secret=None, address="127.0.0.1"):
 
 
 def test_a_key_has_one_rate_limit_across_all_apis_and_each_uses_its_own_error_format(
-    api, stranger, staff, settings
+    api, other_org_api, staff, settings
 ):
     settings.KEY_RATE = (3, 600)
     assert [call(api, route).status_code for route in ROUTES] == [200] * 3
     own, e2b, ctfd = refused = [call(api, route) for route in ROUTES]
     assert all(0 < int(each.headers["Retry-After"]) <= 600 and each.status_code == 429 for each in refused)
-    assert (refusal(own)[1], e2b.json()["code"], ctfd.json()["code"]) == ("rate_limited", 429, 8)
+    assert (status_and_code(own)[1], e2b.json()["code"], ctfd.json()["code"]) == ("rate_limited", 429, 8)
     assert ("3 calls in 600 s" in own.text, "Should-Retry" in e2b.headers) == (True, False)
-    assert call(stranger, ROUTES[0]).status_code == 200
+    assert call(other_org_api, ROUTES[0]).status_code == 200
     assert scrape(staff)["rate_limited_total", "key"] == 3
     window = f"kimo:rate:key:{api.key_id}"
     assert 0 < redis.client().ttl(window) <= 600
@@ -89,7 +89,7 @@ def limited(api, settings):
     def pause(seconds):
         pauses.append(seconds), redis.client().delete(f"kimo:rate:key:{api.key_id}")
 
-    with serving(handler()) as url:
+    with serving(wsgi_handler()) as url:
         api.read("me")
         yield SimpleNamespace(url=url, pause=pause, pauses=pauses)
 
@@ -158,6 +158,6 @@ def test_the_e2b_sdk_waits_for_retry_after_or_raises_its_own_error(api, limited,
 
 def test_ctfd_does_not_mistake_a_rate_limited_list_for_an_empty_list(api, limited):
     """An empty list would let a team launch more instances than its mana allows."""
-    assert failure(Plugin(api).get("instance"), "Try again in") == (429, 8)
+    assert status_and_grpc_code(Plugin(api).get("instance"), "Try again in") == (429, 8)
     with pytest.raises(json.JSONDecodeError):
         Plugin(api).all("instance", sourceId="7")

@@ -22,7 +22,7 @@ from kimo.ops import retention
 from kimo.ops.retention import delete_old
 from tests.environments.snapshots.folders import stored_objects
 from tests.support.api import expect
-from tests.support.runtimes import play_porter, row_of, run_billing
+from tests.support.runtimes import row_of, run_billing, run_porter_tasks
 from tests.support.waiting import later
 
 BY = {"reason": "By hand", "actor": "test"}
@@ -187,5 +187,5 @@ def test_a_backlog_takes_several_runs_and_an_error_in_one_table_stops_no_other(
     )
     delete_old()
     assert (ThrottleCounter.objects.count(), "rows of core.Email failed" in caplog.text) == (5, True)
-    play_porter()
+    run_porter_tasks()
     assert ThrottleCounter.objects.count() == 0

@@ -117,7 +117,7 @@ def test_no_route_shows_or_changes_an_organization_for_an_outsider(tenant_of, st
     private = {*ID.findall(" ".join(rows())), first.api.read(f"instances/{first['instances']}")["flag"]}
     private -= {staff.read("me")["key"]}  # The staff key also appears in the second organization's traces.
 
-    second, schema = tenant_of(request.getfixturevalue("stranger")), staff.read("schema")
+    second, schema = tenant_of(request.getfixturevalue("other_org_api")), staff.read("schema")
     probes = []
     for each in known:
         filters, fields = references(schema, *each[:2])

@@ -18,9 +18,9 @@ from kimo.core.observability import heartbeats
 from kimo.core.scheduling import controllers, deadlines, queues, scheduler
 from kimo.core.scheduling.backoff import Backoff
 from kimo.core.signals import BestEffortSignal
-from tests.support.cost import cost
-from tests.support.runtimes import play
-from tests.support.waiting import at_once, later
+from tests.support.cost import measure_cost
+from tests.support.runtimes import run_queued
+from tests.support.waiting import later, run_concurrently
 
 
 @pytest.fixture
@@ -29,7 +29,7 @@ def live_watcher(monkeypatch):
 
 
 def test_an_idle_tick_makes_one_query(api, live_watcher):
-    assert cost(scheduler.tick)[0] == 1
+    assert measure_cost(scheduler.tick)[0] == 1
 
 
 def test_every_model_with_a_due_at_has_a_controller():
@@ -69,7 +69,7 @@ def test_an_unsettled_reconcile_restores_a_cleared_deadline_unless_the_state_cha
 def test_an_underfilled_pool_is_due_until_it_is_filled(api, live_watcher):
     api.template(pool_size=1)
     Spare.objects.all().delete()
-    scheduler.tick(), play("celery")
+    scheduler.tick(), run_queued("celery")
     assert Spare.objects.count() == 1
     assert "pool" not in scheduler.find_due()[1]
 
@@ -142,7 +142,7 @@ def test_a_controller_with_a_backoff_makes_one_attempt_however_many_tasks_arrive
 
     for elapsed_s, attempts in [(0, 1), (299, 1), (301, 2)]:
         with later(elapsed_s):
-            at_once(*[lambda: controllers.reconcile("email", key)] * 4)
+            run_concurrently(*[lambda: controllers.reconcile("email", key)] * 4)
         assert attempt.call_count == attempts
 
 

@@ -31,7 +31,7 @@ def test_a_stop_leaves_no_process_and_the_next_start_has_all_the_data(new_stack,
     folder = tmp_path / ("a long name with spaces, " * 4)
     folder.mkdir()
     with new_stack(folder, KIMO_API_KEY="chosen-key", KIMO_ADMIN_PASSWORD="chosen password") as stack:
-        assert (stack.facts["API key"], stack.facts["Login"]) == ("chosen-key", "admin / chosen password")
+        assert (stack.summary["API key"], stack.summary["Login"]) == ("chosen-key", "admin / chosen password")
         environment = stack.environment(secret_env={"TOKEN": "hush-hush"})
         stack.request(environment, "/file?name=kept", "PUT", content=b"yes")
         processes = stack.processes()
@@ -43,7 +43,7 @@ def test_a_stop_leaves_no_process_and_the_next_start_has_all_the_data(new_stack,
         ]
         assert stack.stop() == 0
         assert not survivors(processes)
-        assert "Traceback" not in stack.said()
+        assert "Traceback" not in stack.read_log()
         assert ("127.0.0.1", stack.port) in listening
         assert {address.ip for address in listening} == {"127.0.0.1"}
 
@@ -53,7 +53,7 @@ def test_a_stop_leaves_no_process_and_the_next_start_has_all_the_data(new_stack,
         processes = stack.processes()
         stack.up.kill()
         eventually(lambda: not survivors(processes))
-    assert "hush-hush" not in stack.said()
+    assert "hush-hush" not in stack.read_log()
     shutil.rmtree(stack.home.sockets)
 
 
@@ -96,9 +96,9 @@ def test_data_of_a_later_format_is_left_alone(tmp_path):
 def test_without_namespaces_only_the_demos_run(new_stack, tmp_path, isolation):
     command = [*forbidding_namespaces(isolation), *KIMO, "up"]
     with new_stack(tmp_path, command, KIMO_ISOLATION="") as stack:
-        line = stack.facts["Isolation"]
+        line = stack.summary["Isolation"]
         assert line.startswith("NONE. Only the demos can run, because this machine cannot run containers (")
-        assert "Notes" in stack.request(stack.facts["Demo"]).text
+        assert "Notes" in stack.request(stack.summary["Demo"]).text
         assert "The Library" in stack.request(stack.api.instance(template="demo-web").becomes("Running")).text
 
         marker = tmp_path / "ran"
@@ -112,20 +112,20 @@ def test_without_namespaces_only_the_demos_run(new_stack, tmp_path, isolation):
         assert [each for each in reasons if line.removeprefix("NONE. ").rstrip(".") not in each] == []
         assert "KIMO_ISOLATION=optional" in line
 
-        (demo,) = (each for each in stack.api.all("environments") if each["url"] == stack.facts["Demo"])
+        (demo,) = (each for each in stack.api.all("environments") if each["url"] == stack.summary["Demo"])
         run = stack.api.post(f"environments/{demo['id']}/runs?wait=30", json={"command": f"touch {marker}"})
         assert "Only the demos can run" in run.text
-    assert (marker.exists(), "Traceback" in stack.said()) == (False, False)
+    assert (marker.exists(), "Traceback" in stack.read_log()) == (False, False)
 
 
 def test_with_optional_isolation_workloads_wait_for_free_ports_and_run_as_processes(
     new_stack, tmp_path, isolation
 ):
-    ports = range(first := free_port(run_of=8), first + 8)
+    ports = range(first := free_port(consecutive=8), first + 8)
     taken = [socket.create_server(("127.0.0.1", port)) for port in ports]
     command = [*forbidding_namespaces(isolation), *KIMO, "up"]
     with new_stack(tmp_path, command, KIMO_LOCAL_PORTS=f"{ports[0]} - {ports[-1]}") as stack:
-        assert stack.facts["Isolation"].startswith("NONE. Workloads run with all of Kimo's own rights")
+        assert stack.summary["Isolation"].startswith("NONE. Workloads run with all of Kimo's own rights")
         environment, instance = stack.environment(), stack.api.instance({"flag_file": "/flag"})
         eventually(lambda: all("KIMO_LOCAL_PORTS" in each["reason"] for each in (environment, instance)))
         for listener in taken:
@@ -141,5 +141,5 @@ def test_with_optional_isolation_workloads_wait_for_free_ports_and_run_as_proces
         eventually(lambda: daemon.status() == psutil.STATUS_STOPPED)
         session.do("resume")
         processes = [daemon, psutil.Process(int(session.output("echo $PPID"))), *stack.processes()]
-    assert "Traceback" not in stack.said()
+    assert "Traceback" not in stack.read_log()
     assert not survivors(processes)

@@ -3,14 +3,16 @@ import json
 import pytest
 
 from projects.models import ApiKey
-from tests.support.api import expect, refusal
+from tests.support.api import expect, status_and_code
 
 FORBIDDEN, NOT_FOUND = (403, "forbidden"), (404, "not_found")
 
 
-def test_a_new_organization_has_a_default_project(stranger):
-    assert [project["name"] for project in stranger.all("projects")] == ["default"]
-    assert [each["id"] for each in stranger.all("organizations")] == [stranger.read("me")["organization"]]
+def test_a_new_organization_has_a_default_project(other_org_api):
+    assert [project["name"] for project in other_org_api.all("projects")] == ["default"]
+    assert [each["id"] for each in other_org_api.all("organizations")] == [
+        other_org_api.read("me")["organization"]
+    ]
 
 
 def test_a_secret_is_shown_once_and_stored_hashed(api):
@@ -25,11 +27,15 @@ def test_a_revoked_key_stops_working(api):
     assert revoked.get("me").status_code == 401
 
 
-def test_another_organization_sees_nothing(api, stranger):
+def test_another_organization_sees_nothing(api, other_org_api):
     environment, project = api.environment(), api.read("projects/default")["id"]
     (template,) = api.all("templates")
     for path in (environment.path, f"projects/{project}", f"templates/{template['id']}"):
-        assert refusal(stranger.get(path)) == refusal(stranger.get(f"{path}/trace")) == NOT_FOUND
+        assert (
+            status_and_code(other_org_api.get(path))
+            == status_and_code(other_org_api.get(f"{path}/trace"))
+            == NOT_FOUND
+        )
     for verb in (
         "wake",
         "suspend",
@@ -41,17 +47,22 @@ def test_another_organization_sees_nothing(api, stranger):
         "ensure",
         "failure",
     ):
-        assert refusal(stranger.post(f"{environment.path}:{verb}")) == NOT_FOUND
+        assert status_and_code(other_org_api.post(f"{environment.path}:{verb}")) == NOT_FOUND
     assert (
-        refusal(stranger.delete(environment.path)) == refusal(stranger.patch(environment.path)) == NOT_FOUND
+        status_and_code(other_org_api.delete(environment.path))
+        == status_and_code(other_org_api.patch(environment.path))
+        == NOT_FOUND
     )
-    assert refusal(stranger.get(f"{environment.path}/logs")) == NOT_FOUND
-    assert refusal(stranger.delete(f"keys/{api.key_id}")) == NOT_FOUND
-    assert stranger.all("environments") == stranger.all("templates") == []
+    assert status_and_code(other_org_api.get(f"{environment.path}/logs")) == NOT_FOUND
+    assert status_and_code(other_org_api.delete(f"keys/{api.key_id}")) == NOT_FOUND
+    assert other_org_api.all("environments") == other_org_api.all("templates") == []
     for reference in (template["name"], template["id"]):
-        assert stranger.post("environments", json={"template": reference}).status_code == 400
-    own = stranger.template()["name"]
-    assert refusal(stranger.post("environments", json={"template": own, "project": project})) == NOT_FOUND
+        assert other_org_api.post("environments", json={"template": reference}).status_code == 400
+    own = other_org_api.template()["name"]
+    assert (
+        status_and_code(other_org_api.post("environments", json={"template": own, "project": project}))
+        == NOT_FOUND
+    )
 
 
 def test_a_project_key_sees_one_project(api):
@@ -60,9 +71,9 @@ def test_a_project_key_sees_one_project(api):
     mine = project_key.environment(template=elsewhere["template"])
     assert mine["project"] == project["id"]
     assert [each["id"] for each in project_key.all("environments")] == [mine.id]
-    assert refusal(project_key.get(elsewhere.path)) == NOT_FOUND
+    assert status_and_code(project_key.get(elsewhere.path)) == NOT_FOUND
     for collection in ("keys", "projects", "templates", "members"):
-        assert refusal(project_key.post(collection, json={"name": "x"})) == FORBIDDEN
+        assert status_and_code(project_key.post(collection, json={"name": "x"})) == FORBIDDEN
 
 
 def test_a_key_can_be_limited_to_one_projects_instances(api):
@@ -73,9 +84,13 @@ def test_a_key_can_be_limited_to_one_projects_instances(api):
     assert mine["project"] == project["id"]
     guess = {field: mine[field] for field in ("template", "team", "flag")}
     assert expect(project_key.post("/flags:check", json=guess), 200)["correct"]
-    assert refusal(project_key.get(elsewhere.path)) == NOT_FOUND
+    assert status_and_code(project_key.get(elsewhere.path)) == NOT_FOUND
     for collection in ("keys", "environments", "sessions", "templates", "events"):
-        assert refusal(project_key.get(collection)) == refusal(project_key.post(collection)) == FORBIDDEN
+        assert (
+            status_and_code(project_key.get(collection))
+            == status_and_code(project_key.post(collection))
+            == FORBIDDEN
+        )
     assert api.post("keys", json={"only": "instances"}).json()["error"]["fields"].keys() == {"project"}
     assert api.create("keys", only="")["only"] == ""
 
@@ -85,8 +100,8 @@ def test_keys_are_filtered_by_project(api):
     assert [key["id"] for key in api.all("keys", project="default")] == [limited.key_id]
 
 
-def test_staff_act_in_any_organization_and_create_in_their_own(staff, stranger):
-    theirs = stranger.environment()
+def test_staff_act_in_any_organization_and_create_in_their_own(staff, other_org_api):
+    theirs = other_org_api.environment()
     assert expect(staff.post(f"{theirs.path}:suspend"), 200)["status"] == "suspended"
     assert staff.environment()["organization"] == staff.read("me")["organization"]
 
@@ -96,19 +111,22 @@ def test_staff_act_in_any_organization_and_create_in_their_own(staff, stranger):
     [("organizations", {"name": "x"}), ("keys", {"staff": True}), ("projects/default:disable", {})],
 )
 def test_staff_only_routes_reject_other_keys(api, path, body):
-    assert refusal(api.post(path, json=body)) == FORBIDDEN
+    assert status_and_code(api.post(path, json=body)) == FORBIDDEN
 
 
-def test_an_owner_cannot_touch_staff_keys_or_make_keys_elsewhere(api, staff, stranger):
-    assert refusal(api.delete(f"keys/{staff.read('me')['key']}")) == NOT_FOUND
-    assert refusal(api.post("keys", json={"organization": stranger.read("me")["organization"]})) == NOT_FOUND
+def test_an_owner_cannot_touch_staff_keys_or_make_keys_elsewhere(api, staff, other_org_api):
+    assert status_and_code(api.delete(f"keys/{staff.read('me')['key']}")) == NOT_FOUND
+    assert (
+        status_and_code(api.post("keys", json={"organization": other_org_api.read("me")["organization"]}))
+        == NOT_FOUND
+    )
 
 
 def test_a_members_key_has_their_role_and_ends_with_them(api):
     api.create("members", email="owner@example.com", role="Owner")
     member = api.create("members", email="Member@Example.com")
     theirs = api.with_new_key(member=member["id"])
-    assert refusal(theirs.post("keys")) == FORBIDDEN
+    assert status_and_code(theirs.post("keys")) == FORBIDDEN
     expect(api.patch(f"members/{member['id']}", json={"role": "owner"}), 200)
     assert theirs.post("keys").status_code == 201
     expect(api.delete(f"members/{member['id']}"), 200)
@@ -129,7 +147,7 @@ def test_a_project_with_a_template_gets_its_first_environment_or_is_not_made(api
     project = api.create("projects", name="a", template=api.template()["name"])
     assert [each["status"] for each in api.all("environments", project=project["id"])] == ["starting"]
     assert api.post("projects", json={"name": "b", "template": "unknown"}).status_code == 400
-    assert refusal(api.get("projects/b")) == NOT_FOUND
+    assert status_and_code(api.get("projects/b")) == NOT_FOUND
 
 
 def test_a_disabled_project_suspends_and_rejects_work_until_it_is_enabled(api, staff):
@@ -137,8 +155,8 @@ def test_a_disabled_project_suspends_and_rejects_work_until_it_is_enabled(api, s
     assert expect(staff.post("projects/default:disable", json={"reason": "Unpaid"}), 200)["enabled"] is False
     assert environment["status"] == "suspended"
     for verb in ("wake", "ensure", "keep-alive", "login"):
-        assert refusal(api.post(f"{environment.path}:{verb}")) == (403, "project_disabled")
-    assert refusal(api.post("environments", json={"template": environment["template"]})) == (
+        assert status_and_code(api.post(f"{environment.path}:{verb}")) == (403, "project_disabled")
+    assert status_and_code(api.post("environments", json={"template": environment["template"]})) == (
         403,
         "project_disabled",
     )

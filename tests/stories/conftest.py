@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.browser import picture
+from tests.support.browser import save_screenshot
 
 logins = {}  # Checking a password is slow on purpose, so it is done once for each stack.
 
@@ -21,15 +21,15 @@ def console(stack, page):
     )
     page.on("pageerror", lambda error: "/admin/" in page.url and errors.append(error))
     if stack not in logins:
-        page.goto(stack.facts["Console"])
-        picture(page, "login")
-        username, password = stack.facts["Login"].split(" / ")
+        page.goto(stack.summary["Console"])
+        save_screenshot(page, "login")
+        username, password = stack.summary["Login"].split(" / ")
         page.get_by_label("Username").fill(username)
         page.locator("input[type=password]").fill(password)
         page.get_by_role("button", name="Log in").click()
-        page.wait_for_url(stack.facts["Console"])
+        page.wait_for_url(stack.summary["Console"])
         logins[stack] = page.context.cookies()
     page.context.add_cookies(logins[stack])
-    yield lambda path: page.goto(stack.facts["Console"] + path)
+    yield lambda path: page.goto(stack.summary["Console"] + path)
     assert not errors
     assert not [url for url in bad_urls if url.startswith("http")]

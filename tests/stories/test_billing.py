@@ -8,8 +8,8 @@ from itertools import pairwise
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.api import Invoice, refusal
-from tests.support.browser import act, picture
+from tests.support.api import Invoice, status_and_code
+from tests.support.browser import confirm_action, save_screenshot
 from tests.support.meters import meter_on_node
 from tests.support.needs import only_local
 from tests.support.waiting import eventually
@@ -80,7 +80,7 @@ def test_the_spend_cap_stops_every_kind_and_raising_it_allows_starts(stack, tena
     assert session.becomes("stopped")["state_reason"] == "spend_cap"
     environment.becomes("suspended"), instance.becomes("Failed")
     eventually(lambda: not tenant.all("pods"))
-    assert refusal(stack.request(environment)) == (402, "spend_cap")
+    assert status_and_code(stack.request(environment)) == (402, "spend_cap")
     tenant.patch(organization, json={"spend_cap": 100})
     assert eventually(lambda: stack.request(environment).status_code == 200)
     volume.delete()
@@ -130,12 +130,15 @@ def test_usage_during_an_outage_is_charged_from_the_log_by_the_next_meter(stack,
 def test_the_console_shows_spend_and_takes_an_invoice_from_draft_to_void(stack, tenant, page, console):
     tenant.create("projects", name="research")
     console("billing/price/?q=tier4.session"), page.get_by_role("link", name="tier4.session_s").click()
-    act(page, "Change price", unit_price="0.25")
-    console("billing/price/"), picture(page, "prices")
+    confirm_action(page, "Change price", unit_price="0.25")
+    console("billing/price/"), save_screenshot(page, "prices")
     sessions = [tenant.session(tier=4, project=project) for project in ("default", "research")]
     console(f"projects/organization/{tenant.organization}/change/")
-    act(page, "Give credit", amount="0.10", reason="Welcome"), act(page, "Set spend cap", spend_cap="500")
-    picture(page, "organization")
+    (
+        confirm_action(page, "Give credit", amount="0.10", reason="Welcome"),
+        confirm_action(page, "Set spend cap", spend_cap="500"),
+    )
+    save_screenshot(page, "organization")
     eventually(lambda: all(float(each["cost"]) > 0.25 for each in sessions))
     for each in sessions:
         each.delete()
@@ -143,7 +146,7 @@ def test_the_console_shows_spend_and_takes_an_invoice_from_draft_to_void(stack, 
     console(f"spend/?organization={tenant.organization}")
     assert sorted(page.locator("#parts td.wraps").all_inner_texts()) == ["default", "research"]
     assert page.locator("#chart [role=img]").last.bounding_box()["height"] > 0
-    picture(page, "spend")
+    save_screenshot(page, "spend")
     (
         page.get_by_label("By", exact=True).select_option("meter"),
         page.get_by_role("button", name="Show").click(),
@@ -153,13 +156,13 @@ def test_the_console_shows_spend_and_takes_an_invoice_from_draft_to_void(stack, 
     page.get_by_role("link", name="The open draft").click()
     expect(page.locator("#invoice")).to_contain_text("Lab <b>one</b>")
     invoice = Invoice.draft(tenant)
-    act(page, "Finalize"), picture(page, "invoice")
+    confirm_action(page, "Finalize"), save_screenshot(page, "invoice")
     for label, start in [("PDF", b"%PDF"), ("CSV of its usage", b"meter,")]:
         with page.expect_download() as download:
             page.get_by_role("link", name=label).click()
         assert download.value.path().read_bytes().startswith(start)
-    act(page, "Void", reason="A trial")
+    confirm_action(page, "Void", reason="A trial")
     assert (invoice["state"], invoice["reason"], invoice["credits"]) == ("void", "A trial", "0.10")
     for name in ("billing/invoice", "billing/credit", "payments/charge"):
         assert console(f"{name}/").ok
-        picture(page, name.partition("/")[2] + "s")
+        save_screenshot(page, name.partition("/")[2] + "s")

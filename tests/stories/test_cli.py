@@ -14,11 +14,11 @@ from subprocess import DEVNULL, PIPE
 import pytest
 
 from kimo.core.db.ids import random_label
-from tests.support.api import APP, SLEEPERS
+from tests.support.api import APP, COUNT_SLEEP_PROCESSES
+from tests.support.build_services import FROM_BUSYBOX, require_build_services
 from tests.support.cli import Cli
 from tests.support.needs import only_local
 from tests.support.waiting import eventually
-from tests.support.workbench import FROM_BUSYBOX, needed
 
 
 @pytest.fixture
@@ -100,7 +100,7 @@ def test_the_exit_code_of_exec_tells_how_the_command_ended(stack, start):
         assert run.stdout.readline() == b"up\n"
         run.send_signal(signal.SIGINT)
         assert run.wait() == 130
-    eventually(lambda: session.output(SLEEPERS) == "0\n")
+    eventually(lambda: session.output(COUNT_SLEEP_PROCESSES) == "0\n")
     assert session.output("ls -A") == ""
 
 
@@ -204,8 +204,10 @@ def test_objects_are_waited_for_and_their_logs_followed(stack, kimo, start):
 
 
 @only_local
-def test_apply_builds_a_folder_and_shows_the_build(stack, kimo, workbench, tmp_path):
-    (context := tmp_path / "context.tar.gz").write_bytes(needed(workbench).busybox_context())
+def test_apply_builds_a_folder_and_shows_the_build(stack, kimo, build_services, tmp_path):
+    (context := tmp_path / "context.tar.gz").write_bytes(
+        require_build_services(build_services).busybox_context()
+    )
     subprocess.run(["tar", "-xf", context, "-C", tmp_path, "bin"], check=True)
     (tmp_path / "Containerfile").write_text(f"{FROM_BUSYBOX}\nRUN echo $((6 * 7))x && exit 3\n")
     (tmp_path / "kimo.yaml").write_text(f"name: t{random_label(8)}\ncontext: .\n")

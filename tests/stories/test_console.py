@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 
 from kimo.core.db.ids import random_label
 from tests.support.api import APP, Environment
-from tests.support.browser import act, create, picture
+from tests.support.browser import confirm_action, save_screenshot, submit_create_form
 from tests.support.needs import needs_egress, only_local
 from tests.support.waiting import ROOT, eventually, throughout
 
@@ -18,10 +18,10 @@ def test_each_cause_is_named_in_the_console_and_the_waiting_page(stack, page, co
     console("")
     crashing = stack.environment({"command": "echo '<b>no config</b>'; exit 1"}, name="crashing")
     expect(page.locator("#troubles article", has_text="crashing")).to_contain_text("exited with code 1")
-    picture(page, "front")
+    save_screenshot(page, "front")
     console(f"workspaces/environment/{crashing.id}/")
     expect(page.locator("pre")).to_have_text("<b>no config</b>")
-    picture(page, "environment-crashing")
+    save_screenshot(page, "environment-crashing")
 
     stack.environment(name="healthy").becomes("active")
     console("pods/?q=HEALTHY&ready=yes")
@@ -31,14 +31,14 @@ def test_each_cause_is_named_in_the_console_and_the_waiting_page(stack, page, co
     with stack.frozen("node"):
         console("pods/")
     expect(page.get_by_role("alert")).to_contain_text("The runtime cannot be reached")
-    picture(page, "pods-down")
+    save_screenshot(page, "pods-down")
 
     page.goto(f"{stack.origin}/api/v1/docs")
     expect(page.get_by_text("/api/v1/balance").first).to_be_visible()
     page.goto(crashing.url)  # This comes last, as the page's reload would abort a later navigation.
     expect(page.locator("body")).to_contain_text("exited with code 1")
     expect(page.locator("pre")).to_have_text("<b>no config</b>")
-    picture(page, "waiting")
+    save_screenshot(page, "waiting")
 
 
 def test_each_cause_is_named_in_the_api_and_the_waiting_page(stack):
@@ -59,7 +59,7 @@ def test_a_member_works_in_their_own_organization_until_staff_disable_the_projec
     theirs = stack.environment(name="theirs", public=False).becomes("active")
     member = tenant.create("members", email=f"{random_label(6)}@example.com")
     console(f"projects/member/{member['id']}/change/")
-    act(page, "Password link", answer="It works once")
+    confirm_action(page, "Password link", answer="It works once")
     link, staff = page.locator("#secret").text_content(), page.context.cookies()
     page.context.clear_cookies()
     page.emulate_media(color_scheme="dark")
@@ -70,20 +70,20 @@ def test_a_member_works_in_their_own_organization_until_staff_disable_the_projec
     page.get_by_role("button", name="Save and log in").click()
     expect(page.locator("#environments")).to_contain_text("0 active")
     expect(page.locator("html")).to_have_class(re.compile("dark"))
-    picture(page, "front-empty")
+    save_screenshot(page, "front-empty")
     assert console(f"workspaces/environment/{theirs.id}/change/").status == 404
     expect(page.locator("#content")).to_contain_text("an organization that you are not in")
     expect(page.get_by_role("link", name="Nodes")).to_have_count(0)
 
     console("catalog/template/add/")
-    create(page, definition=json.dumps({"name": "app", **APP}))
+    submit_create_form(page, definition=json.dumps({"name": "app", **APP}))
     page.get_by_role("link", name="Overview").click()
     page.get_by_role("link", name="New environment").click()
-    create(page, project="<i>Shop</i>", template="app", name="mine", app_ttl_s="soon")
+    submit_create_form(page, project="<i>Shop</i>", template="app", name="mine", app_ttl_s="soon")
     expect(page.locator("#content")).to_contain_text("is not a duration")
-    create(page, app_ttl_s="1 hour")
+    submit_create_form(page, app_ttl_s="1 hour")
     expect(page.locator(".kimo-fields .kimo-pill")).to_have_text("active")
-    picture(page, "environment")
+    save_screenshot(page, "environment")
     environment = Environment(tenant, tenant.all("environments", name="mine")[0])
     assert stack.request(environment).status_code == 401
     console("pods/")
@@ -95,11 +95,11 @@ def test_a_member_works_in_their_own_organization_until_staff_disable_the_projec
     page.context.add_cookies(staff)
     console(f"projects/project/?organization={organization}")
     page.get_by_role("link", name="<i>Shop</i>").click()
-    act(page, "Disable", reason="Unpaid")
+    confirm_action(page, "Disable", reason="Unpaid")
     expect(page.locator("#trace")).to_contain_text(re.compile(r"disabled\s+Unpaid\s+user:admin"))
-    picture(page, "project")
+    save_screenshot(page, "project")
     assert environment["status"] == "suspended"
-    act(page, "Enable")
+    confirm_action(page, "Enable")
     assert tenant.read(f"projects/{project['id']}")["enabled"]
 
 
@@ -109,11 +109,11 @@ def test_an_environment_is_suspended_woken_restarted_published_and_deleted(stack
     sibling = stack.environment(name="production").becomes("active")
     console(address := f"workspaces/environment/{environment.id}/change/")
     for label, status in [("Suspend", "suspended"), ("Wake", "active"), ("Restart", "active")]:
-        act(page, label)
+        confirm_action(page, label)
         expect(page.locator(".kimo-fields .kimo-pill")).to_have_text(status)
-    act(page, "Publish", to="nobody", answer="no other environment named 'nobody'")
+    confirm_action(page, "Publish", to="nobody", answer="no other environment named 'nobody'")
     console(address)
-    act(page, "Publish", to="production")
+    confirm_action(page, "Publish", to="production")
     eventually(lambda: sibling["publication"]["state"] == "done")
     console("workspaces/environment/?q=draft")
     page.locator("#action-toggle").check()
@@ -132,7 +132,7 @@ def test_an_environment_is_saved_restored_and_rolled_back(stack, page, console):
     stack.api.template(name=name, files=APP["files"] | {"page": "1", "notes": "1"})
     environment = stack.api.environment(template=name, public=True).becomes("active")
     console(address := f"workspaces/environment/{environment.id}/change/")
-    act(page, "Snapshot")
+    confirm_action(page, "Snapshot")
     (snapshot,) = eventually(lambda: stack.api.all("snapshots", environment_id=environment.id, state="ready"))
     stack.request(environment, "/file?name=notes", "PUT", content=b"mine")
     stack.api.template(name=name, files=APP["files"] | {"page": "2", "notes": "2"})
@@ -145,12 +145,12 @@ def test_an_environment_is_saved_restored_and_rolled_back(stack, page, console):
     eventually(lambda: serves("2", "mine"))
     console(address)
     expect(page.locator(".kimo-fields")).to_contain_text("notes")
-    act(page, "Roll back")
+    confirm_action(page, "Roll back")
     eventually(lambda: serves("1", "mine"))
-    act(page, "Restore", snapshot_id=snapshot["id"])
+    confirm_action(page, "Restore", snapshot_id=snapshot["id"])
     eventually(lambda: serves("1", "1"))
     console(address)
-    picture(page, "environment-updates")
+    save_screenshot(page, "environment-updates")
 
 
 @only_local
@@ -160,8 +160,8 @@ def test_an_ended_session_is_started_again_with_its_files(stack, page, console):
     session.do("terminate"), session.becomes("stopped")
     eventually(lambda: stack.api.all("snapshots", session_id=session.id, state="ready"))
     console(f"sandboxes/session/{session.id}/change/")
-    picture(page, "session-ended")
-    act(page, "Start again")
+    save_screenshot(page, "session-ended")
+    confirm_action(page, "Start again")
     (again,) = (each for each in stack.api.all("sessions", live=True) if each["restart_of"] == session.id)
     assert again["id"] in page.url
     assert stack.api.create(f"sessions/{again['id']}/runs?wait=60", command="cat work")["stdout"] == "mine\n"
@@ -179,7 +179,7 @@ def test_jupyterlab_runs_a_cell_and_keeps_its_files(stack, page, package_index):
     page.locator(".jp-Notebook .cm-content").first.fill("open('answer', 'w').write('42'); print(6 * 7)")
     page.keyboard.press("Shift+Enter")
     expect(page.locator(".jp-OutputArea-output")).to_have_text("42")
-    picture(page, "jupyterlab")
+    save_screenshot(page, "jupyterlab")
     # A cell that uses no CPU and prints nothing keeps the environment awake. An open tab does not.
     page.locator(".jp-Notebook .cm-content").last.fill("import time; time.sleep(25)")
     page.keyboard.press("Shift+Enter")

@@ -10,7 +10,7 @@ import time
 
 import pytest
 
-from tests.support.api import Instance, expect, refusal
+from tests.support.api import Instance, expect, status_and_code
 from tests.support.needs import need, only_kubernetes, only_local
 from tests.support.waiting import eventually
 
@@ -62,12 +62,12 @@ def test_webhooks_report_ill_health_recovery_expiring_and_an_extension(stack, re
     url, boot = instance.url, stack.request(instance).json()["boot"]
     if stack.namespace:  # Until the kubelet confirms it, an early pass would hide so short a failure.
         stack.namespace.kubectl("wait", "pod", f"-lkimo.dev/owner={instance.id}", "--for=condition=Ready")
-    stack.request(url, "/sicken?seconds=6")
+    stack.request(url, "/unhealthy?seconds=6")
     instance.becomes("Unhealthy")
-    assert refusal(stack.request(url)) == (503, "not_ready")
+    assert status_and_code(stack.request(url)) == (503, "not_ready")
     instance.becomes("Running")
     assert eventually(lambda: stack.request(url).json()["boot"]) == boot
-    stack.request(url, "/sicken?seconds=600")
+    stack.request(url, "/unhealthy?seconds=600")
     instance.becomes("Unhealthy")
     stack.api.patch("projects/default", json={"closes_at": time.time() + 50})
     stack.api.patch("projects/default", json={"closes_at": None})

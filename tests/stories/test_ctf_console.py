@@ -5,7 +5,7 @@ import re
 from playwright.sync_api import expect
 
 from tests.support.api import Instance
-from tests.support.browser import act, create, picture
+from tests.support.browser import confirm_action, save_screenshot, submit_create_form
 from tests.support.needs import only_local
 from tests.support.waiting import eventually
 
@@ -20,28 +20,28 @@ def test_an_instance_is_launched_from_a_pool_counts_down_and_is_extended_and_del
     level = page.get_by_role("link", name=re.compile(r"warm-one.*2 of 2"))
     page.goto(stack.origin + level.get_attribute("href"))  # A click could race with a refresh.
     expect(page.locator("#spares tbody tr")).to_have_count(2)
-    picture(page, "pool")
+    save_screenshot(page, "pool")
 
     console("challenges/instance/add/")
-    create(page, template="warm-one", team=TEAM)
+    submit_create_form(page, template="warm-one", team=TEAM)
     expect(page.locator(".kimo-fields .kimo-pill")).to_have_text("Running")
     instance = Instance(stack.api, stack.api.all("instances", team=TEAM)[0])
     console("challenges/instance/?q=Équipe&state=Running")
     timer = page.locator("tr", has_text=TEAM).get_by_role("timer")
     expect(timer).to_have_text(re.compile(r"0:2\d:\d\d"))
     expect(timer).not_to_have_text(timer.inner_text())
-    picture(page, "instances")
+    save_screenshot(page, "instances")
     page.get_by_role("link", name=instance["name"]).click()
     expect(page.locator("body")).to_contain_text(instance.url)
-    act(page, "Extend", ttl="1 min", answer="cannot be less than the present 1800 s")
+    confirm_action(page, "Extend", ttl="1 min", answer="cannot be less than the present 1800 s")
     page.reload()
-    act(page, "Extend", ttl="2H")
+    confirm_action(page, "Extend", ttl="2H")
     expect(page.get_by_role("timer")).to_have_text(re.compile(r"1:5\d:\d\d"))
-    picture(page, "instance")
-    act(page, "Restart")
+    save_screenshot(page, "instance")
+    confirm_action(page, "Restart")
     assert instance["generation"] == 2
     expect(page.locator("#refresher")).to_have_count(0)
-    act(page, "Delete")
+    confirm_action(page, "Delete")
     assert instance.trace()[-1]["actor"] == "user:admin"
 
 
@@ -52,13 +52,13 @@ def test_a_player_sees_the_challenge_and_never_its_output(stack, page):
     page.get_by_label("Title").fill("' OR 1=1--")
     page.get_by_role("button").click()
     expect(page.locator("ul")).to_contain_text(demo["flag"])
-    picture(page, "demo-web")
+    save_screenshot(page, "demo-web")
     dying = stack.api.instance({"command": 'echo "$FLAG"; [ ! -e ran ] && touch ran && exec python3 app.py'})
     stack.request(dying.becomes("Running"), "/exit")
     assert page.goto(dying.becomes("Unhealthy").url).status == 503
     expect(page.get_by_role("heading")).to_contain_text("is down")
     assert dying["flag"] not in stack.request(dying, headers={"Accept": "text/html"}).text
-    picture(page, "instance-down")
+    save_screenshot(page, "instance-down")
 
 
 @only_local
@@ -70,26 +70,26 @@ def test_a_webhook_shows_each_attempt_and_replays(stack, page, console, receiver
     stack.api.template()
     eventually(lambda: stack.api.all(f"webhooks/{webhook['id']}/deliveries")[0]["attempts"])
     console("webhooks/webhook/?state=enabled")
-    picture(page, "webhooks")
+    save_screenshot(page, "webhooks")
     page.get_by_role("link", name=scoreboard.url).click()
-    picture(page, "webhook")
+    save_screenshot(page, "webhook")
     page.get_by_role("link", name="template.ready").click()
     request = scoreboard.requests[0]
     for text in (request.body.decode(), request.headers["webhook-signature"], scoreboard.answer.decode()):
         expect(page.locator("body")).to_contain_text(text)
-    picture(page, "delivery")
+    save_screenshot(page, "delivery")
     scoreboard.status = 200
-    act(page, "Replay")
+    confirm_action(page, "Replay")
     # The first delivery may have been tried again meanwhile, so the requests cannot be counted.
     eventually(lambda: stack.api.all(f"webhooks/{webhook['id']}/deliveries")[0]["state"] == "succeeded")
     assert set(scoreboard.types()) == {"template.ready"}
     console(f"webhooks/event/{request.event['id']}/change/")
     expect(page.locator("#deliveries tbody tr")).to_have_count(2)
-    picture(page, "event")
+    save_screenshot(page, "event")
     page.get_by_role("link", name="All deliveries").click()
     expect(page.locator("#result_list tbody tr")).to_have_count(2)
-    picture(page, "deliveries")
+    save_screenshot(page, "deliveries")
     console(f"webhooks/webhook/{webhook['id']}/change/")
     for label in ("Disable", "Enable", "Ping"):
-        act(page, label)
+        confirm_action(page, label)
     eventually(lambda: "webhook.ping" in scoreboard.types())

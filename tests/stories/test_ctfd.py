@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from kimo.core.db.ids import random_label
 from tests.support.api import expect
-from tests.support.ctfd import Plugin, failure
+from tests.support.ctfd import Plugin, status_and_grpc_code
 from tests.support.waiting import eventually
 
 
@@ -26,4 +26,4 @@ def test_a_challenge_is_launched_renewed_solved_and_destroyed(stack):
         never_ready = thread.submit(plugin.launch, 2, 7)
         eventually(lambda: plugin.all("instance"))
         expect(plugin.delete("challenge/2"), 200)
-        assert failure(never_ready.result(), "Deleted on request") == (500, 13)
+        assert status_and_grpc_code(never_ready.result(), "Deleted on request") == (500, 13)

@@ -9,9 +9,9 @@ import pytest
 from kimo.core.db.ids import random_label
 from tests.support.api import APP, Environment, Snapshot, expect
 from tests.support.cli import Cli
-from tests.support.kept import files_of
 from tests.support.needs import needs_containers, only_local
 from tests.support.waiting import eventually, throughout
+from tests.support.workspace_files import snapshot_files
 
 SOURCE = APP["files"]["app.py"]
 SAVER = """import pathlib, signal, sys, time
@@ -145,7 +145,10 @@ def test_environment_snapshots_are_taken_listed_restored_downloaded_and_copied(s
     awake = kimo.json("environments", "snapshot", environment.id)
     environment.output("echo two >data"), environment.do("suspend")
     asleep = kimo.json("environments", "snapshot", environment.id, "--name", name := random_label(8))
-    assert (environment["status"], files_of(Snapshot(stack.api, asleep))["data"]) == ("suspended", b"two\n")
+    assert (environment["status"], snapshot_files(Snapshot(stack.api, asleep))["data"]) == (
+        "suspended",
+        b"two\n",
+    )
     listed = kimo.json("snapshots", "list", "--environment", environment.id)
     assert [each["id"] for each in listed] == [asleep["id"], awake["id"]]
 

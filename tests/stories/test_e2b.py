@@ -15,7 +15,7 @@ import e2b
 import pytest
 from e2b import AsyncSandbox, FileType, PtySize, Sandbox, SandboxQuery, SandboxState
 
-from tests.support.api import SLEEPERS, Session
+from tests.support.api import COUNT_SLEEP_PROCESSES, Session
 from tests.support.needs import needs_containers, needs_egress, only_local
 from tests.support.waiting import eventually, free_port
 
@@ -98,7 +98,7 @@ def test_commands_and_terminals(sandbox):
         sandbox.commands.connect(sleeper.pid)
     with pytest.raises(e2b.TimeoutException):
         run("sleep 100 & sleep 100", timeout=0.5)
-    eventually(lambda: run(SLEEPERS).stdout == "0\n")
+    eventually(lambda: run(COUNT_SLEEP_PROCESSES).stdout == "0\n")
 
     terminal, screen = sandbox.pty.create(PtySize(rows=24, cols=80)), []
     sandbox.pty.resize(terminal.pid, PtySize(rows=30, cols=100))

@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 import pytest
 
-from tests.support.api import expect, refusal
+from tests.support.api import expect, status_and_code
 from tests.support.waiting import eventually
 
 NAMES = [
@@ -76,7 +76,7 @@ def test_invalid_file_requests_name_their_cause(stack, session):
     ]:
         assert (answer.status_code, words in answer.json()["error"]["message"]) == (status, True), answer.text
     session.do("pause")
-    assert refusal(api.get(session.file("file"))) == (409, "invalid_state_transition")
+    assert status_and_code(api.get(session.file("file"))) == (409, "invalid_state_transition")
 
 
 def test_no_path_or_symlink_escapes_the_workspace(stack, session):
@@ -95,11 +95,12 @@ def test_no_path_or_symlink_escapes_the_workspace(stack, session):
         "%2Fetc%2Fpasswd",
     ]:
         for method in ("GET", "PUT"):
-            assert refusal(api.request(method, f"{session.path}/files/{path}")) == (400, "invalid_request"), (
-                path
-            )
+            assert status_and_code(api.request(method, f"{session.path}/files/{path}")) == (
+                400,
+                "invalid_request",
+            ), path
     session.output("echo kept >/tmp/x")
-    assert refusal(api.delete(session.file("root/tmp/x"))) == (400, "invalid_request")
+    assert status_and_code(api.delete(session.file("root/tmp/x"))) == (400, "invalid_request")
     assert [expect(api.delete(session.file(name)), 200)["type"] for name in ("root", "new")] == ["link"] * 2
     assert session.output("cat /tmp/x") == "kept\n"
 
@@ -111,7 +112,7 @@ def test_no_path_or_symlink_escapes_the_workspace(stack, session):
         f"{session.path}/terminals",
         f"runs/{run['id']}/stdout",
     ]:
-        assert refusal(other.get(path)) == (404, "not_found")
+        assert status_and_code(other.get(path)) == (404, "not_found")
 
 
 def test_a_broken_upload_leaves_the_old_file(stack, session):

@@ -11,4 +11,4 @@ def test_a_guide_works_when_followed_word_for_word(stack, guide, tmp_path, packa
     if guide == "docs/guides/web-apps.md":
         request.getfixturevalue("egress")
         package_index.add("-r", ROOT / "examples/guestbook/requirements.txt")
-    guides.follow(stack, ROOT, guide, tmp_path)
+    guides.run_guide(stack, ROOT, guide, tmp_path)

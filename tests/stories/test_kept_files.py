@@ -7,16 +7,16 @@ import pytest
 from kimo.core.db.ids import random_label
 from tests.support.api import APP, expect
 from tests.support.cli import Cli
-from tests.support.kept import final_of, kept_files
 from tests.support.needs import needs_containers, only_kubernetes, only_local
-from tests.support.waiting import at_once, eventually
+from tests.support.waiting import eventually, run_concurrently
+from tests.support.workspace_files import final_snapshot_files, final_snapshot_of
 
 MEMORY_HOG = ["python3", "-c", "import time; held = b'x' * 200 * 2**20; time.sleep(99)"]
 
 
 def wait_for_saved_files(session):
-    eventually(lambda: final_of(session)["state"] == "ready", 90)
-    return kept_files(session)
+    eventually(lambda: final_snapshot_of(session)["state"] == "ready", 90)
+    return final_snapshot_files(session)
 
 
 def test_a_named_sandbox_is_woken_by_a_run_a_file_call_a_request_and_the_cli(stack):
@@ -32,7 +32,7 @@ def test_a_named_sandbox_is_woken_by_a_run_a_file_call_a_request_and_the_cli(sta
     ]
     for call in calls:
         expect(stack.api.post(f"{path}:terminate"), 200)  # Its files are still being saved.
-        assert at_once(call, call) == ["mine\n"] * 2 if call is not calls[-1] else call() == "mine\n"
+        assert run_concurrently(call, call) == ["mine\n"] * 2 if call is not calls[-1] else call() == "mine\n"
     assert len([each for each in stack.api.all("sessions") if each["name"] == name]) == len(calls) + 1
     kimo("sessions", "terminate", name)
     assert kimo.json("sessions", "create", "--name", name)["template"] == session["template"]
@@ -66,7 +66,7 @@ def test_a_workspace_past_its_disk_ends_its_session_and_is_kept(stack):
         "echo mine >work; for n in $(seq 8); do fallocate -l 100M large$n; sleep 1; done; sleep 100"
     )
     assert session.becomes("stopped", 90)["state_reason"] == "policy_violation"
-    final_of(session).becomes("ready", 90)
+    final_snapshot_of(session).becomes("ready", 90)
     again = stack.session(restart_of=session.id, tier=2)
     assert again.output("cat work") == "mine\n"
 
@@ -94,7 +94,7 @@ def test_local_sessions_keep_their_files_through_ctrl_c_and_sigkill(new_stack, t
             start_sessions_with_files(8, final_snapshot=True),
             start_sessions_with_files(2),
         )
-        paused.do("pause"), at_once(*(session.delete for session in deleted))
+        paused.do("pause"), run_concurrently(*(session.delete for session in deleted))
         assert stack.stop() == 0
         stack.start()
         (killed,) = start_sessions_with_files(1)

@@ -1,9 +1,9 @@
 """End-to-end tests on two stand-in nodes. The second kills one process when out of memory, like cgroup v1."""
 
 from tests.support.api import Node
-from tests.support.kept import final_of, kept_files
 from tests.support.needs import only_kubernetes
 from tests.support.waiting import eventually
+from tests.support.workspace_files import final_snapshot_files, final_snapshot_of
 
 MEMORY_HOG = "python3 -Sc 'import time; held = b\"x\" * 80 * 2**20; time.sleep(30)'"
 
@@ -55,7 +55,7 @@ def test_a_drain_moves_workloads_to_the_other_node_and_its_failure_ends_sessions
         assert paused.states()[-3:] == ["paused", "stopping", "failed"]
         assert (run["state"], run["stdout"], second["state"]) == ("cancelled", "so far\n", "unhealthy")
         assert node_of(stack.session()) == "node-1"
-        final_of(small).becomes("ready", 120)
-        assert kept_files(small) == {"work": b"mine\n"}
+        final_snapshot_of(small).becomes("ready", 120)
+        assert final_snapshot_files(small) == {"work": b"mine\n"}
     second.becomes("retired")
     stack.namespace.kubectl("delete", "pods", "--field-selector=spec.nodeName=node-2", "--force")

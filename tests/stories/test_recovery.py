@@ -5,7 +5,7 @@ import psutil
 import psycopg
 import pytest
 
-from tests.support.api import refusal
+from tests.support.api import status_and_code
 from tests.support.needs import only_kubernetes, only_local
 from tests.support.waiting import eventually, throughout
 
@@ -30,7 +30,7 @@ def test_no_pod_comes_back_after_suspend_or_disable(stack):
         environment.becomes("active")
     pair[0].do("suspend")
     stack.api.post(f"projects/{project['id']}:disable")
-    assert refusal(stack.request(pair[1])) == (403, "project_disabled")
+    assert status_and_code(stack.request(pair[1])) == (403, "project_disabled")
     eventually(lambda: not any(each.pods() for each in pair))
     throughout(lambda: not any(each.pods() for each in pair), 4)
     assert [each.states() for each in pair] == [["starting", "active", "suspended"]] * 2
@@ -88,7 +88,7 @@ def test_a_pod_lost_while_postgres_is_down_is_replaced_when_postgres_is_back(sta
         postgres.send_signal(signal.SIGINT)
         eventually(lambda: postgres.status() == psutil.STATUS_ZOMBIE)
         stack.delete_pod(environment)
-        eventually(lambda: stack.said(offset).count(f"{environment.id} must wait") >= 3)
+        eventually(lambda: stack.read_log(offset).count(f"{environment.id} must wait") >= 3)
     finally:
         supervisor.resume()
     eventually(lambda: environment.states() == RECOVERED)
@@ -101,7 +101,7 @@ def test_cached_routes_serve_while_the_api_server_answers_500(stack):
         eventually(lambda: not stack.is_ready())
         throughout(lambda: stack.request(environment).is_success, 2)
         late = stack.environment()
-        assert refusal(stack.request(late)) == (503, "runtime_unavailable")
+        assert status_and_code(stack.request(late)) == (503, "runtime_unavailable")
     assert late.becomes("active").states() == environment.states() == ["starting", "active"]
 
 
@@ -148,7 +148,7 @@ def test_traffic_flows_and_nothing_sleeps_through_an_outage(stack, server):
         process.send_signal(signal.SIGINT) if server == "postgres" else process.suspend()
         throughout(lambda: stack.request(environment, headers=token).is_success, 6)
         if server == "postgres":
-            assert refusal(stack.api.get("me")) == (503, "unavailable")
+            assert status_and_code(stack.api.get("me")) == (503, "unavailable")
     finally:
         supervisor.resume(), process.resume() if server == "redis" else None
     eventually(lambda: stack.request(environment, headers=token).is_success and stack.is_ready())

@@ -7,9 +7,9 @@ import time
 import pytest
 
 from tests.cluster.node.images import BUSYBOX
-from tests.support.api import SLEEPERS, Run, expect, refusal
+from tests.support.api import COUNT_SLEEP_PROCESSES, Run, expect, status_and_code
 from tests.support.needs import only_kubernetes
-from tests.support.waiting import at_once, eventually, throughout
+from tests.support.waiting import eventually, run_concurrently, throughout
 
 KIMO_PROCESSES = ("web", "gateway", "worker", "courier", "porter", "beat", "watcher")
 
@@ -60,13 +60,13 @@ def test_a_command_gets_its_arguments_env_cwd_and_stdin_and_reports_its_result(s
 def test_a_timeout_or_a_cancel_kills_the_whole_tree_and_an_exit_leaves_daemons(session):
     result = session.run("echo so far; sleep 100 & (setsid sleep 100 &); sleep 100", timeout_ms=500)
     assert (result["state"], result["reason"], result["stdout"]) == ("timed_out", "timeout", "so far\n")
-    assert session.output(SLEEPERS) == "0\n"
+    assert session.output(COUNT_SLEEP_PROCESSES) == "0\n"
 
     run = session.start("sleep 100 & (setsid sleep 100 &); echo begun; wait")
-    eventually(lambda: (run["stdout"], session.output(SLEEPERS)) == ("begun\n", "2\n"))
+    eventually(lambda: (run["stdout"], session.output(COUNT_SLEEP_PROCESSES)) == ("begun\n", "2\n"))
     assert (run.delete()["state"], run["reason"], run["stdout"]) == ("cancelled", "client_delete", "begun\n")
-    eventually(lambda: session.output(SLEEPERS) == "0\n")
-    assert refusal(session.api.delete(run.path)) == (409, "invalid_state_transition")
+    eventually(lambda: session.output(COUNT_SLEEP_PROCESSES) == "0\n")
+    assert status_and_code(session.api.delete(run.path)) == (409, "invalid_state_transition")
 
     assert session.output("(sleep 0.3; echo unheard; echo alive >proof; sleep 100) & echo left") == "left\n"
     eventually(lambda: session.output("cat proof") == "alive\n")
@@ -140,7 +140,7 @@ def test_twenty_threads_get_their_own_output_while_others_list_pods(stack):
     def listing():
         return [bool(stack.api.all("pods")) for _ in range(5)]
 
-    results = at_once(*map(command, range(20)), listing, listing)
+    results = run_concurrently(*map(command, range(20)), listing, listing)
     assert results[:20] == [[f"{number}\n" * 2000] * 2 for number in range(20)]
     assert all(isinstance(each, list) for each in results[20:])
 
@@ -215,12 +215,12 @@ def test_a_terminal_can_be_left_and_attached_again(stack, session):
     ]
     expect(api.post(f"{path}:signal", json={"signal": "kill"}), 200)
     eventually(lambda: api.read(path)["exit_code"] == 137)
-    assert refusal(api.post(f"{path}:write", json={"text": "x"})) == (409, "invalid_state_transition")
-    eventually(lambda: session.output(SLEEPERS) == "1\n")
+    assert status_and_code(api.post(f"{path}:write", json={"text": "x"})) == (409, "invalid_state_transition")
+    eventually(lambda: session.output(COUNT_SLEEP_PROCESSES) == "1\n")
     expect(api.delete(path), 200)
-    assert session.output(SLEEPERS) == "0\n"
-    assert refusal(api.get(path)) == (404, "not_found")
-    assert refusal(api.post(f"{session.path}/terminals", json={"command": ["nope"]})) == (
+    assert session.output(COUNT_SLEEP_PROCESSES) == "0\n"
+    assert status_and_code(api.get(path)) == (404, "not_found")
+    assert status_and_code(api.post(f"{session.path}/terminals", json={"command": ["nope"]})) == (
         400,
         "invalid_request",
     )

@@ -2,7 +2,7 @@
 
 import psutil
 
-from tests.support.api import APP, SLEEPERS, expect, refusal
+from tests.support.api import APP, COUNT_SLEEP_PROCESSES, expect, status_and_code
 from tests.support.needs import only_kubernetes, only_local
 from tests.support.waiting import eventually, throughout
 
@@ -25,7 +25,7 @@ def test_a_paused_daemon_uses_no_cpu_and_goes_on_with_its_memory(stack):
     session.output(f"python3 -S counter.py {session.id} &")
     secret = eventually(lambda: session.output("cat state").split()[0])
     running, daemon = session.start("sleep 100").becomes("running"), find_process(session.id)
-    eventually(lambda: session.output(SLEEPERS) == "1\n")
+    eventually(lambda: session.output(COUNT_SLEEP_PROCESSES) == "1\n")
 
     assert session.do("pause")["state"] == "paused"
     assert (running["state"], running["reason"]) == ("cancelled", "session_ended")
@@ -33,7 +33,7 @@ def test_a_paused_daemon_uses_no_cpu_and_goes_on_with_its_memory(stack):
     used = daemon.cpu_times()
     throughout(lambda: daemon.cpu_times() == used, 1)
     assert cpu_limit(stack, session) in (None, "10m")
-    queued = session.start(f"cat state; echo; {SLEEPERS}")
+    queued = session.start(f"cat state; echo; {COUNT_SLEEP_PROCESSES}")
     assert queued["state"] == "queued"
 
     assert session.do("resume")["state"] == "running"
@@ -104,7 +104,7 @@ def test_a_sessions_ports_are_private_and_traffic_keeps_it_from_idling(stack):
     session.do("resume")
     eventually(lambda: stack.request(url, headers=key).status_code == 200)
     assert session.becomes("stopped")["state_reason"] == "idle_timeout"
-    assert refusal(stack.request(url, headers=key)) == (404, "not_found")
+    assert status_and_code(stack.request(url, headers=key)) == (404, "not_found")
 
 
 def test_a_warm_session_is_running_on_creation_and_a_volume_outlives_its_session(stack):

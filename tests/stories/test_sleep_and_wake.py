@@ -6,7 +6,7 @@ from playwright.sync_api import expect
 from websockets.exceptions import ConnectionClosedOK
 
 from tests.support.api import Environment
-from tests.support.waiting import at_once, eventually, throughout
+from tests.support.waiting import eventually, run_concurrently, throughout
 
 SLOW_START = {"command": "sleep 2; exec python3 app.py"}
 
@@ -14,7 +14,7 @@ SLOW_START = {"command": "sleep 2; exec python3 app.py"}
 @pytest.mark.quick
 def test_the_demo_sleeps_and_wakes_with_its_files(stack, page):
     demo = Environment(stack.api, stack.api.all("environments", name="demo")[0])
-    page.goto(stack.facts["Demo"])
+    page.goto(stack.summary["Demo"])
     page.get_by_label("Note").fill("<b>milk</b>")
     page.get_by_role("button").click()
     expect(page.get_by_role("listitem")).to_have_text("<b>milk</b>")
@@ -45,7 +45,7 @@ def test_fifty_requests_make_one_pod_and_get_fifty_answers(stack):
     calls = [
         lambda body=body: stack.request(environment, f"/{body[0]}", "POST", content=body) for body in bodies
     ]
-    answers = [response.json() for response in at_once(*calls)]
+    answers = [response.json() for response in run_concurrently(*calls)]
     assert [answer["sha256"] for answer in answers] == [hashlib.sha256(body).hexdigest() for body in bodies]
     assert {(answer["boot"], answer["times"]) for answer in answers} == {(answers[0]["boot"], 1)}
     assert environment.states() == ["starting", "active", "suspended", "starting", "active"]

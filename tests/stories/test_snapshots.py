@@ -3,11 +3,11 @@
 from django.template.defaultfilters import filesizeformat
 from playwright.sync_api import expect as expect_page
 
-from tests.support.api import Session, Snapshot, expect, refusal
-from tests.support.browser import act, picture
+from tests.support.api import Session, Snapshot, expect, status_and_code
+from tests.support.browser import confirm_action, save_screenshot
+from tests.support.build_services import FROM_BUSYBOX, fake_pip_install, require_build_services
 from tests.support.needs import only_local
 from tests.support.waiting import eventually
-from tests.support.workbench import FROM_BUSYBOX, installing, needed
 
 
 def stored_bytes(stack):
@@ -42,7 +42,7 @@ def test_an_upload_resumes_after_the_porter_is_killed(stack):
     session = stack.session()
     checksum = session.output("head -c 150000000 /dev/urandom >large; cksum large")
     before, snapshot = stored_bytes(stack), session.snapshot()
-    eventually(lambda: stored_bytes(stack) > before, longest_pause_s=0.01)  # The upload takes a second.
+    eventually(lambda: stored_bytes(stack) > before, max_pause_s=0.01)  # The upload takes a second.
     stack.kill("porter")
     assert (snapshot["state"], session["state"]) == ("uploading", "running")
     snapshot.becomes("ready", 60)
@@ -51,12 +51,14 @@ def test_an_upload_resumes_after_the_porter_is_killed(stack):
     snapshot.delete(), snapshot.becomes("deleted")
 
 
-def test_a_containerfile_becomes_a_session_that_sees_the_images_files(stack, workbench):
+def test_a_containerfile_becomes_a_session_that_sees_the_images_files(stack, build_services):
     api = stack.api
-    assert refusal(api.put("contexts", content=b"PK not a tar")) == (400, "invalid_request")
-    context = expect(api.put("contexts", content=needed(workbench).busybox_context()), 200)["digest"]
+    assert status_and_code(api.put("contexts", content=b"PK not a tar")) == (400, "invalid_request")
+    context = expect(
+        api.put("contexts", content=require_build_services(build_services).busybox_context()), 200
+    )["digest"]
     lines = [FROM_BUSYBOX, "RUN mkdir /app && echo hello world >/app/greeting && rm /bin/vi", "ENV TONE=kind"]
-    lines.append(installing("sound"))
+    lines.append(fake_pip_install("sound"))
     version = api.version(containerfile="\n".join(lines), context=context, setup="cp /app/greeting .")
     with api.stream("GET", f"{version.path}/logs?follow=true") as answer:
         followed = [(line, version["state"]) for line in answer.iter_lines()]
@@ -72,12 +74,17 @@ def test_a_containerfile_becomes_a_session_that_sees_the_images_files(stack, wor
 
 
 @only_local
-def test_the_console_shows_versions_logs_findings_and_snapshots(stack, workbench, page, console):
+def test_the_console_shows_versions_logs_findings_and_snapshots(stack, build_services, page, console):
     first, base = (
         stack.api.version(name="shown", setup="head -c 3000000 /dev/urandom >data"),
-        needed(workbench).base,
+        require_build_services(build_services).base,
     )
-    lines = [f"FROM {base}", "RUN echo '<b>working</b>'", installing("leaky"), installing("creaky")]
+    lines = [
+        f"FROM {base}",
+        "RUN echo '<b>working</b>'",
+        fake_pip_install("leaky"),
+        fake_pip_install("creaky"),
+    ]
     second = stack.api.version(name="shown", containerfile="\n".join(lines))
     page.set_viewport_size({"width": 1440, "height": 2200})
     console(f"catalog/template/{second.id}/change/")
@@ -86,21 +93,21 @@ def test_the_console_shows_versions_logs_findings_and_snapshots(stack, workbench
     )
     expect_page(page.locator("#log")).to_contain_text("\n<b>working</b>")
     expect_page(page.locator("#versions tbody tr")).to_contain_text(["failed", "ready"])
-    page.reload(), picture(page, "template-failed")
-    page.locator("#versions a").click(), picture(page, "template-ready")
+    page.reload(), save_screenshot(page, "template-failed")
+    page.locator("#versions a").click(), save_screenshot(page, "template-ready")
 
     session = stack.session(template="shown")
     session.output("head -c 1000000 /dev/urandom >more")
     page.set_viewport_size({"width": 1440, "height": 1300})
-    console(f"sandboxes/session/{session.id}/change/"), act(page, "Snapshot")
+    console(f"sandboxes/session/{session.id}/change/"), confirm_action(page, "Snapshot")
     snapshot = Snapshot(stack.api, stack.api.all("snapshots", session_id=session.id)[0]).becomes("ready")
     page.get_by_role("link", name=first["starting_snapshot_id"]).click()
     expect_page(page.locator("#snapshots tbody tr")).to_contain_text([snapshot.id])
-    picture(page, "snapshot")
-    console(f"sandboxes/session/{session.id}/change/"), picture(page, "session-snapshots")
-    console("snapshots/snapshot/"), picture(page, "snapshots")
+    save_screenshot(page, "snapshot")
+    console(f"sandboxes/session/{session.id}/change/"), save_screenshot(page, "session-snapshots")
+    console("snapshots/snapshot/"), save_screenshot(page, "snapshots")
     expect_page(page.locator("#result_list tbody tr").first).to_contain_text(
         filesizeformat(snapshot["shared_bytes"])
     )
-    page.get_by_role("link", name=snapshot.id).click(), act(page, "Delete")
+    page.get_by_role("link", name=snapshot.id).click(), confirm_action(page, "Delete")
     snapshot.becomes("deleted")

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 import httpx
 import pytest
 
-from tests.support.api import APP, expect, refusal
+from tests.support.api import APP, expect, status_and_code
 from tests.support.needs import only_local
 from tests.support.waiting import eventually
 
@@ -61,27 +61,30 @@ def test_stdin_is_binary_and_waits_for_a_queued_run_and_a_slow_reader(stack):
         stack.api.put(session.file("read"))
         assert expect(putting.result(), 200) == {"bytes": 200 * 2**20}
     assert stdout_of(run).split()[0] == hashlib.sha256(block * 200).hexdigest()
-    assert refusal(put_stdin(run, b"late")) == CONFLICT
+    assert status_and_code(put_stdin(run, b"late")) == CONFLICT
 
 
 def test_stdin_ends_with_the_command_or_its_input(stack):
     session, plenty = stack.session(), [bytes(2**20)] * 20
     early = session.start("head -c 3", keep_stdin_open=True)
-    assert (refusal(put_stdin(early, iter([b"abc", *plenty]))), stdout_of(early)) == (CONFLICT, "abc")
+    assert (status_and_code(put_stdin(early, iter([b"abc", *plenty]))), stdout_of(early)) == (CONFLICT, "abc")
 
     closed_stdin = session.start("exec <&-; sleep 100", keep_stdin_open=True)
-    assert (refusal(put_stdin(closed_stdin, iter(plenty))), closed_stdin["state"]) == (CONFLICT, "running")
-    assert refusal(put_stdin(session.start("sleep 100"), b"not asked for")) == CONFLICT
+    assert (status_and_code(put_stdin(closed_stdin, iter(plenty))), closed_stdin["state"]) == (
+        CONFLICT,
+        "running",
+    )
+    assert status_and_code(put_stdin(session.start("sleep 100"), b"not asked for")) == CONFLICT
 
     stuck = session.start("head -c 1; sleep 100", keep_stdin_open=True)
     with ThreadPoolExecutor() as pool:
         putting = pool.submit(put_stdin, stuck, iter(plenty))
         eventually(lambda: stuck["stdout_bytes"])
         stuck.delete()
-        assert refusal(putting.result()) == CONFLICT
+        assert status_and_code(putting.result()) == CONFLICT
 
     both = {"command": "cat", "stdin": "a", "keep_stdin_open": True}
-    assert refusal(stack.api.post(f"{session.path}/runs", json=both)) == (400, "invalid_request")
+    assert status_and_code(stack.api.post(f"{session.path}/runs", json=both)) == (400, "invalid_request")
 
 
 def test_a_chunk_with_an_idempotency_key_is_written_once_and_a_cut_stream_cancels_the_run(stack):
@@ -93,7 +96,7 @@ def test_a_chunk_with_an_idempotency_key_is_written_once_and_a_cut_stream_cancel
     stack.api.put(session.file("read"))
     for key in ("one", "two", "two"):
         expect(put_stdin(run, piece, key, close=False), 200)
-    assert refusal(put_stdin(run, piece + b"!", "three")) == (413, "too_large")
+    assert status_and_code(put_stdin(run, piece + b"!", "three")) == (413, "too_large")
     expect(put_stdin(run, b""), 200)
     assert stdout_of(run).split()[0] == hashlib.sha256(piece * 2).hexdigest()
 
@@ -115,7 +118,7 @@ def test_a_followed_log_has_every_line_of_a_burst_and_no_secret(stack):
     session = stack.session({"command": script}, secret_env={"TOKEN": "hush-hush"})
     eventually(lambda: stack.api.read(f"{session.path}/logs", lines=1) == {"logs": "5\n"})
     unknown = stack.api.get(f"{session.path}/logs", params={"follow": True, "service": "db"})
-    assert refusal(unknown) == (400, "invalid_request")
+    assert status_and_code(unknown) == (400, "invalid_request")
     with following(session, lines=2) as lines:
         assert read_lines(lines, 2) == ["4", "5"]
         stack.api.put(session.file("go"))

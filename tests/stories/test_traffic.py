@@ -12,7 +12,7 @@ import psycopg
 import pytest
 from websockets.exceptions import ConnectionClosed
 
-from tests.support.api import refusal
+from tests.support.api import status_and_code
 from tests.support.app import COMPRESSED
 from tests.support.needs import need, only_local
 from tests.support.waiting import ROOT, eventually, free_port
@@ -113,8 +113,11 @@ def test_many_waiting_requests_hold_no_database_connection_and_starve_no_other_r
 
 @only_local
 def test_an_api_body_is_bounded_and_may_be_chunked(stack):
-    assert refusal(stack.api.post("templates", content=bytes(3 * 2**20))) == (413, "too_large")
-    assert refusal(stack.api.post("templates", content=iter([bytes(2**20)] * 3))) == (413, "too_large")
+    assert status_and_code(stack.api.post("templates", content=bytes(3 * 2**20))) == (413, "too_large")
+    assert status_and_code(stack.api.post("templates", content=iter([bytes(2**20)] * 3))) == (
+        413,
+        "too_large",
+    )
     assert stack.api.post("templates", content=iter([b'{"name":', b'"chunked"}'])).status_code == 201
 
 

@@ -8,7 +8,7 @@ import psutil
 import psycopg
 
 from tests.support.needs import only_local
-from tests.support.waiting import at_once, eventually, throughout
+from tests.support.waiting import eventually, run_concurrently, throughout
 
 
 @only_local
@@ -37,7 +37,7 @@ def test_with_workers_killed_at_random_every_event_arrives_and_a_repeat_has_its_
 
     timeout = threading.Timer(90, done.set)
     timeout.start()
-    assert at_once(toggle_projects, kill) == [None, None]
+    assert run_concurrently(toggle_projects, kill) == [None, None]
     timeout.cancel()
     events = [each for project in projects for each in stack.api.all("events", subject=project)[:-1]]
     assert len(events) == 200

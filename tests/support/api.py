@@ -19,27 +19,27 @@ APP = {
 }
 
 # This shell command counts the processes that run `sleep 100`.
-SLEEPERS = (
+COUNT_SLEEP_PROCESSES = (
     r"for each in /proc/[0-9]*; do tr '\0' ' ' <$each/cmdline; echo; done | grep -x 'sleep 100 ' | wc -l"
 )
 
 # These httpx options skip proxies, and CA certificates, which take longer to load than a request takes.
-PLAIN = {"trust_env": False, "verify": False}
+LOOPBACK_OPTIONS = {"trust_env": False, "verify": False}
 
-handler = cache(WSGIHandler)
+wsgi_handler = cache(WSGIHandler)
 
 
 class Api(httpx.Client):
     def __init__(self, origin, key, transport=None):
         headers = {"Authorization": f"Bearer {key}"}
         super().__init__(
-            base_url=f"{origin}/api/v1/", headers=headers, transport=transport, timeout=70, **PLAIN
+            base_url=f"{origin}/api/v1/", headers=headers, transport=transport, timeout=70, **LOOPBACK_OPTIONS
         )
         self.origin, self.key, self.custom_transport = origin, key, transport
 
     @classmethod
     def in_process(cls, key):
-        return cls("http://localhost", key, httpx.WSGITransport(handler()))
+        return cls("http://localhost", key, httpx.WSGITransport(wsgi_handler()))
 
     def with_new_key(self, **body):
         key = self.create("keys", **body)
@@ -235,6 +235,6 @@ def expect(response, status):
     return response.json()
 
 
-def refusal(response):
+def status_and_code(response):
     """Return an error response's HTTP status and Kimo's error code."""
     return response.status_code, response.json()["error"]["code"]

@@ -61,7 +61,7 @@ class App(BaseHTTPRequestHandler):
             file.write_bytes(b"".join(self.body()))
         self.answer(file.read_bytes()) if file.exists() else self.answer(b"", 404)
 
-    def on_sicken(self):
+    def on_unhealthy(self):
         """Make /health answer 500 for the given number of seconds."""
         unhealthy_until[0] = time.monotonic() + float(self.query["seconds"])
         self.answer(b"")

@@ -19,7 +19,7 @@ def database_url(name=None):
     return f"{settings.HOME.database_url.rpartition('/')[0]}/{name or connection.settings_dict['NAME']}"
 
 
-def follow(script, folder, **variables):
+def run_script(script, folder, **variables):
     """Run a shell script with PostgreSQL's programs on PATH, and assert that it succeeds with no stderr."""
     major = int((settings.HOME.path / "postgres/PG_VERSION").read_text())
     variables |= {"PATH": f"{programs.postgres(major)}{os.pathsep}{os.environ['PATH']}"}
@@ -28,16 +28,16 @@ def follow(script, folder, **variables):
 
 
 def dump(folder):
-    follow(BACK_UP.splitlines()[0], folder, KIMO_DATABASE_URL=database_url())
+    run_script(BACK_UP.splitlines()[0], folder, KIMO_DATABASE_URL=database_url())
 
 
 def roll_back(folder):
     """Restore this process's database from the dump in `folder`. Redis and files are left as they are."""
     connection.close(), connection.close_pool()
-    follow(f"{RESTORE.splitlines()[0]} --clean", folder, KIMO_DATABASE_URL=database_url())
+    run_script(f"{RESTORE.splitlines()[0]} --clean", folder, KIMO_DATABASE_URL=database_url())
 
 
-def restored(*options):
+def run_restored_command(*options):
     """Run `kimo manage restored`, and return its output."""
     call_command("restored", *options, stdout=(output := io.StringIO()))
     return output.getvalue()

@@ -7,12 +7,12 @@ from playwright.sync_api import expect
 expect.set_options(timeout=30_000)
 
 
-def picture(page, name):
+def save_screenshot(page, name):
     if folder := os.environ.get("KIMO_TEST_SCREENSHOTS"):
         page.screenshot(path=f"{folder}/{name}.png", animations="disabled")
 
 
-def act(page, label, *, answer=None, **fields):
+def confirm_action(page, label, *, answer=None, **fields):
     """Click an action's button and confirm its dialog.
 
     With `answer`, assert that the dialog stays open and shows that text.
@@ -23,7 +23,7 @@ def act(page, label, *, answer=None, **fields):
         dialog.locator(f"input[name={name}]").fill(value)
     button = dialog.get_by_role("button", name=label, exact=True)
     expect(button).to_be_visible()
-    picture(page, f"dialog-{label}")
+    save_screenshot(page, f"dialog-{label}")
     if answer:
         button.click()
         expect(dialog).to_contain_text(answer)
@@ -33,7 +33,7 @@ def act(page, label, *, answer=None, **fields):
             button.click()
 
 
-def create(page, **fields):
+def submit_create_form(page, **fields):
     """Fill in the open form, and submit it."""
     for name, value in fields.items():
         field = page.locator(f"[name={name}]")

@@ -29,7 +29,7 @@ class Cli:
     def __init__(self, url=None, key=None, **variables):
         self.variables = {"KIMO_URL": url, "KIMO_API_KEY": key, **variables}
 
-    def but(self, **variables):
+    def with_env(self, **variables):
         """Return a copy of this CLI with these environment variables changed."""
         return Cli(**self.variables | variables)
 

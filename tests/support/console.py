@@ -6,10 +6,10 @@ from django.test import Client
 from kimo.console.links import detail_url
 from kimo.core.db.ids import random_label
 
-DIALOG = {"HX-Request": "true"}
+HTMX_HEADERS = {"HX-Request": "true"}
 
 
-def visitor(organization=None, role="member", **user):
+def logged_in_client(organization=None, role="member", **user):
     """Create a user, as a member of `organization` if one is given, and return a logged-in client."""
     client = Client()
     client.user = User.objects.create_user(f"{random_label(6)}@example.com", **user)
@@ -19,6 +19,6 @@ def visitor(organization=None, role="member", **user):
     return client
 
 
-def press(client, instance, action, **fields):
+def post_action(client, instance, action, **fields):
     """Submit the dialog of a console action on `instance`, and return the response."""
-    return client.post(detail_url(instance).replace("/change/", f"/{action}/"), fields, headers=DIALOG)
+    return client.post(detail_url(instance).replace("/change/", f"/{action}/"), fields, headers=HTMX_HEADERS)

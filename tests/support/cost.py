@@ -25,7 +25,7 @@ def rows_read(plan):
     return own * plan["Actual Loops"] + sum(map(rows_read, plan.get("Plans", [])))
 
 
-def cost(work):
+def measure_cost(work):
     """Call `work`, and return the number of its queries and of the rows that its SELECTs read."""
     queries = []
 
@@ -43,7 +43,7 @@ def cost(work):
     return len(queries), rows
 
 
-def multiply(row, copies=20_000, **changed):
+def insert_copies(row, copies=20_000, **changed):
     """Insert copies of a row. `changed` maps columns to SQL, in which `n` is the copy's number."""
     table, columns = row._meta.db_table, [field.column for field in row._meta.concrete_fields]
     with connection.cursor() as cursor:

@@ -4,13 +4,13 @@ import json
 
 import httpx
 
-from tests.support.api import PLAIN, expect
+from tests.support.api import LOOPBACK_OPTIONS, expect
 
 
 class Plugin(httpx.Client):
     def __init__(self, api):
         address = httpx.URL(f"{api.origin}/ctfd/api/v1/", username="ctfd", password=api.key)
-        super().__init__(base_url=address, transport=api.custom_transport, timeout=70, **PLAIN)
+        super().__init__(base_url=address, transport=api.custom_transport, timeout=70, **LOOPBACK_OPTIONS)
 
     def add(self, number, scenario, **fields):
         form = {"timeout": None, "until": None, "additional": {}, "min": 0, "max": 0, **fields}
@@ -33,7 +33,7 @@ class Plugin(httpx.Client):
         return [json.loads(line)["result"] for line in self.get(path, params=query).iter_lines()]
 
 
-def failure(response, words=""):
+def status_and_grpc_code(response, words=""):
     """Return an error's HTTP status and gRPC code.
 
     Asserts that the error has the shape that the plugin reads, and that its message contains `words`.

@@ -18,7 +18,7 @@ from kimo.core.child_processes import PidRegistry
 from kimo.core.db.ids import random_label
 from kimo.stack import servers
 from kimo.stack.supervisor import SupervisedService, Supervisor
-from tests.support.api import PLAIN, Api
+from tests.support.api import LOOPBACK_OPTIONS, Api
 from tests.support.balancer import Balancer
 from tests.support.stack import RunningKimo
 from tests.support.waiting import eventually, free_port
@@ -32,7 +32,7 @@ class ProcessSpec:
     name: str
     command: Sequence[str]
     environ: dict[str, str]
-    copies: int = 2
+    replicas: int = 2
     replica_environ: Callable[["Replica"], dict[str, str]] = lambda replica: {}
     """Returns the settings that differ between replicas, such as a port when all share one address."""
     readiness: str | None = None
@@ -58,7 +58,7 @@ class Replica:
         with suppress(OSError, httpx.TransportError):
             socket.create_connection(("127.0.0.1", self.port), timeout=1).close()
             url = f"http://127.0.0.1:{self.port}{self.spec.readiness}"
-            return not self.spec.readiness or httpx.get(url, **PLAIN).is_success
+            return not self.spec.readiness or httpx.get(url, **LOOPBACK_OPTIONS).is_success
         return False
 
 
@@ -71,7 +71,7 @@ class Fleet(RunningKimo):
     def __init__(self, folder):
         self.services = {"gateway": Balancer(), "web": Balancer()}
         super().__init__(folder, self.services["gateway"].port)
-        self.folder, self.copies, self.stopping = Path(folder), {}, threading.Event()
+        self.folder, self.replicas, self.stopping = Path(folder), {}, threading.Event()
         self.api = Api(self.origin, f"key-{random_label(20)}")
         self.settings = {
             "KIMO_DATABASE_URL": self.home.database_url,
@@ -94,7 +94,7 @@ class Fleet(RunningKimo):
             self.supervisor = running.enter_context(Supervisor(PidRegistry(self.home.folder("pids"))))
             for name, start in {"redis": servers.start_redis, "postgres": servers.start_postgres}.items():
                 self.parent.submit(start, self.supervisor, self.home).result()
-                self.copies[name] = [server := Replica(ProcessSpec(name, (), {}), self.home.path)]
+                self.replicas[name] = [server := Replica(ProcessSpec(name, (), {}), self.home.path)]
                 (server.child,) = self.supervisor.groups[-1]
             (thread := threading.Thread(target=self._supervise, daemon=True)).start()
             running.callback(thread.join)
@@ -116,33 +116,33 @@ class Fleet(RunningKimo):
 
     def start(self, *specs):
         """Start the replicas, and wait until Kimo is ready. A replica that exits is restarted."""
-        copies = [
-            Replica(spec, self.folder / f"{spec.name}-{n}") for spec in specs for n in range(spec.copies)
+        replicas = [
+            Replica(spec, self.folder / f"{spec.name}-{n}") for spec in specs for n in range(spec.replicas)
         ]
         output = {"stdout": self.output, "stderr": self.output}
         services = [
             SupervisedService(
                 replica.folder.name, replica.spec.command, options={"env": self._environ(replica), **output}
             )
-            for replica in copies
+            for replica in replicas
         ]
         self.parent.submit(self.supervisor.start, *services).result()
-        for replica, child in zip(copies, self.supervisor.groups[-1], strict=True):
+        for replica, child in zip(replicas, self.supervisor.groups[-1], strict=True):
             replica.child = child
-            self.copies[replica.spec.name] = [*self.copies.get(replica.spec.name, ()), replica]
+            self.replicas[replica.spec.name] = [*self.replicas.get(replica.spec.name, ()), replica]
         try:
-            eventually(lambda: self.is_whole() and self.is_ready(), START_TIMEOUT_S)
+            eventually(lambda: self.all_replicas_are_up() and self.is_ready(), START_TIMEOUT_S)
         except (AssertionError, httpx.TransportError):
-            raise AssertionError(f"The fleet did not start:\n{self.said()[-5000:]}") from None
+            raise AssertionError(f"The fleet did not start:\n{self.read_log()[-5000:]}") from None
 
-    def is_whole(self):
+    def all_replicas_are_up(self):
         """Return whether every replica is running, and is in its Service if it has one."""
         return all(
             (process := replica.process)
             and process.poll() is None
             and (name not in self.services or replica.served_by is process)
-            for name, copies in self.copies.items()
-            for replica in copies
+            for name, replicas in self.replicas.items()
+            for replica in replicas
         )
 
     def stop(self, replica, *, still_served_s=0, grace_s=30):
@@ -162,13 +162,15 @@ class Fleet(RunningKimo):
         process.kill()
         return process.wait()
 
-    def stop_for_good(self):
+    def kill_kimo_processes(self):
         """Kill every process except PostgreSQL and Redis, and restart none."""
         self.stopping.set()
-        copies = [
-            replica for name in self.copies.keys() - {"postgres", "redis"} for replica in self.copies[name]
+        replicas = [
+            replica
+            for name in self.replicas.keys() - {"postgres", "redis"}
+            for replica in self.replicas[name]
         ]
-        for replica in copies:
+        for replica in replicas:
             self.kill(replica)
 
     def kill(self, replica, signum=signal.SIGKILL):
@@ -203,7 +205,7 @@ class Fleet(RunningKimo):
         while not self.stopping.wait(0.2):
             self.parent.submit(self.supervisor.restart_exited).result()
             for name, service in self.services.items():
-                for replica in self.copies.get(name, ()):
+                for replica in self.replicas.get(name, ()):
                     if (process := replica.process) is not replica.served_by:
                         self._remove_from_service(replica)
                         if process and replica.answers():

@@ -39,7 +39,7 @@ RELEASED_GUIDES = {
 }
 
 
-def follow(stack, checkout, guide, folder, expected=GUIDES):
+def run_guide(stack, checkout, guide, folder, expected=GUIDES):
     """Run the checkout's guide in `folder`, and fail unless it prints what `expected` lists for it."""
     need(shutil.which("curl") and shutil.which("jq"), "The guides need curl and jq")
     script = "".join(

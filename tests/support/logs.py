@@ -6,7 +6,7 @@ from kimo.core.observability import logs
 
 
 @contextmanager
-def listening():
+def captured_logs():
     """Yield a list that collects this process's log records from level INFO up, as parsed JSON."""
     lines, handler, own = [], logging.Handler(), logging.getLogger("kimo")
     handler.emit = lambda record: lines.append(json.loads(logs.JsonFormatter().format(record)))

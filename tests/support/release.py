@@ -90,7 +90,7 @@ class Release(Fleet):
 
     def execute(self, name, *arguments):
         """Return the output of the equivalent of `kubectl exec deploy/kimo-<name> -- kimo <arguments>`."""
-        done = self._run([ENTRYPOINT, *arguments], self.copies[name][0])
+        done = self._run([ENTRYPOINT, *arguments], self.replicas[name][0])
         assert done.returncode == 0, done
         return done.stdout
 
@@ -146,7 +146,7 @@ class Release(Fleet):
         spec.environ |= {"KIMO_KUBELET_URL": f"https://127.0.0.1:{port}"}
         return spec
 
-    def _spec(self, pod, namespace, copies=1):
+    def _spec(self, pod, namespace, replicas=1):
         (container,) = pod["containers"]
         self.pods[name := container["name"]] = pod
         environ = self._variables(container, namespace)
@@ -172,7 +172,7 @@ class Release(Fleet):
 
         readiness = container.get("readinessProbe", {}).get("httpGet", {}).get("path")
         return ProcessSpec(
-            name, [ENTRYPOINT, *container["args"]], environ, copies, replica_environ, readiness
+            name, [ENTRYPOINT, *container["args"]], environ, replicas, replica_environ, readiness
         )
 
     def _variables(self, container, namespace):

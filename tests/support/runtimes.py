@@ -34,7 +34,7 @@ def reconcile(workload, *, porter=True):
     else:
         controllers.enqueue_reconcile(kind, key)
     if porter:
-        play_porter()
+        run_porter_tasks()
 
 
 def run_due(*names):
@@ -56,11 +56,11 @@ def advance_snapshot(snapshot_id):
     controllers.reconcile("snapshot", snapshot_id)
 
 
-def play_porter():
-    play("porter")
+def run_porter_tasks():
+    run_queued("porter")
 
 
-def play(queue):
+def run_queued(queue):
     """Run the Celery tasks in that queue, in this thread, until it is empty."""
     while queued := redis.client().rpop(queue):
         message = json.loads(queued)
@@ -74,11 +74,11 @@ def row_of(workload):
     )
 
 
-def tend_pools():
+def reconcile_pools():
     run_due("pool")
     for spare in spares():
         controllers.reconcile(spare.pool.kind, spare.pk)
-    play_porter()
+    run_porter_tasks()
 
 
 def use_runtime(settings, name):
@@ -129,7 +129,8 @@ class Runtime:
         """Reconcile the pools until exactly `size` spares exist and all are ready, and return their ids."""
         eventually(
             lambda: (
-                tend_pools() or list(Spare.objects.values_list("state", "due_at")) == [("ready", None)] * size
+                reconcile_pools()
+                or list(Spare.objects.values_list("state", "due_at")) == [("ready", None)] * size
             ),
             60,
         )
@@ -195,7 +196,7 @@ class KubernetesRuntime(Runtime):
 
     def configure(self, settings, kubeconfig=None):
         place = {"kubeconfig": str(kubeconfig or self.namespace.kubeconfig), "namespace": self.namespace.name}
-        place["build_namespace"] = self.namespace.for_builds
+        place["build_namespace"] = self.namespace.build_namespace
         settings.KUBERNETES = settings.KUBERNETES | place
         use_runtime(settings, "kubernetes")
 

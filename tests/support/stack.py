@@ -17,7 +17,7 @@ from websockets.sync.client import connect
 from environments.runtime.local.workloads import LocalWorkloads
 from kimo.core.child_processes import die_with_parent
 from kimo.stack.home import Home
-from tests.support.api import PLAIN, Api
+from tests.support.api import LOOPBACK_OPTIONS, Api
 from tests.support.waiting import eventually, free_port
 
 
@@ -28,24 +28,24 @@ class RunningKimo:
 
     def __init__(self, folder, port):
         self.home, self.log, self.port = Home(Path(folder, "kimo")), Path(folder, "kimo.log"), port
-        self.origin, self.facts = f"http://localhost:{port}", {}
-        self.http = httpx.Client(timeout=60, limits=httpx.Limits(max_connections=None), **PLAIN)
+        self.origin, self.summary = f"http://localhost:{port}", {}
+        self.http = httpx.Client(timeout=60, limits=httpx.Limits(max_connections=None), **LOOPBACK_OPTIONS)
 
-    def said(self, offset=0):
+    def read_log(self, offset=0):
         return self.log.read_bytes()[offset:].decode(errors="replace")
 
     def is_ready(self):
         return self.http.get(f"{self.origin}/readyz").status_code == 200
 
     @contextmanager
-    def kept_clean(self):
+    def cleaning_up(self):
         """Delete what the test left running, and fail if any process logged a crash."""
         offset = self.log.stat().st_size
         yield
-        print(self.said(offset))
+        print(self.read_log(offset))
         eventually(self.is_ready)
         for environment in self.api.all("environments", limit=1000):
-            if environment["url"] != self.facts.get("Demo"):
+            if environment["url"] != self.summary.get("Demo"):
                 self.api.delete(f"environments/{environment['id']}")
         for instance in self.api.all("instances", live=True, limit=1000):
             self.api.delete(f"instances/{instance['id']}")
@@ -60,7 +60,7 @@ class RunningKimo:
 
     def crashes(self, offset=0):
         """Return the tracebacks in the log that pass through Kimo's own code."""
-        tracebacks = re.findall(r"Traceback.*\n(?:  .*\n)+.*", self.said(offset))
+        tracebacks = re.findall(r"Traceback.*\n(?:  .*\n)+.*", self.read_log(offset))
         return [
             each
             for each in tracebacks
@@ -133,8 +133,8 @@ class Stack(RunningKimo):
         self.environ |= {"KIMO_WEBHOOK_ALLOWED_NETWORKS": "127.0.0.1/32", **settings}
 
     def __enter__(self):
-        self.facts = self.start()
-        self.api = Api(self.origin, self.facts["API key"])
+        self.summary = self.start()
+        self.api = Api(self.origin, self.summary["API key"])
         return self
 
     def __exit__(self, *_):
@@ -152,9 +152,9 @@ class Stack(RunningKimo):
                 preexec_fn=die_with_parent(signal.SIGTERM),
                 **self.options,
             )
-        eventually(lambda: "Ctrl-C" in self.said(offset) or self.up.poll() is not None, 600)
-        assert "Kimo is ready" in self.said(offset), self.said(offset)
-        return dict(re.findall(r"^  (\w[\w ]+): +(.+)$", self.said(offset), re.M))
+        eventually(lambda: "Ctrl-C" in self.read_log(offset) or self.up.poll() is not None, 600)
+        assert "Kimo is ready" in self.read_log(offset), self.read_log(offset)
+        return dict(re.findall(r"^  (\w[\w ]+): +(.+)$", self.read_log(offset), re.M))
 
     def stop(self):
         self.up.send_signal(signal.SIGINT)

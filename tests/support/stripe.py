@@ -12,7 +12,7 @@ from stripe import params
 from kimo.core.db.ids import random_label
 
 KEY, WEBHOOK_SECRET = "sk_test_local", "whsec_local"
-GOOD, DECLINED, NEEDS_APPROVAL, SLOW = "4242", "0341", "3184", "0077"
+VALID_CARD, DECLINED_CARD, NEEDS_APPROVAL_CARD, SLOW_CARD = "4242", "0341", "3184", "0077"
 MIN_AMOUNT = 50
 # These are the SDK's own lists of the parameters that each call accepts.
 ACCEPTED_PARAMETERS = {
@@ -33,7 +33,7 @@ class Stripe(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.settings = {"key": KEY, "webhook_secret": WEBHOOK_SECRET, "url": self.url}
-        self.objects, self.replies, self.events, self.taken = {}, {}, [], []
+        self.objects, self.replies, self.events, self.collected = {}, {}, [], []
         self.faults, self.lock = {}, threading.Lock()
         """Maps a path's last segment to a fault that happens once.
 
@@ -59,7 +59,7 @@ class Stripe(ThreadingHTTPServer):
     def settle(self, intent_id):
         intent = self.objects[intent_id]
         intent["status"] = "succeeded"
-        self.taken.append((intent["amount"], intent["currency"]))
+        self.collected.append((intent["amount"], intent["currency"]))
         return self._emit("payment_intent.succeeded", intent)
 
     def deliver(self, api, event, secret=WEBHOOK_SECRET, age_s=0):
@@ -164,7 +164,7 @@ class Stripe(ThreadingHTTPServer):
         card = self.objects[intent["payment_method"]]
         if card["customer"] != intent["customer"]:
             return error(400, "invalid_request_error", "The PaymentMethod was detached from its Customer.")
-        code = {DECLINED: "card_declined", NEEDS_APPROVAL: "authentication_required"}.get(
+        code = {DECLINED_CARD: "card_declined", NEEDS_APPROVAL_CARD: "authentication_required"}.get(
             card["card"]["last4"]
         )
         if code == "authentication_required" and form.get("off_session") != "true":
@@ -178,7 +178,7 @@ class Stripe(ThreadingHTTPServer):
             }
             self._emit("payment_intent.payment_failed", intent)
             return 402, {"error": problem | {"payment_intent": intent}}
-        elif card["card"]["last4"] == SLOW:
+        elif card["card"]["last4"] == SLOW_CARD:
             intent["status"] = "processing"
             self._emit("payment_intent.processing", intent)
         else:

@@ -15,7 +15,7 @@ from projects.models import Project
 from tests.support import api as support
 from tests.support.api import expect
 from tests.support.runtimes import run_billing
-from tests.support.stripe import GOOD
+from tests.support.stripe import VALID_CARD
 
 CLOSED_PORT_URL = "http://127.0.0.1:9/"
 # This maps each field or filter that names an object to the object's collection.
@@ -193,9 +193,9 @@ class Tenant:
         return support.Invoice.draft(self.api).id
 
     def make_card(self):
-        entered = self.stripe.enter_card(expect(self.api.post("/card:save"), 200)["url"], GOOD)
+        entered = self.stripe.enter_card(expect(self.api.post("/card:save"), 200)["url"], VALID_CARD)
         expect(self.stripe.deliver(self.api, entered), 200)
-        return GOOD
+        return VALID_CARD
 
     def make_charges(self):
         invoice = Invoice.objects.get(pk=self.make_invoices())

@@ -7,7 +7,7 @@ MARKS_BY_FIXTURE = {
     "stack": "stack",
     "new_stack": "stack",
     "page": "browser",
-    "workbench": "tools",
+    "build_services": "tools",
     "debian_layer": "tools",
     "closed_network": "tools",
 }

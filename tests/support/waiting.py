@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[2]
 _port_counter = itertools.count(random.randrange(990))
 
 
-def eventually(condition, seconds=30, longest_pause_s=0.4):
+def eventually(condition, seconds=30, max_pause_s=0.4):
     """Poll `condition`, and return its first truthy result. Exceptions are ignored until the deadline."""
     began = time.monotonic()
     while (waited := time.monotonic() - began) < seconds:
@@ -24,7 +24,7 @@ def eventually(condition, seconds=30, longest_pause_s=0.4):
                 return result
         # Polling takes CPU from the awaited work, so a slow condition is polled less often.
         took = time.monotonic() - began - waited
-        time.sleep(min(0.05 + waited / 6 + 1.5 * took, longest_pause_s))
+        time.sleep(min(0.05 + waited / 6 + 1.5 * took, max_pause_s))
     result = condition()
     assert result, f"Still {result!r} after {seconds} s"
     return result
@@ -43,7 +43,7 @@ def later(seconds):
     return time_machine.travel(time.time() + seconds)
 
 
-def at_once(*calls):
+def run_concurrently(*calls):
     """Start the calls together, each on a thread, and return their results or exceptions."""
     barrier = threading.Barrier(len(calls))
 
@@ -62,16 +62,16 @@ def process_number():
     return int(os.environ.get("PYTEST_XDIST_WORKER", "gw9")[2:]) % 10
 
 
-def free_port(run_of=1):
+def free_port(consecutive=1):
     """Return the first of `consecutive` free ports.
 
     Each test process has its own range, below those of the kernel and the local node.
     """
     first = 10000 + 1000 * process_number()
     while True:
-        number, *_ = itertools.islice(_port_counter, run_of)
+        number, *_ = itertools.islice(_port_counter, consecutive)
         port = first + number % 990
         with suppress(OSError), ExitStack() as trials:
-            for offset in range(run_of):
+            for offset in range(consecutive):
                 trials.enter_context(socket.socket()).bind(("127.0.0.1", port + offset))
             return port

@@ -3,8 +3,8 @@ from contextlib import ExitStack
 
 import pytest
 
+from tests.support.build_services import require_build_services
 from tests.support.receiver import Receiver
-from tests.support.workbench import needed
 from tests.upgrade import released, stored
 
 
@@ -14,11 +14,14 @@ def release():
 
 
 @pytest.fixture(scope="module", params=["local", "kubernetes"])
-def upgraded(request, release, new_stack, workbench, tmp_path_factory):
+def upgraded(request, release, new_stack, build_services, tmp_path_factory):
     """Yield the current Kimo on a home that the last release filled. `made` is what that release stored."""
     folder = tmp_path_factory.mktemp("upgrade")
     stack = new_stack(
-        folder, [release / ".venv/bin/kimo", "up"], {"cwd": folder}, **needed(workbench).environ
+        folder,
+        [release / ".venv/bin/kimo", "up"],
+        {"cwd": folder},
+        **require_build_services(build_services).environ,
     )
     with ExitStack() as running:
         if request.param == "kubernetes":
@@ -28,7 +31,7 @@ def upgraded(request, release, new_stack, workbench, tmp_path_factory):
         stack.receiver = running.enter_context(Receiver())
         running.enter_context(stack)
         assert str(release) in " ".join(stack.process("web").cmdline())
-        stack.made = stored.make(stack, workbench, stack.receiver)
+        stack.made = stored.make(stack, build_services, stack.receiver)
         stack.made.ran_until = stored.stop_with_usage_unreported(stack)
 
         stack.command = [sys.executable, "-m", "kimo", "up"]

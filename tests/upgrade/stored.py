@@ -6,8 +6,8 @@ import time
 from types import SimpleNamespace
 
 from tests.support.api import Invoice, expect
+from tests.support.build_services import FROM_BUSYBOX, fake_pip_install
 from tests.support.waiting import eventually
-from tests.support.workbench import FROM_BUSYBOX, installing
 
 COLLECTIONS = ("organizations", "projects", "keys", "templates", "webhooks", "snapshots", "runs", "credits")
 CREATE_FILES = """mkdir -p deep/empty; seq 300000 >deep/numbers; printf '\\377\\0' >'café 1'
@@ -16,7 +16,7 @@ LIST_FILES = """find . -mindepth 1 ! -name app.py -printf '%p %y %m %l\\n' | sor
     find . -type f ! -name app.py -exec sha256sum {} + | sort"""
 
 
-def make(stack, workbench, receiver):
+def make(stack, build_services, receiver):
     """Create the objects, and return them with the API's responses about them, for later comparison."""
     staff, made = stack.api, SimpleNamespace()
     organization = staff.create("organizations", name="Lab")["id"]
@@ -25,11 +25,11 @@ def make(stack, workbench, receiver):
     staff.create("credits", organization=organization, amount="0.10", reason="Welcome")
     made.webhook = api.create("webhooks", url=receiver.url, events=["snapshot.*"])
 
-    made.context = expect(api.put("contexts", content=workbench.busybox_context()), 200)["digest"]
-    lines = [FROM_BUSYBOX, "RUN echo built >/greeting", installing("creaky")]
+    made.context = expect(api.put("contexts", content=build_services.busybox_context()), 200)["digest"]
+    lines = [FROM_BUSYBOX, "RUN echo built >/greeting", fake_pip_install("creaky")]
     made.built = api.version(containerfile="\n".join(lines), context=made.context, setup="cp /greeting .")
     made.private = api.version(
-        image=workbench.private_image, registry_auth=workbench.login, command="sleep 999"
+        image=build_services.private_image, registry_auth=build_services.login, command="sleep 999"
     )
 
     made.environment = api.environment(public=True, secret_env={"TOKEN": "hush"}).becomes("active", 90)

@@ -6,9 +6,9 @@ import pytest
 
 from tests.support import guides
 from tests.support.api import APP, Invoice
-from tests.support.kept import final_of, kept_files
 from tests.support.needs import needs_containers
 from tests.support.waiting import eventually
+from tests.support.workspace_files import final_snapshot_files, final_snapshot_of
 from tests.upgrade import stored
 
 pytestmark = needs_containers
@@ -102,12 +102,12 @@ def test_a_session_is_charged_from_the_meters_log_and_on_a_cluster_goes_on_with_
         assert run.becomes("succeeded")["stdout"] == "streamed"
         assert made.api.get(made.session.file("note")).text == "before\n"
         upgraded.api.post(f"{made.session.path}:terminate").raise_for_status()
-        final_of(made.session).becomes("ready", 60)
-        assert kept_files(made.session) == {"note": b"before\n"}
+        final_snapshot_of(made.session).becomes("ready", 60)
+        assert final_snapshot_files(made.session) == {"note": b"before\n"}
     else:
         assert made.session.becomes("failed")["state_reason"] == "host_failure"
 
 
 @pytest.mark.parametrize("guide", guides.RELEASED_GUIDES)
 def test_the_guides_of_the_release_work_word_for_word(upgraded, release, guide, tmp_path):
-    guides.follow(upgraded, release, guide, tmp_path, guides.RELEASED_GUIDES)
+    guides.run_guide(upgraded, release, guide, tmp_path, guides.RELEASED_GUIDES)

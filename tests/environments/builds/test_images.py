@@ -18,11 +18,11 @@ from kimo.core.storage import objects
 from kimo.ops.retention import delete_old
 from tests.cluster.node.images import MANIFEST
 from tests.environments.snapshots.folders import stored_objects
-from tests.support.api import PLAIN, expect, refusal
+from tests.support.api import LOOPBACK_OPTIONS, expect, status_and_code
+from tests.support.build_services import FROM_BUSYBOX, fake_pip_install
 from tests.support.needs import on_kubernetes, on_local
 from tests.support.runtimes import reconcile
 from tests.support.waiting import eventually, later
-from tests.support.workbench import FROM_BUSYBOX, installing
 
 
 @pytest.fixture
@@ -48,7 +48,7 @@ def test_scan_fails_an_image_with_a_vulnerable_package_and_names_the_package(
     api, runtime, busybox_definition
 ):
     good = api.create("templates", name="app")
-    version = runtime.template(api, "failed", name="app", **busybox_definition(installing("leaky")))
+    version = runtime.template(api, "failed", name="app", **busybox_definition(fake_pip_install("leaky")))
     assert version["reason"] == "The step scan failed: It has leaky 1.0 (TEST-1, critical)"
     assert list(version.steps().values()) == ["passed", "skipped", "passed", "failed", *["skipped"] * 3]
     (finding,) = api.all(f"{version.path}/findings")
@@ -58,7 +58,7 @@ def test_scan_fails_an_image_with_a_vulnerable_package_and_names_the_package(
     ]
     assert api.read("templates/app")["id"] == good["id"]
     pinned = {"template": f"app@{version['digest']}"}
-    assert refusal(api.post("sessions", json=pinned)) == (409, "invalid_state_transition")
+    assert status_and_code(api.post("sessions", json=pinned)) == (409, "invalid_state_transition")
     eventually(lambda: not runtime.leftovers(version.id))
 
 
@@ -139,7 +139,10 @@ def test_a_build_is_cancelled_or_runs_out_of_time_and_leaves_no_pod(api, runtime
     endless = {"containerfile": f"FROM {configured_tools.base}\nRUN echo begun && sleep 1000"}
     cancelled, late = api.version(**endless), api.version(**endless)
     waiting = api.instance(template=cancelled["name"])
-    assert refusal(api.post("sessions", json={"template": late["name"]})) == (409, "invalid_state_transition")
+    assert status_and_code(api.post("sessions", json={"template": late["name"]})) == (
+        409,
+        "invalid_state_transition",
+    )
     for version in (cancelled, late):
         runtime.reconcile_until(version, lambda version=version: "\nbegun" in version.log())
     cancelled.do("cancel")
@@ -174,7 +177,7 @@ def test_a_builder_has_a_user_namespace_no_shared_volume_and_a_namespace_that_ad
 ):
     reconcile(version := api.version(containerfile=f"FROM {configured_tools.base}"))
     (pod,) = runtime.namespace.get("pods", f"-lkimo.dev/owner={version.id}", "--all-namespaces")
-    assert pod["metadata"]["namespace"] == runtime.namespace.for_builds
+    assert pod["metadata"]["namespace"] == runtime.namespace.build_namespace
     assert (pod["spec"]["hostUsers"], pod["spec"]["automountServiceAccountToken"]) == (False, False)
     assert "persistentVolumeClaim" not in json.dumps(pod["spec"])
     assert "imagePullSecrets" not in pod["spec"]
@@ -223,7 +226,7 @@ def test_the_user_gets_an_account_in_an_image_that_has_none_for_it(api, runtime,
 
 @on_local
 def test_a_rebuild_applies_the_current_scan_threshold(api, runtime, configured_tools, settings):
-    first = runtime.template(api, containerfile=f"FROM {configured_tools.base}\n{installing('creaky')}")
+    first = runtime.template(api, containerfile=f"FROM {configured_tools.base}\n{fake_pip_install('creaky')}")
     assert "Findings: 1, none blocking" in first.log()
     assert [each["severity"] for each in api.all(f"{first.path}/findings")] == ["low"]
     again = api.post("templates", json={"name": first["name"], "containerfile": first["containerfile"]})
@@ -239,7 +242,7 @@ def test_without_a_user_namespace_only_staff_may_build(
     assert current.workloads().confines_builders()
     monkeypatch.setattr(type(current.workloads()), "confines_builders", lambda _: False)
     body = {"name": "a", "containerfile": "FROM scratch"}
-    assert refusal(api.post("templates", json=body)) == (403, "forbidden")
+    assert status_and_code(api.post("templates", json=body)) == (403, "forbidden")
     assert expect(staff.post("templates", json=body), 201)["state"] == "building"
 
 
@@ -263,7 +266,7 @@ def test_a_multi_platform_image_is_pinned_to_the_configured_architecture(
     api, runtime, configured_tools, no_scan, settings
 ):
     with httpx.Client(
-        base_url=f"http://{configured_tools.hosts[1]}/v2/private/manifests/", **PLAIN
+        base_url=f"http://{configured_tools.hosts[1]}/v2/private/manifests/", **LOOPBACK_OPTIONS
     ) as registry:
         manifest = registry.get("1", headers={"Accept": MANIFEST})
         entry = {

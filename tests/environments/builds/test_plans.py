@@ -21,7 +21,7 @@ from kimo import config
 from kimo.config import builds
 from kimo.core.errors import Invalid
 from kimo.core.storage import objects
-from tests.support.api import expect, refusal
+from tests.support.api import expect, status_and_code
 from tests.support.needs import need
 
 
@@ -37,7 +37,7 @@ def test_without_the_tools_a_plain_template_works_and_a_containerfile_says_what_
     version = api.version(image="nginx")
     assert (version["state"], set(version.steps().values()), version["images"]) == ("ready", {"skipped"}, [])
     assert "KIMO_SOURCE_REGISTRIES" in version["steps"][1]["detail"]
-    assert (version.log(), refusal(api.get(f"{version.path}/sbom"))) == ("", (404, "not_found"))
+    assert (version.log(), status_and_code(api.get(f"{version.path}/sbom"))) == ("", (404, "not_found"))
     error_message = create_error_message(api, containerfile="FROM scratch")
     assert all(word in error_message for word in ("Install skopeo", "Set KIMO_REGISTRY"))
 
@@ -57,11 +57,13 @@ def test_a_required_step_cannot_be_bypassed(api, configured_tools, settings, ste
     assert f"requires the step `{step}`" in create_error_message(api, image=configured_tools.base)
 
 
-def test_another_organizations_image_cannot_be_named(api, stranger, configured_tools):
-    theirs = f"{configured_tools.hosts[0]}/kimo/{stranger.read('me')['organization']}/app@sha256:{'0' * 64}"
+def test_another_organizations_image_cannot_be_named(api, other_org_api, configured_tools):
+    theirs = (
+        f"{configured_tools.hosts[0]}/kimo/{other_org_api.read('me')['organization']}/app@sha256:{'0' * 64}"
+    )
     assert "another organization" in create_error_message(api, image=theirs)
     assert "another organization" in create_error_message(api, services=[{"name": "db", "image": theirs}])
-    assert stranger.version(image=theirs)["state"] == "building"
+    assert other_org_api.version(image=theirs)["state"] == "building"
 
 
 def test_concurrent_builds_are_limited(api):

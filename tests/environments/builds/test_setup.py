@@ -7,9 +7,9 @@ from environments.catalog import logs
 from environments.pools.models import Spare
 from environments.runtime.pod import Phase
 from tests.environments.snapshots.folders import stored_objects
-from tests.support.api import APP, Snapshot, refusal
+from tests.support.api import APP, Snapshot, status_and_code
 from tests.support.needs import on_local
-from tests.support.runtimes import reconcile, tend_pools
+from tests.support.runtimes import reconcile, reconcile_pools
 from tests.support.waiting import eventually, later
 
 
@@ -38,7 +38,7 @@ def test_every_kind_starts_with_the_files_that_setup_made(api, runtime):
         )
     start = Snapshot(api, {"id": version["starting_snapshot_id"]})
     assert runtime.snapshot(session)["parent_id"] == start.id
-    assert refusal(api.delete(start.path)) == (409, "invalid_state_transition")
+    assert status_and_code(api.delete(start.path)) == (409, "invalid_state_transition")
     eventually(lambda: not runtime.leftovers(version.id))
 
 
@@ -100,10 +100,10 @@ def test_the_old_version_and_its_pool_serve_until_the_new_one_is_ready(api, runt
     old = api.version(name="app", pool_size=1)
     (old_spare,) = runtime.fill_pools(1)
     new = api.version(name="app", pool_size=1, setup="touch new")
-    tend_pools()
+    reconcile_pools()
     assert (old["state"], old["spares"], api.read("templates/app")["id"]) == ("ready", 1, old.id)
     runtime.settle(new, "ready")
-    eventually(lambda: tend_pools() or not Spare.objects.filter(pk=old_spare).exists())
+    eventually(lambda: reconcile_pools() or not Spare.objects.filter(pk=old_spare).exists())
     runtime.fill_pools(1)
     assert (old["state"], old["spares"], new["spares"]) == ("deprecated", 0, 1)
     assert runtime.output(runtime.session(api, template="app"), "ls") == "new\n"

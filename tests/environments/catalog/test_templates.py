@@ -3,9 +3,9 @@ import json
 import pytest
 
 from environments.catalog.models import Template
-from tests.support.api import expect, refusal
+from tests.support.api import expect, status_and_code
 from tests.support.needs import needs_containers
-from tests.support.waiting import at_once
+from tests.support.waiting import run_concurrently
 
 WEB = [{"port": 80}]
 
@@ -64,18 +64,18 @@ def test_a_change_makes_a_version_and_the_old_one_can_be_pinned(api):
 def test_a_deprecated_name_no_longer_resolves(api):
     path = f"templates/{api.create('templates', name='a')['id']}:deprecate"
     expect(api.post(path), 200)
-    assert refusal(api.post(path)) == (409, "invalid_state_transition")
+    assert status_and_code(api.post(path)) == (409, "invalid_state_transition")
     assert "deprecated" in expect(api.post("environments", json={"template": "a"}), 400)["error"]["message"]
 
 
-def test_a_name_resolves_to_its_ready_version(api, stranger):
+def test_a_name_resolves_to_its_ready_version(api, other_org_api):
     *_, new = (api.create("templates", name="a", env={"V": version}) for version in "12")
-    assert refusal(stranger.get("templates/a")) == (404, "not_found")
+    assert status_and_code(other_org_api.get("templates/a")) == (404, "not_found")
     assert expect(api.post("templates/A:deprecate"), 200)["id"] == new["id"]
 
 
 def test_concurrent_posts_leave_one_ready_version(api):
-    answers = at_once(
+    answers = run_concurrently(
         *(lambda v=v: api.post("templates", json={"name": "a", "env": {"V": v}}) for v in "12345")
     )
     assert [answer.status_code for answer in answers] == [201] * 5

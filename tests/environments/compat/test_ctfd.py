@@ -8,11 +8,11 @@ from django.utils import timezone
 from environments.compat.ctfd import api as views
 from environments.compat.ctfd import lifecycle
 from environments.kinds.challenges.models import Instance, instances
-from tests.environments.challenges.test_api import apply_deadlines, lifetime, mark_running
+from tests.environments.kinds.challenges.test_api import apply_deadlines, lifetime, mark_running
 from tests.support import api as support
 from tests.support.api import expect
-from tests.support.ctfd import Plugin, failure
-from tests.support.waiting import at_once, eventually, later
+from tests.support.ctfd import Plugin, status_and_grpc_code
+from tests.support.waiting import eventually, later, run_concurrently
 
 INVALID, PRECONDITION, MISSING, DUPLICATE, STARTING = (400, 3), (400, 9), (404, 5), (409, 6), (504, 4)
 
@@ -30,7 +30,7 @@ def plugin(api, monkeypatch):
 @pytest.fixture
 def running(api, plugin):
     def launch(number, source):
-        assert failure(plugin.launch(number, source), "has not started yet") == STARTING
+        assert status_and_grpc_code(plugin.launch(number, source), "has not started yet") == STARTING
         return mark_running(support.Instance(api, api.all("instances")[0]))
 
     return launch
@@ -46,7 +46,7 @@ def in_seconds(count):
 
 def test_a_ctfd_instance_is_an_ordinary_kimo_instance(api, plugin, running):
     assert plugin.get("instance", params={"sourceId": 7}).content == b""
-    assert failure(plugin.get("instance/1/7")) == MISSING
+    assert status_and_grpc_code(plugin.get("instance/1/7")) == MISSING
     instance, shared = running(1, 7), running(1, 0)
     assert (instance["name"], instance["team"], instance["ttl"]) == ("web-7", "7", 600)
     shown = plugin.instance(1, 7)
@@ -62,14 +62,22 @@ def test_a_ctfd_instance_is_an_ordinary_kimo_instance(api, plugin, running):
     }
     assert plugin.all("instance", sourceId=7) == [shown]
     assert plugin.all("challenge")[0]["instances"] == [shown, plugin.instance(1, 0)]
-    assert failure(plugin.launch(1, 7), "already exist") == DUPLICATE
+    assert status_and_grpc_code(plugin.launch(1, 7), "already exist") == DUPLICATE
     assert expect(plugin.delete("instance/1/7"), 200) == {}
     assert (instance["phase"], shared["phase"]) == ("Deleted", "Running")
-    assert failure(plugin.get("instance/1/7")) == failure(plugin.delete("instance/1/7")) == MISSING
+    assert (
+        status_and_grpc_code(plugin.get("instance/1/7"))
+        == status_and_grpc_code(plugin.delete("instance/1/7"))
+        == MISSING
+    )
     assert running(1, 7)["flag"] != instance["flag"]
     assert expect(plugin.delete("challenge/1"), 200) == {}
     assert api.all("instances", live=True) == plugin.all("challenge") == []
-    assert failure(plugin.get("challenge/1")) == failure(plugin.launch(1, 7), "Import") == MISSING
+    assert (
+        status_and_grpc_code(plugin.get("challenge/1"))
+        == status_and_grpc_code(plugin.launch(1, 7), "Import")
+        == MISSING
+    )
 
 
 @pytest.mark.parametrize("succeeds", [True, False])
@@ -82,20 +90,20 @@ def test_a_launch_waits_for_the_start_or_says_why_it_failed(api, plugin, monkeyp
         return instances().get().transition_to(Instance.fail, reason="No image <b>x</b>", actor="test")
 
     monkeypatch.setattr(views, "START_TIMEOUT_S", 60)
-    answer, settled = at_once(lambda: plugin.launch(1, 7), settle)
+    answer, settled = run_concurrently(lambda: plugin.launch(1, 7), settle)
     assert not isinstance(settled, Exception)
     if succeeds:
         assert expect(answer, 200)["connectionInfo"] == api.read("instances/web-7")["endpoint"]
     else:
-        assert failure(answer, "No image") == (500, 13)
+        assert status_and_grpc_code(answer, "No image") == (500, 13)
         assert "<" not in answer.json()["message"]
-        assert failure(plugin.get("instance/1/7"), "No image") == MISSING
+        assert status_and_grpc_code(plugin.get("instance/1/7"), "No image") == MISSING
 
 
 def test_launches_at_once_make_one_instance_for_each_challenge(api, plugin):
     expect(plugin.add(2, "web"), 200)
-    answers = at_once(*(lambda number=number: plugin.launch(number, 7) for number in [1, 2] * 4))
-    assert sorted(map(failure, answers)) == [DUPLICATE] * 6 + [STARTING] * 2
+    answers = run_concurrently(*(lambda number=number: plugin.launch(number, 7) for number in [1, 2] * 4))
+    assert sorted(map(status_and_grpc_code, answers)) == [DUPLICATE] * 6 + [STARTING] * 2
     assert len(api.all("instances")) == len({each["flags"][0] for each in plugin.all("instance")}) == 2
 
 
@@ -120,15 +128,15 @@ def test_renewal_counts_from_now_up_to_max_ttl(plugin, running):
         assert instance["ttl"] == pytest.approx(seconds_between(shown, "since", "until"))
     with later(3050):
         assert seconds_between(expect(plugin.renew(1, 7), 200), "since", "until") == 3600
-        assert failure(plugin.renew(1, 7), "max_ttl") == PRECONDITION
+        assert status_and_grpc_code(plugin.renew(1, 7), "max_ttl") == PRECONDITION
 
 
 def test_an_overdue_instance_is_gone_before_the_tick_expires_it(plugin, running):
     first = running(1, 7)
     with later(601):
-        assert failure(plugin.get("instance/1/7"), "time ran out") == MISSING
+        assert status_and_grpc_code(plugin.get("instance/1/7"), "time ran out") == MISSING
         assert plugin.all("instance") == plugin.all("challenge")[0]["instances"] == []
-        assert failure(plugin.renew(1, 7), "run out") == PRECONDITION
+        assert status_and_grpc_code(plugin.renew(1, 7), "run out") == PRECONDITION
         assert running(1, 7).id != first.id
     with later(1300):
         apply_deadlines()
@@ -139,7 +147,7 @@ def test_an_overdue_instance_is_gone_before_the_tick_expires_it(plugin, running)
 def test_no_timeout_means_max_ttl(plugin, running, timeout):
     expect(plugin.add(2, "web", timeout=timeout), 200)
     assert lifetime(running(2, 7)) == 3600
-    assert failure(plugin.renew(2, 7), "no timeout") == PRECONDITION
+    assert status_and_grpc_code(plugin.renew(2, 7), "no timeout") == PRECONDITION
 
 
 def test_until_cuts_an_instance_short_and_refuses_launches(plugin, running):
@@ -151,7 +159,7 @@ def test_until_cuts_an_instance_short_and_refuses_launches(plugin, running):
     assert lifetime(instance) >= 600
     expect(plugin.change(1, until=in_seconds(-5)), 200)
     assert instance["phase"] == "Expired"
-    assert failure(plugin.launch(1, 7), "ended at") == PRECONDITION
+    assert status_and_grpc_code(plugin.launch(1, 7), "ended at") == PRECONDITION
 
 
 def test_a_changed_timeout_moves_live_instances_and_a_plain_save_does_not(plugin, running):
@@ -173,8 +181,10 @@ def test_a_patch_changes_only_the_fields_in_update_mask(plugin):
     assert patched(timeout="5s", updateMask="") == "600s"
     assert patched(updateMask="timeout") is None
     assert patched(timeout="5s") == "5s"
-    assert failure(plugin.patch("challenge/1", json={"updateMask": "id"}), "updateMask") == INVALID
-    assert failure(plugin.change(1, scenario=None), "scenario") == INVALID
+    assert (
+        status_and_grpc_code(plugin.patch("challenge/1", json={"updateMask": "id"}), "updateMask") == INVALID
+    )
+    assert status_and_grpc_code(plugin.change(1, scenario=None), "scenario") == INVALID
 
 
 @pytest.mark.parametrize(
@@ -202,10 +212,10 @@ def test_invalid_challenge_fields_are_rejected_with_the_cause(api, plugin):
         ({"min": 2, "max": 1}, "more than max"),
         ({"max": -1}, "max:"),
     ]:
-        assert failure(plugin.add(2, **{"scenario": "web", **fields}), words) == INVALID
-        assert failure(plugin.change(1, **fields), words) == INVALID
+        assert status_and_grpc_code(plugin.add(2, **{"scenario": "web", **fields}), words) == INVALID
+        assert status_and_grpc_code(plugin.change(1, **fields), words) == INVALID
     assert [(each["id"], each["timeout"]) for each in plugin.all("challenge")] == [("1", "600s")]
-    assert failure(plugin.add(1, "web"), "already exist") == DUPLICATE
+    assert status_and_grpc_code(plugin.add(1, "web"), "already exist") == DUPLICATE
     api.template(name="warm", pool_size=2, pool_for="instances")
     assert expect(plugin.add(2, "warm", min=2, max=9), 200)["min"] == 2
 
@@ -213,9 +223,9 @@ def test_invalid_challenge_fields_are_rejected_with_the_cause(api, plugin):
 def test_quotas_and_disabled_projects_apply_to_launches(api, staff, plugin, running):
     api.template(name="web", max_instances=1)
     running(1, 7)
-    assert failure(plugin.launch(1, 8), "as many live instances") == (429, 8)
+    assert status_and_grpc_code(plugin.launch(1, 8), "as many live instances") == (429, 8)
     staff.post("projects/default:disable")
-    assert failure(plugin.launch(1, 8), "disabled") == (403, 7)
+    assert status_and_grpc_code(plugin.launch(1, 8), "disabled") == (403, 7)
 
 
 def test_a_key_works_in_its_project_or_in_default(api, plugin):
@@ -233,10 +243,10 @@ def test_a_key_works_in_its_project_or_in_default(api, plugin):
 def test_every_error_has_the_plugins_shape(api, plugin, monkeypatch):
     for header in ("", "Basic !", "Basic Y3RmZDp3cm9uZw==", "Bearer wrong"):
         answer = api.get(f"{api.origin}/ctfd/healthcheck", headers={"Authorization": header})
-        assert failure(answer, "API key") == (401, 16)
-    assert failure(plugin.post("nothing"), "no such route") == MISSING
-    assert failure(plugin.delete("challenge")) == (405, 12)
-    assert failure(plugin.post("instance", content="{"), "JSON") == INVALID
-    assert failure(plugin.launch(1, "a/b"), "sourceId") == INVALID
+        assert status_and_grpc_code(answer, "API key") == (401, 16)
+    assert status_and_grpc_code(plugin.post("nothing"), "no such route") == MISSING
+    assert status_and_grpc_code(plugin.delete("challenge")) == (405, 12)
+    assert status_and_grpc_code(plugin.post("instance", content="{"), "JSON") == INVALID
+    assert status_and_grpc_code(plugin.launch(1, "a/b"), "sourceId") == INVALID
     monkeypatch.setattr(lifecycle, "find_challenge", None)
-    assert failure(plugin.get("challenge/1"), "Its log says why") == (500, 13)
+    assert status_and_grpc_code(plugin.get("challenge/1"), "Its log says why") == (500, 13)

@@ -32,12 +32,12 @@ def login_cookie(send, environment):
     )
 
 
-def test_a_private_environment_takes_only_its_owners_keys(private, send, api, staff, stranger):
+def test_a_private_environment_takes_only_its_owners_keys(private, send, api, staff, other_org_api):
     api.create("projects", name="other")
     keys = {
         api.key: 200,
         staff.key: 200,
-        stranger.key: 404,
+        other_org_api.key: 404,
         api.with_new_key(project="other").key: 404,
         "no": 401,
     }

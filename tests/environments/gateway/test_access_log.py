@@ -1,13 +1,13 @@
 import pytest
 
 from tests.environments.gateway.conftest import request
-from tests.support.logs import listening
+from tests.support.logs import captured_logs
 from tests.support.waiting import eventually
 
 
 @pytest.fixture
 def lines(environment):
-    with listening() as lines:
+    with captured_logs() as lines:
         yield lines
 
 

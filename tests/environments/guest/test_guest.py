@@ -23,7 +23,7 @@ from kimo.core.db.ids import random_label
 from kimo.core.errors import TooLarge
 from tests.support.needs import on_local
 from tests.support.runtimes import reconcile
-from tests.support.waiting import at_once, eventually, later
+from tests.support.waiting import eventually, later, run_concurrently
 
 pytestmark = on_local
 
@@ -75,7 +75,7 @@ def answering(token, head, data=b""):
 
 
 def test_a_command_starts_at_most_once(guest):
-    assert at_once(*[lambda: start(guest, "a", "echo x >>count; cat count")] * 8) == [b"x\n"] * 8
+    assert run_concurrently(*[lambda: start(guest, "a", "echo x >>count; cat count")] * 8) == [b"x\n"] * 8
     for id in ("a", "b"):
         asyncio.run(guest.discard(id))
         with pytest.raises(UnknownProcess):

@@ -9,11 +9,11 @@ from environments.nodes.models import Node
 from environments.pools.models import Spare
 from environments.runtime import current
 from kimo.core.scheduling.controllers import registry
-from tests.support.api import expect, refusal
-from tests.support.kept import final_of
+from tests.support.api import expect, status_and_code
 from tests.support.needs import on_kubernetes, on_local
 from tests.support.runtimes import reconcile
 from tests.support.waiting import later
+from tests.support.workspace_files import final_snapshot_of
 
 CONFLICT = (409, "invalid_state_transition")
 
@@ -113,7 +113,7 @@ def test_node_state_follows_its_ready_condition_and_kubectl_cordon(staff, runtim
             "unhealthy",
             "As the test says",
         ]
-        assert refusal(staff.post(f"{node.path}:cordon")) == CONFLICT
+        assert status_and_code(staff.post(f"{node.path}:cordon")) == CONFLICT
         node.do("drain")
         assert [report("False"), report("True"), node.do("uncordon")["state"]] == ["maintenance"] * 2 + [
             "ready"
@@ -135,7 +135,7 @@ def test_a_stale_node_problem_ends_no_session(api, runtime, node):
     reconcile(node), node.do("cordon"), runtime.lose_pod(session)
     runtime.reconcile_until(session, lambda: session.ending() == ("stopped", "host_maintenance"))
     node.do("uncordon"), reconcile(node)  # Saving its files takes a pod.
-    assert final_of(runtime.settle(session, "stopped"))["state"] == "ready"
+    assert final_snapshot_of(runtime.settle(session, "stopped"))["state"] == "ready"
 
 
 @on_local

@@ -16,10 +16,10 @@ from environments.runtime import current
 from environments.runtime.workloads import RuntimeUnavailable
 from kimo.core.db.ids import new_id
 from kimo.core.models import Counter
-from tests.support.api import PLAIN, Environment, expect
+from tests.support.api import LOOPBACK_OPTIONS, Environment, expect
 from tests.support.needs import on_local
-from tests.support.runtimes import run_due, tend_pools
-from tests.support.waiting import at_once, eventually, later
+from tests.support.runtimes import reconcile_pools, run_due
+from tests.support.waiting import eventually, later, run_concurrently
 
 both_kinds = pytest.mark.parametrize("kind", ["environments", "instances"])
 
@@ -33,7 +33,7 @@ def start(api, kind, **body):
 
 
 def call(pod, path="/"):
-    return httpx.get(f"http://{pod.ip}:{pod.ports['web']}{path}", **PLAIN)
+    return httpx.get(f"http://{pod.ip}:{pod.ports['web']}{path}", **LOOPBACK_OPTIONS)
 
 
 def pod_of(spare_id):
@@ -52,7 +52,7 @@ def test_a_new_project_claims_its_first_environment_in_one_transition(api, runti
     assert environment["keep_alive"]["app_s"] > 0
     runtime.settle(environment, "active")
     assert [(pod["uid"], pod["project"]) for pod in environment.pods()] == [(before.uid, project["id"])]
-    httpx.put(environment.do("ensure")["upstream"] + "/file?name=kept", content=b"yes", **PLAIN)
+    httpx.put(environment.do("ensure")["upstream"] + "/file?name=kept", content=b"yes", **LOOPBACK_OPTIONS)
     environment.do("restart")
     assert call(runtime.pod(runtime.settle(environment, "active")), "/file?name=kept").text == "yes"
     assert runtime.fill_pools(1) != {spare}
@@ -70,7 +70,10 @@ def test_a_claimed_instance_records_every_phase_and_has_its_spares_flag_and_port
             ["Pending", "Creating", "Running"],
         )
         assert instance["started_at"] >= instance["created_at"], "Its time as a spare does not count"
-    assert httpx.get(f"http://{instance['endpoint']}", **PLAIN).json()["env"]["FLAG"] == instance["flag"]
+    assert (
+        httpx.get(f"http://{instance['endpoint']}", **LOOPBACK_OPTIONS).json()["env"]["FLAG"]
+        == instance["flag"]
+    )
     assert [(pod["uid"], pod["project"]) for pod in runtime.settle(instance, "Running").pods()] == [
         (uid, instance["project"])
     ]
@@ -86,7 +89,7 @@ def test_concurrent_callers_never_get_the_same_spare(api, runtime, kind):
     api.template(name="a", pool_size=3, pool_for=kind)
     ready = runtime.fill_pools(3)
     bodies = [{"team": str(n)} if kind == "instances" else {} for n in range(8)]
-    made = at_once(*(lambda body=body: start(api, kind, **body) for body in bodies))
+    made = run_concurrently(*(lambda body=body: start(api, kind, **body) for body in bodies))
     assert sorted(each.id for each in made if each["start"] == "warm") == sorted(ready)
     assert len({each.id for each in made}) == 8
 
@@ -147,7 +150,7 @@ def test_a_new_version_leaves_instances_alone_and_replaces_the_spares(api, runti
     running[0].do("restart")
     assert call(runtime.pod(runtime.settle(running[0], "Running"))).json()["env"]["VERSION"] == "1"
     eventually(lambda: not runtime.leftovers(old_spare))
-    tend_pools()  # A pool is deleted in the reconcile after the one that deletes its last spare.
+    reconcile_pools()  # A pool is deleted in the reconcile after the one that deletes its last spare.
     assert not Pool.objects.filter(template=old["id"]).exists()
 
 
@@ -162,11 +165,11 @@ def test_a_spare_that_is_claimed_during_its_reconcile_keeps_its_pod(api, runtime
     assert [(pod["uid"], pod["ready"]) for pod in instance.pods()] == [(uid, True)]
 
 
-def test_the_sweep_leaves_spares_alone_and_finds_a_lost_one(api, runtime, sweep, stranger):
+def test_the_sweep_leaves_spares_alone_and_finds_a_lost_one(api, runtime, sweep, other_org_api):
     api.template(name="a", pool_size=2, pool_for="environments")
     stays, lost = runtime.fill_pools(2)
     uid = pod_of(stays).uid
-    assert (len(api.all("pods")), stranger.all("pods")) == (2, [])
+    assert (len(api.all("pods")), other_org_api.all("pods")) == (2, [])
     current.workloads().delete(pod_of(lost), force=True)
     eventually(lambda: sweep() and not Spare.objects.filter(pk=lost).exists())
     assert (pod_of(stays).uid, pod_of(stays).serving) == (uid, True)
@@ -175,9 +178,9 @@ def test_the_sweep_leaves_spares_alone_and_finds_a_lost_one(api, runtime, sweep,
 @on_local
 def test_a_pool_whose_spares_cannot_start_reports_why_and_backs_off(api, runtime):
     template = api.template(pool_size=3, pool_for="instances", command="exit 4")
-    eventually(lambda: tend_pools() or sum(pod.crash_looping for pod in current.workloads().list()) == 3)
+    eventually(lambda: reconcile_pools() or sum(pod.crash_looping for pod in current.workloads().list()) == 3)
     with later(61):
-        eventually(lambda: tend_pools() or not Spare.objects.exists())
+        eventually(lambda: reconcile_pools() or not Spare.objects.exists())
         assert "exited with code 4" in api.read(f"templates/{template['id']}")["pool_problem"]
     with later(61 + 300):
         run_due("pool")
@@ -191,13 +194,13 @@ def test_a_pool_whose_spares_crash_backs_off_until_a_spare_stays_up(api, runtime
         with suppress(httpx.TransportError):
             call(pod_of(spare), "/exit")
         eventually(lambda spare=spare: pod_of(spare).restarts)
-    tend_pools()
+    reconcile_pools()
     assert (Pool.objects.get().failures, "did not stay up" in api.read(path)["pool_problem"]) == (1, True)
     with later(6):
-        eventually(lambda: tend_pools() or api.read(path)["spares"] == 2)
+        eventually(lambda: reconcile_pools() or api.read(path)["spares"] == 2)
     assert api.read(path)["pool_problem"]
     with later(120):
-        tend_pools()
+        reconcile_pools()
     assert not api.read(path)["pool_problem"]
 
 
@@ -240,7 +243,7 @@ def test_concurrent_refills_keep_to_the_pool_size_and_yield_to_cold_starts(api, 
     assert Spare.objects.count() == 1
     Instance.objects.update(state="Running")
     monkeypatch.setattr(lifecycle, "new_id", lambda prefix: time.sleep(0.1) or new_id(prefix))
-    assert at_once(*[lambda: run_due("pool")] * 8) == [None] * 8
+    assert run_concurrently(*[lambda: run_due("pool")] * 8) == [None] * 8
     assert Spare.objects.count() == 5
 
 

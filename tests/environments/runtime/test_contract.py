@@ -16,9 +16,9 @@ from environments.runtime.spec import Limits, Owner, PodPort, PodRef, PodSpec, P
 from environments.runtime.storage import workspace
 from environments.runtime.workloads import ExecResult
 from kimo.core.db.ids import new_id
-from tests.support.api import PLAIN
+from tests.support.api import LOOPBACK_OPTIONS
 from tests.support.needs import needs_containers, on_kubernetes
-from tests.support.waiting import at_once, eventually
+from tests.support.waiting import eventually, run_concurrently
 
 SERVER = ("sh", "-c", 'exec python3 -m http.server --bind "$HOST" "$PORT"')
 
@@ -68,7 +68,7 @@ def test_a_pod_is_ready_when_its_port_answers(workloads, owner):
     pod_spec = spec(owner, *SERVER, ports=(PodPort("web", 8000),), probe=Probe("web", "/"))
     workloads.create(pod_spec)
     pod = wait_for_pod(pod_spec.ref, lambda pod: pod.serving)
-    assert httpx.get(f"http://{pod.ip}:{pod.ports['web']}/", **PLAIN).status_code == 200
+    assert httpx.get(f"http://{pod.ip}:{pod.ports['web']}/", **LOOPBACK_OPTIONS).status_code == 200
     assert (pod.restarts, pod.phase, bool(pod.node)) == (0, Phase.RUNNING, True)
     assert workloads.list("tst-other") == []
 
@@ -91,7 +91,7 @@ def test_readiness_is_lost_and_regained_without_a_restart(workloads, owner):
 
 
 def test_concurrent_creates_make_one_pod(workloads, owner):
-    assert at_once(*[lambda: workloads.create(spec(owner, secret_env={"A": "b"}))] * 5) == [None] * 5
+    assert run_concurrently(*[lambda: workloads.create(spec(owner, secret_env={"A": "b"}))] * 5) == [None] * 5
     workloads.create(spec(owner, ref=PodRef(owner, generation=2)))
     assert [pod.ref.generation for pod in workloads.list()] == [1]
 
@@ -257,7 +257,9 @@ def test_an_exec_shares_the_pods_files_and_variables_and_may_leave_a_daemon(work
 
     eventually(lambda: shell("cat /tmp/a").succeeded)
     lines = [f"it's $line {number}" for number in range(8)]
-    outcomes = at_once(*(lambda line=line: shell('read -r line; echo "$A $line"', line) for line in lines))
+    outcomes = run_concurrently(
+        *(lambda line=line: shell('read -r line; echo "$A $line"', line) for line in lines)
+    )
     assert outcomes == [ExecResult(True, f"1 {line}\n") for line in lines]
     assert shell("(sleep 0.2; echo later >/tmp/b) >/dev/null 2>&1 & echo no >&2; exit 3") == ExecResult(
         False, "no\n"

@@ -25,10 +25,10 @@ from environments.runtime.spec import Owner, PodRef
 from environments.runtime.workloads import RuntimeUnavailable
 from tests.cluster.node.images import BUSYBOX
 from tests.cluster.proxy import FaultProxy
-from tests.support.api import refusal
+from tests.support.api import status_and_code
 from tests.support.needs import on_kubernetes
 from tests.support.registry import LOGIN, Registry
-from tests.support.waiting import at_once, eventually
+from tests.support.waiting import eventually, run_concurrently
 
 PORTS = [{"name": "web", "port": 8000}, {"name": "raw", "port": 9000, "protocol": "tcp"}]
 HTTPD = ["sh", "-c", "exec httpd -f -p $PORT"]
@@ -121,7 +121,7 @@ def test_an_address_that_two_pods_report_is_routed_to_neither(api, runtime, stan
     own = runtime.pod(a).ip
     report(a, runtime.pod(b).ip)
     for environment in (a, b, a):
-        assert refusal(api.post(f"{environment.path}:failure")) == (503, "not_ready")
+        assert status_and_code(api.post(f"{environment.path}:failure")) == (503, "not_ready")
         assert "another pod reports its IP" in environment["reason"]
     report(a, own)
     assert a.do("ensure")["upstream"] != b.do("ensure")["upstream"]
@@ -194,7 +194,7 @@ def unresponsive_kubeconfig(tmp_path):
 def test_a_silent_api_server_holds_up_one_caller_at_a_time(unresponsive_kubeconfig, monkeypatch):
     monkeypatch.setattr(client, "READ_TIMEOUT_S", 2)
     call = partial(client.KubernetesClient(unresponsive_kubeconfig).call, "GET", "/api")
-    outcomes = [*at_once(call), *at_once(*[call] * 6)]
+    outcomes = [*run_concurrently(call), *run_concurrently(*[call] * 6)]
     assert Counter(map(type, outcomes)) == {client.KubernetesTimeout: 2, RuntimeUnavailable: 5}
 
 
@@ -203,7 +203,7 @@ def test_a_log_read_that_times_out_does_not_fail_other_calls_fast(unresponsive_k
     workloads = KubernetesWorkloads(ClusterConfig("a", "b", "c", "d", kubeconfig=unresponsive_kubeconfig))
     pod = Pod(ref=PodRef(Owner("session", "a", "")), uid="1", created_at=timezone.now())
     logs = partial(workloads.logs, pod, 1)
-    assert set(map(type, [*at_once(logs), *at_once(logs, logs, workloads.list)])) == {
+    assert set(map(type, [*run_concurrently(logs), *run_concurrently(logs, logs, workloads.list)])) == {
         client.KubernetesTimeout
     }
 
@@ -235,7 +235,7 @@ def test_a_wrong_image_fails_until_it_is_fixed_and_retried(api, runtime, image, 
     environment = runtime.settle(api.environment({"image": image}), "failed")
     assert image in environment["reason"]
     assert any(word in environment["reason"] for word in cause.split("|"))
-    assert refusal(api.post(f"{environment.path}:ensure")) == (409, "environment_failed")
+    assert status_and_code(api.post(f"{environment.path}:ensure")) == (409, "environment_failed")
     assert not runtime.pod(environment)
     environment.patch(template=api.template()["name"])
     environment.do("retry")
@@ -289,7 +289,7 @@ def test_an_api_server_that_answers_500_changes_no_state(api, runtime, proxy):
             api.post(f"{starting.path}:ensure"),
             api.get("pods"),
         ):
-            assert refusal(response) == (503, "runtime_unavailable")
+            assert status_and_code(response) == (503, "runtime_unavailable")
             assert response.headers["Retry-After"]
         calls = len(proxy.calls)
         assert active.do("ensure")["upstream"]

@@ -15,11 +15,11 @@ from environments.snapshots.trees import TreeValidator
 from kimo.core.storage import objects, spool
 from kimo.ops.retention import delete_old
 from tests.environments.snapshots.folders import capture_folder, snapshot_folder, stored_objects
-from tests.support.api import Snapshot, expect, refusal
-from tests.support.kept import final_of
+from tests.support.api import Snapshot, expect, status_and_code
 from tests.support.needs import on_local
 from tests.support.runtimes import advance_snapshot, reconcile
 from tests.support.waiting import eventually, later
+from tests.support.workspace_files import final_snapshot_of
 
 MAKE_UNUSUAL_FILES = r"""
 mkdir -p empty deep/er shut && echo hi >deep/er/file && echo secret >shut/file && chmod 0 shut/file shut
@@ -85,8 +85,8 @@ def test_a_run_goes_on_through_a_snapshot_and_a_later_one_waits_for_it(api, runt
     early = session.start("until [ -e late ]; do sleep 0.05; done; echo survived")
     snapshot, late = session.snapshot(), session.start("touch late")
     assert (session["state"], late["state"]) == ("snapshotting", "queued")
-    assert refusal(api.post(f"{session.path}:pause")) == (409, "invalid_state_transition")
-    assert refusal(api.post(f"{session.path}/snapshot")) == (409, "invalid_state_transition")
+    assert status_and_code(api.post(f"{session.path}:pause")) == (409, "invalid_state_transition")
+    assert status_and_code(api.post(f"{session.path}/snapshot")) == (409, "invalid_state_transition")
     assert runtime.settle(snapshot, "ready")["entries"] == 0
     runtime.settle(late, "succeeded"), runtime.settle(early, "succeeded")
 
@@ -160,7 +160,7 @@ def test_a_final_snapshot_is_taken_on_expiry_or_on_delete_while_paused(api, runt
         session.do("pause"), runtime.settle(session, "paused")
         expect(api.delete(session.path, params={"final_snapshot": "true"}), 200)
         runtime.settle(session, "stopped")
-    assert (final_of(session)["state"], final_of(session)["size_bytes"]) == ("ready", 5)
+    assert (final_snapshot_of(session)["state"], final_snapshot_of(session)["size_bytes"]) == ("ready", 5)
     eventually(lambda: not runtime.leftovers(session.id))
 
 
@@ -171,10 +171,13 @@ def test_a_session_is_stopped_only_once_its_final_snapshot_is_ready_and_fails_wi
     session = runtime.session(api, {"files": {"a": "b"}}, final_snapshot=True)
     monkeypatch.setattr(objects, "put", lambda *_: (_ for _ in ()).throw(objects.StorageError("Away")))
     session.delete()
-    runtime.reconcile_until(session, lambda: final_of(session)["state"] == "uploading"), reconcile(session)
+    (
+        runtime.reconcile_until(session, lambda: final_snapshot_of(session)["state"] == "uploading"),
+        reconcile(session),
+    )
     assert session["state"] == "stopping"
     with later(700):
-        runtime.settle(final_of(session), "error")
+        runtime.settle(final_snapshot_of(session), "error")
         runtime.reconcile_until(session, lambda: session["state"] == "failed")
     assert session["state_detail"] == "Its final snapshot failed. Away. Its workspace is kept"
 
@@ -186,7 +189,7 @@ def test_a_policy_kill_waits_for_no_capture_and_takes_no_final_snapshot(api, sta
     session.delete(), stopping.delete()
     assert expect(staff.post(f"{session.path}:kill"), 200)["state"] == "stopping"
     expect(staff.post(f"{stopping.path}:kill"), 200)
-    assert (snapshot["state"], final_of(stopping)["state"]) == ("error", "error")
+    assert (snapshot["state"], final_snapshot_of(stopping)["state"]) == ("error", "error")
     assert runtime.settle(session, "stopped")["final_snapshot_id"] is None
     assert session["state_reason"] == "policy_violation"
     assert not runtime.pod(runtime.settle(stopping, "failed"))
@@ -254,7 +257,7 @@ def test_a_restore_that_is_cut_off_begins_again_and_its_snapshot_outlasts_a_dele
     fork = api.session(snapshot_id=snapshot.id)
     snapshot.delete(), reconcile(snapshot)
     assert snapshot["state"] == "deleting"
-    assert refusal(api.post("sessions", json={"snapshot_id": snapshot.id})) == (
+    assert status_and_code(api.post("sessions", json={"snapshot_id": snapshot.id})) == (
         409,
         "invalid_state_transition",
     )
@@ -282,19 +285,19 @@ def test_a_snapshot_expires_and_its_row_is_deleted_later(api, tmp_path):
     assert api.all("events", subject=snapshot.id)[0]["type"] == "snapshot.deleted"
     with later(91 * 86400):
         delete_old()
-    assert refusal(api.get(snapshot.path)) == (404, "not_found")
+    assert status_and_code(api.get(snapshot.path)) == (404, "not_found")
 
 
-def test_only_its_owners_see_or_use_a_snapshot(api, staff, stranger, tmp_path):
-    ours, theirs = snapshot_folder(api, tmp_path).pk, snapshot_folder(stranger, tmp_path).pk
+def test_only_its_owners_see_or_use_a_snapshot(api, staff, other_org_api, tmp_path):
+    ours, theirs = snapshot_folder(api, tmp_path).pk, snapshot_folder(other_org_api, tmp_path).pk
     neighbour = api.with_new_key(project=api.create("projects", name="other")["id"])
-    for key, snapshot_id in ((stranger, ours), (neighbour, ours), (staff, theirs)):
+    for key, snapshot_id in ((other_org_api, ours), (neighbour, ours), (staff, theirs)):
         assert (
             "no such snapshot"
             in expect(key.post("sessions", json={"snapshot_id": snapshot_id}), 400)["error"]["message"]
         )
-    for key in (stranger, neighbour):
-        assert refusal(key.delete(f"snapshots/{ours}")) == (404, "not_found")
+    for key in (other_org_api, neighbour):
+        assert status_and_code(key.delete(f"snapshots/{ours}")) == (404, "not_found")
 
 
 def test_bad_requests_name_their_cause(api, tmp_path):

@@ -36,7 +36,7 @@ from tests.environments.snapshots.folders import (
 )
 from tests.support.runtimes import advance_snapshot, run_billing
 from tests.support.s3 import s3_server
-from tests.support.waiting import at_once, later
+from tests.support.waiting import later, run_concurrently
 
 
 class Killed(BaseException):
@@ -169,8 +169,8 @@ def test_bytes_put_in_the_middle_of_a_file_cost_only_the_blocks_around_them(api,
     assert Usage.objects.filter(subject=second.pk).latest("started_at").size_bytes == second.stored_bytes
 
 
-def test_organizations_share_no_block(api, stranger, folder):
-    ours, theirs = snapshot_folder(api, folder), snapshot_folder(stranger, folder)
+def test_organizations_share_no_block(api, other_org_api, folder):
+    ours, theirs = snapshot_folder(api, folder), snapshot_folder(other_org_api, folder)
     assert ours.billed_bytes == theirs.billed_bytes == sum(stored_objects().values()) / 2
 
 
@@ -315,9 +315,9 @@ def test_concurrent_uploads_and_deletions_of_the_same_blocks_stay_consistent(
         new = [capture_folder(api, folder) for _ in range(2)]
         for snapshot in old:
             lifecycle.delete(Snapshot.objects.get(pk=snapshot.pk), actor="test")
-        assert at_once(*(lambda each=each: advance_snapshot(each.pk) for each in old + new)) == [None] * len(
-            old + new
-        )
+        assert run_concurrently(*(lambda each=each: advance_snapshot(each.pk) for each in old + new)) == [
+            None
+        ] * len(old + new)
         for snapshot in (old := new):
             assert restore_and_describe(snapshot, tmp_path / f"{round}-{snapshot.pk}") == describe_folder(
                 folder

@@ -2,10 +2,10 @@ from environments.kinds.sandboxes.pods import session_spec
 from environments.kinds.sandboxes.reconciler import _provision
 from environments.runtime import current
 from environments.volumes.models import Volume
-from tests.support.api import Session, expect, refusal
+from tests.support.api import Session, expect, status_and_code
 from tests.support.needs import on_kubernetes, on_local
 from tests.support.runtimes import reconcile, row_of
-from tests.support.waiting import at_once, eventually, later
+from tests.support.waiting import eventually, later, run_concurrently
 
 CONFLICT = (409, "invalid_state_transition")
 
@@ -13,11 +13,15 @@ CONFLICT = (409, "invalid_state_transition")
 def test_a_volume_is_attached_to_one_session_until_its_pod_is_gone(api, runtime):
     volume, template = api.volume(name="Data", size_gib=2), api.create("templates", name="plain")["name"]
     body = {"template": template, "volume_id": "data"}
-    assert refusal(api.post("sessions", json=body)) == refusal(api.delete(volume.path)) == CONFLICT
-    assert refusal(api.post("volumes", json={"name": "DATA"})) == (400, "invalid_request")
+    assert (
+        status_and_code(api.post("sessions", json=body))
+        == status_and_code(api.delete(volume.path))
+        == CONFLICT
+    )
+    assert status_and_code(api.post("volumes", json={"name": "DATA"})) == (400, "invalid_request")
     assert runtime.settle(volume, "available").id == api.read("volumes/data")["id"]
 
-    answers = at_once(*[lambda: api.post("sessions", json=body)] * 6)
+    answers = run_concurrently(*[lambda: api.post("sessions", json=body)] * 6)
     assert sorted(answer.status_code for answer in answers) == [201] + [409] * 5
     winner = Session(api, *api.all("sessions"))
     assert winner.id in expect(api.delete(volume.path), 409)["error"]["message"]

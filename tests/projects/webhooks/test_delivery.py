@@ -13,9 +13,9 @@ from kimo import config
 from kimo.core.scheduling import controllers
 from projects.webhooks import courier, transport
 from projects.webhooks.models import Attempt, Delivery, Webhook
-from tests.support.api import expect, refusal
+from tests.support.api import expect, status_and_code
 from tests.support.runtimes import run_due
-from tests.support.waiting import at_once, eventually, free_port, later
+from tests.support.waiting import eventually, free_port, later, run_concurrently
 
 
 @pytest.fixture
@@ -106,7 +106,7 @@ def test_concurrent_couriers_send_each_event_once_and_in_order(api, hook):
     made = [api.instance() for _ in range(6)]
     for instance in made:
         instance.delete()
-    at_once(*[lambda: controllers.reconcile("delivery", server.id)] * 4)
+    run_concurrently(*[lambda: controllers.reconcile("delivery", server.id)] * 4)
     assert [server.types(each.id) for each in made] == [
         ["instance.pending", "instance.creating", "instance.deleted"]
     ] * 6
@@ -197,7 +197,7 @@ def test_each_owner_is_emailed_once_when_the_mail_server_is_back(
     smtp.start()
     for minutes in (6, 12):
         with later(minutes * 60):
-            at_once(*[lambda: run_due("email")] * 2)
+            run_concurrently(*[lambda: run_due("email")] * 2)
     smtp.stop()
     assert sorted(message["To"] for message in inbox) == ["one@example.com", "two@example.com"]
     text = inbox[0].get_payload(decode=True).decode()
@@ -212,7 +212,7 @@ def test_a_reenabled_webhook_has_a_reset_breaker_and_can_replay_missed_events(
     server, since = hook(), {"since": timezone.now().isoformat()}
     end_deliveries(server, 1, 200), end_deliveries(server, 4, 500), make_events(2), send_due()
     assert (api.read(server.path)["enabled"], len(server.requests)) == (False, 5)
-    assert refusal(api.post(f"{server.path}:replay", json=since)) == (409, "invalid_state_transition")
+    assert status_and_code(api.post(f"{server.path}:replay", json=since)) == (409, "invalid_state_transition")
     assert expect(api.patch(server.path, json={"enabled": True}), 200)["enabled"]
     end_deliveries(server, 1, 500)
     server.status, server.requests = 200, []
@@ -256,7 +256,7 @@ def test_a_ping_goes_to_one_webhook_once_even_if_it_is_disabled_and_does_not_cou
     assert (api.read(server.path)["enabled"], other.requests) == (True, [])
     server.status, server.answer = 204, b""
     api.post(f"{server.path}:disable")
-    answer, _ = at_once(
+    answer, _ = run_concurrently(
         lambda: api.post(f"{server.path}:ping?wait=20"),
         lambda: eventually(lambda: send_due() or len(server.requests) == 7),
     )

@@ -4,8 +4,8 @@ from environments.kinds.workspaces.models import Environment
 from kimo.core.models import Change
 from kimo.ops.retention import delete_old
 from projects.webhooks.models import Attempt, Delivery, Event
-from tests.support.api import expect, refusal
-from tests.support.waiting import at_once, later
+from tests.support.api import expect, status_and_code
+from tests.support.waiting import later, run_concurrently
 
 DAY_S = 86400
 
@@ -61,10 +61,10 @@ def test_a_transition_is_rolled_back_if_its_event_cannot_be_saved(api, monkeypat
     assert Environment.objects.get().state == "starting"
 
 
-def test_tenants_and_project_keys_see_only_their_own(api, staff, stranger, hook, send_due):
+def test_tenants_and_project_keys_see_only_their_own(api, staff, other_org_api, hook, send_due):
     ours = hook(["*"])
     project = api.create("projects", name="finals")
-    stranger.create("projects", name="theirs"), send_due()
+    other_org_api.create("projects", name="theirs"), send_due()
     assert [request.event["data"]["name"] for request in ours.requests] == ["finals"]
     (event,), (delivery,) = api.all("events", project="finals"), ours.deliveries()
     for path in (
@@ -73,14 +73,17 @@ def test_tenants_and_project_keys_see_only_their_own(api, staff, stranger, hook,
         f"{ours.path}/deliveries",
         f"deliveries/{delivery['id']}",
     ):
-        assert refusal(stranger.get(path)) == (404, "not_found")
-    theirs = stranger.all("events")[0]["id"]
-    assert refusal(stranger.post(f"events/{theirs}:replay", json={"webhook": ours.id})) == (404, "not_found")
-    assert stranger.post("webhooks", json={"url": ours.url, "project": project["id"]}).status_code == 404
+        assert status_and_code(other_org_api.get(path)) == (404, "not_found")
+    theirs = other_org_api.all("events")[0]["id"]
+    assert status_and_code(other_org_api.post(f"events/{theirs}:replay", json={"webhook": ours.id})) == (
+        404,
+        "not_found",
+    )
+    assert other_org_api.post("webhooks", json={"url": ours.url, "project": project["id"]}).status_code == 404
     finals = staff.with_new_key(project="finals")
     assert finals.all("events") == [event]
     for response in (finals.get("webhooks"), finals.post(f"events/{event['id']}:replay")):
-        assert refusal(response) == (403, "forbidden")
+        assert status_and_code(response) == (403, "forbidden")
 
 
 def test_a_webhook_gets_only_what_it_asks_for(api, hook, send_due):
@@ -154,7 +157,9 @@ def test_event_patterns_are_normalized(api):
 
 
 def test_an_organization_has_twenty_webhooks_at_most(api):
-    answers = at_once(*[lambda: api.post("webhooks", json={"url": "https://scoreboard.example"})] * 22)
+    answers = run_concurrently(
+        *[lambda: api.post("webhooks", json={"url": "https://scoreboard.example"})] * 22
+    )
     assert sorted(answer.status_code for answer in answers) == [201] * 20 + [429] * 2
     api.delete(f"webhooks/{api.all('webhooks')[0]['id']}")
     api.create("webhooks", url="https://scoreboard.example")

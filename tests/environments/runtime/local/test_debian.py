@@ -8,7 +8,7 @@ import httpx
 import psycopg
 import pytest
 
-from tests.support.api import PLAIN
+from tests.support.api import LOOPBACK_OPTIONS
 from tests.support.needs import needs_egress, needs_many_users, on_local
 from tests.support.package_index import write_wheel
 from tests.support.registry import layer
@@ -48,7 +48,10 @@ def test_nginx_runs_as_root_on_port_80_and_its_workers_as_another_user(api, runt
     image = debian("nginx", Cmd=["nginx", "-g", "daemon off;"], StopSignal="SIGQUIT")
     version = runtime.template(api, image=image, ports=[{"port": 80}], readiness={"path": "/"})
     environment = runtime.settle(api.environment(template=version["name"]), "active")
-    assert "Welcome to nginx" in httpx.get("http://{}:{}/".format(*address(environment)), **PLAIN).text
+    assert (
+        "Welcome to nginx"
+        in httpx.get("http://{}:{}/".format(*address(environment)), **LOOPBACK_OPTIONS).text
+    )
     owners = (
         "for each in /proc/[0-9]*; do grep -qx nginx $each/comm && awk '/^Uid/ {print $2}' $each/status; done"
     )

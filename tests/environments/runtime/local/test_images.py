@@ -14,7 +14,7 @@ from environments.runtime import current, layouts
 from environments.runtime.local.containers.images import ImageCache, ImageConfig, UnpackedImage
 from environments.runtime.spec import ImageSource
 from kimo.config import builds
-from tests.support.api import PLAIN
+from tests.support.api import LOOPBACK_OPTIONS
 from tests.support.needs import needs_containers, needs_egress, needs_many_users, on_local
 from tests.support.registry import LOGIN, Registry, busybox_layer, entry, layer
 from tests.support.runtimes import row_of
@@ -28,7 +28,7 @@ ACCOUNTS = {
 
 def fetch_page(workload, path="/"):
     row = row_of(workload)
-    return httpx.get(f"http://{row.pod_ip}:{row.pod_ports['web']}{path}", **PLAIN).text
+    return httpx.get(f"http://{row.pod_ip}:{row.pod_ports['web']}{path}", **LOOPBACK_OPTIONS).text
 
 
 def cached_layers(settings):
@@ -127,8 +127,8 @@ def test_an_unusable_image_is_named_with_the_cause(api, runtime, registry, setti
 
     broken = registry.push("broken", [b"this is no archive" * 100])
     assert f"{registry.host}/broken@sha256" in runtime.template(api, "failed", image=broken)["reason"]
-    stranger = registry.push("stranger", [busybox_layer()], User="ghost")
-    assert "'ghost', which it does not have" in runtime.template(api, "failed", image=stranger)["reason"]
+    unknown_user = registry.push("stranger", [busybox_layer()], User="ghost")
+    assert "'ghost', which it does not have" in runtime.template(api, "failed", image=unknown_user)["reason"]
 
 
 @on_local
@@ -144,24 +144,24 @@ def test_a_pull_shows_its_progress(api, runtime, registry):
 
 @on_local
 def test_a_private_image_in_the_cache_is_not_run_without_its_login(
-    api, stranger, runtime, registry, settings, monkeypatch, tmp_path
+    api, other_org_api, runtime, registry, settings, monkeypatch, tmp_path
 ):
     with Registry(tmp_path) as private:
         monkeypatch.setenv("KIMO_SOURCE_REGISTRIES", private.host)
         settings.SOURCE_REGISTRIES = builds.source_registries()
         image = private.push("secret", [busybox_layer(), layer({"secret": "theirs"})])
         pinned = runtime.template(api, image=image, registry_auth=LOGIN)["images"][0]["pinned"]
-        name = stranger.template()["name"]
+        name = other_org_api.template()["name"]
         Template.objects.filter(name=name).update(stored_definition={"format": 1, "image": pinned})
         assert (
             "authentication required"
-            in runtime.settle(stranger.session(template=name), "failed")["state_detail"]
+            in runtime.settle(other_org_api.session(template=name), "failed")["state_detail"]
         )
 
 
 @on_local
 def test_a_cached_private_layer_cannot_be_obtained_by_its_digest(
-    api, stranger, runtime, registry, settings, monkeypatch, tmp_path
+    api, other_org_api, runtime, registry, settings, monkeypatch, tmp_path
 ):
     layers = [busybox_layer(), layer({"secret": "theirs alone"})]
     claim = registry.push("claim", layers)
@@ -170,7 +170,7 @@ def test_a_cached_private_layer_cannot_be_obtained_by_its_digest(
         monkeypatch.setenv("KIMO_SOURCE_REGISTRIES", f"{private.host},{registry.host}")
         settings.SOURCE_REGISTRIES = builds.source_registries()
         runtime.template(api, image=private.push("secret", layers), registry_auth=LOGIN)
-    assert "blob" in runtime.template(stranger, "failed", image=claim)["reason"]
+    assert "blob" in runtime.template(other_org_api, "failed", image=claim)["reason"]
 
 
 @on_local
@@ -187,7 +187,7 @@ def test_the_volumes_of_an_image_must_fit_its_tier(api, runtime, registry):
 @on_local
 @needs_egress
 def test_a_containerfile_builds_and_runs_with_no_registry_of_kimos(
-    api, stranger, runtime, registry, settings
+    api, other_org_api, runtime, registry, settings
 ):
     base = registry.push("base", [busybox_layer(), layer(ACCOUNTS)])
     containerfile = f"""FROM {base}
@@ -199,7 +199,7 @@ def test_a_containerfile_builds_and_runs_with_no_registry_of_kimos(
     instance = runtime.settle(api.instance(template=version["name"]), "Running")
     assert ("greet-1.0" in fetch_page(instance), fetch_page(instance, "/who")) == (True, " app unset\n")
     assert [each.name for each in settings.HOME.path.glob(f"store/images/v1/{version.id}")] == [version.id]
-    borrowed = stranger.session({"image": version["images"][0]["pinned"]})
+    borrowed = other_org_api.session({"image": version["images"][0]["pinned"]})
     assert "not an image in a registry" in runtime.settle(borrowed, "failed")["state_detail"]
 
 

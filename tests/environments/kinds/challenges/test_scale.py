@@ -5,7 +5,7 @@ from environments.gateway import targets
 from environments.kinds.challenges.models import Instance
 from kimo.core.scheduling import scheduler
 from projects.webhooks.models import Delivery, Event
-from tests.support.cost import cost, multiply
+from tests.support.cost import insert_copies, measure_cost
 from tests.support.needs import on_local
 
 
@@ -27,13 +27,13 @@ def test_history_does_not_increase_the_rows_read(api, runtime):
         "sweep": sweep,
     }
     copies = {"id": "'copy-' || n", "created_at": "now()"}
-    multiply(Instance(pk=past.id), **copies, host="'h' || n", flag_digest="'f' || n", due_at="NULL")
-    multiply(Event.objects.first(), **copies, sequence="n + 1000000000", subject="'copy-' || n")
-    multiply(Delivery.objects.first(), **copies, state="'succeeded'", due_at="NULL")
+    insert_copies(Instance(pk=past.id), **copies, host="'h' || n", flag_digest="'f' || n", due_at="NULL")
+    insert_copies(Event.objects.first(), **copies, sequence="n + 1000000000", subject="'copy-' || n")
+    insert_copies(Delivery.objects.first(), **copies, state="'succeeded'", due_at="NULL")
     for name, each in work.items():
         assert getattr(each(), "status_code", 200) == 200, name
-        assert cost(each)[1] < 50, name
-    assert cost(lambda: Instance.objects.filter(reason="none").count())[1] >= 20_000, (
+        assert measure_cost(each)[1] < 50, name
+    assert measure_cost(lambda: Instance.objects.filter(reason="none").count())[1] >= 20_000, (
         "The measurement detects a full scan"
     )
 
@@ -41,6 +41,6 @@ def test_history_does_not_increase_the_rows_read(api, runtime):
 def test_a_list_makes_no_query_for_each_row(api):
     def queries():
         api.instance({"pool_size": 1, "pool_for": "instances"})
-        return [cost(partial(api.all, path))[0] for path in ("instances", "events", "templates")]
+        return [measure_cost(partial(api.all, path))[0] for path in ("instances", "events", "templates")]
 
     assert queries() == queries() == queries()

@@ -1,11 +1,11 @@
 import httpx
 import pytest
 
-from tests.support.api import PLAIN
+from tests.support.api import LOOPBACK_OPTIONS
 
 
 def call(environment, path="/", method="GET", **options):
-    return httpx.request(method, environment.do("ensure")["upstream"] + path, **PLAIN, **options)
+    return httpx.request(method, environment.do("ensure")["upstream"] + path, **LOOPBACK_OPTIONS, **options)
 
 
 @pytest.fixture

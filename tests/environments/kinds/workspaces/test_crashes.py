@@ -29,7 +29,7 @@ def test_a_start_killed_at_any_step_ends_active_with_one_pod(api, runtime):
     crashing_command = [
         sys.executable,
         "-m",
-        "tests.support.doomed",
+        "tests.support.crash_at_each_step",
         api.template()["name"],
         str(MORE_STEPS_THAN_A_START_HAS),
     ]

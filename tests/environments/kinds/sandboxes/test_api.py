@@ -11,9 +11,9 @@ from environments.runs import queue
 from environments.runs.models import Run
 from kimo.core.models import Counter
 from kimo.core.scheduling import scheduler
-from tests.support.api import expect, refusal
-from tests.support.cost import cost, multiply
-from tests.support.waiting import at_once
+from tests.support.api import expect, status_and_code
+from tests.support.cost import insert_copies, measure_cost
+from tests.support.waiting import run_concurrently
 
 
 @pytest.fixture
@@ -29,9 +29,9 @@ def test_concurrent_creates_get_exactly_the_quota_and_each_slot_is_freed_once(
     api, staff, organization, template
 ):
     path = f"organizations/{organization.pk}"
-    assert refusal(api.patch(path, json={"max_sessions": 99})) == (403, "forbidden")
+    assert status_and_code(api.patch(path, json={"max_sessions": 99})) == (403, "forbidden")
     assert expect(staff.patch(path, json={"max_sessions": 3}), 200)["max_sessions"] == 3
-    answers = at_once(*[lambda: api.post("sessions", json={"template": template})] * 12)
+    answers = run_concurrently(*[lambda: api.post("sessions", json={"template": template})] * 12)
     assert sorted(answer.status_code for answer in answers) == [201] * 3 + [429] * 9
     assert (Session.objects.count(), used_slots()) == (3, {3})
 
@@ -41,7 +41,7 @@ def test_concurrent_creates_get_exactly_the_quota_and_each_slot_is_freed_once(
         lambda: staff.post(f"{first}:terminate"),
         lambda: staff.post(f"{first}:kill"),
     ]
-    assert sorted(answer.status_code for answer in at_once(*endings * 2)) == [200] + [409] * 5
+    assert sorted(answer.status_code for answer in run_concurrently(*endings * 2)) == [200] + [409] * 5
     assert used_slots() == {2}
     api.session(template=template)
 
@@ -49,7 +49,7 @@ def test_concurrent_creates_get_exactly_the_quota_and_each_slot_is_freed_once(
 def test_no_run_slips_in_as_its_session_ends(api, template, monkeypatch):
     session, load_slots = api.session(template=template), queue.load_slots
     monkeypatch.setattr(queue, "load_slots", lambda exec_target: time.sleep(0.3) or load_slots(exec_target))
-    run, _ = at_once(lambda: session.start("true"), lambda: time.sleep(0.15) or session.delete())
+    run, _ = run_concurrently(lambda: session.start("true"), lambda: time.sleep(0.15) or session.delete())
     assert session["state"] == "failed"
     assert isinstance(run, AssertionError) or run["state"] == "cancelled"
 
@@ -57,7 +57,11 @@ def test_no_run_slips_in_as_its_session_ends(api, template, monkeypatch):
 def test_a_project_has_a_quota_of_its_own(api, template):
     api.create("projects", name="small", max_sessions=0)
     refused = api.post("sessions", json={"template": template, "project": "small"})
-    assert (*refusal(refused), "project's max_sessions is 0" in refused.text) == (429, "quota_exceeded", True)
+    assert (*status_and_code(refused), "project's max_sessions is 0" in refused.text) == (
+        429,
+        "quota_exceeded",
+        True,
+    )
     assert used_slots() == set()
 
 
@@ -77,7 +81,7 @@ def test_a_session_that_has_not_started_can_be_ended(api, staff, organization, t
         ("failed", reason) for reason in ("client_delete", "quota_exceeded", "operator_terminated")
     ]
     assert (oldest.states(), used_slots()) == (["pending", "provisioning", "failed"], {0})
-    assert refusal(api.post("sessions", json={"template": template})) == (403, "project_disabled")
+    assert status_and_code(api.post("sessions", json={"template": template})) == (403, "project_disabled")
     events = api.all("events", subject=newest.id)
     assert (events[0]["type"], events[0]["data"]["state_reason"]) == ("session.failed", "quota_exceeded")
 
@@ -89,7 +93,10 @@ def test_a_restart_inherits_all_but_secrets(api, template):
         template=template, project="other", secret_env={"S": "hush"}, idle_timeout_s="2m", **settings
     )
     assert "hush" not in api.get(old.path).text + str(Session.objects.values().get())
-    assert refusal(api.post("sessions", json={"restart_of": old.id})) == (409, "invalid_state_transition")
+    assert status_and_code(api.post("sessions", json={"restart_of": old.id})) == (
+        409,
+        "invalid_state_transition",
+    )
     old.delete()
     api.create("templates", name=template, env={"NEWER": "1"})
     new = api.create("sessions", restart_of=old.id, idle_timeout_s=5)
@@ -140,22 +147,31 @@ def test_a_misspelt_filter_does_not_select_everything(api, misspelt):
     assert "Did you mean" in expect(api.get(misspelt), 400)["error"]["message"]
 
 
-def test_other_organizations_see_nothing_and_only_staff_can_kill(api, stranger, template):
+def test_other_organizations_see_nothing_and_only_staff_can_kill(api, other_org_api, template):
     session, volume = api.session(template=template), api.volume()
     run = session.start("true")
     for each in (session, run, volume):
-        assert stranger.all(each.collection) == []
-        assert refusal(stranger.get(each.path)) == refusal(stranger.delete(each.path)) == (404, "not_found")
-    assert refusal(stranger.post(f"{session.path}/runs", json={"command": "true"})) == (404, "not_found")
-    stranger.create("templates", name="theirs")
+        assert other_org_api.all(each.collection) == []
+        assert (
+            status_and_code(other_org_api.get(each.path))
+            == status_and_code(other_org_api.delete(each.path))
+            == (404, "not_found")
+        )
+    assert status_and_code(other_org_api.post(f"{session.path}/runs", json={"command": "true"})) == (
+        404,
+        "not_found",
+    )
+    other_org_api.create("templates", name="theirs")
     for foreign_reference in ({"volume_id": volume.id}, {"restart_of": session.id}):
-        assert refusal(stranger.post("sessions", json={"template": "theirs", **foreign_reference})) == (
+        assert status_and_code(
+            other_org_api.post("sessions", json={"template": "theirs", **foreign_reference})
+        ) == (
             400,
             "invalid_request",
         )
     for path in (f"{session.path}:kill", f"{session.path}:terminate", "nodes/local:cordon"):
-        assert refusal(api.post(path)) == (403, "forbidden")
-    assert refusal(api.get("nodes")) == (403, "forbidden")
+        assert status_and_code(api.post(path)) == (403, "forbidden")
+    assert status_and_code(api.get("nodes")) == (403, "forbidden")
 
 
 def test_a_repeated_request_makes_one_run(api, template):
@@ -182,6 +198,8 @@ def test_ended_sessions_and_runs_do_not_increase_the_rows_read(api, template):
         )
         live.start("true"), api.all(f"{live.path}/runs")
 
-    multiply(Session.objects.get(pk=ended.id), id="'ses-' || n", created_at="created_at - n * interval '1 s'")
-    multiply(Run.objects.get(pk=run.id), id="'run-' || n", created_at="created_at - n * interval '1 s'")
-    assert cost(work)[1] < 200
+    insert_copies(
+        Session.objects.get(pk=ended.id), id="'ses-' || n", created_at="created_at - n * interval '1 s'"
+    )
+    insert_copies(Run.objects.get(pk=run.id), id="'run-' || n", created_at="created_at - n * interval '1 s'")
+    assert measure_cost(work)[1] < 200

@@ -22,9 +22,9 @@ from kimo.core.errors import InvalidTransition
 from kimo.core.models import Change
 from projects.models import Project, project_is_not_halted
 from projects.webhooks.models import Delivery, Webhook
-from tests.support.waiting import at_once
+from tests.support.waiting import run_concurrently
 
-ARROWS = {
+TRANSITIONS = {
     Environment: {
         ("suspended", "starting"),
         ("starting", "active"),
@@ -118,13 +118,13 @@ POD = Pod(
 BY = {"reason": "because", "actor": "test"}
 
 
-@pytest.mark.parametrize("model", ARROWS)
+@pytest.mark.parametrize("model", TRANSITIONS)
 def test_only_the_listed_transitions_are_possible(model):
     for source, target in product(model.State.values, repeat=2):
         reachable = {
             transition.target for transition in model(state=source).get_available_state_transitions()
         }
-        assert (target in reachable) == ((source, target) in ARROWS[model]), (source, target)
+        assert (target in reachable) == ((source, target) in TRANSITIONS[model]), (source, target)
 
 
 @pytest.fixture
@@ -157,7 +157,9 @@ def test_of_simultaneous_writers_one_wins(row):
             connection.close()
 
     copies = [Environment.objects.get() for _ in range(8)]
-    assert sorted(at_once(*(lambda copy=copy: suspend(copy) for copy in copies))) == [False] * 7 + [True]
+    assert sorted(run_concurrently(*(lambda copy=copy: suspend(copy) for copy in copies))) == [False] * 7 + [
+        True
+    ]
     assert row.trace.filter(target="suspended").count() == 1
 
 

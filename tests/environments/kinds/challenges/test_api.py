@@ -14,8 +14,8 @@ from kimo.core.db.connections import connection_scope
 from kimo.core.models import Counter
 from kimo.core.scheduling.controllers import registry
 from projects.models import Project
-from tests.support.api import expect, refusal
-from tests.support.waiting import at_once, later
+from tests.support.api import expect, status_and_code
+from tests.support.waiting import later, run_concurrently
 
 QUOTA_EXCEEDED = (429, "quota_exceeded")
 
@@ -49,7 +49,7 @@ def check_flag(api, template, team, flag, **body):
 
 def test_twenty_launches_at_once_by_one_team_make_one_instance(api):
     api.template(name="a")
-    answers = at_once(*[lambda: launch(api, "a", "alpha")] * 20)
+    answers = run_concurrently(*[lambda: launch(api, "a", "alpha")] * 20)
     assert sorted(answer.status_code for answer in answers) == [200] * 19 + [201]
     assert {answer.json()["id"] for answer in answers} == {each["id"] for each in api.all("instances")}
     assert [counter.used for counter in Counter.objects.all()] == [1, 1]
@@ -57,12 +57,12 @@ def test_twenty_launches_at_once_by_one_team_make_one_instance(api):
 
 def test_twenty_teams_at_once_get_no_more_than_max_instances(api):
     api.template(name="a", max_instances=5)
-    answers = at_once(*(lambda team=team: launch(api, "a", f"team {team}") for team in range(20)))
+    answers = run_concurrently(*(lambda team=team: launch(api, "a", f"team {team}") for team in range(20)))
     assert sorted(answer.status_code for answer in answers) == [201] * 5 + [429] * 15
     assert len({each["flag"] for each in api.all("instances")}) == 5
     assert len(api.all("events", type="instance.pending")) == 5, "A rejected launch leaves no event"
     api.template(name="a", max_instances=5, env={"VERSION": "2"})
-    assert refusal(launch(api, "a", "late")) == QUOTA_EXCEEDED
+    assert status_and_code(launch(api, "a", "late")) == QUOTA_EXCEEDED
     api.delete(f"instances/{api.all('instances')[0]['id']}")
     expect(launch(api, "a", "late"), 201)
 
@@ -71,7 +71,7 @@ def test_a_teams_limit_holds_under_a_race_and_can_be_set_late(api):
     names = [api.template()["name"] for _ in range(10)]
     expect(launch(api, names.pop(), "alpha"), 201)
     expect(api.patch("projects/default", json={"max_instances_per_team": 3}), 200)
-    answers = at_once(*(lambda name=name: launch(api, name, "alpha") for name in names))
+    answers = run_concurrently(*(lambda name=name: launch(api, name, "alpha") for name in names))
     assert sorted(answer.status_code for answer in answers) == [201] * 2 + [429] * 7
     expect(launch(api, names[0], "beta"), 201)
 
@@ -81,7 +81,8 @@ def test_concurrent_deletes_free_the_quota_slot_once(api):
     api.instance(template="a", team="beta")
     path = api.instance(template="a").path
     assert (
-        sorted(answer.status_code for answer in at_once(*[lambda: api.delete(path)] * 8)) == [200] + [409] * 7
+        sorted(answer.status_code for answer in run_concurrently(*[lambda: api.delete(path)] * 8))
+        == [200] + [409] * 7
     )
     assert sorted(counter.used for counter in Counter.objects.all()) == [0, 1, 1]
 
@@ -122,7 +123,7 @@ def test_a_team_name_is_stored_verbatim(api):
         "<b>\n",
         "🚩" * 256,
     ]
-    answers = at_once(*(lambda team=team: launch(api, "a", team) for team in teams))
+    answers = run_concurrently(*(lambda team=team: launch(api, "a", team) for team in teams))
     made = [expect(answer, 201) for answer in answers]
     assert [api.read(f"instances/{each['name']}")["team"] for each in made] == teams
     assert [each["team"] for each in api.all("instances", team="alpha ")] == ["alpha "]
@@ -133,17 +134,21 @@ def test_a_team_name_is_stored_verbatim(api):
         assert cause in expect(launch(api, "a", team), 400)["error"]["message"]
 
 
-def test_a_name_is_looked_up_in_one_project_and_never_in_a_strangers(api, staff, stranger):
+def test_a_name_is_looked_up_in_one_project_and_never_in_a_strangers(api, staff, other_org_api):
     api.template(name="a"), api.create("projects", name="finals")
     first, final = api.instance(template="a"), api.instance(template="a", project="finals")
     assert api.read("instances/a-alpha")["id"] == first.id
     assert api.read("instances/a-alpha", project="finals")["id"] == final.id
     finals = staff.with_new_key(project="finals")
     assert finals.read("instances/a-alpha")["id"] == final.id
-    for key, path in [(finals, first.path), (stranger, first.path), (stranger, "instances/a-alpha")]:
+    for key, path in [
+        (finals, first.path),
+        (other_org_api, first.path),
+        (other_org_api, "instances/a-alpha"),
+    ]:
         for response in (key.get(path), key.delete(path), key.patch(f"{path}/extend", json={"ttl": "1h"})):
-            assert refusal(response) == (404, "not_found")
-    assert stranger.all("instances") == []
+            assert status_and_code(response) == (404, "not_found")
+    assert other_org_api.all("instances") == []
     assert check_flag(finals, "a", "alpha", first["flag"]) == {"correct": False, "shared_from": None}
 
 
@@ -248,7 +253,7 @@ def test_an_extension_that_races_expiry_is_either_applied_or_rejected(api):
         (each, end - timedelta(milliseconds=2 ** (n + 2)))
         for n, (each, end) in enumerate(zip(running_instances, ends, strict=True))
     ]
-    statuses = at_once(*(lambda call=call: extend(*call) for call in calls))
+    statuses = run_concurrently(*(lambda call=call: extend(*call) for call in calls))
     done.set(), ticking.join(), apply_deadlines()
     assert {(status, each["phase"]) for status, each in zip(statuses, running_instances, strict=True)} <= {
         *((200, "Expiring"), (409, "Expired"))
@@ -267,7 +272,7 @@ def test_a_closing_time_ends_instances_and_refuses_launches(api):
     assert (close_in(600), "Running") == (running.extend("2h")["expires_at"], running["phase"])
     with later(601):
         apply_deadlines(), reconciler.apply_project_policy(instances().get(pk=starting.id), "test")
-        assert refusal(launch(api, "a", "late")) == (403, "project_closed")
+        assert status_and_code(launch(api, "a", "late")) == (403, "project_closed")
     assert [(each["phase"], "closed" in each["reason"]) for each in (running, starting)] == [
         *(("Expired", True), ("Failed", True))
     ]
@@ -317,7 +322,7 @@ def test_disabling_a_project_fails_its_instances(api, staff):
     instance = mark_running(api.instance())
     staff.post("projects/default:disable")
     assert (instance["phase"], instance["reason"]) == ("Failed", "Its project was disabled")
-    assert refusal(launch(api, instance["template"], "alpha")) == (403, "project_disabled")
+    assert status_and_code(launch(api, instance["template"], "alpha")) == (403, "project_disabled")
 
 
 @pytest.mark.parametrize(
@@ -327,7 +332,10 @@ def test_an_instance_waits_for_a_template_that_is_building(api, outcome, phase):
     api.template(name="a")
     Template.objects.update(state="building")
     instance = api.instance(template="a")
-    assert refusal(api.post("environments", json={"template": "a"})) == (409, "invalid_state_transition")
+    assert status_and_code(api.post("environments", json={"template": "a"})) == (
+        409,
+        "invalid_state_transition",
+    )
     reconciler.apply_project_policy(instances().get(), "test")
     instance.do("restart", 409)
     Template.objects.update(state=outcome)

@@ -22,8 +22,8 @@ from kimo.core.models import Change, Counter
 from kimo.core.scheduling import scheduler
 from kimo.core.scheduling.controllers import registry
 from tests.environments.snapshots.folders import stored_objects
-from tests.kimo.test_machine import ARROWS
-from tests.support.runtimes import play_porter
+from tests.kimo.test_state_machine import TRANSITIONS
+from tests.support.runtimes import run_porter_tasks
 
 QUOTA = 4
 MODELS = {model.kind: model for model in (Session, Run, Volume, Snapshot)}
@@ -120,7 +120,7 @@ class SessionStateMachine(stateful.RuleBasedStateMachine):
     @rule(crash=crashes)
     def advance_snapshots(self, crash):
         with crashing_at_query(crash and 3 * crash):
-            play_porter()
+            run_porter_tasks()
 
     @rule(kind=st.sampled_from(list(MODELS)), number=indexes, crash=crashes)
     def delete(self, kind, number, crash):
@@ -158,7 +158,7 @@ class SessionStateMachine(stateful.RuleBasedStateMachine):
             Change.objects.filter(kind__in=MODELS, pk__gt=self.first_change).order_by("subject", "id")
         )
         for change in changes:
-            assert change.source is None or (change.source, change.target) in ARROWS[MODELS[change.kind]]
+            assert change.source is None or (change.source, change.target) in TRANSITIONS[MODELS[change.kind]]
         for earlier, change in pairwise(changes):
             assert earlier.subject != change.subject or change.source == earlier.target
         last = {change.subject: change.target for change in changes}
@@ -218,7 +218,7 @@ class SessionStateMachine(stateful.RuleBasedStateMachine):
                 for each in MODELS.values()
             ]
             self.clock.shift(1)
-            scheduler.tick(), play_porter()
+            scheduler.tick(), run_porter_tasks()
             time.sleep(0.05)
 
 

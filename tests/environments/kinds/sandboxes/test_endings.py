@@ -10,11 +10,11 @@ from kimo.core.models import Change, Counter
 from kimo.core.scheduling.controllers import registry
 from kimo.ops.retention import delete_old
 from tests.cluster.node.images import BUSYBOX
-from tests.support.api import APP, expect, refusal
-from tests.support.kept import final_of, kept_files
+from tests.support.api import APP, expect, status_and_code
 from tests.support.needs import on_kubernetes, on_local
 from tests.support.runtimes import reconcile
-from tests.support.waiting import at_once, later
+from tests.support.waiting import later, run_concurrently
+from tests.support.workspace_files import final_snapshot_files, final_snapshot_of
 
 # The owner's DELETE and a policy kill by staff discard the files. Every other ending keeps them.
 ENDINGS_THAT_DISCARD = ("client_delete", "policy_violation")
@@ -32,11 +32,11 @@ def settle_all(runtime, endings, ran_before_ready=()):
         assert runtime.leftovers(session.id) == []
         is_deleted = any("client_delete" in change["reason"] for change in session.trace())
         if session in ran_before_ready:
-            assert final_of(session)["state"] == "ready"
+            assert final_snapshot_of(session)["state"] == "ready"
         elif is_deleted or ending[1] in ENDINGS_THAT_DISCARD or not session["started_at"]:
             assert session["final_snapshot_id"] is None
         else:
-            assert kept_files(session) == {"work": b"mine\n"}
+            assert final_snapshot_files(session) == {"work": b"mine\n"}
     assert not Counter.objects.filter(name__startswith="sessions/", used__gt=0).exists()
 
 
@@ -68,7 +68,7 @@ def test_idle_timeout_max_lifetime_and_pause_limit_end_sessions(api, runtime):
         assert old["ended_at"] == old["expires_at"]
         run.delete()
     with later(250):
-        assert refusal(api.post(f"{kept.path}/runs", json={"command": "true"})) == (
+        assert status_and_code(api.post(f"{kept.path}/runs", json={"command": "true"})) == (
             409,
             "invalid_state_transition",
         )
@@ -89,7 +89,7 @@ def test_delete_terminate_kill_pod_loss_and_project_disable_end_sessions(api, st
         "stopping",
         deleted["project"],
     )
-    assert refusal(api.post(f"{deleted.path}:pause")) == (409, "invalid_state_transition")
+    assert status_and_code(api.post(f"{deleted.path}:pause")) == (409, "invalid_state_transition")
     expect(staff.post(f"{terminated.path}:terminate"), 200)
     assert (
         expect(staff.post(f"{killed.path}:kill", json={"reason": "Mining"}), 200)["state_detail"] == "Mining"
@@ -243,7 +243,7 @@ def test_a_start_is_warm_only_if_the_request_matches_a_free_spare(api, runtime):
     for body in ({"tier": 4}, {"env": {"A": "1"}}, {"secret_env": {"A": "1"}}, {"volume_id": volume.id}):
         assert api.session(template=template, **body)["start"] == "cold"
     warm, cold = sorted(
-        at_once(*[lambda: api.session(template=template)] * 2), key=lambda each: each.id != spare
+        run_concurrently(*[lambda: api.session(template=template)] * 2), key=lambda each: each.id != spare
     )
     assert (warm.id, warm.states(), cold["start"]) == (spare, ["pending", "provisioning", "running"], "cold")
     assert runtime.settle(warm.start("ls"), "succeeded")["stdout"] == "app.py\n"
@@ -273,5 +273,5 @@ def test_ended_sessions_runs_and_output_are_deleted_after_ninety_days(api, runti
         with later(days * 86400):
             delete_old()
         assert Run.objects.count() == sum((stored / run.id).exists() for run in runs) == left
-    assert refusal(api.get(session.path)) == (404, "not_found")
+    assert status_and_code(api.get(session.path)) == (404, "not_found")
     assert not Change.objects.filter(kind__in=["session", "run"]).exists()

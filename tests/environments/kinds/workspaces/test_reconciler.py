@@ -15,11 +15,11 @@ from kimo.core import redis
 from kimo.core.db.ids import new_id
 from kimo.core.scheduling import controllers, scheduler
 from projects.models import Project
-from tests.environments.workspaces.conftest import call
-from tests.support.api import refusal
+from tests.environments.kinds.workspaces.conftest import call
+from tests.support.api import status_and_code
 from tests.support.needs import on_kubernetes
 from tests.support.runtimes import row_of
-from tests.support.waiting import at_once, eventually, later
+from tests.support.waiting import eventually, later, run_concurrently
 
 CRASHES = {"command": ["sh", "-c", 'echo "no config for $TOKEN"; exit 1']}
 NEVER_READY = {"command": ["sleep", "600"]}
@@ -32,7 +32,7 @@ def expire_timers(environment, *activities):
 def test_ensure_returns_503_until_there_is_an_upstream(api, runtime):
     environment = api.environment(env={"A": "1"}, secret_env={"B": "2"})
     response = api.post(f"{environment.path}:ensure")
-    assert (*refusal(response), response.headers["Retry-After"]) == (503, "not_ready", "1")
+    assert (*status_and_code(response), response.headers["Retry-After"]) == (503, "not_ready", "1")
     response = eventually(lambda: api.get(f"{environment.path}:ensure").raise_for_status())
     assert response.headers["Kimo-Upstream"] == response.json()["upstream"]
     answer = call(environment).json()
@@ -174,11 +174,11 @@ def test_activity_during_a_suspend_is_not_sent_to_the_old_pod(api, active, monke
     expire_timers(active)
     monkeypatch.setattr(busy, "is_busy", lambda *_: False)
     monkeypatch.setattr(Environment, "transition_to", slow_transition)
-    _, answer = at_once(
+    _, answer = run_concurrently(
         lambda: controllers.reconcile("environment", active.id),
         lambda: has_decided.wait(30) and api.post(f"{active.path}:ensure"),
     )
-    assert refusal(answer) == (503, "not_ready")
+    assert status_and_code(answer) == (503, "not_ready")
     assert active.states() == ["starting", "active", "suspended", "starting"]
 
 

@@ -29,13 +29,13 @@ ADVISORIES = {
 }
 
 
-class Workbench(ExitStack):
+class BuildServices(ExitStack):
     def __init__(self, folder):
         super().__init__()
         self.folder = folder
 
     @staticmethod
-    def lacking():
+    def missing_programs():
         tools = [tool for tool in ("buildah", "docker-registry", "busybox") if not shutil.which(tool)]
         return tools if sys.platform == "linux" else ["Linux"]
 
@@ -108,7 +108,7 @@ class Workbench(ExitStack):
         return self.folder / "advisories"
 
 
-def installing(name):
+def fake_pip_install(name):
     """Return a Containerfile line that makes version 1.0 of a pip package appear to be installed."""
     folder, metadata = (
         f"/usr/lib/python3/site-packages/{name}-1.0.dist-info",
@@ -117,6 +117,6 @@ def installing(name):
     return f"RUN mkdir -p {folder} && printf '{metadata}' >{folder}/METADATA"
 
 
-def needed(workbench):
-    need(workbench, f"Builds need {', '.join(Workbench.lacking())}")
-    return workbench
+def require_build_services(build_services):
+    need(build_services, f"Builds need {', '.join(BuildServices.missing_programs())}")
+    return build_services

@@ -7,12 +7,12 @@ from environments.guest.program.wire import MAX_DEPTH
 from environments.kinds.sandboxes.models import Session
 from environments.snapshots.models import Snapshot as SnapshotRow
 from kimo.core.storage import spool
-from tests.support.api import Run, expect, refusal
+from tests.support.api import Run, expect, status_and_code
 from tests.support.api import Session as SessionOf
-from tests.support.kept import final_of, kept_files, stored_workspaces
 from tests.support.needs import on_local
 from tests.support.runtimes import reconcile
-from tests.support.waiting import at_once, later
+from tests.support.waiting import later, run_concurrently
+from tests.support.workspace_files import final_snapshot_files, final_snapshot_of, stored_workspaces
 
 DAY = 86400
 TOO_DEEP = f"mkdir -p {'d/' * (MAX_DEPTH + 1)}"
@@ -31,7 +31,7 @@ def terminate(staff, runtime, session):
 
 def test_an_automatic_final_snapshot_is_free_and_lasts_three_days_with_the_secrets(api, staff, runtime):
     session = session_with_files(api, runtime, env={"A": "1"}, secret_env={"B": "2"})
-    final = final_of(terminate(staff, runtime, session))
+    final = final_snapshot_of(terminate(staff, runtime, session))
     assert (final["free"], final["trigger"], stored_workspaces(runtime) & {session.id}) == (
         True,
         "final",
@@ -55,13 +55,13 @@ def test_files_are_discarded_on_delete_policy_kill_or_opt_out(api, staff, runtim
         assert runtime.settle(session, "stopped")["final_snapshot_id"] is None
         assert session.id not in stored_workspaces(runtime)
     terminate(staff, runtime, later_deleted).delete()
-    runtime.settle(final_of(later_deleted), "deleted")
+    runtime.settle(final_snapshot_of(later_deleted), "deleted")
 
 
 def test_what_a_command_wrote_before_its_session_was_running_is_kept(api, runtime):
     for script in ("echo result >out; exit 1", "echo result >out; sleep 1; exit 1"):
         session = runtime.settle(api.session({"command": script, "ports": [{"port": 8000}]}), "failed")
-        assert (session["started_at"], kept_files(session)["out"]) == (None, b"result\n")
+        assert (session["started_at"], final_snapshot_files(session)["out"]) == (None, b"result\n")
 
 
 def test_sparse_files_and_deep_folders_are_saved(api, runtime):
@@ -86,8 +86,11 @@ def test_after_a_failed_capture_the_workspace_is_kept_with_the_true_cause_and_tr
     assert "nearly full" in session["state_detail"]
     assert session.id in stored_workspaces(runtime)
     session.snapshot()
-    assert kept_files(runtime.settle(session, "failed")) == {"work": b"mine\n"}
-    assert (final_of(session)["kept_for"], final_of(session)["expires_at"]) == ("owner", None)
+    assert final_snapshot_files(runtime.settle(session, "failed")) == {"work": b"mine\n"}
+    assert (final_snapshot_of(session)["kept_for"], final_snapshot_of(session)["expires_at"]) == (
+        "owner",
+        None,
+    )
     assert (session["workspace_kept_until"], session.id in stored_workspaces(runtime)) == (None, False)
 
 
@@ -110,7 +113,8 @@ def test_a_kept_workspace_is_retried_automatically_and_removed_after_three_days(
     first = session["final_snapshot_id"]
     with later(3 * DAY - 100):
         runtime.reconcile_until(
-            session, lambda: session["final_snapshot_id"] != first and final_of(session)["state"] == "error"
+            session,
+            lambda: session["final_snapshot_id"] != first and final_snapshot_of(session)["state"] == "error",
         )
         assert session.id in stored_workspaces(runtime)
     with later(3 * DAY + 100):
@@ -127,29 +131,31 @@ def test_a_named_session_sleeps_and_concurrent_callers_wake_it_once(api, staff, 
         ]
     )
     terminate(staff, runtime, first)
-    assert (final_of(first)["expires_at"], final_of(first)["free"]) == (None, False)
-    answers = at_once(*[lambda: expect(api.post("sessions/agent/runs", json={"command": "true"}), 201)] * 4)
+    assert (final_snapshot_of(first)["expires_at"], final_snapshot_of(first)["free"]) == (None, False)
+    answers = run_concurrently(
+        *[lambda: expect(api.post("sessions/agent/runs", json={"command": "true"}), 201)] * 4
+    )
     assert len({answer["session"] for answer in answers}) == len(api.all("sessions", live=True)) == 1
     second = runtime.settle(SessionOf(api, api.read("sessions/agent")), "running")
     for answer in answers:
         runtime.settle(Run(api, answer), "succeeded")
     assert (second["restart_of"], runtime.output(second, "cat work; echo $B")) == (first.id, "mine\n2\n")
-    assert final_of(first)["free"]
-    assert refusal(api.post(f"{first.path}/runs", json={"command": "true"})) == (
+    assert final_snapshot_of(first)["free"]
+    assert status_and_code(api.post(f"{first.path}/runs", json={"command": "true"})) == (
         409,
         "invalid_state_transition",
     )
     second.delete(), runtime.settle(second, "stopped")
-    assert refusal(api.post("sessions/agent:wake")) == (404, "not_found")
+    assert status_and_code(api.post("sessions/agent:wake")) == (404, "not_found")
     assert runtime.output(runtime.session(api, name="agent"), "ls") == ""
 
 
 @on_local
-def test_a_session_name_is_scoped_to_its_project(api, stranger, runtime):
+def test_a_session_name_is_scoped_to_its_project(api, other_org_api, runtime):
     session = api.session(name="agent")
     neighbour = api.with_new_key(project=api.create("projects", name="other")["id"])
-    for key in (stranger, neighbour):
-        assert refusal(key.get("sessions/agent")) == (404, "not_found")
+    for key in (other_org_api, neighbour):
+        assert status_and_code(key.get("sessions/agent")) == (404, "not_found")
     assert neighbour.session(name="agent", template=session["template"]).id != session.id
 
 

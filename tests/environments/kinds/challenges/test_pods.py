@@ -14,7 +14,7 @@ from environments.kinds.challenges.pods import instance_spec
 from environments.kinds.workspaces.models import Environment
 from environments.runtime import current
 from environments.runtime.workloads import RuntimeUnavailable
-from tests.support.api import APP, PLAIN, expect
+from tests.support.api import APP, LOOPBACK_OPTIONS, expect
 from tests.support.needs import needs_containers, on_kubernetes, on_local
 from tests.support.runtimes import reconcile
 from tests.support.waiting import eventually, later
@@ -25,11 +25,13 @@ DATABASE = {"name": "db", "command": APP["command"], "port": 5432, "env": {"WHO"
 
 def call(instance, path="/", method="GET", **options):
     row = Instance.objects.get(pk=instance.id)
-    return httpx.request(method, f"http://{row.pod_ip}:{row.pod_ports['web']}{path}", **PLAIN, **options)
+    return httpx.request(
+        method, f"http://{row.pod_ip}:{row.pod_ports['web']}{path}", **LOOPBACK_OPTIONS, **options
+    )
 
 
 def call_tcp(endpoint):
-    return eventually(lambda: httpx.get(f"http://{endpoint}/", **PLAIN).json())
+    return eventually(lambda: httpx.get(f"http://{endpoint}/", **LOOPBACK_OPTIONS).json())
 
 
 def output_of(api, runtime, script, **definition):
@@ -45,7 +47,7 @@ def test_a_restart_keeps_the_flag_endpoint_and_expiry_and_resets_the_files(api, 
     before, first = stable_fields(), call_tcp(instance["endpoint"])
     assert first["env"]["FLAG"] == instance["flag"]
     file = f"http://{instance['endpoint']}/file?name=new"
-    assert httpx.put(file, content=b"x", **PLAIN).text == "x"
+    assert httpx.put(file, content=b"x", **LOOPBACK_OPTIONS).text == "x"
     old_spec = instance_spec(instances().get())
     assert instance.do("restart")["restarting"]
     runtime.settle(instance, "Running")
@@ -55,7 +57,7 @@ def test_a_restart_keeps_the_flag_endpoint_and_expiry_and_resets_the_files(api, 
         instance["flag"],
         False,
     )
-    assert (second["boot"] != first["boot"], httpx.get(file, **PLAIN).status_code) == (True, 404)
+    assert (second["boot"] != first["boot"], httpx.get(file, **LOOPBACK_OPTIONS).status_code) == (True, 404)
     current.workloads().deploy(old_spec)
     assert runtime.settle(instance, "Running").states() == ["Pending", "Creating", "Running"]
     assert not runtime.pod(instance).ended_or_terminating, (
@@ -158,7 +160,10 @@ def test_a_service_that_crashes_is_named(api, runtime):
 def test_an_environment_has_its_services_too(api, runtime):
     writer = {"name": "writer", "command": "echo shared >note; exec sleep 600"}
     environment = runtime.settle(api.environment({"services": [writer, DATABASE]}), "active")
-    assert httpx.get(environment.do("ensure")["upstream"] + "/file?name=note", **PLAIN).text == "shared\n"
+    assert (
+        httpx.get(environment.do("ensure")["upstream"] + "/file?name=note", **LOOPBACK_OPTIONS).text
+        == "shared\n"
+    )
     assert api.read(f"{environment.path}/logs", service="db")["logs"].startswith("Listening as")
     assert api.read(f"{environment.path}/logs", service="writer")["logs"] == ""
 
@@ -306,7 +311,7 @@ def test_every_live_phase_can_fail_and_be_deleted(api, staff, runtime):
         for phase, ttl in [("Running", 900), ("Unhealthy", 900), ("Expiring", 60), ("Creating", 900)]:
             made[phase] = api.instance(template=project, project=project, team=phase, ttl_override=ttl)
             reconcile(made[phase])
-        call(runtime.settle(made["Unhealthy"], "Running"), "/sicken?seconds=600")
+        call(runtime.settle(made["Unhealthy"], "Running"), "/unhealthy?seconds=600")
         for phase in ("Running", "Unhealthy", "Expiring"):
             runtime.reconcile_until(made[phase], lambda phase=phase: made[phase]["phase"] == phase)
         return made

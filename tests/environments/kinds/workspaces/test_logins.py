@@ -4,7 +4,7 @@ from django.db import connection
 
 from environments.workloads import logins
 from kimo.core.db.connections import connection_scope
-from tests.support.waiting import at_once
+from tests.support.waiting import run_concurrently
 
 
 def test_a_login_link_is_redeemed_once_under_concurrent_use(api):
@@ -20,4 +20,4 @@ def test_a_login_link_is_redeemed_once_under_concurrent_use(api):
         with connection_scope(), connection.execute_wrapper(pause_before_deleting):
             return logins.redeem(environment.id, token)
 
-    assert [actor for actor in at_once(*[redeem] * 4) if actor] == [f"key:{api.key_id}"]
+    assert [actor for actor in run_concurrently(*[redeem] * 4) if actor] == [f"key:{api.key_id}"]

@@ -10,14 +10,14 @@ from environments.controller.sweep import sweep
 from environments.gateway import targets
 from environments.kinds.workspaces.models import Environment
 from kimo.core.scheduling import scheduler
-from tests.support.cost import cost, multiply
+from tests.support.cost import insert_copies, measure_cost
 from tests.support.needs import on_local
 
 
 def add_history(model_id):
     """Add deleted rows that are newer than the live rows, so that a list would have to skip them."""
     deleted = {"state": "'deleted'", "due_at": "NULL", "revision": "0"}
-    multiply(Environment(pk=model_id), 100_000, id="'env-' || n", created_at="now()", **deleted)
+    insert_copies(Environment(pk=model_id), 100_000, id="'env-' || n", created_at="now()", **deleted)
     with connection.cursor() as cursor:
         cursor.execute(
             """INSERT INTO core_change (kind, subject, target, at, reason, actor)
@@ -46,20 +46,20 @@ def test_history_does_not_increase_the_cost_of_lists_the_pods_view_or_the_tick(a
     work["routes"] = partial(targets.load, [live[0]["host"]])
     for each in work.values():
         assert getattr(each(), "status_code", 200) == 200
-    before = {name: cost(each) for name, each in work.items()}
+    before = {name: measure_cost(each) for name, each in work.items()}
     add_history(live[0].id)
     for name, each in work.items():
-        queries, rows = cost(each)
+        queries, rows = measure_cost(each)
         assert 0 < queries == before[name][0], name
         assert rows <= max(before[name][1], 2 * len(live)), name
-    assert cost(lambda: Environment.objects.filter(reason="none").count())[1] >= 100_000, (
+    assert measure_cost(lambda: Environment.objects.filter(reason="none").count())[1] >= 100_000, (
         "The measurement detects a full scan"
     )
 
 
 def test_a_list_makes_no_query_for_each_row(api):
     api.environment()
-    few = cost(partial(api.all, "environments"))[0]
+    few = measure_cost(partial(api.all, "environments"))[0]
     for _ in range(5):
         api.environment()
-    assert cost(partial(api.all, "environments"))[0] == few
+    assert measure_cost(partial(api.all, "environments"))[0] == few

@@ -5,7 +5,7 @@ import pytest
 from environments.kinds.workspaces import jobs
 from environments.runtime import current
 from kimo.core.scheduling.controllers import registry
-from tests.environments.workspaces.conftest import call
+from tests.environments.kinds.workspaces.conftest import call
 from tests.support.api import APP, Snapshot
 from tests.support.needs import on_kubernetes, on_local
 from tests.support.runtimes import reconcile, row_of

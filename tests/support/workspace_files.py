@@ -6,11 +6,11 @@ import tarfile
 from tests.support.api import Snapshot
 
 
-def final_of(session):
+def final_snapshot_of(session):
     return Snapshot(session.api, {"id": session["final_snapshot_id"]})
 
 
-def files_of(snapshot):
+def snapshot_files(snapshot):
     """Download a snapshot, and return each file's content by its path."""
     response = snapshot.api.get(f"{snapshot.path}/tar")
     assert response.status_code == 200, response.text
@@ -18,8 +18,8 @@ def files_of(snapshot):
         return {each.name: tar.extractfile(each).read() for each in tar if each.isfile()}
 
 
-def kept_files(session):
-    return files_of(final_of(session))
+def final_snapshot_files(session):
+    return snapshot_files(final_snapshot_of(session))
 
 
 def stored_workspaces(runtime):

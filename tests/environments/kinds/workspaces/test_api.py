@@ -6,7 +6,7 @@ import pytest
 
 from environments.kinds.workspaces.models import Environment
 from kimo.core import redis
-from tests.support.api import expect, refusal
+from tests.support.api import expect, status_and_code
 
 CONFLICT = (409, "invalid_state_transition")
 
@@ -34,9 +34,9 @@ def test_any_name_gets_a_usable_host(api, name):
     assert environment.patch(host=environment["host"])["url"].isascii()
 
 
-def test_names_and_hosts_are_unique_until_deleted(api, stranger):
+def test_names_and_hosts_are_unique_until_deleted(api, other_org_api):
     first = api.environment(name="a", host="shop")
-    for caller, body, field in [(api, {"name": "A"}, "name"), (stranger, {"host": "shop"}, "host")]:
+    for caller, body, field in [(api, {"name": "A"}, "name"), (other_org_api, {"host": "shop"}, "host")]:
         response = caller.post("environments", json={"template": caller.template()["name"], **body})
         assert expect(response, 400)["error"]["fields"].keys() == {field}
     first.delete()
@@ -68,19 +68,19 @@ def test_invalid_transitions_return_409(api, state, allowed):
     for verb in ("wake", "suspend", "restart", "retry"):
         Environment.objects.update(state=state)
         response = api.post(f"{environment.path}:{verb}")
-        assert response.status_code == 200 if verb in allowed else refusal(response) == CONFLICT
+        assert response.status_code == 200 if verb in allowed else status_and_code(response) == CONFLICT
 
 
 def test_nothing_changes_once_deleted(api):
     environment, _ = api.environment(), api.environment(name="b")
     assert environment.delete()["status"] == "deleted"
     assert (
-        refusal(api.delete(environment.path))
-        == refusal(api.patch(environment.path, json={"name": "x"}))
+        status_and_code(api.delete(environment.path))
+        == status_and_code(api.patch(environment.path, json={"name": "x"}))
         == CONFLICT
     )
     for verb, body in {"ensure": {}, "login": {}, "keep-alive": {}, "publish": {"to": "b"}}.items():
-        assert refusal(api.post(f"{environment.path}:{verb}", json=body)) == CONFLICT
+        assert status_and_code(api.post(f"{environment.path}:{verb}", json=body)) == CONFLICT
 
 
 def test_lists_are_filtered_and_hide_deleted_environments(api):

@@ -15,13 +15,13 @@ from environments.runtime.spec import UPDATER
 from environments.snapshots.models import Snapshot as SnapshotRow
 from kimo.core import redis
 from kimo.ops.retention import delete_old
-from tests.environments.workspaces.conftest import call
-from tests.environments.workspaces.test_publishing import publish
+from tests.environments.kinds.workspaces.conftest import call
+from tests.environments.kinds.workspaces.test_publishing import publish
 from tests.support.api import APP, Environment, Snapshot
-from tests.support.kept import files_of
 from tests.support.needs import on_local
-from tests.support.runtimes import play_porter, reconcile
+from tests.support.runtimes import reconcile, run_porter_tasks
 from tests.support.waiting import eventually, later
+from tests.support.workspace_files import snapshot_files
 
 pytestmark = on_local
 
@@ -95,7 +95,7 @@ def test_a_snapshot_in_the_middle_of_an_update_has_the_files_of_the_version_that
     snapshot = Snapshot(api, production.do("snapshot", 201))
     transfers.run_step(update().pk, "test")
     runtime.reconcile_until(production, lambda: reconcile(snapshot) or snapshot["state"] == "ready")
-    assert (snapshot["template_digest"], files_of(snapshot)["page"]) == (first, b"1")
+    assert (snapshot["template_digest"], snapshot_files(snapshot)["page"]) == (first, b"1")
     assert read(runtime.settle(production, "active"), "page") == "2"
 
 
@@ -135,7 +135,7 @@ def test_a_restore_fails_if_its_snapshot_is_deleted_before_it_is_read(runtime, p
     snapshot = snapshot_of(runtime, production)
     production.do("restore", snapshot_id=snapshot.id)
     eventually(lambda: reconcile(production, porter=False) or runtime.pod(production, UPDATER).is_running)
-    redis.client().delete("porter"), snapshot.delete(), play_porter()
+    redis.client().delete("porter"), snapshot.delete(), run_porter_tasks()
     eventually(lambda: transfers.run_step(production["last_update"]["id"], "test") or True)
     update = runtime.settle(production, "active")["last_update"]
     assert (update["state"], "has been deleted" in update["reason"]) == ("failed", True)
