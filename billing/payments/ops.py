@@ -15,7 +15,7 @@ from kimo.ops.restore import Restore
 UNPAID_STATES = (Invoice.State.DRAFT, *OWED_STATES)
 
 
-def after_restore(restore: Restore) -> Iterator[str]:
+def finish_restore(restore: Restore) -> Iterator[str]:
     """Give each unpaid invoice its latest intent at Stripe as its pending charge, to avoid a second charge.
 
     Skips the invoice numbers that Stripe has seen, finalizes drafts that were charged, and yields notes.

@@ -1,5 +1,6 @@
 """Helper pods, which Kimo runs for jobs of its own, such as seeding a workspace or serving its files."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
@@ -15,6 +16,8 @@ from environments.runtime.workloads import SpecRejected
 
 # A failed helper stays this long from its creation, for the operator to see.
 RETRY_FAILED_AFTER = timedelta(seconds=60)
+
+log = logging.getLogger(__name__)
 
 
 class Status(Enum):
@@ -66,6 +69,7 @@ def run(spec: PodSpec, pods: Sequence[Pod]) -> HelperResult:
         else:
             current.workloads().create(spec)
     except SpecRejected as error:
+        log.warning("The helper pod %s was rejected: %s", spec.ref.name, error.message)
         return HelperResult(Status.FAILED, error.message)
     return HelperResult(Status.PENDING, "Its pod is being made")
 

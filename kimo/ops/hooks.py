@@ -3,6 +3,7 @@
 RETENTION_RULES: a list of `retention.Rule`, applied in that order.
 database_metrics(), redis_metrics(totals): yield `metrics.Metric` for GET /metrics.
 after_restore(restore): adapts the app's rows to a restored backup, and yields notes for the operator.
+finish_restore(restore): does the same, after every app's `after_restore`.
 set_up(demo_organization): runs in each `kimo manage setup`, and may return lines to print, by their labels.
 diagnose(): returns the checks that `kimo doctor` shows.
 """

@@ -34,9 +34,10 @@ class Restore:
 
 @transaction.atomic
 def apply(last_invoice: int = 0) -> list[str]:
-    """Run each app's `after_restore`, and return their notes for the operator. An error changes nothing."""
+    """Run the apps' restore hooks, and return their notes for the operator. An error changes nothing."""
     restore = Restore(last_invoice)
-    return [note for hook in hooks.find("after_restore") for note in hook(restore) or ()]
+    steps = (*hooks.find("after_restore"), *hooks.find("finish_restore"))
+    return [note for hook in steps for note in hook(restore) or ()]
 
 
 def check_secret_key(model: type[Model], column: str) -> Iterator[str]:

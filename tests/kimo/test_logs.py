@@ -1,4 +1,4 @@
-"""Logging, tested in this process. tests/stories/test_restore.py reads the log of a whole Kimo."""
+"""Logging, tested in this process."""
 
 import json
 import logging

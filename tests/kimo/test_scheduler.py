@@ -15,7 +15,7 @@ from kimo.celery import BeatScheduler, app
 from kimo.core import mail, redis
 from kimo.core.models import Email
 from kimo.core.observability import heartbeats
-from kimo.core.scheduling import controllers, deadlines, queues, scheduler
+from kimo.core.scheduling import concurrency, controllers, deadlines, queues, scheduler
 from kimo.core.scheduling.backoff import Backoff
 from kimo.core.signals import BestEffortSignal
 from tests.support.cost import measure_cost
@@ -157,3 +157,12 @@ def test_an_exponential_backoff_doubles_up_to_its_longest_delay(retries, elapsed
         == backoff.delay_after(timedelta(seconds=elapsed_s))
         == timedelta(seconds=delay_s)
     )
+
+
+def test_the_tick_queues_no_more_of_a_backlog_than_can_get_a_slot(api, watched):
+    Email.objects.bulk_create(Email(to="a@example.com") for _ in range(200))
+    before = queue_length("courier")
+
+    scheduler.tick()
+
+    assert queue_length("courier") - before == concurrency.MAX_WAITING

@@ -52,6 +52,7 @@ class ManagedProcess:
         self._changed = threading.Condition()
         self._stdin_fd: int | None = None
         self._stdin_lock, self._write_lock = threading.Lock(), threading.Lock()
+        self._write_error: CallError | None = None
         self._listeners: dict[object, list[int]] = {}
 
     def start(self, env: dict[str, str], cwd: str, stdin: bytes | None, timeout_s: float | None) -> None:
@@ -129,19 +130,26 @@ class ManagedProcess:
         return header, data
 
     def write(self, data: bytes, timeout_s: float | None) -> None:
-        """Write all of the data to stdin. Raises if that is closed, or after `timeout_s` if it is not 0."""
+        """Write all of the data to stdin. Raises if that is closed, or after `timeout_s` if it is not 0.
+
+        Once stdin has refused data, an empty write raises too, so that a retry cannot look like a success.
+        """
         sent, began = 0, time.monotonic()
         with self._write_lock:
-            while sent < len(data):
+            while sent < len(data) and not self._write_error:
                 if timeout_s and time.monotonic() - began > timeout_s:
                     raise CallError("conflict", f"The process took only {sent} bytes of its input in time.")
-                # Polled without the lock, so that a close need not wait. A closed descriptor ends the poll.
-                _poll([self._require_stdin()], 0.2, select.POLLOUT)
                 try:
+                    # Polled without the lock, so that a close need not wait. A closed descriptor ends it.
+                    _poll([self._require_stdin()], 0.2, select.POLLOUT)
                     with self._stdin_lock, suppress(BlockingIOError):
                         sent += os.write(self._require_stdin(), data[sent : sent + CHUNK_BYTES])
                 except BrokenPipeError:
-                    raise CallError("conflict", "The process has ended, or closed its input.") from None
+                    self._write_error = CallError("conflict", "The process has ended, or closed its input.")
+                except CallError as error:
+                    self._write_error = error
+            if self._write_error:
+                raise self._write_error
 
     def close_input(self) -> None:
         if self.size:

@@ -69,11 +69,10 @@ class LogBuffer:
         """
         requested = max(after, self._first_offset)
         if lines:
-            tail = self._since(self._kept_offset).splitlines(keepends=True)[-lines:]
+            tail = self._since(self._first_offset).splitlines(keepends=True)[-lines:]
             requested = self._kept_offset + len(self._kept) - sum(map(len, tail))
-        first_whole_line = self._kept_offset + self._kept.find(b"\n") + 1
-        offset = requested if requested >= self._kept_offset else first_whole_line
-        writer.write(b"%d %d\n" % (offset, offset - requested))
+        offset = self._start_of_line(requested)
+        writer.write(b"%d %d\n" % (offset, max(offset - requested, 0)))
         changed = asyncio.Event()
         try:
             while not reader.at_eof() and (index := offset - self._kept_offset) >= 0:
@@ -94,8 +93,21 @@ class LogBuffer:
             self._followers.pop(changed, None)
 
     def _since(self, offset: int) -> bytearray:
-        """Return what is kept from that offset on, but only its last MAX_LOG_BYTES."""
-        return self._kept[max(offset - self._kept_offset, len(self._kept) - MAX_LOG_BYTES, 0) :]
+        """Return what is kept from that offset on, or if that is over MAX_LOG_BYTES, its last whole lines."""
+        earliest = self._kept_offset + max(len(self._kept) - MAX_LOG_BYTES, 0)
+        if offset < earliest:
+            offset = self._start_of_line(earliest)
+        return self._kept[offset - self._kept_offset :]
+
+    def _start_of_line(self, offset: int) -> int:
+        """Return where the line with that offset starts, or the first whole line if its start is not kept.
+
+        Secrets are masked line by line, so output that began within a line could show the rest of one.
+        """
+        index = self._kept.rfind(b"\n", 0, max(offset - self._kept_offset, 0)) + 1
+        if index == 0 and self._kept_offset > self._first_offset:
+            index = self._kept.find(b"\n") + 1
+        return self._kept_offset + index
 
     def _wake_followers(self) -> None:
         for changed in self._followers:

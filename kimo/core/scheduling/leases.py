@@ -56,7 +56,7 @@ class Leased(StateMachine):
         finally:
             done.set()
             renewer.join()
-            self._leased_row().update(leased_until=None)
+            self._leased_row().update(leased_until=timezone.now())
 
     def check_lease(self) -> None:
         """Free the connection, and raise LeaseLost if a renewal has failed. Long work calls this often."""

@@ -1,5 +1,6 @@
 """The tick, which queues each controller's due rows. It looks with one query, as usually none is due."""
 
+import random
 from datetime import timedelta
 from functools import cache
 
@@ -9,6 +10,7 @@ from django.utils import timezone
 from kimo.core.db.connections import log_errors
 from kimo.core.observability import heartbeats
 from kimo.core.scheduling import deadlines, queues
+from kimo.core.scheduling.concurrency import MAX_WAITING
 from kimo.core.scheduling.controllers import Controller, Deadline, enqueue_reconcile, registry
 
 
@@ -61,7 +63,8 @@ def due_keys(controller: Controller) -> set[str]:
         return set()
     if controller.claims and not controller.backoff:
         return deadlines.claim_due(rows, deadlines.due_soon(), controller.key)
-    keys = deadlines.due(rows).values_list(controller.key, flat=True)
-    # The many rows of one key must not keep the other keys out.
-    keys = keys if controller.key == "pk" else keys.order_by().distinct()
-    return set(map(str, keys[: deadlines.MAX_PER_TICK]))
+    keys = list(deadlines.due(rows).order_by().values_list(controller.key, flat=True).distinct())
+    if controller.limit and len(keys) > MAX_WAITING:
+        # More would get no slot. They are picked at random, so that ones which keep failing block no other.
+        keys = random.sample(keys, MAX_WAITING)
+    return set(map(str, keys))

@@ -5,6 +5,5 @@ class Migration(migrations.Migration):
     dependencies = [("webhooks", "0001_initial")]
 
     operations = [
-        migrations.AddField("webhook", "lease", models.PositiveIntegerField(db_default=0, default=0)),
-        migrations.AlterField("webhook", "leased_until", models.DateTimeField(null=True)),
+        migrations.AddField("webhook", "lease", models.PositiveIntegerField(db_default=0, default=0))
     ]

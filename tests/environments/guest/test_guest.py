@@ -20,7 +20,7 @@ from environments.runs.driver import RunDriver
 from environments.runs.models import Run
 from environments.runs.output import MAX_STREAM_BYTES
 from kimo.core.db.ids import random_label
-from kimo.core.errors import TooLarge
+from kimo.core.errors import InvalidTransition, TooLarge
 from tests.support.needs import on_local
 from tests.support.runtimes import reconcile
 from tests.support.waiting import eventually, later, run_concurrently
@@ -102,6 +102,17 @@ def test_a_late_freeze_does_not_undo_a_resume(guest):
         start(guest, "a", "true")
     asyncio.run(guest.freeze(2, frozen=False)), asyncio.run(guest.freeze(1, frozen=True))
     assert start(guest, "b", "echo awake") == b"awake\n"
+
+
+def test_a_repeated_write_that_stdin_refused_is_not_reported_as_written(guest):
+    command = Command("deaf", ["sh", "-c", "exec <&-; echo closed; sleep 60"], {}, "", limit=1000)
+    asyncio.run(guest.start(asyncio.run(guest.hello()), command, None, linger_s=0))
+    eventually(lambda: asyncio.run(guest.read("deaf", [0, 0], 1, 0)).stdout.data)
+
+    with pytest.raises(InvalidTransition, match="closed its input"):
+        asyncio.run(guest.write("deaf", b"data", "key", wait_s=0))
+    with pytest.raises(InvalidTransition, match="closed its input"):  # A repeat ends with an empty write.
+        asyncio.run(guest.write("deaf", b"", wait_s=0))
 
 
 def start_job(guest, script, timeout_s=None):
