@@ -2,6 +2,7 @@ import gc
 import os
 import shutil
 from contextlib import ExitStack, closing
+from functools import partial
 
 import psycopg
 import pytest
@@ -16,7 +17,7 @@ from environments.kinds.workspaces import timers
 from environments.runtime import current
 from kimo.core import redis
 from kimo.core.child_processes import PidRegistry
-from kimo.core.scheduling import controllers
+from kimo.core.scheduling import controllers, scheduler
 from kimo.stack import servers
 from kimo.stack.home import Home
 from kimo.stack.supervisor import Supervisor
@@ -317,6 +318,9 @@ def page():
 def sweep(monkeypatch):
     """Return a function that runs the sweep and its reconciles in this process."""
     monkeypatch.setattr("environments.controller.sweep.enqueue_reconcile", controllers.reconcile_or_enqueue)
+    monkeypatch.setattr(
+        scheduler, "enqueue_reconcile", partial(controllers.reconcile_or_enqueue, actor="worker")
+    )
     return lambda: controllers.reconcile("sweep")
 
 

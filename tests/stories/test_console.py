@@ -17,7 +17,7 @@ from tests.support.waiting import ROOT, eventually, throughout
 def test_each_cause_is_named_in_the_console_and_the_waiting_page(stack, page, console):
     console("")
     crashing = stack.environment({"command": "echo '<b>no config</b>'; exit 1"}, name="crashing")
-    expect(page.locator("#troubles article", has_text="crashing")).to_contain_text("exited with code 1")
+    expect(page.locator("#problems article", has_text="crashing")).to_contain_text("exited with code 1")
     save_screenshot(page, "front")
     console(f"workspaces/environment/{crashing.id}/")
     expect(page.locator("pre")).to_have_text("<b>no config</b>")

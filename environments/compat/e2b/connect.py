@@ -30,7 +30,6 @@ Procedure = Callable[["EnvdCall"], Awaitable[Reply] | Stream]
 STREAM_TYPE = "application/connect+json"
 ENVELOPE = struct.Struct(">BI")
 END_STREAM_FLAG = 2
-FIRST_CHECK_S = 0.2  # Most streams end sooner, and so need no second check.
 RECHECK_S = 60
 MAX_MESSAGE_BYTES = 256 * 2**10
 CODES_BY_STATUS = {
@@ -150,8 +149,7 @@ async def _relay_while_allowed(replies: Stream, call: EnvdCall) -> Stream:
 
 async def _watch_access(call: EnvdCall, subject: str) -> None:
     """Check access whenever the object with the id `subject` changes, and raise once it has lapsed."""
-    await asyncio.sleep(FIRST_CHECK_S)
-    async for _ in notifier.changes(subject, poll_s=RECHECK_S):
+    async for _ in notifier.changes(subject, poll_s=RECHECK_S, at_once=False):
         with suppress(Unavailable):
             await in_thread(connections.threads, call.check_access)
 

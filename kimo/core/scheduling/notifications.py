@@ -56,25 +56,29 @@ class ChangeNotifier:
         self._is_closing = False
 
     async def changes(
-        self, subject: str, *, timeout_s: float = math.inf, poll_s: float = POLL_S
+        self, subject: str, *, timeout_s: float = math.inf, poll_s: float = POLL_S, at_once: bool = True
     ) -> AsyncIterator[None]:
         """Yield at once, and then after each change of `subject`, or after `poll_s` if none is announced.
 
-        With a timeout, the loop ends when that has passed or when the process shuts down.
+        With a timeout, the loop ends when that has passed or when the process shuts down. Without
+        `at_once`, the first yield waits too, but for POLL_S at most, as a change may just have been missed.
         """
         self.subscribe()
         changed, clock = asyncio.Event(), asyncio.get_running_loop().time
         deadline = clock() + timeout_s
         self.waiters.setdefault(subject, set()).add(changed)
+        wait_s = 0 if at_once else min(poll_s, POLL_S)
         try:
             while True:
+                if wait_s > 0:
+                    with suppress(TimeoutError):
+                        async with asyncio.timeout(wait_s):
+                            await changed.wait()
                 changed.clear()
                 yield
                 if clock() >= deadline or (self._is_closing and timeout_s < math.inf):
                     return
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(min(poll_s, deadline - clock())):
-                        await changed.wait()
+                wait_s = min(poll_s, deadline - clock())
         finally:
             self.waiters[subject].discard(changed)
             if not self.waiters[subject]:

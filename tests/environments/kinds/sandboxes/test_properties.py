@@ -20,7 +20,7 @@ from environments.snapshots.models import Block, Hold, Snapshot
 from environments.volumes.models import Volume
 from kimo.core.models import Change, Counter
 from kimo.core.scheduling import scheduler
-from kimo.core.scheduling.controllers import registry
+from kimo.core.scheduling.controllers import reconcile_or_enqueue
 from tests.environments.snapshots.folders import stored_objects
 from tests.kimo.test_state_machine import TRANSITIONS
 from tests.support.runtimes import run_porter_tasks
@@ -150,7 +150,7 @@ class SessionStateMachine(stateful.RuleBasedStateMachine):
     def reconcile(self, kind, number, crash):
         owner_id = recent_id(MODELS[kind].objects.all(), number)
         with crashing_at_query(crash):
-            registry[kind].reconcile(owner_id, "test")
+            reconcile_or_enqueue(kind, owner_id, "test")
 
     @invariant()
     def only_listed_transitions_occur(self):

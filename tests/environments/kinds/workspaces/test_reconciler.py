@@ -246,7 +246,7 @@ def test_a_helper_that_comes_after_its_owners_row_has_gone_leaves_nothing(runtim
 @pytest.mark.parametrize("end", ["suspended", "deleted"])
 def test_a_partly_created_helper_pod_leaves_nothing(api, runtime, end):
     environment = api.environment()
-    current.workloads()._prepare(jobs.next_job(row_of(environment), []))
+    current.workloads()._apply_policy_and_secrets(jobs.next_job(row_of(environment), []))
     assert {each["kind"] for each in runtime.leftovers(environment.id)} == {"NetworkPolicy", "Secret"}
     environment.delete() if end == "deleted" else environment.do("suspend")
     runtime.settle(environment, end)
