@@ -17,7 +17,7 @@ from billing.statements import get_statement
 from kimo.console import forms
 from kimo.console.actions import Action
 from kimo.console.display import link, state_badge
-from kimo.console.filters import OrganizationFilter, StateFilter
+from kimo.console.filters import OrganizationFilter
 from kimo.console.links import changelist_url
 from kimo.console.model_admins import ConsoleAdmin, StateMachineAdmin
 from kimo.console.permissions import MinRole
@@ -35,10 +35,9 @@ class InvoiceAdmin(StateMachineAdmin):
     about = "An organization has one invoice for each month. It is a draft until the month is over."
     seen_by = MinRole.MEMBER
     list_display = ["invoice", "organization", "state_label", "period", "amount", "pay_by"]
-    list_filter = [StateFilter, OrganizationFilter]
     list_select_related = ["organization"]
     search_fields = ["=id", "organization__name", "=organization__id"]
-    readonly_fields = fields = ["organization", "state_label", "reason"]
+    fields = ["organization", "state_label", "reason"]
     actions_detail = ["finalize", "pay", "void"]
     change_form_outer_after_template = "console/invoice.html"
 
@@ -59,9 +58,8 @@ class InvoiceAdmin(StateMachineAdmin):
             downloads.append(path(f"<object_id>/{name}/", view, name=f"billing_invoice_{name}"))
         return [*downloads, *super().get_urls()]
 
-    def render_change_form(self, request: HttpRequest, context: dict[str, Any], **kwargs: Any) -> Any:
-        document = documents.format_invoice(kwargs["obj"])
-        return super().render_change_form(request, context | {"document": document}, **kwargs)
+    def page_context(self, request: HttpRequest, instance: Invoice) -> dict[str, Any]:
+        return {"document": documents.format_invoice(instance)}
 
     @admin.display(ordering="number")
     def invoice(self, invoice: Invoice) -> str:
@@ -76,24 +74,22 @@ class InvoiceAdmin(StateMachineAdmin):
         figures = get_statement(invoice) if invoice.is_draft else invoice
         return f"{money.format_amount(figures.total)} {figures.currency}"
 
-    @Action("Finalize", "Its period closes now, and it can never be changed.", when=lambda i: i.is_draft)
-    def finalize(self, invoice: Invoice, scope: Scope) -> None:
-        lifecycle.finalize_invoice(invoice, actor=scope.actor)
+    finalize = Action(
+        "Finalize", "Its period closes now, and it can never be changed.", when=lambda i: i.is_draft
+    ).calls(lifecycle.finalize_invoice)
 
-    @Action("Record payment", "A reference goes in Reason.", when=lambda i: i.is_owed, form=forms.ReasonForm)
-    def pay(self, invoice: Invoice, scope: Scope, reason: str) -> None:
-        lifecycle.pay_invoice(invoice, actor=scope.actor, reason=reason)
+    pay = Action(
+        "Record payment", "A reference goes in Reason.", when=lambda i: i.is_owed, form=forms.ReasonForm
+    ).calls(lifecycle.pay_invoice)
 
-    @Action(
+    void = Action(
         "Void",
         "The invoice is cancelled permanently. The customer sees the reason.",
         when=lambda invoice: invoice.state == Invoice.State.FINALIZED,
         form=forms.RequiredReasonForm,
         danger=True,
         permission="billing.void_invoice",
-    )
-    def void(self, invoice: Invoice, scope: Scope, reason: str) -> None:
-        lifecycle.void_invoice(invoice, actor=scope.actor, reason=reason)
+    ).calls(lifecycle.void_invoice)
 
     def _download(self, render: InvoiceRenderer, request: HttpRequest, object_id: str) -> HttpResponseBase:
         """Return the invoice as `render` makes it, if the user may view the invoice."""
@@ -126,7 +122,7 @@ class PriceStateFilter(admin.SimpleListFilter):
 class PriceAdmin(ConsoleAdmin):
     icon, sidebar = "sell", ("Staff", 20)
     about = "A price is the same for every organization, and applies until its meter's next price starts."
-    list_display = fields = readonly_fields = ["meter", "price", "state", "starts_at", "set_by"]
+    list_display = fields = ["meter", "price", "state", "starts_at", "set_by"]
     list_filter = [PriceStateFilter]
     ordering = ["meter", "-starts_at"]
     search_fields = ["meter"]
@@ -166,7 +162,7 @@ class CreditAdmin(ConsoleAdmin):
     about = "Invoices use up credit before anything is owed. Staff give it on an organization's page."
     seen_by = MinRole.MEMBER
     list_display = ["created_at", "organization", "amount", "reason", "invoice", "actor"]
-    fields = readonly_fields = list_display
+    fields = list_display
     list_filter = [OrganizationFilter, "created_at"]
     list_select_related = ["organization", "invoice"]
     search_fields = ["organization__name", "=organization__id", "reason"]
@@ -189,7 +185,7 @@ admin.site.unregister(Organization)
 class BilledOrganizationAdmin(OrganizationAdmin):
     """Adds spend and credit to the organization's page. The projects app cannot import billing."""
 
-    fields = readonly_fields = [*OrganizationAdmin.fields, "spend", "credit"]
+    fields = [*OrganizationAdmin.fields, "spend", "credit"]
     actions_detail = [*OrganizationAdmin.actions_detail, "give_credit"]
 
     @admin.display(description="Spend this month")

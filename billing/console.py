@@ -1,5 +1,3 @@
-from typing import Any
-
 from billing import reports
 from billing.metered import Metered
 from kimo.console.filters import OrganizationFilter, ProjectFilter, StateFilter
@@ -12,7 +10,7 @@ class MeteredAdmin(StateMachineAdmin):
     """The base admin for billed objects in a project, which any member may see and create."""
 
     seen_by = created_by = MinRole.MEMBER
-    list_filter: list[Any] = [StateFilter, OrganizationFilter, ProjectFilter]
+    list_filter = [StateFilter, OrganizationFilter, ProjectFilter]
 
     def cost(self, instance: Metered) -> str:
         return money.format_with_currency(reports.get_costs([instance.pk])[instance.pk])

@@ -8,6 +8,7 @@ from django.utils import timezone
 
 from billing.models import BillingInterval
 from kimo.core.db.state_machine import Condition, StateMachine
+from projects.models import InOrganization
 
 
 class Rate(NamedTuple):
@@ -19,14 +20,13 @@ class Rate(NamedTuple):
     ends_by: datetime | None = None
 
 
-class Metered(StateMachine):
-    """A billed state machine. A subclass has an `organization` and a `project`, and returns its Rate."""
+class Metered(InOrganization, StateMachine):
+    """A billed state machine. A subclass has a `project`, and returns its Rate."""
 
     billed_states: ClassVar[tuple[str, ...]]
     rate_columns: ClassVar[tuple[str, ...]] = ()
     """The columns, besides the state, that can change and that the rate depends on."""
 
-    organization_id: str
     project_id: Any
 
     class Meta:

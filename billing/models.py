@@ -12,9 +12,10 @@ from django_fsm import FSMField, transition
 
 from billing import meters
 from kimo.core import money
+from kimo.core.db.schema import due_index, id_field
 from kimo.core.db.state_machine import Columns, StateMachine
 from kimo.core.models import Resource
-from projects.models import MONEY_DIGITS, Organization, Project
+from projects.models import MONEY_DIGITS, InProject, Organization
 
 OWED_STATES = ("finalized", "past_due")
 QUANTITY_DIGITS: dict[str, Any] = {"max_digits": 40, "decimal_places": meters.PLACES}
@@ -90,7 +91,7 @@ class Invoice(StateMachine):
                 name="invoice_adds_up",
             ),
         ]
-        indexes = [models.Index(fields=["due_at"], condition=Q(due_at__isnull=False), name="invoice_due")]
+        indexes = [due_index("invoice_due")]
 
     def __str__(self) -> str:
         return f"Invoice {self.number:06}" if self.number else f"Draft for {self.period_start:%B %Y}"
@@ -148,12 +149,10 @@ class Line(models.Model):
         return meters.get_unit(self.meter)
 
 
-class BillingInterval(models.Model):
+class BillingInterval(InProject):
     """A time in which a workload, snapshot or volume (the `subject`) is billable at one meter and size."""
 
-    organization = models.ForeignKey(Organization, models.PROTECT, related_name="+", db_index=False)
-    project = models.ForeignKey(Project, models.PROTECT, related_name="+", db_index=False)
-    subject = models.CharField(max_length=32, db_collation="C")
+    subject = id_field()
     name = models.TextField()
     meter = models.CharField(max_length=32)
     size_bytes = models.BigIntegerField()
@@ -172,7 +171,7 @@ class BillingInterval(models.Model):
         ]
         indexes = [
             models.Index(fields=["subject", "ended_at"], name="stretch_by_subject"),
-            models.Index(fields=["due_at"], condition=Q(due_at__isnull=False), name="stretch_due"),
+            due_index("stretch_due"),
         ]
 
     def __str__(self) -> str:
@@ -183,7 +182,7 @@ class BillingInterval(models.Model):
         return min(filter(None, [self.ended_at, self.ends_by, now]))
 
 
-class Usage(models.Model):
+class Usage(InProject):
     """A charged, continuous part of a billing interval: in one month, at one price, on one invoice.
 
     The row is extended as time passes. It copies the details of its subject and interval, which it outlives.
@@ -198,9 +197,7 @@ class Usage(models.Model):
         db_constraint=False,
     )
     invoice = models.ForeignKey(Invoice, models.PROTECT, related_name="usage", db_index=False)
-    organization = models.ForeignKey(Organization, models.PROTECT, related_name="+", db_index=False)
-    project = models.ForeignKey(Project, models.PROTECT, related_name="+", db_index=False)
-    subject = models.CharField(max_length=32, db_collation="C")
+    subject = id_field()
     name = models.TextField()
     node = models.TextField(blank=True)
     """The node whose meter reported this time. Empty for storage."""
@@ -231,7 +228,7 @@ class Usage(models.Model):
 class Spend(models.Model):
     """An organization's or a project's usage in one month, added up so that a cap is cheap to check."""
 
-    owner = models.CharField(max_length=32, db_collation="C")
+    owner = id_field()
     month = models.DateTimeField()
     amount = models.DecimalField(max_digits=70, decimal_places=meters.PLACES + money.PLACES, default=0)
     notified_cap = models.DecimalField(**MONEY_DIGITS, null=True, db_column="told_of")

@@ -12,9 +12,9 @@ from django.utils import timezone
 from unfold import forms as unfold_forms
 
 from kimo.console import forms
-from kimo.console.actions import Action
+from kimo.console.actions import Action, MemberAction
 from kimo.console.display import state_badge
-from kimo.console.filters import OrganizationFilter, ProjectFilter, StateFilter
+from kimo.console.filters import OrganizationFilter, ProjectFilter
 from kimo.console.links import changelist_url
 from kimo.console.model_admins import ConsoleAdmin, StateMachineAdmin
 from kimo.console.permissions import MinRole, ScopedAdmin
@@ -64,10 +64,9 @@ class ProjectAdmin(CappedAdmin, StateMachineAdmin):
     about = "A project groups workloads, and can have limits and a spend cap of its own."
     create_form, created_by = NewProjectForm, MinRole.MEMBER
     list_display = ["name", "organization", "state_label", "cap", "created_at"]
-    list_filter = [StateFilter, OrganizationFilter]
     list_select_related = ["organization"]
     search_fields = ["name", "=id", "organization__name"]
-    readonly_fields = fields = [
+    fields = [
         *("id", "name", "organization", "state_label", "reason"),
         *("max_instances_per_team", "max_sessions", "cap", "closes_at", "created_at"),
     ]
@@ -82,23 +81,23 @@ class ProjectAdmin(CappedAdmin, StateMachineAdmin):
             ("capped", str(instance.halt_reason)) if instance.enabled else super().describe_problem(instance)
         )
 
-    @Action("Edit", "An empty field means no limit.", by=MinRole.MEMBER, form=ProjectSettingsForm)
-    def edit(self, project: Project, scope: Scope, **changes: Any) -> None:
-        lifecycle.update_project(project, actor=scope.actor, **changes)
+    edit = MemberAction(
+        "Edit",
+        "An empty field means no limit.",
+        form=ProjectSettingsForm,
+    ).calls(lifecycle.update_project)
 
-    @Action(
+    disable = Action(
         "Disable",
         "Everything in this project stops, and nothing starts until it is enabled. Its data stays.",
         when=lambda project: project.enabled,
         danger=True,
         form=forms.ReasonForm,
-    )
-    def disable(self, project: Project, scope: Scope, reason: str) -> None:
-        lifecycle.disable_project(project, actor=scope.actor, reason=reason)
+    ).calls(lifecycle.disable_project)
 
-    @Action("Enable", "Its environments wake on their next request.", when=lambda p: not p.enabled)
-    def enable(self, project: Project, scope: Scope) -> None:
-        lifecycle.enable_project(project, actor=scope.actor)
+    enable = Action(
+        "Enable", "Its environments wake on their next request.", when=lambda p: not p.enabled
+    ).calls(lifecycle.enable_project)
 
 
 class NewOrganizationForm(forms.CreateForm):
@@ -135,20 +134,23 @@ class OrganizationAdmin(CappedAdmin):
     list_display = ["name", "id", "max_sessions", "cap", "created_at"]
     list_filter = ["created_at"]
     search_fields = ["name", "=id"]
-    fields = readonly_fields = [*list_display, "billing_details"]
+    fields = [*list_display, "billing_details"]
     actions_detail = ["edit", "set_cap", "set_quota"]
 
-    @Action("Edit", "Invoices that are finalized stay as they are.", by=MinRole.OWNER, form=OrganizationForm)
-    def edit(self, organization: Organization, scope: Scope, **changes: Any) -> None:
-        lifecycle.update_organization(organization, actor=scope.actor, **changes)
+    edit = Action(
+        "Edit", "Invoices that are finalized stay as they are.", by=MinRole.OWNER, form=OrganizationForm
+    ).calls(lifecycle.update_organization)
 
-    @Action("Set spend cap", CAP_HELP, by=MinRole.OWNER, form=SpendCapForm)
-    def set_cap(self, organization: Organization, scope: Scope, **changes: Any) -> None:
-        lifecycle.update_organization(organization, actor=scope.actor, **changes)
+    set_cap = Action(
+        "Set spend cap",
+        CAP_HELP,
+        by=MinRole.OWNER,
+        form=SpendCapForm,
+    ).calls(lifecycle.update_organization)
 
-    @Action("Set quota", "How many sessions may be live at once. Empty means no limit.", form=QuotaForm)
-    def set_quota(self, organization: Organization, scope: Scope, **changes: Any) -> None:
-        lifecycle.update_organization(organization, actor=scope.actor, **changes)
+    set_quota = Action(
+        "Set quota", "How many sessions may be live at once. Empty means no limit.", form=QuotaForm
+    ).calls(lifecycle.update_organization)
 
 
 class RoleForm(forms.ConsoleForm):
@@ -183,7 +185,7 @@ class MemberAdmin(ConsoleAdmin):
     about = "A member works with all projects of the organization. An owner also manages people and keys."
     create_form = NewMemberForm
     seen_by = created_by = MinRole.OWNER
-    list_display = fields = readonly_fields = ["person", "organization", "role", "created_at"]
+    list_display = fields = ["person", "organization", "role", "created_at"]
     list_filter = ["role", OrganizationFilter]
     list_select_related = ["user", "organization"]
     search_fields = ["user__username", "organization__name"]
@@ -268,7 +270,7 @@ class ApiKeyAdmin(ConsoleAdmin):
     list_filter = [RevokedFilter, OrganizationFilter, ProjectFilter, "only"]
     list_select_related = ["organization", "project", "member"]
     search_fields = ["name", "=id", "hint", "organization__name"]
-    fields = readonly_fields = ["id", *list_display, "member", "revoked_at"]
+    fields = ["id", *list_display, "member", "revoked_at"]
     actions_detail = bulk_actions = ["revoke"]
 
     def rows(self, scope: UserScope) -> QuerySet[Any]:

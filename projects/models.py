@@ -153,6 +153,24 @@ class Project(StateMachine):
             raise halt.as_error()
 
 
+class InOrganization(models.Model):
+    """Adds the row's organization. It has no index: a subclass declares those that its queries need."""
+
+    organization = models.ForeignKey(Organization, models.PROTECT, related_name="+", db_index=False)
+
+    class Meta:
+        abstract = True
+
+
+class InProject(InOrganization):
+    """Adds the row's organization and project, without indexes."""
+
+    project = models.ForeignKey(Project, models.PROTECT, related_name="+", db_index=False)
+
+    class Meta:
+        abstract = True
+
+
 def project_is_not_halted() -> Exists:
     """Return a condition for rows that have a `project`: that it is enabled and not at a spend cap."""
     enabled = Project.objects.filter(pk=OuterRef("project_id"), state=Project.State.ENABLED)

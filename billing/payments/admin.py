@@ -5,10 +5,8 @@ from billing.payments import lifecycle
 from billing.payments.models import Charge
 from kimo.console import forms, problems
 from kimo.console.actions import Action
-from kimo.console.filters import OrganizationFilter, StateFilter
 from kimo.console.model_admins import StateMachineAdmin
 from kimo.console.permissions import MinRole
-from projects.access import Scope
 
 
 @admin.register(Charge)
@@ -17,21 +15,18 @@ class ChargeAdmin(StateMachineAdmin):
     about = "A charge is one attempt to collect an invoice from the organization's saved card."
     seen_by, organization_column = MinRole.OWNER, "invoice__organization"
     list_display = ["id", "invoice", "state_label", "reason", "payment_intent", "created_at"]
-    list_filter = [StateFilter, OrganizationFilter]
     list_select_related = ["invoice"]
     search_fields = ["=id", "=payment_intent", "invoice__customer_name"]
-    readonly_fields = fields = list_display
+    fields = list_display
     actions_detail = ["abandon"]
 
     def problem_filter(self) -> Q:
         return problems.stuck(Charge)
 
-    @Action(
+    abandon = Action(
         "Abandon",
         "Kimo stops tracking the charge. Check in Stripe whether it took money, and if not, cancel it there.",
         when=lambda charge: charge.is_transitional,
         form=forms.RequiredReasonForm,
         danger=True,
-    )
-    def abandon(self, charge: Charge, scope: Scope, reason: str) -> None:
-        lifecycle.abandon_charge(charge, actor=scope.actor, reason=reason)
+    ).calls(lifecycle.abandon_charge)

@@ -63,7 +63,7 @@ def cancel_pending_charges(invoice: Invoice, *, actor: str) -> None:
 def abandon_charge(charge: Charge, *, actor: str, reason: str) -> None:
     """Fail a pending charge without calling Stripe, for staff who have checked its outcome there."""
     with lock_invoice(charge.invoice):
-        charge.retry_on_conflict(lambda: charge.transition_to(Charge.fail, reason=reason, actor=actor))
+        charge.transition_with_retry(Charge.fail, reason=reason, actor=actor)
 
 
 def recheck_charge(payment_intent: str) -> None:

@@ -7,6 +7,7 @@ from django_fsm import FSMField, transition
 
 from billing.models import Invoice
 from kimo.core import money
+from kimo.core.db.schema import due_index
 from kimo.core.db.state_machine import Columns, StateMachine
 from projects.models import Organization
 
@@ -50,10 +51,7 @@ class Charge(StateMachine):
         constraints = [
             models.UniqueConstraint(fields=["invoice"], condition=~Q(state="failed"), name="one_charge")
         ]
-        indexes = [models.Index(fields=["due_at"], condition=Q(due_at__isnull=False), name="charge_due")]
-
-    def __str__(self) -> str:
-        return self.pk
+        indexes = [due_index("charge_due")]
 
     @transition(state, source=State.PENDING, target=State.SUCCEEDED)
     def succeed(self) -> Columns:

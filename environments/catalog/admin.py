@@ -10,9 +10,8 @@ from environments.catalog import lifecycle, logs
 from environments.catalog.models import Template
 from environments.catalog.serializers import TemplateInput
 from kimo.console import forms, problems
-from kimo.console.actions import Action
+from kimo.console.actions import MemberAction
 from kimo.console.display import link_to, preformatted
-from kimo.console.filters import OrganizationFilter, StateFilter
 from kimo.console.model_admins import StateMachineAdmin
 from kimo.console.permissions import MinRole
 from kimo.core.api.parsing import parse_object
@@ -58,10 +57,9 @@ class TemplateAdmin(StateMachineAdmin):
     create_form = NewTemplate
     seen_by = created_by = MinRole.MEMBER
     list_display = ["name", "version", "organization", "state_label", "reason", "created_at"]
-    list_filter = [StateFilter, OrganizationFilter]
     list_select_related = ["organization"]
     search_fields = ["name", "=id", "digest", "organization__name"]
-    readonly_fields = fields = [
+    fields = [
         *("id", "name", "digest", "organization", "state_label", "reason"),
         *("pinned_images", "starting_snapshot", "definition_json", "containerfile", "files", "created_at"),
     ]
@@ -71,26 +69,22 @@ class TemplateAdmin(StateMachineAdmin):
     def problem_filter(self) -> Q:
         return problems.failed_recently(Template)
 
-    def get_fields(self, request: HttpRequest, obj: Any = None) -> list[Any]:
-        """Return the fields to show, leaving out the optional ones that this version has no value for."""
-        optional = {
-            "pinned_images": obj.images,
-            "starting_snapshot": obj.starting_snapshot_id,
-            "containerfile": obj.definition.containerfile,
+    def optional_fields(self, instance: Template) -> dict[str, object]:
+        return {
+            "pinned_images": instance.images,
+            "starting_snapshot": instance.starting_snapshot_id,
+            "containerfile": instance.definition.containerfile,
         }
-        return [name for name in self.fields if optional.get(name, True)]
 
-    def render_change_form(self, request: HttpRequest, context: dict[str, Any], **kwargs: Any) -> Any:
-        """Render the version's page, with the other versions of its name, its findings and its build log."""
-        template = kwargs["obj"]
-        versions = Template.objects.filter(organization=template.organization_id, name=template.name)
-        context |= {
+    def page_context(self, request: HttpRequest, instance: Template) -> dict[str, Any]:
+        """Return the newest versions of the template's name, and this version's findings and build log."""
+        versions = Template.objects.filter(organization=instance.organization_id, name=instance.name)
+        return {
             "versions": versions.order_by("-created_at")[:MAX_VERSIONS],
-            "findings": template.findings.order_by("pk")[:MAX_FINDINGS],
-            "findings_count": template.findings.count(),
-            "log": logs.read_text(template)[-MAX_LOG_CHARACTERS:],
+            "findings": instance.findings.order_by("pk")[:MAX_FINDINGS],
+            "findings_count": instance.findings.count(),
+            "log": logs.read_text(instance)[-MAX_LOG_CHARACTERS:],
         }
-        return super().render_change_form(request, context, **kwargs)
 
     def version(self, template: Template) -> str:
         """Return the first hex digits of the version's digest."""
@@ -117,31 +111,24 @@ class TemplateAdmin(StateMachineAdmin):
         files = ((path, preformatted(text)) for path, text in sorted(template.definition.files.items()))
         return format_html_join("", "<details><summary>{}</summary>{}</details>", files) or "None"
 
-    @Action(
+    @MemberAction(
         "Rebuild",
         "This makes a new version of the same definition, which replaces the ready one.",
-        by=MinRole.MEMBER,
         when=lambda template: template.state != State.BUILDING,
     )
     def rebuild(self, template: Template, scope: Scope) -> Template:
         return lifecycle.rebuild(template, actor=scope.actor, by_staff=scope.staff)
 
-    @Action(
+    cancel = MemberAction(
         "Cancel build",
         "This version fails, and the one before it stays ready.",
-        by=MinRole.MEMBER,
         when=lambda template: template.state == State.BUILDING,
         danger=True,
-    )
-    def cancel(self, template: Template, scope: Scope) -> None:
-        lifecycle.cancel(template, actor=scope.actor)
+    ).calls(lifecycle.cancel)
 
-    @Action(
+    deprecate = MemberAction(
         "Deprecate",
         "The name stops resolving to this version. Workloads that use it are not affected.",
-        by=MinRole.MEMBER,
         when=lambda template: template.state == State.READY,
         danger=True,
-    )
-    def deprecate(self, template: Template, scope: Scope) -> None:
-        lifecycle.deprecate(template, actor=scope.actor)
+    ).calls(lifecycle.deprecate)

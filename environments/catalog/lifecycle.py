@@ -13,7 +13,7 @@ from kimo.core import crypto
 from kimo.core.errors import Invalid, InvalidTransition, QuotaExceeded
 from kimo.core.scheduling.deadlines import due_soon
 from kimo.core.storage import disk
-from projects.models import Organization
+from projects.models import Organization, lock_organization
 
 State = Template.State
 MIN_DIGEST_DIGITS = 12
@@ -36,7 +36,7 @@ def register(
     The newest ready or building version is reused if its definition is the same.
     """
     definition = msgspec.convert(fields, Definition)
-    _lock_organization(organization.pk)
+    lock_organization(organization.pk)
     versions = organization.templates.filter(name=name)
     candidates = versions.filter(state__in=(State.BUILDING, State.READY), is_outdated=False)
     newest = candidates.order_by("created_at").last()
@@ -55,7 +55,7 @@ def ensure_base(organization_id: str) -> None:
     versions = Template.objects.filter(organization=organization_id, name=BASE)
     if not versions.exists():
         with transaction.atomic():
-            _lock_organization(organization_id)
+            lock_organization(organization_id)
             if not versions.exists():
                 draft = Template(organization_id=organization_id, name=BASE)
                 _add_version(draft, Definition(egress=True), "Every organization has it", "kimo")
@@ -64,7 +64,7 @@ def ensure_base(organization_id: str) -> None:
 @transaction.atomic
 def rebuild(template: Template, *, actor: str, by_staff: bool) -> Template:
     """Create and return a new version of the same definition, to pick up moved tags and new advisories."""
-    _lock_organization(template.organization_id)
+    lock_organization(template.organization_id)
     copied = {name: getattr(template, name) for name in ("organization_id", "name", "sealed_registry_auth")}
     draft = Template(**copied, by_staff=by_staff and template.by_staff)
     return _add_version(draft, template.definition, f"Rebuilt from {template.pk}", actor)
@@ -77,7 +77,7 @@ def finish(template: Template, *, actor: str) -> None:
     If a later version became ready first, this one is deprecated instead. Raises LeaseLost unless the
     caller still holds the template's lease.
     """
-    _lock_organization(template.organization_id)
+    lock_organization(template.organization_id)
     template.lock_or_raise()
     template.refresh_from_db(fields=["is_outdated"])
     versions = Template.objects.filter(organization=template.organization_id, name=template.name)
@@ -101,11 +101,6 @@ def cancel(template: Template, *, actor: str) -> None:
         )
 
     template.retry_on_conflict(attempt)
-
-
-def _lock_organization(organization_id: str) -> None:
-    """Lock the organization's row until the transaction ends, to serialize changes to its versions."""
-    Organization.objects.select_for_update(no_key=True).get(pk=organization_id)
 
 
 def _add_version(template: Template, definition: Definition, reason: str, actor: str) -> Template:
@@ -135,9 +130,7 @@ def _add_version(template: Template, definition: Definition, reason: str, actor:
 
 
 def deprecate(template: Template, *, actor: str) -> None:
-    template.retry_on_conflict(
-        lambda: template.transition_to(Template.deprecate, reason="Deprecated on request", actor=actor)
-    )
+    template.transition_with_retry(Template.deprecate, reason="Deprecated on request", actor=actor)
 
 
 def resolve(organization_id: str, reference: str, *, allow_building: bool = False) -> Template:

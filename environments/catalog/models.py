@@ -9,10 +9,11 @@ from django_fsm import FSMField, transition
 from msgspec import Struct
 
 from environments.catalog.definition import Definition
+from kimo.core.db.schema import due_index, newest_first_index
 from kimo.core.db.state_machine import Columns
 from kimo.core.scheduling.deadlines import due_soon
 from kimo.core.scheduling.leases import Leased
-from projects.models import Organization
+from projects.models import InOrganization, Organization
 
 # The `given` name of an image that Kimo has built from a Containerfile.
 BUILT_IMAGE = ""
@@ -99,8 +100,8 @@ class Template(Leased):
         ]
         indexes = [
             models.Index(fields=["organization", "name", "digest"], name="template_version"),
-            models.Index(fields=["organization", "-created_at", "-id"], name="template_list"),
-            models.Index(fields=["due_at"], condition=Q(due_at__isnull=False), name="template_due"),
+            newest_first_index("organization", name="template_list"),
+            due_index("template_due"),
         ]
 
     def __str__(self) -> str:
@@ -193,10 +194,9 @@ class Finding(models.Model):
         return f"{self.package} {self.version} ({self.advisory}, {self.severity})"
 
 
-class Context(models.Model):
+class Context(InOrganization):
     """An archive that a Containerfile copies from, or that a template's workspaces begin as."""
 
-    organization = models.ForeignKey(Organization, models.PROTECT, related_name="+", db_index=False)
     digest = models.CharField(max_length=71)
     size_bytes = models.BigIntegerField()
     is_stored = models.BooleanField(default=False)

@@ -8,7 +8,6 @@ from kimo.console import forms
 from kimo.console.actions import Action
 from kimo.console.filters import StateFilter
 from kimo.console.model_admins import StateMachineAdmin
-from projects.access import Scope
 
 State = Node.State
 
@@ -26,7 +25,7 @@ class NodeAdmin(StateMachineAdmin):
     list_display = ["name", "state_label", "reason", "cpu", "memory_mib", "meter", "deadline", "changed_at"]
     list_filter = [StateFilter, "meter_is_silent"]
     search_fields = ["name", "=id"]
-    readonly_fields = fields = [
+    fields = [
         *("id", "name", "state_label", "reason", "problem", "cpu", "memory_mib"),
         *("meter", "notice_until", "deadline", "created_at"),
     ]
@@ -45,33 +44,27 @@ class NodeAdmin(StateMachineAdmin):
         heard = f"heard at {node.meter_heard_at:%Y-%m-%d %H:%M:%S}" if node.meter_heard_at else "never heard"
         return f"Silent: {heard}" if node.meter_is_silent else heard.capitalize()
 
-    @Action("Cordon", "It takes no new work. What runs goes on.", when=lambda n: n.state == State.READY)
-    def cordon(self, node: Node, scope: Scope) -> None:
-        lifecycle.cordon(node, actor=scope.actor)
+    cordon = Action(
+        "Cordon", "It takes no new work. What runs goes on.", when=lambda n: n.state == State.READY
+    ).calls(lifecycle.cordon)
 
-    @Action(
+    uncordon = Action(
         "Uncordon",
         "It takes work again, and any drain is cancelled.",
         when=lambda node: node.state in (State.CORDONED, State.DRAINING, State.MAINTENANCE),
-    )
-    def uncordon(self, node: Node, scope: Scope) -> None:
-        lifecycle.uncordon(node, actor=scope.actor)
+    ).calls(lifecycle.uncordon)
 
-    @Action(
+    drain = Action(
         "Drain",
         "Environments move, and sessions and instances end.",
         when=lambda node: node.state in (State.READY, State.CORDONED, State.UNHEALTHY),
         form=DrainForm,
         danger=True,
-    )
-    def drain(self, node: Node, scope: Scope, **times: float) -> None:
-        lifecycle.drain(node, actor=scope.actor, **times)
+    ).calls(lifecycle.drain)
 
-    @Action(
+    retire = Action(
         "Retire",
         "It stays cordoned, and Kimo stops using it.",
         when=lambda node: node.state in (State.PROVISIONING, State.UNHEALTHY, State.MAINTENANCE),
         danger=True,
-    )
-    def retire(self, node: Node, scope: Scope) -> None:
-        lifecycle.retire(node, actor=scope.actor)
+    ).calls(lifecycle.retire)

@@ -1,6 +1,5 @@
 """The operations of staff on a node. Each commits the request, and tells the runtime before it returns."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 
@@ -17,15 +16,18 @@ NOTICE_S = 120.0
 
 
 def cordon(node: Node, *, actor: str) -> None:
-    _request(node, lambda: node.transition_to(Node.cordon, reason="Cordoned on request", actor=actor))
+    node.transition_with_retry(Node.cordon, reason="Cordoned on request", actor=actor)
+    _apply_on_commit(node)
 
 
 def uncordon(node: Node, *, actor: str) -> None:
-    _request(node, lambda: node.transition_to(Node.uncordon, reason="Uncordoned on request", actor=actor))
+    node.transition_with_retry(Node.uncordon, reason="Uncordoned on request", actor=actor)
+    _apply_on_commit(node)
 
 
 def retire(node: Node, *, actor: str) -> None:
-    _request(node, lambda: node.transition_to(Node.retire, reason="Retired on request", actor=actor))
+    node.transition_with_retry(Node.retire, reason="Retired on request", actor=actor)
+    _apply_on_commit(node)
 
 
 def drain(node: Node, *, actor: str, deadline_s: float = DEADLINE_S, notice_s: float = NOTICE_S) -> None:
@@ -40,16 +42,16 @@ def drain(node: Node, *, actor: str, deadline_s: float = DEADLINE_S, notice_s: f
         reason = f"Drained on request, within {deadline_s:g} s"
         return node.transition_to(Node.drain, reason=reason, actor=actor, **times)
 
-    _request(node, attempt)
+    node.retry_on_conflict(attempt)
+    _apply_on_commit(node)
 
 
-def _request(node: Node, attempt: Callable[[], bool]) -> None:
-    """Run `attempt` until its write succeeds. After the commit, tell the runtime and queue a reconcile."""
+def _apply_on_commit(node: Node) -> None:
+    """After the commit, tell the runtime whether the node is closed, and queue a reconcile."""
 
     def apply() -> None:
         with suppress(Unavailable):  # The row stays due, so a reconcile will try again.
             reconciler.apply_to_runtime(node)
         enqueue_reconcile(Node.kind, node.name)
 
-    node.retry_on_conflict(attempt)
     transaction.on_commit(apply)

@@ -7,6 +7,7 @@ from django.utils import timezone
 from django_fsm import FSMField, transition
 
 from environments.controller.registry import NODE
+from kimo.core.db.schema import due_index
 from kimo.core.db.state_machine import Columns, StateMachine
 from kimo.core.scheduling.deadlines import due_soon
 
@@ -52,7 +53,7 @@ class Node(StateMachine):
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["name"], condition=LIVE, name="node_name")]
-        indexes = [models.Index(fields=["due_at"], condition=Q(due_at__isnull=False), name="node_due")]
+        indexes = [due_index("node_due")]
 
     def __str__(self) -> str:
         return self.name

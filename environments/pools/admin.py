@@ -25,7 +25,7 @@ class PoolAdmin(ConsoleAdmin):
     list_filter = ["kind", OrganizationFilter]
     list_select_related = ["template__organization"]
     search_fields = ["template__name", "template__organization__name"]
-    readonly_fields = fields = [*list_display, "spares"]
+    fields = [*list_display, "spares"]
 
     def rows(self, scope: UserScope) -> QuerySet[Any]:
         return pools_with_counts().filter(pk__in=super().rows(scope).values("pk"))

@@ -51,9 +51,6 @@ class Spare(SecretVariables, Resource):
     ready_at = models.DateTimeField(null=True)
     due_at = models.DateTimeField(null=True, default=due_soon, db_index=True)
 
-    def __str__(self) -> str:
-        return self.pk
-
     def update_if_current(self, **columns: Any) -> bool:
         """Write the columns and return True, or False if the spare has been claimed or changed state."""
         if updated := bool(Spare.objects.filter(pk=self.pk, state=self.state).update(**columns)):

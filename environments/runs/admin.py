@@ -8,12 +8,11 @@ from django.utils.text import Truncator
 from environments.runs import lifecycle
 from environments.runs.models import Run, exec_target_models, without_output
 from environments.runs.output import HEAD_BYTES, Stream
-from kimo.console.actions import Action
+from kimo.console.actions import MemberAction
 from kimo.console.display import link_to, preformatted
 from kimo.console.filters import OrganizationFilter, ProjectFilter, StateFilter
 from kimo.console.model_admins import StateMachineAdmin
 from kimo.console.permissions import MinRole
-from projects.access import Scope
 
 
 def command_line(run: Run) -> str:
@@ -28,7 +27,7 @@ class RunAdmin(StateMachineAdmin):
     list_display = ["short_command", "where", "state_label", "detail", "created_at"]
     list_filter = [StateFilter, OrganizationFilter, ProjectFilter]
     search_fields = ["=id", "=target_id", "argv"]
-    readonly_fields = fields = [
+    fields = [
         *("id", "where", "project", "full_command", "cwd", "state_label", "reason", "detail"),
         *("stdout", "stderr", "started_at", "ended_at"),
     ]
@@ -56,15 +55,12 @@ class RunAdmin(StateMachineAdmin):
     def stderr(self, run: Run) -> str:
         return _render_output(Stream(run, "stderr"))
 
-    @Action(
+    cancel = MemberAction(
         "Cancel run",
         "The command is killed, with every process that it has started.",
-        by=MinRole.MEMBER,
         when=lambda run: run.is_transitional,
         danger=True,
-    )
-    def cancel(self, run: Run, scope: Scope) -> None:
-        lifecycle.cancel(run, actor=scope.actor)
+    ).calls(lifecycle.cancel)
 
 
 def _render_output(stream: Stream) -> str:

@@ -13,11 +13,12 @@ from environments.guest.client import Guest
 from environments.runs import signals
 from environments.runtime.spec import FILE_SERVER, PodRef
 from environments.workloads.models import Workload
+from kimo.core.db.schema import due_index, id_field, newest_first_index
 from kimo.core.db.state_machine import Columns, StateMachine
 from kimo.core.scheduling import notifications
 from kimo.core.scheduling.controllers import enqueue_reconcile
 from kimo.core.scheduling.deadlines import due_soon
-from projects.models import Organization, Project
+from projects.models import InProject
 
 DEFAULT_SLOTS = 4
 FILE_SERVER_LIFETIME = timedelta(seconds=15)
@@ -119,7 +120,7 @@ class ExecTarget(Workload):
         raise NotImplementedError
 
 
-class Run(StateMachine):
+class Run(InProject, StateMachine):
     class State(models.TextChoices):
         QUEUED = "queued"
         RUNNING = "running"
@@ -132,10 +133,8 @@ class Run(StateMachine):
     kind = "run"
     transitional_states = UNFINISHED_STATES
 
-    organization = models.ForeignKey(Organization, models.PROTECT, related_name="+", db_index=False)
-    project = models.ForeignKey(Project, models.PROTECT, related_name="+", db_index=False)
     target_kind = models.CharField(max_length=32, db_column="workplace_kind")
-    target_id = models.CharField(max_length=32, db_collation="C", db_column="workplace_id")
+    target_id = id_field(db_column="workplace_id")
     argv = models.JSONField()
     cwd = models.TextField("folder", blank=True)
     timeout_ms = models.BigIntegerField()
@@ -168,15 +167,12 @@ class Run(StateMachine):
             )
         ]
         indexes = [
-            models.Index(fields=["-created_at", "-id"], name="run_list"),
-            models.Index(fields=["organization", "-created_at", "-id"], name="run_by_org"),
-            models.Index(fields=["target_id", "-created_at", "-id"], name="run_by_workplace"),
+            newest_first_index(name="run_list"),
+            newest_first_index("organization", name="run_by_org"),
+            newest_first_index("target_id", name="run_by_workplace"),
             models.Index(fields=["target_id", "created_at"], condition=UNFINISHED, name="run_queue"),
-            models.Index(fields=["due_at"], condition=Q(due_at__isnull=False), name="run_due"),
+            due_index("run_due"),
         ]
-
-    def __str__(self) -> str:
-        return self.pk
 
     @transition(state, source=State.QUEUED, target=State.RUNNING)
     def start(self, slot: int, boot: str) -> Columns:

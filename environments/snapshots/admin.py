@@ -10,10 +10,8 @@ from billing.console import MeteredAdmin
 from environments.snapshots import lifecycle
 from environments.snapshots.models import Snapshot, with_charges
 from kimo.console import problems
-from kimo.console.actions import Action
+from kimo.console.actions import MemberAction
 from kimo.console.display import link_to
-from kimo.console.permissions import MinRole
-from projects.access import Scope
 
 MAX_TABLE_ROWS = 50
 RETENTION_TEXTS: dict[str, str] = {
@@ -42,7 +40,7 @@ class SnapshotAdmin(MeteredAdmin):
     ]
     list_select_related = ["organization", "project"]
     search_fields = ["name", "=id", "=source_id", "project__name"]
-    readonly_fields = fields = [
+    fields = [
         *("id", "organization", "project", "template", "state_label", "reason", "source", "parent"),
         *("trigger", "kept", "size", "own", "shared", "frozen", "cost"),
         *("created_at", "expires_at", "children"),
@@ -89,12 +87,9 @@ class SnapshotAdmin(MeteredAdmin):
     def children(self, snapshot: Snapshot) -> str:
         return snapshots_table(parent_id=snapshot.pk)
 
-    @Action(
+    remove = MemberAction(
         "Delete",
         "What no other snapshot uses is removed, for good.",
-        by=MinRole.MEMBER,
         when=lambda snapshot: snapshot.state == Snapshot.State.READY and bool(snapshot.project_id),
         danger=True,
-    )
-    def remove(self, snapshot: Snapshot, scope: Scope) -> None:
-        lifecycle.delete(snapshot, actor=scope.actor)
+    ).calls(lifecycle.delete)

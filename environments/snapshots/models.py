@@ -12,10 +12,11 @@ from billing import meters
 from billing.metered import Metered, Rate
 from environments.catalog.models import Template
 from kimo.core.db import counters
+from kimo.core.db.schema import due_index, id_field, newest_first_index, optional_id_field
 from kimo.core.db.state_machine import Columns
 from kimo.core.scheduling.deadlines import due_soon
 from kimo.core.scheduling.leases import Leased
-from projects.models import Organization, Project
+from projects.models import InOrganization, Project
 
 # Version 2 has sparse files, and folders that are nested more than 128 deep. It reads version 1 as it is.
 FORMAT = 2
@@ -68,24 +69,23 @@ class Snapshot(Metered, Leased):
     billed_states = (State.READY,)
     rate_columns = ("expires_at", "kept_for")
 
-    organization = models.ForeignKey(Organization, models.PROTECT, related_name="+", db_index=False)
     project = models.ForeignKey(Project, models.PROTECT, null=True, related_name="+", db_index=False)
     """None for the starting snapshot of a template."""
     template = models.ForeignKey(Template, models.PROTECT, related_name="+")
     tier = models.PositiveSmallIntegerField()
     name = models.CharField(max_length=100, blank=True)
     # These two are not foreign keys, because they outlive the rows that they name.
-    source_id = models.CharField(max_length=32, db_collation="C")
-    parent_id = models.CharField(max_length=32, blank=True, db_collation="C")
+    source_id = id_field()
+    parent_id = id_field(blank=True)
     expires_at = models.DateTimeField(null=True)
     trigger = models.CharField(max_length=16, choices=Trigger, default=Trigger.REQUEST, db_default="request")
     kept_for = models.CharField(max_length=16, choices=KeptFor, default=KeptFor.OWNER, db_default="owner")
     origin = models.CharField(max_length=16, choices=Origin, default=Origin.POD, db_default="pod")
-    target_id = models.CharField(max_length=32, blank=True, db_default="", default="", db_collation="C")
+    target_id = optional_id_field(db_collation="C")
     """What it is kept for: the environment that it was published to, or a named session's `line_id`."""
-    delivered_snapshot_id = models.CharField(max_length=32, blank=True, db_default="", default="")
+    delivered_snapshot_id = optional_id_field()
     """The snapshot last published to the source environment, or empty if that had its template's files."""
-    manifest_id = models.CharField(max_length=32, blank=True, db_default="", default="")
+    manifest_id = optional_id_field()
     """The record of which files were delivered to the source environment, if that was ever updated."""
 
     state = FSMField(choices=State, default=State.CREATING, editable=False)
@@ -108,8 +108,8 @@ class Snapshot(Metered, Leased):
 
     class Meta:
         indexes = [
-            models.Index(fields=["-created_at", "-id"], name="snapshot_list"),
-            models.Index(fields=["organization", "-created_at", "-id"], name="snapshot_by_org"),
+            newest_first_index(name="snapshot_list"),
+            newest_first_index("organization", name="snapshot_by_org"),
             models.Index(fields=["source_id"], name="snapshot_by_source"),
             models.Index(
                 fields=["target_id"],
@@ -120,7 +120,7 @@ class Snapshot(Metered, Leased):
                 fields=["organization", "created_at"], condition=Q(state="creating"), name="snapshot_queue"
             ),
             models.Index(fields=["parent_id"], name="snapshot_by_parent"),
-            models.Index(fields=["due_at"], condition=Q(due_at__isnull=False), name="snapshot_due"),
+            due_index("snapshot_due"),
         ]
 
     def __str__(self) -> str:
@@ -210,7 +210,7 @@ class Snapshot(Metered, Leased):
         return max(self.stored_bytes - self.billed_bytes, 0)
 
 
-class Block(models.Model):
+class Block(InOrganization):
     """A piece of a stream, kept as one object in storage. Its row is written first and removed last."""
 
     class State(models.TextChoices):
@@ -219,7 +219,6 @@ class Block(models.Model):
         DAMAGED = "damaged"
         DOOMED = "doomed"  # No snapshot uses it, and it waits to be deleted from storage.
 
-    organization = models.ForeignKey(Organization, models.PROTECT, related_name="+", db_index=False)
     digest = models.CharField(max_length=64, db_collation="C")
     """The SHA-256 of its content, before compression."""
     length = models.IntegerField()
@@ -271,7 +270,7 @@ class Use(models.Model):
 class Hold(models.Model):
     """Keeps a snapshot's blocks from being deleted while a workload is starting from it."""
 
-    holder_id = models.CharField(primary_key=True, max_length=32, db_collation="C")
+    holder_id = id_field(primary_key=True)
     snapshot = models.ForeignKey(Snapshot, models.PROTECT, related_name="holds")
 
     def __str__(self) -> str:

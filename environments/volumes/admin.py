@@ -8,10 +8,8 @@ from environments.volumes import lifecycle
 from environments.volumes.api import VolumeInput
 from environments.volumes.models import Volume
 from kimo.console import forms, problems
-from kimo.console.actions import Action
+from kimo.console.actions import MemberAction
 from kimo.console.display import link_to
-from kimo.console.permissions import MinRole
-from projects.access import Scope
 
 
 class NewVolume(forms.CreateInProjectForm):
@@ -34,7 +32,7 @@ class VolumeAdmin(MeteredAdmin):
     ]
     list_select_related = ["organization", "project"]
     search_fields = ["name", "=id", "project__name"]
-    readonly_fields = fields = ["id", *list_display, "cost"]
+    fields = ["id", *list_display, "cost"]
     actions_detail = bulk_actions = ["remove"]
 
     def problem_filter(self) -> Q:
@@ -43,12 +41,9 @@ class VolumeAdmin(MeteredAdmin):
     def session(self, volume: Volume) -> str:
         return link_to("sandboxes_session", volume.session_id)
 
-    @Action(
+    remove = MemberAction(
         "Delete",
         "Its data is removed, for good.",
-        by=MinRole.MEMBER,
         when=lambda volume: volume.state == Volume.State.AVAILABLE,
         danger=True,
-    )
-    def remove(self, volume: Volume, scope: Scope) -> None:
-        lifecycle.delete(volume, actor=scope.actor)
+    ).calls(lifecycle.delete)

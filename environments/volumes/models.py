@@ -8,9 +8,10 @@ from billing import meters
 from billing.metered import Metered, Rate
 from environments.runtime.spec import Owner
 from kimo.core.db import counters
+from kimo.core.db.schema import due_index, newest_first_index
 from kimo.core.db.state_machine import Columns
 from kimo.core.scheduling.deadlines import due_soon
-from projects.models import Organization, Project
+from projects.models import Project
 
 ENDED_STATES = ("deleted", "error")
 LIVE = ~Q(state__in=ENDED_STATES)
@@ -30,7 +31,6 @@ class Volume(Metered):
     transitional_states = (State.CREATING, State.DELETING)
     billed_states = (State.AVAILABLE, State.ATTACHED)
 
-    organization = models.ForeignKey(Organization, models.PROTECT, related_name="+", db_index=False)
     project = models.ForeignKey(Project, models.PROTECT, related_name="volumes", db_index=False)
     name = models.CharField(max_length=100)
     size_gib = models.PositiveIntegerField("size (GiB)")
@@ -45,8 +45,8 @@ class Volume(Metered):
             )
         ]
         indexes = [
-            models.Index(fields=["organization", "-created_at", "-id"], name="volume_by_org"),
-            models.Index(fields=["due_at"], condition=Q(due_at__isnull=False), name="volume_due"),
+            newest_first_index("organization", name="volume_by_org"),
+            due_index("volume_due"),
         ]
 
     def __str__(self) -> str:

@@ -14,11 +14,12 @@ from environments.runtime.pod import Pod
 from environments.runtime.spec import MAIN, Owner, PodRef
 from environments.workloads import addresses
 from kimo.core import crypto
+from kimo.core.db.schema import id_field
 from kimo.core.db.state_machine import Columns
 from kimo.core.errors import Invalid
 from kimo.core.scheduling.controllers import enqueue_reconcile
 from kimo.core.scheduling.deadlines import due_soon
-from projects.models import Organization, Project
+from projects.models import Project
 
 
 class Workload(Metered):
@@ -32,7 +33,6 @@ class Workload(Metered):
     host: Any
     """The first label of its address."""
 
-    organization = models.ForeignKey(Organization, models.PROTECT, related_name="+", db_index=False)
     project = models.ForeignKey(Project, models.PROTECT, related_name="%(class)ss", db_index=False)
     template = models.ForeignKey(Template, models.PROTECT, related_name="+")
 
@@ -146,7 +146,7 @@ class LoginLink(models.Model):
     """Lets one browser into a private workload, once."""
 
     digest = models.CharField(primary_key=True, max_length=64, db_collation="C")
-    workload_id = models.CharField(max_length=32, db_collation="C")
+    workload_id = id_field()
     actor = models.TextField()
     expires_at = models.DateTimeField(db_index=True)
 

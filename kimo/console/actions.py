@@ -10,11 +10,12 @@ from unfold.enums import ActionVariant
 
 from kimo.console.forms import ActionResult, ConsoleForm
 from kimo.console.permissions import MinRole
+from projects.access import Scope
 
 
 @dataclass(frozen=True)
 class Action:
-    """A decorator that makes a model admin's method a button on an object's page, with a dialog."""
+    """A button on an object's page, with a dialog. Decorate an admin's method with it, or use `calls`."""
 
     label: str
     question: str = ""
@@ -37,9 +38,24 @@ class Action:
         """Return the Unfold action. `perform` is given the object, the user's scope and the form's fields."""
 
         def view(admin: Any, request: HttpRequest, object_id: str) -> HttpResponse:
-            return admin.action_view(request, object_id, perform.__name__)
+            return admin.action_view(request, object_id, self, perform)
 
         variant = ActionVariant.DANGER if self.danger else ActionVariant.DEFAULT
-        button = action(description=self.label, url_path=perform.__name__, variant=variant)(view)
+        button = action(description=self.label, variant=variant)(view)
         button.dialog, button.action, button.perform = True, self, perform
         return button
+
+    def calls(self, operation: Callable[..., ActionResult]) -> Any:
+        """Return the Unfold action that calls `operation(instance, actor=..., **form_fields)`."""
+
+        def perform(admin: Any, instance: Any, scope: Scope, **fields: Any) -> ActionResult:
+            return operation(instance, actor=scope.actor, **fields)
+
+        return self(perform)
+
+
+@dataclass(frozen=True)
+class MemberAction(Action):
+    """An action that any member of the object's organization may use."""
+
+    by: MinRole = MinRole.MEMBER

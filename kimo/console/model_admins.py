@@ -1,6 +1,6 @@
 """The base classes of model admins. Their pages show state and offer actions; no form edits a row."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from django.utils.html import format_html
 
 from kimo.console.actions import Action
 from kimo.console.display import state_badge
+from kimo.console.filters import OrganizationFilter, StateFilter
 from kimo.console.forms import ActionResult, CreateForm, OneTimeSecret
 from kimo.console.links import changelist_url, detail_url
 from kimo.console.paging import LookaheadPaginator
@@ -46,7 +47,7 @@ class ConsoleAdmin(ScopedAdmin):
         return bool(self.create_form) and not self.scope(request, self.created_by, "add").is_empty
 
     def has_change_permission(self, request: HttpRequest, obj: Model | None = None) -> bool:
-        return False
+        return False  # So Django shows all of `fields` as read-only.
 
     def has_delete_permission(self, request: HttpRequest, obj: Model | None = None) -> bool:
         return False
@@ -54,6 +55,14 @@ class ConsoleAdmin(ScopedAdmin):
     def describe_problem(self, instance: Any) -> tuple[str, str]:
         """Return the state to show for a row that needs attention, and the reason."""
         return "stuck" if instance.is_transitional else instance.state, instance.reason
+
+    def optional_fields(self, instance: Any) -> dict[str, object]:
+        """Return a value for each optional field. The object's page leaves out those whose value is false."""
+        return {}
+
+    def get_fields(self, request: HttpRequest, obj: Any = None) -> list[Any]:
+        optional = self.optional_fields(obj)
+        return [row for row in super().get_fields(request, obj) if optional.get(str(row), True)]
 
     def get_paginator(self, request: HttpRequest, queryset: Any, per_page: int, *_: Any, **__: Any) -> Any:
         return LookaheadPaginator(queryset, per_page, request.GET.get(PAGE_VAR, ""))
@@ -97,22 +106,23 @@ class ConsoleAdmin(ScopedAdmin):
             each for each in super().get_actions_detail(request, object_id) if is_offered(each.method.action)
         ]
 
-    def action_view(self, request: HttpRequest, object_id: str, name: str) -> HttpResponse:
-        """Show or submit the named action's dialog. After an error it stays open, with what was typed."""
-        button, instance = getattr(self, name), self.get_object(request, object_id)
-        scope = self._acting_scope(request, button.action)
+    def action_view(
+        self, request: HttpRequest, object_id: str, action: Action, perform: Callable[..., ActionResult]
+    ) -> HttpResponse:
+        """Show or submit the action's dialog. After an error it stays open, with what was typed."""
+        instance, scope = self.get_object(request, object_id), self._acting_scope(request, action)
         if not self.rows(scope).filter(pk=instance.pk).exists():
             raise PermissionDenied
         if request.method == "POST":
-            form = button.action.form(request.POST)
+            form = action.form(request.POST)
         elif "HX-Request" in request.headers:
-            form = button.action.form(initial=button.action.form.initial_for(instance))
+            form = action.form(initial=action.form.initial_for(instance))
         else:
             return redirect(detail_url(instance))
-        result = form.submit(partial(button.perform, self, instance, scope))
+        result = form.submit(partial(perform, self, instance, scope))
         if form.is_valid() and not isinstance(result, OneTimeSecret):
             return HttpResponse(headers={"HX-Redirect": _url_of(result or instance)})
-        context = {"action": button.action, "instance": instance, "form": form, "secret": result}
+        context = {"action": action, "instance": instance, "form": form, "secret": result}
         return render(request, "console/dialog.html", context)
 
     def render_button(self, name: str, instance: Model) -> str:
@@ -173,12 +183,18 @@ class ConsoleAdmin(ScopedAdmin):
 
 class StateMachineAdmin(ConsoleAdmin):
     change_form_outer_after_template = "console/trace.html"
+    list_filter: list[Any] = [StateFilter, OrganizationFilter]
 
     @admin.display(description="State", ordering="state")
     def state_label(self, instance: StateMachine) -> str:
         return state_badge(instance.state)
 
+    def page_context(self, request: HttpRequest, instance: Any) -> dict[str, Any]:
+        """Return what a subclass's template needs to show more on the object's page."""
+        return {}
+
     def render_change_form(self, request: HttpRequest, context: dict[str, Any], **kwargs: Any) -> Any:
+        context |= self.page_context(request, kwargs["obj"])
         context["trace"] = list(kwargs["obj"].trace.reverse()[:TRACE_LENGTH])[::-1]
         return super().render_change_form(request, context, **kwargs)
 

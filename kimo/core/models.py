@@ -5,6 +5,7 @@ from django.db import models
 from django.utils import timezone
 
 from kimo.core.db.ids import new_id, random_label
+from kimo.core.db.schema import id_field
 
 FAILURE = models.Q(target__in=("failed", "Failed", "error"))
 
@@ -20,6 +21,9 @@ class Resource(models.Model):
     class Meta:
         abstract = True
 
+    def __str__(self) -> str:
+        return self.pk
+
     def save(self, **kwargs: Any) -> None:
         if not self.id:
             self.id = new_id(self.id_prefix)
@@ -31,7 +35,7 @@ class Change(models.Model):
     """One transition of one object, written in the transaction that made it."""
 
     kind = models.CharField(max_length=32)
-    subject = models.CharField(max_length=32, db_collation="C")
+    subject = id_field()
     source = models.CharField(max_length=32, null=True)  # noqa: DJ001 (a new object comes from no state)
     target = models.CharField(max_length=32)
     at = models.DateTimeField()

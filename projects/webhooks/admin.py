@@ -6,7 +6,7 @@ from django.db.models import Q
 from django.template.loader import render_to_string
 
 from kimo.console import forms
-from kimo.console.actions import Action
+from kimo.console.actions import MemberAction
 from kimo.console.display import preformatted
 from kimo.console.filters import OrganizationFilter, ProjectFilter, StateFilter, make_link_filter
 from kimo.console.links import changelist_url
@@ -53,10 +53,9 @@ class WebhookAdmin(StateMachineAdmin):
     create_form = NewWebhookForm
     seen_by = created_by = MinRole.MEMBER
     list_display = ["url", "organization", "state_label", "reason", "patterns", "created_at"]
-    list_filter = [StateFilter, OrganizationFilter]
     list_select_related = ["organization"]
     search_fields = ["url", "=id", "description", "organization__name"]
-    readonly_fields = fields = [
+    fields = [
         *("id", "url", "description", "organization", "project", "patterns"),
         *("state_label", "reason", "recent_deliveries"),
     ]
@@ -72,29 +71,23 @@ class WebhookAdmin(StateMachineAdmin):
     def recent_deliveries(self, webhook: Webhook) -> str:
         return _render_deliveries(webhook.deliveries, webhook=webhook.pk)
 
-    @Action("Ping", "Kimo sends one test event.", by=MinRole.MEMBER, when=lambda w: w.state != State.DELETED)
-    def ping(self, webhook: Webhook, scope: Scope) -> Delivery:
-        return lifecycle.ping_webhook(webhook, actor=scope.actor)
-
-    @Action("Enable", "Kimo sends events again.", by=MinRole.MEMBER, when=lambda w: w.state == State.DISABLED)
-    def enable(self, webhook: Webhook, scope: Scope) -> None:
-        lifecycle.enable_webhook(webhook, actor=scope.actor)
-
-    @Action(
-        "Disable", "Sending stops, and pending deliveries fail.", by=MinRole.MEMBER, when=lambda w: w.enabled
-    )
-    def disable(self, webhook: Webhook, scope: Scope) -> None:
-        lifecycle.disable_webhook(webhook, actor=scope.actor)
-
-    @Action(
-        "Delete",
-        "Sending stops permanently.",
-        by=MinRole.MEMBER,
+    ping = MemberAction(
+        "Ping",
+        "Kimo sends one test event.",
         when=lambda w: w.state != State.DELETED,
-        danger=True,
-    )
-    def remove(self, webhook: Webhook, scope: Scope) -> None:
-        lifecycle.delete_webhook(webhook, actor=scope.actor)
+    ).calls(lifecycle.ping_webhook)
+
+    enable = MemberAction(
+        "Enable", "Kimo sends events again.", when=lambda w: w.state == State.DISABLED
+    ).calls(lifecycle.enable_webhook)
+
+    disable = MemberAction(
+        "Disable", "Sending stops, and pending deliveries fail.", when=lambda w: w.enabled
+    ).calls(lifecycle.disable_webhook)
+
+    remove = MemberAction(
+        "Delete", "Sending stops permanently.", when=lambda w: w.state != State.DELETED, danger=True
+    ).calls(lifecycle.delete_webhook)
 
 
 @admin.register(Delivery)
@@ -107,7 +100,6 @@ class DeliveryAdmin(StateMachineAdmin):
     list_select_related = ["event", "webhook"]
     search_fields = ["=id", "=event__id", "=event__subject"]
     fields = ["id", "event", "webhook", "state_label", "reason", "due_at", "body", "attempt_log"]
-    readonly_fields = fields
     actions_detail = ["replay"]
 
     def body(self, delivery: Delivery) -> str:
@@ -117,9 +109,7 @@ class DeliveryAdmin(StateMachineAdmin):
     def attempt_log(self, delivery: Delivery) -> str:
         return render_to_string("console/attempts.html", {"attempts": delivery.attempts.all()})
 
-    @Action(
-        "Replay", "The webhook gets the event again.", by=MinRole.MEMBER, when=lambda d: d.webhook.enabled
-    )
+    @MemberAction("Replay", "The webhook gets the event again.", when=lambda d: d.webhook.enabled)
     def replay(self, delivery: Delivery, scope: Scope) -> Delivery:
         return lifecycle.replay_event(delivery.event, delivery.webhook, actor=scope.actor)[0]
 
@@ -134,7 +124,7 @@ class EventAdmin(ConsoleAdmin):
     list_filter = [OrganizationFilter, ProjectFilter, "created_at"]
     list_select_related = ["organization", "project"]
     search_fields = ["=id", "=subject", "type"]
-    readonly_fields = fields = ["id", *list_display, "sequence", "contents", "recent_deliveries"]
+    fields = ["id", *list_display, "sequence", "contents", "recent_deliveries"]
     actions_detail = ["replay"]
 
     @admin.display(description="About")
@@ -148,6 +138,6 @@ class EventAdmin(ConsoleAdmin):
     def recent_deliveries(self, event: Event) -> str:
         return _render_deliveries(event.deliveries, event=event.pk)
 
-    @Action("Replay", "Kimo sends the event again to each webhook that subscribes to it.", by=MinRole.MEMBER)
+    @MemberAction("Replay", "Kimo sends the event again to each webhook that subscribes to it.")
     def replay(self, event: Event, scope: Scope) -> None:
         lifecycle.replay_event(event, actor=scope.actor)

@@ -84,8 +84,7 @@ def disable_webhook(webhook: Webhook, *, actor: str) -> None:
 @transaction.atomic
 def delete_webhook(webhook: Webhook, *, actor: str) -> None:
     """Mark the webhook as deleted, erase its secrets, and have its pending deliveries failed."""
-    remove = partial(webhook.transition_to, Webhook.remove, reason="Deleted on request", actor=actor)
-    webhook.retry_on_conflict(remove)
+    webhook.transition_with_retry(Webhook.remove, reason="Deleted on request", actor=actor)
     make_pending_due(webhook)
 
 

@@ -11,6 +11,7 @@ from rest_framework.utils.encoders import JSONEncoder
 
 from kimo.core import crypto
 from kimo.core.db import counters
+from kimo.core.db.schema import id_field, newest_first_index
 from kimo.core.db.state_machine import Columns, StateMachine
 from kimo.core.models import Resource
 from kimo.core.scheduling.leases import Leased
@@ -35,7 +36,7 @@ class Event(Resource):
     )
     """None for an event that only staff may see."""
     project = models.ForeignKey(Project, models.PROTECT, null=True, related_name="+", db_index=False)
-    subject = models.CharField(max_length=32, db_collation="C")
+    subject = id_field()
     type = models.CharField(max_length=64)
     data = models.JSONField(encoder=JSONEncoder)
 
@@ -152,14 +153,11 @@ class Delivery(StateMachine):
     class Meta:
         verbose_name_plural = "deliveries"
         indexes = [
-            models.Index(fields=["webhook", "-created_at", "-id"], name="delivery_list"),
+            newest_first_index("webhook", name="delivery_list"),
             models.Index(fields=["due_at"], condition=Q(state="pending"), name="delivery_due"),
             models.Index(fields=["webhook", "due_at"], condition=Q(state="pending"), name="delivery_queue"),
             models.Index(fields=["webhook", "state", "changed_at"], name="delivery_record"),
         ]
-
-    def __str__(self) -> str:
-        return self.pk
 
     @transition(state, source=State.PENDING, target=State.SUCCEEDED)
     def succeed(self) -> Columns:

@@ -11,9 +11,8 @@ from environments.kinds.challenges.models import STARTED_STATES, Instance
 from environments.workloads import logs
 from environments.workloads.admin import WorkloadAdmin, WorkloadCreation
 from kimo.console import forms, problems
-from kimo.console.actions import Action
+from kimo.console.actions import MemberAction
 from kimo.console.display import link
-from kimo.console.permissions import MinRole
 from kimo.core.errors import KimoError
 from projects.access import Scope
 
@@ -50,7 +49,7 @@ class InstanceAdmin(WorkloadAdmin):
     list_select_related = ["organization", "project", "seat", "template"]
     search_fields = ["seat__name", "seat__team", "=id", "project__name", "organization__name"]
     change_form_outer_after_template = "console/instance.html"
-    readonly_fields = fields = [
+    fields = [
         *("state_label", "reason", "time_left", "addresses", "team", "hidden_flag"),
         *("id", "organization", "project", "template", "start", "cost", "started_at", "expires_at"),
     ]
@@ -63,12 +62,11 @@ class InstanceAdmin(WorkloadAdmin):
     def problem_filter(self) -> Q:
         return Q(state=State.UNHEALTHY) | problems.stuck(Instance) | problems.failed_recently(Instance)
 
-    def render_change_form(self, request: HttpRequest, context: dict[str, Any], **kwargs: Any) -> Any:
+    def page_context(self, request: HttpRequest, instance: Instance) -> dict[str, Any]:
         try:
-            context["output"] = logs.read(kwargs["obj"], LOG_LINES)
+            return {"output": logs.read(instance, LOG_LINES)}
         except KimoError as error:
-            context["output"] = error.message
-        return super().render_change_form(request, context, **kwargs)
+            return {"output": error.message}
 
     @admin.display(ordering="seat__team")
     def team(self, instance: Instance) -> str:
@@ -99,29 +97,23 @@ class InstanceAdmin(WorkloadAdmin):
         except KimoError as error:
             return error.message
 
-    @Action("Open", by=MinRole.MEMBER, when=lambda instance: "://" in (instance.endpoint or ""))
+    @MemberAction("Open", when=lambda instance: "://" in (instance.endpoint or ""))
     def open(self, instance: Instance, scope: Scope) -> str | None:
         return instance.endpoint
 
-    @Action("Extend", "Set its whole lifetime.", by=MinRole.MEMBER, when=lambda i: i.live, form=ExtendForm)
-    def extend(self, instance: Instance, scope: Scope, ttl: float) -> None:
-        lifecycle.extend(instance, ttl, actor=scope.actor)
+    extend = MemberAction(
+        "Extend",
+        "Set its whole lifetime.",
+        when=lambda i: i.live,
+        form=ExtendForm,
+    ).calls(lifecycle.extend)
 
-    @Action(
+    restart = MemberAction(
         "Restart",
         "Its pod and files are replaced. Its flag, endpoint and expiry stay.",
-        by=MinRole.MEMBER,
         when=lambda instance: instance.state in STARTED_STATES,
-    )
-    def restart(self, instance: Instance, scope: Scope) -> None:
-        lifecycle.restart(instance, actor=scope.actor)
+    ).calls(lifecycle.restart)
 
-    @Action(
-        "Delete",
-        "It ends now. The team can launch again.",
-        by=MinRole.MEMBER,
-        when=lambda i: i.live,
-        danger=True,
-    )
-    def remove(self, instance: Instance, scope: Scope) -> None:
-        lifecycle.delete(instance, actor=scope.actor)
+    remove = MemberAction(
+        "Delete", "It ends now. The team can launch again.", when=lambda i: i.live, danger=True
+    ).calls(lifecycle.delete)

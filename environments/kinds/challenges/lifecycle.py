@@ -113,9 +113,7 @@ def restart(instance: Instance, *, actor: str) -> None:
 
 def delete(instance: Instance, *, actor: str) -> None:
     """End the instance now, and queue the removal of its pod."""
-    instance.retry_on_conflict(
-        lambda: instance.transition_to(Instance.remove, reason="Deleted on request", actor=actor)
-    )
+    instance.transition_with_retry(Instance.remove, reason="Deleted on request", actor=actor)
     instance.enqueue_reconcile()
 
 

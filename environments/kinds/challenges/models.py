@@ -13,6 +13,7 @@ from environments.workloads import addresses
 from environments.workloads.models import Workload, route_to
 from kimo.core import crypto
 from kimo.core.db import counters
+from kimo.core.db.schema import due_index, newest_first_index
 from kimo.core.db.state_machine import Columns
 from kimo.core.networks import host_and_port
 from kimo.core.scheduling.deadlines import due_soon
@@ -86,12 +87,12 @@ class Instance(Workload):
     class Meta:
         constraints = [models.UniqueConstraint(fields=["seat"], condition=LIVE, name="one_live_instance")]
         indexes = [
-            models.Index(fields=["-created_at", "-id"], name="instance_list"),
-            models.Index(fields=["organization", "-created_at", "-id"], name="instance_by_org"),
-            models.Index(fields=["project", "-created_at", "-id"], name="instance_by_project"),
-            models.Index(fields=["state", "-created_at", "-id"], name="instance_by_state"),
+            newest_first_index(name="instance_list"),
+            newest_first_index("organization", name="instance_by_org"),
+            newest_first_index("project", name="instance_by_project"),
+            newest_first_index("state", name="instance_by_state"),
             models.Index(fields=["state", "expires_at"], condition=LIVE, name="instance_clock"),
-            models.Index(fields=["due_at"], condition=Q(due_at__isnull=False), name="instance_due"),
+            due_index("instance_due"),
             models.Index(fields=["pod_ip"], condition=LIVE, name="instance_address"),
         ]
 

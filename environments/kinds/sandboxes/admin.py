@@ -14,18 +14,15 @@ from environments.runs.admin import command_line
 from environments.runs.models import Run
 from environments.runs.output import streams
 from environments.snapshots.admin import snapshots_table
-from environments.snapshots.models import Snapshot
 from environments.workloads.admin import WorkloadAdmin, WorkloadCreation
 from kimo.console import forms, problems
-from kimo.console.actions import Action
+from kimo.console.actions import Action, MemberAction
 from kimo.console.display import link_to, preformatted
-from kimo.console.permissions import MinRole
 from kimo.core.errors import Invalid
 from projects.access import Scope
 
 MAX_RUNS_SHOWN = 20
 State = Session.State
-member_action = partial(Action, by=MinRole.MEMBER)
 staff_ending = partial(Action, when=lambda session: session.accepts_runs, form=forms.ReasonForm, danger=True)
 
 
@@ -88,23 +85,29 @@ class SessionAdmin(WorkloadAdmin):
     def describe_problem(self, instance: Session) -> tuple[str, str]:
         return super().describe_problem(instance)[0], instance.state_detail
 
-    def get_fields(self, request: HttpRequest, obj: Any = None) -> list[Any]:
-        """Return the page's fields, without the optional ones that this session has no value for."""
-        shown = {"ended_by": obj.state_reason, "evict_at": obj.evict_at, "volume": obj.volume_id}
-        shown |= {"restart": obj.restart_of, "addresses": obj.urls, "labels": obj.metadata}
-        shown |= {"preemptible": obj.preemptible, "last_output": obj.last_logs, "began_as": obj.snapshot_id}
-        shown |= {"snapshots": obj.last_snapshot_id or obj.final_snapshot_id, "public": obj.public}
-        shown |= {"name": obj.name, "kept_workspace": obj.is_workspace_kept}
-        return [row for row in self.fields if shown.get(str(row), True)]
+    def optional_fields(self, instance: Session) -> dict[str, object]:
+        return {
+            "name": instance.name,
+            "preemptible": instance.preemptible,
+            "ended_by": instance.state_reason,
+            "evict_at": instance.evict_at,
+            "volume": instance.volume_id,
+            "restart": instance.restart_of,
+            "began_as": instance.snapshot_id,
+            "kept_workspace": instance.is_workspace_kept,
+            "snapshots": instance.last_snapshot_id or instance.final_snapshot_id,
+            "addresses": instance.urls,
+            "public": instance.public,
+            "labels": instance.metadata,
+            "last_output": instance.last_logs,
+        }
 
-    def render_change_form(self, request: HttpRequest, context: dict[str, Any], **kwargs: Any) -> Any:
-        """Add the session's latest runs that the user may see, oldest first, to its page."""
+    def page_context(self, request: HttpRequest, instance: Session) -> dict[str, Any]:
+        """Return the session's latest runs that the user may see, oldest first."""
         visible = self.admin_site.get_model_admin(Run).get_queryset(request).defer(None)
-        latest = visible.filter(target_id=kwargs["obj"].pk).defer("stdout_tail", "stderr_tail")
-        oldest_first = list(latest[:MAX_RUNS_SHOWN])[::-1]
-        runs = [{"run": run, "command": command_line(run), "streams": streams(run)} for run in oldest_first]
-        context["runs"] = runs
-        return super().render_change_form(request, context, **kwargs)
+        latest = visible.filter(target_id=instance.pk).defer("stdout_tail", "stderr_tail")
+        runs = list(latest[:MAX_RUNS_SHOWN])[::-1]
+        return {"runs": [{"run": run, "command": command_line(run), "streams": streams(run)} for run in runs]}
 
     @admin.display(description="Template", ordering="template__name")
     def template_name(self, session: Session) -> str:
@@ -147,27 +150,25 @@ class SessionAdmin(WorkloadAdmin):
     def last_output(self, session: Session) -> str:
         return preformatted(session.last_logs)
 
-    @member_action("Open", when=lambda session: session.is_up and bool(session.urls))
+    @MemberAction("Open", when=lambda session: session.is_up and bool(session.urls))
     def open(self, session: Session, scope: Scope) -> str:
         return lifecycle.log_in(session, actor=scope.actor).url
 
-    @member_action("Pause", "Its unfinished runs are cancelled.", when=lambda s: s.state == State.RUNNING)
-    def pause(self, session: Session, scope: Scope) -> None:
-        lifecycle.pause(session, actor=scope.actor)
+    pause = MemberAction(
+        "Pause", "Its unfinished runs are cancelled.", when=lambda s: s.state == State.RUNNING
+    ).calls(lifecycle.pause)
 
-    @member_action("Resume", "It continues where it was.", when=lambda s: s.state == State.PAUSED)
-    def resume(self, session: Session, scope: Scope) -> None:
-        lifecycle.resume(session, actor=scope.actor)
+    resume = MemberAction(
+        "Resume", "It continues where it was.", when=lambda s: s.state == State.PAUSED
+    ).calls(lifecycle.resume)
 
-    @member_action(
+    snapshot = MemberAction(
         "Snapshot",
         "It is frozen while its files are read.",
         when=lambda session: session.state == State.RUNNING or session.is_workspace_kept,
-    )
-    def snapshot(self, session: Session, scope: Scope) -> Snapshot:
-        return lifecycle.take_snapshot(session, actor=scope.actor)
+    ).calls(lifecycle.take_snapshot)
 
-    @member_action(
+    @MemberAction(
         "Start again",
         "A new session begins with its files and its settings.",
         when=lambda session: not session.live and restarts.has_kept_files(session),
@@ -175,19 +176,17 @@ class SessionAdmin(WorkloadAdmin):
     def start_again(self, session: Session, scope: Scope) -> Session:
         return lifecycle.create(session.project, actor=scope.actor, restart_of=session.pk)
 
-    @member_action(
+    stop = MemberAction(
         "Stop",
         "Its workspace is removed, for good. Its runs and their output stay.",
         when=lambda session: session.accepts_runs,
         danger=True,
-    )
-    def stop(self, session: Session, scope: Scope) -> None:
-        lifecycle.delete(session, actor=scope.actor)
+    ).calls(lifecycle.delete)
 
-    @staff_ending("Terminate", "It ends with operator_terminated. Its owner sees the reason.")
-    def terminate(self, session: Session, scope: Scope, reason: str) -> None:
-        lifecycle.terminate(session, actor=scope.actor, reason=reason)
+    terminate = staff_ending(
+        "Terminate", "It ends with operator_terminated. Its owner sees the reason."
+    ).calls(lifecycle.terminate)
 
-    @staff_ending("Kill", "It ends with policy_violation, and loses its files. Its owner sees the reason.")
-    def kill(self, session: Session, scope: Scope, reason: str) -> None:
-        lifecycle.kill(session, actor=scope.actor, reason=reason)
+    kill = staff_ending(
+        "Kill", "It ends with policy_violation, and loses its files. Its owner sees the reason."
+    ).calls(lifecycle.kill)

@@ -18,6 +18,7 @@ from environments.snapshots import lifecycle as snapshots
 from environments.volumes.models import Volume
 from environments.workloads.models import SecretVariables, route_to
 from kimo.core.db import counters
+from kimo.core.db.schema import due_index, newest_first_index, optional_id_field
 from kimo.core.db.state_machine import Columns, Condition
 from kimo.core.errors import Invalid
 from kimo.core.scheduling import notifications
@@ -122,7 +123,7 @@ class Session(SecretVariables, ExecTarget):
     name = models.CharField(max_length=100, blank=True, default="", db_default="")
     has_name = models.BooleanField(default=False, db_default=False)
     """Whether `name` refers to this session. It does until a later session takes the name, or a DELETE."""
-    line_id = models.CharField(max_length=32, blank=True, default="", db_default="")
+    line_id = optional_id_field()
     """If it is named, the id of the first session in its chain of restarts. They share it as their host."""
 
     state = FSMField(choices=State, default=State.PENDING, editable=False)
@@ -149,7 +150,7 @@ class Session(SecretVariables, ExecTarget):
     workspace = models.CharField(
         max_length=8, choices=Workspace, default=Workspace.STORED, db_default="in_pod"
     )
-    taken_workspace_id = models.CharField(max_length=32, blank=True, default="", db_default="")
+    taken_workspace_id = optional_id_field()
     """The id of an earlier session's workspace, if it took over that folder for lack of a snapshot."""
     has_run_command = models.BooleanField(default=False, db_default=False)
     """Whether its template's command has started, which may write files before the session is running."""
@@ -167,18 +168,15 @@ class Session(SecretVariables, ExecTarget):
             models.Index(
                 fields=["final_snapshot_id"], condition=~Q(sealed_secret_env=""), name="session_with_secrets"
             ),
-            models.Index(fields=["-created_at", "-id"], name="session_list"),
-            models.Index(fields=["organization", "-created_at", "-id"], name="session_by_org"),
-            models.Index(fields=["project", "-created_at", "-id"], name="session_by_project"),
-            models.Index(fields=["state", "-created_at", "-id"], name="session_by_state"),
+            newest_first_index(name="session_list"),
+            newest_first_index("organization", name="session_by_org"),
+            newest_first_index("project", name="session_by_project"),
+            newest_first_index("state", name="session_by_state"),
             models.Index(Least("idle_at", "expires_at", "evict_at"), condition=STARTED, name="session_clock"),
-            models.Index(fields=["due_at"], condition=Q(due_at__isnull=False), name="session_due"),
+            due_index("session_due"),
             models.Index(fields=["pod_ip"], condition=STARTED, name="session_address"),
             models.Index(fields=["volume"], condition=Q(volume__isnull=False), name="session_by_volume"),
         ]
-
-    def __str__(self) -> str:
-        return self.pk
 
     @transition(state, source=State.PENDING, target=State.PROVISIONING)
     def provision(self) -> None: ...

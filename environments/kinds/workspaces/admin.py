@@ -5,7 +5,6 @@ from urllib.parse import unquote
 
 from django.contrib import admin
 from django.db.models import OuterRef, Q, QuerySet, Subquery
-from django.http import HttpRequest
 from django.template.loader import render_to_string
 from django.utils.html import format_html
 
@@ -16,9 +15,8 @@ from environments.snapshots.admin import snapshots_table
 from environments.snapshots.models import Snapshot
 from environments.workloads.admin import START_SAMPLE_SIZE, WorkloadAdmin, WorkloadCreation
 from kimo.console import forms, problems
-from kimo.console.actions import Action
+from kimo.console.actions import MemberAction
 from kimo.console.display import link, link_to, preformatted
-from kimo.console.permissions import MinRole
 from kimo.core.errors import Invalid
 from kimo.core.models import Change
 from projects.access import Scope
@@ -78,7 +76,7 @@ class EnvironmentAdmin(WorkloadAdmin):
     list_filter = [*WorkloadAdmin.list_filter, "public"]
     list_select_related = ["organization", "project"]
     search_fields = ["name", "=id", "=host", "project__name", "organization__name"]
-    readonly_fields = fields = [
+    fields = [
         *("state_label", "reason", "last_output", "address", "access", "id", "organization", "project"),
         *("running_template", "next_template", "cost", "keep_alive", "latest_updates", "schedule"),
         *("snapshots", "created_at"),
@@ -106,15 +104,14 @@ class EnvironmentAdmin(WorkloadAdmin):
         times = starts.values_list("starting_at", "active_at")
         return [("cold", active_at - starting_at) for starting_at, active_at in times if starting_at]
 
-    def get_fields(self, request: HttpRequest, obj: Any = None) -> list[str]:
-        shown = {
-            "last_output": obj.last_logs,
-            "next_template": obj.template_id != obj.started_template_id,
-            "latest_updates": obj.last_update,
-            "schedule": obj.snapshot_every_s,
-            "keep_alive": obj.needs_pod,
+    def optional_fields(self, instance: Environment) -> dict[str, object]:
+        return {
+            "last_output": instance.last_logs,
+            "next_template": instance.template_id != instance.started_template_id,
+            "latest_updates": instance.last_update,
+            "schedule": instance.snapshot_every_s,
+            "keep_alive": instance.needs_pod,
         }
-        return [name for name in self.fields if shown.get(name, True)]
 
     @admin.display(ordering="public")
     def access(self, environment: Environment) -> str:
@@ -159,36 +156,39 @@ class EnvironmentAdmin(WorkloadAdmin):
     def snapshots(self, environment: Environment) -> str:
         return snapshots_table(source_id=environment.pk)
 
-    @Action("Open", by=MinRole.MEMBER, when=_is_live)
+    @MemberAction("Open", when=_is_live)
     def open(self, environment: Environment, scope: Scope) -> str:
         return lifecycle.log_in(environment, actor=scope.actor).url
 
-    @Action("Wake", "It gets a new pod.", by=MinRole.MEMBER, when=lambda e: e.state == State.SUSPENDED)
-    def wake(self, environment: Environment, scope: Scope) -> None:
-        lifecycle.wake(environment, actor=scope.actor)
+    wake = MemberAction(
+        "Wake",
+        "It gets a new pod.",
+        when=lambda e: e.state == State.SUSPENDED,
+    ).calls(lifecycle.wake)
 
-    @Action("Retry", "It gets a new pod.", by=MinRole.MEMBER, when=lambda e: e.state == State.FAILED)
-    def retry(self, environment: Environment, scope: Scope) -> None:
-        lifecycle.retry(environment, actor=scope.actor)
+    retry = MemberAction(
+        "Retry",
+        "It gets a new pod.",
+        when=lambda e: e.state == State.FAILED,
+    ).calls(lifecycle.retry)
 
-    @Action("Restart", "Its pod is replaced. Its files stay.", by=MinRole.MEMBER, when=lambda e: e.is_up)
-    def restart(self, environment: Environment, scope: Scope) -> None:
-        lifecycle.restart(environment, actor=scope.actor)
+    restart = MemberAction(
+        "Restart",
+        "Its pod is replaced. Its files stay.",
+        when=lambda e: e.is_up,
+    ).calls(lifecycle.restart)
 
-    @Action("Suspend", "Its pod is deleted. Its files stay.", by=MinRole.MEMBER, when=lambda e: e.needs_pod)
-    def suspend(self, environment: Environment, scope: Scope) -> None:
-        lifecycle.suspend(environment, actor=scope.actor)
+    suspend = MemberAction(
+        "Suspend", "Its pod is deleted. Its files stay.", when=lambda e: e.needs_pod
+    ).calls(lifecycle.suspend)
 
-    @Action(
-        "Snapshot", "A running app is frozen while its files are read.", by=MinRole.MEMBER, when=_has_files
-    )
-    def snapshot(self, environment: Environment, scope: Scope) -> Snapshot:
-        return lifecycle.take_snapshot(environment, actor=scope.actor)
+    snapshot = MemberAction(
+        "Snapshot", "A running app is frozen while its files are read.", when=_has_files
+    ).calls(lifecycle.take_snapshot)
 
-    @Action(
+    @MemberAction(
         "Restore",
         "The snapshot replaces all of its files. The present ones are saved first, and kept for three days.",
-        by=MinRole.MEMBER,
         when=_has_files,
         form=RestoreForm,
     )
@@ -198,31 +198,19 @@ class EnvironmentAdmin(WorkloadAdmin):
             raise Invalid.field("snapshot_id", "Its organization has no such snapshot.")
         lifecycle.restore(environment, snapshot, actor=scope.actor)
 
-    @Action(
+    rollback = MemberAction(
         "Roll back",
         "It goes back to its last version that became ready. Files that it has made or changed stay.",
-        by=MinRole.MEMBER,
         when=lambda e: _has_files(e) and any(tuple(each) != e.version for each in e.good_versions),
-    )
-    def rollback(self, environment: Environment, scope: Scope) -> None:
-        lifecycle.roll_back(environment, actor=scope.actor)
+    ).calls(lifecycle.roll_back)
 
-    @Action(
+    publish = MemberAction(
         "Publish",
         "The sibling gets this workspace's files. Those that it has made or changed itself stay.",
-        by=MinRole.MEMBER,
         when=_is_live,
         form=PublishForm,
-    )
-    def publish(self, environment: Environment, scope: Scope, to: str, replace: bool = False) -> Environment:
-        return lifecycle.publish(environment, to, actor=scope.actor, replace=replace)
+    ).calls(lifecycle.publish)
 
-    @Action(
-        "Delete",
-        "Its pod and its files are removed, for good.",
-        by=MinRole.MEMBER,
-        when=_is_live,
-        danger=True,
-    )
-    def remove(self, environment: Environment, scope: Scope) -> None:
-        lifecycle.delete(environment, actor=scope.actor)
+    remove = MemberAction(
+        "Delete", "Its pod and its files are removed, for good.", when=_is_live, danger=True
+    ).calls(lifecycle.delete)

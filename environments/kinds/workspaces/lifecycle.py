@@ -132,17 +132,13 @@ def retry(environment: Environment, *, actor: str) -> None:
 
 def suspend(environment: Environment, *, actor: str) -> None:
     """Suspend the environment, so that its pod is deleted and its workspace is kept."""
-    environment.retry_on_conflict(
-        lambda: environment.transition_to(Environment.suspend, reason="Suspended on request", actor=actor)
-    )
+    environment.transition_with_retry(Environment.suspend, reason="Suspended on request", actor=actor)
     environment.enqueue_reconcile()
 
 
 def delete(environment: Environment, *, actor: str) -> None:
     """Mark the environment deleted, and queue the removal of its pod and workspace."""
-    environment.retry_on_conflict(
-        lambda: environment.transition_to(Environment.remove, reason="Deleted on request", actor=actor)
-    )
+    environment.transition_with_retry(Environment.remove, reason="Deleted on request", actor=actor)
     updates.release_unused_snapshots(environment)
     environment.enqueue_reconcile()
 

@@ -12,6 +12,7 @@ from environments.runs.models import ExecTarget
 from environments.runtime.pod import Pod
 from environments.workloads import addresses
 from environments.workloads.models import SecretVariables, route_to
+from kimo.core.db.schema import due_index, newest_first_index, optional_id_field
 from kimo.core.db.state_machine import Columns, StateMachine
 from kimo.core.errors import InvalidTransition
 from kimo.core.scheduling.deadlines import due_soon
@@ -22,7 +23,6 @@ MAX_GOOD_VERSIONS = 10
 PUBLICATION = "publication"
 UNKNOWN_FILES = "unknown"
 LIVE = ~Q(state="deleted")
-NEWEST_FIRST = ["-created_at", "-id"]
 
 
 class Version(NamedTuple):
@@ -56,7 +56,7 @@ class Environment(SecretVariables, ExecTarget):
     agent_ttl_s = models.FloatField(default=DEFAULT_TTL_S)
     app_ttl_s = models.FloatField(default=DEFAULT_TTL_S)
 
-    snapshot_id = models.CharField(max_length=32, blank=True, default="", db_default="")
+    snapshot_id = optional_id_field()
     """The snapshot that seeds the workspace. Empty means that the template does."""
     snapshot_every_s = models.FloatField(null=True)
     snapshot_keep = models.PositiveSmallIntegerField(
@@ -67,13 +67,13 @@ class Environment(SecretVariables, ExecTarget):
     state = FSMField(choices=State, default=State.STARTING, editable=False)
     started_template = models.ForeignKey(Template, models.PROTECT, related_name="+")
     """The template version whose command and files are in use. `template` replaces it at the next start."""
-    delivered_snapshot_id = models.CharField(max_length=32, blank=True, default="", db_default="")
+    delivered_snapshot_id = optional_id_field()
     """The snapshot last published to the environment, or empty if a template's files were delivered since.
 
     It is UNKNOWN_FILES after a restore of another workload's snapshot, and if Kimo was restored from a
     backup that is older than the environment's last update.
     """
-    manifest_id = models.CharField(max_length=32, blank=True, default="", db_default="")
+    manifest_id = optional_id_field()
     """The Manifest of the last delivery. Empty means that the files of `started_template` were the last."""
     sealed_good_variables = models.TextField(blank=True, default="", db_default="")
     """The `env` and `secret_env` to roll back to, while a deploy that changed them has not become ready."""
@@ -102,11 +102,11 @@ class Environment(SecretVariables, ExecTarget):
         ]
         # Partial or led by the state, so that deleted rows cost nothing however many there are.
         indexes = [
-            models.Index(fields=NEWEST_FIRST, condition=LIVE, name="environment_list"),
-            models.Index(fields=["organization", *NEWEST_FIRST], condition=LIVE, name="environment_by_org"),
-            models.Index(fields=["project", *NEWEST_FIRST], condition=LIVE, name="environment_by_project"),
-            models.Index(fields=["state", *NEWEST_FIRST], name="environment_by_state"),
-            models.Index(fields=["due_at"], condition=Q(due_at__isnull=False), name="environment_due"),
+            newest_first_index(condition=LIVE, name="environment_list"),
+            newest_first_index("organization", condition=LIVE, name="environment_by_org"),
+            newest_first_index("project", condition=LIVE, name="environment_by_project"),
+            newest_first_index("state", name="environment_by_state"),
+            due_index("environment_due"),
             models.Index(
                 fields=["next_snapshot_at"],
                 condition=Q(next_snapshot_at__isnull=False),
@@ -264,14 +264,14 @@ class Update(StateMachine):
     """The environment that a publish copies from."""
     template = models.ForeignKey(Template, models.PROTECT, null=True, related_name="+")
     """The template version that the environment runs afterwards. None keeps the present one."""
-    snapshot_id = models.CharField(max_length=32, blank=True, default="", db_default="")
+    snapshot_id = optional_id_field()
     """The snapshot with the new files. Empty means the files of `template`."""
     replace = models.BooleanField(default=False, db_default=False)
     sealed_variables = models.TextField(blank=True, default="", db_default="")
     """The `env` and `secret_env` to add to the environment's own."""
     revision = models.PositiveIntegerField()
 
-    undo_snapshot_id = models.CharField(max_length=32, blank=True, default="", db_default="")
+    undo_snapshot_id = optional_id_field()
     conflicts = models.JSONField(default=list, db_default=[])
     """The first of the paths at which the environment's own file was kept, percent-encoded."""
     conflict_count = models.PositiveIntegerField(default=0, db_default=0)

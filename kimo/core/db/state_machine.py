@@ -114,6 +114,10 @@ class StateMachine(Resource):
                 self.on_transition()
         return won
 
+    def transition_with_retry(self, transition: Callable[..., Any], *, reason: str, actor: str) -> None:
+        """Make the transition, again after each lost race. Raises InvalidTransition if it is not allowed."""
+        self.retry_on_conflict(lambda: self.transition_to(transition, reason=reason, actor=actor))
+
     def on_transition(self) -> None:
         """React to a transition, in its transaction. A subclass releases counters and the like here."""
 
