@@ -4,18 +4,16 @@ from django.conf import settings
 from django.http import HttpResponseBase
 from django.utils import timezone
 from drf_spectacular.types import OpenApiTypes
-from drf_spectacular.utils import extend_schema, extend_schema_view
-from rest_framework.decorators import action
-from rest_framework.mixins import ListModelMixin, RetrieveModelMixin
+from drf_spectacular.utils import extend_schema
 from rest_framework.request import Request
 from rest_framework.response import Response
 
 from billing import caps, documents, lifecycle, months, reports, serializers
 from billing.models import Credit, Invoice, Price, Usage
-from kimo.core.api.views import StateMachineViewSet, verb
+from kimo.core.api.views import StateMachineViewSet, route, verb
 from projects.auth import HasKey, IsStaff, NoProjectKeys
 from projects.serializers import ReasonInput, RequiredReasonInput
-from projects.views import ScopedViewSet
+from projects.views import ResourceViewSet, ScopedViewSet
 
 
 class BillingViewSet(ScopedViewSet):
@@ -62,19 +60,12 @@ class Balance(BillingViewSet):
         return Response(serializers.BalanceSerializer(balance).data)
 
 
-@extend_schema_view(list=extend_schema(parameters=[serializers.InvoiceQuery]))
-class Invoices(ListModelMixin, RetrieveModelMixin, BillingViewSet, StateMachineViewSet):
+class Invoices(ResourceViewSet, BillingViewSet, StateMachineViewSet):
     """There is one invoice a month. It collects usage as a draft, and never changes once finalized."""
 
     queryset = Invoice.objects.select_related("organization").prefetch_related("lines")
     serializer_class = serializers.InvoiceSerializer
-
-    def filter_queryset(self, queryset: Any) -> Any:
-        return (
-            queryset.filter(**self.parse_query(serializers.InvoiceQuery))
-            if self.action == "list"
-            else queryset
-        )
+    list_query = serializers.InvoiceQuery
 
     @verb(ReasonInput, permission_classes=[IsStaff])
     def finalize(self, request: Request, id: str) -> Response:
@@ -91,37 +82,32 @@ class Invoices(ListModelMixin, RetrieveModelMixin, BillingViewSet, StateMachineV
         """Cancel a finalized invoice. Its usage is not charged again, and its credit is refunded."""
         return self.run_action(lifecycle.void_invoice, RequiredReasonInput)
 
-    @extend_schema(responses={(200, "text/html"): OpenApiTypes.STR})
-    @action(["get"], detail=True, url_path="/html")
+    @route("/html", response={(200, "text/html"): OpenApiTypes.STR})
     def html(self, request: Request, id: str) -> HttpResponseBase:
         """Return the invoice as a self-contained HTML page."""
         return documents.render_html(self.get_object())
 
-    @extend_schema(responses={(200, "application/pdf"): OpenApiTypes.BINARY})
-    @action(["get"], detail=True, url_path="/pdf")
+    @route("/pdf", response={(200, "application/pdf"): OpenApiTypes.BINARY})
     def pdf(self, request: Request, id: str) -> HttpResponseBase:
         """Download the invoice as a PDF."""
         return documents.render_pdf(self.get_object())
 
-    @extend_schema(responses={(200, "text/csv"): OpenApiTypes.STR})
-    @action(["get"], detail=True, url_path="/csv")
+    @route("/csv", response={(200, "text/csv"): OpenApiTypes.STR})
     def csv(self, request: Request, id: str) -> HttpResponseBase:
         """Download the usage rows behind the invoice's lines, as CSV."""
         return documents.stream_usage_csv(self.get_object())
 
 
-@extend_schema_view(list=extend_schema(parameters=[serializers.OrganizationQuery]))
-class Credits(ListModelMixin, RetrieveModelMixin, BillingViewSet):
+class Credits(ResourceViewSet, BillingViewSet):
     """Credits form a ledger. An invoice draws on the balance when it is finalized."""
 
     queryset = Credit.objects.all()
     serializer_class = serializers.CreditSerializer
+    list_query = serializers.OrganizationQuery
+    filters_detail = True
 
     def get_permissions(self) -> list[HasKey]:
         return [IsStaff() if self.action == "create" else NoProjectKeys()]
-
-    def filter_queryset(self, queryset: Any) -> Any:
-        return queryset.filter(**self.parse_query(serializers.OrganizationQuery))
 
     @extend_schema(request=serializers.CreditInput)
     def create(self, request: Request) -> Response:
@@ -131,18 +117,19 @@ class Credits(ListModelMixin, RetrieveModelMixin, BillingViewSet):
         return self.respond(entry, 201)
 
 
-@extend_schema_view(list=extend_schema(parameters=[serializers.PriceQuery]))
-class Prices(ListModelMixin, RetrieveModelMixin, ScopedViewSet):
+class Prices(ResourceViewSet):
     """A price is the same for every organization, and applies until its meter's next price starts."""
 
     queryset = Price.objects.all()
     serializer_class = serializers.PriceSerializer
+    list_query = serializers.PriceQuery
+    filters_detail = True
 
     def get_permissions(self) -> list[HasKey]:
         return [IsStaff() if self.action in ("create", "destroy") else HasKey()]
 
     def get_queryset(self) -> Any:
-        return Price.objects.filter(**self.parse_query(serializers.PriceQuery))
+        return Price.objects.all()
 
     @extend_schema(request=serializers.PriceInput)
     def create(self, request: Request) -> Response:

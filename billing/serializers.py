@@ -21,14 +21,14 @@ class MeterField(ChoiceField):
 
 
 class OrganizationQuery(Filters):
-    organization = NameField(required=False, help_text="An organization's id. Staff only.")
+    organization = NameField(help_text="An organization's id. Staff only.")
 
 
 class UsageQuery(OrganizationQuery):
-    subject = NameField(required=False, help_text="The id of a workload, snapshot or volume.")
-    project = NameField(required=False)
-    invoice = NameField(required=False)
-    meter = NameField(required=False, source="meter__iexact")
+    subject = NameField(help_text="The id of a workload, snapshot or volume.")
+    project = NameField()
+    invoice = NameField()
+    meter = NameField(source="meter__iexact")
     group_by = serializers.CharField(
         default="meter", help_text=f"Any of {', '.join(reports.GROUPS)}, with commas between them."
     )
@@ -64,7 +64,7 @@ class UsageSerializer(serializers.Serializer):
 
 
 class BalanceQuery(OrganizationQuery):
-    project = NameField(required=False, help_text="Show this project's spend and cap instead.")
+    project = NameField(help_text="Show this project's spend and cap instead.")
 
 
 class BalanceSerializer(serializers.Serializer):
@@ -110,8 +110,8 @@ class InvoiceSerializer(serializers.ModelSerializer):
 
 
 class InvoiceQuery(OrganizationQuery):
-    state = ChoiceField(Invoice.State.values, required=False)
-    number = serializers.IntegerField(required=False)
+    state = ChoiceField(Invoice.State.values)
+    number = serializers.IntegerField()
 
 
 class CreditInput(Input):
@@ -135,7 +135,7 @@ class PriceInput(Input):
 
 
 class PriceQuery(Filters):
-    meter = NameField(required=False, source="meter__iexact")
+    meter = NameField(source="meter__iexact")
 
 
 class PriceSerializer(serializers.ModelSerializer):

@@ -1,8 +1,7 @@
 from typing import Any
 
 from django.shortcuts import get_object_or_404
-from drf_spectacular.utils import extend_schema, extend_schema_view
-from rest_framework.mixins import ListModelMixin, RetrieveModelMixin
+from drf_spectacular.utils import extend_schema
 from rest_framework.request import Request
 from rest_framework.response import Response
 
@@ -11,7 +10,7 @@ from kimo.core.errors import Forbidden
 from projects import lifecycle, serializers
 from projects.auth import HasKey, IsOwner, IsStaff, ProjectKeysOnlyRead
 from projects.models import ApiKey, Member, Organization, Project
-from projects.views import ScopedViewSet
+from projects.views import ResourceViewSet, ScopedViewSet
 
 
 class Me(ScopedViewSet):
@@ -23,7 +22,7 @@ class Me(ScopedViewSet):
         return Response(serializers.MeSerializer(self.key).data)
 
 
-class Organizations(ListModelMixin, RetrieveModelMixin, ScopedViewSet):
+class Organizations(ResourceViewSet):
     """An organization is a tenant. It owns members, keys, templates and projects."""
 
     queryset = Organization.objects.all()
@@ -49,7 +48,7 @@ class Organizations(ListModelMixin, RetrieveModelMixin, ScopedViewSet):
         return self.respond(organization)
 
 
-class OwnerOnlyViewSet(ListModelMixin, RetrieveModelMixin, ScopedViewSet):
+class OwnerOnlyViewSet(ResourceViewSet):
     permission_classes = [IsOwner]
     project_column = None
 
@@ -79,20 +78,17 @@ class Members(OwnerOnlyViewSet):
         return self.respond(member)
 
 
-@extend_schema_view(list=extend_schema(parameters=[serializers.KeyQuery]))
 class ApiKeys(OwnerOnlyViewSet):
     """An API key authenticates requests. Only a hash of its secret is stored."""
 
     queryset = ApiKey.objects.select_related("member")
     serializer_class = serializers.KeySerializer
+    list_query = serializers.KeyQuery
+    filters_detail = True
 
     def get_queryset(self) -> Any:
         keys = super().get_queryset()
         return keys if self.key.staff else keys.filter(staff=False)
-
-    def filter_queryset(self, queryset: Any) -> Any:
-        project = self.parse_query(serializers.KeyQuery).get("project")
-        return queryset.filter(project=self.scope.get_project(project)) if project else queryset
 
     @extend_schema(request=serializers.KeyInput, responses={201: serializers.NewKeySerializer})
     def create(self, request: Request) -> Response:
@@ -114,22 +110,17 @@ class ApiKeys(OwnerOnlyViewSet):
         return self.respond(self.get_object())
 
 
-@extend_schema_view(list=extend_schema(parameters=[serializers.ProjectListQuery]))
-class Projects(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineViewSet):
+class Projects(ResourceViewSet, StateMachineViewSet):
     """A project groups workloads. Its name can be used in place of its id."""
 
     queryset = Project.objects.all()
     serializer_class = serializers.ProjectSerializer
+    list_query = serializers.ProjectListQuery
     permission_classes = [ProjectKeysOnlyRead]
     project_column = "pk"
 
     def get_object(self) -> Project:
         return self.scope.get_project(self.kwargs["id"])
-
-    def filter_queryset(self, queryset: Any) -> Any:
-        if (enabled := self.parse_query(serializers.ProjectListQuery).get("enabled")) is None:
-            return queryset
-        return queryset.filter(state=Project.State.ENABLED if enabled else Project.State.DISABLED)
 
     @extend_schema(request=serializers.ProjectInput)
     def create(self, request: Request) -> Response:

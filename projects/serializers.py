@@ -73,7 +73,7 @@ class KeyInput(Input):
 
 
 class KeyQuery(Filters):
-    project = NameField(required=False)
+    project = NameField()
 
 
 class KeySerializer(serializers.ModelSerializer):
@@ -127,7 +127,10 @@ class RequiredReasonInput(Input):
 
 
 class ProjectListQuery(Filters):
-    enabled = serializers.BooleanField(required=False)
+    enabled = serializers.BooleanField(source="state")
+
+    def validate_enabled(self, enabled: bool) -> str:
+        return Project.State.ENABLED if enabled else Project.State.DISABLED
 
 
 class ProjectSerializer(serializers.ModelSerializer):

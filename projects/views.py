@@ -1,6 +1,7 @@
 from collections.abc import Callable, Collection
 from typing import Any
 
+from rest_framework.mixins import ListModelMixin, RetrieveModelMixin
 from rest_framework.response import Response
 
 from kimo.core.api.fields import Filters, Input
@@ -47,3 +48,25 @@ class ScopedViewSet(ViewSet):
 
     def get_queryset(self) -> Any:
         return self.scope.restrict(super().get_queryset(), self.organization_column, self.project_column)
+
+
+class ResourceViewSet(ListModelMixin, RetrieveModelMixin, ScopedViewSet):
+    """Lists and retrieves the objects that the request's API key may access."""
+
+    list_query: type[Filters] | None = None
+    """The list's query parameters. Each field's `source` is the lookup that it filters by."""
+    hides_deleted = False
+    """Whether the list leaves out deleted objects, unless the query names a state."""
+    filters_detail = False
+    """Whether `list_query` also applies to the routes for one object."""
+
+    def filter_queryset(self, queryset: Any) -> Any:
+        if self.list_query and (self.action == "list" or self.filters_detail):
+            return self.apply_filters(queryset, self.get_filters(self.list_query))
+        return queryset
+
+    def apply_filters(self, queryset: Any, query: dict[str, Any]) -> Any:
+        """Return the rows that match `query`, which `list_query` has validated."""
+        if self.hides_deleted and "state" not in query:
+            queryset = queryset.exclude(state="deleted")
+        return queryset.filter(**query)

@@ -1,14 +1,12 @@
 """The API for cards and charges, and Stripe's webhook. Stripe's SDK is imported on first use."""
 
 from datetime import UTC, datetime
-from typing import Any
 
 from django.core.validators import URLValidator
 from django.http import Http404, HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, render
-from drf_spectacular.utils import extend_schema, extend_schema_view
+from drf_spectacular.utils import extend_schema
 from rest_framework import serializers
-from rest_framework.mixins import ListModelMixin, RetrieveModelMixin
 from rest_framework.request import Request
 from rest_framework.response import Response
 
@@ -21,6 +19,7 @@ from kimo.core.api.fields import ChoiceField, Filters, Input, MoneyField, NameFi
 from kimo.core.api.views import StateMachineViewSet, ViewSet, verb
 from projects.auth import IsOwner, IsStaff
 from projects.serializers import RequiredReasonInput
+from projects.views import ResourceViewSet
 
 RETURN_PAGES = {
     "saved": {"title": "Thank you", "message": "GET /api/v1/card will show your card in a few moments."},
@@ -59,8 +58,8 @@ class ChargeInput(Input):
 
 
 class ChargeQuery(Filters):
-    invoice = NameField(required=False)
-    state = ChoiceField(Charge.State.values, required=False)
+    invoice = NameField()
+    state = ChoiceField(Charge.State.values)
 
 
 class ChargeSerializer(serializers.ModelSerializer):
@@ -106,17 +105,15 @@ class Cards(BillingViewSet):
         return self.retrieve(request)
 
 
-@extend_schema_view(list=extend_schema(parameters=[ChargeQuery]))
-class Charges(ListModelMixin, RetrieveModelMixin, BillingViewSet, StateMachineViewSet):
+class Charges(ResourceViewSet, BillingViewSet, StateMachineViewSet):
     """A charge tries to collect an invoice by card. Finalizing an invoice or saving a card starts one."""
 
     queryset = Charge.objects.select_related("invoice")
     serializer_class = ChargeSerializer
+    list_query = ChargeQuery
+    filters_detail = True
     permission_classes = [IsOwner]
     organization_column = "invoice__organization"
-
-    def filter_queryset(self, queryset: Any) -> Any:
-        return queryset.filter(**self.parse_query(ChargeQuery))
 
     @extend_schema(request=ChargeInput)
     def create(self, request: Request) -> Response:

@@ -1,10 +1,6 @@
-from typing import Any
-
 from django.http import HttpResponse, HttpResponseBase, JsonResponse
 from drf_spectacular.types import OpenApiTypes
-from drf_spectacular.utils import extend_schema, extend_schema_view
-from rest_framework.decorators import action
-from rest_framework.mixins import ListModelMixin, RetrieveModelMixin
+from drf_spectacular.utils import extend_schema
 from rest_framework.request import Request
 from rest_framework.response import Response
 
@@ -13,22 +9,22 @@ from environments.catalog.models import BUILT_IMAGE, Template
 from environments.catalog.serializers import TemplateInput, TemplateQuery, TemplateSerializer
 from kimo.core.api.deferred import BINARY_REQUEST, BINARY_RESPONSE, DeferredResponse, stream_bytes
 from kimo.core.api.pagination import OldestFirstPagination
-from kimo.core.api.views import StateMachineViewSet, verb
+from kimo.core.api.views import StateMachineViewSet, route, verb
 from kimo.core.errors import NotFound
 from kimo.core.storage import objects
 from projects.auth import ProjectKeysOnlyRead
-from projects.views import ScopedViewSet
+from projects.views import ResourceViewSet, ScopedViewSet
 
 BUILD_ACTIONS = ("logs", "findings", "cancel", "rebuild")
 CYCLONEDX = "application/vnd.cyclonedx+json"
 
 
-@extend_schema_view(list=extend_schema(parameters=[TemplateQuery]))
-class Templates(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineViewSet):
+class Templates(ResourceViewSet, StateMachineViewSet):
     """What a workload runs. Each object is one version, and never changes. A name means the ready one."""
 
     queryset = Template.objects.all()
     serializer_class = TemplateSerializer
+    list_query = TemplateQuery
     permission_classes = [ProjectKeysOnlyRead]
     project_column = None
 
@@ -47,9 +43,6 @@ class Templates(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineV
         if not found or (found.state == Template.State.DEPRECATED and not is_build):
             raise NotFound("There is no such template.")
         return found
-
-    def filter_queryset(self, queryset: Any) -> Any:
-        return queryset.filter(**self.parse_query(TemplateQuery)) if self.action == "list" else queryset
 
     @extend_schema(request=TemplateInput)
     def create(self, request: Request) -> Response:
@@ -77,11 +70,11 @@ class Templates(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineV
         template = lifecycle.rebuild(self.get_object(), actor=self.scope.actor, by_staff=self.key.staff)
         return self.respond(template, 201)
 
-    @extend_schema(
-        parameters=[reports.BuildLogQuery],
-        responses={(200, "application/json"): reports.BuildLogSerializer, **BINARY_RESPONSE},
+    @route(
+        "/logs",
+        response={(200, "application/json"): reports.BuildLogSerializer, **BINARY_RESPONSE},
+        query=reports.BuildLogQuery,
     )
-    @action(["get"], detail=True, url_path="/logs")
     def logs(self, request: Request, id: str) -> HttpResponseBase:
         """Return the version's build log so far, or with `follow`, stream it until the build ends."""
         template, query = self.get_object(), self.parse_query(reports.BuildLogQuery)
@@ -90,15 +83,12 @@ class Templates(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineV
         lines = logs.read_text(template).splitlines(keepends=True)
         return Response({"logs": "".join(lines[-query.get("lines", 0) :])})
 
-    @extend_schema(responses=reports.FindingSerializer(many=True))
-    @action(["get"], detail=True, url_path="/findings", pagination_class=OldestFirstPagination)
+    @route("/findings", response=reports.FindingSerializer(many=True), pagination_class=OldestFirstPagination)
     def findings(self, request: Request, id: str) -> Response:
         """List the vulnerabilities that the version's scan has found, the worst first."""
-        page = self.paginate_queryset(self.get_object().findings.all())
-        return self.get_paginated_response(reports.FindingSerializer(page, many=True).data)
+        return self.respond_with_page(self.get_object().findings.all(), reports.FindingSerializer)
 
-    @extend_schema(parameters=[reports.SbomQuery], responses={(200, CYCLONEDX): OpenApiTypes.OBJECT})
-    @action(["get"], detail=True, url_path="/sbom")
+    @route("/sbom", response={(200, CYCLONEDX): OpenApiTypes.OBJECT}, query=reports.SbomQuery)
     def sbom(self, request: Request, id: str) -> HttpResponseBase:
         """Return the packages in one of the version's images, as a CycloneDX SBOM."""
         template, query = self.get_object(), self.parse_query(reports.SbomQuery)

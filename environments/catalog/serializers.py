@@ -216,5 +216,5 @@ class TemplateSerializer(DefinitionSerializer):
 
 
 class TemplateQuery(Filters):
-    state = ChoiceField(Template.State.values, required=False)
-    name = LabelField(required=False)
+    state = ChoiceField(Template.State.values)
+    name = LabelField()

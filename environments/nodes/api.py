@@ -1,12 +1,10 @@
 import time
-from typing import Any
 
 import msgspec
 from django.conf import settings
 from django.utils.crypto import constant_time_compare
-from drf_spectacular.utils import extend_schema, extend_schema_view
+from drf_spectacular.utils import extend_schema
 from rest_framework import serializers
-from rest_framework.mixins import ListModelMixin, RetrieveModelMixin
 from rest_framework.request import Request
 from rest_framework.response import Response
 
@@ -17,7 +15,7 @@ from kimo.core.api.fields import ChoiceField, DurationField, Filters, Input
 from kimo.core.api.views import StateMachineViewSet, ViewSet, verb
 from kimo.core.errors import Invalid, Unauthenticated
 from projects.auth import IsStaff
-from projects.views import ScopedViewSet
+from projects.views import ResourceViewSet
 
 
 class NodeSerializer(serializers.ModelSerializer):
@@ -30,8 +28,8 @@ class NodeSerializer(serializers.ModelSerializer):
 
 
 class NodeQuery(Filters):
-    state = ChoiceField(Node.State.values, required=False)
-    name = serializers.CharField(required=False)
+    state = ChoiceField(Node.State.values)
+    name = serializers.CharField()
 
 
 class DrainInput(Input):
@@ -43,19 +41,17 @@ class DrainInput(Input):
     )
 
 
-@extend_schema_view(list=extend_schema(parameters=[NodeQuery]))
-class NodeViewSet(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineViewSet):
+class NodeViewSet(ResourceViewSet, StateMachineViewSet):
     """The machines that pods run on, for staff. A node's name can stand in for its id."""
 
     queryset = Node.objects.all()
     serializer_class = NodeSerializer
+    list_query = NodeQuery
+    filters_detail = True
     permission_classes = [IsStaff]
 
     def get_object(self) -> Node:
         return find(self.kwargs["id"]) or super().get_object()
-
-    def filter_queryset(self, queryset: Any) -> Any:
-        return queryset.filter(**self.parse_query(NodeQuery))
 
     @verb()
     def cordon(self, request: Request, id: str) -> Response:

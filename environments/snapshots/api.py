@@ -1,11 +1,8 @@
 from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 from django.http import HttpResponseBase
-from drf_spectacular.utils import extend_schema, extend_schema_view
-from rest_framework.decorators import action
-from rest_framework.mixins import ListModelMixin, RetrieveModelMixin
+from drf_spectacular.utils import extend_schema
 from rest_framework.request import Request
 from rest_framework.response import Response
 
@@ -13,27 +10,21 @@ from environments.snapshots import lifecycle
 from environments.snapshots.models import Snapshot, with_charges
 from environments.snapshots.serializers import SnapshotInput, SnapshotQuery, SnapshotSerializer
 from kimo.core.api.deferred import BINARY_RESPONSE, stream_bytes
-from kimo.core.api.views import StateMachineViewSet
+from kimo.core.api.views import StateMachineViewSet, route
 from kimo.core.db.connections import in_thread
 from kimo.core.errors import Invalid
-from projects.views import ScopedViewSet
+from projects.views import ResourceViewSet, ScopedViewSet
 
 readers = ThreadPoolExecutor(4, "download")
 
 
-@extend_schema_view(list=extend_schema(parameters=[SnapshotQuery]))
-class Snapshots(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineViewSet):
+class Snapshots(ResourceViewSet, StateMachineViewSet):
     """Saved workspaces of sessions and environments. Any number of either can start from one."""
 
     queryset = with_charges(Snapshot.objects.prefetch_related("template"))
     serializer_class = SnapshotSerializer
-
-    def filter_queryset(self, queryset: Any) -> Any:
-        if self.action != "list":
-            return queryset
-        query = self.get_filters(SnapshotQuery)
-        matching = queryset.filter(**query)
-        return matching if "state" in query else matching.exclude(state="deleted")
+    list_query = SnapshotQuery
+    hides_deleted = True
 
     @extend_schema(request=SnapshotInput)
     def partial_update(self, request: Request, id: str) -> Response:
@@ -45,8 +36,7 @@ class Snapshots(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineV
         """Delete the snapshot. Its shared blocks stay, and are charged to another snapshot that uses them."""
         return self.run_action(lifecycle.delete)
 
-    @extend_schema(responses=BINARY_RESPONSE)
-    @action(["get"], detail=True, url_path="/tar")
+    @route("/tar", response=BINARY_RESPONSE)
     def tar(self, request: Request, id: str) -> HttpResponseBase:
         """Download the snapshot's files as a tar archive."""
         from environments.snapshots import downloads  # Few web processes need its libraries in memory.

@@ -63,10 +63,10 @@ class SnapshotSerializer(serializers.ModelSerializer):
 
 
 class SnapshotQuery(Filters):
-    state = ChoiceField(Snapshot.State.values, required=False, help_text="All but deleted, unless given.")
-    project = NameField(required=False)
-    name = NameField(required=False, source="name__iexact")
-    session_id = NameField(required=False, source="source_id")
-    environment_id = NameField(required=False, source="source_id")
-    trigger = ChoiceField(Snapshot.Trigger.values, required=False)
-    parent_id = NameField(required=False)
+    state = ChoiceField(Snapshot.State.values, help_text="All but deleted, unless given.")
+    project = NameField()
+    name = NameField(source="name__iexact")
+    session_id = NameField(source="source_id")
+    environment_id = NameField(source="source_id")
+    trigger = ChoiceField(Snapshot.Trigger.values)
+    parent_id = NameField()

@@ -1,9 +1,6 @@
-from typing import Any
-
 from django.shortcuts import get_object_or_404
-from drf_spectacular.utils import extend_schema, extend_schema_view
+from drf_spectacular.utils import extend_schema
 from rest_framework import serializers
-from rest_framework.mixins import ListModelMixin, RetrieveModelMixin
 from rest_framework.request import Request
 from rest_framework.response import Response
 
@@ -12,7 +9,7 @@ from environments.volumes import lifecycle
 from environments.volumes.models import LIVE, Volume
 from kimo.core.api.fields import ChoiceField, Filters, Input, NameField, OrNullField
 from kimo.core.api.views import StateMachineViewSet
-from projects.views import ScopedViewSet
+from projects.views import ResourceViewSet
 
 MAX_SIZE_GIB = 16384
 
@@ -36,17 +33,18 @@ class VolumeSerializer(serializers.ModelSerializer):
 
 
 class VolumeQuery(Filters):
-    state = ChoiceField(Volume.State.values, required=False, help_text="All but deleted, unless given.")
-    project = NameField(required=False)
-    name = NameField(required=False, source="name__iexact")
+    state = ChoiceField(Volume.State.values, help_text="All but deleted, unless given.")
+    project = NameField()
+    name = NameField(source="name__iexact")
 
 
-@extend_schema_view(list=extend_schema(parameters=[VolumeQuery]))
-class VolumeViewSet(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineViewSet):
+class VolumeViewSet(ResourceViewSet, StateMachineViewSet):
     """Disks that outlive sessions, and serve one at a time, at $VOLUME. A name can stand in for an id."""
 
     queryset = Volume.objects.all()
     serializer_class = VolumeSerializer
+    list_query = VolumeQuery
+    hides_deleted = True
 
     def get_object(self) -> Volume:
         """Return the volume with the URL's id, or with that name in `?project=` or the default project."""
@@ -55,13 +53,6 @@ class VolumeViewSet(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMach
             return volume
         project = self.scope.get_project(self.request.query_params.get("project"))
         return get_object_or_404(visible, LIVE, project=project, name__iexact=id_or_name)
-
-    def filter_queryset(self, queryset: Any) -> Any:
-        if self.action != "list":
-            return queryset
-        query = self.get_filters(VolumeQuery)
-        queryset = queryset.filter(**query)
-        return queryset if "state" in query else queryset.exclude(state="deleted")
 
     @extend_schema(request=VolumeInput)
     def create(self, request: Request) -> Response:

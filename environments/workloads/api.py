@@ -30,8 +30,8 @@ class PodSerializer(serializers.Serializer):
 
 
 class PodQuery(Filters):
-    project = serializers.CharField(required=False)
-    owner = serializers.CharField(required=False)
+    project = serializers.CharField()
+    owner = serializers.CharField()
     helpers = serializers.BooleanField(default=False, help_text="Also the pods that work on workspaces.")
 
 

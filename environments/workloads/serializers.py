@@ -2,12 +2,19 @@
 
 from rest_framework import serializers
 
-from kimo.core.api.fields import Filters, Input, LabelField
+from billing.costs import CostField
+from kimo.core.api.fields import Filters, Input, LabelField, NameField
 
 
-class StartField(serializers.ChoiceField):
-    def __init__(self) -> None:
-        super().__init__(["warm", "cold"], help_text="Whether its first pod came from a pool.")
+class WorkloadSerializer(serializers.ModelSerializer):
+    cost = CostField()
+    template = serializers.CharField(source="template.name")
+    template_digest = serializers.CharField(source="template.digest")
+    start = serializers.ChoiceField(["warm", "cold"], help_text="Whether its first pod came from a pool.")
+
+
+class ProjectQuery(serializers.Serializer):
+    project = NameField(required=False, help_text="The project in which a name is looked up.")
 
 
 class PortInput(Input):
@@ -21,11 +28,11 @@ class LoginSerializer(serializers.Serializer):
 
 class LogsQuery(Filters):
     lines = serializers.IntegerField(min_value=1, max_value=10000, default=200)
-    service = LabelField(required=False, help_text="Defaults to the main command.")
+    service = LabelField(help_text="Defaults to the main command.")
     follow = serializers.BooleanField(default=False, help_text="Stream raw text until the workload ends.")
     cursors = serializers.BooleanField(default=False, help_text="Put a cursor before each followed line.")
     after = serializers.IntegerField(
-        min_value=0, max_value=2**63 - 1, required=False, help_text="Follow from this cursor on."
+        min_value=0, max_value=2**63 - 1, help_text="Follow from this cursor on."
     )
 
 

@@ -1,24 +1,18 @@
 from django.http import HttpResponseBase
-from drf_spectacular.utils import extend_schema
-from rest_framework.decorators import action
-from rest_framework.mixins import ListModelMixin, RetrieveModelMixin
 from rest_framework.request import Request
 from rest_framework.response import Response
 
 from environments.workloads import logs
 from environments.workloads.serializers import LogsQuery, LogsSerializer
 from kimo.core.api.deferred import BINARY_RESPONSE, DeferredResponse, stream_bytes
-from kimo.core.api.views import StateMachineViewSet
-from projects.views import ScopedViewSet
+from kimo.core.api.views import StateMachineViewSet, route
+from projects.views import ResourceViewSet
 
 
-class WorkloadViewSet(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineViewSet):
+class WorkloadViewSet(ResourceViewSet, StateMachineViewSet):
     """The routes that every kind of workload has."""
 
-    @extend_schema(
-        parameters=[LogsQuery], responses={(200, "application/json"): LogsSerializer, **BINARY_RESPONSE}
-    )
-    @action(["get"], detail=True, url_path="/logs")
+    @route("/logs", response={(200, "application/json"): LogsSerializer, **BINARY_RESPONSE}, query=LogsQuery)
     def logs(self, request: Request, id: str) -> HttpResponseBase:
         """Read or follow the pod's log. With no pod, return the lines saved from the last crash."""
         workload, query = self.get_object(), self.parse_query(LogsQuery)

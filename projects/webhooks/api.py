@@ -2,16 +2,16 @@ from dataclasses import replace
 from typing import Any
 
 from django.shortcuts import get_object_or_404
-from drf_spectacular.utils import extend_schema, extend_schema_view
-from rest_framework.decorators import action
-from rest_framework.mixins import ListModelMixin, RetrieveModelMixin
+from drf_spectacular.utils import extend_schema
+from rest_framework.mixins import RetrieveModelMixin
 from rest_framework.request import Request
 from rest_framework.response import Response
 
+from kimo.core.api.fields import Filters
 from kimo.core.api.pagination import NewestFirstPagination
-from kimo.core.api.views import StateMachineViewSet, verb
+from kimo.core.api.views import StateMachineViewSet, route, verb
 from projects.auth import NoProjectKeys, ProjectKeysOnlyRead
-from projects.views import ScopedViewSet
+from projects.views import ResourceViewSet, ScopedViewSet
 from projects.webhooks import lifecycle, serializers
 from projects.webhooks.models import Delivery, Event, Webhook
 
@@ -22,21 +22,14 @@ class EventPagination(NewestFirstPagination):
     ordering = "-sequence"
 
 
-@extend_schema_view(list=extend_schema(parameters=[serializers.EventQuery]))
-class Events(ListModelMixin, RetrieveModelMixin, ScopedViewSet):
+class Events(ResourceViewSet):
     """An event records a change, and is kept for 30 days. The body of a webhook request is an event."""
 
     queryset = Event.objects.all()
     serializer_class = serializers.EventSerializer
+    list_query = serializers.EventQuery
     permission_classes = [ProjectKeysOnlyRead]
     pagination_class = EventPagination
-
-    def filter_queryset(self, queryset: Any) -> Any:
-        """Apply the list's filters. In `type`, an asterisk matches any text."""
-        query = self.get_filters(serializers.EventQuery) if self.action == "list" else {}
-        if "type" in query:
-            query["type__regex"] = "^" + query.pop("type").replace(".", r"\.").replace("*", ".*") + "$"
-        return queryset.filter(**query)
 
     @verb(serializers.ReplayInput, serializers.ReplaySerializer)
     def replay(self, request: Request, id: str) -> Response:
@@ -48,12 +41,13 @@ class Events(ListModelMixin, RetrieveModelMixin, ScopedViewSet):
         return Response(serializers.ReplaySerializer(event).data)
 
 
-@extend_schema_view(list=extend_schema(parameters=[serializers.WebhookQuery]))
-class Webhooks(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineViewSet):
+class Webhooks(ResourceViewSet, StateMachineViewSet):
     """A webhook is an endpoint that receives the organization's events, signed as Standard Webhooks."""
 
     queryset = Webhook.objects.all()
     serializer_class = serializers.WebhookSerializer
+    list_query = serializers.WebhookQuery
+    hides_deleted = True
     permission_classes = [NoProjectKeys]
 
     def initial(self, request: Request, *args: Any, **kwargs: Any) -> None:
@@ -61,16 +55,8 @@ class Webhooks(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineVi
         if self.action in ("create", "rotate"):
             self.wait_s = 0  # A response that is read again after waiting would lack the secret.
 
-    def filter_queryset(self, queryset: Any) -> Any:
-        """Apply the list's filters. Deleted webhooks are left out unless a state is asked for."""
-        if self.action != "list":
-            return queryset
-        query = self._load_project(self.parse_query(serializers.WebhookQuery), self.key.organization_id)
-        if "enabled" in query:
-            query["state"] = Webhook.State.ENABLED if query.pop("enabled") else Webhook.State.DISABLED
-        if "state" not in query:
-            queryset = queryset.exclude(state=Webhook.State.DELETED)
-        return queryset.filter(**query)
+    def get_filters(self, shape: type[Filters]) -> dict[str, Any]:
+        return self._load_project(self.parse_query(shape), self.key.organization_id)
 
     @extend_schema(request=serializers.WebhookInput, responses={201: serializers.WebhookSecretSerializer})
     def create(self, request: Request) -> Response:
@@ -123,15 +109,11 @@ class Webhooks(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineVi
         replayed, more = lifecycle.replay_missed(webhook, since, actor=self.scope.actor)
         return Response({"replayed": replayed, "more": more})
 
-    @extend_schema(
-        parameters=[serializers.DeliveryQuery], responses=serializers.DeliverySerializer(many=True)
-    )
-    @action(["get"], detail=True, url_path="/deliveries")
+    @route("/deliveries", response=serializers.DeliverySerializer(many=True), query=serializers.DeliveryQuery)
     def deliveries(self, request: Request, id: str) -> Response:
         """List the webhook's deliveries, each with its attempts."""
         rows = DELIVERIES.filter(webhook=self.get_object(), **self.parse_query(serializers.DeliveryQuery))
-        page = self.paginate_queryset(rows)
-        return self.get_paginated_response(serializers.DeliverySerializer(page, many=True).data)
+        return self.respond_with_page(rows, serializers.DeliverySerializer)
 
     def reload_serializer(self, subject: str) -> Any:
         """Return a fresh serializer of the object that `?wait` waits for: after a ping, the delivery."""

@@ -117,9 +117,12 @@ class WebhookSecretSerializer(WebhookSerializer):
 
 
 class WebhookQuery(Filters):
-    state = ChoiceField(Webhook.State.values, required=False, help_text="All but deleted, unless given.")
-    enabled = serializers.BooleanField(required=False)
-    project = NameField(required=False)
+    state = ChoiceField(Webhook.State.values, help_text="All but deleted, unless given.")
+    enabled = serializers.BooleanField(source="state")
+    project = NameField()
+
+    def validate_enabled(self, enabled: bool) -> str:
+        return Webhook.State.ENABLED if enabled else Webhook.State.DISABLED
 
 
 class RotateInput(Input):
@@ -163,15 +166,19 @@ class DeliverySerializer(serializers.ModelSerializer):
 
 
 class DeliveryQuery(Filters):
-    state = ChoiceField(Delivery.State.values, required=False)
-    event = serializers.CharField(required=False, help_text="An event's id.")
+    state = ChoiceField(Delivery.State.values)
+    event = serializers.CharField(help_text="An event's id.")
 
 
 class EventQuery(Filters):
-    subject = serializers.CharField(required=False, help_text="An object's id.")
-    since = MomentField(required=False, source="created_at__gte")
-    type = PatternField(required=False)
-    project = NameField(required=False)
+    subject = serializers.CharField(help_text="An object's id.")
+    since = MomentField(source="created_at__gte")
+    type = PatternField(source="type__regex")
+    project = NameField()
+
+    def validate_type(self, pattern: str) -> str:
+        """Return the pattern as a regular expression, in which an asterisk matches any text."""
+        return "^" + pattern.replace(".", r"\.").replace("*", ".*") + "$"
 
 
 class ReplayInput(Input):

@@ -69,7 +69,7 @@ class LaunchInput(Input):
 
 
 class LaunchQuery(Filters):
-    sourceId = IdField(source="source", required=False)
+    sourceId = IdField(source="source")
 
 
 def dump_launch(launch: Launch) -> dict[str, Any]:

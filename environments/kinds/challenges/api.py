@@ -2,32 +2,30 @@ from typing import Any
 
 from django.urls import re_path
 from drf_spectacular.utils import extend_schema, extend_schema_view
-from rest_framework.decorators import action
 from rest_framework.request import Request
 from rest_framework.response import Response
 
 from environments.catalog import lifecycle as catalog
 from environments.kinds.challenges import flags, lifecycle, serializers
 from environments.kinds.challenges.models import LIVE, Instance
+from environments.workloads.serializers import ProjectQuery
 from environments.workloads.views import WorkloadViewSet
 from kimo.core.api.routing import Router
-from kimo.core.api.views import verb
+from kimo.core.api.views import route, verb
 from kimo.core.errors import NotFound
 from projects.models import ApiKey
 from projects.views import ScopedViewSet
 
-by_name = extend_schema(parameters=[serializers.NameLookupQuery])
+by_name = extend_schema(parameters=[ProjectQuery])
 
 
-@extend_schema_view(
-    list=extend_schema(parameters=[serializers.InstanceQuery]),
-    **dict.fromkeys(["retrieve", "destroy", "extend", "restart", "logs", "trace"], by_name),
-)
+@extend_schema_view(**dict.fromkeys(["retrieve", "destroy", "extend", "restart", "logs", "trace"], by_name))
 class Instances(WorkloadViewSet):
     """One team's copy of a challenge. A name can stand in for an id, and means the team's newest."""
 
     queryset = Instance.objects.select_related("project", "seat").prefetch_related("template")
     serializer_class = serializers.InstanceSerializer
+    list_query = serializers.InstanceQuery
     open_to = (ApiKey.Only.INSTANCES,)
 
     def get_object(self) -> Instance:
@@ -35,19 +33,16 @@ class Instances(WorkloadViewSet):
         id_or_name, visible = self.kwargs["id"].strip().lower(), self.get_queryset()
         if instance := visible.filter(pk=id_or_name).first():
             return instance
-        project = self.scope.get_project(self.parse_query(serializers.NameLookupQuery).get("project"))
+        project = self.scope.get_project(self.parse_query(ProjectQuery).get("project"))
         named = visible.filter(seat__project=project, seat__name=id_or_name)
         if instance := named.filter(LIVE).first() or named.order_by("-created_at").first():
             return instance
         raise NotFound(f"No instance has this id, or this name in the project {project.name!r}.")
 
-    def filter_queryset(self, queryset: Any) -> Any:
-        query = self.get_filters(serializers.InstanceQuery)
+    def apply_filters(self, queryset: Any, query: dict[str, Any]) -> Any:
         if "live" in query:
             queryset = queryset.filter(LIVE if query.pop("live") else ~LIVE)
-        columns = {"phase": "state", "team": "seat__team", "template": "seat__template_name"}
-        columns["name"] = "seat__name__iexact"
-        return queryset.filter(**{columns.get(name, name): value for name, value in query.items()})
+        return super().apply_filters(queryset, query)
 
     @extend_schema(
         request=serializers.InstanceInput, responses=dict.fromkeys([200, 201], serializers.InstanceSerializer)
@@ -63,13 +58,10 @@ class Instances(WorkloadViewSet):
         """End the instance now. The team can launch another, and this one's flag stays correct."""
         return self.run_action(lifecycle.delete)
 
-    @extend_schema(request=serializers.ExtendInput)
-    @action(["patch"], detail=True, url_path="/extend")
+    @route("/extend", serializers.ExtendInput, methods=["patch"])
     def extend(self, request: Request, id: str) -> Response:
         """Set the instance's whole lifetime, counted from `started_at`."""
-        instance = self.get_object()
-        lifecycle.extend(instance, self.parse_body(serializers.ExtendInput)["ttl"], actor=self.scope.actor)
-        return self.respond(instance)
+        return self.run_action(lifecycle.extend, serializers.ExtendInput)
 
     @verb()
     def restart(self, request: Request, id: str) -> Response:

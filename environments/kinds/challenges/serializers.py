@@ -2,9 +2,8 @@ from typing import Any
 
 from rest_framework import serializers
 
-from billing.costs import CostField
 from environments.kinds.challenges.models import MAX_TEAM, Instance
-from environments.workloads.serializers import StartField
+from environments.workloads.serializers import WorkloadSerializer
 from kimo.core.api.fields import (
     ChoiceField,
     DurationField,
@@ -26,10 +25,6 @@ class TeamField(serializers.CharField):
     def to_internal_value(self, data: Any) -> str:
         team = super().to_internal_value(data)
         return team if team.strip() else self.fail("blank")
-
-
-class NameLookupQuery(serializers.Serializer):
-    project = NameField(required=False, help_text="The project in which a name is looked up.")
 
 
 class SeatInput(Input):
@@ -56,14 +51,10 @@ class VerdictSerializer(serializers.Serializer):
     shared_from = serializers.CharField(allow_null=True, help_text="The other team whose flag this is.")
 
 
-class InstanceSerializer(serializers.ModelSerializer):
-    cost = CostField()
+class InstanceSerializer(WorkloadSerializer):
     name = serializers.CharField(source="seat.name")
     team = serializers.CharField(source="seat.team")
-    template = serializers.CharField(source="template.name")
-    template_digest = serializers.CharField(source="template.digest")
     phase = serializers.ChoiceField(Instance.State.choices, source="state")
-    start = StartField()
     endpoint = serializers.CharField(allow_null=True, help_text="Of the first port: a URL, or host:port.")
     endpoints = serializers.DictField(child=serializers.CharField())
     flag = serializers.SerializerMethodField()
@@ -86,10 +77,10 @@ class InstanceSerializer(serializers.ModelSerializer):
 
 
 class InstanceQuery(Filters):
-    phase = ChoiceField(Instance.State.values, required=False)
-    state = ChoiceField(Instance.State.values, required=False, help_text="The same as `phase`.")
-    live = serializers.BooleanField(required=False, help_text="Only those that have not ended, or that have.")
-    project = NameField(required=False)
-    name = serializers.CharField(required=False)
-    template = LabelField(required=False, help_text="A name, for all of its versions.")
-    team = TeamField(required=False)
+    phase = ChoiceField(Instance.State.values, source="state")
+    state = ChoiceField(Instance.State.values, help_text="The same as `phase`.")
+    live = serializers.BooleanField(help_text="Only those that have not ended, or that have.")
+    project = NameField()
+    name = serializers.CharField(source="seat__name__iexact")
+    template = LabelField(source="seat__template_name", help_text="A name, for all of its versions.")
+    team = TeamField(source="seat__team")

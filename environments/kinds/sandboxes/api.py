@@ -1,8 +1,7 @@
 from functools import partial
 from typing import Any
 
-from drf_spectacular.utils import extend_schema, extend_schema_view
-from rest_framework.decorators import action
+from drf_spectacular.utils import extend_schema
 from rest_framework.request import Request
 from rest_framework.response import Response
 
@@ -12,27 +11,28 @@ from environments.runs.api.exec_targets import ExecTargetViewSet
 from environments.runs.api.files import FILE_ACTIONS
 from environments.snapshots.api import find_to_start_from
 from environments.snapshots.serializers import SnapshotInput, SnapshotSerializer
+from environments.workloads.serializers import ProjectQuery
 from kimo.core.api.routing import Router
-from kimo.core.api.views import verb
+from kimo.core.api.views import route, verb
 from kimo.core.db.ids import ID
 from kimo.core.errors import NotFound
 from projects.auth import IsStaff
 from projects.serializers import ReasonInput
 
 
-@extend_schema_view(list=extend_schema(parameters=[serializers.SessionQuery]))
 class Sessions(ExecTargetViewSet):
     """Sandboxes for running code. One lasts until it is deleted, idle or too old."""
 
     queryset = sessions()
     serializer_class = serializers.SessionSerializer
+    list_query = serializers.SessionQuery
     log_in = staticmethod(lifecycle.log_in)
 
     def get_object(self) -> Session:
         """Return the session with the id in the path, or the newest one with that name. Raises NotFound."""
         if ID.fullmatch(id_or_name := self.kwargs["id"]):
             return super().get_object()
-        project = self.scope.get_project(self.parse_query(serializers.SessionNameQuery).get("project"))
+        project = self.scope.get_project(self.parse_query(ProjectQuery).get("project"))
         if session := restarts.find_by_name(project, id_or_name):
             return session
         raise NotFound(f"No session has this id, or this name in the project {project.name!r}.")
@@ -49,13 +49,10 @@ class Sessions(ExecTargetViewSet):
             lifecycle.prepare_for_use(session, actor=actor, touch=self.action != "run")
         return session
 
-    def filter_queryset(self, queryset: Any) -> Any:
-        if self.action != "list":
-            return queryset
-        query = self.get_filters(serializers.SessionQuery)
+    def apply_filters(self, queryset: Any, query: dict[str, Any]) -> Any:
         if "live" in query:
             queryset = queryset.filter(LIVE if query.pop("live") else ~LIVE)
-        return queryset.filter(**query).select_related(None).prefetch_related("template")
+        return super().apply_filters(queryset, query).select_related(None).prefetch_related("template")
 
     @extend_schema(request=serializers.SessionInput)
     def create(self, request: Request) -> Response:
@@ -82,7 +79,7 @@ class Sessions(ExecTargetViewSet):
         return Response(SnapshotSerializer(snapshot).data, status=201)
 
     @extend_schema(exclude=True)
-    @action(["post"], detail=True, url_path="/snapshot")
+    @route("/snapshot", methods=["post"])
     def snapshot_by_path(self, request: Request, id: str) -> Response:
         return self.snapshot(request, id)
 

@@ -4,10 +4,9 @@ from typing import Any
 
 from rest_framework import serializers
 
-from billing.costs import CostField
 from environments.catalog.fields import VariablesField
 from environments.kinds.sandboxes.models import MAX_LIFETIME_S, Reason, Session
-from environments.workloads.serializers import StartField
+from environments.workloads.serializers import WorkloadSerializer
 from kimo.core.api.fields import (
     ChoiceField,
     DurationField,
@@ -70,17 +69,13 @@ class EndingInput(Input):
 
 
 class EndingQuery(Filters):
-    final_snapshot = serializers.BooleanField(required=False, help_text="Overrides the choice at creation.")
+    final_snapshot = serializers.BooleanField(help_text="Overrides the choice at creation.")
 
 
-class SessionSerializer(serializers.ModelSerializer):
-    cost = CostField()
+class SessionSerializer(WorkloadSerializer):
     name = OrNullField()
-    template = serializers.CharField(source="template.name")
-    template_digest = serializers.CharField(source="template.digest")
     state_reason = OrNullField(help_text=f"Why it ends: one of {', '.join(Reason.values)}.")
     state_detail = serializers.CharField()
-    start = StartField()
     urls = serializers.DictField(child=serializers.CharField())
     volume_id = OrNullField()
     restart_of = OrNullField()
@@ -100,16 +95,12 @@ class SessionSerializer(serializers.ModelSerializer):
         )
 
 
-class SessionNameQuery(serializers.Serializer):
-    project = NameField(required=False, help_text="The project in which a name is looked up.")
-
-
 class SessionQuery(Filters):
-    state = ChoiceField(Session.State.values, required=False)
-    state_reason = ChoiceField(Reason.values, required=False)
-    live = serializers.BooleanField(required=False, help_text="True for live sessions, false for ended ones.")
-    project = NameField(required=False)
-    name = NameField(required=False, source="name__iexact")
-    template = LabelField(required=False, source="template__name")
-    volume_id = NameField(required=False)
-    snapshot_id = NameField(required=False)
+    state = ChoiceField(Session.State.values)
+    state_reason = ChoiceField(Reason.values)
+    live = serializers.BooleanField(help_text="True for live sessions, false for ended ones.")
+    project = NameField()
+    name = NameField(source="name__iexact")
+    template = LabelField(source="template__name")
+    volume_id = NameField()
+    snapshot_id = NameField()

@@ -1,29 +1,29 @@
 from typing import Any
 
-from drf_spectacular.utils import extend_schema, extend_schema_view
-from rest_framework.decorators import action
+from drf_spectacular.utils import extend_schema
 from rest_framework.request import Request
 from rest_framework.response import Response
 
 from environments.kinds.workspaces import lifecycle, serializers
-from environments.kinds.workspaces.models import LIVE, Environment, environments
+from environments.kinds.workspaces.models import Environment, environments
 from environments.runs.api.exec_targets import ExecTargetViewSet
 from environments.runs.api.files import FILE_ACTIONS
 from environments.snapshots.api import find_to_start_from
 from environments.snapshots.serializers import SnapshotInput, SnapshotSerializer
 from environments.workloads.serializers import PortInput
 from kimo.core.api.routing import Router
-from kimo.core.api.views import verb
+from kimo.core.api.views import route, verb
 from kimo.core.errors import Invalid
 from kimo.core.networks import host_and_port
 
 
-@extend_schema_view(list=extend_schema(parameters=[serializers.EnvironmentQuery]))
 class Environments(ExecTargetViewSet):
     """Web apps with a workspace that lasts. They sleep when idle, and wake on a request."""
 
     queryset = environments()
     serializer_class = serializers.EnvironmentSerializer
+    list_query = serializers.EnvironmentQuery
+    hides_deleted = True
     repeatable = (*ExecTargetViewSet.repeatable, "ensure", "failure")
     log_in = staticmethod(lifecycle.log_in)
 
@@ -33,13 +33,8 @@ class Environments(ExecTargetViewSet):
         lifecycle.prepare_for_exec(environment, actor=self.scope.actor, for_files=self.action in FILE_ACTIONS)
         return environment
 
-    def filter_queryset(self, queryset: Any) -> Any:
-        if self.action != "list":
-            return queryset
-        query = self.get_filters(serializers.EnvironmentQuery)
-        columns = {"status": "state", "name": "name__iexact"}
-        queryset = queryset.filter(**{columns.get(name, name): value for name, value in query.items()})
-        rows = queryset if "status" in query else queryset.filter(LIVE)
+    def apply_filters(self, queryset: Any, query: dict[str, Any]) -> Any:
+        rows = super().apply_filters(queryset, query)
         return rows.prefetch_related("template", "started_template", "last_update__template", "publication")
 
     @extend_schema(request=serializers.EnvironmentInput)
@@ -113,12 +108,11 @@ class Environments(ExecTargetViewSet):
         lifecycle.restore(environment, snapshot, actor=self.scope.actor)
         return self.respond(environment)
 
-    @extend_schema(responses=serializers.UpdateSerializer(many=True))
-    @action(["get"], detail=True, url_path="/updates")
+    @route("/updates", response=serializers.UpdateSerializer(many=True))
     def updates(self, request: Request, id: str) -> Response:
         """List the environment's deploys, rollbacks, publishes, restores and template moves, newest first."""
-        page = self.paginate_queryset(self.get_object().updates.select_related("template"))
-        return self.get_paginated_response(serializers.UpdateSerializer(page, many=True).data)
+        updates = self.get_object().updates.select_related("template")
+        return self.respond_with_page(updates, serializers.UpdateSerializer)
 
     @verb(serializers.KeepAliveInput)
     def keep_alive(self, request: Request, id: str) -> Response:
@@ -127,14 +121,12 @@ class Environments(ExecTargetViewSet):
         lifecycle.keep_alive(environment, body["kind"], actor=self.scope.actor)
         return self.respond(environment)
 
-    @extend_schema(parameters=[serializers.PortQuery])
-    @verb(PortInput, serializers.UpstreamSerializer, methods=("get", "post"))
+    @verb(PortInput, serializers.UpstreamSerializer, query=serializers.PortQuery, methods=("get", "post"))
     def ensure(self, request: Request, id: str) -> Response:
         """Wake the environment and return its upstream address, for a proxy. 503 means not ready yet."""
         return self._respond_with_upstream(recheck=False)
 
-    @extend_schema(parameters=[serializers.PortQuery])
-    @verb(PortInput, serializers.UpstreamSerializer, methods=("get", "post"))
+    @verb(PortInput, serializers.UpstreamSerializer, query=serializers.PortQuery, methods=("get", "post"))
     def failure(self, request: Request, id: str) -> Response:
         """Check the pod after a proxy's call to the upstream has failed, then respond as `ensure` does."""
         return self._respond_with_upstream(recheck=True)

@@ -5,11 +5,10 @@ from urllib.parse import unquote
 from drf_spectacular.utils import extend_schema_field
 from rest_framework import serializers
 
-from billing.costs import CostField
 from environments.catalog.fields import VariablesField
 from environments.kinds.workspaces import timers
 from environments.kinds.workspaces.models import Environment, Update
-from environments.workloads.serializers import StartField
+from environments.workloads.serializers import WorkloadSerializer
 from kimo.core.api.fields import (
     ChoiceField,
     DurationField,
@@ -74,15 +73,12 @@ class UpdateSerializer(serializers.ModelSerializer):
         return list(map(unquote, update.conflicts))
 
 
-class EnvironmentSerializer(serializers.ModelSerializer):
-    cost = CostField()
+class EnvironmentSerializer(WorkloadSerializer):
     status = serializers.ChoiceField(Environment.State.choices, source="state")
     template = serializers.CharField(source="template.name", help_text="What it runs from its next start.")
-    template_digest = serializers.CharField(source="template.digest")
     running_template = serializers.CharField(source="started_template.name", help_text="What it runs now.")
     running_template_digest = serializers.CharField(source="started_template.digest")
     snapshot_id = OrNullField()
-    start = StartField()
     url = serializers.CharField(read_only=True)
     urls = serializers.DictField(child=serializers.CharField(), read_only=True)
     keep_alive = serializers.SerializerMethodField()
@@ -113,10 +109,10 @@ class EnvironmentSerializer(serializers.ModelSerializer):
 
 
 class EnvironmentQuery(Filters):
-    status = ChoiceField(Environment.State.values, required=False, help_text="All but deleted, unless given.")
-    project = NameField(required=False)
-    name = NameField(required=False)
-    host = LabelField(required=False)
+    status = ChoiceField(Environment.State.values, source="state", help_text="All but deleted, unless given.")
+    project = NameField()
+    name = NameField(source="name__iexact")
+    host = LabelField()
 
     def to_internal_value(self, data: Any) -> Any:
         if "state" in data:  # Accept `state` too, which is the other lists' name for this filter.

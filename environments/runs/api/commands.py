@@ -3,14 +3,13 @@
 from typing import Any
 
 from drf_spectacular.utils import extend_schema
-from rest_framework.decorators import action
 from rest_framework.request import Request
 from rest_framework.response import Response
 
 from environments.runs import lifecycle
 from environments.runs.api.serializers import RunInput, RunQuery, RunSerializer, RunSummarySerializer
 from environments.runs.models import Run, without_output
-from kimo.core.api.views import StateMachineViewSet
+from kimo.core.api.views import StateMachineViewSet, route
 from projects.views import ScopedViewSet
 
 
@@ -19,8 +18,7 @@ class RunsViewSet(ScopedViewSet, StateMachineViewSet):
         """Return the workload that the request names, after waking it. Raises if it cannot be used."""
         raise NotImplementedError
 
-    @extend_schema(request=RunInput, responses={201: RunSerializer})
-    @action(["post"], detail=True, url_path="/runs")
+    @route("/runs", RunInput, {201: RunSerializer}, methods=["post"])
     def run(self, request: Request, id: str) -> Response:
         """Queue a command. With `?wait`, the response has its result."""
         body = self.parse_body(RunInput)
@@ -34,8 +32,7 @@ class RunsViewSet(ScopedViewSet, StateMachineViewSet):
     def list_runs(self, request: Request, id: str) -> Response:
         """List the runs, without their output."""
         runs = Run.objects.filter(target_id=self.get_object().pk).filter(**self.get_filters(RunQuery))
-        page = self.paginate_queryset(without_output(runs))
-        return self.get_paginated_response(RunSummarySerializer(page, many=True).data)
+        return self.respond_with_page(without_output(runs), RunSummarySerializer)
 
     def reload_serializer(self, subject: str) -> Any:
         """Return a serializer for the object with that id, freshly read: a run, if the request made one."""

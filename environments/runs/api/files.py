@@ -9,7 +9,6 @@ from django.core.handlers.asgi import ASGIRequest
 from django.http import HttpResponseBase, JsonResponse
 from drf_spectacular.utils import extend_schema
 from rest_framework import serializers
-from rest_framework.decorators import action
 from rest_framework.request import Request
 from rest_framework.utils.urls import replace_query_param
 
@@ -19,6 +18,7 @@ from environments.runs import files
 from environments.runs.api.commands import RunsViewSet
 from kimo.core.api.deferred import BINARY_REQUEST, BINARY_RESPONSE, DeferredResponse, stream_bytes
 from kimo.core.api.fields import ChoiceField, Filters
+from kimo.core.api.views import route
 from kimo.core.errors import Invalid
 
 FILE_PATH = r"/files/(?P<path>[\s\S]*)"
@@ -69,11 +69,11 @@ class EntrySerializer(serializers.Serializer):
 
 
 class FilesViewSet(RunsViewSet):
-    @extend_schema(
-        parameters=[DownloadQuery],
-        responses=BINARY_RESPONSE | {(200, "application/json"): EntrySerializer(many=True)},
+    @route(
+        FILE_PATH,
+        response=BINARY_RESPONSE | {(200, "application/json"): EntrySerializer(many=True)},
+        query=DownloadQuery,
     )
-    @action(["get"], detail=True, url_path=FILE_PATH)
     def get_file(self, request: Request, id: str, path: str = "") -> DeferredResponse:
         """Download a file, or list a folder as JSON. The header Kimo-Type says which."""
         query = self.parse_query(DownloadQuery)
@@ -94,7 +94,7 @@ class FilesViewSet(RunsViewSet):
         return DeferredResponse(respond)
 
     @extend_schema(exclude=True)
-    @action(["get"], detail=True, url_path="/files")
+    @route("/files")
     def list_files(self, request: Request, id: str) -> DeferredResponse:
         """List the root folder, for a URL with no final slash."""
         return self.get_file(request, id)

@@ -6,9 +6,6 @@ from typing import Any, cast
 
 from django.core.handlers.asgi import ASGIRequest
 from django.http import HttpResponseBase, JsonResponse
-from drf_spectacular.utils import extend_schema, extend_schema_view
-from rest_framework.decorators import action
-from rest_framework.mixins import ListModelMixin, RetrieveModelMixin
 from rest_framework.request import Request
 from rest_framework.response import Response
 
@@ -18,46 +15,41 @@ from environments.runs.models import Run, without_output
 from environments.runs.output import Stream
 from kimo.core.api import idempotency
 from kimo.core.api.deferred import BINARY_REQUEST, BINARY_RESPONSE, DeferredResponse, stream_bytes
-from kimo.core.api.views import StateMachineViewSet
+from kimo.core.api.views import StateMachineViewSet, route
 from kimo.core.db.connections import in_thread
 from kimo.core.scheduling.notifications import notifier
-from projects.views import ScopedViewSet
+from projects.views import ResourceViewSet
 
 readers = ThreadPoolExecutor(2, "output")
-output_schema = extend_schema(parameters=[serializers.OutputQuery], responses=BINARY_RESPONSE)
 
 
-@extend_schema_view(list=extend_schema(parameters=[serializers.RunQuery]))
-class Runs(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineViewSet):
+class Runs(ResourceViewSet, StateMachineViewSet):
     """Runs are commands in a session or an environment, with their results. A list leaves out the output."""
 
     queryset = Run.objects.all()
+    list_query = serializers.RunQuery
 
     def get_serializer_class(self) -> Any:
         return serializers.RunSummarySerializer if self.action == "list" else serializers.RunSerializer
 
-    def filter_queryset(self, queryset: Any) -> Any:
-        if self.action != "list":
-            return queryset
-        return without_output(queryset.filter(**self.get_filters(serializers.RunQuery)))
+    def apply_filters(self, queryset: Any, query: dict[str, Any]) -> Any:
+        return without_output(super().apply_filters(queryset, query))
 
     def destroy(self, request: Request, id: str) -> Response:
         """Cancel the run, and kill every process that it has started."""
         return self.run_action(lifecycle.cancel)
 
-    @extend_schema(
-        parameters=[serializers.StdinQuery],
-        request=BINARY_REQUEST,
-        responses=serializers.StdinResultSerializer,
+    @route(
+        "/stdin",
+        BINARY_REQUEST,
+        serializers.StdinResultSerializer,
+        query=serializers.StdinQuery,
+        methods=["put"],
     )
-    @action(["put"], detail=True, url_path="/stdin")
     def put_stdin(self, request: Request, id: str) -> DeferredResponse:
         """Stream the body to a run that was made with `keep_stdin_open`, as fast as its command reads."""
-        run, close, actor = (
-            self.get_object(),
-            self.parse_query(serializers.StdinQuery)["close"],
-            self.scope.actor,
-        )
+        run, actor = self.get_object(), self.scope.actor
+        close = self.parse_query(serializers.StdinQuery)["close"]
         body, key = cast(ASGIRequest, request).scope["body"], request.headers.get(idempotency.HEADER, "")
 
         async def respond() -> HttpResponseBase:
@@ -65,14 +57,12 @@ class Runs(ListModelMixin, RetrieveModelMixin, ScopedViewSet, StateMachineViewSe
 
         return DeferredResponse(respond)
 
-    @output_schema
-    @action(["get"], detail=True, url_path="/stdout")
+    @route("/stdout", response=BINARY_RESPONSE, query=serializers.OutputQuery)
     def stdout(self, request: Request, id: str) -> HttpResponseBase:
         """Download the run's standard output, as raw bytes."""
         return self._send_output("stdout")
 
-    @output_schema
-    @action(["get"], detail=True, url_path="/stderr")
+    @route("/stderr", response=BINARY_RESPONSE, query=serializers.OutputQuery)
     def stderr(self, request: Request, id: str) -> HttpResponseBase:
         """Download the run's standard error, as raw bytes."""
         return self._send_output("stderr")

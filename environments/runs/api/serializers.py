@@ -99,10 +99,10 @@ class RunSerializer(RunSummarySerializer):
 
 
 class RunQuery(Filters):
-    state = ChoiceField(Run.State.values, required=False)
-    project = NameField(required=False)
-    session = serializers.CharField(required=False, source="target_id")
-    environment = serializers.CharField(required=False, source="target_id")
+    state = ChoiceField(Run.State.values)
+    project = NameField()
+    session = serializers.CharField(source="target_id")
+    environment = serializers.CharField(source="target_id")
 
 
 class StdinQuery(Filters):

@@ -8,7 +8,6 @@ from typing import Any, ClassVar
 from django.http import HttpResponseBase, JsonResponse
 from drf_spectacular.utils import extend_schema
 from rest_framework import serializers
-from rest_framework.decorators import action
 from rest_framework.request import Request
 
 from environments.catalog.fields import CommandField
@@ -21,6 +20,7 @@ from environments.runs.api.serializers import OutputQuery, ProcessInput
 from kimo.core.api.deferred import BINARY_RESPONSE, DeferredResponse, stream_bytes
 from kimo.core.api.fields import ChoiceField, Input, VerbatimField
 from kimo.core.api.idempotency import fingerprint
+from kimo.core.api.views import route
 
 TERMINAL_PATH = r"/terminals/(?P<terminal>[^/:]+)"
 SIGNALS = ("SIGINT", "SIGTERM", "SIGKILL", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGSTOP", "SIGCONT")
@@ -83,8 +83,7 @@ class TerminalsViewSet(RunsViewSet):
         "signal_terminal",
     )
 
-    @extend_schema(request=TerminalInput, responses={201: TerminalSerializer})
-    @action(["post"], detail=True, url_path="/terminals")
+    @route("/terminals", TerminalInput, {201: TerminalSerializer}, methods=["post"])
     def open_terminal(self, request: Request, id: str) -> DeferredResponse:
         """Start a command on a new terminal. It keeps running whether or not anyone is attached."""
         body, idempotency_key = self.parse_body(TerminalInput), fingerprint(request)
@@ -107,8 +106,7 @@ class TerminalsViewSet(RunsViewSet):
 
         return DeferredResponse(respond)
 
-    @extend_schema(responses=TerminalSerializer)
-    @action(["get"], detail=True, url_path=TERMINAL_PATH)
+    @route(TERMINAL_PATH, response=TerminalSerializer)
     def get_terminal(self, request: Request, id: str, terminal: str) -> DeferredResponse:
         return self._call_guest(lambda guest: guest.describe(terminal), is_activity=False)
 
@@ -118,8 +116,7 @@ class TerminalsViewSet(RunsViewSet):
         """Kill the terminal, and every process that it has started."""
         return self._call_guest(lambda guest: terminals.kill(guest, terminal))
 
-    @extend_schema(parameters=[OutputQuery], responses=BINARY_RESPONSE)
-    @action(["get"], detail=True, url_path=f"{TERMINAL_PATH}/output")
+    @route(f"{TERMINAL_PATH}/output", response=BINARY_RESPONSE, query=OutputQuery)
     def read_terminal(self, request: Request, id: str, terminal: str) -> DeferredResponse:
         """Read a terminal's output. The last 256 KiB are kept, and Kimo-Offset says where they begin."""
         target, query = self.get_object(), self.parse_query(OutputQuery)
@@ -131,21 +128,18 @@ class TerminalsViewSet(RunsViewSet):
 
         return DeferredResponse(respond)
 
-    @extend_schema(request=KeysInput, responses=TerminalSerializer)
-    @action(["post"], detail=True, url_path=f"{TERMINAL_PATH}:write")
+    @route(f"{TERMINAL_PATH}:write", KeysInput, TerminalSerializer, methods=["post"])
     def write_terminal(self, request: Request, id: str, terminal: str) -> DeferredResponse:
         """Type text or bytes into the terminal."""
         keys, idempotency_key = self.parse_body(KeysInput)["data"], fingerprint(request)
         return self._call_guest(lambda guest: guest.write(terminal, keys, idempotency_key))
 
-    @extend_schema(request=SizeInput, responses=TerminalSerializer)
-    @action(["post"], detail=True, url_path=f"{TERMINAL_PATH}:resize")
+    @route(f"{TERMINAL_PATH}:resize", SizeInput, TerminalSerializer, methods=["post"])
     def resize_terminal(self, request: Request, id: str, terminal: str) -> DeferredResponse:
         size = self.parse_body(SizeInput)
         return self._call_guest(lambda guest: guest.resize(terminal, (size["cols"], size["rows"])))
 
-    @extend_schema(request=SignalInput, responses=TerminalSerializer)
-    @action(["post"], detail=True, url_path=f"{TERMINAL_PATH}:signal")
+    @route(f"{TERMINAL_PATH}:signal", SignalInput, TerminalSerializer, methods=["post"])
     def signal_terminal(self, request: Request, id: str, terminal: str) -> DeferredResponse:
         """Send a signal to the terminal's foreground job."""
         name, idempotency_key = self.parse_body(SignalInput)["signal"], fingerprint(request)

@@ -41,7 +41,13 @@ class Input(serializers.Serializer):
 
 
 class Filters(serializers.Serializer):
-    """Query parameters. Unknown ones are ignored, unless they look like a misspelt filter."""
+    """Query parameters, all optional. Unknown ones are ignored, unless they look like a misspelt filter."""
+
+    def get_fields(self) -> dict[str, serializers.Field]:
+        fields = super().get_fields()
+        for field in fields.values():
+            field.required = False
+        return fields
 
     def to_internal_value(self, data: Any) -> Any:
         for name in data.keys() - self.fields.keys():

@@ -48,9 +48,12 @@ class MoneySchema(OpenApiSerializerFieldExtension):
 
 class AutoSchema(openapi.AutoSchema):
     def get_override_parameters(self) -> list[Any]:
-        """Return the parameters that the conventions add: `?wait`, and a POST's Idempotency-Key."""
+        """Return the parameters that the conventions add: a list's filters, `?wait` and Idempotency-Key."""
         parameters: list[Any] = []
-        if hasattr(self.view, "trace") and not NEVER_WAIT.fullmatch(getattr(self.view, "action", "")):
+        action = getattr(self.view, "action", "")
+        if action == "list" and (query := getattr(self.view, "list_query", None)):
+            parameters.append(query)
+        if hasattr(self.view, "trace") and not NEVER_WAIT.fullmatch(action):
             parameters.append(WaitQuery)
         if self.method == "POST":
             description = "A repeat within 24 hours returns the first result."

@@ -1,15 +1,16 @@
 """The base view sets, which apply the API's conventions to every route."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, ClassVar
 
-from django.db.models import Model
+from django.db.models import Model, QuerySet
 from django.http import HttpRequest, HttpResponseBase, JsonResponse
 from drf_spectacular.utils import extend_schema
 from rest_framework import serializers, viewsets
 from rest_framework.decorators import action
+from rest_framework.fields import empty
 from rest_framework.request import Request
 from rest_framework.response import Response
 
@@ -28,18 +29,34 @@ request_slots = threading.BoundedSemaphore(8)
 SLOT_TIMEOUT_S = 30
 
 
-def verb(
-    body: type[Input] | None = None,
-    response: Any = None,
-    methods: tuple[Any, ...] = ("post",),
+def route(
+    path: str,
+    body: Any = None,
+    response: Any = empty,
+    query: type[serializers.Serializer] | None = None,
+    methods: Sequence[Any] = ("get",),
     **options: Any,
 ) -> Callable[[Any], Any]:
-    """Return a decorator that routes a method as `…/{id}:its-name`, with these schemas in OpenAPI."""
+    """Return a decorator that routes a method as `…/{id}<path>`, with these schemas in OpenAPI.
+
+    The response is the view's own object unless given. `options` go to DRF's `action`.
+    """
+
+    def decorate(method: Any) -> Any:
+        describe = extend_schema(request=body, responses=response, parameters=[query] if query else None)
+        return describe(action(methods, detail=True, url_path=path, **options)(method))
+
+    return decorate
+
+
+def verb(
+    body: type[Input] | None = None, response: Any = empty, methods: Sequence[str] = ("post",), **options: Any
+) -> Callable[[Any], Any]:
+    """Return a decorator like `route`, for a POST to `…/{id}:the-methods-name`."""
 
     def decorate(method: Any) -> Any:
         path = ":" + method.__name__.replace("_", "-")
-        described = extend_schema(request=body, **({"responses": response} if response else {}))
-        return described(action(methods, detail=True, url_path=path, **options)(method))
+        return route(path, body, response, methods=methods, **options)(method)
 
     return decorate
 
@@ -96,6 +113,10 @@ class ViewSet(viewsets.GenericViewSet):
     def respond(self, instance: Model, status: int = 200) -> Response:
         return Response(self.get_serializer(instance).data, status=status)
 
+    def respond_with_page(self, rows: QuerySet, serializer_class: type[serializers.Serializer]) -> Response:
+        """Return the page of `rows` that the request's `limit` and `cursor` select."""
+        return self.get_paginated_response(serializer_class(self.paginate_queryset(rows), many=True).data)
+
 
 def _validate(serializer: serializers.Serializer) -> dict[str, Any]:
     serializer.is_valid(raise_exception=True)
@@ -116,12 +137,10 @@ class ChangeSerializer(serializers.Serializer):
 class StateMachineViewSet(ViewSet):
     """Adds the `/trace` route, and `?wait` for every response that shows the object."""
 
-    @extend_schema(responses=ChangeSerializer(many=True))
-    @action(["get"], detail=True, url_path="/trace", pagination_class=OldestFirstPagination)
+    @route("/trace", response=ChangeSerializer(many=True), pagination_class=OldestFirstPagination)
     def trace(self, request: Request, id: str) -> Response:
         """Every change of state, oldest first."""
-        page = self.paginate_queryset(self.get_object().trace)
-        return self.get_paginated_response(ChangeSerializer(page, many=True).data)
+        return self.respond_with_page(self.get_object().trace, ChangeSerializer)
 
     def finalize_response(self, request: Request, response: Any, *args: Any, **kwargs: Any) -> Response:
         """Attach a long poll to a successful response if `?wait` is set and the object may still change."""
