@@ -104,7 +104,6 @@ class Credits(ResourceViewSet, BillingViewSet):
     queryset = Credit.objects.all()
     serializer_class = serializers.CreditSerializer
     list_query = serializers.OrganizationQuery
-    filters_detail = True
 
     def get_permissions(self) -> list[HasKey]:
         return [IsStaff() if self.action == "create" else NoProjectKeys()]
@@ -123,7 +122,6 @@ class Prices(ResourceViewSet):
     queryset = Price.objects.all()
     serializer_class = serializers.PriceSerializer
     list_query = serializers.PriceQuery
-    filters_detail = True
 
     def get_permissions(self) -> list[HasKey]:
         return [IsStaff() if self.action in ("create", "destroy") else HasKey()]

@@ -22,6 +22,7 @@ from billing.models import BillingInterval, Credit, Invoice, Line, Price
 from billing.statements import STORED_FIELDS, get_statement
 from kimo.core import mail, money
 from kimo.core.db import counters
+from kimo.core.db.connections import log_errors
 from kimo.core.errors import Invalid, InvalidTransition
 from kimo.core.models import Counter
 from kimo.core.scheduling import deadlines
@@ -117,7 +118,8 @@ def mark_past_due(invoice: Invoice, *, actor: str, reason: str) -> None:
 def apply_deadlines(organization_id: str, actor: str) -> None:
     """Apply the deadline of each of the organization's invoices that is due, the earliest first."""
     for invoice in deadlines.due(Invoice.objects.filter(organization=organization_id)):
-        apply_deadline(invoice)
+        with log_errors(invoice.pk):
+            apply_deadline(invoice)
 
 
 def apply_deadline(invoice: Invoice) -> None:

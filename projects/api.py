@@ -84,7 +84,6 @@ class ApiKeys(OwnerOnlyViewSet):
     queryset = ApiKey.objects.select_related("member")
     serializer_class = serializers.KeySerializer
     list_query = serializers.KeyQuery
-    filters_detail = True
 
     def get_queryset(self) -> Any:
         keys = super().get_queryset()

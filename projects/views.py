@@ -57,11 +57,9 @@ class ResourceViewSet(ListModelMixin, RetrieveModelMixin, ScopedViewSet):
     """The list's query parameters. Each field's `source` is the lookup that it filters by."""
     hides_deleted = False
     """Whether the list leaves out deleted objects, unless the query names a state."""
-    filters_detail = False
-    """Whether `list_query` also applies to the routes for one object."""
 
     def filter_queryset(self, queryset: Any) -> Any:
-        if self.list_query and (self.action == "list" or self.filters_detail):
+        if self.list_query and self.action == "list":
             return self.apply_filters(queryset, self.get_filters(self.list_query))
         return queryset
 

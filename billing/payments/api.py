@@ -111,7 +111,6 @@ class Charges(ResourceViewSet, BillingViewSet, StateMachineViewSet):
     queryset = Charge.objects.select_related("invoice")
     serializer_class = ChargeSerializer
     list_query = ChargeQuery
-    filters_detail = True
     permission_classes = [IsOwner]
     organization_column = "invoice__organization"
 
@@ -158,4 +157,4 @@ def stripe_return_view(request: HttpRequest, outcome: str) -> HttpResponse:
     """Render the page that Stripe sends the browser to after card entry is saved or cancelled."""
     if outcome not in RETURN_PAGES:
         raise Http404
-    return render(request, "gateway/refusal.html", RETURN_PAGES[outcome])
+    return render(request, "gateway/message.html", RETURN_PAGES[outcome])

@@ -40,7 +40,7 @@ class GatewayResponse:
 def render_error(error: KimoError, *, as_html: bool = False) -> GatewayResponse:
     if as_html:
         context = {"title": HTTPStatus(error.status).phrase, "message": error.message}
-        return _render_html(error.status, error.headers, "gateway/refusal.html", context)
+        return _render_html(error.status, error.headers, "gateway/message.html", context)
     headers = {**error.headers, "Content-Type": "application/json"}
     return GatewayResponse(error.status, headers, json.dumps(error.body).encode())
 

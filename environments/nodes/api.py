@@ -47,7 +47,6 @@ class NodeViewSet(ResourceViewSet, StateMachineViewSet):
     queryset = Node.objects.all()
     serializer_class = NodeSerializer
     list_query = NodeQuery
-    filters_detail = True
     permission_classes = [IsStaff]
 
     def get_object(self) -> Node:

@@ -74,6 +74,7 @@ class Webhook(Leased):
     old_secret_until = models.DateTimeField(null=True)
     lease = models.PositiveIntegerField(default=0, db_default=0)
     """One courier thread at a time sends to it, so that a slow receiver ties up no more than one."""
+    leased_until = models.DateTimeField(default=timezone.now)
 
     def __str__(self) -> str:
         return self.url

@@ -72,7 +72,7 @@ def test_a_member_works_in_their_own_organization_until_staff_disable_the_projec
     expect(page.locator("html")).to_have_class(re.compile("dark"))
     save_screenshot(page, "front-empty")
     assert console(f"workspaces/environment/{theirs.id}/change/").status == 404
-    expect(page.locator("#content")).to_contain_text("an organization that you are not in")
+    expect(page.locator("#content")).to_contain_text("an organization you are not in")
     expect(page.get_by_role("link", name="Nodes")).to_have_count(0)
 
     console("catalog/template/add/")

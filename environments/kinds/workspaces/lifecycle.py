@@ -33,6 +33,7 @@ from kimo.core.storage import disk
 from projects.models import Project, project_is_not_halted
 
 MAX_AWAITING_CAPTURE = 5
+MAX_REPLACED_SECRETS = 1000
 
 State, Cause, Trigger = Environment.State, Update.Cause, Snapshot.Trigger
 UNIQUE_ERRORS = {
@@ -337,5 +338,9 @@ def _to_columns(environment: Environment, settings: dict[str, Any]) -> Columns:
     if columns.keys() & {"env", "secret_env"}:  # A rollback must not undo this change.
         columns["sealed_good_variables"] = ""
     if "secret_env" in columns:
+        columns |= {"sealed_replaced_secrets": "", "secrets_changed_in": environment.generation}
+        with suppress(crypto.SecretUnreadable):  # Setting secrets anew is the fix for a lost key.
+            if replaced := list(dict.fromkeys(environment.secrets))[:MAX_REPLACED_SECRETS]:
+                columns["sealed_replaced_secrets"] = crypto.seal(replaced, environment.pk)
         columns["sealed_secret_env"] = crypto.seal(columns.pop("secret_env"), environment.pk)
     return columns

@@ -12,6 +12,7 @@ from environments.runs.models import ExecTarget
 from environments.runtime.pod import Pod
 from environments.workloads import addresses
 from environments.workloads.models import SecretVariables, route_to
+from kimo.core import crypto
 from kimo.core.db.schema import due_index, newest_first_index, optional_id_field
 from kimo.core.db.state_machine import Columns, StateMachine
 from kimo.core.errors import InvalidTransition
@@ -77,6 +78,10 @@ class Environment(SecretVariables, ExecTarget):
     """The Manifest of the last delivery. Empty means that the files of `started_template` were the last."""
     sealed_good_variables = models.TextField(blank=True, default="", db_default="")
     """The `env` and `secret_env` to roll back to, while a deploy that changed them has not become ready."""
+    sealed_replaced_secrets = models.TextField(blank=True, default="", db_default="")
+    """The values that `secret_env` had before it was changed, which an existing pod may still log."""
+    secrets_changed_in = models.PositiveIntegerField(default=0, db_default=0)
+    """The generation in which `secret_env` was last changed. A pod of a later one has none of those."""
     good_versions = models.JSONField(default=list, db_default=[])
     """The latest Versions with which the environment has become ready, oldest first."""
     busy: Any = models.JSONField(null=True)
@@ -127,7 +132,10 @@ class Environment(SecretVariables, ExecTarget):
         """Route to the ready pod, and record the running version as one to roll back to."""
         earlier = [each for each in self.good_versions if Version(*each) != self.version]
         versions = [*earlier, self.version][-MAX_GOOD_VERSIONS:]
-        return {**route_to(pod), "last_logs": "", "good_versions": versions, "sealed_good_variables": ""}
+        columns = {**route_to(pod), "last_logs": "", "good_versions": versions, "sealed_good_variables": ""}
+        if self.generation > self.secrets_changed_in:
+            columns["sealed_replaced_secrets"] = ""
+        return columns
 
     @transition(state, source=State.STARTING, target=State.FAILED)
     def fail(self, last_logs: str = "") -> Columns:
@@ -154,8 +162,9 @@ class Environment(SecretVariables, ExecTarget):
     def remove(self) -> Columns:
         """Delete the environment, and erase its secrets and snapshot schedule."""
         # A seed may be under way, so a revision above 0 has the workspace removed in any case.
-        erased = {"sealed_secret_env": "", "sealed_good_variables": "", "next_snapshot_at": None}
-        return {**self._columns_without_pod(), **erased, "revision": max(self.revision, 1)}
+        erased = dict.fromkeys(["sealed_secret_env", "sealed_good_variables", "sealed_replaced_secrets"], "")
+        columns = {"next_snapshot_at": None, "revision": max(self.revision, 1)}
+        return {**self._columns_without_pod(), **erased, **columns}
 
     def next_generation(self) -> Columns:
         """Return the column values that make the reconciler replace the environment's pod."""
@@ -199,6 +208,12 @@ class Environment(SecretVariables, ExecTarget):
     @property
     def definition(self) -> Definition:
         return self.started_template.definition
+
+    @property
+    def secrets(self) -> list[str]:
+        """The values to mask in its logs: those of `secret_env`, and those that its pod may still have."""
+        sealed = self.sealed_replaced_secrets
+        return [*super().secrets, *(crypto.unseal(sealed, self.pk) if sealed else ())]
 
     @property
     def running_template_id(self) -> str:

@@ -289,3 +289,14 @@ def test_the_tick_takes_over_when_a_task_is_lost(api, monkeypatch):
     redis.client().delete("kimo:heartbeat:watch")
     scheduler.tick()
     assert queued == [environment.id] * 2, "With the watch down, starts are polled"
+
+
+def test_a_replaced_secret_stays_masked_for_as_long_as_a_pod_has_it(api, runtime):
+    definition = {"command": 'echo "token $TOKEN"; exec python3 app.py'}
+    environment = runtime.settle(api.environment(definition, secret_env={"TOKEN": "first-value"}), "active")
+
+    environment.patch(secret_env={"TOKEN": "second-value"}), environment.patch(secret_env={"TOKEN": "third"})
+
+    assert "token [secret]" in api.read(f"{environment.path}/logs")["logs"]
+    environment.do("restart"), runtime.settle(environment, "active")
+    assert row_of(environment).secrets == ["third"]
