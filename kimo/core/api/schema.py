@@ -17,7 +17,7 @@ from kimo.core.api.waiting import WaitQuery
 DECIMAL_PATTERN = r"^-?[0-9]+(\.[0-9]+)?$"
 # The actions whose response is not the object, and which therefore take no `?wait`.
 NEVER_WAIT = re.compile(
-    r"list.*|trace|logs|login|ensure|failure|deliveries|findings|sbom|html|pdf|csv|std(out|err)|.*(file|terminal).*"
+    r"list.*|trace|logs|login|ensure|failure|deliveries|findings|sbom|html|pdf|csv|std(out|err)|put_stdin|.*(file|terminal).*"
 )
 
 
