@@ -159,7 +159,7 @@ def test_an_exponential_backoff_doubles_up_to_its_longest_delay(retries, elapsed
     )
 
 
-def test_the_tick_queues_no_more_of_a_backlog_than_can_get_a_slot(api, watched):
+def test_the_tick_queues_no_more_of_a_backlog_than_can_get_a_slot(api, live_watcher):
     Email.objects.bulk_create(Email(to="a@example.com") for _ in range(200))
     before = queue_length("courier")
 
