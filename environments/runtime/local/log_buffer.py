@@ -71,7 +71,9 @@ class LogBuffer:
         if lines:
             tail = self._since(self._first_offset).splitlines(keepends=True)[-lines:]
             requested = self._kept_offset + len(self._kept) - sum(map(len, tail))
-        offset = self._start_of_line(requested)
+        # The cursor of a last line with no newline is past the end, and that line must not be sent again.
+        has_all = self._is_closed and requested > self._kept_offset + len(self._kept)
+        offset = requested if has_all else self._start_of_line(requested)
         writer.write(b"%d %d\n" % (offset, max(offset - requested, 0)))
         changed = asyncio.Event()
         try:
