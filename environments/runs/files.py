@@ -43,18 +43,19 @@ def _check_length(path: bytes) -> None:
 
 async def download(
     target: ExecTarget, at: Location, after: str, limit: int
-) -> AsyncGenerator[FileReply | bytes, None]:
-    """Yield the entry, and then a file's bytes. `after` and `limit` choose a page of a folder's entries."""
-    async with _connect(target, at) as guest, aclosing(guest.get_file(at, after, limit)) as parts:
-        async for part in parts:
-            yield part
+) -> tuple[FileReply, AsyncGenerator[bytes, None]]:
+    """Return the entry, and a generator of a file's bytes that holds the connection until it ends.
 
+    `after` and `limit` choose a page of a folder's entries.
+    """
 
-async def iter_content(parts: AsyncGenerator[Any, None]) -> AsyncIterator[bytes]:
-    """Yield the remaining chunks of a download whose entry has been read, and close it at the end."""
-    async with aclosing(parts):
-        async for part in parts:
-            yield part
+    async def read_parts() -> AsyncGenerator[Any, None]:
+        async with _connect(target, at) as guest, aclosing(guest.get_file(at, after, limit)) as parts:
+            async for part in parts:
+                yield part
+
+    content = read_parts()
+    return await anext(content), content
 
 
 async def upload(

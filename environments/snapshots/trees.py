@@ -97,7 +97,7 @@ def decode_entries(blocks: Iterable[bytes]) -> Iterator[TreeEntry]:
 
 
 def _whole_lines(blocks: Iterable[bytes]) -> Iterator[bytes]:
-    """Yield the bytes of the blocks again, in pieces of about TREE_HEAD_BYTES that split no line."""
+    """Yield the bytes of the blocks again, in pieces of about TREE_HEADER_BYTES that split no line."""
     partial_line = b""
     for block in blocks:
         for start in range(0, len(block), TREE_HEADER_BYTES):

@@ -45,10 +45,12 @@ def build_logs_command(kind_names: list[str]) -> click.Command:
             print_log(follow_build_log(api, ref.id))
         elif follow:
             print_log(api.follow_log(f"{ref.path}/logs", lines=lines, service=service))
-        elif wants_json():
-            output.print_json(api.get(f"{ref.path}/logs", lines=lines, service=service))
         else:
-            print_log([api.get(f"{ref.path}/logs", lines=lines, service=service)["logs"]])
+            log = api.get(f"{ref.path}/logs", lines=lines, service=service)
+            if wants_json():
+                output.print_json(log)
+            else:
+                print_log([log["logs"]])
 
     return logs
 

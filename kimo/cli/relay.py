@@ -7,7 +7,7 @@ import select
 import sys
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from queue import SimpleQueue
 from typing import TextIO
@@ -42,10 +42,15 @@ def relay_output(api: Api, run_path: str, *, follow: bool = True, as_log: bool =
 
     streams = {"stdout": sys.stdout, "stderr": sys.stderr}
     for name, stream in streams.items():
-        threading.Thread(target=copy_stream, args=[f"{run_path}/{name}", stream], daemon=True).start()
+        start_thread(copy_stream, f"{run_path}/{name}", stream)
     for _ in streams:
         if error := results.get():
             raise error
+
+
+def start_thread(function: Callable[..., object], *args: object) -> None:
+    """Call the function with these arguments on a new daemon thread."""
+    threading.Thread(target=function, args=args, daemon=True).start()
 
 
 def write_unbuffered(chunks: Iterable[bytes], stream: TextIO) -> None:

@@ -3,7 +3,6 @@
 import re
 import signal
 import sys
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -18,7 +17,7 @@ from kimo.cli.client import Api, Json
 from kimo.cli.errors import CliError, to_cli_error
 from kimo.cli.parsing import json_option, project_option, wants_json
 from kimo.cli.progress import ProgressBar
-from kimo.cli.relay import relay_output, send_stdin
+from kimo.cli.relay import relay_output, send_stdin, start_thread
 from kimo.cli.resources import prepare_session_body
 from kimo.cli.transfer import RemotePath, Transfer, get_copy_name
 
@@ -140,8 +139,8 @@ def run_remotely(
     with temporary_object(api, f"{exec_target}/runs", body, delete_from="runs") as run:
         path = f"runs/{run['id']}"
         if body["keep_stdin_open"]:
-            threading.Thread(target=send_stdin, args=[api, path, stdin_errors], daemon=True).start()
-        threading.Thread(target=_warn_if_queued, args=[api, path], daemon=True).start()
+            start_thread(send_stdin, api, path, stdin_errors)
+        start_thread(_warn_if_queued, api, path)
         if not wants_json():
             relay_output(api, path)
         run = waiting.wait_for_run(api, path)

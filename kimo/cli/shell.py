@@ -6,7 +6,6 @@ import select
 import signal
 import sys
 import termios
-import threading
 import tty
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -18,7 +17,7 @@ from kimo.cli import fields, runs, targets
 from kimo.cli.cleanup import temporary_object
 from kimo.cli.client import Api, Json
 from kimo.cli.errors import CliError
-from kimo.cli.relay import write_unbuffered
+from kimo.cli.relay import start_thread, write_unbuffered
 
 READ_BYTES = 2**14
 MAX_ROWS_OR_COLUMNS = 1000
@@ -57,7 +56,7 @@ def _attach_terminal(api: Api, exec_target: str, body: Json) -> int:
     with temporary_object(api, f"{exec_target}/terminals", body | _get_window_size()) as terminal:
         path = f"{exec_target}/terminals/{terminal['id']}"
         with _raw_mode(), _watch_resizes() as resize_fd:
-            threading.Thread(target=_forward_input, args=[api, path, resize_fd], daemon=True).start()
+            start_thread(_forward_input, api, path, resize_fd)
             write_unbuffered(api.follow_output(f"{path}/output"), sys.stdout)
         code = api.get(path)["exit_code"]
     return runs.KIMO_FAILED if code is None else code

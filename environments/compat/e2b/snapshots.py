@@ -24,10 +24,8 @@ class SandboxSnapshotViewSet(ControlViewSet):
     queryset = SANDBOX_SNAPSHOTS
 
     def list(self, request: Request) -> JsonResponse:
-        query, rows = (
-            self.parse_query(inputs.SandboxSnapshotQuery),
-            self.get_queryset().filter(state=State.READY),
-        )
+        query = self.parse_query(inputs.SandboxSnapshotQuery)
+        rows = self.get_queryset().filter(state=State.READY)
         if "sandboxID" in query:
             rows = rows.filter(source_id=query["sandboxID"])
         if "name" in query:

@@ -12,7 +12,6 @@ from multipart import MultipartError, MultipartSegment, PushMultipartParser, par
 from environments.compat.e2b import filesystem
 from environments.compat.e2b.connect import EnvdCall, Reply
 from environments.guest.program.wire import CHUNK_BYTES
-from environments.guest.replies import FileReply
 from environments.runs import files
 from environments.runs.connections import guest_connection
 from kimo.core.api.deferred import stream_bytes
@@ -30,13 +29,11 @@ class InsufficientStorage(KimoError):
 async def download(call: EnvdCall, path: str) -> HttpResponseBase:
     """Return a response that streams the sandbox's file. Raises Invalid if the path is not a file."""
     with filesystem.prefix_errors(path):
-        parts = files.download(call.session, files.locate_anywhere(path), "", 1)
-        found = await anext(parts)
-        assert isinstance(found, FileReply)
+        found, content = await files.download(call.session, files.locate_anywhere(path), "", 1)
         if found.entry.type != "file":
-            await parts.aclose()
+            await content.aclose()
             raise Invalid("It is a folder.")
-    return stream_bytes(files.iter_content(parts), {"Content-Length": found.entry.size})
+    return stream_bytes(content, {"Content-Length": found.entry.size})
 
 
 async def upload(call: EnvdCall, path: str) -> JsonResponse:

@@ -173,9 +173,14 @@ def expand_path(path: bytes) -> bytes:
     return os.path.normpath(after)
 
 
+def expand_quoted(path: str) -> bytes:
+    """Return the absolute path for a percent-encoded one, with the workspace as `~` and as cwd."""
+    return expand_path(unquote_to_bytes(path))
+
+
 def resolve_removable(path: str) -> bytes:
     """Return the absolute path for a quoted one. Raises if it is the workspace, or a folder above that."""
-    full_path = expand_path(unquote_to_bytes(path))
+    full_path = expand_quoted(path)
     if not os.path.islink(full_path) and any(
         (os.path.realpath(workspace) + b"/").startswith(os.path.realpath(full_path).rstrip(b"/") + b"/")
         for workspace in (home_folder(), os.environb[b"WORKSPACE"])
@@ -210,7 +215,7 @@ def _read_unsized(descriptor: int) -> bytes:
 def _resolve(root: str, path: str) -> bytes:
     """Return the real path of a quoted path under `root`. Unless that is ANYWHERE, it must stay in ROOTS."""
     if root == ANYWHERE:
-        return os.path.realpath(expand_path(unquote_to_bytes(path)))
+        return os.path.realpath(expand_quoted(path))
     roots = {name: os.path.realpath(os.environb[name.encode()]) for name in ROOTS if name in os.environ}
     if root not in roots:
         raise CallError("invalid", f"There is no {root.lower()} here.")

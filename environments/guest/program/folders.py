@@ -6,7 +6,7 @@ import shutil
 import stat
 from collections.abc import Iterator
 from contextlib import suppress
-from urllib.parse import quote, unquote_to_bytes
+from urllib.parse import quote
 
 from . import files
 from .channel import Channel
@@ -16,19 +16,19 @@ from .wire import CallError, JsonObject
 def inspect(channel: Channel, path: str) -> None:
     """Send the details of the entry at `path`, without following a final symlink."""
     try:
-        channel.send(describe_details(files.expand_path(unquote_to_bytes(path))))
+        channel.send(describe_details(files.expand_quoted(path)))
     except NotADirectoryError:
         raise CallError("not_found", "A part of the path is a file, not a folder.") from None
 
 
 def walk(channel: Channel, path: str, depth: int) -> None:
     """Send the details of a folder's entries, down to `depth` levels. Only `path` may be a symlink."""
-    channel.send_list("entries", _walk(files.expand_path(unquote_to_bytes(path)), depth))
+    channel.send_list("entries", _walk(files.expand_quoted(path), depth))
 
 
 def move(channel: Channel, path: str, to: str) -> None:
     """Move an entry, making missing folders and copying across file systems, and send its new details."""
-    source, destination = files.resolve_removable(path), files.expand_path(unquote_to_bytes(to))
+    source, destination = files.resolve_removable(path), files.expand_quoted(to)
     os.lstat(source)  # Raises for a missing source before any folder is made.
     with files.write_lock:
         os.makedirs(os.path.dirname(destination), exist_ok=True)
@@ -43,7 +43,7 @@ def move(channel: Channel, path: str, to: str) -> None:
 
 def make_folder(channel: Channel, path: str) -> None:
     """Make a folder and its parents, and send its details. Raises if the name is taken."""
-    full_path = files.expand_path(unquote_to_bytes(path))
+    full_path = files.expand_quoted(path)
     try:
         with files.write_lock:
             os.makedirs(full_path)
@@ -60,8 +60,6 @@ def describe_details(full_path: bytes) -> JsonObject:
     details = files.describe_entry(full_path, status) | {
         "path": quote(full_path),
         "labels": _read_labels(full_path),
-    }
-    details |= {
         "owner": _owner_name(status.st_uid, os.geteuid()),
         "group": _owner_name(status.st_gid, os.getegid()),
     }

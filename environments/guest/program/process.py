@@ -9,13 +9,14 @@ import subprocess
 import termios
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from . import process_limit, procfs
 from .clock import clock
 from .output import OutputBuffer
+from .server import start_thread
 from .wire import CHUNK_BYTES, CallError, JsonObject
 
 SHELL = "/bin/sh"  # By its full path, since a caller may have changed $PATH.
@@ -73,12 +74,12 @@ class ManagedProcess:
         procfs.raise_oom_score(child.pid)
         try:
             exit_fd, exit_write_fd = os.pipe()
-            _start_thread(_close_on_exit, child, exit_write_fd)
+            start_thread(_close_on_exit, child, exit_write_fd)
             if stdin:
-                _start_thread(self._write_and_close_stdin, stdin)
+                start_thread(self._write_and_close_stdin, stdin)
             elif not (self.size or stdin is None):
                 self._close_stdin()
-            _start_thread(self._supervise, child, pipes, exit_fd, timeout_s, prior_ooms)
+            start_thread(self._supervise, child, pipes, exit_fd, timeout_s, prior_ooms)
         except (OSError, RuntimeError) as error:  # The pod has no descriptor or thread to spare.
             self.kill()
             self._set_ending(cause="start_error", message=str(error))
@@ -331,7 +332,3 @@ def _close_on_exit(child: subprocess.Popen[bytes], descriptor: int) -> None:
 def _close_all(descriptors: list[int]) -> None:
     for descriptor in set(descriptors):
         os.close(descriptor)
-
-
-def _start_thread(function: Callable[..., object], *args: object) -> None:
-    threading.Thread(target=function, args=args, daemon=True).start()

@@ -31,9 +31,7 @@ def main(subfolder: str = "") -> None:
     listener, token = server.listen_on_pod_port()
     os.makedirs(folder := os.fsencode(os.path.join(os.environ["WORKSPACE"], subfolder)), exist_ok=True)
     while True:
-        threading.Thread(
-            target=_handle_transfer, args=(listener.accept()[0], token, folder), daemon=True
-        ).start()
+        server.start_thread(_handle_transfer, listener.accept()[0], token, folder)
 
 
 def _handle_transfer(connection: socket.socket, token: str, folder: bytes) -> None:

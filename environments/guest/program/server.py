@@ -10,7 +10,7 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NoReturn
 
@@ -37,9 +37,14 @@ def serve(listener: socket.socket, token: str, calls: object) -> NoReturn:
     while True:
         try:
             connection = listener.accept()[0]
-            threading.Thread(target=_handle_connection, args=(connection, token, calls), daemon=True).start()
+            start_thread(_handle_connection, connection, token, calls)
         except (OSError, RuntimeError):  # The workload has used up descriptors or threads, for now.
             time.sleep(0.1)
+
+
+def start_thread(function: Callable[..., object], *args: object) -> None:
+    """Call the function with these arguments on a new daemon thread."""
+    threading.Thread(target=function, args=args, daemon=True).start()
 
 
 @contextmanager

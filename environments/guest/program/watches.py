@@ -7,9 +7,9 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from urllib.parse import quote, unquote_to_bytes
+from urllib.parse import quote
 
-from . import files, folders
+from . import files, folders, server
 from .channel import Channel
 from .wire import CallError, JsonObject
 
@@ -41,7 +41,7 @@ def start_watch(channel: Channel, id: str, path: str, recursive: bool, with_entr
             if time.monotonic() - _watches[oldest].polled_at < ABANDONED_AFTER_S:
                 raise CallError("invalid", f"There can be {MAX_WATCHES} watches at once. Stop one first.")
             _watches.pop(oldest).stop()
-        _watches[id] = FolderWatch(files.expand_path(unquote_to_bytes(path)), recursive, with_entries)
+        _watches[id] = FolderWatch(files.expand_quoted(path), recursive, with_entries)
     channel.send({})
 
 
@@ -80,7 +80,7 @@ class FolderWatch:
         except BaseException:
             os.close(self._inotify)
             raise
-        threading.Thread(target=self._read_events, daemon=True).start()
+        server.start_thread(self._read_events)
 
     def pop_changes(self, wait_s: float) -> list[JsonObject]:
         """Return and clear the queued changes, waiting up to `wait_s`. Raises if the watch has failed."""

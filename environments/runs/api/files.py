@@ -80,13 +80,11 @@ class FilesViewSet(RunsViewSet):
         at, target, url = self._locate(query), self.wake_target(), request.build_absolute_uri()
 
         async def respond() -> HttpResponseBase:
-            parts = files.download(target, at, query["cursor"], query["limit"])
-            found = await anext(parts)
-            assert isinstance(found, FileReply)
+            found, content = await files.download(target, at, query["cursor"], query["limit"])
             if found.entry.type == "file":
                 headers = {"Content-Length": found.entry.size, "Kimo-Type": "file"}
-                return stream_bytes(files.iter_content(parts), headers)
-            await anext(parts, None)
+                return stream_bytes(content, headers)
+            await anext(content, None)
             next_url = replace_query_param(url, "cursor", found.last) if found.last else None
             page = {"results": EntrySerializer(found.entries, many=True).data, "next": next_url}
             return JsonResponse(page, headers={"Kimo-Type": "folder"})
