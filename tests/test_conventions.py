@@ -19,7 +19,15 @@ VIEWS = [
     for name in SOURCES
     if not name.startswith("kimo/") and (name.endswith(VIEW_MODULES) or "/api/" in name)
 ]
-WRITES = {"transition_to", "update_if_current", "update_if_changed", "save_new", "save", "bulk_create"}
+WRITES = {
+    "transition_to",
+    "update_if_current",
+    "update_if_changed",
+    "update_and_mark_due",
+    "save_new",
+    "save",
+    "bulk_create",
+}
 WRITES |= {"create", "update", "delete", "get_or_create", "update_or_create"}
 # It has the name of a write, but is a call to a pod's guest and changes no row.
 NOT_WRITES = {"files.delete"}

@@ -1,7 +1,7 @@
 """Runs a template version's build steps in order, and cleans up after the build."""
 
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from datetime import timedelta
 
 import msgspec
@@ -13,7 +13,6 @@ from environments.catalog import lifecycle, logs, registries
 from environments.catalog.models import BuildStep, Template
 from environments.controller import pod_actions
 from environments.runtime import current
-from environments.runtime.pod import Pod
 from environments.runtime.spec import BUILDER, MAIN
 from environments.snapshots import lifecycle as snapshots
 from environments.snapshots.models import Snapshot
@@ -41,7 +40,7 @@ State = Template.State
 def reconcile(template_id: str, actor: str) -> None:
     """Advance the template's build unless another porter has its lease, or delete its pods if it is gone."""
     if not (template := Template.objects.filter(pk=template_id).first()):
-        _delete_pods(step_pods.list_pods(template_id))
+        pod_actions.delete_and_release(*step_pods.list_pods(template_id))
     elif template.take_lease():
         with template.renewing_lease():
             _advance(template)
@@ -73,7 +72,7 @@ def _advance(template: Template) -> None:
     if template.state == State.FAILED:
         shutil.rmtree(registries.layout_path(template), ignore_errors=True)
     pods = step_pods.list_pods(template.pk)
-    _delete_pods(pods)
+    pod_actions.delete_and_release(*pods)
     if not pods:  # A pod that was lost may have left resources behind.
         for role in POD_ROLES.values():
             current.workloads().release(step_pods.pod_ref(template, role))
@@ -87,7 +86,9 @@ def _run_step(template: Template, step: BuildStep) -> None:
     if step.state == BuildStep.State.PENDING:
         _save_step(template, step, StepResult("", state=BuildStep.State.RUNNING), f"{step.name} has begun")
     try:
-        _delete_pods(step_pods.list_pods(template.pk), keep_role=POD_ROLES.get(step.name))
+        for pod in step_pods.list_pods(template.pk):
+            if pod.ref.role != POD_ROLES.get(step.name):
+                pod_actions.delete_and_release(pod)
         result = STEP_FUNCTIONS[step.name](template)
     except spool.SpoolFull as error:
         raise StepFailed(error.message.rstrip(".")) from None
@@ -111,12 +112,6 @@ def _save_step(template: Template, step: BuildStep, result: StepResult, line: st
     template.update_or_raise(
         stored_steps=msgspec.to_builtins(steps), progress={}, reason=f"The step {line}", **result.columns
     )
-
-
-def _delete_pods(pods: Sequence[Pod], keep_role: str | None = None) -> None:
-    for pod in pods:
-        if pod.ref.role != keep_role:
-            pod_actions.delete_and_release(pod)
 
 
 def _delete_unused_snapshots(template: Template) -> bool:

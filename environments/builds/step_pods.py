@@ -53,7 +53,7 @@ def ensure_running_pod(template: Template, spec: PodSpec) -> Pod:
 
     A lost pod is replaced, and the step restarts. Raises `StepFailed` if the pod crashes or can never start.
     """
-    pod = next((pod for pod in list_pods(template.pk) if pod.ref == spec.ref), None)
+    pod = pod_actions.find(list_pods(template.pk), spec.ref)
     if pod is None:
         _create_pod(template, spec)
         raise StepWaiting("Its pod is being made")

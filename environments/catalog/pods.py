@@ -1,6 +1,9 @@
 """Builds pod specs from templates, in the same way for every kind of workload."""
 
+from contextlib import suppress
+
 from django.conf import settings
+from msgspec.structs import replace
 
 from billing.tiers import get_tier
 from environments.catalog import grants, registries, trust
@@ -20,6 +23,7 @@ from environments.runtime.spec import (
     Probe,
     ProgramSpec,
 )
+from kimo.core.errors import Invalid
 
 # The empty quotes keep `pkill -f tail` and `pkill -f sleep` from matching the shell, and ending the pod.
 IDLE_COMMAND = ("sh", "-c", "while :; do ta''il -f /dev/null || sle''ep 1; done")
@@ -91,6 +95,14 @@ def seed_pod_spec(template: Template, owner: Owner, snapshot_id: str = "") -> Po
             current.storage().finish_seed(owner), snapshot_id, storage.FIRST_DRAFT
         )
     return current.storage().seed(owner, template.definition.files)
+
+
+def file_server_pod_spec(ref: PodRef, workspace: Mount, tier: int) -> PodSpec:
+    """Return the spec of a helper pod that serves the workspace's files, with the tier's disk limit."""
+    limits = storage.HELPER_LIMITS
+    with suppress(Invalid):  # The operator has removed the tier.
+        limits = replace(limits, disk_mib=get_tier(tier).disk_mib)
+    return bundle.helper_pod_spec(ref, workspace, limits=limits)
 
 
 def _image_name(template: Template, given: str | None) -> str:

@@ -21,6 +21,16 @@ MAX_LOG_CHARACTERS = 4000
 MIN_SECRET_LENGTH = 4
 
 
+def start_timeout() -> timedelta:
+    """Return how long a pod has to become ready."""
+    return timedelta(seconds=settings.START_DEADLINE_S)
+
+
+def find(pods: Iterable[Pod], ref: PodRef) -> Pod | None:
+    """Return the pod with this owner, role and generation, or None."""
+    return next((pod for pod in pods if pod.ref == ref), None)
+
+
 def list_and_label(owner: Owner) -> Sequence[Pod]:
     """Return the owner's pods, after giving its project's label to any that began as a spare."""
     pods = current.workloads().list(owner.id)
@@ -39,11 +49,12 @@ def delete(pod: Pod) -> None:
         current.workloads().delete(pod, force=True)
 
 
-def delete_and_release(pod: Pod) -> None:
-    """Delete a pod that will not be replaced. A helper's network policy and secrets are removed first."""
-    if pod.ref.role != MAIN:
-        current.workloads().release(pod.ref)
-    delete(pod)
+def delete_and_release(*pods: Pod) -> None:
+    """Delete pods that will not be replaced. A helper's network policy and secrets are removed first."""
+    for pod in pods:
+        if pod.ref.role != MAIN:
+            current.workloads().release(pod.ref)
+        delete(pod)
 
 
 def release_helpers(owner_id: str) -> bool:
@@ -80,8 +91,7 @@ def delete_orphans(kind: str, owner_id: str) -> None:
 
 def tear_down(ref: PodRef, pods: Sequence[Pod]) -> bool:
     """Delete bare pods, or once there are none, their network policy. Returns whether nothing is left."""
-    for pod in pods:
-        delete_and_release(pod)
+    delete_and_release(*pods)
     if not pods:
         current.workloads().release(ref)
     return not pods

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from datetime import timedelta
 
-from django.conf import settings
 from django.db.models import F
 from django.utils import timezone
 from msgspec.structs import replace
@@ -68,8 +67,7 @@ def _reconcile_spare(spare: Spare) -> None:
         Spare.objects.filter(pk=spare.pk).delete()
         return
     helpers = [pod for pod in pods if pod.ref.role == "seed" and spare.is_seeded]
-    for helper in helpers:
-        pod_actions.delete_and_release(helper)
+    pod_actions.delete_and_release(*helpers)
     is_settled = spare.state == State.READY and not (helpers or spare.pool.failures)
     awaits_guest = spare.state == State.WARMING and any(pod.serving for pod in pods)
     after = guests.RETRY_AFTER if awaits_guest else deadlines.REQUEUE_AFTER
@@ -97,7 +95,7 @@ def _warm(spare: Spare, pods: Sequence[Pod]) -> None:
     keeps_crashing = pod and pod.crash_looping and pod.restarts >= 3 and age > pod_actions.CRASH_LOOP_LIMIT
     if pod and (pod.cannot_start or pod.ended or keeps_crashing):
         raise SpareStartFailed(pod.describe_status())
-    if age > timedelta(seconds=settings.START_DEADLINE_S):
+    if age > pod_actions.start_timeout():
         cause = pod.describe_status() if pod else "It got no pod"
         raise SpareStartFailed(f"It did not become ready in time. {cause}")
     if pod and not lacks_ports:
@@ -147,8 +145,7 @@ def _tear_down(spare: Spare, pods: Sequence[Pod]) -> bool:
         return pod_actions.undeploy(spare.ref, pods)
     if pooled.removal and not spare.is_wiped:
         others = [pod for pod in pods if pod.ref.role != "remove"]
-        for pod in others:
-            pod_actions.delete_and_release(pod)
+        pod_actions.delete_and_release(*others)
         if not others:
             _wipe(spare, pooled.removal(spare.pool.template, spare.ref.owner), pods)
         if not spare.is_wiped:

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from datetime import timedelta
 
-from django.conf import settings
 from django.utils import timezone
 
 from environments.controller import helper_pods, pod_actions
@@ -23,8 +22,7 @@ def reconcile(volume_id: str, actor: str) -> None:
     # A disk with no row is left alone: after a restore from backup it may be someone's only copy.
     volume, pods = Volume.objects.filter(pk=volume_id).first(), current.workloads().list(volume_id)
     if volume is None:
-        for pod in pods:
-            pod_actions.delete_and_release(pod)
+        pod_actions.delete_and_release(*pods)
         return
     if volume.state == State.CREATING:
         _create_disk(volume, pods, actor)
@@ -33,8 +31,7 @@ def reconcile(volume_id: str, actor: str) -> None:
     if volume.state == State.CREATING:
         deadlines.reschedule(volume, is_settled=False)
         return
-    for pod in pods:
-        pod_actions.delete_and_release(pod)
+    pod_actions.delete_and_release(*pods)
     is_settled = not pods
     if volume.state in (State.DELETING, *ENDED_STATES):
         is_settled &= _delete_disk(volume, actor)
@@ -56,7 +53,7 @@ def _create_disk(volume: Volume, pods: Sequence[Pod], actor: str) -> None:
     elif helper.failed:
         problem = "It cannot be written." if helper.pod else "It cannot be made:"
         volume.transition_to(Volume.fail, reason=f"{problem} {helper.message}", actor=actor)
-    elif timezone.now() - volume.created_at > timedelta(seconds=settings.START_DEADLINE_S):
+    elif timezone.now() - volume.created_at > pod_actions.start_timeout():
         volume.transition_to(Volume.fail, reason=f"It was not made in time. {helper.reason}", actor=actor)
     elif helper.is_blocked and volume.reason != helper.reason:
         volume.update_if_current(reason=helper.reason)

@@ -15,7 +15,7 @@ from environments.runtime.spec import MAIN, Owner, PodRef
 from environments.workloads import addresses
 from kimo.core import crypto
 from kimo.core.db.schema import id_field
-from kimo.core.db.state_machine import Columns
+from kimo.core.db.state_machine import Columns, Condition
 from kimo.core.errors import Invalid
 from kimo.core.scheduling.controllers import enqueue_reconcile
 from kimo.core.scheduling.deadlines import due_soon
@@ -60,17 +60,21 @@ class Workload(Metered):
     def compute_rate(self, tier: int, ends_by: datetime | None = None) -> Rate:
         return Rate(meters.get_compute_meter(tier, self.kind), generation=self.generation, ends_by=ends_by)
 
+    def update_and_mark_due(self, *where: Condition, **columns: Any) -> bool:
+        """Write the columns and make the row due for a reconcile. Returns False if another writer won."""
+        return self.update_if_current(*where, **columns, due_at=due_soon())
+
     def update_if_changed(self, **columns: Any) -> None:
         """Write the columns and make the row due, unless they have these values or another writer won."""
         if any(getattr(self, name) != value for name, value in columns.items()):
-            self.update_if_current(**columns, due_at=due_soon())
+            self.update_and_mark_due(**columns)
 
     def enqueue_reconcile(self) -> None:
         enqueue_reconcile(self.kind, self.pk)
 
     def confirm_pod(self, **columns: Any) -> bool:
         """Write the columns after creating a pod. If the row has changed, make it due and return False."""
-        if not (is_current := self.update_if_current(**columns, due_at=due_soon())):
+        if not (is_current := self.update_and_mark_due(**columns)):
             type(self)._default_manager.filter(pk=self.pk).update(due_at=timezone.now())
         return is_current
 
@@ -84,6 +88,10 @@ class Workload(Metered):
             if name in (None, port.name):
                 return port
         raise Invalid.field("port", f"Its template has no HTTP port{f' named {name!r}' if name else ''}.")
+
+    @property
+    def live(self) -> bool:
+        return self.state in self.live_states
 
     @property
     def needs_pod(self) -> bool:

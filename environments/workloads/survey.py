@@ -72,5 +72,4 @@ def _run_and_read_output(job: PodSpec) -> str:
             time.sleep(0.2)
     finally:
         with suppress(RuntimeUnavailable):  # Then the sweep removes it.
-            for pod in runtime.list(job.ref.owner.id):
-                pod_actions.delete_and_release(pod)
+            pod_actions.delete_and_release(*runtime.list(job.ref.owner.id))

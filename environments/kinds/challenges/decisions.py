@@ -3,9 +3,7 @@
 from datetime import datetime, timedelta
 from enum import Enum, auto
 
-from django.conf import settings
-
-from environments.controller.pod_actions import CRASH_LOOP_LIMIT
+from environments.controller.pod_actions import CRASH_LOOP_LIMIT, start_timeout
 from environments.kinds.challenges.models import Instance
 from environments.runtime.pod import Pod
 
@@ -37,7 +35,7 @@ def next_step(instance: Instance, pod: Pod | None, now: datetime) -> InstanceSte
     if instance.state == State.CREATING:
         if pod and pod.cannot_start:
             return InstanceStep.FAIL
-        is_late = now - instance.changed_at > timedelta(seconds=settings.START_DEADLINE_S)
+        is_late = now - instance.changed_at > start_timeout()
         return InstanceStep.TIME_OUT if is_late else InstanceStep.ROUTE
     is_in_grace = instance.restarting and now - instance.health_changed_at < RESTART_GRACE
     if instance.state != State.RUNNING or (is_in_grace and not (pod and pod.has_problem)):

@@ -16,7 +16,6 @@ from kimo.core.db import counters
 from kimo.core.db.connections import violated_constraint
 from kimo.core.db.ids import new_id
 from kimo.core.errors import Invalid, InvalidTransition, QuotaExceeded
-from kimo.core.scheduling.deadlines import due_soon
 from kimo.core.storage import disk
 from projects.models import Project, ProjectClosed
 
@@ -70,7 +69,7 @@ def extend(instance: Instance, ttl: float, *, actor: str) -> None:
             raise Invalid.field("ttl", error)
         has_time_left = Q(expires_at=None) | Q(expires_at__gt=timezone.now())
         lifetime = {"ttl_override": ttl, "expires_at": instance.expiry_for(ttl)}
-        if updated := instance.update_if_current(has_time_left, **lifetime, due_at=due_soon()):
+        if updated := instance.update_and_mark_due(has_time_left, **lifetime):
             deadlines.catch_up(instance, actor)
             _check_not_ended(instance, "extend")  # Its project may just have closed.
         return updated
@@ -88,7 +87,7 @@ def set_lifetime(instance: Instance, ttl: float, ends_by: datetime | None, *, ac
     def attempt() -> bool:
         if instance.is_over:
             return True
-        if updated := instance.update_if_current(ttl_override=ttl, ends_by=ends_by, due_at=due_soon()):
+        if updated := instance.update_and_mark_due(ttl_override=ttl, ends_by=ends_by):
             deadlines.catch_up(instance, actor)
         return updated
 

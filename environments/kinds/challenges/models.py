@@ -180,10 +180,6 @@ class Instance(Workload):
         }
 
     @property
-    def live(self) -> bool:
-        return self.state in LIVE_STATES
-
-    @property
     def is_over(self) -> bool:
         """Return whether the instance has ended, or is past its expiry and about to be ended."""
         return not self.live or bool(self.expires_at and self.expires_at <= timezone.now())

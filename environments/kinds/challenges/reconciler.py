@@ -55,7 +55,7 @@ def apply_project_policy(instance: Instance, actor: str) -> None:
     if instance.live and (halt := instance.project.halt_reason):
         instance.transition_to(Instance.fail, ~project_is_not_halted(), reason=halt, actor=actor)
     elif instance.state in Instance.transitional_states and instance.project.closed:
-        instance.transition_to(Instance.fail, reason="Its project closed before it had started", actor=actor)
+        _fail(instance, "Its project closed before it had started", actor)
     elif instance.state == State.PENDING:
         start_if_template_ready(instance, actor)
     else:
@@ -66,11 +66,11 @@ def start_if_template_ready(instance: Instance, actor: str) -> None:
     """Move a pending instance to CREATING if its template is built. Fail it if the build fails or hangs."""
     template = instance.template
     if template.state == Template.State.FAILED:
-        instance.transition_to(Instance.fail, reason=f"Its template failed. {template.reason}", actor=actor)
+        _fail(instance, f"Its template failed. {template.reason}", actor)
     elif template.state != Template.State.BUILDING:
         instance.transition_to(Instance.create, reason="Its template is ready", actor=actor)
     elif timezone.now() - instance.created_at > TEMPLATE_BUILD_TIMEOUT:
-        instance.transition_to(Instance.fail, reason="Its template was not built in time", actor=actor)
+        _fail(instance, "Its template was not built in time", actor)
 
 
 def _reconcile_pod(instance: Instance, pods: Sequence[Pod], actor: str) -> None:
@@ -83,8 +83,7 @@ def _reconcile_pod(instance: Instance, pods: Sequence[Pod], actor: str) -> None:
     candidates = [pod for pod in pods if pod.ref == instance.ref and not pod.ended_or_terminating]
     pod = max(candidates, key=lambda pod: pod.serving, default=None)
     if pod and (node := find_draining(pod.node)) and node.is_past_deadline:
-        reason = f"Its node, {node}, was drained for maintenance"
-        instance.transition_to(Instance.fail, reason=reason, actor=actor)
+        _fail(instance, f"Its node, {node}, was drained for maintenance", actor)
         return
     cause = pod.describe_status() if pod else _explain_missing_pod(instance, pods)
     lacks_ports = instance.definition.tcp_ports and not instance.public_ports
@@ -95,8 +94,7 @@ def _reconcile_pod(instance: Instance, pods: Sequence[Pod], actor: str) -> None:
         except RuntimeUnavailable as error:  # The pods were listed, so the start deadline still applies.
             pod, cause = None, f"The runtime does not take the pod yet: {error.message}"
         except (Invalid, SecretUnreadable) as error:
-            reason = f"The pod cannot be made: {error.message}"
-            instance.transition_to(Instance.fail, reason=reason, actor=actor)
+            _fail(instance, f"The pod cannot be made: {error.message}", actor)
             return
     verified = pod_addresses.verify(instance, pod, has_served=instance.state != State.CREATING)
     _take_step(instance, verified, verified.describe_status() if verified else cause, actor)
@@ -123,15 +121,16 @@ def _take_step(instance: Instance, pod: Pod | None, cause: str, actor: str) -> N
         case InstanceStep.RECOVER:
             instance.transition_to(Instance.recover, reason=cause, actor=actor, pod=pod)
         case InstanceStep.FAIL:
-            instance.transition_to(Instance.fail, reason=cause, actor=actor, last_logs=_tail_logs(pod))
+            _fail(instance, cause, actor, pod)
         case InstanceStep.TIME_OUT:
-            reason = f"It was not ready after {settings.START_DEADLINE_S:g} s. {cause}"
-            instance.transition_to(Instance.fail, reason=reason, actor=actor, last_logs=_tail_logs(pod))
+            _fail(instance, f"It was not ready after {settings.START_DEADLINE_S:g} s. {cause}", actor, pod)
         case InstanceStep.ROUTE:
             route = {name: value for name, value in instance.route_columns(pod).items() if name != "due_at"}
             is_routine = instance.pod_ip and pod and pod.serving
             instance.update_if_changed(**route, reason=instance.reason if is_routine else cause)
 
 
-def _tail_logs(pod: Pod | None) -> str:
-    return pod_actions.tail(pod, MAX_LOG_LINES, MAX_LOG_CHARACTERS) if pod else ""
+def _fail(instance: Instance, reason: str, actor: str, pod: Pod | None = None) -> None:
+    """Fail the instance unless another writer came first, and keep the end of the log of `pod`, if given."""
+    logs = pod_actions.tail(pod, MAX_LOG_LINES, MAX_LOG_CHARACTERS) if pod else ""
+    instance.transition_to(Instance.fail, reason=reason, actor=actor, last_logs=logs)

@@ -21,7 +21,7 @@ from environments.snapshots.models import BEING_SAVED, RECOVERY_PERIOD, Snapshot
 from kimo.core.db.ids import new_id
 from kimo.core.errors import InvalidTransition
 from kimo.core.scheduling.backoff import Backoff
-from kimo.core.scheduling.deadlines import REQUEUE_AFTER, due_soon
+from kimo.core.scheduling.deadlines import REQUEUE_AFTER
 
 # How many of an organization's captures have a helper pod at once. The others wait, oldest first.
 MAX_CAPTURES = 8
@@ -60,8 +60,8 @@ def advance(session: Session, final: Snapshot | None, helpers: Sequence[Pod], ac
 @transaction.atomic
 def retry_final_snapshot(session: Session, *, reason: str, actor: str, **settings: Any) -> Snapshot:
     """Begin a new final snapshot from the workspace kept after a failed one, or raise InvalidTransition."""
-    columns = {"final_snapshot_id": new_id(Snapshot.id_prefix), "due_at": due_soon()}
-    if not (session.may_use_file_server and session.update_if_current(_unchanged(session), **columns)):
+    columns = {"final_snapshot_id": new_id(Snapshot.id_prefix)}
+    if not (session.may_use_file_server and session.update_and_mark_due(_unchanged(session), **columns)):
         message = f"This session is {session.state}, and has no workspace to take a snapshot of."
         raise InvalidTransition(message)
     session.enqueue_reconcile()

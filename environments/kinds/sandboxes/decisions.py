@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from django.conf import settings
 
+from environments.controller.pod_actions import start_timeout
 from environments.kinds.sandboxes.models import STARTING_STATES, Cause, Reason, Session
 from environments.nodes.models import Node
 from environments.runtime.pod import EXIT_REASONS, Pod
@@ -101,7 +102,7 @@ def has_lasting_problem(node: Node, now: datetime) -> bool:
 
 def check_start_deadline(session: Session, pod: Pod | None, progress: str, now: datetime) -> Cause | None:
     """Return the cause to end a provisioning session that is late, or None. `progress` goes in its text."""
-    if now - session.created_at <= timedelta(seconds=settings.START_DEADLINE_S):
+    if now - session.created_at <= start_timeout():
         return None
     has_no_node = pod is not None and pod.reason == "Unschedulable"
     reason = Reason.CAPACITY_UNAVAILABLE if has_no_node else Reason.PROVISION_TIMEOUT

@@ -12,7 +12,6 @@ from environments.snapshots import lifecycle as snapshots
 from environments.snapshots.models import Snapshot
 from kimo.core.db.ids import new_id
 from kimo.core.db.state_machine import Columns, Condition
-from kimo.core.scheduling.deadlines import due_soon
 
 State, KeptFor = Session.State, Snapshot.KeptFor
 
@@ -57,7 +56,7 @@ def apply_end_transition(
     inherited_id = session.snapshot_id if is_kept and is_unchanged and session.restart_of else ""
     deciding_columns = ("keeps_files", "discards_files", "has_run_command")
     conditions = (*where, Q(**{name: getattr(session, name) for name in deciding_columns}))
-    if cause.reason == Reason.OOM and session.update_if_current(*conditions, due_at=due_soon()):
+    if cause.reason == Reason.OOM and session.update_and_mark_due(*conditions):
         runs.fail_out_of_memory(session, actor)
     arguments: dict[str, Any] = {"cause": cause, "final_snapshot_id": final_id or inherited_id}
     won = session.transition_to(transition, *conditions, reason=str(cause), actor=actor, **arguments)

@@ -283,10 +283,6 @@ class Session(SecretVariables, ExecTarget):
         return self.reason.removeprefix(f"{self.state_reason}: ")
 
     @property
-    def live(self) -> bool:
-        return self.state in LIVE_STATES
-
-    @property
     def started(self) -> bool:
         return self.state in STARTED_STATES
 

@@ -2,13 +2,12 @@
 
 import asyncio
 from contextlib import suppress
-from datetime import timedelta
 
-from django.conf import settings
 from django.db import transaction
 from django.utils import timezone
 
 from billing.tiers import get_tier
+from environments.controller.pod_actions import start_timeout
 from environments.kinds.sandboxes.endings import end
 from environments.kinds.sandboxes.models import STARTED, Cause, Reason, Session
 from environments.runs import lifecycle as runs
@@ -73,7 +72,7 @@ def _wait_or_end(session: Session, problem: Cause, actor: str) -> bool:
     now = timezone.now()
     since = session.troubled_since or now
     lacks_cpu = problem.reason == Reason.CAPACITY_UNAVAILABLE
-    if now - since > (timedelta(seconds=settings.START_DEADLINE_S) if lacks_cpu else MAX_GUEST_SILENCE):
+    if now - since > (start_timeout() if lacks_cpu else MAX_GUEST_SILENCE):
         return end(session, problem, actor=actor)
     return session.update_if_current(applied_pause_serial=-1, troubled_since=since, reason=problem.detail)
 

@@ -1,18 +1,15 @@
 """The pod of a session, and the helper pods that work on its workspace once that has ended."""
 
-from contextlib import suppress
-
 from django.conf import settings
 from msgspec.structs import replace
 
 from billing.tiers import get_tier
 from environments.catalog.models import Template
-from environments.catalog.pods import IDLE_COMMAND, pod_spec
+from environments.catalog.pods import IDLE_COMMAND, file_server_pod_spec, pod_spec
 from environments.guest import bundle
 from environments.kinds.sandboxes.models import Session
 from environments.runtime import current, storage
 from environments.runtime.spec import FILE_SERVER, USER_ID, Limits, Owner, PodRef, PodSpec
-from kimo.core.errors import Invalid
 
 # The grace period of a pod with no command of its own, which has only its runs' processes to wait for.
 IDLE_GRACE_S = 1
@@ -53,11 +50,8 @@ def session_spec(session: Session) -> PodSpec:
 
 def file_server_spec(session: Session) -> PodSpec:
     """Return the helper pod that serves the workspace of a session that has ended."""
-    limits = storage.HELPER_LIMITS
-    with suppress(Invalid):  # The operator has removed its tier.
-        limits = replace(limits, disk_mib=get_tier(session.tier).disk_mib)
     ref, mount = PodRef(session.owner, FILE_SERVER), storage.session_workspace(session.workspace_id)
-    return storage.as_user(bundle.helper_pod_spec(ref, mount, limits=limits), helper_user(session.template))
+    return storage.as_user(file_server_pod_spec(ref, mount, session.tier), helper_user(session.template))
 
 
 def removal_spec(template: Template, owner: Owner, workspace_id: str = "") -> PodSpec:

@@ -26,7 +26,7 @@ from environments.workloads.logs import last_log_lines
 from environments.workloads.models import route_to
 from kimo.core.crypto import SecretUnreadable
 from kimo.core.errors import Invalid
-from kimo.core.scheduling.deadlines import REQUEUE_AFTER, due_soon, reschedule
+from kimo.core.scheduling.deadlines import REQUEUE_AFTER, reschedule
 from projects.models import HaltReason, project_is_not_halted
 from projects.webhooks.lifecycle import emit_event
 
@@ -89,7 +89,7 @@ def _take_step(session: Session, pod: Pod | None, node: Node | None, actor: str)
             current.workloads().create(session_spec(session))
             session.confirm_pod(workspace=Session.Workspace.STORED)
         # The pod exists before this write, so whoever ends the session later sees it and waits for it to go.
-        case SessionStep.UNGATE_POD if pod and session.update_if_current(due_at=due_soon()):
+        case SessionStep.UNGATE_POD if pod and session.update_and_mark_due():
             current.workloads().ungate(pod)
         case SessionStep.START if pod:
             pod_addresses.clear_stale_routes(pod)

@@ -12,7 +12,6 @@ from environments.runtime.storage import SESSIONS
 from environments.snapshots import lifecycle as snapshots
 from environments.snapshots.models import BEING_SAVED, Snapshot
 from environments.workloads.survey import list_folders
-from kimo.core.scheduling.deadlines import due_soon
 from kimo.core.storage import spool
 from kimo.ops.restore import Restore
 
@@ -28,7 +27,7 @@ def after_restore(restore: Restore) -> Iterator[str]:
         is_paused = session.state == Session.State.PAUSED
         idle_at = timezone.now() + MAX_PAUSE if is_paused else session.idle_from_now()
         renewed = {"pause_serial": session.pause_serial + PAUSE_SERIAL_JUMP, "idle_at": idle_at}
-        session.update_if_current(**renewed, troubled_since=None, due_at=due_soon())
+        session.update_and_mark_due(**renewed, troubled_since=None)
         session.sync_billing_interval(timezone.now())
     refs = (pod.ref for pod in current.workloads().list())
     with_pods = {ref.owner.id for ref in refs if (ref.owner.kind, ref.role) == (Session.kind, MAIN)}

@@ -15,7 +15,6 @@ from environments.snapshots import lifecycle as snapshots
 from environments.snapshots.models import Snapshot
 from kimo.core.errors import Invalid
 from kimo.core.scheduling.controllers import enqueue_reconcile
-from kimo.core.scheduling.deadlines import due_soon
 
 MIN_RESTORE_BYTES_PER_S = 4 * 2**20  # This includes the waits for a transfer slot.
 State, KeptFor = Snapshot.State, Snapshot.KeptFor
@@ -29,7 +28,7 @@ def apply_snapshot_progress(snapshot: Snapshot, actor: str) -> None:
     """
     rows = Session.objects.select_for_update(no_key=True).filter(pk=snapshot.source_id)
     for session in rows.filter(final_snapshot_id=snapshot.pk):
-        session.update_if_current(due_at=due_soon())
+        session.update_and_mark_due()
         session.enqueue_reconcile()
         # A capture slot may have come free, and it would go to the last of these.
         for waiting_id in cleanup.list_capturable(session.organization_id)[cleanup.MAX_CAPTURES - 1 :]:
@@ -62,7 +61,7 @@ def discard_kept_files(session: Session, reason: str, actor: str) -> bool:
     if not is_own or (final.kept_for == KeptFor.OWNER and final.state == State.READY):
         return False
     discarded = {"discards_files": True, "sealed_secret_env": ""}
-    session.retry_on_conflict(lambda: session.update_if_current(**discarded, due_at=due_soon()))
+    session.retry_on_conflict(lambda: session.update_and_mark_due(**discarded))
     snapshots.discard(Q(pk=session.final_snapshot_id), reason=reason, actor=actor)
     session.refresh_from_db()
     session.enqueue_reconcile()

@@ -1,11 +1,9 @@
 """Decides an environment's next step from its row, its pod and the time, with no side effects."""
 
-from datetime import datetime, timedelta
+from datetime import datetime
 from enum import Enum, auto
 
-from django.conf import settings
-
-from environments.controller.pod_actions import CRASH_LOOP_LIMIT, REPLACE_ENDED_AFTER
+from environments.controller.pod_actions import CRASH_LOOP_LIMIT, REPLACE_ENDED_AFTER, start_timeout
 from environments.kinds.workspaces.models import Environment
 from environments.runtime.pod import Pod
 
@@ -59,7 +57,7 @@ def _starting_step(environment: Environment, pod: Pod | None, in_use: bool, now:
     if pod and (pod.cannot_start or pod.over_limit):
         return EnvironmentStep.FAIL
     # A start that is going well may outlast the timers, which then count from when it is ready.
-    is_late = now - environment.changed_at > timedelta(seconds=settings.START_DEADLINE_S)
+    is_late = now - environment.changed_at > start_timeout()
     if not in_use and (is_late or environment.last_logs or (pod and pod.has_problem)):
         return EnvironmentStep.SUSPEND_IDLE
     if pod and not pod.terminating_since:

@@ -67,7 +67,7 @@ def record_outcome(
         environment.update_if_current(revision=FIRST_REVISION, last_revision=F("last_revision") + 1)
         environment.refresh_from_db(fields=["last_revision"])
     job = next_job(environment, pods, has_capture=has_capture)
-    job_pod = next((pod for pod in pods if job and pod.ref == job.ref), None)
+    job_pod = pod_actions.find(pods, job.ref) if job else None
     if job_pod is None:
         return
     if (helper := helper_pods.check(job_pod)).succeeded:

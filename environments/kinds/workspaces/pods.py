@@ -1,18 +1,14 @@
 """The pod of an environment, and the helper pods that serve and update its files."""
 
-from contextlib import suppress
-
 from msgspec.structs import replace
 
-from billing.tiers import get_tier
 from environments.catalog.models import Template
-from environments.catalog.pods import pod_spec
+from environments.catalog.pods import file_server_pod_spec, pod_spec
 from environments.guest import bundle
 from environments.kinds.workspaces.models import Environment, Update
 from environments.runtime import current
 from environments.runtime.spec import FILE_SERVER, UPDATER, Owner, PodRef, PodSpec
 from environments.runtime.storage import FIRST_REVISION, HELPER_LIMITS, revisions, workspace
-from kimo.core.errors import Invalid
 
 # The updater keeps the path of every file in memory.
 UPDATER_LIMITS = replace(HELPER_LIMITS, memory_mib=512)
@@ -32,11 +28,9 @@ def environment_spec(environment: Environment) -> PodSpec:
 
 def file_server_spec(environment: Environment) -> PodSpec:
     """Return the helper pod that takes file calls and captures for the revision in use."""
-    limits, revision = HELPER_LIMITS, environment.revision
-    with suppress(Invalid):  # The operator has removed its tier.
-        limits = replace(limits, disk_mib=get_tier(environment.definition.tier).disk_mib)
-    ref = PodRef(environment.owner, FILE_SERVER, revision)
-    return bundle.helper_pod_spec(ref, workspace(environment.pk, revision), limits=limits)
+    ref = PodRef(environment.owner, FILE_SERVER, environment.revision)
+    mount = workspace(environment.pk, environment.revision)
+    return file_server_pod_spec(ref, mount, environment.definition.tier)
 
 
 def updater_spec(environment: Environment, update: Update) -> PodSpec:

@@ -73,7 +73,7 @@ def apply_project_policy(environment: Environment, actor: str) -> None:
 
 def _take_step(environment: Environment, pods: Sequence[Pod], actor: str) -> None:
     """Decide the environment's next step from its pod, timers and node, and write that step to the row."""
-    pod = next((pod for pod in pods if pod.ref == environment.ref), None)
+    pod = pod_actions.find(pods, environment.ref)
     pod = pod_addresses.verify(environment, pod, has_served=environment.state == State.ACTIVE)
     pod = None if environment.is_blocked_by_update else pod
     if environment.state == State.ACTIVE and environment.due_at:
@@ -128,7 +128,7 @@ def _suspend_if_idle(environment: Environment, pod_status: str, actor: str) -> N
     if environment.state == State.STARTING:
         reason += f" before it became ready. {pod_status}"
     with transaction.atomic():  # The update takes the row lock that `timers.record_activity` waits for.
-        if environment.update_if_current(due_at=deadlines.due_soon()) and not _is_in_use(environment):
+        if environment.update_and_mark_due() and not _is_in_use(environment):
             environment.transition_to(Environment.suspend, reason=reason, actor=actor)
 
 

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from datetime import timedelta
 
-from django.conf import settings
 from django.db import transaction
 from django.db.models import Q
 from django.utils import timezone
 
+from environments.controller import pod_actions
 from environments.controller.pod_actions import CRASH_LOOP_LIMIT
 from environments.kinds.workspaces import snapshotting, updates
 from environments.kinds.workspaces.models import Environment, Update
@@ -88,7 +88,7 @@ def _snapshot_before_apply(environment: Environment, update: Update, actor: str)
 
 def _check_app(environment: Environment, update: Update, pods: Sequence[Pod], actor: str) -> None:
     """Finish the update if the app is ready or suspended, and fail it if the app will not become ready."""
-    pod = next((pod for pod in pods if pod.ref == environment.ref), None)
+    pod = pod_actions.find(pods, environment.ref)
     if environment.state == State.ACTIVE:
         updates.finish(environment, update, actor)
     elif environment.state == State.SUSPENDED:
@@ -108,5 +108,5 @@ def _problem_with_app(environment: Environment, update: Update, pod: Pod | None)
         return environment.reason if now - update.changed_at > UPDATE_TIMEOUT else ""
     has_crashed_often = pod.restarts >= MAX_RESTARTS and not pod.services
     keeps_crashing = pod.crash_looping and (has_crashed_often or now - update.changed_at > CRASH_LOOP_LIMIT)
-    is_late = now - pod.created_at > timedelta(seconds=settings.START_DEADLINE_S)
+    is_late = now - pod.created_at > pod_actions.start_timeout()
     return pod.describe_status() if keeps_crashing or is_late else ""

@@ -62,7 +62,7 @@ def begin(
     update.sealed_variables = crypto.seal(variables, update.pk) if variables else ""
     update.save_new(reason=reason, actor=actor)
     links = {"last_update": update} | ({"publication": update} if update.cause == Cause.PUBLISH else {})
-    environment.update_if_current(last_revision=update.revision, due_at=due_soon(), **links)
+    environment.update_and_mark_due(last_revision=update.revision, **links)
     environment.enqueue_reconcile()
     return update
 
@@ -78,7 +78,7 @@ def stop_app(environment: Environment, update: Update, actor: str) -> None:
     with locked(environment):
         if not (environment.copying_update == update and update.update_if_current(step=Step.STOP)):
             return
-        environment.update_if_current(files_contact=None, due_at=due_soon())
+        environment.update_and_mark_due(files_contact=None)
         if environment.state == State.STARTING:
             environment.update_if_current(**environment.next_generation(), reason=update.reason)
         elif environment.state == State.ACTIVE and not environment.transition_to(
@@ -132,7 +132,7 @@ def finish(environment: Environment, update: Update, actor: str, reason_suffix: 
     with locked(environment):
         if (latest := environment.last_update) and latest == update and latest.state == Update.State.STARTING:
             latest.transition_to(Update.finish, reason=_success_reason(latest) + reason_suffix, actor=actor)
-            environment.update_if_current(due_at=due_soon())  # The write notifies requests that wait.
+            environment.update_and_mark_due()  # The write notifies requests that wait.
             release_unused_snapshots(environment)
 
 
@@ -144,10 +144,10 @@ def fail(environment: Environment, update: Update, reason: str, actor: str, last
         undo = _undo_columns(environment, latest)
         reason = reason.rstrip(". \n")
         latest.transition_to(Update.fail, reason=reason, actor=actor, last_logs=last_logs)
-        columns: Columns = {"due_at": due_soon()}
+        columns: Columns = {}
         if latest.cause == Cause.TEMPLATE and environment.template_id == latest.template_id:
             columns["template_id"] = environment.started_template_id  # Or each start would try it again.
-        environment.update_if_current(**columns)
+        environment.update_and_mark_due(**columns)
         if undo:
             begin(environment, reason=f"Going back after a failed deploy. {reason}", actor=actor, **undo)
         release_unused_snapshots(environment)
