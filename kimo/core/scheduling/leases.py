@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from typing import Any, ClassVar
 
 from django.db import models
@@ -15,6 +15,8 @@ from kimo.core.db.state_machine import Columns, StateMachine
 from kimo.core.errors import Unavailable
 
 RENEWALS_PER_LEASE = 5
+# It is in the past by every machine's clock.
+RELEASED = datetime.fromtimestamp(0, UTC)
 
 
 class LeaseLost(Exception):
@@ -56,7 +58,7 @@ class Leased(StateMachine):
         finally:
             done.set()
             renewer.join()
-            self._leased_row().update(leased_until=timezone.now())
+            self._leased_row().update(leased_until=RELEASED)
 
     def check_lease(self) -> None:
         """Free the connection, and raise LeaseLost if a renewal has failed. Long work calls this often."""
