@@ -196,7 +196,8 @@ class Container:
             data = await self._data("configmaps", volume["configMap"]["name"])
         for item in volume.get("downwardAPI", {}).get("items", []):
             key = re.fullmatch(r"metadata\.annotations\['(.*)'\]", item["fieldRef"]["fieldPath"])[1]
-            data[item["path"]] = self.pod.manifest["metadata"]["annotations"][key].encode()
+            # A kubelet writes an empty file for an annotation that the pod lacks.
+            data[item["path"]] = self.pod.manifest["metadata"].get("annotations", {}).get(key, "").encode()
         for key, content in data.items():
             if not (folder / key).exists():  # Another container may be reading it.
                 (folder / key).write_bytes(content)
