@@ -42,7 +42,7 @@ def test_only_time_that_is_both_billable_and_reported_is_charged(billing, clock,
 def test_a_pause_costs_storage_and_a_resume_counts_once_the_pod_has_its_cpu(billing, clock):
     session = billing.session()
     clock.wait(10), billing.transition(session, Session.pause)
-    clock.wait(600), billing.transition(session, Session.resume, followed=False)
+    clock.wait(600), billing.transition(session, Session.resume, is_applied=False)
     clock.wait(7), (row := row_of(session)).update_if_current(thawed_pause_serial=row.pause_serial)
     billing.run_for(session, 3)
 
@@ -52,7 +52,7 @@ def test_a_pause_costs_storage_and_a_resume_counts_once_the_pod_has_its_cpu(bill
 
 def test_a_stale_copy_of_the_row_does_not_end_the_billing_interval(billing, clock):
     session = billing.session()
-    billing.transition(session, Session.pause), billing.transition(session, Session.resume, followed=False)
+    billing.transition(session, Session.pause), billing.transition(session, Session.resume, is_applied=False)
     old, fresh = row_of(session), row_of(session)
     fresh.update_if_current(thawed_pause_serial=fresh.pause_serial)
 
