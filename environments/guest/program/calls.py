@@ -94,6 +94,9 @@ class GuestCalls:
     def write(self, channel: Channel, id: str | int, once: str, wait_s: float, data: bytes = b"") -> None:
         """Write to the process's stdin, unless the idempotency key `once` was used, and describe it."""
         process = self._find_process(id)
+        # An empty write waits for the earlier ones. Each retry would otherwise leave a thread waiting.
+        while not data and not process.wait_for_writes(timeout_s=1):
+            channel.check_connected()
         if self._claim_key(once):
             process.write(data, wait_s)
         channel.send(process.describe())

@@ -4,6 +4,7 @@ import hmac
 import itertools
 import json
 import os
+import select
 import socket
 from collections.abc import Iterable
 
@@ -43,6 +44,13 @@ class Channel:
         while batch := list(itertools.islice(unsent, per_frame)):
             self.send({key: batch})
         self.send({key: []})
+
+    def check_connected(self) -> None:
+        """Raise ConnectionError if Kimo has closed the connection."""
+        poll = select.poll()
+        poll.register(self.socket, select.POLLRDHUP)
+        if poll.poll(0):
+            raise ConnectionError("hung up")
 
     def _read_exactly(self, size: int) -> bytes:
         """Read `size` bytes. Raises ConnectionError if the peer closes the connection first."""

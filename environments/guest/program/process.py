@@ -152,6 +152,12 @@ class ManagedProcess:
             if self._write_error:
                 raise self._write_error
 
+    def wait_for_writes(self, timeout_s: float) -> bool:
+        """Wait up to `timeout_s` for a write that is in progress, and return whether there is none now."""
+        if is_free := self._write_lock.acquire(timeout=timeout_s):
+            self._write_lock.release()
+        return is_free
+
     def close_input(self) -> None:
         if self.size:
             raise CallError("invalid", "A terminal's input cannot be closed. Type Ctrl-D.")

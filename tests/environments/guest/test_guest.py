@@ -115,6 +115,24 @@ def test_a_repeated_write_that_stdin_refused_is_not_reported_as_written(guest):
         asyncio.run(guest.write("deaf", b"", wait_s=0))
 
 
+def test_abandoned_waits_for_a_blocked_write_leave_no_thread_in_the_guest(guest):
+    command = Command("slow", ["sh", "-c", "sleep 60"], {}, "", limit=1000)
+    asyncio.run(guest.start(asyncio.run(guest.hello()), command, None, linger_s=0))
+
+    def abandon_write(data):
+        with pytest.raises(TimeoutError):
+            asyncio.run(asyncio.wait_for(guest.write("slow", data, wait_s=0), 0.2))
+
+    def count_threads():
+        return int(start(guest, random_label(8), "ls /proc/$PPID/task | wc -l"))
+
+    abandon_write(bytes(2**20))
+    before = count_threads()
+    for _ in range(10):
+        abandon_write(b"")
+    eventually(lambda: count_threads() <= before)
+
+
 def start_job(guest, script, timeout_s=None):
     command = Command("job", ["sh", "-c", script], {}, "", 2**18, timeout_s)
     return guest.start_job(command, Job({}, "", ""), has_input=False)
