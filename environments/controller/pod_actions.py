@@ -8,6 +8,7 @@ from django.conf import settings
 from django.utils import timezone
 from msgspec.structs import replace
 
+from environments.controller.redaction import redact
 from environments.runtime import current
 from environments.runtime.pod import Pod
 from environments.runtime.spec import MAIN, Owner, PodRef
@@ -18,7 +19,6 @@ CRASH_LOOP_LIMIT = timedelta(seconds=60)
 REPLACE_ENDED_AFTER = timedelta(seconds=5)
 MAX_LOG_LINES = 20
 MAX_LOG_CHARACTERS = 4000
-MIN_SECRET_LENGTH = 4
 
 
 def start_timeout() -> timedelta:
@@ -108,12 +108,3 @@ def tail(pod: Pod, lines: int, characters: int, secrets: Iterable[str] = ()) -> 
     with suppress(RuntimeUnavailable):
         text = current.workloads().logs(pod, lines, pod.service)
     return redact(text, secrets).replace("\0", "")[-characters:]
-
-
-def redact(text: str, secrets: Iterable[str]) -> str:
-    """Return the text with each line of each secret masked, since a log's tail may begin inside a secret."""
-    lines = {line.strip() for secret in secrets for line in secret.splitlines()}
-    for line in sorted(lines, key=len, reverse=True):
-        if len(line) >= MIN_SECRET_LENGTH:
-            text = text.replace(line, "[secret]")
-    return text

@@ -6,8 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, suppress
 
 from environments.controller import pod_actions
+from environments.controller.redaction import redact
 from environments.runtime import current
-from environments.runtime.log_lines import MAX_LOG_LINE_BYTES, LogLines
+from environments.runtime.log_lines import LogLines
 from environments.runtime.pod import Pod
 from environments.runtime.spec import MAIN
 from environments.workloads.models import Workload
@@ -24,7 +25,7 @@ def read(workload: Workload, lines: int, service: str = "") -> str:
     if service and service not in {each.name for each in workload.definition.services}:
         raise Invalid.field("service", f"The template has no service named {service!r}.")
     pod = _find_newest_pod(workload)
-    text = pod_actions.redact(current.workloads().logs(pod, lines, service), workload.secrets) if pod else ""
+    text = redact(current.workloads().logs(pod, lines, service), workload.secrets) if pod else ""
     return text or "".join(workload.last_logs.splitlines(keepends=True)[-lines:])
 
 
@@ -74,13 +75,11 @@ def _find_newest_pod(workload: Workload) -> Pod | None:
 
 def _render(batch: LogLines, secrets: set[str], cursors: bool) -> bytes:
     """Return the lines as UTF-8 with the secrets redacted. With `cursors`, each starts with its cursor."""
-    redacted = pod_actions.redact(b"\n".join(line for _, line in batch).decode(errors="replace"), secrets)
-    rendered = []
-    for (cursor, line), text in zip(batch, redacted.split("\n"), strict=True):
-        if len(line) > MAX_LOG_LINE_BYTES:  # It may have been cut in the middle of a secret.
-            text = text[: -1 - max(map(len, secrets), default=0)] + " [line cut]"
-        rendered.append(f"{cursor} {text}\n" if cursors else f"{text}\n")
-    return "".join(rendered).encode()
+    text = redact(b"\n".join(line for _, line in batch).decode(errors="replace"), secrets)
+    if cursors:
+        lines = zip(batch, text.split("\n"), strict=True)
+        text = "\n".join(f"{cursor} {line}" for (cursor, _), line in lines)
+    return f"{text}\n".encode()
 
 
 def last_log_lines(workload: Workload, pod: Pod | None) -> str:

@@ -132,6 +132,34 @@ def test_a_followed_log_has_every_line_of_a_burst_and_no_secret(stack):
         assert list(lines) == []
 
 
+@pytest.mark.parametrize("secrets_per_line", [200, 200_000])
+def test_a_log_past_the_size_limit_shows_no_part_of_a_secret(stack, secrets_per_line):
+    script = f"""yes $TOKEN | head -n 200000 | tr -d '\\n' | fold -w {13 * secrets_per_line}
+        >$WORKSPACE/written; exec sleep 100"""
+    session = stack.session({"command": script}, secret_env={"TOKEN": "ABCDEFGHIJKLM"})
+    stdout_of(session.start(wait_for_file("written")))
+
+    log = stack.api.read(f"{session.path}/logs", lines=1000)["logs"]
+    with following(session, lines=1000) as lines:
+        session.delete()
+        followed = "".join(lines)
+    for text in (log, followed):
+        assert "[secret]" in text
+        assert not set(text) & set("ABCDEFGHIJKLM")
+
+
+def test_a_log_past_the_size_limit_gives_its_newest_lines(stack):
+    session = stack.session({"command": "seq -f %0999g 3000; exec sleep 100"})
+
+    def numbers():
+        return [int(line) for line in stack.api.read(f"{session.path}/logs", lines=3000)["logs"].split()]
+
+    eventually(lambda: numbers()[-1:] == [3000])
+    newest = numbers()
+    assert 500 < len(newest) < 1100
+    assert newest == list(range(newest[0], 3001))
+
+
 def test_a_followed_log_resumes_at_a_cursor_and_goes_on_through_restarts_and_sleep(stack):
     script = f"""echo "begun $TOKEN"; [ -e crashed ] && exec "$@"
         "$@" & {wait_for_file("crash")}; >crashed; echo crash"""

@@ -1,4 +1,4 @@
-"""Follows a container's log. A line's cursor is the kubelet's timestamp of it, in nanoseconds."""
+"""Reads and follows a container's log. A line's cursor is the kubelet's timestamp of it, in nanoseconds."""
 
 import re
 from collections.abc import AsyncGenerator
@@ -7,9 +7,21 @@ from datetime import UTC, datetime
 
 from environments.runtime.kubernetes.client import KubernetesClient
 from environments.runtime.log_lines import LogLines, split_lines
+from environments.runtime.workloads import MAX_LOG_BYTES
 
 # A line with no timestamp is not the container's output, but a message of the kubelet's own.
 STAMPED_LINE = re.compile(rb"([\dT:-]{19})\.(\d{9})(Z|[+-]\d\d:\d\d) (.*)")
+
+
+def tail(client: KubernetesClient, path: str, container: str, lines: int, **query: str) -> bytes:
+    """Return the last `lines`, or fewer if those are over MAX_LOG_BYTES. Only a lone line is ever cut."""
+    while True:
+        output = client.call(
+            "GET", path, container=container, tailLines=lines, limitBytes=MAX_LOG_BYTES, **query
+        )
+        if len(output) < MAX_LOG_BYTES or lines == 1:
+            return output
+        lines //= 2  # The kubelet has cut off the newest lines, and perhaps in the middle of a secret.
 
 
 async def follow(

@@ -19,7 +19,7 @@ from environments.runtime.nodes import RuntimeNodes
 from environments.runtime.pod import Pod
 from environments.runtime.spec import BUILDER, PodRef, PodSpec
 from environments.runtime.volumes import RuntimeVolumes
-from environments.runtime.workloads import MAX_LOG_BYTES, ExecResult, Isolation, PodEvent
+from environments.runtime.workloads import ExecResult, Isolation, PodEvent
 
 
 class KubernetesWorkloads:
@@ -98,11 +98,10 @@ class KubernetesWorkloads:
     def logs(self, pod: Pod, lines: int, service: str = "") -> str:
         """Return a container's last lines, or if it has been silent since a restart, its previous run's."""
         path, container, output = f"{self._pod_path(pod)}/log", containers.container_name(service), b""
-        query = {"container": container, "tailLines": lines, "limitBytes": MAX_LOG_BYTES}
         with ignore_status(400, 404):  # The container has not started, or the pod is gone.
-            output = self.client.call("GET", path, **query)
+            output = logs.tail(self.client, path, container, lines)
             if not output and pod.restarts:
-                output = self.client.call("GET", path, **query, previous="true")
+                output = logs.tail(self.client, path, container, lines, previous="true")
         return output.decode(errors="replace")
 
     def follow_logs(

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 
 from environments.runtime.local.protocol import KEEPALIVE_S
+from environments.runtime.log_lines import KEPT_LINE_BYTES
 from environments.runtime.workloads import MAX_LOG_BYTES
 
 MAX_BYTES_PER_S = 8 * 2**20
@@ -111,6 +112,12 @@ class LogBuffer:
             index = self._kept.find(b"\n") + 1
         return self._kept_offset + index
 
+    def _append(self, chunk: bytes) -> None:
+        """Keep a chunk, but only KEPT_LINE_BYTES of a line, so that the last line's start is always kept."""
+        room = KEPT_LINE_BYTES - (len(self._kept) - self._kept.rfind(b"\n") - 1)
+        end_of_line, newline, rest = chunk.partition(b"\n")
+        self._kept += end_of_line[:room] + newline + rest
+
     def _wake_followers(self) -> None:
         for changed in self._followers:
             changed.set()
@@ -123,7 +130,7 @@ class LogBuffer:
         )
         with closing(transport):
             while chunk := await stream.read(CHUNK_BYTES):
-                self._kept += chunk
+                self._append(chunk)
                 end = self._kept_offset + len(self._kept)
                 needed = min([end - MAX_LOG_BYTES, *self._followers.values()])
                 keep_from = max(needed, end - MAX_BACKLOG_BYTES, self._kept_offset)
