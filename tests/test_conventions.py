@@ -2,6 +2,7 @@
 
 import ast
 from collections import defaultdict
+from functools import cache
 
 import pytest
 
@@ -29,8 +30,8 @@ WRITES = {
     "bulk_create",
 }
 WRITES |= {"create", "update", "delete", "get_or_create", "update_or_create"}
-# It has the name of a write, but is a call to a pod's guest and changes no row.
-NOT_WRITES = {"files.delete"}
+# The first changes a set. With the second, any reader of a snapshot records a block that it finds damaged.
+NOT_OPERATIONS = {"secrets.update", "Block.objects.filter(KEPT, pk=block.pk).update"}
 
 
 def test_no_two_classes_share_a_name():
@@ -42,13 +43,39 @@ def test_no_two_classes_share_a_name():
     assert {name: modules for name, modules in modules_by_name.items() if len(modules) > 1} == {}
 
 
+def find_writes(module, root, seen):
+    """Yield the writes in `root`, and in the functions that it names, except in those of a lifecycle."""
+    names = resolve_names(module)
+    for node in ast.walk(root):
+        if isinstance(node, ast.Name | ast.Attribute) and (found := names.get(ast.unparse(node))):
+            if found not in seen and not found[0].endswith("lifecycle.py"):
+                seen.add(found)
+                yield from find_writes(*found, seen)
+        elif isinstance(node, ast.Call) and getattr(node.func, "attr", "") in WRITES:
+            yield from {ast.unparse(node.func)} - names.keys()
+
+
+@cache
+def resolve_names(module):
+    """Return the module and the definition of each function of an app, by the name that `module` uses."""
+    names = functions_of(module)
+    for node in ast.walk(SOURCES[module]):
+        if isinstance(node, ast.ImportFrom) and not node.module.startswith("kimo"):
+            path = node.module.replace(".", "/")
+            for alias in node.names:
+                name, parent, child = alias.asname or alias.name, f"{path}.py", f"{path}/{alias.name}.py"
+                names |= {f"{name}.{key}": value for key, value in functions_of(child).items()}
+                if function := functions_of(parent).get(alias.name):
+                    names[name] = function
+    return names
+
+
+def functions_of(module):
+    statements = SOURCES[module].body if module in SOURCES else []
+    functions = (each for each in statements if isinstance(each, ast.FunctionDef | ast.AsyncFunctionDef))
+    return {each.name: (module, each) for each in functions}
+
+
 @pytest.mark.parametrize("module", VIEWS)
 def test_a_view_writes_only_through_a_lifecycle_module(module):
-    nodes = list(ast.walk(SOURCES[module]))
-    imported = (alias for node in nodes if isinstance(node, ast.ImportFrom) for alias in node.names)
-    lifecycles = {alias.asname or alias.name for alias in imported if alias.name == "lifecycle"}
-    calls = (
-        node.func for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)
-    )
-    writes = [each for each in calls if each.attr in WRITES and ast.unparse(each.value) not in lifecycles]
-    assert set(map(ast.unparse, writes)) <= NOT_WRITES
+    assert set(find_writes(module, SOURCES[module], set())) <= NOT_OPERATIONS

@@ -89,19 +89,13 @@ class Cards(BillingViewSet):
     @extend_schema(request=CardInput, responses=CardPageSerializer)
     def save(self, request: Request) -> Response:
         """Return the URL of Stripe's page for entering a card, which will replace any saved card."""
-        lifecycle.require_stripe()
-        from billing.payments import cards
-
         body = self.parse_body(CardInput)
-        return Response({"url": cards.start_card_setup(self.get_organization(body), body["return_url"])})
+        return Response({"url": lifecycle.start_card_setup(self.get_organization(body), body["return_url"])})
 
     @extend_schema(parameters=[OrganizationQuery], responses={200: SavedCardSerializer})
     def destroy(self, request: Request) -> Response:
         """Remove the card."""
-        lifecycle.require_stripe()
-        from billing.payments import cards
-
-        cards.remove_card(self.get_organization(self.parse_query(OrganizationQuery)))
+        lifecycle.remove_card(self.get_organization(self.parse_query(OrganizationQuery)))
         return self.retrieve(request)
 
 
@@ -137,19 +131,19 @@ class StripeEvents(ViewSet):
     def receive(self, request: Request) -> Response:
         """Verify a Stripe event, and then recheck its charge, forget its card or save its card."""
         lifecycle.require_stripe()
-        from billing.payments import cards, provider
+        from billing.payments import provider
 
         match provider.parse_event(request.body, request.headers.get("Stripe-Signature", "")):
             case {"data": {"object": {"object": "payment_intent", "id": str(intent)}}}:
                 lifecycle.recheck_charge(intent)
             case {"type": "payment_method.detached", "data": {"object": {"id": str(method)}}}:
-                cards.forget_card(method)
+                lifecycle.forget_card(method)
             case {
                 "type": "checkout.session.completed",
                 "created": int(created),
                 "data": {"object": {"mode": "setup", "customer": str(customer), "setup_intent": str(intent)}},
             }:
-                cards.save_card(customer, intent, datetime.fromtimestamp(created, UTC))
+                lifecycle.save_card(customer, intent, datetime.fromtimestamp(created, UTC))
         return Response({"received": True})
 
 

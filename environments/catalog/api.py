@@ -109,6 +109,7 @@ class Contexts(ScopedViewSet):
         contexts.check_limits(organization_id, int(request.headers.get("Content-Length") or 0))
 
         async def store_body() -> HttpResponseBase:
-            return JsonResponse(reports.ContextSerializer(await contexts.add(organization_id, body)).data)
+            context = await lifecycle.add_context(organization_id, body)
+            return JsonResponse(reports.ContextSerializer(context).data)
 
         return DeferredResponse(store_body)

@@ -1,8 +1,5 @@
 """Contexts: uploaded tar archives for builds and workspaces. They are only ever extracted inside pods."""
 
-import asyncio
-import hashlib
-from collections.abc import AsyncIterable
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timedelta
 from pathlib import Path
@@ -12,10 +9,8 @@ from django.db.models.fields.json import KT
 from django.utils import timezone
 
 from environments.catalog.models import Context, Template
-from kimo.core.db.connections import in_thread
-from kimo.core.db.ids import new_id
 from kimo.core.errors import Invalid, QuotaExceeded, TooLarge
-from kimo.core.storage import objects, spool
+from kimo.core.storage import objects
 
 MAX_BYTES = 512 * 2**20
 MAX_UNUSED = 20
@@ -39,18 +34,23 @@ def check_limits(organization_id: str, content_length: int) -> None:
         )
 
 
-async def add(organization_id: str, content: AsyncIterable[bytes]) -> Context:
-    """Spool an uploaded archive to disk, store it, and return its Context. Raises TooLarge or Invalid."""
-    digest = hashlib.sha256()
-    with spool.translate_os_errors(), spool.temporary_folder(new_id("ctx")) as folder:
-        with (archive := folder / "archive").open("wb") as file:
-            async for chunk in content:
-                if file.tell() + len(chunk) > MAX_BYTES:
-                    raise TooLarge(TOO_LARGE)
-                spool.check_room()
-                digest.update(chunk)
-                await asyncio.to_thread(file.write, chunk)
-        return await in_thread(executor, _store, organization_id, f"sha256:{digest.hexdigest()}", archive)
+def store(organization_id: str, digest: str, archive: Path) -> Context:
+    """Return the context with this digest, storing the archive if it is new. Raises Invalid for a non-tar."""
+    with archive.open("rb") as file:
+        head = file.read(512)
+        if not any(head.startswith(magic, offset) for magic, offset in MAGIC_OFFSETS.items()):
+            raise Invalid("The body must be a tar archive, plain or compressed with gzip, bzip2 or xz.")
+        existing = find(organization_id, digest)
+        existing.update(touched_at=timezone.now())
+        if context := existing.first():
+            return context
+        context = Context.objects.create(
+            organization_id=organization_id, digest=digest, size_bytes=archive.stat().st_size
+        )
+        file.seek(0)
+        objects.put(context.key, file)
+    Context.objects.filter(pk=context.pk).update(is_stored=True)
+    return context
 
 
 def find(organization_id: str, digest: str) -> QuerySet[Context]:
@@ -84,22 +84,3 @@ def _is_referenced(condition: Q) -> Exists:
         context=KT("stored_definition__context"), archive=KT("stored_definition__archive")
     )
     return Exists(versions.filter(condition, organization=OuterRef("organization")))
-
-
-def _store(organization_id: str, digest: str, archive: Path) -> Context:
-    """Return the context with this digest, storing the archive if it is new. Raises Invalid for a non-tar."""
-    with archive.open("rb") as file:
-        head = file.read(512)
-        if not any(head.startswith(magic, offset) for magic, offset in MAGIC_OFFSETS.items()):
-            raise Invalid("The body must be a tar archive, plain or compressed with gzip, bzip2 or xz.")
-        existing = find(organization_id, digest)
-        existing.update(touched_at=timezone.now())
-        if context := existing.first():
-            return context
-        context = Context.objects.create(
-            organization_id=organization_id, digest=digest, size_bytes=archive.stat().st_size
-        )
-        file.seek(0)
-        objects.put(context.key, file)
-    Context.objects.filter(pk=context.pk).update(is_stored=True)
-    return context

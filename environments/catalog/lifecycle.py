@@ -1,5 +1,8 @@
 """Creates, finishes, cancels and deprecates template versions, and resolves references to them."""
 
+import asyncio
+import hashlib
+from collections.abc import AsyncIterable
 from typing import Any
 
 import msgspec
@@ -8,11 +11,13 @@ from django.db.models import Q, QuerySet
 
 from environments.catalog import contexts, plans
 from environments.catalog.definition import Definition
-from environments.catalog.models import Template
+from environments.catalog.models import Context, Template
 from kimo.core import crypto
-from kimo.core.errors import Invalid, InvalidTransition, QuotaExceeded
+from kimo.core.db.connections import in_thread
+from kimo.core.db.ids import new_id
+from kimo.core.errors import Invalid, InvalidTransition, QuotaExceeded, TooLarge
 from kimo.core.scheduling.deadlines import due_soon
-from kimo.core.storage import disk
+from kimo.core.storage import disk, spool
 from projects.models import Organization, lock_organization
 
 State = Template.State
@@ -131,6 +136,22 @@ def _add_version(template: Template, definition: Definition, reason: str, actor:
 
 def deprecate(template: Template, *, actor: str) -> None:
     template.transition_with_retry(Template.deprecate, reason="Deprecated on request", actor=actor)
+
+
+async def add_context(organization_id: str, content: AsyncIterable[bytes]) -> Context:
+    """Spool an uploaded archive to disk, store it, and return its Context. Raises TooLarge or Invalid."""
+    digest = hashlib.sha256()
+    with spool.translate_os_errors(), spool.temporary_folder(new_id("ctx")) as folder:
+        with (archive := folder / "archive").open("wb") as file:
+            async for chunk in content:
+                if file.tell() + len(chunk) > contexts.MAX_BYTES:
+                    raise TooLarge(contexts.TOO_LARGE)
+                spool.check_room()
+                digest.update(chunk)
+                await asyncio.to_thread(file.write, chunk)
+        return await in_thread(
+            contexts.executor, contexts.store, organization_id, f"sha256:{digest.hexdigest()}", archive
+        )
 
 
 def resolve(organization_id: str, reference: str, *, allow_building: bool = False) -> Template:

@@ -9,7 +9,7 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from environments.meter.wire import MeterReport, Receipt
-from environments.nodes import lifecycle, metering
+from environments.nodes import lifecycle
 from environments.nodes.models import Node, find
 from kimo.core.api.fields import ChoiceField, DurationField, Filters, Input
 from kimo.core.api.views import StateMachineViewSet, ViewSet, verb
@@ -90,5 +90,5 @@ class Meters(ViewSet):
             report = msgspec.convert(request.data, MeterReport)
         except msgspec.ValidationError as error:
             raise Invalid(f"This is not a meter's report: {error}.") from None
-        metering.record_report(report)
+        lifecycle.record_meter_report(report)
         return Response(msgspec.to_builtins(Receipt(received_at, time.time())))

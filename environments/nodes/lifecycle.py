@@ -1,12 +1,15 @@
-"""The operations of staff on a node. Each commits the request, and tells the runtime before it returns."""
+"""The operations on a node. Those of staff commit the request, and tell the runtime before they return."""
 
 from contextlib import suppress
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
+from functools import partial
 
 from django.db import transaction
 from django.utils import timezone
 
-from environments.nodes import reconciler
+from billing import rating
+from environments.meter.wire import MeterReport
+from environments.nodes import metering, reconciler
 from environments.nodes.models import Node
 from kimo.core.errors import Unavailable
 from kimo.core.scheduling.controllers import enqueue_reconcile
@@ -44,6 +47,22 @@ def drain(node: Node, *, actor: str, deadline_s: float = DEADLINE_S, notice_s: f
 
     node.retry_on_conflict(attempt)
     _apply_on_commit(node)
+
+
+def record_meter_report(report: MeterReport) -> None:
+    """Charge for the usage in a meter's report, and record that the meter was heard.
+
+    The report may come from a retired node. Everything is committed when this returns.
+    """
+    at = partial(datetime.fromtimestamp, tz=UTC)
+    usage = [
+        rating.ReportedUsage(each.subject, each.generation, at(each.since), at(each.until))
+        for each in report.sightings
+        if each.since < each.until
+    ]
+    rating.charge_reported_usage(report.node, usage)
+    if report.can_see:
+        metering.mark_heard(report.node)
 
 
 def _apply_on_commit(node: Node) -> None:

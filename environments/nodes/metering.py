@@ -1,7 +1,7 @@
-"""Receives the reports of the nodes' meters, and notices when a meter stops reporting."""
+"""Notices when a node's meter stops reporting, and when it reports again."""
 
 import logging
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 
 from django.conf import settings
 from django.db import transaction
@@ -9,8 +9,6 @@ from django.db.models import QuerySet
 from django.db.models.functions import Coalesce
 from django.utils import timezone
 
-from billing import rating
-from environments.meter.wire import MeterReport
 from environments.nodes.models import LIVE, Node
 from kimo.core.scheduling.controllers import Deadline
 from projects.webhooks.lifecycle import emit_event
@@ -23,21 +21,10 @@ SILENCE_DEADLINE = Deadline(
 log = logging.getLogger(__name__)
 
 
-def record_report(report: MeterReport) -> None:
-    """Charge for the usage in a meter's report, and record that the meter was heard.
-
-    The report may come from a retired node. Everything is committed when this returns.
-    """
-    usage = [
-        rating.ReportedUsage(
-            each.subject, each.generation, _to_datetime(each.since), _to_datetime(each.until)
-        )
-        for each in report.sightings
-        if each.since < each.until
-    ]
-    rating.charge_reported_usage(report.node, usage)
-    nodes = Node.objects.filter(LIVE, name=report.node)
-    if report.can_see and not nodes.filter(meter_is_silent=False).update(meter_heard_at=timezone.now()):
+def mark_heard(node_name: str) -> None:
+    """Record that the node's meter has just reported, and emit an event if it had been silent."""
+    nodes = Node.objects.filter(LIVE, name=node_name)
+    if not nodes.filter(meter_is_silent=False).update(meter_heard_at=timezone.now()):
         _set_silence(nodes, is_silent=False, meter_heard_at=timezone.now())
 
 
@@ -60,7 +47,3 @@ def _set_silence(nodes: QuerySet[Node], is_silent: bool, **columns: datetime) ->
                 emit_event(event, node.pk, node.event_data() | status)
                 changed.append(node)
     return changed
-
-
-def _to_datetime(seconds: float) -> datetime:
-    return datetime.fromtimestamp(seconds, UTC)

@@ -109,10 +109,8 @@ class SettingsForm(ConsoleForm):
 
     @classmethod
     def initial_for(cls, instance: Model) -> dict[str, Any]:
-        fields, stored = (
-            cls.serializer_class().fields,
-            {name: getattr(instance, name) for name in cls.base_fields},
-        )
+        fields = cls.serializer_class().fields
+        stored = {name: getattr(instance, name) for name in cls.base_fields}
         return {
             name: fields[name].to_representation(value) for name, value in stored.items() if value is not None
         }

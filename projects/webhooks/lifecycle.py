@@ -160,9 +160,7 @@ def _add_deliveries(webhook: Webhook, events: Iterable[Event], reason: str, acto
     """Create and return a pending delivery of each event to the webhook, and wake the courier."""
     unsaved = (Delivery(webhook=webhook, event=event, is_counted=event.type != PING) for event in events)
     deliveries = [delivery.save_new(reason=reason, actor=actor) for delivery in unsaved]
-    if (
-        webhook.leased_until <= timezone.now()
-    ):  # Otherwise the lease's holder finds them, or else the tick does.
+    if webhook.leased_until <= timezone.now():  # Otherwise the lease's holder or the tick finds them.
         enqueue_reconcile("delivery", webhook.pk)
     return deliveries
 

@@ -122,12 +122,10 @@ class Webhook(Leased):
 
     @property
     def signing_secrets(self) -> list[str]:
-        """Return the secrets that sign requests now, newest first. Raises Unreadable if the newest is."""
+        """Return the secrets that sign requests, newest first. Raises SecretUnreadable for the newest."""
         secrets = [crypto.unseal(self.sealed_secret, self.pk)]
         if self.old_secret_until and self.old_secret_until > timezone.now():
-            with suppress(
-                crypto.SecretUnreadable
-            ):  # Rotating the secret must recover from a lost KIMO_SECRET_KEY.
+            with suppress(crypto.SecretUnreadable):  # A rotation must recover from a lost KIMO_SECRET_KEY.
                 secrets.append(crypto.unseal(self.sealed_old_secret, self.pk))
         return secrets
 

@@ -17,7 +17,7 @@ from environments.meter.clock import MAX_DRIFT
 from environments.meter.meter import Meter
 from environments.meter.wal import WriteAheadLog
 from environments.meter.wire import Receipt
-from environments.nodes import metering
+from environments.nodes import lifecycle as nodes
 from environments.runtime.pod import RunningCommand
 from tests.billing.conftest import BY, POD, SESSION
 from tests.support.runtimes import row_of
@@ -122,7 +122,7 @@ class Simulation:
             self.sent += [report] * is_kept
             self.wait(choice / 2000)
             if arrives:
-                metering.record_report(report)
+                nodes.record_meter_report(report)
             now = self.clock.now.timestamp()
             self.wait(choice % 10 / 200)
             if not (arrives and is_answered):
@@ -142,7 +142,7 @@ class Simulation:
         self.deliver(choice, arrives=False)
 
     def repeat(self, choice):
-        metering.record_report(self.sent[choice % len(self.sent)])
+        nodes.record_meter_report(self.sent[choice % len(self.sent)])
 
     def outage(self, choice):
         for _ in range(choice * 3):

@@ -207,9 +207,8 @@ def kill(session: Session, *, actor: str, reason: str = "") -> None:
 
 def log_in(session: Session, port: str | None = None, *, actor: str) -> logins.Login:
     """Return a one-time login link to a port of the session, which must be live or able to wake."""
-    if not (
-        session.has_name and restarts.has_kept_files(session)
-    ):  # Otherwise opening the link will wake it.
+    is_woken_by_link = session.has_name and restarts.has_kept_files(session)
+    if not is_woken_by_link:
         prepare_for_use(session, actor=actor)
     return logins.issue(session, port, actor=actor)
 

@@ -94,10 +94,8 @@ def _take_step(session: Session, pod: Pod | None, node: Node | None, actor: str)
         case SessionStep.START if pod:
             pod_addresses.clear_stale_routes(pod)
             reason = f"The guest answers. {pod.warning}" if pod.warning else "The guest answers"
-            where, guest = (
-                (project_is_not_halted(), Q(max_lifetime_s=session.max_lifetime_s)),
-                guests.start(pod),
-            )
+            where = project_is_not_halted(), Q(max_lifetime_s=session.max_lifetime_s)
+            guest = guests.start(pod)
             session.transition_to(
                 Session.mark_running, *where, reason=reason, actor=actor, pod=pod, guest=guest
             )

@@ -20,7 +20,7 @@ def spare_spec(template: Template, ref: PodRef, secret_env: dict[str, str] | Non
 
 
 def environment_spec(environment: Environment) -> PodSpec:
-    """Return the app's pod, with a guest. Raises Unreadable if the secrets cannot be decrypted."""
+    """Return the app's pod, with a guest. Raises SecretUnreadable if the secrets cannot be decrypted."""
     mount = workspace(environment.pk, environment.revision)
     template, secret_env = environment.started_template, environment.secret_env
     return bundle.add_guest(pod_spec(template, environment.ref, mount, environment.env, secret_env))

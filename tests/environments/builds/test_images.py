@@ -8,7 +8,7 @@ import httpx
 import pytest
 
 from environments.builds import step_pods
-from environments.catalog import contexts
+from environments.catalog import lifecycle as catalog
 from environments.catalog.models import Context, Template
 from environments.controller import guests
 from environments.guest.client import Command
@@ -40,7 +40,7 @@ def busybox_definition(api, configured_tools):
     async def chunks():
         yield configured_tools.busybox_context()
 
-    context = asyncio.run(contexts.add(api.read("me")["organization"], chunks())).digest
+    context = asyncio.run(catalog.add_context(api.read("me")["organization"], chunks())).digest
     return lambda lines: {"containerfile": f"{FROM_BUSYBOX}\n{lines}", "context": context}
 
 

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from environments.catalog import contexts
+from environments.catalog import lifecycle as catalog
 from environments.catalog.models import Context
 from environments.kinds.workspaces import restore, transfers
 from environments.kinds.workspaces.models import Environment as EnvironmentRow
@@ -147,7 +147,7 @@ def test_a_rollback_works_after_the_archive_of_its_version_has_been_removed(api,
         yield seeds.archive({"page": page})
 
     for page in "23":
-        archive = asyncio.run(contexts.add(production["organization"], packed(page))).digest
+        archive = asyncio.run(catalog.add_context(production["organization"], packed(page))).digest
         runtime.template(api, name="app", archive=archive, **APP)
         production.do("deploy", template="app"), runtime.settle(production, "active")
     with later(86401):
