@@ -8,7 +8,7 @@ from django.conf import settings
 from django.utils import timezone
 from msgspec.structs import replace
 
-from environments.controller.redaction import redact
+from environments.controller.redaction import redact_excerpt
 from environments.runtime import current
 from environments.runtime.pod import Pod
 from environments.runtime.spec import MAIN, Owner, PodRef
@@ -107,4 +107,4 @@ def tail(pod: Pod, lines: int, characters: int, secrets: Iterable[str] = ()) -> 
     text = ""
     with suppress(RuntimeUnavailable):
         text = current.workloads().logs(pod, lines, pod.service)
-    return redact(text, secrets).replace("\0", "")[-characters:]
+    return redact_excerpt(text.replace("\0", ""), secrets)[-characters:]

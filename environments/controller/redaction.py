@@ -1,23 +1,44 @@
-"""Masks secrets in a pod's log."""
+"""Masks secrets in a pod's log. Each line of a secret is masked by itself, as a log is read by lines."""
 
 from collections.abc import Iterable
 
-from environments.runtime.log_lines import MAX_LOG_LINE_BYTES
-
+MASK = "[secret]"
 MIN_SECRET_LENGTH = 4
+# Text that has this many characters in common with a secret is taken to go on as the secret does.
+CERTAIN_MATCH_LENGTH = 64
 
 
 def redact(text: str, secrets: Iterable[str]) -> str:
-    """Return the text with each line of each secret masked. It must begin at the start of a line.
+    """Return the text, which must consist of whole lines, with the secrets masked."""
+    for secret in _split_into_lines(secrets):
+        text = text.replace(secret, MASK)
+    return text
 
-    A runtime may have cut a line over MAX_LOG_LINE_BYTES within a secret, so such a line loses its end too.
-    """
-    parts = {line.strip() for secret in secrets for line in secret.splitlines()}
-    masked, longest = text, max(map(len, parts), default=0)
-    for part in sorted(parts, key=len, reverse=True):
-        if len(part) >= MIN_SECRET_LENGTH:
-            masked = masked.replace(part, "[secret]")
-    return "\n".join(
-        f"{line[: -1 - longest]} [line cut]" if len(original.encode()) > MAX_LOG_LINE_BYTES else line
-        for original, line in zip(text.split("\n"), masked.split("\n"), strict=True)
-    )
+
+def redact_excerpt(text: str, secrets: Iterable[str]) -> str:
+    """Return the text with the secrets masked, including one that was cut at the text's start or end."""
+    lines = _split_into_lines(secrets)
+    inner = text.strip("\ufffd")  # A cut may also have split a character.
+    backwards = inner[: -CERTAIN_MATCH_LENGTH - 1 : -1]
+    start = max((_count_overlap(line, inner) for line in lines), default=0)
+    end = max((_count_overlap(line[::-1], backwards) for line in lines), default=0)
+    if start >= len(inner) > 0:
+        return MASK
+    if start or end:
+        text = (MASK if start else "") + inner[start : max(len(inner) - end, 0)] + (MASK if end else "")
+    return redact(text, lines)
+
+
+def _split_into_lines(secrets: Iterable[str]) -> list[str]:
+    """Return the secrets' lines that are long enough to mask, the longest first."""
+    lines = {line.strip() for secret in secrets for line in secret.splitlines()}
+    return sorted((line for line in lines if len(line) >= MIN_SECRET_LENGTH), key=len, reverse=True)
+
+
+def _count_overlap(secret: str, text: str) -> int:
+    """Return how many characters at the start of the text are the end of the secret, or 0 for too few."""
+    head = text[:CERTAIN_MATCH_LENGTH]
+    if len(head) == CERTAIN_MATCH_LENGTH and head in secret:
+        return len(secret) - secret.index(head)
+    lengths = range(len(head), MIN_SECRET_LENGTH - 1, -1)
+    return next((length for length in lengths if secret.endswith(head[:length])), 0)

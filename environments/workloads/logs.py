@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, suppress
 
 from environments.controller import pod_actions
-from environments.controller.redaction import redact
+from environments.controller.redaction import redact, redact_excerpt
 from environments.runtime import current
-from environments.runtime.log_lines import LogLines
+from environments.runtime.log_lines import MAX_LOG_LINE_BYTES, LogLines
 from environments.runtime.pod import Pod
 from environments.runtime.spec import MAIN
 from environments.workloads.models import Workload
@@ -25,7 +25,7 @@ def read(workload: Workload, lines: int, service: str = "") -> str:
     if service and service not in {each.name for each in workload.definition.services}:
         raise Invalid.field("service", f"The template has no service named {service!r}.")
     pod = _find_newest_pod(workload)
-    text = redact(current.workloads().logs(pod, lines, service), workload.secrets) if pod else ""
+    text = redact_excerpt(current.workloads().logs(pod, lines, service), workload.secrets) if pod else ""
     return text or "".join(workload.last_logs.splitlines(keepends=True)[-lines:])
 
 
@@ -44,11 +44,13 @@ async def follow(
         if pod and (workload.needs_pod or pod.uid in cursor_by_pod):
             # Cursors can come from a node's clock, so `after` is not carried over to a later pod.
             cursor = cursor_by_pod.setdefault(pod.uid, 0 if cursor_by_pod else after or 0)
+            is_first = True
             async with aclosing(current.workloads().follow_logs(pod, service, tail, cursor)) as batches:
                 async for batch in batches:
                     if batch:
                         cursor_by_pod[pod.uid], has_output = batch[-1][0], True
-                        yield await asyncio.to_thread(_render, batch, secrets, cursors)
+                        yield await asyncio.to_thread(_render, batch, secrets, cursors, is_first)
+                        is_first = False
         elif workload.last_logs and not has_output:
             has_output = True
             saved = [(1, line) for line in workload.last_logs.encode().splitlines()[-lines:]]
@@ -73,13 +75,19 @@ def _find_newest_pod(workload: Workload) -> Pod | None:
     return max(main_pods, key=lambda pod: (pod.ref.generation, not pod.ended_or_terminating), default=None)
 
 
-def _render(batch: LogLines, secrets: set[str], cursors: bool) -> bytes:
-    """Return the lines as UTF-8 with the secrets redacted. With `cursors`, each starts with its cursor."""
-    text = redact(b"\n".join(line for _, line in batch).decode(errors="replace"), secrets)
-    if cursors:
-        lines = zip(batch, text.split("\n"), strict=True)
-        text = "\n".join(f"{cursor} {line}" for (cursor, _), line in lines)
-    return f"{text}\n".encode()
+def _render(batch: LogLines, secrets: set[str], cursors: bool, is_first: bool = False) -> bytes:
+    """Return the lines as UTF-8 with the secrets redacted. With `cursors`, each starts with its cursor.
+
+    The first batch of a log may begin within a line, since a kubelet stores a long line in pieces.
+    """
+    redacted = redact(b"\n".join(line for _, line in batch).decode(errors="replace"), secrets)
+    rendered: list[str] = []
+    for (cursor, line), text in zip(batch, redacted.split("\n"), strict=True):
+        is_cut = len(line) > MAX_LOG_LINE_BYTES
+        if is_cut or (is_first and not rendered):
+            text = redact_excerpt(line.decode(errors="replace"), secrets) + (" [line cut]" if is_cut else "")
+        rendered.append(f"{cursor} {text}\n" if cursors else f"{text}\n")
+    return "".join(rendered).encode()
 
 
 def last_log_lines(workload: Workload, pod: Pod | None) -> str:

@@ -21,7 +21,7 @@ def tail(client: KubernetesClient, path: str, container: str, lines: int, **quer
         )
         if len(output) < MAX_LOG_BYTES or lines == 1:
             return output
-        lines //= 2  # The kubelet has cut off the newest lines, and perhaps in the middle of a secret.
+        lines //= 2  # The kubelet has cut off the newest lines.
 
 
 async def follow(

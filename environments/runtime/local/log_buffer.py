@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 
 from environments.runtime.local.protocol import KEEPALIVE_S
-from environments.runtime.log_lines import KEPT_LINE_BYTES
 from environments.runtime.workloads import MAX_LOG_BYTES
 
 MAX_BYTES_PER_S = 8 * 2**20
@@ -96,27 +95,20 @@ class LogBuffer:
             self._followers.pop(changed, None)
 
     def _since(self, offset: int) -> bytearray:
-        """Return what is kept from that offset on, or if that is over MAX_LOG_BYTES, its last whole lines."""
+        """Return what is kept from that offset on, or if that is over MAX_LOG_BYTES, its last whole lines.
+
+        If the last line alone is over that limit, return its end.
+        """
         earliest = self._kept_offset + max(len(self._kept) - MAX_LOG_BYTES, 0)
-        if offset < earliest:
-            offset = self._start_of_line(earliest)
-        return self._kept[offset - self._kept_offset :]
+        kept = self._kept[max(offset, earliest) - self._kept_offset :]
+        return kept.partition(b"\n")[2] or kept if offset < earliest else kept
 
     def _start_of_line(self, offset: int) -> int:
-        """Return where the line with that offset starts, or the first whole line if its start is not kept.
-
-        Secrets are masked line by line, so output that began within a line could show the rest of one.
-        """
+        """Return where the line with that offset starts, or the first whole line if its start is not kept."""
         index = self._kept.rfind(b"\n", 0, max(offset - self._kept_offset, 0)) + 1
         if index == 0 and self._kept_offset > self._first_offset:
             index = self._kept.find(b"\n") + 1
         return self._kept_offset + index
-
-    def _append(self, chunk: bytes) -> None:
-        """Keep a chunk, but only KEPT_LINE_BYTES of a line, so that the last line's start is always kept."""
-        room = KEPT_LINE_BYTES - (len(self._kept) - self._kept.rfind(b"\n") - 1)
-        end_of_line, newline, rest = chunk.partition(b"\n")
-        self._kept += end_of_line[:room] + newline + rest
 
     def _wake_followers(self) -> None:
         for changed in self._followers:
@@ -130,7 +122,7 @@ class LogBuffer:
         )
         with closing(transport):
             while chunk := await stream.read(CHUNK_BYTES):
-                self._append(chunk)
+                self._kept += chunk
                 end = self._kept_offset + len(self._kept)
                 needed = min([end - MAX_LOG_BYTES, *self._followers.values()])
                 keep_from = max(needed, end - MAX_BACKLOG_BYTES, self._kept_offset)

@@ -1,4 +1,4 @@
-"""Secrets are masked line by line, so a local pod's log must never be read from the middle of a line."""
+"""A local pod's log is read from the start of a line, as long as that start is kept."""
 
 import asyncio
 import os
@@ -42,3 +42,9 @@ def test_a_log_whose_start_was_dropped_begins_with_a_whole_line(monkeypatch):
 
     assert buffer.tail(50).encode() == b"".join(LINES[-3:])
     assert follow(buffer)[1] == follow(buffer, lines=50)[1] == LINES[-3:]
+
+
+def test_a_line_that_is_over_the_limit_alone_gives_its_end(monkeypatch):
+    monkeypatch.setattr("environments.runtime.local.log_buffer.MAX_LOG_BYTES", 10)
+
+    assert asyncio.run(filled_buffer()).tail(50).encode() == LINES[-1][-10:]
