@@ -5,16 +5,16 @@ import json
 import re
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 from django.conf import settings
 
 from environments.controller import helper_pods, pod_actions
 from environments.guest import bundle
-from environments.guest.channel import sanitize
+from environments.guest.channel import Unreachable, sanitize
 from environments.guest.client import Guest
 from environments.runtime import current
 from environments.runtime.pod import Pod
@@ -26,6 +26,8 @@ from kimo.core.models import installation_label
 RETRY_AFTER = timedelta(seconds=0.5)
 PROBE_TIMEOUT_S = 1
 LISTEN_TIMEOUT_S = 3
+
+T = TypeVar("T")
 SUSPECT_FOR_S = 120
 NO_ANSWER = "The guest does not answer. Something has stopped it, or Kimo cannot reach the pod"
 BUNDLE_MISSING = re.compile(r"no such file|not found", re.IGNORECASE)
@@ -133,10 +135,28 @@ def probe(guest: Guest | None, timeout_s: float = PROBE_TIMEOUT_S) -> str | None
 
 def wait_for_helper(pod: Pod) -> Guest:
     """Return a client for a running helper pod, after waiting a few seconds at most for it to listen."""
-    guest, deadline = get_client(pod.ref, address_in(pod)), time.monotonic() + LISTEN_TIMEOUT_S
-    while not probe(guest) and time.monotonic() < deadline:
-        time.sleep(0.03)
+    guest = get_client(pod.ref, address_in(pod))
+    asyncio.run(is_listening(guest))
     return guest
+
+
+async def is_listening(helper: Guest, timeout_s: float = LISTEN_TIMEOUT_S) -> bool:
+    """Return whether the helper pod answers within about `timeout_s`."""
+    with suppress(KimoError):
+        return bool(await retry_until_listening(helper.with_timeout(PROBE_TIMEOUT_S).hello, timeout_s))
+    return False
+
+
+async def retry_until_listening(call: Callable[[], Awaitable[T]], timeout_s: float = LISTEN_TIMEOUT_S) -> T:
+    """Return the result of a call to a pod, retrying for `timeout_s`: a pod runs before it listens."""
+    deadline = time.monotonic() + timeout_s
+    while True:
+        try:
+            return await call()
+        except Unreachable:
+            if time.monotonic() >= deadline:
+                raise
+        await asyncio.sleep(0.03)
 
 
 def _install_bundle() -> GuestNotReady | GuestFailed:

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 
-from environments.controller.guests import GuestFailed
+from environments.controller.guests import GuestFailed, is_listening
 from environments.guest.channel import Unreachable
 from environments.guest.client import Guest
 from environments.runs import reconciler
@@ -54,18 +54,10 @@ async def _wait_for_guest(target: ExecTarget, for_files: bool) -> Guest:
             await in_thread(threads, target.refresh_from_db)
         find = partial(_find_file_guest, waited_s=time.monotonic() - began) if for_files else _find_guest
         guest = await in_thread(threads, find, target, has_waited)
-        if guest and (guest != target.file_server or await _is_listening(guest)):
+        if guest and (guest != target.file_server or await is_listening(guest, timeout_s=0.5)):
             return guest
         has_waited = True
     raise NotReady(f"The {target.kind} is not ready yet. {target.reason}.")
-
-
-async def _is_listening(helper: Guest) -> bool:
-    """Return whether the helper pod answers within about half a second: it runs before it listens."""
-    began = time.monotonic()
-    while not (boot_id := await helper.with_timeout(1).probe_boot_id()) and time.monotonic() - began < 0.5:
-        await asyncio.sleep(0.05)
-    return bool(boot_id)
 
 
 def _find_guest(target: ExecTarget, has_waited: bool) -> Guest | None:

@@ -5,7 +5,6 @@ whoever sees such a pod queues a transfer, and the next reconcile queues one aga
 """
 
 import asyncio
-import time
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from typing import Any
@@ -13,7 +12,7 @@ from typing import Any
 import msgspec
 
 from environments.controller import guests
-from environments.guest.channel import GuestChannel, Unreachable
+from environments.guest.channel import Unreachable
 from environments.guest.client import Guest
 from environments.guest.replies import StatusReply, TreePart
 from environments.runtime import current
@@ -45,22 +44,13 @@ def send(owner_id: str, actor: str) -> None:
 
 def send_tree(guest: Guest, request: dict[str, Any], frames: Iterable[Frame], wait_s: float = 0) -> None:
     """Send the request and then the frames, and wait for the guest to confirm, for an extra `wait_s`."""
+    connecting = guests.retry_until_listening(lambda: guest.open_tree_upload(request))
     # The event loop runs only for each frame, so that reading blocks can use the database.
-    with asyncio.Runner() as runner, closing(runner.run(_connect(guest, request))) as link:
+    with asyncio.Runner() as runner, closing(runner.run(connecting)) as link:
         with suppress(Unreachable):  # The pod may have said why it hung up.
             for part, data in frames:
                 runner.run(link.send(msgspec.to_builtins(part), data))
         runner.run(link.receive(StatusReply, wait_s))
-
-
-async def _connect(guest: Guest, request: dict[str, Any]) -> GuestChannel:
-    """Open a transfer to the guest, with brief retries: a pod is reported running before it listens."""
-    deadline = time.monotonic() + guests.LISTEN_TIMEOUT_S
-    while time.monotonic() < deadline:
-        with suppress(Unreachable):
-            return await guest.open_tree_upload(request)
-        await asyncio.sleep(0.03)
-    return await guest.open_tree_upload(request)
 
 
 def read_frames(snapshot: Snapshot | None) -> Iterator[Frame]:
