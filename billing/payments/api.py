@@ -89,12 +89,14 @@ class Cards(BillingViewSet):
     @extend_schema(request=CardInput, responses=CardPageSerializer)
     def save(self, request: Request) -> Response:
         """Return the URL of Stripe's page for entering a card, which will replace any saved card."""
+        lifecycle.require_stripe()
         body = self.parse_body(CardInput)
         return Response({"url": lifecycle.start_card_setup(self.get_organization(body), body["return_url"])})
 
     @extend_schema(parameters=[OrganizationQuery], responses={200: SavedCardSerializer})
     def destroy(self, request: Request) -> Response:
         """Remove the card."""
+        lifecycle.require_stripe()
         lifecycle.remove_card(self.get_organization(self.parse_query(OrganizationQuery)))
         return self.retrieve(request)
 

@@ -35,7 +35,6 @@ def require_stripe() -> None:
 
 def start_card_setup(organization: Organization, return_url: str) -> str:
     """Return the URL of a Stripe page for entering a card. Creates a Stripe customer if there is none."""
-    require_stripe()
     from billing.payments import provider
 
     success_url, cancel_url = (
@@ -69,7 +68,6 @@ def save_card(customer_id: str, setup_intent_id: str, saved_at: datetime) -> Non
 
 def remove_card(organization: Organization) -> None:
     """Detach the organization's card at Stripe and forget it. Raises NotFound if no card is saved."""
-    require_stripe()
     from billing.payments import provider
 
     customer = Customer.objects.filter(organization=organization).exclude(payment_method="").first()
