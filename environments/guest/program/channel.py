@@ -46,9 +46,9 @@ class Channel:
         self.send({key: []})
 
     def check_connected(self) -> None:
-        """Raise ConnectionError if Kimo has closed the connection."""
+        """Raise ConnectionError if Kimo has closed the connection, in a call whose request is one frame."""
         poll = select.poll()
-        poll.register(self.socket, select.POLLRDHUP)
+        poll.register(self.socket, select.POLLIN)
         if poll.poll(0):
             raise ConnectionError("hung up")
 
