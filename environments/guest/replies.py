@@ -133,7 +133,7 @@ class TreeEntry(Struct, frozen=True, array_like=True):
     modified_ns: Annotated[int, Meta(ge=0)]
     size: Uint62
     target: QuotedPath
-    twin: Uint31
+    link_number: Uint31
     """A number for a file with several names, or 0. The type "twin" is a hard link to the file with it."""
     holes: Annotated[list[tuple[Uint62, Uint62]], Meta(max_length=MAX_HOLES)] = []
     """The offset and length of each hole of a sparse file. `size` does not count them."""

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 PATH = "/api/v1/meter"
 MAX_INTERVALS = 1000
@@ -23,9 +23,9 @@ class RunInterval(Struct, frozen=True):
 class MeterReport(Struct, frozen=True):
     format: Literal[1]
     node: Name
-    can_see: bool
+    last_poll_worked: bool = field(name="can_see")
     """Whether the meter's last poll of the pods worked. If not, Kimo counts the meter as silent."""
-    sightings: Annotated[list[RunInterval], Meta(max_length=MAX_INTERVALS)]
+    intervals: Annotated[list[RunInterval], Meta(max_length=MAX_INTERVALS)] = field(name="sightings")
 
 
 class Receipt(Struct, frozen=True):

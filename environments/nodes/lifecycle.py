@@ -57,11 +57,11 @@ def record_meter_report(report: MeterReport) -> None:
     at = partial(datetime.fromtimestamp, tz=UTC)
     usage = [
         rating.ReportedUsage(each.subject, each.generation, at(each.since), at(each.until))
-        for each in report.sightings
+        for each in report.intervals
         if each.since < each.until
     ]
     rating.charge_reported_usage(report.node, usage)
-    if report.can_see:
+    if report.last_poll_worked:
         metering.mark_heard(report.node)
 
 

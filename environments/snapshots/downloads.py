@@ -6,13 +6,19 @@ from collections.abc import Iterable, Iterator
 from urllib.parse import unquote_to_bytes
 
 from environments.guest.program import sparse
+from environments.guest.program.wire import HARD_LINK
 from environments.guest.replies import TreeEntry
 from environments.runtime.spec import USER_ID
 from environments.snapshots import blocks, trees
 from environments.snapshots.models import Snapshot
 
 PIECE_BYTES = 2**20
-TYPES = {"file": tarfile.REGTYPE, "folder": tarfile.DIRTYPE, "link": tarfile.SYMTYPE, "twin": tarfile.LNKTYPE}
+TYPES = {
+    "file": tarfile.REGTYPE,
+    "folder": tarfile.DIRTYPE,
+    "link": tarfile.SYMTYPE,
+    HARD_LINK: tarfile.LNKTYPE,
+}
 
 
 def as_tar(snapshot: Snapshot) -> Iterator[bytes]:
@@ -45,10 +51,10 @@ def _encode_members(entries: Iterable[TreeEntry], content: ContentReader) -> Ite
         header.type, header.mode, header.mtime = TYPES[entry.type], entry.mode, entry.modified_ns // 10**9
         header.uid = header.gid = USER_ID
         header.linkname = os.fsdecode(unquote_to_bytes(entry.target))
-        if entry.type == "twin":
-            header.linkname = first_paths[entry.twin]
-        elif entry.twin:
-            first_paths[entry.twin] = path
+        if entry.type == HARD_LINK:
+            header.linkname = first_paths[entry.link_number]
+        elif entry.link_number:
+            first_paths[entry.link_number] = path
         sparse_map = _mark_as_sparse(header, entry) if entry.holes else b""
         header.size = len(sparse_map) + entry.size
         yield header.tobuf(tarfile.PAX_FORMAT, "utf-8") + sparse_map

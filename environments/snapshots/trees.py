@@ -11,7 +11,7 @@ from urllib.parse import unquote_to_bytes
 import msgspec
 
 from environments.guest.program import sparse
-from environments.guest.program.wire import TREE_HEADER_BYTES
+from environments.guest.program.wire import HARD_LINK, TREE_HEADER_BYTES
 from environments.guest.replies import TreeEntry, TreePart
 from kimo.core.errors import Invalid, TooLarge
 
@@ -66,15 +66,15 @@ class TreeValidator:
         self._last_names[entry.depth] = name
         if entry.type == "folder":
             self._last_names.append(b"")
-        self._hard_links = max(self._hard_links, entry.twin)
+        self._hard_links = max(self._hard_links, entry.link_number)
         self.entries += 1
         self.size_bytes += entry.size
 
     def _has_valid_link_number(self, entry: TreeEntry) -> bool:
         """Return whether a hard link names an earlier file, and a linked file has the next number."""
-        if entry.type == "twin":
-            return 1 <= entry.twin <= self._hard_links
-        return entry.twin == 0 or (entry.type == "file" and entry.twin == self._hard_links + 1)
+        if entry.type == HARD_LINK:
+            return 1 <= entry.link_number <= self._hard_links
+        return entry.link_number == 0 or (entry.type == "file" and entry.link_number == self._hard_links + 1)
 
 
 def to_frames(entries: Iterable[bytes], content: Iterable[bytes]) -> Iterator[tuple[TreePart, bytes]]:

@@ -25,11 +25,11 @@ db = sqlite3.connect("bank", isolation_level=None)
 db.executescript("PRAGMA synchronous = off; CREATE TABLE a (n, amount, padding)")
 db.executemany("INSERT INTO a VALUES (?, 100, ?)", [(n, "x" * 3000) for n in range(500)])
 open("open", "w").close()
-for turn in itertools.count():
-    open(f"many/scratch{turn}", "w").close()
+for number in itertools.count():
+    open(f"many/scratch{number}", "w").close()
     moves = (f"UPDATE a SET amount = amount {sign} 1 WHERE n = {random.randrange(500)};" for sign in "+-")
     db.executescript(f"BEGIN; {''.join(moves)} COMMIT")
-    os.unlink(f"many/scratch{turn}")"""
+    os.unlink(f"many/scratch{number}")"""
 TOTAL = "import sqlite3; print(*sqlite3.connect('bank').execute('SELECT sum(amount) FROM a').fetchone())"
 
 

@@ -4,7 +4,7 @@
 {{- if .Values.restored }}
 {{- $jobs = append $jobs (list "restored" (printf "--last-invoice=%d" (int .Values.lastInvoice))) }}
 {{- end }}
-{{- range $turn, $command := $jobs }}
+{{- range $position, $command := $jobs }}
 {{- $name := first $command }}
 {{- $isSetup := eq $name "setup" }}
 ---
@@ -16,7 +16,7 @@ metadata:
   namespace: {{ $.Release.Namespace | quote }}
   annotations:
     helm.sh/hook: pre-install,pre-upgrade
-    helm.sh/hook-weight: {{ quote $turn }}
+    helm.sh/hook-weight: {{ quote $position }}
     # The `restored` job is kept, because its log reports what the restore found.
     helm.sh/hook-delete-policy: before-hook-creation{{ if $isSetup }},hook-succeeded{{ end }}
 spec:

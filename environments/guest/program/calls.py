@@ -45,7 +45,7 @@ class GuestCalls:
         self._discarded: deque[str] = deque(maxlen=MAX_REMEMBERED_IDS)
         self._used_keys: deque[str] = deque(maxlen=MAX_REMEMBERED_IDS)
         self._stopped_pids: list[int] = []
-        self._last_turn, self._is_paused, self._is_capturing = 0, False, False
+        self._pause_serial, self._is_paused, self._is_capturing = 0, False, False
 
     def hello(self, channel: Channel) -> None:
         channel.send({"boot": self._boot_id})
@@ -147,11 +147,11 @@ class GuestCalls:
     def freeze(self, channel: Channel, turn: int, frozen: bool) -> None:
         """Stop or continue the pod's processes, and the clock of their timeouts.
 
-        `turn` rises with each pause and resume. A call with a lower one is late, and is ignored.
+        `turn` is a serial number that each pause and resume raises. A call with a lower one is ignored.
         """
         with self._lock:
-            if turn >= self._last_turn:
-                self._last_turn, self._is_paused = turn, frozen
+            if turn >= self._pause_serial:
+                self._pause_serial, self._is_paused = turn, frozen
                 clock.set_stopped(frozen)
                 self._apply_freeze()
         channel.send({})

@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 from . import files, sparse
 from .channel import Channel
-from .wire import MAX_DEPTH, TREE_CHUNK_BYTES, TREE_HEADER_BYTES, CallError
+from .wire import HARD_LINK, MAX_DEPTH, TREE_CHUNK_BYTES, TREE_HEADER_BYTES, CallError
 
 
 def send_workspace(channel: Channel, timeout_s: float, set_frozen: Callable[[bool], None]) -> None:
@@ -54,12 +54,25 @@ class TreeSender:
         status = os.lstat(name, dir_fd=folder_fd)
 
         def append_entry(
-            kind: str, size: int = 0, target: str = "", twin: int = 0, holes: Sequence[sparse.Span] = ()
+            kind: str,
+            size: int = 0,
+            target: str = "",
+            link_number: int = 0,
+            holes: Sequence[sparse.Span] = (),
         ) -> None:
             """Buffer the entry, and send a frame once the header's estimated size reaches the limit."""
             mode, quoted_name = stat.S_IMODE(status.st_mode), quote(name)
             modified_ns = min(max(status.st_mtime_ns, 0), 2**63 - 1)
-            entry: list[object] = [len(parents), quoted_name, kind, mode, modified_ns, size, target, twin]
+            entry: list[object] = [
+                len(parents),
+                quoted_name,
+                kind,
+                mode,
+                modified_ns,
+                size,
+                target,
+                link_number,
+            ]
             self._entries.append([*entry, holes] if holes else entry)
             self._header_bytes += len(quoted_name) + len(target) + 40 * len(holes) + 80
             if self._header_bytes >= TREE_HEADER_BYTES:
@@ -73,14 +86,14 @@ class TreeSender:
             with files.open_readable(folder_fd, name, status) as child_fd:
                 self._add_children(child_fd, [*parents, name])
         elif inode in self._hard_links:
-            append_entry("twin", twin=self._hard_links[inode])
+            append_entry(HARD_LINK, link_number=self._hard_links[inode])
         elif stat.S_ISREG(status.st_mode):
             if status.st_nlink > 1:
                 self._hard_links[inode] = len(self._hard_links) + 1
             with files.open_readable(folder_fd, name, status) as file_fd:
                 holes = sparse.find_holes(file_fd)
                 size = status.st_size - sum(length for _, length in holes)
-                append_entry("file", size, twin=self._hard_links.get(inode, 0), holes=holes)
+                append_entry("file", size, link_number=self._hard_links.get(inode, 0), holes=holes)
                 for offset, length in sparse.data_spans(size, holes):
                     self._add_content(file_fd, offset, length)
 

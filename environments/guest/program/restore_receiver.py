@@ -17,7 +17,7 @@ from urllib.parse import unquote_to_bytes
 
 from . import files, server, sparse
 from .channel import Channel
-from .wire import CallError
+from .wire import HARD_LINK, CallError
 
 RECEIVE_TIMEOUT_S = 60
 FOLDER_FLAGS = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
@@ -73,7 +73,7 @@ def receive_tree(channel: Channel, draft: bytes) -> bytes:
     """Receive a tree into a new folder inside `draft`, which is emptied first, and return that folder."""
     with suppress(FileNotFoundError):
         files.remove_folder(draft)
-    tree, hard_links = os.path.join(draft, b"tree"), os.path.join(draft, b"twins")
+    tree, hard_links = os.path.join(draft, b"tree"), os.path.join(draft, b"hard-links")
     for folder in (tree, hard_links):
         os.makedirs(folder)
     _write_tree(TreeReader(channel), tree, hard_links)
@@ -134,7 +134,7 @@ def _write_tree(reader: TreeReader, tree: bytes, hard_links: bytes) -> None:
 
     try:
         for entry in reader.read_entries():
-            depth, quoted_name, kind, mode, modified_ns, size, target, twin, *optional = entry
+            depth, quoted_name, kind, mode, modified_ns, size, target, link_number, *optional = entry
             close_down_to(depth + 1)
             folder, name = open_folders[depth][0], unquote_to_bytes(quoted_name)
             if kind == "folder":
@@ -143,16 +143,16 @@ def _write_tree(reader: TreeReader, tree: bytes, hard_links: bytes) -> None:
             elif kind == "link":
                 os.symlink(unquote_to_bytes(target), name, dir_fd=folder)
                 os.utime(name, ns=(modified_ns, modified_ns), dir_fd=folder, follow_symlinks=False)
-            elif kind == "twin":
-                os.link(b"%s/%d" % (hard_links, twin), name, dst_dir_fd=folder)
+            elif kind == HARD_LINK:
+                os.link(b"%s/%d" % (hard_links, link_number), name, dst_dir_fd=folder)
             else:
                 file_fd = os.open(name, NEW_FILE_FLAGS, 0o600, dir_fd=folder)
                 try:
                     _write_content(file_fd, reader, size, optional[0] if optional else [])
                 finally:
                     _finish_entry(file_fd, mode, modified_ns)
-                if twin:
-                    os.link(name, b"%s/%d" % (hard_links, twin), src_dir_fd=folder)
+                if link_number:
+                    os.link(name, b"%s/%d" % (hard_links, link_number), src_dir_fd=folder)
     finally:
         close_down_to(0)
 

@@ -27,6 +27,7 @@ MAX_DATA_BYTES = 2 * 2**20
 CHUNK_BYTES = 2**18
 TREE_HEADER_BYTES = 2**17
 TREE_CHUNK_BYTES = 2**20
+HARD_LINK = "twin"  # The type of a tree entry that is a further name for an earlier file.
 MAX_DEPTH = 512
 MAX_HOLES = 1024
 # A listener that reads nothing for this long is disconnected, so that it stops blocking its process.

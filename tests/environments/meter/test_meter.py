@@ -37,7 +37,7 @@ class MeterHarness:
             lambda report: self.reports.append(report) or Receipt(*[self.now + self.ahead_s] * 2)
         )
         spans = (
-            (each.since - KIMO_AHEAD_S, each.until - KIMO_AHEAD_S) for each in self.reports[-1].sightings
+            (each.since - KIMO_AHEAD_S, each.until - KIMO_AHEAD_S) for each in self.reports[-1].intervals
         )
         return sorted((round(since), round(until)) for since, until in spans)
 
@@ -118,7 +118,7 @@ def test_a_long_backlog_goes_in_several_reports(harness, monkeypatch):
     for _ in range(3):
         harness.deliver()
 
-    assert len({each.subject for report in harness.reports for each in report.sightings}) == 5
+    assert len({each.subject for report in harness.reports for each in report.intervals}) == 5
 
 
 def test_meter_downtime_is_counted_only_if_the_same_process_still_runs(harness):
@@ -144,7 +144,7 @@ def test_a_meter_off_the_node_bridges_no_gap(harness):
 def test_a_failed_poll_is_flagged_in_the_report(harness):
     harness.observe(), harness.deliver(), harness.fail_poll(), harness.deliver()
 
-    assert [each.can_see for each in harness.reports[-2:]] == [True, False]
+    assert [each.last_poll_worked for each in harness.reports[-2:]] == [True, False]
 
 
 def test_a_machine_that_slept_is_not_charged_for_its_sleep(harness):

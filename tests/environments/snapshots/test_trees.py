@@ -22,8 +22,8 @@ def test_a_restore_keeps_existing_files_and_follows_no_symlink(api, tmp_path):
     assert (found[b"data"][2], found[b"a"][0][0], list(outside.iterdir())) == (b"the flag", "d", [])
 
 
-def entry(name, type="file", depth=0, size=0, target="", twin=0):
-    return TreeEntry(depth, name, type, 0o644, 0, size, target, twin)
+def entry(name, type="file", depth=0, size=0, target="", link_number=0):
+    return TreeEntry(depth, name, type, 0o644, 0, size, target, link_number)
 
 
 @pytest.mark.parametrize(
@@ -36,7 +36,7 @@ def entry(name, type="file", depth=0, size=0, target="", twin=0):
         ([entry("a", "link", target="/etc"), entry("passwd", depth=1)], b"", "no folder can have"),
         ([entry("a", "link", target="/etc"), entry("%61", "folder")], b"", "no folder can have"),
         ([entry("a", "link")], b"", "no folder can have"),
-        ([entry("a", "twin", twin=1)], b"", "no folder can have"),
+        ([entry("a", "twin", link_number=1)], b"", "no folder can have"),
         ([entry("a", "folder", size=1)], b"x", "no folder can have"),
         ([entry("a", size=1)], b"xy", "not those that it announced"),
         ([entry("a", size=2)], b"x", "not those that it announced"),
