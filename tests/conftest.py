@@ -13,6 +13,7 @@ from django.db.models.signals import post_migrate
 from django.test import TransactionTestCase
 from playwright.sync_api import sync_playwright
 
+from environments.controller.live_pods import live_pods
 from environments.kinds.workspaces import timers
 from environments.runtime import current
 from kimo.core import redis
@@ -110,6 +111,15 @@ def django_db_modify_db_settings():
         with psycopg.connect(home.database_url, autocommit=True) as connection:
             connection.execute("ALTER SYSTEM SET fsync = off")
             connection.execute("SELECT pg_reload_conf()")
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def trusted_routes():
+    """Keep this process from watching pods, since the watch would outlive each test's runtime."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(live_pods, "start", lambda: None)
+        patch.setattr(live_pods, "is_known", lambda address: True)
         yield
 
 

@@ -41,7 +41,7 @@ class Watcher:
     def run(self, *others: Callable[[], None]) -> None:
         """Run each watch, and each of `others`, on a thread of its own until `stopping` is set."""
         for watch in (self.watch_pods, self.watch_nodes, self.watch_timers, self.watch_deadlines, *others):
-            threading.Thread(target=self._keep_running, args=[watch], daemon=True).start()
+            threading.Thread(target=keep_running, args=[watch, self.stopping], daemon=True).start()
         while not self.stopping.wait(1):
             liveness.mark_alive()
             self._send_heartbeat()
@@ -126,19 +126,20 @@ class Watcher:
             heartbeats.beat(heartbeats.WATCH)
             heartbeats.record_watch_age(age_s)
 
-    def _keep_running(self, watch: Callable[[], None]) -> None:
-        """Call `watch` again whenever it returns or raises, until stopped. An outage is logged once."""
-        last_error = ""
-        while not self.stopping.is_set():
-            try:
-                watch()
-            except (Unavailable, RedisError) as outage:
-                if str(outage) != last_error:
-                    log.warning("Trying again until this passes: %s", outage)
-                last_error = str(outage)
-            except Exception:
-                log.exception("%s failed", watch.__name__)
-            self.stopping.wait(RETRY_S)
+
+def keep_running(watch: Callable[[], None], stopping: threading.Event) -> None:
+    """Call `watch` again whenever it returns or raises, until stopped. An outage is logged once."""
+    last_error = ""
+    while not stopping.is_set():
+        try:
+            watch()
+        except (Unavailable, RedisError) as outage:
+            if str(outage) != last_error:
+                log.warning("Trying again until this passes: %s", outage)
+            last_error = str(outage)
+        except Exception:
+            log.exception("%s failed", watch.__name__)
+        stopping.wait(RETRY_S)
 
 
 def _needs_reconcile(pod: Pod) -> bool:

@@ -6,11 +6,12 @@ import re
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import lru_cache, partial
 
 from django.conf import settings
 
+from environments.controller.live_pods import live_pods
 from environments.gateway import access, limits, responses, targets
 from environments.gateway.access import Admission
 from environments.gateway.cache import LiveCache
@@ -60,7 +61,7 @@ class Dispatcher:
         )
         self._throttle = ReleaseThrottle()
         self._held: Counter[str] = Counter()
-        self._shared_calls: dict[tuple[object, str], asyncio.Future[object]] = {}
+        self._shared_calls: dict[tuple[object, ...], asyncio.Future[object]] = {}
 
     def invalidate(self, subject: str) -> None:
         """Mark as stale the cached routes and credentials that depend on the object with this id."""
@@ -199,15 +200,23 @@ class Dispatcher:
     async def _try_connect(
         self, exchange: Exchange, pod: PodEndpoint, admission: Admission
     ) -> UpstreamConnection | None:
-        """Return a connection to the pod, or None if connecting fails or the route has left that pod."""
+        """Return a connection to the pod, or None if connecting fails or the pod has left its address."""
         try:
             upstream = await self._connect(exchange, pod)
         except (OSError, KimoError):
             return None
-        if admission.route.value and admission.route.value.pod == pod:
-            return upstream
-        upstream.abort()  # The address may have gone to another pod in the meantime.
+        with ExitStack() as unless_confirmed:  # Until then, the peer may be another pod.
+            unless_confirmed.callback(upstream.abort)
+            if (target := admission.route.value) and target.pod == pod and await self._is_live(target, pod):
+                unless_confirmed.pop_all()
+                return None if upstream.transport.is_closing() else upstream
         return None
+
+    async def _is_live(self, target: RouteTarget, pod: PodEndpoint) -> bool:
+        """Return whether the target's pod is still at its address, by the watch or else by the runtime."""
+        return live_pods.is_known(pod.routed_address) or bool(
+            await self._share_call(targets.has_live_pod, target)
+        )
 
     async def _connect(self, exchange: Exchange, pod: PodEndpoint) -> UpstreamConnection:
         """Connect to the pod. For a host that begins with a port number, try the pool first."""
@@ -275,11 +284,11 @@ class Dispatcher:
         return responses.redirect(next_path if LOCAL_PATH.fullmatch(next_path) else "/")
 
     async def _share_call(self, function: Callable[[RouteTarget], object], target: RouteTarget) -> object:
-        """Return `function(target)`, run in a thread. Concurrent callers for one workload share one call.
+        """Return `function(target)`, run in a thread. Concurrent callers for one route share one call.
 
         This only saves work: the database is what makes a repeated call harmless.
         """
-        key = (function, target.id)
+        key = (function, target.id, target.pod and target.pod.routed_address)
 
         def forget_call(call: asyncio.Future[object]) -> None:
             del self._shared_calls[key]

@@ -3,6 +3,7 @@
 import asyncio
 import time
 
+from environments.controller.live_pods import live_pods
 from environments.gateway import limits
 from environments.gateway.client import ClientConnection
 from environments.gateway.dispatch import Dispatcher
@@ -22,6 +23,7 @@ class Gateway:
 
     async def serve(self, host: str, port: int, stopping: asyncio.Event, delay_s: int, grace_s: int) -> None:
         """Accept connections until `delay_s` after `stopping` is set, then drain them for up to `grace_s`."""
+        live_pods.start()
         state, dispatcher, clients = self.state, self.dispatcher, self.clients
         server = await asyncio.get_running_loop().create_server(
             lambda: ClientConnection(state, dispatcher, clients), host, port, backlog=4096

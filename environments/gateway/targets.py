@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 
 from environments.catalog.definition import PortDefinition
 from environments.catalog.models import Template
+from environments.controller.live_pods import live_pods
 from environments.guest.client import Guest
+from environments.runtime.pod import PodAddress
 from environments.workloads import addresses, hosts, kinds
 from environments.workloads.models import Workload
 from environments.workloads.routing import IdleTimer, RouteState, Routing
@@ -41,7 +43,7 @@ class Tunnel(NamedTuple):
 
 
 class PodEndpoint(NamedTuple):
-    owner_id: str
+    routed_address: PodAddress
     generation: int
     address: tuple[str, int] | Tunnel
 
@@ -93,6 +95,11 @@ def wake(target: RouteTarget) -> bool:
     return target.timer is not None and target.routing.wake(target.timer, target.state, ACTOR)
 
 
+def has_live_pod(target: RouteTarget) -> bool:
+    """Return whether the target's pod is still at its address. This may call the runtime."""
+    return target.pod is not None and live_pods.check(target.pod.routed_address)
+
+
 def report_failure(target: RouteTarget) -> None:
     """Reconcile the workload now, because a request to its pod has failed."""
     controllers.registry[target.kind].reconcile(target.row_id, ACTOR)
@@ -114,10 +121,10 @@ def _build_target(row: Workload | None, port_name: str) -> RouteTarget | None:
         return None
     route, pod = routing.describe(row, port), None
     if route.state == RouteState.ACTIVE and port and row.pod_ip:
-        pod = PodEndpoint(row.pk, row.generation, (row.pod_ip, row.pod_ports[port.name]))
+        pod = PodEndpoint(row.routed_address, row.generation, (row.pod_ip, row.pod_ports[port.name]))
     elif route.state == RouteState.ACTIVE and route.guest:
         declared = tuple((each.port, (row.pod_ip, row.pod_ports[each.name])) for each in http.ports)
-        pod = PodEndpoint(row.pk, row.generation, Tunnel(route.guest, declared))
+        pod = PodEndpoint(row.routed_address, row.generation, Tunnel(route.guest, declared))
     return RouteTarget(
         kind=row.kind,
         id=row.route_id,

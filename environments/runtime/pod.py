@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from datetime import datetime
 from enum import StrEnum
+from typing import NamedTuple
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -27,6 +28,14 @@ class Phase(StrEnum):
     RUNNING = "Running"
     SUCCEEDED = "Succeeded"
     FAILED = "Failed"
+
+
+class PodAddress(NamedTuple):
+    """Where a pod of the object `owner_id` is reached."""
+
+    owner_id: str
+    ip: str
+    ports: frozenset[int]
 
 
 class Pod(Struct, frozen=True, kw_only=True):
@@ -75,6 +84,10 @@ class Pod(Struct, frozen=True, kw_only=True):
     start_error: str = ""
     out_of_memory: bool = False
     terminating_since: datetime | None = None
+
+    @property
+    def address(self) -> PodAddress:
+        return PodAddress(self.ref.owner.id, self.ip, frozenset(self.ports.values()))
 
     @property
     def ended(self) -> bool:

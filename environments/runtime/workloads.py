@@ -147,8 +147,11 @@ class Workloads(Protocol):
     def isolation(self) -> Isolation:
         """Return where the runtime falls short of isolating pods as their specs ask."""
 
-    def watch(self) -> Generator[PodEvent, None, None]:
-        """Yield all pods, then each change, at least every 10 s. A deleted pod is reported as terminating."""
+    def watch(self, *, probes_readiness: bool = True) -> Generator[PodEvent, None, None]:
+        """Yield all pods, then each change, at least every 10 s. A deleted pod is reported as terminating.
+
+        With `probes_readiness`, a runtime that is slow to find new pods ready is helped to do so meanwhile.
+        """
 
     def list_attachments(self, owner_id: str | None = None) -> Sequence[PodRef]:
         """Return the refs that have attachments: objects that outlive a pod, such as a policy or deployment.

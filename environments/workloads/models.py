@@ -10,7 +10,7 @@ from billing import meters
 from billing.metered import Metered, Rate
 from environments.catalog.definition import Definition, PortDefinition
 from environments.catalog.models import Template
-from environments.runtime.pod import Pod
+from environments.runtime.pod import Pod, PodAddress
 from environments.runtime.spec import MAIN, Owner, PodRef
 from environments.workloads import addresses
 from kimo.core import crypto
@@ -71,6 +71,10 @@ class Workload(Metered):
 
     def enqueue_reconcile(self) -> None:
         enqueue_reconcile(self.kind, self.pk)
+
+    @property
+    def routed_address(self) -> PodAddress:
+        return PodAddress(self.pk, self.pod_ip, frozenset(self.pod_ports.values()))
 
     def confirm_pod(self, **columns: Any) -> bool:
         """Write the columns after creating a pod. If the row has changed, make it due and return False."""

@@ -1,11 +1,12 @@
 import signal
 from contextlib import suppress
 
+import httpx
 import psutil
 import psycopg
 import pytest
 
-from tests.support.api import status_and_code
+from tests.support.api import APP, status_and_code
 from tests.support.needs import only_kubernetes, only_local
 from tests.support.waiting import eventually, throughout
 
@@ -64,6 +65,33 @@ def test_a_request_never_reaches_the_pod_that_took_the_address(stack, stand_in):
 
 
 @only_kubernetes
+@pytest.mark.parametrize("proxy", ["gateway", "another"])
+def test_a_request_never_reaches_a_starting_pod_that_took_the_address(stack, proxy):
+    eventually(lambda: not stack.api.all("pods", helpers=True), 90)
+    ports = [*APP["ports"], {"name": "closed", "port": 9999}]
+    stranger = stack.environment({"ports": ports, "readiness": {"port": "closed"}}, env={"WHO": "stranger"})
+    eventually(lambda: stranger.pods())
+    stranger.do("suspend")
+    eventually(lambda: not stack.api.all("pods", helpers=True))
+    own = stack.sleeping(env={"WHO": "own"})
+    stack.request(own)
+    upstream = own.do("ensure")["upstream"]
+
+    def visit():
+        if proxy == "gateway":
+            return stack.request(own).json()["env"]["WHO"]
+        answer = eventually(lambda: stack.api.post(f"{own.path}:ensure").json().get("upstream"))
+        return httpx.get(answer).json()["env"]["WHO"]
+
+    with stack.frozen("watcher", "beat"):
+        stack.delete_pod(own)
+        eventually(lambda: not own.pods())
+        stranger.do("wake")
+        eventually(lambda: httpx.get(upstream).json()["env"]["WHO"] == "stranger")
+        assert visit() == "own"
+
+
+@only_kubernetes
 def test_the_watch_survives_silence_and_410(stack):
     environment = stack.environment().becomes("active")
     for fault, generation in [("silence", 2), ("expired", 3)]:
@@ -103,6 +131,14 @@ def test_cached_routes_serve_while_the_api_server_answers_500(stack):
         late = stack.environment()
         assert status_and_code(stack.request(late)) == (503, "runtime_unavailable")
     assert late.becomes("active").states() == environment.states() == ["starting", "active"]
+
+
+@only_kubernetes
+def test_a_gateway_that_starts_while_the_api_server_is_down_serves_running_pods(stack):
+    environment = stack.environment().becomes("active")
+    with stack.proxy.failing("error"):
+        stack.kill("gateway")
+        eventually(lambda: stack.request(environment).is_success)
 
 
 @only_kubernetes

@@ -15,6 +15,7 @@ from redis import RedisError
 from environments.catalog import grants
 from environments.catalog import lifecycle as catalog
 from environments.catalog.models import Template
+from environments.controller.live_pods import live_pods
 from environments.kinds.workspaces import reconciler, snapshotting, timers, updates
 from environments.kinds.workspaces.models import LIVE, Environment, Update, Version, environments
 from environments.pools import lifecycle as pools
@@ -163,7 +164,7 @@ def ensure(environment: Environment, activity: str, *, actor: str, recheck: bool
     if environment.needs_pod:
         with suppress(RedisError):
             _record_activity(environment, activity)
-        if recheck or not environment.pod_ip:
+        if recheck or not (environment.pod_ip and live_pods.check(environment.routed_address)):
             reconciler.reconcile(environment.pk, actor)
             environment.refresh_from_db()
     _wake_if_suspended(environment, actor)

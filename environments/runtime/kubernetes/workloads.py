@@ -136,7 +136,7 @@ class KubernetesWorkloads:
     def confines_builders(self) -> bool:
         return self.config.user_namespaces
 
-    def watch(self) -> Generator[PodEvent, None, None]:
+    def watch(self, *, probes_readiness: bool = True) -> Generator[PodEvent, None, None]:
         """Yield all pods, then each change or a keep-alive. Meanwhile, probe new pods for readiness."""
         while True:
             listing = self._list(self.pods)
@@ -144,10 +144,11 @@ class KubernetesWorkloads:
             # 410 says that the version has expired, so the pods are listed again.
             with ignore_status(410), closing(ReadinessProber(self.client, self.pods)) as prober:
                 for item in listing.pop("items"):
-                    prober.observe(item)
+                    if probes_readiness:
+                        prober.observe(item)
                 version = listing["metadata"]["resourceVersion"]
                 for event in self.client.watch(self.pods, version, labelSelector=self._label_selector()):
-                    if event:
+                    if event and probes_readiness:
                         prober.observe(*event)
                     yield PodEvent([_read_watched_pod(*event)] if event else [])
 

@@ -105,7 +105,7 @@ class LocalWorkloads:
     def isolation(self) -> Isolation:
         return self.node.call(protocol.DescribeIsolation(), Isolation)
 
-    def watch(self) -> Generator[PodEvent, None, None]:
+    def watch(self, *, probes_readiness: bool = True) -> Generator[PodEvent, None, None]:
         return self.node.iter_responses(protocol.WatchPods(), PodEvent)
 
     def list_attachments(self, owner_id: str | None = None) -> Sequence[PodRef]:
