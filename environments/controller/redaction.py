@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 MASK = "[secret]"
 MIN_SECRET_LENGTH = 4
-# Text that has this many characters in common with a secret is taken to go on as the secret does.
-CERTAIN_MATCH_LENGTH = 64
+# An overlap this long is searched for, and shorter ones are each tried, so that a long secret stays cheap.
+SEARCHED_LENGTH = 64
 
 
 def redact(text: str, secrets: Iterable[str]) -> str:
@@ -19,7 +19,7 @@ def redact_excerpt(text: str, secrets: Iterable[str]) -> str:
     """Return the text with the secrets masked, including one that was cut at the text's start or end."""
     lines = _split_into_lines(secrets)
     inner = text.strip("\ufffd")  # A cut may also have split a character.
-    backwards = inner[: -CERTAIN_MATCH_LENGTH - 1 : -1]
+    backwards = inner[::-1]
     start = max((_count_overlap(line, inner) for line in lines), default=0)
     end = max((_count_overlap(line[::-1], backwards) for line in lines), default=0)
     if start >= len(inner) > 0:
@@ -37,8 +37,10 @@ def _split_into_lines(secrets: Iterable[str]) -> list[str]:
 
 def _count_overlap(secret: str, text: str) -> int:
     """Return how many characters at the start of the text are the end of the secret, or 0 for too few."""
-    head = text[:CERTAIN_MATCH_LENGTH]
-    if len(head) == CERTAIN_MATCH_LENGTH and head in secret:
-        return len(secret) - secret.index(head)
+    head = text[:SEARCHED_LENGTH]
+    if len(head) == SEARCHED_LENGTH and head in secret:
+        rest = secret[secret.index(head) :]
+        if text.startswith(rest[: len(text)]):
+            return len(rest)
     lengths = range(len(head), MIN_SECRET_LENGTH - 1, -1)
     return next((length for length in lengths if secret.endswith(head[:length])), 0)

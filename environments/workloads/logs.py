@@ -83,9 +83,10 @@ def _render(batch: LogLines, secrets: set[str], cursors: bool, is_first: bool = 
     redacted = redact(b"\n".join(line for _, line in batch).decode(errors="replace"), secrets)
     rendered: list[str] = []
     for (cursor, line), text in zip(batch, redacted.split("\n"), strict=True):
-        is_cut = len(line) > MAX_LOG_LINE_BYTES
-        if is_cut or (is_first and not rendered):
-            text = redact_excerpt(line.decode(errors="replace"), secrets) + (" [line cut]" if is_cut else "")
+        if len(line) > MAX_LOG_LINE_BYTES:
+            text = redact_excerpt(line.decode(errors="replace"), secrets) + " [line cut]"
+        elif is_first and not rendered:
+            text = redact_excerpt(line.decode(errors="replace") + "\n", secrets).removesuffix("\n")
         rendered.append(f"{cursor} {text}\n" if cursors else f"{text}\n")
     return "".join(rendered).encode()
 

@@ -39,3 +39,9 @@ def test_an_excerpt_keeps_all_but_its_secrets(text, expected):
 
 def test_whole_lines_keep_what_only_resembles_the_end_of_a_secret():
     assert redact("word is my-password", ["my-password"]) == "word is [secret]"
+
+
+def test_secrets_that_begin_alike_do_not_uncover_the_next_one():
+    secrets = [LONG_SECRET, LONG_SECRET[:70] + "-short", "p" * 30 + "assword" * 9]
+
+    assert redact_excerpt(f"{secrets[1]}\n{secrets[2]}\n", secrets) == "[secret]\n[secret]\n"
