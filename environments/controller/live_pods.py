@@ -11,19 +11,17 @@ from contextlib import closing
 from environments.controller.watcher import keep_running
 from environments.runtime import current
 from environments.runtime.pod import Pod, PodAddress
-from environments.runtime.workloads import RuntimeUnavailable
+from environments.runtime.workloads import PodEvent, RuntimeUnavailable
 from kimo.core.db.connections import connection_scope
-
-# By the owner's id, and then by the pod's uid.
-AddressesByOwner = dict[str, dict[str, PodAddress]]
 
 
 class LivePods:
-    """The addresses of the pods that have not begun to end. They are kept through a runtime outage."""
+    """The pods that have an address and have not begun to end. They are kept through a runtime outage."""
 
     def __init__(self) -> None:
-        self._by_owner: AddressesByOwner = {}
-        """An inner dict is only ever replaced, so other threads can read with no lock."""
+        self._by_uid: dict[str, Pod] = {}
+        self._by_ip: dict[str, list[Pod]] = {}
+        """A list is only ever replaced, so other threads can read it with no lock."""
         self._has_listed = self._has_failed = False
         self._started = threading.Lock()
 
@@ -33,24 +31,32 @@ class LivePods:
             threading.Thread(target=keep_running, args=[self._watch, threading.Event()], daemon=True).start()
 
     def is_known(self, address: PodAddress) -> bool:
-        """Return whether the watch has seen a live pod at the address, without blocking.
+        """Return whether the watch shows that the address is its owner's, without blocking.
 
         A process that has never reached the runtime trusts every route, so that workloads are still served.
         """
-        if self._has_failed and not self._has_listed:
-            return True
-        return address in self._by_owner.get(address.owner_id, {}).values()
+        is_blind = self._has_failed and not self._has_listed
+        return is_blind or _is_held(address, self._by_ip.get(address.ip, []))
 
     def check(self, address: PodAddress) -> bool:
-        """Return whether the address is a live pod's. Asks the runtime if the watch has not seen that pod."""
+        """Return whether the address is its owner's. Asks the runtime unless the watch shows that it is."""
         self.start()
-        if self.is_known(address):
-            return True
         try:
-            pods = current.workloads().list(address.owner_id)
+            return self.is_known(address) or _is_held(address, current.workloads().list(ip=address.ip))
         except RuntimeUnavailable:
             return not self._has_listed
-        return any(pod.address == address and not pod.ended_or_terminating for pod in pods)
+
+    def record(self, event: PodEvent) -> None:
+        """Apply an event of the watch. A resync replaces all pods at once."""
+        by_uid, by_ip = ({}, {}) if event.is_resync else (self._by_uid, self._by_ip)
+        for pod in event.pods:
+            if earlier := by_uid.pop(pod.uid, None):
+                by_ip[earlier.ip] = [each for each in by_ip[earlier.ip] if each.uid != pod.uid]
+                if not by_ip[earlier.ip]:
+                    del by_ip[earlier.ip]
+            if pod.ip and not pod.ended_or_terminating:
+                by_uid[pod.uid], by_ip[pod.ip] = pod, [*by_ip.get(pod.ip, []), pod]
+        self._by_uid, self._by_ip, self._has_listed = by_uid, by_ip, True
 
     def _watch(self) -> None:
         """Record the runtime's pods and their changes, until the watch fails."""
@@ -59,23 +65,17 @@ class LivePods:
                 runtime = current.workloads()
             with closing(runtime.watch(probes_readiness=False)) as events:
                 for event in events:
-                    self._by_owner = _apply(event.pods, {} if event.is_resync else self._by_owner)
-                    self._has_listed = True
+                    self.record(event)
         finally:
             self._has_failed = True
 
 
-def _apply(pods: Iterable[Pod], by_owner: AddressesByOwner) -> AddressesByOwner:
-    """Add the live pods to `by_owner`, remove the others from it, and return it."""
-    for pod in pods:
-        owner_id = pod.ref.owner.id
-        own = by_owner.get(owner_id, {}) | {pod.uid: pod.address}
-        if pod.ended_or_terminating:
-            del own[pod.uid]
-        by_owner[owner_id] = own
-        if not own:
-            del by_owner[owner_id]
-    return by_owner
+def _is_held(address: PodAddress, pods: Iterable[Pod]) -> bool:
+    """Return whether the newest live pod at the address is its owner's. Others may be on dead nodes."""
+    ports = dict(address.ports)
+    holders = (pod for pod in pods if pod.has_address(address.ip, ports) and not pod.ended_or_terminating)
+    newest = max(holders, key=lambda pod: pod.created_at, default=None)
+    return newest is not None and newest.address == address
 
 
 live_pods = LivePods()

@@ -35,7 +35,7 @@ class PodAddress(NamedTuple):
 
     owner_id: str
     ip: str
-    ports: frozenset[int]
+    ports: frozenset[tuple[str, int]]
 
 
 class Pod(Struct, frozen=True, kw_only=True):
@@ -87,7 +87,7 @@ class Pod(Struct, frozen=True, kw_only=True):
 
     @property
     def address(self) -> PodAddress:
-        return PodAddress(self.ref.owner.id, self.ip, frozenset(self.ports.values()))
+        return PodAddress(self.ref.owner.id, self.ip, frozenset(self.ports.items()))
 
     @property
     def ended(self) -> bool:

@@ -74,7 +74,7 @@ class Workload(Metered):
 
     @property
     def routed_address(self) -> PodAddress:
-        return PodAddress(self.pk, self.pod_ip, frozenset(self.pod_ports.values()))
+        return PodAddress(self.pk, self.pod_ip, frozenset(self.pod_ports.items()))
 
     def confirm_pod(self, **columns: Any) -> bool:
         """Write the columns after creating a pod. If the row has changed, make it due and return False."""

@@ -164,12 +164,12 @@ def ensure(environment: Environment, activity: str, *, actor: str, recheck: bool
     if environment.needs_pod:
         with suppress(RedisError):
             _record_activity(environment, activity)
-        if recheck or not (environment.pod_ip and live_pods.check(environment.routed_address)):
+        if recheck or not _has_route(environment):
             reconciler.reconcile(environment.pk, actor)
             environment.refresh_from_db()
     _wake_if_suspended(environment, actor)
     _check_not_failed(environment)
-    if not environment.pod_ip:
+    if not _has_route(environment):
         raise NotReady(f"The environment is not ready yet. {environment.reason}.")
 
 
@@ -321,6 +321,11 @@ def _try_start(environment: Environment, transition: Callable[..., Columns], rea
             timers.start(environment)  # Before the commit, so that no reconcile sees it starting and idle.
             environment.enqueue_reconcile()
     return started
+
+
+def _has_route(environment: Environment) -> bool:
+    """Return whether the environment has an address, and its pod is still there."""
+    return bool(environment.pod_ip) and live_pods.check(environment.routed_address)
 
 
 def _check_not_failed(environment: Environment) -> None:
