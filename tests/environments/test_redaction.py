@@ -45,3 +45,7 @@ def test_secrets_that_begin_alike_do_not_uncover_the_next_one():
     secrets = [LONG_SECRET, LONG_SECRET[:70] + "-short", "p" * 30 + "assword" * 9]
 
     assert redact_excerpt(f"{secrets[1]}\n{secrets[2]}\n", secrets) == "[secret]\n[secret]\n"
+
+
+def test_secrets_that_overlap_or_match_the_mask_are_masked_once():
+    assert redact("abcdEFGHijkl, secret", ["abcdEFGH", "EFGHijkl", "secret"]) == "[secret], [secret]"
