@@ -35,8 +35,8 @@ class LivePods:
 
         A process that has never reached the runtime trusts every route, so that workloads are still served.
         """
-        is_blind = self._has_failed and not self._has_listed
-        return is_blind or _is_held(address, self._by_ip.get(address.ip, []))
+        has_no_list = self._has_failed and not self._has_listed
+        return has_no_list or _is_held(address, self._by_ip.get(address.ip, []))
 
     def check(self, address: PodAddress) -> bool:
         """Return whether the address is its owner's. Asks the runtime unless the watch shows that it is."""
@@ -50,12 +50,14 @@ class LivePods:
         """Apply an event of the watch. A resync replaces all pods at once."""
         by_uid, by_ip = ({}, {}) if event.is_resync else (self._by_uid, self._by_ip)
         for pod in event.pods:
-            if earlier := by_uid.pop(pod.uid, None):
-                by_ip[earlier.ip] = [each for each in by_ip[earlier.ip] if each.uid != pod.uid]
-                if not by_ip[earlier.ip]:
-                    del by_ip[earlier.ip]
+            earlier = by_uid.pop(pod.uid, pod)
             if pod.ip and not pod.ended_or_terminating:
-                by_uid[pod.uid], by_ip[pod.ip] = pod, [*by_ip.get(pod.ip, []), pod]
+                by_uid[pod.uid] = pod
+            for ip in {earlier.ip, pod.ip}:  # Each list changes in one step, so no reader misses the pod.
+                others = [each for each in by_ip.get(ip, []) if each.uid != pod.uid]
+                by_ip[ip] = [*others, pod] if pod.uid in by_uid and ip == pod.ip else others
+                if not by_ip[ip]:
+                    del by_ip[ip]
         self._by_uid, self._by_ip, self._has_listed = by_uid, by_ip, True
 
     def _watch(self) -> None:
