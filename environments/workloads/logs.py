@@ -84,7 +84,9 @@ def _render(batch: LogLines, secrets: set[str], cursors: bool, is_first: bool = 
     rendered: list[str] = []
     for (cursor, line), text in zip(batch, redacted.split("\n"), strict=True):
         if len(line) > MAX_LOG_LINE_BYTES:
-            text = redact_excerpt(line.decode(errors="replace"), secrets) + " [line cut]"
+            # Its last characters go too, in case they are too few to be recognized as a secret's first.
+            text = redact_excerpt(line.decode(errors="replace"), secrets)
+            text = text[: -1 - max(map(len, secrets), default=0)] + " [line cut]"
         elif is_first and not rendered:
             text = redact_excerpt(line.decode(errors="replace") + "\n", secrets).removesuffix("\n")
         rendered.append(f"{cursor} {text}\n" if cursors else f"{text}\n")

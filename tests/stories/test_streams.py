@@ -113,7 +113,7 @@ def test_a_chunk_with_an_idempotency_key_is_written_once_and_a_cut_stream_cancel
 def test_a_followed_log_has_every_line_of_a_burst_and_no_secret(stack):
     script = f"""seq 5; {wait_for_file("go")}
         printf 'a hush-'; sleep 0.3; printf 'hush b\\n\\n\\377\\n'
-        head -c 262100 /dev/zero | tr '\\0' x; yes $TOKEN | head -n 30 | tr -d '\\n'; echo
+        head -c 262200 /dev/zero | tr '\\0' x; echo "$TOKEN$TOKEN$TOKEN"
         seq 400000; yes same | head -n 9000
         trap 'printf "bye $TOKEN"; exit' TERM; echo waiting; while :; do sleep 0.05; done"""
     session = stack.session({"command": script}, secret_env={"TOKEN": "hush-hush"})
@@ -124,7 +124,7 @@ def test_a_followed_log_has_every_line_of_a_burst_and_no_secret(stack):
         assert read_lines(lines, 2) == ["4", "5"]
         stack.api.put(session.file("go"))
         assert read_lines(lines, 3) == ["a [secret] b", "", "\ufffd"]
-        assert re.fullmatch(r"(\[secret\])+\w{0,3} \[line cut\]", next(lines).lstrip("x"))
+        assert next(lines).lstrip("x") == " [line cut]"
         assert read_lines(lines, 409001) == [*map(str, range(1, 400001)), *["same"] * 9000, "waiting"]
         session.delete()
         assert [line for line in lines if line != "Terminated"] == ["bye [secret]"]
