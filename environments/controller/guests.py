@@ -23,11 +23,10 @@ from environments.runtime.workloads import RuntimeUnavailable
 from kimo.core.errors import KimoError, NotReady
 from kimo.core.models import installation_label
 
+T = TypeVar("T")
 RETRY_AFTER = timedelta(seconds=0.5)
 PROBE_TIMEOUT_S = 1
 LISTEN_TIMEOUT_S = 3
-
-T = TypeVar("T")
 SUSPECT_FOR_S = 120
 NO_ANSWER = "The guest does not answer. Something has stopped it, or Kimo cannot reach the pod"
 BUNDLE_MISSING = re.compile(r"no such file|not found", re.IGNORECASE)

@@ -101,7 +101,10 @@ class LogBuffer:
         """
         earliest = self._kept_offset + max(len(self._kept) - MAX_LOG_BYTES, 0)
         kept = self._kept[max(offset, earliest) - self._kept_offset :]
-        return kept.partition(b"\n")[2] or kept if offset < earliest else kept
+        if offset >= earliest:
+            return kept
+        _, _, whole_lines = kept.partition(b"\n")
+        return whole_lines or kept
 
     def _start_of_line(self, offset: int) -> int:
         """Return where the line with that offset starts, or the first whole line if its start is not kept."""
