@@ -105,21 +105,22 @@ def test_the_exit_code_of_exec_tells_how_the_command_ended(stack, start):
 
 
 @only_local
-def test_input_and_a_followed_log_outlast_the_web_process(stack, start):
+def test_input_and_a_followed_log_outlast_the_web_process(stack, start, tmp_path):
     session = stack.session({"command": "i=0; while echo $((i += 1)); do sleep 0.002; done"})
     noise = os.urandom(20 * 2**20)
+    (tmp_path / "input").write_bytes(b"up\n" + noise)
+    command = "head -c 3; until [ -e go ]; do sleep 0.05; done; sha256sum"
     with (
+        (tmp_path / "input").open("rb") as file,
         start("logs", "-f", "-n", "1", session.id) as logs,
-        start(
-            "exec", session.id, "echo up; until [ -e go ]; do sleep 0.05; done; sha256sum", stdin=PIPE
-        ) as run,
+        start("exec", session.id, command, stdin=file) as run,
     ):
         first = int(logs.stdout.readline())
-        run.stdin.write(noise[: 2**20])  # This overfills the pipe, so the request is in progress.
+        # The first chunk has begun to arrive. It overfills the command's pipe, so its request is in progress.
         assert run.stdout.readline() == b"up\n"
         stack.kill("web")
         eventually(lambda: session.output("touch go") == "")
-        assert run.communicate(noise[2**20 :])[0].split()[0].decode() == hashlib.sha256(noise).hexdigest()
+        assert run.communicate()[0].split()[0].decode() == hashlib.sha256(noise).hexdigest()
         last = int(stack.api.read(f"{session.path}/logs", lines=1)["logs"])
         assert [int(logs.stdout.readline()) for _ in range(first, last)] == [*range(first + 1, last + 1)]
 
