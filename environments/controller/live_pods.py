@@ -11,7 +11,7 @@ from contextlib import closing
 from environments.controller.watcher import keep_running
 from environments.runtime import current
 from environments.runtime.pod import Pod, PodAddress
-from environments.runtime.workloads import PodEvent, RuntimeUnavailable
+from environments.runtime.workloads import PodEvent
 from kimo.core.db.connections import connection_scope
 
 
@@ -22,7 +22,6 @@ class LivePods:
         self._by_uid: dict[str, Pod] = {}
         self._by_ip: dict[str, list[Pod]] = {}
         """A list is only ever replaced, so other threads can read it with no lock."""
-        self._has_listed = self._has_failed = False
         self._started = threading.Lock()
 
     def start(self) -> None:
@@ -31,20 +30,16 @@ class LivePods:
             threading.Thread(target=keep_running, args=[self._watch, threading.Event()], daemon=True).start()
 
     def is_known(self, address: PodAddress) -> bool:
-        """Return whether the watch shows that the address is its owner's, without blocking.
-
-        A process that has never reached the runtime trusts every route, so that workloads are still served.
-        """
-        has_no_list = self._has_failed and not self._has_listed
-        return has_no_list or _is_held(address, self._by_ip.get(address.ip, []))
+        """Return whether the watch shows that the address is its owner's, without blocking."""
+        return _is_held(address, self._by_ip.get(address.ip, []))
 
     def check(self, address: PodAddress) -> bool:
-        """Return whether the address is its owner's. Asks the runtime unless the watch shows that it is."""
+        """Return whether the address is its owner's. Asks the runtime unless the watch shows that it is.
+
+        Raises RuntimeUnavailable if neither can tell, as in a process that started during an outage.
+        """
         self.start()
-        try:
-            return self.is_known(address) or _is_held(address, current.workloads().list(ip=address.ip))
-        except RuntimeUnavailable:
-            return not self._has_listed
+        return self.is_known(address) or _is_held(address, current.workloads().list(ip=address.ip))
 
     def record(self, event: PodEvent) -> None:
         """Apply an event of the watch. A resync replaces all pods at once."""
@@ -58,18 +53,15 @@ class LivePods:
                 by_ip[ip] = [*others, pod] if pod.uid in by_uid and ip == pod.ip else others
                 if not by_ip[ip]:
                     del by_ip[ip]
-        self._by_uid, self._by_ip, self._has_listed = by_uid, by_ip, True
+        self._by_uid, self._by_ip = by_uid, by_ip
 
     def _watch(self) -> None:
         """Record the runtime's pods and their changes, until the watch fails."""
-        try:
-            with connection_scope():
-                runtime = current.workloads()
-            with closing(runtime.watch(probes_readiness=False)) as events:
-                for event in events:
-                    self.record(event)
-        finally:
-            self._has_failed = True
+        with connection_scope():
+            runtime = current.workloads()
+        with closing(runtime.watch(probes_readiness=False)) as events:
+            for event in events:
+                self.record(event)
 
 
 def _is_held(address: PodAddress, pods: Iterable[Pod]) -> bool:

@@ -65,8 +65,9 @@ def test_a_request_never_reaches_the_pod_that_took_the_address(stack, stand_in):
 
 
 @only_kubernetes
+@pytest.mark.parametrize("starts_in_outage", [False, True])
 @pytest.mark.parametrize("proxy", ["gateway", "another"])
-def test_a_request_never_reaches_a_starting_pod_that_took_the_address(stack, proxy):
+def test_a_request_never_reaches_a_starting_pod_that_took_the_address(stack, proxy, starts_in_outage):
     eventually(lambda: not stack.api.all("pods", helpers=True), 90)
     ports = [*APP["ports"], {"name": "closed", "port": 9999}]
     stranger = stack.environment({"ports": ports, "readiness": {"port": "closed"}}, env={"WHO": "stranger"})
@@ -88,6 +89,12 @@ def test_a_request_never_reaches_a_starting_pod_that_took_the_address(stack, pro
         eventually(lambda: not own.pods())
         stranger.do("wake")
         eventually(lambda: httpx.get(upstream).json()["env"]["WHO"] == "stranger")
+        if starts_in_outage:
+            with stack.proxy.failing("error"):
+                stack.kill("gateway" if proxy == "gateway" else "web")
+                eventually(lambda: stack.api.get(own.path).is_success)
+                answer = stack.request(own) if proxy == "gateway" else stack.api.post(f"{own.path}:ensure")
+                assert status_and_code(answer) == (503, "runtime_unavailable")
         assert visit() == "own"
 
 
@@ -134,11 +141,25 @@ def test_cached_routes_serve_while_the_api_server_answers_500(stack):
 
 
 @only_kubernetes
-def test_a_gateway_that_starts_while_the_api_server_is_down_serves_running_pods(stack):
+def test_a_gateway_that_starts_while_the_api_server_is_down_serves_once_that_is_back(stack):
     environment = stack.environment().becomes("active")
     with stack.proxy.failing("error"):
         stack.kill("gateway")
-        eventually(lambda: stack.request(environment).is_success)
+        assert status_and_code(eventually(lambda: stack.request(environment))) == (503, "runtime_unavailable")
+    assert stack.request(environment).is_success
+    assert environment.states() == ["starting", "active"]
+
+
+@only_kubernetes
+def test_ensure_answers_from_its_watch_while_the_api_server_answers_500(stack):
+    environment = stack.environment().becomes("active")
+    upstream = environment.do("ensure")["upstream"]
+
+    def ensure_during_outage():
+        with stack.proxy.failing("error"):
+            return environment.do("ensure")["upstream"]
+
+    assert eventually(ensure_during_outage) == upstream  # The first call only started the watch.
 
 
 @only_kubernetes
