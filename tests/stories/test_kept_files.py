@@ -1,7 +1,9 @@
 """End-to-end tests of sessions whose files outlast their pods."""
 
 import signal
+from contextlib import suppress
 
+import psutil
 import pytest
 
 from kimo.core.db.ids import random_label
@@ -99,7 +101,7 @@ def test_local_sessions_keep_their_files_through_ctrl_c_and_sigkill(new_stack, t
         stack.start()
         (killed,) = start_sessions_with_files(1)
         for process in reversed(stack.processes()):  # This simulates a power cut, except for the page cache.
-            if process.is_running():
+            with suppress(psutil.NoSuchProcess):
                 process.send_signal(signal.SIGKILL)
         stack.up.wait(), stack.start()
         for session in (*deleted, running, paused, killed):
