@@ -20,7 +20,7 @@ from environments.pools.kinds import pooled_kinds
 from environments.pools.models import Pool, Spare, run_id
 from environments.runtime import current
 from environments.runtime.pod import Pod
-from environments.runtime.spec import MAIN, PodSpec
+from environments.runtime.spec import MAIN, PodRef, PodSpec
 from environments.runtime.workloads import NeedsOperator
 from environments.snapshots import lifecycle as snapshots
 from environments.workloads import pod_addresses
@@ -66,9 +66,13 @@ def _reconcile_spare(spare: Spare) -> None:
     if spare.state == State.DROPPED and _tear_down(spare, pods):
         Spare.objects.filter(pk=spare.pk).delete()
         return
-    helpers = [pod for pod in pods if pod.ref.role == "seed" and spare.is_seeded]
+    seed_ref = PodRef(spare.ref.owner, "seed")
+    helpers = [pod for pod in pods if pod.ref.role == seed_ref.role and spare.is_seeded]
     pod_actions.delete_and_release(*helpers)
     is_settled = spare.state == State.READY and not (helpers or spare.pool.failures)
+    if is_settled and spare.is_seeded:
+        # The seed pod may have been lost before it was released. Any other helper is a claimant's.
+        current.workloads().release(seed_ref)
     awaits_guest = spare.state == State.WARMING and any(pod.serving for pod in pods)
     after = guests.RETRY_AFTER if awaits_guest else deadlines.REQUEUE_AFTER
     deadlines.reschedule(spare, is_settled=is_settled, after=after)

@@ -32,7 +32,8 @@ def reconcile(volume_id: str, actor: str) -> None:
         deadlines.reschedule(volume, is_settled=False)
         return
     pod_actions.delete_and_release(*pods)
-    is_settled = not pods
+    if is_settled := not pods:
+        pod_actions.release_helpers(volume_id)
     if volume.state in (State.DELETING, *ENDED_STATES):
         is_settled &= _delete_disk(volume, actor)
     is_new = volume.state == State.DELETING and timezone.now() - volume.changed_at < deadlines.REQUEUE_AFTER

@@ -3,12 +3,14 @@
 import time
 from contextlib import suppress
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import httpx
 import psycopg
 import pytest
 from django.db import connection
 
+from environments.controller import pod_actions
 from environments.kinds.challenges.models import Instance
 from environments.pools import lifecycle, reconciler
 from environments.pools.models import Pool, Spare, spares
@@ -17,7 +19,7 @@ from environments.runtime.workloads import RuntimeUnavailable
 from kimo.core.db.ids import new_id
 from kimo.core.models import Counter
 from tests.support.api import LOOPBACK_OPTIONS, Environment, expect
-from tests.support.needs import on_local
+from tests.support.needs import on_kubernetes, on_local
 from tests.support.runtimes import reconcile_pools, run_due
 from tests.support.waiting import eventually, later, run_concurrently
 
@@ -255,3 +257,18 @@ def test_a_spare_whose_row_is_locked_is_still_claimed(api, runtime, monkeypatch)
         reconciler.execute("UPDATE pools_spare SET due_at = NULL")
         monkeypatch.setattr(lifecycle, "time", SimpleNamespace(sleep=lambda _: reconciler.commit()))
         assert api.session(template=name)["start"] == "warm"
+
+
+@on_kubernetes
+def test_a_spare_keeps_nothing_of_a_seed_pod_that_was_lost_after_its_success(api, runtime):
+    def reconcile_without_clean_up():
+        with patch.object(pod_actions, "delete_and_release"):  # As if the process were killed just before it.
+            reconcile_pools()
+        return Spare.objects.filter(is_seeded=True).first()
+
+    api.template(name="a", pool_size=1, pool_for="environments")
+    spare = eventually(reconcile_without_clean_up)
+    runtime.lose_pod(spare, "seed")
+
+    assert runtime.fill_pools(1) == {spare.pk}
+    assert [ref.role for ref in current.workloads().list_attachments(spare.pk)] == ["main"]

@@ -1,3 +1,6 @@
+from unittest.mock import patch
+
+from environments.controller import pod_actions
 from environments.kinds.sandboxes.pods import session_spec
 from environments.kinds.sandboxes.reconciler import _provision
 from environments.runtime import current
@@ -94,3 +97,15 @@ def test_a_trial_pod_on_a_dead_node_is_force_deleted_and_recreated(api, runtime,
         stand_in.kubectl("cordon", "doomed"), stand_in.kubectl("uncordon", "node-1")
         current.workloads().delete(runtime.pod(volume, "trial"))
         runtime.settle(volume, "available")
+
+
+@on_kubernetes
+def test_a_volume_keeps_nothing_of_a_helper_pod_that_was_lost_after_its_success(api, runtime):
+    volume = api.volume()
+    with patch.object(pod_actions, "delete_and_release"):  # As if the process were killed just before it.
+        runtime.reconcile_until(volume, lambda: volume["state"] == "available")
+    (helper,) = current.workloads().list(volume.id)
+    runtime.lose_pod(volume, helper.ref.role)
+
+    runtime.settle(volume, "available")
+    assert runtime.leftovers(volume.id) == []
