@@ -71,7 +71,8 @@ def _reconcile_spare(spare: Spare) -> None:
     pod_actions.delete_and_release(*helpers)
     is_settled = spare.state == State.READY and not (helpers or spare.pool.failures)
     if is_settled and spare.is_seeded:
-        # The seed pod may have been lost before it was released. Any other helper is a claimant's.
+        # A seed pod that was lost has left its policy behind. Only that one is released, since the spare
+        # may have been claimed meanwhile, and its workload may have helper pods of its own.
         current.workloads().release(seed_ref)
     awaits_guest = spare.state == State.WARMING and any(pod.serving for pod in pods)
     after = guests.RETRY_AFTER if awaits_guest else deadlines.REQUEUE_AFTER
