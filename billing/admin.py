@@ -1,4 +1,3 @@
-from collections.abc import Callable
 from decimal import Decimal
 from functools import partial
 from typing import Any
@@ -20,13 +19,10 @@ from kimo.console.display import link, state_badge
 from kimo.console.filters import OrganizationFilter
 from kimo.console.links import changelist_url
 from kimo.console.model_admins import ConsoleAdmin, StateMachineAdmin
-from kimo.console.permissions import MinRole
 from kimo.core import money
-from projects.access import Scope
-from projects.admin import OrganizationAdmin
+from projects.access import MinRole, Scope
+from projects.admin.tenancies import OrganizationAdmin
 from projects.models import Organization
-
-InvoiceRenderer = Callable[[Invoice], HttpResponseBase]
 
 
 @admin.register(Invoice)
@@ -38,7 +34,7 @@ class InvoiceAdmin(StateMachineAdmin):
     list_select_related = ["organization"]
     search_fields = ["=id", "organization__name", "=organization__id"]
     fields = ["organization", "state_label", "reason"]
-    actions_detail = ["finalize", "pay", "void"]
+    actions_detail = ["finalize", "pay", "void", "write_off"]
     change_form_outer_after_template = "console/invoice.html"
 
     def problem_filter(self) -> Q:
@@ -53,8 +49,8 @@ class InvoiceAdmin(StateMachineAdmin):
     def get_urls(self) -> list[Any]:
         """Return the admin's URLs, preceded by those of an invoice's PDF and CSV downloads."""
         downloads = []
-        for name, render in {"pdf": documents.render_pdf, "csv": documents.stream_usage_csv}.items():
-            view = self.admin_site.admin_view(partial(self._download, render))
+        for name in ("pdf", "csv"):
+            view = self.admin_site.admin_view(partial(self._download, name))
             downloads.append(path(f"<object_id>/{name}/", view, name=f"billing_invoice_{name}"))
         return [*downloads, *super().get_urls()]
 
@@ -90,12 +86,23 @@ class InvoiceAdmin(StateMachineAdmin):
         danger=True,
         permission="billing.void_invoice",
     ).calls(lifecycle.void_invoice)
+    write_off = Action(
+        "Write off",
+        "Nothing more is owed, and a credit note records that. The customer sees the reason.",
+        when=lambda invoice: invoice.state == Invoice.State.PAST_DUE,
+        form=forms.RequiredReasonForm,
+        danger=True,
+        permission="billing.void_invoice",
+    ).calls(lifecycle.write_off_invoice)
 
-    def _download(self, render: InvoiceRenderer, request: HttpRequest, object_id: str) -> HttpResponseBase:
-        """Return the invoice as `render` makes it, if the user may view the invoice."""
+    def _download(self, file_type: str, request: HttpRequest, object_id: str) -> HttpResponseBase:
+        """Return the invoice as a PDF or its usage as CSV, if the user may view the invoice."""
         if not self.has_view_permission(request):
             raise PermissionDenied
-        return render(self.get_object(request, object_id))
+        invoice = self.get_object(request, object_id)
+        if file_type == "pdf":
+            return documents.render_pdf(invoice)
+        return documents.stream_usage_csv(invoice, self.reading_scope(request).find_hidden_ids())
 
 
 class RepriceInput(serializers.PriceInput):
@@ -186,6 +193,7 @@ class BilledOrganizationAdmin(OrganizationAdmin):
     """Adds spend and credit to the organization's page. The projects app cannot import billing."""
 
     fields = [*OrganizationAdmin.fields, "spend", "credit"]
+    fields_seen_by = dict.fromkeys(["spend", "credit"], MinRole.MEMBER)
     actions_detail = [*OrganizationAdmin.actions_detail, "give_credit"]
 
     @admin.display(description="Spend this month")

@@ -20,7 +20,6 @@ class BillingViewSet(ScopedViewSet):
     """These resources belong to a whole organization, so a key for one project cannot use them."""
 
     permission_classes: Any = [NoProjectKeys]
-    project_column = None
 
 
 class UsageSums(ScopedViewSet):
@@ -29,15 +28,21 @@ class UsageSums(ScopedViewSet):
 
     @extend_schema(parameters=[serializers.UsageQuery])
     def list(self, request: Request) -> Response:
-        """Sum usage by the groups in `group_by`. The result is always one page."""
+        """Sum usage by the groups in `group_by`. That of a void invoice counts only with `invoice`."""
         query = self.parse_query(serializers.UsageQuery)
         if "project" in query:
-            scope = self.scope.in_organization(self.get_organization(query))
+            scope = self.scope.in_organization(self.get_organization(query).pk)
             query["project"] = scope.get_project(query["project"])
         is_bounded = query.keys() & {"to", "subject", "invoice"}
         start = query.pop("from", None if is_bounded else months.start_of(timezone.now()))
         by, end = query.pop("group_by"), query.pop("to", None)
-        sums = reports.sum_usage(self.get_queryset().filter(**query), by, start, end)
+        rows = self.get_queryset().filter(**query)
+        hidden_ids = self.scope.find_hidden_ids() if "subject" in (*by, *query) else set()
+        if query.get("subject") in hidden_ids:
+            rows = rows.filter(subject="")
+        sums = reports.sum_usage(
+            rows if "invoice" in query else reports.without_void(rows), by, start, end, hidden_ids
+        )
         return Response({"results": self.get_serializer(sums, many=True).data, "next": None})
 
 
@@ -48,7 +53,7 @@ class Balance(BillingViewSet):
         query = self.parse_query(serializers.BalanceQuery)
         organization, project = self.get_organization(query), None
         if "project" in query:
-            project = self.scope.in_organization(organization).get_project(query["project"], own=True)
+            project = self.scope.in_organization(organization.pk).get_project(query["project"], own=True)
         balance = {
             "organization": organization.pk,
             "project": project.pk if project else None,
@@ -63,7 +68,7 @@ class Balance(BillingViewSet):
 class Invoices(ResourceViewSet, BillingViewSet, StateMachineViewSet):
     """There is one invoice a month. It collects usage as a draft, and never changes once finalized."""
 
-    queryset = Invoice.objects.select_related("organization").prefetch_related("lines")
+    queryset = Invoice.objects.select_related("organization", "credit_note").prefetch_related("lines")
     serializer_class = serializers.InvoiceSerializer
     list_query = serializers.InvoiceQuery
 
@@ -82,6 +87,11 @@ class Invoices(ResourceViewSet, BillingViewSet, StateMachineViewSet):
         """Cancel a finalized invoice. Its usage is not charged again, and its credit is refunded."""
         return self.run_action(lifecycle.void_invoice, RequiredReasonInput)
 
+    @verb(RequiredReasonInput, permission_classes=[IsStaff])
+    def write_off(self, request: Request, id: str) -> Response:
+        """Give up on a past-due invoice. A credit note records its total, the reason and who did it."""
+        return self.run_action(lifecycle.write_off_invoice, RequiredReasonInput)
+
     @route("/html", response={(200, "text/html"): OpenApiTypes.STR})
     def html(self, request: Request, id: str) -> HttpResponseBase:
         """Return the invoice as a self-contained HTML page."""
@@ -95,7 +105,7 @@ class Invoices(ResourceViewSet, BillingViewSet, StateMachineViewSet):
     @route("/csv", response={(200, "text/csv"): OpenApiTypes.STR})
     def csv(self, request: Request, id: str) -> HttpResponseBase:
         """Download the usage rows behind the invoice's lines, as CSV."""
-        return documents.stream_usage_csv(self.get_object())
+        return documents.stream_usage_csv(self.get_object(), self.scope.find_hidden_ids())
 
 
 class Credits(ResourceViewSet, BillingViewSet):

@@ -1,10 +1,11 @@
 """Spend caps. A cap that is reached is recorded on each project, and its workloads are then stopped."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from datetime import UTC, datetime
 from decimal import Decimal
+from typing import Any
 
-from django.db.models import F
+from django.db.models import F, Sum
 from django.template.loader import render_to_string
 from django.utils import timezone
 
@@ -13,7 +14,7 @@ from billing.models import Spend
 from kimo.core import mail, money
 from kimo.core.scheduling import notifications
 from projects.lifecycle import announce_halt
-from projects.models import Organization, Project
+from projects.models import SPEND_NOTICES, Organization, Project
 from projects.webhooks.lifecycle import emit_event
 
 WARNING_FRACTION = Decimal("0.8")
@@ -33,8 +34,14 @@ def add_spend(organization: Organization, amounts: Amounts) -> None:
 
 def get_spend(owner_id: str) -> Decimal:
     """Return what the organization or project with this id has spent in the current month."""
-    spend = Spend.objects.filter(owner=owner_id, month=months.start_of(timezone.now())).first()
-    return spend.amount if spend else Decimal(0)
+    return sum_spend([owner_id], months.start_of(timezone.now()))
+
+
+def sum_spend(owner_ids: Iterable[Any], month: datetime) -> Decimal:
+    """Return what these organizations or projects have together spent in the month that begins then."""
+    return Spend.objects.filter(owner__in=owner_ids, month=month).aggregate(total=Sum("amount", default=0))[
+        "total"
+    ]
 
 
 def enforce_caps(
@@ -79,7 +86,7 @@ def _check_caps(owners: Collection[Owner], month: datetime) -> set[Owner]:
         if notices_due > notices_sent:
             spend.notified_cap, spend.notices_sent = cap, notices_due
             spend.save()
-            _send_notices(owner, owner.extra_events[notices_sent:notices_due], cap, Decimal(spend.amount))
+            _send_notices(owner, SPEND_NOTICES[notices_sent:notices_due], cap, Decimal(spend.amount))
         if spend.amount >= cap:
             reached.add(owner)
     return reached

@@ -2,7 +2,8 @@
 
 import csv
 import io
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Collection, Iterable
+from decimal import Decimal
 from typing import Any
 
 from django.http import HttpResponse, StreamingHttpResponse
@@ -11,6 +12,7 @@ from django.utils.text import slugify
 
 from billing import meters
 from billing.models import Invoice, Line, Usage
+from billing.reports import HIDDEN_SUBJECT
 from billing.statements import get_statement
 from kimo.core import money
 from kimo.core.api.waiting import read_executor
@@ -37,8 +39,15 @@ def format_invoice(invoice: Invoice) -> dict[str, Any]:
     details |= {"State": f"{state}: {invoice.reason}" if is_void else state, "Reference": invoice.pk}
     customer = f"{statement.customer_name}\n{statement.customer_details}".strip()
     totals = {"Subtotal": statement.subtotal, "Credits": 0 - statement.credits, "Total": statement.total}
+    if invoice.state == Invoice.State.WRITTEN_OFF:
+        note = invoice.credit_note
+        details["State"] = (
+            f"Written off, unpaid, by {str(note).lower()} of {note.created_at:%Y-%m-%d}: {note.reason}"
+        )
+        totals |= {"Written off": -note.amount, "Owed": Decimal(0)}
+    is_cancelled = is_void or invoice.state == Invoice.State.WRITTEN_OFF
     return {
-        "title": f"{invoice} (void)" if is_void else str(invoice),
+        "title": f"{invoice} ({state.lower()})" if is_cancelled else str(invoice),
         "details": {"From": statement.seller, "To": customer, **details},
         "columns": ["Meter", "Quantity", "Unit", "Unit price", f"Amount ({statement.currency})"],
         "lines": [_format_line(line) for line in statement.lines],
@@ -59,13 +68,19 @@ def render_pdf(invoice: Invoice) -> HttpResponse:
     return HttpResponse(draw_invoice(**format_invoice(invoice)), headers=headers)
 
 
-def stream_usage_csv(invoice: Invoice) -> StreamingHttpResponse:
-    """Return a CSV download of the invoice's usage rows. It reads in batches, with no connection between."""
+def stream_usage_csv(invoice: Invoice, hidden_ids: Collection[str] = ()) -> StreamingHttpResponse:
+    """Return a CSV download of the invoice's usage rows. It reads in batches, with no connection between.
+
+    The rows of the subjects in `hidden_ids` have no id and no name.
+    """
     names = invoice.project_names or dict(invoice.organization.projects.values_list("pk", "name"))
 
     def read_batch(after_id: int) -> tuple[str, int | None]:
         """Return the next rows as CSV text, and the id of the last row, or None if there are no more."""
         rows = list(invoice.usage.filter(pk__gt=after_id).order_by("pk")[:CSV_BATCH_SIZE])
+        for row in rows:
+            if row.subject in hidden_ids:
+                row.subject, row.name = HIDDEN_SUBJECT, ""
         return _format_csv(_format_usage(row, invoice, names) for row in rows), rows[-1].pk if rows else None
 
     async def generate_csv() -> AsyncIterator[str]:

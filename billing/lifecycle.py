@@ -16,9 +16,9 @@ from django.db.models.functions import TruncMonth
 from django.template.loader import render_to_string
 from django.utils import timezone
 
-from billing import caps, rating, reports
+from billing import caps, rating, reports, signals
 from billing.drafts import ACTOR, DraftInvoices
-from billing.models import BillingInterval, Credit, Invoice, Line, Price
+from billing.models import BillingInterval, Credit, CreditNote, Invoice, Line, Price
 from billing.statements import STORED_FIELDS, get_statement
 from kimo.core import mail, money
 from kimo.core.db import counters
@@ -67,7 +67,8 @@ def finalize_invoice(invoice: Invoice, *, actor: str, reason: str = "") -> None:
             project_names=dict(organization.projects.values_list("pk", "name")),
             **{name: getattr(statement, name) for name in (*STORED_FIELDS, "total")},
         )
-        DraftInvoices(organization).get_or_create(max(now, invoice.period_end))
+        if not organization.deleted_at:
+            DraftInvoices(organization).get_or_create(max(now, invoice.period_end))
         if invoice.credits:
             entry = {"amount": -invoice.credits, "reason": f"Used for {invoice}"}
             organization.credits.create(**entry, invoice=invoice, actor=actor)
@@ -107,6 +108,19 @@ def void_invoice(invoice: Invoice, *, actor: str, reason: str) -> None:
             organization.credits.create(**entry, invoice=invoice, actor=actor)
 
 
+def write_off_invoice(invoice: Invoice, *, actor: str, reason: str) -> None:
+    """Give up on a past-due invoice, and record a credit note for its total. Its usage still counts as spend.
+
+    Raises InvalidTransition in any other state, or while its card is being charged.
+    """
+    with lock_invoice(invoice):
+        invoice.transition_to(Invoice.write_off, reason=reason, actor=actor)
+        number = counters.next_number("credit-notes")
+        CreditNote.objects.create(
+            invoice=invoice, number=number, amount=invoice.total, reason=reason, actor=actor
+        )
+
+
 def mark_past_due(invoice: Invoice, *, actor: str, reason: str) -> None:
     """Mark a finalized invoice as past due and email the owners. Does nothing in any other state."""
     with lock_invoice(invoice):
@@ -123,12 +137,15 @@ def apply_deadlines(organization_id: str, actor: str) -> None:
 
 
 def apply_deadline(invoice: Invoice) -> None:
-    """If the invoice is due: finalize a draft, mark an unpaid total as past due, or a zero total as paid."""
+    """If the invoice is due: finalize a draft, charge its card, or mark it past due, or paid if zero."""
     with lock_invoice(invoice):
         if not invoice.due_at or invoice.due_at > timezone.now():
             return
         if invoice.is_draft:
             finalize_invoice(invoice, actor=ACTOR, reason="Its period has ended")
+        elif invoice.pay_by and invoice.due_at < invoice.pay_by:
+            invoice.update_if_current(due_at=invoice.pay_by)
+            signals.invoice_chargeable.send(Invoice, invoice=invoice, actor=ACTOR)
         elif invoice.total:
             mark_past_due(invoice, actor=ACTOR, reason=f"It was not paid by {invoice.pay_by:%Y-%m-%d}")
         else:

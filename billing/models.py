@@ -1,4 +1,4 @@
-"""Database triggers reject changes to credits, and to a finalized invoice's figures, lines and usage."""
+"""Triggers reject changes to credits, credit notes, and a finalized invoice's figures, lines and usage."""
 
 from datetime import datetime, timedelta
 from decimal import Decimal
@@ -55,6 +55,7 @@ class Invoice(StateMachine):
         PAST_DUE = "past_due"
         PAID = "paid"
         VOID = "void"
+        WRITTEN_OFF = "written_off"
 
     id_prefix = "inv"
 
@@ -63,12 +64,14 @@ class Invoice(StateMachine):
     period_start = models.DateTimeField()
     period_end = models.DateTimeField()
     due_at = models.DateTimeField(null=True)
-    """When a draft is to be finalized, or when a finalized invoice's payment term ends."""
+    """When a draft is to be finalized, or a finalized invoice's `charge_at` and after that its `pay_by`."""
 
     # These are set when the invoice is finalized.
     number = models.PositiveIntegerField(null=True, unique=True)
     finalized_at = models.DateTimeField(null=True)
     pay_by = models.DateTimeField(null=True)
+    charge_at = models.DateTimeField(null=True)
+    """The time before which no card is charged, so that staff can still void the invoice."""
     currency = models.CharField(max_length=3, blank=True)
     seller = models.TextField(blank=True)
     customer_name = models.TextField(blank=True)
@@ -91,16 +94,21 @@ class Invoice(StateMachine):
                 name="invoice_adds_up",
             ),
         ]
-        indexes = [due_index("invoice_due")]
+        indexes = [
+            due_index("invoice_due"),
+            models.Index(fields=["id"], condition=Q(state="void"), name="invoice_void"),
+        ]
 
     def __str__(self) -> str:
         return f"Invoice {self.number:06}" if self.number else f"Draft for {self.period_start:%B %Y}"
 
     @transition(state, source=State.DRAFT, target=State.FINALIZED)
     def finalize(self, **columns: Any) -> Columns:
-        """Return the given columns, plus the payment deadline that follows from their `finalized_at`."""
+        """Return the given columns, plus the deadlines that follow from their `finalized_at`."""
         pay_by = columns["finalized_at"] + timedelta(seconds=settings.PAYMENT_TERM_S)
-        return {**columns, "pay_by": pay_by, "due_at": pay_by}
+        charge_at = columns["finalized_at"] + timedelta(seconds=settings.CHARGE_DELAY_S)
+        due_at = charge_at if settings.STRIPE and settings.CHARGE_DELAY_S else pay_by
+        return {**columns, "pay_by": pay_by, "charge_at": charge_at, "due_at": due_at}
 
     @transition(state, source=State.FINALIZED, target=State.PAST_DUE)
     def mark_past_due(self) -> Columns:
@@ -113,6 +121,9 @@ class Invoice(StateMachine):
     @transition(state, source=State.FINALIZED, target=State.VOID)
     def void(self) -> Columns:
         return {"due_at": None}
+
+    @transition(state, source=State.PAST_DUE, target=State.WRITTEN_OFF)
+    def write_off(self) -> None: ...
 
     def event_data(self) -> dict[str, Any]:
         period = {"period_start": self.period_start, "period_end": self.period_end}
@@ -127,6 +138,21 @@ class Invoice(StateMachine):
     @property
     def is_owed(self) -> bool:
         return self.state in OWED_STATES
+
+
+class CreditNote(Resource):
+    """Cancels what is owed on a past-due invoice. It is no payment, and adds nothing to the balance."""
+
+    id_prefix = "crn"
+
+    invoice = models.OneToOneField(Invoice, models.PROTECT, related_name="credit_note")
+    number = models.PositiveIntegerField(unique=True)
+    amount = models.DecimalField(**ROUNDED_DIGITS)
+    reason = models.TextField()
+    actor = models.TextField()
+
+    def __str__(self) -> str:
+        return f"Credit note {self.number:06}"
 
 
 class Line(models.Model):

@@ -3,10 +3,11 @@ from typing import Any
 from django.dispatch import receiver
 
 from billing import caps, lifecycle
+from billing.models import Invoice
 from kimo.core.models import Change
 from kimo.core.signals import state_changed
-from projects.models import Project, lock_organization
-from projects.signals import spend_cap_set
+from projects.models import Organization, Project, lock_organization
+from projects.signals import organization_deleted, spend_cap_set
 
 
 @receiver(state_changed, sender=Project)
@@ -20,3 +21,9 @@ def set_up_new_project(instance: Project, change: Change, **_: Any) -> None:
 @receiver(spend_cap_set)
 def apply_spend_caps(organization_id: str, actor: str, **_: Any) -> None:
     caps.enforce_caps(lock_organization(organization_id), actor=actor)
+
+
+@receiver(organization_deleted)
+def finalize_last_invoices(organization: Organization, actor: str, **_: Any) -> None:
+    for draft in organization.invoices.filter(state=Invoice.State.DRAFT).order_by("period_start"):
+        lifecycle.finalize_invoice(draft, actor=actor, reason="Its organization has been deleted")

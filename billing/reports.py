@@ -9,21 +9,26 @@ from django.db import connection
 from django.db.models import F, QuerySet, Sum
 
 from billing import months
-from billing.models import Credit, Usage
+from billing.models import Credit, Invoice, Usage
 from kimo.core.errors import TooLarge
 
 GROUPS = {
     "organization": "organization_id",
     "project": "project_id",
-    "subject": "subject",
+    "subject": "shown_subject",
     "meter": "meter",
     "day": "day::date",
 }
 MAX_GROUPS = 10_000
+# This stands for the personal workloads that the reader may not see, so that sums are still complete.
+HIDDEN_SUBJECT = "personal"
 ALL_TIME = datetime(1970, 1, 1, tzinfo=UTC), datetime(9000, 1, 1, tzinfo=UTC)
 
 SUM_SQL = """
-WITH asked AS (SELECT *, greatest(started_at, %s) AS since, least(ended_at, %s) AS until FROM ({rows}) usage),
+WITH asked AS (
+    SELECT *, greatest(started_at, %s) AS since, least(ended_at, %s) AS until,
+    CASE WHEN subject = ANY(%s::text[]) THEN %s ELSE subject END AS shown_subject FROM ({rows}) usage
+),
 parts AS ({parts})
 SELECT {groups}, sum(part), sum(part * unit_price)
 FROM parts, LATERAL (
@@ -41,11 +46,16 @@ FROM asked, generate_series(date_trunc('day', since), until, interval '1 day') d
 
 
 def sum_usage(
-    rows: QuerySet[Usage], by: Sequence[str], start: datetime | None = None, end: datetime | None = None
+    rows: QuerySet[Usage],
+    by: Sequence[str],
+    start: datetime | None = None,
+    end: datetime | None = None,
+    hidden_ids: Collection[str] = (),
 ) -> list[dict[str, Any]]:
     """Sum the usage between `start` and `end`, grouped `by` keys of GROUPS. Raises TooLarge for too many.
 
     Each result has its group's keys, an `amount`, and a `quantity` that is None unless grouped by meter.
+    The subjects in `hidden_ids` are grouped as HIDDEN_SUBJECT.
     """
     start, end = start or ALL_TIME[0], end or ALL_TIME[1]
     # No row spans two months, so `started_at` has a lower bound that an index can use.
@@ -55,7 +65,7 @@ def sum_usage(
     parts = SPLIT_BY_DAY_SQL if "day" in by else UNSPLIT_SQL
     with connection.cursor() as cursor:
         sql = SUM_SQL.format(rows=selection, parts=parts, groups=groups)
-        cursor.execute(sql, [start, end, *parameters, MAX_GROUPS + 1])
+        cursor.execute(sql, [start, end, list(hidden_ids), HIDDEN_SUBJECT, *parameters, MAX_GROUPS + 1])
         sums = cursor.fetchall()
     if len(sums) > MAX_GROUPS:
         raise TooLarge(f"The result has over {MAX_GROUPS:,} groups. Ask for a shorter time, or fewer groups.")
@@ -65,9 +75,14 @@ def sum_usage(
     ]
 
 
+def without_void(rows: QuerySet[Usage]) -> QuerySet[Usage]:
+    """Return the usage that counts as spend, which that of a void invoice does not."""
+    return rows.exclude(invoice__in=Invoice.objects.filter(state=Invoice.State.VOID))
+
+
 def get_costs(subjects: Collection[str]) -> dict[str, Decimal]:
     """Return the cost of all usage so far of each of these workloads, snapshots or volumes, by id."""
-    rows = Usage.objects.filter(subject__in=subjects).values_list("subject")
+    rows = without_void(Usage.objects.filter(subject__in=subjects)).values_list("subject")
     costs = rows.annotate(cost=Sum(F("quantity") * F("unit_price")))
     return dict.fromkeys(subjects, Decimal(0)) | dict(costs)
 

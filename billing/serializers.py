@@ -4,7 +4,7 @@ from django.conf import settings
 from rest_framework import serializers
 
 from billing import meters, reports
-from billing.models import Credit, Invoice, Price
+from billing.models import Credit, CreditNote, Invoice, Price
 from billing.statements import get_statement
 from kimo.core import money
 from kimo.core.api.fields import ChoiceField, Filters, Input, MomentField, MoneyField, NameField
@@ -84,6 +84,14 @@ class LineSerializer(serializers.Serializer):
     amount = MoneyField()
 
 
+class CreditNoteSerializer(serializers.ModelSerializer):
+    amount = MoneyField()
+
+    class Meta:
+        model = CreditNote
+        fields = ("id", "number", "amount", "reason", "actor", "created_at")
+
+
 class InvoiceSerializer(serializers.ModelSerializer):
     """A draft's figures are as of now."""
 
@@ -95,13 +103,14 @@ class InvoiceSerializer(serializers.ModelSerializer):
     subtotal = MoneyField(source="statement.subtotal")
     credits = MoneyField(source="statement.credits")
     total = MoneyField(source="statement.total")
+    credit_note = CreditNoteSerializer(allow_null=True, help_text="What has written it off, if anything has.")
 
     class Meta:
         model = Invoice
         fields = (
             *("id", "organization", "number", "state", "reason", "period_start", "period_end"),
             *("seller", "customer_name", "customer_details", "currency", "lines", "subtotal", "credits"),
-            *("total", "finalized_at", "pay_by", "created_at", "changed_at"),
+            *("total", "credit_note", "finalized_at", "charge_at", "pay_by", "created_at", "changed_at"),
         )
 
     def to_representation(self, invoice: Any) -> dict[str, Any]:

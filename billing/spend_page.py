@@ -14,13 +14,13 @@ from django.shortcuts import render
 from django.utils import timezone
 from unfold.widgets import UnfoldAdminSelectWidget as Select
 
-from billing import months, reports
+from billing import caps, months, reports
 from billing.models import Invoice, Usage
 from kimo.console import sidebar
-from kimo.console.permissions import MinRole, scope_of
+from kimo.console.permissions import scope_of
 from kimo.core import money
 from kimo.core.errors import TooLarge
-from projects.access import UserScope
+from projects.access import MinRole, Scope
 from projects.models import Organization, Project
 
 # These can be told apart with the common kinds of colour blindness. The last is for the series OTHERS.
@@ -37,10 +37,10 @@ class SpendFilterForm(forms.Form):
     )
     by = forms.ChoiceField(choices=GROUPINGS, required=False, widget=Select)
 
-    def __init__(self, data: Any, scope: UserScope) -> None:
+    def __init__(self, data: Any, scope: Scope) -> None:
         """Offer the organizations that the user can see, this month, and the months of their invoices."""
         super().__init__(data)
-        organizations = scope.restrict(Organization.objects.order_by("name"), "pk")
+        organizations = scope.restrict(Organization.objects.order_by("name"))
         self.fields["organization"].queryset = organizations  # type: ignore[attr-defined]
         billed = {timezone.now(), *scope.restrict(Invoice.objects.all()).datetimes("period_start", "month")}
         names = {f"{moment:%Y-%m}": f"{moment:%B %Y}" for moment in billed}
@@ -62,20 +62,28 @@ def spend_view(request: HttpRequest) -> HttpResponse:
     return render(request, "console/spend.html", context)
 
 
-def _build_report(scope: UserScope, month: str, organization: Organization | None, by: str) -> dict[str, Any]:
+def _build_report(scope: Scope, month: str, organization: Organization | None, by: str) -> dict[str, Any]:
     """Return the template context for the spend in `month` (YYYY-MM, or empty for now), grouped `by`."""
     start = datetime.strptime(month, "%Y-%m").replace(tzinfo=UTC) if month else timezone.now()
     start, end, by = months.start_of(start), months.end_of(start), by or "project"
-    usage, draft = scope.restrict(Usage.objects.all()), None
+    usage, draft = reports.without_void(scope.restrict(Usage.objects.all())), None
     if organization:
         usage = usage.filter(organization=organization)
         draft = organization.invoices.filter(state=Invoice.State.DRAFT).order_by("period_start").last()
     sums = reports.sum_usage(usage, ["day", by], start, end)
-    is_one_organization = bool(organization) or (not scope.staff and len(scope.roles) == 1)
+    is_one_organization = bool(organization) or (not scope.staff and len(scope.grants) == 1)
     labels = _get_labels(by, {each[by] for each in sums}, is_one_organization=is_one_organization)
     days = [start.date() + timedelta(days=number) for number in range((end - start).days)]
     amounts = [(each["day"], each[by], each["amount"]) for each in sums if each["amount"]]
-    return {**_build_chart(days, amounts, labels), "heading": f"{start:%B %Y}", "by": by, "draft": draft}
+    owners = [organization.pk] if organization else scope.restrict(Organization.objects.all()).values("pk")
+    total = money.format_with_currency(caps.sum_spend(owners, start))
+    return {
+        **_build_chart(days, amounts, labels),
+        "total": total,
+        "heading": f"{start:%B %Y}",
+        "by": by,
+        "draft": draft,
+    }
 
 
 def _get_labels(by: str, keys: set[str], *, is_one_organization: bool) -> dict[str, str]:
@@ -89,7 +97,7 @@ def _get_labels(by: str, keys: set[str], *, is_one_organization: bool) -> dict[s
 def _build_chart(
     days: Iterable[date], amounts: list[tuple[date, str, Decimal]], labels: dict[str, str]
 ) -> dict[str, Any]:
-    """Return the chart's total, axis scale, a stacked bar for each day, and legend (`parts`).
+    """Return the chart's axis scale, a stacked bar for each day, and legend (`parts`).
 
     Each amount has a day and a key. The largest keys get a colour each, and the others share one series.
     """
@@ -115,7 +123,6 @@ def _build_chart(
         }
 
     return {
-        "total": money.format_with_currency(totals.total() or Decimal(0)),
         "scale": [money.format_amount(step * line) for line in range(GRID_LINES, -1, -1)],
         "bars": {
             day: [describe(key, stacks[day][key], step * GRID_LINES) for key in colours if stacks[day][key]]

@@ -1,17 +1,16 @@
 """The front page's panel of this month's spend."""
 
-from decimal import Decimal
 from typing import Any
 
 from django.contrib import admin
 from django.http import HttpRequest
 from django.utils import timezone
 
-from billing import months
+from billing import caps, months
 from billing.models import Invoice, Spend
 from kimo.console.front_page import VisibleAdmins, panel
 from kimo.core import money
-from projects.access import UserScope
+from projects.access import Scope
 from projects.models import Organization, Project
 
 MAX_PROJECTS = 4
@@ -24,12 +23,13 @@ def spend_panel(request: HttpRequest, visible: VisibleAdmins) -> dict[str, Any] 
     return {"spend": _summarize_spend(scope)} if scope else None
 
 
-def _summarize_spend(scope: UserScope) -> dict[str, Any]:
+def _summarize_spend(scope: Scope) -> dict[str, Any]:
     """Return this month's total, the costliest projects, and the cap if the user sees one organization."""
-    this_month = Spend.objects.filter(month=months.start_of(timezone.now()), amount__gt=0)
+    month = months.start_of(timezone.now())
+    this_month = Spend.objects.filter(month=month, amount__gt=0)
     projects = scope.restrict(Project.objects.select_related("organization"))
     amounts = dict(this_month.filter(owner__in=projects.values("pk")).values_list("owner", "amount"))
-    total = sum(amounts.values(), Decimal(0))
+    total = caps.sum_spend(scope.restrict(Organization.objects.all()).values("pk"), month)
     top_ids = sorted(amounts, key=lambda pk: amounts[pk], reverse=True)[:MAX_PROJECTS]
     top = projects.in_bulk(top_ids)
     rows = [
@@ -40,7 +40,7 @@ def _summarize_spend(scope: UserScope) -> dict[str, Any]:
         }
         for pk in top_ids
     ]
-    organizations = list(scope.restrict(Organization.objects.all(), "pk")[:2])
+    organizations = list(scope.restrict(Organization.objects.all())[:2])
     cap = organizations[0].spend_cap if len(organizations) == 1 else None
     return {
         "total": money.format_with_currency(total),

@@ -171,7 +171,7 @@ def _meter_setup() -> "MeterConfig":
     from environments.meter.client import MeterClient
     from environments.meter.service import MeterConfig
 
-    link = MeterClient(billing.meter_destination(), billing.meter_token())
+    link = MeterClient(billing.meter_destination(), billing.meter_tokens()[0])
     return MeterConfig(config.home().folder("meter"), link, billing.meter_interval_s())
 
 

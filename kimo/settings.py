@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from kimo import config
-from kimo.config import billing, broker, builds, operating
+from kimo.config import billing, broker, builds, operating, people
 
 PACKAGE = Path(__file__).parent
 # A wheel carries these inside the package.
@@ -13,6 +13,7 @@ ASSETS = PACKAGE if (PACKAGE / "templates").is_dir() else PACKAGE.parent
 HOME = config.home()
 
 SECRET_KEY = config.secret_key()
+SECRET_KEY_FALLBACKS = config.old_secret_keys()
 PUBLIC_URL = config.public_url()
 DOMAIN = config.domain()
 WEB_ADDRESS = config.web_address()
@@ -25,6 +26,9 @@ TRUSTED_PROXIES = config.networks("KIMO_TRUSTED_PROXIES")
 METRICS_TOKEN = config.token("KIMO_METRICS_TOKEN")
 KEY_RATE = operating.rate("KIMO_KEY_RATE", "30000/min")
 FAILURE_RATE = operating.rate("KIMO_FAILURE_RATE", "600/min")
+DEFAULT_QUOTA = people.default_quota()
+DELETION_GRACE_S = config.seconds("KIMO_DELETION_GRACE_S", "7d")
+OIDC = people.openid_provider()
 
 vars().update(config.email())
 HAS_MAIL_SERVER = bool(config.text("KIMO_EMAIL_URL"))
@@ -56,10 +60,11 @@ REQUIRED_STEPS = builds.required_steps()
 
 CURRENCY = billing.currency()
 SELLER = config.text("KIMO_SELLER", "Kimo").replace("\\n", "\n")
-PAYMENT_TERM_S = config.seconds("KIMO_PAYMENT_TERM_S", "14d")
+PAYMENT_TERM_S = billing.payment_term_s()
+CHARGE_DELAY_S = billing.charge_delay_s()
 PDF_FONT = config.path("KIMO_PDF_FONT")
 STRIPE = billing.stripe()
-METER_TOKEN = billing.meter_token()
+METER_TOKEN, *OLD_METER_TOKENS = billing.meter_tokens()
 METER_SILENCE_S = billing.meter_silence_s()
 
 KUBERNETES: dict[str, Any] = {
@@ -118,9 +123,15 @@ INSTALLED_APPS = [
     "rest_framework",
     "drf_spectacular",
     "drf_spectacular_sidecar",
+    "allauth",
+    "allauth.account",
+    "allauth.mfa",
+    "allauth.socialaccount",
+    "allauth.socialaccount.providers.openid_connect",
     "kimo",
     "kimo.core",
     "projects",
+    "projects.sso",
     "projects.webhooks",
     "billing",
     "billing.payments",
@@ -147,6 +158,7 @@ MIDDLEWARE = [
     "django.middleware.csrf.CsrfViewMiddleware",
     "django.contrib.auth.middleware.AuthenticationMiddleware",
     "django.contrib.messages.middleware.MessageMiddleware",
+    "allauth.account.middleware.AccountMiddleware",
     "django.middleware.clickjacking.XFrameOptionsMiddleware",
     "kimo.console.middleware.ConsoleErrorMiddleware",
 ]
@@ -161,6 +173,7 @@ TEMPLATES = [
                 "django.template.context_processors.request",
                 "django.contrib.auth.context_processors.auth",
                 "django.contrib.messages.context_processors.messages",
+                "kimo.console.account_urls.site_context",
             ]
         },
     }
@@ -178,6 +191,7 @@ SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = PUBLIC_URL.scheme == "https"
 _COOKIE_PREFIX = "__Host-kimo_" if SESSION_COOKIE_SECURE else "kimo_"
 SESSION_COOKIE_NAME = f"{_COOKIE_PREFIX}session"
 CSRF_COOKIE_NAME = f"{_COOKIE_PREFIX}csrf"
+CSRF_COOKIE_HTTPONLY = True  # A page on another port of the console's host could read it otherwise.
 MESSAGE_STORAGE = "django.contrib.messages.storage.session.SessionStorage"
 LOGIN_URL = "admin:login"
 LOGIN_REDIRECT_URL = "admin:index"
@@ -187,6 +201,27 @@ AUTH_PASSWORD_VALIDATORS = [
     {"NAME": f"django.contrib.auth.password_validation.{name}Validator"}
     for name in ("MinimumLength", "CommonPassword")
 ]
+
+ACCOUNT_ADAPTER = "kimo.console.accounts.AccountAdapter"
+ACCOUNT_EMAIL_VERIFICATION = "none"
+ACCOUNT_RATE_LIMITS = False  # Kimo's own limits hold under races, and the forms below apply them.
+ACCOUNT_FORMS = {"reauthenticate": "kimo.console.accounts.PasswordAgainForm"}
+MFA_ADAPTER = "kimo.console.accounts.TwoFactorAdapter"
+MFA_FORMS = {
+    "authenticate": "kimo.console.accounts.CodeForm",
+    "reauthenticate": "kimo.console.accounts.CodeAgainForm",
+}
+MFA_TOTP_ISSUER = "Kimo"
+MFA_TOTP_TOLERANCE = 1
+SOCIALACCOUNT_ADAPTER = "kimo.console.accounts.SingleSignOnAdapter"
+# django-allauth remembers here which one-time codes have been used, so all web processes must share it.
+CACHES = {
+    "default": {
+        "BACKEND": "django.core.cache.backends.db.DatabaseCache",
+        "LOCATION": "core_cache",
+        "OPTIONS": {"MAX_ENTRIES": 10_000},
+    }
+}
 
 STATIC_URL = "/static/"
 WHITENOISE_USE_FINDERS = True

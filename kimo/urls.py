@@ -7,9 +7,11 @@ from billing import api as billing
 from billing.payments import api as payments
 from environments.catalog.api import Contexts
 from environments.compat.e2b.envd import reject_signed_url
+from environments.gateway import sign_in
+from environments.gateway.visitors import SIGN_IN_PATH
 from environments.nodes.api import Meters, NodeViewSet
 from environments.pools.api import PooledTemplates
-from environments.runs.api.runs import Runs
+from environments.runs.api.runs import RunPruning, Runs
 from environments.snapshots.api import Snapshots
 from environments.volumes.api import VolumeViewSet
 from environments.workloads import kinds
@@ -19,6 +21,7 @@ from kimo.core.api.routing import Router
 from kimo.core.api.schema import CachedSchemaGenerator
 from kimo.ops import health
 from projects import api as tenants
+from projects.sso.api import SignInRules
 from projects.webhooks.api import Deliveries, Events, Webhooks
 
 admin.autodiscover()
@@ -26,6 +29,7 @@ admin.autodiscover()
 router = Router()
 router.register("organizations", tenants.Organizations, "organization")
 router.register("members", tenants.Members, "member")
+router.register("sign-in-rules", SignInRules, "sign-in-rule")
 router.register("keys", tenants.ApiKeys, "key")
 router.register("projects", tenants.Projects, "project")
 router.register("templates", PooledTemplates, "template")
@@ -47,6 +51,8 @@ api = [
     *router.urls,
     *(path("", include(kind.urls)) for kind in kinds.registry.values() if kind.urls),
     re_path(r"^me/?$", tenants.Me.as_view({"get": "retrieve"}, basename="me")),
+    re_path(r"^me:revoke/?$", tenants.Me.as_view({"post": "revoke"}, basename="me")),
+    re_path(r"^runs:prune/?$", RunPruning.as_view({"post": "prune"}, basename="run")),
     re_path(r"^contexts/?$", Contexts.as_view({"put": "upload"}, basename="context")),
     re_path(r"^meter/?$", Meters.as_view({"post": "report"})),
     re_path(r"^balance/?$", billing.Balance.as_view({"get": "retrieve"}, basename="balance")),
@@ -63,6 +69,9 @@ urlpatterns = [
     path("", RedirectView.as_view(pattern_name="admin:index")),
     path("card/<outcome>", payments.stripe_return_view, name="back-from-stripe"),
     path("admin/", admin.site.urls),
+    path("accounts/", include("kimo.console.account_urls")),
+    path(SIGN_IN_PATH.removeprefix("/"), admin.site.admin_view(sign_in.enter)),
+    *(path("", include(kind.page_urls)) for kind in kinds.registry.values() if kind.page_urls),
     path("api/v1/", include(api)),
     re_path(r"^api/", no_such_route),
     path("ctfd/", include("environments.compat.ctfd.urls")),

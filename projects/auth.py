@@ -9,7 +9,8 @@ from rest_framework.permissions import SAFE_METHODS, BasePermission
 from rest_framework.request import Request
 
 from kimo.core.errors import Forbidden, Unauthenticated
-from projects.access import find_key
+from projects import keys
+from projects.access import MinRole, Scope
 from projects.models import ApiKey, Member
 
 
@@ -18,9 +19,10 @@ class KeyAuthentication(BaseAuthentication):
         """Return the request's key, or None if it sends none. Raises Unauthenticated for an unusable key."""
         if not (secret := self.get_secret(request)):
             return None
-        if key := find_key(secret):
+        if key := keys.find_key(secret):
+            keys.record_use([key])
             return AnonymousUser(), key
-        raise Unauthenticated("This API key is unknown or has been revoked.")
+        raise Unauthenticated("This API key is unknown, has expired or has been revoked.")
 
     def get_secret(self, request: Request) -> str | None:
         """Return the bearer token in the request's Authorization header, or None."""
@@ -39,42 +41,37 @@ class KeyScheme(OpenApiAuthenticationExtension):
 
 
 class HasKey(BasePermission):
-    """Requires an API key. A key with `only` set is forbidden unless the view's `open_to` lists that."""
+    """Requires an API key with a role. The view can let in keys with `only`, and keys of the role `user`."""
+
+    to_read = to_write = MinRole.PROJECT_MEMBER
 
     def has_permission(self, request: Request, view: Any) -> bool:
         if not isinstance(key := request.auth, ApiKey):
             return False
         if key.only and key.only not in getattr(view, "open_to", ()):
             raise Forbidden(f"This key is only for its project's {key.only}.")
-        return self.allows(key, request.method in SAFE_METHODS)
-
-    def allows(self, key: ApiKey, is_read_only: bool) -> bool:
-        return True
+        if key.role == Member.Role.USER:
+            if view.action not in getattr(view, "user_actions", ()):
+                raise Forbidden("The role `user` may only use its own environments.")
+            return True
+        return Scope.for_key(key).has_role(self.to_read if request.method in SAFE_METHODS else self.to_write)
 
 
 class IsStaff(HasKey):
     message = "Only a staff key may do this."
-
-    def allows(self, key: ApiKey, is_read_only: bool) -> bool:
-        return key.staff
+    to_read = to_write = MinRole.STAFF
 
 
 class IsOwner(HasKey):
     message = "Only an owner's key may do this."
-
-    def allows(self, key: ApiKey, is_read_only: bool) -> bool:
-        return key.role == Member.Role.OWNER
+    to_read = to_write = MinRole.OWNER
 
 
 class ProjectKeysOnlyRead(HasKey):
-    message = "A key for one project cannot change what the whole organization shares."
-
-    def allows(self, key: ApiKey, is_read_only: bool) -> bool:
-        return is_read_only or key.project_id is None
+    message = "A key that is limited to projects cannot change what the whole organization shares."
+    to_write = MinRole.MEMBER
 
 
 class NoProjectKeys(HasKey):
-    message = "A key for one project cannot do this."
-
-    def allows(self, key: ApiKey, is_read_only: bool) -> bool:
-        return key.project_id is None
+    message = "A key that is limited to projects cannot do this."
+    to_read = to_write = MinRole.MEMBER

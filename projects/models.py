@@ -2,6 +2,7 @@ from enum import StrEnum
 from typing import Any
 
 from django.conf import settings
+from django.contrib.auth.models import User
 from django.db import models
 from django.db.models import Exists, OuterRef, Q
 from django.db.models.functions import Upper
@@ -9,12 +10,15 @@ from django.utils import timezone
 from django_fsm import FSMField, transition
 
 from kimo.core import money
+from kimo.core.db.schema import due_index, id_field
 from kimo.core.db.state_machine import StateMachine
 from kimo.core.errors import Forbidden, KimoError, SpendCapReached
 from kimo.core.models import Resource
 
 DEFAULT_PROJECT = "default"
 SPEND_NOTICES = ("spend_warning", "spend_cap_reached")
+TENANCY_EVENTS = (*SPEND_NOTICES, "limits_changed", "deletion_scheduled", "deletion_cancelled", "deleted")
+STAFF_ENTERED = "environment.staff_entered"
 MONEY_DIGITS: dict[str, Any] = {"max_digits": money.DIGITS, "decimal_places": money.PLACES}
 
 
@@ -33,10 +37,15 @@ class ProjectClosed(Forbidden):
         super().__init__(f"The project closed at {closes_at} UTC, so no instance starts.")
 
 
+class BeingDeleted(Forbidden):
+    code = "being_deleted"
+
+
 class HaltReason(StrEnum):
     """Why nothing may run in a project. The value is recorded as the reason when a workload is stopped."""
 
     DISABLED = "Its project was disabled"
+    DELETION = "Its project is being deleted"
     ORGANIZATION_CAP = "Its organization has reached its spend_cap for this month"
     PROJECT_CAP = "Its project has reached its spend_cap for this month"
 
@@ -44,15 +53,41 @@ class HaltReason(StrEnum):
         """Return the error for a request to start work in a project that is halted for this reason."""
         if self == HaltReason.DISABLED:
             return ProjectDisabled()
+        if self == HaltReason.DELETION:
+            return BeingDeleted("The project is being deleted, so nothing in it starts.")
         whose = "project" if self == HaltReason.PROJECT_CAP else "organization"
         return SpendCapReached(
             f"The {whose} has reached its spend_cap. Nothing starts until that is raised, or the month ends."
         )
 
 
-class Organization(Resource):
+class Tenancy(models.Model):
+    """What an organization and a project both have: a quota, and a deletion with a grace period.
+
+    The row outlasts its deletion, because usage and invoices refer to it.
+    """
+
+    quota = models.JSONField(default=dict, db_default={})
+    """The limits by their names in `quotas.Use`. One that is left out does not apply."""
+    delete_at = models.DateTimeField(null=True, editable=False)
+    """When its grace period ends, if its deletion has been asked for. Nothing runs in it meanwhile."""
+    deleted_at = models.DateTimeField(null=True, editable=False)
+    due_at = models.DateTimeField(null=True, editable=False)
+    """When the next step of its deletion is due."""
+
+    class Meta:
+        abstract = True
+
+    def raise_if_being_deleted(self) -> None:
+        if self.delete_at:
+            raise BeingDeleted(
+                f"The {self._meta.verbose_name} is {'deleted' if self.deleted_at else 'being deleted'}."
+            )
+
+
+class Organization(Tenancy, Resource):
     id_prefix = "org"
-    extra_events = SPEND_NOTICES
+    extra_events = TENANCY_EVENTS
 
     name = models.CharField(max_length=100)
     max_sessions = models.PositiveIntegerField(null=True, blank=True)
@@ -60,8 +95,14 @@ class Organization(Resource):
     billing_details = models.TextField(blank=True)
     """What invoices show under the organization's name, such as an address and a tax number."""
 
+    class Meta:
+        indexes = [due_index("organization_due")]
+
     def __str__(self) -> str:
         return self.name
+
+    def event_data(self) -> dict[str, Any]:
+        return {"organization": self.pk, "name": self.name}
 
     def get_owner_emails(self) -> list[str]:
         """Return the email addresses of the organization's active owners."""
@@ -78,12 +119,17 @@ class Member(Resource):
     class Role(models.TextChoices):
         OWNER = "owner"
         MEMBER = "member"
+        USER = "user"
 
     id_prefix = "mem"
 
     organization = models.ForeignKey(Organization, models.PROTECT, related_name="members")
     user = models.ForeignKey(settings.AUTH_USER_MODEL, models.PROTECT, related_name="memberships")
     role = models.CharField(max_length=16, choices=Role)
+    project_ids: Any = models.JSONField(null=True)
+    """The ids of the projects that the member is limited to, or None for all. An owner has no limit."""
+    is_from_rule = models.BooleanField(default=False, db_default=False)
+    """Whether a sign-in rule made the membership, so that the rules also change and remove it."""
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["organization", "user"], name="member_once")]
@@ -92,13 +138,13 @@ class Member(Resource):
         return self.user.get_username()
 
 
-class Project(StateMachine):
+class Project(Tenancy, StateMachine):
     class State(models.TextChoices):
         ENABLED = "enabled"
         DISABLED = "disabled"
 
     id_prefix = "prj"
-    extra_events = SPEND_NOTICES
+    extra_events = TENANCY_EVENTS
 
     organization = models.ForeignKey(Organization, models.PROTECT, related_name="projects")
     name = models.CharField(max_length=100)
@@ -113,7 +159,12 @@ class Project(StateMachine):
     capped_until = models.DateTimeField(null=True, editable=False)
 
     class Meta:
-        constraints = [models.UniqueConstraint("organization", Upper("name"), name="project_name")]
+        constraints = [
+            models.UniqueConstraint(
+                "organization", Upper("name"), condition=Q(deleted_at=None), name="project_name"
+            )
+        ]
+        indexes = [due_index("project_due")]
 
     def __str__(self) -> str:
         return self.name
@@ -143,12 +194,14 @@ class Project(StateMachine):
     @property
     def halt_reason(self) -> HaltReason | None:
         """Return why nothing may run in the project, or None if work may run."""
+        if self.delete_at:
+            return HaltReason.DELETION
         if not self.enabled:
             return HaltReason.DISABLED
         return HaltReason[f"{self.capped_by.upper()}_CAP"] if self.capped else None
 
     def raise_if_halted(self) -> None:
-        """Raise ProjectDisabled or SpendCapReached unless work may start in the project."""
+        """Raise ProjectDisabled, BeingDeleted or SpendCapReached unless work may start in the project."""
         if halt := self.halt_reason:
             raise halt.as_error()
 
@@ -172,8 +225,8 @@ class InProject(InOrganization):
 
 
 def project_is_not_halted() -> Exists:
-    """Return a condition for rows that have a `project`: that it is enabled and not at a spend cap."""
-    enabled = Project.objects.filter(pk=OuterRef("project_id"), state=Project.State.ENABLED)
+    """Return a condition for rows that have a `project`: that it has no `halt_reason`."""
+    enabled = Project.objects.filter(pk=OuterRef("project_id"), state=Project.State.ENABLED, delete_at=None)
     return Exists(enabled.exclude(capped_until__gt=timezone.now()))
 
 
@@ -194,6 +247,8 @@ class ApiKey(Resource):
     hint = models.CharField(max_length=16, blank=True, editable=False)
     """The first characters of a generated secret. Empty if the operator chose the secret."""
     revoked_at = models.DateTimeField(null=True, editable=False)
+    expires_at = models.DateTimeField(null=True, blank=True)
+    last_used_at = models.DateTimeField("last used", null=True, editable=False)
 
     class Meta:
         verbose_name = "API key"
@@ -209,7 +264,42 @@ class ApiKey(Resource):
 
     @property
     def role(self) -> str:
-        """Return the key's role: member if it is for one project, else its member's role, else owner."""
-        if self.project_id:
-            return Member.Role.MEMBER
-        return self.member.role if self.member else Member.Role.OWNER
+        """Return the key's role: its member's, or else owner. A key for one project is a member at most."""
+        role = self.member.role if self.member else Member.Role.OWNER
+        return Member.Role.MEMBER if self.project_id and role == Member.Role.OWNER else role
+
+    @property
+    def state(self) -> str:
+        if self.revoked_at:
+            return "revoked"
+        return "expired" if self.expires_at and self.expires_at <= timezone.now() else "active"
+
+
+class Ownership(models.Model):
+    """Makes a workload personal, together with its runs, snapshots and events, which can outlive it.
+
+    It names users and not members, so that someone who leaves and comes back finds their work again.
+    """
+
+    workload_id = id_field(primary_key=True)
+    project = models.ForeignKey(Project, models.PROTECT, related_name="+")
+    owner = models.ForeignKey(settings.AUTH_USER_MODEL, models.SET_NULL, null=True, related_name="+")
+    shared_with = models.ManyToManyField(settings.AUTH_USER_MODEL, related_name="shared_workloads")
+
+    def __str__(self) -> str:
+        return self.owner.get_username() if self.owner else "a deleted user"
+
+    @property
+    def user_ids(self) -> frozenset[int]:
+        """The ids of its owner and of those that it is shared with."""
+        return frozenset(filter(None, [self.owner_id, *(user.pk for user in self.shared_with.all())]))
+
+    @property
+    def shared_names(self) -> list[str]:
+        return sorted(user.get_username() for user in self.shared_with.all())
+
+
+def find_user_by_email(email: str) -> User | None:
+    """Return the user who has this address as their name, or else the only one who has it as their email."""
+    matches = User.objects.filter(username=email.lower()) or User.objects.filter(email__iexact=email)[:2]
+    return matches[0] if len(matches) == 1 else None

@@ -7,9 +7,11 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
+from allauth.socialaccount.models import SocialAccount
 from django.conf import settings
 from django.contrib.auth.models import User
 from django.contrib.auth.tokens import default_token_generator
+from django.db.models import Q
 from django.template.loader import render_to_string
 from django.urls import reverse
 from django.utils.http import urlsafe_base64_encode
@@ -33,15 +35,18 @@ def make_link_for_staff(member: Member) -> str:
 
 
 def send_invitation(member: Member) -> None:
-    """Email a new member the console's address, and a password link if they have no password yet."""
-    link = "" if member.user.has_usable_password() else _make_link(member.user)
+    """Email a new member the console's address, and a password link if they cannot log in yet."""
+    can_log_in = member.user.has_usable_password() or SocialAccount.objects.filter(user=member.user).exists()
+    link = "" if can_log_in else _make_link(member.user)
     context = {"member": member, "link": link, "console": _make_url("admin:index")}
     _send_email(member.user, "invitation", "You have been added to an organization in Kimo", context)
 
 
 def send_password_link(email: str) -> None:
     """Email a password link to each user with this address, without revealing whether there is one."""
-    for user in User.objects.filter(email__iexact=email):
+    # A password would outlast the removal of someone who has only ever signed in through the provider.
+    provider_only = Q(socialaccount__isnull=False, password__startswith="!")
+    for user in User.objects.filter(email__iexact=email).exclude(provider_only):
         _send_email(user, "password", "Choose your password for Kimo", {"link": _make_link(user)})
 
 

@@ -2,7 +2,16 @@ from typing import Any
 
 from rest_framework import serializers
 
-from kimo.core.api.fields import ChoiceField, Filters, Input, MomentField, MoneyField, NameField
+from kimo.core.api.fields import (
+    ChoiceField,
+    ExpiryInput,
+    Filters,
+    Input,
+    MomentField,
+    MoneyField,
+    NameField,
+    NamesField,
+)
 from projects.models import ApiKey, Member, Organization, Project
 
 MAX_DETAIL_LINES = 20
@@ -13,14 +22,63 @@ class MaxSessionsField(serializers.IntegerField):
         super().__init__(min_value=0, max_value=10**6, required=False, allow_null=True, **kwargs)
 
 
+class AmountField(serializers.FloatField):
+    """One limit of a quota that need not be a whole number."""
+
+    def __init__(self) -> None:
+        super().__init__(required=False, allow_null=True)
+
+    def to_internal_value(self, data: Any) -> float:
+        if not 0 <= (amount := super().to_internal_value(data)) <= 10**9:
+            raise serializers.ValidationError("Must be a number from 0 to 1,000,000,000.")
+        return amount
+
+
 class SpendCapField(MoneyField):
     def __init__(self) -> None:
         super().__init__(required=False, allow_null=True, help_text="Monthly. Reaching it stops all work.")
 
 
+class QuotaInput(Input):
+    workloads = serializers.IntegerField(min_value=0, max_value=10**9, required=False, allow_null=True)
+    cpu = AmountField()
+    memory_mib = serializers.IntegerField(min_value=0, max_value=10**12, required=False, allow_null=True)
+    storage_gib = AmountField()
+
+
+class QuotaSerializer(serializers.Serializer):
+    workloads = serializers.IntegerField(allow_null=True)
+    cpu = serializers.FloatField(allow_null=True)
+    memory_mib = serializers.IntegerField(allow_null=True)
+    storage_gib = serializers.FloatField(allow_null=True)
+
+
+class TenancySerializer(serializers.ModelSerializer):
+    spend_cap = SpendCapField()
+    quota = QuotaSerializer(help_text="Null means no limit.")
+
+
+class ConfirmationInput(Input):
+    confirm = NameField(required=False)
+
+
+class ConfirmationQuery(Filters):
+    confirm = NameField(help_text="Its name, which is required here or in the body.")
+
+
+class OrganizationListQuery(Filters):
+    deleted = serializers.BooleanField(help_text="List the deleted ones instead.")
+
+
+class ProjectsField(NamesField):
+    def __init__(self) -> None:
+        super().__init__(required=False, allow_null=True, help_text="Limits them to these. Null means all.")
+
+
 class OrganizationInput(Input):
     name = NameField()
     max_sessions = MaxSessionsField(help_text="How many sessions may be live at once. Staff only.")
+    quota = QuotaInput(required=False, allow_null=True, help_text="The limits to change. Staff only.")
     spend_cap = SpendCapField()
     billing_details = serializers.CharField(
         required=False, allow_blank=True, max_length=1000, help_text="For invoices: an address, a tax number."
@@ -32,33 +90,38 @@ class OrganizationInput(Input):
         return "\n".join(lines)
 
 
-class OrganizationSerializer(serializers.ModelSerializer):
-    spend_cap = SpendCapField()
-
+class OrganizationSerializer(TenancySerializer):
     class Meta:
         model = Organization
-        fields = ("id", "name", "max_sessions", "spend_cap", "billing_details", "created_at")
+        fields = (
+            *("id", "name", "quota", "max_sessions", "spend_cap", "billing_details"),
+            *("created_at", "delete_at", "deleted_at"),
+        )
 
 
 class RoleInput(Input):
-    role = ChoiceField(Member.Role.values)
+    role = ChoiceField(Member.Role.values, required=False)
+    projects = ProjectsField()
 
 
 class MemberInput(Input):
     email = serializers.EmailField(max_length=150)
     role = ChoiceField(Member.Role.values, default=Member.Role.MEMBER)
+    projects = ProjectsField()
     organization = serializers.CharField(required=False, help_text="Staff only.")
 
 
 class MemberSerializer(serializers.ModelSerializer):
     email = serializers.CharField(source="user.email")
+    projects = serializers.ListField(source="project_ids", child=serializers.CharField(), allow_null=True)
+    from_rule = serializers.BooleanField(source="is_from_rule", help_text="Whether sign-in rules manage it.")
 
     class Meta:
         model = Member
-        fields = ("id", "organization", "email", "role", "created_at")
+        fields = ("id", "organization", "email", "role", "projects", "from_rule", "created_at")
 
 
-class KeyInput(Input):
+class KeyInput(ExpiryInput):
     name = NameField(default="unnamed")
     organization = serializers.CharField(required=False, help_text="Staff only.")
     project = NameField(required=False, allow_null=True, help_text="Limits the key to one project.")
@@ -69,7 +132,7 @@ class KeyInput(Input):
     def validate(self, key: dict[str, Any]) -> dict[str, Any]:
         if key["only"] and not key.get("project"):
             raise serializers.ValidationError({"project": f"Name the project whose {key['only']} it is for."})
-        return key
+        return super().validate(key)
 
 
 class KeyQuery(Filters):
@@ -84,7 +147,7 @@ class KeySerializer(serializers.ModelSerializer):
         model = ApiKey
         fields: tuple[str, ...] = (
             *("id", "name", "organization", "project", "only", "member", "role", "staff"),
-            *("hint", "created_at", "revoked_at"),
+            *("hint", "created_at", "expires_at", "last_used_at", "revoked_at"),
         )
 
 
@@ -102,6 +165,8 @@ class MeSerializer(serializers.Serializer):
     only = serializers.ChoiceField(["", *ApiKey.Only.values])
     role = serializers.ChoiceField(Member.Role.choices)
     staff = serializers.BooleanField()
+    user = serializers.CharField(source="member", allow_null=True, help_text="Whose key it is.")
+    expires_at = serializers.DateTimeField(allow_null=True)
 
 
 class ProjectUpdate(Input):
@@ -110,6 +175,7 @@ class ProjectUpdate(Input):
         min_value=1, max_value=10**6, required=False, allow_null=True
     )
     max_sessions = MaxSessionsField(help_text="How many sessions may be live at once.")
+    quota = QuotaInput(required=False, allow_null=True, help_text="The limits to change. Owners only.")
     spend_cap = SpendCapField()
     closes_at = MomentField(required=False, allow_null=True, help_text="All instances end by this time.")
 
@@ -133,14 +199,18 @@ class ProjectListQuery(Filters):
         return Project.State.ENABLED if enabled else Project.State.DISABLED
 
 
-class ProjectSerializer(serializers.ModelSerializer):
+class ProjectSerializer(TenancySerializer):
     enabled = serializers.BooleanField()
-    spend_cap = SpendCapField()
     capped = serializers.BooleanField(help_text="Whether its own or its organization's spend cap is reached.")
 
     class Meta:
         model = Project
         fields = (
             *("id", "organization", "name", "enabled", "reason", "max_instances_per_team", "max_sessions"),
-            *("spend_cap", "capped", "closes_at", "created_at"),
+            *("quota", "spend_cap", "capped", "closes_at", "created_at", "delete_at"),
         )
+
+
+class QuotaUseSerializer(serializers.Serializer):
+    quota = QuotaSerializer(help_text="Null means no limit.")
+    used = QuotaSerializer()

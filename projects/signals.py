@@ -8,7 +8,7 @@ from kimo.core.signals import BestEffortSignal
 project_halted = BestEffortSignal()
 closing_time_moved = BestEffortSignal()
 
-# Sent after the commit that sets any `max_sessions` in an organization, with `organization_id` and `actor`.
+# Sent after the commit that changes any of an organization's limits, with `organization_id` and `actor`.
 quota_changed = BestEffortSignal()
 
 # Sent in the transaction that sets any `spend_cap` in an organization, with `organization_id` and `actor`.
@@ -16,3 +16,11 @@ spend_cap_set = Signal()
 
 # Sent in the transaction that creates a project, with `project`, `template` and `actor`. An error undoes it.
 template_requested = Signal()
+
+# Sent in the transaction of an action to record, with `event_type`, `subject`, `data` and `workload_id`.
+audited = Signal()
+# Sent in the transaction that changes or ends a person's access, with `user` and `actor`.
+access_changed = Signal()
+
+# Sent in the transaction that marks an organization as deleted, with `organization` and `actor`.
+organization_deleted = Signal()

@@ -7,7 +7,8 @@ from rest_framework.response import Response
 from kimo.core.api.fields import Filters, Input
 from kimo.core.api.views import ViewSet
 from kimo.core.errors import NotFound
-from projects.access import Scope
+from projects import lifecycle
+from projects.access import Scope, get_workload_id
 from projects.models import ApiKey, Organization
 
 
@@ -15,9 +16,10 @@ class ScopedViewSet(ViewSet):
     """Only the objects that the request's API key may access are visible."""
 
     organization_column = "organization"
-    project_column: str | None = "project"
     open_to: Collection[ApiKey.Only] = ()
     """A key with `only` set may use the view if its value is listed here."""
+    user_actions: Collection[str] = ()
+    """The actions that a key with the role `user` may call."""
 
     @property
     def key(self) -> ApiKey:
@@ -30,7 +32,7 @@ class ScopedViewSet(ViewSet):
 
     def get_organization(self, fields: dict[str, Any]) -> Organization:
         """Return the organization named in a body or query, or else the key's. Raises NotFound if hidden."""
-        visible = self.scope.restrict(Organization.objects.all(), "pk", None)
+        visible = self.scope.restrict(Organization.objects.all())
         if found := visible.filter(pk=fields.get("organization", self.key.organization_id)).first():
             return found
         raise NotFound("organization: This key can access no organization with that id.")
@@ -47,7 +49,13 @@ class ScopedViewSet(ViewSet):
         return query | {"project": self.scope.get_project(query["project"])} if "project" in query else query
 
     def get_queryset(self) -> Any:
-        return self.scope.restrict(super().get_queryset(), self.organization_column, self.project_column)
+        return self.scope.restrict(super().get_queryset(), self.organization_column)
+
+    def get_object(self) -> Any:
+        """Return the object that the URL names, and record it if staff thereby enter a personal workload."""
+        instance = super().get_object()
+        lifecycle.record_staff_entry(self.scope, get_workload_id(instance))
+        return instance
 
 
 class ResourceViewSet(ListModelMixin, RetrieveModelMixin, ScopedViewSet):

@@ -13,6 +13,7 @@ for name in [name for name in os.environ if name.startswith("KIMO_") and not nam
 os.environ["KIMO_HOME"] = tempfile.mkdtemp(prefix="kimo-test-")
 # The tiers are: ordinary, large enough for JupyterLab, too large for any node, and low on memory.
 os.environ["KIMO_TIERS"] = "0.1:512:256, 1:2048:4096, 1000:512:256, 0.1:48:256"
+os.environ["KIMO_DEFAULT_QUOTA"] = "workloads=100000,cpu=100000,memory_mib=100000000"
 os.environ["KIMO_WEBHOOK_ALLOWED_NETWORKS"] = "127.0.0.1/32"
 # This replaces the public registries, to which no test may connect.
 os.environ["KIMO_SOURCE_REGISTRIES"] = "127.0.0.1:9"

@@ -14,11 +14,11 @@ SOURCES = {
     for path in sorted((ROOT / package).rglob("*.py"))
     if "migrations" not in path.parts
 }
-VIEW_MODULES = ("api.py", "admin.py", "views.py", "_page.py")
+VIEW_MODULES = ("api.py", "admin.py", "views.py", "page.py")
 VIEWS = [
     name
     for name in SOURCES
-    if not name.startswith("kimo/") and (name.endswith(VIEW_MODULES) or "/api/" in name)
+    if not name.startswith("kimo/") and (name.endswith(VIEW_MODULES) or "/api/" in name or "/admin/" in name)
 ]
 WRITES = {
     "transition_to",

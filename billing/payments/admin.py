@@ -6,7 +6,7 @@ from billing.payments.models import Charge
 from kimo.console import forms, problems
 from kimo.console.actions import Action
 from kimo.console.model_admins import StateMachineAdmin
-from kimo.console.permissions import MinRole
+from projects.access import MinRole
 
 
 @admin.register(Charge)

@@ -102,7 +102,7 @@ class Cards(BillingViewSet):
 
 
 class Charges(ResourceViewSet, BillingViewSet, StateMachineViewSet):
-    """A charge tries to collect an invoice by card. Finalizing an invoice or saving a card starts one."""
+    """A charge tries to collect an invoice by card. One starts at its `charge_at`, or with a new card."""
 
     queryset = Charge.objects.select_related("invoice")
     serializer_class = ChargeSerializer
@@ -113,7 +113,7 @@ class Charges(ResourceViewSet, BillingViewSet, StateMachineViewSet):
     @extend_schema(request=ChargeInput)
     def create(self, request: Request) -> Response:
         """Charge an unpaid invoice to the saved card again."""
-        visible = self.scope.restrict(Invoice.objects.all(), project=None)
+        visible = self.scope.restrict(Invoice.objects.all())
         invoice = get_object_or_404(visible, pk=self.parse_body(ChargeInput)["invoice"])
         return self.respond(lifecycle.create_charge(invoice, actor=self.scope.actor), 201)
 

@@ -87,7 +87,8 @@ def forget_card(payment_method: str) -> None:
 def create_charge(invoice: Invoice, *, actor: str) -> Charge:
     """Create a pending charge of the invoice to the saved card, and queue its collection.
 
-    Raises InvalidTransition without Stripe, a card or an amount owed, or if a charge is already pending.
+    Raises InvalidTransition without Stripe, a card or an amount owed, before `charge_at`, or if a charge
+    is already pending.
     """
     require_stripe()
     with lock_invoice(invoice) as organization:
@@ -96,6 +97,10 @@ def create_charge(invoice: Invoice, *, actor: str) -> Charge:
             raise InvalidTransition(f"Nothing is owed: the invoice is {invoice.state}, for {invoice.total}.")
         if customer is None:
             raise InvalidTransition("No card has been saved. POST /card:save gives the page for that.")
+        if invoice.charge_at and invoice.charge_at > timezone.now():
+            raise InvalidTransition(
+                f"Staff can still void it. Its card is charged at {invoice.charge_at:%Y-%m-%d %H:%M} UTC."
+            )
         if invoice.charges.filter(state=State.PENDING).exists():
             raise InvalidTransition("This invoice is being charged already.")
         charge = Charge(

@@ -10,13 +10,12 @@ from environments.catalog import lifecycle, logs
 from environments.catalog.models import Template
 from environments.catalog.serializers import TemplateInput
 from kimo.console import forms, problems
-from kimo.console.actions import MemberAction
+from kimo.console.actions import Action
 from kimo.console.display import link_to, preformatted
 from kimo.console.model_admins import StateMachineAdmin
-from kimo.console.permissions import MinRole
 from kimo.core.api.parsing import parse_object
 from kimo.core.errors import Invalid
-from projects.access import Scope
+from projects.access import MinRole, Scope
 
 MAX_VERSIONS = 20
 MAX_FINDINGS = 200
@@ -55,7 +54,7 @@ class TemplateAdmin(StateMachineAdmin):
     icon, sidebar = "description", ("Workloads", 70)
     about = "A template says what a workload runs. One catalog serves environments, instances and sessions."
     create_form = NewTemplate
-    seen_by = created_by = MinRole.MEMBER
+    seen_by, created_by = MinRole.PROJECT_MEMBER, MinRole.MEMBER
     list_display = ["name", "version", "organization", "state_label", "reason", "created_at"]
     list_select_related = ["organization"]
     search_fields = ["name", "=id", "digest", "organization__name"]
@@ -111,24 +110,27 @@ class TemplateAdmin(StateMachineAdmin):
         files = ((path, preformatted(text)) for path, text in sorted(template.definition.files.items()))
         return format_html_join("", "<details><summary>{}</summary>{}</details>", files) or "None"
 
-    @MemberAction(
+    @Action(
         "Rebuild",
         "This makes a new version of the same definition, which replaces the ready one.",
+        by=MinRole.MEMBER,
         when=lambda template: template.state != State.BUILDING,
     )
     def rebuild(self, template: Template, scope: Scope) -> Template:
         return lifecycle.rebuild(template, actor=scope.actor, by_staff=scope.staff)
 
-    cancel = MemberAction(
+    cancel = Action(
         "Cancel build",
         "This version fails, and the one before it stays ready.",
+        by=MinRole.MEMBER,
         when=lambda template: template.state == State.BUILDING,
         danger=True,
     ).calls(lifecycle.cancel)
 
-    deprecate = MemberAction(
+    deprecate = Action(
         "Deprecate",
         "The name stops resolving to this version. Workloads that use it are not affected.",
+        by=MinRole.MEMBER,
         when=lambda template: template.state == State.READY,
         danger=True,
     ).calls(lifecycle.deprecate)

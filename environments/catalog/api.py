@@ -26,7 +26,6 @@ class Templates(ResourceViewSet, StateMachineViewSet):
     serializer_class = TemplateSerializer
     list_query = TemplateQuery
     permission_classes = [ProjectKeysOnlyRead]
-    project_column = None
 
     def get_object(self) -> Template:
         """Return the version that the URL's id or name refers to, or raise NotFound.

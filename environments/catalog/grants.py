@@ -4,8 +4,9 @@ from collections.abc import Iterable
 
 from django.conf import settings
 
+from environments.runtime.egress import find_private
 from environments.runtime.spec import USER_ID
-from kimo.core.errors import Invalid
+from kimo.core.errors import Forbidden, Invalid
 
 
 def check_privileges(user: int | None, capabilities: Iterable[str]) -> None:
@@ -28,4 +29,12 @@ def check_environment_user(user: int | None) -> None:
     if settings.RUNTIME != "local" and user not in (None, USER_ID):
         raise Invalid.field(
             "template", f"An environment runs as user {USER_ID}. `user` is for instances and sessions."
+        )
+
+
+def check_egress(allowed: bool | tuple[str, ...]) -> None:
+    """Raise Forbidden if a CIDR has private addresses, which only staff may open."""
+    if private := find_private(allowed):
+        raise Forbidden(
+            f"egress: {private[0]} has private addresses, which only staff can open. Use `true` for the rest."
         )

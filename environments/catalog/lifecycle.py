@@ -9,15 +9,17 @@ import msgspec
 from django.db import transaction
 from django.db.models import Q, QuerySet
 
-from environments.catalog import contexts, plans
+from environments.catalog import contexts, grants, plans
 from environments.catalog.definition import Definition
 from environments.catalog.models import Context, Template
+from environments.runtime import egress
 from kimo.core import crypto
 from kimo.core.db.connections import in_thread
 from kimo.core.db.ids import new_id
 from kimo.core.errors import Invalid, InvalidTransition, QuotaExceeded, TooLarge
 from kimo.core.scheduling.deadlines import due_soon
 from kimo.core.storage import disk, spool
+from projects import quotas
 from projects.models import Organization, lock_organization
 
 State = Template.State
@@ -41,7 +43,7 @@ def register(
     The newest ready or building version is reused if its definition is the same.
     """
     definition = msgspec.convert(fields, Definition)
-    lock_organization(organization.pk)
+    lock_organization(organization.pk).raise_if_being_deleted()
     versions = organization.templates.filter(name=name)
     candidates = versions.filter(state__in=(State.BUILDING, State.READY), is_outdated=False)
     newest = candidates.order_by("created_at").last()
@@ -49,7 +51,9 @@ def register(
     if sealed:
         # Rotating a password makes no new version, and also applies to older versions with this image.
         versions.filter(stored_definition__image=definition.image).update(sealed_registry_auth=sealed)
-    if newest and newest.definition_digest == definition.digest():
+    # Staff open the private ranges of a version that is not theirs by creating it again.
+    opens_ranges = by_staff and newest and not newest.by_staff and egress.find_private(definition.egress)
+    if newest and newest.definition_digest == definition.digest() and not opens_ranges:
         return newest, False
     draft = Template(organization=organization, name=name, by_staff=by_staff, sealed_registry_auth=sealed)
     return _add_version(draft, definition, "Created", actor), True
@@ -69,7 +73,7 @@ def ensure_base(organization_id: str) -> None:
 @transaction.atomic
 def rebuild(template: Template, *, actor: str, by_staff: bool) -> Template:
     """Create and return a new version of the same definition, to pick up moved tags and new advisories."""
-    lock_organization(template.organization_id)
+    lock_organization(template.organization_id).raise_if_being_deleted()
     copied = {name: getattr(template, name) for name in ("organization_id", "name", "sealed_registry_auth")}
     draft = Template(**copied, by_staff=by_staff and template.by_staff)
     return _add_version(draft, template.definition, f"Rebuilt from {template.pk}", actor)
@@ -111,8 +115,11 @@ def cancel(template: Template, *, actor: str) -> None:
 def _add_version(template: Template, definition: Definition, reason: str, actor: str) -> Template:
     """Save a new version with its planned steps, and make it ready at once if none has to run.
 
-    The organization must be locked. Raises QuotaExceeded if it has too many builds running.
+    The organization must be locked. Raises QuotaExceeded if there is no room for the build, and Forbidden
+    for a private range in `egress` unless the version is staff's.
     """
+    if not template.by_staff:
+        grants.check_egress(definition.egress)
     template.stored_definition = definition.to_stored()
     template.digest = template.definition_digest = definition.digest()
     template.stored_steps = msgspec.to_builtins(plans.plan_steps(template))
@@ -129,7 +136,9 @@ def _add_version(template: Template, definition: Definition, reason: str, actor:
         disk.admit_new_work()
     template.due_at = due_soon() if has_work else None
     template.save_new(reason=reason, actor=actor)
-    if not has_work:
+    if has_work:
+        quotas.enforce(template.organization_id, None)
+    else:
         finish(template, actor=actor)
     return template
 

@@ -69,6 +69,7 @@ class Template(Leased):
 
     id_prefix = "tpl"
     kind = "template"
+    sealed_by = "organization"
     transitional_states = (State.BUILDING,)
 
     organization = models.ForeignKey(Organization, models.PROTECT, related_name="templates")

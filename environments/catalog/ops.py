@@ -3,7 +3,7 @@
 from environments.catalog import contexts, lifecycle
 from environments.catalog.models import Context, LogPiece, Template
 from kimo.core.storage import objects
-from kimo.ops.retention import Rule, in_states, older_than
+from kimo.ops.retention import Rule, delete_all, in_states, older_than
 from projects.models import Organization
 
 
@@ -22,5 +22,13 @@ RETENTION_RULES = [
 
 def set_up(demo_organization: Organization | None) -> None:
     """Give the `base` template to each organization that lacks it."""
-    for organization in Organization.objects.exclude(templates__name=lifecycle.BASE):
+    for organization in Organization.objects.filter(delete_at=None).exclude(templates__name=lifecycle.BASE):
         lifecycle.ensure_base(organization.pk)
+
+
+def purge_organization(organization: Organization, actor: str) -> bool:
+    for context in Context.objects.filter(organization=organization):
+        objects.delete(context.key)
+    return delete_all(Template, _delete_sboms, organization=organization) and delete_all(
+        Context, organization=organization
+    )

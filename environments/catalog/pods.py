@@ -11,6 +11,7 @@ from environments.catalog.definition import Readiness, ServiceDefinition, Servic
 from environments.catalog.models import BUILT_IMAGE, Template
 from environments.guest import bundle
 from environments.runtime import current, passwd, storage
+from environments.runtime.egress import without_private
 from environments.runtime.spec import (
     USER_ID,
     WORKSPACE_FOLDER,
@@ -68,7 +69,7 @@ def pod_spec(
         image_volumes=storage.image_volumes(ref.owner.id) if workspace else "",
         user=_choose_user(definition.user, has_image=definition.has_image),
         capabilities=definition.capabilities,
-        egress=definition.egress,
+        egress=definition.egress if template.by_staff else without_private(definition.egress),
         registry_login=registries.pull_login(template),
         image_sources=registries.image_sources(template),
         is_built=bool(definition.containerfile),

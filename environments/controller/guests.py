@@ -87,7 +87,8 @@ circuit_breaker = CircuitBreaker(threads=2)
 
 def get_client(ref: PodRef, contact: Contact) -> Guest:
     """Return a client for the guest at `contact`, with the pod's token. No connection is made yet."""
-    return Guest(contact["host"], contact["port"], bundle.derive_token(ref))
+    old_tokens = tuple(bundle.derive_token(ref, key) for key in settings.SECRET_KEY_FALLBACKS)
+    return Guest(contact["host"], contact["port"], bundle.derive_token(ref), old_tokens=old_tokens)
 
 
 def address_in(pod: Pod) -> Contact:

@@ -14,7 +14,7 @@ def log_exchange(exchange: Exchange) -> None:
         return
     request, admission = exchange.request, exchange.admission
     target = exchange.forwarded_to or (admission.route.value if admission else None)
-    scope = admission.credential.value if admission and admission.credential else None
+    scope = admission.scope if admission else None
     hops = filter(None, [request.managed.get(b"x-forwarded-for"), exchange.client.peer])
     extra = logs.fields(
         request_id=request.id,

@@ -2,50 +2,40 @@
 
 import asyncio
 import logging
-import re
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from functools import lru_cache, partial
+from functools import partial
 
 from django.conf import settings
 
 from environments.controller.live_pods import live_pods
-from environments.gateway import access, limits, responses, targets
+from environments.gateway import access, limits, responses, targets, visitors
 from environments.gateway.access import Admission
 from environments.gateway.cache import LiveCache
 from environments.gateway.exchange import Exchange
+from environments.gateway.origins import parse_label
 from environments.gateway.responses import GatewayResponse
 from environments.gateway.state import GatewayState
 from environments.gateway.targets import PodEndpoint, RouteTarget, Tunnel
 from environments.gateway.throttle import ReleaseThrottle
 from environments.gateway.upstream import UpstreamConnection, UpstreamPool
-from environments.workloads import addresses, hosts, logins
+from environments.gateway.visitors import Visitors
+from environments.workloads import logins
 from environments.workloads.routing import RouteState
 from kimo.core.db.connections import in_thread
-from kimo.core.errors import KimoError, NotFound, NotReady, Unauthenticated, Unavailable
+from kimo.core.errors import KimoError, NotFound, NotReady, Unavailable
 from kimo.core.observability import logs
 
 WEB = "web"
 RESERVED_PREFIX = b"/.kimo/"
 PROBE_PATH = RESERVED_PREFIX + b"healthz"
 MAX_ATTEMPTS = 4
-LOCAL_PATH = re.compile(r"/(?![/\\])[!-~]*")
 # A slow-path handler returns the gateway's own response, or None once it has forwarded the request.
 Handler = Callable[[Exchange], Awaitable[GatewayResponse | None]]
 
 log = logging.getLogger(__name__)
-
-
-@lru_cache(4096)
-def parse_label(host: bytes) -> str | None:
-    """Return the route cache's key for a Host header, or None if the host is not a workload's."""
-    name = host.decode().lower().partition(":")[0].rstrip(".")
-    label, _, domain = name.partition(".")
-    if workload_host := hosts.strip_port_number(label):
-        label = targets.ANY_PORT + addresses.PORT_SEPARATOR + workload_host
-    return label if domain == settings.DOMAIN and name != settings.PUBLIC_URL.hostname else None
 
 
 class Dispatcher:
@@ -56,9 +46,8 @@ class Dispatcher:
         self.routes: LiveCache[RouteTarget] = LiveCache(
             partial(in_thread, readers, targets.load), lambda target: (target.id, target.project)
         )
-        self.credentials = LiveCache(
-            partial(in_thread, readers, access.load_scopes), lambda scope: (scope.actor,)
-        )
+        self.visitors = Visitors(readers, self._writers)
+        self.credentials = self.visitors.credentials
         self._throttle = ReleaseThrottle()
         self._held: Counter[str] = Counter()
         self._shared_calls: dict[tuple[object, ...], asyncio.Future[object]] = {}
@@ -93,6 +82,8 @@ class Dispatcher:
             if not target.public:
                 name = access.read_credential(exchange.request, target)
                 credential = self.credentials.get_fresh(name or "")
+                if credential and self.visitors.is_unrecorded_staff(credential.value, target):
+                    return None
             self._admit(exchange, Admission(route, credential))
         except KimoError:
             return None
@@ -138,10 +129,13 @@ class Dispatcher:
         if not (route and (target := route.value)):
             raise NotFound(access.NO_SUCH_HOST)
         if target.routing.has_logins and request.path == logins.PATH and request.method == b"GET":
-            return await self._log_in(target, request.query_parameter("token"))
-        name = None if target.public else access.read_credential(request, target)
-        admission = Admission(route, await self.credentials.get(name) if name else None)
+            return await self.visitors.follow_link(request, target)
+        admission = Admission(route, None if target.public else await self.visitors.identify(request, target))
+        if not (target.public or admission.scope) and (answer := visitors.answer_anonymous(request, target)):
+            return answer
         self._admit(exchange, admission)
+        if admission.scope and self.visitors.is_unrecorded_staff(admission.scope, target):
+            await self.visitors.record_staff_entry(admission.scope, target)
         if target.routing.retry and request.path == responses.RETRY_PATH and request.method == b"POST":
             return await self._retry_workload(exchange, admission, label)
         if exchange.timer and not self.activity.can_defer(exchange.timer, self.state.now):
@@ -192,7 +186,7 @@ class Dispatcher:
                     if may_wake and await self._share_call(targets.wake, target):
                         await self.routes.reload(label)
                 latest = admission.check()
-                if not latest.pod and (response := self._render_not_ready(exchange, latest, deadline)):
+                if not latest.pod and (response := await self._render_not_ready(exchange, latest, deadline)):
                     return response
                 if latest.pod == target.pod:
                     await admission.route.wait_for_change(0.25 if latest.pod else 1)
@@ -227,13 +221,16 @@ class Dispatcher:
             return upstream
         return await self.pool.connect((pod, port), await pod.address.open(port))
 
-    def _render_not_ready(
+    async def _render_not_ready(
         self, exchange: Exchange, target: RouteTarget, deadline: float
     ) -> GatewayResponse | None:
         """Return the waiting page or the error for a target with no pod, or None to go on holding."""
         is_quiet = target.timer and not exchange.timer
         if exchange.request.is_from_browser and not is_quiet:
-            return responses.render_waiting_page(target, exchange.request.url.decode("latin-1"))
+            with_logs = not target.public or await self.visitors.has_access(exchange.request, target)
+            return responses.render_waiting_page(
+                target, exchange.request.url.decode("latin-1"), with_logs=with_logs
+            )
         if target.state == RouteState.FAILED:
             return responses.render_error(limits.TargetFailed(target.kind, target.reason))
         if target.state in (RouteState.UNHEALTHY, RouteState.PAUSED):
@@ -266,22 +263,15 @@ class Dispatcher:
         await self._share_call(targets.report_failure, target)
         await self.routes.reload(label)
 
-    async def _log_in(self, target: RouteTarget, token: str) -> GatewayResponse:
-        """Redeem a login token and return a redirect that sets the cookie, or raise Unauthenticated."""
-        if actor := await in_thread(self._writers, logins.redeem, target.id, token):
-            return responses.redirect("/", **{"Set-Cookie": access.make_login_cookie(target, actor)})
-        raise Unauthenticated("This login link has been used or has expired. Ask for a new one.")
-
     async def _retry_workload(self, exchange: Exchange, admission: Admission, label: str) -> GatewayResponse:
         """Start a failed workload again for the Retry button, and redirect to `next` if that is local."""
         target = admission.check()
         access.check_origin(exchange.request, target)
         assert target.routing.retry
-        scope = admission.credential.value if admission.credential else None
+        scope = admission.scope
         await in_thread(self._writers, target.routing.retry, target.id, scope.actor if scope else "visitor")
         await self.routes.reload(label)
-        next_path = exchange.request.query_parameter("next")
-        return responses.redirect(next_path if LOCAL_PATH.fullmatch(next_path) else "/")
+        return responses.redirect(visitors.read_next_path(exchange.request))
 
     async def _share_call(self, function: Callable[[RouteTarget], object], target: RouteTarget) -> object:
         """Return `function(target)`, run in a thread. Concurrent callers for one route share one call.

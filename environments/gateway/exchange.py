@@ -87,7 +87,11 @@ class Exchange:
         self.last_io_at = self.state.now
         if self.client.congested:  # An earlier attempt filled the buffer, so pause_writing has been called.
             upstream.transport.pause_reading()
-        head = self.request.encode_head(self.client.peer, self.state.scheme, trusted=target is None)
+        scope = self.admission.scope if self.admission else None
+        user = (scope.username or scope.actor) if scope else ""
+        head = self.request.encode_head(
+            self.client.peer, self.state.scheme, trusted=target is None, user=user
+        )
         upstream.start_request(self, head)
 
     def flush_request(self) -> bool:

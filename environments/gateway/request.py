@@ -1,7 +1,9 @@
 """A request's head. It is validated and re-encoded, so that both sides agree on where the request ends."""
 
 import re
-from urllib.parse import parse_qs, urlsplit
+from functools import lru_cache
+from string import punctuation
+from urllib.parse import parse_qs, quote, urlsplit
 
 from environments.gateway.limits import MAX_HEAD_BYTES, HeadTooLarge
 from kimo.core.errors import Invalid
@@ -10,11 +12,14 @@ from projects.lifecycle import KEY_PREFIX
 
 COOKIE_PREFIX = b"kimo_"
 LOGIN_COOKIE = "kimo_login"
+CROSS_SITE_COOKIE = "kimo_ports"
+# Some app servers read all of these spellings as one name.
+USER_HEADERS = (b"kimo-user", b"kimo_user", b"kimo.user")
 HOP_BY_HOP = frozenset([b"connection", b"keep-alive", b"proxy-connection", b"te", b"trailer", b"upgrade"])
 # The gateway drops, filters or rewrites these. It forwards all other headers as they came.
 MANAGED_HEADERS = HOP_BY_HOP | {
     *(b"host", b"content-length", b"transfer-encoding", b"kimo-token", b"cookie", b"authorization"),
-    *(b"forwarded", b"x-forwarded-for", b"x-forwarded-host", b"x-forwarded-proto"),
+    *(b"forwarded", b"x-forwarded-for", b"x-forwarded-host", b"x-forwarded-proto", *USER_HEADERS),
 }
 HOST = re.compile(rb"([A-Za-z0-9_.-]+|\[[0-9A-Fa-f:.]+\])(:\d*)?")
 SAFE_METHODS = frozenset([b"GET", b"HEAD", b"OPTIONS"])
@@ -86,6 +91,10 @@ class Request:
         is_from_page = any(map(self.header, (b"origin", b"referer", b"sec-fetch-mode")))
         return self.method in (b"GET", b"HEAD") and is_from_page and not self.is_from_browser
 
+    @property
+    def is_preflight(self) -> bool:
+        return self.method == b"OPTIONS" and bool(self.header(b"access-control-request-method"))
+
     def header(self, name: bytes) -> str:
         """Return the first value of the header with this lower-case name, or "" if there is none."""
         values = (value for key, value in self.headers if key.lower() == name)
@@ -94,14 +103,15 @@ class Request:
     def query_parameter(self, name: str) -> str:
         return parse_qs(self.url.partition(b"?")[2].decode("latin-1")).get(name, [""])[0]
 
-    def login_cookies(self) -> list[str]:
+    def login_cookies(self) -> list[tuple[str, str]]:
+        """Return the name and the value of each of the request's login cookies."""
         cookies = self.managed.get(b"cookie", b"").decode("latin-1").split(";")
         pairs = (cookie.strip().partition("=") for cookie in cookies)
-        return [value for name, _, value in pairs if name == LOGIN_COOKIE]
+        return [(name, value) for name, _, value in pairs if name in (LOGIN_COOKIE, CROSS_SITE_COOKIE)]
 
-    def encode_head(self, peer: bytes, scheme: bytes, *, trusted: bool) -> bytes:
+    def encode_head(self, peer: bytes, scheme: bytes, *, trusted: bool, user: str = "") -> bytes:
         """Return the head to send upstream. Only a trusted upstream gets Kimo's cookies and API keys."""
-        managed, extra = self.managed, b""
+        managed, extra = self.managed, _encode_user(user) if user else b""
         if cookie := managed.get(b"cookie"):
             if not trusted and COOKIE_PREFIX in cookie:
                 kept = (pair for pair in cookie.split(b";") if not pair.lstrip().startswith(COOKIE_PREFIX))
@@ -144,3 +154,9 @@ class Request:
             raise Invalid("The request's address is not valid.") from None
         self.host = parts.netloc
         self.url = (parts.path or b"/") + (parts.query and b"?" + parts.query)
+
+
+@lru_cache(1024)
+def _encode_user(name: str) -> bytes:
+    """Return the Kimo-User line for a name, in which all but printable ASCII is percent-encoded."""
+    return b"Kimo-User: %b\r\n" % quote(name, safe=punctuation.replace("%", "")).encode()

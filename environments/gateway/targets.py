@@ -61,6 +61,8 @@ class RouteTarget:
     name: str
     halt_reason: HaltReason | None
     public: bool
+    people: frozenset[int] | None
+    """The ids of the users that it is personal to, if it is."""
     state: RouteState
     generation: int
     reason: str
@@ -134,6 +136,7 @@ def _build_target(row: Workload | None, port_name: str) -> RouteTarget | None:
         name=route.name,
         halt_reason=row.project.halt_reason,
         public=route.public,
+        people=row.people,
         state=route.state,
         generation=row.generation,
         reason=route.reason,

@@ -39,9 +39,11 @@ RUN_HELPER = "from kimo_guest import helper; helper.main()"
 _helper_spec = partial(PodSpec, is_helper=True, restart=False, grace_s=1)
 
 
-def derive_token(ref: PodRef) -> str:
+def derive_token(ref: PodRef, secret_key: str | None = None) -> str:
     """Return the secret that Kimo shares with the guest in that generation of a workload's pod."""
-    return salted_hmac("kimo.guest", f"{ref.owner.id}/{ref.generation}", algorithm="sha256").hexdigest()
+    return salted_hmac(
+        "kimo.guest", f"{ref.owner.id}/{ref.generation}", secret_key, algorithm="sha256"
+    ).hexdigest()
 
 
 def add_guest(spec: PodSpec) -> PodSpec:

@@ -51,14 +51,17 @@ class GuestChannel:
     def __init__(self, timeout_s: float) -> None:
         self.timeout_s = timeout_s
 
-    async def open(self, host: str, port: int, token: str) -> None:
-        """Connect and do the handshake. Raises Unreachable unless the peer proves that it has the token."""
+    async def open(self, host: str, port: int, *tokens: str) -> None:
+        """Connect and do the handshake. Raises Unreachable unless the peer proves that it has a token."""
         our_nonce = os.urandom(wire.NONCE_BYTES)
         async with self._translate_errors():
             self._reader, self._writer = await asyncio.open_connection(host, port, limit=wire.CHUNK_BYTES)
             self._writer.write(wire.GREETING + our_nonce)
             proof = await self._reader.readexactly(wire.PROOF_BYTES)
-            if not hmac.compare_digest(proof, wire.compute_proof(token, b"guest", our_nonce)):
+            proofs = ((each, wire.compute_proof(each, b"guest", our_nonce)) for each in tokens)
+            if not (
+                token := next((each for each, right in proofs if hmac.compare_digest(proof, right)), None)
+            ):
                 raise ConnectionError("something else is at its address")
             their_nonce = await self._reader.readexactly(wire.NONCE_BYTES)
             self._writer.write(wire.compute_proof(token, b"kimo", their_nonce))

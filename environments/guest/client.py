@@ -27,6 +27,7 @@ WRITE_WAIT_S = 3
 # For a helper pod's work on a whole workspace.
 TREE_WAIT_S = 1800
 LISTEN_WAIT_S = 30
+FOLDERS_PER_CALL = 500
 # For a reply in many frames, which a hostile guest would never end.
 MAX_LIST_BYTES = 32 * 2**20
 
@@ -58,6 +59,8 @@ class Guest:
     token: str = field(repr=False)
     timeout_s: float = 5
     """For each step of a call: connecting, and sending or receiving a frame."""
+    old_tokens: tuple[str, ...] = field(default=(), repr=False)
+    """One of these is the guest's if it was started before the secret key was rotated."""
 
     def with_timeout(self, timeout_s: float) -> "Guest":
         return replace(self, timeout_s=timeout_s)
@@ -235,9 +238,14 @@ class Guest:
         arguments = {"current": current, "revision": revision, "replace": replace, "is_delivery": is_delivery}
         return await self._call("apply", replies.ApplyReply, TREE_WAIT_S, **arguments)
 
-    async def find_oversized(self, limits: dict[str, int]) -> list[str]:
-        """Ask a helper pod which of these workspaces take more bytes than their limits."""
-        return (await self._call("find_oversized", replies.OversizedReply, TREE_WAIT_S, limits=limits)).names
+    async def measure(self, limits: dict[str, int]) -> dict[str, int]:
+        """Ask a helper pod how many bytes each of these folders takes. It stops counting past each limit."""
+        sizes: list[int] = []
+        pairs = list(limits.items())
+        for start in range(0, len(pairs), FOLDERS_PER_CALL):
+            batch = dict(pairs[start : start + FOLDERS_PER_CALL])
+            sizes += (await self._call("measure", replies.SizesReply, TREE_WAIT_S, limits=batch)).sizes
+        return dict(zip(limits, sizes, strict=False))
 
     async def open_tree_upload(self, request: dict[str, Any]) -> GuestChannel:
         """Send a request to a restore receiver or a helper pod's `stage`, and return the accepted channel.
@@ -246,7 +254,7 @@ class Guest:
         """
         channel = GuestChannel(self.timeout_s)
         try:
-            await channel.open(self.host, self.port, self.token)
+            await channel.open(self.host, self.port, self.token, *self.old_tokens)
             await channel.send(request)
             await channel.receive(StatusReply)
         except BaseException:
@@ -288,7 +296,7 @@ class Guest:
     ) -> AsyncIterator[GuestChannel]:
         """Connect, send the request, and yield the channel for its replies."""
         with closing(GuestChannel(self.timeout_s)) as channel:
-            await channel.open(self.host, self.port, self.token)
+            await channel.open(self.host, self.port, self.token, *self.old_tokens)
             await channel.send({"call": call, **arguments}, data)
             yield channel
 

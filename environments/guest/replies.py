@@ -159,5 +159,5 @@ class ApplyReply(Struct, frozen=True):
     conflict_count: Uint62
 
 
-class OversizedReply(Struct, frozen=True):
-    names: list[ShortName]
+class SizesReply(Struct, frozen=True):
+    sizes: list[int]

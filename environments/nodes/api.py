@@ -84,7 +84,8 @@ class Meters(ViewSet):
         """Record a meter's report, and respond with the times at which it was received and answered."""
         received_at = time.time()
         authorization = request.headers.get("Authorization", "")
-        if not constant_time_compare(authorization, f"Bearer {settings.METER_TOKEN}"):
+        tokens = (settings.METER_TOKEN, *settings.OLD_METER_TOKENS)
+        if not any(constant_time_compare(authorization, f"Bearer {token}") for token in tokens):
             raise Unauthenticated("This takes a meter's token, which `kimo manage metertoken` prints.")
         try:
             report = msgspec.convert(request.data, MeterReport)

@@ -10,8 +10,7 @@ from kimo.console.filters import OrganizationFilter
 from kimo.console.front_page import VisibleAdmins, panel
 from kimo.console.links import changelist_url
 from kimo.console.model_admins import ConsoleAdmin
-from kimo.console.permissions import MinRole
-from projects.access import UserScope
+from projects.access import MinRole, Scope
 
 SHOWN_POOLS = 6
 
@@ -20,14 +19,14 @@ SHOWN_POOLS = 6
 class PoolAdmin(ConsoleAdmin):
     icon, sidebar = "local_fire_department", ("Workloads", 71)
     about = "A pool keeps spares running, so that a start is warm. Give a template a pool_size to get one."
-    seen_by, organization_column = MinRole.MEMBER, "template__organization"
+    seen_by, organization_column = MinRole.PROJECT_MEMBER, "template__organization"
     list_display = ["template", "organization", "kind", "ready", "warming", "problem"]
     list_filter = ["kind", OrganizationFilter]
     list_select_related = ["template__organization"]
     search_fields = ["template__name", "template__organization__name"]
     fields = [*list_display, "spares"]
 
-    def rows(self, scope: UserScope) -> QuerySet[Any]:
+    def rows(self, scope: Scope) -> QuerySet[Any]:
         return pools_with_counts().filter(pk__in=super().rows(scope).values("pk"))
 
     def problem_filter(self) -> Q:

@@ -21,11 +21,15 @@ from kimo.core import crypto
 from kimo.core.db.ids import new_id
 from kimo.core.errors import Invalid
 from kimo.core.scheduling.controllers import enqueue_reconcile
+from projects import quotas
+from projects.models import BeingDeleted, Organization
+from projects.quotas import OverQuota
 
 MAX_WARMING = 8
 # The limit while a user waits for a start, and after a failure.
 MIN_WARMING = 1
 LOCK_ATTEMPTS, LOCK_RETRY_S = 10, 0.02
+QUOTA_RETRY = timedelta(seconds=5)
 RECENT_START = timedelta(seconds=10)
 State = Spare.State
 
@@ -101,7 +105,7 @@ def refill(pool_id: str, actor: str) -> None:
     if pool is None:
         return
     if pool.template.state != Template.State.READY:
-        _drain(pool)
+        drain(pool)
         return
     if pool.backoff_until > timezone.now():
         return
@@ -112,14 +116,42 @@ def refill(pool_id: str, actor: str) -> None:
     # Dropped spares that cannot be removed must not pile up.
     room = 2 * pool.size + 1 - counts.dropped - counts.ready
     for _ in range(min(pool.size - counts.ready, max_warming, room) - counts.warming):
-        spare = Spare(id=new_id(pooled.model.id_prefix), pool=pool)
-        if secrets := pooled.secrets(pool.template):
-            spare.sealed_secret_env = crypto.seal(secrets, spare.pk)
-        spare.save(force_insert=True)
-        enqueue_reconcile(pool.kind, spare.pk)
+        try:
+            _add_spare(pool)
+        except (OverQuota, BeingDeleted) as error:
+            retry = {"problem": error.message.rstrip("."), "backoff_until": timezone.now() + QUOTA_RETRY}
+            Pool.objects.filter(pk=pool_id).update(**retry)
+            return
+        if pool.problem and not pool.failures:
+            Pool.objects.filter(pk=pool_id).update(problem="")
 
 
-def _drain(pool: Pool) -> None:
+@transaction.atomic
+def _add_spare(pool: Pool) -> None:
+    """Create a spare and queue its start. Raises OverQuota or BeingDeleted, for the pool's organization."""
+    pooled = pooled_kinds[pool.kind]
+    pool.template.organization.raise_if_being_deleted()
+    spare = Spare(id=new_id(pooled.model.id_prefix), pool=pool)
+    if secrets := pooled.secrets(pool.template):
+        spare.sealed_secret_env = crypto.seal(secrets, spare.pk)
+    spare.save(force_insert=True)
+    quotas.enforce(pool.template.organization_id, None, quotas.COMPUTE)
+    enqueue_reconcile(pool.kind, spare.pk)
+
+
+def drop_excess_spares(organization_id: str) -> None:
+    """Drop the newest spares until the organization is within its quota, or all if it is being deleted."""
+    spares = Spare.objects.filter(pool__template__organization=organization_id).exclude(state=State.DROPPED)
+    is_being_deleted = Organization.objects.get(pk=organization_id).delete_at
+    for spare in spares.order_by("-created_at"):
+        with suppress(OverQuota):
+            quotas.check(organization_id, None, quotas.COMPUTE)
+            if not is_being_deleted:
+                return
+        Spare.objects.filter(pk=spare.pk).update(state=State.DROPPED, due_at=timezone.now())
+
+
+def drain(pool: Pool) -> None:
     """Drop all of the pool's spares, and delete the pool once none is left."""
     pool.spares.exclude(state=State.DROPPED).update(state=State.DROPPED, due_at=timezone.now())
     if not pool.spares.exists():

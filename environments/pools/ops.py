@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 
-from environments.pools.models import Spare, pools_with_counts
+from environments.pools import lifecycle
+from environments.pools.models import Pool, Spare, pools_with_counts
 from kimo.ops.metrics import Metric
 from kimo.ops.restore import Restore
+from projects.models import Organization
 
 
 def database_metrics() -> Iterator[Metric]:
@@ -21,3 +23,10 @@ def database_metrics() -> Iterator[Metric]:
 def after_restore(restore: Restore) -> None:
     """Delete all spares' rows. Any may have been claimed since the backup, so none may be reused or wiped."""
     Spare.objects.all().delete()
+
+
+def purge_organization(organization: Organization, actor: str) -> bool:
+    pools = Pool.objects.filter(template__organization=organization)
+    for pool in pools.all():
+        lifecycle.drain(pool)
+    return not pools.exists()

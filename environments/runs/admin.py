@@ -12,7 +12,7 @@ from kimo.console.actions import MemberAction
 from kimo.console.display import link_to, preformatted
 from kimo.console.filters import OrganizationFilter, ProjectFilter, StateFilter
 from kimo.console.model_admins import StateMachineAdmin
-from kimo.console.permissions import MinRole
+from projects.access import MinRole
 
 
 def command_line(run: Run) -> str:
@@ -23,7 +23,7 @@ def command_line(run: Run) -> str:
 class RunAdmin(StateMachineAdmin):
     icon, sidebar = "play_arrow", ("Workloads", 60)
     about = "A run is a command in a session or an environment, with its result. Start one through the API."
-    seen_by = MinRole.MEMBER
+    seen_by = MinRole.PROJECT_MEMBER
     list_display = ["short_command", "where", "state_label", "detail", "created_at"]
     list_filter = [StateFilter, OrganizationFilter, ProjectFilter]
     search_fields = ["=id", "=target_id", "argv"]

@@ -1,17 +1,22 @@
-"""The operations on runs: create, cancel and fail."""
+"""The operations on runs: create, cancel, fail and prune."""
 
 import time
 from contextlib import suppress
+from datetime import datetime
 
 from django.db import transaction
+from django.db.models import Q
 
-from environments.runs import follower, queue, reconciler
+from environments.runs import follower, output, queue, reconciler
 from environments.runs.driver import RunDriver
 from environments.runs.models import ExecTarget, Run, without_output
 from kimo.core import crypto
 from kimo.core.db.connections import DATABASE_ERRORS
 from kimo.core.db.ids import new_id
 from kimo.core.errors import InvalidTransition, QuotaExceeded
+from kimo.ops import retention
+from projects import quotas
+from projects.models import Project
 
 MAX_UNFINISHED = 1000
 # Most commands end within this time, and then need no help from the watcher.
@@ -33,8 +38,9 @@ def create(
     """Queue a run, and start it on commit if a slot and the guest are ready. Return the run.
 
     With `is_awaited`, wait a moment for a quick command to end. Raises InvalidTransition if the workload
-    accepts no runs, and QuotaExceeded if it has too many unfinished ones.
+    accepts no runs, and QuotaExceeded if it has too many unfinished ones or the storage quota is exceeded.
     """
+    quotas.check_storage(target.organization_id, target.project_id)
     run = Run(
         id=new_id(Run.id_prefix),
         organization_id=target.organization_id,
@@ -67,6 +73,13 @@ def cancel(run: Run, *, actor: str, detail: str = "Cancelled on request") -> Non
     outcome = {"reason": "client_delete", "detail": detail, "actor": actor}
     run.retry_on_conflict(lambda: queue.end(run, Run.cancel, **outcome))
     transaction.on_commit(lambda: _drive(run, run.target_queryset().get(), actor))
+
+
+def prune(project: Project, before: datetime) -> tuple[int, bool]:
+    """Delete a batch of the project's runs that ended before then. Returns how many, and if more remain."""
+    old = Q(organization=project.organization_id, project=project, ended_at__lt=before, due_at=None)
+    deleted = retention.delete_batch(retention.Rule(Run, lambda cutoff: old, before_delete=output.delete))
+    return deleted, Run.objects.filter(old).exists()
 
 
 def kill_cancelled(target: ExecTarget, actor: str) -> None:

@@ -3,8 +3,9 @@ from functools import cache
 from typing import Any, ClassVar
 
 from django.apps import apps
-from django.db import models
-from django.db.models import Q
+from django.db import models, transaction
+from django.db.models import F, Q
+from django.db.models.functions import Greatest
 from django.utils import timezone
 from django_fsm import FSMField, transition
 
@@ -18,7 +19,7 @@ from kimo.core.db.state_machine import Columns, StateMachine
 from kimo.core.scheduling import notifications
 from kimo.core.scheduling.controllers import enqueue_reconcile
 from kimo.core.scheduling.deadlines import due_soon
-from projects.models import InProject
+from projects.models import InProject, Project
 
 DEFAULT_SLOTS = 4
 FILE_SERVER_LIFETIME = timedelta(seconds=15)
@@ -46,6 +47,8 @@ class ExecTarget(Workload):
     """Until when a helper pod should serve the workload's files, because its own pod cannot."""
     files_contact: Any = models.JSONField(null=True)
     """The host, port and generation of that helper pod."""
+    workspace_bytes = models.BigIntegerField(null=True)
+    """The disk that its workspace took when it was last measured."""
 
     class Meta:
         abstract = True
@@ -130,6 +133,7 @@ class Run(InProject, StateMachine):
         CANCELLED = "cancelled"
 
     id_prefix = "run"
+    ownership_column = "target_id"
     kind = "run"
     transitional_states = UNFINISHED_STATES
 
@@ -212,6 +216,9 @@ class Run(InProject, StateMachine):
     def on_transition(self) -> None:
         if not self.is_transitional:
             notifications.publish_change(self.output_subject)
+            if size_bytes := self.stdout_bytes + self.stderr_bytes:
+                # After the commit, so that the runs of a project do not wait for each other.
+                transaction.on_commit(lambda: RunOutputTotal.add(self.project_id, size_bytes), robust=True)
 
     def event_data(self) -> dict[str, Any]:
         """Return the fields of the run's events. The command is left out, since it may hold a secret."""
@@ -239,6 +246,23 @@ class Run(InProject, StateMachine):
     @property
     def deadline(self) -> datetime | None:
         return self.started_at and self.started_at + timedelta(milliseconds=self.timeout_ms)
+
+
+class RunOutputTotal(models.Model):
+    """The size of the output of a project's finished runs, which are too many to add up for each start."""
+
+    project = models.OneToOneField(Project, models.PROTECT, primary_key=True, related_name="+")
+    size_bytes = models.BigIntegerField()
+
+    def __str__(self) -> str:
+        return f"Run output of {self.project_id}"
+
+    @classmethod
+    def add(cls, project_id: str, size_bytes: int) -> None:
+        """Add to the project's total, or with a negative size subtract from it, down to zero."""
+        total = cls.objects.filter(pk=project_id)
+        while not total.update(size_bytes=Greatest(F("size_bytes") + size_bytes, 0)):
+            cls.objects.get_or_create(project_id=project_id, defaults={"size_bytes": 0})
 
 
 @cache

@@ -6,7 +6,8 @@ from environments.runs import output, queue
 from environments.runs.models import UNFINISHED, Run
 from kimo.core.scheduling.deadlines import due_soon
 from kimo.ops.restore import Restore
-from kimo.ops.retention import IsOld, Rule
+from kimo.ops.retention import IsOld, Rule, delete_all
+from projects.models import Project
 
 
 def runs_rule(is_old: IsOld) -> Rule:
@@ -25,3 +26,10 @@ def after_restore(restore: Restore) -> None:
     outcome = {"reason": "session_ended", "detail": detail, "actor": restore.actor}
     for run in Run.objects.filter(UNFINISHED, Q(state=Run.State.QUEUED) | ~Q(sealed_input="")):
         queue.end(run, Run.cancel, **outcome, due_at=due_soon())
+
+
+def purge_runs(project: Project, kind: str) -> bool:
+    """Delete the runs of the project's ended workloads of that kind, and return whether none is left."""
+    return delete_all(
+        Run, output.delete, organization=project.organization_id, project=project, target_kind=kind
+    )

@@ -7,7 +7,9 @@ A stream's head, its first 64 KiB, is in the run's row. Whole blocks after that 
 import codecs
 from dataclasses import dataclass
 
-from environments.runs.models import Run
+from django.db.models import F, Sum
+
+from environments.runs.models import Run, RunOutputTotal
 from kimo.core.db.state_machine import Columns
 from kimo.core.storage import objects
 
@@ -86,6 +88,13 @@ def store(blocks: Blocks) -> None:
 
 
 def delete(run_ids: list[str]) -> None:
-    """Delete these runs' blocks of output from object storage."""
+    """Delete these runs' output from object storage, and take it off their projects' totals."""
+    sizes = (
+        Run.objects.filter(pk__in=run_ids)
+        .values_list("project")
+        .annotate(size=Sum(F("stdout_bytes") + F("stderr_bytes")))
+    )
     for run_id in run_ids:
         objects.delete_folder(f"{KEY_PREFIX}/{run_id}")
+    for project_id, size_bytes in sizes:
+        RunOutputTotal.add(project_id, -size_bytes)

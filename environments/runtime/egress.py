@@ -21,3 +21,28 @@ def ip_blocks(allowed: bool | tuple[str, ...], cluster_networks: Iterable[str]) 
             exceptions = {"except": [str(each) for each in overlaps]} if overlaps else {}
             result.append({"cidr": str(network), **exceptions})
     return result
+
+
+def find_private(allowed: bool | tuple[str, ...]) -> list[str]:
+    """Return those of the `allowed` CIDRs that have any address that is not public."""
+    cidrs = allowed if isinstance(allowed, tuple) else ()
+    return [cidr for cidr in cidrs if _public_parts(cidr) != [str(ip_network(cidr))]]
+
+
+def without_private(allowed: bool | tuple[str, ...]) -> bool | tuple[str, ...]:
+    """Return `allowed` with each CIDR cut down to its public addresses."""
+    if not isinstance(allowed, tuple):
+        return allowed
+    return tuple(part for cidr in allowed for part in _public_parts(cidr))
+
+
+def _public_parts(cidr: str) -> list[str]:
+    """Return the CIDRs that together have just the public addresses of this one."""
+    network: Any = ip_network(cidr)
+    public = [each for each in map(ip_network, EVERYWHERE) if each.overlaps(network)]
+    parts: list[Any] = [max(network, each, key=lambda one: one.prefixlen) for each in public]
+    for closed in map(ip_network, PRIVATE):
+        for part in [each for each in parts if each.overlaps(closed)]:
+            parts.remove(part)
+            parts += [] if part.subnet_of(closed) else part.address_exclude(closed)
+    return [str(part) for part in sorted(parts)]

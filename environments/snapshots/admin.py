@@ -1,7 +1,7 @@
 from typing import Any
 
 from django.contrib import admin
-from django.db.models import Q, QuerySet
+from django.db.models import Exists, OuterRef, Q, QuerySet
 from django.http import HttpRequest
 from django.template.defaultfilters import filesizeformat
 from django.template.loader import render_to_string
@@ -12,6 +12,7 @@ from environments.snapshots.models import Snapshot, with_charges
 from kimo.console import problems
 from kimo.console.actions import MemberAction
 from kimo.console.display import link_to
+from projects.models import Ownership
 
 MAX_TABLE_ROWS = 50
 RETENTION_TEXTS: dict[str, str] = {
@@ -23,9 +24,9 @@ RETENTION_TEXTS: dict[str, str] = {
 }
 
 
-def snapshots_table(**filters: str) -> str:
+def snapshots_table(*conditions: Any, **filters: str) -> str:
     """Return an HTML table of the newest snapshots that match the filters and are not deleted."""
-    matching = Snapshot.objects.filter(**filters).exclude(state=Snapshot.State.DELETED)
+    matching = Snapshot.objects.filter(*conditions, **filters).exclude(state=Snapshot.State.DELETED)
     newest = with_charges(matching).order_by("-created_at")[:MAX_TABLE_ROWS]
     return render_to_string("console/snapshots_table.html", {"snapshots": newest})
 
@@ -85,7 +86,9 @@ class SnapshotAdmin(MeteredAdmin):
         return "-" if snapshot.frozen_ms is None else f"{snapshot.frozen_ms} ms"
 
     def children(self, snapshot: Snapshot) -> str:
-        return snapshots_table(parent_id=snapshot.pk)
+        """Return the snapshots that follow this one, except those of another, personal workload."""
+        personal = Ownership.objects.filter(pk=OuterRef("source_id")).exclude(pk=snapshot.source_id)
+        return snapshots_table(~Exists(personal), parent_id=snapshot.pk)
 
     remove = MemberAction(
         "Delete",

@@ -13,6 +13,7 @@ from kimo.core.api.deferred import BINARY_RESPONSE, stream_bytes
 from kimo.core.api.views import StateMachineViewSet, route
 from kimo.core.db.connections import in_thread
 from kimo.core.errors import Invalid
+from projects.lifecycle import record_staff_entry
 from projects.views import ResourceViewSet, ScopedViewSet
 
 readers = ThreadPoolExecutor(4, "download")
@@ -50,6 +51,7 @@ def find_to_start_from(view: ScopedViewSet, snapshot_id: str) -> Snapshot:
     """Return the snapshot, or raise Invalid. Even a staff key gets only those of its own organization."""
     visible = view.scope.restrict(Snapshot.objects.filter(organization=view.key.organization_id))
     if found := visible.filter(pk=snapshot_id).first():
+        record_staff_entry(view.scope, found.source_id)
         return found
     raise Invalid.field("snapshot_id", "This key's organization or project has no such snapshot.")
 

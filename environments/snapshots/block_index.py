@@ -110,13 +110,15 @@ def _reassign_payers(blocks: QuerySet[Block], uses: QuerySet[Use]) -> None:
     new_payer = Subquery(users.order_by(rank, "snapshot__created_at").values("snapshot")[:1])
     shared = blocks.filter(Exists(users))
     if payers := set(shared.values_list(new_payer, flat=True).distinct()):
+        payers |= set(shared.values_list("payer", flat=True).distinct())
         shared.update(payer=new_payer)
         _update_rates(payers)
 
 
 def _update_rates(payers: Collection[str]) -> None:
-    """Lock these snapshots and update their billing rates, because the blocks they pay for have changed."""
+    """Lock these snapshots and update their sizes and rates, because the blocks they pay for have changed."""
     for payer in Snapshot.objects.filter(pk__in=payers).select_for_update(no_key=True).order_by("pk"):
+        Snapshot.objects.filter(pk=payer.pk).update(own_bytes=payer.billed_bytes)
         payer.sync_billing_interval(timezone.now())
 
 

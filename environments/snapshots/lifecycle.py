@@ -17,15 +17,21 @@ from kimo.core.db import counters
 from kimo.core.errors import InvalidTransition, QuotaExceeded
 from kimo.core.scheduling import controllers
 from kimo.core.scheduling.deadlines import due_soon
+from projects import quotas
 
 MAX_SNAPSHOTS = 10_000
 State, KeptFor = Snapshot.State, Snapshot.KeptFor
 
 
 def create(template: Template, *, reason: str, actor: str, **columns: Any) -> Snapshot:
-    """Create a snapshot of the workspace of `source_id`, and queue its capture."""
+    """Create a snapshot of the workspace of `source_id`, and queue its capture.
+
+    Raises QuotaExceeded at a limit, but never for one that Kimo takes so that no files are lost.
+    """
     columns |= {"organization_id": template.organization_id, "template": template, "due_at": due_soon()}
     snapshot = Snapshot(**columns)
+    if snapshot.counts_to_quota or snapshot.trigger == Snapshot.Trigger.PUBLISH:
+        quotas.check(snapshot.organization_id, snapshot.project_id, quotas.STORAGE)
     if snapshot.counts_to_quota and not counters.increment(snapshot.quota_counter, MAX_SNAPSHOTS):
         raise QuotaExceeded(f"An organization can have {MAX_SNAPSHOTS:,} snapshots. Delete one first.")
     snapshot.save_new(reason=reason, actor=actor)

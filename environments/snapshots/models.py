@@ -16,7 +16,7 @@ from kimo.core.db.schema import due_index, id_field, newest_first_index, optiona
 from kimo.core.db.state_machine import Columns
 from kimo.core.scheduling.deadlines import due_soon
 from kimo.core.scheduling.leases import Leased
-from projects.models import InOrganization, Project
+from projects.models import InOrganization, Ownership, Project
 
 # Version 2 has sparse files, and folders that are nested more than 128 deep. It reads version 1 as it is.
 FORMAT = 2
@@ -24,6 +24,7 @@ BLOCK_FORMAT = 1
 RECOVERY_PERIOD = timedelta(days=3)
 BEING_SAVED = ("creating", "uploading")
 ENDED_STATES = ("deleted", "error")
+HAS_BLOCKS = Q(state__in=("ready", "deleting"))
 KEPT_FOR_FREE = ("rollback", "recovery")
 
 
@@ -64,6 +65,7 @@ class Snapshot(Metered, Leased):
         ARCHIVE = "archive", "its template's archive"
 
     id_prefix = "snp"
+    ownership_column = "source_id"
     kind = "snapshot"
     transitional_states = (State.CREATING, State.UPLOADING, State.DELETING)
     billed_states = (State.READY,)
@@ -97,6 +99,8 @@ class Snapshot(Metered, Leased):
     stored_bytes = models.BigIntegerField(default=0)
     """The compressed size of all the blocks that it uses, whichever snapshot is charged for them."""
 
+    own_bytes = models.BigIntegerField(default=0, db_default=0)
+    """The compressed size of the blocks that it is the `payer` of, kept here for quotas to count."""
     spooled = models.JSONField(null=True)
     """Until it is uploaded: the folder that its capture is in, and the checksum of each stream there."""
     troubled_since = models.DateTimeField(null=True)
@@ -121,6 +125,7 @@ class Snapshot(Metered, Leased):
             ),
             models.Index(fields=["parent_id"], name="snapshot_by_parent"),
             due_index("snapshot_due"),
+            models.Index(fields=["organization"], condition=HAS_BLOCKS, name="snapshot_stored"),
         ]
 
     def __str__(self) -> str:
@@ -138,7 +143,8 @@ class Snapshot(Metered, Leased):
         if self.kept_for == self.KeptFor.RECOVERY and not expires_at:
             expires_at = timezone.now() + RECOVERY_PERIOD
         expiry = {"expires_at": expires_at, "due_at": expires_at}
-        return {"stored_bytes": stored_bytes, "spooled": None, "troubled_since": None, **expiry}
+        sizes = {"stored_bytes": stored_bytes, "own_bytes": self._sum_charged()}
+        return {**sizes, "spooled": None, "troubled_since": None, **expiry}
 
     @transition(state, source=[State.CREATING, State.UPLOADING], target=State.ERROR)
     def fail(self, guest_failed: bool = False, *, revoke_lease: bool = False) -> Columns:
@@ -172,6 +178,11 @@ class Snapshot(Metered, Leased):
 
     def has_expired(self) -> bool:
         return self.expires_at is not None and self.expires_at <= timezone.now()
+
+    @property
+    def name_on_bill(self) -> str:
+        """Its name, unless it is of a personal workload, since every member may read an invoice."""
+        return self.pk if Ownership.objects.filter(pk=self.source_id).exists() else str(self)
 
     @property
     def session_id(self) -> str | None:

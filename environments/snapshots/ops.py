@@ -2,14 +2,17 @@
 
 from collections.abc import Iterator
 from datetime import timedelta
+from typing import Any
 
+from django.db.models import Q
 from django.utils import timezone
 
-from environments.snapshots import block_index
-from environments.snapshots.models import KEPT, Block, Snapshot
+from environments.snapshots import block_index, lifecycle
+from environments.snapshots.models import BEING_SAVED, ENDED_STATES, KEPT, Block, Snapshot
 from kimo.core.storage import objects
 from kimo.ops.restore import Restore
-from kimo.ops.retention import Rule, in_states
+from kimo.ops.retention import BATCH, Rule, delete_all, in_states
+from projects.models import Organization, Project
 
 SNAPSHOT_GRACE = timedelta(days=7)
 
@@ -42,3 +45,19 @@ def _find_lost_blocks() -> list[Block]:
         if name not in names:
             lost.append(block)
     return lost
+
+
+def purge_project(project: Project, actor: str) -> bool:
+    return _purge(actor, organization=project.organization_id, project=project)
+
+
+def purge_organization(organization: Organization, actor: str) -> bool:
+    return _purge(actor, organization=organization)
+
+
+def _purge(actor: str, **filters: Any) -> bool:
+    """Delete the matching snapshots, then their blocks and rows. Returns whether none is left."""
+    rows = Snapshot.objects.filter(**filters)
+    kept = rows.filter(state__in=(*BEING_SAVED, Snapshot.State.READY)).values_list("pk", flat=True)
+    lifecycle.discard(Q(pk__in=list(kept[:BATCH])), reason="Its project is being deleted", actor=actor)
+    return not rows.exclude(state__in=ENDED_STATES, due_at=None).exists() and delete_all(Snapshot, **filters)

@@ -1,43 +1,21 @@
-from datetime import datetime, timedelta
-from typing import Any
-
-from django.utils import timezone
 from rest_framework import serializers
 
 from billing.costs import CostField
 from environments.snapshots.models import Snapshot
 from kimo.core.api.fields import (
     ChoiceField,
-    DurationField,
+    ExpiryInput,
     Filters,
-    Input,
-    MomentField,
     NameField,
     OrNullField,
 )
 
 
-class SnapshotInput(Input):
+class SnapshotInput(ExpiryInput):
     name = NameField(required=False, allow_blank=True, allow_null=True)
-    ttl = DurationField(required=False, allow_null=True, help_text="Sets `expires_at` this long from now.")
-    expires_at = MomentField(required=False, allow_null=True, help_text="When it is deleted. Default: never.")
 
-    def validate_expires_at(self, moment: datetime | None) -> datetime | None:
-        if moment and moment <= timezone.now():
-            raise serializers.ValidationError("That time has passed.")
-        return moment
-
-    def validate(self, data: dict[str, Any]) -> dict[str, Any]:
-        """Replace `ttl` with the `expires_at` that it means, and a null name with an empty one."""
-        if "name" in data:
-            data["name"] = data["name"] or ""
-        if "ttl" in data and data["ttl"] is None:
-            data.setdefault("expires_at", data.pop("ttl"))
-        elif "ttl" in data:
-            if data.get("expires_at"):
-                raise serializers.ValidationError({"ttl": "Give this or `expires_at`, and not both."})
-            data["expires_at"] = timezone.now() + timedelta(seconds=data.pop("ttl"))
-        return data
+    def validate_name(self, name: str | None) -> str:
+        return name or ""
 
 
 class SnapshotSerializer(serializers.ModelSerializer):

@@ -9,6 +9,7 @@ from kimo.core.db.ids import random_label
 from kimo.core.errors import Invalid, InvalidTransition, QuotaExceeded
 from kimo.core.scheduling.controllers import enqueue_reconcile
 from kimo.core.storage import disk
+from projects import quotas
 from projects.models import Project
 
 MAX_VOLUMES = 1000
@@ -16,7 +17,7 @@ UNIQUE_ERRORS = {"volume_name": Invalid.field("name", "The project has a volume 
 
 
 def create(project: Project, *, size_gib: int, actor: str, name: str = "") -> Volume:
-    """Create and return a volume, and queue the making of its disk. Raises QuotaExceeded at MAX_VOLUMES."""
+    """Create and return a volume, and queue the making of its disk. Raises QuotaExceeded at a limit."""
     project.raise_if_halted()
     disk.admit_new_work()
     name = name or f"volume-{random_label(6)}"
@@ -25,6 +26,7 @@ def create(project: Project, *, size_gib: int, actor: str, name: str = "") -> Vo
         if not counters.increment(volume.counter, MAX_VOLUMES):
             raise QuotaExceeded(f"An organization can have {MAX_VOLUMES} volumes. Delete one first.")
         volume.save_new(reason="Created", actor=actor)
+        quotas.enforce(project.organization_id, project.pk, quotas.STORAGE)
         enqueue_reconcile(Volume.kind, volume.pk)
     return volume
 

@@ -48,8 +48,7 @@ class Pods(ScopedViewSet):
 
         def is_shown(entry: PodEntry) -> bool:
             owner = entry.pod.ref.owner
-            visible = self.scope.covers(entry.organization, owner.project)
-            return visible and project_id in (None, owner.project) and query.get("owner") in (None, owner.id)
+            return project_id in (None, owner.project) and query.get("owner") in (None, owner.id)
 
-        entries = filter(is_shown, read_pods(helpers=query["helpers"]))
+        entries = filter(is_shown, read_pods(self.scope, helpers=query["helpers"]))
         return Response({"results": PodSerializer(entries, many=True).data, "next": None})

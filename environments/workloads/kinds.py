@@ -2,19 +2,41 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, Generic
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, Generic, NamedTuple
 
-from django.db.models import Q, QuerySet
+from django.db.models import Count, F, Q, QuerySet
+from django.db.models.expressions import Combinable
 
 from billing import meters
 from environments.controller.registry import IdleTimers, OwnerSummary, PodController, ids_among
 from environments.runtime.pod import Pod
+from environments.workloads import sizes
 from environments.workloads.models import Workload
 from environments.workloads.routing import Routing, W
 from kimo.console.links import detail_url
 from kimo.core.scheduling import controllers
 from kimo.core.scheduling.controllers import Deadline
+from projects import quotas
+
+
+class WorkspaceFolders(NamedTuple):
+    paths: list[str]
+    """From the root of the shared volume."""
+    user: int
+    """The Unix user who can read them."""
+    max_bytes: int
+    """Counting may stop once it is past this."""
+
+
+@dataclass(frozen=True)
+class StoredWorkspaces(Generic[W]):
+    changed_since: Callable[[datetime], QuerySet[W]]
+    """Returns the workloads whose files may have changed since that time."""
+    locate: Callable[[W], WorkspaceFolders]
+    enforce_limit: Callable[[W, int, str], None]
+    """Takes a workload, its new size in bytes and an actor, and stops it if that is too much."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,9 +63,15 @@ class Kind(Generic[W]):
     routing: Routing[W]
     urls: str = ""
     """The module whose `urlpatterns` are its part of /api/v1/."""
+    page_urls: str = ""
+    """The module whose `urlpatterns` are its pages outside the API and the console."""
     deadlines: Sequence[Deadline] = ()
     apply_deadlines: Callable[[str], None] = lambda actor: None
     timers: IdleTimers | None = None
+    size: Combinable = field(default_factory=lambda: F("template"))
+    """What a running workload counts as in a quota, in the form that `sizes.count_use` takes."""
+    workspaces: StoredWorkspaces[W] | None = None
+    """For a kind whose files are on the shared volume: how they are measured."""
 
     @property
     def name(self) -> str:
@@ -86,11 +114,19 @@ class Kind(Generic[W]):
 registry: dict[str, Kind[Any]] = {}
 
 
+def find_by_id(workload_id: str) -> Kind[Any]:
+    """Return the kind of the workload that has this id."""
+    return next(kind for kind in registry.values() if workload_id.startswith(f"{kind.rows.model.id_prefix}-"))
+
+
 def register(kind: Kind[W]) -> Kind[W]:
-    """Add the kind to the registry, with its controller and its compute meters, and return it."""
+    """Add the kind to the registry, with its controller, compute meters and use of quotas, and return it."""
     registry[kind.name] = kind
     meters.COMPUTE_KINDS.append(kind.name)
     plain_rows = kind.rows.model._default_manager.all()
+    quotas.consumers.append(
+        quotas.Consumer(plain_rows.filter(kind.running), Count("*"), sizes.count_use, kind.size)
+    )
     controller = PodController(
         name=kind.name,
         reconcile=kind.reconcile,

@@ -2,6 +2,8 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import Any, ClassVar
 
+from django.conf import settings
+from django.contrib.sessions.models import Session
 from django.db import models
 from django.db.models import Q
 from django.utils import timezone
@@ -17,9 +19,10 @@ from kimo.core import crypto
 from kimo.core.db.schema import id_field
 from kimo.core.db.state_machine import Columns, Condition
 from kimo.core.errors import Invalid
+from kimo.core.models import Resource
 from kimo.core.scheduling.controllers import enqueue_reconcile
 from kimo.core.scheduling.deadlines import due_soon
-from projects.models import Project
+from projects.models import ApiKey, Project
 
 
 class Workload(Metered):
@@ -120,6 +123,11 @@ class Workload(Metered):
         return self.pk
 
     @property
+    def people(self) -> frozenset[int] | None:
+        """The ids of the users that it is personal to, or None if its whole project has access."""
+        return None
+
+    @property
     def secrets(self) -> Iterable[str]:
         """The values to redact from its logs."""
         return ()
@@ -154,16 +162,34 @@ class SecretVariables(models.Model):
         return (self.secret_env or {}).values()
 
 
+class WorkloadLogin(Resource):
+    """A browser's access to a private workload, on behalf of the key or the console session that asked."""
+
+    id_prefix = "lgn"
+
+    workload_id = id_field()
+    key = models.ForeignKey(ApiKey, models.CASCADE, null=True, related_name="+")
+    user = models.ForeignKey(settings.AUTH_USER_MODEL, models.CASCADE, null=True, related_name="+")
+    password_digest = models.CharField(max_length=64, blank=True)
+    """A digest of the user's password hash at the time, so that a new password ends the login."""
+    session = models.ForeignKey(
+        Session, models.DO_NOTHING, null=True, related_name="+", db_constraint=False, db_index=False
+    )
+    """The console session, whose end also ends the login."""
+    expires_at = models.DateTimeField(db_index=True)
+
+
 class LoginLink(models.Model):
-    """Lets one browser into a private workload, once."""
+    """Gives one browser a login's cookie for one host, once."""
 
     digest = models.CharField(primary_key=True, max_length=64, db_collation="C")
-    workload_id = id_field()
-    actor = models.TextField()
+    login = models.ForeignKey(WorkloadLogin, models.CASCADE, related_name="+")
+    remaining = models.JSONField()
+    """The origins that the browser has yet to get a cookie from, and last the URL to end at."""
     expires_at = models.DateTimeField(db_index=True)
 
     def __str__(self) -> str:
-        return f"Login to {self.workload_id}"
+        return f"Link to {self.login_id}"
 
 
 def route_to(pod: Pod | None) -> Columns:

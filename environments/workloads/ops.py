@@ -5,12 +5,12 @@ from datetime import timedelta
 
 from environments.runtime import current
 from environments.workloads import kinds, start_times, survey
-from environments.workloads.models import LoginLink, count_live
+from environments.workloads.models import LoginLink, WorkloadLogin, count_live
 from kimo.ops.metrics import Metric, Totals
 from kimo.ops.restore import Restore
 from kimo.ops.retention import Rule, older_than
 
-RETENTION_RULES = [Rule(LoginLink, older_than("expires_at"), timedelta())]
+RETENTION_RULES = [Rule(model, older_than("expires_at"), timedelta()) for model in (LoginLink, WorkloadLogin)]
 
 diagnose = current.check_runtime
 
@@ -27,6 +27,6 @@ def redis_metrics(totals: Totals) -> Iterator[Metric]:
 
 
 def after_restore(restore: Restore) -> None:
-    """Wait for the runtime, which later hooks need, and delete login links, which may have been used."""
+    """Wait for the runtime, which later hooks need, and delete logins, which may have been ended since."""
     survey.wait_for_runtime()
-    LoginLink.objects.all().delete()
+    WorkloadLogin.objects.all().delete()

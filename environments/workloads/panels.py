@@ -14,7 +14,7 @@ from environments.workloads import kinds as workload_kinds
 from environments.workloads.models import count_live
 from kimo.console.front_page import PanelRow, VisibleAdmins, latest_first, panel
 from kimo.console.links import changelist_url
-from projects.access import UserScope
+from projects.access import Scope
 
 MAX_WORKLOADS = 10
 
@@ -40,7 +40,7 @@ def workload_panels(request: HttpRequest, visible: VisibleAdmins) -> dict[str, A
     }
 
 
-def _summarize(admin: Any, scope: UserScope, request: HttpRequest) -> dict[str, Any]:
+def _summarize(admin: Any, scope: Scope, request: HttpRequest) -> dict[str, Any]:
     """Return one kind's tile: its counts by live state with their links, and a link to add one if allowed."""
     up, *others = (
         {"state": state, "count": count, "page": changelist_url(admin.model, state=state)}
@@ -71,7 +71,9 @@ def _summarize_starts(kinds: VisibleAdmins) -> Iterator[dict[str, Any]]:
     for admin, scope in kinds.items():
         rows, times = admin.rows(scope), defaultdict(list)
         # An index gives the latest of all, or of one organization, but not of several.
-        for subset in [rows] if scope.staff else [rows.filter(organization=each) for each in scope.roles]:
+        for subset in (
+            [rows] if scope.staff else [rows.filter(organization=each) for each in scope.organization_ids]
+        ):
             for start, duration in admin.start_times(subset):
                 times[start].append(duration)
         for start, durations in sorted(times.items(), reverse=True):

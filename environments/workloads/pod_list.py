@@ -9,6 +9,7 @@ from environments.controller.registry import OwnerSummary, pod_controllers
 from environments.runtime import current
 from environments.runtime.pod import Pod
 from environments.runtime.spec import MAIN
+from projects.access import Scope
 
 
 @dataclass(frozen=True)
@@ -30,11 +31,15 @@ class PodEntry:
         return timedelta(seconds=self.age_s)
 
 
-def read_pods(*, helpers: bool) -> list[PodEntry]:
-    """Return the main pods, or with `helpers` all, newest first and with their owners. Calls the runtime."""
+def read_pods(scope: Scope, *, helpers: bool) -> list[PodEntry]:
+    """Return the scope's main pods, or with `helpers` all its pods, newest first. This calls the runtime."""
     pods = [pod for pod in current.workloads().list() if helpers or pod.ref.role == MAIN]
     owners: dict[str, OwnerSummary] = {}
     for name, kind in pod_controllers().items():
         owners |= kind.describe({pod.ref.owner.id for pod in pods if pod.ref.owner.kind == name})
     pods.sort(key=lambda pod: pod.created_at, reverse=True)
-    return [PodEntry(pod, owners.get(pod.ref.owner.id)) for pod in pods]
+    hidden_ids = scope.find_hidden_ids()
+    entries = (
+        PodEntry(pod, owners.get(pod.ref.owner.id)) for pod in pods if pod.ref.owner.id not in hidden_ids
+    )
+    return [entry for entry in entries if scope.covers(entry.organization, entry.pod.ref.owner.project)]

@@ -9,8 +9,8 @@ from environments.workloads import kinds
 from environments.workloads.pod_list import PodEntry, read_pods
 from kimo.console import sidebar
 from kimo.console.forms import SelectField, TextField
-from kimo.console.permissions import MinRole, scope_of
-from projects.access import UserScope
+from kimo.console.permissions import scope_of
+from projects.access import MinRole, Scope
 
 
 class PodFilterForm(forms.Form):
@@ -39,18 +39,19 @@ def pods_page(request: HttpRequest) -> HttpResponse:
     form = PodFilterForm(request.GET)
     context = {**admin.site.each_context(request), "title": "Pods", "form": form}
     try:
-        entries = filter(form.matches, read_pods(helpers=True)) if form.is_valid() else []
-        context["entries"] = [entry for entry in entries if scope.covers(entry.organization, "")]
+        context["entries"] = (
+            list(filter(form.matches, read_pods(scope, helpers=True))) if form.is_valid() else []
+        )
     except RuntimeUnavailable as outage:
         context["outage"] = outage.message
     return render(request, "console/pods.html", context)
 
 
-def _scope(request: HttpRequest) -> UserScope:
+def _scope(request: HttpRequest) -> Scope:
     """Return whose pods the visitor may see. Staff see all if they may read the first kind of workload."""
     opts = next(iter(kinds.registry.values())).rows.model._meta
     permissions = (f"{opts.app_label}.{verb}_{opts.model_name}" for verb in ("view", "change"))
-    return scope_of(request, MinRole.MEMBER, *permissions)
+    return scope_of(request, MinRole.PROJECT_MEMBER, *permissions)
 
 
 def _is_visible(request: HttpRequest) -> bool:

@@ -1,10 +1,12 @@
 from datetime import datetime
 from typing import Any
 
+from django.contrib.auth.models import User
+from django.contrib.auth.signals import user_logged_out
 from django.db.models import Q
 from django.dispatch import receiver
 
-from environments.workloads import kinds, start_times
+from environments.workloads import kinds, logins, start_times
 from environments.workloads.models import Workload
 from kimo.core.models import Change
 from kimo.core.signals import state_changed
@@ -22,3 +24,9 @@ def record_start_time(instance: object, change: Change, since: datetime, **_: An
 def stop_workloads_of_project(project: Project, actor: str, **_: Any) -> None:
     for kind in kinds.registry.values():
         kind.apply_policy_to(Q(project=project), actor)
+
+
+@receiver(user_logged_out)
+def end_logins(user: User | None, **_: Any) -> None:
+    if user:
+        logins.end_key_logins(user)

@@ -13,6 +13,8 @@ from kimo.cli.parsing import AliasedGroup, json_option
 
 # For each command: the module in this package that defines it as `<name>_command`, and its summary.
 WORK_COMMANDS = {
+    "login": ("logins", "Get a key of your own through the browser."),
+    "logout": ("logins", "Revoke and forget that key."),
     "deploy": ("deploys", "Run a folder or a git repository as an environment."),
     "rollback": ("deploys", "Return an environment to its last good version."),
     "run": ("runs", "Run a command in a fresh sandbox."),
@@ -93,5 +95,5 @@ class KimoGroup(AliasedGroup):
 def main() -> None:
     """On-demand compute on Kubernetes.
 
-    As a client, it finds Kimo at KIMO_URL, and sends the key in KIMO_API_KEY.
+    As a client, it finds Kimo at KIMO_URL, and sends the key in KIMO_API_KEY or the one from `kimo login`.
     """

@@ -12,7 +12,7 @@ from urllib.parse import parse_qs, unquote, urlencode, urlsplit
 import urllib3
 from urllib3 import BaseHTTPResponse
 
-from kimo.cli import output
+from kimo.cli import credentials, output
 from kimo.cli.errors import ApiResponseError, CliError, OutageError
 
 Json = dict[str, Any]
@@ -31,12 +31,15 @@ LOOPBACK_HOST = re.compile(r"(.+\.)?localhost|127\.[\d.]+|\[::1\]")
 class Api:
     """A client that is configured from the environment. Paths are relative to /api/v1/, except in `send`."""
 
-    def __init__(self, *, needs_key: bool = True, rate_limit_timeout_s: float = 120) -> None:
-        self.origin, self.key, self.rate_limit_timeout_s = _read_origin(), _read_key(), rate_limit_timeout_s
+    def __init__(
+        self, *, needs_key: bool = True, rate_limit_timeout_s: float = 120, address: str = ""
+    ) -> None:
+        # A key in the environment is never sent to the server of a saved login, which may be another's.
+        saved = {} if _read_key() else credentials.load()
+        self.origin = _read_origin(address, next(reversed(saved), ""))
+        self.key, self.rate_limit_timeout_s = _read_key() or saved.get(self.origin, ""), rate_limit_timeout_s
         if needs_key and not self.key:
-            raise CliError(
-                "Set KIMO_API_KEY to the key from the first `kimo up`, or `kimo manage createkey`."
-            )
+            raise CliError("Set KIMO_API_KEY to the key from the first `kimo up`, or run `kimo login`.")
         self._pool = _create_pool(self.origin)
         self._outage_started_at: float | None = None
 
@@ -149,7 +152,7 @@ class Api:
         limit). Raise OutageError if the connection fails, also while the caller reads.
         """
         query = {name: value for name, value in query.items() if value is not None}
-        credentials = {"Authorization": f"Bearer {self.key}"} if self.key else {}
+        authorization = {"Authorization": f"Bearer {self.key}"} if self.key else {}
         # urllib3 applies the connect timeout to sending the body too, and an upload can stall for longer.
         connect_timeout_s = READ_TIMEOUT_S if method == "PUT" else CONNECT_TIMEOUT_S
         try:
@@ -157,7 +160,7 @@ class Api:
                 method,
                 f"{self.origin}/{path}?{urlencode(query, errors='replace')}".removesuffix("?"),
                 body=json.dumps(body).encode() if isinstance(body, dict) else body,
-                headers=credentials | options.get("headers", {}),
+                headers=authorization | options.get("headers", {}),
                 timeout=urllib3.Timeout(
                     connect=connect_timeout_s, read=options.get("timeout_s", READ_TIMEOUT_S)
                 ),
@@ -209,22 +212,27 @@ def _parse_retry_after(response: BaseHTTPResponse) -> int:
     return max(int(seconds), 1) if response.status == 429 and re.fullmatch(r"[0-9]{1,9}", seconds) else 0
 
 
-def _read_variable(name: str) -> str:
+def read_variable(name: str) -> str:
     """Return an environment variable without the quotes and line end that a .env file often leaves on it."""
     return os.environ.get(name, "").strip().strip("\"'")
 
 
 def _read_key() -> str:
     """Return KIMO_API_KEY, or "" if it is not set. Raise CliError if it could not go in a header."""
-    key = _read_variable("KIMO_API_KEY").removeprefix("Bearer ")
+    key = read_variable("KIMO_API_KEY").removeprefix("Bearer ")
     if not re.fullmatch(r"[!-~]*", key):
         raise CliError("KIMO_API_KEY is not valid. A key is ASCII, with no spaces.")
     return key
 
 
-def _read_origin() -> str:
-    """Return KIMO_URL, or else localhost, with a scheme and without credentials, /api/v1 or /admin."""
-    address = _read_variable("KIMO_URL") or f"localhost:{_read_variable('KIMO_PORT') or 8080}"
+def _read_origin(given: str, last_login: str) -> str:
+    """Return the first of `given`, KIMO_URL, KIMO_PORT, `last_login` and localhost that is set."""
+    port = read_variable("KIMO_PORT")
+    address = (
+        given
+        or read_variable("KIMO_URL")
+        or (f"localhost:{port}" if port else last_login or "localhost:8080")
+    )
     with suppress(ValueError):
         url = urllib3.util.parse_url(address if "://" in address else f"//{address}")
         # With no scheme, the key is sent unencrypted only over loopback.

@@ -16,6 +16,14 @@ def parse_pairs(ctx: click.Context, option: click.Parameter, pairs: tuple[str, .
     return values
 
 
+def parse_limits(ctx: click.Context, option: click.Parameter, values: tuple[str, ...]) -> dict[str, Any]:
+    """Return NAME=NUMBER pairs as a dict, with None for `none`. One value may have several, with commas."""
+    pairs = [pair.partition("=") for value in values for pair in value.split(",")]
+    if not all(has_value for _, has_value, _ in pairs):
+        raise click.BadParameter("Write NAME=NUMBER, as in cpu=8.")
+    return {name.strip(): None if limit.strip().lower() == "none" else limit for name, _, limit in pairs}
+
+
 SWITCH: dict[str, Any] = {"type": bool, "default": None}
 PAIRS: dict[str, Any] = {"metavar": "NAME=VALUE", "multiple": True, "callback": parse_pairs}
 FILES: dict[str, Any] = {"metavar": "FILE", "multiple": True}
@@ -27,8 +35,10 @@ NUMBER = {"metavar": "NUMBER"}
 FIELDS: dict[str, tuple[str, dict[str, Any]]] = {
     "agent_ttl_s": ("How long an agent's activity keeps it awake.", DURATION),
     "app_ttl_s": ("How long a request to its app keeps it awake.", DURATION),
+    "audit": ("Only the records of who did what.", SWITCH),
     "closes_at": ("When its instances end.", {"metavar": "TIME|none"}),
     "command": ("What it runs, in a shell.", {}),
+    "confirm": ("Its name once more, since all its data will be lost.", {"metavar": "NAME"}),
     "deadline_s": ("When to end the workloads that are still on it.", DURATION),
     "enabled": ("Only enabled ones, or only disabled ones.", SWITCH),
     "env": ("A variable. Repeat it for more.", PAIRS),
@@ -47,15 +57,19 @@ FIELDS: dict[str, tuple[str, dict[str, Any]]] = {
     "notice_s": ("The notice that a preemptible session gets.", DURATION),
     "only": ("Give `instances` to limit the key to its project's instances.", {}),
     "overlap_s": ("How long the old secret also signs.", DURATION),
+    "owner": ("Whose it is: an email address, or me.", {}),
     "pool_size": ("How many spares to keep warm.", NUMBER),
     "preemptible": ("Let a drain end it early.", SWITCH),
     "project": ("A project's name or id.", {}),
+    "projects": ("The only projects that they may use, with commas between them.", {"metavar": "NAMES|none"}),
     "public": ("Let anyone in, with no login.", SWITCH),
+    "quota": ("A limit on workloads, cpu, memory_mib or storage_gib.", PAIRS | {"callback": parse_limits}),
     "replace": ("Also overwrite or remove the files that the environment has made or changed.", SWITCH),
     "restart_of": ("An ended session, whose files and settings it takes.", {"metavar": "ID"}),
-    "role": ("owner or member.", {}),
+    "role": ("owner, member or user.", {}),
     "secret_env": ("A variable that is stored encrypted. A bare NAME is read from your shell.", PAIRS),
     "setup": ("A command that prepares the workspace, once.", {}),
+    "shared_with": ("The members who may use it too, with commas between them.", {"metavar": "EMAILS"}),
     "size_gib": ("Its size, in GiB.", NUMBER),
     "snapshot_every_s": ("How often to take a snapshot.", {"metavar": "DURATION|none"}),
     "snapshot_keep": ("How many periodic snapshots to keep.", NUMBER),

@@ -77,16 +77,24 @@ def sublist(help: str, columns: str) -> Verb:
 
 
 SNAPSHOT = Verb("Save a session's workspace.", "name ttl", "POST {object}:snapshot", target_kind="sessions")
+TENANCY_VERBS = {
+    "quota": Verb("Show its quota, and how much is in use.", route="GET {object}/quota"),
+    "delete": Verb("Delete it and its data after a grace period.", "confirm", "DELETE {object}"),
+    "undelete": Verb("Cancel its deletion."),
+}
 
 
 class EnvironmentsKind(ObjectKind, name="environments", prefix="env"):
     """Web apps that sleep when idle."""
 
     columns = "id name template status url reason"
-    filters = "status project name"
+    filters = "status project name owner"
     transitional_states = "starting"
     has_logs = True
-    settings = "name public host env secret_env env_file agent_ttl_s app_ttl_s snapshot_every_s snapshot_keep"
+    settings = (
+        "name public owner shared_with host env secret_env env_file agent_ttl_s app_ttl_s "
+        "snapshot_every_s snapshot_keep"
+    )
     verbs = {
         "create": create("Make one, and start it.", f"TEMPLATE snapshot_id project {settings}"),
         "update": update(f"template {settings}"),
@@ -102,6 +110,18 @@ class EnvironmentsKind(ObjectKind, name="environments", prefix="env"):
             "List its deploys, rollbacks, publishes and restores.",
             "id cause state created_at conflict_count undo_snapshot_id reason",
         ),
+    }
+
+
+class LaunchLinksKind(ObjectKind, name="launch-links", prefix="lnk"):
+    """Addresses that give each person an environment."""
+
+    columns = "id template project url"
+    filters = "project"
+    has_trace = False
+    verbs = {
+        "create": create("Make one.", "TEMPLATE project agent_ttl_s app_ttl_s"),
+        "delete": delete("Remove it. Its environments stay."),
     }
 
 
@@ -168,7 +188,10 @@ class RunsKind(ObjectKind, name="runs", prefix="run"):
     columns = "id state exit_code created_at command"
     filters = "state project session environment"
     has_logs = True
-    verbs = {"delete": Verb("Cancel it.", route="DELETE {object}")}
+    verbs = {
+        "delete": Verb("Cancel it.", route="DELETE {object}"),
+        "prune": Verb("Delete those that ended before a time.", "BEFORE project", "POST runs:prune"),
+    }
 
 
 class SnapshotsKind(ObjectKind, name="snapshots", prefix="snp"):
@@ -197,12 +220,13 @@ class ProjectsKind(ObjectKind, name="projects", prefix="prj"):
 
     columns = "id name enabled max_sessions spend_cap reason"
     filters = "enabled"
-    limits = "max_instances_per_team max_sessions spend_cap closes_at"
+    limits = "quota max_instances_per_team max_sessions spend_cap closes_at"
     verbs = {
         "create": create("Make one.", f"NAME template {limits}"),
         "update": update(f"name {limits}"),
         "disable": Verb("Stop all of its workloads, as staff.", "reason", is_destructive=True),
         "enable": Verb("Let its workloads start again, as staff.", "reason"),
+        **TENANCY_VERBS,
     }
 
 
@@ -212,8 +236,9 @@ class OrganizationsKind(ObjectKind, name="organizations", prefix="org"):
     columns = "id name max_sessions spend_cap created_at"
     has_trace = False
     verbs = {
-        "create": create("Make one, as staff.", "NAME max_sessions spend_cap"),
-        "update": update("name max_sessions spend_cap"),
+        "create": create("Make one, as staff.", "NAME quota max_sessions spend_cap"),
+        "update": update("name quota max_sessions spend_cap"),
+        **TENANCY_VERBS,
     }
 
 
@@ -223,20 +248,33 @@ class MembersKind(ObjectKind, name="members", prefix="mem"):
     columns = "id email role organization"
     has_trace = False
     verbs = {
-        "create": create("Add one.", "EMAIL role organization"),
-        "update": update("role"),
+        "create": create("Add one.", "EMAIL role projects organization"),
+        "update": update("role projects"),
         "delete": delete("Remove them, and revoke their keys."),
+    }
+
+
+class SignInRulesKind(ObjectKind, name="sign-in-rules", prefix="rul"):
+    """Who becomes a member by single sign-on."""
+
+    columns = "id group domain role organization"
+    has_trace = False
+    verbs = {
+        "create": create("Make one, as staff.", "group domain role projects organization"),
+        "delete": delete("Remove it, and the members whom only it admits."),
     }
 
 
 class KeysKind(ObjectKind, name="keys", prefix="key"):
     """API keys."""
 
-    columns = "id name hint role staff project only revoked_at"
+    columns = "id name hint role staff project only expires_at last_used_at revoked_at"
     filters = "project"
     has_trace = False
     verbs = {
-        "create": create("Make one, and show it this once.", "NAME project only member organization staff"),
+        "create": create(
+            "Make one, and show it this once.", "NAME project only member ttl organization staff"
+        ),
         "delete": delete("Revoke it."),
     }
 
@@ -263,7 +301,7 @@ class EventsKind(ObjectKind, name="events", prefix="evt"):
     """What has happened."""
 
     columns = "id timestamp type"
-    filters = "type subject project since"
+    filters = "type subject project since audit"
     has_trace = False
     verbs = {"replay": Verb("Send it again.", "webhook")}
 
@@ -285,6 +323,7 @@ class InvoicesKind(ObjectKind, name="invoices", prefix="inv"):
         "finalize": Verb("Close its period now, as staff.", "reason", is_destructive=True),
         "pay": Verb("Mark it paid, as staff.", "reason"),
         "void": Verb("Cancel it, as staff.", "reason", is_destructive=True),
+        "write-off": Verb("Give up on a past-due one, as staff.", "reason", is_destructive=True),
     }
 
 

@@ -185,7 +185,10 @@ def _send_options(api: Api, method: str, path: str, options: Json, file: str | N
             raise document.locate_error(error) from None
         if not error.fields or "body" in error.fields:
             raise
-        lines = (f"{fields.to_flag(name)}: {' '.join(messages)}" for name, messages in error.fields.items())
+        lines = (
+            f"{fields.to_flag(name).replace('.', ' ')}: {' '.join(messages)}"
+            for name, messages in error.fields.items()
+        )
         raise CliError("\n".join(lines)) from None
 
 

@@ -74,6 +74,11 @@ def secret_key() -> str:
     return text("KIMO_SECRET_KEY") or home().secret_key()
 
 
+def old_secret_keys() -> list[str]:
+    """Return the keys in KIMO_SECRET_KEY_FALLBACKS, split at white space since a key may hold commas."""
+    return text("KIMO_SECRET_KEY_FALLBACKS").split()
+
+
 def runtime() -> str:
     return choice("KIMO_RUNTIME", "local", "kubernetes")
 

@@ -3,6 +3,7 @@
 import hmac
 
 from kimo import config
+from kimo.core.durations import parse_duration
 from kimo.core.networks import host_and_port
 
 # Stripe counts these in neither whole units nor plain hundredths.
@@ -20,11 +21,25 @@ def currency() -> str:
     return config.parse_setting("KIMO_CURRENCY", "USD", parse, expected)
 
 
-def meter_token() -> str:
-    """Return the token with which meters report: KIMO_METER_TOKEN, or else an HMAC of the secret key."""
+def meter_tokens() -> list[str]:
+    """Return KIMO_METER_TOKEN, or else an HMAC of each secret key, new and old. Meters send the first."""
     if token := config.token("KIMO_METER_TOKEN"):
-        return token
-    return "meter_" + hmac.digest(config.secret_key().encode(), b"kimo.meter", "sha256").hex()
+        return [token]
+    keys = [config.secret_key(), *config.old_secret_keys()]
+    return ["meter_" + hmac.digest(key.encode(), b"kimo.meter", "sha256").hex() for key in keys]
+
+
+def payment_term_s() -> float:
+    return config.seconds("KIMO_PAYMENT_TERM_S", "14d")
+
+
+def charge_delay_s() -> float:
+    """Return how long staff have to void an invoice before a card is charged: a day, or half a short term."""
+    default = f"{min(86400, payment_term_s() / 2):f}"
+    delay_s = config.parse_setting("KIMO_CHARGE_DELAY_S", default, parse_duration, 'a duration, such as "1d"')
+    if not 0 <= delay_s < payment_term_s():
+        raise config.BadSetting("KIMO_CHARGE_DELAY_S is not valid. It must be less than KIMO_PAYMENT_TERM_S.")
+    return delay_s
 
 
 def meter_interval_s() -> float:

@@ -9,8 +9,7 @@ from unfold.decorators import action
 from unfold.enums import ActionVariant
 
 from kimo.console.forms import ActionResult, ConsoleForm
-from kimo.console.permissions import MinRole
-from projects.access import Scope
+from projects.access import MinRole, Scope
 
 
 @dataclass(frozen=True)
@@ -24,6 +23,8 @@ class Action:
     permission: str = ""
     """The Django permission that staff need. The default is the one to change the model."""
     when: Callable[[Any], bool] = lambda instance: True
+    allows: Callable[[Any, Scope], bool] = lambda instance, scope: True
+    """A further condition on who may use it for an object."""
     danger: bool = False
     form: type[ConsoleForm] = ConsoleForm
 
@@ -56,6 +57,13 @@ class Action:
 
 @dataclass(frozen=True)
 class MemberAction(Action):
-    """An action that any member of the object's organization may use."""
+    """An action that any member with access to the object's project may use."""
 
-    by: MinRole = MinRole.MEMBER
+    by: MinRole = MinRole.PROJECT_MEMBER
+
+
+@dataclass(frozen=True)
+class UserAction(Action):
+    """An action that anyone who can see the object may use."""
+
+    by: MinRole = MinRole.USER

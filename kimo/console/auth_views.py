@@ -3,11 +3,12 @@
 from datetime import timedelta
 from typing import Any
 
+from allauth.account.utils import perform_login
 from django import forms
 from django.conf import settings
 from django.contrib.auth.forms import SetPasswordForm
 from django.contrib.auth.models import User
-from django.contrib.auth.views import PasswordResetConfirmView
+from django.contrib.auth.views import LoginView, PasswordResetConfirmView
 from django.http import HttpRequest, HttpResponse
 from django.urls import reverse_lazy
 from django.views.generic import FormView
@@ -19,7 +20,8 @@ from kimo.core.api.client_addresses import client_address
 from kimo.core.db import throttle
 from kimo.core.db.throttle import Limit
 from projects import passwords
-from projects.access import UserScope
+from projects.access import Scope
+from projects.models import find_user_by_email
 
 WINDOW = timedelta(minutes=15)
 # The first limit is the lowest, so that an attacker at one address cannot lock an account.
@@ -61,15 +63,18 @@ class LoginForm(ThrottledForm, AuthenticationForm):
         self.fields["username"].label = "Email or username"
 
     def clean_username(self) -> str:
-        """Return the username as typed if it exists, or else in lower case, as members' emails are stored."""
+        """Return the username of the account that has this name or, alone, this email address."""
         typed = self.cleaned_data["username"]
-        return typed if User.objects.filter(username=typed).exists() else typed.lower()
+        self.account = User.objects.filter(username=typed).first() or find_user_by_email(typed)
+        return self.account.get_username() if self.account else typed.lower()
 
     def clean(self) -> dict[str, Any]:
         """Authenticate the user. Failed attempts are limited by account, by address, and by both."""
         if self.errors:
             return self.cleaned_data
         account, address = self.cleaned_data["username"].lower(), client_address(self.request)
+        if self.account:  # With the password's hash in its name, a count begins anew after a reset.
+            account += f"/{self.account.password}"
         limits = [
             Limit(f"login/both/{address}/{account}", MAX_LOGINS_PER_ACCOUNT_AND_ADDRESS, WINDOW),
             Limit(f"login/account/{account}", MAX_LOGINS_PER_ACCOUNT, WINDOW),
@@ -81,8 +86,21 @@ class LoginForm(ThrottledForm, AuthenticationForm):
         return self.cleaned_data
 
     def confirm_login_allowed(self, user: User) -> None:
-        if UserScope.for_user(user).is_empty:
+        if Scope.for_user(user).is_empty:
             raise forms.ValidationError(self.error_messages["no_organization"])
+
+
+class ConsoleLoginView(LoginView):
+    """The login page. It goes on to ask for a code if the account has a second factor."""
+
+    form_class = LoginForm
+    template_name = "console/login.html"
+
+    def form_valid(self, form: Any) -> HttpResponse:
+        return perform_login(self.request, form.get_user(), redirect_url=self.get_success_url())
+
+    def form_invalid(self, form: Any) -> HttpResponse:
+        return add_throttle_status(super().form_invalid(form))
 
 
 class PasswordLinkForm(ThrottledForm):
@@ -134,5 +152,9 @@ class PasswordLinkView(SiteContextMixin, FormView):
 class ChoosePasswordView(SiteContextMixin, PasswordResetConfirmView):
     form_class = NewPasswordForm
     template_name = "console/choose_password.html"
-    post_reset_login = True
     success_url = reverse_lazy("admin:index")
+
+    def form_valid(self, form: Any) -> HttpResponse:
+        """Save the password and log the user in, with a code if they have a second factor."""
+        super().form_valid(form)
+        return perform_login(self.request, form.user)

@@ -7,7 +7,7 @@ from django.utils.html import format_html
 TONES = {
     "good": "active ready enabled running succeeded available attached paid current",
     "busy": "starting building pending creating provisioning queued uploading snapshotting draft coming",
-    "wary": "unhealthy expiring paused stopping cordoned draining finalized capped stuck",
+    "wary": "unhealthy expiring paused stopping cordoned draining deleting finalized capped stuck",
     "bad": "failed failing disabled timed_out error past_due silent",
 }
 TONE_OF = {state: tone for tone, states in TONES.items() for state in states.split()}

@@ -41,7 +41,7 @@ class OrganizationFilter(ExactFilter):
 
     def lookups(self, request: HttpRequest, model_admin: Any) -> Any:
         self.admin = model_admin
-        visible = model_admin.reading_scope(request).restrict(Organization.objects.all(), "pk")
+        visible = model_admin.reading_scope(request).restrict(Organization.objects.all())
         return visible.order_by("name").values_list("pk", "name")[:MAX_CHOICES]
 
     @property
@@ -55,6 +55,7 @@ class ProjectFilter(ExactFilter):
     def lookups(self, request: HttpRequest, model_admin: Any) -> Any:
         """Return the projects that the user may see, with their organization's name if there are several."""
         visible = model_admin.reading_scope(request).restrict(Project.objects.select_related("organization"))
+        visible = visible.filter(deleted_at=None)
         if chosen := request.GET.get("organization"):
             visible = visible.filter(organization=chosen)
         projects = visible.order_by("organization__name", "name")[:MAX_CHOICES]

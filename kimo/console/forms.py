@@ -150,8 +150,12 @@ class CreateForm(ConsoleForm):
         self.fields[field].choices = choices  # type: ignore[attr-defined]
 
     def project_choices(self) -> list[tuple[str, str]]:
-        """Return the id and name of each of the organization's projects, the default project first."""
-        named = self.organization.projects.order_by("name").values_list("pk", "name")
+        """Return the id and name of each project that the user can use, the default project first."""
+        named = (
+            self.scope.restrict(self.organization.projects.filter(delete_at=None))
+            .order_by("name")
+            .values_list("pk", "name")
+        )
         return sorted(named, key=lambda project: project[1] != DEFAULT_PROJECT)
 
     def find_project(self, project_id: str) -> Project:

@@ -20,7 +20,7 @@ from kimo.console.links import changelist_url, detail_url
 from kimo.console.model_admins import ConsoleAdmin, console_admins
 from kimo.core import redis
 from kimo.core.observability import heartbeats
-from projects.access import UserScope
+from projects.access import Scope
 
 MAX_PROBLEMS_PER_MODEL = 4
 PLACES = ("organization", "project")
@@ -33,7 +33,7 @@ OUTAGE_MESSAGES = {
 }
 
 
-VisibleAdmins = Mapping[Any, UserScope]
+VisibleAdmins = Mapping[Any, Scope]
 """The model admins whose rows the user may read, each with the scope of those rows."""
 
 
@@ -108,7 +108,7 @@ def build_context(request: HttpRequest) -> dict[str, Any]:
     return {"outages": _outages(), **areas}
 
 
-def latest_first(admin: ConsoleAdmin, scope: UserScope) -> QuerySet[Any]:
+def latest_first(admin: ConsoleAdmin, scope: Scope) -> QuerySet[Any]:
     """Return the admin's rows in the scope, the most recently changed first."""
     # Not by an indexed column: PostgreSQL might walk that index through all of history.
     order = "-changed_at" if hasattr(admin.model, "changed_at") else "-created_at"

@@ -1,6 +1,6 @@
 """The base classes of model admins. Their pages show state and offer actions; no form edits a row."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,10 +19,10 @@ from kimo.console.filters import OrganizationFilter, StateFilter
 from kimo.console.forms import ActionResult, CreateForm, OneTimeSecret
 from kimo.console.links import changelist_url, detail_url
 from kimo.console.paging import LookaheadPaginator
-from kimo.console.permissions import MinRole, ScopedAdmin, get_user_scope, scope_of
+from kimo.console.permissions import ScopedAdmin, get_user_scope, scope_of
 from kimo.core.db.state_machine import StateMachine
 from kimo.core.errors import KimoError
-from projects.access import Scope, UserScope
+from projects.access import MinRole, Scope
 from projects.models import Organization
 
 TRACE_LENGTH = 50
@@ -32,6 +32,8 @@ class ConsoleAdmin(ScopedAdmin):
     create_form: type[CreateForm] | None = None
     created_by = MinRole.STAFF
     bulk_actions: Sequence[str] = ()
+    fields_seen_by: Mapping[str, MinRole] = {}
+    """The fields of an object's page that need a higher role than the page does."""
     problem_filter: Any = None
     """A subclass's method that returns the condition for rows that need attention."""
 
@@ -61,7 +63,11 @@ class ConsoleAdmin(ScopedAdmin):
         return {}
 
     def get_fields(self, request: HttpRequest, obj: Any = None) -> list[Any]:
-        optional = self.optional_fields(obj)
+        scope, organization_id = self.reading_scope(request), getattr(obj, "organization_id", obj.pk)
+        hidden = (
+            name for name, role in self.fields_seen_by.items() if not scope.has_role(role, organization_id)
+        )
+        optional = self.optional_fields(obj) | dict.fromkeys(hidden)
         return [row for row in super().get_fields(request, obj) if optional.get(str(row), True)]
 
     def get_paginator(self, request: HttpRequest, queryset: Any, per_page: int, *_: Any, **__: Any) -> Any:
@@ -70,7 +76,7 @@ class ConsoleAdmin(ScopedAdmin):
     def get_list_display(self, request: HttpRequest) -> list[Any]:
         """Return the list's columns, without `organization` for a user who can see only one."""
         scope = self.reading_scope(request)
-        is_in_one = not scope.staff and len(scope.roles) == 1
+        is_in_one = not scope.staff and len(scope.grants) == 1
         return [name for name in self.list_display if not (name == "organization" and is_in_one)]
 
     def add_view(self, request: HttpRequest, form_url: str = "", extra_context: Any = None) -> HttpResponse:
@@ -78,9 +84,11 @@ class ConsoleAdmin(ScopedAdmin):
         if not (self.create_form and self.has_add_permission(request)):
             raise PermissionDenied
         user_scope = self.scope(request, self.created_by, "add")
-        organizations = list(user_scope.restrict(Organization.objects.order_by("name"), "pk"))
+        organizations = list(
+            user_scope.restrict(Organization.objects.filter(deleted_at=None).order_by("name"))
+        )
         organization = _choose_organization(organizations, request)
-        scope = Scope(user_scope.actor, organization.pk, staff=user_scope.staff)
+        scope = user_scope.in_organization(organization.pk)
         data = request.POST if request.method == "POST" else None
         form = self.create_form(data, scope, organization)
         result = form.submit(form.create)
@@ -99,8 +107,9 @@ class ConsoleAdmin(ScopedAdmin):
         instance = self.get_object(request, object_id)
 
         def is_offered(action: Action) -> bool:
-            scope = self._acting_scope(request, action)
-            return action.when(instance) and (scope.staff or self.rows(scope).filter(pk=object_id).exists())
+            return action.when(instance) and self._may_act(
+                instance, action, self._acting_scope(request, action)
+            )
 
         return [
             each for each in super().get_actions_detail(request, object_id) if is_offered(each.method.action)
@@ -111,7 +120,7 @@ class ConsoleAdmin(ScopedAdmin):
     ) -> HttpResponse:
         """Show or submit the action's dialog. After an error it stays open, with what was typed."""
         instance, scope = self.get_object(request, object_id), self._acting_scope(request, action)
-        if not self.rows(scope).filter(pk=instance.pk).exists():
+        if not self._may_act(instance, action, scope):
             raise PermissionDenied
         if request.method == "POST":
             form = action.form(request.POST)
@@ -148,7 +157,7 @@ class ConsoleAdmin(ScopedAdmin):
         button = getattr(self, name)
         scope = self._acting_scope(request, button.action)
         allowed = selected.filter(pk__in=self.rows(scope).values("pk"))[: self.list_max_show_all]
-        chosen = list(filter(button.action.when, allowed))
+        chosen = [each for each in allowed if button.action.when(each) and button.action.allows(each, scope)]
         if "confirmed" not in request.POST:
             context = {"action": button.action, "name": name, "chosen": chosen}
             return self._render(request, "console/bulk.html", button.action.label, context)
@@ -170,7 +179,12 @@ class ConsoleAdmin(ScopedAdmin):
             response.context_data["tabs"] = list(*tabs)
         return response
 
-    def _acting_scope(self, request: HttpRequest, action: Action) -> UserScope:
+    def _may_act(self, instance: Model, action: Action, scope: Scope) -> bool:
+        """Return whether the user, whose scope for the action this is, may use it on the object."""
+        is_visible = scope.staff or self.rows(scope).filter(pk=instance.pk).exists()
+        return is_visible and action.allows(instance, scope)
+
+    def _acting_scope(self, request: HttpRequest, action: Action) -> Scope:
         """Return the scope in which the user may run the action."""
         if action.permission:
             return scope_of(request, action.by, action.permission)
@@ -210,7 +224,7 @@ def _choose_organization(organizations: list[Organization], request: HttpRequest
         organizations = [each for each in organizations if each.pk == requested_id]
     if not organizations:
         raise Http404
-    return min(organizations, key=lambda each: each.pk not in get_user_scope(request).roles)
+    return min(organizations, key=lambda each: each.pk not in get_user_scope(request).organization_ids)
 
 
 def _url_of(result: ActionResult) -> str:

@@ -1,6 +1,5 @@
 """Who sees what in the console. Anything that does not say otherwise is for staff alone."""
 
-from enum import Enum
 from typing import Any
 
 from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME
@@ -8,34 +7,25 @@ from django.db.models import QuerySet
 from django.http import Http404, HttpRequest
 from unfold.admin import ModelAdmin
 
-from projects.access import UserScope
-from projects.models import Member
+from projects.access import MinRole, Scope, get_workload_id
+from projects.lifecycle import record_staff_entry
 
-NOBODY = UserScope("", None)
 FILTER_LOOKUPS = ("", "exact", "id__exact", "isnull", "gte", "lt")
 
 
-class MinRole(Enum):
-    """The least role that a page or an action requires. Each value is the set of roles that suffice."""
-
-    MEMBER = frozenset({Member.Role.MEMBER, Member.Role.OWNER})
-    OWNER = frozenset({Member.Role.OWNER})
-    STAFF = frozenset[str]()  # Python 3.11.2 would put a bare object in the place of an empty tuple.
-
-
-def get_user_scope(request: Any) -> UserScope:
+def get_user_scope(request: Any) -> Scope:
     """Return the logged-in user's scope, or an empty one. It is cached on the request."""
     if not hasattr(request, "user_scope"):
-        request.user_scope = UserScope.for_user(request.user) if request.user.is_active else NOBODY
+        request.user_scope = Scope.for_user(request.user, request.session.session_key)
     return request.user_scope
 
 
-def scope_of(request: HttpRequest, role: MinRole, *permissions: str) -> UserScope:
+def scope_of(request: HttpRequest, role: MinRole, *permissions: str) -> Scope:
     """Return the user's scope, cut to where they have `role` unless staff with one of `permissions`."""
     scope = get_user_scope(request)
     if scope.staff and any(map(request.user.has_perm, permissions)):
         return scope
-    return scope.restrict_to_roles(role.value)
+    return scope.with_role(role)
 
 
 class ScopedAdmin(ModelAdmin):
@@ -49,25 +39,25 @@ class ScopedAdmin(ModelAdmin):
     seen_by = MinRole.STAFF
     organization_column = "organization"
 
-    def scope(self, request: HttpRequest, role: MinRole, *verbs: str) -> UserScope:
+    def scope(self, request: HttpRequest, role: MinRole, *verbs: str) -> Scope:
         """Return the user's scope for this model. Staff need permission for one of `verbs`, such as "add"."""
         permissions = (f"{self.opts.app_label}.{verb}_{self.opts.model_name}" for verb in verbs)
         return scope_of(request, role, *permissions)
 
-    def reading_scope(self, request: HttpRequest) -> UserScope:
+    def reading_scope(self, request: HttpRequest) -> Scope:
         return self.scope(request, self.seen_by, "view", "change")
 
-    def rows(self, scope: UserScope) -> QuerySet[Any]:
-        """Return the model's rows that belong to the scope's organizations."""
-        rows = self.model._default_manager.all()
-        return rows.none() if scope.is_empty else scope.restrict(rows, self.organization_column)
+    def rows(self, scope: Scope) -> QuerySet[Any]:
+        """Return the model's rows that the scope may access."""
+        return scope.restrict(self.model._default_manager.all(), self.organization_column)
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Any]:
         return self.rows(self.reading_scope(request)).order_by(*self.get_ordering(request))
 
     def get_object(self, request: HttpRequest, object_id: str, from_field: str | None = None) -> Any:
-        """Return the object, or raise Http404, also if it belongs to another organization."""
+        """Return the object, or raise Http404, also if the user may not see it. Staff entry is recorded."""
         if found := super().get_object(request, object_id, from_field):
+            record_staff_entry(self.reading_scope(request), get_workload_id(found))
             return found
         raise Http404
 

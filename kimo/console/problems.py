@@ -9,7 +9,7 @@ from django.utils import timezone
 
 from kimo.core.db.state_machine import StateMachine
 from kimo.core.models import FAILURE, Change
-from projects.access import UserScope
+from projects.access import Scope
 
 STUCK_AFTER = timedelta(seconds=30)
 FAILURES_SHOW_FOR = timedelta(hours=24)
@@ -33,7 +33,7 @@ def count_all() -> Iterator[tuple[Any, int]]:
     """Yield the name of each model that can need attention, and how many of its rows do."""
     from kimo.console.model_admins import console_admins  # Only web has the console in memory.
 
-    everything = UserScope("", None, staff=True)
+    everything = Scope("", staff=True)
     for admin in console_admins():
         if admin.problem_filter:
             yield admin.opts.model_name, admin.rows(everything).filter(admin.problem_filter()).count()

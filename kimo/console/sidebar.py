@@ -22,11 +22,18 @@ class SidebarPage(NamedTuple):
     url_name: str
     view: Callable[[HttpRequest], HttpResponse] | None = None
     """The site serves it under the last part of `url_name`."""
-    is_visible: Callable[[HttpRequest], bool] = lambda request: True
+    is_visible: Callable[[Any], bool] = lambda request: True
 
 
 pages = [
     SidebarPage("Overview", "dashboard", ("", 0), "admin:index"),
+    SidebarPage(
+        "Two-factor login",
+        "shield_lock",
+        ("Tenants", 50),
+        "mfa_index",
+        is_visible=lambda request: request.user.has_usable_password(),
+    ),
     SidebarPage("API reference", "api", ("Integration", 90), "api-docs"),
 ]
 

@@ -1,16 +1,19 @@
 from collections.abc import Callable
 from functools import wraps
-from typing import Any
+from typing import Any, cast
 
 from django.apps import apps
+from django.conf import settings
 from django.core import exceptions
 from django.db import DataError
 from django.http import Http404, HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
 from django.urls import path
+from django.utils.decorators import method_decorator
+from django.views.decorators.cache import never_cache
 from unfold.sites import UnfoldAdminSite
 
-from kimo.console import auth_views, front_page, sidebar
+from kimo.console import auth_views, cli_login, front_page, sidebar
 from kimo.console.middleware import names_and_values
 from kimo.console.permissions import ScopedAdmin, get_user_scope
 
@@ -19,14 +22,11 @@ UNUSED_ROUTES = ("search", "autocomplete", "view_on_site")
 ERROR_PAGES = {
     400: ("This request is not valid", "Its URL or its form holds a value that this page does not accept."),
     403: ("You are not allowed here", "This page needs a role or a permission that you do not have."),
-    404: ("There is no such page", "It does not exist, or it belongs to an organization you are not in."),
+    404: ("There is no such page", "It does not exist, or you have no access to it."),
 }
 
 
 class ConsoleSite(UnfoldAdminSite):
-    login_form = auth_views.LoginForm
-    login_template = "console/login.html"
-
     def has_permission(self, request: HttpRequest) -> bool:
         return not get_user_scope(request).is_empty
 
@@ -42,6 +42,7 @@ class ConsoleSite(UnfoldAdminSite):
         choose_password = auth_views.ChoosePasswordView.as_view(site=self)
         return [
             *(path(f"{name}/", self.admin_view(view), name=name) for name, view in views.items()),
+            path("cli-login/", self.admin_view(cli_login.approve), name="cli_login"),
             path("password/", auth_views.PasswordLinkView.as_view(site=self), name="ask_for_link"),
             path("password/<uidb64>/<token>/", choose_password, name="choose_password"),
             *(each for each in super().get_urls() if getattr(each, "name", None) not in UNUSED_ROUTES),
@@ -75,8 +76,15 @@ class ConsoleSite(UnfoldAdminSite):
 
         return with_htmx_reload
 
+    @method_decorator(never_cache)
     def login(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
-        return auth_views.add_throttle_status(super().login(request, extra_context))
+        """Show or submit the login form. Someone who is logged in already goes straight on to `?next`."""
+        context = {**self.each_context(request), "title": "Log in", "provider": settings.OIDC}
+        skips_form = request.method == "GET" and self.has_permission(request)
+        view = auth_views.ConsoleLoginView.as_view(
+            extra_context=context, redirect_authenticated_user=skips_form
+        )
+        return cast(HttpResponse, view(request))
 
     def index(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
         """Show the front page, or only its panels when htmx refreshes them."""

@@ -6,5 +6,5 @@ class CoreConfig(AppConfig):
     name = "kimo.core"
 
     def ready(self) -> None:
-        """Import the modules in which each app connects its signals and registers its controllers."""
-        autodiscover_modules("receivers", "controllers", "kind")
+        """Import the modules in which each app registers its receivers, controllers and quotas."""
+        autodiscover_modules("receivers", "controllers", "kind", "quotas")

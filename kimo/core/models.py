@@ -55,6 +55,8 @@ class Change(models.Model):
 class IdempotentRequest(models.Model):
     """The first response to a POST that carried an Idempotency-Key."""
 
+    sealed_by = None  # The caller's own key is part of the context.
+
     key_digest = models.CharField(primary_key=True, max_length=64, db_collation="C")
     fingerprint = models.CharField(max_length=64)
     sealed_answer = models.TextField()

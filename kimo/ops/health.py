@@ -11,7 +11,7 @@ from kimo.core.api.errors import error_response
 from kimo.core.db.connections import DATABASE_ERRORS
 from kimo.core.errors import DatabaseUnavailable, Forbidden, KimoError, Unauthenticated
 from kimo.core.observability import heartbeats
-from projects.access import find_key
+from projects.keys import find_key
 
 PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 

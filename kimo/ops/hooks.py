@@ -5,6 +5,8 @@ database_metrics(), redis_metrics(totals): yield `metrics.Metric` for GET /metri
 after_restore(restore): adapts the app's rows to a restored backup, and yields notes for the operator.
 finish_restore(restore): does the same, after every app's `after_restore`.
 set_up(demo_organization): runs in each `kimo manage setup`, and may return lines to print, by their labels.
+purge_project(project, actor), purge_organization(organization, actor): take the next step in removing all
+    that the app has of it, and return whether nothing is left. Later apps finish before earlier ones begin.
 diagnose(): returns the checks that `kimo doctor` shows.
 """
 

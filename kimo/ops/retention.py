@@ -65,12 +65,23 @@ def delete_old(key: str = "", actor: str = "") -> None:
     for rule in all_rules():
         with log_errors(f"The removal of old rows of {rule.model._meta.label}"):
             rule.prepare(timezone.now() - rule.keep_for)
-            has_more |= all(_delete_batch(rule) == BATCH for _ in range(MAX_BATCHES))
+            has_more |= all(delete_batch(rule) == BATCH for _ in range(MAX_BATCHES))
     if has_more:
         enqueue_reconcile("retention")
 
 
-def _delete_batch(rule: Rule) -> int:
+def delete_all(
+    model: type[Model], before_delete: Callable[[list[Any]], None] = lambda ids: None, **filters: Any
+) -> bool:
+    """Delete a bounded number of the matching rows with their traces, and return whether none is left."""
+    rule = Rule(model, lambda cutoff: Q(**filters), before_delete=before_delete)
+    for _ in range(MAX_BATCHES):
+        if delete_batch(rule) < BATCH:
+            break
+    return not model._default_manager.filter(**filters).exists()
+
+
+def delete_batch(rule: Rule) -> int:
     """Delete up to BATCH old rows, and return how many were found."""
     is_old = rule.is_old(timezone.now() - rule.keep_for)
     old = rule.model._default_manager.filter(is_old, *_unprotected(rule.model))

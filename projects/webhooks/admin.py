@@ -2,17 +2,17 @@ import json
 from typing import Any
 
 from django.contrib import admin
-from django.db.models import Q
+from django.db.models import Exists, OuterRef, Q
 from django.template.loader import render_to_string
 
 from kimo.console import forms
-from kimo.console.actions import MemberAction
+from kimo.console.actions import Action, MemberAction
 from kimo.console.display import preformatted
 from kimo.console.filters import OrganizationFilter, ProjectFilter, StateFilter, make_link_filter
 from kimo.console.links import changelist_url
 from kimo.console.model_admins import ConsoleAdmin, StateMachineAdmin
-from kimo.console.permissions import MinRole
-from projects.access import Scope
+from projects.access import MinRole, Scope
+from projects.models import Ownership
 from projects.webhooks import lifecycle, messages
 from projects.webhooks.models import Delivery, Event, Webhook
 from projects.webhooks.serializers import WebhookInput
@@ -56,7 +56,7 @@ class WebhookAdmin(StateMachineAdmin):
     list_select_related = ["organization"]
     search_fields = ["url", "=id", "description", "organization__name"]
     fields = [
-        *("id", "url", "description", "organization", "project", "patterns"),
+        *("id", "url", "description", "organization", "project", "member", "patterns"),
         *("state_label", "reason", "recent_deliveries"),
     ]
     actions_detail = ["ping", "enable", "disable", "remove"]
@@ -68,8 +68,15 @@ class WebhookAdmin(StateMachineAdmin):
     def patterns(self, webhook: Webhook) -> str:
         return ", ".join(webhook.events)
 
+    def member(self, webhook: Webhook) -> str:
+        return f"{webhook.user}. It stops if they leave" if webhook.user else "None"
+
     def recent_deliveries(self, webhook: Webhook) -> str:
-        return _render_deliveries(webhook.deliveries, webhook=webhook.pk)
+        """Return the newest deliveries, except those about personal workloads, which few members see."""
+        shared = webhook.deliveries.exclude(
+            Exists(Ownership.objects.filter(pk=OuterRef("event__workload_id")))
+        )
+        return _render_deliveries(shared, webhook=webhook.pk)
 
     ping = MemberAction(
         "Ping",
@@ -117,11 +124,15 @@ class DeliveryAdmin(StateMachineAdmin):
 @admin.register(Event)
 class EventAdmin(ConsoleAdmin):
     icon, sidebar = "history", ("Integration", 10)
-    about = "Every change of state is an event, and is kept for 30 days."
-    seen_by = MinRole.MEMBER
+    about = (
+        "Every change of state is an event, and is kept for 30 days. "
+        "Audit events say who did what, and are kept for 400."
+    )
+    seen_by = MinRole.PROJECT_MEMBER
+    fields_seen_by = {"recent_deliveries": MinRole.MEMBER}
     ordering = ["-sequence"]
     list_display = ["type", "subject_name", "organization", "project", "created_at"]
-    list_filter = [OrganizationFilter, ProjectFilter, "created_at"]
+    list_filter = [OrganizationFilter, ProjectFilter, "is_audit", "created_at"]
     list_select_related = ["organization", "project"]
     search_fields = ["=id", "=subject", "type"]
     fields = ["id", *list_display, "sequence", "contents", "recent_deliveries"]
@@ -138,6 +149,6 @@ class EventAdmin(ConsoleAdmin):
     def recent_deliveries(self, event: Event) -> str:
         return _render_deliveries(event.deliveries, event=event.pk)
 
-    @MemberAction("Replay", "Kimo sends the event again to each webhook that subscribes to it.")
+    @Action("Replay", "Kimo sends the event again to each webhook that subscribes to it.", by=MinRole.MEMBER)
     def replay(self, event: Event, scope: Scope) -> None:
         lifecycle.replay_event(event, actor=scope.actor)

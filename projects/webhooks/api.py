@@ -1,4 +1,3 @@
-from dataclasses import replace
 from typing import Any
 
 from django.shortcuts import get_object_or_404
@@ -44,7 +43,7 @@ class Events(ResourceViewSet):
 class Webhooks(ResourceViewSet, StateMachineViewSet):
     """A webhook is an endpoint that receives the organization's events, signed as Standard Webhooks."""
 
-    queryset = Webhook.objects.all()
+    queryset = Webhook.objects.select_related("user")
     serializer_class = serializers.WebhookSerializer
     list_query = serializers.WebhookQuery
     hides_deleted = True
@@ -113,6 +112,7 @@ class Webhooks(ResourceViewSet, StateMachineViewSet):
     def deliveries(self, request: Request, id: str) -> Response:
         """List the webhook's deliveries, each with its attempts."""
         rows = DELIVERIES.filter(webhook=self.get_object(), **self.parse_query(serializers.DeliveryQuery))
+        rows = self.scope.restrict(rows, Deliveries.organization_column)
         return self.respond_with_page(rows, serializers.DeliverySerializer)
 
     def reload_serializer(self, subject: str) -> Any:
@@ -124,7 +124,7 @@ class Webhooks(ResourceViewSet, StateMachineViewSet):
     def _load_project(self, fields: dict[str, Any], organization_id: str) -> dict[str, Any]:
         """Replace any `project` name or id in `fields` with that organization's Project, and return them."""
         if fields.get("project"):
-            scope = replace(self.scope, organization_id=organization_id)
+            scope = self.scope.in_organization(organization_id)
             fields["project"] = scope.get_project(fields["project"], own=True)
         return fields
 
@@ -140,4 +140,3 @@ class Deliveries(RetrieveModelMixin, ScopedViewSet, StateMachineViewSet):
     serializer_class = serializers.DeliverySerializer
     permission_classes = [NoProjectKeys]
     organization_column = "webhook__organization"
-    project_column = None

@@ -72,10 +72,15 @@ class WebhookSender:
         return bool(due_now)
 
     def _start(self, delivery: Delivery, transport: WebhookTransport) -> None:
-        """Begin the delivery's request. Abandon it if the webhook is off, and record a signing error."""
+        """Begin the delivery's request. Abandon it if the webhook may not get it or cannot sign it."""
         webhook, event = delivery.webhook, delivery.event
         if not (webhook.enabled or (event.type == PING and webhook.state == Webhook.State.DISABLED)):
             delivery.transition_to(Delivery.abandon, reason=f"Its webhook is {webhook.state}", actor=ACTOR)
+            return
+        if event.type != PING and not webhook.may_receive(event):
+            delivery.transition_to(
+                Delivery.abandon, reason="Its webhook's member may not see the event", actor=ACTOR
+            )
             return
         attempt, body = Attempt(delivery=delivery, url=webhook.url), messages.build_body(event)
         try:

@@ -6,6 +6,7 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
+from django.contrib.auth.models import User
 from django.db import transaction
 from django.db.models import Exists, OuterRef, Q
 from django.utils import timezone
@@ -15,7 +16,8 @@ from kimo.core.db import counters
 from kimo.core.db.ids import new_id
 from kimo.core.errors import InvalidTransition, QuotaExceeded
 from kimo.core.scheduling.controllers import enqueue_reconcile
-from projects.models import Organization
+from projects.access import Grant, MinRole
+from projects.models import Member, Organization
 from projects.webhooks import messages
 from projects.webhooks.models import EVENT_RETENTION, PING, Delivery, Event, Webhook
 
@@ -24,7 +26,7 @@ MAX_REPLAYED = 1000
 State = Webhook.State
 
 
-def emit_event(type: str, subject: str, data: dict[str, Any], *, at: datetime | None = None) -> Event:
+def emit_event(type: str, subject: str, data: dict[str, Any], **columns: Any) -> Event:
     """Record an event and queue its deliveries. Call this in the transaction of the change it describes.
 
     `data` must have the id of the `organization`, and may have that of a `project`.
@@ -35,7 +37,7 @@ def emit_event(type: str, subject: str, data: dict[str, Any], *, at: datetime | 
         subject=subject,
         type=type,
         data={"id": subject, **data},
-        created_at=at or timezone.now(),
+        **columns,
     )
     for webhook in _find_subscribers(event):
         _add_deliveries(webhook, [event], "Queued", "events")
@@ -46,6 +48,8 @@ def emit_event(type: str, subject: str, data: dict[str, Any], *, at: datetime | 
 def create_webhook(organization: Organization, *, actor: str, **settings: Any) -> tuple[Webhook, str]:
     """Create a webhook, and return it with its secret. Raises QuotaExceeded if there are too many."""
     webhook = Webhook(id=new_id(Webhook.id_prefix), organization=organization, **settings)
+    webhook.user = _find_member(webhook, actor)
+    organization.raise_if_being_deleted()
     if not counters.increment(webhook.counter_name, MAX_WEBHOOKS):
         raise QuotaExceeded(f"An organization can have {MAX_WEBHOOKS} webhooks. Delete one first.")
     secret = messages.generate_secret()
@@ -56,6 +60,8 @@ def create_webhook(organization: Organization, *, actor: str, **settings: Any) -
 @transaction.atomic
 def update_webhook(webhook: Webhook, *, actor: str, enabled: bool | None = None, **settings: Any) -> None:
     """Save the given columns, and enable or disable the webhook. Pending retries go to a new URL too."""
+    if settings.get("url", webhook.url) != webhook.url:
+        settings["user"] = _find_member(webhook, actor)
 
     def attempt() -> bool:
         _require_not_deleted(webhook)
@@ -68,15 +74,26 @@ def update_webhook(webhook: Webhook, *, actor: str, enabled: bool | None = None,
         disable_webhook(webhook, actor=actor)
 
 
+@transaction.atomic
 def enable_webhook(webhook: Webhook, *, actor: str) -> None:
+    """Enable the webhook unless it is enabled. If its member has lost access, it becomes the actor's."""
     enable = partial(webhook.transition_to, Webhook.enable, reason="Enabled on request", actor=actor)
     webhook.retry_on_conflict(lambda: webhook.enabled or enable())
+    if webhook.user_id and not webhook.user_scope.grants:
+        webhook.update_if_current(user=_find_member(webhook, actor))
+
+
+def disable_orphaned_webhooks(user: User, *, actor: str) -> None:
+    """Disable the user's webhooks in each organization where they may no longer have one."""
+    for webhook in Webhook.objects.filter(user=user, state=State.ENABLED):
+        if not webhook.user_scope.grants:
+            disable_webhook(webhook, actor=actor, reason=f"{user}, who chose its URL, has lost access")
 
 
 @transaction.atomic
-def disable_webhook(webhook: Webhook, *, actor: str) -> None:
+def disable_webhook(webhook: Webhook, *, actor: str, reason: str = "Disabled on request") -> None:
     """Disable the webhook unless it is disabled already, and have its pending deliveries failed."""
-    disable = partial(webhook.transition_to, Webhook.disable, reason="Disabled on request", actor=actor)
+    disable = partial(webhook.transition_to, Webhook.disable, reason=reason, actor=actor)
     webhook.retry_on_conflict(lambda: webhook.state == State.DISABLED or disable())
     make_pending_due(webhook)
 
@@ -145,15 +162,17 @@ def replay_missed(webhook: Webhook, since: datetime, *, actor: str) -> tuple[int
     sent = webhook.deliveries.filter(event=OuterRef("pk")).exclude(state=Delivery.State.FAILED)
     since = max(since, timezone.now() - EVENT_RETENTION)
     events = Event.objects.filter(~Exists(sent), organization=webhook.organization_id, created_at__gte=since)
-    in_order = events.only("project", "subject", "type").order_by("sequence").iterator()
-    missed = list(islice(filter(webhook.subscribes_to, in_order), MAX_REPLAYED + 1))
+    in_order = events.only("project", "subject", "workload_id", "type").order_by("sequence").iterator()
+    missed = list(
+        islice(filter(webhook.may_receive, filter(webhook.subscribes_to, in_order)), MAX_REPLAYED + 1)
+    )
     deliveries = _add_deliveries(webhook, missed[:MAX_REPLAYED], "Replayed", actor)
     return len(deliveries), len(missed) > MAX_REPLAYED
 
 
 def _find_subscribers(event: Event) -> list[Webhook]:
     enabled = Webhook.objects.filter(organization=event.organization_id, state=State.ENABLED)
-    return [webhook for webhook in enabled if webhook.subscribes_to(event)]
+    return [webhook for webhook in enabled if webhook.subscribes_to(event) and webhook.may_receive(event)]
 
 
 def _add_deliveries(webhook: Webhook, events: Iterable[Event], reason: str, actor: str) -> list[Delivery]:
@@ -163,6 +182,19 @@ def _add_deliveries(webhook: Webhook, events: Iterable[Event], reason: str, acto
     if webhook.leased_until <= timezone.now():  # Otherwise the lease's holder or the tick finds them.
         enqueue_reconcile("delivery", webhook.pk)
     return deliveries
+
+
+def _find_member(webhook: Webhook, actor: str) -> User | None:
+    """Return the member of the webhook's organization who is the actor or has that key, or None."""
+    kind, _, name = actor.partition(":")
+    members = Member.objects.filter(
+        organization=webhook.organization_id, **{"keys" if kind == "key" else "user__username": name}
+    )
+    return (
+        member.user
+        if (member := members.first()) and Grant.for_member(member).level >= MinRole.MEMBER
+        else None
+    )
 
 
 def _require_not_deleted(webhook: Webhook) -> None:

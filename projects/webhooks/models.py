@@ -1,8 +1,11 @@
 from contextlib import suppress
+from dataclasses import replace
 from datetime import timedelta
 from fnmatch import fnmatchcase
+from functools import cached_property
 from typing import Any
 
+from django.conf import settings
 from django.db import models
 from django.db.models import Func, Q, Value
 from django.utils import timezone
@@ -11,13 +14,15 @@ from rest_framework.utils.encoders import JSONEncoder
 
 from kimo.core import crypto
 from kimo.core.db import counters
-from kimo.core.db.schema import id_field, newest_first_index
+from kimo.core.db.schema import id_field, newest_first_index, optional_id_field
 from kimo.core.db.state_machine import Columns, StateMachine
 from kimo.core.models import Resource
 from kimo.core.scheduling.leases import Leased
+from projects.access import MinRole, Scope, find_people
 from projects.models import Organization, Project
 
 EVENT_RETENTION = timedelta(days=30)
+AUDIT_RETENTION = timedelta(days=400)
 DEFAULT_SECRET_OVERLAP_S = 24 * 3600.0
 PING = "webhook.ping"
 
@@ -26,6 +31,7 @@ class Event(Resource):
     """A record of something that happened. It is written in the same transaction, and never changed."""
 
     id_prefix = "evt"
+    ownership_column = "workload_id"
 
     sequence = models.BigIntegerField(
         db_default=Func(Value("event_sequence"), function="nextval"), unique=True
@@ -37,7 +43,11 @@ class Event(Resource):
     """None for an event that only staff may see."""
     project = models.ForeignKey(Project, models.PROTECT, null=True, related_name="+", db_index=False)
     subject = id_field()
+    workload_id = optional_id_field(db_collation="C")
+    """The workload that the subject is or belongs to, if that can be personal."""
     type = models.CharField(max_length=64)
+    is_audit = models.BooleanField("audit", default=False, db_default=False)
+    """Whether it records who did something, and so is kept for AUDIT_RETENTION."""
     data = models.JSONField(encoder=JSONEncoder)
 
     class Meta:
@@ -65,6 +75,8 @@ class Webhook(Leased):
 
     organization = models.ForeignKey(Organization, models.PROTECT, related_name="webhooks")
     project = models.ForeignKey(Project, models.PROTECT, null=True, blank=True, related_name="+")
+    user = models.ForeignKey(settings.AUTH_USER_MODEL, models.SET_NULL, null=True, related_name="+")
+    """The member who chose its URL, if one did. It receives only what they may see."""
     url = models.TextField("URL")
     events = models.JSONField()
     description = models.TextField(blank=True)
@@ -111,6 +123,24 @@ class Webhook(Leased):
             return False
         return any(fnmatchcase(event.type, pattern) for pattern in self.events)
 
+    def may_receive(self, event: Event) -> bool:
+        """Return whether the webhook's member, if it has one, may see the event."""
+        if self.user_id is None:
+            return True
+        if not self.user_scope.grants:
+            return False
+        return not event.workload_id or self.user_scope.covers(
+            self.organization_id, event.project_id or "", find_people(event.workload_id)
+        )
+
+    @cached_property
+    def user_scope(self) -> Scope:
+        """The scope of the webhook's member in its organization. It is empty if they may have no webhook."""
+        scope = Scope.for_user(self.user).with_role(MinRole.MEMBER) if self.user else Scope("")
+        return replace(
+            scope, grants=tuple(each for each in scope.grants if each.organization_id == self.organization_id)
+        )
+
     @property
     def counter_name(self) -> str:
         """Return the name of the counter that limits the number of the organization's webhooks."""
@@ -139,6 +169,7 @@ class Delivery(StateMachine):
         FAILED = "failed"
 
     id_prefix = "dlv"
+    ownership_column = "event__workload_id"
     transitional_states = (State.PENDING,)
 
     webhook = models.ForeignKey(Webhook, models.PROTECT, related_name="deliveries", db_index=False)

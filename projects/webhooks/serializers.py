@@ -99,12 +99,13 @@ class WebhookUpdate(WebhookInput):
 
 class WebhookSerializer(serializers.ModelSerializer):
     enabled = serializers.BooleanField()
+    user = serializers.CharField(allow_null=True, help_text="Who chose its URL. It stops when they leave.")
     events = serializers.ListField(child=serializers.CharField())
 
     class Meta:
         model = Webhook
         fields: tuple[str, ...] = (
-            *("id", "organization", "project", "url", "events", "description"),
+            *("id", "organization", "project", "user", "url", "events", "description"),
             *("enabled", "state", "reason", "old_secret_until", "created_at", "changed_at"),
         )
 
@@ -175,6 +176,7 @@ class EventQuery(Filters):
     since = MomentField(source="created_at__gte")
     type = PatternField(source="type__regex")
     project = NameField()
+    audit = serializers.BooleanField(source="is_audit", help_text="Only the records of who did what.")
 
     def validate_type(self, pattern: str) -> str:
         """Return the pattern as a regular expression, in which an asterisk matches any text."""

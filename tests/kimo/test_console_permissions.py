@@ -23,7 +23,7 @@ from kimo.console.links import changelist_url, detail_url
 from kimo.console.permissions import ScopedAdmin
 from kimo.console.site import ConsoleSite
 from kimo.core.models import Change
-from projects.access import get_scopes
+from projects.access import Scope
 from projects.models import ApiKey, Member, Organization, Project
 from tests.support.console import HTMX_HEADERS, logged_in_client, post_action
 
@@ -307,10 +307,9 @@ def test_state_is_not_changed_by_a_get_a_cross_site_post_or_the_change_form(orga
 
 def test_a_member_who_is_removed_loses_the_console_and_the_gateway(organization, api, other_org_api):
     person, others = logged_in_client(organization, "member"), Organization.objects.get(name="Second")
-    actor = f"user:{person.user}"
-    scope = get_scopes([actor])[actor]
+    scope = Scope.for_user(person.user)
     assert (scope.covers(organization.pk, "any"), scope.covers(others.pk, "any")) == (True, False)
     api.delete(f"members/{person.user.memberships.get().pk}")
-    assert get_scopes([actor]) == {}
+    assert Scope.for_user(person.user).is_empty
     assert person.get("/admin/").url.startswith("/admin/login/")
     assert person.get("/admin/", headers=HTMX_HEADERS).headers["HX-Refresh"] == "true"

@@ -11,7 +11,7 @@ from environments.compat.e2b.errors import Unsupported
 from kimo.core.api.waiting import LongPoll
 from kimo.core.db.state_machine import StateMachine
 from kimo.core.errors import Invalid, KimoError
-from projects.access import Scope
+from projects.access import MinRole, Scope
 from projects.auth import KeyAuthentication
 from projects.views import ScopedViewSet
 
@@ -41,7 +41,7 @@ class ControlViewSet(ScopedViewSet):
     @property
     def scope(self) -> Scope:
         """The key's own tenant, even for a staff key: a script that kills all it lists must spare others."""
-        return Scope(super().scope.actor, self.key.organization_id, self.key.project_id)
+        return super().scope.with_role(MinRole.PROJECT_MEMBER)
 
     def render_error(self, error: KimoError) -> JsonResponse:
         headers = error.headers | ({} if error.retry_after_s else {"Should-Retry": "false"})

@@ -72,4 +72,4 @@ def _filter_by_id_or_name(snapshots: QuerySet[Snapshot], reference: str) -> Quer
 
 
 def _is_template(scope: Scope, name: str) -> bool:
-    return scope.restrict(Template.objects.filter(name=name.lower()), project=None).exists()
+    return scope.restrict(Template.objects.filter(name=name.lower())).exists()

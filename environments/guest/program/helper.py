@@ -18,7 +18,7 @@ class HelperCalls:
     send_manifest = staticmethod(revisions.send_manifest)
     stage = staticmethod(revisions.stage)
     apply = staticmethod(revisions.apply)
-    find_oversized = staticmethod(sizes.find_oversized)
+    measure = staticmethod(sizes.measure)
 
     def hello(self, channel: Channel) -> None:
         channel.send({"boot": "helper"})

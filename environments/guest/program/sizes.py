@@ -17,18 +17,18 @@ MAX_LEVELS = 2000
 _measure_lock = threading.Lock()
 
 
-def find_oversized(channel: Channel, limits: dict[str, int]) -> None:
-    """Send the names of the folders in $WORKSPACE that take more bytes than their limits."""
+def measure(channel: Channel, limits: dict[str, int]) -> None:
+    """Send the bytes that each of these folders in $WORKSPACE takes, counted until they pass its limit."""
     with server.acquire_or_raise(_measure_lock, CallError("busy", "A measurement is already running.")):
         root = os.environb[b"WORKSPACE"]
-        names = [name for name in limits if _is_oversized(os.path.join(root, name.encode()), limits[name])]
-    channel.send({"names": names})
+        sizes = [_count_bytes(os.path.join(root, path.encode()), limit) for path, limit in limits.items()]
+    channel.send({"sizes": sizes})
 
 
-def _is_oversized(top: bytes, limit: int) -> bool:
-    """Return whether the folder uses more than `limit` bytes of disk, or is nested deeper than MAX_LEVELS.
+def _count_bytes(top: bytes, limit: int) -> int:
+    """Return the disk that the folder uses, or a figure past `limit` if it is larger or too deeply nested.
 
-    Symlinks are not followed, and hard links count once. BYTES_PER_FILE for each entry must fit too.
+    Symlinks are not followed, and hard links count once. The result is at least BYTES_PER_FILE per entry.
     """
     used_bytes = count = 0
     counted_inodes: set[int] = set()
@@ -52,7 +52,7 @@ def _is_oversized(top: bytes, limit: int) -> bool:
                         levels.append((opening.pop_all(), child_fd, children))
                 elif status.st_nlink > 1:
                     counted_inodes.add(status.st_ino)
-        return bool(levels)
+        return max(used_bytes, count * BYTES_PER_FILE, limit + 1 if levels else 0)
     finally:
         for closing, _, _ in reversed(levels):
             with suppress(OSError):

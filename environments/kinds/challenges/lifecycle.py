@@ -10,6 +10,7 @@ from environments.catalog import lifecycle as catalog
 from environments.catalog.models import Template
 from environments.kinds.challenges import deadlines, flags, reconciler, seats
 from environments.kinds.challenges.models import LIVE, STARTED_STATES, Instance, Seat, instances
+from environments.kinds.challenges.pods import check_tcp_ports
 from environments.pools import lifecycle as pools
 from kimo.core import crypto
 from kimo.core.db import counters
@@ -17,6 +18,7 @@ from kimo.core.db.connections import violated_constraint
 from kimo.core.db.ids import new_id
 from kimo.core.errors import Invalid, InvalidTransition, QuotaExceeded
 from kimo.core.storage import disk
+from projects import quotas
 from projects.models import Project, ProjectClosed
 
 State = Instance.State
@@ -45,6 +47,7 @@ def launch(
         if project.closed:
             raise ProjectClosed(project)
         version = catalog.resolve(project.organization_id, template, allow_building=True)
+        check_tcp_ports(version)
         _check_ttl("ttl_override", ttl_override, version)
         if ends_by and ends_by <= timezone.now():
             raise Invalid.field("ends_by", "That time has passed.")
@@ -153,6 +156,7 @@ def _create(
     deadlines.catch_up(instance, actor)
     if project.closed:  # It has closed meanwhile, so roll everything back.
         raise ProjectClosed(project)
+    quotas.enforce(project.organization_id, project.pk, quotas.COMPUTE)
     instance.enqueue_reconcile()
     return instance
 

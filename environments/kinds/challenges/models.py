@@ -93,6 +93,7 @@ class Instance(Workload):
             newest_first_index("state", name="instance_by_state"),
             models.Index(fields=["state", "expires_at"], condition=LIVE, name="instance_clock"),
             due_index("instance_due"),
+            models.Index(fields=["organization"], condition=LIVE, name="instance_live"),
             models.Index(fields=["pod_ip"], condition=LIVE, name="instance_address"),
         ]
 

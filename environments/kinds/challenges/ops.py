@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import datetime
 
 from django.conf import settings
@@ -9,10 +10,13 @@ from django.db.models import Exists, OuterRef, Q
 
 from environments.catalog import lifecycle as catalog
 from environments.catalog.serializers import TemplateInput
-from environments.kinds.challenges.models import LIVE_STATES, Instance, OldFlag
+from environments.kinds.challenges import lifecycle
+from environments.kinds.challenges.models import LIVE, LIVE_STATES, Instance, OldFlag, Seat, instances
+from kimo.core.errors import InvalidTransition
+from kimo.core.models import Counter
 from kimo.ops.restore import Restore, check_secret_key
-from kimo.ops.retention import Rule, in_states
-from projects.models import Organization
+from kimo.ops.retention import Rule, delete_all, in_states
+from projects.models import Organization, Project
 
 
 def _old_instances(cutoff: datetime) -> Q:
@@ -43,3 +47,18 @@ def set_up(demo_organization: Organization | None) -> None:
         serializer = TemplateInput(data={**data, "files": {"app.py": (challenge / "app.py").read_text()}})
         serializer.is_valid(raise_exception=True)
         catalog.register(demo_organization, actor="setup", **serializer.validated_data)
+
+
+def purge_project(project: Project, actor: str) -> bool:
+    """End the project's instances, and once their pods are gone, delete them with their teams and flags."""
+    for instance in instances().filter(LIVE, project=project):
+        with suppress(InvalidTransition):
+            lifecycle.delete(instance, actor=actor)
+    if Instance.objects.filter(LIVE | Q(due_at__isnull=False), project=project).exists():
+        return False
+    Counter.objects.filter(name__startswith=f"instances/{project.pk}/").delete()  # These name its teams.
+    return (
+        delete_all(Instance, project=project)
+        and delete_all(OldFlag, seat__project=project)
+        and delete_all(Seat, project=project)
+    )

@@ -1,5 +1,8 @@
 """The pod of a challenge."""
 
+import re
+
+from django.conf import settings
 from msgspec.structs import replace
 
 from environments.catalog.models import Template
@@ -7,6 +10,7 @@ from environments.catalog.pods import pod_spec
 from environments.kinds.challenges import flags
 from environments.kinds.challenges.models import Instance
 from environments.runtime.spec import PodRef, PodSpec, SecretFile
+from kimo.core.errors import Invalid
 
 FILE_VARIABLE = "FLAG_FILE"
 
@@ -14,6 +18,7 @@ FILE_VARIABLE = "FLAG_FILE"
 def challenge_spec(template: Template, ref: PodRef, secret_env: dict[str, str] | None) -> PodSpec:
     """Return a challenge's pod spec. The flag in `secret_env` also goes in the template's `flag_file`."""
     assert secret_env
+    check_tcp_ports(template)
     spec, path = pod_spec(template, ref, None, {}, secret_env), template.definition.flag_file
     if path is None:
         return spec
@@ -29,3 +34,25 @@ def instance_spec(instance: Instance) -> PodSpec:
     spec = challenge_spec(instance.template, instance.ref, {flags.VARIABLE: instance.flag})
     ports = tuple(replace(port, node_port=instance.public_ports.get(port.name)) for port in spec.ports)
     return replace(spec, ports=ports)
+
+
+def check_tcp_ports(template: Template) -> None:
+    """Raise Invalid if the template has a TCP port to which a browser might send the console's cookies.
+
+    Over HTTP a cookie goes to every port of its host. The local runtime filters it out, and a node cannot.
+    """
+    if (
+        settings.RUNTIME == "local"
+        or settings.PUBLIC_URL.scheme == "https"
+        or not template.definition.tcp_ports
+    ):
+        return
+    if not _is_loopback(settings.PUBLIC_URL.hostname) or _is_loopback(settings.TCP_HOST):
+        problem = (
+            "Over HTTP, its TCP ports could be sent the console's cookies. It needs an https KIMO_PUBLIC_URL."
+        )
+        raise Invalid.field("template", problem)
+
+
+def _is_loopback(host: str | None) -> bool:
+    return bool(re.fullmatch(r"(.+\.)?localhost|127(\.\d+){3}|::1", host or ""))

@@ -152,7 +152,7 @@ class SessionAdmin(WorkloadAdmin):
 
     @MemberAction("Open", when=lambda session: session.is_up and bool(session.urls))
     def open(self, session: Session, scope: Scope) -> str:
-        return lifecycle.log_in(session, actor=scope.actor).url
+        return lifecycle.log_in(session, scope=scope).url
 
     pause = MemberAction(
         "Pause", "Its unfinished runs are cancelled.", when=lambda s: s.state == State.RUNNING

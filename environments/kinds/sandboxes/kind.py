@@ -1,17 +1,16 @@
 """Registers sessions as a kind of workload."""
 
-from django.conf import settings
-from django.db.models import Q
+from django.db.models import Q, TextField, Value
+from django.db.models.functions import Concat
 
-from environments.kinds.sandboxes import deadlines, decisions, disk_usage, reconciler
+from environments.kinds.sandboxes import deadlines, decisions, reconciler, workspace_sizes
 from environments.kinds.sandboxes.models import LIVE, STARTED, Session
 from environments.kinds.sandboxes.pods import removal_spec, sandbox_spec
 from environments.kinds.sandboxes.routing import ROUTING
 from environments.pools.kinds import PooledKind
 from environments.pools.registration import register_pool
 from environments.workloads import kinds
-from kimo.core.observability.heartbeats import PORTER
-from kimo.core.scheduling.controllers import Controller, Deadline, register
+from kimo.core.scheduling.controllers import Deadline
 
 KIND = kinds.register(
     kinds.Kind(
@@ -27,8 +26,8 @@ KIND = kinds.register(
         urls="environments.kinds.sandboxes.api",
         deadlines=[Deadline(Session.objects.filter(STARTED), deadlines.NEXT_DEADLINE)],
         apply_deadlines=deadlines.apply_deadlines,
+        size=Concat("template", Value(":"), "tier", output_field=TextField()),
+        workspaces=workspace_sizes.WORKSPACES,
     )
 )
 register_pool(PooledKind(Session, sandbox_spec, removal=removal_spec, needs_guest=True))
-if settings.RUNTIME != "local":  # The local node measures its own pods.
-    register(Controller(name="disk-usage", reconcile=disk_usage.enforce_limits, process=PORTER, every_s=5))

@@ -28,7 +28,9 @@ from kimo.core.db.ids import new_id
 from kimo.core.db.state_machine import Columns, Condition
 from kimo.core.errors import Invalid, InvalidTransition, TryAgainSoon, Unavailable
 from kimo.core.storage import disk
+from projects.access import Scope
 from projects.models import Project, project_is_not_halted
+from projects.quotas import enforce as enforce_quota
 
 State = Session.State
 
@@ -78,6 +80,7 @@ def create(project: Project, *, actor: str, **settings: Any) -> Session:
         end(session, Cause(Reason.CAPACITY_UNAVAILABLE, shortage), actor=actor)
     else:
         session.transition_to(Session.provision, reason="Its pod is being made", actor=actor)
+    enforce_quota(project.organization_id, project.pk)
     if not spare:  # A spare's pod lacks only its project's label, which can wait for the tick.
         session.enqueue_reconcile()
     return session
@@ -205,12 +208,12 @@ def kill(session: Session, *, actor: str, reason: str = "") -> None:
         session.refresh_from_db()
 
 
-def log_in(session: Session, port: str | None = None, *, actor: str) -> logins.Login:
+def log_in(session: Session, port: str | None = None, *, scope: Scope) -> logins.Login:
     """Return a one-time login link to a port of the session, which must be live or able to wake."""
     is_woken_by_link = session.has_name and restarts.has_kept_files(session)
     if not is_woken_by_link:
-        prepare_for_use(session, actor=actor)
-    return logins.issue(session, port, actor=actor)
+        prepare_for_use(session, actor=scope.actor)
+    return logins.issue_for_port(session, scope, port)
 
 
 def _build_session(

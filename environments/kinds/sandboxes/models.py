@@ -174,6 +174,8 @@ class Session(SecretVariables, ExecTarget):
             newest_first_index("state", name="session_by_state"),
             models.Index(Least("idle_at", "expires_at", "evict_at"), condition=STARTED, name="session_clock"),
             due_index("session_due"),
+            models.Index(fields=["organization"], condition=LIVE, name="session_live"),
+            models.Index(fields=["organization"], condition=Q(workspace="stored"), name="session_stored"),
             models.Index(fields=["pod_ip"], condition=STARTED, name="session_address"),
             models.Index(fields=["volume"], condition=Q(volume__isnull=False), name="session_by_volume"),
         ]

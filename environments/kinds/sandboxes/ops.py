@@ -1,14 +1,18 @@
 """Retention and restore for sessions."""
 
+from contextlib import suppress
 from datetime import datetime
 
 from django.db.models import Exists, OuterRef, Q
 
-from environments.kinds.sandboxes.models import Session
+from environments.kinds.sandboxes import lifecycle
+from environments.kinds.sandboxes.models import LIVE, Session, sessions
 from environments.kinds.sandboxes.restore import after_restore as after_restore
-from environments.runs.ops import runs_rule, without_runs
+from environments.runs.ops import purge_runs, runs_rule, without_runs
 from environments.snapshots.models import Snapshot
-from kimo.ops.retention import Rule
+from kimo.core.errors import InvalidTransition
+from kimo.ops.retention import Rule, delete_all
+from projects.models import Project
 
 
 def _old_sessions(cutoff: datetime) -> Q:
@@ -22,3 +26,14 @@ def _runs_of_old_sessions(cutoff: datetime) -> Q:
 
 
 RETENTION_RULES = [runs_rule(_runs_of_old_sessions), Rule(Session, without_runs(_old_sessions))]
+
+
+def purge_project(project: Project, actor: str) -> bool:
+    """End the project's sessions, keeping no files, and once their workspaces are gone, delete their rows."""
+    unfinished = sessions().filter(LIVE | Q(due_at__isnull=False), project=project)
+    for session in unfinished:
+        with suppress(InvalidTransition):
+            lifecycle.delete(session, actor=actor, final_snapshot=False)
+    return (
+        not unfinished.exists() and purge_runs(project, Session.kind) and delete_all(Session, project=project)
+    )

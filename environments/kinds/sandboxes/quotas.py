@@ -1,11 +1,14 @@
-"""How many sessions an organization, and each of its projects, may have at once."""
+"""How many sessions an organization and a project may have at once, and what their workspaces count as."""
 
-from django.db.models import Q
+from django.db.models import Q, Sum
 
 from environments.kinds.sandboxes.models import LIVE, STARTING_STATES, Session
 from kimo.core.db import counters
 from kimo.core.errors import QuotaExceeded
 from projects.models import Organization, Project
+from projects.quotas import Consumer, consumers
+
+consumers.append(Consumer(Session.objects.filter(workspace=Session.Workspace.STORED), Sum("workspace_bytes")))
 
 
 def reserve_slots(session: Session) -> None:

@@ -90,7 +90,7 @@ class SessionSerializer(WorkloadSerializer):
             *("state", "state_reason", "state_detail", "start", "urls", "env", "metadata", "restart_of"),
             *("idle_timeout_s", "max_lifetime_s", "preemptible", "run_slots", "last_logs", "cost"),
             *("snapshot_id", "final_snapshot", "final_snapshot_id", "workspace_kept_until"),
-            *("public", "offline"),
+            *("public", "offline", "workspace_bytes"),
             *("created_at", "started_at", "idle_at", "expires_at", "evict_at", "ended_at", "changed_at"),
         )
 

@@ -1,10 +1,12 @@
 from typing import Any
 
+from django.db import transaction
 from drf_spectacular.utils import extend_schema
 from rest_framework.request import Request
 from rest_framework.response import Response
 
 from environments.kinds.workspaces import lifecycle, serializers
+from environments.kinds.workspaces.launches.api import LaunchLinks
 from environments.kinds.workspaces.models import Environment, environments
 from environments.runs.api.exec_targets import ExecTargetViewSet
 from environments.runs.api.files import FILE_ACTIONS
@@ -13,8 +15,12 @@ from environments.snapshots.serializers import SnapshotInput, SnapshotSerializer
 from environments.workloads.serializers import PortInput
 from kimo.core.api.routing import Router
 from kimo.core.api.views import route, verb
-from kimo.core.errors import Invalid
+from kimo.core.errors import Forbidden, Invalid
 from kimo.core.networks import host_and_port
+from projects import people
+from projects.access import MinRole
+
+OWNER_ACTIONS = ("partial_update", "destroy", "deploy", "rollback", "publish", "restore")
 
 
 class Environments(ExecTargetViewSet):
@@ -26,6 +32,18 @@ class Environments(ExecTargetViewSet):
     hides_deleted = True
     repeatable = (*ExecTargetViewSet.repeatable, "ensure", "failure")
     log_in = staticmethod(lifecycle.log_in)
+    user_actions = (
+        *ExecTargetViewSet.exec_actions,
+        *("list", "retrieve", "partial_update", "destroy", "trace", "logs", "updates"),
+        *("wake", "suspend", "restart", "retry", "keep_alive"),
+    )
+
+    def get_object(self) -> Environment:
+        """Return the environment. Raises Forbidden for an action of its owner's, if it is only shared."""
+        environment = super().get_object()
+        if self.action in OWNER_ACTIONS:
+            people.require_control(self.scope, environment.project, environment.ownership)
+        return environment
 
     def wake_target(self) -> Environment:
         """Return the requested environment, after recording the call as activity and waking it."""
@@ -34,7 +52,13 @@ class Environments(ExecTargetViewSet):
         return environment
 
     def apply_filters(self, queryset: Any, query: dict[str, Any]) -> Any:
-        rows = super().apply_filters(queryset, query)
+        if query.get(serializers.BY_OWNER, "").lower() == people.SELF:
+            query[serializers.BY_OWNER] = self.scope.username
+        rows = (
+            super()
+            .apply_filters(queryset, query)
+            .prefetch_related("ownership__owner", "ownership__shared_with")
+        )
         return rows.prefetch_related("template", "started_template", "last_update__template", "publication")
 
     @extend_schema(request=serializers.EnvironmentInput)
@@ -42,13 +66,22 @@ class Environments(ExecTargetViewSet):
         body = self.parse_body(serializers.EnvironmentInput)
         snapshot = find_to_start_from(self, body.pop("snapshot_id")) if "snapshot_id" in body else None
         project = self.scope.get_project(body.pop("project", snapshot and snapshot.project_id), own=True)
+        body["people"] = people.choose_for_new(
+            self.scope, project, body.pop("owner", None), body.pop("shared_with", ())
+        )
         return self.respond(lifecycle.create(project, actor=self.scope.actor, snapshot=snapshot, **body), 201)
 
     @extend_schema(request=serializers.EnvironmentUpdate)
     def partial_update(self, request: Request, id: str) -> Response:
         """Change settings. `template`, `env` and `secret_env` apply from the next start, the rest at once."""
-        environment = self.get_object()
-        lifecycle.update(environment, **self.parse_body(serializers.EnvironmentUpdate, partial=True))
+        environment, body = self.get_object(), self.parse_body(serializers.EnvironmentUpdate, partial=True)
+        if body.keys() - {"shared_with"} and not self.scope.has_role(MinRole.PROJECT_MEMBER):
+            raise Forbidden("The role `user` may change only `shared_with`.")
+        with transaction.atomic():
+            if body.keys() & {"owner", "shared_with"}:
+                access = {name: body.pop(name) for name in ("owner", "shared_with", "public") if name in body}
+                lifecycle.change_access(environment, self.scope, **access)
+            lifecycle.update(environment, **body)
         return self.respond(environment)
 
     def destroy(self, request: Request, id: str) -> Response:
@@ -89,7 +122,7 @@ class Environments(ExecTargetViewSet):
     def publish(self, request: Request, id: str) -> Response:
         """Copy the environment's files to another in its project, and restart and return that one."""
         source, body = self.get_object(), self.parse_body(serializers.PublishInput)
-        return self.respond(lifecycle.publish(source, actor=self.scope.actor, **body))
+        return self.respond(lifecycle.publish(source, scope=self.scope, **body))
 
     @verb(SnapshotInput, {201: SnapshotSerializer})
     def snapshot(self, request: Request, id: str) -> Response:
@@ -145,4 +178,5 @@ class Environments(ExecTargetViewSet):
 
 router = Router()
 router.register("environments", Environments, "environment")
+router.register("launch-links", LaunchLinks, "launch-link")
 urlpatterns = router.urls

@@ -1,6 +1,6 @@
 """Decides an environment's next step from its row, its pod and the time, with no side effects."""
 
-from datetime import datetime
+from datetime import datetime, timedelta
 from enum import Enum, auto
 
 from environments.controller.pod_actions import CRASH_LOOP_LIMIT, REPLACE_ENDED_AFTER, start_timeout
@@ -14,6 +14,7 @@ class EnvironmentStep(Enum):
     ACTIVATE = auto()
     FAIL = auto()
     STOP_AND_FAIL = auto()
+    GIVE_UP = auto()
     REPLACE = auto()
     ROUTE = auto()
     RECOVER = auto()
@@ -48,6 +49,11 @@ def next_step(
     )
 
 
+def never_ready_limit() -> timedelta:
+    """Return how long a start may last while it is in use. It is free, so traffic must not keep it going."""
+    return 3 * start_timeout()
+
+
 def _starting_step(environment: Environment, pod: Pod | None, in_use: bool, now: datetime) -> EnvironmentStep:
     """Return whether to activate, fail or suspend a starting environment, replace its pod, or wait."""
     if environment.recovering and not in_use:
@@ -61,6 +67,10 @@ def _starting_step(environment: Environment, pod: Pod | None, in_use: bool, now:
     if not in_use and (is_late or environment.last_logs or (pod and pod.has_problem)):
         return EnvironmentStep.SUSPEND_IDLE
     if pod and not pod.terminating_since:
+        is_updating = environment.last_update and environment.last_update.is_transitional
+        has_run = pod.is_running or pod.restarts or pod.ended
+        if has_run and not is_updating and now - environment.changed_at > never_ready_limit():
+            return EnvironmentStep.GIVE_UP
         age = now - pod.created_at
         if (pod.crash_looping and age > CRASH_LOOP_LIMIT) or (pod.ended and age > REPLACE_ENDED_AFTER):
             return EnvironmentStep.REPLACE

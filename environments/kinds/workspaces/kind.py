@@ -2,7 +2,7 @@
 
 from django.db.models import F, Q
 
-from environments.kinds.workspaces import reconciler, snapshotting, timers
+from environments.kinds.workspaces import quotas, reconciler, snapshotting, timers, workspace_sizes
 from environments.kinds.workspaces.models import Environment
 from environments.kinds.workspaces.pods import removal_spec, spare_spec
 from environments.kinds.workspaces.routing import ROUTING
@@ -25,9 +25,12 @@ KIND = kinds.register(
         apply_project_policy=reconciler.apply_project_policy,
         routing=ROUTING,
         urls="environments.kinds.workspaces.api",
+        page_urls="environments.kinds.workspaces.launches.page",
         deadlines=[Deadline(Environment.objects.all(), F("next_snapshot_at"))],
         apply_deadlines=snapshotting.begin_due_snapshots,
         timers=timers,
+        size=quotas.SIZE,
+        workspaces=workspace_sizes.WORKSPACES,
     )
 )
 register_pool(PooledKind(Environment, spare_spec, needs_seed=True, removal=removal_spec))

@@ -16,7 +16,7 @@ from environments.catalog import grants
 from environments.catalog import lifecycle as catalog
 from environments.catalog.models import Template
 from environments.controller.live_pods import live_pods
-from environments.kinds.workspaces import reconciler, snapshotting, timers, updates
+from environments.kinds.workspaces import quotas, reconciler, snapshotting, timers, updates
 from environments.kinds.workspaces.models import LIVE, Environment, Update, Version, environments
 from environments.pools import lifecycle as pools
 from environments.runtime.storage import FIRST_REVISION
@@ -31,7 +31,12 @@ from kimo.core.db.state_machine import Columns
 from kimo.core.errors import Invalid, InvalidTransition, KimoError, NotReady, Unavailable
 from kimo.core.scheduling.deadlines import due_soon
 from kimo.core.storage import disk
-from projects.models import Project, project_is_not_halted
+from projects.access import Scope
+from projects.lifecycle import audit, record_staff_entry
+from projects.models import Ownership, Project, project_is_not_halted
+from projects.people import People, choose_for_existing, require_control
+from projects.quotas import OverQuota
+from projects.quotas import enforce as enforce_quota
 
 MAX_AWAITING_CAPTURE = 5
 MAX_REPLACED_SECRETS = 1000
@@ -40,6 +45,7 @@ State, Cause, Trigger = Environment.State, Update.Cause, Snapshot.Trigger
 UNIQUE_ERRORS = {
     "environment_name": Invalid.field("name", "The project has an environment of this name."),
     "environment_host": Invalid.field("host", "Another environment has this host."),
+    "personal_is_private": Invalid.field("public", "An environment with an `owner` cannot be public."),
 }
 
 
@@ -55,11 +61,13 @@ def create(
     actor: str,
     name: str = "",
     snapshot: Snapshot | None = None,
+    people: People | None = None,
     **settings: Any,
 ) -> Environment:
     """Create and return an environment, from a warm pool's spare if possible. `settings` are API fields.
 
-    A `snapshot` seeds the workspace, and supplies the template unless `template` names another.
+    A `snapshot` seeds the workspace and supplies the template, unless `template` is given. With `people`,
+    the environment is personal to them.
     """
     project.raise_if_halted()
     disk.admit_new_work()
@@ -91,10 +99,13 @@ def create(
             settings["good_versions"] = [environment.version]
         if snapshot:
             snapshots.add_hold(snapshot, environment.pk)
+        if people:
+            environment.ownership = people.save(environment.pk, project)
         for column, value in _to_columns(environment, settings).items():
             setattr(environment, column, value)
         timers.start(environment)
         environment.save_new(reason="Claimed from the pool" if spare else "Created", actor=actor)
+        enforce_quota(project.organization_id, project.pk)
         environment.enqueue_reconcile()
     return environment
 
@@ -113,11 +124,42 @@ def update(environment: Environment, **settings: Any) -> None:
 
     with translate_unique_violations(UNIQUE_ERRORS):
         environment.retry_on_conflict(attempt)
+        if "template" in settings:
+            quotas.enforce_growth(environment, environment.template_id)
     timers.shorten(environment)
     if "snapshot_keep" in settings:
         snapshotting.prune_scheduled(environment.pk, "kimo")
     if environment.is_blocked_by_update:
         environment.enqueue_reconcile()
+
+
+def change_access(environment: Environment, scope: Scope, **fields: Any) -> None:
+    """Change the environment's `owner`, `shared_with` or `public`, and record that.
+
+    Raises Forbidden unless the caller may, and Invalid for someone who is no member or for a public one
+    with an owner.
+    """
+    with translate_unique_violations(UNIQUE_ERRORS), updates.locked(environment):
+        environment.check_not_deleted()
+        before, public = _describe_access(environment), fields.pop("public", environment.public)
+        people = choose_for_existing(scope, environment.project, environment.ownership, **fields)
+        ownership = people.save(environment.pk, environment.project) if people else None
+        environment.update_if_current(ownership=ownership, public=public)
+        if not ownership:
+            Ownership.objects.filter(pk=environment.pk).delete()
+        after = _describe_access(environment)
+        if changes := {
+            name: {"from": before[name], "to": after[name]} for name in after if before[name] != after[name]
+        }:
+            audit(environment, "access_changed", actor=scope.actor, changes=changes)
+
+
+def _describe_access(environment: Environment) -> dict[str, Any]:
+    ownership = environment.ownership
+    return {
+        "owner": str(ownership) if ownership else None,
+        "shared_with": ownership.shared_names if ownership else [],
+    }
 
 
 def wake(environment: Environment, *, actor: str) -> None:
@@ -176,20 +218,27 @@ def ensure(environment: Environment, activity: str, *, actor: str, recheck: bool
 def prepare_for_exec(environment: Environment, *, actor: str, for_files: bool = False) -> None:
     """Record a run, file call or terminal as agent activity, and wake the environment if it is suspended.
 
-    Raises EnvironmentHasFailed for a failed one, except `for_files` when it has a workspace.
+    Raises EnvironmentHasFailed or OverQuota if it cannot start, except `for_files` when it has a workspace:
+    a helper pod then serves the files.
     """
     _admit(environment)
     with suppress(RedisError):
         _record_activity(environment, "agent")
-    _wake_if_suspended(environment, actor)
-    if not (for_files and environment.revision):
+    can_use_helper = for_files and environment.revision
+    try:
+        _wake_if_suspended(environment, actor)
+    except OverQuota:
+        environment.refresh_from_db()
+        if not can_use_helper:
+            raise
+    if not can_use_helper:
         _check_not_failed(environment)
 
 
-def log_in(environment: Environment, port: str | None = None, *, actor: str) -> logins.Login:
+def log_in(environment: Environment, port: str | None = None, *, scope: Scope) -> logins.Login:
     """Issue a single-use login link to the environment's port, or to its first HTTP port."""
     _admit(environment)
-    return logins.issue(environment, port, actor=actor)
+    return logins.issue_for_port(environment, scope, port)
 
 
 def deploy(
@@ -205,6 +254,7 @@ def deploy(
     _admit_file_work(environment)
     version = resolve_template(environment.organization_id, template)
     with updates.locked(environment):
+        quotas.check_start(environment, version.pk)
         added: updates.Variables = {"env": env, "secret_env": secret_env}
         has_new_env = updates.variables_with(environment, added) != updates.variables_with(environment, {})
         has_conflicts = environment.last_update and environment.last_update.conflict_count
@@ -216,6 +266,7 @@ def deploy(
             environment.update_if_current(template=version, last_revision=update.revision - 1)
             updates.wake(environment, update.reason, actor)
             update.transition_to(Update.start, reason=update.reason, actor=actor)
+        quotas.enforce_growth(environment, version.pk)
 
 
 def roll_back(environment: Environment, *, actor: str, replace: bool = False) -> None:
@@ -227,13 +278,18 @@ def roll_back(environment: Environment, *, actor: str, replace: bool = False) ->
             raise InvalidTransition(f"{environment} has no earlier version that has become ready.")
         columns = {"cause": Cause.ROLLBACK, "replace": replace, **earlier[0]._asdict()}
         updates.begin(environment, reason="Rolling back", actor=actor, **columns)
+        quotas.check_start(environment, earlier[0].template_id)
+        quotas.enforce_growth(environment, earlier[0].template_id)
 
 
-def publish(source: Environment, to: str, *, actor: str, replace: bool = False) -> Environment:
+def publish(source: Environment, to: str, *, scope: Scope, replace: bool = False) -> Environment:
     """Begin to copy a snapshot of `source` to the project's environment `to`, and return that environment."""
-    target = environments().filter(LIVE, Q(name__iexact=to) | Q(pk=to), project=source.project_id).first()
+    siblings, actor = scope.restrict(environments().filter(LIVE, project=source.project_id)), scope.actor
+    target = siblings.filter(Q(name__iexact=to) | Q(pk=to)).first()
     if target is None or target == source:
         raise Invalid.field("to", f"The project has no other environment named {to!r}.")
+    require_control(scope, target.project, target.ownership)
+    record_staff_entry(scope, target.pk)
     with transaction.atomic():
         # Lock in id order, or two environments that publish to each other at once would deadlock.
         for environment in sorted([source, target], key=lambda each: each.pk):
@@ -259,6 +315,7 @@ def restore(environment: Environment, snapshot: Snapshot, *, actor: str) -> None
     columns: Columns = {"cause": Cause.RESTORE, "snapshot_id": snapshot.pk, "template_id": template_id}
     with updates.locked(environment):
         updates.begin(environment, reason=f"Restoring {snapshot}", actor=actor, replace=True, **columns)
+        quotas.enforce_growth(environment, template_id)
 
 
 def resolve_template(organization_id: str, reference: str) -> Template:
@@ -318,6 +375,8 @@ def _try_start(environment: Environment, transition: Callable[..., Columns], rea
         if started := environment.transition_to(
             transition, project_is_not_halted(), reason=reason, actor=actor
         ):
+            if transition != Environment.restart:
+                enforce_quota(environment.organization_id, environment.project_id)
             timers.start(environment)  # Before the commit, so that no reconcile sees it starting and idle.
             environment.enqueue_reconcile()
     return started

@@ -1,11 +1,14 @@
+from contextlib import suppress
 from typing import Any, NamedTuple
 
-from django.db import models
+from django.conf import settings
+from django.db import models, transaction
 from django.db.models import Q
 from django.utils import timezone
 from django_fsm import FSMField, transition
 
 from billing.metered import Rate
+from billing.tiers import get_tier
 from environments.catalog.definition import Definition
 from environments.catalog.models import Template
 from environments.runs.models import ExecTarget
@@ -15,8 +18,10 @@ from environments.workloads.models import SecretVariables, route_to
 from kimo.core import crypto
 from kimo.core.db.schema import due_index, newest_first_index, optional_id_field
 from kimo.core.db.state_machine import Columns, StateMachine
-from kimo.core.errors import InvalidTransition
+from kimo.core.errors import Invalid, InvalidTransition
+from kimo.core.models import Resource
 from kimo.core.scheduling.deadlines import due_soon
+from projects.models import InProject, Ownership
 
 DEFAULT_TTL_S = 900.0
 DEFAULT_SNAPSHOT_KEEP = 7
@@ -49,10 +54,13 @@ class Environment(SecretVariables, ExecTarget):
     pod_states = queue_states = (State.STARTING, State.ACTIVE)
     run_states = billed_states = (State.ACTIVE,)
     outlives_guest = True
+    ownership_column = "id"
+    extra_events = ("access_changed", "staff_entered")
 
     name = models.CharField(max_length=100)
     host = models.CharField(max_length=63)
     public = models.BooleanField(default=False)
+    ownership = models.OneToOneField(Ownership, models.PROTECT, null=True, related_name="+")
     env = models.JSONField(default=dict)
     agent_ttl_s = models.FloatField(default=DEFAULT_TTL_S)
     app_ttl_s = models.FloatField(default=DEFAULT_TTL_S)
@@ -91,6 +99,8 @@ class Environment(SecretVariables, ExecTarget):
 
     revision = models.PositiveIntegerField(default=0)
     """The workspace revision in use. It is 0 before the workspace is seeded, and after it is removed."""
+    workspace_bytes_at_start = models.BigIntegerField(null=True, default=0)
+    """Its `workspace_bytes` when it was last started, or None if that was not known."""
     last_revision = models.PositiveIntegerField(default=1)
     pruned_revision = models.PositiveIntegerField(default=1)
     """All revisions up to this number, except the one in use, have been removed from the volume."""
@@ -104,6 +114,7 @@ class Environment(SecretVariables, ExecTarget):
             models.UniqueConstraint(
                 "project", models.functions.Upper("name"), condition=LIVE, name="environment_name"
             ),
+            models.CheckConstraint(condition=Q(public=False) | Q(ownership=None), name="personal_is_private"),
         ]
         # Partial or led by the state, so that deleted rows cost nothing however many there are.
         indexes = [
@@ -125,7 +136,7 @@ class Environment(SecretVariables, ExecTarget):
 
     @transition(state, source=State.SUSPENDED, target=State.STARTING)
     def wake(self) -> Columns:
-        return self.next_generation()
+        return {**self.next_generation(), "workspace_bytes_at_start": self.workspace_bytes}
 
     @transition(state, source=State.STARTING, target=State.ACTIVE)
     def activate(self, pod: Pod) -> Columns:
@@ -156,7 +167,7 @@ class Environment(SecretVariables, ExecTarget):
 
     @transition(state, source=State.FAILED, target=State.STARTING)
     def retry(self) -> Columns:
-        return self.next_generation()
+        return {**self.next_generation(), "workspace_bytes_at_start": self.workspace_bytes}
 
     @transition(state, source=list(live_states), target=State.DELETED)
     def remove(self) -> Columns:
@@ -165,6 +176,15 @@ class Environment(SecretVariables, ExecTarget):
         erased = dict.fromkeys(["sealed_secret_env", "sealed_good_variables", "sealed_replaced_secrets"], "")
         columns = {"next_snapshot_at": None, "revision": max(self.revision, 1)}
         return {**self._columns_without_pod(), **erased, **columns}
+
+    @transaction.atomic
+    def stop_and_fail(self, reason: str, actor: str) -> None:
+        """Fail a starting or an active environment, unless another writer has changed it."""
+        # FAILED can be reached only from STARTING.
+        if self.state == self.State.STARTING or self.transition_to(
+            Environment.recover, reason=reason, actor=actor, last_logs=""
+        ):
+            self.transition_to(Environment.fail, reason=reason, actor=actor)
 
     def next_generation(self) -> Columns:
         """Return the column values that make the reconciler replace the environment's pod."""
@@ -202,6 +222,12 @@ class Environment(SecretVariables, ExecTarget):
         return self.agent_ttl_s
 
     @property
+    def disk_limit_bytes(self) -> int | None:
+        with suppress(Invalid):  # The operator has removed its tier.
+            return get_tier(self.definition.tier).disk_mib * 2**20
+        return None
+
+    @property
     def is_transitional(self) -> bool:
         return super().is_transitional or bool(self.last_update and self.last_update.is_transitional)
 
@@ -214,6 +240,10 @@ class Environment(SecretVariables, ExecTarget):
         """The values to mask in its logs: those of `secret_env`, and those that its pod may still have."""
         sealed = self.sealed_replaced_secrets
         return [*super().secrets, *(crypto.unseal(sealed, self.pk) if sealed else ())]
+
+    @property
+    def people(self) -> frozenset[int] | None:
+        return self.ownership.user_ids if self.ownership else None
 
     @property
     def running_template_id(self) -> str:
@@ -269,6 +299,7 @@ class Update(StateMachine):
         APPLY = "apply", "the new revision is being made"
 
     id_prefix = "upd"
+    ownership_column = "target_id"
     transitional_states = (State.COPYING, State.STARTING)
 
     state = FSMField(choices=State, default=State.COPYING, editable=False)
@@ -349,6 +380,26 @@ class Manifest(models.Model):
 
     def __str__(self) -> str:
         return self.pk
+
+
+class LaunchLink(InProject, Resource):
+    """An address at which each person with access to the project gets an environment of their own."""
+
+    id_prefix = "lnk"
+
+    template_name = models.CharField("template", max_length=40)
+    agent_ttl_s = models.FloatField(default=DEFAULT_TTL_S)
+    app_ttl_s = models.FloatField(default=DEFAULT_TTL_S)
+
+    class Meta:
+        indexes = [newest_first_index("organization", name="launch_link_by_org")]
+
+    def __str__(self) -> str:
+        return self.template_name
+
+    @property
+    def url(self) -> str:
+        return f"{settings.PUBLIC_URL.geturl()}/launch/{self.pk}"
 
 
 def environments() -> models.QuerySet[Environment]:

@@ -1,6 +1,7 @@
 """Retention, restore and set-up for environments."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -9,14 +10,15 @@ from django.db.models import Exists, OuterRef, Q
 
 from environments.catalog import lifecycle as catalog
 from environments.kinds.workspaces import lifecycle
-from environments.kinds.workspaces.models import LIVE, Environment, Manifest, Update
+from environments.kinds.workspaces.models import LIVE, Environment, LaunchLink, Manifest, Update, environments
 from environments.kinds.workspaces.restore import adopt_revisions
-from environments.runs.ops import runs_rule, without_runs
+from environments.runs.ops import purge_runs, runs_rule, without_runs
 from environments.snapshots.models import ENDED_STATES, Snapshot
 from environments.workloads.survey import list_folders
+from kimo.core.errors import InvalidTransition
 from kimo.ops.restore import Restore, check_secret_key
-from kimo.ops.retention import Rule, in_states, older_than, trace_rule
-from projects.models import Organization
+from kimo.ops.retention import Rule, delete_all, in_states, older_than, trace_rule
+from projects.models import Organization, Project
 
 DEMO = "demo"
 DEMO_TTL_S = 60
@@ -64,3 +66,20 @@ def set_up(demo_organization: Organization | None) -> dict[str, str]:
     first = Organization.objects.earliest("created_at")
     demo = Environment.objects.filter(LIVE, organization=first, name=DEMO).first()
     return {"Demo": demo.url} if demo else {}
+
+
+def purge_project(project: Project, actor: str) -> bool:
+    """Delete the project's environments, and once their workspaces are gone, their rows and launch links."""
+    rows = environments().filter(project=project)
+    for environment in rows.filter(LIVE):
+        with suppress(InvalidTransition):
+            lifecycle.delete(environment, actor=actor)
+    if rows.exclude(state=Environment.State.DELETED, revision=0, due_at=None).exists():
+        return False
+    rows.update(publication=None, last_update=None)
+    return (
+        purge_runs(project, Environment.kind)
+        and delete_all(Update, target__project=project)
+        and delete_all(Environment, project=project)
+        and delete_all(LaunchLink, project=project)
+    )

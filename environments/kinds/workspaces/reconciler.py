@@ -9,7 +9,7 @@ from django.utils import timezone
 from environments.controller import pod_actions
 from environments.controller.guests import GuestFailed
 from environments.kinds.workspaces import busy, jobs, pod_sync, snapshotting, timers, update_reconciler
-from environments.kinds.workspaces.decisions import EnvironmentStep, next_step
+from environments.kinds.workspaces.decisions import EnvironmentStep, never_ready_limit, next_step
 from environments.kinds.workspaces.models import Environment, environments
 from environments.nodes.models import Node, find_draining, open_nodes
 from environments.runs import guest_requests
@@ -95,9 +95,14 @@ def _take_step(environment: Environment, pods: Sequence[Pod], actor: str) -> Non
         case EnvironmentStep.FAIL:
             transition_to(Environment.fail, reason=cause)
         case EnvironmentStep.STOP_AND_FAIL:
-            with transaction.atomic():  # FAILED can be reached only from STARTING.
-                if transition_to(Environment.recover, reason=cause, last_logs=""):
-                    transition_to(Environment.fail, reason=cause)
+            environment.stop_and_fail(cause, actor)
+        case EnvironmentStep.GIVE_UP:
+            reason = f"It did not become ready in {never_ready_limit().total_seconds():g} s. {cause}"
+            transition_to(
+                Environment.fail,
+                reason=reason,
+                last_logs=last_log_lines(environment, pod) or environment.last_logs,
+            )
         case EnvironmentStep.RECOVER:
             logs = last_log_lines(environment, pod)
             transition_to(Environment.recover, project_is_not_halted(), reason=cause, last_logs=logs)

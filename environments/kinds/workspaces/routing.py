@@ -14,6 +14,7 @@ from kimo.core.observability import heartbeats
 def find(hosts: Collection[str]) -> dict[str, Environment]:
     """Return the live environment at each of the hosts that has one."""
     rows = Environment.objects.select_related("project").filter(LIVE, host__in=hosts)
+    rows = rows.prefetch_related("ownership__shared_with")
     return {row.host: row for row in rows}
 
 

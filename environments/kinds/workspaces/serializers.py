@@ -16,17 +16,26 @@ from kimo.core.api.fields import (
     Input,
     LabelField,
     NameField,
+    NamesField,
     OrNullField,
 )
 
 # A host this long, with a port's name and the separator, still fits in one DNS label.
 MAX_HOST = 46
+BY_OWNER = "ownership__owner__username__iexact"
 
 
 class EnvironmentUpdate(Input):
     name = NameField(required=False)
     template = serializers.CharField(max_length=200, help_text="A name, or name@<digest>.")
     public = serializers.BooleanField(required=False)
+    owner = serializers.CharField(
+        max_length=150,
+        required=False,
+        allow_null=True,
+        help_text='Makes it personal: "me", an email or a member\'s id.',
+    )
+    shared_with = NamesField(required=False, help_text="The other members who may use a personal one.")
     host = LabelField(max_length=MAX_HOST, required=False)
     env = VariablesField(required=False)
     secret_env = VariablesField(required=False, help_text="Stored encrypted, and never shown.")
@@ -79,9 +88,12 @@ class EnvironmentSerializer(WorkloadSerializer):
     running_template = serializers.CharField(source="started_template.name", help_text="What it runs now.")
     running_template_digest = serializers.CharField(source="started_template.digest")
     snapshot_id = OrNullField()
+    owner = serializers.CharField(source="ownership", allow_null=True)
+    shared_with = serializers.SerializerMethodField()
     url = serializers.CharField(read_only=True)
     urls = serializers.DictField(child=serializers.CharField(), read_only=True)
     keep_alive = serializers.SerializerMethodField()
+    workspace_limit_bytes = serializers.IntegerField(source="disk_limit_bytes", allow_null=True)
     last_update = UpdateSerializer(allow_null=True)
     publication = UpdateSerializer(allow_null=True)
 
@@ -91,9 +103,13 @@ class EnvironmentSerializer(WorkloadSerializer):
             *("id", "organization", "project", "name", "status", "reason"),
             *("start", "last_logs", "generation", "cost"),
             *("template", "template_digest", "running_template", "running_template_digest", "snapshot_id"),
+            *("owner", "shared_with", "workspace_bytes", "workspace_limit_bytes"),
             *("public", "host", "url", "urls", "env", "agent_ttl_s", "app_ttl_s", "keep_alive"),
             *("snapshot_every_s", "snapshot_keep", "last_update", "publication", "created_at", "changed_at"),
         )
+
+    def get_shared_with(self, environment: Environment) -> list[str]:
+        return environment.ownership.shared_names if environment.ownership else []
 
     @extend_schema_field(KeepAliveSerializer)
     def get_keep_alive(self, environment: Environment) -> dict[str, Any]:
@@ -113,6 +129,7 @@ class EnvironmentQuery(Filters):
     project = NameField()
     name = NameField(source="name__iexact")
     host = LabelField()
+    owner = NameField(source=BY_OWNER, help_text='An email, or "me".')
 
     def to_internal_value(self, data: Any) -> Any:
         if "state" in data:  # Accept `state` too, which is the other lists' name for this filter.
@@ -134,6 +151,14 @@ class DeployInput(ReplaceInput):
 
 class RestoreInput(Input):
     snapshot_id = NameField()
+
+
+class SharingInput(Input):
+    shared_with = NamesField()
+
+
+class OwnerInput(Input):
+    owner = serializers.CharField(max_length=150, allow_null=True, default=None)
 
 
 class PublishInput(ReplaceInput):

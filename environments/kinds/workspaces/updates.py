@@ -21,6 +21,7 @@ from kimo.core.db.ids import new_id
 from kimo.core.db.state_machine import Columns
 from kimo.core.errors import InvalidTransition
 from kimo.core.scheduling.deadlines import due_soon
+from projects import quotas
 from projects.models import project_is_not_halted
 
 State, Cause, Step = Environment.State, Update.Cause, Update.Step
@@ -118,10 +119,16 @@ def commit(environment: Environment, update: Update, applied: ApplyReply, actor:
 
 
 def wake(environment: Environment, reason: str, actor: str) -> bool:
-    """Start the environment if it has no pod, and return whether it now runs or is starting."""
+    """Start the environment if it has no pod and its quota allows. Returns whether it runs or starts."""
     if not environment.needs_pod:
         transition = Environment.retry if environment.state == State.FAILED else Environment.wake
-        environment.transition_to(transition, project_is_not_halted(), reason=reason, actor=actor)
+        try:
+            with transaction.atomic():
+                if environment.transition_to(transition, project_is_not_halted(), reason=reason, actor=actor):
+                    quotas.enforce(environment.organization_id, environment.project_id)
+        except quotas.OverQuota as error:
+            lock(environment)
+            environment.update_if_current(reason=error.message.rstrip("."))
     if environment.needs_pod:
         timers.start(environment)
     return environment.needs_pod

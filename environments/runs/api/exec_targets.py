@@ -4,7 +4,7 @@ from typing import Any
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from environments.runs.api.files import FilesViewSet
+from environments.runs.api.files import FILE_ACTIONS, FilesViewSet
 from environments.runs.api.terminals import TerminalsViewSet
 from environments.snapshots.models import Snapshot
 from environments.snapshots.serializers import SnapshotSerializer
@@ -18,11 +18,15 @@ class ExecTargetViewSet(WorkloadViewSet, TerminalsViewSet, FilesViewSet):
     """The routes that a session and an environment both have: runs, files, terminals and a login."""
 
     log_in: Callable[..., Login]
+    exec_actions = (
+        *(*FILE_ACTIONS, *TerminalsViewSet.repeatable, "login", "run", "list_runs"),
+        *("list_terminals", "get_terminal", "delete_terminal", "read_terminal"),
+    )
 
     @verb(PortInput, LoginSerializer)
     def login(self, request: Request, id: str) -> Response:
         """Create a one-time link that logs a browser in to the workload."""
-        login = self.log_in(self.get_object(), **self.parse_body(PortInput), actor=self.scope.actor)
+        login = self.log_in(self.get_object(), **self.parse_body(PortInput), scope=self.scope)
         return Response(LoginSerializer(login).data)
 
     def reload_serializer(self, subject: str) -> Any:

@@ -20,6 +20,7 @@ from kimo.core.api.deferred import BINARY_REQUEST, BINARY_RESPONSE, DeferredResp
 from kimo.core.api.fields import ChoiceField, Filters
 from kimo.core.api.views import route
 from kimo.core.errors import Invalid
+from projects import quotas
 
 FILE_PATH = r"/files/(?P<path>[\s\S]*)"
 FILE_ACTIONS = ("get_file", "list_files", "put_file", "delete_file")
@@ -105,6 +106,7 @@ class FilesViewSet(RunsViewSet):
         at, target, size = self._locate(query), self.wake_target(), request.headers.get("Content-Length")
         if path.endswith("/") and size == "0":
             raise Invalid.field("path", "The path names a folder. To make a folder, upload a file into it.")
+        quotas.check_storage(target.organization_id, target.project_id)
         body = cast(ASGIRequest, request).scope["body"]
         if query["type"] == "link":
             return _respond_with_entry(lambda: files.put_link(target, at, body))

@@ -6,6 +6,7 @@ from typing import Any, cast
 
 from django.core.handlers.asgi import ASGIRequest
 from django.http import HttpResponseBase, JsonResponse
+from drf_spectacular.utils import extend_schema
 from rest_framework.request import Request
 from rest_framework.response import Response
 
@@ -18,7 +19,8 @@ from kimo.core.api.deferred import BINARY_REQUEST, BINARY_RESPONSE, DeferredResp
 from kimo.core.api.views import StateMachineViewSet, route
 from kimo.core.db.connections import in_thread
 from kimo.core.scheduling.notifications import notifier
-from projects.views import ResourceViewSet
+from projects.auth import IsOwner
+from projects.views import ResourceViewSet, ScopedViewSet
 
 readers = ThreadPoolExecutor(2, "output")
 
@@ -28,6 +30,7 @@ class Runs(ResourceViewSet, StateMachineViewSet):
 
     queryset = Run.objects.all()
     list_query = serializers.RunQuery
+    user_actions = ("list", "retrieve", "destroy", "trace", "put_stdin", "stdout", "stderr")
 
     def get_serializer_class(self) -> Any:
         return serializers.RunSummarySerializer if self.action == "list" else serializers.RunSerializer
@@ -74,6 +77,18 @@ class Runs(ResourceViewSet, StateMachineViewSet):
             return stream_bytes(_follow_output(stream, query["offset"]))
         size = max(stream.size - query["offset"], 0)
         return stream_bytes(_read_stored(stream, query["offset"]), {"Content-Length": size})
+
+
+class RunPruning(ScopedViewSet):
+    permission_classes = [IsOwner]
+    repeatable = ("prune",)
+
+    @extend_schema(request=serializers.PruneInput, responses=serializers.PrunedSerializer)
+    def prune(self, request: Request) -> Response:
+        """Delete up to 500 of a project's finished runs with their output, which frees storage."""
+        body = self.parse_body(serializers.PruneInput)
+        deleted, more = lifecycle.prune(self.scope.get_project(body.get("project")), body["before"])
+        return Response({"deleted": deleted, "more": more})
 
 
 async def _read_stored(stream: Stream, offset: int) -> AsyncIterator[bytes]:

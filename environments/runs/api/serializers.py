@@ -9,7 +9,15 @@ from rest_framework.exceptions import ValidationError
 from environments.catalog.fields import STRING_ARRAY_SCHEMA, CommandField, VariablesField
 from environments.runs import output
 from environments.runs.models import Run
-from kimo.core.api.fields import ChoiceField, DurationField, Filters, Input, NameField, VerbatimField
+from kimo.core.api.fields import (
+    ChoiceField,
+    DurationField,
+    Filters,
+    Input,
+    MomentField,
+    NameField,
+    VerbatimField,
+)
 from kimo.core.durations import parse_duration
 
 MAX_STDIN_BYTES = 2**20
@@ -116,3 +124,13 @@ class StdinResultSerializer(serializers.Serializer):
 class OutputQuery(Filters):
     offset = serializers.IntegerField(min_value=0, max_value=2**53, default=0)
     follow = serializers.BooleanField(default=False, help_text="Stream until the process ends.")
+
+
+class PruneInput(Input):
+    project = NameField(required=False)
+    before = MomentField(help_text="The runs that ended before this time are deleted.")
+
+
+class PrunedSerializer(serializers.Serializer):
+    deleted = serializers.IntegerField()
+    more = serializers.BooleanField(help_text="Call again for the rest.")

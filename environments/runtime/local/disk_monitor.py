@@ -43,6 +43,7 @@ class DiskMonitor:
         self._pods, self._disk, self._engine = pods, disk, engine
         self._usage = WeakKeyDictionary[LocalPod, PodDiskUsage]()
         self._free_when_checked = disk.free_bytes()
+        self._latest_sizes: dict[Path, int] = {}
         self.overage = OverageTracker()
 
     async def enforce_limits(self) -> None:
@@ -85,6 +86,13 @@ class DiskMonitor:
                 due = time.monotonic() + COLLECT_S
             await asyncio.sleep(10)
 
+    async def get_sizes(self, folders: list[Path]) -> list[int]:
+        """Return the bytes that each folder takes. That of a running pod has just been measured anyway."""
+        in_use = {folder for pod in self._running_pods() for folder in pod.persistent_folders}
+        sizes = {folder: size for folder, size in self._latest_sizes.items() if folder in in_use}
+        sizes |= await asyncio.to_thread(disks.used_bytes, set(folders) - sizes.keys())
+        return [sizes.get(folder, 0) for folder in folders]
+
     def _running_pods(self) -> list[LocalPod]:
         return [pod for pod in self._pods if any(each.container for each in pod.all_supervisors)]
 
@@ -97,6 +105,7 @@ class DiskMonitor:
         if not (pods := only or self._running_pods()):
             return
         sizes, extras = await asyncio.to_thread(_measure_pods, pods)
+        self._latest_sizes = self._latest_sizes | sizes if only else sizes
         for pod, extra in zip(pods, extras, strict=True):
             self._check_limits(pod, sizes.get(pod.folder, 0) + extra, sizes)
         free, usages = self._disk.free_bytes(), {pod: self._usage[pod] for pod in pods}

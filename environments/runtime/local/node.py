@@ -164,6 +164,8 @@ class LocalNode:
                 self.machine.volumes.delete(id)
             case protocol.ListVolumes():
                 return self.machine.volumes.ids()
+            case protocol.MeasureFolders(paths):
+                return await self.disk_monitor.get_sizes([self.machine.store / path for path in paths])
         return None
 
     def _deploy(self, spec: PodSpec) -> dict[str, int]:

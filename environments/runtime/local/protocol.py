@@ -124,6 +124,13 @@ class ListVolumes(Struct, tag=True):
     """Asks for the id of each volume."""
 
 
+class MeasureFolders(Struct, tag=True):
+    """Asks for the bytes that each of these folders of the workspace store takes, in their order."""
+
+    paths: list[str]
+
+
 _ForOnePod = Ungate | SetProject | Delete | Logs | FollowLogs | Execute | Freeze | CpuSeconds | PauseServices
-_ForMachine = Describe | Diagnose | DescribeIsolation | Cordon | CreateVolume | DeleteVolume | ListVolumes
+_ForDisks = CreateVolume | DeleteVolume | ListVolumes | MeasureFolders
+_ForMachine = Describe | Diagnose | DescribeIsolation | Cordon | _ForDisks
 NodeRequest = Create | Deploy | Undeploy | ListDeployments | ListPods | WatchPods | _ForOnePod | _ForMachine

@@ -20,6 +20,8 @@ from environments.runtime.workloads import (
     SpecRejected,
 )
 
+MEASURE_TIMEOUT_S = 600
+
 
 class LocalWorkloads:
     """The Workloads interface, as requests to the local node's socket."""
@@ -97,6 +99,11 @@ class LocalWorkloads:
 
     def cpu_seconds(self, pod: Pod) -> float | None:
         return self.node.call(protocol.CpuSeconds(pod.uid), float)
+
+    def measure_folders(self, paths: Sequence[str]) -> dict[str, int]:
+        """Return the bytes that each of these folders of the workspace store takes. A missing one takes 0."""
+        sizes = self.node.call(protocol.MeasureFolders([*paths]), list[int], MEASURE_TIMEOUT_S)
+        return dict(zip(paths, sizes, strict=True))
 
     def confines_builders(self) -> bool:
         """Return whether the node runs pods in containers, which gives builders a user namespace."""

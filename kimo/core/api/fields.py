@@ -3,10 +3,11 @@
 import difflib
 import re
 import unicodedata
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from typing import Any
 
+from django.utils import timezone
 from drf_spectacular.utils import extend_schema_field
 from rest_framework import serializers
 
@@ -168,3 +169,35 @@ class VerbatimField(serializers.CharField):
 
     def to_internal_value(self, data: Any) -> str:
         return str(data).lower() if isinstance(data, bool) else super().to_internal_value(data)
+
+
+class NamesField(serializers.ListField):
+    """A list of names, or one text with a comma or a line break after each."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(child=serializers.CharField(max_length=150), max_length=1000, **kwargs)
+
+    def to_internal_value(self, data: Any) -> list[str]:
+        if isinstance(data, str):
+            data = [name for name in re.split(r"[,\r\n]", data) if name.strip()]
+        return [unicodedata.normalize("NFC", name) for name in super().to_internal_value(data)]
+
+
+class ExpiryInput(Input):
+    ttl = DurationField(required=False, allow_null=True, help_text="Sets `expires_at` this long from now.")
+    expires_at = MomentField(required=False, allow_null=True, help_text="Never, unless given.")
+
+    def validate_expires_at(self, moment: datetime | None) -> datetime | None:
+        if moment and moment <= timezone.now():
+            raise serializers.ValidationError("That time has passed.")
+        return moment
+
+    def validate(self, data: dict[str, Any]) -> dict[str, Any]:
+        """Replace `ttl` with the `expires_at` that it means."""
+        if "ttl" in data and data["ttl"] is None:
+            data.setdefault("expires_at", data.pop("ttl"))
+        elif "ttl" in data:
+            if data.get("expires_at"):
+                raise serializers.ValidationError({"ttl": "Give this or `expires_at`, and not both."})
+            data["expires_at"] = timezone.now() + timedelta(seconds=data.pop("ttl"))
+        return data

@@ -103,7 +103,8 @@ class StateMachine(Resource):
         try:
             columns = transition(draft, **arguments) or {}
         except TransitionNotAllowed:
-            message = f"Cannot {transition.__name__} this {self._meta.verbose_name}: it is {source}."
+            verb = transition.__name__.replace("_", " ")
+            message = f"Cannot {verb} this {self._meta.verbose_name}: it is {source}."
             raise InvalidTransition(message) from None
         with transaction.atomic(savepoint=False):
             won = self.update_if_current(

@@ -13,7 +13,7 @@ class Command(BaseCommand):
         parser.add_argument("name", nargs="?", default="staff")
 
     def handle(self, *, name: str, **options: Any) -> None:
-        organization = Organization.objects.order_by("created_at").first()
+        organization = Organization.objects.filter(delete_at=None).order_by("created_at").first()
         if organization is None:
             raise CommandError("There is no organization yet. Run `kimo manage setup` first.")
         self.stdout.write(create_key(ApiKey(name=name[:100], organization=organization, staff=True)))

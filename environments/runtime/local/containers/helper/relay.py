@@ -8,6 +8,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
+from environments.runtime.local.containers.helper.cookies import CookieMask
+
 CHUNK_BYTES = 2**18
 # A local connection is answered at once, unless the listener's backlog is full.
 CONNECT_TIMEOUT_MS = 20
@@ -19,6 +21,7 @@ class End:
     """One of the two sockets of a relayed connection."""
 
     peer: "End"
+    mask: CookieMask | None = None
 
     def __init__(self, connection: socket.socket) -> None:
         self.connection, self.unsent, self.is_at_eof, self.events = connection, b"", False, 0
@@ -64,6 +67,8 @@ class Relay:
             inner = self._connect(port or int.from_bytes(client.recv(2)))
             outer = End(client)
             outer.unsent = b"" if port else CONNECTED
+            if client.family != socket.AF_UNIX:
+                outer.mask = CookieMask(client.getsockname()[1])
         except OSError:
             _reset(client)
             return
@@ -104,7 +109,8 @@ class Relay:
     def _receive(self, end: End) -> None:
         """Read one chunk from the socket into its peer's buffer, or pass an end of file on to the peer."""
         with suppress(BlockingIOError):
-            end.peer.unsent = end.connection.recv(CHUNK_BYTES)
+            chunk = end.connection.recv(CHUNK_BYTES)
+            end.peer.unsent = end.mask.apply(chunk) if end.mask else chunk
             if not end.peer.unsent:
                 end.is_at_eof = True
                 with suppress(OSError):

@@ -1,0 +1,1 @@
+"""Launch links, at which each person gets an environment of their own."""

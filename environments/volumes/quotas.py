@@ -1,0 +1,10 @@
+"""Counts volumes against storage quotas, at their full size."""
+
+from django.db.models import Sum
+
+from environments.volumes.models import LIVE, Volume
+from projects.quotas import Consumer, Use, consumers
+
+consumers.append(
+    Consumer(Volume.objects.filter(LIVE), Sum("size_gib"), lambda group, gib: Use(storage_gib=gib))
+)

@@ -1,0 +1,97 @@
+"""The console's pages for API keys."""
+
+from typing import Any
+
+from django.contrib import admin
+from django.db.models import Q, QuerySet
+from django.shortcuts import get_object_or_404
+from django.utils import timezone
+
+from kimo.console import forms
+from kimo.console.actions import Action
+from kimo.console.display import state_badge
+from kimo.console.filters import OrganizationFilter, ProjectFilter
+from kimo.console.model_admins import ConsoleAdmin
+from projects import lifecycle, serializers
+from projects.access import MinRole, Scope
+from projects.models import ApiKey
+
+
+class NewKeyForm(forms.CreateForm):
+    serializer_class = serializers.KeyInput
+    name = forms.TextField()
+    member = forms.SelectField(required=False, help_text="The key has their role, until they leave.")
+    project = forms.SelectField(required=False)
+    only = forms.SelectField(label="For", choices=[("", "Everything"), *ApiKey.Only.choices], required=False)
+    ttl = forms.TextField(label="Expires after", required=False, help_text="Such as 90d. Empty means never.")
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        members = self.organization.members.select_related("user").order_by("user__username")
+        self.set_choices("member", [("", "Nobody: it has an owner's rights"), *((m.pk, m) for m in members)])
+        # The default is the user, who would otherwise keep an owner's key after being removed.
+        self.fields["member"].initial = next((m.pk for m in members if m.user_id == self.scope.user_id), "")
+        self.set_choices("project", [("", "All"), *self.project_choices()])
+
+    def create(self, **body: Any) -> forms.OneTimeSecret:
+        """Create the API key, and return its secret to be shown once."""
+        key = ApiKey(organization=self.organization, name=body["name"], only=body["only"])
+        key.expires_at = body.get("expires_at")
+        if "project" in body:
+            key.project = self.find_project(body["project"])
+        if "member" in body:
+            key.member = get_object_or_404(self.organization.members, pk=body["member"])
+        return forms.OneTimeSecret(f"The key {key}", lifecycle.create_key(key), "Kimo keeps only its hash.")
+
+
+class KeyStateFilter(admin.SimpleListFilter):
+    title = parameter_name = "state"
+
+    def lookups(self, request: Any, model_admin: Any) -> Any:
+        return [(state, state.capitalize()) for state in ("active", "expired", "revoked")]
+
+    def queryset(self, request: Any, queryset: QuerySet[Any]) -> QuerySet[Any]:
+        revoked, expired = Q(revoked_at__isnull=False), Q(expires_at__lte=timezone.now())
+        conditions = {"active": ~revoked & ~expired, "expired": ~revoked & expired, "revoked": revoked}
+        return queryset.filter(conditions.get(self.value() or "", Q()))
+
+
+@admin.register(ApiKey)
+class ApiKeyAdmin(ConsoleAdmin):
+    icon, sidebar = "key", ("Tenants", 40)
+    about = "A key lets a program or an SDK work in the organization. `kimo login` makes one for yourself."
+    create_form = NewKeyForm
+    seen_by, created_by = MinRole.USER, MinRole.OWNER
+    list_display = ["name", "hint", "organization", "state_label", "access", "last_used_at"]
+    list_filter = [KeyStateFilter, OrganizationFilter, ProjectFilter, "only"]
+    list_select_related = ["organization", "project", "member"]
+    search_fields = ["name", "=id", "hint", "organization__name"]
+    fields = ["id", *list_display, "member", "created_at", "expires_at", "revoked_at"]
+    actions_detail = bulk_actions = ["revoke"]
+
+    def rows(self, scope: Scope) -> QuerySet[Any]:
+        """Return the user's own keys, and all but the staff keys where they are an owner. Staff see all."""
+        if scope.staff or scope.is_empty:
+            return super().rows(scope)
+        owned = Q(organization__in=scope.with_role(MinRole.OWNER).organization_ids, staff=False)
+        return ApiKey.objects.filter(owned | Q(member__user=scope.user_id))
+
+    @admin.display(description="State")
+    def state_label(self, key: ApiKey) -> str:
+        return state_badge(key.state)
+
+    @admin.display(description="May work with")
+    def access(self, key: ApiKey) -> str:
+        if key.project:
+            return f"Only the {key.only} of {key.project}" if key.only else f"The project {key.project}"
+        return "Everything, as staff" if key.staff else f"The organization, as {key.role}"
+
+    @Action(
+        "Revoke",
+        "The key stops working at once, permanently.",
+        by=MinRole.USER,
+        when=lambda key: not key.revoked_at,
+        danger=True,
+    )
+    def revoke(self, key: ApiKey, scope: Scope) -> None:
+        lifecycle.revoke_keys(ApiKey.objects.filter(pk=key.pk))
