@@ -17,6 +17,7 @@ BENCHMARKS = (
     "snapshot",
     "invoice",
     "gateway",
+    "fairness",
     "idle",
     "scale",
 )

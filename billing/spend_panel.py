@@ -36,7 +36,7 @@ def _summarize_spend(scope: Scope) -> dict[str, Any]:
         {
             "project": top[pk],
             "amount": money.format_with_currency(amounts[pk]),
-            "share": round(100 * amounts[pk] / total),
+            "share": round(100 * amounts[pk] / max(total, sum(amounts.values()))),
         }
         for pk in top_ids
     ]

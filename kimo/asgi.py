@@ -3,11 +3,12 @@ import os
 from django.core.asgi import get_asgi_application
 
 from kimo.core.api.access_log import log_requests
+from kimo.core.api.admission import RequestQueue
 from kimo.core.api.body_limits import limit_bodies
 from kimo.core.api.deferred import abort_failed_streams
 from kimo.core.api.request_threads import use_request_threads
 
 os.environ.setdefault("DJANGO_SETTINGS_MODULE", "kimo.settings")
 
-handler = use_request_threads(get_asgi_application())  # type: ignore[arg-type]
+handler = RequestQueue(use_request_threads(get_asgi_application()))  # type: ignore[arg-type]
 application = log_requests(abort_failed_streams(limit_bodies(handler, uploads=("/e2b/sandbox/",))))

@@ -177,6 +177,7 @@ def _meter_setup() -> "MeterConfig":
 
 def _run_celery_worker(process: str, *, threads: int) -> None:
     """Run a Celery worker on the process's queue, with a pool of threads, until it is stopped."""
+    os.environ["CELERY_CUSTOM_WORKER_POOL"] = "kimo.core.scheduling.task_pool:FairTaskPool"
     from celery.signals import worker_init, worker_ready
 
     from kimo.celery import LivenessStep, app
@@ -188,7 +189,7 @@ def _run_celery_worker(process: str, *, threads: int) -> None:
         worker_init.connect(lambda **_: _import_runtime(), weak=False)
     reporter = threading.Thread(target=queues.report_forever, args=[process], daemon=True)
     worker_ready.connect(lambda **_: reporter.start(), weak=False)
-    options = (f"--queues={queues.QUEUES[process]}", "--pool=threads", f"--concurrency={threads}")
+    options = (f"--queues={queues.QUEUES[process]}", "--pool=custom", f"--concurrency={threads}")
     _run_celery("worker", *options, "--without-gossip", "--without-mingle", "--without-heartbeat")
 
 

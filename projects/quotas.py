@@ -29,7 +29,7 @@ ANY_ORGANIZATION = "org-placeholder"
 Quota = Mapping[str, float | None]
 
 
-class Use(NamedTuple):
+class QuotaUse(NamedTuple):
     """An amount of each thing that a quota limits."""
 
     workloads: int = 0
@@ -38,7 +38,7 @@ class Use(NamedTuple):
     storage_gib: float = 0
 
     @classmethod
-    def total(cls, uses: Collection["Use"]) -> "Use":
+    def total(cls, uses: Collection["QuotaUse"]) -> "QuotaUse":
         # Rounding keeps ten times 0.1 CPU within a quota of 1.
         return cls(*(round(sum(amounts), 9) for amounts in zip(*uses, strict=True)))
 
@@ -49,7 +49,7 @@ class Consumer(NamedTuple):
     rows: QuerySet
     amount: Expression
     """Aggregates a group of the rows to a whole number, such as their count or their bytes."""
-    to_use: Callable[[str, int], Use] = lambda group, size_bytes: Use(storage_gib=size_bytes / GIB)
+    to_use: Callable[[str, int], QuotaUse] = lambda group, size_bytes: QuotaUse(storage_gib=size_bytes / GIB)
     """Takes a value of `group` and that group's amount."""
     group: Combinable = Value("")
     organization: str = "organization"
@@ -82,7 +82,7 @@ def merge(quota: Quota, changes: Quota | None) -> dict[str, float]:
     return {name: limit for name, limit in merged.items() if limit is not None}
 
 
-def enforce(organization_id: str, project_id: str | None, names: Collection[str] = Use._fields) -> None:
+def enforce(organization_id: str, project_id: str | None, names: Collection[str] = QuotaUse._fields) -> None:
     """Raise OverQuota if the organization or the project now uses more of any of `names` than it may.
 
     Call it last in the transaction that adds to their use, which the error then rolls back. It takes a lock
@@ -95,7 +95,7 @@ def enforce(organization_id: str, project_id: str | None, names: Collection[str]
 
 
 def check(
-    organization_id: str, project_id: str | None, names: Collection[str], more: Use | None = None
+    organization_id: str, project_id: str | None, names: Collection[str], more: QuotaUse | None = None
 ) -> None:
     """Raise OverQuota if what is in use, with `more`, exceeds any of `names`. This takes no lock."""
     if limits := _read_limits(organization_id, project_id, names):
@@ -110,21 +110,21 @@ def check_storage(organization_id: str, project_id: str) -> None:
         _storage_checked_at[project_id] = now
 
 
-def count(organization_id: str) -> dict[str | None, Use]:
+def count(organization_id: str) -> dict[str | None, QuotaUse]:
     """Return what each of the organization's projects uses by its id, and under None what all of it uses."""
     sql, parameters = _build_query()
     with connection.cursor() as cursor:
         cursor.execute(sql, [organization_id if each == ANY_ORGANIZATION else each for each in parameters])
         groups = cursor.fetchall()
-    uses: dict[str | None, list[Use]] = defaultdict(list)
+    uses: dict[str | None, list[QuotaUse]] = defaultdict(list)
     for index, project_id, group, amount in groups:
         use = consumers[index].to_use(group, amount or 0)
         for key in {None, project_id}:
             uses[key].append(use)
-    return defaultdict(Use, {key: Use.total(each) for key, each in uses.items()})
+    return defaultdict(QuotaUse, {key: QuotaUse.total(each) for key, each in uses.items()})
 
 
-def count_for(tenancy: Organization | Project) -> Use:
+def count_for(tenancy: Organization | Project) -> QuotaUse:
     """Return what the organization or the project uses."""
     return (
         count(tenancy.organization_id)[tenancy.pk]
@@ -149,12 +149,12 @@ def _compare(
     organization_id: str,
     project_id: str | None,
     limits: list[tuple[str, str, float]],
-    more: Use | None = None,
+    more: QuotaUse | None = None,
 ) -> None:
     """Count what is in use, add `more`, and raise OverQuota for the first limit that this exceeds."""
     uses = count(organization_id)
     for whose, name, limit in limits:
-        needed = Use.total([uses[project_id if whose == "project" else None], more or Use()])
+        needed = QuotaUse.total([uses[project_id if whose == "project" else None], more or QuotaUse()])
         if (used := getattr(needed, name)) > limit:
             raise OverQuota(whose, name, limit, used)
 

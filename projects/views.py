@@ -2,14 +2,17 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from rest_framework.mixins import ListModelMixin, RetrieveModelMixin
+from rest_framework.request import Request
 from rest_framework.response import Response
 
+from kimo.core.api import admission
 from kimo.core.api.fields import Filters, Input
 from kimo.core.api.views import ViewSet
 from kimo.core.errors import NotFound
 from projects import lifecycle
 from projects.access import Scope, get_workload_id
 from projects.models import ApiKey, Organization
+from projects.permits import KeyPermit
 
 
 class ScopedViewSet(ViewSet):
@@ -20,6 +23,7 @@ class ScopedViewSet(ViewSet):
     """A key with `only` set may use the view if its value is listed here."""
     user_actions: Collection[str] = ()
     """The actions that a key with the role `user` may call."""
+    permit: KeyPermit | None = None
 
     @property
     def key(self) -> ApiKey:
@@ -29,6 +33,13 @@ class ScopedViewSet(ViewSet):
     @property
     def scope(self) -> Scope:
         return Scope.for_key(self.key)
+
+    def perform_authentication(self, request: Request) -> None:
+        """Authenticate the request, and have it and its later work count as its organization's."""
+        if isinstance(key := request.auth, ApiKey):
+            admission.identify(key.organization_id)
+            self.permit = KeyPermit(key.pk)
+        super().perform_authentication(request)
 
     def get_organization(self, fields: dict[str, Any]) -> Organization:
         """Return the organization named in a body or query, or else the key's. Raises NotFound if hidden."""
@@ -54,8 +65,16 @@ class ScopedViewSet(ViewSet):
     def get_object(self) -> Any:
         """Return the object that the URL names, and record it if staff thereby enter a personal workload."""
         instance = super().get_object()
-        lifecycle.record_staff_entry(self.scope, get_workload_id(instance))
+        if workload_id := get_workload_id(instance):
+            lifecycle.record_staff_entry(self.scope, workload_id)
+            if project_id := getattr(instance, "project_id", None):
+                self.permit = KeyPermit(self.key.pk, instance.organization_id, project_id, workload_id)
         return instance
+
+    def finalize_response(self, request: Request, response: Any, *args: Any, **kwargs: Any) -> Response:
+        """Attach what the response depends on, in case it stays open."""
+        response.permit = self.permit
+        return super().finalize_response(request, response, *args, **kwargs)
 
 
 class ResourceViewSet(ListModelMixin, RetrieveModelMixin, ScopedViewSet):

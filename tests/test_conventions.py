@@ -32,6 +32,8 @@ WRITES = {
 WRITES |= {"create", "update", "delete", "get_or_create", "update_or_create"}
 # The first changes a set. With the second, any reader of a snapshot records a block that it finds damaged.
 NOT_OPERATIONS = {"secrets.update", "Block.objects.filter(KEPT, pk=block.pk).update"}
+# A login has no states, and `logins.issue` is all of its lifecycle.
+NOT_OPERATIONS |= {"WorkloadLogin.objects.create", "LoginLink.objects.create"}
 
 
 def test_no_two_classes_share_a_name():

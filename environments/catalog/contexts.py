@@ -1,6 +1,5 @@
 """Contexts: uploaded tar archives for builds and workspaces. They are only ever extracted inside pods."""
 
-from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timedelta
 from pathlib import Path
 
@@ -10,6 +9,7 @@ from django.utils import timezone
 
 from environments.catalog.models import Context, Template
 from kimo.core.errors import Invalid, QuotaExceeded, TooLarge
+from kimo.core.scheduling.fairness import FairExecutor
 from kimo.core.storage import objects
 
 MAX_BYTES = 512 * 2**20
@@ -19,7 +19,7 @@ TOO_LARGE = f"A context can be {MAX_BYTES // 2**20} MiB at most."
 # The magic bytes of gzip, bzip2, xz and tar, each with its offset in the file.
 MAGIC_OFFSETS = {b"\x1f\x8b": 0, b"BZh": 0, b"\xfd7zXZ": 0, b"ustar": 257}
 
-executor = ThreadPoolExecutor(2, "contexts")
+executor = FairExecutor(2, "contexts")
 
 
 def check_limits(organization_id: str, content_length: int) -> None:

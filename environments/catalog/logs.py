@@ -1,18 +1,18 @@
 """A template's build log. Command output is cut off at a size limit, but Kimo's status lines never are."""
 
 from collections.abc import AsyncIterator
-from concurrent.futures import ThreadPoolExecutor
 
 from django.db import transaction
 
 from environments.catalog.models import LogPiece, Template
 from kimo.core.db.connections import in_thread
+from kimo.core.scheduling.fairness import FairExecutor
 from kimo.core.scheduling.notifications import notifier
 
 MAX_LOG_BYTES = 4 * 2**20
 TRUNCATION_NOTICE = f"\n[The output is cut off here, at {MAX_LOG_BYTES // 2**20} MiB.]\n".encode()
 
-executor = ThreadPoolExecutor(2, "build-logs")
+executor = FairExecutor(2, "build-logs")
 
 
 def add_output(template: Template, data: bytes) -> None:

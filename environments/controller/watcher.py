@@ -19,6 +19,7 @@ from kimo.core.db.connections import connection_scope
 from kimo.core.errors import Unavailable
 from kimo.core.observability import heartbeats, liveness
 from kimo.core.scheduling import controllers, scheduler
+from kimo.core.scheduling.fairness import working_for
 
 RETRY_S = 0.5
 DEADLINE_POLL_S = 0.2
@@ -65,7 +66,8 @@ class Watcher:
                         self.sweeps.add()
                         continue
                     for pod in filter(_needs_reconcile, notice.pods):
-                        self.reconciles.add(pod.ref.owner.kind, pod.ref.owner.id)
+                        with working_for(pod.ref.owner.project):  # A pod does not name its organization.
+                            self.reconciles.add(pod.ref.owner.kind, pod.ref.owner.id)
         finally:
             self.last_notice_at = -float("inf")
 

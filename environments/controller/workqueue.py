@@ -1,7 +1,8 @@
 import logging
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+
+from kimo.core.scheduling.fairness import FairExecutor
 
 log = logging.getLogger(__name__)
 
@@ -14,7 +15,7 @@ class WorkQueue:
 
     def __init__(self, work: Callable[..., bool], threads: int) -> None:
         self._work = work
-        self._threads = ThreadPoolExecutor(threads)
+        self._threads = FairExecutor(threads)
         self._lock = threading.Lock()
         self._needs_run: dict[tuple[str, ...], bool] = {}
         """Has each key that is queued or running, and whether it was added since its last run began."""

@@ -29,7 +29,7 @@ class ClientConnection(asyncio.Protocol):
         """How much has arrived since the parser last completed a head, or passed on part of a body."""
         self.waiting_since = state.now
         """When the wait began for the next request, for the rest of its head, or for the client to close."""
-        self.upgrading = self.closing = self.congested = self.reading_paused = False
+        self.upgrading = self.closing = self.congested = self.reading_paused = self.awaits_turn = False
 
     @property
     def is_busy(self) -> bool:
@@ -50,6 +50,9 @@ class ClientConnection(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         if self.closing:
             return
+        if self.exchanges and not self.state.turns.take(tenant := self.exchanges[0].tenant):
+            self.awaits_turn = True
+            self.state.turns.defer(tenant, self._resume_in_turn)
         if self.upgrading:
             self.exchanges[-1].add_frames(data)
         else:
@@ -102,6 +105,7 @@ class ClientConnection(asyncio.Protocol):
                 exchange.dispatched = True
                 self.dispatcher.dispatch(exchange)
             must_pause = exchange.flush_request() or len(self.exchanges) > 1
+        must_pause = must_pause or self.awaits_turn
         if must_pause != self.reading_paused:
             self.reading_paused = must_pause
             if must_pause:
@@ -167,6 +171,10 @@ class ClientConnection(asyncio.Protocol):
             self.close_with_error(limits.RequestTimeout(message))
         elif waited_s > limits.KEEPALIVE_TIMEOUT_S:
             self.close()
+
+    def _resume_in_turn(self) -> None:
+        self.awaits_turn = False
+        self.advance()
 
     def _enforce_exchange_timeouts(self, exchange: Exchange, now: float) -> None:
         """Close with 408 if the request's body has stalled, or with 504 if both sides stay silent."""

@@ -4,7 +4,6 @@ import asyncio
 import logging
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
@@ -27,6 +26,7 @@ from environments.workloads.routing import RouteState
 from kimo.core.db.connections import in_thread
 from kimo.core.errors import KimoError, NotFound, NotReady, Unavailable
 from kimo.core.observability import logs
+from kimo.core.scheduling.fairness import FairExecutor, current_tenant
 
 WEB = "web"
 RESERVED_PREFIX = b"/.kimo/"
@@ -42,7 +42,7 @@ class Dispatcher:
     def __init__(self, state: GatewayState) -> None:
         self.state, self.activity, self.pool = state, state.activity, UpstreamPool()
         # There are two executors, so that calls which wait for a slow runtime cannot starve the caches.
-        readers, self._writers = ThreadPoolExecutor(2, "read"), ThreadPoolExecutor(4, "write")
+        readers, self._writers = FairExecutor(2, "read"), FairExecutor(4, "write")
         self.routes: LiveCache[RouteTarget] = LiveCache(
             partial(in_thread, readers, targets.load), lambda target: (target.id, target.project)
         )
@@ -58,8 +58,24 @@ class Dispatcher:
         self.credentials.invalidate(subject)
 
     def dispatch(self, exchange: Exchange) -> None:
+        """Send the request on its way: now, or in its tenant's next turn if this one is used up."""
+        if (label := parse_label(exchange.request.host)) is None:
+            exchange.tenant = exchange.request.managed.get(b"authorization") or exchange.client.peer
+        else:
+            route = self.routes.get_fresh(label)
+            exchange.tenant = route.value.organization if route and route.value else label
+        if self.state.turns.take(exchange.tenant):
+            self._route(exchange, label)
+        else:
+            self.state.turns.defer(exchange.tenant, partial(self._route_later, exchange, label))
+
+    def _route_later(self, exchange: Exchange, label: str | None) -> None:
+        if not exchange.client.closing:
+            self._route(exchange, label)
+            exchange.client.advance()
+
+    def _route(self, exchange: Exchange, label: str | None) -> None:
         """Forward the request at once if the caches and the pool allow (the fast path), or start a task."""
-        label = parse_label(exchange.request.host)
         if label is None:
             if exchange.request.url != PROBE_PATH and (upstream := self.pool.pop_idle(WEB, exchange)):
                 return exchange.attach(upstream, None)
@@ -128,6 +144,8 @@ class Dispatcher:
         route = await self.routes.get(label)
         if not (route and (target := route.value)):
             raise NotFound(access.NO_SUCH_HOST)
+        exchange.tenant = target.organization
+        current_tenant.set(target.organization)
         if target.routing.has_logins and request.path == logins.PATH and request.method == b"GET":
             return await self.visitors.follow_link(request, target)
         admission = Admission(route, None if target.public else await self.visitors.identify(request, target))

@@ -1,6 +1,7 @@
 """One request and its response, between a client and an upstream."""
 
 import asyncio
+from collections.abc import Hashable
 from dataclasses import replace
 from time import monotonic
 from typing import Protocol
@@ -22,6 +23,7 @@ class ClientSide(Protocol):
 
     peer: bytes
     congested: bool
+    closing: bool
 
     def write(self, data: bytes) -> None: ...
     def advance(self) -> None: ...
@@ -55,6 +57,8 @@ class Exchange:
     """These two follow what each side sends, once a WebSocket is open."""
     superseded_at: float | None = None
     """When the gateway saw that the pod which has the request was replaced or stopped."""
+    tenant: Hashable = None
+    """Whose turns in the event loop it uses."""
     dispatched = body_ended = response_started = chunked_response = event_stream = False
     unsent = b""
     attempts = 0

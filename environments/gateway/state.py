@@ -6,6 +6,7 @@ import time
 from django.conf import settings
 
 from environments.gateway.activity import ActivityRecorder
+from environments.gateway.turns import Turns
 
 request_log = logging.getLogger("kimo.request")
 
@@ -18,3 +19,4 @@ class GatewayState:
         self.logs_requests = request_log.isEnabledFor(logging.INFO)
         self.is_stopping = False
         self.activity = ActivityRecorder()
+        self.turns = Turns()

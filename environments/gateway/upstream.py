@@ -78,7 +78,8 @@ class UpstreamConnection(asyncio.Protocol):
         if (exchange := self.exchange) is None:
             return self.abort()
         if exchange.upstream_frames:
-            return exchange.send_to_client(data)
+            exchange.send_to_client(data)
+            return self._count_read(exchange)
         self.unparsed_bytes += len(data)
         self.reused = is_invalid = False
         early_frames = None
@@ -97,6 +98,8 @@ class UpstreamConnection(asyncio.Protocol):
             self._finish(exchange)
         elif is_invalid or self.unparsed_bytes > limits.MAX_HEAD_BYTES:
             self._fail(exchange)
+        else:
+            self._count_read(exchange)
         return None
 
     def on_message_begin(self) -> None:
@@ -151,6 +154,16 @@ class UpstreamConnection(asyncio.Protocol):
             self.response_ended = True
             if self.exchange.chunked_response:
                 self.output.append(LAST_CHUNK)
+
+    def _count_read(self, exchange: Exchange) -> None:
+        """Count a read against the tenant's turn. If that is used up, read no more until the next."""
+        if not exchange.state.turns.take(exchange.tenant):
+            self.transport.pause_reading()
+            exchange.state.turns.defer(exchange.tenant, self._resume_in_turn)
+
+    def _resume_in_turn(self) -> None:
+        if not (self.transport.is_closing() or (self.exchange and self.exchange.client.congested)):
+            self.transport.resume_reading()
 
     def _choose_framing(self, exchange: Exchange) -> bytes:
         """Decide how to relay a body of unknown length, and return the header line, if any, that says so."""

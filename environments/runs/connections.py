@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 
@@ -15,12 +14,13 @@ from environments.runs.models import ExecTarget
 from kimo.core.api.waiting import MAX_WAIT_S
 from kimo.core.db.connections import in_thread
 from kimo.core.errors import InvalidTransition, NotReady, Unavailable
+from kimo.core.scheduling.fairness import FairExecutor
 from kimo.core.scheduling.notifications import notifier
 
 # How long a file call waits for an app that is starting, before it asks for a helper pod.
 OWN_GUEST_WAIT_S = 3
 
-threads = ThreadPoolExecutor(4, "guest")
+threads = FairExecutor(4, "guest")
 
 
 @asynccontextmanager

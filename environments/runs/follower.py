@@ -2,12 +2,12 @@
 
 import asyncio
 import logging
-from concurrent.futures import ThreadPoolExecutor
 
 from environments.runs.driver import RunDriver
 from kimo.core.db.connections import in_thread
 from kimo.core.errors import Unavailable
 from kimo.core.scheduling import notifications
+from kimo.core.scheduling.fairness import FairExecutor, current_tenant, working_for
 
 # The request is repeated every few seconds while a run lasts, so a lost message or watcher only delays it.
 PREFIX = "follow:"
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 def request_following(run_id: str) -> None:
     """Ask the watcher, through Redis, to drive the run until it ends."""
-    notifications.publish_change(PREFIX + run_id)
+    notifications.publish_change(f"{PREFIX}{run_id} {current_tenant.get()}")
 
 
 def follow_runs() -> None:
@@ -30,13 +30,15 @@ def follow_runs() -> None:
 
 class RunFollower:
     def __init__(self) -> None:
-        self._threads = ThreadPoolExecutor(2, "runs")
+        self._threads = FairExecutor(2, "runs")
         self._tasks: dict[str, asyncio.Task[None]] = {}
 
     def on_message(self, subject: str) -> None:
         """Start a task for the run that a follow request names, unless it has one. Ignore other messages."""
-        if subject.startswith(PREFIX) and (run_id := subject.removeprefix(PREFIX)) not in self._tasks:
-            self._tasks[run_id] = asyncio.create_task(self._follow(run_id))
+        run_id, _, tenant = subject.removeprefix(PREFIX).partition(" ")
+        if subject.startswith(PREFIX) and run_id not in self._tasks:
+            with working_for(tenant):
+                self._tasks[run_id] = asyncio.create_task(self._follow(run_id))
 
     async def _follow(self, run_id: str) -> None:
         """Poll the run's guest and record its replies until there is no more to do. Errors are logged."""

@@ -1,5 +1,4 @@
 from collections.abc import AsyncIterator, Iterator
-from concurrent.futures import ThreadPoolExecutor
 
 from django.http import HttpResponseBase
 from drf_spectacular.utils import extend_schema
@@ -13,10 +12,11 @@ from kimo.core.api.deferred import BINARY_RESPONSE, stream_bytes
 from kimo.core.api.views import StateMachineViewSet, route
 from kimo.core.db.connections import in_thread
 from kimo.core.errors import Invalid
+from kimo.core.scheduling.fairness import FairExecutor
 from projects.lifecycle import record_staff_entry
 from projects.views import ResourceViewSet, ScopedViewSet
 
-readers = ThreadPoolExecutor(4, "download")
+readers = FairExecutor(4, "download")
 
 
 class Snapshots(ResourceViewSet, StateMachineViewSet):

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, suppress
 
 from environments.controller import pod_actions
@@ -15,9 +14,10 @@ from environments.workloads.models import Workload
 from kimo.core.crypto import SecretUnreadable
 from kimo.core.db.connections import in_thread
 from kimo.core.errors import Invalid
+from kimo.core.scheduling.fairness import FairExecutor
 from kimo.core.scheduling.notifications import notifier
 
-readers = ThreadPoolExecutor(2, "logs")
+readers = FairExecutor(2, "logs")
 
 
 def read(workload: Workload, lines: int, service: str = "") -> str:

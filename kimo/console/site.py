@@ -16,6 +16,7 @@ from unfold.sites import UnfoldAdminSite
 from kimo.console import auth_views, cli_login, front_page, sidebar
 from kimo.console.middleware import names_and_values
 from kimo.console.permissions import ScopedAdmin, get_user_scope
+from kimo.core.api import admission
 
 # Django and Unfold offer these for any model. No page uses them, so they are not served.
 UNUSED_ROUTES = ("search", "autocomplete", "view_on_site")
@@ -28,7 +29,9 @@ ERROR_PAGES = {
 
 class ConsoleSite(UnfoldAdminSite):
     def has_permission(self, request: HttpRequest) -> bool:
-        return not get_user_scope(request).is_empty
+        if not (scope := get_user_scope(request)).is_empty:
+            admission.identify(min(scope.organization_ids, default=scope.actor))
+        return not scope.is_empty
 
     def model_admins(self) -> list[Any]:
         return [self.get_model_admin(model) for model in apps.get_models() if self.is_registered(model)]

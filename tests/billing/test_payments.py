@@ -25,7 +25,7 @@ ONE_PAYMENT = [(1200, "usd")]
 @pytest.fixture
 def stripe(settings):
     with Stripe() as server:
-        settings.STRIPE = server.settings
+        settings.STRIPE, settings.CHARGE_DELAY_S = server.settings, 0
         yield server
 
 

@@ -52,7 +52,10 @@ def test_the_table_of_kinds_agrees_with_the_schema():
             found = operation(*route.split())
             if verb.fields:
                 sent = {*verb.fields.lower().split()} - {"env_file"}  # That is read into `secret_env`.
-                assert sent <= properties(found["requestBody"]).keys()
+                in_query = {each["name"] for each in found.get("parameters", [])}
+                assert sent <= (
+                    properties(found["requestBody"]).keys() if "requestBody" in found else in_query
+                )
             if verb.columns:
                 assert {*verb.columns.split()} <= properties(found["responses"]["200"]).keys()
 
@@ -253,7 +256,7 @@ def test_an_outage_is_waited_out_once_and_not_again_to_clean_up(monkeypatch, cap
 def test_with_no_scheme_the_key_goes_in_the_clear_only_to_this_machine(monkeypatch):
     for typed, scheme in {"localhost:8443": "http", "kimo.example.com:8443": "https"}.items():
         monkeypatch.setenv("KIMO_URL", typed)
-        assert client._read_origin() == f"{scheme}://{typed}"
+        assert client._read_origin(None, None) == f"{scheme}://{typed}"
 
 
 @pytest.mark.parametrize(

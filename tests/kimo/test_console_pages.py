@@ -180,9 +180,10 @@ def test_an_owner_sets_up_an_organization(owner, organization):
     project = Project.objects.get(name="ctf", spend_cap=1500)
     assert (
         'value="1500.00"'
-        in owner.get(detail_url(project).replace("change", "edit"), headers=HTMX_HEADERS).text
+        in owner.get(detail_url(project).replace("change", "set_limits"), headers=HTMX_HEADERS).text
     )
-    post_action(owner, project, "edit", name="finals", spend_cap="", closes_at="2100-01-31 18:00")
+    post_action(owner, project, "edit", name="finals", closes_at="2100-01-31 18:00")
+    post_action(owner, project, "set_limits", spend_cap="")
     assert Project.objects.get(name="finals", spend_cap=None).closes_at.hour == 18
     create("volumes/volume", project=project.pk, name="data", size_gib="2")
     assert secret(

@@ -39,6 +39,7 @@ ROUTES_WITHOUT_OBJECT = {
     "password_change/done/",
     "jsi18n/",
     "pods/",
+    "cli-login/",
     "spend/",
 }
 # A member may do what their API key may. Actions that neither table lists are for staff.
@@ -77,6 +78,8 @@ def samples(organization, staff, api):
     api.create("members", email=f"{SECRET}@example.com"), api.create("keys", name=MARKUP)
     staff.create("credits", organization=organization.pk, amount="1", reason=MARKUP)
     template = api.template(name=SECRET, pool_size=1)
+    api.create("launch-links", template=SECRET, project=project)
+    staff.create("sign-in-rules", organization=organization.pk, group=MARKUP)
     place = {"template": SECRET, "project": project}
     api.environment(name=MARKUP, **place), api.instance(team=MARKUP, **place), api.volume(name=MARKUP)
     (session := api.session(metadata={"a": MARKUP}, **place)).start(MARKUP)
@@ -274,7 +277,8 @@ def test_only_the_open_action_runs_without_confirmation():
 
 def test_an_admin_page_that_declares_no_scope_is_for_staff_only(organization, rf):
     request = rf.get("/")
-    request.user = logged_in_client(organization, "owner").user
+    owner = logged_in_client(organization, "owner")
+    request.user, request.session = owner.user, owner.session
     unscoped = ScopedAdmin(Project, admin.site)
     assert (unscoped.has_view_permission(request), list(unscoped.get_queryset(request))) == (False, [])
     (site := ConsoleSite("other")).register(Project)

@@ -31,17 +31,26 @@ DAY_S = 86400
 EXEMPT_TABLES = {
     "Billing records are kept forever, so that each line of an invoice leads back to its usage": (
         *("billing.Invoice", "billing.Line", "billing.Usage", "billing.Spend", "billing.Credit"),
-        *("billing.Price", "payments.Charge"),
+        *("billing.Price", "billing.CreditNote", "payments.Charge"),
     ),
     "A team's name and flags are theirs for good": ("challenges.Seat", "challenges.OldFlag"),
     "Its rows go with what they belong to": (
         *("webhooks.Attempt", "catalog.Finding", "snapshots.Block", "snapshots.Use", "snapshots.Hold"),
-        *("pools.Pool", "pools.Spare", "ctfd.Launch"),
+        *("pools.Pool", "pools.Spare", "ctfd.Launch", "projects.Ownership"),
     ),
     "A message goes when it has been sent or given up": ("core.Email",),
     "It grows with tenants and their teams, and not with time": (
         *("projects.Organization", "projects.Project", "projects.Member", "auth.User", "auth.Group"),
-        *("payments.Customer", "ctfd.Challenge", "core.Counter"),
+        *("payments.Customer", "ctfd.Challenge", "core.Counter", "runs.RunOutputTotal"),
+        *("workspaces.LaunchLink", "sso.SignInRule", "mfa.Authenticator", "socialaccount.SocialAccount"),
+    ),
+    "Kimo uses django-allauth without it": (
+        *(
+            "account.EmailAddress",
+            "account.EmailConfirmation",
+            "socialaccount.SocialApp",
+            "socialaccount.SocialToken",
+        ),
     ),
     "It does not grow": ("core.Installation", "auth.Permission", "contenttypes.ContentType"),
 }
@@ -103,7 +112,8 @@ def test_ended_objects_are_deleted_with_their_traces_after_ninety_days(api, staf
     SessionStore().create(), throttle.count_attempt([throttle.Limit("name", 5, timedelta(minutes=15))])
 
     assert removed_after(0) == {}
-    short_lived = ["core.IdempotentRequest", "core.ThrottleCounter", "control.LoginLink", "sessions.Session"]
+    short_lived = ["core.IdempotentRequest", "core.ThrottleCounter", "sessions.Session"]
+    short_lived += ["control.LoginLink", "control.WorkloadLogin"]
     assert removed_after(89) == dict.fromkeys(short_lived, 1)
     assert removed_after(91) == {"workspaces.Environment": 2} | dict.fromkeys(
         [

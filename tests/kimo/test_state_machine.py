@@ -104,7 +104,7 @@ TRANSITIONS = {
     Invoice: {
         ("draft", "finalized"),
         *product(["finalized"], ["paid", "past_due", "void"]),
-        ("past_due", "paid"),
+        *product(["past_due"], ["paid", "written_off"]),
     },
     Charge: {("pending", "succeeded"), ("pending", "failed")},
     Delivery: {("pending", "succeeded"), ("pending", "failed")},

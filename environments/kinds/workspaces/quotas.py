@@ -31,6 +31,6 @@ def check_start(environment: Environment, template_id: str) -> None:
         quotas.check(
             environment.organization_id,
             environment.project_id,
-            quotas.Use._fields,
+            quotas.QuotaUse._fields,
             sizes.get_size(template_id),
         )

@@ -1,7 +1,6 @@
 """The routes under /runs."""
 
 from collections.abc import AsyncIterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, cast
 
 from django.core.handlers.asgi import ASGIRequest
@@ -18,11 +17,12 @@ from kimo.core.api import idempotency
 from kimo.core.api.deferred import BINARY_REQUEST, BINARY_RESPONSE, DeferredResponse, stream_bytes
 from kimo.core.api.views import StateMachineViewSet, route
 from kimo.core.db.connections import in_thread
+from kimo.core.scheduling.fairness import FairExecutor
 from kimo.core.scheduling.notifications import notifier
 from projects.auth import IsOwner
 from projects.views import ResourceViewSet, ScopedViewSet
 
-readers = ThreadPoolExecutor(2, "output")
+readers = FairExecutor(2, "output")
 
 
 class Runs(ResourceViewSet, StateMachineViewSet):

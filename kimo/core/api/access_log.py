@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 from kimo.core.api.body_limits import Application, Message, Receive, Send
-from kimo.core.api.client_addresses import resolve_client_address
+from kimo.core.api.client_addresses import get_client_address
 from kimo.core.observability import logs
 
 HEADER = b"x-request-id"
@@ -39,13 +39,12 @@ def log_requests(application: Application) -> Application:
 
 def _log_request(scope: dict[str, Any], status: int | None, seconds: float) -> None:
     """Write the request's line in the access log. The query string is left out, as it may hold secrets."""
-    hops = dict(scope["headers"]).get(b"x-forwarded-for", b"").decode("latin-1")
     path = scope["path"].encode("unicode_escape").decode()[:500]
     extra = logs.fields(
         method=scope["method"],
         path=path,
         status=status,
         duration_ms=round(seconds * 1000, 1),
-        client=resolve_client_address(hops or (scope.get("client") or [""])[0]),
+        client=get_client_address(scope),
     )
     log.info("%s %s", scope["method"], path, extra=extra)

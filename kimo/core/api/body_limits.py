@@ -30,11 +30,11 @@ def limit_bodies(application: Application, uploads: tuple[str, ...] = ()) -> App
         try:  # Django parses this header before any error handler is in place.
             parse_header_parameters(content_type.decode("latin-1"))
         except (ValueError, LookupError):
-            return await _send_error(send, Invalid("The header Content-Type is not valid."))
+            return await send_error(send, Invalid("The header Content-Type is not valid."))
         if scope["method"] == "PUT" or (scope["method"] == "POST" and scope["path"].startswith(uploads)):
             return await _stream_upload(application, scope, receive, send)
         if int(dict(scope["headers"]).get(b"content-length", 0)) > MAX_BODY_BYTES:
-            return await _send_error(send, TOO_LARGE)
+            return await send_error(send, TOO_LARGE)
         body, more = bytearray(), True
         while more:
             message = await receive()
@@ -43,7 +43,7 @@ def limit_bodies(application: Application, uploads: tuple[str, ...] = ()) -> App
             body += message.get("body", b"")
             more = message.get("more_body", False)
             if len(body) > MAX_BODY_BYTES:
-                return await _send_error(send, TOO_LARGE)
+                return await send_error(send, TOO_LARGE)
         # DRF treats a body without Content-Length, such as a chunked one, as empty.
         headers = [header for header in scope["headers"] if header[0] not in FRAMING_HEADERS]
         unread = [{"type": "http.request", "body": bytes(body)}]
@@ -80,8 +80,11 @@ async def _stream_upload(
     await application({**scope, "body": body()}, receive_without_body, send)
 
 
-async def _send_error(send: Send, error: KimoError) -> None:
+async def send_error(send: Send, error: KimoError) -> None:
+    """Answer with the error, for middleware that runs outside Django."""
     body = json.dumps(error.body).encode()
     headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+    if retry_after_s := getattr(error, "retry_after_s", None):
+        headers.append((b"retry-after", b"%d" % retry_after_s))
     await send({"type": "http.response.start", "status": error.status, "headers": headers})
     await send({"type": "http.response.body", "body": body})

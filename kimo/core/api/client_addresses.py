@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from ipaddress import ip_address, ip_network
+from typing import Any
 
 from django.conf import settings
 from django.http import HttpRequest
@@ -11,6 +12,12 @@ def client_address(request: HttpRequest) -> str:
     return resolve_client_address(
         request.headers.get("X-Forwarded-For") or request.META.get("REMOTE_ADDR", "")
     )
+
+
+def get_client_address(scope: dict[str, Any]) -> str:
+    """Return the client's address as `client_address` does, for a request's ASGI scope."""
+    hops = dict(scope["headers"]).get(b"x-forwarded-for", b"").decode("latin-1")
+    return resolve_client_address(hops or (scope.get("client") or [""])[0])
 
 
 def resolve_client_address(hops: str) -> str:

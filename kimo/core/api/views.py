@@ -1,6 +1,5 @@
 """The base view sets, which apply the API's conventions to every route."""
 
-import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, ClassVar
@@ -21,12 +20,8 @@ from kimo.core.api.pagination import OldestFirstPagination
 from kimo.core.api.parsing import check_text
 from kimo.core.api.waiting import MAX_WAIT_S, LongPoll, WaitQuery
 from kimo.core.db.connections import release_connection
-from kimo.core.errors import KimoError, NotFound, RateLimited, Unauthenticated, Unavailable
+from kimo.core.errors import KimoError, NotFound, RateLimited, Unauthenticated
 from kimo.core.observability import logs
-
-# Requests queue here. If they queued at the connection pool, its timeout would look like an outage.
-request_slots = threading.BoundedSemaphore(8)
-SLOT_TIMEOUT_S = 30
 
 
 def route(
@@ -69,9 +64,7 @@ class ViewSet(viewsets.GenericViewSet):
     wait_s: float = 0
 
     def dispatch(self, request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponseBase:
-        """Handle the request once a slot is free, and count a 401 against the client's address."""
-        if not request_slots.acquire(timeout=SLOT_TIMEOUT_S):
-            return self.render_error(Unavailable("Kimo has more requests than it can answer now."))
+        """Handle the request, and count a 401 against the client's address."""
         try:
             response = super().dispatch(request, *args, **kwargs)
             if response.status_code == Unauthenticated.status:
@@ -81,7 +74,6 @@ class ViewSet(viewsets.GenericViewSet):
             return self.render_error(error)
         finally:
             release_connection()
-            request_slots.release()
 
     def render_error(self, error: KimoError) -> JsonResponse:
         """Return the response for an error. An adapter overrides this to use its own protocol's format."""

@@ -1,10 +1,12 @@
 """Creates the table of Django's database cache, which holds the limits on sign-in attempts."""
 
+from typing import Any
+
 from django.core.management import call_command
 from django.db import migrations
 
 
-def create_cache_table(apps, schema_editor):
+def create_cache_table(apps: Any, schema_editor: Any) -> None:
     call_command("createcachetable", "core_cache", database=schema_editor.connection.alias, verbosity=0)
 
 

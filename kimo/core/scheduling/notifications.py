@@ -87,15 +87,16 @@ class ChangeNotifier:
     def subscribe(self) -> None:
         """Start listening to Redis in the running event loop, unless that has been done."""
         if self._listener is None or self._listener.done():
-            self._listener = asyncio.create_task(listen(self._notify))
+            self._listener = asyncio.create_task(listen(self.notify))
 
     def close(self) -> None:
         """End each wait that has a timeout, so that its request is answered before the process exits."""
         self._is_closing = True
         for subject in self.waiters:
-            self._notify(subject)
+            self.notify(subject)
 
-    def _notify(self, subject: str) -> None:
+    def notify(self, subject: str) -> None:
+        """Wake this process's requests that wait for the subject."""
         for changed in self.waiters.get(subject, ()):
             changed.set()
 

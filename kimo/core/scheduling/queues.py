@@ -11,6 +11,7 @@ from kimo.core import best_effort, redis
 from kimo.core.db.ids import find_id
 from kimo.core.observability import heartbeats, logs
 from kimo.core.scheduling import deduplication
+from kimo.core.scheduling.fairness import current_tenant
 
 # Each process that runs tasks, and its queue.
 QUEUES = {heartbeats.WORKER: "celery", heartbeats.COURIER: "courier", heartbeats.PORTER: "porter"}
@@ -21,11 +22,15 @@ log = logging.getLogger(__name__)
 
 
 class TracedTask(Task):
-    """A task that carries its request's id and its time of queuing, and skips waiting duplicates."""
+    """A task that carries its request's id, tenant and time of queuing, and skips waiting duplicates."""
 
     def apply_async(self, *args: Any, headers: dict[str, Any] | None = None, **options: Any) -> Any:
-        headers = {**(headers or {}), "request_id": logs.request_id(), "queued_at": time.time()}
-        return super().apply_async(*args, **options, headers=headers)
+        own: dict[str, Any] = {
+            "request_id": logs.request_id(),
+            "tenant": current_tenant.get(),
+            "queued_at": time.time(),
+        }
+        return super().apply_async(*args, **options, headers=(headers or {}) | own)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Run the task in a log context, unless a duplicate has started. In a worker, only log an error."""

@@ -12,6 +12,7 @@ from kimo.core.observability import heartbeats
 from kimo.core.scheduling import deadlines, queues
 from kimo.core.scheduling.concurrency import MAX_WAITING
 from kimo.core.scheduling.controllers import Controller, Deadline, enqueue_reconcile, registry
+from kimo.core.scheduling.fairness import working_for
 
 
 def tick(key: str = "", actor: str = "") -> None:
@@ -25,8 +26,10 @@ def tick(key: str = "", actor: str = "") -> None:
             keys = due_keys(controller) if controller.name in with_due_rows else set()
             if is_watch_down and controller.polled is not None:
                 keys.update(controller.polled.values_list("pk", flat=True))
+            tenants = _find_tenants(controller, keys)
             for each in keys:
-                enqueue_reconcile(controller.name, each)
+                with working_for(tenants.get(each, "")):
+                    enqueue_reconcile(controller.name, each)
     heartbeats.beat(heartbeats.TICK)
 
 
@@ -68,3 +71,11 @@ def due_keys(controller: Controller) -> set[str]:
         # More would get no slot. They are picked at random, so that ones which keep failing block no other.
         keys = random.sample(keys, MAX_WAITING)
     return set(map(str, keys))
+
+
+def _find_tenants(controller: Controller, keys: set[str]) -> dict[str, str]:
+    """Return the organization's id for each of the keys, if the controller's rows belong to organizations."""
+    if not keys or controller.rows is None or not hasattr(model := controller.rows.model, "organization"):
+        return {}
+    rows = controller.rows if controller.key != "pk" else model._default_manager
+    return dict(rows.filter(**{f"{controller.key}__in": keys}).values_list(controller.key, "organization"))

@@ -1,11 +1,13 @@
 """Gives each webhook the member who created it, and disables those whose member has been removed since."""
 
+from typing import Any
+
 from django.conf import settings
 from django.db import migrations
 from django.utils import timezone
 
 
-def find_members(apps, schema_editor):
+def find_members(apps: Any, schema_editor: Any) -> None:
     changes, members = apps.get_model("core", "Change").objects, apps.get_model("projects", "Member").objects
     users, keys = (
         apps.get_model(settings.AUTH_USER_MODEL).objects,

@@ -62,7 +62,8 @@ def test_kimos_credentials_never_reach_a_workload(private, send, api, staff, ups
         "Cookie: kimo_session=s",
     ]
     assert status(send(request("GET /", *headers, "X-Forwarded-Host: forged"))) == 200
-    assert not re.search(rb"kimo|forged", upstream.received, re.IGNORECASE)
+    received = upstream.received.replace(f"Kimo-User: key:{api.key_id}\r\n".encode(), b"", 1)
+    assert not re.search(rb"kimo|forged", received, re.IGNORECASE)
     send(request("GET /", login, "Authorization: Bearer its-own"))
     assert b"Cookie: a=1\r\n" in upstream.received
     assert b"Authorization: Bearer its-own" in upstream.received
@@ -136,10 +137,11 @@ def test_a_quiet_path_neither_extends_the_timer_nor_wakes_the_environment(enviro
     assert (environment["status"], redis.client().ttl(key) <= 100) == ("suspended", True)
 
 
-def test_a_failed_environment_is_retried_by_the_retry_button_and_not_by_traffic(environment, send):
+def test_a_failed_environment_is_retried_by_the_retry_button_and_not_by_traffic(environment, send, api):
     Environment.objects.update(state="failed", pod_ip="", reason="<script>", last_logs="<img>")
     assert b"environment_failed" in send(request())
-    page = send(request("GET /a?b=1", "Accept: text/html"))
+    assert b"&lt;img&gt;" not in send(request("GET /a?b=1", "Accept: text/html"))
+    page = send(request("GET /a?b=1", "Accept: text/html", f"Kimo-Token: {api.key}"))
     assert (b"&lt;script&gt;" in page, b"&lt;img&gt;" in page, environment["status"]) == (
         True,
         True,

@@ -227,7 +227,7 @@ def test_a_claim_in_the_instant_of_closing_is_refused_and_undone(api, runtime, m
     with later(0) as clock:
         monkeypatch.setattr(lifecycle, "_verify_spare", lambda *args: clock.shift(601) or verify_spare(*args))
         expect(api.post("instances", json={"template": "a", "team": "alpha"}), 403)
-    assert (runtime.fill_pools(1), Counter.objects.count()) == (ready, 0)
+    assert (runtime.fill_pools(1), Counter.objects.exclude(pk__startswith="quota/").count()) == (ready, 0)
 
 
 def test_spares_that_cannot_be_deleted_do_not_accumulate(api):

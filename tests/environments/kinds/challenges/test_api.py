@@ -52,7 +52,7 @@ def test_twenty_launches_at_once_by_one_team_make_one_instance(api):
     answers = run_concurrently(*[lambda: launch(api, "a", "alpha")] * 20)
     assert sorted(answer.status_code for answer in answers) == [200] * 19 + [201]
     assert {answer.json()["id"] for answer in answers} == {each["id"] for each in api.all("instances")}
-    assert [counter.used for counter in Counter.objects.all()] == [1, 1]
+    assert [counter.used for counter in Counter.objects.exclude(pk__startswith="quota/")] == [1, 1]
 
 
 def test_twenty_teams_at_once_get_no_more_than_max_instances(api):
@@ -84,7 +84,7 @@ def test_concurrent_deletes_free_the_quota_slot_once(api):
         sorted(answer.status_code for answer in run_concurrently(*[lambda: api.delete(path)] * 8))
         == [200] + [409] * 7
     )
-    assert sorted(counter.used for counter in Counter.objects.all()) == [0, 1, 1]
+    assert sorted(counter.used for counter in Counter.objects.exclude(pk__startswith="quota/")) == [0, 1, 1]
 
 
 def test_template_and_team_pairs_with_the_same_slug_get_distinct_names(api):

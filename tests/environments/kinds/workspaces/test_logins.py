@@ -20,4 +20,4 @@ def test_a_login_link_is_redeemed_once_under_concurrent_use(api):
         with connection_scope(), connection.execute_wrapper(pause_before_deleting):
             return logins.redeem(environment.id, token)
 
-    assert [actor for actor in run_concurrently(*[redeem] * 4) if actor] == [f"key:{api.key_id}"]
+    assert [each.login.key_id for each in run_concurrently(*[redeem] * 4) if each] == [api.key_id]
