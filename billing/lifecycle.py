@@ -115,7 +115,8 @@ def write_off_invoice(invoice: Invoice, *, actor: str, reason: str) -> None:
     """
     with lock_invoice(invoice):
         invoice.transition_to(Invoice.write_off, reason=reason, actor=actor)
-        number = counters.next_number("credit-notes")
+        number = invoice.number  # A count of its own could repeat a number after a restore.
+        assert number
         CreditNote.objects.create(
             invoice=invoice, number=number, amount=invoice.total, reason=reason, actor=actor
         )

@@ -70,6 +70,8 @@ class Scope:
     """The person's console session, if they call from one."""
     organization_id: str | None = None
     """The organization in which names are looked up and objects are created."""
+    is_delegated: bool = False
+    """Whether the caller has a person's key that someone else has made, and so may not be that person."""
 
     @classmethod
     def for_key(cls, key: ApiKey) -> "Scope":
@@ -79,6 +81,7 @@ class Scope:
         if key.project_id:
             grant = Grant(key.organization_id, key.role, frozenset(filter(grant.includes, [key.project_id])))
         person: dict[str, Any] = {"user_id": member.user_id, "username": str(member)} if member else {}
+        person["is_delegated"] = key.created_by != f"user:{member}"
         return cls(f"key:{key.id}", (grant,), key.staff, organization_id=key.organization_id, **person)
 
     @classmethod
@@ -92,6 +95,11 @@ class Scope:
     @property
     def key_id(self) -> str | None:
         return self.actor.removeprefix("key:") if self.actor.startswith("key:") else None
+
+    @property
+    def proven_name(self) -> str:
+        """The person's username if the caller is known to be them, and otherwise the actor."""
+        return self.actor if self.is_delegated else self.username
 
     @property
     def is_empty(self) -> bool:

@@ -135,7 +135,7 @@ class ApiKeys(OwnerOnlyViewSet):
             raise Forbidden("Only a staff key may create a staff key.")
         organization = self.get_organization(body)
         key = ApiKey(name=body["name"], organization=organization, staff=body["staff"], only=body["only"])
-        key.expires_at = body.get("expires_at")
+        key.expires_at, key.created_by = body.get("expires_at"), self.scope.actor
         if body.get("project"):
             key.project = self.scope.in_organization(organization.pk).get_project(body["project"])
         if "member" in body:

@@ -251,6 +251,7 @@ def update_member(member: Member, *, actor: str, role: str = "", **fields: Any) 
 def remove_member(member: Member, *, actor: str) -> None:
     """Delete the membership as `end_membership` does. Raises Invalid for the last active owner."""
     _require_another_owner(member)
+    signals.member_removed.send(Member, member=member)
     end_membership(member, actor=actor)
 
 

@@ -249,6 +249,8 @@ class ApiKey(Resource):
     revoked_at = models.DateTimeField(null=True, editable=False)
     expires_at = models.DateTimeField(null=True, blank=True)
     last_used_at = models.DateTimeField("last used", null=True, editable=False)
+    created_by = models.TextField(blank=True, default="", db_default="", editable=False)
+    """The actor who created it, if that is known."""
 
     class Meta:
         verbose_name = "API key"

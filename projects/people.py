@@ -40,7 +40,7 @@ def choose_for_existing(
     scope: Scope, project: Project, present: Ownership | None, **fields: Any
 ) -> People | None:
     """Return a workload's people with `owner` or `shared_with` changed. Raises Invalid or Forbidden."""
-    require_control(scope, project, present)
+    require_control(scope, project.organization_id, present)
     people = People(present.owner, list(present.shared_with.all())) if present else None
     if "owner" in fields:
         user = find_user(scope, project, fields["owner"], "owner") if fields["owner"] else None
@@ -51,9 +51,20 @@ def choose_for_existing(
     return _share(scope, project, people, fields["shared_with"]) if "shared_with" in fields else people
 
 
-def require_control(scope: Scope, project: Project, ownership: Ownership | None) -> None:
+def choose_for_copy(scope: Scope, source_id: str) -> People | None:
+    """Return the people of a copy of a personal workload: the caller, or else its owner. Otherwise None."""
+    if not (source := find_ownership(source_id)):
+        return None
+    return People(User.objects.filter(pk=scope.user_id).first() if scope.user_id else source.owner)
+
+
+def find_ownership(workload_id: str) -> Ownership | None:
+    return Ownership.objects.filter(pk=workload_id).first()
+
+
+def require_control(scope: Scope, organization_id: str, ownership: Ownership | None) -> None:
     """Raise Forbidden if the workload is personal, and the caller is only someone that it is shared with."""
-    if not has_control(scope, project.organization_id, ownership):
+    if not has_control(scope, organization_id, ownership):
         raise Forbidden("It is only shared with you. Its owner can do this.")
 
 

@@ -9,7 +9,7 @@ from projects.models import Ownership
 
 
 class KeyPermit(NamedTuple):
-    """A key's access to the API, and to one workload if the request is about one."""
+    """A key's access to the API, and to the project and workload that the request is about, if any."""
 
     key_id: str
     organization_id: str = ""
@@ -18,7 +18,7 @@ class KeyPermit(NamedTuple):
 
     @classmethod
     def find_lapsed(cls, permits: Collection[Self]) -> set[Self]:
-        """Return the permits whose key is no longer usable, or no longer covers their workload."""
+        """Return the permits whose key is no longer usable, or no longer covers their object."""
         keys = get_usable_keys().in_bulk({each.key_id for each in permits})
         scopes = {key_id: Scope.for_key(key) for key_id, key in keys.items()}
         personal = Ownership.objects.filter(pk__in={each.workload_id for each in permits} - {""})
@@ -28,6 +28,6 @@ class KeyPermit(NamedTuple):
             if not (scope := scopes.get(permit.key_id)):
                 return False
             named = people.get(permit.workload_id)
-            return not permit.workload_id or scope.covers(permit.organization_id, permit.project_id, named)
+            return not permit.project_id or scope.covers(permit.organization_id, permit.project_id, named)
 
         return {each for each in permits if not holds(each)}

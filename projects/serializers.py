@@ -11,6 +11,7 @@ from kimo.core.api.fields import (
     MoneyField,
     NameField,
     NamesField,
+    OrNullField,
 )
 from projects.models import ApiKey, Member, Organization, Project
 
@@ -142,12 +143,13 @@ class KeyQuery(Filters):
 class KeySerializer(serializers.ModelSerializer):
     role = serializers.ChoiceField(Member.Role.choices)
     only = serializers.ChoiceField(["", *ApiKey.Only.values])
+    created_by = OrNullField()
 
     class Meta:
         model = ApiKey
         fields: tuple[str, ...] = (
             *("id", "name", "organization", "project", "only", "member", "role", "staff"),
-            *("hint", "created_at", "expires_at", "last_used_at", "revoked_at"),
+            *("hint", "created_by", "created_at", "expires_at", "last_used_at", "revoked_at"),
         )
 
 

@@ -24,3 +24,6 @@ access_changed = Signal()
 
 # Sent in the transaction that marks an organization as deleted, with `organization` and `actor`.
 organization_deleted = Signal()
+
+# Sent in a transaction, with `member`, when someone is about to be removed on request.
+member_removed = Signal()

@@ -63,12 +63,13 @@ class ScopedViewSet(ViewSet):
         return self.scope.restrict(super().get_queryset(), self.organization_column)
 
     def get_object(self) -> Any:
-        """Return the object that the URL names, and record it if staff thereby enter a personal workload."""
-        instance = super().get_object()
-        if workload_id := get_workload_id(instance):
-            lifecycle.record_staff_entry(self.scope, workload_id)
-            if project_id := getattr(instance, "project_id", None):
-                self.permit = KeyPermit(self.key.pk, instance.organization_id, project_id, workload_id)
+        return self.record_access(super().get_object())
+
+    def record_access(self, instance: Any) -> Any:
+        """Tie the request to its access to this object, record any staff entry, and return the object."""
+        lifecycle.record_staff_entry(self.scope, workload_id := get_workload_id(instance))
+        if project_id := getattr(instance, "project_id", None):
+            self.permit = KeyPermit(self.key.pk, instance.organization_id, project_id, workload_id)
         return instance
 
     def finalize_response(self, request: Request, response: Any, *args: Any, **kwargs: Any) -> Response:

@@ -92,7 +92,7 @@ class Exchange:
         if self.client.congested:  # An earlier attempt filled the buffer, so pause_writing has been called.
             upstream.transport.pause_reading()
         scope = self.admission.scope if self.admission else None
-        user = (scope.username or scope.actor) if scope else ""
+        user = scope.proven_name if scope else ""
         head = self.request.encode_head(
             self.client.peer, self.state.scheme, trusted=target is None, user=user
         )

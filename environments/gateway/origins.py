@@ -26,18 +26,28 @@ def is_from_own_page(request: Request) -> bool:
     """Return whether the request's Origin, or with none its Referer, is a port of the requested workload."""
     if request.header(b"sec-fetch-site") == "same-origin":
         return True
-    source = request.header(b"origin") or request.header(b"referer")
-    host = source.partition("://")[2].partition("/")[0].encode("ascii", "replace")
-    return _identify(host) == _identify(request.host)
+    return _identify(_get_source_host(request)) == _identify(request.host)
 
 
 def is_from_foreign_page(request: Request) -> bool:
     """Return whether another page has made the request, other than by a link that the visitor follows."""
-    is_embedded = (
-        request.header(b"sec-fetch-site").endswith("-site")
-        and request.header(b"sec-fetch-mode") != "navigate"
+    is_embedded = request.header(b"sec-fetch-site").endswith("-site") and (
+        request.header(b"sec-fetch-mode") != "navigate" or _is_framed_by_workload(request)
     )
     return bool(is_embedded or request.header(b"origin")) and not is_from_own_page(request)
+
+
+def _is_framed_by_workload(request: Request) -> bool:
+    """Return whether the request is for a frame in a workload's page, or in a page that hides its address."""
+    if request.header(b"sec-fetch-dest") in ("", "document"):
+        return False
+    host = _get_source_host(request)
+    return not host or parse_label(host) is not None
+
+
+def _get_source_host(request: Request) -> bytes:
+    source = request.header(b"origin") or request.header(b"referer")
+    return source.partition("://")[2].partition("/")[0].encode("ascii", "replace")
 
 
 def _identify(host: bytes) -> tuple[str | None, bytes]:

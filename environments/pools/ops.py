@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from django.utils import timezone
+
 from environments.pools import lifecycle
 from environments.pools.models import Pool, Spare, pools_with_counts
 from kimo.ops.metrics import Metric
@@ -30,3 +32,8 @@ def purge_organization(organization: Organization, actor: str) -> bool:
     for pool in pools.all():
         lifecycle.drain(pool)
     return not pools.exists()
+
+
+def after_reseal() -> None:
+    """Have all spares replaced, since their guests may have tokens from an old secret key."""
+    Spare.objects.exclude(state=Spare.State.DROPPED).update(state=Spare.State.DROPPED, due_at=timezone.now())

@@ -5,6 +5,8 @@ node measures by itself, and enforces the limits too.
 """
 
 import asyncio
+import logging
+import sys
 import threading
 import time
 from collections.abc import Mapping
@@ -18,10 +20,12 @@ from environments.controller import guests, helper_pods, pod_actions
 from environments.guest import bundle
 from environments.nodes.models import is_closed
 from environments.runtime import current, storage
+from environments.runtime.pod import Pod
 from environments.runtime.spec import WORKSPACE_VARIABLE, Mount, Owner, PodRef, PodSpec
 from environments.workloads import kinds
 from environments.workloads.kinds import WorkspaceFolders
 from kimo.core.db.connections import release_connection
+from kimo.core.errors import KimoError
 from kimo.core.models import installation_label
 
 KIND = "disk"  # No controller has this name, so the watcher and the sweep leave these pods alone.
@@ -31,6 +35,12 @@ INTERVAL_S = 5
 MEASURED_AFTER_STOP = timedelta(seconds=60)
 # Counting many files must leave the volume to the workloads most of the time.
 REST_PER_SECOND_OF_WORK = 4
+# A helper of this age that does not answer is replaced. It may have the token of an old secret key.
+HELPER_START = timedelta(seconds=60)
+# The size of a workspace that is nested too deeply to count. It is past any limit, and is not stored.
+TOO_DEEP = sys.maxsize
+
+log = logging.getLogger(__name__)
 
 
 class Measurer:
@@ -45,15 +55,16 @@ class Measurer:
             return
         began_at, began = timezone.now(), time.monotonic()
         try:
-            measure_all((self._began_at or began_at) - MEASURED_AFTER_STOP, actor)
-            self._began_at = began_at
+            self._began_at = self._began_at or began_at
+            if measure_all(self._began_at - MEASURED_AFTER_STOP, actor):
+                self._began_at = began_at
         finally:
             self._rests_until = time.monotonic() + REST_PER_SECOND_OF_WORK * (time.monotonic() - began)
             self._lock.release()
 
 
-def measure_all(since: datetime, actor: str) -> None:
-    """Record the size of each workspace that may have changed since that time, and enforce its limit."""
+def measure_all(since: datetime, actor: str) -> bool:
+    """Record and limit the size of each workspace that may have changed. Returns whether none was missed."""
     stored = [kind.workspaces for kind in kinds.registry.values() if kind.workspaces]
     rows = [(each, row) for each in stored for row in each.changed_since(since)]
     folders = {row.pk: each.locate(row) for each, row in rows}
@@ -64,8 +75,9 @@ def measure_all(since: datetime, actor: str) -> None:
         if (size := sizes.get(row.pk)) is not None:
             if not is_local:
                 each.enforce_limit(row, size, actor)
-            if size != row.workspace_bytes:
+            if size not in (row.workspace_bytes, TOO_DEEP):
                 type(row).objects.filter(pk=row.pk).update(workspace_bytes=size)
+    return sizes.keys() == folders.keys()
 
 
 def _measure_on_node(folders: Mapping[str, WorkspaceFolders]) -> dict[str, int]:
@@ -92,10 +104,7 @@ def _measure_in_helpers(folders: Mapping[str, WorkspaceFolders]) -> dict[str, in
             pod_actions.delete(helper)
         elif helper and helper.is_running:
             own = {key: each for key, each in folders.items() if each.user == user}
-            release_connection()
-            limits = {path: each.max_bytes for each in own.values() for path in each.paths}
-            by_path = asyncio.run(guests.wait_for_helper(helper).measure(limits))
-            sizes |= {key: sum(by_path.get(path, 0) for path in each.paths) for key, each in own.items()}
+            sizes |= _ask_helper(helper, own)
     return sizes
 
 
@@ -106,3 +115,22 @@ def _helper_spec(owner: Owner, user: int) -> PodSpec:
 
 
 measurer = Measurer()
+
+
+def _ask_helper(helper: Pod, folders: Mapping[str, WorkspaceFolders]) -> dict[str, int]:
+    """Return the bytes in each workload's folders by its id, or nothing if the helper does not answer."""
+    release_connection()
+    limits = {path: each.max_bytes for each in folders.values() for path in each.paths}
+    try:
+        by_path = asyncio.run(guests.wait_for_helper(helper).measure(limits))
+    except KimoError as error:
+        log.warning("Workspaces could not be measured: %s", error)
+        if timezone.now() - helper.created_at > HELPER_START:
+            pod_actions.delete(helper)
+        return {}
+
+    def add_up(each: WorkspaceFolders) -> int:
+        sizes = [by_path.get(path, 0) for path in each.paths]
+        return TOO_DEEP if each.max_bytes + 1 in sizes else sum(sizes)  # A real count is never odd.
+
+    return {key: add_up(each) for key, each in folders.items()}

@@ -3,7 +3,7 @@
 from django.db.models import Exists, OuterRef, Q
 
 from environments.runs import output, queue
-from environments.runs.models import UNFINISHED, Run
+from environments.runs.models import UNFINISHED, Run, RunOutputTotal
 from kimo.core.scheduling.deadlines import due_soon
 from kimo.ops.restore import Restore
 from kimo.ops.retention import IsOld, Rule, delete_all
@@ -26,6 +26,12 @@ def after_restore(restore: Restore) -> None:
     outcome = {"reason": "session_ended", "detail": detail, "actor": restore.actor}
     for run in Run.objects.filter(UNFINISHED, Q(state=Run.State.QUEUED) | ~Q(sealed_input="")):
         queue.end(run, Run.cancel, **outcome, due_at=due_soon())
+
+
+def purge_project(project: Project, actor: str) -> bool:
+    """Delete the total of the project's output once its runs are gone, and return True."""
+    RunOutputTotal.objects.filter(project=project).delete()
+    return True
 
 
 def purge_runs(project: Project, kind: str) -> bool:

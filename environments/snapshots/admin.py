@@ -13,6 +13,7 @@ from kimo.console import problems
 from kimo.console.actions import MemberAction
 from kimo.console.display import link_to
 from projects.models import Ownership
+from projects.people import find_ownership, has_control
 
 MAX_TABLE_ROWS = 50
 RETENTION_TEXTS: dict[str, str] = {
@@ -94,5 +95,8 @@ class SnapshotAdmin(MeteredAdmin):
         "Delete",
         "What no other snapshot uses is removed, for good.",
         when=lambda snapshot: snapshot.state == Snapshot.State.READY and bool(snapshot.project_id),
+        allows=lambda snapshot, scope: has_control(
+            scope, snapshot.organization_id, find_ownership(snapshot.source_id)
+        ),
         danger=True,
     ).calls(lifecycle.delete)

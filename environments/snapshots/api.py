@@ -14,6 +14,7 @@ from kimo.core.db.connections import in_thread
 from kimo.core.errors import Invalid
 from kimo.core.scheduling.fairness import FairExecutor
 from projects.lifecycle import record_staff_entry
+from projects.people import find_ownership, require_control
 from projects.views import ResourceViewSet, ScopedViewSet
 
 readers = FairExecutor(4, "download")
@@ -26,6 +27,13 @@ class Snapshots(ResourceViewSet, StateMachineViewSet):
     serializer_class = SnapshotSerializer
     list_query = SnapshotQuery
     hides_deleted = True
+
+    def get_object(self) -> Snapshot:
+        """Return the snapshot. Raises Forbidden for a change, if its environment is only shared."""
+        snapshot = super().get_object()
+        if self.action in ("partial_update", "destroy"):
+            require_control(self.scope, snapshot.organization_id, find_ownership(snapshot.source_id))
+        return snapshot
 
     @extend_schema(request=SnapshotInput)
     def partial_update(self, request: Request, id: str) -> Response:

@@ -8,7 +8,7 @@ from django.db.models import Q
 from django.utils import timezone
 
 from environments.snapshots import block_index, lifecycle
-from environments.snapshots.models import BEING_SAVED, ENDED_STATES, KEPT, Block, Snapshot
+from environments.snapshots.models import BEING_SAVED, ENDED_STATES, KEPT, Block, Hold, Snapshot
 from kimo.core.storage import objects
 from kimo.ops.restore import Restore
 from kimo.ops.retention import BATCH, Rule, delete_all, in_states
@@ -60,4 +60,6 @@ def _purge(actor: str, **filters: Any) -> bool:
     rows = Snapshot.objects.filter(**filters)
     kept = rows.filter(state__in=(*BEING_SAVED, Snapshot.State.READY)).values_list("pk", flat=True)
     lifecycle.discard(Q(pk__in=list(kept[:BATCH])), reason="Its project is being deleted", actor=actor)
+    # An environment of another project that has never started could hold one for ever.
+    Hold.objects.filter(snapshot__in=rows).delete()
     return not rows.exclude(state__in=ENDED_STATES, due_at=None).exists() and delete_all(Snapshot, **filters)

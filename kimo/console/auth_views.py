@@ -56,6 +56,7 @@ class LoginForm(ThrottledForm, AuthenticationForm):
     error_messages = {
         "invalid_login": "That name and password do not match.",
         "no_organization": "You are in no organization. Ask an owner to add you.",
+        "single_sign_on": "Your access comes from single sign-on, so sign in with that.",
     }
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -88,6 +89,13 @@ class LoginForm(ThrottledForm, AuthenticationForm):
     def confirm_login_allowed(self, user: User) -> None:
         if Scope.for_user(user).is_empty:
             raise forms.ValidationError(self.error_messages["no_organization"])
+        if needs_single_sign_on(user):
+            raise forms.ValidationError(self.error_messages["single_sign_on"])
+
+
+def needs_single_sign_on(user: User) -> bool:
+    """Return whether the user has a role from a sign-in rule, which only the provider can confirm."""
+    return bool(settings.OIDC) and not user.is_staff and user.memberships.filter(is_from_rule=True).exists()
 
 
 class ConsoleLoginView(LoginView):
@@ -156,5 +164,5 @@ class ChoosePasswordView(SiteContextMixin, PasswordResetConfirmView):
 
     def form_valid(self, form: Any) -> HttpResponse:
         """Save the password and log the user in, with a code if they have a second factor."""
-        super().form_valid(form)
-        return perform_login(self.request, form.user)
+        to_console = super().form_valid(form)
+        return to_console if needs_single_sign_on(form.user) else perform_login(self.request, form.user)

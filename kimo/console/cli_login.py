@@ -14,6 +14,7 @@ from django.shortcuts import render
 from django.utils import timezone
 
 from kimo.console import forms
+from kimo.console.permissions import get_user_scope
 from kimo.core.errors import Invalid
 from kimo.core.login_codes import derive_code
 from projects import lifecycle
@@ -49,6 +50,7 @@ def approve(request: Any) -> HttpResponse:
             raise Invalid.field("code", "This is not the code that goes with this link.")
         key = ApiKey(name=f"kimo login on {machine or 'a machine'}", digest=digest, member=members[member])
         key.organization, key.expires_at = members[member].organization, timezone.now() + KEY_LIFETIME
+        key.created_by = get_user_scope(request).actor
         lifecycle.save_key(key)
         return key
 

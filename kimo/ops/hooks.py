@@ -7,6 +7,7 @@ finish_restore(restore): does the same, after every app's `after_restore`.
 set_up(demo_organization): runs in each `kimo manage setup`, and may return lines to print, by their labels.
 purge_project(project, actor), purge_organization(organization, actor): take the next step in removing all
     that the app has of it, and return whether nothing is left. Later apps finish before earlier ones begin.
+after_reseal(): runs once `kimo manage reseal` has moved the secrets to a new key.
 diagnose(): returns the checks that `kimo doctor` shows.
 """
 

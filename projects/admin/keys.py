@@ -36,7 +36,7 @@ class NewKeyForm(forms.CreateForm):
     def create(self, **body: Any) -> forms.OneTimeSecret:
         """Create the API key, and return its secret to be shown once."""
         key = ApiKey(organization=self.organization, name=body["name"], only=body["only"])
-        key.expires_at = body.get("expires_at")
+        key.expires_at, key.created_by = body.get("expires_at"), self.scope.actor
         if "project" in body:
             key.project = self.find_project(body["project"])
         if "member" in body:
@@ -66,7 +66,7 @@ class ApiKeyAdmin(ConsoleAdmin):
     list_filter = [KeyStateFilter, OrganizationFilter, ProjectFilter, "only"]
     list_select_related = ["organization", "project", "member"]
     search_fields = ["name", "=id", "hint", "organization__name"]
-    fields = ["id", *list_display, "member", "created_at", "expires_at", "revoked_at"]
+    fields = ["id", *list_display, "member", "created_by", "created_at", "expires_at", "revoked_at"]
     actions_detail = bulk_actions = ["revoke"]
 
     def rows(self, scope: Scope) -> QuerySet[Any]:

@@ -15,14 +15,16 @@ from projects import lifecycle, passwords, serializers
 from projects.access import MinRole, Scope
 from projects.models import Member, Project
 
-PROJECTS_HELP = "Their names, with commas between them. Empty means all."
+NO_PROJECTS = "(none)"
+PROJECTS_HELP = f"Their names, with commas between them, or {NO_PROJECTS}. Empty means all."
 
 
 class ProjectLimitForm(forms.ConsoleForm):
     """A form with a `projects` field that is empty for no limit."""
 
     def body(self) -> dict[str, Any]:
-        return {"projects": None} | super().body()
+        body = {"projects": None} | super().body()
+        return body | {"projects": []} if body["projects"] == NO_PROJECTS else body
 
 
 def project_names(limited: Any) -> str:
@@ -38,10 +40,11 @@ class RoleForm(ProjectLimitForm):
 
     @classmethod
     def initial_for(cls, instance: Any) -> dict[str, Any]:
-        return {"role": instance.role, "projects": project_names(instance)}
+        projects = "" if instance.project_ids is None else project_names(instance) or NO_PROJECTS
+        return {"role": instance.role, "projects": projects}
 
 
-class NewMemberForm(forms.CreateForm):
+class NewMemberForm(ProjectLimitForm, forms.CreateForm):
     serializer_class = serializers.MemberInput
     email = forms.TextField()
     role = forms.SelectField(choices=Member.Role.choices, initial=Member.Role.MEMBER)

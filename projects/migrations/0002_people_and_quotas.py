@@ -26,6 +26,11 @@ class Migration(migrations.Migration):
         ),
         migrations.AddField(
             model_name="apikey",
+            name="created_by",
+            field=models.TextField(blank=True, db_default="", default="", editable=False),
+        ),
+        migrations.AddField(
+            model_name="apikey",
             name="expires_at",
             field=models.DateTimeField(blank=True, null=True),
         ),

@@ -37,7 +37,11 @@ def delete_rule(rule: SignInRule, *, actor: str) -> None:
     for member in members.select_related("user"):
         account, rules = SocialAccount.objects.filter(user=member.user, provider=PROVIDER_ID).first(), []
         with suppress(Forbidden):
-            rules = _find_rules(read_identity(account.extra_data)) if account and settings.OIDC else []
+            rules = (
+                _find_rules(read_identity(account.extra_data), member.user)
+                if account and settings.OIDC
+                else []
+            )
         _apply(member.user, rule.organization_id, rules, actor)
 
 
@@ -48,9 +52,9 @@ def admit(identity: Identity, user: User | None) -> User:
     Without `user`, this is their first time, and they are found or created by their address. Raises Forbidden
     if another account at the provider has that user, or if a new user would be in no organization.
     """
-    rules = _find_rules(identity)
-    if user is None:
-        user = tenants.get_or_create_user(identity.email)
+    is_first_time, user = user is None, user or tenants.get_or_create_user(identity.email)
+    rules = _find_rules(identity, user)
+    if is_first_time:
         if SocialAccount.objects.filter(user=user, provider=PROVIDER_ID).exists():
             raise Forbidden(f"{identity.email} belongs to another account at the provider. Ask Kimo's staff.")
         if not (rules or user.is_staff or user.memberships.exists()):
@@ -61,9 +65,15 @@ def admit(identity: Identity, user: User | None) -> User:
     return user
 
 
-def _find_rules(identity: Identity) -> list[SignInRule]:
+def exclude_from_rules(member: Member) -> None:
+    """Keep the organization's present rules from adding this person again."""
+    for rule in SignInRule.objects.filter(organization=member.organization_id):
+        rule.excluded.add(member.user_id)
+
+
+def _find_rules(identity: Identity, user: User) -> list[SignInRule]:
     rules = SignInRule.objects.filter(organization__deleted_at=None, domain__in=["", identity.domain])
-    return [rule for rule in rules if not rule.group or rule.group in identity.groups]
+    return [rule for rule in rules.exclude(excluded=user) if not rule.group or rule.group in identity.groups]
 
 
 def _apply(user: User, organization_id: str, rules: list[SignInRule], actor: str) -> None:

@@ -1,5 +1,6 @@
 from typing import Any
 
+from django.conf import settings
 from django.db import models
 from django.db.models import Q
 
@@ -19,6 +20,8 @@ class SignInRule(InOrganization, Resource):
     role = models.CharField(max_length=16, choices=Member.Role)
     project_ids: Any = models.JSONField(null=True)
     """The ids of the projects that the membership is limited to, or None for all."""
+    excluded = models.ManyToManyField(settings.AUTH_USER_MODEL, related_name="+")
+    """Those who have been removed from the organization, and whom it must not add again."""
 
     class Meta:
         verbose_name = "sign-in rule"

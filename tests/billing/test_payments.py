@@ -4,17 +4,23 @@ from datetime import timedelta
 from types import SimpleNamespace
 
 import pytest
+from django.db import IntegrityError
 
+from billing.models import CreditNote
+from billing.ops import after_restore
 from billing.payments import collector
 from billing.payments.models import Charge
 from environments.runtime import current
 from environments.runtime.workloads import Isolation
 from environments.volumes.models import Volume
+from kimo.console.links import detail_url
 from kimo.core.db.connections import connection_scope
 from kimo.core.models import Email
+from kimo.ops.restore import Restore
 from tests.billing.conftest import BY
 from tests.support import backups
 from tests.support.api import Invoice, expect, status_and_code
+from tests.support.console import logged_in_client
 from tests.support.runtimes import row_of, run_queued
 from tests.support.stripe import DECLINED_CARD, NEEDS_APPROVAL_CARD, SLOW_CARD, VALID_CARD, Stripe
 from tests.support.waiting import run_concurrently
@@ -285,3 +291,60 @@ def test_a_restored_database_learns_of_charges_and_makes_none_again(
         intents,
     )
     assert (second["number"], Invoice.draft(staff)["total"]) == (3, "0.00")
+
+
+def test_a_card_is_charged_only_once_staff_have_had_time_to_void(
+    invoice, save_card, stripe, settings, retry, api, staff, billing
+):
+    settings.CHARGE_DELAY_S = 86400
+    save_card(VALID_CARD), invoice.do("finalize")
+    save_card(VALID_CARD), retry(86000)
+    assert "Staff can still void it" in api.post("charges", json={"invoice": invoice.id}).text
+    billing.end(billing.run_for(billing.session(), 100))
+    (mistake := Invoice.draft(staff)).do("finalize"), mistake.do("void", reason="Wrong")
+    assert (invoice["state"], stripe.collected) == ("finalized", [])
+
+    retry(200)
+    assert len(list(after_restore(Restore()))) == 1
+    retry(200)
+    assert stripe.collected == [], "After a restore, staff get the time again"
+    retry(86400)
+    assert (invoice["state"], mistake["state"], stripe.collected) == ("paid", "void", ONE_PAYMENT)
+
+
+def test_a_past_due_invoice_is_written_off_by_a_credit_note_and_is_never_paid(
+    invoice, save_card, stripe, retry, api, staff
+):
+    invoice.do("finalize"), invoice.do("write-off", 409, reason="Too soon")
+    retry(90 * 86400)
+    assert api.post(f"{invoice.path}:write-off", json={"reason": "Mine"}).status_code == 403
+    note = invoice.do("write-off", reason="Insolvent")["credit_note"]
+
+    assert (note["number"], note["amount"], note["reason"]) == (invoice["number"], "12.00", "Insolvent")
+    save_card(VALID_CARD), retry(), invoice.do("pay", 409), invoice.do("void", 409, reason="No")
+    assert (invoice.states()[-2:], stripe.collected) == (["past_due", "written_off"], [])
+    assert (api.read("balance")["credits"], api.all("events", type="invoice.paid", subject=invoice.id)) == (
+        "0.00",
+        [],
+    )
+    assert api.get(f"{invoice.path}/pdf").status_code == 200
+    with pytest.raises(IntegrityError, match="credit note cannot be changed"):
+        CreditNote.objects.update(amount=1)
+
+
+def test_every_page_and_route_gives_one_figure_for_the_months_spend(
+    invoice, billing, staff, api, organization
+):
+    invoice.do("finalize"), invoice.do("void", reason="Wrong")
+    billing.end(billing.run_for(billing.session(), 345)), billing.settle()
+
+    assert [each["amount"] for each in api.all("usage", group_by="project")] == ["3.45"]
+    assert api.read("balance")["spend"] == api.read("balance", project="default")["spend"] == "3.45"
+    console = logged_in_client(organization, "owner")
+    for path in (
+        "/admin/",
+        "/admin/spend/",
+        detail_url(organization),
+    ):
+        page = console.get(path).text
+        assert ("3.45 USD" in page, "15.45" in page) == (True, False), path

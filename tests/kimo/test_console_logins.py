@@ -3,10 +3,14 @@
 import html
 import re
 import runpy
+import time
 from functools import partial
 
 import pytest
+from allauth.mfa.models import Authenticator
+from allauth.mfa.totp.internal import auth as totp
 from django.contrib.auth.models import User
+from django.core.management import call_command
 from django.test import Client
 from django.utils import timezone
 
@@ -141,3 +145,49 @@ def test_without_a_mail_server_no_link_is_logged_and_staff_can_create_a_link(api
         link_in(post_action(logged_in_client(is_staff=True, is_superuser=True), added, "password_link").text)
     )
     assert log_in(password=PASSWORD).status_code == 302
+
+
+def test_a_reset_ends_a_lockout_and_staff_can_log_in_by_email(member, settings, client):
+    settings.HAS_MAIL_SERVER = True
+    assert statuses(log_in() for _ in range(3)) == [200, 200, 429]
+    client.post("/admin/password/", {"email": NAME})
+    set_password(link_in(Email.objects.get().body), "battery staple")
+    assert log_in(password="battery staple").status_code == 302
+
+    User.objects.create_superuser("root", "root@example.com", PASSWORD)
+    assert log_in("Root@example.com", PASSWORD, "192.0.2.9").status_code == 302
+
+
+def totp_code(secret):
+    return totp.format_hotp_value(totp.hotp_value(secret, int(time.time()) // 30))
+
+
+def test_with_a_second_factor_neither_a_password_nor_a_link_is_enough(member, settings, client):
+    def log_in_with_password():
+        client.logout()
+        return client.post("/admin/login/", {"username": NAME, "password": PASSWORD, "next": "/admin/?a=1"})
+
+    log_in_with_password()
+    assert client.get("/accounts/2fa/totp/activate/").url.startswith("/accounts/reauthenticate/")
+    client.post("/accounts/reauthenticate/", {"password": PASSWORD})
+    secret = client.get("/accounts/2fa/totp/activate/").context["form"].secret
+    client.post("/accounts/2fa/totp/activate/", {"code": totp_code(secret)})
+    assert secret not in str([each.data for each in Authenticator.objects.all()])
+
+    form = log_in_with_password().url
+    assert (form, client.get("/admin/").status_code) == ("/accounts/2fa/authenticate/", 302)
+    with later(60):
+        code = totp_code(secret)
+        assert client.post(form, {"code": f"{code[:3]} {code[3:]}"}).url == "/admin/?a=1"
+        log_in_with_password()
+        assert client.post(form, {"code": code}).status_code == 200, "A code works once"
+        assert "Too many" in [client.post(form, {"code": "000000"}).text for _ in range(6)][-1]
+
+    settings.HAS_MAIL_SERVER = True
+    client.post("/admin/password/", {"email": NAME})
+    assert (
+        set_password(link_in(Email.objects.get(body__contains="/password/").body)).request["PATH_INFO"]
+        == form
+    )
+    call_command("disable2fa", NAME)
+    assert log_in_with_password().url == "/admin/?a=1"

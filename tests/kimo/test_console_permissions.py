@@ -17,6 +17,7 @@ from billing import example_prices, months
 from billing.console import MeteredAdmin
 from billing.models import BillingInterval, Price, Spend, Usage
 from billing.payments.models import Charge
+from environments.kinds.workspaces.models import Environment
 from environments.nodes.models import Node
 from environments.snapshots.models import Snapshot
 from kimo.console.links import changelist_url, detail_url
@@ -26,6 +27,7 @@ from kimo.core.models import Change
 from projects.access import Scope
 from projects.models import ApiKey, Member, Organization, Project
 from tests.support.console import HTMX_HEADERS, logged_in_client, post_action
+from tests.support.people import add_person, console_of
 
 admin.autodiscover()
 
@@ -45,7 +47,8 @@ ROUTES_WITHOUT_OBJECT = {
 # A member may do what their API key may. Actions that neither table lists are for staff.
 MEMBER_ACTIONS = {
     "environment": {"add", "open", "wake", "retry", "restart", "suspend", "publish", "remove"}
-    | {"snapshot", "restore", "rollback"},
+    | {"snapshot", "restore", "rollback", "share"},
+    "launchlink": {"add", "remove"},
     "instance": {"add", "open", "extend", "restart", "remove"},
     "session": {"add", "open", "pause", "resume", "snapshot", "stop", "start_again"},
     "template": {"add", "rebuild", "cancel", "deprecate"},
@@ -62,7 +65,10 @@ MEMBER_ACTIONS = {
     "organization": set(),
 }
 OWNER_ACTIONS = MEMBER_ACTIONS | {
-    "organization": {"edit", "set_cap"},
+    "environment": MEMBER_ACTIONS["environment"] | {"change_owner"},
+    "project": {"add", "edit", "set_limits", "remove", "undelete"},
+    "organization": {"edit", "set_cap", "remove", "undelete"},
+    "signinrule": {"remove"},
     "member": {"add", "change_role", "remove"},
     "apikey": {"add", "revoke"},
     "charge": set(),
@@ -210,6 +216,50 @@ def test_a_person_may_do_in_each_organization_what_their_key_could(samples, orga
         False,
         False,
     ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("role", "is_limited"), [("user", False), ("member", True), ("member", False)])
+def test_no_route_shows_or_changes_what_is_outside_a_members_reach(
+    samples, organization, api, role, is_limited
+):
+    """A user reaches no sample workload, nor does a member of another project, or any member a personal one."""
+    person = console_of(add_person(api, "ann", role, projects=["default"] if is_limited else None))
+    environment, project = samples[Environment], samples[Project]
+    if role == "member" and not is_limited:
+        api.patch(f"environments/{environment.pk}", json={"owner": f"{SECRET}@example.com"})
+        hidden = {Environment: environment}
+    else:
+        hidden = {
+            model: each for model, each in samples.items() if getattr(each, "project_id", None) == project.pk
+        }
+    before, hidden_ids = all_rows(), re.compile("|".join(each.pk for each in hidden.values()))
+
+    for route in sorted(set(routes()) - PUBLIC_ROUTES - {"logout/"}):
+        path = path_for(route, samples)
+        if not hidden_ids.search(path):
+            answer = person.get(
+                path, headers=HTMX_HEADERS if route.count("/") > 3 and "/change/" not in route else {}
+            )
+            assert not hidden_ids.search(answer.text), route
+        elif not route.endswith("<path:object_id>/"):
+            assert person.post(path, {"reason": "x", "post": "yes"}).status_code in (403, 404), route
+    for model, sample in hidden.items():
+        assert person.get(detail_url(sample)).status_code in (403, 404), model
+        for action in getattr(admin.site.get_model_admin(model), "bulk_actions", []):
+            person.post(
+                changelist_url(model), {"action": action, "_selected_action": sample.pk, "confirmed": ""}
+            )
+    assert all_rows() == before
+
+    listed = {
+        model._meta.model_name for model in samples if person.get(changelist_url(model)).status_code == 200
+    }
+    shared = {"webhook", "delivery", "invoice", "credit"}
+    if role == "user":
+        assert listed == {"environment", "apikey"}
+    else:
+        assert listed == {*MEMBER_ACTIONS, "apikey"} - (shared if is_limited else set())
 
 
 def test_staff_see_all_and_every_list_can_be_searched_and_filtered(samples, other_org_api):

@@ -22,6 +22,8 @@ import queue, threading
 from celery import Celery, signals
 from celery.contrib.testing.worker import start_worker
 from celery.worker import state
+from kimo.core.scheduling.fairness import current_tenant
+from kimo.core.scheduling.task_pool import FairTaskPool
 
 app = Celery(broker="memory://")
 app.conf.update(worker_prefetch_multiplier=0, broker_transport_options={"polling_interval": 0.01})
@@ -34,15 +36,15 @@ def receive(request, **_):
 
 @app.task(bind=True)
 def work(self):
-    seen.put(self.request.get("added"))
+    seen.put((self.request.get("added"), current_tenant.get()))
     gate.wait(30)
 
-with start_worker(app, pool="threads", perform_ping_check=False):
+with start_worker(app, pool=FairTaskPool, perform_ping_check=False):
     try:
         for number in range(3):  # Once the last is received, the one before it has been reserved.
-            work.apply_async(headers={"number": number})
+            work.apply_async(headers={"number": number, "tenant": "one"})
             assert received.acquire(timeout=30)
-        assert seen.get(timeout=30) == "on arrival"
+        assert seen.get(timeout=30) == ("on arrival", "one")
         requests = list(state.requests.values())
         started = {each.request_dict["number"]: bool(each.time_start) for each in requests}
         assert (started[0], started[1]) == (True, False), started

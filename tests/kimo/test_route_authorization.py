@@ -17,6 +17,7 @@ from django.utils.regex_helper import normalize
 from environments.compat.e2b import control
 from environments.compat.e2b.envd import PROCEDURES
 from tests.support.needs import on_local
+from tests.support.people import add_person
 from tests.support.tenant import REFERENCES
 
 # This maps each URL prefix under test to the headers that carry a key there.
@@ -44,12 +45,13 @@ CALLER_SCOPED_ROUTES = {
     ),
     *(f"/api/v1/{name}" for name in ("nodes", "pods", "events", "webhooks", "contexts", "flags:check")),
     *(f"/api/v1/{name}" for name in ("usage", "invoices", "credits", "prices", "charges", "balance")),
+    *(f"/api/v1/{name}" for name in ("launch-links", "sign-in-rules", "me:revoke", "runs:prune")),
     *("/api/v1/card", "/api/v1/card:save"),
     *("/ctfd/healthcheck", "/ctfd/api/v1/challenge", "/ctfd/api/v1/instance"),
     *("/e2b/", "/e2b/v2/sandboxes", "/e2b/snapshots"),
 }
 SHARED_BY_ALL = {("GET", "/api/v1/prices/{id}")}
-OPEN_TO_INSTANCE_KEYS = re.compile(r"/api/v1/(me|flags:check|instances.*)|/ctfd/.*")
+OPEN_TO_INSTANCE_KEYS = re.compile(r"/api/v1/(me|me:revoke|flags:check|instances.*)|/ctfd/.*")
 ID = re.compile(r"\b(?!prc-)[a-z]{3}-[a-z0-9]{20}\b")
 
 
@@ -97,7 +99,11 @@ def references(schema, method, route):
 def rows():
     tables = [model._meta.db_table for model in apps.get_models()]
     with connection.cursor() as cursor:
-        cursor.execute(" UNION ALL ".join(f"SELECT '{name}' || t::text FROM {name} t" for name in tables))
+        cursor.execute(
+            " UNION ALL ".join(
+                f"SELECT '{name}' || (to_jsonb(t) - 'last_used_at')::text FROM {name} t" for name in tables
+            )
+        )
         return {row for (row,) in cursor.fetchall()}
 
 
@@ -162,3 +168,67 @@ def test_no_route_shows_or_changes_an_organization_for_an_outsider(tenant_of, st
     assert status(health, tokens[0], more_headers=sandbox) == 204, "Or a 401 would prove nothing"
     assert first_tenant_rows() == before
     assert first.api.get(f"sessions/{first['sessions']}/files/notes").content == b"private"
+
+
+# These are the only routes that each role, when limited to another project, gets a success from.
+OPEN_TO_USERS = {"GET /me", "GET /environments"}
+OPEN_TO_LIMITED_MEMBERS = re.compile(
+    r"GET /(me|organizations.*|projects|templates.*|prices.*|pods|events|usage|balance|launch-links)"
+    r"|GET /(environments|instances|sessions|runs|snapshots|volumes)"
+    r"|POST /(environments|instances|sessions|volumes|launch-links|flags:check|runs:prune)"
+)
+ONLY_FOR_OWNERS = re.compile(
+    r"\w+ /(members|keys|sign-in-rules|card|charges).*|(PATCH|DELETE) /organizations/\{id\}|DELETE /projects/\{id\}"
+    r"|POST /\w+/\{id\}:undelete"
+)
+ONLY_FOR_STAFF = re.compile(
+    r"\w+ /nodes.*|POST /(organizations|sign-in-rules|prices|credits)|POST /(invoices|charges)/\{id\}:.*"
+    r"|POST /projects/\{id\}:(enable|disable)"
+)
+
+
+@pytest.mark.slow
+@on_local
+def test_each_role_gets_from_each_route_only_what_it_may(tenant_of, api, staff, monkeypatch):
+    monkeypatch.setattr(control, "WAIT_TIMEOUT_S", 0.1)
+    tenant, lab = tenant_of(api), api.create("projects", name="lab")["id"]
+    known = [
+        each for each in routes() if not each[1].startswith(SANDBOX_PREFIX) and each[1] not in KEYLESS_ROUTES
+    ]
+    calls = {
+        f"{method} {route.removeprefix('/api/v1')}": build_call(tenant, method, route, view)
+        for method, route, view in known
+        if not route.endswith("me:revoke")
+    }
+    workloads = {
+        tenant[name] for name in ("environments", "sessions", "instances", "runs", "snapshots", "volumes")
+    }
+
+    def succeeding(person, names, hidden):
+        answers = {name: calls[name].send(api, person.key) for name in names}
+        assert all(answer.status_code < 500 or "/e2b/" in name for name, answer in answers.items())
+        for name, answer in answers.items():
+            assert not [each for each in hidden if each in answer.text and each not in str(calls[name])], name
+        return {name for name, answer in answers.items() if answer.status_code < 300}
+
+    assert succeeding(add_person(api, "user", "user"), calls, workloads) == OPEN_TO_USERS
+
+    limited = succeeding(add_person(api, "limited", projects=[lab]), calls, workloads)
+    native = {name for name in limited if "/e2b/" not in name and "/ctfd/" not in name}
+    assert sorted(name for name in native if not OPEN_TO_LIMITED_MEMBERS.fullmatch(name)) == []
+    assert not [name for name in limited - native if "{id}" in name]
+
+    member, owner = add_person(api, "member"), add_person(api, "owner", "owner")
+    for_staff, for_owners = ({*filter(each.fullmatch, calls)} for each in (ONLY_FOR_STAFF, ONLY_FOR_OWNERS))
+    for person, forbidden in ((member, for_owners | for_staff), (owner, for_staff)):
+        assert {name for name in forbidden if calls[name].send(api, person.key).status_code != 403} == set()
+    reads = {
+        name for name in calls if name.startswith("GET") and "/e2b/" not in name and "/ctfd/" not in name
+    }
+    assert succeeding(staff, reads, ()) - succeeding(owner, reads, ()) == reads & for_staff
+    assert succeeding(owner, reads, ()) - succeeding(member, reads, ()) == reads & for_owners
+
+    personal = tenant["environments"]
+    api.patch(f"environments/{personal}", json={"owner": owner.email})
+    about_it = {name for name, call in calls.items() if personal in call.path}
+    assert (len(about_it) > 30, succeeding(member, about_it | reads, [personal]) & about_it) == (True, set())

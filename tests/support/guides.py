@@ -26,6 +26,8 @@ GUIDES = {
     ],
     "docs/guides/e2b.md": ["42"],
 }
+# This one needs a stack with single sign-on, so its own test runs it.
+NOTEBOOK_GUIDE = {"docs/guides/notebooks.md": ["class", "jupyterlab", "students", "/launch/lnk-"]}
 # These are the last release's guides, under the paths that they had in it.
 RELEASED_GUIDES = {
     "README.md": ["Linux", "Running", "ready", "active"],

@@ -38,6 +38,10 @@ BODIES = {
     "POST */flags:check": {"template": "{templates}", "team": "alpha", "flag": "flag"},
     "POST */instances": {"template": "{templates}", "team": "alpha"},
     "PATCH */instances/{id}/extend": {"ttl": "1d"},
+    "POST */launch-links": {"template": "{template_names}"},
+    "POST */runs:prune": {"before": 1},
+    "POST */sign-in-rules": {"group": "lab"},
+    "POST *:write-off": {"reason": "Lost"},
     "POST */members": {"email": "someone@example.com"},
     "PATCH */members/{id}": {"role": "member"},
     "POST */organizations": {"name": "Another"},
@@ -69,7 +73,7 @@ class Tenant:
 
     def __getitem__(self, collection):
         if collection not in self.ids:
-            self.ids[collection] = getattr(self, f"make_{collection}")()
+            self.ids[collection] = getattr(self, f"make_{collection.replace('-', '_')}")()
             self.states[collection] = self._state(collection)
         return self.ids[collection]
 
@@ -124,8 +128,17 @@ class Tenant:
     def make_templates(self):
         return self.api.template()["id"]
 
+    def make_template_names(self):
+        return self.api.template()["name"]
+
     def make_environments(self):
         return self._with_guest(self.api.environment(name=random_label(8)), "active")
+
+    def make_launch_links(self):
+        return self.api.create("launch-links", template=self.api.template()["name"])["id"]
+
+    def make_sign_in_rules(self):
+        return self.staff.create("sign-in-rules", organization=self["organizations"], group="lab")["id"]
 
     def make_siblings(self):
         return self.api.environment(name=random_label(8))["name"]

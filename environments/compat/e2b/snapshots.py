@@ -14,6 +14,7 @@ from environments.snapshots import lifecycle
 from environments.snapshots.models import Snapshot
 from kimo.core.errors import InvalidTransition, NotFound
 from projects.access import Scope
+from projects.people import find_ownership, require_control
 
 State = Snapshot.State
 # This leaves out the snapshots that Kimo takes or keeps by itself, which an E2B program knows nothing of.
@@ -34,6 +35,7 @@ class SandboxSnapshotViewSet(ControlViewSet):
 
     def destroy(self, request: Request, id: str) -> HttpResponse:
         if snapshot := _find_ready(self.scope, id):
+            require_control(self.scope, snapshot.organization_id, find_ownership(snapshot.source_id))
             lifecycle.delete(snapshot, actor=self.scope.actor)
             return HttpResponse(status=204)
         if _is_template(self.scope, id):

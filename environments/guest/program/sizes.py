@@ -26,7 +26,7 @@ def measure(channel: Channel, limits: dict[str, int]) -> None:
 
 
 def _count_bytes(top: bytes, limit: int) -> int:
-    """Return the disk that the folder uses, or a figure past `limit` if it is larger or too deeply nested.
+    """Return the disk that the folder uses, counted until past `limit`, or `limit + 1` if it is too deep.
 
     Symlinks are not followed, and hard links count once. The result is at least BYTES_PER_FILE per entry.
     """
@@ -52,7 +52,8 @@ def _count_bytes(top: bytes, limit: int) -> int:
                         levels.append((opening.pop_all(), child_fd, children))
                 elif status.st_nlink > 1:
                     counted_inodes.add(status.st_ino)
-        return max(used_bytes, count * BYTES_PER_FILE, limit + 1 if levels else 0)
+        counted = max(used_bytes, count * BYTES_PER_FILE)
+        return limit + 1 if levels and counted <= limit else counted
     finally:
         for closing, _, _ in reversed(levels):
             with suppress(OSError):

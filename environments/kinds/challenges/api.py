@@ -32,11 +32,11 @@ class Instances(WorkloadViewSet):
         """Return the instance with the URL's id, or else the live or newest one with that name."""
         id_or_name, visible = self.kwargs["id"].strip().lower(), self.get_queryset()
         if instance := visible.filter(pk=id_or_name).first():
-            return instance
+            return self.record_access(instance)
         project = self.scope.get_project(self.parse_query(ProjectQuery).get("project"))
         named = visible.filter(seat__project=project, seat__name=id_or_name)
         if instance := named.filter(LIVE).first() or named.order_by("-created_at").first():
-            return instance
+            return self.record_access(instance)
         raise NotFound(f"No instance has this id, or this name in the project {project.name!r}.")
 
     def apply_filters(self, queryset: Any, query: dict[str, Any]) -> Any:

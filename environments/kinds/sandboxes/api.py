@@ -34,7 +34,7 @@ class Sessions(ExecTargetViewSet):
             return super().get_object()
         project = self.scope.get_project(self.parse_query(ProjectQuery).get("project"))
         if session := restarts.find_by_name(project, id_or_name):
-            return session
+            return self.record_access(session)
         raise NotFound(f"No session has this id, or this name in the project {project.name!r}.")
 
     def wake_target(self) -> Session:

@@ -42,7 +42,7 @@ class Environments(ExecTargetViewSet):
         """Return the environment. Raises Forbidden for an action of its owner's, if it is only shared."""
         environment = super().get_object()
         if self.action in OWNER_ACTIONS:
-            people.require_control(self.scope, environment.project, environment.ownership)
+            people.require_control(self.scope, environment.organization_id, environment.ownership)
         return environment
 
     def wake_target(self) -> Environment:
@@ -66,9 +66,12 @@ class Environments(ExecTargetViewSet):
         body = self.parse_body(serializers.EnvironmentInput)
         snapshot = find_to_start_from(self, body.pop("snapshot_id")) if "snapshot_id" in body else None
         project = self.scope.get_project(body.pop("project", snapshot and snapshot.project_id), own=True)
-        body["people"] = people.choose_for_new(
-            self.scope, project, body.pop("owner", None), body.pop("shared_with", ())
-        )
+        if snapshot and not body.keys() & {"owner", "shared_with"}:
+            body["people"] = people.choose_for_copy(self.scope, snapshot.source_id)
+        else:
+            body["people"] = people.choose_for_new(
+                self.scope, project, body.pop("owner", None), body.pop("shared_with", ())
+            )
         return self.respond(lifecycle.create(project, actor=self.scope.actor, snapshot=snapshot, **body), 201)
 
     @extend_schema(request=serializers.EnvironmentUpdate)

@@ -288,16 +288,22 @@ def publish(source: Environment, to: str, *, scope: Scope, replace: bool = False
     target = siblings.filter(Q(name__iexact=to) | Q(pk=to)).first()
     if target is None or target == source:
         raise Invalid.field("to", f"The project has no other environment named {to!r}.")
-    require_control(scope, target.project, target.ownership)
+    require_control(scope, target.organization_id, target.ownership)
     record_staff_entry(scope, target.pk)
     with transaction.atomic():
         # Lock in id order, or two environments that publish to each other at once would deadlock.
         for environment in sorted([source, target], key=lambda each: each.pk):
             updates.lock(environment)
-        reason = f"To be published to {target}"
+        reason = f"To be published to {target.name_for_others}"
         snapshot = _begin_snapshot(source, Trigger.PUBLISH, reason=reason, actor=actor, target_id=target.pk)
         columns: Columns = {"source": source, "snapshot_id": snapshot.pk, "replace": replace}
-        updates.begin(target, reason=f"Copying from {source}", actor=actor, cause=Cause.PUBLISH, **columns)
+        updates.begin(
+            target,
+            reason=f"Copying from {source.name_for_others}",
+            actor=actor,
+            cause=Cause.PUBLISH,
+            **columns,
+        )
     return target
 
 

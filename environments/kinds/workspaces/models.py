@@ -242,6 +242,11 @@ class Environment(SecretVariables, ExecTarget):
         return [*super().secrets, *(crypto.unseal(sealed, self.pk) if sealed else ())]
 
     @property
+    def name_for_others(self) -> str:
+        """What it is called in the records of another environment, which other people may read."""
+        return "a personal environment" if self.ownership_id else str(self)
+
+    @property
     def people(self) -> frozenset[int] | None:
         return self.ownership.user_ids if self.ownership else None
 

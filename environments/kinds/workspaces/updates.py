@@ -236,8 +236,8 @@ def _undo_columns(environment: Environment, update: Update) -> Columns | None:
 
 def _success_reason(update: Update) -> str:
     """Return the reason shown for a finished update, such as "Deployed" and the template."""
-    if update.cause == Cause.PUBLISH:
-        return f"Published from {update.source}"
+    if update.cause == Cause.PUBLISH and update.source:
+        return f"Published from {update.source.name_for_others}"
     if update.cause == Cause.RESTORE:
         return f"Restored from {update.snapshot_id}"
     verbs: dict[str, str] = {Cause.DEPLOY: "Deployed", Cause.ROLLBACK: "Rolled back to"}

@@ -16,12 +16,12 @@ MAX_FACTOR = 64
 
 
 def changed_since(moment: datetime) -> QuerySet[Environment]:
-    """Return the environments that have a workspace, and that run or were used or updated since then."""
+    """Return the environments that have a workspace, and that run, have no size, or were used since then."""
     is_recent = (
         Q(changed_at__gt=moment) | Q(files_wanted_until__gt=moment) | Q(last_update__changed_at__gt=moment)
     )
     with_files = environments().filter(LIVE, revision__gt=0).prefetch_related("started_template")
-    return with_files.filter(is_recent | Q(state__in=Environment.pod_states))
+    return with_files.filter(is_recent | Q(state__in=Environment.pod_states) | Q(workspace_bytes=None))
 
 
 def locate(environment: Environment) -> WorkspaceFolders:

@@ -1,5 +1,6 @@
 import django.db.models.deletion
 import django.utils.timezone
+from django.conf import settings
 from django.db import migrations, models
 
 
@@ -8,6 +9,7 @@ class Migration(migrations.Migration):
 
     dependencies = [
         ("projects", "0002_people_and_quotas"),
+        migrations.swappable_dependency(settings.AUTH_USER_MODEL),
     ]
 
     operations = [
@@ -30,6 +32,7 @@ class Migration(migrations.Migration):
                     ),
                 ),
                 ("project_ids", models.JSONField(null=True)),
+                ("excluded", models.ManyToManyField(related_name="+", to=settings.AUTH_USER_MODEL)),
                 (
                     "organization",
                     models.ForeignKey(
