@@ -8,10 +8,11 @@ from urllib.parse import quote
 from environments.guest.client import Guest, Location
 from environments.guest.program.wire import ANYWHERE
 from environments.guest.replies import FileReply
-from environments.runs.connections import guest_connection
+from environments.runs.connections import guest_connection, threads
 from environments.runs.models import ExecTarget
 from environments.runtime.spec import WORKSPACE_VARIABLE
 from kimo.core.api.parsing import check_text
+from kimo.core.db.connections import in_thread
 from kimo.core.errors import Invalid, TooLarge
 
 MAX_FILE_BYTES = 10 * 2**30
@@ -70,7 +71,7 @@ async def upload(
 
     Raises TooLarge if the file is larger than MAX_FILE_BYTES, or than the workspace's disk.
     """
-    disk_bytes = target.disk_limit_bytes if at.root != "VOLUME" else None
+    disk_bytes = await in_thread(threads, lambda: target.disk_limit_bytes) if at.root != "VOLUME" else None
     limit = min(disk_bytes or MAX_FILE_BYTES, MAX_FILE_BYTES)
     too_large = TooLarge(f"A file here can be {limit // 2**20} MiB at most.")
 

@@ -29,7 +29,8 @@ def login_command(url: str, no_browser: bool) -> None:
     api.key = f"kimo_{secrets.token_hex(24)}"
     digest = hashlib.sha256(api.key.encode()).hexdigest()
     page = f"{api.origin}/admin/cli-login/?{urlencode({'key': digest, 'machine': socket.gethostname()})}"
-    output.note(f"Open {page}\nand enter the code {derive_code(digest)}")
+    output.note(f"Open {page}")
+    output.note(f"and enter the code {derive_code(digest)}")
     if not no_browser:
         webbrowser.open(page)
     deadline = time.monotonic() + APPROVAL_TIMEOUT_S

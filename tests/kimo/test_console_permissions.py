@@ -65,7 +65,7 @@ MEMBER_ACTIONS = {
     "organization": set(),
 }
 OWNER_ACTIONS = MEMBER_ACTIONS | {
-    "environment": MEMBER_ACTIONS["environment"] | {"change_owner"},
+    "environment": MEMBER_ACTIONS["environment"] | {"set_owner"},
     "project": {"add", "edit", "set_limits", "remove", "undelete"},
     "organization": {"edit", "set_cap", "remove", "undelete"},
     "signinrule": {"remove"},
@@ -223,7 +223,7 @@ def test_a_person_may_do_in_each_organization_what_their_key_could(samples, orga
 def test_no_route_shows_or_changes_what_is_outside_a_members_reach(
     samples, organization, api, role, is_limited
 ):
-    """A user reaches no sample workload, nor does a member of another project, or any member a personal one."""
+    """A user and a member of another project reach no workload, and no member reaches a personal one."""
     person = console_of(add_person(api, "ann", role, projects=["default"] if is_limited else None))
     environment, project = samples[Environment], samples[Project]
     if role == "member" and not is_limited:
@@ -241,7 +241,7 @@ def test_no_route_shows_or_changes_what_is_outside_a_members_reach(
             answer = person.get(
                 path, headers=HTMX_HEADERS if route.count("/") > 3 and "/change/" not in route else {}
             )
-            assert not hidden_ids.search(answer.text), route
+            assert not hidden_ids.search(b"".join(answer).decode(errors="replace")), route
         elif not route.endswith("<path:object_id>/"):
             assert person.post(path, {"reason": "x", "post": "yes"}).status_code in (403, 404), route
     for model, sample in hidden.items():

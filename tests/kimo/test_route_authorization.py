@@ -178,8 +178,8 @@ OPEN_TO_LIMITED_MEMBERS = re.compile(
     r"|POST /(environments|instances|sessions|volumes|launch-links|flags:check|runs:prune)"
 )
 ONLY_FOR_OWNERS = re.compile(
-    r"\w+ /(members|keys|sign-in-rules|card|charges).*|(PATCH|DELETE) /organizations/\{id\}|DELETE /projects/\{id\}"
-    r"|POST /\w+/\{id\}:undelete"
+    r"\w+ /(members|keys|sign-in-rules|card|charges).*|(PATCH|DELETE) /organizations/\{id\}"
+    r"|DELETE /projects/\{id\}|POST /\w+/\{id\}:undelete"
 )
 ONLY_FOR_STAFF = re.compile(
     r"\w+ /nodes.*|POST /(organizations|sign-in-rules|prices|credits)|POST /(invoices|charges)/\{id\}:.*"

@@ -32,7 +32,8 @@ class App(BaseHTTPRequestHandler):
     do_PUT = do_GET
 
 for name in ("PORT_API", "PORT_WEB"):
-    threading.Thread(target=ThreadingHTTPServer((os.environ["HOST"], int(os.environ[name])), App).serve_forever).start()
+    server = ThreadingHTTPServer((os.environ["HOST"], int(os.environ[name])), App)
+    threading.Thread(target=server.serve_forever).start()
 """
 FETCH = """url => fetch(url, {method: "PUT", credentials: "include", headers: {"X-Own": "1"}})
     .then(answer => answer.text(), () => "refused")"""

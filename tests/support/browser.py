@@ -20,7 +20,7 @@ def confirm_action(page, label, *, answer=None, **fields):
     page.get_by_role("link", name=label, exact=True).click()
     dialog = page.locator("#dialog")
     for name, value in fields.items():
-        dialog.locator(f"input[name={name}]").fill(value)
+        dialog.locator(f"input[name={name}], textarea[name={name}]").fill(value)
     button = dialog.get_by_role("button", name=label, exact=True)
     expect(button).to_be_visible()
     save_screenshot(page, f"dialog-{label}")
