@@ -205,9 +205,9 @@ def test_each_role_gets_from_each_route_only_what_it_may(tenant_of, api, staff, 
     }
 
     def succeeding(person, names, hidden):
-        answers = {name: calls[name].send(api, person.key) for name in names}
-        assert all(answer.status_code < 500 or "/e2b/" in name for name, answer in answers.items())
+        answers = {name: calls[name].send(tenant.api, person.key) for name in names}
         for name, answer in answers.items():
+            assert answer.status_code != 500, name
             assert not [each for each in hidden if each in answer.text and each not in str(calls[name])], name
         return {name for name, answer in answers.items() if answer.status_code < 300}
 
@@ -221,7 +221,9 @@ def test_each_role_gets_from_each_route_only_what_it_may(tenant_of, api, staff, 
     member, owner = add_person(api, "member"), add_person(api, "owner", "owner")
     for_staff, for_owners = ({*filter(each.fullmatch, calls)} for each in (ONLY_FOR_STAFF, ONLY_FOR_OWNERS))
     for person, forbidden in ((member, for_owners | for_staff), (owner, for_staff)):
-        assert {name for name in forbidden if calls[name].send(api, person.key).status_code != 403} == set()
+        assert {
+            name for name in forbidden if calls[name].send(tenant.api, person.key).status_code != 403
+        } == set()
     reads = {
         name for name in calls if name.startswith("GET") and "/e2b/" not in name and "/ctfd/" not in name
     }

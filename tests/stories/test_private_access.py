@@ -2,6 +2,7 @@
 
 import json
 import socket
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -112,14 +113,18 @@ def test_waits_past_the_limit_are_refused_and_the_others_end_with_their_object(s
     )
     session = tenant.session().becomes("running")
     run = session.start("sleep 300")
-    with ThreadPoolExecutor(1) as thread:
-        burst = thread.submit(
-            send_at_once, stack.port, tenant.key, [f"{run.path}?wait=60"] * (MAX_WAITS + 50)
-        )
-        refused = eventually(
-            lambda: (answer := tenant.get(f"{session.path}?wait")).status_code == 429 and answer
-        )
-        assert (refused.headers["Retry-After"], stack.session().output("echo served")) == ("1", "served\n")
+    path, extras = f"{run.path}?wait=60", []
+
+    def add_a_wait():
+        """Open one more wait, and return the first of these that has been answered."""
+        extras.append(threads.submit(tenant.get, path))
+        return next((each.result() for each in extras if each.done()), None)
+
+    with ThreadPoolExecutor(100) as threads:
+        burst = threads.submit(send_at_once, stack.port, tenant.key, [path] * MAX_WAITS)
+        refused = eventually(add_a_wait)
+        assert (refused.status_code, refused.headers["Retry-After"]) == (429, "1")
+        assert stack.session().output("echo served") == "served\n"
         session.delete()
-    statuses = burst.result()
-    assert (statuses.keys(), statuses[200] >= MAX_WAITS - 1) == ({200, 429}, True)
+    statuses = burst.result() + Counter(each.result().status_code for each in extras)
+    assert (statuses.keys(), statuses[200]) == ({200, 429}, MAX_WAITS)
