@@ -218,7 +218,7 @@ class VolumesKind(ObjectKind, name="volumes", prefix="vol"):
 class ProjectsKind(ObjectKind, name="projects", prefix="prj"):
     """Groups of workloads, with their limits."""
 
-    columns = "id name enabled max_sessions spend_cap reason"
+    columns = "id name enabled max_sessions spend_cap delete_at reason"
     filters = "enabled"
     limits = "quota max_instances_per_team max_sessions spend_cap closes_at"
     verbs = {

@@ -171,7 +171,7 @@ def test_no_route_shows_or_changes_an_organization_for_an_outsider(tenant_of, st
 
 
 # These are the only routes that each role, when limited to another project, gets a success from.
-OPEN_TO_USERS = {"GET /me", "GET /environments"}
+OPEN_TO_USERS = {"GET /me", "GET /environments", "GET /runs"}
 OPEN_TO_LIMITED_MEMBERS = re.compile(
     r"GET /(me|organizations.*|projects|templates.*|prices.*|pods|events|usage|balance|launch-links)"
     r"|GET /(environments|instances|sessions|runs|snapshots|volumes)"

@@ -35,7 +35,8 @@ def test_each_cause_is_named_in_the_console_and_the_waiting_page(stack, page, co
 
     page.goto(f"{stack.origin}/api/v1/docs")
     expect(page.get_by_text("/api/v1/balance").first).to_be_visible()
-    page.goto(crashing.url)  # This comes last, as the page's reload would abort a later navigation.
+    assert "no config" not in stack.request(crashing, headers={"Accept": "text/html"}).text
+    page.goto(crashing.do("login")["url"])  # Last, as the page's reload would abort a later navigation.
     expect(page.locator("body")).to_contain_text("exited with code 1")
     expect(page.locator("pre")).to_have_text("<b>no config</b>")
     save_screenshot(page, "waiting")
@@ -72,7 +73,7 @@ def test_a_member_works_in_their_own_organization_until_staff_disable_the_projec
     expect(page.locator("html")).to_have_class(re.compile("dark"))
     save_screenshot(page, "front-empty")
     assert console(f"workspaces/environment/{theirs.id}/change/").status == 404
-    expect(page.locator("#content")).to_contain_text("an organization you are not in")
+    expect(page.locator("#content")).to_contain_text("you have no access to it")
     expect(page.get_by_role("link", name="Nodes")).to_have_count(0)
 
     console("catalog/template/add/")
