@@ -12,6 +12,8 @@ from tests.support.fuzz import Fuzzer
 from tests.support.needs import on_local
 
 NEVER_FOUND = {"GET /api/v1/templates/{id}/sbom"}  # An SBOM needs an image and a scanner.
+# A success would end the fuzzer's own key or tenant. Each answers as its GET does.
+NEVER_DONE = {"POST /api/v1/me:revoke", "DELETE /api/v1/organizations/{id}", "DELETE /api/v1/projects/{id}"}
 
 
 @pytest.mark.slow
@@ -33,4 +35,4 @@ def test_every_response_matches_the_schema(tenant_of, staff, runtime, monkeypatc
             current.nodes().cordon(host, cordoned=False)
     assert not fuzzer.faults, "\n\n".join(f"{where} {fault}" for where, fault in fuzzer.faults.items())
     unreached = {label for label, statuses in fuzzer.statuses.items() if statuses[0] not in (200, 201, 409)}
-    assert unreached == NEVER_FOUND
+    assert unreached == NEVER_FOUND | NEVER_DONE

@@ -39,7 +39,7 @@ BODIES = {
     "POST */instances": {"template": "{templates}", "team": "alpha"},
     "PATCH */instances/{id}/extend": {"ttl": "1d"},
     "POST */launch-links": {"template": "{template_names}"},
-    "POST */runs:prune": {"before": 1},
+    "POST */runs:prune": {"before": "2020-01-01"},
     "POST */sign-in-rules": {"group": "lab"},
     "POST *:write-off": {"reason": "Lost"},
     "POST */members": {"email": "someone@example.com"},
