@@ -60,7 +60,8 @@ def test_the_front_page_says_what_is_wrong_and_why_without_asking_the_runtime(ap
     Instance.objects.update(started_at=F("created_at") + timedelta(milliseconds=40), warm=True)
     api.session(template=template).delete()
     Pool.objects.update(problem="Its command exited")
-    Spend.objects.create(owner=instance.project_id, month=months.start_of(timezone.now()), amount="12.345")
+    for spender in (instance.project_id, instance.organization_id):
+        Spend.objects.create(owner=spender, month=months.start_of(timezone.now()), amount="12.345")
 
     monkeypatch.setattr(current, "workloads", None)
     monkeypatch.setattr(heartbeats, "is_beating", lambda name: name != heartbeats.WATCH)

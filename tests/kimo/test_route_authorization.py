@@ -175,11 +175,11 @@ OPEN_TO_USERS = {"GET /me", "GET /environments", "GET /runs"}
 OPEN_TO_LIMITED_MEMBERS = re.compile(
     r"GET /(me|organizations.*|projects|templates.*|prices.*|pods|events|usage|balance|launch-links)"
     r"|GET /(environments|instances|sessions|runs|snapshots|volumes)"
-    r"|POST /(environments|instances|sessions|volumes|launch-links|flags:check|runs:prune)"
+    r"|POST /(environments|instances|sessions|volumes|launch-links|flags:check)"
 )
 ONLY_FOR_OWNERS = re.compile(
     r"\w+ /(members|keys|sign-in-rules|card|charges).*|(PATCH|DELETE) /organizations/\{id\}"
-    r"|DELETE /projects/\{id\}|POST /\w+/\{id\}:undelete"
+    r"|DELETE /projects/\{id\}|POST /\w+/\{id\}:undelete|POST /runs:prune"
 )
 ONLY_FOR_STAFF = re.compile(
     r"\w+ /nodes.*|POST /(organizations|sign-in-rules|prices|credits)|POST /(invoices|charges)/\{id\}:.*"
