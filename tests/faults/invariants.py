@@ -168,6 +168,7 @@ class Invariants:
             for row in self.rows[kind]
             if row.state not in FINAL_STATES
         }
+        has_environments = any(row.state != "deleted" for row in self.rows["environment"])
         has_sessions = self.own_rows("session", *WITH_POD["session"]) or self.rows["spare"]
         served = {
             row.id
@@ -180,8 +181,8 @@ class Invariants:
             # A file server stays for a while after a file call.
             if found.role == "files" and found.owner in served:
                 continue
-            # This helper pod measures the sessions' disks.
-            if found.role.startswith("measure") and has_sessions:
+            # This helper pod measures the workspaces of sessions and environments.
+            if found.role.startswith("count") and (has_sessions or has_environments):
                 continue
             # A sleeping environment keeps its policy and its secrets.
             owners = with_pods | kept if found.kind in ("NetworkPolicy", "Secret", "Disk") else with_pods
