@@ -5,7 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from allauth.account import views as account_views
+from allauth.socialaccount import providers
 from allauth.socialaccount.providers.openid_connect import views as openid_views
+from allauth.socialaccount.providers.openid_connect.provider import OpenIDConnectProvider
 from django.contrib import admin
 from django.http import HttpRequest, HttpResponse
 from django.urls import include, path
@@ -15,6 +17,10 @@ from requests import RequestException
 from kimo.console.accounts import render_failure
 
 log = logging.getLogger(__name__)
+
+# As an installed app, the provider would load an HTTP client into every process, and only web needs it.
+# For the same reason no app has a module named `provider`, which django-allauth imports at start-up.
+providers.registry.register(OpenIDConnectProvider)
 
 
 def site_context(request: HttpRequest) -> dict[str, Any]:
