@@ -133,9 +133,9 @@ class StripeEvents(ViewSet):
     def receive(self, request: Request) -> Response:
         """Verify a Stripe event, and then recheck its charge, forget its card or save its card."""
         lifecycle.require_stripe()
-        from billing.payments import stripe_api
+        from billing.payments import stripe_client
 
-        match stripe_api.parse_event(request.body, request.headers.get("Stripe-Signature", "")):
+        match stripe_client.parse_event(request.body, request.headers.get("Stripe-Signature", "")):
             case {"data": {"object": {"object": "payment_intent", "id": str(intent)}}}:
                 lifecycle.recheck_charge(intent)
             case {"type": "payment_method.detached", "data": {"object": {"id": str(method)}}}:

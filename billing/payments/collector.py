@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from billing import lifecycle as invoices
-from billing.payments import lifecycle, stripe_api
+from billing.payments import lifecycle, stripe_client
 from billing.payments.models import Charge, Customer
 from kimo.core import money
 from kimo.core.errors import KimoError
@@ -25,11 +25,13 @@ def collect_charge(charge: Charge) -> None:
         if charge.payment_intent or _create_intent(charge):
             _advance_intent(charge)
     except KimoError as error:
-        if isinstance(error, stripe_api.StripeRejected) and not charge.payment_intent:
-            _record_failure(charge, error.message, is_too_small=isinstance(error, stripe_api.AmountTooSmall))
+        if isinstance(error, stripe_client.StripeRejected) and not charge.payment_intent:
+            _record_failure(
+                charge, error.message, is_too_small=isinstance(error, stripe_client.AmountTooSmall)
+            )
         else:
             key_version = (
-                charge.round + 1 if isinstance(error, stripe_api.StripeServerError) else charge.round
+                charge.round + 1 if isinstance(error, stripe_client.StripeServerError) else charge.round
             )
             charge.update_if_current(reason=error.message.rstrip("."), round=key_version)
 
@@ -37,24 +39,26 @@ def collect_charge(charge: Charge) -> None:
 def _create_intent(charge: Charge) -> bool:
     """Create a PaymentIntent and store its id. Returns False if the charge has changed meanwhile."""
     smallest_units = int(charge.invoice.total.scaleb(money.decimal_places(charge.invoice.currency)))
-    intent_id = stripe_api.create_intent(charge, smallest_units)
+    intent_id = stripe_client.create_intent(charge, smallest_units)
     return charge.update_if_current(payment_intent=intent_id, reason="Sent to Stripe")
 
 
 def _advance_intent(charge: Charge) -> None:
     """Confirm the charge's intent, cancel it if it cannot complete unattended, and record its status."""
-    intent, failure = stripe_api.get_intent(charge), ""
+    intent, failure = stripe_client.get_intent(charge), ""
     if intent.status == "requires_confirmation":
         try:
-            stripe_api.confirm_intent(charge)
-        except stripe_api.StripeRejected as error:  # It may also mean that another process has confirmed it.
+            stripe_client.confirm_intent(charge)
+        except (
+            stripe_client.StripeRejected
+        ) as error:  # It may also mean that another process has confirmed it.
             failure = error.message
-        intent = stripe_api.get_intent(charge)
+        intent = stripe_client.get_intent(charge)
     if intent.status == "requires_action" or (failure and intent.status == "requires_confirmation"):
-        with suppress(stripe_api.StripeRejected):
-            stripe_api.cancel_intent(charge)  # The intent must not take money after the charge has failed.
+        with suppress(stripe_client.StripeRejected):
+            stripe_client.cancel_intent(charge)  # The intent must not take money after the charge has failed.
         failure = failure or "The bank requires the cardholder's approval. Save the card again"
-        intent = stripe_api.get_intent(charge)
+        intent = stripe_client.get_intent(charge)
     if intent.status == "succeeded":
         _record_success(charge)
     elif intent.status in ("requires_payment_method", "canceled"):

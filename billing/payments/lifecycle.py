@@ -1,7 +1,7 @@
 """The operations on cards and charges.
 
 A card is entered on Stripe's page, and reported by webhook. A charge is only written to the database, and the
-collector then calls Stripe. `stripe_api` is imported late, so only a process that needs the SDK loads it.
+collector then calls Stripe. `stripe_client` is imported late, so only a process that needs the SDK loads it.
 """
 
 from contextlib import suppress
@@ -35,29 +35,31 @@ def require_stripe() -> None:
 
 def start_card_setup(organization: Organization, return_url: str) -> str:
     """Return the URL of a Stripe page for entering a card. Creates a Stripe customer if there is none."""
-    from billing.payments import stripe_api
+    from billing.payments import stripe_client
 
     success_url, cancel_url = (
         return_url or settings.PUBLIC_URL.geturl() + reverse("back-from-stripe", args=[outcome])
         for outcome in ("saved", "cancelled")
     )
     if customer := Customer.objects.filter(organization=organization).first():
-        with suppress(stripe_api.NoSuchCustomer):
-            return stripe_api.create_setup_url(customer.stripe_id, success_url, cancel_url)
+        with suppress(stripe_client.NoSuchCustomer):
+            return stripe_client.create_setup_url(customer.stripe_id, success_url, cancel_url)
         Customer.objects.filter(stripe_id=customer.stripe_id).delete()
     # If two requests race, one of them leaves an unused customer at Stripe.
-    defaults = {"stripe_id": stripe_api.create_customer(organization)}
+    defaults = {"stripe_id": stripe_client.create_customer(organization)}
     customer, _ = Customer.objects.get_or_create(defaults, organization=organization)
-    return stripe_api.create_setup_url(customer.stripe_id, success_url, cancel_url)
+    return stripe_client.create_setup_url(customer.stripe_id, success_url, cancel_url)
 
 
 def save_card(customer_id: str, setup_intent_id: str, saved_at: datetime) -> None:
     """Store a setup intent's card, unless the card changed after `saved_at`, and charge unpaid invoices."""
-    from billing.payments import stripe_api
+    from billing.payments import stripe_client
 
     is_older = Q(card_changed_at=None) | Q(card_changed_at__lt=saved_at)
     outdated = Customer.objects.filter(is_older, stripe_id=customer_id)
-    if not (customer := outdated.first()) or not (saved := stripe_api.get_card(setup_intent_id, customer_id)):
+    if not (customer := outdated.first()) or not (
+        saved := stripe_client.get_card(setup_intent_id, customer_id)
+    ):
         return
     with transaction.atomic():
         organization = lock_organization(customer.pk)
@@ -68,13 +70,13 @@ def save_card(customer_id: str, setup_intent_id: str, saved_at: datetime) -> Non
 
 def remove_card(organization: Organization) -> None:
     """Detach the organization's card at Stripe and forget it. Raises NotFound if no card is saved."""
-    from billing.payments import stripe_api
+    from billing.payments import stripe_client
 
     customer = Customer.objects.filter(organization=organization).exclude(payment_method="").first()
     if customer is None:
         raise NotFound("No card has been saved.")
-    with suppress(stripe_api.StripeRejected):  # It has been removed at Stripe already.
-        stripe_api.detach_card(customer.payment_method)
+    with suppress(stripe_client.StripeRejected):  # It has been removed at Stripe already.
+        stripe_client.detach_card(customer.payment_method)
     unchanged = Customer.objects.filter(pk=customer.pk, payment_method=customer.payment_method)
     unchanged.update(**NO_CARD, card_changed_at=timezone.now())
 

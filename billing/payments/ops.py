@@ -23,9 +23,11 @@ def finish_restore(restore: Restore) -> Iterator[str]:
     since = Invoice.objects.filter(state__in=UNPAID_STATES).aggregate(at=Min("period_start"))["at"]
     if not (settings.STRIPE and since):
         return
-    from billing.payments import stripe_api  # Stripe's library is too large for each process that loads this.
+    from billing.payments import (
+        stripe_client,
+    )  # Stripe's library is too large for each process that loads this.
 
-    intents, actor = stripe_api.list_confirmed_intents(since), restore.actor
+    intents, actor = stripe_client.list_confirmed_intents(since), restore.actor
     numbers = ((each.description or "").rpartition(" ")[2] for each in intents)
     invoices.skip_invoice_numbers(max(map(int, filter(str.isdecimal, numbers)), default=0))
     latest = {each.invoice_id: each for each in reversed(intents)}
