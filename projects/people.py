@@ -51,11 +51,27 @@ def choose_for_existing(
     return _share(scope, project, people, fields["shared_with"]) if "shared_with" in fields else people
 
 
-def choose_for_copy(scope: Scope, source_id: str) -> People | None:
-    """Return the people of a copy of a personal workload: the caller, or else its owner. Otherwise None."""
-    if not (source := find_ownership(source_id)):
-        return None
-    return People(User.objects.filter(pk=scope.user_id).first() if scope.user_id else source.owner)
+def choose_for_copy(
+    scope: Scope, project: Project, source_id: str, shared_with: Sequence[str]
+) -> People | None:
+    """Return the people of a workload's copy, or None if the original is not personal. Raises Invalid.
+
+    The copy belongs to the caller, or to the original's owner if the caller is a key that is nobody's.
+    """
+    people = None
+    if source := find_ownership(source_id):
+        people = People(User.objects.filter(pk=scope.user_id).first() if scope.user_id else source.owner)
+    return _share(scope, project, people, shared_with)
+
+
+def check_not_personal(source_id: str) -> None:
+    """Raise Invalid if the workload is personal. Call it before a whole project gets its snapshot's files."""
+    if find_ownership(source_id):
+        raise Invalid.field(
+            "snapshot_id",
+            "It is personal, and the whole project would see its files there. To share them, create an "
+            'environment from it with `"owner": null`, and use a snapshot of that.',
+        )
 
 
 def find_ownership(workload_id: str) -> Ownership | None:

@@ -183,10 +183,14 @@ def test_only_staff_open_a_private_range(api, staff, cidr):
     assert api.create("templates", name="b", egress=["8.8.8.0/24"])
 
 
+def take_snapshot(runtime, person, environment):
+    snapshot = Snapshot(person, runtime.settle(environment, "active").do("snapshot", 201))
+    runtime.reconcile_until(environment, lambda: run_due("snapshot") or snapshot["state"] == "ready")
+    return snapshot
+
+
 def test_a_personal_environments_snapshots_and_their_copies_are_personal(runtime, ann, bob, api):
-    mine = runtime.settle(ann.environment(owner="me", shared_with=[bob.email]), "active")
-    snapshot = Snapshot(ann, mine.do("snapshot", 201))
-    runtime.reconcile_until(mine, lambda: run_due("snapshot") or snapshot["state"] == "ready")
+    snapshot = take_snapshot(runtime, ann, ann.environment(owner="me", shared_with=[bob.email]))
 
     assert add_person(api, "cai").get(snapshot.path).status_code == 404
     assert (
@@ -194,6 +198,20 @@ def test_a_personal_environments_snapshots_and_their_copies_are_personal(runtime
     )
     owners = [each.create("environments", snapshot_id=snapshot.id)["owner"] for each in (bob, api)]
     assert owners == [bob.email, ann.email]
+    for names in ([], [bob.email]):
+        copy = ann.create("environments", snapshot_id=snapshot.id, shared_with=names)
+        assert (copy["owner"], copy["shared_with"]) == (ann.email, names)
+
+
+def test_a_personal_snapshots_files_reach_the_whole_project_only_on_request(runtime, ann):
+    mine = ann.environment(owner="me")
+    body = {"snapshot_id": take_snapshot(runtime, ann, mine).id}
+    common = runtime.settle(ann.environment(), "active")
+
+    for path in ("sessions", f"{common.path}:restore"):
+        assert "It is personal" in expect(ann.post(path, json=body), 400)["error"]["message"]
+    assert ann.post(f"{mine.path}:restore", json=body).status_code == 200
+    assert ann.create("environments", owner=None, **body)["owner"] is None
 
 
 def test_confirming_the_role_dialog_does_not_lift_a_limit_to_no_projects(api, organization):

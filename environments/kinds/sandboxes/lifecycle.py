@@ -30,6 +30,7 @@ from kimo.core.errors import Invalid, InvalidTransition, TryAgainSoon, Unavailab
 from kimo.core.storage import disk
 from projects.access import Scope
 from projects.models import Project, project_is_not_halted
+from projects.people import check_not_personal
 from projects.quotas import enforce as enforce_quota
 
 State = Session.State
@@ -47,7 +48,8 @@ def create(project: Project, *, actor: str, **settings: Any) -> Session:
     disk.admit_new_work()
     earlier = restarts.find_earlier(project, settings)
     has_earlier_files = earlier is not None and "snapshot" not in settings
-    snapshot = settings.pop("snapshot", None)
+    if snapshot := settings.pop("snapshot", None):
+        check_not_personal(snapshot.source_id)
     if earlier and has_earlier_files:
         snapshot = restarts.inherited_snapshot(earlier)
     from_snapshot: Columns = {"template": snapshot.template_id, "tier": snapshot.tier} if snapshot else {}

@@ -66,12 +66,11 @@ class Environments(ExecTargetViewSet):
         body = self.parse_body(serializers.EnvironmentInput)
         snapshot = find_to_start_from(self, body.pop("snapshot_id")) if "snapshot_id" in body else None
         project = self.scope.get_project(body.pop("project", snapshot and snapshot.project_id), own=True)
-        if snapshot and not body.keys() & {"owner", "shared_with"}:
-            body["people"] = people.choose_for_copy(self.scope, snapshot.source_id)
+        shared_with = body.pop("shared_with", ())
+        if snapshot and "owner" not in body:
+            body["people"] = people.choose_for_copy(self.scope, project, snapshot.source_id, shared_with)
         else:
-            body["people"] = people.choose_for_new(
-                self.scope, project, body.pop("owner", None), body.pop("shared_with", ())
-            )
+            body["people"] = people.choose_for_new(self.scope, project, body.pop("owner", None), shared_with)
         return self.respond(lifecycle.create(project, actor=self.scope.actor, snapshot=snapshot, **body), 201)
 
     @extend_schema(request=serializers.EnvironmentUpdate)

@@ -34,7 +34,7 @@ from kimo.core.storage import disk
 from projects.access import Scope
 from projects.lifecycle import audit, record_staff_entry
 from projects.models import Ownership, Project, project_is_not_halted
-from projects.people import People, choose_for_existing, require_control
+from projects.people import People, check_not_personal, choose_for_existing, require_control
 from projects.quotas import OverQuota
 from projects.quotas import enforce as enforce_quota
 
@@ -320,6 +320,8 @@ def restore(environment: Environment, snapshot: Snapshot, *, actor: str) -> None
     template_id = snapshot.template_id if snapshot.source_id == environment.pk else None
     columns: Columns = {"cause": Cause.RESTORE, "snapshot_id": snapshot.pk, "template_id": template_id}
     with updates.locked(environment):
+        if not environment.ownership_id:
+            check_not_personal(snapshot.source_id)
         updates.begin(environment, reason=f"Restoring {snapshot}", actor=actor, replace=True, **columns)
         quotas.enforce_growth(environment, template_id)
 
