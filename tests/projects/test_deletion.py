@@ -4,13 +4,14 @@ import pytest
 from django.apps import apps
 
 from environments.runtime import current
+from kimo.console.links import detail_url
 from kimo.core.scheduling.controllers import registry
 from kimo.ops.restore import Restore
 from projects.models import Organization, Project
 from projects.ops import after_restore
 from tests.environments.snapshots.folders import stored_objects
 from tests.support.api import expect, status_and_code
-from tests.support.people import add_person
+from tests.support.people import add_person, console_of
 from tests.support.runtimes import run_billing, run_due, run_porter_tasks, run_queued
 from tests.support.waiting import eventually, later
 
@@ -109,6 +110,19 @@ def test_a_deleted_organization_leaves_its_invoices(runtime, other_org_api, staf
     assert [str(each) for each in Organization.objects.get(pk=pk).members.all()] == ["bob@example.com"]
     assert (api.get("me").status_code, staff.get(f"invoices/{invoice['id']}/pdf").status_code) == (401, 200)
     assert pk not in [each["id"] for each in staff.all("organizations")]
+
+
+def test_an_owner_can_read_the_last_invoice_of_a_deleted_organization(runtime, other_org_api, settings):
+    settings.DELETION_GRACE_S, api = 0, other_org_api
+    pk, owner = api.read("me")["organization"], add_person(api, "bob", "owner")
+    runtime.output(runtime.session(api), "true")
+
+    expect(api.delete(f"organizations/{pk}?confirm=second"), 200)
+    purge(Organization, pk)
+
+    invoice = Organization.objects.get(pk=pk).invoices.get()
+    assert invoice.state != invoice.State.DRAFT
+    assert console_of(owner).get(detail_url(invoice)).status_code == 200
 
 
 def test_a_restored_backup_begins_the_grace_period_anew(api):
