@@ -136,17 +136,8 @@ class EnvironmentAdmin(WorkloadAdmin):
         "organization__name",
     ]
     fields = [
-        *(
-            "state_label",
-            "reason",
-            "last_output",
-            "address",
-            "access",
-            "shared_with",
-            "id",
-            "organization",
-            "project",
-        ),
+        *("state_label", "reason", "last_output", "address", "access", "owner", "shared_with"),
+        *("id", "organization", "project"),
         *("running_template", "next_template", "cost", "keep_alive", "latest_updates", "schedule"),
         *("workspace", "snapshots", "created_at", "audit"),
     ]
@@ -180,13 +171,19 @@ class EnvironmentAdmin(WorkloadAdmin):
             "latest_updates": instance.last_update,
             "schedule": instance.snapshot_every_s,
             "keep_alive": instance.needs_pod,
+            "owner": instance.ownership,
             "shared_with": instance.ownership,
             "audit": instance.ownership,
         }
 
     @admin.display(ordering="public")
     def access(self, environment: Environment) -> str:
-        return "Public" if environment.public else str(environment.ownership or "Members")
+        if environment.ownership:
+            return format_html('<span title="{}">Personal</span>', environment.ownership)
+        return "Public" if environment.public else "Members"
+
+    def owner(self, environment: Environment) -> str:
+        return str(environment.ownership)
 
     def shared_with(self, environment: Any) -> str:
         return ", ".join(environment.ownership.shared_names) or "Nobody"
