@@ -235,11 +235,16 @@ def kubernetes_runtime(cluster):
 
 @pytest.fixture(params=RUNTIMES)
 def runtime(request, settings, organization):
-    """Configure this process for each runtime, and delete all pods and volumes afterwards."""
+    """Configure this process for each runtime, which has no pods or volumes before the test or after it."""
     chosen = request.getfixturevalue(f"{request.param}_runtime")
-    chosen.configure(settings)
-    current.workloads.cache_clear()
+    # A test without this fixture that reconciles leaves its pods on the local node, if that is running.
+    empty_runtime(chosen, settings)
     yield chosen
+    empty_runtime(chosen, settings)
+
+
+def empty_runtime(chosen, settings):
+    """Configure this process for the runtime, and delete all of its pods and volumes."""
     current.workloads.cache_clear()
     chosen.configure(settings)
     workloads = current.workloads()

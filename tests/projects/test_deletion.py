@@ -3,6 +3,7 @@
 import pytest
 from django.apps import apps
 
+from environments.guest import bundle
 from environments.runtime import current
 from kimo.console.links import detail_url
 from kimo.core.scheduling.controllers import registry
@@ -105,7 +106,9 @@ def test_a_deleted_organization_leaves_its_invoices(runtime, other_org_api, staf
     purge(Organization, pk)
 
     assert not [each for workload in workloads for each in runtime.leftovers(workload.id)]
-    assert (current.workloads().list(), list(stored_objects())) == ([], [])
+    # The pod that installs the guest serves all tenants.
+    pods = [pod for pod in current.workloads().list() if pod.ref.owner.kind != bundle.KIND]
+    assert (pods, list(stored_objects())) == ([], [])
     assert tables_with("organization", pk) <= KEPT_BY_A_DELETED_ORGANIZATION
     assert [str(each) for each in Organization.objects.get(pk=pk).members.all()] == ["bob@example.com"]
     assert (api.get("me").status_code, staff.get(f"invoices/{invoice['id']}/pdf").status_code) == (401, 200)
