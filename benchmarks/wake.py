@@ -62,7 +62,8 @@ def run(folder: Path) -> None:
             namespace.kubectl("delete", "pods", "-lbare", "--wait=false")
             if HUB in starters:
                 peer.stop_all()
-            eventually(lambda: not namespace.get("pods"), 120)
+            # The helper pod that measures workspaces stays for a minute after the last one has stopped.
+            eventually(lambda: not namespace.get("pods", "-lkimo.dev/kind!=disk"), 120)
 
         for count, rounds in ROUNDS.items():
             times = defaultdict(list)
