@@ -114,6 +114,11 @@ class Workload(Metered):
         return self.template_id
 
     @property
+    def own_tier(self) -> int | None:
+        """The tier that was chosen for this workload, or None if it runs at its template's."""
+        return None
+
+    @property
     def urls(self) -> dict[str, str]:
         return addresses.urls(self.host, self.definition)
 

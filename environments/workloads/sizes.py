@@ -4,16 +4,26 @@ from functools import lru_cache
 
 from django.conf import settings
 
+from billing.tiers import Tier
 from environments.catalog.models import Template
 from projects.quotas import QuotaUse
 
 
-def get_size(template_id: str, tier: int | None = None) -> QuotaUse:
-    """Return what one pod of the template uses, at `tier` or else its own. Each service counts a tier."""
+def get_pod_limits(template_id: str, tier: int | None = None) -> Tier:
+    """Return the limits of a whole pod of the template, at `tier` or else at the template's own.
+
+    Each service has the tier's CPU and memory for itself, and shares the disk.
+    """
     own_tier, containers = _read_template(template_id)
     # A tier that the operator has removed counts as the last.
-    cpu, memory_mib, _ = settings.TIERS[min(tier or own_tier, len(settings.TIERS)) - 1]
-    return QuotaUse(1, cpu * containers, memory_mib * containers)
+    cpu, memory_mib, disk_mib = settings.TIERS[min(tier or own_tier, len(settings.TIERS)) - 1]
+    return Tier(cpu * containers, memory_mib * containers, disk_mib)
+
+
+def get_size(template_id: str, tier: int | None = None) -> QuotaUse:
+    """Return how much of a quota one pod of the template uses, at `tier` or else at the template's own."""
+    limits = get_pod_limits(template_id, tier)
+    return QuotaUse(1, limits.cpu, limits.memory_mib)
 
 
 def largest(*sizes: QuotaUse) -> QuotaUse:

@@ -322,6 +322,10 @@ class Session(SecretVariables, ExecTarget):
         return self.env | (self.secret_env or {})
 
     @property
+    def own_tier(self) -> int:
+        return self.tier
+
+    @property
     def disk_limit_bytes(self) -> int:
         return get_tier(self.tier).disk_mib * 2**20
 
