@@ -8,8 +8,9 @@ from typing import Any
 
 import click
 
-from kimo.cli.errors import to_cli_error
+from kimo.cli.errors import CliError, to_cli_error
 from kimo.cli.parsing import AliasedGroup, json_option
+from kimo.core.app_files.errors import InvalidFile
 
 # For each command: the module in this package that defines it as `<name>_command`, and its summary.
 WORK_COMMANDS = {
@@ -39,7 +40,7 @@ class KimoGroup(AliasedGroup):
     """The top-level group: the commands in COMMANDS, and a subgroup for each kind of object."""
 
     def invoke(self, ctx: click.Context) -> Any:
-        """Run the subcommand. Ctrl-C exits with 130, and a client command's OSError becomes a message."""
+        """Run the subcommand. Ctrl-C exits with 130, and an error about a file becomes a message."""
         for name in ("stdin", "stdout", "stderr"):
             if getattr(sys, name) is None:  # The caller has closed this stream.
                 setattr(sys, name, open(os.devnull, "r+"))  # noqa: PTH123, SIM115
@@ -47,6 +48,8 @@ class KimoGroup(AliasedGroup):
             return super().invoke(ctx)
         except KeyboardInterrupt:
             raise SystemExit(128 + signal.SIGINT) from None
+        except InvalidFile as error:
+            raise CliError(error.message) from None
         except OSError as error:
             if isinstance(error, BrokenPipeError) or ctx.invoked_subcommand in ("up", "serve", "manage"):
                 raise

@@ -5,12 +5,13 @@ from typing import Any
 
 import click
 
-from kimo.cli import apps, definitions, env_files, fields, output, targets, templates, waiting
+from kimo.cli import app_sources, fields, output, targets, templates, waiting
 from kimo.cli.client import Api, Json
 from kimo.cli.errors import CliError
 from kimo.cli.kinds import KINDS
 from kimo.cli.parsing import json_option, project_option, wants_json
 from kimo.cli.progress import ProgressBar
+from kimo.core.app_files import apps
 
 DEPLOY_FIELDS = ("env", "secret_env", "env_file", "public", "host", "replace")
 
@@ -33,12 +34,11 @@ def deploy_command(source: str, command: str | None, port: str | None, **options
       kimo deploy https://example.com/team/shop.git#main --env-file .env
     """
     api, options = Api(), fields.to_body(options)
-    with apps.open_source(source) as app_source:
-        document = apps.load_definition(app_source, fields.to_body({"command": command, "ports": port}))
-        secret_files = [*definitions.pop_env_files(document), *map(Path, options.pop("env_file", ()))]
-        secrets = env_files.read_variables(secret_files) | options.pop("secret_env", {})
-        uploads = definitions.expand(document, secret_files, may_inline=False)
-        template = templates.register(api, document, uploads, wait=True)
+    overrides = fields.to_body({"command": command, "ports": port})
+    with app_sources.open_source(source) as app_source:
+        app = apps.prepare(app_source, overrides, output.note, map(Path, options.pop("env_file", ())))
+        template = templates.register(api, app.document, app.uploads, wait=True)
+    secrets = app.secret_env | options.pop("secret_env", {})
     if template["state"] == "failed":
         raise CliError(f"{template['name']} has failed, so nothing was deployed. {template['reason']}")
     body = fields.to_body({"template": template["id"], "env": options.pop("env", {}), "secret_env": secrets})
@@ -90,5 +90,7 @@ def _run_update(api: Api, path: str, body: Json) -> None:
         raise CliError(message)
     output.note(f"{update['reason']}.")
     waiting.print_conflicts(update)
-    if not wants_json():
+    if not environment["url"]:
+        output.note(f"{environment['name']} has no address, because its template has no HTTP port.")
+    elif not wants_json():
         click.echo(environment["url"])

@@ -1,10 +1,13 @@
 """Errors that end a command with a message and no traceback."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from kimo.cli.text import escape_controls
+
+if TYPE_CHECKING:
+    from kimo.core.app_files.documents import Document
 
 
 class CliError(click.ClickException):
@@ -22,6 +25,12 @@ class ApiResponseError(CliError):
         super().__init__(error["message"] + (" Check KIMO_API_KEY." if status == 401 else ""))
         self.status = status
         self.fields: dict[str, list[str]] = error.get("fields", {})
+
+    def locate_in(self, document: "Document") -> CliError:
+        """Return the error with the document's file and line for each message, if it is about the body."""
+        if not self.fields and self.status not in (400, 413):
+            return self
+        return CliError("\n".join(document.explain(self.fields or {"body": self.message})))
 
 
 class OutageError(CliError):

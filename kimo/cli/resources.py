@@ -164,14 +164,16 @@ def _send_options(api: Api, method: str, path: str, options: Json, file: str | N
     """
     document, body = None, options
     if file or "env_file" in options:
-        from kimo.cli import definitions, documents, env_files
+        from kimo.core.app_files import definitions, documents, env_files
 
         document = documents.read_one(file) if file else None
         body = (document.fields if document else {}) | options
         if "env_file" in body:
             del body["env_file"]
             paths = definitions.pop_env_files(document) if document else []
-            variables = env_files.read_variables([*paths, *map(Path, options.get("env_file", ()))])
+            variables = env_files.read_variables(
+                [*paths, *map(Path, options.get("env_file", ()))], output.note
+            )
             if isinstance(secrets := body.get("secret_env") or {}, dict):  # The API rejects any other type.
                 body["secret_env"] = variables | secrets
     body = prepare_session_body(api, body) if path == "sessions" else _resolve_snapshot(api, body)
@@ -182,7 +184,7 @@ def _send_options(api: Api, method: str, path: str, options: Json, file: str | N
         return api.call(method, path, body or None, wait=FIRST_WAIT_S if wait and path not in KINDS else None)
     except ApiResponseError as error:
         if document and not options.keys() & error.fields.keys():
-            raise document.locate_error(error) from None
+            raise error.locate_in(document) from None
         if not error.fields or "body" in error.fields:
             raise
         lines = (

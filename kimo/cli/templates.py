@@ -11,13 +11,11 @@ from kimo.cli.client import Api, Json
 from kimo.cli.errors import ApiResponseError, CliError, OutageError
 from kimo.cli.parsing import json_option, wants_json
 from kimo.cli.progress import ProgressBar
-from kimo.cli.text_files import find_file
+from kimo.core.app_files.text_files import DEFINITION_NAMES, find_file
 
 if TYPE_CHECKING:
-    from kimo.cli.definitions import Uploads
-    from kimo.cli.documents import Document
-
-DEFINITION_NAMES = ("kimo.yaml", "kimo.yml", "kimo.json")
+    from kimo.core.app_files.definitions import Uploads
+    from kimo.core.app_files.documents import Document
 
 
 @click.command("apply")
@@ -31,13 +29,15 @@ def apply_command(files: tuple[str, ...], more_files: tuple[str, ...], wait: boo
 
     A FILE is YAML or JSON, with one template or several. It is kimo.yaml unless given.
     """
-    from kimo.cli.definitions import expand, pop_env_files
+    from kimo.core.app_files.definitions import expand, pop_env_files
 
     documents = _read_templates((*files, *more_files) or (".",))
     secrets = list(map(pop_env_files, documents))
     if any(secrets):
         output.note("A template holds no secrets, so `env_file` counts only for `kimo deploy`.")
-    uploads = list(map(expand, documents, secrets))
+    uploads = [
+        expand(document, files, output.note) for document, files in zip(documents, secrets, strict=True)
+    ]
     if dry_run:
         for document, archives in zip(documents, uploads, strict=True):
             if isinstance(members := archives.get("archive"), dict):
@@ -69,7 +69,7 @@ def register(api: Api, document: "Document", uploads: "Uploads", *, wait: bool) 
         with api.open("POST", "templates", {}, body) as response:
             template: Json = api.decode(response) | {"changed": response.status == 201}
     except ApiResponseError as error:
-        raise document.locate_error(error) from None
+        raise error.locate_in(document) from None
     if not wait or template["state"] != "building":
         return template
     output.note(f"Building {template['name']}. Ctrl-C leaves it building.")
@@ -82,9 +82,9 @@ def register(api: Api, document: "Document", uploads: "Uploads", *, wait: bool) 
 def _read_templates(sources: tuple[str, ...]) -> list["Document"]:
     """Return the templates in the files, or in the kimo.yaml of each folder.
 
-    Raise CliError if two have the same name, since each `apply` would then make two new versions.
+    Raise InvalidFile if two have the same name, since each `apply` would then make two new versions.
     """
-    from kimo.cli.documents import read_all
+    from kimo.core.app_files.documents import read_all
 
     documents = []
     for source in sources:

@@ -10,7 +10,6 @@ from typing import Any
 UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\u2028-\u202e\u2066-\u2069]")
 UNSAFE_IN_LOGS = re.compile(r"\x1b(?!\[[0-9;]*m)|[\x00-\x08\x0b\x0c\x0e-\x1a\x1c-\x1f\x7f-\x9f]")
 TIME_UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
-MAX_LISTED = 20
 
 
 def escape_controls(text: str) -> str:
@@ -67,9 +66,3 @@ def format_relative_time(timestamp: str) -> str:
     seconds = (datetime.fromisoformat(timestamp) - datetime.now(UTC)).total_seconds()
     duration = format_duration(abs(seconds), max_units=1)
     return f"in {duration}" if seconds > 0 else f"{duration} ago"
-
-
-def format_names(names: list[str], total: int) -> str:
-    """Return the first MAX_LISTED names with commas between them, and how many of `total` are not shown."""
-    shown = names[:MAX_LISTED]
-    return ", ".join(shown) + (f", and {total - len(shown):,} more" if total > len(shown) else "")

@@ -1,9 +1,10 @@
 """Waiting for an object to leave its transitional states, and reporting how it has ended up."""
 
-from kimo.cli import kinds, output, text
+from kimo.cli import kinds, output
 from kimo.cli.client import Api, Json
 from kimo.cli.errors import CliError
 from kimo.cli.progress import ProgressBar
+from kimo.core.app_files.notes import format_names
 
 POLL_S = 2
 FAILED_STATES = ("failed", "Failed", "error")
@@ -53,7 +54,7 @@ def update_error(update: Json) -> CliError:
 def print_conflicts(update: Json) -> None:
     """List on standard error the files that an update skipped because the environment had changed them."""
     if update["conflict_count"]:
-        names = text.format_names(update["conflicts"], update["conflict_count"])
+        names = format_names(update["conflicts"], update["conflict_count"])
         output.note(f"Not updated, because the environment has changed them: {names}")
         output.note("Delete them there and try again. --replace also removes every file that it has made.")
 

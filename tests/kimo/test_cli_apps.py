@@ -8,9 +8,10 @@ import tarfile
 import pytest
 from dotenv.parser import parse_stream
 
-from kimo.cli import apps, archives, definitions, env_files
-from kimo.cli.errors import CliError
-from kimo.cli.ignore_rules import select_files
+from kimo.cli.app_sources import open_source
+from kimo.core.app_files import apps, definitions, env_files, packing
+from kimo.core.app_files.errors import InvalidFile
+from kimo.core.app_files.ignore_rules import select_files
 from tests.support.cli import Cli
 
 
@@ -22,7 +23,7 @@ def write(folder, files):
 
 
 def sent(folder, **options):
-    return {name for name, path in select_files(folder, **options).items() if path.is_file()}
+    return {name for name, path in select_files(folder, print, **options).items() if path.is_file()}
 
 
 def git(folder, *words):
@@ -66,7 +67,7 @@ def test_a_context_follows_dockerignore_and_does_not_depend_on_time(tmp_path):
     (tmp_path / "link").symlink_to("src")
 
     def packed():
-        archives.pack(select_files(tmp_path), archive := io.BytesIO())
+        packing.pack(select_files(tmp_path, print), archive := io.BytesIO())
         return archive.getvalue()
 
     with tarfile.open(fileobj=io.BytesIO(first := packed())) as tar:
@@ -79,7 +80,7 @@ def test_a_context_follows_dockerignore_and_does_not_depend_on_time(tmp_path):
 def test_a_repository_cannot_have_the_password_in_its_url_sent(tmp_path):
     write(tmp_path, {"index.html": "", ".dockerignore": "!.git"})
     git(tmp_path, "init"), git(tmp_path, "add", "."), git(tmp_path, "commit", "-m", "First")
-    with apps.open_source(f"file://me:hush@localhost{tmp_path}") as source:
+    with open_source(f"file://me:hush@localhost{tmp_path}") as source:
         assert sent(source.path) == {".dockerignore", "index.html"}
 
 
@@ -87,13 +88,16 @@ def test_a_link_to_a_file_of_secrets_is_left_out(tmp_path, capsys):
     write(tmp_path, {".env": "A=hush", "passwords": "B=hush", "app/page": ""})
     for name, target in {"prod.env": "../.env", "settings": "../passwords", "loop": "loop"}.items():
         (tmp_path / "app" / name).symlink_to(target)
-    assert list(select_files(tmp_path / "app", secrets=[tmp_path / "app/settings"])) == ["loop", "page"]
-    assert capsys.readouterr().err == "Left out (secrets): prod.env, settings\n"
+    assert list(select_files(tmp_path / "app", print, secrets=[tmp_path / "app/settings"])) == [
+        "loop",
+        "page",
+    ]
+    assert capsys.readouterr().out == "Left out (secrets): prod.env, settings\n"
 
 
 def test_a_hard_link_is_packed_as_a_file_of_its_own(tmp_path):
     (tmp_path / "b").hardlink_to(write(tmp_path, {"a": "text"}) / "a")
-    archives.pack(select_files(tmp_path), archive := io.BytesIO())
+    packing.pack(select_files(tmp_path, print), archive := io.BytesIO())
     with tarfile.open(fileobj=io.BytesIO(archive.getvalue())) as tar:
         assert [(entry.isreg(), tar.extractfile(entry).read()) for entry in tar] == [(True, b"text")] * 2
 
@@ -121,13 +125,13 @@ def test_an_env_file_as_people_write_it(tmp_path, encoding, line_end):
     text = "A=1\n# No.\n\nexport B = 'two # $A'\nC=\"x\ny\" # No.\nD=\nPORT=5000\nE=pa$$wörd#1=\n"
     write(tmp_path, {".env": text.replace("\n", line_end).encode(encoding)})
     expected = {"A": "1", "B": "two # $A", "C": "x\ny", "D": "", "E": "pa$$wörd#1="}
-    assert env_files.read_variables([tmp_path / ".env"]) == expected
+    assert env_files.read_variables([tmp_path / ".env"], print) == expected
 
 
 @pytest.mark.parametrize("line", ['B="hush', "hush", "B: hush", "my-name=hush"])
 def test_an_error_in_an_env_file_is_named_by_its_line_and_not_shown(tmp_path, line):
-    with pytest.raises(CliError, match="line 3: Write NAME=value") as caught:
-        env_files.read_variables([write(tmp_path, {".env": f"A=1\n\n{line}\n"}) / ".env"])
+    with pytest.raises(InvalidFile, match="line 3: Write NAME=value") as caught:
+        env_files.read_variables([write(tmp_path, {".env": f"A=1\n\n{line}\n"}) / ".env"], print)
     assert "hush" not in caught.value.message
 
 
@@ -145,8 +149,8 @@ def test_an_error_in_an_env_file_is_named_by_its_line_and_not_shown(tmp_path, li
     ],
 )
 def test_how_an_app_starts_is_found_in_its_files(tmp_path, files, expected):
-    with apps.open_source(str(write(tmp_path / "My Shop", files))) as source:
-        assert apps.load_definition(source, {}).fields.items() >= expected.items()
+    with open_source(str(write(tmp_path / "My Shop", files))) as source:
+        assert apps.load_definition(source, {}, print).fields.items() >= expected.items()
 
 
 @pytest.mark.parametrize("line", ["files: ../{}", "files: [link]", "env_file: {}/secret", "context: {}"])
@@ -154,7 +158,7 @@ def test_a_repository_cannot_have_a_file_of_this_machine_sent(tmp_path, line):
     repository = write(tmp_path / "app", {"kimo.yaml": line.format(write(tmp_path, {"secret": "A=1"}))})
     (repository / "link").symlink_to(tmp_path / "secret")
     git(repository, "init"), git(repository, "add", "."), git(repository, "commit", "-m", "First")
-    with apps.open_source(repository.as_uri()) as source:
-        document = apps.load_definition(source, {})
-        with pytest.raises(CliError, match="outside the repository"):
-            definitions.expand(document, definitions.pop_env_files(document))
+    with open_source(repository.as_uri()) as source:
+        document = apps.load_definition(source, {}, print)
+        with pytest.raises(InvalidFile, match="outside the repository"):
+            definitions.expand(document, definitions.pop_env_files(document), print)

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kimo.cli import documents
-from kimo.cli.errors import CliError
+from kimo.core.app_files import documents
+from kimo.core.app_files.errors import InvalidFile
 from tests.support.api import wsgi_handler
 from tests.support.cli import Cli, serving
 from tests.support.waiting import ROOT
@@ -132,7 +132,7 @@ def test_a_variable_is_what_was_typed(read, value):
     ],
 )
 def test_an_error_is_named_with_its_line(read, content, line, cause):
-    with pytest.raises(CliError) as caught:
+    with pytest.raises(InvalidFile) as caught:
         read(content)
     assert cause in caught.value.message
     assert f"kimo.yaml, line {line}: " in caught.value.message

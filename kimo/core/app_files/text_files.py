@@ -5,7 +5,9 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from kimo.cli.errors import CliError
+from kimo.core.app_files.errors import InvalidFile
+
+DEFINITION_NAMES = ("kimo.yaml", "kimo.yml", "kimo.json")
 
 
 def find_file(folder: Path, names: Iterable[str]) -> Path | None:
@@ -14,16 +16,18 @@ def find_file(folder: Path, names: Iterable[str]) -> Path | None:
 
 
 def read_text(file: Path) -> str:
-    """Return the file's text with Unix line ends. Raise CliError if it is not UTF-8, UTF-16 or UTF-32."""
+    """Return the file's text with Unix line ends. Raise InvalidFile if it is not UTF-8, UTF-16 or UTF-32."""
     return decode(file.read_bytes(), str(file))
 
 
-def decode(content: bytes, filename: str) -> str:
-    """Return UTF-8, UTF-16 or UTF-32 as text with Unix line ends, or raise CliError with the bad line."""
+def decode(content: str | bytes, filename: str) -> str:
+    """Return UTF-8, UTF-16 or UTF-32 as text with Unix line ends, or raise InvalidFile with the bad line."""
+    if isinstance(content, str):
+        content = ("\ufeff" + content.removeprefix("\ufeff")).encode(errors="surrogatepass")
     try:
         # This is how json.loads decodes bytes. The function is undocumented, and has no documented equal.
         text = content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
-        raise CliError(f"{filename}, line {line}: This is not Unicode. Save the file as UTF-8.") from None
+        raise InvalidFile(f"{filename}, line {line}: This is not Unicode. Save the file as UTF-8.") from None
     return re.sub(r"\r\r?\n|\r", "\n", text)

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 from pathspec import GitIgnoreSpec
 
-from kimo.cli import output, text
-from kimo.cli.archives import Members
-from kimo.cli.errors import CliError
-from kimo.cli.text_files import find_file, read_text
+from kimo.core.app_files.errors import InvalidFile
+from kimo.core.app_files.notes import NoteWriter, format_names
+from kimo.core.app_files.packing import Members
+from kimo.core.app_files.text_files import find_file, read_text
 
 DOCKERIGNORE_NAMES = (".containerignore", ".dockerignore")
 # pathspec has only git's syntax, in which `**.log` does not match in subfolders as it does for Docker.
@@ -40,8 +40,10 @@ class DockerRule(NamedTuple):
         return bool(self.regex.fullmatch(path.relative_to(self.root).as_posix()))
 
 
-def select_files(folder: Path, *, root: Path | None = None, secrets: Collection[Path] = ()) -> Members:
-    """Return the folder's contents to send, by relative name, parents first. List the rest on standard error.
+def select_files(
+    folder: Path, note: NoteWriter, *, root: Path | None = None, secrets: Collection[Path] = ()
+) -> Members:
+    """Return the folder's contents to send, by relative name, parents first. Write notes about the rest.
 
     The user has named the folder, so no rule excludes it as a whole. `root` is the folder of the file that
     names it, whose rules apply too. `secrets` are left out like .env: unless .dockerignore has `!name`.
@@ -79,7 +81,7 @@ def select_files(folder: Path, *, root: Path | None = None, secrets: Collection[
                 inner_rules = _drop_rules_excluding(path, git_rules) if path in forced else git_rules
                 pending.append((path, inner_rules, bool(reason)))
     for reason, names in sorted(excluded.items()):
-        output.note(f"Left out ({reason}): {text.format_names(names, len(names))}")
+        note(f"Left out ({reason}): {format_names(names, len(names))}")
     return selected
 
 
@@ -129,7 +131,7 @@ def _drop_rules_excluding(folder: Path, git_rules: GitRules) -> GitRules:
 def _read_docker_rules(folder: Path, root: Path) -> list[DockerRule]:
     """Return the rules of the folder's .dockerignore, or else those of `root` that do not match the folder.
 
-    Raise CliError for an invalid pattern.
+    Raise InvalidFile for an invalid pattern.
     """
     if not (file := find_file(folder, DOCKERIGNORE_NAMES) or find_file(root, DOCKERIGNORE_NAMES)):
         return []
@@ -141,7 +143,8 @@ def _read_docker_rules(folder: Path, root: Path) -> list[DockerRule]:
             try:
                 regex = re.compile(f"{expression}(/.*)?", re.DOTALL)
             except re.error as error:
-                raise CliError(f"{file}, line {number}: This pattern is not valid ({error.msg}).") from None
+                message = f"{file}, line {number}: This pattern is not valid ({error.msg})."
+                raise InvalidFile(message) from None
             rules.append(DockerRule(file.parent, pattern, regex, line.startswith("!")))
     return [rule for rule in rules if rule.root == folder or not rule.matches(folder)]
 

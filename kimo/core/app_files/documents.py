@@ -7,16 +7,17 @@ JSON parsers do not, and it accepts trailing commas, single quotes and bare keys
 
 import json
 import re
-from contextlib import suppress
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import click
 import yaml
 
-from kimo.cli.errors import ApiResponseError, CliError
-from kimo.cli.text_files import decode
+from kimo.core.app_files.errors import InvalidFile
+from kimo.core.app_files.text_files import decode
 
 MAX_BYTES = 4 * 2**20
 MAX_DEPTH = 16
@@ -35,6 +36,8 @@ JSON_TOKEN = re.compile(
     re.DOTALL,
 )
 BLOCK_SCALAR_HEADER = re.compile(r"[^#]*[:-]\s+(&\S+\s+)?[|>][+-]?\s*(#.*)?")
+UNSPACED_COMMENT = re.compile(r"\s*#\S")
+CURLY_QUOTES = ("\u201c", "\u201d", "\u201e", "\u2018")
 
 QUOTE_HINT = "Put the value in quotes."
 # The likely fix for a syntax error, by a pattern for the parser's message, a line break and the faulty line.
@@ -58,32 +61,48 @@ class Document:
     """The fields of one request body, from the file `source`. Paths in them are relative to `folder`."""
 
     source: str
-    folder: Path
+    folder: Path | None
+    """None for text that was typed or uploaded by itself, which may name no file."""
     fields: dict[str, Any]
     lines: dict[str, int]
     """The line of each field, by its dotted path. Empty if the fields were not read from a file."""
     boundary: Path | None = None
-    """For a cloned repository, its root. The fields may name no file outside it."""
+    """The root of a cloned repository or an uploaded archive. The fields may name no file outside it."""
+    boundary_name: str = ""
+    """What messages call the boundary: "repository" or "archive"."""
 
-    def error_at(self, path: str, message: str) -> CliError:
+    def error_at(self, path: str, message: str) -> InvalidFile:
         """Return an error with the file and line of the field at the dotted `path`, or else of its parent."""
         nearest = path
         while nearest and nearest not in self.lines:
             nearest = nearest.rpartition(".")[0]
         label = "" if path in ("", "body") else f"{path}: "
         line = f", line {self.lines[nearest]}" if self.lines else ""
-        return CliError(f"{self.source}{line}: {label}{message}")
+        return InvalidFile(f"{self.source}{line}: {label}{message}")
 
-    def locate_error(self, error: ApiResponseError) -> CliError:
-        """Return the API's error with a file and line for each message, if the error is about the body."""
-        if not error.fields:
-            return self.error_at("", error.message) if error.status in (400, 413) else error
-        errors = [self.error_at(path, " ".join(messages)) for path, messages in error.fields.items()]
-        return CliError("\n".join(each.message for each in errors))
+    def explain(self, fields: Mapping[str, Any]) -> list[str]:
+        """Return a message with the file and line for each field that a serializer has rejected.
+
+        `fields` is the serializer's nested `errors`, or the API's flat form, which has dotted paths.
+        """
+        return [self.error_at(path, message).message for path, message in _flatten_errors(fields, ())]
+
+
+def _flatten_errors(errors: Any, path: tuple[str, ...]) -> Iterator[tuple[str, str]]:
+    """Yield the dotted path and the joined messages of each field in a serializer's nested errors."""
+    if isinstance(errors, str):
+        yield ".".join(path), errors
+    elif isinstance(errors, Mapping):
+        for key, inner in errors.items():
+            yield from _flatten_errors(inner, path if key == "non_field_errors" else (*path, str(key)))
+    elif errors and all(isinstance(each, str) for each in errors):
+        yield ".".join(path), " ".join(errors)
+    else:
+        yield from _flatten_errors(dict(enumerate(errors)), path)
 
 
 class LineError(Exception):
-    """A problem on one line of the text. `read_all` adds the file's name."""
+    """A problem on one line of the text. `_parse_all` adds the file's name."""
 
     def __init__(self, line: int, cause: str) -> None:
         super().__init__(f"line {line}: {cause}")
@@ -92,33 +111,67 @@ class LineError(Exception):
 def read_all(source: str, *, list_key: str = "") -> list[Document]:
     """Return a Document for each YAML document or list item of a file, or of standard input for `-`.
 
-    The list may be the value of `list_key`. Raise CliError, with the line, if the file is invalid or empty.
+    The list may be the value of `list_key`. Raise InvalidFile, with the line, if it is invalid or empty.
     """
     name = "standard input" if source == "-" else source
-    with click.open_file(source, "rb") as file:
+    with nullcontext(sys.stdin.buffer) if source == "-" else Path(source).open("rb") as file:
         content = file.read(MAX_BYTES + 1)
+    return _parse_all(content, name, Path(source).parent, list_key)
+
+
+def read_one(source: str, *, list_key: str = "") -> Document:
+    """Return the only Document of a file. Raise InvalidFile if it is invalid, or has none or several."""
+    return _get_only(read_all(source, list_key=list_key))
+
+
+def parse_one(text: str | bytes, name: str, *, list_key: str = "") -> Document:
+    """Return the only Document in typed text, or in the bytes of an uploaded file. Messages call it `name`.
+
+    Raise InvalidFile if the text is invalid, or has no definition or several. No file is read.
+    """
+    return _get_only(_parse_all(text, name, None, list_key))
+
+
+def to_yaml(fields: Mapping[str, Any]) -> str:
+    """Return the fields as YAML, in their order, for a person to edit and `parse_one` to read again."""
+    plain = json.loads(json.dumps(fields, default=str))  # This leaves no subclass or shared value to tag.
+    return yaml.dump(plain, Dumper=ReadableDumper, sort_keys=False, allow_unicode=True, width=MAX_BYTES)
+
+
+class ReadableDumper(yaml.SafeDumper):
+    """Writes text of several lines as a block, and quotes text that would not be read back as it is."""
+
+    def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
+        if value.startswith(CURLY_QUOTES) or not value.replace("\n", "").isprintable():
+            style = '"'
+        elif "\n" in value:
+            style = "|"
+        return super().represent_scalar(tag, value, style)
+
+
+def _parse_all(content: str | bytes, name: str, folder: Path | None, list_key: str) -> list[Document]:
+    """Return a Document for each definition in the content. Raise InvalidFile if it is invalid or empty."""
     if len(content) > MAX_BYTES:
-        raise CliError(f"{name} is too large. It can be {MAX_BYTES // 2**20} MiB at most.")
+        raise InvalidFile(f"{name} is too large. It can be {MAX_BYTES // 2**20} MiB at most.")
     documents, converter = [], NodeConverter()
     try:
         for root in _parse(decode(content, name)):
             for node in converter.list_definitions(root, list_key):
                 lines: dict[str, int] = {}
                 fields = converter.to_dict(node, (), lines)
-                documents.append(Document(name, Path(source).parent, fields, lines))
+                documents.append(Document(name, folder, fields, lines))
     except LineError as error:
-        raise CliError(f"{name}, {error}") from None
+        raise InvalidFile(f"{name}, {error}") from None
     if not documents:
-        raise CliError(f"{name} defines nothing.")
+        raise InvalidFile(f"{name} defines nothing.")
     return documents
 
 
-def read_one(source: str, *, list_key: str = "") -> Document:
-    """Return the only Document of a file. Raise CliError if the file is invalid, or has none or several."""
-    document, *others = read_all(source, list_key=list_key)
-    if others:
-        raise others[0].error_at("", "This command takes one definition, and a second begins here.")
-    return document
+def _get_only(documents: list[Document]) -> Document:
+    """Return the first of the documents, or raise InvalidFile if there is a second."""
+    if len(documents) > 1:
+        raise documents[1].error_at("", "Only one definition can be given, and a second begins here.")
+    return documents[0]
 
 
 def _parse(text: str) -> list[yaml.Node]:
@@ -197,9 +250,9 @@ def _check_scalar(event: Any, line: int, row: str) -> None:
         raise LineError(line, "Text cannot contain a NUL character.")
     if event.style:  # It is quoted, or a block.
         return
-    if not event.value and (event.anchor or re.match(r"\s*#\S", row[event.end_mark.column :])):
+    if not event.value and (event.anchor or UNSPACED_COMMENT.match(row, event.end_mark.column)):
         raise LineError(line, f"YAML does not take what begins with & or # for a value. {QUOTE_HINT}")
-    if event.value.startswith(("\u201c", "\u201d", "\u201e", "\u2018")):
+    if event.value.startswith(CURLY_QUOTES):
         raise LineError(line, "A curly quote is not taken for a quote. Use \" or '.")
     if re.match(r"(-|[\w.-]+:)?\xa0", event.value):
         raise LineError(line, HINTS[r"\xa0"])
