@@ -99,7 +99,11 @@ def node() -> None:
         engine = engines.choose(home, runner)
         host, ports = config.bind()[0], config.local_ports()
         process = LocalNode(engine, home.workspaces, home.folder("node"), config.disk(), host, ports)
-        with closing(MeterService(meter_setup, NODE_NAME, process.list_running, POLL_S).start()):
+        sample_usage = process.usage_sampler.sample_usage
+        service = MeterService(
+            meter_setup, NODE_NAME, process.list_running, POLL_S, sample_usage=sample_usage
+        )
+        with closing(service.start()):
             runner.run(process.serve(node_socket))
 
 
@@ -123,8 +127,11 @@ def meter() -> None:
         if not (name := config.text("KIMO_NODE_NAME")):
             fleet.run(_meter_setup(), KubernetesNodes(client), kubelet_at, stopping)
             return
-        list_running = kubelet_at(billing.kubelet_url()).list_running
-        with closing(MeterService(_meter_setup(), name, list_running, POLL_S).start()):
+        kubelet = kubelet_at(billing.kubelet_url())
+        service = MeterService(
+            _meter_setup(), name, kubelet.list_running, POLL_S, sample_usage=kubelet.sample_usage
+        )
+        with closing(service.start()):
             stopping.wait()
 
 

@@ -15,7 +15,7 @@ from environments.runs.api.runs import RunPruning, Runs
 from environments.snapshots.api import Snapshots
 from environments.volumes.api import VolumeViewSet
 from environments.workloads import kinds
-from environments.workloads.api import Pods
+from environments.workloads.api import Pods, Resources
 from kimo.core.api.errors import no_such_route
 from kimo.core.api.routing import Router
 from kimo.core.api.schema import CachedSchemaGenerator
@@ -38,6 +38,7 @@ router.register("snapshots", Snapshots, "snapshot")
 router.register("volumes", VolumeViewSet, "volume")
 router.register("nodes", NodeViewSet, "node")
 router.register("pods", Pods, "pod")
+router.register("resources", Resources, "resource")
 router.register("events", Events, "event")
 router.register("webhooks", Webhooks, "webhook")
 router.register("deliveries", Deliveries, "delivery")
@@ -55,6 +56,7 @@ api = [
     re_path(r"^runs:prune/?$", RunPruning.as_view({"post": "prune"}, basename="run")),
     re_path(r"^contexts/?$", Contexts.as_view({"put": "upload"}, basename="context")),
     re_path(r"^meter/?$", Meters.as_view({"post": "report"})),
+    re_path(r"^meter/resources/?$", Meters.as_view({"post": "report_resources"})),
     re_path(r"^balance/?$", billing.Balance.as_view({"get": "retrieve"}, basename="balance")),
     re_path(r"^card/?$", payments.Cards.as_view({"get": "retrieve", "delete": "destroy"}, basename="card")),
     re_path(r"^card:save/?$", payments.Cards.as_view({"post": "save"}, basename="card")),

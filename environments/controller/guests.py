@@ -19,7 +19,7 @@ from environments.guest.client import Guest
 from environments.runtime import current
 from environments.runtime.pod import Pod
 from environments.runtime.spec import PodRef
-from environments.runtime.workloads import RuntimeUnavailable
+from environments.runtime.workloads import NeedsOperator, RuntimeUnavailable, SpecRejected
 from kimo.core.errors import KimoError, NotReady
 from kimo.core.models import installation_label
 
@@ -28,6 +28,9 @@ RETRY_AFTER = timedelta(seconds=0.5)
 PROBE_TIMEOUT_S = 1
 LISTEN_TIMEOUT_S = 3
 SUSPECT_FOR_S = 120
+# A debug container cannot be removed from its pod, so their number is limited.
+MAX_PACK_ATTEMPTS = 3
+MADE_WITHOUT_GUEST = "The pod was made without a guest. Restart it"
 NO_ANSWER = "The guest does not answer. Something has stopped it, or Kimo cannot reach the pod"
 BUNDLE_MISSING = re.compile(r"no such file|not found", re.IGNORECASE)
 
@@ -110,14 +113,20 @@ def start(pod: Pod, *, known: Contact | None = None, standalone: bool = False) -
 def _execute(pod: Pod, standalone: bool) -> Contact:
     """Start the guest by an exec in the pod and return its contact. Raises GuestNotReady or GuestFailed."""
     if bundle.PORT.name not in pod.ports:
-        raise GuestFailed("The pod was made without a guest. Restart it")
+        raise GuestFailed(MADE_WITHOUT_GUEST)
     address = address_in(pod)
     inside = {"host": pod.guest_address, "port": bundle.PORT.number} if pod.guest_address else address
-    line = json.dumps({**inside, "token": bundle.derive_token(pod.ref), "whole_pod": not pod.shares_pids})
+    options = {"whole_pod": not pod.shares_pids, "trusts_workspace": not pod.allows_debugging}
+    line = json.dumps({**inside, "token": bundle.derive_token(pod.ref), **options})
     try:
-        command = bundle.start_command(settings.GUEST_IMAGE, standalone=standalone)
+        if pod.allows_debugging:
+            _require_debug_bundle(pod)
+            command = bundle.debug_start_command(settings.GUEST_IMAGE)
+        else:
+            command = bundle.start_command(settings.GUEST_IMAGE, standalone=standalone)
         outcome = current.workloads().execute(pod, command, line)
-        if not (outcome.succeeded or standalone) and BUNDLE_MISSING.search(outcome.output):
+        has_own_bundle = standalone or pod.allows_debugging
+        if not (outcome.succeeded or has_own_bundle) and BUNDLE_MISSING.search(outcome.output):
             raise _install_bundle()
     except RuntimeUnavailable as outage:
         raise GuestNotReady(outage.message.rstrip(".")) from None
@@ -157,6 +166,26 @@ async def retry_until_listening(call: Callable[[], Awaitable[T]], timeout_s: flo
             if time.monotonic() >= deadline:
                 raise
         await asyncio.sleep(0.03)
+
+
+def _require_debug_bundle(pod: Pod) -> None:
+    """Return if a debug container has packed the guest's bundle in the pod, and otherwise have one do so.
+
+    Raises GuestNotReady while that is under way, and GuestFailed if it is refused or all attempts fail.
+    """
+    errors = {each.name: each.error for each in pod.debug_containers}
+    packers = [bundle.debug_packer(settings.GUEST_IMAGE, attempt) for attempt in range(MAX_PACK_ATTEMPTS)]
+    if any(errors.get(packer.name) == "" for packer in packers):
+        return
+    if not (packer := next((each for each in packers if not errors.get(each.name)), None)):
+        cause = sanitize(errors[packers[-1].name] or "")
+        raise GuestFailed(f"The guest cannot be installed from KIMO_GUEST_IMAGE. {cause}")
+    if packer.name not in errors:
+        try:
+            current.workloads().add_debug_container(pod, packer)
+        except (NeedsOperator, SpecRejected) as error:
+            raise GuestFailed(f"The guest cannot be installed. {error.message.rstrip('.')}") from None
+    raise GuestNotReady("The guest is being installed")
 
 
 def _install_bundle() -> GuestNotReady | GuestFailed:

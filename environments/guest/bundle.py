@@ -1,5 +1,6 @@
 """Gets the guest into pods: as a bundle with its own interpreter, or as source for an image with Python."""
 
+import base64
 import hashlib
 import io
 import zipfile
@@ -12,8 +13,11 @@ from msgspec.structs import replace
 
 from environments.guest.program import pack
 from environments.runtime.spec import (
+    DEBUG_FOLDER,
+    DEBUG_VARIABLE,
     GUEST_PORT,
     WORKSPACE_FOLDER,
+    DebugContainer,
     InitContainer,
     Limits,
     Mount,
@@ -31,6 +35,12 @@ PORT = PodPort("_guest", GUEST_PORT, hidden=True)
 STANDALONE_FOLDER = ".kimo/kit"
 IMPORT_FROM_ZIP = """import os, pathlib, sys
 sys.path.insert(0, os.environ["FILES"] + "/guest.zip")
+"""
+# A debug container has no $FILES, so it gets the archive as its last argument.
+IMPORT_FROM_ARGUMENT = """import base64, os, pathlib, sys, tempfile
+archive = tempfile.NamedTemporaryFile(buffering=0)
+archive.write(base64.b64decode(sys.argv.pop()))
+sys.path.insert(0, archive.name)
 """
 RUN_PACK = "from kimo_guest import pack; pack.main(pathlib.Path(os.environ[sys.argv[1]], sys.argv[2]))"
 RUN_RESTORE = "from kimo_guest import restore_receiver; restore_receiver.main(*sys.argv[1:])"
@@ -61,6 +71,22 @@ def add_standalone_guest(spec: PodSpec) -> PodSpec:
     return replace(_add_port(spec), init_container=packer, allows_exec=True)
 
 
+def allow_guest_on_request(spec: PodSpec) -> PodSpec:
+    """Return the spec with the guest's port, and debugging allowed.
+
+    This is for a pod that strangers attack. It has no bundle, and so no interpreter that its image lacks,
+    until `debug_packer` has run in it.
+    """
+    return replace(_add_port(spec), allows_debugging=True)
+
+
+def debug_packer(image: str, attempt: int) -> DebugContainer:
+    """Return the debug container that packs a bundle from `image` into its pod's debug folder."""
+    archive, version = base64.b64encode(_build_zip()).decode(), _version(image)
+    command = ("python3", "-I", "-S", "-c", IMPORT_FROM_ARGUMENT + RUN_PACK, DEBUG_VARIABLE, version, archive)
+    return DebugContainer(f"{KIND}-{version}-{attempt}", image, command)
+
+
 def add_restore_receiver(spec: PodSpec, snapshot_id: str, subfolder: str = "") -> PodSpec:
     """Return the spec with an init container that waits to receive that snapshot into the workspace."""
     command = _python_command(RUN_RESTORE, subfolder)
@@ -87,6 +113,11 @@ def start_command(image: str, *, standalone: bool = False) -> list[str]:
     """Return the argv that starts the guest from the shared bundle for `image`, or from the pod's own."""
     folder = f"{WORKSPACE_FOLDER}/{STANDALONE_FOLDER}" if standalone else f"{MOUNT.folder}/{_version(image)}"
     return pack.start_command(folder)
+
+
+def debug_start_command(image: str) -> list[str]:
+    """Return the argv that starts the guest from the bundle that `debug_packer` has packed from `image`."""
+    return pack.start_command(f"{DEBUG_FOLDER}/{_version(image)}")
 
 
 def installer_pod_spec(image: str, installation: str) -> PodSpec:

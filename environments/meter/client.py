@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from environments.meter.wire import PATH, MeterReport, Receipt
+from environments.meter.wire import PATH, RESOURCES_PATH, MeterReport, Receipt, ResourceReport
 from kimo.core.errors import Unavailable
 
 TIMEOUT_S = 15
@@ -32,9 +32,17 @@ class MeterClient:
 
     def send(self, report: MeterReport) -> Receipt:
         """Post the report and return Kimo's receipt. Raises Unavailable on any failure."""
+        return self._post(PATH, report)
+
+    def send_resources(self, report: ResourceReport) -> None:
+        """Post a sample of what the node's pods use. Raises Unavailable on any failure."""
+        self._post(RESOURCES_PATH, report)
+
+    def _post(self, path: str, report: MeterReport | ResourceReport) -> Receipt:
+        """Post a report to that path, and return Kimo's receipt. Raises Unavailable on any failure."""
         try:
             with closing(self._make_connection()) as connection:
-                connection.request("POST", PATH, msgspec.json.encode(report), self._headers)
+                connection.request("POST", path, msgspec.json.encode(report), self._headers)
                 response = connection.getresponse()
                 body = response.read(2**16)
             if response.status != 200:

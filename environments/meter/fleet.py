@@ -25,7 +25,14 @@ def run(
             urls = nodes.kubelet_urls()
             for name in {*urls, *(path.stem for path in config.folder.glob("*.log"))} - meters.keys():
                 kubelet = make_kubelet(urls.get(name, ""))
-                service = MeterService(config, name, kubelet.list_running, POLL_S, is_on_node=False)
+                service = MeterService(
+                    config,
+                    name,
+                    kubelet.list_running,
+                    POLL_S,
+                    sample_usage=kubelet.sample_usage,
+                    is_on_node=False,
+                )
                 meters[name] = kubelet, service.start()
             for name, (kubelet, service) in list(meters.items()):
                 kubelet.url = urls.get(name, "")

@@ -1,4 +1,7 @@
-"""Runs a meter on three threads, so that neither a slow disk nor a slow Kimo delays a poll."""
+"""Runs a meter on three threads, so that neither a slow disk nor a slow Kimo delays a poll.
+
+While pods run, a fourth thread samples their CPU, memory and disk.
+"""
 
 import logging
 import math
@@ -9,15 +12,19 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec.structs import asdict
+
 from environments.meter.client import MeterClient
 from environments.meter.clock import read_boot_id
 from environments.meter.meter import Meter
 from environments.meter.wal import WriteAheadLog
-from environments.runtime.pod import RunningCommand
+from environments.meter.wire import MAX_PODS, PodFigures, ResourceReport
+from environments.runtime.pod import PodUsage, RunningCommand
 from kimo.core.errors import Unavailable
 from kimo.core.observability import liveness
 
 IDLE_REPORT_INTERVAL_S = 15
+SAMPLE_INTERVAL_S = 5
 RETRY_S = 1
 # A shorter failure is most likely a process that restarts, and is not worth a warning.
 WARN_AFTER_S = 20
@@ -40,6 +47,7 @@ class MeterService:
         list_running: Callable[[], set[RunningCommand]],
         poll_s: float,
         *,
+        sample_usage: Callable[[], list[PodUsage]],
         is_on_node: bool = True,
     ) -> None:
         self.meter = Meter(
@@ -49,6 +57,8 @@ class MeterService:
         self._stopping, self._run_ended, self._report_due = (threading.Event() for _ in range(3))
         self._failing_since: dict[str, float] = {}
         self._delivered_at = -math.inf
+        self._sample_usage = sample_usage
+        self._sampler: threading.Thread | None = None
 
     def start(self) -> "MeterService":
         for loop in (self._poll_loop, self._log_loop, self._delivery_loop):
@@ -66,9 +76,28 @@ class MeterService:
             liveness.mark_alive()
             with self._tolerate_errors("list its pods"):
                 self.meter.poll(self._list_running)
+                self._start_sampling_if_needed()
             if self.meter.has_unreported_end:
                 self._run_ended.set()
             self._stopping.wait(self._poll_s)
+
+    def _start_sampling_if_needed(self) -> None:
+        """Start the thread that samples resource usage, unless it runs or the node has no pods."""
+        if not (self.meter.is_empty or (self._sampler and self._sampler.is_alive())):
+            self._sampler = threading.Thread(target=self._sample_loop, daemon=True)
+            self._sampler.start()
+
+    def _sample_loop(self) -> None:
+        """Report what the pods use at each interval, and return once the node runs none."""
+        while not (self._stopping.is_set() or self.meter.is_empty):
+            began = time.monotonic()
+            with self._tolerate_errors("report its pods' resource usage"):
+                if usages := self._sample_usage()[:MAX_PODS]:
+                    figures = [PodFigures(**asdict(each)) for each in usages]
+                    self._config.client.send_resources(ResourceReport(1, figures))
+            # A slow sample must not take a whole core.
+            took_s = time.monotonic() - began
+            self._stopping.wait(max(SAMPLE_INTERVAL_S - took_s, took_s))
 
     def _log_loop(self) -> None:
         """Write the log twice an interval and when a run ends, and ask for a report whenever one is due."""

@@ -5,9 +5,12 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct, field
 
 PATH = "/api/v1/meter"
-MAX_INTERVALS = 1000
+RESOURCES_PATH = f"{PATH}/resources"
+MAX_INTERVALS = MAX_PODS = 1000
 
 Timestamp = Annotated[float, Meta(ge=0, le=2**37)]
+Cores = Annotated[float, Meta(ge=0, le=2**16)]
+ByteCount = Annotated[int, Meta(ge=0, le=2**53)]
 Name = Annotated[str, Meta(pattern=r"^[!-~]{1,253}\Z")]
 
 
@@ -33,3 +36,20 @@ class Receipt(Struct, frozen=True):
 
     received_at: float
     answered_at: float
+
+
+class PodFigures(Struct, frozen=True):
+    """What a pod uses now. The fields are those of `PodUsage`, with limits."""
+
+    owner_id: Name
+    generation: int
+    cpu: Cores | None
+    memory_bytes: ByteCount | None
+    disk_bytes: ByteCount | None
+
+
+class ResourceReport(Struct, frozen=True):
+    """One sample of a node's pods. It has no part in billing, and is not sent again if it is lost."""
+
+    format: Literal[1]
+    pods: Annotated[list[PodFigures], Meta(max_length=MAX_PODS)]

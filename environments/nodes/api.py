@@ -1,4 +1,6 @@
 import time
+from collections.abc import Callable
+from typing import TypeVar
 
 import msgspec
 from django.conf import settings
@@ -8,14 +10,17 @@ from rest_framework import serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from environments.meter.wire import MeterReport, Receipt
+from environments.meter.wire import MeterReport, Receipt, ResourceReport
 from environments.nodes import lifecycle
 from environments.nodes.models import Node, find
+from environments.workloads import resource_reports
 from kimo.core.api.fields import ChoiceField, DurationField, Filters, Input
 from kimo.core.api.views import StateMachineViewSet, ViewSet, verb
 from kimo.core.errors import Invalid, Unauthenticated
 from projects.auth import IsStaff
 from projects.views import ResourceViewSet
+
+Report = TypeVar("Report")
 
 
 class NodeSerializer(serializers.ModelSerializer):
@@ -75,21 +80,30 @@ class NodeViewSet(ResourceViewSet, StateMachineViewSet):
 
 @extend_schema(exclude=True)
 class Meters(ViewSet):
-    """The route for meters' reports. It takes the meter token, and no API key."""
+    """The routes for meters' reports. They take the meter token, and no API key."""
 
     authentication_classes = permission_classes = ()
-    repeatable = ("report",)
+    repeatable = ("report", "report_resources")
 
     def report(self, request: Request) -> Response:
-        """Record a meter's report, and respond with the times at which it was received and answered."""
-        received_at = time.time()
-        authorization = request.headers.get("Authorization", "")
-        tokens = (settings.METER_TOKEN, *settings.OLD_METER_TOKENS)
-        if not any(constant_time_compare(authorization, f"Bearer {token}") for token in tokens):
-            raise Unauthenticated("This takes a meter's token, which `kimo manage metertoken` prints.")
-        try:
-            report = msgspec.convert(request.data, MeterReport)
-        except msgspec.ValidationError as error:
-            raise Invalid(f"This is not a meter's report: {error}.") from None
-        lifecycle.record_meter_report(report)
-        return Response(msgspec.to_builtins(Receipt(received_at, time.time())))
+        """Record which pods have run, for billing, and respond with a receipt."""
+        return _accept_report(request, MeterReport, lifecycle.record_meter_report)
+
+    def report_resources(self, request: Request) -> Response:
+        """Record the CPU, memory and disk that a node's pods use, and respond with a receipt."""
+        return _accept_report(request, ResourceReport, resource_reports.record_report)
+
+
+def _accept_report(request: Request, report_type: type[Report], record: Callable[[Report], None]) -> Response:
+    """Check the token, and pass the body to `record`. Responds with when it came and was answered."""
+    received_at = time.time()
+    authorization = request.headers.get("Authorization", "")
+    tokens = (settings.METER_TOKEN, *settings.OLD_METER_TOKENS)
+    if not any(constant_time_compare(authorization, f"Bearer {token}") for token in tokens):
+        raise Unauthenticated("This takes a meter's token, which `kimo manage metertoken` prints.")
+    try:
+        report = msgspec.convert(request.data, report_type)
+    except msgspec.ValidationError as error:
+        raise Invalid(f"This is not a meter's report: {error}.") from None
+    record(report)
+    return Response(msgspec.to_builtins(Receipt(received_at, time.time())))

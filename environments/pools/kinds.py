@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from environments.catalog.models import Template
+from environments.runtime.pod import Pod
 from environments.runtime.spec import Owner, PodRef, PodSpec
 from environments.workloads.models import Workload
 
@@ -23,6 +24,11 @@ class PooledKind:
     removal: Callable[[Template, Owner], PodSpec] | None = None
     """Returns the helper pod that removes a spare's workspace, if that is on the shared volume."""
     needs_guest: bool = False
+    is_outdated: Callable[[Pod], bool] = lambda pod: False
+    """Returns whether an earlier release made the pod without something that it needs now.
+
+    The next sweep replaces such a spare. Until then it can be claimed.
+    """
 
 
 pooled_kinds: dict[str, PooledKind] = {}

@@ -112,10 +112,12 @@ def _warm(spare: Spare, pods: Sequence[Pod]) -> None:
 
 
 def _check_ready(spare: Spare, pods: Sequence[Pod]) -> None:
-    """Drop a ready spare whose pod was lost or restarted. A stable one resets the pool's failures."""
+    """Drop a ready spare whose pod is lost, restarted or outdated. A stable one resets the failures."""
     is_stable = spare.ready_at and timezone.now() - spare.ready_at > STABLE_AFTER
-    if any(map(spare.is_served_by, pods)):
-        if is_stable and spare.pool.failures:
+    if serving := next(filter(spare.is_served_by, pods), None):
+        if pooled_kinds[spare.pool.kind].is_outdated(serving):
+            spare.update_if_current(state=State.DROPPED)
+        elif is_stable and spare.pool.failures:
             Pool.objects.filter(pk=spare.pool_id).update(failures=0, problem="")
     elif not is_stable and (
         pod := next((p for p in pods if p.uid in spare.run and not p.ended_or_terminating), None)

@@ -30,7 +30,8 @@ def register_pool(pooled: PooledKind) -> None:
     def find_drifted(pods: Collection[Pod]) -> Iterator[str]:
         by_id = Spare.objects.filter(pool__kind=kind).in_bulk()
         pairs = [(pod, by_id.get(pod.ref.owner.id)) for pod in pods]
-        yield from by_id.keys() - {spare.pk for pod, spare in pairs if spare and spare.is_served_by(pod)}
+        served = ((pod, spare) for pod, spare in pairs if spare and spare.is_served_by(pod))
+        yield from by_id.keys() - {spare.pk for pod, spare in served if not pooled.is_outdated(pod)}
         yield from inner.find_drifted([pod for pod, spare in pairs if not spare])
 
     extended = replace(

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from datetime import timedelta
 
 from django.db import transaction
+from django.db.models import Q
 from django.utils import timezone
 
 from environments.controller import guests, helper_pods, pod_actions
@@ -41,9 +42,15 @@ def start_if_requested(target: ExecTarget, pod: Pod) -> Contact | None:
     except guests.CircuitOpen:
         pass
     except GuestNotReady as error:
-        if timezone.now() - target.guest_wanted_since > MAX_GUEST_SILENCE:
+        if is_request_overdue(target):
             raise GuestFailed(error.message) from None
     return None
+
+
+def is_request_overdue(target: ExecTarget) -> bool:
+    """Return whether a guest has been requested for longer than MAX_GUEST_SILENCE."""
+    since = target.guest_wanted_since
+    return since is not None and timezone.now() - since > MAX_GUEST_SILENCE
 
 
 @transaction.atomic
@@ -66,6 +73,24 @@ def record_failure(target: ExecTarget, problem: str, actor: str) -> None:
         for run in without_output(target.unfinished_runs()):
             transition = Run.fail if run.state == Run.State.RUNNING else Run.cancel
             run.transition_to(transition, reason="guest_panic", detail=problem, actor=actor)
+
+
+@transaction.atomic
+def record_loss(target: ExecTarget, cause: str, actor: str) -> None:
+    """Forget a guest that has ended with its pod or container, and cancel its runs. Queued runs stay queued.
+
+    Nothing is changed if another guest has been recorded since the workload was read.
+    """
+    if target.update_if_current(Q(guest_contact=target.guest_contact), **target.cleared_guest_columns()):
+        cancel_running(target, cause, actor)
+
+
+def cancel_running(target: ExecTarget, cause: str, actor: str) -> None:
+    """Cancel the runs of a guest that is gone, and pass their slots on. The row must be locked."""
+    queue.cancel_unfinished(
+        target, reason="session_ended", detail=cause, actor=actor, state=Run.State.RUNNING
+    )
+    queue.enqueue_next(target)
 
 
 def run_file_server(target: ExecTarget, spec: PodSpec | None, pods: Sequence[Pod]) -> HelperResult:

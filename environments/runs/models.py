@@ -230,7 +230,7 @@ class Run(InProject, StateMachine):
         enqueue_reconcile(self.kind, self.pk)
 
     def target_queryset(self) -> models.QuerySet[ExecTarget]:
-        """Return a queryset of just the run's session or environment."""
+        """Return a queryset of just the run's workload."""
         return exec_target_models()[self.target_kind]._default_manager.filter(pk=self.target_id)
 
     @property

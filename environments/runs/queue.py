@@ -19,7 +19,7 @@ SlotsByRun = dict[str, int | None]
 
 
 def lock_target(run: Run) -> ExecTarget:
-    """Lock and return the run's session or environment. Call it in a transaction."""
+    """Lock and return the run's workload. Call it in a transaction."""
     return run.target_queryset().select_for_update(no_key=True).get()
 
 

@@ -25,7 +25,7 @@ async def start(
     env = {"TERM": "xterm-256color"} | target.run_variables | env
     terminal_id = f"{ID_PREFIX}-{key[:20]}" if key else new_id(ID_PREFIX)
     terminal = Command(terminal_id, command or SHELL, env, cwd, SCROLLBACK_BYTES, size=size)
-    async with connect(target, is_activity=True) as guest:
+    async with connect(target, is_activity=True, starts_guest=True) as guest:
         ending = (await guest.start(await guest.hello(), terminal)).ending
         if ending and ending.cause == "start_error":
             await guest.discard(terminal.id)
@@ -34,7 +34,9 @@ async def start(
 
 
 async def list_all(target: ExecTarget) -> list[ProcessInfo]:
-    """Return the workload's terminals, newest first."""
+    """Return the workload's terminals, newest first. No guest is started just to find that it has none."""
+    if _has_no_guest(target):
+        return []
     async with guest_connection(target, is_activity=False) as guest:
         return [process for process in reversed(await guest.processes()) if process.size]
 
@@ -65,10 +67,23 @@ async def read(
 
 
 @asynccontextmanager
-async def connect(target: ExecTarget, *, is_activity: bool) -> AsyncIterator[Guest]:
-    """Yield the workload's guest. Raises NotFound if a call in the block names an unknown terminal."""
+async def connect(
+    target: ExecTarget, *, is_activity: bool, starts_guest: bool = False
+) -> AsyncIterator[Guest]:
+    """Yield the workload's guest. Raises NotFound if a call in the block names an unknown terminal.
+
+    Without `starts_guest`, it raises NotFound at once if the workload has no guest, and so no terminals.
+    """
+    no_such_terminal = NotFound(f"This {target.kind} has no such terminal.")
+    if _has_no_guest(target) and not starts_guest:
+        raise no_such_terminal
     try:
         async with guest_connection(target, is_activity=is_activity) as guest:
             yield guest
     except UnknownProcess:
-        raise NotFound(f"This {target.kind} has no such terminal.") from None
+        raise no_such_terminal from None
+
+
+def _has_no_guest(target: ExecTarget) -> bool:
+    """Return whether the workload runs, and no guest has been started in it."""
+    return target.is_up and not target.guest_contact

@@ -38,6 +38,12 @@ class PodAddress(NamedTuple):
     ports: frozenset[tuple[str, int]]
 
 
+class DebugContainerStatus(Struct, frozen=True):
+    name: str
+    error: str | None = None
+    """None until the container has ended or is known never to start. Empty if it has succeeded."""
+
+
 class Pod(Struct, frozen=True, kw_only=True):
     """A pod as its runtime reports it. The serialized names are part of the local node's protocol."""
 
@@ -60,6 +66,9 @@ class Pod(Struct, frozen=True, kw_only=True):
     frozen: bool = False
     loses_workspace: bool = False
     """Whether the workspace is on the node's disk, and is removed with the pod."""
+    allows_debugging: bool = False
+    debug_containers: tuple[DebugContainerStatus, ...] = ()
+    """The debug containers that have been added to the pod, oldest first."""
     grace_s: int = 0
     awaited_snapshot: str = field(default="", name="awaits")
     """The id of the snapshot that the running init container waits to be sent."""
@@ -209,6 +218,18 @@ class RunningCommand(Struct, frozen=True):
     """An id that differs after any restart."""
     owner_id: str
     generation: int
+
+
+class PodUsage(Struct, frozen=True):
+    """What a workload's pod uses now, in all of its containers. A figure is None if its node cannot tell."""
+
+    owner_id: str
+    generation: int
+    cpu: float | None
+    """In cores, averaged over the last few seconds."""
+    memory_bytes: int | None
+    disk_bytes: int | None
+    """A kubelet leaves out a workspace that is on the shared volume. The local node includes it."""
 
 
 def summarize_init_error(output: str, exit_code: int) -> str:

@@ -22,6 +22,9 @@ DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 BUILTIN_IMAGE = "(built-in)"
 # A local pod's host name for the machine's loopback, where it may reach only a few ports.
 MACHINE_HOST = "host.kimo.internal"
+# The folder that debug containers write to, and that the main container can only read.
+DEBUG_VARIABLE = "DEBUG_FOLDER"
+DEBUG_FOLDER = "/kimo/debug"
 GUEST_PORT = 49983
 GUEST_PROGRAM = "kimo-guest"
 BUILDER_CAPABILITIES = (
@@ -123,6 +126,17 @@ class InitContainer(Struct, frozen=True):
     """The id of the snapshot that it waits to be sent. The pod's status has this while it runs."""
 
 
+class DebugContainer(Struct, frozen=True):
+    """A command that is added to a running pod and runs once, as Kubernetes's ephemeral containers do.
+
+    It runs as the pod's user. Of the pod's folders it gets only $DEBUG_FOLDER, and none of its variables.
+    """
+
+    name: str
+    image: str
+    command: tuple[str, ...]
+
+
 class ProgramSpec(Struct, frozen=True, kw_only=True):
     """One container: the main command, or a private service with the same limits, secrets and workspace."""
 
@@ -192,6 +206,9 @@ class PodSpec(Struct, frozen=True, kw_only=True):
     """Whether the pod runs only Kimo's own code, on stored files."""
     restart: bool = True
     allows_exec: bool = False
+    """Whether the pod is made for running commands. The local runtime also sets up pip, PATH and ptrace."""
+    allows_debugging: bool = False
+    """Whether Kimo may exec and add debug containers. The pod gains only an empty, read-only DEBUG_FOLDER."""
     gated: bool = False
     """Whether the pod gets no node, and mounts nothing, until `Workloads.ungate` is called."""
     grace_s: int = 5

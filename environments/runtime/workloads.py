@@ -9,7 +9,7 @@ from msgspec import Struct, field
 from environments.runtime.log_lines import LogLines
 from environments.runtime.nodes import RuntimeNodes
 from environments.runtime.pod import Pod
-from environments.runtime.spec import PodRef, PodSpec
+from environments.runtime.spec import DebugContainer, PodRef, PodSpec
 from environments.runtime.volumes import RuntimeVolumes
 from kimo.core.errors import Invalid, Unavailable
 
@@ -128,6 +128,12 @@ class Workloads(Protocol):
 
     def execute(self, pod: Pod, command: Sequence[str], line: str) -> ExecResult:
         """Run a brief command in the main container, with `line` as its stdin. The spec must allow exec."""
+
+    def add_debug_container(self, pod: Pod, container: DebugContainer) -> None:
+        """Start the container in a running pod that allows debugging, unless that has had one of this name.
+
+        Its outcome appears in the pod's `debug_containers`. Raises SpecRejected or NeedsOperator.
+        """
 
     def freeze(self, pod: Pod) -> bool:
         """Take CPU away from the pod, in a way that it cannot undo. Return whether it is left with none."""

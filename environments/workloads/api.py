@@ -3,8 +3,11 @@ from rest_framework import serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
 
+from environments.workloads import kinds
 from environments.workloads.pod_list import PodEntry, read_pods
-from kimo.core.api.fields import Filters
+from environments.workloads.resource_list import WorkloadResources, list_resources
+from environments.workloads.serializers import ResourceLimitsSerializer, ResourceSampleSerializer
+from kimo.core.api.fields import ChoiceField, Filters, NameField
 from projects.views import ScopedViewSet
 
 
@@ -52,3 +55,34 @@ class Pods(ScopedViewSet):
 
         entries = filter(is_shown, read_pods(self.scope, helpers=query["helpers"]))
         return Response({"results": PodSerializer(entries, many=True).data, "next": None})
+
+
+class WorkloadResourcesSerializer(serializers.Serializer):
+    id = serializers.CharField(source="workload.pk")
+    kind = serializers.CharField(source="workload.kind")
+    name = serializers.SerializerMethodField(help_text="Its name, or its id if it has none.")
+    project = serializers.CharField(source="workload.project_id")
+    state = serializers.CharField(source="workload.state")
+    limits = ResourceLimitsSerializer()
+    latest = ResourceSampleSerializer(allow_null=True, help_text="The last sample, unless it is 30 s old.")
+
+    def get_name(self, entry: WorkloadResources) -> str:
+        return getattr(entry.workload, "name", "") or str(entry.workload)
+
+
+class ResourcesQuery(Filters):
+    project = NameField()
+    kind = ChoiceField(sorted(kinds.registry))
+
+
+class Resources(ScopedViewSet):
+    """The CPU, memory and disk that running workloads use."""
+
+    serializer_class = WorkloadResourcesSerializer
+    user_actions = ("list",)
+
+    @extend_schema(parameters=[ResourcesQuery])
+    def list(self, request: Request) -> Response:
+        """List the latest figures of all running workloads that the key may see, on one page."""
+        entries = list_resources(self.scope, **self.get_filters(ResourcesQuery))
+        return Response({"results": WorkloadResourcesSerializer(entries, many=True).data, "next": None})

@@ -38,3 +38,22 @@ class LogsQuery(Filters):
 
 class LogsSerializer(serializers.Serializer):
     logs = serializers.CharField()
+
+
+class ResourceLimitsSerializer(serializers.Serializer):
+    cpu = serializers.FloatField(help_text="In cores.")
+    memory_bytes = serializers.IntegerField()
+    disk_bytes = serializers.IntegerField()
+
+
+class ResourceSampleSerializer(serializers.Serializer):
+    at = serializers.DateTimeField()
+    cpu = serializers.FloatField(allow_null=True, help_text="In cores, averaged over the last few seconds.")
+    memory_bytes = serializers.IntegerField(allow_null=True)
+    disk_bytes = serializers.IntegerField(allow_null=True)
+
+
+class ResourceHistorySerializer(serializers.Serializer):
+    limits = ResourceLimitsSerializer()
+    latest = ResourceSampleSerializer(allow_null=True, help_text="The last sample, unless it is 30 s old.")
+    samples = ResourceSampleSerializer(many=True, help_text="Those of the last hour, oldest first.")

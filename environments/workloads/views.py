@@ -2,8 +2,8 @@ from django.http import HttpResponseBase
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from environments.workloads import logs
-from environments.workloads.serializers import LogsQuery, LogsSerializer
+from environments.workloads import logs, resource_usage
+from environments.workloads.serializers import LogsQuery, LogsSerializer, ResourceHistorySerializer
 from kimo.core.api.deferred import BINARY_RESPONSE, DeferredResponse, stream_bytes
 from kimo.core.api.views import StateMachineViewSet, route
 from projects.views import ResourceViewSet
@@ -24,3 +24,8 @@ class WorkloadViewSet(ResourceViewSet, StateMachineViewSet):
             return stream_bytes(logs.follow(workload, **query))
 
         return DeferredResponse(stream)  # This frees the request's thread while the log is streamed.
+
+    @route("/resources", response=ResourceHistorySerializer)
+    def resources(self, request: Request, id: str) -> Response:
+        """Show the CPU, memory and disk that the workload has used in the last hour, and its limits."""
+        return Response(ResourceHistorySerializer(resource_usage.read_history(self.get_object())).data)

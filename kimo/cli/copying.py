@@ -26,7 +26,7 @@ ROOTS |= {"/volume": "volume", "$VOLUME": "volume"}
 @project_option
 @json_option
 def cp_command(sources: tuple[str, ...], destination: str, project: str | None) -> None:
-    """Copy files and folders to or from a session or an environment.
+    """Copy files and folders to or from a session, an environment or an instance.
 
     One side is TARGET:PATH, from its workspace. As with `cp -r`, a source goes into a folder that exists, and
     `folder/.` means what the folder holds. `-` is standard input or output. Links stay links.

@@ -186,7 +186,7 @@ class RunsKind(ObjectKind, name="runs", prefix="run"):
     """Commands, and their results."""
 
     columns = "id state exit_code created_at command"
-    filters = "state project session environment"
+    filters = "state project session environment instance"
     has_logs = True
     verbs = {
         "delete": Verb("Cancel it.", route="DELETE {object}"),

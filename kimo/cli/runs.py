@@ -99,7 +99,7 @@ def run_command(
 @click.argument("target")
 @command_argument
 def exec_command(target: str, command: tuple[str, ...], project: str | None, **options: Any) -> None:
-    """Run COMMAND in a session or an environment, and exit with its code. Ctrl-C cancels it.
+    """Run COMMAND in a session, an environment or an instance, and exit with its code. Ctrl-C cancels it.
 
     One word is run by a shell, and several as they are.
     """
@@ -125,7 +125,7 @@ def temporary_sandbox(api: Api, options: Json, copies: tuple[str, ...]) -> Itera
 def run_remotely(
     api: Api, exec_target: str, command: tuple[str, ...], *, env: Json, cwd: str, timeout: str = ""
 ) -> int:
-    """Run a command in the session or environment at the API path `exec_target`, and return its exit code.
+    """Run a command in the workload at the API path `exec_target`, and return its exit code.
 
     The run's streams are connected to this process's. With --json, the ended run is printed instead of its
     output. A signal cancels the run.

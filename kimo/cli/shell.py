@@ -31,7 +31,7 @@ MAX_ROWS_OR_COLUMNS = 1000
 def shell_command(
     target: str | None, command: tuple[str, ...], copy: tuple[str, ...], env: Json, cwd: str, **sandbox: Any
 ) -> None:
-    """Open a terminal in a session or an environment, or with no TARGET, in a fresh sandbox.
+    """Open a terminal in a session, an environment or an instance, or with no TARGET, in a fresh sandbox.
 
     It runs COMMAND, or else bash or sh. A script that is piped in runs with no terminal.
     """

@@ -55,8 +55,8 @@ def resolve(api: Api, target: str, kind_names: Sequence[str], project: str | Non
 
 
 def resolve_exec_target(api: Api, target: str, project: str | None) -> str:
-    """Return the API path of an environment or a session. A session that is given by name is woken first."""
-    ref = resolve(api, target, ["environments", "sessions"], project)
+    """Return the API path of a workload to run commands in. A session given by name is woken first."""
+    ref = resolve(api, target, ["environments", "sessions", "instances"], project)
     if ref.kind.name != "sessions" or target.strip().lower().endswith(ref.id):
         return ref.path
     with ProgressBar(f"Starting {target}") as progress:

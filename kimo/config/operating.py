@@ -62,7 +62,7 @@ def https() -> dict[str, Any]:
         "SECURE_SSL_REDIRECT": True,
         "SECURE_SSL_HOST": public.netloc,
         # Probes, Prometheus and meters call web itself, and not through the gateway.
-        "SECURE_REDIRECT_EXEMPT": [r"^(healthz|readyz|metrics|api/v1/meter)/?$"],
+        "SECURE_REDIRECT_EXEMPT": [r"^(healthz|readyz|metrics|api/v1/meter(/resources)?)/?$"],
         "SECURE_HSTS_SECONDS": round(config.seconds("KIMO_HSTS_S", "180d")),
         "SECURE_HSTS_INCLUDE_SUBDOMAINS": not hosts_workloads,
         "SECURE_HSTS_PRELOAD": not hosts_workloads,

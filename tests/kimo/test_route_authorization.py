@@ -33,6 +33,7 @@ KEYLESS_ROUTES = {
     "/api/v1/schema": 200,
     "/api/v1/docs": 200,
     "/api/v1/meter": 401,
+    "/api/v1/meter/resources": 401,
     "/api/v1/stripe/webhook": 400,
     "/ctfd/": 404,
 }
@@ -46,12 +47,14 @@ CALLER_SCOPED_ROUTES = {
     *(f"/api/v1/{name}" for name in ("nodes", "pods", "events", "webhooks", "contexts", "flags:check")),
     *(f"/api/v1/{name}" for name in ("usage", "invoices", "credits", "prices", "charges", "balance")),
     *(f"/api/v1/{name}" for name in ("launch-links", "sign-in-rules", "me:revoke", "runs:prune")),
-    *("/api/v1/card", "/api/v1/card:save"),
+    *("/api/v1/resources", "/api/v1/card", "/api/v1/card:save"),
     *("/ctfd/healthcheck", "/ctfd/api/v1/challenge", "/ctfd/api/v1/instance"),
     *("/e2b/", "/e2b/v2/sandboxes", "/e2b/snapshots"),
 }
 SHARED_BY_ALL = {("GET", "/api/v1/prices/{id}")}
-OPEN_TO_INSTANCE_KEYS = re.compile(r"/api/v1/(me|me:revoke|flags:check|instances.*)|/ctfd/.*")
+OPEN_TO_INSTANCE_KEYS = re.compile(
+    r"/api/v1/(me|me:revoke|flags:check|instances(?!/\{id\}/(runs|files|terminals)).*)|/ctfd/.*"
+)
 ID = re.compile(r"\b(?!prc-)[a-z]{3}-[a-z0-9]{20}\b")
 
 
@@ -171,10 +174,10 @@ def test_no_route_shows_or_changes_an_organization_for_an_outsider(tenant_of, st
 
 
 # These are the only routes that each role, when limited to another project, gets a success from.
-OPEN_TO_USERS = {"GET /me", "GET /environments", "GET /runs"}
+OPEN_TO_USERS = {"GET /me", "GET /environments", "GET /runs", "GET /resources"}
 OPEN_TO_LIMITED_MEMBERS = re.compile(
     r"GET /(me|organizations.*|projects|templates.*|prices.*|pods|events|usage|balance|launch-links)"
-    r"|GET /(environments|instances|sessions|runs|snapshots|volumes)"
+    r"|GET /(environments|instances|sessions|runs|snapshots|volumes|resources)"
     r"|POST /(environments|instances|sessions|volumes|launch-links|flags:check)"
 )
 ONLY_FOR_OWNERS = re.compile(

@@ -47,7 +47,8 @@ def fill(runtime):
         runtime.output(session, "head -c 999 /dev/urandom >data; echo output")
         runtime.snapshot(session)
         runtime.settle(api.volume(project=project), "available"), api.create("launch-links", **place)
-        return environment, session, runtime.settle(api.instance(**place), "Running")
+        runtime.output(instance := runtime.settle(api.instance(**place), "Running"), "echo output")
+        return environment, session, instance
 
     return make
 

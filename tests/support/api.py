@@ -128,7 +128,7 @@ class Resource:
 
 
 class ExecTarget(Resource):
-    """A session or an environment, in which commands can run."""
+    """A workload in which commands can run."""
 
     def start(self, command, **body):
         return Run(self.api, self.api.create(f"{self.path}/runs", command=command, **body))
@@ -218,7 +218,7 @@ class Environment(ExecTarget):
         self.url = body["url"]
 
 
-class Instance(Resource):
+class Instance(ExecTarget):
     collection, state_field = "instances", "phase"
 
     @property

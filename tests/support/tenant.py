@@ -21,7 +21,7 @@ CLOSED_PORT_URL = "http://127.0.0.1:9/"
 # This maps each field or filter that names an object to the object's collection.
 REFERENCES = {
     **{name: f"{name}s" for name in ("organization", "project", "member", "template", "environment")},
-    **{name: f"{name}s" for name in ("session", "invoice", "event", "webhook")},
+    **{name: f"{name}s" for name in ("session", "instance", "invoice", "event", "webhook")},
     **dict.fromkeys(["session_id", "restart_of", "subject", "owner"], "sessions"),
     **dict.fromkeys(["snapshot_id", "parent_id"], "snapshots"),
     "environment_id": "environments",
@@ -147,7 +147,7 @@ class Tenant:
         return self._with_guest(self.api.session(template=self.api.template()["id"]), "running")
 
     def make_instances(self):
-        return self.runtime.settle(self.api.instance(), "Running").id
+        return self._with_guest(self.api.instance(), "Running")
 
     def make_challenges(self):
         project, number = Project.objects.get(pk=self.api.read("projects/default")["id"]), random_label(8)

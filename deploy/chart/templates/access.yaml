@@ -28,7 +28,7 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [create, delete, list, patch, watch]}
   - {apiGroups: [""], resources: [pods/log], verbs: [get]}
   - {apiGroups: [""], resources: [pods/exec], verbs: [create, get]}
-  - {apiGroups: [""], resources: [pods/resize], verbs: [patch]}
+  - {apiGroups: [""], resources: [pods/ephemeralcontainers, pods/resize], verbs: [patch]}
   - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [create, delete, list]}
   - {apiGroups: [""], resources: [secrets], verbs: [create, patch]}
   - {apiGroups: [""], resources: [services], verbs: [create, delete, patch]}
@@ -45,7 +45,7 @@ rules:
   - {apiGroups: [""], resources: [nodes], verbs: [list, patch, watch]}
   {{- if .Values.accessOnly }}
   # `kimo up` runs the meters itself.
-  - {apiGroups: [""], resources: [nodes/pods], verbs: [get]}
+  - {apiGroups: [""], resources: [nodes/pods, nodes/stats], verbs: [get]}
   {{- end }}
 ---
 {{ include "kimo.binding" (list . "") }}

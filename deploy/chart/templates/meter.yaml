@@ -27,7 +27,7 @@ kind: ClusterRole
 metadata:
   name: {{ .Release.Namespace }}-{{ $name }}
 rules:
-  - {apiGroups: [""], resources: [nodes/pods], verbs: [get]}
+  - {apiGroups: [""], resources: [nodes/pods, nodes/stats], verbs: [get]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -35,11 +35,15 @@ class GuestCalls:
     changes = staticmethod(watches.send_changes)
     unwatch = staticmethod(watches.stop_watch)
 
-    def __init__(self, *, whole_pod: bool) -> None:
-        """Pick a new boot id. `whole_pod` says that every visible process belongs to this pod."""
+    def __init__(self, *, whole_pod: bool, trusts_workspace: bool = True) -> None:
+        """Pick a new boot id. `whole_pod` says that every visible process belongs to this pod.
+
+        Without `trusts_workspace`, strangers may have written the workspace's programs and dotfiles.
+        """
         self._boot_id = os.urandom(8).hex()
         self._whole_pod = whole_pod
-        self._environment = _with_local_bin(procfs.initial_environment())
+        adapt = _with_local_bin if trusts_workspace else _with_safe_home
+        self._environment = adapt(procfs.initial_environment())
         self._lock = threading.Lock()
         self._processes: dict[str, ManagedProcess] = {}
         self._discarded: deque[str] = deque(maxlen=MAX_REMEMBERED_IDS)
@@ -218,6 +222,12 @@ def _with_local_bin(env: dict[str, str]) -> dict[str, str]:
     if "WORKSPACE" not in env or folder in path.split(":"):
         return env
     return env | {"PATH": f"{folder}:{path}"}
+
+
+def _with_safe_home(env: dict[str, str]) -> dict[str, str]:
+    """Return the variables with root's $HOME outside the workspace, where others could plant a .bashrc."""
+    is_exposed = os.geteuid() == 0 and env.get("HOME") == env.get("WORKSPACE")
+    return env | {"HOME": "/root"} if is_exposed else env
 
 
 def _stream_output(channel: Channel, process: ManagedProcess, offsets: list[int]) -> None:

@@ -24,7 +24,10 @@ def stay() -> None:
         sys.exit(0 if error.errno == errno.EADDRINUSE else str(error))  # In use: a guest already runs.
     _daemonize()
     process_limit.raise_soft_limit()
-    server.serve(listener, settings["token"], GuestCalls(whole_pod=settings["whole_pod"]))
+    calls = GuestCalls(
+        whole_pod=settings["whole_pod"], trusts_workspace=settings.get("trusts_workspace", True)
+    )
+    server.serve(listener, settings["token"], calls)
 
 
 def _daemonize() -> None:

@@ -8,25 +8,39 @@ from rest_framework.response import Response
 from environments.catalog import lifecycle as catalog
 from environments.kinds.challenges import flags, lifecycle, serializers
 from environments.kinds.challenges.models import LIVE, Instance
+from environments.runs.api.exec_targets import EXEC_ACTIONS, ExecViewSet
+from environments.runs.api.files import FILE_ACTIONS
 from environments.workloads.serializers import ProjectQuery
-from environments.workloads.views import WorkloadViewSet
 from kimo.core.api.routing import Router
 from kimo.core.api.views import route, verb
-from kimo.core.errors import NotFound
+from kimo.core.errors import Forbidden, NotFound
 from projects.models import ApiKey
 from projects.views import ScopedViewSet
 
 by_name = extend_schema(parameters=[ProjectQuery])
+ACTIONS_BY_NAME = ("retrieve", "destroy", "extend", "restart", "logs", "resources", "trace", *EXEC_ACTIONS)
 
 
-@extend_schema_view(**dict.fromkeys(["retrieve", "destroy", "extend", "restart", "logs", "trace"], by_name))
-class Instances(WorkloadViewSet):
+@extend_schema_view(**dict.fromkeys(ACTIONS_BY_NAME, by_name))
+class Instances(ExecViewSet):
     """One team's copy of a challenge. A name can stand in for an id, and means the team's newest."""
 
     queryset = Instance.objects.select_related("project", "seat").prefetch_related("template")
     serializer_class = serializers.InstanceSerializer
     list_query = serializers.InstanceQuery
     open_to = (ApiKey.Only.INSTANCES,)
+
+    def check_permissions(self, request: Request) -> None:
+        """Raise Forbidden if a CTF platform's key asks for runs, files or terminals."""
+        super().check_permissions(request)
+        if self.key.only and self.action in EXEC_ACTIONS:
+            raise Forbidden(f"This key is only for managing {self.key.only}, and cannot reach inside them.")
+
+    def wake_target(self) -> Instance:
+        """Return the requested instance, after checking that commands can be run in it."""
+        instance = self.get_object()
+        lifecycle.prepare_for_exec(instance, actor=self.scope.actor, for_files=self.action in FILE_ACTIONS)
+        return instance
 
     def get_object(self) -> Instance:
         """Return the instance with the URL's id, or else the live or newest one with that name."""

@@ -26,4 +26,12 @@ KIND = kinds.register(
         apply_deadlines=deadlines.apply_deadlines,
     )
 )
-register_pool(PooledKind(Instance, challenge_spec, flags.new_secrets, is_deployed=True))
+register_pool(
+    PooledKind(
+        Instance,
+        challenge_spec,
+        flags.new_secrets,
+        is_deployed=True,
+        is_outdated=lambda pod: not pod.allows_debugging,
+    )
+)

@@ -12,6 +12,7 @@ from environments.kinds.challenges import deadlines, flags, reconciler, seats
 from environments.kinds.challenges.models import LIVE, STARTED_STATES, Instance, Seat, instances
 from environments.kinds.challenges.pods import check_tcp_ports
 from environments.pools import lifecycle as pools
+from environments.runs import guest_requests
 from kimo.core import crypto
 from kimo.core.db import counters
 from kimo.core.db.connections import violated_constraint
@@ -98,19 +99,32 @@ def set_lifetime(instance: Instance, ttl: float, ends_by: datetime | None, *, ac
 
 
 def restart(instance: Instance, *, actor: str) -> None:
-    """Replace the instance's pod, and so its files. The flag, endpoint and expiry stay."""
+    """Replace the instance's pod, and so its files and running runs. The flag, endpoint and expiry stay."""
 
+    @transaction.atomic
     def attempt() -> bool:
         _check_not_ended(instance, "restart")
         instance.project.raise_if_halted()
         if instance.state not in STARTED_STATES:
             raise InvalidTransition(f"Cannot restart this instance: it is {instance.state}.")
         reset = {"restarting": True, "crashing_since": None, "health_changed_at": timezone.now()}
-        columns = instance.route_columns(None) | reset | {"generation": instance.generation + 1}
-        return instance.update_if_current(**columns, reason=f"Restarted by {actor}")
+        columns = instance.columns_without_pod() | reset | {"generation": instance.generation + 1}
+        if updated := instance.update_if_current(**columns, reason=f"Restarted by {actor}"):
+            guest_requests.cancel_running(instance, "Its instance was restarted", actor)
+        return updated
 
     instance.retry_on_conflict(attempt)
     instance.enqueue_reconcile()
+
+
+def prepare_for_exec(instance: Instance, *, actor: str, for_files: bool = False) -> None:
+    """Check that a run, a file call or a terminal may use the instance. Its lifetime does not change.
+
+    Raises InvalidTransition if it has ended or its time is up, and the project's error if that is halted.
+    An instance's files end with its pod, so no helper pod serves them, and `for_files` makes no difference.
+    """
+    _check_not_ended(instance, "use")
+    instance.project.raise_if_halted()
 
 
 def delete(instance: Instance, *, actor: str) -> None:

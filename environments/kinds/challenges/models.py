@@ -1,3 +1,4 @@
+import math
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -8,9 +9,10 @@ from django.utils import timezone
 from django_fsm import FSMField, transition
 
 from billing.metered import Rate
+from environments.runs.models import ExecTarget
 from environments.runtime.pod import Pod
-from environments.workloads import addresses
-from environments.workloads.models import Workload, route_to
+from environments.workloads import addresses, sizes
+from environments.workloads.models import route_to
 from kimo.core import crypto
 from kimo.core.db import counters
 from kimo.core.db.schema import due_index, newest_first_index
@@ -44,7 +46,7 @@ class Seat(models.Model):
         return self.name
 
 
-class Instance(Workload):
+class Instance(ExecTarget):
     class State(models.TextChoices):
         PENDING = "Pending"
         CREATING = "Creating"
@@ -62,6 +64,9 @@ class Instance(Workload):
     pod_states = (State.CREATING, *STARTED_STATES)
     billed_states = STARTED_STATES
     rate_columns = ("restarting", "expires_at")
+    run_states = STARTED_STATES
+    queue_states = LIVE_STATES
+    outlives_guest = True
 
     seat = models.ForeignKey(Seat, models.PROTECT, related_name="instances")
     sealed_flag = models.TextField()
@@ -83,6 +88,8 @@ class Instance(Workload):
     health_changed_at = models.DateTimeField(default=timezone.now)
     """When the instance last gained or lost its route."""
     crashing_since = models.DateTimeField(null=True)
+    # The database's default lets the previous release insert rows during an upgrade.
+    guest_problem = models.TextField(blank=True, default="", db_default="")
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["seat"], condition=LIVE, name="one_live_instance")]
@@ -128,15 +135,15 @@ class Instance(Workload):
 
     @transition(state, source=State.EXPIRING, target=State.EXPIRED)
     def expire(self) -> Columns:
-        return self.route_columns(None)
+        return self.columns_without_pod()
 
     @transition(state, source=list(LIVE_STATES), target=State.FAILED)
     def fail(self, last_logs: str = "") -> Columns:
-        return {**self.route_columns(None), "last_logs": last_logs}
+        return {**self.columns_without_pod(), "last_logs": last_logs}
 
     @transition(state, source=list(LIVE_STATES), target=State.DELETED)
     def remove(self) -> Columns:
-        return self.route_columns(None)
+        return self.columns_without_pod()
 
     def on_transition(self) -> None:
         """Release the instance's share of the template's and the team's limits once it has ended."""
@@ -159,6 +166,10 @@ class Instance(Workload):
         if bool(columns["pod_ip"]) != bool(self.pod_ip):
             columns["health_changed_at"] = timezone.now()
         return columns | ({"restarting": False} if columns["pod_ip"] else {})
+
+    def columns_without_pod(self) -> Columns:
+        """Return the columns that forget the route and the guest of a pod that is to be removed."""
+        return self.route_columns(None) | self.cleared_guest_columns()
 
     def expiry_for(self, ttl_s: float) -> datetime | None:
         """Return when this TTL would end the instance, capped by closing times, or None before it starts."""
@@ -188,6 +199,15 @@ class Instance(Workload):
     @property
     def is_transitional(self) -> bool:
         return super().is_transitional or (self.live and self.restarting)
+
+    @property
+    def idle_s(self) -> float:
+        """Return infinity, because an instance ends when its time is up, whether it is used or not."""
+        return math.inf
+
+    @property
+    def disk_limit_bytes(self) -> int:
+        return sizes.get_pod_limits(self.template_id).disk_mib * 2**20
 
     @property
     def ttl(self) -> float:

@@ -12,10 +12,11 @@ from environments.catalog import lifecycle as catalog
 from environments.catalog.serializers import TemplateInput
 from environments.kinds.challenges import lifecycle
 from environments.kinds.challenges.models import LIVE, LIVE_STATES, Instance, OldFlag, Seat, instances
+from environments.runs.ops import purge_runs, runs_rule, without_runs
 from kimo.core.errors import InvalidTransition
 from kimo.core.models import Counter
 from kimo.ops.restore import Restore, check_secret_key
-from kimo.ops.retention import Rule, delete_all, in_states
+from kimo.ops.retention import Rule, delete_all, in_states, older_than
 from projects.models import Organization, Project
 
 
@@ -31,7 +32,10 @@ def _keep_flags(ids: list[str]) -> None:
     OldFlag.objects.bulk_create((OldFlag(**flag) for flag in flags), ignore_conflicts=True)
 
 
-RETENTION_RULES = [Rule(Instance, _old_instances, before_delete=_keep_flags)]
+RETENTION_RULES = [
+    runs_rule(older_than("ended_at", target_kind=Instance.kind)),
+    Rule(Instance, without_runs(_old_instances), before_delete=_keep_flags),
+]
 
 
 def after_restore(restore: Restore) -> Iterator[str]:
@@ -50,7 +54,7 @@ def set_up(demo_organization: Organization | None) -> None:
 
 
 def purge_project(project: Project, actor: str) -> bool:
-    """End the project's instances, and once their pods are gone, delete them with their teams and flags."""
+    """End the project's instances, and once their pods are gone, delete them and all that is theirs."""
     for instance in instances().filter(LIVE, project=project):
         with suppress(InvalidTransition):
             lifecycle.delete(instance, actor=actor)
@@ -58,7 +62,8 @@ def purge_project(project: Project, actor: str) -> bool:
         return False
     Counter.objects.filter(name__startswith=f"instances/{project.pk}/").delete()  # These name its teams.
     return (
-        delete_all(Instance, project=project)
+        purge_runs(project, Instance.kind)
+        and delete_all(Instance, project=project)
         and delete_all(OldFlag, seat__project=project)
         and delete_all(Seat, project=project)
     )

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from environments.catalog.models import Template
 from environments.catalog.pods import pod_spec
+from environments.guest import bundle
 from environments.kinds.challenges import flags
 from environments.kinds.challenges.models import Instance
 from environments.runtime.spec import PodRef, PodSpec, SecretFile
@@ -19,8 +20,8 @@ def challenge_spec(template: Template, ref: PodRef, secret_env: dict[str, str] |
     """Return a challenge's pod spec. The flag in `secret_env` also goes in the template's `flag_file`."""
     assert secret_env
     check_tcp_ports(template)
-    spec, path = pod_spec(template, ref, None, {}, secret_env), template.definition.flag_file
-    if path is None:
+    spec = bundle.allow_guest_on_request(pod_spec(template, ref, None, {}, secret_env))
+    if (path := template.definition.flag_file) is None:
         return spec
     content = secret_env[flags.VARIABLE] + "\n"
     if path.startswith("/"):

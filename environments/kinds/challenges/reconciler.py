@@ -8,11 +8,12 @@ from django.utils import timezone
 
 from environments.catalog.models import Template
 from environments.controller import pod_actions
-from environments.kinds.challenges import deadlines, decisions
+from environments.kinds.challenges import deadlines, decisions, guest_sync
 from environments.kinds.challenges.decisions import InstanceStep
 from environments.kinds.challenges.models import Instance, instances
 from environments.kinds.challenges.pods import instance_spec
 from environments.nodes.models import find_draining
+from environments.runs import guest_requests
 from environments.runtime import current
 from environments.runtime.pod import Pod
 from environments.runtime.workloads import RuntimeUnavailable
@@ -44,10 +45,10 @@ def reconcile(instance_id: str, actor: str) -> None:
     if instance.live:
         # A write above may have been based on stale pods. It has moved `due_at`, which earns another check.
         is_settled = bool(instance.pod_ip) and not instance.crashing_since and instance.due_at == due_at
-        is_settled &= len(pods) == 1
+        is_settled &= len(pods) == 1 and not instance.guest_wanted_since
     else:
         is_settled = pod_actions.undeploy(instance.ref, pods)
-    reschedule(instance, is_settled=is_settled)
+    reschedule(instance, is_settled=is_settled, after=guest_requests.requeue_delay(instance))
 
 
 def apply_project_policy(instance: Instance, actor: str) -> None:
@@ -74,14 +75,14 @@ def start_if_template_ready(instance: Instance, actor: str) -> None:
 
 
 def _reconcile_pod(instance: Instance, pods: Sequence[Pod], actor: str) -> None:
-    """Deploy the instance's pod if it is missing, and update the instance's state from the pod's health.
+    """Deploy the instance's pod if it is missing, and update the instance's state and guest from the pod.
 
     Fails the instance if the pod cannot be created, or its node is past a drain's deadline.
     """
     pod_actions.delete_dead(pods)
     snapshots.enqueue_restores(pods)
     candidates = [pod for pod in pods if pod.ref == instance.ref and not pod.ended_or_terminating]
-    pod = max(candidates, key=lambda pod: pod.serving, default=None)
+    pod = current_pod = max(candidates, key=lambda pod: pod.serving, default=None)
     if pod and (node := find_draining(pod.node)) and node.is_past_deadline:
         _fail(instance, f"Its node, {node}, was drained for maintenance", actor)
         return
@@ -98,6 +99,7 @@ def _reconcile_pod(instance: Instance, pods: Sequence[Pod], actor: str) -> None:
             return
     verified = pod_addresses.verify(instance, pod, has_served=instance.state != State.CREATING)
     _take_step(instance, verified, verified.describe_status() if verified else cause, actor)
+    guest_sync.sync_guest(instance, current_pod, actor)
 
 
 def _explain_missing_pod(instance: Instance, pods: Sequence[Pod]) -> str:

@@ -34,7 +34,7 @@ class Environments(ExecTargetViewSet):
     log_in = staticmethod(lifecycle.log_in)
     user_actions = (
         *ExecTargetViewSet.exec_actions,
-        *("list", "retrieve", "partial_update", "destroy", "trace", "logs", "updates"),
+        *("list", "retrieve", "partial_update", "destroy", "trace", "logs", "resources", "updates"),
         *("wake", "suspend", "restart", "retry", "keep_alive"),
     )
 

@@ -1,4 +1,4 @@
-"""The routes that start and list the runs of one session or environment."""
+"""The routes that start and list the runs of one workload."""
 
 from typing import Any
 

@@ -13,15 +13,21 @@ from environments.workloads.serializers import LoginSerializer, PortInput
 from environments.workloads.views import WorkloadViewSet
 from kimo.core.api.views import verb
 
+EXEC_ACTIONS = (
+    *(*FILE_ACTIONS, *TerminalsViewSet.repeatable, "run", "list_runs"),
+    *("list_terminals", "get_terminal", "delete_terminal", "read_terminal"),
+)
 
-class ExecTargetViewSet(WorkloadViewSet, TerminalsViewSet, FilesViewSet):
+
+class ExecViewSet(WorkloadViewSet, TerminalsViewSet, FilesViewSet):
+    """The routes of a workload in which commands can be run: runs, files and terminals."""
+
+
+class ExecTargetViewSet(ExecViewSet):
     """The routes that a session and an environment both have: runs, files, terminals and a login."""
 
     log_in: Callable[..., Login]
-    exec_actions = (
-        *(*FILE_ACTIONS, *TerminalsViewSet.repeatable, "login", "run", "list_runs"),
-        *("list_terminals", "get_terminal", "delete_terminal", "read_terminal"),
-    )
+    exec_actions = (*EXEC_ACTIONS, "login")
 
     @verb(PortInput, LoginSerializer)
     def login(self, request: Request, id: str) -> Response:

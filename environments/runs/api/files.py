@@ -1,4 +1,4 @@
-"""The routes that read, write and delete files in a session or an environment."""
+"""The routes that read, write and delete files in a workload."""
 
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime

@@ -26,7 +26,7 @@ readers = FairExecutor(2, "output")
 
 
 class Runs(ResourceViewSet, StateMachineViewSet):
-    """Runs are commands in a session or an environment, with their results. A list leaves out the output."""
+    """Runs are commands in a workload, with their results. A list leaves out the output."""
 
     queryset = Run.objects.all()
     list_query = serializers.RunQuery

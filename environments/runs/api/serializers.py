@@ -67,13 +67,15 @@ class RunInput(ProcessInput):
 class RunSummarySerializer(serializers.ModelSerializer):
     session = serializers.SerializerMethodField()
     environment = serializers.SerializerMethodField()
+    instance = serializers.SerializerMethodField()
     command = serializers.SerializerMethodField()
     truncated = serializers.SerializerMethodField(help_text="Whether `stdout` or `stderr` is cut short.")
 
     class Meta:
         model = Run
         fields: tuple[str, ...] = (
-            *("id", "organization", "project", "session", "environment", "command", "cwd", "timeout_ms"),
+            *("id", "organization", "project", "session", "environment", "instance"),
+            *("command", "cwd", "timeout_ms"),
             *("state", "reason", "detail", "exit_code", "truncated", "stdout_bytes", "stderr_bytes"),
             *("output_capped", "created_at", "started_at", "ended_at"),
         )
@@ -83,6 +85,9 @@ class RunSummarySerializer(serializers.ModelSerializer):
 
     def get_environment(self, run: Run) -> str | None:
         return run.target_id if run.target_kind == "environment" else None
+
+    def get_instance(self, run: Run) -> str | None:
+        return run.target_id if run.target_kind == "instance" else None
 
     @extend_schema_field({"oneOf": [{"type": "string"}, STRING_ARRAY_SCHEMA]})
     def get_command(self, run: Run) -> str | list[str]:
@@ -111,6 +116,7 @@ class RunQuery(Filters):
     project = NameField()
     session = serializers.CharField(source="target_id")
     environment = serializers.CharField(source="target_id")
+    instance = serializers.CharField(source="target_id")
 
 
 class StdinQuery(Filters):

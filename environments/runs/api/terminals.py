@@ -1,4 +1,4 @@
-"""The routes for the terminals of a session or an environment."""
+"""The routes for the terminals of a workload."""
 
 import base64
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable

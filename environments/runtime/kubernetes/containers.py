@@ -7,12 +7,15 @@ from typing import Any
 from environments.runtime import passwd, seeds
 from environments.runtime.spec import (
     ALIAS_VARIABLE,
+    DEBUG_FOLDER,
+    DEBUG_VARIABLE,
     FILES_FOLDER,
     FILES_VARIABLE,
     MAIN,
     USER_ID,
     WORKSPACE_FOLDER,
     WORKSPACE_VARIABLE,
+    DebugContainer,
     InitContainer,
     Mount,
     PodSpec,
@@ -28,11 +31,12 @@ INIT_CONTAINER = "prelude"
 SEED_KEY = "scratch.tar.gz"
 SECRET_FILE_KEY = "secret-file"
 FROZEN_CPU = "10m"  # The least that the kernel can keep to: 1 ms in each 100.
-SCRATCH, STORE = "scratch", "store"
+SCRATCH, STORE, DEBUG = "scratch", "store", "debug"
 PRE_STOP = Path(__file__).with_name("pre_stop.sh").read_text()
 # The hook checks ten times a second, and keeps shells stopped for half of the grace at most.
 PRE_STOP_CHECKS_PER_GRACE_S = 5
 FILES_MOUNT = {"name": "files", "mountPath": FILES_FOLDER, "readOnly": True}
+DEBUG_MOUNT = {"name": DEBUG, "mountPath": DEBUG_FOLDER}
 PASSWD_MOUNT = {"name": "account", "mountPath": "/etc/passwd", "subPath": "passwd", "readOnly": True}
 
 
@@ -97,6 +101,8 @@ def container(spec: PodSpec, program: ProgramSpec) -> Manifest:
     if is_main and (file := spec.secret_file):
         paths[file.variable] = file.path
         mounts.append(FILES_MOUNT | {"mountPath": file.path, "subPath": SECRET_FILE_KEY})
+    if is_main and spec.allows_debugging:
+        mounts.append(DEBUG_MOUNT | {"readOnly": True})
     if program.image == spec.image and passwd_of(spec):
         mounts.append(PASSWD_MOUNT)
     # A plain variable would hide a secret of the same name.
@@ -143,6 +149,19 @@ def init_container(spec: PodSpec, program: InitContainer) -> Manifest:
         "volumeMounts": [workspace_mount(spec), FILES_MOUNT],
         "terminationMessagePolicy": "FallbackToLogsOnError",
         **_limits_and_security(spec, ()),
+    }
+
+
+def ephemeral_container(debug: DebugContainer) -> Manifest:
+    """Return the manifest of a debug container. Kubernetes counts what it uses against the pod's limits."""
+    return {
+        "name": debug.name,
+        "image": debug.image,
+        "command": [_escape(word) for word in debug.command],
+        "env": [{"name": DEBUG_VARIABLE, "value": DEBUG_FOLDER}],
+        "volumeMounts": [DEBUG_MOUNT],
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
     }
 
 

@@ -21,12 +21,14 @@ BUILD_PERMISSIONS = {
 WORKLOAD_PERMISSIONS = BUILD_PERMISSIONS | {
     "pods": "create delete list patch watch",
     "pods/resize": "patch",
+    "pods/ephemeralcontainers": "patch",
     "persistentvolumeclaims": "create delete list",
     "services": "create delete patch",
     "deployments.apps": "create delete get update",
 }
 NODE_PERMISSIONS = {"nodes": "list patch watch"}
 METER_PERMISSIONS = {"nodes/pods": "get"}
+STATS_PERMISSIONS = {"nodes/stats": "get"}
 INSTALL_CHART = "Install the chart in deploy/chart, as docs/getting-started/install-on-kubernetes.md says."
 
 
@@ -67,9 +69,13 @@ def _check_permissions(client: KubernetesClient, config: ClusterConfig) -> Check
         fix = f"{INSTALL_CHART} Kimo must use its ServiceAccount and its namespaces."
         return failed("permissions", " ".join(problems), fix)
     # With no kubeconfig Kimo runs in a pod, and each node has a meter with its own permissions.
+    fix = "Give the chart accessOnly=true, unless each node has a meter."
     if config.kubeconfig and any(_find_denied(client, "", METER_PERMISSIONS)):
         detail = "Kimo may not get nodes/pods, so the meters of `kimo up` see nothing."
-        return warned("permissions", detail, "Give the chart accessOnly=true, unless each node has a meter.")
+        return warned("permissions", detail, fix)
+    if config.kubeconfig and any(_find_denied(client, "", STATS_PERMISSIONS)):
+        detail = "Kimo may not get nodes/stats, so `kimo up` shows no CPU, memory or disk figures."
+        return warned("permissions", detail, fix)
     return passed("permissions", f"Kimo may do all that it needs to in {config.namespace}.")
 
 

@@ -8,7 +8,7 @@ from environments.runtime.kubernetes import containers
 from environments.runtime.kubernetes.containers import Manifest, drop_empty
 from environments.runtime.logins import docker_config
 from environments.runtime.pod import Pod
-from environments.runtime.spec import USER_ID, Owner, PodRef, PodSpec, registry_of
+from environments.runtime.spec import USER_ID, DebugContainer, Owner, PodRef, PodSpec, registry_of
 
 INSTALLATION = "kimo.dev/installation"
 KIND = "kimo.dev/kind"
@@ -70,6 +70,8 @@ def pod(spec: PodSpec, config: ClusterConfig) -> Manifest:
     ]
     if spec.scratch is not None and not spec.store_path:
         volumes.append({"name": containers.SCRATCH, "emptyDir": {}})
+    if spec.allows_debugging:
+        volumes.append({"name": containers.DEBUG, "emptyDir": {}})
     if spec.files or spec.scratch or spec.secret_file or init:
         volumes.append({"name": "files", "secret": {"secretName": f"{spec.ref.name}-files"}})
     if passwd := containers.passwd_of(spec):  # From an annotation, which unlike a Secret costs no call.
@@ -139,6 +141,12 @@ def resize_patch(pod: Pod, cpu: str) -> Manifest:
     names = map(containers.container_name, ("", *pod.services))
     resized = [{"name": name, "resources": resources} for name in names]
     return {"metadata": {"uid": pod.uid}, "spec": {"containers": resized}}
+
+
+def debug_container_patch(pod: Pod, debug: DebugContainer) -> Manifest:
+    """Return the patch that adds an ephemeral container to the pod, and keeps those that it has."""
+    added = [containers.ephemeral_container(debug)]
+    return {"metadata": {"uid": pod.uid}, "spec": {"ephemeralContainers": added}}
 
 
 def claim_name(volume_id: str) -> str:

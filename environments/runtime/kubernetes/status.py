@@ -8,7 +8,9 @@ from msgspec.structs import replace
 from environments.runtime.kubernetes import containers, early_pass, manifests
 from environments.runtime.kubernetes.containers import Manifest
 from environments.runtime.pod import (
+    PULL_ERROR_REASONS,
     START_ERROR_REASONS,
+    DebugContainerStatus,
     Phase,
     Pod,
     merge_container_views,
@@ -46,6 +48,10 @@ def read_pod(manifest: Manifest) -> Pod:
         ports={name: port["containerPort"] for name, port in ports},
         frozen=_is_frozen(main) or _is_frozen(statuses[0]),
         loses_workspace=any(volume["name"] == containers.SCRATCH for volume in spec.get("volumes", [])),
+        allows_debugging=any(volume["name"] == containers.DEBUG for volume in spec.get("volumes", [])),
+        debug_containers=tuple(
+            _read_debug_status(each, status) for each in spec.get("ephemeralContainers", [])
+        ),
         grace_s=spec.get("terminationGracePeriodSeconds", 0),
         services=tuple(filter(None, map(containers.service_name, by_name))),
         terminating_since=_terminating_since(metadata),
@@ -54,6 +60,22 @@ def read_pod(manifest: Manifest) -> Pod:
     views = [_container_view(pod, status, each, conditions.get("PodScheduled")) for each in statuses]
     is_ready = conditions.get("Ready", {}).get("status") == "True" or _has_passed_early(manifest)
     return replace(merge_container_views(views), ready=is_ready)
+
+
+def _read_debug_status(container: Manifest, pod_status: Manifest) -> DebugContainerStatus:
+    """Return whether an ephemeral container is under way, has succeeded, or has failed and why."""
+    name, statuses = container["name"], pod_status.get("ephemeralContainerStatuses", [])
+    state: Manifest = next((each.get("state", {}) for each in statuses if each["name"] == name), {})
+    if ending := state.get("terminated"):
+        code = ending.get("exitCode")
+        return DebugContainerStatus(
+            name, summarize_init_error(ending.get("message", ""), code) if code else ""
+        )
+    waiting = state.get("waiting", {})
+    if waiting.get("reason") in PULL_ERROR_REASONS:
+        cause = _shorten(waiting.get("message", waiting["reason"]))
+        return DebugContainerStatus(name, f"The image cannot be pulled ({cause})")
+    return DebugContainerStatus(name)
 
 
 def _has_passed_early(manifest: Manifest) -> bool:

@@ -17,7 +17,7 @@ from environments.runtime.kubernetes.volumes import KubernetesVolumes
 from environments.runtime.log_lines import LogLines
 from environments.runtime.nodes import RuntimeNodes
 from environments.runtime.pod import Pod
-from environments.runtime.spec import BUILDER, PodRef, PodSpec
+from environments.runtime.spec import BUILDER, DebugContainer, PodRef, PodSpec
 from environments.runtime.volumes import RuntimeVolumes
 from environments.runtime.workloads import ExecResult, Isolation, PodEvent
 
@@ -112,6 +112,11 @@ class KubernetesWorkloads:
 
     def execute(self, pod: Pod, command: Sequence[str], line: str) -> ExecResult:
         return execs.execute(self.client, f"{self._pod_path(pod)}/exec", command, line)
+
+    def add_debug_container(self, pod: Pod, container: DebugContainer) -> None:
+        patch = manifests.debug_container_patch(pod, container)
+        with classify_errors(), ignore_status(404, 409):  # The pod is gone, or another has its name.
+            self.client.strategic_merge_patch(f"{self._pod_path(pod)}/ephemeralcontainers", patch)
 
     def freeze(self, pod: Pod) -> bool:
         """Resize the pod to the least CPU possible. Return False, since that leaves it some."""

@@ -34,6 +34,8 @@ class PodDiskUsage:
     first: dict[Path, int] = field(default_factory=dict)
     """The size of each persistent folder when it was first measured."""
     total: int = 0
+    counted_for_tier: int = 0
+    """The part of the total that is not on volumes."""
     baseline: int = 0
     """The total when the disk last had room, or when a pod was last evicted to make room."""
 
@@ -93,6 +95,10 @@ class DiskMonitor:
         sizes |= await asyncio.to_thread(disks.used_bytes, set(folders) - sizes.keys())
         return [sizes.get(folder, 0) for folder in folders]
 
+    def get_tier_bytes(self, pod: LocalPod) -> int | None:
+        """Return the bytes that last counted against the pod's disk limit, or None before it is measured."""
+        return usage.counted_for_tier if (usage := self._usage.get(pod)) else None
+
     def _running_pods(self) -> list[LocalPod]:
         return [pod for pod in self._pods if any(each.container for each in pod.all_supervisors)]
 
@@ -140,6 +146,7 @@ class DiskMonitor:
         # Any other helper pod only copies files that have been within a limit elsewhere.
         is_main = pod.spec.ref.role in (MAIN, FILE_SERVER)
         workspace = [folder for folder, mib in pod.persistent_folders.items() if is_main and not mib]
+        usage.counted_for_tier = own_bytes + sum(persistent[folder] for folder in workspace)
         enforce(workspace, own_bytes, pod.spec.limits.disk_mib, "tier")
         for folder, size_mib in pod.persistent_folders.items():
             if size_mib:

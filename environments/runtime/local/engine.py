@@ -122,7 +122,7 @@ def build_env(
 ) -> dict[str, str]:
     """Return the variables that a command gets from its spec, in addition to those of its image."""
     home = home_folder(binds)
-    paths = {bind.variable: bind.folder for bind in binds}
+    paths = {bind.variable: bind.folder for bind in binds if bind.variable}
     paths |= {variable: f"{home}/{path}" for variable, path in spec.paths.items()}
     secrets = spec.secret_env if program == spec.main or program in spec.services else None
     env = {"HOST": host, "HOME": home, **program.env, **(secrets or {})}

@@ -44,6 +44,23 @@ async def enforce_limits(pods: Collection[LocalPod]) -> None:
                 pod.evict(f"It had more than {MAX_PROCESSES} processes and threads")
 
 
+def measure_memory(supervisor: ContainerSupervisor, container: RunningContainer) -> int:
+    """Return the bytes that count against a container's memory limit, with each shared page counted once."""
+    tree = container.processes()
+    figures = [_read_status(each) for each in tree]
+    if not HAS_PROC:
+        return sum(each.get("RssAnon", 0) for each in figures) * 1024
+    shares = list(map(_proportional_bytes, tree, figures))
+    return _add_up_shares(shares, supervisor) + _tmpfs_bytes(container.shared_memory)
+
+
+def _add_up_shares(shares: list[tuple[int, int]], supervisor: ContainerSupervisor) -> int:
+    """Return a container's memory outside /dev/shm, given each process's private and shared bytes."""
+    # Shared memory is seen both as mapped pages and as files, and each view can miss some of it.
+    shared = max(sum(shared for _, shared in shares), supervisor.unlinked_memory_bytes)
+    return sum(private for private, _ in shares) + shared
+
+
 def _measure(supervisor: ContainerSupervisor, container: RunningContainer) -> MemoryUsage:
     """Measure a container against its memory limit. File pages do not count: the kernel can drop them."""
     tree, limit = container.processes(), supervisor.spec.limits.memory_mib * 2**20
@@ -54,9 +71,7 @@ def _measure(supervisor: ContainerSupervisor, container: RunningContainer) -> Me
     used = sum(sizes) + supervisor.unlinked_memory_bytes
     if used > room and HAS_PROC:
         shares = list(map(_proportional_bytes, tree, figures))
-        # Shared memory is seen both as mapped pages and as files, and each view can miss some of it.
-        shared = max(sum(shared for _, shared in shares), supervisor.unlinked_memory_bytes)
-        used, sizes = sum(private for private, _ in shares) + shared, list(map(sum, shares))
+        used, sizes = _add_up_shares(shares, supervisor), list(map(sum, shares))
     victims = _choose_victims(dict(zip(tree, sizes, strict=True)), used - room) if used > room else []
     return MemoryUsage(used > room, victims, sum(each.get("Threads", 0) for each in figures))
 

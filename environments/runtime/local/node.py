@@ -22,6 +22,7 @@ from environments.runtime.local.machine import Machine
 from environments.runtime.local.pod import LocalPod
 from environments.runtime.local.ports import NoFreePort, PortAllocator
 from environments.runtime.local.process_trees import cpu_seconds, is_alive
+from environments.runtime.local.usage_sampler import UsageSampler
 from environments.runtime.pod import Pod, RunningCommand
 from environments.runtime.spec import MAIN, PodSpec
 from environments.runtime.storage import CLEANUP_ROLES, GUEST_BUNDLES
@@ -52,6 +53,7 @@ class LocalNode:
         self.watchers: set[asyncio.StreamWriter] = set()
         self.ports, self.disk = PortAllocator(ports), disk
         self.disk_monitor = DiskMonitor(self.pods.values(), disk, engine)
+        self.usage_sampler = UsageSampler(self.pods.values(), self.disk_monitor)
 
     async def serve(self, path: Path) -> None:
         """Serve the Unix socket and enforce limits until SIGINT or SIGTERM, and then delete all pods.
@@ -143,6 +145,8 @@ class LocalNode:
                 pod.delete(force=force)
             case protocol.Execute(command=command, line=line) if pod:
                 return await pod.supervisors[0].execute(command, line)
+            case protocol.AddDebugContainer(container=container) if pod:
+                pod.debug_containers.add(container)
             case protocol.Freeze(frozen=frozen) if pod:
                 pod.freeze(frozen)
             case protocol.CpuSeconds():

@@ -101,7 +101,8 @@ class PlainSandbox:
         env |= engine.build_env(self._spec, program, in_place, host, self.inner_ports)
         env = {name: _to_machine_path(value, binds) for name, value in env.items()}
         # A demo runs from Kimo's own copy, so that no other file of its workspace is imported.
-        command = (sys.executable, "-I", str(self._demo)) if self._demo else program.command
+        is_demo = self._demo and not program.name
+        command = (sys.executable, "-I", str(self._demo)) if is_demo else program.command
         options: dict[str, Any] = {"env": env, "cwd": engine.home_folder(in_place)}
         try:
             process = await asyncio.create_subprocess_exec(

@@ -13,6 +13,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from environments.runtime import seeds
+from environments.runtime.local.debugging import DebugContainers
 from environments.runtime.local.disks import remove_tree
 from environments.runtime.local.engine import Bind, CannotPull, CannotStart
 from environments.runtime.local.machine import NODE_NAME, Machine
@@ -48,7 +49,10 @@ class LocalPod:
             for program in (spec.main, *spec.services)
         ]
         self.all_supervisors = list(self.supervisors)
-        """The same, and the init container's once that has started."""
+        """The same, and those of the init container and of debug containers once they have started."""
+        self.debug_containers = DebugContainers(
+            spec, sandbox, self._stopping, self.all_supervisors, self._report
+        )
         self.persistent_folders = machine.persistent_folders(spec)
         self.new_folders = {folder for folder in self.persistent_folders if not folder.exists()}
         self._pause_counts = Counter[ContainerSupervisor]()
@@ -61,6 +65,7 @@ class LocalPod:
             shares_ip=sandbox.shares_ip,
             shares_pids=sandbox.shares_pids,
             loses_workspace=spec.scratch is not None and not spec.store_path,
+            allows_debugging=spec.allows_debugging,
             grace_s=spec.grace_s,
             services=tuple(service.name for service in spec.services),
         )
@@ -212,12 +217,15 @@ class LocalPod:
         try:
             if (init := self.spec.init_container) and not await self._run_init_container(init, binds[0]):
                 return
+            own_binds = [*self._secret_binds(), *self._memory_binds()]
+            own_binds += self.debug_containers.open(self.folder / "debug")
             async with asyncio.TaskGroup() as group:
-                group.create_task(main.supervise([*binds, *self._secret_binds(), *self._memory_binds()]))
+                group.create_task(main.supervise([*binds, *own_binds]))
                 for service in services:
                     group.create_task(service.supervise(binds))
         finally:
             watch.cancel()
+            await self.debug_containers.close()
 
     def _describe_misfit(self) -> str:
         """Return why the pod's CPU or memory is more than this whole machine has, or "" if it fits."""
@@ -291,6 +299,7 @@ class LocalPod:
         """Recompute `status` from the pod's and its containers' fields, and report it if it has changed."""
         sandbox = self._sandbox
         status = replace(self._pod_status, warning=sandbox.warning, failure_hint=sandbox.failure_hint)
+        status = replace(status, debug_containers=self.debug_containers.statuses)
         if not status.reason:
             status = merge_container_views([replace(status, **each.status) for each in self.supervisors])
         if self._deleted.is_set():

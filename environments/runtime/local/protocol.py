@@ -5,7 +5,7 @@ Tags and serialized field names must stay, since the node may be of the previous
 
 from msgspec import Struct, field
 
-from environments.runtime.spec import PodRef, PodSpec
+from environments.runtime.spec import DebugContainer, PodRef, PodSpec
 from environments.runtime.workloads import Isolation
 
 MAX_LINE_BYTES = 8 * 2**20
@@ -77,6 +77,10 @@ class Execute(PodRequest):
     line: str
 
 
+class AddDebugContainer(PodRequest):
+    container: DebugContainer
+
+
 class Freeze(PodRequest):
     frozen: bool
 
@@ -130,7 +134,8 @@ class MeasureFolders(Struct, tag=True):
     paths: list[str]
 
 
-_ForOnePod = Ungate | SetProject | Delete | Logs | FollowLogs | Execute | Freeze | CpuSeconds | PauseServices
+_ForProcesses = Execute | AddDebugContainer | Freeze | CpuSeconds | PauseServices
+_ForOnePod = Ungate | SetProject | Delete | Logs | FollowLogs | _ForProcesses
 _ForDisks = CreateVolume | DeleteVolume | ListVolumes | MeasureFolders
 _ForMachine = Describe | Diagnose | DescribeIsolation | Cordon | _ForDisks
 NodeRequest = Create | Deploy | Undeploy | ListDeployments | ListPods | WatchPods | _ForOnePod | _ForMachine

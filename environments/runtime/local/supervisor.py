@@ -75,7 +75,7 @@ class ContainerSupervisor:
 
     async def execute(self, command: Sequence[str], line: str) -> ExecResult | None:
         """Run a command in the container. Return None if none runs, exec is not allowed, or it times out."""
-        if self.container and self.spec.allows_exec:
+        if self.container and (self.spec.allows_exec or self.spec.allows_debugging):
             return await self.container.execute(command, line)
         return None
 

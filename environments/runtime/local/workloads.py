@@ -8,7 +8,7 @@ from environments.runtime.local.client import NodeClient
 from environments.runtime.log_lines import LogLines, split_lines
 from environments.runtime.nodes import NodeInfo, RuntimeNodes
 from environments.runtime.pod import Pod
-from environments.runtime.spec import PodRef, PodSpec
+from environments.runtime.spec import DebugContainer, PodRef, PodSpec
 from environments.runtime.volumes import RuntimeVolumes
 from environments.runtime.workloads import (
     EXEC_TIMEOUT_S,
@@ -81,6 +81,9 @@ class LocalWorkloads:
         if result := self.node.call(request, ExecResult | None, EXEC_TIMEOUT_S + 1):
             return result
         raise RuntimeUnavailable("The exec ended without a result.")
+
+    def add_debug_container(self, pod: Pod, container: DebugContainer) -> None:
+        self.node.call(protocol.AddDebugContainer(pod.uid, container), None)
 
     def freeze(self, pod: Pod) -> bool:
         """Have the node stop all of the pod's processes. Return True, since that leaves it no CPU."""

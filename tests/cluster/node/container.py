@@ -66,6 +66,8 @@ class Container:
         policy, backoff_s = self.pod.spec["restartPolicy"], 0
         if self.group == "initContainers" and policy == "Always":
             policy = "OnFailure"
+        elif self.group == "ephemeralContainers":
+            policy = "Never"
         for restarts in itertools.count():
             ending = await self._run_once(restarts)
             self.report(state={"terminated": ending}, ready=False)

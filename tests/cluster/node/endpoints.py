@@ -1,4 +1,4 @@
-"""The kubelet endpoints that the API server calls: logs, exec and the list of pods."""
+"""The kubelet endpoints: logs and exec for the API server, and pods and their stats for a meter."""
 
 import asyncio
 import json
@@ -68,11 +68,16 @@ async def serve(node, certificates):
         ]
         return web.json_response({"kind": "PodList", "items": items or None})
 
+    async def stats(request):
+        running = [pod.stats.summarize() for pod in node.pods.values() if pod.ip and not pod.ended]
+        return web.json_response({"node": {"nodeName": node.name}, "pods": running})
+
     app = web.Application()
     app.router.add_get("/containerLogs/{namespace}/{pod}/{container}", logs)
     app.router.add_route("*", "/exec/{namespace}/{pod}/{container}", execute)
     app.router.add_get("/pods", pods)
     app.router.add_get("/runningpods/", running_pods)
+    app.router.add_get("/stats/summary", stats)
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     context.load_cert_chain(certificates / "api.crt", certificates / "api.key")
     runner = web.AppRunner(app)

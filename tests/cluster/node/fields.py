@@ -45,6 +45,7 @@ POD = allow(
     hostUsers={False},
     containers=CONTAINER,
     initContainers=CONTAINER,
+    ephemeralContainers=CONTAINER,
     imagePullSecrets=allow("name"),
     securityContext=allow(
         *("runAsUser", "runAsGroup", "runAsNonRoot", "fsGroup", "fsGroupChangePolicy"),

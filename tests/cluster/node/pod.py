@@ -11,6 +11,7 @@ from tests.cluster.node.container import Container, now
 from tests.cluster.node.fields import unsupported_fields
 from tests.cluster.node.relay import Relay
 from tests.cluster.node.sandbox import Sandbox
+from tests.cluster.node.stats import PodStats
 
 
 class Pod:
@@ -25,6 +26,8 @@ class Pod:
             {each["name"]: Container(self, each["name"], group) for each in self.spec.get(group, [])}
             for group in ("initContainers", "containers")
         )
+        self.ephemeral_containers, self.ephemeral_runs = {}, None
+        self.stats = PodStats(self)
         self.started_at, self.ended, self.conditions = now(), False, {}
 
     @property
@@ -37,8 +40,23 @@ class Pod:
         self.manifest = manifest
         if "deletionTimestamp" in manifest["metadata"]:
             self.deleted.set()
+        self._start_ephemeral_containers()
+
+    def _start_ephemeral_containers(self):
+        """Run each ephemeral container that is new, if the pod's containers have been started."""
+        for each in self.spec.get("ephemeralContainers", []) if self.ephemeral_runs else []:
+            if unknown := list(unsupported_fields({"ephemeralContainers": each})):
+                self.failure = (
+                    "UnsupportedField",
+                    f"The stand-in node does not understand {', '.join(unknown)}",
+                )
+            elif each["name"] not in self.ephemeral_containers:
+                container = Container(self, each["name"], "ephemeralContainers")
+                self.ephemeral_containers[each["name"]] = container
+                self.ephemeral_runs.create_task(container.run())
 
     def check_disk(self, used_bytes):
+        self.stats.disk_bytes = used_bytes
         limit = sum(container.limit("ephemeral-storage") for container in self.containers.values())
         if limit and used_bytes > limit:
             message = f"Pod ephemeral local storage usage exceeds the total limit of containers {limit}. "
@@ -84,7 +102,10 @@ class Pod:
                 await Relay(partial(self.sandbox.connect, port)).listen(self.ip, port) for port in ports
             ]
             if await self._initialize():
-                await asyncio.gather(*(container.run() for container in self.containers.values()))
+                async with asyncio.TaskGroup() as self.ephemeral_runs:
+                    self._start_ephemeral_containers()
+                    await asyncio.gather(*(container.run() for container in self.containers.values()))
+                    self.ephemeral_runs = None
             for relay in relays:
                 relay.close()
             await self.sandbox.stop()
@@ -139,6 +160,7 @@ class Pod:
             "startTime": self.started_at,
             "initContainerStatuses": [each.status for each in self.init_containers.values()],
             "containerStatuses": statuses,
+            "ephemeralContainerStatuses": [each.status for each in self.ephemeral_containers.values()],
             "conditions": list(self.conditions.values()),
             **({"podIP": self.ip, "podIPs": [{"ip": self.ip}]} if self.ip else {}),
         }

@@ -318,6 +318,7 @@ def test_kimo_uses_every_verb_of_its_role(api, runtime, proxy):
     template = api.template(pool_size=1, pool_for="instances")
     runtime.fill_pools(1)
     instance = runtime.settle(api.instance(template=template["name"]), "Running")
+    runtime.output(instance, "true")
     instance.do("restart")
     runtime.settle(instance, "Running").delete()
     runtime.settle(instance, "Deleted")
@@ -332,7 +333,7 @@ def test_kimo_uses_every_verb_of_its_role(api, runtime, proxy):
         used |= {
             ("/".join([resource, *rest[1:]]), verb) for verb in verbs.get(method, ["get" if rest else "list"])
         }
-    used.remove(("pods/resize", "create"))  # Only an apply can create.
+    used -= {("pods/resize", "create"), ("pods/ephemeralcontainers", "create")}  # Only an apply can create.
     (role,) = runtime.namespace.get("roles")
     assert used == {
         (each, verb) for rule in role["rules"] for each in rule["resources"] for verb in rule["verbs"]

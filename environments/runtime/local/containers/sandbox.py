@@ -46,7 +46,8 @@ class ContainerSandbox(AsyncExitStack):
     async def pull(self, report: ProgressCallback) -> None:
         """Get each of the pod's images, and keep them in the cache until the sandbox is closed."""
         spec = self._spec
-        for name in {each.image for each in (spec.main, *spec.services, spec.init_container) if each}:
+        names = {each.image for each in (spec.main, *spec.services, spec.init_container) if each}
+        for name in names | ({BUILTIN_IMAGE} if spec.allows_debugging else set()):
             if name not in self._images:
                 image = await self.enter_async_context(self._shared.use_image(name, spec, report))
                 self._images[name] = image
