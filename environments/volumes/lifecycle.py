@@ -32,9 +32,11 @@ def create(project: Project, *, size_gib: int, actor: str, name: str = "") -> Vo
 
 
 def delete(volume: Volume, *, actor: str) -> None:
-    """Begin to delete the volume and its data. Raises InvalidTransition unless it is available."""
+    """Begin to delete the volume and its data. Raises InvalidTransition unless available or in error."""
 
     def attempt() -> bool:
+        if volume.state == Volume.State.ERROR:
+            return volume.transition_to(Volume.discard, reason="Deleted on request", actor=actor)
         _check_available(volume, "deleted")
         return volume.transition_to(Volume.delete_data, reason="Deleted on request", actor=actor)
 

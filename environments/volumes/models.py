@@ -7,7 +7,6 @@ from django_fsm import FSMField, transition
 from billing import meters
 from billing.metered import Metered, Rate
 from environments.runtime.spec import Owner
-from kimo.core.db import counters
 from kimo.core.db.schema import due_index, newest_first_index
 from kimo.core.db.state_machine import Columns
 from kimo.core.scheduling.deadlines import due_soon
@@ -74,9 +73,10 @@ class Volume(Metered):
     @transition(state, source=State.DELETING, target=State.DELETED)
     def mark_deleted(self) -> None: ...
 
-    def on_transition(self) -> None:
-        if self.state in ENDED_STATES:
-            counters.decrement(self.counter)
+    @transition(state, source=State.ERROR, target=State.DELETED)
+    def discard(self) -> Columns:
+        """Delete a volume that was never usable. It skips DELETING, where it would hold its name again."""
+        return {"due_at": due_soon()}
 
     def precondition(self) -> Q:
         return super().precondition() & Q(session_id=self.session_id)

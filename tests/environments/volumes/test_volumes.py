@@ -5,6 +5,7 @@ from environments.kinds.sandboxes.pods import session_spec
 from environments.kinds.sandboxes.reconciler import _provision
 from environments.runtime import current
 from environments.volumes.models import Volume
+from kimo.core.models import Counter
 from tests.support.api import Session, expect, status_and_code
 from tests.support.needs import on_kubernetes, on_local
 from tests.support.runtimes import reconcile, row_of
@@ -80,10 +81,15 @@ def test_a_claim_that_nothing_provisions_is_an_error_and_is_removed(api, runtime
 
 
 @on_local
-def test_a_volume_larger_than_the_disk_is_an_error(api, runtime):
-    volume = api.volume()
+def test_a_volume_larger_than_the_disk_is_an_error_and_can_be_deleted(api, runtime):
+    volume = api.volume(name="data")
     Volume.objects.update(size_gib=2**30)  # This bypasses the API's limit, since a disk may exceed it.
     assert "disk has only" in runtime.settle(volume, "error")["reason"]
+    successor = api.volume(name="data")
+    volume.delete()
+    assert runtime.settle(volume, "deleted").states() == ["creating", "error", "deleted"]
+    assert [each["id"] for each in api.all("volumes")] == [successor.id]
+    assert Counter.objects.get(name=row_of(volume).counter).used == 1
 
 
 @on_kubernetes
