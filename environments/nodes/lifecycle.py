@@ -10,8 +10,10 @@ from django.utils import timezone
 from billing import rating
 from environments.meter.wire import MeterReport
 from environments.nodes import metering, reconciler
-from environments.nodes.models import Node
-from kimo.core.errors import Unavailable
+from environments.nodes.models import Node, find
+from environments.runtime import current
+from kimo.core.db.connections import translate_unique_violations
+from kimo.core.errors import InvalidTransition, Unavailable
 from kimo.core.scheduling.controllers import enqueue_reconcile
 
 DEADLINE_S = 3600.0
@@ -31,6 +33,27 @@ def uncordon(node: Node, *, actor: str) -> None:
 def retire(node: Node, *, actor: str) -> None:
     node.transition_with_retry(Node.retire, reason="Retired on request", actor=actor)
     _apply_on_commit(node)
+
+
+def readmit(node: Node, *, actor: str) -> None:
+    """Bring a retired node back into use. It is provisioning until a reconcile has found it healthy.
+
+    Raises InvalidTransition if it is not retired, its machine has left the cluster, or it has a newer row.
+    """
+    if node.state == Node.State.RETIRED:
+        if find(node.name) != node:
+            raise _already_back(node)
+        if all(host.uid != node.uid for host in current.nodes().list(node.name)):
+            raise InvalidTransition(
+                f"{node} has left the cluster. Join the machine to it again, and Kimo adds it as a new node."
+            )
+    with translate_unique_violations({"node_name": _already_back(node)}):
+        node.transition_with_retry(Node.readmit, reason="Readmitted on request", actor=actor)
+    _apply_on_commit(node)
+
+
+def _already_back(node: Node) -> InvalidTransition:
+    return InvalidTransition(f"{node} has come back since, as a newer node of the same name. Use that one.")
 
 
 def drain(node: Node, *, actor: str, deadline_s: float = DEADLINE_S, notice_s: float = NOTICE_S) -> None:

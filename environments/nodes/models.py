@@ -9,6 +9,7 @@ from django_fsm import FSMField, transition
 from environments.controller.registry import NODE
 from kimo.core.db.schema import due_index
 from kimo.core.db.state_machine import Columns, StateMachine
+from kimo.core.errors import InvalidTransition
 from kimo.core.scheduling.deadlines import due_soon
 
 LIVE = ~Q(state="retired")
@@ -87,6 +88,10 @@ class Node(StateMachine):
     def retire(self) -> Columns:
         return self.request_columns(closed=True)
 
+    @transition(state, source=State.RETIRED, target=State.PROVISIONING)
+    def readmit(self) -> Columns:
+        return self.request_columns(closed=False)
+
     def request_columns(self, *, closed: bool, **drain: datetime) -> Columns:
         """Return the columns that request a closed or open node, with the `drain` times or with no drain."""
         defaults = {"notice_until": None, "deadline": None, "is_applied": False, "due_at": due_soon()}
@@ -122,6 +127,15 @@ def is_closed(name: str) -> bool:
 
 def open_nodes() -> models.QuerySet[Node]:
     return Node.objects.filter(state=Node.State.READY)
+
+
+def check_can_restart(kind: str) -> None:
+    """Raise InvalidTransition if Kimo knows of nodes, and none is open to take a workload's new pod."""
+    if not open_nodes().exists() and Node.objects.exists():
+        raise InvalidTransition(
+            f"Cannot restart this {kind}: no node is open to take it, so it would stay down. Staff can "
+            "uncordon or readmit a node on the console's Nodes page, or add one. Then restart it."
+        )
 
 
 def explain_shortage(cpu: float, memory_mib: int) -> str:

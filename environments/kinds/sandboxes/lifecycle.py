@@ -47,6 +47,8 @@ def create(project: Project, *, actor: str, **settings: Any) -> Session:
     project.raise_if_halted()
     disk.admit_new_work()
     earlier = restarts.find_earlier(project, settings)
+    if settings.get("restart_of"):
+        nodes.check_can_restart(Session.kind)
     has_earlier_files = earlier is not None and "snapshot" not in settings
     if snapshot := settings.pop("snapshot", None):
         check_not_personal(snapshot.source_id)

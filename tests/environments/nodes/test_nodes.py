@@ -11,7 +11,7 @@ from environments.runtime import current
 from kimo.core.scheduling.controllers import registry
 from tests.support.api import expect, status_and_code
 from tests.support.needs import on_kubernetes, on_local
-from tests.support.runtimes import reconcile
+from tests.support.runtimes import reconcile, row_of
 from tests.support.waiting import later
 from tests.support.workspace_files import final_snapshot_of
 
@@ -161,3 +161,30 @@ def test_pods_do_not_wait_on_a_node_that_has_left_the_cluster(api, staff, runtim
     assert runtime.pod(environment).terminating_since
     runtime.settle(environment, "active")
     assert (node["state"], runtime.pod(environment).node) == ("retired", "node-1")
+
+
+def test_a_restart_is_refused_until_a_retired_node_is_readmitted(api, staff, runtime, node):
+    instance, environment = (
+        runtime.settle(api.instance(), "Running"),
+        runtime.settle(api.environment(), "active"),
+    )
+    ended = api.session(final_snapshot=False)
+    ended.delete(), runtime.reconcile_until(ended, lambda: row_of(ended).due_at is None)
+    node.do("cordon"), node.do("readmit", 409)
+    refusals = [api.post(f"{each.path}:restart") for each in (instance, environment)]
+    for response in (*refusals, api.post("sessions", json={"restart_of": ended.id})):
+        assert "uncordon or readmit a node" in expect(response, 409)["error"]["message"]
+    assert (row_of(instance).generation, environment["status"], len(api.all("sessions"))) == (1, "active", 1)
+
+    Node.objects.update(state="maintenance")
+    node.do("retire"), node.do("readmit"), reconcile(node)
+    assert node.states()[-3:] == ["retired", "provisioning", "ready"]
+    assert (len(staff.all("nodes")), current.nodes().list(node["name"])[0].cordoned) == (1, False)
+    environment.do("restart"), runtime.settle(environment, "active")
+
+
+def test_a_node_that_has_left_or_has_come_back_is_not_readmitted(staff, runtime, node):
+    Node.objects.update(state="retired", uid="gone")
+    assert "has left the cluster" in node.do("readmit", 409)["error"]["message"]
+    assert runtime.node(staff).id != node.id
+    assert "newer node" in node.do("readmit", 409)["error"]["message"]
