@@ -49,6 +49,29 @@ def next_step(
     )
 
 
+def next_problem(environment: Environment, pod: Pod | None, step: EnvironmentStep) -> str:
+    """Return what the environment's `problem` should be, given its pod and the step that it takes next."""
+    if step == EnvironmentStep.NOTHING:
+        return environment.problem
+    if pod and pod.serving:
+        return ""
+    if pod and _has_crashed(pod):
+        return pod.describe_status()
+    is_abandoned_start = (
+        step == EnvironmentStep.SUSPEND_IDLE and environment.state == Environment.State.STARTING
+    )
+    # The replacement of a lost pod is dropped as soon as it is idle, however well its start is going.
+    if is_abandoned_start and not environment.recovering and not environment.problem:
+        return f"It did not become ready. {pod.describe_status() if pod else environment.reason}"
+    return environment.problem
+
+
+def _has_crashed(pod: Pod) -> bool:
+    """Return whether a command of the pod has ended by itself, and not because Kimo or its node ended it."""
+    has_exited = pod.crash_looping or pod.ended or pod.exit_code is not None
+    return has_exited and not (pod.ready or pod.terminating_since or pod.failed_by_node)
+
+
 def never_ready_limit() -> timedelta:
     """Return how long a start may last while it is in use. It is free, so traffic must not keep it going."""
     return 3 * start_timeout()

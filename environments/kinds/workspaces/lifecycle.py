@@ -18,6 +18,7 @@ from environments.catalog.models import Template
 from environments.controller.live_pods import live_pods
 from environments.kinds.workspaces import quotas, reconciler, snapshotting, timers, updates
 from environments.kinds.workspaces.models import LIVE, Environment, Update, Version, environments
+from environments.nodes.models import check_can_restart
 from environments.pools import lifecycle as pools
 from environments.runtime.storage import FIRST_REVISION
 from environments.snapshots import lifecycle as snapshots
@@ -167,6 +168,9 @@ def wake(environment: Environment, *, actor: str) -> None:
 
 
 def restart(environment: Environment, *, actor: str) -> None:
+    """Replace an active environment's pod. Raises InvalidTransition if no node could take the new one."""
+    if environment.state == State.ACTIVE:
+        check_can_restart(Environment.kind)
     _start(environment, Environment.restart, "Restarted on request", actor)
 
 
@@ -263,7 +267,7 @@ def deploy(
         reason, variables = f"Deploying {version}", added if has_new_env else None
         update = updates.begin(environment, reason=reason, actor=actor, variables=variables, **columns)
         if has_version and not (replace or has_conflicts or has_new_env):  # There is nothing to copy.
-            environment.update_if_current(template=version, last_revision=update.revision - 1)
+            environment.update_if_current(template=version, last_revision=update.revision - 1, problem="")
             updates.wake(environment, update.reason, actor)
             update.transition_to(Update.start, reason=update.reason, actor=actor)
         quotas.enforce_growth(environment, version.pk)

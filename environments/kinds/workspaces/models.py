@@ -29,6 +29,7 @@ MAX_GOOD_VERSIONS = 10
 PUBLICATION = "publication"
 UNKNOWN_FILES = "unknown"
 LIVE = ~Q(state="deleted")
+HAS_PROBLEM = ~Q(problem="")
 
 
 class Version(NamedTuple):
@@ -74,6 +75,8 @@ class Environment(SecretVariables, ExecTarget):
     next_snapshot_at = models.DateTimeField(null=True)
 
     state = FSMField(choices=State, default=State.STARTING, editable=False)
+    problem = models.TextField(blank=True, default="", db_default="")
+    """Why the app last crashed or failed to start. It stays until the app is ready or redeployed."""
     started_template = models.ForeignKey(Template, models.PROTECT, related_name="+")
     """The template version whose command and files are in use. `template` replaces it at the next start."""
     delivered_snapshot_id = optional_id_field()
@@ -122,6 +125,7 @@ class Environment(SecretVariables, ExecTarget):
             newest_first_index("organization", condition=LIVE, name="environment_by_org"),
             newest_first_index("project", condition=LIVE, name="environment_by_project"),
             newest_first_index("state", name="environment_by_state"),
+            newest_first_index("organization", condition=HAS_PROBLEM, name="environment_problem"),
             due_index("environment_due"),
             models.Index(
                 fields=["next_snapshot_at"],
@@ -146,7 +150,7 @@ class Environment(SecretVariables, ExecTarget):
         columns = {**route_to(pod), "last_logs": "", "good_versions": versions, "sealed_good_variables": ""}
         if self.generation > self.secrets_changed_in:
             columns["sealed_replaced_secrets"] = ""
-        return columns
+        return columns | {"problem": ""}
 
     @transition(state, source=State.STARTING, target=State.FAILED)
     def fail(self, last_logs: str = "") -> Columns:
@@ -174,8 +178,13 @@ class Environment(SecretVariables, ExecTarget):
         """Delete the environment, and erase its secrets and snapshot schedule."""
         # A seed may be under way, so a revision above 0 has the workspace removed in any case.
         erased = dict.fromkeys(["sealed_secret_env", "sealed_good_variables", "sealed_replaced_secrets"], "")
-        columns = {"next_snapshot_at": None, "revision": max(self.revision, 1)}
+        columns = {"next_snapshot_at": None, "revision": max(self.revision, 1), "problem": ""}
         return {**self._columns_without_pod(), **erased, **columns}
+
+    def on_transition(self) -> None:
+        """Keep the reason for a failure as the `problem`, since the next transition replaces `reason`."""
+        if self.state == self.State.FAILED:
+            self.update_if_current(problem=self.reason)
 
     @transaction.atomic
     def stop_and_fail(self, reason: str, actor: str) -> None:
@@ -207,8 +216,8 @@ class Environment(SecretVariables, ExecTarget):
         return super().precondition() & Q(last_update=self.last_update_id)
 
     def event_data(self) -> dict[str, Any]:
-        template = Template.objects.filter(pk=self.started_template_id).values_list("name", flat=True)
-        details = {"name": self.name, "status": self.state, "template": template.get(), "url": self.url}
+        template = self.started_template.name
+        details = {"name": self.name, "status": self.state, "template": template, "url": self.url}
         return super().event_data() | details
 
     def get_rate(self) -> Rate:
@@ -255,8 +264,9 @@ class Environment(SecretVariables, ExecTarget):
         return self.started_template_id
 
     @property
-    def url(self) -> str:
-        return addresses.url(self.host)
+    def url(self) -> str | None:
+        """The address of its first HTTP port, or None if the template that it runs has no such port."""
+        return addresses.url(self.host) if self.definition.http_ports else None
 
     @property
     def version(self) -> Version:

@@ -65,7 +65,7 @@ def set_up(demo_organization: Organization | None) -> dict[str, str]:
         lifecycle.create(project, DEMO, name=DEMO, public=True, actor="setup", **ttls)
     first = Organization.objects.earliest("created_at")
     demo = Environment.objects.filter(LIVE, organization=first, name=DEMO).first()
-    return {"Demo": demo.url} if demo else {}
+    return {"Demo": demo.url} if demo and demo.url else {}
 
 
 def purge_project(project: Project, actor: str) -> bool:

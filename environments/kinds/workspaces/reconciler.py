@@ -9,7 +9,12 @@ from django.utils import timezone
 from environments.controller import pod_actions
 from environments.controller.guests import GuestFailed
 from environments.kinds.workspaces import busy, jobs, pod_sync, snapshotting, timers, update_reconciler
-from environments.kinds.workspaces.decisions import EnvironmentStep, never_ready_limit, next_step
+from environments.kinds.workspaces.decisions import (
+    EnvironmentStep,
+    never_ready_limit,
+    next_problem,
+    next_step,
+)
 from environments.kinds.workspaces.models import Environment, environments
 from environments.nodes.models import Node, find_draining, open_nodes
 from environments.runs import guest_requests
@@ -85,6 +90,7 @@ def _take_step(environment: Environment, pods: Sequence[Pod], actor: str) -> Non
         in_use = busy.is_busy(environment, pod)
     node = _node_to_leave(pod)
     step = next_step(environment, pod, in_use=in_use, must_move=bool(node), now=timezone.now())
+    environment.update_if_changed(problem=next_problem(environment, pod, step))
     cause = pod.describe_status() if pod else "Its pod is gone"
     transition_to = partial(environment.transition_to, actor=actor)
     match step:

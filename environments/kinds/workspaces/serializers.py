@@ -90,7 +90,8 @@ class EnvironmentSerializer(WorkloadSerializer):
     snapshot_id = OrNullField()
     owner = serializers.CharField(source="ownership", allow_null=True)
     shared_with = serializers.SerializerMethodField()
-    url = serializers.CharField(read_only=True)
+    problem = OrNullField(help_text="Why the app last crashed or failed to start, until it is ready again.")
+    url = serializers.CharField(read_only=True, allow_null=True, help_text="Null if it has no HTTP port.")
     urls = serializers.DictField(child=serializers.CharField(), read_only=True)
     keep_alive = serializers.SerializerMethodField()
     workspace_limit_bytes = serializers.IntegerField(source="disk_limit_bytes", allow_null=True)
@@ -100,7 +101,7 @@ class EnvironmentSerializer(WorkloadSerializer):
     class Meta:
         model = Environment
         fields = (
-            *("id", "organization", "project", "name", "status", "reason"),
+            *("id", "organization", "project", "name", "status", "reason", "problem"),
             *("start", "last_logs", "generation", "cost"),
             *("template", "template_digest", "running_template", "running_template_digest", "snapshot_id"),
             *("owner", "shared_with", "workspace_bytes", "workspace_limit_bytes"),

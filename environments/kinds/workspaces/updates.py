@@ -104,6 +104,8 @@ def commit(environment: Environment, update: Update, applied: ApplyReply, actor:
         outcome: Columns = {"conflicts": applied.conflicts, "conflict_count": applied.conflict_count}
         columns = {"revision": update.revision, "due_at": due_soon(), **_version_columns(environment, update)}
         columns |= _variable_columns(environment, update)
+        if update.starts_app or environment.state != State.FAILED:
+            columns["problem"] = ""  # It was about the files that have now been replaced.
         if environment.needs_pod:
             columns |= environment.next_generation()
         environment.update_if_current(**columns)

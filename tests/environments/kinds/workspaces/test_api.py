@@ -132,3 +132,10 @@ def test_publish_needs_a_sibling_and_a_workspace(api, to, status):
         api.environment(name="elsewhere", project="other"),
     )
     source.do("publish", status, to=to)
+
+
+@pytest.mark.parametrize("ports", [[], [{"port": 5432, "protocol": "tcp"}]])
+def test_an_environment_with_no_http_port_has_no_url(api, ports):
+    environment = api.environment({"ports": ports})
+    (event,) = api.all("events", subject=environment.id)
+    assert (environment["url"], environment["urls"], event["data"]["url"]) == (None, {}, None)
