@@ -32,7 +32,7 @@ class Events(ResourceViewSet):
 
     @verb(serializers.ReplayInput, serializers.ReplaySerializer)
     def replay(self, request: Request, id: str) -> Response:
-        """Send the event again, as a new delivery with the same `webhook-id`."""
+        """Send the event again, with the same `webhook-id`. A pending delivery of it is tried now instead."""
         event, webhook = self.get_object(), None
         if webhook_id := self.parse_body(serializers.ReplayInput).get("webhook"):
             webhook = get_object_or_404(Webhook, pk=webhook_id, organization=event.organization_id)
@@ -103,10 +103,10 @@ class Webhooks(ResourceViewSet, StateMachineViewSet):
 
     @verb(serializers.ReplayMissedInput, serializers.ReplayedSerializer)
     def replay(self, request: Request, id: str) -> Response:
-        """Send the subscribed events that the webhook has missed since a time, up to 1,000 per call."""
-        webhook, since = self.get_object(), self.parse_body(serializers.ReplayMissedInput)["since"]
-        replayed, more = lifecycle.replay_missed(webhook, since, actor=self.scope.actor)
-        return Response({"replayed": replayed, "more": more})
+        """Send the subscribed events that the webhook has missed, up to 1,000 per call."""
+        webhook, since = self.get_object(), self.parse_body(serializers.ReplayMissedInput).get("since")
+        replayed = lifecycle.replay_missed(webhook, since, actor=self.scope.actor)
+        return Response({"replayed": replayed, "more": lifecycle.find_missed(webhook, since).exists()})
 
     @route("/deliveries", response=serializers.DeliverySerializer(many=True), query=serializers.DeliveryQuery)
     def deliveries(self, request: Request, id: str) -> Response:

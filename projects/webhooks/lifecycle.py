@@ -3,12 +3,11 @@
 from collections.abc import Iterable
 from datetime import datetime, timedelta
 from functools import partial
-from itertools import islice
 from typing import Any
 
 from django.contrib.auth.models import User
 from django.db import transaction
-from django.db.models import Exists, OuterRef, Q
+from django.db.models import Q
 from django.utils import timezone
 
 from kimo.core import crypto
@@ -19,6 +18,7 @@ from kimo.core.scheduling.controllers import enqueue_reconcile
 from projects.access import Grant, MinRole
 from projects.models import Member, Organization
 from projects.webhooks import messages
+from projects.webhooks.missed import find_missed
 from projects.webhooks.models import EVENT_RETENTION, PING, Delivery, Event, Webhook
 
 MAX_WEBHOOKS = 20
@@ -139,7 +139,10 @@ def ping_webhook(webhook: Webhook, *, actor: str) -> Delivery:
 
 @transaction.atomic
 def replay_event(event: Event, webhook: Webhook | None = None, *, actor: str) -> list[Delivery]:
-    """Queue the event again for `webhook`, or else for each subscriber, and return the new deliveries.
+    """Queue the event again for `webhook`, or else for each subscriber, and return those deliveries.
+
+    A delivery of the event that is still pending is made due now, in place of a new one, so that the event
+    is sent once. The list is empty if no enabled webhook subscribes to the event.
 
     Raises InvalidTransition if the event is too old, or the given webhook is not enabled.
     """
@@ -148,26 +151,37 @@ def replay_event(event: Event, webhook: Webhook | None = None, *, actor: str) ->
     if webhook:
         _require_enabled(webhook)
     targets = [webhook] if webhook else _find_subscribers(event)
-    return [delivery for each in targets for delivery in _add_deliveries(each, [event], "Replayed", actor)]
+    return [_replay_to(each, event, actor) for each in sorted(targets, key=lambda each: each.pk)]
 
 
 @transaction.atomic
-def replay_missed(webhook: Webhook, since: datetime, *, actor: str) -> tuple[int, bool]:
-    """Queue the subscribed events since `since` that have no pending or successful delivery, oldest first.
+def replay_missed(webhook: Webhook, since: datetime | None = None, *, actor: str) -> int:
+    """Queue the oldest MAX_REPLAYED events of `find_missed`, and return how many were queued.
 
-    Returns how many were queued, and whether more remain. Pending retries become due now.
+    Pending retries become due now. Raises InvalidTransition unless the webhook is enabled.
     """
     _require_enabled(webhook)
+    _lock_replays(webhook)
     make_pending_due(webhook)
-    sent = webhook.deliveries.filter(event=OuterRef("pk")).exclude(state=Delivery.State.FAILED)
-    since = max(since, timezone.now() - EVENT_RETENTION)
-    events = Event.objects.filter(~Exists(sent), organization=webhook.organization_id, created_at__gte=since)
-    in_order = events.only("project", "subject", "workload_id", "type").order_by("sequence").iterator()
-    missed = list(
-        islice(filter(webhook.may_receive, filter(webhook.subscribes_to, in_order)), MAX_REPLAYED + 1)
-    )
-    deliveries = _add_deliveries(webhook, missed[:MAX_REPLAYED], "Replayed", actor)
-    return len(deliveries), len(missed) > MAX_REPLAYED
+    events = find_missed(webhook, since).only("type").order_by("sequence")[:MAX_REPLAYED]
+    return len(_add_deliveries(webhook, events, "Replayed", actor))
+
+
+def _replay_to(webhook: Webhook, event: Event, actor: str) -> Delivery:
+    """Return the event's pending delivery to the webhook, made due now, or else a new delivery."""
+    _lock_replays(webhook)
+    pending = event.deliveries.filter(webhook=webhook, state=Delivery.State.PENDING)
+    if not (delivery := pending.select_for_update(no_key=True).first()):
+        return _add_deliveries(webhook, [event], "Replayed", actor)[0]
+    if delivery.due_at and delivery.due_at > timezone.now():
+        delivery.update_if_current(due_at=timezone.now())
+    enqueue_reconcile("delivery", webhook.pk)
+    return delivery
+
+
+def _lock_replays(webhook: Webhook) -> None:
+    """Wait for any other replay to the webhook to commit, so that two do not queue the same event."""
+    counters.lock(f"replays/{webhook.pk}")
 
 
 def _find_subscribers(event: Event) -> list[Webhook]:

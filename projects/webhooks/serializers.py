@@ -136,7 +136,7 @@ class RotateInput(Input):
 
 
 class ReplayMissedInput(Input):
-    since = MomentField()
+    since = MomentField(required=False, help_text="By default, what failed or came while it was disabled.")
 
 
 class ReplayedSerializer(serializers.Serializer):
