@@ -11,7 +11,7 @@ from django.utils import timezone
 
 from billing import months
 from billing.models import Spend
-from kimo.core import mail, money
+from kimo.core import console_urls, mail, money
 from kimo.core.scheduling import notifications
 from projects.lifecycle import announce_halt
 from projects.models import SPEND_NOTICES, Organization, Project
@@ -101,7 +101,7 @@ def _send_notices(owner: Owner, notices: tuple[str, ...], cap: Decimal, amount: 
     for notice in notices:
         emit_event(f"{kind}.{notice}", owner.pk, data)
     subject = f"The {kind} {owner.name} {'has reached' if amount >= cap else 'is near'} its spend cap"
-    context = {"subject": subject, "kind": kind, "id": owner.pk, "organization": organization.name}
+    context = {"subject": subject, "organization": organization.name, "url": console_urls.object_url(owner)}
     context |= {"spend": money.format_with_currency(amount), "cap": money.format_with_currency(cap)}
     mail.queue_mail(organization.get_owner_emails(), subject, render_to_string("email/spend.txt", context))
 

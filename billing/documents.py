@@ -14,7 +14,7 @@ from billing import meters
 from billing.models import Invoice, Line, Usage
 from billing.reports import HIDDEN_SUBJECT
 from billing.statements import get_statement
-from kimo.core import money
+from kimo.core import mail, money
 from kimo.core.api.waiting import read_executor
 from kimo.core.db.connections import in_thread
 
@@ -62,10 +62,19 @@ def render_html(invoice: Invoice) -> HttpResponse:
 
 
 def render_pdf(invoice: Invoice) -> HttpResponse:
+    return HttpResponse(_draw_pdf(invoice), headers=_get_download_headers(invoice, "pdf", "application/pdf"))
+
+
+def make_attachment(invoice_id: str) -> mail.Attachment:
+    """Return the invoice's PDF, as it is now, for an email."""
+    invoice = Invoice.objects.get(pk=invoice_id)
+    return mail.Attachment(_get_filename(invoice, "pdf"), _draw_pdf(invoice), "application/pdf")
+
+
+def _draw_pdf(invoice: Invoice) -> bytes:
     from billing.pdf import draw_invoice  # ReportLab is loaded only by a process that needs it.
 
-    headers = _get_download_headers(invoice, "pdf", "application/pdf")
-    return HttpResponse(draw_invoice(**format_invoice(invoice)), headers=headers)
+    return draw_invoice(**format_invoice(invoice))
 
 
 def stream_usage_csv(invoice: Invoice, hidden_ids: Collection[str] = ()) -> StreamingHttpResponse:
@@ -126,6 +135,10 @@ def _format_csv(rows: Iterable[Iterable[object]]) -> str:
     return text.getvalue()
 
 
+def _get_filename(invoice: Invoice, suffix: str) -> str:
+    return f"{slugify(str(invoice))}.{suffix}"
+
+
 def _get_download_headers(invoice: Invoice, suffix: str, content_type: str) -> dict[str, str]:
-    disposition = f'attachment; filename="{slugify(str(invoice))}.{suffix}"'
+    disposition = f'attachment; filename="{_get_filename(invoice, suffix)}"'
     return {"Content-Type": content_type, "Content-Disposition": disposition, "Cache-Control": "no-store"}

@@ -9,7 +9,6 @@ from datetime import datetime, timedelta
 from decimal import Decimal
 from itertools import islice
 
-from django.conf import settings
 from django.db import transaction
 from django.db.models import F, Sum
 from django.db.models.functions import TruncMonth
@@ -20,7 +19,7 @@ from billing import caps, rating, reports, signals
 from billing.drafts import ACTOR, DraftInvoices
 from billing.models import BillingInterval, Credit, CreditNote, Invoice, Line, Price
 from billing.statements import STORED_FIELDS, get_statement
-from kimo.core import mail, money
+from kimo.core import console_urls, mail, money
 from kimo.core.db import counters
 from kimo.core.db.connections import log_errors
 from kimo.core.errors import Invalid, InvalidTransition
@@ -176,6 +175,21 @@ def set_price(meter: str, unit_price: Decimal, starts_at: datetime | None = None
     return Price.objects.update_or_create(terms, meter=meter, starts_at=max(starts_at or now, now))[0]
 
 
+def correct_price(price: Price, *, unit_price: Decimal, actor: str) -> Price:
+    """Change the amount of a price that starts in the future, and return it. No other price changes.
+
+    Raises Invalid for a negative amount, and InvalidTransition if the price has started or been withdrawn.
+    """
+    if unit_price < 0:
+        raise Invalid.field("unit_price", "A price cannot be negative.")
+    coming = Price.objects.filter(pk=price.pk, starts_at__gt=timezone.now())
+    if not coming.update(unit_price=unit_price, set_by=actor):
+        cause = "has started, so it stays on record" if price.has_started else "has been withdrawn"
+        raise InvalidTransition(f"This price {cause}. Set a new one.")
+    price.unit_price, price.set_by = unit_price, actor
+    return price
+
+
 def withdraw_price(price: Price) -> None:
     """Delete a price that starts in the future. Raises InvalidTransition if it has started."""
     if not Price.objects.filter(pk=price.pk, starts_at__gt=timezone.now()).delete()[0]:
@@ -193,7 +207,8 @@ def lock_invoice(invoice: Invoice) -> Iterator[Organization]:
 
 
 def _email_owners(invoice: Invoice, subject: str) -> None:
+    """Email the organization's owners the invoice's total, its PDF and a link to its page."""
     total = f"{money.format_amount(invoice.total)} {invoice.currency}"
-    url = f"{settings.PUBLIC_URL.geturl()}/api/v1/invoices/{invoice.pk}"
+    url = console_urls.object_url(invoice)
     body = render_to_string("email/invoice.txt", {"invoice": invoice, "total": total, "url": url})
-    mail.queue_mail(invoice.organization.get_owner_emails(), subject, body)
+    mail.queue_mail(invoice.organization.get_owner_emails(), subject, body, attached_id=invoice.pk)

@@ -2,12 +2,15 @@ from typing import Any
 
 from django.dispatch import receiver
 
-from billing import caps, lifecycle
+from billing import caps, documents, lifecycle
 from billing.models import Invoice
+from kimo.core import mail
 from kimo.core.models import Change
 from kimo.core.signals import state_changed
 from projects.models import Organization, Project, lock_organization
 from projects.signals import organization_deleted, spend_cap_set
+
+mail.attachment_makers[Invoice.id_prefix] = documents.make_attachment
 
 
 @receiver(state_changed, sender=Project)

@@ -13,10 +13,9 @@ from django.contrib.auth.models import User
 from django.contrib.auth.tokens import default_token_generator
 from django.db.models import Q
 from django.template.loader import render_to_string
-from django.urls import reverse
 from django.utils.http import urlsafe_base64_encode
 
-from kimo.core import mail
+from kimo.core import console_urls, mail
 from kimo.core.db import throttle
 from kimo.core.errors import Forbidden
 from projects.models import Member
@@ -38,7 +37,7 @@ def send_invitation(member: Member) -> None:
     """Email a new member the console's address, and a password link if they cannot log in yet."""
     can_log_in = member.user.has_usable_password() or SocialAccount.objects.filter(user=member.user).exists()
     link = "" if can_log_in else _make_link(member.user)
-    context = {"member": member, "link": link, "console": _make_url("admin:index")}
+    context = {"member": member, "link": link, "console": console_urls.view_url("admin:index")}
     _send_email(member.user, "invitation", "You have been added to an organization in Kimo", context)
 
 
@@ -53,12 +52,7 @@ def send_password_link(email: str) -> None:
 def _make_link(user: User) -> str:
     """Return a URL for choosing the user's password. It works once, until PASSWORD_RESET_TIMEOUT."""
     token = default_token_generator.make_token(user)
-    return _make_url("admin:choose_password", urlsafe_base64_encode(str(user.pk).encode()), token)
-
-
-def _make_url(view: str, *args: str) -> str:
-    """Return a view's absolute URL. It uses PUBLIC_URL, because a client can forge the Host header."""
-    return settings.PUBLIC_URL.geturl() + reverse(view, args=args)
+    return console_urls.view_url("admin:choose_password", urlsafe_base64_encode(str(user.pk).encode()), token)
 
 
 def _send_email(user: User, template: str, subject: str, context: dict[str, Any]) -> None:

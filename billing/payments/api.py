@@ -15,6 +15,7 @@ from billing.models import Invoice
 from billing.payments import lifecycle
 from billing.payments.models import Charge, Customer
 from billing.serializers import OrganizationQuery
+from kimo.core import console_urls
 from kimo.core.api.fields import ChoiceField, Filters, Input, MoneyField, NameField, OrNullField
 from kimo.core.api.views import StateMachineViewSet, ViewSet, verb
 from projects.auth import IsOwner, IsStaff
@@ -22,7 +23,7 @@ from projects.serializers import RequiredReasonInput
 from projects.views import ResourceViewSet
 
 RETURN_PAGES = {
-    "saved": {"title": "Thank you", "message": "GET /api/v1/card will show your card in a few moments."},
+    "saved": {"title": "Thank you", "message": "The console will show your card in a few moments."},
     "cancelled": {"title": "No card was saved", "message": "Nothing has changed."},
 }
 
@@ -153,4 +154,5 @@ def stripe_return_view(request: HttpRequest, outcome: str) -> HttpResponse:
     """Render the page that Stripe sends the browser to after card entry is saved or cancelled."""
     if outcome not in RETURN_PAGES:
         raise Http404
-    return render(request, "gateway/message.html", RETURN_PAGES[outcome])
+    link = {"url": console_urls.view_url("admin:spend"), "text": "Back to the console"}
+    return render(request, "gateway/message.html", {**RETURN_PAGES[outcome], "link": link})

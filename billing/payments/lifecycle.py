@@ -98,7 +98,9 @@ def create_charge(invoice: Invoice, *, actor: str) -> Charge:
         if not (invoice.is_owed and invoice.total):
             raise InvalidTransition(f"Nothing is owed: the invoice is {invoice.state}, for {invoice.total}.")
         if customer is None:
-            raise InvalidTransition("No card has been saved. POST /card:save gives the page for that.")
+            raise InvalidTransition(
+                "No card has been saved. An owner of the organization must save one first."
+            )
         if invoice.charge_at and invoice.charge_at > timezone.now():
             raise InvalidTransition(
                 f"Staff can still void it. Its card is charged at {invoice.charge_at:%Y-%m-%d %H:%M} UTC."

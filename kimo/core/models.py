@@ -53,7 +53,7 @@ class Change(models.Model):
 
 
 class IdempotentRequest(models.Model):
-    """The first response to a POST that carried an Idempotency-Key."""
+    """The first response to a POST that carried an Idempotency-Key, or to a form of the console."""
 
     sealed_by = None  # The caller's own key is part of the context.
 
@@ -96,6 +96,8 @@ class Email(models.Model):
     to = models.TextField()
     subject = models.TextField()
     body = models.TextField()
+    attached_id = models.CharField(max_length=32, blank=True, default="", db_default="")
+    """The id of the object, such as an invoice, whose file is made and attached when this is sent."""
     created_at = models.DateTimeField(default=timezone.now)
     due_at = models.DateTimeField(default=timezone.now)
 

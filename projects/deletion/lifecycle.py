@@ -8,7 +8,7 @@ from django.db import transaction
 from django.template.loader import render_to_string
 from django.utils import timezone
 
-from kimo.core import mail
+from kimo.core import console_urls, mail
 from kimo.core.errors import Invalid, InvalidTransition
 from kimo.core.scheduling import notifications
 from projects import signals
@@ -44,6 +44,7 @@ def schedule(tenancy: Organization | Project, *, actor: str, confirm: str = "") 
             announce_halt(each, actor=actor)
     send_on_commit(signals.quota_changed, Organization, organization_id=organization.pk, actor=actor)
     context = {"tenancy": tenancy, "kind": tenancy._meta.model_name, "actor": actor}
+    context["url"] = console_urls.object_url(tenancy)
     subject = f"The {tenancy._meta.model_name} {tenancy.name} will be deleted"
     mail.queue_mail(organization.get_owner_emails(), subject, render_to_string("email/deletion.txt", context))
 

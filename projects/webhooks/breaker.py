@@ -3,12 +3,11 @@
 from datetime import timedelta
 from urllib.parse import urlsplit
 
-from django.conf import settings
 from django.db.models import Q
 from django.template.loader import render_to_string
 from django.utils import timezone
 
-from kimo.core import mail
+from kimo.core import console_urls, mail
 from projects.webhooks import lifecycle
 from projects.webhooks.models import Delivery, Webhook
 
@@ -39,14 +38,12 @@ def disable_if_failing(webhook: Webhook) -> None:
 
 def _email_owners(webhook: Webhook, last_error: str) -> None:
     """Email the organization's owners that the webhook is disabled, and how to replay what it missed."""
-    missed = webhook.deliveries.filter(state=Delivery.State.FAILED).earliest("event__created_at").event
     host = urlsplit(webhook.url).hostname  # The rest of the URL may contain a token.
     context = {
         "webhook": webhook,
         "host": host,
         "last_error": last_error,
-        "since": f"{missed.created_at:%Y-%m-%dT%H:%M:%SZ}",
-        "url": f"{settings.PUBLIC_URL.geturl()}/api/v1/webhooks/{webhook.pk}",
+        "url": console_urls.object_url(webhook),
     }
     body = render_to_string("email/webhook_disabled.txt", context)
     mail.queue_mail(webhook.organization.get_owner_emails(), f"Kimo disabled your webhook to {host}", body)

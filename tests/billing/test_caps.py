@@ -58,6 +58,7 @@ def test_a_warning_comes_first_then_all_work_stops_until_the_cap_is_raised(
     assert (environment["status"], instance["phase"]) == ("suspended", "Failed")
     assert all(f"Its {noun} has reached its spend_cap" in each["reason"] for each in (environment, instance))
     assert ["has reached" in each.subject for each in Email.objects.order_by("pk")] == [False, True]
+    assert f"http://localhost:8080/admin/projects/{noun}/" in Email.objects.first().body
     template = {"template": session["template"]}
     for path, body in [
         *(("sessions", template), ("environments", template), ("instances", template | {"team": "b"})),

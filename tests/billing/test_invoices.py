@@ -6,6 +6,7 @@ import pytest
 from django.apps import apps
 from django.contrib.auth.management import create_permissions
 from django.contrib.auth.models import Permission, User
+from django.core import mail as django_mail
 from django.db import IntegrityError, connection, transaction
 from pypdf import PdfReader
 
@@ -13,6 +14,7 @@ from billing import lifecycle, models, rating
 from billing.models import BillingInterval, Usage
 from environments.kinds.sandboxes.models import Session
 from environments.volumes.models import Volume
+from kimo.core import mail
 from kimo.core.db.connections import connection_scope
 from kimo.core.models import Email
 from kimo.ops.retention import delete_old
@@ -54,6 +56,11 @@ def test_a_month_closes_automatically_after_the_grace_period_for_meters(
     assert [(each.to, "12.00 USD" in each.body) for each in Email.objects.all()] == [
         ("owner@example.org", True)
     ] * 2
+    assert all(f"/admin/billing/invoice/{invoice.id}/" in each.body for each in Email.objects.all())
+    mail.send(str(Email.objects.first().pk), "test")
+    assert django_mail.outbox[0].attachments == [
+        ("invoice-000001.pdf", staff.get(f"{invoice.path}/pdf").content, "application/pdf")
+    ]
 
 
 def test_months_in_which_kimo_was_down_each_get_their_invoice(billing, clock, api):

@@ -348,3 +348,8 @@ def test_every_page_and_route_gives_one_figure_for_the_months_spend(
     ):
         page = console.get(path).text
         assert ("3.45 USD" in page, "15.45" in page) == (True, False), path
+
+
+@pytest.mark.parametrize("outcome", ["saved", "cancelled"])
+def test_the_page_after_stripes_leads_back_to_the_console(client, outcome):
+    assert '<a href="http://localhost:8080/admin/' in client.get(f"/card/{outcome}").text

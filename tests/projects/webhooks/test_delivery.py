@@ -202,7 +202,7 @@ def test_each_owner_is_emailed_once_when_the_mail_server_is_back(
     assert sorted(message["To"] for message in inbox) == ["one@example.com", "two@example.com"]
     text = inbox[0].get_payload(decode=True).decode()
     assert "The receiver returned 503" in text
-    assert f"{server.path}:enable" in text
+    assert f"/admin/webhooks/webhook/{server.id}/" in text
     assert "/hook" not in text
 
 
