@@ -2,7 +2,9 @@
 
 import asyncio
 import hashlib
+import re
 from collections.abc import AsyncIterable
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -57,6 +59,20 @@ def register(
         return newest, False
     draft = Template(organization=organization, name=name, by_staff=by_staff, sealed_registry_auth=sealed)
     return _add_version(draft, definition, "Created", actor), True
+
+
+def keep_registry_auth(previous: Template, fields: dict[str, Any]) -> dict[str, Any]:
+    """Return a new version's fields, with the previous one's registry login if its repository is the same.
+
+    The login is never shown, so it must not follow an image to a registry that someone else chose.
+    """
+    old, new = (
+        re.sub(r"(:[^/@]*)?(@.*)?$", "", each or "")
+        for each in (previous.definition.image, fields.get("image"))
+    )
+    if "registry_auth" in fields or not previous.sealed_registry_auth or old != new:
+        return fields
+    return fields | {"registry_auth": crypto.unseal(previous.sealed_registry_auth, previous.organization_id)}
 
 
 def ensure_base(organization_id: str) -> None:
@@ -161,6 +177,15 @@ async def add_context(organization_id: str, content: AsyncIterable[bytes]) -> Co
         return await in_thread(
             contexts.executor, contexts.store, organization_id, f"sha256:{digest.hexdigest()}", archive
         )
+
+
+def register_with_archives(
+    organization: Organization, archives: dict[str, Path], **arguments: Any
+) -> tuple[Template, bool]:
+    """Store the archives, which are given by digest, as contexts, and then do as `register` does."""
+    for digest, archive in archives.items():
+        contexts.store(organization.pk, digest, archive)
+    return register(organization, **arguments)
 
 
 def resolve(organization_id: str, reference: str, *, allow_building: bool = False) -> Template:

@@ -41,7 +41,11 @@ class Disk:
 
     def has_room_for_copies(self) -> bool:
         """Return whether snapshots and uploads may write here. They stop well before new work is refused."""
-        return self.free_bytes() >= self.reserve_bytes * 3 // 4
+        return self.room_for_copies_bytes() >= 0
+
+    def room_for_copies_bytes(self) -> int:
+        """Return how much snapshots and uploads may still write here. It is negative if they must stop."""
+        return self.free_bytes() - self.reserve_bytes * 3 // 4
 
     def describe_shortage(self) -> str:
         """Return a message that names the disk if it is too full for new work, or else an empty string."""

@@ -40,6 +40,11 @@ def check_room() -> None:
         )
 
 
+def room_bytes() -> int:
+    """Return how much more can be written to the spool before `check_room` would raise."""
+    return _disk().room_for_copies_bytes()
+
+
 @contextmanager
 def translate_os_errors() -> Iterator[None]:
     """Raise an OSError in the block as SpoolFull, with its cause and the free space if that can be read."""
