@@ -23,7 +23,7 @@ from projects.serializers import RequiredReasonInput
 from projects.views import ResourceViewSet
 
 RETURN_PAGES = {
-    "saved": {"title": "Thank you", "message": "The console will show your card in a few moments."},
+    "saved": {"title": "Thank you", "message": "Your organization's page will show the card shortly."},
     "cancelled": {"title": "No card was saved", "message": "Nothing has changed."},
 }
 
@@ -154,5 +154,8 @@ def stripe_return_view(request: HttpRequest, outcome: str) -> HttpResponse:
     """Render the page that Stripe sends the browser to after card entry is saved or cancelled."""
     if outcome not in RETURN_PAGES:
         raise Http404
-    link = {"url": console_urls.view_url("admin:spend"), "text": "Back to the console"}
+    link = {
+        "url": console_urls.view_url("admin:projects_organization_changelist"),
+        "text": "Back to the console",
+    }
     return render(request, "gateway/message.html", {**RETURN_PAGES[outcome], "link": link})

@@ -99,7 +99,7 @@ def create_charge(invoice: Invoice, *, actor: str) -> Charge:
             raise InvalidTransition(f"Nothing is owed: the invoice is {invoice.state}, for {invoice.total}.")
         if customer is None:
             raise InvalidTransition(
-                "No card has been saved. An owner of the organization must save one first."
+                "No card has been saved. An owner can save one on the organization's page."
             )
         if invoice.charge_at and invoice.charge_at > timezone.now():
             raise InvalidTransition(
