@@ -18,7 +18,7 @@ from projects.models import ApiKey
 from projects.views import ScopedViewSet
 
 by_name = extend_schema(parameters=[ProjectQuery])
-ACTIONS_BY_NAME = ("retrieve", "destroy", "extend", "restart", "logs", "resources", "trace", *EXEC_ACTIONS)
+ACTIONS_BY_NAME = ("retrieve", "destroy", "extend", "restart", "logs", "resources", "trace")
 
 
 @extend_schema_view(**dict.fromkeys(ACTIONS_BY_NAME, by_name))

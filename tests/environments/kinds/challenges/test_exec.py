@@ -143,6 +143,22 @@ def test_root_reads_no_dotfiles_from_a_workspace_that_players_may_write(api, run
     assert runtime.output(instance, 'echo "$(id -u) $HOME $PWD"') == "0 /root /workspace\n"
 
 
+@on_kubernetes
+def test_a_run_works_in_an_image_with_no_python(api, runtime, busybox):
+    instance = runtime.settle(api.instance(IDLE | {"image": "busybox:1.37"}), "Running")
+    assert runtime.output(instance, "command -v python3 || echo none") == "none\n"
+
+
+@on_local
+def test_a_run_works_as_the_challenges_user_while_a_service_keeps_crashing(api, runtime):
+    service = {"name": "db", "command": "until test -e crash; do sleep 0.1; done; exit 1"}
+    instance = runtime.settle(api.instance(IDLE | {"user": 33, "services": [service]}), "Running")
+    survivor = start_sleeper(runtime, instance)
+    runtime.output(instance, "touch crash")
+    runtime.reconcile_until(instance, lambda: "CrashLoopBackOff" in instance["reason"])
+    assert (runtime.output(instance, "id -u"), survivor["state"]) == ("33\n", "running")
+
+
 def test_pods_of_the_last_release_keep_running_and_its_spares_are_replaced(api, runtime, monkeypatch, sweep):
     with monkeypatch.context() as last_release:
         last_release.setattr(bundle, "allow_guest_on_request", lambda spec: spec)

@@ -142,7 +142,10 @@ def test_a_service_runs_beside_each_challenge_and_is_not_exposed(api, runtime):
         database = json.loads(api.read(f"{instance.path}/logs")["logs"].splitlines()[0])
         assert (database["env"]["WHO"], database["env"]["FLAG"]) == ("db", instance["flag"])
         assert api.read(f"{instance.path}/logs", service="db")["logs"] == f"Listening as {database['boot']}\n"
-        assert list(instance["endpoints"]) == list(runtime.pod(instance).ports) == ["web"]
+        assert (list(instance["endpoints"]), list(runtime.pod(instance).ports)) == (
+            ["web"],
+            ["web", "_guest"],
+        )
         assert "WHO" not in call(instance).json()["env"]
     assert "no service named" in api.get(f"{instance.path}/logs?service=x").text
 
