@@ -77,6 +77,11 @@ class NodeViewSet(ResourceViewSet, StateMachineViewSet):
         """Stop using a node that is provisioning, unhealthy or in maintenance."""
         return self.run_action(lifecycle.retire)
 
+    @verb()
+    def readmit(self, request: Request, id: str) -> Response:
+        """Use a retired node again. Its machine must still be in the cluster."""
+        return self.run_action(lifecycle.readmit)
+
 
 @extend_schema(exclude=True)
 class Meters(ViewSet):

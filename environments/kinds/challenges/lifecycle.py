@@ -11,6 +11,7 @@ from environments.catalog.models import Template
 from environments.kinds.challenges import deadlines, flags, reconciler, seats
 from environments.kinds.challenges.models import LIVE, STARTED_STATES, Instance, Seat, instances
 from environments.kinds.challenges.pods import check_tcp_ports
+from environments.nodes.models import check_can_restart
 from environments.pools import lifecycle as pools
 from environments.runs import guest_requests
 from kimo.core import crypto
@@ -107,6 +108,7 @@ def restart(instance: Instance, *, actor: str) -> None:
         instance.project.raise_if_halted()
         if instance.state not in STARTED_STATES:
             raise InvalidTransition(f"Cannot restart this instance: it is {instance.state}.")
+        check_can_restart(Instance.kind)
         reset = {"restarting": True, "crashing_since": None, "health_changed_at": timezone.now()}
         columns = instance.columns_without_pod() | reset | {"generation": instance.generation + 1}
         if updated := instance.update_if_current(**columns, reason=f"Restarted by {actor}"):
