@@ -17,7 +17,7 @@ from unfold.widgets import UnfoldAdminSelectWidget as Select
 from billing import caps, months, reports
 from billing.models import Invoice, Usage
 from kimo.console import sidebar
-from kimo.console.permissions import scope_of
+from kimo.console.scopes import scope_of
 from kimo.core import money
 from kimo.core.errors import TooLarge
 from projects.access import MinRole, Scope

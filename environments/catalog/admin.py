@@ -1,69 +1,74 @@
-import json
+from functools import partial
 from typing import Any
 
 from django.contrib import admin
 from django.db.models import Q
-from django.http import HttpRequest
+from django.http import HttpRequest, HttpResponse, HttpResponseBase
 from django.utils.html import format_html_join
 
-from environments.catalog import lifecycle, logs
+from environments.catalog import forms, lifecycle, logs, upload_view
+from environments.catalog.api import CYCLONEDX
 from environments.catalog.models import Template
-from environments.catalog.serializers import TemplateInput
-from kimo.console import forms, problems
+from kimo.console import problems, streams
 from kimo.console.actions import Action
-from kimo.console.display import link_to, preformatted
+from kimo.console.display import link, link_to, preformatted
 from kimo.console.model_admins import StateMachineAdmin
-from kimo.core.api.parsing import parse_object
-from kimo.core.errors import Invalid
+from kimo.console.results import Notice
+from kimo.core.app_files import documents
+from kimo.core.errors import NotFound
+from kimo.core.storage import objects
 from projects.access import MinRole, Scope
 
 MAX_VERSIONS = 20
 MAX_FINDINGS = 200
 MAX_LOG_CHARACTERS = 2**18
+NEW_VERSION = "It begins as a copy of this one. Workloads keep their version until they are deployed again."
 State = Template.State
-EXAMPLE = """{
-  "name": "site",
-  "command": "exec python3 -m http.server $PORT -b $HOST",
-  "files": {"index.html": "hello"},
-  "ports": [{"port": 8000}]
-}"""
-
-
-class NewTemplate(forms.CreateForm):
-    serializer_class = TemplateInput
-    definition = forms.TextareaField(
-        rows=18,
-        initial=EXAMPLE,
-        help_text="JSON, as the API takes it. A name that exists gets a new version.",
-    )
-
-    def body(self) -> dict[str, Any]:
-        """Return the form's JSON definition as an API request body. Raises Invalid if it is not an object."""
-        try:
-            return parse_object(self.cleaned_data["definition"].encode())
-        except Invalid as error:
-            raise Invalid.field("definition", error.message.replace("The body", "It")) from None
-
-    def create(self, **body: Any) -> Template:
-        scope = self.scope
-        return lifecycle.register(self.organization, actor=scope.actor, by_staff=scope.staff, **body)[0]
 
 
 @admin.register(Template)
 class TemplateAdmin(StateMachineAdmin):
     icon, sidebar = "description", ("Workloads", 70)
     about = "A template says what a workload runs. One catalog serves environments, instances and sessions."
-    create_form = NewTemplate
+    create_form = forms.NewTemplate
+    other_create_forms = {
+        "yaml": ("Write YAML", forms.NewTemplateAsYaml),
+        "upload": ("Upload an archive", forms.UploadedTemplate),
+    }
     seen_by, created_by = MinRole.PROJECT_MEMBER, MinRole.MEMBER
     list_display = ["name", "version", "organization", "state_label", "reason", "created_at"]
     list_select_related = ["organization"]
     search_fields = ["name", "=id", "digest", "organization__name"]
     fields = [
         *("id", "name", "digest", "organization", "state_label", "reason"),
-        *("pinned_images", "starting_snapshot", "definition_json", "containerfile", "files", "created_at"),
+        *("pinned_images", "starting_snapshot", "definition_yaml", "containerfile", "files", "created_at"),
     ]
-    actions_detail = ["rebuild", "cancel", "deprecate"]
-    change_form_outer_after_template = "console/template.html"
+    buttons = ["new_version", "edit_yaml", "cancel"]
+    more_buttons = ["rebuild", "deprecate"]
+    sections = ["console/template.html"]
+
+    def get_urls(self) -> list[Any]:
+        return [
+            self.route("archives/", "archives", partial(upload_view.receive, self)),
+            self.route("<str:pk>/build/", "build", partial(upload_view.describe_build, self)),
+            self.route("<str:pk>/sbom/", "sbom", self.sbom_view),
+            *super().get_urls(),
+        ]
+
+    def get_search_results(self, request: HttpRequest, queryset: Any, search_term: str) -> tuple[Any, bool]:
+        """Search as usual, and take `name@digest` as those two words."""
+        return super().get_search_results(request, queryset, search_term.replace("@", " "))
+
+    def sbom_view(self, request: HttpRequest, pk: str) -> HttpResponseBase:
+        """Download the SBOM of one of the version's images."""
+
+        def respond(template: Template) -> HttpResponseBase:
+            if not ((image := template.images.get(request.GET.get("image", ""))) and image.sbom):
+                raise NotFound("No SBOM has been made of that image.")
+            headers = {"Content-Disposition": f'attachment; filename="{template.name}.cdx.json"'}
+            return HttpResponse(objects.get(image.sbom), content_type=CYCLONEDX, headers=headers)
+
+        return streams.serve(self, request, pk, respond)
 
     def problem_filter(self) -> Q:
         return problems.failed_recently(Template)
@@ -91,17 +96,24 @@ class TemplateAdmin(StateMachineAdmin):
 
     @admin.display(description="Images")
     def pinned_images(self, template: Template) -> str:
-        images = ((image.pinned, "signed" if image.signed else "not signed") for image in template.image_list)
-        return format_html_join("", '<p style="overflow-wrap: anywhere">{} ({})</p>', images)
+        images = (
+            (
+                image.pinned,
+                "signed" if image.signed else "not signed",
+                link(self.url("sbom", template.pk, image=name), "SBOM") if image.sbom else "",
+            )
+            for name, image in template.images.items()
+        )
+        return format_html_join("", "<p>{} ({}) {}</p>", images)
 
     def starting_snapshot(self, template: Template) -> str:
         return link_to("snapshots_snapshot", template.starting_snapshot_id)
 
     @admin.display(description="Definition")
-    def definition_json(self, template: Template) -> str:
-        stored = template.stored_definition
+    def definition_yaml(self, template: Template) -> str:
+        stored = forms.editable_fields(template)
         shown = {name: value for name, value in stored.items() if name not in ("files", "containerfile")}
-        return preformatted(json.dumps(shown, indent=2, ensure_ascii=False))
+        return preformatted(documents.to_yaml(shown))
 
     def containerfile(self, template: Template) -> str:
         return preformatted(template.definition.containerfile or "")
@@ -109,6 +121,21 @@ class TemplateAdmin(StateMachineAdmin):
     def files(self, template: Template) -> str:
         files = ((path, preformatted(text)) for path, text in sorted(template.definition.files.items()))
         return format_html_join("", "<details><summary>{}</summary>{}</details>", files) or "None"
+
+    def _add_version(self, template: Template, scope: Scope, **fields: Any) -> Template | Notice:
+        return forms.register(template.organization, scope, lifecycle.keep_registry_auth(template, fields))
+
+    new_version = Action(
+        "New version", NEW_VERSION, by=MinRole.MEMBER, form=forms.NewVersionForm, submit_label="Create"
+    )(_add_version)
+
+    edit_yaml = Action(
+        "New version as YAML",
+        NEW_VERSION,
+        by=MinRole.MEMBER,
+        form=forms.NewVersionAsYaml,
+        submit_label="Create",
+    )(_add_version)
 
     @Action(
         "Rebuild",

@@ -18,7 +18,8 @@ SHOWN_POOLS = 6
 @admin.register(Pool)
 class PoolAdmin(ConsoleAdmin):
     icon, sidebar = "local_fire_department", ("Workloads", 71)
-    about = "A pool keeps spares running, so that a start is warm. Give a template a pool_size to get one."
+    about = "A pool keeps spares running, so that a start is warm. Give a template a pool size to get one."
+    made_from = "catalog.Template"
     seen_by, organization_column = MinRole.PROJECT_MEMBER, "template__organization"
     list_display = ["template", "organization", "kind", "ready", "warming", "problem"]
     list_filter = ["kind", OrganizationFilter]

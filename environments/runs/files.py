@@ -43,7 +43,7 @@ def _check_length(path: bytes) -> None:
 
 
 async def download(
-    target: ExecTarget, at: Location, after: str, limit: int
+    target: ExecTarget, at: Location, after: str, limit: int, *, is_activity: bool = True
 ) -> tuple[FileReply, AsyncGenerator[bytes, None]]:
     """Return the entry, and a generator of a file's bytes that holds the connection until it ends.
 
@@ -51,7 +51,10 @@ async def download(
     """
 
     async def read_parts() -> AsyncGenerator[Any, None]:
-        async with _connect(target, at) as guest, aclosing(guest.get_file(at, after, limit)) as parts:
+        async with (
+            _connect(target, at, is_activity) as guest,
+            aclosing(guest.get_file(at, after, limit)) as parts,
+        ):
             async for part in parts:
                 yield part
 
@@ -107,6 +110,8 @@ async def delete(target: ExecTarget, at: Location) -> FileReply:
         return await guest.delete_file(at)
 
 
-def _connect(target: ExecTarget, at: Location) -> AbstractAsyncContextManager[Guest]:
+def _connect(
+    target: ExecTarget, at: Location, is_activity: bool = True
+) -> AbstractAsyncContextManager[Guest]:
     """Connect to the guest for a file call. A helper pod can stand in for it only for the workspace."""
-    return guest_connection(target, for_files=at.root == WORKSPACE_VARIABLE)
+    return guest_connection(target, is_activity=is_activity, for_files=at.root == WORKSPACE_VARIABLE)

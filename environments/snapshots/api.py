@@ -48,11 +48,16 @@ class Snapshots(ResourceViewSet, StateMachineViewSet):
     @route("/tar", response=BINARY_RESPONSE)
     def tar(self, request: Request, id: str) -> HttpResponseBase:
         """Download the snapshot's files as a tar archive."""
-        from environments.snapshots import downloads  # Few web processes need its libraries in memory.
+        return stream_tar(self.get_object())
 
-        lifecycle.check_usable(snapshot := self.get_object())
-        headers = {"Content-Disposition": f'attachment; filename="{snapshot.pk}.tar"'}
-        return stream_bytes(_iterate_in_thread(downloads.as_tar(snapshot)), headers)
+
+def stream_tar(snapshot: Snapshot) -> HttpResponseBase:
+    """Return a response that streams the snapshot's files. Raises InvalidTransition unless it is ready."""
+    from environments.snapshots import downloads  # Few web processes need its libraries in memory.
+
+    lifecycle.check_usable(snapshot)
+    headers = {"Content-Disposition": f'attachment; filename="{snapshot.pk}.tar"'}
+    return stream_bytes(_iterate_in_thread(downloads.as_tar(snapshot)), headers)
 
 
 def find_to_start_from(view: ScopedViewSet, snapshot_id: str) -> Snapshot:

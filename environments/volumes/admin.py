@@ -7,15 +7,15 @@ from billing.console import MeteredAdmin
 from environments.volumes import lifecycle
 from environments.volumes.api import VolumeInput
 from environments.volumes.models import Volume
-from kimo.console import forms, problems
+from kimo.console import forms, inputs, problems
 from kimo.console.actions import MemberAction
 from kimo.console.display import link_to
 
 
 class NewVolume(forms.CreateInProjectForm):
     serializer_class = VolumeInput
-    name = forms.TextField(required=False)
-    size_gib = forms.TextField(label="Size in GiB", initial=1)
+    name = inputs.TextField()
+    size_gib = inputs.TextField(required=True, label="Size in GiB", initial=1)
 
     def create(self, **body: Any) -> Volume:
         return lifecycle.create(self.find_project(body.pop("project")), actor=self.scope.actor, **body)
@@ -31,19 +31,19 @@ class VolumeAdmin(MeteredAdmin):
         *("size_gib", "session", "reason", "created_at"),
     ]
     list_select_related = ["organization", "project"]
-    search_fields = ["name", "=id", "project__name"]
+    search_fields = ["name", "=id", "=session_id", "project__name", "organization__name"]
     fields = ["id", *list_display, "cost"]
-    actions_detail = bulk_actions = ["remove"]
+    buttons = bulk_buttons = ["remove"]
 
     def problem_filter(self) -> Q:
-        return Q(state=Volume.State.ERROR) & problems.failed_recently(Volume)
+        return Q(state=Volume.State.ERROR) | problems.stuck(Volume)
 
     def session(self, volume: Volume) -> str:
         return link_to("sandboxes_session", volume.session_id)
 
     remove = MemberAction(
         "Delete",
-        "Its data is removed, for good.",
-        when=lambda volume: volume.state == Volume.State.AVAILABLE,
+        lambda volume: f"Its disk of {volume.size_gib} GiB is removed with all its files, for good.",
+        when=lambda volume: volume.state in (Volume.State.AVAILABLE, Volume.State.ERROR),
         danger=True,
     ).calls(lifecycle.delete)

@@ -35,7 +35,7 @@ def workload_panels(request: HttpRequest, visible: VisibleAdmins) -> dict[str, A
     summaries = [_summarize(admin, scope, request) for admin, scope in kinds.items()]
     return {
         "summaries": summaries,
-        "workloads": _list_workloads(kinds),
+        "workloads": _list_workloads(request, kinds),
         "starts": list(_summarize_starts(kinds)),
     }
 
@@ -55,14 +55,14 @@ def _summarize(admin: Any, scope: Scope, request: HttpRequest) -> dict[str, Any]
     }
 
 
-def _list_workloads(kinds: VisibleAdmins) -> list[PanelRow]:
+def _list_workloads(request: HttpRequest, kinds: VisibleAdmins) -> list[PanelRow]:
     """Return the live workloads that changed last, of all kinds, with paused or suspended ones at the end."""
     rows = []
     for admin, scope in kinds.items():
         live = latest_first(admin, scope).filter(state__in=admin.model.live_states).exclude(state="failed")
         asleep = Case(When(state=admin.sleeping_state, then=1), default=0)
         for each in live.annotate(asleep=asleep).order_by("asleep", "-changed_at")[:MAX_WORKLOADS]:
-            rows.append(PanelRow(admin, each, each.state))
+            rows.append(PanelRow(request, admin, each, each.state))
     return sorted(rows, key=lambda row: (row.instance.asleep, -row.since.timestamp()))[:MAX_WORKLOADS]
 
 

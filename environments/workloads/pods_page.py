@@ -9,7 +9,7 @@ from environments.workloads import kinds
 from environments.workloads.pod_list import PodEntry, read_pods
 from kimo.console import sidebar
 from kimo.console.forms import SelectField, TextField
-from kimo.console.permissions import scope_of
+from kimo.console.scopes import scope_of
 from projects.access import MinRole, Scope
 
 

@@ -13,8 +13,10 @@ from django.http import HttpResponse
 from django.shortcuts import render
 from django.utils import timezone
 
-from kimo.console import forms
-from kimo.console.permissions import get_user_scope
+from kimo.console import forms, inputs, submissions
+from kimo.console.labels import label_of
+from kimo.console.results import Notice
+from kimo.console.scopes import get_user_scope
 from kimo.core.errors import Invalid
 from kimo.core.login_codes import derive_code
 from projects import lifecycle
@@ -24,8 +26,8 @@ KEY_LIFETIME = timedelta(days=30)
 
 
 class ApprovalForm(forms.ConsoleForm):
-    code = forms.TextField(label="The code in your terminal")
-    member = forms.SelectField(label="Organization")
+    code = inputs.TextField("The code in your terminal", required=True)
+    member = inputs.SelectField(label="Organization")
 
     def validate_body(self) -> dict[str, Any]:
         return self.cleaned_data
@@ -40,25 +42,25 @@ def approve(request: Any) -> HttpResponse:
         "organization"
     )
     members = {each.pk: each for each in memberships.order_by("organization__name")}
-    form: Any = ApprovalForm(request.POST if request.method == "POST" else None)
+    form: Any = ApprovalForm(request.POST if request.method == "POST" else None, get_user_scope(request))
     form.fields["member"].choices = [
-        (pk, f"{each.organization}, as {each.role}") for pk, each in members.items()
+        (pk, f"{label_of(request, each.organization)}, as {each.role}") for pk, each in members.items()
     ]
 
-    def create_key(code: str, member: str) -> ApiKey:
+    def create_key(code: str, member: str) -> Notice:
         if re.sub(r"\W", "", code).upper() != derive_code(digest).replace("-", ""):
             raise Invalid.field("code", "This is not the code that goes with this link.")
         key = ApiKey(name=f"kimo login on {machine or 'a machine'}", digest=digest, member=members[member])
         key.organization, key.expires_at = members[member].organization, timezone.now() + KEY_LIFETIME
         key.created_by = get_user_scope(request).actor
         lifecycle.save_key(key)
-        return key
+        return Notice(f"You can go back to your terminal. Its key works until {key.expires_at:%Y-%m-%d}.")
 
     context = {
         "title": "Log in the kimo command",
         "form": form,
         "machine": machine,
-        "key": form.submit(create_key),
+        "outcome": submissions.submit_form(request, form, create_key, repeatable=True),
     }
     return render(
         request, "console/cli_login.html", admin.site.each_context(request) | context | {"members": members}

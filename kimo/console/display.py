@@ -7,15 +7,17 @@ from django.utils.html import format_html
 TONES = {
     "good": "active ready enabled running succeeded available attached paid current",
     "busy": "starting building pending creating provisioning queued uploading snapshotting draft coming",
-    "wary": "unhealthy expiring paused stopping cordoned draining deleting finalized capped stuck",
-    "bad": "failed failing disabled timed_out error past_due silent",
+    "wary": "unhealthy expiring paused stopping cordoned draining deleting finalized capped stuck "
+    "maintenance",
+    "bad": "failed failing disabled timed_out error past_due silent crashed full",
 }
 TONE_OF = {state: tone for tone, states in TONES.items() for state in states.split()}
 
 
 def state_badge(state: str) -> str:
     """Return a badge that shows the state, in a colour that tells how healthy it is."""
-    return format_html('<span class="kimo-pill {}">{}</span>', TONE_OF.get(state.lower(), ""), state)
+    tone = TONE_OF.get(state.lower(), "")
+    return format_html('<span class="kimo-pill {}">{}</span>', tone, state.replace("_", " "))
 
 
 def link(url: str, text: object) -> str:

@@ -6,6 +6,7 @@ from django.contrib.admin import SimpleListFilter
 from django.db.models import QuerySet
 from django.http import HttpRequest
 
+from kimo.console.labels import label_of
 from projects.models import Organization, Project
 
 MAX_CHOICES = 50
@@ -42,7 +43,7 @@ class OrganizationFilter(ExactFilter):
     def lookups(self, request: HttpRequest, model_admin: Any) -> Any:
         self.admin = model_admin
         visible = model_admin.reading_scope(request).restrict(Organization.objects.all())
-        return visible.order_by("name").values_list("pk", "name")[:MAX_CHOICES]
+        return [(each.pk, label_of(request, each)) for each in visible.order_by("name")[:MAX_CHOICES]]
 
     @property
     def column(self) -> str:
@@ -60,7 +61,7 @@ class ProjectFilter(ExactFilter):
             visible = visible.filter(organization=chosen)
         projects = visible.order_by("organization__name", "name")[:MAX_CHOICES]
         if len({project.organization_id for project in projects}) > 1:
-            return [(project.pk, f"{project.organization} / {project}") for project in projects]
+            return [(each.pk, f"{label_of(request, each.organization)} / {each}") for each in projects]
         return [(project.pk, project.name) for project in projects]
 
 
@@ -72,7 +73,13 @@ class StateFilter(SimpleListFilter):
     def lookups(self, request: HttpRequest, model_admin: Any) -> Any:
         self.admin = model_admin
         attention = [(ATTENTION, "Needs attention")] if model_admin.problem_filter else []
-        return [*attention, *((state, name.capitalize()) for state, name in model_admin.model.State.choices)]
+        return [
+            *attention,
+            *(
+                (state, name.replace("_", " ").capitalize())
+                for state, name in model_admin.model.State.choices
+            ),
+        ]
 
     def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
         if self.value() == ATTENTION and self.admin.problem_filter:

@@ -1,12 +1,12 @@
 """The console's forms only collect input. The API's serializers validate it, so both reject the same."""
 
-from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar
 
 from django import forms
-from django.db.models import Model
-from unfold import widgets
 
+from kimo.console.inputs import Choices, SelectField, TextField
+from kimo.console.results import ActionResult
 from kimo.core.api.errors import to_invalid
 from kimo.core.api.fields import Input
 from kimo.core.errors import KimoError
@@ -14,85 +14,45 @@ from projects.access import Scope
 from projects.models import DEFAULT_PROJECT, Organization, Project
 from projects.serializers import ReasonInput, RequiredReasonInput
 
-
-class OneTimeSecret(NamedTuple):
-    """A secret to show once, in the response itself. A Django message would be stored in the session."""
-
-    title: str
-    value: str
-    advice: str
-
-
-ActionResult = Model | OneTimeSecret | str | None
-"""What to show after an action: an object's page, a secret, a URL, or for None the page of origin."""
-
-
-class TextField(forms.CharField):
-    widget = widgets.UnfoldAdminTextInputWidget
-
-
-class TextareaField(forms.CharField):
-    def __init__(self, *, rows: int = 3, **kwargs: Any) -> None:
-        attributes = {"rows": rows, "class": "kimo-code", "spellcheck": "false"}
-        super().__init__(widget=widgets.UnfoldAdminTextareaWidget(attributes), **kwargs)
-
-
-class EnvLinesField(TextareaField):
-    """A text area of NAME=value lines, which cleans to a dictionary."""
-
-    def __init__(self, help_text: str = "", **kwargs: Any) -> None:
-        super().__init__(required=False, help_text=f"NAME=value, one on each line. {help_text}", **kwargs)
-
-    def clean(self, value: Any) -> dict[str, str]:
-        variables = {}
-        for number, line in enumerate(super().clean(value).split("\n"), 1):
-            name, equals, text = line.removesuffix("\r").partition("=")
-            if equals:
-                variables[name.strip()] = text
-            elif line.strip():
-                raise forms.ValidationError(f"Line {number} is not of the form NAME=value.")
-        return variables
-
-
-class SelectField(forms.ChoiceField):
-    widget = widgets.UnfoldAdminSelectWidget
-
-
-class SwitchField(forms.BooleanField):
-    widget = widgets.UnfoldBooleanSwitchWidget
-
-    def __init__(self, **kwargs: Any) -> None:
-        super().__init__(required=False, **kwargs)
+EMPTY_VALUES: tuple[Any, ...] = ("", {}, [], None)
 
 
 class ConsoleForm(forms.Form):
+    """The form of an action on `instance`, for a user with `scope`.
+
+    A field's name is that of the API's field. A dotted name, such as `quota.cpu`, stands for a nested one.
+    """
+
     serializer_class: ClassVar[type[Input]] = Input
     is_partial: ClassVar[bool] = False
+    advanced: ClassVar[Sequence[str]] = ()
+    """The fields that most people leave alone, which are folded away under "More settings"."""
+    notes: Sequence[str] = ()
+    """What the form has noticed in its input. They are shown on the next page."""
 
-    @classmethod
-    def initial_for(cls, instance: Model) -> dict[str, Any]:
-        """Return the form's initial values for an action on this object."""
-        return {}
+    def __init__(self, data: Any, scope: Scope, instance: Any = None) -> None:
+        super().__init__(data)
+        self.scope, self.instance = scope, instance
+        self.prepare()
+
+    def prepare(self) -> None:
+        """Set the choices and the initial values that depend on the object or on the user."""
+
+    def set_choices(self, field: str, choices: Choices) -> None:
+        self.fields[field].choices = list(choices)  # type: ignore[attr-defined]
+
+    def main_fields(self) -> list[forms.BoundField]:
+        return [field for field in self if field.name not in self.advanced]
+
+    def advanced_fields(self) -> list[forms.BoundField]:
+        return [self[name] for name in self.advanced if name in self.fields]
+
+    def has_advanced_error(self) -> bool:
+        return any(name in self.errors for name in self.advanced)
 
     def body(self) -> dict[str, Any]:
         """Return the cleaned data as the body of an API request, without the fields that were left empty."""
-        return {name: value for name, value in self.cleaned_data.items() if value not in ("", {})}
-
-    def submit(self, perform: Callable[..., ActionResult]) -> ActionResult:
-        """Call `perform` with the validated fields and return its result, or None if the form has errors.
-
-        A KimoError becomes the form's errors, beside the fields that it names.
-        """
-        if not self.is_valid():
-            return None
-        try:
-            return perform(**self.validate_body())
-        except KimoError as error:
-            if error.fields and error.fields.keys() <= self.fields.keys():
-                self.add_error(None, forms.ValidationError(dict(error.fields)))
-            else:
-                self.add_error(None, error.message)
-        return None
+        return nest({name: value for name, value in self.cleaned_data.items() if value not in EMPTY_VALUES})
 
     def validate_body(self) -> dict[str, Any]:
         """Return the body as validated by the API's serializer, or raise Invalid."""
@@ -101,70 +61,118 @@ class ConsoleForm(forms.Form):
             raise to_invalid(serializer.errors)
         return dict(serializer.validated_data)
 
+    def show_error(self, error: KimoError) -> None:
+        """Add the error to the form: beside each field that it names, and otherwise at the top."""
+        placed = list(self._place_messages(error))
+        if placed and all(name for name, _ in placed):
+            for name, message in placed:
+                self.add_error(name, message)
+        else:
+            self.add_error(None, error.message)
+
+    def _place_messages(self, error: KimoError) -> Iterator[tuple[str | None, str]]:
+        """Yield each of the error's messages with the form's field that it is about, or with None."""
+        for path, messages in (error.fields or {}).items():
+            name = next((each for each in self.fields if f"{path}.".startswith(f"{each}.")), None)
+            part = path.removeprefix(name or "").lstrip(".")
+            for message in messages:
+                yield name, f"{part}: {message}" if part else message
+
 
 class SettingsForm(ConsoleForm):
-    """Edits some of an object's settings, as a PATCH does. An empty field unsets a nullable one."""
+    """Edits an object's settings, as a PATCH does. An empty field unsets a nullable one.
+
+    Only the fields that the user changed are sent, so what someone else has changed meanwhile stays.
+    """
 
     is_partial = True
 
-    @classmethod
-    def initial_for(cls, instance: Model) -> dict[str, Any]:
-        fields = cls.serializer_class().fields
-        stored = {name: getattr(instance, name) for name in cls.base_fields}
-        return {
-            name: fields[name].to_representation(value) for name, value in stored.items() if value is not None
-        }
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.initial = {**self.stored_values(), **self.initial}
+        for field in self.fields.values():
+            field.show_hidden_initial = True
+
+    def stored_values(self) -> dict[str, Any]:
+        """Return the object's present settings as the API shows them."""
+        fields = self.serializer_class().fields
+        stored = {name: getattr(self.instance, name, None) for name in self.fields.keys() & fields.keys()}
+        unset = self.initial.keys() | {name for name, value in stored.items() if value is None}
+        return {name: fields[name].to_representation(stored[name]) for name in stored.keys() - unset}
 
     def body(self) -> dict[str, Any]:
-        fields = self.serializer_class().fields
-        return {
-            name: None if value == "" and fields[name].allow_null else value
-            for name, value in self.cleaned_data.items()
-        }
+        nullable = {name for name, field in self.serializer_class().fields.items() if field.allow_null}
+        changed = {name: self.cleaned_data[name] for name in self.changed_data}
+        return nest(
+            {
+                name: None if value == "" and (name in nullable or "." in name) else value
+                for name, value in changed.items()
+            }
+        )
 
 
 class ReasonForm(ConsoleForm):
     serializer_class = ReasonInput
-    reason = TextField(required=False)
+    reason = TextField()
 
 
 class RequiredReasonForm(ConsoleForm):
     serializer_class = RequiredReasonInput
-    reason = TextField()
+    reason = TextField(required=True)
 
 
 class CreateForm(ConsoleForm):
-    """Creates an object in one organization, with the scope that an API key of that organization has."""
+    """Creates an object in one organization, with the scope that an API key of that organization has.
+
+    `prepare` is called only once the organization is known. Until then its lists of choices are empty.
+    """
 
     is_in_an_organization = True
+    submit_label = "Create"
 
-    def __init__(self, data: Any, scope: Scope, organization: Organization) -> None:
-        super().__init__(data)
-        self.scope, self.organization = scope, organization
+    def __init__(self, data: Any, scope: Scope, organization: Organization | None) -> None:
+        forms.Form.__init__(self, data)
+        self.scope, self.instance = scope, None
+        self.dependent_fields = [
+            name for name, field in self.fields.items() if getattr(field, "choices", None) == []
+        ]
+        """The lists of choices that change with the organization."""
+        if organization:
+            self.organization = organization
+        if organization or not self.is_in_an_organization:
+            self.prepare()
+        else:
+            for name in self.dependent_fields:
+                if isinstance(self.fields[name], SelectField):
+                    self.set_choices(name, [("", "Choose an organization first")])
 
     def create(self, **body: Any) -> ActionResult:
         """Create the object from the validated fields, and return what to show next."""
         raise NotImplementedError
-
-    def set_choices(self, field: str, choices: Any) -> None:
-        self.fields[field].choices = choices  # type: ignore[attr-defined]
-
-    def project_choices(self) -> list[tuple[str, str]]:
-        """Return the id and name of each project that the user can use, the default project first."""
-        named = (
-            self.scope.restrict(self.organization.projects.filter(delete_at=None))
-            .order_by("name")
-            .values_list("pk", "name")
-        )
-        return sorted(named, key=lambda project: project[1] != DEFAULT_PROJECT)
 
     def find_project(self, project_id: str) -> Project:
         return self.scope.get_project(project_id, own=True)
 
 
 class CreateInProjectForm(CreateForm):
-    """Creates an object in a project, which the user picks in an extra first field."""
+    """Creates an object in a project, which the user picks in the first field."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self.fields = {"project": SelectField(choices=self.project_choices()), **self.fields}
+    project = SelectField()
+
+    def prepare(self) -> None:
+        self.set_choices("project", project_choices(self.scope, self.organization))
+
+
+def project_choices(scope: Scope, organization: Organization) -> list[tuple[str, str]]:
+    """Return the id and name of each of the organization's projects in the scope, the default one first."""
+    projects = scope.restrict(organization.projects.filter(delete_at=None)).order_by("name")
+    return sorted(projects.values_list("pk", "name"), key=lambda project: project[1] != DEFAULT_PROJECT)
+
+
+def nest(values: dict[str, Any]) -> dict[str, Any]:
+    """Return the values with each dotted name, such as `quota.cpu`, turned into a nested dictionary."""
+    nested: dict[str, Any] = {}
+    for name, value in values.items():
+        outer, _, inner = name.partition(".")
+        nested[outer] = nested.get(outer, {}) | {inner: value} if inner else value
+    return nested

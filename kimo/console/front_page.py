@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from django.conf import settings
 from django.db.models import QuerySet
 from django.http import HttpRequest
 from django.template.loader import render_to_string
@@ -16,21 +15,14 @@ from django.utils import timezone
 
 from kimo.console.display import state_badge
 from kimo.console.filters import ATTENTION, StateFilter
+from kimo.console.labels import label_of
 from kimo.console.links import changelist_url, detail_url
 from kimo.console.model_admins import ConsoleAdmin, console_admins
-from kimo.core import redis
-from kimo.core.observability import heartbeats
 from projects.access import Scope
 
 MAX_PROBLEMS_PER_MODEL = 4
 PLACES = ("organization", "project")
 UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
-OUTAGE_MESSAGES = {
-    heartbeats.WATCH: "The runtime or its watcher does not answer. What is shown here may be out of date.",
-    heartbeats.TICK: "The worker or beat does not answer, so nothing starts or stops.",
-    heartbeats.COURIER: "The courier does not answer, so webhooks and email wait.",
-    heartbeats.PORTER: "The porter does not answer, so builds and snapshots wait.",
-}
 
 
 VisibleAdmins = Mapping[Any, Scope]
@@ -61,6 +53,7 @@ def panel(position: int, **templates: str) -> Callable[[Any], Any]:
 class PanelRow(NamedTuple):
     """One object in a panel that lists objects of several models."""
 
+    request: HttpRequest
     admin: Any
     instance: Any
     state: str
@@ -74,7 +67,9 @@ class PanelRow(NamedTuple):
     def place(self) -> str:
         """Return "organization / project", as far as the admin's list joins those tables."""
         joined = self.admin.list_select_related or ()
-        return " / ".join(str(getattr(self.instance, name)) for name in PLACES if name in joined)
+        return " / ".join(
+            label_of(self.request, getattr(self.instance, each)) for each in PLACES if each in joined
+        )
 
     @property
     def pill(self) -> str:
@@ -97,7 +92,7 @@ class PanelRow(NamedTuple):
 
 
 def build_context(request: HttpRequest) -> dict[str, Any]:
-    """Return the page's context: the outages, and for each area the HTML of its panels."""
+    """Return the page's context: for each area the HTML of its panels."""
     scopes = ((admin, admin.reading_scope(request)) for admin in console_admins())
     visible = {admin: scope for admin, scope in scopes if not scope.is_empty}
     areas = defaultdict(list)
@@ -105,7 +100,7 @@ def build_context(request: HttpRequest) -> dict[str, Any]:
         if (context := each.get_context(request, visible)) is not None:
             for area, template in each.templates.items():
                 areas[area].append(render_to_string(template, context))
-    return {"outages": _outages(), **areas}
+    return dict(areas)
 
 
 def latest_first(admin: ConsoleAdmin, scope: Scope) -> QuerySet[Any]:
@@ -113,18 +108,6 @@ def latest_first(admin: ConsoleAdmin, scope: Scope) -> QuerySet[Any]:
     # Not by an indexed column: PostgreSQL might walk that index through all of history.
     order = "-changed_at" if hasattr(admin.model, "changed_at") else "-created_at"
     return admin.rows(scope).select_related(*admin.list_select_related or [None]).order_by(order)
-
-
-def _outages() -> list[str]:
-    """Return a message for each problem of the installation: a full disk, Redis or a process being down."""
-    messages = (
-        [shortage] if settings.RUNTIME == "local" and (shortage := settings.DISK.describe_shortage()) else []
-    )
-    if not redis.is_reachable():
-        return [*messages, "Redis does not answer, so nothing starts or is suspended."]
-    return messages + [
-        message for name, message in OUTAGE_MESSAGES.items() if not heartbeats.is_beating(name)
-    ]
 
 
 @panel(10, main="console/front/problems.html")
@@ -135,7 +118,7 @@ def _problems_panel(request: HttpRequest, visible: VisibleAdmins) -> dict[str, A
         if admin.problem_filter:
             matching = latest_first(admin, scope).filter(admin.problem_filter())
             shown = matching[:MAX_PROBLEMS_PER_MODEL]
-            rows += [PanelRow(admin, each, *admin.describe_problem(each)) for each in shown]
+            rows += [PanelRow(request, admin, each, *admin.describe_problem(each)) for each in shown]
             if len(shown) == MAX_PROBLEMS_PER_MODEL and (rest := matching.count() - len(shown)):
                 noun = admin.opts.verbose_name_plural if rest > 1 else admin.opts.verbose_name
                 only = {"state": ATTENTION} if StateFilter in admin.list_filter else {}

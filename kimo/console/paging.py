@@ -8,8 +8,6 @@ PAGES_AHEAD = 10
 class LookaheadPaginator(Paginator):
     """Counts rows only a few pages past the current one, so that a long list costs what a short one does."""
 
-    template_name = "console/paging.html"
-
     def __init__(self, rows: QuerySet, per_page: int, page_number: str) -> None:
         super().__init__(rows, per_page)
         self._rows = rows

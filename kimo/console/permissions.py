@@ -2,30 +2,19 @@
 
 from typing import Any
 
-from django.contrib.admin.helpers import ACTION_CHECKBOX_NAME
+from django.contrib.admin import ShowFacets
+from django.contrib.admin.views.main import PAGE_VAR
 from django.db.models import QuerySet
-from django.http import Http404, HttpRequest
+from django.http import Http404, HttpRequest, HttpResponse
 from unfold.admin import ModelAdmin
 
+from kimo.console.listing import Listing
+from kimo.console.paging import LookaheadPaginator
+from kimo.console.scopes import scope_of
 from projects.access import MinRole, Scope, get_workload_id
 from projects.lifecycle import record_staff_entry
 
 FILTER_LOOKUPS = ("", "exact", "id__exact", "isnull", "gte", "lt")
-
-
-def get_user_scope(request: Any) -> Scope:
-    """Return the logged-in user's scope, or an empty one. It is cached on the request."""
-    if not hasattr(request, "user_scope"):
-        request.user_scope = Scope.for_user(request.user, request.session.session_key)
-    return request.user_scope
-
-
-def scope_of(request: HttpRequest, role: MinRole, *permissions: str) -> Scope:
-    """Return the user's scope, cut to where they have `role` unless staff with one of `permissions`."""
-    scope = get_user_scope(request)
-    if scope.staff and any(map(request.user.has_perm, permissions)):
-        return scope
-    return scope.with_role(role)
 
 
 class ScopedAdmin(ModelAdmin):
@@ -36,8 +25,16 @@ class ScopedAdmin(ModelAdmin):
     """Its group in the sidebar, and its position in that."""
     about = ""
     """Explains the model to the user, on an empty list and on the creation form."""
+    made_from = ""
+    """The label of the model on whose pages these rows are made. An empty list leads there."""
     seen_by = MinRole.STAFF
     organization_column = "organization"
+
+    actions: Any = None
+    change_list_template: Any = "console/list.html"
+    list_per_page = 50
+    show_full_result_count = False
+    show_facets = ShowFacets.NEVER
 
     def scope(self, request: HttpRequest, role: MinRole, *verbs: str) -> Scope:
         """Return the user's scope for this model. Staff need permission for one of `verbs`, such as "add"."""
@@ -67,11 +64,14 @@ class ScopedAdmin(ModelAdmin):
         offered = (getattr(each, "parameter_name", each) for each in self.get_list_filter(request))
         return name in offered and test in FILTER_LOOKUPS
 
-    def response_action(self, request: HttpRequest, queryset: QuerySet[Any]) -> Any:
-        """Run a bulk action, but first raise ValidationError if a selected id is of the wrong type."""
-        for chosen in request.POST.getlist(ACTION_CHECKBOX_NAME):
-            self.opts.pk.to_python(chosen)  # Django would answer 500.
-        return super().response_action(request, queryset)
+    def get_paginator(self, request: HttpRequest, queryset: Any, per_page: int, *_: Any, **__: Any) -> Any:
+        return LookaheadPaginator(queryset, per_page, request.GET.get(PAGE_VAR, ""))
+
+    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
+        response = super().changelist_view(request, extra_context)
+        if changelist := (getattr(response, "context_data", None) or {}).get("cl"):
+            response.context_data["listing"] = Listing(request, changelist)
+        return response
 
     def has_view_permission(self, request: HttpRequest, obj: Any = None) -> bool:
         return not self.reading_scope(request).is_empty

@@ -1,9 +1,10 @@
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, cast
 
 from django.apps import apps
 from django.conf import settings
+from django.contrib import messages
 from django.core import exceptions
 from django.db import DataError
 from django.http import Http404, HttpRequest, HttpResponse
@@ -13,13 +14,17 @@ from django.utils.decorators import method_decorator
 from django.views.decorators.cache import never_cache
 from unfold.sites import UnfoldAdminSite
 
-from kimo.console import auth_views, cli_login, front_page, sidebar
+from kimo.console import auth_views, cli_login, front_page, outages, sidebar
 from kimo.console.middleware import names_and_values
-from kimo.console.permissions import ScopedAdmin, get_user_scope
+from kimo.console.permissions import ScopedAdmin
+from kimo.console.scopes import get_user_scope
 from kimo.core.api import admission
+from kimo.core.api.deferred import DeferredResponse
+from kimo.core.db.connections import release_connection
 
 # Django and Unfold offer these for any model. No page uses them, so they are not served.
 UNUSED_ROUTES = ("search", "autocomplete", "view_on_site")
+REFRESH_HEADER = "Kimo-Refresh"
 ERROR_PAGES = {
     400: ("This request is not valid", "Its URL or its form holds a value that this page does not accept."),
     403: ("You are not allowed here", "This page needs a role or a permission that you do not have."),
@@ -32,6 +37,13 @@ class ConsoleSite(UnfoldAdminSite):
         if not (scope := get_user_scope(request)).is_empty:
             admission.identify(min(scope.organization_ids, default=scope.actor))
         return not scope.is_empty
+
+    def each_context(self, request: HttpRequest) -> dict[str, Any]:
+        """Return what every page has. A refresh leaves the messages for the page that they are meant for."""
+        return super().each_context(request) | {
+            "outages": partial(outages.describe_all, get_user_scope(request)),
+            "is_refresh": REFRESH_HEADER in request.headers,
+        }
 
     def model_admins(self) -> list[Any]:
         return [self.get_model_admin(model) for model in apps.get_models() if self.is_registered(model)]
@@ -73,7 +85,11 @@ class ConsoleSite(UnfoldAdminSite):
         def with_htmx_reload(request: HttpRequest, *args: Any, **kwargs: Any) -> HttpResponse:
             """Make htmx reload the whole page on a redirect or an error, which a fragment cannot show."""
             response = guarded(request, *args, **kwargs)
+            if response.streaming or isinstance(response, DeferredResponse):
+                release_connection()  # The rest runs in the event loop, after this thread has ended.
             if "HX-Request" in request.headers and response.status_code in (302, 403, 404):
+                if response.status_code != 302:
+                    messages.warning(request, "Nothing was done: it is gone, or you may no longer do that.")
                 return HttpResponse(status=403, headers={"HX-Refresh": "true"})
             return response
 
@@ -90,11 +106,7 @@ class ConsoleSite(UnfoldAdminSite):
         return cast(HttpResponse, view(request))
 
     def index(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
-        """Show the front page, or only its panels when htmx refreshes them."""
-        context = front_page.build_context(request)
-        if "HX-Request" in request.headers:
-            return render(request, "console/front/panels.html", context)
-        context |= {**self.each_context(request), "title": "Overview"}
+        context = {**self.each_context(request), **front_page.build_context(request), "title": "Overview"}
         return render(request, "console/front/page.html", context)
 
     def app_index(self, request: HttpRequest, app_label: str, extra_context: Any = None) -> HttpResponse:

@@ -3,45 +3,60 @@
 from typing import Any
 
 from django.contrib import admin
+from django.contrib.auth.models import User
 from django.db.models import Q, QuerySet
 from django.shortcuts import get_object_or_404
 from django.utils import timezone
 
-from kimo.console import forms
+from kimo.console import forms, inputs
 from kimo.console.actions import Action
 from kimo.console.display import state_badge
 from kimo.console.filters import OrganizationFilter, ProjectFilter
 from kimo.console.model_admins import ConsoleAdmin
+from kimo.console.results import OneTimeSecret
 from projects import lifecycle, serializers
 from projects.access import MinRole, Scope
 from projects.models import ApiKey
 
+NOBODY = "nobody"
+
 
 class NewKeyForm(forms.CreateForm):
     serializer_class = serializers.KeyInput
-    name = forms.TextField()
-    member = forms.SelectField(required=False, help_text="The key has their role, until they leave.")
-    project = forms.SelectField(required=False)
-    only = forms.SelectField(label="For", choices=[("", "Everything"), *ApiKey.Only.choices], required=False)
-    ttl = forms.TextField(label="Expires after", required=False, help_text="Such as 90d. Empty means never.")
+    name = inputs.TextField(required=True)
+    member = inputs.SelectField(help_text="The key has their role, until they leave.")
+    project = inputs.SelectField(required=False)
+    only = inputs.SelectField("For", choices=[("", "Everything"), *ApiKey.Only.choices], required=False)
+    ttl = inputs.TextField("Expires after", help_text="Such as 90d. Empty means never.")
+    staff = inputs.SwitchField("Staff key", help_text="It may do everything, in every organization.")
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(self, data: Any, scope: Scope, organization: Any) -> None:
+        super().__init__(data, scope, organization)
+        # A staff key has every right, so staff who have only some permissions may not make one.
+        if not (scope.staff and User.objects.filter(username=scope.username, is_superuser=True).exists()):
+            del self.fields["staff"]
+
+    def prepare(self) -> None:
         members = self.organization.members.select_related("user").order_by("user__username")
-        self.set_choices("member", [("", "Nobody: it has an owner's rights"), *((m.pk, m) for m in members)])
+        people = [(each.pk, str(each)) for each in members]
+        self.set_choices(
+            "member", [("", "Choose one"), *people, (NOBODY, "Nobody: it has an owner's rights")]
+        )
         # The default is the user, who would otherwise keep an owner's key after being removed.
-        self.fields["member"].initial = next((m.pk for m in members if m.user_id == self.scope.user_id), "")
-        self.set_choices("project", [("", "All"), *self.project_choices()])
+        self.initial["member"] = next((each.pk for each in members if each.user_id == self.scope.user_id), "")
+        self.set_choices("project", [("", "All"), *forms.project_choices(self.scope, self.organization)])
 
-    def create(self, **body: Any) -> forms.OneTimeSecret:
+    def create(self, **body: Any) -> OneTimeSecret:
         """Create the API key, and return its secret to be shown once."""
-        key = ApiKey(organization=self.organization, name=body["name"], only=body["only"])
+        key = ApiKey(
+            organization=self.organization, name=body["name"], only=body["only"], staff=body["staff"]
+        )
         key.expires_at, key.created_by = body.get("expires_at"), self.scope.actor
         if "project" in body:
             key.project = self.find_project(body["project"])
-        if "member" in body:
+        if body["member"] != NOBODY:
             key.member = get_object_or_404(self.organization.members, pk=body["member"])
-        return forms.OneTimeSecret(f"The key {key}", lifecycle.create_key(key), "Kimo keeps only its hash.")
+        return OneTimeSecret(f"The key {key}", lifecycle.create_key(key), "Kimo keeps only its hash.")
 
 
 class KeyStateFilter(admin.SimpleListFilter):
@@ -65,9 +80,9 @@ class ApiKeyAdmin(ConsoleAdmin):
     list_display = ["name", "hint", "organization", "state_label", "access", "last_used_at"]
     list_filter = [KeyStateFilter, OrganizationFilter, ProjectFilter, "only"]
     list_select_related = ["organization", "project", "member"]
-    search_fields = ["name", "=id", "hint", "organization__name"]
+    search_fields = ["name", "=id", "hint", "organization__name", "project__name"]
     fields = ["id", *list_display, "member", "created_by", "created_at", "expires_at", "revoked_at"]
-    actions_detail = bulk_actions = ["revoke"]
+    buttons = bulk_buttons = ["revoke"]
 
     def rows(self, scope: Scope) -> QuerySet[Any]:
         """Return the user's own keys, and all but the staff keys where they are an owner. Staff see all."""

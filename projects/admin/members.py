@@ -4,27 +4,30 @@ from typing import Any
 
 from django.conf import settings
 from django.contrib import admin
-from django.urls import reverse
 
-from kimo.console import forms
-from kimo.console.actions import Action
+from kimo.console import forms, inputs
+from kimo.console.actions import Action, OwnerAction
 from kimo.console.filters import OrganizationFilter
-from kimo.console.links import changelist_url
 from kimo.console.model_admins import ConsoleAdmin
+from kimo.console.results import OneTimeSecret
 from projects import lifecycle, passwords, serializers
 from projects.access import MinRole, Scope
 from projects.models import Member, Project
 
-NO_PROJECTS = "(none)"
-PROJECTS_HELP = f"Their names, with commas between them, or {NO_PROJECTS}. Empty means all."
+ROLES_HELP = "A user has only their own environments. A member works with projects. An owner manages it all."
 
 
 class ProjectLimitForm(forms.ConsoleForm):
-    """A form with a `projects` field that is empty for no limit."""
+    """A form that gives access to all projects, or to those that are ticked."""
+
+    limited = inputs.SwitchField("Only some projects", help_text="Otherwise all, and those made later too.")
+    projects = inputs.CheckboxesField()
 
     def body(self) -> dict[str, Any]:
-        body = {"projects": None} | super().body()
-        return body | {"projects": []} if body["projects"] == NO_PROJECTS else body
+        """Return the body with `projects` null for no limit. Ticking a project is a limit by itself."""
+        body = super().body()
+        is_limited = body.pop("limited") or "projects" in body
+        return body | {"projects": body.get("projects", []) if is_limited else None}
 
 
 def project_names(limited: Any) -> str:
@@ -35,23 +38,31 @@ def project_names(limited: Any) -> str:
 
 class RoleForm(ProjectLimitForm):
     serializer_class = serializers.RoleInput
-    role = forms.SelectField(choices=Member.Role.choices)
-    projects = forms.TextField(required=False, help_text=PROJECTS_HELP)
+    field_order = ["role"]
+    role = inputs.SelectField(choices=Member.Role.choices, help_text=ROLES_HELP)
 
-    @classmethod
-    def initial_for(cls, instance: Any) -> dict[str, Any]:
-        projects = "" if instance.project_ids is None else project_names(instance) or NO_PROJECTS
-        return {"role": instance.role, "projects": projects}
+    def prepare(self) -> None:
+        member = self.instance
+        # Projects that are being deleted are listed too, so that a save does not drop them unseen.
+        projects = member.organization.projects.filter(deleted_at=None).order_by("name")
+        self.set_choices("projects", projects.values_list("pk", "name"))
+        limited = member.project_ids is not None
+        self.initial = {"role": member.role, "limited": limited, "projects": member.project_ids}
+
+    def body(self) -> dict[str, Any]:
+        """Return the body. Switching an existing limit off lifts it, whatever is still ticked."""
+        is_lifted = self.instance.project_ids is not None and not self.cleaned_data["limited"]
+        return super().body() | ({"projects": None} if is_lifted else {})
 
 
-class NewMemberForm(ProjectLimitForm, forms.CreateForm):
+class NewMemberForm(forms.CreateForm, ProjectLimitForm):
     serializer_class = serializers.MemberInput
-    email = forms.TextField()
-    role = forms.SelectField(choices=Member.Role.choices, initial=Member.Role.MEMBER)
-    projects = forms.TextField(required=False, help_text=PROJECTS_HELP)
+    field_order = ["email", "role"]
+    email = inputs.TextField(required=True)
+    role = inputs.SelectField(choices=Member.Role.choices, initial=Member.Role.MEMBER, help_text=ROLES_HELP)
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def prepare(self) -> None:
+        self.set_choices("projects", forms.project_choices(self.scope, self.organization))
         self.fields["email"].help_text = (
             "They are sent a link with which to choose a password."
             if settings.HAS_MAIL_SERVER
@@ -65,7 +76,7 @@ class NewMemberForm(ProjectLimitForm, forms.CreateForm):
 @admin.register(Member)
 class MemberAdmin(ConsoleAdmin):
     icon, sidebar = "group", ("Tenants", 30)
-    about = "A user has only their own environments. A member works with projects. An owner manages it all."
+    about = "A member is a person with a role in an organization."
     create_form = NewMemberForm
     seen_by = created_by = MinRole.OWNER
     list_display = ["person", "organization", "role", "is_limited", "created_at"]
@@ -73,7 +84,7 @@ class MemberAdmin(ConsoleAdmin):
     list_filter = ["role", OrganizationFilter]
     list_select_related = ["user", "organization"]
     search_fields = ["user__username", "organization__name"]
-    actions_detail = ["password_link", "change_role", "remove"]
+    buttons = ["password_link", "change_role", "remove"]
 
     @admin.display(ordering="user__username")
     def person(self, member: Member) -> str:
@@ -95,26 +106,16 @@ class MemberAdmin(ConsoleAdmin):
         "Anyone with the link can log in as this member. Hand it over yourself, not through an owner.",
         permission="auth.change_user",
     )
-    def password_link(self, member: Member, scope: Scope) -> forms.OneTimeSecret:
+    def password_link(self, member: Member, scope: Scope) -> OneTimeSecret:
         link = passwords.make_link_for_staff(member)
-        return forms.OneTimeSecret("Password link", link, "It works once, within a day.")
+        return OneTimeSecret("Password link", link, "It works once, within a day.")
 
-    @Action("Change role", "Their keys get the new role too.", by=MinRole.OWNER, form=RoleForm)
-    def change_role(self, member: Member, scope: Scope, **fields: Any) -> str | None:
-        lifecycle.update_member(member, actor=scope.actor, **fields)
-        return _get_redirect_if_self(member, scope)
+    change_role = OwnerAction("Change role", "Their keys get the new role too.", form=RoleForm).calls(
+        lifecycle.update_member
+    )
 
-    @Action(
+    remove = OwnerAction(
         "Remove",
         "They lose this organization at once, and their keys and webhooks stop. Their environments stay.",
-        by=MinRole.OWNER,
         danger=True,
-    )
-    def remove(self, member: Member, scope: Scope) -> str:
-        lifecycle.remove_member(member, actor=scope.actor)
-        return _get_redirect_if_self(member, scope) or changelist_url(Member)
-
-
-def _get_redirect_if_self(member: Member, scope: Scope) -> str | None:
-    """Return the front page's URL if users changed their own membership, and so may have lost access."""
-    return reverse("admin:index") if scope.user_id == member.user_id else None
+    ).calls(lifecycle.remove_member)

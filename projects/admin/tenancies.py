@@ -5,57 +5,42 @@ from typing import Any
 from django.conf import settings
 from django.contrib import admin
 from django.db.models import Q, QuerySet
+from django.http import HttpRequest
 from django.utils import timezone
 from django.utils.html import format_html_join
 
-from kimo.console import forms
+from kimo.console import forms, inputs
 from kimo.console.actions import Action
 from kimo.console.display import state_badge
 from kimo.console.model_admins import ConsoleAdmin, StateMachineAdmin
 from kimo.core import money
+from kimo.core.errors import Invalid
 from projects import lifecycle, quotas, serializers
 from projects.access import MinRole, Scope
+from projects.admin.full_quotas import QUOTA_LABELS, describe_full, find_full_ids
 from projects.deletion import lifecycle as deletion
-from projects.models import DEFAULT_PROJECT, Organization, Project
+from projects.models import DEFAULT_PROJECT, Member, Organization, Project
 from projects.webhooks.audit_table import audit_table
 
 CAP_HELP = "The cap is monthly. When it is reached, all work stops. Leave it empty for no cap."
 
 
-QUOTA_LABELS = {
-    "workloads": "Workloads",
-    "cpu": "CPUs",
-    "memory_mib": "Memory in MiB",
-    "storage_gib": "Storage in GiB",
-}
+MAX_MEMBERS_SHOWN = 50
 
 
 class LimitsForm(forms.SettingsForm):
     """Edits the four parts of a quota as fields of their own, beside any other settings."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        parts = {
-            f"quota.{name}": forms.TextField(label=label, required=False)
-            for name, label in QUOTA_LABELS.items()
-        }
+    def prepare(self) -> None:
+        parts = {f"quota.{name}": inputs.TextField(label) for name, label in QUOTA_LABELS.items()}
         self.fields = parts | self.fields
-
-    @classmethod
-    def initial_for(cls, instance: Any) -> dict[str, Any]:
-        return super().initial_for(instance) | {
-            f"quota.{name}": f"{limit:.12g}" for name, limit in instance.quota.items()
-        }
-
-    def body(self) -> dict[str, Any]:
-        typed = {name: value or None for name, value in self.cleaned_data.items()}
-        return {"quota": {name: typed.pop(f"quota.{name}") for name in QUOTA_LABELS}} | typed
+        self.initial = {f"quota.{name}": f"{limit:.12g}" for name, limit in self.instance.quota.items()}
 
 
 class ConfirmationForm(forms.ConsoleForm):
     serializer_class = serializers.ConfirmationInput
 
-    confirm = forms.TextField(label="Type its name")
+    confirm = inputs.TextField(required=True, label="Type its name")
 
 
 class TenancyAdmin(ConsoleAdmin):
@@ -85,6 +70,11 @@ class TenancyAdmin(ConsoleAdmin):
         )
         return format_html_join("", "<p>{}: {} {}</p>", lines)
 
+    def list_warnings(self, request: HttpRequest, instance: Organization | Project) -> list[str]:
+        return [
+            each for each in (instance.delete_at and self.deletion(instance), describe_full(instance)) if each
+        ]
+
     def audit(self, tenancy: Organization | Project) -> str:
         return audit_table(tenancy.pk)
 
@@ -100,7 +90,10 @@ class TenancyAdmin(ConsoleAdmin):
 
 
 def delete_action(**options: Any) -> Any:
-    question = "All in it stops now. After a grace period, its workloads and their data are removed for good."
+    question = (
+        "Everything in it stops now. After a grace period its environments, sessions, instances, volumes and "
+        "snapshots are removed with all their files, for good. Invoices stay."
+    )
     action = Action("Delete", question, by=MinRole.OWNER, form=ConfirmationForm, danger=True, **options)
     return action.calls(deletion.schedule)
 
@@ -116,30 +109,36 @@ def undelete_action() -> Any:
 
 class NewProjectForm(forms.CreateForm):
     serializer_class = serializers.ProjectInput
-    name = forms.TextField()
-    spend_cap = forms.TextField(required=False, help_text=CAP_HELP)
+    name = inputs.TextField(
+        required=True,
+    )
+    spend_cap = inputs.TextField(help_text=CAP_HELP)
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        if not self.scope.has_role(MinRole.OWNER):
+    def __init__(self, data: Any, scope: Scope, organization: Organization | None) -> None:
+        super().__init__(data, scope, organization)
+        if scope.with_role(MinRole.OWNER).is_empty and not scope.staff:
             del self.fields["spend_cap"]
 
     def create(self, **body: Any) -> Project:
+        if "spend_cap" in body and not self.scope.has_role(MinRole.OWNER):
+            raise Invalid.field("spend_cap", "Only an owner of this organization may set it.")
         return lifecycle.create_project(self.organization, actor=self.scope.actor, **body)
 
 
 class ProjectSettingsForm(forms.SettingsForm):
     serializer_class = serializers.ProjectUpdate
-    name = forms.TextField()
-    closes_at = forms.TextField(required=False, help_text="When its instances end. In UTC: 2030-01-31 18:00.")
+    name = inputs.TextField(
+        required=True,
+    )
+    closes_at = inputs.TextField(help_text="When its instances end. In UTC: 2030-01-31 18:00.")
 
 
 class ProjectLimitsForm(LimitsForm):
     serializer_class = serializers.ProjectUpdate
 
-    max_sessions = forms.TextField(required=False)
-    max_instances_per_team = forms.TextField(required=False)
-    spend_cap = forms.TextField(required=False, help_text=CAP_HELP)
+    max_sessions = inputs.TextField()
+    max_instances_per_team = inputs.TextField()
+    spend_cap = inputs.TextField(help_text=CAP_HELP)
 
 
 @admin.register(Project)
@@ -154,7 +153,8 @@ class ProjectAdmin(TenancyAdmin, StateMachineAdmin):
         *("id", "name", "organization", "state_label", "deletion", "reason", "quota_use"),
         *("max_instances_per_team", "max_sessions", "cap", "closes_at", "created_at", "audit"),
     ]
-    actions_detail = ["edit", "set_limits", "disable", "enable", "undelete", "remove"]
+    buttons = ["edit", "set_limits", "enable", "undelete"]
+    more_buttons = ["disable", "remove"]
 
     def rows(self, scope: Scope) -> QuerySet[Any]:
         return super().rows(scope).filter(deleted_at=None)
@@ -164,15 +164,16 @@ class ProjectAdmin(TenancyAdmin, StateMachineAdmin):
         return state_badge("deleting" if instance.delete_at else instance.state)
 
     def problem_filter(self) -> Q:
-        return Q(state=Project.State.DISABLED) | Q(capped_until__gt=timezone.now()) | ~Q(delete_at=None)
+        is_halted = Q(state=Project.State.DISABLED) | Q(capped_until__gt=timezone.now()) | ~Q(delete_at=None)
+        return is_halted | Q(pk__in=find_full_ids())
 
     def describe_problem(self, instance: Project) -> tuple[str, str]:
-        """Return the state and reason to show for a project that is capped, disabled or being deleted."""
+        """Return the state and reason for a project that is capped, full, disabled or being deleted."""
         if instance.delete_at:
             return "deleting", self.deletion(instance)
-        return (
-            ("capped", str(instance.halt_reason)) if instance.enabled else super().describe_problem(instance)
-        )
+        if not instance.enabled:
+            return super().describe_problem(instance)
+        return ("capped", str(instance.halt_reason)) if instance.capped else ("full", describe_full(instance))
 
     edit = Action(
         "Edit", "Without a closing time, it stays open.", by=MinRole.MEMBER, form=ProjectSettingsForm
@@ -192,15 +193,20 @@ class ProjectAdmin(TenancyAdmin, StateMachineAdmin):
     ).calls(lifecycle.disable_project)
 
     enable = Action(
-        "Enable", "Its environments wake on their next request.", when=lambda p: not p.enabled
+        "Enable",
+        "Its environments wake on their next request.",
+        when=lambda project: not project.enabled,
+        form=forms.ReasonForm,
     ).calls(lifecycle.enable_project)
 
 
 class NewOrganizationForm(forms.CreateForm):
     serializer_class = serializers.OrganizationInput
     is_in_an_organization = False
-    name = forms.TextField()
-    spend_cap = forms.TextField(required=False, help_text=CAP_HELP)
+    name = inputs.TextField(
+        required=True,
+    )
+    spend_cap = inputs.TextField(help_text=CAP_HELP)
 
     def create(self, **body: Any) -> Organization:
         return lifecycle.create_organization(actor=self.scope.actor, **body)
@@ -208,18 +214,18 @@ class NewOrganizationForm(forms.CreateForm):
 
 class OrganizationForm(forms.SettingsForm):
     serializer_class = serializers.OrganizationInput
-    name = forms.TextField()
-    billing_details = forms.TextareaField(required=False, help_text="For invoices: an address, a tax number.")
+    name = inputs.TextField(required=True)
+    billing_details = inputs.TextareaField(help_text="For invoices: an address, a tax number.")
 
 
 class SpendCapForm(forms.SettingsForm):
     serializer_class = serializers.OrganizationInput
-    spend_cap = forms.TextField(required=False)
+    spend_cap = inputs.TextField()
 
 
 class QuotaForm(LimitsForm):
     serializer_class = serializers.OrganizationInput
-    max_sessions = forms.TextField(required=False)
+    max_sessions = inputs.TextField()
 
 
 @admin.register(Organization)
@@ -231,7 +237,32 @@ class OrganizationAdmin(TenancyAdmin):
     list_filter = ["created_at"]
     search_fields = ["name", "=id"]
     fields = ["name", "id", "deletion", "quota_use", *list_display[2:], "billing_details", "audit"]
-    actions_detail = ["edit", "set_cap", "set_quota", "undelete", "remove"]
+    buttons = ["edit", "set_cap", "set_quota", "undelete"]
+    more_buttons = ["remove"]
+    sections = ["console/members.html"]
+
+    def problem_filter(self) -> Q:
+        return Q(pk__in=find_full_ids()) | Q(delete_at__isnull=False, deleted_at=None)
+
+    def describe_problem(self, instance: Organization) -> tuple[str, str]:
+        return (
+            ("deleting", self.deletion(instance)) if instance.delete_at else ("full", describe_full(instance))
+        )
+
+    def page_context(self, request: HttpRequest, instance: Organization) -> dict[str, Any]:
+        """Return the organization's first members with their buttons, if the user may see its members."""
+        members: Any = self.admin_site.get_model_admin(Member)
+        if not members.reading_scope(request).has_role(MinRole.OWNER, instance.pk):
+            return {}
+        rows = instance.members.select_related("user").order_by("user__username")[:MAX_MEMBERS_SHOWN]
+        may_change = members.scope(request, MinRole.OWNER, "change").has_role(MinRole.OWNER, instance.pk)
+        names = ("change_role", "remove") if may_change else ()
+        return {
+            "members": [(each, [members.render_button(name, each) for name in names]) for each in rows],
+            "all_members": members.url("changelist", organization=instance.pk),
+            "add_member": members.has_add_permission(request)
+            and members.url("add", organization=instance.pk),
+        }
 
     edit = Action(
         "Edit", "Invoices that are finalized stay as they are.", by=MinRole.OWNER, form=OrganizationForm

@@ -9,7 +9,8 @@ from django.contrib.auth.models import Group, User
 from django.db.models import QuerySet
 from unfold import forms as unfold_forms
 
-from kimo.console.permissions import ScopedAdmin, get_user_scope
+from kimo.console.permissions import ScopedAdmin
+from kimo.console.scopes import get_user_scope
 from projects import lifecycle
 
 admin.site.unregister([User, Group])
@@ -18,6 +19,8 @@ admin.site.unregister([User, Group])
 @admin.register(User)
 class UserAdmin(auth_admin.UserAdmin, ScopedAdmin):
     icon, sidebar = "person", ("Staff", 30)
+    about = "A user is a person who can log in."
+    list_display = ["username", "email", "is_staff", "is_active", "last_login"]
     form = unfold_forms.UserChangeForm
     add_form = unfold_forms.UserCreationForm
     change_password_form = unfold_forms.AdminPasswordChangeForm

@@ -3,13 +3,12 @@ from typing import Any
 from django.apps import apps
 from django.contrib import admin
 
-from kimo.console import forms
-from kimo.console.actions import Action
+from kimo.console import forms, inputs
+from kimo.console.actions import OwnerAction
 from kimo.console.filters import OrganizationFilter
-from kimo.console.links import changelist_url
 from kimo.console.model_admins import ConsoleAdmin
-from projects.access import MinRole, Scope
-from projects.admin.members import PROJECTS_HELP, project_names
+from projects.access import MinRole
+from projects.admin.members import ROLES_HELP, ProjectLimitForm, project_names
 from projects.models import Member
 from projects.sso import lifecycle
 from projects.sso.api import SignInRuleInput
@@ -25,15 +24,16 @@ admin.site.unregister(
 )
 
 
-class NewSignInRuleForm(forms.CreateForm):
+class NewSignInRuleForm(forms.CreateForm, ProjectLimitForm):
     serializer_class = SignInRuleInput
+    field_order = ["group", "domain", "role"]
 
-    group = forms.TextField(required=False, help_text="Exactly as the provider names it.")
-    domain = forms.TextField(
-        label="Email domain", required=False, help_text="With a group too, both must match."
-    )
-    role = forms.SelectField(choices=Member.Role.choices, initial=Member.Role.USER)
-    projects = forms.TextField(required=False, help_text=PROJECTS_HELP)
+    group = inputs.TextField(help_text="Exactly as the provider names it.")
+    domain = inputs.TextField(label="Email domain", help_text="With a group too, both must match.")
+    role = inputs.SelectField(choices=Member.Role.choices, initial=Member.Role.USER, help_text=ROLES_HELP)
+
+    def prepare(self) -> None:
+        self.set_choices("projects", forms.project_choices(self.scope, self.organization))
 
     def create(self, **body: Any) -> SignInRule:
         return lifecycle.create_rule(self.organization, **body)
@@ -49,12 +49,11 @@ class SignInRuleAdmin(ConsoleAdmin):
     list_select_related = ["organization"]
     search_fields = ["group", "domain", "=id", "organization__name"]
     fields = ["id", "organization", "group", "domain", "role", "projects", "created_at"]
-    actions_detail = ["remove"]
+    buttons = ["remove"]
 
     def projects(self, rule: SignInRule) -> str:
         return "All" if rule.project_ids is None else project_names(rule) or "None"
 
-    @Action("Delete", "The members whom no other rule admits are removed now.", by=MinRole.OWNER, danger=True)
-    def remove(self, rule: SignInRule, scope: Scope) -> str:
-        lifecycle.delete_rule(rule, actor=scope.actor)
-        return changelist_url(SignInRule)
+    remove = OwnerAction(
+        "Delete", "The members whom no other rule admits are removed now.", danger=True
+    ).calls(lifecycle.delete_rule)

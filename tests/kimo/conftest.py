@@ -2,6 +2,7 @@ import pytest
 
 from tests.support.api import Api
 from tests.support.asgi import AsgiTransport
+from tests.support.console_samples import samples  # noqa: F401 (it is a fixture)
 from tests.support.stripe import Stripe
 from tests.support.tenant import Tenant
 

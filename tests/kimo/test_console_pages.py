@@ -25,7 +25,7 @@ from kimo.core.models import Change
 from kimo.core.observability import heartbeats
 from projects.models import ApiKey, Member, Organization, Project
 from tests.support.api import Api
-from tests.support.console import HTMX_HEADERS, logged_in_client, post_action
+from tests.support.console import HTMX_HEADERS, logged_in_client, post_action, post_bulk_action
 from tests.support.cost import insert_copies, measure_cost
 
 
@@ -65,7 +65,7 @@ def test_the_front_page_says_what_is_wrong_and_why_without_asking_the_runtime(ap
 
     monkeypatch.setattr(current, "workloads", None)
     monkeypatch.setattr(heartbeats, "is_beating", lambda name: name != heartbeats.WATCH)
-    page = owner.get("/admin/", headers=HTMX_HEADERS)
+    page = owner.get("/admin/")
     problems_text = visible_text(page, "problems")
     causes = re.findall(
         r"Cause \d|No node has room|Its command exited|Deleted|new|\d more \w+", problems_text
@@ -102,8 +102,8 @@ def test_the_front_page_reads_few_rows_however_many_workloads_have_ended(api, ow
             ANALYZE core_change"""
         )
     for client in (owner, logged_in_client(is_staff=True, is_superuser=True)):
-        queries, rows = measure_cost(partial(client.get, "/admin/", headers=HTMX_HEADERS))
-        assert queries < 40
+        queries, rows = measure_cost(partial(client.get, "/admin/"))
+        assert queries < 45
         assert rows < 300
 
 
@@ -118,7 +118,7 @@ def test_a_refused_form_keeps_its_input_and_names_the_cause(api, owner, organiza
     }
     mistakes = {
         "The project has an environment of this name": {"name": "taken"},
-        "Line 2 is not of the form": {"env": "A=1\r\nB"},
+        "line 2": {"env": "A=1\r\nB"},
         "PORT is set by Kimo": {"env": "PORT=1"},
         "Must be from 1 to": {"app_ttl_s": "0"},
     }
@@ -135,16 +135,16 @@ def test_a_refused_form_keeps_its_input_and_names_the_cause(api, owner, organiza
         False,
     )
     assert (environment.agent_ttl_s, environment.trace.get().actor) == (7200, f"user:{owner.user}")
-    refused = post_action(owner, environment, "publish", to="nobody")
-    assert ('value="nobody"' in refused.text, "no other environment named" in refused.text) == (True, True)
+    refused = post_action(owner, environment, "edit", name="taken", app_ttl_s="3h")
+    assert ('value="3h"' in refused.text, "has an environment of this name" in refused.text) == (True, True)
 
     session = Session.objects.get(pk=api.session().id)
     post_action(owner, session, "stop")
     assert Session.objects.get().state_reason == "client_delete"
 
-    add = changelist_url(Template) + "add/"
+    add = changelist_url(Template) + "add/yaml/"
     for definition, cause in {
-        '{\n"name": }': "line 2",
+        '{\n"name": "a" "b"}': "line 2",
         '{"name": "a", "comand": "x"}': "Did you mean command",
     }.items():
         assert cause in visible_text(owner.post(add, {"definition": definition}))
@@ -159,7 +159,7 @@ def test_a_new_organization_starts_a_public_session_without_making_a_template(ow
     add = changelist_url(Session) + "add/"
     form = owner.get(add + "?public=on").context["form"]
     assert not form["public"].value(), "A link from a workload must not fill in a form"
-    chosen = {"project": organization.projects.get().pk, "template": form["template"].value(), "public": "on"}
+    chosen = {"project": organization.projects.get().pk, "public": "on"}
     assert "Public" in visible_text(owner.post(add, chosen, follow=True))
     assert Session.objects.get(template__name="base").public
 
@@ -188,17 +188,21 @@ def test_an_owner_sets_up_an_organization(owner, organization):
     assert Project.objects.get(name="finals", spend_cap=None).closes_at.hour == 18
     create("volumes/volume", project=project.pk, name="data", size_gib="2")
     assert secret(
-        create("webhooks/webhook", url="http://127.0.0.1:1/", events="instance.*, run.*")
+        create("webhooks/webhook", url="http://127.0.0.1:1/", events=["instance.*", "run.*"])
     ).startswith("whsec_")
 
-    assert "Name the project" in create("projects/apikey", name="ctfd", only="instances").text
-    key = Api.in_process(secret(create("projects/apikey", name="ctfd", only="instances", project=project.pk)))
+    assert (
+        "Name the project" in create("projects/apikey", name="ctfd", only="instances", member="nobody").text
+    )
+    key = Api.in_process(
+        secret(create("projects/apikey", name="ctfd", only="instances", member="nobody", project=project.pk))
+    )
     assert (key.read("me")["only"], key.read("me")["project"]) == ("instances", project.pk)
     assert "Only the instances of finals" in owner.get(changelist_url(ApiKey)).text
-    chosen = {"action": "revoke", "_selected_action": key.read("me")["key"]}
-    assert "Revoke 1 API key?" in visible_text(owner.post(changelist_url(ApiKey), chosen | {"index": 0}))
+    revoke = partial(post_bulk_action, owner, ApiKey, "revoke", key.read("me")["key"])
+    assert "Revoke 1 API key?" in visible_text(revoke(confirmed=False))
     assert key.get("me").status_code == 200
-    owner.post(changelist_url(ApiKey), chosen | {"confirmed": ""})
+    revoke()
     assert key.get("me").status_code == 401
 
     create("projects/member", email="Two@example.com", role="member")

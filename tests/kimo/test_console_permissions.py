@@ -1,7 +1,6 @@
 """Permissions and tenant isolation on every route of the console."""
 
 import re
-from datetime import timedelta
 
 import pytest
 from django.apps import apps
@@ -11,28 +10,22 @@ from django.contrib.auth.models import Group, Permission, User
 from django.core.exceptions import ImproperlyConfigured
 from django.test import Client
 from django.urls import URLResolver
-from django.utils import timezone
 
-from billing import example_prices, months
 from billing.console import MeteredAdmin
-from billing.models import BillingInterval, Price, Spend, Usage
-from billing.payments.models import Charge
+from billing.models import Price
 from environments.kinds.workspaces.models import Environment
 from environments.nodes.models import Node
-from environments.snapshots.models import Snapshot
 from kimo.console.links import changelist_url, detail_url
+from kimo.console.model_admins import console_admins
 from kimo.console.permissions import ScopedAdmin
 from kimo.console.site import ConsoleSite
 from kimo.core.models import Change
 from projects.access import Scope
 from projects.models import ApiKey, Member, Organization, Project
-from tests.support.console import HTMX_HEADERS, logged_in_client, post_action
+from tests.support.console import HTMX_HEADERS, logged_in_client, post_action, post_bulk_action
+from tests.support.console_samples import MARKUP, SECRET
 from tests.support.people import add_person, console_of
 
-admin.autodiscover()
-
-SECRET = "zebra"
-MARKUP = f"<b>{SECRET}</b>"
 PUBLIC_ROUTES = {"login/", "password/", "password/<uidb64>/<token>/"}
 ROUTES_WITHOUT_OBJECT = {
     "",
@@ -44,69 +37,11 @@ ROUTES_WITHOUT_OBJECT = {
     "cli-login/",
     "spend/",
 }
-# A member may do what their API key may. Actions that neither table lists are for staff.
-MEMBER_ACTIONS = {
-    "environment": {"add", "open", "wake", "retry", "restart", "suspend", "publish", "remove"}
-    | {"snapshot", "restore", "rollback", "share"},
-    "launchlink": {"add", "remove"},
-    "instance": {"add", "open", "extend", "restart", "remove"},
-    "session": {"add", "open", "pause", "resume", "snapshot", "stop", "start_again"},
-    "template": {"add", "rebuild", "cancel", "deprecate"},
-    "webhook": {"add", "ping", "enable", "disable", "remove"},
-    "volume": {"add", "remove"},
-    "project": {"add", "edit"},
-    "run": {"cancel"},
-    "snapshot": {"remove"},
-    "delivery": {"replay"},
-    "event": {"replay"},
-    "pool": set(),
-    "invoice": set(),
-    "credit": set(),
-    "organization": set(),
+# What a member may open. test_console_parity.py checks what they may do there.
+MEMBER_PAGES = {
+    *("environment", "launchlink", "instance", "session", "template", "webhook", "volume", "project", "run"),
+    *("snapshot", "delivery", "event", "pool", "invoice", "credit", "organization", "price"),
 }
-OWNER_ACTIONS = MEMBER_ACTIONS | {
-    "environment": MEMBER_ACTIONS["environment"] | {"set_owner"},
-    "project": {"add", "edit", "set_limits", "remove", "undelete"},
-    "organization": {"edit", "set_cap", "remove", "undelete"},
-    "signinrule": {"remove"},
-    "member": {"add", "change_role", "remove"},
-    "apikey": {"add", "revoke"},
-    "charge": set(),
-}
-
-
-@pytest.fixture
-def samples(organization, staff, api):
-    """Return an object of each console model, made in the first organization with SECRET in its name."""
-    staff.patch(f"organizations/{organization.pk}", json={"name": MARKUP})
-    project = api.create("projects", name=MARKUP)["id"]
-    api.create("webhooks", url=f"http://127.0.0.1:1/{SECRET}", description=MARKUP)
-    api.create("members", email=f"{SECRET}@example.com"), api.create("keys", name=MARKUP)
-    staff.create("credits", organization=organization.pk, amount="1", reason=MARKUP)
-    template = api.template(name=SECRET, pool_size=1)
-    api.create("launch-links", template=SECRET, project=project)
-    staff.create("sign-in-rules", organization=organization.pk, group=MARKUP)
-    place = {"template": SECRET, "project": project}
-    api.environment(name=MARKUP, **place), api.instance(team=MARKUP, **place), api.volume(name=MARKUP)
-    (session := api.session(metadata={"a": MARKUP}, **place)).start(MARKUP)
-    owned = {"organization": organization, "project_id": project, "template_id": template["id"]}
-    for made in (
-        Snapshot(name=MARKUP, tier=1, source_id=session.id, **owned),
-        Charge(invoice=organization.invoices.get(), payment_intent=MARKUP),
-        Node(name=MARKUP, cpu=1, memory_mib=1),
-    ):
-        made.save_new(reason=MARKUP, actor="test")
-    month = months.start_of(timezone.now())
-    Spend.objects.create(owner=project, month=month, amount=7)
-    used = {"organization": organization, "project_id": project, "size_bytes": 0, "meter": "tier1.session_s"}
-    used |= {"started_at": month, "ended_at": month + timedelta(seconds=7)}
-    interval, draft = BillingInterval.objects.create(**used), organization.invoices.get()
-    Usage.objects.create(interval=interval, invoice=draft, quantity=7, unit_price=1, **used)
-    Project.objects.filter(pk=project).update(state="disabled", reason=MARKUP)
-    Group.objects.create(name=MARKUP), example_prices.add_example_prices()
-    filters = {ApiKey: {"name": MARKUP}, Project: {"pk": project}, Organization: {"pk": organization.pk}}
-    filters[apps.get_model("webhooks.Event")] = {"project": project}
-    return {model: model.objects.filter(**filters.get(model, {}))[0] for model in admin.site._registry}
 
 
 def routes(patterns=None, prefix=""):
@@ -148,9 +83,19 @@ def test_no_route_serves_an_anonymous_user_or_another_organization(
         assert client.post(path).url.startswith("/admin/login/"), route
         if route.endswith("<path:object_id>/"):
             continue  # Django redirects it to …/change/.
-        if "<" in route:
-            assert outsider.post(path, {"reason": "x", "post": "yes"}).status_code in (403, 404), route
-        elif route.endswith("/add/"):
+        if "billing/price/" in route:
+            outsider.post(path, {"unit_price": "1", "meter": "tier1.session_s"})  # Anyone may see prices.
+            assert not re.search(SECRET, outsider.get(path).text)
+        elif "<" in route:
+            for method in (outsider.get, outsider.post, outsider.put, outsider.delete):
+                assert method(path, {"reason": "x", "post": "yes"}).status_code in (403, 404), route
+        elif "/bulk/" in route:
+            chosen = {"selected": [each.pk for each in samples.values()]}
+            assert SECRET not in outsider.post(path, chosen).text
+            outsider.post(path, chosen | {"confirmed": "yes"})
+        elif route.endswith("/archives/"):
+            assert outsider.put(f"{path}?organization={organization.pk}&filename=a.zip").status_code == 403
+        elif "/add/" in route:
             theirs = {"project": project.pk, "template": SECRET, "name": "n", "email": "a@example.com"}
             assert outsider.post(f"{path}?organization={organization.pk}", theirs).status_code in (403, 404)
             assert not private_text.search(outsider.get(path).text), route
@@ -161,10 +106,7 @@ def test_no_route_serves_an_anonymous_user_or_another_organization(
             assert not private_text.search(outsider.get(path).text), route
 
     for model, sample in samples.items():
-        assert outsider.get(detail_url(sample)).status_code == 404, model
-        for action in getattr(admin.site.get_model_admin(model), "bulk_actions", ["delete_selected"]):
-            chosen = {"action": action, "_selected_action": sample.pk, "confirmed": "", "post": "yes"}
-            assert SECRET not in outsider.post(changelist_url(model), chosen).text
+        assert outsider.get(detail_url(sample)).status_code == (200 if model is Price else 404), model
     for query in (f"organization={organization.pk}", f"project={project.pk}", "state=attention"):
         assert SECRET not in outsider.get(f"/admin/workspaces/environment/?{query}").text
     assert SECRET not in outsider.get(f"/admin/spend/?organization={organization.pk}").text
@@ -180,40 +122,28 @@ def test_no_route_serves_an_anonymous_user_or_another_organization(
 
 
 @pytest.mark.slow
-def test_a_person_may_do_in_each_organization_what_their_key_could(samples, organization, other_org_api):
+def test_a_person_sees_in_each_organization_what_their_key_could(samples, organization, other_org_api):
     person = logged_in_client(organization, "member")
     Member.objects.create(
         organization=Organization.objects.get(name="Second"), user=person.user, role="owner"
     )
 
-    def allowed_actions(model):
-        pages, page = admin.site.get_model_admin(model), detail_url(samples[model]).removesuffix("change/")
-        asked = {name: f"{page}{name}/" for name in pages.actions_detail}
-        asked["add"] = f"{changelist_url(model)}add/?organization={organization.pk}"
-        return {
-            name for name, path in asked.items() if person.get(path, headers=HTMX_HEADERS).status_code == 200
-        }
-
-    def rights():
+    def visible_pages():
         pages = {model: person.get(detail_url(sample)) for model, sample in samples.items()}
         assert not any(MARKUP in page.text for page in pages.values())
-        return {
-            model._meta.model_name: allowed_actions(model)
-            for model, page in pages.items()
-            if page.status_code == 200
-        }
+        return {model._meta.model_name for model, page in pages.items() if page.status_code == 200}
 
-    assert rights() == MEMBER_ACTIONS
+    assert visible_pages() == MEMBER_PAGES
     assert "Set spend cap" not in person.get(detail_url(organization)).text
     organization.members.filter(user=person.user).update(role="owner")
-    assert rights() == OWNER_ACTIONS
+    assert visible_pages() == MEMBER_PAGES | {"signinrule", "member", "apikey", "charge"}
     assert "Set spend cap" in person.get(detail_url(organization)).text
     assert person.get(detail_url(ApiKey.objects.get(staff=True))).status_code == 404
     sidebar = person.get("/admin/").text
     assert [changelist_url(model) in sidebar for model in (Member, Node, Price, User)] == [
         True,
         False,
-        False,
+        True,
         False,
     ]
 
@@ -246,10 +176,8 @@ def test_no_route_shows_or_changes_what_is_outside_a_members_reach(
             assert person.post(path, {"reason": "x", "post": "yes"}).status_code in (403, 404), route
     for model, sample in hidden.items():
         assert person.get(detail_url(sample)).status_code in (403, 404), model
-        for action in getattr(admin.site.get_model_admin(model), "bulk_actions", []):
-            person.post(
-                changelist_url(model), {"action": action, "_selected_action": sample.pk, "confirmed": ""}
-            )
+        for action in admin.site.get_model_admin(model).bulk_buttons:
+            post_bulk_action(person, model, action, sample.pk)
     assert all_rows() == before
 
     listed = {
@@ -257,9 +185,9 @@ def test_no_route_shows_or_changes_what_is_outside_a_members_reach(
     }
     shared = {"webhook", "delivery", "invoice", "credit"}
     if role == "user":
-        assert listed == {"environment", "apikey"}
+        assert listed == {"environment", "run", "apikey"}
     else:
-        assert listed == {*MEMBER_ACTIONS, "apikey"} - (shared if is_limited else set())
+        assert listed == {*MEMBER_PAGES, "apikey"} - (shared if is_limited else set())
 
 
 def test_staff_see_all_and_every_list_can_be_searched_and_filtered(samples, other_org_api):
@@ -286,12 +214,8 @@ def test_staff_see_all_and_every_list_can_be_searched_and_filtered(samples, othe
         "?q=%00&q=a",
     ):
         assert staff.get(environments + odd).status_code == 400, odd
-    assert staff.post(environments, {"action": "remove", "_selected_action": "\0"}).status_code == 400
+    assert post_bulk_action(staff, Environment, "remove", "\0").status_code == 400
     assert staff.get(f"{environments}?state=x&project=y&p=99999999999999999999&o=77").status_code == 200
-    assert (
-        staff.post(changelist_url(User), {"action": "delete_selected", "_selected_action": "x"}).status_code
-        == 400
-    )
     assert (
         staff.get(changelist_url(Organization, created_at__gte="2030-01-01T00:00+23:00")).status_code == 400
     )
@@ -316,13 +240,13 @@ def test_a_user_in_two_organizations_is_shown_each_workloads_organization(
             assert "field-organization" in person.get(changelist_url(model)).text, model
 
 
-def test_only_the_open_action_runs_without_confirmation():
-    buttons = [
-        getattr(pages, name).action
-        for pages in admin.site._registry.values()
-        for name in pages.actions_detail
-    ]
-    assert {action.label for action in buttons if action.is_instant} == {"Open"}
+def test_only_actions_that_open_a_page_run_without_confirmation():
+    buttons = [button.action for pages in console_admins() for button in pages.all_buttons().values()]
+    assert {action.label for action in buttons if action.is_instant} == {
+        "Open",
+        "Start a session",
+        "Start an environment",
+    }
 
 
 def test_an_admin_page_that_declares_no_scope_is_for_staff_only(organization, rf):

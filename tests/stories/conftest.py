@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from tests.support.browser import save_screenshot
@@ -19,7 +21,7 @@ def console(stack, page):
         "response",
         lambda answer: answer.status == 404 and "/static/" in answer.url and bad_urls.append(answer.url),
     )
-    page.on("pageerror", lambda error: "/admin/" in page.url and errors.append(error))
+    page.on("pageerror", lambda error: "/admin/" in page.url and errors.append(error.stack))
     if stack not in logins:
         page.goto(stack.summary["Console"])
         save_screenshot(page, "login")
@@ -30,6 +32,13 @@ def console(stack, page):
         page.wait_for_url(stack.summary["Console"])
         logins[stack] = page.context.cookies()
     page.context.add_cookies(logins[stack])
-    yield lambda path: page.goto(stack.summary["Console"] + path)
+    own_organization = stack.api.read("me")["organization"]
+
+    def open_page(path):
+        """Open a page. A creation form gets the API key's organization, since other tests add more."""
+        query = f"?organization={own_organization}" if re.search(r"/add/(\w+/)?$", path) else ""
+        return page.goto(stack.summary["Console"] + path + query)
+
+    yield open_page
     assert not errors
     assert not [url for url in bad_urls if url.startswith("http")]

@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 
 from kimo.core.db.ids import random_label
 from tests.support.api import APP, Environment
-from tests.support.browser import confirm_action, save_screenshot, submit_create_form
+from tests.support.browser import confirm_action, expect_state, go_to, save_screenshot, submit_create_form
 from tests.support.needs import needs_egress, only_local
 from tests.support.waiting import ROOT, eventually, throughout
 
@@ -30,7 +30,7 @@ def test_each_cause_is_named_in_the_console_and_the_waiting_page(stack, page, co
     )
     with stack.frozen("node"):
         console("pods/")
-    expect(page.get_by_role("alert")).to_contain_text("The runtime cannot be reached")
+    expect(page.locator("#content").get_by_role("alert")).to_contain_text("The runtime cannot be reached")
     save_screenshot(page, "pods-down")
 
     page.goto(f"{stack.origin}/api/v1/docs")
@@ -60,8 +60,7 @@ def test_a_member_works_in_their_own_organization_until_staff_disable_the_projec
     theirs = stack.environment(name="theirs", public=False).becomes("active")
     member = tenant.create("members", email=f"{random_label(6)}@example.com")
     console(f"projects/member/{member['id']}/change/")
-    confirm_action(page, "Password link", answer="It works once")
-    link, staff = page.locator("#secret").text_content(), page.context.cookies()
+    link, staff = confirm_action(page, "Password link", answer="It works once"), page.context.cookies()
     page.context.clear_cookies()
     page.emulate_media(color_scheme="dark")
 
@@ -76,21 +75,21 @@ def test_a_member_works_in_their_own_organization_until_staff_disable_the_projec
     expect(page.locator("#content")).to_contain_text("you have no access to it")
     expect(page.get_by_role("link", name="Nodes")).to_have_count(0)
 
-    console("catalog/template/add/")
+    page.goto(stack.summary["Console"] + "catalog/template/add/yaml/")
     submit_create_form(page, definition=json.dumps({"name": "app", **APP}))
-    page.get_by_role("link", name="Overview").click()
+    go_to(page, "Overview")
     page.get_by_role("link", name="New environment").click()
     submit_create_form(page, project="<i>Shop</i>", template="app", name="mine", app_ttl_s="soon")
     expect(page.locator("#content")).to_contain_text("is not a duration")
     submit_create_form(page, app_ttl_s="1 hour")
-    expect(page.locator(".kimo-fields .kimo-pill")).to_have_text("active")
+    expect_state(page, "active")
     save_screenshot(page, "environment")
     environment = Environment(tenant, tenant.all("environments", name="mine")[0])
     assert stack.request(environment).status_code == 401
     console("pods/")
     assert set(page.locator("#pods tbody a").all_inner_texts()) == {"mine"}
     console("workspaces/environment/")
-    page.get_by_role("link", name="Open", exact=True).click()
+    page.get_by_role("button", name="Open", exact=True).click()
     expect(page.locator("body")).to_contain_text('"target": "/"')
 
     page.context.add_cookies(staff)
@@ -111,18 +110,17 @@ def test_an_environment_is_suspended_woken_restarted_published_and_deleted(stack
     console(address := f"workspaces/environment/{environment.id}/change/")
     for label, status in [("Suspend", "suspended"), ("Wake", "active"), ("Restart", "active")]:
         confirm_action(page, label)
-        expect(page.locator(".kimo-fields .kimo-pill")).to_have_text(status)
-    confirm_action(page, "Publish", to="nobody", answer="no other environment named 'nobody'")
+        expect_state(page, status)
+    confirm_action(page, "Publish", answer="This field is required")
     console(address)
     confirm_action(page, "Publish", to="production")
     eventually(lambda: sibling["publication"]["state"] == "done")
     console("workspaces/environment/?q=draft")
-    page.locator("#action-toggle").check()
-    page.locator("[name=action]").select_option(label="Delete")
-    page.get_by_role("button", name="Run").click()
-    expect(page.locator("#chosen")).to_have_text("draft")
-    assert environment["status"] == "active"
+    page.get_by_label("Select all").check()
     page.get_by_role("button", name="Delete").click()
+    expect(page.locator("#chosen strong")).to_have_text("draft")
+    assert environment["status"] == "active"
+    page.locator("#dialog").get_by_role("button", name="Delete").click()
     expect(page.locator("#content")).to_contain_text("No environment matches")
     assert [change["actor"] for change in environment.trace()].count("user:admin") == 4
 

@@ -5,7 +5,7 @@ import re
 from playwright.sync_api import expect
 
 from tests.support.api import Instance
-from tests.support.browser import confirm_action, save_screenshot, submit_create_form
+from tests.support.browser import confirm_action, expect_state, save_screenshot, submit_create_form
 from tests.support.needs import only_local
 from tests.support.waiting import eventually
 
@@ -40,7 +40,7 @@ def test_an_instance_is_launched_from_a_pool_counts_down_and_is_extended_and_del
     save_screenshot(page, "instance")
     confirm_action(page, "Restart")
     assert instance["generation"] == 2
-    expect(page.locator("#refresher")).to_have_count(0)
+    expect_state(page, "Running")
     confirm_action(page, "Delete")
     assert instance.trace()[-1]["actor"] == "user:admin"
 
@@ -84,6 +84,8 @@ def test_a_webhook_shows_each_attempt_and_replays(stack, page, console, receiver
     eventually(lambda: stack.api.all(f"webhooks/{webhook['id']}/deliveries")[0]["state"] == "succeeded")
     assert set(scoreboard.types()) == {"template.ready"}
     console(f"webhooks/event/{request.event['id']}/change/")
+    expect(page.locator("#deliveries tbody tr")).to_have_count(1)  # The pending one was sent, and no other.
+    confirm_action(page, "Replay")
     expect(page.locator("#deliveries tbody tr")).to_have_count(2)
     save_screenshot(page, "event")
     page.get_by_role("link", name="All deliveries").click()

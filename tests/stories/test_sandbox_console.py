@@ -3,7 +3,7 @@
 from playwright.sync_api import expect
 
 from tests.support.api import Node, Session
-from tests.support.browser import confirm_action, save_screenshot, submit_create_form
+from tests.support.browser import confirm_action, expect_state, press, save_screenshot, submit_create_form
 from tests.support.needs import only_local
 
 MARKUP = "<b>bold</b> & <script>alert(1)</script>"
@@ -21,9 +21,9 @@ def test_a_session_shows_its_timeline_beside_its_runs_and_its_node_is_drained(st
     save_screenshot(page, "run")
     confirm_action(page, "Cancel run")
     page.get_by_role("link", name=session.id).click()
-    for label in ("Pause", "Resume"):
+    for label, state in (("Pause", "paused"), ("Resume", "running")):
         confirm_action(page, label)
-        expect(page.locator("#refresher")).to_have_count(0)
+        expect_state(page, state)
     expect(page.locator("#trace li")).to_contain_text(
         ["pending", "provisioning", "running", "paused", "running"]
     )
@@ -34,14 +34,14 @@ def test_a_session_shows_its_timeline_beside_its_runs_and_its_node_is_drained(st
     save_screenshot(page, "session")
     page.set_viewport_size({"width": 1440, "height": 900})
 
-    page.get_by_role("link", name="Open", exact=True).click()
+    press(page, "Open")
     page.wait_for_url(f"{session.url}/")
     session.do("pause"), page.reload()
     expect(page.locator("h1")).to_contain_text("is paused")
     save_screenshot(page, "paused")
 
     console(f"sandboxes/session/{session.id}/change/")
-    expect(page.locator("#refresher")).to_have_count(0)
+    expect_state(page, "paused")
     confirm_action(page, "Kill", reason="Mining")
     assert (session.becomes("stopped")["state_reason"], session["state_detail"]) == (
         "policy_violation",

@@ -1,43 +1,54 @@
+from datetime import timedelta
 from typing import Any
 
 from django.contrib import admin
 from django.db.models import Q
-from django.http import HttpRequest
 from django.utils import timezone
 from django.utils.html import format_html, format_html_join
 
-from environments.kinds.challenges import lifecycle, serializers
+from environments.catalog.models import Template
+from environments.kinds.challenges import flags, lifecycle, serializers
 from environments.kinds.challenges.models import STARTED_STATES, Instance
-from environments.workloads import logs
-from environments.workloads.admin import WorkloadAdmin, WorkloadCreation
-from kimo.console import forms, problems
+from environments.runs.admin.targets import ExecTargetAdmin, run_button
+from environments.workloads.admin import WorkloadCreation
+from kimo.console import forms, inputs, problems
 from kimo.console.actions import MemberAction
-from kimo.console.display import link
+from kimo.console.display import link, preformatted
+from kimo.console.results import Notice
 from kimo.core.errors import KimoError
-from projects.access import Scope
+from projects.access import MinRole, Scope
+from projects.admin.tenancies import ProjectAdmin
+from projects.models import Project
 
-LOG_LINES = 50
 State = Instance.State
 
 
 class NewInstance(WorkloadCreation):
     serializer_class = serializers.InstanceInput
-    team = forms.TextField(help_text="If it has a live instance of this template, you get that one.")
-    ttl_override = forms.TextField(
-        label="Lasts", required=False, help_text="Such as 2h. The template's, unless given."
+    team = inputs.TextField(
+        required=True, help_text="If it has a live instance of this template, you get that one."
     )
+    ttl_override = inputs.TextField(label="Lasts", help_text="Such as 2h. The template's, unless given.")
+    ends_by = inputs.TextField(help_text="It ends then at the latest. In UTC, as in 2030-01-31 18:00.")
 
-    def create(self, **body: Any) -> Instance:
-        return lifecycle.launch(self.find_project(body.pop("project")), actor=self.scope.actor, **body)[0]
+    def create(self, **body: Any) -> Instance | Notice:
+        instance, is_new = lifecycle.launch(
+            self.find_project(body.pop("project")), actor=self.scope.actor, **body
+        )
+        if not is_new:
+            return Notice.warning(
+                "No new instance was made, because the team has this one already.", instance
+            )
+        return instance
 
 
 class ExtendForm(forms.ConsoleForm):
     serializer_class = serializers.ExtendInput
-    ttl = forms.TextField(label="Total from its start", help_text="Such as 2h, or 90 min.")
+    ttl = inputs.TextField(required=True, label="Total from its start", help_text="Such as 2h, or 90 min.")
 
 
 @admin.register(Instance)
-class InstanceAdmin(WorkloadAdmin):
+class InstanceAdmin(ExecTargetAdmin):
     icon, sidebar = "flag", ("Workloads", 20)
     about = "An instance is one team's copy of a challenge, with its own flag. It ends when its time is up."
     create_form = NewInstance
@@ -45,28 +56,35 @@ class InstanceAdmin(WorkloadAdmin):
         *("__str__", "team", "organization", "project"),
         *("state_label", "time_left", "reason", "open_button"),
     ]
-    list_filter = [*WorkloadAdmin.list_filter, "warm"]
+    list_filter = [*ExecTargetAdmin.list_filter, "warm"]
     list_select_related = ["organization", "project", "seat", "template"]
-    search_fields = ["seat__name", "seat__team", "=id", "project__name", "organization__name"]
-    change_form_outer_after_template = "console/instance.html"
+    search_fields = [
+        "seat__name",
+        "seat__team",
+        "=id",
+        "template__name",
+        "project__name",
+        "organization__name",
+    ]
+    sections = ["console/latest_runs.html", "console/trace.html"]
     fields = [
-        *("state_label", "reason", "time_left", "addresses", "team", "hidden_flag"),
+        *("state_label", "reason", "last_output", "time_left", "addresses", "team", "hidden_flag"),
         *("id", "organization", "project", "template", "start", "cost", "started_at", "expires_at"),
     ]
-    actions_detail = ["open", "extend", "restart", "remove"]
-    bulk_actions = ["restart", "remove"]
-
-    class Media:
-        js = ["kimo/countdown.js"]
+    buttons = ["open", "run", "extend", "restart", "remove"]
+    bulk_buttons = ["restart", "remove"]
 
     def problem_filter(self) -> Q:
         return Q(state=State.UNHEALTHY) | problems.stuck(Instance) | problems.failed_recently(Instance)
 
-    def page_context(self, request: HttpRequest, instance: Instance) -> dict[str, Any]:
-        try:
-            return {"output": logs.read(instance, LOG_LINES)}
-        except KimoError as error:
-            return {"output": error.message}
+    def prepare_for_exec(self, target: Instance, actor: str) -> None:
+        lifecycle.prepare_for_exec(target, actor=actor)
+
+    def optional_fields(self, instance: Instance) -> dict[str, object]:
+        return {"last_output": instance.last_logs}
+
+    def last_output(self, instance: Instance) -> str:
+        return preformatted(instance.last_logs)
 
     @admin.display(ordering="seat__team")
     def team(self, instance: Instance) -> str:
@@ -97,23 +115,71 @@ class InstanceAdmin(WorkloadAdmin):
         except KimoError as error:
             return error.message
 
-    @MemberAction("Open", when=lambda instance: "://" in (instance.endpoint or ""))
+    @MemberAction("Open", when=lambda instance: "://" in (instance.endpoint or ""), repeatable=True)
     def open(self, instance: Instance, scope: Scope) -> str | None:
         return instance.endpoint
 
-    extend = MemberAction(
-        "Extend",
-        "Set its whole lifetime.",
-        when=lambda i: i.live,
-        form=ExtendForm,
-    ).calls(lifecycle.extend)
+    run = run_button(MinRole.PROJECT_MEMBER, when=lambda instance: instance.accepts_runs)
+
+    @MemberAction("Extend", "Set its whole lifetime.", when=lambda instance: instance.live, form=ExtendForm)
+    def extend(self, instance: Instance, scope: Scope, ttl: float) -> Notice | None:
+        """Extend the instance, and say so if a closing time gives it less than was asked for."""
+        before = instance.expires_at
+        lifecycle.extend(instance, ttl, actor=scope.actor)
+        if not (instance.started_at and instance.expires_at):
+            return None
+        end = f"{instance.expires_at:%Y-%m-%d %H:%M:%S} UTC"
+        if instance.expires_at < instance.started_at + timedelta(seconds=ttl):
+            cause = (
+                "it must end by then"
+                if instance.expires_at == instance.ends_by
+                else "its project closes then"
+            )
+            effect = (
+                "It was not extended"
+                if instance.expires_at == before
+                else "It was extended less than you asked"
+            )
+            return Notice.warning(f"{effect}. It ends at {end}, because {cause}.")
+        if instance.expires_at == before:
+            return Notice.warning(
+                f"It was not extended, because that is its lifetime already. It ends at {end}."
+            )
+        return None
 
     restart = MemberAction(
         "Restart",
-        "Its pod and files are replaced. Its flag, endpoint and expiry stay.",
+        "Its pod is replaced, and the team's files are lost. Its flag, endpoint and expiry stay.",
+        danger=True,
         when=lambda instance: instance.state in STARTED_STATES,
     ).calls(lifecycle.restart)
 
     remove = MemberAction(
-        "Delete", "It ends now. The team can launch again.", when=lambda i: i.live, danger=True
+        "Delete",
+        "It ends now, and its files are lost. The team can launch again.",
+        when=lambda i: i.live,
+        danger=True,
     ).calls(lifecycle.delete)
+
+
+class FlagForm(forms.ConsoleForm):
+    serializer_class = serializers.FlagInput
+    template = inputs.SelectField("Challenge")
+    team = inputs.TextField(required=True)
+    flag = inputs.TextField(required=True)
+
+    def prepare(self) -> None:
+        templates = Template.objects.filter(organization=self.instance.organization_id).order_by("name")
+        self.set_choices("template", templates.values_list("name", "name").distinct())
+
+
+@MemberAction("Check a flag", "Is it the one that this team was given?", form=FlagForm, repeatable=True)
+def check_flag(admin: Any, project: Project, scope: Scope, template: str, team: str, flag: str) -> Notice:
+    verdict = flags.check(project, template, team, flag)
+    if verdict.correct:
+        return Notice(f"That is the flag of {team}.")
+    whose = f" It is the flag of {verdict.shared_from}." if verdict.shared_from else ""
+    return Notice.warning(f"That is not the flag of {team}.{whose}")
+
+
+ProjectAdmin.add_button("check_flag", check_flag, in_menu=True)

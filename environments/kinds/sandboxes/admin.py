@@ -1,68 +1,48 @@
 from functools import partial
-from typing import Any
 
 from django.contrib import admin
 from django.db.models import Q
-from django.http import HttpRequest
 from django.utils.html import format_html_join
 
 from billing.tiers import get_tier
-from environments.catalog.lifecycle import BASE
-from environments.kinds.sandboxes import lifecycle, restarts, serializers
+from environments.kinds.sandboxes import lifecycle, restarts
+from environments.kinds.sandboxes.forms import NewSession, StopForm
 from environments.kinds.sandboxes.models import Reason, Session
-from environments.runs.admin import command_line
-from environments.runs.models import Run
-from environments.runs.output import streams
-from environments.snapshots.admin import snapshots_table
-from environments.workloads.admin import WorkloadAdmin, WorkloadCreation
+from environments.runs.admin.targets import ExecTargetAdmin, describe_full_disk, run_button
+from environments.snapshots.admin import SnapshotAdmin, SnapshotForm, snapshots_table, start_button
 from kimo.console import forms, problems
 from kimo.console.actions import Action, MemberAction
 from kimo.console.display import link_to, preformatted
 from kimo.core.errors import Invalid
-from projects.access import Scope
+from projects.access import MinRole, Scope
 
-MAX_RUNS_SHOWN = 20
 State = Session.State
 staff_ending = partial(Action, when=lambda session: session.accepts_runs, form=forms.ReasonForm, danger=True)
 
 
-class NewSession(WorkloadCreation):
-    serializer_class = serializers.SessionInput
-    name = forms.TextField(
-        required=False, help_text="With one, it sleeps when it ends, and wakes with its files."
-    )
-    idle_timeout_s = forms.TextField(
-        label="Ends when idle for", required=False, help_text="15m, unless given."
-    )
-    max_lifetime_s = forms.TextField(label="Maximum lifetime", required=False, help_text="24h, unless given.")
-    volume_id = forms.TextField(label="Volume", required=False, help_text="Its name or its id.")
-    env = forms.EnvLinesField(label="Variables")
-    public = forms.SwitchField(help_text="Anyone with its address can reach its ports, and not only members.")
+def _has_ended_with_files(session: Session) -> bool:
+    return not session.live and restarts.has_kept_files(session)
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        template: Any = self.fields["template"]
-        # An organization's `base` is made when it is first used.
-        template.choices = sorted({(BASE, BASE), *template.choices[1:]})
-        template.initial = BASE
 
-    def create(self, **body: Any) -> Session:
-        return lifecycle.create(self.find_project(body.pop("project")), actor=self.scope.actor, **body)
+def _describe_stop(session: Session) -> str:
+    if session.final_snapshot:
+        return "Its processes end. Its files are kept in a snapshot, as was asked when it was made."
+    return "Its processes end, and its workspace is removed, for good, unless you keep it. Its runs stay."
 
 
 @admin.register(Session)
-class SessionAdmin(WorkloadAdmin):
+class SessionAdmin(ExecTargetAdmin):
     icon, sidebar = "terminal", ("Workloads", 30)
     about = "A session is a sandbox for running code. It lasts until it is stopped, idle or too old."
     create_form = NewSession
     sleeping_state = State.PAUSED
     list_display = [
         *("id", "name", "organization", "project", "template_name"),
-        *("state_label", "ended_by", "start", "created_at"),
+        *("state_label", "ended_by", "created_at"),
     ]
-    list_filter = [*WorkloadAdmin.list_filter, "state_reason", "warm", "preemptible", "public"]
+    list_filter = [*ExecTargetAdmin.list_filter, "state_reason", "warm", "preemptible", "public"]
     list_select_related = ["organization", "project", "template"]
-    search_fields = ["=id", "name", "project__name", "template__name", "organization__name"]
+    search_fields = ["=id", "name", "state_reason", "project__name", "template__name", "organization__name"]
     fields = [
         ("state_label", "detail"),
         ("organization", "project"),
@@ -73,16 +53,23 @@ class SessionAdmin(WorkloadAdmin):
         *("preemptible", "ended_by", "evict_at", "volume", "restart", "began_as", "kept_workspace"),
         *("snapshots", "addresses", "public", "labels", "last_output"),
     ]
-    actions_detail = ["open", "pause", "resume", "snapshot", "start_again", "stop", "terminate", "kill"]
-    bulk_actions = ["stop"]
-    change_form_outer_after_template = "console/session.html"
+    buttons = ["open", "run", "pause", "resume", "wake", "snapshot", "start_again", "stop", "discard"]
+    more_buttons = ["keep_alive", "terminate", "kill"]
+    bulk_buttons = ["stop"]
+    sections = ["console/session.html"]
 
     def problem_filter(self) -> Q:
-        """Match the sessions that are stuck or failed lately, except those deleted while they started."""
+        """Match the sessions that are stuck, full or failed lately, unless deleted while they started."""
         was_withdrawn = Q(state_reason=Reason.CLIENT_DELETE)
-        return problems.stuck(Session) | (problems.failed_recently(Session) & ~was_withdrawn)
+        return (
+            problems.stuck(Session)
+            | self.has_full_disk()
+            | (problems.failed_recently(Session) & ~was_withdrawn)
+        )
 
     def describe_problem(self, instance: Session) -> tuple[str, str]:
+        if full := describe_full_disk(instance):
+            return "full", full
         return super().describe_problem(instance)[0], instance.state_detail
 
     def optional_fields(self, instance: Session) -> dict[str, object]:
@@ -102,12 +89,8 @@ class SessionAdmin(WorkloadAdmin):
             "last_output": instance.last_logs,
         }
 
-    def page_context(self, request: HttpRequest, instance: Session) -> dict[str, Any]:
-        """Return the session's latest runs that the user may see, oldest first."""
-        visible = self.admin_site.get_model_admin(Run).get_queryset(request).defer(None)
-        latest = visible.filter(target_id=instance.pk).defer("stdout_tail", "stderr_tail")
-        runs = list(latest[:MAX_RUNS_SHOWN])[::-1]
-        return {"runs": [{"run": run, "command": command_line(run), "streams": streams(run)} for run in runs]}
+    def prepare_for_exec(self, target: Session, actor: str) -> None:
+        lifecycle.prepare_for_use(target, actor=actor)
 
     @admin.display(description="Template", ordering="template__name")
     def template_name(self, session: Session) -> str:
@@ -150,9 +133,21 @@ class SessionAdmin(WorkloadAdmin):
     def last_output(self, session: Session) -> str:
         return preformatted(session.last_logs)
 
-    @MemberAction("Open", when=lambda session: session.is_up and bool(session.urls))
+    @MemberAction("Open", when=lambda session: session.is_up and bool(session.urls), repeatable=True)
     def open(self, session: Session, scope: Scope) -> str:
         return lifecycle.log_in(session, scope=scope).url
+
+    run = run_button(MinRole.PROJECT_MEMBER, when=lambda session: session.accepts_runs)
+
+    keep_alive = MemberAction(
+        "Keep alive", "Its idle timeout starts again.", when=lambda session: session.accepts_runs
+    ).calls(lifecycle.keep_alive)
+
+    wake = MemberAction(
+        "Wake",
+        "A new session of this name begins with its files.",
+        when=lambda session: session.has_name and _has_ended_with_files(session),
+    ).calls(lifecycle.wake)
 
     pause = MemberAction(
         "Pause", "Its unfinished runs are cancelled.", when=lambda s: s.state == State.RUNNING
@@ -166,20 +161,29 @@ class SessionAdmin(WorkloadAdmin):
         "Snapshot",
         "It is frozen while its files are read.",
         when=lambda session: session.state == State.RUNNING or session.is_workspace_kept,
+        form=SnapshotForm,
     ).calls(lifecycle.take_snapshot)
 
     @MemberAction(
         "Start again",
         "A new session begins with its files and its settings.",
-        when=lambda session: not session.live and restarts.has_kept_files(session),
+        when=lambda session: not session.has_name and _has_ended_with_files(session),
     )
     def start_again(self, session: Session, scope: Scope) -> Session:
         return lifecycle.create(session.project, actor=scope.actor, restart_of=session.pk)
 
     stop = MemberAction(
         "Stop",
-        "Its workspace is removed, for good. Its runs and their output stay.",
+        _describe_stop,
         when=lambda session: session.accepts_runs,
+        danger=True,
+        form=StopForm,
+    ).calls(lifecycle.delete)
+
+    discard = MemberAction(
+        "Delete files",
+        "The files that were kept when it ended are removed, for good. It can then not be started again.",
+        when=lambda session: _has_ended_with_files(session) and not session.wants_final_snapshot,
         danger=True,
     ).calls(lifecycle.delete)
 
@@ -190,3 +194,6 @@ class SessionAdmin(WorkloadAdmin):
     kill = staff_ending(
         "Kill", "It ends with policy_violation, and loses its files. Its owner sees the reason."
     ).calls(lifecycle.kill)
+
+
+SnapshotAdmin.add_button("start_session", start_button("Start a session", Session))

@@ -5,25 +5,31 @@ from urllib.parse import unquote
 
 from django.contrib import admin
 from django.db.models import OuterRef, Q, QuerySet, Subquery
+from django.http import HttpRequest
 from django.template.defaultfilters import filesizeformat
 from django.template.loader import render_to_string
 from django.utils.html import format_html
 
 from environments.catalog.pods import runtime_notice
-from environments.kinds.workspaces import lifecycle, serializers, timers
+from environments.kinds.workspaces import forms, lifecycle, timers
 from environments.kinds.workspaces.launches import admin as launch_admin  # noqa: F401 (it registers its page)
-from environments.kinds.workspaces.models import Environment
-from environments.snapshots.admin import snapshots_table
-from environments.snapshots.models import Snapshot
-from environments.workloads.admin import START_SAMPLE_SIZE, WorkloadAdmin, WorkloadCreation
-from kimo.console import forms, problems
+from environments.kinds.workspaces.models import HAS_PROBLEM, Environment
+from environments.runs.admin.targets import ExecTargetAdmin, describe_full_disk, run_button
+from environments.snapshots.admin import (
+    SnapshotAdmin,
+    SnapshotForm,
+    find_to_start_from,
+    snapshots_table,
+    start_button,
+)
+from environments.workloads.admin import START_SAMPLE_SIZE
+from kimo.console import problems
 from kimo.console.actions import Action, MemberAction, UserAction
-from kimo.console.display import link, link_to, preformatted
-from kimo.core.errors import Invalid
+from kimo.console.display import link, link_to, preformatted, state_badge
+from kimo.console.results import Notice
 from kimo.core.models import Change
 from projects import people
 from projects.access import MinRole, Scope
-from projects.lifecycle import record_staff_entry
 from projects.webhooks.audit_table import audit_table
 
 SHOWN_UPDATES = 5
@@ -43,74 +49,23 @@ def _is_controlled(environment: Environment, scope: Scope) -> bool:
     return people.has_control(scope, environment.organization_id, environment.ownership)
 
 
-class NewEnvironment(WorkloadCreation):
-    serializer_class = serializers.EnvironmentInput
-    name = forms.TextField(required=False)
-    app_ttl_s = forms.TextField(
-        label="Sleeps after", required=False, help_text="With no visit for this long: 15m, 2h."
-    )
-    env = forms.EnvLinesField(label="Variables")
-    secret_env = forms.EnvLinesField(label="Secrets", help_text="They are stored encrypted, and never shown.")
-    owner = forms.TextField(required=False, help_text='Type "me" to keep it from the other members.')
-    public = forms.SwitchField(help_text="Whoever knows its address can open it. Otherwise only members can.")
-
-    def create(self, **body: Any) -> Environment:
-        if "app_ttl_s" in body:
-            body["agent_ttl_s"] = body["app_ttl_s"]  # It sleeps only when both have run out.
-        project = self.find_project(body.pop("project"))
-        body["people"] = people.choose_for_new(self.scope, project, body.pop("owner", None), ())
-        return lifecycle.create(project, actor=self.scope.actor, **body)
-
-
-class SharingForm(forms.ConsoleForm):
-    serializer_class = serializers.SharingInput
-
-    shared_with = forms.TextareaField(
-        label="Members", required=False, help_text="One email address on each line."
-    )
-
-    @classmethod
-    def initial_for(cls, instance: Any) -> dict[str, Any]:
-        return {"shared_with": "\n".join(instance.ownership.shared_names if instance.ownership else ())}
-
-    def body(self) -> dict[str, Any]:
-        return self.cleaned_data
-
-
-class OwnerForm(forms.ConsoleForm):
-    serializer_class = serializers.OwnerInput
-
-    owner = forms.TextField(
-        required=False, help_text="A member's email. Empty gives the whole project access."
-    )
-
-    @classmethod
-    def initial_for(cls, instance: Any) -> dict[str, Any]:
-        return {"owner": instance.ownership or ""}
-
-
-class PublishForm(forms.ConsoleForm):
-    serializer_class = serializers.PublishInput
-    to = forms.TextField(label="Sibling's name")
-    replace = forms.SwitchField(
-        help_text="Also remove or overwrite files that the sibling has made or changed."
-    )
-
-
-class RestoreForm(forms.ConsoleForm):
-    serializer_class = serializers.RestoreInput
-    snapshot_id = forms.TextField(label="Snapshot's id", help_text="One of the snapshots on this page.")
+def _describe_deletion(environment: Environment) -> str:
+    size = f" ({filesizeformat(environment.workspace_bytes)})" if environment.workspace_bytes else ""
+    return f"Its address, its secrets and all its files{size} are removed, for good."
 
 
 @admin.register(Environment)
-class EnvironmentAdmin(WorkloadAdmin):
+class EnvironmentAdmin(ExecTargetAdmin):
     icon, sidebar = "web", ("Workloads", 10)
     about = "An environment is a web app with a disk that lasts. It sleeps when idle, and wakes on a request."
-    create_form = NewEnvironment
+    create_form = forms.NewEnvironment
+    other_create_forms = {"upload": ("Deploy an archive", forms.UploadedEnvironment)}
+    sections = ["console/latest_runs.html", "console/trace.html"]
     sleeping_state = State.SUSPENDED
     seen_by = MinRole.USER
     fields_seen_by = dict.fromkeys(
         [
+            "variables",
             "organization",
             "project",
             "running_template",
@@ -125,7 +80,7 @@ class EnvironmentAdmin(WorkloadAdmin):
         *("name", "organization", "project", "state_label"),
         *("reason", "access", "changed_at", "open_button"),
     ]
-    list_filter = [*WorkloadAdmin.list_filter, "public"]
+    list_filter = [*ExecTargetAdmin.list_filter, "public"]
     list_select_related = ["organization", "project", "ownership__owner"]
     search_fields = [
         "name",
@@ -138,18 +93,35 @@ class EnvironmentAdmin(WorkloadAdmin):
     fields = [
         *("state_label", "reason", "last_output", "address", "access", "owner", "shared_with"),
         *("id", "organization", "project"),
-        *("running_template", "next_template", "cost", "keep_alive", "latest_updates", "schedule"),
+        *("running_template", "next_template", "variables", "cost", "timers", "latest_updates", "schedule"),
         *("workspace", "snapshots", "created_at", "audit"),
     ]
-    actions_detail = [
-        *("open", "wake", "retry", "restart", "suspend", "share", "set_owner"),
-        *("snapshot", "restore", "rollback", "publish", "remove"),
-    ]
-    bulk_actions = ["suspend", "wake", "remove"]
+    buttons = ["open", "wake", "retry", "restart", "suspend", "deploy", "edit", "share"]
+    more_buttons = ["run", "keep_alive", "snapshot", "restore", "rollback", "publish", "set_owner", "remove"]
+    bulk_buttons = ["suspend", "wake", "remove"]
 
     def problem_filter(self) -> Q:
-        is_crashing = Q(state=State.STARTING) & ~Q(last_logs="")
-        return Q(state=State.FAILED) | is_crashing | problems.stuck(Environment)
+        return Q(state=State.FAILED) | HAS_PROBLEM | problems.stuck(Environment) | self.has_full_disk()
+
+    def describe_problem(self, instance: Environment) -> tuple[str, str]:
+        if instance.problem:
+            return "failed" if instance.state == State.FAILED else "crashed", instance.problem
+        return (
+            ("full", full) if (full := describe_full_disk(instance)) else super().describe_problem(instance)
+        )
+
+    def list_warnings(self, request: HttpRequest, instance: Environment) -> list[str]:
+        problem = [f"Its last start went wrong: {instance.problem}"] if instance.problem else []
+        return [*problem, *super().list_warnings(request, instance)]
+
+    def prepare_for_exec(self, target: Environment, actor: str) -> None:
+        lifecycle.prepare_for_exec(target, actor=actor)
+
+    @admin.display(description="State", ordering="state")
+    def state_label(self, instance: Any) -> str:
+        """Return the state's badge, and a second one while a crash is hidden behind that state."""
+        crash = state_badge("crashed") if instance.problem and instance.state != State.FAILED else ""
+        return format_html("{} {}", state_badge(instance.state), crash)
 
     def start_times(self, rows: QuerySet[Any]) -> Iterable[tuple[str, timedelta]]:
         """Return how long the last cold start of each recently changed environment took."""
@@ -167,10 +139,12 @@ class EnvironmentAdmin(WorkloadAdmin):
     def optional_fields(self, instance: Environment) -> dict[str, object]:
         return {
             "last_output": instance.last_logs,
+            "address": instance.url,
+            "variables": instance.env,
             "next_template": instance.template_id != instance.started_template_id,
             "latest_updates": instance.last_update,
             "schedule": instance.snapshot_every_s,
-            "keep_alive": instance.needs_pod,
+            "timers": instance.needs_pod,
             "owner": instance.ownership,
             "shared_with": instance.ownership,
             "audit": instance.ownership,
@@ -199,11 +173,15 @@ class EnvironmentAdmin(WorkloadAdmin):
     def last_output(self, environment: Environment) -> str:
         return preformatted(environment.last_logs)
 
-    def address(self, environment: Environment) -> str:
+    def address(self, environment: Any) -> str:
         url, notice = environment.url, runtime_notice(environment.started_template)
         return format_html('{}<p class="text-subtle">{}</p>', link(url, url), notice or "")
 
-    def keep_alive(self, environment: Environment) -> str:
+    def variables(self, environment: Environment) -> str:
+        return ", ".join(sorted(environment.env))
+
+    @admin.display(description="Keep alive")
+    def timers(self, environment: Environment) -> str:
         """Return the time left on each idle timer, as text."""
         left = timers.time_left([environment.pk])[environment.pk]
         if None in left.values():
@@ -235,9 +213,42 @@ class EnvironmentAdmin(WorkloadAdmin):
     def snapshots(self, environment: Environment) -> str:
         return snapshots_table(source_id=environment.pk)
 
-    @UserAction("Open", when=_is_live)
+    @UserAction(
+        "Open", when=lambda environment: _is_live(environment) and bool(environment.url), repeatable=True
+    )
     def open(self, environment: Environment, scope: Scope) -> str:
         return lifecycle.log_in(environment, scope=scope).url
+
+    run = run_button(
+        MinRole.USER, when=lambda environment: environment.state not in (State.FAILED, State.DELETED)
+    )
+
+    @MemberAction(
+        "Edit",
+        "Its template, variables and secrets apply from its next start, and the rest at once.",
+        when=_is_live,
+        allows=_is_controlled,
+        form=forms.EnvironmentSettingsForm,
+        submit_label="Save",
+    )
+    def edit(self, environment: Environment, scope: Scope, **settings: Any) -> Notice:
+        lifecycle.update(environment, **settings)
+        if settings.keys() & {"template", "env", "secret_env"} and environment.needs_pod:
+            return Notice.warning("Saved. The app keeps its old template and variables until you restart it.")
+        return Notice("Saved.")
+
+    deploy = MemberAction(
+        "Deploy",
+        "It moves to the new version and starts. If that never gets ready, it goes back to the present one.",
+        when=_is_live,
+        allows=_is_controlled,
+        form=forms.DeployForm,
+    ).calls(lifecycle.deploy)
+
+    @UserAction("Keep awake", "Its idle timers start again.", when=lambda environment: environment.needs_pod)
+    def keep_alive(self, environment: Environment, scope: Scope) -> None:
+        for activity in timers.PREFIXES:
+            lifecycle.keep_alive(environment, activity, actor=scope.actor)
 
     wake = UserAction(
         "Wake",
@@ -266,7 +277,7 @@ class EnvironmentAdmin(WorkloadAdmin):
         "They can open it, and read and change all of its files.",
         when=lambda environment: _is_live(environment) and bool(environment.ownership_id),
         allows=_is_controlled,
-        form=SharingForm,
+        form=forms.SharingForm,
     )
     def share(self, environment: Environment, scope: Scope, **fields: Any) -> None:
         lifecycle.change_access(environment, scope, **fields)
@@ -276,13 +287,13 @@ class EnvironmentAdmin(WorkloadAdmin):
         "Only its owner, those it is shared with and the organization's owners can see it.",
         by=MinRole.OWNER,
         when=lambda environment: _is_live(environment) and not environment.public,
-        form=OwnerForm,
+        form=forms.OwnerForm,
     )
     def set_owner(self, environment: Environment, scope: Scope, **fields: Any) -> None:
         lifecycle.change_access(environment, scope, **fields)
 
     snapshot = MemberAction(
-        "Snapshot", "A running app is frozen while its files are read.", when=_has_files
+        "Snapshot", "A running app is frozen while its files are read.", when=_has_files, form=SnapshotForm
     ).calls(lifecycle.take_snapshot)
 
     @MemberAction(
@@ -290,20 +301,18 @@ class EnvironmentAdmin(WorkloadAdmin):
         "The snapshot replaces all of its files. The present ones are saved first, and kept for three days.",
         when=_has_files,
         allows=_is_controlled,
-        form=RestoreForm,
+        form=forms.RestoreForm,
+        danger=True,
     )
     def restore(self, environment: Environment, scope: Scope, snapshot_id: str) -> None:
-        visible = scope.restrict(Snapshot.objects.filter(organization=environment.organization_id))
-        if not (snapshot := visible.filter(pk=snapshot_id).first()):
-            raise Invalid.field("snapshot_id", "Its organization has no such snapshot.")
-        record_staff_entry(scope, snapshot.source_id)
-        lifecycle.restore(environment, snapshot, actor=scope.actor)
+        lifecycle.restore(environment, find_to_start_from(scope, snapshot_id), actor=scope.actor)
 
     rollback = MemberAction(
         "Roll back",
         "It goes back to its last version that became ready. Files that it has made or changed stay.",
         when=lambda e: _has_files(e) and any(tuple(each) != e.version for each in e.good_versions),
         allows=_is_controlled,
+        form=forms.ReplaceForm,
     ).calls(lifecycle.roll_back)
 
     @MemberAction(
@@ -311,15 +320,18 @@ class EnvironmentAdmin(WorkloadAdmin):
         "The sibling gets this workspace's files. Those that it has made or changed itself stay.",
         when=_is_live,
         allows=_is_controlled,
-        form=PublishForm,
+        form=forms.PublishForm,
     )
     def publish(self, environment: Environment, scope: Scope, **fields: Any) -> Environment:
         return lifecycle.publish(environment, scope=scope, **fields)
 
     remove = UserAction(
         "Delete",
-        "Its pod and its files are removed, for good.",
+        _describe_deletion,
         when=_is_live,
         allows=_is_controlled,
         danger=True,
     ).calls(lifecycle.delete)
+
+
+SnapshotAdmin.add_button("start_environment", start_button("Start an environment", Environment))

@@ -75,8 +75,7 @@ class Runs(ResourceViewSet, StateMachineViewSet):
         stream, query = Stream(self.get_object(), name), self.parse_query(serializers.OutputQuery)
         if query["follow"]:
             return stream_bytes(_follow_output(stream, query["offset"]))
-        size = max(stream.size - query["offset"], 0)
-        return stream_bytes(_read_stored(stream, query["offset"]), {"Content-Length": size})
+        return respond_with_stored(stream, query["offset"])
 
 
 class RunPruning(ScopedViewSet):
@@ -89,6 +88,11 @@ class RunPruning(ScopedViewSet):
         body = self.parse_body(serializers.PruneInput)
         deleted, more = lifecycle.prune(self.scope.get_project(body.get("project")), body["before"])
         return Response({"deleted": deleted, "more": more})
+
+
+def respond_with_stored(stream: Stream, offset: int = 0) -> HttpResponseBase:
+    """Return a response that streams what has been stored of a run's output, from `offset`."""
+    return stream_bytes(_read_stored(stream, offset), {"Content-Length": max(stream.size - offset, 0)})
 
 
 async def _read_stored(stream: Stream, offset: int) -> AsyncIterator[bytes]:

@@ -17,6 +17,7 @@ from environments.guest.replies import OutputChunk, ProcessInfo
 from environments.runs import terminals
 from environments.runs.api.commands import RunsViewSet
 from environments.runs.api.serializers import OutputQuery, ProcessInput
+from environments.runs.models import ExecTarget
 from kimo.core.api.deferred import BINARY_RESPONSE, DeferredResponse, stream_bytes
 from kimo.core.api.fields import ChoiceField, Input, VerbatimField
 from kimo.core.api.idempotency import fingerprint
@@ -87,75 +88,90 @@ class TerminalsViewSet(RunsViewSet):
     def open_terminal(self, request: Request, id: str) -> DeferredResponse:
         """Start a command on a new terminal. It keeps running whether or not anyone is attached."""
         body, idempotency_key = self.parse_body(TerminalInput), fingerprint(request)
-        target, size = self.wake_target(), (body.pop("cols"), body.pop("rows"))
-
-        async def respond() -> HttpResponseBase:
-            terminal = await terminals.start(target, size, idempotency_key, **body)
-            return JsonResponse(TerminalSerializer(terminal).data, status=201)
-
-        return DeferredResponse(respond)
+        return respond_with_new(self.wake_target(), body, idempotency_key)
 
     @extend_schema(responses=TerminalSerializer(many=True))
     @open_terminal.mapping.get
     def list_terminals(self, request: Request, id: str) -> DeferredResponse:
-        target = self.get_object()
-
-        async def respond() -> HttpResponseBase:
-            found = await terminals.list_all(target)
-            return JsonResponse({"results": TerminalSerializer(found, many=True).data, "next": None})
-
-        return DeferredResponse(respond)
+        return respond_with_list(self.get_object())
 
     @route(TERMINAL_PATH, response=TerminalSerializer)
     def get_terminal(self, request: Request, id: str, terminal: str) -> DeferredResponse:
-        return self._call_guest(lambda guest: guest.describe(terminal), is_activity=False)
+        return call_guest(self.get_object(), lambda guest: guest.describe(terminal), is_activity=False)
 
     @extend_schema(responses=TerminalSerializer)
     @get_terminal.mapping.delete
     def delete_terminal(self, request: Request, id: str, terminal: str) -> DeferredResponse:
         """Kill the terminal, and every process that it has started."""
-        return self._call_guest(lambda guest: terminals.kill(guest, terminal))
+        return call_guest(self.get_object(), lambda guest: terminals.kill(guest, terminal))
 
     @route(f"{TERMINAL_PATH}/output", response=BINARY_RESPONSE, query=OutputQuery)
     def read_terminal(self, request: Request, id: str, terminal: str) -> DeferredResponse:
         """Read a terminal's output. The last 256 KiB are kept, and Kimo-Offset says where they begin."""
-        target, query = self.get_object(), self.parse_query(OutputQuery)
-
-        async def respond() -> HttpResponseBase:
-            chunks = terminals.read(target, terminal, **query)
-            first = await anext(chunks)
-            return stream_bytes(_chain_data(first, chunks), {"Kimo-Offset": first.offset})
-
-        return DeferredResponse(respond)
+        return respond_with_output(self.get_object(), terminal, self.parse_query(OutputQuery))
 
     @route(f"{TERMINAL_PATH}:write", KeysInput, TerminalSerializer, methods=["post"])
     def write_terminal(self, request: Request, id: str, terminal: str) -> DeferredResponse:
         """Type text or bytes into the terminal."""
         keys, idempotency_key = self.parse_body(KeysInput)["data"], fingerprint(request)
-        return self._call_guest(lambda guest: guest.write(terminal, keys, idempotency_key))
+        return call_guest(self.get_object(), lambda guest: guest.write(terminal, keys, idempotency_key))
 
     @route(f"{TERMINAL_PATH}:resize", SizeInput, TerminalSerializer, methods=["post"])
     def resize_terminal(self, request: Request, id: str, terminal: str) -> DeferredResponse:
         size = self.parse_body(SizeInput)
-        return self._call_guest(lambda guest: guest.resize(terminal, (size["cols"], size["rows"])))
+        return call_guest(
+            self.get_object(), lambda guest: guest.resize(terminal, (size["cols"], size["rows"]))
+        )
 
     @route(f"{TERMINAL_PATH}:signal", SignalInput, TerminalSerializer, methods=["post"])
     def signal_terminal(self, request: Request, id: str, terminal: str) -> DeferredResponse:
         """Send a signal to the terminal's foreground job."""
         name, idempotency_key = self.parse_body(SignalInput)["signal"], fingerprint(request)
-        return self._call_guest(lambda guest: guest.signal(terminal, name, idempotency_key))
+        return call_guest(self.get_object(), lambda guest: guest.signal(terminal, name, idempotency_key))
 
-    def _call_guest(
-        self, call: Callable[[Guest], Awaitable[ProcessInfo]], is_activity: bool = True
-    ) -> DeferredResponse:
-        """Return a response that makes the call to the workload's guest, and sends the terminal as JSON."""
-        target = self.get_object()
 
-        async def respond() -> HttpResponseBase:
-            async with terminals.connect(target, is_activity=is_activity) as guest:
-                return JsonResponse(TerminalSerializer(await call(guest)).data)
+def respond_with_new(target: ExecTarget, body: dict[str, Any], idempotency_key: str) -> DeferredResponse:
+    """Return a response that starts a terminal as TerminalInput describes it, and sends it as JSON."""
+    size = body.pop("cols"), body.pop("rows")
 
-        return DeferredResponse(respond)
+    async def respond() -> HttpResponseBase:
+        terminal = await terminals.start(target, size, idempotency_key, **body)
+        return JsonResponse(TerminalSerializer(terminal).data, status=201)
+
+    return DeferredResponse(respond)
+
+
+def respond_with_list(target: ExecTarget) -> DeferredResponse:
+    """Return a response that sends the workload's terminals as JSON."""
+
+    async def respond() -> HttpResponseBase:
+        found = await terminals.list_all(target)
+        return JsonResponse({"results": TerminalSerializer(found, many=True).data, "next": None})
+
+    return DeferredResponse(respond)
+
+
+def respond_with_output(target: ExecTarget, terminal: str, query: dict[str, Any]) -> DeferredResponse:
+    """Return a response that streams the part of a terminal's output that OutputQuery describes."""
+
+    async def respond() -> HttpResponseBase:
+        chunks = terminals.read(target, terminal, **query)
+        first = await anext(chunks)
+        return stream_bytes(_chain_data(first, chunks), {"Kimo-Offset": first.offset})
+
+    return DeferredResponse(respond)
+
+
+def call_guest(
+    target: ExecTarget, call: Callable[[Guest], Awaitable[ProcessInfo]], is_activity: bool = True
+) -> DeferredResponse:
+    """Return a response that makes the call to the workload's guest, and sends the terminal as JSON."""
+
+    async def respond() -> HttpResponseBase:
+        async with terminals.connect(target, is_activity=is_activity) as guest:
+            return JsonResponse(TerminalSerializer(await call(guest)).data)
+
+    return DeferredResponse(respond)
 
 
 async def _chain_data(first: OutputChunk, rest: AsyncGenerator[OutputChunk, None]) -> AsyncIterator[bytes]:

@@ -12,8 +12,8 @@ from django.urls import re_path
 from environments.kinds.workspaces.launches import lifecycle
 from environments.kinds.workspaces.models import LaunchLink
 from environments.workloads import logins
-from kimo.console.permissions import get_user_scope
-from kimo.core.errors import Forbidden, KimoError
+from kimo.console.scopes import get_user_scope
+from kimo.core.errors import Forbidden, InvalidTransition, KimoError
 from projects.access import MinRole
 
 
@@ -28,6 +28,9 @@ def launch(request: Any, link_id: str) -> HttpResponse:
         environment = lifecycle.find_or_create_environment(link, request.user, actor=scope.actor)
     except KimoError as error:
         return _render_error(request, error)
+    if not environment.url:
+        message = f"It has no page, because its template, {environment.started_template}, has no HTTP port."
+        return _render_error(request, InvalidTransition(message))
     path = "/" + quote(request.GET.get("path", ""), safe=punctuation).lstrip("/\\")
     return redirect(logins.issue(environment, scope, environment.url, path).url)
 

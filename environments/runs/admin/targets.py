@@ -1,0 +1,129 @@
+"""The base admin of the workloads in which commands run, with their runs, terminals and files."""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import islice
+from typing import Any
+
+from django.conf import settings
+from django.core.exceptions import PermissionDenied
+from django.db.models import Q
+from django.http import HttpRequest, HttpResponse, HttpResponseBase
+from django.template.defaultfilters import filesizeformat
+
+from billing.tiers import get_tier
+from environments.runs import lifecycle
+from environments.runs.admin import file_views, terminal_views
+from environments.runs.admin.runs import command_line
+from environments.runs.api.serializers import RunInput
+from environments.runs.models import ExecTarget, Run
+from environments.runs.output import streams as output_streams
+from environments.workloads.admin import WorkloadAdmin
+from environments.workloads.charts import NEARLY_FULL
+from kimo.console import forms, inputs, streams
+from kimo.console.actions import Action, Button
+from kimo.console.model_admins import Tab
+from projects.access import MinRole, Scope
+
+MAX_RUNS_SHOWN = 20
+MAX_FULL_DISKS = 200
+
+
+class RunForm(forms.ConsoleForm):
+    serializer_class = RunInput
+    advanced = ["cwd", "env", "stdin", "timeout_ms"]
+    command = inputs.TextareaField(required=True, help_text="For the shell.")
+    cwd = inputs.TextField("Folder", help_text="Absolute, or relative to the workspace.")
+    env = inputs.EnvLinesField("Variables")
+    stdin = inputs.TextareaField("Input", strip=False)
+    timeout_ms = inputs.TextField("Timeout", initial="1h", help_text="With its unit: 30s, 10m.")
+
+
+def run_button(by: MinRole, when: Callable[[Any], bool]) -> Button:
+    """Return the button that starts a run, and leads to the run's page."""
+
+    @Action("Run", "Its output is kept.", by=by, when=when, form=RunForm)
+    def run(admin: "ExecTargetAdmin", target: ExecTarget, scope: Scope, **fields: Any) -> Run:
+        admin.prepare_for_exec(target, scope.actor)
+        return lifecycle.create(target, actor=scope.actor, is_awaited=False, **fields)
+
+    return run
+
+
+class ExecTargetAdmin(WorkloadAdmin):
+    def prepare_for_exec(self, target: Any, actor: str) -> None:
+        """Wake the workload for a run or a terminal, or raise a KimoError if it cannot be used."""
+        raise NotImplementedError
+
+    def get_urls(self) -> list[Any]:
+        def serving(view: Callable[..., HttpResponseBase]) -> Callable[..., HttpResponseBase]:
+            return lambda request, pk, **arguments: streams.serve(
+                self, request, pk, partial(view, self, request, **arguments), streams.CHANGING
+            )
+
+        return [
+            self.route("<str:pk>/terminal/", "terminal", self.terminal_page),
+            self.route("<str:pk>/terminals/", "terminals", serving(terminal_views.list_or_open)),
+            self.route("<str:pk>/terminals/<slug:terminal>/", "one_terminal", serving(terminal_views.use)),
+            self.route("<str:pk>/files/", "files", self.files_page),
+            self.route("<str:pk>/file/", "file", serving(file_views.transfer)),
+            *super().get_urls(),
+        ]
+
+    def get_tabs(self, request: HttpRequest, instance: Any) -> list[Tab]:
+        tabs = super().get_tabs(request, instance)
+        if (instance.accepts_runs or instance.may_use_file_server) and self._may_enter(request, instance):
+            tabs += [Tab(name.capitalize(), self.url(name, instance.pk)) for name in ("terminal", "files")]
+        return tabs
+
+    def list_warnings(self, request: HttpRequest, instance: Any) -> list[str]:
+        return [*filter(None, [describe_full_disk(instance)]), *super().list_warnings(request, instance)]
+
+    def page_context(self, request: HttpRequest, instance: Any) -> dict[str, Any]:
+        """Return the workload's latest runs that the user may see, oldest first."""
+        visible = self.admin_site.get_model_admin(Run).get_queryset(request).defer(None)
+        latest = visible.filter(target_id=instance.pk).defer("stdout_tail", "stderr_tail")
+        runs = list(latest[:MAX_RUNS_SHOWN])[::-1]
+        shown = [{"run": run, "command": command_line(run), "streams": output_streams(run)} for run in runs]
+        return {"runs": shown}
+
+    def has_full_disk(self) -> Q:
+        """Return the condition for the live workloads whose disk is nearly full."""
+        smallest = min(get_tier(number + 1).disk_mib for number in range(len(settings.TIERS))) * 2**20
+        large = self.model.objects.filter(
+            state__in=self.model.live_states, workspace_bytes__gte=smallest * NEARLY_FULL
+        )
+        full = (each.pk for each in large.iterator() if describe_full_disk(each))
+        return Q(pk__in=list(islice(full, MAX_FULL_DISKS)))
+
+    def terminal_page(self, request: HttpRequest, pk: str) -> HttpResponse:
+        target = self._enter(request, pk)
+        return self.render_tab(
+            request, target, "console/terminal.html", terminals_url=self.url("terminals", pk)
+        )
+
+    def files_page(self, request: HttpRequest, pk: str) -> HttpResponse:
+        target = self._enter(request, pk)
+        context = file_views.describe_folder(request, target)
+        return self.render_tab(
+            request, target, "console/files.html", file_url=self.url("file", pk), **context
+        )
+
+    def _enter(self, request: HttpRequest, pk: str) -> ExecTarget:
+        """Return the workload. Raises PermissionDenied for staff who may only view it."""
+        if not self._may_enter(request, target := self.get_object(request, pk)):
+            raise PermissionDenied
+        return target
+
+    def _may_enter(self, request: HttpRequest, target: ExecTarget) -> bool:
+        return self.may_act(request, target, Action("Enter", by=self.seen_by))
+
+
+def describe_full_disk(target: ExecTarget) -> str:
+    """Return a warning if the live workload's disk is nearly full, or else ""."""
+    used, limit = target.workspace_bytes, target.disk_limit_bytes
+    if not (used and limit and used >= limit * NEARLY_FULL and target.state in target.live_states):
+        return ""
+    sizes = f"{filesizeformat(used)} of {filesizeformat(limit)}"
+    state = "full" if used >= limit else "nearly full"
+    return f"Its disk is {state}: {sizes}. Delete files, or use a larger tier."
