@@ -80,7 +80,7 @@ def test_the_chart_grants_exactly_the_permissions_that_the_doctor_checks():
         ("kimo-workloads", "kimo"): diagnostics.WORKLOAD_PERMISSIONS,
         ("kimo-builds", "kimo"): diagnostics.BUILD_PERMISSIONS,
         (None, "kimo-kimo"): diagnostics.NODE_PERMISSIONS,
-        (None, "kimo-kimo-meter"): diagnostics.METER_PERMISSIONS,
+        (None, "kimo-kimo-meter"): diagnostics.METER_PERMISSIONS | diagnostics.STATS_PERMISSIONS,
     }
 
 

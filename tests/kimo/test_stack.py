@@ -115,6 +115,10 @@ def test_without_namespaces_only_the_demos_run(new_stack, tmp_path, isolation):
         (demo,) = (each for each in stack.api.all("environments") if each["url"] == stack.summary["Demo"])
         run = stack.api.post(f"environments/{demo['id']}/runs?wait=30", json={"command": f"touch {marker}"})
         assert "Only the demos can run" in run.text
+        assert (
+            "Only the demos can run"
+            in stack.api.instance(template="demo-tcp").run(f"touch {marker}")["detail"]
+        )
     assert (marker.exists(), "Traceback" in stack.read_log()) == (False, False)
 
 
@@ -135,6 +139,7 @@ def test_with_optional_isolation_workloads_wait_for_free_ports_and_run_as_proces
 
         path = stack.request(instance).json()["env"]["FLAG_FILE"]
         assert stack.request(instance, f"/file?name={path}").text == instance["flag"] + "\n"
+        assert instance.output('cat "$FLAG_FILE"') == instance["flag"] + "\n"
         session = stack.session()
         daemon = psutil.Process(int(session.output("setsid sleep 100 >/dev/null & echo $!")))
         session.do("pause")

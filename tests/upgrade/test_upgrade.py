@@ -66,6 +66,14 @@ def test_an_instance_is_back_with_its_flag(upgraded):
     assert eventually(lambda: upgraded.request(made.endpoint).json()["env"]["FLAG"], 60) == made.flag
 
 
+def test_an_instance_takes_runs_once_it_has_a_new_pod(upgraded):
+    instance = upgraded.made.instance.becomes("Running", 60)
+    if upgraded.namespace:  # Only on a cluster does a pod outlast the upgrade.
+        assert instance.run("true")["detail"] == "The pod was made without a guest. Restart it"
+        instance.do("restart")
+    assert instance.output('echo "$FLAG"') == f"{upgraded.made.flag}\n"
+
+
 def test_a_snapshot_and_a_volume_are_intact_and_a_webhook_has_its_secret(upgraded):
     made = upgraded.made
     fork = made.api.session(snapshot_id=made.snapshot.id, volume_id=made.volume.id).becomes("running", 60)
