@@ -55,10 +55,6 @@ class TemplateAdmin(StateMachineAdmin):
             *super().get_urls(),
         ]
 
-    def get_search_results(self, request: HttpRequest, queryset: Any, search_term: str) -> tuple[Any, bool]:
-        """Search as usual, and take `name@digest` as those two words."""
-        return super().get_search_results(request, queryset, search_term.replace("@", " "))
-
     def sbom_view(self, request: HttpRequest, pk: str) -> HttpResponseBase:
         """Download the SBOM of one of the version's images."""
 

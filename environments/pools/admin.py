@@ -24,7 +24,7 @@ class PoolAdmin(ConsoleAdmin):
     list_display = ["template", "organization", "kind", "ready", "warming", "problem"]
     list_filter = ["kind", OrganizationFilter]
     list_select_related = ["template__organization"]
-    search_fields = ["template__name", "template__organization__name"]
+    search_fields = ["template__name", "template__digest", "template__organization__name"]
     fields = [*list_display, "spares"]
 
     def rows(self, scope: Scope) -> QuerySet[Any]:

@@ -31,7 +31,7 @@ class Chart(NamedTuple):
 def build_charts(history: ResourceHistory) -> list[Chart]:
     """Return the charts for CPU, memory and disk. The top of each is the tier's limit."""
     return [
-        _build("CPU", history, "cpu", lambda cores: f"{round(cores, 2):g} CPU"),
+        _build("CPU", history, "cpu", lambda cores: f"{round(cores, 3):g} CPU"),
         _build("Memory", history, "memory_bytes", filesizeformat),
         _build("Disk", history, "disk_bytes", filesizeformat),
     ]

@@ -338,6 +338,7 @@ class NodesKind(ObjectKind, name="nodes", prefix="nod"):
         "uncordon": Verb("Let new pods on it again."),
         "drain": Verb("Move or end what runs on it.", "deadline_s notice_s", is_destructive=True),
         "retire": Verb("Take it out of use.", is_destructive=True),
+        "readmit": Verb("Use a retired node again."),
     }
 
 

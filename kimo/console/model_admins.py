@@ -86,6 +86,10 @@ class ConsoleAdmin(ButtonAdmin):
         is_in_one = not scope.staff and len(scope.grants) == 1
         return [name for name in self.list_display if not (name == "organization" and is_in_one)]
 
+    def get_search_results(self, request: HttpRequest, queryset: Any, search_term: str) -> tuple[Any, bool]:
+        """Search as usual, and take a template's `name@sha256:…` as its name and its digest."""
+        return super().get_search_results(request, queryset, search_term.replace("@sha256:", " sha256:"))
+
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
         return super().changelist_view(request, {"bulk_buttons": self.offer_in_bulk(request)})
 

@@ -132,7 +132,7 @@ class DeliveryAdmin(StateMachineAdmin):
     icon, sidebar = "outbox", ("Integration", 30)
     about = "A delivery is one event on its way to one webhook. There are none until there is a webhook."
     seen_by, organization_column = MinRole.MEMBER, "webhook__organization"
-    list_display = ["id", "event", "webhook", "state_label", "attempt_count", "reason", "created_at"]
+    list_display = ["event", "webhook", "state_label", "attempt_count", "reason", "created_at"]
     list_filter = [StateFilter, OrganizationFilter, make_link_filter("webhook"), make_link_filter("event")]
     list_select_related = ["event", "webhook"]
     search_fields = [

@@ -20,7 +20,7 @@ from kimo.ops.restore import Restore
 from tests.billing.conftest import BY
 from tests.support import backups
 from tests.support.api import Invoice, expect, status_and_code
-from tests.support.console import logged_in_client
+from tests.support.console import logged_in_client, post_action
 from tests.support.runtimes import row_of, run_queued
 from tests.support.stripe import DECLINED_CARD, NEEDS_APPROVAL_CARD, SLOW_CARD, VALID_CARD, Stripe
 from tests.support.waiting import run_concurrently
@@ -353,3 +353,20 @@ def test_every_page_and_route_gives_one_figure_for_the_months_spend(
 @pytest.mark.parametrize("outcome", ["saved", "cancelled"])
 def test_the_page_after_stripes_leads_back_to_the_console(client, outcome):
     assert '<a href="http://localhost:8080/admin/' in client.get(f"/card/{outcome}").text
+
+
+def test_an_owner_saves_a_card_and_retries_a_charge_in_the_console(invoice, stripe, api, organization, retry):
+    owner = logged_in_client(organization, "owner")
+    stripe_page = post_action(owner, organization, "save_card")["HX-Redirect"]
+    expect(stripe.deliver(api, stripe.enter_card(stripe_page, DECLINED_CARD)), 200)
+    assert f"Visa ending in {DECLINED_CARD}" in owner.get(detail_url(organization)).text
+    invoice.do("finalize"), retry(1)
+    declined = Charge.objects.get(state="failed")
+
+    assert "/admin/payments/charge/" in post_action(owner, declined, "retry")["HX-Redirect"]
+    retry(1)
+    post_action(owner, declined.invoice, "charge"), retry(1)
+    assert Charge.objects.filter(state="failed").count() == 3
+    post_action(owner, organization, "remove_card")
+    assert api.read("card")["card"] is None
+    assert "no longer applies" in post_action(owner, declined, "retry").text

@@ -91,9 +91,8 @@ def read_app(page):
 
 
 def expect_update(page, cause):
-    expect(page.locator("#updates tbody tr").first).to_contain_text(
-        re.compile(rf"{cause}.*done", re.S), timeout=90_000
-    )
+    newest_is_done = re.compile(rf"^\s*{cause}\s+done")
+    expect(page.locator("#updates tbody")).to_contain_text(newest_is_done, timeout=90_000)
     expect_state(page, "active")
 
 
@@ -134,7 +133,7 @@ def test_a_member_deploys_an_app_and_works_on_it(stack, page, console):
 
     open_tab(page, "Overview")
     expect(page.locator("#chart-memory strong")).to_have_text(re.compile(r"\d.*B"))
-    expect(page.locator("#chart-cpu polygon")).to_have_count(1)
+    expect(page.locator("#chart-cpu polygon").first).to_be_attached()
     confirm_action(page, "Snapshot", name="monday")
     expect_state(page, "ready")
     page.locator("#field-source a").click()

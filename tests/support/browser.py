@@ -8,9 +8,9 @@ from playwright.sync_api import expect
 expect.set_options(timeout=30_000)
 
 
-def save_screenshot(page, name):
+def save_screenshot(page, name, **options):
     if folder := os.environ.get("KIMO_TEST_SCREENSHOTS"):
-        page.screenshot(path=f"{folder}/{name}.png", animations="disabled")
+        page.screenshot(path=f"{folder}/{name}.png", animations="disabled", **options)
 
 
 def press(page, label):
@@ -77,7 +77,7 @@ def submit_create_form(page, **fields):
         form.locator("button.primary").click()
 
 
-def choose_organization(page, name):
+def choose_organization(page, name, **options):
     """Choose the organization of a creation form, if the user has several, and wait for its lists."""
     if (chooser := page.locator("#organization")).count():
         chooser.select_option(label=name)
@@ -85,7 +85,7 @@ def choose_organization(page, name):
         expect(chooser).not_to_have_class(re.compile("htmx-request"))
 
 
-def go_to(page, name):
+def go_to(page, name, **options):
     """Follow a link in the sidebar."""
     with page.expect_navigation():
         page.locator("#nav-sidebar-apps").get_by_role("link", name=name, exact=True).click()

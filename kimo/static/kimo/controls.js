@@ -4,6 +4,8 @@ const modal = document.getElementById("modal");
 const NO_ANSWER = "Kimo did not answer, so this may not have been done. It is safe to try again: it acts only once.";
 
 htmx.config.timeout = 60_000;
+// Or for a moment a new dialog would be a plain form, which the browser could send itself.
+htmx.config.defaultSettleDelay = 0;
 
 /** Shows a message in the form that holds `element`, or else at the top of the page. */
 export function showError(element, text) {
@@ -64,6 +66,9 @@ document.addEventListener("submit", (event) => {
   if (event.target.matches("[data-once]") && !event.defaultPrevented) setBusy(event.target, true);
 });
 
+// Unfold takes each file input for its own widget, and would write the file's name into a text field nearby.
+document.addEventListener("change", (event) => event.target.type === "file" && event.stopPropagation(), { capture: true });
+
 // The Back button can bring a page back as it was left.
 addEventListener("pageshow", ({ persisted }) => persisted && location.reload());
 
@@ -76,5 +81,9 @@ document.addEventListener("click", ({ target }) => {
 });
 
 document.addEventListener("keydown", ({ key }) => key === "Escape" && closeMenus());
+
+const [links, current] = ["", " [aria-current]"].map((part) => document.querySelector(`#nav-sidebar-apps${part}`));
+// `scrollIntoView` would also move the place at which the Tab key starts.
+if (current) links.scrollTop = current.offsetTop + 4 * current.offsetHeight - links.offsetTop - links.clientHeight;
 
 focusFirstError(document);

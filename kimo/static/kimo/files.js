@@ -46,7 +46,7 @@ async function uploadAll(chosen) {
 }
 
 for (const input of document.querySelectorAll("#upload, #upload-folder")) {
-  input.onchange = async () => {
+  input.oninput = async () => {
     const chosen = [...input.files];
     input.value = "";
     onbeforeunload = (event) => event.preventDefault();

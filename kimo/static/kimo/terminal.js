@@ -138,7 +138,7 @@ screen.onResize(sendSize);
 // A terminal needs Tab and Escape for itself, so another key leads out of it.
 screen.attachCustomKeyEventHandler((event) => {
   if (event.ctrlKey && event.key === ".") openButton.focus();
-  return !(event.ctrlKey && event.key === ".");
+  return current !== null && !(event.ctrlKey && event.key === ".");
 });
 fit.fit();
 new ResizeObserver(() => fit.fit()).observe(element);
